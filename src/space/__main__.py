@@ -1,0 +1,3 @@
+from space.cli.main import main
+
+main()

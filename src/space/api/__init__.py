@@ -1,0 +1,1 @@
+"""The HTTP server: the management routes, beside the data plane's."""

@@ -1,0 +1,47 @@
+"""Runs the api: `python -m space.api LISTENER_FD`. It keeps no state of its own."""
+
+import os
+import socket
+import sys
+
+import uvicorn
+import uvloop
+
+from space.api.app import create_app
+from space.control import schema, tenants
+from space.control.database import Database
+from space.control.plane import ControlPlane
+from space.control.substrates.direct import DirectSubstrate
+from space.rpc.worker import WorkerClient
+from space.service import as_service
+from space.settings import Settings, load_settings
+
+
+async def serve(settings: Settings, listener: socket.socket) -> None:
+    assert settings.database_url
+    async with Database.open(settings.database_url.get_secret_value()) as database:
+        await schema.migrate(database)
+        async with database.connection() as connection:
+            key_fingerprint = bytes.fromhex(os.environ["SPACE_LOCAL_KEY_FINGERPRINT"])
+            await tenants.set_key(connection, "default", "default", "local", key_fingerprint)
+        substrate = DirectSubstrate(WorkerClient(settings.installation.worker_socket), database, settings)
+        await substrate.wait_worker()
+        async with ControlPlane.running(database, substrate, settings.runtime_alias) as plane:
+            config = uvicorn.Config(
+                create_app(plane),
+                lifespan="off",
+                ws="none",
+                log_config=None,
+                access_log=False,
+                proxy_headers=False,
+                server_header=False,
+                # Longer than clients keep a connection, so that they do not send on one that is closing.
+                timeout_keep_alive=75,
+                # Streams never end by themselves, and their readers can resume.
+                timeout_graceful_shutdown=1,
+            )
+            await uvicorn.Server(config).serve([listener])
+
+
+with as_service():
+    uvloop.run(serve(load_settings(), socket.socket(fileno=int(sys.argv[1]))))

@@ -1,0 +1,41 @@
+"""Puts the HTTP application together."""
+
+from fastapi import FastAPI, Request
+from fastapi.responses import JSONResponse
+from starlette.types import ASGIApp
+
+from space import __version__
+from space.api import commands, sandboxes
+from space.api.edge import Edge
+from space.api.errors import handle_errors
+from space.api.openapi import describe
+from space.control.plane import ControlPlane
+from space.dataplane import routes as dataplane
+from space.model import limits
+
+
+def create_app(plane: ControlPlane) -> ASGIApp:
+    app = FastAPI(
+        title="Space",
+        version=__version__,
+        openapi_url=None,
+        redirect_slashes=False,
+        max_body_size=limits.MAX_BODY_BYTES,
+        generate_unique_id_function=lambda route: route.name,
+        # It could export the contents of requests, and those hold users' secrets.
+        telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
+    )
+    app.state.plane = plane
+    for router in (sandboxes.router, commands.router, dataplane.router):
+        app.include_router(router)
+    handle_errors(app)
+
+    async def openapi(request: Request) -> JSONResponse:
+        return JSONResponse(describe(app, stable_only=request.scope["path"] == "/openapi-m1.json"))
+
+    async def health(request: Request) -> JSONResponse:
+        return JSONResponse({"ok": True})
+
+    for path, endpoint in (("/openapi.json", openapi), ("/openapi-m1.json", openapi), ("/healthz", health)):
+        app.add_route(path, endpoint, include_in_schema=False)
+    return Edge(app)

@@ -1,0 +1,115 @@
+"""What clients send."""
+
+from typing import Annotated, ClassVar
+
+from pydantic import Field, WithJsonSchema
+
+from space.api.fields import Argv, Body, DiskMib, Duration, Env, MemoryMib, Metadata, Vcpu, text_up_to
+from space.control.plane import SandboxRequest
+from space.control.sessions import CommandRequest
+from space.model import limits
+from space.model.durations import parse_duration
+from space.model.errors import InvalidRequest
+from space.model.template import REFERENCE_PATTERN
+
+
+class Resources(Body):
+    prefix = "resources."
+    synonyms: ClassVar = {
+        "cpu": "vcpu",
+        "cpu_count": "vcpu",
+        "cores": "vcpu",
+        "memory": "memory_mib",
+        "ram": "memory_mib",
+        "disk": "disk_mib",
+    }
+
+    vcpu: Vcpu | None = None
+    memory_mib: MemoryMib | None = None
+    disk_mib: DiskMib | None = None
+
+
+class CreateSandbox(Body):
+    synonyms: ClassVar = {
+        "image": "template",
+        "cpu_count": "vcpu",
+        "cores": "vcpu",
+        "disk_mib": "resources.disk_mib",
+        "disk": "resources.disk_mib",
+        "env_vars": "env",
+        "environment": "env",
+        "labels": "metadata",
+        "timeout": "timeout_seconds",
+    }
+    unsupported = ("network_policy", "auto_lifecycle", "idle_timeout", "idle_action", "volume_mounts")
+
+    template: Annotated[
+        str,
+        text_up_to(512),
+        WithJsonSchema({"type": "string", "pattern": REFERENCE_PATTERN, "examples": ["base"]}),
+    ]
+    runtime: Annotated[str, text_up_to(64)] | None = Field(None, description="By default, the server's best.")
+    name: Annotated[str, text_up_to(limits.MAX_NAME_BYTES)] | None = None
+    env: Env = Field({}, description="Inherited by every command, and never echoed.")
+    metadata: Metadata = Field({}, description="Labels to filter lists by.")
+    resources: Resources | None = None
+    vcpu: Vcpu | None = Field(None, description="Short for `resources.vcpu`.")
+    memory_mb: MemoryMib | None = Field(None, description="Short for `resources.memory_mib`.")
+    timeout_seconds: int | None = Field(
+        None,
+        ge=1,
+        le=limits.MAX_DURATION_S,
+        description="The idle timeout. It is recorded, and not yet acted on.",
+    )
+
+    def parsed(self) -> SandboxRequest:
+        resources = self.resources.model_dump(exclude_none=True) if self.resources else {}
+        for short, value, full in (("vcpu", self.vcpu, "vcpu"), ("memory_mb", self.memory_mb, "memory_mib")):
+            if value is not None and resources.setdefault(full, value) != value:
+                raise InvalidRequest(f"{short} and resources.{full} disagree", field=short)
+        return SandboxRequest(
+            self.template, self.runtime, self.name, resources, self.env, self.metadata, self.timeout_seconds
+        )
+
+
+class CreateCommand(Body):
+    synonyms: ClassVar = {
+        "cmd": "command",
+        "args": "command",
+        "workdir": "cwd",
+        "working_directory": "cwd",
+        "env_vars": "env",
+        "environment": "env",
+        "timeout_seconds": "timeout",
+        "username": "user",
+    }
+    unsupported = ("pty",)
+
+    command: Argv = Field(
+        description="The program and its arguments. No shell is implied.", examples=[["true"]]
+    )
+    cwd: Annotated[str, text_up_to(limits.MAX_PATH_BYTES)] | None = Field(
+        None, description="By default, the user's home."
+    )
+    env: Env = Field({}, description="Laid over the sandbox's.")
+    user: Annotated[str, text_up_to(limits.MAX_NAME_BYTES)] | None = Field(
+        None, description="By default, the template's."
+    )
+    timeout: Duration | None = Field(
+        None, description="When it is up, the command and all its children are killed."
+    )
+    stdin: bool | None = Field(
+        None, description="An event stream carries no input, so the command sees end of file."
+    )
+    stream: bool | None = Field(
+        None,
+        description="True: answer with the events. False: with the result. Absent: with a session.",
+    )
+
+    def parsed(self) -> CommandRequest:
+        timeout_s = parse_duration(self.timeout) if self.timeout else None
+        return CommandRequest(self.command, self.env, self.cwd, self.user, timeout_s)
+
+
+class SendSignal(Body):
+    signal: int = Field(ge=1, le=64)

@@ -1,0 +1,109 @@
+"""Routes for commands and the processes that they become."""
+
+from fastapi import Response
+
+from space.api import views
+from space.api.bodies import CreateCommand, SendSignal
+from space.api.context import Context, IdempotencyKey, Managing, management_router
+from space.api.openapi import INCUBATING
+from space.api.pages import Cursor, Limit, Paging
+from space.control import sandboxes, sessions
+from space.dataplane import events
+from space.dataplane.attachment import Target, collect
+from space.dataplane.disconnect import while_connected
+from space.model.errors import InvalidRequest
+from space.model.ids import Kind
+from space.model.lifecycle import State
+from space.rpc.agent import Agent
+
+router = management_router("commands")
+
+_PROCESS = "/sandboxes/{sandbox_id}/processes/{process_id}"
+
+
+@router.post(
+    "/sandboxes/{sandbox_id}/commands",
+    status_code=201,
+    response_model=views.Command,
+    responses={
+        200: {"model": views.CommandResult, "description": "With `stream: false`"},
+        201: {"content": {events.MEDIA_TYPE: {"schema": {"type": "string"}}}},
+    },
+)
+async def create_command(
+    context: Managing, sandbox_id: str, body: CreateCommand, idempotency_key: IdempotencyKey = None
+) -> views.Command | Response:
+    """Create a command. It runs at once if `stream` is given, and otherwise at the first attach."""
+    sandbox_id = Kind.SANDBOX.parse(sandbox_id, "sandbox_id")
+    key = context.key(idempotency_key, body)
+    async with context.plane.database.transaction() as connection:
+        sandbox = await sandboxes.get(connection, context.caller.organization_id, sandbox_id)
+        session = await sessions.create(connection, sandbox, body.parsed(), key)
+        token = None if body.stream is False else await sessions.issue_token(connection, session)
+    target = Target(context.plane, sandbox, session)
+    if not token:
+        collected = await while_connected(context.request.receive, collect(target))
+        return Response(
+            views.CommandResult.of(session.id, collected).model_dump_json(), media_type="application/json"
+        )
+    command = views.Command.of(session, token)
+    if body.stream or events.MEDIA_TYPE in context.request.headers.get("accept", "").lower():
+        lead = events.encode("command", command=command.model_dump(mode="json"))
+        return events.EventStream(target, status_code=201, lead=lead)
+    return command
+
+
+@router.get("/sandboxes/{sandbox_id}/processes")
+async def list_processes(
+    context: Managing, sandbox_id: str, limit: Limit = 0, cursor: Cursor = None
+) -> views.Page[views.Process]:
+    """List the commands that are running, oldest first."""
+    paging = Paging("processes", limit, cursor)
+    agent = await _agent(context, sandbox_id)
+    listed = await agent.processes(paging.last_id or "", paging.to_fetch)
+    return paging.page([views.Process.of(info) for info in listed], lambda process: process.process_id)
+
+
+@router.get(_PROCESS)
+async def get_process(context: Managing, sandbox_id: str, process_id: str) -> views.Process:
+    """Read a process, which stays known for a while after it exits."""
+    process_id = Kind.SESSION.parse(process_id, "process_id")
+    return views.Process.of(await (await _agent(context, sandbox_id)).process(process_id))
+
+
+@router.post(f"{_PROCESS}:kill")
+async def kill_process(context: Managing, sandbox_id: str, process_id: str) -> views.Ok:
+    """Kill a command and all its descendants, and wait until they are gone."""
+    process_id = Kind.SESSION.parse(process_id, "process_id")
+    await (await _agent(context, sandbox_id)).kill(process_id)
+    return views.Ok()
+
+
+@router.post(f"{_PROCESS}:signal")
+async def signal_process(context: Managing, sandbox_id: str, process_id: str, body: SendSignal) -> views.Ok:
+    """Send a signal to a command's process group."""
+    process_id = Kind.SESSION.parse(process_id, "process_id")
+    await (await _agent(context, sandbox_id)).signal(process_id, body.signal)
+    return views.Ok()
+
+
+@router.post(f"{_PROCESS}:attach", openapi_extra=INCUBATING)
+async def attach_process(context: Managing, sandbox_id: str, process_id: str) -> views.Command:
+    """Get a fresh attachment token for a command. Earlier tokens stay valid."""
+    process_id = Kind.SESSION.parse(process_id, "process_id")
+    sandbox = await context.sandbox(sandbox_id)
+    sandbox.require(State.CREATING, State.RUNNING)
+    async with context.plane.database.connection() as connection:
+        session = await sessions.get(connection, sandbox, process_id)
+        return views.Command.of(session, await sessions.issue_token(connection, session))
+
+
+@router.post(f"{_PROCESS}:{{action}}", include_in_schema=False)
+async def unknown_action() -> None:
+    raise InvalidRequest("the actions for a process are attach, kill and signal", field="action")
+
+
+async def _agent(context: Context, sandbox_id: str) -> Agent:
+    sandbox = await context.sandbox(sandbox_id)
+    sandbox.require(State.RUNNING)
+    return context.plane.substrate.agent(sandbox.id)

@@ -1,0 +1,98 @@
+"""What every management route shares: authentication, idempotency and waiting."""
+
+import re
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Depends, Header, Request, Response
+from fastapi.routing import APIRoute
+from pydantic import BaseModel
+from starlette.exceptions import HTTPException
+
+from space.api import views
+from space.control import idempotency, tenants
+from space.control.operations import Operation
+from space.control.plane import ControlPlane
+from space.control.reconciler import REFUSALS
+from space.control.sandboxes import Sandbox
+from space.dataplane.routes import bearer
+from space.model import limits
+from space.model.digests import digest_of
+from space.model.errors import InvalidRequest, SpaceError, Unauthorized
+from space.model.ids import Kind
+
+
+@dataclass(frozen=True)
+class Context:
+    request: Request
+    plane: ControlPlane
+    caller: tenants.Caller
+
+    async def sandbox(self, sandbox_id: str) -> Sandbox:
+        return await self.plane.sandbox(self.caller, Kind.SANDBOX.parse(sandbox_id, "sandbox_id"))
+
+    def key(self, text: str | None, body: BaseModel | None = None) -> idempotency.Key | None:
+        if text is None:
+            return None
+        if not re.fullmatch(rf"[\t -~]{{1,{limits.MAX_IDEMPOTENCY_KEY_CHARS}}}", text):
+            raise InvalidRequest(
+                f"Idempotency-Key must be 1 to {limits.MAX_IDEMPOTENCY_KEY_CHARS} printable ASCII characters",
+                field="Idempotency-Key",
+            )
+        route = f"{self.request.method} {self.request.scope['route'].path}"
+        # Without defaults, so that a field added in a later release changes no stored digest.
+        asked = [self.request.path_params, body.model_dump(exclude_defaults=True) if body else None]
+        return idempotency.Key(self.caller.organization_id, route, text, digest_of(asked))
+
+    async def accepted(self, operation: Operation, prefer: str | None) -> views.Accepted:
+        operation = await self.plane.reconciler.wait(operation, wait_s(prefer, limits.DEFAULT_WAIT_S))
+        if operation.error and isinstance(error := SpaceError.from_json(operation.error), REFUSALS):
+            raise error
+        return views.Accepted.of(operation)
+
+
+def wait_s(prefer: str | None, default_s: int) -> int:
+    """By RFC 7240, which has a server ignore preferences that it does not understand."""
+    if match := re.search(r'\bwait\s*=\s*"?([0-9]{1,9})\b', prefer or "", re.IGNORECASE):
+        return min(int(match[1]), limits.MAX_WAIT_S)
+    return 0 if "respond-async" in (prefer or "").lower() else default_s
+
+
+class _Authenticated(APIRoute):
+    """Checks the key before the body is read, and on every route, so that none can forget to."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+
+        async def guarded(request: Request) -> Response:
+            if not (key := bearer(request)):
+                raise Unauthorized("send an API key as `Authorization: Bearer KEY`")
+            plane: ControlPlane = request.app.state.plane
+            async with plane.database.connection() as connection:
+                request.state.context = Context(request, plane, await tenants.authenticate(connection, key))
+            media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
+            if self.body_field and media_type != "application/json":
+                raise HTTPException(415, "send the body as JSON, with `Content-Type: application/json`")
+            return await handle(request)
+
+        return guarded
+
+
+def management_router(tag: str) -> APIRouter:
+    errors: dict[int | str, dict[str, Any]] = {"4XX": {"model": views.Error}, "5XX": {"model": views.Error}}
+    return APIRouter(prefix="/v1", tags=[tag], route_class=_Authenticated, responses=errors)
+
+
+async def _context(request: Request) -> Context:
+    context: Context = request.state.context
+    return context
+
+
+Managing = Annotated[Context, Depends(_context)]
+IdempotencyKey = Annotated[
+    str | None, Header(description="A repeat within 24 hours gets the first request's ids.")
+]
+Prefer = Annotated[
+    str | None, Header(description="`wait=SECONDS` for the operation to end, or `respond-async`.")
+]

@@ -1,0 +1,73 @@
+"""The one place where an exception becomes an HTTP reply."""
+
+import json
+from collections.abc import Mapping
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from space.dataplane.routes import PREFIX as DATA_PLANE
+from space.model import limits
+from space.model.errors import GuestError, InvalidRequest, NotFound, NotReady, ServiceUnavailable, SpaceError
+from space.model.text import printable
+
+
+def handle_errors(app: FastAPI) -> None:
+    for kind in (SpaceError, RequestValidationError, HTTPException, ClientDisconnect, Exception):
+        app.add_exception_handler(kind, _handle)
+
+
+async def _handle(request: Request, exception: Exception) -> Response:
+    match exception:
+        case SpaceError():
+            return _reply(request, exception, exception.status)
+        case RequestValidationError():
+            return _reply(request, *_invalid(request, exception))
+        case HTTPException(status_code=404):
+            return _reply(request, NotFound("there is no such route"), 404)
+        case HTTPException(status_code=413):
+            return _reply(
+                request, InvalidRequest(f"the body exceeds {limits.MAX_BODY_BYTES} bytes", field="body"), 413
+            )
+        case HTTPException(status_code=405):
+            return _reply(
+                request, InvalidRequest("the route does not take this method"), 405, exception.headers
+            )
+        case HTTPException():
+            return _reply(request, InvalidRequest(exception.detail, field="body"), exception.status_code)
+        case ClientDisconnect():
+            return Response(status_code=499)
+    # The server logs the exception once this has been sent.
+    return _reply(request, SpaceError("something went wrong; the api's log has the details"), 500)
+
+
+def _invalid(request: Request, invalid: RequestValidationError) -> tuple[SpaceError, int]:
+    problem = invalid.errors()[0]
+    source, *path = problem["loc"]
+    if problem["type"] == "json_invalid":
+        return InvalidRequest(f"the body is not valid JSON: {problem['ctx']['error']}", field="body"), 400
+    field = printable(".".join(part for part in path if isinstance(part, str)) or source, 200)
+    wrong_shape = source == "body" and (problem["type"] == "missing" or problem["type"].endswith("_type"))
+    # The contract has 422 for a body of the wrong shape, except on this route.
+    status = 422 if wrong_shape and not request.scope["path"].endswith(":signal") else 400
+    return InvalidRequest(f"{field}: {problem['msg'].removeprefix('Value error, ')}", field=field), status
+
+
+def _reply(
+    request: Request, error: SpaceError, status: int, extra: Mapping[str, str] | None = None
+) -> Response:
+    body = error.to_json()
+    if request.scope["path"].startswith(DATA_PLANE):
+        body = {"error": {name: value for name, value in body.items() if value != []}}
+    else:
+        body["request_id"] = request.state.request_id
+        if isinstance(error, NotReady | GuestError):  # Those codes belong to the data plane.
+            body["code"] = ServiceUnavailable.code
+    headers = dict(extra or {})
+    if status in (429, 503):
+        headers["Retry-After"] = "2"
+    if status == 401:
+        headers["WWW-Authenticate"] = "Bearer"
+    return Response(json.dumps(body), status, headers, media_type="application/json")

@@ -1,0 +1,142 @@
+"""Request fields and their limits. A message names the rule and never the value, which may be a secret."""
+
+import difflib
+import re
+from collections.abc import Collection, Iterable
+from typing import Annotated, Any, ClassVar
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, WithJsonSchema, model_validator
+
+from space.model import limits
+from space.model.durations import DURATION_PATTERN, parse_duration
+from space.model.errors import InvalidRequest
+from space.model.text import printable
+
+_VARIABLE_NAME = "[A-Za-z_][A-Za-z0-9_]*"
+
+
+def size_of(text: str, what: str, max_bytes: int) -> int:
+    try:
+        size = len(text.encode())
+    except UnicodeEncodeError:
+        raise ValueError(f"{what} must be valid Unicode") from None
+    if "\0" in text:
+        raise ValueError(f"{what} must not contain NUL")
+    if size > max_bytes:
+        raise ValueError(f"{what} must be at most {max_bytes} bytes")
+    return size
+
+
+def text_up_to(max_bytes: int) -> AfterValidator:
+    def check(text: str) -> str:
+        size_of(text, "the text", max_bytes)
+        return text
+
+    return AfterValidator(check)
+
+
+def _env(env: dict[str, str]) -> dict[str, str]:
+    total = 0
+    for name, value in env.items():
+        total += size_of(name, "a name", limits.MAX_KEY_BYTES)
+        if not re.fullmatch(_VARIABLE_NAME, name):
+            raise ValueError(f"names must match {_VARIABLE_NAME}")
+        total += size_of(value, f"the value of {name}", limits.MAX_ENV_VALUE_BYTES)
+    if total > limits.MAX_ENV_BYTES:
+        raise ValueError(f"must be at most {limits.MAX_ENV_BYTES} bytes in all")
+    return env
+
+
+def _metadata(metadata: dict[str, Any]) -> dict[str, Any]:
+    total = 0
+    for key, value in metadata.items():
+        total += size_of(key, "a key", limits.MAX_KEY_BYTES)
+        if not key:
+            raise ValueError("a key must not be empty")
+        if not (isinstance(value, str) or (isinstance(value, int) and -(2**63) <= value < 2**63)):
+            raise ValueError(f"the value of {printable(key)} must be a string, a 64-bit integer or a boolean")
+        total += size_of(str(value), f"the value of {printable(key)}", limits.MAX_METADATA_VALUE_BYTES)
+    if total > limits.MAX_METADATA_BYTES:
+        raise ValueError(f"must be at most {limits.MAX_METADATA_BYTES} bytes in all")
+    return metadata
+
+
+def _argv(argv: list[str]) -> list[str]:
+    if (
+        sum(size_of(argument, "an argument", limits.MAX_COMMAND_BYTES) for argument in argv)
+        > limits.MAX_COMMAND_BYTES
+    ):
+        raise ValueError(f"must be at most {limits.MAX_COMMAND_BYTES} bytes in all")
+    if not argv[0]:
+        raise ValueError("the program's name must not be empty")
+    return argv
+
+
+def _duration(text: str) -> str:
+    parse_duration(text)
+    return text
+
+
+Env = Annotated[dict[str, str], Field(max_length=limits.MAX_ENV_ENTRIES), AfterValidator(_env)]
+Metadata = Annotated[
+    dict[str, Annotated[Any, WithJsonSchema({"type": ["string", "integer", "boolean"]})]],
+    Field(max_length=limits.MAX_METADATA_ENTRIES),
+    AfterValidator(_metadata),
+]
+Argv = Annotated[list[str], Field(min_length=1, max_length=limits.MAX_ARGUMENTS), AfterValidator(_argv)]
+Duration = Annotated[
+    str, AfterValidator(_duration), WithJsonSchema({"type": "string", "pattern": DURATION_PATTERN})
+]
+Vcpu = Annotated[int, Field(ge=1, le=limits.MAX_VCPU)]
+MemoryMib = Annotated[int, Field(ge=limits.MIN_MEMORY_MIB, le=limits.MAX_MEMORY_MIB)]
+DiskMib = Annotated[int, Field(ge=1, le=limits.MAX_DISK_MIB)]
+
+
+class Body(BaseModel):
+    """Ignores unknown fields, as the contract asks, except those that the caller is surely counting on."""
+
+    model_config = ConfigDict(strict=True)
+
+    prefix: ClassVar[str] = ""
+    synonyms: ClassVar[dict[str, str]] = {}
+    """What to write instead, for names that do not look like the right one."""
+    unsupported: ClassVar[tuple[str, ...]] = ()
+    """Fields of the contract that this release cannot honour."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_misunderstandings(cls, body: Any) -> Any:
+        if isinstance(body, dict):
+            for name in cls.unsupported:
+                if body.get(name) is not None:
+                    raise InvalidRequest(f"{name} is not supported by this server", field=name)
+            refuse_near_misses(body, [*cls.model_fields, *cls.unsupported], cls.synonyms, cls.prefix)
+        return body
+
+
+_MAX_UNKNOWN = 64
+
+
+def refuse_near_misses(
+    given: Iterable[str], known: Collection[str], synonyms: dict[str, str], prefix: str = ""
+) -> None:
+    unknown = [name for name in given if name not in known]
+    if len(unknown) > _MAX_UNKNOWN:
+        raise InvalidRequest(
+            f"more than {_MAX_UNKNOWN} unknown fields", field=prefix + printable(unknown[0], 64)
+        )
+    spellings = {_squash(name): name for name in known} | {
+        _squash(name): meant for name, meant in synonyms.items()
+    }
+    for name in unknown:
+        if close := difflib.get_close_matches(
+            _squash(name[:64].partition(".")[0]), spellings, n=1, cutoff=0.75
+        ):
+            field = prefix + printable(name, 64)
+            raise InvalidRequest(
+                f"unknown field {field}; did you mean {prefix}{spellings[close[0]]}?", field=field
+            )
+
+
+def _squash(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.lower())

@@ -1,0 +1,103 @@
+"""Routes for sandboxes and their operations."""
+
+from typing import Annotated
+
+from fastapi import Query
+
+from space.api import views
+from space.api.bodies import CreateSandbox
+from space.api.context import IdempotencyKey, Managing, Prefer, management_router, wait_s
+from space.api.fields import refuse_near_misses, size_of
+from space.api.pages import Cursor, Limit, Paging
+from space.control import operations, sandboxes
+from space.model import limits
+from space.model.errors import InvalidRequest
+from space.model.ids import Kind
+from space.model.lifecycle import State
+
+router = management_router("sandboxes")
+
+
+@router.post("/sandboxes", status_code=202)
+async def create_sandbox(
+    context: Managing, body: CreateSandbox, idempotency_key: IdempotencyKey = None, prefer: Prefer = None
+) -> views.Accepted:
+    """Create a sandbox, waiting up to 10 seconds for it to run."""
+    operation = await context.plane.create(context.caller, body.parsed(), context.key(idempotency_key, body))
+    return await context.accepted(operation, prefer)
+
+
+@router.get("/sandboxes")
+async def list_sandboxes(
+    context: Managing,
+    limit: Limit = 0,
+    cursor: Cursor = None,
+    state: Annotated[
+        list[str] | None, Query(description="Any of these, repeated or separated by commas.")
+    ] = None,
+    metadata: Annotated[
+        list[str] | None,
+        Query(max_length=limits.MAX_METADATA_ENTRIES, description="`KEY=VALUE`; all must match."),
+    ] = None,
+) -> views.Page[views.Sandbox]:
+    """List the organization's sandboxes, newest first."""
+    # A misspelt filter would list everything, and the caller may be about to delete what it gets.
+    refuse_near_misses(
+        context.request.query_params, ("limit", "cursor", "state", "metadata"), {"status": "state"}
+    )
+    paging = Paging("sandboxes", limit, cursor)
+    async with context.plane.database.connection() as connection:
+        rows = await sandboxes.newest(
+            connection,
+            context.caller.organization_id,
+            before=paging.last_id,
+            limit=paging.to_fetch,
+            states=_states(state or []),
+            metadata=_pairs(metadata or []),
+        )
+    return paging.page([views.Sandbox.of(row) for row in rows], lambda sandbox: sandbox.id)
+
+
+@router.get("/sandboxes/{sandbox_id}")
+async def get_sandbox(context: Managing, sandbox_id: str) -> views.Sandbox:
+    return views.Sandbox.of(await context.sandbox(sandbox_id))
+
+
+@router.delete("/sandboxes/{sandbox_id}", status_code=202)
+async def delete_sandbox(
+    context: Managing, sandbox_id: str, idempotency_key: IdempotencyKey = None, prefer: Prefer = None
+) -> views.Accepted:
+    """End a sandbox and remove its disk."""
+    sandbox_id = Kind.SANDBOX.parse(sandbox_id, "sandbox_id")
+    operation = await context.plane.delete(context.caller, sandbox_id, context.key(idempotency_key))
+    return await context.accepted(operation, prefer)
+
+
+@router.post("/sandboxes/{sandbox_id}:{action}", include_in_schema=False)
+async def unknown_action() -> None:
+    raise InvalidRequest("this server has no such action for a sandbox", field="action")
+
+
+@router.get("/operations/{operation_id}")
+async def get_operation(context: Managing, operation_id: str, prefer: Prefer = None) -> views.Operation:
+    """Read an operation; with `Prefer: wait=SECONDS`, once it has ended."""
+    operation_id = Kind.OPERATION.parse(operation_id, "operation_id")
+    async with context.plane.database.connection() as connection:
+        operation = await operations.get(connection, context.caller.organization_id, operation_id)
+    return views.Operation.of(await context.plane.reconciler.wait(operation, wait_s(prefer, 0)))
+
+
+def _states(filters: list[str]) -> list[State]:
+    try:
+        return [State(name.strip().lower()) for names in filters for name in names.split(",")]
+    except ValueError:
+        raise InvalidRequest(f"state must be one of {', '.join(State)}", field="state") from None
+
+
+def _pairs(filters: list[str]) -> list[tuple[str, str]]:
+    try:
+        for pair in filters:
+            size_of(pair, "a filter", limits.MAX_METADATA_BYTES)
+        return [(key, value) for key, value in (pair.split("=", 1) for pair in filters)]
+    except ValueError:
+        raise InvalidRequest("write each metadata filter as KEY=VALUE", field="metadata") from None

@@ -1,0 +1,251 @@
+"""What the API answers with."""
+
+from datetime import UTC, datetime
+from typing import Any, Generic, Literal, Self, TypeVar
+
+from pydantic import BaseModel, Field
+
+from space.control import operations, sandboxes, sessions
+from space.dataplane.attachment import Collected
+from space.dataplane.routes import PREFIX, events_path
+from space.model.lifecycle import TRANSITIONS, OperationKind, State
+from space.model.runtimes import Isolation
+from space.rpc.replies import ProcessInfo
+
+T = TypeVar("T")
+
+
+def _omitted_if_none() -> Any:
+    return Field(None, exclude_if=lambda value: value is None)
+
+
+class Detail(BaseModel):
+    key: str
+    value: str
+
+
+class Error(BaseModel):
+    code: str
+    message: str
+    request_id: str | None
+    retryable: bool
+    details: list[Detail]
+
+
+class Page(BaseModel, Generic[T]):
+    data: list[T]
+    next_cursor: str | None
+
+
+class Ok(BaseModel):
+    ok: bool = True
+
+
+class Condition(BaseModel):
+    condition_type: str
+    status: Literal["true", "false", "unknown"]
+    reason: str
+    message: str
+
+
+class RequestedResources(BaseModel):
+    vcpu: int | None = None
+    memory_mib: int | None = None
+    disk_mib: int | None = None
+
+
+class Sandbox(BaseModel):
+    id: str
+    name: str | None
+    state: str
+    failure_code: str | None
+    conditions: list[Condition]
+    template: str
+    template_digest: str
+    resources: RequestedResources = Field(description="As requested; null where the default applies.")
+    runtime: str
+    isolation: str
+    isolation_description: str
+    environment: str
+    metadata: dict[str, str | bool | int]
+    idle_timeout: str | None
+    created_at: datetime
+    updated_at: datetime
+
+    @classmethod
+    def of(cls, row: sandboxes.Sandbox) -> Self:
+        status: Literal["true", "false"] = "true" if row.state == State.RUNNING else "false"
+        message = row.failure or f"the sandbox is {row.state}"
+        return cls(
+            id=row.id,
+            name=row.name,
+            state=row.state,
+            failure_code="runtime_failure" if row.state == State.FAILED else None,
+            conditions=[
+                Condition(condition_type=kind, status=status, reason=row.state, message=message)
+                for kind in ("ready", "network_ready")
+            ],
+            template=row.template,
+            template_digest=row.template_digest,
+            resources=RequestedResources(**row.requested),
+            runtime=row.runtime,
+            isolation=row.isolation,
+            isolation_description=Isolation(row.isolation).in_words,
+            environment=row.environment,
+            metadata=row.metadata,
+            idle_timeout=f"{row.idle_timeout_s}s" if row.idle_timeout_s else None,
+            created_at=row.created_at,
+            updated_at=row.updated_at,
+        )
+
+
+class OperationResult(BaseModel):
+    type: Literal["sandbox"] = "sandbox"
+    sandbox_id: str
+    state: str
+    action: str | None
+    controller_response: dict[str, str] = Field(description="For a create, `start` is pool, restore or boot.")
+
+
+class Operation(BaseModel):
+    id: str
+    kind: str
+    state: str
+    target_type: Literal["sandbox"] = "sandbox"
+    target_id: str
+    progress_message: str
+    terminal_error_code: str | None
+    terminal_error: dict[str, Any] | None
+    result: OperationResult | None
+    created_at: datetime
+    started_at: datetime | None
+    completed_at: datetime | None
+    updated_at: datetime
+
+    @classmethod
+    def of(cls, row: operations.Operation) -> Self:
+        action = None if row.kind == OperationKind.CREATE else row.kind.removesuffix("_sandbox")
+        return cls(
+            id=row.id,
+            kind=row.kind,
+            state=row.state,
+            target_id=row.sandbox_id,
+            progress_message=row.error["message"] if row.error else row.state,
+            terminal_error_code=row.error["code"] if row.error else None,
+            terminal_error=row.error,
+            result=OperationResult(sandbox_id=row.sandbox_id, action=action, **row.result)
+            if row.result
+            else None,
+            created_at=row.created_at,
+            started_at=row.started_at,
+            completed_at=row.completed_at,
+            updated_at=row.completed_at or row.started_at or row.created_at,
+        )
+
+
+class Accepted(BaseModel):
+    operation_id: str
+    sandbox_id: str
+    status: str = Field(description="`ready` when the sandbox is running, and otherwise its state.")
+    operation: Operation | None = _omitted_if_none()
+
+    @classmethod
+    def of(cls, row: operations.Operation) -> Self:
+        if row.result:
+            state = row.result["state"]
+        else:
+            state = State.FAILED if row.error else TRANSITIONS[OperationKind(row.kind)].during
+        return cls(
+            operation_id=row.id,
+            sandbox_id=row.sandbox_id,
+            status="ready" if state == State.RUNNING else state,
+            operation=Operation.of(row) if row.completed_at else None,
+        )
+
+
+class Attach(BaseModel):
+    url: str
+    events_url: str
+    token: str
+    expires_at: datetime
+    token_transport: list[str] = ["sec_websocket_protocol", "authorization_header"]
+
+
+class Command(BaseModel):
+    session_id: str
+    process_id: str
+    sandbox_id: str
+    state: str
+    attach: Attach
+    created_at: datetime
+    updated_at: datetime
+    expires_at: datetime | None
+
+    @classmethod
+    def of(cls, row: sessions.Session, token: sessions.Token) -> Self:
+        return cls(
+            session_id=row.id,
+            process_id=row.id,
+            sandbox_id=row.sandbox_id,
+            state=row.state,
+            attach=Attach(
+                url=f"{PREFIX}{row.id}/attach",
+                events_url=events_path(row.id),
+                token=token.secret,
+                expires_at=token.expires_at,
+            ),
+            created_at=row.created_at,
+            updated_at=row.updated_at,
+            expires_at=row.expires_at,
+        )
+
+
+class CommandResult(BaseModel):
+    process_id: str
+    exit_code: int
+    status: str
+    reason: str | None = Field(description="`out_of_memory`, if that is why it was killed.")
+    stdout: str = Field(
+        description="Decoded as UTF-8, with U+FFFD for what is not. Stream to get exact bytes."
+    )
+    stderr: str
+    truncated: bool
+
+    @classmethod
+    def of(cls, process_id: str, collected: Collected) -> Self:
+        return cls(
+            process_id=process_id,
+            exit_code=collected.exit.exit_code,
+            status=collected.exit.status,
+            reason=collected.exit.reason,
+            stdout=collected.stdout.decode(errors="replace"),
+            stderr=collected.stderr.decode(errors="replace"),
+            truncated=collected.truncated,
+        )
+
+
+class Process(BaseModel):
+    process_id: str
+    pid: int
+    command: list[str] = Field(description="Cut after 4096 characters.")
+    cwd: str
+    user: str
+    tag: str | None = None
+    state: Literal["exited"] | None = _omitted_if_none()
+    exit_code: int | None = _omitted_if_none()
+    exit_status: str | None = _omitted_if_none()
+    signal: int | None = _omitted_if_none()
+    ended_at: datetime | None = _omitted_if_none()
+
+    @classmethod
+    def of(cls, info: ProcessInfo) -> Self:
+        process = cls(
+            process_id=info.process_id, pid=info.pid, command=info.command, cwd=info.cwd, user=info.user
+        )
+        if info.exit:
+            process.state = "exited"
+            process.exit_code = info.exit.exit_code
+            process.exit_status = info.exit.status
+            process.signal = info.exit.signal
+            process.ended_at = datetime.fromtimestamp(info.exit.ended_at, UTC)
+        return process

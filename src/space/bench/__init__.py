@@ -1,0 +1,1 @@
+"""`space bench`: each figure beside its floor, measured in one run."""

@@ -1,0 +1,69 @@
+"""Commands that run a command."""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from space.cli import options
+from space.cli.sandboxes import SANDBOX_HELP, id_of
+from space.model.template import DEFAULT_TEMPLATE
+
+if TYPE_CHECKING:
+    from space.client.values import CommandOptions
+
+app = typer.Typer()
+
+# Options after the program's name are the program's, with or without `--`.
+_PASS_THROUGH = {"allow_interspersed_args": False}
+
+Argv = Annotated[list[str], typer.Argument(metavar="-- COMMAND...", help="No shell is implied.")]
+Cwd = Annotated[str | None, typer.Option("--cwd", "-w", help="By default, the user's home.")]
+User = Annotated[str | None, typer.Option("--user", "-u", help="By default, the template's.")]
+Timeout = Annotated[
+    str | None, typer.Option(metavar="DURATION", help="Kill it after 30s, 5m, ... and exit with 124.")
+]
+
+
+@app.command(context_settings=_PASS_THROUGH)
+def run(
+    command: Argv,
+    template: options.Template = DEFAULT_TEMPLATE,
+    runtime: options.Runtime = None,
+    vcpu: options.Vcpu = None,
+    memory: options.Memory = None,
+    disk: options.Disk = None,
+    env: options.Env = None,
+    cwd: Cwd = None,
+    user: User = None,
+    timeout: Timeout = None,
+    yes: options.Yes = False,
+) -> None:
+    """Run one command in a fresh sandbox. Starts the local server if none is configured."""
+    from space.cli import relay
+
+    wanted = options.sandbox_options(runtime, vcpu, memory, disk)
+    how = _command_options(env, cwd, user, timeout)
+    options.ensure_server(yes)
+    raise typer.Exit(relay.in_fresh_sandbox(template, wanted, command, how))
+
+
+@app.command("exec")
+def execute(
+    sandbox: Annotated[str, typer.Argument(help=SANDBOX_HELP)],
+    command: Argv,
+    env: options.Env = None,
+    cwd: Cwd = None,
+    user: User = None,
+    timeout: Timeout = None,
+) -> None:
+    """Run a command in a sandbox."""
+    from space.cli import relay
+
+    how = _command_options(env, cwd, user, timeout)
+    raise typer.Exit(relay.in_sandbox(id_of(sandbox), command, how))
+
+
+def _command_options(
+    env: list[str] | None, cwd: str | None, user: str | None, timeout: str | None
+) -> "CommandOptions":
+    return {"env": options.variables(env), "cwd": cwd, "user": user, "timeout": options.seconds(timeout)}

@@ -1,0 +1,131 @@
+"""Commands for the server on this machine."""
+
+import dataclasses
+import json
+import shlex
+import signal
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from space.cli.options import Json, Yes
+from space.installation import Installation
+from space.model.errors import HostError
+
+if TYPE_CHECKING:
+    from subprocess import Popen
+
+    from space.settings import Settings
+
+app = typer.Typer()
+
+
+@app.command()
+def setup(
+    yes: Yes = False,
+    refresh: Annotated[
+        bool, typer.Option("--refresh", help="Rebuild from the newest packages, and probe anew.")
+    ] = False,
+) -> None:
+    """Install host packages and build the guest system."""
+    from space.host import server
+    from space.host.terminal import Terminal
+    from space.settings import load_settings
+
+    terminal, settings = Terminal(assume_yes=yes), load_settings()
+    for note in server.prepare(settings, terminal, refresh=refresh).notes:
+        terminal.say(f"Note: {note}")
+    terminal.say(f"{settings.data_dir} is set up.")
+
+
+@app.command()
+def doctor(as_json: Json = False) -> None:
+    """Say what works here and how to mend the rest. Exits with 1 if something needs mending."""
+    from space.host.doctor import examine
+    from space.settings import load_settings
+
+    findings = examine(load_settings())
+    if as_json:
+        print(json.dumps([dataclasses.asdict(finding) for finding in findings], indent=2))
+    else:
+        for finding in findings:
+            colour = {"ok": "green", "note": "yellow", "problem": "red"}[finding.level]
+            typer.echo(f"{typer.style(f'{finding.level:8}', fg=colour)}{finding.check:10}{finding.text}")
+    raise typer.Exit(int(any(finding.level == "problem" for finding in findings)))
+
+
+@app.command()
+def up(
+    detach: Annotated[bool, typer.Option("--detach", "-d", help="Return once it is ready.")] = False,
+    port: Annotated[int | None, typer.Option(help="0 picks a free one.  [default: 8080]")] = None,
+    runtime: Annotated[str | None, typer.Option(help="The default runtime.  [default: auto]")] = None,
+    runtime_alias: Annotated[
+        list[str] | None,
+        typer.Option(metavar="ASKED=GIVEN", help="Serve requests for one runtime with another."),
+    ] = None,
+    yes: Yes = False,
+) -> None:
+    """Start the server, setting up first if need be. Does nothing if it is up."""
+    from space.settings import load_settings
+
+    settings = load_settings(port=port, runtime=runtime, runtime_alias=runtime_alias)
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:  # As it is under nohup.
+            signal.signal(number, signal.default_int_handler)
+    supervisor = start(settings, yes)
+    if supervisor and not detach:
+        try:
+            typer.echo("Press Ctrl-C to stop it.", err=True)
+            if supervisor.wait():
+                raise HostError(
+                    "the supervisor ended", hint=f"See {settings.installation.log_dir}/supervisor.log."
+                )
+        except KeyboardInterrupt:
+            down()
+
+
+@app.command()
+def down() -> None:
+    """Stop the server and end its sandboxes."""
+    from space.host import server
+    from space.host.terminal import Terminal
+
+    terminal = Terminal()
+    terminal.say(
+        "Space is down." if server.down(Installation.configured(), terminal) else "Space was not up."
+    )
+
+
+@app.command()
+def env(as_json: Json = False) -> None:
+    """Print the variables that point clients at this server: eval "$(space env)"."""
+    from space.client.address import local_address
+
+    address = local_address(Installation.configured())
+    variables = {
+        "SPACE_API_URL": address.url,
+        "SPACE_API_KEY": address.api_key,
+        "SPACE_API_TOKEN": address.api_key,
+        "SPACE_DATA_PLANE_URL": address.data_plane_url,
+    }
+    exports = "\n".join(f"export {name}={shlex.quote(value)}" for name, value in variables.items())
+    print(json.dumps(variables, indent=2) if as_json else exports)
+
+
+def start(settings: "Settings", assume_yes: bool) -> "Popen[bytes] | None":
+    from space.host import server
+    from space.host.terminal import Terminal
+
+    terminal = Terminal(assume_yes=assume_yes)
+    supervisor = server.up(settings, terminal)
+    url = settings.installation.url_file.read_text()
+    terminal.say(
+        f"Space is up at {url}" if supervisor else f"Space is already up at {url}, with the settings it had"
+    )
+    for offer in server.describe(settings.installation).menu.offers:
+        terminal.say(f"Runtime {offer.runtime}, {offer.isolation}: {offer.isolation.in_words}")
+    if supervisor and not settings.listen.is_loopback:
+        terminal.say(
+            f"Warning: it listens on {settings.listen} without TLS, so keys cross the network in clear."
+        )
+    return supervisor

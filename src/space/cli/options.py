@@ -1,0 +1,85 @@
+"""Options that several commands share, and the server that they talk to."""
+
+import os
+import re
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from space.model.durations import parse_duration
+
+if TYPE_CHECKING:
+    from space.client.values import SandboxOptions
+
+Template = Annotated[str, typer.Option("--template", "-t", help="NAME, NAME:TAG or NAME@sha256:DIGEST.")]
+Runtime = Annotated[str | None, typer.Option(help="By default, the server's best.")]
+Vcpu = Annotated[int | None, typer.Option(help="Virtual processors.  [default: 1]")]
+Memory = Annotated[
+    str | None,
+    typer.Option("--memory", "-m", metavar="SIZE", help="MiB, or a size such as 2G.  [default: 512]"),
+]
+Disk = Annotated[str | None, typer.Option(metavar="SIZE", help="MiB, or a size such as 20G.  [default: 10G]")]
+Env = Annotated[
+    list[str] | None,
+    typer.Option("--env", "-e", metavar="NAME[=VALUE]", help="A variable; without a value, yours."),
+]
+Metadata = Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help="May be repeated.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Install packages without asking.")]
+
+
+def sandbox_options(
+    runtime: str | None, vcpu: int | None, memory: str | None, disk: str | None
+) -> "SandboxOptions":
+    return {
+        "runtime": runtime,
+        "vcpu": vcpu,
+        "memory_mib": mebibytes(memory, "--memory"),
+        "disk_mib": mebibytes(disk, "--disk"),
+    }
+
+
+def mebibytes(size: str | None, option: str) -> int | None:
+    if size is None:
+        return None
+    if not (match := re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?) ?(?:([mg])(?:i?b?))?", size.strip().lower())):
+        raise typer.BadParameter("write a number of MiB, or a size such as 512M or 2G", param_hint=option)
+    return round(float(match[1]) * (1024 if match[2] == "g" else 1))
+
+
+def seconds(duration: str | None) -> float | None:
+    if duration is None:
+        return None
+    text = duration.strip().lower()
+    try:
+        return parse_duration(f"{text}s" if text[-1:].isdigit() else text)
+    except ValueError as error:
+        raise typer.BadParameter(str(error), param_hint="--timeout") from None
+
+
+def variables(given: list[str] | None) -> dict[str, str]:
+    env = {}
+    for name, has_value, value in (item.partition("=") for item in given or ()):
+        if not has_value and name not in os.environ:
+            raise typer.BadParameter(f"{name!r} has no value and is not set here", param_hint="--env")
+        env[name] = value if has_value else os.environ[name]
+    return env
+
+
+def pairs(given: list[str] | None) -> dict[str, str]:
+    if not all("=" in item for item in given or ()):
+        raise typer.BadParameter("write it as KEY=VALUE", param_hint="--metadata")
+    return dict(item.partition("=")[::2] for item in given or ())
+
+
+def ensure_server(assume_yes: bool) -> None:
+    """Brings the local server up, unless it is, or another is configured."""
+    from space.client.address import configured_url
+    from space.installation import Installation
+
+    if not configured_url() and not Installation.configured().is_up():
+        from space.cli.host import start
+        from space.settings import load_settings
+
+        start(load_settings(), assume_yes)
+        typer.echo("It stays up for the next command; `space down` stops it.", err=True)

@@ -1,0 +1,118 @@
+"""Makes a command in a sandbox behave like a local one: its streams, signals and exit code."""
+
+import asyncio
+import os
+import select
+import signal
+import sys
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from space.client import AsyncClient, AsyncProcess, AsyncSandbox, Result, SpaceError
+from space.client.values import CommandOptions, SandboxOptions
+from space.tasks import Tasks, in_background
+
+TIMED_OUT = 124
+
+_RELAYED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+_MENTION_WAIT_AFTER_S = 3
+
+
+def in_fresh_sandbox(template: str, wanted: SandboxOptions, argv: list[str], how: CommandOptions) -> int:
+    async def work(client: AsyncClient, relay: Relay) -> int:
+        note = "the first sandbox of each template and size has to boot; later ones start at once"
+        mention = asyncio.get_running_loop().call_later(
+            _MENTION_WAIT_AFTER_S, _say, note, sys.stderr.isatty()
+        )
+        async with await client.create(template, **wanted) as sandbox:
+            mention.cancel()
+            return await relay.run(sandbox, argv, how)
+
+    return asyncio.run(_relaying(work))
+
+
+def in_sandbox(sandbox_id: str, argv: list[str], how: CommandOptions) -> int:
+    return asyncio.run(
+        _relaying(lambda client, relay: relay.run(AsyncSandbox(sandbox_id, client), argv, how))
+    )
+
+
+class Relay:
+    """The first signal goes to the command, which may handle it. The second kills it; a third abandons it."""
+
+    def __init__(self, main: "asyncio.Task[Any]", tasks: Tasks) -> None:
+        self.signals: list[int] = []
+        self._main = main
+        self._tasks = tasks
+        self._process: asyncio.Future[AsyncProcess] | None = None
+
+    def on_signal(self, number: int) -> None:
+        self.signals.append(number)
+        if not self._process or len(self.signals) > 2:
+            self._main.cancel()
+        else:
+            self._tasks.start(self._pass_on(self._process, number, kill=len(self.signals) == 2), "signal")
+
+    async def run(self, sandbox: AsyncSandbox, argv: list[str], how: CommandOptions) -> int:
+        self._process = asyncio.get_running_loop().create_future()
+        process = await sandbox.stream(argv, **how)
+        self._process.set_result(process)
+        try:
+            async for output in process:
+                # In a thread, so that signals are still passed on while a slow reader blocks the pipe.
+                write = partial(_write, 1 if output.stream == "stdout" else 2, output.data)
+                await asyncio.wrap_future(in_background(write))
+        except OSError as error:
+            await process.detach()
+            await process.kill()
+            if isinstance(error, BrokenPipeError):
+                return 128 + signal.SIGPIPE
+            raise
+        return _exit_code(await process.wait())
+
+    async def _pass_on(self, started: "asyncio.Future[AsyncProcess]", number: int, *, kill: bool) -> None:
+        process = await asyncio.shield(started)
+        with suppress(SpaceError):  # It may have just exited.
+            await (process.kill() if kill else process.signal(number))
+
+
+async def _relaying(work: Callable[[AsyncClient, Relay], Coroutine[Any, Any, int]]) -> int:
+    tasks = Tasks()
+    main = asyncio.current_task()
+    assert main
+    relay = Relay(main, tasks)
+    for number in _RELAYED:
+        if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
+            asyncio.get_running_loop().add_signal_handler(number, relay.on_signal, number)
+    async with AsyncClient() as client:
+        try:
+            return await work(client, relay)
+        except asyncio.CancelledError:
+            return 128 + relay.signals[-1]
+        finally:
+            await tasks.aclose()
+
+
+def _write(fd: int, data: bytes) -> None:
+    rest = memoryview(data)
+    while rest:
+        select.select([], [fd], [])  # Whoever shares the descriptor may have made it non-blocking.
+        with suppress(BlockingIOError):
+            rest = rest[os.write(fd, rest) :]
+
+
+def _exit_code(result: Result) -> int:
+    _say("some output was lost while the connection was down", result.truncated)
+    _say(
+        "the command was killed: the sandbox ran out of memory (see --memory)",
+        result.reason == "out_of_memory",
+    )
+    _say("the command timed out", result.status == "timed_out")
+    return TIMED_OUT if result.status == "timed_out" else result.exit_code
+
+
+def _say(note: str, applies: bool) -> None:
+    if applies:
+        print(f"space: {note}", file=sys.stderr)

@@ -1,0 +1,120 @@
+"""Commands that manage sandboxes."""
+
+import dataclasses
+import json
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from space.cli import options
+from space.model.errors import InvalidRequest, NotFound
+from space.model.ids import Kind
+from space.model.template import DEFAULT_TEMPLATE
+from space.model.text import printable
+
+if TYPE_CHECKING:
+    from space.client import SandboxInfo
+
+app = typer.Typer()
+
+SANDBOX_HELP = "Its id or its name."
+
+
+@app.command()
+def create(
+    template: options.Template = DEFAULT_TEMPLATE,
+    name: Annotated[str | None, typer.Option(help="Other commands accept it in place of the id.")] = None,
+    runtime: options.Runtime = None,
+    vcpu: options.Vcpu = None,
+    memory: options.Memory = None,
+    disk: options.Disk = None,
+    env: options.Env = None,
+    metadata: options.Metadata = None,
+    as_json: options.Json = False,
+    yes: options.Yes = False,
+) -> None:
+    """Create a sandbox and print its id."""
+    from space.client import Client
+
+    wanted = options.sandbox_options(runtime, vcpu, memory, disk)
+    wanted.update({"name": name, "env": options.variables(env), "metadata": options.pairs(metadata)})
+    options.ensure_server(yes)
+    with Client() as client:
+        sandbox = client.create(template, **wanted)
+        print(json.dumps(_to_json(sandbox.info()), indent=2) if as_json else sandbox.id)
+
+
+@app.command()
+def ls(
+    state: Annotated[
+        list[str] | None, typer.Option(help="Only those in this state; may be repeated.")
+    ] = None,
+    metadata: options.Metadata = None,
+    quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Print only ids.")] = False,
+    as_json: options.Json = False,
+) -> None:
+    """List sandboxes, newest first."""
+    from space.client import Client
+
+    with Client() as client:
+        listed = client.list(state=state, metadata=options.pairs(metadata))
+    if as_json:
+        print(json.dumps([_to_json(info) for info in listed], indent=2))
+    elif quiet:
+        print("".join(f"{info.id}\n" for info in listed), end="")
+    else:
+        rows = [("ID", "STATE", "TEMPLATE", "ISOLATION", "CREATED", "NAME")]
+        for info in listed:
+            created = f"{info.created_at.astimezone():%Y-%m-%d %H:%M}"
+            rows.append(
+                (info.id, info.state, info.template, info.isolation, created, printable(info.name or ""))
+            )
+        print_table(rows)
+
+
+@app.command()
+def rm(
+    sandboxes: Annotated[list[str], typer.Argument(metavar="SANDBOX...", help=SANDBOX_HELP)],
+    force: Annotated[
+        bool, typer.Option("--force", "-f", help="A sandbox that does not exist is no error.")
+    ] = False,
+) -> None:
+    """Delete sandboxes. Exits with 1 if any could not be found."""
+    from space.client import Client, Sandbox
+
+    failed = False
+    with Client() as client:
+        for named in sandboxes:
+            try:
+                Sandbox(id_of(named), client).delete()
+            except (NotFound, InvalidRequest) as error:
+                if not force or not isinstance(error, NotFound):
+                    typer.echo(f"space: {printable(error.message)}", err=True)
+                    failed = True
+    raise typer.Exit(int(failed))
+
+
+def id_of(named: str) -> str:
+    from space.client import Client
+
+    try:
+        return Kind.SANDBOX.parse(named.strip(), "sandbox")
+    except InvalidRequest:
+        with Client() as client:
+            ids = [info.id for info in client.list() if info.name == named]
+    if not ids:
+        raise NotFound(f"no sandbox has the id or name {named!r}")
+    if len(ids) > 1:
+        raise InvalidRequest(f"{len(ids)} sandboxes are named {named!r}; give an id from `space ls`")
+    return ids[0]
+
+
+def print_table(rows: Sequence[Sequence[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
+def _to_json(info: "SandboxInfo") -> dict[str, object]:
+    return dataclasses.asdict(info) | {"created_at": info.created_at.isoformat()}

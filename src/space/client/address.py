@@ -1,0 +1,58 @@
+"""Which server to talk to."""
+
+import os
+from dataclasses import dataclass, field
+from urllib.parse import urlsplit
+
+from space.installation import Installation
+from space.model.errors import HostError, InvalidRequest, ServiceUnavailable, Unauthorized
+
+
+@dataclass(frozen=True)
+class Address:
+    url: str
+    data_plane_url: str
+    api_key: str = field(repr=False)
+
+
+def configured_url() -> str | None:
+    return os.environ.get("SPACE_API_URL", "").strip() or None
+
+
+def find_address(url: str | None = None, api_key: str | None = None) -> Address:
+    """From the arguments, then the environment, then the installation on this machine."""
+    data_plane_url = None if url else configured_url() and os.environ.get("SPACE_DATA_PLANE_URL")
+    url = url or configured_url()
+    api_key = api_key or os.environ.get("SPACE_API_KEY") or os.environ.get("SPACE_API_TOKEN")
+    if not url:  # The local key goes to the local server only.
+        local = local_address(Installation.configured(), api_key)
+        url, api_key = local.url, local.api_key
+    if not api_key:
+        raise Unauthorized("no API key is set: set SPACE_API_KEY")
+    if not (api_key := api_key.strip()).isascii() or not api_key.isprintable():
+        raise Unauthorized("the API key holds characters that no key has")
+    return Address(_origin(url), _origin(data_plane_url or url), api_key)
+
+
+def local_address(installation: Installation, api_key: str | None = None) -> Address:
+    try:
+        url = installation.url_file.read_text()
+        return Address(url, url, api_key or installation.api_key_file.read_text().strip())
+    except FileNotFoundError:
+        raise ServiceUnavailable(
+            "no server is up here: run `space up --detach`, or set SPACE_API_URL"
+        ) from None
+    except PermissionError:
+        raise HostError(
+            "only root can read the local API key", hint='Run: eval "$(sudo space env)"'
+        ) from None
+
+
+def _origin(url: str) -> str:
+    try:
+        parts = urlsplit(url.strip())
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and not parts.username:
+            return parts.geturl().rstrip("/").removesuffix("/v1")
+    except ValueError:
+        pass
+    raise InvalidRequest("the server's URL must look like https://space.example.com or http://127.0.0.1:8080")

@@ -1,0 +1,140 @@
+"""The asyncio SDK. Each method is documented on its twin in `synchronous`."""
+
+import builtins
+from collections.abc import Awaitable, Sequence
+from typing import Self, Unpack
+
+from space.client import sandboxes
+from space.client.address import find_address
+from space.client.commands import Command
+from space.client.http import Http
+from space.client.transport import AsyncTransport
+from space.client.values import (
+    Argv,
+    CommandOptions,
+    Metadata,
+    Output,
+    ProcessInfo,
+    Result,
+    SandboxInfo,
+    SandboxOptions,
+)
+from space.model.template import DEFAULT_TEMPLATE
+
+
+class AsyncProcess:
+    def __init__(self, command: Command) -> None:
+        self.id = command.id
+        self._command = command
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Output:
+        if output := await self._command.read():
+            return output
+        raise StopAsyncIteration
+
+    async def wait(self) -> Result:
+        return await self._command.wait()
+
+    async def signal(self, number: int) -> None:
+        await self._command.signal(number)
+
+    async def kill(self) -> None:
+        await self._command.kill()
+
+    async def detach(self) -> None:
+        await self._command.detach()
+
+
+class AsyncSandbox:
+    """`async with await AsyncSandbox.create() as sandbox:` deletes it on the way out."""
+
+    def __init__(self, sandbox_id: str, client: "AsyncClient") -> None:
+        self.id = sandbox_id
+        self._http = client._http
+        # Connections belong to one event loop, so there can be no default client for all to share.
+        self._own_client: AsyncClient | None = None
+
+    @staticmethod
+    async def create(template: str = DEFAULT_TEMPLATE, **options: Unpack[SandboxOptions]) -> "AsyncSandbox":
+        client = AsyncClient()
+        return await _owning(client, client.create(template, **options))
+
+    @staticmethod
+    async def connect(sandbox_id: str) -> "AsyncSandbox":
+        client = AsyncClient()
+        return await _owning(client, client.connect(sandbox_id))
+
+    async def info(self) -> SandboxInfo:
+        return await sandboxes.info(self._http, self.id)
+
+    async def run(self, command: Argv, **options: Unpack[CommandOptions]) -> Result:
+        return await Command.run(self._http, self.id, command, options)
+
+    async def stream(self, command: Argv, **options: Unpack[CommandOptions]) -> AsyncProcess:
+        return AsyncProcess(await Command.start(self._http, self.id, command, options, attached=True))
+
+    async def start(self, command: Argv, **options: Unpack[CommandOptions]) -> AsyncProcess:
+        return AsyncProcess(await Command.start(self._http, self.id, command, options, attached=False))
+
+    def process(self, process_id: str) -> AsyncProcess:
+        return AsyncProcess(Command(self._http, self.id, process_id))
+
+    async def processes(self) -> list[ProcessInfo]:
+        return await sandboxes.processes(self._http, self.id)
+
+    async def delete(self, *, missing_ok: bool = False) -> None:
+        try:
+            await sandboxes.delete(self._http, self.id, missing_ok=missing_ok)
+        finally:
+            if self._own_client:
+                await self._own_client.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.delete(missing_ok=True)
+
+    def __repr__(self) -> str:
+        return f"<AsyncSandbox {self.id}>"
+
+
+class AsyncClient:
+    def __init__(self, url: str | None = None, api_key: str | None = None) -> None:
+        address = find_address(url, api_key)
+        self._http = Http(address, AsyncTransport(address))
+
+    async def create(
+        self, template: str = DEFAULT_TEMPLATE, **options: Unpack[SandboxOptions]
+    ) -> AsyncSandbox:
+        return AsyncSandbox(await sandboxes.create(self._http, template, options), self)
+
+    async def connect(self, sandbox_id: str) -> AsyncSandbox:
+        return AsyncSandbox((await sandboxes.info(self._http, sandbox_id)).id, self)
+
+    async def list(
+        self, *, state: str | Sequence[str] | None = None, metadata: Metadata | None = None
+    ) -> builtins.list[SandboxInfo]:
+        return await sandboxes.matching(self._http, state, metadata)
+
+    async def close(self) -> None:
+        await self._http.transport.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+
+async def _owning(client: AsyncClient, opening: Awaitable[AsyncSandbox]) -> AsyncSandbox:
+    try:
+        sandbox = await opening
+    except BaseException:
+        await client.close()
+        raise
+    sandbox._own_client = client
+    return sandbox

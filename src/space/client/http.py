@@ -1,0 +1,101 @@
+"""Requests, retries and errors."""
+
+import json
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import httpx
+
+from space.client.address import Address
+from space.client.transport import Reply, Transport
+from space.model.errors import GuestError, NotReady, ServiceUnavailable, SpaceError
+
+# The server sends a keep-alive every 15 s, and waits at most a minute for a guest.
+_TIMEOUT = httpx.Timeout(100, connect=10).as_dict()
+_RETRY_AFTER_S = (0.1, 0.5, 1.5)
+
+
+class Http:
+    def __init__(self, address: Address, transport: Transport) -> None:
+        self.address = address
+        self.transport = transport
+
+    async def call(
+        self,
+        method: str,
+        path: str,
+        body: object = None,
+        headers: dict[str, str] | None = None,
+        *,
+        retry: bool = True,
+    ) -> Any:
+        reply = await self.open(method, self.address.url + path, body, headers, retry=retry)
+        return json.loads(await self._read_all(reply))
+
+    async def open(
+        self,
+        method: str,
+        url: str,
+        body: object = None,
+        headers: dict[str, str] | None = None,
+        *,
+        retry: bool = True,
+    ) -> Reply:
+        """A successful reply, whose body the caller reads and closes."""
+        headers = {"Authorization": f"Bearer {self.address.api_key}", **(headers or {})}
+        if body is not None:
+            headers["Content-Type"] = "application/json"
+        content = None if body is None else json.dumps(body)
+        request = httpx.Request(
+            method, url, headers=headers, content=content, extensions={"timeout": _TIMEOUT}
+        )
+        for pause_s in _RETRY_AFTER_S if retry else ():
+            try:
+                return await self._attempt(request)
+            except ServiceUnavailable:
+                await self.transport.sleep(pause_s)
+        return await self._attempt(request)
+
+    @contextmanager
+    def reaching(self) -> Iterator[None]:
+        try:
+            yield
+        except httpx.TransportError as error:
+            why = str(error) or type(error).__name__
+            raise ServiceUnavailable(f"cannot reach Space at {self.address.url}: {why}") from error
+
+    async def _attempt(self, request: httpx.Request) -> Reply:
+        with self.reaching():
+            reply = await self.transport.send(request)
+        if 200 <= reply.status < 300:
+            return reply
+        try:
+            body = json.loads(await self._read_all(reply))
+            error = error_from(body.get("error", body))
+        except (ValueError, LookupError, TypeError, AttributeError):
+            kind = ServiceUnavailable if reply.status in (502, 503, 504) else SpaceError
+            error = kind(f"{self.address.url} answered {reply.status}, and not in Space's words")
+        raise error
+
+    async def _read_all(self, reply: Reply) -> bytes:
+        body = bytearray()
+        try:
+            with self.reaching():
+                while part := await reply.read():
+                    body += part
+        finally:
+            await reply.close()
+        return bytes(body)
+
+
+def error_from(body: dict[str, Any]) -> SpaceError:
+    error = SpaceError.from_json(body)
+    # The management routes report both as this, so that callers have one kind to catch.
+    return ServiceUnavailable(error.message) if isinstance(error, GuestError | NotReady) else error
+
+
+def once() -> dict[str, str]:
+    """Headers that make a request safe to retry."""
+    return {"Idempotency-Key": secrets.token_hex(16)}

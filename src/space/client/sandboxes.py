@@ -1,0 +1,101 @@
+"""The SDK's logic for sandboxes."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+from urllib.parse import quote, urlencode
+
+from space.client.http import Http, once
+from space.client.values import Metadata, ProcessInfo, SandboxInfo, SandboxOptions
+from space.model.errors import CapacityUnavailable, FailedPrecondition, NotFound, OperationFailed, SpaceError
+
+_RESOURCES = ("vcpu", "memory_mib", "disk_mib")
+
+
+def path_of(sandbox_id: str) -> str:
+    return f"/v1/sandboxes/{quote(sandbox_id or '-', safe='')}"
+
+
+def given(options: Mapping[str, object], known: frozenset[str]) -> dict[str, Any]:
+    """The options that were set. One that is misspelt fails as a misspelt argument would."""
+    if unknown := options.keys() - known:
+        raise TypeError(f"unexpected keyword argument {min(unknown)!r}; there are {', '.join(sorted(known))}")
+    return {
+        name: dict(value) if isinstance(value, Mapping) else value
+        for name, value in options.items()
+        if value is not None
+    }
+
+
+async def create(http: Http, template: str, options: SandboxOptions) -> str:
+    """The id of a running sandbox. If this fails or is interrupted, no sandbox is left behind."""
+    body = {"template": template, **given(options, SandboxOptions.__optional_keys__)}
+    body["resources"] = {name: body.pop(name) for name in _RESOURCES if name in body}
+    key, accepted = once(), None
+    try:
+        accepted = await http.call("POST", "/v1/sandboxes", body, key)
+        await _wait(http, accepted)
+    except BaseException as error:
+        if accepted or not isinstance(error, Exception):
+            with suppress(SpaceError):
+                # Interrupted before the reply, so only a replay can tell which sandbox is ours.
+                hurry = {"Prefer": "respond-async"}
+                accepted = accepted or await http.call(
+                    "POST", "/v1/sandboxes", body, key | hurry, retry=False
+                )
+                await http.call("DELETE", path_of(accepted["sandbox_id"]), headers=hurry, retry=False)
+        raise
+    return str(accepted["sandbox_id"])
+
+
+async def delete(http: Http, sandbox_id: str, *, missing_ok: bool) -> None:
+    try:
+        await _wait(http, await http.call("DELETE", path_of(sandbox_id), headers=once()))
+    except NotFound:
+        if not missing_ok:
+            raise
+
+
+async def info(http: Http, sandbox_id: str) -> SandboxInfo:
+    return SandboxInfo.from_json(await http.call("GET", path_of(sandbox_id)))
+
+
+async def matching(
+    http: Http, state: str | Sequence[str] | None, metadata: Metadata | None
+) -> list[SandboxInfo]:
+    query = [("state", name) for name in ([state] if isinstance(state, str) else state or ())]
+    for key, value in (metadata or {}).items():
+        query.append(("metadata", f"{key}={str(value).lower() if isinstance(value, bool) else value}"))
+    return [SandboxInfo.from_json(item) for item in await _all_pages(http, "/v1/sandboxes", query)]
+
+
+async def processes(http: Http, sandbox_id: str) -> list[ProcessInfo]:
+    return [
+        ProcessInfo.from_json(item) for item in await _all_pages(http, f"{path_of(sandbox_id)}/processes", [])
+    ]
+
+
+async def _all_pages(http: Http, path: str, query: list[tuple[str, str]]) -> list[Any]:
+    items: list[Any] = []
+    cursor: list[tuple[str, str]] = []
+    while True:
+        page = await http.call("GET", f"{path}?{urlencode([('limit', '1000'), *query, *cursor])}")
+        items += page["data"]
+        if not page["next_cursor"]:
+            return items
+        cursor = [("cursor", page["next_cursor"])]
+
+
+async def _wait(http: Http, accepted: dict[str, Any]) -> None:
+    operation = accepted.get("operation")
+    while not operation or not operation["completed_at"]:
+        operation = await http.call(
+            "GET", f"/v1/operations/{accepted['operation_id']}", headers={"Prefer": "wait=30"}
+        )
+    if operation["terminal_error"]:
+        error = SpaceError.from_json(operation["terminal_error"])
+        raise (
+            error
+            if isinstance(error, CapacityUnavailable | FailedPrecondition)
+            else OperationFailed(error.message)
+        )

@@ -1,0 +1,143 @@
+"""The blocking SDK."""
+
+import builtins
+import os
+from collections.abc import Iterator, Sequence
+from functools import cache
+from typing import Self, Unpack
+
+from space.client import sandboxes
+from space.client.address import Address, find_address
+from space.client.commands import Command
+from space.client.http import Http
+from space.client.transport import BlockingTransport, finish
+from space.client.values import (
+    Argv,
+    CommandOptions,
+    Metadata,
+    Output,
+    ProcessInfo,
+    Result,
+    SandboxInfo,
+    SandboxOptions,
+)
+from space.model.template import DEFAULT_TEMPLATE
+
+
+class Process:
+    """A command in a sandbox. Iterating gives its output as it comes."""
+
+    def __init__(self, command: Command) -> None:
+        self.id = command.id
+        self._command = command
+
+    def __iter__(self) -> Iterator[Output]:
+        while output := finish(self._command.read()):
+            yield output
+
+    def wait(self) -> Result:
+        """Waits for the exit. The result holds whatever output has not been iterated over."""
+        return finish(self._command.wait())
+
+    def signal(self, number: int) -> None:
+        """Signals its process group."""
+        finish(self._command.signal(number))
+
+    def kill(self) -> None:
+        """Kills it and all its descendants."""
+        finish(self._command.kill())
+
+    def detach(self) -> None:
+        """Stops reading, so that the process is no longer held to this reader's pace."""
+        finish(self._command.detach())
+
+
+class Sandbox:
+    """As a context manager, it deletes the sandbox on the way out."""
+
+    def __init__(self, sandbox_id: str, client: "Client") -> None:
+        self.id = sandbox_id
+        self._http = client._http
+
+    @staticmethod
+    def create(template: str = DEFAULT_TEMPLATE, **options: Unpack[SandboxOptions]) -> "Sandbox":
+        """A running sandbox, on the server that `Client()` finds."""
+        return _default_client().create(template, **options)
+
+    @staticmethod
+    def connect(sandbox_id: str) -> "Sandbox":
+        return _default_client().connect(sandbox_id)
+
+    def info(self) -> SandboxInfo:
+        return finish(sandboxes.info(self._http, self.id))
+
+    def run(self, command: Argv, **options: Unpack[CommandOptions]) -> Result:
+        """Runs a command to its end. A failing command is a result, not an exception: see `Result.check`."""
+        return finish(Command.run(self._http, self.id, command, options))
+
+    def stream(self, command: Argv, **options: Unpack[CommandOptions]) -> Process:
+        """Starts a command that waits for its reader, so that no output is lost."""
+        return Process(finish(Command.start(self._http, self.id, command, options, attached=True)))
+
+    def start(self, command: Argv, **options: Unpack[CommandOptions]) -> Process:
+        """Starts a command in the background. The sandbox keeps its latest output until it is read."""
+        return Process(finish(Command.start(self._http, self.id, command, options, attached=False)))
+
+    def process(self, process_id: str) -> Process:
+        """A command that was started earlier, by any client."""
+        return Process(Command(self._http, self.id, process_id))
+
+    def processes(self) -> list[ProcessInfo]:
+        return finish(sandboxes.processes(self._http, self.id))
+
+    def delete(self, *, missing_ok: bool = False) -> None:
+        finish(sandboxes.delete(self._http, self.id, missing_ok=missing_ok))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.delete(missing_ok=True)
+
+    def __repr__(self) -> str:
+        return f"<Sandbox {self.id}>"
+
+
+class Client:
+    """Connections to one server. Threads may share it."""
+
+    def __init__(self, url: str | None = None, api_key: str | None = None) -> None:
+        """By default `SPACE_API_URL` and `SPACE_API_KEY`, or else the server on this machine."""
+        address = find_address(url, api_key)
+        self._http = Http(address, BlockingTransport(address))
+
+    def create(self, template: str = DEFAULT_TEMPLATE, **options: Unpack[SandboxOptions]) -> Sandbox:
+        return Sandbox(finish(sandboxes.create(self._http, template, options)), self)
+
+    def connect(self, sandbox_id: str) -> Sandbox:
+        return Sandbox(finish(sandboxes.info(self._http, sandbox_id)).id, self)
+
+    def list(
+        self, *, state: str | Sequence[str] | None = None, metadata: Metadata | None = None
+    ) -> builtins.list[SandboxInfo]:
+        """Newest first."""
+        return finish(sandboxes.matching(self._http, state, metadata))
+
+    def close(self) -> None:
+        finish(self._http.transport.close())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _default_client() -> Client:
+    # By process too, since a forked child must not write to its parent's connections.
+    return _client_for(find_address(), os.getpid())
+
+
+@cache
+def _client_for(address: Address, pid: int) -> Client:
+    return Client()

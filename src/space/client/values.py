@@ -1,0 +1,115 @@
+"""What the SDK takes and returns."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any, Literal, Self, TypedDict
+
+from space.model.errors import SpaceError
+from space.model.text import printable
+
+Argv = str | Sequence[str]
+"""A string runs under `/bin/sh -c`; a sequence runs as it is."""
+Metadata = Mapping[str, str | int | bool]
+
+
+class SandboxOptions(TypedDict, total=False):
+    name: str | None
+    runtime: str | None
+    vcpu: int | None
+    memory_mib: int | None
+    disk_mib: int | None
+    env: Mapping[str, str] | None
+    metadata: Metadata | None
+
+
+class CommandOptions(TypedDict, total=False):
+    cwd: str | None
+    env: Mapping[str, str] | None
+    user: str | None
+    timeout: float | None
+    """In seconds. When it is up, the command and all its children are killed."""
+
+
+@dataclass(frozen=True)
+class SandboxInfo:
+    id: str
+    name: str | None
+    state: str
+    failure: str | None
+    template: str
+    template_digest: str
+    runtime: str
+    isolation: str
+    environment: str
+    resources: dict[str, int | None]
+    metadata: dict[str, str | int | bool]
+    created_at: datetime
+
+    @classmethod
+    def from_json(cls, body: dict[str, Any]) -> Self:
+        same = ("id", "name", "state", "template", "template_digest", "runtime", "isolation", "environment")
+        return cls(
+            **{name: body[name] for name in (*same, "resources", "metadata")},
+            failure=body["conditions"][0]["message"] if body["failure_code"] else None,
+            created_at=datetime.fromisoformat(body["created_at"]),
+        )
+
+
+@dataclass(frozen=True)
+class ProcessInfo:
+    id: str
+    pid: int
+    command: list[str]
+    cwd: str
+    user: str
+
+    @classmethod
+    def from_json(cls, body: dict[str, Any]) -> Self:
+        return cls(body["process_id"], body["pid"], body["command"], body["cwd"], body["user"])
+
+
+@dataclass(frozen=True)
+class Output:
+    stream: Literal["stdout", "stderr"]
+    data: bytes
+
+
+@dataclass(frozen=True)
+class Result:
+    exit_code: int
+    """128 plus the signal's number if one ended it; 127 if there was no such program."""
+    status: str
+    """`exited`, `signaled` or `timed_out`."""
+    reason: str | None
+    """`out_of_memory`, if that is why it was killed."""
+    truncated: bool
+    """Whether any output is missing."""
+    stdout_bytes: bytes = field(repr=False)
+    stderr_bytes: bytes = field(repr=False)
+
+    @property
+    def stdout(self) -> str:
+        return self.stdout_bytes.decode(errors="replace")
+
+    @property
+    def stderr(self) -> str:
+        return self.stderr_bytes.decode(errors="replace")
+
+    def check(self) -> Self:
+        """Raises CommandFailed unless the exit code is 0."""
+        if self.exit_code:
+            raise CommandFailed(self)
+        return self
+
+
+class CommandFailed(SpaceError):
+    code, retryable = "command_failed", False
+
+    def __init__(self, result: Result) -> None:
+        last_words = printable(result.stderr_bytes[-500:].decode(errors="replace").strip())
+        super().__init__(f"exit code {result.exit_code} ({result.reason or result.status}): {last_words}")
+        self.result = result
+
+    def __reduce__(self) -> tuple[type[Self], tuple[Result]]:
+        return type(self), (self.result,)

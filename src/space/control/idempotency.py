@@ -1,0 +1,56 @@
+"""Idempotency keys: a repeated request gets what the first one made."""
+
+from dataclasses import dataclass
+from uuid import UUID
+
+from space.control.database import Connection
+from space.model.errors import IdempotencyConflict
+
+
+@dataclass(frozen=True)
+class Key:
+    organization_id: UUID
+    route: str
+    text: str
+    request_digest: str
+
+
+async def earlier(connection: Connection, key: Key | None, resource_id: str) -> str | None:
+    """The id that this key already stands for; if None, it now stands for `resource_id`.
+
+    Call it first in the transaction that makes the resource: a twin request then waits for the outcome,
+    and a refusal frees the key.
+    """
+    if not key:
+        return None
+    scope = (key.organization_id, key.route, key.text)
+    taken = await connection.fetchval(
+        """
+        INSERT INTO idempotency_keys AS old
+            (organization_id, route, key, request_digest, resource_id, expires_at)
+        VALUES ($1, $2, $3, $4, $5, now() + interval '24 hours')
+        ON CONFLICT (organization_id, route, key) DO UPDATE
+        SET request_digest = excluded.request_digest, resource_id = excluded.resource_id,
+            expires_at = excluded.expires_at
+        WHERE old.expires_at < now()
+        RETURNING true
+        """,
+        *(*scope, key.request_digest, resource_id),
+    )
+    if taken:
+        return None
+    # The statement above has locked the row, so it is still there.
+    [(request_digest, first_id)] = await connection.fetch(
+        """
+        SELECT request_digest, resource_id FROM idempotency_keys
+        WHERE (organization_id, route, key) = ($1, $2, $3)
+        """,
+        *scope,
+    )
+    if request_digest != key.request_digest:
+        raise IdempotencyConflict("this Idempotency-Key was already used for a different request")
+    return str(first_id)
+
+
+async def forget(connection: Connection, resource_id: str) -> None:
+    await connection.execute("DELETE FROM idempotency_keys WHERE resource_id = $1", resource_id)

@@ -1,0 +1,148 @@
+"""Command sessions, and the tokens that attach to them."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
+from enum import StrEnum
+from typing import Any
+
+from space.control import idempotency
+from space.control.database import Connection
+from space.control.sandboxes import Sandbox
+from space.model.credentials import Credential, fingerprint
+from space.model.errors import Conflict, Forbidden, NotFound, Unauthorized
+from space.model.ids import Kind
+from space.model.lifecycle import State
+from space.model.template import Manifest
+from space.rpc.agent import Command
+
+_SESSION_LIFE = timedelta(hours=24)
+_TOKEN_LIFE = timedelta(minutes=5)
+
+
+class SessionState(StrEnum):
+    PENDING = "pending"
+    OPEN = "open"
+    CLOSED = "closed"
+
+
+@dataclass(frozen=True)
+class Session:
+    id: str
+    sandbox_id: str
+    state: str
+    command: dict[str, Any] | None = field(repr=False)
+    created_at: datetime
+    updated_at: datetime
+    expires_at: datetime | None
+
+
+@dataclass(frozen=True)
+class Token:
+    secret: str = field(repr=False)
+    expires_at: datetime
+
+
+@dataclass(frozen=True)
+class CommandRequest:
+    argv: list[str]
+    env: dict[str, str] = field(repr=False)
+    cwd: str | None
+    user: str | None
+    timeout_s: float | None
+
+
+async def create(
+    connection: Connection, sandbox: Sandbox, asked: CommandRequest, key: idempotency.Key | None
+) -> Session:
+    """Runs nothing. Needs a transaction."""
+    session_id = Kind.SESSION.new()
+    if first_id := await idempotency.earlier(connection, key, session_id):
+        try:
+            return await get(connection, sandbox, first_id)
+        except NotFound:
+            raise Conflict(
+                "the session that this Idempotency-Key made has ended", reason="session_ended"
+            ) from None
+    sandbox.require(State.CREATING, State.RUNNING)
+    stored = await connection.fetchval(
+        "SELECT manifest FROM templates WHERE digest = $1", sandbox.template_digest
+    )
+    template = Manifest(**stored)
+    command = Command(
+        argv=asked.argv,
+        env=template.env | sandbox.env | asked.env,
+        cwd=asked.cwd or template.cwd,
+        user=asked.user or template.user,
+        timeout_s=asked.timeout_s,
+    )
+    [row] = await connection.fetch(
+        """
+        INSERT INTO sessions (id, sandbox_id, state, command, expires_at)
+        VALUES ($1, $2, 'pending', $3, now() + $4) RETURNING *
+        """,
+        *(session_id, sandbox.id, dataclasses.asdict(command), _SESSION_LIFE),
+    )
+    return Session(**row)
+
+
+async def get(connection: Connection, sandbox: Sandbox, session_id: str) -> Session:
+    row = await connection.fetchrow(
+        "SELECT * FROM sessions WHERE id = $1 AND sandbox_id = $2 AND coalesce(expires_at > now(), true)",
+        *(session_id, sandbox.id),
+    )
+    if not row:
+        raise NotFound(f"the sandbox has no process {session_id}")
+    return Session(**row)
+
+
+async def issue_token(connection: Connection, session: Session) -> Token:
+    """Earlier tokens stay valid."""
+    token = Token(Credential.ATTACHMENT_TOKEN.new(), datetime.now(UTC) + _TOKEN_LIFE)
+    await connection.execute(
+        """
+        INSERT INTO attachment_tokens (fingerprint, session_id, expires_at)
+        SELECT $1, id, $3 FROM sessions WHERE id = $2 FOR KEY SHARE
+        """,
+        *(fingerprint(token.secret), session.id, token.expires_at),
+    )
+    return token
+
+
+async def authenticate(connection: Connection, token: str, session_id: str) -> tuple[Session, Sandbox]:
+    row = await connection.fetchrow(
+        """
+        SELECT session AS session, sandbox AS sandbox
+        FROM attachment_tokens token
+        JOIN sessions session ON session.id = token.session_id
+        JOIN sandboxes sandbox ON sandbox.id = session.sandbox_id
+        WHERE fingerprint = $1 AND token.expires_at > now()
+        """,
+        fingerprint(token),
+    )
+    if not row:
+        raise Unauthorized("the attachment token is unknown or has expired")
+    if row["session"]["id"] != session_id:
+        raise Forbidden("the attachment token is for another session")
+    return Session(**row["session"]), Sandbox(**row["sandbox"])
+
+
+async def mark_open(connection: Connection, session_id: str) -> None:
+    """From now on no attach can start the process again, even after the agent has forgotten it."""
+    await connection.execute(
+        """
+        UPDATE sessions SET state = 'open', command = NULL, expires_at = NULL, updated_at = now()
+        WHERE id = $1 AND state = 'pending'
+        """,
+        session_id,
+    )
+
+
+async def mark_closed(connection: Connection, session_id: str) -> None:
+    await connection.execute(
+        """
+        UPDATE sessions SET state = 'closed', command = NULL, expires_at = now() + $2, updated_at = now()
+        WHERE id = $1 AND state <> 'closed'
+        """,
+        *(session_id, _SESSION_LIFE),
+    )

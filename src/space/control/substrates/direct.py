@@ -1,0 +1,86 @@
+"""The substrate that calls one worker itself."""
+
+import asyncio
+import dataclasses
+import logging
+from contextlib import suppress
+from functools import partial
+from weakref import WeakValueDictionary
+
+from space.control import templates
+from space.control.database import Database
+from space.model.errors import Conflict, HostError, ServiceUnavailable, SpaceError
+from space.model.runtimes import Menu
+from space.model.shape import shape_for
+from space.rpc.agent import Agent
+from space.rpc.messages import MachineSpec, Pool, StartPath, Status
+from space.rpc.worker import WorkerClient
+from space.settings import PoolSetting, Settings
+
+logger = logging.getLogger(__name__)
+
+
+class DirectSubstrate:
+    def __init__(self, worker: WorkerClient, database: Database, settings: Settings) -> None:
+        self.menu = Menu([], {})
+        self.changed = asyncio.Event()
+        self._worker = worker
+        self._database = database
+        self._settings = settings
+        # An agent is here for as long as some call is using it.
+        self._agents: WeakValueDictionary[str, Agent] = WeakValueDictionary()
+
+    async def wait_worker(self) -> None:
+        """Learns its runtimes and templates, and tells it which pools to keep."""
+        while True:
+            with suppress(ServiceUnavailable):
+                return await self._introduce()
+            await asyncio.sleep(0.1)
+
+    async def run(self) -> None:
+        while True:
+            try:
+                with suppress(ServiceUnavailable):
+                    await self._worker.watch(self.changed.set, self._ended)
+                await self.wait_worker()
+            except Exception:
+                logger.exception("cannot follow the worker")
+                await asyncio.sleep(5)
+
+    async def start(self, sandbox_id: str, generation: int, spec: MachineSpec) -> StartPath:
+        return await self._worker.start(sandbox_id, generation, spec)
+
+    async def remove(self, sandbox_id: str, generation: int) -> None:
+        await self._worker.remove(sandbox_id, generation)
+
+    async def statuses(self) -> list[Status]:
+        return await self._worker.statuses()
+
+    def agent(self, sandbox_id: str) -> Agent:
+        return self._agents.setdefault(sandbox_id, Agent(partial(self._worker.connect, sandbox_id)))
+
+    def _ended(self, status: Status) -> None:
+        if agent := self._agents.get(status.sandbox_id):
+            agent.abort(Conflict(f"the sandbox has ended: {status.ended}", reason="sandbox_not_running"))
+        self.changed.set()
+
+    async def _introduce(self) -> None:
+        description = await self._worker.describe()
+        self.menu = description.menu
+        async with self._database.transaction() as connection:
+            await templates.register(connection, description.tags, description.templates)
+        sizes: dict[MachineSpec, int] = {}
+        for pool in (PoolSetting(size=self._settings.pool_size), *self._settings.pools):
+            sizes[await self._spec_of(pool)] = pool.size
+        await self._worker.set_pools([Pool(spec, size) for spec, size in sizes.items()])
+
+    async def _spec_of(self, pool: PoolSetting) -> MachineSpec:
+        try:
+            offer = self.menu.choose(pool.runtime, self._settings.runtime_alias)
+            async with self._database.connection() as connection:
+                digest, manifest = await templates.resolve(connection, pool.template)
+            return MachineSpec(digest, offer.environment, shape_for(manifest, dataclasses.asdict(pool.shape)))
+        except ServiceUnavailable:
+            raise
+        except SpaceError as error:
+            raise HostError(f"setting pools: {error.message}") from None

@@ -1,0 +1,27 @@
+"""What the control plane needs of a place where sandboxes run."""
+
+import asyncio
+from typing import Protocol
+
+from space.model.runtimes import Menu
+from space.rpc.agent import Agent
+from space.rpc.messages import MachineSpec, StartPath, Status
+
+
+class Substrate(Protocol):
+    """Calls are safe to repeat, and raise ServiceUnavailable when they should be."""
+
+    menu: Menu
+    changed: asyncio.Event
+    """Set when `statuses` may hold news."""
+
+    async def run(self) -> None:
+        """Keeps `menu` and `changed` current until it is cancelled."""
+
+    async def start(self, sandbox_id: str, generation: int, spec: MachineSpec) -> StartPath: ...
+
+    async def remove(self, sandbox_id: str, generation: int) -> None: ...
+
+    async def statuses(self) -> list[Status]: ...
+
+    def agent(self, sandbox_id: str) -> Agent: ...

@@ -1,0 +1,39 @@
+"""The template's users. Read from its files: the agent's C library cannot load the template's NSS modules."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from space.guest.protocol import Refusal
+
+
+class Account(NamedTuple):
+    name: str
+    uid: int
+    gid: int
+    groups: list[int]
+    home: str
+
+
+def find_account(user: str, etc: Path = Path("/etc")) -> Account:
+    """`user` is a name or a uid. Root and plain uids work in an image that lists no users."""
+    for name, _, uid, gid, _, home, _ in _rows(etc / "passwd", columns=7):
+        if user in (name, uid) and uid.isdecimal() and gid.isdecimal():
+            groups = [
+                int(number)
+                for _, _, number, members in _rows(etc / "group", columns=4)
+                if name in members.split(",") and number.isdecimal()
+            ]
+            return Account(name, int(uid), int(gid), [int(gid), *groups], home)
+    if user == "root":
+        return Account("root", 0, 0, [0], "/root")
+    if user.isdecimal() and int(user) < 2**31:
+        return Account(user, int(user), int(user), [], "/")
+    raise Refusal("invalid_request", f"the sandbox has no user {user!r}", field="user")
+
+
+def _rows(path: Path, columns: int) -> list[list[str]]:
+    try:
+        lines = path.read_text(errors="replace").splitlines()
+    except OSError:
+        return []
+    return [row for line in lines if len(row := line.split(":")) == columns]

@@ -1,0 +1,136 @@
+"""Answers the host: one connection for each call or stream."""
+
+import asyncio
+import json
+import os
+import traceback
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+
+from space.guest import identity, protocol
+from space.guest.output import Chunk, Gap, Outputs
+from space.guest.processes import Processes
+from space.guest.protocol import Message, Refusal, encode_message, encode_output
+from space.guest.workload import Workload, memory_bytes
+
+_MAX_OUTPUT_BUDGET_BYTES = 64 * 1024 * 1024
+# Below this, a step would mostly add the call's own delay to the clock.
+_CLOCK_TOLERANCE_NS = 500_000_000
+_OK: Message = {"type": "ok"}
+
+Call = Callable[[Message, asyncio.StreamWriter], Awaitable[Message]]
+
+
+class Agent:
+    def __init__(self, tasks: asyncio.TaskGroup) -> None:
+        self._outputs = Outputs(min(memory_bytes("MemTotal") // 12, _MAX_OUTPUT_BUDGET_BYTES))
+        self._workload = Workload(reserved_bytes=self._outputs.budget_bytes)
+        self._processes = Processes(tasks, self._workload, self._outputs)
+        self._connections: set[asyncio.StreamWriter] = set()
+        self._calls: dict[str, Call] = {
+            "freeze": self._freeze,
+            "resume": self._resume,
+            "clock": self._clock,
+            "attach": self._attach,
+            "list": self._list,
+            "get": self._get,
+            "signal": self._signal,
+            "kill": self._kill,
+        }
+
+    async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        peer = writer.get_extra_info("peername")
+        if not peer or peer[0] != protocol.HOST_ADDRESS:
+            writer.transport.abort()
+            return
+        self._connections.add(writer)
+        try:
+            with suppress(OSError, EOFError, protocol.ProtocolError):
+                _, payload = await protocol.read_frame(reader, protocol.MAX_REQUEST_BYTES)
+                async with asyncio.TaskGroup() as tasks:
+                    answer = tasks.create_task(self._answer(json.loads(payload), writer))
+                    with suppress(OSError):
+                        await reader.read(1)  # The host hangs up when it has heard enough.
+                    answer.cancel()
+        finally:
+            self._connections.discard(writer)
+            writer.transport.abort()
+
+    async def _answer(self, request: Message, writer: asyncio.StreamWriter) -> None:
+        try:
+            if request["version"] != protocol.VERSION or request["call"] not in self._calls:
+                raise Refusal("unsupported", f"this sandbox's agent (protocol {protocol.VERSION}) is too old")
+            reply = await self._calls[request["call"]](request, writer)
+        except Refusal as refusal:
+            reply = refusal.reply
+        except ConnectionError:
+            return
+        except Exception as error:  # noqa: BLE001 - One broken call must not end every command's stream.
+            traceback.print_exc()
+            reply = Refusal("internal", f"the agent failed: {error}").reply
+        writer.write(encode_message(reply))
+
+    async def _freeze(self, request: Message, writer: asyncio.StreamWriter) -> Message:
+        await self._workload.freeze()
+        os.sync()
+        return _OK
+
+    async def _resume(self, request: Message, writer: asyncio.StreamWriter) -> Message:
+        identity.set_clock(request["now_ns"])
+        # The other end of each was lost with the machine that the snapshot came from.
+        for stale in self._connections - {writer}:
+            stale.transport.abort()
+        identity.reseed(bytes.fromhex(request["entropy"]))
+        if request["hostname"]:
+            identity.set_hostname(request["hostname"])
+        self._outputs.epoch = request["epoch"]
+        self._workload.thaw()
+        return _OK
+
+    async def _clock(self, request: Message, writer: asyncio.StreamWriter) -> Message:
+        identity.set_clock(request["now_ns"], _CLOCK_TOLERANCE_NS)
+        return _OK
+
+    async def _attach(self, request: Message, writer: asyncio.StreamWriter) -> Message:
+        if request["command"]:
+            process = self._processes.start(request["process_id"], request["command"])
+        else:
+            process = self._processes.find(request["process_id"])
+        log = process.log
+        with log.reading(request["after_id"]) as reader:
+            writer.write(encode_message({"type": "started", "pid": await process.wait_started()}))
+            while True:
+                match log.take(reader):
+                    case Chunk(event_id, kind, data):
+                        writer.write(encode_output(kind, event_id, data))
+                    case Gap(event_id):
+                        writer.write(encode_message({"type": "gap", "event_id": event_id}))
+                    case None if process.exit:
+                        return process.exit
+                    case None:
+                        try:
+                            async with asyncio.timeout(protocol.HEARTBEAT_S):
+                                await log.wait_event(reader)
+                        except TimeoutError:
+                            writer.write(encode_message({"type": "heartbeat"}))
+                await writer.drain()
+
+    async def _list(self, request: Message, writer: asyncio.StreamWriter) -> Message:
+        later = [process for process in self._processes.live() if process.id > request["after"]]
+        for process in later[: request["limit"]]:
+            writer.write(encode_message(process.describe()))
+            await writer.drain()
+        return _OK
+
+    async def _get(self, request: Message, writer: asyncio.StreamWriter) -> Message:
+        process = self._processes.find(request["process_id"])
+        await process.wait_started()
+        return process.describe()
+
+    async def _signal(self, request: Message, writer: asyncio.StreamWriter) -> Message:
+        await self._processes.find(request["process_id"]).signal(request["signal"])
+        return _OK
+
+    async def _kill(self, request: Message, writer: asyncio.StreamWriter) -> Message:
+        await self._processes.find(request["process_id"]).kill()
+        return _OK

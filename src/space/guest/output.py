@@ -1,0 +1,151 @@
+"""Each process's output, numbered and kept for replay.
+
+The fastest reader sets a process's pace and loses nothing. Whatever that reader has passed may be
+dropped to stay within the budget, so a stalled reader holds up no other: it finds a gap instead.
+"""
+
+import asyncio
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from space.guest.protocol import SEQUENCE_BITS, Kind
+
+MAX_UNREAD_BYTES = 128 * 1024
+# What a chunk costs beyond its data, or a million one-byte writes would look small.
+_CHUNK_OVERHEAD_BYTES = 200
+
+
+class Chunk(NamedTuple):
+    event_id: int
+    kind: Kind
+    data: bytes
+    cost_before: int
+
+
+class Gap(NamedTuple):
+    event_id: int
+    """The last event that was lost."""
+
+
+@dataclass(eq=False)
+class Reader:
+    position: int
+    """How many of the process's chunks lie behind this reader."""
+
+
+class Outputs:
+    """All the logs of one guest, which share one budget."""
+
+    def __init__(self, budget_bytes: int) -> None:
+        self.epoch = 0
+        self.budget_bytes = budget_bytes
+        self.used_bytes = 0
+        # Only logs that hold something; the one written longest ago comes first.
+        self._holders: dict[Log, None] = {}
+
+    def charge(self, log: "Log", cost: int) -> None:
+        self.used_bytes += cost
+        self._holders.pop(log, None)
+        self._holders[log] = None
+        # Half at most, so that one flood does not wipe out every other process's output.
+        log.drop(log.kept_bytes - self.budget_bytes // 2)
+        if self.used_bytes > self.budget_bytes:
+            for holder in list(self._holders):
+                holder.drop(self.used_bytes - self.budget_bytes)
+
+    def refund(self, log: "Log", cost: int) -> None:
+        self.used_bytes -= cost
+        if not log.kept_bytes:
+            self._holders.pop(log, None)
+
+
+class Log:
+    def __init__(self, outputs: Outputs) -> None:
+        self.is_closed = False
+        self.kept_bytes = 0
+        self._outputs = outputs
+        self._chunks: deque[Chunk] = deque()
+        self._dropped = 0
+        self._last_dropped_id = 0
+        self._total_cost = 0
+        self._readers: set[Reader] = set()
+        self._changed = asyncio.Event()
+
+    def append(self, kind: Kind, data: bytes) -> None:
+        event_id = self._outputs.epoch << SEQUENCE_BITS | self._end + 1
+        self._chunks.append(Chunk(event_id, kind, data, self._total_cost))
+        cost = len(data) + _CHUNK_OVERHEAD_BYTES
+        self._total_cost += cost
+        self.kept_bytes += cost
+        self._outputs.charge(self, cost)
+        self._notify()
+
+    def close(self) -> None:
+        self.is_closed = True
+        self._notify()
+
+    def drop(self, wanted_bytes: int) -> None:
+        """Forget the oldest chunks, but none that the fastest reader has yet to see."""
+        while wanted_bytes > 0 and self._dropped < self._lead:
+            chunk = self._chunks.popleft()
+            self._dropped += 1
+            self._last_dropped_id = chunk.event_id
+            cost = len(chunk.data) + _CHUNK_OVERHEAD_BYTES
+            wanted_bytes -= cost
+            self.kept_bytes -= cost
+            self._outputs.refund(self, cost)
+
+    @contextmanager
+    def reading(self, after_id: int) -> Iterator[Reader]:
+        if after_id < self._last_dropped_id:
+            reader = Reader(self._dropped - 1)
+        else:
+            reader = Reader(self._dropped + sum(chunk.event_id <= after_id for chunk in self._chunks))
+        self._readers.add(reader)
+        try:
+            yield reader
+        finally:
+            self._readers.remove(reader)
+            self._notify()
+
+    def take(self, reader: Reader) -> Chunk | Gap | None:
+        """The reader's next event, or None when it has seen all there is."""
+        if reader.position < self._dropped:
+            reader.position = self._dropped
+            return Gap(self._last_dropped_id)
+        if reader.position == self._end:
+            return None
+        chunk = self._chunks[reader.position - self._dropped]
+        reader.position += 1
+        self._notify()
+        return chunk
+
+    @property
+    def has_room(self) -> bool:
+        lead = max(self._lead, self._dropped)
+        if lead == self._end:
+            return True
+        return self._total_cost - self._chunks[lead - self._dropped].cost_before < MAX_UNREAD_BYTES
+
+    async def wait_room(self) -> None:
+        while not self.has_room:
+            await self._changed.wait()
+
+    async def wait_event(self, reader: Reader) -> None:
+        while reader.position == self._end and not self.is_closed:
+            await self._changed.wait()
+
+    @property
+    def _end(self) -> int:
+        return self._dropped + len(self._chunks)
+
+    @property
+    def _lead(self) -> int:
+        return max((reader.position for reader in self._readers), default=self._end)
+
+    def _notify(self) -> None:
+        self._changed.set()
+        self._changed.clear()

@@ -1,0 +1,187 @@
+"""The commands that the agent has started, from spawn until they are forgotten."""
+
+import asyncio
+import os
+import signal
+import time
+from collections import deque
+from contextlib import suppress
+
+from space.guest.output import Log, Outputs
+from space.guest.protocol import MAX_CHUNK_BYTES, Kind, Message, Refusal
+from space.guest.spawn import Child, Spawner
+from space.guest.waiting import wait_readable
+from space.guest.workload import Group, Workload
+
+MAX_RUNNING = 512
+MAX_EXITED = 512
+EXITED_KEPT_S = 15 * 60
+_MAX_LISTED_CHARS = 4096
+# Lets a filter such as `> >(tee log)` finish, without waiting for a background server.
+_LATE_OUTPUT_S = 0.1
+_MAX_PIPE_BYTES = 1024 * 1024
+
+
+class Process:
+    def __init__(self, process_id: str, command: Message, log: Log, group: Group) -> None:
+        self.id = process_id
+        self.log = log
+        self.exit: Message | None = None
+        self.ended_at = 0.0
+        self._command = command
+        self._group = group
+        self._started: asyncio.Future[Child] = asyncio.get_running_loop().create_future()
+        self._listing: Message = {}
+
+    @property
+    def has_started(self) -> bool:
+        return bool(self._listing)
+
+    async def wait_started(self) -> int:
+        """The pid. Raises Refusal if the command could not be started."""
+        return (await asyncio.shield(self._started)).pid
+
+    def describe(self) -> Message:
+        return {"type": "process", "process_id": self.id, "exit": self.exit, **self._listing}
+
+    async def signal(self, number: int) -> None:
+        """To the whole process group, as a terminal does."""
+        pid = await self.wait_started()
+        if self.exit:
+            raise Refusal("conflict", "the process has exited")
+        with suppress(ProcessLookupError):
+            os.killpg(pid, number)
+
+    async def kill(self) -> None:
+        await self.wait_started()
+        await self._group.kill()
+
+    def forget(self) -> None:
+        self.log.drop(self.log.kept_bytes)
+        self._group.release()
+
+    async def run(self, spawner: Spawner) -> list[int]:
+        """Runs the command to its end, and returns the pipes that its descendants still hold."""
+        command, self._command = self._command, {}
+        try:
+            child = await spawner.spawn(command, self._group)
+        except Refusal as refusal:
+            self._started.set_exception(refusal)
+            self._group.release()
+            return []
+        self._listing = {
+            "pid": child.pid,
+            "command": _cut(command["argv"]),
+            "cwd": child.cwd,
+            "user": child.user,
+        }
+        self._started.set_result(child)
+
+        pipes = {child.stdout_fd: Kind.STDOUT, child.stderr_fd: Kind.STDERR}
+        async with asyncio.TaskGroup() as tasks:
+            pumps = [tasks.create_task(self._pump(fd, pipes)) for fd in list(pipes)]
+            in_time, _ = await asyncio.wait([child.exit_status], timeout=command["timeout_s"])
+            if not in_time:
+                await self._group.kill()
+            wait_status = await child.exit_status
+            if pipes:
+                await asyncio.wait(pumps, timeout=_LATE_OUTPUT_S)
+            for pump in pumps:
+                pump.cancel()
+        # All that the process wrote is in the pipes by now, so its exit cannot overtake its output.
+        for fd, kind in pipes.items():
+            self._drain(fd, kind)
+        self.exit = self._describe_exit(wait_status, timed_out=not in_time)
+        self.log.close()
+        self._group.release()
+        return list(pipes)
+
+    async def _pump(self, fd: int, pipes: dict[int, Kind]) -> None:
+        os.set_blocking(fd, False)
+        while True:
+            await wait_readable(fd)
+            await self.log.wait_room()
+            if not (data := os.read(fd, MAX_CHUNK_BYTES)):
+                break
+            self.log.append(pipes[fd], data)
+        del pipes[fd]
+        os.close(fd)
+
+    def _drain(self, fd: int, kind: Kind) -> None:
+        with suppress(BlockingIOError):
+            data = os.read(fd, _MAX_PIPE_BYTES)
+            for start in range(0, len(data), MAX_CHUNK_BYTES):
+                self.log.append(kind, data[start : start + MAX_CHUNK_BYTES])
+
+    def _describe_exit(self, wait_status: int, timed_out: bool) -> Message:
+        code = os.waitstatus_to_exitcode(wait_status)
+        exit_code = code if code >= 0 else 128 - code
+        # By the code, since a shell reports its child's death that way.
+        killed = exit_code == 128 + signal.SIGKILL
+        return {
+            "type": "exit",
+            "exit_code": exit_code,
+            "status": "timed_out" if timed_out else "signaled" if code < 0 else "exited",
+            "signal": -code if code < 0 else None,
+            "out_of_memory": killed and not timed_out and self._group.ran_out_of_memory(),
+            "ended_at": time.time(),
+        }
+
+
+class Processes:
+    def __init__(self, tasks: asyncio.TaskGroup, workload: Workload, outputs: Outputs) -> None:
+        self._tasks = tasks
+        self._workload = workload
+        self._outputs = outputs
+        self._spawner = Spawner()
+        self._known: dict[str, Process] = {}
+        self._exited: deque[Process] = deque()
+
+    def start(self, process_id: str, command: Message) -> Process:
+        """Starts it once, however often it is asked."""
+        if process_id not in self._known:
+            if len(self._known) - len(self._exited) >= MAX_RUNNING:
+                raise Refusal("rate_limited", f"the sandbox already runs {MAX_RUNNING} commands")
+            process = Process(process_id, command, Log(self._outputs), self._workload.new_group())
+            self._known[process_id] = process
+            self._tasks.create_task(self._run(process))
+        return self._known[process_id]
+
+    def find(self, process_id: str) -> Process:
+        if process_id not in self._known:
+            raise Refusal("not_found", "no such process: it has not been attached to yet, or ended long ago")
+        return self._known[process_id]
+
+    def live(self) -> list[Process]:
+        return [
+            process for _, process in sorted(self._known.items()) if process.has_started and not process.exit
+        ]
+
+    async def _run(self, process: Process) -> None:
+        for fd in await process.run(self._spawner):
+            self._tasks.create_task(_discard(fd))
+        process.ended_at = time.monotonic()
+        self._exited.append(process)
+        while len(self._exited) > MAX_EXITED or self._exited[0].ended_at < process.ended_at - EXITED_KEPT_S:
+            self._known.pop(self._exited.popleft().id).forget()
+
+
+async def _discard(fd: int) -> None:
+    """Closing the pipe would end a background process with SIGPIPE at its next write."""
+    while True:
+        await wait_readable(fd)
+        if not os.read(fd, MAX_CHUNK_BYTES):
+            os.close(fd)
+            return
+        await asyncio.sleep(0.01)  # The agent outranks the workload, so it must not spin for it.
+
+
+def _cut(argv: list[str]) -> list[str]:
+    kept: list[str] = []
+    room = _MAX_LISTED_CHARS
+    for argument in argv:
+        if len(argument) >= room:
+            return [*kept, argument[:room] + "..."]
+        kept.append(argument)
+        room -= len(argument) + 1
+    return kept

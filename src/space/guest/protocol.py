@@ -1,0 +1,76 @@
+"""The guest channel, as both ends see it. docs/architecture.md lists the calls.
+
+An old agent lives on inside every snapshot, so a change that it would misread needs a new VERSION.
+"""
+
+import asyncio
+import json
+import struct
+from enum import IntEnum
+from typing import Any
+
+VERSION = 1
+
+# RFC 7335 keeps this range for a link's own plumbing, so it hides no real destination.
+HOST_ADDRESS = "192.0.0.1"
+GUEST_ADDRESS = "192.0.0.2"
+PREFIX_LENGTH = 30
+# Below 1024, so that no ordinary user can take it while the agent restarts.
+PORT = 999
+
+HEARTBEAT_S = 15
+MAX_CHUNK_BYTES = 64 * 1024
+MAX_REPLY_BYTES = 2 * MAX_CHUNK_BYTES
+MAX_REQUEST_BYTES = 4 * 1024 * 1024
+
+HEADER = struct.Struct(">BI")
+_EVENT_ID = struct.Struct(">Q")
+# An event id is the epoch above this many bits of sequence number.
+SEQUENCE_BITS = 40
+
+Message = dict[str, Any]
+
+
+class Kind(IntEnum):
+    MESSAGE = 1
+    STDOUT = 2
+    STDERR = 3
+
+
+class ProtocolError(Exception):
+    """The peer sent something that is not a frame."""
+
+
+class Refusal(Exception):
+    """The agent's answer to a call that it will not carry out."""
+
+    def __init__(self, code: str, message: str, field: str | None = None) -> None:
+        super().__init__(message)
+        self.reply: Message = {"type": "error", "code": code, "message": message, "field": field}
+
+
+def encode_message(message: Message) -> bytes:
+    payload = json.dumps(message, separators=(",", ":")).encode()
+    return HEADER.pack(Kind.MESSAGE, len(payload)) + payload
+
+
+def encode_output(kind: Kind, event_id: int, data: bytes) -> bytes:
+    return HEADER.pack(kind, _EVENT_ID.size + len(data)) + _EVENT_ID.pack(event_id) + data
+
+
+def decode_output(payload: bytes) -> tuple[int, bytes]:
+    if len(payload) <= _EVENT_ID.size:
+        raise ProtocolError("an output frame holds no output")
+    return _EVENT_ID.unpack_from(payload)[0], payload[_EVENT_ID.size :]
+
+
+async def read_frame(reader: asyncio.StreamReader, max_bytes: int) -> tuple[Kind, bytes]:
+    """Raises IncompleteReadError when the peer hangs up."""
+    number, size = HEADER.unpack(await reader.readexactly(HEADER.size))
+    try:
+        kind = Kind(number)
+    except ValueError:
+        raise ProtocolError(f"unknown frame kind {number}") from None
+    if size > max_bytes:  # The peer picks the size, so check before reading.
+        raise ProtocolError(f"a frame of {size} bytes exceeds the limit of {max_bytes}")
+    return kind, await reader.readexactly(size)

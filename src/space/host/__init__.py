@@ -1,0 +1,1 @@
+"""One machine's installation: set-up, diagnosis, and the supervisor behind `space up`."""

@@ -1,0 +1,11 @@
+"""Runs the supervisor: `python -m space.host LISTENER_FD`."""
+
+import socket
+import sys
+
+from space.host.supervisor import supervise
+from space.service import as_service
+from space.settings import load_settings
+
+with as_service():
+    supervise(load_settings(), socket.socket(fileno=int(sys.argv[1])))

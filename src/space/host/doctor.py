@@ -1,0 +1,127 @@
+"""Says what works on this host, and how to mend the rest. It changes nothing."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from space.host import packages, postgres, server, services
+from space.host.setup import current_catalog
+from space.images.catalog import Environments
+from space.linux import hardware
+from space.linux.cgroups import Cgroup
+from space.model.errors import SpaceError
+from space.model.limits import MIB
+from space.model.runtimes import Isolation
+from space.settings import Settings
+from space.worker.capacity import default_memory_mib
+
+_COMFORTABLE_DISK_MIB = 4096
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    level: Literal["ok", "note", "problem"]
+    text: str
+
+
+def examine(settings: Settings) -> list[Finding]:
+    checks = [_packages, _devices, _cgroups, _disk]
+    if os.geteuid() == 0:
+        checks += [_runtimes, _database, _server]
+    findings = (
+        [] if os.geteuid() == 0 else [Finding("root", "problem", "the server needs root; run this with sudo")]
+    )
+    for check in checks:
+        try:
+            findings += check(settings)
+        except SpaceError as error:
+            text = f"{error.message}. {error.details.get('hint', '')}".strip()
+            findings.append(Finding(check.__name__.strip("_"), "problem", text))
+    return findings
+
+
+def _packages(settings: Settings) -> Iterator[Finding]:
+    if lacking := packages.missing(settings):
+        yield Finding("packages", "problem", f"missing {' '.join(lacking)}; `space setup` installs them")
+    else:
+        yield Finding("packages", "ok", "all installed")
+
+
+def _devices(settings: Settings) -> Iterator[Finding]:
+    for device, module in (("/dev/net/tun", "tun"), ("/dev/loop-control", "loop")):
+        if Path(device).exists():
+            yield Finding(module, "ok", f"{device} exists")
+        else:
+            yield Finding(module, "problem", f"{device} is missing; try `modprobe {module}`")
+    if "btrfs" not in Path("/proc/filesystems").read_text():
+        yield Finding(
+            "btrfs", "note", "not loaded; the kernel needs it unless the data directory can clone files"
+        )
+
+
+def _cgroups(settings: Settings) -> Iterator[Finding]:
+    parent = Cgroup.parent_for_us()
+    yield Finding("cgroups", "ok", f"{'v2' if parent.is_v2 else 'v1'}, with memory, cpu and pids")
+    memory_mib = settings.memory_capacity_mib or default_memory_mib(parent)
+    yield Finding("capacity", "ok", f"{hardware.cores()} cores and {memory_mib} MiB of memory for sandboxes")
+
+
+def _disk(settings: Settings) -> Iterator[Finding]:
+    existing = next(
+        path for path in (settings.data_dir, *settings.data_dir.parents) if os.access(path, os.F_OK)
+    )
+    free_mib = shutil.disk_usage(existing).free // MIB
+    text = f"{free_mib} MiB free for {settings.data_dir}"
+    if free_mib < settings.disk_reserve_mib + _COMFORTABLE_DISK_MIB:
+        yield Finding(
+            "disk", "problem", f"only {text}; free some, or choose another place with SPACE_DATA_DIR"
+        )
+    else:
+        yield Finding("disk", "ok", text)
+
+
+def _runtimes(settings: Settings) -> Iterator[Finding]:
+    if not (catalog := current_catalog(settings)):
+        yield Finding("set-up", "problem", "missing or out of date; run `space setup`")
+        return
+    for digest in catalog.environments:
+        environment = Environments(settings.installation.environments_dir).get(digest)
+        runtime, isolation = environment.runtime, environment.isolation
+        level: Literal["ok", "note"] = "note" if isolation is Isolation.EMULATED_VM else "ok"
+        yield Finding(
+            "runtime", level, f"{runtime.name} {runtime.version}, {isolation}: {isolation.in_words}"
+        )
+    for note in catalog.notes:
+        yield Finding("runtime", "note", note)
+
+
+def _database(settings: Settings) -> Iterator[Finding]:
+    if settings.database_url:
+        yield Finding("database", "ok", "external")
+    elif settings.installation.database_dir.exists():
+        yield Finding(
+            "database", "ok", f"private, run by {postgres.programs_for(settings.installation)}/postgres"
+        )
+
+
+def _server(settings: Settings) -> Iterator[Finding]:
+    installation = settings.installation
+    if not installation.is_up():
+        yield Finding("server", "note", "not up; `space up` starts it")
+        return
+    yield Finding(
+        "server", "ok", f"up at {installation.url_file.read_text()}; logs are in {installation.log_dir}"
+    )
+    for name in ("api", "worker"):
+        if not services.running(installation, name):
+            yield Finding(name, "problem", f"not running; see {installation.log_dir}/{name}.log")
+    for pool in server.describe(installation).pools:
+        shape = pool.spec.shape
+        text = f"{pool.ready} of {pool.size} ready ({shape.vcpu} vCPU, {shape.memory_mib} MiB)"
+        yield Finding(
+            "pool", "note" if pool.problem else "ok", f"{text}: {pool.problem}" if pool.problem else text
+        )

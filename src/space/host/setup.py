@@ -1,0 +1,81 @@
+"""Makes a host ready. Each step is atomic and skipped once done, so set-up can be cut short and run again."""
+
+from contextlib import suppress
+from pathlib import Path
+
+import space.worker.runtimes
+from space.host import packages, postgres
+from space.host.terminal import Terminal
+from space.images import base, system
+from space.images.artifacts import Artifacts
+from space.images.cache import source_digest
+from space.images.catalog import Catalog, Environments, read_catalog
+from space.images.templates import Templates
+from space.images.workshop import IMAGES_SOURCE, Workshop
+from space.linux import files
+from space.model.credentials import Credential
+from space.model.digests import digest_of
+from space.model.errors import HostError, SpaceError
+from space.settings import Settings
+from space.tasks import in_background
+from space.worker.runtimes import selection
+
+
+def set_up(settings: Settings, terminal: Terminal, *, refresh: bool = False) -> Catalog:
+    """The caller holds the installation's lock."""
+    installation = settings.installation
+    packages.install(packages.missing(settings), terminal)
+    if not installation.api_key_file.exists():
+        files.write_atomically(
+            installation.api_key_file, f"{Credential.API_KEY.new()}\n".encode(), mode=0o600
+        )
+    if not settings.database_url and not installation.database_dir.exists():
+        with terminal.step("Creating the database"):
+            postgres.initialize(installation)
+    if not refresh and (catalog := current_catalog(settings)):
+        return catalog
+
+    workshop = Workshop(settings, terminal.step)
+    if refresh:
+        workshop.cache.clear()
+    template = in_background(lambda: base.build_base(workshop.cache, workshop.debian))
+    try:
+        environments, unavailable, notes = selection.select(workshop)
+    except Exception:
+        template.exception()  # Waits, so that the build is not orphaned and the next run finds it done.
+        raise
+    digest = Templates(installation.templates_dir).add(*template.result())
+    if not environments:
+        raise HostError("\n  ".join(["no runtime works on this host:", *notes]))
+    for environment in environments:
+        Environments(installation.environments_dir).add(environment)
+    digests = [environment.digest for environment in environments]
+    catalog = Catalog(1, _recipe(settings), digests, unavailable, notes, dict.fromkeys(base.TAGS, digest))
+    files.write_record(installation.catalog_file, catalog)
+    return catalog
+
+
+def current_catalog(settings: Settings) -> Catalog | None:
+    """None if set-up has work to do."""
+    installation = settings.installation
+    if not installation.catalog_file.exists():
+        return None
+    try:
+        catalog = read_catalog(installation)
+    except files.DamagedRecord:
+        return None
+    with suppress(SpaceError):
+        for digest in catalog.environments:
+            Artifacts(installation.artifacts_dir).check(
+                Environments(installation.environments_dir).get(digest)
+            )
+        if catalog.recipe == _recipe(settings) and all(
+            map(Templates(installation.templates_dir).has, catalog.tags.values())
+        ):
+            return catalog
+    return None
+
+
+def _recipe(settings: Settings) -> str:
+    sources = source_digest(IMAGES_SOURCE, system.AGENT_SOURCE, Path(space.worker.runtimes.__file__).parent)
+    return digest_of([sources, selection.host_fingerprint()])

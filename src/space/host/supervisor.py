@@ -1,0 +1,142 @@
+"""Starts the services, starts again any that ends, and ends them all on SIGTERM."""
+
+import logging
+import shutil
+import signal
+import socket
+import subprocess
+import time
+from collections.abc import Callable
+from functools import partial
+from http.client import HTTPConnection, HTTPException
+from ipaddress import ip_address
+
+from space.host import postgres, services
+from space.host.services import Service
+from space.installation import Installation
+from space.linux import files
+from space.model.errors import HostError
+from space.model.limits import MIB
+from space.model.text import printable
+from space.settings import Settings
+from space.worker import reservations
+from space.worker.store import Store
+
+_READY_WITHIN_S = 300
+_MAX_LOG_BYTES = 32 * MIB
+
+logger = logging.getLogger(__name__)
+
+
+class Supervisor:
+    def __init__(self, settings: Settings, listener: socket.socket) -> None:
+        """It holds the listener, so clients wait through a restart of the api and are not refused."""
+        self._settings = settings
+        self._installation = settings.installation
+        self._listener = listener
+        self._children: dict[str, tuple[Service, subprocess.Popen[bytes]]] = {}
+
+    def start(self) -> None:
+        services.stop_all(self._installation)  # Those of a supervisor that was killed.
+        self._start(services.worker(self._settings))
+        if not self._settings.database_url:
+            self._start(services.database(self._settings))
+            self._wait_until(partial(postgres.is_ready, self._installation), "postgres")
+        self._start(services.api(self._settings, self._listener))
+        host, port = self._listener.getsockname()[:2]
+        if ip_address(host).is_unspecified:
+            host = "::1" if ":" in host else "127.0.0.1"
+        self._wait_until(partial(_is_healthy, host, port), "api")
+        url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        files.write_atomically(self._installation.url_file, url.encode(), durable=False)
+
+    def watch(self) -> None:
+        """Never returns."""
+        with files.locked(self._installation.url_file):
+            while True:
+                time.sleep(0.5)  # Also the pace at which a service that keeps failing is restarted.
+                for name, (service, process) in self._children.items():
+                    if process.poll() is not None:
+                        logger.error("%s ended with code %d; restarting it", name, process.returncode)
+                        self._restart(service)
+                    self._rotate_log(name)
+
+    def reap(self) -> None:
+        for _, process in self._children.values():
+            process.wait()
+
+    def _start(self, service: Service) -> None:
+        self._children[service.name] = (service, service.start(self._installation))
+
+    def _restart(self, service: Service) -> None:
+        # The child may have been only the service's jailer.
+        if survivor := services.running(self._installation, service.name):
+            survivor.stop(services.STOP_SIGNALS[service.name], 5)
+        try:
+            self._start(service)
+        except OSError as error:
+            logger.error("cannot restart %s: %s", service.name, error)
+
+    def _wait_until(self, is_ready: Callable[[], bool], name: str) -> None:
+        deadline = time.monotonic() + _READY_WITHIN_S
+        while not is_ready():
+            for other, (_, process) in self._children.items():
+                if process.poll() is not None:
+                    raise self._failure(other, "did not start")
+            if time.monotonic() > deadline:
+                raise self._failure(name, f"was not ready within {_READY_WITHIN_S} s")
+            time.sleep(0.05)
+
+    def _failure(self, name: str, what: str) -> HostError:
+        log = services.log_file(self._installation, name)
+        last_line = "".join(log.read_text(errors="replace").strip().splitlines()[-1:])
+        return HostError(f"{name} {what}: {printable(last_line.strip())}", hint=f"Its log is {log}.")
+
+    def _rotate_log(self, name: str) -> None:
+        log = self._installation.log_dir / f"{name}.log"
+        try:
+            if log.stat().st_size > _MAX_LOG_BYTES:
+                shutil.copy(log, log.with_suffix(".log.1"))
+                log.write_bytes(b"")
+        except OSError:  # A full disk must not end the supervisor.
+            return
+
+
+def tear_down(installation: Installation) -> None:
+    """Ends the services and the sandboxes, and undoes all that they did outside the data directory."""
+    installation.url_file.unlink(missing_ok=True)
+    services.stop_all(installation)
+    reservations.release(installation)
+    Store(installation).close()
+    files.remove(installation.runtime_dir)
+
+
+def supervise(settings: Settings, listener: socket.socket) -> None:
+    installation = settings.installation
+    inherited_machines = reservations.reserved(installation) is not None
+    supervisor = Supervisor(settings, listener)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        supervisor.start()
+        supervisor.watch()
+    except KeyboardInterrupt:
+        inherited_machines = False
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        # A start that fails must not cost the sandboxes that were running before it.
+        if inherited_machines:
+            services.stop_all(installation)
+        else:
+            tear_down(installation)
+        supervisor.reap()
+
+
+def _is_healthy(host: str, port: int) -> bool:
+    connection = HTTPConnection(host, port, timeout=0.5)
+    try:
+        connection.request("GET", "/healthz")
+        return connection.getresponse().status == 200
+    except (OSError, HTTPException):
+        return False
+    finally:
+        connection.close()

@@ -1,0 +1,1 @@
+"""Builds what guests are made of, and keeps it by content."""

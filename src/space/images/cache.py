@@ -1,0 +1,53 @@
+"""Build results, keyed by all that went into them and shared by a host's installations."""
+
+import os
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+from space.linux import files
+from space.model.digests import digest_of, hex_of
+
+Progress = Callable[[str], AbstractContextManager[object]]
+"""Shows that the named step is under way for as long as the block runs."""
+
+_KEPT_PER_NAME = 4
+
+
+class Cache:
+    def __init__(self, directory: Path, progress: Progress) -> None:
+        self._directory = directory / "v1"
+        self._progress = progress
+
+    def get(self, name: str, inputs: object, step: str, build: Callable[[Path], object]) -> Path:
+        """`build` makes a file or a tree at the path that it is given."""
+        # Trees hold setuid programs, which are for guests only.
+        self._directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+        entry = self._directory / name / hex_of(digest_of(inputs))[:32]
+        with files.locked(self._directory / f"{name}.lock"):
+            if not entry.exists():
+                with self._progress(step), files.building(entry) as partial:
+                    build(partial)
+            os.utime(entry)
+            for old in sorted(entry.parent.iterdir(), key=lambda path: -path.stat().st_mtime)[
+                _KEPT_PER_NAME:
+            ]:
+                _discard(old)
+        return entry
+
+    def clear(self) -> None:
+        for lock in self._directory.glob("*.lock"):
+            with files.locked(lock):
+                for entry in list(lock.with_suffix("").glob("*")):
+                    _discard(entry)
+
+
+def source_digest(*sources: Path | str) -> str:
+    """Changes when any of these source files does, or any file in these directories."""
+    found = [file for source in map(Path, sources) for file in sorted([source, *source.rglob("*")])]
+    return digest_of([files.digest_file(file) for file in found if file.suffix in (".py", ".sh")])
+
+
+def _discard(entry: Path) -> None:
+    # Renamed first, so that an interruption leaves no half of an entry under its own name.
+    files.remove(entry.rename(entry.with_name(f".{entry.name}.old")))

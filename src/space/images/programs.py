@@ -1,0 +1,35 @@
+"""Lifts programs out of a tree of packages, with the shared libraries that they need."""
+
+import re
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+
+from space.linux.commands import run
+from space.linux.hardware import architecture
+
+
+def loader() -> str:
+    return {"x86_64": "/lib64/ld-linux-x86-64.so.2", "aarch64": "/lib/ld-linux-aarch64.so.1"}[architecture()]
+
+
+def libraries(tree: Path, programs: Iterable[str]) -> set[str]:
+    """Paths inside `tree`, the loader's among them."""
+    listing = b"".join(run(["chroot", tree, loader(), "--list", program]) for program in programs)
+    return {loader(), *re.findall(r"=> (/\S+)", listing.decode())}
+
+
+def copy_out(tree: Path, path: str, target: Path) -> None:
+    """Follows links as a process rooted in `tree` would."""
+    source = tree / path.lstrip("/")
+    while source.is_symlink():
+        link = source.readlink()
+        source = tree / link.relative_to("/") if link.is_absolute() else source.parent / link
+    target.parent.mkdir(parents=True, exist_ok=True)
+    shutil.copy(source, target)
+
+
+def copy_programs(tree: Path, programs: list[str], root: Path) -> None:
+    """Makes `root` a root in which these programs run, and nothing else is."""
+    for path in [*programs, *libraries(tree, programs)]:
+        copy_out(tree, path, root / path.lstrip("/"))

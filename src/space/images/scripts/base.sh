@@ -1,0 +1,12 @@
+#!/bin/sh
+# Finishes the default template, whose root is $1.
+set -eu
+chroot "$1" useradd --create-home --uid 1000 --shell /bin/bash --groups sudo user
+cd "$1"
+echo 'user ALL=(ALL:ALL) NOPASSWD: ALL' >etc/sudoers.d/user
+chmod 440 etc/sudoers.d/user
+printf '127.0.0.1 localhost\n::1 localhost ip6-localhost ip6-loopback\n' >etc/hosts
+# The sandbox is the virtual environment.
+printf '[global]\nbreak-system-packages = true\nroot-user-action = ignore\n' >etc/pip.conf
+# Only for the build: a sandbox's own installs should be as safe as anywhere.
+sed -i '/force-unsafe-io/d' etc/dpkg/dpkg.cfg.d/99mmdebstrap

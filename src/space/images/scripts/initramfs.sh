@@ -1,0 +1,40 @@
+#!/busybox sh
+# A virtual machine's first process: finds its disks and its link, then hands over to the system image.
+set -e
+/busybox mount -t devtmpfs dev /dev
+exec </dev/null >/dev/console 2>&1
+/busybox mount -t proc proc /proc
+mount -t sysfs sys /sys
+. /settings
+
+for module in $modules; do insmod "/$module.ko"; done
+
+if [ -n "$space_probe" ]; then
+    echo "$probe_reply"
+    reboot -f
+fi
+
+ip link set lo up
+ip address add "$guest_address" dev eth0
+ip link set eth0 up
+ip route add default via "$host_address"
+
+for disk in vda vdb; do
+    if [ "$(cat /sys/block/$disk/ro)" = 1 ]; then system=$disk; else root=$disk; fi
+done
+mount -t ext4 -o noatime,noinit_itable "/dev/$root" /root
+mkdir -p /root/.space /root/dev /root/proc /root/sys
+mount -t ext4 -o ro "/dev/$system" /root/.space
+
+mkdir /dev/pts /dev/shm
+mount -t devpts -o gid=5,mode=620,ptmxmode=666 devpts /dev/pts
+mount -t tmpfs -o mode=1777,nosuid,nodev shm /dev/shm
+mount -t cgroup2 -o favordynmods cgroup /sys/fs/cgroup
+ln -s /proc/self/fd /dev/fd
+ln -s fd/0 /dev/stdin
+ln -s fd/1 /dev/stdout
+ln -s fd/2 /dev/stderr
+for point in dev sys proc; do mount -o move "/$point" "/root/$point"; done
+
+ulimit -n 65536
+exec /busybox switch_root /root /.space/bin/busybox sh /.space/init

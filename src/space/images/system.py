@@ -1,0 +1,68 @@
+"""The read-only system that every guest has at /.space: the agent and an interpreter of its own."""
+
+import shutil
+from pathlib import Path
+
+import space.guest
+from space.images.ext4 import make_ext4
+from space.images.kernel import SCRIPTS
+from space.images.programs import copy_out, libraries, loader
+from space.linux.commands import run
+from space.model.limits import MIB
+
+AGENT_SOURCE = Path(space.guest.__file__).parent
+
+# Large, or they would bring in large libraries. Without `_ssl`, asyncio also loads faster.
+_LEFT_OUT = (
+    *(
+        "test",
+        "unittest",
+        "pydoc_data",
+        "email",
+        "xml",
+        "xmlrpc",
+        "sqlite3",
+        "curses",
+        "dbm",
+        "venv",
+        "config-*",
+    ),
+    *("_ssl.*", "_hashlib.*", "_sqlite3.*", "_curses*", "_dbm.*", "readline.*", "_uuid.*", "_test*", "xx*"),
+    *("sitecustomize.py", "_sysconfigdata*", "__pycache__"),
+)
+
+
+def build_system(packages: Path, root: Path) -> None:
+    python = (packages / "usr/bin/python3").readlink().name
+    standard = root / "lib" / python
+    shutil.copytree(
+        packages / "usr/lib" / python, standard, symlinks=True, ignore=shutil.ignore_patterns(*_LEFT_OUT)
+    )
+    shutil.copytree(AGENT_SOURCE, standard / "space/guest", ignore=shutil.ignore_patterns("__pycache__"))
+    (standard / "space/__init__.py").touch()
+    shutil.copyfile(SCRIPTS / "init.sh", root / "init")
+
+    copy_out(packages, "/usr/bin/busybox", root / "bin/busybox")
+    copy_out(packages, "/usr/bin/python3", root / "bin/python3")
+    extensions = [f"/usr/lib/{python}/lib-dynload/{path.name}" for path in standard.glob("lib-dynload/*.so")]
+    for library in libraries(packages, ["/usr/bin/python3", *extensions]):
+        copy_out(packages, library, root / "lib" / ("loader" if library == loader() else Path(library).name))
+
+    run(
+        [
+            *(root / "lib/loader", "--library-path", root / "lib", root / "bin/python3", "-I", "-S", "-B"),
+            *("-m", "compileall", "-q", "-f", "--invalidation-mode=unchecked-hash"),
+            *("-s", root, "-p", "/.space", standard),
+        ],
+        timeout_s=300,
+        name="compileall",
+    )
+    run(["chmod", "-R", "u=rwX,go=rX", root])
+
+
+def build_system_image(system: Path, target: Path) -> None:
+    make_ext4(system, target, tree_size_mib(system) * 5 // 4 + 8, read_only=True)
+
+
+def tree_size_mib(tree: Path) -> int:
+    return sum(path.lstat().st_size + 4096 for path in tree.rglob("*")) // MIB

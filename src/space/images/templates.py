@@ -1,0 +1,66 @@
+"""Templates on disk: `<digest>/manifest.json` and `<digest>/rootfs.tar`."""
+
+import dataclasses
+from pathlib import Path
+
+from space.linux import files
+from space.linux.commands import run
+from space.linux.jail import Jail
+from space.model.digests import canonical, digest_of, hex_of
+from space.model.errors import HostError, NotFound
+from space.model.template import Manifest
+
+
+class Templates:
+    def __init__(self, directory: Path) -> None:
+        self._directory = directory
+
+    def add(self, manifest: Manifest, rootfs: Path) -> str:
+        document = dataclasses.asdict(manifest)
+        digest = digest_of(document)
+        if not self.has(digest):
+            with files.building(self._path(digest)) as partial:
+                partial.mkdir()
+                files.link_or_copy(rootfs, partial / "rootfs.tar")
+                (partial / "manifest.json").write_bytes(canonical(document))
+        return digest
+
+    def has(self, digest: str) -> bool:
+        return self._path(digest).exists()
+
+    def manifest(self, digest: str) -> Manifest:
+        if not self.has(digest):
+            raise NotFound(f"this worker has no template {digest}")
+        return files.read_record(self._checked(digest, "manifest.json", digest), Manifest)
+
+    def unpack(self, digest: str, target: Path) -> None:
+        rootfs = self._checked(digest, "rootfs.tar", self.manifest(digest).rootfs)
+        target.mkdir()
+        # Whatever the archive's paths and links say, `target` is all that tar can write to.
+        jail = Jail().host_programs().own_processes().options("--unshare-net")
+        jail.read(rootfs, "/rootfs.tar").write(target, "/tree")
+        tar = [
+            *(
+                "tar",
+                "--extract",
+                "--file=/rootfs.tar",
+                "--directory=/tree",
+                "--numeric-owner",
+                "--same-permissions",
+            ),
+            *("--xattrs", "--xattrs-include=user.*", "--xattrs-include=security.capability"),
+            *("--anchored", "--exclude=./dev/*", "--exclude=dev/*"),
+        ]
+        run(jail.command(tar), timeout_s=1800, name="tar")
+
+    def _path(self, digest: str) -> Path:
+        return self._directory / hex_of(digest)
+
+    def _checked(self, digest: str, name: str, expected: str) -> Path:
+        path = self._path(digest) / name
+        if files.digest_file(path) != expected:
+            raise HostError(
+                f"{name} of template {digest} does not match its digest",
+                hint=f"Remove {path.parent} and run `space setup --refresh`.",
+            )
+        return path

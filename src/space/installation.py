@@ -1,0 +1,111 @@
+"""Where one installation keeps its files. Light enough for the SDK to import."""
+
+import hashlib
+import os
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from space.model.errors import HostError
+
+DEFAULT_DATA_DIR = Path("/var/lib/space")
+DEFAULT_CONFIG_FILE = Path("/etc/space/space.toml")
+RUNTIME_ROOT = Path("/run/space")
+
+
+def read_config() -> dict[str, Any]:
+    """The settings file: `SPACE_CONFIG`, or the default one if it exists."""
+    named = os.environ.get("SPACE_CONFIG")
+    path = Path(named) if named else DEFAULT_CONFIG_FILE
+    if not named and not os.access(path, os.R_OK):
+        return {}
+    try:
+        raw = path.read_bytes()
+        encoding = "utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+        table = tomllib.loads("\n".join(raw.decode(encoding).splitlines()))
+    except OSError as error:
+        raise HostError(f"cannot read the settings file {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise HostError(f"{path} is not UTF-8 text") from None
+    except tomllib.TOMLDecodeError as error:
+        raise HostError(f"{path} is not valid TOML: {error}") from None
+    return {key.lower().replace("-", "_"): value for key, value in table.items()}
+
+
+@dataclass(frozen=True)
+class Installation:
+    data_dir: Path
+
+    @classmethod
+    def configured(cls) -> Self:
+        data_dir = os.environ.get("SPACE_DATA_DIR") or read_config().get("data_dir", DEFAULT_DATA_DIR)
+        return cls(Path(str(data_dir)).expanduser().resolve())
+
+    @property
+    def id(self) -> str:
+        return hashlib.sha256(bytes(self.data_dir)).hexdigest()[:12]
+
+    @property
+    def runtime_dir(self) -> Path:
+        """What lasts only until `space down`. Not under the data directory, as socket paths must be short."""
+        return RUNTIME_ROOT / self.id
+
+    @property
+    def url_file(self) -> Path:
+        """Exists once the server is ready."""
+        return self.runtime_dir / "url"
+
+    def is_up(self) -> bool:
+        """The supervisor keeps the URL file locked, so one left by a crash does not count."""
+        try:
+            import fcntl  # Here, because the SDK also runs on Windows.
+
+            with self.url_file.open() as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+        except (FileNotFoundError, ImportError):
+            pass
+        return False
+
+    @property
+    def worker_socket(self) -> Path:
+        return self.runtime_dir / "worker" / "socket"
+
+    @property
+    def database_socket_dir(self) -> Path:
+        return self.runtime_dir / "postgres"
+
+    @property
+    def api_key_file(self) -> Path:
+        return self.data_dir / "api-key"
+
+    @property
+    def catalog_file(self) -> Path:
+        return self.data_dir / "catalog.json"
+
+    @property
+    def artifacts_dir(self) -> Path:
+        return self.data_dir / "artifacts"
+
+    @property
+    def environments_dir(self) -> Path:
+        return self.data_dir / "environments"
+
+    @property
+    def templates_dir(self) -> Path:
+        return self.data_dir / "templates"
+
+    @property
+    def database_dir(self) -> Path:
+        return self.data_dir / "postgres"
+
+    @property
+    def log_dir(self) -> Path:
+        return self.data_dir / "log"
+
+    @property
+    def store_dir(self) -> Path:
+        """Disks and snapshots, on a filesystem that can clone files."""
+        return self.data_dir / "store"

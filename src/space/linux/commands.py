@@ -1,0 +1,50 @@
+"""Runs the host's tools."""
+
+import os
+import shutil
+import subprocess
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from space.model.errors import HostError
+from space.model.text import printable
+
+# Not the caller's: sudo and cron leave out sbin, and a user's own tools must not run as root.
+PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+
+Argv = Sequence[str | Path]
+
+
+def find(program: str) -> str | None:
+    return shutil.which(program, path=PATH)
+
+
+def run(
+    argv: Argv,
+    *,
+    stdin: bytes = b"",
+    cwd: Path | None = None,
+    env: Mapping[str, str] | None = None,
+    timeout_s: float = 60,
+    name: str | None = None,
+) -> bytes:
+    """The tool's output. Errors quote its last words and never its arguments, which may hold a password."""
+    name = name or Path(argv[0]).name
+    try:
+        done = subprocess.run(
+            argv,
+            input=stdin,
+            cwd=cwd,
+            env={**os.environ, "PATH": PATH, "LC_ALL": "C.UTF-8", **(env or {})},
+            timeout=timeout_s,
+            capture_output=True,
+        )
+    except FileNotFoundError:
+        raise HostError(f"{argv[0]} is not installed", hint="Run `space setup`.") from None
+    except subprocess.TimeoutExpired:
+        raise HostError(f"{name} did not finish within {timeout_s:g} s") from None
+    if done.returncode:
+        last_lines = (done.stderr or done.stdout).decode(errors="replace").strip().splitlines()[-8:]
+        said = "".join(f"\n  {printable(line)}" for line in last_lines)
+        raise HostError(f"{name} failed with exit code {done.returncode}{said}")
+    return done.stdout

@@ -1,0 +1,56 @@
+"""Facts about this machine."""
+
+import os
+import platform
+from pathlib import Path
+from typing import Literal
+
+from space.model.environment import OperatingSystem, Platform
+from space.model.errors import HostError
+
+KVM_DEVICE = Path("/dev/kvm")
+
+Architecture = Literal["x86_64", "aarch64"]
+
+
+def architecture() -> Architecture:
+    match platform.machine():
+        case "x86_64":
+            return "x86_64"
+        case "aarch64":
+            return "aarch64"
+    raise HostError(f"Space runs on x86_64 and aarch64, not on {platform.machine()}")
+
+
+def host_platform() -> Platform:
+    return Platform(os=OperatingSystem.LINUX, architecture=architecture())
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0))
+
+
+def cpu_features() -> tuple[str, ...]:
+    return tuple(sorted((_field("/proc/cpuinfo", "flags") or _field("/proc/cpuinfo", "Features")).split()))
+
+
+def cpu_model() -> str:
+    return _field("/proc/cpuinfo", "model name") or architecture()
+
+
+def timestamp_counter_mhz() -> int:
+    """On x86 the kernel derives BogoMIPS from the counter; `cpu MHz` would follow the load instead."""
+    return round(float(_field("/proc/cpuinfo", "bogomips") or 0) / 2)
+
+
+def memory_mib(which: Literal["MemTotal", "MemAvailable"]) -> int:
+    return int(_field("/proc/meminfo", which).split()[0]) // 1024
+
+
+def _field(path: str, name: str) -> str:
+    with Path(path).open() as lines:
+        for line in lines:
+            key, _, value = line.partition(":")
+            if key.strip() == name:
+                return value.strip()
+    return ""

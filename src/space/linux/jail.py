@@ -1,0 +1,73 @@
+"""Command lines that run a program in a root of its own, through bubblewrap."""
+
+from collections.abc import Iterable
+from pathlib import Path, PurePosixPath
+from typing import Self
+
+from space.linux.commands import Argv
+
+_HOST_PROGRAMS = ("/usr", "/bin", "/sbin", "/lib", "/lib64")
+
+
+class Jail:
+    """Starts as an empty, read-only root."""
+
+    def __init__(self) -> None:
+        self._options: list[str | Path] = []
+        self._directories = {PurePosixPath("/")}
+
+    def read(self, source: Path, target: str | Path | None = None) -> Self:
+        return self._mount("--ro-bind", source, target or source)
+
+    def write(self, source: Path, target: str | Path | None = None) -> Self:
+        return self._mount("--bind", source, target or source)
+
+    def device(self, source: Path, target: str | Path | None = None) -> Self:
+        return self._mount("--dev-bind", source, target or source)
+
+    def tree(self, root: Path) -> Self:
+        """Everything at the top of `root`, at the top of the jail."""
+        return self._mirror(root.iterdir())
+
+    def host_programs(self) -> Self:
+        self._mirror(path for name in _HOST_PROGRAMS if (path := Path(name)).exists())
+        return self.options("--dev", "/dev")
+
+    def scratch(self, target: str) -> Self:
+        return self.options("--perms", "1777", "--tmpfs", target)
+
+    def own_processes(self) -> Self:
+        """The program is process 1 of its own namespace, and sees no other."""
+        return self.options("--unshare-pid", "--as-pid-1", "--unshare-ipc", "--unshare-uts")
+
+    def options(self, *options: str | Path) -> Self:
+        self._options += options
+        return self
+
+    def command(self, argv: Argv) -> list[str | Path]:
+        return ["bwrap", *self._options, "--remount-ro", "/", "--chdir", "/", "--", *argv]
+
+    def _mirror(self, entries: Iterable[Path]) -> Self:
+        for entry in sorted(entries):
+            if entry.is_symlink():
+                self.options("--symlink", entry.readlink(), f"/{entry.name}")
+            else:
+                self.read(entry, f"/{entry.name}")
+        return self
+
+    def _mount(self, how: str, source: Path, target: str | Path) -> Self:
+        # Left to itself, bubblewrap makes parents that only root can enter.
+        for parent in reversed(PurePosixPath(target).parents):
+            if parent not in self._directories:
+                self._directories.add(parent)
+                self.options("--dir", str(parent))
+        return self.options(how, source, target)
+
+
+def as_user(uid: int, gid: int, argv: Argv) -> list[str | Path]:
+    """Runs `argv` with no capabilities and no way to regain any."""
+    return [
+        *("/usr/bin/setpriv", f"--reuid={uid}", f"--regid={gid}", "--clear-groups"),
+        *("--inh-caps=-all", "--bounding-set=-all", "--no-new-privs", "--"),
+        *argv,
+    ]

@@ -1,0 +1,31 @@
+"""System calls that Python 3.11 lacks."""
+
+import ctypes
+import os
+from pathlib import Path
+
+CLONE_NEWNET = 0x40000000
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def unshare(flags: int) -> None:
+    _check(_libc.unshare(flags))
+
+
+def setns(fd: int, kind: int) -> None:
+    _check(_libc.setns(fd, kind))
+
+
+def syncfs(path: Path) -> None:
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        _check(_libc.syncfs(fd))
+    finally:
+        os.close(fd)
+
+
+def _check(result: int) -> None:
+    if result:
+        number = ctypes.get_errno()
+        raise OSError(number, os.strerror(number))

@@ -1,0 +1,65 @@
+"""Processes that are remembered across restarts, and never confused with a later one of the same pid."""
+
+import os
+import select
+import signal
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Self
+
+
+@dataclass(frozen=True)
+class ProcessId:
+    pid: int
+    start_ticks: int
+    boot_id: str
+
+    @classmethod
+    def of(cls, pid: int) -> Self:
+        after_name = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+        return cls(pid, int(after_name[19]), _boot_id())
+
+    def open(self) -> int | None:
+        """A pidfd, which is readable once the process has ended; None if it is gone."""
+        try:
+            pidfd = os.pidfd_open(self.pid)
+        except OSError:
+            return None
+        with suppress(FileNotFoundError, ProcessLookupError):
+            if self.of(self.pid) == self:
+                return pidfd
+        os.close(pidfd)
+        return None
+
+    def is_alive(self) -> bool:
+        if (pidfd := self.open()) is None:
+            return False
+        try:
+            return not _wait_ended(pidfd, 0)
+        finally:
+            os.close(pidfd)
+
+    def stop(self, politely: signal.Signals, grace_s: float) -> None:
+        if (pidfd := self.open()) is None:
+            return
+        try:
+            with suppress(ProcessLookupError):
+                for how in (politely, signal.SIGKILL):
+                    signal.pidfd_send_signal(pidfd, how)
+                    if _wait_ended(pidfd, grace_s):
+                        return
+        finally:
+            os.close(pidfd)
+
+
+def _wait_ended(pidfd: int, timeout_s: float) -> bool:
+    poller = select.poll()
+    poller.register(pidfd, select.POLLIN)
+    return bool(poller.poll(timeout_s * 1000))
+
+
+@cache
+def _boot_id() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()

@@ -1,0 +1,19 @@
+"""Names made from content."""
+
+import hashlib
+import json
+
+DIGEST_PATTERN = "^sha256:[0-9a-f]{64}$"
+
+
+def canonical(value: object) -> bytes:
+    """The one JSON spelling of a value. Stored digests depend on it, so it never changes."""
+    return json.dumps(value, sort_keys=True, separators=(",", ":"), allow_nan=False).encode()
+
+
+def digest_of(value: object) -> str:
+    return f"sha256:{hashlib.sha256(canonical(value)).hexdigest()}"
+
+
+def hex_of(digest: str) -> str:
+    return digest.removeprefix("sha256:")

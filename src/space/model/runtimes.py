@@ -1,0 +1,72 @@
+"""Runtime names, isolation classes, and which runtime a request gets."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import StrEnum
+
+from space.model.errors import FailedPrecondition, InvalidRequest
+
+# The API's contract knows these, so asking for one that is absent is not a malformed request.
+_SHORT_NAMES = {"fc": "firecracker", "ch": "cloud-hypervisor", "gv": "gvisor"}
+
+
+class Isolation(StrEnum):
+    """Strongest first."""
+
+    HARDWARE_VM = "hardware-vm"
+    USERSPACE_KERNEL = "userspace-kernel"
+    EMULATED_VM = "emulated-vm"
+
+    @property
+    def rank(self) -> int:
+        return list(Isolation).index(self)
+
+    @property
+    def in_words(self) -> str:
+        return _IN_WORDS[self]
+
+
+_IN_WORDS = {
+    Isolation.HARDWARE_VM: "a virtual machine with its own kernel, confined by the processor",
+    Isolation.USERSPACE_KERNEL: "its own kernel in user space, between the code and the host; not a VM",
+    Isolation.EMULATED_VM: "an emulated VM with its own kernel; slow, and QEMU promises no security for it",
+}
+
+
+def runtime_name(text: str) -> str:
+    name = text.strip().lower()
+    return _SHORT_NAMES.get(name, name)
+
+
+@dataclass(frozen=True)
+class Offer:
+    """A runtime that a worker can run."""
+
+    runtime: str
+    isolation: Isolation
+    environment: str
+
+
+@dataclass(frozen=True)
+class Menu:
+    """A worker's offers, its default first, and why it lacks each other runtime."""
+
+    offers: list[Offer]
+    unavailable: dict[str, str]
+
+    def choose(self, asked: str | None, aliases: Mapping[str, str]) -> Offer:
+        """Never another runtime than the one asked for, unless the operator made it an alias."""
+        name = runtime_name(asked) if asked is not None else "auto"
+        name = aliases.get(name, name)
+        for offer in self.offers:
+            if name in ("auto", offer.runtime):
+                return offer
+        offered = ", ".join(offer.runtime for offer in self.offers)
+        if name not in self.unavailable and name not in _SHORT_NAMES.values():
+            raise InvalidRequest(f"unknown runtime; this server offers {offered}", field="runtime")
+        why = self.unavailable.get(name, "Space has no adapter for it")
+        raise FailedPrecondition(
+            f"runtime {name} is not available: {why}. This server offers {offered}; "
+            f"its operator can map one to another with --runtime-alias",
+            field="runtime",
+        )

@@ -1,0 +1,49 @@
+"""Templates: an immutable root filesystem and its configuration, named by digest."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Literal, Self
+
+from space.model.errors import InvalidRequest
+
+DEFAULT_TEMPLATE = "base"
+
+REFERENCE_PATTERN = (
+    r"^([A-Za-z0-9._-]{1,255})(?::([A-Za-z0-9_][A-Za-z0-9_.-]{0,127})|@(sha256:[0-9a-f]{12,64}))?$"
+)
+
+
+@dataclass(frozen=True)
+class Reference:
+    """`name`, `name:tag` or `name@sha256:prefix`."""
+
+    name: str
+    tag: str | None
+    digest_prefix: str | None
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        match = re.fullmatch(REFERENCE_PATTERN, text)
+        if not match or match[1] in (".", ".."):
+            raise InvalidRequest(
+                "template must be NAME, NAME:TAG or NAME@sha256:DIGEST (12 to 64 hex digits)",
+                field="template",
+            )
+        name, tag, digest_prefix = match.groups()
+        return cls(name, tag or (None if digest_prefix else "latest"), digest_prefix)
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """All that a template is. Its digest, taken over the stored JSON, is the template's."""
+
+    version: Literal[1]
+    architecture: str
+    rootfs: str
+    """The digest of the root filesystem's tar."""
+    min_disk_mib: int
+    user: str = "root"
+    cwd: str | None = None
+    env: dict[str, str] = field(default_factory=dict)
+    warm_up: list[str] = field(default_factory=list)
+    """Run before the base snapshot is taken, so that every sandbox starts with warm caches."""

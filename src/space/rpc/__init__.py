@@ -1,0 +1,1 @@
+"""How the services talk to a worker, and to the agent in a guest."""

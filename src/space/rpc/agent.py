@@ -1,0 +1,182 @@
+"""The client of a guest's agent. Every length has a cap and every wait a deadline."""
+
+import asyncio
+import dataclasses
+import secrets
+import socket
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import TypeVar
+
+from space.guest import protocol
+from space.model.errors import Conflict, GuestError, InvalidRequest, NotFound, RateLimited, SpaceError
+from space.model.text import printable
+from space.rpc.replies import (
+    Exit,
+    Gap,
+    Heartbeat,
+    Message,
+    Ok,
+    Output,
+    ProcessInfo,
+    Refused,
+    Started,
+    parse_reply,
+)
+
+T = TypeVar("T")
+
+REPLY_WITHIN_S = 60
+# The agent lists at most this many, so a longer list is a lie that costs the host memory.
+_MAX_LISTED = 512
+# Only these: a guest must not be able to tell a caller that, say, its API key is wrong.
+_REFUSALS: dict[str, type[SpaceError]] = {
+    kind.code: kind for kind in (InvalidRequest, NotFound, Conflict, RateLimited)
+}
+
+
+@dataclass(frozen=True)
+class Command:
+    argv: list[str]
+    env: dict[str, str]
+    cwd: str | None
+    user: str
+    timeout_s: float | None
+
+
+class Call:
+    """One request's connection."""
+
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._reader = reader
+        self._writer = writer
+        self._failure: SpaceError | None = None
+
+    async def receive(self) -> Message | Output:
+        try:
+            async with asyncio.timeout(REPLY_WITHIN_S):
+                reply = parse_reply(*await protocol.read_frame(self._reader, protocol.MAX_REPLY_BYTES))
+        except TimeoutError:
+            raise GuestError(f"the sandbox's agent said nothing for {REPLY_WITHIN_S} s") from None
+        except (EOFError, OSError):
+            raise self._failure or GuestError("the sandbox's agent hung up") from None
+        except protocol.ProtocolError as error:
+            raise GuestError(f"the sandbox's agent broke the protocol: {error}") from None
+        if isinstance(reply, Refused):
+            details = {"field": reply.field} if reply.field else {}
+            raise _REFUSALS.get(reply.code, GuestError)(printable(reply.message), **details)
+        return reply
+
+    async def expect(self, kind: type[T]) -> T:
+        reply = await self.receive()
+        if not isinstance(reply, kind):
+            raise _out_of_turn()
+        return reply
+
+    def abort(self, failure: SpaceError | None = None) -> None:
+        self._failure = failure
+        self._writer.transport.abort()
+
+
+class Attachment:
+    """A process's events, which end with its Exit."""
+
+    def __init__(self, call: Call, pid: int) -> None:
+        self.pid = pid
+        self._call = call
+
+    async def next(self) -> Output | Gap | Heartbeat | Exit:
+        event = await self._call.receive()
+        if isinstance(event, Output | Exit):
+            # Reading what is already buffered never yields, and a flood must not starve other requests.
+            await asyncio.sleep(0)
+        elif isinstance(event, Gap | Heartbeat):
+            await asyncio.sleep(0.01)  # Rare from an honest agent.
+        else:
+            raise _out_of_turn()
+        return event
+
+    async def wait_exit(self) -> Exit:
+        while not isinstance(event := await self.next(), Exit):
+            pass
+        return event
+
+
+class Agent:
+    def __init__(self, connect: Callable[[], Awaitable[socket.socket]]) -> None:
+        self._connect = connect
+        self._calls: set[Call] = set()
+
+    def abort(self, failure: SpaceError) -> None:
+        """Ends every open call. A machine that has died sends no reset that would."""
+        for call in self._calls:
+            call.abort(failure)
+
+    async def freeze(self) -> None:
+        await self._ask(Ok, "freeze")
+
+    async def resume(self, hostname: str | None, epoch: int = 0) -> None:
+        """The handshake after a restore."""
+        await self._ask(Ok, "resume", hostname=hostname, epoch=epoch, entropy=secrets.token_hex(64))
+
+    async def correct_clock(self) -> None:
+        await self._ask(Ok, "clock")
+
+    @asynccontextmanager
+    async def attach(
+        self, process_id: str, command: Command | None, after_id: int = 0
+    ) -> AsyncIterator[Attachment]:
+        """With a command, starts the process unless the agent already knows it."""
+        to_start = dataclasses.asdict(command) if command else None
+        async with self._calling(
+            "attach", process_id=process_id, command=to_start, after_id=after_id
+        ) as call:
+            yield Attachment(call, (await call.expect(Started)).pid)
+
+    async def processes(self, after: str, limit: int) -> list[ProcessInfo]:
+        listed: list[ProcessInfo] = []
+        async with self._calling("list", after=after, limit=limit) as call:
+            try:
+                async with asyncio.timeout(REPLY_WITHIN_S):
+                    while not isinstance(reply := await call.receive(), Ok):
+                        if not isinstance(reply, ProcessInfo) or len(listed) == min(limit, _MAX_LISTED):
+                            raise _out_of_turn()
+                        listed.append(reply)
+            except TimeoutError:
+                raise GuestError("the sandbox's agent did not finish its list of processes") from None
+        return listed
+
+    async def process(self, process_id: str) -> ProcessInfo:
+        return await self._ask(ProcessInfo, "get", process_id=process_id)
+
+    async def signal(self, process_id: str, number: int) -> None:
+        await self._ask(Ok, "signal", process_id=process_id, signal=number)
+
+    async def kill(self, process_id: str) -> None:
+        await self._ask(Ok, "kill", process_id=process_id)
+
+    async def _ask(self, kind: type[T], name: str, /, **arguments: object) -> T:
+        async with self._calling(name, **arguments) as call:
+            return await call.expect(kind)
+
+    @asynccontextmanager
+    async def _calling(self, name: str, /, **arguments: object) -> AsyncIterator[Call]:
+        reader, writer = await asyncio.open_connection(
+            sock=await self._connect(), limit=protocol.MAX_REPLY_BYTES
+        )
+        call = Call(reader, writer)
+        self._calls.add(call)
+        try:
+            # The time is read last, since connecting to a guest that has just been restored is slow.
+            request = {"version": protocol.VERSION, "call": name, "now_ns": time.time_ns(), **arguments}
+            writer.write(protocol.encode_message(request))
+            yield call
+        finally:
+            self._calls.discard(call)
+            call.abort()
+
+
+def _out_of_turn() -> GuestError:
+    return GuestError("the sandbox's agent broke the protocol: a reply came out of turn")

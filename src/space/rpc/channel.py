@@ -1,0 +1,60 @@
+"""Length-prefixed JSON over a Unix socket, with room for one descriptor beside a message."""
+
+import asyncio
+import json
+import socket
+import struct
+from typing import Any
+
+from pydantic_core import to_json
+
+from space.guest.waiting import wait_readable
+
+_LENGTH = struct.Struct(">I")
+_MAX_MESSAGE_BYTES = 16 * 1024 * 1024
+
+
+class Channel:
+    def __init__(self, connected: socket.socket) -> None:
+        connected.setblocking(False)
+        self._socket = connected
+        self._loop = asyncio.get_running_loop()
+        self._buffer = bytearray()
+        self._received: list[socket.socket] = []
+
+    async def send(self, message: object, attached: socket.socket | None = None) -> None:
+        payload = to_json(message)
+        data = _LENGTH.pack(len(payload)) + payload
+        if attached:
+            # The first write on its connection, so it cannot block.
+            data = data[socket.send_fds(self._socket, [data], [attached.fileno()]) :]
+        if data:
+            await self._loop.sock_sendall(self._socket, data)
+
+    async def receive(self) -> Any:
+        """Raises ConnectionError when the peer has hung up."""
+        (size,) = _LENGTH.unpack(await self._read(_LENGTH.size))
+        if size > _MAX_MESSAGE_BYTES:
+            raise ConnectionAbortedError(f"a message of {size} bytes is too large")
+        return json.loads(await self._read(size))
+
+    def take_socket(self) -> socket.socket:
+        return self._received.pop()
+
+    def close(self) -> None:
+        for unclaimed in (self._socket, *self._received):
+            unclaimed.close()
+
+    async def _read(self, size: int) -> bytearray:
+        while len(self._buffer) < size:
+            try:
+                data, fds, _, _ = socket.recv_fds(self._socket, 65_536, 1)
+            except BlockingIOError:
+                await wait_readable(self._socket.fileno())
+                continue
+            self._received += (socket.socket(fileno=fd) for fd in fds)
+            if not data:
+                raise ConnectionResetError("the peer hung up")
+            self._buffer += data
+        taken, self._buffer = self._buffer[:size], self._buffer[size:]
+        return taken

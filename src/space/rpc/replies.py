@@ -1,0 +1,87 @@
+"""All that an agent may say. Root in the guest can replace the agent, so every field has bounds."""
+
+from typing import Annotated, Literal, NamedTuple
+
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
+
+from space.guest.protocol import Kind, ProtocolError, decode_output
+
+_MAX_TIMESTAMP = 2**35  # The year 3058; `datetime` ends in 9999.
+_MAX_EVENT_ID = 2**63 - 1
+
+Pid = Annotated[int, Field(ge=1, lt=2**31)]
+
+
+class _Reply(BaseModel):
+    model_config = ConfigDict(frozen=True, strict=True)
+
+
+class Ok(_Reply):
+    type: Literal["ok"]
+
+
+class Heartbeat(_Reply):
+    type: Literal["heartbeat"]
+
+
+class Refused(_Reply):
+    type: Literal["error"]
+    code: str
+    message: str
+    field: Literal["cwd", "user"] | None
+
+
+class Started(_Reply):
+    type: Literal["started"]
+    pid: Pid
+
+
+class Gap(_Reply):
+    type: Literal["gap"]
+    event_id: int = Field(ge=0, le=_MAX_EVENT_ID)
+
+
+class Exit(_Reply):
+    type: Literal["exit"]
+    exit_code: int = Field(ge=0, le=255)
+    status: Literal["exited", "signaled", "timed_out"]
+    signal: int | None = Field(ge=1, le=64)
+    out_of_memory: bool
+    ended_at: float = Field(ge=0, le=_MAX_TIMESTAMP)
+
+    @property
+    def reason(self) -> Literal["out_of_memory"] | None:
+        return "out_of_memory" if self.out_of_memory else None
+
+
+class ProcessInfo(_Reply):
+    type: Literal["process"]
+    process_id: str = Field(pattern="^[a-z0-9_-]{1,128}$")
+    pid: Pid
+    command: list[str] = Field(max_length=4097)
+    cwd: str = Field(max_length=8192)
+    user: str = Field(max_length=256)
+    exit: Exit | None
+
+
+class Output(NamedTuple):
+    stream: Literal["stdout", "stderr"]
+    event_id: int
+    data: bytes
+
+
+Message = Ok | Heartbeat | Refused | Started | Gap | Exit | ProcessInfo
+
+_MESSAGE: TypeAdapter[Message] = TypeAdapter(Annotated[Message, Field(discriminator="type")])
+
+
+def parse_reply(kind: Kind, payload: bytes) -> Message | Output:
+    if kind is not Kind.MESSAGE:
+        event_id, data = decode_output(payload)
+        if event_id > _MAX_EVENT_ID:
+            raise ProtocolError("an event id is out of range")
+        return Output("stdout" if kind is Kind.STDOUT else "stderr", event_id, data)
+    try:
+        return _MESSAGE.validate_json(payload)
+    except ValidationError:
+        raise ProtocolError("a reply has the wrong shape") from None

@@ -1,0 +1,137 @@
+"""The server's settings: flags, then `SPACE_*` variables, then the TOML file."""
+
+import difflib
+import json
+from ipaddress import IPv4Address
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field, IPvAnyAddress, SecretStr, ValidationError, field_validator
+from pydantic_settings import (
+    BaseSettings,
+    InitSettingsSource,
+    NoDecode,
+    PydanticBaseSettingsSource,
+    SettingsConfigDict,
+    SettingsError,
+)
+
+from space.installation import DEFAULT_DATA_DIR, Installation, read_config
+from space.model import limits
+from space.model.errors import HostError, InvalidRequest
+from space.model.runtimes import runtime_name
+from space.model.shape import DEFAULT_SHAPE, Shape
+from space.model.template import DEFAULT_TEMPLATE, Reference
+
+
+class PoolSetting(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    template: str = DEFAULT_TEMPLATE
+    runtime: str | None = None
+    vcpu: int = Field(DEFAULT_SHAPE.vcpu, ge=1, le=limits.MAX_VCPU)
+    memory_mib: int = Field(DEFAULT_SHAPE.memory_mib, ge=limits.MIN_MEMORY_MIB, le=limits.MAX_MEMORY_MIB)
+    disk_mib: int = Field(DEFAULT_SHAPE.disk_mib, ge=1, le=limits.MAX_DISK_MIB)
+    size: int = Field(ge=0, le=limits.MAX_POOL_SIZE)
+
+    @property
+    def shape(self) -> Shape:
+        return Shape(self.vcpu, self.memory_mib, self.disk_mib)
+
+    @field_validator("template")
+    @classmethod
+    def _is_reference(cls, text: str) -> str:
+        try:
+            Reference.parse(text)
+        except InvalidRequest as error:
+            raise ValueError(error.message) from None
+        return text
+
+
+class Settings(BaseSettings):
+    """Each field is described in docs/configuration.md."""
+
+    model_config = SettingsConfigDict(env_prefix="SPACE_", env_ignore_empty=True, frozen=True)
+
+    data_dir: Path = DEFAULT_DATA_DIR
+    cache_dir: Path = Path("/var/cache/space")
+    listen: IPvAnyAddress = IPv4Address("127.0.0.1")
+    port: int = Field(8080, ge=0, le=65535)
+    database_url: SecretStr | None = None
+    debian_mirror: SecretStr | None = None
+    runtime: str = "auto"
+    runtime_alias: Annotated[dict[str, str], NoDecode] = {}
+    pool_size: int = Field(2, ge=0, le=limits.MAX_POOL_SIZE)
+    pools: list[PoolSetting] = []
+    memory_capacity_mib: int | None = Field(None, ge=limits.MIN_MEMORY_MIB)
+    disk_reserve_mib: int = Field(1024, ge=0)
+    guest_silence_s: int = Field(30, ge=5, le=3600)
+
+    @property
+    def installation(self) -> Installation:
+        return Installation(self.data_dir)
+
+    def as_environment(self) -> dict[str, str]:
+        """Variables from which a service loads these settings, less the secret ones."""
+        values = self.model_dump(mode="json", exclude={"database_url", "debian_mirror"}, exclude_none=True)
+        return {"SPACE_CONFIG": "/dev/null"} | {
+            f"SPACE_{name.upper()}": value if isinstance(value, str) else json.dumps(value)
+            for name, value in values.items()
+        }
+
+    @field_validator("data_dir", "cache_dir")
+    @classmethod
+    def _absolute(cls, path: Path) -> Path:
+        return path.expanduser().resolve()
+
+    @field_validator("listen", mode="before")
+    @classmethod
+    def _localhost(cls, address: object) -> object:
+        return "127.0.0.1" if str(address).lower() == "localhost" else address
+
+    @field_validator("runtime")
+    @classmethod
+    def _runtime(cls, text: str) -> str:
+        return runtime_name(text)
+
+    @field_validator("runtime_alias", mode="before")
+    @classmethod
+    def _aliases(cls, value: Any) -> Any:
+        if isinstance(value, str):
+            value = json.loads(value) if value.startswith("{") else value.split(",")
+        if isinstance(value, list):
+            if not all("=" in str(pair) for pair in value):
+                raise ValueError("write each alias as ASKED=GIVEN, such as firecracker=qemu")
+            value = dict(pair.split("=", 1) for pair in value)
+        if isinstance(value, dict):
+            return {runtime_name(asked): runtime_name(str(given)) for asked, given in value.items()}
+        return value
+
+    @classmethod
+    def settings_customise_sources(
+        cls,
+        settings_cls: type[BaseSettings],
+        init_settings: PydanticBaseSettingsSource,
+        env_settings: PydanticBaseSettingsSource,
+        dotenv_settings: PydanticBaseSettingsSource,
+        file_secret_settings: PydanticBaseSettingsSource,
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        return init_settings, env_settings, InitSettingsSource(settings_cls, read_config())
+
+
+def load_settings(**flags: Any) -> Settings:
+    """The settings in force. A flag that is None was not given."""
+    try:
+        return Settings(**{name: value for name, value in flags.items() if value is not None})
+    except SettingsError as error:
+        raise HostError(f"{error}: it must be JSON") from None
+    except ValidationError as invalid:
+        # Only the name and the rule: the value may be a password.
+        problem = invalid.errors()[0]
+        name = ".".join(map(str, problem["loc"]))
+        if problem["type"] != "extra_forbidden":
+            raise HostError(f"setting {name}: {problem['msg'].removeprefix('Value error, ')}") from None
+        close = difflib.get_close_matches(name, Settings.model_fields, n=1)
+        raise HostError(
+            f"unknown setting {name}", hint=f"Did you mean {close[0]}?" if close else ""
+        ) from None

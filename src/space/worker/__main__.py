@@ -1,0 +1,65 @@
+"""Runs the worker. It can be ended at any moment: its sandboxes run on, and the next one adopts them."""
+
+import asyncio
+import os
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from space.images.catalog import read_catalog
+from space.images.templates import Templates
+from space.linux import files
+from space.service import as_service
+from space.settings import Settings, load_settings
+from space.tasks import Tasks
+from space.worker import reservations
+from space.worker.bases import Bases
+from space.worker.capacity import Capacity
+from space.worker.machines import Machines
+from space.worker.pools import Pools
+from space.worker.runtimes.registry import Runtimes
+from space.worker.sandboxes import Sandboxes
+from space.worker.service import Service
+from space.worker.store import Store
+from space.worker.template_files import TemplateFiles
+
+
+async def serve(settings: Settings) -> None:
+    # The threads wait on other processes, so the number of cores is no guide.
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(64))
+    installation = settings.installation
+    catalog = read_catalog(installation)
+    store = Store(installation)
+    store.open()
+    reservation = reservations.reserve(installation)
+    templates = Templates(installation.templates_dir)
+    runtimes = Runtimes(settings, catalog)
+
+    tasks = Tasks()
+    machines = Machines(store.machines_dir, reservation, Capacity(settings, reservation.cgroup, store), tasks)
+    bases = Bases(store.bases_dir, machines, runtimes, TemplateFiles(templates, store))
+    pools = Pools(bases, machines)
+    sandboxes = Sandboxes(machines, bases, pools, tasks, settings.guest_silence_s)
+    service = Service(catalog, templates, runtimes, pools, sandboxes)
+    with _listen(installation.worker_socket) as listener:
+        loops = [tasks.start(pools.run(), "pools"), tasks.start(service.serve(listener, tasks), "service")]
+        await asyncio.wait(loops, return_when=asyncio.FIRST_COMPLETED)
+    # Only a bug ends either. Unwinding would tear down machines that the next worker can adopt.
+    os._exit(1)
+
+
+def _listen(path: Path) -> socket.socket:
+    """For root, and for the group that owns the socket's directory."""
+    path.unlink(missing_ok=True)
+    listener = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+    listener.bind(str(path))
+    os.chown(path, 0, path.parent.stat().st_gid)
+    path.chmod(0o660)
+    listener.listen(4096)
+    return listener
+
+
+with as_service():
+    configured = load_settings()
+    with files.locked(configured.installation.runtime_dir / "worker.lock"):
+        asyncio.run(serve(configured))

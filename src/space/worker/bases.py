@@ -1,0 +1,130 @@
+"""Base snapshots: each spec boots once, and every machine of that spec is restored from the result."""
+
+import asyncio
+import dataclasses
+import logging
+import os
+import secrets
+from collections import Counter
+from pathlib import Path
+from weakref import WeakValueDictionary
+
+from space.linux import files, hardware
+from space.model.digests import digest_of, hex_of
+from space.model.errors import GuestError, HostError
+from space.rpc.agent import Command
+from space.rpc.messages import MachineSpec, StartPath
+from space.worker.machine import Machine
+from space.worker.machines import Machines
+from space.worker.runtimes.interface import Runtime
+from space.worker.runtimes.registry import Runtimes
+from space.worker.template_files import TemplateFiles
+
+_FORMAT = 1
+_KEPT = 16
+_BOOT_WITHIN_S = 300
+_RESTORE_WITHIN_S = 120
+_WARM_UP_WITHIN_S = 120
+
+logger = logging.getLogger(__name__)
+
+
+class Bases:
+    def __init__(
+        self, directory: Path, machines: Machines, runtimes: Runtimes, templates: TemplateFiles
+    ) -> None:
+        self._directory = directory
+        self._machines = machines
+        self._runtimes = runtimes
+        self._templates = templates
+        self._locks: WeakValueDictionary[MachineSpec, asyncio.Lock] = WeakValueDictionary()
+        self._in_use: Counter[Path] = Counter()
+        # More at once would only make each slower, until all of them missed their deadlines.
+        self._boots = asyncio.Semaphore(hardware.cores())
+        self._restores = asyncio.Semaphore(2 * hardware.cores())
+        for unfinished in directory.glob(".*"):
+            files.remove(unfinished)
+
+    async def start(self, spec: MachineSpec, hostname: str | None) -> Machine:
+        """A running machine with its own entropy and the right time."""
+        runtime = self._runtimes.get(spec.environment)
+        base = self._directory / hex_of(digest_of([_FORMAT, dataclasses.asdict(spec)]))[:32]
+        lock = self._locks.setdefault(spec, asyncio.Lock())
+        self._in_use += Counter([base])
+        try:
+            if base.exists():
+                made_as = base.stat().st_ino
+                try:
+                    return await self._restore(spec, runtime, base, hostname)
+                except (GuestError, HostError, OSError) as error:
+                    logger.warning("cannot restore from %s, so it is made anew: %s", base, error)
+                    if base.exists() and base.stat().st_ino == made_as:
+                        await _discard(base)
+            async with lock:
+                if not base.exists():
+                    await self._build(spec, runtime, base)
+            machine = await self._restore(spec, runtime, base, hostname)
+            machine.record.start_path = StartPath.BOOT
+            return machine
+        finally:
+            self._in_use -= Counter([base])
+
+    async def warm_up(self, machine: Machine) -> None:
+        manifest = self._templates.manifest(machine.record.spec.template)
+        if manifest.warm_up:
+            command = Command(manifest.warm_up, manifest.env, manifest.cwd, manifest.user, _WARM_UP_WITHIN_S)
+            try:
+                async with (
+                    asyncio.timeout(2 * _WARM_UP_WITHIN_S),
+                    machine.agent.attach(f"warm-up-{secrets.token_hex(4)}", command) as attachment,
+                ):
+                    await machine.unless_ended(attachment.wait_exit())
+            except TimeoutError:
+                raise GuestError("the template's warm-up command did not end") from None
+
+    async def _restore(
+        self, spec: MachineSpec, runtime: Runtime, base: Path, hostname: str | None
+    ) -> Machine:
+        os.utime(base)
+        async with self._restores, self._machines.starting(spec, runtime) as machine:
+            async with asyncio.timeout(_RESTORE_WITHIN_S):
+                await machine.unless_ended(runtime.restore(machine.slot, spec, self._templates, base))
+                await machine.unless_ended(machine.agent.resume(hostname))
+            machine.record.has_identity = hostname is not None
+            return machine
+
+    async def _build(self, spec: MachineSpec, runtime: Runtime, base: Path) -> None:
+        async with self._boots, self._machines.starting(spec, runtime) as machine:
+            await runtime.boot(machine.slot, spec, self._templates)
+            (await machine.connect(_BOOT_WITHIN_S)).close()
+            await machine.agent.resume(None)
+            await self.warm_up(machine)
+            await machine.agent.freeze()
+            machine.record.ended = "saved as a base snapshot"
+            async with asyncio.timeout(_BOOT_WITHIN_S):
+                names = await runtime.save(machine.slot, spec)
+            # The runtime must be gone before its files become everyone's.
+            machine.request_stop(machine.record.ended)
+            await machine.wait_ended()
+            await asyncio.to_thread(_publish, [machine.directory / name for name in names], base)
+        await self._machines.destroy(machine)
+        unused = [other for other in self._directory.glob("[!.]*") if other not in self._in_use]
+        for old in sorted(unused, key=lambda path: -path.stat().st_mtime)[_KEPT:]:
+            if old.exists() and old not in self._in_use:
+                await _discard(old)
+
+
+def _publish(saved: list[Path], base: Path) -> None:
+    with files.building(base) as partial:
+        partial.mkdir()
+        for path in saved:
+            if path.is_symlink() or not path.is_file():
+                raise HostError(f"the runtime saved no file {path.name}")
+            os.chown(path, 0, 0)
+            path.chmod(0o444)
+            path.rename(partial / path.name)
+
+
+async def _discard(base: Path) -> None:
+    """Machines that run from it keep the files that they have open."""
+    await asyncio.to_thread(files.remove, base.rename(base.with_name(f".{secrets.token_hex(8)}")))

@@ -1,0 +1,154 @@
+"""One guest, from its runtime's start to its end."""
+
+import asyncio
+import logging
+import os
+import socket
+from collections.abc import Coroutine
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+from space.guest.protocol import GUEST_ADDRESS, PORT
+from space.guest.waiting import wait_readable
+from space.linux import files
+from space.linux.processes import ProcessId
+from space.model.errors import GuestError
+from space.rpc.agent import Agent
+from space.rpc.messages import MachineSpec, StartPath
+from space.worker import network
+from space.worker.slot import Slot
+
+T = TypeVar("T")
+
+RECORD_NAME = "machine.json"
+_CONNECT_WITHIN_S = 30
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Record:
+    """What the next worker needs in order to adopt the machine."""
+
+    version: Literal[1]
+    spec: MachineSpec
+    uid: int
+    memory_mib: int
+    process: ProcessId | None = None
+    sandbox_id: str | None = None
+    generation: int = 0
+    start_path: StartPath = StartPath.RESTORE
+    has_identity: bool = False
+    ended: str | None = None
+
+
+class Machine:
+    def __init__(self, directory: Path, record: Record, slot: Slot | None) -> None:
+        """A machine that has ended has no slot; only its files remain."""
+        self.directory = directory
+        self.record = record
+        self.agent = Agent(self.connect)
+        self._slot = slot
+        self._ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._stop_requested = asyncio.Event()
+        if not slot:
+            self._ended.set_result(None)
+
+    @property
+    def slot(self) -> Slot:
+        if not self._slot:
+            raise GuestError(self.record.ended or "the sandbox has ended")
+        return self._slot
+
+    def save_record(self) -> None:
+        # Not synced: it describes a process, which a crash of the host would end too.
+        files.write_record(self.directory / RECORD_NAME, self.record, durable=False)
+
+    async def connect(self, within_s: float = _CONNECT_WITHIN_S) -> socket.socket:
+        """A connection to the agent, which may still be starting."""
+        try:
+            async with asyncio.timeout(within_s):
+                return await self.unless_ended(self._dial())
+        except TimeoutError:
+            raise GuestError(f"the sandbox's agent did not answer within {within_s:g} s") from None
+
+    async def unless_ended(self, work: Coroutine[Any, Any, T]) -> T:
+        """The result of `work`, or as soon as the machine ends, a GuestError that says why it did."""
+        task = asyncio.ensure_future(work)
+        try:
+            either: list[asyncio.Future[Any]] = [task, self._ended]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+            if not task.done():
+                raise GuestError(self.record.ended or "the sandbox has ended")
+            return task.result()
+        finally:
+            task.cancel()
+
+    def request_stop(self, why: str) -> None:
+        self.record.ended = self.record.ended or why
+        self._stop_requested.set()
+
+    async def wait_ended(self) -> None:
+        await asyncio.shield(self._ended)
+
+    async def supervise(self) -> None:
+        """Returns once the runtime has ended, of itself or by request, and all but its files are freed."""
+        slot = self.slot
+        async with asyncio.TaskGroup() as tasks:
+            watchers = [tasks.create_task(slot.console.follow()), tasks.create_task(self._watch_process())]
+            await self._stop_requested.wait()
+            for watcher in watchers:
+                watcher.cancel()
+        self._slot = None
+        try:
+            await asyncio.to_thread(_vacate, slot)
+        finally:
+            self._ended.set_result(None)
+
+    async def _watch_process(self) -> None:
+        slot = self.slot
+        self.record.process = await asyncio.shield(slot.launched)
+        if (pidfd := self.record.process.open()) is not None:
+            try:
+                await wait_readable(pidfd)
+            finally:
+                os.close(pidfd)
+        if not self.record.ended:
+            logger.warning(
+                "machine %s ended; its console: %s", self.directory.name, slot.console.last_lines()
+            )
+        if slot.cgroup.ran_out_of_memory():
+            self.request_stop("the sandbox exceeded its memory limit on the host")
+        self.request_stop(slot.console.explain() or "the sandbox's runtime process ended unexpectedly")
+
+    async def _dial(self) -> socket.socket:
+        loop = asyncio.get_running_loop()
+        patience_s = 1.0
+        while True:
+            attempt = network.new_socket(self.slot.network)
+            try:
+                # Anew each time: the kernel's own retries back off for longer than a boot takes.
+                async with asyncio.timeout(patience_s):
+                    await loop.sock_connect(attempt, (GUEST_ADDRESS, PORT))
+                return attempt
+            except TimeoutError:
+                attempt.close()
+                patience_s *= 1.2
+            except OSError:
+                attempt.close()
+                await asyncio.sleep(0.02)
+            except BaseException:
+                attempt.close()
+                raise
+
+
+def _vacate(slot: Slot) -> None:
+    try:
+        if slot.child:
+            slot.child.kill()  # It may not have joined the cgroup yet.
+            slot.child.wait()
+        slot.cgroup.destroy()
+    finally:
+        slot.network.close()
+        slot.console.close()

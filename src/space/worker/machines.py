@@ -1,0 +1,122 @@
+"""Makes, adopts and destroys the host's machines, and keeps the account of what they hold."""
+
+import asyncio
+import logging
+import secrets
+from collections.abc import AsyncIterator, Callable
+from contextlib import ExitStack, asynccontextmanager
+from pathlib import Path
+
+from space.linux import files
+from space.linux.cgroups import Limits
+from space.linux.netns import NetworkNamespace
+from space.model.limits import MIB
+from space.rpc.messages import MachineSpec
+from space.tasks import Tasks
+from space.worker import network
+from space.worker.capacity import Capacity
+from space.worker.console import Console
+from space.worker.machine import RECORD_NAME, Machine, Record
+from space.worker.reservations import Reservation
+from space.worker.runtimes.interface import Runtime
+from space.worker.slot import Slot
+
+# For the runtime's own threads, which serve the guest's disk and network.
+_EXTRA_CPUS = 0.5
+
+logger = logging.getLogger(__name__)
+
+
+class Machines:
+    def __init__(self, directory: Path, reservation: Reservation, capacity: Capacity, tasks: Tasks) -> None:
+        self.on_room: Callable[[], None] = lambda: None
+        self._directory = directory
+        self._reservation = reservation
+        self._capacity = capacity
+        self._tasks = tasks
+        self._uids: set[int] = set()
+
+    @asynccontextmanager
+    async def starting(self, spec: MachineSpec, runtime: Runtime) -> AsyncIterator[Machine]:
+        """A machine with an empty slot. If the block fails, nothing is left of it."""
+        needs_mib = runtime.memory_mib(spec.shape)
+        self._capacity.check(spec.shape, needs_mib)
+        uid = next(uid for uid in self._reservation.uids if uid not in self._uids)
+        directory = self._directory / secrets.token_hex(8)
+        with ExitStack() as undo:
+            directory.mkdir()
+            undo.callback(files.remove, directory)
+            namespace = NetworkNamespace.create()
+            undo.callback(namespace.close)
+            machine = self._supervised(directory, Record(1, spec, uid, needs_mib), namespace)
+            undo.pop_all()
+        try:
+            limits = Limits(needs_mib * MIB, spec.shape.vcpu + _EXTRA_CPUS, runtime.max_host_pids)
+            await asyncio.to_thread(_furnish, machine.slot, limits)
+            yield machine
+        except BaseException:
+            await self.destroy(machine)
+            raise
+
+    async def destroy(self, machine: Machine, why: str = "the sandbox was deleted") -> None:
+        machine.request_stop(why)
+        await machine.wait_ended()
+        # The record goes first: files with none are collected after a crash.
+        (machine.directory / RECORD_NAME).unlink(missing_ok=True)
+        await asyncio.to_thread(files.remove, machine.directory)
+
+    def adopt(self) -> list[Machine]:
+        """The sandboxes that an earlier worker left, running or not. All else of its making is removed."""
+        adopted = [machine for directory in self._directory.iterdir() if (machine := self._adopt(directory))]
+        running = {machine.directory.name for machine in adopted if not machine.record.ended}
+        for cgroup in self._reservation.cgroup.children():
+            if cgroup.name not in running:
+                cgroup.destroy()
+        for directory in set(self._directory.iterdir()) - {machine.directory for machine in adopted}:
+            files.remove(directory)
+        return adopted
+
+    def _adopt(self, directory: Path) -> Machine | None:
+        try:
+            record = files.read_record(directory / RECORD_NAME, Record)
+        except FileNotFoundError:
+            return None
+        except files.DamagedRecord as error:
+            logger.warning("%s", error)
+            return None
+        if not record.ended and record.process:
+            try:
+                namespace = NetworkNamespace.of_process(record.process.pid)
+            except OSError:
+                pass
+            else:
+                if record.process.is_alive():  # Asked after opening, so the namespace is that process's.
+                    machine = self._supervised(directory, record, namespace)
+                    machine.slot.launched.set_result(record.process)
+                    return machine
+                namespace.close()
+        record.ended = record.ended or "the sandbox's host or server was stopped, and its memory is gone"
+        return Machine(directory, record, None)
+
+    def _supervised(self, directory: Path, record: Record, namespace: NetworkNamespace) -> Machine:
+        cgroup = self._reservation.cgroup.child(directory.name)
+        machine = Machine(
+            directory, record, Slot(directory, record.uid, cgroup, namespace, Console(directory / "console"))
+        )
+        self._uids.add(record.uid)
+        self._capacity.committed_mib += record.memory_mib
+
+        async def supervise() -> None:
+            await machine.supervise()
+            self._uids.remove(record.uid)
+            self._capacity.committed_mib -= record.memory_mib
+            self.on_room()
+
+        self._tasks.start(supervise(), f"machine {directory.name}")
+        return machine
+
+
+def _furnish(slot: Slot, limits: Limits) -> None:
+    slot.cgroup.create()
+    slot.cgroup.limit(limits)
+    network.seal(slot.network, slot.uid)

@@ -1,0 +1,106 @@
+"""Warm pools: machines that are restored and reseeded before anyone asks."""
+
+import asyncio
+import logging
+from collections import defaultdict
+
+from space.model.errors import CapacityUnavailable
+from space.rpc.messages import MachineSpec, Pool
+from space.worker.bases import Bases
+from space.worker.machine import Machine
+from space.worker.machines import Machines
+
+# Lets the request that took a machine finish before its replacement competes for the processor.
+_REFILL_AFTER_S = 0.05
+_RETRY_AFTER_S = 10
+
+logger = logging.getLogger(__name__)
+
+
+class Pools:
+    def __init__(self, bases: Bases, machines: Machines) -> None:
+        self._bases = bases
+        self._machines = machines
+        self._sizes: dict[MachineSpec, int] = {}
+        self._ready: defaultdict[MachineSpec, list[Machine]] = defaultdict(list)
+        self._problems: dict[MachineSpec, str] = {}
+        self._changed = asyncio.Event()
+        self._filling = asyncio.Lock()
+        self._retry = asyncio.get_running_loop().call_soon(self._changed.set)
+        machines.on_room = self._changed.set
+
+    def resize(self, pools: list[Pool]) -> None:
+        self._sizes = {pool.spec: pool.size for pool in pools}
+        self._changed.set()
+
+    def describe(self) -> list[Pool]:
+        return [
+            Pool(spec, size, len(self._ready[spec]), self._problems.get(spec))
+            for spec, size in self._sizes.items()
+        ]
+
+    def claim(self, spec: MachineSpec) -> Machine | None:
+        for machine in self._ready.get(spec, ()):
+            if not machine.record.ended:
+                self._ready[spec].remove(machine)
+                self._changed.set()
+                return machine
+        return None
+
+    async def start_in_their_room(self, spec: MachineSpec, hostname: str) -> Machine:
+        """For a request that found the host full: idle machines give way to it, one at a time."""
+        async with self._filling:
+            while not (machine := self.claim(spec)):
+                try:
+                    return await self._bases.start(spec, hostname)
+                except CapacityUnavailable as full:
+                    idle_mib = sum(idle.record.memory_mib for ready in self._ready.values() for idle in ready)
+                    if not 0 < int(full.details.get("short_mib", 0)) <= idle_mib:
+                        raise
+                    await self._machines.destroy(max(self._ready.values(), key=len).pop())
+            return machine
+
+    async def run(self) -> None:
+        while True:
+            await self._changed.wait()
+            await asyncio.sleep(_REFILL_AFTER_S)
+            self._changed.clear()
+            await self._trim()
+            for spec in list(self._sizes):
+                if len(self._ready[spec]) < self._sizes.get(spec, 0):
+                    await self._try_to_add(spec)
+
+    async def _trim(self) -> None:
+        for spec, ready in list(self._ready.items()):
+            alive = [machine for machine in ready if not machine.record.ended][: self._sizes.get(spec, 0)]
+            surplus = [machine for machine in ready if machine not in alive]
+            ready[:] = alive
+            for machine in surplus:
+                await self._machines.destroy(machine)
+
+    async def _try_to_add(self, spec: MachineSpec) -> None:
+        try:
+            async with self._filling:
+                await self._add(spec)
+            self._problems.pop(spec, None)
+            self._changed.set()
+        except CapacityUnavailable as full:
+            self._problems[spec] = full.message
+            # Sooner if a machine ends; but other programs' memory and the disk free up unannounced.
+            self._retry.cancel()
+            self._retry = asyncio.get_running_loop().call_later(_RETRY_AFTER_S, self._changed.set)
+        except Exception as error:
+            self._problems[spec] = str(error) or type(error).__name__
+            logger.exception("cannot fill the pool of %s", spec)
+            await asyncio.sleep(_RETRY_AFTER_S)
+            self._changed.set()
+
+    async def _add(self, spec: MachineSpec) -> None:
+        machine = await self._bases.start(spec, None)
+        try:
+            # A restored machine starts with cold page tables and, under emulation, no translated code.
+            await self._bases.warm_up(machine)
+        except BaseException:
+            await self._machines.destroy(machine)
+            raise
+        self._ready[spec].append(machine)

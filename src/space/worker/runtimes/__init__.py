@@ -1,0 +1,1 @@
+"""The runtimes. No code outside this package knows one from another."""

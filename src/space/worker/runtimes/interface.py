@@ -1,0 +1,60 @@
+"""What a runtime must do. docs/runtimes.md is the guide to writing one."""
+
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import ClassVar
+
+from space.images.artifacts import Artifacts
+from space.images.workshop import Workshop
+from space.model.environment import Environment
+from space.model.runtimes import Isolation
+from space.model.shape import Shape
+from space.rpc.messages import MachineSpec
+from space.worker.slot import Slot
+from space.worker.template_files import TemplateFiles
+
+
+class Runtime(ABC):
+    """One instance runs the machines of one environment.
+
+    The worker owns all that runtimes have in common: the slot, deadlines, the agent, and clean-up.
+    """
+
+    name: ClassVar[str]
+    isolations: ClassVar[tuple[Isolation, ...]]
+    """The classes that it can provide, on a host that allows."""
+    max_host_pids: ClassVar[int] = 256
+
+    def __init__(self, environment: Environment, artifacts: Artifacts) -> None:
+        self.environment = environment
+        self.artifacts = artifacts
+
+    @classmethod
+    @abstractmethod
+    def install(cls, workshop: Workshop, isolation: Isolation) -> Environment:
+        """Gathers its artifacts. Raises HostError, with the reason, if this host cannot have them."""
+
+    @abstractmethod
+    def probe(self) -> None:
+        """Really runs a guest, under a deadline. Raises HostError, with the reason, if it does not run."""
+
+    @property
+    @abstractmethod
+    def accelerator(self) -> str:
+        """What runs the guest's instructions, for reports."""
+
+    @abstractmethod
+    def memory_mib(self, shape: Shape) -> int:
+        """The most that a machine may take of the host's memory, the runtime's own use included."""
+
+    @abstractmethod
+    async def boot(self, slot: Slot, spec: MachineSpec, templates: TemplateFiles) -> None:
+        """Starts the template afresh. The agent need not be listening yet."""
+
+    @abstractmethod
+    async def save(self, slot: Slot, spec: MachineSpec) -> list[str]:
+        """Stops a booted machine for good, and names the files in the slot's directory that hold it."""
+
+    @abstractmethod
+    async def restore(self, slot: Slot, spec: MachineSpec, templates: TemplateFiles, snapshot: Path) -> None:
+        """Runs a copy of the machine whose files are in `snapshot`. It must not be able to write to them."""

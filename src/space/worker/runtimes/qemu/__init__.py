@@ -1,0 +1,3 @@
+from space.worker.runtimes.qemu.runtime import Qemu
+
+__all__ = ["Qemu"]

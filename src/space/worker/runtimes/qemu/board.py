@@ -1,0 +1,107 @@
+"""The machine that QEMU presents, as command-line options. Paths are those inside the jail."""
+
+from dataclasses import dataclass
+
+from space.linux import hardware
+from space.model.shape import Shape
+from space.worker.network import GUEST_MAC
+
+TRANSLATION_CACHE_MIB = 64
+_RAW = "format=raw,if=none,file.locking=off"
+
+
+@dataclass(frozen=True)
+class Board:
+    package: str
+    program: str
+    machine: str
+    emulated_cpu: str
+    firmware: tuple[str, ...]
+    kernel_arguments: tuple[str, ...]
+
+
+_BOARDS = {
+    "x86_64": Board(
+        package="qemu-system-x86",
+        program="/usr/bin/qemu-system-x86_64",
+        machine="microvm,pcie=off,usb=off,rtc=on",
+        # QEMU emulates `rep movsb` byte by byte, and a fifth level of page tables in software.
+        emulated_cpu="max,erms=off,fsrm=off,fzrm=off,fsrs=off,fsrc=off,la57=off",
+        firmware=("seabios/bios-microvm.bin", "qemu/pvh.bin", "qemu/linuxboot_dma.bin", "qemu/kvmvapic.bin"),
+        kernel_arguments=("console=ttyS0", "reboot=t"),
+    ),
+    "aarch64": Board(
+        package="qemu-system-arm",
+        program="/usr/bin/qemu-system-aarch64",
+        machine="virt,gic-version=max",
+        emulated_cpu="cortex-a72",
+        firmware=(),
+        kernel_arguments=("console=ttyAMA0",),
+    ),
+}
+
+
+def board() -> Board:
+    return _BOARDS[hardware.architecture()]
+
+
+def kernel_arguments(kvm: bool) -> tuple[str, ...]:
+    if kvm:
+        return board().kernel_arguments
+    # An emulated processor does not speculate, so the guest has nothing to mitigate.
+    emulated: tuple[str, ...] = ("mitigations=off",)
+    if hardware.architecture() == "x86_64":
+        # Calibrating the counter under emulation can hang the boot; it ticks at the host's rate.
+        emulated += (
+            f"tsc_early_khz={hardware.timestamp_counter_mhz() * 1000}",
+            "tsc=reliable",
+            "no_timer_check",
+        )
+    return (*board().kernel_arguments, *emulated)
+
+
+def machine(shape: Shape, kvm: bool) -> list[str]:
+    return [
+        board().program,
+        *("-nodefaults", "-no-user-config", "-no-reboot"),
+        *("-L", "/firmware"),
+        *("-display", "none"),
+        *("-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"),
+        *("-machine", board().machine),
+        *("-accel", "kvm" if kvm else f"tcg,tb-size={TRANSLATION_CACHE_MIB}"),
+        *("-cpu", "host" if kvm else board().emulated_cpu),
+        *("-smp", str(shape.vcpu)),
+        *("-m", f"{shape.memory_mib}M"),
+        *("-chardev", "stdio,id=console,signal=off"),
+        *("-serial", "chardev:console"),
+    ]
+
+
+def booting(arguments: tuple[str, ...]) -> list[str]:
+    return ["-kernel", "/kernel", "-initrd", "/initramfs", "-append", " ".join(arguments)]
+
+
+def memory(shape: Shape, *, restoring: bool) -> list[str]:
+    """A booting guest writes its memory to the file. Restored guests share that file's untouched pages."""
+    mapping = "share=off,readonly=on,rom=off" if restoring else "share=on"
+    return [
+        *("-object", f"memory-backend-file,id=ram,size={shape.memory_mib}M,mem-path=/memory,{mapping}"),
+        *("-machine", "memory-backend=ram"),
+    ]
+
+
+def devices(tap_fd: int, monitor_fd: int) -> list[str]:
+    return [
+        *("-drive", f"id=system,file=/system,{_RAW},readonly=on"),
+        *("-device", "virtio-blk-device,drive=system"),
+        # Direct, since the guest has a page cache of its own. A full host is an I/O error, not a silent pause.
+        *(
+            "-drive",
+            f"id=root,file=/disk,{_RAW},cache=none,discard=unmap,werror=report",
+        ),
+        *("-device", "virtio-blk-device,drive=root"),
+        *("-netdev", f"tap,id=link,fd={tap_fd}"),
+        *("-device", f"virtio-net-device,netdev=link,mac={GUEST_MAC}"),
+        *("-chardev", f"socket,id=monitor,fd={monitor_fd},server=on,wait=off"),
+        *("-mon", "chardev=monitor,mode=control"),
+    ]

@@ -1,0 +1,147 @@
+"""QEMU's microvm: on KVM where that works, and emulated everywhere else."""
+
+import asyncio
+import os
+import re
+import stat
+from pathlib import Path
+
+from space.images import kernel, programs
+from space.images.workshop import Workshop
+from space.linux import files, hardware
+from space.linux.commands import run
+from space.linux.jail import Jail, as_user
+from space.model.environment import Environment, RuntimeBinding, SnapshotProfile
+from space.model.limits import MIB
+from space.model.runtimes import Isolation
+from space.model.shape import Shape
+from space.rpc.messages import MachineSpec
+from space.worker import network
+from space.worker.runtimes import vm
+from space.worker.runtimes.interface import Runtime
+from space.worker.runtimes.qemu import board, monitor
+from space.worker.slot import Slot
+from space.worker.template_files import TemplateFiles
+
+# Names the devices in board.py too: a snapshot restores only into the board that it was taken on.
+_SNAPSHOT_FORMAT = "qemu-1"
+_OWN_MEMORY_MIB = 96
+_EMULATED_PROBE_WITHIN_S = 180
+
+
+class Qemu(Runtime):
+    name = "qemu"
+    isolations = (Isolation.HARDWARE_VM, Isolation.EMULATED_VM)
+
+    @classmethod
+    def install(cls, workshop: Workshop, isolation: Isolation) -> Environment:
+        kvm = isolation is Isolation.HARDWARE_VM
+        if kvm:
+            vm.require_kvm()
+        # Not the host's own QEMU: before 8.2 it cannot map a snapshot without the right to write to it.
+        packages = workshop.debian.unpacked("QEMU", [board.board().package, "util-linux"])
+        root = workshop.derive("QEMU jail", packages, _build_root, board.__file__)
+        version = re.findall(
+            r"version (\S+)", run(["chroot", root, board.board().program, "--version"]).decode()
+        )[0]
+        return Environment(
+            schema_version=1,
+            host=hardware.host_platform(),
+            runtime=RuntimeBinding(name=cls.name, version=version, binaries=workshop.artifacts.add(root)),
+            guest=hardware.host_platform(),
+            boot=vm.boot_profile(workshop, *board.kernel_arguments(kvm)),
+            isolation=isolation,
+            snapshot=SnapshotProfile(
+                format=_SNAPSHOT_FORMAT,
+                cpu_features=hardware.cpu_features() if kvm else (board.board().emulated_cpu,),
+            ),
+        )
+
+    def probe(self) -> None:
+        jail = self._with_kernel(self._jail()).options("--die-with-parent", "--unshare-net")
+        if self._kvm:
+            jail.device(hardware.KVM_DEVICE)
+        argv = board.machine(Shape(1, 256, 0), self._kvm)
+        argv += board.booting((*self.environment.boot.arguments, kernel.PROBE_ARGUMENT))
+        vm.run_probe(jail.command(argv), vm.KVM_PROBE_WITHIN_S if self._kvm else _EMULATED_PROBE_WITHIN_S)
+
+    @property
+    def accelerator(self) -> str:
+        return "kvm" if self._kvm else "tcg"
+
+    def memory_mib(self, shape: Shape) -> int:
+        page_tables_mib = shape.memory_mib // 128
+        return (
+            shape.memory_mib
+            + page_tables_mib
+            + _OWN_MEMORY_MIB
+            + (0 if self._kvm else board.TRANSLATION_CACHE_MIB)
+        )
+
+    async def boot(self, slot: Slot, spec: MachineSpec, templates: TemplateFiles) -> None:
+        await templates.clone_disk(spec.template, spec.shape.disk_mib, slot.directory / "disk")
+        os.truncate(slot.give("memory"), spec.shape.memory_mib * MIB)
+        jail = (
+            self._with_kernel(self._jail())
+            .write(slot.give("memory"), "/memory")
+            .write(slot.give("state"), "/state")
+        )
+        options = board.memory(spec.shape, restoring=False) + board.booting(self.environment.boot.arguments)
+        self._launch(slot, spec.shape, jail, options)
+
+    async def save(self, slot: Slot, spec: MachineSpec) -> list[str]:
+        async with monitor.connect(slot.directory / "monitor") as qemu:
+            await qemu.execute("stop")
+            await qemu.migrate("migrate", "/state")
+        return ["memory", "state", "disk"]
+
+    async def restore(self, slot: Slot, spec: MachineSpec, templates: TemplateFiles, snapshot: Path) -> None:
+        await asyncio.to_thread(files.clone, snapshot / "disk", slot.directory / "disk")
+        jail = self._jail().read(snapshot / "memory", "/memory").read(snapshot / "state", "/state")
+        self._launch(
+            slot, spec.shape, jail, [*board.memory(spec.shape, restoring=True), "-incoming", "defer"]
+        )
+        async with monitor.connect(slot.directory / "monitor") as qemu:
+            await qemu.migrate("migrate-incoming", "/state")
+            await qemu.execute("cont")
+
+    @property
+    def _kvm(self) -> bool:
+        return self.environment.isolation is Isolation.HARDWARE_VM
+
+    def _jail(self) -> Jail:
+        jail = Jail().own_processes().tree(self.artifacts.path(self.environment.runtime.binaries))
+        return jail.device(Path("/dev/null"))
+
+    def _with_kernel(self, jail: Jail) -> Jail:
+        boot = self.environment.boot
+        assert boot.kernel
+        assert boot.initramfs
+        jail.read(self.artifacts.path(boot.kernel), "/kernel")
+        return jail.read(self.artifacts.path(boot.initramfs), "/initramfs")
+
+    def _launch(self, slot: Slot, shape: Shape, jail: Jail, options: list[str]) -> None:
+        jail.read(self.artifacts.path(self.environment.boot.system_image), "/system").write(
+            slot.give("disk"), "/disk"
+        )
+        if self._kvm:
+            # A node of its own, so that the host's /dev/kvm need not be opened to anyone.
+            os.mknod(slot.directory / "kvm", stat.S_IFCHR, hardware.KVM_DEVICE.stat().st_rdev)
+            jail.device(slot.give("kvm"), hardware.KVM_DEVICE)
+        with (
+            slot.listen("monitor") as listener,
+            os.fdopen(network.open_tap(slot.network), "rb", buffering=0) as tap,
+        ):
+            argv = board.machine(shape, self._kvm) + options + board.devices(tap.fileno(), listener.fileno())
+            slot.launch(
+                jail.command(as_user(slot.uid, slot.uid, argv)),
+                max_file_bytes=max(shape.disk_mib, shape.memory_mib) * MIB,
+                pass_fds=(tap.fileno(), listener.fileno()),
+            )
+
+
+def _build_root(packages: Path, root: Path) -> None:
+    programs.copy_programs(packages, [board.board().program, "/usr/bin/setpriv"], root)
+    (root / "firmware").mkdir()
+    for name in board.board().firmware:
+        programs.copy_out(packages, f"/usr/share/{name}", root / "firmware" / Path(name).name)

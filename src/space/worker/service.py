@@ -1,0 +1,109 @@
+"""The worker's RPC: see `space.rpc.worker` for the other end."""
+
+import asyncio
+import logging
+import socket
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+
+from pydantic import ValidationError, validate_call
+
+from space.images.catalog import Catalog
+from space.images.templates import Templates
+from space.model.errors import InvalidRequest, SpaceError
+from space.rpc.channel import Channel
+from space.rpc.messages import Description, MachineSpec, Pool, SandboxId, StartPath, Status
+from space.tasks import Tasks
+from space.worker.pools import Pools
+from space.worker.runtimes.registry import Runtimes
+from space.worker.sandboxes import Sandboxes
+
+logger = logging.getLogger(__name__)
+
+
+class Service:
+    def __init__(
+        self, catalog: Catalog, templates: Templates, runtimes: Runtimes, pools: Pools, sandboxes: Sandboxes
+    ) -> None:
+        self._catalog = catalog
+        self._templates = templates
+        self._runtimes = runtimes
+        self._pools = pools
+        self._sandboxes = sandboxes
+        # The caller faces the internet and we are root, so its arguments are checked again.
+        methods = (self.describe, self.set_pools, self.start, self.remove, self.statuses, self.connect)
+        self._methods: dict[str, Callable[..., Awaitable[object]]] = {
+            method.__name__: validate_call(method) for method in methods
+        }
+
+    async def describe(self) -> Description:
+        manifests = {digest: self._templates.manifest(digest) for digest in self._catalog.tags.values()}
+        return Description(self._runtimes.menu, self._catalog.tags, manifests, self._pools.describe())
+
+    async def set_pools(self, pools: list[Pool]) -> None:
+        self._pools.resize(pools)
+
+    async def start(self, sandbox_id: SandboxId, generation: int, spec: MachineSpec) -> StartPath:
+        return await self._sandboxes.start(sandbox_id, generation, spec)
+
+    async def remove(self, sandbox_id: SandboxId, generation: int) -> None:
+        await self._sandboxes.remove(sandbox_id, generation)
+
+    async def statuses(self) -> list[Status]:
+        return self._sandboxes.statuses()
+
+    async def connect(self, sandbox_id: SandboxId) -> socket.socket:
+        return await self._sandboxes.connect(sandbox_id)
+
+    async def serve(self, listener: socket.socket, tasks: Tasks) -> None:
+        while True:
+            try:
+                connection, _ = await asyncio.get_running_loop().sock_accept(listener)
+            except OSError as error:  # Out of descriptors, for one.
+                logger.error("cannot accept a call: %s", error)
+                await asyncio.sleep(0.5)
+            else:
+                tasks.start(self._answer(Channel(connection)), "call")
+
+    async def _answer(self, channel: Channel) -> None:
+        """A call runs to its end even if its caller goes away, so that a retry finds it done."""
+        try:
+            with suppress(ConnectionError):
+                request = await channel.receive()
+                if request["method"] == "watch":
+                    await self._watch(channel)
+                try:
+                    result = await self._call(request["method"], request["arguments"])
+                except SpaceError as error:
+                    await channel.send({"error": error.to_json()})
+                    return
+                if isinstance(result, socket.socket):
+                    with result:
+                        await channel.send({"result": None}, result)
+                else:
+                    await channel.send({"result": result})
+        finally:
+            channel.close()
+
+    async def _call(self, method: str, arguments: dict[str, object]) -> object:
+        try:
+            return await self._methods[method](**arguments)
+        except ValidationError as error:
+            raise InvalidRequest(f"the worker refused the arguments of {method}") from error
+        except SpaceError:
+            raise
+        except Exception as error:
+            logger.exception("%s failed", method)
+            why = error.strerror if isinstance(error, OSError) and error.strerror else type(error).__name__
+            raise SpaceError(f"the worker failed ({why}); its log has the details") from error
+
+    async def _watch(self, channel: Channel) -> None:
+        """Ends only by ConnectionError, at the first ending after the watcher has gone."""
+        endings: asyncio.Queue[Status] = asyncio.Queue()
+        self._sandboxes.watchers.add(endings.put_nowait)
+        try:
+            await channel.send({"result": None})
+            while True:
+                await channel.send({"result": await endings.get()})
+        finally:
+            self._sandboxes.watchers.discard(endings.put_nowait)

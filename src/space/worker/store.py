@@ -1,0 +1,72 @@
+"""The filesystem for disks and snapshots, which must be able to clone files."""
+
+import shutil
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from space.installation import Installation
+from space.linux import files
+from space.linux.commands import run
+from space.model.errors import HostError
+from space.model.limits import MIB
+
+_MIN_IMAGE_MIB = 4096
+_UNMOUNT_WITHIN_S = 10
+
+
+class Store:
+    def __init__(self, installation: Installation) -> None:
+        self._root = installation.store_dir
+        self._image = installation.data_dir / "store.btrfs"
+        self.machines_dir = self._root / "machines"
+        self.bases_dir = self._root / "bases"
+        self.roots_dir = self._root / "roots"
+        self.disks_dir = self._root / "disks"
+
+    def open(self) -> None:
+        """Mounts a sparse btrfs image, unless the data directory can clone files by itself."""
+        self._root.mkdir(mode=0o700, exist_ok=True)
+        if not self._root.is_mount() and (self._image.exists() or not _can_clone(self._root)):
+            if not self._image.exists():
+                self._make_image()
+            run(["mount", "-t", "btrfs", "-o", "loop,noatime,discard=async", self._image, self._root])
+            self._root.chmod(0o700)
+        # On btrfs: copy a block once when it is shared, not at every write, or guests' disks would
+        # fragment until cloning one took a second. Other filesystems have no such flag and need none.
+        with suppress(HostError):
+            run(["chattr", "+C", self._root])
+        for directory in (self.machines_dir, self.bases_dir, self.roots_dir, self.disks_dir):
+            directory.mkdir(exist_ok=True)
+
+    def close(self) -> None:
+        deadline = time.monotonic() + _UNMOUNT_WITHIN_S
+        while self._image.exists() and self._root.is_mount():
+            try:
+                run(["umount", self._root], timeout_s=300)
+            except HostError:
+                if time.monotonic() > deadline:
+                    raise
+                time.sleep(0.1)
+
+    def free_mib(self) -> int:
+        """The image is sparse, so the filesystem beneath it can fill first."""
+        return min(shutil.disk_usage(path).free for path in (self._root, self._image.parent)) // MIB
+
+    def _make_image(self) -> None:
+        with files.building(self._image) as partial:
+            with partial.open("xb") as image:
+                image.truncate(max(shutil.disk_usage(partial).total, _MIN_IMAGE_MIB * MIB))
+            partial.chmod(0o600)
+            run(["mkfs.btrfs", "--quiet", "--metadata=single", "--nodiscard", partial])
+
+
+def _can_clone(directory: Path) -> bool:
+    with tempfile.TemporaryDirectory(dir=directory) as scratch:
+        Path(scratch, "original").write_bytes(bytes(4096))
+        try:
+            files.clone(Path(scratch, "original"), Path(scratch, "copy"))
+        except OSError:
+            return False
+        return True
