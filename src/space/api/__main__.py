@@ -8,6 +8,7 @@ import uvicorn
 import uvloop
 
 from space.api.app import create_app
+from space.api.protocol import BoundedProtocol
 from space.control import schema, tenants
 from space.control.database import Database
 from space.control.plane import ControlPlane
@@ -29,6 +30,7 @@ async def serve(settings: Settings, listener: socket.socket) -> None:
         async with ControlPlane.running(database, substrate, settings.runtime_alias) as plane:
             config = uvicorn.Config(
                 create_app(plane),
+                http=BoundedProtocol,
                 lifespan="off",
                 ws="none",
                 log_config=None,

@@ -1,3 +1,37 @@
+"""The benchmark's command."""
+
+import json
+import signal
+from typing import Annotated
+
 import typer
 
+from space.cli.options import Json, Yes
+from space.cli.sandboxes import print_table
+
 app = typer.Typer()
+
+
+@app.command()
+def bench(
+    runtime: Annotated[str | None, typer.Option(help="By default, the best that works here.")] = None,
+    samples: Annotated[int, typer.Option(min=1, max=1000, help="How often each create is timed.")] = 20,
+    as_json: Json = False,
+    yes: Yes = False,
+) -> None:
+    """Measure this host, each figure beside the bare runtime's and runc's. It takes a few minutes."""
+    from space.bench.run import benchmark
+    from space.host.terminal import Terminal
+    from space.settings import load_settings
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the scratch server is taken down.
+    report = benchmark(load_settings(runtime=runtime), Terminal(assume_yes=yes), samples)
+    if as_json:
+        print(json.dumps(report.to_json(), indent=2))
+    else:
+        print(
+            "{runtime} {version}, accelerator {accelerator} ({isolation}); {shape}; {host}\n".format(
+                **report.conditions
+            )
+        )
+        print_table(report.to_table())

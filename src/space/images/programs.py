@@ -33,3 +33,9 @@ def copy_programs(tree: Path, programs: list[str], root: Path) -> None:
     """Makes `root` a root in which these programs run, and nothing else is."""
     for path in [*programs, *libraries(tree, programs)]:
         copy_out(tree, path, root / path.lstrip("/"))
+
+
+def in_place(root: Path, program: str) -> list[str | Path]:
+    """Runs one of those programs on its own libraries, without entering `root`."""
+    directories = sorted({str(library.parent) for library in root.rglob("*.so*")})
+    return [root / loader().lstrip("/"), "--library-path", ":".join(directories), root / program.lstrip("/")]

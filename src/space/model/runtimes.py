@@ -54,6 +54,10 @@ class Menu:
     offers: list[Offer]
     unavailable: dict[str, str]
 
+    def preferring(self, asked: str, aliases: Mapping[str, str]) -> "Menu":
+        first = self.choose(asked, aliases)
+        return Menu([first, *(offer for offer in self.offers if offer != first)], self.unavailable)
+
     def choose(self, asked: str | None, aliases: Mapping[str, str]) -> Offer:
         """Never another runtime than the one asked for, unless the operator made it an alias."""
         name = runtime_name(asked) if asked is not None else "auto"

@@ -35,6 +35,7 @@ class Pool:
     spec: MachineSpec
     size: int
     ready: int = 0
+    is_filling: bool = False
     problem: str | None = None
     """Why the last attempt to add a machine failed."""
 

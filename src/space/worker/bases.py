@@ -48,7 +48,7 @@ class Bases:
     async def start(self, spec: MachineSpec, hostname: str | None) -> Machine:
         """A running machine with its own entropy and the right time."""
         runtime = self._runtimes.get(spec.environment)
-        base = self._directory / hex_of(digest_of([_FORMAT, dataclasses.asdict(spec)]))[:32]
+        base = self._directory / name_of(spec)
         lock = self._locks.setdefault(spec, asyncio.Lock())
         self._in_use += Counter([base])
         try:
@@ -112,6 +112,10 @@ class Bases:
         for old in sorted(unused, key=lambda path: -path.stat().st_mtime)[_KEPT:]:
             if old.exists() and old not in self._in_use:
                 await _discard(old)
+
+
+def name_of(spec: MachineSpec) -> str:
+    return hex_of(digest_of([_FORMAT, dataclasses.asdict(spec)]))[:32]
 
 
 def _publish(saved: list[Path], base: Path) -> None:

@@ -114,7 +114,8 @@ class Machine:
                 await wait_readable(pidfd)
             finally:
                 os.close(pidfd)
-        if not self.record.ended:
+        # Not a sandbox's, which may have printed its owner's secrets there.
+        if not self.record.ended and not self.record.sandbox_id:
             logger.warning(
                 "machine %s ended; its console: %s", self.directory.name, slot.console.last_lines()
             )

@@ -35,7 +35,7 @@ class Pools:
 
     def describe(self) -> list[Pool]:
         return [
-            Pool(spec, size, len(self._ready[spec]), self._problems.get(spec))
+            Pool(spec, size, len(self._ready[spec]), self._filling.locked(), self._problems.get(spec))
             for spec, size in self._sizes.items()
         ]
 

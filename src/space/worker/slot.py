@@ -51,7 +51,7 @@ class Slot:
                     stderr=console,
                     pass_fds=pass_fds,
                     env={"PATH": commands.PATH},
-                    cwd="/",
+                    cwd=self.directory,
                     start_new_session=True,  # It outlives the worker.
                 )
         finally:

@@ -1,6 +1,7 @@
 """What a runtime must do. docs/runtimes.md is the guide to writing one."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import ClassVar
 
@@ -58,3 +59,14 @@ class Runtime(ABC):
     @abstractmethod
     async def restore(self, slot: Slot, spec: MachineSpec, templates: TemplateFiles, snapshot: Path) -> None:
         """Runs a copy of the machine whose files are in `snapshot`. It must not be able to write to them."""
+
+    async def prepare_bare(
+        self, slot: Slot, spec: MachineSpec, templates: TemplateFiles, snapshot: Path | None
+    ) -> Callable[[], Awaitable[None]]:
+        """For `space bench` alone: what starts the runtime with no jail and all its files ready.
+
+        It restores `snapshot`, or else boots. Without this, a runtime's floor is its confined start.
+        """
+        if snapshot:
+            return lambda: self.restore(slot, spec, templates, snapshot)
+        return lambda: self.boot(slot, spec, templates)

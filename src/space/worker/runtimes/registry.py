@@ -30,6 +30,7 @@ class Runtimes:
             self._artifacts.check(environment)
             self._running[digest] = known_runtimes()[name](environment, self._artifacts)
             self.menu.offers.append(Offer(name, environment.isolation, digest))
+        self.menu = self.menu.preferring(settings.runtime, settings.runtime_alias)
 
     def get(self, digest: str) -> Runtime:
         if digest not in self._running:

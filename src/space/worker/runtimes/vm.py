@@ -3,11 +3,13 @@
 import os
 import subprocess
 from contextlib import suppress
+from pathlib import Path
 
 from space.images import kernel
+from space.images.artifacts import Artifacts
 from space.images.workshop import Workshop
 from space.linux import commands, hardware
-from space.model.environment import BootProfile
+from space.model.environment import BootProfile, Environment
 from space.model.errors import HostError
 from space.model.text import printable
 
@@ -25,6 +27,12 @@ def boot_profile(workshop: Workshop, *arguments: str) -> BootProfile:
         system_image=workshop.system_image,
         arguments=(*_ARGUMENTS, *arguments),
     )
+
+
+def boot_files(environment: Environment, artifacts: Artifacts) -> dict[str, Path]:
+    boot = environment.boot
+    digests = {"kernel": boot.kernel, "initramfs": boot.initramfs, "system": boot.system_image}
+    return {name: artifacts.path(digest) for name, digest in digests.items() if digest}
 
 
 def require_kvm() -> None:

@@ -1,4 +1,4 @@
-"""The machine that QEMU presents, as command-line options. Paths are those inside the jail."""
+"""The machine that QEMU presents, as command-line options. Files are named from its working directory."""
 
 from dataclasses import dataclass
 
@@ -64,7 +64,7 @@ def machine(shape: Shape, kvm: bool) -> list[str]:
     return [
         board().program,
         *("-nodefaults", "-no-user-config", "-no-reboot"),
-        *("-L", "/firmware"),
+        *("-L", "firmware"),
         *("-display", "none"),
         *("-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"),
         *("-machine", board().machine),
@@ -78,26 +78,26 @@ def machine(shape: Shape, kvm: bool) -> list[str]:
 
 
 def booting(arguments: tuple[str, ...]) -> list[str]:
-    return ["-kernel", "/kernel", "-initrd", "/initramfs", "-append", " ".join(arguments)]
+    return ["-kernel", "kernel", "-initrd", "initramfs", "-append", " ".join(arguments)]
 
 
 def memory(shape: Shape, *, restoring: bool) -> list[str]:
     """A booting guest writes its memory to the file. Restored guests share that file's untouched pages."""
     mapping = "share=off,readonly=on,rom=off" if restoring else "share=on"
     return [
-        *("-object", f"memory-backend-file,id=ram,size={shape.memory_mib}M,mem-path=/memory,{mapping}"),
+        *("-object", f"memory-backend-file,id=ram,size={shape.memory_mib}M,mem-path=memory,{mapping}"),
         *("-machine", "memory-backend=ram"),
     ]
 
 
 def devices(tap_fd: int, monitor_fd: int) -> list[str]:
     return [
-        *("-drive", f"id=system,file=/system,{_RAW},readonly=on"),
+        *("-drive", f"id=system,file=system,{_RAW},readonly=on"),
         *("-device", "virtio-blk-device,drive=system"),
-        # Direct, since the guest has a page cache of its own. A full host is an I/O error, not a silent pause.
+        # Direct, since the guest has its own page cache. A full host is an I/O error, not a silent pause.
         *(
             "-drive",
-            f"id=root,file=/disk,{_RAW},cache=none,discard=unmap,werror=report",
+            f"id=root,file=disk,{_RAW},cache=none,discard=unmap,werror=report",
         ),
         *("-device", "virtio-blk-device,drive=root"),
         *("-netdev", f"tap,id=link,fd={tap_fd}"),

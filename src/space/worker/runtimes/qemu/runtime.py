@@ -4,12 +4,13 @@ import asyncio
 import os
 import re
 import stat
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 from space.images import kernel, programs
 from space.images.workshop import Workshop
 from space.linux import files, hardware
-from space.linux.commands import run
+from space.linux.commands import Argv, run
 from space.linux.jail import Jail, as_user
 from space.model.environment import Environment, RuntimeBinding, SnapshotProfile
 from space.model.limits import MIB
@@ -27,6 +28,8 @@ from space.worker.template_files import TemplateFiles
 _SNAPSHOT_FORMAT = "qemu-1"
 _OWN_MEMORY_MIB = 96
 _EMULATED_PROBE_WITHIN_S = 180
+
+Wrapper = Callable[[list[str]], Argv]
 
 
 class Qemu(Runtime):
@@ -58,7 +61,7 @@ class Qemu(Runtime):
         )
 
     def probe(self) -> None:
-        jail = self._with_kernel(self._jail()).options("--die-with-parent", "--unshare-net")
+        jail = self._jail(self._boot_files()).options("--die-with-parent", "--unshare-net")
         if self._kvm:
             jail.device(hardware.KVM_DEVICE)
         argv = board.machine(Shape(1, 256, 0), self._kvm)
@@ -81,63 +84,83 @@ class Qemu(Runtime):
     async def boot(self, slot: Slot, spec: MachineSpec, templates: TemplateFiles) -> None:
         await templates.clone_disk(spec.template, spec.shape.disk_mib, slot.directory / "disk")
         os.truncate(slot.give("memory"), spec.shape.memory_mib * MIB)
-        jail = (
-            self._with_kernel(self._jail())
-            .write(slot.give("memory"), "/memory")
-            .write(slot.give("state"), "/state")
-        )
+        jail = self._jail(self._boot_files())
+        jail.write(slot.give("memory"), "/memory").write(slot.give("state"), "/state")
         options = board.memory(spec.shape, restoring=False) + board.booting(self.environment.boot.arguments)
-        self._launch(slot, spec.shape, jail, options)
+        self._launch(slot, spec.shape, self._confining(slot, jail), options)
 
     async def save(self, slot: Slot, spec: MachineSpec) -> list[str]:
         async with monitor.connect(slot.directory / "monitor") as qemu:
             await qemu.execute("stop")
-            await qemu.migrate("migrate", "/state")
+            await qemu.migrate("migrate", "state")
         return ["memory", "state", "disk"]
 
     async def restore(self, slot: Slot, spec: MachineSpec, templates: TemplateFiles, snapshot: Path) -> None:
         await asyncio.to_thread(files.clone, snapshot / "disk", slot.directory / "disk")
-        jail = self._jail().read(snapshot / "memory", "/memory").read(snapshot / "state", "/state")
-        self._launch(
-            slot, spec.shape, jail, [*board.memory(spec.shape, restoring=True), "-incoming", "defer"]
-        )
-        async with monitor.connect(slot.directory / "monitor") as qemu:
-            await qemu.migrate("migrate-incoming", "/state")
-            await qemu.execute("cont")
+        jail = self._jail(self._restore_files(snapshot))
+        await self._resume(slot, spec.shape, self._confining(slot, jail))
+
+    async def prepare_bare(
+        self, slot: Slot, spec: MachineSpec, templates: TemplateFiles, snapshot: Path | None
+    ) -> Callable[[], Awaitable[None]]:
+        root = self.artifacts.path(self.environment.runtime.binaries)
+        linked = self._restore_files(snapshot) if snapshot else self._boot_files()
+        for name, path in (linked | {"firmware": root / "firmware"}).items():
+            (slot.directory / name).symlink_to(path)
+
+        program = programs.in_place(root, board.board().program)
+
+        def unconfined(argv: list[str]) -> Argv:
+            return [*program, *argv[1:]]
+
+        async def boot() -> None:
+            self._launch(slot, spec.shape, unconfined, board.booting(self.environment.boot.arguments))
+
+        if not snapshot:
+            await templates.clone_disk(spec.template, spec.shape.disk_mib, slot.directory / "disk")
+            return boot
+        files.clone(snapshot / "disk", slot.directory / "disk")
+        return lambda: self._resume(slot, spec.shape, unconfined)
 
     @property
     def _kvm(self) -> bool:
         return self.environment.isolation is Isolation.HARDWARE_VM
 
-    def _jail(self) -> Jail:
+    def _boot_files(self) -> dict[str, Path]:
+        return vm.boot_files(self.environment, self.artifacts)
+
+    def _restore_files(self, snapshot: Path) -> dict[str, Path]:
+        return {
+            "system": self._boot_files()["system"],
+            "memory": snapshot / "memory",
+            "state": snapshot / "state",
+        }
+
+    def _jail(self, read_only: dict[str, Path]) -> Jail:
         jail = Jail().own_processes().tree(self.artifacts.path(self.environment.runtime.binaries))
+        for name, path in read_only.items():
+            jail.read(path, f"/{name}")
         return jail.device(Path("/dev/null"))
 
-    def _with_kernel(self, jail: Jail) -> Jail:
-        boot = self.environment.boot
-        assert boot.kernel
-        assert boot.initramfs
-        jail.read(self.artifacts.path(boot.kernel), "/kernel")
-        return jail.read(self.artifacts.path(boot.initramfs), "/initramfs")
-
-    def _launch(self, slot: Slot, shape: Shape, jail: Jail, options: list[str]) -> None:
-        jail.read(self.artifacts.path(self.environment.boot.system_image), "/system").write(
-            slot.give("disk"), "/disk"
-        )
+    def _confining(self, slot: Slot, jail: Jail) -> Wrapper:
+        jail.write(slot.give("disk"), "/disk")
         if self._kvm:
             # A node of its own, so that the host's /dev/kvm need not be opened to anyone.
             os.mknod(slot.directory / "kvm", stat.S_IFCHR, hardware.KVM_DEVICE.stat().st_rdev)
             jail.device(slot.give("kvm"), hardware.KVM_DEVICE)
-        with (
-            slot.listen("monitor") as listener,
-            os.fdopen(network.open_tap(slot.network), "rb", buffering=0) as tap,
-        ):
-            argv = board.machine(shape, self._kvm) + options + board.devices(tap.fileno(), listener.fileno())
-            slot.launch(
-                jail.command(as_user(slot.uid, slot.uid, argv)),
-                max_file_bytes=max(shape.disk_mib, shape.memory_mib) * MIB,
-                pass_fds=(tap.fileno(), listener.fileno()),
-            )
+        return lambda argv: jail.command(as_user(slot.uid, slot.uid, argv))
+
+    async def _resume(self, slot: Slot, shape: Shape, wrap: Wrapper) -> None:
+        self._launch(slot, shape, wrap, [*board.memory(shape, restoring=True), "-incoming", "defer"])
+        async with monitor.connect(slot.directory / "monitor") as qemu:
+            await qemu.migrate("migrate-incoming", "state")
+            await qemu.execute("cont")
+
+    def _launch(self, slot: Slot, shape: Shape, wrap: Wrapper, options: list[str]) -> None:
+        with slot.listen("monitor") as listener, os.fdopen(network.open_tap(slot.network), "rb", 0) as tap:
+            fds = (tap.fileno(), listener.fileno())
+            argv = board.machine(shape, self._kvm) + options + board.devices(*fds)
+            slot.launch(wrap(argv), max_file_bytes=max(shape.disk_mib, shape.memory_mib) * MIB, pass_fds=fds)
 
 
 def _build_root(packages: Path, root: Path) -> None:

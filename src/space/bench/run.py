@@ -1,0 +1,95 @@
+"""Runs the benchmark on a scratch installation, so that it neither disturbs nor is helped by a real one."""
+
+import asyncio
+import platform
+import tempfile
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+
+from space.bench.floors import Bare, Runc
+from space.bench.measures import Measures
+from space.bench.report import Report, Row
+from space.client import Client
+from space.client.address import local_address
+from space.host import packages, server
+from space.host.accounts import require_root
+from space.host.terminal import Terminal
+from space.linux import commands, files, hardware
+from space.model.errors import HostError
+from space.rpc.worker import WorkerClient
+from space.settings import Settings
+from space.tasks import Tasks
+from space.worker import reservations
+
+
+def benchmark(configured: Settings, terminal: Terminal, samples: int) -> Report:
+    require_root("the benchmark")
+    packages.install([] if commands.find("runc") else ["runc"], terminal)
+    # Inside the data directory, so that it is on the same disk.
+    configured.data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+    scratch = Path(tempfile.mkdtemp(prefix="bench-", dir=configured.data_dir))
+    private = {
+        "data_dir": scratch,
+        "listen": "127.0.0.1",
+        "port": 0,
+        "database_url": None,
+        "pool_size": 1,
+        "pools": [],
+    }
+    settings = Settings.model_validate(dict(configured) | private)
+    try:
+        server.up(settings, terminal)
+        return asyncio.run(_measure(settings, terminal, samples))
+    finally:
+        server.down(settings.installation, terminal)
+        files.remove(scratch)
+
+
+async def _measure(settings: Settings, terminal: Terminal, samples: int) -> Report:
+    installation = settings.installation
+    worker = WorkerClient(installation.worker_socket)
+    [pool] = (await worker.describe()).pools
+    if pool.problem:
+        raise HostError(f"cannot start a sandbox: {pool.problem}")
+    tasks = Tasks()
+    bare = Bare(settings, pool.spec, tasks)
+    # runc makes its mount points in the root, so it gets a copy.
+    commands.run(
+        [
+            "cp",
+            "-a",
+            "--reflink",
+            await bare.templates.root(pool.spec.template),
+            installation.store_dir / "runc",
+        ]
+    )
+    runc = Runc(installation.data_dir / "runc", installation.store_dir / "runc")
+    runc.run()
+    address = local_address(installation)
+    with Client(address.url, address.api_key) as client:
+        measures = Measures(client, worker, bare, runc, pool.spec, reservations.reserve(installation).cgroup)
+        few = max(samples // 6, 1)
+        rows = []
+        steps: dict[str, Callable[[], Awaitable[Row]]] = {
+            "cold boot": lambda: measures.cold_boot(few),
+            "create by restore": lambda: measures.create_by_restore(samples),
+            "create from the pool": lambda: measures.create_from_pool(samples),
+            "create to first output": lambda: measures.create_to_first_output(samples),
+            "a command's round trip": lambda: measures.command_round_trip(5 * samples),
+            "output throughput": lambda: measures.output_throughput(2 * few),
+            "idle memory": measures.idle_memory,
+        }
+        for name, measure in steps.items():
+            with terminal.step(f"Measuring {name}"):
+                rows.append(await measure())
+    await tasks.aclose()
+    environment = bare.runtime.environment
+    conditions = {
+        "runtime": environment.runtime.name,
+        "version": environment.runtime.version,
+        "accelerator": bare.runtime.accelerator,
+        "isolation": environment.isolation,
+        "shape": f"{pool.spec.shape.vcpu} vCPU, {pool.spec.shape.memory_mib} MiB",
+        "host": f"{hardware.cores()} cores of {hardware.cpu_model()}, Linux {platform.release()}",
+    }
+    return Report(conditions, measures.runc, rows)
