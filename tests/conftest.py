@@ -1,0 +1,50 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+pytest.register_assert_rewrite("tests.harness")
+
+from tests.harness.server import installed  # noqa: E402
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def data_dirs(tmp_path_factory):
+    if os.geteuid() != 0:
+        pytest.fail("these tests run real sandboxes, which needs root", pytrace=False)
+    return lambda: tmp_path_factory.mktemp("space") / "data"
+
+
+@pytest.fixture(scope="session")
+def shared_server(data_dirs):
+    with installed(data_dirs(), guest_silence_s=10) as server:
+        server.up()
+        yield server
+        assert "Traceback" not in server.logs()
+
+
+@pytest.fixture
+def server(shared_server):
+    """One server for all tests that leave it as it is. What a test creates there is deleted after it."""
+    before = {info.id for info in shared_server.client.list()}
+    yield shared_server
+    for info in shared_server.client.list():
+        if info.id not in before:
+            shared_server.http.delete(f"/v1/sandboxes/{info.id}", headers={"Prefer": "wait=300"})
+    shared_server.assert_holds_only_what_is_wanted()
+
+
+@pytest.fixture
+def own_server(data_dirs):
+    """An installation that has not even been set up."""
+    with installed(data_dirs()) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def sandbox(shared_server):
+    with shared_server.client.create() as created:
+        yield created

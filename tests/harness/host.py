@@ -1,0 +1,54 @@
+"""Facts about the host, read from the kernel and not from Space."""
+
+from contextlib import suppress
+from pathlib import Path
+
+_GONE = (FileNotFoundError, ProcessLookupError, PermissionError)
+
+
+def status(pid):
+    """The fields of /proc/PID/status, each split into words."""
+    lines = Path(f"/proc/{pid}/status").read_text(errors="replace").splitlines()
+    return {name: value.split() for name, _, value in (line.partition(":") for line in lines)}
+
+
+def is_alive(pid):
+    with suppress(*_GONE):
+        return status(pid)["State"][0] != "Z"
+    return False
+
+
+def processes_that_mention(*texts):
+    """Command lines by pid, of the processes whose arguments, variables or cgroups hold any of these."""
+    found = {}
+    for process in Path("/proc").glob("[0-9]*"):
+        with suppress(*_GONE):
+            parts = [(process / name).read_bytes() for name in ("cmdline", "environ", "cgroup")]
+            if parts[0] and any(str(text).encode() in part for text in texts for part in parts):
+                found[int(process.name)] = parts[0].replace(b"\0", b" ").decode(errors="replace")
+    return found
+
+
+def descriptors(pid):
+    """What each of its open descriptors points at."""
+    targets = []
+    for link in Path(f"/proc/{pid}/fd").iterdir():
+        with suppress(*_GONE):
+            targets.append(str(link.readlink()))
+    return targets
+
+
+def mounts_under(directory):
+    return [line for line in Path("/proc/self/mountinfo").read_text().splitlines() if str(directory) in line]
+
+
+def loop_devices_under(directory):
+    backing = []
+    for path in Path("/sys/block").glob("loop*/loop/backing_file"):
+        with suppress(OSError):
+            backing.append(path.read_text())
+    return [name for name in backing if name.startswith(str(directory))]
+
+
+def resident_mib(pid, field="VmRSS"):
+    return int(status(pid)[field][0]) / 1024

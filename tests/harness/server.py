@@ -1,0 +1,175 @@
+"""A real installation of Space, driven through its command line."""
+
+import asyncio
+import json
+import os
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager
+
+import asyncpg
+import httpx
+
+from space import Client
+from space.control import tenants
+from space.host import postgres, services
+from space.installation import Installation
+from space.linux import files
+from space.linux.cgroups import Cgroup
+from space.model.credentials import Credential, fingerprint
+from space.rpc.worker import WorkerClient
+from tests.harness import host
+from tests.harness.waiting import PATIENCE_S, eventually
+
+SPACE = (sys.executable, "-P", "-m", "space")
+# Where a host gets its packages and programs applies to the tests too; its other settings do not.
+_INHERITED = ("SPACE_CACHE_DIR", "SPACE_DEBIAN_MIRROR", "SPACE_FIRECRACKER_DIR")
+
+
+class Server:
+    def __init__(self, data_dir, **settings):
+        self.installation = Installation(data_dir.resolve())
+        self.cgroup = Cgroup.parent_for_us().child(f"space-{self.installation.id}")
+        self.worker = WorkerClient(self.installation.worker_socket)
+        self.env = {
+            name: value
+            for name, value in os.environ.items()
+            if name in _INHERITED or not name.startswith("SPACE_")
+        }
+        self.configure(data_dir=self.installation.data_dir, config="/dev/null", port=0, pool_size=0)
+        self.configure(**settings)
+        self.client = self.http = None
+
+    def configure(self, **settings):
+        """Takes effect at the next `up`."""
+        self.env |= {f"SPACE_{name.upper()}": str(value) for name, value in settings.items()}
+
+    def cli(self, *arguments, check=True, program=SPACE, **env):
+        done = subprocess.run(
+            [*program, *arguments],
+            env=self.env | env,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="surrogateescape",
+            cwd="/",
+        )
+        assert not check or done.returncode == 0, done.stderr
+        return done
+
+    def spawn(self, *arguments, **options):
+        pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        return subprocess.Popen(
+            [*SPACE, *arguments],
+            env=self.env,
+            # A shell starts background jobs, the tests perhaps among them, with SIGINT ignored.
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+            **pipes | options,
+        )
+
+    def up(self, *arguments):
+        done = self.cli("up", "--detach", *arguments)
+        self._close_clients()
+        self.url = self.installation.url_file.read_text()
+        self.api_key = self.installation.api_key_file.read_text().strip()
+        self.client = Client(self.url, self.api_key)
+        self.http = self.http_with(self.api_key)
+        return done
+
+    def down(self):
+        self._close_clients()
+        self.cli("down")
+        self.assert_nothing_left()
+
+    def http_with(self, secret):
+        headers = {"Authorization": f"Bearer {secret}"} if secret else {}
+        return httpx.Client(base_url=self.url, headers=headers, timeout=PATIENCE_S, trust_env=False)
+
+    def pid(self, service):
+        process = services.running(self.installation, service)
+        return process and process.pid
+
+    def kill(self, service):
+        """Returns once the supervisor has started another."""
+        old = self.pid(service)
+        os.kill(old, signal.SIGKILL)
+        eventually(lambda: self.pid(service) not in (None, old), f"a new {service}")
+
+    def pools(self):
+        return asyncio.run(self.worker.describe()).pools
+
+    def wait_pools_full(self):
+        eventually(lambda: all(pool.ready == pool.size and not pool.is_filling for pool in self.pools()), "pools")
+
+    def machine(self, sandbox):
+        """The directory and the cgroup of a sandbox's machine."""
+        for record in (self.installation.store_dir / "machines").glob("*/machine.json"):
+            if json.loads(record.read_text())["sandbox_id"] == sandbox.id:
+                return record.parent, self.cgroup.child(record.parent.name)
+        raise AssertionError(f"{sandbox} has no machine")
+
+    def with_database(self, work):
+        async def connected():
+            connection = await asyncpg.connect(postgres.url(self.installation))
+            try:
+                return await work(connection)
+            finally:
+                await connection.close()
+
+        return asyncio.run(connected())
+
+    def sql(self, query, *arguments):
+        return self.with_database(lambda connection: connection.fetch(query, *arguments))
+
+    def key_for(self, organization):
+        key = Credential.API_KEY.new()
+        self.with_database(
+            lambda connection: tenants.set_key(connection, organization, "default", "test", fingerprint(key))
+        )
+        return key
+
+    def logs(self):
+        return "".join(log.read_text(errors="replace") for log in self.installation.log_dir.glob("*.log"))
+
+    def assert_holds_only_what_is_wanted(self):
+        """Every machine's directory, cgroup and network namespace belongs to a sandbox or a pool."""
+
+        def balances():
+            statuses = asyncio.run(self.worker.statuses())
+            idle = sum(pool.ready for pool in self.pools())
+            running = idle + sum(not status.ended for status in statuses)
+            namespaces = [name for name in host.descriptors(self.pid("worker")) if name.startswith("net:")]
+            directories = list((self.installation.store_dir / "machines").iterdir())
+            return len(directories) == idle + len(statuses) and len(self.cgroup.children()) == len(namespaces) == running
+
+        eventually(balances, "the worker to let go of what no sandbox holds")
+
+    def assert_nothing_left(self):
+        """A namespace has no name or mount, so none outlives the processes."""
+        data_dir = self.installation.data_dir
+        assert host.processes_that_mention(f"{data_dir}\0", f"{data_dir}/", self.installation.id) == {}
+        assert host.mounts_under(data_dir) == []
+        assert [path for path in self.cgroup.paths.values() if path.exists()] == []
+        assert not self.installation.runtime_dir.exists()
+        eventually(lambda: not host.loop_devices_under(data_dir), "the loop device to go")
+
+    def _close_clients(self):
+        if self.client:
+            self.client.close()
+            self.http.close()
+
+
+@contextmanager
+def installed(data_dir, **settings):
+    """A server that is not up yet. Afterwards it is down, and shown to have left nothing on the host."""
+    server = Server(data_dir, **settings)
+    try:
+        yield server
+        if server.installation.is_up():
+            server.assert_holds_only_what_is_wanted()
+    finally:
+        server.down()
+        # The logs stay, for whoever has a failure to explain.
+        for entry in set(data_dir.glob("*")) - {server.installation.log_dir}:
+            files.remove(entry)

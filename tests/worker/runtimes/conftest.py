@@ -1,0 +1,29 @@
+"""The contract suite: every test here runs on every runtime."""
+
+import pytest
+
+from space.model.runtimes import Isolation
+
+
+@pytest.fixture(scope="session", params=["qemu"])
+def runtime(request):
+    return request.param
+
+
+@pytest.fixture
+def create(server, runtime):
+    return lambda **options: server.client.create(runtime=runtime, **options)
+
+
+@pytest.fixture(scope="module")
+def sandbox(shared_server, runtime):
+    with shared_server.client.create(runtime=runtime) as created:
+        yield created
+
+
+@pytest.fixture
+def virtual_machine(create):
+    created = create()
+    if created.info().isolation == Isolation.USERSPACE_KERNEL:
+        pytest.skip("only a virtual machine has a Linux kernel of its own")
+    return created

@@ -1,0 +1,147 @@
+import asyncio
+import os
+import signal
+import time
+
+import pytest
+
+from space import Conflict, ServiceUnavailable
+from space.rpc.messages import MachineSpec, Pool
+from space.worker.machine import RECORD_NAME, Record
+from space.linux.files import read_record
+from tests.harness import host
+from tests.harness.waiting import eventually
+
+
+def failure_of(sandbox):
+    return eventually(lambda: sandbox.info().failure, "the sandbox to fail")
+
+
+@pytest.fixture
+def pool(server, sandbox):
+    """Keeps one machine ready, and lets it grow a little old."""
+    spec: MachineSpec = read_record(server.machine(sandbox)[0] / RECORD_NAME, Record).spec
+    asyncio.run(server.worker.set_pools([Pool(spec, 1)]))
+    server.wait_pools_full()
+    yield
+    asyncio.run(server.worker.set_pools([Pool(spec, 0)]))
+    server.wait_pools_full()
+
+
+def assert_is_its_own_machine(sandbox):
+    before = time.time()
+    now, hostname, resolved = sandbox.run("date +%s.%N; hostname; getent hosts $(hostname)").stdout.splitlines()
+    assert before - 1 < float(now) < time.time() + 1
+    assert hostname == f"sbx-{sandbox.id[-12:]}"
+    assert resolved.split() == ["127.0.1.1", hostname]
+
+
+def test_a_restored_sandbox_has_the_time_and_its_own_name(sandbox, create):
+    time.sleep(2)  # So that the snapshot's clock would be found out.
+    assert_is_its_own_machine(create())
+
+
+def test_a_pooled_sandbox_has_the_time_and_its_own_name(pool, server, create):
+    [idle] = {group.name for group in server.cgroup.children()} - {
+        record.parent.name for record in server.installation.store_dir.glob(f"machines/*/{RECORD_NAME}")
+    }
+    claimed = create()
+    assert server.machine(claimed)[1].name == idle
+    assert_is_its_own_machine(claimed)
+
+
+def test_clones_share_no_randomness(create):
+    seen = set()
+    for _ in range(10):
+        with create() as clone:
+            seen.add(clone.run(["head", "-c", "16", "/dev/urandom"]).stdout_bytes)
+    assert len(seen) == 10
+
+
+def test_sandboxes_share_no_files(sandbox, create):
+    sandbox.run("echo mine >/etc/note; rm /usr/bin/tac; sync").check()
+    assert create().run("test ! -e /etc/note && test -e /usr/bin/tac").exit_code == 0
+
+
+def test_the_shape_is_what_was_asked_for(create):
+    sandbox = create(vcpu=2, memory_mib=128, disk_mib=1024)
+    cpus, memory_kib = sandbox.run("nproc; awk '/MemTotal/ {print $2}' /proc/meminfo").check().stdout.split()
+    assert int(cpus) == 2
+    assert 64 < int(memory_kib) / 1024 <= 128
+    assert sandbox.run("python3 -c 'print(6*7)'").stdout == "42\n"
+
+
+def test_the_network_holds_one_link_and_leads_nowhere(server, sandbox):
+    _, cgroup = server.machine(sandbox)
+    for pid in cgroup.pids():
+        links = [line.split(":")[0].strip() for line in open(f"/proc/{pid}/net/dev").readlines()[2:]]
+        assert "guest" in links or links == ["lo"]
+        routes = [line.split() for line in open(f"/proc/{pid}/net/route").readlines()[1:]]
+        assert all(route[1] != "00000000" for route in routes)
+    # The link's far end is in the sandbox's own namespace, so this stays there too.
+    connect = "import socket, sys; socket.create_connection((sys.argv[1], int(sys.argv[2])), 60)"
+    port = server.url.rpartition(":")[2]
+    assert "ConnectionRefusedError" in sandbox.run(["python3", "-c", connect, "192.0.0.1", port]).stderr
+
+
+def test_the_agent_answers_no_one_inside(sandbox):
+    ask = r"""
+import socket
+with socket.create_connection(("192.0.0.2", 999)) as agent:
+    try:
+        request = b'{"version": 1, "call": "list", "after": "", "limit": 9}'
+        agent.sendall(b"\x01" + len(request).to_bytes(4, "big") + request)
+        print(agent.recv(100))
+    except ConnectionError:
+        print(b"")
+"""
+    assert sandbox.run(["python3", "-c", ask], user="user").stdout == "b''\n"
+
+
+def test_a_killed_agent_comes_back(create):
+    sandbox = create()
+    with pytest.raises((ServiceUnavailable, Conflict, Exception)):
+        sandbox.run("touch /tmp/kept; kill -9 $PPID; sleep 3600")
+    assert sandbox.run("ls /tmp/kept").exit_code == 0
+
+
+@pytest.mark.parametrize(
+    ("script", "why"),
+    [
+        ("/.space/bin/busybox poweroff -f", "the guest (powered off|halted)"),
+        ("/.space/bin/busybox halt -f", "the guest halted"),
+        ("/.space/bin/busybox reboot -f", "the guest rebooted"),
+        ("echo c >/proc/sysrq-trigger", "the guest's kernel panicked: sysrq triggered crash"),
+    ],
+)
+def test_a_guest_that_ends_itself_says_how(virtual_machine, script, why):
+    with pytest.raises(Conflict, match=why):
+        virtual_machine.run(script)
+    assert failure_of(virtual_machine)
+    with pytest.raises(Conflict, match=why):
+        virtual_machine.run("true")
+
+
+def test_a_runtime_that_dies_fails_its_sandbox_and_no_other(server, sandbox, create):
+    doomed = create()
+    waiting = doomed.stream(["sleep", "3600"])
+    _, cgroup = server.machine(doomed)
+    os.kill(max(cgroup.pids(), key=host.resident_mib), signal.SIGKILL)
+    with pytest.raises(Conflict, match="ended unexpectedly"):
+        waiting.wait()
+    assert "ended unexpectedly" in failure_of(doomed)
+    assert sandbox.run("echo fine").stdout == "fine\n"
+
+
+def test_deleting_a_sandbox_ends_its_streams_and_frees_the_host(server, create):
+    sandbox = create()
+    waiting = sandbox.stream(["sleep", "3600"])
+    directory, cgroup = server.machine(sandbox)
+    pids = cgroup.pids()
+    assert pids
+    sandbox.delete()
+    with pytest.raises(Conflict, match="deleted"):
+        waiting.wait()
+    assert not directory.exists()
+    assert not any(path.exists() for path in cgroup.paths.values())
+    assert not any(map(host.is_alive, pids))
