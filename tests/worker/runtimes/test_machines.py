@@ -2,10 +2,11 @@ import asyncio
 import os
 import signal
 import time
+from pathlib import Path
 
 import pytest
 
-from space import Conflict, ServiceUnavailable
+from space import Conflict, NotFound
 from space.rpc.messages import MachineSpec, Pool
 from space.worker.machine import RECORD_NAME, Record
 from space.linux.files import read_record
@@ -74,9 +75,9 @@ def test_the_shape_is_what_was_asked_for(create):
 def test_the_network_holds_one_link_and_leads_nowhere(server, sandbox):
     _, cgroup = server.machine(sandbox)
     for pid in cgroup.pids():
-        links = [line.split(":")[0].strip() for line in open(f"/proc/{pid}/net/dev").readlines()[2:]]
+        links = [line.split(":")[0].strip() for line in Path(f"/proc/{pid}/net/dev").read_text().splitlines()[2:]]
         assert "guest" in links or links == ["lo"]
-        routes = [line.split() for line in open(f"/proc/{pid}/net/route").readlines()[1:]]
+        routes = [line.split() for line in Path(f"/proc/{pid}/net/route").read_text().splitlines()[1:]]
         assert all(route[1] != "00000000" for route in routes)
     # The link's far end is in the sandbox's own namespace, so this stays there too.
     connect = "import socket, sys; socket.create_connection((sys.argv[1], int(sys.argv[2])), 60)"
@@ -100,7 +101,7 @@ with socket.create_connection(("192.0.0.2", 999)) as agent:
 
 def test_a_killed_agent_comes_back(create):
     sandbox = create()
-    with pytest.raises((ServiceUnavailable, Conflict, Exception)):
+    with pytest.raises(NotFound, match="no such process"):
         sandbox.run("touch /tmp/kept; kill -9 $PPID; sleep 3600")
     assert sandbox.run("ls /tmp/kept").exit_code == 0
 

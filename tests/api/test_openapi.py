@@ -1,0 +1,49 @@
+import subprocess
+import sys
+
+
+def routes(server, name):
+    paths = server.http.get(name).json()["paths"]
+    return {f"{method.upper()} {path}" for path, methods in paths.items() for method in methods}
+
+
+def test_the_stable_document_holds_the_stable_routes(server):
+    sandbox = "/v1/sandboxes/{sandbox_id}"
+    assert routes(server, "/openapi-m1.json") == {
+        "POST /v1/sandboxes",
+        "GET /v1/sandboxes",
+        f"GET {sandbox}",
+        f"DELETE {sandbox}",
+        f"POST {sandbox}/commands",
+        f"GET {sandbox}/processes",
+        f"GET {sandbox}/processes/{{process_id}}",
+        f"POST {sandbox}/processes/{{process_id}}:kill",
+        f"POST {sandbox}/processes/{{process_id}}:signal",
+        "GET /v1/operations/{operation_id}",
+        "GET /v1/sessions/{session_id}/events",
+    }
+    assert routes(server, "/openapi.json") > routes(server, "/openapi-m1.json")
+
+
+def test_generated_requests_get_documented_answers(server, tmp_path):
+    # Generated commands run in this sandbox. Deleting it would leave the other routes only 404s to give.
+    target = server.client.create()
+    (tmp_path / "schemathesis.toml").write_text(f"""
+        [[operations]]
+        exclude-method = "DELETE"
+        parameters = {{ sandbox_id = "{target.id}", process_id = "{target.start(["true"]).id}" }}
+    """)
+    checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
+    done = subprocess.run(
+        [
+            *(sys.executable, "-m", "schemathesis.cli", "run", f"{server.url}/openapi.json"),
+            *("--header", f"Authorization: Bearer {server.api_key}", "--checks", checks),
+            *("--phases", "examples,coverage,fuzzing", "--max-examples", "25", "--seed", "1"),
+            *("--generation-database", "none", "--request-timeout", "120", "--no-color"),
+        ],
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert f"Tested: {len(routes(server, '/openapi.json'))}\n" in done.stdout

@@ -1,0 +1,54 @@
+import asyncio
+import shutil
+
+import asyncpg
+import pytest
+
+from space.control.database import Database
+from space.control.schema import MIGRATIONS_DIR, migrate
+from space.model.errors import HostError
+from tests.harness.postgres import PASSWORD, external_database
+
+
+@pytest.fixture
+def url(shared_server):  # That server's set-up installs PostgreSQL.
+    with external_database() as made:
+        yield made
+
+
+def with_database(url, work):
+    async def opened():
+        async with Database.open(url) as database:
+            await work(database)
+            async with database.connection() as connection:
+                return await connection.fetchval("SELECT max(version) FROM migrations")
+
+    return asyncio.run(opened())
+
+
+def test_migrations_run_once_and_all_or_nothing(url, tmp_path):
+    current = with_database(url, lambda database: asyncio.gather(*(migrate(database) for _ in range(4))))
+    later = shutil.copytree(MIGRATIONS_DIR, tmp_path / "later")
+    (later / "9001_good.sql").write_text("CREATE TABLE added ()")
+    (later / "9002_bad.sql").write_text("SELECT 1 / 0")
+    with pytest.raises(asyncpg.DivisionByZeroError):
+        with_database(url, lambda database: migrate(database, later))
+    assert with_database(url, migrate) == current
+
+    (later / "9002_bad.sql").unlink()
+    assert with_database(url, lambda database: migrate(database, later)) == 9001
+    with pytest.raises(HostError, match="from a later release"):
+        with_database(url, migrate)
+
+
+def test_a_server_can_use_an_external_database(url, own_server):
+    own_server.configure(database_url=url.replace(PASSWORD, f"{PASSWORD}x"))
+    refused = own_server.cli("up", "--detach", check=False)
+    assert "password authentication failed" in refused.stderr
+
+    own_server.configure(database_url=url)
+    own_server.up()
+    assert own_server.client.create().run("echo hi").stdout == "hi\n"
+    assert not own_server.installation.database_dir.exists()
+    assert PASSWORD not in refused.stderr + own_server.logs()
+    own_server.down()

@@ -1,0 +1,125 @@
+import pytest
+
+from space.model.limits import MAX_COLLECTED_BYTES
+from tests.harness.http import attach, events, new_command, output_of, refusal
+from tests.harness.waiting import eventually
+
+
+def read(server, command, **headers):
+    with attach(server, command, **headers) as response:
+        assert response.status_code == 200, response.read()
+        assert response.headers["content-type"] == "text/event-stream"
+        return list(events(response))
+
+
+def problem(server, command, **headers):
+    with attach(server, command, **headers) as response:
+        response.read()
+        return response.status_code, response.json()["error"]["code"]
+
+
+def process_path(command):
+    return f"/v1/sandboxes/{command['sandbox_id']}/processes/{command['process_id']}"
+
+
+def test_creating_runs_nothing_and_attaching_runs_it_once(server, sandbox):
+    command = new_command(server, sandbox, "echo x >>/tmp/once; echo out; exit 5")
+    assert command["state"] == "pending"
+    assert server.http.get(process_path(command)).status_code == 404
+    assert sandbox.run("test -e /tmp/once").exit_code == 1
+
+    first, second = read(server, command), read(server, command)
+    assert [event["type"] for event in first] == ["attached", "process_started", "stdout", "process_exited", "closed"]
+    assert (first[2]["seq"], output_of(first), first[3]["exit_code"]) == (1, b"out\n", 5)
+    assert second == first
+    assert sandbox.run("cat /tmp/once").stdout == "x\n"
+    lingering = server.http.get(process_path(command)).json()
+    assert (lingering["state"], lingering["exit_code"]) == ("exited", 5)
+
+
+def test_a_reader_resumes_after_its_last_event(server, sandbox):
+    command = new_command(server, sandbox, "echo one; until [ -e /tmp/two ]; do sleep 0.1; done; echo two")
+    with attach(server, command) as response:
+        one = next(event for event in events(response) if event["type"] == "stdout")
+    sandbox.run("touch /tmp/two")
+    assert output_of(read(server, command, Last_Event_ID=one["id"])) == b"two\n"
+    assert output_of(read(server, command)) == b"one\ntwo\n"
+    assert problem(server, command, Last_Event_ID="one") == (400, "invalid_request")
+
+
+def test_output_that_nobody_read_is_bounded_and_the_gap_announced(server, sandbox):
+    process = sandbox.start("head -c 60000000 /dev/zero; echo end")
+    eventually(lambda: process.id not in [other.id for other in sandbox.processes()], "its end")
+    found = read(server, server.http.post(f"/v1/sandboxes/{sandbox.id}/processes/{process.id}/attach").json())
+    assert found[2]["type"] == "resync_required"
+    assert found[-2]["output_truncated"]
+    assert output_of(found).endswith(b"\0end\n")
+
+
+def test_a_token_opens_its_own_session_and_nothing_else(server, sandbox):
+    command, other = (new_command(server, sandbox, "true") for _ in range(2))
+    token = command["attach"]["token"]
+    assert problem(server, other, Authorization=f"Bearer {token}") == (403, "forbidden")
+    assert problem(server, command, Authorization=f"Bearer {server.api_key}") == (400, "invalid_request")
+    assert problem(server, command, Authorization="Bearer dpt_" + "0" * 64) == (401, "unauthorized")
+    assert problem(server, command, Authorization="") == (401, "unauthorized")
+    with server.http_with(token) as client:
+        assert refusal(client.get(f"/v1/sandboxes/{sandbox.id}"))[0] == 401
+        assert client.get(command["attach"]["events_url"], params={"token": token}).status_code == 400
+    assert read(server, command, Authorization="", Sec_WebSocket_Protocol=f"space, {token}")[-2]["exit_code"] == 0
+
+
+def test_an_expired_token_is_refused_and_a_fresh_one_can_be_had(server, sandbox):
+    command = new_command(server, sandbox, "echo hi")
+    server.sql("UPDATE attachment_tokens SET expires_at = now() WHERE session_id = $1", command["session_id"])
+    assert problem(server, command) == (401, "unauthorized")
+    assert output_of(read(server, server.http.post(f"{process_path(command)}:attach").json())) == b"hi\n"
+
+
+def test_a_replayed_create_is_the_same_session_and_voids_no_token(server, sandbox):
+    first, second = (
+        server.http.post(
+            f"/v1/sandboxes/{sandbox.id}/commands",
+            json={"command": ["head", "-c", "16", "/dev/urandom"]},
+            headers={"Idempotency-Key": "command"},
+        ).json()
+        for _ in range(2)
+    )
+    assert first["attach"]["token"] != second["attach"]["token"]
+    assert output_of(read(server, first)) == output_of(read(server, second)) != b""
+
+
+@pytest.mark.parametrize(("fields", "headers"), [({"stream": True}, {}), ({}, {"Accept": "text/event-stream"})])
+def test_the_create_can_answer_with_the_stream(server, sandbox, fields, headers):
+    path, body = f"/v1/sandboxes/{sandbox.id}/commands", {"command": ["echo", "hi"], **fields}
+    with server.http.stream("POST", path, json=body, headers=headers) as response:
+        found = list(events(response))
+    assert (response.status_code, found[0]["type"], output_of(found)) == (201, "command", b"hi\n")
+
+
+def test_the_create_can_answer_with_the_result(server, sandbox):
+    def result(script):
+        body = {"command": ["sh", "-c", script], "stream": False}
+        response = server.http.post(f"/v1/sandboxes/{sandbox.id}/commands", json=body)
+        assert response.status_code == 200
+        return [response.json()[name] for name in ("exit_code", "stdout", "stderr", "status", "truncated")]
+
+    assert result(r"printf 'a\377'; echo e >&2; exit 2") == [2, "a\ufffd", "e\n", "exited", False]
+    assert result("yes | head -c 9000000") == [0, "y\n" * (MAX_COLLECTED_BYTES // 2), "", "exited", True]
+
+
+def test_a_commands_variables_override_the_sandboxs_and_are_not_kept(server):
+    sandbox = server.client.create(env={"A": "sandbox", "B": "sandbox", "LANG": "C"})
+    assert sandbox.run("echo $A $B $LANG", env={"B": "hunter2"}).stdout == "sandbox hunter2 C\n"
+    assert "hunter2" not in str(server.sql("SELECT command FROM sessions"))
+
+
+def test_processes_are_listed_in_pages(server):
+    sandbox = server.client.create()
+    ids = [sandbox.start(["sleep", "3600"]).id for _ in range(3)]
+    path = f"/v1/sandboxes/{sandbox.id}/processes"
+    first = server.http.get(path, params={"limit": 2}).json()
+    second = server.http.get(path, params={"cursor": first["next_cursor"]}).json()
+    assert [process["process_id"] for process in first["data"] + second["data"]] == ids
+    assert (second["data"][0]["command"], second["next_cursor"]) == (["sleep", "3600"], None)
+    assert refusal(server.http.post(f"{path}/{ids[0]}:signal", json={"signal": "TERM"}))[::2] == (400, "signal")

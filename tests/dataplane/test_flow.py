@@ -1,0 +1,69 @@
+"""Large output, and readers that do not keep up."""
+
+import hashlib
+from contextlib import ExitStack
+from pathlib import Path
+
+from tests.harness import host
+from tests.harness.http import attach, events, new_command
+from tests.harness.waiting import eventually
+
+SIZE = 200_000_000
+FLAT_MIB = 20
+
+
+def growth_mib(server):
+    """Starts the services' peak memory afresh, and returns what says how far it has risen since."""
+    pids = [server.pid("api"), server.pid("worker")]
+    for pid in pids:
+        Path(f"/proc/{pid}/clear_refs").write_text("5")
+    before = sum(map(host.resident_mib, pids))
+    return lambda: sum(host.resident_mib(pid, "VmHWM") for pid in pids) - before
+
+
+def test_200_mb_arrive_whole_with_flat_server_memory(server, sandbox):
+    block = sandbox.run("head -c 1000000 /dev/urandom | tee /tmp/block").stdout_bytes
+    grown, received = growth_mib(server), hashlib.sha256()
+    process = sandbox.stream(["cat", *["/tmp/block"] * (SIZE // len(block))])
+    for output in process:
+        received.update(output.data)
+    assert (process.wait().exit_code, process.wait().truncated) == (0, False)
+    assert received.digest() == hashlib.sha256(block * (SIZE // len(block))).digest()
+    assert grown() < FLAT_MIB
+
+
+def wait_blocked(sandbox, pid):
+    def written():
+        return sandbox.run(["grep", "wchar", f"/proc/{pid}/io"]).check().stdout
+
+    eventually(lambda: written() == written() == written(), "the writer to block")
+
+
+def test_a_stalled_reader_holds_up_only_its_own_command(server, sandbox):
+    grown = growth_mib(server)
+    stalled = sandbox.stream("exec head -c 40000000 /dev/zero")
+    [info] = [process for process in sandbox.processes() if process.id == stalled.id]
+    wait_blocked(sandbox, info.pid)
+    assert sandbox.run("seq 100000").stdout.endswith("100000\n")
+    assert grown() < FLAT_MIB
+    result = stalled.wait()
+    assert (len(result.stdout_bytes), result.truncated) == (40_000_000, False)
+
+
+def test_a_stalled_reader_holds_up_no_other_reader(server, sandbox):
+    command = new_command(server, sandbox, "head -c 40000000 /dev/zero")
+    with attach(server, command), attach(server, command) as quick:
+        assert list(events(quick))[-2]["exit_code"] == 0
+
+
+def test_readers_that_vanish_free_the_command_and_leave_nothing_open(server, sandbox):
+    def sockets():
+        return sum(name.startswith("socket:") for name in host.descriptors(server.pid("api")))
+
+    command = new_command(server, sandbox, "head -c 40000000 /dev/zero; touch /tmp/finished")
+    before = sockets()
+    with ExitStack() as readers:
+        for _ in range(20):
+            readers.enter_context(attach(server, command))
+    eventually(lambda: sandbox.run("test -e /tmp/finished").exit_code == 0, "the command to finish")
+    eventually(lambda: sockets() < before + 10, "their connections to close")

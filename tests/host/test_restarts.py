@@ -1,0 +1,69 @@
+"""No service's death ends a sandbox."""
+
+import os
+import signal
+
+import pytest
+
+from tests.harness import host
+from tests.harness.server import installed
+from tests.harness.waiting import eventually
+
+
+@pytest.fixture(scope="module")
+def server(data_dirs):
+    with installed(data_dirs()) as made:
+        made.up()
+        yield made
+
+
+@pytest.mark.parametrize("service", ["api", "worker", "postgres"])
+def test_a_stream_outlives_a_killed_service(server, service):
+    with server.client.create() as sandbox:
+        process = sandbox.stream("echo before; until [ -e /tmp/go ]; do sleep 0.1; done; echo after")
+        assert next(iter(process)).data == b"before\n"
+        server.kill(service)
+        eventually(lambda: server.http.get(f"/v1/sandboxes/{sandbox.id}/processes").is_success, "the server")
+        sandbox.run("touch /tmp/go")
+        assert (process.wait().stdout, process.wait().truncated) == ("after\n", False)
+    server.assert_holds_only_what_is_wanted()
+
+
+@pytest.mark.parametrize(("service", "memory_mib"), [("api", 200), ("worker", 202)])
+def test_a_create_that_a_crash_cut_short_is_finished(server, service, memory_mib):
+    body = {"template": "base", "memory_mb": memory_mib}
+    accepted = server.http.post("/v1/sandboxes", json=body, headers={"Prefer": "respond-async"}).json()
+    eventually(server.cgroup.children, "the boot to begin")
+    server.kill(service)
+    with server.http_with(server.api_key) as http:
+        operation = http.get(f"/v1/operations/{accepted['operation_id']}", headers={"Prefer": "wait=200"}).json()
+    assert operation["state"] == "succeeded"
+    with server.client.connect(accepted["sandbox_id"]) as sandbox:
+        assert sandbox.run("echo made").stdout == "made\n"
+    server.assert_holds_only_what_is_wanted()
+
+
+def test_up_after_a_killed_supervisor_adopts_the_sandboxes(server):
+    sandbox_id = server.client.create().id
+    supervisor = server.pid("supervisor")
+    os.kill(supervisor, signal.SIGKILL)
+    eventually(lambda: not host.is_alive(supervisor), "its death")
+    server.up()
+    with server.client.connect(sandbox_id) as sandbox:
+        assert sandbox.run("echo alive").stdout == "alive\n"
+
+
+def test_a_machine_that_the_database_does_not_know_is_removed(server):
+    sandbox = server.client.create()
+    directory, _ = server.machine(sandbox)
+    server.sql("DELETE FROM sandboxes WHERE id = $1", sandbox.id)
+    server.kill("api")
+    eventually(lambda: not directory.exists(), "its removal")
+
+
+def test_a_damaged_base_snapshot_is_made_anew(server):
+    server.client.create().delete()
+    for saved in server.installation.store_dir.glob("bases/*/*"):
+        os.truncate(saved, 100)
+    with server.client.create() as sandbox:
+        assert sandbox.run("echo mended").stdout == "mended\n"

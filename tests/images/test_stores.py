@@ -1,0 +1,55 @@
+import io
+import tarfile
+from contextlib import nullcontext
+
+import pytest
+
+from space.images.cache import Cache
+from space.images.templates import Templates
+from space.linux import files
+from space.model.errors import HostError
+from space.model.template import Manifest
+
+
+def add_template(templates, path, *members):
+    with tarfile.open(path, "w") as tar:
+        for name, link in members:
+            member = tarfile.TarInfo(name)
+            if link:
+                member.type, member.linkname = tarfile.SYMTYPE, link
+            tar.addfile(member, io.BytesIO())
+    return templates.add(Manifest(1, "x86_64", files.digest_file(path), 1), path)
+
+
+def test_the_cache_builds_once_for_each_content_and_keeps_no_half_build(tmp_path):
+    cache, built = Cache(tmp_path, lambda step: nullcontext()), []
+
+    def build(target):
+        target.write_text("half")
+        built.append(target)
+        if len(built) == 1:
+            raise KeyboardInterrupt
+        target.write_text("whole")
+
+    with pytest.raises(KeyboardInterrupt):
+        cache.get("thing", [1], "", build)
+    assert [cache.get("thing", inputs, "", build).read_text() for inputs in ([1], [1], [2])] == ["whole"] * 3
+    assert len(built) == 3
+
+
+def test_an_altered_template_is_refused(tmp_path):
+    templates = Templates(tmp_path / "templates")
+    digest = add_template(templates, tmp_path / "a.tar", ("a", None))
+    next(tmp_path.glob("templates/*/rootfs.tar")).write_bytes(b"other")
+    with pytest.raises(HostError, match="does not match its digest"):
+        templates.unpack(digest, tmp_path / "root")
+
+
+def test_a_template_cannot_write_outside_its_root(tmp_path, shared_server):  # Its set-up installs bubblewrap.
+    templates = Templates(tmp_path / "templates")
+    templates.unpack(add_template(templates, tmp_path / "a.tar", ("a", None)), tmp_path / "fine")
+    assert (tmp_path / "fine/a").exists()
+    digest = add_template(templates, tmp_path / "b.tar", ("out", str(tmp_path)), ("out/escaped", None))
+    with pytest.raises(HostError, match="tar failed"):
+        templates.unpack(digest, tmp_path / "root")
+    assert not (tmp_path / "escaped").exists()

@@ -1,0 +1,33 @@
+import pytest
+
+from space.model.errors import FailedPrecondition, InvalidRequest
+from space.model.runtimes import Isolation, Menu, Offer
+
+GVISOR = Offer("gvisor", Isolation.USERSPACE_KERNEL, "sha256:a")
+QEMU = Offer("qemu", Isolation.EMULATED_VM, "sha256:b")
+MENU = Menu([GVISOR, QEMU], {"firecracker": "KVM does not work"})
+
+
+@pytest.mark.parametrize(("asked", "offer"), [(None, GVISOR), ("auto", GVISOR), ("gv", GVISOR), (" QEMU ", QEMU)])
+def test_a_request_gets_what_it_names(asked, offer):
+    assert MENU.choose(asked, {}) == offer
+
+
+@pytest.mark.parametrize(("asked", "why"), [("fc", "KVM does not work"), ("cloud-hypervisor", "no adapter")])
+def test_there_is_no_silent_downgrade(asked, why):
+    with pytest.raises(FailedPrecondition, match=why):
+        MENU.choose(asked, {})
+
+
+def test_an_operator_may_alias_a_runtime():
+    assert MENU.choose("fc", {"firecracker": "qemu"}) == QEMU
+
+
+@pytest.mark.parametrize("asked", ["docker", ""])
+def test_an_unknown_runtime_is_a_bad_request(asked):
+    with pytest.raises(InvalidRequest, match="offers gvisor, qemu"):
+        MENU.choose(asked, {})
+
+
+def test_the_operators_choice_becomes_the_default():
+    assert MENU.preferring("qemu", {}).offers == [QEMU, GVISOR]

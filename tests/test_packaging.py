@@ -1,0 +1,41 @@
+"""Space works when it is installed, with no checkout in sight."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+
+
+def run(*argv, cwd=None):
+    subprocess.run(argv, cwd=cwd, check=True)
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    """The working tree as it stands, committed."""
+    copy = tmp_path_factory.mktemp("repository")
+    shutil.copytree(ROOT / "src", copy / "src")
+    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
+        shutil.copy(ROOT / name, copy)
+    run("git", "init", "-q", cwd=copy)
+    run("git", "add", ".", cwd=copy)
+    run("git", "-c", "user.name=t", "-c", "user.email=t@example.com", "commit", "-qm", "Copy", cwd=copy)
+    return copy
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_installed_space_runs_a_command(source, repository, own_server, tmp_path):
+    pip = (sys.executable, "-m", "pip", "-q")
+    package = f"git+{repository.as_uri()}"
+    if source == "wheel":
+        run(*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, repository)
+        [package] = tmp_path.glob("*.whl")
+    run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv")
+    run(*pip, "--python", tmp_path / "venv/bin/python", "install", "--no-compile", package)
+    done = own_server.cli("run", "--", "python3", "-c", "print(6*7)", program=[tmp_path / "venv/bin/space"])
+    assert done.stdout == "42\n"
+    own_server.down()

@@ -1,0 +1,41 @@
+import asyncio
+
+import pytest
+
+from space import CapacityUnavailable, Conflict, InvalidRequest
+from space.model.ids import Kind
+from tests.harness.http import refusal
+
+
+def test_a_full_host_refuses_for_now_and_pools_give_way(own_server):
+    own_server.configure(memory_capacity_mib=1500, pool_size=2)
+    own_server.up()
+    own_server.wait_pools_full()
+    first, second = own_server.client.create(), own_server.client.create(memory_mib=514)
+
+    def create():
+        headers = {"Idempotency-Key": "again", "Prefer": "wait=200"}
+        return own_server.http.post("/v1/sandboxes", json={"template": "base"}, headers=headers)
+
+    full = create()
+    assert refusal(full)[:2] == (503, "capacity_unavailable")
+    assert (full.json()["retryable"], full.headers["retry-after"]) == (True, "2")
+    assert [info.id for info in own_server.client.list()] == [second.id, first.id]
+    first.delete()
+    assert create().json()["status"] == "ready"
+
+
+def test_a_full_disk_is_refused_too(own_server):
+    own_server.configure(disk_reserve_mib=2**40)
+    own_server.up()
+    with pytest.raises(CapacityUnavailable, match="disk"):
+        own_server.client.create()
+
+
+def test_the_worker_refuses_a_stale_controller_and_a_bad_id(server):
+    sandbox = server.client.create()
+    with pytest.raises(Conflict, match="overtaken"):
+        asyncio.run(server.worker.remove(sandbox.id, 0))
+    with pytest.raises(InvalidRequest):
+        asyncio.run(server.worker.remove(f"../{Kind.SANDBOX.new()}", 1))
+    assert sandbox.run("true").exit_code == 0
