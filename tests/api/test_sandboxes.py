@@ -10,12 +10,16 @@ WAIT = {"Prefer": "wait=300"}
 
 
 def create(server, headers=None, **fields):
-    return server.http.post("/v1/sandboxes", json={"template": "base", **fields}, headers=WAIT | (headers or {}))
+    return server.http.post(
+        "/v1/sandboxes", json={"template": "base", **fields}, headers=WAIT | (headers or {})
+    )
 
 
 def test_a_sandboxs_whole_life(server):
     metadata = {"job": "é", "try": 3, "keep": False}
-    created = create(server, template="seed:latest", name="n", metadata=metadata, env={"KEY": "hunter2"}, vcpu=1)
+    created = create(
+        server, template="seed:latest", name="n", metadata=metadata, env={"KEY": "hunter2"}, vcpu=1
+    )
     assert (created.status_code, created.json()["status"]) == (202, "ready")
     path = f"/v1/sandboxes/{created.json()['sandbox_id']}"
 
@@ -58,14 +62,27 @@ def test_twin_requests_make_one_sandbox(server):
     before = len(server.client.list())
     with ThreadPoolExecutor(6) as threads:
         replies = list(threads.map(lambda _: create(server, {"Idempotency-Key": "twins"}), range(6)))
-    assert len({(reply.status_code, reply.json()["sandbox_id"], reply.json()["operation_id"]) for reply in replies}) == 1
+    assert (
+        len(
+            {
+                (reply.status_code, reply.json()["sandbox_id"], reply.json()["operation_id"])
+                for reply in replies
+            }
+        )
+        == 1
+    )
     assert len(server.client.list()) == before + 1
-    assert refusal(create(server, {"Idempotency-Key": "twins"}, name="other"))[:2] == (409, "idempotency_conflict")
+    assert refusal(create(server, {"Idempotency-Key": "twins"}, name="other"))[:2] == (
+        409,
+        "idempotency_conflict",
+    )
 
 
 def test_a_delete_can_be_replayed_after_its_sandbox_is_gone(server, sandbox):
     path, headers = f"/v1/sandboxes/{server.client.create().id}", WAIT | {"Idempotency-Key": "gone"}
-    assert server.http.delete(path, headers=headers).json() == server.http.delete(path, headers=headers).json()
+    assert (
+        server.http.delete(path, headers=headers).json() == server.http.delete(path, headers=headers).json()
+    )
     assert server.http.delete(f"/v1/sandboxes/{sandbox.id}", headers=headers).status_code == 409
 
 
@@ -108,7 +125,9 @@ def test_another_organization_sees_nothing(server):
     ]
     with server.http_with(server.key_for("strangers")) as stranger:
         assert stranger.get("/v1/sandboxes").json()["data"] == []
-        replay = stranger.post("/v1/sandboxes", json={"template": "base"}, headers={"Idempotency-Key": "shared"})
+        replay = stranger.post(
+            "/v1/sandboxes", json={"template": "base"}, headers={"Idempotency-Key": "shared"}
+        )
         assert replay.json()["sandbox_id"] != mine.id
         stranger.delete(f"/v1/sandboxes/{replay.json()['sandbox_id']}", headers=WAIT)
         for method, url, body in calls:
@@ -120,7 +139,11 @@ def test_another_organization_sees_nothing(server):
 @pytest.mark.parametrize("key", [None, "nonsense", "spk_" + "0" * 64, "dpt_" + "0" * 64])
 def test_every_management_route_needs_a_valid_key(server, key):
     routes = server.http.get("/openapi.json").json()["paths"]
-    ids = {"sandbox_id": Kind.SANDBOX.new(), "operation_id": Kind.OPERATION.new(), "process_id": Kind.SESSION.new()}
+    ids = {
+        "sandbox_id": Kind.SANDBOX.new(),
+        "operation_id": Kind.OPERATION.new(),
+        "process_id": Kind.SESSION.new(),
+    }
     with server.http_with(key) as client:
         statuses = {
             client.request(method, path.format(**ids)).status_code
@@ -133,7 +156,9 @@ def test_every_management_route_needs_a_valid_key(server, key):
 
 def test_keys_and_tokens_are_stored_only_as_hashes(server, sandbox):
     command = server.http.post(f"/v1/sandboxes/{sandbox.id}/commands", json={"command": ["true"]}).json()
-    stored = str([server.sql(f"SELECT t::text FROM {table} t") for table in ("api_keys", "attachment_tokens")])
+    stored = str(
+        [server.sql(f"SELECT t::text FROM {table} t") for table in ("api_keys", "attachment_tokens")]
+    )
     for secret in (server.api_key, command["attach"]["token"]):
         assert secret[4:] not in stored + server.logs()
         assert secret.encode().hex() not in stored

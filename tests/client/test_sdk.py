@@ -32,7 +32,9 @@ def test_the_same_with_asyncio(configured):
         async with await AsyncSandbox.create(name="async") as sandbox:
             results = await asyncio.gather(*(sandbox.run(["echo", str(n)]) for n in range(10)))
             assert [result.stdout for result in results] == [f"{n}\n" for n in range(10)]
-            assert [output async for output in await sandbox.stream("echo e >&2")] == [space.Output("stderr", b"e\n")]
+            assert [output async for output in await sandbox.stream("echo e >&2")] == [
+                space.Output("stderr", b"e\n")
+            ]
         with pytest.raises(space.NotFound):
             await sandbox.info()
 

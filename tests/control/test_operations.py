@@ -1,30 +1,39 @@
-from space.control import operations
-from space.model.lifecycle import OperationKind, OperationState, State
-from space.model.ids import Kind
-from space.control.database import Database
-from space.control import sandboxes
-from space.host import postgres
 import asyncio
+
+from space.control import operations, sandboxes
+from space.control.database import Database
+from space.host import postgres
+from space.model.ids import Kind
+from space.model.lifecycle import OperationKind, OperationState, State
 
 
 def test_a_controller_whose_lease_ran_out_cannot_finish(server, sandbox):
     async def race():
-        async with Database.open(postgres.url(server.installation)) as database, database.connection() as connection:
+        async with (
+            Database.open(postgres.url(server.installation)) as database,
+            database.connection() as connection,
+        ):
             # Rolled back, so that the server's own controller never sees any of it.
             transaction = connection.transaction()
             await transaction.start()
-            organization = await connection.fetchval("SELECT organization_id FROM sandboxes WHERE id = $1", sandbox.id)
+            organization = await connection.fetchval(
+                "SELECT organization_id FROM sandboxes WHERE id = $1", sandbox.id
+            )
             row = await sandboxes.get(connection, organization, sandbox.id, lock=True)
             operation = await operations.add(
                 connection, Kind.OPERATION.new(), row, OperationKind.DELETE, OperationState.QUEUED
             )
             stale = await operations.claim(connection, operation)
             assert await operations.claim(connection, operation) is None
-            await connection.execute("UPDATE sandboxes SET lease_expires_at = '-infinity' WHERE id = $1", sandbox.id)
+            await connection.execute(
+                "UPDATE sandboxes SET lease_expires_at = '-infinity' WHERE id = $1", sandbox.id
+            )
             assert await operations.neglected(connection) == [sandbox.id]
             current = await operations.claim(connection, operation)
             assert await operations.finish(connection, stale, State.DELETED, {}, None) is None
-            assert (await operations.finish(connection, current, State.DELETED, {}, None)).state == "succeeded"
+            assert (
+                await operations.finish(connection, current, State.DELETED, {}, None)
+            ).state == "succeeded"
             await transaction.rollback()
 
     asyncio.run(race())

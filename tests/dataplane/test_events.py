@@ -29,7 +29,13 @@ def test_creating_runs_nothing_and_attaching_runs_it_once(server, sandbox):
     assert sandbox.run("test -e /tmp/once").exit_code == 1
 
     first, second = read(server, command), read(server, command)
-    assert [event["type"] for event in first] == ["attached", "process_started", "stdout", "process_exited", "closed"]
+    assert [event["type"] for event in first] == [
+        "attached",
+        "process_started",
+        "stdout",
+        "process_exited",
+        "closed",
+    ]
     assert (first[2]["seq"], output_of(first), first[3]["exit_code"]) == (1, b"out\n", 5)
     assert second == first
     assert sandbox.run("cat /tmp/once").stdout == "x\n"
@@ -66,7 +72,10 @@ def test_a_token_opens_its_own_session_and_nothing_else(server, sandbox):
     with server.http_with(token) as client:
         assert refusal(client.get(f"/v1/sandboxes/{sandbox.id}"))[0] == 401
         assert client.get(command["attach"]["events_url"], params={"token": token}).status_code == 400
-    assert read(server, command, Authorization="", Sec_WebSocket_Protocol=f"space, {token}")[-2]["exit_code"] == 0
+    assert (
+        read(server, command, Authorization="", Sec_WebSocket_Protocol=f"space, {token}")[-2]["exit_code"]
+        == 0
+    )
 
 
 def test_an_expired_token_is_refused_and_a_fresh_one_can_be_had(server, sandbox):
@@ -89,7 +98,9 @@ def test_a_replayed_create_is_the_same_session_and_voids_no_token(server, sandbo
     assert output_of(read(server, first)) == output_of(read(server, second)) != b""
 
 
-@pytest.mark.parametrize(("fields", "headers"), [({"stream": True}, {}), ({}, {"Accept": "text/event-stream"})])
+@pytest.mark.parametrize(
+    ("fields", "headers"), [({"stream": True}, {}), ({}, {"Accept": "text/event-stream"})]
+)
 def test_the_create_can_answer_with_the_stream(server, sandbox, fields, headers):
     path, body = f"/v1/sandboxes/{sandbox.id}/commands", {"command": ["echo", "hi"], **fields}
     with server.http.stream("POST", path, json=body, headers=headers) as response:
@@ -122,4 +133,7 @@ def test_processes_are_listed_in_pages(server):
     second = server.http.get(path, params={"cursor": first["next_cursor"]}).json()
     assert [process["process_id"] for process in first["data"] + second["data"]] == ids
     assert (second["data"][0]["command"], second["next_cursor"]) == (["sleep", "3600"], None)
-    assert refusal(server.http.post(f"{path}/{ids[0]}:signal", json={"signal": "TERM"}))[::2] == (400, "signal")
+    assert refusal(server.http.post(f"{path}/{ids[0]}:signal", json={"signal": "TERM"}))[::2] == (
+        400,
+        "signal",
+    )

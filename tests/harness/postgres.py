@@ -23,7 +23,9 @@ def external_database():
         Path(scratch, "password").write_text(PASSWORD)
 
         def run(program, *arguments):
-            subprocess.run([programs / program, "-D", "data", *arguments], cwd=scratch, user="nobody", check=True)
+            subprocess.run(
+                [programs / program, "-D", "data", *arguments], cwd=scratch, user="nobody", check=True
+            )
 
         run("initdb", "--username=tests", "--pwfile=password", "--auth=scram-sha-256", "--no-sync")
         run("pg_ctl", "start", "--log=log", f"--options=-p {port} -h 127.0.0.1 -k ''")

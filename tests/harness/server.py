@@ -100,7 +100,9 @@ class Server:
         return asyncio.run(self.worker.describe()).pools
 
     def wait_pools_full(self):
-        eventually(lambda: all(pool.ready == pool.size and not pool.is_filling for pool in self.pools()), "pools")
+        eventually(
+            lambda: all(pool.ready == pool.size and not pool.is_filling for pool in self.pools()), "pools"
+        )
 
     def machine(self, sandbox):
         """The directory and the cgroup of a sandbox's machine."""
@@ -141,7 +143,10 @@ class Server:
             running = idle + sum(not status.ended for status in statuses)
             namespaces = [name for name in host.descriptors(self.pid("worker")) if name.startswith("net:")]
             directories = list((self.installation.store_dir / "machines").iterdir())
-            return len(directories) == idle + len(statuses) and len(self.cgroup.children()) == len(namespaces) == running
+            return (
+                len(directories) == idle + len(statuses)
+                and len(self.cgroup.children()) == len(namespaces) == running
+            )
 
         eventually(balances, "the worker to let go of what no sandbox holds")
 

@@ -90,7 +90,10 @@ def test_what_cannot_start_says_why_and_leaves_nothing(own_server):
 
 def test_an_alias_serves_one_runtime_with_another(own_server):
     assert "Runtime qemu, " in own_server.up("--runtime", "qemu", "--runtime-alias", "ch=qemu").stderr
-    assert [own_server.client.create(runtime=name).info().runtime for name in (None, "ch")] == ["qemu", "qemu"]
+    assert [own_server.client.create(runtime=name).info().runtime for name in (None, "ch")] == [
+        "qemu",
+        "qemu",
+    ]
 
 
 def test_env_points_any_client_at_the_server(server):
@@ -100,7 +103,10 @@ def test_env_points_any_client_at_the_server(server):
 
 
 def test_only_the_worker_is_root_and_only_root_reads_the_key(server):
-    users = {name: pwd.getpwuid(int(host.status(server.pid(name))["Uid"][0])) for name in ("api", "postgres", "worker")}
+    users = {
+        name: pwd.getpwuid(int(host.status(server.pid(name))["Uid"][0]))
+        for name in ("api", "postgres", "worker")
+    }
     assert {name: user.pw_name for name, user in users.items()} == {
         "api": "space-api",
         "postgres": "space-db",

@@ -36,7 +36,9 @@ def test_a_create_that_a_crash_cut_short_is_finished(server, service, memory_mib
     eventually(server.cgroup.children, "the boot to begin")
     server.kill(service)
     with server.http_with(server.api_key) as http:
-        operation = http.get(f"/v1/operations/{accepted['operation_id']}", headers={"Prefer": "wait=200"}).json()
+        operation = http.get(
+            f"/v1/operations/{accepted['operation_id']}", headers={"Prefer": "wait=200"}
+        ).json()
     assert operation["state"] == "succeeded"
     with server.client.connect(accepted["sandbox_id"]) as sandbox:
         assert sandbox.run("echo made").stdout == "made\n"

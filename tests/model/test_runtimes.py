@@ -8,7 +8,9 @@ QEMU = Offer("qemu", Isolation.EMULATED_VM, "sha256:b")
 MENU = Menu([GVISOR, QEMU], {"firecracker": "KVM does not work"})
 
 
-@pytest.mark.parametrize(("asked", "offer"), [(None, GVISOR), ("auto", GVISOR), ("gv", GVISOR), (" QEMU ", QEMU)])
+@pytest.mark.parametrize(
+    ("asked", "offer"), [(None, GVISOR), ("auto", GVISOR), ("gv", GVISOR), (" QEMU ", QEMU)]
+)
 def test_a_request_gets_what_it_names(asked, offer):
     assert MENU.choose(asked, {}) == offer
 

@@ -14,12 +14,16 @@ from space.model.template import Reference
 from space.model.text import printable
 
 
-@pytest.mark.parametrize(("text", "seconds"), [("30s", 30), ("1.5m", 90), ("2h", 7200), ("366d", 366 * 86_400)])
+@pytest.mark.parametrize(
+    ("text", "seconds"), [("30s", 30), ("1.5m", 90), ("2h", 7200), ("366d", 366 * 86_400)]
+)
 def test_durations(text, seconds):
     assert parse_duration(text) == seconds
 
 
-@pytest.mark.parametrize("text", ["", "30", "5ms", "0s", "-1s", "1e3s", "367d", "30s\n", "٣s", "1" * 30 + "s"])
+@pytest.mark.parametrize(
+    "text", ["", "30", "5ms", "0s", "-1s", "1e3s", "367d", "30s\n", "٣s", "1" * 30 + "s"]
+)
 def test_what_is_not_a_duration(text):
     with pytest.raises(ValueError, match="must be"):
         parse_duration(text)
@@ -37,7 +41,9 @@ def test_template_references(text, parts):
     assert Reference.parse(text) == Reference(*parts)
 
 
-@pytest.mark.parametrize("text", ["", ".", "..", "a/b", "a:", "a:-b", "a@sha256:0123", "a:b:c", "a\n", "a" * 256])
+@pytest.mark.parametrize(
+    "text", ["", ".", "..", "a/b", "a:", "a:-b", "a@sha256:0123", "a:b:c", "a\n", "a" * 256]
+)
 def test_what_is_not_a_template_reference(text):
     with pytest.raises(InvalidRequest, match="NAME:TAG"):
         Reference.parse(text)
@@ -65,13 +71,20 @@ def test_keys_and_tokens_cannot_be_taken_for_each_other():
 
 def test_stored_digests_keep_their_spelling():
     # printf '{"a":[1,"\\u00e9"],"b":null}' | sha256sum
-    assert digest_of({"b": None, "a": [1, "é"]}) == "sha256:e6ad993c7a569e941cdd65aa57c817cb74d20d9877b15dfc8cc0ac151c74785d"
+    assert (
+        digest_of({"b": None, "a": [1, "é"]})
+        == "sha256:e6ad993c7a569e941cdd65aa57c817cb74d20d9877b15dfc8cc0ac151c74785d"
+    )
 
 
 def test_an_error_crosses_processes_whole():
     error = CapacityUnavailable("full", resource="memory")
     for copy in (SpaceError.from_json(error.to_json()), pickle.loads(pickle.dumps(error))):
-        assert (type(copy), copy.message, copy.details) == (CapacityUnavailable, "full", {"resource": "memory"})
+        assert (type(copy), copy.message, copy.details) == (
+            CapacityUnavailable,
+            "full",
+            {"resource": "memory"},
+        )
 
 
 @given(st.text(st.characters(), max_size=600))

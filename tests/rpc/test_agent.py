@@ -15,7 +15,14 @@ from space.rpc.agent import Agent
 from space.rpc.replies import Exit, Output
 
 STARTED = encode_message({"type": "started", "pid": 7})
-EXIT = {"type": "exit", "exit_code": 0, "status": "exited", "signal": None, "out_of_memory": False, "ended_at": 1.0}
+EXIT = {
+    "type": "exit",
+    "exit_code": 0,
+    "status": "exited",
+    "signal": None,
+    "out_of_memory": False,
+    "ended_at": 1.0,
+}
 
 values = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=20),
@@ -25,9 +32,13 @@ types = st.sampled_from(["ok", "error", "started", "gap", "exit", "process"])
 messages = st.builds(
     lambda kind, changes: encode_message(EXIT | {"type": kind} | changes),
     types,
-    st.dictionaries(st.sampled_from([*EXIT, "pid", "code", "message", "field", "event_id"]), values, max_size=3),
+    st.dictionaries(
+        st.sampled_from([*EXIT, "pid", "code", "message", "field", "event_id"]), values, max_size=3
+    ),
 )
-frames = st.builds(lambda kind, data: HEADER.pack(kind, len(data)) + data, st.integers(0, 4), st.binary(max_size=40))
+frames = st.builds(
+    lambda kind, data: HEADER.pack(kind, len(data)) + data, st.integers(0, 4), st.binary(max_size=40)
+)
 
 
 def heard_from(reply, piece_bytes=65_536):

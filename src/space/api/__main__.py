@@ -1,6 +1,7 @@
 """Runs the api: `python -m space.api LISTENER_FD`. It keeps no state of its own."""
 
 import os
+import signal
 import socket
 import sys
 
@@ -46,4 +47,6 @@ async def serve(settings: Settings, listener: socket.socket) -> None:
 
 
 with as_service():
+    # As process 1 of its jail, it gets no signal that it has no handler for.
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
     uvloop.run(serve(load_settings(), socket.socket(fileno=int(sys.argv[1]))))

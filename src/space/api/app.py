@@ -11,7 +11,6 @@ from space.api.errors import handle_errors
 from space.api.openapi import describe
 from space.control.plane import ControlPlane
 from space.dataplane import routes as dataplane
-from space.model import limits
 
 
 def create_app(plane: ControlPlane) -> ASGIApp:
@@ -20,7 +19,6 @@ def create_app(plane: ControlPlane) -> ASGIApp:
         version=__version__,
         openapi_url=None,
         redirect_slashes=False,
-        max_body_size=limits.MAX_BODY_BYTES,
         generate_unique_id_function=lambda route: route.name,
         # It could export the contents of requests, and those hold users' secrets.
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},

@@ -1,11 +1,13 @@
-"""What happens to every request before routing: its id, and the other spellings of its path."""
+"""What happens to every request before routing: its id, its size, and the other spellings of its path."""
 
 import re
 
 from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from space.model.ids import uuid7
+from space.model.limits import MAX_BODY_BYTES
 
 _ACTION = re.compile(r"(/v1/sandboxes/[^/]+(?:/processes/[^/]+)?)/(attach|kill|signal|pause|suspend|wake)")
 
@@ -30,7 +32,23 @@ class Edge:
                 message["headers"] = [*message.get("headers", ()), *added]
             await send(message)
 
-        await self._app(scope, receive, send_with_id)
+        await self._app(scope, _bounded(receive, int(headers.get("content-length", 0))), send_with_id)
+
+
+def _bounded(receive: Receive, declared_bytes: int) -> Receive:
+    """FastAPI's own limit answers in plain text, which no client of the contract can read."""
+    received_bytes = 0
+
+    async def bounded() -> Message:
+        nonlocal received_bytes
+        if declared_bytes <= MAX_BODY_BYTES:
+            message = await receive()
+            received_bytes += len(message.get("body", b""))
+            if received_bytes <= MAX_BODY_BYTES:
+                return message
+        raise HTTPException(413, f"the body exceeds {MAX_BODY_BYTES} bytes")
+
+    return bounded
 
 
 def _usual_spelling(path: str) -> str:

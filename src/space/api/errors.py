@@ -9,7 +9,6 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from space.dataplane.routes import PREFIX as DATA_PLANE
-from space.model import limits
 from space.model.errors import GuestError, InvalidRequest, NotFound, NotReady, ServiceUnavailable, SpaceError
 from space.model.text import printable
 
@@ -27,10 +26,6 @@ async def _handle(request: Request, exception: Exception) -> Response:
             return _reply(request, *_invalid(request, exception))
         case HTTPException(status_code=404):
             return _reply(request, NotFound("there is no such route"), 404)
-        case HTTPException(status_code=413):
-            return _reply(
-                request, InvalidRequest(f"the body exceeds {limits.MAX_BODY_BYTES} bytes", field="body"), 413
-            )
         case HTTPException(status_code=405):
             return _reply(
                 request, InvalidRequest("the route does not take this method"), 405, exception.headers

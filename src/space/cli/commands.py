@@ -1,8 +1,9 @@
 """Commands that run a command."""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperOption
 
 from space.cli import options
 from space.cli.sandboxes import SANDBOX_HELP, id_of
@@ -13,8 +14,29 @@ if TYPE_CHECKING:
 
 app = typer.Typer()
 
-# Options after the program's name are the program's, with or without `--`.
-_PASS_THROUGH = {"allow_interspersed_args": False}
+
+class _Wrapper(TyperCommand):
+    """Options after the program's name are the program's, with or without `--`."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        valued = {
+            name
+            for option in self.params
+            if isinstance(option, TyperOption) and not option.is_flag
+            for name in option.opts
+        }
+        operands = sum(not isinstance(parameter, TyperOption) for parameter in self.params)
+        words = iter(enumerate(args))
+        for position, word in words:
+            if word == "--":
+                break
+            if word in valued:
+                next(words, None)
+            elif not word.startswith("-") and not (operands := operands - 1):
+                args.insert(position, "--")
+                break
+        return super().parse_args(ctx, args)
+
 
 Argv = Annotated[list[str], typer.Argument(metavar="-- COMMAND...", help="No shell is implied.")]
 Cwd = Annotated[str | None, typer.Option("--cwd", "-w", help="By default, the user's home.")]
@@ -24,7 +46,7 @@ Timeout = Annotated[
 ]
 
 
-@app.command(context_settings=_PASS_THROUGH)
+@app.command(cls=_Wrapper)
 def run(
     command: Argv,
     template: options.Template = DEFAULT_TEMPLATE,
@@ -47,7 +69,7 @@ def run(
     raise typer.Exit(relay.in_fresh_sandbox(template, wanted, command, how))
 
 
-@app.command("exec")
+@app.command("exec", cls=_Wrapper)
 def execute(
     sandbox: Annotated[str, typer.Argument(help=SANDBOX_HELP)],
     command: Argv,

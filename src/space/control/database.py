@@ -62,8 +62,8 @@ class Database:
             async with self._pool.acquire(timeout=_WITHIN_S) as connection:
                 yield connection
         except _OUTAGES as error:
-            if isinstance(error, asyncpg.DataError):
-                raise
+            if isinstance(error, asyncpg.InterfaceError) and type(error) is not asyncpg.InterfaceError:
+                raise  # The subclasses mean a fault in our query.
             logger.warning("the database is unavailable: %r", error)
             raise ServiceUnavailable("the database is unavailable") from error
 
@@ -93,7 +93,14 @@ class Database:
 
 
 async def _use_json(connection: Any) -> None:
-    await connection.set_type_codec("jsonb", encoder=json.dumps, decoder=json.loads, schema="pg_catalog")
+    # Binary, which is the text after a version byte: asyncpg reads whole rows in no other format.
+    await connection.set_type_codec(
+        "jsonb",
+        encoder=lambda value: b"\x01" + json.dumps(value).encode(),
+        decoder=lambda raw: json.loads(raw[1:]),
+        schema="pg_catalog",
+        format="binary",
+    )
 
 
 async def _keep_as_is(connection: Any) -> None:

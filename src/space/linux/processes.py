@@ -41,14 +41,15 @@ class ProcessId:
         finally:
             os.close(pidfd)
 
-    def stop(self, politely: signal.Signals, grace_s: float) -> None:
+    def stop(self, politely: signal.Signals, grace_s: int) -> None:
         if (pidfd := self.open()) is None:
             return
         try:
             with suppress(ProcessLookupError):
-                for how in (politely, signal.SIGKILL):
+                # Repeated, since a jail's process 1 misses a signal that comes before its handler.
+                for how in (*[politely] * grace_s, *[signal.SIGKILL] * grace_s):
                     signal.pidfd_send_signal(pidfd, how)
-                    if _wait_ended(pidfd, grace_s):
+                    if _wait_ended(pidfd, 1):
                         return
         finally:
             os.close(pidfd)

@@ -77,7 +77,9 @@ def test_timing_out_a_shell_frees_its_childs_port(sandbox):
 
 
 def test_a_command_runs_on_with_no_reader(sandbox):
-    started = sandbox.start("echo early; touch /tmp/began; until [ -e /tmp/go ]; do sleep 0.1; done; echo late")
+    started = sandbox.start(
+        "echo early; touch /tmp/began; until [ -e /tmp/go ]; do sleep 0.1; done; echo late"
+    )
     eventually(lambda: sandbox.run("test -e /tmp/began").exit_code == 0, "the command to begin")
     assert started.id in [process.id for process in sandbox.processes()]
     later = sandbox.process(started.id)
@@ -171,6 +173,11 @@ def test_arguments_and_variables_stay_text(sandbox):
 
 def test_the_template_has_its_tools(sandbox):
     tools = "bash ls ps ip curl git python3 python pip"
-    assert sandbox.run(f"for tool in {tools}; do command -v $tool || echo missing $tool >&2; done").stderr == ""
-    assert sandbox.run("python -c 'print(6*7)'; test -s /etc/ssl/certs/ca-certificates.crt").check().stdout == "42\n"
+    assert (
+        sandbox.run(f"for tool in {tools}; do command -v $tool || echo missing $tool >&2; done").stderr == ""
+    )
+    assert (
+        sandbox.run("python -c 'print(6*7)'; test -s /etc/ssl/certs/ca-certificates.crt").check().stdout
+        == "42\n"
+    )
     assert sandbox.run("uname -r").stdout.strip() != os.uname().release

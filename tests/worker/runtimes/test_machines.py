@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from space import Conflict, NotFound
+from space.linux.files import read_record
 from space.rpc.messages import MachineSpec, Pool
 from space.worker.machine import RECORD_NAME, Record
-from space.linux.files import read_record
 from tests.harness import host
 from tests.harness.waiting import eventually
 
@@ -31,7 +31,9 @@ def pool(server, sandbox):
 
 def assert_is_its_own_machine(sandbox):
     before = time.time()
-    now, hostname, resolved = sandbox.run("date +%s.%N; hostname; getent hosts $(hostname)").stdout.splitlines()
+    now, hostname, resolved = sandbox.run(
+        "date +%s.%N; hostname; getent hosts $(hostname)"
+    ).stdout.splitlines()
     assert before - 1 < float(now) < time.time() + 1
     assert hostname == f"sbx-{sandbox.id[-12:]}"
     assert resolved.split() == ["127.0.1.1", hostname]
@@ -75,7 +77,9 @@ def test_the_shape_is_what_was_asked_for(create):
 def test_the_network_holds_one_link_and_leads_nowhere(server, sandbox):
     _, cgroup = server.machine(sandbox)
     for pid in cgroup.pids():
-        links = [line.split(":")[0].strip() for line in Path(f"/proc/{pid}/net/dev").read_text().splitlines()[2:]]
+        links = [
+            line.split(":")[0].strip() for line in Path(f"/proc/{pid}/net/dev").read_text().splitlines()[2:]
+        ]
         assert "guest" in links or links == ["lo"]
         routes = [line.split() for line in Path(f"/proc/{pid}/net/route").read_text().splitlines()[1:]]
         assert all(route[1] != "00000000" for route in routes)
