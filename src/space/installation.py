@@ -90,6 +90,11 @@ class Installation:
         return self.data_dir / "artifacts"
 
     @property
+    def artifacts_lock(self) -> Path:
+        """Held while artifacts are added that the catalog does not name yet."""
+        return self.data_dir / "artifacts.lock"
+
+    @property
     def environments_dir(self) -> Path:
         return self.data_dir / "environments"
 

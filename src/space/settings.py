@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import re
 from ipaddress import IPv4Address
 from pathlib import Path
 from typing import Annotated, Any
@@ -19,7 +20,7 @@ from pydantic_settings import (
 from space.installation import DEFAULT_DATA_DIR, Installation, read_config
 from space.model import limits
 from space.model.errors import HostError, InvalidRequest
-from space.model.runtimes import runtime_name
+from space.model.runtimes import Isolation, runtime_name
 from space.model.shape import DEFAULT_SHAPE, Shape
 from space.model.template import DEFAULT_TEMPLATE, Reference
 
@@ -61,6 +62,21 @@ class Settings(BaseSettings):
     debian_mirror: SecretStr | None = None
     runtime: str = "auto"
     runtime_alias: Annotated[dict[str, str], NoDecode] = {}
+    runtimes: Annotated[list[str] | None, NoDecode] = None
+    min_isolation: Isolation = Isolation.EMULATED_VM
+    # A guest on working KVM answers in well under a second, even on a busy host.
+    kvm_probe_s: int = Field(10, ge=1, le=3600)
+    guest_kernel: Path | None = None
+    guest_kernel_modules: Path | None = None
+    gvisor_dir: Path | None = None
+    gvisor_url: SecretStr | None = SecretStr("https://storage.googleapis.com/gvisor/releases/release/latest")
+    firecracker_dir: Path | None = None
+    firecracker_url: SecretStr | None = SecretStr(
+        "https://github.com/firecracker-microvm/firecracker/releases/download"
+    )
+    firecracker_disk_mib_per_s: int = Field(1000, ge=1, le=10**6)
+    firecracker_disk_iops: int = Field(50_000, ge=1, le=10**9)
+    firecracker_network_mib_per_s: int = Field(1000, ge=1, le=10**6)
     pool_size: int = Field(2, ge=0, le=limits.MAX_POOL_SIZE)
     pools: list[PoolSetting] = []
     memory_capacity_mib: int | None = Field(None, ge=limits.MIN_MEMORY_MIB)
@@ -73,16 +89,44 @@ class Settings(BaseSettings):
 
     def as_environment(self) -> dict[str, str]:
         """Variables from which a service loads these settings, less the secret ones."""
-        values = self.model_dump(mode="json", exclude={"database_url", "debian_mirror"}, exclude_none=True)
+        secret = {name for name, value in self if isinstance(value, SecretStr)}
+        values = self.model_dump(mode="json", exclude=secret, exclude_none=True)
         return {"SPACE_CONFIG": "/dev/null"} | {
             f"SPACE_{name.upper()}": value if isinstance(value, str) else json.dumps(value)
             for name, value in values.items()
         }
 
-    @field_validator("data_dir", "cache_dir")
+    @field_validator(
+        "data_dir", "cache_dir", "guest_kernel", "guest_kernel_modules", "gvisor_dir", "firecracker_dir"
+    )
     @classmethod
-    def _absolute(cls, path: Path) -> Path:
-        return path.expanduser().resolve()
+    def _absolute(cls, path: Path | None) -> Path | None:
+        return path and path.expanduser().resolve()
+
+    @field_validator("gvisor_url", "firecracker_url")
+    @classmethod
+    def _url_or_off(cls, url: SecretStr | None) -> SecretStr | None:
+        if not url or (text := url.get_secret_value().strip()).lower() == "off":
+            return None
+        if not re.fullmatch(
+            r"(?i)https?://([^/@\s]*@)?([\w.-]+|\[[0-9a-f:]+\])(:\d{1,5})?(/[!-~]*)?", text, re.ASCII
+        ):
+            raise ValueError("must be an http or https URL, or off")
+        return SecretStr(text.rstrip("/"))
+
+    @field_validator("min_isolation", mode="before")
+    @classmethod
+    def _isolation(cls, text: object) -> str:
+        return str(text).strip().lower().replace("_", "-")
+
+    @field_validator("runtimes", mode="before")
+    @classmethod
+    def _runtimes(cls, value: Any) -> Any:
+        if isinstance(value, str):
+            value = json.loads(value) if value.startswith("[") else value.split(",")
+        if value == []:
+            raise ValueError("must name at least one runtime")
+        return [runtime_name(str(name)) for name in value] if isinstance(value, list) else value
 
     @field_validator("listen", mode="before")
     @classmethod

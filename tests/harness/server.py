@@ -24,7 +24,13 @@ from tests.harness.waiting import PATIENCE_S, eventually
 
 SPACE = (sys.executable, "-P", "-m", "space")
 # Where a host gets its packages and programs applies to the tests too; its other settings do not.
-_INHERITED = ("SPACE_CACHE_DIR", "SPACE_DEBIAN_MIRROR", "SPACE_FIRECRACKER_DIR")
+_INHERITED = (
+    "SPACE_CACHE_DIR",
+    "SPACE_DEBIAN_MIRROR",
+    "SPACE_FIRECRACKER_DIR",
+    "SPACE_GVISOR_DIR",
+    "SPACE_KVM_PROBE_S",
+)
 
 
 class Server:
@@ -38,6 +44,7 @@ class Server:
             if name in _INHERITED or not name.startswith("SPACE_")
         }
         self.configure(data_dir=self.installation.data_dir, config="/dev/null", port=0, pool_size=0)
+        self.configure(firecracker_url="off", gvisor_url="off")  # Tests send nothing to the internet.
         self.configure(**settings)
         self.client = self.http = None
 

@@ -5,7 +5,7 @@ from fastapi.responses import JSONResponse
 from starlette.types import ASGIApp
 
 from space import __version__
-from space.api import commands, sandboxes
+from space.api import commands, environments, sandboxes
 from space.api.edge import Edge
 from space.api.errors import handle_errors
 from space.api.openapi import describe
@@ -24,7 +24,7 @@ def create_app(plane: ControlPlane) -> ASGIApp:
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
     app.state.plane = plane
-    for router in (sandboxes.router, commands.router, dataplane.router):
+    for router in (sandboxes.router, commands.router, environments.router, dataplane.router):
         app.include_router(router)
     handle_errors(app)
 

@@ -19,9 +19,9 @@ from space.settings import Settings
 from space.tasks import Tasks
 from space.worker import bases, reservations
 from space.worker.capacity import Capacity
+from space.worker.environments import Runtimes
 from space.worker.machine import Machine
 from space.worker.machines import Machines
-from space.worker.runtimes.registry import Runtimes
 from space.worker.store import Store
 from space.worker.template_files import TemplateFiles
 

@@ -7,11 +7,14 @@ import traceback
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
-from space.guest import identity, protocol
+from space.guest import protocol
+from space.guest.hostname import set_hostname
+from space.guest.kernels.gvisor import Gvisor
+from space.guest.kernels.interface import CGROUPS, Kernel, memory_bytes
+from space.guest.kernels.linux import Linux
 from space.guest.output import Chunk, Gap, Outputs
 from space.guest.processes import Processes
 from space.guest.protocol import Message, Refusal, encode_message, encode_output
-from space.guest.workload import Workload, memory_bytes
 
 _MAX_OUTPUT_BUDGET_BYTES = 64 * 1024 * 1024
 # Below this, a step would mostly add the call's own delay to the clock.
@@ -24,8 +27,9 @@ Call = Callable[[Message, asyncio.StreamWriter], Awaitable[Message]]
 class Agent:
     def __init__(self, tasks: asyncio.TaskGroup) -> None:
         self._outputs = Outputs(min(memory_bytes("MemTotal") // 12, _MAX_OUTPUT_BUDGET_BYTES))
-        self._workload = Workload(reserved_bytes=self._outputs.budget_bytes)
-        self._processes = Processes(tasks, self._workload, self._outputs)
+        has_cgroup_v2 = (CGROUPS / "cgroup.controllers").exists()
+        self._kernel: Kernel = Linux(self._outputs.budget_bytes) if has_cgroup_v2 else Gvisor(tasks)
+        self._processes = Processes(tasks, self._kernel, self._outputs)
         self._connections: set[asyncio.StreamWriter] = set()
         self._calls: dict[str, Call] = {
             "freeze": self._freeze,
@@ -71,24 +75,24 @@ class Agent:
         writer.write(encode_message(reply))
 
     async def _freeze(self, request: Message, writer: asyncio.StreamWriter) -> Message:
-        await self._workload.freeze()
+        await self._kernel.freeze()
         os.sync()
         return _OK
 
     async def _resume(self, request: Message, writer: asyncio.StreamWriter) -> Message:
-        identity.set_clock(request["now_ns"])
+        self._kernel.set_clock(request["now_ns"])
         # The other end of each was lost with the machine that the snapshot came from.
         for stale in self._connections - {writer}:
             stale.transport.abort()
-        identity.reseed(bytes.fromhex(request["entropy"]))
+        self._kernel.reseed(bytes.fromhex(request["entropy"]))
         if request["hostname"]:
-            identity.set_hostname(request["hostname"])
+            set_hostname(request["hostname"])
         self._outputs.epoch = request["epoch"]
-        self._workload.thaw()
+        self._kernel.thaw()
         return _OK
 
     async def _clock(self, request: Message, writer: asyncio.StreamWriter) -> Message:
-        identity.set_clock(request["now_ns"], _CLOCK_TOLERANCE_NS)
+        self._kernel.set_clock(request["now_ns"], _CLOCK_TOLERANCE_NS)
         return _OK
 
     async def _attach(self, request: Message, writer: asyncio.StreamWriter) -> Message:

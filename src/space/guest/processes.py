@@ -7,11 +7,11 @@ import time
 from collections import deque
 from contextlib import suppress
 
+from space.guest.kernels.interface import Group, Kernel
 from space.guest.output import Log, Outputs
 from space.guest.protocol import MAX_CHUNK_BYTES, Kind, Message, Refusal
 from space.guest.spawn import Child, Spawner
 from space.guest.waiting import wait_readable
-from space.guest.workload import Group, Workload
 
 MAX_RUNNING = 512
 MAX_EXITED = 512
@@ -129,9 +129,9 @@ class Process:
 
 
 class Processes:
-    def __init__(self, tasks: asyncio.TaskGroup, workload: Workload, outputs: Outputs) -> None:
+    def __init__(self, tasks: asyncio.TaskGroup, kernel: Kernel, outputs: Outputs) -> None:
         self._tasks = tasks
-        self._workload = workload
+        self._kernel = kernel
         self._outputs = outputs
         self._spawner = Spawner()
         self._known: dict[str, Process] = {}
@@ -142,7 +142,7 @@ class Processes:
         if process_id not in self._known:
             if len(self._known) - len(self._exited) >= MAX_RUNNING:
                 raise Refusal("rate_limited", f"the sandbox already runs {MAX_RUNNING} commands")
-            process = Process(process_id, command, Log(self._outputs), self._workload.new_group())
+            process = Process(process_id, command, Log(self._outputs), self._kernel.new_group())
             self._known[process_id] = process
             self._tasks.create_task(self._run(process))
         return self._known[process_id]

@@ -17,6 +17,7 @@ GUEST_ADDRESS = "192.0.0.2"
 PREFIX_LENGTH = 30
 # Below 1024, so that no ordinary user can take it while the agent restarts.
 PORT = 999
+SUDO_SOCKET = "/dev/.space-sudo"
 
 HEARTBEAT_S = 15
 MAX_CHUNK_BYTES = 64 * 1024
@@ -47,6 +48,11 @@ class Refusal(Exception):
     def __init__(self, code: str, message: str, field: str | None = None) -> None:
         super().__init__(message)
         self.reply: Message = {"type": "error", "code": code, "message": message, "field": field}
+
+
+def max_tasks(memory_mib: int) -> int:
+    """How many processes and threads commands may have, where each takes the host's memory."""
+    return memory_mib
 
 
 def encode_message(message: Message) -> bytes:

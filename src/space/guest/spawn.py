@@ -8,9 +8,9 @@ from contextlib import suppress
 from typing import NamedTuple, NoReturn
 
 from space.guest.accounts import Account, find_account
+from space.guest.kernels.interface import Group
 from space.guest.protocol import Message, Refusal
 from space.guest.waiting import wait_readable
-from space.guest.workload import Group
 
 _DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 

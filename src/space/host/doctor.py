@@ -17,6 +17,7 @@ from space.model.limits import MIB
 from space.model.runtimes import Isolation
 from space.settings import Settings
 from space.worker.capacity import default_memory_mib
+from space.worker.runtimes.registry import known_runtimes
 
 _COMFORTABLE_DISK_MIB = 4096
 
@@ -95,6 +96,8 @@ def _runtimes(settings: Settings) -> Iterator[Finding]:
         yield Finding(
             "runtime", level, f"{runtime.name} {runtime.version}, {isolation}: {isolation.in_words}"
         )
+        for warning in known_runtimes()[0][runtime.name](environment, settings).advice():
+            yield Finding("runtime", "note", warning)
     for note in catalog.notes:
         yield Finding("runtime", "note", note)
 

@@ -16,6 +16,7 @@ _PROGRAMS = {
     "chattr": "e2fsprogs",
     "ip": "iproute2",
     "mkfs.btrfs": "btrfs-progs",
+    "mkfs.erofs": "erofs-utils",
     "mkfs.ext4": "e2fsprogs",
     "mmdebstrap": "mmdebstrap",
     "mount": "mount",

@@ -34,23 +34,30 @@ def set_up(settings: Settings, terminal: Terminal, *, refresh: bool = False) -> 
             postgres.initialize(installation)
     if not refresh and (catalog := current_catalog(settings)):
         return catalog
+    with files.locked(installation.artifacts_lock):
+        return _build(settings, terminal, refresh)
 
+
+def _build(settings: Settings, terminal: Terminal, refresh: bool) -> Catalog:
+    installation = settings.installation
     workshop = Workshop(settings, terminal.step)
     if refresh:
         workshop.cache.clear()
     template = in_background(lambda: base.build_base(workshop.cache, workshop.debian))
     try:
-        environments, unavailable, notes = selection.select(workshop)
+        environments, unavailable = selection.select(workshop)
     except Exception:
         template.exception()  # Waits, so that the build is not orphaned and the next run finds it done.
         raise
     digest = Templates(installation.templates_dir).add(*template.result())
     if not environments:
-        raise HostError("\n  ".join(["no runtime works on this host:", *notes]))
+        raise HostError("\n  ".join(["no runtime works on this host:", *workshop.notes]))
     for environment in environments:
         Environments(installation.environments_dir).add(environment)
     digests = [environment.digest for environment in environments]
-    catalog = Catalog(1, _recipe(settings), digests, unavailable, notes, dict.fromkeys(base.TAGS, digest))
+    catalog = Catalog(
+        1, _recipe(settings), digests, unavailable, workshop.notes, dict.fromkeys(base.TAGS, digest)
+    )
     files.write_record(installation.catalog_file, catalog)
     return catalog
 
@@ -78,4 +85,4 @@ def current_catalog(settings: Settings) -> Catalog | None:
 
 def _recipe(settings: Settings) -> str:
     sources = source_digest(IMAGES_SOURCE, system.AGENT_SOURCE, Path(space.worker.runtimes.__file__).parent)
-    return digest_of([sources, selection.host_fingerprint()])
+    return digest_of([sources, selection.conditions(settings)])

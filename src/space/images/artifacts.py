@@ -29,6 +29,10 @@ class Artifacts:
                     shutil.copy(source, partial)
         return digest
 
+    def keep_only(self, digests: set[str]) -> None:
+        for path in set(self._directory.glob("*")) - set(map(self.path, digests)):
+            files.remove(path)
+
     def check(self, environment: Environment) -> None:
         for digest in environment.artifacts:
             if not self.path(digest).exists():

@@ -48,6 +48,12 @@ def source_digest(*sources: Path | str) -> str:
     return digest_of([files.digest_file(file) for file in found if file.suffix in (".py", ".sh")])
 
 
+def stamp(path: Path) -> list[object]:
+    """Changes when the file does, or anything in the directory, and reads none of it."""
+    found = sorted([path, *path.rglob("*")])
+    return [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in found if file.exists()]
+
+
 def _discard(entry: Path) -> None:
     # Renamed first, so that an interruption leaves no half of an entry under its own name.
     files.remove(entry.rename(entry.with_name(f".{entry.name}.old")))

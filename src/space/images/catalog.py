@@ -7,8 +7,8 @@ from typing import Literal
 from space.installation import Installation
 from space.linux import files
 from space.model.digests import hex_of
-from space.model.environment import Environment, UndecodableEnvironment
-from space.model.errors import HostError, NotFound
+from space.model.environment import Environment, MissingArtifacts, UndecodableEnvironment
+from space.model.errors import HostError
 
 
 @dataclass(frozen=True)
@@ -46,10 +46,20 @@ class Environments:
         try:
             environment = Environment.decode(self._path(digest).read_bytes())
         except FileNotFoundError:
-            raise NotFound(f"this worker has no environment {digest}") from None
+            raise self.absent(digest) from None
         if environment.digest != digest:
             raise UndecodableEnvironment(f"the stored environment {digest} does not match its digest")
         return environment
+
+    def digests(self) -> list[str]:
+        return [f"sha256:{path.stem}" for path in sorted(self._directory.glob("[!.]*.json"))]
+
+    def remove(self, digest: str) -> None:
+        self._path(digest).unlink()
+
+    @staticmethod
+    def absent(digest: str) -> MissingArtifacts:
+        return MissingArtifacts(f"this worker has no environment {digest}")
 
     def _path(self, digest: str) -> Path:
         return self._directory / f"{hex_of(digest)}.json"

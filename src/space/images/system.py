@@ -41,8 +41,11 @@ def build_system(packages: Path, root: Path) -> None:
     shutil.copytree(AGENT_SOURCE, standard / "space/guest", ignore=shutil.ignore_patterns("__pycache__"))
     (standard / "space/__init__.py").touch()
     shutil.copyfile(SCRIPTS / "init.sh", root / "init")
+    shutil.copyfile(SCRIPTS / "overlay.sh", root / "overlay")
 
     copy_out(packages, "/usr/bin/busybox", root / "bin/busybox")
+    shutil.copyfile(SCRIPTS / "sudo.sh", root / "bin/sudo")
+    (root / "bin/sudo").chmod(0o755)
     copy_out(packages, "/usr/bin/python3", root / "bin/python3")
     extensions = [f"/usr/lib/{python}/lib-dynload/{path.name}" for path in standard.glob("lib-dynload/*.so")]
     for library in libraries(packages, ["/usr/bin/python3", *extensions]):

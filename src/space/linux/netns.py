@@ -29,6 +29,9 @@ class NetworkNamespace:
         """How another of root's processes can open it."""
         return f"/proc/{os.getpid()}/fd/{self._fd}"
 
+    def fileno(self) -> int:
+        return self._fd
+
     @contextmanager
     def entered(self) -> Iterator[None]:
         """Sockets and children made in the block belong here. It moves the thread: never await in it."""

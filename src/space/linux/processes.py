@@ -18,8 +18,7 @@ class ProcessId:
 
     @classmethod
     def of(cls, pid: int) -> Self:
-        after_name = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-        return cls(pid, int(after_name[19]), _boot_id())
+        return cls(pid, int(_stat(pid)[19]), _boot_id())
 
     def open(self) -> int | None:
         """A pidfd, which is readable once the process has ended; None if it is gone."""
@@ -53,6 +52,17 @@ class ProcessId:
                         return
         finally:
             os.close(pidfd)
+
+
+def parent_of(pid: int) -> int | None:
+    with suppress(FileNotFoundError, ProcessLookupError):
+        return int(_stat(pid)[1])
+    return None
+
+
+def _stat(pid: int) -> list[bytes]:
+    """The fields after the name."""
+    return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
 
 
 def _wait_ended(pidfd: int, timeout_s: float) -> bool:

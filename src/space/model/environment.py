@@ -1,7 +1,9 @@
 """The execution environment: all that must be the same for a snapshot to restore."""
 
+from collections.abc import Mapping
+from dataclasses import dataclass
 from enum import StrEnum
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
@@ -12,16 +14,31 @@ from space.model.runtimes import Isolation
 Digest = Annotated[str, Field(pattern=DIGEST_PATTERN)]
 
 
-class UndecodableEnvironment(FailedPrecondition):
+class UnusableEnvironment(FailedPrecondition):
+    """One of the three checks has failed. The detail `reason` says which, in other processes too."""
+
+    reason: ClassVar[str]
+
+    def __init__(self, message: str, /) -> None:
+        super().__init__(message, reason=self.reason)
+
+
+class UndecodableEnvironment(UnusableEnvironment):
     """It is not an environment that this release understands."""
 
+    reason = "undecodable"
 
-class MissingArtifacts(FailedPrecondition):
+
+class MissingArtifacts(UnusableEnvironment):
     """A file that the environment names is absent here, or has other content."""
 
+    reason = "artifacts"
 
-class UnauthorizedEnvironment(FailedPrecondition):
+
+class UnauthorizedEnvironment(UnusableEnvironment):
     """This node may not run it."""
+
+    reason = "unauthorized"
 
 
 class OperatingSystem(StrEnum):
@@ -58,6 +75,7 @@ class BootProfile(_Value):
 class SnapshotProfile(_Value):
     format: str
     cpu_features: tuple[str, ...]
+    """What a host's processor must have. An emulated guest needs nothing of it."""
 
 
 class Environment(_Value):
@@ -94,3 +112,32 @@ class Environment(_Value):
             raise UndecodableEnvironment(
                 f"cannot decode the environment: {where}: {problem['msg']}"
             ) from None
+
+
+@dataclass(frozen=True)
+class Node:
+    """What a host is, and what its operator lets it run."""
+
+    platform: Platform
+    cpu_features: frozenset[str]
+    min_isolation: Isolation
+    snapshot_formats: Mapping[str, tuple[str, ...]]
+    """For each runtime that it may run."""
+
+    def authorize(self, environment: Environment) -> None:
+        host, name, snapshot = environment.host, environment.runtime.name, environment.snapshot
+        if host != self.platform:
+            why = f"it is for a {host.os} host on {host.architecture}"
+        elif environment.guest.os is not OperatingSystem.LINUX:
+            why = f"there is no adapter for a {environment.guest.os} guest"
+        elif name not in self.snapshot_formats:
+            why = f"runtime {name} is not enabled"
+        elif snapshot.format not in self.snapshot_formats[name]:
+            why = f"its {name} adapter does not know the snapshot format {snapshot.format}"
+        elif not environment.isolation.is_at_least(self.min_isolation):
+            why = f"it is {environment.isolation}, and min_isolation is {self.min_isolation}"
+        elif lacking := sorted(set(snapshot.cpu_features) - self.cpu_features):
+            why = f"the processor lacks {', '.join(lacking[:8])}"
+        else:
+            return
+        raise UnauthorizedEnvironment(f"this node may not run the environment: {why}")

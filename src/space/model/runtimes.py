@@ -17,9 +17,8 @@ class Isolation(StrEnum):
     USERSPACE_KERNEL = "userspace-kernel"
     EMULATED_VM = "emulated-vm"
 
-    @property
-    def rank(self) -> int:
-        return list(Isolation).index(self)
+    def is_at_least(self, other: "Isolation") -> bool:
+        return list(Isolation).index(self) <= list(Isolation).index(other)
 
     @property
     def in_words(self) -> str:

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import Field
 
-from space.model.environment import Digest
+from space.model.environment import Digest, Environment
 from space.model.ids import UUID_PATTERN
 from space.model.runtimes import Menu
 from space.model.shape import Shape
@@ -41,8 +41,17 @@ class Pool:
 
 
 @dataclass(frozen=True)
+class EnvironmentStatus:
+    digest: str
+    environment: Environment | None
+    problem: dict[str, Any] | None
+    """The error of the check that it fails, as JSON."""
+
+
+@dataclass(frozen=True)
 class Description:
     menu: Menu
+    environments: list[EnvironmentStatus]
     tags: dict[str, str]
     templates: dict[str, Manifest]
     pools: list[Pool]

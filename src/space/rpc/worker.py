@@ -1,6 +1,7 @@
 """The client of a worker. Each call has its own connection, so none can hold up another."""
 
 import asyncio
+import json
 import socket
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
@@ -30,7 +31,7 @@ class WorkerClient:
         self._socket_path = str(socket_path)
 
     async def describe(self) -> Description:
-        return _DESCRIPTION.validate_python(await self._call("describe"))
+        return _DESCRIPTION.validate_json(json.dumps(await self._call("describe")))
 
     async def set_pools(self, pools: list[Pool]) -> None:
         await self._call("set_pools", pools=pools)

@@ -12,12 +12,12 @@ from space.linux import files
 from space.service import as_service
 from space.settings import Settings, load_settings
 from space.tasks import Tasks
-from space.worker import reservations
+from space.worker import bases, reservations
 from space.worker.bases import Bases
 from space.worker.capacity import Capacity
+from space.worker.environments import Runtimes, collect
 from space.worker.machines import Machines
 from space.worker.pools import Pools
-from space.worker.runtimes.registry import Runtimes
 from space.worker.sandboxes import Sandboxes
 from space.worker.service import Service
 from space.worker.store import Store
@@ -33,13 +33,16 @@ async def serve(settings: Settings) -> None:
     store.open()
     reservation = reservations.reserve(installation)
     templates = Templates(installation.templates_dir)
-    runtimes = Runtimes(settings, catalog)
 
     tasks = Tasks()
     machines = Machines(store.machines_dir, reservation, Capacity(settings, reservation.cgroup, store), tasks)
-    bases = Bases(store.bases_dir, machines, runtimes, TemplateFiles(templates, store))
-    pools = Pools(bases, machines)
-    sandboxes = Sandboxes(machines, bases, pools, tasks, settings.guest_silence_s)
+    adopted = machines.adopt()
+    in_use = {machine.record.spec.environment for machine in adopted}
+    collect(installation, in_use | bases.sweep(store.bases_dir, {*catalog.environments, *in_use}))
+    runtimes = Runtimes(settings, catalog)
+    starts = Bases(store.bases_dir, machines, runtimes, TemplateFiles(templates, store))
+    pools = Pools(starts, machines)
+    sandboxes = Sandboxes(adopted, machines, starts, pools, tasks, settings.guest_silence_s)
     service = Service(catalog, templates, runtimes, pools, sandboxes)
     with _listen(installation.worker_socket) as listener:
         loops = [tasks.start(pools.run(), "pools"), tasks.start(service.serve(listener, tasks), "service")]

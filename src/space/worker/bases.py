@@ -5,7 +5,9 @@ import dataclasses
 import logging
 import os
 import secrets
+import time
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 from weakref import WeakValueDictionary
 
@@ -14,14 +16,17 @@ from space.model.digests import digest_of, hex_of
 from space.model.errors import GuestError, HostError
 from space.rpc.agent import Command
 from space.rpc.messages import MachineSpec, StartPath
+from space.worker import snapshots
+from space.worker.environments import Runtimes
 from space.worker.machine import Machine
 from space.worker.machines import Machines
 from space.worker.runtimes.interface import Runtime
-from space.worker.runtimes.registry import Runtimes
 from space.worker.template_files import TemplateFiles
 
 _FORMAT = 1
 _KEPT = 16
+_OUTDATED_KEPT_S = 7 * 86_400
+_PREPARE_WITHIN_S = 1500
 _BOOT_WITHIN_S = 300
 _RESTORE_WITHIN_S = 120
 _WARM_UP_WITHIN_S = 120
@@ -42,8 +47,6 @@ class Bases:
         # More at once would only make each slower, until all of them missed their deadlines.
         self._boots = asyncio.Semaphore(hardware.cores())
         self._restores = asyncio.Semaphore(2 * hardware.cores())
-        for unfinished in directory.glob(".*"):
-            files.remove(unfinished)
 
     async def start(self, spec: MachineSpec, hostname: str | None) -> Machine:
         """A running machine with its own entropy and the right time."""
@@ -85,6 +88,7 @@ class Bases:
     async def _restore(
         self, spec: MachineSpec, runtime: Runtime, base: Path, hostname: str | None
     ) -> Machine:
+        snapshots.check(base, spec)
         os.utime(base)
         async with self._restores, self._machines.starting(spec, runtime) as machine:
             async with asyncio.timeout(_RESTORE_WITHIN_S):
@@ -95,7 +99,8 @@ class Bases:
 
     async def _build(self, spec: MachineSpec, runtime: Runtime, base: Path) -> None:
         async with self._boots, self._machines.starting(spec, runtime) as machine:
-            await runtime.boot(machine.slot, spec, self._templates)
+            async with asyncio.timeout(_PREPARE_WITHIN_S):
+                await machine.unless_ended(runtime.boot(machine.slot, spec, self._templates))
             (await machine.connect(_BOOT_WITHIN_S)).close()
             await machine.agent.resume(None)
             await self.warm_up(machine)
@@ -106,7 +111,9 @@ class Bases:
             # The runtime must be gone before its files become everyone's.
             machine.request_stop(machine.record.ended)
             await machine.wait_ended()
-            await asyncio.to_thread(_publish, [machine.directory / name for name in names], base)
+            await asyncio.to_thread(
+                snapshots.publish, [machine.directory / name for name in names], spec, base
+            )
         await self._machines.destroy(machine)
         unused = [other for other in self._directory.glob("[!.]*") if other not in self._in_use]
         for old in sorted(unused, key=lambda path: -path.stat().st_mtime)[_KEPT:]:
@@ -118,15 +125,18 @@ def name_of(spec: MachineSpec) -> str:
     return hex_of(digest_of([_FORMAT, dataclasses.asdict(spec)]))[:32]
 
 
-def _publish(saved: list[Path], base: Path) -> None:
-    with files.building(base) as partial:
-        partial.mkdir()
-        for path in saved:
-            if path.is_symlink() or not path.is_file():
-                raise HostError(f"the runtime saved no file {path.name}")
-            os.chown(path, 0, 0)
-            path.chmod(0o444)
-            path.rename(partial / path.name)
+def sweep(directory: Path, current: set[str]) -> set[str]:
+    """Drops the unfinished, and those long unused since an upgrade. Returns the others' environments."""
+    kept = set()
+    for base in list(directory.iterdir()):
+        environment = None
+        with suppress(OSError, HostError):
+            environment = None if base.name.startswith(".") else snapshots.spec_of(base).environment
+        if environment and (environment in current or time.time() - base.stat().st_mtime < _OUTDATED_KEPT_S):
+            kept.add(environment)
+        else:
+            files.remove(base)
+    return kept
 
 
 async def _discard(base: Path) -> None:

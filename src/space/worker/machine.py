@@ -114,14 +114,16 @@ class Machine:
                 await wait_readable(pidfd)
             finally:
                 os.close(pidfd)
-        # Not a sandbox's, which may have printed its owner's secrets there.
+        unexpectedly = "the sandbox's runtime process ended unexpectedly"
         if not self.record.ended and not self.record.sandbox_id:
+            unexpectedly += "; the worker's log has its last words"
+            # Never a sandbox's, which may have printed its owner's secrets there.
             logger.warning(
                 "machine %s ended; its console: %s", self.directory.name, slot.console.last_lines()
             )
         if slot.cgroup.ran_out_of_memory():
             self.request_stop("the sandbox exceeded its memory limit on the host")
-        self.request_stop(slot.console.explain() or "the sandbox's runtime process ended unexpectedly")
+        self.request_stop(slot.console.explain() or unexpectedly)
 
     async def _dial(self) -> socket.socket:
         loop = asyncio.get_running_loop()
@@ -152,4 +154,6 @@ def _vacate(slot: Slot) -> None:
         slot.cgroup.destroy()
     finally:
         slot.network.close()
+        if slot.far_side:
+            slot.far_side.close()
         slot.console.close()

@@ -51,8 +51,8 @@ class Machines:
             machine = self._supervised(directory, Record(1, spec, uid, needs_mib), namespace)
             undo.pop_all()
         try:
-            limits = Limits(needs_mib * MIB, spec.shape.vcpu + _EXTRA_CPUS, runtime.max_host_pids)
-            await asyncio.to_thread(_furnish, machine.slot, limits)
+            limits = Limits(needs_mib * MIB, spec.shape.vcpu + _EXTRA_CPUS, runtime.max_host_pids(spec.shape))
+            await asyncio.to_thread(_furnish, machine.slot, limits, runtime)
             yield machine
         except BaseException:
             await self.destroy(machine)
@@ -116,7 +116,8 @@ class Machines:
         return machine
 
 
-def _furnish(slot: Slot, limits: Limits) -> None:
+def _furnish(slot: Slot, limits: Limits, runtime: Runtime) -> None:
     slot.cgroup.create()
     slot.cgroup.limit(limits)
-    network.seal(slot.network, slot.uid)
+    network.seal(slot.network)
+    runtime.make_link(slot)

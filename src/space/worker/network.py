@@ -18,6 +18,21 @@ GUEST_MAC = "02:00:00:00:00:02"
 _TUNSETIFF = 0x400454CA
 _TAP_WITH_OFFLOADS = 0x0002 | 0x1000 | 0x4000  # IFF_TAP, IFF_NO_PI, IFF_VNET_HDR
 
+_HOST_END = (
+    f"link set {LINK} address {HOST_MAC} addrgenmode none",
+    f"address add {HOST_ADDRESS}/{PREFIX_LENGTH} dev {LINK}",
+    f"link set {LINK} up",
+    f"neighbour add {GUEST_ADDRESS} lladdr {GUEST_MAC} dev {LINK} nud permanent",
+)
+_GUEST_END = (
+    "link set lo up",
+    f"link set eth0 address {GUEST_MAC} addrgenmode none",
+    f"address add {GUEST_ADDRESS}/{PREFIX_LENGTH} dev eth0",
+    "link set eth0 up",
+    f"neighbour add {HOST_ADDRESS} lladdr {HOST_MAC} dev eth0 nud permanent",
+    f"route add default via {HOST_ADDRESS}",
+)
+
 # Refused, not dropped, so that a program that wants the internet fails at once.
 _RULES = f"""
 table inet space {{
@@ -31,18 +46,26 @@ table inet space {{
 """
 
 
-def seal(namespace: NetworkNamespace, uid: int) -> None:
-    """Makes the link in a new namespace. It blocks; the rules are in force before the link exists."""
-    commands = f"""
-        tuntap add dev {LINK} mode tap user {uid} vnet_hdr
-        link set {LINK} address {HOST_MAC} addrgenmode none
-        address add {HOST_ADDRESS}/{PREFIX_LENGTH} dev {LINK}
-        link set {LINK} up
-        neighbour add {GUEST_ADDRESS} lladdr {GUEST_MAC} dev {LINK} nud permanent
-    """
+def seal(namespace: NetworkNamespace) -> None:
+    """Comes first, so that the rules are in force before the link exists. It blocks, as do the next two."""
     with namespace.entered():
         run(["nft", "-f", "-"], stdin=_RULES.encode())
-        run(["ip", "-batch", "-"], stdin=commands.encode())
+
+
+def add_tap(namespace: NetworkNamespace, uid: int) -> None:
+    _configure(namespace, f"tuntap add dev {LINK} mode tap user {uid} vnet_hdr", *_HOST_END)
+
+
+def add_veth(namespace: NetworkNamespace) -> NetworkNamespace:
+    """For a runtime that takes a whole namespace over: a new one, which holds the link's other end."""
+    far_side = NetworkNamespace.create()
+    try:
+        _configure(namespace, f"link add {LINK} type veth peer name eth0 netns {far_side.path}", *_HOST_END)
+        _configure(far_side, *_GUEST_END)
+    except BaseException:
+        far_side.close()
+        raise
+    return far_side
 
 
 def open_tap(namespace: NetworkNamespace) -> int:
@@ -63,3 +86,8 @@ def new_socket(namespace: NetworkNamespace) -> socket.socket:
         made = socket.socket(socket.AF_INET, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
     made.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return made
+
+
+def _configure(namespace: NetworkNamespace, *commands: str) -> None:
+    with namespace.entered():
+        run(["ip", "-batch", "-"], stdin="\n".join(commands).encode())

@@ -23,7 +23,15 @@ logger = logging.getLogger(__name__)
 
 
 class Sandboxes:
-    def __init__(self, machines: Machines, bases: Bases, pools: Pools, tasks: Tasks, silence_s: int) -> None:
+    def __init__(
+        self,
+        adopted: list[Machine],
+        machines: Machines,
+        bases: Bases,
+        pools: Pools,
+        tasks: Tasks,
+        silence_s: int,
+    ) -> None:
         self.watchers: set[Callable[[Status], None]] = set()
         self._machines = machines
         self._bases = bases
@@ -34,7 +42,7 @@ class Sandboxes:
         self._usable: dict[str, asyncio.Event] = {}
         self._removed_at: dict[str, int] = {}
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
-        for machine in machines.adopt():
+        for machine in adopted:
             if machine.record.sandbox_id:
                 self._keep(machine.record.sandbox_id, machine)
 

@@ -14,8 +14,8 @@ from space.model.errors import InvalidRequest, SpaceError
 from space.rpc.channel import Channel
 from space.rpc.messages import Description, MachineSpec, Pool, SandboxId, StartPath, Status
 from space.tasks import Tasks
+from space.worker.environments import Runtimes
 from space.worker.pools import Pools
-from space.worker.runtimes.registry import Runtimes
 from space.worker.sandboxes import Sandboxes
 
 logger = logging.getLogger(__name__)
@@ -38,7 +38,13 @@ class Service:
 
     async def describe(self) -> Description:
         manifests = {digest: self._templates.manifest(digest) for digest in self._catalog.tags.values()}
-        return Description(self._runtimes.menu, self._catalog.tags, manifests, self._pools.describe())
+        return Description(
+            self._runtimes.menu,
+            self._runtimes.statuses,
+            self._catalog.tags,
+            manifests,
+            self._pools.describe(),
+        )
 
     async def set_pools(self, pools: list[Pool]) -> None:
         self._pools.resize(pools)

@@ -29,6 +29,8 @@ class Slot:
     launched: asyncio.Future[ProcessId] = field(default_factory=asyncio.Future)
     child: subprocess.Popen[bytes] | None = None
     """The runtime's process, unless it was adopted from an earlier worker."""
+    far_side: NetworkNamespace | None = None
+    """Where the guest's end of the link is, if that needs a namespace of its own."""
 
     def launch(self, argv: commands.Argv, *, max_file_bytes: int, pass_fds: Sequence[int] = ()) -> None:
         """Starts the runtime as root in the slot's cgroup and network. The machine ends when it does."""

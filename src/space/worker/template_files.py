@@ -31,10 +31,18 @@ class TemplateFiles:
             return await self._root(template)
 
     async def clone_disk(self, template: str, size_mib: int, target: Path) -> None:
-        disk = self._store.disks_dir / f"{hex_of(template)}-{size_mib}"
+        await self.clone_image(
+            template, str(size_mib), lambda root, disk: make_ext4(root, disk, size_mib), target
+        )
+
+    async def clone_image(
+        self, template: str, key: str, make: Callable[[Path, Path], None], target: Path
+    ) -> None:
+        """A copy of the file that `make(root, path)` makes, once for each template and key."""
+        disk = self._store.disks_dir / f"{hex_of(template)}-{key}"
         async with self._locks[template]:
             root = await self._root(template)
-            await _ensure(disk, lambda partial: make_ext4(root, partial, size_mib))
+            await _ensure(disk, lambda partial: make(root, partial))
             os.utime(disk)
             files.clone(disk, target)
         # Every size that a caller asks for would otherwise stay for good.

@@ -13,7 +13,7 @@ from space.model.errors import Conflict, HostError, ServiceUnavailable, SpaceErr
 from space.model.runtimes import Menu
 from space.model.shape import shape_for
 from space.rpc.agent import Agent
-from space.rpc.messages import MachineSpec, Pool, StartPath, Status
+from space.rpc.messages import EnvironmentStatus, MachineSpec, Pool, StartPath, Status
 from space.rpc.worker import WorkerClient
 from space.settings import PoolSetting, Settings
 
@@ -23,6 +23,7 @@ logger = logging.getLogger(__name__)
 class DirectSubstrate:
     def __init__(self, worker: WorkerClient, database: Database, settings: Settings) -> None:
         self.menu = Menu([], {})
+        self.environments: list[EnvironmentStatus] = []
         self.changed = asyncio.Event()
         self._worker = worker
         self._database = database
@@ -66,7 +67,7 @@ class DirectSubstrate:
 
     async def _introduce(self) -> None:
         description = await self._worker.describe()
-        self.menu = description.menu
+        self.menu, self.environments = description.menu, description.environments
         async with self._database.transaction() as connection:
             await templates.register(connection, description.tags, description.templates)
         sizes: dict[MachineSpec, int] = {}

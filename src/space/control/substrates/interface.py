@@ -5,18 +5,19 @@ from typing import Protocol
 
 from space.model.runtimes import Menu
 from space.rpc.agent import Agent
-from space.rpc.messages import MachineSpec, StartPath, Status
+from space.rpc.messages import EnvironmentStatus, MachineSpec, StartPath, Status
 
 
 class Substrate(Protocol):
     """Calls are safe to repeat, and raise ServiceUnavailable when they should be."""
 
     menu: Menu
+    environments: list[EnvironmentStatus]
     changed: asyncio.Event
     """Set when `statuses` may hold news."""
 
     async def run(self) -> None:
-        """Keeps `menu` and `changed` current until it is cancelled."""
+        """Keeps these three current until it is cancelled."""
 
     async def start(self, sandbox_id: str, generation: int, spec: MachineSpec) -> StartPath: ...
 

@@ -11,6 +11,8 @@ from space.model.environment import Environment
 from space.model.runtimes import Isolation
 from space.model.shape import Shape
 from space.rpc.messages import MachineSpec
+from space.settings import Settings
+from space.worker import network
 from space.worker.slot import Slot
 from space.worker.template_files import TemplateFiles
 
@@ -24,11 +26,13 @@ class Runtime(ABC):
     name: ClassVar[str]
     isolations: ClassVar[tuple[Isolation, ...]]
     """The classes that it can provide, on a host that allows."""
-    max_host_pids: ClassVar[int] = 256
+    snapshot_formats: ClassVar[tuple[str, ...]]
+    """Those that it can restore, oldest first. A change that an old snapshot would not survive adds one."""
 
-    def __init__(self, environment: Environment, artifacts: Artifacts) -> None:
+    def __init__(self, environment: Environment, settings: Settings) -> None:
         self.environment = environment
-        self.artifacts = artifacts
+        self.settings = settings
+        self.artifacts = Artifacts(settings.installation.artifacts_dir)
 
     @classmethod
     @abstractmethod
@@ -39,6 +43,10 @@ class Runtime(ABC):
     def probe(self) -> None:
         """Really runs a guest, under a deadline. Raises HostError, with the reason, if it does not run."""
 
+    def advice(self) -> list[str]:
+        """Warnings for `space doctor`."""
+        return []
+
     @property
     @abstractmethod
     def accelerator(self) -> str:
@@ -47,6 +55,13 @@ class Runtime(ABC):
     @abstractmethod
     def memory_mib(self, shape: Shape) -> int:
         """The most that a machine may take of the host's memory, the runtime's own use included."""
+
+    def max_host_pids(self, shape: Shape) -> int:
+        return 256
+
+    def make_link(self, slot: Slot) -> None:
+        """Runs in a thread, once the slot's network is sealed."""
+        network.add_tap(slot.network, slot.uid)
 
     @abstractmethod
     async def boot(self, slot: Slot, spec: MachineSpec, templates: TemplateFiles) -> None:

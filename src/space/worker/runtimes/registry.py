@@ -1,38 +1,34 @@
-"""The runtimes that exist, and those that this worker runs."""
+"""The runtimes that exist: Space's own, and those that other packages register."""
 
-import logging
+from importlib.metadata import entry_points
 
-from space.images.artifacts import Artifacts
-from space.images.catalog import Catalog, Environments
-from space.model.environment import UnauthorizedEnvironment
-from space.model.runtimes import Menu, Offer
-from space.settings import Settings
+from space.model.errors import HostError
+from space.worker.runtimes.firecracker import Firecracker
+from space.worker.runtimes.gvisor import Gvisor
 from space.worker.runtimes.interface import Runtime
 from space.worker.runtimes.qemu import Qemu
 
-logger = logging.getLogger(__name__)
+ENTRY_POINT_GROUP = "space.runtimes"
 
 
-def known_runtimes() -> dict[str, type[Runtime]]:
-    """In order of preference within an isolation class."""
-    return {runtime.name: runtime for runtime in (Qemu,)}
+def known_runtimes() -> tuple[dict[str, type[Runtime]], dict[str, str]]:
+    """In order of preference within an isolation class; and why each that is registered cannot be loaded."""
+    known: dict[str, type[Runtime]] = {runtime.name: runtime for runtime in (Firecracker, Qemu, Gvisor)}
+    broken = {}
+    for entry in sorted(entry_points(group=ENTRY_POINT_GROUP), key=lambda entry: entry.name):
+        if entry.name in known:
+            raise HostError(f"{entry.value} is registered as {entry.name}, which is another runtime's name")
+        try:
+            runtime = entry.load()
+            if not issubclass(runtime, Runtime) or runtime.name != entry.name.lower():
+                raise TypeError(f"it must be a Runtime named {entry.name.lower()}")
+            known[runtime.name] = runtime
+        except Exception as error:  # noqa: BLE001 - Another package's fault must not cost the other runtimes.
+            broken[entry.name.lower()] = f"cannot load {entry.value}: {error}"
+    return known, broken
 
 
-class Runtimes:
-    def __init__(self, settings: Settings, catalog: Catalog) -> None:
-        self._artifacts = Artifacts(settings.installation.artifacts_dir)
-        self._environments = Environments(settings.installation.environments_dir)
-        self._running: dict[str, Runtime] = {}
-        self.menu = Menu(offers=[], unavailable=dict(catalog.unavailable))
-        for digest in catalog.environments:
-            environment = self._environments.get(digest)
-            name = environment.runtime.name
-            self._artifacts.check(environment)
-            self._running[digest] = known_runtimes()[name](environment, self._artifacts)
-            self.menu.offers.append(Offer(name, environment.isolation, digest))
-        self.menu = self.menu.preferring(settings.runtime, settings.runtime_alias)
-
-    def get(self, digest: str) -> Runtime:
-        if digest not in self._running:
-            raise UnauthorizedEnvironment(f"this worker does not run the environment {digest}")
-        return self._running[digest]
+def registered() -> list[object]:
+    """Changes when another package's runtime comes, goes or is upgraded."""
+    entries = entry_points(group=ENTRY_POINT_GROUP)
+    return [*sorted((entry.name, entry.value, entry.dist.version if entry.dist else "") for entry in entries)]

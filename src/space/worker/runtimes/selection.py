@@ -3,59 +3,88 @@
 import platform
 from pathlib import Path
 
+from space.images.cache import stamp
 from space.images.workshop import Workshop
 from space.linux import hardware
 from space.model.environment import Environment
 from space.model.errors import HostError
 from space.model.runtimes import Isolation
+from space.settings import Settings
+from space.worker.runtimes import registry
 from space.worker.runtimes.interface import Runtime
-from space.worker.runtimes.registry import known_runtimes
 
 
-def host_fingerprint() -> list[object]:
-    """While this stands, what a probe found still holds."""
+def conditions(settings: Settings) -> list[object]:
+    """While these stand, so does what `select` found."""
+    supplied = (
+        settings.firecracker_dir,
+        settings.gvisor_dir,
+        settings.guest_kernel,
+        settings.guest_kernel_modules,
+    )
+    return [
+        _host_fingerprint(settings),
+        registry.registered(),
+        [settings.runtimes, settings.min_isolation],
+        [url and url.get_secret_value() for url in (settings.firecracker_url, settings.gvisor_url)],
+        [path and stamp(path) for path in supplied],
+    ]
+
+
+def select(workshop: Workshop) -> tuple[list[Environment], dict[str, str]]:
+    """The best working environment of each runtime, strongest first; and why each other runtime has none."""
+    settings = workshop.settings
+    runtimes, reasons = registry.known_runtimes()
+    workshop.notes += [f"{name} is not available: {why}" for name, why in reasons.items()]
+    if unknown := set(settings.runtimes or ()) - runtimes.keys() - reasons.keys():
+        raise HostError(f"setting runtimes: there is no {min(unknown)}; there are {', '.join(runtimes)}")
+    working: dict[str, Environment] = {}
+    for isolation in Isolation:
+        for name, runtime in runtimes.items():
+            if isolation not in runtime.isolations or name in working:
+                continue
+            if settings.runtimes and name not in settings.runtimes:
+                reasons[name] = "the runtimes setting leaves it out"
+            elif not isolation.is_at_least(settings.min_isolation):
+                reasons[name] = f"here it would be {isolation}, and min_isolation is {settings.min_isolation}"
+                workshop.notes.append(f"{name} is not used: {reasons[name]}")
+            else:
+                try:
+                    working[name] = _working(workshop, runtime, isolation)
+                except HostError as error:
+                    reasons[name] = f"{error.message} {error.hint}".strip().removesuffix(".")
+                    workshop.notes.append(f"{name} as {isolation} is not available: {reasons[name]}")
+    return list(working.values()), {name: why for name, why in reasons.items() if name not in working}
+
+
+def _host_fingerprint(settings: Settings) -> list[object]:
     return [
         platform.release(),
         hardware.KVM_DEVICE.exists(),
         hardware.cpu_features(),
         hardware.timestamp_counter_mhz(),
+        settings.kvm_probe_s,
     ]
-
-
-def select(workshop: Workshop) -> tuple[list[Environment], dict[str, str], list[str]]:
-    """The best working environment of each runtime, strongest first; why the others lack one; and notes."""
-    runtimes = known_runtimes()
-    working: dict[str, Environment] = {}
-    reasons: dict[str, str] = {}
-    notes = []
-    for isolation in Isolation:
-        for name, runtime in runtimes.items():
-            if isolation in runtime.isolations and name not in working:
-                try:
-                    working[name] = _working(workshop, runtime, isolation)
-                except HostError as error:
-                    reasons[name] = f"{error.message} {error.hint}".strip().removesuffix(".")
-                    notes.append(f"{name} as {isolation} is not available: {reasons[name]}")
-    return list(working.values()), {name: why for name, why in reasons.items() if name not in working}, notes
 
 
 def _working(workshop: Workshop, runtime: type[Runtime], isolation: Isolation) -> Environment:
     environment = runtime.install(workshop, isolation)
+    # Only KVM is slow to fail, so only its failures are remembered. Others may since have been mended.
+    is_kvm = isolation is Isolation.HARDWARE_VM
 
     def probe(verdict: Path) -> None:
         try:
-            runtime(environment, workshop.artifacts).probe()
+            runtime(environment, workshop.settings).probe()
             verdict.write_text("")
         except HostError as error:
-            # Only KVM is slow to fail. Other failures are tried again, since they may have been mended.
-            if isolation is not Isolation.HARDWARE_VM:
+            if not is_kvm:
                 raise
             verdict.write_text(error.message)
 
-    inputs = [environment.digest, host_fingerprint()]
-    verdict = workshop.cache.get(
-        f"probe-{runtime.name}-{isolation}", inputs, f"Trying {runtime.name} as {isolation}", probe
-    )
-    if failure := verdict.read_text():
+    # A virtual machine's probe ends before it needs the system image.
+    tried = [environment.runtime.binaries, environment.boot.kernel or environment.boot.system_image]
+    inputs = [tried, environment.boot.arguments, _host_fingerprint(workshop.settings)]
+    step = f"Trying {runtime.name} as {isolation}"
+    if failure := workshop.cache.get(f"probe-{runtime.name}-{isolation}", inputs, step, probe).read_text():
         raise HostError(failure)
     return environment

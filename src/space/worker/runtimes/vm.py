@@ -1,23 +1,29 @@
-"""What the virtual machine runtimes share: one kernel, initramfs and system image, and one way to probe."""
+"""What the virtual machine runtimes share: one kernel, initramfs and system image, and their files' names."""
 
 import os
-import subprocess
-from contextlib import suppress
 from pathlib import Path
 
-from space.images import kernel
 from space.images.artifacts import Artifacts
 from space.images.workshop import Workshop
-from space.linux import commands, hardware
+from space.linux import files, hardware
 from space.model.environment import BootProfile, Environment
 from space.model.errors import HostError
-from space.model.text import printable
-
-# A guest on working KVM answers in well under a second, even on a busy host.
-KVM_PROBE_WITHIN_S = 10
+from space.model.limits import MIB
+from space.model.shape import Shape
+from space.rpc.messages import MachineSpec
+from space.worker.slot import Slot
+from space.worker.template_files import TemplateFiles
 
 # With `quiet`, the console still shows a panic or a halt. A panic ends the machine at once.
 _ARGUMENTS = ("quiet", "panic=-1", "cryptomgr.notests", "net.ifnames=0")
+
+
+def require_kvm() -> None:
+    """That it opens proves little: only a probe shows that it works."""
+    try:
+        os.close(os.open(hardware.KVM_DEVICE, os.O_RDWR))
+    except OSError as error:
+        raise HostError(f"cannot open {hardware.KVM_DEVICE}: {error.strerror}") from None
 
 
 def boot_profile(workshop: Workshop, *arguments: str) -> BootProfile:
@@ -35,32 +41,34 @@ def boot_files(environment: Environment, artifacts: Artifacts) -> dict[str, Path
     return {name: artifacts.path(digest) for name, digest in digests.items() if digest}
 
 
-def require_kvm() -> None:
-    """That it opens proves little: only a probe shows that it works."""
-    try:
-        os.close(os.open(hardware.KVM_DEVICE, os.O_RDWR))
-    except OSError as error:
-        raise HostError(f"cannot open {hardware.KVM_DEVICE}: {error.strerror}") from None
+def restore_files(environment: Environment, artifacts: Artifacts, snapshot: Path) -> dict[str, Path]:
+    system = artifacts.path(environment.boot.system_image)
+    return {"system": system, "memory": snapshot / "memory", "state": snapshot / "state"}
 
 
-def run_probe(argv: commands.Argv, within_s: float) -> None:
-    """`argv` boots the initramfs with PROBE_ARGUMENT. Exit codes prove nothing, so the guest must speak."""
-    with subprocess.Popen(
-        argv,
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        env={"PATH": commands.PATH},
-    ) as vmm:
-        try:
-            with suppress(subprocess.TimeoutExpired):
-                vmm.communicate(timeout=within_s)
-            timed_out = vmm.poll() is None
-        finally:
-            vmm.kill()
-        said = vmm.communicate()[0].decode(errors="replace")
-    if kernel.PROBE_REPLY in said:
-        return
-    if timed_out:
-        raise HostError(f"a test guest did not boot within {within_s:g} s")
-    raise HostError(f"a test guest did not boot: {printable(' '.join(said.strip().splitlines()[-2:]))}")
+async def link_bare(
+    environment: Environment,
+    artifacts: Artifacts,
+    slot: Slot,
+    spec: MachineSpec,
+    templates: TemplateFiles,
+    snapshot: Path | None,
+) -> None:
+    """Puts in the slot's directory what a jail would have in its root."""
+    shared = (
+        restore_files(environment, artifacts, snapshot) if snapshot else boot_files(environment, artifacts)
+    )
+    for name, path in shared.items():
+        (slot.directory / name).symlink_to(path)
+    if snapshot:
+        files.clone(snapshot / "disk", slot.directory / "disk")
+    else:
+        await templates.clone_disk(spec.template, spec.shape.disk_mib, slot.directory / "disk")
+
+
+def page_tables_mib(shape: Shape) -> int:
+    return shape.memory_mib // 128
+
+
+def max_file_bytes(shape: Shape) -> int:
+    return max(shape.disk_mib, shape.memory_mib) * MIB

@@ -18,14 +18,12 @@ from space.model.runtimes import Isolation
 from space.model.shape import Shape
 from space.rpc.messages import MachineSpec
 from space.worker import network
-from space.worker.runtimes import vm
+from space.worker.runtimes import probes, vm
 from space.worker.runtimes.interface import Runtime
 from space.worker.runtimes.qemu import board, monitor
 from space.worker.slot import Slot
 from space.worker.template_files import TemplateFiles
 
-# Names the devices in board.py too: a snapshot restores only into the board that it was taken on.
-_SNAPSHOT_FORMAT = "qemu-1"
 _OWN_MEMORY_MIB = 96
 _EMULATED_PROBE_WITHIN_S = 180
 
@@ -35,6 +33,8 @@ Wrapper = Callable[[list[str]], Argv]
 class Qemu(Runtime):
     name = "qemu"
     isolations = (Isolation.HARDWARE_VM, Isolation.EMULATED_VM)
+    # Names what board.py presents too: a snapshot restores only into the board that it was taken on.
+    snapshot_formats = ("qemu-1",)
 
     @classmethod
     def install(cls, workshop: Workshop, isolation: Isolation) -> Environment:
@@ -55,8 +55,7 @@ class Qemu(Runtime):
             boot=vm.boot_profile(workshop, *board.kernel_arguments(kvm)),
             isolation=isolation,
             snapshot=SnapshotProfile(
-                format=_SNAPSHOT_FORMAT,
-                cpu_features=hardware.cpu_features() if kvm else (board.board().emulated_cpu,),
+                format=cls.snapshot_formats[-1], cpu_features=hardware.cpu_features() if kvm else ()
             ),
         )
 
@@ -66,20 +65,17 @@ class Qemu(Runtime):
             jail.device(hardware.KVM_DEVICE)
         argv = board.machine(Shape(1, 256, 0), self._kvm)
         argv += board.booting((*self.environment.boot.arguments, kernel.PROBE_ARGUMENT))
-        vm.run_probe(jail.command(argv), vm.KVM_PROBE_WITHIN_S if self._kvm else _EMULATED_PROBE_WITHIN_S)
+        probes.expect_reply(
+            jail.command(argv), self.settings.kvm_probe_s if self._kvm else _EMULATED_PROBE_WITHIN_S
+        )
 
     @property
     def accelerator(self) -> str:
         return "kvm" if self._kvm else "tcg"
 
     def memory_mib(self, shape: Shape) -> int:
-        page_tables_mib = shape.memory_mib // 128
-        return (
-            shape.memory_mib
-            + page_tables_mib
-            + _OWN_MEMORY_MIB
-            + (0 if self._kvm else board.TRANSLATION_CACHE_MIB)
-        )
+        cache_mib = 0 if self._kvm else board.TRANSLATION_CACHE_MIB
+        return shape.memory_mib + vm.page_tables_mib(shape) + _OWN_MEMORY_MIB + cache_mib
 
     async def boot(self, slot: Slot, spec: MachineSpec, templates: TemplateFiles) -> None:
         await templates.clone_disk(spec.template, spec.shape.disk_mib, slot.directory / "disk")
@@ -97,17 +93,15 @@ class Qemu(Runtime):
 
     async def restore(self, slot: Slot, spec: MachineSpec, templates: TemplateFiles, snapshot: Path) -> None:
         await asyncio.to_thread(files.clone, snapshot / "disk", slot.directory / "disk")
-        jail = self._jail(self._restore_files(snapshot))
+        jail = self._jail(vm.restore_files(self.environment, self.artifacts, snapshot))
         await self._resume(slot, spec.shape, self._confining(slot, jail))
 
     async def prepare_bare(
         self, slot: Slot, spec: MachineSpec, templates: TemplateFiles, snapshot: Path | None
     ) -> Callable[[], Awaitable[None]]:
         root = self.artifacts.path(self.environment.runtime.binaries)
-        linked = self._restore_files(snapshot) if snapshot else self._boot_files()
-        for name, path in (linked | {"firmware": root / "firmware"}).items():
-            (slot.directory / name).symlink_to(path)
-
+        await vm.link_bare(self.environment, self.artifacts, slot, spec, templates, snapshot)
+        (slot.directory / "firmware").symlink_to(root / "firmware")
         program = programs.in_place(root, board.board().program)
 
         def unconfined(argv: list[str]) -> Argv:
@@ -116,11 +110,7 @@ class Qemu(Runtime):
         async def boot() -> None:
             self._launch(slot, spec.shape, unconfined, board.booting(self.environment.boot.arguments))
 
-        if not snapshot:
-            await templates.clone_disk(spec.template, spec.shape.disk_mib, slot.directory / "disk")
-            return boot
-        files.clone(snapshot / "disk", slot.directory / "disk")
-        return lambda: self._resume(slot, spec.shape, unconfined)
+        return (lambda: self._resume(slot, spec.shape, unconfined)) if snapshot else boot
 
     @property
     def _kvm(self) -> bool:
@@ -128,13 +118,6 @@ class Qemu(Runtime):
 
     def _boot_files(self) -> dict[str, Path]:
         return vm.boot_files(self.environment, self.artifacts)
-
-    def _restore_files(self, snapshot: Path) -> dict[str, Path]:
-        return {
-            "system": self._boot_files()["system"],
-            "memory": snapshot / "memory",
-            "state": snapshot / "state",
-        }
 
     def _jail(self, read_only: dict[str, Path]) -> Jail:
         jail = Jail().own_processes().tree(self.artifacts.path(self.environment.runtime.binaries))
@@ -160,7 +143,7 @@ class Qemu(Runtime):
         with slot.listen("monitor") as listener, os.fdopen(network.open_tap(slot.network), "rb", 0) as tap:
             fds = (tap.fileno(), listener.fileno())
             argv = board.machine(shape, self._kvm) + options + board.devices(*fds)
-            slot.launch(wrap(argv), max_file_bytes=max(shape.disk_mib, shape.memory_mib) * MIB, pass_fds=fds)
+            slot.launch(wrap(argv), max_file_bytes=vm.max_file_bytes(shape), pass_fds=fds)
 
 
 def _build_root(packages: Path, root: Path) -> None:

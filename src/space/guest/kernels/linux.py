@@ -1,28 +1,27 @@
-"""Keeps commands apart from the agent and from each other, with one cgroup each."""
+"""A virtual machine's kernel, with cgroup v2."""
 
 import asyncio
+import fcntl
 import os
+import struct
 import tempfile
+import time
 from contextlib import suppress
 from pathlib import Path
 
-_ROOT = Path("/sys/fs/cgroup")
-_WORKLOAD = _ROOT / "workload"
+from space.guest.kernels.interface import CGROUPS, KILL_WAIT_S, memory_bytes
+
+_WORKLOAD = CGROUPS / "workload"
 _AGENT_GROWTH_BYTES = 6 * 1024 * 1024
-_KILL_WAIT_S = 10
+# From <linux/random.h>.
+_RNDADDENTROPY = 0x40085203
+_RNDRESEEDCRNG = 0x5207
 
 
-def memory_bytes(field: str) -> int:
-    lines = Path("/proc/meminfo").read_text().splitlines()
-    return next(int(line.split()[1]) * 1024 for line in lines if line.startswith(f"{field}:"))
-
-
-class Workload:
-    """Every command together."""
-
+class Linux:
     def __init__(self, reserved_bytes: int) -> None:
         if not _WORKLOAD.exists():  # It does when the agent has been restarted.
-            (_ROOT / "cgroup.subtree_control").write_text("+cpu +memory +pids")
+            (CGROUPS / "cgroup.subtree_control").write_text("+cpu +memory +pids")
             _WORKLOAD.mkdir()
             room = memory_bytes("MemAvailable") - reserved_bytes - _AGENT_GROWTH_BYTES
             (_WORKLOAD / "memory.max").write_text(str(room))
@@ -31,8 +30,8 @@ class Workload:
             (_WORKLOAD / "pids.max").write_text(str(threads_max // 2))
         Path("/proc/self/oom_score_adj").write_text("-1000")
 
-    def new_group(self) -> "Group":
-        return Group()
+    def new_group(self) -> "_Group":
+        return _Group()
 
     async def freeze(self) -> None:
         (_WORKLOAD / "cgroup.freeze").write_text("1")
@@ -41,10 +40,21 @@ class Workload:
     def thaw(self) -> None:
         (_WORKLOAD / "cgroup.freeze").write_text("0")
 
+    def reseed(self, entropy: bytes) -> None:
+        fd = os.open("/dev/urandom", os.O_WRONLY)
+        try:
+            fcntl.ioctl(fd, _RNDADDENTROPY, struct.pack("ii", 8 * len(entropy), len(entropy)) + entropy)
+            # Otherwise the generator would go on from the snapshot's key for up to a minute.
+            fcntl.ioctl(fd, _RNDRESEEDCRNG)
+        finally:
+            os.close(fd)
 
-class Group:
-    """One command and all its descendants, even those that left its session."""
+    def set_clock(self, now_ns: int, tolerance_ns: int = 0) -> None:
+        if abs(time.time_ns() - now_ns) > tolerance_ns:
+            time.clock_settime_ns(time.CLOCK_REALTIME, now_ns)
 
+
+class _Group:
     def __init__(self) -> None:
         self._path = Path(tempfile.mkdtemp(prefix="", dir=_WORKLOAD))
         self._path.chmod(0o755)
@@ -52,15 +62,13 @@ class Group:
         self._oom_kills_before = _oom_kills()
 
     def enter(self) -> None:
-        """Called between fork and exec, where every page touched is a page copied."""
         for path, value in self._settings:
             os.write(os.open(path, os.O_WRONLY), value)
 
     async def kill(self) -> None:
-        """Returns once they are gone, so that their ports and locks are free."""
         with suppress(FileNotFoundError, TimeoutError):
             (self._path / "cgroup.kill").write_text("1")
-            async with asyncio.timeout(_KILL_WAIT_S):
+            async with asyncio.timeout(KILL_WAIT_S):
                 await _wait_event(self._path, "populated 0")
 
     def ran_out_of_memory(self) -> bool:

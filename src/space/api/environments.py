@@ -1,0 +1,52 @@
+"""The route that lists execution environments."""
+
+from typing import Self
+
+from pydantic import BaseModel, Field
+
+from space.api.context import Managing, management_router
+from space.api.openapi import INCUBATING
+from space.api.views import Page
+from space.model.environment import Environment
+from space.model.errors import SpaceError
+from space.model.runtimes import Menu
+from space.rpc.messages import EnvironmentStatus
+
+router = management_router("environments")
+
+
+class Problem(BaseModel):
+    reason: str = Field(description="Which check failed: undecodable, artifacts or unauthorized.")
+    message: str
+
+
+class ListedEnvironment(BaseModel):
+    digest: str
+    offered: bool = Field(description="Whether new sandboxes get it. Others are kept for their snapshots.")
+    default: bool
+    isolation_description: str | None
+    problem: Problem | None
+    environment: Environment | None = Field(description="Null if it cannot be decoded.")
+
+    @classmethod
+    def of(cls, status: EnvironmentStatus, menu: Menu) -> Self:
+        offered = [offer.environment for offer in menu.offers]
+        error = SpaceError.from_json(status.problem) if status.problem else None
+        return cls(
+            digest=status.digest,
+            offered=status.digest in offered,
+            default=status.digest in offered[:1],
+            isolation_description=status.environment.isolation.in_words if status.environment else None,
+            problem=Problem(reason=error.details["reason"], message=error.message) if error else None,
+            environment=status.environment,
+        )
+
+
+@router.get("/environments", openapi_extra=INCUBATING)
+async def list_environments(context: Managing) -> Page[ListedEnvironment]:
+    """List the environments that sandboxes can run in, all on one page."""
+    substrate = context.plane.substrate
+    return Page(
+        data=[ListedEnvironment.of(status, substrate.menu) for status in substrate.environments],
+        next_cursor=None,
+    )

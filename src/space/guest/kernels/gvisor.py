@@ -1,0 +1,135 @@
+"""gVisor's kernel, which has a little of cgroup v1, no OOM killer and no setuid programs."""
+
+import asyncio
+import os
+import signal
+import socket
+import tempfile
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from space.guest import protocol
+from space.guest.kernels.interface import CGROUPS, KILL_WAIT_S, memory_bytes
+
+# Two hierarchies, because gVisor does not apply a group's limit on processes to the groups below it.
+_WORKLOAD = CGROUPS / "pids/workload"
+_COMMANDS = CGROUPS / "cpu"
+
+_MIN_FREE_BYTES = 4 * 1024 * 1024
+_FASTEST_HOG_BYTES_PER_S = 2 * 1024**3
+_PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
+
+
+class Gvisor:
+    def __init__(self, tasks: asyncio.TaskGroup) -> None:
+        self.oom_kills = 0
+        self._busy = asyncio.Event()
+        self._busy.set()
+        _WORKLOAD.mkdir(exist_ok=True)
+        (_WORKLOAD / "pids.max").write_text(str(protocol.max_tasks(memory_bytes("MemTotal") // 2**20)))
+        tasks.create_task(self._guard_memory())
+        tasks.create_task(_serve_sudo())
+
+    def new_group(self) -> "_Group":
+        self._busy.set()
+        return _Group(self)
+
+    # A clone's time and randomness come straight from the host, so it is its own from its first instruction.
+
+    async def freeze(self) -> None:
+        pass
+
+    def thaw(self) -> None:
+        pass
+
+    def reseed(self, entropy: bytes) -> None:
+        pass
+
+    def set_clock(self, now_ns: int, tolerance_ns: int = 0) -> None:
+        pass
+
+    async def _guard_memory(self) -> None:
+        """Kills the largest process before the host would kill the whole sandbox."""
+        while await self._busy.wait():
+            spare_bytes = os.sysconf("SC_AVPHYS_PAGES") * _PAGE_BYTES - _MIN_FREE_BYTES
+            if spare_bytes < 0 and (victim := max(_members(_WORKLOAD), key=_resident_pages, default=None)):
+                self.oom_kills += 1
+                _signal([victim], signal.SIGKILL)
+                await _wait_freed(victim)
+            # The nearer the limit, the more often it looks; and not at all while nothing runs.
+            await asyncio.sleep(min(max(spare_bytes / _FASTEST_HOG_BYTES_PER_S, 0.005), 0.25))
+            if spare_bytes > 0 and not any(group.is_dir() for group in _COMMANDS.iterdir()):
+                self._busy.clear()
+
+
+class _Group:
+    def __init__(self, kernel: Gvisor) -> None:
+        self._kernel = kernel
+        self._path = Path(tempfile.mkdtemp(prefix="", dir=_COMMANDS))
+        self._entrances = (f"{_WORKLOAD}/cgroup.procs", f"{self._path}/cgroup.procs")
+        self._oom_kills_before = kernel.oom_kills
+
+    def enter(self) -> None:
+        for path in self._entrances:
+            os.write(os.open(path, os.O_WRONLY), b"0")
+
+    async def kill(self) -> None:
+        with suppress(FileNotFoundError, TimeoutError):
+            async with asyncio.timeout(KILL_WAIT_S):
+                while members := _members(self._path):
+                    # Stopped first, or a fork bomb would refill each place as it came free.
+                    _signal(members, signal.SIGSTOP)
+                    _signal(_members(self._path), signal.SIGKILL)
+                    await asyncio.sleep(0.005)
+
+    def ran_out_of_memory(self) -> bool:
+        return self._kernel.oom_kills > self._oom_kills_before
+
+    def release(self) -> None:
+        with suppress(OSError):  # Busy while a background process lives on.
+            self._path.rmdir()
+
+
+def _members(group: Path) -> list[int]:
+    return [int(pid) for pid in (group / "cgroup.procs").read_bytes().split()]
+
+
+def _signal(pids: Iterable[int], number: int) -> None:
+    for pid in filter(None, pids):
+        with suppress(ProcessLookupError):
+            os.kill(pid, number)
+
+
+def _resident_pages(pid: int) -> int:
+    try:
+        return int(Path(f"/proc/{pid}/statm").read_bytes().split()[1])
+    except (OSError, IndexError):
+        return 0
+
+
+async def _wait_freed(pid: int) -> None:
+    """gVisor hands a dead process's memory back a little later, and no second one should die meanwhile."""
+    for _ in range(100):
+        await asyncio.sleep(0.005)
+        if pid not in _members(_WORKLOAD) and os.sysconf("SC_AVPHYS_PAGES") * _PAGE_BYTES > _MIN_FREE_BYTES:
+            return
+
+
+async def _serve_sudo() -> None:
+    """Hands each call of the stand-in to a process of its own; see `space.guest.sudo`."""
+    path = Path(protocol.SUDO_SOCKET)
+    path.unlink(missing_ok=True)
+    with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as listener:
+        listener.bind(str(path))
+        path.chmod(0o666)
+        listener.listen(128)
+        while True:
+            with suppress(OSError), (await asyncio.get_running_loop().sock_accept(listener))[0] as caller:
+                _spawn_sudo(caller)
+            await asyncio.sleep(0.01)
+
+
+def _spawn_sudo(caller: socket.socket) -> None:
+    actions = [(os.POSIX_SPAWN_DUP2, caller.fileno(), 0)]
+    os.posix_spawn("/.space/bin/sudo", ["sudo"], {"SPACE_SUDO_SERVE": "1"}, file_actions=actions)

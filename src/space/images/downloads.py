@@ -1,0 +1,73 @@
+"""Release archives from their makers."""
+
+import hashlib
+import shutil
+import ssl
+import tarfile
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO
+
+import httpx
+
+from space.model.errors import HostError
+from space.model.limits import MIB
+
+_MAX_BYTES = 1024 * MIB
+_WITHIN_S = 1800
+
+
+def read_text(url: str) -> str:
+    with tempfile.TemporaryFile() as file:
+        _download(url, file, max_bytes=65_536)
+        return file.read().decode(errors="replace")
+
+
+def unpack_programs(url: str, digest: str, name_for: Callable[[str], str | None], target: Path) -> None:
+    """Takes from the archive the files that `name_for` has a name for, once it matches `ALGORITHM:HEX`."""
+    algorithm, _, expected = digest.partition(":")
+    with tempfile.TemporaryFile(dir=target.parent) as file:
+        _download(url, file, _MAX_BYTES)
+        if hashlib.file_digest(file, algorithm).hexdigest() != expected:
+            raise HostError(f"{_shown(url)} does not match its {algorithm} sum")
+        file.seek(0)
+        target.mkdir()
+        try:
+            with tarfile.open(fileobj=file) as archive:
+                for member in archive:
+                    name = member.isfile() and name_for(member.name.removeprefix("./"))
+                    if name and (content := archive.extractfile(member)):
+                        (target / name).parent.mkdir(exist_ok=True)
+                        with (target / name).open("wb") as program:
+                            shutil.copyfileobj(content, program)
+                        (target / name).chmod(0o755)
+        except (tarfile.TarError, EOFError):
+            raise HostError(f"{_shown(url)} is not a tar archive") from None
+
+
+def _download(url: str, file: IO[bytes], max_bytes: int) -> None:
+    deadline = time.monotonic() + _WITHIN_S
+    try:
+        # The host's own certificates, since many companies put a proxy in between.
+        with httpx.stream(
+            "GET",
+            url,
+            follow_redirects=True,
+            verify=ssl.create_default_context(),
+            timeout=httpx.Timeout(60, connect=10),
+        ) as response:
+            if not response.is_success:
+                raise HostError(f"cannot download {_shown(url)}: status {response.status_code}")
+            for part in response.iter_bytes():
+                if file.write(part) and (file.tell() > max_bytes or time.monotonic() > deadline):
+                    raise HostError(f"{_shown(url)} exceeds {max_bytes} bytes or {_WITHIN_S} s")
+    except httpx.HTTPError as error:
+        raise HostError(f"cannot download {_shown(url)}: {str(error) or type(error).__name__}") from None
+    file.seek(0)
+
+
+def _shown(url: str) -> str:
+    """A mirror's address may hold a password."""
+    return str(httpx.URL(url).copy_with(username=None, password=None, query=None))

@@ -1,0 +1,3 @@
+from space.worker.runtimes.firecracker.runtime import Firecracker
+
+__all__ = ["Firecracker"]

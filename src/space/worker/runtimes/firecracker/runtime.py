@@ -1,0 +1,193 @@
+"""Firecracker under its jailer."""
+
+import asyncio
+import json
+import os
+import tempfile
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+from space.images import kernel
+from space.images.workshop import Workshop
+from space.linux import files, hardware
+from space.linux.commands import Argv, run
+from space.linux.jail import Jail
+from space.model.environment import Environment, RuntimeBinding, SnapshotProfile
+from space.model.limits import MIB
+from space.model.runtimes import Isolation
+from space.model.shape import Shape
+from space.rpc.messages import MachineSpec
+from space.worker import network
+from space.worker.runtimes import probes, vm
+from space.worker.runtimes.firecracker import api, release
+from space.worker.runtimes.interface import Runtime
+from space.worker.slot import Slot
+from space.worker.template_files import TemplateFiles
+
+_KERNEL_ARGUMENTS = {
+    "x86_64": ("console=ttyS0", "reboot=k", "pci=off", "i8042.noaux", "i8042.nomux", "i8042.dumbkbd"),
+    "aarch64": ("console=ttyS0", "reboot=k", "pci=off"),
+}
+# The jailer's own scheme: BASE/PROGRAM/ID/root.
+_JAIL_ROOT = Path("/jails/firecracker/sandbox/root")
+_JAILERS_DIRECTORIES = (".", "dev", "dev/net", "run")
+_NOBODY = 65_534
+_OWN_MEMORY_MIB = 48
+
+
+class Firecracker(Runtime):
+    name = "firecracker"
+    isolations = (Isolation.HARDWARE_VM,)
+    snapshot_formats = (release.SNAPSHOT_VERSION,)
+
+    @classmethod
+    def install(cls, workshop: Workshop, isolation: Isolation) -> Environment:
+        vm.require_kvm()
+        programs = release.programs(workshop)
+        return Environment(
+            schema_version=1,
+            host=hardware.host_platform(),
+            runtime=RuntimeBinding(
+                name=cls.name, version=release.version_of(programs), binaries=workshop.artifacts.add(programs)
+            ),
+            guest=hardware.host_platform(),
+            boot=vm.boot_profile(workshop, *_KERNEL_ARGUMENTS[hardware.architecture()]),
+            isolation=isolation,
+            snapshot=SnapshotProfile(format=release.SNAPSHOT_VERSION, cpu_features=hardware.cpu_features()),
+        )
+
+    def probe(self) -> None:
+        config = {
+            "boot-source": self._boot_source(kernel.PROBE_ARGUMENT),
+            "machine-config": {"vcpu_count": 1, "mem_size_mib": 256},
+            "drives": [],
+        }
+        with tempfile.TemporaryDirectory(dir=self.settings.data_dir) as root:
+            Path(root, "config").write_text(json.dumps(config))
+            jail = self._jail(Path(root), self._boot_files()).options("--die-with-parent", "--unshare-net")
+            argv = jail.command(_jailer(_NOBODY, "--no-api", "--config-file", "config"))
+            probes.expect_reply(argv, self.settings.kvm_probe_s)
+
+    @property
+    def accelerator(self) -> str:
+        return "kvm"
+
+    def memory_mib(self, shape: Shape) -> int:
+        return shape.memory_mib + vm.page_tables_mib(shape) + _OWN_MEMORY_MIB
+
+    async def boot(self, slot: Slot, spec: MachineSpec, templates: TemplateFiles) -> None:
+        await templates.clone_disk(spec.template, spec.shape.disk_mib, slot.directory / "disk")
+        async with self._jailed(
+            slot, spec.shape, self._boot_files(), ("disk", "memory", "state")
+        ) as firecracker:
+            await self._boot(firecracker, spec.shape)
+
+    async def save(self, slot: Slot, spec: MachineSpec) -> list[str]:
+        async with api.connect(slot.directory / "jail/api") as firecracker:
+            await firecracker.call("PATCH", "/vm", state="Paused")
+            await firecracker.call("PUT", "/snapshot/create", snapshot_path="state", mem_file_path="memory")
+        # Firecracker writes every page, and most have never been touched.
+        await asyncio.to_thread(run, ["fallocate", "--dig-holes", slot.directory / "memory"], timeout_s=300)
+        return ["memory", "state", "disk"]
+
+    async def restore(self, slot: Slot, spec: MachineSpec, templates: TemplateFiles, snapshot: Path) -> None:
+        await asyncio.to_thread(files.clone, snapshot / "disk", slot.directory / "disk")
+        shared = vm.restore_files(self.environment, self.artifacts, snapshot)
+        async with self._jailed(slot, spec.shape, shared, ("disk",)) as firecracker:
+            await self._load(firecracker)
+
+    async def prepare_bare(
+        self, slot: Slot, spec: MachineSpec, templates: TemplateFiles, snapshot: Path | None
+    ) -> Callable[[], Awaitable[None]]:
+        await vm.link_bare(self.environment, self.artifacts, slot, spec, templates, snapshot)
+
+        async def start() -> None:
+            program = self.artifacts.path(self.environment.runtime.binaries) / "firecracker"
+            slot.launch([program, "--api-sock", "api"], max_file_bytes=vm.max_file_bytes(spec.shape))
+            async with api.connect(slot.directory / "api") as firecracker:
+                await (self._load(firecracker) if snapshot else self._boot(firecracker, spec.shape))
+
+        return start
+
+    def _boot_files(self) -> dict[str, Path]:
+        return vm.boot_files(self.environment, self.artifacts)
+
+    def _boot_source(self, *arguments: str) -> dict[str, str]:
+        boot_args = " ".join((*self.environment.boot.arguments, *arguments))
+        return {"kernel_image_path": "kernel", "initrd_path": "initramfs", "boot_args": boot_args}
+
+    def _jail(self, root: Path, read_only: dict[str, Path]) -> Jail:
+        """Around the jailer, so that shared files come into its root as read-only mounts."""
+        jail = Jail().own_processes().options("--proc", "/proc").read(Path("/sys"))
+        jail.read(self.artifacts.path(self.environment.runtime.binaries), "/programs").device(
+            root, _JAIL_ROOT
+        )
+        for name, path in read_only.items():
+            jail.read(path, _JAIL_ROOT / name)
+        return jail
+
+    @asynccontextmanager
+    async def _jailed(
+        self, slot: Slot, shape: Shape, read_only: dict[str, Path], own: tuple[str, ...]
+    ) -> AsyncIterator[api.Api]:
+        root = slot.directory / "jail"
+        root.mkdir()
+        jail = self._jail(root, read_only)
+        for name in own:
+            jail.write(slot.give(name), _JAIL_ROOT / name)
+        argv = jail.command(_jailer(slot.uid, "--api-sock", "api", "--level", "Warning"))
+        slot.launch(argv, max_file_bytes=vm.max_file_bytes(shape))
+        async with api.connect(root / "api") as firecracker:
+            # Before any guest runs: the VMM can then neither fill the host with files nor swap its socket.
+            for name in _JAILERS_DIRECTORIES:
+                os.chown(root / name, 0, slot.uid)
+                (root / name).chmod(0o750)
+            yield firecracker
+
+    async def _boot(self, firecracker: api.Api, shape: Shape) -> None:
+        await firecracker.call("PUT", "/machine-config", vcpu_count=shape.vcpu, mem_size_mib=shape.memory_mib)
+        await firecracker.call("PUT", "/boot-source", **self._boot_source())
+        for name, options in (("system", {"is_read_only": True}), ("disk", {"cache_type": "Writeback"})):
+            await firecracker.call(
+                "PUT", f"/drives/{name}", drive_id=name, path_on_host=name, is_root_device=False, **options
+            )
+        await firecracker.call(
+            "PUT",
+            "/network-interfaces/link",
+            iface_id="link",
+            host_dev_name=network.LINK,
+            guest_mac=network.GUEST_MAC,
+        )
+        await firecracker.call("PUT", "/actions", action_type="InstanceStart")
+
+    async def _load(self, firecracker: api.Api) -> None:
+        """The memory file is mapped privately. Rates are set anew, so no snapshot keeps an old setting."""
+        memory = {"backend_type": "File", "backend_path": "memory"}
+        await firecracker.call("PUT", "/snapshot/load", snapshot_path="state", mem_backend=memory)
+        settings = self.settings
+        disk = {
+            "bandwidth": _each_second(settings.firecracker_disk_mib_per_s * MIB),
+            "ops": _each_second(settings.firecracker_disk_iops),
+        }
+        link = {"bandwidth": _each_second(settings.firecracker_network_mib_per_s * MIB)}
+        for name in ("system", "disk"):
+            await firecracker.call("PATCH", f"/drives/{name}", drive_id=name, rate_limiter=disk)
+        await firecracker.call(
+            "PATCH", "/network-interfaces/link", iface_id="link", rx_rate_limiter=link, tx_rate_limiter=link
+        )
+        await firecracker.call("PATCH", "/vm", state="Resumed")
+
+
+def _jailer(uid: int, *options: str) -> Argv:
+    """With no cgroup or network options: the slot's are inherited."""
+    return [
+        "/programs/jailer",
+        *("--id", _JAIL_ROOT.parts[3], "--chroot-base-dir", _JAIL_ROOT.parents[2]),
+        *("--exec-file", "/programs/firecracker", "--uid", str(uid), "--gid", str(uid)),
+        *("--", *options),
+    ]
+
+
+def _each_second(size: int) -> dict[str, int]:
+    return {"size": size, "refill_time": 1000}

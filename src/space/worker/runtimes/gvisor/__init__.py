@@ -1,0 +1,3 @@
+from space.worker.runtimes.gvisor.runtime import Gvisor
+
+__all__ = ["Gvisor"]

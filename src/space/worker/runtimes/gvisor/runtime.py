@@ -1,0 +1,206 @@
+"""gVisor: a kernel in user space, for hosts where KVM does not work."""
+
+import asyncio
+import datetime
+import os
+import random
+import re
+import shlex
+import tempfile
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+
+from space.guest import protocol
+from space.guest.waiting import wait_readable
+from space.images import kernel
+from space.images.erofs import make_erofs
+from space.images.workshop import Workshop
+from space.linux import hardware
+from space.linux.commands import Argv, run
+from space.linux.jail import Jail, as_user
+from space.linux.processes import parent_of
+from space.model.digests import hex_of
+from space.model.environment import BootProfile, Environment, RuntimeBinding, SnapshotProfile
+from space.model.errors import HostError
+from space.model.limits import MIB
+from space.model.runtimes import Isolation
+from space.model.shape import Shape
+from space.rpc.messages import MachineSpec
+from space.worker import network
+from space.worker.runtimes import probes
+from space.worker.runtimes.gvisor import release
+from space.worker.runtimes.gvisor.bundle import Bundle
+from space.worker.runtimes.interface import Runtime
+from space.worker.slot import Slot
+from space.worker.template_files import TemplateFiles
+
+_FLAGS = (
+    "--platform=systrap",
+    "--ignore-cgroups",  # The worker has already put it in one.
+    "--directfs",  # Without it, every sandbox runs as the host's `nobody`. There are no files to reach.
+    "--net-disconnect-ok",
+)
+# Used where runsc knows them. A clone's uid differs from its snapshot's, which later releases would refuse.
+_LATER_FLAGS = ("--restore-spec-validation=ignore",)
+
+_JAILED = Bundle(Path("/machine"), Path("/image"))
+_CONTAINER = "sandbox"
+_IMAGE = "image"
+_NOBODY = 65_534
+_PROBE_WITHIN_S = 120
+_SAVE_WITHIN_S = 300
+# The kernel's own heap, and room for a memory hog's growth until the agent has killed it.
+_OWN_MEMORY_MIB = 160
+_KIB_PER_TASK = 256
+
+
+class Gvisor(Runtime):
+    name = "gvisor"
+    isolations = (Isolation.USERSPACE_KERNEL,)
+    snapshot_formats = ("gvisor-1",)
+
+    @classmethod
+    def install(cls, workshop: Workshop, isolation: Isolation) -> Environment:
+        *preferred, last = release.sources(workshop)
+        for source in preferred:
+            try:
+                environment = cls._environment(workshop, source())
+                cls(environment, workshop.settings).probe()
+                return environment
+            except HostError as error:
+                workshop.notes.append(f"using Debian's gVisor, not the current release: {error.message}")
+        return cls._environment(workshop, last())
+
+    @classmethod
+    def _environment(cls, workshop: Workshop, programs: Path) -> Environment:
+        if not (programs / "runsc").is_file():
+            raise HostError("gVisor's files include no runsc")
+        version = run([programs / "runsc", "--version"]).decode(errors="replace").partition("\n")[0]
+        known = re.findall(
+            rb"^ +(-[\w-]+)", run(["sh", "-c", '"$0" flags 2>&1', programs / "runsc"]), re.MULTILINE
+        )
+        later = [flag for flag in _LATER_FLAGS if flag[1:].partition("=")[0].encode() in known]
+        return Environment(
+            schema_version=1,
+            host=hardware.host_platform(),
+            runtime=RuntimeBinding(
+                name=cls.name,
+                version=version.removeprefix("runsc version "),
+                binaries=workshop.artifacts.add(programs),
+            ),
+            guest=hardware.host_platform(),
+            boot=BootProfile(
+                kernel=None, initramfs=None, system_image=workshop.system_tree, arguments=(*_FLAGS, *later)
+            ),
+            isolation=Isolation.USERSPACE_KERNEL,
+            snapshot=SnapshotProfile(format=cls.snapshot_formats[-1], cpu_features=hardware.cpu_features()),
+        )
+
+    def probe(self) -> None:
+        with tempfile.TemporaryDirectory(dir=self.settings.data_dir) as scratch:
+            directory = Path(scratch)
+            _JAILED.write(directory, Shape(1, 256, 16), _NOBODY, None, [f"space_probe={kernel.PROBE_REPLY}"])
+            make_erofs(directory / "empty", self._system, directory / _IMAGE)
+            jail = self._jail(directory, directory / _IMAGE).options("--die-with-parent", "--unshare-net")
+            runsc = self._runsc("--network=none", "run", "--bundle", _JAILED.directory)
+            probes.expect_reply(jail.command(runsc), _PROBE_WITHIN_S)
+
+    def advice(self) -> list[str]:
+        return release.advice_on(self.environment.runtime.version, datetime.datetime.now(datetime.UTC).date())
+
+    @property
+    def accelerator(self) -> str:
+        return "systrap"
+
+    def memory_mib(self, shape: Shape) -> int:
+        return (
+            shape.memory_mib + _OWN_MEMORY_MIB + protocol.max_tasks(shape.memory_mib) * _KIB_PER_TASK // 1024
+        )
+
+    def max_host_pids(self, shape: Shape) -> int:
+        # Each process of the guest's is one on the host, with a thread or two of its own.
+        return 256 + 4 * protocol.max_tasks(shape.memory_mib) + 8 * hardware.cores()
+
+    def make_link(self, slot: Slot) -> None:
+        slot.far_side = network.add_veth(slot.network)
+
+    async def boot(self, slot: Slot, spec: MachineSpec, templates: TemplateFiles) -> None:
+        await self._start(slot, spec, await self._clone_image(slot, spec, templates), None)
+
+    async def save(self, slot: Slot, spec: MachineSpec) -> list[str]:
+        before = set(slot.directory.iterdir())
+        options = ("--compression=none", f"--image-path={_JAILED.directory}")
+        runsc = self._runsc("checkpoint", *options)
+        shell = next(pid for pid in slot.cgroup.pids() if parent_of(pid) == slot.launched.result().pid)
+        argv = ["nsenter", f"--target={shell}", "--mount", "--pid", *runsc]
+        await asyncio.to_thread(run, argv, timeout_s=_SAVE_WITHIN_S, name="runsc checkpoint")
+        return [_IMAGE, *(path.name for path in set(slot.directory.iterdir()) - before)]
+
+    async def restore(self, slot: Slot, spec: MachineSpec, templates: TemplateFiles, snapshot: Path) -> None:
+        await self._start(slot, spec, snapshot / _IMAGE, snapshot)
+
+    async def prepare_bare(
+        self, slot: Slot, spec: MachineSpec, templates: TemplateFiles, snapshot: Path | None
+    ) -> Callable[[], Awaitable[None]]:
+        # runsc cannot start without the jail's view of /proc, so the floor includes the jail.
+        image = snapshot / _IMAGE if snapshot else await self._clone_image(slot, spec, templates)
+        return lambda: self._start(slot, spec, image, snapshot)
+
+    @property
+    def _system(self) -> Path:
+        return self.artifacts.path(self.environment.boot.system_image)
+
+    async def _clone_image(self, slot: Slot, spec: MachineSpec, templates: TemplateFiles) -> Path:
+        await templates.clone_image(
+            spec.template,
+            hex_of(self.environment.boot.system_image),
+            lambda root, image: make_erofs(root, self._system, image),
+            slot.directory / _IMAGE,
+        )
+        return slot.directory / _IMAGE
+
+    def _jail(self, directory: Path, image: Path) -> Jail:
+        """For runsc itself. The sandbox goes on into an empty root and namespaces of its own."""
+        jail = Jail().host_programs().own_processes().scratch("/tmp").options("--proc", "/proc")
+        jail.read(self.artifacts.path(self.environment.runtime.binaries), "/gvisor")
+        jail.write(directory, _JAILED.directory).read(image, _JAILED.image).read(
+            directory / "meminfo", "/proc/meminfo"
+        )
+        # Older releases take any namespace that has these files for the host's, and recent kernels' all do.
+        return jail.options("--tmpfs", "/proc/sys/net")
+
+    def _runsc(self, *command: str | Path) -> Argv:
+        state = f"--root={_JAILED.directory}/runsc"
+        return ["/gvisor/runsc", state, *self.environment.boot.arguments, *command, _CONTAINER]
+
+    async def _start(self, slot: Slot, spec: MachineSpec, image: Path, snapshot: Path | None) -> None:
+        assert slot.far_side
+        jail = self._jail(slot.directory, image)
+        _JAILED.write(slot.directory, spec.shape, slot.uid, f"/proc/self/fd/{slot.far_side.fileno()}", [])
+        how = ["restore", "--image-path=/snapshot"] if snapshot else ["run"]
+        runsc = self._runsc(*how, "--detach", "--bundle", _JAILED.directory)
+        if snapshot:
+            jail.read(snapshot, "/snapshot")
+        else:
+            # The guest counts the processors that it boots on. Its clones keep the count and run on any.
+            cores = random.sample(sorted(os.sched_getaffinity(0)), min(spec.shape.vcpu, hardware.cores()))
+            runsc = ["taskset", "--cpu-list", ",".join(map(str, cores)), *runsc]
+
+        started, report = os.pipe()
+        try:
+            with os.fdopen(report, "wb", 0):
+                # runsc ends once the sandbox runs, and so takes no memory. The guest's input is a pipe
+                # that `cat` waits on, which makes this shell last exactly as long as the sandbox.
+                cat = shlex.join(map(str, as_user(slot.uid, slot.uid, ["cat"])))
+                script = f'{{ "$@" <&1 >&2 && echo >/proc/self/fd/{report}; }} | {cat}'
+                # gVisor grows its files a gibibyte at a time, and leaves holes in them.
+                max_file_mib = 2 * max(spec.shape.disk_mib, spec.shape.memory_mib) + 4096
+                slot.launch(
+                    jail.command(["sh", "-c", script, "sh", *runsc]),
+                    max_file_bytes=max_file_mib * MIB,
+                    pass_fds=(report, slot.far_side.fileno()),
+                )
+            slot.far_side.close()
+            await wait_readable(started)
+        finally:
+            os.close(started)

@@ -1,0 +1,32 @@
+"""Shows that a runtime works, by making a guest speak. Exit codes prove nothing."""
+
+import subprocess
+from contextlib import suppress
+
+from space.images import kernel
+from space.linux import commands
+from space.model.errors import HostError
+from space.model.text import printable
+
+
+def expect_reply(argv: commands.Argv, within_s: float) -> None:
+    """`argv` runs a guest that prints PROBE_REPLY and ends."""
+    with subprocess.Popen(
+        argv,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        env={"PATH": commands.PATH},
+    ) as vmm:
+        try:
+            with suppress(subprocess.TimeoutExpired):
+                vmm.communicate(timeout=within_s)
+            timed_out = vmm.poll() is None
+        finally:
+            vmm.kill()
+        said = vmm.communicate()[0].decode(errors="replace")
+    if kernel.PROBE_REPLY in said:
+        return
+    if timed_out:
+        raise HostError(f"a test guest did not boot within {within_s:g} s")
+    raise HostError(f"a test guest did not boot: {printable(' '.join(said.strip().splitlines()[-2:]))}")

@@ -1,0 +1,40 @@
+"""A saved machine on disk: the runtime's files, and a record of what they can be restored into."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from space.linux import files
+from space.model.errors import HostError
+from space.rpc.messages import MachineSpec
+
+RECORD_NAME = "snapshot.json"
+
+
+@dataclass(frozen=True)
+class Record:
+    version: Literal[1]
+    spec: MachineSpec
+
+
+def publish(saved: list[Path], spec: MachineSpec, snapshot: Path) -> None:
+    """Moves the files, which become root's and read-only. Whatever wrote them must be gone."""
+    with files.building(snapshot) as partial:
+        partial.mkdir()
+        for path in saved:
+            if path.is_symlink() or not path.is_file():
+                raise HostError(f"the runtime saved no file {path.name}")
+            os.chown(path, 0, 0)
+            path.chmod(0o444)
+            path.rename(partial / path.name)
+        files.write_record(partial / RECORD_NAME, Record(1, spec), durable=False)
+
+
+def spec_of(snapshot: Path) -> MachineSpec:
+    return files.read_record(snapshot / RECORD_NAME, Record).spec
+
+
+def check(snapshot: Path, spec: MachineSpec) -> None:
+    if (taken_in := spec_of(snapshot)) != spec:
+        raise HostError(f"the snapshot restores only into {taken_in}")
