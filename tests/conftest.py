@@ -5,10 +5,18 @@ from hypothesis import settings
 
 pytest.register_assert_rewrite("tests.harness")
 
+from tests.harness import emulated_host  # noqa: E402
 from tests.harness.server import installed  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_cmdline_main(config):
+    if config.option.markexpr == "firecracker" and emulated_host.is_needed():
+        return emulated_host.run_tests(config.invocation_params.args)
+    return None
 
 
 @pytest.fixture(scope="session")
@@ -20,7 +28,7 @@ def data_dirs(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def shared_server(data_dirs):
-    with installed(data_dirs(), guest_silence_s=10) as server:
+    with installed(data_dirs(), guest_silence_s=os.environ.get("SPACE_GUEST_SILENCE_S", 10)) as server:
         server.up()
         yield server
         assert "Traceback" not in server.logs()
@@ -39,8 +47,8 @@ def server(shared_server):
 
 @pytest.fixture
 def own_server(data_dirs):
-    """An installation that has not even been set up."""
-    with installed(data_dirs()) as server:
+    """An installation that has not even been set up, with the one runtime that is quick everywhere."""
+    with installed(data_dirs(), runtimes="gvisor") as server:
         yield server
 
 

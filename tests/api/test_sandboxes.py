@@ -103,7 +103,7 @@ def test_lists_are_paged_and_filtered(server):
     assert re.fullmatch(r"pc1_[\w-]+\.[\w-]+", cursor)
     assert listed(limit=2, cursor=cursor) == ([ids[0]], None)
     assert listed(limit=10**30, state="Running,failed") == (ids[::-1], None)
-    assert listed(state="failed") == listed(metadata="set=' OR true --") == ([], None)
+    assert listed(state="failed") == listed(name="other") == listed(metadata="set=' OR true --") == ([], None)
     assert [info.id for info in server.client.list(metadata={"odd": False, "n": 2})] == [ids[2]]
 
 

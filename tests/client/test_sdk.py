@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -93,6 +94,10 @@ def test_check_raises_with_the_commands_last_words(sandbox):
     with pytest.raises(space.CommandFailed, match=r"exit code 9 \(exited\): \\x1b\[2Jbad") as failed:
         sandbox.run(r"printf '\033[2Jbad' >&2; exit 9").check()
     assert pickle.loads(pickle.dumps(failed.value)).result.exit_code == 9
+
+
+def test_paths_and_durations_may_be_given_as_elsewhere(sandbox):
+    assert sandbox.run([Path("/bin/pwd")], cwd=Path("/tmp"), timeout="5m").stdout == "/tmp\n"
 
 
 def test_a_misspelt_option_is_refused(sandbox):

@@ -1,5 +1,6 @@
 import pytest
 
+from space import InvalidRequest
 from space.model.limits import MAX_COLLECTED_BYTES
 from tests.harness.http import attach, events, new_command, output_of, refusal
 from tests.harness.waiting import eventually
@@ -122,6 +123,8 @@ def test_the_create_can_answer_with_the_result(server, sandbox):
 def test_a_commands_variables_override_the_sandboxs_and_are_not_kept(server):
     sandbox = server.client.create(env={"A": "sandbox", "B": "sandbox", "LANG": "C"})
     assert sandbox.run("echo $A $B $LANG", env={"B": "hunter2"}).stdout == "sandbox hunter2 C\n"
+    with pytest.raises(InvalidRequest):
+        sandbox.run("true", cwd="/absent", env={"B": "hunter2"})
     assert "hunter2" not in str(server.sql("SELECT command FROM sessions"))
 
 

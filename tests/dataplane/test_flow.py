@@ -4,6 +4,7 @@ import hashlib
 from contextlib import ExitStack
 from pathlib import Path
 
+from space.model.limits import MAX_HELD_BYTES, MIB
 from tests.harness import host
 from tests.harness.http import attach, events, new_command
 from tests.harness.waiting import eventually
@@ -67,3 +68,13 @@ def test_readers_that_vanish_free_the_command_and_leave_nothing_open(server, san
             readers.enter_context(attach(server, command))
     eventually(lambda: sandbox.run("test -e /tmp/finished").exit_code == 0, "the command to finish")
     eventually(lambda: sockets() < before + 10, "their connections to close")
+
+
+def test_results_that_nobody_reads_are_held_to_a_budget(server, sandbox):
+    body = {"command": ["sh", "-c", "head -c 9M /dev/zero; head -c 9M /dev/zero >&2"], "stream": False}
+    path, grown = f"/v1/sandboxes/{sandbox.id}/commands", growth_mib(server)
+    with ExitStack() as readers:
+        responses = [readers.enter_context(server.http.stream("POST", path, json=body)) for _ in range(9)]
+        assert [response.status_code for response in responses] == [200] * 8 + [429]
+        assert grown() < MAX_HELD_BYTES / MIB + 2 * FLAT_MIB
+    eventually(lambda: server.http.post(path, json=body | {"command": ["echo"]}).is_success, "the budget")

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 from contextlib import contextmanager
+from unittest import mock
 
 import asyncpg
 import httpx
@@ -14,22 +15,27 @@ import httpx
 from space import Client
 from space.control import tenants
 from space.host import postgres, services
+from space.host.terminal import Terminal
+from space.images.workshop import Workshop
 from space.installation import Installation
 from space.linux import files
 from space.linux.cgroups import Cgroup
 from space.model.credentials import Credential, fingerprint
 from space.rpc.worker import WorkerClient
+from space.settings import load_settings
 from tests.harness import host
 from tests.harness.waiting import PATIENCE_S, eventually
 
 SPACE = (sys.executable, "-P", "-m", "space")
-# Where a host gets its packages and programs applies to the tests too; its other settings do not.
+# Where a host gets its programs, and how slow it is, apply to the tests too; its other settings do not.
 _INHERITED = (
     "SPACE_CACHE_DIR",
     "SPACE_DEBIAN_MIRROR",
     "SPACE_FIRECRACKER_DIR",
     "SPACE_GVISOR_DIR",
     "SPACE_KVM_PROBE_S",
+    "SPACE_RUNTIMES",
+    "SPACE_GUEST_SILENCE_S",
 )
 
 
@@ -102,6 +108,13 @@ class Server:
         old = self.pid(service)
         os.kill(old, signal.SIGKILL)
         eventually(lambda: self.pid(service) not in (None, old), f"a new {service}")
+
+    def workshop(self):
+        with mock.patch.dict(os.environ, self.env, clear=True):
+            return Workshop(load_settings(), Terminal().step)
+
+    def menu(self):
+        return asyncio.run(self.worker.describe()).menu
 
     def pools(self):
         return asyncio.run(self.worker.describe()).pools

@@ -36,8 +36,7 @@ def test_set_up_survives_being_killed_and_then_has_nothing_to_do(own_server):
     assert "..." not in own_server.cli("setup").stderr
     assert ("set-up", "problem") not in findings(own_server)
 
-    artifact = next(path for path in installation.artifacts_dir.iterdir() if path.is_file())
-    artifact.write_bytes(b"damaged")
+    next(installation.artifacts_dir.glob("*/runsc")).write_bytes(b"damaged")
     assert ("set-up", "problem") in findings(own_server)
     assert own_server.cli("run", "echo", "mended").stdout == "mended\n"
 
@@ -89,6 +88,7 @@ def test_what_cannot_start_says_why_and_leaves_nothing(own_server):
 
 
 def test_an_alias_serves_one_runtime_with_another(own_server):
+    own_server.configure(runtimes="gvisor,qemu")
     assert "Runtime qemu, " in own_server.up("--runtime", "qemu", "--runtime-alias", "ch=qemu").stderr
     assert [own_server.client.create(runtime=name).info().runtime for name in (None, "ch")] == [
         "qemu",

@@ -12,7 +12,7 @@ from tests.harness.waiting import eventually
 
 @pytest.fixture(scope="module")
 def server(data_dirs):
-    with installed(data_dirs()) as made:
+    with installed(data_dirs(), runtimes="gvisor") as made:
         made.up()
         yield made
 
@@ -65,7 +65,7 @@ def test_a_machine_that_the_database_does_not_know_is_removed(server):
 
 def test_a_damaged_base_snapshot_is_made_anew(server):
     server.client.create().delete()
-    for saved in server.installation.store_dir.glob("bases/*/*"):
+    for saved in server.installation.store_dir.glob("bases/*/*.img"):
         os.truncate(saved, 100)
     with server.client.create() as sandbox:
         assert sandbox.run("echo mended").stdout == "mended\n"

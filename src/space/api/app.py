@@ -1,5 +1,7 @@
 """Puts the HTTP application together."""
 
+from collections import Counter
+
 from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse
 from starlette.types import ASGIApp
@@ -24,6 +26,7 @@ def create_app(plane: ControlPlane) -> ASGIApp:
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
     app.state.plane = plane
+    app.state.held_bytes = Counter()
     for router in (sandboxes.router, commands.router, environments.router, dataplane.router):
         app.include_router(router)
     handle_errors(app)

@@ -107,6 +107,8 @@ class CreateCommand(Body):
     )
 
     def parsed(self) -> CommandRequest:
+        if self.stdin and self.stream is not None:
+            raise InvalidRequest("stdin cannot go with stream, which carries no input", field="stdin")
         timeout_s = parse_duration(self.timeout) if self.timeout else None
         return CommandRequest(self.command, self.env, self.cwd, self.user, timeout_s)
 

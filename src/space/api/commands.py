@@ -9,8 +9,8 @@ from space.api.openapi import INCUBATING
 from space.api.pages import Cursor, Limit, Paging
 from space.control import sandboxes, sessions
 from space.dataplane import events
-from space.dataplane.attachment import Target, collect
-from space.dataplane.disconnect import while_connected
+from space.dataplane.attachment import Target
+from space.dataplane.results import Result
 from space.model.errors import InvalidRequest
 from space.model.ids import Kind
 from space.model.lifecycle import State
@@ -42,10 +42,7 @@ async def create_command(
         token = None if body.stream is False else await sessions.issue_token(connection, session)
     target = Target(context.plane, sandbox, session)
     if not token:
-        collected = await while_connected(context.request.receive, collect(target))
-        return Response(
-            views.CommandResult.of(session.id, collected).model_dump_json(), media_type="application/json"
-        )
+        return Result(target, context.request.app.state.held_bytes)
     command = views.Command.of(session, token)
     if body.stream or events.MEDIA_TYPE in context.request.headers.get("accept", "").lower():
         lead = events.encode("command", command=command.model_dump(mode="json"))

@@ -63,7 +63,7 @@ def _metadata(metadata: dict[str, Any]) -> dict[str, Any]:
 
 def _argv(argv: list[str]) -> list[str]:
     if (
-        sum(size_of(argument, "an argument", limits.MAX_COMMAND_BYTES) for argument in argv)
+        sum(size_of(argument, "an argument", limits.MAX_ARGUMENT_BYTES) for argument in argv)
         > limits.MAX_COMMAND_BYTES
     ):
         raise ValueError(f"must be at most {limits.MAX_COMMAND_BYTES} bytes in all")

@@ -7,7 +7,7 @@ from fastapi import Query
 from space.api import views
 from space.api.bodies import CreateSandbox
 from space.api.context import IdempotencyKey, Managing, Prefer, management_router, wait_s
-from space.api.fields import refuse_near_misses, size_of
+from space.api.fields import refuse_near_misses, size_of, text_up_to
 from space.api.pages import Cursor, Limit, Paging
 from space.control import operations, sandboxes
 from space.model import limits
@@ -39,11 +39,12 @@ async def list_sandboxes(
         list[str] | None,
         Query(max_length=limits.MAX_METADATA_ENTRIES, description="`KEY=VALUE`; all must match."),
     ] = None,
+    name: Annotated[Annotated[str, text_up_to(limits.MAX_NAME_BYTES)] | None, Query()] = None,
 ) -> views.Page[views.Sandbox]:
     """List the organization's sandboxes, newest first."""
     # A misspelt filter would list everything, and the caller may be about to delete what it gets.
     refuse_near_misses(
-        context.request.query_params, ("limit", "cursor", "state", "metadata"), {"status": "state"}
+        context.request.query_params, ("limit", "cursor", "state", "metadata", "name"), {"status": "state"}
     )
     paging = Paging("sandboxes", limit, cursor)
     async with context.plane.database.connection() as connection:
@@ -53,6 +54,7 @@ async def list_sandboxes(
             before=paging.last_id,
             limit=paging.to_fetch,
             states=_states(state or []),
+            name=name,
             metadata=_pairs(metadata or []),
         )
     return paging.page([views.Sandbox.of(row) for row in rows], lambda sandbox: sandbox.id)

@@ -6,7 +6,6 @@ from typing import Any, Generic, Literal, Self, TypeVar
 from pydantic import BaseModel, Field
 
 from space.control import operations, sandboxes, sessions
-from space.dataplane.attachment import Collected
 from space.dataplane.routes import PREFIX, events_path
 from space.model.lifecycle import TRANSITIONS, OperationKind, State
 from space.model.runtimes import Isolation
@@ -210,18 +209,6 @@ class CommandResult(BaseModel):
     )
     stderr: str
     truncated: bool
-
-    @classmethod
-    def of(cls, process_id: str, collected: Collected) -> Self:
-        return cls(
-            process_id=process_id,
-            exit_code=collected.exit.exit_code,
-            status=collected.exit.status,
-            reason=collected.exit.reason,
-            stdout=collected.stdout.decode(errors="replace"),
-            stderr=collected.stderr.decode(errors="replace"),
-            truncated=collected.truncated,
-        )
 
 
 class Process(BaseModel):

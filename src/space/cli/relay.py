@@ -22,6 +22,7 @@ _MENTION_WAIT_AFTER_S = 3
 
 def in_fresh_sandbox(template: str, wanted: SandboxOptions, argv: list[str], how: CommandOptions) -> int:
     async def work(client: AsyncClient, relay: Relay) -> int:
+        wanted["metadata"] = {"made_by": "space run"}  # So that one left by a killed `run` can be found.
         note = "the first sandbox of each template and size has to boot; later ones start at once"
         mention = asyncio.get_running_loop().call_later(
             _MENTION_WAIT_AFTER_S, _say, note, sys.stderr.isatty()

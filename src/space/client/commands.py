@@ -1,6 +1,7 @@
 """The SDK's logic for commands: starting one, and following its events across broken connections."""
 
 import json
+import os
 import time
 from binascii import a2b_base64
 from collections import deque
@@ -59,8 +60,11 @@ class Command:
         cls, http: Http, sandbox_id: str, argv: Argv, options: CommandOptions, *, attached: bool
     ) -> Self:
         body = given(options, CommandOptions.__optional_keys__)
-        body |= {"command": ["/bin/sh", "-c", argv] if isinstance(argv, str) else list(argv), "stream": True}
-        if "timeout" in body:
+        words = ["/bin/sh", "-c", argv] if isinstance(argv, str) else [os.fspath(word) for word in argv]
+        body |= {"command": words, "stream": True}
+        if "cwd" in body:
+            body["cwd"] = os.fspath(body["cwd"])
+        if isinstance(body.get("timeout"), int | float):
             body["timeout"] = f"{body['timeout']:.6f}s"
         events = Events(
             await http.open("POST", f"{http.address.url}{path_of(sandbox_id)}/commands", body, once())

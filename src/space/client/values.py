@@ -3,12 +3,13 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
+from os import PathLike
 from typing import Any, Literal, Self, TypedDict
 
 from space.model.errors import SpaceError
 from space.model.text import printable
 
-Argv = str | Sequence[str]
+Argv = str | Sequence[str | PathLike[str]]
 """A string runs under `/bin/sh -c`; a sequence runs as it is."""
 Metadata = Mapping[str, str | int | bool]
 
@@ -24,11 +25,11 @@ class SandboxOptions(TypedDict, total=False):
 
 
 class CommandOptions(TypedDict, total=False):
-    cwd: str | None
+    cwd: str | PathLike[str] | None
     env: Mapping[str, str] | None
     user: str | None
-    timeout: float | None
-    """In seconds. When it is up, the command and all its children are killed."""
+    timeout: float | str | None
+    """Seconds, or a duration such as `5m`. When it is up, the command and all its children are killed."""
 
 
 @dataclass(frozen=True)

@@ -73,6 +73,7 @@ async def newest(
     before: str | None,
     limit: int,
     states: Sequence[str],
+    name: str | None,
     metadata: Sequence[tuple[str, str]],
 ) -> list[Sandbox]:
     rows = await connection.fetch(
@@ -80,6 +81,7 @@ async def newest(
         SELECT * FROM sandboxes
         WHERE organization_id = $1 AND state <> 'deleted' AND id < $2
           AND (cardinality($3::text[]) = 0 OR state = ANY ($3))
+          AND ($7::text IS NULL OR name = $7)
           AND NOT EXISTS (
               SELECT FROM unnest($4::text[], $5::text[]) AS wanted (key, value)
               WHERE metadata ->> wanted.key IS DISTINCT FROM wanted.value
@@ -93,6 +95,7 @@ async def newest(
             [key for key, _ in metadata],
             [value for _, value in metadata],
             limit,
+            name,
         ),
     )
     return [Sandbox(**row) for row in rows]

@@ -1,7 +1,7 @@
 """Attaches to a session's process, starting it if this is the first attach."""
 
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 
 from space.control import sessions
@@ -9,10 +9,9 @@ from space.control.plane import ControlPlane
 from space.control.sandboxes import Sandbox
 from space.control.sessions import Session
 from space.model import limits
-from space.model.errors import NotReady, ServiceUnavailable
+from space.model.errors import InvalidRequest, NotReady, ServiceUnavailable
 from space.model.lifecycle import State
 from space.rpc.agent import Attachment, Command
-from space.rpc.replies import Exit, Gap, Output
 
 
 @dataclass(frozen=True)
@@ -30,9 +29,13 @@ class Target:
             raise NotReady("the sandbox is still being created")
         sandbox.require(State.RUNNING)
         command = Command(**self.session.command) if self.session.command else None
-        async with self.plane.substrate.agent(sandbox.id).attach(
-            self.session.id, command, after_id
-        ) as attachment:
+        async with AsyncExitStack() as stack:
+            agent = self.plane.substrate.agent(sandbox.id)
+            try:
+                attachment = await stack.enter_async_context(agent.attach(self.session.id, command, after_id))
+            except InvalidRequest:
+                await self.close()  # It will never run, and its variables may be secrets.
+                raise
             if command:
                 # If this is lost, the agent still refuses to start a process that it knows.
                 with suppress(ServiceUnavailable):
@@ -45,26 +48,3 @@ class Target:
         with suppress(ServiceUnavailable):
             async with self.plane.database.connection() as connection:
                 await sessions.mark_closed(connection, self.session.id)
-
-
-@dataclass(frozen=True)
-class Collected:
-    exit: Exit
-    stdout: bytes
-    stderr: bytes
-    truncated: bool
-
-
-async def collect(target: Target) -> Collected:
-    """Runs the command to its end, keeping the start of each stream."""
-    kept = {"stdout": bytearray(), "stderr": bytearray()}
-    truncated = False
-    async with target.attach() as attachment:
-        while not isinstance(event := await attachment.next(), Exit):
-            if isinstance(event, Output):
-                room = limits.MAX_COLLECTED_BYTES - len(kept[event.stream])
-                kept[event.stream] += event.data[:room]
-                truncated |= len(event.data) > room
-            truncated |= isinstance(event, Gap)
-    await target.close()
-    return Collected(event, bytes(kept["stdout"]), bytes(kept["stderr"]), truncated)

@@ -1,6 +1,8 @@
 import asyncio
 import gc
+import os
 import socket
+import traceback
 
 from space.guest.agent import Agent
 from space.guest.protocol import GUEST_ADDRESS, PORT
@@ -9,13 +11,18 @@ from space.guest.protocol import GUEST_ADDRESS, PORT
 async def main() -> None:
     async with asyncio.TaskGroup() as tasks:
         agent = Agent(tasks)
+        await agent.end_orphans()
         listener = socket.create_server((GUEST_ADDRESS, PORT))
         # Inherited by each connection: a short frame must not wait for the last one's acknowledgement.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        server = await asyncio.start_server(agent.serve, sock=listener, backlog=1024)
+        await asyncio.start_server(agent.serve, sock=listener, backlog=1024)
         # The collector would otherwise write to, and so unshare, every page of the base snapshot's heap.
         gc.freeze()
-        await server.serve_forever()
+        await asyncio.Event().wait()
 
 
-asyncio.run(main())
+try:
+    asyncio.new_event_loop().run_until_complete(main())
+except BaseException:  # noqa: BLE001
+    traceback.print_exc()
+    os._exit(1)  # A tidy exit would wait for the host to hang up, and init would never restart us.

@@ -42,6 +42,12 @@ class Agent:
             "kill": self._kill,
         }
 
+    async def end_orphans(self) -> None:
+        """An earlier agent's commands: nobody could read them, stop them or time them out."""
+        for group in self._kernel.groups():
+            await group.kill()
+            group.release()
+
     async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         peer = writer.get_extra_info("peername")
         if not peer or peer[0] != protocol.HOST_ADDRESS:

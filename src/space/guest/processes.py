@@ -101,9 +101,10 @@ class Process:
         while True:
             await wait_readable(fd)
             await self.log.wait_room()
-            if not (data := os.read(fd, MAX_CHUNK_BYTES)):
-                break
-            self.log.append(pipes[fd], data)
+            with suppress(BlockingIOError):  # The command can read its own pipe, through /dev/stdout.
+                if not (data := os.read(fd, MAX_CHUNK_BYTES)):
+                    break
+                self.log.append(pipes[fd], data)
         del pipes[fd]
         os.close(fd)
 
@@ -149,7 +150,8 @@ class Processes:
 
     def find(self, process_id: str) -> Process:
         if process_id not in self._known:
-            raise Refusal("not_found", "no such process: it has not been attached to yet, or ended long ago")
+            why = "it has not been attached to yet, it ended long ago, or the sandbox's agent was killed"
+            raise Refusal("not_found", f"no such process: {why}")
         return self._known[process_id]
 
     def live(self) -> list[Process]:
@@ -170,9 +172,10 @@ async def _discard(fd: int) -> None:
     """Closing the pipe would end a background process with SIGPIPE at its next write."""
     while True:
         await wait_readable(fd)
-        if not os.read(fd, MAX_CHUNK_BYTES):
-            os.close(fd)
-            return
+        with suppress(BlockingIOError):
+            if not os.read(fd, MAX_CHUNK_BYTES):
+                os.close(fd)
+                return
         await asyncio.sleep(0.01)  # The agent outranks the workload, so it must not spin for it.
 
 

@@ -8,6 +8,7 @@ for no password, so it could not be trusted to apply them.
 import json
 import os
 import re
+import resource
 import select
 import signal
 import socket
@@ -24,6 +25,7 @@ from space.guest.protocol import SUDO_SOCKET
 _REAL = "/usr/bin/sudo"
 _RELAYED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 _CREDENTIALS = struct.Struct("iII")
+_MAX_FILES = 4096
 _MAX_REQUEST_BYTES = 8 * 1024 * 1024
 
 
@@ -61,6 +63,8 @@ def serve(caller: socket.socket) -> int:
     _join_groups_of(pid)
     request = json.loads(caller.makefile("rb").readline(_MAX_REQUEST_BYTES))
     caller.send(b"\0")
+    # sudo closes every descriptor up to the limit, which takes a second at ours.
+    resource.setrlimit(resource.RLIMIT_NOFILE, (_MAX_FILES, _MAX_FILES))
     user = find_account(str(uid)).name
     if not _may_run_anything(user):
         os.write(
@@ -74,7 +78,7 @@ def serve(caller: socket.socket) -> int:
     signal.signal(signal.SIGCHLD, lambda *_: os.write(alive, b"\0"))
     with subprocess.Popen(
         [_REAL, *request["arguments"]],
-        env=env | {"SUDO_USER": user},
+        env=env,
         stdin=stdin,
         stdout=stdout,
         stderr=stderr,

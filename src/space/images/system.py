@@ -46,14 +46,23 @@ def build_system(packages: Path, root: Path) -> None:
     copy_out(packages, "/usr/bin/busybox", root / "bin/busybox")
     shutil.copyfile(SCRIPTS / "sudo.sh", root / "bin/sudo")
     (root / "bin/sudo").chmod(0o755)
-    copy_out(packages, "/usr/bin/python3", root / "bin/python3")
+    # Not by its own name, or `pkill -f python` would kill the agent.
+    copy_out(packages, "/usr/bin/python3", root / "bin/interpreter")
     extensions = [f"/usr/lib/{python}/lib-dynload/{path.name}" for path in standard.glob("lib-dynload/*.so")]
     for library in libraries(packages, ["/usr/bin/python3", *extensions]):
         copy_out(packages, library, root / "lib" / ("loader" if library == loader() else Path(library).name))
 
     run(
         [
-            *(root / "lib/loader", "--library-path", root / "lib", root / "bin/python3", "-I", "-S", "-B"),
+            *(
+                root / "lib/loader",
+                "--library-path",
+                root / "lib",
+                root / "bin/interpreter",
+                "-I",
+                "-S",
+                "-B",
+            ),
             *("-m", "compileall", "-q", "-f", "--invalidation-mode=unchecked-hash"),
             *("-s", root, "-p", "/.space", standard),
         ],

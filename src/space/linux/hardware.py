@@ -43,7 +43,7 @@ def timestamp_counter_mhz() -> int:
     return round(float(_field("/proc/cpuinfo", "bogomips") or 0) / 2)
 
 
-def memory_mib(which: Literal["MemTotal", "MemAvailable"]) -> int:
+def memory_mib(which: Literal["MemTotal", "MemAvailable", "Dirty"]) -> int:
     return int(_field("/proc/meminfo", which).split()[0]) // 1024
 
 

@@ -15,6 +15,7 @@ from space.tasks import Tasks
 from space.worker import bases, reservations
 from space.worker.bases import Bases
 from space.worker.capacity import Capacity
+from space.worker.disk_guard import DiskGuard
 from space.worker.environments import Runtimes, collect
 from space.worker.machines import Machines
 from space.worker.pools import Pools
@@ -45,9 +46,13 @@ async def serve(settings: Settings) -> None:
     sandboxes = Sandboxes(adopted, machines, starts, pools, tasks, settings.guest_silence_s)
     service = Service(catalog, templates, runtimes, pools, sandboxes)
     with _listen(installation.worker_socket) as listener:
-        loops = [tasks.start(pools.run(), "pools"), tasks.start(service.serve(listener, tasks), "service")]
+        loops = [
+            tasks.start(pools.run(), "pools"),
+            tasks.start(DiskGuard(store, sandboxes, settings.disk_reserve_mib, tasks).run(), "disk guard"),
+            tasks.start(service.serve(listener, tasks), "service"),
+        ]
         await asyncio.wait(loops, return_when=asyncio.FIRST_COMPLETED)
-    # Only a bug ends either. Unwinding would tear down machines that the next worker can adopt.
+    # Only a bug ends one. Unwinding would tear down machines that the next worker can adopt.
     os._exit(1)
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import errno
 import logging
 import os
 import secrets
@@ -13,7 +14,7 @@ from weakref import WeakValueDictionary
 
 from space.linux import files, hardware
 from space.model.digests import digest_of, hex_of
-from space.model.errors import GuestError, HostError
+from space.model.errors import CapacityUnavailable, GuestError, HostError
 from space.rpc.agent import Command
 from space.rpc.messages import MachineSpec, StartPath
 from space.worker import snapshots
@@ -24,6 +25,7 @@ from space.worker.runtimes.interface import Runtime
 from space.worker.template_files import TemplateFiles
 
 _FORMAT = 1
+_SHORTAGES = (errno.ENOSPC, errno.ENOMEM, errno.EMFILE, errno.ENFILE, errno.EAGAIN)
 _KEPT = 16
 _OUTDATED_KEPT_S = 7 * 86_400
 _PREPARE_WITHIN_S = 1500
@@ -55,20 +57,18 @@ class Bases:
         lock = self._locks.setdefault(spec, asyncio.Lock())
         self._in_use += Counter([base])
         try:
-            if base.exists():
-                made_as = base.stat().st_ino
-                try:
-                    return await self._restore(spec, runtime, base, hostname)
-                except (GuestError, HostError, OSError) as error:
-                    logger.warning("cannot restore from %s, so it is made anew: %s", base, error)
-                    if base.exists() and base.stat().st_ino == made_as:
-                        await _discard(base)
+            if base.exists() and (machine := await self._restore_or_discard(spec, runtime, base, hostname)):
+                return machine
             async with lock:
                 if not base.exists():
                     await self._build(spec, runtime, base)
             machine = await self._restore(spec, runtime, base, hostname)
             machine.record.start_path = StartPath.BOOT
             return machine
+        except OSError as error:
+            if error.errno in _SHORTAGES:
+                raise CapacityUnavailable(f"the host is full: {error.strerror}") from error
+            raise
         finally:
             self._in_use -= Counter([base])
 
@@ -84,6 +84,22 @@ class Bases:
                     await machine.unless_ended(attachment.wait_exit())
             except TimeoutError:
                 raise GuestError("the template's warm-up command did not end") from None
+
+    async def _restore_or_discard(
+        self, spec: MachineSpec, runtime: Runtime, base: Path, hostname: str | None
+    ) -> Machine | None:
+        """One failure may be the host's; two are taken for the snapshot's."""
+        made_as = base.stat().st_ino
+        for _ in range(2):
+            try:
+                return await self._restore(spec, runtime, base, hostname)
+            except (GuestError, HostError, OSError) as error:
+                if isinstance(error, OSError) and error.errno in _SHORTAGES:
+                    raise
+                logger.warning("cannot restore from %s: %s", base, error)
+        if base.exists() and base.stat().st_ino == made_as:
+            await _discard(base)
+        return None
 
     async def _restore(
         self, spec: MachineSpec, runtime: Runtime, base: Path, hostname: str | None

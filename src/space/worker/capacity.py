@@ -27,6 +27,11 @@ class Capacity:
             raise FailedPrecondition(
                 f"this host gives a sandbox at most {most} vCPUs", field="resources.vcpu"
             )
+        if needs_mib > self.total_mib:
+            raise FailedPrecondition(
+                f"with its runtime the sandbox needs {needs_mib} MiB, and this host has {self.total_mib}",
+                field="resources.memory_mib",
+            )
         free_mib = min(self.total_mib - self.committed_mib, hardware.memory_mib("MemAvailable"))
         if needs_mib > free_mib:
             raise CapacityUnavailable(

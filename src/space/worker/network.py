@@ -43,6 +43,13 @@ table inet space {{
         ip saddr {GUEST_ADDRESS} reject with icmp admin-prohibited
     }}
 }}
+# Each address that asks takes a place in a neighbour table that the whole host shares.
+table arp space {{
+    chain from_guest {{
+        type filter hook input priority filter; policy drop;
+        arp saddr ip {GUEST_ADDRESS} accept
+    }}
+}}
 """
 
 

@@ -7,13 +7,14 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from weakref import WeakValueDictionary
 
+from space.linux import files
 from space.model.errors import CapacityUnavailable, Conflict, GuestError, SpaceError
 from space.model.ids import hostname_of
 from space.rpc.messages import MachineSpec, StartPath, Status
 from space.tasks import Tasks
 from space.worker import liveness
 from space.worker.bases import Bases
-from space.worker.machine import Machine
+from space.worker.machine import RECORD_NAME, Machine
 from space.worker.machines import Machines
 from space.worker.pools import Pools
 
@@ -48,6 +49,17 @@ class Sandboxes:
 
     def statuses(self) -> list[Status]:
         return [_status(sandbox_id, machine) for sandbox_id, machine in self._by_id.items()]
+
+    def machines(self) -> list[Machine]:
+        return list(self._by_id.values())
+
+    async def evict(self, machine: Machine, why: str) -> None:
+        """Ends it and removes its files. Its record stays, so that its owner learns why."""
+        machine.request_stop(why)
+        await machine.wait_ended()
+        async with self._locks.setdefault(machine.record.sandbox_id or "", asyncio.Lock()):
+            for path in set(machine.directory.glob("*")) - {machine.directory / RECORD_NAME}:
+                await asyncio.to_thread(files.remove, path)
 
     async def start(self, sandbox_id: str, generation: int, spec: MachineSpec) -> StartPath:
         async with self._in_turn(sandbox_id, generation):

@@ -51,8 +51,18 @@ class Store:
                 time.sleep(0.1)
 
     def free_mib(self) -> int:
-        """The image is sparse, so the filesystem beneath it can fill first."""
-        return min(shutil.disk_usage(path).free for path in (self._root, self._image.parent)) // MIB
+        store = shutil.disk_usage(self._root)
+        if not self._image.exists():
+            return store.free // MIB
+        # The image is sparse, so the filesystem beneath it fills first, and still owes it what is promised.
+        owed = max(store.used - self._image.stat().st_blocks * 512, 0)
+        return min(store.free, shutil.disk_usage(self._image).free - owed) // MIB
+
+    def give_back(self) -> None:
+        """Returns the room of removed files to the host now, and not in a few minutes."""
+        files.sync_tree(self._root)
+        if self._image.exists():
+            run(["fstrim", self._root], timeout_s=300)
 
     def _make_image(self) -> None:
         with files.building(self._image) as partial:

@@ -5,8 +5,12 @@ import pytest
 from space.model.runtimes import Isolation
 
 
-@pytest.fixture(scope="session", params=["qemu"])
-def runtime(request):
+@pytest.fixture(
+    scope="session", params=["gvisor", "qemu", pytest.param("firecracker", marks=pytest.mark.firecracker)]
+)
+def runtime(request, shared_server):
+    if request.param == "firecracker" and (why := shared_server.menu().unavailable.get("firecracker")):
+        pytest.skip(f"`bin/test -m firecracker` with SPACE_FIRECRACKER_DIR set runs it; here {why}")
     return request.param
 
 

@@ -165,6 +165,29 @@ def test_sudo_needs_no_password(sandbox):
     assert sandbox.run("sudo id -u", user="nobody").exit_code == 1
 
 
+def test_sudo_grants_no_more_than_sudoers_does(create):
+    sandbox = create()
+    for rule in ("user ALL=(ALL) ALL", "user ALL=(ALL) NOPASSWD: /usr/bin/true"):
+        sandbox.run(f"echo '{rule}' >/etc/sudoers.d/user").check()
+        result = sandbox.run("sudo -n id -u", user="user")
+        assert (result.exit_code, result.stdout) == (1, "")
+
+
+def test_what_sudo_starts_gets_signals_and_dies_with_its_command(sandbox):
+    script = "trap 'exit 7' TERM; echo up; while :; do sleep 0.1; done"
+    signalled, killed = (sandbox.stream(["sudo", "sh", "-c", script], user="user") for _ in range(2))
+    assert first_output(signalled) == first_output(killed) == b"up\n"
+    signalled.signal(signal.SIGTERM)
+    assert signalled.wait().exit_code == 7
+    killed.kill()
+    assert sandbox.run(["pgrep", "-f", "exit 7"]).stdout == ""
+
+
+def test_a_command_may_read_its_own_output(sandbox):
+    result = sandbox.run("timeout 5 cat /proc/$$/fd/1 >&2 & for i in $(seq 3000); do echo $i; done; wait")
+    assert (result.exit_code, result.status) == (0, "exited")
+
+
 def test_arguments_and_variables_stay_text(sandbox):
     text = "$(touch /tmp/ran) 'a' \"b\" \\ \n é 猫 *"
     assert sandbox.run(["printf", "%s", text]).stdout == text

@@ -69,7 +69,7 @@ def test_sandboxes_share_no_files(sandbox, create):
 def test_the_shape_is_what_was_asked_for(create):
     sandbox = create(vcpu=2, memory_mib=128, disk_mib=1024)
     cpus, memory_kib = sandbox.run("nproc; awk '/MemTotal/ {print $2}' /proc/meminfo").check().stdout.split()
-    assert int(cpus) == 2
+    assert min(2, len(os.sched_getaffinity(0))) <= int(cpus) <= 2
     assert 64 < int(memory_kib) / 1024 <= 128
     assert sandbox.run("python3 -c 'print(6*7)'").stdout == "42\n"
 
@@ -80,13 +80,23 @@ def test_the_network_holds_one_link_and_leads_nowhere(server, sandbox):
         links = [
             line.split(":")[0].strip() for line in Path(f"/proc/{pid}/net/dev").read_text().splitlines()[2:]
         ]
-        assert "guest" in links or links == ["lo"]
+        assert set(links) - {"lo"} in ({"guest"}, {"eth0"}, set())
         routes = [line.split() for line in Path(f"/proc/{pid}/net/route").read_text().splitlines()[1:]]
         assert all(route[1] != "00000000" for route in routes)
     # The link's far end is in the sandbox's own namespace, so this stays there too.
     connect = "import socket, sys; socket.create_connection((sys.argv[1], int(sys.argv[2])), 60)"
     port = server.url.rpartition(":")[2]
     assert "ConnectionRefusedError" in sandbox.run(["python3", "-c", connect, "192.0.0.1", port]).stderr
+
+
+def test_a_guest_takes_no_place_in_the_hosts_neighbour_table(server, virtual_machine):
+    ask = "import socket; socket.create_connection(('192.0.0.1', 1), 2, ('198.51.100.1', 0))"
+    script = f'ip address add 198.51.100.1/32 dev eth0; ip neigh flush all; python3 -c "{ask}"'
+    assert "Error" in virtual_machine.run(script).stderr
+    pid = min(server.machine(virtual_machine)[1].pids())
+    assert [line.split()[0] for line in Path(f"/proc/{pid}/net/arp").read_text().splitlines()[1:]] == [
+        "192.0.0.2"
+    ]
 
 
 def test_the_agent_answers_no_one_inside(sandbox):
@@ -105,9 +115,29 @@ with socket.create_connection(("192.0.0.2", 999)) as agent:
 
 def test_a_killed_agent_comes_back(create):
     sandbox = create()
-    with pytest.raises(NotFound, match="no such process"):
-        sandbox.run("touch /tmp/kept; kill -9 $PPID; sleep 3600")
+    assert sandbox.run(["pgrep", "-f", "python"]).stdout == ""
+    with pytest.raises(NotFound, match="agent was killed"):
+        sandbox.run("touch /tmp/kept; sleep 3600 & sleep 1; kill -9 $PPID; wait")
     assert sandbox.run("ls /tmp/kept").exit_code == 0
+    assert sandbox.run(["pgrep", "-f", "sleep 3600"]).stdout == ""
+
+
+def test_a_new_worker_adopts_it(server, create):
+    sandbox = create()
+    process = sandbox.stream("until [ -e /tmp/go ]; do sleep 0.1; done; echo after")
+    server.kill("worker")
+    eventually(lambda: server.http.get(f"/v1/sandboxes/{sandbox.id}/processes").is_success, "the worker")
+    sandbox.run("touch /tmp/go")
+    assert process.wait().stdout == "after\n"
+
+
+def test_it_says_what_confines_it(server, sandbox, runtime):
+    info = sandbox.info()
+    listed = {item["digest"]: item for item in server.http.get("/v1/environments").json()["data"]}
+    environment = listed[info.environment]["environment"]
+    assert (info.runtime, info.isolation) == (environment["runtime"]["name"], environment["isolation"])
+    assert info.runtime == runtime
+    assert "kernel" in server.http.get(f"/v1/sandboxes/{sandbox.id}").json()["isolation_description"]
 
 
 @pytest.mark.parametrize(

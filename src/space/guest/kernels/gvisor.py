@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import tempfile
+import time
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -18,6 +19,7 @@ _COMMANDS = CGROUPS / "cpu"
 
 _MIN_FREE_BYTES = 4 * 1024 * 1024
 _FASTEST_HOG_BYTES_PER_S = 2 * 1024**3
+_STARTS_WITHIN_S = 5
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 
 
@@ -25,15 +27,19 @@ class Gvisor:
     def __init__(self, tasks: asyncio.TaskGroup) -> None:
         self.oom_kills = 0
         self._busy = asyncio.Event()
-        self._busy.set()
+        self._last_start = 0.0
         _WORKLOAD.mkdir(exist_ok=True)
         (_WORKLOAD / "pids.max").write_text(str(protocol.max_tasks(memory_bytes("MemTotal") // 2**20)))
         tasks.create_task(self._guard_memory())
         tasks.create_task(_serve_sudo())
 
     def new_group(self) -> "_Group":
+        self._last_start = time.monotonic()
         self._busy.set()
-        return _Group(self)
+        return _Group(self, Path(tempfile.mkdtemp(prefix="", dir=_COMMANDS)))
+
+    def groups(self) -> list["_Group"]:
+        return [_Group(self, path) for path in _COMMANDS.iterdir() if path.is_dir()]
 
     # A clone's time and randomness come straight from the host, so it is its own from its first instruction.
 
@@ -59,14 +65,14 @@ class Gvisor:
                 await _wait_freed(victim)
             # The nearer the limit, the more often it looks; and not at all while nothing runs.
             await asyncio.sleep(min(max(spare_bytes / _FASTEST_HOG_BYTES_PER_S, 0.005), 0.25))
-            if spare_bytes > 0 and not any(group.is_dir() for group in _COMMANDS.iterdir()):
+            if not _members(_WORKLOAD) and time.monotonic() > self._last_start + _STARTS_WITHIN_S:
                 self._busy.clear()
 
 
 class _Group:
-    def __init__(self, kernel: Gvisor) -> None:
+    def __init__(self, kernel: Gvisor, path: Path) -> None:
         self._kernel = kernel
-        self._path = Path(tempfile.mkdtemp(prefix="", dir=_COMMANDS))
+        self._path = path
         self._entrances = (f"{_WORKLOAD}/cgroup.procs", f"{self._path}/cgroup.procs")
         self._oom_kills_before = kernel.oom_kills
 

@@ -1,5 +1,6 @@
 """What the agent needs of the kernel beneath it."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol
 
@@ -25,6 +26,8 @@ class Kernel(Protocol):
     """It keeps the commands, all together, from taking the memory and processes that the agent needs."""
 
     def new_group(self) -> Group: ...
+
+    def groups(self) -> Sequence[Group]: ...
 
     async def freeze(self) -> None:
         """So that no command runs between a restore and `thaw`, on another clone's entropy and time."""

@@ -31,7 +31,12 @@ class Linux:
         Path("/proc/self/oom_score_adj").write_text("-1000")
 
     def new_group(self) -> "_Group":
-        return _Group()
+        path = Path(tempfile.mkdtemp(prefix="", dir=_WORKLOAD))
+        path.chmod(0o755)
+        return _Group(path)
+
+    def groups(self) -> list["_Group"]:
+        return [_Group(path) for path in _WORKLOAD.iterdir() if path.is_dir()]
 
     async def freeze(self) -> None:
         (_WORKLOAD / "cgroup.freeze").write_text("1")
@@ -55,9 +60,8 @@ class Linux:
 
 
 class _Group:
-    def __init__(self) -> None:
-        self._path = Path(tempfile.mkdtemp(prefix="", dir=_WORKLOAD))
-        self._path.chmod(0o755)
+    def __init__(self, path: Path) -> None:
+        self._path = path
         self._settings = ((f"{self._path}/cgroup.procs", b"0"), ("/proc/self/oom_score_adj", b"0"))
         self._oom_kills_before = _oom_kills()
 

@@ -26,6 +26,6 @@ if [ -e /usr/bin/sudo ] && [ ! -e /usr/local/bin/sudo ]; then
 fi
 
 if [ -n "$space_probe" ]; then
-    exec /.space/lib/loader --library-path /.space/lib /.space/bin/python3 -I -S -c "print('$space_probe')"
+    exec /.space/lib/loader --library-path /.space/lib /.space/bin/interpreter -I -S -c "print('$space_probe')"
 fi
 exec /.space/bin/busybox sh /.space/init

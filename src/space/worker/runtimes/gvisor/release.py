@@ -28,8 +28,8 @@ def sources(workshop: Workshop) -> list[Callable[[], Path]]:
 
 
 def advice_on(version: str, today: datetime.date) -> list[str]:
-    dated = re.search(r"20\d{6}", version)
-    if not dated or today - datetime.date.fromisoformat(dated[0]) < _OLD_AFTER:
+    dated = re.search(r"(?<=[-~])20\d{6}\b", version)
+    if not dated or dated[0] > f"{today - _OLD_AFTER:%Y%m%d}":
         return []
     return [
         f"gVisor {version} is over {_OLD_AFTER.days} days old and lacks later security fixes; "

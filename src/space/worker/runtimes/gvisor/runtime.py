@@ -4,7 +4,6 @@ import asyncio
 import datetime
 import os
 import random
-import re
 import shlex
 import tempfile
 from collections.abc import Awaitable, Callable
@@ -28,8 +27,7 @@ from space.model.shape import Shape
 from space.rpc.messages import MachineSpec
 from space.worker import network
 from space.worker.runtimes import probes
-from space.worker.runtimes.gvisor import release
-from space.worker.runtimes.gvisor.bundle import Bundle
+from space.worker.runtimes.gvisor import bundle, release
 from space.worker.runtimes.interface import Runtime
 from space.worker.slot import Slot
 from space.worker.template_files import TemplateFiles
@@ -40,10 +38,9 @@ _FLAGS = (
     "--directfs",  # Without it, every sandbox runs as the host's `nobody`. There are no files to reach.
     "--net-disconnect-ok",
 )
-# Used where runsc knows them. A clone's uid differs from its snapshot's, which later releases would refuse.
-_LATER_FLAGS = ("--restore-spec-validation=ignore",)
+# A clone's uid differs from its snapshot's, which releases since late 2024 would refuse.
+_LATER_FLAG = "--restore-spec-validation=ignore"
 
-_JAILED = Bundle(Path("/machine"), Path("/image"))
 _CONTAINER = "sandbox"
 _IMAGE = "image"
 _NOBODY = 65_534
@@ -76,10 +73,8 @@ class Gvisor(Runtime):
         if not (programs / "runsc").is_file():
             raise HostError("gVisor's files include no runsc")
         version = run([programs / "runsc", "--version"]).decode(errors="replace").partition("\n")[0]
-        known = re.findall(
-            rb"^ +(-[\w-]+)", run(["sh", "-c", '"$0" flags 2>&1', programs / "runsc"]), re.MULTILINE
-        )
-        later = [flag for flag in _LATER_FLAGS if flag[1:].partition("=")[0].encode() in known]
+        is_later = b"-restore-spec-validation" in run(["sh", "-c", '"$0" flags 2>&1', programs / "runsc"])
+        flags = (*_FLAGS, _LATER_FLAG) if is_later else _FLAGS
         return Environment(
             schema_version=1,
             host=hardware.host_platform(),
@@ -89,9 +84,7 @@ class Gvisor(Runtime):
                 binaries=workshop.artifacts.add(programs),
             ),
             guest=hardware.host_platform(),
-            boot=BootProfile(
-                kernel=None, initramfs=None, system_image=workshop.system_tree, arguments=(*_FLAGS, *later)
-            ),
+            boot=BootProfile(kernel=None, initramfs=None, system_image=workshop.system_tree, arguments=flags),
             isolation=Isolation.USERSPACE_KERNEL,
             snapshot=SnapshotProfile(format=cls.snapshot_formats[-1], cpu_features=hardware.cpu_features()),
         )
@@ -99,10 +92,17 @@ class Gvisor(Runtime):
     def probe(self) -> None:
         with tempfile.TemporaryDirectory(dir=self.settings.data_dir) as scratch:
             directory = Path(scratch)
-            _JAILED.write(directory, Shape(1, 256, 16), _NOBODY, None, [f"space_probe={kernel.PROBE_REPLY}"])
+            bundle.write(
+                directory,
+                Shape(1, 256, 16),
+                _NOBODY,
+                None,
+                [f"space_probe={kernel.PROBE_REPLY}"],
+                gofer=self._needs_gofer,
+            )
             make_erofs(directory / "empty", self._system, directory / _IMAGE)
             jail = self._jail(directory, directory / _IMAGE).options("--die-with-parent", "--unshare-net")
-            runsc = self._runsc("--network=none", "run", "--bundle", _JAILED.directory)
+            runsc = self._runsc("--network=none", "run", "--bundle", bundle.DIRECTORY)
             probes.expect_reply(jail.command(runsc), _PROBE_WITHIN_S)
 
     def advice(self) -> list[str]:
@@ -129,7 +129,7 @@ class Gvisor(Runtime):
 
     async def save(self, slot: Slot, spec: MachineSpec) -> list[str]:
         before = set(slot.directory.iterdir())
-        options = ("--compression=none", f"--image-path={_JAILED.directory}")
+        options = ("--compression=none", f"--image-path={bundle.DIRECTORY}")
         runsc = self._runsc("checkpoint", *options)
         shell = next(pid for pid in slot.cgroup.pids() if parent_of(pid) == slot.launched.result().pid)
         argv = ["nsenter", f"--target={shell}", "--mount", "--pid", *runsc]
@@ -147,6 +147,11 @@ class Gvisor(Runtime):
         return lambda: self._start(slot, spec, image, snapshot)
 
     @property
+    def _needs_gofer(self) -> bool:
+        """Those releases make the disk's file only beside a gofer, so one serves an empty directory."""
+        return _LATER_FLAG in self.environment.boot.arguments
+
+    @property
     def _system(self) -> Path:
         return self.artifacts.path(self.environment.boot.system_image)
 
@@ -162,23 +167,30 @@ class Gvisor(Runtime):
     def _jail(self, directory: Path, image: Path) -> Jail:
         """For runsc itself. The sandbox goes on into an empty root and namespaces of its own."""
         jail = Jail().host_programs().own_processes().scratch("/tmp").options("--proc", "/proc")
-        jail.read(self.artifacts.path(self.environment.runtime.binaries), "/gvisor")
-        jail.write(directory, _JAILED.directory).read(image, _JAILED.image).read(
+        jail.read(self.artifacts.path(self.environment.runtime.binaries), "/gvisor").read(Path("/sys"))
+        jail.write(directory, bundle.DIRECTORY).read(image, bundle.IMAGE).read(
             directory / "meminfo", "/proc/meminfo"
         )
         # Older releases take any namespace that has these files for the host's, and recent kernels' all do.
         return jail.options("--tmpfs", "/proc/sys/net")
 
     def _runsc(self, *command: str | Path) -> Argv:
-        state = f"--root={_JAILED.directory}/runsc"
+        state = f"--root={bundle.DIRECTORY}/runsc"
         return ["/gvisor/runsc", state, *self.environment.boot.arguments, *command, _CONTAINER]
 
     async def _start(self, slot: Slot, spec: MachineSpec, image: Path, snapshot: Path | None) -> None:
         assert slot.far_side
         jail = self._jail(slot.directory, image)
-        _JAILED.write(slot.directory, spec.shape, slot.uid, f"/proc/self/fd/{slot.far_side.fileno()}", [])
+        bundle.write(
+            slot.directory,
+            spec.shape,
+            slot.uid,
+            f"/proc/self/fd/{slot.far_side.fileno()}",
+            [],
+            gofer=self._needs_gofer,
+        )
         how = ["restore", "--image-path=/snapshot"] if snapshot else ["run"]
-        runsc = self._runsc(*how, "--detach", "--bundle", _JAILED.directory)
+        runsc = self._runsc(*how, "--detach", "--bundle", bundle.DIRECTORY)
         if snapshot:
             jail.read(snapshot, "/snapshot")
         else:

@@ -1,0 +1,139 @@
+"""A host with working KVM and cgroup v2, for machines that have neither: QEMU emulates AMD's SVM.
+
+It sees this machine's files, read-only, and has no network. It shows how Firecracker behaves, not how fast.
+"""
+
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from space.images import kernel
+from space.images.catalog import read_catalog
+from space.linux import hardware
+from space.worker.runtimes.qemu import board
+from tests.harness.server import Server
+
+_INSIDE = "SPACE_TESTS_EMULATED"
+_MODULES = (
+    *("virtio_mmio", "virtio_blk", "9pnet_virtio", "9p", "overlay", "crc32c_generic", "btrfs"),
+    *("kvm_amd", "tun", "veth", "nf_tables", "nft_reject_inet"),
+)
+_VERDICT = "pytest ended with code"
+_INIT = """#!/busybox sh
+set -e
+/busybox mount -t devtmpfs dev /dev
+exec </dev/null >/dev/console 2>&1
+/busybox mount -t proc proc /proc
+for module in {modules}; do insmod /$module.ko; done
+mkdir /lower /upper
+mount -t 9p -o ro,trans=virtio,cache=loose,msize=512000 host /lower
+mount -t tmpfs upper /upper
+mkdir /upper/files /upper/work
+mount -t overlay -o lowerdir=/lower,upperdir=/upper/files,workdir=/upper/work root /root
+mount -t btrfs -o noatime,nobarrier /dev/vda /root/var/tmp
+mount -t tmpfs -o mode=755 run /root/run
+mount -t sysfs sys /root/sys
+mount -t cgroup2 -o favordynmods cgroup /root/sys/fs/cgroup
+mkdir /dev/shm
+mount -t tmpfs shm /dev/shm
+ln -s /proc/self/fd /dev/fd
+for point in dev proc; do mount -o move /$point /root/$point; done
+ip link set lo up
+cp /busybox /root/run
+exec switch_root /root /bin/sh -c {script}
+"""
+
+
+def is_needed():
+    """Whether there is a Firecracker to test, and it cannot run here."""
+    if (
+        _INSIDE in os.environ
+        or not os.environ.get("SPACE_FIRECRACKER_DIR")
+        or hardware.architecture() != "x86_64"
+    ):
+        return False
+    with tempfile.TemporaryDirectory() as scratch:
+        server = Server(Path(scratch), runtimes="firecracker,qemu")
+        # Also builds all that the emulated host will need, since that cannot download.
+        subprocess.run([sys.executable, "-m", "space", "setup", "--yes"], env=server.env, check=True)
+        return "firecracker" in read_catalog(server.installation).unavailable
+
+
+def run_tests(arguments):
+    """pytest's exit code."""
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as scratch:
+        debian = Server(Path(scratch)).workshop().debian
+        # Not the guests' cloud kernel, which has no 9p.
+        linux = debian.unpacked("the emulated host's kernel", ["linux-image-amd64", "busybox-static"])
+        qemu = debian.unpacked("QEMU", [board.board().package, "util-linux"])
+        _prepare(Path(scratch), linux, arguments)
+        with subprocess.Popen(
+            _command(qemu), cwd=scratch, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE
+        ) as host:
+            try:
+                code = 1
+                for line in host.stdout:
+                    print(text := line.decode(errors="replace").rstrip(), flush=True)
+                    if text.startswith(_VERDICT):
+                        code = int(text.split()[-1])
+            finally:
+                host.kill()
+    return code
+
+
+def _prepare(scratch, linux, arguments):
+    env = {name: value for name, value in os.environ.items() if name.startswith("SPACE_") or name == "PATH"}
+    env = {"SPACE_RUNTIMES": "firecracker", "SPACE_KVM_PROBE_S": "300", "SPACE_GUEST_SILENCE_S": "60", **env}
+    variables = [f"{name}={value}" for name, value in (env | {_INSIDE: "1", "TMPDIR": "/var/tmp"}).items()]
+    pytest = [
+        "env",
+        *variables,
+        sys.executable,
+        "-m",
+        "pytest",
+        "-v",
+        "--color=no",
+        "--timeout=1800",
+        *arguments,
+    ]
+    script = (
+        f"cd {shlex.quote(str(Path.cwd()))}; {shlex.join(pytest)}; echo {_VERDICT} $?; /run/busybox reboot -f"
+    )
+
+    (root := scratch / "root").mkdir()
+    for name in ("dev", "proc", "root"):
+        (root / name).mkdir()
+    shutil.copy(linux / "usr/bin/busybox", root)
+    modules = kernel.unpack_modules(linux / "usr/lib/modules", _MODULES, root)
+    (root / "init").write_text(_INIT.format(modules=" ".join(modules), script=shlex.quote(script)))
+    (root / "init").chmod(0o755)
+    (scratch / "initramfs").write_bytes(kernel.pack_initramfs(root))
+    kernel.build_kernel(next(linux.glob("boot/vmlinuz-*")), scratch / "kernel")
+    with (scratch / "disk").open("wb") as disk:
+        disk.truncate(32 * 2**30)
+    subprocess.run(["mkfs.btrfs", "--quiet", "--metadata=single", scratch / "disk"], check=True)
+
+
+def _command(qemu):
+    libraries = qemu / "usr/lib/x86_64-linux-gnu"
+    return [
+        *(
+            libraries / "ld-linux-x86-64.so.2",
+            "--library-path",
+            libraries,
+            qemu / "usr/bin/qemu-system-x86_64",
+        ),
+        *("-L", qemu / "usr/share/qemu", "-L", qemu / "usr/share/seabios"),
+        *("-nodefaults", "-no-user-config", "-no-reboot", "-display", "none", "-serial", "stdio"),
+        *("-machine", board.board().machine, "-accel", "tcg", "-cpu", board.board().emulated_cpu),
+        *("-smp", "2", "-m", "6G"),
+        *board.booting(("quiet", "panic=-1", "cryptomgr.notests", *board.kernel_arguments(kvm=False))),
+        *("-fsdev", "local,id=host,path=/,security_model=none,readonly=on,multidevs=remap"),
+        *("-device", "virtio-9p-device,fsdev=host,mount_tag=host"),
+        *("-drive", "id=scratch,file=disk,format=raw,if=none,cache=unsafe"),
+        *("-device", "virtio-blk-device,drive=scratch"),
+    ]

@@ -1,0 +1,153 @@
+"""What a sandbox can reach and use, read from the host."""
+
+import os
+import stat
+from pathlib import Path
+
+import pytest
+
+from space import Conflict, ServiceUnavailable
+from space.linux.files import read_record
+from space.worker import bases
+from space.worker.machine import RECORD_NAME, Record
+from tests.harness import host
+from tests.harness.waiting import eventually
+
+STAND_IN = Path(__file__).with_name("stand_in_agent.py").read_text()
+
+
+def confined_processes(server, sandbox):
+    """All of its processes but those that only wait for it to end, and never see a byte of the guest's."""
+    statuses = {pid: host.status(pid) for pid in server.machine(sandbox)[1].pids()}
+    confined = {
+        pid: status for pid, status in statuses.items() if status["Name"][0] not in ("bwrap", "sh", "cat")
+    }
+    assert confined
+    return confined
+
+
+def base_of(server, sandbox):
+    spec = read_record(server.machine(sandbox)[0] / RECORD_NAME, Record).spec
+    return server.installation.store_dir / "bases" / bases.name_of(spec)
+
+
+def regular_files(root):
+    """Their paths, by device and inode."""
+    found = {}
+    for directory, subdirectories, names in os.walk(root):
+        subdirectories[:] = [name for name in subdirectories if name != "proc"]
+        for path in (Path(directory, name) for name in names):
+            if stat.S_ISREG((facts := path.lstat()).st_mode):
+                found[facts.st_dev, facts.st_ino] = path
+    return found
+
+
+def test_it_runs_as_a_user_of_its_own_under_seccomp(server, sandbox, create):
+    users = []
+    for each in (sandbox, create()):
+        processes = confined_processes(server, each)
+        [uid] = {int(number) for status in processes.values() for number in status["Uid"] + status["Gid"]}
+        users.append(uid)
+        for pid, status in processes.items():
+            assert (status["NoNewPrivs"], status["Groups"]) == (["1"], [])
+            assert {host.status(task.name)["Seccomp"][0] for task in Path(f"/proc/{pid}/task").iterdir()} == {
+                "2"
+            }
+            namespaces = {
+                kind
+                for kind in ("mnt", "net", "pid", "ipc", "user")
+                if Path(f"/proc/{pid}/ns/{kind}").readlink() != Path(f"/proc/self/ns/{kind}").readlink()
+            }
+            assert namespaces >= {"mnt", "net", "pid", "ipc"}
+            assert "user" in namespaces or int(status["CapEff"][0], 16) == 0
+    assert len({0, *users}) == 3
+
+
+def test_its_root_holds_only_its_own_files(server, sandbox):
+    own = (server.machine(sandbox)[0], base_of(server, sandbox), server.installation.artifacts_dir)
+    allowed = {key for directory in own for key in regular_files(directory)}
+    for pid in confined_processes(server, sandbox):
+        found = regular_files(f"/proc/{pid}/root/")
+        assert [path for key, path in found.items() if key not in allowed] == []
+    assert regular_files(f"/proc/{server.pid('worker')}/root/etc").keys() - allowed
+
+
+def test_it_cannot_write_to_the_base_snapshot(server, sandbox):
+    shared = regular_files(base_of(server, sandbox))
+    assert {(path.stat().st_uid, path.stat().st_mode & 0o022) for path in shared.values()} == {(0, 0)}
+    used = set()
+    for pid in confined_processes(server, sandbox):
+        for link in (*Path(f"/proc/{pid}/fd").iterdir(), *Path(f"/proc/{pid}/map_files").iterdir()):
+            if link.exists() and (link.stat().st_dev, link.stat().st_ino) in shared:
+                used.add(link)
+                assert not link.lstat().st_mode & stat.S_IWUSR  # The link's mode says how it was opened.
+    assert used
+
+
+def test_its_cgroup_limits_memory_processors_and_processes(server, sandbox):
+    _, cgroup = server.machine(sandbox)
+
+    def limit(name):
+        return int((cgroup.paths[name.partition(".")[0]] / name).read_text().split()[0])
+
+    assert 512 < limit("memory.max" if cgroup.is_v2 else "memory.limit_in_bytes") / 2**20 < 1024
+    assert 0 < limit("cpu.max" if cgroup.is_v2 else "cpu.cfs_quota_us") <= 150_000
+    assert limit("pids.max") < 10_000
+
+
+def test_a_runtime_over_its_memory_limit_is_ended_and_says_so(server, sandbox, create):
+    greedy = create()
+    _, cgroup = server.machine(greedy)
+    # As if the runtime itself had taken the rest.
+    (cgroup.paths["memory"] / ("memory.max" if cgroup.is_v2 else "memory.limit_in_bytes")).write_text("200M")
+    with pytest.raises(Conflict, match="exceeded its memory limit on the host"):
+        greedy.run(["tail", "/dev/zero"])
+    assert sandbox.run("echo fine").stdout == "fine\n"
+
+
+def test_a_fork_bomb_costs_only_its_own_command(server, sandbox, create):
+    bombed = create(memory_mib=128, vcpu=2, disk_mib=1024)
+    bomb = bombed.stream(["bash", "-c", "bomb() { bomb | bomb & }; bomb; exec sleep 3600"])
+    first = next(iter(bomb)).data
+    assert b"fork" in first or b"Killed" in first
+    bomb.detach()
+    assert sandbox.run("echo fine").stdout == "fine\n"
+    eventually(lambda: bomb.kill() or bombed.run(["pgrep", "bash"]).exit_code == 1, "the bomb to be gone")
+
+
+def test_a_full_disk_costs_only_its_own_sandbox(sandbox, create):
+    full = create(memory_mib=128, vcpu=2, disk_mib=1024)
+    result = full.run(
+        "fallocate -l 600M /most; cat /dev/zero >/rest; du -cb /most /rest | tail -n 1 | cut -f 1"
+    )
+    assert "No space left on device" in result.stderr
+    assert int(result.stdout) <= 1024 * 2**20
+    assert sandbox.run("echo fine >/note; cat /note").stdout == "fine\n"
+    assert full.run("rm /rest; echo again >/note; cat /note").stdout == "again\n"
+
+
+def test_a_hostile_agent_costs_only_its_own_sandbox(server, sandbox, create):
+    taken = create()
+    taken.run(["sh", "-c", 'python3 -c "$0" $PPID >/dev/null 2>&1 &', STAND_IN])
+    path = f"/v1/sandboxes/{taken.id}/commands"
+
+    def ask(mode):
+        return server.http.post(path, json={"command": [mode], "stream": False})
+
+    eventually(lambda: "exceeds the limit" in ask("oversized").text, "the stand-in")
+    before = host.resident_mib(server.pid("api"))
+    for mode, words in (
+        ("oversized", "exceeds the limit"),
+        ("truncated", "hung up"),
+        ("garbage", "wrong shape"),
+    ):
+        assert (ask(mode).status_code, words in ask(mode).json()["message"]) == (503, True)
+    with pytest.raises(ServiceUnavailable, match="out of turn"):
+        taken.processes()
+    with server.http.stream("POST", path, json={"command": ["endless"], "stream": True}) as endless:
+        parts = endless.iter_raw(1_000_000)
+        for _ in range(10):
+            next(parts)
+            assert sandbox.run("echo fine").stdout == "fine\n"
+        assert host.resident_mib(server.pid("api")) < before + 20
+    taken.delete()
