@@ -19,7 +19,7 @@ from tests.harness.server import Server
 
 _INSIDE = "SPACE_TESTS_EMULATED"
 _MODULES = (
-    *("virtio_mmio", "virtio_blk", "9pnet_virtio", "9p", "overlay", "crc32c_generic", "btrfs"),
+    *("virtio_pci", "virtio_blk", "9pnet_virtio", "9p", "overlay", "crc32c_generic", "btrfs"),
     *("kvm_amd", "tun", "veth", "nf_tables", "nft_reject_inet"),
 )
 _VERDICT = "pytest ended with code"
@@ -42,9 +42,9 @@ mkdir /dev/shm
 mount -t tmpfs shm /dev/shm
 ln -s /proc/self/fd /dev/fd
 for point in dev proc; do mount -o move /$point /root/$point; done
-ip link set lo up
-cp /busybox /root/run
-exec switch_root /root /bin/sh -c {script}
+/busybox ip link set lo up
+/busybox cp /busybox /root/run
+exec /busybox switch_root /root /bin/sh -c {script}
 """
 
 
@@ -115,7 +115,9 @@ def _prepare(scratch, linux, arguments):
     kernel.build_kernel(next(linux.glob("boot/vmlinuz-*")), scratch / "kernel")
     with (scratch / "disk").open("wb") as disk:
         disk.truncate(32 * 2**30)
-    subprocess.run(["mkfs.btrfs", "--quiet", "--metadata=single", scratch / "disk"], check=True)
+    subprocess.run(
+        ["mkfs.btrfs", "--quiet", "--metadata=single", scratch / "disk"], check=True, capture_output=True
+    )
 
 
 def _command(qemu):
@@ -129,11 +131,11 @@ def _command(qemu):
         ),
         *("-L", qemu / "usr/share/qemu", "-L", qemu / "usr/share/seabios"),
         *("-nodefaults", "-no-user-config", "-no-reboot", "-display", "none", "-serial", "stdio"),
-        *("-machine", board.board().machine, "-accel", "tcg", "-cpu", board.board().emulated_cpu),
+        *("-machine", "q35", "-accel", "tcg", "-cpu", board.board().emulated_cpu),
         *("-smp", "2", "-m", "6G"),
-        *board.booting(("quiet", "panic=-1", "cryptomgr.notests", *board.kernel_arguments(kvm=False))),
+        *board.booting(("loglevel=2", "panic=-1", "cryptomgr.notests", *board.kernel_arguments(kvm=False))),
         *("-fsdev", "local,id=host,path=/,security_model=none,readonly=on,multidevs=remap"),
-        *("-device", "virtio-9p-device,fsdev=host,mount_tag=host"),
+        *("-device", "virtio-9p-pci,fsdev=host,mount_tag=host"),
         *("-drive", "id=scratch,file=disk,format=raw,if=none,cache=unsafe"),
-        *("-device", "virtio-blk-device,drive=scratch"),
+        *("-device", "virtio-blk-pci,drive=scratch"),
     ]

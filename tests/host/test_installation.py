@@ -68,6 +68,13 @@ def test_down_ends_the_sandboxes_and_up_reports_them(own_server):
     sandbox.delete()
 
 
+def test_down_unmounts_a_store_whose_image_was_removed(own_server):
+    own_server.up()
+    (own_server.installation.data_dir / "store.btrfs").unlink(missing_ok=True)
+    own_server.cli("down")
+    assert host.mounts_under(own_server.installation.data_dir) == []
+
+
 def test_ctrl_c_stops_a_server_in_the_foreground(own_server):
     with own_server.spawn("up") as up:
         assert any(b"Ctrl-C" in line for line in up.stderr)

@@ -42,7 +42,7 @@ class Store:
 
     def close(self) -> None:
         deadline = time.monotonic() + _UNMOUNT_WITHIN_S
-        while self._image.exists() and self._root.is_mount():
+        while self._root.is_mount() and self._is_attached():
             try:
                 run(["umount", self._root], timeout_s=300)
             except HostError:
@@ -63,6 +63,15 @@ class Store:
         files.sync_tree(self._root)
         if self._image.exists():
             run(["fstrim", self._root], timeout_s=300)
+
+    def _is_attached(self) -> bool:
+        """Whether the mount is ours and not the operator's, even if someone has removed the image."""
+        names = (bytes(self._image) + b"\n", bytes(self._image) + b" (deleted)\n")
+        for backing in Path("/sys/block").glob("loop*/loop/backing_file"):
+            with suppress(OSError):
+                if backing.read_bytes() in names:
+                    return True
+        return self._image.exists()
 
     def _make_image(self) -> None:
         with files.building(self._image) as partial:
