@@ -16,6 +16,6 @@ else:
         # On first use, so that the services and `space --help` do not pay for the HTTP client.
         from importlib import import_module
 
-        if name[:1].isupper() or name == "__all__":
+        if name[:1].isupper() or name in ("__all__", "credential", "policy"):
             return getattr(import_module("space.client"), name)
         raise AttributeError(f"module 'space' has no attribute {name!r}")

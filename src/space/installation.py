@@ -14,6 +14,11 @@ DEFAULT_CONFIG_FILE = Path("/etc/space/space.toml")
 RUNTIME_ROOT = Path("/run/space")
 
 
+def decode_text(raw: bytes) -> str:
+    """A file as editors and shells save them."""
+    return raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+
+
 def read_config() -> dict[str, Any]:
     """The settings file: `SPACE_CONFIG`, or the default one if it exists."""
     named = os.environ.get("SPACE_CONFIG")
@@ -21,9 +26,7 @@ def read_config() -> dict[str, Any]:
     if not named and not os.access(path, os.R_OK):
         return {}
     try:
-        raw = path.read_bytes()
-        encoding = "utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-        table = tomllib.loads("\n".join(raw.decode(encoding).splitlines()))
+        table = tomllib.loads("\n".join(decode_text(path.read_bytes()).splitlines()))
     except OSError as error:
         raise HostError(f"cannot read the settings file {path}: {error.strerror}") from None
     except UnicodeDecodeError:
@@ -74,12 +77,28 @@ class Installation:
         return self.runtime_dir / "worker" / "socket"
 
     @property
+    def gateway_socket(self) -> Path:
+        return self.runtime_dir / "gateway" / "socket"
+
+    @property
     def database_socket_dir(self) -> Path:
         return self.runtime_dir / "postgres"
 
     @property
     def api_key_file(self) -> Path:
         return self.data_dir / "api-key"
+
+    @property
+    def keyring_file(self) -> Path:
+        return self.data_dir / "keys" / "secrets.json"
+
+    @property
+    def authority_file(self) -> Path:
+        """The gateway's key, and then its certificate."""
+        return self.data_dir / "authority.pem"
+
+    def certificate(self) -> str:
+        return "".join(self.authority_file.read_text().rpartition("-----BEGIN CERTIFICATE-----")[1:])
 
     @property
     def catalog_file(self) -> Path:

@@ -7,7 +7,16 @@ from ipaddress import IPv4Address
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, IPvAnyAddress, SecretStr, ValidationError, field_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    IPvAnyAddress,
+    IPvAnyNetwork,
+    SecretStr,
+    ValidationError,
+    field_validator,
+)
 from pydantic_settings import (
     BaseSettings,
     InitSettingsSource,
@@ -19,6 +28,8 @@ from pydantic_settings import (
 
 from space.installation import DEFAULT_DATA_DIR, Installation, read_config
 from space.model import limits
+from space.model.egress.destinations import Destination
+from space.model.egress.policy import Bounds
 from space.model.errors import HostError, InvalidRequest
 from space.model.runtimes import Isolation, runtime_name
 from space.model.shape import DEFAULT_SHAPE, Shape
@@ -82,6 +93,21 @@ class Settings(BaseSettings):
     memory_capacity_mib: int | None = Field(None, ge=limits.MIN_MEMORY_MIB)
     disk_reserve_mib: int = Field(1024, ge=0)
     guest_silence_s: int = Field(30, ge=5, le=3600)
+    egress_private_cidr: Annotated[list[IPvAnyNetwork], NoDecode] = []
+    egress_ceiling: Annotated[list[Destination] | None, NoDecode] = None
+    egress_profiles: dict[str, list[Destination]] = {}
+    egress_permit_exemptions: bool = False
+    egress_resolvers: Annotated[list[str], NoDecode] = []
+    egress_ca_file: Path | None = None
+    egress_max_connections: int = Field(256, ge=1, le=100_000)
+    egress_log_days: int = Field(30, ge=1, le=36_500)
+    gateway_processes: int = Field(2, ge=1, le=256)
+    gateway_separates_organizations: bool = False
+
+    @property
+    def egress_bounds(self) -> Bounds:
+        profiles = {name.lower(): allow for name, allow in self.egress_profiles.items()}
+        return Bounds(self.egress_ceiling, self.egress_private_cidr, self.egress_permit_exemptions, profiles)
 
     @property
     def installation(self) -> Installation:
@@ -97,7 +123,13 @@ class Settings(BaseSettings):
         }
 
     @field_validator(
-        "data_dir", "cache_dir", "guest_kernel", "guest_kernel_modules", "gvisor_dir", "firecracker_dir"
+        "data_dir",
+        "cache_dir",
+        "guest_kernel",
+        "guest_kernel_modules",
+        "gvisor_dir",
+        "firecracker_dir",
+        "egress_ca_file",
     )
     @classmethod
     def _absolute(cls, path: Path | None) -> Path | None:
@@ -113,6 +145,25 @@ class Settings(BaseSettings):
         ):
             raise ValueError("must be an http or https URL, or off")
         return SecretStr(text.rstrip("/"))
+
+    @field_validator("egress_private_cidr", "egress_ceiling", "egress_resolvers", mode="before")
+    @classmethod
+    def _listed(cls, value: Any) -> Any:
+        if isinstance(value, str):
+            return (
+                json.loads(value)
+                if value.startswith("[")
+                else re.split(r"\s*,(?![0-9]+(?:,|$))\s*", value.strip())
+            )
+        return value
+
+    @field_validator("egress_resolvers")
+    @classmethod
+    def _resolvers(cls, servers: list[str]) -> list[str]:
+        for address, _, port in (server.partition(":") for server in servers):
+            if IPv4Address(address) and not 0 < int(port or 53) < 65_536:
+                raise ValueError("write each as ADDRESS or ADDRESS:PORT")
+        return servers
 
     @field_validator("min_isolation", mode="before")
     @classmethod

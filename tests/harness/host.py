@@ -52,3 +52,11 @@ def loop_devices_under(directory):
 
 def resident_mib(pid, field="VmRSS"):
     return int(status(pid)[field][0]) / 1024
+
+
+def children(pid):
+    return [
+        int(child)
+        for task in Path(f"/proc/{pid}/task").iterdir()
+        for child in (task / "children").read_text().split()
+    ]

@@ -21,6 +21,7 @@ from space.installation import Installation
 from space.linux import files
 from space.linux.cgroups import Cgroup
 from space.model.credentials import Credential, fingerprint
+from space.rpc.gateway import ProcessClient
 from space.rpc.worker import WorkerClient
 from space.settings import load_settings
 from tests.harness import host
@@ -169,6 +170,17 @@ class Server:
             )
 
         eventually(balances, "the worker to let go of what no sandbox holds")
+
+        async def gateway_balances():
+            running = {status.sandbox_id for status in await self.worker.statuses() if not status.ended}
+            served = set()
+            for key in range(int(self.env.get("SPACE_GATEWAY_PROCESSES", 2))):
+                process = await ProcessClient.open(self.installation.gateway_socket, str(key))
+                served |= set(await process.sandboxes())
+                process.close()
+            return served <= running
+
+        eventually(lambda: asyncio.run(gateway_balances()), "the gateway to let go of ended sandboxes")
 
     def assert_nothing_left(self):
         """A namespace has no name or mount, so none outlives the processes."""

@@ -68,7 +68,10 @@ def test_a_snapshot_outlives_an_upgrade_of_its_runtime(own_server, gvisor_copy):
     assert start_in(own_server, old) == "restore"
 
     # Under another environment's name, it is refused, and that environment boots for itself.
-    shutil.copytree(base, base.with_name(bases.name_of(replace(old, environment=new))))
+    shutil.copytree(
+        base,
+        base.with_name(bases.name_of(replace(old, environment=new), own_server.installation.certificate())),
+    )
     assert start_in(own_server, replace(old, environment=new)) == "boot"
     assert "the snapshot restores only into" in own_server.logs()
 

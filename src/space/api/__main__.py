@@ -28,7 +28,7 @@ async def serve(settings: Settings, listener: socket.socket) -> None:
             await tenants.set_key(connection, "default", "default", "local", key_fingerprint)
         substrate = DirectSubstrate(WorkerClient(settings.installation.worker_socket), database, settings)
         await substrate.wait_worker()
-        async with ControlPlane.running(database, substrate, settings.runtime_alias) as plane:
+        async with ControlPlane.running(database, substrate, settings) as plane:
             config = uvicorn.Config(
                 create_app(plane),
                 http=BoundedProtocol,

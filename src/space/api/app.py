@@ -7,7 +7,7 @@ from fastapi.responses import JSONResponse
 from starlette.types import ASGIApp
 
 from space import __version__
-from space.api import commands, environments, sandboxes
+from space.api import commands, egress, environments, sandboxes, secrets
 from space.api.edge import Edge
 from space.api.errors import handle_errors
 from space.api.openapi import describe
@@ -27,7 +27,14 @@ def create_app(plane: ControlPlane) -> ASGIApp:
     )
     app.state.plane = plane
     app.state.held_bytes = Counter()
-    for router in (sandboxes.router, commands.router, environments.router, dataplane.router):
+    for router in (
+        sandboxes.router,
+        commands.router,
+        egress.router,
+        secrets.router,
+        environments.router,
+        dataplane.router,
+    ):
         app.include_router(router)
     handle_errors(app)
 

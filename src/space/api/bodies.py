@@ -1,14 +1,16 @@
 """What clients send."""
 
-from typing import Annotated, ClassVar
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field, WithJsonSchema
 
 from space.api.fields import Argv, Body, DiskMib, Duration, Env, MemoryMib, Metadata, Vcpu, text_up_to
-from space.control.plane import SandboxRequest
+from space.control.plane import Change, SandboxRequest
 from space.control.sessions import CommandRequest
 from space.model import limits
 from space.model.durations import parse_duration
+from space.model.egress.destinations import Strict
+from space.model.egress.policy import Policy
 from space.model.errors import InvalidRequest
 from space.model.template import REFERENCE_PATTERN
 
@@ -40,8 +42,9 @@ class CreateSandbox(Body):
         "environment": "env",
         "labels": "metadata",
         "timeout": "timeout_seconds",
+        **dict.fromkeys(("network", "egress", "allow", "deny", "policy"), "network_policy"),
     }
-    unsupported = ("network_policy", "auto_lifecycle", "idle_timeout", "idle_action", "volume_mounts")
+    unsupported = ("auto_lifecycle", "idle_timeout", "idle_action", "volume_mounts")
 
     template: Annotated[
         str,
@@ -52,6 +55,7 @@ class CreateSandbox(Body):
     name: Annotated[str, text_up_to(limits.MAX_NAME_BYTES)] | None = None
     env: Env = Field({}, description="Inherited by every command, and never echoed.")
     metadata: Metadata = Field({}, description="Labels to filter lists by.")
+    network_policy: Policy | None = Field(None, description="By default the template's, or else no network.")
     resources: Resources | None = None
     vcpu: Vcpu | None = Field(None, description="Short for `resources.vcpu`.")
     memory_mb: MemoryMib | None = Field(None, description="Short for `resources.memory_mib`.")
@@ -68,8 +72,38 @@ class CreateSandbox(Body):
             if value is not None and resources.setdefault(full, value) != value:
                 raise InvalidRequest(f"{short} and resources.{full} disagree", field=short)
         return SandboxRequest(
-            self.template, self.runtime, self.name, resources, self.env, self.metadata, self.timeout_seconds
+            self.template,
+            self.runtime,
+            self.name,
+            resources,
+            self.env,
+            self.metadata,
+            self.timeout_seconds,
+            self.network_policy,
         )
+
+
+class PolicyChange(Strict):
+    mode: Literal["set", "inherit_template_default"]
+    policy: Policy | None = None
+
+
+class UpdateSandbox(Body):
+    unsupported = ("resources", "auto_lifecycle")
+
+    metadata: Metadata | None = Field(None, description="Replaces all of it.")
+    network_policy: PolicyChange | None = None
+
+    def parsed(self) -> Change:
+        if not (change := self.network_policy):
+            if self.metadata is None:
+                raise InvalidRequest("give metadata or network_policy", field="body")
+            return Change(self.metadata, None)
+        if (change.mode == "set") != (change.policy is not None):
+            raise InvalidRequest(
+                "a policy goes with the mode set, and with no other", field="network_policy.policy"
+            )
+        return Change(self.metadata, change.policy or "the template's")
 
 
 class CreateCommand(Body):

@@ -44,10 +44,14 @@ def _invalid(request: Request, invalid: RequestValidationError) -> tuple[SpaceEr
     if problem["type"] == "json_invalid":
         return InvalidRequest(f"the body is not valid JSON: {problem['ctx']['error']}", field="body"), 400
     field = printable(".".join(part for part in path if isinstance(part, str)) or source, 200)
+    if problem["type"] == "extra_forbidden":
+        return InvalidRequest(f"unknown field {field}", field=field), 400
+    entries = [part + 1 for part in path if isinstance(part, int)]
+    where = f"{field}, entry {entries[0]}" if entries else field
     wrong_shape = source == "body" and (problem["type"] == "missing" or problem["type"].endswith("_type"))
     # The contract has 422 for a body of the wrong shape, except on this route.
     status = 422 if wrong_shape and not request.scope["path"].endswith(":signal") else 400
-    return InvalidRequest(f"{field}: {problem['msg'].removeprefix('Value error, ')}", field=field), status
+    return InvalidRequest(f"{where}: {problem['msg'].removeprefix('Value error, ')}", field=field), status
 
 
 def _reply(

@@ -28,6 +28,10 @@ class Paging:
         self.to_fetch = self._size + 1
         self.last_id = None if cursor is None else self._decode(cursor)
 
+    @property
+    def last_number(self) -> int:
+        return int(self.last_id) if self.last_id and re.fullmatch("[0-9]{1,18}", self.last_id) else 0
+
     def page(self, fetched: list[T], id_of: Callable[[T], str]) -> Page[T]:
         data = fetched[: self._size]
         return Page(

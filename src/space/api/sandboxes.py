@@ -5,9 +5,10 @@ from typing import Annotated
 from fastapi import Query
 
 from space.api import views
-from space.api.bodies import CreateSandbox
+from space.api.bodies import CreateSandbox, UpdateSandbox
 from space.api.context import IdempotencyKey, Managing, Prefer, management_router, wait_s
 from space.api.fields import refuse_near_misses, size_of, text_up_to
+from space.api.openapi import INCUBATING
 from space.api.pages import Cursor, Limit, Paging
 from space.control import operations, sandboxes
 from space.model import limits
@@ -63,6 +64,22 @@ async def list_sandboxes(
 @router.get("/sandboxes/{sandbox_id}")
 async def get_sandbox(context: Managing, sandbox_id: str) -> views.Sandbox:
     return views.Sandbox.of(await context.sandbox(sandbox_id))
+
+
+@router.patch("/sandboxes/{sandbox_id}", status_code=202, openapi_extra=INCUBATING)
+async def update_sandbox(
+    context: Managing,
+    sandbox_id: str,
+    body: UpdateSandbox,
+    idempotency_key: IdempotencyKey = None,
+    prefer: Prefer = None,
+) -> views.Accepted:
+    """Change a sandbox. Once the operation has succeeded, connections that a new policy forbids are cut."""
+    sandbox_id = Kind.SANDBOX.parse(sandbox_id, "sandbox_id")
+    operation = await context.plane.update(
+        context.caller, sandbox_id, body.parsed(), context.key(idempotency_key, body)
+    )
+    return await context.accepted(operation, prefer)
 
 
 @router.delete("/sandboxes/{sandbox_id}", status_code=202)

@@ -153,7 +153,7 @@ class Accepted(BaseModel):
         if row.result:
             state = row.result["state"]
         else:
-            state = State.FAILED if row.error else TRANSITIONS[OperationKind(row.kind)].during
+            state = State.FAILED if row.error else TRANSITIONS[OperationKind(row.kind)].during or "updating"
         return cls(
             operation_id=row.id,
             sandbox_id=row.sandbox_id,

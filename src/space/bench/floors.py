@@ -59,7 +59,7 @@ class Bare:
         self.runtime = Runtimes(settings, read_catalog(installation)).get(spec.environment)
         self.templates = TemplateFiles(Templates(installation.templates_dir), store)
         self._spec = spec
-        self._snapshot = store.bases_dir / bases.name_of(spec)
+        self._snapshot = store.bases_dir / bases.name_of(spec, installation.certificate())
         self._machines = Machines(
             directory, reservation, Capacity(settings, reservation.cgroup, store), tasks
         )

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer.core import TyperCommand, TyperOption
 
-from space.cli import options
+from space.cli import options, policies
 from space.cli.sandboxes import SANDBOX_HELP, id_of
 from space.model.template import DEFAULT_TEMPLATE
 
@@ -54,6 +54,11 @@ def run(
     vcpu: options.Vcpu = None,
     memory: options.Memory = None,
     disk: options.Disk = None,
+    allow: policies.Allow = None,
+    deny: policies.Deny = None,
+    profile: policies.Profile = None,
+    secret: policies.Secret = None,
+    policy_file: policies.PolicyFile = None,
     env: options.Env = None,
     cwd: Cwd = None,
     user: User = None,
@@ -64,6 +69,7 @@ def run(
     from space.cli import relay
 
     wanted = options.sandbox_options(runtime, vcpu, memory, disk)
+    wanted["network_policy"] = policies.policy_from(allow, deny, profile, secret, policy_file)
     how = _command_options(env, cwd, user, timeout)
     options.ensure_server(yes)
     raise typer.Exit(relay.in_fresh_sandbox(template, wanted, command, how))

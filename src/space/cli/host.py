@@ -63,12 +63,17 @@ def up(
         list[str] | None,
         typer.Option(metavar="ASKED=GIVEN", help="Serve requests for one runtime with another."),
     ] = None,
+    egress_private_cidr: Annotated[
+        list[str] | None, typer.Option(metavar="CIDR", help="A private range that policies may then allow.")
+    ] = None,
     yes: Yes = False,
 ) -> None:
     """Start the server, setting up first if need be. Does nothing if it is up."""
     from space.settings import load_settings
 
-    settings = load_settings(port=port, runtime=runtime, runtime_alias=runtime_alias)
+    settings = load_settings(
+        port=port, runtime=runtime, runtime_alias=runtime_alias, egress_private_cidr=egress_private_cidr
+    )
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:  # As it is under nohup.
             signal.signal(number, signal.default_int_handler)

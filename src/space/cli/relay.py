@@ -3,6 +3,7 @@
 import asyncio
 import os
 import select
+import shlex
 import signal
 import sys
 from collections.abc import Callable, Coroutine
@@ -12,12 +13,14 @@ from typing import Any
 
 from space.client import AsyncClient, AsyncProcess, AsyncSandbox, Result, SpaceError
 from space.client.values import CommandOptions, SandboxOptions
+from space.model.text import printable
 from space.tasks import Tasks, in_background
 
 TIMED_OUT = 124
 
 _RELAYED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _MENTION_WAIT_AFTER_S = 3
+_MAX_DENIALS = 10
 
 
 def in_fresh_sandbox(template: str, wanted: SandboxOptions, argv: list[str], how: CommandOptions) -> int:
@@ -29,7 +32,9 @@ def in_fresh_sandbox(template: str, wanted: SandboxOptions, argv: list[str], how
         )
         async with await client.create(template, **wanted) as sandbox:
             mention.cancel()
-            return await relay.run(sandbox, argv, how)
+            code = await relay.run(sandbox, argv, how)
+            await _repeat_denials(sandbox)
+            return code
 
     return asyncio.run(_relaying(work))
 
@@ -94,6 +99,20 @@ async def _relaying(work: Callable[[AsyncClient, Relay], Coroutine[Any, Any, int
             return 128 + relay.signals[-1]
         finally:
             await tasks.aclose()
+
+
+async def _repeat_denials(sandbox: AsyncSandbox) -> None:
+    """Most programs report only that a name did not resolve."""
+    with suppress(SpaceError):
+        notes: dict[str, None] = {}
+        for event in await sandbox.egress_events(decision="deny", limit=1000):
+            target = event.name if event.name and event.port in (None, 80, 443) else event.destination
+            # Quoted, since the guest chose it and the user may paste it.
+            how = f"; to allow it, add --allow {shlex.quote(target)}" if event.ground == "default" else ""
+            notes[f"egress refused: {event.reason.partition('; add it')[0]}{how}"] = None
+        for note in list(notes)[:_MAX_DENIALS]:
+            _say(printable(note), applies=True)
+        _say(f"and more: see `space egress log {sandbox.id}`", len(notes) > _MAX_DENIALS)
 
 
 def _write(fd: int, data: bytes) -> None:

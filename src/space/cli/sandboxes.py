@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from space.cli import options
+from space.cli import options, policies
 from space.model.errors import InvalidRequest, NotFound
 from space.model.ids import Kind
 from space.model.template import DEFAULT_TEMPLATE
@@ -29,6 +29,11 @@ def create(
     vcpu: options.Vcpu = None,
     memory: options.Memory = None,
     disk: options.Disk = None,
+    allow: policies.Allow = None,
+    deny: policies.Deny = None,
+    profile: policies.Profile = None,
+    secret: policies.Secret = None,
+    policy_file: policies.PolicyFile = None,
     env: options.Env = None,
     metadata: options.Metadata = None,
     as_json: options.Json = False,
@@ -38,6 +43,7 @@ def create(
     from space.client import Client
 
     wanted = options.sandbox_options(runtime, vcpu, memory, disk)
+    wanted["network_policy"] = policies.policy_from(allow, deny, profile, secret, policy_file)
     wanted.update({"name": name, "env": options.variables(env), "metadata": options.pairs(metadata)})
     options.ensure_server(yes)
     with Client() as client:

@@ -1,6 +1,7 @@
 """The Python SDK. `space` offers the same names."""
 
 from space.client.asynchronous import AsyncClient, AsyncProcess, AsyncSandbox
+from space.client.egress import EgressEvent, SecretInfo, credential, policy
 from space.client.synchronous import Client, Process, Sandbox
 from space.client.values import CommandFailed, Output, ProcessInfo, Result, SandboxInfo
 from space.model.errors import (
@@ -26,6 +27,7 @@ __all__ = [
     "Client",
     "CommandFailed",
     "Conflict",
+    "EgressEvent",
     "FailedPrecondition",
     "Forbidden",
     "IdempotencyConflict",
@@ -39,7 +41,10 @@ __all__ = [
     "Result",
     "Sandbox",
     "SandboxInfo",
+    "SecretInfo",
     "ServiceUnavailable",
     "SpaceError",
     "Unauthorized",
+    "credential",
+    "policy",
 ]

@@ -2,11 +2,12 @@
 
 import builtins
 from collections.abc import Awaitable, Sequence
-from typing import Self, Unpack
+from typing import Any, Self, Unpack
 
-from space.client import sandboxes
+from space.client import egress, sandboxes
 from space.client.address import find_address
 from space.client.commands import Command
+from space.client.egress import EgressEvent, Policy, SecretInfo, SecretOptions, SecretScope
 from space.client.http import Http
 from space.client.transport import AsyncTransport
 from space.client.values import (
@@ -85,6 +86,20 @@ class AsyncSandbox:
     async def processes(self) -> list[ProcessInfo]:
         return await sandboxes.processes(self._http, self.id)
 
+    async def network_policy(self) -> dict[str, Any] | None:
+        return await egress.get_policy(self._http, self.id)
+
+    async def set_network_policy(self, policy: Policy | None) -> None:
+        await egress.set_policy(self._http, self.id, policy)
+
+    async def suggest_network_policy(self) -> dict[str, Any]:
+        return await egress.suggest_policy(self._http, self.id)
+
+    async def egress_events(
+        self, *, decision: str | None = None, after: int = 0, limit: int | None = None
+    ) -> list[EgressEvent]:
+        return await egress.events(self._http, self.id, decision, after, limit)
+
     async def delete(self, *, missing_ok: bool = False) -> None:
         try:
             await sandboxes.delete(self._http, self.id, missing_ok=missing_ok)
@@ -119,6 +134,28 @@ class AsyncClient:
         self, *, state: str | Sequence[str] | None = None, metadata: Metadata | None = None
     ) -> builtins.list[SandboxInfo]:
         return await sandboxes.matching(self._http, state, metadata)
+
+    async def set_secret(self, name: str, value: str, **options: Unpack[SecretOptions]) -> SecretInfo:
+        return await egress.set_secret(self._http, name, value, options)
+
+    async def delete_secret(self, name: str, **options: Unpack[SecretScope]) -> None:
+        await egress.delete_secret(self._http, name, options)
+
+    async def secrets(self) -> builtins.list[SecretInfo]:
+        return await egress.secrets(self._http)
+
+    async def egress_events(
+        self,
+        sandbox_id: str | None = None,
+        *,
+        decision: str | None = None,
+        after: int = 0,
+        limit: int | None = None,
+    ) -> builtins.list[EgressEvent]:
+        return await egress.events(self._http, sandbox_id, decision, after, limit)
+
+    async def egress_profiles(self) -> dict[str, builtins.list[dict[str, Any]]]:
+        return await egress.profiles(self._http)
 
     async def close(self) -> None:
         await self._http.transport.close()

@@ -34,7 +34,7 @@ async def create(http: Http, template: str, options: SandboxOptions) -> str:
     key, accepted = once(), None
     try:
         accepted = await http.call("POST", "/v1/sandboxes", body, key)
-        await _wait(http, accepted)
+        await wait(http, accepted)
     except BaseException as error:
         if accepted or not isinstance(error, Exception):
             with suppress(SpaceError):
@@ -50,7 +50,7 @@ async def create(http: Http, template: str, options: SandboxOptions) -> str:
 
 async def delete(http: Http, sandbox_id: str, *, missing_ok: bool) -> None:
     try:
-        await _wait(http, await http.call("DELETE", path_of(sandbox_id), headers=once()))
+        await wait(http, await http.call("DELETE", path_of(sandbox_id), headers=once()))
     except NotFound:
         if not missing_ok:
             raise
@@ -66,27 +66,31 @@ async def matching(
     query = [("state", name) for name in ([state] if isinstance(state, str) else state or ())]
     for key, value in (metadata or {}).items():
         query.append(("metadata", f"{key}={str(value).lower() if isinstance(value, bool) else value}"))
-    return [SandboxInfo.from_json(item) for item in await _all_pages(http, "/v1/sandboxes", query)]
+    return [SandboxInfo.from_json(item) for item in await all_pages(http, "/v1/sandboxes", query)]
 
 
 async def processes(http: Http, sandbox_id: str) -> list[ProcessInfo]:
     return [
-        ProcessInfo.from_json(item) for item in await _all_pages(http, f"{path_of(sandbox_id)}/processes", [])
+        ProcessInfo.from_json(item) for item in await all_pages(http, f"{path_of(sandbox_id)}/processes", [])
     ]
 
 
-async def _all_pages(http: Http, path: str, query: list[tuple[str, str]]) -> list[Any]:
+async def all_pages(
+    http: Http, path: str, query: list[tuple[str, str]], limit: int | None = None
+) -> list[Any]:
     items: list[Any] = []
     cursor: list[tuple[str, str]] = []
     while True:
-        page = await http.call("GET", f"{path}?{urlencode([('limit', '1000'), *query, *cursor])}")
+        page = await http.call(
+            "GET", f"{path}?{urlencode([('limit', str(min(limit or 1000, 1000))), *query, *cursor])}"
+        )
         items += page["data"]
-        if not page["next_cursor"]:
-            return items
+        if not page["next_cursor"] or (limit is not None and len(items) >= limit):
+            return items[:limit]
         cursor = [("cursor", page["next_cursor"])]
 
 
-async def _wait(http: Http, accepted: dict[str, Any]) -> None:
+async def wait(http: Http, accepted: dict[str, Any]) -> None:
     operation = accepted.get("operation")
     while not operation or not operation["completed_at"]:
         operation = await http.call(

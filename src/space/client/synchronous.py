@@ -4,11 +4,12 @@ import builtins
 import os
 from collections.abc import Iterator, Sequence
 from functools import cache
-from typing import Self, Unpack
+from typing import Any, Self, Unpack
 
-from space.client import sandboxes
+from space.client import egress, sandboxes
 from space.client.address import Address, find_address
 from space.client.commands import Command
+from space.client.egress import EgressEvent, Policy, SecretInfo, SecretOptions, SecretScope
 from space.client.http import Http
 from space.client.transport import BlockingTransport, finish
 from space.client.values import (
@@ -90,6 +91,24 @@ class Sandbox:
     def processes(self) -> list[ProcessInfo]:
         return finish(sandboxes.processes(self._http, self.id))
 
+    def network_policy(self) -> dict[str, Any] | None:
+        """None if it has none, and so no network."""
+        return finish(egress.get_policy(self._http, self.id))
+
+    def set_network_policy(self, policy: Policy | None) -> None:
+        """Replaces it, and cuts the connections that it forbids. None goes back to the template's."""
+        finish(egress.set_policy(self._http, self.id, policy))
+
+    def suggest_network_policy(self) -> dict[str, Any]:
+        """Its policy, plus what it was denied for want of a rule. The guest chose those, so review them."""
+        return finish(egress.suggest_policy(self._http, self.id))
+
+    def egress_events(
+        self, *, decision: str | None = None, after: int = 0, limit: int | None = None
+    ) -> list[EgressEvent]:
+        """The gateway's decisions, oldest first. `after` is an event's id."""
+        return finish(egress.events(self._http, self.id, decision, after, limit))
+
     def delete(self, *, missing_ok: bool = False) -> None:
         finish(sandboxes.delete(self._http, self.id, missing_ok=missing_ok))
 
@@ -122,6 +141,31 @@ class Client:
     ) -> builtins.list[SandboxInfo]:
         """Newest first."""
         return finish(sandboxes.matching(self._http, state, metadata))
+
+    def set_secret(self, name: str, value: str, **options: Unpack[SecretOptions]) -> SecretInfo:
+        """Stores it, or gives it a new value; by default as the project's. Nothing can read it back."""
+        return finish(egress.set_secret(self._http, name, value, options))
+
+    def delete_secret(self, name: str, **options: Unpack[SecretScope]) -> None:
+        """Revokes it, also for running sandboxes."""
+        finish(egress.delete_secret(self._http, name, options))
+
+    def secrets(self) -> builtins.list[SecretInfo]:
+        return finish(egress.secrets(self._http))
+
+    def egress_events(
+        self,
+        sandbox_id: str | None = None,
+        *,
+        decision: str | None = None,
+        after: int = 0,
+        limit: int | None = None,
+    ) -> builtins.list[EgressEvent]:
+        """Of one sandbox, even a deleted one, or of all; oldest first."""
+        return finish(egress.events(self._http, sandbox_id, decision, after, limit))
+
+    def egress_profiles(self) -> dict[str, builtins.list[dict[str, Any]]]:
+        return finish(egress.profiles(self._http))
 
     def close(self) -> None:
         finish(self._http.transport.close())

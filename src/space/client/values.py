@@ -22,6 +22,8 @@ class SandboxOptions(TypedDict, total=False):
     disk_mib: int | None
     env: Mapping[str, str] | None
     metadata: Metadata | None
+    network_policy: Mapping[str, Any] | None
+    """From `space.policy`, or as the API has it. By default the template's, or else no network."""
 
 
 class CommandOptions(TypedDict, total=False):

@@ -4,9 +4,12 @@ import asyncio
 import logging
 import time
 from contextlib import suppress
+from datetime import timedelta
 
 from space.control import sandboxes
 from space.control.database import Database
+from space.control.egress import audit
+from space.control.egress.gateways import Gateways
 from space.control.substrates.interface import Substrate
 from space.model.errors import ServiceUnavailable, SpaceError
 
@@ -23,7 +26,11 @@ logger = logging.getLogger(__name__)
 
 
 class Observer:
-    def __init__(self, database: Database, substrate: Substrate) -> None:
+    def __init__(
+        self, database: Database, substrate: Substrate, gateways: Gateways, events_kept: timedelta
+    ) -> None:
+        self._gateways = gateways
+        self._events_kept = events_kept
         self._database = database
         self._substrate = substrate
 
@@ -59,8 +66,10 @@ class Observer:
         for sandbox_id in orphans:
             with suppress(SpaceError):  # It will still be an orphan next time.
                 await self._substrate.remove(sandbox_id, actual[sandbox_id].generation)
+        await self._gateways.drop_ended()
 
     async def prune(self) -> None:
         async with self._database.connection() as connection:
             for statement in _EXPIRED:
                 await connection.execute(statement)
+            await audit.prune(connection, self._events_kept)

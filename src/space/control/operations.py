@@ -89,7 +89,7 @@ async def claim(connection: Connection, operation: Operation) -> Claim | None:
         """
         UPDATE sandboxes
         SET generation = generation + 1, lease_expires_at = now() + $2, updated_at = now(),
-            state = CASE state WHEN 'deleted' THEN state ELSE $3 END
+            state = CASE state WHEN 'deleted' THEN state ELSE coalesce($3, state) END
         WHERE id = $1 RETURNING *
         """,
         *(operation.sandbox_id, LEASE, TRANSITIONS[OperationKind(operation.kind)].during),
@@ -110,18 +110,25 @@ async def renew(connection: Connection, claims: list[Claim]) -> None:
 
 
 async def finish(
-    connection: Connection, held: Claim, state: State, response: dict[str, str], error: SpaceError | None
+    connection: Connection,
+    held: Claim,
+    state: State | None,
+    response: dict[str, str],
+    error: SpaceError | None,
 ) -> Operation | None:
     """One statement, so one commit. None if the claim has been overtaken."""
     row = await connection.fetchrow(
         f"""
         WITH sandbox AS (
             UPDATE sandboxes
-            SET state = $3, failure = $4, lease_expires_at = NULL, updated_at = now(),
+            SET state = coalesce($3, state), lease_expires_at = NULL, updated_at = now(),
+                failure = CASE WHEN $3 IS NULL THEN failure ELSE $4 END,
                 env = CASE $3 WHEN 'deleted' THEN '{{}}' ELSE env END
             WHERE id = $1 AND generation = $2 RETURNING id
         ), ended_sessions AS (
             DELETE FROM sessions WHERE $3 = 'deleted' AND sandbox_id IN (SELECT id FROM sandbox)
+        ), ended_secrets AS (
+            DELETE FROM secrets WHERE $3 = 'deleted' AND sandbox_id IN (SELECT id FROM sandbox)
         ), operation AS (
             UPDATE operations SET state = $6, result = $7, error = $8, completed_at = now()
             WHERE id = $5 AND EXISTS (SELECT FROM sandbox) RETURNING *
@@ -130,7 +137,7 @@ async def finish(
         """,
         *(held.sandbox.id, held.sandbox.generation, state, error.message if error else None),
         *(held.operation.id, OperationState.FAILED if error else OperationState.SUCCEEDED),
-        None if error else {"state": state, "controller_response": response},
+        None if error else {"state": state or held.sandbox.state, "controller_response": response},
         error.to_json() if error else None,
     )
     return Operation(**row) if row else None

@@ -10,6 +10,7 @@ from contextlib import suppress
 
 from space.control import idempotency, operations
 from space.control.database import Database
+from space.control.egress.gateways import Gateways
 from space.control.operations import Claim, Operation
 from space.control.sandboxes import Sandbox
 from space.control.substrates.interface import Substrate
@@ -28,9 +29,10 @@ logger = logging.getLogger(__name__)
 
 
 class Reconciler:
-    def __init__(self, database: Database, substrate: Substrate, tasks: Tasks) -> None:
+    def __init__(self, database: Database, substrate: Substrate, gateways: Gateways, tasks: Tasks) -> None:
         self._database = database
         self._substrate = substrate
+        self._gateways = gateways
         self._tasks = tasks
         self._held: dict[str, Claim] = {}
         # A waiter is handed the ended operation, or None if it should read it.
@@ -117,17 +119,24 @@ class Reconciler:
     async def _act(self, kind: OperationKind, sandbox: Sandbox) -> dict[str, str]:
         match kind:
             case OperationKind.CREATE:
-                return {"start": await self._substrate.start(sandbox.id, sandbox.generation, sandbox.spec)}
+                path = await self._substrate.start(sandbox.id, sandbox.generation, sandbox.spec)
+                # Without the gateway the sandbox has no network, and gets it once that is back.
+                with suppress(ServiceUnavailable):
+                    await self._gateways.grant(sandbox, is_new=True)
+                return {"start": path}
+            case OperationKind.UPDATE:
+                await self._gateways.grant(sandbox)
+                return {}
             case OperationKind.DELETE:
+                await self._gateways.drop(sandbox.id)
                 await self._substrate.remove(sandbox.id, sandbox.generation)
                 return {}
 
     async def _fail(self, held: Claim, error: SpaceError) -> Operation | None:
         refused = held.operation.kind == OperationKind.CREATE and isinstance(error, REFUSALS)
+        failed = State.FAILED if TRANSITIONS[OperationKind(held.operation.kind)].target else None
         async with self._database.transaction() as connection:
-            ended = await operations.finish(
-                connection, held, State.DELETED if refused else State.FAILED, {}, error
-            )
+            ended = await operations.finish(connection, held, State.DELETED if refused else failed, {}, error)
             if ended and refused:
                 await idempotency.forget(connection, ended.id)  # So that the retry is a new attempt.
             return ended

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
+from typing import Any
 from uuid import UUID
 
 from space.control.database import Connection
@@ -34,6 +35,7 @@ class Sandbox:
     env: dict[str, str] = field(repr=False)
     metadata: Metadata
     idle_timeout_s: int | None
+    network_policy: dict[str, Any] | None
     desired_state: str
     state: str
     failure: str | None
@@ -107,6 +109,44 @@ async def running(connection: Connection) -> dict[str, int]:
         row[0]: row[1]
         for row in await connection.fetch("SELECT id, generation FROM sandboxes WHERE state = 'running'")
     }
+
+
+async def live(connection: Connection) -> list[Sandbox]:
+    return [
+        Sandbox(**row)
+        for row in await connection.fetch("SELECT * FROM sandboxes WHERE state IN ('creating', 'running')")
+    ]
+
+
+async def using_secret(connection: Connection, organization_id: UUID, name: str) -> list[Sandbox]:
+    rows = await connection.fetch(
+        """
+        SELECT * FROM sandboxes
+        WHERE organization_id = $1 AND state IN ('creating', 'running') AND network_policy @> $2
+        """,
+        organization_id,
+        {"network_credential_rules": [{"credential_header_bindings": [{"credential_reference_id": name}]}]},
+    )
+    return [Sandbox(**row) for row in rows]
+
+
+async def policy_of(connection: Connection, organization_id: UUID, sandbox_id: str) -> dict[str, Any] | None:
+    """Even if it has been deleted, as long as its row is kept."""
+    query = "SELECT network_policy FROM sandboxes WHERE id = $1 AND organization_id = $2"
+    if not (row := await connection.fetchrow(query, sandbox_id, organization_id)):
+        raise NotFound(f"there is no sandbox {sandbox_id}")
+    return dict(row[0]) if row[0] else None
+
+
+async def ended(connection: Connection, sandbox_ids: list[str]) -> list[str]:
+    rows = await connection.fetch(
+        """
+        SELECT listed FROM unnest($1::text[]) AS listed LEFT JOIN sandboxes ON id = listed
+        WHERE id IS NULL OR state IN ('failed', 'deleted')
+        """,
+        sandbox_ids,
+    )
+    return [row[0] for row in rows]
 
 
 async def unwanted(connection: Connection, sandbox_ids: list[str]) -> list[str]:

@@ -6,14 +6,13 @@ from datetime import UTC, datetime, timedelta
 from enum import StrEnum
 from typing import Any
 
-from space.control import idempotency
+from space.control import idempotency, templates
 from space.control.database import Connection
 from space.control.sandboxes import Sandbox
 from space.model.credentials import Credential, fingerprint
 from space.model.errors import Conflict, Forbidden, NotFound, Unauthorized
 from space.model.ids import Kind
 from space.model.lifecycle import State
-from space.model.template import Manifest
 from space.rpc.agent import Command
 
 _SESSION_LIFE = timedelta(hours=24)
@@ -65,10 +64,7 @@ async def create(
                 "the session that this Idempotency-Key made has ended", reason="session_ended"
             ) from None
     sandbox.require(State.CREATING, State.RUNNING)
-    stored = await connection.fetchval(
-        "SELECT manifest FROM templates WHERE digest = $1", sandbox.template_digest
-    )
-    template = Manifest(**stored)
+    template = await templates.manifest_of(connection, sandbox.template_digest)
     command = Command(
         argv=asked.argv,
         env=template.env | sandbox.env | asked.env,

@@ -24,6 +24,10 @@ async def register(connection: Connection, tags: dict[str, str], manifests: dict
         )
 
 
+async def manifest_of(connection: Connection, digest: str) -> Manifest:
+    return Manifest(**await connection.fetchval("SELECT manifest FROM templates WHERE digest = $1", digest))
+
+
 async def resolve(connection: Connection, text: str) -> tuple[str, Manifest]:
     reference = Reference.parse(text)
     if reference.tag:

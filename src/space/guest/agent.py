@@ -7,7 +7,7 @@ import traceback
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
-from space.guest import protocol
+from space.guest import protocol, trust
 from space.guest.hostname import set_hostname
 from space.guest.kernels.gvisor import Gvisor
 from space.guest.kernels.interface import CGROUPS, Kernel, memory_bytes
@@ -32,6 +32,7 @@ class Agent:
         self._processes = Processes(tasks, self._kernel, self._outputs)
         self._connections: set[asyncio.StreamWriter] = set()
         self._calls: dict[str, Call] = {
+            "join": self._join,
             "freeze": self._freeze,
             "resume": self._resume,
             "clock": self._clock,
@@ -79,6 +80,10 @@ class Agent:
             traceback.print_exc()
             reply = Refusal("internal", f"the agent failed: {error}").reply
         writer.write(encode_message(reply))
+
+    async def _join(self, request: Message, writer: asyncio.StreamWriter) -> Message:
+        trust.join_network(request["certificate"])
+        return _OK
 
     async def _freeze(self, request: Message, writer: asyncio.StreamWriter) -> Message:
         await self._kernel.freeze()

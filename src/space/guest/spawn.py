@@ -7,6 +7,7 @@ import signal
 from contextlib import suppress
 from typing import NamedTuple, NoReturn
 
+from space.guest import trust
 from space.guest.accounts import Account, find_account
 from space.guest.kernels.interface import Group
 from space.guest.protocol import Message, Refusal
@@ -36,7 +37,7 @@ class Spawner:
         cwd = _working_directory(command["cwd"], account)
         argv = command["argv"]
         env = {"PATH": _DEFAULT_PATH, "HOME": account.home, "USER": account.name, "LOGNAME": account.name}
-        env |= command["env"]
+        env |= trust.VARIABLES | command["env"]
         programs = [argv[0]] if "/" in argv[0] else _on_path(argv[0], env["PATH"], cwd)
 
         pipes: list[tuple[int, int]] = []

@@ -9,6 +9,7 @@ from space.linux.commands import run
 from space.model.errors import HostError
 
 API_USER = "space-api"
+GATEWAY_USER = "space-gateway"
 DATABASE_USER = "space-db"
 
 

@@ -119,7 +119,7 @@ def _server(settings: Settings) -> Iterator[Finding]:
     yield Finding(
         "server", "ok", f"up at {installation.url_file.read_text()}; logs are in {installation.log_dir}"
     )
-    for name in ("api", "worker"):
+    for name in ("api", "worker", "gateway"):
         if not services.running(installation, name):
             yield Finding(name, "problem", f"not running; see {installation.log_dir}/{name}.log")
     for pool in server.describe(installation).pools:

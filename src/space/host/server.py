@@ -111,9 +111,7 @@ def _start_supervisor(settings: Settings, listener: socket.socket) -> subprocess
     if settings.database_url:
         env["SPACE_DATABASE_URL"] = settings.database_url.get_secret_value()
     argv = [sys.executable, "-P", "-m", "space.host", str(listener.fileno())]
-    supervisor = services.Service("supervisor", argv, env=env, pass_fds=(listener.fileno(),)).start(
-        installation
-    )
+    supervisor = services.Service("supervisor", argv, env=env, listener=listener).start(installation)
     while not installation.is_up():
         if supervisor.poll() is not None:
             said = (

@@ -5,15 +5,19 @@ import os
 import shutil
 import signal
 import socket
+import ssl
 import subprocess
 import sys
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cache
+from ipaddress import ip_address
 from pathlib import Path
-from urllib.parse import parse_qsl
+from urllib.parse import parse_qsl, urlsplit
 
 import space
 from space.host import postgres
-from space.host.accounts import API_USER, account
+from space.host.accounts import API_USER, GATEWAY_USER, account
 from space.installation import Installation
 from space.linux import commands, files
 from space.linux.jail import Jail, as_user
@@ -23,7 +27,12 @@ from space.model.errors import HostError
 from space.settings import Settings
 
 # In the order in which they stop. SIGINT is PostgreSQL's fast, clean shutdown.
-STOP_SIGNALS = {"api": signal.SIGTERM, "worker": signal.SIGTERM, "postgres": signal.SIGINT}
+STOP_SIGNALS = {
+    "api": signal.SIGTERM,
+    "gateway": signal.SIGTERM,
+    "worker": signal.SIGTERM,
+    "postgres": signal.SIGINT,
+}
 _GRACE_S = 30
 
 
@@ -33,7 +42,8 @@ class Service:
     argv: commands.Argv
     jail: Jail | None = None
     env: dict[str, str] = field(default_factory=dict, repr=False)
-    pass_fds: tuple[int, ...] = ()
+    listener: socket.socket | None = None
+    """Held here, so that callers wait through a restart."""
 
     def start(self, installation: Installation) -> subprocess.Popen[bytes]:
         report, reporter = os.pipe()
@@ -52,7 +62,10 @@ class Service:
                     stderr=log,
                     env={"PATH": commands.PATH, "LC_ALL": "C.UTF-8", **self.env},
                     cwd="/",
-                    pass_fds=(*self.pass_fds, *([reporter] if self.jail else [])),
+                    pass_fds=(
+                        *([self.listener.fileno()] if self.listener else []),
+                        *([reporter] if self.jail else []),
+                    ),
                     start_new_session=True,
                 )
             finally:
@@ -114,36 +127,86 @@ def worker(settings: Settings) -> Service:
 
 
 def api(settings: Settings, listener: socket.socket) -> Service:
-    """It sees the system, its own code, and two sockets: neither the data directory nor anyone's home."""
+    """It sees its sockets and the keys that encrypt secrets, and nothing else of the data directory."""
     installation = settings.installation
-    user = account(API_USER)
     url = settings.database_url.get_secret_value() if settings.database_url else postgres.url(installation)
-    search_path = [_copy_of_code(installation), *map(Path, filter(os.path.isabs, sys.path))]
     named_by_url = [Path(value) for _, value in parse_qsl(url.partition("?")[2]) if value.startswith("/")]
-    visible = {
-        Path(sys.prefix),
-        Path(sys.base_prefix),
-        Path(sys.executable).resolve(),
-        *search_path,
-        *named_by_url,
+    shared = (installation.worker_socket, installation.gateway_socket, installation.keyring_file)
+    env = {
+        "SPACE_DATABASE_URL": url,
+        "SPACE_LOCAL_KEY_FINGERPRINT": fingerprint(_api_key(installation)).hex(),
     }
-    visible |= {Path("/etc"), Path("/etc/resolv.conf").resolve(), installation.worker_socket.parent}
+    return _unprivileged(
+        "api", settings, API_USER, listener, [*named_by_url, *(path.parent for path in shared)], env
+    )
 
+
+def gateway(settings: Settings, api_port: int) -> Service:
+    """It can reach neither the worker nor the database."""
+    installation = settings.installation
+    path, api_user = installation.gateway_socket, account(API_USER)
+    path.parent.mkdir(mode=0o750, exist_ok=True)
+    os.chown(path.parent, 0, api_user.pw_gid)
+    path.unlink(missing_ok=True)
+    listener = socket.socket(socket.AF_UNIX)
+    listener.bind(str(path))
+    path.chmod(0o666)
+    listener.listen(128)
+    if settings.egress_ca_file:
+        try:
+            ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(settings.egress_ca_file)
+        except OSError as error:
+            raise HostError(
+                f"setting egress_ca_file: it holds no certificates in PEM ({error.strerror})"
+            ) from None
+    env = {
+        "SPACE_API_UID": str(api_user.pw_uid),
+        "SPACE_AUTHORITY": installation.authority_file.read_text(),
+        "SPACE_OWN_ENDPOINTS": " ".join([f":{api_port}", *_database_endpoints(settings)]),
+    }
+    if settings.egress_ca_file:  # A copy, since the gateway's user may not be able to read the file.
+        env["SPACE_EGRESS_CA_FILE"] = str(copy := installation.runtime_dir / "roots.pem")
+        copy.write_bytes(settings.egress_ca_file.read_bytes())
+    return _unprivileged(
+        "gateway", settings, GATEWAY_USER, listener, [installation.runtime_dir / "roots.pem"], env
+    )
+
+
+def _unprivileged(
+    name: str,
+    settings: Settings,
+    user_name: str,
+    listener: socket.socket,
+    needed: list[Path],
+    env: dict[str, str],
+) -> Service:
+    """It sees the system, its own code and what it needs: not the data directory, nor anyone's home."""
+    user = account(user_name)
+    search_path = [_copy_of_code(settings.installation), *map(Path, filter(os.path.isabs, sys.path))]
+    visible = {Path(sys.prefix), Path(sys.base_prefix), Path(sys.executable).resolve(), *search_path, *needed}
+    visible |= {Path("/etc"), Path("/etc/resolv.conf").resolve()}
     jail = Jail().host_programs().own_processes().scratch("/tmp").options("--proc", "/proc")
     for path in sorted(visible):
         if path.is_absolute() and path.exists() and {Path("/usr"), *visible}.isdisjoint(path.parents):
             jail.read(path)
-    env = settings.as_environment() | {
-        "PYTHONPATH": os.pathsep.join(map(str, search_path)),
-        "SPACE_DATABASE_URL": url,
-        "SPACE_LOCAL_KEY_FINGERPRINT": fingerprint(_api_key(installation)).hex(),
-    }
-    argv = as_user(
-        user.pw_uid, user.pw_gid, [sys.executable, "-P", "-m", "space.api", str(listener.fileno())]
-    )
-    return Service("api", argv, jail, env, (listener.fileno(),))
+    env = settings.as_environment() | {"PYTHONPATH": os.pathsep.join(map(str, search_path)), **env}
+    argv = [sys.executable, "-P", "-m", f"space.{name}", str(listener.fileno())]
+    return Service(name, as_user(user.pw_uid, user.pw_gid, argv), jail, env, listener)
 
 
+def _database_endpoints(settings: Settings) -> list[str]:
+    if not settings.database_url:
+        return []
+    with suppress(ValueError, OSError):  # The api reports a bad URL.
+        parts = urlsplit(settings.database_url.get_secret_value())
+        port = parts.port or 5432
+        found = socket.getaddrinfo(parts.hostname, port, socket.AF_INET, socket.SOCK_STREAM)
+        addresses = {ip_address(info[4][0]) for info in found}
+        return [f":{port}" if address.is_loopback else f"{address}:{port}" for address in addresses]
+    return []
+
+
+@cache
 def _copy_of_code(installation: Installation) -> Path:
     """A checkout may be readable by root alone."""
     copy = installation.runtime_dir / "code"

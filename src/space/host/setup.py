@@ -4,7 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import space.worker.runtimes
-from space.host import packages, postgres
+from space.host import keys, packages, postgres
 from space.host.terminal import Terminal
 from space.images import base, system
 from space.images.artifacts import Artifacts
@@ -13,7 +13,6 @@ from space.images.catalog import Catalog, Environments, read_catalog
 from space.images.templates import Templates
 from space.images.workshop import IMAGES_SOURCE, Workshop
 from space.linux import files
-from space.model.credentials import Credential
 from space.model.digests import digest_of
 from space.model.errors import HostError, SpaceError
 from space.settings import Settings
@@ -25,10 +24,7 @@ def set_up(settings: Settings, terminal: Terminal, *, refresh: bool = False) -> 
     """The caller holds the installation's lock."""
     installation = settings.installation
     packages.install(packages.missing(settings), terminal)
-    if not installation.api_key_file.exists():
-        files.write_atomically(
-            installation.api_key_file, f"{Credential.API_KEY.new()}\n".encode(), mode=0o600
-        )
+    keys.ensure(installation)
     if not settings.database_url and not installation.database_dir.exists():
         with terminal.step("Creating the database"):
             postgres.initialize(installation)

@@ -39,6 +39,7 @@ class Supervisor:
     def start(self) -> None:
         services.stop_all(self._installation)  # Those of a supervisor that was killed.
         self._start(services.worker(self._settings))
+        self._start(services.gateway(self._settings, self._listener.getsockname()[1]))
         if not self._settings.database_url:
             self._start(services.database(self._settings))
             self._wait_until(partial(postgres.is_ready, self._installation), "postgres")

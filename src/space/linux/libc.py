@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 CLONE_NEWNET = 0x40000000
+_PR_SET_DUMPABLE = 4
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -15,6 +16,11 @@ def unshare(flags: int) -> None:
 
 def setns(fd: int, kind: int) -> None:
     _check(_libc.setns(fd, kind))
+
+
+def forbid_tracing() -> None:
+    """No other process of the same user can then read this one's memory, and it leaves no core file."""
+    _check(_libc.prctl(_PR_SET_DUMPABLE, 0, 0, 0, 0))
 
 
 def syncfs(path: Path) -> None:

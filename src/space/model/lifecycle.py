@@ -14,6 +14,7 @@ class State(StrEnum):
 
 class OperationKind(StrEnum):
     CREATE = "create_sandbox"
+    UPDATE = "update_sandbox"
     DELETE = "delete_sandbox"
 
 
@@ -30,11 +31,14 @@ class OperationState(StrEnum):
 
 @dataclass(frozen=True)
 class Transition:
-    during: State
-    target: State
+    """None: the sandbox stays as it is."""
+
+    during: State | None
+    target: State | None
 
 
 TRANSITIONS = {
     OperationKind.CREATE: Transition(during=State.CREATING, target=State.RUNNING),
+    OperationKind.UPDATE: Transition(during=None, target=None),
     OperationKind.DELETE: Transition(during=State.DELETING, target=State.DELETED),
 }

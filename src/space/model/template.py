@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from space.model.errors import InvalidRequest
 
@@ -45,5 +45,7 @@ class Manifest:
     user: str = "root"
     cwd: str | None = None
     env: dict[str, str] = field(default_factory=dict)
+    network_policy: dict[str, Any] | None = None
+    """For sandboxes whose request gives none."""
     warm_up: list[str] = field(default_factory=list)
     """Run before the base snapshot is taken, so that every sandbox starts with warm caches."""

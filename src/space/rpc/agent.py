@@ -114,6 +114,9 @@ class Agent:
         for call in self._calls:
             call.abort(failure)
 
+    async def join(self, certificate: str) -> None:
+        await self._ask(Ok, "join", certificate=certificate)
+
     async def freeze(self) -> None:
         await self._ask(Ok, "freeze")
 

@@ -1,9 +1,10 @@
-"""Length-prefixed JSON over a Unix socket, with room for one descriptor beside a message."""
+"""Length-prefixed JSON over a Unix socket, with room for descriptors beside a message."""
 
 import asyncio
 import json
 import socket
 import struct
+from contextlib import suppress
 from typing import Any
 
 from pydantic_core import to_json
@@ -11,6 +12,7 @@ from pydantic_core import to_json
 from space.guest.waiting import wait_readable
 
 _LENGTH = struct.Struct(">I")
+_MAX_ATTACHED = 2
 _MAX_MESSAGE_BYTES = 16 * 1024 * 1024
 
 
@@ -22,12 +24,12 @@ class Channel:
         self._buffer = bytearray()
         self._received: list[socket.socket] = []
 
-    async def send(self, message: object, attached: socket.socket | None = None) -> None:
+    async def send(self, message: object, *attached: socket.socket) -> None:
         payload = to_json(message)
         data = _LENGTH.pack(len(payload)) + payload
         if attached:
-            # The first write on its connection, so it cannot block.
-            data = data[socket.send_fds(self._socket, [data], [attached.fileno()]) :]
+            # Callers wait for each answer, so there is room, and this cannot block.
+            data = data[socket.send_fds(self._socket, [data], [each.fileno() for each in attached]) :]
         if data:
             await self._loop.sock_sendall(self._socket, data)
 
@@ -38,8 +40,14 @@ class Channel:
             raise ConnectionAbortedError(f"a message of {size} bytes is too large")
         return json.loads(await self._read(size))
 
-    def take_socket(self) -> socket.socket:
-        return self._received.pop()
+    def take_sockets(self, most: int = _MAX_ATTACHED) -> list[socket.socket]:
+        taken, self._received = self._received[:most], self._received[most:]
+        return taken
+
+    def hang_up(self) -> None:
+        """Unlike `close`, safe while another task is waiting on it: that one gets ConnectionError."""
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
         for unclaimed in (self._socket, *self._received):
@@ -48,7 +56,7 @@ class Channel:
     async def _read(self, size: int) -> bytearray:
         while len(self._buffer) < size:
             try:
-                data, fds, _, _ = socket.recv_fds(self._socket, 65_536, 1)
+                data, fds, _, _ = socket.recv_fds(self._socket, 65_536, _MAX_ATTACHED)
             except BlockingIOError:
                 await wait_readable(self._socket.fileno())
                 continue

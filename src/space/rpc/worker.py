@@ -52,7 +52,13 @@ class WorkerClient:
         """A connection to the sandbox's agent. What crosses it never passes through the worker."""
         async with self._calling("connect", _CALL_WITHIN_S, sandbox_id=sandbox_id) as channel:
             await _result(channel)
-            return channel.take_socket()
+            return channel.take_sockets()[0]
+
+    async def listen(self, sandbox_id: str) -> list[socket.socket]:
+        """The listeners, TCP and UDP, to which the sandbox's outbound traffic goes. Only one may hold them."""
+        async with self._calling("listen", _CALL_WITHIN_S, sandbox_id=sandbox_id) as channel:
+            await _result(channel)
+            return channel.take_sockets()
 
     async def watch(self, on_watching: Callable[[], None], on_ended: Callable[[Status], None]) -> None:
         """Reports each machine that ends, until the worker goes away."""

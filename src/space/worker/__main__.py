@@ -41,7 +41,9 @@ async def serve(settings: Settings) -> None:
     in_use = {machine.record.spec.environment for machine in adopted}
     collect(installation, in_use | bases.sweep(store.bases_dir, {*catalog.environments, *in_use}))
     runtimes = Runtimes(settings, catalog)
-    starts = Bases(store.bases_dir, machines, runtimes, TemplateFiles(templates, store))
+    starts = Bases(
+        store.bases_dir, machines, runtimes, TemplateFiles(templates, store), installation.certificate()
+    )
     pools = Pools(starts, machines)
     sandboxes = Sandboxes(adopted, machines, starts, pools, tasks, settings.guest_silence_s)
     service = Service(catalog, templates, runtimes, pools, sandboxes)

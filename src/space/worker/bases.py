@@ -38,8 +38,15 @@ logger = logging.getLogger(__name__)
 
 class Bases:
     def __init__(
-        self, directory: Path, machines: Machines, runtimes: Runtimes, templates: TemplateFiles
+        self,
+        directory: Path,
+        machines: Machines,
+        runtimes: Runtimes,
+        templates: TemplateFiles,
+        certificate: str,
     ) -> None:
+        """`certificate` is the gateway's authority, which every guest trusts."""
+        self._certificate = certificate
         self._directory = directory
         self._machines = machines
         self._runtimes = runtimes
@@ -53,7 +60,7 @@ class Bases:
     async def start(self, spec: MachineSpec, hostname: str | None) -> Machine:
         """A running machine with its own entropy and the right time."""
         runtime = self._runtimes.get(spec.environment)
-        base = self._directory / name_of(spec)
+        base = self._directory / name_of(spec, self._certificate)
         lock = self._locks.setdefault(spec, asyncio.Lock())
         self._in_use += Counter([base])
         try:
@@ -119,6 +126,7 @@ class Bases:
                 await machine.unless_ended(runtime.boot(machine.slot, spec, self._templates))
             (await machine.connect(_BOOT_WITHIN_S)).close()
             await machine.agent.resume(None)
+            await machine.agent.join(self._certificate)
             await self.warm_up(machine)
             await machine.agent.freeze()
             machine.record.ended = "saved as a base snapshot"
@@ -137,8 +145,8 @@ class Bases:
                 await _discard(old)
 
 
-def name_of(spec: MachineSpec) -> str:
-    return hex_of(digest_of([_FORMAT, dataclasses.asdict(spec)]))[:32]
+def name_of(spec: MachineSpec, certificate: str) -> str:
+    return hex_of(digest_of([_FORMAT, dataclasses.asdict(spec), certificate]))[:32]
 
 
 def sweep(directory: Path, current: set[str]) -> set[str]:

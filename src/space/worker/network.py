@@ -4,8 +4,9 @@ import fcntl
 import os
 import socket
 import struct
+from contextlib import ExitStack
 
-from space.guest.protocol import GUEST_ADDRESS, HOST_ADDRESS, PORT, PREFIX_LENGTH
+from space.guest.protocol import GUEST_ADDRESS, HOST_ADDRESS, PREFIX_LENGTH
 from space.linux.commands import run
 from space.linux.netns import NetworkNamespace
 
@@ -33,14 +34,26 @@ _GUEST_END = (
     f"route add default via {HOST_ADDRESS}",
 )
 
-# Refused, not dropped, so that a program that wants the internet fails at once.
+_GATEWAY_PORT = 15_001
+
+# The rest is refused, not dropped, so that a program that tries QUIC or ping gives up at once.
+# The rate bounds the entries that a guest can put in the host's connection table.
 _RULES = f"""
 table inet space {{
     chain from_guest {{
-        type filter hook prerouting priority filter; policy drop;
-        ip saddr {GUEST_ADDRESS} ip daddr {HOST_ADDRESS} tcp sport {PORT} accept
-        ip saddr {GUEST_ADDRESS} meta l4proto tcp reject with tcp reset
-        ip saddr {GUEST_ADDRESS} reject with icmp admin-prohibited
+        type filter hook prerouting priority mangle; policy drop;
+        meta nfproto ipv6 drop
+        ip saddr != {GUEST_ADDRESS} drop
+        ct state established,related accept
+        limit rate over 1000/second burst 2000 packets drop
+        ct state new tcp flags & (syn | ack) == syn accept
+        ct state new udp dport 53 accept
+        meta l4proto tcp reject with tcp reset
+        reject with icmp port-unreachable
+    }}
+    chain to_gateway {{
+        type nat hook prerouting priority dstnat;
+        meta l4proto {{ tcp, udp }} redirect to :{_GATEWAY_PORT}
     }}
 }}
 # Each address that asks takes a place in a neighbour table that the whole host shares.
@@ -73,6 +86,17 @@ def add_veth(namespace: NetworkNamespace) -> NetworkNamespace:
         far_side.close()
         raise
     return far_side
+
+
+def listen(namespace: NetworkNamespace) -> list[socket.socket]:
+    """Whoever holds these is the guest's only way out. While nobody does, it has none."""
+    with namespace.entered(), ExitStack() as undo:
+        tcp = undo.enter_context(socket.create_server((HOST_ADDRESS, _GATEWAY_PORT), backlog=512))
+        tcp.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        udp = undo.enter_context(socket.socket(socket.AF_INET, socket.SOCK_DGRAM))
+        udp.bind((HOST_ADDRESS, _GATEWAY_PORT))
+        undo.pop_all()
+    return [tcp, udp]
 
 
 def open_tap(namespace: NetworkNamespace) -> int:

@@ -1,6 +1,7 @@
 """The machines that belong to sandboxes. Every call is safe to repeat."""
 
 import asyncio
+import errno
 import logging
 import socket
 from collections.abc import AsyncIterator, Callable
@@ -8,11 +9,11 @@ from contextlib import asynccontextmanager, suppress
 from weakref import WeakValueDictionary
 
 from space.linux import files
-from space.model.errors import CapacityUnavailable, Conflict, GuestError, SpaceError
+from space.model.errors import CapacityUnavailable, Conflict, GuestError, ServiceUnavailable, SpaceError
 from space.model.ids import hostname_of
 from space.rpc.messages import MachineSpec, StartPath, Status
 from space.tasks import Tasks
-from space.worker import liveness
+from space.worker import liveness, network
 from space.worker.bases import Bases
 from space.worker.machine import RECORD_NAME, Machine
 from space.worker.machines import Machines
@@ -91,6 +92,18 @@ class Sandboxes:
             if not machine.record.ended:
                 raise
         raise _not_running(machine.record.ended)
+
+    def listen(self, sandbox_id: str) -> list[socket.socket]:
+        if not (machine := self._by_id.get(sandbox_id)) or machine.record.ended:
+            raise _not_running("it has no machine")
+        try:
+            return network.listen(machine.slot.network)
+        except OSError as error:
+            if (
+                error.errno == errno.EADDRINUSE
+            ):  # They are on their way to the gateway, or it is still ending.
+                raise ServiceUnavailable("the sandbox's listeners are in use") from None
+            raise
 
     @asynccontextmanager
     async def _in_turn(self, sandbox_id: str, generation: int) -> AsyncIterator[None]:

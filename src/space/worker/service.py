@@ -4,7 +4,7 @@ import asyncio
 import logging
 import socket
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 from pydantic import ValidationError, validate_call
 
@@ -21,6 +21,10 @@ from space.worker.sandboxes import Sandboxes
 logger = logging.getLogger(__name__)
 
 
+class _Handover(list[socket.socket]):
+    """Sockets that become the caller's."""
+
+
 class Service:
     def __init__(
         self, catalog: Catalog, templates: Templates, runtimes: Runtimes, pools: Pools, sandboxes: Sandboxes
@@ -31,7 +35,15 @@ class Service:
         self._pools = pools
         self._sandboxes = sandboxes
         # The caller faces the internet and we are root, so its arguments are checked again.
-        methods = (self.describe, self.set_pools, self.start, self.remove, self.statuses, self.connect)
+        methods = (
+            self.describe,
+            self.set_pools,
+            self.start,
+            self.remove,
+            self.statuses,
+            self.connect,
+            self.listen,
+        )
         self._methods: dict[str, Callable[..., Awaitable[object]]] = {
             method.__name__: validate_call(method) for method in methods
         }
@@ -58,8 +70,11 @@ class Service:
     async def statuses(self) -> list[Status]:
         return self._sandboxes.statuses()
 
-    async def connect(self, sandbox_id: SandboxId) -> socket.socket:
-        return await self._sandboxes.connect(sandbox_id)
+    async def connect(self, sandbox_id: SandboxId) -> _Handover:
+        return _Handover([await self._sandboxes.connect(sandbox_id)])
+
+    async def listen(self, sandbox_id: SandboxId) -> _Handover:
+        return _Handover(self._sandboxes.listen(sandbox_id))
 
     async def serve(self, listener: socket.socket, tasks: Tasks) -> None:
         while True:
@@ -83,9 +98,9 @@ class Service:
                 except SpaceError as error:
                     await channel.send({"error": error.to_json()})
                     return
-                if isinstance(result, socket.socket):
-                    with result:
-                        await channel.send({"result": None}, result)
+                if isinstance(result, _Handover):
+                    with ExitStack() as held:
+                        await channel.send({"result": None}, *map(held.enter_context, result))
                 else:
                     await channel.send({"result": result})
         finally:

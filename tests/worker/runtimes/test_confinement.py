@@ -28,7 +28,7 @@ def confined_processes(server, sandbox):
 
 def base_of(server, sandbox):
     spec = read_record(server.machine(sandbox)[0] / RECORD_NAME, Record).spec
-    return server.installation.store_dir / "bases" / bases.name_of(spec)
+    return server.installation.store_dir / "bases" / bases.name_of(spec, server.installation.certificate())
 
 
 def regular_files(root):

@@ -83,10 +83,16 @@ def test_the_network_holds_one_link_and_leads_nowhere(server, sandbox):
         assert set(links) - {"lo"} in ({"guest"}, {"eth0"}, set())
         routes = [line.split() for line in Path(f"/proc/{pid}/net/route").read_text().splitlines()[1:]]
         assert all(route[1] != "00000000" for route in routes)
-    # The link's far end is in the sandbox's own namespace, so this stays there too.
-    connect = "import socket, sys; socket.create_connection((sys.argv[1], int(sys.argv[2])), 60)"
-    port = server.url.rpartition(":")[2]
-    assert "ConnectionRefusedError" in sandbox.run(["python3", "-c", connect, "192.0.0.1", port]).stderr
+
+
+def test_its_traffic_reaches_the_gateway_whose_authority_it_trusts(sandbox):
+    # With no policy, the gateway answers all of this itself and sends nothing on.
+    assert sandbox.run("getent hosts denied.example").exit_code == 2
+    refusal = (
+        sandbox.run("curl -sS --resolve denied.example:443:192.0.0.1 https://denied.example").check().stdout
+    )
+    assert "denied.example is not in the sandbox's egress policy" in refusal
+    assert [event.kind for event in sandbox.egress_events(decision="deny")][-1] == "tls"
 
 
 def test_a_guest_takes_no_place_in_the_hosts_neighbour_table(server, virtual_machine):

@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import logging
+import socket
 from contextlib import suppress
 from functools import partial
 from weakref import WeakValueDictionary
@@ -56,6 +57,9 @@ class DirectSubstrate:
 
     async def statuses(self) -> list[Status]:
         return await self._worker.statuses()
+
+    async def listen(self, sandbox_id: str) -> list[socket.socket]:
+        return await self._worker.listen(sandbox_id)
 
     def agent(self, sandbox_id: str) -> Agent:
         return self._agents.setdefault(sandbox_id, Agent(partial(self._worker.connect, sandbox_id)))

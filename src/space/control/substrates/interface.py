@@ -1,6 +1,7 @@
 """What the control plane needs of a place where sandboxes run."""
 
 import asyncio
+import socket
 from typing import Protocol
 
 from space.model.runtimes import Menu
@@ -24,5 +25,7 @@ class Substrate(Protocol):
     async def remove(self, sandbox_id: str, generation: int) -> None: ...
 
     async def statuses(self) -> list[Status]: ...
+
+    async def listen(self, sandbox_id: str) -> list[socket.socket]: ...
 
     def agent(self, sandbox_id: str) -> Agent: ...

@@ -1,0 +1,113 @@
+"""Routes for secrets. None of them gives a value back."""
+
+import re
+from datetime import datetime
+from typing import Annotated, Literal, Self
+
+from fastapi import Path
+from pydantic import AfterValidator, BaseModel, Field
+
+from space.api.context import Context, Managing, management_router
+from space.api.fields import refuse_near_misses
+from space.api.openapi import INCUBATING
+from space.api.pages import Cursor, Limit, Paging
+from space.api.views import Ok, Page
+from space.control.egress import secrets
+from space.model import limits
+from space.model.egress.credentials import SECRET_NAME_PATTERN
+from space.model.egress.destinations import Strict
+from space.model.errors import InvalidRequest
+
+router = management_router("secrets")
+
+Name = Annotated[str, Path(pattern=SECRET_NAME_PATTERN)]
+Scope = Literal["organization", "project", "sandbox"]
+
+
+def _value(text: str) -> str:
+    # Files and shells add a line ending, and editors a byte order mark.
+    text = text.removeprefix("\ufeff").strip()
+    if not re.fullmatch(r"[ -~]*", text):
+        raise ValueError("must be one line of printable ASCII, since it goes in a header")
+    if not limits.MIN_SECRET_CHARS <= len(text) <= limits.MAX_SECRET_CHARS:
+        raise ValueError(f"must be {limits.MIN_SECRET_CHARS} to {limits.MAX_SECRET_CHARS} characters")
+    return text
+
+
+class PutSecret(Strict):
+    value: Annotated[str, AfterValidator(_value)] = Field(repr=False, json_schema_extra={"writeOnly": True})
+    scope: Scope | None = Field(None, description="By default the project; with `sandbox_id`, that sandbox.")
+    sandbox_id: str | None = None
+    rate_limit_per_minute: int | None = Field(
+        None, ge=0, le=10**9, description="0 removes it; by default it stays."
+    )
+
+
+class Secret(BaseModel):
+    id: str
+    name: str
+    scope: Scope
+    sandbox_id: str | None
+    rate_limit_per_minute: int | None
+    created_at: datetime
+    updated_at: datetime
+
+    @classmethod
+    def of(cls, row: secrets.Stored) -> Self:
+        return cls(
+            id=str(row.id),
+            name=row.name,
+            scope="sandbox" if row.sandbox_id else "project" if row.project_id else "organization",
+            sandbox_id=row.sandbox_id,
+            rate_limit_per_minute=row.rate_limit_per_minute,
+            created_at=row.created_at,
+            updated_at=row.updated_at,
+        )
+
+
+@router.put("/secrets/{name}", openapi_extra=INCUBATING)
+async def put_secret(context: Managing, name: Name, body: PutSecret) -> Secret:
+    """Store a secret, or give it a new value. Running sandboxes use that from their next request."""
+    place, gateways = await _place(context, name, body.scope, body.sandbox_id), context.plane.gateways
+    async with context.plane.database.transaction() as connection:
+        stored = await secrets.put(
+            connection, gateways.keyring(), place, body.value, body.rate_limit_per_minute
+        )
+    await gateways.grant_users_of(place.organization_id, name)
+    return Secret.of(stored)
+
+
+@router.delete("/secrets/{name}", openapi_extra=INCUBATING)
+async def delete_secret(
+    context: Managing, name: Name, scope: Scope | None = None, sandbox_id: str | None = None
+) -> Ok:
+    """Revoke a secret, and cut the connections that have carried it."""
+    refuse_near_misses(context.request.query_params, ("scope", "sandbox_id"), {})
+    place = await _place(context, name, scope, sandbox_id)
+    try:
+        async with context.plane.database.connection() as connection:
+            await secrets.delete(connection, place)
+    finally:  # Also when it is already gone, since this may be a retry.
+        await context.plane.gateways.grant_users_of(place.organization_id, name)
+    return Ok()
+
+
+@router.get("/secrets", openapi_extra=INCUBATING)
+async def list_secrets(context: Managing, limit: Limit = 0, cursor: Cursor = None) -> Page[Secret]:
+    """List the secrets of the organization, the project and its sandboxes, oldest first."""
+    paging = Paging("secrets", limit, cursor)
+    async with context.plane.database.connection() as connection:
+        rows = await secrets.visible(connection, context.caller, paging.last_id, paging.to_fetch)
+    return paging.page([Secret.of(row) for row in rows], lambda secret: secret.id)
+
+
+async def _place(context: Context, name: str, scope: Scope | None, sandbox_id: str | None) -> secrets.Place:
+    caller = context.caller
+    if scope and (scope == "sandbox") != (sandbox_id is not None):
+        raise InvalidRequest("sandbox_id goes with the scope sandbox, and with no other", field="sandbox_id")
+    if sandbox_id is not None:
+        sandbox = await context.sandbox(sandbox_id)
+        return secrets.Place(caller.organization_id, sandbox.project_id, sandbox.id, name)
+    return secrets.Place(
+        caller.organization_id, None if scope == "organization" else caller.project_id, None, name
+    )

@@ -1,0 +1,110 @@
+"""Commands for network policies and the audit log."""
+
+import dataclasses
+import json
+import time
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from space.cli import options, policies
+from space.cli.sandboxes import SANDBOX_HELP, id_of
+from space.model.text import printable
+
+if TYPE_CHECKING:
+    from space.client import EgressEvent
+
+app = typer.Typer(name="egress", help="What sandboxes may reach, and what they did.", no_args_is_help=True)
+
+SandboxName = Annotated[str, typer.Argument(metavar="SANDBOX", help=SANDBOX_HELP)]
+
+_FOLLOW_EVERY_S = 0.5
+_PAGE = 1000
+
+
+@app.command()
+def show(sandbox: SandboxName) -> None:
+    """Print a sandbox's policy as JSON."""
+    from space.client import Client, Sandbox, policy
+
+    with Client() as client:
+        print(json.dumps(Sandbox(id_of(sandbox), client).network_policy() or policy(), indent=2))
+
+
+@app.command("set")
+def replace(
+    sandbox: SandboxName,
+    allow: policies.Allow = None,
+    deny: policies.Deny = None,
+    profile: policies.Profile = None,
+    secret: policies.Secret = None,
+    policy_file: policies.PolicyFile = None,
+) -> None:
+    """Replace a sandbox's policy, and cut the connections that it forbids. With no options, allow nothing."""
+    from space.client import Client, Sandbox, policy
+
+    wanted = policies.policy_from(allow, deny, profile, secret, policy_file)
+    with Client() as client:
+        Sandbox(id_of(sandbox), client).set_network_policy(policy() if wanted is None else wanted)
+
+
+@app.command()
+def suggest(sandbox: SandboxName) -> None:
+    """Print a sandbox's policy plus what it was denied. The guest chose those names: review them."""
+    from space.client import Client, Sandbox
+
+    with Client() as client:
+        print(json.dumps(Sandbox(id_of(sandbox), client).suggest_network_policy(), indent=2))
+
+
+@app.command()
+def log(
+    sandbox: Annotated[str | None, typer.Argument(help=f"{SANDBOX_HELP} By default, all.")] = None,
+    denied: Annotated[bool, typer.Option("--denied", help="Only denials.")] = False,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing new ones.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object on each line.")] = False,
+) -> None:
+    """Print the gateway's decisions, oldest first."""
+    from space.client import Client
+
+    sandbox_id, after = sandbox and id_of(sandbox), 0
+    with Client() as client:
+        while True:
+            events = client.egress_events(
+                sandbox_id, decision="deny" if denied else None, after=after, limit=_PAGE
+            )
+            for event in events:
+                document = dataclasses.asdict(event) | {"at": event.at.isoformat()}
+                print(json.dumps(document) if as_json else _line(event, with_sandbox=not sandbox), flush=True)
+                after = event.id
+            if len(events) < _PAGE:
+                if not follow:
+                    return
+                time.sleep(_FOLLOW_EVERY_S)
+
+
+@app.command()
+def profiles(as_json: options.Json = False) -> None:
+    """List the operator's named allow lists."""
+    from space.client import Client
+
+    with Client() as client:
+        listed = client.egress_profiles()
+    if as_json:
+        print(json.dumps(listed, indent=2))
+        return
+    for name, entries in listed.items():
+        hosts = [(next(iter(entry.values())), entry.get("ports")) for entry in entries]
+        print(
+            f"{name}:", *(f"{host}:{','.join(map(str, ports))}" if ports else host for host, ports in hosts)
+        )
+
+
+def _line(event: "EgressEvent", *, with_sandbox: bool) -> str:
+    words = [f"{event.at.astimezone():%Y-%m-%d %H:%M:%S}", event.sandbox_id if with_sandbox else None]
+    words += [f"{event.decision:5}", f"{event.kind:4}", event.destination, event.method, event.path]
+    words += [
+        f"with {', '.join(event.secrets)}" if event.secrets else None,
+        f"x{event.count}" if event.count > 1 else None,
+    ]
+    return printable(f"{' '.join(filter(None, words))}: {event.reason}", 4000)

@@ -1,0 +1,99 @@
+"""The options that make a network policy."""
+
+import json
+import re
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from space.installation import decode_text
+from space.model import limits
+
+Allow = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="HOST[:PORT]", help="A name, *.name, address or range to allow; '*' for the internet."
+    ),
+]
+Deny = Annotated[
+    list[str] | None, typer.Option(metavar="HOST[:PORT]", help="One to deny, whatever else allows it.")
+]
+Profile = Annotated[list[str] | None, typer.Option(metavar="NAME", help="One of `space egress profiles`.")]
+Secret = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="NAME@HOST[/PATH][=HEADER[: FORMAT]]",
+        help="Allow the host, and add a stored secret to its requests.  [default header: Authorization: Bearer {}]",
+    ),
+]
+PolicyFile = Annotated[
+    Path | None, typer.Option("--policy", metavar="FILE", help="A whole policy in JSON; - for input.")
+]
+
+
+def policy_from(
+    allow: list[str] | None,
+    deny: list[str] | None,
+    profile: list[str] | None,
+    secret: list[str] | None,
+    file: Path | None,
+) -> dict[str, Any] | None:
+    from space.client import policy
+
+    if not (allow or deny or profile or secret):
+        return _read(file) if file else None
+    if file:
+        raise typer.BadParameter(
+            "it cannot go with --allow, --deny, --profile or --secret", param_hint="--policy"
+        )
+    rules = [_credential(text) for text in secret or ()]
+    return policy(_split(allow), deny=_split(deny), profiles=_split(profile), credentials=rules)
+
+
+def _split(given: list[str] | None) -> list[str]:
+    """At commas, but not those between ports."""
+    return [
+        part.strip() for text in given or () for part in re.split(r",(?![0-9]+(?:,|$))", text) if part.strip()
+    ]
+
+
+def _credential(text: str) -> dict[str, Any]:
+    from space.client import credential
+
+    match = re.fullmatch(
+        r"([^@]+)@(?:https://)?([^/=:]+)(?::([0-9]{1,5}))?(/[^=]*)?(?:=([^:]+)(?::(.*))?)?", text.strip()
+    )
+    if not match:
+        raise typer.BadParameter(
+            "write it as NAME@api.example.com, or NAME@api.example.com/v1=X-Api-Key", param_hint="--secret"
+        )
+    name, host, port, path, header, form = match.groups()
+    return credential(
+        name,
+        host,
+        port=int(port or 443),
+        path_prefix=path,
+        header=header or "Authorization",
+        format=form and form.strip(),
+    )
+
+
+def _read(file: Path) -> dict[str, Any]:
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(fields := dict(pairs)) < len(pairs):
+            names = [name for name, _ in pairs]
+            raise ValueError(f"{max(fields, key=names.count)!r} is given twice, and the first would be lost")
+        return fields
+
+    try:
+        with sys.stdin.buffer if str(file) == "-" else file.open("rb") as opened:
+            raw = opened.read(limits.MAX_BODY_BYTES + 1)
+        if len(raw) > limits.MAX_BODY_BYTES:
+            raise ValueError(f"it exceeds {limits.MAX_BODY_BYTES} bytes")
+        if not isinstance(found := json.loads(decode_text(raw), object_pairs_hook=without_repeats), dict):
+            raise ValueError("it must be an object")
+    except (ValueError, RecursionError) as error:
+        raise typer.BadParameter(f"{file} is not a policy in JSON: {error}", param_hint="--policy") from None
+    return found

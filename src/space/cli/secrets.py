@@ -1,0 +1,105 @@
+"""Commands for secrets."""
+
+import dataclasses
+import getpass
+import json
+import sys
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from space.cli import options
+from space.cli.sandboxes import id_of, print_table
+from space.installation import decode_text
+from space.model import limits
+from space.model.errors import InvalidRequest
+
+if TYPE_CHECKING:
+    from space.client.egress import SecretScope
+
+app = typer.Typer(name="secret", help="Credentials that the gateway adds to requests.", no_args_is_help=True)
+
+Organization = Annotated[bool, typer.Option("--organization", help="The organization's, not the project's.")]
+OfSandbox = Annotated[str | None, typer.Option("--sandbox", help="One sandbox's, by its id or name.")]
+
+
+@app.command("set")
+def store(
+    name: str,
+    organization: Organization = False,
+    sandbox: OfSandbox = None,
+    rate_limit: Annotated[
+        int | None, typer.Option(metavar="N", help="Uses a minute; 0 for no limit.")
+    ] = None,
+) -> None:
+    """Store a secret, or give it a new value. The value comes from standard input, or a prompt."""
+    from space.client import Client
+
+    scope = _scope(organization, sandbox)
+    try:
+        piped = (
+            None if sys.stdin.isatty() else decode_text(sys.stdin.buffer.read(4 * limits.MAX_SECRET_CHARS))
+        )
+    except UnicodeDecodeError:
+        raise InvalidRequest("the value is not text") from None
+    value = getpass.getpass(f"Value of {name}: ") if piped is None else piped
+    options.ensure_server(assume_yes=False)
+    with Client() as client:
+        client.set_secret(name, value, rate_limit_per_minute=rate_limit, **scope)
+
+
+@app.command()
+def ls(as_json: options.Json = False) -> None:
+    """List secrets. Nothing shows their values."""
+    from space.client import Client
+
+    with Client() as client:
+        listed = client.secrets()
+    if as_json:
+        print(
+            json.dumps(
+                [dataclasses.asdict(info) | {"updated_at": info.updated_at.isoformat()} for info in listed],
+                indent=2,
+            )
+        )
+        return
+    rows = [
+        (
+            info.name,
+            info.sandbox_id or info.scope,
+            str(info.rate_limit_per_minute or ""),
+            f"{info.updated_at.astimezone():%Y-%m-%d %H:%M}",
+        )
+        for info in listed
+    ]
+    print_table([("NAME", "SCOPE", "USES A MINUTE", "UPDATED"), *rows])
+
+
+@app.command()
+def rm(name: str, organization: Organization = False, sandbox: OfSandbox = None) -> None:
+    """Revoke a secret, also for running sandboxes."""
+    from space.client import Client
+
+    with Client() as client:
+        client.delete_secret(name, **_scope(organization, sandbox))
+
+
+@app.command()
+def rotate_key() -> None:
+    """Encrypt this machine's stored secrets under a new key. Exits with 1 if any does not open."""
+    from space.host import keys
+    from space.host.accounts import require_root
+    from space.settings import load_settings
+
+    require_root("rotating the key")
+    done, unopened = keys.rotate(load_settings())
+    typer.echo(
+        f"Secrets now under the new key: {done}."
+        + (f" Not opened by any key: {unopened}." if unopened else ""),
+        err=True,
+    )
+    raise typer.Exit(int(unopened > 0))
+
+
+def _scope(organization: bool, sandbox: str | None) -> "SecretScope":
+    return {"scope": "organization" if organization else None, "sandbox_id": sandbox and id_of(sandbox)}

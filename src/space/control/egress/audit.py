@@ -1,0 +1,99 @@
+"""The gateway's decisions, as the database holds them."""
+
+import dataclasses
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from typing import Any
+from uuid import UUID
+
+from space.control.database import Connection
+from space.model import limits
+from space.rpc.gateway import Tally
+
+_LOCK = 0x4155444954  # "AUDIT"
+_PRUNE_WITHIN_S = 600
+
+
+@dataclass(frozen=True)
+class Row:
+    id: int
+    organization_id: UUID
+    sandbox_id: str
+    at: datetime
+    count: int
+    is_allowed: bool
+    event: dict[str, Any]
+
+
+async def write(connection: Connection, tallies: list[Tally]) -> None:
+    """Needs a transaction."""
+    # One writer at a time, so that ids are in the order of commits and a follower misses none.
+    await connection.execute("SELECT pg_advisory_xact_lock($1)", _LOCK)
+    await connection.execute(
+        """
+        INSERT INTO egress_events (organization_id, sandbox_id, at, count, is_allowed, event)
+        SELECT organization_id, id, at, count, (event ->> 'is_allowed')::boolean, event
+        FROM unnest($1::text[], $2::timestamptz[], $3::integer[], $4::jsonb[])
+            WITH ORDINALITY AS given (id, at, count, event, position)
+        JOIN sandboxes USING (id) ORDER BY position
+        """,
+        [tally.sandbox_id for tally in tallies],
+        [datetime.fromtimestamp(tally.first_at, UTC) for tally in tallies],
+        [tally.count for tally in tallies],
+        [dataclasses.asdict(tally.event) for tally in tallies],
+    )
+
+
+async def read(
+    connection: Connection,
+    organization_id: UUID,
+    *,
+    sandbox_id: str | None,
+    is_allowed: bool | None,
+    after: int,
+    limit: int,
+) -> list[Row]:
+    whose = "sandbox_id = $2" if sandbox_id else "$2::text IS NULL"
+    rows = await connection.fetch(
+        f"""
+        SELECT * FROM egress_events
+        WHERE organization_id = $1 AND {whose} AND coalesce(is_allowed = $3, true) AND id > $4
+        ORDER BY id LIMIT $5
+        """,
+        *(organization_id, sandbox_id, is_allowed, after, limit),
+    )
+    return [Row(**row) for row in rows]
+
+
+async def unlisted(
+    connection: Connection, organization_id: UUID, sandbox_id: str
+) -> list[tuple[str | None, str | None, int | None]]:
+    """The name, address and port of what was denied only because no rule allowed it, oldest first."""
+    rows = await connection.fetch(
+        """
+        SELECT event ->> 'name', event ->> 'address', (event ->> 'port')::integer FROM egress_events
+        WHERE organization_id = $1 AND sandbox_id = $2 AND NOT is_allowed AND event ->> 'ground' = 'default'
+        GROUP BY 1, 2, 3 ORDER BY min(id) LIMIT $3
+        """,
+        *(organization_id, sandbox_id, limits.MAX_DESTINATIONS),
+    )
+    return [(row[0], row[1], row[2]) for row in rows]
+
+
+async def prune(connection: Connection, kept: timedelta) -> None:
+    await connection.execute(
+        "DELETE FROM egress_events WHERE at < now() - $1::interval", kept, timeout=_PRUNE_WITHIN_S
+    )
+    # Denials and allows apart, so that a flood of lookups cannot push out the record of what got through.
+    await connection.execute(
+        """
+        DELETE FROM egress_events USING (
+            SELECT sandbox_id, is_allowed, (array_agg(id ORDER BY id DESC))[$1] AS oldest_kept
+            FROM egress_events GROUP BY 1, 2 HAVING count(*) > $1
+        ) AS flooded
+        WHERE (egress_events.sandbox_id, egress_events.is_allowed) = (flooded.sandbox_id, flooded.is_allowed)
+          AND id < oldest_kept
+        """,
+        limits.MAX_EVENTS_PER_SANDBOX,
+        timeout=_PRUNE_WITHIN_S,
+    )

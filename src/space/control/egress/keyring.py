@@ -1,0 +1,60 @@
+"""The keys that secrets are encrypted under. They are in a file, so a copy of the database opens nothing."""
+
+import json
+import secrets
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
+
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+
+from space.model.errors import HostError
+
+_FORMAT = b"\x01"
+_NONCE_BYTES = 12
+
+
+@dataclass(frozen=True)
+class Keyring:
+    """The last key seals. Earlier ones are kept, since backups of the database still need them."""
+
+    keys: dict[str, bytes] = field(default_factory=dict, repr=False)
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        try:
+            stored = json.loads(path.read_bytes())
+            if stored["version"] != 1:
+                raise HostError(f"{path} was written by a later release", hint="Upgrade Space.")
+            return cls({entry["id"]: bytes.fromhex(entry["key"]) for entry in stored["keys"]})
+        except (OSError, ValueError, LookupError, TypeError):
+            raise HostError(f"the keys in {path} cannot be read", hint="Restore it from a backup.") from None
+
+    def encode(self) -> bytes:
+        listed = [{"id": key_id, "key": key.hex()} for key_id, key in self.keys.items()]
+        return json.dumps({"version": 1, "keys": listed}).encode()
+
+    def with_new_key(self) -> "Keyring":
+        return Keyring(self.keys | {secrets.token_hex(8): AESGCM.generate_key(256)})
+
+    @property
+    def current(self) -> str:
+        return next(reversed(self.keys))
+
+    def seal(self, value: str, context: str) -> bytes:
+        """It opens only in the same context, so that a row cannot be passed off as another."""
+        nonce = secrets.token_bytes(_NONCE_BYTES)
+        return (
+            _FORMAT + nonce + AESGCM(self.keys[self.current]).encrypt(nonce, value.encode(), context.encode())
+        )
+
+    def open(self, key_id: str, sealed: bytes, context: str) -> str | None:
+        """None if its key is missing, or it has been altered."""
+        if key_id not in self.keys or not sealed.startswith(_FORMAT):
+            return None
+        nonce, text = sealed[1 : 1 + _NONCE_BYTES], sealed[1 + _NONCE_BYTES :]
+        try:
+            return AESGCM(self.keys[key_id]).decrypt(nonce, text, context.encode()).decode()
+        except (InvalidTag, ValueError):
+            return None

@@ -1,0 +1,126 @@
+"""Secrets as the database holds them. A value leaves this module only on its way to the gateway."""
+
+import logging
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from datetime import datetime
+from uuid import UUID
+
+from space.control.database import Connection
+from space.control.egress.keyring import Keyring
+from space.control.sandboxes import Sandbox
+from space.control.tenants import Caller
+from space.model import limits
+from space.model.errors import FailedPrecondition, NotFound
+from space.model.ids import uuid7
+from space.rpc.gateway import Secret
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Place:
+    """A secret's name and scope. With no project and no sandbox, it is the whole organization's."""
+
+    organization_id: UUID
+    project_id: UUID | None
+    sandbox_id: str | None
+    name: str
+
+    @property
+    def context(self) -> str:
+        return f"{self.organization_id}/{self.project_id}/{self.sandbox_id}/{self.name}"
+
+
+@dataclass(frozen=True)
+class Stored(Place):
+    id: UUID
+    key_id: str
+    sealed: bytes = field(repr=False)
+    rate_limit_per_minute: int | None
+    created_at: datetime
+    updated_at: datetime
+
+
+async def put(
+    connection: Connection, keyring: Keyring, place: Place, value: str, per_minute: int | None
+) -> Stored:
+    """Needs a transaction. A new value keeps the old rate limit unless one is given; 0 removes it."""
+    [row] = await connection.fetch(
+        """
+        INSERT INTO secrets AS old
+            (id, organization_id, project_id, sandbox_id, name, key_id, sealed, rate_limit_per_minute)
+        VALUES ($1, $2, $3, $4, $5, $6, $7, nullif($8::integer, 0))
+        ON CONFLICT (organization_id, name, coalesce(sandbox_id, project_id::text, '')) DO UPDATE
+        SET key_id = excluded.key_id, sealed = excluded.sealed, updated_at = now(),
+            rate_limit_per_minute = nullif(coalesce($8, old.rate_limit_per_minute), 0)
+        RETURNING *
+        """,
+        *(uuid7(), place.organization_id, place.project_id, place.sandbox_id, place.name),
+        *(keyring.current, keyring.seal(value, place.context), per_minute),
+    )
+    count = await connection.fetchval(
+        "SELECT count(*) FROM secrets WHERE organization_id = $1", place.organization_id
+    )
+    if count > limits.MAX_SECRETS:
+        raise FailedPrecondition(f"an organization may have {limits.MAX_SECRETS} secrets")
+    return Stored(**row)
+
+
+async def delete(connection: Connection, place: Place) -> None:
+    found = await connection.fetchval(
+        """
+        DELETE FROM secrets
+        WHERE organization_id = $1 AND name = $2 AND (project_id, sandbox_id) IS NOT DISTINCT FROM ($3::uuid, $4::text)
+        RETURNING true
+        """,
+        *(place.organization_id, place.name, place.project_id, place.sandbox_id),
+    )
+    if not found:
+        raise NotFound(f"there is no secret {place.name} in that scope")
+
+
+async def visible(connection: Connection, caller: Caller, after: str | None, limit: int) -> list[Stored]:
+    rows = await connection.fetch(
+        """
+        SELECT * FROM secrets
+        WHERE organization_id = $1 AND coalesce(project_id = $2, true) AND id::text > $3
+        ORDER BY id LIMIT $4
+        """,
+        *(caller.organization_id, caller.project_id, after or "", limit),
+    )
+    return [Stored(**row) for row in rows]
+
+
+async def of_sandbox(
+    connection: Connection, keyring: Keyring, sandbox: Sandbox, names: Collection[str]
+) -> dict[str, Secret]:
+    """For each name, that of the narrowest scope. One that does not open is left out, not replaced by a wider."""
+    rows = await connection.fetch(
+        """
+        SELECT DISTINCT ON (name) * FROM secrets
+        WHERE organization_id = $1 AND coalesce(project_id = $2, true) AND coalesce(sandbox_id = $3, true)
+          AND name = ANY ($4)
+        ORDER BY name, sandbox_id IS NULL, project_id IS NULL
+        """,
+        *(sandbox.organization_id, sandbox.project_id, sandbox.id, list(names)),
+    )
+    opened = {}
+    for stored in (Stored(**row) for row in rows):
+        if (value := keyring.open(stored.key_id, stored.sealed, stored.context)) is None:
+            logger.error("secret %s does not open with key %s", stored.id, stored.key_id)
+        else:
+            opened[stored.name] = Secret(str(stored.id), value, stored.rate_limit_per_minute)
+    return opened
+
+
+async def reseal(connection: Connection, keyring: Keyring) -> tuple[int, int]:
+    """Puts every secret under the current key. Returns how many were, and how many did not open."""
+    rows = await connection.fetch("SELECT * FROM secrets WHERE key_id <> $1 FOR UPDATE", keyring.current)
+    changes = [
+        (stored.id, keyring.current, keyring.seal(value, stored.context))
+        for stored in (Stored(**row) for row in rows)
+        if (value := keyring.open(stored.key_id, stored.sealed, stored.context)) is not None
+    ]
+    await connection.executemany("UPDATE secrets SET key_id = $2, sealed = $3 WHERE id = $1", changes)
+    return len(changes), len(rows) - len(changes)

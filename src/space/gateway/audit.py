@@ -1,0 +1,54 @@
+"""Decisions on their way to the api. Equal ones are counted, and none is dropped."""
+
+import asyncio
+import time
+from collections import Counter
+from contextlib import suppress
+from itertools import islice
+
+from space.rpc.gateway import Event, Tally
+
+MAX_PENDING_PER_SANDBOX = 500
+_MAX_BATCH = 2000
+
+
+class Audit:
+    def __init__(self) -> None:
+        self._pending: dict[tuple[str, Event], Tally] = {}
+        self._batch: list[Tally] = []
+        self._unwritten: Counter[str] = Counter()
+        self._changed = asyncio.Event()
+
+    async def record(self, sandbox_id: str, event: Event) -> None:
+        """Waits while too many of the sandbox's are unwritten: a guest cannot hide one among many."""
+        key = (sandbox_id, event)
+        while key not in self._pending and self._unwritten[sandbox_id] >= MAX_PENDING_PER_SANDBOX:
+            await self._changed.wait()
+        if tally := self._pending.get(key):
+            tally.count += 1
+            return
+        if not self._pending:
+            self._notify()
+        self._pending[key] = Tally(sandbox_id, event, time.time(), 1)
+        self._unwritten[sandbox_id] += 1
+
+    def batch(self) -> list[Tally]:
+        self._batch = self._batch or [
+            self._pending.pop(key) for key in list(islice(self._pending, _MAX_BATCH))
+        ]
+        return self._batch
+
+    def acknowledge(self) -> None:
+        self._unwritten -= Counter(tally.sandbox_id for tally in self._batch)
+        self._batch = []
+        self._notify()
+
+    async def wait_events(self, timeout_s: float) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout_s):
+                while not self._pending and not self._batch:
+                    await self._changed.wait()
+
+    def _notify(self) -> None:
+        self._changed.set()
+        self._changed.clear()

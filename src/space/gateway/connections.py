@@ -1,0 +1,152 @@
+"""Decides how each of a guest's connections is carried: answered, inspected, spliced or refused."""
+
+import asyncio
+import socket
+from contextlib import ExitStack
+from ipaddress import IPv4Address
+
+import h2.exceptions
+import h11
+
+from space.gateway import hello, http1, http2, lookups, routing, splice
+from space.gateway.masking import Unmaskable
+from space.gateway.requests import Guard
+from space.gateway.sandbox import Flow, Refused, Sandbox
+from space.gateway.wire import Wire
+from space.guest.waiting import wait_readable
+from space.model.egress.decision import Decision, Goal, Ground
+from space.model.egress.destinations import WEB_PORTS
+
+_DNS_PORT = 53
+_HTTP_PORT = 80
+_SPEAK_WITHIN_S = 30
+
+
+async def serve(sandbox: Sandbox, flow: Flow, guest: socket.socket, address: IPv4Address, port: int) -> None:
+    try:
+        with ExitStack() as held:
+            connection = _Connection(sandbox, flow, guest, held)
+            await connection.carry(sandbox.shared.outside.goal(None, port, address))
+    except* (OSError, h11.ProtocolError, h2.exceptions.H2Error, Unmaskable):
+        pass  # One end hung up or broke its protocol, and the other sees its connection cut.
+
+
+class _Connection:
+    def __init__(self, sandbox: Sandbox, flow: Flow, guest: socket.socket, held: ExitStack) -> None:
+        self._sandbox = sandbox
+        self._flow = flow
+        self._guest = guest
+        self._held = held
+
+    async def carry(self, dialled: Goal) -> None:
+        try:
+            if dialled.port == _DNS_PORT:
+                wire = self._hold(await Wire.over(self._guest))
+                await lookups.serve_stream(self._sandbox, wire)
+                await wire.finish()
+            elif not self._needs_a_name(dialled):
+                self._flow.conditions.append(lambda: not self._is_name_needed_to_deny(dialled))
+                await self._splice(await routing.by_address(self._sandbox, dialled))
+            elif dialled.port == _HTTP_PORT:
+                await self._carry_plain(dialled)
+            else:
+                await self._carry_tls(dialled)
+        except Refused as refused:
+            await self._sandbox.record("tcp", refused.goal, refused.decision)
+
+    def _needs_a_name(self, dialled: Goal) -> bool:
+        if any(
+            rule.destination.port == dialled.port for rule in self._sandbox.policy.network_credential_rules
+        ):
+            return True
+        is_open = self._sandbox.judge(dialled).is_allowed and not self._is_name_needed_to_deny(dialled)
+        return dialled.port in WEB_PORTS and not is_open
+
+    def _is_name_needed_to_deny(self, dialled: Goal) -> bool:
+        return dialled.port in WEB_PORTS and any(
+            not entry.network for entry in self._sandbox.policy.egress.deny
+        )
+
+    async def _splice(self, goals: list[Goal]) -> None:
+        with await routing.dial(self._sandbox, self._flow, "tcp", goals) as origin:
+            await splice.join(self._guest, origin)
+        self._guest.close()
+
+    async def _carry_plain(self, dialled: Goal) -> None:
+        async def connect(name: str | None) -> Wire:
+            goals = await routing.by_name(self._sandbox, name, dialled)
+            return self._hold(await Wire.over(await routing.dial(self._sandbox, self._flow, "http", goals)))
+
+        guard = Guard(self._sandbox, self._flow, dialled, is_verified=False)
+        await http1.relay(self._hold(await Wire.over(self._guest)), guard, connect)
+
+    async def _carry_tls(self, dialled: Goal) -> None:
+        sandbox, flow = self._sandbox, self._flow
+        greeting = await self._peek_hello(dialled)
+        name = greeting.name
+        guard = Guard(sandbox, flow, dialled, is_verified=True)
+        guard.pin(name)
+        try:
+            goals = await routing.by_name(sandbox, name, dialled)
+            if not self._needs_interception(name, goals[0]):
+                flow.conditions.append(lambda: not self._is_unfit_to_pass(name, goals[0]))
+                await self._splice(goals)
+                return
+            origin = self._hold(
+                await routing.dial_tls(sandbox, flow, goals, offers_http2=greeting.offers_http2)
+            )
+        except Refused as refused:
+            await sandbox.record("tls", refused.goal, refused.decision)
+            await http1.refuse_all(await self._accept_tls(guard.host, "http/1.1"), refused)
+            return
+
+        # The guest gets the protocol that the origin chose, so nothing has to be translated.
+        if origin.speaks_http2:
+            await http2.relay(await self._accept_tls(guard.host, "h2"), origin, guard)
+            return
+
+        async def connect(_: str | None) -> Wire:
+            return self._hold(await routing.dial_tls(sandbox, flow, goals, offers_http2=False))
+
+        await http1.relay(await self._accept_tls(guard.host, "http/1.1"), guard, connect, origin)
+
+    def _needs_interception(self, name: str | None, goal: Goal) -> bool:
+        rules = self._sandbox.policy.network_credential_rules
+        return any(rule.is_for(name or "", goal.port or 0) for rule in rules) or self._is_unfit_to_pass(
+            name, goal
+        )
+
+    def _is_unfit_to_pass(self, name: str | None, goal: Goal) -> bool:
+        """Unread, it could ask the origin for another site than the one that was allowed."""
+        if goal.port not in WEB_PORTS or (name and self._sandbox.policy.is_exempt(name, goal.port or 0)):
+            return False
+        bare = Goal(None, goal.port, goal.address, is_this_host=goal.is_this_host)
+        return self._is_name_needed_to_deny(goal) or not self._sandbox.judge(bare).is_allowed
+
+    async def _peek_hello(self, dialled: Goal) -> hello.Hello:
+        """It stays unread, for whoever does the handshake."""
+        guest, found = self._guest, hello.parse(b"")
+        try:
+            async with asyncio.timeout(_SPEAK_WITHIN_S):
+                while isinstance(found, int):
+                    guest.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, found)
+                    await wait_readable(guest.fileno())
+                    if len(data := guest.recv(hello.MAX_BYTES, socket.MSG_PEEK)) < found:
+                        raise ConnectionResetError
+                    found = hello.parse(data)
+        except ValueError:
+            why = (
+                f"port {dialled.port} takes only TLS here; for another protocol, allow the address {dialled}"
+            )
+            raise Refused(Decision(False, Ground.PROTOCOL, why), dialled) from None
+        guest.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, 1)
+        return found
+
+    async def _accept_tls(self, host: str, protocol: str) -> Wire:
+        return self._hold(
+            await Wire.over(self._guest, self._sandbox.shared.certificates.context(host, protocol))
+        )
+
+    def _hold(self, wire: Wire) -> Wire:
+        self._held.callback(wire.abort)
+        return wire

@@ -1,0 +1,178 @@
+"""The rules for one HTTP request and its response, the same in every version of the protocol."""
+
+import math
+from dataclasses import dataclass, replace
+
+from space.gateway import masking
+from space.gateway.masking import Mask
+from space.gateway.sandbox import Flow, Refused, Sandbox
+from space.guest.protocol import HOST_ADDRESS
+from space.model.egress.credentials import Binding
+from space.model.egress.decision import Decision, Goal, Ground
+from space.model.egress.names import split_authority
+
+Headers = list[tuple[bytes, bytes]]
+
+MAX_HEAD_BYTES = 64 * 1024
+
+# With these, some servers would take the request for another site's, path's or method's.
+_REROUTING = frozenset(
+    (
+        b"x-forwarded-host",
+        b"x-host",
+        b"x-original-host",
+        b"x-forwarded-server",
+        b"x-http-host-override",
+        b"forwarded",
+    )
+)
+_OVERRIDING = frozenset(
+    (b"x-http-method-override", b"x-http-method", b"x-method-override", b"x-original-url", b"x-rewrite-url")
+)
+# With these, a response could be compressed in a way that hides an echoed secret.
+_COMPRESSING = frozenset((b"accept-encoding", b"grpc-accept-encoding", b"sec-websocket-extensions"))
+
+
+@dataclass(frozen=True)
+class Approved:
+    headers: Headers
+    mask: Mask | None
+
+
+class Guard:
+    """Stands over one connection, which is for one host."""
+
+    def __init__(self, sandbox: Sandbox, flow: Flow, dialled: Goal, *, is_verified: bool) -> None:
+        """`is_verified`: the origin has proved, by TLS, that it is the host."""
+        self.name: str | None = None
+        self.host = ""
+        self._sandbox = sandbox
+        self._flow = flow
+        self._dialled = dialled
+        self._is_verified = is_verified
+        self._masked: set[bytes] = set()
+
+    @property
+    def goal(self) -> Goal:
+        return self._flow.goal or replace(self._dialled, name=self.name)
+
+    @property
+    def denials(self) -> list[str] | None:
+        """The sandbox's latest, if the guest has asked the gateway itself."""
+        return list(self._sandbox.denials) if self.host == HOST_ADDRESS else None
+
+    def pin(self, name: str | None) -> None:
+        self.name, self.host = name, name or str(self._dialled.address)
+
+    def check(self, method: bytes, authorities: list[bytes], target: bytes) -> None:
+        """Every authority that the request gives must be the connection's. Without TLS, the first says which."""
+        if method.upper() == b"CONNECT":
+            raise self.malformed("CONNECT is refused; connect to the host directly")
+        if not target.startswith(b"/") and target != b"*":
+            raise self.malformed(
+                "the request's target must be a path; the gateway is not a proxy to configure"
+            )
+        if not authorities:
+            raise self.malformed("the request names no host")
+        for authority in authorities:
+            try:
+                host, port = split_authority(authority.decode("latin-1"))
+            except ValueError:
+                raise self.malformed("the request's host is not a host name") from None
+            if not self.host:
+                self.pin(None if host.replace(".", "").isdecimal() else host)
+            if host != self.host or port not in (None, self._dialled.port):
+                why = f"the connection is for {self.host}:{self._dialled.port}, but a request named {authority.decode()}"
+                raise Refused(Decision(False, Ground.PROTOCOL, why), self.goal)
+
+    async def approve(self, method: bytes, target: bytes, headers: Headers) -> Approved:
+        """For a request that has been checked, once its origin is dialled."""
+        sandbox, goal = self._sandbox, self.goal
+        if not (decision := sandbox.judge(goal)).is_allowed:
+            raise Refused(decision, goal)
+        verb, path = method.decode("latin-1"), target.decode("latin-1")
+        bindings = self._bindings(verb, path)
+        injected = {binding.header_name.encode(): await self._render(binding) for binding in bindings}
+        names = tuple(dict.fromkeys(binding.credential_reference_id for binding in bindings))
+        # A query may hold the guest's own secrets, and paths would make every request a new row.
+        await sandbox.record("http", goal, decision, verb, path.partition("?")[0] if names else None, names)
+
+        dropped = _REROUTING
+        if self._masked:
+            dropped = dropped | _COMPRESSING | _OVERRIDING | injected.keys()
+            injected[b"accept-encoding"] = b"identity"
+        # Some servers read an underscore as a hyphen.
+        kept = [
+            pair
+            for pair in headers
+            if pair[0].lower().replace(b"_", b"-") not in dropped and pair[0].lower() not in dropped
+        ]
+        return Approved([*kept, *injected.items()], Mask(self._masked) if self._masked else None)
+
+    async def record(self, refused: Refused) -> None:
+        await self._sandbox.record("http", refused.goal, refused.decision)
+
+    def malformed(self, why: str) -> Refused:
+        return Refused(Decision(False, Ground.PROTOCOL, why), self.goal, 400)
+
+    def bad_origin(self, why: str) -> Refused:
+        return Refused(Decision(False, Ground.ORIGIN, f"{self.goal} {why}"), self.goal, 502)
+
+    def screen(self, headers: Headers, mask: Mask) -> tuple[Headers, bool]:
+        """A response's headers, masked; and whether its body must be inflated, as they then say it is."""
+        try:
+            inflate = masking.is_compressed(
+                [value for name, value in headers if name.lower() == b"content-encoding"]
+            )
+        except masking.Unmaskable:
+            raise self.bad_origin("answered in an encoding in which secrets cannot be masked") from None
+        dropped = (b"content-encoding", b"content-length") if inflate else ()
+        return [
+            (mask.apply(name), mask.apply(value)) for name, value in headers if name.lower() not in dropped
+        ], inflate
+
+    def _bindings(self, method: str, target: str) -> list[Binding]:
+        """The first rule wins for each header. Every secret of the host is masked, since it may answer later."""
+        bindings: dict[str, Binding] = {}
+        for rule in self._sandbox.policy.network_credential_rules:
+            if rule.destination.exact_host == self.host:
+                applies = (
+                    self._is_verified
+                    and rule.is_for(self.host, self._dialled.port or 0)
+                    and rule.applies_to(method, target)
+                )
+                for binding in rule.credential_header_bindings:
+                    self._mask(binding)
+                    if applies:
+                        bindings.setdefault(binding.header_name, binding)
+        return list(bindings.values())
+
+    def _mask(self, binding: Binding) -> None:
+        if secret := self._sandbox.secrets.get(binding.credential_reference_id):
+            self._masked |= {spelling.encode() for spelling in binding.spellings(secret.value)}
+
+    async def _render(self, binding: Binding) -> bytes:
+        name = binding.credential_reference_id
+        if not (secret := self._sandbox.secrets.get(name)):
+            why = f"the secret {name} does not exist or has been revoked"
+            raise Refused(Decision(False, Ground.SECRET, why), self.goal)
+        self._mask(binding)
+        self._flow.secrets.add(name)
+        if secret.rate_limit_per_minute and (wait_s := await self._sandbox.shared.meter(secret)):
+            why = f"the secret {name} may be used {secret.rate_limit_per_minute} times a minute"
+            raise Refused(Decision(False, Ground.LIMIT, why), self.goal, 429, wait_s)
+        return binding.render(secret.value).encode()
+
+
+def page(refused: Refused) -> tuple[Headers, bytes]:
+    """The response that tells a guest why."""
+    body = f"Space's egress gateway refused this request: {refused.decision.reason}.\n".encode()
+    headers = [
+        (b"content-type", b"text/plain; charset=utf-8"),
+        (b"content-length", b"%d" % len(body)),
+        (b"x-content-type-options", b"nosniff"),
+        (b"x-space-egress", refused.decision.ground.encode()),
+    ]
+    if refused.retry_after_s:
+        headers.append((b"retry-after", b"%d" % math.ceil(refused.retry_after_s)))
+    return headers, body

@@ -1,0 +1,88 @@
+"""From what a guest dialled and claims, to the addresses that the gateway may dial for it."""
+
+import socket
+import ssl
+from contextlib import suppress
+from dataclasses import replace
+
+from space.gateway.resolver import LookupFailed, NoSuchName
+from space.gateway.sandbox import Flow, Kind, Refused, Sandbox
+from space.gateway.wire import Wire
+from space.model.egress.decision import Decision, Goal, Ground
+
+_MAX_ATTEMPTS = 3
+_MAX_CANDIDATES = 8
+
+
+async def by_name(sandbox: Sandbox, name: str | None, dialled: Goal) -> list[Goal]:
+    """For a connection that names its host. An allowed name's addresses are ours, never the guest's."""
+    claimed = replace(dialled, name=name, is_resolved=False)
+    if name and (decision := sandbox.judge(unresolved := Goal(name, dialled.port))).is_allowed:
+        return await _resolved(sandbox, unresolved)
+    if sandbox.judge(claimed).is_allowed:
+        return [claimed]
+    raise Refused(decision, unresolved) if name else Refused(sandbox.judge(claimed), claimed)
+
+
+async def by_address(sandbox: Sandbox, dialled: Goal) -> list[Goal]:
+    """For a connection that names nothing. Its address must be allowed, or be an allowed name's right now."""
+    if (decision := sandbox.judge(dialled)).is_allowed:
+        given = sandbox.names_given(dialled.address)[:1]
+        return [replace(dialled, name=given[0], is_resolved=False)] if given else [dialled]
+    hinted = sandbox.names_given(dialled.address)
+    listed = [
+        entry.domain for entry in sandbox.policy.egress.allow if entry.domain and dialled.port in entry.ports
+    ]
+    candidates = [Goal(name, dialled.port) for name in dict.fromkeys([*hinted, *listed])]
+    for named in [goal for goal in candidates if sandbox.judge(goal).is_allowed][:_MAX_CANDIDATES]:
+        with suppress(Refused):
+            found = await _resolved(sandbox, named)
+            # A name may have moved since it was given out, and the guest then goes where the name has.
+            if same := [goal for goal in found if goal.address == dialled.address] or (
+                named.name in hinted and found
+            ):
+                return same
+    if hinted and not (named_decision := sandbox.judge(candidates[0])).is_allowed:
+        raise Refused(named_decision, candidates[0])
+    raise Refused(decision, dialled)
+
+
+async def dial(sandbox: Sandbox, flow: Flow, kind: Kind, goals: list[Goal]) -> socket.socket:
+    for flow.goal in goals[:_MAX_ATTEMPTS]:
+        # Again, since the policy may have changed meanwhile. From here on, a change cuts the flow.
+        if not (decision := sandbox.judge(flow.goal)).is_allowed:
+            raise Refused(decision, flow.goal)
+        await sandbox.record(kind, flow.goal, decision)
+        try:
+            return await sandbox.shared.outside.dial(flow.goal)
+        except OSError as error:
+            why = error.strerror or "it did not answer"
+    raise _unreachable(goals[0], f"cannot connect to {goals[0]}: {why}")
+
+
+async def dial_tls(sandbox: Sandbox, flow: Flow, goals: list[Goal], *, offers_http2: bool) -> Wire:
+    goal, context = goals[0], sandbox.shared.outside.context(offers_http2=offers_http2)
+    connection = await dial(sandbox, flow, "tls", goals)
+    try:
+        return await Wire.over(connection, context, goal.name or str(goal.address))
+    except ssl.SSLCertVerificationError as error:
+        raise _unreachable(goal, f"the certificate of {goal} is not valid: {error.verify_message}") from None
+    except OSError as error:
+        raise _unreachable(goal, f"the TLS handshake with {goal} failed: {type(error).__name__}") from None
+
+
+async def _resolved(sandbox: Sandbox, goal: Goal) -> list[Goal]:
+    assert goal.name
+    try:
+        addresses = await sandbox.shared.resolver.addresses(goal.name)
+    except (NoSuchName, LookupFailed) as error:
+        raise _unreachable(goal, str(error)) from None
+    if not (found := [sandbox.shared.outside.goal(goal.name, goal.port, address) for address in addresses]):
+        raise _unreachable(goal, f"{goal.name} has no IPv4 address")
+    if not (allowed := [each for each in found if sandbox.judge(each).is_allowed]):
+        raise Refused(sandbox.judge(found[0]), found[0])
+    return allowed
+
+
+def _unreachable(goal: Goal, why: str) -> Refused:
+    return Refused(Decision(False, Ground.ORIGIN, why), goal, 502)

@@ -1,0 +1,131 @@
+"""The gateway's view of one sandbox: its policy, its secrets and its open connections."""
+
+import asyncio
+from collections import deque
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from space.gateway.audit import Audit
+from space.gateway.certificates import Certificates
+from space.gateway.outside import Outside
+from space.gateway.resolver import Resolver
+from space.model.egress.decision import Decision, Goal, judge
+from space.model.egress.policy import CLOSED, Bounds, Policy
+from space.model.text import printable
+from space.rpc.gateway import Event, Grant, Secret
+
+Kind = Literal["dns", "tcp", "tls", "http"]
+
+_MAX_REMEMBERED = 4096
+
+
+@dataclass(frozen=True)
+class Shared:
+    """What all the sandboxes of one process have in common."""
+
+    bounds: Bounds
+    audit: Audit
+    certificates: Certificates
+    resolver: Resolver
+    outside: Outside
+    meter: Callable[[Secret], Awaitable[float]]
+    """Counts a use of the secret; or says in how many seconds its rate limit allows one."""
+    max_connections: int
+
+
+class Refused(Exception):
+    """Ends a connection or a request. The guest is told why, in the protocol that it speaks."""
+
+    def __init__(self, decision: Decision, goal: Goal, status: int = 403, retry_after_s: float = 0) -> None:
+        self.decision = decision
+        self.goal = goal
+        self.status = status
+        self.retry_after_s = retry_after_s
+
+
+@dataclass(eq=False)
+class Flow:
+    """An open connection, and what must stay true for it to stay open."""
+
+    goal: Goal | None = None
+    conditions: list[Callable[[], bool]] = field(default_factory=list)
+    secrets: set[str] = field(default_factory=set)
+    """The names of those that it has carried."""
+    task: "asyncio.Task[None] | None" = None
+
+
+class Sandbox:
+    def __init__(self, grant: Grant, shared: Shared) -> None:
+        self.id = grant.sandbox_id
+        self.shared = shared
+        self.policy = CLOSED
+        self.secrets: dict[str, Secret] = {}
+        self.flows: set[Flow] = set()
+        self.denials: deque[str] = deque(maxlen=20)
+        self._revision = -1
+        self._answers: dict[tuple[object, str], None] = {}
+        self.update(grant)
+
+    def update(self, grant: Grant) -> None:
+        """Cuts the connections that it forbids, and those that carried a secret that it revokes."""
+        if grant.revision < self._revision:
+            return
+        self._revision = grant.revision
+        self.policy = (
+            self.shared.bounds.in_force(Policy.model_validate(grant.policy)) if grant.policy else CLOSED
+        )
+        self.secrets = grant.secrets
+        for flow in self.flows:
+            is_allowed = not flow.goal or self.judge(flow.goal).is_allowed
+            stands = (
+                is_allowed
+                and flow.secrets <= self.secrets.keys()
+                and all(holds() for holds in flow.conditions)
+            )
+            if flow.task and not stands:
+                flow.task.cancel()
+
+    def judge(self, goal: Goal) -> Decision:
+        return judge(self.policy, self.shared.bounds, goal)
+
+    def remember(self, name: str, address: object) -> None:
+        """Only a hint of which name to resolve again when the guest dials that address."""
+        self._answers.pop((address, name), None)
+        self._answers[address, name] = None
+        if len(self._answers) > _MAX_REMEMBERED:
+            del self._answers[next(iter(self._answers))]
+
+    def names_given(self, address: object) -> list[str]:
+        """The latest first."""
+        return [name for given, name in reversed(self._answers) if given == address]
+
+    async def record(
+        self,
+        kind: Kind,
+        goal: Goal,
+        decision: Decision,
+        method: str | None = None,
+        path: str | None = None,
+        secrets: tuple[str, ...] = (),
+    ) -> None:
+        reason = _ascii(decision.reason)
+        if not decision.is_allowed and reason not in self.denials:
+            self.denials.append(reason)
+        event = Event(
+            kind,
+            decision.is_allowed,
+            decision.ground,
+            reason,
+            decision.rule and decision.rule[:1024],
+            goal.name,
+            str(goal.address) if goal.address else None,
+            goal.port,
+        )
+        if method:
+            event = replace(event, method=_ascii(method)[:32], path=path and _ascii(path), secrets=secrets)
+        await self.shared.audit.record(self.id, event)
+
+
+def _ascii(text: str) -> str:
+    return printable(text).encode("ascii", "backslashreplace").decode()[:1024]

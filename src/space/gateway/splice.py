@@ -1,0 +1,43 @@
+"""Joins two sockets inside the kernel, for traffic that needs no inspection."""
+
+import asyncio
+import os
+import socket
+from contextlib import suppress
+
+from space.guest.waiting import wait_readable, wait_writable
+
+_STEP_BYTES = 64 * 1024
+_STEPS_PER_TURN = 8
+
+
+async def join(one: socket.socket, other: socket.socket) -> None:
+    """Returns when both directions have ended. Raises OSError, in a group, if either breaks."""
+    async with asyncio.TaskGroup() as tasks:
+        tasks.create_task(_pump(one, other))
+        tasks.create_task(_pump(other, one))
+
+
+async def _pump(source: socket.socket, sink: socket.socket) -> None:
+    while True:
+        await wait_readable(source.fileno())
+        # Only for this turn, so that an idle connection holds no descriptors for it.
+        outlet, inlet = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        try:
+            with suppress(BlockingIOError):
+                for _ in range(_STEPS_PER_TURN):
+                    if not (size := os.splice(source.fileno(), inlet, _STEP_BYTES)):
+                        sink.shutdown(socket.SHUT_WR)
+                        return
+                    await _empty(outlet, size, sink)
+        finally:
+            os.close(outlet)
+            os.close(inlet)
+
+
+async def _empty(pipe: int, size: int, sink: socket.socket) -> None:
+    while size:
+        try:
+            size -= os.splice(pipe, sink.fileno(), size)
+        except BlockingIOError:
+            await wait_writable(sink.fileno())

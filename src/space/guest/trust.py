@@ -1,0 +1,41 @@
+"""Makes the template use the gateway's resolver and trust its certificates."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from space.guest.protocol import HOST_ADDRESS
+
+_BUNDLE = "/etc/ssl/certs/ca-certificates.crt"
+_OTHER_BUNDLES = ("/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/ca-bundle.pem", "/etc/ssl/cert.pem")
+# So that it survives when a distribution's tools make the bundle anew.
+_ANCHORS = ("/usr/local/share/ca-certificates/space.crt", "/etc/pki/ca-trust/source/anchors/space.crt")
+
+VARIABLES = dict.fromkeys(
+    (
+        *("SSL_CERT_FILE", "CURL_CA_BUNDLE", "REQUESTS_CA_BUNDLE", "PIP_CERT", "AWS_CA_BUNDLE", "DENO_CERT"),
+        "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH",
+    ),
+    _BUNDLE,
+) | {"NODE_EXTRA_CA_CERTS": _ANCHORS[0]}
+"""For programs that bring their own list of authorities."""
+
+
+def join_network(certificate: str) -> None:
+    resolver = Path("/etc/resolv.conf")
+    resolver.unlink(missing_ok=True)  # It is often a link into a directory that is not there.
+    _write(resolver, f"nameserver {HOST_ADDRESS}\n")
+    for anchor in map(Path, _ANCHORS):
+        if anchor == Path(_ANCHORS[0]) or anchor.parent.exists():
+            _write(anchor, certificate)
+    bundles = [path for path in map(Path, (_BUNDLE, *_OTHER_BUNDLES)) if path.is_file()]
+    if not Path(_BUNDLE).is_file():
+        Path(_BUNDLE).unlink(missing_ok=True)
+        _write(Path(_BUNDLE), bundles[0].read_text(errors="replace") if bundles else "")
+    for bundle in {path.resolve() for path in (Path(_BUNDLE), *bundles)}:
+        with suppress(OSError), bundle.open("a") as file:
+            file.write(f"\n{certificate}")
+
+
+def _write(path: Path, text: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text)

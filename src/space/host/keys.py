@@ -1,0 +1,58 @@
+"""The installation's own keys: its API key, its certificate authority, and those that encrypt secrets."""
+
+import asyncio
+import os
+
+from space.control.database import Database
+from space.control.egress import secrets
+from space.control.egress.keyring import Keyring
+from space.gateway.certificates import new_authority
+from space.host import postgres
+from space.host.accounts import API_USER, account
+from space.installation import Installation
+from space.linux import files
+from space.model.credentials import Credential
+from space.model.errors import HostError
+from space.settings import Settings
+
+
+def ensure(installation: Installation) -> None:
+    """Makes those that are missing."""
+    if not installation.api_key_file.exists():
+        files.write_atomically(
+            installation.api_key_file, f"{Credential.API_KEY.new()}\n".encode(), mode=0o600
+        )
+    if not installation.authority_file.exists():
+        key, certificate = new_authority(f"Space egress gateway {installation.id}")
+        files.write_atomically(installation.authority_file, key + certificate, mode=0o600)
+    directory = installation.keyring_file.parent
+    directory.mkdir(mode=0o750, exist_ok=True)
+    os.chown(directory, 0, account(API_USER).pw_gid)
+    if not installation.keyring_file.exists():
+        _write(installation, Keyring().with_new_key())
+
+
+def rotate(settings: Settings) -> tuple[int, int]:
+    """Encrypts every secret under a new key. Returns how many were, and how many did not open."""
+    installation = settings.installation
+    if not installation.is_up():
+        raise HostError("the server must be up", hint="Run `space up --detach`.")
+
+    async def reseal(keyring: Keyring) -> tuple[int, int]:
+        url = (
+            settings.database_url.get_secret_value() if settings.database_url else postgres.url(installation)
+        )
+        async with Database.open(url) as database, database.transaction() as connection:
+            # Waits for any write that read the keyring before the new key was in it.
+            await connection.execute("LOCK TABLE secrets IN EXCLUSIVE MODE")
+            return await secrets.reseal(connection, keyring)
+
+    with files.locked(installation.data_dir / "keys.lock"):
+        # The key is on disk before anything needs it, so an interruption loses nothing.
+        _write(installation, keyring := Keyring.read(installation.keyring_file).with_new_key())
+        return asyncio.run(reseal(keyring))
+
+
+def _write(installation: Installation, keyring: Keyring) -> None:
+    """Its directory admits only root and the api."""
+    files.write_atomically(installation.keyring_file, keyring.encode())

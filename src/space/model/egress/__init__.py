@@ -1,0 +1,1 @@
+"""What a sandbox may reach, and which secrets go with its requests."""

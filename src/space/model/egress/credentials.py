@@ -1,0 +1,117 @@
+"""Rules that bind a secret to the requests that may carry it."""
+
+import base64
+import json
+import re
+from typing import Annotated, Literal
+from urllib.parse import quote
+
+from pydantic import BeforeValidator, Field, field_validator
+
+from space.model import limits
+from space.model.egress.destinations import Port, Strict, host_name
+
+SECRET_NAME_PATTERN = r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}$"
+
+_RESERVED_HEADERS = re.compile(
+    r"connection|keep-alive|proxy-.*|te|trailer|transfer-encoding|upgrade|host|content-length|x-space-.*"
+)
+
+Method = Annotated[
+    Literal["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"],
+    BeforeValidator(lambda text: text.upper() if isinstance(text, str) else text),
+]
+
+
+def _is_plain_path(path: str) -> bool:
+    """Servers disagree on what the others mean, and some would step out of the prefix."""
+    return path.startswith("/") and not re.search(r"[%\\;]|//|/\.\.?(/|$)|[^!-~]", path)
+
+
+class Binding(Strict):
+    header_name: str = Field(pattern=r"^[A-Za-z0-9!#$%&'*+.^_`|~-]{1,128}$")
+    credential_reference_id: str = Field(pattern=SECRET_NAME_PATTERN, description="The secret's name.")
+    format: str = Field(
+        "{}", pattern=r"^[ -~]{1,256}$", description="The header's value; `{}` is the secret."
+    )
+    basic_user: str | None = Field(
+        None, pattern=r"^[ -9;-~]{0,256}$", description="Sends the secret as this user's Basic password."
+    )
+
+    def render(self, secret: str) -> str:
+        if self.basic_user is not None:
+            return f"Basic {self._basic(secret)}"
+        return self.format.replace("{}", secret).strip()
+
+    def spellings(self, secret: str) -> set[str]:
+        """The forms in which a server is likely to echo it."""
+        forms = {secret, self._basic(secret)} if self.basic_user is not None else {secret}
+        escaped = {json.dumps(form)[1:-1] for form in forms}
+        return (
+            forms
+            | escaped
+            | {form.replace("/", "\\/") for form in escaped}
+            | {quote(form, "") for form in forms}
+        )
+
+    def _basic(self, secret: str) -> str:
+        return base64.b64encode(f"{self.basic_user}:{secret}".encode()).decode()
+
+    @field_validator("header_name")
+    @classmethod
+    def _header(cls, name: str) -> str:
+        if _RESERVED_HEADERS.fullmatch(name.lower()):
+            raise ValueError("this header belongs to the connection, and cannot carry a secret")
+        return name.lower()
+
+    @field_validator("format")
+    @classmethod
+    def _format(cls, text: str) -> str:
+        if text.count("{}") != 1:
+            raise ValueError("must hold {} once, as in `Bearer {}`")
+        return text
+
+
+class Endpoint(Strict):
+    exact_host: str
+    port: Port = 443
+    path_prefix: str | None = Field(None, max_length=1024, description="Matches whole segments.")
+
+    def has_path(self, target: str) -> bool:
+        prefix, path = (self.path_prefix or "").rstrip("/"), target.partition("?")[0]
+        return not prefix or (_is_plain_path(path) and f"{path}/".startswith(f"{prefix}/"))
+
+    @field_validator("exact_host")
+    @classmethod
+    def _host(cls, text: str) -> str:
+        if "*" in text:
+            raise ValueError("a secret goes to one exact host, not to a wildcard")
+        return host_name(text)
+
+    @field_validator("path_prefix")
+    @classmethod
+    def _prefix(cls, path: str | None) -> str | None:
+        if path is not None and (not _is_plain_path(path) or re.search("[?#*]", path)):
+            raise ValueError("must start with /, and hold no query, wildcard, %, ;, // or dot segment")
+        return path
+
+
+class CredentialRule(Strict):
+    rule_id: str | None = Field(None, pattern=r"^[ -~]{1,128}$")
+    destination: Endpoint
+    credential_header_bindings: list[Binding] = Field(min_length=1, max_length=limits.MAX_BINDINGS)
+    supported_http_methods: list[Method] | None = Field(
+        None, min_length=1, max_length=16, description="By default, all."
+    )
+
+    def is_for(self, host: str, port: int) -> bool:
+        return (self.destination.exact_host, self.destination.port) == (host, port)
+
+    def applies_to(self, method: str, target: str) -> bool:
+        # TRACE exists to echo the request.
+        is_listed = (
+            method in self.supported_http_methods
+            if self.supported_http_methods
+            else method.upper() != "TRACE"
+        )
+        return is_listed and self.destination.has_path(target)

@@ -1,0 +1,90 @@
+"""Whether a sandbox may reach a destination, and why. Nothing else decides that."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from space.model.egress.addresses import Address, is_opened, special_kind
+from space.model.egress.destinations import WEB_PORTS, Destination
+from space.model.egress.policy import Bounds, Policy
+
+
+class Ground(StrEnum):
+    """What a decision rests on, in order of precedence."""
+
+    PLATFORM = "platform"
+    DENY_RULE = "deny_rule"
+    CEILING = "ceiling"
+    ALLOW_RULE = "allow_rule"
+    DEFAULT = "default"
+    # The gateway's own, for what the policy allows.
+    PROTOCOL = "protocol"
+    LIMIT = "limit"
+    SECRET = "secret"
+    ORIGIN = "origin"
+
+
+@dataclass(frozen=True)
+class Decision:
+    is_allowed: bool
+    ground: Ground
+    reason: str
+    rule: str | None = None
+
+
+@dataclass(frozen=True)
+class Goal:
+    """Where a guest wants to go. With no port, it only wants to look the name up."""
+
+    name: str | None
+    port: int | None
+    address: Address | None = None
+    """The one that would be dialled; None before the name is resolved."""
+    is_resolved: bool = True
+    """False if the guest picked the address. The name, being only its claim, can then deny but not allow."""
+    is_this_host: bool = False
+    is_space: bool = False
+    """One of Space's own services listens there."""
+
+    def __str__(self) -> str:
+        """As an allow list would have it."""
+        if self.name:
+            return self.name if self.port in (None, *WEB_PORTS) else f"{self.name}:{self.port}"
+        return f"{self.address}:{self.port}"
+
+
+def judge(policy: Policy, bounds: Bounds, goal: Goal) -> Decision:
+    """`policy` is the one in force."""
+    kind = goal.address and (
+        special_kind(goal.address) or ("this host's address" if goal.is_this_host else None)
+    )
+    if goal.is_space:
+        return Decision(False, Ground.PLATFORM, f"{goal} is one of Space's own ports")
+    if goal.address and kind and not is_opened(goal.address, bounds.opened):
+        return Decision(False, Ground.PLATFORM, f"{goal} is at {kind}, which only the operator can open")
+
+    for entry in policy.egress.deny:
+        is_named = (goal.name and entry.has_name(goal.name)) or (
+            goal.address and entry.has_address(goal.address)
+        )
+        if is_named and (not entry.ports or goal.port in entry.ports):
+            return Decision(False, Ground.DENY_RULE, f"{goal} is denied by the rule {entry}", str(entry))
+
+    if bounds.ceiling is not None and not any(_allows(limit, goal) for limit in bounds.ceiling):
+        return Decision(False, Ground.CEILING, f"{goal} is beyond the operator's egress ceiling")
+
+    for entry in policy.egress.allow:
+        # "Everything" means the public internet, however it is spelt.
+        if _allows(entry, goal) and not (kind and entry.network and entry.network.prefixlen == 0):
+            return Decision(True, Ground.ALLOW_RULE, f"allowed by the rule {entry}", str(entry))
+
+    if policy.egress.default_action == "allow" and not kind:
+        return Decision(True, Ground.DEFAULT, "allowed by default")
+    return Decision(
+        False, Ground.DEFAULT, f"{goal} is not in the sandbox's egress policy; add it to the allow list"
+    )
+
+
+def _allows(entry: Destination, goal: Goal) -> bool:
+    by_name = goal.name and goal.is_resolved and entry.has_name(goal.name)
+    by_address = goal.address and entry.has_address(goal.address)
+    return bool(by_name or by_address) and (goal.port is None or entry.allows_port(goal.port))
