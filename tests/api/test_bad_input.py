@@ -43,6 +43,13 @@ def post(server, path, body):
         ({"metadata": {str(n): n for n in range(65)}}, 400, "metadata"),
         ({"Metadata": {}}, 400, "Metadata"),
         ({"networkPolicy": {}}, 400, "networkPolicy"),
+        ({"network_policy": {"egress": {"alow": []}}}, 400, "network_policy.egress.alow"),
+        (
+            {"network_policy": {"egress": {"allow": ["https://a.test"]}}},
+            400,
+            "network_policy.egress.allow.domain",
+        ),
+        ({"network_policy": {"egress": {"allow": ["10.0.0.1"]}}}, 403, "network_policy.egress.allow"),
         ({"volume_mounts": []}, 400, "volume_mounts"),
     ],
 )

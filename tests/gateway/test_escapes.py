@@ -188,7 +188,7 @@ def test_the_operator_opens_a_private_range_but_never_spaces_own_port(server, cr
     with pytest.raises(Forbidden, match="--egress-private-cidr"):
         create(PRIVATE)
     sandbox = create("10.9.0.0/24", profiles=["mirrors"])
-    assert curl(sandbox, "https://mirror.test") == "mirror.test\n"
+    assert curl(sandbox, "http://mirror.test") == "mirror.test\n"
     api_port = int(server.url.rpartition(":")[2])
     assert server.http.get(f"http://{OPENED_HOST}:{api_port}/healthz").is_success
     assert talk(sandbox, OPENED_HOST, api_port, get("x", "/healthz")) in CUT

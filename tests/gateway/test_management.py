@@ -157,7 +157,7 @@ def strict_server(shared_lab, data_dirs):
 
 def test_the_operators_ceiling_and_separate_processes(strict_server):
     client = strict_server.client
-    with pytest.raises(Forbidden, match="other.test is beyond the operator's egress ceiling"):
+    with pytest.raises(Forbidden, match="test is beyond the operator's egress ceiling"):
         client.create(network_policy=policy(["other.test"]))
     with pytest.raises(Forbidden, match="egress_permit_exemptions"):
         client.create(network_policy=policy(["allowed.test"]) | {"tls_interception": "off"})

@@ -94,8 +94,8 @@ class Lab:
 
 
 @contextmanager
-def laboratory(directory, origins=None):
-    """`origins` is the command that serves port 443 of OTHER, among others."""
+def laboratory(directory, sites=None):
+    """`sites` is a command to serve port 443 in place of the usual origins."""
     lab = Lab(directory)
 
     def is_listening():
@@ -107,12 +107,10 @@ def laboratory(directory, origins=None):
         stack.callback(lab.internet.close)
         with lab.internet.entered():
             env = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
-            served = stack.enter_context(
-                subprocess.Popen(
-                    origins or [sys.executable, "-m", "tests.harness.origins"], cwd=directory, env=env
-                )
-            )
-        stack.callback(served.terminate)
+            origins = [sys.executable, "-m", "tests.harness.origins"]
+            for argv in [[*origins, "resolver"], sites] if sites else [origins]:
+                served = stack.enter_context(subprocess.Popen(argv, cwd=directory, env=env))
+                stack.callback(served.terminate)
         eventually(lambda: served.poll() is not None or is_listening(), "the origins")
         assert served.returncode is None
         yield lab

@@ -6,6 +6,7 @@ import hashlib
 import json
 import os
 import signal
+import sys
 from pathlib import Path
 from urllib.parse import parse_qsl
 
@@ -161,6 +162,8 @@ async def main():
     loop = asyncio.get_running_loop()
     for address in ((lab.RESOLVER, 53), (lab.OTHER, 53), (lab.SHARED, 443)):
         await loop.create_datagram_endpoint(Datagrams, address)
+    if "resolver" in sys.argv:
+        await asyncio.Event().wait()
     await asyncio.start_server(speak_first, "0.0.0.0", 5432)
     rpc = grpc.aio.server(
         handlers=[

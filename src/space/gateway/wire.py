@@ -27,11 +27,13 @@ class Wire(asyncio.Protocol):
         cls, connection: socket.socket, tls: ssl.SSLContext | None = None, host: str | None = None
     ) -> Self:
         """Takes the socket over. With `host`, we are the client, and that is whom we expect."""
-        loop = asyncio.get_running_loop()
+        loop, wire = asyncio.get_running_loop(), cls()
         options: dict[str, Any] = {"ssl": tls, "ssl_handshake_timeout": _HANDSHAKE_WITHIN_S} if tls else {}
         if host and tls:
-            return (await loop.create_connection(cls, sock=connection, server_hostname=host, **options))[1]
-        return (await loop.connect_accepted_socket(cls, connection, **options))[1]
+            await loop.create_connection(lambda: wire, sock=connection, server_hostname=host, **options)
+        else:
+            await loop.connect_accepted_socket(lambda: wire, connection, **options)
+        return wire
 
     @property
     def speaks_http2(self) -> bool:

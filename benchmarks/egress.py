@@ -1,0 +1,191 @@
+"""Three routes from one client to one nginx, taking turns, all inside the tests' lab.
+
+The gateway is that of a real server. The client runs on the host, at the guest's end of a sandbox's link, so
+that no runtime's speed is in the figures.
+"""
+
+import asyncio
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+from space import policy
+from space.cli.sandboxes import print_table
+from space.images.cache import Cache
+from space.images.programs import loader
+from space.linux import files, hardware
+from space.linux.netns import NetworkNamespace
+from space.model.ids import Kind
+from space.rpc.gateway import Grant, ProcessClient
+from space.worker import network
+from tests.harness import host
+from tests.harness.lab import OTHER, RESOLVER, laboratory
+from tests.harness.server import Server, installed
+from tests.harness.waiting import eventually
+
+ROUNDS = 3
+CONNECTIONS = 16
+SECONDS = 4
+BULK_BYTES = 2_000_000_000
+NAME = "other.test"
+
+_MITMPROXY_PORT = 8443
+_NGINX = """
+daemon off; master_process off; pid pid; error_log stderr;
+events {}
+http {
+    access_log off; keepalive_requests 10000000;
+    client_body_temp_path .; proxy_temp_path .; fastcgi_temp_path .; uwsgi_temp_path .; scgi_temp_path .;
+    server { listen 443 ssl; http2 on; ssl_certificate origin.crt; ssl_certificate_key origin.key; root .; }
+}
+"""
+
+
+@dataclass(frozen=True)
+class Route:
+    name: str
+    namespace: NetworkNamespace
+    address: str
+    pid: int | None
+
+    def run(self, *argv: str | Path) -> str:
+        with self.namespace.entered():
+            return subprocess.check_output(argv, text=True)
+
+
+def requests_per_s(route: Route, h2load: list[str | Path], version: str) -> float:
+    options = [f"--alpn-list={version}", f"--clients={CONNECTIONS}", f"--duration={SECONDS}"]
+    said = route.run(*h2load, *options, f"--connect-to={route.address}", f"https://{NAME}/small")
+    if f"Application protocol: {version}" not in said or " 0 failed, 0 errored" not in said:
+        sys.exit(f"{route.name} failed:\n{said}")
+    return float(re.findall(r"([\d.]+) req/s", said)[0])
+
+
+def bulk_mb_per_s(route: Route, version: str) -> float:
+    options = ["--http2" if version == "h2" else "--http1.1", "--connect-to", f"::{route.address}"]
+    said = route.run(
+        "curl",
+        "-sSfk",
+        *options,
+        "-o/dev/null",
+        "-w%{size_download} %{speed_download}",
+        f"https://{NAME}/large",
+    )
+    if int(said.split()[0]) != BULK_BYTES:
+        sys.exit(f"{route.name} delivered {said.split()[0]} bytes")
+    return float(said.split()[1]) / 1e6
+
+
+def measure(routes: list[Route], h2load: list[str | Path]) -> list[list[str]]:
+    table = [["MEASURE", *(route.name.upper() for route in routes), "SPACE/MITMPROXY", "TARGET"]]
+    for version in ("http/1.1", "h2"):
+        for name, target, once in (
+            ("requests/s", 3, lambda route, version: requests_per_s(route, h2load, version)),
+            ("MB/s", 1, bulk_mb_per_s),
+        ):
+            for route in routes[1:]:
+                Path(f"/proc/{route.pid}/clear_refs").write_text("5")
+            before = {route.pid: host.resident_mib(route.pid) for route in routes if route.pid}
+            rounds = [[once(route, version) for route in routes] for _ in range(ROUNDS)]
+            medians = [statistics.median(column) for column in zip(*rounds, strict=True)]
+            ratio = medians[2] / medians[1]
+            verdict = f"at least {target}: {'met' if ratio >= target else 'MISSED'}"
+            table.append(
+                [f"{version} {name}", *(f"{median:.0f}" for median in medians), f"{ratio:.2f}", verdict]
+            )
+            print(*table[-1], file=sys.stderr)
+        grown = [f"{host.resident_mib(pid, 'VmHWM') - mib:.1f}" for pid, mib in before.items()]
+        table.append([f"{version} MiB grown by 2 GB", "", *grown, "", ""])
+    return table
+
+
+def install_mitmproxy(cache: Cache) -> list[str | Path]:
+    requirements = Path(__file__).with_name("mitmproxy.txt")
+
+    def build(target: Path) -> None:
+        pip = [sys.executable, "-m", "pip", "install", "-q", "--require-hashes", "--no-deps"]
+        subprocess.run([*pip, "--target", target, "-r", requirements], check=True)
+
+    found = cache.get(
+        "mitmproxy", [files.digest_file(requirements), sys.version], "Installing mitmproxy", build
+    )
+    return [
+        "env",
+        f"PYTHONPATH={found}",
+        sys.executable,
+        "-S",
+        "-c",
+        "from mitmproxy.tools.main import mitmdump; mitmdump()",
+    ]
+
+
+def link_to_gateway(server: Server, held: ExitStack) -> NetworkNamespace:
+    """The guest's end of a link that is sealed and served as a sandbox's is."""
+    network.seal(near := NetworkNamespace.create())
+    held.callback(near.close)
+    held.callback((far := network.add_veth(near)).close)
+
+    async def grant() -> None:
+        process = await ProcessClient.open(server.installation.gateway_socket, "0")
+        listeners = [held.enter_context(listener) for listener in network.listen(near)]
+        await process.grant(Grant(Kind.SANDBOX.new(), 0, policy([NAME]), {}), listeners)
+
+    asyncio.run(grant())
+    return far
+
+
+def main() -> None:
+    with ExitStack() as held:
+        scratch = Path(held.enter_context(tempfile.TemporaryDirectory(dir="/var/tmp")))
+        server = held.enter_context(installed(scratch / "data", runtimes="gvisor", gateway_processes=1))
+        server.cli("setup")
+        workshop = server.workshop()
+        tree = workshop.debian.unpacked("nginx and h2load", ["nginx", "nghttp2-client"])
+        libraries = tree / f"usr/lib/{hardware.architecture()}-linux-gnu"
+        unpacked = [libraries / Path(loader()).name, "--library-path", libraries]
+        mitmdump = install_mitmproxy(workshop.cache)
+
+        (scratch / "nginx.conf").write_text(_NGINX)
+        (scratch / "small").write_bytes(bytes(1024))
+        with (scratch / "large").open("wb") as large:
+            large.truncate(BULK_BYTES)
+        nginx = [*unpacked, tree / "usr/sbin/nginx", "-p", scratch, "-c", "nginx.conf", "-e", "stderr"]
+        lab = held.enter_context(laboratory(scratch, sites=nginx))
+
+        held.enter_context(lab.host.entered())
+        server.configure(egress_ca_file=lab.authority, egress_resolvers=RESOLVER)
+        server.up()
+        held.callback(server.down)
+        settings = [
+            f"confdir={scratch}",
+            "ssl_insecure=true",
+            "keep_host_header=true",
+            "stream_large_bodies=1m",
+        ]
+        mode = f"--mode=reverse:https://{OTHER}@127.0.0.1:{_MITMPROXY_PORT}"
+        mitmproxy = held.enter_context(
+            subprocess.Popen([*mitmdump, "-q", mode, *(f"--set={each}" for each in settings)])
+        )
+        held.callback(mitmproxy.terminate)
+        eventually(
+            lambda: f":{_MITMPROXY_PORT:04X}" in Path("/proc/thread-self/net/tcp").read_text(), "mitmproxy"
+        )
+
+        guest = link_to_gateway(server, held)
+        routes = [
+            Route("direct", lab.host, f"{OTHER}:443", None),
+            Route("mitmproxy", lab.host, f"127.0.0.1:{_MITMPROXY_PORT}", mitmproxy.pid),
+            Route("space", guest, f"{OTHER}:443", host.children(server.pid("gateway"))[0]),
+        ]
+        table = measure(routes, [*unpacked, tree / "usr/bin/h2load"])
+    print(f"{hardware.cores()} cores of {hardware.cpu_model()}; medians of {ROUNDS} rounds\n")
+    print_table(table)
+
+
+if __name__ == "__main__":
+    main()
