@@ -2,6 +2,7 @@
 
 import os
 import stat
+import time
 from pathlib import Path
 
 import pytest
@@ -107,11 +108,15 @@ def test_a_runtime_over_its_memory_limit_is_ended_and_says_so(server, sandbox, c
 
 def test_a_fork_bomb_costs_only_its_own_command(server, sandbox, create):
     bombed = create(memory_mib=128, vcpu=2, disk_mib=1024)
-    bomb = bombed.stream(["bash", "-c", "bomb() { bomb | bomb & }; bomb; exec sleep 3600"])
-    first = next(iter(bomb)).data
-    assert b"fork" in first or b"Killed" in first
-    bomb.detach()
-    assert sandbox.run("echo fine").stdout == "fine\n"
+    bomb = bombed.start(["bash", "-c", "bomb() { bomb & bomb & sleep 3600; }; bomb"])
+
+    def processes():
+        return int(bombed.run("set -- /proc/[0-9]*; echo $#").stdout or 0)
+
+    eventually(lambda: processes() > 100, "the bomb to spread")
+    for _ in range(10):
+        time.sleep(0.5)
+        assert sandbox.run("echo fine").stdout == "fine\n"
     eventually(lambda: bomb.kill() or bombed.run(["pgrep", "bash"]).exit_code == 1, "the bomb to be gone")
 
 
