@@ -78,7 +78,7 @@ def test_gvisors_own_release_is_preferred_if_it_runs(shared_server, own_server, 
     members = {
         str(path.relative_to(programs)): path.read_bytes() for path in programs.rglob("*") if path.is_file()
     }
-    members |= {"gvisor-bin/marker": b""} | ({} if works else {"runsc": b"#!/bin/sh\necho runsc version 1\n"})
+    members |= {"gvisor-bin/marker": b""} | ({} if works else {"runsc": b"not a program"})
     archive = write_archive(served / f"{architecture()}/gvisor.tar.bz2", members)
     (served / f"{architecture()}/gvisor.tar.bz2.sha512").write_text(
         f"{hashlib.sha512(archive).hexdigest()}  x\n"
@@ -87,6 +87,11 @@ def test_gvisors_own_release_is_preferred_if_it_runs(shared_server, own_server, 
     assert ("using Debian's gVisor" in own_server.cli("setup").stderr) != works
     own_server.up()
     assert any(own_server.installation.artifacts_dir.glob("*/gvisor-bin/marker")) == works
+
+    if works:
+        (served / f"{architecture()}/gvisor.tar.bz2.sha512").unlink()
+        own_server.installation.catalog_file.unlink()
+        assert "using an earlier download of gVisor" in own_server.cli("setup").stderr
 
 
 @pytest.mark.parametrize(

@@ -61,6 +61,7 @@ def test_a_snapshot_outlives_an_upgrade_of_its_runtime(own_server, gvisor_copy):
 
     with (gvisor_copy / "runsc").open("ab") as program:
         program.write(b"a later release")
+    assert "still has its earlier runtimes" in own_server.cli("setup").stderr
     restart(own_server)
     environments = listed(own_server)
     [new] = environments.keys() - {old.environment}
@@ -123,6 +124,8 @@ def test_the_operator_sets_the_least_isolation(own_server):
 
     own_server.configure(min_isolation="Userspace-Kernel", runtimes="gvisor,qemu")
     own_server.up()
+    late = own_server.cli("run", "true", check=False, SPACE_MIN_ISOLATION="hardware-vm")
+    assert (late.returncode, "Run `space down` first" in late.stderr) == (125, True)
     assert {offer.isolation for offer in own_server.menu().offers} - {"hardware-vm"} == {"userspace-kernel"}
 
 

@@ -36,6 +36,8 @@ def setup(
     for note in server.prepare(settings, terminal, refresh=refresh).notes:
         terminal.say(f"Note: {note}")
     terminal.say(f"{settings.data_dir} is set up.")
+    if settings.installation.is_up() and server.is_outdated(settings.installation):
+        terminal.say(f"Note: {server.OUTDATED}.")
 
 
 @app.command()

@@ -5,6 +5,7 @@ password, the agent runs the template's own sudo on them, as root. Narrower rule
 for no password, so it could not be trusted to apply them.
 """
 
+import getopt
 import json
 import os
 import re
@@ -18,7 +19,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from space.guest.accounts import find_account
+from space.guest.accounts import Account, find_account
 from space.guest.kernels.interface import CGROUPS
 from space.guest.protocol import SUDO_SOCKET
 
@@ -33,10 +34,11 @@ def call() -> int:
     if os.geteuid() == 0 or not Path(SUDO_SOCKET).exists():
         for ignored in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and exec would keep that.
             signal.signal(ignored, signal.SIG_DFL)
+        _limit_files()
         os.execv(_REAL, ["sudo", *sys.argv[1:]])
     request = {"arguments": sys.argv[1:], "env": dict(os.environ), "umask": os.umask(0)}
     credentials = _CREDENTIALS.pack(os.getpid(), os.getuid(), os.getgid())
-    fds = struct.pack("4i", 0, 1, 2, os.open(".", os.O_PATH))
+    fds = struct.pack("4i", 0, 1, 2, os.open("." if os.access(".", os.X_OK) else "/", os.O_PATH))
     with socket.socket(socket.AF_UNIX) as agent:
         agent.connect(SUDO_SOCKET)
         agent.recv(1)
@@ -63,9 +65,9 @@ def serve(caller: socket.socket) -> int:
     _join_groups_of(pid)
     request = json.loads(caller.makefile("rb").readline(_MAX_REQUEST_BYTES))
     caller.send(b"\0")
-    # sudo closes every descriptor up to the limit, which takes a second at ours.
-    resource.setrlimit(resource.RLIMIT_NOFILE, (_MAX_FILES, _MAX_FILES))
-    user = find_account(str(uid)).name
+    _limit_files()
+    account = find_account(str(uid))
+    user = account.name
     if not _may_run_anything(user):
         os.write(
             stderr, f"sudo: under gVisor this needs the rule `{user} ALL=(ALL) NOPASSWD: ALL`\n".encode()
@@ -77,7 +79,7 @@ def serve(caller: socket.socket) -> int:
     ended, alive = os.pipe()
     signal.signal(signal.SIGCHLD, lambda *_: os.write(alive, b"\0"))
     with subprocess.Popen(
-        [_REAL, *request["arguments"]],
+        [_REAL, *_on_behalf_of(account, request["arguments"])],
         env=env,
         stdin=stdin,
         stdout=stdout,
@@ -96,6 +98,25 @@ def serve(caller: socket.socket) -> int:
                 os.killpg(sudo.pid, signal.SIGKILL)  # The caller has been killed.
                 break
     return sudo.returncode if sudo.returncode >= 0 else 128 - sudo.returncode
+
+
+def _limit_files() -> None:
+    """sudo closes every descriptor up to the hard limit, which takes a second at ours."""
+    with suppress(ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (_MAX_FILES, _MAX_FILES))
+
+
+def _on_behalf_of(account: Account, arguments: list[str]) -> list[str]:
+    """Run by root, sudo would name root as its caller, and git, for one, goes by that."""
+    try:
+        options, command = getopt.getopt(
+            arguments, "EHnu:g:", ["preserve-env", "set-home", "user=", "group="]
+        )
+    except getopt.GetoptError:
+        return arguments
+    caller = [f"SUDO_USER={account.name}", f"SUDO_UID={account.uid}", f"SUDO_GID={account.gid}"]
+    given = [word for option, value in options for word in (option, value) if word]
+    return [*given, *caller, *command] if command else arguments
 
 
 def _join_groups_of(pid: int) -> None:

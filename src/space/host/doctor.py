@@ -122,6 +122,8 @@ def _server(settings: Settings) -> Iterator[Finding]:
     for name in ("api", "worker"):
         if not services.running(installation, name):
             yield Finding(name, "problem", f"not running; see {installation.log_dir}/{name}.log")
+    if server.is_outdated(installation):
+        yield Finding("server", "problem", server.OUTDATED)
     for pool in server.describe(installation).pools:
         shape = pool.spec.shape
         text = f"{pool.ready} of {pool.size} ready ({shape.vcpu} vCPU, {shape.memory_mib} MiB)"

@@ -16,13 +16,15 @@ from space.host.accounts import require_root
 from space.host.setup import set_up
 from space.host.supervisor import tear_down
 from space.host.terminal import Terminal
-from space.images.catalog import Catalog
+from space.images.catalog import Catalog, read_catalog
 from space.installation import Installation
 from space.linux import files
 from space.model.errors import HostError
 from space.rpc.messages import Description
 from space.rpc.worker import WorkerClient
 from space.settings import Settings
+
+OUTDATED = "the server still has its earlier runtimes; run `space down` and `space up`"
 
 _STOP_WITHIN_S = 600
 
@@ -39,6 +41,7 @@ def up(settings: Settings, terminal: Terminal) -> subprocess.Popen[bytes] | None
     installation = settings.installation
     with _exclusively(installation, terminal):
         if installation.is_up():
+            require_isolation(settings)
             return None
         if unready := services.running(installation, "supervisor"):
             unready.stop(signal.SIGTERM, _STOP_WITHIN_S)
@@ -67,6 +70,22 @@ def down(installation: Installation, terminal: Terminal) -> bool:
 
 def describe(installation: Installation) -> Description:
     return asyncio.run(WorkerClient(installation.worker_socket).describe())
+
+
+def is_outdated(installation: Installation) -> bool:
+    """Whether set-up has made runtimes that the running server does not know."""
+    known = {status.digest for status in describe(installation).environments}
+    return not known >= set(read_catalog(installation).environments)
+
+
+def require_isolation(settings: Settings) -> None:
+    """A server that is already up has the settings that it was started with."""
+    for offer in describe(settings.installation).menu.offers:
+        if not offer.isolation.is_at_least(settings.min_isolation):
+            raise HostError(
+                f"min_isolation is {settings.min_isolation}, but the server is up with {offer.runtime}, {offer.isolation}",
+                hint="Run `space down` first.",
+            )
 
 
 @contextmanager

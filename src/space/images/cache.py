@@ -35,8 +35,13 @@ class Cache:
                 _discard(old)
         return entry
 
+    def entries(self, name: str) -> list[Path]:
+        """The latest used first."""
+        return sorted((self._directory / name).glob("[!.]*"), key=lambda path: -path.stat().st_mtime)
+
     def clear(self) -> None:
-        for lock in self._directory.glob("*.lock"):
+        """All but downloads, which might not be had again."""
+        for lock in set(self._directory.glob("*.lock")) - set(self._directory.glob("download-*")):
             with files.locked(lock):
                 for entry in list(lock.with_suffix("").glob("*")):
                     _discard(entry)

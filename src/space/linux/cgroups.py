@@ -102,6 +102,11 @@ class Cgroup:
         events = _lines(self.paths["memory"] / ("memory.events" if self.is_v2 else "memory.oom_control"))
         return any(line.startswith("oom_kill ") and line != "oom_kill 0" for line in events)
 
+    def dirty_bytes(self) -> int:
+        """What it and the groups below it have written that is not yet on disk."""
+        fields = dict(line.split() for line in _lines(self.paths["memory"] / "memory.stat"))
+        return int(fields.get("file_dirty" if self.is_v2 else "total_dirty", 0))
+
     def pids(self) -> set[int]:
         return {int(pid) for path in self._directories for pid in _lines(path / "cgroup.procs")}
 

@@ -41,6 +41,8 @@ def run(
         )
     except FileNotFoundError:
         raise HostError(f"{argv[0]} is not installed", hint="Run `space setup`.") from None
+    except OSError as error:
+        raise HostError(f"cannot run {name}: {error.strerror}") from None
     except subprocess.TimeoutExpired:
         raise HostError(f"{name} did not finish within {timeout_s:g} s") from None
     if done.returncode:

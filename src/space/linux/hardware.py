@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 from pathlib import Path
 from typing import Literal
 
@@ -9,6 +10,11 @@ from space.model.environment import OperatingSystem, Platform
 from space.model.errors import HostError
 
 KVM_DEVICE = Path("/dev/kvm")
+
+_X86_INSTRUCTIONS = re.compile(
+    r"(s?sse|avx|amx|fma|bmi|sha|xsave|movdir).*|pni|f16c|abm|adx|v?aes|v?pclmulqdq|gfni|popcnt|movbe|cx16"
+    r"|rdrand|rdseed|rdtscp|rdpid|fsgsbase|clflushopt|clwb|serialize|pdpe1gb|la57"
+)
 
 Architecture = Literal["x86_64", "aarch64"]
 
@@ -31,7 +37,9 @@ def cores() -> int:
 
 
 def cpu_features() -> tuple[str, ...]:
-    return tuple(sorted((_field("/proc/cpuinfo", "flags") or _field("/proc/cpuinfo", "Features")).split()))
+    """Only instruction sets. x86's other flags come and go with the kernel and the microcode."""
+    x86 = filter(_X86_INSTRUCTIONS.fullmatch, _field("/proc/cpuinfo", "flags").split())
+    return tuple(sorted([*x86, *_field("/proc/cpuinfo", "Features").split()]))
 
 
 def cpu_model() -> str:
@@ -43,7 +51,7 @@ def timestamp_counter_mhz() -> int:
     return round(float(_field("/proc/cpuinfo", "bogomips") or 0) / 2)
 
 
-def memory_mib(which: Literal["MemTotal", "MemAvailable", "Dirty"]) -> int:
+def memory_mib(which: Literal["MemTotal", "MemAvailable"]) -> int:
     return int(_field("/proc/meminfo", which).split()[0]) // 1024
 
 

@@ -1,5 +1,6 @@
 """Command lines that run a program in a root of its own, through bubblewrap."""
 
+import os
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 from typing import Self
@@ -62,6 +63,14 @@ class Jail:
                 self._directories.add(parent)
                 self.options("--dir", str(parent))
         return self.options(how, source, target)
+
+
+def allowing_devices(directory: Path, argv: Argv) -> Argv:
+    """Runs `argv` where device nodes in `directory` work, even if its filesystem is mounted nodev."""
+    if not os.statvfs(directory).f_flag & os.ST_NODEV:
+        return argv
+    script = 'mount --bind "$0" "$0" && mount -o remount,bind,dev "$0" && exec "$@"'
+    return ["unshare", "--mount", "sh", "-c", script, directory, *argv]
 
 
 def as_user(uid: int, gid: int, argv: Argv) -> list[str | Path]:

@@ -48,7 +48,10 @@ async def serve(settings: Settings) -> None:
     with _listen(installation.worker_socket) as listener:
         loops = [
             tasks.start(pools.run(), "pools"),
-            tasks.start(DiskGuard(store, sandboxes, settings.disk_reserve_mib, tasks).run(), "disk guard"),
+            tasks.start(
+                DiskGuard(store, reservation.cgroup, sandboxes, settings.disk_reserve_mib, tasks).run(),
+                "disk guard",
+            ),
             tasks.start(service.serve(listener, tasks), "service"),
         ]
         await asyncio.wait(loops, return_when=asyncio.FIRST_COMPLETED)

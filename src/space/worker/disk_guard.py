@@ -5,7 +5,7 @@ import logging
 from contextlib import suppress
 from pathlib import Path
 
-from space.linux import hardware
+from space.linux.cgroups import Cgroup
 from space.model.errors import HostError
 from space.model.limits import MIB
 from space.tasks import Tasks
@@ -22,8 +22,11 @@ logger = logging.getLogger(__name__)
 class DiskGuard:
     """Creates stop at the reserve. At half of it, a sandbox that still writes costs the largest its life."""
 
-    def __init__(self, store: Store, sandboxes: Sandboxes, reserve_mib: int, tasks: Tasks) -> None:
+    def __init__(
+        self, store: Store, cgroup: Cgroup, sandboxes: Sandboxes, reserve_mib: int, tasks: Tasks
+    ) -> None:
         self._store = store
+        self._cgroup = cgroup
         self._sandboxes = sandboxes
         self._floor_mib = reserve_mib // 2
         self._tasks = tasks
@@ -32,8 +35,8 @@ class DiskGuard:
 
     async def run(self) -> None:
         while True:
-            # What is still in the page cache will need room too.
-            spare_mib = self._store.free_mib() - hardware.memory_mib("Dirty") - self._floor_mib
+            # What sandboxes still have in the page cache will need room too.
+            spare_mib = self._store.free_mib() - self._cgroup.dirty_bytes() // MIB - self._floor_mib
             if spare_mib < _FASTEST_MIB_PER_S:
                 self._look(is_short=spare_mib < 0)
             else:

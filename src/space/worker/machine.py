@@ -23,6 +23,7 @@ T = TypeVar("T")
 
 RECORD_NAME = "machine.json"
 _CONNECT_WITHIN_S = 30
+_OUT_OF_MEMORY = "the sandbox exceeded its memory limit on the host"
 
 logger = logging.getLogger(__name__)
 
@@ -96,7 +97,11 @@ class Machine:
         """Returns once the runtime has ended, of itself or by request, and all but its files are freed."""
         slot = self.slot
         async with asyncio.TaskGroup() as tasks:
-            watchers = [tasks.create_task(slot.console.follow()), tasks.create_task(self._watch_process())]
+            watchers = [
+                tasks.create_task(slot.console.follow()),
+                tasks.create_task(self._watch_process()),
+                tasks.create_task(self._watch_memory()),
+            ]
             await self._stop_requested.wait()
             for watcher in watchers:
                 watcher.cancel()
@@ -122,8 +127,14 @@ class Machine:
                 "machine %s ended; its console: %s", self.directory.name, slot.console.last_lines()
             )
         if slot.cgroup.ran_out_of_memory():
-            self.request_stop("the sandbox exceeded its memory limit on the host")
+            self.request_stop(_OUT_OF_MEMORY)
         self.request_stop(slot.console.explain() or unexpectedly)
+
+    async def _watch_memory(self) -> None:
+        """The host may kill just one of a runtime's processes, and the rest would wait for it for ever."""
+        while not self.slot.cgroup.ran_out_of_memory():  # noqa: ASYNC110
+            await asyncio.sleep(1)
+        self.request_stop(_OUT_OF_MEMORY)
 
     async def _dial(self) -> socket.socket:
         loop = asyncio.get_running_loop()

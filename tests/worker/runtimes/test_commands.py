@@ -162,7 +162,10 @@ def test_users_and_directories(sandbox):
 def test_sudo_needs_no_password(sandbox):
     result = sandbox.run("echo in | sudo sh -c 'id -u; cat; exit 4'", user="user")
     assert (result.stdout, result.stderr, result.exit_code) == ("0\nin\n", "", 4)
-    assert sandbox.run("sudo id -u", user="nobody").exit_code == 1
+    assert sandbox.run("sudo -H printenv SUDO_USER SUDO_UID", user="user").stdout == "user\n1000\n"
+    assert sandbox.run("sudo -u user sudo id -u", cwd="/root").stdout == "0\n"
+    refused = sandbox.run("sudo -n id -u", user="nobody")
+    assert (refused.exit_code, refused.stderr[:5]) == (1, "sudo:")
 
 
 def test_sudo_grants_no_more_than_sudoers_does(create):

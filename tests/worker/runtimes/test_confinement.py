@@ -18,11 +18,9 @@ STAND_IN = Path(__file__).with_name("stand_in_agent.py").read_text()
 
 
 def confined_processes(server, sandbox):
-    """All of its processes but those that only wait for it to end, and never see a byte of the guest's."""
+    """All of its processes but the two that only wait for it to end."""
     statuses = {pid: host.status(pid) for pid in server.machine(sandbox)[1].pids()}
-    confined = {
-        pid: status for pid, status in statuses.items() if status["Name"][0] not in ("bwrap", "sh", "cat")
-    }
+    confined = {pid: status for pid, status in statuses.items() if status["Name"][0] not in ("bwrap", "cat")}
     assert confined
     return confined
 
@@ -49,6 +47,8 @@ def test_it_runs_as_a_user_of_its_own_under_seccomp(server, sandbox, create):
         processes = confined_processes(server, each)
         [uid] = {int(number) for status in processes.values() for number in status["Uid"] + status["Gid"]}
         users.append(uid)
+        everyone = map(host.status, server.machine(each)[1].pids())
+        assert [status["Name"] for status in everyone if int(status["Uid"][0]) != uid] == [["bwrap"]]
         for pid, status in processes.items():
             assert (status["NoNewPrivs"], status["Groups"]) == (["1"], [])
             assert {host.status(task.name)["Seccomp"][0] for task in Path(f"/proc/{pid}/task").iterdir()} == {
@@ -106,8 +106,18 @@ def test_a_runtime_over_its_memory_limit_is_ended_and_says_so(server, sandbox, c
     assert sandbox.run("echo fine").stdout == "fine\n"
 
 
+def test_a_hog_that_takes_all_at_once_ends_itself_or_its_sandbox_and_hangs_neither(create):
+    hog = "import mmap; mmap.mmap(-1, 2**31, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | mmap.MAP_POPULATE)"
+    try:
+        outcome = create().run(["python3", "-c", hog])
+        said = outcome.reason or outcome.stderr
+    except Conflict as error:
+        said = error.message
+    assert "memory" in said
+
+
 def test_a_fork_bomb_costs_only_its_own_command(server, sandbox, create):
-    bombed = create(memory_mib=128, vcpu=2, disk_mib=1024)
+    bombed = create(memory_mib=128, disk_mib=1024)
     bomb = bombed.start(["bash", "-c", "bomb() { bomb & bomb & sleep 3600; }; bomb"])
 
     def processes():
@@ -121,7 +131,7 @@ def test_a_fork_bomb_costs_only_its_own_command(server, sandbox, create):
 
 
 def test_a_full_disk_costs_only_its_own_sandbox(sandbox, create):
-    full = create(memory_mib=128, vcpu=2, disk_mib=1024)
+    full = create(memory_mib=128, disk_mib=1024)
     result = full.run(
         "fallocate -l 600M /most; cat /dev/zero >/rest; du -cb /most /rest | tail -n 1 | cut -f 1"
     )

@@ -9,6 +9,10 @@ from space.model.errors import HostError
 from space.model.text import printable
 
 
+class TooSlow(HostError):
+    pass
+
+
 def expect_reply(argv: commands.Argv, within_s: float) -> None:
     """`argv` runs a guest that prints PROBE_REPLY and ends."""
     with subprocess.Popen(
@@ -28,5 +32,5 @@ def expect_reply(argv: commands.Argv, within_s: float) -> None:
     if kernel.PROBE_REPLY in said:
         return
     if timed_out:
-        raise HostError(f"a test guest did not boot within {within_s:g} s")
+        raise TooSlow(f"a test guest did not boot within {within_s:g} s")
     raise HostError(f"a test guest did not boot: {printable(' '.join(said.strip().splitlines()[-2:]))}")

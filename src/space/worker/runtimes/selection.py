@@ -12,6 +12,7 @@ from space.model.runtimes import Isolation
 from space.settings import Settings
 from space.worker.runtimes import registry
 from space.worker.runtimes.interface import Runtime
+from space.worker.runtimes.probes import TooSlow
 
 
 def conditions(settings: Settings) -> list[object]:
@@ -69,17 +70,16 @@ def _host_fingerprint(settings: Settings) -> list[object]:
 
 def _working(workshop: Workshop, runtime: type[Runtime], isolation: Isolation) -> Environment:
     environment = runtime.install(workshop, isolation)
-    # Only KVM is slow to fail, so only its failures are remembered. Others may since have been mended.
-    is_kvm = isolation is Isolation.HARDWARE_VM
 
     def probe(verdict: Path) -> None:
         try:
             runtime(environment, workshop.settings).probe()
             verdict.write_text("")
-        except HostError as error:
-            if not is_kvm:
+        except TooSlow as error:
+            # Only KVM's is remembered. Other failures are quick to find again, and may have been mended.
+            if isolation is not Isolation.HARDWARE_VM:
                 raise
-            verdict.write_text(error.message)
+            verdict.write_text(f"{error.message} (`space setup --refresh` tries again)")
 
     # A virtual machine's probe ends before it needs the system image.
     tried = [environment.runtime.binaries, environment.boot.kernel or environment.boot.system_image]

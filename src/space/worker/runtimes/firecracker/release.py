@@ -34,7 +34,7 @@ def programs(workshop: Workshop) -> Path:
     digest = f"sha256:{SHA256[architecture]}"
     try:
         return workshop.cache.get(
-            "firecracker-release",
+            "download-firecracker",
             digest,
             f"Downloading Firecracker {VERSION}",
             lambda target: downloads.unpack_programs(url, digest, _name_for, target),

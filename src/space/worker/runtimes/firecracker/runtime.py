@@ -12,7 +12,7 @@ from space.images import kernel
 from space.images.workshop import Workshop
 from space.linux import files, hardware
 from space.linux.commands import Argv, run
-from space.linux.jail import Jail
+from space.linux.jail import Jail, allowing_devices
 from space.model.environment import Environment, RuntimeBinding, SnapshotProfile
 from space.model.limits import MIB
 from space.model.runtimes import Isolation
@@ -67,7 +67,7 @@ class Firecracker(Runtime):
             Path(root, "config").write_text(json.dumps(config))
             jail = self._jail(Path(root), self._boot_files()).options("--die-with-parent", "--unshare-net")
             argv = jail.command(_jailer(_NOBODY, "--no-api", "--config-file", "config"))
-            probes.expect_reply(argv, self.settings.kvm_probe_s)
+            probes.expect_reply(allowing_devices(Path(root), argv), self.settings.kvm_probe_s)
 
     @property
     def accelerator(self) -> str:
@@ -137,7 +137,7 @@ class Firecracker(Runtime):
         for name in own:
             jail.write(slot.give(name), _JAIL_ROOT / name)
         argv = jail.command(_jailer(slot.uid, "--api-sock", "api", "--level", "Warning"))
-        slot.launch(argv, max_file_bytes=vm.max_file_bytes(shape))
+        slot.launch(allowing_devices(root, argv), max_file_bytes=vm.max_file_bytes(shape))
         async with api.connect(root / "api") as firecracker:
             # Before any guest runs: the VMM can then neither fill the host with files nor swap its socket.
             for name in _JAILERS_DIRECTORIES:

@@ -131,8 +131,8 @@ class Gvisor(Runtime):
         before = set(slot.directory.iterdir())
         options = ("--compression=none", f"--image-path={bundle.DIRECTORY}")
         runsc = self._runsc("checkpoint", *options)
-        shell = next(pid for pid in slot.cgroup.pids() if parent_of(pid) == slot.launched.result().pid)
-        argv = ["nsenter", f"--target={shell}", "--mount", "--pid", *runsc]
+        first = next(pid for pid in slot.cgroup.pids() if parent_of(pid) == slot.launched.result().pid)
+        argv = ["nsenter", f"--target={first}", "--mount", "--pid", *runsc]
         await asyncio.to_thread(run, argv, timeout_s=_SAVE_WITHIN_S, name="runsc checkpoint")
         return [_IMAGE, *(path.name for path in set(slot.directory.iterdir()) - before)]
 
@@ -201,14 +201,14 @@ class Gvisor(Runtime):
         started, report = os.pipe()
         try:
             with os.fdopen(report, "wb", 0):
-                # runsc ends once the sandbox runs, and so takes no memory. The guest's input is a pipe
-                # that `cat` waits on, which makes this shell last exactly as long as the sandbox.
+                # runsc ends once the sandbox runs, and the shell becomes an unprivileged `cat`. The guest's
+                # input is a pipe to that, which makes the jail last exactly as long as the sandbox.
                 cat = shlex.join(map(str, as_user(slot.uid, slot.uid, ["cat"])))
-                script = f'{{ "$@" <&1 >&2 && echo >/proc/self/fd/{report}; }} | {cat}'
+                script = f'exec {cat} >/dev/null < <("$@" <&1 >&2 && echo >&{report})'
                 # gVisor grows its files a gibibyte at a time, and leaves holes in them.
                 max_file_mib = 2 * max(spec.shape.disk_mib, spec.shape.memory_mib) + 4096
                 slot.launch(
-                    jail.command(["sh", "-c", script, "sh", *runsc]),
+                    jail.command(["bash", "-c", script, "bash", *runsc]),
                     max_file_bytes=max_file_mib * MIB,
                     pass_fds=(report, slot.far_side.fileno()),
                 )

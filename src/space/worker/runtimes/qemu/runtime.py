@@ -11,7 +11,7 @@ from space.images import kernel, programs
 from space.images.workshop import Workshop
 from space.linux import files, hardware
 from space.linux.commands import Argv, run
-from space.linux.jail import Jail, as_user
+from space.linux.jail import Jail, allowing_devices, as_user
 from space.model.environment import Environment, RuntimeBinding, SnapshotProfile
 from space.model.limits import MIB
 from space.model.runtimes import Isolation
@@ -131,7 +131,7 @@ class Qemu(Runtime):
             # A node of its own, so that the host's /dev/kvm need not be opened to anyone.
             os.mknod(slot.directory / "kvm", stat.S_IFCHR, hardware.KVM_DEVICE.stat().st_rdev)
             jail.device(slot.give("kvm"), hardware.KVM_DEVICE)
-        return lambda argv: jail.command(as_user(slot.uid, slot.uid, argv))
+        return lambda argv: allowing_devices(slot.directory, jail.command(as_user(slot.uid, slot.uid, argv)))
 
     async def _resume(self, slot: Slot, shape: Shape, wrap: Wrapper) -> None:
         self._launch(slot, shape, wrap, [*board.memory(shape, restoring=True), "-incoming", "defer"])
