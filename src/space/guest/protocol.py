@@ -51,7 +51,7 @@ class Refusal(Exception):
 
 
 def max_tasks(memory_mib: int) -> int:
-    """How many processes and threads commands may have, where each takes the host's memory."""
+    """How many processes and threads a user may have, where each takes the host's memory."""
     return memory_mib
 
 

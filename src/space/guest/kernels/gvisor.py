@@ -1,7 +1,9 @@
 """gVisor's kernel, which has a little of cgroup v1, no OOM killer and no setuid programs."""
 
 import asyncio
+import ctypes
 import os
+import resource
 import signal
 import socket
 import tempfile
@@ -13,9 +15,12 @@ from pathlib import Path
 from space.guest import protocol
 from space.guest.kernels.interface import CGROUPS, KILL_WAIT_S, memory_bytes
 
-# Two hierarchies, because gVisor does not apply a group's limit on processes to the groups below it.
+# Two hierarchies: one lists the processes of all commands, and the other those of each.
 _WORKLOAD = CGROUPS / "pids/workload"
 _COMMANDS = CGROUPS / "cpu"
+
+# From <linux/prctl.h> and <linux/capability.h>.
+_PR_CAPBSET_DROP, _CAP_SYS_ADMIN, _CAP_SYS_RESOURCE = 24, 21, 24
 
 _MIN_FREE_BYTES = 4 * 1024 * 1024
 _FASTEST_HOG_BYTES_PER_S = 2 * 1024**3
@@ -29,7 +34,7 @@ class Gvisor:
         self._busy = asyncio.Event()
         self._last_start = 0.0
         _WORKLOAD.mkdir(exist_ok=True)
-        (_WORKLOAD / "pids.max").write_text(str(protocol.max_tasks(memory_bytes("MemTotal") // 2**20)))
+        _limit_tasks(protocol.max_tasks(memory_bytes("MemTotal") // 2**20))
         tasks.create_task(self._guard_memory())
         tasks.create_task(_serve_sudo())
 
@@ -95,6 +100,17 @@ class _Group:
     def release(self) -> None:
         with suppress(OSError):  # Busy while a background process lives on.
             self._path.rmdir()
+
+
+def _limit_tasks(most: int) -> None:
+    """Not by pids.max, which gVisor consults for only some forks.
+
+    Either of two capabilities lifts this limit. The agent keeps them, and whatever it runs has neither.
+    """
+    resource.setrlimit(resource.RLIMIT_NPROC, (most, most))
+    for capability in (_CAP_SYS_ADMIN, _CAP_SYS_RESOURCE):
+        if ctypes.CDLL(None).prctl(_PR_CAPBSET_DROP, capability, 0, 0, 0):
+            raise PermissionError("cannot drop a capability")
 
 
 def _members(group: Path) -> list[int]:

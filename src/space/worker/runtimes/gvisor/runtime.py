@@ -119,7 +119,7 @@ class Gvisor(Runtime):
 
     def max_host_pids(self, shape: Shape) -> int:
         # Each process of the guest's is one on the host, with a thread or two of its own.
-        return 256 + 4 * protocol.max_tasks(shape.memory_mib) + 8 * hardware.cores()
+        return 1024 + 4 * protocol.max_tasks(shape.memory_mib) + 8 * hardware.cores()
 
     def make_link(self, slot: Slot) -> None:
         slot.far_side = network.add_veth(slot.network)
@@ -176,7 +176,14 @@ class Gvisor(Runtime):
 
     def _runsc(self, *command: str | Path) -> Argv:
         state = f"--root={bundle.DIRECTORY}/runsc"
-        return ["/gvisor/runsc", state, *self.environment.boot.arguments, *command, _CONTAINER]
+        return [
+            "/gvisor/runsc",
+            state,
+            "--panic-log=/proc/self/fd/2",
+            *self.environment.boot.arguments,
+            *command,
+            _CONTAINER,
+        ]
 
     async def _start(self, slot: Slot, spec: MachineSpec, image: Path, snapshot: Path | None) -> None:
         assert slot.far_side
@@ -205,8 +212,8 @@ class Gvisor(Runtime):
                 # input is a pipe to that, which makes the jail last exactly as long as the sandbox.
                 cat = shlex.join(map(str, as_user(slot.uid, slot.uid, ["cat"])))
                 script = f'exec {cat} >/dev/null < <("$@" <&1 >&2 && echo >&{report})'
-                # gVisor grows its files a gibibyte at a time, and leaves holes in them.
-                max_file_mib = 2 * max(spec.shape.disk_mib, spec.shape.memory_mib) + 4096
+                # gVisor's files are sparse: they grow a gibibyte at a time, and by 16 MiB for each process.
+                max_file_mib = 2 * spec.shape.disk_mib + 16 * self.max_host_pids(spec.shape) + 4096
                 slot.launch(
                     jail.command(["bash", "-c", script, "bash", *runsc]),
                     max_file_bytes=max_file_mib * MIB,
