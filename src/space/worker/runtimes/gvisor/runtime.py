@@ -119,7 +119,7 @@ class Gvisor(Runtime):
 
     def max_host_pids(self, shape: Shape) -> int:
         # Each process of the guest's is one on the host, with a thread or two of its own.
-        return 256 + 4 * protocol.max_tasks(shape.memory_mib) + 8 * hardware.cores()
+        return 1024 + 4 * protocol.max_tasks(shape.memory_mib) + 8 * hardware.cores()
 
     def make_link(self, slot: Slot) -> None:
         slot.far_side = network.add_veth(slot.network)
@@ -131,8 +131,8 @@ class Gvisor(Runtime):
         before = set(slot.directory.iterdir())
         options = ("--compression=none", f"--image-path={bundle.DIRECTORY}")
         runsc = self._runsc("checkpoint", *options)
-        shell = next(pid for pid in slot.cgroup.pids() if parent_of(pid) == slot.launched.result().pid)
-        argv = ["nsenter", f"--target={shell}", "--mount", "--pid", *runsc]
+        first = next(pid for pid in slot.cgroup.pids() if parent_of(pid) == slot.launched.result().pid)
+        argv = ["nsenter", f"--target={first}", "--mount", "--pid", *runsc]
         await asyncio.to_thread(run, argv, timeout_s=_SAVE_WITHIN_S, name="runsc checkpoint")
         return [_IMAGE, *(path.name for path in set(slot.directory.iterdir()) - before)]
 
@@ -176,7 +176,14 @@ class Gvisor(Runtime):
 
     def _runsc(self, *command: str | Path) -> Argv:
         state = f"--root={bundle.DIRECTORY}/runsc"
-        return ["/gvisor/runsc", state, *self.environment.boot.arguments, *command, _CONTAINER]
+        return [
+            "/gvisor/runsc",
+            state,
+            "--panic-log=/proc/self/fd/2",
+            *self.environment.boot.arguments,
+            *command,
+            _CONTAINER,
+        ]
 
     async def _start(self, slot: Slot, spec: MachineSpec, image: Path, snapshot: Path | None) -> None:
         assert slot.far_side
@@ -201,14 +208,14 @@ class Gvisor(Runtime):
         started, report = os.pipe()
         try:
             with os.fdopen(report, "wb", 0):
-                # runsc ends once the sandbox runs, and so takes no memory. The guest's input is a pipe
-                # that `cat` waits on, which makes this shell last exactly as long as the sandbox.
+                # runsc ends once the sandbox runs, and the shell becomes an unprivileged `cat`. The guest's
+                # input is a pipe to that, which makes the jail last exactly as long as the sandbox.
                 cat = shlex.join(map(str, as_user(slot.uid, slot.uid, ["cat"])))
-                script = f'{{ "$@" <&1 >&2 && echo >/proc/self/fd/{report}; }} | {cat}'
-                # gVisor grows its files a gibibyte at a time, and leaves holes in them.
-                max_file_mib = 2 * max(spec.shape.disk_mib, spec.shape.memory_mib) + 4096
+                script = f'exec {cat} >/dev/null < <("$@" <&1 >&2 && echo >&{report})'
+                # gVisor's files are sparse: they grow a gibibyte at a time, and by 16 MiB for each process.
+                max_file_mib = 2 * spec.shape.disk_mib + 16 * self.max_host_pids(spec.shape) + 4096
                 slot.launch(
-                    jail.command(["sh", "-c", script, "sh", *runsc]),
+                    jail.command(["bash", "-c", script, "bash", *runsc]),
                     max_file_bytes=max_file_mib * MIB,
                     pass_fds=(report, slot.far_side.fileno()),
                 )
