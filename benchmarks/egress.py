@@ -6,6 +6,7 @@ that no runtime's speed is in the figures.
 
 import asyncio
 import re
+import signal
 import statistics
 import subprocess
 import sys
@@ -30,7 +31,7 @@ from tests.harness.waiting import eventually
 
 ROUNDS = 3
 CONNECTIONS = 16
-SECONDS = 4
+SECONDS = 3
 BULK_BYTES = 2_000_000_000
 NAME = "other.test"
 
@@ -84,14 +85,14 @@ def bulk_mb_per_s(route: Route, version: str) -> float:
 def measure(routes: list[Route], h2load: list[str | Path]) -> list[list[str]]:
     table = [["MEASURE", *(route.name.upper() for route in routes), "SPACE/MITMPROXY", "TARGET"]]
     for version in ("http/1.1", "h2"):
-        for name, target, once in (
-            ("requests/s", 3, lambda route, version: requests_per_s(route, h2load, version)),
-            ("MB/s", 1, bulk_mb_per_s),
+        for name, target, repeats, once in (
+            ("requests/s", 3, ROUNDS, lambda route, version: requests_per_s(route, h2load, version)),
+            ("MB/s", 1, 1, bulk_mb_per_s),
         ):
             for route in routes[1:]:
                 Path(f"/proc/{route.pid}/clear_refs").write_text("5")
             before = {route.pid: host.resident_mib(route.pid) for route in routes if route.pid}
-            rounds = [[once(route, version) for route in routes] for _ in range(ROUNDS)]
+            rounds = [[once(route, version) for route in routes] for _ in range(repeats)]
             medians = [statistics.median(column) for column in zip(*rounds, strict=True)]
             ratio = medians[2] / medians[1]
             verdict = f"at least {target}: {'met' if ratio >= target else 'MISSED'}"
@@ -108,7 +109,7 @@ def install_mitmproxy(cache: Cache) -> list[str | Path]:
     requirements = Path(__file__).with_name("mitmproxy.txt")
 
     def build(target: Path) -> None:
-        pip = [sys.executable, "-m", "pip", "install", "-q", "--require-hashes", "--no-deps"]
+        pip = [sys.executable, "-m", "pip", "install", "-qq", "--require-hashes", "--no-deps"]
         subprocess.run([*pip, "--target", target, "-r", requirements], check=True)
 
     found = cache.get(
@@ -140,6 +141,7 @@ def link_to_gateway(server: Server, held: ExitStack) -> NetworkNamespace:
 
 
 def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that all is taken down.
     with ExitStack() as held:
         scratch = Path(held.enter_context(tempfile.TemporaryDirectory(dir="/var/tmp")))
         server = held.enter_context(installed(scratch / "data", runtimes="gvisor", gateway_processes=1))
@@ -183,7 +185,9 @@ def main() -> None:
             Route("space", guest, f"{OTHER}:443", host.children(server.pid("gateway"))[0]),
         ]
         table = measure(routes, [*unpacked, tree / "usr/bin/h2load"])
-    print(f"{hardware.cores()} cores of {hardware.cpu_model()}; medians of {ROUNDS} rounds\n")
+    print(
+        f"{hardware.cores()} cores of {hardware.cpu_model()}; request rates are medians of {ROUNDS} rounds\n"
+    )
     print_table(table)
 
 

@@ -86,7 +86,7 @@ class _Stream:
         """Resets it, unless it has ended in both directions."""
         del self._peer.streams[self.id]
         self.owed_bytes += len(self.unread)
-        with suppress(h2.exceptions.H2Error, ConnectionError):
+        with suppress(h2.exceptions.H2Error):
             self.acknowledge()
             self._peer.state.reset_stream(self.id, code)
             self._peer.flush()
@@ -98,7 +98,10 @@ class _Peer:
         self.wire = wire
         self.streams: dict[int, _Stream] = {}
         self.changed = asyncio.Event()
-        self.state = h2.connection.H2Connection(h2.config.H2Configuration(client_side=is_origin))
+        self._is_flushing = False
+        # What goes out was checked on its way in.
+        config = h2.config.H2Configuration(client_side=is_origin, validate_outbound_headers=False)
+        self.state = h2.connection.H2Connection(config)
         self.state.initiate_connection()
         self.state.update_settings(
             {
@@ -115,11 +118,20 @@ class _Peer:
         return self.streams.setdefault(stream_id, _Stream(self, stream_id))
 
     def flush(self) -> None:
-        if data := self.state.data_to_send():
-            self.wire.send(data)
+        """After this turn of the loop, so that a small response is one write and not three."""
+        if not self._is_flushing:
+            self._is_flushing = True
+            asyncio.get_running_loop().call_soon(self.flush_now)
+
+    def flush_now(self) -> None:
+        self._is_flushing = False
+        with suppress(ConnectionError):
+            if data := self.state.data_to_send():
+                self.wire.send(data)
 
     async def drain(self) -> None:
-        await self.wire.write(self.state.data_to_send())
+        self.flush()
+        await self.wire.wait_writable()
 
     def notify(self) -> None:
         self.changed.set()
@@ -181,7 +193,7 @@ class _Relay:
         while self._exchanges:
             await asyncio.wait(self._exchanges)
         self._guest.state.close_connection()
-        self._guest.flush()
+        self._guest.flush_now()
         await self._guest.wire.finish()
 
     async def _receive(self, peer: _Peer) -> None:

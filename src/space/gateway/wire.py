@@ -68,7 +68,12 @@ class Wire(asyncio.Protocol):
 
     async def write(self, data: bytes) -> None:
         self.send(data)
+        await self.wait_writable()
+
+    async def wait_writable(self) -> None:
         await self._writable.wait()
+        if self._lost.is_set():
+            raise ConnectionResetError("the peer has hung up")
 
     async def finish(self) -> None:
         """Closes it once what has been written is sent."""
