@@ -37,6 +37,7 @@ class _Connection:
         self._flow = flow
         self._guest = guest
         self._held = held
+        self._redialled = held.enter_context(ExitStack())
 
     async def carry(self, dialled: Goal) -> None:
         try:
@@ -75,7 +76,9 @@ class _Connection:
     async def _carry_plain(self, dialled: Goal) -> None:
         async def connect(name: str | None) -> Wire:
             goals = await routing.by_name(self._sandbox, name, dialled)
-            return self._hold(await Wire.over(await routing.dial(self._sandbox, self._flow, "http", goals)))
+            return self._hold_origin(
+                await Wire.over(await routing.dial(self._sandbox, self._flow, "http", goals))
+            )
 
         guard = Guard(self._sandbox, self._flow, dialled, is_verified=False)
         await http1.relay(self._hold(await Wire.over(self._guest)), guard, connect)
@@ -106,7 +109,7 @@ class _Connection:
             return
 
         async def connect(_: str | None) -> Wire:
-            return self._hold(await routing.dial_tls(sandbox, flow, goals, offers_http2=False))
+            return self._hold_origin(await routing.dial_tls(sandbox, flow, goals, offers_http2=False))
 
         await http1.relay(await self._accept_tls(guard.host, "http/1.1"), guard, connect, origin)
 
@@ -146,6 +149,12 @@ class _Connection:
         return self._hold(
             await Wire.over(self._guest, self._sandbox.shared.certificates.context(host, protocol))
         )
+
+    def _hold_origin(self, wire: Wire) -> Wire:
+        """In place of the last, since one connection of a guest's may outlast any number of them."""
+        self._redialled.close()
+        self._redialled.callback(wire.abort)
+        return wire
 
     def _hold(self, wire: Wire) -> Wire:
         self._held.callback(wire.abort)
