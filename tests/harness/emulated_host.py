@@ -20,7 +20,17 @@ from tests.harness.server import Server
 _INSIDE = "SPACE_TESTS_EMULATED"
 _MODULES = (
     *("virtio_pci", "virtio_blk", "9pnet_virtio", "9p", "overlay", "crc32c_generic", "btrfs"),
-    *("kvm_amd", "tun", "veth", "nf_tables", "nft_reject_inet"),
+    *(
+        "kvm_amd",
+        "tun",
+        "veth",
+        "nf_tables",
+        "nft_reject_inet",
+        "nft_ct",
+        "nft_limit",
+        "nft_chain_nat",
+        "nft_redir",
+    ),
 )
 _VERDICT = "pytest ended with code"
 _INIT = """#!/busybox sh

@@ -109,7 +109,8 @@ def test_a_runtime_over_its_memory_limit_is_ended_and_says_so(server, sandbox, c
 def test_a_hog_that_takes_all_at_once_ends_itself_or_its_sandbox_and_hangs_neither(create):
     hog = "import mmap; mmap.mmap(-1, 2**31, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | mmap.MAP_POPULATE)"
     try:
-        outcome = create().run(["python3", "-c", hog])
+        # Some kernels take the flag as a hint, so it goes on to use the memory.
+        outcome = create().run(["python3", "-c", f"{hog}[::4096] = bytes(2**19)"])
         said = outcome.reason or outcome.stderr
     except Conflict as error:
         said = error.message

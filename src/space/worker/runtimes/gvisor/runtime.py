@@ -133,7 +133,12 @@ class Gvisor(Runtime):
         runsc = self._runsc("checkpoint", *options)
         first = next(pid for pid in slot.cgroup.pids() if parent_of(pid) == slot.launched.result().pid)
         argv = ["nsenter", f"--target={first}", "--mount", "--pid", *runsc]
-        await asyncio.to_thread(run, argv, timeout_s=_SAVE_WITHIN_S, name="runsc checkpoint")
+        # The sandbox ends as it is saved, and the jail must not end with it while runsc is still inside.
+        keep_open = os.open(f"/proc/{first}/fd/0", os.O_WRONLY | os.O_NONBLOCK)
+        try:
+            await asyncio.to_thread(run, argv, timeout_s=_SAVE_WITHIN_S, name="runsc checkpoint")
+        finally:
+            os.close(keep_open)
         return [_IMAGE, *(path.name for path in set(slot.directory.iterdir()) - before)]
 
     async def restore(self, slot: Slot, spec: MachineSpec, templates: TemplateFiles, snapshot: Path) -> None:
