@@ -45,7 +45,8 @@ def published(shared_lab):
     (repository / "blob").write_bytes(os.urandom(3_000_000))
     commit = "git -c user.name=t -c user.email=t@example.com commit -qm"
     # With many branches, git compresses its request.
-    script = f"git init -q; git add .; {commit} a; for n in $(seq 40); do {commit} $n --allow-empty; git branch b$n; done"
+    script = f"git init -q; git add .; {commit} a; "
+    script += f"for n in $(seq 40); do {commit} $n --allow-empty; git branch b$n; done"
     subprocess.run(["sh", "-ec", script], cwd=repository, check=True)
     return hashlib.sha256((repository / "blob").read_bytes()).hexdigest()
 
@@ -54,8 +55,8 @@ def test_pip_npm_node_and_python_under_the_templates_own_policy(server, publishe
     sandbox = server.client.create("tools")
     for script, expected in {
         "pip install -q --index-url https://allowed.test/simple demo && python3 -m demo": "from pip\n",
-        "npm install --silent --no-audit --registry https://allowed.test demo && node -e 'require(`demo`)'": "from npm\n",
-        "node -e 'fetch(`https://allowed.test`).then(reply => reply.text()).then(console.log)'": "allowed.test\n\n",
+        "npm install -s --no-audit --registry https://allowed.test demo && node -r demo -e 0": "from npm\n",
+        "node -e 'fetch(`https://allowed.test`).then(reply => console.log(reply.status))'": "200\n",
         "python3 -c 'import urllib.request as r; print(r.urlopen(\"https://allowed.test\").status)'": "200\n",
         "sudo curl -sS https://allowed.test": "allowed.test\n",
         "sudo update-ca-certificates --fresh >/dev/null && curl -sS https://allowed.test": "allowed.test\n",
@@ -94,7 +95,8 @@ def test_grpc_and_websockets_go_both_ways_with_a_credential(server, create):
 import queue, grpc
 from websockets.sync.client import connect
 outbox = queue.Queue()
-replies = grpc.secure_channel("grpc.test", grpc.ssl_channel_credentials()).stream_stream("/lab/Chat")(iter(outbox.get, None))
+channel = grpc.secure_channel("grpc.test", grpc.ssl_channel_credentials())
+replies = channel.stream_stream("/lab/Chat")(iter(outbox.get, None))
 for message in (b"one ", b"x" * 2_000_000):
     outbox.put(message)
     print(next(replies)[-35:].decode())
@@ -178,13 +180,38 @@ def test_other_tcp_goes_both_ways_and_may_close_one_half(create):
     script = """
 import socket, threading
 connection = socket.create_connection(("allowed.test", 5432))
-threading.Thread(target=lambda: (connection.sendall(bytes(30_000_000)), connection.shutdown(socket.SHUT_WR))).start()
+def send():
+    connection.sendall(bytes(30_000_000))
+    connection.shutdown(socket.SHUT_WR)
+threading.Thread(target=send).start()
 print(len(connection.makefile("rb").read()))
 """
     assert (
         int(create("*.test:5432").run(["python3", "-c", script]).check().stdout)
         == 30_000_000 + len(SHARED) + 1
     )
+
+
+def test_an_origin_that_leaves_in_good_order_finishes_its_answer(server, create):
+    server.client.set_secret("token", SECRET)
+    assert (
+        curl(
+            create(credentials=[credential("token", "allowed.test", port=9443)]), "https://allowed.test:9443"
+        )
+        == "whole"
+    )
+
+
+def test_a_request_that_the_guest_gave_up_on_is_let_go(lab, server, create):
+    sandbox = create("other.test")
+    curl(sandbox, "https://other.test")
+    [process] = host.children(server.pid("gateway"))
+    before = len(host.descriptors(process))
+    assert "timed out" in curl(
+        sandbox, "-Z", "--parallel-immediate", "--max-time", "3", "https://other.test/silent?[1-10]"
+    )
+    assert len(lab.seen("http")) > 1
+    eventually(lambda: len(host.descriptors(process)) <= before, "its connections to close")
 
 
 def test_an_international_name_in_any_spelling(create):
@@ -198,7 +225,8 @@ import socket, time
 held = []
 for number in range(20_000):
     try:
-        socket.socket(type=socket.SOCK_DGRAM).sendto(b"\\0\\1\\1\\0\\0\\1\\0\\0\\0\\0\\0\\0\\6x%05d\\0\\0\\1\\0\\1" % number, ("{SHARED}", 53))
+        query = bytes.fromhex("000101000001000000000000") + b"\\6x%05d\\0\\0\\1\\0\\1" % number
+        socket.socket(type=socket.SOCK_DGRAM).sendto(query, ("{SHARED}", 53))
         held.append(socket.create_connection(("{SHARED}", (80, 443)[number % 2]), 1))
         held[-1].send(b"\\x16")
     except OSError:

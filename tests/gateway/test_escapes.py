@@ -15,7 +15,8 @@ from tests.harness.waiting import eventually
 CUT = (["ConnectionResetError"], ["ConnectionRefusedError"], ["BrokenPipeError"])
 ASK = r"""
 import socket, sys
-query = b"\0\1\1\0\0\1\0\0\0\0\0\0" + b"".join(bytes([len(label)]) + label.encode() for label in sys.argv[1].split(".")) + b"\0\0" + bytes([int(sys.argv[3])]) + b"\0\1"
+name = b"".join(bytes([len(label)]) + label.encode() for label in sys.argv[1].split("."))
+query = b"\0\1\1\0\0\1\0\0\0\0\0\0" + name + b"\0\0" + bytes([int(sys.argv[3])]) + b"\0\1"
 for kind, prefix in ((socket.SOCK_DGRAM, b""), (socket.SOCK_STREAM, len(query).to_bytes(2))):
     with socket.socket(type=kind) as server:
         server.connect((sys.argv[2], 53))
@@ -64,6 +65,9 @@ def test_another_site_on_an_allowed_address(lab, create):
         said = curl(sandbox, "--resolve", f"forbidden.test:{port}:{SHARED}", f"{scheme}://forbidden.test")
         assert "forbidden.test is not in the sandbox's egress policy" in said
     assert talk(sandbox, SHARED, 8443, get("forbidden.test"), sni="allowed.test")[0].endswith("Error")
+    other_port = create("allowed.test:8443")
+    assert talk(other_port, SHARED, 8443, get("forbidden.test"), sni="forbidden.test")[0].endswith("Error")
+    assert status_of(talk(other_port, SHARED, 8443, get("allowed.test"), sni="allowed.test")[0]) == 200
     assert lab.hosts_asked() == {"allowed.test"}
 
 
@@ -160,6 +164,7 @@ def test_a_denied_name_stays_denied_when_all_else_is_allowed(lab, create):
     for sni in ("forbidden.test", "allowed.test", ""):
         assert status_of(talk(sandbox, SHARED, 443, get("forbidden.test"), sni=sni)[0]) in (403, 502)
     assert status_of(talk(sandbox, SHARED, 80, get("forbidden.test"))[0]) == 403
+    assert talk(sandbox, SHARED, 8443, get("forbidden.test"), sni="forbidden.test")[0].endswith("Error")
     assert talk(sandbox, OTHER, 5432, "") in CUT
     assert talk(sandbox, SHARED, 5432, "") == [f"{SHARED}\n"]
     assert lab.hosts_asked() == {"other.test"}

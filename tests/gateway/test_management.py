@@ -14,7 +14,14 @@ from tests.harness.lab import OTHER, PRIVATE, RESOLVER, SHARED
 from tests.harness.server import installed
 from tests.harness.waiting import eventually
 
-TICKING = "import socket, sys, time\nc = socket.create_connection((sys.argv[1], 5432))\nwhile c.recv(99): print('tick', flush=True); time.sleep(0.1); c.send(b'x')"
+TICKING = """
+import socket, sys, time
+connection = socket.create_connection((sys.argv[1], 5432))
+while connection.recv(99):
+    print("tick", flush=True)
+    time.sleep(0.1)
+    connection.send(b"x")
+"""
 
 
 def test_a_change_cuts_only_the_connections_that_it_forbids(create):

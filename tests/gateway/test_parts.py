@@ -89,11 +89,25 @@ def test_masking_is_the_same_however_a_body_is_cut(body, size, inflate):
     assert asyncio.run(collect()) == body.replace(SECRET, b"*" * len(SECRET))
 
 
-@given(bodies, st.integers(1, 15))
-def test_pauses_let_out_no_whole_secret(body, size):
-    stream = masking.Stream(MASK)
-    passed = b"".join(stream.feed(piece) + stream.flush() for piece in in_pieces(body, size))
-    assert (SECRET in passed, len(passed)) == (False, len(body))
+@given(
+    st.lists(bodies | st.just(b"y" * 200), max_size=4),
+    st.integers(1, 15),
+    st.sampled_from(["line", "grpc", "websocket"]),
+)
+def test_a_whole_message_is_let_out_at_once_and_no_part_of_a_secret_before(messages, size, kind):
+    stream = masking.Stream(
+        MASK, {"grpc": masking.grpc_message, "websocket": masking.websocket_frame}.get(kind)
+    )
+    for message in messages:
+        length = len(message)
+        framed = {
+            "line": message + b"\n",
+            "grpc": length.to_bytes(5) + message,
+            "websocket": b"\x81"
+            + (bytes([length]) if length < 126 else b"\x7e" + length.to_bytes(2))
+            + message,
+        }[kind]
+        assert b"".join(map(stream.feed, in_pieces(framed, size))) == MASK.apply(framed)
 
 
 def test_what_is_held_back_says_nothing_of_the_secret():

@@ -98,6 +98,7 @@ def test_the_narrowest_scope_wins_and_changes_reach_a_running_sandbox(lab, serve
 
 @BOTH_VERSIONS
 def test_revoking_a_secret_cuts_the_stream_that_it_opened(server, create, name):
+    server.client.set_secret("token", "a wider one of the same name", scope="organization")
     server.client.set_secret("token", SECRET)
     stream = create(credentials=[credential("token", name)]).stream(
         ["curl", "-sSN", f"https://{name}/events"]

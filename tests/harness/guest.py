@@ -14,7 +14,9 @@ try:
     for request in requests:
         connection.sendall(request.encode())
         reply = connection.recv(65536)
-        while reply.startswith(b"HTTP") and not reply.endswith((b"0\\r\\n\\r\\n", b".\\n", b"}")) and (more := connection.recv(65536)):
+        while reply.startswith(b"HTTP") and not reply.endswith((b"0\\r\\n\\r\\n", b".\\n", b"}")):
+            if not (more := connection.recv(65536)):
+                break
             reply += more
         print(json.dumps(reply.decode(errors="replace")), flush=True)
 except OSError as error:

@@ -1,4 +1,4 @@
-"""A small internet in network namespaces of its own, with no route out: a resolver, an authority and origins."""
+"""A small internet in namespaces of its own, with no route out: a resolver, an authority and origins."""
 
 import json
 import os

@@ -6,6 +6,7 @@ import hashlib
 import json
 import os
 import signal
+import ssl
 import sys
 from pathlib import Path
 from urllib.parse import parse_qsl
@@ -14,8 +15,12 @@ import dns.message
 import dns.rcode
 import dns.rrset
 import grpc
+import h2.config
+import h2.connection
+import h2.events
 from hypercorn.asyncio import serve
 from hypercorn.config import Config
+from hyperframe.frame import GoAwayFrame
 
 from tests.harness import lab
 
@@ -85,6 +90,8 @@ async def answer(request, query, body):
             return 200, {"content-type": "text/event-stream"}, paced([b"data: tick\n\n"] * 3000, 0.1)
         case "zeros":
             return 200, {}, paced([bytes(2**20)] * int(options["mib"]), 0)
+        case "silent":
+            await asyncio.sleep(3600)
         case "redirect":
             return 302, {"location": options["to"]}, b""
     return 200, {}, f"{headers['host'].partition(':')[0]}\n".encode()
@@ -138,6 +145,23 @@ async def speak_first(reader, writer):
     writer.close()
 
 
+async def leave_gracefully(reader, writer):
+    """Announces in mid-response that it is going, as a server does that is being replaced."""
+    state = h2.connection.H2Connection(h2.config.H2Configuration(client_side=False))
+    state.initiate_connection()
+    while not any(
+        isinstance(event, h2.events.RequestReceived)
+        for event in state.receive_data(await reader.read(65_536))
+    ):
+        writer.write(state.data_to_send())
+    state.send_headers(1, [(":status", "200")])
+    writer.write(state.data_to_send() + GoAwayFrame(last_stream_id=1).serialize())
+    await asyncio.sleep(0.5)
+    state.send_data(1, b"whole", end_stream=True)
+    writer.write(state.data_to_send())
+    await reader.read()
+
+
 async def chat(requests, context):
     async for request in requests:
         if request == b"fail":
@@ -165,6 +189,9 @@ async def main():
     if "resolver" in sys.argv:
         await asyncio.Event().wait()
     await asyncio.start_server(speak_first, "0.0.0.0", 5432)
+    (tls := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain("origin.crt", "origin.key")
+    tls.set_alpn_protocols(["h2"])
+    await asyncio.start_server(leave_gracefully, lab.SHARED, 9443, ssl=tls)
     rpc = grpc.aio.server(
         handlers=[
             grpc.method_handlers_generic_handler("lab", {"Chat": grpc.stream_stream_rpc_method_handler(chat)})

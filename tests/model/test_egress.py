@@ -200,7 +200,12 @@ def test_an_authority_is_refused_or_holds_nothing_but_its_host_and_port(text):
 
 
 @given(
-    st.lists(st.sampled_from(["v1", "v10", "..", ".", "", "%2e%2e", "a", "..;", "a\\..", "?"]), max_size=5)
+    st.lists(
+        st.sampled_from(
+            ["v1", "v10", "..", ".", "", "%2e%2e", "a", "a%20b", "a%2Fb", "..%2f", "..;", "a\\..", "?"]
+        ),
+        max_size=5,
+    )
 )
 def test_a_path_prefix_matches_only_what_no_server_could_read_as_outside_it(segments):
     target = "/" + "/".join(segments)
@@ -210,7 +215,7 @@ def test_a_path_prefix_matches_only_what_no_server_could_read_as_outside_it(segm
             "/v1/"
         )
     else:
-        assert segments[:1] != ["v1"] or not set(segments) <= {"v1", "v10", "a"}
+        assert segments[:1] != ["v1"] or not set(segments) <= {"v1", "v10", "a", "a%20b", "a%2Fb"}
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ Secret = Annotated[
     list[str] | None,
     typer.Option(
         metavar="NAME@HOST[/PATH][=HEADER[: FORMAT]]",
-        help="Allow the host, and add a stored secret to its requests.  [default header: Authorization: Bearer {}]",
+        help="Allow the host, and add a stored secret to its requests; by default as a Bearer token.",
     ),
 ]
 PolicyFile = Annotated[

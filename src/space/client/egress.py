@@ -75,7 +75,7 @@ def credential(
     path_prefix: str | None = None,
     methods: Sequence[str] | None = None,
 ) -> dict[str, Any]:
-    """A rule that adds the named secret to requests for `host`. `Authorization` gets `Bearer {}` by default."""
+    """A rule that adds the secret to requests for `host`. `Authorization` gets `Bearer {}` by default."""
     usual = "Bearer {}" if header.lower() == "authorization" else "{}"
     binding = {
         "header_name": header,

@@ -2,7 +2,9 @@
 
 import asyncio
 import socket
-from contextlib import ExitStack
+from collections.abc import Awaitable, Callable
+from contextlib import ExitStack, suppress
+from dataclasses import replace
 from ipaddress import IPv4Address
 
 import h2.exceptions
@@ -20,6 +22,7 @@ from space.model.egress.destinations import WEB_PORTS
 _DNS_PORT = 53
 _HTTP_PORT = 80
 _SPEAK_WITHIN_S = 30
+_HALF_CLOSED_S = 30
 
 
 async def serve(sandbox: Sandbox, flow: Flow, guest: socket.socket, address: IPv4Address, port: int) -> None:
@@ -47,7 +50,7 @@ class _Connection:
                 await wire.finish()
             elif not self._needs_a_name(dialled):
                 self._flow.conditions.append(lambda: not self._is_name_needed_to_deny(dialled))
-                await self._splice(await routing.by_address(self._sandbox, dialled))
+                await self._splice(await routing.by_address(self._sandbox, dialled), self._check_any_name)
             elif dialled.port == _HTTP_PORT:
                 await self._carry_plain(dialled)
             else:
@@ -68,10 +71,27 @@ class _Connection:
             not entry.network for entry in self._sandbox.policy.egress.deny
         )
 
-    async def _splice(self, goals: list[Goal]) -> None:
+    async def _splice(self, goals: list[Goal], gate: Callable[[], Awaitable[None]] | None = None) -> None:
         with await routing.dial(self._sandbox, self._flow, "tcp", goals) as origin:
-            await splice.join(self._guest, origin)
+            await splice.join(self._guest, origin, gate)
         self._guest.close()
+
+    async def _check_any_name(self) -> None:
+        """On any port, if the guest opens with TLS, the name in it must be one that it may reach there."""
+        await wait_readable(self._guest.fileno())
+        if not (goal := self._flow.goal) or self._guest.recv(2, socket.MSG_PEEK) not in (
+            b"\x16",
+            b"\x16\x03",
+        ):
+            return
+        with suppress(Refused):
+            if name := (await self._peek_hello(goal)).name:
+                goal = replace(goal, name=name)
+        self._flow.conditions.append(lambda: self._sandbox.judge(goal).is_allowed)
+        self._guest.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, 1)
+        if not (decision := self._sandbox.judge(goal)).is_allowed:
+            await self._sandbox.record("tls", goal, decision)
+            raise ConnectionRefusedError
 
     async def _carry_plain(self, dialled: Goal) -> None:
         async def connect(name: str | None) -> Wire:
@@ -81,7 +101,7 @@ class _Connection:
             )
 
         guard = Guard(self._sandbox, self._flow, dialled, is_verified=False)
-        await http1.relay(self._hold(await Wire.over(self._guest)), guard, connect)
+        await http1.relay(self._hold_guest(await Wire.over(self._guest)), guard, connect)
 
     async def _carry_tls(self, dialled: Goal) -> None:
         sandbox, flow = self._sandbox, self._flow
@@ -146,9 +166,22 @@ class _Connection:
         return found
 
     async def _accept_tls(self, host: str, protocol: str) -> Wire:
-        return self._hold(
+        return self._hold_guest(
             await Wire.over(self._guest, self._sandbox.shared.certificates.context(host, protocol))
         )
+
+    def _hold_guest(self, wire: Wire) -> Wire:
+        """A request that the guest has given up on must not wait for ever on a silent origin."""
+
+        def give_up(may_read_on: bool) -> None:
+            if (task := self._flow.task) and not task.done():
+                timer = asyncio.get_running_loop().call_later(
+                    _HALF_CLOSED_S if may_read_on else 1, task.cancel
+                )
+                self._held.callback(timer.cancel)
+
+        wire.on_end = give_up
+        return self._hold(wire)
 
     def _hold_origin(self, wire: Wire) -> Wire:
         """In place of the last, since one connection of a guest's may outlast any number of them."""

@@ -1,4 +1,4 @@
-"""Starts the gateway's processes, and introduces the api to them. It sees neither secrets nor guests' bytes."""
+"""Starts the gateway's processes, and introduces the api to them. It sees no secret and no guest."""
 
 import asyncio
 import logging

@@ -25,6 +25,7 @@ class _Peer:
     def __init__(self, wire: Wire, role: type[h11.CLIENT] | type[h11.SERVER]) -> None:
         self.wire = wire
         self.state = h11.Connection(role, MAX_HEAD_BYTES)
+        self.is_reused = False
         self._is_behind = False
 
     async def receive(self) -> h11.Event | type[h11.PAUSED]:
@@ -77,6 +78,7 @@ async def relay(
                 and not origin.state.trailing_data[0]
             ):
                 origin.state.start_next_cycle()
+                origin.is_reused = True
             else:
                 origin.wire.abort()
                 origin = None
@@ -162,6 +164,8 @@ async def _respond(guest: _Peer, origin: _Peer, guard: Guard, mask: Mask | None)
         except (OSError, h11.RemoteProtocolError):
             head = h11.ConnectionClosed()
         if not isinstance(head, h11.Response | h11.InformationalResponse):
+            if origin.is_reused and not origin.state.trailing_data[0]:
+                raise ConnectionResetError  # It closed an idle connection, and clients know to try again.
             raise guard.bad_origin("hung up, or did not answer in HTTP")
         headers, reason, inflate = _end_to_end(head.headers.raw_items()), head.reason, False
         if mask:
@@ -205,7 +209,7 @@ async def _tunnel(guest: _Peer, origin: _Peer, mask: Mask | None) -> None:
 
     async def pump(read: Callable[[], Awaitable[bytes]], sink: Wire, mask: Mask | None) -> None:
         if mask:
-            async for data in masking.masked(read, mask, inflate=False):
+            async for data in masking.masked(read, mask, framing=masking.websocket_frame):
                 await sink.write(data)
         else:
             while data := await read():

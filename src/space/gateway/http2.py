@@ -3,13 +3,16 @@
 import asyncio
 import re
 from contextlib import suppress
+from typing import Any
 
 import h2.config
 import h2.connection
 import h2.exceptions
+import hpack
 from h2 import events
 from h2.errors import ErrorCodes
 from h2.settings import SettingCodes
+from hyperframe.frame import GoAwayFrame
 
 from space.gateway import masking, requests
 from space.gateway.masking import Mask
@@ -26,6 +29,20 @@ _STEP_BYTES = 16 * 1024
 _TOKEN = re.compile(rb":?[a-z0-9!#$%&'*+.^_`|~-]+")
 _LINE_BREAK = re.compile(rb"[\0\r\n]")
 _REQUEST_LINE = re.compile(rb"[A-Za-z-]+ [!-~]+")
+
+
+class _Encoder(hpack.Encoder):
+    def encode(self, headers: Any, huffman: bool = False) -> bytes:
+        """hpack's Huffman coding takes quadratic time, and the guest picks the input."""
+        return super().encode(headers, huffman=False)
+
+
+class _State(h2.connection.H2Connection):
+    def _receive_goaway_frame(self, frame: GoAwayFrame) -> Any:
+        """h2 would close at once, but a peer that leaves in good order still finishes its streams."""
+        event = events.ConnectionTerminated()
+        event.error_code, event.last_stream_id = frame.error_code, frame.last_stream_id
+        return [], [event]
 
 
 class _Stream:
@@ -101,7 +118,8 @@ class _Peer:
         self._is_flushing = False
         # What goes out was checked on its way in.
         config = h2.config.H2Configuration(client_side=is_origin, validate_outbound_headers=False)
-        self.state = h2.connection.H2Connection(config)
+        self.state = _State(config)
+        self.state.encoder = _Encoder()
         self.state.initiate_connection()
         self.state.update_settings(
             {
@@ -172,6 +190,7 @@ class _Relay:
         self._guest = _Peer(guest, is_origin=False)
         self._origin = _Peer(origin, is_origin=True)
         self._guard = guard
+        self._is_winding_down = False
         self._exchanges: set[asyncio.Task[None]] = set()
 
     async def run(self) -> None:
@@ -201,7 +220,10 @@ class _Relay:
             for start in range(0, len(data), _STEP_BYTES):  # Small frames cost much for their size.
                 for event in peer.state.receive_data(data[start : start + _STEP_BYTES]):
                     if isinstance(event, events.ConnectionTerminated):
-                        return
+                        if event.error_code:
+                            return
+                        if peer is self._origin:
+                            self._wind_down(event.last_stream_id or 0)
                     if isinstance(event, events.RequestReceived):
                         self._begin(event)
                     peer.deliver(event)
@@ -210,6 +232,21 @@ class _Relay:
             # Before reading on, so that a peer that sends pings and reads nothing holds up only itself.
             if reply := peer.state.data_to_send():
                 await peer.wire.write(reply)
+            if peer is self._guest:
+                await peer.wire.wait_writable()
+
+    def _wind_down(self, last_stream_id: int) -> None:
+        """The guest takes its new requests, and those that the origin will not serve, to a new connection."""
+        for stream in self._origin.streams.values():
+            if stream.task and stream.id > last_stream_id:
+                stream.reset_with = ErrorCodes.REFUSED_STREAM
+                stream.task.cancel()
+        if not self._is_winding_down:
+            self._is_winding_down = True
+            self._guest.flush_now()
+            self._guest.wire.send(
+                GoAwayFrame(last_stream_id=self._guest.state.highest_inbound_stream_id).serialize()
+            )
 
     def _begin(self, event: events.RequestReceived) -> None:
         if len(self._exchanges) >= 2 * MAX_STREAMS:
@@ -259,6 +296,8 @@ class _Relay:
             and state.open_outbound_streams >= state.remote_settings.max_concurrent_streams
         ):
             await self._origin.changed.wait()
+        if self._is_winding_down:
+            raise ConnectionRefusedError
 
         dialled.append(origin := self._origin.open(state.get_next_available_stream_id()))
         origin.task = guest.task
@@ -285,7 +324,9 @@ class _Relay:
         if is_whole:
             return
         if mask:
-            async for data in masking.masked(origin.read, mask, inflate=inflate):
+            is_grpc = dict(headers).get(b"content-type", b"").startswith(b"application/grpc")
+            framing = masking.grpc_message if is_grpc else None
+            async for data in masking.masked(origin.read, mask, inflate=inflate, framing=framing):
                 await guest.send(data)
         else:
             while data := await origin.read():

@@ -5,9 +5,7 @@ import re
 import zlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 
-# The same for every ending, or the delay would tell a guest whether its guess was the secret's start.
-HELD_FOR_S = 0.05
-
+_PRINTABLE = bytes(range(0x20, 0x7F))
 _STEP_BYTES = 256 * 1024
 
 
@@ -28,51 +26,74 @@ class Mask:
         return data
 
 
+Framing = Callable[[bytes], int | None]
+"""The whole size of the message that starts with these bytes, or None if it takes more to tell."""
+
+
+def grpc_message(start: bytes) -> int | None:
+    return 5 + int.from_bytes(start[1:5]) if len(start) >= 5 else None
+
+
+def websocket_frame(start: bytes) -> int | None:
+    size = start[1] & 0x7F if len(start) >= 2 else 0
+    head = 2 + {126: 2, 127: 8}.get(size, 0)
+    return head + (int.from_bytes(start[2:head]) if head > 2 else size) if len(start) >= head else None
+
+
 class Stream:
-    """Masks across the pieces of a body, by holding back the end of each."""
+    """Masks across the pieces of a body, by holding back whatever could be a secret's start.
 
-    def __init__(self, mask: Mask) -> None:
+    Never by the clock, since a guest can make a stream pause where it likes; nor by comparing with the
+    secret, since the delay would tell a guest whether it had guessed the first characters.
+    """
+
+    def __init__(self, mask: Mask, framing: Framing | None = None) -> None:
         self._mask = mask
-        self._passed = b""
+        self._framing = framing
         self._held = b""
-
-    @property
-    def is_holding(self) -> bool:
-        return bool(self._held)
+        self._head = b""
+        self._left_bytes = 0
 
     def feed(self, data: bytes) -> bytes:
-        masked = self._mask.apply(self._passed + self._held + data)[len(self._passed) :]
-        cut = max(len(masked) - self._mask.overlap, 0)
-        self._held = masked[cut:]
-        return self._pass(masked[:cut])
+        masked = self._mask.apply(self._held + data)
+        # A secret is one line of printable text, so a line's end lets out all that came before it.
+        held_bytes = len(tail := masked[-self._mask.overlap :]) - len(tail.rstrip(_PRINTABLE))
+        if self._framing:
+            held_bytes = min(held_bytes, self._since_message_end(data, self._framing))
+        self._held = masked[len(masked) - held_bytes :]
+        return masked[: len(masked) - held_bytes]
 
-    def flush(self) -> bytes:
-        """If what it lets go turns out to start a secret, the rest is still masked."""
-        held, self._held = self._held, b""
-        return self._pass(held)
+    def finish(self) -> bytes:
+        return self._held
 
-    def _pass(self, data: bytes) -> bytes:
-        self._passed = (self._passed + data[-self._mask.overlap :])[-self._mask.overlap :]
-        return data
+    def _since_message_end(self, data: bytes, framing: Framing) -> int:
+        at, ended_at = 0, -len(self._held)
+        while at < len(data):
+            if self._left_bytes:
+                step = min(self._left_bytes, len(data) - at)
+                at, self._left_bytes = at + step, self._left_bytes - step
+            else:
+                at, self._head = at + 1, self._head + data[at : at + 1]
+                if (size := framing(self._head)) is not None:
+                    self._head, self._left_bytes = b"", size - len(self._head)
+            if not self._left_bytes and not self._head:
+                ended_at = at
+        return len(data) - ended_at
 
 
-async def masked(read: Callable[[], Awaitable[bytes]], mask: Mask, *, inflate: bool) -> AsyncIterator[bytes]:
-    """What `read` gives until it gives nothing. `read` must be safe to cancel."""
-    stream, inflater = Stream(mask), _Inflater()
-    while True:
-        try:
-            async with asyncio.timeout(HELD_FOR_S if stream.is_holding else None):
-                data = await read()
-        except TimeoutError:
-            yield stream.flush()
-            continue
-        if not data:
-            break
+async def masked(
+    read: Callable[[], Awaitable[bytes]], mask: Mask, *, inflate: bool = False, framing: Framing | None = None
+) -> AsyncIterator[bytes]:
+    """What `read` gives until it gives nothing."""
+    stream, inflater = Stream(mask, framing), _Inflater()
+    while data := await read():
         for piece in inflater.feed(data) if inflate else [data]:
             if passed := stream.feed(piece):
                 yield passed
             await asyncio.sleep(0)
-    if rest := stream.flush():
+    if inflater.is_midway:
+        raise Unmaskable
+    if rest := stream.finish():
         yield rest
 
 
@@ -88,6 +109,7 @@ def is_compressed(encodings: list[bytes]) -> bool:
 
 class _Inflater:
     def __init__(self) -> None:
+        self.is_midway = False
         self._state = zlib.decompressobj(32 + zlib.MAX_WBITS)
 
     def feed(self, data: bytes) -> Iterator[bytes]:
@@ -100,6 +122,7 @@ class _Inflater:
             except zlib.error:
                 raise Unmaskable from None
             data = self._state.unused_data if self._state.eof else self._state.unconsumed_tail
+            self.is_midway = not self._state.eof
             yield piece
             if not data and (len(piece) < _STEP_BYTES or self._state.eof):
                 return

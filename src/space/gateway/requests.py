@@ -65,7 +65,7 @@ class Guard:
         self.name, self.host = name, name or str(self._dialled.address)
 
     def check(self, method: bytes, authorities: list[bytes], target: bytes) -> None:
-        """Every authority that the request gives must be the connection's. Without TLS, the first says which."""
+        """Every authority given must be the connection's. Without TLS, the first says which that is."""
         if method.upper() == b"CONNECT":
             raise self.malformed("CONNECT is refused; connect to the host directly")
         if not target.startswith(b"/") and target != b"*":
@@ -82,7 +82,8 @@ class Guard:
             if not self.host:
                 self.pin(None if host.replace(".", "").isdecimal() else host)
             if host != self.host or port not in (None, self._dialled.port):
-                why = f"the connection is for {self.host}:{self._dialled.port}, but a request named {authority.decode()}"
+                why = f"the connection is for {self.host}:{self._dialled.port}, "
+                why += f"but a request named {authority.decode()}"
                 raise Refused(Decision(False, Ground.PROTOCOL, why), self.goal)
 
     async def approve(self, method: bytes, target: bytes, headers: Headers) -> Approved:
@@ -92,8 +93,13 @@ class Guard:
             raise Refused(decision, goal)
         verb, path = method.decode("latin-1"), target.decode("latin-1")
         bindings = self._bindings(verb, path)
-        injected = {binding.header_name.encode(): await self._render(binding) for binding in bindings}
         names = tuple(dict.fromkeys(binding.credential_reference_id for binding in bindings))
+        values = {name: await self._use(name) for name in names}
+        injected = {}
+        for binding in bindings:
+            value = values[binding.credential_reference_id]
+            injected[binding.header_name.encode()] = binding.render(value).encode()
+            self._masked |= {spelling.encode() for spelling in binding.spellings(value)}  # It may be new.
         # A query may hold the guest's own secrets, and paths would make every request a new row.
         await sandbox.record("http", goal, decision, verb, path.partition("?")[0] if names else None, names)
 
@@ -121,6 +127,8 @@ class Guard:
     def screen(self, headers: Headers, mask: Mask) -> tuple[Headers, bool]:
         """A response's headers, masked; and whether its body must be inflated, as they then say it is."""
         try:
+            if dict(headers).get(b"grpc-encoding", b"identity") != b"identity":
+                raise masking.Unmaskable
             inflate = masking.is_compressed(
                 [value for name, value in headers if name.lower() == b"content-encoding"]
             )
@@ -132,7 +140,7 @@ class Guard:
         ], inflate
 
     def _bindings(self, method: str, target: str) -> list[Binding]:
-        """The first rule wins for each header. Every secret of the host is masked, since it may answer later."""
+        """The first rule wins for each header. All the host's secrets are masked, applied or not."""
         bindings: dict[str, Binding] = {}
         for rule in self._sandbox.policy.network_credential_rules:
             if rule.destination.exact_host == self.host:
@@ -141,6 +149,8 @@ class Guard:
                     and rule.is_for(self.host, self._dialled.port or 0)
                     and rule.applies_to(method, target)
                 )
+                if applies and rule not in self._flow.rules:
+                    self._flow.rules.append(rule)
                 for binding in rule.credential_header_bindings:
                     self._mask(binding)
                     if applies:
@@ -151,17 +161,15 @@ class Guard:
         if secret := self._sandbox.secrets.get(binding.credential_reference_id):
             self._masked |= {spelling.encode() for spelling in binding.spellings(secret.value)}
 
-    async def _render(self, binding: Binding) -> bytes:
-        name = binding.credential_reference_id
+    async def _use(self, name: str) -> str:
         if not (secret := self._sandbox.secrets.get(name)):
             why = f"the secret {name} does not exist or has been revoked"
             raise Refused(Decision(False, Ground.SECRET, why), self.goal)
-        self._mask(binding)
-        self._flow.secrets.add(name)
+        self._flow.secret_ids.add(secret.id)
         if secret.rate_limit_per_minute and (wait_s := await self._sandbox.shared.meter(secret)):
             why = f"the secret {name} may be used {secret.rate_limit_per_minute} times a minute"
             raise Refused(Decision(False, Ground.LIMIT, why), self.goal, 429, wait_s)
-        return binding.render(secret.value).encode()
+        return secret.value
 
 
 def page(refused: Refused) -> tuple[Headers, bytes]:

@@ -10,6 +10,7 @@ from space.gateway.audit import Audit
 from space.gateway.certificates import Certificates
 from space.gateway.outside import Outside
 from space.gateway.resolver import Resolver
+from space.model.egress.credentials import CredentialRule
 from space.model.egress.decision import Decision, Goal, judge
 from space.model.egress.policy import CLOSED, Bounds, Policy
 from space.model.text import printable
@@ -50,8 +51,9 @@ class Flow:
 
     goal: Goal | None = None
     conditions: list[Callable[[], bool]] = field(default_factory=list)
-    secrets: set[str] = field(default_factory=set)
-    """The names of those that it has carried."""
+    secret_ids: set[str] = field(default_factory=set)
+    """Of those that it has carried, by these rules."""
+    rules: list[CredentialRule] = field(default_factory=list)
     task: "asyncio.Task[None] | None" = None
 
 
@@ -76,13 +78,14 @@ class Sandbox:
             self.shared.bounds.in_force(Policy.model_validate(grant.policy)) if grant.policy else CLOSED
         )
         self.secrets = grant.secrets
+        secret_ids, rules = (
+            {secret.id for secret in grant.secrets.values()},
+            self.policy.network_credential_rules,
+        )
         for flow in self.flows:
+            is_entitled = flow.secret_ids <= secret_ids and all(rule in rules for rule in flow.rules)
             is_allowed = not flow.goal or self.judge(flow.goal).is_allowed
-            stands = (
-                is_allowed
-                and flow.secrets <= self.secrets.keys()
-                and all(holds() for holds in flow.conditions)
-            )
+            stands = is_allowed and is_entitled and all(holds() for holds in flow.conditions)
             if flow.task and not stands:
                 flow.task.cancel()
 

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import socket
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from space.guest.waiting import wait_readable, wait_writable
@@ -11,11 +12,15 @@ _STEP_BYTES = 64 * 1024
 _STEPS_PER_TURN = 8
 
 
-async def join(one: socket.socket, other: socket.socket) -> None:
-    """Returns when both directions have ended. Raises OSError, in a group, if either breaks."""
+async def join(
+    one: socket.socket, other: socket.socket, gate: Callable[[], Awaitable[None]] | None = None
+) -> None:
+    """Returns when both directions have ended. Nothing of `one` passes until `gate` has returned."""
     async with asyncio.TaskGroup() as tasks:
-        tasks.create_task(_pump(one, other))
         tasks.create_task(_pump(other, one))
+        if gate:
+            await gate()
+        await _pump(one, other)
 
 
 async def _pump(source: socket.socket, sink: socket.socket) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import socket
 import ssl
+from collections.abc import Callable
 from typing import Any, Self, cast
 
 _MAX_UNREAD_BYTES = 128 * 1024
@@ -12,6 +13,7 @@ _FLUSH_WITHIN_S = 60
 
 class Wire(asyncio.Protocol):
     def __init__(self) -> None:
+        self.on_end: Callable[[bool], object] = lambda may_read_on: None
         self._unread: list[bytes] = []
         self._unread_bytes = 0
         self._is_paused = False
@@ -100,10 +102,13 @@ class Wire(asyncio.Protocol):
         self._has_ended = True
         self._readable.set()
         # A plain client may stop sending and still wait for its answer. TLS has no such half.
-        return self._transport.get_extra_info("ssl_object") is None
+        is_plain = self._transport.get_extra_info("ssl_object") is None
+        self.on_end(is_plain)
+        return is_plain
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._has_ended, self._failure = True, exc
+        self.on_end(False)
         for event in (self._readable, self._writable, self._lost):
             event.set()
 

@@ -83,7 +83,8 @@ def require_isolation(settings: Settings) -> None:
     for offer in describe(settings.installation).menu.offers:
         if not offer.isolation.is_at_least(settings.min_isolation):
             raise HostError(
-                f"min_isolation is {settings.min_isolation}, but the server is up with {offer.runtime}, {offer.isolation}",
+                f"min_isolation is {settings.min_isolation}, "
+                f"but the server is up with {offer.runtime}, {offer.isolation}",
                 hint="Run `space down` first.",
             )
 

@@ -55,7 +55,7 @@ class WorkerClient:
             return channel.take_sockets()[0]
 
     async def listen(self, sandbox_id: str) -> list[socket.socket]:
-        """The listeners, TCP and UDP, to which the sandbox's outbound traffic goes. Only one may hold them."""
+        """The listeners, TCP and UDP, that get the sandbox's outbound traffic. Only one may hold them."""
         async with self._calling("listen", _CALL_WITHIN_S, sandbox_id=sandbox_id) as channel:
             await _result(channel)
             return channel.take_sockets()

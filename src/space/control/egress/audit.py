@@ -84,15 +84,19 @@ async def prune(connection: Connection, kept: timedelta) -> None:
     await connection.execute(
         "DELETE FROM egress_events WHERE at < now() - $1::interval", kept, timeout=_PRUNE_WITHIN_S
     )
-    # Denials and allows apart, so that a flood of lookups cannot push out the record of what got through.
+    # Each sort apart, so that a flood of lookups or denials cannot push out the uses of a secret.
     await connection.execute(
         """
-        DELETE FROM egress_events USING (
-            SELECT sandbox_id, is_allowed, (array_agg(id ORDER BY id DESC))[$1] AS oldest_kept
-            FROM egress_events GROUP BY 1, 2 HAVING count(*) > $1
-        ) AS flooded
-        WHERE (egress_events.sandbox_id, egress_events.is_allowed) = (flooded.sandbox_id, flooded.is_allowed)
-          AND id < oldest_kept
+        DELETE FROM egress_events WHERE id IN (
+            SELECT id FROM (
+                SELECT id, row_number() OVER (
+                    PARTITION BY sandbox_id, is_allowed, event ->> 'kind' = 'dns', event -> 'secrets' = '[]'
+                    ORDER BY id DESC
+                ) AS place
+                FROM egress_events
+                WHERE sandbox_id IN (SELECT sandbox_id FROM egress_events GROUP BY 1 HAVING count(*) > $1)
+            ) AS ranked WHERE place > $1
+        )
         """,
         limits.MAX_EVENTS_PER_SANDBOX,
         timeout=_PRUNE_WITHIN_S,

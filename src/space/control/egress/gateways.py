@@ -16,7 +16,7 @@ from space.control.egress import audit, secrets
 from space.control.egress.keyring import Keyring
 from space.control.sandboxes import Sandbox
 from space.model.egress.policy import Policy
-from space.model.errors import Conflict, ServiceUnavailable
+from space.model.errors import Conflict, ServiceUnavailable, SpaceError
 from space.rpc.gateway import GatewayUnreachable, Grant, ProcessClient
 from space.settings import Settings
 from space.tasks import Tasks
@@ -169,7 +169,11 @@ class Gateways:
         async with self._database.connection() as connection:
             live = await sandboxes.live(connection)
         for sandbox in live:
-            await self.grant(sandbox)
+            try:
+                await self.grant(sandbox)
+            except SpaceError as error:  # One must not keep the rest from their network.
+                logger.warning("cannot tell the gateway of %s: %s", sandbox.id, error)
+                self._is_stale.set()
         await self.drop_ended()
 
     async def drop_ended(self) -> None:

@@ -71,7 +71,8 @@ async def delete(connection: Connection, place: Place) -> None:
     found = await connection.fetchval(
         """
         DELETE FROM secrets
-        WHERE organization_id = $1 AND name = $2 AND (project_id, sandbox_id) IS NOT DISTINCT FROM ($3::uuid, $4::text)
+        WHERE organization_id = $1 AND name = $2
+          AND (project_id, sandbox_id) IS NOT DISTINCT FROM ($3::uuid, $4::text)
         RETURNING true
         """,
         *(place.organization_id, place.name, place.project_id, place.sandbox_id),
@@ -95,7 +96,7 @@ async def visible(connection: Connection, caller: Caller, after: str | None, lim
 async def of_sandbox(
     connection: Connection, keyring: Keyring, sandbox: Sandbox, names: Collection[str]
 ) -> dict[str, Secret]:
-    """For each name, that of the narrowest scope. One that does not open is left out, not replaced by a wider."""
+    """For each name, that of the narrowest scope. If that does not open, no wider one stands in."""
     rows = await connection.fetch(
         """
         SELECT DISTINCT ON (name) * FROM secrets

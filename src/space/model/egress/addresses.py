@@ -25,7 +25,7 @@ _SPECIAL = {
                 "203.0.113.0/24",
                 "224.0.0.0/3",
             ),
-            # All but 2000::/3; then Teredo, 6to4 and documentation. Those tunnels and NAT64 can spell any address.
+            # All but 2000::/3; then Teredo, documentation and 6to4. Tunnels can spell any address.
             *("::/3", "4000::/2", "8000::/1", "2001::/23", "2001:db8::/32", "2002::/16", "3fff::/20"),
         ),
     }.items()

@@ -3,8 +3,9 @@
 import base64
 import json
 import re
+import unicodedata
 from typing import Annotated, Literal
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 from pydantic import BeforeValidator, Field, field_validator
 
@@ -79,7 +80,12 @@ class Endpoint(Strict):
 
     def has_path(self, target: str) -> bool:
         prefix, path = (self.path_prefix or "").rstrip("/"), target.partition("?")[0]
-        return not prefix or (_is_plain_path(path) and f"{path}/".startswith(f"{prefix}/"))
+        # Escapes may follow the prefix, as in a%20b or group%2Fproject, if they spell nothing ambiguous.
+        decoded = unicodedata.normalize("NFKC", unquote(path))
+        is_plain = _is_plain_path(
+            re.sub(r"[^ -~]", "x", decoded).replace(" ", "") if decoded.isprintable() else ""
+        )
+        return not prefix or (is_plain and "\ufffd" not in decoded and f"{path}/".startswith(f"{prefix}/"))
 
     @field_validator("exact_host")
     @classmethod

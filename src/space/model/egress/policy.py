@@ -105,7 +105,8 @@ class Bounds:
                 entry.has_name(host) and entry.allows_port(port) for entry in allowed.allow
             ):
                 raise InvalidRequest(
-                    f"a credential rule grants no access; add {host}{'' if port == 443 else f':{port}'} to egress.allow",
+                    f"a credential rule grants no access; "
+                    f"add {host}{'' if port == 443 else f':{port}'} to egress.allow",
                     field=_at("network_credential_rules"),
                 )
 
