@@ -122,5 +122,7 @@ def test_only_the_worker_is_root_and_only_root_reads_the_key(server):
     assert stat.S_IMODE(server.installation.api_key_file.stat().st_mode) == 0o600
     seen_by_api = Path(f"/proc/{server.pid('api')}/root")
     assert (seen_by_api / server.installation.worker_socket.relative_to("/")).exists()
-    assert not (seen_by_api / server.installation.data_dir.relative_to("/")).exists()
+    assert [
+        path.name for path in (seen_by_api / server.installation.data_dir.relative_to("/")).iterdir()
+    ] == ["keys"]
     assert server.api_key.encode() not in Path(f"/proc/{server.pid('api')}/environ").read_bytes()
