@@ -120,15 +120,13 @@ def test_a_hog_that_takes_all_at_once_ends_itself_or_its_sandbox_and_hangs_neith
 def test_a_fork_bomb_costs_only_its_own_command(server, sandbox, create):
     bombed = create(memory_mib=128, disk_mib=1024)
     bomb = bombed.start(["bash", "-c", "bomb() { bomb & bomb & sleep 3600; }; bomb"])
-
-    def processes():
-        return int(bombed.run("set -- /proc/[0-9]*; echo $#").stdout or 0)
-
-    eventually(lambda: processes() > 100, "the bomb to spread")
-    for _ in range(10):
+    # Nothing is run beside the bomb: it may take that sandbox's memory, and so its speed.
+    for _ in range(20):
         time.sleep(0.5)
         assert sandbox.run("echo fine").stdout == "fine\n"
-    eventually(lambda: bomb.kill() or bombed.run(["pgrep", "bash"]).exit_code == 1, "the bomb to be gone")
+    bomb.kill()
+    eventually(lambda: bombed.run(["pgrep", "bash"]).exit_code == 1, "the bomb to be gone")
+    assert int(bombed.run("echo $$").stdout) > 100, "it never spread"
 
 
 def test_a_full_disk_costs_only_its_own_sandbox(sandbox, create):
