@@ -85,6 +85,11 @@ class Installation:
         return self.runtime_dir / "postgres"
 
     @property
+    def database_url_file(self) -> Path:
+        """For root's commands, which may not have the settings that the server was started with."""
+        return self.runtime_dir / "database-url"
+
+    @property
     def api_key_file(self) -> Path:
         return self.data_dir / "api-key"
 
@@ -120,6 +125,11 @@ class Installation:
     @property
     def templates_dir(self) -> Path:
         return self.data_dir / "templates"
+
+    @property
+    def objects_dir(self) -> Path:
+        """The object store, unless the settings name another."""
+        return self.data_dir / "objects"
 
     @property
     def database_dir(self) -> Path:

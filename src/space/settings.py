@@ -5,7 +5,7 @@ import json
 import re
 from ipaddress import IPv4Address
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 from pydantic import (
     BaseModel,
@@ -16,6 +16,7 @@ from pydantic import (
     SecretStr,
     ValidationError,
     field_validator,
+    model_validator,
 )
 from pydantic_settings import (
     BaseSettings,
@@ -28,6 +29,7 @@ from pydantic_settings import (
 
 from space.installation import DEFAULT_DATA_DIR, Installation, read_config
 from space.model import limits
+from space.model.buckets import Bucket
 from space.model.egress.destinations import Destination
 from space.model.egress.policy import Bounds
 from space.model.errors import HostError, InvalidRequest
@@ -92,6 +94,13 @@ class Settings(BaseSettings):
     pools: list[PoolSetting] = []
     memory_capacity_mib: int | None = Field(None, ge=limits.MIN_MEMORY_MIB)
     disk_reserve_mib: int = Field(1024, ge=0)
+    object_store: str | None = None
+    s3_endpoint: str | None = None
+    s3_region: str | None = None
+    s3_access_key_id: SecretStr | None = None
+    s3_secret_access_key: SecretStr | None = None
+    snapshot_cache_mib: int = Field(20_480, ge=0)
+    trusted_template_buckets: Annotated[list[str], NoDecode] = []
     guest_silence_s: int = Field(30, ge=5, le=3600)
     egress_private_cidr: Annotated[list[IPvAnyNetwork], NoDecode] = []
     egress_ceiling: Annotated[list[Destination] | None, NoDecode] = None
@@ -146,7 +155,36 @@ class Settings(BaseSettings):
             raise ValueError("must be an http or https URL, or off")
         return SecretStr(text.rstrip("/"))
 
-    @field_validator("egress_private_cidr", "egress_ceiling", "egress_resolvers", mode="before")
+    @field_validator("object_store")
+    @classmethod
+    def _object_store(cls, text: str | None) -> str | None:
+        if not text or "://" not in (text := re.sub("(?i)^file://", "", text.strip())):
+            return text and str(Path(text).expanduser().resolve())
+        return str(Bucket.parse(text))
+
+    @field_validator("trusted_template_buckets")
+    @classmethod
+    def _buckets(cls, urls: list[str]) -> list[str]:
+        return [str(Bucket.parse(url if "://" in url else f"s3://{url}")) for url in urls]
+
+    @field_validator("s3_endpoint")
+    @classmethod
+    def _endpoint(cls, url: str | None) -> str | None:
+        if url and not re.fullmatch(
+            r"(?i)https?://([\w.-]+|\[[0-9a-f:]+\])(:\d{1,5})?/?", url.strip(), re.ASCII
+        ):
+            raise ValueError("must look like https://s3.example.com, with no user and no path")
+        return url and url.strip().lower().rstrip("/")
+
+    @model_validator(mode="after")
+    def _keys_go_together(self) -> Self:
+        if bool(self.s3_access_key_id) != bool(self.s3_secret_access_key):
+            raise HostError("settings s3_access_key_id and s3_secret_access_key: give both, or neither")
+        return self
+
+    @field_validator(
+        "egress_private_cidr", "egress_ceiling", "egress_resolvers", "trusted_template_buckets", mode="before"
+    )
     @classmethod
     def _listed(cls, value: Any) -> Any:
         if isinstance(value, str):

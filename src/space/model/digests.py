@@ -12,7 +12,11 @@ def canonical(value: object) -> bytes:
 
 
 def digest_of(value: object) -> str:
-    return f"sha256:{hashlib.sha256(canonical(value)).hexdigest()}"
+    return digest_of_bytes(canonical(value))
+
+
+def digest_of_bytes(data: bytes) -> str:
+    return f"sha256:{hashlib.sha256(data).hexdigest()}"
 
 
 def hex_of(digest: str) -> str:

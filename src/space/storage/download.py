@@ -1,0 +1,77 @@
+"""Makes a stored directory again, checking every byte."""
+
+import hashlib
+import os
+from pathlib import Path
+
+import zstandard
+
+from space.model.digests import digest_of_bytes
+from space.storage.manifests import CHUNKS, MAX_MANIFEST_BYTES, Manifest
+from space.storage.objects import Damaged, Objects
+from space.storage.parallel import for_each
+
+
+class Corrupt(Damaged):
+    """A chunk whose content does not match its name."""
+
+    chunk_key = ""
+
+
+def read_manifest(objects: Objects, key: str, digest: str | None = None) -> Manifest:
+    if (raw := objects.get(key, MAX_MANIFEST_BYTES)) is None:
+        raise Damaged(f"the object store has no {key}")
+    manifest = Manifest.decode(raw, key)
+    if digest and digest_of_bytes(raw) != digest:
+        raise Damaged(f"the manifest of {key} is damaged: it does not match its digest")
+    return manifest
+
+
+def download(objects: Objects, key: str, manifest: Manifest, target: Path) -> None:
+    """Into an empty directory, which the caller removes after a failure."""
+    for name, entry in sorted(manifest.entries.items()):
+        path = target / name
+        if entry.kind == "directory":
+            path.mkdir()
+        elif entry.kind == "link":
+            path.symlink_to(entry.target or ".")
+        else:
+            path.touch(0o555 if entry.kind == "program" else 0o444, exist_ok=False)
+            os.truncate(path, entry.size)
+
+    def fetch(place: tuple[str, int, str]) -> None:
+        name, offset, chunk = place
+        data = _chunk(objects, key, chunk, manifest.chunk_bytes)
+        if len(data) != min(manifest.chunk_bytes, manifest.entries[name].size - offset):
+            raise Damaged(f"the manifest of {key} is damaged: a chunk has the wrong size")
+        with (target / name).open("r+b") as file:
+            file.seek(offset)
+            file.write(data)
+
+    places = (
+        (name, position * manifest.chunk_bytes, chunk)
+        for name, entry in manifest.entries.items()
+        if entry.kind in ("file", "program")
+        for position, chunk in entry.chunks.items()
+    )
+    for_each(fetch, places)
+
+
+def _chunk(objects: Objects, key: str, chunk: str, max_bytes: int) -> bytes:
+    for _ in range(2):  # The first fault may have been the network's.
+        if (packed := objects.get(f"{CHUNKS}/{chunk}", 2 * max_bytes)) is None:
+            raise Damaged(f"chunk {chunk} of {key} is missing from the object store")
+        try:
+            # As a stream, since the size that a frame declares is not to be trusted.
+            data = (
+                zstandard.ZstdDecompressor(max_window_size=32 * max_bytes)
+                .stream_reader(packed)
+                .read(max_bytes)
+            )
+        except zstandard.ZstdError:
+            continue
+        if hashlib.sha256(data).hexdigest() == chunk:
+            return data
+    error = Corrupt(f"chunk {chunk} of {key} is corrupt in the object store")
+    error.chunk_key = f"{CHUNKS}/{chunk}"
+    raise error

@@ -1,0 +1,171 @@
+"""The object store: a directory, or a bucket. Once `put` and then `settle` have returned, an object is durable."""
+
+import logging
+import re
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from pathlib import Path
+from typing import ClassVar
+
+from obstore.exceptions import BaseError, PermissionDeniedError, UnauthenticatedError
+from obstore.store import LocalStore, S3Store
+
+from space.linux import files
+from space.model.errors import OperationFailed
+from space.model.limits import MIB
+from space.model.text import printable
+from space.settings import Settings
+
+STAGING = "staging"
+
+_LAYOUT = "v1"
+_FULL = re.compile("No space left|Disk quota|Insufficient Storage|StorageFull|QuotaExceeded", re.IGNORECASE)
+
+logger = logging.getLogger(__name__)
+
+
+class StoreError(OperationFailed):
+    reason: ClassVar[str]
+
+    def __init__(self, message: str, /) -> None:
+        super().__init__(message, reason=self.reason)
+
+
+class Unreachable(StoreError):
+    reason = "store_unreachable"
+
+
+class Full(StoreError):
+    reason = "store_full"
+
+
+class Damaged(StoreError):
+    reason = "store_damaged"
+
+
+@dataclass(frozen=True)
+class Listed:
+    key: str
+    modified: datetime
+    """By the store's clock."""
+    version: str | None
+
+
+class Objects:
+    def __init__(self, store: LocalStore | S3Store) -> None:
+        self._store = store
+
+    def find(self, key: str) -> Listed | None:
+        with _translating(), suppress(FileNotFoundError):
+            found = self._store.head(key)
+            return Listed(key, found["last_modified"], found["e_tag"])
+        return None
+
+    def get(self, key: str, max_bytes: int) -> bytes | None:
+        with _translating(), suppress(FileNotFoundError):
+            reply = self._store.get(key)
+            if reply.meta["size"] > max_bytes:
+                raise Damaged(f"{key} in the object store exceeds {max_bytes} bytes")
+            return bytes(reply.bytes())
+        return None
+
+    def listing(self, folder: str) -> Iterator[Listed]:
+        with _translating():
+            for page in self._store.list(folder, chunk_size=1000):
+                yield from (Listed(found["path"], found["last_modified"], found["e_tag"]) for found in page)
+
+    def put(self, key: str, data: bytes) -> None:
+        with _translating():
+            self._store.put(key, data, use_multipart=False)
+
+    def settle(self, folder: str) -> None:
+        """A bucket has nothing left to do."""
+
+    def set_aside(self, key: str) -> None:
+        """Into `damaged/`, which nothing reads."""
+        with _translating(), suppress(FileNotFoundError):
+            self._store.rename(key, f"damaged/{key.rpartition('/')[2]}")
+
+    def delete(self, key: str) -> None:
+        with _translating(), suppress(FileNotFoundError):
+            self._store.delete(key)
+
+
+class _Directory(Objects):
+    """obstore syncs nothing, and a chunk torn by a power cut would be trusted by every later writer."""
+
+    def __init__(self, root: Path, reserve_mib: int) -> None:
+        with _translating():
+            root.mkdir(mode=0o700, parents=True, exist_ok=True)
+            super().__init__(LocalStore(root))
+        self._root = root
+        self._reserve_mib = reserve_mib
+
+    def put(self, key: str, data: bytes) -> None:
+        staged = f"{STAGING}/{secrets.token_hex(16)}"
+        try:
+            with _translating():
+                # The database may be on the same disk. The collector's markers must get through, though.
+                is_short = shutil.disk_usage(self._root).free - len(data) < self._reserve_mib * MIB
+                if is_short and not key.startswith("sweeps/"):
+                    raise Full(f"the object store is full: its disk has under {self._reserve_mib} MiB free")
+                self._store.put(staged, data, use_multipart=False)
+                files.sync(self._root / staged)
+                self._store.rename(staged, key)
+        except StoreError:
+            self.delete(staged)
+            raise
+
+    def settle(self, folder: str) -> None:
+        with _translating(), suppress(FileNotFoundError):
+            for directory in (self._root / folder, self._root, self._root.parent):
+                files.sync(directory)
+
+
+def open_objects(settings: Settings, url: str | None = None) -> Objects:
+    """The installation's own; or with `url`, another that the same credentials open."""
+    url = url or settings.object_store or str(settings.installation.objects_dir)
+    if not url.startswith("s3://"):
+        return _Directory(Path(url) / _LAYOUT, settings.disk_reserve_mib)
+    bucket, _, prefix = url.removeprefix("s3://").partition("/")
+    key_id, key = settings.s3_access_key_id, settings.s3_secret_access_key
+    config = {
+        "endpoint": settings.s3_endpoint,
+        "region": settings.s3_region,
+        "access_key_id": key_id and key_id.get_secret_value(),
+        "secret_access_key": key and key.get_secret_value(),
+    }
+    with _translating():
+        store = S3Store(
+            bucket,
+            prefix=f"{prefix}/{_LAYOUT}".lstrip("/"),
+            config={name: value for name, value in config.items() if value},  # type: ignore[arg-type]
+            client_options={
+                "allow_http": (settings.s3_endpoint or "").startswith("http:"),
+                "timeout": timedelta(seconds=30),
+            },
+            # A sandbox stands still meanwhile, so an outage is reported soon.
+            retry_config={"max_retries": 4, "retry_timeout": timedelta(seconds=20)},
+        )
+    return Objects(store)
+
+
+@contextmanager
+def _translating() -> Iterator[None]:
+    """Tenants read these messages, so the store's address is only in the log."""
+    try:
+        yield
+    except (BaseError, OSError) as error:
+        # Not the reply's body, which can quote the request's headers.
+        logger.warning("the object store failed: %s", printable(re.split("[<\n]", str(error))[0]))
+        if _FULL.search(str(error)):
+            raise Full("the object store is full") from None
+        if isinstance(error, PermissionDeniedError | UnauthenticatedError | PermissionError):
+            raise Unreachable("the object store refuses this server's credentials") from None
+        if "NoSuchBucket" in str(error):
+            raise Unreachable("the object store has no such bucket") from None
+        raise Unreachable("the object store cannot be reached; the worker's log has the details") from None

@@ -1,0 +1,104 @@
+"""Stores a directory. It becomes visible whole, when its manifest is written, or not at all."""
+
+import errno
+import hashlib
+import os
+import secrets
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import zstandard
+
+from space.model.digests import digest_of_bytes
+from space.storage import garbage
+from space.storage.manifests import CHUNK_BYTES, CHUNKS, PENDING, Entry, Manifest
+from space.storage.objects import Damaged, Objects, StoreError, Unreachable
+from space.storage.parallel import each, for_each
+
+_ZEROS = bytes(CHUNK_BYTES)
+
+
+@dataclass(frozen=True)
+class Uploaded:
+    digest: str
+    """The manifest's."""
+    data_bytes: int
+    new_bytes: int
+    """What the store did not have yet, compressed."""
+
+
+def upload(objects: Objects, key: str, contents: Mapping[str, Path]) -> Uploaded:
+    """`contents` names files and whole directories, none of which may change meanwhile."""
+    paths = dict(contents)
+    for name, top in contents.items():
+        paths |= {f"{name}/{path.relative_to(top)}": path for path in top.rglob("*")}
+    entries = {name: _describe(path) for name, path in sorted(paths.items())}
+    manifest = Manifest(version=1, chunk_bytes=CHUNK_BYTES, entries=entries)
+    places = {
+        chunk: (paths[name], position)
+        for name, entry in entries.items()
+        for position, chunk in entry.chunks.items()
+    }
+
+    sizes = []
+
+    def store(chunk: str) -> None:
+        if not objects.find(f"{CHUNKS}/{chunk}"):
+            data = _read(*places[chunk])
+            if hashlib.sha256(data).hexdigest() != chunk:
+                raise Damaged(f"{places[chunk][0].name} changed while it was being stored")
+            objects.put(f"{CHUNKS}/{chunk}", packed := zstandard.compress(data, 1))
+            sizes.append(len(packed))
+
+    # See `garbage` for why these steps come in this order.
+    raw, notice = manifest.encode(), f"{PENDING}/{secrets.token_hex(16)}"
+    objects.put(notice, raw)
+    try:
+        garbage.wait_for_sweeps(objects, notice, set(places))
+        for_each(store, places)
+        objects.settle(CHUNKS)
+        if not objects.find(notice):
+            raise Unreachable("the upload took so long that its chunks may have been collected")
+        objects.put(key, raw)
+        objects.settle(key.partition("/")[0])
+    finally:
+        with suppress(StoreError):  # It expires.
+            objects.delete(notice)
+    return Uploaded(digest_of_bytes(raw), manifest.data_bytes, sum(sizes) + len(raw))
+
+
+def _describe(path: Path) -> Entry:
+    if path.is_symlink():
+        return Entry(kind="link", target=str(path.readlink()))
+    if path.is_dir():
+        return Entry(kind="directory")
+
+    def name(positions: range) -> dict[int, str]:
+        read = ((position, _read(path, position)) for position in positions)
+        return {at: hashlib.sha256(data).hexdigest() for at, data in read if not _ZEROS.startswith(data)}
+
+    status = path.stat()
+    chunks = {at: chunk for named in each(name, _positions_with_data(path)) for at, chunk in named.items()}
+    return Entry(kind="program" if status.st_mode & 0o100 else "file", size=status.st_size, chunks=chunks)
+
+
+def _positions_with_data(path: Path) -> Iterator[range]:
+    """In runs, since a thread for each chunk would cost more than hashing it."""
+    with path.open("rb", 0) as file:
+        end = 0
+        while True:
+            try:
+                data = os.lseek(file.fileno(), end * CHUNK_BYTES, os.SEEK_DATA)
+            except OSError as error:
+                if error.errno == errno.ENXIO:
+                    return
+                raise
+            end = -(-os.lseek(file.fileno(), data, os.SEEK_HOLE) // CHUNK_BYTES)
+            yield from (range(at, min(at + 32, end)) for at in range(data // CHUNK_BYTES, end, 32))
+
+
+def _read(path: Path, position: int) -> bytes:
+    with path.open("rb", 0) as file:
+        return os.pread(file.fileno(), CHUNK_BYTES, position * CHUNK_BYTES)
