@@ -7,7 +7,18 @@ from fastapi.responses import JSONResponse
 from starlette.types import ASGIApp
 
 from space import __version__
-from space.api import commands, egress, environments, sandboxes, secrets
+from space.api import (
+    batches,
+    commands,
+    egress,
+    environments,
+    events,
+    lifecycle,
+    sandboxes,
+    secrets,
+    snapshots,
+    templates,
+)
 from space.api.edge import Edge
 from space.api.errors import handle_errors
 from space.api.openapi import describe
@@ -28,7 +39,12 @@ def create_app(plane: ControlPlane) -> ASGIApp:
     app.state.plane = plane
     app.state.held_bytes = Counter()
     for router in (
+        lifecycle.router,
+        batches.router,
         sandboxes.router,
+        snapshots.router,
+        events.router,
+        templates.router,
         commands.router,
         egress.router,
         secrets.router,

@@ -1,17 +1,33 @@
 """What clients send."""
 
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field, WithJsonSchema
+from fastapi.exceptions import RequestValidationError
+from pydantic import Field, WithJsonSchema, model_validator
 
-from space.api.fields import Argv, Body, DiskMib, Duration, Env, MemoryMib, Metadata, Vcpu, text_up_to
-from space.control.plane import Change, SandboxRequest
+from space.api.fields import (
+    Argv,
+    Body,
+    DiskMib,
+    Duration,
+    Env,
+    MemoryMib,
+    Metadata,
+    Vcpu,
+    refuse_near_misses,
+    text_up_to,
+)
+from space.api.idle import ActionName, AutoLifecycle, AutoLifecycleChange
+from space.control.changes import THE_TEMPLATES, Change
+from space.control.creation import SandboxRequest
 from space.control.sessions import CommandRequest
 from space.model import limits
 from space.model.durations import parse_duration
 from space.model.egress.destinations import Strict
 from space.model.egress.policy import Policy
 from space.model.errors import InvalidRequest
+from space.model.idle import Action, IdlePolicy
+from space.model.ids import Kind
 from space.model.template import REFERENCE_PATTERN
 
 
@@ -41,16 +57,23 @@ class CreateSandbox(Body):
         "env_vars": "env",
         "environment": "env",
         "labels": "metadata",
+        "snapshot_id": "snapshot",
+        "lifetime": "max_lifetime",
+        "queue": "queue_timeout",
         "timeout": "timeout_seconds",
         **dict.fromkeys(("network", "egress", "allow", "deny", "policy"), "network_policy"),
     }
-    unsupported = ("auto_lifecycle", "idle_timeout", "idle_action", "volume_mounts")
+    unsupported = ("volume_mounts",)
 
-    template: Annotated[
-        str,
-        text_up_to(512),
-        WithJsonSchema({"type": "string", "pattern": REFERENCE_PATTERN, "examples": ["base"]}),
-    ]
+    template: (
+        Annotated[
+            str,
+            text_up_to(512),
+            WithJsonSchema({"type": "string", "pattern": REFERENCE_PATTERN, "examples": ["base"]}),
+        ]
+        | None
+    ) = Field(None, description="Required, unless `snapshot` is given.")
+    snapshot: str | None = Field(None, description="A snapshot's id, to run on from.")
     runtime: Annotated[str, text_up_to(64)] | None = Field(None, description="By default, the server's best.")
     name: Annotated[str, text_up_to(limits.MAX_NAME_BYTES)] | None = None
     env: Env = Field({}, description="Inherited by every command, and never echoed.")
@@ -63,24 +86,62 @@ class CreateSandbox(Body):
         None,
         ge=1,
         le=limits.MAX_DURATION_S,
-        description="The idle timeout. It is recorded, and not yet acted on.",
+        description="Short for `idle_timeout`.",
     )
+    idle_timeout: Duration | None = Field(
+        None, description="By default 6 hours. If given, an access also wakes it."
+    )
+    idle_action: ActionName | None = Field(None, description="By default, suspend.")
+    auto_lifecycle: AutoLifecycle | None = Field(None, description="The long form of those two.")
+    max_lifetime: Duration | None = Field(
+        None, description="It is deleted after this long, even if it is busy."
+    )
+    queue_timeout: Duration | None = Field(None, description="How long it may wait for room on a full host.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _needs_a_source(cls, body: Any) -> Any:
+        if isinstance(body, dict) and body.get("template") is None and body.get("snapshot") is None:
+            refuse_near_misses(body, cls.model_fields, cls.synonyms)
+            raise RequestValidationError(
+                [{"type": "missing", "loc": ("body", "template"), "msg": "Field required"}]
+            )
+        return body
 
     def parsed(self) -> SandboxRequest:
         resources = self.resources.model_dump(exclude_none=True) if self.resources else {}
         for short, value, full in (("vcpu", self.vcpu, "vcpu"), ("memory_mb", self.memory_mb, "memory_mib")):
             if value is not None and resources.setdefault(full, value) != value:
                 raise InvalidRequest(f"{short} and resources.{full} disagree", field=short)
+        for name, given in (("template", self.template), ("runtime", self.runtime), ("resources", resources)):
+            if given and self.snapshot is not None:
+                raise InvalidRequest(f"{name} cannot go with snapshot, which decides that", field=name)
         return SandboxRequest(
             self.template,
+            None if self.snapshot is None else Kind.SNAPSHOT.parse(self.snapshot, "snapshot"),
             self.runtime,
             self.name,
             resources,
             self.env,
             self.metadata,
-            self.timeout_seconds,
             self.network_policy,
+            self._idle_policy(),
+            *(parse_duration(text) if text else None for text in (self.max_lifetime, self.queue_timeout)),
         )
+
+    def _idle_policy(self) -> IdlePolicy | None:
+        seconds = parse_duration(self.idle_timeout) if self.idle_timeout else self.timeout_seconds
+        if self.timeout_seconds and self.timeout_seconds != seconds:
+            raise InvalidRequest("timeout_seconds and idle_timeout disagree", field="timeout_seconds")
+        if self.auto_lifecycle is not None:
+            if seconds or self.idle_action:
+                raise InvalidRequest(
+                    "auto_lifecycle cannot go with idle_timeout or idle_action", field="auto_lifecycle"
+                )
+            return self.auto_lifecycle.parsed()
+        if self.idle_action and not seconds:
+            raise InvalidRequest("idle_action needs idle_timeout", field="idle_action")
+        return IdlePolicy.after(seconds, Action(self.idle_action or Action.SUSPEND)) if seconds else None
 
 
 class PolicyChange(Strict):
@@ -89,21 +150,26 @@ class PolicyChange(Strict):
 
 
 class UpdateSandbox(Body):
-    unsupported = ("resources", "auto_lifecycle")
+    unsupported = ("resources",)
 
     metadata: Metadata | None = Field(None, description="Replaces all of it.")
     network_policy: PolicyChange | None = None
+    auto_lifecycle: AutoLifecycleChange | None = None
 
     def parsed(self) -> Change:
-        if not (change := self.network_policy):
-            if self.metadata is None:
-                raise InvalidRequest("give metadata or network_policy", field="body")
-            return Change(self.metadata, None)
-        if (change.mode == "set") != (change.policy is not None):
-            raise InvalidRequest(
-                "a policy goes with the mode set, and with no other", field="network_policy.policy"
-            )
-        return Change(self.metadata, change.policy or "the template's")
+        network, idle = self.network_policy, self.auto_lifecycle
+        if self.metadata is None and not network and not idle:
+            raise InvalidRequest("give metadata, network_policy or auto_lifecycle", field="body")
+        for name, change in (("network_policy", network), ("auto_lifecycle", idle)):
+            if change and (change.mode == "set") != (change.policy is not None):
+                raise InvalidRequest(
+                    "a policy goes with the mode set, and with no other", field=f"{name}.policy"
+                )
+        return Change(
+            self.metadata,
+            (network.policy or THE_TEMPLATES) if network else None,
+            (idle.policy.parsed() if idle.policy else THE_TEMPLATES) if idle else None,
+        )
 
 
 class CreateCommand(Body):

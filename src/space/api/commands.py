@@ -1,5 +1,7 @@
 """Routes for commands and the processes that they become."""
 
+from contextlib import suppress
+
 from fastapi import Response
 
 from space.api import views
@@ -7,13 +9,13 @@ from space.api.bodies import CreateCommand, SendSignal
 from space.api.context import Context, IdempotencyKey, Managing, management_router
 from space.api.openapi import INCUBATING
 from space.api.pages import Cursor, Limit, Paging
-from space.control import sandboxes, sessions
+from space.control import access, sessions
 from space.dataplane import events
 from space.dataplane.attachment import Target
 from space.dataplane.results import Result
-from space.model.errors import InvalidRequest
+from space.model.errors import InvalidRequest, NotFound
+from space.model.idle import Source
 from space.model.ids import Kind
-from space.model.lifecycle import State
 from space.rpc.agent import Agent
 
 router = management_router("commands")
@@ -34,11 +36,10 @@ async def create_command(
     context: Managing, sandbox_id: str, body: CreateCommand, idempotency_key: IdempotencyKey = None
 ) -> views.Command | Response:
     """Create a command. It runs at once if `stream` is given, and otherwise at the first attach."""
-    sandbox_id = Kind.SANDBOX.parse(sandbox_id, "sandbox_id")
-    key = context.key(idempotency_key, body)
+    key, asked = context.key(idempotency_key, body), body.parsed()
+    sandbox = await access.rouse(context.plane, await context.sandbox(sandbox_id), Source.COMMAND)
     async with context.plane.database.transaction() as connection:
-        sandbox = await sandboxes.get(connection, context.caller.organization_id, sandbox_id)
-        session = await sessions.create(connection, sandbox, body.parsed(), key)
+        session = await sessions.create(connection, sandbox, asked, key)
         token = None if body.stream is False else await sessions.issue_token(connection, session)
     target = Target(context.plane, sandbox, session)
     if not token:
@@ -88,10 +89,15 @@ async def signal_process(context: Managing, sandbox_id: str, process_id: str, bo
 async def attach_process(context: Managing, sandbox_id: str, process_id: str) -> views.Command:
     """Get a fresh attachment token for a command. Earlier tokens stay valid."""
     process_id = Kind.SESSION.parse(process_id, "process_id")
-    sandbox = await context.sandbox(sandbox_id)
-    sandbox.require(State.CREATING, State.RUNNING)
+    sandbox = await access.rouse(context.plane, await context.sandbox(sandbox_id), Source.ACCESS)
+    session = None
+    with suppress(NotFound):
+        async with context.plane.database.connection() as connection:
+            session = await sessions.get(connection, sandbox, process_id)
+    if not session:
+        await (await _agent(context, sandbox_id)).process(process_id)
     async with context.plane.database.connection() as connection:
-        session = await sessions.get(connection, sandbox, process_id)
+        session = session or await sessions.inherit(connection, sandbox, process_id)
         return views.Command.of(session, await sessions.issue_token(connection, session))
 
 
@@ -101,6 +107,5 @@ async def unknown_action() -> None:
 
 
 async def _agent(context: Context, sandbox_id: str) -> Agent:
-    sandbox = await context.sandbox(sandbox_id)
-    sandbox.require(State.RUNNING)
+    sandbox = await access.running(context.plane, await context.sandbox(sandbox_id), Source.ACCESS)
     return context.plane.substrate.agent(sandbox.id)

@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
 from space.api import views
-from space.control import idempotency, tenants
+from space.control import changes, idempotency, tenants
 from space.control.operations import Operation
 from space.control.plane import ControlPlane
 from space.control.reconciler import REFUSALS
@@ -45,8 +45,13 @@ class Context:
         asked = [self.request.path_params, body.model_dump(exclude_defaults=True) if body else None]
         return idempotency.Key(self.caller.organization_id, route, text, digest_of(asked))
 
+    def asking(self, sandbox_id: str, key: str | None, body: BaseModel | None = None) -> changes.Request:
+        return changes.Request(
+            self.plane, self.caller, Kind.SANDBOX.parse(sandbox_id, "sandbox_id"), self.key(key, body)
+        )
+
     async def accepted(self, operation: Operation, prefer: str | None) -> views.Accepted:
-        operation = await self.plane.reconciler.wait(operation, wait_s(prefer, limits.DEFAULT_WAIT_S))
+        operation = await self.plane.news.wait(operation, wait_s(prefer, limits.DEFAULT_WAIT_S))
         if operation.error and isinstance(error := SpaceError.from_json(operation.error), REFUSALS):
             raise error
         return views.Accepted.of(operation)
@@ -72,7 +77,11 @@ class _Authenticated(APIRoute):
             async with plane.database.connection() as connection:
                 request.state.context = Context(request, plane, await tenants.authenticate(connection, key))
             media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
-            if self.body_field and media_type != "application/json":
+            has_body = (
+                request.headers.get("content-length", "0") != "0" or "transfer-encoding" in request.headers
+            )
+            takes_body = self.body_field and (has_body or self.body_field.field_info.is_required())
+            if takes_body and media_type != "application/json":
                 raise HTTPException(415, "send the body as JSON, with `Content-Type: application/json`")
             return await handle(request)
 

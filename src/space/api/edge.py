@@ -9,7 +9,10 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from space.model.ids import uuid7
 from space.model.limits import MAX_BODY_BYTES
 
-_ACTION = re.compile(r"(/v1/sandboxes/[^/]+(?:/processes/[^/]+)?)/(attach|kill|signal|pause|suspend|wake)")
+_ACTION = re.compile(
+    r"(/v1/sandboxes/[^/]+(?:/processes/[^/]+)?)"
+    r"/(attach|kill|signal|pause|suspend|wake|resume|restore|start|fork|checkpoint|rollback|set_timeout)"
+)
 
 
 class Edge:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection, Iterable
 from typing import Annotated, Any, ClassVar
 
+from fastapi import Query
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, WithJsonSchema, model_validator
 
 from space.model import limits
@@ -13,6 +14,7 @@ from space.model.errors import InvalidRequest
 from space.model.text import printable
 
 _VARIABLE_NAME = "[A-Za-z_][A-Za-z0-9_]*"
+_SNAPSHOT_NAME = "[A-Za-z0-9._-]{1,128}"
 
 
 def size_of(text: str, what: str, max_bytes: int) -> int:
@@ -72,6 +74,23 @@ def _argv(argv: list[str]) -> list[str]:
     return argv
 
 
+def _snapshot_name(text: str) -> str:
+    if not re.fullmatch(_SNAPSHOT_NAME, text) or text.lower().startswith("snap_"):
+        raise ValueError(
+            "must be 1 to 128 letters, digits, dots, dashes or underscores, and not begin with snap_"
+        )
+    return text
+
+
+def pairs_of(filters: list[str]) -> list[tuple[str, str]]:
+    try:
+        for pair in filters:
+            size_of(pair, "a filter", limits.MAX_METADATA_BYTES)
+        return [(key, value) for key, value in (pair.split("=", 1) for pair in filters)]
+    except ValueError:
+        raise InvalidRequest("write each metadata filter as KEY=VALUE", field="metadata") from None
+
+
 def _duration(text: str) -> str:
     parse_duration(text)
     return text
@@ -86,6 +105,14 @@ Metadata = Annotated[
 Argv = Annotated[list[str], Field(min_length=1, max_length=limits.MAX_ARGUMENTS), AfterValidator(_argv)]
 Duration = Annotated[
     str, AfterValidator(_duration), WithJsonSchema({"type": "string", "pattern": DURATION_PATTERN})
+]
+Count = Annotated[int, Field(ge=1, le=limits.MAX_BATCH, examples=[2])]
+SnapshotName = Annotated[
+    str, AfterValidator(_snapshot_name), WithJsonSchema({"type": "string", "pattern": f"^{_SNAPSHOT_NAME}$"})
+]
+MetadataFilter = Annotated[
+    list[str] | None,
+    Query(max_length=limits.MAX_METADATA_ENTRIES, description="`KEY=VALUE`; all must match."),
 ]
 Vcpu = Annotated[int, Field(ge=1, le=limits.MAX_VCPU)]
 MemoryMib = Annotated[int, Field(ge=limits.MIN_MEMORY_MIB, le=limits.MAX_MEMORY_MIB)]

@@ -7,14 +7,14 @@ from fastapi import Query
 from space.api import views
 from space.api.bodies import CreateSandbox, UpdateSandbox
 from space.api.context import IdempotencyKey, Managing, Prefer, management_router, wait_s
-from space.api.fields import refuse_near_misses, size_of, text_up_to
+from space.api.fields import MetadataFilter, pairs_of, refuse_near_misses, text_up_to
 from space.api.openapi import INCUBATING
 from space.api.pages import Cursor, Limit, Paging
-from space.control import operations, sandboxes
+from space.control import creation, operations, sandboxes
 from space.model import limits
 from space.model.errors import InvalidRequest
 from space.model.ids import Kind
-from space.model.lifecycle import State
+from space.model.lifecycle import OperationKind, State
 
 router = management_router("sandboxes")
 
@@ -24,7 +24,8 @@ async def create_sandbox(
     context: Managing, body: CreateSandbox, idempotency_key: IdempotencyKey = None, prefer: Prefer = None
 ) -> views.Accepted:
     """Create a sandbox, waiting up to 10 seconds for it to run."""
-    operation = await context.plane.create(context.caller, body.parsed(), context.key(idempotency_key, body))
+    key = context.key(idempotency_key, body)
+    [operation] = await creation.create(context.plane, context.caller, body.parsed(), None, key)
     return await context.accepted(operation, prefer)
 
 
@@ -36,10 +37,7 @@ async def list_sandboxes(
     state: Annotated[
         list[str] | None, Query(description="Any of these, repeated or separated by commas.")
     ] = None,
-    metadata: Annotated[
-        list[str] | None,
-        Query(max_length=limits.MAX_METADATA_ENTRIES, description="`KEY=VALUE`; all must match."),
-    ] = None,
+    metadata: MetadataFilter = None,
     name: Annotated[Annotated[str, text_up_to(limits.MAX_NAME_BYTES)] | None, Query()] = None,
 ) -> views.Page[views.Sandbox]:
     """List the organization's sandboxes, newest first."""
@@ -56,7 +54,7 @@ async def list_sandboxes(
             limit=paging.to_fetch,
             states=_states(state or []),
             name=name,
-            metadata=_pairs(metadata or []),
+            metadata=pairs_of(metadata or []),
         )
     return paging.page([views.Sandbox.of(row) for row in rows], lambda sandbox: sandbox.id)
 
@@ -75,10 +73,7 @@ async def update_sandbox(
     prefer: Prefer = None,
 ) -> views.Accepted:
     """Change a sandbox. Once the operation has succeeded, connections that a new policy forbids are cut."""
-    sandbox_id = Kind.SANDBOX.parse(sandbox_id, "sandbox_id")
-    operation = await context.plane.update(
-        context.caller, sandbox_id, body.parsed(), context.key(idempotency_key, body)
-    )
+    operation = await context.asking(sandbox_id, idempotency_key, body).update(body.parsed())
     return await context.accepted(operation, prefer)
 
 
@@ -86,9 +81,8 @@ async def update_sandbox(
 async def delete_sandbox(
     context: Managing, sandbox_id: str, idempotency_key: IdempotencyKey = None, prefer: Prefer = None
 ) -> views.Accepted:
-    """End a sandbox and remove its disk."""
-    sandbox_id = Kind.SANDBOX.parse(sandbox_id, "sandbox_id")
-    operation = await context.plane.delete(context.caller, sandbox_id, context.key(idempotency_key))
+    """End a sandbox and remove its disk. Its named snapshots stay."""
+    operation = await context.asking(sandbox_id, idempotency_key).plain(OperationKind.DELETE)
     return await context.accepted(operation, prefer)
 
 
@@ -103,7 +97,7 @@ async def get_operation(context: Managing, operation_id: str, prefer: Prefer = N
     operation_id = Kind.OPERATION.parse(operation_id, "operation_id")
     async with context.plane.database.connection() as connection:
         operation = await operations.get(connection, context.caller.organization_id, operation_id)
-    return views.Operation.of(await context.plane.reconciler.wait(operation, wait_s(prefer, 0)))
+    return views.Operation.of(await context.plane.news.wait(operation, wait_s(prefer, 0)))
 
 
 def _states(filters: list[str]) -> list[State]:
@@ -111,12 +105,3 @@ def _states(filters: list[str]) -> list[State]:
         return [State(name.strip().lower()) for names in filters for name in names.split(",")]
     except ValueError:
         raise InvalidRequest(f"state must be one of {', '.join(State)}", field="state") from None
-
-
-def _pairs(filters: list[str]) -> list[tuple[str, str]]:
-    try:
-        for pair in filters:
-            size_of(pair, "a filter", limits.MAX_METADATA_BYTES)
-        return [(key, value) for key, value in (pair.split("=", 1) for pair in filters)]
-    except ValueError:
-        raise InvalidRequest("write each metadata filter as KEY=VALUE", field="metadata") from None

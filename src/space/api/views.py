@@ -13,6 +13,16 @@ from space.rpc.replies import ProcessInfo
 
 T = TypeVar("T")
 
+_FAIL_THE_SANDBOX = (OperationKind.CREATE, OperationKind.DELETE)
+_MEANWHILE = {
+    kind: next(iter(transition.during.values())).value for kind, transition in TRANSITIONS.items()
+} | {
+    OperationKind.UPDATE: "updating",
+    OperationKind.WAKE: State.RESTORING,
+    OperationKind.CHECKPOINT: "checkpointing",
+    OperationKind.FORK: "forking",
+}
+
 
 def _omitted_if_none() -> Any:
     return Field(None, exclude_if=lambda value: value is None)
@@ -68,6 +78,10 @@ class Sandbox(BaseModel):
     environment: str
     metadata: dict[str, str | bool | int]
     idle_timeout: str | None
+    idle_action: str | None
+    expires_at: datetime | None = Field(
+        description="When the idle policy or the lifetime next acts, if it is not used."
+    )
     created_at: datetime
     updated_at: datetime
 
@@ -75,6 +89,7 @@ class Sandbox(BaseModel):
     def of(cls, row: sandboxes.Sandbox) -> Self:
         status: Literal["true", "false"] = "true" if row.state == State.RUNNING else "false"
         message = row.failure or f"the sandbox is {row.state}"
+        first, plan = row.idle.first, row.idle.next(row.state, row.active_at, row.created_at)
         return cls(
             id=row.id,
             name=row.name,
@@ -92,18 +107,29 @@ class Sandbox(BaseModel):
             isolation_description=Isolation(row.isolation).in_words,
             environment=row.environment,
             metadata=row.metadata,
-            idle_timeout=f"{row.idle_timeout_s}s" if row.idle_timeout_s else None,
+            idle_timeout=f"{first.after_s:f}".rstrip("0").rstrip(".") + "s" if first else None,
+            idle_action=first.action if first else None,
+            expires_at=min(filter(None, (plan and plan[0], row.ends_at)), default=None),
             created_at=row.created_at,
             updated_at=row.updated_at,
         )
 
 
-class OperationResult(BaseModel):
-    type: Literal["sandbox"] = "sandbox"
+class Timeout(BaseModel):
     sandbox_id: str
+    idle_timeout: str | None
+    expires_at: datetime | None
+
+
+class OperationResult(BaseModel):
+    type: Literal["sandbox", "fork"] = "sandbox"
+    sandbox_id: str
+    sandbox_ids: list[str] | None = _omitted_if_none()
     state: str
     action: str | None
-    controller_response: dict[str, str] = Field(description="For a create, `start` is pool, restore or boot.")
+    controller_response: dict[str, str] = Field(
+        description="A create's `start` is pool, restore or boot; a start's `disk` own, snapshot or template."
+    )
 
 
 class Operation(BaseModel):
@@ -123,7 +149,8 @@ class Operation(BaseModel):
 
     @classmethod
     def of(cls, row: operations.Operation) -> Self:
-        action = None if row.kind == OperationKind.CREATE else row.kind.removesuffix("_sandbox")
+        action = None if row.kind == OperationKind.CREATE else OperationKind(row.kind).verb
+        children = row.arguments.get("sandbox_ids")
         return cls(
             id=row.id,
             kind=row.kind,
@@ -132,7 +159,13 @@ class Operation(BaseModel):
             progress_message=row.error["message"] if row.error else row.state,
             terminal_error_code=row.error["code"] if row.error else None,
             terminal_error=row.error,
-            result=OperationResult(sandbox_id=row.sandbox_id, action=action, **row.result)
+            result=OperationResult(
+                type="fork" if children else "sandbox",
+                sandbox_id=row.sandbox_id,
+                sandbox_ids=children,
+                action=action,
+                **row.result,
+            )
             if row.result
             else None,
             created_at=row.created_at,
@@ -146,18 +179,24 @@ class Accepted(BaseModel):
     operation_id: str
     sandbox_id: str
     status: str = Field(description="`ready` when the sandbox is running, and otherwise its state.")
+    sandbox_ids: list[str] | None = _omitted_if_none()
+    snapshot_id: str | None = _omitted_if_none()
     operation: Operation | None = _omitted_if_none()
 
     @classmethod
     def of(cls, row: operations.Operation) -> Self:
         if row.result:
             state = row.result["state"]
+        elif row.error:
+            state = State.FAILED if row.kind in _FAIL_THE_SANDBOX else row.from_state or State.FAILED
         else:
-            state = State.FAILED if row.error else TRANSITIONS[OperationKind(row.kind)].during or "updating"
+            state = _MEANWHILE[OperationKind(row.kind)]
         return cls(
             operation_id=row.id,
             sandbox_id=row.sandbox_id,
             status="ready" if state == State.RUNNING else state,
+            sandbox_ids=row.arguments.get("sandbox_ids"),
+            snapshot_id=row.snapshot_id if row.kind == OperationKind.CHECKPOINT else None,
             operation=Operation.of(row) if row.completed_at else None,
         )
 
@@ -184,7 +223,7 @@ class Command(BaseModel):
     def of(cls, row: sessions.Session, token: sessions.Token) -> Self:
         return cls(
             session_id=row.id,
-            process_id=row.id,
+            process_id=row.process_id,
             sandbox_id=row.sandbox_id,
             state=row.state,
             attach=Attach(

@@ -17,7 +17,7 @@ from space.rpc.messages import MachineSpec
 from space.rpc.replies import Exit, Output
 from space.settings import Settings
 from space.tasks import Tasks
-from space.worker import bases, reservations
+from space.worker import bases, reservations, snapshots
 from space.worker.capacity import Capacity
 from space.worker.environments import Runtimes
 from space.worker.machine import Machine
@@ -66,12 +66,13 @@ class Bare:
 
     @asynccontextmanager
     async def prepared(
-        self, *, boot: bool = False
+        self, *, boot: bool = False, snapshot: Path | None = None
     ) -> AsyncIterator[tuple[Machine, Callable[[], Awaitable[None]]]]:
         """A machine whose network and files are ready, and what takes it to its agent's first reply."""
-        async with self._machines.starting(self._spec, self.runtime) as machine:
+        spec = snapshots.spec_of(snapshot) if snapshot else self._spec
+        async with self._machines.starting(spec, self.runtime) as machine:
             launch = await self.runtime.prepare_bare(
-                machine.slot, self._spec, self.templates, None if boot else self._snapshot
+                machine.slot, spec, self.templates, None if boot else snapshot or self._snapshot
             )
 
             async def start() -> None:

@@ -1,13 +1,11 @@
 """What is measured. Space and its floors take turns, so that both meet the same conditions."""
 
 import asyncio
-import time
-from collections.abc import Iterator
-from contextlib import AsyncExitStack, contextmanager, suppress
+from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 
 from space.bench.floors import Bare, Runc, run_in
-from space.bench.report import Row, Series
+from space.bench.report import SETTLE_S, Row, Series, timed
 from space.client import Client, Sandbox
 from space.linux.cgroups import Cgroup
 from space.model.errors import HostError
@@ -19,8 +17,6 @@ _OUTPUT_BYTES = 16 * MIB
 _OUTPUT = ["head", "-c", str(_OUTPUT_BYTES), "/dev/zero"]
 _ECHO = ["echo", "x"]
 _IDLE_SANDBOXES = 5
-# Lets the last sample's clean-up finish, so that it is not charged to the next.
-_SETTLE_S = 0.1
 
 
 class Measures:
@@ -49,11 +45,11 @@ class Measures:
         row = Row("cold_boot", Series("ms"), Series("ms"))
         await self._keep_pool(0)
         for number in range(1, samples + 1):
-            with _timed(row.space):
+            with timed(row.space):
                 sandbox = self._client.create(memory_mib=self._spec.shape.memory_mib + 2 * number)
             sandbox.delete()
             async with self._bare.prepared(boot=True) as (_, start):
-                with _timed(row.bare):
+                with timed(row.bare):
                     await start()
         return row
 
@@ -61,11 +57,11 @@ class Measures:
         row = Row("create_by_restore", Series("ms"), self._bare_restore, most_of_bare=1.5)
         await self._keep_pool(0)
         for _ in range(samples):
-            with _timed(row.space):
+            with timed(row.space):
                 sandbox = self._client.create()
             sandbox.delete()
             async with self._bare.prepared() as (_, start):
-                with _timed(row.bare):
+                with timed(row.bare):
                     await start()
         return row
 
@@ -74,9 +70,9 @@ class Measures:
         row = Row("create_from_pool", Series("ms"), self._bare_restore, most_of_runc=0.5)
         for _ in range(samples):
             await self._keep_pool(1)
-            with _timed(self.runc):
+            with timed(self.runc):
                 self._runc.run()
-            with _timed(row.space):
+            with timed(row.space):
                 sandbox = self._client.create()
             sandbox.delete()
         return row
@@ -86,10 +82,10 @@ class Measures:
         for _ in range(samples):
             await self._keep_pool(1)
             async with self._bare.prepared() as (machine, start):
-                with _timed(row.bare):
+                with timed(row.bare):
                     await start()
                     await run_in(machine, _ECHO, until_output=True)
-            with _timed(row.space):
+            with timed(row.space):
                 sandbox = self._client.create()
                 process = sandbox.stream(_ECHO)
                 next(iter(process))
@@ -135,9 +131,9 @@ class Measures:
                 _run(sandbox, argv)
                 await run_in(machine, argv)
                 for _ in range(samples):
-                    with _timed(row.space):
+                    with timed(row.space):
                         ours = _run(sandbox, argv)
-                    with _timed(row.bare):
+                    with timed(row.bare):
                         theirs = await run_in(machine, argv)
                     if not ours == theirs == expected_bytes:
                         raise HostError(f"{argv[0]} wrote {ours} and {theirs} bytes, not {expected_bytes}")
@@ -146,7 +142,7 @@ class Measures:
     async def _keep_pool(self, size: int) -> None:
         await self._worker.set_pools([Pool(self._spec, size)])
         while True:
-            await asyncio.sleep(_SETTLE_S)
+            await asyncio.sleep(SETTLE_S)
             [pool] = (await self._worker.describe()).pools
             if pool.problem:
                 raise HostError(f"the pool cannot be filled: {pool.problem}")
@@ -156,14 +152,6 @@ class Measures:
 
 def _run(sandbox: Sandbox, argv: list[str]) -> int:
     return sum(len(output.data) for output in sandbox.stream(argv))
-
-
-@contextmanager
-def _timed(series: Series) -> Iterator[None]:
-    time.sleep(_SETTLE_S)
-    began = time.perf_counter()
-    yield
-    series.samples.append((time.perf_counter() - began) * 1000)
 
 
 def _pss_mib(group: Cgroup) -> float:

@@ -1,10 +1,15 @@
 """Measurements, and how they are shown."""
 
 import math
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 PERCENTILES = (50, 90, 99)
+# Lets the last sample's clean-up finish, so that it is not charged to the next.
+SETTLE_S = 0.1
 
 
 @dataclass
@@ -22,14 +27,25 @@ class Series:
         return {"unit": self.unit, "samples": len(self.samples), **figures}
 
 
+@contextmanager
+def timed(series: Series) -> Iterator[None]:
+    time.sleep(SETTLE_S)
+    began = time.perf_counter()
+    yield
+    series.samples.append((time.perf_counter() - began) * 1000)
+
+
 @dataclass
 class Row:
     name: str
     space: Series
     bare: Series
-    """The runtime doing the same with no Space around it."""
+    """The runtime doing the same with no Space around it. It has no samples where there is no such thing."""
     most_of_bare: float | None = None
     most_of_runc: float | None = None
+    under: float | None = None
+    floor: str = "bare"
+    """What stands in the place of `bare`."""
 
 
 @dataclass(frozen=True)
@@ -72,16 +88,22 @@ class Report:
 
     def _row_to_json(self, row: Row) -> dict[str, Any]:
         median = row.space.percentile(50)
-        to_bare, to_runc = median / row.bare.percentile(50), median / self.runc.percentile(50)
+        to_bare = median / row.bare.percentile(50) if row.bare.samples else 0
+        to_runc = median / self.runc.percentile(50)
         target = None
         if row.most_of_bare:
-            target = {"text": f"at most {row.most_of_bare} of bare", "met": to_bare <= row.most_of_bare}
+            target = {
+                "text": f"at most {row.most_of_bare} of {row.floor}",
+                "met": to_bare <= row.most_of_bare,
+            }
         elif row.most_of_runc:
             target = {"text": f"at most {row.most_of_runc} of runc", "met": to_runc <= row.most_of_runc}
+        elif row.under:
+            target = {"text": f"under {row.under} {row.space.unit}", "met": median < row.under}
         return {
             "space": row.space.to_json(),
-            "bare": row.bare.to_json(),
-            "ratio_to_bare": round(to_bare, 3),
+            "bare": row.bare.to_json() if row.bare.samples else None,
+            "ratio_to_bare": round(to_bare, 3) or None,
             "ratio_to_runc": round(to_runc, 3) if row.space.unit == self.runc.unit else None,
             "target": target,
         }
@@ -92,4 +114,4 @@ def _heading(name: str, series: Series) -> list[str]:
 
 
 def _figures(series: Series) -> list[str]:
-    return [f"{series.percentile(percent):.1f}" for percent in PERCENTILES]
+    return [f"{series.percentile(percent):.1f}" if series.samples else "" for percent in PERCENTILES]

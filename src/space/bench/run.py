@@ -3,10 +3,11 @@
 import asyncio
 import platform
 import tempfile
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 
 from space.bench.floors import Bare, Runc
+from space.bench.lifecycle import Lifecycle
 from space.bench.measures import Measures
 from space.bench.report import Report, Row
 from space.client import Client
@@ -22,7 +23,10 @@ from space.tasks import Tasks
 from space.worker import reservations
 
 
-def benchmark(configured: Settings, terminal: Terminal, samples: int) -> Report:
+def benchmark(
+    configured: Settings, terminal: Terminal, samples: int, sizes_mib: Sequence[int] = ()
+) -> Report:
+    """The lifecycle is measured at each of `sizes_mib`."""
     require_root("the benchmark")
     packages.install([] if commands.find("runc") else ["runc"], terminal)
     # Inside the data directory, so that it is on the same disk.
@@ -33,19 +37,22 @@ def benchmark(configured: Settings, terminal: Terminal, samples: int) -> Report:
         "listen": "127.0.0.1",
         "port": 0,
         "database_url": None,
+        "object_store": None,
+        # Eleven large sandboxes are promised more than many hosts have. They touch a quarter of it.
+        "memory_capacity_mib": 1024 * 1024,
         "pool_size": 1,
         "pools": [],
     }
     settings = Settings.model_validate(dict(configured) | private)
     try:
         server.up(settings, terminal)
-        return asyncio.run(_measure(settings, terminal, samples))
+        return asyncio.run(_measure(settings, terminal, samples, sizes_mib))
     finally:
-        server.down(settings.installation, terminal)
+        server.down(settings.installation, terminal, suspend=False)
         files.remove(scratch)
 
 
-async def _measure(settings: Settings, terminal: Terminal, samples: int) -> Report:
+async def _measure(settings: Settings, terminal: Terminal, samples: int, sizes_mib: Sequence[int]) -> Report:
     installation = settings.installation
     worker = WorkerClient(installation.worker_socket)
     [pool] = (await worker.describe()).pools
@@ -82,6 +89,9 @@ async def _measure(settings: Settings, terminal: Terminal, samples: int) -> Repo
         for name, measure in steps.items():
             with terminal.step(f"Measuring {name}"):
                 rows.append(await measure())
+        for size_mib in sizes_mib:
+            with terminal.step(f"Measuring the lifecycle at {size_mib} MiB"):
+                rows += await Lifecycle(client, bare, installation, size_mib).measure(max(samples // 4, 1))
     await tasks.aclose()
     environment = bare.runtime.environment
     conditions = {

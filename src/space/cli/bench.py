@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from space.cli.options import Json, Yes
+from space.cli.options import Json, Yes, mebibytes
 from space.cli.sandboxes import print_table
 
 app = typer.Typer()
@@ -16,6 +16,12 @@ app = typer.Typer()
 def bench(
     runtime: Annotated[str | None, typer.Option(help="By default, the best that works here.")] = None,
     samples: Annotated[int, typer.Option(min=1, max=1000, help="How often each create is timed.")] = 20,
+    memory: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="SIZE", help="Where to measure the lifecycle; may be repeated.  [default: 256, 2560]"
+        ),
+    ] = None,
     as_json: Json = False,
     yes: Yes = False,
 ) -> None:
@@ -24,8 +30,9 @@ def bench(
     from space.host.terminal import Terminal
     from space.settings import load_settings
 
+    sizes_mib = [mebibytes(size, "--memory") or 0 for size in memory or ("256", "2560")]
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the scratch server is taken down.
-    report = benchmark(load_settings(runtime=runtime), Terminal(assume_yes=yes), samples)
+    report = benchmark(load_settings(runtime=runtime), Terminal(assume_yes=yes), samples, sizes_mib)
     if as_json:
         print(json.dumps(report.to_json(), indent=2))
     else:

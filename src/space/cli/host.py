@@ -92,15 +92,16 @@ def up(
 
 
 @app.command()
-def down() -> None:
-    """Stop the server and end its sandboxes."""
+def down(
+    suspend: Annotated[bool, typer.Option(help="Without it, running sandboxes lose their memory.")] = True,
+) -> None:
+    """Suspend the running sandboxes, and stop the server."""
     from space.host import server
     from space.host.terminal import Terminal
 
     terminal = Terminal()
-    terminal.say(
-        "Space is down." if server.down(Installation.configured(), terminal) else "Space was not up."
-    )
+    was_up = server.down(Installation.configured(), terminal, suspend=suspend)
+    terminal.say("Space is down." if was_up else "Space was not up.")
 
 
 @app.command()

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from space import __version__
-from space.cli import bench, commands, egress, host, sandboxes, secrets
+from space.cli import bench, commands, egress, host, lifecycle, sandboxes, secrets, snapshots, templates
 from space.model.errors import SpaceError
 from space.model.text import printable
 
@@ -16,7 +16,7 @@ from space.model.text import printable
 FAILED = 125
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for group in (commands, sandboxes, egress, secrets, host, bench):
+for group in (commands, sandboxes, lifecycle, snapshots, templates, egress, secrets, host, bench):
     app.add_typer(group.app)
 
 

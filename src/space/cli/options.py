@@ -47,14 +47,14 @@ def mebibytes(size: str | None, option: str) -> int | None:
     return round(float(match[1]) * (1024 if match[2] == "g" else 1))
 
 
-def seconds(duration: str | None) -> float | None:
+def seconds(duration: str | None, option: str = "--timeout") -> float | None:
     if duration is None:
         return None
     text = duration.strip().lower()
     try:
         return parse_duration(f"{text}s" if text[-1:].isdigit() else text)
     except ValueError as error:
-        raise typer.BadParameter(str(error), param_hint="--timeout") from None
+        raise typer.BadParameter(str(error), param_hint=option) from None
 
 
 def variables(given: list[str] | None) -> dict[str, str]:

@@ -9,6 +9,7 @@ import typer
 
 from space.cli import options, policies
 from space.model.errors import InvalidRequest, NotFound
+from space.model.idle import Action
 from space.model.ids import Kind
 from space.model.template import DEFAULT_TEMPLATE
 from space.model.text import printable
@@ -36,6 +37,22 @@ def create(
     policy_file: policies.PolicyFile = None,
     env: options.Env = None,
     metadata: options.Metadata = None,
+    snapshot: Annotated[
+        str | None, typer.Option(help="Run on from this snapshot, by its id or name.")
+    ] = None,
+    count: Annotated[int | None, typer.Option("--count", "-n", help="Create this many.")] = None,
+    idle_timeout: Annotated[
+        str | None, typer.Option(metavar="DURATION", help="If given, using it also wakes it.  [default: 6h]")
+    ] = None,
+    idle_action: Annotated[
+        Action | None, typer.Option(case_sensitive=False, help="[default: suspend]")
+    ] = None,
+    max_lifetime: Annotated[
+        str | None, typer.Option(metavar="DURATION", help="Delete it after this long, even if it is busy.")
+    ] = None,
+    queue: Annotated[
+        str | None, typer.Option(metavar="DURATION", help="Wait this long for room on a full host.")
+    ] = None,
     as_json: options.Json = False,
     yes: options.Yes = False,
 ) -> None:
@@ -45,10 +62,23 @@ def create(
     wanted = options.sandbox_options(runtime, vcpu, memory, disk)
     wanted["network_policy"] = policies.policy_from(allow, deny, profile, secret, policy_file)
     wanted.update({"name": name, "env": options.variables(env), "metadata": options.pairs(metadata)})
+    wanted["idle_timeout"] = options.seconds(idle_timeout, "--idle-timeout")
+    wanted["idle_action"] = idle_action.value if idle_action else None
+    wanted["max_lifetime"] = options.seconds(max_lifetime, "--max-lifetime")
+    wanted["queue_timeout"] = options.seconds(queue, "--queue")
     options.ensure_server(yes)
+    wanted["snapshot"] = None if snapshot is None else snapshot_id_of(snapshot)
     with Client() as client:
-        sandbox = client.create(template, **wanted)
-        print(json.dumps(_to_json(sandbox.info()), indent=2) if as_json else sandbox.id)
+        made = (
+            [client.create(template, **wanted)]
+            if count is None
+            else client.create_many(count, template, **wanted)
+        )
+        if as_json:
+            documents = [_to_json(sandbox.info()) for sandbox in made]
+            print(json.dumps(documents[0] if count is None else documents, indent=2))
+        else:
+            print("\n".join(sandbox.id for sandbox in made))
 
 
 @app.command()
@@ -81,17 +111,22 @@ def ls(
 
 @app.command()
 def rm(
-    sandboxes: Annotated[list[str], typer.Argument(metavar="SANDBOX...", help=SANDBOX_HELP)],
+    sandboxes: Annotated[list[str] | None, typer.Argument(metavar="SANDBOX...", help=SANDBOX_HELP)] = None,
     force: Annotated[
         bool, typer.Option("--force", "-f", help="A sandbox that does not exist is no error.")
     ] = False,
+    metadata: options.Metadata = None,
 ) -> None:
-    """Delete sandboxes. Exits with 1 if any could not be found."""
+    """Delete sandboxes, by name or by metadata. Exits with 1 if any could not be found."""
     from space.client import Client, Sandbox
 
+    if bool(sandboxes) == bool(metadata):
+        raise typer.BadParameter("give sandboxes or --metadata, one of the two")
     failed = False
     with Client() as client:
-        for named in sandboxes:
+        for deleted in client.delete_many(metadata=options.pairs(metadata)) if metadata else ():
+            print(deleted)
+        for named in sandboxes or ():
             try:
                 Sandbox(id_of(named), client).delete()
             except (NotFound, InvalidRequest) as error:
@@ -116,6 +151,20 @@ def id_of(named: str) -> str:
     return ids[0]
 
 
+def snapshot_id_of(named: str) -> str:
+    from space.client import Client
+
+    if named.strip().lower().startswith(f"{Kind.SNAPSHOT}_"):
+        return named.strip()
+    with Client() as client:
+        ids = [info.id for info in client.snapshots() if info.name == named]
+    if not ids:
+        raise NotFound(f"no snapshot has the id or name {named!r}")
+    if len(ids) > 1:
+        raise InvalidRequest(f"{len(ids)} snapshots are named {named!r}; give an id from `space snapshot ls`")
+    return ids[0]
+
+
 def print_table(rows: Sequence[Sequence[str]]) -> None:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
@@ -123,4 +172,7 @@ def print_table(rows: Sequence[Sequence[str]]) -> None:
 
 
 def _to_json(info: "SandboxInfo") -> dict[str, object]:
-    return dataclasses.asdict(info) | {"created_at": info.created_at.isoformat()}
+    return dataclasses.asdict(info) | {
+        "created_at": info.created_at.isoformat(),
+        "expires_at": info.expires_at and info.expires_at.isoformat(),
+    }

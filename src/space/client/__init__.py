@@ -1,8 +1,10 @@
 """The Python SDK. `space` offers the same names."""
 
-from space.client.asynchronous import AsyncClient, AsyncProcess, AsyncSandbox
+from space.client.asynchronous import AsyncClient, AsyncEventStream, AsyncProcess, AsyncSandbox
 from space.client.egress import EgressEvent, SecretInfo, credential, policy
-from space.client.synchronous import Client, Process, Sandbox
+from space.client.events import LifecycleEvent
+from space.client.lifecycle import SnapshotInfo
+from space.client.synchronous import Client, EventStream, Process, Sandbox
 from space.client.values import CommandFailed, Output, ProcessInfo, Result, SandboxInfo
 from space.model.errors import (
     CapacityUnavailable,
@@ -21,6 +23,7 @@ from space.model.errors import (
 
 __all__ = [
     "AsyncClient",
+    "AsyncEventStream",
     "AsyncProcess",
     "AsyncSandbox",
     "CapacityUnavailable",
@@ -28,10 +31,12 @@ __all__ = [
     "CommandFailed",
     "Conflict",
     "EgressEvent",
+    "EventStream",
     "FailedPrecondition",
     "Forbidden",
     "IdempotencyConflict",
     "InvalidRequest",
+    "LifecycleEvent",
     "NotFound",
     "OperationFailed",
     "Output",
@@ -43,6 +48,7 @@ __all__ = [
     "SandboxInfo",
     "SecretInfo",
     "ServiceUnavailable",
+    "SnapshotInfo",
     "SpaceError",
     "Unauthorized",
     "credential",

@@ -4,15 +4,18 @@ import builtins
 from collections.abc import Awaitable, Sequence
 from typing import Any, Self, Unpack
 
-from space.client import egress, sandboxes
+from space.client import egress, lifecycle, sandboxes
 from space.client.address import find_address
 from space.client.commands import Command
 from space.client.egress import EgressEvent, Policy, SecretInfo, SecretOptions, SecretScope
+from space.client.events import Follower, LifecycleEvent
 from space.client.http import Http
+from space.client.lifecycle import SnapshotInfo
 from space.client.transport import AsyncTransport
 from space.client.values import (
     Argv,
     CommandOptions,
+    Duration,
     Metadata,
     Output,
     ProcessInfo,
@@ -49,12 +52,34 @@ class AsyncProcess:
         await self._command.detach()
 
 
+class AsyncEventStream:
+    def __init__(self, follower: Follower) -> None:
+        self._follower = follower
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> LifecycleEvent:
+        return await self._follower.next()
+
+    async def close(self) -> None:
+        await self._follower.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+
 class AsyncSandbox:
     """`async with await AsyncSandbox.create() as sandbox:` deletes it on the way out."""
 
     def __init__(self, sandbox_id: str, client: "AsyncClient") -> None:
         self.id = sandbox_id
+        self._client = client
         self._http = client._http
+        self._accepted: dict[str, Any] | None = None
         # Connections belong to one event loop, so there can be no default client for all to share.
         self._own_client: AsyncClient | None = None
 
@@ -86,6 +111,42 @@ class AsyncSandbox:
     async def processes(self) -> list[ProcessInfo]:
         return await sandboxes.processes(self._http, self.id)
 
+    async def pause(self) -> None:
+        await lifecycle.act(self._http, self.id, "pause")
+
+    async def suspend(self) -> None:
+        await lifecycle.act(self._http, self.id, "suspend")
+
+    async def wake(self) -> None:
+        await lifecycle.act(self._http, self.id, "wake")
+
+    async def start_from_disk(self, *, runtime: str | None = None) -> str:
+        return await lifecycle.start_from_disk(self._http, self.id, runtime)
+
+    async def fork(self, count: int = 1, *, metadata: Metadata | None = None) -> list["AsyncSandbox"]:
+        ids = await lifecycle.fork(self._http, self.id, count, metadata)
+        return [self._child(child_id) for child_id in ids]
+
+    async def checkpoint(self, name: str | None = None) -> SnapshotInfo:
+        return await lifecycle.checkpoint(self._http, self.id, name)
+
+    async def rollback(self, snapshot: str | SnapshotInfo) -> None:
+        await lifecycle.rollback(self._http, self.id, snapshot)
+
+    async def snapshots(self) -> list[SnapshotInfo]:
+        return await lifecycle.snapshots(self._http, self.id)
+
+    async def set_timeout(self, idle_timeout: Duration) -> None:
+        await lifecycle.set_timeout(self._http, self.id, idle_timeout)
+
+    async def wait_ready(self) -> Self:
+        if self._accepted:
+            await sandboxes.wait(self._http, self._accepted)
+        return self
+
+    async def events(self, *, after: int | None = None) -> AsyncEventStream:
+        return AsyncEventStream(await Follower(self._http, self.id, None, after).open())
+
     async def network_policy(self) -> dict[str, Any] | None:
         return await egress.get_policy(self._http, self.id)
 
@@ -116,6 +177,12 @@ class AsyncSandbox:
     def __repr__(self) -> str:
         return f"<AsyncSandbox {self.id}>"
 
+    def _child(self, sandbox_id: str) -> "AsyncSandbox":
+        own_client = self._own_client and AsyncClient()
+        child = AsyncSandbox(sandbox_id, own_client or self._client)
+        child._own_client = own_client
+        return child
+
 
 class AsyncClient:
     def __init__(self, url: str | None = None, api_key: str | None = None) -> None:
@@ -134,6 +201,38 @@ class AsyncClient:
         self, *, state: str | Sequence[str] | None = None, metadata: Metadata | None = None
     ) -> builtins.list[SandboxInfo]:
         return await sandboxes.matching(self._http, state, metadata)
+
+    async def create_many(
+        self,
+        count: int,
+        template: str = DEFAULT_TEMPLATE,
+        *,
+        wait: bool = True,
+        **options: Unpack[SandboxOptions],
+    ) -> builtins.list[AsyncSandbox]:
+        batch = await lifecycle.create_many(self._http, count, template, options, waiting=wait)
+        made = [AsyncSandbox(accepted["sandbox_id"], self) for accepted in batch]
+        for sandbox, accepted in zip(made, batch, strict=True):
+            sandbox._accepted = accepted
+        return made
+
+    async def delete_many(self, *, metadata: Metadata) -> builtins.list[str]:
+        return await lifecycle.delete_many(self._http, metadata)
+
+    async def events(self, *, metadata: Metadata | None = None, after: int | None = None) -> AsyncEventStream:
+        return AsyncEventStream(await Follower(self._http, None, metadata, after).open())
+
+    async def snapshots(self, sandbox_id: str | None = None) -> builtins.list[SnapshotInfo]:
+        return await lifecycle.snapshots(self._http, sandbox_id)
+
+    async def delete_snapshot(self, snapshot: str | SnapshotInfo) -> None:
+        await lifecycle.delete_snapshot(self._http, snapshot)
+
+    async def store_template(self, template: str) -> str:
+        return await lifecycle.store_template(self._http, template)
+
+    async def register_template(self, template: str, *, bucket: str, digest: str) -> None:
+        await lifecycle.register_template(self._http, template, digest, bucket)
 
     async def set_secret(self, name: str, value: str, **options: Unpack[SecretOptions]) -> SecretInfo:
         return await egress.set_secret(self._http, name, value, options)

@@ -10,7 +10,7 @@ from typing import Any, Self
 from urllib.parse import quote
 
 from space.client.http import Http, error_from, once
-from space.client.sandboxes import given, path_of
+from space.client.sandboxes import OUTLAST_OUTAGE_S, given, path_of
 from space.client.transport import Reply
 from space.client.values import Argv, CommandOptions, Output, Result
 from space.model.errors import ServiceUnavailable, SpaceError
@@ -18,7 +18,6 @@ from space.model.limits import MIB
 
 MAX_RESULT_BYTES = 256 * MIB
 """For each stream. A guest chooses how much it writes, and must not be able to fill the caller's memory."""
-_RESUME_WITHIN_S = 60
 
 
 class Events:
@@ -152,7 +151,7 @@ class Command:
                 return event
             except ServiceUnavailable:
                 await self.detach()
-                deadline = deadline or time.monotonic() + _RESUME_WITHIN_S
+                deadline = deadline or time.monotonic() + OUTLAST_OUTAGE_S
                 if time.monotonic() > deadline:
                     raise
                 await self._http.transport.sleep(0.2)

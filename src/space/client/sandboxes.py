@@ -1,14 +1,29 @@
 """The SDK's logic for sandboxes."""
 
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from datetime import timedelta
 from typing import Any
 from urllib.parse import quote, urlencode
 
 from space.client.http import Http, once
-from space.client.values import Metadata, ProcessInfo, SandboxInfo, SandboxOptions
-from space.model.errors import CapacityUnavailable, FailedPrecondition, NotFound, OperationFailed, SpaceError
+from space.client.values import Duration, Metadata, ProcessInfo, SandboxInfo, SandboxOptions
+from space.model.errors import (
+    CapacityUnavailable,
+    Conflict,
+    FailedPrecondition,
+    NotFound,
+    OperationFailed,
+    ServiceUnavailable,
+    SpaceError,
+)
+from space.model.template import DEFAULT_TEMPLATE
 
+HURRY = {"Prefer": "respond-async"}
+OUTLAST_OUTAGE_S = 60
+
+_DURATIONS = ("idle_timeout", "max_lifetime", "queue_timeout")
 _RESOURCES = ("vcpu", "memory_mib", "disk_mib")
 
 
@@ -27,11 +42,30 @@ def given(options: Mapping[str, object], known: frozenset[str]) -> dict[str, Any
     }
 
 
+def duration(length: Duration) -> str:
+    if isinstance(length, str):
+        return length
+    return f"{length.total_seconds() if isinstance(length, timedelta) else length:.6f}s"
+
+
+def body_of(template: str, options: SandboxOptions) -> dict[str, Any]:
+    body = given(options, SandboxOptions.__optional_keys__)
+    if "snapshot" not in body or template != DEFAULT_TEMPLATE:
+        body["template"] = template
+    body["resources"] = {name: body.pop(name) for name in _RESOURCES if name in body}
+    return body | {name: duration(body[name]) for name in _DURATIONS if name in body}
+
+
+def filters_of(metadata: Metadata | None) -> list[tuple[str, str]]:
+    return [
+        ("metadata", f"{key}={str(value).lower() if isinstance(value, bool) else value}")
+        for key, value in (metadata or {}).items()
+    ]
+
+
 async def create(http: Http, template: str, options: SandboxOptions) -> str:
     """The id of a running sandbox. If this fails or is interrupted, no sandbox is left behind."""
-    body = {"template": template, **given(options, SandboxOptions.__optional_keys__)}
-    body["resources"] = {name: body.pop(name) for name in _RESOURCES if name in body}
-    key, accepted = once(), None
+    body, key, accepted = body_of(template, options), once(), None
     try:
         accepted = await http.call("POST", "/v1/sandboxes", body, key)
         await wait(http, accepted)
@@ -39,11 +73,10 @@ async def create(http: Http, template: str, options: SandboxOptions) -> str:
         if accepted or not isinstance(error, Exception):
             with suppress(SpaceError):
                 # Interrupted before the reply, so only a replay can tell which sandbox is ours.
-                hurry = {"Prefer": "respond-async"}
                 accepted = accepted or await http.call(
-                    "POST", "/v1/sandboxes", body, key | hurry, retry=False
+                    "POST", "/v1/sandboxes", body, key | HURRY, retry=False
                 )
-                await http.call("DELETE", path_of(accepted["sandbox_id"]), headers=hurry, retry=False)
+                await http.call("DELETE", path_of(accepted["sandbox_id"]), headers=HURRY, retry=False)
         raise
     return str(accepted["sandbox_id"])
 
@@ -64,8 +97,7 @@ async def matching(
     http: Http, state: str | Sequence[str] | None, metadata: Metadata | None
 ) -> list[SandboxInfo]:
     query = [("state", name) for name in ([state] if isinstance(state, str) else state or ())]
-    for key, value in (metadata or {}).items():
-        query.append(("metadata", f"{key}={str(value).lower() if isinstance(value, bool) else value}"))
+    query += filters_of(metadata)
     return [SandboxInfo.from_json(item) for item in await all_pages(http, "/v1/sandboxes", query)]
 
 
@@ -90,16 +122,22 @@ async def all_pages(
         cursor = [("cursor", page["next_cursor"])]
 
 
-async def wait(http: Http, accepted: dict[str, Any]) -> None:
-    operation = accepted.get("operation")
+async def wait(http: Http, accepted: dict[str, Any]) -> dict[str, Any]:
+    """The operation's result. It goes on through a restart of the server, and so does this."""
+    operation, deadline = accepted.get("operation"), None
     while not operation or not operation["completed_at"]:
-        operation = await http.call(
-            "GET", f"/v1/operations/{accepted['operation_id']}", headers={"Prefer": "wait=30"}
-        )
-    if operation["terminal_error"]:
-        error = SpaceError.from_json(operation["terminal_error"])
-        raise (
-            error
-            if isinstance(error, CapacityUnavailable | FailedPrecondition)
-            else OperationFailed(error.message)
-        )
+        try:
+            operation = await http.call(
+                "GET", f"/v1/operations/{accepted['operation_id']}", headers={"Prefer": "wait=30"}
+            )
+            deadline = None
+        except ServiceUnavailable:
+            deadline = deadline or time.monotonic() + OUTLAST_OUTAGE_S
+            if time.monotonic() > deadline:
+                raise
+    if not operation["terminal_error"]:
+        return dict(operation["result"])
+    error = SpaceError.from_json(operation["terminal_error"])
+    if isinstance(error, CapacityUnavailable | Conflict | FailedPrecondition):
+        raise error
+    raise OperationFailed(error.message, **error.details)

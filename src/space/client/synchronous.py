@@ -6,15 +6,18 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any, Self, Unpack
 
-from space.client import egress, sandboxes
+from space.client import egress, lifecycle, sandboxes
 from space.client.address import Address, find_address
 from space.client.commands import Command
 from space.client.egress import EgressEvent, Policy, SecretInfo, SecretOptions, SecretScope
+from space.client.events import Follower, LifecycleEvent
 from space.client.http import Http
+from space.client.lifecycle import SnapshotInfo
 from space.client.transport import BlockingTransport, finish
 from space.client.values import (
     Argv,
     CommandOptions,
+    Duration,
     Metadata,
     Output,
     ProcessInfo,
@@ -53,12 +56,36 @@ class Process:
         finish(self._command.detach())
 
 
+class EventStream:
+    """Lifecycle events, without end. As a context manager, it hangs up on the way out."""
+
+    def __init__(self, follower: Follower) -> None:
+        self._follower = follower
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> LifecycleEvent:
+        return finish(self._follower.next())
+
+    def close(self) -> None:
+        finish(self._follower.close())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
 class Sandbox:
     """As a context manager, it deletes the sandbox on the way out."""
 
     def __init__(self, sandbox_id: str, client: "Client") -> None:
         self.id = sandbox_id
+        self._client = client
         self._http = client._http
+        self._accepted: dict[str, Any] | None = None
 
     @staticmethod
     def create(template: str = DEFAULT_TEMPLATE, **options: Unpack[SandboxOptions]) -> "Sandbox":
@@ -90,6 +117,52 @@ class Sandbox:
 
     def processes(self) -> list[ProcessInfo]:
         return finish(sandboxes.processes(self._http, self.id))
+
+    def pause(self) -> None:
+        """Freezes it in the host's memory. That is quick, and not durable."""
+        finish(lifecycle.act(self._http, self.id, "pause"))
+
+    def suspend(self) -> None:
+        """Returns once its memory and disk are stored durably, and its room on the host is free."""
+        finish(lifecycle.act(self._http, self.id, "suspend"))
+
+    def wake(self) -> None:
+        """Undoes a pause or a suspend."""
+        finish(lifecycle.act(self._http, self.id, "wake"))
+
+    def start_from_disk(self, *, runtime: str | None = None) -> str:
+        """Boots it anew, with no processes. Says whose files it has: `own`, `snapshot` or `template`."""
+        return finish(lifecycle.start_from_disk(self._http, self.id, runtime))
+
+    def fork(self, count: int = 1, *, metadata: Metadata | None = None) -> list["Sandbox"]:
+        """Running copies, with its memory and processes."""
+        ids = finish(lifecycle.fork(self._http, self.id, count, metadata))
+        return [Sandbox(child_id, self._client) for child_id in ids]
+
+    def checkpoint(self, name: str | None = None) -> SnapshotInfo:
+        """Stores a snapshot, which outlives the sandbox and stays until it is deleted."""
+        return finish(lifecycle.checkpoint(self._http, self.id, name))
+
+    def rollback(self, snapshot: str | SnapshotInfo) -> None:
+        """Runs on from one of its snapshots, by name or id. All that it has done since is lost."""
+        finish(lifecycle.rollback(self._http, self.id, snapshot))
+
+    def snapshots(self) -> list[SnapshotInfo]:
+        return finish(lifecycle.snapshots(self._http, self.id))
+
+    def set_timeout(self, idle_timeout: Duration) -> None:
+        """Sets how long it may be idle, counting from now."""
+        finish(lifecycle.set_timeout(self._http, self.id, idle_timeout))
+
+    def wait_ready(self) -> Self:
+        """For one from `create_many(wait=False)`: waits until it runs, or raises why it will not."""
+        if self._accepted:
+            finish(sandboxes.wait(self._http, self._accepted))
+        return self
+
+    def events(self, *, after: int | None = None) -> EventStream:
+        """What happens to it from now on, or after the event with that sequence."""
+        return EventStream(finish(Follower(self._http, self.id, None, after).open()))
 
     def network_policy(self) -> dict[str, Any] | None:
         """None if it has none, and so no network."""
@@ -141,6 +214,44 @@ class Client:
     ) -> builtins.list[SandboxInfo]:
         """Newest first."""
         return finish(sandboxes.matching(self._http, state, metadata))
+
+    def create_many(
+        self,
+        count: int,
+        template: str = DEFAULT_TEMPLATE,
+        *,
+        wait: bool = True,
+        **options: Unpack[SandboxOptions],
+    ) -> builtins.list[Sandbox]:
+        """All of them running, or none left. Without `wait`, each comes up or fails by itself."""
+        batch = finish(lifecycle.create_many(self._http, count, template, options, waiting=wait))
+        made = [Sandbox(accepted["sandbox_id"], self) for accepted in batch]
+        for sandbox, accepted in zip(made, batch, strict=True):
+            sandbox._accepted = accepted
+        return made
+
+    def delete_many(self, *, metadata: Metadata) -> builtins.list[str]:
+        """Deletes the sandboxes that have all this metadata, and returns their ids."""
+        return finish(lifecycle.delete_many(self._http, metadata))
+
+    def events(self, *, metadata: Metadata | None = None, after: int | None = None) -> EventStream:
+        """What happens to the sandboxes from now on, or after the event with that sequence."""
+        return EventStream(finish(Follower(self._http, None, metadata, after).open()))
+
+    def snapshots(self, sandbox_id: str | None = None) -> builtins.list[SnapshotInfo]:
+        """Newest first; also those of deleted sandboxes."""
+        return finish(lifecycle.snapshots(self._http, sandbox_id))
+
+    def delete_snapshot(self, snapshot: str | SnapshotInfo) -> None:
+        finish(lifecycle.delete_snapshot(self._http, snapshot))
+
+    def store_template(self, template: str) -> str:
+        """Puts it in the object store, and returns its digest."""
+        return finish(lifecycle.store_template(self._http, template))
+
+    def register_template(self, template: str, *, bucket: str, digest: str) -> None:
+        """Copies it from a bucket that the operator trusts, and names it for this organization."""
+        finish(lifecycle.register_template(self._http, template, digest, bucket))
 
     def set_secret(self, name: str, value: str, **options: Unpack[SecretOptions]) -> SecretInfo:
         """Stores it, or gives it a new value; by default as the project's. Nothing can read it back."""

@@ -6,8 +6,8 @@ runs them without an event loop, in any thread, even inside another loop.
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Coroutine
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 from urllib.parse import urlsplit
 
@@ -24,6 +24,7 @@ class Reply:
     read: Callable[[], Awaitable[bytes]]
     """The next part of the body, or nothing at its end."""
     close: Callable[[], Awaitable[None]]
+    headers: Mapping[str, str] = field(default_factory=dict)
 
 
 class Transport(Protocol):
@@ -48,7 +49,7 @@ class BlockingTransport:
         async def close() -> None:
             response.close()
 
-        return Reply(response.status_code, read, close)
+        return Reply(response.status_code, read, close, response.headers)
 
     async def sleep(self, seconds: float) -> None:
         time.sleep(seconds)  # noqa: ASYNC251
@@ -67,7 +68,7 @@ class AsyncTransport:
             self._client = httpx.AsyncClient(**self._options)
         response = await self._client.send(request, stream=True)
         parts = response.aiter_bytes()
-        return Reply(response.status_code, lambda: anext(parts, b""), response.aclose)
+        return Reply(response.status_code, lambda: anext(parts, b""), response.aclose, response.headers)
 
     async def sleep(self, seconds: float) -> None:
         await asyncio.sleep(seconds)

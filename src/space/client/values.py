@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import datetime, timedelta
 from os import PathLike
 from typing import Any, Literal, Self, TypedDict
 
@@ -11,6 +11,8 @@ from space.model.text import printable
 
 Argv = str | Sequence[str | PathLike[str]]
 """A string runs under `/bin/sh -c`; a sequence runs as it is."""
+Duration = float | str | timedelta
+"""Seconds, or a duration such as `5m`."""
 Metadata = Mapping[str, str | int | bool]
 
 
@@ -24,6 +26,16 @@ class SandboxOptions(TypedDict, total=False):
     metadata: Metadata | None
     network_policy: Mapping[str, Any] | None
     """From `space.policy`, or as the API has it. By default the template's, or else no network."""
+    snapshot: str | None
+    """A snapshot's id, to run on from; it decides the template, the runtime and the size."""
+    idle_timeout: Duration | None
+    """By default 6 hours. If it is given, using a suspended sandbox also wakes it."""
+    idle_action: Literal["pause", "suspend", "delete"] | None
+    auto_lifecycle: Mapping[str, Any] | None
+    max_lifetime: Duration | None
+    """It is deleted after this long, even if it is busy."""
+    queue_timeout: Duration | None
+    """How long it may wait for room on a full host."""
 
 
 class CommandOptions(TypedDict, total=False):
@@ -48,13 +60,16 @@ class SandboxInfo:
     resources: dict[str, int | None]
     metadata: dict[str, str | int | bool]
     created_at: datetime
+    expires_at: datetime | None = None
+    """When its idle policy or its lifetime next acts, if it is not used."""
 
     @classmethod
     def from_json(cls, body: dict[str, Any]) -> Self:
         same = ("id", "name", "state", "template", "template_digest", "runtime", "isolation", "environment")
         return cls(
             **{name: body[name] for name in (*same, "resources", "metadata")},
-            failure=body["conditions"][0]["message"] if body["failure_code"] else None,
+            failure=body["conditions"][0]["message"] if body["state"] in ("failed", "stopped") else None,
+            expires_at=datetime.fromisoformat(body["expires_at"]) if body.get("expires_at") else None,
             created_at=datetime.fromisoformat(body["created_at"]),
         )
 

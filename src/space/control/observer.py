@@ -6,20 +6,26 @@ import time
 from contextlib import suppress
 from datetime import timedelta
 
-from space.control import sandboxes
+from space.control import events, sandboxes, snapshots
 from space.control.database import Database
 from space.control.egress import audit
 from space.control.egress.gateways import Gateways
+from space.control.news import ANYTHING, News
 from space.control.substrates.interface import Substrate
 from space.model.errors import ServiceUnavailable, SpaceError
+from space.model.lifecycle import OperationKind, State
+from space.rpc.messages import Status, Turn
 
 _EVERY_S = 30
 _PRUNE_EVERY_S = 300
+_COLLECT_AT_MOST_EVERY_S = 1
 _EXPIRED = (
     "DELETE FROM idempotency_keys WHERE expires_at < now()",
     "DELETE FROM attachment_tokens WHERE expires_at < now()",
     "DELETE FROM sessions WHERE expires_at < now()",
     "DELETE FROM sandboxes WHERE state = 'deleted' AND updated_at < now() - interval '7 days'",
+    "DELETE FROM operations WHERE completed_at < now() - interval '7 days'",
+    "DELETE FROM lifecycle_events WHERE created_at < now() - interval '7 days'",
 )
 
 logger = logging.getLogger(__name__)
@@ -27,9 +33,10 @@ logger = logging.getLogger(__name__)
 
 class Observer:
     def __init__(
-        self, database: Database, substrate: Substrate, gateways: Gateways, events_kept: timedelta
+        self, database: Database, substrate: Substrate, gateways: Gateways, news: News, events_kept: timedelta
     ) -> None:
         self._gateways = gateways
+        self._news = news
         self._events_kept = events_kept
         self._database = database
         self._substrate = substrate
@@ -56,20 +63,62 @@ class Observer:
     async def observe(self) -> None:
         # Read first: whatever is running by then was started before the worker makes its list.
         async with self._database.connection() as connection:
-            running = await sandboxes.running(connection)
+            expected = await sandboxes.at_rest(connection)
         actual = {status.sandbox_id: status for status in await self._substrate.statuses()}
+        for sandbox_id, (generation, state) in expected.items():
+            status = actual.get(sandbox_id) or Status(
+                sandbox_id, 0, "its host has lost its machine, and its memory is gone", was_stopped=True
+            )
+            if status.ended:
+                await self._report_end(status, generation)
+            elif status.is_paused != (state == State.PAUSED) and status.generation <= generation:
+                # An operation has failed half way. A later one has a later generation, and overrules this.
+                mend = self._substrate.resume if status.is_paused else self._substrate.pause
+                with suppress(SpaceError):
+                    await mend(Turn(sandbox_id, generation))
         async with self._database.connection() as connection:
-            for sandbox_id, generation in running.items():
-                if why := actual[sandbox_id].ended if sandbox_id in actual else "its machine is gone":
-                    await sandboxes.mark_failed(connection, sandbox_id, generation, why)
             orphans = await sandboxes.unwanted(connection, list(actual))
         for sandbox_id in orphans:
             with suppress(SpaceError):  # It will still be an orphan next time.
                 await self._substrate.remove(sandbox_id, actual[sandbox_id].generation)
         await self._gateways.drop_ended()
 
+    async def collect_snapshots(self) -> None:
+        """Never returns. Apart from `run`, which a store that is away must not hold up."""
+        with self._news.of(ANYTHING) as news:
+            while True:
+                await asyncio.sleep(_COLLECT_AT_MOST_EVERY_S)
+                try:
+                    async with self._database.connection() as connection:
+                        unneeded = await snapshots.unneeded(connection)
+                    # A fork's first, which need no store.
+                    for snapshot in sorted(
+                        unneeded, key=lambda snapshot: snapshot.made_by != OperationKind.FORK
+                    ):
+                        await self._substrate.forget(snapshot.id, snapshot.made_by != OperationKind.FORK)
+                        async with self._database.connection() as connection:
+                            await snapshots.forget(connection, snapshot.id)
+                except SpaceError:
+                    await asyncio.sleep(_COLLECT_AT_MOST_EVERY_S)
+                    continue
+                except Exception:
+                    logger.exception("cannot collect snapshots")
+                await news.wait(_EVERY_S)
+
+    async def _report_end(self, status: Status, generation: int) -> None:
+        state, why = State.FAILED, str(status.ended)
+        if status.was_stopped:
+            files = (
+                "its disk is kept" if status.has_disk else "so are the files written since its last snapshot"
+            )
+            state, why = State.STOPPED, f"{why}; {files}"
+        async with self._database.connection() as connection:
+            await sandboxes.mark_ended(connection, status.sandbox_id, generation, state, why)
+        self._news.tell(status.sandbox_id)
+
     async def prune(self) -> None:
         async with self._database.connection() as connection:
+            await events.number(connection)
             for statement in _EXPIRED:
                 await connection.execute(statement)
             await audit.prune(connection, self._events_kept)

@@ -1,17 +1,28 @@
 """Operations as the database holds them, and the leases under which they are carried out."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from typing import Any
 from uuid import UUID
 
+from space.control import snapshots
 from space.control.database import Connection
 from space.control.sandboxes import Sandbox
-from space.model.errors import NotFound, SpaceError
+from space.model import lifecycle, limits
+from space.model.errors import NotFound, RateLimited, SpaceError
+from space.model.ids import Kind
 from space.model.lifecycle import TRANSITIONS, OperationKind, OperationState, State
+from space.model.runtimes import Offer
+from space.rpc.messages import Turn
 
 ENDED_CHANNEL = "operation_ended"
 LEASE = timedelta(seconds=10)
+
+_SAVES = (OperationKind.SUSPEND, OperationKind.CHECKPOINT, OperationKind.FORK)
+# A fork's children wait for their parent to be saved.
+_CAN_BEGIN = f"""NOT (operations.kind = '{OperationKind.CREATE}' AND EXISTS (
+    SELECT FROM snapshots WHERE snapshots.id = operations.snapshot_id AND snapshots.state = 'creating'
+))"""
 
 
 @dataclass(frozen=True)
@@ -24,6 +35,10 @@ class Operation:
     sandbox_id: str
     kind: str
     state: str
+    arguments: dict[str, Any]
+    from_state: str | None
+    snapshot_id: str | None
+    batch_id: str | None
     result: dict[str, Any] | None
     error: dict[str, Any] | None
     created_at: datetime
@@ -37,6 +52,29 @@ class Claim:
 
     operation: Operation
     sandbox: Sandbox
+    is_retry: bool = False
+    """Whether some of it may have been done already."""
+
+    @property
+    def kind(self) -> OperationKind:
+        return OperationKind(self.operation.kind)
+
+    @property
+    def from_state(self) -> State:
+        return State(self.operation.from_state or self.sandbox.state)
+
+    @property
+    def turn(self) -> Turn:
+        return Turn(self.sandbox.id, self.sandbox.generation, self.operation.id)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What an operation that succeeds reports, and changes besides the state."""
+
+    response: dict[str, str] = field(default_factory=dict)
+    snapshot_id: str | None = None
+    offer: Offer | None = None
 
 
 async def get(connection: Connection, organization_id: UUID, operation_id: str) -> Operation:
@@ -48,23 +86,100 @@ async def get(connection: Connection, organization_id: UUID, operation_id: str) 
     return Operation(**row)
 
 
+async def of_batch(connection: Connection, batch_id: str | None) -> list[Operation]:
+    rows = await connection.fetch("SELECT * FROM operations WHERE batch_id = $1 ORDER BY position", batch_id)
+    return [Operation(**row) for row in rows]
+
+
+async def unfinished(connection: Connection, sandbox_id: str) -> list[Operation]:
+    query = "SELECT * FROM operations WHERE sandbox_id = $1 AND completed_at IS NULL ORDER BY position"
+    return [Operation(**row) for row in await connection.fetch(query, sandbox_id)]
+
+
+def projected(sandbox: Sandbox, ahead: list[Operation]) -> str:
+    """Its state once these have succeeded."""
+    if sandbox.desired_state == State.DELETED:
+        return State.DELETING
+    targets = [TRANSITIONS[OperationKind(operation.kind)].target for operation in ahead]
+    return next(filter(None, reversed(targets)), sandbox.state)
+
+
+async def request(
+    connection: Connection,
+    sandbox: Sandbox,
+    kind: OperationKind,
+    arguments: dict[str, Any] | None = None,
+    *,
+    operation_id: str | None = None,
+    snapshot_id: str | None = None,
+    name: str | None = None,
+    batch_id: str | None = None,
+) -> Operation:
+    """Queues it, if it is legal after those ahead of it. The caller holds the sandbox's row."""
+    if kind is OperationKind.DELETE:
+        await connection.execute("UPDATE sandboxes SET desired_state = 'deleted' WHERE id = $1", sandbox.id)
+    else:
+        ahead = await unfinished(connection, sandbox.id)
+        lifecycle.check(kind, projected(sandbox, ahead), sandbox.id)
+        if len(ahead) >= limits.MAX_UNFINISHED_OPERATIONS:
+            raise RateLimited(
+                f"the sandbox already has {limits.MAX_UNFINISHED_OPERATIONS} unfinished operations"
+            )
+    if kind in _SAVES:
+        snapshot_id = await snapshots.add(connection, sandbox, kind, name)
+    return await add(
+        *(connection, operation_id or Kind.OPERATION.new(), sandbox, kind, OperationState.QUEUED, arguments),
+        snapshot_id=snapshot_id,
+        batch_id=batch_id,
+    )
+
+
+async def add_deletes(
+    connection: Connection, doomed: list[Sandbox], batch_id: str | None = None
+) -> list[Operation]:
+    batch_id = batch_id or Kind.OPERATION.new()
+    return [await request(connection, sandbox, OperationKind.DELETE, batch_id=batch_id) for sandbox in doomed]
+
+
 async def add(
-    connection: Connection, operation_id: str, sandbox: Sandbox, kind: OperationKind, state: OperationState
+    connection: Connection,
+    operation_id: str,
+    sandbox: Sandbox,
+    kind: OperationKind,
+    state: OperationState,
+    arguments: dict[str, Any] | None = None,
+    *,
+    snapshot_id: str | None = None,
+    batch_id: str | None = None,
 ) -> Operation:
     """The caller holds the sandbox's row, so positions are in the order of commits."""
     [row] = await connection.fetch(
         """
-        INSERT INTO operations (id, organization_id, sandbox_id, kind, state, started_at)
-        VALUES ($1, $2, $3, $4, $5, CASE WHEN $5 = 'running' THEN now() END) RETURNING *
+        INSERT INTO operations
+            (id, organization_id, sandbox_id, kind, state, arguments, snapshot_id, batch_id, started_at)
+        VALUES ($1, $2, $3, $4, $5, $6, $7, $8, CASE WHEN $5 = 'running' THEN now() END) RETURNING *
         """,
-        *(operation_id, sandbox.organization_id, sandbox.id, kind, state),
+        *(
+            operation_id,
+            sandbox.organization_id,
+            sandbox.id,
+            kind,
+            state,
+            arguments or {},
+            snapshot_id,
+            batch_id,
+        ),
     )
     return Operation(**row)
 
 
 async def next_of(connection: Connection, sandbox_id: str) -> Operation | None:
     row = await connection.fetchrow(
-        "SELECT * FROM operations WHERE sandbox_id = $1 AND completed_at IS NULL ORDER BY position LIMIT 1",
+        f"""
+        SELECT * FROM (
+            SELECT * FROM operations WHERE sandbox_id = $1 AND completed_at IS NULL ORDER BY position LIMIT 1
+        ) AS operations WHERE {_CAN_BEGIN}
+        """,
         sandbox_id,
     )
     return Operation(**row) if row else None
@@ -72,16 +187,22 @@ async def next_of(connection: Connection, sandbox_id: str) -> Operation | None:
 
 async def claim(connection: Connection, operation: Operation) -> Claim | None:
     """None if another controller holds the sandbox, or has finished the operation. Needs a transaction."""
-    is_free = await connection.fetchval(
-        "SELECT coalesce(lease_expires_at < now(), true) FROM sandboxes WHERE id = $1 FOR NO KEY UPDATE",
+    found = await connection.fetchrow(
+        """
+        SELECT state, coalesce(lease_expires_at < now(), true) AS is_free FROM sandboxes
+        WHERE id = $1 FOR NO KEY UPDATE
+        """,
         operation.sandbox_id,
     )
-    started = is_free and await connection.fetchrow(
+    if not found or not found["is_free"]:
+        return None
+    started = await connection.fetchrow(
         """
-        UPDATE operations SET state = 'running', started_at = coalesce(started_at, now())
+        UPDATE operations
+        SET state = 'running', started_at = coalesce(started_at, now()), from_state = coalesce(from_state, $2)
         WHERE id = $1 AND completed_at IS NULL RETURNING *
         """,
-        operation.id,
+        *(operation.id, found["state"]),
     )
     if not started:
         return None
@@ -89,56 +210,75 @@ async def claim(connection: Connection, operation: Operation) -> Claim | None:
         """
         UPDATE sandboxes
         SET generation = generation + 1, lease_expires_at = now() + $2, updated_at = now(),
-            state = CASE state WHEN 'deleted' THEN state ELSE coalesce($3, state) END
+            state = coalesce($3, state)
         WHERE id = $1 RETURNING *
         """,
-        *(operation.sandbox_id, LEASE, TRANSITIONS[OperationKind(operation.kind)].during),
+        *(
+            operation.sandbox_id,
+            LEASE,
+            TRANSITIONS[OperationKind(operation.kind)].during.get(started["from_state"]),
+        ),
     )
-    return Claim(Operation(**started), Sandbox(**sandbox))
+    return Claim(Operation(**started), Sandbox(**sandbox), is_retry=operation.started_at is not None)
 
 
-async def renew(connection: Connection, claims: list[Claim]) -> None:
-    await connection.execute(
+async def renew(connection: Connection, claims: list[Claim]) -> list[str]:
+    """Returns those of the sandboxes that are to be deleted."""
+    rows = await connection.fetch(
         """
-        UPDATE sandboxes SET lease_expires_at = now() + $3
-        FROM unnest($1::text[], $2::bigint[]) AS held (id, generation)
-        WHERE (sandboxes.id, sandboxes.generation) = (held.id, held.generation)
-          AND lease_expires_at IS NOT NULL
+        UPDATE sandboxes SET lease_expires_at = now() + $3 WHERE id IN (
+            SELECT id FROM sandboxes
+            JOIN unnest($1::text[], $2::bigint[]) AS held (id, generation) USING (id, generation)
+            WHERE lease_expires_at IS NOT NULL ORDER BY id FOR NO KEY UPDATE OF sandboxes
+        ) RETURNING id, desired_state
         """,
         *([held.sandbox.id for held in claims], [held.sandbox.generation for held in claims], LEASE),
     )
+    return [row["id"] for row in rows if row["desired_state"] == State.DELETED]
 
 
 async def finish(
-    connection: Connection,
-    held: Claim,
-    state: State | None,
-    response: dict[str, str],
-    error: SpaceError | None,
+    connection: Connection, held: Claim, state: State | None, outcome: Outcome, error: SpaceError | None
 ) -> Operation | None:
-    """One statement, so one commit. None if the claim has been overtaken."""
+    """One statement, so one commit. With no state, it is as before. None if the claim has been overtaken."""
+    offer, final = outcome.offer, state or held.from_state
+    has_risen = not error and state == State.RUNNING and (held.from_state != state or outcome != Outcome())
     row = await connection.fetchrow(
         f"""
         WITH sandbox AS (
             UPDATE sandboxes
-            SET state = coalesce($3, state), lease_expires_at = NULL, updated_at = now(),
-                failure = CASE WHEN $3 IS NULL THEN failure ELSE $4 END,
-                env = CASE $3 WHEN 'deleted' THEN '{{}}' ELSE env END
+            SET state = $3, lease_expires_at = NULL, updated_at = now(),
+                failure = CASE WHEN $9 THEN $4 ELSE failure END,
+                env = CASE $3 WHEN 'deleted' THEN '{{}}' ELSE env END,
+                snapshot_id = CASE WHEN $3 <> 'deleted' THEN coalesce($10, snapshot_id) END,
+                runtime = coalesce($11, runtime), isolation = coalesce($12, isolation),
+                environment = coalesce($13, environment),
+                accessed_at = CASE WHEN $14 THEN now() ELSE accessed_at END,
+                commanded_at = CASE WHEN $14 THEN now() ELSE commanded_at END,
+                review_at = CASE WHEN $15 THEN now() ELSE review_at END
             WHERE id = $1 AND generation = $2 RETURNING id
         ), ended_sessions AS (
-            DELETE FROM sessions WHERE $3 = 'deleted' AND sandbox_id IN (SELECT id FROM sandbox)
+            DELETE FROM sessions WHERE $16 AND sandbox_id IN (SELECT id FROM sandbox)
         ), ended_secrets AS (
             DELETE FROM secrets WHERE $3 = 'deleted' AND sandbox_id IN (SELECT id FROM sandbox)
+        ), unmade AS (
+            UPDATE snapshots SET state = 'deleted'
+            WHERE id = $17 AND state = 'creating' AND EXISTS (SELECT FROM sandbox)
         ), operation AS (
             UPDATE operations SET state = $6, result = $7, error = $8, completed_at = now()
             WHERE id = $5 AND EXISTS (SELECT FROM sandbox) RETURNING *
         )
-        SELECT operation.* FROM operation, pg_notify('{ENDED_CHANNEL}', id)
+        SELECT operation.* FROM operation, pg_notify('{ENDED_CHANNEL}', id || ' ' || sandbox_id)
         """,
-        *(held.sandbox.id, held.sandbox.generation, state, error.message if error else None),
+        *(held.sandbox.id, held.sandbox.generation, final, error.message if error else None),
         *(held.operation.id, OperationState.FAILED if error else OperationState.SUCCEEDED),
-        None if error else {"state": state or held.sandbox.state, "controller_response": response},
+        None if error else {"state": final, "controller_response": outcome.response},
         error.to_json() if error else None,
+        *(state is not None, outcome.snapshot_id),
+        *(offer and offer.runtime, offer and offer.isolation, offer and offer.environment),
+        *(has_risen, not error and held.kind != OperationKind.CREATE),
+        final == State.DELETED or (held.kind == OperationKind.START and has_risen),
+        held.operation.snapshot_id if held.kind in _SAVES else None,
     )
     return Operation(**row) if row else None
 
@@ -146,9 +286,9 @@ async def finish(
 async def neglected(connection: Connection) -> list[str]:
     """Sandboxes with work to do and no controller."""
     rows = await connection.fetch(
-        """
+        f"""
         SELECT DISTINCT sandbox_id FROM operations JOIN sandboxes ON sandboxes.id = sandbox_id
-        WHERE completed_at IS NULL AND coalesce(lease_expires_at < now(), true) LIMIT 1000
+        WHERE completed_at IS NULL AND coalesce(lease_expires_at < now(), true) AND {_CAN_BEGIN} LIMIT 1000
         """
     )
     return [row[0] for row in rows]

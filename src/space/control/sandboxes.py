@@ -1,28 +1,36 @@
 """Sandboxes as the database holds them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from datetime import datetime
+from dataclasses import dataclass, field, fields
+from datetime import datetime, timedelta
 from typing import Any
 from uuid import UUID
 
 from space.control.database import Connection
-from space.model.errors import Conflict, NotFound
-from space.model.lifecycle import State
+from space.control.tenants import Caller
+from space.model import lifecycle, limits
+from space.model.errors import NotFound
+from space.model.idle import DEFAULT_IDLE_POLICY, IdlePolicy, Source
+from space.model.ids import Kind
+from space.model.lifecycle import WITHOUT_MACHINE, State
+from space.model.runtimes import Isolation, Offer
 from space.model.shape import Shape
 from space.rpc.messages import MachineSpec
 
 Metadata = dict[str, str | int | bool]
 
 
-@dataclass(frozen=True)
-class Sandbox:
-    """One row. The states are those of `State`."""
+HAS_METADATA = """NOT EXISTS (
+    SELECT FROM unnest($1::text[], $2::text[]) AS wanted (key, value)
+    WHERE metadata ->> wanted.key IS DISTINCT FROM wanted.value
+)"""
+"""A condition whose two parameters come from `columns_of`."""
 
-    id: str
-    organization_id: UUID
-    project_id: UUID
-    name: str | None
+
+@dataclass(frozen=True)
+class Lineage:
+    """What a sandbox passes on, through a snapshot, to those made from it."""
+
     template: str
     template_digest: str
     runtime: str
@@ -33,16 +41,6 @@ class Sandbox:
     memory_mib: int
     disk_mib: int
     env: dict[str, str] = field(repr=False)
-    metadata: Metadata
-    idle_timeout_s: int | None
-    network_policy: dict[str, Any] | None
-    desired_state: str
-    state: str
-    failure: str | None
-    generation: int
-    lease_expires_at: datetime | None
-    created_at: datetime
-    updated_at: datetime
 
     @property
     def spec(self) -> MachineSpec:
@@ -50,11 +48,93 @@ class Sandbox:
             self.template_digest, self.environment, Shape(self.vcpu, self.memory_mib, self.disk_mib)
         )
 
-    def require(self, *states: State) -> None:
+    @property
+    def offer(self) -> Offer:
+        return Offer(self.runtime, Isolation(self.isolation), self.environment)
+
+
+LINEAGE = ", ".join(column.name for column in fields(Lineage))
+"""Its columns, which sandboxes and snapshots both have."""
+
+
+@dataclass(frozen=True)
+class Draft:
+    owner: Caller
+    lineage: Lineage
+    name: str | None
+    metadata: Metadata
+    network_policy: dict[str, Any] | None
+    idle_policy: IdlePolicy | None
+    ends_at: datetime | None
+
+
+@dataclass(frozen=True)
+class Sandbox(Lineage):
+    """One row. The states are those of `State`."""
+
+    id: str
+    organization_id: UUID
+    project_id: UUID
+    name: str | None
+    metadata: Metadata
+    network_policy: dict[str, Any] | None
+    idle_policy: dict[str, Any] | None
+    desired_state: str
+    state: str
+    failure: str | None
+    snapshot_id: str | None
+    generation: int
+    lease_expires_at: datetime | None
+    created_at: datetime
+    updated_at: datetime
+    accessed_at: datetime
+    commanded_at: datetime
+    review_at: datetime | None
+    ends_at: datetime | None
+
+    @property
+    def idle(self) -> IdlePolicy:
+        return IdlePolicy.decode(self.idle_policy)
+
+    @property
+    def active_at(self) -> dict[Source, datetime]:
+        return {Source.ACCESS: self.accessed_at, Source.COMMAND: self.commanded_at}
+
+    def require(self, *states: State, why: str | None = None) -> None:
         state = State.DELETING if self.desired_state == State.DELETED and not self.failure else self.state
         if state not in states:
-            why = f": {self.failure}" if self.failure else ""
-            raise Conflict(f"the sandbox is {state}{why}", reason="sandbox_not_running", state=str(state))
+            message = ": ".join(filter(None, (f"the sandbox is {state}", why or self.failure)))
+            raise lifecycle.refusal(message, "sandbox_not_running", state, self.id)
+
+
+def columns_of(pairs: Sequence[tuple[str, str]]) -> tuple[list[str], list[str]]:
+    return [key for key, _ in pairs], [value for _, value in pairs]
+
+
+async def add(connection: Connection, draft: Draft, lease: timedelta | None) -> Sandbox:
+    idle = draft.idle_policy or DEFAULT_IDLE_POLICY
+    [row] = await connection.fetch(
+        f"""
+        INSERT INTO sandboxes (
+            id, organization_id, project_id, name, metadata, network_policy, idle_policy, ends_at,
+            desired_state, state, generation, lease_expires_at, review_at, {LINEAGE}
+        ) VALUES (
+            $1, $2, $3, $4, $5, $6, $7, $8, 'running', 'creating', 1, now() + $9, least($8, now() + $10),
+            $11, $12, $13, $14, $15, $16, $17, $18, $19, $20
+        ) RETURNING *
+        """,
+        *(
+            Kind.SANDBOX.new(),
+            draft.owner.organization_id,
+            draft.owner.project_id,
+            draft.name,
+            draft.metadata,
+        ),
+        *(draft.network_policy, draft.idle_policy and idle.encode(), draft.ends_at, lease),
+        idle.first and timedelta(seconds=idle.first.after_s),
+        *(getattr(draft.lineage, column.name) for column in fields(Lineage)),
+    )
+    return Sandbox(**row)
 
 
 async def get(
@@ -79,53 +159,92 @@ async def newest(
     metadata: Sequence[tuple[str, str]],
 ) -> list[Sandbox]:
     rows = await connection.fetch(
-        """
+        f"""
         SELECT * FROM sandboxes
-        WHERE organization_id = $1 AND state <> 'deleted' AND id < $2
-          AND (cardinality($3::text[]) = 0 OR state = ANY ($3))
-          AND ($7::text IS NULL OR name = $7)
-          AND NOT EXISTS (
-              SELECT FROM unnest($4::text[], $5::text[]) AS wanted (key, value)
-              WHERE metadata ->> wanted.key IS DISTINCT FROM wanted.value
-          )
-        ORDER BY id DESC LIMIT $6
+        WHERE organization_id = $3 AND state <> 'deleted' AND id < $4 AND {HAS_METADATA}
+          AND (cardinality($5::text[]) = 0 OR state = ANY ($5)) AND ($6::text IS NULL OR name = $6)
+        ORDER BY id DESC LIMIT $7
         """,
-        *(
-            organization_id,
-            before or "~",
-            states,
-            [key for key, _ in metadata],
-            [value for _, value in metadata],
-            limit,
-            name,
-        ),
+        *(*columns_of(metadata), organization_id, before or "~", states, name, limit),
     )
     return [Sandbox(**row) for row in rows]
 
 
-async def running(connection: Connection) -> dict[str, int]:
-    """Their generations, by id."""
-    return {
-        row[0]: row[1]
-        for row in await connection.fetch("SELECT id, generation FROM sandboxes WHERE state = 'running'")
-    }
+async def with_metadata(
+    connection: Connection, organization_id: UUID, metadata: Sequence[tuple[str, str]]
+) -> list[str]:
+    """The oldest that one batch can hold, of those that are not being deleted."""
+    rows = await connection.fetch(
+        f"""
+        SELECT id FROM sandboxes WHERE organization_id = $3 AND state <> 'deleted' AND {HAS_METADATA}
+          AND (desired_state <> 'deleted' OR state = 'failed')
+        ORDER BY id LIMIT $4
+        """,
+        *(*columns_of(metadata), organization_id, limits.MAX_BATCH),
+    )
+    return [row[0] for row in rows]
+
+
+async def lock_all(connection: Connection, sandbox_ids: list[str]) -> list[Sandbox]:
+    """In one order for everyone, so that two callers cannot deadlock."""
+    query = "SELECT * FROM sandboxes WHERE id = ANY ($1) AND state <> 'deleted' ORDER BY id FOR NO KEY UPDATE"
+    return [Sandbox(**row) for row in await connection.fetch(query, sandbox_ids)]
+
+
+async def set_idle_policy(connection: Connection, sandbox_id: str, policy: IdlePolicy | None) -> Sandbox:
+    """It counts from now."""
+    [row] = await connection.fetch(
+        """
+        UPDATE sandboxes SET idle_policy = $2, accessed_at = now(), commanded_at = now(), review_at = now()
+        WHERE id = $1 RETURNING *
+        """,
+        *(sandbox_id, policy and policy.encode()),
+    )
+    return Sandbox(**row)
+
+
+async def take_due(connection: Connection, again_after: timedelta) -> list[Sandbox]:
+    rows = await connection.fetch(
+        """
+        UPDATE sandboxes SET review_at = least(now() + $1, CASE WHEN ends_at > now() THEN ends_at END)
+        WHERE id IN (
+            SELECT id FROM sandboxes
+            WHERE review_at < now() AND state <> 'deleted' AND desired_state <> 'deleted'
+            LIMIT 200 FOR NO KEY UPDATE SKIP LOCKED
+        ) RETURNING *
+        """,
+        again_after,
+    )
+    return [Sandbox(**row) for row in rows]
+
+
+async def review_at(connection: Connection, sandbox_id: str, moment: datetime | None) -> None:
+    await connection.execute("UPDATE sandboxes SET review_at = $2 WHERE id = $1", sandbox_id, moment)
+
+
+async def at_rest(connection: Connection) -> dict[str, tuple[int, str]]:
+    """The generation and state, by id, of those that should have a machine and that no controller holds."""
+    query = """
+        SELECT id, generation, state FROM sandboxes
+        WHERE state IN ('running', 'paused') AND lease_expires_at IS NULL
+    """
+    return {row[0]: (row[1], row[2]) for row in await connection.fetch(query)}
 
 
 async def live(connection: Connection) -> list[Sandbox]:
-    return [
-        Sandbox(**row)
-        for row in await connection.fetch("SELECT * FROM sandboxes WHERE state IN ('creating', 'running')")
-    ]
+    query = "SELECT * FROM sandboxes WHERE state <> ALL ($1) AND state <> 'deleting'"
+    return [Sandbox(**row) for row in await connection.fetch(query, WITHOUT_MACHINE)]
 
 
 async def using_secret(connection: Connection, organization_id: UUID, name: str) -> list[Sandbox]:
     rows = await connection.fetch(
         """
         SELECT * FROM sandboxes
-        WHERE organization_id = $1 AND state IN ('creating', 'running') AND network_policy @> $2
+        WHERE organization_id = $1 AND state <> ALL ($3) AND state <> 'deleting' AND network_policy @> $2
         """,
         organization_id,
         {"network_credential_rules": [{"credential_header_bindings": [{"credential_reference_id": name}]}]},
+        WITHOUT_MACHINE,
     )
     return [Sandbox(**row) for row in rows]
 
@@ -142,31 +261,33 @@ async def ended(connection: Connection, sandbox_ids: list[str]) -> list[str]:
     rows = await connection.fetch(
         """
         SELECT listed FROM unnest($1::text[]) AS listed LEFT JOIN sandboxes ON id = listed
-        WHERE id IS NULL OR state IN ('failed', 'deleted')
+        WHERE id IS NULL OR state = ANY ($2)
         """,
-        sandbox_ids,
+        *(sandbox_ids, WITHOUT_MACHINE),
     )
     return [row[0] for row in rows]
 
 
 async def unwanted(connection: Connection, sandbox_ids: list[str]) -> list[str]:
-    """Those that are unknown, or whose deletion is over."""
+    """Those that are unknown, or whose deletion or suspension is over."""
     rows = await connection.fetch(
         """
         SELECT listed FROM unnest($1::text[]) AS listed LEFT JOIN sandboxes ON id = listed
-        WHERE id IS NULL OR state = 'deleted'
+        WHERE id IS NULL OR state IN ('suspended', 'deleted')
         """,
         sandbox_ids,
     )
     return [row[0] for row in rows]
 
 
-async def mark_failed(connection: Connection, sandbox_id: str, generation: int, why: str) -> None:
+async def mark_ended(
+    connection: Connection, sandbox_id: str, generation: int, state: State, why: str
+) -> None:
     """Unless an operation has taken it over since `generation` was read."""
     await connection.execute(
         """
-        UPDATE sandboxes SET state = 'failed', failure = $3, updated_at = now()
-        WHERE id = $1 AND generation = $2 AND state = 'running'
+        UPDATE sandboxes SET state = $4, failure = $3, updated_at = now()
+        WHERE id = $1 AND generation = $2
         """,
-        *(sandbox_id, generation, why),
+        *(sandbox_id, generation, why, state),
     )

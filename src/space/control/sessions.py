@@ -12,7 +12,6 @@ from space.control.sandboxes import Sandbox
 from space.model.credentials import Credential, fingerprint
 from space.model.errors import Conflict, Forbidden, NotFound, Unauthorized
 from space.model.ids import Kind
-from space.model.lifecycle import State
 from space.rpc.agent import Command
 
 _SESSION_LIFE = timedelta(hours=24)
@@ -34,6 +33,12 @@ class Session:
     created_at: datetime
     updated_at: datetime
     expires_at: datetime | None
+    inherited_id: str | None
+
+    @property
+    def process_id(self) -> str:
+        """The agent's name for it."""
+        return self.inherited_id or self.id
 
 
 @dataclass(frozen=True)
@@ -63,7 +68,6 @@ async def create(
             raise Conflict(
                 "the session that this Idempotency-Key made has ended", reason="session_ended"
             ) from None
-    sandbox.require(State.CREATING, State.RUNNING)
     template = await templates.manifest_of(connection, sandbox.template_digest)
     command = Command(
         argv=asked.argv,
@@ -84,11 +88,27 @@ async def create(
 
 async def get(connection: Connection, sandbox: Sandbox, session_id: str) -> Session:
     row = await connection.fetchrow(
-        "SELECT * FROM sessions WHERE id = $1 AND sandbox_id = $2 AND coalesce(expires_at > now(), true)",
+        """
+        SELECT * FROM sessions
+        WHERE (id = $1 OR inherited_id = $1) AND sandbox_id = $2 AND coalesce(expires_at > now(), true)
+        """,
         *(session_id, sandbox.id),
     )
     if not row:
         raise NotFound(f"the sandbox has no process {session_id}")
+    return Session(**row)
+
+
+async def inherit(connection: Connection, sandbox: Sandbox, process_id: str) -> Session:
+    """For a process that came with a snapshot. No token of the sandbox that started it opens this session."""
+    [row] = await connection.fetch(
+        """
+        INSERT INTO sessions (id, sandbox_id, state, inherited_id) VALUES ($1, $2, 'open', $3)
+        ON CONFLICT (sandbox_id, inherited_id) WHERE inherited_id IS NOT NULL
+        DO UPDATE SET state = 'open', expires_at = NULL RETURNING *
+        """,
+        *(Kind.SESSION.new(), sandbox.id, process_id),
+    )
     return Session(**row)
 
 

@@ -1,20 +1,39 @@
-"""Attaches to a session's process, starting it if this is the first attach."""
+"""Follows a session's process, starting it if this is the first attach."""
 
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 from dataclasses import dataclass
 
-from space.control import sessions
+from space.control import access, sessions
 from space.control.plane import ControlPlane
 from space.control.sandboxes import Sandbox
 from space.control.sessions import Session
-from space.model import limits
-from space.model.errors import InvalidRequest, NotReady, ServiceUnavailable
-from space.model.lifecycle import State
-from space.rpc.agent import Attachment, Command
+from space.guest.protocol import HEARTBEAT_S
+from space.model.errors import Conflict, InvalidRequest, NotFound, ServiceUnavailable
+from space.model.idle import Source
+from space.model.lifecycle import DORMANT, RISING, State
+from space.rpc.agent import Attachment, Command, Interrupted
+from space.rpc.replies import Exit, Gap, Heartbeat, Output
+
+_RETRY_AFTER_S = 0.25
 
 
 @dataclass(frozen=True)
+class Attached:
+    pid: int
+    generation: int
+
+
+@dataclass(frozen=True)
+class Detached:
+    generation: int
+
+
+Event = Attached | Detached | Output | Gap | Heartbeat | Exit
+
+
+@dataclass
 class Target:
     """A session that the caller has been found to have a right to."""
 
@@ -22,17 +41,51 @@ class Target:
     sandbox: Sandbox
     session: Session
 
-    @asynccontextmanager
-    async def attach(self, after_id: int = 0) -> AsyncIterator[Attachment]:
-        sandbox = await self.plane.settled(self.sandbox, limits.DEFAULT_WAIT_S)
-        if sandbox.state == State.CREATING:
-            raise NotReady("the sandbox is still being created")
-        sandbox.require(State.RUNNING)
+    async def follow(self, after_id: int = 0) -> AsyncGenerator[Event]:
+        """From Attached to Exit. Once attached, it waits out a pause or a suspension, and wakes nothing."""
         command = Command(**self.session.command) if self.session.command else None
-        async with AsyncExitStack() as stack:
-            agent = self.plane.substrate.agent(sandbox.id)
+        source = Source.COMMAND if command else Source.ACCESS
+        self.sandbox = await access.running(self.plane, self.sandbox, source)
+        has_attached = False
+        while True:
             try:
-                attachment = await stack.enter_async_context(agent.attach(self.session.id, command, after_id))
+                async with self._attach(command, after_id) as attachment:
+                    command, has_attached = None, True
+                    yield Attached(attachment.pid, self.sandbox.generation)
+                    while True:
+                        event = await attachment.next()
+                        after_id = event.event_id if isinstance(event, Output | Gap) else after_id
+                        yield event
+            except Interrupted:
+                if has_attached:
+                    yield Detached(self.sandbox.generation)
+            except (Conflict, ServiceUnavailable) as error:
+                # The worker's answer may be newer than the state that was read, or older.
+                if not has_attached or not await self._may_run_again(error):
+                    raise
+                await asyncio.sleep(_RETRY_AFTER_S)
+            if not has_attached:
+                self.sandbox = await access.running(self.plane, await self.plane.reread(self.sandbox), source)
+                continue
+            async with aclosing(self._wait_running()) as beats:
+                async for beat in beats:
+                    yield beat
+
+    async def close(self) -> None:
+        """Lets the session expire, now that its process has ended."""
+        with suppress(ServiceUnavailable):
+            async with self.plane.database.connection() as connection:
+                await sessions.mark_closed(connection, self.session.id)
+
+    @asynccontextmanager
+    async def _attach(self, command: Command | None, after_id: int) -> AsyncIterator[Attachment]:
+        async with AsyncExitStack() as stack:
+            stack.enter_context(self.plane.activity.streaming(self.sandbox.id))
+            agent = self.plane.substrate.agent(self.sandbox.id)
+            try:
+                attachment = await stack.enter_async_context(
+                    agent.attach(self.session.process_id, command, after_id)
+                )
             except InvalidRequest:
                 await self.close()  # It will never run, and its variables may be secrets.
                 raise
@@ -43,8 +96,27 @@ class Target:
                         await sessions.mark_open(connection, self.session.id)
             yield attachment
 
-    async def close(self) -> None:
-        """Lets the session expire, now that its process has ended."""
-        with suppress(ServiceUnavailable):
-            async with self.plane.database.connection() as connection:
-                await sessions.mark_closed(connection, self.session.id)
+    async def _may_run_again(self, error: Conflict | ServiceUnavailable) -> bool:
+        """Whether an operation has come between, and not the sandbox's end."""
+        if isinstance(error, ServiceUnavailable):
+            return True
+        before = self.sandbox.generation
+        await self._reread()
+        return self.sandbox.generation != before
+
+    async def _wait_running(self) -> AsyncGenerator[Heartbeat]:
+        with self.plane.news.of(self.sandbox.id) as news:
+            while True:
+                yield Heartbeat(type="heartbeat")
+                await self._reread()
+                self.sandbox.require(State.RUNNING, *RISING, *DORMANT)
+                if self.sandbox.state == State.RUNNING:
+                    return
+                await news.wait(HEARTBEAT_S)
+
+    async def _reread(self) -> None:
+        try:
+            with suppress(ServiceUnavailable):
+                self.sandbox = await self.plane.reread(self.sandbox)
+        except NotFound:
+            raise Conflict("the sandbox has ended: it was deleted", reason="sandbox_not_running") from None

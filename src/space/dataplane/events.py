@@ -3,17 +3,16 @@
 import json
 from binascii import b2a_base64
 from collections.abc import AsyncIterator
-from contextlib import suppress
+from contextlib import aclosing, suppress
 
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from space.dataplane.attachment import Target
+from space.dataplane.attachment import Attached, Detached, Event, Target
 from space.dataplane.disconnect import while_connected
 from space.guest.protocol import SEQUENCE_BITS
 from space.model.errors import SpaceError
-from space.rpc.agent import Attachment
 from space.rpc.replies import Exit, Gap, Heartbeat, Output
 
 MEDIA_TYPE = "text/event-stream"
@@ -62,32 +61,42 @@ class EventStream(Response):
             await send({"type": "http.response.body"})
 
     async def _stream(self, send: Send) -> None:
-        async with self._target.attach(self._after_id) as attachment:
+        async with aclosing(self._target.follow(self._after_id)) as followed:
+            started = await anext(followed)
+            assert isinstance(started, Attached)
             await send({"type": "http.response.start", "status": self.status_code, "headers": _HEADERS})
-            async for event in self._events(attachment):
+            async for event in self._events(started, followed):
                 await send({"type": "http.response.body", "body": event, "more_body": True})
 
-    async def _events(self, attachment: Attachment) -> AsyncIterator[bytes]:
-        process_id = self._target.session.id
+    async def _events(self, started: Attached, followed: AsyncIterator[Event]) -> AsyncIterator[bytes]:
+        process_id = self._target.session.process_id
         yield (
             self._lead
             + encode(
                 "attached",
-                session_id=process_id,
-                route_generation=self._target.sandbox.generation,
+                session_id=self._target.session.id,
+                route_generation=started.generation,
                 current_node_id="local",
             )
-            + encode("process_started", process_id=process_id, pid=attachment.pid)
+            + encode("process_started", process_id=process_id, pid=started.pid)
         )
         truncated = False
         try:
-            while not isinstance(event := await attachment.next(), Exit):
+            while not isinstance(event := await anext(followed), Exit):
                 match event:
                     case Output():
                         yield encode_output(event)
                     case Gap():
                         truncated = True
                         yield encode("resync_required", event.event_id, reason="cursor_out_of_window")
+                    case Detached(generation):
+                        yield encode(
+                            "backend_reconnecting", reason="sandbox_interrupted", route_generation=generation
+                        )
+                    case Attached(_, generation):
+                        yield encode(
+                            "backend_reconnected", route_generation=generation, current_node_id="local"
+                        )
                     case Heartbeat():
                         yield b": keep-alive\n\n"
         except SpaceError as error:

@@ -4,7 +4,7 @@ import codecs
 import json
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from uuid import UUID
 
 from starlette.requests import ClientDisconnect
@@ -40,8 +40,8 @@ class Result(Response):
             self._held_bytes -= {self._target.sandbox.organization_id: sum(map(len, self._kept.values()))}
 
     async def _answer(self, send: Send) -> None:
-        async with self._target.attach() as attachment:
-            while not isinstance(event := await attachment.next(), Exit):
+        async with aclosing(self._target.follow()) as followed:
+            while not isinstance(event := await anext(followed), Exit):
                 if isinstance(event, Output):
                     self._keep(event)
                 self._truncated |= isinstance(event, Gap)

@@ -12,13 +12,14 @@ from space.guest.hostname import set_hostname
 from space.guest.kernels.gvisor import Gvisor
 from space.guest.kernels.interface import CGROUPS, Kernel, memory_bytes
 from space.guest.kernels.linux import Linux
-from space.guest.output import Chunk, Gap, Outputs
+from space.guest.output import Chunk, Gap, Log, Outputs
 from space.guest.processes import Processes
 from space.guest.protocol import Message, Refusal, encode_message, encode_output
 
 _MAX_OUTPUT_BUDGET_BYTES = 64 * 1024 * 1024
 # Below this, a step would mostly add the call's own delay to the clock.
 _CLOCK_TOLERANCE_NS = 500_000_000
+_READERS_RETURN_WITHIN_S = 10
 _OK: Message = {"type": "ok"}
 
 Call = Callable[[Message, asyncio.StreamWriter], Awaitable[Message]]
@@ -31,11 +32,15 @@ class Agent:
         self._kernel: Kernel = Linux(self._outputs.budget_bytes) if has_cgroup_v2 else Gvisor(tasks)
         self._processes = Processes(tasks, self._kernel, self._outputs)
         self._connections: set[asyncio.StreamWriter] = set()
+        self._frozen: list[Log] = []
+        self._patience: asyncio.TimerHandle | None = None
+        self._inherited_epoch = 0
         self._calls: dict[str, Call] = {
             "join": self._join,
             "freeze": self._freeze,
             "resume": self._resume,
             "clock": self._clock,
+            "activity": self._activity,
             "attach": self._attach,
             "list": self._list,
             "get": self._get,
@@ -59,9 +64,11 @@ class Agent:
             with suppress(OSError, EOFError, protocol.ProtocolError):
                 _, payload = await protocol.read_frame(reader, protocol.MAX_REQUEST_BYTES)
                 async with asyncio.TaskGroup() as tasks:
-                    answer = tasks.create_task(self._answer(json.loads(payload), writer))
-                    with suppress(OSError):
-                        await reader.read(1)  # The host hangs up when it has heard enough.
+                    answer = tasks.create_task(self._answer(request := json.loads(payload), writer))
+                    with suppress(OSError, EOFError, protocol.ProtocolError, Refusal):
+                        while True:  # The host hangs up when it has heard enough.
+                            _, data = await protocol.read_frame(reader, protocol.MAX_CHUNK_BYTES)
+                            await self._processes.find(request.get("process_id", "")).feed(data)
                     answer.cancel()
         finally:
             self._connections.discard(writer)
@@ -86,6 +93,11 @@ class Agent:
         return _OK
 
     async def _freeze(self, request: Message, writer: asyncio.StreamWriter) -> Message:
+        if self._patience:
+            self._patience.cancel()
+        self._frozen = list({*self._frozen, *(process.log for process in self._processes.live())})
+        for log in self._frozen:
+            log.freeze()
         await self._kernel.freeze()
         os.sync()
         return _OK
@@ -98,9 +110,23 @@ class Agent:
         self._kernel.reseed(bytes.fromhex(request["entropy"]))
         if request["hostname"]:
             set_hostname(request["hostname"])
-        self._outputs.epoch = request["epoch"]
+            self._inherited_epoch = self._outputs.epoch  # A new sandbox counts its epochs from the start.
+        self._outputs.epoch = self._inherited_epoch + request["epoch"]
+        for log in self._frozen:
+            log.thaw()
+        if self._patience:
+            self._patience.cancel()
+        patience_s = 0 if request["hostname"] else _READERS_RETURN_WITHIN_S
+        self._patience = asyncio.get_running_loop().call_later(patience_s, self._stop_waiting)
         self._kernel.thaw()
         return _OK
+
+    def _stop_waiting(self) -> None:
+        while self._frozen:
+            self._frozen.pop().stop_waiting()
+
+    async def _activity(self, request: Message, writer: asyncio.StreamWriter) -> Message:
+        return {"type": "activity", "idle_s": self._processes.idle_s()}
 
     async def _clock(self, request: Message, writer: asyncio.StreamWriter) -> Message:
         self._kernel.set_clock(request["now_ns"], _CLOCK_TOLERANCE_NS)

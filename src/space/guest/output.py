@@ -72,6 +72,8 @@ class Log:
         self._last_dropped_id = 0
         self._total_cost = 0
         self._readers: set[Reader] = set()
+        self._is_frozen = False
+        self._stand_in: Reader | None = None
         self._changed = asyncio.Event()
 
     def append(self, kind: Kind, data: bytes) -> None:
@@ -105,10 +107,30 @@ class Log:
         else:
             reader = Reader(self._dropped + sum(chunk.event_id <= after_id for chunk in self._chunks))
         self._readers.add(reader)
+        if not self._is_frozen:
+            self.stop_waiting()
         try:
             yield reader
         finally:
             self._readers.remove(reader)
+            self._notify()
+
+    def freeze(self) -> None:
+        """Takes no more output, and keeps the place of its readers, who are about to be cut off."""
+        self._is_frozen = True
+        if self._readers and not self._stand_in:
+            self._readers.add(stand_in := Reader(self._lead))
+            self._stand_in = stand_in
+
+    def thaw(self) -> None:
+        self._is_frozen = False
+        self._notify()
+
+    def stop_waiting(self) -> None:
+        """For the readers whose place it kept."""
+        if self._stand_in:
+            self._readers.remove(self._stand_in)
+            self._stand_in = None
             self._notify()
 
     def take(self, reader: Reader) -> Chunk | Gap | None:
@@ -126,8 +148,8 @@ class Log:
     @property
     def has_room(self) -> bool:
         lead = max(self._lead, self._dropped)
-        if lead == self._end:
-            return True
+        if lead == self._end or self._is_frozen:
+            return not self._is_frozen
         return self._total_cost - self._chunks[lead - self._dropped].cost_before < MAX_UNREAD_BYTES
 
     async def wait_room(self) -> None:

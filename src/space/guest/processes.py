@@ -7,6 +7,7 @@ import time
 from collections import deque
 from contextlib import suppress
 
+from space.guest.input import Input
 from space.guest.kernels.interface import Group, Kernel
 from space.guest.output import Log, Outputs
 from space.guest.protocol import MAX_CHUNK_BYTES, Kind, Message, Refusal
@@ -32,6 +33,7 @@ class Process:
         self._group = group
         self._started: asyncio.Future[Child] = asyncio.get_running_loop().create_future()
         self._listing: Message = {}
+        self._input: Input | None = None
 
     @property
     def has_started(self) -> bool:
@@ -56,6 +58,10 @@ class Process:
         await self.wait_started()
         await self._group.kill()
 
+    async def feed(self, data: bytes) -> None:
+        if self._input:
+            await self._input.write(data)
+
     def forget(self) -> None:
         self.log.drop(self.log.kept_bytes)
         self._group.release()
@@ -75,6 +81,7 @@ class Process:
             "cwd": child.cwd,
             "user": child.user,
         }
+        self._input = None if child.stdin_fd is None else Input(child.stdin_fd)
         self._started.set_result(child)
 
         pipes = {child.stdout_fd: Kind.STDOUT, child.stderr_fd: Kind.STDERR}
@@ -93,6 +100,8 @@ class Process:
             self._drain(fd, kind)
         self.exit = self._describe_exit(wait_status, timed_out=not in_time)
         self.log.close()
+        if self._input:
+            self._input.close()
         self._group.release()
         return list(pipes)
 
@@ -158,6 +167,12 @@ class Processes:
         return [
             process for _, process in sorted(self._known.items()) if process.has_started and not process.exit
         ]
+
+    def idle_s(self) -> float | None:
+        """Since the last command ended: 0 while one runs, and None if none has."""
+        if len(self._known) > len(self._exited):
+            return 0
+        return time.monotonic() - self._exited[-1].ended_at if self._exited else None
 
     async def _run(self, process: Process) -> None:
         for fd in await process.run(self._spawner):

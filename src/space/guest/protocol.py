@@ -36,6 +36,8 @@ class Kind(IntEnum):
     MESSAGE = 1
     STDOUT = 2
     STDERR = 3
+    STDIN = 4
+    """From the host, after `started`. An empty one is the end of the input."""
 
 
 class ProtocolError(Exception):
@@ -62,6 +64,10 @@ def encode_message(message: Message) -> bytes:
 
 def encode_output(kind: Kind, event_id: int, data: bytes) -> bytes:
     return HEADER.pack(kind, _EVENT_ID.size + len(data)) + _EVENT_ID.pack(event_id) + data
+
+
+def encode_input(data: bytes) -> bytes:
+    return HEADER.pack(Kind.STDIN, len(data)) + data
 
 
 def decode_output(payload: bytes) -> tuple[int, bytes]:

@@ -18,6 +18,7 @@ _DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 class Child(NamedTuple):
     pid: int
+    stdin_fd: int | None
     stdout_fd: int
     stderr_fd: int
     cwd: str
@@ -42,9 +43,9 @@ class Spawner:
 
         pipes: list[tuple[int, int]] = []
         try:
-            pipes.extend(os.pipe() for _ in range(3))
-            stdout, stderr, report = pipes
-            for _, fd in (stdout, stderr):
+            pipes.extend(os.pipe() for _ in range(4 if command.get("stdin") else 3))
+            report, stdout, stderr, *stdin = pipes
+            for _, fd in pipes[1:]:
                 os.fchown(fd, account.uid, account.gid)  # Or the command could not open /dev/stdout.
             pid = os.fork()
         except OSError as error:
@@ -52,17 +53,20 @@ class Spawner:
                 _close(*pipe)
             raise Refusal("rate_limited", f"the sandbox cannot start a process: {error.strerror}") from None
         if pid == 0:
-            _become(programs, argv, env, cwd, account, group, stdout[1], stderr[1], report[1])
+            streams = {1: stdout[1], 2: stderr[1]} | ({0: stdin[0][0]} if stdin else {})
+            _become(programs, argv, env, cwd, account, group, streams, report[1])
         exit_status = self._exits[pid] = self._loop.create_future()
-        _close(stdout[1], stderr[1], report[1])
+        _close(stdout[1], stderr[1], report[1], *(fd for fd, _ in stdin))
 
         await wait_readable(report[0])  # Closed by exec, or written to before it.
         problem = os.read(report[0], 1024).decode(errors="replace")
         os.close(report[0])
         if problem:
-            _close(stdout[0], stderr[0])
+            _close(stdout[0], stderr[0], *(fd for _, fd in stdin))
             raise Refusal("invalid_request", f"cannot enter the directory {cwd!r}: {problem}", field="cwd")
-        return Child(pid, stdout[0], stderr[0], cwd, account.name, exit_status)
+        return Child(
+            pid, stdin[0][1] if stdin else None, stdout[0], stderr[0], cwd, account.name, exit_status
+        )
 
     def _reap(self) -> None:
         with suppress(ChildProcessError):
@@ -88,14 +92,13 @@ def _become(
     cwd: str,
     account: Account,
     group: Group,
-    stdout_fd: int,
-    stderr_fd: int,
+    streams: dict[int, int],
     report_fd: int,
 ) -> NoReturn:
     failure = errno.ENOENT
     try:
-        os.dup2(stdout_fd, 1)
-        os.dup2(stderr_fd, 2)
+        for number, fd in streams.items():
+            os.dup2(fd, number)
         os.setsid()
         group.enter()
         for ignored in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and exec would keep that.

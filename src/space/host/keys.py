@@ -7,7 +7,6 @@ from space.control.database import Database
 from space.control.egress import secrets
 from space.control.egress.keyring import Keyring
 from space.gateway.certificates import new_authority
-from space.host import postgres
 from space.host.accounts import API_USER, account
 from space.installation import Installation
 from space.linux import files
@@ -39,9 +38,7 @@ def rotate(settings: Settings) -> tuple[int, int]:
         raise HostError("the server must be up", hint="Run `space up --detach`.")
 
     async def reseal(keyring: Keyring) -> tuple[int, int]:
-        url = (
-            settings.database_url.get_secret_value() if settings.database_url else postgres.url(installation)
-        )
+        url = installation.database_url_file.read_text()
         async with Database.open(url) as database, database.transaction() as connection:
             # Waits for any write that read the keyring before the new key was in it.
             await connection.execute("LOCK TABLE secrets IN EXCLUSIVE MODE")

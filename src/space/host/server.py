@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from space.host import services
+from space.host import drain, services
 from space.host.accounts import require_root
 from space.host.setup import set_up
 from space.host.supervisor import tear_down
@@ -54,14 +54,16 @@ def up(settings: Settings, terminal: Terminal) -> subprocess.Popen[bytes] | None
     return supervisor
 
 
-def down(installation: Installation, terminal: Terminal) -> bool:
-    """Whether anything was up."""
+def down(installation: Installation, terminal: Terminal, *, suspend: bool = True) -> bool:
+    """Whether anything was up. If a sandbox cannot be suspended, the server stays up."""
     require_root("stopping the server")
     if not installation.runtime_dir.exists() and not installation.store_dir.is_mount():
         return False
     with ExitStack() as stack:
         if installation.data_dir.exists():
             stack.enter_context(_exclusively(installation, terminal))
+            if suspend:
+                drain.suspend_all(installation, terminal)
         if supervisor := services.running(installation, "supervisor"):
             supervisor.stop(signal.SIGTERM, _STOP_WITHIN_S)
         tear_down(installation)  # All that is left if the supervisor was killed.
@@ -127,7 +129,7 @@ def _start_supervisor(settings: Settings, listener: socket.socket) -> subprocess
     installation = settings.installation
     installation.runtime_dir.mkdir(parents=True, exist_ok=True)
     installation.url_file.unlink(missing_ok=True)
-    env = settings.as_environment() | services.python_environment()
+    env = settings.as_environment() | services.python_environment() | services.store_credentials(settings)
     if settings.database_url:
         env["SPACE_DATABASE_URL"] = settings.database_url.get_secret_value()
     argv = [sys.executable, "-P", "-m", "space.host", str(listener.fileno())]

@@ -110,6 +110,13 @@ def python_environment() -> dict[str, str]:
     return {"PYTHONPATH": os.pathsep.join(filter(os.path.isabs, sys.path))}
 
 
+def store_credentials(settings: Settings) -> dict[str, str]:
+    """For the worker alone. The usual AWS variables count too."""
+    keys = {"ACCESS_KEY_ID": settings.s3_access_key_id, "SECRET_ACCESS_KEY": settings.s3_secret_access_key}
+    ours = {f"SPACE_S3_{name}": key.get_secret_value() for name, key in keys.items() if key}
+    return ours or {name: value for name, value in os.environ.items() if name.startswith("AWS_")}
+
+
 def database(settings: Settings) -> Service:
     jail, argv = postgres.server(settings.installation)
     return Service("postgres", argv, jail)
@@ -119,17 +126,15 @@ def worker(settings: Settings) -> Service:
     directory = settings.installation.worker_socket.parent
     directory.mkdir(mode=0o750, exist_ok=True)
     os.chown(directory, 0, account(API_USER).pw_gid)
-    return Service(
-        "worker",
-        [sys.executable, "-P", "-m", "space.worker"],
-        env=settings.as_environment() | python_environment(),
-    )
+    env = settings.as_environment() | python_environment() | store_credentials(settings)
+    return Service("worker", [sys.executable, "-P", "-m", "space.worker"], env=env)
 
 
 def api(settings: Settings, listener: socket.socket) -> Service:
     """It sees its sockets and the keys that encrypt secrets, and nothing else of the data directory."""
     installation = settings.installation
     url = settings.database_url.get_secret_value() if settings.database_url else postgres.url(installation)
+    files.write_atomically(installation.database_url_file, url.encode(), mode=0o600, durable=False)
     named_by_url = [Path(value) for _, value in parse_qsl(url.partition("?")[2]) if value.startswith("/")]
     shared = (installation.worker_socket, installation.gateway_socket, installation.keyring_file)
     env = {

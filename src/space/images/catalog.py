@@ -40,11 +40,11 @@ class Environments:
 
     def add(self, environment: Environment) -> None:
         self._directory.mkdir(exist_ok=True)
-        files.write_atomically(self._path(environment.digest), environment.encode())
+        files.write_atomically(self.path(environment.digest), environment.encode())
 
     def get(self, digest: str) -> Environment:
         try:
-            environment = Environment.decode(self._path(digest).read_bytes())
+            environment = Environment.decode(self.path(digest).read_bytes())
         except FileNotFoundError:
             raise self.absent(digest) from None
         if environment.digest != digest:
@@ -55,11 +55,11 @@ class Environments:
         return [f"sha256:{path.stem}" for path in sorted(self._directory.glob("[!.]*.json"))]
 
     def remove(self, digest: str) -> None:
-        self._path(digest).unlink()
+        self.path(digest).unlink()
 
     @staticmethod
     def absent(digest: str) -> MissingArtifacts:
         return MissingArtifacts(f"this worker has no environment {digest}")
 
-    def _path(self, digest: str) -> Path:
+    def path(self, digest: str) -> Path:
         return self._directory / f"{hex_of(digest)}.json"

@@ -10,6 +10,8 @@ from space.model.digests import canonical, digest_of, hex_of
 from space.model.errors import HostError, NotFound
 from space.model.template import Manifest
 
+_FILES = ("manifest.json", "rootfs.tar")
+
 
 class Templates:
     def __init__(self, directory: Path) -> None:
@@ -24,6 +26,22 @@ class Templates:
                 files.link_or_copy(rootfs, partial / "rootfs.tar")
                 (partial / "manifest.json").write_bytes(canonical(document))
         return digest
+
+    def add_from(self, digest: str, directory: Path) -> None:
+        """`directory` claims to hold that template's two files."""
+        if files.digest_file(directory / "manifest.json") != digest:
+            raise HostError(f"manifest.json of template {digest} does not match its digest")
+        manifest = files.read_record(directory / "manifest.json", Manifest)
+        if files.digest_file(directory / "rootfs.tar") != manifest.rootfs:
+            raise HostError(f"rootfs.tar of template {digest} does not match its digest")
+        with files.building(self._path(digest)) as partial:
+            partial.mkdir()
+            for name in _FILES:
+                files.link_or_copy(directory / name, partial / name)
+
+    def contents(self, digest: str) -> dict[str, Path]:
+        self._checked(digest, "rootfs.tar", self.manifest(digest).rootfs)
+        return {name: self._path(digest) / name for name in _FILES}
 
     def has(self, digest: str) -> bool:
         return self._path(digest).exists()

@@ -18,7 +18,7 @@ class ProcessId:
 
     @classmethod
     def of(cls, pid: int) -> Self:
-        return cls(pid, int(_stat(pid)[19]), _boot_id())
+        return cls(pid, int(_stat(pid)[19]), boot_id())
 
     def open(self) -> int | None:
         """A pidfd, which is readable once the process has ended; None if it is gone."""
@@ -72,5 +72,5 @@ def _wait_ended(pidfd: int, timeout_s: float) -> bool:
 
 
 @cache
-def _boot_id() -> str:
+def boot_id() -> str:
     return Path("/proc/sys/kernel/random/boot_id").read_text().strip()

@@ -15,6 +15,7 @@ class Kind(StrEnum):
     SANDBOX = "sbx"
     OPERATION = "op"
     SESSION = "proc"
+    SNAPSHOT = "snap"
 
     def new(self) -> str:
         return f"{self}_{uuid7()}"

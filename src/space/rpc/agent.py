@@ -11,9 +11,18 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from space.guest import protocol
-from space.model.errors import Conflict, GuestError, InvalidRequest, NotFound, RateLimited, SpaceError
+from space.model.errors import (
+    Conflict,
+    GuestError,
+    InvalidRequest,
+    NotFound,
+    RateLimited,
+    ServiceUnavailable,
+    SpaceError,
+)
 from space.model.text import printable
 from space.rpc.replies import (
+    Activity,
     Exit,
     Gap,
     Heartbeat,
@@ -44,6 +53,11 @@ class Command:
     cwd: str | None
     user: str
     timeout_s: float | None
+    stdin: bool = False
+
+
+class Interrupted(ServiceUnavailable):
+    """The sandbox was paused, saved or rolled back. Its processes can be attached to again once it runs."""
 
 
 class Call:
@@ -75,6 +89,14 @@ class Call:
             raise _out_of_turn()
         return reply
 
+    async def send(self, frame: bytes) -> None:
+        try:
+            async with asyncio.timeout(REPLY_WITHIN_S):
+                self._writer.write(frame)
+                await self._writer.drain()
+        except OSError:
+            raise self._failure or GuestError("the sandbox's agent takes no input") from None
+
     def abort(self, failure: SpaceError | None = None) -> None:
         self._failure = failure
         self._writer.transport.abort()
@@ -98,6 +120,10 @@ class Attachment:
             raise _out_of_turn()
         return event
 
+    async def feed(self, data: bytes) -> None:
+        """At most MAX_CHUNK_BYTES of input; none is its end."""
+        await self._call.send(protocol.encode_input(data))
+
     async def wait_exit(self) -> Exit:
         while not isinstance(event := await self.next(), Exit):
             pass
@@ -108,9 +134,11 @@ class Agent:
     def __init__(self, connect: Callable[[], Awaitable[socket.socket]]) -> None:
         self._connect = connect
         self._calls: set[Call] = set()
+        self._last_failure: SpaceError | None = None
 
     def abort(self, failure: SpaceError) -> None:
         """Ends every open call. A machine that has died sends no reset that would."""
+        self._last_failure = failure
         for call in self._calls:
             call.abort(failure)
 
@@ -121,8 +149,12 @@ class Agent:
         await self._ask(Ok, "freeze")
 
     async def resume(self, hostname: str | None, epoch: int = 0) -> None:
-        """The handshake after a restore."""
+        """The handshake after a restore or a pause. A hostname makes it a new sandbox."""
         await self._ask(Ok, "resume", hostname=hostname, epoch=epoch, entropy=secrets.token_hex(64))
+
+    async def idle_s(self) -> float | None:
+        """Since its last command ended: 0 while one runs, and None if none has."""
+        return (await self._ask(Activity, "activity")).idle_s
 
     async def correct_clock(self) -> None:
         await self._ask(Ok, "clock")
@@ -166,12 +198,15 @@ class Agent:
 
     @asynccontextmanager
     async def _calling(self, name: str, /, **arguments: object) -> AsyncIterator[Call]:
+        earlier_failure = self._last_failure
         reader, writer = await asyncio.open_connection(
             sock=await self._connect(), limit=protocol.MAX_REPLY_BYTES
         )
         call = Call(reader, writer)
         self._calls.add(call)
         try:
+            if self._last_failure and self._last_failure is not earlier_failure:
+                raise self._last_failure  # It came while we were connecting.
             # The time is read last, since connecting to a guest that has just been restored is slow.
             request = {"version": protocol.VERSION, "call": name, "now_ns": time.time_ns(), **arguments}
             writer.write(protocol.encode_message(request))

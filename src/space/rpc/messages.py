@@ -13,6 +13,7 @@ from space.model.shape import Shape
 from space.model.template import Manifest
 
 SandboxId = Annotated[str, Field(pattern=f"^sbx_{UUID_PATTERN}$")]
+SnapshotId = Annotated[str, Field(pattern=f"^snap_{UUID_PATTERN}$")]
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,39 @@ class MachineSpec:
     template: Digest
     environment: Digest
     shape: Shape
+
+
+@dataclass(frozen=True)
+class Turn:
+    """Whose call it is. A worker refuses one from an earlier generation than the last that it saw."""
+
+    sandbox_id: SandboxId
+    generation: int
+    operation_id: str = ""
+
+
+@dataclass(frozen=True)
+class Saved:
+    """A sandbox's snapshot."""
+
+    id: SnapshotId
+    spec: MachineSpec
+    digest: Digest | None
+    """Its manifest's. One that has none is only in its worker's cache."""
+
+
+@dataclass(frozen=True)
+class Stored:
+    digest: str
+    size_bytes: int
+
+
+class DiskSource(StrEnum):
+    """Where the files of a sandbox that was started anew came from."""
+
+    OWN = "own"
+    SNAPSHOT = "snapshot"
+    TEMPLATE = "template"
 
 
 class StartPath(StrEnum):
@@ -63,3 +97,7 @@ class Status:
     generation: int
     ended: str | None
     """Why its machine no longer runs."""
+    is_paused: bool = False
+    was_stopped: bool = False
+    """It ended with its host or its server, and not of itself."""
+    has_disk: bool = False

@@ -64,18 +64,25 @@ class ProcessInfo(_Reply):
     exit: Exit | None
 
 
+class Activity(_Reply):
+    type: Literal["activity"]
+    idle_s: float | None = Field(ge=0, le=_MAX_TIMESTAMP)
+
+
 class Output(NamedTuple):
     stream: Literal["stdout", "stderr"]
     event_id: int
     data: bytes
 
 
-Message = Ok | Heartbeat | Refused | Started | Gap | Exit | ProcessInfo
+Message = Ok | Heartbeat | Refused | Started | Gap | Exit | ProcessInfo | Activity
 
 _MESSAGE: TypeAdapter[Message] = TypeAdapter(Annotated[Message, Field(discriminator="type")])
 
 
 def parse_reply(kind: Kind, payload: bytes) -> Message | Output:
+    if kind is Kind.STDIN:
+        raise ProtocolError("input came from the guest")
     if kind is not Kind.MESSAGE:
         event_id, data = decode_output(payload)
         if event_id > _MAX_EVENT_ID:

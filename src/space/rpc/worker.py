@@ -11,12 +11,24 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from space.model.errors import ServiceUnavailable, SpaceError
+from space.model.template import Manifest
 from space.rpc.channel import Channel
-from space.rpc.messages import Description, MachineSpec, Pool, StartPath, Status
+from space.rpc.messages import (
+    Description,
+    DiskSource,
+    MachineSpec,
+    Pool,
+    Saved,
+    StartPath,
+    Status,
+    Stored,
+    Turn,
+)
 
 _CALL_WITHIN_S = 60
 # A first start may unpack a large template and boot it under emulation.
 _START_WITHIN_S = 1800
+_TRANSFER_WITHIN_S = 6 * 3600
 
 _DESCRIPTION = TypeAdapter(Description)
 _STATUSES = TypeAdapter(list[Status])
@@ -45,6 +57,50 @@ class WorkerClient:
     async def remove(self, sandbox_id: str, generation: int) -> None:
         await self._call("remove", _START_WITHIN_S, sandbox_id=sandbox_id, generation=generation)
 
+    async def pause(self, turn: Turn) -> None:
+        await self._call("pause", _START_WITHIN_S, turn=turn)
+
+    async def resume(self, turn: Turn) -> None:
+        await self._call("resume", _START_WITHIN_S, turn=turn)
+
+    async def capture(self, turn: Turn, snapshot_id: str, source: Saved | None) -> None:
+        """Makes a snapshot in the worker's cache: of the paused machine, or else a copy of `source`."""
+        await self._call("capture", _TRANSFER_WITHIN_S, turn=turn, snapshot_id=snapshot_id, source=source)
+
+    async def store(self, turn: Turn, snapshot_id: str) -> Stored:
+        """Returns once the snapshot, its template and its environment are durable in the object store."""
+        return Stored(**await self._call("store", _TRANSFER_WITHIN_S, turn=turn, snapshot_id=snapshot_id))
+
+    async def restore(self, turn: Turn, saved: Saved, is_new: bool) -> None:
+        """In place of any machine that the sandbox has. A new sandbox gets its own hostname."""
+        await self._call("restore", _TRANSFER_WITHIN_S, turn=turn, saved=saved, is_new=is_new)
+
+    async def start_from_disk(
+        self, turn: Turn, spec: MachineSpec, fallback: Saved | None, has_own: bool
+    ) -> DiskSource:
+        """From the disk that its ended machine left, if `has_own`; or else `fallback`'s, or the template."""
+        return DiskSource(
+            await self._call(
+                "start_from_disk",
+                _TRANSFER_WITHIN_S,
+                turn=turn,
+                spec=spec,
+                fallback=fallback,
+                has_own=has_own,
+            )
+        )
+
+    async def forget(self, snapshot_id: str, may_be_stored: bool) -> None:
+        await self._call("forget", _START_WITHIN_S, snapshot_id=snapshot_id, may_be_stored=may_be_stored)
+
+    async def store_template(self, digest: str) -> None:
+        await self._call("store_template", _TRANSFER_WITHIN_S, digest=digest)
+
+    async def import_template(self, digest: str, bucket: str) -> Manifest:
+        return Manifest(
+            **await self._call("import_template", _TRANSFER_WITHIN_S, digest=digest, bucket=bucket)
+        )
+
     async def statuses(self) -> list[Status]:
         return _STATUSES.validate_python(await self._call("statuses"))
 
@@ -60,13 +116,13 @@ class WorkerClient:
             await _result(channel)
             return channel.take_sockets()
 
-    async def watch(self, on_watching: Callable[[], None], on_ended: Callable[[Status], None]) -> None:
-        """Reports each machine that ends, until the worker goes away."""
+    async def watch(self, on_watching: Callable[[], None], on_change: Callable[[Status], None]) -> None:
+        """Reports each machine that ends or whose connections are cut, until the worker goes away."""
         async with self._calling("watch", None) as channel:
             await _result(channel)
             on_watching()
             while True:
-                on_ended(Status(**await _result(channel)))
+                on_change(Status(**await _result(channel)))
 
     async def _call(self, method: str, timeout_s: float = _CALL_WITHIN_S, /, **arguments: object) -> Any:
         async with self._calling(method, timeout_s, **arguments) as channel:

@@ -5,12 +5,14 @@ a writer puts its manifest in `pending/`, and then waits out any sweep that name
 a collector puts its victims in `sweeps/`, and then spares those that a manifest has come to name.
 """
 
+import secrets
 import time
+from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from itertools import islice
 
 from space.storage.manifests import CHUNKS, MAX_MANIFEST_BYTES, PENDING, SHELVES, SWEEPS, Manifest
-from space.storage.objects import STAGING, Listed, Objects
+from space.storage.objects import STAGING, Full, Listed, Objects
 from space.storage.parallel import each, for_each
 
 _CHUNKS_AT_A_TIME = 200_000
@@ -20,11 +22,22 @@ _SWEEP_EXPIRES = timedelta(seconds=120)
 _ABANDONED_AFTER = timedelta(hours=24)
 
 
+@dataclass(frozen=True)
+class Name:
+    """Of a writer or collector. A host has one run at a time."""
+
+    host: str
+    run: str = field(default_factory=lambda: secrets.token_hex(8))
+
+    def __str__(self) -> str:
+        return f"{self.host}-{self.run}"
+
+
 def wait_for_sweeps(objects: Objects, notice: str, chunks: set[str]) -> None:
     """`notice` is the caller's manifest in `pending/`."""
     for sweep in list(objects.listing(SWEEPS)):
-        named = objects.get(sweep.key, MAX_MANIFEST_BYTES) or b""
-        if not chunks.isdisjoint(named.decode(errors="replace").split()):
+        named = objects.get(sweep.key, MAX_MANIFEST_BYTES)
+        if not named or not chunks.isdisjoint(named.decode(errors="replace").split()):
             # Two times from the store, since our clock may differ from its.
             age = own.modified - sweep.modified if (own := objects.find(notice)) else timedelta()
             deadline = time.monotonic() + (_SWEEP_EXPIRES - age).total_seconds()
@@ -32,12 +45,16 @@ def wait_for_sweeps(objects: Objects, notice: str, chunks: set[str]) -> None:
                 time.sleep(0.1)
 
 
-def marker_of(collector: str) -> str:
-    return f"{SWEEPS}/{collector}"
+def clear_earlier_runs(objects: Objects, name: Name) -> None:
+    """What this host announced and died before finishing. Otherwise others would wait for it to expire."""
+    for folder in (PENDING, SWEEPS):
+        for left in list(objects.listing(folder)):
+            if left.key.startswith(f"{folder}/{name.host}-") and not left.key.startswith(f"{folder}/{name}"):
+                objects.delete(left.key)
 
 
-def collect(objects: Objects, collector: str) -> int:
-    """How many chunks it removed. `collector` names the caller; only one of each name may run at a time."""
+def collect(objects: Objects, collector: Name) -> int:
+    """How many chunks it removed."""
     for folder in (PENDING, SWEEPS, STAGING):
         for left in list(objects.listing(folder)):
             if left.modified < datetime.now(UTC) - _ABANDONED_AFTER:
@@ -46,7 +63,7 @@ def collect(objects: Objects, collector: str) -> int:
     while victims := {chunk.key.removeprefix(f"{CHUNKS}/") for chunk in islice(listing, _CHUNKS_AT_A_TIME)}:
         seen: set[Listed] = set()
         _spare(objects, victims, seen)
-        while victims and (count := _sweep(objects, marker_of(collector), victims, seen)):
+        while victims and (count := _sweep(objects, f"{SWEEPS}/{collector}", victims, seen)):
             removed += count
     return removed
 
@@ -59,7 +76,10 @@ def _sweep(objects: Objects, marker: str, victims: set[str], seen: set[Listed]) 
             objects.delete(f"{CHUNKS}/{chunk}")
             victims.discard(chunk)
 
-    objects.put(marker, "\n".join(victims).encode())
+    try:
+        objects.put(marker, "\n".join(victims).encode())
+    except Full:
+        objects.put(marker, b"")  # It takes no room, and stands for every chunk.
     _spare(objects, victims, seen)
     before = len(victims)
     for_each(remove, list(victims))

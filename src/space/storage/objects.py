@@ -1,4 +1,4 @@
-"""The object store: a directory, or a bucket. Once `put` and then `settle` have returned, an object is durable."""
+"""The object store: a directory, or a bucket. An object is durable after `put` and then `settle`."""
 
 import logging
 import re
@@ -109,9 +109,8 @@ class _Directory(Objects):
         staged = f"{STAGING}/{secrets.token_hex(16)}"
         try:
             with _translating():
-                # The database may be on the same disk. The collector's markers must get through, though.
-                is_short = shutil.disk_usage(self._root).free - len(data) < self._reserve_mib * MIB
-                if is_short and not key.startswith("sweeps/"):
+                # The database may be on the same disk.
+                if data and shutil.disk_usage(self._root).free - len(data) < self._reserve_mib * MIB:
                     raise Full(f"the object store is full: its disk has under {self._reserve_mib} MiB free")
                 self._store.put(staged, data, use_multipart=False)
                 files.sync(self._root / staged)

@@ -25,11 +25,9 @@ class Uploaded:
     digest: str
     """The manifest's."""
     data_bytes: int
-    new_bytes: int
-    """What the store did not have yet, compressed."""
 
 
-def upload(objects: Objects, key: str, contents: Mapping[str, Path]) -> Uploaded:
+def upload(objects: Objects, key: str, contents: Mapping[str, Path], writer: garbage.Name) -> Uploaded:
     """`contents` names files and whole directories, none of which may change meanwhile."""
     paths = dict(contents)
     for name, top in contents.items():
@@ -42,18 +40,15 @@ def upload(objects: Objects, key: str, contents: Mapping[str, Path]) -> Uploaded
         for position, chunk in entry.chunks.items()
     }
 
-    sizes = []
-
     def store(chunk: str) -> None:
         if not objects.find(f"{CHUNKS}/{chunk}"):
             data = _read(*places[chunk])
             if hashlib.sha256(data).hexdigest() != chunk:
                 raise Damaged(f"{places[chunk][0].name} changed while it was being stored")
-            objects.put(f"{CHUNKS}/{chunk}", packed := zstandard.compress(data, 1))
-            sizes.append(len(packed))
+            objects.put(f"{CHUNKS}/{chunk}", zstandard.compress(data, 1))
 
     # See `garbage` for why these steps come in this order.
-    raw, notice = manifest.encode(), f"{PENDING}/{secrets.token_hex(16)}"
+    raw, notice = manifest.encode(), f"{PENDING}/{writer}-{secrets.token_hex(8)}"
     objects.put(notice, raw)
     try:
         garbage.wait_for_sweeps(objects, notice, set(places))
@@ -66,7 +61,7 @@ def upload(objects: Objects, key: str, contents: Mapping[str, Path]) -> Uploaded
     finally:
         with suppress(StoreError):  # It expires.
             objects.delete(notice)
-    return Uploaded(digest_of_bytes(raw), manifest.data_bytes, sum(sizes) + len(raw))
+    return Uploaded(digest_of_bytes(raw), manifest.data_bytes)
 
 
 def _describe(path: Path) -> Entry:

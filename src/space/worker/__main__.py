@@ -13,11 +13,16 @@ from space.service import as_service
 from space.settings import Settings, load_settings
 from space.tasks import Tasks
 from space.worker import bases, reservations
+from space.worker.archive import Archive
 from space.worker.bases import Bases
+from space.worker.cache import Cache
 from space.worker.capacity import Capacity
 from space.worker.disk_guard import DiskGuard
+from space.worker.disks import Disks
 from space.worker.environments import Runtimes, collect
+from space.worker.launcher import Launcher
 from space.worker.machines import Machines
+from space.worker.moves import Moves
 from space.worker.pools import Pools
 from space.worker.sandboxes import Sandboxes
 from space.worker.service import Service
@@ -32,6 +37,8 @@ async def serve(settings: Settings) -> None:
     catalog = read_catalog(installation)
     store = Store(installation)
     store.open()
+    for left in store.scratch_dir.iterdir():
+        files.remove(left)
     reservation = reservations.reserve(installation)
     templates = Templates(installation.templates_dir)
 
@@ -41,19 +48,22 @@ async def serve(settings: Settings) -> None:
     in_use = {machine.record.spec.environment for machine in adopted}
     collect(installation, in_use | bases.sweep(store.bases_dir, {*catalog.environments, *in_use}))
     runtimes = Runtimes(settings, catalog)
-    starts = Bases(
-        store.bases_dir, machines, runtimes, TemplateFiles(templates, store), installation.certificate()
+    template_files = TemplateFiles(templates, store)
+    launcher = Launcher(machines, runtimes, template_files)
+    pools = Pools(Bases(store.bases_dir, launcher, template_files, installation.certificate()), machines)
+    archive = Archive(settings, store, templates, runtimes)
+    cache = Cache(settings, store, archive)
+    sandboxes = Sandboxes(adopted, machines, runtimes, tasks, settings.guest_silence_s)
+    moves = Moves(
+        sandboxes, pools, launcher, cache, archive, Disks(machines, launcher, pools, archive, store)
     )
-    pools = Pools(starts, machines)
-    sandboxes = Sandboxes(adopted, machines, starts, pools, tasks, settings.guest_silence_s)
-    service = Service(catalog, templates, runtimes, pools, sandboxes)
+    service = Service(catalog, templates, runtimes, pools, sandboxes, moves, archive)
+    guard = DiskGuard(store, reservation.cgroup, sandboxes, cache, settings.disk_reserve_mib, tasks)
     with _listen(installation.worker_socket) as listener:
         loops = [
             tasks.start(pools.run(), "pools"),
-            tasks.start(
-                DiskGuard(store, reservation.cgroup, sandboxes, settings.disk_reserve_mib, tasks).run(),
-                "disk guard",
-            ),
+            tasks.start(guard.run(), "disk guard"),
+            tasks.start(archive.collect_garbage(), "garbage"),
             tasks.start(service.serve(listener, tasks), "service"),
         ]
         await asyncio.wait(loops, return_when=asyncio.FIRST_COMPLETED)

@@ -2,7 +2,6 @@
 
 import asyncio
 import dataclasses
-import errno
 import logging
 import os
 import secrets
@@ -12,25 +11,19 @@ from contextlib import suppress
 from pathlib import Path
 from weakref import WeakValueDictionary
 
-from space.linux import files, hardware
+from space.linux import files
 from space.model.digests import digest_of, hex_of
-from space.model.errors import CapacityUnavailable, GuestError, HostError
+from space.model.errors import GuestError, HostError
 from space.rpc.agent import Command
 from space.rpc.messages import MachineSpec, StartPath
 from space.worker import snapshots
-from space.worker.environments import Runtimes
+from space.worker.launcher import Launcher
 from space.worker.machine import Machine
-from space.worker.machines import Machines
-from space.worker.runtimes.interface import Runtime
 from space.worker.template_files import TemplateFiles
 
 _FORMAT = 1
-_SHORTAGES = (errno.ENOSPC, errno.ENOMEM, errno.EMFILE, errno.ENFILE, errno.EAGAIN)
 _KEPT = 16
 _OUTDATED_KEPT_S = 7 * 86_400
-_PREPARE_WITHIN_S = 1500
-_BOOT_WITHIN_S = 300
-_RESTORE_WITHIN_S = 120
 _WARM_UP_WITHIN_S = 120
 
 logger = logging.getLogger(__name__)
@@ -40,42 +33,32 @@ class Bases:
     def __init__(
         self,
         directory: Path,
-        machines: Machines,
-        runtimes: Runtimes,
+        launcher: Launcher,
         templates: TemplateFiles,
         certificate: str,
     ) -> None:
         """`certificate` is the gateway's authority, which every guest trusts."""
         self._certificate = certificate
         self._directory = directory
-        self._machines = machines
-        self._runtimes = runtimes
+        self._launcher = launcher
         self._templates = templates
         self._locks: WeakValueDictionary[MachineSpec, asyncio.Lock] = WeakValueDictionary()
         self._in_use: Counter[Path] = Counter()
-        # More at once would only make each slower, until all of them missed their deadlines.
-        self._boots = asyncio.Semaphore(hardware.cores())
-        self._restores = asyncio.Semaphore(2 * hardware.cores())
 
     async def start(self, spec: MachineSpec, hostname: str | None) -> Machine:
         """A running machine with its own entropy and the right time."""
-        runtime = self._runtimes.get(spec.environment)
         base = self._directory / name_of(spec, self._certificate)
         lock = self._locks.setdefault(spec, asyncio.Lock())
         self._in_use += Counter([base])
         try:
-            if base.exists() and (machine := await self._restore_or_discard(spec, runtime, base, hostname)):
+            if base.exists() and (machine := await self._restore_or_discard(spec, base, hostname)):
                 return machine
             async with lock:
                 if not base.exists():
-                    await self._build(spec, runtime, base)
-            machine = await self._restore(spec, runtime, base, hostname)
+                    await self._build(spec, base)
+            machine = await self._restore(spec, base, hostname)
             machine.record.start_path = StartPath.BOOT
             return machine
-        except OSError as error:
-            if error.errno in _SHORTAGES:
-                raise CapacityUnavailable(f"the host is full: {error.strerror}") from error
-            raise
         finally:
             self._in_use -= Counter([base])
 
@@ -93,52 +76,29 @@ class Bases:
                 raise GuestError("the template's warm-up command did not end") from None
 
     async def _restore_or_discard(
-        self, spec: MachineSpec, runtime: Runtime, base: Path, hostname: str | None
+        self, spec: MachineSpec, base: Path, hostname: str | None
     ) -> Machine | None:
         """One failure may be the host's; two are taken for the snapshot's."""
         made_as = base.stat().st_ino
         for _ in range(2):
             try:
-                return await self._restore(spec, runtime, base, hostname)
+                return await self._restore(spec, base, hostname)
             except (GuestError, HostError, OSError) as error:
-                if isinstance(error, OSError) and error.errno in _SHORTAGES:
-                    raise
                 logger.warning("cannot restore from %s: %s", base, error)
         if base.exists() and base.stat().st_ino == made_as:
             await _discard(base)
         return None
 
-    async def _restore(
-        self, spec: MachineSpec, runtime: Runtime, base: Path, hostname: str | None
-    ) -> Machine:
-        snapshots.check(base, spec)
+    async def _restore(self, spec: MachineSpec, base: Path, hostname: str | None) -> Machine:
         os.utime(base)
-        async with self._restores, self._machines.starting(spec, runtime) as machine:
-            async with asyncio.timeout(_RESTORE_WITHIN_S):
-                await machine.unless_ended(runtime.restore(machine.slot, spec, self._templates, base))
-                await machine.unless_ended(machine.agent.resume(hostname))
-            machine.record.has_identity = hostname is not None
-            return machine
+        return await self._launcher.restore(spec, base, hostname)
 
-    async def _build(self, spec: MachineSpec, runtime: Runtime, base: Path) -> None:
-        async with self._boots, self._machines.starting(spec, runtime) as machine:
-            async with asyncio.timeout(_PREPARE_WITHIN_S):
-                await machine.unless_ended(runtime.boot(machine.slot, spec, self._templates))
-            (await machine.connect(_BOOT_WITHIN_S)).close()
-            await machine.agent.resume(None)
+    async def _build(self, spec: MachineSpec, base: Path) -> None:
+        async def prepare(machine: Machine) -> None:
             await machine.agent.join(self._certificate)
             await self.warm_up(machine)
-            await machine.agent.freeze()
-            machine.record.ended = "saved as a base snapshot"
-            async with asyncio.timeout(_BOOT_WITHIN_S):
-                names = await runtime.save(machine.slot, spec)
-            # The runtime must be gone before its files become everyone's.
-            machine.request_stop(machine.record.ended)
-            await machine.wait_ended()
-            await asyncio.to_thread(
-                snapshots.publish, [machine.directory / name for name in names], spec, base
-            )
-        await self._machines.destroy(machine)
+
+        await self._launcher.boot_and_save(spec, base, prepare=prepare)
         unused = [other for other in self._directory.glob("[!.]*") if other not in self._in_use]
         for old in sorted(unused, key=lambda path: -path.stat().st_mtime)[_KEPT:]:
             if old.exists() and old not in self._in_use:

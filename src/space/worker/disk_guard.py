@@ -9,11 +9,13 @@ from space.linux.cgroups import Cgroup
 from space.model.errors import HostError
 from space.model.limits import MIB
 from space.tasks import Tasks
+from space.worker.cache import Cache
 from space.worker.machine import Machine
 from space.worker.sandboxes import Sandboxes
 from space.worker.store import Store
 
 _FASTEST_MIB_PER_S = 4000
+_CACHE_YIELDS_AT_MIB = 1024
 _WHY = "the host ran out of disk, and this sandbox's disk, the largest, was removed"
 
 logger = logging.getLogger(__name__)
@@ -23,14 +25,16 @@ class DiskGuard:
     """Creates stop at the reserve. At half of it, a sandbox that still writes costs the largest its life."""
 
     def __init__(
-        self, store: Store, cgroup: Cgroup, sandboxes: Sandboxes, reserve_mib: int, tasks: Tasks
+        self, store: Store, cgroup: Cgroup, sandboxes: Sandboxes, cache: Cache, reserve_mib: int, tasks: Tasks
     ) -> None:
         self._store = store
         self._cgroup = cgroup
         self._sandboxes = sandboxes
+        self._cache = cache
         self._floor_mib = reserve_mib // 2
         self._tasks = tasks
         self._sizes: dict[Machine, int] = {}
+        self._trimming: asyncio.Task[None] | None = None
         self._evictions: dict[Machine, asyncio.Task[None]] = {}
 
     async def run(self) -> None:
@@ -38,10 +42,16 @@ class DiskGuard:
             # What sandboxes still have in the page cache will need room too.
             spare_mib = self._store.free_mib() - self._cgroup.dirty_bytes() // MIB - self._floor_mib
             if spare_mib < _FASTEST_MIB_PER_S:
+                self._spare_the_sandboxes()
                 self._look(is_short=spare_mib < 0)
             else:
                 self._sizes = {}
             await asyncio.sleep(min(max(spare_mib / _FASTEST_MIB_PER_S / 2, 0.05), 2))
+
+    def _spare_the_sandboxes(self) -> None:
+        """Cached snapshots go well before any sandbox would."""
+        if not self._trimming or self._trimming.done():
+            self._trimming = self._tasks.start(self._cache.trim(spare_mib=_CACHE_YIELDS_AT_MIB), "trimming")
 
     def _look(self, *, is_short: bool) -> None:
         self._evictions = {machine: task for machine, task in self._evictions.items() if not task.done()}
@@ -66,5 +76,6 @@ class DiskGuard:
 
 def _size_mib(directory: Path) -> int:
     with suppress(FileNotFoundError):  # It is being deleted.
-        return sum(path.lstat().st_blocks for path in directory.rglob("*")) * 512 // MIB
+        own = (path for path in directory.rglob("*") if path.parent.name != "origin")
+        return sum(path.lstat().st_blocks for path in own) * 512 // MIB
     return 0

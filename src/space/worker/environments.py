@@ -24,17 +24,17 @@ class Runtimes:
 
     def __init__(self, settings: Settings, catalog: Catalog) -> None:
         self.statuses: list[EnvironmentStatus] = []
+        self._settings = settings
         self._runtimes: dict[str, Runtime] = {}
         self._problems: dict[str, SpaceError] = {}
         stored = Environments(settings.installation.environments_dir)
-        artifacts = Artifacts(settings.installation.artifacts_dir)
-        adapters = {
+        self._adapters = {
             name: runtime
             for name, runtime in known_runtimes()[0].items()
             if not settings.runtimes or name in settings.runtimes
         }
-        formats = {name: runtime.snapshot_formats for name, runtime in adapters.items()}
-        node = Node(
+        formats = {name: runtime.snapshot_formats for name, runtime in self._adapters.items()}
+        self._node = Node(
             hardware.host_platform(), frozenset(hardware.cpu_features()), settings.min_isolation, formats
         )
 
@@ -43,9 +43,7 @@ class Runtimes:
             environment: Environment | None = None
             try:
                 environment = stored.get(digest)
-                artifacts.check(environment)
-                node.authorize(environment)
-                self._runtimes[digest] = adapters[environment.runtime.name](environment, settings)
+                self.admit(environment)
                 if digest in catalog.environments:
                     menu.offers.append(Offer(environment.runtime.name, environment.isolation, digest))
             except UnusableEnvironment as error:
@@ -63,6 +61,13 @@ class Runtimes:
                 hint="Run `space setup`.",
             )
         self.menu = menu.preferring(settings.runtime, settings.runtime_alias)
+
+    def admit(self, environment: Environment) -> None:
+        """It blocks."""
+        Artifacts(self._settings.installation.artifacts_dir).check(environment)
+        self._node.authorize(environment)
+        adapter = self._adapters[environment.runtime.name]
+        self._runtimes[environment.digest] = adapter(environment, self._settings)
 
     def get(self, digest: str) -> Runtime:
         if digest not in self._runtimes:

@@ -6,6 +6,7 @@ import os
 import socket
 from collections.abc import Coroutine
 from dataclasses import dataclass
+from enum import StrEnum
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -15,17 +16,25 @@ from space.linux import files
 from space.linux.processes import ProcessId
 from space.model.errors import GuestError
 from space.rpc.agent import Agent
-from space.rpc.messages import MachineSpec, StartPath
+from space.rpc.messages import DiskSource, MachineSpec, StartPath
 from space.worker import network
 from space.worker.slot import Slot
 
 T = TypeVar("T")
 
 RECORD_NAME = "machine.json"
+CLAIM_NAME = "claim.json"
 _CONNECT_WITHIN_S = 30
 _OUT_OF_MEMORY = "the sandbox exceeded its memory limit on the host"
 
 logger = logging.getLogger(__name__)
+
+
+class Motion(StrEnum):
+    RUNNING = "running"
+    CHANGING = "changing"
+    """It is being paused or resumed, or a worker died doing so."""
+    PAUSED = "paused"
 
 
 @dataclass
@@ -42,6 +51,13 @@ class Record:
     start_path: StartPath = StartPath.RESTORE
     has_identity: bool = False
     ended: str | None = None
+    was_stopped: bool = False
+    motion: Motion = Motion.RUNNING
+    is_frozen: bool = False
+    """Whether the agent has made the paused guest ready to be saved."""
+    made_by: str = ""
+    """The operation that restored it, or started it from a disk."""
+    disk_source: DiskSource | None = None
 
 
 class Machine:
@@ -62,9 +78,22 @@ class Machine:
             raise GuestError(self.record.ended or "the sandbox has ended")
         return self._slot
 
+    @property
+    def origin(self) -> Path:
+        """Links to the files of the snapshot that it was restored from."""
+        return self.directory / "origin"
+
+    @property
+    def disk(self) -> Path | None:
+        return path if (path := self.directory / "disk").is_file() else None
+
     def save_record(self) -> None:
         # Not synced: it describes a process, which a crash of the host would end too.
         files.write_record(self.directory / RECORD_NAME, self.record, durable=False)
+
+    def claim_disk(self) -> None:
+        """Blocks. A copy of the record that does survive a crash, so that the disk is not collected."""
+        files.write_record(self.directory / CLAIM_NAME, self.record)
 
     async def connect(self, within_s: float = _CONNECT_WITHIN_S) -> socket.socket:
         """A connection to the agent, which may still be starting."""
@@ -164,6 +193,8 @@ def _vacate(slot: Slot) -> None:
             slot.child.wait()
         slot.cgroup.destroy()
     finally:
+        for listener in slot.listeners:
+            listener.close()
         slot.network.close()
         if slot.far_side:
             slot.far_side.close()

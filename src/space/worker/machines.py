@@ -16,7 +16,7 @@ from space.tasks import Tasks
 from space.worker import network
 from space.worker.capacity import Capacity
 from space.worker.console import Console
-from space.worker.machine import RECORD_NAME, Machine, Record
+from space.worker.machine import CLAIM_NAME, RECORD_NAME, Machine, Record
 from space.worker.reservations import Reservation
 from space.worker.runtimes.interface import Runtime
 from space.worker.slot import Slot
@@ -62,7 +62,8 @@ class Machines:
         machine.request_stop(why)
         await machine.wait_ended()
         # The record goes first: files with none are collected after a crash.
-        (machine.directory / RECORD_NAME).unlink(missing_ok=True)
+        for name in (CLAIM_NAME, RECORD_NAME):
+            (machine.directory / name).unlink(missing_ok=True)
         await asyncio.to_thread(files.remove, machine.directory)
 
     def adopt(self) -> list[Machine]:
@@ -77,12 +78,7 @@ class Machines:
         return adopted
 
     def _adopt(self, directory: Path) -> Machine | None:
-        try:
-            record = files.read_record(directory / RECORD_NAME, Record)
-        except FileNotFoundError:
-            return None
-        except files.DamagedRecord as error:
-            logger.warning("%s", error)
+        if not (record := _read(directory / RECORD_NAME) or _read(directory / CLAIM_NAME)):
             return None
         if not record.ended and record.process:
             try:
@@ -95,7 +91,9 @@ class Machines:
                     machine.slot.launched.set_result(record.process)
                     return machine
                 namespace.close()
-        record.ended = record.ended or "the sandbox's host or server was stopped, and its memory is gone"
+        if not record.ended:
+            record.ended = "the sandbox's host or server was stopped, and its memory is gone"
+            record.was_stopped = True
         return Machine(directory, record, None)
 
     def _supervised(self, directory: Path, record: Record, namespace: NetworkNamespace) -> Machine:
@@ -114,6 +112,16 @@ class Machines:
 
         self._tasks.start(supervise(), f"machine {directory.name}")
         return machine
+
+
+def _read(path: Path) -> Record | None:
+    try:
+        return files.read_record(path, Record)
+    except files.DamagedRecord as error:
+        logger.warning("%s", error)
+    except FileNotFoundError:
+        pass
+    return None
 
 
 def _furnish(slot: Slot, limits: Limits, runtime: Runtime) -> None:

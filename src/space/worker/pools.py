@@ -3,12 +3,17 @@
 import asyncio
 import logging
 from collections import defaultdict
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import TypeVar
 
 from space.model.errors import CapacityUnavailable
 from space.rpc.messages import MachineSpec, Pool
 from space.worker.bases import Bases
 from space.worker.machine import Machine
 from space.worker.machines import Machines
+
+T = TypeVar("T")
 
 # Lets the request that took a machine finish before its replacement competes for the processor.
 _REFILL_AFTER_S = 0.05
@@ -47,18 +52,27 @@ class Pools:
                 return machine
         return None
 
-    async def start_in_their_room(self, spec: MachineSpec, hostname: str) -> Machine:
-        """For a request that found the host full: idle machines give way to it, one at a time."""
+    async def obtain(self, spec: MachineSpec, hostname: str) -> Machine:
+        """From the pool if it has one, and then it has no hostname yet."""
+
+        async def claim_or_start() -> Machine:
+            return self.claim(spec) or await self._bases.start(spec, hostname)
+
+        return await self.making_room(claim_or_start)
+
+    async def making_room(self, start: Callable[[], Awaitable[T]]) -> T:
+        """If the host is full, idle machines give way to `start`, one at a time."""
+        with suppress(CapacityUnavailable):
+            return await start()
         async with self._filling:
-            while not (machine := self.claim(spec)):
+            while True:
                 try:
-                    return await self._bases.start(spec, hostname)
+                    return await start()
                 except CapacityUnavailable as full:
                     idle_mib = sum(idle.record.memory_mib for ready in self._ready.values() for idle in ready)
                     if not 0 < int(full.details.get("short_mib", 0)) <= idle_mib:
                         raise
                     await self._machines.destroy(max(self._ready.values(), key=len).pop())
-            return machine
 
     async def run(self) -> None:
         while True:

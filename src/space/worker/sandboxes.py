@@ -1,158 +1,149 @@
-"""The machines that belong to sandboxes. Every call is safe to repeat."""
+"""Which machine each sandbox has, and whose turn it is to act on it."""
 
 import asyncio
-import errno
 import logging
-import socket
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from weakref import WeakValueDictionary
 
 from space.linux import files
-from space.model.errors import CapacityUnavailable, Conflict, GuestError, ServiceUnavailable, SpaceError
-from space.model.ids import hostname_of
-from space.rpc.messages import MachineSpec, StartPath, Status
+from space.model.errors import Conflict
+from space.rpc.messages import Status, Turn
 from space.tasks import Tasks
-from space.worker import liveness, network
-from space.worker.bases import Bases
+from space.worker.environments import Runtimes
 from space.worker.machine import RECORD_NAME, Machine
 from space.worker.machines import Machines
-from space.worker.pools import Pools
+from space.worker.resident import Resident, not_running
 
-_REMEMBERED_REMOVALS = 10_000
+_REMEMBERED_GENERATIONS = 10_000
+# Keeps the sync away from the sandbox's first command. The guest's own journal takes as long to commit.
+_CLAIM_DISK_AFTER_S = 0.5
 
 logger = logging.getLogger(__name__)
 
 
 class Sandboxes:
     def __init__(
-        self,
-        adopted: list[Machine],
-        machines: Machines,
-        bases: Bases,
-        pools: Pools,
-        tasks: Tasks,
-        silence_s: int,
+        self, adopted: list[Machine], machines: Machines, runtimes: Runtimes, tasks: Tasks, silence_s: int
     ) -> None:
         self.watchers: set[Callable[[Status], None]] = set()
         self._machines = machines
-        self._bases = bases
-        self._pools = pools
+        self._runtimes = runtimes
         self._tasks = tasks
         self._silence_s = silence_s
-        self._by_id: dict[str, Machine] = {}
-        self._usable: dict[str, asyncio.Event] = {}
-        self._removed_at: dict[str, int] = {}
+        self._by_id: dict[str, Resident] = {}
+        self._generations: dict[str, int] = {}
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
-        for machine in adopted:
-            if machine.record.sandbox_id:
-                self._keep(machine.record.sandbox_id, machine)
+        for machine in sorted(adopted, key=lambda machine: -machine.record.generation):
+            if (sandbox_id := machine.record.sandbox_id) and sandbox_id not in self._by_id:
+                self._keep(sandbox_id, machine)
+            else:  # The last worker died between keeping its successor and removing it.
+                tasks.start(machines.destroy(machine), "removal")
 
     def statuses(self) -> list[Status]:
-        return [_status(sandbox_id, machine) for sandbox_id, machine in self._by_id.items()]
+        return [resident.status for resident in self._by_id.values()]
 
     def machines(self) -> list[Machine]:
-        return list(self._by_id.values())
+        return [resident.machine for resident in self._by_id.values()]
+
+    def find(self, sandbox_id: str) -> Resident | None:
+        return self._by_id.get(sandbox_id)
+
+    def get(self, sandbox_id: str) -> Resident:
+        if not (resident := self.find(sandbox_id)):
+            raise not_running("it has no machine")
+        return resident
+
+    @asynccontextmanager
+    async def in_turn(self, turn: Turn) -> AsyncIterator[Resident | None]:
+        """One call at a time, and none from a controller that another has since replaced."""
+        async with self._lock(turn.sandbox_id):
+            resident = self.find(turn.sandbox_id)
+            latest = max(
+                resident.record.generation if resident else 0, self._generations.get(turn.sandbox_id, 0)
+            )
+            if turn.generation < latest:
+                raise Conflict("a later operation on the sandbox has overtaken this one")
+            self._generations.pop(turn.sandbox_id, None)
+            self._generations[turn.sandbox_id] = turn.generation
+            if len(self._generations) > _REMEMBERED_GENERATIONS:
+                del self._generations[next(iter(self._generations))]
+            if resident:
+                resident.record.generation = turn.generation
+            yield resident
+
+    async def install(self, turn: Turn, machine: Machine) -> None:
+        """Makes it the sandbox's, and only then removes the files of the one before. Needs the turn."""
+        record, before = machine.record, self.find(turn.sandbox_id)
+        record.sandbox_id, record.generation, record.made_by = (
+            turn.sandbox_id,
+            turn.generation,
+            turn.operation_id,
+        )
+        try:
+            machine.save_record()
+            if before and before.machine.disk:
+                await asyncio.to_thread(machine.claim_disk)
+        except OSError:
+            await self._machines.destroy(machine)
+            raise
+        self._keep(turn.sandbox_id, machine)
+        if before:
+            await self._machines.destroy(before.machine)
+
+    async def stop(self, resident: Resident, why: str) -> None:
+        """Ends a machine that is about to be replaced, and keeps its files. Needs the turn."""
+        if not resident.record.ended:
+            resident.is_leaving = True
+            self._tell(Status(resident.id, resident.record.generation, None))
+            resident.machine.request_stop(why)
+            resident.machine.save_record()
+        await resident.machine.wait_ended()
+
+    async def remove(self, turn: Turn) -> None:
+        async with self.in_turn(turn) as resident:
+            if resident:
+                resident.is_leaving = resident.status.is_paused  # Its connections have been cut already.
+                await self._machines.destroy(resident.machine)
+                del self._by_id[turn.sandbox_id]
 
     async def evict(self, machine: Machine, why: str) -> None:
         """Ends it and removes its files. Its record stays, so that its owner learns why."""
         machine.request_stop(why)
         await machine.wait_ended()
-        async with self._locks.setdefault(machine.record.sandbox_id or "", asyncio.Lock()):
+        async with self._lock(machine.record.sandbox_id or ""):
             for path in set(machine.directory.glob("*")) - {machine.directory / RECORD_NAME}:
                 await asyncio.to_thread(files.remove, path)
 
-    async def start(self, sandbox_id: str, generation: int, spec: MachineSpec) -> StartPath:
-        async with self._in_turn(sandbox_id, generation):
-            if not (machine := self._by_id.get(sandbox_id)):
-                machine = await self._obtain(spec, hostname_of(sandbox_id))
-                machine.record.sandbox_id = sandbox_id
-                self._keep(sandbox_id, machine)
-            machine.record.generation = generation
-            machine.save_record()
-            return machine.record.start_path
+    def _lock(self, sandbox_id: str) -> asyncio.Lock:
+        return self._locks.setdefault(sandbox_id, asyncio.Lock())
 
-    async def remove(self, sandbox_id: str, generation: int) -> None:
-        async with self._in_turn(sandbox_id, generation):
-            if machine := self._by_id.get(sandbox_id):
-                await self._machines.destroy(machine)
-                del self._by_id[sandbox_id], self._usable[sandbox_id]
-            self._removed_at[sandbox_id] = generation
-            if len(self._removed_at) > _REMEMBERED_REMOVALS:
-                del self._removed_at[next(iter(self._removed_at))]
-
-    async def connect(self, sandbox_id: str) -> socket.socket:
-        if not (machine := self._by_id.get(sandbox_id)):
-            raise _not_running("it has no machine")
-        await self._usable[sandbox_id].wait()
-        try:
-            if not machine.record.ended:
-                return await machine.connect()
-        except GuestError:
-            if not machine.record.ended:
-                raise
-        raise _not_running(machine.record.ended)
-
-    def listen(self, sandbox_id: str) -> list[socket.socket]:
-        if not (machine := self._by_id.get(sandbox_id)) or machine.record.ended:
-            raise _not_running("it has no machine")
-        try:
-            return network.listen(machine.slot.network)
-        except OSError as error:
-            if (
-                error.errno == errno.EADDRINUSE
-            ):  # They are on their way to the gateway, or it is still ending.
-                raise ServiceUnavailable("the sandbox's listeners are in use") from None
-            raise
-
-    @asynccontextmanager
-    async def _in_turn(self, sandbox_id: str, generation: int) -> AsyncIterator[None]:
-        """One call at a time, and none from a controller that another has since replaced."""
-        async with self._locks.setdefault(sandbox_id, asyncio.Lock()):
-            machine = self._by_id.get(sandbox_id)
-            if generation < (machine.record.generation if machine else self._removed_at.get(sandbox_id, 0)):
-                raise Conflict("a later operation on the sandbox has overtaken this one")
-            yield
-
-    async def _obtain(self, spec: MachineSpec, hostname: str) -> Machine:
-        try:
-            machine = self._pools.claim(spec) or await self._bases.start(spec, hostname)
-        except CapacityUnavailable:
-            machine = await self._pools.start_in_their_room(spec, hostname)
-        if not machine.record.has_identity:
-            machine.record.start_path = StartPath.POOL
-        return machine
+    def _tell(self, status: Status) -> None:
+        for watcher in self.watchers:
+            watcher(status)
 
     def _keep(self, sandbox_id: str, machine: Machine) -> None:
-        self._by_id[sandbox_id] = machine
-        usable = self._usable[sandbox_id] = asyncio.Event()
-        self._tasks.start(self._attend(sandbox_id, machine, usable), f"sandbox {sandbox_id}")
+        resident = Resident(sandbox_id, machine, self._runtimes, self._tasks, self._silence_s, self._tell)
+        self._by_id[sandbox_id] = resident
+        self._tasks.start(self._settle(resident), f"settling {sandbox_id}")
+        self._tasks.start(self._attend(resident), f"sandbox {sandbox_id}")
 
-    async def _attend(self, sandbox_id: str, machine: Machine, usable: asyncio.Event) -> None:
-        try:
-            # After the claim has been answered, which keeps it fast, but before the first command.
-            if not machine.record.has_identity and not machine.record.ended:
-                await machine.unless_ended(machine.agent.resume(hostname_of(sandbox_id)))
-                machine.record.has_identity = True
-                machine.save_record()
-        except (SpaceError, OSError) as error:
-            machine.request_stop(f"the sandbox could not be given its identity: {error}")
-        usable.set()
-        with suppress(GuestError):
-            await machine.unless_ended(liveness.watch(machine, self._silence_s))
-        await machine.wait_ended()
-        for watcher in self.watchers:
-            watcher(_status(sandbox_id, machine))
+    async def _settle(self, resident: Resident) -> None:
+        # After the claim has been answered, which keeps it fast, but before the first command.
+        async with self._lock(resident.id):
+            with suppress(Conflict):
+                await resident.settle()
+        await asyncio.sleep(_CLAIM_DISK_AFTER_S)
+        async with self._lock(resident.id):
+            if not resident.record.ended and resident.machine.disk:
+                await asyncio.to_thread(resident.machine.claim_disk)
+
+    async def _attend(self, resident: Resident) -> None:
+        await resident.machine.wait_ended()
+        if not resident.is_leaving:
+            self._tell(resident.status)
         # In turn, or the record could reappear in a directory that is being removed.
-        async with self._locks.setdefault(sandbox_id, asyncio.Lock()):
-            if sandbox_id in self._by_id:
-                logger.warning("sandbox %s has ended: %s", sandbox_id, machine.record.ended)
-                machine.save_record()
-
-
-def _status(sandbox_id: str, machine: Machine) -> Status:
-    return Status(sandbox_id, machine.record.generation, machine.record.ended)
-
-
-def _not_running(why: str) -> Conflict:
-    return Conflict(f"the sandbox is not running: {why}", reason="sandbox_not_running")
+        async with self._lock(resident.id):
+            if self.find(resident.id) is resident:
+                logger.warning("sandbox %s has ended: %s", resident.id, resident.record.ended)
+                resident.machine.save_record()

@@ -1,6 +1,7 @@
 """The worker's RPC: see `space.rpc.worker` for the other end."""
 
 import asyncio
+import errno
 import logging
 import socket
 from collections.abc import Awaitable, Callable
@@ -10,11 +11,13 @@ from pydantic import ValidationError, validate_call
 
 from space.images.catalog import Catalog
 from space.images.templates import Templates
-from space.model.errors import InvalidRequest, SpaceError
+from space.model.errors import CapacityUnavailable, InvalidRequest, SpaceError
 from space.rpc.channel import Channel
-from space.rpc.messages import Description, MachineSpec, Pool, SandboxId, StartPath, Status
+from space.rpc.messages import Description, MachineSpec, Pool, SandboxId, StartPath, Status, Turn
 from space.tasks import Tasks
+from space.worker.archive import Archive
 from space.worker.environments import Runtimes
+from space.worker.moves import Moves
 from space.worker.pools import Pools
 from space.worker.sandboxes import Sandboxes
 
@@ -27,13 +30,21 @@ class _Handover(list[socket.socket]):
 
 class Service:
     def __init__(
-        self, catalog: Catalog, templates: Templates, runtimes: Runtimes, pools: Pools, sandboxes: Sandboxes
+        self,
+        catalog: Catalog,
+        templates: Templates,
+        runtimes: Runtimes,
+        pools: Pools,
+        sandboxes: Sandboxes,
+        moves: Moves,
+        archive: Archive,
     ) -> None:
         self._catalog = catalog
         self._templates = templates
         self._runtimes = runtimes
         self._pools = pools
         self._sandboxes = sandboxes
+        self._moves = moves
         # The caller faces the internet and we are root, so its arguments are checked again.
         methods = (
             self.describe,
@@ -43,6 +54,16 @@ class Service:
             self.statuses,
             self.connect,
             self.listen,
+            *(
+                moves.pause,
+                moves.resume,
+                moves.capture,
+                moves.store,
+                moves.restore,
+                moves.start_from_disk,
+                moves.forget,
+            ),
+            *(archive.store_template, archive.import_template),
         )
         self._methods: dict[str, Callable[..., Awaitable[object]]] = {
             method.__name__: validate_call(method) for method in methods
@@ -62,19 +83,19 @@ class Service:
         self._pools.resize(pools)
 
     async def start(self, sandbox_id: SandboxId, generation: int, spec: MachineSpec) -> StartPath:
-        return await self._sandboxes.start(sandbox_id, generation, spec)
+        return await self._moves.start(Turn(sandbox_id, generation), spec)
 
     async def remove(self, sandbox_id: SandboxId, generation: int) -> None:
-        await self._sandboxes.remove(sandbox_id, generation)
+        await self._sandboxes.remove(Turn(sandbox_id, generation))
 
     async def statuses(self) -> list[Status]:
         return self._sandboxes.statuses()
 
     async def connect(self, sandbox_id: SandboxId) -> _Handover:
-        return _Handover([await self._sandboxes.connect(sandbox_id)])
+        return _Handover([await self._sandboxes.get(sandbox_id).connect()])
 
     async def listen(self, sandbox_id: SandboxId) -> _Handover:
-        return _Handover(self._sandboxes.listen(sandbox_id))
+        return _Handover(self._sandboxes.get(sandbox_id).listen())
 
     async def serve(self, listener: socket.socket, tasks: Tasks) -> None:
         while True:
@@ -114,17 +135,19 @@ class Service:
         except SpaceError:
             raise
         except Exception as error:
+            if isinstance(error, OSError) and error.errno == errno.ENOSPC:
+                raise CapacityUnavailable("the host's disk is full", resource="disk") from error
             logger.exception("%s failed", method)
             why = error.strerror if isinstance(error, OSError) and error.strerror else type(error).__name__
             raise SpaceError(f"the worker failed ({why}); its log has the details") from error
 
     async def _watch(self, channel: Channel) -> None:
-        """Ends only by ConnectionError, at the first ending after the watcher has gone."""
-        endings: asyncio.Queue[Status] = asyncio.Queue()
-        self._sandboxes.watchers.add(endings.put_nowait)
+        """Ends only by ConnectionError, at the first news after the watcher has gone."""
+        news: asyncio.Queue[Status] = asyncio.Queue()
+        self._sandboxes.watchers.add(news.put_nowait)
         try:
             await channel.send({"result": None})
             while True:
-                await channel.send({"result": await endings.get()})
+                await channel.send({"result": await news.get()})
         finally:
-            self._sandboxes.watchers.discard(endings.put_nowait)
+            self._sandboxes.watchers.discard(news.put_nowait)

@@ -31,6 +31,8 @@ class Slot:
     """The runtime's process, unless it was adopted from an earlier worker."""
     far_side: NetworkNamespace | None = None
     """Where the guest's end of the link is, if that needs a namespace of its own."""
+    listeners: list[socket.socket] = field(default_factory=list)
+    """Opened before a woken guest runs, so that its connections wait for the gateway and are not refused."""
 
     def launch(self, argv: commands.Argv, *, max_file_bytes: int, pass_fds: Sequence[int] = ()) -> None:
         """Starts the runtime as root in the slot's cgroup and network. The machine ends when it does."""

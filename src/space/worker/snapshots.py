@@ -31,6 +31,20 @@ def publish(saved: list[Path], spec: MachineSpec, snapshot: Path) -> None:
         files.write_record(partial / RECORD_NAME, Record(1, spec), durable=False)
 
 
+def seal(snapshot: Path, spec: MachineSpec) -> None:
+    """For a directory that a runtime's `capture` has filled."""
+    for path in snapshot.iterdir():
+        path.chmod(0o444)
+    files.write_record(snapshot / RECORD_NAME, Record(1, spec), durable=False)
+
+
+def link(snapshot: Path, copy: Path) -> None:
+    """A copy that lasts when the original is removed, and shares its page cache."""
+    copy.mkdir(exist_ok=True)
+    for path in snapshot.glob("[!.]*"):
+        (copy / path.name).hardlink_to(path)
+
+
 def spec_of(snapshot: Path) -> MachineSpec:
     return files.read_record(snapshot / RECORD_NAME, Record).spec
 

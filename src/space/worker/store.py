@@ -1,9 +1,12 @@
 """The filesystem for disks and snapshots, which must be able to clone files."""
 
+import asyncio
+import secrets
 import shutil
 import tempfile
 import time
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 from space.installation import Installation
@@ -22,6 +25,9 @@ class Store:
         self._image = installation.data_dir / "store.btrfs"
         self.machines_dir = self._root / "machines"
         self.bases_dir = self._root / "bases"
+        self.snapshots_dir = self._root / "snapshots"
+        self.scratch_dir = self._root / "scratch"
+        """Emptied when a worker starts."""
         self.roots_dir = self._root / "roots"
         self.disks_dir = self._root / "disks"
 
@@ -37,7 +43,14 @@ class Store:
         # fragment until cloning one took a second. Other filesystems have no such flag and need none.
         with suppress(HostError):
             run(["chattr", "+C", self._root])
-        for directory in (self.machines_dir, self.bases_dir, self.roots_dir, self.disks_dir):
+        for directory in (
+            self.machines_dir,
+            self.bases_dir,
+            self.snapshots_dir,
+            self.scratch_dir,
+            self.roots_dir,
+            self.disks_dir,
+        ):
             directory.mkdir(exist_ok=True)
 
     def close(self) -> None:
@@ -49,6 +62,14 @@ class Store:
                 if time.monotonic() > deadline:
                     raise
                 time.sleep(0.1)
+
+    @asynccontextmanager
+    async def scratch(self) -> AsyncIterator[Path]:
+        (directory := self.scratch_dir / secrets.token_hex(8)).mkdir()
+        try:
+            yield directory
+        finally:
+            await asyncio.to_thread(files.remove, directory)
 
     def free_mib(self) -> int:
         store = shutil.disk_usage(self._root)

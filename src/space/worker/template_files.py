@@ -1,10 +1,12 @@
 """A template in the forms that runtimes use: a directory, or a disk image."""
 
 import asyncio
+import copy
 import os
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
+from typing import Self
 
 from space.images.ext4 import make_ext4
 from space.images.templates import Templates
@@ -20,6 +22,7 @@ class TemplateFiles:
     def __init__(self, templates: Templates, store: Store) -> None:
         self._templates = templates
         self._store = store
+        self._disk: Path | None = None
         self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     def manifest(self, template: str) -> Manifest:
@@ -30,7 +33,16 @@ class TemplateFiles:
         async with self._locks[template]:
             return await self._root(template)
 
+    def with_disk(self, disk: Path) -> Self:
+        """The same, for a machine that boots from a disk of its own."""
+        other = copy.copy(self)
+        other._disk = disk
+        return other
+
     async def clone_disk(self, template: str, size_mib: int, target: Path) -> None:
+        if self._disk:
+            await asyncio.to_thread(files.clone, self._disk, target)
+            return
         await self.clone_image(
             template, str(size_mib), lambda root, disk: make_ext4(root, disk, size_mib), target
         )

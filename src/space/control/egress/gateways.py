@@ -73,26 +73,29 @@ class Gateways:
             await self._is_stale.wait()
             await asyncio.sleep(0.25)
 
-    async def grant(self, sandbox: Sandbox, *, is_new: bool = False) -> None:
-        """Once this returns, the sandbox's stored policy and secrets are in force."""
+    async def grant(self, sandbox: Sandbox, *, is_new: bool = False, has_moved: bool = False) -> None:
+        """Once this returns, the sandbox's stored policy and secrets are in force.
+
+        One that has moved has another machine, and the gateway may still hold the last one's listeners.
+        """
         try:
-            await self._grant(sandbox, is_new)
+            await self._grant(sandbox, is_new, has_moved)
         except ServiceUnavailable:
             self._is_stale.set()
             raise
 
-    async def _grant(self, sandbox: Sandbox, is_new: bool) -> None:
+    async def _grant(self, sandbox: Sandbox, is_new: bool, has_moved: bool) -> None:
         link = await self._link(self._key(sandbox))
-        # Most sandboxes have no policy, and then their create need not wait for the database.
-        grant = (
-            Grant(sandbox.id, 0, None, {})
-            if is_new and not sandbox.network_policy
-            else await self._read(sandbox)
-        )
         # One at a time, since a sandbox's listeners can be had only once.
         async with self._turns.setdefault(sandbox.id, asyncio.Lock()):
+            if has_moved and sandbox.id in link.sandbox_ids:
+                await link.calls.drop(sandbox.id)
+            # Most sandboxes have no policy, and then their create need not wait for the database.
+            # The rest read in turn: after a drop, the gateway has no later grant to prefer to a stale one.
+            is_closed = is_new and not sandbox.network_policy
+            grant = Grant(sandbox.id, 0, None, {}) if is_closed else await self._read(sandbox)
             link.sandbox_ids.add(sandbox.id)
-            if is_new or not await link.calls.grant(grant):
+            if is_new or has_moved or not await link.calls.grant(grant):
                 with ExitStack() as opened, suppress(Conflict):  # It has ended, or has yet to start.
                     listeners = [
                         opened.enter_context(listener) for listener in await self._listen(sandbox.id)
@@ -114,11 +117,14 @@ class Gateways:
             ) from None
 
     async def drop(self, sandbox_id: str) -> None:
+        async with self._turns.setdefault(sandbox_id, asyncio.Lock()):
+            await self._drop(sandbox_id)
+
+    async def _drop(self, sandbox_id: str) -> None:
         for link in list(self._links.values()):
             if sandbox_id in link.sandbox_ids:
-                async with self._turns.setdefault(sandbox_id, asyncio.Lock()):
-                    with suppress(ServiceUnavailable):  # The next link drops it, then.
-                        await link.calls.drop(sandbox_id)
+                with suppress(ServiceUnavailable):  # The next link drops it, then.
+                    await link.calls.drop(sandbox_id)
                 link.sandbox_ids.discard(sandbox_id)
 
     async def collect(self) -> None:
@@ -182,7 +188,13 @@ class Gateways:
         async with self._database.connection() as connection:
             ended = await sandboxes.ended(connection, served)
         for sandbox_id in ended:
-            await self.drop(sandbox_id)
+            async with self._turns.setdefault(sandbox_id, asyncio.Lock()):
+                async with self._database.connection() as connection:
+                    is_still_ended = await sandboxes.ended(
+                        connection, [sandbox_id]
+                    )  # It may have been woken.
+                if is_still_ended:
+                    await self._drop(sandbox_id)
 
     async def _follow(self, key: str, link: _Link) -> None:
         try:

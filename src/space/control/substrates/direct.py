@@ -13,8 +13,19 @@ from space.control.database import Database
 from space.model.errors import Conflict, HostError, ServiceUnavailable, SpaceError
 from space.model.runtimes import Menu
 from space.model.shape import shape_for
-from space.rpc.agent import Agent
-from space.rpc.messages import EnvironmentStatus, MachineSpec, Pool, StartPath, Status
+from space.model.template import Manifest
+from space.rpc.agent import Agent, Interrupted
+from space.rpc.messages import (
+    DiskSource,
+    EnvironmentStatus,
+    MachineSpec,
+    Pool,
+    Saved,
+    StartPath,
+    Status,
+    Stored,
+    Turn,
+)
 from space.rpc.worker import WorkerClient
 from space.settings import PoolSetting, Settings
 
@@ -43,7 +54,7 @@ class DirectSubstrate:
         while True:
             try:
                 with suppress(ServiceUnavailable):
-                    await self._worker.watch(self.changed.set, self._ended)
+                    await self._worker.watch(self.changed.set, self._heard)
                 await self.wait_worker()
             except Exception:
                 logger.exception("cannot follow the worker")
@@ -55,6 +66,35 @@ class DirectSubstrate:
     async def remove(self, sandbox_id: str, generation: int) -> None:
         await self._worker.remove(sandbox_id, generation)
 
+    async def pause(self, turn: Turn) -> None:
+        await self._worker.pause(turn)
+
+    async def resume(self, turn: Turn) -> None:
+        await self._worker.resume(turn)
+
+    async def capture(self, turn: Turn, snapshot_id: str, source: Saved | None) -> None:
+        await self._worker.capture(turn, snapshot_id, source)
+
+    async def store(self, turn: Turn, snapshot_id: str) -> Stored:
+        return await self._worker.store(turn, snapshot_id)
+
+    async def restore(self, turn: Turn, saved: Saved, is_new: bool) -> None:
+        await self._worker.restore(turn, saved, is_new)
+
+    async def start_from_disk(
+        self, turn: Turn, spec: MachineSpec, fallback: Saved | None, has_own: bool
+    ) -> DiskSource:
+        return await self._worker.start_from_disk(turn, spec, fallback, has_own)
+
+    async def forget(self, snapshot_id: str, may_be_stored: bool) -> None:
+        await self._worker.forget(snapshot_id, may_be_stored)
+
+    async def store_template(self, digest: str) -> None:
+        await self._worker.store_template(digest)
+
+    async def import_template(self, digest: str, bucket: str) -> Manifest:
+        return await self._worker.import_template(digest, bucket)
+
     async def statuses(self) -> list[Status]:
         return await self._worker.statuses()
 
@@ -64,10 +104,13 @@ class DirectSubstrate:
     def agent(self, sandbox_id: str) -> Agent:
         return self._agents.setdefault(sandbox_id, Agent(partial(self._worker.connect, sandbox_id)))
 
-    def _ended(self, status: Status) -> None:
+    def _heard(self, status: Status) -> None:
+        failure: SpaceError = Interrupted("the sandbox was paused, saved or rolled back meanwhile")
+        if status.ended:
+            failure = Conflict(f"the sandbox has ended: {status.ended}", reason="sandbox_not_running")
+            self.changed.set()
         if agent := self._agents.get(status.sandbox_id):
-            agent.abort(Conflict(f"the sandbox has ended: {status.ended}", reason="sandbox_not_running"))
-        self.changed.set()
+            agent.abort(failure)
 
     async def _introduce(self) -> None:
         description = await self._worker.describe()

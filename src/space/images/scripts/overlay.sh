@@ -12,6 +12,9 @@ for controller in pids cpu; do
     mount -t cgroup -o $controller cgroup /sys/fs/cgroup/$controller
 done
 for point in .space dev proc sys; do mount -o rbind "/$point" "/root/$point"; done
+# For space.guest.changes.
+mkdir -m 700 /root/dev/.space /root/dev/.space/changed
+mount -o bind /disk/upper /root/dev/.space/changed
 
 # Not a chroot, in which no process could make a user namespace.
 cd /root

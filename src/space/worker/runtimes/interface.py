@@ -8,6 +8,7 @@ from typing import ClassVar
 from space.images.artifacts import Artifacts
 from space.images.workshop import Workshop
 from space.model.environment import Environment
+from space.model.errors import FailedPrecondition
 from space.model.runtimes import Isolation
 from space.model.shape import Shape
 from space.rpc.messages import MachineSpec
@@ -28,6 +29,8 @@ class Runtime(ABC):
     """The classes that it can provide, on a host that allows."""
     snapshot_formats: ClassVar[tuple[str, ...]]
     """Those that it can restore, oldest first. A change that an old snapshot would not survive adds one."""
+    has_disk_image: ClassVar[bool] = False
+    """Whether a machine's files are in an ext4 image named `disk`, which `boot` gets from `clone_disk`."""
 
     def __init__(self, environment: Environment, settings: Settings) -> None:
         self.environment = environment
@@ -74,6 +77,21 @@ class Runtime(ABC):
     @abstractmethod
     async def restore(self, slot: Slot, spec: MachineSpec, templates: TemplateFiles, snapshot: Path) -> None:
         """Runs a copy of the machine whose files are in `snapshot`. It must not be able to write to them."""
+
+    async def pause(self, slot: Slot) -> None:
+        """Stops a restored machine's processors. Like `resume`, it is safe to repeat."""
+        raise FailedPrecondition(f"runtime {self.name} cannot pause a sandbox")
+
+    async def resume(self, slot: Slot) -> None:
+        return
+
+    async def capture(self, slot: Slot, spec: MachineSpec, origin: Path, target: Path) -> None:
+        """Puts in `target` the files from which `restore` runs this paused machine. It stays paused.
+
+        `origin` holds the snapshot that it was restored from. The runtime's process must have no way
+        to change the files afterwards.
+        """
+        raise FailedPrecondition(f"runtime {self.name} cannot save a sandbox")
 
     async def prepare_bare(
         self, slot: Slot, spec: MachineSpec, templates: TemplateFiles, snapshot: Path | None

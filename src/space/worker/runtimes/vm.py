@@ -1,11 +1,12 @@
 """What the virtual machine runtimes share: one kernel, initramfs and system image, and their files' names."""
 
+import asyncio
 import os
 from pathlib import Path
 
 from space.images.artifacts import Artifacts
 from space.images.workshop import Workshop
-from space.linux import files, hardware
+from space.linux import files, hardware, memory
 from space.model.environment import BootProfile, Environment
 from space.model.errors import HostError
 from space.model.limits import MIB
@@ -14,6 +15,10 @@ from space.rpc.messages import MachineSpec
 from space.worker.slot import Slot
 from space.worker.template_files import TemplateFiles
 
+NEXT_STATE = "next-state"
+"""Where a restored VMM writes its devices' state."""
+
+_MAX_STATE_BYTES = 16 * MIB
 # With `quiet`, the console still shows a panic or a halt. A panic ends the machine at once.
 _ARGUMENTS = ("quiet", "panic=-1", "cryptomgr.notests", "net.ifnames=0")
 
@@ -44,6 +49,19 @@ def boot_files(environment: Environment, artifacts: Artifacts) -> dict[str, Path
 def restore_files(environment: Environment, artifacts: Artifacts, snapshot: Path) -> dict[str, Path]:
     system = artifacts.path(environment.boot.system_image)
     return {"system": system, "memory": snapshot / "memory", "state": snapshot / "state"}
+
+
+async def capture(slot: Slot, origin: Path, target: Path) -> None:
+    """Once the VMM has written its devices' state. Memory is the origin's, plus the pages written since."""
+
+    def copy() -> None:
+        with (slot.directory / NEXT_STATE).open("rb") as state:
+            (target / "state").write_bytes(state.read(_MAX_STATE_BYTES))
+        files.clone(slot.directory / "disk", target / "disk")
+        files.clone(origin / "memory", target / "memory")
+        memory.write_changes(slot.cgroup.pids(), origin / "memory", target / "memory")
+
+    await asyncio.to_thread(copy)
 
 
 async def link_bare(

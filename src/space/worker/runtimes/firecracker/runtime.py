@@ -32,6 +32,7 @@ _KERNEL_ARGUMENTS = {
 # The jailer's own scheme: BASE/PROGRAM/ID/root.
 _JAIL_ROOT = Path("/jails/firecracker/sandbox/root")
 _JAILERS_DIRECTORIES = (".", "dev", "dev/net", "run")
+_DIFFERENCE = "difference"
 _NOBODY = 65_534
 _OWN_MEMORY_MIB = 48
 
@@ -40,6 +41,7 @@ class Firecracker(Runtime):
     name = "firecracker"
     isolations = (Isolation.HARDWARE_VM,)
     snapshot_formats = (release.SNAPSHOT_VERSION,)
+    has_disk_image = True
 
     @classmethod
     def install(cls, workshop: Workshop, isolation: Isolation) -> Environment:
@@ -94,8 +96,29 @@ class Firecracker(Runtime):
     async def restore(self, slot: Slot, spec: MachineSpec, templates: TemplateFiles, snapshot: Path) -> None:
         await asyncio.to_thread(files.clone, snapshot / "disk", slot.directory / "disk")
         shared = vm.restore_files(self.environment, self.artifacts, snapshot)
-        async with self._jailed(slot, spec.shape, shared, ("disk",)) as firecracker:
+        async with self._jailed(
+            slot, spec.shape, shared, ("disk", vm.NEXT_STATE, _DIFFERENCE)
+        ) as firecracker:
             await self._load(firecracker)
+
+    async def pause(self, slot: Slot) -> None:
+        async with api.connect(slot.directory / "jail/api") as firecracker:
+            await firecracker.call("PATCH", "/vm", state="Paused")
+
+    async def resume(self, slot: Slot) -> None:
+        async with api.connect(slot.directory / "jail/api") as firecracker:
+            await firecracker.call("PATCH", "/vm", state="Resumed")
+
+    async def capture(self, slot: Slot, spec: MachineSpec, origin: Path, target: Path) -> None:
+        # It will not save its state without some memory. A difference is the least, and is not used:
+        # it counts from the last attempt, even one that failed.
+        try:
+            async with api.connect(slot.directory / "jail/api") as firecracker:
+                paths = {"snapshot_path": vm.NEXT_STATE, "mem_file_path": _DIFFERENCE}
+                await firecracker.call("PUT", "/snapshot/create", snapshot_type="Diff", **paths)
+        finally:
+            await asyncio.to_thread(os.truncate, slot.directory / _DIFFERENCE, 0)
+        await vm.capture(slot, origin, target)
 
     async def prepare_bare(
         self, slot: Slot, spec: MachineSpec, templates: TemplateFiles, snapshot: Path | None
@@ -164,7 +187,9 @@ class Firecracker(Runtime):
     async def _load(self, firecracker: api.Api) -> None:
         """The memory file is mapped privately. Rates are set anew, so no snapshot keeps an old setting."""
         memory = {"backend_type": "File", "backend_path": "memory"}
-        await firecracker.call("PUT", "/snapshot/load", snapshot_path="state", mem_backend=memory)
+        await firecracker.call(
+            "PUT", "/snapshot/load", snapshot_path="state", mem_backend=memory, track_dirty_pages=True
+        )
         settings = self.settings
         disk = {
             "bandwidth": _each_second(settings.firecracker_disk_mib_per_s * MIB),

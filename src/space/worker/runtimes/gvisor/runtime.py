@@ -14,7 +14,7 @@ from space.guest.waiting import wait_readable
 from space.images import kernel
 from space.images.erofs import make_erofs
 from space.images.workshop import Workshop
-from space.linux import hardware
+from space.linux import files, hardware
 from space.linux.commands import Argv, run
 from space.linux.jail import Jail, as_user
 from space.linux.processes import parent_of
@@ -45,7 +45,7 @@ _CONTAINER = "sandbox"
 _IMAGE = "image"
 _NOBODY = 65_534
 _PROBE_WITHIN_S = 120
-_SAVE_WITHIN_S = 300
+_ORDER_WITHIN_S = 1800
 # The kernel's own heap, and room for a memory hog's growth until the agent has killed it.
 _OWN_MEMORY_MIB = 160
 _KIB_PER_TASK = 256
@@ -129,20 +129,34 @@ class Gvisor(Runtime):
 
     async def save(self, slot: Slot, spec: MachineSpec) -> list[str]:
         before = set(slot.directory.iterdir())
-        options = ("--compression=none", f"--image-path={bundle.DIRECTORY}")
-        runsc = self._runsc("checkpoint", *options)
-        first = next(pid for pid in slot.cgroup.pids() if parent_of(pid) == slot.launched.result().pid)
-        argv = ["nsenter", f"--target={first}", "--mount", "--pid", *runsc]
         # The sandbox ends as it is saved, and the jail must not end with it while runsc is still inside.
-        keep_open = os.open(f"/proc/{first}/fd/0", os.O_WRONLY | os.O_NONBLOCK)
+        keep_open = os.open(f"/proc/{_first_process(slot)}/fd/0", os.O_WRONLY | os.O_NONBLOCK)
         try:
-            await asyncio.to_thread(run, argv, timeout_s=_SAVE_WITHIN_S, name="runsc checkpoint")
+            await self._order(slot, "checkpoint", "--compression=none", f"--image-path={bundle.DIRECTORY}")
         finally:
             os.close(keep_open)
         return [_IMAGE, *(path.name for path in set(slot.directory.iterdir()) - before)]
 
     async def restore(self, slot: Slot, spec: MachineSpec, templates: TemplateFiles, snapshot: Path) -> None:
         await self._start(slot, spec, snapshot / _IMAGE, snapshot)
+
+    async def pause(self, slot: Slot) -> None:
+        await self._order(slot, "pause", is_done_if="in state paused")
+
+    async def resume(self, slot: Slot) -> None:
+        await self._order(slot, "resume", is_done_if="in state running")
+
+    async def capture(self, slot: Slot, spec: MachineSpec, origin: Path, target: Path) -> None:
+        """The disk is part of the kernel's memory, and so of the checkpoint."""
+        for abandoned in slot.directory.glob("capture-*"):
+            await asyncio.to_thread(files.remove, abandoned)
+        with tempfile.TemporaryDirectory(prefix="capture-", dir=slot.directory) as scratch:
+            where = f"--image-path={bundle.DIRECTORY / Path(scratch).name}"
+            await self._order(slot, "checkpoint", "--leave-running", "--compression=none", where)
+            for saved in Path(scratch).iterdir():
+                # A clone, since the sandbox lives on and may have kept the descriptor that it wrote to.
+                await asyncio.to_thread(files.clone, saved, target / saved.name)
+        (target / _IMAGE).hardlink_to(origin / _IMAGE)
 
     async def prepare_bare(
         self, slot: Slot, spec: MachineSpec, templates: TemplateFiles, snapshot: Path | None
@@ -190,6 +204,21 @@ class Gvisor(Runtime):
             _CONTAINER,
         ]
 
+    async def _order(self, slot: Slot, command: str, *options: str, is_done_if: str | None = None) -> None:
+        """Runs runsc in the sandbox's jail."""
+        argv = [
+            "nsenter",
+            f"--target={_first_process(slot)}",
+            "--mount",
+            "--pid",
+            *self._runsc(command, *options),
+        ]
+        try:
+            await asyncio.to_thread(run, argv, timeout_s=_ORDER_WITHIN_S, name=f"runsc {command}")
+        except HostError as error:
+            if not is_done_if or is_done_if not in error.message:
+                raise
+
     async def _start(self, slot: Slot, spec: MachineSpec, image: Path, snapshot: Path | None) -> None:
         assert slot.far_side
         jail = self._jail(slot.directory, image)
@@ -228,3 +257,10 @@ class Gvisor(Runtime):
             await wait_readable(started)
         finally:
             os.close(started)
+
+
+def _first_process(slot: Slot) -> int:
+    for pid in slot.cgroup.pids():
+        if parent_of(pid) == slot.launched.result().pid:
+            return pid
+    raise HostError("the sandbox's runtime process has ended")

@@ -67,7 +67,9 @@ def machine(shape: Shape, kvm: bool) -> list[str]:
         *("-L", "firmware"),
         *("-display", "none"),
         *("-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"),
-        *("-machine", board().machine),
+        # A file of devices' state has neither of these sections.
+        *("-machine", f"{board().machine},suppress-vmdesc=on"),
+        *("-global", "migration.send-configuration=off"),
         *("-accel", "kvm" if kvm else f"tcg,tb-size={TRANSLATION_CACHE_MIB}"),
         *("-cpu", "host" if kvm else board().emulated_cpu),
         *("-smp", str(shape.vcpu)),

@@ -26,15 +26,17 @@ class Monitor:
             if "error" in message:
                 raise HostError(f"QEMU refused {command}: {printable(str(message['error']))}")
 
-    async def migrate(self, command: str, path: str) -> None:
-        """Saves or loads the devices' state. Memory stays in its own file."""
-        capabilities = [{"capability": name, "state": True} for name in ("events", "x-ignore-shared")]
-        await self.execute("migrate-set-capabilities", capabilities=capabilities)
-        await self.execute(command, uri=f"file:{path}")
+    async def save_devices(self, path: str) -> None:
+        """Despite its name it needs no Xen. Unlike a migration, it leaves out privately mapped memory."""
+        await self.execute("xen-save-devices-state", filename=path, live=False)
+
+    async def load_devices(self, path: str) -> None:
+        await self.execute("migrate-set-capabilities", capabilities=[{"capability": "events", "state": True}])
+        await self.execute("migrate-incoming", uri=f"file:{path}")
         while self._migration not in ("completed", "failed"):
             await self._receive()
         if self._migration == "failed":
-            raise HostError(f"QEMU's {command} failed")
+            raise HostError("QEMU could not load the snapshot")
 
     async def _receive(self) -> dict[str, Any]:
         try:

@@ -34,7 +34,8 @@ class Qemu(Runtime):
     name = "qemu"
     isolations = (Isolation.HARDWARE_VM, Isolation.EMULATED_VM)
     # Names what board.py presents too: a snapshot restores only into the board that it was taken on.
-    snapshot_formats = ("qemu-1",)
+    snapshot_formats = ("qemu-2",)
+    has_disk_image = True
 
     @classmethod
     def install(cls, workshop: Workshop, isolation: Isolation) -> Environment:
@@ -88,13 +89,27 @@ class Qemu(Runtime):
     async def save(self, slot: Slot, spec: MachineSpec) -> list[str]:
         async with monitor.connect(slot.directory / "monitor") as qemu:
             await qemu.execute("stop")
-            await qemu.migrate("migrate", "state")
+            await qemu.save_devices("state")
         return ["memory", "state", "disk"]
 
     async def restore(self, slot: Slot, spec: MachineSpec, templates: TemplateFiles, snapshot: Path) -> None:
         await asyncio.to_thread(files.clone, snapshot / "disk", slot.directory / "disk")
         jail = self._jail(vm.restore_files(self.environment, self.artifacts, snapshot))
-        await self._resume(slot, spec.shape, self._confining(slot, jail))
+        jail.write(slot.give(vm.NEXT_STATE), f"/{vm.NEXT_STATE}")
+        await self._load(slot, spec.shape, self._confining(slot, jail))
+
+    async def pause(self, slot: Slot) -> None:
+        async with monitor.connect(slot.directory / "monitor") as qemu:
+            await qemu.execute("stop")
+
+    async def resume(self, slot: Slot) -> None:
+        async with monitor.connect(slot.directory / "monitor") as qemu:
+            await qemu.execute("cont")
+
+    async def capture(self, slot: Slot, spec: MachineSpec, origin: Path, target: Path) -> None:
+        async with monitor.connect(slot.directory / "monitor") as qemu:
+            await qemu.save_devices(vm.NEXT_STATE)
+        await vm.capture(slot, origin, target)
 
     async def prepare_bare(
         self, slot: Slot, spec: MachineSpec, templates: TemplateFiles, snapshot: Path | None
@@ -110,7 +125,7 @@ class Qemu(Runtime):
         async def boot() -> None:
             self._launch(slot, spec.shape, unconfined, board.booting(self.environment.boot.arguments))
 
-        return (lambda: self._resume(slot, spec.shape, unconfined)) if snapshot else boot
+        return (lambda: self._load(slot, spec.shape, unconfined)) if snapshot else boot
 
     @property
     def _kvm(self) -> bool:
@@ -133,10 +148,10 @@ class Qemu(Runtime):
             jail.device(slot.give("kvm"), hardware.KVM_DEVICE)
         return lambda argv: allowing_devices(slot.directory, jail.command(as_user(slot.uid, slot.uid, argv)))
 
-    async def _resume(self, slot: Slot, shape: Shape, wrap: Wrapper) -> None:
+    async def _load(self, slot: Slot, shape: Shape, wrap: Wrapper) -> None:
         self._launch(slot, shape, wrap, [*board.memory(shape, restoring=True), "-incoming", "defer"])
         async with monitor.connect(slot.directory / "monitor") as qemu:
-            await qemu.migrate("migrate-incoming", "state")
+            await qemu.load_devices("state")
             await qemu.execute("cont")
 
     def _launch(self, slot: Slot, shape: Shape, wrap: Wrapper, options: list[str]) -> None:

@@ -1,0 +1,66 @@
+"""Routes that create or delete many sandboxes at once."""
+
+from typing import ClassVar
+
+from pydantic import BaseModel, Field
+
+from space.api import views
+from space.api.bodies import CreateSandbox
+from space.api.context import Context, IdempotencyKey, Managing, Prefer, management_router, wait_s
+from space.api.fields import Body, Count, Metadata
+from space.api.openapi import INCUBATING
+from space.control import changes, creation
+from space.control.operations import Operation
+from space.model import limits
+
+router = management_router("sandboxes")
+
+
+class BatchCreate(CreateSandbox):
+    count: Count
+
+
+class BatchDelete(Body):
+    synonyms: ClassVar = {"labels": "metadata"}
+    # Ignoring a filter would delete more than was meant.
+    unsupported = ("state", "name", "template", "sandbox_ids", "ids")
+
+    metadata: Metadata = Field(min_length=1, description="All must match.")
+
+
+class Batch(BaseModel):
+    sandbox_ids: list[str]
+    data: list[views.Accepted] = Field(description="Each has an operation of its own, and can fail alone.")
+
+
+@router.post("/sandboxes:batch_create", status_code=202, openapi_extra=INCUBATING)
+async def create_sandboxes(
+    context: Managing, body: BatchCreate, idempotency_key: IdempotencyKey = None, prefer: Prefer = None
+) -> Batch:
+    """Create several sandboxes that are alike."""
+    key = context.key(idempotency_key, body)
+    return await _accepted(
+        context, await creation.create(context.plane, context.caller, body.parsed(), body.count, key), prefer
+    )
+
+
+@router.post("/sandboxes:batch_delete", status_code=202, openapi_extra=INCUBATING)
+async def delete_sandboxes(
+    context: Managing, body: BatchDelete, idempotency_key: IdempotencyKey = None, prefer: Prefer = None
+) -> Batch:
+    """Delete the sandboxes that have this metadata. A full batch may have left some, so repeat it then."""
+    pairs = [
+        (name, str(value).lower() if isinstance(value, bool) else str(value))
+        for name, value in body.metadata.items()
+    ]
+    key = context.key(idempotency_key, body)
+    return await _accepted(
+        context, await changes.delete_matching(context.plane, context.caller, pairs, key), prefer
+    )
+
+
+async def _accepted(context: Context, batch: list[Operation], prefer: str | None) -> Batch:
+    batch = await context.plane.news.wait_all(batch, wait_s(prefer, limits.DEFAULT_WAIT_S))
+    return Batch(
+        sandbox_ids=[operation.sandbox_id for operation in batch], data=list(map(views.Accepted.of, batch))
+    )

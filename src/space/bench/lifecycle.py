@@ -1,0 +1,86 @@
+"""The lifecycle's measures, on a sandbox that has filled a quarter of its memory with random bytes."""
+
+from space.bench.floors import Bare
+from space.bench.report import Row, Series, timed
+from space.client import Client, Sandbox
+from space.installation import Installation
+from space.model.runtimes import Isolation
+from space.worker.store import Store
+
+_CHANGED_BYTES = 10_000_000
+
+
+class Lifecycle:
+    def __init__(self, client: Client, bare: Bare, installation: Installation, memory_mib: int) -> None:
+        self._client = client
+        self._bare = bare
+        self._objects = installation.objects_dir
+        self._cache = Store(installation).snapshots_dir
+        self._memory_mib = memory_mib
+
+    async def measure(self, samples: int) -> list[Row]:
+        with self._client.create(memory_mib=self._memory_mib) as sandbox:
+            sandbox.run(f"head -c {self._memory_mib // 4}M /dev/urandom >/dev/shm/data").check()
+            sandbox.suspend()  # The first also stores the template and the environment.
+            sandbox.wake()
+            return [
+                *self._pause(sandbox, samples),
+                *await self._suspend(sandbox, samples),
+                *self._fork(sandbox, samples),
+                await self._rollback(sandbox, samples),
+            ]
+
+    def _row(self, name: str, unit: str = "ms") -> Row:
+        return Row(f"{name}_at_{self._memory_mib}_MiB", Series(unit), Series(unit))
+
+    def _pause(self, sandbox: Sandbox, samples: int) -> list[Row]:
+        pause, resume = self._row("pause"), self._row("wake_from_pause")
+        for _ in range(samples):
+            with timed(pause.space):
+                sandbox.pause()
+            with timed(resume.space):
+                sandbox.wake()
+        return [pause, resume]
+
+    async def _suspend(self, sandbox: Sandbox, samples: int) -> list[Row]:
+        suspend, wake, stored = self._row("suspend"), self._row("wake"), self._row("stored_after_10_MB", "MB")
+        wake.most_of_bare = 1.5
+        # Elsewhere memory is saved packed, so one more page shifts all that follow it.
+        stored.under = None if self._bare.runtime.environment.isolation is Isolation.USERSPACE_KERNEL else 30
+        for number in range(samples):
+            sandbox.run(f"head -c {_CHANGED_BYTES} /dev/urandom >/root/changed-{number}").check()
+            before = set(self._objects.rglob("*"))
+            with timed(suspend.space):
+                sandbox.suspend()
+            added = set(self._objects.rglob("*")) - before
+            stored.space.samples.append(sum(path.stat().st_size for path in added if path.is_file()) / 1e6)
+            snapshot_id = sandbox.snapshots()[0].id
+            with timed(wake.space):
+                sandbox.wake()
+            # Ours went first, so any page that was not in the cache was ours to read.
+            await self._restore_bare(snapshot_id, wake.bare)
+        return [suspend, wake, stored]
+
+    def _fork(self, sandbox: Sandbox, samples: int) -> list[Row]:
+        one, ten = self._row("fork_of_1"), self._row("fork_of_10")
+        ten.bare, ten.floor, ten.most_of_bare = one.space, "a fork of 1", 5
+        for _ in range(samples):
+            for row, count in ((one, 1), (ten, 10)):
+                with timed(row.space):
+                    sandbox.fork(count, metadata={"bench": "fork"})
+                self._client.delete_many(metadata={"bench": "fork"})
+        return [one, ten]
+
+    async def _rollback(self, sandbox: Sandbox, samples: int) -> Row:
+        row, snapshot = self._row("rollback"), sandbox.checkpoint()
+        for _ in range(samples):
+            with timed(row.space):
+                sandbox.rollback(snapshot)
+            await self._restore_bare(snapshot.id, row.bare)
+        self._client.delete_snapshot(snapshot)
+        return row
+
+    async def _restore_bare(self, snapshot_id: str, series: Series) -> None:
+        async with self._bare.prepared(snapshot=self._cache / snapshot_id) as (_, start):
+            with timed(series):
+                await start()

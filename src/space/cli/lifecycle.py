@@ -1,0 +1,148 @@
+"""Commands that pause, save and copy sandboxes."""
+
+import dataclasses
+import json
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from space.cli import options
+from space.cli.sandboxes import SANDBOX_HELP, id_of
+from space.model.errors import ServiceUnavailable, SpaceError
+from space.model.text import printable
+
+if TYPE_CHECKING:
+    from space.client import Sandbox
+
+app = typer.Typer()
+
+One = Annotated[str, typer.Argument(metavar="SANDBOX", help=SANDBOX_HELP)]
+Several = Annotated[list[str], typer.Argument(metavar="SANDBOX...", help=SANDBOX_HELP)]
+
+_FILES = {
+    "snapshot": "it has the files of its last snapshot",
+    "template": "none of its files could be kept, so it has the template's",
+}
+
+
+@app.command()
+def pause(sandboxes: Several) -> None:
+    """Freeze sandboxes in memory. They keep their room on the host, and do not survive its crash."""
+    _for_each(sandboxes, lambda sandbox: sandbox.pause())
+
+
+@app.command()
+def suspend(sandboxes: Several) -> None:
+    """Store sandboxes durably, memory and disk, and free their room on the host."""
+    _for_each(sandboxes, lambda sandbox: sandbox.suspend())
+
+
+@app.command()
+def wake(sandboxes: Several) -> None:
+    """Undo a pause or a suspend."""
+    _for_each(sandboxes, lambda sandbox: sandbox.wake())
+
+
+@app.command()
+def start(
+    sandboxes: Several,
+    runtime: Annotated[str | None, typer.Option(help="By default, the one that each had.")] = None,
+) -> None:
+    """Boot stopped, failed or suspended sandboxes from their disks. Their processes are gone."""
+
+    def from_disk(sandbox: "Sandbox") -> None:
+        if note := _FILES.get(sandbox.start_from_disk(runtime=runtime)):
+            typer.echo(f"space: {sandbox.id}: {note}", err=True)
+
+    _for_each(sandboxes, from_disk)
+
+
+@app.command()
+def fork(
+    sandbox: One,
+    count: Annotated[int, typer.Option("--count", "-n", help="How many copies.")] = 1,
+    metadata: options.Metadata = None,
+    as_json: options.Json = False,
+) -> None:
+    """Make running copies of a sandbox, with its memory and processes, and print their ids."""
+    ids = [child.id for child in _named(sandbox).fork(count, metadata=options.pairs(metadata))]
+    print(json.dumps(ids) if as_json else "\n".join(ids))
+
+
+@app.command()
+def checkpoint(
+    sandbox: One, name: Annotated[str | None, typer.Argument(help="By default, one is made up.")] = None
+) -> None:
+    """Store a named snapshot of a sandbox, which goes on running, and print the snapshot's id."""
+    print(_named(sandbox).checkpoint(name).id)
+
+
+@app.command()
+def rollback(sandbox: One, snapshot: Annotated[str, typer.Argument(help="Its name or id.")]) -> None:
+    """Run a sandbox on from one of its snapshots. All that it has done since is lost."""
+    _named(sandbox).rollback(snapshot)
+
+
+@app.command()
+def set_timeout(
+    sandbox: One, duration: Annotated[str, typer.Argument(help="Such as 90s, 30m or 2h.")]
+) -> None:
+    """Set how long a sandbox may be idle, counting from now."""
+    _named(sandbox).set_timeout(options.seconds(duration, "DURATION") or 0)
+
+
+@app.command()
+def events(
+    sandbox: Annotated[str | None, typer.Argument(help=f"{SANDBOX_HELP} By default, all.")] = None,
+    metadata: options.Metadata = None,
+    after: Annotated[
+        int | None, typer.Option(min=0, help="A sequence to go on from; 0 for all that are kept.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object on each line.")] = False,
+) -> None:
+    """Print what happens to sandboxes from now on, until interrupted."""
+    from space.client import Client
+
+    if sandbox and metadata:
+        raise typer.BadParameter("it cannot go with a sandbox", param_hint="--metadata")
+    with Client() as client:
+        stream = (
+            _named(sandbox).events(after=after)
+            if sandbox
+            else client.events(metadata=options.pairs(metadata), after=after)
+        )
+        for event in stream:
+            words = [
+                event.sequence,
+                f"{event.at.astimezone():%H:%M:%S}",
+                event.sandbox_id,
+                event.operation,
+                event.state,
+                event.reason,
+            ]
+            document = dataclasses.asdict(event) | {"at": event.at.isoformat()}
+            print(
+                json.dumps(document) if as_json else printable(" ".join(map(str, filter(None, words)))),
+                flush=True,
+            )
+
+
+def _named(sandbox: str) -> "Sandbox":
+    from space.client import Sandbox
+
+    return Sandbox.connect(id_of(sandbox))
+
+
+def _for_each(sandboxes: list[str], act: Callable[["Sandbox"], None]) -> None:
+    """One that fails does not keep the rest from their turn."""
+    failed = False
+    for named in sandboxes:
+        try:
+            act(_named(named))
+        except SpaceError as error:
+            if len(sandboxes) == 1 or isinstance(error, ServiceUnavailable):
+                raise
+            typer.echo(f"space: {printable(f'{named}: {error.message}')}", err=True)
+            failed = True
+    raise typer.Exit(int(failed))

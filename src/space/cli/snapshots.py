@@ -1,0 +1,58 @@
+"""Commands for snapshots."""
+
+import dataclasses
+import json
+from typing import Annotated
+
+import typer
+
+from space.cli import options
+from space.cli.sandboxes import SANDBOX_HELP, id_of, print_table, snapshot_id_of
+from space.model.limits import MIB
+
+app = typer.Typer(
+    name="snapshot", help="Saved sandboxes; `space checkpoint` makes one.", no_args_is_help=True
+)
+
+
+@app.command()
+def ls(
+    sandbox: Annotated[str | None, typer.Argument(help=f"{SANDBOX_HELP} By default, all.")] = None,
+    as_json: options.Json = False,
+) -> None:
+    """List snapshots, newest first."""
+    from space.client import Client
+
+    with Client() as client:
+        listed = client.snapshots(sandbox and id_of(sandbox))
+    if as_json:
+        print(
+            json.dumps(
+                [dataclasses.asdict(info) | {"created_at": info.created_at.isoformat()} for info in listed],
+                indent=2,
+            )
+        )
+        return
+    rows = [
+        (
+            info.id,
+            info.sandbox_id,
+            f"{info.size_bytes // MIB} MiB",
+            f"{info.created_at.astimezone():%Y-%m-%d %H:%M}",
+            info.name or "(last suspend)",
+        )
+        for info in listed
+    ]
+    print_table([("ID", "SANDBOX", "SIZE", "CREATED", "NAME"), *rows])
+
+
+@app.command()
+def rm(
+    snapshots: Annotated[list[str], typer.Argument(metavar="SNAPSHOT...", help="Its id or its name.")],
+) -> None:
+    """Delete named snapshots."""
+    from space.client import Client
+
+    with Client() as client:
+        for snapshot_id in [snapshot_id_of(named) for named in snapshots]:
+            client.delete_snapshot(snapshot_id)

@@ -1,0 +1,53 @@
+"""The way to a sandbox's guest: it counts as activity, and wakes the sandbox if its policy says so."""
+
+import asyncio
+from contextlib import suppress
+
+from space.control import operations, sandboxes
+from space.control.plane import ControlPlane
+from space.control.sandboxes import Sandbox
+from space.model import limits
+from space.model.errors import NotReady
+from space.model.idle import Source
+from space.model.lifecycle import DORMANT, RISING, OperationKind, State
+
+_REREAD_EVERY_S = 2
+
+
+async def rouse(plane: ControlPlane, sandbox: Sandbox, source: Source) -> Sandbox:
+    """The sandbox, running or on its way up; or else a refusal."""
+    plane.activity.note(sandbox.id, source)
+    if sandbox.state in DORMANT and sandbox.desired_state != State.DELETED:
+        async with plane.database.transaction() as connection:
+            sandbox = await sandboxes.get(connection, sandbox.organization_id, sandbox.id, lock=True)
+            ahead = await operations.unfinished(connection, sandbox.id)
+            will_sleep = operations.projected(sandbox, ahead) in DORMANT
+            if will_sleep and sandbox.idle.wakes_on(source):
+                ahead.append(
+                    await operations.request(connection, sandbox, OperationKind.WAKE, {"cause": source})
+                )
+        if sandbox.state in DORMANT and operations.projected(sandbox, ahead) == State.RUNNING:
+            plane.reconciler.drive(sandbox.id)
+            last = await plane.news.wait(ahead[-1], limits.DEFAULT_WAIT_S)
+            sandbox = await plane.reread(sandbox)
+            if sandbox.state in DORMANT and not last.completed_at:
+                raise NotReady("the sandbox is being woken")
+            if last.error:
+                sandbox.require(State.RUNNING, *RISING, why=f"it could not be woken: {last.error['message']}")
+    sandbox.require(State.RUNNING, *RISING)
+    return sandbox
+
+
+async def running(plane: ControlPlane, sandbox: Sandbox, source: Source) -> Sandbox:
+    sandbox = await rouse(plane, sandbox, source)
+    if sandbox.state in RISING:
+        with plane.news.of(sandbox.id) as news, suppress(TimeoutError):
+            async with asyncio.timeout(limits.DEFAULT_WAIT_S):
+                while (sandbox := await plane.reread(sandbox)).state in RISING:
+                    await news.wait(_REREAD_EVERY_S)
+    if sandbox.state in RISING:
+        raise NotReady(
+            f"the sandbox is still {'being created' if sandbox.state == State.CREATING else sandbox.state}"
+        )
+    sandbox.require(State.RUNNING)
+    return sandbox

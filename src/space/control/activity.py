@@ -1,0 +1,73 @@
+"""When each sandbox was last used. Requests only note it here; one statement writes many notes."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime, timedelta
+
+from space.control.database import Connection
+from space.model.idle import Source
+
+_REMEMBERED = timedelta(minutes=1)
+_NEVER = datetime.fromtimestamp(0, UTC)
+
+
+class Activity:
+    def __init__(self) -> None:
+        self._noted: dict[str, dict[Source, datetime]] = {}
+        self._unwritten: set[str] = set()
+        self._streams: Counter[str] = Counter()
+
+    def note(self, sandbox_id: str, source: Source, at: datetime | None = None) -> None:
+        noted = self._noted.setdefault(sandbox_id, dict.fromkeys(Source, _NEVER))
+        for counted in (source, Source.ACCESS):
+            noted[counted] = max(noted[counted], at or datetime.now(UTC))
+        self._unwritten.add(sandbox_id)
+
+    @contextmanager
+    def streaming(self, sandbox_id: str) -> Iterator[None]:
+        self._streams += Counter([sandbox_id])
+        try:
+            yield
+        finally:
+            self._streams -= Counter([sandbox_id])
+            self.note(sandbox_id, Source.ACCESS)
+
+    def latest(self, sandbox_id: str, stored: dict[Source, datetime]) -> dict[Source, datetime]:
+        if sandbox_id in self._streams:
+            self.note(sandbox_id, Source.ACCESS)
+        noted = self._noted.get(sandbox_id, stored)
+        return {source: max(at, noted[source]) for source, at in stored.items()}
+
+    def was_commanded_since(self, sandbox_id: str, start: datetime) -> bool:
+        return sandbox_id in self._noted and self._noted[sandbox_id][Source.COMMAND] >= start
+
+    async def write(self, connection: Connection) -> None:
+        """A row that is locked keeps its note for the next time."""
+        notes = {sandbox_id: dict(self._noted[sandbox_id]) for sandbox_id in self._unwritten}
+        if notes:
+            skipped = await connection.fetch(
+                """
+                WITH free AS (
+                    SELECT id FROM sandboxes WHERE id = ANY ($1) FOR NO KEY UPDATE SKIP LOCKED
+                ), written AS (
+                    UPDATE sandboxes
+                    SET accessed_at = greatest(accessed_at, accessed),
+                        commanded_at = greatest(commanded_at, commanded)
+                    FROM unnest($1::text[], $2::timestamptz[], $3::timestamptz[])
+                        AS noted (id, accessed, commanded)
+                    WHERE sandboxes.id = noted.id AND noted.id IN (SELECT id FROM free)
+                )
+                SELECT id FROM sandboxes WHERE id = ANY ($1) AND id NOT IN (SELECT id FROM free)
+                """,
+                list(notes),
+                *([noted[source] for noted in notes.values()] for source in (Source.ACCESS, Source.COMMAND)),
+            )
+            written = {sandbox_id for sandbox_id, noted in notes.items() if self._noted[sandbox_id] == noted}
+            self._unwritten -= written - {row[0] for row in skipped}
+        long_ago = datetime.now(UTC) - _REMEMBERED
+        self._noted = {
+            sandbox_id: noted
+            for sandbox_id, noted in self._noted.items()
+            if sandbox_id in self._unwritten or noted[Source.ACCESS] > long_ago
+        }

@@ -1,0 +1,138 @@
+"""Requests for a sandbox that exists: each is checked, recorded as an operation, and set going."""
+
+import dataclasses
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from space.control import idempotency, operations, sandboxes, snapshots, templates
+from space.control.database import Connection
+from space.control.operations import Operation
+from space.control.plane import ControlPlane
+from space.control.sandboxes import Metadata, Sandbox
+from space.control.tenants import Caller
+from space.model import lifecycle
+from space.model.egress.policy import Policy
+from space.model.errors import FailedPrecondition
+from space.model.idle import IdlePolicy
+from space.model.ids import Kind
+from space.model.lifecycle import OperationKind
+from space.model.runtimes import Isolation
+
+THE_TEMPLATES: Literal["the template's"] = "the template's"
+
+
+@dataclass(frozen=True)
+class Change:
+    """None leaves a part as it is."""
+
+    metadata: Metadata | None
+    network_policy: Policy | Literal["the template's"] | None
+    idle_policy: IdlePolicy | Literal["the template's"] | None
+
+
+@dataclass(frozen=True)
+class Request:
+    plane: ControlPlane
+    caller: Caller
+    sandbox_id: str
+    key: idempotency.Key | None
+
+    async def plain(self, kind: OperationKind, snapshot_name: str | None = None) -> Operation:
+        """A pause, suspend, wake, checkpoint or delete."""
+
+        async def record(connection: Connection, sandbox: Sandbox, operation_id: str) -> Operation:
+            name = (
+                (snapshot_name or operation_id.removeprefix("op_"))
+                if kind is OperationKind.CHECKPOINT
+                else None
+            )
+            return await operations.request(connection, sandbox, kind, operation_id=operation_id, name=name)
+
+        return await self._submit(record)
+
+    async def update(self, change: Change) -> Operation:
+        async def record(connection: Connection, sandbox: Sandbox, operation_id: str) -> Operation:
+            operation = await operations.request(
+                connection, sandbox, OperationKind.UPDATE, operation_id=operation_id
+            )
+            stored = sandbox.network_policy
+            if asked := change.network_policy:
+                manifest = await templates.manifest_of(connection, sandbox.template_digest)
+                stored = self.plane.policy_to_store(asked if isinstance(asked, Policy) else None, manifest)
+            await connection.execute(
+                "UPDATE sandboxes SET metadata = coalesce($2, metadata), network_policy = $3 WHERE id = $1",
+                *(sandbox.id, change.metadata, stored),
+            )
+            if idle := change.idle_policy:
+                await sandboxes.set_idle_policy(
+                    connection, sandbox.id, idle if isinstance(idle, IdlePolicy) else None
+                )
+            return operation
+
+        return await self._submit(record)
+
+    async def rollback(self, named: str) -> Operation:
+        async def record(connection: Connection, sandbox: Sandbox, operation_id: str) -> Operation:
+            snapshot = await snapshots.get(connection, sandbox.organization_id, named, sandbox.id)
+            return await operations.request(
+                connection,
+                sandbox,
+                OperationKind.ROLLBACK,
+                operation_id=operation_id,
+                snapshot_id=snapshot.id,
+            )
+
+        return await self._submit(record)
+
+    async def start(self, runtime: str | None) -> Operation:
+        async def record(connection: Connection, sandbox: Sandbox, operation_id: str) -> Operation:
+            aliases = self.plane.runtime_aliases if runtime else {}
+            offer = self.plane.substrate.menu.choose(runtime or sandbox.runtime, aliases)
+            if not runtime and not offer.isolation.is_at_least(Isolation(sandbox.isolation)):
+                raise FailedPrecondition(
+                    f"{offer.runtime} is now {offer.isolation}, and the sandbox was {sandbox.isolation}; "
+                    "name the runtime to accept that",
+                    field="runtime",
+                )
+            arguments = {"offer": dataclasses.asdict(offer)}
+            return await operations.request(
+                connection, sandbox, OperationKind.START, arguments, operation_id=operation_id
+            )
+
+        return await self._submit(record)
+
+    async def set_timeout(self, seconds: float) -> Sandbox:
+        """It needs no worker, and so no operation."""
+        async with self.plane.database.transaction() as connection:
+            is_replay = await idempotency.earlier(connection, self.key, self.sandbox_id)
+            sandbox = await sandboxes.get(connection, self.caller.organization_id, self.sandbox_id, lock=True)
+            if is_replay:
+                return sandbox
+            ahead = await operations.unfinished(connection, sandbox.id)
+            lifecycle.check(OperationKind.UPDATE, operations.projected(sandbox, ahead), sandbox.id)
+            return await sandboxes.set_idle_policy(connection, sandbox.id, sandbox.idle.with_timeout(seconds))
+
+    async def _submit(self, record: Callable[[Connection, Sandbox, str], Awaitable[Operation]]) -> Operation:
+        operation_id = Kind.OPERATION.new()
+        async with self.plane.database.transaction() as connection:
+            if first_id := await idempotency.earlier(connection, self.key, operation_id):
+                return await operations.get(connection, self.caller.organization_id, first_id)
+            sandbox = await sandboxes.get(connection, self.caller.organization_id, self.sandbox_id, lock=True)
+            operation = await record(connection, sandbox, operation_id)
+        self.plane.reconciler.take_up(operation)
+        return operation
+
+
+async def delete_matching(
+    plane: ControlPlane, caller: Caller, metadata: Sequence[tuple[str, str]], key: idempotency.Key | None
+) -> list[Operation]:
+    batch_id = Kind.OPERATION.new()
+    async with plane.database.transaction() as connection:
+        if earlier_id := await idempotency.earlier(connection, key, batch_id):
+            return await operations.of_batch(connection, earlier_id)
+        ids = await sandboxes.with_metadata(connection, caller.organization_id, metadata)
+        batch = await operations.add_deletes(connection, await sandboxes.lock_all(connection, ids), batch_id)
+    for operation in batch:
+        plane.reconciler.take_up(operation)
+    return batch

@@ -1,0 +1,135 @@
+"""Requests that make sandboxes: from a template, from a snapshot, or by a fork."""
+
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+from space.control import idempotency, operations, sandboxes, snapshots, templates
+from space.control.database import Connection
+from space.control.operations import Claim, Operation
+from space.control.plane import ControlPlane
+from space.control.sandboxes import Draft, Lineage, Metadata
+from space.control.tenants import Caller
+from space.model import limits
+from space.model.egress.policy import Policy
+from space.model.errors import InvalidRequest
+from space.model.idle import IdlePolicy
+from space.model.ids import Kind
+from space.model.lifecycle import OperationKind, OperationState
+from space.model.shape import shape_for
+from space.model.template import Manifest
+
+
+@dataclass(frozen=True)
+class SandboxRequest:
+    template: str | None
+    snapshot: str | None
+    """One or the other."""
+    runtime: str | None
+    name: str | None
+    resources: dict[str, int]
+    """Those fields of a Shape that the caller gave."""
+    env: dict[str, str] = field(repr=False)
+    metadata: Metadata
+    network_policy: Policy | None
+    idle_policy: IdlePolicy | None
+    max_lifetime_s: float | None
+    queue_timeout_s: float | None
+
+
+async def create(
+    plane: ControlPlane, caller: Caller, asked: SandboxRequest, count: int | None, key: idempotency.Key | None
+) -> list[Operation]:
+    """With a count, they are a batch."""
+    first_id = Kind.OPERATION.new()
+    async with plane.database.transaction() as connection:
+        if earlier_id := await idempotency.earlier(connection, key, first_id):
+            if count:
+                return await operations.of_batch(connection, earlier_id)
+            return [await operations.get(connection, caller.organization_id, earlier_id)]
+        lineage, manifest = await _lineage(plane, connection, caller, asked)
+        ends_at = (
+            datetime.now(UTC) + timedelta(seconds=asked.max_lifetime_s) if asked.max_lifetime_s else None
+        )
+        policy = plane.policy_to_store(asked.network_policy, manifest)
+        draft = Draft(caller, lineage, asked.name, asked.metadata, policy, asked.idle_policy, ends_at)
+        arguments = {"queue_timeout_s": asked.queue_timeout_s} if asked.queue_timeout_s else {}
+        claims = []
+        for number in range(count or 1):
+            # One alone is born claimed, so that the request that made it can drive it with no second commit.
+            sandbox = await sandboxes.add(connection, draft, None if count else operations.LEASE)
+            operation = await operations.add(
+                connection,
+                Kind.OPERATION.new() if number else first_id,
+                sandbox,
+                OperationKind.CREATE,
+                OperationState.QUEUED if count else OperationState.RUNNING,
+                arguments,
+                snapshot_id=asked.snapshot,
+                batch_id=first_id if count else None,
+            )
+            claims.append(Claim(operation, sandbox))
+    for claim in claims:
+        plane.reconciler.drive(claim.sandbox.id, None if count else claim)
+    return [claim.operation for claim in claims]
+
+
+async def fork(
+    plane: ControlPlane,
+    caller: Caller,
+    sandbox_id: str,
+    count: int,
+    metadata: Metadata,
+    key: idempotency.Key | None,
+) -> Operation:
+    fork_id = Kind.OPERATION.new()
+    async with plane.database.transaction() as connection:
+        if earlier_id := await idempotency.earlier(connection, key, fork_id):
+            return await operations.get(connection, caller.organization_id, earlier_id)
+        parent = await sandboxes.get(connection, caller.organization_id, sandbox_id, lock=True)
+        if len(metadata := parent.metadata | metadata) > limits.MAX_METADATA_ENTRIES:
+            raise InvalidRequest(
+                f"metadata: with the parent's, it exceeds {limits.MAX_METADATA_ENTRIES} entries",
+                field="metadata",
+            )
+        # The parent's project, since that decides which secrets its policy names.
+        owner = Caller(parent.organization_id, parent.project_id)
+        idle = None if parent.idle_policy is None else parent.idle
+        draft = Draft(owner, parent, None, metadata, parent.network_policy, idle, parent.ends_at)
+        children = [await sandboxes.add(connection, draft, None) for _ in range(count)]
+        arguments: dict[str, Any] = {"sandbox_ids": [child.id for child in children]}
+        operation = await operations.request(
+            connection, parent, OperationKind.FORK, arguments, operation_id=fork_id
+        )
+        for child in children:
+            await operations.add(
+                connection,
+                Kind.OPERATION.new(),
+                child,
+                OperationKind.CREATE,
+                OperationState.QUEUED,
+                {"forked_from": parent.id},
+                snapshot_id=operation.snapshot_id,
+                batch_id=fork_id,
+            )
+    plane.reconciler.drive(sandbox_id)
+    return operation
+
+
+async def _lineage(
+    plane: ControlPlane, connection: Connection, caller: Caller, asked: SandboxRequest
+) -> tuple[Lineage, Manifest]:
+    if asked.snapshot:
+        snapshot = await snapshots.get(connection, caller.organization_id, asked.snapshot)
+        manifest = await templates.manifest_of(connection, snapshot.template_digest)
+        return replace(snapshot, env=snapshot.env | asked.env), manifest
+    offer = plane.substrate.menu.choose(asked.runtime, plane.runtime_aliases)
+    digest, manifest = await templates.resolve(
+        connection, named := asked.template or "", caller.organization_id
+    )
+    shape = shape_for(manifest, asked.resources)
+    lineage = Lineage(
+        *(named, digest, offer.runtime, offer.isolation, offer.environment),
+        *(asked.resources, shape.vcpu, shape.memory_mib, shape.disk_mib, asked.env),
+    )
+    return lineage, manifest

@@ -1,0 +1,113 @@
+"""Applies idle policies and lifetimes."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+
+from space.control import operations, sandboxes
+from space.control.activity import Activity
+from space.control.database import Database
+from space.control.sandboxes import Sandbox
+from space.control.substrates.interface import Substrate
+from space.model.errors import ServiceUnavailable, SpaceError
+from space.model.idle import Action, Source
+from space.model.lifecycle import OperationKind, State
+from space.tasks import Tasks
+
+_EVERY_S = 0.5
+_WRITE_EVERY_S = 2
+_ASK_WITHIN_S = 20
+# If a review is cut short, or the action that it took fails.
+_AGAIN_AFTER = timedelta(minutes=1)
+_KINDS = {
+    Action.PAUSE: OperationKind.PAUSE,
+    Action.SUSPEND: OperationKind.SUSPEND,
+    Action.DELETE: OperationKind.DELETE,
+}
+
+logger = logging.getLogger(__name__)
+
+
+class Reviewer:
+    def __init__(
+        self,
+        database: Database,
+        substrate: Substrate,
+        activity: Activity,
+        drive: Callable[[str], None],
+        tasks: Tasks,
+    ) -> None:
+        self._database = database
+        self._substrate = substrate
+        self._activity = activity
+        self._drive = drive
+        self._tasks = tasks
+
+    async def run(self) -> None:
+        written_at = 0.0
+        while True:
+            await asyncio.sleep(_EVERY_S)
+            try:
+                async with self._database.connection() as connection:
+                    if time.monotonic() > written_at + _WRITE_EVERY_S:
+                        written_at = time.monotonic()
+                        await self._activity.write(connection)
+                    due = await sandboxes.take_due(connection, _AGAIN_AFTER)
+                for sandbox in due:
+                    self._tasks.start(self._review(sandbox), f"review of {sandbox.id}")
+            except ServiceUnavailable:
+                pass
+            except Exception:
+                logger.exception("cannot look for idle sandboxes")
+
+    async def _review(self, sandbox: Sandbox) -> None:
+        with suppress(ServiceUnavailable):
+            plan = self._plan(sandbox)
+            if plan and plan[0] <= datetime.now(UTC) and plan[2] == "idle" and sandbox.state == State.RUNNING:
+                await self._ask_guest(sandbox)
+            async with self._database.transaction() as connection:
+                if not (locked := await sandboxes.lock_all(connection, [sandbox.id])):
+                    return
+                plan = self._plan(current := locked[0])
+                if not plan or plan[0] > datetime.now(UTC):
+                    await sandboxes.review_at(connection, sandbox.id, plan and plan[0])
+                    return
+                _, kind, cause = plan
+                is_settled = current.generation == sandbox.generation and not await operations.unfinished(
+                    connection, sandbox.id
+                )
+                if cause == "idle" and not is_settled:
+                    await sandboxes.review_at(
+                        connection, sandbox.id, datetime.now(UTC) + timedelta(seconds=2)
+                    )
+                    return
+                await operations.request(connection, current, kind, {"cause": cause})
+            self._drive(sandbox.id)
+
+    def _plan(self, sandbox: Sandbox) -> tuple[datetime, OperationKind, str] | None:
+        """When, what and why."""
+        now, plans = datetime.now(UTC), []
+        if sandbox.ends_at:
+            plans.append((sandbox.ends_at, OperationKind.DELETE, "max_lifetime"))
+            if sandbox.ends_at <= now:
+                return plans[0]
+        if idle := sandbox.idle.next(
+            sandbox.state, self._activity.latest(sandbox.id, sandbox.active_at), now
+        ):
+            plans.append((idle[0], _KINDS[idle[1]], "idle"))
+        return min(plans, default=None)
+
+    async def _ask_guest(self, sandbox: Sandbox) -> None:
+        """Only its agent knows of a command that runs with no reader. One that does not answer is idle."""
+        try:
+            async with asyncio.timeout(_ASK_WITHIN_S):
+                idle_s = await self._substrate.agent(sandbox.id).idle_s()
+        except ServiceUnavailable:
+            raise
+        except (SpaceError, TimeoutError):
+            return
+        if idle_s is not None:
+            self._activity.note(sandbox.id, Source.COMMAND, datetime.now(UTC) - timedelta(seconds=idle_s))

@@ -1,0 +1,93 @@
+"""Lets requests wait for operations, and for whatever changes a sandbox. Notices are only hints."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from space.control import operations
+from space.control.database import Database
+from space.control.operations import Operation
+from space.model.errors import ServiceUnavailable
+
+ANYTHING = "*"
+
+_REREAD_EVERY_S = 2
+
+
+class Subscription:
+    def __init__(self) -> None:
+        self.ended: Operation | None = None
+        self.has_news = asyncio.Event()
+
+    async def wait(self, timeout_s: float) -> None:
+        """Until there has been news since the last call."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout_s):
+                await self.has_news.wait()
+        self.has_news.clear()
+
+
+class News:
+    def __init__(self, database: Database) -> None:
+        self.ours: set[str] = set()
+        """The operations that this process is carrying out, whose waiters need no read."""
+        self._database = database
+        self._subscriptions: defaultdict[str, set[Subscription]] = defaultdict(set)
+
+    async def run(self) -> None:
+        await self._database.listen(operations.ENDED_CHANNEL, self._heard)
+
+    @contextmanager
+    def of(self, topic: str) -> Iterator[Subscription]:
+        """The id of an operation or a sandbox, or ANYTHING."""
+        self._subscriptions[topic].add(subscription := Subscription())
+        try:
+            yield subscription
+        finally:
+            self._subscriptions[topic].remove(subscription)
+            if not self._subscriptions[topic]:
+                del self._subscriptions[topic]
+
+    async def wait(self, operation: Operation, timeout_s: float | None) -> Operation:
+        """The operation once it has ended, or as it stands when the time is up."""
+        # The operation is on record, so an outage now must not look like a refusal.
+        with self.of(operation.id) as news, suppress(TimeoutError, ServiceUnavailable):
+            if operation.id not in self.ours:
+                news.has_news.set()  # It may have ended already.
+            async with asyncio.timeout(timeout_s):
+                while not operation.completed_at:
+                    await news.wait(_REREAD_EVERY_S)
+                    operation = news.ended or await self._read(operation)
+        return operation
+
+    async def wait_all(self, batch: list[Operation], timeout_s: float | None) -> list[Operation]:
+        """One at a time, so that a thousand do not each keep reading."""
+        with suppress(TimeoutError, ServiceUnavailable):
+            async with asyncio.timeout(timeout_s):
+                while unfinished := [operation for operation in batch if not operation.completed_at]:
+                    await self.wait(unfinished[-1], None)
+                    batch = await self._read_batch(batch)
+            return batch
+        with suppress(ServiceUnavailable):
+            return await self._read_batch(batch)
+        return batch
+
+    def tell(self, *topics: str, ended: Operation | None = None) -> None:
+        for topic in (*topics, ANYTHING):
+            for subscription in self._subscriptions.get(topic, ()):
+                subscription.ended = ended
+                subscription.has_news.set()
+
+    def _heard(self, notice: str) -> None:
+        operation_id, _, sandbox_id = notice.partition(" ")
+        if operation_id not in self.ours:
+            self.tell(operation_id, sandbox_id)
+
+    async def _read(self, operation: Operation) -> Operation:
+        async with self._database.connection() as connection:
+            return await operations.get(connection, operation.organization_id, operation.id)
+
+    async def _read_batch(self, batch: list[Operation]) -> list[Operation]:
+        async with self._database.connection() as connection:
+            return await operations.of_batch(connection, batch[0].batch_id)

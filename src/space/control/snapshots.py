@@ -1,0 +1,159 @@
+"""Snapshots as the database holds them. A row is there for longer than any of its data."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from uuid import UUID
+
+import asyncpg
+
+from space.control.database import Connection
+from space.control.sandboxes import LINEAGE, Lineage, Sandbox
+from space.model import limits
+from space.model.errors import Conflict, FailedPrecondition, NotFound
+from space.model.ids import Kind
+from space.model.lifecycle import OperationKind
+from space.model.text import printable
+from space.rpc.messages import Saved, Stored
+
+_IS_LISTED = f"state = 'ready' AND made_by <> '{OperationKind.FORK}'"
+_IS_UNNEEDED = "NOT EXISTS (SELECT FROM operations WHERE snapshot_id = snapshots.id AND completed_at IS NULL)"
+
+
+@dataclass(frozen=True)
+class Snapshot(Lineage):
+    """One row. Its state is creating, ready or deleted."""
+
+    id: str
+    organization_id: UUID
+    sandbox_id: str
+    made_by: str
+    name: str | None
+    state: str
+    digest: str | None
+    size_bytes: int | None
+    created_at: datetime
+
+    @property
+    def saved(self) -> Saved:
+        return Saved(self.id, self.spec, self.digest)
+
+
+async def add(
+    connection: Connection, sandbox: Sandbox, made_by: OperationKind, name: str | None = None
+) -> str:
+    """Its id. Needs a transaction."""
+    if name is not None:
+        query = "SELECT count(name) FROM snapshots WHERE organization_id = $1 AND state <> 'deleted'"
+        if await connection.fetchval(query, sandbox.organization_id) >= limits.MAX_SNAPSHOTS:
+            raise FailedPrecondition(f"an organization may have {limits.MAX_SNAPSHOTS} named snapshots")
+    snapshot_id = Kind.SNAPSHOT.new()
+    try:
+        await connection.execute(
+            f"""
+            INSERT INTO snapshots (id, organization_id, sandbox_id, made_by, name, state, {LINEAGE})
+            SELECT $1, organization_id, id, $3, $4, 'creating', {LINEAGE} FROM sandboxes WHERE id = $2
+            """,
+            *(snapshot_id, sandbox.id, made_by, name),
+        )
+    except asyncpg.UniqueViolationError:
+        raise Conflict(f"the sandbox already has a snapshot named {name}", field="name") from None
+    return snapshot_id
+
+
+async def find(connection: Connection, snapshot_id: str | None) -> Snapshot | None:
+    row = await connection.fetchrow("SELECT * FROM snapshots WHERE id = $1", snapshot_id)
+    return Snapshot(**row) if row else None
+
+
+async def get(
+    connection: Connection, organization_id: UUID, named: str, sandbox_id: str | None = None
+) -> Snapshot:
+    """By its id, or with a sandbox also by its name. It cannot be deleted until the transaction ends."""
+    row = await connection.fetchrow(
+        f"""
+        SELECT * FROM snapshots
+        WHERE organization_id = $1 AND {_IS_LISTED} AND coalesce(sandbox_id = $3, true)
+          AND (id = lower($2) OR (name = $2 AND sandbox_id = $3))
+        FOR SHARE
+        """,
+        *(organization_id, named, sandbox_id),
+    )
+    if not row:
+        raise NotFound(f"{'the sandbox has' if sandbox_id else 'there is'} no snapshot {printable(named)}")
+    return Snapshot(**row)
+
+
+async def newest(
+    connection: Connection, organization_id: UUID, sandbox_id: str | None, before: str | None, limit: int
+) -> list[Snapshot]:
+    """The named ones, and those that sandboxes were last suspended in."""
+    rows = await connection.fetch(
+        f"""
+        SELECT * FROM snapshots
+        WHERE organization_id = $1 AND {_IS_LISTED} AND coalesce(sandbox_id = $2, true) AND id < $3
+          AND (name IS NOT NULL OR EXISTS (SELECT FROM sandboxes WHERE snapshot_id = snapshots.id))
+        ORDER BY id DESC LIMIT $4
+        """,
+        *(organization_id, sandbox_id, before or "~", limit),
+    )
+    return [Snapshot(**row) for row in rows]
+
+
+async def mark_ready(
+    connection: Connection, snapshot_id: str, sandbox: Sandbox, stored: Stored | None
+) -> None:
+    """Unless another controller has taken the sandbox over."""
+    is_ours = await connection.fetchval(
+        f"""
+        WITH ours AS (SELECT * FROM sandboxes WHERE id = $2 AND generation = $3 FOR SHARE)
+        UPDATE snapshots SET state = 'ready', digest = $4, size_bytes = $5,
+            ({LINEAGE}) = (SELECT {LINEAGE} FROM ours)
+        WHERE id = $1 AND EXISTS (SELECT FROM ours) RETURNING true
+        """,
+        *(
+            snapshot_id,
+            sandbox.id,
+            sandbox.generation,
+            stored and stored.digest,
+            stored and stored.size_bytes,
+        ),
+    )
+    if not is_ours:
+        raise Conflict("a later operation on the sandbox has overtaken this one")
+
+
+async def delete(connection: Connection, organization_id: UUID, snapshot_id: str) -> None:
+    """Operations that have been accepted can still use it. Needs a transaction."""
+    row = await connection.fetchrow(
+        f"""
+        UPDATE snapshots SET state = 'deleted' WHERE id = $1 AND organization_id = $2 AND {_IS_LISTED}
+        RETURNING name
+        """,
+        *(snapshot_id, organization_id),
+    )
+    if not row:
+        raise NotFound(f"there is no snapshot {snapshot_id}")
+    if row["name"] is None:
+        raise Conflict(
+            "this is where its sandbox was last suspended; it goes with the next suspend, or with the sandbox"
+        )
+
+
+async def unneeded(connection: Connection) -> list[Snapshot]:
+    """Those whose data can go."""
+    await connection.execute(
+        f"""
+        UPDATE snapshots SET state = 'deleted'
+        WHERE (state = 'creating' OR state = 'ready' AND name IS NULL) AND {_IS_UNNEEDED}
+          AND NOT EXISTS (SELECT FROM sandboxes WHERE snapshot_id = snapshots.id)
+        """
+    )
+    # A statement of its own, which sees the operations of whoever held one of those rows just now.
+    rows = await connection.fetch(
+        f"SELECT * FROM snapshots WHERE state = 'deleted' AND {_IS_UNNEEDED} LIMIT 1000"
+    )
+    return [Snapshot(**row) for row in rows]
+
+
+async def forget(connection: Connection, snapshot_id: str) -> None:
+    await connection.execute("DELETE FROM snapshots WHERE id = $1", snapshot_id)

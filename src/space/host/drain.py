@@ -1,0 +1,90 @@
+"""Suspends every sandbox of this installation, before its server stops."""
+
+import asyncio
+import time
+from contextlib import suppress
+
+from space.control import operations, sandboxes
+from space.control.database import Connection, Database
+from space.control.operations import Operation
+from space.host import services
+from space.host.terminal import Terminal
+from space.installation import Installation
+from space.model.errors import Conflict, HostError, RateLimited, ServiceUnavailable
+from space.model.lifecycle import OperationKind
+from space.worker import reservations
+from space.worker.machine import RECORD_NAME
+from space.worker.store import Store
+
+_OR_ELSE = "`space down --no-suspend` stops anyway, and they lose their memory."
+_HINT = f"Mend that and try again; {_OR_ELSE}"
+_RESTART_WITHIN_S = 20
+# Clients may go on creating and waking meanwhile.
+_ROUNDS = 5
+
+
+def suspend_all(installation: Installation, terminal: Terminal) -> None:
+    reservation = reservations.reserved(installation)
+    machines = (
+        {group.name for group in reservation.cgroup.children() if group.pids()} if reservation else set()
+    )
+    # A pool's machines have no record.
+    if any((Store(installation).machines_dir / name / RECORD_NAME).exists() for name in machines):
+        with terminal.step("Suspending the sandboxes"):
+            asyncio.run(_suspend_all(installation))
+
+
+async def _suspend_all(installation: Installation) -> None:
+    await _require_services(installation)
+    try:
+        async with Database.open(installation.database_url_file.read_text()) as database:
+            for _ in range(_ROUNDS):
+                async with database.transaction() as connection:
+                    if not (requested := await _request(connection)):
+                        return
+                for operation in requested:
+                    await _wait(installation, database, operation)
+    except (HostError, ServiceUnavailable) as error:
+        raise HostError(
+            f"cannot suspend the sandboxes: {error.message}", hint=error.details.get("hint") or _HINT
+        ) from None
+    raise HostError("clients keep creating or waking sandboxes", hint=_HINT)
+
+
+async def _request(connection: Connection) -> list[Operation]:
+    """The api's sweep takes them up. A create that is waiting for room goes on waiting after the restart."""
+    requested = []
+    for sandbox in await sandboxes.lock_all(
+        connection, [live.id for live in await sandboxes.live(connection)]
+    ):
+        ahead = await operations.unfinished(connection, sandbox.id)
+        if not any("queue_timeout_s" in operation.arguments for operation in ahead):
+            with suppress(Conflict, RateLimited):
+                requested.append(
+                    await operations.request(
+                        connection, sandbox, OperationKind.SUSPEND, {"cause": "shutdown"}
+                    )
+                )
+    return requested
+
+
+async def _wait(installation: Installation, database: Database, operation: Operation) -> None:
+    while not operation.completed_at:
+        await _require_services(installation)
+        async with database.connection() as connection:
+            operation = await operations.get(connection, operation.organization_id, operation.id)
+        await asyncio.sleep(0 if operation.completed_at else 0.1)
+    # A conflict means that it has ended meanwhile, and then there is nothing to lose.
+    if operation.error and operation.error["code"] != Conflict.code:
+        raise HostError(f"{operation.sandbox_id}: {operation.error['message']}")
+
+
+async def _require_services(installation: Installation) -> None:
+    deadline = time.monotonic() + _RESTART_WITHIN_S
+    while missing := [name for name in ("api", "worker") if not services.running(installation, name)]:
+        if time.monotonic() > deadline or not services.running(installation, "supervisor"):
+            raise HostError(
+                f"sandboxes are running, and the {missing[0]} is not",
+                hint=f"Run `space up --detach` first; {_OR_ELSE}",
+            )
+        await asyncio.sleep(0.1)

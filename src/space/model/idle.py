@@ -1,0 +1,94 @@
+"""What happens to a sandbox that nobody uses."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+from datetime import datetime, timedelta
+from enum import StrEnum
+from typing import Any, Self
+
+from space.model.lifecycle import State
+
+
+class Source(StrEnum):
+    ACCESS = "access"
+    """Any request that reaches the guest, an attached stream, or a running command."""
+    COMMAND = "command"
+    """A command that starts or runs."""
+
+
+class Action(StrEnum):
+    """Mildest first."""
+
+    PAUSE = "pause"
+    SUSPEND = "suspend"
+    DELETE = "delete"
+
+
+_APPLIES_IN = {
+    Action.PAUSE: (State.RUNNING,),
+    Action.SUSPEND: (State.RUNNING, State.PAUSED),
+    Action.DELETE: tuple(State),
+}
+
+
+@dataclass(frozen=True)
+class Stage:
+    source: Source
+    after_s: float
+    action: Action
+
+
+@dataclass(frozen=True)
+class IdlePolicy:
+    stages: tuple[Stage, ...]
+    wake_on: tuple[Source, ...] = ()
+
+    @classmethod
+    def after(cls, seconds: float, action: Action = Action.SUSPEND) -> Self:
+        """The short form, which also wakes on access."""
+        return cls((Stage(Source.ACCESS, seconds, action),), (Source.ACCESS,))
+
+    @classmethod
+    def decode(cls, stored: Mapping[str, Any] | None) -> "IdlePolicy":
+        if stored is None:
+            return DEFAULT_IDLE_POLICY
+        stages = (
+            Stage(Source(stage["source"]), stage["after_s"], Action(stage["action"]))
+            for stage in stored["stages"]
+        )
+        return cls(tuple(stages), tuple(map(Source, stored["wake_on"])))
+
+    def encode(self) -> dict[str, Any]:
+        return {"version": 1, **asdict(self)}
+
+    @property
+    def first(self) -> Stage | None:
+        return min(self.stages, key=lambda stage: stage.after_s, default=None)
+
+    def with_timeout(self, seconds: float) -> "IdlePolicy":
+        """The first stage comes after this long, and later ones keep their distance from it."""
+        if self is DEFAULT_IDLE_POLICY or not self.first:
+            return self.after(seconds)
+        shift_s = seconds - self.first.after_s
+        return replace(
+            self, stages=tuple(replace(stage, after_s=stage.after_s + shift_s) for stage in self.stages)
+        )
+
+    def wakes_on(self, source: Source) -> bool:
+        return source in self.wake_on or Source.ACCESS in self.wake_on
+
+    def next(
+        self, state: str, active_at: Mapping[Source, datetime], now: datetime
+    ) -> tuple[datetime, Action] | None:
+        """The strongest action that is due, or else the one that will be due first; and when."""
+        planned = [
+            (active_at[stage.source] + timedelta(seconds=stage.after_s), stage.action)
+            for stage in self.stages
+            if state in _APPLIES_IN[stage.action]
+        ]
+        if due := [plan for plan in planned if plan[0] <= now]:
+            return max(due, key=lambda plan: list(Action).index(plan[1]))
+        return min(planned, default=None)
+
+
+DEFAULT_IDLE_POLICY = IdlePolicy((Stage(Source.ACCESS, 6 * 3600, Action.SUSPEND),))

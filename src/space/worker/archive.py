@@ -1,0 +1,196 @@
+"""What a worker keeps in the object store: snapshots, and the templates and environments that they need."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from weakref import WeakValueDictionary
+
+from space.images.artifacts import Artifacts
+from space.images.catalog import Environments
+from space.images.templates import Templates
+from space.linux import files, hardware
+from space.linux.processes import boot_id
+from space.model.buckets import Bucket
+from space.model.digests import hex_of
+from space.model.environment import Digest, Environment, MissingArtifacts
+from space.model.errors import (
+    CapacityUnavailable,
+    FailedPrecondition,
+    Forbidden,
+    HostError,
+    InvalidRequest,
+    NotFound,
+)
+from space.model.limits import MIB
+from space.model.template import Manifest as Template
+from space.rpc.messages import MachineSpec, Stored
+from space.settings import Settings
+from space.storage import garbage
+from space.storage.download import Corrupt, download, read_manifest
+from space.storage.manifests import ENVIRONMENTS, SNAPSHOTS, TEMPLATES, Manifest
+from space.storage.objects import Damaged, Objects, StoreError, open_objects
+from space.storage.upload import upload
+from space.worker.environments import Runtimes
+from space.worker.store import Store
+
+_COLLECT_AFTER_S = 5
+_COLLECT_EVERY_S = 3600
+_ENVIRONMENT = "environment.json"
+
+logger = logging.getLogger(__name__)
+
+
+class Archive:
+    def __init__(self, settings: Settings, store: Store, templates: Templates, runtimes: Runtimes) -> None:
+        self._settings = settings
+        self._store = store
+        self._templates = templates
+        self._runtimes = runtimes
+        self._artifacts = Artifacts(settings.installation.artifacts_dir)
+        self._environments = Environments(settings.installation.environments_dir)
+        self._transfers = asyncio.Semaphore(2 + hardware.cores() // 4)
+        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._has_garbage = asyncio.Event()
+        # Not from the data directory, which may have been copied to another host.
+        self._name = garbage.Name(f"{boot_id().replace('-', '')}{settings.installation.id}")
+
+    async def store_snapshot(self, snapshot_id: str, snapshot: Path, spec: MachineSpec) -> Stored:
+        await self.store_template(spec.template)
+        await self._store_once(_key(ENVIRONMENTS, spec.environment), lambda: self._contents(spec.environment))
+        contents = {path.name: path for path in snapshot.glob("[!.]*")}
+        async with self._transfers:
+            uploaded = await asyncio.to_thread(
+                upload, self._objects, _key(SNAPSHOTS, snapshot_id), contents, self._name
+            )
+        return Stored(uploaded.digest, uploaded.data_bytes)
+
+    async def manifest_of(self, snapshot_id: str, digest: str) -> Manifest:
+        return await asyncio.to_thread(read_manifest, self._objects, _key(SNAPSHOTS, snapshot_id), digest)
+
+    async def fetch_snapshot(self, snapshot_id: str, manifest: Manifest, target: Path) -> None:
+        await self._download(self._objects, _key(SNAPSHOTS, snapshot_id), manifest, target)
+
+    async def delete_snapshot(self, snapshot_id: str) -> None:
+        await asyncio.to_thread(self._objects.delete, _key(SNAPSHOTS, snapshot_id))
+        self._has_garbage.set()
+
+    async def store_template(self, digest: Digest) -> None:
+        await self._store_once(_key(TEMPLATES, digest), lambda: self._templates.contents(digest))
+
+    async def import_template(self, digest: Digest, bucket: str) -> Template:
+        try:
+            source = Bucket.parse(bucket)
+        except ValueError as error:
+            raise InvalidRequest(f"bucket: {error}", field="bucket") from None
+        if not any(Bucket.parse(url).holds(source) for url in self._settings.trusted_template_buckets):
+            raise Forbidden(f"the setting trusted_template_buckets does not list {source}", field="bucket")
+        objects, key = open_objects(self._settings, str(source)), _key(TEMPLATES, digest)
+        # Even if it is here already, or a digest alone would get a caller another organization's template.
+        if not await asyncio.to_thread(objects.find, key):
+            raise NotFound(f"{source} has no template {digest}", field="digest")
+        await self._fetch_template(objects, digest)
+        if (manifest := self._templates.manifest(digest)).architecture != hardware.architecture():
+            raise FailedPrecondition("the template is for another architecture", field="digest")
+        await self.store_template(digest)
+        return manifest
+
+    async def fetch_template(self, digest: str) -> None:
+        if not self._templates.has(digest):
+            await self._fetch_template(self._objects, digest)
+
+    async def fetch_needs(self, spec: MachineSpec) -> None:
+        """What a snapshot of this spec needs. The environment must pass the same checks as the host's own."""
+        await self.fetch_template(spec.template)
+        async with self._lock(key := _key(ENVIRONMENTS, spec.environment)):
+            with suppress(MissingArtifacts):
+                self._runtimes.get(spec.environment)
+                return
+            await self._fetch(
+                self._objects, key, lambda found: self._add_environment(spec.environment, found)
+            )
+
+    async def collect_garbage(self) -> None:
+        """Never returns."""
+        pause_s = float(_COLLECT_AFTER_S)
+        with suppress(StoreError):
+            await asyncio.to_thread(lambda: garbage.clear_earlier_runs(self._objects, self._name))
+        while True:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_COLLECT_EVERY_S):
+                    await self._has_garbage.wait()
+            await asyncio.sleep(pause_s)
+            self._has_garbage.clear()
+            began = time.monotonic()
+            try:
+                await asyncio.to_thread(lambda: garbage.collect(self._objects, self._name))
+            except StoreError as error:
+                logger.warning("cannot collect the object store's garbage: %s", error)
+            # It reads every manifest, so the larger the store, the less often.
+            pause_s = max(_COLLECT_AFTER_S, 50 * (time.monotonic() - began))
+
+    @cached_property
+    def _objects(self) -> Objects:
+        """On first use: a store that is away must not keep sandboxes from running."""
+        return open_objects(self._settings)
+
+    def _lock(self, key: str) -> asyncio.Lock:
+        return self._locks.setdefault(key, asyncio.Lock())
+
+    async def _store_once(self, key: str, contents: Callable[[], dict[str, Path]]) -> None:
+        async with self._lock(key):
+            if not await asyncio.to_thread(self._objects.find, key):
+                async with self._transfers:
+                    await asyncio.to_thread(lambda: upload(self._objects, key, contents(), self._name))
+
+    async def _fetch_template(self, objects: Objects, digest: str) -> None:
+        async with self._lock(key := _key(TEMPLATES, digest)):
+            if not self._templates.has(digest):
+                await self._fetch(objects, key, lambda found: self._templates.add_from(digest, found))
+
+    async def _fetch(self, objects: Objects, key: str, add: Callable[[Path], None]) -> None:
+        manifest = await asyncio.to_thread(read_manifest, objects, key)
+        # Twice, and with the holes, since it is copied to its place.
+        needs_mib = 2 * sum(entry.size for entry in manifest.entries.values()) // MIB
+        if self._store.free_mib() < self._settings.disk_reserve_mib + needs_mib:
+            raise CapacityUnavailable(f"the host's disk has no room for {key}", resource="disk")
+        async with self._store.scratch() as scratch:
+            await self._download(objects, key, manifest, scratch)
+            try:
+                await asyncio.to_thread(add, scratch)
+            except (HostError, FileNotFoundError, IsADirectoryError):
+                raise Damaged(f"{key} in the object store does not hold what its name says") from None
+
+    async def _download(self, objects: Objects, key: str, manifest: Manifest, target: Path) -> None:
+        try:
+            async with self._transfers:
+                await asyncio.to_thread(download, objects, key, manifest, target)
+        except Corrupt as error:
+            # Or every later snapshot with the same content would be built on it.
+            if objects is self._objects:
+                await asyncio.to_thread(objects.set_aside, error.chunk_key)
+            raise
+
+    def _contents(self, digest: str) -> dict[str, Path]:
+        artifacts = self._environments.get(digest).artifacts
+        return {_ENVIRONMENT: self._environments.path(digest)} | {
+            hex_of(artifact): self._artifacts.path(artifact) for artifact in artifacts
+        }
+
+    def _add_environment(self, digest: str, found: Path) -> None:
+        environment = Environment.decode((found / _ENVIRONMENT).read_bytes())
+        paths = {artifact: found / hex_of(artifact) for artifact in environment.artifacts}
+        if environment.digest != digest:
+            raise HostError("it is another environment")
+        with files.locked(self._settings.installation.artifacts_lock):
+            if any(self._artifacts.add(path) != artifact for artifact, path in paths.items()):
+                raise HostError("an artifact has been altered")
+            self._environments.add(environment)
+        self._runtimes.admit(environment)
+
+
+def _key(shelf: str, name: str) -> str:
+    return f"{shelf}/{hex_of(name)}"

@@ -1,0 +1,134 @@
+"""Starts a sandbox anew with the files that it had, in what may be another environment."""
+
+import asyncio
+import secrets
+from collections.abc import Callable
+from contextlib import AsyncExitStack
+from functools import partial
+from pathlib import Path
+from typing import BinaryIO
+
+from space.guest.protocol import MAX_CHUNK_BYTES
+from space.model.errors import CapacityUnavailable, GuestError
+from space.model.limits import MIB
+from space.model.text import printable
+from space.rpc.agent import Attachment, Command
+from space.rpc.messages import MachineSpec
+from space.rpc.replies import Exit, Gap, Output
+from space.worker import snapshots
+from space.worker.archive import Archive
+from space.worker.launcher import Launcher
+from space.worker.machine import Machine
+from space.worker.machines import Machines
+from space.worker.pools import Pools
+from space.worker.store import Store
+
+_PYTHON = [
+    "/.space/lib/loader",
+    "--library-path",
+    "/.space/lib",
+    "/.space/bin/interpreter",
+    "-I",
+    "-S",
+    "-Xutf8",
+]
+_WITHIN_S = 3600
+_ROOM_MIB = 1024
+
+
+class Disks:
+    def __init__(
+        self, machines: Machines, launcher: Launcher, pools: Pools, archive: Archive, store: Store
+    ) -> None:
+        self._machines = machines
+        self._launcher = launcher
+        self._pools = pools
+        self._archive = archive
+        self._store = store
+
+    async def boot(self, spec: MachineSpec, disk: Path, hostname: str) -> Machine:
+        """The image itself is left as it is."""
+        async with self._store.scratch() as scratch:
+            booted = scratch / "booted"
+            await self._pools.making_room(partial(self._launcher.boot_and_save, spec, booted, disk=disk))
+            return await self._pools.making_room(partial(self._launcher.restore, spec, booted, hostname))
+
+    async def take_over(self, spec: MachineSpec, snapshot: Path, hostname: str) -> Machine:
+        if (snapshot / "disk").is_file():
+            return await self.boot(spec, snapshot / "disk", hostname)
+        # Only the kernel that made such a snapshot can read its files. The host passes them on unread.
+        earlier = snapshots.spec_of(snapshot)
+        await self._archive.fetch_needs(earlier)
+        async with self._store.scratch() as scratch, AsyncExitStack() as undo, asyncio.timeout(_WITHIN_S):
+            with (scratch / "changes").open("w+b") as changes:
+                source = await self._pools.making_room(
+                    partial(self._launcher.restore, earlier, snapshot, None)
+                )
+                try:
+                    await source.unless_ended(self._export(source, changes))
+                finally:
+                    await self._machines.destroy(source)
+                changes.seek(0)
+                machine = await self._pools.obtain(spec, hostname)
+                undo.push_async_callback(self._machines.destroy, machine)
+                await machine.unless_ended(_import(machine, changes))
+            await machine.agent.resume(hostname)
+            undo.pop_all()
+        return machine
+
+    async def _export(self, machine: Machine, changes: BinaryIO) -> None:
+        # Headers, and the holes of sparse files, take room in the archive that they do not on the disk.
+        most_bytes = (2 * machine.record.spec.shape.disk_mib + _ROOM_MIB) * MIB
+
+        def keep(data: bytes) -> None:
+            if changes.tell() > most_bytes:
+                raise GuestError(f"the sandbox's files, with their holes, exceed {most_bytes // MIB} MiB")
+            if self._store.free_mib() < _ROOM_MIB:
+                raise CapacityUnavailable(
+                    "the host's disk has no room for the sandbox's files", resource="disk"
+                )
+            changes.write(data)
+
+        async with machine.agent.attach(_name(), _command("export")) as attachment:
+            await _finish(attachment, keep)
+
+
+async def _import(machine: Machine, changes: BinaryIO) -> None:
+    async def feed() -> None:
+        while data := changes.read(MAX_CHUNK_BYTES):
+            await attachment.feed(data)
+        await attachment.feed(b"")
+
+    async with machine.agent.attach(_name(), _command("import")) as attachment:
+        feeding = asyncio.ensure_future(feed())
+        try:
+            await _finish(attachment, lambda _: None)
+        finally:
+            feeding.cancel()
+            await asyncio.gather(feeding, return_exceptions=True)
+
+
+async def _finish(attachment: Attachment, keep: Callable[[bytes], None]) -> None:
+    complaint = b""
+    while not isinstance(event := await attachment.next(), Exit):
+        if isinstance(event, Gap):
+            raise GuestError("some of the sandbox's files were lost on their way")
+        if isinstance(event, Output) and event.stream == "stdout":
+            keep(event.data)
+        elif isinstance(event, Output):
+            complaint = (complaint + event.data)[-500:]
+    if event.exit_code:
+        last_line = complaint.decode(errors="replace").strip().rpartition("\n")[2]
+        raise GuestError(
+            f"the sandbox's files could not be carried over: {printable(last_line) or event.status}"
+        )
+
+
+def _command(verb: str) -> Command:
+    return Command(
+        [*_PYTHON, "-m", "space.guest.changes", verb], {}, "/", "root", None, stdin=verb == "import"
+    )
+
+
+def _name() -> str:
+    return f"changes-{secrets.token_hex(4)}"

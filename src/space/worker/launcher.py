@@ -1,0 +1,102 @@
+"""The two ways in which a machine begins. Only a restored one ever serves a sandbox."""
+
+import asyncio
+import errno
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+from space.linux import hardware
+from space.model.errors import CapacityUnavailable, FailedPrecondition
+from space.rpc.messages import MachineSpec
+from space.worker import network, snapshots
+from space.worker.environments import Runtimes
+from space.worker.machine import Machine
+from space.worker.machines import Machines
+from space.worker.template_files import TemplateFiles
+
+_SHORTAGES = (errno.ENOSPC, errno.ENOMEM, errno.EMFILE, errno.ENFILE, errno.EAGAIN)
+_PREPARE_WITHIN_S = 1500
+_BOOT_WITHIN_S = 300
+_RESTORE_WITHIN_S = 120
+# Where the runtime reads the whole snapshot before it runs.
+_SLOWEST_BYTES_PER_S = 10 * 1024 * 1024
+
+
+class Launcher:
+    def __init__(self, machines: Machines, runtimes: Runtimes, templates: TemplateFiles) -> None:
+        self._machines = machines
+        self._runtimes = runtimes
+        self._templates = templates
+        # More at once would only make each slower, until all of them missed their deadlines.
+        self._boots = asyncio.Semaphore(hardware.cores())
+        self._restores = asyncio.Semaphore(2 * hardware.cores())
+
+    async def restore(
+        self,
+        spec: MachineSpec,
+        snapshot: Path,
+        hostname: str | None,
+        epoch: int = 0,
+        *,
+        expecting_gateway: bool = False,
+    ) -> Machine:
+        """A running machine with its own entropy and the right time."""
+        runtime = self._runtimes.get(spec.environment)
+        snapshots.check(snapshot, spec)
+        size_bytes = sum(path.stat().st_blocks for path in snapshot.iterdir()) * 512
+        async with self._restores, self._starting(spec) as machine:
+            snapshots.link(snapshot, machine.origin)
+            if expecting_gateway:
+                machine.slot.listeners = network.listen(machine.slot.network)
+            async with asyncio.timeout(_RESTORE_WITHIN_S + size_bytes / _SLOWEST_BYTES_PER_S):
+                await machine.unless_ended(
+                    runtime.restore(machine.slot, spec, self._templates, machine.origin)
+                )
+                await machine.unless_ended(machine.agent.resume(hostname, epoch))
+            machine.record.has_identity = hostname is not None
+            return machine
+
+    async def boot_and_save(
+        self,
+        spec: MachineSpec,
+        snapshot: Path,
+        *,
+        disk: Path | None = None,
+        prepare: Callable[[Machine], Awaitable[None]] | None = None,
+    ) -> None:
+        """Boots the template, or a copy of `disk`."""
+        runtime = self._runtimes.get(spec.environment)
+        if disk and not runtime.has_disk_image:
+            raise FailedPrecondition(
+                f"runtime {runtime.name} cannot start from a virtual machine's disk", field="runtime"
+            )
+        templates = self._templates.with_disk(disk) if disk else self._templates
+        async with self._boots, self._starting(spec) as machine:
+            async with asyncio.timeout(_PREPARE_WITHIN_S):
+                await machine.unless_ended(runtime.boot(machine.slot, spec, templates))
+            (await machine.connect(_BOOT_WITHIN_S)).close()
+            await machine.agent.resume(None)
+            if prepare:
+                await prepare(machine)
+            await machine.agent.freeze()
+            machine.record.ended = "saved as a base snapshot"
+            async with asyncio.timeout(_BOOT_WITHIN_S):
+                names = await runtime.save(machine.slot, spec)
+            # The runtime must be gone before its files become everyone's.
+            machine.request_stop(machine.record.ended)
+            await machine.wait_ended()
+            await asyncio.to_thread(
+                snapshots.publish, [machine.directory / name for name in names], spec, snapshot
+            )
+        await self._machines.destroy(machine)
+
+    @asynccontextmanager
+    async def _starting(self, spec: MachineSpec) -> AsyncIterator[Machine]:
+        try:
+            async with self._machines.starting(spec, self._runtimes.get(spec.environment)) as machine:
+                yield machine
+        except OSError as error:
+            if error.errno in _SHORTAGES:
+                raise CapacityUnavailable(f"the host is full: {error.strerror}") from error
+            raise

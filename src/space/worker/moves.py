@@ -1,0 +1,142 @@
+"""The steps from which the control plane makes a sandbox's operations. Every one is safe to repeat."""
+
+import logging
+from functools import partial
+
+from space.model.errors import GuestError, HostError
+from space.model.ids import hostname_of
+from space.rpc.messages import DiskSource, MachineSpec, Saved, SnapshotId, StartPath, Stored, Turn
+from space.worker import snapshots
+from space.worker.archive import Archive
+from space.worker.cache import Cache
+from space.worker.disks import Disks
+from space.worker.launcher import Launcher
+from space.worker.machine import Machine
+from space.worker.pools import Pools
+from space.worker.resident import Resident
+from space.worker.sandboxes import Sandboxes
+
+logger = logging.getLogger(__name__)
+
+
+class Moves:
+    """`space.rpc.worker` says what each does."""
+
+    def __init__(
+        self,
+        sandboxes: Sandboxes,
+        pools: Pools,
+        launcher: Launcher,
+        cache: Cache,
+        archive: Archive,
+        disks: Disks,
+    ) -> None:
+        self._sandboxes = sandboxes
+        self._pools = pools
+        self._launcher = launcher
+        self._cache = cache
+        self._archive = archive
+        self._disks = disks
+
+    async def start(self, turn: Turn, spec: MachineSpec) -> StartPath:
+        async with self._sandboxes.in_turn(turn) as resident:
+            if resident:
+                return resident.record.start_path
+            await self._archive.fetch_template(spec.template)
+            machine = await self._pools.obtain(spec, hostname_of(turn.sandbox_id))
+            if not machine.record.has_identity:
+                machine.record.start_path = StartPath.POOL
+            await self._sandboxes.install(turn, machine)
+            return machine.record.start_path
+
+    async def pause(self, turn: Turn) -> None:
+        async with self._sandboxes.in_turn(turn):
+            await self._sandboxes.get(turn.sandbox_id).pause()
+
+    async def resume(self, turn: Turn) -> None:
+        async with self._sandboxes.in_turn(turn):
+            await self._sandboxes.get(turn.sandbox_id).resume()
+
+    async def capture(self, turn: Turn, snapshot_id: SnapshotId, source: Saved | None) -> None:
+        async with self._sandboxes.in_turn(turn):
+            if source:
+                async with (
+                    self._cache.holding(source) as original,
+                    self._cache.adding(snapshot_id, 0) as copy,
+                ):
+                    snapshots.link(original, copy)
+                return
+            resident = self._sandboxes.get(turn.sandbox_id)
+            spec = resident.record.spec
+            async with self._cache.adding(snapshot_id, spec.shape.memory_mib) as target:
+                await resident.capture(target)
+                snapshots.seal(target, spec)
+
+    async def store(self, turn: Turn, snapshot_id: SnapshotId) -> Stored:
+        async with self._sandboxes.in_turn(turn):
+            return await self._cache.store(snapshot_id)
+
+    async def restore(self, turn: Turn, saved: Saved, is_new: bool) -> None:
+        async with self._sandboxes.in_turn(turn) as resident:
+            if _has_made(turn, resident):
+                return
+            await self._archive.fetch_needs(saved.spec)
+            try:
+                machine = await self._restore(turn, resident, saved, is_new)
+            except (GuestError, HostError, FileNotFoundError) as error:
+                if not saved.digest:
+                    raise
+                # Only the object store's copy is checked.
+                logger.warning("cannot restore %s, so it is fetched anew: %s", saved.id, error)
+                machine = await self._restore(turn, resident, saved, is_new, anew=True)
+            machine.record.has_identity = True
+            await self._sandboxes.install(turn, machine)
+
+    async def start_from_disk(
+        self, turn: Turn, spec: MachineSpec, fallback: Saved | None, has_own: bool
+    ) -> DiskSource:
+        async with self._sandboxes.in_turn(turn) as resident:
+            if resident and _has_made(turn, resident) and resident.record.disk_source:
+                return resident.record.disk_source
+            if resident:
+                await self._sandboxes.stop(resident, "it was to be started anew")
+            await self._archive.fetch_template(spec.template)
+            hostname = hostname_of(turn.sandbox_id)
+            if has_own and resident and (disk := resident.machine.disk):
+                machine, source = await self._disks.boot(spec, disk, hostname), DiskSource.OWN
+            elif fallback:
+                async with self._cache.holding(fallback) as snapshot:
+                    machine = await self._disks.take_over(spec, snapshot, hostname)
+                source = DiskSource.SNAPSHOT
+            else:
+                machine, source = await self._pools.obtain(spec, hostname), DiskSource.TEMPLATE
+            machine.record.disk_source = source
+            await self._sandboxes.install(turn, machine)
+            return source
+
+    async def forget(self, snapshot_id: SnapshotId, may_be_stored: bool) -> None:
+        await self._cache.remove(snapshot_id)
+        if may_be_stored:
+            await self._archive.delete_snapshot(snapshot_id)
+
+    async def _restore(
+        self, turn: Turn, resident: Resident | None, saved: Saved, is_new: bool, *, anew: bool = False
+    ) -> Machine:
+        # The snapshot is at hand before the machine that it replaces is touched.
+        async with self._cache.holding(saved, anew=anew) as snapshot:
+            if resident:
+                await self._sandboxes.stop(resident, "it was being rolled back, which failed")
+            hostname = hostname_of(turn.sandbox_id) if is_new else None
+            restore = partial(
+                self._launcher.restore,
+                saved.spec,
+                snapshot,
+                hostname,
+                turn.generation,
+                expecting_gateway=True,
+            )
+            return await self._pools.making_room(restore)
+
+
+def _has_made(turn: Turn, resident: Resident | None) -> bool:
+    return bool(resident and resident.record.made_by == turn.operation_id and not resident.record.ended)

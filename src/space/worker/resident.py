@@ -1,0 +1,180 @@
+"""A machine that belongs to a sandbox: pausing it, and reaching it."""
+
+import asyncio
+import errno
+import logging
+import socket
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from space.model.errors import Conflict, GuestError, ServiceUnavailable, SpaceError
+from space.model.ids import hostname_of
+from space.rpc.messages import Status
+from space.tasks import Tasks
+from space.worker import liveness, network
+from space.worker.environments import Runtimes
+from space.worker.machine import Machine, Motion
+from space.worker.runtimes.interface import Runtime
+
+_ORDER_WITHIN_S = 120
+# A fork or a checkpoint pauses it for a moment, which a caller should not notice.
+_WAIT_RUNNING_S = 30
+
+logger = logging.getLogger(__name__)
+
+
+class Resident:
+    """The caller of `settle`, `pause`, `resume` and `capture` holds the sandbox's turn."""
+
+    def __init__(
+        self,
+        sandbox_id: str,
+        machine: Machine,
+        runtimes: Runtimes,
+        tasks: Tasks,
+        silence_s: int,
+        tell: Callable[[Status], None],
+    ) -> None:
+        self.id = sandbox_id
+        self.machine = machine
+        self.record = machine.record
+        self.is_leaving = False
+        """The sandbox goes on without this machine, so its end is no news."""
+        self._runtimes = runtimes
+        self._tasks = tasks
+        self._silence_s = silence_s
+        self._tell = tell
+        self._usable = asyncio.Event()
+        self._watcher: asyncio.Task[None] | None = None
+
+    @property
+    def status(self) -> Status:
+        record = self.record
+        has_disk = bool(record.ended and self.machine.disk)
+        return Status(
+            self.id,
+            record.generation,
+            record.ended,
+            record.motion is Motion.PAUSED,
+            record.was_stopped,
+            has_disk,
+        )
+
+    async def settle(self) -> None:
+        """Finishes what a claim from the pool, or a worker that died, left undone."""
+        if self.record.ended or self.record.motion is Motion.PAUSED:
+            return
+        try:
+            if not self.record.has_identity:
+                await self.machine.unless_ended(self.machine.agent.resume(hostname_of(self.id)))
+                self.record.has_identity = True
+                self.machine.save_record()
+        except (SpaceError, OSError) as error:
+            self.machine.request_stop(f"the sandbox could not be given its identity: {error}")
+            return
+        if self.record.motion is Motion.CHANGING:
+            await self.resume()
+        else:
+            self._open()
+
+    async def pause(self) -> None:
+        self._require_alive()
+        if self.record.motion is Motion.CHANGING:
+            await self.resume()
+        if self.record.motion is Motion.PAUSED:
+            return
+        self._note(Motion.CHANGING)
+        self._usable.clear()
+        if self._watcher:
+            self._watcher.cancel()
+        try:
+            await self.machine.unless_ended(self.machine.agent.freeze())
+            self.record.is_frozen = True
+        except SpaceError:  # A guest cannot refuse to be paused, though it can refuse to be saved.
+            self.record.is_frozen = False
+        self._tell(Status(self.id, self.record.generation, None))
+        async with asyncio.timeout(_ORDER_WITHIN_S):
+            await self.machine.unless_ended(self._runtime.pause(self.machine.slot))
+        self._note(Motion.PAUSED)
+
+    async def resume(self) -> None:
+        self._require_alive()
+        if self.record.motion is Motion.RUNNING:
+            return
+        with suppress(OSError):  # A full disk must not keep it from running on.
+            self._note(Motion.CHANGING)
+        async with asyncio.timeout(_ORDER_WITHIN_S):
+            await self.machine.unless_ended(self._runtime.resume(self.machine.slot))
+        try:
+            await self.machine.unless_ended(self.machine.agent.resume(None, self.record.generation))
+        except SpaceError as error:
+            self._require_alive()
+            logger.warning("sandbox %s runs on, but its agent has failed: %s", self.id, error)
+        self._open()
+        with suppress(OSError):
+            self._note(Motion.RUNNING)
+
+    async def capture(self, target: Path) -> None:
+        self._require_alive()
+        if self.record.motion is not Motion.PAUSED:
+            raise ServiceUnavailable("the sandbox must be paused first")
+        if not self.record.is_frozen:
+            raise GuestError("the sandbox's agent did not answer, so a copy of it could not be woken")
+        machine = self.machine
+        await self._runtime.capture(machine.slot, self.record.spec, machine.origin, target)
+
+    async def connect(self) -> socket.socket:
+        try:
+            while not self.record.ended:
+                if not self._usable.is_set():
+                    async with asyncio.timeout(_WAIT_RUNNING_S):
+                        await self.machine.unless_ended(self._usable.wait())
+                connection = await self.machine.connect()
+                if self._usable.is_set():
+                    return connection
+                connection.close()
+        except TimeoutError:
+            raise ServiceUnavailable("the sandbox is paused, or being saved") from None
+        except GuestError:
+            if not self.record.ended:
+                raise
+        raise not_running(self.record.ended)
+
+    def listen(self) -> list[socket.socket]:
+        self._require_alive()
+        slot = self.machine.slot
+        opened, slot.listeners = slot.listeners, []
+        try:
+            return opened or network.listen(slot.network)
+        except OSError as error:
+            # They are on their way to the gateway, or it is still ending.
+            if error.errno == errno.EADDRINUSE:
+                raise ServiceUnavailable("the sandbox's listeners are in use") from None
+            raise
+
+    @property
+    def _runtime(self) -> Runtime:
+        return self._runtimes.get(self.record.spec.environment)
+
+    def _require_alive(self) -> None:
+        if self.record.ended:
+            raise not_running(self.record.ended)
+
+    def _note(self, motion: Motion) -> None:
+        self.record.motion = motion
+        self.machine.save_record()
+
+    def _open(self) -> None:
+        async def watch() -> None:
+            with suppress(GuestError):
+                await self.machine.unless_ended(liveness.watch(self.machine, self._silence_s))
+
+        if self._watcher:
+            self._watcher.cancel()
+        self._usable.set()
+        self._watcher = self._tasks.start(watch(), f"liveness of {self.id}")
+
+
+def not_running(why: str) -> Conflict:
+    return Conflict(f"the sandbox is not running: {why}", reason="sandbox_not_running")
