@@ -102,13 +102,13 @@ def events(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object on each line.")] = False,
 ) -> None:
     """Print what happens to sandboxes from now on, until interrupted."""
-    from space.client import Client
+    from space.client import Client, Sandbox
 
     if sandbox and metadata:
         raise typer.BadParameter("it cannot go with a sandbox", param_hint="--metadata")
     with Client() as client:
         stream = (
-            _named(sandbox).events(after=after)
+            Sandbox(id_of(sandbox), client).events(after=after)
             if sandbox
             else client.events(metadata=options.pairs(metadata), after=after)
         )

@@ -20,8 +20,6 @@ from space.tasks import Tasks
 _EVERY_S = 0.5
 _WRITE_EVERY_S = 2
 _ASK_WITHIN_S = 20
-# If a review is cut short, or the action that it took fails.
-_AGAIN_AFTER = timedelta(minutes=1)
 _KINDS = {
     Action.PAUSE: OperationKind.PAUSE,
     Action.SUSPEND: OperationKind.SUSPEND,
@@ -55,7 +53,7 @@ class Reviewer:
                     if time.monotonic() > written_at + _WRITE_EVERY_S:
                         written_at = time.monotonic()
                         await self._activity.write(connection)
-                    due = await sandboxes.take_due(connection, _AGAIN_AFTER)
+                    due = await sandboxes.take_due(connection, operations.REVIEW_AGAIN_AFTER)
                 for sandbox in due:
                     self._tasks.start(self._review(sandbox), f"review of {sandbox.id}")
             except ServiceUnavailable:

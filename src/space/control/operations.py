@@ -17,6 +17,8 @@ from space.rpc.messages import Turn
 
 ENDED_CHANNEL = "operation_ended"
 LEASE = timedelta(seconds=10)
+REVIEW_AGAIN_AFTER = timedelta(minutes=1)
+"""If an idle review is cut short, or the action that it took fails."""
 
 _SAVES = (OperationKind.SUSPEND, OperationKind.CHECKPOINT, OperationKind.FORK)
 # A fork's children wait for their parent to be saved.
@@ -255,15 +257,15 @@ async def finish(
                 environment = coalesce($13, environment),
                 accessed_at = CASE WHEN $14 THEN now() ELSE accessed_at END,
                 commanded_at = CASE WHEN $14 THEN now() ELSE commanded_at END,
-                review_at = CASE WHEN $15 THEN now() ELSE review_at END
+                review_at = least(review_at, now() + $15)
             WHERE id = $1 AND generation = $2 RETURNING id
         ), ended_sessions AS (
-            DELETE FROM sessions WHERE $16 AND sandbox_id IN (SELECT id FROM sandbox)
+            DELETE FROM sessions WHERE $3 = 'deleted' AND sandbox_id IN (SELECT id FROM sandbox)
         ), ended_secrets AS (
             DELETE FROM secrets WHERE $3 = 'deleted' AND sandbox_id IN (SELECT id FROM sandbox)
         ), unmade AS (
             UPDATE snapshots SET state = 'deleted'
-            WHERE id = $17 AND state = 'creating' AND EXISTS (SELECT FROM sandbox)
+            WHERE id = $16 AND state = 'creating' AND EXISTS (SELECT FROM sandbox)
         ), operation AS (
             UPDATE operations SET state = $6, result = $7, error = $8, completed_at = now()
             WHERE id = $5 AND EXISTS (SELECT FROM sandbox) RETURNING *
@@ -276,11 +278,18 @@ async def finish(
         error.to_json() if error else None,
         *(state is not None, outcome.snapshot_id),
         *(offer and offer.runtime, offer and offer.isolation, offer and offer.environment),
-        *(has_risen, not error and held.kind != OperationKind.CREATE),
-        final == State.DELETED or (held.kind == OperationKind.START and has_risen),
+        *(has_risen, _review_within(held, error)),
         held.operation.snapshot_id if held.kind in _SAVES else None,
     )
     return Operation(**row) if row else None
+
+
+def _review_within(held: Claim, error: SpaceError | None) -> timedelta | None:
+    """What is due depends on the state, so a review made meanwhile may have looked too far ahead."""
+    if held.kind == OperationKind.CREATE:
+        first = held.sandbox.idle.first
+        return timedelta(seconds=first.after_s) if first else None
+    return REVIEW_AGAIN_AFTER if error else timedelta()
 
 
 async def neglected(connection: Connection) -> list[str]:

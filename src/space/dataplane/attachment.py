@@ -59,11 +59,16 @@ class Target:
             except Interrupted:
                 if has_attached:
                     yield Detached(self.sandbox.generation)
-            except (Conflict, ServiceUnavailable) as error:
-                # The worker's answer may be newer than the state that was read, or older.
-                if not has_attached or not await self._may_run_again(error):
+            except ServiceUnavailable:
+                if not has_attached:
                     raise
                 await asyncio.sleep(_RETRY_AFTER_S)
+            except Conflict:
+                # It has no machine: that is its end, unless an operation has come between.
+                generation = self.sandbox.generation
+                await self._reread()
+                if self.sandbox.generation == generation or self.sandbox.desired_state == State.DELETED:
+                    raise
             if not has_attached:
                 self.sandbox = await access.running(self.plane, await self.plane.reread(self.sandbox), source)
                 continue
@@ -96,14 +101,6 @@ class Target:
                         await sessions.mark_open(connection, self.session.id)
             yield attachment
 
-    async def _may_run_again(self, error: Conflict | ServiceUnavailable) -> bool:
-        """Whether an operation has come between, and not the sandbox's end."""
-        if isinstance(error, ServiceUnavailable):
-            return True
-        before = self.sandbox.generation
-        await self._reread()
-        return self.sandbox.generation != before
-
     async def _wait_running(self) -> AsyncGenerator[Heartbeat]:
         with self.plane.news.of(self.sandbox.id) as news:
             while True:
@@ -119,4 +116,4 @@ class Target:
             with suppress(ServiceUnavailable):
                 self.sandbox = await self.plane.reread(self.sandbox)
         except NotFound:
-            raise Conflict("the sandbox has ended: it was deleted", reason="sandbox_not_running") from None
+            raise Conflict("the sandbox was deleted", reason="sandbox_not_running") from None

@@ -10,7 +10,7 @@ from space.control.operations import Operation
 from space.host import services
 from space.host.terminal import Terminal
 from space.installation import Installation
-from space.model.errors import Conflict, HostError, RateLimited, ServiceUnavailable
+from space.model.errors import Conflict, HostError, SpaceError
 from space.model.lifecycle import OperationKind
 from space.worker import reservations
 from space.worker.machine import RECORD_NAME
@@ -38,28 +38,33 @@ async def _suspend_all(installation: Installation) -> None:
     await _require_services(installation)
     try:
         async with Database.open(installation.database_url_file.read_text()) as database:
-            for _ in range(_ROUNDS):
+            queued: set[str] = set()
+            rounds = 0
+            while rounds < _ROUNDS:
                 async with database.transaction() as connection:
-                    if not (requested := await _request(connection)):
+                    if not (requested := await _request(connection, queued)):
                         return
+                rounds += any(operation.sandbox_id not in queued for operation in requested)
                 for operation in requested:
                     await _wait(installation, database, operation)
-    except (HostError, ServiceUnavailable) as error:
+    except SpaceError as error:
         raise HostError(
             f"cannot suspend the sandboxes: {error.message}", hint=error.details.get("hint") or _HINT
         ) from None
     raise HostError("clients keep creating or waking sandboxes", hint=_HINT)
 
 
-async def _request(connection: Connection) -> list[Operation]:
-    """The api's sweep takes them up. A create that is waiting for room goes on waiting after the restart."""
+async def _request(connection: Connection, queued: set[str]) -> list[Operation]:
+    """The api's sweep takes them up. Creates that wait for room go in `queued`, since they may yet get it."""
     requested = []
     for sandbox in await sandboxes.lock_all(
         connection, [live.id for live in await sandboxes.live(connection)]
     ):
         ahead = await operations.unfinished(connection, sandbox.id)
-        if not any("queue_timeout_s" in operation.arguments for operation in ahead):
-            with suppress(Conflict, RateLimited):
+        if any("queue_timeout_s" in operation.arguments for operation in ahead):
+            queued.add(sandbox.id)
+        else:
+            with suppress(Conflict):
                 requested.append(
                     await operations.request(
                         connection, sandbox, OperationKind.SUSPEND, {"cause": "shutdown"}

@@ -7,6 +7,7 @@ from pathlib import Path
 import zstandard
 
 from space.model.digests import digest_of_bytes
+from space.model.limits import MIB
 from space.storage.manifests import CHUNKS, MAX_MANIFEST_BYTES, Manifest
 from space.storage.objects import Damaged, Objects
 from space.storage.parallel import for_each
@@ -41,15 +42,15 @@ def download(objects: Objects, key: str, manifest: Manifest, target: Path) -> No
 
     def fetch(place: tuple[str, int, str]) -> None:
         name, offset, chunk = place
-        data = _chunk(objects, key, chunk, manifest.chunk_bytes)
-        if len(data) != min(manifest.chunk_bytes, manifest.entries[name].size - offset):
+        data = _chunk(objects, key, chunk, (entry := manifest.entries[name]).chunk_bytes)
+        if len(data) != min(entry.chunk_bytes, entry.size - offset):
             raise Damaged(f"the manifest of {key} is damaged: a chunk has the wrong size")
         with (target / name).open("r+b") as file:
             file.seek(offset)
             file.write(data)
 
     places = (
-        (name, position * manifest.chunk_bytes, chunk)
+        (name, position * entry.chunk_bytes, chunk)
         for name, entry in manifest.entries.items()
         if entry.kind in ("file", "program")
         for position, chunk in entry.chunks.items()
@@ -63,11 +64,7 @@ def _chunk(objects: Objects, key: str, chunk: str, max_bytes: int) -> bytes:
             raise Damaged(f"chunk {chunk} of {key} is missing from the object store")
         try:
             # As a stream, since the size that a frame declares is not to be trusted.
-            data = (
-                zstandard.ZstdDecompressor(max_window_size=32 * max_bytes)
-                .stream_reader(packed)
-                .read(max_bytes)
-            )
+            data = zstandard.ZstdDecompressor(max_window_size=8 * MIB).stream_reader(packed).read(max_bytes)
         except zstandard.ZstdError:
             continue
         if hashlib.sha256(data).hexdigest() == chunk:

@@ -10,9 +10,10 @@ from space.storage.objects import Damaged
 CHUNKS, PENDING, SWEEPS = "chunks", "pending", "sweeps"
 SNAPSHOTS, TEMPLATES, ENVIRONMENTS = SHELVES = ("snapshots", "templates", "environments")
 
-# Small enough that the pages a guest scatters about cost little, and large enough for S3.
-CHUNK_BYTES = 256 * 1024
-# The largest disk, full, with the largest memory takes a third of this.
+CHUNK_BYTES = 512 * 1024
+# A guest scatters its pages about. After 10 MB of writes, chunks of 256 KiB hold 21 MB and these 15.
+MEMORY_CHUNK_BYTES = 64 * 1024
+# The largest disk, full, with the largest memory takes a quarter of this.
 MAX_MANIFEST_BYTES = 128 * MIB
 
 
@@ -22,6 +23,7 @@ class Entry(BaseModel):
     kind: Literal["file", "program", "directory", "link"]
     size: int = Field(0, ge=0, le=2**41)
     target: str | None = None
+    chunk_bytes: int = Field(4096, ge=4096, le=4 * MIB)
     chunks: dict[Annotated[int, Field(ge=0)], Annotated[str, Field(pattern="^[0-9a-f]{64}$")]] = {}
     """Each one's sha256, by its position. The positions left out are zeros."""
 
@@ -30,7 +32,6 @@ class Manifest(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     version: Literal[1]
-    chunk_bytes: int = Field(ge=4096, le=16 * MIB)
     entries: dict[str, Entry]
 
     @model_validator(mode="after")
@@ -43,7 +44,7 @@ class Manifest(BaseModel):
                 raise ValueError("a path is not in a directory")
             if entry.kind == "link" and "/" not in path:
                 raise ValueError("a link is at the top, where the worker would follow it")
-            if max(entry.chunks, default=-1) * self.chunk_bytes >= entry.size:
+            if max(entry.chunks, default=-1) * entry.chunk_bytes >= entry.size:
                 raise ValueError("a chunk lies past its file's end")
         return self
 
@@ -54,7 +55,7 @@ class Manifest(BaseModel):
     @property
     def data_bytes(self) -> int:
         """Before compression, and without holes."""
-        return sum(min(len(entry.chunks) * self.chunk_bytes, entry.size) for entry in self.entries.values())
+        return sum(min(len(entry.chunks) * entry.chunk_bytes, entry.size) for entry in self.entries.values())
 
     def encode(self) -> bytes:
         return self.model_dump_json(exclude_defaults=True).encode()

@@ -13,7 +13,7 @@ import zstandard
 
 from space.model.digests import digest_of_bytes
 from space.storage import garbage
-from space.storage.manifests import CHUNK_BYTES, CHUNKS, PENDING, Entry, Manifest
+from space.storage.manifests import CHUNK_BYTES, CHUNKS, MEMORY_CHUNK_BYTES, PENDING, Entry, Manifest
 from space.storage.objects import Damaged, Objects, StoreError, Unreachable
 from space.storage.parallel import each, for_each
 
@@ -33,9 +33,9 @@ def upload(objects: Objects, key: str, contents: Mapping[str, Path], writer: gar
     for name, top in contents.items():
         paths |= {f"{name}/{path.relative_to(top)}": path for path in top.rglob("*")}
     entries = {name: _describe(path) for name, path in sorted(paths.items())}
-    manifest = Manifest(version=1, chunk_bytes=CHUNK_BYTES, entries=entries)
+    manifest = Manifest(version=1, entries=entries)
     places = {
-        chunk: (paths[name], position)
+        chunk: (paths[name], position, entry.chunk_bytes)
         for name, entry in entries.items()
         for position, chunk in entry.chunks.items()
     }
@@ -70,30 +70,39 @@ def _describe(path: Path) -> Entry:
     if path.is_dir():
         return Entry(kind="directory")
 
+    size = MEMORY_CHUNK_BYTES if path.name == "memory" else CHUNK_BYTES
+
     def name(positions: range) -> dict[int, str]:
-        read = ((position, _read(path, position)) for position in positions)
+        read = ((position, _read(path, position, size)) for position in positions)
         return {at: hashlib.sha256(data).hexdigest() for at, data in read if not _ZEROS.startswith(data)}
 
     status = path.stat()
-    chunks = {at: chunk for named in each(name, _positions_with_data(path)) for at, chunk in named.items()}
-    return Entry(kind="program" if status.st_mode & 0o100 else "file", size=status.st_size, chunks=chunks)
+    chunks = {
+        at: chunk for named in each(name, _positions_with_data(path, size)) for at, chunk in named.items()
+    }
+    return Entry(
+        kind="program" if status.st_mode & 0o100 else "file",
+        size=status.st_size,
+        chunk_bytes=size,
+        chunks=chunks,
+    )
 
 
-def _positions_with_data(path: Path) -> Iterator[range]:
+def _positions_with_data(path: Path, chunk_bytes: int) -> Iterator[range]:
     """In runs, since a thread for each chunk would cost more than hashing it."""
     with path.open("rb", 0) as file:
         end = 0
         while True:
             try:
-                data = os.lseek(file.fileno(), end * CHUNK_BYTES, os.SEEK_DATA)
+                data = os.lseek(file.fileno(), end * chunk_bytes, os.SEEK_DATA)
             except OSError as error:
                 if error.errno == errno.ENXIO:
                     return
                 raise
-            end = -(-os.lseek(file.fileno(), data, os.SEEK_HOLE) // CHUNK_BYTES)
-            yield from (range(at, min(at + 32, end)) for at in range(data // CHUNK_BYTES, end, 32))
+            end = -(-os.lseek(file.fileno(), data, os.SEEK_HOLE) // chunk_bytes)
+            yield from (range(at, min(at + 32, end)) for at in range(data // chunk_bytes, end, 32))
 
 
-def _read(path: Path, position: int) -> bytes:
+def _read(path: Path, position: int, chunk_bytes: int) -> bytes:
     with path.open("rb", 0) as file:
-        return os.pread(file.fileno(), CHUNK_BYTES, position * CHUNK_BYTES)
+        return os.pread(file.fileno(), chunk_bytes, position * chunk_bytes)
