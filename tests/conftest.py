@@ -42,6 +42,9 @@ def server(shared_server):
     for info in shared_server.client.list():
         if info.id not in before:
             shared_server.http.delete(f"/v1/sandboxes/{info.id}", headers={"Prefer": "wait=300"})
+    for snapshot in shared_server.client.snapshots():
+        if snapshot.name:
+            shared_server.client.delete_snapshot(snapshot)
     shared_server.assert_holds_only_what_is_wanted()
 
 

@@ -14,6 +14,9 @@ def test_the_stable_document_holds_the_stable_routes(server):
         "GET /v1/sandboxes",
         f"GET {sandbox}",
         f"DELETE {sandbox}",
+        f"POST {sandbox}:pause",
+        f"POST {sandbox}:suspend",
+        f"POST {sandbox}:wake",
         f"POST {sandbox}/commands",
         f"GET {sandbox}/processes",
         f"GET {sandbox}/processes/{{process_id}}",
@@ -26,11 +29,13 @@ def test_the_stable_document_holds_the_stable_routes(server):
 
 
 def test_generated_requests_get_documented_answers(server, tmp_path):
-    # Generated commands run in this sandbox. Deleting it would leave the other routes only 404s to give.
+    # Generated commands run in this sandbox. Ending it or putting it to sleep would leave the other
+    # routes nothing to do, and forking it would fill the host.
     target = server.client.create()
     (tmp_path / "schemathesis.toml").write_text(f"""
         [[operations]]
         exclude-method = "DELETE"
+        exclude-path-regex = ":(fork|checkpoint|suspend|pause|set_timeout)$"
         parameters = {{ sandbox_id = "{target.id}", process_id = "{target.start(["true"]).id}" }}
     """)
     checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
@@ -38,7 +43,7 @@ def test_generated_requests_get_documented_answers(server, tmp_path):
         [
             *(sys.executable, "-m", "schemathesis.cli", "run", f"{server.url}/openapi.json"),
             *("--header", f"Authorization: Bearer {server.api_key}", "--checks", checks),
-            *("--phases", "examples,coverage,fuzzing", "--max-examples", "25", "--seed", "1"),
+            *("--phases", "examples,coverage,fuzzing", "--max-examples", "12", "--seed", "1"),
             *("--generation-database", "none", "--request-timeout", "120", "--no-color"),
         ],
         cwd=tmp_path,

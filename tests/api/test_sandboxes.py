@@ -143,6 +143,7 @@ def test_every_management_route_needs_a_valid_key(server, key):
         "sandbox_id": Kind.SANDBOX.new(),
         "operation_id": Kind.OPERATION.new(),
         "process_id": Kind.SESSION.new(),
+        "snapshot_id": Kind.SNAPSHOT.new(),
         "name": "any",
     }
     with server.http_with(key) as client:

@@ -13,16 +13,18 @@ def test_a_missed_target_is_reported_as_missed():
     rows = [
         Row("slow", Series("ms", [16]), Series("ms", [10]), most_of_bare=1.5),
         Row("quick", Series("ms", [20]), Series("ms", [10]), most_of_runc=0.5),
+        Row("large", Series("MB", [30]), Series("MB"), under=30),
     ]
-    verdicts = [row[-1] for row in Report({}, Series("ms", [40]), rows).to_table()[1:3]]
-    assert verdicts == ["at most 1.5 of bare: MISSED", "at most 0.5 of runc: met"]
+    verdicts = [row[-1] for row in Report({}, Series("ms", [40]), rows).to_table()[1:4]]
+    assert verdicts == ["at most 1.5 of bare: MISSED", "at most 0.5 of runc: met", "under 30 MB: MISSED"]
 
 
 def test_every_measure_stands_beside_its_floor(own_server):
-    report = json.loads(own_server.cli("bench", "--json", "--samples", "1").stdout)
+    report = json.loads(own_server.cli("bench", "--json", "--samples", "1", "--memory", "256").stdout)
     assert report["runtime"]
     assert report["accelerator"]
     assert report["runc_run_true"]["p50"] > 0
-    assert len(report["measures"]) == 7
-    assert all(row["space"]["p99"] > 0 and row["bare"]["p99"] > 0 for row in report["measures"].values())
+    assert len(report["measures"]) == 15
+    assert all(row["space"]["p99"] > 0 for row in report["measures"].values())
+    assert sum(row["bare"]["p99"] > 0 for row in report["measures"].values() if row["bare"]) == 10
     assert list(own_server.installation.data_dir.iterdir()) == []

@@ -2,6 +2,7 @@ import asyncio
 
 from space.control import operations, sandboxes
 from space.control.database import Database
+from space.control.operations import Outcome
 from space.host import postgres
 from space.model.ids import Kind
 from space.model.lifecycle import OperationKind, OperationState, State
@@ -30,9 +31,9 @@ def test_a_controller_whose_lease_ran_out_cannot_finish(server, sandbox):
             )
             assert await operations.neglected(connection) == [sandbox.id]
             current = await operations.claim(connection, operation)
-            assert await operations.finish(connection, stale, State.DELETED, {}, None) is None
+            assert await operations.finish(connection, stale, State.DELETED, Outcome(), None) is None
             assert (
-                await operations.finish(connection, current, State.DELETED, {}, None)
+                await operations.finish(connection, current, State.DELETED, Outcome(), None)
             ).state == "succeeded"
             await transaction.rollback()
 

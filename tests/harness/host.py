@@ -60,3 +60,15 @@ def children(pid):
         for task in Path(f"/proc/{pid}/task").iterdir()
         for child in (task / "children").read_text().split()
     ]
+
+
+def mappings(pid):
+    """Each one's `name`, and its sizes in KiB."""
+    found = []
+    for line in Path(f"/proc/{pid}/smaps").read_text(errors="replace").splitlines():
+        field, *words = line.split()
+        if not field.endswith(":"):
+            found.append({"name": " ".join(words[4:])})
+        elif words[-1:] == ["kB"]:
+            found[-1][field[:-1]] = int(words[0])
+    return found

@@ -91,9 +91,9 @@ class Server:
         self.http = self.http_with(self.api_key)
         return done
 
-    def down(self):
+    def down(self, *arguments):
         self._close_clients()
-        self.cli("down")
+        self.cli("down", *arguments)
         self.assert_nothing_left()
 
     def http_with(self, secret):
@@ -182,6 +182,26 @@ class Server:
 
         eventually(lambda: asyncio.run(gateway_balances()), "the gateway to let go of ended sandboxes")
 
+    def cached(self):
+        """The snapshots in the worker's cache."""
+        return list(self.installation.store_dir.glob("snapshots/snap_*"))
+
+    def empty_cache(self):
+        for snapshot in self.cached():
+            files.remove(snapshot)
+
+    def stored(self, folder):
+        """In the default object store."""
+        return list((self.installation.objects_dir / "v1" / folder).glob("*"))
+
+    def assert_keeps_no_snapshot(self):
+        def is_clean():
+            on_disk = [*self.cached(), *self.installation.store_dir.glob("scratch/*")]
+            in_store = [*self.stored("snapshots"), *self.stored("pending")]
+            return not (on_disk or in_store or self.sql("SELECT FROM snapshots"))
+
+        eventually(is_clean, "every snapshot to be collected")
+
     def assert_nothing_left(self):
         """A namespace has no name or mount, so none outlives the processes."""
         data_dir = self.installation.data_dir
@@ -206,7 +226,7 @@ def installed(data_dir, **settings):
         if server.installation.is_up():
             server.assert_holds_only_what_is_wanted()
     finally:
-        server.down()
+        server.down("--no-suspend")
         # The logs stay, for whoever has a failure to explain.
         for entry in set(data_dir.glob("*")) - {server.installation.log_dir}:
             files.remove(entry)

@@ -55,15 +55,24 @@ def test_run_brings_up_a_server_with_a_warm_pool(own_server):
     assert {("server", "ok"), ("pool", "ok")} <= findings(own_server)
 
 
-def test_down_ends_the_sandboxes_and_up_reports_them(own_server):
+def test_down_suspends_the_sandboxes_unless_told_not_to(own_server):
     own_server.up()
     key, sandbox_id = own_server.api_key, own_server.client.create().id
+    paused = own_server.client.connect(sandbox_id).fork()[0]
+    paused.run("echo kept >/dev/shm/file")
+    paused.pause()
     own_server.down()
     assert "was not up" in own_server.cli("down").stderr
     assert "no server is up" in own_server.cli("ls", check=False).stderr
     own_server.up()
     assert own_server.api_key == key
-    sandbox = own_server.client.connect(sandbox_id)
+    assert [info.state for info in own_server.client.list()] == ["suspended"] * 2
+    own_server.cli("wake", paused.id)
+    assert own_server.cli("exec", paused.id, "cat", "/dev/shm/file").stdout == "kept\n"
+
+    own_server.down("--no-suspend")
+    own_server.up()
+    sandbox = own_server.client.connect(paused.id)
     assert "was stopped" in eventually(lambda: sandbox.info().failure, "the news")
     sandbox.delete()
 

@@ -9,6 +9,8 @@ from tests.harness import host
 from tests.harness.server import installed
 from tests.harness.waiting import eventually
 
+pytestmark = pytest.mark.recovery
+
 
 @pytest.fixture(scope="module")
 def server(data_dirs):

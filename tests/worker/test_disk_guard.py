@@ -1,22 +1,19 @@
 import shutil
-import subprocess
 
 import pytest
 
 from space import Conflict
+from tests.harness.disks import mounted
 from tests.harness.server import installed
 from tests.harness.waiting import eventually
+
+pytestmark = pytest.mark.recovery
 
 
 @pytest.fixture
 def small_disk(tmp_path):
-    image, mounted = tmp_path / "image", tmp_path / "mounted"
-    mounted.mkdir()
-    subprocess.run(["mkfs.ext4", "-q", "-m", "0", image, "3500M"], check=True)
-    subprocess.run(["mount", "-o", "loop", image, mounted], check=True)
-    yield mounted
-    subprocess.run(["umount", mounted], check=True)
-    image.unlink()
+    with mounted(tmp_path, "3500M") as disk:
+        yield disk.path
 
 
 @pytest.mark.parametrize("runtime", ["gvisor", "qemu"])

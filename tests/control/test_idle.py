@@ -1,0 +1,131 @@
+"""Idle policies and lifetimes. They wait for real time, so each test watches several sandboxes at once."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from space import Conflict
+from tests.harness.waiting import eventually
+
+
+@pytest.fixture
+def create(server):
+    return lambda **options: server.client.create(memory_mib=256, **options)
+
+
+def state_of(server, sandbox):
+    return server.http.get(f"/v1/sandboxes/{sandbox.id}").json().get("state", "deleted")
+
+
+def wait_state(server, sandbox, state):
+    eventually(lambda: state_of(server, sandbox) == state, f"it to be {state}")
+
+
+def test_by_default_it_is_suspended_after_six_hours_and_not_woken(server, create):
+    sandbox = create()
+    body = server.http.get(f"/v1/sandboxes/{sandbox.id}").json()
+    assert (body["idle_timeout"], body["idle_action"]) == ("21600s", "suspend")
+    assert abs(sandbox.info().expires_at - datetime.now(UTC) - timedelta(hours=6)) < timedelta(minutes=5)
+    sandbox.pause()  # Or its agent would know better than the aged row.
+    server.sql(
+        "UPDATE sandboxes SET accessed_at = now() - interval '6 hours', review_at = now() WHERE id = $1",
+        sandbox.id,
+    )
+    wait_state(server, sandbox, "suspended")
+    with pytest.raises(Conflict) as raised:
+        sandbox.run("true")
+    assert raised.value.details == {
+        "reason": "sandbox_not_running",
+        "state": "suspended",
+        "wake": f"POST /v1/sandboxes/{sandbox.id}:wake",
+    }
+
+
+def test_it_is_an_idle_limit_and_not_a_lifetime(server, create):
+    busy, polled, idle = (create(idle_timeout="1h") for _ in range(3))
+    process = busy.start("until [ -e /go ]; do sleep 0.2; done")
+    for sandbox in (busy, polled, idle):
+        sandbox.set_timeout(3)
+    began = time.monotonic()
+    while state_of(server, idle) != "suspended" or time.monotonic() < began + 7:
+        polled.processes()
+        time.sleep(0.2)
+    for sandbox in (busy, polled):
+        events = server.http.get(f"/v1/sandboxes/{sandbox.id}/lifecycle-events").json()["data"]
+        assert "sandbox.suspending" not in [event["event_type"] for event in events]
+
+    busy.run("touch /go")
+    wait_state(server, busy, "suspended")
+    assert process.wait().exit_code == 0
+    assert idle.run("echo woken").stdout == "woken\n"
+
+
+def test_a_timeout_that_is_shorter_than_the_first_boot_still_counts(server):
+    wait_state(server, server.client.create(memory_mib=258, idle_timeout=0.1, max_lifetime="1h"), "suspended")
+
+
+def test_stages_follow_one_another(server, create):
+    stages = [
+        {"condition_set": "quiet", "at": "1s", "action": "pause"},
+        {"condition_set": "access_idle", "at": "3s", "action": "suspend"},
+        {"condition_set": "access_idle", "at": "10s", "action": "delete"},
+    ]
+    sets = {"quiet": {"kind": "inactivity", "activity_source": "command"}}
+    with server.client.events() as events:
+        left_alone = create(auto_lifecycle={})
+        sandbox = create(auto_lifecycle={"condition_sets": sets, "stages": stages})
+        done = []
+        for event in events:
+            if event.sandbox_id == sandbox.id and event.operation:
+                done.append((event.operation, event.reason))
+                if event.operation == "delete_sandbox":
+                    break
+    assert done[1:] == [(f"{verb}_sandbox", "idle") for verb in ("pause", "suspend", "delete")]
+    assert (left_alone.info().state, left_alone.info().expires_at) == ("running", None)
+
+
+def test_only_what_the_policy_names_wakes_it(server, create):
+    sandbox = create(auto_lifecycle={"wake": {"on": ["command"]}})
+    sandbox.pause()
+    with pytest.raises(Conflict, match="is paused"):
+        sandbox.processes()
+    assert sandbox.run("echo woken").stdout == "woken\n"
+
+    change = {"auto_lifecycle": {"mode": "inherit_template_default"}}
+    assert server.http.patch(f"/v1/sandboxes/{sandbox.id}", json=change).json()["status"] == "ready"
+    sandbox.pause()
+    with pytest.raises(Conflict, match="is paused"):
+        sandbox.run("true")
+
+
+def test_requests_that_meet_a_suspension_wake_it_once(server, create):
+    sandbox = create(idle_timeout="1h")
+    server.http.post(f"/v1/sandboxes/{sandbox.id}:suspend", headers={"Prefer": "respond-async"})
+    eventually(lambda: state_of(server, sandbox) != "running", "the suspension to begin")
+    with ThreadPoolExecutor(5) as pool:
+        assert list(pool.map(lambda n: sandbox.run(f"echo {n}").stdout, range(5))) == [
+            f"{n}\n" for n in range(5)
+        ]
+    assert (
+        len(server.sql("SELECT FROM operations WHERE sandbox_id = $1 AND kind = 'wake_sandbox'", sandbox.id))
+        == 1
+    )
+
+
+def test_a_lifetime_ends_even_a_busy_sandbox_and_its_forks(server, create):
+    sandbox = create(max_lifetime=6)
+    [child] = sandbox.fork()
+    with pytest.raises(Conflict, match="the sandbox was deleted"):
+        sandbox.run("sleep 1000")
+    wait_state(server, child, "deleted")
+
+
+def test_activity_is_not_written_for_each_request(server, create):
+    sandbox, versions = create(), set()
+    began = time.monotonic()
+    while len(versions) < 2 or time.monotonic() < began + 1:
+        sandbox.processes()
+        versions.add(server.sql("SELECT xmin::text FROM sandboxes WHERE id = $1", sandbox.id)[0][0])
+    assert len(versions) <= 2 + (time.monotonic() - began) / 2

@@ -1,0 +1,43 @@
+"""Filesystems of a test's own, which it can fill, or cut the power to."""
+
+import fcntl
+import os
+import struct
+import subprocess
+from contextlib import contextmanager
+
+# From <linux/ext4.h>: stop at once, and write nothing more, not even the journal.
+_SHUTDOWN, _NO_LOG_FLUSH = 0x8004587D, 2
+
+
+class Disk:
+    def __init__(self, directory):
+        self.path = directory / "mounted"
+        self.image = directory / "image"
+
+    def mount(self):
+        subprocess.run(["mount", "-o", "loop", self.image, self.path], check=True)
+
+    def unmount(self):
+        subprocess.run(["umount", self.path], check=True)
+
+    def cut_power(self):
+        """What has not been synced is lost."""
+        fd = os.open(self.path, os.O_RDONLY)
+        try:
+            fcntl.ioctl(fd, _SHUTDOWN, struct.pack("I", _NO_LOG_FLUSH))
+        finally:
+            os.close(fd)
+
+
+@contextmanager
+def mounted(directory, size):
+    disk = Disk(directory)
+    disk.path.mkdir(parents=True)
+    subprocess.run(["mkfs.ext4", "-q", "-m", "0", disk.image, size], check=True)
+    disk.mount()
+    try:
+        yield disk
+    finally:
+        disk.unmount()
+        disk.image.unlink()

@@ -1,0 +1,68 @@
+"""On a service's PYTHONPATH, makes it stop at each step of an operation until the test lets it go on."""
+
+import functools
+import inspect
+import pkgutil
+import socket
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+_CALLS = ("start", "pause", "resume", "capture", "store", "restore")
+# Before each, and with a ! after it too.
+STEPS = {
+    "space.api": [
+        *(f"space.rpc.worker:WorkerClient.{name}" for name in (*_CALLS, "remove")),
+        "space.control.egress.gateways:Gateways.grant",
+        "space.control.egress.gateways:Gateways.drop",
+        "space.control.operations:claim",
+        "space.control.operations:finish!",
+        "space.control.snapshots:mark_ready",
+    ],
+    "space.worker": [
+        *(f"space.worker.moves:Moves.{name}!" for name in _CALLS),
+        *(
+            f"space.worker.runtimes.gvisor:Gvisor.{name}"
+            for name in ("pause", "resume", "capture", "restore")
+        ),
+        "space.rpc.agent:Agent.freeze",
+        "space.rpc.agent:Agent.resume",
+        "space.storage.garbage:wait_for_sweeps",
+        "space.storage.objects:_Directory.settle",
+        "space.worker.machines:Machines.destroy!",
+        "space.worker.sandboxes:Sandboxes.install",
+        "space.worker.snapshots:seal",
+    ],
+}
+
+
+def reach(step):
+    with suppress(OSError), socket.socket(socket.AF_UNIX) as test:
+        test.connect(f"\0{Path(__file__).parent}")
+        test.sendall(f"{service.removeprefix('space.')} {step}".encode())
+        test.recv(1)
+
+
+def stepping(function, name, also_after):
+    @functools.wraps(function)
+    async def awaited(*arguments, **options):
+        reach(name)
+        result = await function(*arguments, **options)
+        if also_after:
+            reach(f"{name} done")
+        return result
+
+    @functools.wraps(function)
+    def called(*arguments, **options):
+        reach(name)
+        return function(*arguments, **options)
+
+    return awaited if inspect.iscoroutinefunction(function) else called
+
+
+service = next((word for word in sys.orig_argv if word in STEPS), "")
+for step in STEPS.get(service, ()):
+    module, _, name = step.removesuffix("!").partition(":")
+    owner, _, attribute = name.rpartition(".")
+    holder = pkgutil.resolve_name(f"{module}:{owner}")
+    setattr(holder, attribute, stepping(getattr(holder, attribute), name, step.endswith("!")))

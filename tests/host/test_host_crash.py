@@ -1,0 +1,77 @@
+"""The power goes: every process ends, and whatever was not synced is lost."""
+
+import os
+import signal
+
+import pytest
+
+from space import Conflict
+from space.host.supervisor import tear_down
+from space.worker.store import Store
+from tests.harness import host
+from tests.harness.counter import Counter
+from tests.harness.disks import mounted
+from tests.harness.server import installed
+from tests.harness.waiting import eventually
+
+pytestmark = pytest.mark.recovery
+
+
+def cut_power(server, disk):
+    for service in ("supervisor", "api", "worker", "gateway"):
+        os.kill(server.pid(service), signal.SIGKILL)
+    disk.cut_power()
+    os.kill(server.pid("postgres"), signal.SIGKILL)
+    tear_down(server.installation)
+    eventually(lambda: not host.processes_that_mention(f"{disk.path}/"), "every process to end")
+    eventually(lambda: not host.loop_devices_under(disk.path), "the loop device to go")
+    disk.unmount()
+    disk.mount()
+    # The next boot would have another id.
+    (store := Store(server.installation)).open()
+    for marker in store.snapshots_dir.glob(".*"):
+        marker.unlink()
+
+
+def test_suspended_sandboxes_wake_and_running_ones_start_from_their_disks(tmp_path):
+    with mounted(tmp_path, "12G") as disk, installed(disk.path / "data", runtimes="gvisor,qemu") as server:
+        server.up()
+        made = {
+            name: server.client.create(runtime=name.split()[0], memory_mib=256)
+            for name in ("qemu", "gvisor", "gvisor saved", "gvisor paused", "gvisor suspended")
+        }
+        for sandbox in made.values():
+            sandbox.run("echo first >/root/file; sync")
+        made["gvisor saved"].checkpoint()
+        made["gvisor saved"].run("echo second >/root/file; sync")
+        made["gvisor paused"].pause()
+        counter = Counter(made["gvisor suspended"])
+        counter.process.detach()
+        made["gvisor suspended"].suspend()
+
+        cut_power(server, disk)
+        server.up()
+        made = {name: server.client.connect(sandbox.id) for name, sandbox in made.items()}
+        (woken := made.pop("gvisor suspended")).wake()
+        counter.process, counter.last = woken.process(counter.id), 0
+        counter.assert_counts_on(woken)
+
+        found = {}
+        for name, sandbox in made.items():
+            eventually(lambda: sandbox.info().state == "stopped", "the news")  # noqa: B023
+            why = sandbox.info().failure
+            assert "its memory is gone" in why
+            with pytest.raises(Conflict, match="start it first"):
+                sandbox.wake()
+            found[name] = (
+                "its disk is kept" in why,
+                sandbox.start_from_disk(),
+                sandbox.run("cat /root/file").stdout,
+            )
+            assert (sandbox.info().state, sandbox.info().failure) == ("running", None)
+        assert found == {
+            "qemu": (True, "own", "first\n"),
+            "gvisor": (False, "template", ""),
+            "gvisor saved": (False, "snapshot", "first\n"),
+            "gvisor paused": (False, "template", ""),
+        }

@@ -1,0 +1,57 @@
+"""A crash at each step of each operation."""
+
+import itertools
+
+import pytest
+
+from tests.harness.requests import delete_all, request, run
+from tests.harness.waiting import eventually
+
+pytestmark = [pytest.mark.recovery, pytest.mark.timeout(1200)]
+
+CASES = [
+    *itertools.product(["create", "suspend", "wake", "fork", "delete"], ["api", "worker"]),
+    *itertools.product(["suspend", "wake"], ["gateway", "postgres"]),
+    ("rollback", "worker"),
+]
+
+
+@pytest.mark.parametrize(("action", "victim"), CASES)
+def test_the_operation_succeeds_all_the_same(crashes, action, victim):
+    server, steps = crashes.server, []
+    crashes.most_machines = 2 if action == "fork" else 1
+    for nth in itertools.count(1):
+        sandbox_id, body = None, None
+        if action != "create":
+            sandbox_id = request(server, None, "create")["sandbox_id"]
+            run(server, sandbox_id, f"echo {nth} | tee /dev/shm/value >/value; sleep 1000 >/dev/null 2>&1 &")
+        if action == "wake":
+            request(server, sandbox_id, "suspend")
+        if action == "rollback":
+            body = {"snapshot_name": request(server, sandbox_id, "checkpoint")["snapshot_id"]}
+            run(server, sandbox_id, "rm /value")
+
+        with crashes.at(nth, victim):
+            done = request(server, sandbox_id, action, body)
+        assert done["operation"]["state"] == "succeeded", (crashes.crashed_at, done)
+
+        if action == "suspend":
+            eventually(lambda: not server.cgroup.children(), "its machine to go")
+            server.empty_cache()
+            assert request(server, sandbox_id, "wake")["operation"]["state"] == "succeeded"
+        survivors = [] if action == "delete" else [done["sandbox_id"], *done.get("sandbox_ids", ())]
+        for each in survivors:
+            said = run(
+                server, each, "cat /dev/shm/value /value; pgrep -c sleep; getent hosts a.test || echo $?"
+            )
+            assert said.split() == (["0", "2"] if action == "create" else [str(nth), str(nth), "1", "2"]), (
+                crashes.crashed_at
+            )
+            assert eventually(lambda: server.client.egress_events(each), "the gateway's record")  # noqa: B023
+        assert {info.id for info in server.client.list()} == set(survivors)
+        delete_all(server)
+        if not crashes.crashed_at:
+            break
+        steps.append(crashes.crashed_at)
+    print(steps)
+    assert len(steps) >= 2

@@ -1,0 +1,210 @@
+"""Directories into the object store and out again, and the collection of what nothing names."""
+
+import json
+import os
+import random
+import threading
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import zstandard
+
+from space.images.artifacts import measure
+from space.settings import Settings
+from space.storage import garbage
+from space.storage.download import download, read_manifest
+from space.storage.manifests import CHUNK_BYTES, Manifest
+from space.storage.objects import Damaged, open_objects
+from space.storage.upload import upload
+
+NAME = garbage.Name("tests")
+
+
+def put(objects, key, path):
+    return upload(objects, key, {"top": path}, NAME)
+
+
+def get(objects, key, target, digest=None):
+    target.mkdir()
+    download(objects, key, read_manifest(objects, key, digest), target)
+    return target / "top"
+
+
+def chunks(objects):
+    return {listed.key for listed in objects.listing("chunks")}
+
+
+@pytest.fixture
+def file(tmp_path):
+    (path := tmp_path / "file").write_bytes(random.Random(1).randbytes(3 * CHUNK_BYTES + 5))
+    return path
+
+
+def test_a_tree_comes_back_as_it_was(objects, tmp_path):
+    (tree := tmp_path / "tree" / "empty").mkdir(parents=True)
+    tree = tree.parent
+    (tree / "nothing").touch()
+    (tree / "prögram x").write_text("#!/bin/sh")
+    (tree / "prögram x").chmod(0o755)
+    (tree / "link").symlink_to("/etc/passwd")
+    with (tree / "sparse").open("wb") as sparse:
+        sparse.write(bytes(CHUNK_BYTES))
+        for offset in (2**26 - 3, 2**27):
+            sparse.seek(offset)
+            sparse.write(b"across")
+    digest = put(objects, "snapshots/a", tree).digest
+    copy = get(objects, "snapshots/a", tmp_path / "copy", digest)
+    assert measure(copy) == measure(tree)
+    assert len(chunks(objects)) == 4
+    assert (copy / "sparse").stat().st_blocks * 512 < 4 * CHUNK_BYTES
+
+
+def test_only_what_has_changed_is_stored_again(objects, file):
+    put(objects, "snapshots/a", file)
+    before = set(objects.listing("chunks"))
+    with file.open("r+b") as opened:
+        opened.write(b"changed")
+    put(objects, "snapshots/b", file)
+    assert len(set(objects.listing("chunks")) - before) == 1
+
+
+def test_memory_stays_bounded(objects, tmp_path):
+    with (path := tmp_path / "large").open("wb") as large:
+        for _ in range(100):
+            large.write(os.urandom(2**20))
+    tracemalloc.start()
+    put(objects, "snapshots/a", path)
+    get(objects, "snapshots/a", tmp_path / "copy")
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 20 * 2**20
+
+
+@pytest.mark.parametrize(
+    ("content", "complaint"),
+    [
+        (None, "is missing"),
+        (b"", "is corrupt"),
+        (b"not zstd", "is corrupt"),
+        (zstandard.compress(b"other"), "is corrupt"),
+        (zstandard.compress(bytes(2**30)), "is corrupt"),
+        (bytes(2**21), "exceeds"),
+    ],
+    ids=["missing", "empty", "garbled", "another", "bomb", "huge"],
+)
+def test_a_bad_chunk_is_named(objects, file, tmp_path, content, complaint):
+    put(objects, "snapshots/a", file)
+    key = min(chunks(objects))
+    objects.delete(key) if content is None else objects.put(key, content)
+    with pytest.raises(Damaged, match=f"{key[7:]}.* {complaint}"):
+        get(objects, "snapshots/a", tmp_path / "copy")
+
+
+@pytest.mark.parametrize(
+    "entries",
+    [
+        {"../out": {"kind": "file"}},
+        {"/etc/out": {"kind": "file"}},
+        {"top": {"kind": "link", "target": "/etc/shadow"}},
+        {"top": {"kind": "directory"}, "top/a": {"kind": "link", "target": "/"}, "top/a/b": {"kind": "file"}},
+        {"top": {"kind": "file", "size": 1, "chunks": {"1": "0" * 64}}},
+        {"top": {"kind": "file", "size": 1, "chunks": {"0": "../../x"}}},
+    ],
+)
+def test_a_manifest_cannot_reach_outside(entries):
+    with pytest.raises(Damaged, match="is damaged"):
+        Manifest.decode(json.dumps({"version": 1, "entries": entries}), "key")
+
+
+def test_a_manifest_must_match_its_digest_and_its_version(objects, file):
+    digest = put(objects, "snapshots/a", file).digest
+    raw = objects.get("snapshots/a", 2**20)
+    objects.put("snapshots/a", raw.replace(b'"top"', b'"toq"'))
+    with pytest.raises(Damaged, match="does not match its digest"):
+        read_manifest(objects, "snapshots/a", digest)
+    objects.put("snapshots/a", raw.replace(b'"version":1', b'"version":2'))
+    with pytest.raises(Damaged, match="a later release"):
+        read_manifest(objects, "snapshots/a")
+    with pytest.raises(Damaged):
+        garbage.collect(objects, NAME)
+    assert len(chunks(objects)) == 4
+
+
+def test_the_first_format_still_opens(tmp_path):
+    objects = open_objects(Settings(object_store=str(Path(__file__).with_name("golden"))))
+    assert get(objects, "snapshots/first", tmp_path / "copy").read_bytes() == bytes(2**19) + b"golden\n"
+
+
+def test_collection_removes_only_what_nothing_names(objects, file, tmp_path):
+    put(objects, "snapshots/a", file)
+    file.write_bytes(b"changed" + file.read_bytes()[7:])
+    put(objects, "templates/b", file)
+    assert garbage.collect(objects, NAME) == 0
+    objects.delete("snapshots/a")
+    assert garbage.collect(objects, NAME) == 1
+    assert get(objects, "templates/b", tmp_path / "copy").read_bytes() == file.read_bytes()
+    assert [*objects.listing("pending"), *objects.listing("sweeps")] == []
+
+
+class Interleaved:
+    """The same store, which runs `other` in a thread just before its own nth call."""
+
+    def __init__(self, objects, nth, other):
+        self._objects, self._left, self._lock = objects, nth, threading.Lock()
+        self.other = threading.Thread(target=other)
+
+    def __getattr__(self, name):
+        with self._lock:
+            self._left -= 1
+            if self._left == 0:
+                self.other.start()
+                self.other.join(0.3)  # It may be waiting for us.
+        return getattr(self._objects, name)
+
+
+@pytest.mark.parametrize("interrupted", ["collector", "writer"])
+def test_a_writer_and_a_collector_can_meet_at_any_step(objects, tmp_path, interrupted):
+    (file := tmp_path / "file").write_bytes(b"what a deleted snapshot held too")
+    steps = {
+        "collector": lambda store: garbage.collect(store, NAME),
+        "writer": lambda store: put(store, "snapshots/new", file),
+    }
+    first, (second,) = steps.pop(interrupted), steps.values()
+    for nth in range(1, 100):
+        put(objects, "snapshots/new", file)
+        objects.delete("snapshots/new")
+        first(store := Interleaved(objects, nth, lambda: second(objects)))
+        if not store.other.ident:
+            break
+        store.other.join()
+        assert get(objects, "snapshots/new", tmp_path / str(nth)).read_bytes() == file.read_bytes()
+    assert 6 < nth < 99
+
+
+def test_many_writers_beside_two_collectors(objects, tmp_path):
+    blocks = [random.Random(seed).randbytes(CHUNK_BYTES) for seed in range(6)]
+    done = threading.Event()
+
+    def write(writer):
+        for number in range(8):
+            content = b"".join(random.Random(f"{writer} {number}").sample(blocks, 2))
+            (path := tmp_path / f"{writer}-{number}").write_bytes(content)
+            put(objects, f"snapshots/{writer}", path)
+            assert get(objects, f"snapshots/{writer}", path.with_suffix(".copy")).read_bytes() == content
+            objects.delete(f"snapshots/{writer}")
+
+    def collect():
+        while not done.is_set():
+            garbage.collect(objects, garbage.Name("collector"))
+
+    with ThreadPoolExecutor(5) as pool:
+        collectors = [pool.submit(collect) for _ in range(2)]
+        try:
+            list(pool.map(write, range(3)))
+        finally:
+            done.set()
+    assert [collector.exception() for collector in collectors] == [None, None]
+    garbage.collect(objects, NAME)
+    assert chunks(objects) == set()

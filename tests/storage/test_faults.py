@@ -1,0 +1,125 @@
+"""A damaged store and a full disk each give a clear error, and leave the last good state."""
+
+import json
+import os
+import secrets
+import shutil
+from contextlib import contextmanager, suppress
+
+import pytest
+
+from space import CapacityUnavailable, OperationFailed
+from space.worker.store import Store
+from tests.harness.counter import Counter
+from tests.harness.disks import mounted
+from tests.harness.server import installed
+from tests.harness.waiting import eventually
+
+pytestmark = pytest.mark.recovery
+
+
+@pytest.fixture(scope="module")
+def disks(tmp_path_factory):
+    with (
+        mounted(tmp_path_factory.mktemp("host"), "6G") as host,
+        mounted(tmp_path_factory.mktemp("store"), "2G") as store,
+    ):
+        yield host.path, store.path
+
+
+@pytest.fixture(scope="module")
+def faulty_server(disks):
+    with installed(
+        disks[0] / "data", runtimes="gvisor", object_store=disks[1], disk_reserve_mib=200
+    ) as server:
+        server.up()
+        yield server
+        assert "Traceback" not in server.logs()
+
+
+@pytest.fixture
+def sandbox(faulty_server):
+    with faulty_server.client.create(memory_mib=256) as created:
+        created.run("head -c 4M /dev/urandom >/root/own; echo kept >/dev/shm/file").check()
+        yield created
+
+
+@contextmanager
+def filled(disk, leaving_mib):
+    with (filler := disk / secrets.token_hex(4)).open("wb") as file, suppress(OSError):
+        os.posix_fallocate(file.fileno(), 0, shutil.disk_usage(disk).free - leaving_mib * 2**20)
+    try:
+        yield
+    finally:
+        filler.unlink()
+
+
+def a_chunk_of(store, snapshot):
+    entries = json.loads((store / "v1/snapshots" / snapshot.id).read_text())["entries"]
+    return store / "v1/chunks" / entries["checkpoint.img"]["chunks"]["0"]
+
+
+@pytest.mark.parametrize(("damage", "complaint"), [(b"garbled", "is corrupt"), (None, "is missing")])
+def test_a_bad_chunk_leaves_the_sandbox_as_it_was(faulty_server, disks, sandbox, damage, complaint):
+    named = sandbox.checkpoint()
+    sandbox.suspend()
+    faulty_server.empty_cache()
+    for snapshot, attempt, state in (
+        (sandbox.snapshots()[0], sandbox.wake, "suspended"),
+        (named, lambda: sandbox.rollback(named), "running"),
+    ):
+        good = (chunk := a_chunk_of(disks[1], snapshot)).read_bytes()
+        chunk.write_bytes(damage) if damage else chunk.unlink()
+        with pytest.raises(
+            OperationFailed, match=f"chunk {chunk.name} of .*{snapshot.id} {complaint}"
+        ) as raised:
+            attempt()
+        assert (raised.value.details["reason"], sandbox.info().state) == ("store_damaged", state)
+        assert not chunk.exists()  # So that no later snapshot is built on it.
+        chunk.write_bytes(good)
+        attempt()
+        assert sandbox.run("cat /dev/shm/file").stdout == "kept\n"
+
+
+def test_a_damaged_copy_in_the_cache_is_fetched_anew(faulty_server, sandbox):
+    sandbox.suspend()
+    os.truncate(
+        faulty_server.installation.store_dir / "snapshots" / sandbox.snapshots()[0].id / "checkpoint.img", 100
+    )
+    sandbox.wake()
+    assert sandbox.run("cat /dev/shm/file").stdout == "kept\n"
+
+
+def test_a_suspend_into_a_full_store_fails_and_the_sandbox_runs_on(faulty_server, disks, sandbox):
+    counter = Counter(sandbox)
+    with filled(disks[1], leaving_mib=0):
+        for attempt in (sandbox.suspend, lambda: sandbox.checkpoint("name")):
+            with pytest.raises(OperationFailed, match="the object store is full"):
+                attempt()
+        assert (sandbox.info().state, sandbox.snapshots()) == ("running", [])
+        counter.assert_counts_on(sandbox)
+    assert sandbox.checkpoint("name").name == "name"
+
+
+def test_a_full_host_refuses_to_save_and_gives_up_its_cache_first(faulty_server, disks, sandbox):
+    counter = Counter(sandbox)
+    snapshot = sandbox.checkpoint()
+    with filled(disks[0], leaving_mib=150):
+        eventually(lambda: not faulty_server.cached(), "the cache to give way")
+        Store(faulty_server.installation).give_back()
+        with filled(disks[0], leaving_mib=150):
+            for attempt in (sandbox.suspend, sandbox.fork):
+                with pytest.raises(CapacityUnavailable, match="the host's disk is full"):
+                    attempt()
+            counter.assert_counts_on(sandbox)
+    eventually(lambda: [info.id for info in faulty_server.client.list()] == [sandbox.id], "the fork to go")
+    sandbox.rollback(snapshot)
+    assert sandbox.run("cat /dev/shm/file").stdout == "kept\n"
+
+
+def test_deleting_makes_room_even_in_a_full_store(disks, sandbox):
+    sandbox.suspend()
+    chunk = a_chunk_of(disks[1], sandbox.snapshots()[0])
+    with filled(disks[1], leaving_mib=0):
+        sandbox.delete()
+        eventually(lambda: not chunk.exists(), "its collection")
