@@ -61,16 +61,15 @@ class Installation:
 
     def is_up(self) -> bool:
         """The supervisor keeps the URL file locked, so one left by a crash does not count."""
-        try:
-            import fcntl  # Here, because the SDK also runs on Windows.
+        return _is_locked(self.url_file)
 
-            with self.url_file.open() as file:
-                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
-        except (FileNotFoundError, ImportError):
-            pass
-        return False
+    @property
+    def stopping_lock(self) -> Path:
+        """Held by `space down`. Meanwhile the worker starts no machine."""
+        return self.runtime_dir / "stopping.lock"
+
+    def is_stopping(self) -> bool:
+        return _is_locked(self.stopping_lock)
 
     @property
     def worker_socket(self) -> Path:
@@ -143,3 +142,16 @@ class Installation:
     def store_dir(self) -> Path:
         """Disks and snapshots, on a filesystem that can clone files."""
         return self.data_dir / "store"
+
+
+def _is_locked(path: Path) -> bool:
+    try:
+        import fcntl  # Here, because the SDK also runs on Windows.
+
+        with path.open() as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except (FileNotFoundError, ImportError):
+        pass
+    return False

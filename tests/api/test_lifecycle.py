@@ -104,6 +104,7 @@ def test_snapshots_are_their_organizations_and_their_sandboxes(server, sandbox, 
     assert (automatic["label"], named["label"], named["id"]) == (None, "v1.0", snapshot_id)
     assert server.http.get(f"/v1/sandboxes/{sandbox.id}/snapshots/{snapshot_id}").json() == named
     assert server.http.delete(f"/v1/snapshots/{automatic['id']}").status_code == 409
+    assert refusal(server.http.post("/v1/sandboxes", json={"snapshot": automatic["id"]}))[2] == "snapshot"
 
     with server.http_with(server.key_for("another")) as another:
         assert another.get("/v1/snapshots").json()["data"] == []

@@ -66,6 +66,13 @@ def test_a_timeout_that_is_shorter_than_the_first_boot_still_counts(server):
     wait_state(server, server.client.create(memory_mib=258, idle_timeout=0.1, max_lifetime="1h"), "suspended")
 
 
+def test_a_suspend_by_request_starts_the_clock_again(server, create):
+    sandbox = create(idle_timeout="1h", idle_action="delete")
+    server.sql("UPDATE sandboxes SET accessed_at = now() - interval '2 hours' WHERE id = $1", sandbox.id)
+    sandbox.suspend()
+    assert sandbox.info().expires_at > datetime.now(UTC) + timedelta(minutes=50)
+
+
 def test_stages_follow_one_another(server, create):
     stages = [
         {"condition_set": "quiet", "at": "1s", "action": "pause"},

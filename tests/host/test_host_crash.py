@@ -42,7 +42,8 @@ def test_suspended_sandboxes_wake_and_running_ones_start_from_their_disks(tmp_pa
         }
         for sandbox in made.values():
             sandbox.run("echo first >/root/file; sync")
-        made["gvisor saved"].checkpoint()
+        server.client.delete_snapshot(made["gvisor saved"].checkpoint())
+        [made["gvisor fork"]] = made["gvisor saved"].fork()
         made["gvisor saved"].run("echo second >/root/file; sync")
         made["gvisor paused"].pause()
         counter = Counter(made["gvisor suspended"])
@@ -73,5 +74,6 @@ def test_suspended_sandboxes_wake_and_running_ones_start_from_their_disks(tmp_pa
             "qemu": (True, "own", "first\n"),
             "gvisor": (False, "template", ""),
             "gvisor saved": (False, "snapshot", "first\n"),
+            "gvisor fork": (False, "snapshot", "first\n"),
             "gvisor paused": (False, "template", ""),
         }

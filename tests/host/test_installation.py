@@ -7,8 +7,12 @@ import signal
 import socket
 import stat
 import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
+from space import Client, Sandbox, SpaceError
 from tests.harness import host
 from tests.harness.server import SPACE
 from tests.harness.waiting import eventually
@@ -61,7 +65,18 @@ def test_down_suspends_the_sandboxes_unless_told_not_to(own_server):
     paused = own_server.client.connect(sandbox_id).fork()[0]
     paused.run("echo kept >/dev/shm/file")
     paused.pause()
-    own_server.down()
+    (busy := own_server.client.connect(sandbox_id)).set_timeout("1h")
+
+    def keep_waking():
+        with Client(own_server.url, key) as client:
+            while own_server.installation.is_up():
+                with suppress(SpaceError):
+                    Sandbox(busy.id, client).processes()
+                time.sleep(0.05)
+
+    with ThreadPoolExecutor() as pool:
+        pool.submit(keep_waking)
+        own_server.down()
     assert "was not up" in own_server.cli("down").stderr
     assert "no server is up" in own_server.cli("ls", check=False).stderr
     own_server.up()

@@ -14,16 +14,17 @@ import zstandard
 from space.images.artifacts import measure
 from space.settings import Settings
 from space.storage import garbage
+from space.storage.chunks import SoundChunks
 from space.storage.download import download, read_manifest
 from space.storage.manifests import CHUNK_BYTES, Manifest
-from space.storage.objects import Damaged, open_objects
+from space.storage.objects import Damaged, Unreachable, open_objects
 from space.storage.upload import upload
 
-NAME = garbage.Name("tests")
+NAME, SOUND = garbage.Name("tests"), SoundChunks()
 
 
 def put(objects, key, path):
-    return upload(objects, key, {"top": path}, NAME)
+    return upload(objects, key, {"top": path}, NAME, SOUND)
 
 
 def get(objects, key, target, digest=None):
@@ -94,12 +95,19 @@ def test_memory_stays_bounded(objects, tmp_path):
     ],
     ids=["missing", "empty", "garbled", "another", "bomb", "huge"],
 )
-def test_a_bad_chunk_is_named(objects, file, tmp_path, content, complaint):
+def test_a_bad_chunk_is_named_and_never_built_on(objects, file, tmp_path, content, complaint):
     put(objects, "snapshots/a", file)
     key = min(chunks(objects))
     objects.delete(key) if content is None else objects.put(key, content)
     with pytest.raises(Damaged, match=f"{key[7:]}.* {complaint}"):
         get(objects, "snapshots/a", tmp_path / "copy")
+    put(objects, "snapshots/b", file)
+    assert get(objects, "snapshots/a", tmp_path / "mended").read_bytes() == file.read_bytes()
+
+
+def test_a_bucket_that_is_not_there_is_not_taken_for_lost_data(s3):
+    with pytest.raises(Unreachable, match="no such bucket"):
+        read_manifest(open_objects(Settings(**s3.settings("s3://absent"))), "snapshots/a")
 
 
 @pytest.mark.parametrize(

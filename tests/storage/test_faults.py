@@ -75,10 +75,17 @@ def test_a_bad_chunk_leaves_the_sandbox_as_it_was(faulty_server, disks, sandbox,
         ) as raised:
             attempt()
         assert (raised.value.details["reason"], sandbox.info().state) == ("store_damaged", state)
-        assert not chunk.exists()  # So that no later snapshot is built on it.
         chunk.write_bytes(good)
         attempt()
         assert sandbox.run("cat /dev/shm/file").stdout == "kept\n"
+
+
+def test_storing_a_template_again_mends_it(faulty_server, disks):
+    digest = faulty_server.client.store_template("base")
+    manifest = json.loads((disks[1] / "v1/templates" / digest.removeprefix("sha256:")).read_text())
+    (chunk := disks[1] / "v1/chunks" / manifest["entries"]["rootfs.tar"]["chunks"]["1"]).unlink()
+    faulty_server.client.store_template("base")
+    assert chunk.exists()
 
 
 def test_a_damaged_copy_in_the_cache_is_fetched_anew(faulty_server, sandbox):

@@ -12,6 +12,7 @@ from space.linux import files
 from tests.harness.counter import Counter
 from tests.harness.s3 import SECRET_KEY, serving
 from tests.harness.server import installed
+from tests.harness.waiting import eventually
 
 pytestmark = pytest.mark.recovery
 
@@ -93,6 +94,7 @@ def test_a_store_that_is_away_loses_nothing(own_server, tmp_path):
             attempt()
     assert [running.info().state, suspended.info().state, running.snapshots()] == ["running", "suspended", []]
     assert running.fork()[0].run("true").exit_code == 0
+    eventually(lambda: not own_server.cached(), "what the failed saves left to go")
     refused = own_server.cli("down", check=False)
     assert "cannot be reached" in refused.stderr
     assert "--no-suspend" in refused.stderr

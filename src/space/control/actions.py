@@ -2,7 +2,6 @@
 
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from datetime import timedelta
 from functools import partial
 
 from space.control import operations, sandboxes, snapshots
@@ -12,6 +11,7 @@ from space.control.egress.gateways import Gateways
 from space.control.news import News
 from space.control.operations import Claim, Outcome
 from space.control.queue import Queue
+from space.control.sandboxes import Sandbox
 from space.control.snapshots import Snapshot
 from space.control.substrates.interface import Substrate
 from space.model import lifecycle
@@ -70,14 +70,10 @@ class Actions:
     async def _create(self, held: Claim) -> Outcome:
         sandbox, start = held.sandbox, partial(self._start_machine, held)
         if queue_s := held.operation.arguments.get("queue_timeout_s"):
-            outcome = await self.queue.admit(
-                sandbox.id, held.operation.created_at + timedelta(seconds=queue_s), start
-            )
+            outcome = await self.queue.admit(held.operation, queue_s, start)
         else:
             outcome = await start()
-        # Without the gateway the sandbox has no network, and gets it once that is back.
-        with suppress(ServiceUnavailable):
-            await self._gateways.grant(sandbox, is_new=True)
+        await self._connect(sandbox, is_new=True)
         return outcome
 
     async def _start_machine(self, held: Claim) -> Outcome:
@@ -118,7 +114,7 @@ class Actions:
         snapshot = await self._snapshot(held.operation.snapshot_id or held.sandbox.snapshot_id)
         # Until the grant, the guest's connections wait unanswered: none is refused, and none gets through.
         await self._substrate.restore(held.turn, snapshot.saved, False)
-        await self._gateways.grant(held.sandbox, has_moved=True)
+        await self._connect(held.sandbox, is_new=False)
         return Outcome({}, snapshot.id, snapshot.offer)
 
     async def _start(self, held: Claim) -> Outcome:
@@ -130,12 +126,12 @@ class Actions:
         source = await self._substrate.start_from_disk(
             held.turn, spec, usable, held.from_state != State.SUSPENDED
         )
-        await self._gateways.grant(sandbox, has_moved=True)
+        await self._connect(sandbox, is_new=False)
         return Outcome({"disk": source}, offer=offer)
 
     async def _checkpoint(self, held: Claim) -> Outcome:
         snapshot_id = await self._save(held, stays_paused=False, is_durable=True)
-        # A suspended sandbox must not come to depend on a snapshot that can be deleted.
+        # A suspended sandbox stays in its own.
         return Outcome(
             {"snapshot_id": snapshot_id}, None if held.from_state == State.SUSPENDED else snapshot_id
         )
@@ -187,6 +183,11 @@ class Actions:
         async with self._database.connection() as connection:
             await snapshots.mark_ready(connection, snapshot.id, held.sandbox, stored)
         return snapshot.id
+
+    async def _connect(self, sandbox: Sandbox, *, is_new: bool) -> None:
+        """Gives a new machine its network. Without the gateway it has none, and gets it once that is back."""
+        with suppress(ServiceUnavailable):
+            await self._gateways.grant(sandbox, is_new=is_new, has_moved=not is_new)
 
     async def _unpause(self, held: Claim) -> None:
         if held.from_state == State.RUNNING:

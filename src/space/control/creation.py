@@ -95,7 +95,9 @@ async def fork(
         # The parent's project, since that decides which secrets its policy names.
         owner = Caller(parent.organization_id, parent.project_id)
         idle = None if parent.idle_policy is None else parent.idle
-        draft = Draft(owner, parent, None, metadata, parent.network_policy, idle, parent.ends_at)
+        draft = Draft(
+            owner, parent, None, metadata, parent.network_policy, idle, parent.ends_at, parent.snapshot_id
+        )
         children = [await sandboxes.add(connection, draft, None) for _ in range(count)]
         arguments: dict[str, Any] = {"sandbox_ids": [child.id for child in children]}
         operation = await operations.request(
@@ -121,6 +123,11 @@ async def _lineage(
 ) -> tuple[Lineage, Manifest]:
     if asked.snapshot:
         snapshot = await snapshots.get(connection, caller.organization_id, asked.snapshot)
+        if snapshot.name is None:
+            raise InvalidRequest(
+                "this is where a sandbox was last suspended; fork or checkpoint that sandbox",
+                field="snapshot",
+            )
         manifest = await templates.manifest_of(connection, snapshot.template_digest)
         return replace(snapshot, env=snapshot.env | asked.env), manifest
     offer = plane.substrate.menu.choose(asked.runtime, plane.runtime_aliases)

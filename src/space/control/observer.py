@@ -19,6 +19,7 @@ from space.rpc.messages import Status, Turn
 _EVERY_S = 30
 _PRUNE_EVERY_S = 300
 _COLLECT_AT_MOST_EVERY_S = 1
+_RETRY_AFTER_S = 5
 _EXPIRED = (
     "DELETE FROM idempotency_keys WHERE expires_at < now()",
     "DELETE FROM attachment_tokens WHERE expires_at < now()",
@@ -91,15 +92,16 @@ class Observer:
                 try:
                     async with self._database.connection() as connection:
                         unneeded = await snapshots.unneeded(connection)
-                    # A fork's first, which need no store.
-                    for snapshot in sorted(
-                        unneeded, key=lambda snapshot: snapshot.made_by != OperationKind.FORK
-                    ):
-                        await self._substrate.forget(snapshot.id, snapshot.made_by != OperationKind.FORK)
+                    # The host's copies first: while the store is away, each failed save leaves one.
+                    for snapshot in unneeded:
+                        await self._substrate.forget(snapshot.id, False)
+                    for snapshot in unneeded:
+                        if snapshot.made_by != OperationKind.FORK:
+                            await self._substrate.forget(snapshot.id, True)
                         async with self._database.connection() as connection:
                             await snapshots.forget(connection, snapshot.id)
                 except SpaceError:
-                    await asyncio.sleep(_COLLECT_AT_MOST_EVERY_S)
+                    await news.wait(_RETRY_AFTER_S)
                     continue
                 except Exception:
                     logger.exception("cannot collect snapshots")

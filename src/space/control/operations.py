@@ -244,7 +244,8 @@ async def finish(
 ) -> Operation | None:
     """One statement, so one commit. With no state, it is as before. None if the claim has been overtaken."""
     offer, final = outcome.offer, state or held.from_state
-    has_risen = not error and state == State.RUNNING and (held.from_state != state or outcome != Outcome())
+    # Only the idle policy's own actions leave its clock running.
+    is_activity = not error and state is not None and held.operation.arguments.get("cause") != "idle"
     row = await connection.fetchrow(
         f"""
         WITH sandbox AS (
@@ -278,7 +279,7 @@ async def finish(
         error.to_json() if error else None,
         *(state is not None, outcome.snapshot_id),
         *(offer and offer.runtime, offer and offer.isolation, offer and offer.environment),
-        *(has_risen, _review_within(held, error)),
+        *(is_activity, _review_within(held, error)),
         held.operation.snapshot_id if held.kind in _SAVES else None,
     )
     return Operation(**row) if row else None
@@ -296,8 +297,9 @@ async def neglected(connection: Connection) -> list[str]:
     """Sandboxes with work to do and no controller."""
     rows = await connection.fetch(
         f"""
-        SELECT DISTINCT sandbox_id FROM operations JOIN sandboxes ON sandboxes.id = sandbox_id
-        WHERE completed_at IS NULL AND coalesce(lease_expires_at < now(), true) AND {_CAN_BEGIN} LIMIT 1000
+        SELECT sandbox_id FROM operations JOIN sandboxes ON sandboxes.id = sandbox_id
+        WHERE completed_at IS NULL AND coalesce(lease_expires_at < now(), true) AND {_CAN_BEGIN}
+        GROUP BY sandbox_id ORDER BY min(position) LIMIT 5000
         """
     )
     return [row[0] for row in rows]

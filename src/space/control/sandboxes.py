@@ -66,6 +66,7 @@ class Draft:
     network_policy: dict[str, Any] | None
     idle_policy: IdlePolicy | None
     ends_at: datetime | None
+    snapshot_id: str | None = None
 
 
 @dataclass(frozen=True)
@@ -117,10 +118,10 @@ async def add(connection: Connection, draft: Draft, lease: timedelta | None) -> 
         f"""
         INSERT INTO sandboxes (
             id, organization_id, project_id, name, metadata, network_policy, idle_policy, ends_at,
-            desired_state, state, generation, lease_expires_at, review_at, {LINEAGE}
+            desired_state, state, generation, lease_expires_at, review_at, {LINEAGE}, snapshot_id
         ) VALUES (
             $1, $2, $3, $4, $5, $6, $7, $8, 'running', 'creating', 1, now() + $9, least($8, now() + $10),
-            $11, $12, $13, $14, $15, $16, $17, $18, $19, $20
+            $11, $12, $13, $14, $15, $16, $17, $18, $19, $20, $21
         ) RETURNING *
         """,
         *(
@@ -133,6 +134,7 @@ async def add(connection: Connection, draft: Draft, lease: timedelta | None) -> 
         *(draft.network_policy, draft.idle_policy and idle.encode(), draft.ends_at, lease),
         idle.first and timedelta(seconds=idle.first.after_s),
         *(getattr(draft.lineage, column.name) for column in fields(Lineage)),
+        draft.snapshot_id,
     )
     return Sandbox(**row)
 

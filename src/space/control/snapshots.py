@@ -15,7 +15,10 @@ from space.model.lifecycle import OperationKind
 from space.model.text import printable
 from space.rpc.messages import Saved, Stored
 
-_IS_LISTED = f"state = 'ready' AND made_by <> '{OperationKind.FORK}'"
+# One that has lost its name lasts, unlisted, for as long as it is some sandbox's last.
+_IS_LISTED = f"""state = 'ready' AND (name IS NOT NULL OR made_by = '{OperationKind.SUSPEND}' AND EXISTS (
+    SELECT FROM sandboxes WHERE sandboxes.id = snapshots.sandbox_id AND snapshot_id = snapshots.id
+))"""
 _IS_UNNEEDED = "NOT EXISTS (SELECT FROM operations WHERE snapshot_id = snapshots.id AND completed_at IS NULL)"
 
 
@@ -91,7 +94,6 @@ async def newest(
         f"""
         SELECT * FROM snapshots
         WHERE organization_id = $1 AND {_IS_LISTED} AND coalesce(sandbox_id = $2, true) AND id < $3
-          AND (name IS NOT NULL OR EXISTS (SELECT FROM sandboxes WHERE snapshot_id = snapshots.id))
         ORDER BY id DESC LIMIT $4
         """,
         *(organization_id, sandbox_id, before or "~", limit),
@@ -123,19 +125,14 @@ async def mark_ready(
 
 
 async def delete(connection: Connection, organization_id: UUID, snapshot_id: str) -> None:
-    """Operations that have been accepted can still use it. Needs a transaction."""
-    row = await connection.fetchrow(
-        f"""
-        UPDATE snapshots SET state = 'deleted' WHERE id = $1 AND organization_id = $2 AND {_IS_LISTED}
-        RETURNING name
-        """,
-        *(snapshot_id, organization_id),
-    )
-    if not row:
-        raise NotFound(f"there is no snapshot {snapshot_id}")
-    if row["name"] is None:
+    """Takes its name away. Operations that have been accepted can still use it."""
+    query = "UPDATE snapshots SET name = NULL WHERE id = $1 AND organization_id = $2 AND state = 'ready'"
+    if not await connection.fetchval(
+        f"{query} AND name IS NOT NULL RETURNING true", snapshot_id, organization_id
+    ):
+        await get(connection, organization_id, snapshot_id)
         raise Conflict(
-            "this is where its sandbox was last suspended; it goes with the next suspend, or with the sandbox"
+            "this is where its sandbox was last suspended; it goes with the next snapshot, or the sandbox"
         )
 
 
@@ -150,7 +147,7 @@ async def unneeded(connection: Connection) -> list[Snapshot]:
     )
     # A statement of its own, which sees the operations of whoever held one of those rows just now.
     rows = await connection.fetch(
-        f"SELECT * FROM snapshots WHERE state = 'deleted' AND {_IS_UNNEEDED} LIMIT 1000"
+        f"SELECT * FROM snapshots WHERE state = 'deleted' AND {_IS_UNNEEDED} ORDER BY id DESC LIMIT 1000"
     )
     return [Snapshot(**row) for row in rows]
 

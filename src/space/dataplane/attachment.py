@@ -59,6 +59,13 @@ class Target:
             except Interrupted:
                 if has_attached:
                     yield Detached(self.sandbox.generation)
+            except NotFound:
+                if not has_attached:
+                    raise
+                await self.close()
+                raise NotFound(
+                    "the sandbox was rolled back to before this command, or started anew"
+                ) from None
             except ServiceUnavailable:
                 if not has_attached:
                     raise

@@ -19,11 +19,12 @@ from space.worker.store import Store
 _OR_ELSE = "`space down --no-suspend` stops anyway, and they lose their memory."
 _HINT = f"Mend that and try again; {_OR_ELSE}"
 _RESTART_WITHIN_S = 20
-# Clients may go on creating and waking meanwhile.
-_ROUNDS = 5
+# The second is for a queued create that was just getting its room.
+_ROUNDS = 2
 
 
 def suspend_all(installation: Installation, terminal: Terminal) -> None:
+    """The caller holds the stopping lock, so that none is woken again."""
     reservation = reservations.reserved(installation)
     machines = (
         {group.name for group in reservation.cgroup.children() if group.pids()} if reservation else set()
@@ -38,32 +39,25 @@ async def _suspend_all(installation: Installation) -> None:
     await _require_services(installation)
     try:
         async with Database.open(installation.database_url_file.read_text()) as database:
-            queued: set[str] = set()
-            rounds = 0
-            while rounds < _ROUNDS:
+            for _ in range(_ROUNDS):
                 async with database.transaction() as connection:
-                    if not (requested := await _request(connection, queued)):
-                        return
-                rounds += any(operation.sandbox_id not in queued for operation in requested)
+                    requested = await _request(connection)
                 for operation in requested:
                     await _wait(installation, database, operation)
     except SpaceError as error:
         raise HostError(
             f"cannot suspend the sandboxes: {error.message}", hint=error.details.get("hint") or _HINT
         ) from None
-    raise HostError("clients keep creating or waking sandboxes", hint=_HINT)
 
 
-async def _request(connection: Connection, queued: set[str]) -> list[Operation]:
-    """The api's sweep takes them up. Creates that wait for room go in `queued`, since they may yet get it."""
+async def _request(connection: Connection) -> list[Operation]:
+    """The api's sweep takes them up. A create that is waiting for room goes on waiting after the restart."""
     requested = []
     for sandbox in await sandboxes.lock_all(
         connection, [live.id for live in await sandboxes.live(connection)]
     ):
         ahead = await operations.unfinished(connection, sandbox.id)
-        if any("queue_timeout_s" in operation.arguments for operation in ahead):
-            queued.add(sandbox.id)
-        else:
+        if not any("queue_timeout_s" in operation.arguments for operation in ahead):
             with suppress(Conflict):
                 requested.append(
                     await operations.request(

@@ -63,6 +63,7 @@ def down(installation: Installation, terminal: Terminal, *, suspend: bool = True
         if installation.data_dir.exists():
             stack.enter_context(_exclusively(installation, terminal))
             if suspend:
+                stack.enter_context(files.locked(installation.stopping_lock))
                 drain.suspend_all(installation, terminal)
         if supervisor := services.running(installation, "supervisor"):
             supervisor.stop(signal.SIGTERM, _STOP_WITHIN_S)

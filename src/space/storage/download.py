@@ -1,22 +1,13 @@
 """Makes a stored directory again, checking every byte."""
 
-import hashlib
 import os
 from pathlib import Path
 
-import zstandard
-
 from space.model.digests import digest_of_bytes
-from space.model.limits import MIB
+from space.storage.chunks import unpack
 from space.storage.manifests import CHUNKS, MAX_MANIFEST_BYTES, Manifest
 from space.storage.objects import Damaged, Objects
 from space.storage.parallel import for_each
-
-
-class Corrupt(Damaged):
-    """A chunk whose content does not match its name."""
-
-    chunk_key = ""
 
 
 def read_manifest(objects: Objects, key: str, digest: str | None = None) -> Manifest:
@@ -62,13 +53,6 @@ def _chunk(objects: Objects, key: str, chunk: str, max_bytes: int) -> bytes:
     for _ in range(2):  # The first fault may have been the network's.
         if (packed := objects.get(f"{CHUNKS}/{chunk}", 2 * max_bytes)) is None:
             raise Damaged(f"chunk {chunk} of {key} is missing from the object store")
-        try:
-            # As a stream, since the size that a frame declares is not to be trusted.
-            data = zstandard.ZstdDecompressor(max_window_size=8 * MIB).stream_reader(packed).read(max_bytes)
-        except zstandard.ZstdError:
-            continue
-        if hashlib.sha256(data).hexdigest() == chunk:
+        if data := unpack(packed, chunk, max_bytes):
             return data
-    error = Corrupt(f"chunk {chunk} of {key} is corrupt in the object store")
-    error.chunk_key = f"{CHUNKS}/{chunk}"
-    raise error
+    raise Damaged(f"chunk {chunk} of {key} is corrupt in the object store")

@@ -5,7 +5,7 @@ import re
 import secrets
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from pathlib import Path
@@ -60,13 +60,13 @@ class Objects:
         self._store = store
 
     def find(self, key: str) -> Listed | None:
-        with _translating(), suppress(FileNotFoundError):
+        with _unless_absent():
             found = self._store.head(key)
             return Listed(key, found["last_modified"], found["e_tag"])
         return None
 
     def get(self, key: str, max_bytes: int) -> bytes | None:
-        with _translating(), suppress(FileNotFoundError):
+        with _unless_absent():
             reply = self._store.get(key)
             if reply.meta["size"] > max_bytes:
                 raise Damaged(f"{key} in the object store exceeds {max_bytes} bytes")
@@ -78,20 +78,16 @@ class Objects:
             for page in self._store.list(folder, chunk_size=1000):
                 yield from (Listed(found["path"], found["last_modified"], found["e_tag"]) for found in page)
 
-    def put(self, key: str, data: bytes) -> None:
+    def put(self, key: str, data: bytes) -> str | None:
+        """Its version."""
         with _translating():
-            self._store.put(key, data, use_multipart=False)
+            return self._store.put(key, data, use_multipart=False)["e_tag"]
 
     def settle(self, folder: str) -> None:
         """A bucket has nothing left to do."""
 
-    def set_aside(self, key: str) -> None:
-        """Into `damaged/`, which nothing reads."""
-        with _translating(), suppress(FileNotFoundError):
-            self._store.rename(key, f"damaged/{key.rpartition('/')[2]}")
-
     def delete(self, key: str) -> None:
-        with _translating(), suppress(FileNotFoundError):
+        with _unless_absent():
             self._store.delete(key)
 
 
@@ -105,22 +101,23 @@ class _Directory(Objects):
         self._root = root
         self._reserve_mib = reserve_mib
 
-    def put(self, key: str, data: bytes) -> None:
+    def put(self, key: str, data: bytes) -> str | None:
         staged = f"{STAGING}/{secrets.token_hex(16)}"
         try:
             with _translating():
                 # The database may be on the same disk.
                 if data and shutil.disk_usage(self._root).free - len(data) < self._reserve_mib * MIB:
                     raise Full(f"the object store is full: its disk has under {self._reserve_mib} MiB free")
-                self._store.put(staged, data, use_multipart=False)
+                version = self._store.put(staged, data, use_multipart=False)["e_tag"]
                 files.sync(self._root / staged)
                 self._store.rename(staged, key)
+                return version
         except StoreError:
             self.delete(staged)
             raise
 
     def settle(self, folder: str) -> None:
-        with _translating(), suppress(FileNotFoundError):
+        with _unless_absent():
             for directory in (self._root / folder, self._root, self._root.parent):
                 files.sync(directory)
 
@@ -151,6 +148,16 @@ def open_objects(settings: Settings, url: str | None = None) -> Objects:
             retry_config={"max_retries": 4, "retry_timeout": timedelta(seconds=20)},
         )
     return Objects(store)
+
+
+@contextmanager
+def _unless_absent() -> Iterator[None]:
+    with _translating():
+        try:
+            yield
+        except FileNotFoundError as error:
+            if "NoSuchBucket" in str(error):
+                raise
 
 
 @contextmanager

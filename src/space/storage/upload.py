@@ -9,10 +9,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-import zstandard
-
 from space.model.digests import digest_of_bytes
 from space.storage import garbage
+from space.storage.chunks import SoundChunks
 from space.storage.manifests import CHUNK_BYTES, CHUNKS, MEMORY_CHUNK_BYTES, PENDING, Entry, Manifest
 from space.storage.objects import Damaged, Objects, StoreError, Unreachable
 from space.storage.parallel import each, for_each
@@ -27,7 +26,9 @@ class Uploaded:
     data_bytes: int
 
 
-def upload(objects: Objects, key: str, contents: Mapping[str, Path], writer: garbage.Name) -> Uploaded:
+def upload(
+    objects: Objects, key: str, contents: Mapping[str, Path], writer: garbage.Name, sound: SoundChunks
+) -> Uploaded:
     """`contents` names files and whole directories, none of which may change meanwhile."""
     paths = dict(contents)
     for name, top in contents.items():
@@ -41,11 +42,11 @@ def upload(objects: Objects, key: str, contents: Mapping[str, Path], writer: gar
     }
 
     def store(chunk: str) -> None:
-        if not objects.find(f"{CHUNKS}/{chunk}"):
+        if not sound.is_stored(objects, chunk, places[chunk][2]):
             data = _read(*places[chunk])
             if hashlib.sha256(data).hexdigest() != chunk:
                 raise Damaged(f"{places[chunk][0].name} changed while it was being stored")
-            objects.put(f"{CHUNKS}/{chunk}", zstandard.compress(data, 1))
+            sound.store(objects, chunk, data)
 
     # See `garbage` for why these steps come in this order.
     raw, notice = manifest.encode(), f"{PENDING}/{writer}-{secrets.token_hex(8)}"

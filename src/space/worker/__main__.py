@@ -54,9 +54,8 @@ async def serve(settings: Settings) -> None:
     archive = Archive(settings, store, templates, runtimes)
     cache = Cache(settings, store, archive)
     sandboxes = Sandboxes(adopted, machines, runtimes, tasks, settings.guest_silence_s)
-    moves = Moves(
-        sandboxes, pools, launcher, cache, archive, Disks(machines, launcher, pools, archive, store)
-    )
+    disks = Disks(machines, launcher, pools, archive, store)
+    moves = Moves(sandboxes, pools, launcher, cache, archive, disks, installation.is_stopping)
     service = Service(catalog, templates, runtimes, pools, sandboxes, moves, archive)
     guard = DiskGuard(store, reservation.cgroup, sandboxes, cache, settings.disk_reserve_mib, tasks)
     with _listen(installation.worker_socket) as listener:

@@ -2,10 +2,11 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from weakref import WeakValueDictionary
 
@@ -30,15 +31,17 @@ from space.model.template import Manifest as Template
 from space.rpc.messages import MachineSpec, Stored
 from space.settings import Settings
 from space.storage import garbage
-from space.storage.download import Corrupt, download, read_manifest
+from space.storage.chunks import SoundChunks
+from space.storage.download import download, read_manifest
 from space.storage.manifests import ENVIRONMENTS, SNAPSHOTS, TEMPLATES, Manifest
 from space.storage.objects import Damaged, Objects, StoreError, open_objects
-from space.storage.upload import upload
+from space.storage.upload import Uploaded, upload
 from space.worker.environments import Runtimes
 from space.worker.store import Store
 
 _COLLECT_AFTER_S = 5
 _COLLECT_EVERY_S = 3600
+_CHECK_EVERY_S = 3600
 _ENVIRONMENT = "environment.json"
 
 logger = logging.getLogger(__name__)
@@ -55,17 +58,24 @@ class Archive:
         self._transfers = asyncio.Semaphore(2 + hardware.cores() // 4)
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._has_garbage = asyncio.Event()
+        self._sound = SoundChunks()
+        self._checked_at: dict[str, float] = {}
         # Not from the data directory, which may have been copied to another host.
         self._name = garbage.Name(f"{boot_id().replace('-', '')}{settings.installation.id}")
 
     async def store_snapshot(self, snapshot_id: str, snapshot: Path, spec: MachineSpec) -> Stored:
-        await self.store_template(spec.template)
-        await self._store_once(_key(ENVIRONMENTS, spec.environment), lambda: self._contents(spec.environment))
-        contents = {path.name: path for path in snapshot.glob("[!.]*")}
-        async with self._transfers:
-            uploaded = await asyncio.to_thread(
-                upload, self._objects, _key(SNAPSHOTS, snapshot_id), contents, self._name
+        # A copy of a stored snapshot needs neither to be on this host.
+        if self._templates.has(spec.template):
+            await self._keep_stored(
+                _key(TEMPLATES, spec.template), partial(self._templates.contents, spec.template)
             )
+        if self._environments.path(spec.environment).exists():
+            await self._keep_stored(
+                _key(ENVIRONMENTS, spec.environment), partial(self._contents, spec.environment)
+            )
+        uploaded = await self._upload(
+            _key(SNAPSHOTS, snapshot_id), {path.name: path for path in snapshot.glob("[!.]*")}
+        )
         return Stored(uploaded.digest, uploaded.data_bytes)
 
     async def manifest_of(self, snapshot_id: str, digest: str) -> Manifest:
@@ -79,7 +89,9 @@ class Archive:
         self._has_garbage.set()
 
     async def store_template(self, digest: Digest) -> None:
-        await self._store_once(_key(TEMPLATES, digest), lambda: self._templates.contents(digest))
+        await self.fetch_template(digest)
+        self._checked_at.pop(key := _key(TEMPLATES, digest), None)
+        await self._keep_stored(key, partial(self._templates.contents, digest))
 
     async def import_template(self, digest: Digest, bucket: str) -> Template:
         try:
@@ -140,11 +152,17 @@ class Archive:
     def _lock(self, key: str) -> asyncio.Lock:
         return self._locks.setdefault(key, asyncio.Lock())
 
-    async def _store_once(self, key: str, contents: Callable[[], dict[str, Path]]) -> None:
+    async def _keep_stored(self, key: str, contents: Callable[[], dict[str, Path]]) -> None:
+        """Now and then it goes over what is there, which mends any chunk that has been lost."""
         async with self._lock(key):
-            if not await asyncio.to_thread(self._objects.find, key):
-                async with self._transfers:
-                    await asyncio.to_thread(lambda: upload(self._objects, key, contents(), self._name))
+            is_due = time.monotonic() > self._checked_at.get(key, -math.inf) + _CHECK_EVERY_S
+            if is_due or not await asyncio.to_thread(self._objects.find, key):
+                await self._upload(key, await asyncio.to_thread(contents))
+                self._checked_at[key] = time.monotonic()
+
+    async def _upload(self, key: str, contents: dict[str, Path]) -> Uploaded:
+        async with self._transfers:
+            return await asyncio.to_thread(upload, self._objects, key, contents, self._name, self._sound)
 
     async def _fetch_template(self, objects: Objects, digest: str) -> None:
         async with self._lock(key := _key(TEMPLATES, digest)):
@@ -165,14 +183,8 @@ class Archive:
                 raise Damaged(f"{key} in the object store does not hold what its name says") from None
 
     async def _download(self, objects: Objects, key: str, manifest: Manifest, target: Path) -> None:
-        try:
-            async with self._transfers:
-                await asyncio.to_thread(download, objects, key, manifest, target)
-        except Corrupt as error:
-            # Or every later snapshot with the same content would be built on it.
-            if objects is self._objects:
-                await asyncio.to_thread(objects.set_aside, error.chunk_key)
-            raise
+        async with self._transfers:
+            await asyncio.to_thread(download, objects, key, manifest, target)
 
     def _contents(self, digest: str) -> dict[str, Path]:
         artifacts = self._environments.get(digest).artifacts

@@ -98,12 +98,14 @@ class Cache:
                         await asyncio.to_thread(self._store.give_back)
 
     def _sizes_mib(self) -> dict[Path, int]:
-        """Oldest first. A file that has other names, such as a template's image, costs the cache nothing."""
+        """Oldest first. A file's size is shared among its names, of which a template's image has many."""
         found = []
         for snapshot in self._directory.glob("[!.]*"):
             with suppress(FileNotFoundError):
                 blocks = sum(
-                    status.st_blocks for path in snapshot.iterdir() if (status := path.stat()).st_nlink == 1
+                    status.st_blocks // status.st_nlink
+                    for status in map(Path.stat, snapshot.iterdir())
+                    if status.st_nlink
                 )
                 found.append((snapshot.stat().st_mtime, snapshot, blocks * 512 // MIB))
         return {snapshot: size_mib for _, snapshot, size_mib in sorted(found)}

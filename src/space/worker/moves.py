@@ -1,9 +1,10 @@
 """The steps from which the control plane makes a sandbox's operations. Every one is safe to repeat."""
 
 import logging
+from collections.abc import Callable
 from functools import partial
 
-from space.model.errors import GuestError, HostError
+from space.model.errors import CapacityUnavailable, GuestError, HostError
 from space.model.ids import hostname_of
 from space.rpc.messages import DiskSource, MachineSpec, Saved, SnapshotId, StartPath, Stored, Turn
 from space.worker import snapshots
@@ -30,6 +31,7 @@ class Moves:
         cache: Cache,
         archive: Archive,
         disks: Disks,
+        is_stopping: Callable[[], bool],
     ) -> None:
         self._sandboxes = sandboxes
         self._pools = pools
@@ -37,11 +39,13 @@ class Moves:
         self._cache = cache
         self._archive = archive
         self._disks = disks
+        self._is_stopping = is_stopping
 
     async def start(self, turn: Turn, spec: MachineSpec) -> StartPath:
         async with self._sandboxes.in_turn(turn) as resident:
             if resident:
                 return resident.record.start_path
+            self._require_open()
             await self._archive.fetch_template(spec.template)
             machine = await self._pools.obtain(spec, hostname_of(turn.sandbox_id))
             if not machine.record.has_identity:
@@ -80,6 +84,7 @@ class Moves:
         async with self._sandboxes.in_turn(turn) as resident:
             if _has_made(turn, resident):
                 return
+            self._require_open()
             await self._archive.fetch_needs(saved.spec)
             try:
                 machine = await self._restore(turn, resident, saved, is_new)
@@ -98,6 +103,7 @@ class Moves:
         async with self._sandboxes.in_turn(turn) as resident:
             if resident and _has_made(turn, resident) and resident.record.disk_source:
                 return resident.record.disk_source
+            self._require_open()
             if resident:
                 await self._sandboxes.stop(resident, "it was to be started anew")
             await self._archive.fetch_template(spec.template)
@@ -118,6 +124,10 @@ class Moves:
         await self._cache.remove(snapshot_id)
         if may_be_stored:
             await self._archive.delete_snapshot(snapshot_id)
+
+    def _require_open(self) -> None:
+        if self._is_stopping():
+            raise CapacityUnavailable("the server is being stopped")
 
     async def _restore(
         self, turn: Turn, resident: Resident | None, saved: Saved, is_new: bool, *, anew: bool = False

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from space import Conflict
+from space import Conflict, NotFound
 from tests.harness import host
 from tests.harness.counter import Counter
 from tests.harness.waiting import eventually
@@ -121,7 +121,7 @@ def test_a_rollback_undoes_memory_and_disk(server, create):
     snapshot = sandbox.checkpoint("before")
     sandbox.run("echo new | tee /dev/shm/value >/value; sync")
     kept.kill()
-    later = sandbox.start("sleep 1000")
+    later = sandbox.stream("sleep 1000")
     server.empty_cache()
 
     for _ in range(2):
@@ -129,14 +129,16 @@ def test_a_rollback_undoes_memory_and_disk(server, create):
         assert [process.id for process in sandbox.processes()] == [kept.id] != [later.id]
         sandbox.run("touch /go")
         assert sandbox.process(kept.id).wait().stdout.endswith("old\nold\n")
+    with pytest.raises(NotFound, match="rolled back to before this command"):
+        later.wait()
 
     sandbox.delete()
     copy = server.client.create(snapshot=snapshot.id)
     server.client.delete_snapshot(snapshot)
+    copy.suspend()
     eventually(
         lambda: snapshot.id not in [path.name for path in server.stored("snapshots")], "its collection"
     )
-    copy.suspend()
     [grandchild] = copy.fork()
     assert grandchild.run("cat /value; hostname").stdout == f"old\nsbx-{grandchild.id[-12:]}\n"
     assert copy.info().state == "suspended"

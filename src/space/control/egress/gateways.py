@@ -53,6 +53,7 @@ class Gateways:
         self._listen = listen
         self._tasks = tasks
         self._links: dict[str, _Link] = {}
+        self._moved: set[str] = set()
         self._linking = asyncio.Lock()
         self._is_stale = asyncio.Event()
         self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
@@ -78,18 +79,21 @@ class Gateways:
 
         One that has moved has another machine, and the gateway may still hold the last one's listeners.
         """
+        if has_moved:
+            self._moved.add(sandbox.id)
         try:
-            await self._grant(sandbox, is_new, has_moved)
+            await self._grant(sandbox, is_new)
         except ServiceUnavailable:
             self._is_stale.set()
             raise
 
-    async def _grant(self, sandbox: Sandbox, is_new: bool, has_moved: bool) -> None:
+    async def _grant(self, sandbox: Sandbox, is_new: bool) -> None:
         link = await self._link(self._key(sandbox))
         # One at a time, since a sandbox's listeners can be had only once.
         async with self._turns.setdefault(sandbox.id, asyncio.Lock()):
-            if has_moved and sandbox.id in link.sandbox_ids:
+            if (has_moved := sandbox.id in self._moved) and sandbox.id in link.sandbox_ids:
                 await link.calls.drop(sandbox.id)
+            self._moved.discard(sandbox.id)
             # Most sandboxes have no policy, and then their create need not wait for the database.
             # The rest read in turn: after a drop, the gateway has no later grant to prefer to a stale one.
             is_closed = is_new and not sandbox.network_policy
