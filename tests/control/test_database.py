@@ -4,9 +4,13 @@ import shutil
 import asyncpg
 import pytest
 
+from space.control import sandboxes, templates
 from space.control.database import Database
 from space.control.schema import MIGRATIONS_DIR, migrate
+from space.control.templates import EVERYONE
 from space.model.errors import HostError
+from space.model.idle import IdlePolicy
+from space.model.ids import uuid7
 from tests.harness.postgres import PASSWORD, external_database
 
 
@@ -41,6 +45,36 @@ def test_migrations_run_once_and_all_or_nothing(url, tmp_path):
         with_database(url, migrate)
 
 
+def test_a_database_from_before_snapshots_opens_whole(url, tmp_path):
+    for path in MIGRATIONS_DIR.glob("000[12]_*"):
+        shutil.copy(path, tmp_path)
+
+    async def upgrade(database):
+        await migrate(database, tmp_path)
+        async with database.connection() as connection:
+            await connection.execute(
+                f"""
+                INSERT INTO organizations VALUES ('{EVERYONE}', 'ours');
+                INSERT INTO projects VALUES ('{EVERYONE}', '{EVERYONE}', 'ours');
+                INSERT INTO templates
+                VALUES ('d', '{{"version": 1, "architecture": "a", "rootfs": "r", "min_disk_mib": 1}}');
+                INSERT INTO template_names VALUES ('base', 'd');
+                INSERT INTO template_tags VALUES ('base', 'latest', 'd');
+                INSERT INTO sandboxes VALUES (
+                    'sbx', '{EVERYONE}', '{EVERYONE}', 'kept', 'base', 'd', 'r', 'i', 'e', '{{}}', 1, 1, 1,
+                    '{{}}', '{{}}', 300, 'running', 'running', NULL, 1
+                );
+                """
+            )
+        await migrate(database)
+        async with database.connection() as connection:
+            sandbox = await sandboxes.get(connection, EVERYONE, "sbx")
+            assert (sandbox.name, sandbox.idle) == ("kept", IdlePolicy.after(300))
+            assert (await templates.resolve(connection, "base", uuid7()))[0] == "d"
+
+    assert with_database(url, upgrade) > 2
+
+
 def test_a_server_can_use_an_external_database(url, own_server):
     own_server.configure(database_url=url.replace(PASSWORD, f"{PASSWORD}x"))
     refused = own_server.cli("up", "--detach", check=False)
@@ -51,4 +85,7 @@ def test_a_server_can_use_an_external_database(url, own_server):
     assert own_server.client.create().run("echo hi").stdout == "hi\n"
     assert not own_server.installation.database_dir.exists()
     assert PASSWORD not in refused.stderr + own_server.logs()
+    own_server.down()
+    own_server.up()
+    assert [info.state for info in own_server.client.list()] == ["suspended"]
     own_server.down()

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import socket
@@ -87,4 +88,5 @@ def crashing(data_dir):
                 listener.shutdown(socket.SHUT_RDWR)
                 thread.join()
                 listener.close()
-            assert "Traceback" not in server.logs()
+            # asyncpg logs tracebacks of its own while the database is away.
+            assert not re.search('File ".*/space/', server.logs())

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 
 import pytest
 
@@ -19,7 +20,7 @@ def server(data_dirs):
         yield made
 
 
-@pytest.mark.parametrize("service", ["api", "worker", "postgres"])
+@pytest.mark.parametrize("service", ["api", "worker", "gateway", "postgres"])
 def test_a_stream_outlives_a_killed_service(server, service):
     with server.client.create() as sandbox:
         process = sandbox.stream("echo before; until [ -e /tmp/go ]; do sleep 0.1; done; echo after")
@@ -29,6 +30,22 @@ def test_a_stream_outlives_a_killed_service(server, service):
         sandbox.run("touch /tmp/go")
         assert (process.wait().stdout, process.wait().truncated) == ("after\n", False)
     server.assert_holds_only_what_is_wanted()
+
+
+def test_a_stream_flows_while_the_database_is_down(server):
+    with server.client.create() as sandbox:
+        process = sandbox.stream("while :; do date +%s.%N; sleep 0.1; done")
+        os.kill(server.pid("supervisor"), signal.SIGSTOP)  # Or it would restart the database.
+        try:
+            os.kill(server.pid("postgres"), signal.SIGKILL)
+            eventually(lambda: server.http.get("/v1/sandboxes").status_code == 503, "the outage")
+            later = time.time() + 2
+            assert any(float(output.data.split()[-1]) > later for output in process)
+            assert server.http.get("/v1/sandboxes").status_code == 503
+        finally:
+            os.kill(server.pid("supervisor"), signal.SIGCONT)
+        eventually(lambda: server.http.get("/v1/sandboxes").is_success, "the database")
+        process.detach()
 
 
 @pytest.mark.parametrize(("service", "memory_mib"), [("api", 200), ("worker", 202)])

@@ -150,7 +150,7 @@ class Lifecycle(RuleBasedStateMachine):
 
 def test_the_lifecycle(crashes):
     chosen = settings(
-        max_examples=6,
+        max_examples=12,
         stateful_step_count=14,
         phases=[Phase.generate],
         suppress_health_check=list(HealthCheck),

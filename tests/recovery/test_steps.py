@@ -1,6 +1,7 @@
 """A crash at each step of each operation."""
 
 import itertools
+from functools import partial
 
 import pytest
 
@@ -14,6 +15,11 @@ CASES = [
     *itertools.product(["suspend", "wake"], ["gateway", "postgres"]),
     ("rollback", "worker"),
 ]
+
+
+def reaches_the_gateway(server, sandbox_id):
+    run(server, sandbox_id, "getent hosts denied.test")
+    return server.client.egress_events(sandbox_id)
 
 
 @pytest.mark.parametrize(("action", "victim"), CASES)
@@ -41,17 +47,14 @@ def test_the_operation_succeeds_all_the_same(crashes, action, victim):
             assert request(server, sandbox_id, "wake")["operation"]["state"] == "succeeded"
         survivors = [] if action == "delete" else [done["sandbox_id"], *done.get("sandbox_ids", ())]
         for each in survivors:
-            said = run(
-                server, each, "cat /dev/shm/value /value; pgrep -c sleep; getent hosts a.test || echo $?"
-            )
-            assert said.split() == (["0", "2"] if action == "create" else [str(nth), str(nth), "1", "2"]), (
+            said = run(server, each, "cat /dev/shm/value /value; pgrep -c sleep")
+            assert said.split() == (["0"] if action == "create" else [str(nth), str(nth), "1"]), (
                 crashes.crashed_at
             )
-            assert eventually(lambda: server.client.egress_events(each), "the gateway's record")  # noqa: B023
+            eventually(partial(reaches_the_gateway, server, each), "its network")
         assert {info.id for info in server.client.list()} == set(survivors)
         delete_all(server)
         if not crashes.crashed_at:
             break
         steps.append(crashes.crashed_at)
-    print(steps)
-    assert len(steps) >= 2
+    assert len(steps) >= 2, steps
