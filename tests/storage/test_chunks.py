@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import tempfile
 import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -10,16 +11,20 @@ from pathlib import Path
 
 import pytest
 import zstandard
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from space.images.artifacts import measure
 from space.settings import Settings
 from space.storage import garbage
 from space.storage.chunks import SoundChunks
+from space.storage.cutting import MAX_CHUNK_BYTES, cut
 from space.storage.download import download, read_manifest
-from space.storage.manifests import CHUNK_BYTES, Manifest
+from space.storage.manifests import Manifest
 from space.storage.objects import Damaged, Unreachable, open_objects
 from space.storage.upload import upload
 
+CHUNK_BYTES = 64 * 1024
 NAME, SOUND = garbage.Name("tests"), SoundChunks()
 
 
@@ -39,7 +44,7 @@ def chunks(objects):
 
 @pytest.fixture
 def file(tmp_path):
-    (path := tmp_path / "file").write_bytes(random.Random(1).randbytes(3 * CHUNK_BYTES + 5))
+    (path := tmp_path / "memory").write_bytes(random.Random(1).randbytes(3 * CHUNK_BYTES + 5))
     return path
 
 
@@ -58,7 +63,7 @@ def test_a_tree_comes_back_as_it_was(objects, tmp_path):
     digest = put(objects, "snapshots/a", tree).digest
     copy = get(objects, "snapshots/a", tmp_path / "copy", digest)
     assert measure(copy) == measure(tree)
-    assert len(chunks(objects)) == 4
+    assert len(chunks(objects)) == 3
     assert (copy / "sparse").stat().st_blocks * 512 < 4 * CHUNK_BYTES
 
 
@@ -71,16 +76,42 @@ def test_only_what_has_changed_is_stored_again(objects, file):
     assert len(set(objects.listing("chunks")) - before) == 1
 
 
+def test_a_page_more_at_the_start_does_not_change_the_rest(objects, tmp_path):
+    (path := tmp_path / "packed").write_bytes(random.Random(2).randbytes(20 * 2**20))
+    put(objects, "snapshots/a", path)
+    before = chunks(objects)
+    path.write_bytes(b"x" * 4096 + path.read_bytes())
+    put(objects, "snapshots/b", path)
+    assert len(chunks(objects) - before) <= 2 < 40 < len(before)
+
+
+@given(
+    st.lists(st.tuples(st.integers(0, 12 * 2**20), st.integers(0, 3 * 2**20)), max_size=4),
+    st.sampled_from(["memory", "disk"]),
+)
+@settings(max_examples=40)
+def test_the_cuts_cover_all_data_once(writes, name):
+    with tempfile.TemporaryDirectory() as scratch:
+        with (path := Path(scratch, name)).open("wb") as file:
+            for offset, size in writes:
+                os.pwrite(file.fileno(), random.Random(size).randbytes(size), offset)
+        left, end = bytearray(path.read_bytes()), 0
+        for offset, size in cut(path):
+            assert end <= offset < offset + size <= min(len(left), offset + MAX_CHUNK_BYTES)
+            left[offset : (end := offset + size)] = bytes(size)
+        assert left.count(0) == len(left)
+
+
 def test_memory_stays_bounded(objects, tmp_path):
     with (path := tmp_path / "large").open("wb") as large:
-        for _ in range(100):
+        for _ in range(150):
             large.write(os.urandom(2**20))
     tracemalloc.start()
     put(objects, "snapshots/a", path)
     get(objects, "snapshots/a", tmp_path / "copy")
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert peak < 20 * 2**20
+    assert peak < 40 * 2**20
 
 
 @pytest.mark.parametrize(
@@ -117,8 +148,8 @@ def test_a_bucket_that_is_not_there_is_not_taken_for_lost_data(s3):
         {"/etc/out": {"kind": "file"}},
         {"top": {"kind": "link", "target": "/etc/shadow"}},
         {"top": {"kind": "directory"}, "top/a": {"kind": "link", "target": "/"}, "top/a/b": {"kind": "file"}},
-        {"top": {"kind": "file", "size": 1, "chunks": {"1": "0" * 64}}},
-        {"top": {"kind": "file", "size": 1, "chunks": {"0": "../../x"}}},
+        {"top": {"kind": "file", "size": 1, "chunks": [[1, 1, "0" * 64]]}},
+        {"top": {"kind": "file", "size": 1, "chunks": [[0, 1, "../../x"]]}},
     ],
 )
 def test_a_manifest_cannot_reach_outside(entries):

@@ -56,7 +56,7 @@ def filled(disk, leaving_mib):
 
 def a_chunk_of(store, snapshot):
     entries = json.loads((store / "v1/snapshots" / snapshot.id).read_text())["entries"]
-    return store / "v1/chunks" / entries["checkpoint.img"]["chunks"]["0"]
+    return store / "v1/chunks" / entries["checkpoint.img"]["chunks"][0][2]
 
 
 @pytest.mark.parametrize(("damage", "complaint"), [(b"garbled", "is corrupt"), (None, "is missing")])
@@ -83,7 +83,7 @@ def test_a_bad_chunk_leaves_the_sandbox_as_it_was(faulty_server, disks, sandbox,
 def test_storing_a_template_again_mends_it(faulty_server, disks):
     digest = faulty_server.client.store_template("base")
     manifest = json.loads((disks[1] / "v1/templates" / digest.removeprefix("sha256:")).read_text())
-    (chunk := disks[1] / "v1/chunks" / manifest["entries"]["rootfs.tar"]["chunks"]["1"]).unlink()
+    (chunk := disks[1] / "v1/chunks" / manifest["entries"]["rootfs.tar"]["chunks"][1][2]).unlink()
     faulty_server.client.store_template("base")
     assert chunk.exists()
 

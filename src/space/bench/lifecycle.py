@@ -4,7 +4,6 @@ from space.bench.floors import Bare
 from space.bench.report import Row, Series, timed
 from space.client import Client, Sandbox
 from space.installation import Installation
-from space.model.runtimes import Isolation
 from space.worker.store import Store
 
 _CHANGED_BYTES = 10_000_000
@@ -44,9 +43,7 @@ class Lifecycle:
 
     async def _suspend(self, sandbox: Sandbox, samples: int) -> list[Row]:
         suspend, wake, stored = self._row("suspend"), self._row("wake"), self._row("stored_after_10_MB", "MB")
-        wake.most_of_bare = 1.5
-        # Elsewhere memory is saved packed, so one more page shifts all that follow it.
-        stored.under = None if self._bare.runtime.environment.isolation is Isolation.USERSPACE_KERNEL else 30
+        wake.most_of_bare, stored.under = 1.5, 30
         for number in range(samples):
             sandbox.run(f"head -c {_CHANGED_BYTES} /dev/urandom >/root/changed-{number}").check()
             before = set(self._objects.rglob("*"))

@@ -6,18 +6,26 @@ from contextlib import suppress
 import zstandard
 
 from space.model.limits import MIB
-from space.storage.manifests import CHUNKS
+from space.storage.manifests import CHUNKS, Chunk
 from space.storage.objects import Damaged, Objects
 
 _MAX_REMEMBERED = 500_000
 
 
-def unpack(packed: bytes, chunk: str, max_bytes: int) -> bytes | None:
+def key_of(chunk: Chunk) -> str:
+    return f"{CHUNKS}/{chunk.sha256}"
+
+
+def max_packed_bytes(chunk: Chunk) -> int:
+    return 2 * chunk.size + 1024
+
+
+def unpack(packed: bytes, chunk: Chunk) -> bytes | None:
     """None if it is corrupt."""
     with suppress(zstandard.ZstdError):
         # As a stream, since the size that a frame declares is not to be trusted.
-        data = zstandard.ZstdDecompressor(max_window_size=8 * MIB).stream_reader(packed).read(max_bytes)
-        if hashlib.sha256(data).hexdigest() == chunk:
+        data = zstandard.ZstdDecompressor(max_window_size=8 * MIB).stream_reader(packed).read(chunk.size)
+        if (len(data), hashlib.sha256(data).hexdigest()) == (chunk.size, chunk.sha256):
             return data
     return None
 
@@ -28,21 +36,21 @@ class SoundChunks:
     def __init__(self) -> None:
         self._seen: set[int] = set()
 
-    def is_stored(self, objects: Objects, chunk: str, max_bytes: int) -> bool:
-        if not (found := objects.find(f"{CHUNKS}/{chunk}")):
+    def is_stored(self, objects: Objects, chunk: Chunk) -> bool:
+        if not (found := objects.find(key_of(chunk))):
             return False
-        if found.version and hash((chunk, found.version)) in self._seen:
+        if found.version and hash((chunk.sha256, found.version)) in self._seen:
             return True
         with suppress(Damaged):
-            if unpack(objects.get(found.key, 2 * max_bytes) or b"", chunk, max_bytes):
+            if unpack(objects.get(found.key, max_packed_bytes(chunk)) or b"", chunk):
                 self._remember(chunk, found.version)
                 return True
         return False
 
-    def store(self, objects: Objects, chunk: str, data: bytes) -> None:
-        self._remember(chunk, objects.put(f"{CHUNKS}/{chunk}", zstandard.compress(data, 1)))
+    def store(self, objects: Objects, chunk: Chunk, data: bytes) -> None:
+        self._remember(chunk, objects.put(key_of(chunk), zstandard.compress(data, 1)))
 
-    def _remember(self, chunk: str, version: str | None) -> None:
+    def _remember(self, chunk: Chunk, version: str | None) -> None:
         if len(self._seen) >= _MAX_REMEMBERED:
             self._seen.clear()
-        self._seen.add(hash((chunk, version)))
+        self._seen.add(hash((chunk.sha256, version)))

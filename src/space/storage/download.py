@@ -4,8 +4,8 @@ import os
 from pathlib import Path
 
 from space.model.digests import digest_of_bytes
-from space.storage.chunks import unpack
-from space.storage.manifests import CHUNKS, MAX_MANIFEST_BYTES, Manifest
+from space.storage.chunks import key_of, max_packed_bytes, unpack
+from space.storage.manifests import MAX_MANIFEST_BYTES, Chunk, Manifest
 from space.storage.objects import Damaged, Objects
 from space.storage.parallel import for_each
 
@@ -31,28 +31,20 @@ def download(objects: Objects, key: str, manifest: Manifest, target: Path) -> No
             path.touch(0o555 if entry.kind == "program" else 0o444, exist_ok=False)
             os.truncate(path, entry.size)
 
-    def fetch(place: tuple[str, int, str]) -> None:
-        name, offset, chunk = place
-        data = _chunk(objects, key, chunk, (entry := manifest.entries[name]).chunk_bytes)
-        if len(data) != min(entry.chunk_bytes, entry.size - offset):
-            raise Damaged(f"the manifest of {key} is damaged: a chunk has the wrong size")
+    def fetch(place: tuple[str, Chunk]) -> None:
+        name, chunk = place
         with (target / name).open("r+b") as file:
-            file.seek(offset)
-            file.write(data)
+            file.seek(chunk.offset)
+            file.write(_content(objects, key, chunk))
 
-    places = (
-        (name, position * entry.chunk_bytes, chunk)
-        for name, entry in manifest.entries.items()
-        if entry.kind in ("file", "program")
-        for position, chunk in entry.chunks.items()
-    )
-    for_each(fetch, places)
+    plain = ((name, entry) for name, entry in manifest.entries.items() if entry.kind in ("file", "program"))
+    for_each(fetch, ((name, chunk) for name, entry in plain for chunk in entry.chunks))
 
 
-def _chunk(objects: Objects, key: str, chunk: str, max_bytes: int) -> bytes:
+def _content(objects: Objects, key: str, chunk: Chunk) -> bytes:
     for _ in range(2):  # The first fault may have been the network's.
-        if (packed := objects.get(f"{CHUNKS}/{chunk}", 2 * max_bytes)) is None:
-            raise Damaged(f"chunk {chunk} of {key} is missing from the object store")
-        if data := unpack(packed, chunk, max_bytes):
+        if (packed := objects.get(key_of(chunk), max_packed_bytes(chunk))) is None:
+            raise Damaged(f"chunk {chunk.sha256} of {key} is missing from the object store")
+        if data := unpack(packed, chunk):
             return data
-    raise Damaged(f"chunk {chunk} of {key} is corrupt in the object store")
+    raise Damaged(f"chunk {chunk.sha256} of {key} is corrupt in the object store")

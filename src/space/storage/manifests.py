@@ -1,6 +1,6 @@
 """What a stored directory holds, and which chunks make up each file."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
@@ -10,11 +10,14 @@ from space.storage.objects import Damaged
 CHUNKS, PENDING, SWEEPS = "chunks", "pending", "sweeps"
 SNAPSHOTS, TEMPLATES, ENVIRONMENTS = SHELVES = ("snapshots", "templates", "environments")
 
-CHUNK_BYTES = 512 * 1024
-# A guest scatters its pages about. After 10 MB of writes, chunks of 256 KiB hold 21 MB and these 15.
-MEMORY_CHUNK_BYTES = 64 * 1024
-# The largest disk, full, with the largest memory takes a quarter of this.
+# The largest disk, full, with the largest memory takes about half of this.
 MAX_MANIFEST_BYTES = 128 * MIB
+
+
+class Chunk(NamedTuple):
+    offset: Annotated[int, Field(ge=0)]
+    size: Annotated[int, Field(ge=1, le=4 * MIB)]
+    sha256: Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
 
 
 class Entry(BaseModel):
@@ -23,9 +26,8 @@ class Entry(BaseModel):
     kind: Literal["file", "program", "directory", "link"]
     size: int = Field(0, ge=0, le=2**41)
     target: str | None = None
-    chunk_bytes: int = Field(4096, ge=4096, le=4 * MIB)
-    chunks: dict[Annotated[int, Field(ge=0)], Annotated[str, Field(pattern="^[0-9a-f]{64}$")]] = {}
-    """Each one's sha256, by its position. The positions left out are zeros."""
+    chunks: list[Chunk] = []
+    """In order. What lies between them is zeros."""
 
 
 class Manifest(BaseModel):
@@ -44,18 +46,18 @@ class Manifest(BaseModel):
                 raise ValueError("a path is not in a directory")
             if entry.kind == "link" and "/" not in path:
                 raise ValueError("a link is at the top, where the worker would follow it")
-            if max(entry.chunks, default=-1) * entry.chunk_bytes >= entry.size:
+            if any(chunk.offset + chunk.size > entry.size for chunk in entry.chunks):
                 raise ValueError("a chunk lies past its file's end")
         return self
 
     @property
     def chunks(self) -> set[str]:
-        return {name for entry in self.entries.values() for name in entry.chunks.values()}
+        return {chunk.sha256 for entry in self.entries.values() for chunk in entry.chunks}
 
     @property
     def data_bytes(self) -> int:
         """Before compression, and without holes."""
-        return sum(min(len(entry.chunks) * entry.chunk_bytes, entry.size) for entry in self.entries.values())
+        return sum(chunk.size for entry in self.entries.values() for chunk in entry.chunks)
 
     def encode(self) -> bytes:
         return self.model_dump_json(exclude_defaults=True).encode()

@@ -173,12 +173,14 @@ def test_a_guest_whose_memory_is_full_can_be_suspended(create):
     assert process.wait().reason is None
 
 
-def test_a_second_suspend_stores_what_has_changed(server, virtual_machine):
-    virtual_machine.suspend()
-    virtual_machine.wake()
-    virtual_machine.run("head -c 10000000 /dev/urandom >/root/changed").check()
+def test_a_second_suspend_stores_what_has_changed(server, create):
+    sandbox = create(memory_mib=256)
+    sandbox.run("head -c 40M /dev/urandom >/dev/shm/unchanged").check()
+    sandbox.suspend()
+    sandbox.wake()
+    sandbox.run("head -c 10000000 /dev/urandom >/root/changed").check()
     before = set(server.stored("chunks"))
-    virtual_machine.suspend()
+    sandbox.suspend()
     assert 10e6 < sum(path.stat().st_size for path in set(server.stored("chunks")) - before) < 30e6
 
 
