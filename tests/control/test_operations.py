@@ -1,8 +1,8 @@
 import asyncio
 
-from space.control import operations, sandboxes
+from space.control import leases, operations, sandboxes
 from space.control.database import Database
-from space.control.operations import Outcome
+from space.control.leases import Outcome
 from space.host import postgres
 from space.model.ids import Kind
 from space.model.lifecycle import OperationKind, OperationState, State
@@ -24,16 +24,16 @@ def test_a_controller_whose_lease_ran_out_cannot_finish(server, sandbox):
             operation = await operations.add(
                 connection, Kind.OPERATION.new(), row, OperationKind.DELETE, OperationState.QUEUED
             )
-            stale = await operations.claim(connection, operation)
-            assert await operations.claim(connection, operation) is None
+            stale = await leases.claim(connection, operation)
+            assert await leases.claim(connection, operation) is None
             await connection.execute(
                 "UPDATE sandboxes SET lease_expires_at = '-infinity' WHERE id = $1", sandbox.id
             )
-            assert await operations.neglected(connection) == [sandbox.id]
-            current = await operations.claim(connection, operation)
-            assert await operations.finish(connection, stale, State.DELETED, Outcome(), None) is None
+            assert await leases.neglected(connection) == [sandbox.id]
+            current = await leases.claim(connection, operation)
+            assert await leases.finish(connection, stale, State.DELETED, Outcome(), None) is None
             assert (
-                await operations.finish(connection, current, State.DELETED, Outcome(), None)
+                await leases.finish(connection, current, State.DELETED, Outcome(), None)
             ).state == "succeeded"
             await transaction.rollback()
 

@@ -8,8 +8,8 @@ from space.control import operations, sandboxes, snapshots
 from space.control.activity import Activity
 from space.control.database import Database
 from space.control.egress.gateways import Gateways
+from space.control.leases import Claim, Outcome
 from space.control.news import News
-from space.control.operations import Claim, Outcome
 from space.control.queue import Queue
 from space.control.sandboxes import Sandbox
 from space.control.snapshots import Snapshot

@@ -4,9 +4,10 @@ from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
-from space.control import idempotency, operations, sandboxes, snapshots, templates
+from space.control import idempotency, leases, operations, sandboxes, snapshots, templates
 from space.control.database import Connection
-from space.control.operations import Claim, Operation
+from space.control.leases import Claim
+from space.control.operations import Operation
 from space.control.plane import ControlPlane
 from space.control.sandboxes import Draft, Lineage, Metadata
 from space.control.tenants import Caller
@@ -57,7 +58,7 @@ async def create(
         claims = []
         for number in range(count or 1):
             # One alone is born claimed, so that the request that made it can drive it with no second commit.
-            sandbox = await sandboxes.add(connection, draft, None if count else operations.LEASE)
+            sandbox = await sandboxes.add(connection, draft, None if count else leases.LEASE)
             operation = await operations.add(
                 connection,
                 Kind.OPERATION.new() if number else first_id,

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 
-from space.control import operations, sandboxes
+from space.control import leases, operations, sandboxes
 from space.control.activity import Activity
 from space.control.database import Database
 from space.control.sandboxes import Sandbox
@@ -53,7 +53,7 @@ class Reviewer:
                     if time.monotonic() > written_at + _WRITE_EVERY_S:
                         written_at = time.monotonic()
                         await self._activity.write(connection)
-                    due = await sandboxes.take_due(connection, operations.REVIEW_AGAIN_AFTER)
+                    due = await sandboxes.take_due(connection, leases.REVIEW_AGAIN_AFTER)
                 for sandbox in due:
                     self._tasks.start(self._review(sandbox), f"review of {sandbox.id}")
             except ServiceUnavailable:

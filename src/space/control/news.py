@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from space.control import operations
+from space.control import leases, operations
 from space.control.database import Database
 from space.control.operations import Operation
 from space.model.errors import ServiceUnavailable
@@ -36,7 +36,7 @@ class News:
         self._subscriptions: defaultdict[str, set[Subscription]] = defaultdict(set)
 
     async def run(self) -> None:
-        await self._database.listen(operations.ENDED_CHANNEL, self._heard)
+        await self._database.listen(leases.ENDED_CHANNEL, self._heard)
 
     @contextmanager
     def of(self, topic: str) -> Iterator[Subscription]:

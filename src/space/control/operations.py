@@ -1,7 +1,7 @@
-"""Operations as the database holds them, and the leases under which they are carried out."""
+"""Operations as the database holds them."""
 
-from dataclasses import dataclass, field
-from datetime import datetime, timedelta
+from dataclasses import dataclass
+from datetime import datetime
 from typing import Any
 from uuid import UUID
 
@@ -9,22 +9,11 @@ from space.control import snapshots
 from space.control.database import Connection
 from space.control.sandboxes import Sandbox
 from space.model import lifecycle, limits
-from space.model.errors import NotFound, RateLimited, SpaceError
+from space.model.errors import NotFound, RateLimited
 from space.model.ids import Kind
 from space.model.lifecycle import TRANSITIONS, OperationKind, OperationState, State
-from space.model.runtimes import Offer
-from space.rpc.messages import Turn
 
-ENDED_CHANNEL = "operation_ended"
-LEASE = timedelta(seconds=10)
-REVIEW_AGAIN_AFTER = timedelta(minutes=1)
-"""If an idle review is cut short, or the action that it took fails."""
-
-_SAVES = (OperationKind.SUSPEND, OperationKind.CHECKPOINT, OperationKind.FORK)
-# A fork's children wait for their parent to be saved.
-_CAN_BEGIN = f"""NOT (operations.kind = '{OperationKind.CREATE}' AND EXISTS (
-    SELECT FROM snapshots WHERE snapshots.id = operations.snapshot_id AND snapshots.state = 'creating'
-))"""
+SAVES = (OperationKind.SUSPEND, OperationKind.CHECKPOINT, OperationKind.FORK)
 
 
 @dataclass(frozen=True)
@@ -46,37 +35,6 @@ class Operation:
     created_at: datetime
     started_at: datetime | None
     completed_at: datetime | None
-
-
-@dataclass(frozen=True)
-class Claim:
-    """The right to carry out an operation, for as long as the sandbox stays at this generation."""
-
-    operation: Operation
-    sandbox: Sandbox
-    is_retry: bool = False
-    """Whether some of it may have been done already."""
-
-    @property
-    def kind(self) -> OperationKind:
-        return OperationKind(self.operation.kind)
-
-    @property
-    def from_state(self) -> State:
-        return State(self.operation.from_state or self.sandbox.state)
-
-    @property
-    def turn(self) -> Turn:
-        return Turn(self.sandbox.id, self.sandbox.generation, self.operation.id)
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """What an operation that succeeds reports, and changes besides the state."""
-
-    response: dict[str, str] = field(default_factory=dict)
-    snapshot_id: str | None = None
-    offer: Offer | None = None
 
 
 async def get(connection: Connection, organization_id: UUID, operation_id: str) -> Operation:
@@ -127,7 +85,7 @@ async def request(
             raise RateLimited(
                 f"the sandbox already has {limits.MAX_UNFINISHED_OPERATIONS} unfinished operations"
             )
-    if kind in _SAVES:
+    if kind in SAVES:
         snapshot_id = await snapshots.add(connection, sandbox, kind, name)
     return await add(
         *(connection, operation_id or Kind.OPERATION.new(), sandbox, kind, OperationState.QUEUED, arguments),
@@ -173,133 +131,3 @@ async def add(
         ),
     )
     return Operation(**row)
-
-
-async def next_of(connection: Connection, sandbox_id: str) -> Operation | None:
-    row = await connection.fetchrow(
-        f"""
-        SELECT * FROM (
-            SELECT * FROM operations WHERE sandbox_id = $1 AND completed_at IS NULL ORDER BY position LIMIT 1
-        ) AS operations WHERE {_CAN_BEGIN}
-        """,
-        sandbox_id,
-    )
-    return Operation(**row) if row else None
-
-
-async def claim(connection: Connection, operation: Operation) -> Claim | None:
-    """None if another controller holds the sandbox, or has finished the operation. Needs a transaction."""
-    found = await connection.fetchrow(
-        """
-        SELECT state, coalesce(lease_expires_at < now(), true) AS is_free FROM sandboxes
-        WHERE id = $1 FOR NO KEY UPDATE
-        """,
-        operation.sandbox_id,
-    )
-    if not found or not found["is_free"]:
-        return None
-    started = await connection.fetchrow(
-        """
-        UPDATE operations
-        SET state = 'running', started_at = coalesce(started_at, now()), from_state = coalesce(from_state, $2)
-        WHERE id = $1 AND completed_at IS NULL RETURNING *
-        """,
-        *(operation.id, found["state"]),
-    )
-    if not started:
-        return None
-    [sandbox] = await connection.fetch(
-        """
-        UPDATE sandboxes
-        SET generation = generation + 1, lease_expires_at = now() + $2, updated_at = now(),
-            state = coalesce($3, state)
-        WHERE id = $1 RETURNING *
-        """,
-        *(
-            operation.sandbox_id,
-            LEASE,
-            TRANSITIONS[OperationKind(operation.kind)].during.get(started["from_state"]),
-        ),
-    )
-    return Claim(Operation(**started), Sandbox(**sandbox), is_retry=operation.started_at is not None)
-
-
-async def renew(connection: Connection, claims: list[Claim]) -> list[str]:
-    """Returns those of the sandboxes that are to be deleted."""
-    rows = await connection.fetch(
-        """
-        UPDATE sandboxes SET lease_expires_at = now() + $3 WHERE id IN (
-            SELECT id FROM sandboxes
-            JOIN unnest($1::text[], $2::bigint[]) AS held (id, generation) USING (id, generation)
-            WHERE lease_expires_at IS NOT NULL ORDER BY id FOR NO KEY UPDATE OF sandboxes
-        ) RETURNING id, desired_state
-        """,
-        *([held.sandbox.id for held in claims], [held.sandbox.generation for held in claims], LEASE),
-    )
-    return [row["id"] for row in rows if row["desired_state"] == State.DELETED]
-
-
-async def finish(
-    connection: Connection, held: Claim, state: State | None, outcome: Outcome, error: SpaceError | None
-) -> Operation | None:
-    """One statement, so one commit. With no state, it is as before. None if the claim has been overtaken."""
-    offer, final = outcome.offer, state or held.from_state
-    # Only the idle policy's own actions leave its clock running.
-    is_activity = not error and state is not None and held.operation.arguments.get("cause") != "idle"
-    row = await connection.fetchrow(
-        f"""
-        WITH sandbox AS (
-            UPDATE sandboxes
-            SET state = $3, lease_expires_at = NULL, updated_at = now(),
-                failure = CASE WHEN $9 THEN $4 ELSE failure END,
-                env = CASE $3 WHEN 'deleted' THEN '{{}}' ELSE env END,
-                snapshot_id = CASE WHEN $3 <> 'deleted' THEN coalesce($10, snapshot_id) END,
-                runtime = coalesce($11, runtime), isolation = coalesce($12, isolation),
-                environment = coalesce($13, environment),
-                accessed_at = CASE WHEN $14 THEN now() ELSE accessed_at END,
-                commanded_at = CASE WHEN $14 THEN now() ELSE commanded_at END,
-                review_at = least(review_at, now() + $15)
-            WHERE id = $1 AND generation = $2 RETURNING id
-        ), ended_sessions AS (
-            DELETE FROM sessions WHERE $3 = 'deleted' AND sandbox_id IN (SELECT id FROM sandbox)
-        ), ended_secrets AS (
-            DELETE FROM secrets WHERE $3 = 'deleted' AND sandbox_id IN (SELECT id FROM sandbox)
-        ), unmade AS (
-            UPDATE snapshots SET state = 'deleted'
-            WHERE id = $16 AND state = 'creating' AND EXISTS (SELECT FROM sandbox)
-        ), operation AS (
-            UPDATE operations SET state = $6, result = $7, error = $8, completed_at = now()
-            WHERE id = $5 AND EXISTS (SELECT FROM sandbox) RETURNING *
-        )
-        SELECT operation.* FROM operation, pg_notify('{ENDED_CHANNEL}', id || ' ' || sandbox_id)
-        """,
-        *(held.sandbox.id, held.sandbox.generation, final, error.message if error else None),
-        *(held.operation.id, OperationState.FAILED if error else OperationState.SUCCEEDED),
-        None if error else {"state": final, "controller_response": outcome.response},
-        error.to_json() if error else None,
-        *(state is not None, outcome.snapshot_id),
-        *(offer and offer.runtime, offer and offer.isolation, offer and offer.environment),
-        *(is_activity, _review_within(held, error)),
-        held.operation.snapshot_id if held.kind in _SAVES else None,
-    )
-    return Operation(**row) if row else None
-
-
-def _review_within(held: Claim, error: SpaceError | None) -> timedelta | None:
-    """What is due depends on the state, so a review made meanwhile may have looked too far ahead."""
-    if held.kind == OperationKind.CREATE:
-        first = held.sandbox.idle.first
-        return timedelta(seconds=first.after_s) if first else None
-    return REVIEW_AGAIN_AFTER if error else timedelta()
-
-
-async def neglected(connection: Connection) -> list[str]:
-    """Sandboxes with work to do and no controller."""
-    rows = await connection.fetch(
-        f"""
-        SELECT sandbox_id FROM operations JOIN sandboxes ON sandboxes.id = sandbox_id
-        WHERE completed_at IS NULL AND coalesce(lease_expires_at < now(), true) AND {_CAN_BEGIN}
-        GROUP BY sandbox_id ORDER BY min(position) LIMIT 5000
-        """
-    )
-    return [row[0] for row in rows]

@@ -8,19 +8,20 @@ import logging
 from contextlib import suppress
 from dataclasses import replace
 
-from space.control import idempotency, operations
+from space.control import idempotency, leases
 from space.control.actions import Actions
 from space.control.activity import Activity
 from space.control.database import Database
 from space.control.egress.gateways import Gateways
+from space.control.leases import Claim, Outcome
 from space.control.news import News
-from space.control.operations import Claim, Operation, Outcome
+from space.control.operations import Operation
 from space.control.substrates.interface import Substrate
 from space.model.errors import CapacityUnavailable, FailedPrecondition, ServiceUnavailable, SpaceError
 from space.model.lifecycle import TRANSITIONS, OperationKind, State
 from space.tasks import Tasks
 
-_SWEEP_EVERY_S = operations.LEASE.total_seconds() / 3
+_SWEEP_EVERY_S = leases.LEASE.total_seconds() / 3
 _OUTLAST_OUTAGE_S = 120
 
 # The worker turned the operation down, and the sandbox is as it was.
@@ -62,9 +63,9 @@ class Reconciler:
             try:
                 async with self._database.connection() as connection:
                     if self._held:
-                        for unwanted in await operations.renew(connection, list(self._held.values())):
+                        for unwanted in await leases.renew(connection, list(self._held.values())):
                             self._actions.queue.abandon(unwanted)
-                    for sandbox_id in await operations.neglected(connection):
+                    for sandbox_id in await leases.neglected(connection):
                         self.drive(sandbox_id)
             except ServiceUnavailable:
                 pass
@@ -92,10 +93,10 @@ class Reconciler:
 
     async def _claim(self, sandbox_id: str) -> Claim | None:
         async with self._database.connection() as connection:
-            if not (operation := await operations.next_of(connection, sandbox_id)):
+            if not (operation := await leases.next_of(connection, sandbox_id)):
                 return None
             async with connection.transaction():
-                return await operations.claim(connection, operation)
+                return await leases.claim(connection, operation)
 
     async def _carry_out(self, held: Claim) -> Operation | None:
         try:
@@ -106,7 +107,7 @@ class Reconciler:
             logger.exception("operation %s failed", held.operation.id)
             return await self._fail(held, SpaceError("the operation failed; the api's log has the details"))
         async with self._database.connection() as connection:
-            ended = await operations.finish(connection, held, TRANSITIONS[held.kind].target, outcome, None)
+            ended = await leases.finish(connection, held, TRANSITIONS[held.kind].target, outcome, None)
         if held.kind != OperationKind.CREATE:
             self._substrate.changed.set()  # The observer keeps away from a sandbox while it has an operation.
         return ended
@@ -127,7 +128,7 @@ class Reconciler:
         elif held.kind == OperationKind.DELETE:
             state = State.FAILED
         async with self._database.transaction() as connection:
-            ended = await operations.finish(connection, held, state, Outcome(), error)
+            ended = await leases.finish(connection, held, state, Outcome(), error)
             if ended and is_refused and not ended.batch_id:
                 await idempotency.forget(connection, ended.id)  # So that the retry is a new attempt.
         self._substrate.changed.set()

@@ -30,6 +30,7 @@ class Cache:
         self._reserve_mib = settings.disk_reserve_mib
         self._store = store
         self._archive = archive
+        self._promised_mib = 0
         self._in_use: Counter[Path] = Counter()
         self._fetches: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         # Nothing here is synced, so nothing is trusted after the host has gone down.
@@ -42,17 +43,21 @@ class Cache:
     @asynccontextmanager
     async def adding(self, snapshot_id: str, needs_mib: int) -> AsyncIterator[Path]:
         """A directory to fill. It replaces any snapshot of that id."""
-        await self.trim(spare_mib=needs_mib)
-        if (free_mib := self._store.free_mib()) < self._reserve_mib + needs_mib:
+        await self.trim(spare_mib=needs_mib + self._promised_mib)
+        if (free_mib := self._store.free_mib() - self._promised_mib) < self._reserve_mib + needs_mib:
             raise CapacityUnavailable(
                 f"the host's disk is full: a snapshot needs {needs_mib} MiB beyond the reserve "
-                f"of {self._reserve_mib}, and {free_mib} are free",
+                f"of {self._reserve_mib}, and {max(free_mib, 0)} are free",
                 resource="disk",
             )
-        async with self._store.scratch() as scratch:
-            yield scratch
-            await self.remove(snapshot_id)
-            scratch.rename(self._directory / snapshot_id)
+        self._promised_mib += needs_mib
+        try:
+            async with self._store.scratch() as scratch:
+                yield scratch
+                await self.remove(snapshot_id)
+                scratch.rename(self._directory / snapshot_id)
+        finally:
+            self._promised_mib -= needs_mib
 
     @asynccontextmanager
     async def holding(self, saved: Saved, *, anew: bool = False) -> AsyncIterator[Path]:

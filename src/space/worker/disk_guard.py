@@ -3,7 +3,6 @@
 import asyncio
 import logging
 from contextlib import suppress
-from pathlib import Path
 
 from space.linux.cgroups import Cgroup
 from space.model.errors import HostError
@@ -57,7 +56,7 @@ class DiskGuard:
         self._evictions = {machine: task for machine, task in self._evictions.items() if not task.done()}
         before = self._sizes
         self._sizes = {
-            machine: _size_mib(machine.directory)
+            machine: machine.size_mib()
             for machine in self._sandboxes.machines()
             if machine not in self._evictions
         }
@@ -72,10 +71,3 @@ class DiskGuard:
         await self._sandboxes.evict(machine, _WHY)
         with suppress(HostError):
             await asyncio.to_thread(self._store.give_back)
-
-
-def _size_mib(directory: Path) -> int:
-    with suppress(FileNotFoundError):  # It is being deleted.
-        own = (path for path in directory.rglob("*") if path.parent.name != "origin")
-        return sum(path.lstat().st_blocks for path in own) * 512 // MIB
-    return 0

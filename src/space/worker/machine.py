@@ -5,6 +5,7 @@ import logging
 import os
 import socket
 from collections.abc import Coroutine
+from contextlib import suppress
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
@@ -15,6 +16,7 @@ from space.guest.waiting import wait_readable
 from space.linux import files
 from space.linux.processes import ProcessId
 from space.model.errors import GuestError
+from space.model.limits import MIB
 from space.rpc.agent import Agent
 from space.rpc.messages import DiskSource, MachineSpec, StartPath
 from space.worker import network
@@ -86,6 +88,13 @@ class Machine:
     @property
     def disk(self) -> Path | None:
         return path if (path := self.directory / "disk").is_file() else None
+
+    def size_mib(self) -> int:
+        """Of its own files on the host."""
+        with suppress(FileNotFoundError):  # It is being deleted.
+            own = (path for path in self.directory.rglob("*") if path.parent != self.origin)
+            return sum(path.lstat().st_blocks for path in own) * 512 // MIB
+        return 0
 
     def save_record(self) -> None:
         # Not synced: it describes a process, which a crash of the host would end too.

@@ -1,9 +1,11 @@
 """The steps from which the control plane makes a sandbox's operations. Every one is safe to repeat."""
 
+import asyncio
 import logging
 from collections.abc import Callable
 from functools import partial
 
+from space.linux import hardware
 from space.model.errors import CapacityUnavailable, GuestError, HostError
 from space.model.ids import hostname_of
 from space.rpc.messages import DiskSource, MachineSpec, Saved, SnapshotId, StartPath, Stored, Turn
@@ -39,6 +41,7 @@ class Moves:
         self._cache = cache
         self._archive = archive
         self._disks = disks
+        self._captures = asyncio.Semaphore(hardware.cores())
         self._is_stopping = is_stopping
 
     async def start(self, turn: Turn, spec: MachineSpec) -> StartPath:
@@ -71,8 +74,10 @@ class Moves:
                     snapshots.link(original, copy)
                 return
             resident = self._sandboxes.get(turn.sandbox_id)
-            spec = resident.record.spec
-            async with self._cache.adding(snapshot_id, spec.shape.memory_mib) as target:
+            spec, machine = resident.record.spec, resident.machine
+            # A disk image is cloned, which takes no room. Files that are kept otherwise are copied.
+            needs_mib = spec.shape.memory_mib + (0 if machine.disk else machine.size_mib())
+            async with self._captures, self._cache.adding(snapshot_id, needs_mib) as target:
                 await resident.capture(target)
                 snapshots.seal(target, spec)
 

@@ -15,8 +15,8 @@ STEPS = {
         *(f"space.rpc.worker:WorkerClient.{name}" for name in (*_CALLS, "remove")),
         "space.control.egress.gateways:Gateways.grant",
         "space.control.egress.gateways:Gateways.drop",
-        "space.control.operations:claim",
-        "space.control.operations:finish!",
+        "space.control.leases:claim",
+        "space.control.leases:finish!",
         "space.control.snapshots:mark_ready",
     ],
     "space.worker": [
