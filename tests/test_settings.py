@@ -41,6 +41,9 @@ def test_the_file_may_be_saved_as_editors_do(config, encoding, newline):
         ("[[pools]]\nsize = 1\nmemory = 512", "unknown setting pools.0.memory"),
         ("[[pools]]\nsize = 1\ntemplate = 'a/b'", "pools.0.template"),
         ("runtime_alias = ['qemu']", "ASKED=GIVEN"),
+        ("object_store = 'https://example.com/bucket'", "object_store: must look like s3://"),
+        ("s3_endpoint = 'https://user:pw@s3.example.com'", "s3_endpoint: .* no user"),
+        ("s3_access_key_id = 'alone'", "give both, or neither"),
     ],
 )
 def test_a_bad_setting_is_named(config, text, words):
