@@ -38,6 +38,7 @@ from space.rpc.replies import (
 T = TypeVar("T")
 
 REPLY_WITHIN_S = 60
+_STALE_AFTER_S = 0.5
 # The agent lists at most this many, so a longer list is a lie that costs the host memory.
 _MAX_LISTED = 512
 # Only these: a guest must not be able to tell a caller that, say, its API key is wrong.
@@ -150,7 +151,14 @@ class Agent:
 
     async def resume(self, hostname: str | None, epoch: int = 0) -> None:
         """The handshake after a restore or a pause. A hostname makes it a new sandbox."""
-        await self._ask(Ok, "resume", hostname=hostname, epoch=epoch, entropy=secrets.token_hex(64))
+        async with self._calling(
+            "resume", hostname=hostname, epoch=epoch, entropy=secrets.token_hex(64)
+        ) as call:
+            sent_at = time.monotonic()
+            await call.expect(Ok)
+        # A guest that has just been restored can be slow to read the time that it was sent.
+        if time.monotonic() - sent_at > _STALE_AFTER_S:
+            await self.correct_clock()
 
     async def idle_s(self) -> float | None:
         """Since its last command ended: 0 while one runs, and None if none has."""

@@ -160,17 +160,15 @@ def test_a_reader_loses_nothing_of_a_flood(create):
 def test_a_guest_whose_memory_is_full_can_be_suspended(create):
     sandbox = create(memory_mib=256)
     fill = (
-        "import os, time, zlib\ndata = os.urandom(2**20) * 120\n"
-        "while True: os.write(1, b'%d ' % zlib.crc32(data)); time.sleep(0.2)"
+        "import os, time, zlib\ndata = os.urandom(2**20) * 120\nos.write(1, b'%d' % zlib.crc32(data))\n"
+        "while not os.path.exists('/go'): time.sleep(0.1)\nos.write(1, b'%d' % zlib.crc32(data))"
     )
     process = sandbox.stream(["python3", "-c", fill])
-    checksum = next(iter(process)).data.split()[0]
+    checksum = next(iter(process)).data
     sandbox.suspend()
     sandbox.wake()
-    time.sleep(1)
-    process.kill()
-    assert set(process.wait().stdout_bytes.split()) == {checksum}
-    assert process.wait().reason is None
+    sandbox.run("touch /go")
+    assert process.wait().stdout_bytes == checksum
 
 
 def test_a_second_suspend_stores_what_has_changed(server, create):
