@@ -9,6 +9,8 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 
+pytestmark = pytest.mark.slow
+
 
 def run(*argv, cwd=None):
     subprocess.run(argv, cwd=cwd, check=True)

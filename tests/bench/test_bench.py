@@ -1,5 +1,7 @@
 import json
 
+import pytest
+
 from space.bench.report import Report, Row, Series
 
 
@@ -19,6 +21,7 @@ def test_a_missed_target_is_reported_as_missed():
     assert verdicts == ["at most 1.5 of bare: MISSED", "at most 0.5 of runc: met", "under 30 MB: MISSED"]
 
 
+@pytest.mark.slow
 def test_every_measure_stands_beside_its_floor(own_server):
     report = json.loads(own_server.cli("bench", "--json", "--samples", "1", "--memory", "256").stdout)
     assert report["runtime"]

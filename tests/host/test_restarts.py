@@ -10,7 +10,7 @@ from tests.harness import host
 from tests.harness.server import installed
 from tests.harness.waiting import eventually
 
-pytestmark = pytest.mark.recovery
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")

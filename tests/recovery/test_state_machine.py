@@ -18,7 +18,7 @@ from hypothesis.stateful import (
 
 from tests.harness.requests import delete_all, request, run, state_of
 
-pytestmark = [pytest.mark.recovery, pytest.mark.timeout(1800)]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 
 MOST = 4
 # Written apart from the product's table, which it checks. None: the sandbox stays as it is.

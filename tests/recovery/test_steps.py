@@ -8,7 +8,7 @@ import pytest
 from tests.harness.requests import delete_all, request, run
 from tests.harness.waiting import eventually
 
-pytestmark = [pytest.mark.recovery, pytest.mark.timeout(1200)]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 
 CASES = [
     *itertools.product(["create", "suspend", "wake", "fork", "delete"], ["api", "worker"]),

@@ -14,7 +14,7 @@ from tests.harness.s3 import SECRET_KEY, serving
 from tests.harness.server import installed
 from tests.harness.waiting import eventually
 
-pytestmark = pytest.mark.recovery
+pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from tests.harness.disks import mounted
 from tests.harness.server import installed
 from tests.harness.waiting import eventually
 
-pytestmark = pytest.mark.recovery
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture

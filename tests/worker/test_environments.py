@@ -15,6 +15,8 @@ from space.model.ids import Kind
 from space.worker import bases, snapshots
 from tests.harness.waiting import eventually
 
+pytestmark = pytest.mark.slow
+
 
 def listed(server):
     return {item["digest"]: item for item in server.http.get("/v1/environments").json()["data"]}
