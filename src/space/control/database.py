@@ -24,6 +24,7 @@ _OUTAGES = (
     asyncpg.OperatorInterventionError,
     asyncpg.InsufficientResourcesError,
     asyncpg.InterfaceError,
+    asyncpg.InternalClientError,  # From an idle connection on which the server has said its last words.
 )
 
 logger = logging.getLogger(__name__)
