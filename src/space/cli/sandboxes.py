@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -15,7 +15,7 @@ from space.model.template import DEFAULT_TEMPLATE
 from space.model.text import printable
 
 if TYPE_CHECKING:
-    from space.client import SandboxInfo
+    from space.client import Client, SandboxInfo, SnapshotInfo
 
 app = typer.Typer()
 
@@ -137,31 +137,28 @@ def rm(
 
 
 def id_of(named: str) -> str:
-    from space.client import Client
-
-    try:
-        return Kind.SANDBOX.parse(named.strip(), "sandbox")
-    except InvalidRequest:
-        with Client() as client:
-            ids = [info.id for info in client.list() if info.name == named]
-    if not ids:
-        raise NotFound(f"no sandbox has the id or name {named!r}")
-    if len(ids) > 1:
-        raise InvalidRequest(f"{len(ids)} sandboxes are named {named!r}; give an id from `space ls`")
-    return ids[0]
+    return _id_of(Kind.SANDBOX, named, lambda client: client.list(), "space ls")
 
 
 def snapshot_id_of(named: str) -> str:
+    return _id_of(Kind.SNAPSHOT, named, lambda client: client.snapshots(), "space snapshot ls")
+
+
+def _id_of(
+    kind: Kind, named: str, listing: "Callable[[Client], Sequence[SandboxInfo | SnapshotInfo]]", command: str
+) -> str:
     from space.client import Client
 
-    if named.strip().lower().startswith(f"{Kind.SNAPSHOT}_"):
-        return named.strip()
-    with Client() as client:
-        ids = [info.id for info in client.snapshots() if info.name == named]
+    noun = kind.name.lower()
+    try:
+        return kind.parse(named.strip(), noun)
+    except InvalidRequest:
+        with Client() as client:
+            ids = [info.id for info in listing(client) if info.name == named]
     if not ids:
-        raise NotFound(f"no snapshot has the id or name {named!r}")
+        raise NotFound(f"no {noun} has the id or name {named!r}")
     if len(ids) > 1:
-        raise InvalidRequest(f"{len(ids)} snapshots are named {named!r}; give an id from `space snapshot ls`")
+        raise InvalidRequest(f"{named!r} is the name of {len(ids)}; give an id from `{command}`")
     return ids[0]
 
 
