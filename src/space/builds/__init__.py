@@ -1,0 +1,1 @@
+"""Template builds: they pull images, and run each step in a sandbox."""
