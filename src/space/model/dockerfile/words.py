@@ -1,0 +1,172 @@
+"""Quotes, escapes and variables in the words of an instruction."""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from space.model.errors import InvalidRequest
+from space.model.limits import MIB
+from space.model.text import printable
+
+MAX_NESTING = 32
+MAX_SUBSTITUTED_CHARS = 4 * MIB
+
+BLANKS = " \t\v\f"
+# Stands for text that only the base image can tell, while a file is checked without it. No input holds NUL.
+UNKNOWN = "\0"
+
+_NAME = re.compile(r"\d+|\w+|[@*#?$!-]")
+_MODIFIER = re.compile(r":?[-+?]")
+_PLAIN = re.compile(r"""[^$'"\\`}]+""")
+
+
+def check_text(text: str, what: str) -> None:
+    if "\0" in text:
+        raise InvalidRequest(f"{what} holds a NUL character")
+    if re.search("[\ud800-\udfff]", text):
+        raise InvalidRequest(f"{what} is not valid Unicode")
+
+
+def check_size(text: str, what: str, max_bytes: int) -> int:
+    size = len(text.encode(errors="replace")) - text.count(UNKNOWN)
+    if size > max_bytes:
+        raise InvalidRequest(f"{what} is longer than {max_bytes} bytes")
+    return size
+
+
+def split_first(text: str) -> tuple[str, str]:
+    first, *rest = re.split(f"[{BLANKS}]+", text, maxsplit=1)
+    return first, "".join(rest)
+
+
+def split_words(text: str, escape: str) -> Iterator[str]:
+    """Splits at blanks outside quotes. The words keep their quotes and escapes."""
+    start, quote, escaped = 0, "", False
+    for at, char in enumerate(text):
+        if escaped:
+            escaped = False
+        elif char == escape and quote != "'":
+            escaped = True
+        elif quote:
+            quote = "" if char == quote else quote
+        elif char in "'\"":
+            quote = char
+        elif char in BLANKS:
+            if at > start:
+                yield text[start:at]
+            start = at + 1
+    if start < len(text):
+        yield text[start:]
+
+
+@dataclass
+class Budget:
+    """Shared by many words, since each may be within its limit while together they fill the memory."""
+
+    chars: int = MAX_SUBSTITUTED_CHARS
+
+    def spend(self, chars: int) -> None:
+        self.chars -= chars
+        if self.chars < 0:
+            raise InvalidRequest(f"variables expand to more than {MAX_SUBSTITUTED_CHARS} characters in all")
+
+
+def expand(word: str, escape: str, lookup: Callable[[str], str | None], budget: Budget) -> str:
+    expanded = _Reader(word, escape, lookup, budget).until("", depth=0, used=True)
+    # Otherwise doubling what may well be empty would count as growth.
+    return re.sub(f"{UNKNOWN}+", UNKNOWN, expanded)
+
+
+@dataclass
+class _Reader:
+    """`used` is false in a branch that is not taken, which is read only for its syntax."""
+
+    word: str
+    escape: str
+    lookup: Callable[[str], str | None]
+    budget: Budget
+    at: int = 0
+
+    def until(self, end: str, depth: int, used: bool) -> str:
+        pieces = []
+        while True:
+            pieces.append(self._take(_PLAIN))
+            char = self._next()
+            if char == end:
+                return "".join(pieces)
+            if not char:
+                raise self._unclosed(end)
+            if char == "$":
+                pieces.append(self._variable(depth, used))
+            elif end == '"':
+                escapes = char == self.escape and self.word.startswith(('"', "$", self.escape), self.at)
+                pieces.append(self._next() if escapes else char)
+            elif char == self.escape:
+                pieces.append(self._next())
+            elif char == '"':
+                pieces.append(self.until('"', depth, used))
+            elif char == "'":
+                pieces.append(self._single_quoted())
+            else:
+                pieces.append(char)
+
+    def _single_quoted(self) -> str:
+        start, end = self.at, self.word.find("'", self.at)
+        if end < 0:
+            raise self._unclosed("'")
+        self.at = end + 1
+        return self.word[start:end]
+
+    def _variable(self, depth: int, used: bool) -> str:
+        if not self.word.startswith("{", self.at):
+            name = self._take(_NAME)
+            return self._spent(self.lookup(name), used) if name else "$"
+        if depth == MAX_NESTING:
+            raise InvalidRequest(f"variables are nested more than {MAX_NESTING} deep")
+        self.at += 1
+        name, modifier = self._take(_NAME), self._take(_MODIFIER)
+        if name and modifier:
+            return self._modified(name, modifier, depth, used)
+        char = self._next()
+        if not char:
+            raise self._unclosed("}")
+        if not name or char != "}":
+            raise InvalidRequest(
+                f"unsupported substitution in {printable(self.word, 100)}: "
+                "write ${NAME}, or follow the name with one of :- - :+ + :? ?"
+            )
+        return self._spent(self.lookup(name), used)
+
+    def _modified(self, name: str, modifier: str, depth: int, used: bool) -> str:
+        value = self.lookup(name)
+        if value == UNKNOWN:
+            self.until("}", depth + 1, used=False)
+            return UNKNOWN
+        is_set = bool(value) if modifier[0] == ":" else value is not None
+        taken = is_set == (modifier[-1] == "+")
+        other = self.until("}", depth + 1, used and taken)
+        if not taken:
+            return self._spent(value, used)
+        if modifier[-1] == "?" and used:
+            reason = other.replace(UNKNOWN, "...") or "must be set"
+            raise InvalidRequest(f"{printable(name)}: {printable(reason)}")
+        return other
+
+    def _spent(self, value: str | None, used: bool) -> str:
+        if not value or not used:
+            return ""
+        self.budget.spend(len(value))
+        return value
+
+    def _next(self) -> str:
+        self.at += 1
+        return self.word[self.at - 1 : self.at]
+
+    def _take(self, pattern: re.Pattern[str]) -> str:
+        if not (found := pattern.match(self.word, self.at)):
+            return ""
+        self.at = found.end()
+        return found[0]
+
+    def _unclosed(self, end: str) -> InvalidRequest:
+        return InvalidRequest(f"a closing {end} is missing in {printable(self.word, 100)}")
