@@ -1,0 +1,248 @@
+"""Finds the image in an OCI layout archive, or in what `docker save` wrote."""
+
+import hashlib
+import json
+import math
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from .headers import Kind
+from .limits import (
+    MAX_DOCUMENT_BYTES,
+    MAX_DOCUMENT_DEPTH,
+    MAX_INDEX_DEPTH,
+    MAX_LAYERS,
+    MAX_MANIFESTS,
+    Allowance,
+    Refusal,
+    in_units,
+    shown,
+)
+from .spans import Span
+from .tree import Tree
+
+Document = dict[str, Any]
+
+_DIGEST = re.compile(r"sha256:[0-9a-f]{64}|sha512:[0-9a-f]{128}")
+_CONFIGS = ("application/vnd.oci.image.config.v1+json", "application/vnd.docker.container.image.v1+json")
+_NAMES = ("io.containerd.image.name", "org.opencontainers.image.ref.name")
+_BASELINES = (None, "", "v1", "v8")
+
+
+@dataclass(frozen=True)
+class Layer:
+    content: Span
+    digest: str | None
+    """Of the bytes as they are stored."""
+    diff_id: str | None
+    """Of the tar, which is all that an old `docker save` gives."""
+
+
+@dataclass(frozen=True)
+class Image:
+    config: Document
+    layers: list[Layer]
+
+
+def image_in(tree: Tree, architecture: str) -> Image | None:
+    """None for a tar that is no image archive."""
+    if _file(tree, "oci-layout") and (index := _file(tree, "index.json")):
+        # Docker leaves the index empty for an image that was saved by its id.
+        if listed := _object(_parse(index, "index.json"), "index.json").get("manifests"):
+            return _Layout(tree, architecture).image(_objects(listed, "index.json"))
+        if not _saved(tree):
+            raise Refusal("the archive's index.json lists no image")
+    if saved := _saved(tree):
+        return _saved_image(tree, saved, architecture)
+    if b"repositories" in tree.top and any(
+        b"layer.tar" in (node.children or ()) for node in tree.top.values()
+    ):
+        raise Refusal("the archive has no valid manifest.json; save it again with Docker 1.10 or later")
+    return None
+
+
+def verify(content: Span, digest: str) -> None:
+    algorithm, _, expected = _digest(digest).partition(":")
+    actual = hashlib.new(algorithm)
+    for chunk in content.chunks():
+        actual.update(chunk)
+    if actual.hexdigest() != expected:
+        raise Refusal(f"the content does not match its digest {digest}")
+
+
+class _Layout:
+    def __init__(self, tree: Tree, architecture: str) -> None:
+        self._tree = tree
+        self._architecture = architecture
+        self._passed_over: set[str] = set()
+        self._manifests = Allowance(
+            MAX_MANIFESTS, f"the archive has over the limit of {MAX_MANIFESTS} manifests"
+        )
+
+    def image(self, listed: list[Document]) -> Image:
+        listed = [entry for entry in listed if not _is_attestation(entry)]
+        # Entries are one image if they are tags of one manifest, or its platforms under one name.
+        distinct = {_digest(entry.get("digest")): entry for entry in listed}
+        names = {digest: _name(entry) for digest, entry in distinct.items()}
+        platforms = {json.dumps(entry.get("platform"), sort_keys=True) for entry in distinct.values()}
+        if len(set(names.values())) > 1 or len(platforms) < len(distinct):
+            raise _several([name or digest for digest, name in names.items()])
+        if image := self._first(list(distinct.values()), 0):
+            return image
+        raise _unsuited(self._passed_over, self._architecture)
+
+    def _first(self, listed: list[Document], depth: int) -> Image | None:
+        if depth > MAX_INDEX_DEPTH:
+            raise Refusal(f"the archive's indexes nest deeper than the limit of {MAX_INDEX_DEPTH}")
+        for entry in sorted(
+            listed, key=lambda entry: _part(entry, "platform").get("variant") not in _BASELINES
+        ):
+            if _is_attestation(entry) or not self._suits(_part(entry, "platform")):
+                continue
+            self._manifests.spend()
+            manifest = self._document(entry)
+            if "manifests" in manifest:
+                image = self._first(_objects(manifest["manifests"], "an index"), depth + 1)
+            else:
+                image = self._image(manifest)
+            if image:
+                return image
+        return None
+
+    def _image(self, manifest: Document) -> Image | None:
+        described = _object(manifest.get("config"), "a manifest")
+        if described.get("mediaType", _CONFIGS[0]) not in _CONFIGS:
+            return None
+        if not self._suits(config := self._document(described)):
+            return None
+        layers = _few(_objects(manifest.get("layers") or [], "a manifest"))
+        return Image(config, [Layer(self._blob(layer), layer["digest"], None) for layer in layers])
+
+    def _suits(self, platform: Document) -> bool:
+        if other := _other_platform(platform, self._architecture):
+            self._passed_over.add(other)
+        return not other
+
+    def _blob(self, descriptor: Document) -> Span:
+        return _needed(self._tree, "blobs/" + _digest(descriptor.get("digest")).replace(":", "/"))
+
+    def _document(self, descriptor: Document) -> Document:
+        blob = self._blob(descriptor)
+        return _object(_parse(blob, descriptor["digest"], descriptor["digest"]), descriptor["digest"])
+
+
+def _saved(tree: Tree) -> list[Document]:
+    """A root filesystem may have a manifest.json of its own."""
+    with suppress(Refusal):
+        listed = _objects(_parse(_needed(tree, "manifest.json"), "manifest.json"), "manifest.json")
+        if all(isinstance(entry.get("Config"), str) and "Layers" in entry for entry in listed):
+            return listed
+    return []
+
+
+def _saved_image(tree: Tree, saved: list[Document], architecture: str) -> Image:
+    if len({entry["Config"] for entry in saved}) > 1:
+        tags = [(entry.get("RepoTags"), entry["Config"]) for entry in saved]
+        raise _several(
+            [str(names[0]) if isinstance(names, list) and names else config for names, config in tags]
+        )
+    path, paths = saved[0]["Config"], saved[0]["Layers"] or []
+    named = re.search(r"(?:^|sha256[:/])([0-9a-f]{64})(?:\.json)?$", path)
+    config = _object(_parse(_needed(tree, path), path, f"sha256:{named[1]}" if named else None), path)
+    if other := _other_platform(config, architecture):
+        raise _unsuited({other}, architecture)
+    diff_ids = _part(config, "rootfs").get("diff_ids") or []
+    if not isinstance(paths, list) or not isinstance(diff_ids, list) or len(paths) != len(diff_ids):
+        raise Refusal("the archive's manifest.json and the image's configuration list different layers")
+    pairs = zip(_few(paths), diff_ids, strict=True)
+    return Image(config, [Layer(_needed(tree, str(path)), None, _digest(diff_id)) for path, diff_id in pairs])
+
+
+def _is_attestation(entry: Document) -> bool:
+    return (
+        _part(entry, "annotations").get("vnd.docker.reference.type") == "attestation-manifest"
+        or _part(entry, "platform").get("os") == "unknown"
+        or entry.get("artifactType", _CONFIGS[0]) not in _CONFIGS
+    )
+
+
+def _name(entry: Document) -> str:
+    annotations = _part(entry, "annotations")
+    return next((str(annotations[key]) for key in _NAMES if key in annotations), "")
+
+
+def _other_platform(platform: Document, architecture: str) -> str | None:
+    found = f"{platform.get('os') or 'linux'}/{platform.get('architecture') or architecture}"
+    return None if found == f"linux/{architecture}" else found
+
+
+def _several(names: list[str]) -> Refusal:
+    return Refusal(f"the archive holds several images ({', '.join(map(shown, names[:8]))}); save only one")
+
+
+def _unsuited(platforms: set[str], architecture: str) -> Refusal:
+    others = f", only for {', '.join(map(shown, sorted(platforms)[:8]))}" if platforms else ""
+    return Refusal(f"the archive has no image for linux/{architecture}{others}")
+
+
+def _few(layers: list[Any]) -> list[Any]:
+    if len(layers) > MAX_LAYERS:
+        raise Refusal(f"the image has {len(layers)} layers; the limit is {MAX_LAYERS}")
+    return layers
+
+
+def _file(tree: Tree, path: str) -> Span | None:
+    found = tree.find(path.encode(errors="replace"))
+    return found.node.content if found and found.node.kind is Kind.FILE else None
+
+
+def _needed(tree: Tree, path: str) -> Span:
+    if (content := _file(tree, path)) is None:
+        raise Refusal(f"the archive lacks {shown(path)}")
+    return content
+
+
+def _parse(content: Span, name: str, digest: str | None = None) -> object:
+    if content.size > MAX_DOCUMENT_BYTES:
+        raise Refusal(f"{shown(name)} is larger than the limit of {in_units(MAX_DOCUMENT_BYTES)}")
+    if digest:
+        verify(content, digest)
+    with suppress(ValueError, RecursionError):
+        _check(value := json.loads(content.read(0, content.size)), 0)
+        return value
+    raise Refusal(f"{shown(name)} is not valid JSON, or nests deeper than {MAX_DOCUMENT_DEPTH}")
+
+
+def _check(value: object, depth: int) -> None:
+    """Python's parser accepts what stricter ones further on would not."""
+    if depth > MAX_DOCUMENT_DEPTH or (isinstance(value, int | float) and not -math.inf < value < math.inf):
+        raise ValueError
+    if isinstance(value, str):
+        value.encode()
+    elif isinstance(value, list | dict):
+        for item in [*value, *value.values()] if isinstance(value, dict) else value:
+            _check(item, depth + 1)
+
+
+def _digest(value: object) -> str:
+    if not isinstance(value, str) or not _DIGEST.fullmatch(value):
+        raise Refusal(f"{shown(value)} is not a SHA-256 or SHA-512 digest")
+    return value
+
+
+def _object(value: object, name: str) -> Document:
+    if not isinstance(value, dict):
+        raise Refusal(f"{name[:200]} in the archive is malformed")
+    return value
+
+
+def _objects(value: object, name: str) -> list[Document]:
+    if not isinstance(value, list):
+        raise Refusal(f"{name} in the archive is malformed")
+    return [_object(item, name) for item in value]
+
+
+def _part(document: Document, key: str) -> Document:
+    return _object(document.get(key) or {}, f"the field {key}")

@@ -1,0 +1,155 @@
+"""A tar's members, checked and with clean names."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from . import headers, limits, sparse
+from .compression import decompressed
+from .headers import BLOCK, XATTR, Kind, decimal, number, padded, text
+from .limits import Refusal, in_units, shown
+from .spans import NOTHING, Scratch, Span
+
+Records = list[tuple[bytes, bytes]]
+
+_KINDS = {kind.value: kind for kind in Kind} | {b"4": Kind.DEVICE, b"D": Kind.DIRECTORY}
+_KINDS |= dict.fromkeys((b"\0", b"7", b"S"), Kind.FILE)
+_WITHOUT_DATA = (b"1", b"2", b"3", b"4", b"5", b"6")
+_LONG_NAMES = {b"L": b"path", b"K": b"linkpath"}
+# Container runtimes pass over the last two, a global header and a volume's label.
+_EXTENSIONS = (b"L", b"K", b"x", b"X", b"g", b"V")
+_END = bytes(BLOCK)
+
+
+@dataclass(slots=True, eq=False)
+class Node:
+    """An inode: hard links share one."""
+
+    kind: Kind = Kind.DIRECTORY
+    mode: int = 0o755
+    uid: int = 0
+    gid: int = 0
+    mtime: int = 0
+    xattrs: bytes = b""
+    """As PAX records, which take less memory than a dictionary."""
+    target: bytes = b""
+    content: Span = NOTHING
+    children: "dict[bytes, Node] | None" = None
+    """None for all but a directory in a tree."""
+    is_shared: bool = False
+    """A hard link has named it. Only then need the writer remember its first name."""
+
+
+def clean(name: bytes) -> bytes:
+    """Relative, with no empty, `.` or `..` part. The top is empty."""
+    if b"\0" in name:
+        raise Refusal(f"the name {shown(name)} holds a NUL")
+    parts: list[bytes] = []
+    for part in name.split(b"/"):
+        if part == b"..":
+            if not parts:
+                raise Refusal(f"{shown(name)} climbs out of the root")
+            parts.pop()
+        elif part not in (b"", b"."):
+            parts.append(part)
+    path = b"/".join(parts)
+    if len(path) > limits.MAX_PATH_BYTES:
+        raise Refusal(f"{shown(name)} is longer than the limit of {limits.MAX_PATH_BYTES} bytes")
+    return path
+
+
+def members(source: Span, scratch: Scratch, *, is_whole: bool = False) -> Iterator[tuple[bytes, Node]]:
+    tar = decompressed(source, scratch)
+    # Some builders leave the end marker out. A digest or compression can show that nothing was lost.
+    needs_marker = tar is source and not is_whole
+    position, extensions = 0, 0
+    records: Records = []
+    while (header := tar.read(position, BLOCK)) != _END:
+        if not header and not needs_marker and not records:
+            return
+        if not headers.is_header(header):
+            if not position:
+                raise Refusal("it is not a tar, plain or compressed with gzip, zstd, xz or bzip2")
+            raise Refusal("the tar is truncated" if len(header) < BLOCK else "the tar has a corrupt header")
+        position += BLOCK
+        if (flag := header[156:157]) in _EXTENSIONS:
+            size, extensions = number(header[124:136]), extensions + 1
+            records += _extension(tar, flag, position, size, extensions)
+            position += padded(size)
+        else:
+            path, node, position = _member(tar, header, records, position, scratch)
+            scratch.metadata.spend(len(path) + len(node.target) + len(node.xattrs))
+            yield path, node
+            records, extensions = [], 0
+    if records or tar.read(position + BLOCK, BLOCK).strip(b"\0"):
+        raise Refusal("the tar has a corrupt header")
+
+
+def _extension(tar: Span, flag: bytes, start: int, size: int, count: int) -> Records:
+    if size > limits.MAX_HEADER_BYTES:
+        raise Refusal(f"an extended header exceeds the limit of {in_units(limits.MAX_HEADER_BYTES)}")
+    if count > limits.MAX_HEADERS_PER_MEMBER:
+        raise Refusal(f"a member has more than the limit of {limits.MAX_HEADERS_PER_MEMBER} extended headers")
+    data = tar.part(start, size).read(0, size)
+    if flag in _LONG_NAMES:
+        return [(_LONG_NAMES[flag], text(data))]
+    return list(headers.records(data)) if flag in b"xX" else []
+
+
+def _member(
+    tar: Span, header: bytes, records: Records, start: int, scratch: Scratch
+) -> tuple[bytes, Node, int]:
+    """Also where the next header starts."""
+    name, mode, uid, gid, size, mtime, _, flag, target, magic, prefix = headers.LAYOUT.unpack(header)
+    pax = dict(records)
+
+    def integer(key: bytes, field: bytes) -> int:
+        return decimal(pax[key]) if pax.get(key) else number(field)
+
+    name = text(prefix) + b"/" + text(name) if magic == headers.USTAR and prefix[0] else text(name)
+    name = pax.get(b"GNU.sparse.name") or pax.get(b"path") or name
+    if flag not in _KINDS:
+        raise Refusal(f"{shown(name)} has the unknown type {shown(flag)}")
+    kind = Kind.DIRECTORY if flag in b"0\0" and name.endswith(b"/") else _KINDS[flag]
+    node = Node(kind, number(mode) & 0o7777, integer(b"uid", uid), integer(b"gid", gid), _mtime(pax, mtime))
+    if max(node.uid, node.gid) > limits.MAX_ID:
+        raise Refusal(f"the owner of {shown(name)} is above the limit of {limits.MAX_ID}")
+    if pax and kind in (Kind.FILE, Kind.DIRECTORY):  # Linux allows user.* on nothing else.
+        node.xattrs = _xattrs(name, pax)
+    if kind in (Kind.HARD_LINK, Kind.SYMLINK):
+        node.target = _target(name, kind, pax.get(b"linkpath") or text(target))
+
+    if flag == b"S":
+        numbers, start = sparse.old_map(tar, header, start)
+    data = tar.part(start, integer(b"size", size)) if flag not in _WITHOUT_DATA else NOTHING
+    if flag == b"S":
+        node.content = sparse.expanded(data, numbers, number(header[483:495]), scratch)
+    elif kind is Kind.FILE:
+        is_sparse = b"GNU.sparse.realsize" in pax or b"GNU.sparse.size" in pax
+        node.content = sparse.from_pax(data, records, scratch) if is_sparse else data
+    return clean(name), node, start + padded(data.size)
+
+
+def _mtime(pax: dict[bytes, bytes], field: bytes) -> int:
+    """Whole seconds, between 1970 and the last that a plain header can hold."""
+    if seconds := pax.get(b"mtime", b"").partition(b".")[0]:
+        return 0 if seconds.startswith(b"-") else min(decimal(seconds), headers.MAX_MTIME)
+    return 0 if field[0] == 0xFF else min(number(field), headers.MAX_MTIME)
+
+
+def _target(name: bytes, kind: Kind, target: bytes) -> bytes:
+    if not 0 < len(target) <= limits.MAX_TARGET_BYTES or b"\0" in target:
+        raise Refusal(
+            f"the link {shown(name)} needs a target of 1 to {limits.MAX_TARGET_BYTES} bytes and no NUL"
+        )
+    return clean(target) if kind is Kind.HARD_LINK else target
+
+
+def _xattrs(name: bytes, pax: dict[bytes, bytes]) -> bytes:
+    kept = sorted(
+        key for key in pax if key.startswith(XATTR + b"user.") or key == XATTR + b"security.capability"
+    )
+    if any(len(key) - len(XATTR) > limits.MAX_NAME_BYTES for key in kept):
+        raise Refusal(f"an attribute of {shown(name)} has a name of over {limits.MAX_NAME_BYTES} bytes")
+    if sum(len(key) - len(XATTR) + len(pax[key]) for key in kept) > limits.MAX_XATTR_BYTES:
+        raise Refusal(f"the attributes of {shown(name)} exceed the limit of {limits.MAX_XATTR_BYTES} bytes")
+    return b"".join(headers.record(key, pax[key]) for key in kept)

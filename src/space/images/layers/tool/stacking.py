@@ -1,0 +1,84 @@
+"""Lays tars over one another, by the OCI image specification's rules."""
+
+from collections.abc import Iterable
+
+from .headers import Kind
+from .reading import Node
+from .tree import Tree
+
+Members = Iterable[tuple[bytes, Node]]
+
+# A sandbox mounts its own on these.
+_RESERVED = (b"dev", b"proc", b"sys", b".space")
+_BENEATH_RESERVED = tuple(name + b"/" for name in _RESERVED)
+_WHITEOUT = b".wh."
+_OPAQUE = b".wh..wh..opq"
+
+
+def add_all(tree: Tree, members: Members) -> None:
+    """With no name treated specially."""
+    for path, node in members:
+        tree.entries.spend()
+        tree.add(path, node)
+
+
+class Stack:
+    def __init__(self) -> None:
+        self._tree = Tree()
+        self._dropped: dict[bytes, Node] = {}  # A hard link from elsewhere may still name one.
+
+    def add(self, members: Members, *, whiteouts: bool) -> None:
+        tree = self._tree
+        markers, added = [], []
+        for path, node in members:
+            tree.entries.spend()
+            if not whiteouts or b"/" + _WHITEOUT not in b"/" + path:
+                added.append((path, node))
+            elif not path.startswith(_BENEATH_RESERVED):
+                markers.append(path)
+        # Markers go first, as they hide only lower layers; but a link may name a file that they hide.
+        lower = {}
+        if markers:
+            lower = {
+                node.target: tree.linked(node.target) for _, node in added if node.kind is Kind.HARD_LINK
+            }
+            directories = {path for path, node in added if node.kind is Kind.DIRECTORY}
+            for path in sorted(markers, key=lambda path: path.count(b"/")):
+                self._hide(path, directories)
+        for path, node in added:
+            if node.kind is Kind.HARD_LINK:
+                target = node.target
+                node = self._dropped.get(target) or tree.linked(target) or lower.get(target) or node
+            if not path.startswith(_BENEATH_RESERVED):
+                tree.add(path, node)
+            elif node.kind not in (Kind.DIRECTORY, Kind.HARD_LINK):
+                node.is_shared = True
+                self._dropped[path] = node
+
+    def finish(self) -> Tree:
+        """Symlinks can lead into a reserved directory, so going by members' names is not enough."""
+        top = self._tree.top
+        for name in top.keys() & _RESERVED:
+            if top[name].kind is Kind.DIRECTORY:
+                top[name].children = {}
+            else:
+                del top[name]
+        return self._tree
+
+    def _hide(self, marker: bytes, new_directories: set[bytes]) -> None:
+        *parents, name = marker.split(b"/")
+        directory, path = self._tree.top, b""
+        for parent in parents:
+            path += b"/" + parent if path else parent
+            node = directory.get(parent)
+            # A symlink that this layer replaces with a directory no longer leads to what it did.
+            if node and node.kind is Kind.SYMLINK and path not in new_directories:
+                self._tree.steps.spend(len(parents))
+                node = found.node if (found := self._tree.find(path)) else None
+            if node is None or node.children is None:
+                return
+            directory = node.children
+        if name == _OPAQUE:
+            directory.clear()
+        elif name.startswith(_WHITEOUT):
+            directory.pop(name.removeprefix(_WHITEOUT), None)
