@@ -33,9 +33,9 @@ from space.model.buckets import Bucket
 from space.model.egress.destinations import Destination
 from space.model.egress.policy import Bounds
 from space.model.errors import HostError, InvalidRequest
+from space.model.mirrors import Mirrors
 from space.model.runtimes import Isolation, runtime_name
-from space.model.shape import DEFAULT_SHAPE, Shape
-from space.model.template import DEFAULT_TEMPLATE, Reference
+from space.model.template import DEFAULT_TEMPLATE, PACKAGES_PROFILE, Reference
 
 
 class PoolSetting(BaseModel):
@@ -43,14 +43,15 @@ class PoolSetting(BaseModel):
 
     template: str = DEFAULT_TEMPLATE
     runtime: str | None = None
-    vcpu: int = Field(DEFAULT_SHAPE.vcpu, ge=1, le=limits.MAX_VCPU)
-    memory_mib: int = Field(DEFAULT_SHAPE.memory_mib, ge=limits.MIN_MEMORY_MIB, le=limits.MAX_MEMORY_MIB)
-    disk_mib: int = Field(DEFAULT_SHAPE.disk_mib, ge=1, le=limits.MAX_DISK_MIB)
+    vcpu: int | None = Field(None, ge=1, le=limits.MAX_VCPU)
+    memory_mib: int | None = Field(None, ge=limits.MIN_MEMORY_MIB, le=limits.MAX_MEMORY_MIB)
+    disk_mib: int | None = Field(None, ge=1, le=limits.MAX_DISK_MIB)
     size: int = Field(ge=0, le=limits.MAX_POOL_SIZE)
 
     @property
-    def shape(self) -> Shape:
-        return Shape(self.vcpu, self.memory_mib, self.disk_mib)
+    def resources(self) -> dict[str, int]:
+        """Those that it does not give are the template's."""
+        return self.model_dump(include={"vcpu", "memory_mib", "disk_mib"}, exclude_none=True)
 
     @field_validator("template")
     @classmethod
@@ -101,6 +102,12 @@ class Settings(BaseSettings):
     s3_secret_access_key: SecretStr | None = None
     snapshot_cache_mib: int = Field(20_480, ge=0)
     trusted_template_buckets: Annotated[list[str], NoDecode] = []
+    max_template_mib: int = Field(16_384, ge=1, le=limits.MAX_DISK_MIB)
+    default_registry: str | None = None
+    registry_aliases: dict[str, str] = {}
+    trusted_registries: Annotated[list[str], NoDecode] = []
+    package_mirrors: Annotated[Mirrors | None, NoDecode] = None
+    ports_url: str | None = None
     guest_silence_s: int = Field(30, ge=5, le=3600)
     egress_private_cidr: Annotated[list[IPvAnyNetwork], NoDecode] = []
     egress_ceiling: Annotated[list[Destination] | None, NoDecode] = None
@@ -116,7 +123,11 @@ class Settings(BaseSettings):
     @property
     def egress_bounds(self) -> Bounds:
         profiles = {name.lower(): allow for name, allow in self.egress_profiles.items()}
-        return Bounds(self.egress_ceiling, self.egress_private_cidr, self.egress_permit_exemptions, profiles)
+        mirrors = self.package_mirrors.destinations if self.package_mirrors else []
+        profiles = ({PACKAGES_PROFILE: mirrors} if mirrors else {}) | profiles
+        return Bounds(
+            self.egress_ceiling, self.egress_private_cidr, self.egress_permit_exemptions, profiles, mirrors
+        )
 
     @property
     def installation(self) -> Installation:
@@ -176,6 +187,31 @@ class Settings(BaseSettings):
             raise ValueError("must look like https://s3.example.com, with no user and no path")
         return url and url.strip().lower().rstrip("/")
 
+    @field_validator("ports_url")
+    @classmethod
+    def _ports_url(cls, url: str | None) -> str | None:
+        if url and not re.fullmatch(r"(?i)https?://([a-z0-9-]+\.)*[a-z][a-z0-9-]*(:\d{1,5})?/?", url.strip()):
+            raise ValueError("must look like https://sandboxes.example.com, with a name and no path")
+        return url and url.strip().lower().rstrip("/")
+
+    @field_validator("default_registry", "trusted_registries", "registry_aliases")
+    @classmethod
+    def _registries(cls, value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(cls._registries, value))
+        if isinstance(value, dict):
+            return {cls._registries(name): cls._registries(host) for name, host in value.items()}
+        if value and not re.fullmatch(r"[a-z0-9.-]+(:\d{1,5})?", value := value.strip().lower()):
+            raise ValueError("write each registry as HOST or HOST:PORT")
+        return value
+
+    @field_validator("package_mirrors", mode="before")
+    @classmethod
+    def _mirrors(cls, value: Any) -> Any:
+        if isinstance(value, str):
+            return {} if value.strip().lower() == "off" else json.loads(value)
+        return value
+
     @model_validator(mode="after")
     def _keys_go_together(self) -> Self:
         if bool(self.s3_access_key_id) != bool(self.s3_secret_access_key):
@@ -183,7 +219,12 @@ class Settings(BaseSettings):
         return self
 
     @field_validator(
-        "egress_private_cidr", "egress_ceiling", "egress_resolvers", "trusted_template_buckets", mode="before"
+        "egress_private_cidr",
+        "egress_ceiling",
+        "egress_resolvers",
+        "trusted_template_buckets",
+        "trusted_registries",
+        mode="before",
     )
     @classmethod
     def _listed(cls, value: Any) -> Any:

@@ -33,6 +33,18 @@ class Tasks:
             logger.error("%s failed", task.get_name(), exc_info=error)
 
 
+async def first_of(work: Coroutine[Any, Any, T], *others: Coroutine[Any, Any, T]) -> T:
+    """The outcome of whichever ends first. The rest are cancelled."""
+    tasks = [asyncio.ensure_future(each) for each in (work, *others)]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        return next(task for task in tasks if task.done()).result()
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
 def in_background(work: Callable[[], T]) -> Future[T]:
     """Runs blocking work in a thread that, unlike an executor's, does not make Ctrl-C wait for it."""
     future: Future[T] = Future()

@@ -51,7 +51,9 @@ class Server:
             if name in _INHERITED or not name.startswith("SPACE_")
         }
         self.configure(data_dir=self.installation.data_dir, config="/dev/null", port=0, pool_size=0)
-        self.configure(firecracker_url="off", gvisor_url="off")  # Tests send nothing to the internet.
+        self.configure(
+            firecracker_url="off", gvisor_url="off", package_mirrors="off"
+        )  # Tests send nothing to the internet.
         self.configure(**settings)
         self.client = self.http = None
 

@@ -4,16 +4,20 @@ import os
 import signal
 import socket
 import sys
+from functools import partial
 
 import uvicorn
 import uvloop
 
 from space.api.app import create_app
 from space.api.protocol import BoundedProtocol
+from space.builds.builder import Builder
 from space.control import schema, tenants
 from space.control.database import Database
 from space.control.plane import ControlPlane
 from space.control.substrates.direct import DirectSubstrate
+from space.dataplane.ports import Ports
+from space.model.limits import MAX_SOCKET_MESSAGE_BYTES
 from space.rpc.worker import WorkerClient
 from space.service import as_service
 from space.settings import Settings, load_settings
@@ -28,13 +32,22 @@ async def serve(settings: Settings, listener: socket.socket) -> None:
             await tenants.set_key(connection, "default", "default", "local", key_fingerprint)
         substrate = DirectSubstrate(WorkerClient(settings.installation.worker_socket), database, settings)
         await substrate.wait_worker()
-        async with ControlPlane.running(database, substrate, settings) as plane:
+        async with (
+            ControlPlane.running(database, substrate, settings) as plane,
+            Builder.running(plane, settings) as builder,
+        ):
+            ports = Ports(plane, settings.ports_url)
             config = uvicorn.Config(
-                create_app(plane),
-                http=BoundedProtocol,
+                create_app(plane, builder, ports),
+                http=partial(BoundedProtocol, ports.claims),  # type: ignore[arg-type]
                 lifespan="off",
-                ws="none",
+                ws="websockets-sansio",
+                ws_max_size=MAX_SOCKET_MESSAGE_BYTES,
+                ws_per_message_deflate=False,
+                # A client whose input is held up answers no ping, and is not gone.
+                ws_ping_timeout=None,
                 log_config=None,
+                log_level="warning",  # Below that it logs each WebSocket's URL.
                 access_log=False,
                 proxy_headers=False,
                 server_header=False,

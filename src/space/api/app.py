@@ -9,24 +9,31 @@ from starlette.types import ASGIApp
 from space import __version__
 from space.api import (
     batches,
+    builds,
     commands,
     egress,
     environments,
     events,
+    files,
     lifecycle,
+    ports,
     sandboxes,
     secrets,
+    sessions,
     snapshots,
     templates,
+    volumes,
 )
 from space.api.edge import Edge
 from space.api.errors import handle_errors
 from space.api.openapi import describe
+from space.builds.builder import Builder
 from space.control.plane import ControlPlane
 from space.dataplane import routes as dataplane
+from space.dataplane.ports import Ports
 
 
-def create_app(plane: ControlPlane) -> ASGIApp:
+def create_app(plane: ControlPlane, builder: Builder, origins: Ports) -> ASGIApp:
     app = FastAPI(
         title="Space",
         version=__version__,
@@ -36,7 +43,7 @@ def create_app(plane: ControlPlane) -> ASGIApp:
         # It could export the contents of requests, and those hold users' secrets.
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
-    app.state.plane = plane
+    app.state.plane, app.state.builder, app.state.ports = plane, builder, origins
     app.state.held_bytes = Counter()
     for router in (
         lifecycle.router,
@@ -45,7 +52,12 @@ def create_app(plane: ControlPlane) -> ASGIApp:
         snapshots.router,
         events.router,
         templates.router,
+        builds.router,
         commands.router,
+        files.router,
+        sessions.router,
+        ports.router,
+        volumes.router,
         egress.router,
         secrets.router,
         environments.router,
@@ -62,4 +74,4 @@ def create_app(plane: ControlPlane) -> ASGIApp:
 
     for path, endpoint in (("/openapi.json", openapi), ("/openapi-m1.json", openapi), ("/healthz", health)):
         app.add_route(path, endpoint, include_in_schema=False)
-    return Edge(app)
+    return Edge(app, origins)

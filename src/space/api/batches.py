@@ -9,7 +9,7 @@ from space.api.bodies import CreateSandbox
 from space.api.context import Context, IdempotencyKey, Managing, Prefer, management_router, wait_s
 from space.api.fields import Body, Count, Metadata
 from space.api.openapi import INCUBATING
-from space.control import changes, creation
+from space.control import changes
 from space.control.operations import Operation
 from space.model import limits
 
@@ -39,9 +39,7 @@ async def create_sandboxes(
 ) -> Batch:
     """Create several sandboxes that are alike."""
     key = context.key(idempotency_key, body)
-    return await _accepted(
-        context, await creation.create(context.plane, context.caller, body.parsed(), body.count, key), prefer
-    )
+    return await _accepted(context, await context.create(body.parsed(), body.count, key), prefer)
 
 
 @router.post("/sandboxes:batch_delete", status_code=202, openapi_extra=INCUBATING)

@@ -13,6 +13,7 @@ from space.api.fields import (
     Env,
     MemoryMib,
     Metadata,
+    UserName,
     Vcpu,
     refuse_near_misses,
     text_up_to,
@@ -21,7 +22,7 @@ from space.api.idle import ActionName, AutoLifecycle, AutoLifecycleChange
 from space.control.changes import THE_TEMPLATES, Change
 from space.control.creation import SandboxRequest
 from space.control.sessions import CommandRequest
-from space.model import limits
+from space.model import limits, volumes
 from space.model.durations import parse_duration
 from space.model.egress.destinations import Strict
 from space.model.egress.policy import Policy
@@ -47,6 +48,12 @@ class Resources(Body):
     disk_mib: DiskMib | None = None
 
 
+class VolumeMount(Strict):
+    volume: str = Field(pattern=volumes.NAME_PATTERN, description="Its name or id.")
+    mount: Annotated[str, text_up_to(limits.MAX_PATH_BYTES // 4)]
+    permissions: Literal["rw", "ro"] = "rw"
+
+
 class CreateSandbox(Body):
     synonyms: ClassVar = {
         "image": "template",
@@ -58,12 +65,13 @@ class CreateSandbox(Body):
         "environment": "env",
         "labels": "metadata",
         "snapshot_id": "snapshot",
+        "volumes": "volume_mounts",
+        "mounts": "volume_mounts",
         "lifetime": "max_lifetime",
         "queue": "queue_timeout",
         "timeout": "timeout_seconds",
         **dict.fromkeys(("network", "egress", "allow", "deny", "policy"), "network_policy"),
     }
-    unsupported = ("volume_mounts",)
 
     template: (
         Annotated[
@@ -80,6 +88,7 @@ class CreateSandbox(Body):
     metadata: Metadata = Field({}, description="Labels to filter lists by.")
     network_policy: Policy | None = Field(None, description="By default the template's, or else no network.")
     resources: Resources | None = None
+    volume_mounts: list[VolumeMount] | None = Field(None, max_length=limits.MAX_MOUNTS)
     vcpu: Vcpu | None = Field(None, description="Short for `resources.vcpu`.")
     memory_mb: MemoryMib | None = Field(None, description="Short for `resources.memory_mib`.")
     timeout_seconds: int | None = Field(
@@ -113,8 +122,8 @@ class CreateSandbox(Body):
         for short, value, full in (("vcpu", self.vcpu, "vcpu"), ("memory_mb", self.memory_mb, "memory_mib")):
             if value is not None and resources.setdefault(full, value) != value:
                 raise InvalidRequest(f"{short} and resources.{full} disagree", field=short)
-        for name, given in (("template", self.template), ("runtime", self.runtime), ("resources", resources)):
-            if given and self.snapshot is not None:
+        for name in ("template", "runtime", "resources", "volume_mounts"):
+            if (resources if name == "resources" else getattr(self, name)) and self.snapshot is not None:
                 raise InvalidRequest(f"{name} cannot go with snapshot, which decides that", field=name)
         return SandboxRequest(
             self.template,
@@ -126,7 +135,14 @@ class CreateSandbox(Body):
             self.metadata,
             self.network_policy,
             self._idle_policy(),
-            *(parse_duration(text) if text else None for text in (self.max_lifetime, self.queue_timeout)),
+            parse_duration(self.max_lifetime) if self.max_lifetime else None,
+            parse_duration(self.queue_timeout) if self.queue_timeout else None,
+            volumes.tidied(
+                [
+                    volumes.MountRequest(each.volume, each.mount, each.permissions == "ro")
+                    for each in self.volume_mounts or ()
+                ]
+            ),
         )
 
     def _idle_policy(self) -> IdlePolicy | None:
@@ -172,7 +188,16 @@ class UpdateSandbox(Body):
         )
 
 
-class CreateCommand(Body):
+class TerminalSize(Body):
+    synonyms: ClassVar = {"columns": "cols", "width": "cols", "height": "rows"}
+
+    cols: int = Field(ge=1, le=65_535)
+    rows: int = Field(ge=1, le=65_535)
+
+
+class Launch(Body):
+    """What commands and terminals share."""
+
     synonyms: ClassVar = {
         "cmd": "command",
         "args": "command",
@@ -183,23 +208,32 @@ class CreateCommand(Body):
         "timeout_seconds": "timeout",
         "username": "user",
     }
-    unsupported = ("pty",)
 
-    command: Argv = Field(
-        description="The program and its arguments. No shell is implied.", examples=[["true"]]
-    )
     cwd: Annotated[str, text_up_to(limits.MAX_PATH_BYTES)] | None = Field(
-        None, description="By default, the user's home."
+        None, description="By default the template's, or else the user's home."
     )
     env: Env = Field({}, description="Laid over the sandbox's.")
-    user: Annotated[str, text_up_to(limits.MAX_NAME_BYTES)] | None = Field(
-        None, description="By default, the template's."
-    )
+    user: UserName | None = Field(None, description="By default, the template's.")
     timeout: Duration | None = Field(
         None, description="When it is up, the command and all its children are killed."
     )
+
+    def running(self, argv: list[str], stdin: bool, size: TerminalSize | None) -> CommandRequest:
+        timeout_s = parse_duration(self.timeout) if self.timeout else None
+        return CommandRequest(
+            argv, self.env, self.cwd, self.user, timeout_s, stdin, [size.cols, size.rows] if size else None
+        )
+
+
+class CreateCommand(Launch):
+    command: Argv = Field(
+        description="The program and its arguments. No shell is implied.", examples=[["true"]]
+    )
     stdin: bool | None = Field(
-        None, description="An event stream carries no input, so the command sees end of file."
+        None, description="Input comes by WebSocket. If an event stream starts it, it has none."
+    )
+    pty: TerminalSize | None = Field(
+        None, description="Runs it on a terminal. It must be started by WebSocket."
     )
     stream: bool | None = Field(
         None,
@@ -207,10 +241,10 @@ class CreateCommand(Body):
     )
 
     def parsed(self) -> CommandRequest:
-        if self.stdin and self.stream is not None:
-            raise InvalidRequest("stdin cannot go with stream, which carries no input", field="stdin")
-        timeout_s = parse_duration(self.timeout) if self.timeout else None
-        return CommandRequest(self.command, self.env, self.cwd, self.user, timeout_s)
+        for name in ("stdin", "pty"):
+            if getattr(self, name) and self.stream is not None:
+                raise InvalidRequest(f"{name} cannot go with stream, which carries no input", field=name)
+        return self.running(self.command, bool(self.stdin), self.pty)
 
 
 class SendSignal(Body):

@@ -10,7 +10,7 @@ from space.api.context import Context, IdempotencyKey, Managing, management_rout
 from space.api.openapi import INCUBATING
 from space.api.pages import Cursor, Limit, Paging
 from space.control import access, sessions
-from space.dataplane import events
+from space.dataplane import events, frames
 from space.dataplane.attachment import Target
 from space.dataplane.results import Result
 from space.model.errors import InvalidRequest, NotFound
@@ -46,7 +46,7 @@ async def create_command(
         return Result(target, context.request.app.state.held_bytes)
     command = views.Command.of(session, token)
     if body.stream or events.MEDIA_TYPE in context.request.headers.get("accept", "").lower():
-        lead = events.encode("command", command=command.model_dump(mode="json"))
+        lead = [frames.frame("command", command=command.model_dump(mode="json"))]
         return events.EventStream(target, status_code=201, lead=lead)
     return command
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Coroutine
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Header, Request, Response
@@ -11,12 +11,13 @@ from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
 from space.api import views
-from space.control import changes, idempotency, tenants
+from space.builds.builder import Builder
+from space.control import changes, creation, idempotency, tenants
 from space.control.operations import Operation
 from space.control.plane import ControlPlane
 from space.control.reconciler import REFUSALS
 from space.control.sandboxes import Sandbox
-from space.dataplane.routes import bearer
+from space.dataplane.tokens import bearer
 from space.model import limits
 from space.model.digests import digest_of
 from space.model.errors import InvalidRequest, SpaceError, Unauthorized
@@ -28,6 +29,17 @@ class Context:
     request: Request
     plane: ControlPlane
     caller: tenants.Caller
+
+    @property
+    def builder(self) -> Builder:
+        builder: Builder = self.request.app.state.builder
+        return builder
+
+    async def create(
+        self, asked: creation.SandboxRequest, count: int | None, key: idempotency.Key | None
+    ) -> list[Operation]:
+        awaited = await self.builder.stock_build(self.caller, asked.template or "")
+        return await creation.create(self.plane, self.caller, replace(asked, awaited=awaited), count, key)
 
     async def sandbox(self, sandbox_id: str) -> Sandbox:
         return await self.plane.sandbox(self.caller, Kind.SANDBOX.parse(sandbox_id, "sandbox_id"))
@@ -51,7 +63,9 @@ class Context:
         )
 
     async def accepted(self, operation: Operation, prefer: str | None) -> views.Accepted:
-        operation = await self.plane.news.wait(operation, wait_s(prefer, limits.DEFAULT_WAIT_S))
+        # A build takes minutes, and the answer says where to follow it.
+        default_s = 0 if "build_id" in operation.arguments else limits.DEFAULT_WAIT_S
+        operation = await self.plane.news.wait(operation, wait_s(prefer, default_s))
         if operation.error and isinstance(error := SpaceError.from_json(operation.error), REFUSALS):
             raise error
         return views.Accepted.of(operation)

@@ -6,22 +6,35 @@ from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from space.dataplane.ports import Ports
+from space.model import limits
 from space.model.ids import uuid7
 from space.model.limits import MAX_BODY_BYTES
 
 _ACTION = re.compile(
-    r"(/v1/sandboxes/[^/]+(?:/processes/[^/]+)?)"
-    r"/(attach|kill|signal|pause|suspend|wake|resume|restore|start|fork|checkpoint|rollback|set_timeout)"
+    r"(/v1/sandboxes/[^/]+(?:/processes/[^/]+|/ports/[^/]+|/files)?|/v1/(?:volumes|template-builds)/[^/]+)"
+    r"/(attach|kill|signal|pause|suspend|wake|resume|restore|start|fork|checkpoint|rollback|set_timeout"
+    r"|open|close|release|cancel|stat|list|read|write|write_batch|mkdir|remove|rename|move)"
 )
+_STREAMED = re.compile(r"/v1/sandboxes/[^/]+/files(/archive)?|/v1/template-uploads")
+# Base64 makes four bytes of three.
+_LARGER = {
+    ":write": MAX_BODY_BYTES + limits.MAX_INLINE_FILE_BYTES * 4 // 3,
+    ":write_batch": MAX_BODY_BYTES + limits.MAX_BATCH_FILE_BYTES * 4 // 3,
+}
 
 
 class Edge:
-    def __init__(self, app: ASGIApp) -> None:
+    def __init__(self, app: ASGIApp, ports: Ports) -> None:
         self._app = app
+        self._ports = ports
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
+            return
+        if self._ports.claims(scope):
+            await self._ports(scope, receive, send)
             return
         headers = Headers(scope=scope)
         offered = headers.get("x-request-id") or headers.get("x-correlation-id") or ""
@@ -35,21 +48,24 @@ class Edge:
                 message["headers"] = [*message.get("headers", ()), *added]
             await send(message)
 
-        await self._app(scope, _bounded(receive, int(headers.get("content-length", 0))), send_with_id)
+        if not _STREAMED.fullmatch(path := scope["path"]):
+            most = _LARGER.get(path[path.rfind(":") :], MAX_BODY_BYTES)
+            receive = _bounded(receive, int(headers.get("content-length", 0)), most)
+        await self._app(scope, receive, send_with_id)
 
 
-def _bounded(receive: Receive, declared_bytes: int) -> Receive:
+def _bounded(receive: Receive, declared_bytes: int, max_bytes: int) -> Receive:
     """FastAPI's own limit answers in plain text, which no client of the contract can read."""
     received_bytes = 0
 
     async def bounded() -> Message:
         nonlocal received_bytes
-        if declared_bytes <= MAX_BODY_BYTES:
+        if declared_bytes <= max_bytes:
             message = await receive()
             received_bytes += len(message.get("body", b""))
-            if received_bytes <= MAX_BODY_BYTES:
+            if received_bytes <= max_bytes:
                 return message
-        raise HTTPException(413, f"the body exceeds {MAX_BODY_BYTES} bytes")
+        raise HTTPException(413, f"the body exceeds {max_bytes} bytes")
 
     return bounded
 

@@ -67,6 +67,8 @@ def _reply(
     headers = dict(extra or {})
     if status in (429, 503):
         headers["Retry-After"] = "2"
+    if status == 416:
+        headers["Content-Range"] = f"bytes */{error.details['size']}"
     if status == 401:
         headers["WWW-Authenticate"] = "Bearer"
     return Response(json.dumps(body), status, headers, media_type="application/json")

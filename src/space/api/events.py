@@ -19,7 +19,7 @@ from space.api.views import Page
 from space.control import events, operations, sandboxes, tenants
 from space.control.news import ANYTHING
 from space.dataplane.events import MEDIA_TYPE
-from space.dataplane.routes import bearer
+from space.dataplane.tokens import bearer
 from space.model import limits
 from space.model.errors import ServiceUnavailable, Unauthorized
 from space.model.ids import Kind

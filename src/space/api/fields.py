@@ -37,6 +37,17 @@ def text_up_to(max_bytes: int) -> AfterValidator:
     return AfterValidator(check)
 
 
+def guest_path(text: str) -> str:
+    """A lone surrogate from U+DC80 to U+DCFF stands for a byte that is not UTF-8."""
+    try:
+        raw = text.encode(errors="surrogateescape")
+    except UnicodeEncodeError:
+        raise ValueError("must be valid Unicode") from None
+    if not 0 < len(raw) < limits.MAX_PATH_BYTES or b"\0" in raw:
+        raise ValueError(f"must be 1 to {limits.MAX_PATH_BYTES - 1} bytes, with no NUL")
+    return text
+
+
 def _env(env: dict[str, str]) -> dict[str, str]:
     total = 0
     for name, value in env.items():
@@ -114,6 +125,9 @@ MetadataFilter = Annotated[
     list[str] | None,
     Query(max_length=limits.MAX_METADATA_ENTRIES, description="`KEY=VALUE`; all must match."),
 ]
+GuestPath = Annotated[str, AfterValidator(guest_path), Field(examples=["notes.txt"])]
+UserName = Annotated[str, text_up_to(limits.MAX_NAME_BYTES)]
+Port = Annotated[int, Field(ge=1, le=65_535)]
 Vcpu = Annotated[int, Field(ge=1, le=limits.MAX_VCPU)]
 MemoryMib = Annotated[int, Field(ge=limits.MIN_MEMORY_MIB, le=limits.MAX_MEMORY_MIB)]
 DiskMib = Annotated[int, Field(ge=1, le=limits.MAX_DISK_MIB)]

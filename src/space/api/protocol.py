@@ -1,17 +1,30 @@
-"""Bounds on a request's head. uvicorn sets none, and anyone can send one without a key."""
+"""What uvicorn's HTTP lacks: bounds on a request's head, and a way to pass a WebSocket on unread."""
 
 import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
 
+from starlette.types import Message, Scope
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from space.dataplane.disconnect import ABORT
+from space.dataplane.proxy import UPGRADE
 from space.model.limits import HEAD_WITHIN_S, MAX_HEAD_BYTES
 
 _STEP_BYTES = 16 * 1024
 
 
 class BoundedProtocol(HttpToolsProtocol):
+    """Anyone can send a head without a key."""
+
     _head_bytes = 0
     _head_timer: asyncio.TimerHandle | None = None
+    _is_upgraded = False
+
+    def __init__(self, is_proxied: Callable[[Scope], bool], **options: Any) -> None:
+        super().__init__(**options)
+        self._is_proxied = is_proxied
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -22,26 +35,71 @@ class BoundedProtocol(HttpToolsProtocol):
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        if not self.cycle or self.cycle.response_complete:
+        is_between = not self.cycle or self.cycle.response_complete
+        if is_between:
             self._await_head()
         # In steps, since one read may hold a small head and much of a large body.
-        for start in range(0, len(data), _STEP_BYTES):
-            step = data[start : start + _STEP_BYTES]
-            self._head_bytes += len(step)
+        size = _STEP_BYTES if is_between or not self.cycle.more_body else len(data)
+        for start in range(0, len(data), size):
+            step = data[start : start + size]
+            self._head_bytes += min(len(step), _STEP_BYTES)
             if self._head_bytes > MAX_HEAD_BYTES:
                 self.send_400_response(f"The request's line and headers exceed {MAX_HEAD_BYTES} bytes.")
-            if self.transport.is_closing():
+            if self.transport.is_closing() or self._is_upgraded:
                 return
             super().data_received(step)
 
     def on_headers_complete(self) -> None:
         self._head_bytes = 0
         self._stop_timer()
+        self.scope[ABORT] = self.transport.abort  # type: ignore[literal-required]
         super().on_headers_complete()
 
     def on_body(self, body: bytes) -> None:
         self._head_bytes = 0
         super().on_body(body)
+
+    def handle_websocket_upgrade(self) -> None:
+        self._is_upgraded = True
+        path, _, query = self.url.partition(b"?")
+        scope: Scope = {**self.scope, "path": path.decode("latin-1"), "raw_path": path, "query_string": query}
+        if not self._is_proxied(scope):
+            super().handle_websocket_upgrade()
+            return
+        self.connections.discard(self)
+        protocol = asyncio.StreamReaderProtocol(reader := asyncio.StreamReader())
+        self.transport.set_protocol(protocol)
+        protocol.connection_made(self.transport)
+        scope[UPGRADE] = reader, asyncio.StreamWriter(self.transport, protocol, reader, self.loop)
+        self.tasks.add(task := self.loop.create_task(self._serve_upgrade(scope)))
+        task.add_done_callback(self.tasks.discard)
+
+    async def _serve_upgrade(self, scope: Scope) -> None:
+        """The application sees a request with no body. If it answers with no upgrade, that is the last reply."""
+        reader, writer = scope[UPGRADE]
+        waiting: list[Message] = [{"type": "http.request"}]
+
+        async def receive() -> Message:
+            if waiting:
+                return waiting.pop()
+            with suppress(OSError):  # A client sends nothing until it has the answer.
+                await reader.read(1)
+            return {"type": "http.disconnect"}
+
+        async def send(message: Message) -> None:
+            data = message.get("body", b"")
+            if message["type"] == "http.response.start":
+                lines = [b"HTTP/1.1 %d " % message["status"], *map(b": ".join, message["headers"])]
+                data = b"\r\n".join([*lines, b"connection: close", b"", b""])
+            with suppress(OSError):
+                if not writer.is_closing():
+                    writer.write(data)
+                    await writer.drain()
+
+        try:
+            await self.app(scope, receive, send)
+        finally:
+            writer.close()
 
     def _await_head(self) -> None:
         self._head_timer = self._head_timer or self.loop.call_later(HEAD_WITHIN_S, self.transport.abort)

@@ -10,7 +10,7 @@ from space.api.context import IdempotencyKey, Managing, Prefer, management_route
 from space.api.fields import MetadataFilter, pairs_of, refuse_near_misses, text_up_to
 from space.api.openapi import INCUBATING
 from space.api.pages import Cursor, Limit, Paging
-from space.control import creation, operations, sandboxes
+from space.control import operations, sandboxes
 from space.model import limits
 from space.model.errors import InvalidRequest
 from space.model.ids import Kind
@@ -25,7 +25,7 @@ async def create_sandbox(
 ) -> views.Accepted:
     """Create a sandbox, waiting up to 10 seconds for it to run."""
     key = context.key(idempotency_key, body)
-    [operation] = await creation.create(context.plane, context.caller, body.parsed(), None, key)
+    [operation] = await context.create(body.parsed(), None, key)
     return await context.accepted(operation, prefer)
 
 

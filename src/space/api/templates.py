@@ -1,16 +1,21 @@
-"""Routes that move templates between installations, by way of buckets."""
+"""Routes that name templates, and that move them between installations by way of buckets."""
 
-from typing import Annotated
+from contextlib import suppress
+from datetime import datetime
+from typing import Annotated, Self
 
 from pydantic import BaseModel, Field
 
 from space.api.context import Managing, management_router
 from space.api.fields import Body, text_up_to
 from space.api.openapi import INCUBATING
-from space.control import templates
+from space.api.pages import Cursor, Limit, Paging
+from space.api.views import Ok, Page
+from space.builds import stock
+from space.control import builds, templates
 from space.model.environment import Digest
-from space.model.errors import InvalidRequest
-from space.model.template import Reference
+from space.model.errors import NotFound
+from space.model.template import Reference, tagged
 
 router = management_router("templates")
 
@@ -30,6 +35,116 @@ class Template(BaseModel):
     digest: str
 
 
+class TagTemplate(Body):
+    template: Annotated[str, text_up_to(512)] = Field(examples=["base"])
+    to: Annotated[str, text_up_to(512)] = Field(description="The NAME or NAME:TAG to give it as well.")
+
+
+class Variant(BaseModel):
+    reference: str
+    content_hash: str
+    tags: list[str]
+    size_mib: int = Field(description="The least disk that it needs.")
+    user: str
+    cwd: str | None
+    resources: dict[str, int]
+    start_command: list[str] | None
+    created_at: datetime
+
+    @classmethod
+    def of(cls, row: templates.Variant) -> Self:
+        manifest = row.manifest
+        return cls(
+            reference=f"{row.name}:{row.tags[0]}" if row.tags else f"{row.name}@{row.digest}",
+            content_hash=row.digest,
+            tags=row.tags,
+            size_mib=manifest.min_disk_mib,
+            user=manifest.user,
+            cwd=manifest.cwd,
+            resources=manifest.resources,
+            start_command=manifest.start and manifest.start.command,
+            created_at=row.created_at,
+        )
+
+
+class NamedTemplate(BaseModel):
+    name: str
+    description: str | None
+    variants: list[Variant] = Field(
+        description="Newest first. A stock template has none until its first use."
+    )
+    created_at: datetime | None
+    updated_at: datetime | None
+
+    @classmethod
+    def of(cls, name: str, rows: list[templates.Variant]) -> Self:
+        variants = [Variant.of(row) for row in rows if row.name == name and (row.is_own or row.tags)]
+        times = [variant.created_at for variant in variants]
+        return cls(
+            name=name,
+            description=stock.DESCRIPTIONS.get(name),
+            variants=variants,
+            created_at=min(times, default=None),
+            updated_at=max(times, default=None),
+        )
+
+
+@router.get("/templates", openapi_extra=INCUBATING)
+async def list_templates(context: Managing, limit: Limit = 0, cursor: Cursor = None) -> Page[NamedTemplate]:
+    """List templates by name."""
+    paging, after = Paging("templates", limit, cursor), ""
+    with suppress(ValueError):  # In hex, since a cursor cannot hold a dot.
+        after = bytes.fromhex(paging.last_id or "").decode().replace("\0", "")
+    async with context.plane.database.connection() as connection:
+        rows = await templates.variants(
+            connection, context.caller.organization_id, after=after, limit=paging.to_fetch
+        )
+    names = sorted({*(row.name for row in rows), *(name for name in stock.DESCRIPTIONS if name > after)})
+    return paging.page(
+        [NamedTemplate.of(name, rows) for name in names], lambda found: found.name.encode().hex()
+    )
+
+
+@router.get("/templates/{name}", openapi_extra=INCUBATING)
+async def get_template(context: Managing, name: str) -> NamedTemplate:
+    name = Reference.parse(name).name
+    async with context.plane.database.connection() as connection:
+        rows = await templates.variants(connection, context.caller.organization_id, name=name)
+    if not rows and name not in stock.DESCRIPTIONS:
+        raise NotFound(f"there is no template {name}")
+    return NamedTemplate.of(name, rows)
+
+
+@router.delete("/templates/{name}", openapi_extra=INCUBATING)
+async def delete_template(context: Managing, name: str) -> Ok:
+    """Remove `NAME:TAG`, `NAME@DIGEST`, or all of `NAME`. Sandboxes and snapshots keep what they use."""
+    async with context.plane.database.transaction() as connection:
+        await templates.remove(connection, context.caller.organization_id, name)
+    context.plane.news.tell()
+    return Ok()
+
+
+@router.post("/templates:tag", openapi_extra=INCUBATING)
+async def tag_template(context: Managing, body: TagTemplate) -> Template:
+    name = tagged(body.to, "to")
+    async with context.plane.database.transaction() as connection:
+        digest, _ = await templates.resolve(connection, body.template, context.caller.organization_id)
+        await templates.tag(connection, context.caller.organization_id, name, digest)
+    return Template(template=name, digest=digest)
+
+
+@router.post("/templates:prune", openapi_extra=INCUBATING)
+async def prune_templates(context: Managing) -> Ok:
+    """Remove the variants that have no tag, the build cache and the uploads."""
+    organization_id = context.caller.organization_id
+    async with context.plane.database.transaction() as connection:
+        await templates.remove_untagged(connection, organization_id)
+        await builds.drop_cache(connection, organization_id)
+    await context.plane.substrate.workbench.forget_blobs(organization_id)
+    context.plane.news.tell()
+    return Ok()
+
+
 @router.post("/templates:store", openapi_extra=INCUBATING)
 async def store_template(context: Managing, body: StoreTemplate) -> Template:
     """Put a template in the object store now, and not with its first snapshot."""
@@ -42,12 +157,10 @@ async def store_template(context: Managing, body: StoreTemplate) -> Template:
 @router.post("/templates:register", openapi_extra=INCUBATING)
 async def register_template(context: Managing, body: RegisterTemplate) -> Template:
     """Copy a template from a bucket that the operator trusts, and name it for this organization."""
-    if not (reference := Reference.parse(body.template)).tag:
-        raise InvalidRequest("template must be NAME or NAME:TAG", field="template")
+    name = tagged(body.template)
     manifest = await context.plane.substrate.import_template(body.digest, body.bucket)
-    tagged = f"{reference.name}:{reference.tag}"
     async with context.plane.database.transaction() as connection:
         await templates.register(
-            connection, {tagged: body.digest}, {body.digest: manifest}, context.caller.organization_id
+            connection, {name: body.digest}, {body.digest: manifest}, context.caller.organization_id
         )
-    return Template(template=tagged, digest=body.digest)
+    return Template(template=name, digest=body.digest)

@@ -6,7 +6,7 @@ from typing import Any, Generic, Literal, Self, TypeVar
 from pydantic import BaseModel, Field
 
 from space.control import operations, sandboxes, sessions
-from space.dataplane.routes import PREFIX, events_path
+from space.dataplane.routes import attach_path, events_path
 from space.model.lifecycle import TRANSITIONS, OperationKind, State
 from space.model.runtimes import Isolation
 from space.rpc.replies import ProcessInfo
@@ -63,6 +63,14 @@ class RequestedResources(BaseModel):
     disk_mib: int | None = None
 
 
+class VolumeMount(BaseModel):
+    volume: str
+    mount: str
+    permissions: Literal["rw", "ro"] = Field(
+        description="Only the volume's `writer_id` has its changes saved."
+    )
+
+
 class Sandbox(BaseModel):
     id: str
     name: str | None
@@ -77,6 +85,7 @@ class Sandbox(BaseModel):
     isolation_description: str
     environment: str
     metadata: dict[str, str | bool | int]
+    volume_mounts: list[VolumeMount]
     idle_timeout: str | None
     idle_action: str | None
     expires_at: datetime | None = Field(
@@ -107,6 +116,14 @@ class Sandbox(BaseModel):
             isolation_description=Isolation(row.isolation).in_words,
             environment=row.environment,
             metadata=row.metadata,
+            volume_mounts=[
+                VolumeMount(
+                    volume=each["name"],
+                    mount=each["path"],
+                    permissions="ro" if each["is_read_only"] else "rw",
+                )
+                for each in row.mounts
+            ],
             idle_timeout=f"{first.after_s:f}".rstrip("0").rstrip(".") + "s" if first else None,
             idle_action=first.action if first else None,
             expires_at=min(filter(None, (plan and plan[0], row.ends_at)), default=None),
@@ -181,6 +198,7 @@ class Accepted(BaseModel):
     status: str = Field(description="`ready` when the sandbox is running, and otherwise its state.")
     sandbox_ids: list[str] | None = _omitted_if_none()
     snapshot_id: str | None = _omitted_if_none()
+    build_id: str | None = _omitted_if_none()
     operation: Operation | None = _omitted_if_none()
 
     @classmethod
@@ -197,6 +215,7 @@ class Accepted(BaseModel):
             status="ready" if state == State.RUNNING else state,
             sandbox_ids=row.arguments.get("sandbox_ids"),
             snapshot_id=row.snapshot_id if row.kind == OperationKind.CHECKPOINT else None,
+            build_id=row.arguments.get("build_id"),
             operation=Operation.of(row) if row.completed_at else None,
         )
 
@@ -206,7 +225,16 @@ class Attach(BaseModel):
     events_url: str
     token: str
     expires_at: datetime
-    token_transport: list[str] = ["sec_websocket_protocol", "authorization_header"]
+    token_transport: list[str] = ["first_frame", "sec_websocket_protocol", "authorization_header"]
+
+    @classmethod
+    def of(cls, row: sessions.Session, token: sessions.Token) -> Self:
+        return cls(
+            url=attach_path(row.id),
+            events_url=events_path(row.id),
+            token=token.secret,
+            expires_at=token.expires_at,
+        )
 
 
 class Command(BaseModel):
@@ -226,12 +254,7 @@ class Command(BaseModel):
             process_id=row.process_id,
             sandbox_id=row.sandbox_id,
             state=row.state,
-            attach=Attach(
-                url=f"{PREFIX}{row.id}/attach",
-                events_url=events_path(row.id),
-                token=token.secret,
-                expires_at=token.expires_at,
-            ),
+            attach=Attach.of(row, token),
             created_at=row.created_at,
             updated_at=row.updated_at,
             expires_at=row.expires_at,

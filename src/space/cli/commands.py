@@ -1,5 +1,6 @@
 """Commands that run a command."""
 
+import os
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -13,6 +14,15 @@ if TYPE_CHECKING:
     from space.client.values import CommandOptions
 
 app = typer.Typer()
+
+# The best that the template has, or else the agent's own.
+_SHELL = [
+    "/.space/bin/busybox",
+    "sh",
+    "-c",
+    'for s in /bin/bash /bin/sh; do [ -x $s ] && exec $s; done; exec "$0" sh',
+    "/.space/bin/busybox",
+]
 
 
 class _Wrapper(TyperCommand):
@@ -40,7 +50,8 @@ class _Wrapper(TyperCommand):
 
 Argv = Annotated[list[str], typer.Argument(metavar="-- COMMAND...", help="No shell is implied.")]
 Cwd = Annotated[str | None, typer.Option("--cwd", "-w", help="By default, the user's home.")]
-User = Annotated[str | None, typer.Option("--user", "-u", help="By default, the template's.")]
+Tty = Annotated[bool, typer.Option("--tty", help="Run it on a terminal.")]
+NoStdin = Annotated[bool, typer.Option("--no-stdin", "-n", help="Give it no input, and read none.")]
 Timeout = Annotated[
     str | None, typer.Option(metavar="DURATION", help="Kill it after 30s, 5m, ... and exit with 124.")
 ]
@@ -54,15 +65,19 @@ def run(
     vcpu: options.Vcpu = None,
     memory: options.Memory = None,
     disk: options.Disk = None,
+    volume: options.Volume = None,
     allow: policies.Allow = None,
     deny: policies.Deny = None,
     profile: policies.Profile = None,
     secret: policies.Secret = None,
     policy_file: policies.PolicyFile = None,
     env: options.Env = None,
+    env_file: options.EnvFile = None,
     cwd: Cwd = None,
-    user: User = None,
+    user: options.User = None,
     timeout: Timeout = None,
+    tty: Tty = False,
+    no_stdin: NoStdin = False,
     yes: options.Yes = False,
 ) -> None:
     """Run one command in a fresh sandbox. Starts the local server if none is configured."""
@@ -70,7 +85,8 @@ def run(
 
     wanted = options.sandbox_options(runtime, vcpu, memory, disk)
     wanted["network_policy"] = policies.policy_from(allow, deny, profile, secret, policy_file)
-    how = _command_options(env, cwd, user, timeout)
+    wanted["volumes"] = options.volumes(volume)
+    how = _command_options(options.variables(env, env_file), cwd, user, timeout, tty, no_stdin)
     options.ensure_server(yes)
     raise typer.Exit(relay.in_fresh_sandbox(template, wanted, command, how))
 
@@ -80,18 +96,48 @@ def execute(
     sandbox: Annotated[str, typer.Argument(help=SANDBOX_HELP)],
     command: Argv,
     env: options.Env = None,
+    env_file: options.EnvFile = None,
     cwd: Cwd = None,
-    user: User = None,
+    user: options.User = None,
     timeout: Timeout = None,
+    tty: Tty = False,
+    no_stdin: NoStdin = False,
 ) -> None:
     """Run a command in a sandbox."""
     from space.cli import relay
 
-    how = _command_options(env, cwd, user, timeout)
+    how = _command_options(options.variables(env, env_file), cwd, user, timeout, tty, no_stdin)
     raise typer.Exit(relay.in_sandbox(id_of(sandbox), command, how))
 
 
+@app.command()
+def shell(
+    sandbox: Annotated[str | None, typer.Argument(help=f"{SANDBOX_HELP} By default, a fresh one.")] = None,
+    template: Annotated[str | None, typer.Option("--template", "-t", help="For a fresh sandbox.")] = None,
+    env: options.Env = None,
+    env_file: options.EnvFile = None,
+    cwd: Cwd = None,
+    user: options.User = None,
+    yes: options.Yes = False,
+) -> None:
+    """Open a shell. As with ssh, `~.` at the start of a line hangs up."""
+    from space.cli import relay
+
+    if sandbox and template:
+        raise typer.BadParameter("it cannot go with a sandbox", param_hint="--template")
+    how = _command_options(options.variables(env, env_file), cwd, user, None, os.isatty(0), False)
+    if sandbox:
+        raise typer.Exit(relay.in_sandbox(id_of(sandbox), _SHELL, how))
+    options.ensure_server(yes)
+    raise typer.Exit(relay.in_fresh_sandbox(template or DEFAULT_TEMPLATE, {}, _SHELL, how))
+
+
 def _command_options(
-    env: list[str] | None, cwd: str | None, user: str | None, timeout: str | None
+    env: dict[str, str], cwd: str | None, user: str | None, timeout: str | None, tty: bool, no_stdin: bool
 ) -> "CommandOptions":
-    return {"env": options.variables(env), "cwd": cwd, "user": user, "timeout": options.seconds(timeout)}
+    from space.cli import keyboard
+
+    if tty and "TERM" in os.environ:
+        env = {"TERM": os.environ["TERM"]} | env
+    how: CommandOptions = {"env": env, "cwd": cwd, "user": user, "timeout": options.seconds(timeout)}
+    return {**how, "stdin": not no_stdin and keyboard.has_input(), "pty": keyboard.size() if tty else None}

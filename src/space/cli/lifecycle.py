@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from space.cli import options
-from space.cli.sandboxes import SANDBOX_HELP, id_of
+from space.cli.sandboxes import SANDBOX_HELP, connected, id_of
 from space.model.errors import ServiceUnavailable, SpaceError
 from space.model.text import printable
 
@@ -66,7 +66,7 @@ def fork(
     as_json: options.Json = False,
 ) -> None:
     """Make running copies of a sandbox, with its memory and processes, and print their ids."""
-    ids = [child.id for child in _named(sandbox).fork(count, metadata=options.pairs(metadata))]
+    ids = [child.id for child in connected(sandbox).fork(count, metadata=options.pairs(metadata))]
     print(json.dumps(ids) if as_json else "\n".join(ids))
 
 
@@ -75,13 +75,13 @@ def checkpoint(
     sandbox: One, name: Annotated[str | None, typer.Argument(help="By default, one is made up.")] = None
 ) -> None:
     """Store a named snapshot of a sandbox, which goes on running, and print the snapshot's id."""
-    print(_named(sandbox).checkpoint(name).id)
+    print(connected(sandbox).checkpoint(name).id)
 
 
 @app.command()
 def rollback(sandbox: One, snapshot: Annotated[str, typer.Argument(help="Its name or id.")]) -> None:
     """Run a sandbox on from one of its snapshots. All that it has done since is lost."""
-    _named(sandbox).rollback(snapshot)
+    connected(sandbox).rollback(snapshot)
 
 
 @app.command()
@@ -89,7 +89,7 @@ def set_timeout(
     sandbox: One, duration: Annotated[str, typer.Argument(help="Such as 90s, 30m or 2h.")]
 ) -> None:
     """Set how long a sandbox may be idle, counting from now."""
-    _named(sandbox).set_timeout(options.seconds(duration, "DURATION") or 0)
+    connected(sandbox).set_timeout(options.seconds(duration, "DURATION") or 0)
 
 
 @app.command()
@@ -128,18 +128,12 @@ def events(
             )
 
 
-def _named(sandbox: str) -> "Sandbox":
-    from space.client import Sandbox
-
-    return Sandbox.connect(id_of(sandbox))
-
-
 def _for_each(sandboxes: list[str], act: Callable[["Sandbox"], None]) -> None:
     """One that fails does not keep the rest from their turn."""
     failed = False
     for named in sandboxes:
         try:
-            act(_named(named))
+            act(connected(named))
         except SpaceError as error:
             if len(sandboxes) == 1 or isinstance(error, ServiceUnavailable):
                 raise

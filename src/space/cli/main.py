@@ -8,7 +8,20 @@ from typing import Annotated
 import typer
 
 from space import __version__
-from space.cli import bench, commands, egress, host, lifecycle, sandboxes, secrets, snapshots, templates
+from space.cli import (
+    bench,
+    commands,
+    egress,
+    files,
+    host,
+    lifecycle,
+    ports,
+    sandboxes,
+    secrets,
+    snapshots,
+    templates,
+    volumes,
+)
 from space.model.errors import SpaceError
 from space.model.text import printable
 
@@ -16,7 +29,20 @@ from space.model.text import printable
 FAILED = 125
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for group in (commands, sandboxes, lifecycle, snapshots, templates, egress, secrets, host, bench):
+for group in (
+    commands,
+    sandboxes,
+    files,
+    ports,
+    lifecycle,
+    snapshots,
+    templates,
+    volumes,
+    egress,
+    secrets,
+    host,
+    bench,
+):
     app.add_typer(group.app)
 
 

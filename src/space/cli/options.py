@@ -2,6 +2,7 @@
 
 import os
 import re
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -13,16 +14,25 @@ if TYPE_CHECKING:
 
 Template = Annotated[str, typer.Option("--template", "-t", help="NAME, NAME:TAG or NAME@sha256:DIGEST.")]
 Runtime = Annotated[str | None, typer.Option(help="By default, the server's best.")]
-Vcpu = Annotated[int | None, typer.Option(help="Virtual processors.  [default: 1]")]
+Vcpu = Annotated[int | None, typer.Option(help="Virtual processors.  [default: the template's, or 1]")]
 Memory = Annotated[
     str | None,
-    typer.Option("--memory", "-m", metavar="SIZE", help="MiB, or a size such as 2G.  [default: 512]"),
+    typer.Option(
+        "--memory", "-m", metavar="SIZE", help="MiB, or a size such as 2G.  [default: the template's, or 512]"
+    ),
 ]
 Disk = Annotated[str | None, typer.Option(metavar="SIZE", help="MiB, or a size such as 20G.  [default: 10G]")]
 Env = Annotated[
     list[str] | None,
     typer.Option("--env", "-e", metavar="NAME[=VALUE]", help="A variable; without a value, yours."),
 ]
+EnvFile = Annotated[
+    list[Path] | None, typer.Option(metavar="FILE", help="A file of NAME=VALUE lines; --env overrides it.")
+]
+Volume = Annotated[
+    list[str] | None, typer.Option("--volume", "-v", metavar="NAME:PATH[:ro]", help="Mount a volume.")
+]
+User = Annotated[str | None, typer.Option("--user", "-u", help="By default, the template's.")]
 Metadata = Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help="May be repeated.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Install packages without asking.")]
@@ -57,13 +67,46 @@ def seconds(duration: str | None, option: str = "--timeout") -> float | None:
         raise typer.BadParameter(str(error), param_hint=option) from None
 
 
-def variables(given: list[str] | None) -> dict[str, str]:
-    env = {}
+def variables(
+    given: list[str] | None, files: list[Path] | None = None, option: str = "--env"
+) -> dict[str, str]:
+    env = {name: value for file in files or () for name, value in _env_file(file).items()}
     for name, has_value, value in (item.partition("=") for item in given or ()):
         if not has_value and name not in os.environ:
-            raise typer.BadParameter(f"{name!r} has no value and is not set here", param_hint="--env")
+            raise typer.BadParameter(f"{name!r} has no value and is not set here", param_hint=option)
         env[name] = value if has_value else os.environ[name]
     return env
+
+
+def _env_file(path: Path) -> dict[str, str]:
+    """A name alone takes this process's value, if it has one."""
+    from space.installation import decode_text
+    from space.model.env_files import parse_env_file
+    from space.model.limits import MIB
+
+    try:
+        with path.open("rb") as file:
+            text = decode_text(file.read(2 * MIB + 2))
+    except (OSError, UnicodeDecodeError) as error:
+        why = error.strerror if isinstance(error, OSError) else "it is not UTF-8 text"
+        raise typer.BadParameter(f"cannot read {path}: {why}", param_hint="--env-file") from None
+    found = parse_env_file(text, str(path))
+    return {
+        name: os.environ[name] if value is None else value
+        for name, value in found.items()
+        if value is not None or name in os.environ
+    }
+
+
+def volumes(given: list[str] | None) -> dict[str, str]:
+    mounts: dict[str, str] = {}
+    for text in given or ():
+        if not (match := re.fullmatch(r"([^:/]+):(/.*?)(?::(r[ow]))?", text, re.IGNORECASE | re.DOTALL)):
+            raise typer.BadParameter("write a volume's name and a path, as data:/data", param_hint="--volume")
+        if match[2] in mounts:
+            raise typer.BadParameter(f"{match[2]!r} is given twice", param_hint="--volume")
+        mounts[match[2]] = f"{match[1]}:{(match[3] or 'rw').lower()}"
+    return mounts
 
 
 def pairs(given: list[str] | None) -> dict[str, str]:

@@ -7,20 +7,23 @@ import shlex
 import signal
 import sys
 from collections.abc import Callable, Coroutine
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any
 
+from space.cli import keyboard
 from space.client import AsyncClient, AsyncProcess, AsyncSandbox, Result, SpaceError
 from space.client.values import CommandOptions, SandboxOptions
 from space.model.text import printable
-from space.tasks import Tasks, in_background
+from space.tasks import Tasks, first_of, in_background
 
 TIMED_OUT = 124
 
 _RELAYED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _MENTION_WAIT_AFTER_S = 3
 _MAX_DENIALS = 10
+_HANG_UP_WITHIN_S = 2
+_EXIT_SHOWS_WITHIN_S = 2
 
 
 def in_fresh_sandbox(template: str, wanted: SandboxOptions, argv: list[str], how: CommandOptions) -> int:
@@ -30,6 +33,12 @@ def in_fresh_sandbox(template: str, wanted: SandboxOptions, argv: list[str], how
         mention = asyncio.get_running_loop().call_later(
             _MENTION_WAIT_AFTER_S, _say, note, sys.stderr.isatty()
         )
+
+        def on_build_log(line: str) -> None:
+            mention.cancel()
+            print(line, file=sys.stderr, flush=True)
+
+        wanted["on_build_log"] = on_build_log
         async with await client.create(template, **wanted) as sandbox:
             mention.cancel()
             code = await relay.run(sandbox, argv, how)
@@ -65,11 +74,20 @@ class Relay:
         self._process = asyncio.get_running_loop().create_future()
         process = await sandbox.stream(argv, **how)
         self._process.set_result(process)
+        is_terminal = bool(how.get("pty") and how.get("stdin")) and os.isatty(0)
         try:
-            async for output in process:
-                # In a thread, so that signals are still passed on while a slow reader blocks the pipe.
-                write = partial(_write, 1 if output.stream == "stdout" else 2, output.data)
-                await asyncio.wrap_future(in_background(write))
+            with (
+                keyboard.raw(lambda: self._tasks.start(_resize(process), "resize"))
+                if is_terminal
+                else nullcontext()
+            ):
+                await first_of(
+                    _pass_output(process), *([_pass_input(process, is_terminal)] if how.get("stdin") else [])
+                )
+        except keyboard.HungUp:
+            with suppress(SpaceError, TimeoutError):
+                await asyncio.wait_for(process.signal(signal.SIGHUP), _HANG_UP_WITHIN_S)
+            return 128 + signal.SIGHUP
         except OSError as error:
             await process.detach()
             await process.kill()
@@ -82,6 +100,45 @@ class Relay:
         process = await asyncio.shield(started)
         with suppress(SpaceError):  # It may have just exited.
             await (process.kill() if kill else process.signal(number))
+
+
+async def _pass_output(process: AsyncProcess) -> None:
+    async for output in process:
+        # In a thread, so that signals are still passed on while a slow reader blocks the pipe.
+        write = partial(_write, 1 if output.stream == "stdout" else 2, output.data)
+        await asyncio.wrap_future(in_background(write))
+
+
+async def _pass_input(process: AsyncProcess, is_terminal: bool) -> None:
+    """It ends only by failing."""
+    typed: asyncio.Queue[bytes] = asyncio.Queue(4096 if is_terminal else 1)
+
+    async def read() -> None:
+        escape = keyboard.Escape()
+        while data := await asyncio.wrap_future(in_background(keyboard.read)):
+            if data := escape.screen(data) if is_terminal else data:
+                await typed.put(data)
+        await typed.put(b"")
+        await asyncio.Event().wait()
+
+    async def send() -> None:
+        while True:
+            try:
+                await (process.write(data) if (data := await typed.get()) else process.close_stdin())
+            except SpaceError as error:
+                await asyncio.sleep(_EXIT_SHOWS_WITHIN_S)  # If it has exited, nothing was lost.
+                if not is_terminal:
+                    with suppress(SpaceError):
+                        await process.kill()
+                    raise
+                print(f"\r\nspace: {printable(error.message)}\r", file=sys.stderr)
+
+    await first_of(read(), send())
+
+
+async def _resize(process: AsyncProcess) -> None:
+    with suppress(SpaceError):
+        await process.resize(*keyboard.size())
 
 
 async def _relaying(work: Callable[[AsyncClient, Relay], Coroutine[Any, Any, int]]) -> int:

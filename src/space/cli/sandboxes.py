@@ -3,7 +3,8 @@
 import dataclasses
 import json
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Annotated
+from datetime import datetime
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -15,7 +16,7 @@ from space.model.template import DEFAULT_TEMPLATE
 from space.model.text import printable
 
 if TYPE_CHECKING:
-    from space.client import Client, SandboxInfo, SnapshotInfo
+    from space.client import Client, Sandbox, SandboxInfo, SnapshotInfo
 
 app = typer.Typer()
 
@@ -36,6 +37,8 @@ def create(
     secret: policies.Secret = None,
     policy_file: policies.PolicyFile = None,
     env: options.Env = None,
+    env_file: options.EnvFile = None,
+    volume: options.Volume = None,
     metadata: options.Metadata = None,
     snapshot: Annotated[
         str | None, typer.Option(help="Run on from this snapshot, by its id or name.")
@@ -61,7 +64,14 @@ def create(
 
     wanted = options.sandbox_options(runtime, vcpu, memory, disk)
     wanted["network_policy"] = policies.policy_from(allow, deny, profile, secret, policy_file)
-    wanted.update({"name": name, "env": options.variables(env), "metadata": options.pairs(metadata)})
+    wanted.update(
+        {
+            "name": name,
+            "env": options.variables(env, env_file),
+            "volumes": options.volumes(volume),
+            "metadata": options.pairs(metadata),
+        }
+    )
     wanted["idle_timeout"] = options.seconds(idle_timeout, "--idle-timeout")
     wanted["idle_action"] = idle_action.value if idle_action else None
     wanted["max_lifetime"] = options.seconds(max_lifetime, "--max-lifetime")
@@ -75,8 +85,7 @@ def create(
             else client.create_many(count, template, **wanted)
         )
         if as_json:
-            documents = [_to_json(sandbox.info()) for sandbox in made]
-            print(json.dumps(documents[0] if count is None else documents, indent=2))
+            print_json(made[0].info() if count is None else [sandbox.info() for sandbox in made])
         else:
             print("\n".join(sandbox.id for sandbox in made))
 
@@ -96,7 +105,7 @@ def ls(
     with Client() as client:
         listed = client.list(state=state, metadata=options.pairs(metadata))
     if as_json:
-        print(json.dumps([_to_json(info) for info in listed], indent=2))
+        print_json(listed)
     elif quiet:
         print("".join(f"{info.id}\n" for info in listed), end="")
     else:
@@ -136,6 +145,12 @@ def rm(
     raise typer.Exit(int(failed))
 
 
+def connected(sandbox: str) -> "Sandbox":
+    from space.client import Sandbox
+
+    return Sandbox.connect(id_of(sandbox))
+
+
 def id_of(named: str) -> str:
     return _id_of(Kind.SANDBOX, named, lambda client: client.list(), "space ls")
 
@@ -162,14 +177,16 @@ def _id_of(
     return ids[0]
 
 
+def print_json(value: object) -> None:
+    """Of the SDK's values."""
+
+    def plain(part: Any) -> object:
+        return part.isoformat() if isinstance(part, datetime) else dataclasses.asdict(part)
+
+    print(json.dumps(value, indent=2, default=plain))
+
+
 def print_table(rows: Sequence[Sequence[str]]) -> None:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
-
-
-def _to_json(info: "SandboxInfo") -> dict[str, object]:
-    return dataclasses.asdict(info) | {
-        "created_at": info.created_at.isoformat(),
-        "expires_at": info.expires_at and info.expires_at.isoformat(),
-    }

@@ -1,15 +1,13 @@
 """Commands for secrets."""
 
-import dataclasses
 import getpass
-import json
 import sys
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from space.cli import options
-from space.cli.sandboxes import id_of, print_table
+from space.cli.sandboxes import id_of, print_json, print_table
 from space.installation import decode_text
 from space.model import limits
 from space.model.errors import InvalidRequest
@@ -56,12 +54,7 @@ def ls(as_json: options.Json = False) -> None:
     with Client() as client:
         listed = client.secrets()
     if as_json:
-        print(
-            json.dumps(
-                [dataclasses.asdict(info) | {"updated_at": info.updated_at.isoformat()} for info in listed],
-                indent=2,
-            )
-        )
+        print_json(listed)
         return
     rows = [
         (

@@ -1,13 +1,11 @@
 """Commands for snapshots."""
 
-import dataclasses
-import json
 from typing import Annotated
 
 import typer
 
 from space.cli import options
-from space.cli.sandboxes import SANDBOX_HELP, id_of, print_table, snapshot_id_of
+from space.cli.sandboxes import SANDBOX_HELP, id_of, print_json, print_table, snapshot_id_of
 from space.model.limits import MIB
 
 app = typer.Typer(
@@ -26,12 +24,7 @@ def ls(
     with Client() as client:
         listed = client.snapshots(sandbox and id_of(sandbox))
     if as_json:
-        print(
-            json.dumps(
-                [dataclasses.asdict(info) | {"created_at": info.created_at.isoformat()} for info in listed],
-                indent=2,
-            )
-        )
+        print_json(listed)
         return
     rows = [
         (

@@ -1,10 +1,198 @@
 """Commands for templates."""
 
-from typing import Annotated
+import getpass
+import json
+import re
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from space.cli import options, policies, progress
+from space.cli.sandboxes import SANDBOX_HELP, id_of, print_json, print_table
+from space.model.template import PACKAGES_PROFILE
+
+if TYPE_CHECKING:
+    from space.client.templates import TemplateOptions
+
 app = typer.Typer(name="template", help="Root filesystems that sandboxes start from.", no_args_is_help=True)
+
+
+Name = Annotated[str, typer.Argument(metavar="NAME[:TAG]", help="What to call it.")]
+Start = Annotated[
+    str | None,
+    typer.Option(metavar="COMMAND", help="Running in every new sandbox; '' for none.  [default: CMD]"),
+]
+Ready = Annotated[
+    str | None, typer.Option(metavar="COMMAND", help="Succeeds once the start command is ready.")
+]
+ReadyPort = Annotated[int | None, typer.Option(metavar="PORT", help="Accepts connections once it is ready.")]
+ReadyTimeout = Annotated[str | None, typer.Option(metavar="DURATION", help="[default: 2m]")]
+Login = Annotated[
+    str | None,
+    typer.Option(metavar="USER@REGISTRY", help="Its password comes from standard input, or a prompt."),
+]
+DefaultPolicy = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="The network policy of its sandboxes, in JSON.")
+]
+
+
+@app.command()
+def build(
+    name: Name,
+    context: Annotated[Path, typer.Argument(help="The directory that COPY takes files from.")] = Path(),
+    file: Annotated[Path | None, typer.Option("--file", "-f", help="[default: CONTEXT/Dockerfile]")] = None,
+    build_arg: Annotated[list[str] | None, typer.Option(metavar="NAME[=VALUE]", help="For an ARG.")] = None,
+    target: Annotated[str | None, typer.Option(help="The stage to build.  [default: the last]")] = None,
+    no_cache: Annotated[bool, typer.Option("--no-cache", help="Take every step anew.")] = False,
+    allow: policies.Allow = None,
+    deny: policies.Deny = None,
+    profile: policies.Profile = None,
+    secret: policies.Secret = None,
+    policy_file: policies.PolicyFile = None,
+    login: Login = None,
+    start: Start = None,
+    ready: Ready = None,
+    ready_port: ReadyPort = None,
+    ready_timeout: ReadyTimeout = None,
+    default_policy: DefaultPolicy = None,
+    vcpu: options.Vcpu = None,
+    memory: options.Memory = None,
+    disk: options.Disk = None,
+    runtime: options.Runtime = None,
+    timeout: Annotated[str | None, typer.Option(metavar="DURATION", help="[default: 1h]")] = None,
+    yes: options.Yes = False,
+) -> None:
+    """Build a template from a Dockerfile, and print its digest. RUN reaches the package mirrors, and --allow."""
+    from space.client import Client
+
+    how = _options(start, ready, ready_port, ready_timeout, default_policy, vcpu, memory, disk, login)
+    how |= {"runtime": runtime, "no_cache": no_cache, "timeout": options.seconds(timeout)}
+    args, policy = (
+        options.variables(build_arg, option="--build-arg"),
+        policies.policy_from(allow, deny, profile, secret, policy_file),
+    )
+    options.ensure_server(yes)
+    with Client() as client, progress.bar("Sending the context") as (on_progress, on_log):
+        if policy and not policy_file and PACKAGES_PROFILE in client.egress_profiles():
+            policy["egress"]["profiles"].append(PACKAGES_PROFILE)
+        how |= {"network_policy": policy, "on_progress": on_progress, "on_log": on_log}
+        digest = client.templates.build(name, context, dockerfile=file, args=args, target=target, **how)
+    print(digest)
+
+
+@app.command("import")
+def import_image(
+    name: Name,
+    source: Annotated[
+        str, typer.Argument(help="An image in a registry, an image's archive or directory, or a root's tar.")
+    ],
+    login: Login = None,
+    start: Start = None,
+    ready: Ready = None,
+    ready_port: ReadyPort = None,
+    ready_timeout: ReadyTimeout = None,
+    default_policy: DefaultPolicy = None,
+    vcpu: options.Vcpu = None,
+    memory: options.Memory = None,
+    disk: options.Disk = None,
+    yes: options.Yes = False,
+) -> None:
+    """Make a template of a container image, and print its digest."""
+    from space.client import Client
+
+    how = _options(start, ready, ready_port, ready_timeout, default_policy, vcpu, memory, disk, login)
+    looks_local = bool(re.search(r"^[./]|\.(tar|tgz|gz|xz|zst|bz2)$", source))
+    is_local = looks_local or Path(source).is_file() or Path(source, "oci-layout").is_file()
+    options.ensure_server(yes)
+    with Client() as client, progress.bar("Sending the archive") as (on_progress, on_log):
+        how |= {"on_progress": on_progress, "on_log": on_log}
+        digest = (
+            client.templates.load(name, source, **how)
+            if is_local
+            else client.templates.pull(name, source, **how)
+        )
+    print(digest)
+
+
+@app.command()
+def save(
+    name: Name,
+    sandbox: Annotated[str, typer.Argument(help=SANDBOX_HELP)],
+    start: Start = None,
+    ready: Ready = None,
+    ready_port: ReadyPort = None,
+    ready_timeout: ReadyTimeout = None,
+    default_policy: DefaultPolicy = None,
+    vcpu: options.Vcpu = None,
+    memory: options.Memory = None,
+    disk: options.Disk = None,
+) -> None:
+    """Make a template of a sandbox's files, and print its digest."""
+    from space.client import Client
+
+    how = _options(start, ready, ready_port, ready_timeout, default_policy, vcpu, memory, disk, None)
+    with Client() as client:
+        print(client.templates.save(name, id_of(sandbox), **how))
+
+
+@app.command()
+def ls(as_json: options.Json = False) -> None:
+    """List templates."""
+    from space.client import Client
+
+    with Client() as client:
+        listed = client.templates.list()
+    if as_json:
+        print_json(listed)
+        return
+    rows = [
+        (
+            info.name,
+            ",".join(info.tags) or "(none)",
+            info.digest[:19] if info.digest else "(built on first use)",
+            f"{info.size_mib} MiB" if info.size_mib else "",
+            f"{info.created_at.astimezone():%Y-%m-%d %H:%M}" if info.created_at else "",
+        )
+        for info in listed
+    ]
+    print_table([("NAME", "TAGS", "DIGEST", "LEAST DISK", "CREATED"), *rows])
+
+
+@app.command()
+def tag(
+    template: Annotated[str, typer.Argument(help="NAME, NAME:TAG or NAME@sha256:DIGEST.")], name: Name
+) -> None:
+    """Give a template one more name."""
+    from space.client import Client
+
+    with Client() as client:
+        client.templates.tag(template, name)
+
+
+@app.command()
+def rm(
+    templates: Annotated[
+        list[str], typer.Argument(help="NAME:TAG, NAME@sha256:DIGEST, or NAME for all its tags.")
+    ],
+) -> None:
+    """Remove templates. Sandboxes and snapshots keep what they use."""
+    from space.client import Client
+
+    with Client() as client:
+        for template in templates:
+            client.templates.delete(template)
+
+
+@app.command()
+def prune() -> None:
+    """Remove the templates that have lost their tags, and the build cache."""
+    from space.client import Client
+
+    with Client() as client:
+        client.templates.prune()
 
 
 @app.command()
@@ -27,3 +215,45 @@ def register(
 
     with Client() as client:
         client.register_template(template, bucket=bucket, digest=digest.strip().lower())
+
+
+def _options(
+    start: str | None,
+    ready: str | None,
+    ready_port: int | None,
+    ready_timeout: str | None,
+    default_policy: Path | None,
+    vcpu: int | None,
+    memory: str | None,
+    disk: str | None,
+    login: str | None,
+) -> "TemplateOptions":
+    return {
+        "start_command": _command(start),
+        "ready_command": _command(ready) or None,
+        "ready_port": ready_port,
+        "ready_timeout": options.seconds(ready_timeout, "--ready-timeout"),
+        "default_network_policy": policies.policy_from(None, None, None, None, default_policy),
+        "vcpu": vcpu,
+        "memory_mib": options.mebibytes(memory, "--memory"),
+        "disk_mib": options.mebibytes(disk, "--disk"),
+        "logins": _login(login) if login else None,
+    }
+
+
+def _command(text: str | None) -> str | list[str] | None:
+    """As in a Dockerfile, a JSON list needs no shell."""
+    with suppress(ValueError):
+        if isinstance(words := json.loads(text or ""), list):
+            return list(map(str, words))
+    return text
+
+
+def _login(text: str) -> dict[str, tuple[str, str]]:
+    user, _, registry = text.rpartition("@")
+    if not user or ":" in user:
+        raise typer.BadParameter(
+            "write it as USER@registry.example.com, with no password", param_hint="--login"
+        )
+    password = getpass.getpass() if sys.stdin.isatty() else sys.stdin.read(65_536).lstrip("\ufeff").strip()
+    return {registry: (user, password)}

@@ -3,9 +3,15 @@
 from space.client.asynchronous import AsyncClient, AsyncEventStream, AsyncProcess, AsyncSandbox
 from space.client.egress import EgressEvent, SecretInfo, credential, policy
 from space.client.events import LifecycleEvent
+from space.client.files import FileInfo
+from space.client.forwarding import Forward
 from space.client.lifecycle import SnapshotInfo
+from space.client.ports import Port
 from space.client.synchronous import Client, EventStream, Process, Sandbox
+from space.client.templates import TemplateInfo
 from space.client.values import CommandFailed, Output, ProcessInfo, Result, SandboxInfo
+from space.client.volumes import VolumeInfo
+from space.client.watches import FileEvent
 from space.model.errors import (
     CapacityUnavailable,
     Conflict,
@@ -33,13 +39,17 @@ __all__ = [
     "EgressEvent",
     "EventStream",
     "FailedPrecondition",
+    "FileEvent",
+    "FileInfo",
     "Forbidden",
+    "Forward",
     "IdempotencyConflict",
     "InvalidRequest",
     "LifecycleEvent",
     "NotFound",
     "OperationFailed",
     "Output",
+    "Port",
     "Process",
     "ProcessInfo",
     "RateLimited",
@@ -50,7 +60,9 @@ __all__ = [
     "ServiceUnavailable",
     "SnapshotInfo",
     "SpaceError",
+    "TemplateInfo",
     "Unauthorized",
+    "VolumeInfo",
     "credential",
     "policy",
 ]

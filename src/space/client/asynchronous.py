@@ -9,8 +9,11 @@ from space.client.address import find_address
 from space.client.commands import Command
 from space.client.egress import EgressEvent, Policy, SecretInfo, SecretOptions, SecretScope
 from space.client.events import Follower, LifecycleEvent
+from space.client.files import AsyncFiles
 from space.client.http import Http
 from space.client.lifecycle import SnapshotInfo
+from space.client.ports import AsyncPorts
+from space.client.templates import AsyncTemplates
 from space.client.transport import AsyncTransport
 from space.client.values import (
     Argv,
@@ -23,6 +26,7 @@ from space.client.values import (
     SandboxInfo,
     SandboxOptions,
 )
+from space.client.volumes import AsyncVolumes
 from space.model.template import DEFAULT_TEMPLATE
 
 
@@ -47,6 +51,15 @@ class AsyncProcess:
 
     async def kill(self) -> None:
         await self._command.kill()
+
+    async def write(self, data: str | bytes) -> None:
+        await self._command.write(data)
+
+    async def close_stdin(self) -> None:
+        await self._command.close_stdin()
+
+    async def resize(self, columns: int, rows: int) -> None:
+        await self._command.resize(columns, rows)
 
     async def detach(self) -> None:
         await self._command.detach()
@@ -79,6 +92,8 @@ class AsyncSandbox:
         self.id = sandbox_id
         self._client = client
         self._http = client._http
+        self.files = AsyncFiles(self._http, sandbox_id)
+        self.ports = AsyncPorts(self._http, sandbox_id)
         self._accepted: dict[str, Any] | None = None
         # Connections belong to one event loop, so there can be no default client for all to share.
         self._own_client: AsyncClient | None = None
@@ -96,8 +111,14 @@ class AsyncSandbox:
     async def info(self) -> SandboxInfo:
         return await sandboxes.info(self._http, self.id)
 
-    async def run(self, command: Argv, **options: Unpack[CommandOptions]) -> Result:
-        return await Command.run(self._http, self.id, command, options)
+    async def run(
+        self,
+        command: Argv,
+        *,
+        input: str | bytes | None = None,  # noqa: A002
+        **options: Unpack[CommandOptions],
+    ) -> Result:
+        return await Command.run(self._http, self.id, command, options, input)
 
     async def stream(self, command: Argv, **options: Unpack[CommandOptions]) -> AsyncProcess:
         return AsyncProcess(await Command.start(self._http, self.id, command, options, attached=True))
@@ -188,6 +209,8 @@ class AsyncClient:
     def __init__(self, url: str | None = None, api_key: str | None = None) -> None:
         address = find_address(url, api_key)
         self._http = Http(address, AsyncTransport(address))
+        self.templates = AsyncTemplates(self._http)
+        self.volumes = AsyncVolumes(self._http)
 
     async def create(
         self, template: str = DEFAULT_TEMPLATE, **options: Unpack[SandboxOptions]

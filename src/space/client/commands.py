@@ -1,46 +1,22 @@
 """The SDK's logic for commands: starting one, and following its events across broken connections."""
 
-import json
 import os
 import time
 from binascii import a2b_base64
-from collections import deque
 from contextlib import suppress
 from typing import Any, Self
 from urllib.parse import quote
 
-from space.client.http import Http, error_from, once
-from space.client.sandboxes import OUTLAST_OUTAGE_S, given, path_of
-from space.client.transport import Reply
-from space.client.values import Argv, CommandOptions, Output, Result
-from space.model.errors import ServiceUnavailable, SpaceError
+from space.client.http import OUTLAST_OUTAGE_S, Http, error_from, once
+from space.client.input import Input
+from space.client.sandboxes import given, path_of
+from space.client.sse import Events
+from space.client.values import Argv, CommandOptions, Output, Result, words_of
+from space.model.errors import ServiceUnavailable, SpaceError, Unauthorized
 from space.model.limits import MIB
 
 MAX_RESULT_BYTES = 256 * MIB
 """For each stream. A guest chooses how much it writes, and must not be able to fill the caller's memory."""
-
-
-class Events:
-    """Reads one response's server-sent events."""
-
-    def __init__(self, reply: Reply) -> None:
-        self.close = reply.close
-        self._read = reply.read
-        self._whole: deque[bytes] = deque()
-        self._rest = b""
-
-    async def next(self) -> dict[str, Any] | None:
-        """The event's data, with its `id` if it has one; None at the end of the response."""
-        while True:
-            while self._whole:
-                fields = dict(line.partition(b": ")[::2] for line in self._whole.popleft().split(b"\n"))
-                if b"data" in fields:
-                    event: dict[str, Any] = json.loads(fields[b"data"])
-                    return event | {"id": fields[b"id"].decode()} if b"id" in fields else event
-            if not (part := await self._read()):
-                return None
-            *whole, self._rest = (self._rest + part).split(b"\n\n")
-            self._whole += whole
 
 
 class Command:
@@ -53,21 +29,27 @@ class Command:
         self._exit: dict[str, Any] | None = None
         self._result: Result | None = None
         self._truncated = False
+        self._input = Input(http, self._new_attach)
+        # Apart, so that it does not wait behind input that the command is not reading.
+        self._sizes = Input(http, self._new_attach)
 
     @classmethod
     async def start(
         cls, http: Http, sandbox_id: str, argv: Argv, options: CommandOptions, *, attached: bool
     ) -> Self:
         body = given(options, CommandOptions.__optional_keys__)
-        words = ["/bin/sh", "-c", argv] if isinstance(argv, str) else [os.fspath(word) for word in argv]
-        body |= {"command": words, "stream": True}
+        body["command"] = words_of(argv)
         if "cwd" in body:
             body["cwd"] = os.fspath(body["cwd"])
         if isinstance(body.get("timeout"), int | float):
             body["timeout"] = f"{body['timeout']:.6f}s"
-        events = Events(
-            await http.open("POST", f"{http.address.url}{path_of(sandbox_id)}/commands", body, once())
-        )
+        if size := body.pop("pty", None):
+            columns, rows = (80, 24) if size is True else size
+            body["pty"] = {"cols": columns, "rows": rows}
+        if body.get("stdin") or size:
+            return await cls._start_with_input(http, sandbox_id, body, attached=attached)
+        url = f"{http.address.url}{path_of(sandbox_id)}/commands"
+        events = Events(await http.open("POST", url, body | {"stream": True}, once()))
         try:
             with http.reaching():
                 if not (first := await events.next()):
@@ -82,10 +64,29 @@ class Command:
         return command
 
     @classmethod
-    async def run(cls, http: Http, sandbox_id: str, argv: Argv, options: CommandOptions) -> Result:
-        command = await cls.start(http, sandbox_id, argv, options, attached=True)
+    async def _start_with_input(
+        cls, http: Http, sandbox_id: str, body: dict[str, Any], *, attached: bool
+    ) -> Self:
+        created = await http.call("POST", f"{path_of(sandbox_id)}/commands", body, once())
+        command = cls(http, sandbox_id, created["process_id"])
+        await command._input.open(created["attach"])
+        if attached:
+            command._events = Events(await http.events(created["attach"]))
+        return command
+
+    @classmethod
+    async def run(
+        cls, http: Http, sandbox_id: str, argv: Argv, options: CommandOptions, data: str | bytes | None
+    ) -> Result:
+        command = await cls.start(
+            http, sandbox_id, argv, {**options, "stdin": data is not None}, attached=True
+        )
         try:
-            return await command.wait()
+            fed = None if data is None else http.transport.spawn(command._feed(data))
+            result = await command.wait()
+            if fed:
+                await fed()
+            return result
         except BaseException as error:
             await command.detach()
             if not isinstance(error, Exception):  # Interrupted or cancelled: as subprocess.run does.
@@ -106,6 +107,9 @@ class Command:
                 case "process_exited":
                     self._exit = event
                     await self._finish_reading()
+                case "closed" if event["reason"] == "revoked":
+                    await self.detach()
+                    raise Unauthorized("the command's session has been revoked")
         return None
 
     async def wait(self) -> Result:
@@ -132,7 +136,32 @@ class Command:
     async def kill(self) -> None:
         await self._http.call("POST", f"{self._path}:kill")
 
+    async def write(self, data: str | bytes) -> None:
+        await self._input.write(data.encode() if isinstance(data, str) else data)
+
+    async def close_stdin(self) -> None:
+        await self._input.control(type="close_stdin")
+
+    async def resize(self, columns: int, rows: int) -> None:
+        await self._sizes.control(type="resize", cols=columns, rows=rows)
+
     async def detach(self) -> None:
+        await self._stop_reading()
+        await self._input.close()
+        await self._sizes.close()
+
+    async def _feed(self, data: str | bytes) -> None:
+        try:
+            await self.write(data)
+            await self.close_stdin()
+        except SpaceError:
+            if not self._exit:  # It would wait for the rest for ever.
+                await self.kill()
+                raise
+        finally:
+            await self._input.close()
+
+    async def _stop_reading(self) -> None:
         events, self._events = self._events, None
         if events:
             await events.close()
@@ -150,23 +179,20 @@ class Command:
                     raise error_from(event)
                 return event
             except ServiceUnavailable:
-                await self.detach()
+                await self._stop_reading()
                 deadline = deadline or time.monotonic() + OUTLAST_OUTAGE_S
                 if time.monotonic() > deadline:
                     raise
                 await self._http.transport.sleep(0.2)
             except BaseException:
-                await self.detach()
+                await self._stop_reading()
                 raise
 
     async def _attach(self) -> Events:
-        attach = (await self._http.call("POST", f"{self._path}:attach"))["attach"]
-        headers = {"Authorization": f"Bearer {attach['token']}"}
-        if self._last_event_id:
-            headers["Last-Event-ID"] = self._last_event_id
-        url = attach["events_url"]
-        origin = self._http.address.data_plane_url if url.startswith("/") else ""
-        return Events(await self._http.open("GET", origin + url, headers=headers))
+        return Events(await self._http.events(await self._new_attach(), self._last_event_id))
+
+    async def _new_attach(self) -> dict[str, Any]:
+        return dict((await self._http.call("POST", f"{self._path}:attach"))["attach"])
 
     async def _finish_reading(self) -> None:
         """A response that is read to its end leaves its connection fit for the next request."""

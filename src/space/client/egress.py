@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from datetime import datetime
 from typing import Any, Literal, Self, TypedDict
-from urllib.parse import quote, urlencode
+from urllib.parse import urlencode
 
-from space.client.http import Http, once
+from space.client.http import Http, once, segment
 from space.client.sandboxes import all_pages, given, path_of, wait
 from space.model.errors import NotFound
 
@@ -145,22 +145,17 @@ async def profiles(http: Http) -> dict[str, list[dict[str, Any]]]:
 
 async def set_secret(http: Http, name: str, value: str, options: SecretOptions) -> SecretInfo:
     body = {"value": value, **given(options, SecretOptions.__optional_keys__)}
-    return SecretInfo.from_json(await http.call("PUT", _path_of_secret(name), body))
+    return SecretInfo.from_json(await http.call("PUT", f"/v1/secrets/{segment(name)}", body))
 
 
 async def delete_secret(http: Http, name: str, options: SecretScope) -> None:
     await http.call(
-        "DELETE", f"{_path_of_secret(name)}?{urlencode(given(options, SecretScope.__optional_keys__))}"
+        "DELETE", f"/v1/secrets/{segment(name)}?{urlencode(given(options, SecretScope.__optional_keys__))}"
     )
 
 
 async def secrets(http: Http) -> list[SecretInfo]:
     return [SecretInfo.from_json(item) for item in await all_pages(http, "/v1/secrets", [])]
-
-
-def _path_of_secret(name: str) -> str:
-    # A slash or a dot segment would name another route, where the server should refuse the name.
-    return f"/v1/secrets/{quote(name.replace('/', ' ') if name.strip('.') else '-', safe='')}"
 
 
 def _listed(texts: Sequence[str]) -> list[str]:

@@ -6,9 +6,9 @@ from datetime import datetime
 from typing import Any, Self
 from urllib.parse import urlencode
 
-from space.client.commands import Events
-from space.client.http import Http
-from space.client.sandboxes import OUTLAST_OUTAGE_S, filters_of, path_of
+from space.client.http import OUTLAST_OUTAGE_S, Http
+from space.client.sandboxes import filters_of, path_of
+from space.client.sse import Events
 from space.client.values import Metadata
 from space.model.errors import ServiceUnavailable
 

@@ -2,19 +2,29 @@
 
 import json
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
+from urllib.parse import quote
 
 import httpx
 
 from space.client.address import Address
+from space.client.sockets import Socket
 from space.client.transport import Reply, Transport
 from space.model.errors import GuestError, NotReady, ServiceUnavailable, SpaceError
 
 # The server sends a keep-alive every 15 s, and waits at most a minute for a guest.
 _TIMEOUT = httpx.Timeout(100, connect=10).as_dict()
 _RETRY_AFTER_S = (0.1, 0.5, 1.5)
+
+OUTLAST_OUTAGE_S = 60
+
+_SOCKET_CODES = {
+    "invalid_token": "unauthorized",
+    "session_not_ready": "not_ready",
+    **dict.fromkeys(("invalid_resize", "resize_not_supported"), "invalid_request"),
+}
 
 
 class Http:
@@ -51,12 +61,32 @@ class Http:
         request = httpx.Request(
             method, url, headers=headers, content=content, extensions={"timeout": _TIMEOUT}
         )
-        for pause_s in _RETRY_AFTER_S if retry else ():
-            try:
-                return await self._attempt(request)
-            except ServiceUnavailable:
-                await self.transport.sleep(pause_s)
-        return await self._attempt(request)
+        return await self._persist(lambda: request, retry)
+
+    async def send(
+        self, method: str, url: str, parts: Callable[[], Iterable[bytes]], *, retry: bool = True
+    ) -> Any:
+        """Streams a body, which `parts` makes anew for each attempt."""
+        headers = {
+            "Authorization": f"Bearer {self.address.api_key}",
+            "Content-Type": "application/octet-stream",
+        }
+
+        def request() -> httpx.Request:
+            content = self.transport.body(parts())
+            return httpx.Request(
+                method, url, headers=headers, content=content, extensions={"timeout": _TIMEOUT}
+            )
+
+        return json.loads(await self._read_all(await self._persist(request, retry)))
+
+    async def events(self, attach: dict[str, Any], after: str | None = None) -> Reply:
+        headers = {"Authorization": f"Bearer {attach['token']}"} | ({"Last-Event-ID": after} if after else {})
+        return await self.open("GET", self._on_data_plane(attach["events_url"]), headers=headers)
+
+    async def socket(self, attach: dict[str, Any], query: str = "") -> Socket:
+        url = self._on_data_plane(attach["url"]).replace("http", "ws", 1)
+        return await self.transport.connect(url + query, attach["token"])
 
     @contextmanager
     def reaching(self) -> Iterator[None]:
@@ -65,6 +95,17 @@ class Http:
         except httpx.TransportError as error:
             why = str(error) or type(error).__name__
             raise ServiceUnavailable(f"cannot reach Space at {self.address.url}: {why}") from error
+
+    def _on_data_plane(self, url: str) -> str:
+        return self.address.data_plane_url + url if url.startswith("/") else url
+
+    async def _persist(self, request: Callable[[], httpx.Request], retry: bool) -> Reply:
+        for pause_s in _RETRY_AFTER_S if retry else ():
+            try:
+                return await self._attempt(request())
+            except ServiceUnavailable:
+                await self.transport.sleep(pause_s)
+        return await self._attempt(request())
 
     async def _attempt(self, request: httpx.Request) -> Reply:
         with self.reaching():
@@ -91,9 +132,14 @@ class Http:
 
 
 def error_from(body: dict[str, Any]) -> SpaceError:
-    error = SpaceError.from_json(body)
+    error = SpaceError.from_json(body | {"code": _SOCKET_CODES.get(body["code"], body["code"])})
     # The management routes report both as this, so that callers have one kind to catch.
     return ServiceUnavailable(error.message) if isinstance(error, GuestError | NotReady) else error
+
+
+def segment(name: str) -> str:
+    """For a path. A slash or a dot segment would name another route, where the server should refuse the name."""
+    return quote(name.replace("/", " ") if name.strip(".") else "-", safe="")
 
 
 def once() -> dict[str, str]:

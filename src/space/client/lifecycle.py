@@ -7,7 +7,7 @@ from typing import Any, Self
 from urllib.parse import quote
 
 from space.client.http import Http, once
-from space.client.sandboxes import HURRY, all_pages, body_of, duration, path_of, wait
+from space.client.sandboxes import HURRY, all_pages, body_of, duration, path_of, show_build, wait
 from space.client.values import Duration, Metadata, SandboxOptions
 from space.model.errors import SpaceError
 from space.model.limits import MAX_BATCH
@@ -88,6 +88,8 @@ async def create_many(
     body = body_of(template, options) | {"count": count}
     batch = await http.call("POST", "/v1/sandboxes:batch_create", body, once() | HURRY)
     try:
+        if waiting:
+            await show_build(http, batch["data"][0], options)
         for accepted in batch["data"] if waiting else ():
             await wait(http, accepted)
     except BaseException:

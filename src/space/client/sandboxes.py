@@ -7,7 +7,8 @@ from datetime import timedelta
 from typing import Any
 from urllib.parse import quote, urlencode
 
-from space.client.http import Http, once
+from space.client import build_log
+from space.client.http import OUTLAST_OUTAGE_S, Http, once
 from space.client.values import Duration, Metadata, ProcessInfo, SandboxInfo, SandboxOptions
 from space.model.errors import (
     CapacityUnavailable,
@@ -21,10 +22,9 @@ from space.model.errors import (
 from space.model.template import DEFAULT_TEMPLATE
 
 HURRY = {"Prefer": "respond-async"}
-OUTLAST_OUTAGE_S = 60
 
 _DURATIONS = ("idle_timeout", "max_lifetime", "queue_timeout")
-_RESOURCES = ("vcpu", "memory_mib", "disk_mib")
+RESOURCES = ("vcpu", "memory_mib", "disk_mib")
 
 
 def path_of(sandbox_id: str) -> str:
@@ -52,7 +52,13 @@ def body_of(template: str, options: SandboxOptions) -> dict[str, Any]:
     body = given(options, SandboxOptions.__optional_keys__)
     if "snapshot" not in body or template != DEFAULT_TEMPLATE:
         body["template"] = template
-    body["resources"] = {name: body.pop(name) for name in _RESOURCES if name in body}
+    body.pop("on_build_log", None)
+    if volumes := body.pop("volumes", None):
+        body["volume_mounts"] = [
+            {"volume": name, "mount": path, "permissions": how or "rw"}
+            for path, (name, _, how) in ((path, text.partition(":")) for path, text in volumes.items())
+        ]
+    body["resources"] = {name: body.pop(name) for name in RESOURCES if name in body}
     return body | {name: duration(body[name]) for name in _DURATIONS if name in body}
 
 
@@ -68,6 +74,7 @@ async def create(http: Http, template: str, options: SandboxOptions) -> str:
     body, key, accepted = body_of(template, options), once(), None
     try:
         accepted = await http.call("POST", "/v1/sandboxes", body, key)
+        await show_build(http, accepted, options)
         await wait(http, accepted)
     except BaseException as error:
         if accepted or not isinstance(error, Exception):
@@ -79,6 +86,13 @@ async def create(http: Http, template: str, options: SandboxOptions) -> str:
                 await http.call("DELETE", path_of(accepted["sandbox_id"]), headers=HURRY, retry=False)
         raise
     return str(accepted["sandbox_id"])
+
+
+async def show_build(http: Http, accepted: dict[str, Any], options: SandboxOptions) -> None:
+    if build_id := accepted.get("build_id"):
+        on_log = options.get("on_build_log") or build_log.to_stderr
+        on_log("This template is being built, which happens once.")
+        await build_log.follow(http, build_id, on_log)
 
 
 async def delete(http: Http, sandbox_id: str, *, missing_ok: bool) -> None:

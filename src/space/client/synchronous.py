@@ -11,8 +11,11 @@ from space.client.address import Address, find_address
 from space.client.commands import Command
 from space.client.egress import EgressEvent, Policy, SecretInfo, SecretOptions, SecretScope
 from space.client.events import Follower, LifecycleEvent
+from space.client.files import AsyncFiles, Files
 from space.client.http import Http
 from space.client.lifecycle import SnapshotInfo
+from space.client.ports import Ports
+from space.client.templates import Templates
 from space.client.transport import BlockingTransport, finish
 from space.client.values import (
     Argv,
@@ -25,6 +28,7 @@ from space.client.values import (
     SandboxInfo,
     SandboxOptions,
 )
+from space.client.volumes import Volumes
 from space.model.template import DEFAULT_TEMPLATE
 
 
@@ -50,6 +54,17 @@ class Process:
     def kill(self) -> None:
         """Kills it and all its descendants."""
         finish(self._command.kill())
+
+    def write(self, data: str | bytes) -> None:
+        """Returns once it has taken the data. As with a pipe, much input needs its output read meanwhile."""
+        finish(self._command.write(data))
+
+    def close_stdin(self) -> None:
+        """On a terminal, this is Ctrl-D."""
+        finish(self._command.close_stdin())
+
+    def resize(self, columns: int, rows: int) -> None:
+        finish(self._command.resize(columns, rows))
 
     def detach(self) -> None:
         """Stops reading, so that the process is no longer held to this reader's pace."""
@@ -85,6 +100,8 @@ class Sandbox:
         self.id = sandbox_id
         self._client = client
         self._http = client._http
+        self.files = Files(AsyncFiles(self._http, sandbox_id))
+        self.ports = Ports(self._http, sandbox_id)
         self._accepted: dict[str, Any] | None = None
 
     @staticmethod
@@ -99,9 +116,15 @@ class Sandbox:
     def info(self) -> SandboxInfo:
         return finish(sandboxes.info(self._http, self.id))
 
-    def run(self, command: Argv, **options: Unpack[CommandOptions]) -> Result:
+    def run(
+        self,
+        command: Argv,
+        *,
+        input: str | bytes | None = None,  # noqa: A002
+        **options: Unpack[CommandOptions],
+    ) -> Result:
         """Runs a command to its end. A failing command is a result, not an exception: see `Result.check`."""
-        return finish(Command.run(self._http, self.id, command, options))
+        return finish(Command.run(self._http, self.id, command, options, input))
 
     def stream(self, command: Argv, **options: Unpack[CommandOptions]) -> Process:
         """Starts a command that waits for its reader, so that no output is lost."""
@@ -202,6 +225,8 @@ class Client:
         """By default `SPACE_API_URL` and `SPACE_API_KEY`, or else the server on this machine."""
         address = find_address(url, api_key)
         self._http = Http(address, BlockingTransport(address))
+        self.templates = Templates(self._http)
+        self.volumes = Volumes(self._http)
 
     def create(self, template: str = DEFAULT_TEMPLATE, **options: Unpack[SandboxOptions]) -> Sandbox:
         return Sandbox(finish(sandboxes.create(self._http, template, options)), self)

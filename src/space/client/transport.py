@@ -5,8 +5,10 @@ runs them without an event loop, in any thread, even inside another loop.
 """
 
 import asyncio
+import threading
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Mapping
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 from urllib.parse import urlsplit
@@ -14,6 +16,8 @@ from urllib.parse import urlsplit
 import httpx
 
 from space.client.address import Address
+from space.client.sockets import AsyncSocket, BlockingSocket, Socket
+from space.tasks import in_background
 
 T = TypeVar("T")
 
@@ -30,6 +34,16 @@ class Reply:
 class Transport(Protocol):
     async def send(self, request: httpx.Request) -> Reply: ...
 
+    async def connect(self, url: str, token: str) -> Socket: ...
+
+    def body(self, parts: Iterable[bytes]) -> Iterable[bytes] | AsyncIterable[bytes]:
+        """Making a part may block."""
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> Callable[[], Awaitable[None]]:
+        """Runs it beside the caller. What is returned waits for it."""
+
+    def lock(self) -> AbstractAsyncContextManager[object]: ...
+
     async def sleep(self, seconds: float) -> None: ...
 
     async def close(self) -> None: ...
@@ -37,7 +51,8 @@ class Transport(Protocol):
 
 class BlockingTransport:
     def __init__(self, address: Address) -> None:
-        self._client = httpx.Client(**_options(address))
+        self._options = _options(address)
+        self._client = httpx.Client(**self._options)
 
     async def send(self, request: httpx.Request) -> Reply:
         response = self._client.send(request, stream=True)
@@ -50,6 +65,23 @@ class BlockingTransport:
             response.close()
 
         return Reply(response.status_code, read, close, response.headers)
+
+    async def connect(self, url: str, token: str) -> Socket:
+        return BlockingSocket(url, token, self._options["trust_env"])
+
+    def body(self, parts: Iterable[bytes]) -> Iterable[bytes]:
+        return iter(parts)
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> Callable[[], Awaitable[None]]:
+        done = in_background(lambda: finish(work))
+
+        async def wait() -> None:
+            done.result()
+
+        return wait
+
+    def lock(self) -> AbstractAsyncContextManager[object]:
+        return _ThreadLock()
 
     async def sleep(self, seconds: float) -> None:
         time.sleep(seconds)  # noqa: ASYNC251
@@ -70,11 +102,38 @@ class AsyncTransport:
         parts = response.aiter_bytes()
         return Reply(response.status_code, lambda: anext(parts, b""), response.aclose, response.headers)
 
+    async def connect(self, url: str, token: str) -> Socket:
+        return await AsyncSocket.open(url, token, self._options["trust_env"])
+
+    async def body(self, parts: Iterable[bytes]) -> AsyncIterator[bytes]:
+        remaining = iter(parts)
+        while (part := await asyncio.to_thread(next, remaining, None)) is not None:
+            yield part
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> Callable[[], Awaitable[None]]:
+        task = asyncio.ensure_future(work)
+        task.add_done_callback(lambda _: task.cancelled() or task.exception())  # Its caller may have left.
+        return lambda: task
+
+    def lock(self) -> AbstractAsyncContextManager[object]:
+        return asyncio.Lock()
+
     async def sleep(self, seconds: float) -> None:
         await asyncio.sleep(seconds)
 
     async def close(self) -> None:
         await self._client.aclose()
+
+
+class _ThreadLock:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+
+    async def __aenter__(self) -> None:
+        self._lock.acquire()
+
+    async def __aexit__(self, *_: object) -> None:
+        self._lock.release()
 
 
 def finish(work: Coroutine[Any, Any, T]) -> T:

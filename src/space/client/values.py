@@ -1,9 +1,9 @@
 """What the SDK takes and returns."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
-from os import PathLike
+from os import PathLike, fspath
 from typing import Any, Literal, Self, TypedDict
 
 from space.model.errors import SpaceError
@@ -36,6 +36,10 @@ class SandboxOptions(TypedDict, total=False):
     """It is deleted after this long, even if it is busy."""
     queue_timeout: Duration | None
     """How long it may wait for room on a full host."""
+    volumes: Mapping[str, str] | None
+    """For each path, a volume's name; with `:ro` after it, to read it only."""
+    on_build_log: Callable[[str], object] | None
+    """Gets the lines of a stock template's first build. By default they go to standard error."""
 
 
 class CommandOptions(TypedDict, total=False):
@@ -44,6 +48,14 @@ class CommandOptions(TypedDict, total=False):
     user: str | None
     timeout: float | str | None
     """Seconds, or a duration such as `5m`. When it is up, the command and all its children are killed."""
+    stdin: bool | None
+    """Whether it reads what `write` sends. Otherwise its input is empty."""
+    pty: bool | tuple[int, int] | None
+    """Runs it on a terminal of these columns and rows; True for 80 and 24. All its output is `stdout`."""
+
+
+def words_of(argv: Argv) -> list[str]:
+    return ["/bin/sh", "-c", argv] if isinstance(argv, str) else [fspath(word) for word in argv]
 
 
 @dataclass(frozen=True)

@@ -3,13 +3,14 @@
 import asyncio
 from contextlib import suppress
 
-from space.control import operations, sandboxes
+from space.control import operations, sandboxes, templates
 from space.control.plane import ControlPlane
 from space.control.sandboxes import Sandbox
 from space.model import limits
 from space.model.errors import NotReady
 from space.model.idle import Source
 from space.model.lifecycle import DORMANT, RISING, OperationKind, State
+from space.rpc.files import Files
 
 _REREAD_EVERY_S = 2
 
@@ -36,6 +37,14 @@ async def rouse(plane: ControlPlane, sandbox: Sandbox, source: Source) -> Sandbo
                 sandbox.require(State.RUNNING, *RISING, why=f"it could not be woken: {last.error['message']}")
     sandbox.require(State.RUNNING, *RISING)
     return sandbox
+
+
+async def files(plane: ControlPlane, sandbox: Sandbox, user: str | None) -> Files:
+    """As a command of that user's would see them."""
+    sandbox = await running(plane, sandbox, Source.ACCESS)
+    async with plane.database.connection() as connection:
+        template = await templates.manifest_of(connection, sandbox.template_digest)
+    return Files(plane.substrate.agent(sandbox.id), user or template.user, template.cwd)
 
 
 async def running(plane: ControlPlane, sandbox: Sandbox, source: Source) -> Sandbox:

@@ -1,24 +1,29 @@
 """What each operation does. A crash can come between any two steps, so each starts over safely."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
-from space.control import operations, sandboxes, snapshots
+from space.control import builds, operations, sandboxes, snapshots
 from space.control.activity import Activity
 from space.control.database import Database
 from space.control.egress.gateways import Gateways
 from space.control.leases import Claim, Outcome
+from space.control.mounts import Mounts
 from space.control.news import News
 from space.control.queue import Queue
 from space.control.sandboxes import Sandbox
 from space.control.snapshots import Snapshot
 from space.control.substrates.interface import Substrate
 from space.model import lifecycle
-from space.model.errors import Conflict, OperationFailed, ServiceUnavailable, SpaceError
+from space.model.errors import Conflict, FailedPrecondition, OperationFailed, ServiceUnavailable, SpaceError
 from space.model.lifecycle import TRANSITIONS, OperationKind, State
 from space.model.runtimes import Offer
 from space.rpc.messages import MachineSpec, StartPath
+
+_LOOK_AT_BUILD_EVERY_S = 0.5
 
 
 class Actions:
@@ -32,6 +37,7 @@ class Actions:
         drive: Callable[[str], None],
     ) -> None:
         self.queue = Queue(news)
+        self._mounts = Mounts(database, substrate)
         self._database = database
         self._substrate = substrate
         self._gateways = gateways
@@ -68,6 +74,8 @@ class Actions:
         return self._activity.was_commanded_since(held.sandbox.id, operation.created_at)
 
     async def _create(self, held: Claim) -> Outcome:
+        if build_id := held.operation.arguments.get("build_id"):
+            held = replace(held, sandbox=await self._wait_built(held.sandbox, build_id))
         sandbox, start = held.sandbox, partial(self._start_machine, held)
         if queue_s := held.operation.arguments.get("queue_timeout_s"):
             outcome = await self.queue.admit(held.operation, queue_s, start)
@@ -76,9 +84,26 @@ class Actions:
         await self._connect(sandbox, is_new=True)
         return outcome
 
+    async def _wait_built(self, sandbox: Sandbox, build_id: str) -> Sandbox:
+        """The sandbox with its own template, in place of the one that stood in for it."""
+        while True:
+            async with self._database.connection() as connection:
+                build = await builds.get(connection, sandbox.organization_id, build_id)
+                if build.digest:
+                    return await sandboxes.set_template(connection, sandbox.id, build.digest)
+                current = await sandboxes.get(connection, sandbox.organization_id, sandbox.id)
+            if build.error:
+                raise FailedPrecondition(
+                    f"{build.template} could not be built: {build.error['message']}", build_id=build_id
+                )
+            if current.desired_state == State.DELETED:
+                raise FailedPrecondition("the sandbox was deleted while it waited for its template")
+            await asyncio.sleep(_LOOK_AT_BUILD_EVERY_S)
+
     async def _start_machine(self, held: Claim) -> Outcome:
         if not held.operation.snapshot_id:
             path = await self._substrate.start(held.sandbox.id, held.sandbox.generation, held.sandbox.spec)
+            await self._mounts.mount(held)
             return Outcome({"start": path})
         snapshot = await self._snapshot(held.operation.snapshot_id)
         if not snapshot.digest and snapshot.state != "ready":
@@ -126,6 +151,7 @@ class Actions:
         source = await self._substrate.start_from_disk(
             held.turn, spec, usable, held.from_state != State.SUSPENDED
         )
+        await self._mounts.mount(held)
         await self._connect(sandbox, is_new=False)
         return Outcome({"disk": source}, offer=offer)
 
@@ -157,6 +183,7 @@ class Actions:
         raise SpaceError.from_json(error)
 
     async def _delete(self, held: Claim) -> Outcome:
+        await self._mounts.release(held)
         await self._gateways.drop(held.sandbox.id)
         await self._substrate.remove(held.sandbox.id, held.sandbox.generation)
         return Outcome()

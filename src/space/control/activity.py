@@ -26,12 +26,17 @@ class Activity:
 
     @contextmanager
     def streaming(self, sandbox_id: str) -> Iterator[None]:
-        self._streams += Counter([sandbox_id])
+        self._streams[sandbox_id] += 1
         try:
             yield
         finally:
-            self._streams -= Counter([sandbox_id])
+            self._streams[sandbox_id] -= 1
+            if not self._streams[sandbox_id]:
+                del self._streams[sandbox_id]
             self.note(sandbox_id, Source.ACCESS)
+
+    def streams_of(self, sandbox_id: str) -> int:
+        return self._streams[sandbox_id]
 
     def latest(self, sandbox_id: str, stored: dict[Source, datetime]) -> dict[Source, datetime]:
         if sandbox_id in self._streams:

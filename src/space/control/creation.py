@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
-from space.control import idempotency, leases, operations, sandboxes, snapshots, templates
+from space.control import idempotency, leases, operations, sandboxes, snapshots, templates, volumes
 from space.control.database import Connection
 from space.control.leases import Claim
 from space.control.operations import Operation
@@ -13,12 +13,21 @@ from space.control.sandboxes import Draft, Lineage, Metadata
 from space.control.tenants import Caller
 from space.model import limits
 from space.model.egress.policy import Policy
-from space.model.errors import InvalidRequest
+from space.model.errors import Conflict, InvalidRequest
 from space.model.idle import IdlePolicy
 from space.model.ids import Kind
 from space.model.lifecycle import OperationKind, OperationState
 from space.model.shape import shape_for
-from space.model.template import Manifest
+from space.model.template import DEFAULT_TEMPLATE, Manifest
+from space.model.volumes import MountRequest
+
+
+@dataclass(frozen=True)
+class AwaitedBuild:
+    """Of a stock template. Until it ends, the default template stands in: they differ only in files."""
+
+    build_id: str
+    resources: dict[str, int]
 
 
 @dataclass(frozen=True)
@@ -36,6 +45,10 @@ class SandboxRequest:
     idle_policy: IdlePolicy | None
     max_lifetime_s: float | None
     queue_timeout_s: float | None
+    mounts: list[MountRequest] = field(default_factory=list)
+    digest: str | None = None
+    """For a build's own sandboxes: the template, which need not have a name."""
+    awaited: AwaitedBuild | None = None
 
 
 async def create(
@@ -48,17 +61,27 @@ async def create(
             if count:
                 return await operations.of_batch(connection, earlier_id)
             return [await operations.get(connection, caller.organization_id, earlier_id)]
+        if count and count > 1 and not all(mount.is_read_only for mount in asked.mounts):
+            raise InvalidRequest(
+                "a volume has one writer, so a batch can only read it", field="volume_mounts"
+            )
         lineage, manifest = await _lineage(plane, connection, caller, asked)
         ends_at = (
             datetime.now(UTC) + timedelta(seconds=asked.max_lifetime_s) if asked.max_lifetime_s else None
         )
         policy = plane.policy_to_store(asked.network_policy, manifest)
         draft = Draft(caller, lineage, asked.name, asked.metadata, policy, asked.idle_policy, ends_at)
-        arguments = {"queue_timeout_s": asked.queue_timeout_s} if asked.queue_timeout_s else {}
+        given = {
+            "queue_timeout_s": asked.queue_timeout_s,
+            "build_id": asked.awaited and asked.awaited.build_id,
+        }
+        arguments = {name: value for name, value in given.items() if value}
         claims = []
         for number in range(count or 1):
             # One alone is born claimed, so that the request that made it can drive it with no second commit.
             sandbox = await sandboxes.add(connection, draft, None if count else leases.LEASE)
+            if asked.mounts:
+                await volumes.claim(connection, sandbox)
             operation = await operations.add(
                 connection,
                 Kind.OPERATION.new() if number else first_id,
@@ -93,6 +116,8 @@ async def fork(
                 f"metadata: with the parent's, it exceeds {limits.MAX_METADATA_ENTRIES} entries",
                 field="metadata",
             )
+        if any("build_id" in ahead.arguments for ahead in await operations.unfinished(connection, parent.id)):
+            raise Conflict("cannot fork a sandbox that still waits for its template", state=parent.state)
         # The parent's project, since that decides which secrets its policy names.
         owner = Caller(parent.organization_id, parent.project_id)
         idle = None if parent.idle_policy is None else parent.idle
@@ -132,12 +157,18 @@ async def _lineage(
         manifest = await templates.manifest_of(connection, snapshot.template_digest)
         return replace(snapshot, env=snapshot.env | asked.env), manifest
     offer = plane.substrate.menu.choose(asked.runtime, plane.runtime_aliases)
-    digest, manifest = await templates.resolve(
-        connection, named := asked.template or "", caller.organization_id
-    )
+    named = asked.template or ""
+    if asked.digest:
+        digest, manifest = asked.digest, await templates.manifest_of(connection, asked.digest)
+    elif asked.awaited:
+        digest, manifest = await templates.resolve(connection, DEFAULT_TEMPLATE)
+        manifest = replace(manifest, resources=asked.awaited.resources)
+    else:
+        digest, manifest = await templates.resolve(connection, named, caller.organization_id)
     shape = shape_for(manifest, asked.resources)
     lineage = Lineage(
         *(named, digest, offer.runtime, offer.isolation, offer.environment),
         *(asked.resources, shape.vcpu, shape.memory_mib, shape.disk_mib, asked.env),
+        await volumes.reserve(connection, caller.organization_id, asked.mounts),
     )
     return lineage, manifest

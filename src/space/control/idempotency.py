@@ -52,5 +52,13 @@ async def earlier(connection: Connection, key: Key | None, resource_id: str) -> 
     return str(first_id)
 
 
+async def settle(connection: Connection, resource_id: str, outcome: str) -> None:
+    """For work that makes no resource: for a minute, the key stands for how it went."""
+    await connection.execute(
+        "UPDATE idempotency_keys SET resource_id = $2, expires_at = now() + interval '60 s' WHERE resource_id = $1",
+        *(resource_id, outcome),
+    )
+
+
 async def forget(connection: Connection, resource_id: str) -> None:
     await connection.execute("DELETE FROM idempotency_keys WHERE resource_id = $1", resource_id)

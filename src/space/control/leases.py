@@ -142,6 +142,8 @@ async def finish(
             DELETE FROM sessions WHERE $3 = 'deleted' AND sandbox_id IN (SELECT id FROM sandbox)
         ), ended_secrets AS (
             DELETE FROM secrets WHERE $3 = 'deleted' AND sandbox_id IN (SELECT id FROM sandbox)
+        ), released AS (
+            UPDATE volumes SET writer_id = NULL WHERE $3 = 'deleted' AND writer_id IN (SELECT id FROM sandbox)
         ), unmade AS (
             UPDATE snapshots SET state = 'deleted'
             WHERE id = $16 AND state = 'creating' AND EXISTS (SELECT FROM sandbox)

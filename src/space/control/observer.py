@@ -6,26 +6,26 @@ import time
 from contextlib import suppress
 from datetime import timedelta
 
-from space.control import events, sandboxes, snapshots
+from space.control import builds, events, sandboxes
 from space.control.database import Database
 from space.control.egress import audit
 from space.control.egress.gateways import Gateways
-from space.control.news import ANYTHING, News
+from space.control.news import News
 from space.control.substrates.interface import Substrate
 from space.model.errors import ServiceUnavailable, SpaceError
-from space.model.lifecycle import OperationKind, State
+from space.model.lifecycle import State
 from space.rpc.messages import Status, Turn
 
 _EVERY_S = 30
 _PRUNE_EVERY_S = 300
-_COLLECT_AT_MOST_EVERY_S = 1
-_RETRY_AFTER_S = 5
 _EXPIRED = (
     "DELETE FROM idempotency_keys WHERE expires_at < now()",
     "DELETE FROM attachment_tokens WHERE expires_at < now()",
     "DELETE FROM sessions WHERE expires_at < now()",
     "DELETE FROM sandboxes WHERE state = 'deleted' AND updated_at < now() - interval '7 days'",
     "DELETE FROM operations WHERE completed_at < now() - interval '7 days'",
+    "DELETE FROM builds WHERE completed_at < now() - interval '7 days'",
+    "DELETE FROM ports USING sandboxes WHERE id = sandbox_id AND state = 'deleted'",
     "DELETE FROM lifecycle_events WHERE created_at < now() - interval '7 days'",
 )
 
@@ -84,29 +84,6 @@ class Observer:
                 await self._substrate.remove(sandbox_id, actual[sandbox_id].generation)
         await self._gateways.drop_ended()
 
-    async def collect_snapshots(self) -> None:
-        """Never returns. Apart from `run`, which a store that is away must not hold up."""
-        with self._news.of(ANYTHING) as news:
-            while True:
-                await asyncio.sleep(_COLLECT_AT_MOST_EVERY_S)
-                try:
-                    async with self._database.connection() as connection:
-                        unneeded = await snapshots.unneeded(connection)
-                    # The host's copies first: while the store is away, each failed save leaves one.
-                    for snapshot in unneeded:
-                        await self._substrate.forget(snapshot.id, False)
-                    for snapshot in unneeded:
-                        if snapshot.made_by != OperationKind.FORK:
-                            await self._substrate.forget(snapshot.id, True)
-                        async with self._database.connection() as connection:
-                            await snapshots.forget(connection, snapshot.id)
-                except SpaceError:
-                    await news.wait(_RETRY_AFTER_S)
-                    continue
-                except Exception:
-                    logger.exception("cannot collect snapshots")
-                await news.wait(_EVERY_S)
-
     async def _report_end(self, status: Status, generation: int) -> None:
         state, why = State.FAILED, str(status.ended)
         if status.was_stopped:
@@ -123,4 +100,5 @@ class Observer:
             await events.number(connection)
             for statement in _EXPIRED:
                 await connection.execute(statement)
+            await builds.drop_cache(connection, None)
             await audit.prune(connection, self._events_kept)

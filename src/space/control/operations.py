@@ -94,6 +94,12 @@ async def request(
     )
 
 
+async def call_off_deletion(connection: Connection, sandbox_id: str) -> None:
+    """Unless another delete is waiting its turn."""
+    if not await unfinished(connection, sandbox_id):
+        await connection.execute("UPDATE sandboxes SET desired_state = 'running' WHERE id = $1", sandbox_id)
+
+
 async def add_deletes(
     connection: Connection, doomed: list[Sandbox], batch_id: str | None = None
 ) -> list[Operation]:

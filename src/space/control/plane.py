@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from space.control import sandboxes
 from space.control.activity import Activity
+from space.control.collector import Collector
 from space.control.database import Database
 from space.control.egress.gateways import Gateways
 from space.control.idle import Reviewer
@@ -45,9 +46,16 @@ class ControlPlane:
         observer = Observer(database, substrate, gateways, news, timedelta(days=settings.egress_log_days))
         reviewer = Reviewer(database, substrate, activity, reconciler.drive, tasks)
         try:
-            for part in (substrate, news, reconciler, observer, gateways, reviewer):
+            for part in (
+                substrate,
+                news,
+                reconciler,
+                observer,
+                gateways,
+                reviewer,
+                Collector(database, substrate, news),
+            ):
                 tasks.start(part.run(), type(part).__name__)
-            tasks.start(observer.collect_snapshots(), "snapshots")
             yield cls(
                 database,
                 substrate,

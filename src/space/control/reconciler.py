@@ -8,7 +8,7 @@ import logging
 from contextlib import suppress
 from dataclasses import replace
 
-from space.control import idempotency, leases
+from space.control import idempotency, leases, operations
 from space.control.actions import Actions
 from space.control.activity import Activity
 from space.control.database import Database
@@ -17,6 +17,7 @@ from space.control.leases import Claim, Outcome
 from space.control.news import News
 from space.control.operations import Operation
 from space.control.substrates.interface import Substrate
+from space.control.volumes import Unsaved
 from space.model.errors import CapacityUnavailable, FailedPrecondition, ServiceUnavailable, SpaceError
 from space.model.lifecycle import TRANSITIONS, OperationKind, State
 from space.tasks import Tasks
@@ -125,10 +126,12 @@ class Reconciler:
         is_refused, state = isinstance(error, REFUSALS), None
         if held.kind == OperationKind.CREATE:
             state = State.DELETED if is_refused or held.operation.snapshot_id else State.FAILED
-        elif held.kind == OperationKind.DELETE:
+        elif held.kind == OperationKind.DELETE and not isinstance(error, Unsaved):
             state = State.FAILED
         async with self._database.transaction() as connection:
             ended = await leases.finish(connection, held, state, Outcome(), error)
+            if ended and isinstance(error, Unsaved):
+                await operations.call_off_deletion(connection, held.sandbox.id)
             if ended and is_refused and not ended.batch_id:
                 await idempotency.forget(connection, ended.id)  # So that the retry is a new attempt.
         self._substrate.changed.set()

@@ -41,11 +41,17 @@ class Lineage:
     memory_mib: int
     disk_mib: int
     env: dict[str, str] = field(repr=False)
+    mounts: list[dict[str, Any]]
+    """It has a working copy of each of these volumes. Whether it is their writer, they say."""
 
     @property
     def spec(self) -> MachineSpec:
         return MachineSpec(
-            self.template_digest, self.environment, Shape(self.vcpu, self.memory_mib, self.disk_mib)
+            self.template_digest,
+            self.environment,
+            Shape(
+                self.vcpu, self.memory_mib, self.disk_mib, tuple(mount["size_mib"] for mount in self.mounts)
+            ),
         )
 
     @property
@@ -121,7 +127,7 @@ async def add(connection: Connection, draft: Draft, lease: timedelta | None) -> 
             desired_state, state, generation, lease_expires_at, review_at, {LINEAGE}, snapshot_id
         ) VALUES (
             $1, $2, $3, $4, $5, $6, $7, $8, 'running', 'creating', 1, now() + $9, least($8, now() + $10),
-            $11, $12, $13, $14, $15, $16, $17, $18, $19, $20, $21
+            $11, $12, $13, $14, $15, $16, $17, $18, $19, $20, $21, $22
         ) RETURNING *
         """,
         *(
@@ -191,6 +197,12 @@ async def lock_all(connection: Connection, sandbox_ids: list[str]) -> list[Sandb
     """In one order for everyone, so that two callers cannot deadlock."""
     query = "SELECT * FROM sandboxes WHERE id = ANY ($1) AND state <> 'deleted' ORDER BY id FOR NO KEY UPDATE"
     return [Sandbox(**row) for row in await connection.fetch(query, sandbox_ids)]
+
+
+async def set_template(connection: Connection, sandbox_id: str, digest: str) -> Sandbox:
+    query = "UPDATE sandboxes SET template_digest = $2 WHERE id = $1 RETURNING *"
+    [row] = await connection.fetch(query, sandbox_id, digest)
+    return Sandbox(**row)
 
 
 async def set_idle_policy(connection: Connection, sandbox_id: str, policy: IdlePolicy | None) -> Sandbox:

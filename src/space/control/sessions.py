@@ -1,6 +1,8 @@
-"""Command sessions, and the tokens that attach to them."""
+"""Sessions of commands, terminals, watches and ports, and the tokens that attach to them."""
 
 import dataclasses
+import posixpath
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from enum import StrEnum
@@ -22,6 +24,7 @@ class SessionState(StrEnum):
     PENDING = "pending"
     OPEN = "open"
     CLOSED = "closed"
+    REVOKED = "revoked"
 
 
 @dataclass(frozen=True)
@@ -34,11 +37,16 @@ class Session:
     updated_at: datetime
     expires_at: datetime | None
     inherited_id: str | None
+    arguments: dict[str, Any]
+
+    @property
+    def kind(self) -> Kind:
+        return Kind(self.id.partition("_")[0])
 
     @property
     def process_id(self) -> str:
         """The agent's name for it."""
-        return self.inherited_id or self.id
+        return self.inherited_id or f"{Kind.SESSION}_{self.id.partition('_')[2]}"
 
 
 @dataclass(frozen=True)
@@ -54,49 +62,99 @@ class CommandRequest:
     cwd: str | None
     user: str | None
     timeout_s: float | None
+    stdin: bool = False
+    terminal: list[int] | None = None
 
 
 async def create(
-    connection: Connection, sandbox: Sandbox, asked: CommandRequest, key: idempotency.Key | None
+    connection: Connection,
+    sandbox: Sandbox,
+    asked: CommandRequest,
+    key: idempotency.Key | None,
+    kind: Kind = Kind.SESSION,
 ) -> Session:
     """Runs nothing. Needs a transaction."""
-    session_id = Kind.SESSION.new()
-    if first_id := await idempotency.earlier(connection, key, session_id):
-        try:
-            return await get(connection, sandbox, first_id)
-        except NotFound:
-            raise Conflict(
-                "the session that this Idempotency-Key made has ended", reason="session_ended"
-            ) from None
     template = await templates.manifest_of(connection, sandbox.template_digest)
     command = Command(
         argv=asked.argv,
         env=template.env | sandbox.env | asked.env,
-        cwd=asked.cwd or template.cwd,
+        cwd=posixpath.join(template.cwd or "", asked.cwd) if asked.cwd else template.cwd,
         user=asked.user or template.user,
         timeout_s=asked.timeout_s,
+        stdin=asked.stdin,
+        terminal=asked.terminal,
     )
+    return await add(connection, sandbox, kind, key, command=command)
+
+
+async def add(
+    connection: Connection,
+    sandbox: Sandbox,
+    kind: Kind,
+    key: idempotency.Key | None,
+    *,
+    command: Command | None = None,
+    arguments: dict[str, Any] | None = None,
+) -> Session:
+    session_id = kind.new()
+    if first_id := await idempotency.earlier(connection, key, session_id):
+        with suppress(NotFound):
+            if (first := await get(connection, sandbox, first_id)).state != SessionState.REVOKED:
+                return first
+        raise Conflict("the session that this Idempotency-Key made has ended", reason="session_ended")
     [row] = await connection.fetch(
         """
-        INSERT INTO sessions (id, sandbox_id, state, command, expires_at)
-        VALUES ($1, $2, 'pending', $3, now() + $4) RETURNING *
+        INSERT INTO sessions (id, sandbox_id, state, command, expires_at, arguments)
+        VALUES ($1, $2, 'pending', $3, now() + $4, $5) RETURNING *
         """,
-        *(session_id, sandbox.id, dataclasses.asdict(command), _SESSION_LIFE),
+        *(session_id, sandbox.id, command and dataclasses.asdict(command), _SESSION_LIFE, arguments or {}),
     )
     return Session(**row)
 
 
 async def get(connection: Connection, sandbox: Sandbox, session_id: str) -> Session:
+    """By its own id, or its process's."""
     row = await connection.fetchrow(
         """
         SELECT * FROM sessions
-        WHERE (id = $1 OR inherited_id = $1) AND sandbox_id = $2 AND coalesce(expires_at > now(), true)
+        WHERE (id IN ($1, $3) OR inherited_id = $1) AND sandbox_id = $2 AND coalesce(expires_at > now(), true)
         """,
-        *(session_id, sandbox.id),
+        *(session_id, sandbox.id, session_id.replace(f"{Kind.SESSION}_", f"{Kind.TERMINAL}_")),
     )
     if not row:
-        raise NotFound(f"the sandbox has no process {session_id}")
+        raise NotFound(
+            f"the sandbox has no {'process' if session_id.startswith(Kind.SESSION) else 'session'} {session_id}"
+        )
     return Session(**row)
+
+
+async def of_sandbox(
+    connection: Connection, sandbox_id: str, kind: Kind | None, after: str | None, limit: int
+) -> list[Session]:
+    rows = await connection.fetch(
+        """
+        SELECT * FROM sessions
+        WHERE sandbox_id = $1 AND starts_with(id, $2) AND id > $3 AND coalesce(expires_at > now(), true)
+        ORDER BY id LIMIT $4
+        """,
+        *(sandbox_id, kind or "", after or "", limit),
+    )
+    return [Session(**row) for row in rows]
+
+
+async def revoke(connection: Connection, session_id: str) -> None:
+    await connection.execute(
+        """
+        UPDATE sessions SET state = 'revoked', command = NULL, expires_at = now() + $2, updated_at = now()
+        WHERE id = $1
+        """,
+        *(session_id, _SESSION_LIFE),
+    )
+
+
+async def require_unrevoked(connection: Connection, session_id: str) -> None:
+    if await connection.fetchval("SELECT state = 'revoked' FROM sessions WHERE id = $1", session_id):
+        raise Unauthorized("the session has been revoked")
 
 
 async def inherit(connection: Connection, sandbox: Sandbox, process_id: str) -> Session:
@@ -114,6 +172,8 @@ async def inherit(connection: Connection, sandbox: Sandbox, process_id: str) -> 
 
 async def issue_token(connection: Connection, session: Session) -> Token:
     """Earlier tokens stay valid."""
+    if session.state == SessionState.REVOKED:
+        raise Conflict("the session has been revoked", reason="session_ended")
     token = Token(Credential.ATTACHMENT_TOKEN.new(), datetime.now(UTC) + _TOKEN_LIFE)
     await connection.execute(
         """
@@ -132,7 +192,7 @@ async def authenticate(connection: Connection, token: str, session_id: str) -> t
         FROM attachment_tokens token
         JOIN sessions session ON session.id = token.session_id
         JOIN sandboxes sandbox ON sandbox.id = session.sandbox_id
-        WHERE fingerprint = $1 AND token.expires_at > now()
+        WHERE fingerprint = $1 AND token.expires_at > now() AND session.state <> 'revoked'
         """,
         fingerprint(token),
     )
@@ -158,7 +218,7 @@ async def mark_closed(connection: Connection, session_id: str) -> None:
     await connection.execute(
         """
         UPDATE sessions SET state = 'closed', command = NULL, expires_at = now() + $2, updated_at = now()
-        WHERE id = $1 AND state <> 'closed'
+        WHERE id = $1 AND state NOT IN ('closed', 'revoked')
         """,
         *(session_id, _SESSION_LIFE),
     )

@@ -1,14 +1,34 @@
 """Which digest a template's name stands for."""
 
 import dataclasses
+from datetime import datetime
 from uuid import UUID
 
 from space.control.database import Connection
-from space.model.errors import InvalidRequest
-from space.model.template import Manifest, Reference
+from space.model import limits
+from space.model.errors import FailedPrecondition, Forbidden, InvalidRequest, NotFound
+from space.model.template import STOCK_NAMES, Manifest, Reference
 
 EVERYONE = UUID(int=0)
 """In place of an organization, for the host's own templates."""
+
+
+_HAS_NO_TAG = """NOT EXISTS (
+    SELECT FROM template_tags AS tags
+    WHERE (tags.name, tags.digest, tags.organization_id) = (names.name, names.digest, names.organization_id)
+)"""
+
+
+@dataclasses.dataclass(frozen=True)
+class Variant:
+    """A digest that a name has, or has had."""
+
+    name: str
+    digest: str
+    manifest: Manifest
+    created_at: datetime
+    is_own: bool
+    tags: list[str]
 
 
 async def register(
@@ -19,7 +39,8 @@ async def register(
         await connection.execute(
             """
             WITH template AS (
-                INSERT INTO templates (digest, manifest) VALUES ($3, $4) ON CONFLICT DO NOTHING
+                INSERT INTO templates (digest, manifest) VALUES ($3, $4)
+                ON CONFLICT (digest) DO UPDATE SET is_held = true
             ), named AS (
                 INSERT INTO template_names (name, digest, organization_id) VALUES ($1, $3, $5)
                 ON CONFLICT DO NOTHING
@@ -32,7 +53,9 @@ async def register(
 
 
 async def manifest_of(connection: Connection, digest: str) -> Manifest:
-    return Manifest(**await connection.fetchval("SELECT manifest FROM templates WHERE digest = $1", digest))
+    return Manifest.decode(
+        await connection.fetchval("SELECT manifest FROM templates WHERE digest = $1", digest)
+    )
 
 
 async def resolve(
@@ -62,6 +85,96 @@ async def resolve(
             """,
             owners,
         )
-        listed = ", ".join(row[0] for row in known)
+        listed = ", ".join(sorted({*(row[0] for row in known), *(f"{name}:latest" for name in STOCK_NAMES)}))
         raise InvalidRequest(f"there is no template {text}; there are {listed}", field="template")
-    return rows[0]["digest"], Manifest(**rows[0]["manifest"])
+    return rows[0]["digest"], Manifest.decode(rows[0]["manifest"])
+
+
+async def hold(connection: Connection, digest: str, manifest: Manifest) -> None:
+    """Keeps one that has no name for as long as the builds that are under way last."""
+    await connection.execute(
+        """
+        INSERT INTO templates (digest, manifest) VALUES ($1, $2)
+        ON CONFLICT (digest) DO UPDATE SET is_held = true, used_at = now()
+        """,
+        *(digest, dataclasses.asdict(manifest)),
+    )
+
+
+async def tag(connection: Connection, organization_id: UUID, name: str, digest: str) -> None:
+    query = "SELECT count(*) FROM template_tags WHERE organization_id = $1 AND name || ':' || tag <> $2"
+    if await connection.fetchval(query, organization_id, name) >= limits.MAX_TEMPLATE_TAGS:
+        raise FailedPrecondition(f"an organization may have {limits.MAX_TEMPLATE_TAGS} tags")
+    await register(
+        connection, {name: digest}, {digest: await manifest_of(connection, digest)}, organization_id
+    )
+
+
+async def variants(
+    connection: Connection, organization_id: UUID, *, name: str | None = None, after: str = "", limit: int = 1
+) -> list[Variant]:
+    """Of the first `limit` names, newest first within each. A tag that the organization hides is left out."""
+    rows = await connection.fetch(
+        """
+        SELECT name, digest, manifest, names.created_at, organization_id = $1 AS is_own, ARRAY(
+            SELECT tag FROM template_tags AS tags
+            WHERE (tags.name, tags.digest, tags.organization_id) = (names.name, names.digest, names.organization_id)
+              AND (tags.organization_id = $1 OR NOT EXISTS (
+                  SELECT FROM template_tags AS own WHERE (own.name, own.tag, own.organization_id) = (tags.name, tags.tag, $1)
+              ))
+            ORDER BY tag
+        ) AS tags
+        FROM template_names AS names JOIN templates USING (digest)
+        WHERE organization_id IN ($1, $2) AND name IN (
+            SELECT DISTINCT name COLLATE "C" FROM template_names
+            WHERE organization_id IN ($1, $2) AND coalesce(name = $3, true) AND name COLLATE "C" > $4
+            ORDER BY 1 LIMIT $5
+        )
+        ORDER BY name COLLATE "C", names.created_at DESC
+        """,
+        *(organization_id, EVERYONE, name, after, limit),
+    )
+    return [Variant(**{**row, "manifest": Manifest.decode(row["manifest"])}) for row in rows]
+
+
+async def remove(connection: Connection, organization_id: UUID, text: str) -> None:
+    """A tag, a digest with its tags, or with a bare name all that it has. Needs a transaction."""
+    reference = Reference.parse(text)
+    is_bare, is_tag = text == reference.name, text != reference.name and reference.tag
+    digest = None if is_bare else (await resolve(connection, text, organization_id))[0]
+    mine = "organization_id = $1 AND name = $2 AND coalesce(digest = $3, true)"
+    where = (organization_id, reference.name, digest)
+    untagged = await connection.fetch(
+        f"DELETE FROM template_tags WHERE {mine} AND coalesce(tag = $4, true) RETURNING tag",
+        *(*where, reference.tag if is_tag else None),
+    )
+    unnamed = await connection.fetch(
+        f"DELETE FROM template_names AS names WHERE {mine} AND {_HAS_NO_TAG} RETURNING name", *where
+    )
+    if not untagged and not unnamed:
+        if not await variants(connection, organization_id, name=reference.name):
+            raise NotFound(f"there is no template {text}")
+        raise Forbidden(f"{text} comes with the server, and cannot be removed")
+
+
+async def remove_untagged(connection: Connection, organization_id: UUID) -> None:
+    query = f"DELETE FROM template_names AS names WHERE organization_id = $1 AND {_HAS_NO_TAG}"
+    await connection.execute(query, organization_id)
+
+
+async def take_unneeded(connection: Connection) -> str | None:
+    """One whose files can go."""
+    digest: str | None = await connection.fetchval(
+        """
+        UPDATE templates SET is_held = false WHERE digest = (
+            SELECT digest FROM templates AS candidate
+            WHERE is_held AND NOT EXISTS (SELECT FROM template_names WHERE digest = candidate.digest)
+              AND NOT EXISTS (SELECT FROM build_cache WHERE digest = candidate.digest)
+              AND NOT EXISTS (SELECT FROM builds WHERE completed_at IS NULL AND created_at <= candidate.used_at)
+              AND NOT EXISTS (SELECT FROM snapshots WHERE template_digest = candidate.digest)
+              AND NOT EXISTS (SELECT FROM sandboxes WHERE template_digest = candidate.digest AND state <> 'deleted')
+            LIMIT 1 FOR UPDATE SKIP LOCKED
+        ) RETURNING digest
+        """
+    )
+    return digest

@@ -31,6 +31,11 @@ async def authenticate(connection: Connection, key: str) -> Caller:
     return Caller(**row)
 
 
+async def id_of(connection: Connection, organization: str) -> UUID:
+    found: UUID = await connection.fetchval("SELECT id FROM organizations WHERE name = $1", organization)
+    return found
+
+
 async def set_key(
     connection: Connection, organization: str, project: str, name: str, key_fingerprint: bytes
 ) -> None:

@@ -3,17 +3,21 @@
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NoReturn
 
 from space.control import access, sessions
 from space.control.plane import ControlPlane
 from space.control.sandboxes import Sandbox
 from space.control.sessions import Session
+from space.dataplane.disconnect import wait_revoked
 from space.guest.protocol import HEARTBEAT_S
 from space.model.errors import Conflict, InvalidRequest, NotFound, ServiceUnavailable
 from space.model.idle import Source
 from space.model.lifecycle import DORMANT, RISING, State
-from space.rpc.agent import Attachment, Command, Interrupted
+from space.rpc.agent import Attachment, Command
+from space.rpc.calls import Interrupted
 from space.rpc.replies import Exit, Gap, Heartbeat, Output
 
 _RETRY_AFTER_S = 0.25
@@ -40,10 +44,16 @@ class Target:
     plane: ControlPlane
     sandbox: Sandbox
     session: Session
+    has_input: bool = False
+    """Whether the client can send any. If not, a command that it starts sees the end of its input."""
 
     async def follow(self, after_id: int = 0) -> AsyncGenerator[Event]:
         """From Attached to Exit. Once attached, it waits out a pause or a suspension, and wakes nothing."""
         command = Command(**self.session.command) if self.session.command else None
+        if command and not self.has_input:
+            if command.terminal:
+                raise InvalidRequest("a command with a terminal must be started by WebSocket", field="pty")
+            command = replace(command, stdin=False)
         source = Source.COMMAND if command else Source.ACCESS
         self.sandbox = await access.running(self.plane, self.sandbox, source)
         has_attached = False
@@ -79,9 +89,14 @@ class Target:
             if not has_attached:
                 self.sandbox = await access.running(self.plane, await self.plane.reread(self.sandbox), source)
                 continue
-            async with aclosing(self._wait_running()) as beats:
+            async with aclosing(self.wait_running()) as beats:
                 async for beat in beats:
                     yield beat
+
+    async def wait_revoked(self) -> NoReturn:
+        await wait_revoked(
+            self.plane, self.session.id, partial(sessions.require_unrevoked, session_id=self.session.id)
+        )
 
     async def close(self) -> None:
         """Lets the session expire, now that its process has ended."""
@@ -108,7 +123,7 @@ class Target:
                         await sessions.mark_open(connection, self.session.id)
             yield attachment
 
-    async def _wait_running(self) -> AsyncGenerator[Heartbeat]:
+    async def wait_running(self) -> AsyncGenerator[Heartbeat]:
         with self.plane.news.of(self.sandbox.id) as news:
             while True:
                 yield Heartbeat(type="heartbeat")

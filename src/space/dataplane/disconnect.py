@@ -1,29 +1,59 @@
-"""Stops work that only a client who has gone was waiting for."""
+"""Stops work whose client has gone, or has lost its right to it."""
 
-import asyncio
-from collections.abc import Coroutine
-from typing import Any, TypeVar
+from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import suppress
+from typing import Any, NoReturn, TypeVar
 
 from starlette.requests import ClientDisconnect
-from starlette.types import Receive
+from starlette.types import Receive, Scope
+
+from space.control.database import Connection
+from space.control.plane import ControlPlane
+from space.model.errors import ServiceUnavailable, Unauthorized
+from space.tasks import first_of
 
 T = TypeVar("T")
 
+ABORT = "space.abort"
+"""In a request's scope: what resets its connection."""
 
-async def while_connected(receive: Receive, work: Coroutine[Any, Any, T]) -> T:
+_RECHECK_EVERY_S = 5
+
+
+class Revoked(Unauthorized):
+    pass
+
+
+async def while_connected(
+    receive: Receive, work: Coroutine[Any, Any, T], *others: Coroutine[Any, Any, T]
+) -> T:
     """Raises ClientDisconnect if the client leaves first. The request's body must have been read."""
+    return await first_of(work, wait_gone(receive), *others)
 
-    async def wait_gone() -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
 
-    working, gone = asyncio.ensure_future(work), asyncio.ensure_future(wait_gone())
-    try:
-        await asyncio.wait([working, gone], return_when=asyncio.FIRST_COMPLETED)
-        if not working.done():
-            raise ClientDisconnect
-        return working.result()
-    finally:
-        working.cancel()
-        gone.cancel()
-        await asyncio.wait([working, gone])
+async def wait_gone(receive: Receive) -> NoReturn:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+    raise ClientDisconnect
+
+
+async def wait_revoked(
+    plane: ControlPlane, topic: str, check: Callable[[Connection], Awaitable[object]]
+) -> NoReturn:
+    """Until `check` raises Unauthorized. It runs at once at news of the topic, and else every few seconds."""
+    with plane.news.of(topic) as news:
+        while True:
+            await news.wait(_RECHECK_EVERY_S)
+            try:
+                with suppress(ServiceUnavailable):
+                    async with plane.database.connection() as connection:
+                        await check(connection)
+            except Unauthorized as error:
+                raise Revoked(error.message) from None
+
+
+async def cut(scope: Scope, receive: Receive) -> None:
+    """For a reply that has begun and cannot be finished: its client must not take it for whole."""
+    scope[ABORT]()
+    with suppress(ClientDisconnect):
+        await wait_gone(receive)

@@ -1,18 +1,22 @@
 """The routes that an attachment token opens. An API key opens none of them."""
 
 import re
+from functools import partial
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Header, Request
+from fastapi import APIRouter, Header, Request, WebSocket
 from pydantic import BaseModel
+from starlette.requests import HTTPConnection
 
 from space.control import sessions
 from space.control.plane import ControlPlane
+from space.dataplane import tokens
 from space.dataplane.attachment import Target
 from space.dataplane.events import MEDIA_TYPE, EventStream
+from space.dataplane.sockets import Conversation
 from space.model.credentials import Credential
-from space.model.errors import InvalidRequest, Unauthorized
-from space.model.ids import Kind
+from space.model.errors import InvalidRequest
+from space.model.ids import Kind, parse_session_id
 
 PREFIX = "/v1/sessions/"
 SECURITY_SCHEME = "attachment_token"
@@ -38,6 +42,10 @@ _RESPONSES: dict[int | str, dict[str, Any]] = {
 router = APIRouter(tags=["data plane"])
 
 
+def attach_path(session_id: str) -> str:
+    return f"{PREFIX}{session_id}/attach"
+
+
 def events_path(session_id: str) -> str:
     return f"{PREFIX}{session_id}/events"
 
@@ -52,34 +60,35 @@ async def stream_events(
     request: Request, session_id: str, last_event_id: Annotated[str | None, Header()] = None
 ) -> EventStream:
     """Attach to a command. The first attach starts it; later ones replay, or resume after `Last-Event-ID`."""
-    token = _token(request)
-    session_id = Kind.SESSION.parse(session_id, "session_id")
-    if last_event_id and not re.fullmatch("[0-9]{1,19}", last_event_id):
-        raise InvalidRequest("Last-Event-ID must be an integer", field="Last-Event-ID")
+    token, after_id = tokens.required(request), _event_id(last_event_id, "Last-Event-ID")
+    target = await _admit(request, session_id, token)
+    if target.session.kind is Kind.PORT:
+        raise InvalidRequest("a port's session has no events; attach by WebSocket, or use its proxy")
+    return EventStream(target, after_id=after_id)
+
+
+@router.websocket(attach_path("{session_id}"))
+async def attach(socket: WebSocket, session_id: str) -> None:
+    """`after` is the id of the last event seen. With `output=false`, the socket only takes input."""
+    token, query = tokens.offered(socket), socket.query_params
+    after_id = _event_id(query.get("after"), "after")
+    # A browser insists that one of those that it offered is chosen.
+    await socket.accept(
+        min(socket.scope["subprotocols"], key=Credential.ATTACHMENT_TOKEN.matches, default=None)
+    )
+    admit = partial(_admit, socket, session_id)
+    await Conversation(socket).hold(token, admit, after_id, query.get("output", "").lower() != "false")
+
+
+async def _admit(request: HTTPConnection, session_id: str, token: str) -> Target:
     plane: ControlPlane = request.app.state.plane
+    session_id = parse_session_id(session_id)
     async with plane.database.connection() as connection:
         session, sandbox = await sessions.authenticate(connection, token, session_id)
-    return EventStream(Target(plane, sandbox, session), after_id=int(last_event_id or 0))
+    return Target(plane, sandbox, session, has_input=isinstance(request, WebSocket))
 
 
-def bearer(request: Request) -> str | None:
-    scheme, _, secret = request.headers.get("authorization", "").partition(" ")
-    return secret.strip() or None if scheme.lower() == "bearer" else None
-
-
-def _token(request: Request) -> str:
-    if in_url := {"token", "access_token", "data_plane_token"} & request.query_params.keys():
-        raise InvalidRequest(
-            "a token in a URL ends up in logs; send it as a Bearer token", field=in_url.pop()
-        )
-    offered = (item.strip() for item in request.headers.get("sec-websocket-protocol", "").split(","))
-    token = bearer(request) or next(
-        (item for item in offered if item.startswith(Credential.ATTACHMENT_TOKEN)), None
-    )
-    if not token:
-        raise Unauthorized("send the session's attachment token as `Authorization: Bearer TOKEN`")
-    if not Credential.ATTACHMENT_TOKEN.matches(token):
-        raise InvalidRequest(
-            "this route needs the session's attachment token (dpt_...), not an API key", field="Authorization"
-        )
-    return token
+def _event_id(text: str | None, field: str) -> int:
+    if text and not re.fullmatch("[0-9]{1,19}", text):
+        raise InvalidRequest(f"{field} must be an integer", field=field)
+    return int(text or 0)

@@ -15,7 +15,19 @@ class Account(NamedTuple):
 
 
 def find_account(user: str, etc: Path = Path("/etc")) -> Account:
-    """`user` is a name or a uid. Root and plain uids work in an image that lists no users."""
+    """`user` is a name or a uid, perhaps with `:group`. Root and numbers work in an image that lists none."""
+    user, _, group = user.partition(":")
+    account = _find_user(user, etc)
+    if not group:
+        return account
+    named = (number for name, _, number, _ in _rows(etc / "group", columns=4) if name == group)
+    number = next(named, "0" if group == "root" else group)
+    if not number.isdecimal() or int(number) >= 2**31:
+        raise Refusal("invalid_request", f"the sandbox has no group {group!r}", field="user")
+    return account._replace(gid=int(number), groups=[int(number)])
+
+
+def _find_user(user: str, etc: Path) -> Account:
     for name, _, uid, gid, _, home, _ in _rows(etc / "passwd", columns=7):
         if user in (name, uid) and uid.isdecimal() and gid.isdecimal():
             groups = [

@@ -3,26 +3,28 @@
 import asyncio
 import json
 import os
+import socket
 import traceback
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
-from space.guest import protocol, trust
+from space.guest import errands, protocol, trust, tunnels
 from space.guest.hostname import set_hostname
 from space.guest.kernels.gvisor import Gvisor
 from space.guest.kernels.interface import CGROUPS, Kernel, memory_bytes
 from space.guest.kernels.linux import Linux
 from space.guest.output import Chunk, Gap, Log, Outputs
 from space.guest.processes import Processes
-from space.guest.protocol import Message, Refusal, encode_message, encode_output
+from space.guest.protocol import OK, Message, Refusal, encode_message, encode_output
+from space.guest.spawn import Spawner
 
 _MAX_OUTPUT_BUDGET_BYTES = 64 * 1024 * 1024
 # Below this, a step would mostly add the call's own delay to the clock.
 _CLOCK_TOLERANCE_NS = 500_000_000
 _READERS_RETURN_WITHIN_S = 10
-_OK: Message = {"type": "ok"}
 
 Call = Callable[[Message, asyncio.StreamWriter], Awaitable[Message]]
+Conversation = Callable[[Message, asyncio.StreamReader, asyncio.StreamWriter], Awaitable[None]]
 
 
 class Agent:
@@ -30,8 +32,9 @@ class Agent:
         self._outputs = Outputs(min(memory_bytes("MemTotal") // 12, _MAX_OUTPUT_BUDGET_BYTES))
         has_cgroup_v2 = (CGROUPS / "cgroup.controllers").exists()
         self._kernel: Kernel = Linux(self._outputs.budget_bytes) if has_cgroup_v2 else Gvisor(tasks)
-        self._processes = Processes(tasks, self._kernel, self._outputs)
-        self._connections: set[asyncio.StreamWriter] = set()
+        self._processes = Processes(tasks, self._kernel, self._outputs, spawner := Spawner())
+        self._errands = errands.Errands(self._kernel, spawner)
+        self._connections: dict[asyncio.StreamWriter, asyncio.Task[None] | None] = {}
         self._frozen: list[Log] = []
         self._patience: asyncio.TimerHandle | None = None
         self._inherited_epoch = 0
@@ -46,6 +49,14 @@ class Agent:
             "get": self._get,
             "signal": self._signal,
             "kill": self._kill,
+            "resize": self._resize,
+            "hold": self._hold,
+        }
+        # These read the connection themselves.
+        self._conversations: dict[str, Conversation] = {
+            "input": self._input,
+            "tunnel": lambda request, reader, writer: tunnels.tunnel(request["port"], reader, writer),
+            **dict.fromkeys(errands.CALLS, self._errand),
         }
 
     async def end_orphans(self) -> None:
@@ -59,19 +70,23 @@ class Agent:
         if not peer or peer[0] != protocol.HOST_ADDRESS:
             writer.transport.abort()
             return
-        self._connections.add(writer)
+        self._connections[writer] = asyncio.current_task()
         try:
             with suppress(OSError, EOFError, protocol.ProtocolError):
                 _, payload = await protocol.read_frame(reader, protocol.MAX_REQUEST_BYTES)
+                request = json.loads(payload)
+                if request["version"] == protocol.VERSION and request["call"] in self._conversations:
+                    await self._converse(request, reader, writer)
+                    return
                 async with asyncio.TaskGroup() as tasks:
-                    answer = tasks.create_task(self._answer(request := json.loads(payload), writer))
+                    answer = tasks.create_task(self._answer(request, writer))
                     with suppress(OSError, EOFError, protocol.ProtocolError, Refusal):
                         while True:  # The host hangs up when it has heard enough.
                             _, data = await protocol.read_frame(reader, protocol.MAX_CHUNK_BYTES)
                             await self._processes.find(request.get("process_id", "")).feed(data)
                     answer.cancel()
         finally:
-            self._connections.discard(writer)
+            del self._connections[writer]
             writer.transport.abort()
 
     async def _answer(self, request: Message, writer: asyncio.StreamWriter) -> None:
@@ -88,9 +103,61 @@ class Agent:
             reply = Refusal("internal", f"the agent failed: {error}").reply
         writer.write(encode_message(reply))
 
+    async def _converse(
+        self, request: Message, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> None:
+        try:
+            await self._conversations[request["call"]](request, reader, writer)
+        except Refusal as refusal:
+            writer.write(encode_message(refusal.reply))
+            await reader.read(1)
+
+    async def _errand(
+        self, request: Message, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> None:
+        # The host sends no more until the errand has answered, so none of it is in the reader.
+        connection = writer.get_extra_info("socket")
+        assert isinstance(writer.transport, asyncio.Transport)
+        writer.transport.pause_reading()
+        try:
+            await self._errands.run(request, connection.fileno())
+        except asyncio.CancelledError:
+            with suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
+            raise
+        except Refusal:
+            writer.transport.resume_reading()
+            raise
+
+    async def _input(
+        self, request: Message, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> None:
+        """Each frame is answered once the command has taken it, however long that is."""
+        taker = await self._processes.find(request["process_id"]).wait_input()
+        writer.write(encode_message({"type": "position", "offset": taker.written_by(request["writer"])}))
+        while True:
+            _, data = await protocol.read_frame(reader, protocol.MAX_CHUNK_BYTES)
+            writing = asyncio.ensure_future(taker.write(data, request["writer"]))
+            try:
+                while not (await asyncio.wait([writing], timeout=protocol.HEARTBEAT_S))[0]:
+                    writer.write(encode_message({"type": "heartbeat"}))
+                    await writer.drain()
+            finally:
+                writing.cancel()
+            writer.write(encode_message(OK))
+
+    async def _resize(self, request: Message, writer: asyncio.StreamWriter) -> Message:
+        await self._processes.find(request["process_id"]).resize(request["columns"], request["rows"])
+        return OK
+
+    async def _hold(self, request: Message, writer: asyncio.StreamWriter) -> Message:
+        for group in self._kernel.groups():
+            group.hold(request["is_held"])
+        return OK
+
     async def _join(self, request: Message, writer: asyncio.StreamWriter) -> Message:
         trust.join_network(request["certificate"])
-        return _OK
+        return OK
 
     async def _freeze(self, request: Message, writer: asyncio.StreamWriter) -> Message:
         if self._patience:
@@ -100,13 +167,14 @@ class Agent:
             log.freeze()
         await self._kernel.freeze()
         os.sync()
-        return _OK
+        return OK
 
     async def _resume(self, request: Message, writer: asyncio.StreamWriter) -> Message:
         self._kernel.set_clock(request["now_ns"])
         # The other end of each was lost with the machine that the snapshot came from.
-        for stale in self._connections - {writer}:
-            stale.transport.abort()
+        for stale, serving in self._connections.items():
+            if serving and stale is not writer:
+                serving.cancel()
         self._kernel.reseed(bytes.fromhex(request["entropy"]))
         if request["hostname"]:
             set_hostname(request["hostname"])
@@ -119,7 +187,7 @@ class Agent:
         patience_s = 0 if request["hostname"] else _READERS_RETURN_WITHIN_S
         self._patience = asyncio.get_running_loop().call_later(patience_s, self._stop_waiting)
         self._kernel.thaw()
-        return _OK
+        return OK
 
     def _stop_waiting(self) -> None:
         while self._frozen:
@@ -130,7 +198,7 @@ class Agent:
 
     async def _clock(self, request: Message, writer: asyncio.StreamWriter) -> Message:
         self._kernel.set_clock(request["now_ns"], _CLOCK_TOLERANCE_NS)
-        return _OK
+        return OK
 
     async def _attach(self, request: Message, writer: asyncio.StreamWriter) -> Message:
         if request["command"]:
@@ -161,7 +229,7 @@ class Agent:
         for process in later[: request["limit"]]:
             writer.write(encode_message(process.describe()))
             await writer.drain()
-        return _OK
+        return OK
 
     async def _get(self, request: Message, writer: asyncio.StreamWriter) -> Message:
         process = self._processes.find(request["process_id"])
@@ -170,8 +238,8 @@ class Agent:
 
     async def _signal(self, request: Message, writer: asyncio.StreamWriter) -> Message:
         await self._processes.find(request["process_id"]).signal(request["signal"])
-        return _OK
+        return OK
 
     async def _kill(self, request: Message, writer: asyncio.StreamWriter) -> Message:
         await self._processes.find(request["process_id"]).kill()
-        return _OK
+        return OK

@@ -15,6 +15,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from space.guest.archives import write_sparsely
+
 # The overlay's upper layer: see overlay.sh.
 _CHANGED = Path("/dev/.space/changed")
 _WORKLOAD = Path("/sys/fs/cgroup/pids/workload/cgroup.procs")
@@ -75,6 +77,9 @@ def _changed_paths() -> Iterator[Path]:
         for name in sorted([*directories, *others]):
             if os.path.lexists(path := "/" / Path(parent, name).relative_to(_CHANGED)):
                 yield path
+    for volume in sorted(_CHANGED.parent.glob("volume*")):
+        for parent, directories, others in os.walk(volume):
+            yield from (Path(parent, name) for name in sorted([*directories, *others]))
 
 
 def _attributes(path: Path) -> dict[str, str]:
@@ -88,12 +93,7 @@ def _write_sparsely(archive: tarfile.TarFile, member: tarfile.TarInfo, path: Pat
     content = archive.extractfile(member)
     assert content
     with path.open("wb") as file:
-        while block := content.read(64 * 1024):
-            if block.count(0) == len(block):
-                file.seek(len(block), os.SEEK_CUR)
-            else:
-                file.write(block)
-        file.truncate()
+        write_sparsely(content, file)
     os.chown(path, member.uid, member.gid)
     path.chmod(member.mode)
     os.utime(path, (member.mtime, member.mtime))

@@ -4,7 +4,7 @@ import socket
 from contextlib import suppress
 from pathlib import Path
 
-_HOSTS_MARK = b"# this sandbox"
+HOSTS_MARK = b"# this sandbox"
 
 
 def set_hostname(hostname: str) -> None:
@@ -13,7 +13,7 @@ def set_hostname(hostname: str) -> None:
     with suppress(OSError):
         Path("/etc/hostname").write_bytes(f"{hostname}\n".encode())
         with Path("/etc/hosts").open("r+b") as hosts:
-            lines = [line for line in hosts.read().splitlines() if not line.endswith(_HOSTS_MARK)]
+            lines = [line for line in hosts.read().splitlines() if not line.endswith(HOSTS_MARK)]
             hosts.seek(0)
-            hosts.write(b"\n".join([*lines, f"127.0.1.1 {hostname} ".encode() + _HOSTS_MARK, b""]))
+            hosts.write(b"\n".join([*lines, f"127.0.1.1 {hostname} ".encode() + HOSTS_MARK, b""]))
             hosts.truncate()

@@ -1,6 +1,7 @@
 """The commands that the agent has started, from spawn until they are forgotten."""
 
 import asyncio
+import errno
 import os
 import signal
 import time
@@ -29,6 +30,7 @@ class Process:
         self.log = log
         self.exit: Message | None = None
         self.ended_at = 0.0
+        self.is_service = bool(command.get("is_service"))
         self._command = command
         self._group = group
         self._started: asyncio.Future[Child] = asyncio.get_running_loop().create_future()
@@ -62,6 +64,16 @@ class Process:
         if self._input:
             await self._input.write(data)
 
+    async def wait_input(self) -> Input:
+        await self.wait_started()
+        if not self._input:
+            raise Refusal("invalid_request", "the command was started with no standard input")
+        return self._input
+
+    async def resize(self, columns: int, rows: int) -> None:
+        (await self.wait_input()).resize(columns, rows)
+        self._group.notice_resize()
+
     def forget(self) -> None:
         self.log.drop(self.log.kept_bytes)
         self._group.release()
@@ -81,10 +93,10 @@ class Process:
             "cwd": child.cwd,
             "user": child.user,
         }
-        self._input = None if child.stdin_fd is None else Input(child.stdin_fd)
+        self._input = None if child.stdin_fd is None else Input(child.stdin_fd, child.stderr_fd is None)
         self._started.set_result(child)
 
-        pipes = {child.stdout_fd: Kind.STDOUT, child.stderr_fd: Kind.STDERR}
+        pipes = {child.stdout_fd: Kind.STDOUT} | ({child.stderr_fd: Kind.STDERR} if child.stderr_fd else {})
         async with asyncio.TaskGroup() as tasks:
             pumps = [tasks.create_task(self._pump(fd, pipes)) for fd in list(pipes)]
             in_time, _ = await asyncio.wait([child.exit_status], timeout=command["timeout_s"])
@@ -111,17 +123,18 @@ class Process:
             await wait_readable(fd)
             await self.log.wait_room()
             with suppress(BlockingIOError):  # The command can read its own pipe, through /dev/stdout.
-                if not (data := os.read(fd, MAX_CHUNK_BYTES)):
+                if not (data := _read(fd)):
                     break
                 self.log.append(pipes[fd], data)
         del pipes[fd]
         os.close(fd)
 
     def _drain(self, fd: int, kind: Kind) -> None:
+        room = _MAX_PIPE_BYTES
         with suppress(BlockingIOError):
-            data = os.read(fd, _MAX_PIPE_BYTES)
-            for start in range(0, len(data), MAX_CHUNK_BYTES):
-                self.log.append(kind, data[start : start + MAX_CHUNK_BYTES])
+            while room > 0 and (data := _read(fd)):
+                self.log.append(kind, data)
+                room -= len(data)
 
     def _describe_exit(self, wait_status: int, timed_out: bool) -> Message:
         code = os.waitstatus_to_exitcode(wait_status)
@@ -139,11 +152,11 @@ class Process:
 
 
 class Processes:
-    def __init__(self, tasks: asyncio.TaskGroup, kernel: Kernel, outputs: Outputs) -> None:
+    def __init__(self, tasks: asyncio.TaskGroup, kernel: Kernel, outputs: Outputs, spawner: Spawner) -> None:
         self._tasks = tasks
         self._kernel = kernel
         self._outputs = outputs
-        self._spawner = Spawner()
+        self._spawner = spawner
         self._known: dict[str, Process] = {}
         self._exited: deque[Process] = deque()
 
@@ -170,7 +183,7 @@ class Processes:
 
     def idle_s(self) -> float | None:
         """Since the last command ended: 0 while one runs, and None if none has."""
-        if len(self._known) > len(self._exited):
+        if any(not process.ended_at and not process.is_service for process in self._known.values()):
             return 0
         return time.monotonic() - self._exited[-1].ended_at if self._exited else None
 
@@ -188,10 +201,19 @@ async def _discard(fd: int) -> None:
     while True:
         await wait_readable(fd)
         with suppress(BlockingIOError):
-            if not os.read(fd, MAX_CHUNK_BYTES):
+            if not _read(fd):
                 os.close(fd)
                 return
         await asyncio.sleep(0.01)  # The agent outranks the workload, so it must not spin for it.
+
+
+def _read(fd: int) -> bytes:
+    try:
+        return os.read(fd, MAX_CHUNK_BYTES)
+    except OSError as error:
+        if error.errno != errno.EIO:  # Which is how a terminal ends.
+            raise
+        return b""
 
 
 def _cut(argv: list[str]) -> list[str]:

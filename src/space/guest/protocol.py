@@ -23,6 +23,8 @@ HEARTBEAT_S = 15
 MAX_CHUNK_BYTES = 64 * 1024
 MAX_REPLY_BYTES = 2 * MAX_CHUNK_BYTES
 MAX_REQUEST_BYTES = 4 * 1024 * 1024
+MAX_DATA_BYTES = 1024 * 1024
+MAX_LISTED_FILES = 10_000
 
 HEADER = struct.Struct(">BI")
 _EVENT_ID = struct.Struct(">Q")
@@ -30,6 +32,7 @@ _EVENT_ID = struct.Struct(">Q")
 SEQUENCE_BITS = 40
 
 Message = dict[str, Any]
+OK: Message = {"type": "ok"}
 
 
 class Kind(IntEnum):
@@ -38,6 +41,8 @@ class Kind(IntEnum):
     STDERR = 3
     STDIN = 4
     """From the host, after `started`. An empty one is the end of the input."""
+    DATA = 5
+    """Part of a file or an archive. From the host, an empty one is the end."""
 
 
 class ProtocolError(Exception):
@@ -47,14 +52,34 @@ class ProtocolError(Exception):
 class Refusal(Exception):
     """The agent's answer to a call that it will not carry out."""
 
-    def __init__(self, code: str, message: str, field: str | None = None) -> None:
+    def __init__(self, code: str, message: str, field: str | None = None, reason: str | None = None) -> None:
         super().__init__(message)
-        self.reply: Message = {"type": "error", "code": code, "message": message, "field": field}
+        text = message.encode(errors="backslashreplace").decode()  # A file's name need not be Unicode.
+        self.reply: Message = {
+            "type": "error",
+            "code": code,
+            "message": text,
+            "field": field,
+            "reason": reason,
+        }
 
 
 def max_tasks(memory_mib: int) -> int:
     """How many processes and threads a user may have, where each takes the host's memory."""
     return memory_mib
+
+
+def volume_directory(index: int) -> str:
+    return f"/dev/.space/volume{index}/data"
+
+
+def to_wire(path: str) -> str:
+    """A name is any bytes, and a reply is Unicode: one character stands for each byte."""
+    return path.encode(errors="surrogateescape").decode("latin-1")
+
+
+def from_wire(text: str) -> str:
+    return text.encode("latin-1").decode(errors="surrogateescape")
 
 
 def encode_message(message: Message) -> bytes:
@@ -78,11 +103,19 @@ def decode_output(payload: bytes) -> tuple[int, bytes]:
 
 async def read_frame(reader: asyncio.StreamReader, max_bytes: int) -> tuple[Kind, bytes]:
     """Raises IncompleteReadError when the peer hangs up."""
+    kind, size = await read_header(reader, max_bytes)
+    return kind, await reader.readexactly(size)
+
+
+async def read_header(
+    reader: asyncio.StreamReader, max_bytes: int, max_data_bytes: int = 0
+) -> tuple[Kind, int]:
     number, size = HEADER.unpack(await reader.readexactly(HEADER.size))
     try:
         kind = Kind(number)
     except ValueError:
         raise ProtocolError(f"unknown frame kind {number}") from None
-    if size > max_bytes:  # The peer picks the size, so check before reading.
-        raise ProtocolError(f"a frame of {size} bytes exceeds the limit of {max_bytes}")
-    return kind, await reader.readexactly(size)
+    most = max_data_bytes if kind is Kind.DATA else max_bytes
+    if size > most:  # The peer picks the size, so check before reading.
+        raise ProtocolError(f"a frame of {size} bytes exceeds the limit of {most}")
+    return kind, size

@@ -2,25 +2,31 @@
 
 import asyncio
 import errno
+import fcntl
 import os
 import signal
+import termios
+from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple, NoReturn
 
 from space.guest import trust
 from space.guest.accounts import Account, find_account
+from space.guest.input import set_size
 from space.guest.kernels.interface import Group
 from space.guest.protocol import Message, Refusal
 from space.guest.waiting import wait_readable
 
 _DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+_IUTF8 = 0o40000  # From <termios.h>.
 
 
 class Child(NamedTuple):
     pid: int
     stdin_fd: int | None
     stdout_fd: int
-    stderr_fd: int
+    stderr_fd: int | None
+    """None on a terminal, which has one stream."""
     cwd: str
     user: str
     exit_status: "asyncio.Future[int]"
@@ -35,38 +41,51 @@ class Spawner:
     async def spawn(self, command: Message, group: Group) -> Child:
         """A program that cannot be run is a child that exits with 126 or 127, as under a shell."""
         account = find_account(command["user"])
-        cwd = _working_directory(command["cwd"], account)
+        cwd = working_directory(command["cwd"], account)
         argv = command["argv"]
         env = {"PATH": _DEFAULT_PATH, "HOME": account.home, "USER": account.name, "LOGNAME": account.name}
-        env |= trust.VARIABLES | command["env"]
+        size = command.get("terminal")
+        env |= trust.VARIABLES | ({"TERM": "xterm-256color"} if size else {}) | command["env"]
         programs = [argv[0]] if "/" in argv[0] else _on_path(argv[0], env["PATH"], cwd)
 
         pipes: list[tuple[int, int]] = []
         try:
-            pipes.extend(os.pipe() for _ in range(4 if command.get("stdin") else 3))
-            report, stdout, stderr, *stdin = pipes
-            for _, fd in pipes[1:]:
+            pipes.extend(os.pipe() for _ in range(1 if size else 4 if command.get("stdin") else 3))
+            if size:
+                pipes.append(os.openpty())
+                _prepare_terminal(pipes[1][1], *size)
+                pipes.append((os.dup(pipes[1][1]), os.dup(pipes[1][0])))
+            for _, fd in pipes[1:2] if size else pipes[1:]:
                 os.fchown(fd, account.uid, account.gid)  # Or the command could not open /dev/stdout.
             pid = os.fork()
         except OSError as error:
             for pipe in pipes:
                 _close(*pipe)
             raise Refusal("rate_limited", f"the sandbox cannot start a process: {error.strerror}") from None
+        # Each pair is a reading end and a writing end.
+        report, stdout, *others = pipes
+        stderr = None if size else others.pop(0)
+        stdin = others[0] if others else None
+        ours = (stdin[1] if stdin else None, stdout[0], stderr[0] if stderr else None)
+        theirs = {1: stdout[1], 2: (stderr or stdout)[1]} | ({0: stdin[0]} if stdin else {})
         if pid == 0:
-            streams = {1: stdout[1], 2: stderr[1]} | ({0: stdin[0][0]} if stdin else {})
-            _become(programs, argv, env, cwd, account, group, streams, report[1])
+            _become(programs, argv, env, cwd, account, group, theirs, report[1])
         exit_status = self._exits[pid] = self._loop.create_future()
-        _close(stdout[1], stderr[1], report[1], *(fd for fd, _ in stdin))
+        _close(report[1], *set(theirs.values()))
 
         await wait_readable(report[0])  # Closed by exec, or written to before it.
         problem = os.read(report[0], 1024).decode(errors="replace")
         os.close(report[0])
         if problem:
-            _close(stdout[0], stderr[0], *(fd for _, fd in stdin))
+            _close(*filter(None, ours))
             raise Refusal("invalid_request", f"cannot enter the directory {cwd!r}: {problem}", field="cwd")
-        return Child(
-            pid, stdin[0][1] if stdin else None, stdout[0], stderr[0], cwd, account.name, exit_status
-        )
+        return Child(pid, *ours, cwd, account.name, exit_status)
+
+    async def wait_exit(self, pid: int, on_exit: Callable[[], None]) -> None:
+        """For a child that was forked elsewhere. `on_exit` is called even if this wait is cancelled."""
+        exit_status = self._exits[pid] = self._loop.create_future()
+        exit_status.add_done_callback(lambda _: on_exit())
+        await asyncio.shield(exit_status)
 
     def _reap(self) -> None:
         with suppress(ChildProcessError):
@@ -75,9 +94,16 @@ class Spawner:
                     exit_status.set_result(ended[1])
 
 
-def _working_directory(asked: str | None, account: Account) -> str:
+def working_directory(asked: str | None, account: Account) -> str:
     home = account.home if os.path.isdir(account.home) else "/"  # noqa: PTH112
     return os.path.join(home, asked) if asked else home  # noqa: PTH118
+
+
+def _prepare_terminal(fd: int, columns: int, rows: int) -> None:
+    set_size(fd, columns, rows)
+    modes = termios.tcgetattr(fd)
+    modes[0] |= _IUTF8
+    termios.tcsetattr(fd, termios.TCSANOW, modes)
 
 
 def _on_path(name: str, path: str, cwd: str) -> list[str]:
@@ -100,6 +126,8 @@ def _become(
         for number, fd in streams.items():
             os.dup2(fd, number)
         os.setsid()
+        if streams[1] == streams[2]:
+            fcntl.ioctl(0, termios.TIOCSCTTY, 0)
         group.enter()
         for ignored in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and exec would keep that.
             signal.signal(ignored, signal.SIG_DFL)

@@ -3,6 +3,7 @@
 from contextlib import suppress
 from pathlib import Path
 
+from space.guest.hostname import HOSTS_MARK
 from space.guest.protocol import HOST_ADDRESS
 
 _BUNDLE = "/etc/ssl/certs/ca-certificates.crt"
@@ -24,6 +25,14 @@ def join_network(certificate: str) -> None:
     resolver = Path("/etc/resolv.conf")
     resolver.unlink(missing_ok=True)  # It is often a link into a directory that is not there.
     _write(resolver, f"nameserver {HOST_ADDRESS}\n")
+    # An image leaves these to its container runtime.
+    hosts = Path("/etc/hosts")
+    if b"localhost" not in (listed := hosts.read_bytes() if hosts.is_file() else b""):
+        hosts.unlink(missing_ok=True)
+        hosts.write_bytes(b"127.0.0.1 localhost\n::1 localhost\n" + listed)
+    with suppress(FileExistsError):
+        Path("/tmp").mkdir()
+        Path("/tmp").chmod(0o1777)
     for anchor in map(Path, _ANCHORS):
         if anchor == Path(_ANCHORS[0]) or anchor.parent.exists():
             _write(anchor, certificate)
@@ -34,6 +43,19 @@ def join_network(certificate: str) -> None:
     for bundle in {path.resolve() for path in (Path(_BUNDLE), *bundles)}:
         with suppress(OSError), bundle.open("a") as file:
             file.write(f"\n{certificate}")
+
+
+def as_before_joining() -> dict[Path, bytes | None]:
+    """What these files would hold without the sandbox's name and authority. None: they would not exist."""
+    before: dict[Path, bytes | None] = dict.fromkeys(map(Path, (*_ANCHORS, "/etc/hostname")))
+    with suppress(OSError):
+        lines = Path("/etc/hosts").read_bytes().splitlines(keepends=True)
+        before[Path("/etc/hosts")] = b"".join(line for line in lines if HOSTS_MARK not in line)
+    with suppress(OSError):
+        certificate = Path(_ANCHORS[0]).read_bytes()
+        for bundle in {path.resolve() for path in map(Path, (_BUNDLE, *_OTHER_BUNDLES)) if path.is_file()}:
+            before[bundle] = bundle.read_bytes().replace(b"\n" + certificate, b"\n").rstrip(b"\n") + b"\n"
+    return before
 
 
 def _write(path: Path, text: str) -> None:

@@ -51,13 +51,13 @@ async def _suspend_all(installation: Installation) -> None:
 
 
 async def _request(connection: Connection) -> list[Operation]:
-    """The api's sweep takes them up. A create that is waiting for room goes on waiting after the restart."""
+    """The api's sweep takes them up. A create that is waiting for room or a build is left to wait."""
     requested = []
     for sandbox in await sandboxes.lock_all(
         connection, [live.id for live in await sandboxes.live(connection)]
     ):
         ahead = await operations.unfinished(connection, sandbox.id)
-        if not any("queue_timeout_s" in operation.arguments for operation in ahead):
+        if not any(operation.arguments.keys() & {"queue_timeout_s", "build_id"} for operation in ahead):
             with suppress(Conflict):
                 requested.append(
                     await operations.request(

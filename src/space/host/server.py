@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from space.host import drain, services
+from space.host import drain, mirrors, services
 from space.host.accounts import require_root
 from space.host.setup import set_up
 from space.host.supervisor import tear_down
@@ -47,7 +47,7 @@ def up(settings: Settings, terminal: Terminal) -> subprocess.Popen[bytes] | None
             unready.stop(signal.SIGTERM, _STOP_WITHIN_S)
         services.stop_all(installation)  # An api that has lost its supervisor still holds the port.
         with _listen(settings) as listener:  # First, so that a taken port is not found after a long set-up.
-            set_up(settings, terminal)
+            settings = mirrors.completed(settings, set_up(settings, terminal).mirrors)
             with terminal.step("Starting the server"):
                 supervisor = _start_supervisor(settings, listener)
     _warm_pools(installation, terminal)

@@ -141,9 +141,10 @@ def api(settings: Settings, listener: socket.socket) -> Service:
         "SPACE_DATABASE_URL": url,
         "SPACE_LOCAL_KEY_FINGERPRINT": fingerprint(_api_key(installation)).hex(),
     }
-    return _unprivileged(
-        "api", settings, API_USER, listener, [*named_by_url, *(path.parent for path in shared)], env
-    )
+    if settings.egress_ca_file:  # The gateway's copy, for registries.
+        env["SPACE_EGRESS_CA_FILE"] = str(installation.runtime_dir / "roots.pem")
+    needed = [*named_by_url, *(path.parent for path in shared), installation.runtime_dir / "roots.pem"]
+    return _unprivileged("api", settings, API_USER, listener, needed, env)
 
 
 def gateway(settings: Settings, api_port: int) -> Service:

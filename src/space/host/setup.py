@@ -4,7 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import space.worker.runtimes
-from space.host import keys, packages, postgres
+from space.host import keys, mirrors, packages, postgres
 from space.host.terminal import Terminal
 from space.images import base, system
 from space.images.artifacts import Artifacts
@@ -15,6 +15,7 @@ from space.images.workshop import IMAGES_SOURCE, Workshop
 from space.linux import files
 from space.model.digests import digest_of
 from space.model.errors import HostError, SpaceError
+from space.model.mirrors import Mirrors
 from space.settings import Settings
 from space.tasks import in_background
 from space.worker.runtimes import selection
@@ -45,14 +46,16 @@ def _build(settings: Settings, terminal: Terminal, refresh: bool) -> Catalog:
     except Exception:
         template.exception()  # Waits, so that the build is not orphaned and the next run finds it done.
         raise
-    digest = Templates(installation.templates_dir).add(*template.result())
+    manifest, rootfs = template.result()
+    digest = Templates(installation.templates_dir).add(manifest, rootfs)
     if not environments:
         raise HostError("\n  ".join(["no runtime works on this host:", *workshop.notes]))
     for environment in environments:
         Environments(installation.environments_dir).add(environment)
     digests = [environment.digest for environment in environments]
     catalog = Catalog(
-        1, _recipe(settings), digests, unavailable, workshop.notes, dict.fromkeys(base.TAGS, digest)
+        *(1, _recipe(settings), digests, unavailable, workshop.notes, dict.fromkeys(base.TAGS, digest)),
+        Mirrors() if settings.package_mirrors else mirrors.discover(rootfs),
     )
     files.write_record(installation.catalog_file, catalog)
     return catalog
@@ -81,4 +84,6 @@ def current_catalog(settings: Settings) -> Catalog | None:
 
 def _recipe(settings: Settings) -> str:
     sources = source_digest(IMAGES_SOURCE, system.AGENT_SOURCE, Path(space.worker.runtimes.__file__).parent)
-    return digest_of([sources, selection.conditions(settings)])
+    return digest_of(
+        [sources, selection.conditions(settings), not settings.package_mirrors and mirrors.conditions()]
+    )

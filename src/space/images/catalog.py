@@ -1,6 +1,6 @@
 """What set-up has made ready for the worker."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
@@ -9,6 +9,7 @@ from space.linux import files
 from space.model.digests import hex_of
 from space.model.environment import Environment, MissingArtifacts, UndecodableEnvironment
 from space.model.errors import HostError
+from space.model.mirrors import Mirrors
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,8 @@ class Catalog:
     notes: list[str]
     tags: dict[str, str]
     """Template digests by `name:tag`."""
+    mirrors: Mirrors = field(default_factory=Mirrors)
+    """The host's own, unless the settings name some."""
 
 
 def read_catalog(installation: Installation) -> Catalog:

@@ -1,6 +1,7 @@
 """Templates on disk: `<digest>/manifest.json` and `<digest>/rootfs.tar`."""
 
 import dataclasses
+from contextlib import suppress
 from pathlib import Path
 
 from space.linux import files
@@ -23,7 +24,8 @@ class Templates:
         if not self.has(digest):
             with files.building(self._path(digest)) as partial:
                 partial.mkdir()
-                files.link_or_copy(rootfs, partial / "rootfs.tar")
+                twin = self.with_rootfs(manifest.rootfs)
+                files.link_or_copy(self.rootfs(twin) if twin else rootfs, partial / "rootfs.tar")
                 (partial / "manifest.json").write_bytes(canonical(document))
         return digest
 
@@ -42,6 +44,22 @@ class Templates:
     def contents(self, digest: str) -> dict[str, Path]:
         self._checked(digest, "rootfs.tar", self.manifest(digest).rootfs)
         return {name: self._path(digest) / name for name in _FILES}
+
+    def rootfs(self, digest: str) -> Path:
+        return self._path(digest) / "rootfs.tar"
+
+    def with_rootfs(self, rootfs: str) -> str | None:
+        """Any template that has these files, and so can share them."""
+        for path in self._directory.glob("[!.]*/manifest.json"):
+            with suppress(OSError, HostError):
+                if files.read_record(path, Manifest).rootfs == rootfs:
+                    return f"sha256:{path.parent.name}"
+        return None
+
+    def remove(self, digest: str) -> None:
+        # Renamed first, so that an interruption leaves no half of it under its own name.
+        files.remove(doomed := self._directory / ".removed")
+        files.remove(self._path(digest).rename(doomed))
 
     def has(self, digest: str) -> bool:
         return self._path(digest).exists()

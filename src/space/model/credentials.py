@@ -9,6 +9,7 @@ from enum import StrEnum
 class Credential(StrEnum):
     API_KEY = "spk"
     ATTACHMENT_TOKEN = "dpt"
+    PORT_TOKEN = "prt"
 
     def new(self) -> str:
         return f"{self}_{secrets.token_hex(32)}"

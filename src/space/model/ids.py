@@ -16,6 +16,11 @@ class Kind(StrEnum):
     OPERATION = "op"
     SESSION = "proc"
     SNAPSHOT = "snap"
+    TERMINAL = "term"
+    WATCH = "watch"
+    PORT = "port"
+    VOLUME = "vol"
+    BUILD = "bld"
 
     def new(self) -> str:
         return f"{self}_{uuid7()}"
@@ -24,6 +29,11 @@ class Kind(StrEnum):
         if not re.fullmatch(f"{self}_{UUID_PATTERN}", text):
             raise InvalidRequest(f"{field} must be {self}_ followed by a UUID", field=field)
         return text.lower()
+
+
+def parse_session_id(text: str) -> str:
+    others = (kind for kind in (Kind.TERMINAL, Kind.WATCH, Kind.PORT) if text.startswith(f"{kind}_"))
+    return next(others, Kind.SESSION).parse(text, "session_id")
 
 
 def uuid7() -> UUID:

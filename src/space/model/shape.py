@@ -1,9 +1,10 @@
 """The size of a sandbox."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from space.model.errors import InvalidRequest
+from space.model.limits import MAX_DISK_MIB
 from space.model.template import Manifest
 
 
@@ -12,13 +13,30 @@ class Shape:
     vcpu: int
     memory_mib: int
     disk_mib: int
+    volumes_mib: tuple[int, ...] = ()
+    """The sizes of its volumes' working copies."""
+
+    @property
+    def storage_mib(self) -> int:
+        return self.disk_mib + sum(self.volumes_mib)
+
+    def offset_mib(self, volume: int) -> int:
+        """On a disk image, where the working copies follow the root filesystem."""
+        return self.disk_mib + sum(self.volumes_mib[:volume])
 
 
 DEFAULT_SHAPE = Shape(vcpu=1, memory_mib=512, disk_mib=10_240)
+_SPARE_DISK_MIB = 4096
 
 
 def shape_for(template: Manifest, requested: Mapping[str, int]) -> Shape:
-    shape = replace(DEFAULT_SHAPE, **requested)
+    roomy_mib = max(DEFAULT_SHAPE.disk_mib, template.min_disk_mib + _SPARE_DISK_MIB)
+    sizes = {"disk_mib": min(roomy_mib, MAX_DISK_MIB), **template.resources, **requested}
+    shape = Shape(
+        sizes.get("vcpu", DEFAULT_SHAPE.vcpu),
+        sizes.get("memory_mib", DEFAULT_SHAPE.memory_mib),
+        sizes["disk_mib"],
+    )
     if shape.disk_mib < template.min_disk_mib:
         raise InvalidRequest(
             f"this template needs a disk of at least {template.min_disk_mib} MiB", field="resources.disk_mib"

@@ -1,12 +1,19 @@
 """Templates: an immutable root filesystem and its configuration, named by digest."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
 from space.model.errors import InvalidRequest
 
 DEFAULT_TEMPLATE = "base"
+STOCK_NAMES = ("browser", "node", "python", "python-data-science")
+"""Built on first use."""
+PACKAGES_PROFILE = "packages"
+"""The egress profile of the package mirrors, which builds get."""
+START_PROCESS_ID = "proc_00000000-0000-0000-0000-000000000000"
+"""The start command's, in every sandbox."""
 
 REFERENCE_PATTERN = (
     r"^([A-Za-z0-9._-]{1,255})(?::([A-Za-z0-9_][A-Za-z0-9_.-]{0,127})|@(sha256:[0-9a-f]{12,64}))?$"
@@ -33,6 +40,24 @@ class Reference:
         return cls(name, tag or (None if digest_prefix else "latest"), digest_prefix)
 
 
+def tagged(text: str, field: str = "template") -> str:
+    """`NAME:TAG`, for a name that is to be given."""
+    if not (reference := Reference.parse(text)).tag:
+        raise InvalidRequest(f"{field} must be NAME or NAME:TAG", field=field)
+    return f"{reference.name}:{reference.tag}"
+
+
+@dataclass(frozen=True)
+class Start:
+    """What runs before the base snapshot is taken, and so in every new sandbox."""
+
+    command: list[str]
+    ready_command: list[str] = field(default_factory=list)
+    """Repeated until it succeeds."""
+    ready_port: int | None = None
+    ready_timeout_s: float = 120
+
+
 @dataclass(frozen=True)
 class Manifest:
     """All that a template is. Its digest, taken over the stored JSON, is the template's."""
@@ -49,3 +74,14 @@ class Manifest:
     """For sandboxes whose request gives none."""
     warm_up: list[str] = field(default_factory=list)
     """Run before the base snapshot is taken, so that every sandbox starts with warm caches."""
+    start: Start | None = None
+    resources: dict[str, int] = field(default_factory=dict)
+    """For sandboxes whose request does not give them."""
+    shell: list[str] = field(default_factory=lambda: ["/bin/sh", "-c"])
+    entrypoint: list[str] = field(default_factory=list)
+    cmd: list[str] = field(default_factory=list)
+    """These three are only for templates that are built on this one."""
+
+    @classmethod
+    def decode(cls, stored: Mapping[str, Any]) -> Self:
+        return cls(**{**stored, "start": stored.get("start") and Start(**stored["start"])})

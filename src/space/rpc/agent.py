@@ -12,39 +12,27 @@ from typing import TypeVar
 
 from space.guest import protocol
 from space.model.errors import (
-    Conflict,
     GuestError,
-    InvalidRequest,
-    NotFound,
-    RateLimited,
-    ServiceUnavailable,
     SpaceError,
 )
-from space.model.text import printable
+from space.rpc.calls import REPLY_WITHIN_S, Call, out_of_turn
 from space.rpc.replies import (
     Activity,
     Exit,
     Gap,
     Heartbeat,
-    Message,
     Ok,
     Output,
+    Position,
     ProcessInfo,
-    Refused,
     Started,
-    parse_reply,
 )
 
 T = TypeVar("T")
 
-REPLY_WITHIN_S = 60
 _STALE_AFTER_S = 0.5
 # The agent lists at most this many, so a longer list is a lie that costs the host memory.
 _MAX_LISTED = 512
-# Only these: a guest must not be able to tell a caller that, say, its API key is wrong.
-_REFUSALS: dict[str, type[SpaceError]] = {
-    kind.code: kind for kind in (InvalidRequest, NotFound, Conflict, RateLimited)
-}
 
 
 @dataclass(frozen=True)
@@ -55,52 +43,10 @@ class Command:
     user: str
     timeout_s: float | None
     stdin: bool = False
-
-
-class Interrupted(ServiceUnavailable):
-    """The sandbox was paused, saved or rolled back. Its processes can be attached to again once it runs."""
-
-
-class Call:
-    """One request's connection."""
-
-    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._reader = reader
-        self._writer = writer
-        self._failure: SpaceError | None = None
-
-    async def receive(self) -> Message | Output:
-        try:
-            async with asyncio.timeout(REPLY_WITHIN_S):
-                reply = parse_reply(*await protocol.read_frame(self._reader, protocol.MAX_REPLY_BYTES))
-        except TimeoutError:
-            raise GuestError(f"the sandbox's agent said nothing for {REPLY_WITHIN_S} s") from None
-        except (EOFError, OSError):
-            raise self._failure or GuestError("the sandbox's agent hung up") from None
-        except protocol.ProtocolError as error:
-            raise GuestError(f"the sandbox's agent broke the protocol: {error}") from None
-        if isinstance(reply, Refused):
-            details = {"field": reply.field} if reply.field else {}
-            raise _REFUSALS.get(reply.code, GuestError)(printable(reply.message), **details)
-        return reply
-
-    async def expect(self, kind: type[T]) -> T:
-        reply = await self.receive()
-        if not isinstance(reply, kind):
-            raise _out_of_turn()
-        return reply
-
-    async def send(self, frame: bytes) -> None:
-        try:
-            async with asyncio.timeout(REPLY_WITHIN_S):
-                self._writer.write(frame)
-                await self._writer.drain()
-        except OSError:
-            raise self._failure or GuestError("the sandbox's agent takes no input") from None
-
-    def abort(self, failure: SpaceError | None = None) -> None:
-        self._failure = failure
-        self._writer.transport.abort()
+    terminal: list[int] | None = None
+    """Its columns and rows."""
+    is_service: bool = False
+    """It does not keep the sandbox from being idle."""
 
 
 class Attachment:
@@ -118,7 +64,7 @@ class Attachment:
         elif isinstance(event, Gap | Heartbeat):
             await asyncio.sleep(0.01)  # Rare from an honest agent.
         else:
-            raise _out_of_turn()
+            raise out_of_turn()
         return event
 
     async def feed(self, data: bytes) -> None:
@@ -129,6 +75,20 @@ class Attachment:
         while not isinstance(event := await self.next(), Exit):
             pass
         return event
+
+
+class Feeder:
+    """Writes to a process's input."""
+
+    def __init__(self, call: Call, offset: int) -> None:
+        self.offset = offset
+        """How much of this writer's the process had taken when the call began."""
+        self._call = call
+
+    async def write(self, data: bytes) -> None:
+        """At most MAX_CHUNK_BYTES; none is the end. It returns once the process has taken them."""
+        await self._call.send(protocol.encode_input(data))
+        await self._call.wait_for(Ok, None)
 
 
 class Agent:
@@ -151,7 +111,7 @@ class Agent:
 
     async def resume(self, hostname: str | None, epoch: int = 0) -> None:
         """The handshake after a restore or a pause. A hostname makes it a new sandbox."""
-        async with self._calling(
+        async with self.calling(
             "resume", hostname=hostname, epoch=epoch, entropy=secrets.token_hex(64)
         ) as call:
             sent_at = time.monotonic()
@@ -173,19 +133,17 @@ class Agent:
     ) -> AsyncIterator[Attachment]:
         """With a command, starts the process unless the agent already knows it."""
         to_start = dataclasses.asdict(command) if command else None
-        async with self._calling(
-            "attach", process_id=process_id, command=to_start, after_id=after_id
-        ) as call:
+        async with self.calling("attach", process_id=process_id, command=to_start, after_id=after_id) as call:
             yield Attachment(call, (await call.expect(Started)).pid)
 
     async def processes(self, after: str, limit: int) -> list[ProcessInfo]:
         listed: list[ProcessInfo] = []
-        async with self._calling("list", after=after, limit=limit) as call:
+        async with self.calling("list", after=after, limit=limit) as call:
             try:
                 async with asyncio.timeout(REPLY_WITHIN_S):
                     while not isinstance(reply := await call.receive(), Ok):
                         if not isinstance(reply, ProcessInfo) or len(listed) == min(limit, _MAX_LISTED):
-                            raise _out_of_turn()
+                            raise out_of_turn()
                         listed.append(reply)
             except TimeoutError:
                 raise GuestError("the sandbox's agent did not finish its list of processes") from None
@@ -200,15 +158,34 @@ class Agent:
     async def kill(self, process_id: str) -> None:
         await self._ask(Ok, "kill", process_id=process_id)
 
+    async def resize(self, process_id: str, columns: int, rows: int) -> None:
+        await self._ask(Ok, "resize", process_id=process_id, columns=columns, rows=rows)
+
+    async def hold(self, is_held: bool) -> None:
+        """Stops every command where it is, or lets them go on. Later calls are served as ever."""
+        await self._ask(Ok, "hold", is_held=is_held)
+
+    @asynccontextmanager
+    async def feeding(self, process_id: str, writer: str) -> AsyncIterator[Feeder]:
+        async with self.calling("input", process_id=process_id, writer=writer) as call:
+            yield Feeder(call, (await call.expect(Position)).offset)
+
+    @asynccontextmanager
+    async def tunnel(self, port: int) -> AsyncIterator[Call]:
+        """Its `reader` and `writer` are a connection to that port of the guest's."""
+        async with self.calling("tunnel", port=port) as call:
+            await call.expect(Ok)
+            yield call
+
     async def _ask(self, kind: type[T], name: str, /, **arguments: object) -> T:
-        async with self._calling(name, **arguments) as call:
+        async with self.calling(name, **arguments) as call:
             return await call.expect(kind)
 
     @asynccontextmanager
-    async def _calling(self, name: str, /, **arguments: object) -> AsyncIterator[Call]:
+    async def calling(self, name: str, /, **arguments: object) -> AsyncIterator[Call]:
         earlier_failure = self._last_failure
         reader, writer = await asyncio.open_connection(
-            sock=await self._connect(), limit=protocol.MAX_REPLY_BYTES
+            sock=await self._connect(), limit=protocol.MAX_DATA_BYTES // 2
         )
         call = Call(reader, writer)
         self._calls.add(call)
@@ -222,7 +199,3 @@ class Agent:
         finally:
             self._calls.discard(call)
             call.abort()
-
-
-def _out_of_turn() -> GuestError:
-    return GuestError("the sandbox's agent broke the protocol: a reply came out of turn")

@@ -4,6 +4,7 @@ import asyncio
 import json
 import socket
 import struct
+from collections.abc import AsyncIterable, AsyncIterator
 from contextlib import suppress
 from typing import Any
 
@@ -35,10 +36,25 @@ class Channel:
 
     async def receive(self) -> Any:
         """Raises ConnectionError when the peer has hung up."""
+        return json.loads(await self._read_frame())
+
+    async def send_stream(self, parts: AsyncIterable[bytes]) -> None:
+        async for part in parts:
+            for start in range(0, len(part), _MAX_MESSAGE_BYTES):
+                data = part[start : start + _MAX_MESSAGE_BYTES]
+                await self._loop.sock_sendall(self._socket, _LENGTH.pack(len(data)) + data)
+        await self._loop.sock_sendall(self._socket, _LENGTH.pack(0))
+
+    async def receive_stream(self) -> AsyncIterator[bytes]:
+        while part := await self._read_frame():
+            yield bytes(part)
+            await asyncio.sleep(0)  # Reading what is buffered never yields to other calls.
+
+    async def _read_frame(self) -> bytearray:
         (size,) = _LENGTH.unpack(await self._read(_LENGTH.size))
         if size > _MAX_MESSAGE_BYTES:
             raise ConnectionAbortedError(f"a message of {size} bytes is too large")
-        return json.loads(await self._read(size))
+        return await self._read(size)
 
     def take_sockets(self, most: int = _MAX_ATTACHED) -> list[socket.socket]:
         taken, self._received = self._received[:most], self._received[most:]

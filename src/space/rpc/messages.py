@@ -14,6 +14,7 @@ from space.model.template import Manifest
 
 SandboxId = Annotated[str, Field(pattern=f"^sbx_{UUID_PATTERN}$")]
 SnapshotId = Annotated[str, Field(pattern=f"^snap_{UUID_PATTERN}$")]
+VolumeId = Annotated[str, Field(pattern=f"^vol_{UUID_PATTERN}$")]
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,47 @@ class Saved:
 class Stored:
     digest: str
     size_bytes: int
+
+
+@dataclass(frozen=True)
+class Mount:
+    index: int
+    """Its place in the shape's `volumes_mib`."""
+    volume_id: VolumeId
+    name: str
+    path: str
+    is_read_only: bool
+    is_saved: bool
+
+
+@dataclass(frozen=True)
+class Made:
+    """A template that a build has added to the worker."""
+
+    digest: str
+    manifest: Manifest
+    image_config: dict[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class Selected:
+    """The files that one COPY takes."""
+
+    blob: str
+    content: str
+    """A digest that leaves their times out."""
+    is_single_file: bool
+
+
+@dataclass(frozen=True)
+class Placing:
+    """As `Files.unpack` takes them."""
+
+    path: str
+    keeps_owners: bool
+    owner: str | None
+    mode: int | None
+    name: str | None
 
 
 class DiskSource(StrEnum):

@@ -2,14 +2,16 @@
 
 from typing import Annotated, Literal, NamedTuple
 
-from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
-from space.guest.protocol import Kind, ProtocolError, decode_output
+from space.guest.protocol import Kind, ProtocolError, decode_output, from_wire
 
 _MAX_TIMESTAMP = 2**35  # The year 3058; `datetime` ends in 9999.
 _MAX_EVENT_ID = 2**63 - 1
 
 Pid = Annotated[int, Field(ge=1, lt=2**31)]
+Size = Annotated[int, Field(ge=0, lt=2**63)]
+FileName = Annotated[str, Field(max_length=8192), AfterValidator(from_wire)]
 
 
 class _Reply(BaseModel):
@@ -29,6 +31,8 @@ class Refused(_Reply):
     code: str
     message: str
     field: Literal["cwd", "user"] | None
+    reason: str | None = Field(None, pattern="^E[A-Z0-9]{1,20}$")
+    """The name of an errno."""
 
 
 class Started(_Reply):
@@ -69,19 +73,73 @@ class Activity(_Reply):
     idle_s: float | None = Field(ge=0, le=_MAX_TIMESTAMP)
 
 
+class Position(_Reply):
+    type: Literal["position"]
+    offset: Size
+
+
+class Entry(_Reply):
+    type: Literal["entry"]
+    path: FileName
+    file_type: Literal["file", "directory", "symlink", "other"]
+    size_bytes: Size
+    mode: int = Field(ge=0, le=0o7777)
+    modified_at: float = Field(allow_inf_nan=False)
+    owner_uid: Size
+    owner_gid: Size
+    link_count: Size
+    symlink_target: FileName | None
+    leads_to_directory: bool
+
+
+class Content(_Reply):
+    """Comes before a file's data."""
+
+    type: Literal["content"]
+    size: Size
+    offset: Size
+    length: Size
+    version: str = Field(pattern="^[0-9a-f-]{1,80}$")
+
+
+class Change(_Reply):
+    type: Literal["change"]
+    kind: Literal["created", "modified", "removed", "renamed", "chmod", "overflow"]
+    path: FileName
+
+
+class Volume(_Reply):
+    type: Literal["volume"]
+    is_filled: bool
+
+
 class Output(NamedTuple):
     stream: Literal["stdout", "stderr"]
     event_id: int
     data: bytes
 
 
-Message = Ok | Heartbeat | Refused | Started | Gap | Exit | ProcessInfo | Activity
+Message = (
+    Ok
+    | Heartbeat
+    | Refused
+    | Started
+    | Gap
+    | Exit
+    | ProcessInfo
+    | Activity
+    | Position
+    | Entry
+    | Content
+    | Change
+    | Volume
+)
 
 _MESSAGE: TypeAdapter[Message] = TypeAdapter(Annotated[Message, Field(discriminator="type")])
 
 
 def parse_reply(kind: Kind, payload: bytes) -> Message | Output:
-    if kind is Kind.STDIN:
+    if kind in (Kind.STDIN, Kind.DATA):
         raise ProtocolError("input came from the guest")
     if kind is not Kind.MESSAGE:
         event_id, data = decode_output(payload)

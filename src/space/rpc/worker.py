@@ -3,10 +3,11 @@
 import asyncio
 import json
 import socket
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterable, AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any
+from uuid import UUID
 
 from pydantic import TypeAdapter
 
@@ -17,8 +18,12 @@ from space.rpc.messages import (
     Description,
     DiskSource,
     MachineSpec,
+    Made,
+    Mount,
+    Placing,
     Pool,
     Saved,
+    Selected,
     StartPath,
     Status,
     Stored,
@@ -31,6 +36,7 @@ _START_WITHIN_S = 1800
 _TRANSFER_WITHIN_S = 6 * 3600
 
 _DESCRIPTION = TypeAdapter(Description)
+_MADE = TypeAdapter(Made)
 _STATUSES = TypeAdapter(list[Status])
 
 
@@ -97,9 +103,63 @@ class WorkerClient:
         await self._call("store_template", _TRANSFER_WITHIN_S, digest=digest)
 
     async def import_template(self, digest: str, bucket: str) -> Manifest:
-        return Manifest(
-            **await self._call("import_template", _TRANSFER_WITHIN_S, digest=digest, bucket=bucket)
+        return Manifest.decode(
+            await self._call("import_template", _TRANSFER_WITHIN_S, digest=digest, bucket=bucket)
         )
+
+    async def forget_template(self, digest: str) -> None:
+        await self._call("forget_template", _START_WITHIN_S, digest=digest)
+
+    async def mount_volumes(self, turn: Turn, mounts: list[Mount], owner: str) -> None:
+        """Fills each working copy that has not been filled. One that was never saved belongs to `owner`."""
+        await self._call("mount_volumes", None, turn=turn, mounts=mounts, owner=owner)
+
+    async def save_volumes(self, turn: Turn, mounts: list[Mount], fallback: Saved | None) -> list[int | None]:
+        """From its machine, its disk or else `fallback`; its commands stay stopped unless this fails.
+
+        Each volume's stored size, or None where there was no working copy to save.
+        """
+        return list(await self._call("save_volumes", None, turn=turn, mounts=mounts, fallback=fallback))
+
+    async def forget_volume(self, volume_id: str) -> None:
+        await self._call("forget_volume", _START_WITHIN_S, volume_id=volume_id)
+
+    async def put_blob(self, owner: UUID, parts: AsyncIterable[bytes]) -> str:
+        """Keeps an upload for that organization's builds, and returns its digest."""
+        async with self._calling("put_blob", None, owner=owner) as channel:
+            with suppress(BrokenPipeError, ConnectionResetError):  # It has refused, and says why.
+                await channel.send_stream(parts)
+            return str(await _result(channel))
+
+    async def has_blob(self, owner: UUID, digest: str) -> bool:
+        return bool(await self._call("has_blob", owner=owner, digest=digest))
+
+    async def forget_blobs(self, owner: UUID) -> None:
+        await self._call("forget_blobs", _START_WITHIN_S, owner=owner)
+
+    async def flatten(self, owner: UUID, stack: list[str]) -> Made:
+        """A template of these layers, the lowest first. Like the next two, it has no configuration."""
+        return await self._make("flatten", owner=owner, stack=stack)
+
+    async def import_archive(self, owner: UUID, blob: str) -> Made:
+        return await self._make("import_archive", owner=owner, blob=blob)
+
+    async def export(self, sandbox_id: str) -> Made:
+        return await self._make("export", sandbox_id=sandbox_id)
+
+    async def configure(self, template: str, manifest: Manifest) -> Made:
+        """A template with that one's files, and the rest of this manifest."""
+        return await self._make("configure", template=template, manifest=manifest)
+
+    async def select(
+        self, owner: UUID, source: str, is_template: bool, patterns: list[str], unpack: bool
+    ) -> Selected:
+        """Makes a blob of the matching files of a blob or a template."""
+        asked = {"source": source, "is_template": is_template, "patterns": patterns, "unpack": unpack}
+        return Selected(**await self._call("select", _TRANSFER_WITHIN_S, owner=owner, **asked))
+
+    async def place(self, sandbox_id: str, owner: UUID, blob: str, how: Placing) -> None:
+        await self._call("place", _TRANSFER_WITHIN_S, sandbox_id=sandbox_id, owner=owner, blob=blob, how=how)
 
     async def statuses(self) -> list[Status]:
         return _STATUSES.validate_python(await self._call("statuses"))
@@ -124,7 +184,12 @@ class WorkerClient:
             while True:
                 on_change(Status(**await _result(channel)))
 
-    async def _call(self, method: str, timeout_s: float = _CALL_WITHIN_S, /, **arguments: object) -> Any:
+    async def _make(self, method: str, /, **arguments: object) -> Made:
+        return _MADE.validate_python(await self._call(method, _TRANSFER_WITHIN_S, **arguments))
+
+    async def _call(
+        self, method: str, timeout_s: float | None = _CALL_WITHIN_S, /, **arguments: object
+    ) -> Any:
         async with self._calling(method, timeout_s, **arguments) as channel:
             return await _result(channel)
 

@@ -9,12 +9,14 @@ from pathlib import Path
 from space.images.catalog import read_catalog
 from space.images.templates import Templates
 from space.linux import files
+from space.model.limits import MIB
 from space.service import as_service
 from space.settings import Settings, load_settings
 from space.tasks import Tasks
 from space.worker import bases, reservations
 from space.worker.archive import Archive
 from space.worker.bases import Bases
+from space.worker.blobs import Blobs
 from space.worker.cache import Cache
 from space.worker.capacity import Capacity
 from space.worker.disk_guard import DiskGuard
@@ -26,8 +28,11 @@ from space.worker.moves import Moves
 from space.worker.pools import Pools
 from space.worker.sandboxes import Sandboxes
 from space.worker.service import Service
+from space.worker.spool import Spool
 from space.worker.store import Store
 from space.worker.template_files import TemplateFiles
+from space.worker.volumes import Volumes
+from space.worker.workbench import Workbench
 
 
 async def serve(settings: Settings) -> None:
@@ -50,19 +55,25 @@ async def serve(settings: Settings) -> None:
     runtimes = Runtimes(settings, catalog)
     template_files = TemplateFiles(templates, store)
     launcher = Launcher(machines, runtimes, template_files)
-    pools = Pools(Bases(store.bases_dir, launcher, template_files, installation.certificate()), machines)
+    base_snapshots = Bases(store.bases_dir, launcher, template_files, installation.certificate())
+    pools = Pools(base_snapshots, machines)
     archive = Archive(settings, store, templates, runtimes)
     cache = Cache(settings, store, archive)
     sandboxes = Sandboxes(adopted, machines, runtimes, tasks, settings.guest_silence_s)
-    disks = Disks(machines, launcher, pools, archive, store)
+    disks = Disks(machines, launcher, pools, archive, store, template_files)
     moves = Moves(sandboxes, pools, launcher, cache, archive, disks, installation.is_stopping)
-    service = Service(catalog, templates, runtimes, pools, sandboxes, moves, archive)
+    spool, max_bytes = Spool(store, settings.disk_reserve_mib), settings.max_template_mib * MIB
+    volumes = Volumes(sandboxes, machines, launcher, pools, disks, cache, archive, spool)
+    blobs = Blobs(spool, max_bytes)
+    bench = Workbench(templates, template_files, base_snapshots, sandboxes, archive, blobs, spool, max_bytes)
+    service = Service(catalog, templates, runtimes, pools, sandboxes, moves, archive, volumes, blobs, bench)
     guard = DiskGuard(store, reservation.cgroup, sandboxes, cache, settings.disk_reserve_mib, tasks)
     with _listen(installation.worker_socket) as listener:
         loops = [
             tasks.start(pools.run(), "pools"),
             tasks.start(guard.run(), "disk guard"),
             tasks.start(archive.collect_garbage(), "garbage"),
+            tasks.start(blobs.run(), "uploads"),
             tasks.start(service.serve(listener, tasks), "service"),
         ]
         await asyncio.wait(loops, return_when=asyncio.FIRST_COMPLETED)

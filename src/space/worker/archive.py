@@ -33,7 +33,7 @@ from space.settings import Settings
 from space.storage import garbage
 from space.storage.chunks import SoundChunks
 from space.storage.download import download, read_manifest
-from space.storage.manifests import ENVIRONMENTS, SNAPSHOTS, TEMPLATES, Manifest
+from space.storage.manifests import ENVIRONMENTS, SNAPSHOTS, TEMPLATES, VOLUMES, Manifest
 from space.storage.objects import Damaged, Objects, StoreError, open_objects
 from space.storage.upload import Uploaded, upload
 from space.worker.environments import Runtimes
@@ -43,6 +43,8 @@ _COLLECT_AFTER_S = 5
 _COLLECT_EVERY_S = 3600
 _CHECK_EVERY_S = 3600
 _ENVIRONMENT = "environment.json"
+# A later format of volumes takes another number.
+_VOLUME = "files-1.tar"
 
 logger = logging.getLogger(__name__)
 
@@ -85,8 +87,35 @@ class Archive:
         await self._download(self._objects, _key(SNAPSHOTS, snapshot_id), manifest, target)
 
     async def delete_snapshot(self, snapshot_id: str) -> None:
-        await asyncio.to_thread(self._objects.delete, _key(SNAPSHOTS, snapshot_id))
+        await self._delete(_key(SNAPSHOTS, snapshot_id))
+
+    async def store_volume(self, volume_id: str, tar: Path) -> None:
+        """It takes the place of the last, whole or not at all."""
+        await self._upload(_key(VOLUMES, volume_id), {_VOLUME: tar})
         self._has_garbage.set()
+
+    async def fetch_volume(self, volume_id: str, scratch: Path) -> Path:
+        key = _key(VOLUMES, volume_id)
+        while True:
+            manifest = await asyncio.to_thread(read_manifest, self._objects, key)
+            if _VOLUME not in manifest.entries:
+                raise Damaged(f"{key} was stored by a later release; upgrade Space")
+            self._require_room(key, manifest.data_bytes)
+            try:
+                await self._download(self._objects, key, manifest, scratch)
+                return scratch / _VOLUME
+            except Damaged:
+                # Its writer may have replaced it meanwhile.
+                if await asyncio.to_thread(read_manifest, self._objects, key) == manifest:
+                    raise
+                (scratch / _VOLUME).unlink()
+
+    async def delete_volume(self, volume_id: str) -> None:
+        await self._delete(_key(VOLUMES, volume_id))
+
+    async def delete_template(self, digest: str) -> None:
+        await self._delete(key := _key(TEMPLATES, digest))
+        self._checked_at.pop(key, None)
 
     async def store_template(self, digest: Digest) -> None:
         await self.fetch_template(digest)
@@ -152,6 +181,14 @@ class Archive:
     def _lock(self, key: str) -> asyncio.Lock:
         return self._locks.setdefault(key, asyncio.Lock())
 
+    def _require_room(self, key: str, size_bytes: int) -> None:
+        if self._store.free_mib() < self._settings.disk_reserve_mib + size_bytes // MIB:
+            raise CapacityUnavailable(f"the host's disk has no room for {key}", resource="disk")
+
+    async def _delete(self, key: str) -> None:
+        await asyncio.to_thread(lambda: self._objects.delete(key))
+        self._has_garbage.set()
+
     async def _keep_stored(self, key: str, contents: Callable[[], dict[str, Path]]) -> None:
         """Now and then it goes over what is there, which mends any chunk that has been lost."""
         async with self._lock(key):
@@ -172,9 +209,7 @@ class Archive:
     async def _fetch(self, objects: Objects, key: str, add: Callable[[Path], None]) -> None:
         manifest = await asyncio.to_thread(read_manifest, objects, key)
         # Twice, and with the holes, since it is copied to its place.
-        needs_mib = 2 * sum(entry.size for entry in manifest.entries.values()) // MIB
-        if self._store.free_mib() < self._settings.disk_reserve_mib + needs_mib:
-            raise CapacityUnavailable(f"the host's disk has no room for {key}", resource="disk")
+        self._require_room(key, 2 * sum(entry.size for entry in manifest.entries.values()))
         async with self._store.scratch() as scratch:
             await self._download(objects, key, manifest, scratch)
             try:

@@ -13,10 +13,11 @@ from weakref import WeakValueDictionary
 
 from space.linux import files
 from space.model.digests import digest_of, hex_of
-from space.model.errors import GuestError, HostError
+from space.model.errors import Conflict, GuestError, HostError, InvalidRequest
 from space.rpc.agent import Command
+from space.rpc.files import Files
 from space.rpc.messages import MachineSpec, StartPath
-from space.worker import snapshots
+from space.worker import snapshots, starts
 from space.worker.launcher import Launcher
 from space.worker.machine import Machine
 from space.worker.template_files import TemplateFiles
@@ -75,6 +76,12 @@ class Bases:
             except TimeoutError:
                 raise GuestError("the template's warm-up command did not end") from None
 
+    async def forget(self, template: str) -> None:
+        for base in list(self._directory.glob("[!.]*")):
+            with suppress(OSError, HostError):
+                if snapshots.spec_of(base).template == template:
+                    await _discard(base)
+
     async def _restore_or_discard(
         self, spec: MachineSpec, base: Path, hostname: str | None
     ) -> Machine | None:
@@ -96,6 +103,12 @@ class Bases:
     async def _build(self, spec: MachineSpec, base: Path) -> None:
         async def prepare(machine: Machine) -> None:
             await machine.agent.join(self._certificate)
+            manifest = self._templates.manifest(spec.template)
+            if manifest.cwd:
+                with suppress(InvalidRequest, Conflict):  # An image need not hold its own working directory.
+                    await Files(machine.agent).make_directory(manifest.cwd)
+            await starts.launch(machine.agent, manifest)
+            await machine.unless_ended(starts.wait_ready(machine.agent, manifest))
             await self.warm_up(machine)
 
         await self._launcher.boot_and_save(spec, base, prepare=prepare)

@@ -3,25 +3,26 @@
 import asyncio
 import secrets
 from collections.abc import Callable
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
 from space.guest.protocol import MAX_CHUNK_BYTES
-from space.model.errors import CapacityUnavailable, GuestError
+from space.model.errors import CapacityUnavailable, GuestError, InvalidRequest
 from space.model.limits import MIB
 from space.model.text import printable
 from space.rpc.agent import Attachment, Command
 from space.rpc.messages import MachineSpec
 from space.rpc.replies import Exit, Gap, Output
-from space.worker import snapshots
+from space.worker import snapshots, starts
 from space.worker.archive import Archive
 from space.worker.launcher import Launcher
 from space.worker.machine import Machine
 from space.worker.machines import Machines
 from space.worker.pools import Pools
 from space.worker.store import Store
+from space.worker.template_files import TemplateFiles
 
 _PYTHON = [
     "/.space/lib/loader",
@@ -38,8 +39,15 @@ _ROOM_MIB = 1024
 
 class Disks:
     def __init__(
-        self, machines: Machines, launcher: Launcher, pools: Pools, archive: Archive, store: Store
+        self,
+        machines: Machines,
+        launcher: Launcher,
+        pools: Pools,
+        archive: Archive,
+        store: Store,
+        templates: TemplateFiles,
     ) -> None:
+        self._templates = templates
         self._machines = machines
         self._launcher = launcher
         self._pools = pools
@@ -48,9 +56,18 @@ class Disks:
 
     async def boot(self, spec: MachineSpec, disk: Path, hostname: str) -> Machine:
         """The image itself is left as it is."""
+
+        async def prepare(machine: Machine) -> None:
+            with suppress(
+                InvalidRequest
+            ):  # Its user or its directory may be gone, and the files are still wanted.
+                await starts.launch(machine.agent, self._templates.manifest(spec.template))
+
         async with self._store.scratch() as scratch:
             booted = scratch / "booted"
-            await self._pools.making_room(partial(self._launcher.boot_and_save, spec, booted, disk=disk))
+            await self._pools.making_room(
+                partial(self._launcher.boot_and_save, spec, booted, disk=disk, prepare=prepare)
+            )
             return await self._pools.making_room(partial(self._launcher.restore, spec, booted, hostname))
 
     async def take_over(self, spec: MachineSpec, snapshot: Path, hostname: str) -> Machine:
@@ -78,7 +95,7 @@ class Disks:
 
     async def _export(self, machine: Machine, changes: BinaryIO) -> None:
         # Headers, and the holes of sparse files, take room in the archive that they do not on the disk.
-        most_bytes = (2 * machine.record.spec.shape.disk_mib + _ROOM_MIB) * MIB
+        most_bytes = (2 * machine.record.spec.shape.storage_mib + _ROOM_MIB) * MIB
 
         def keep(data: bytes) -> None:
             if changes.tell() > most_bytes:

@@ -3,7 +3,7 @@
 import asyncio
 import errno
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 
 from space.linux import hardware
@@ -72,10 +72,13 @@ class Launcher:
                 f"runtime {runtime.name} cannot start from a virtual machine's disk", field="runtime"
             )
         templates = self._templates.with_disk(disk) if disk else self._templates
-        async with self._boots, self._starting(spec) as machine:
-            async with asyncio.timeout(_PREPARE_WITHIN_S):
-                await machine.unless_ended(runtime.boot(machine.slot, spec, templates))
-            (await machine.connect(_BOOT_WITHIN_S)).close()
+        async with AsyncExitStack() as stack:
+            # Not held while a template takes its time to get ready.
+            async with self._boots:
+                machine = await stack.enter_async_context(self._starting(spec))
+                async with asyncio.timeout(_PREPARE_WITHIN_S):
+                    await machine.unless_ended(runtime.boot(machine.slot, spec, templates))
+                (await machine.connect(_BOOT_WITHIN_S)).close()
             await machine.agent.resume(None)
             if prepare:
                 await prepare(machine)

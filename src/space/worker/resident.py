@@ -10,6 +10,7 @@ from pathlib import Path
 
 from space.model.errors import Conflict, GuestError, ServiceUnavailable, SpaceError
 from space.model.ids import hostname_of
+from space.rpc.agent import Agent
 from space.rpc.messages import Status
 from space.tasks import Tasks
 from space.worker import liveness, network
@@ -39,6 +40,8 @@ class Resident:
         self.id = sandbox_id
         self.machine = machine
         self.record = machine.record
+        self.agent = Agent(self.connect)
+        """For long calls that do not hold the turn. They are cut when the control plane's are."""
         self.is_leaving = False
         """The sandbox goes on without this machine, so its end is no news."""
         self._runtimes = runtimes

@@ -119,6 +119,10 @@ class Sandboxes:
         return self._locks.setdefault(sandbox_id, asyncio.Lock())
 
     def _tell(self, status: Status) -> None:
+        if resident := self.find(status.sandbox_id):
+            resident.agent.abort(
+                Conflict(status.ended or "the sandbox was paused, saved or rolled back meanwhile")
+            )
         for watcher in self.watchers:
             watcher(status)
 

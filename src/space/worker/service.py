@@ -6,6 +6,7 @@ import logging
 import socket
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, suppress
+from uuid import UUID
 
 from pydantic import ValidationError, validate_call
 
@@ -16,10 +17,13 @@ from space.rpc.channel import Channel
 from space.rpc.messages import Description, MachineSpec, Pool, SandboxId, StartPath, Status, Turn
 from space.tasks import Tasks
 from space.worker.archive import Archive
+from space.worker.blobs import Blobs
 from space.worker.environments import Runtimes
 from space.worker.moves import Moves
 from space.worker.pools import Pools
 from space.worker.sandboxes import Sandboxes
+from space.worker.volumes import Volumes
+from space.worker.workbench import Workbench
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +42,11 @@ class Service:
         sandboxes: Sandboxes,
         moves: Moves,
         archive: Archive,
+        volumes: Volumes,
+        blobs: Blobs,
+        bench: Workbench,
     ) -> None:
+        self._blobs = blobs
         self._catalog = catalog
         self._templates = templates
         self._runtimes = runtimes
@@ -64,6 +72,10 @@ class Service:
                 moves.forget,
             ),
             *(archive.store_template, archive.import_template),
+            *(volumes.mount_volumes, volumes.save_volumes, volumes.forget_volume),
+            *(blobs.has_blob, blobs.forget_blobs),
+            *(bench.flatten, bench.import_archive, bench.export, bench.configure, bench.select, bench.place),
+            bench.forget_template,
         )
         self._methods: dict[str, Callable[..., Awaitable[object]]] = {
             method.__name__: validate_call(method) for method in methods
@@ -115,7 +127,7 @@ class Service:
                 if request["method"] == "watch":
                     await self._watch(channel)
                 try:
-                    result = await self._call(request["method"], request["arguments"])
+                    result = await self._call(request["method"], request["arguments"], channel)
                 except SpaceError as error:
                     await channel.send({"error": error.to_json()})
                     return
@@ -127,14 +139,18 @@ class Service:
         finally:
             channel.close()
 
-    async def _call(self, method: str, arguments: dict[str, object]) -> object:
+    async def _call(self, method: str, arguments: dict[str, object], channel: Channel) -> object:
         try:
+            if method == "put_blob":
+                return await self._blobs.receive(UUID(str(arguments["owner"])), channel.receive_stream())
             return await self._methods[method](**arguments)
         except ValidationError as error:
             raise InvalidRequest(f"the worker refused the arguments of {method}") from error
         except SpaceError:
             raise
         except Exception as error:
+            if isinstance(error, ConnectionError) and method == "put_blob":
+                raise
             if isinstance(error, OSError) and error.errno == errno.ENOSPC:
                 raise CapacityUnavailable("the host's disk is full", resource="disk") from error
             logger.exception("%s failed", method)

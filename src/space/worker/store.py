@@ -30,6 +30,7 @@ class Store:
         """Emptied when a worker starts."""
         self.roots_dir = self._root / "roots"
         self.disks_dir = self._root / "disks"
+        self.blobs_dir = self._root / "blobs"
 
     def open(self) -> None:
         """Mounts a sparse btrfs image, unless the data directory can clone files by itself."""
@@ -50,6 +51,7 @@ class Store:
             self.scratch_dir,
             self.roots_dir,
             self.disks_dir,
+            self.blobs_dir,
         ):
             directory.mkdir(exist_ok=True)
 

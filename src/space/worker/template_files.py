@@ -12,10 +12,12 @@ from space.images.ext4 import make_ext4
 from space.images.templates import Templates
 from space.linux import files
 from space.model.digests import hex_of
+from space.model.shape import Shape
 from space.model.template import Manifest
 from space.worker.store import Store
 
-_KEPT_DISKS = 8
+_KEPT_DISKS = 16
+_KEPT_ROOTS = 4
 
 
 class TemplateFiles:
@@ -30,7 +32,7 @@ class TemplateFiles:
 
     async def root(self, template: str) -> Path:
         """The unpacked tree, which sandboxes share and none may write to."""
-        async with self._locks[template]:
+        async with self._locks[self._name(template)]:
             return await self._root(template)
 
     def with_disk(self, disk: Path) -> Self:
@@ -39,34 +41,55 @@ class TemplateFiles:
         other._disk = disk
         return other
 
-    async def clone_disk(self, template: str, size_mib: int, target: Path) -> None:
+    async def clone_disk(self, template: str, shape: Shape, target: Path) -> None:
+        """An ext4 image of the template, followed by an empty one for each volume."""
         if self._disk:
             await asyncio.to_thread(files.clone, self._disk, target)
             return
         await self.clone_image(
-            template, str(size_mib), lambda root, disk: make_ext4(root, disk, size_mib), target
+            template, str(shape.disk_mib), lambda root, disk: make_ext4(root, disk, shape.disk_mib), target
         )
+        for index, size_mib in enumerate(shape.volumes_mib):
+            async with self._store.scratch() as empty:
+                await asyncio.to_thread(
+                    make_ext4, empty, target, size_mib, offset_mib=shape.offset_mib(index)
+                )
 
     async def clone_image(
         self, template: str, key: str, make: Callable[[Path, Path], None], target: Path
     ) -> None:
-        """A copy of the file that `make(root, path)` makes, once for each template and key."""
-        disk = self._store.disks_dir / f"{hex_of(template)}-{key}"
-        async with self._locks[template]:
-            root = await self._root(template)
-            await _ensure(disk, lambda partial: make(root, partial))
+        """A copy of the file that `make(root, path)` makes, once for each root filesystem and key."""
+        disk = self._store.disks_dir / f"{(name := self._name(template))}-{key}"
+        async with self._locks[name]:
+            if not disk.exists():
+                root = await self._root(template)
+                await _ensure(disk, lambda partial: make(root, partial))
             os.utime(disk)
             files.clone(disk, target)
-        # Every size that a caller asks for would otherwise stay for good.
-        for old in sorted(self._store.disks_dir.glob("[!.]*"), key=lambda path: -path.stat().st_mtime)[
-            _KEPT_DISKS:
-        ]:
-            old.unlink()
+        # Every template and size that a caller asks for would otherwise stay for good.
+        for directory, kept in ((self._store.disks_dir, _KEPT_DISKS), (self._store.roots_dir, _KEPT_ROOTS)):
+            await self._discard(
+                sorted(directory.glob("[!.]*"), key=lambda path: -path.stat().st_mtime)[kept:]
+            )
+
+    async def forget(self, rootfs: str) -> None:
+        for directory in (self._store.disks_dir, self._store.roots_dir):
+            await self._discard(list(directory.glob(f"{hex_of(rootfs)}*")))
+
+    def _name(self, template: str) -> str:
+        return hex_of(self.manifest(template).rootfs)
 
     async def _root(self, template: str) -> Path:
-        root = self._store.roots_dir / hex_of(template)
+        root = self._store.roots_dir / self._name(template)
         await _ensure(root, lambda partial: self._templates.unpack(template, partial))
+        os.utime(root)
         return root
+
+    async def _discard(self, paths: list[Path]) -> None:
+        if unused := [path for path in paths if not self._locks[path.name.partition("-")[0]].locked()]:
+            async with self._store.scratch() as doomed:
+                for path in unused:
+                    path.rename(doomed / path.name)
 
 
 async def _ensure(target: Path, make: Callable[[Path], None]) -> None:

@@ -1,24 +1,26 @@
 """The substrate that calls one worker itself."""
 
 import asyncio
-import dataclasses
 import logging
 import socket
 from contextlib import suppress
 from functools import partial
 from weakref import WeakValueDictionary
 
-from space.control import templates
+from space.control import templates, tenants
 from space.control.database import Database
+from space.control.substrates.interface import Workbench
 from space.model.errors import Conflict, HostError, ServiceUnavailable, SpaceError
 from space.model.runtimes import Menu
 from space.model.shape import shape_for
 from space.model.template import Manifest
-from space.rpc.agent import Agent, Interrupted
+from space.rpc.agent import Agent
+from space.rpc.calls import Interrupted
 from space.rpc.messages import (
     DiskSource,
     EnvironmentStatus,
     MachineSpec,
+    Mount,
     Pool,
     Saved,
     StartPath,
@@ -37,6 +39,7 @@ class DirectSubstrate:
         self.menu = Menu([], {})
         self.environments: list[EnvironmentStatus] = []
         self.changed = asyncio.Event()
+        self.workbench: Workbench = worker
         self._worker = worker
         self._database = database
         self._settings = settings
@@ -95,6 +98,15 @@ class DirectSubstrate:
     async def import_template(self, digest: str, bucket: str) -> Manifest:
         return await self._worker.import_template(digest, bucket)
 
+    async def mount_volumes(self, turn: Turn, mounts: list[Mount], owner: str) -> None:
+        await self._worker.mount_volumes(turn, mounts, owner)
+
+    async def save_volumes(self, turn: Turn, mounts: list[Mount], fallback: Saved | None) -> list[int | None]:
+        return await self._worker.save_volumes(turn, mounts, fallback)
+
+    async def forget_volume(self, volume_id: str) -> None:
+        await self._worker.forget_volume(volume_id)
+
     async def statuses(self) -> list[Status]:
         return await self._worker.statuses()
 
@@ -126,8 +138,10 @@ class DirectSubstrate:
         try:
             offer = self.menu.choose(pool.runtime, self._settings.runtime_alias)
             async with self._database.connection() as connection:
-                digest, manifest = await templates.resolve(connection, pool.template)
-            return MachineSpec(digest, offer.environment, shape_for(manifest, dataclasses.asdict(pool.shape)))
+                digest, manifest = await templates.resolve(
+                    connection, pool.template, await tenants.id_of(connection, "default")
+                )
+            return MachineSpec(digest, offer.environment, shape_for(manifest, pool.resources))
         except ServiceUnavailable:
             raise
         except SpaceError as error:

@@ -2,7 +2,9 @@
 
 import asyncio
 import socket
+from collections.abc import AsyncIterable
 from typing import Protocol
+from uuid import UUID
 
 from space.model.runtimes import Menu
 from space.model.template import Manifest
@@ -11,12 +13,42 @@ from space.rpc.messages import (
     DiskSource,
     EnvironmentStatus,
     MachineSpec,
+    Made,
+    Mount,
+    Placing,
     Saved,
+    Selected,
     StartPath,
     Status,
     Stored,
     Turn,
 )
+
+
+class Workbench(Protocol):
+    """Where builds keep their files. `space.rpc.worker` says what each call does."""
+
+    async def put_blob(self, owner: UUID, parts: AsyncIterable[bytes]) -> str: ...
+
+    async def has_blob(self, owner: UUID, digest: str) -> bool: ...
+
+    async def forget_blobs(self, owner: UUID) -> None: ...
+
+    async def flatten(self, owner: UUID, stack: list[str]) -> Made: ...
+
+    async def import_archive(self, owner: UUID, blob: str) -> Made: ...
+
+    async def export(self, sandbox_id: str) -> Made: ...
+
+    async def configure(self, template: str, manifest: Manifest) -> Made: ...
+
+    async def select(
+        self, owner: UUID, source: str, is_template: bool, patterns: list[str], unpack: bool
+    ) -> Selected: ...
+
+    async def place(self, sandbox_id: str, owner: UUID, blob: str, how: Placing) -> None: ...
+
+    async def forget_template(self, digest: str) -> None: ...
 
 
 class Substrate(Protocol):
@@ -25,13 +57,14 @@ class Substrate(Protocol):
     `space.rpc.worker` says what each does.
     """
 
+    workbench: Workbench
     menu: Menu
     environments: list[EnvironmentStatus]
     changed: asyncio.Event
     """Set when `statuses` may hold news."""
 
     async def run(self) -> None:
-        """Keeps these three current until it is cancelled."""
+        """Keeps the last three current until it is cancelled."""
 
     async def start(self, sandbox_id: str, generation: int, spec: MachineSpec) -> StartPath: ...
 
@@ -56,6 +89,14 @@ class Substrate(Protocol):
     async def store_template(self, digest: str) -> None: ...
 
     async def import_template(self, digest: str, bucket: str) -> Manifest: ...
+
+    async def mount_volumes(self, turn: Turn, mounts: list[Mount], owner: str) -> None: ...
+
+    async def save_volumes(
+        self, turn: Turn, mounts: list[Mount], fallback: Saved | None
+    ) -> list[int | None]: ...
+
+    async def forget_volume(self, volume_id: str) -> None: ...
 
     async def statuses(self) -> list[Status]: ...
 

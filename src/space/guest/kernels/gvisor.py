@@ -94,6 +94,15 @@ class _Group:
                     _signal(_members(self._path), signal.SIGKILL)
                     await asyncio.sleep(0.005)
 
+    def hold(self, is_held: bool) -> None:
+        with suppress(FileNotFoundError):
+            for _ in range(2):  # The second is for any that was being born.
+                _signal(_members(self._path), signal.SIGSTOP if is_held else signal.SIGCONT)
+
+    def notice_resize(self) -> None:
+        with suppress(FileNotFoundError):  # Older releases send no signal of their own.
+            _signal(_members(self._path), signal.SIGWINCH)
+
     def ran_out_of_memory(self) -> bool:
         return self._kernel.oom_kills > self._oom_kills_before
 

@@ -17,6 +17,12 @@ class Group(Protocol):
     async def kill(self) -> None:
         """Returns once they are gone, so that their ports and locks are free."""
 
+    def hold(self, is_held: bool) -> None:
+        """Stops them all where they are, or lets them go on."""
+
+    def notice_resize(self) -> None:
+        """Called when their terminal has changed its size."""
+
     def ran_out_of_memory(self) -> bool: ...
 
     def release(self) -> None: ...

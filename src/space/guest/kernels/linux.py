@@ -75,6 +75,13 @@ class _Group:
             async with asyncio.timeout(KILL_WAIT_S):
                 await _wait_event(self._path, "populated 0")
 
+    def hold(self, is_held: bool) -> None:
+        with suppress(FileNotFoundError):
+            (self._path / "cgroup.freeze").write_text(str(int(is_held)))
+
+    def notice_resize(self) -> None:
+        pass
+
     def ran_out_of_memory(self) -> bool:
         return _oom_kills() > self._oom_kills_before
 

@@ -15,6 +15,13 @@ for point in .space dev proc sys; do mount -o rbind "/$point" "/root/$point"; do
 # For space.guest.changes.
 mkdir -m 700 /root/dev/.space /root/dev/.space/changed
 mount -o bind /disk/upper /root/dev/.space/changed
+# For space.guest.volumes.
+for volume in /disk/volume*; do
+    if [ -d "$volume" ]; then
+        mkdir "/root/dev/.space/${volume##*/}"
+        mount -o bind "$volume" "/root/dev/.space/${volume##*/}"
+    fi
+done
 
 # Not a chroot, in which no process could make a user namespace.
 cd /root

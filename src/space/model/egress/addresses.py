@@ -34,6 +34,10 @@ _SPECIAL = {
 _OPENED_ONLY_BY_NAME = ("a loopback address", "a link-local or cloud metadata address")
 
 
+def is_private(address: Address) -> bool:
+    return special_kind(address) in ("a private address", "a reserved address")
+
+
 def unmapped(address: Address) -> Address:
     return (address.ipv4_mapped or address) if isinstance(address, IPv6Address) else address
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
-from space.model.egress.addresses import Address, is_opened, special_kind
+from space.model.egress.addresses import Address, is_opened, is_private, special_kind
 from space.model.egress.destinations import WEB_PORTS, Destination
 from space.model.egress.policy import Bounds, Policy
 
@@ -59,7 +59,7 @@ def judge(policy: Policy, bounds: Bounds, goal: Goal) -> Decision:
     )
     if goal.is_space:
         return Decision(False, Ground.PLATFORM, f"{goal} is one of Space's own ports")
-    if goal.address and kind and not is_opened(goal.address, bounds.opened):
+    if goal.address and kind and not is_opened(goal.address, bounds.opened) and not _is_mirror(bounds, goal):
         return Decision(False, Ground.PLATFORM, f"{goal} is at {kind}, which only the operator can open")
 
     for entry in policy.egress.deny:
@@ -81,6 +81,13 @@ def judge(policy: Policy, bounds: Bounds, goal: Goal) -> Decision:
         return Decision(True, Ground.DEFAULT, "allowed by default")
     return Decision(
         False, Ground.DEFAULT, f"{goal} is not in the sandbox's egress policy; add it to the allow list"
+    )
+
+
+def _is_mirror(bounds: Bounds, goal: Goal) -> bool:
+    by_name = Goal(goal.name, goal.port, None, goal.is_resolved)
+    return bool(goal.address and is_private(goal.address)) and any(
+        _allows(mirror, by_name) for mirror in bounds.mirrors
     )
 
 

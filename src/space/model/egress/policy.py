@@ -62,6 +62,8 @@ class Bounds:
     opened: list[Network] = field(default_factory=list)
     permits_exemptions: bool = False
     profiles: Mapping[str, list[Destination]] = field(default_factory=dict)
+    mirrors: list[Destination] = field(default_factory=list)
+    """Names that a policy may allow even though they lead to a private address."""
 
     def in_force(self, policy: Policy) -> Policy:
         """With its profiles written out, and without what the operator no longer permits."""

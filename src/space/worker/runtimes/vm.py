@@ -81,7 +81,7 @@ async def link_bare(
     if snapshot:
         files.clone(snapshot / "disk", slot.directory / "disk")
     else:
-        await templates.clone_disk(spec.template, spec.shape.disk_mib, slot.directory / "disk")
+        await templates.clone_disk(spec.template, spec.shape, slot.directory / "disk")
 
 
 def page_tables_mib(shape: Shape) -> int:
@@ -89,4 +89,4 @@ def page_tables_mib(shape: Shape) -> int:
 
 
 def max_file_bytes(shape: Shape) -> int:
-    return max(shape.disk_mib, shape.memory_mib) * MIB
+    return max(shape.storage_mib, shape.memory_mib) * MIB

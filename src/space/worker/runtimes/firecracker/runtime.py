@@ -79,7 +79,7 @@ class Firecracker(Runtime):
         return shape.memory_mib + vm.page_tables_mib(shape) + _OWN_MEMORY_MIB
 
     async def boot(self, slot: Slot, spec: MachineSpec, templates: TemplateFiles) -> None:
-        await templates.clone_disk(spec.template, spec.shape.disk_mib, slot.directory / "disk")
+        await templates.clone_disk(spec.template, spec.shape, slot.directory / "disk")
         async with self._jailed(
             slot, spec.shape, self._boot_files(), ("disk", "memory", "state")
         ) as firecracker:

@@ -36,12 +36,24 @@ IMAGE = Path("/image")
 
 def write(at: Path, shape: Shape, uid: int, network: str | None, env: list[str], *, gofer: bool) -> None:
     """`at` is the bundle's directory as we see it."""
-    for name in ("disk", "empty"):
+    sizes_mib = {"disk": shape.disk_mib} | {
+        f"volume{index}": size for index, size in enumerate(shape.volumes_mib)
+    }
+    for name in (*sizes_mib, "empty"):
         (at / name).mkdir()
     # Shown to runsc as the host's, which is how it learns the size of the guest's memory.
     (at / "meminfo").write_text(f"MemTotal: {shape.memory_mib * 1024} kB\n")
-    disk, empty = str(DIRECTORY / "disk"), str(DIRECTORY / "empty")
-    mounts: list[object] = [{"destination": "/disk", "type": "bind", "source": disk}]
+    empty = str(DIRECTORY / "empty")
+    mounts: list[object] = []
+    disks: dict[str, str] = {}
+    for name, size_mib in sizes_mib.items():
+        source = str(DIRECTORY / name)
+        mounts.append(
+            {"destination": "/disk" if name == "disk" else f"/disk/{name}", "type": "bind", "source": source}
+        )
+        # A tmpfs kept in a file. Unlike runsc's own overlay, it has a size in every release.
+        hints = {"type": "tmpfs", "source": source, "share": "container", "options": f"size={size_mib}m"}
+        disks |= {f"dev.gvisor.spec.mount.{name}.{hint}": value for hint, value in hints.items()}
     if gofer:
         mounts.append({"destination": "/tmp", "type": "bind", "source": empty, "options": ["ro"]})
     mapping = [{"containerID": 0, "hostID": uid, "size": 1}]
@@ -63,11 +75,7 @@ def write(at: Path, shape: Shape, uid: int, network: str | None, env: list[str],
         "annotations": {
             "dev.gvisor.spec.rootfs.type": "erofs",
             "dev.gvisor.spec.rootfs.source": str(IMAGE),
-            # A tmpfs kept in a file. Unlike runsc's own overlay, it has a size in every release.
-            "dev.gvisor.spec.mount.disk.type": "tmpfs",
-            "dev.gvisor.spec.mount.disk.source": disk,
-            "dev.gvisor.spec.mount.disk.share": "container",
-            "dev.gvisor.spec.mount.disk.options": f"size={shape.disk_mib}m",
+            **disks,
         },
         "linux": {
             "namespaces": [

@@ -247,7 +247,7 @@ class Gvisor(Runtime):
                 cat = shlex.join(map(str, as_user(slot.uid, slot.uid, ["cat"])))
                 script = f'exec {cat} >/dev/null < <("$@" <&1 >&2 && echo >&{report})'
                 # gVisor's files are sparse: they grow a gibibyte at a time, and by 16 MiB for each process.
-                max_file_mib = 2 * spec.shape.disk_mib + 16 * self.max_host_pids(spec.shape) + 4096
+                max_file_mib = 2 * spec.shape.storage_mib + 16 * self.max_host_pids(spec.shape) + 4096
                 slot.launch(
                     jail.command(["bash", "-c", script, "bash", *runsc]),
                     max_file_bytes=max_file_mib * MIB,

@@ -79,7 +79,7 @@ class Qemu(Runtime):
         return shape.memory_mib + vm.page_tables_mib(shape) + _OWN_MEMORY_MIB + cache_mib
 
     async def boot(self, slot: Slot, spec: MachineSpec, templates: TemplateFiles) -> None:
-        await templates.clone_disk(spec.template, spec.shape.disk_mib, slot.directory / "disk")
+        await templates.clone_disk(spec.template, spec.shape, slot.directory / "disk")
         os.truncate(slot.give("memory"), spec.shape.memory_mib * MIB)
         jail = self._jail(self._boot_files())
         jail.write(slot.give("memory"), "/memory").write(slot.give("state"), "/state")

@@ -1,0 +1,164 @@
+"""Accepts builds, runs each in this process, and clears up after those whose server has gone."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from functools import partial
+from typing import Self
+from uuid import UUID
+
+from space.builds import stock
+from space.builds.job import Job
+from space.builds.log import Log
+from space.builds.requests import BuildRequest, FromArchive, FromDockerfile, FromImage, FromSandbox
+from space.builds.site import METADATA_KEY, Site
+from space.control import builds, changes, idempotency, templates
+from space.control.builds import Build, BuildState
+from space.control.creation import AwaitedBuild
+from space.control.plane import ControlPlane
+from space.control.tenants import Caller
+from space.model import dockerfile
+from space.model.errors import Conflict, InvalidRequest, OperationFailed, ServiceUnavailable, SpaceError
+from space.model.ids import Kind
+from space.model.images import ImageName
+from space.settings import Settings
+from space.tasks import Tasks, first_of
+
+_SWEEP_EVERY_S = 10
+_LOOK_EVERY_S = 0.5
+_ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
+
+logger = logging.getLogger(__name__)
+
+
+class Builder:
+    def __init__(self, plane: ControlPlane, settings: Settings, tasks: Tasks) -> None:
+        self._plane = plane
+        self._settings = settings
+        self._tasks = tasks
+
+    @classmethod
+    @asynccontextmanager
+    async def running(cls, plane: ControlPlane, settings: Settings) -> AsyncIterator[Self]:
+        builder = cls(plane, settings, tasks := Tasks())
+        tasks.start(builder._sweep(), "abandoned builds")
+        try:
+            yield builder
+        finally:
+            await tasks.aclose()
+
+    async def start(
+        self, caller: Caller, request: BuildRequest, key: idempotency.Key | None, *, is_stock: bool = False
+    ) -> Build:
+        """Whatever can be refused at once is."""
+        parsed, build_id = await self._check(caller, request), Kind.BUILD.new()
+        async with self._plane.database.transaction() as connection:
+            if first_id := await idempotency.earlier(connection, key, build_id):
+                return await builds.get(connection, caller.organization_id, first_id)
+            build = await builds.add(connection, caller.organization_id, build_id, request.template, is_stock)
+        if build.id == build_id:
+            site = Site(self._plane, caller, build_id, request, Log(self._plane.database, build_id))
+            self._tasks.start(self._run(site, parsed), f"build {build_id}")
+        return build
+
+    async def stock_build(self, caller: Caller, template: str) -> AwaitedBuild | None:
+        """The build to wait for, if this is a stock template that the organization does not have yet."""
+        if (name := template.removesuffix(":latest")) not in stock.DESCRIPTIONS:
+            return None
+        with suppress(InvalidRequest):
+            async with self._plane.database.connection() as connection:
+                await templates.resolve(connection, name, caller.organization_id)
+            return None
+        build = await self.start(caller, request := stock.request_for(name), None, is_stock=True)
+        return AwaitedBuild(build.id, request.resources)
+
+    async def cancel(self, organization_id: UUID, build_id: str) -> Build:
+        """Its server notices within a second or so."""
+        async with self._plane.database.connection() as connection:
+            await builds.get(connection, organization_id, build_id)
+            await builds.finish(
+                connection, build_id, BuildState.CANCELED, None, Conflict("the build was canceled")
+            )
+            return await builds.get(connection, organization_id, build_id)
+
+    async def _check(self, caller: Caller, request: BuildRequest) -> dockerfile.Dockerfile | None:
+        plane, parsed = self._plane, None
+        upload: str | None = None
+        for policy in filter(None, (request.policy, request.default_policy)):
+            plane.bounds.admit(policy)
+        plane.substrate.menu.choose(request.runtime, plane.runtime_aliases)
+        match request.source:
+            case FromDockerfile(text, upload, args, target):
+                parsed = await asyncio.to_thread(dockerfile.parse, text, args, self._architecture)
+                parsed.target(target)
+            case FromArchive(upload):
+                pass
+            case FromImage(name):
+                ImageName.parse(name, self._settings.default_registry)
+            case FromSandbox(sandbox_id):
+                await plane.sandbox(caller, sandbox_id)
+        if upload and not await plane.substrate.workbench.has_blob(caller.organization_id, upload):
+            raise InvalidRequest(f"there is no upload {upload}; one is kept for a day")
+        return parsed
+
+    @property
+    def _architecture(self) -> str:
+        known = (status.environment for status in self._plane.substrate.environments)
+        return _ARCHITECTURES[next(filter(None, known)).guest.architecture]
+
+    async def _run(self, site: Site, parsed: dockerfile.Dockerfile | None) -> None:
+        job = Job(site, self._settings, self._architecture, partial(self._wait_stock, site))
+        digest, error = None, None
+        try:
+            async with asyncio.timeout(site.request.timeout_s):
+                digest = await first_of(job.run(parsed), site.log.run())
+        except SpaceError as failure:
+            error = failure
+        except TimeoutError:
+            error = OperationFailed(f"the build did not finish within {site.request.timeout_s:g} s")
+        except Exception:
+            logger.exception("build %s failed", site.build_id)
+            error = SpaceError("the build failed; the api's log has the details")
+        # If the database is away, the sweep fails the build.
+        with suppress(ServiceUnavailable):
+            await self._clear_up(site.caller.organization_id, site.build_id)
+            await site.log.write()
+            try:
+                await self._finish(site, digest, error)
+            except SpaceError as failure:
+                await self._finish(site, None, failure)
+        self._plane.news.tell()
+
+    async def _finish(self, site: Site, digest: str | None, error: SpaceError | None) -> None:
+        state = BuildState.SUCCEEDED if digest else BuildState.FAILED
+        async with self._plane.database.transaction() as connection:
+            if await builds.finish(connection, site.build_id, state, digest, error) and digest:
+                await templates.tag(connection, site.caller.organization_id, site.request.template, digest)
+
+    async def _wait_stock(self, site: Site, template: str) -> None:
+        if not (awaited := await self.stock_build(site.caller, template)):
+            return
+        site.log.say(f"  waiting for {awaited.build_id}, the first build of {template}")
+        while True:
+            async with self._plane.database.connection() as connection:
+                build = await builds.get(connection, site.caller.organization_id, awaited.build_id)
+            if build.error:
+                raise OperationFailed(f"{template} could not be built: {build.error['message']}")
+            if build.digest:
+                return
+            await asyncio.sleep(_LOOK_EVERY_S)
+
+    async def _clear_up(self, organization_id: UUID, build_id: str) -> None:
+        owner = Caller(organization_id, templates.EVERYONE)
+        deletions = await changes.delete_matching(self._plane, owner, [(METADATA_KEY, build_id)], None)
+        await self._plane.news.wait_all(deletions, _SWEEP_EVERY_S)
+
+    async def _sweep(self) -> None:
+        while True:
+            with suppress(ServiceUnavailable):
+                async with self._plane.database.connection() as connection:
+                    abandoned = await builds.fail_abandoned(connection)
+                for build in abandoned:
+                    await self._clear_up(build.organization_id, build.id)
+            await asyncio.sleep(_SWEEP_EVERY_S)

@@ -1,0 +1,85 @@
+"""Container images as the roots of templates."""
+
+import dataclasses
+from typing import Annotated, Any
+
+from pydantic import BaseModel, Field, ValidationError
+
+from space.builds.dialling import Reach
+from space.builds.registry import Registry
+from space.builds.site import Root, Site
+from space.control.builds import Cached
+from space.model import limits
+from space.model.digests import digest_of, hex_of
+from space.model.dockerfile import Config
+from space.model.errors import InvalidRequest
+from space.model.images import ImageName
+from space.settings import Settings
+
+Text = Annotated[str, Field(max_length=limits.MAX_ARGUMENT_BYTES, pattern=r"^[^\x00]*$")]
+Texts = Annotated[list[Text], Field(max_length=limits.MAX_ENV_ENTRIES)]
+
+
+class _ImageConfig(BaseModel):
+    User: Text | None = None
+    WorkingDir: Text | None = None
+    Env: Texts | None = None
+    Shell: Texts | None = None
+    Entrypoint: Texts | None = None
+    Cmd: Texts | None = None
+
+
+class Images:
+    def __init__(self, site: Site, settings: Settings, architecture: str) -> None:
+        self._site = site
+        self._settings = settings
+        self._architecture = architecture
+
+    async def pull(self, text: str) -> Root:
+        site, settings, owner = self._site, self._settings, self._site.caller.organization_id
+        name = ImageName.parse(text, settings.default_registry)
+        reach = Reach(
+            site.plane.bounds, settings.trusted_registries, settings.registry_aliases, settings.egress_ca_file
+        )
+        async with Registry(name, reach, site.request.logins.get(name.registry)) as registry:
+            image = await registry.image(self._architecture)
+            site.log.say(f"  {name} is {image.digest}")
+            config = _config_of(image.config)
+            key = digest_of(["layers", [layer.digest for layer in image.layers]])
+            if (cached := await site.recall(key)) and cached.digest:
+                site.log.say("  cached")
+                return dataclasses.replace(await site.root(cached.digest), config=config)
+            if sum(layer.size for layer in image.layers) > settings.max_template_mib * limits.MIB:
+                raise InvalidRequest(f"{name} exceeds {settings.max_template_mib} MiB (max_template_mib)")
+            for layer in image.layers:
+                if not await site.workbench.has_blob(owner, layer.digest):
+                    site.log.say(f"  pulling {hex_of(layer.digest)[:12]}, {layer.size / 1e6:.1f} MB")
+                    await site.workbench.put_blob(owner, registry.blob(layer))
+        root = await site.keep(await site.workbench.flatten(owner, [layer.digest for layer in image.layers]))
+        await site.remember(key, Cached(digest=root.digest))
+        return dataclasses.replace(root, config=config)
+
+    async def unpack(self, upload: str) -> Root:
+        made = await self._site.workbench.import_archive(self._site.caller.organization_id, upload)
+        return dataclasses.replace(await self._site.keep(made), config=_config_of(made.image_config or {}))
+
+
+def _config_of(document: dict[str, Any]) -> Config:
+    try:
+        given = _ImageConfig.model_validate(document.get("config") or {})
+    except ValidationError as invalid:
+        problem = invalid.errors()[0]
+        raise InvalidRequest(
+            f"the image's {''.join(map(str, problem['loc'][:1])) or 'config'}: {problem['msg']}"
+        ) from None
+    config = Config(
+        user=given.User or "root",
+        cwd="/" + given.WorkingDir.lstrip("/") if given.WorkingDir else None,
+        env={name: value for name, _, value in (entry.partition("=") for entry in given.Env or ()) if name},
+        shell=given.Shell or Config().shell,
+        entrypoint=given.Entrypoint or [],
+        cmd=given.Cmd or [],
+    )
+    if len(str(config)) > limits.MAX_COMMAND_BYTES:
+        raise InvalidRequest(f"the image's config exceeds {limits.MAX_COMMAND_BYTES} characters")
+    return config

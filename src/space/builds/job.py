@@ -1,0 +1,121 @@
+"""One build, from its source to a template that has been seen to start."""
+
+import dataclasses
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+
+from space.builds.images import Images
+from space.builds.requests import FromArchive, FromDockerfile, FromImage, FromSandbox
+from space.builds.site import Root, Site
+from space.builds.stages import Stages
+from space.control import access, templates
+from space.control.builds import Cached
+from space.model.dockerfile import Dockerfile
+from space.model.egress.policy import CLOSED, Policy
+from space.model.errors import InvalidRequest, NotFound
+from space.model.idle import Source
+from space.model.mirrors import Mirrors
+from space.model.template import PACKAGES_PROFILE, START_PROCESS_ID, Manifest, Start
+from space.settings import Settings
+
+
+class Job:
+    def __init__(
+        self, site: Site, settings: Settings, architecture: str, wait_stock: Callable[[str], Awaitable[None]]
+    ) -> None:
+        self._site = site
+        self._mirrors = settings.package_mirrors or Mirrors()
+        self._images = Images(site, settings, architecture)
+        self._wait_stock = wait_stock
+
+    async def run(self, dockerfile: Dockerfile | None) -> str:
+        """The template's digest."""
+        site, root = self._site, await self._root(dockerfile)
+        made = await site.keep(await site.workbench.configure(root.digest, self._manifest(root)))
+        site.log.say(
+            "Starting it once" + (", and waiting until it is ready" if _has_check(made.manifest) else "")
+        )
+        async with site.sandbox(Cached(digest=made.digest), {}, CLOSED) as sandbox_id:
+            with suppress(NotFound):
+                ended = (await site.plane.substrate.agent(sandbox_id).process(START_PROCESS_ID)).exit
+                if ended and ended.exit_code:
+                    site.log.say(f"Note: the start command exited with code {ended.exit_code}")
+        return made.digest
+
+    async def _root(self, dockerfile: Dockerfile | None) -> Root:
+        site = self._site
+        match site.request.source:
+            case FromDockerfile(context=context, target=target):
+                assert dockerfile
+                for name in dockerfile.unused_args:
+                    site.log.say(f"Note: no ARG is named {name}")
+                stages = Stages(
+                    site, dockerfile, context, self._find, self._policy(), self._mirrors.variables
+                )
+                return await stages.root(dockerfile.target(target).index)
+            case FromImage(name):
+                site.log.say("Pulling the image")
+                return await self._images.pull(name)
+            case FromArchive(upload):
+                site.log.say("Unpacking the archive")
+                return await self._images.unpack(upload)
+            case FromSandbox(sandbox_id):
+                site.log.say("Exporting the files")
+                sandbox = await access.running(
+                    site.plane, await site.plane.sandbox(site.caller, sandbox_id), Source.ACCESS
+                )
+                base = await site.root(sandbox.template_digest)
+                with site.plane.activity.streaming(sandbox.id):
+                    return base.with_files_of(await site.keep(await site.workbench.export(sandbox.id)))
+
+    async def _find(self, name: str) -> Root:
+        """A template of that name, or else an image."""
+        site, owner = self._site, self._site.caller.organization_id
+        if name.lower() == "scratch":
+            return await site.keep(await site.workbench.flatten(owner, []))
+        await self._wait_stock(name)
+        try:
+            async with site.plane.database.connection() as connection:
+                digest, _ = await templates.resolve(connection, name, owner)
+        except InvalidRequest:
+            return await self._images.pull(name)
+        site.log.say(f"  the template {name} is {digest}")
+        return await site.root(digest)
+
+    def _policy(self) -> Policy:
+        has_mirrors = PACKAGES_PROFILE in self._site.plane.bounds.profiles
+        mirrors = Policy.model_validate({"egress": {"profiles": [PACKAGES_PROFILE] * has_mirrors}})
+        return self._site.request.policy or mirrors
+
+    def _manifest(self, root: Root) -> Manifest:
+        asked, inherited = self._site.request, root.manifest
+        return dataclasses.replace(
+            inherited,
+            **dataclasses.asdict(root.config),
+            start=self._start(root),
+            resources=inherited.resources | asked.resources,
+            network_policy=asked.default_policy.model_dump()
+            if asked.default_policy
+            else inherited.network_policy,
+        )
+
+    def _start(self, root: Root) -> Start | None:
+        asked, inherited, config = self._site.request, root.manifest, root.config
+        start = inherited.start
+        if asked.start is not None or (config.entrypoint, config.cmd) != (
+            inherited.entrypoint,
+            inherited.cmd,
+        ):
+            command = [*config.entrypoint, *config.cmd] if asked.start is None else asked.start
+            start = Start(command) if command else None
+        if asked.ready_command or asked.ready_port:
+            if not start:
+                raise InvalidRequest("a readiness check needs a start command, an ENTRYPOINT or a CMD")
+            start = Start(start.command, asked.ready_command, asked.ready_port)
+        return start and dataclasses.replace(
+            start, ready_timeout_s=asked.ready_timeout_s or start.ready_timeout_s
+        )
+
+
+def _has_check(manifest: Manifest) -> bool:
+    return bool(manifest.start and (manifest.start.ready_command or manifest.start.ready_port))

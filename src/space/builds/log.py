@@ -1,0 +1,70 @@
+"""A build's log. Much of it is a guest's output, so only printable lines are kept."""
+
+import asyncio
+import re
+import time
+from contextlib import suppress
+from typing import NoReturn
+
+from space.control import builds
+from space.control.database import Database
+from space.model import limits
+from space.model.errors import Conflict, ServiceUnavailable
+from space.model.text import printable
+
+_WRITE_EVERY_S = 0.25
+_ALIVE_EVERY_S = 1
+_MAX_LINE_BYTES = 4096
+_COLOURS = re.compile(r"\x1b\[[0-9;?]{0,32}[A-Za-z]")
+
+
+class Log:
+    def __init__(self, database: Database, build_id: str) -> None:
+        self._database = database
+        self._build_id = build_id
+        self._unwritten: list[str] = []
+        self._part_line = b""
+        self._room = limits.MAX_BUILD_LOG_BYTES
+        self._sequence = 1
+
+    def say(self, text: str) -> None:
+        """The build's own words, which are kept however long the log is."""
+        self.relay(b"\n")
+        self._unwritten.append(printable(text, _MAX_LINE_BYTES) + "\n")
+
+    def relay(self, output: bytes) -> None:
+        if self._room <= 0:
+            return
+        *lines, self._part_line = re.split(rb"[\r\n]+", self._part_line + output)
+        if len(self._part_line) > _MAX_LINE_BYTES:
+            lines, self._part_line = [*lines, self._part_line], b""
+        for line in filter(None, lines):
+            text = _COLOURS.sub("", line.decode(errors="replace")).expandtabs()
+            self._unwritten.append(f"  {printable(text, _MAX_LINE_BYTES)}\n")
+            self._room -= len(self._unwritten[-1].encode())
+        if self._room <= 0:
+            self.say(
+                f"The output exceeds {limits.MAX_BUILD_LOG_BYTES // limits.MIB} MiB; the rest is left out."
+            )
+
+    async def run(self) -> NoReturn:
+        """Raises Conflict once the build has been canceled."""
+        written_at = 0.0
+        while True:
+            await asyncio.sleep(_WRITE_EVERY_S)
+            if self._unwritten or time.monotonic() > written_at + _ALIVE_EVERY_S:
+                written_at = time.monotonic()
+                with suppress(ServiceUnavailable):
+                    if not await self.write():
+                        raise Conflict("the build was canceled")
+
+    async def write(self) -> bool:
+        """Whether the build is still wanted."""
+        lines = len(self._unwritten)
+        async with self._database.connection() as connection:
+            is_wanted = await builds.write_log(
+                connection, self._build_id, self._sequence, "".join(self._unwritten[:lines])
+            )
+        del self._unwritten[:lines]
+        self._sequence += bool(lines)
+        return is_wanted

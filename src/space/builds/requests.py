@@ -1,0 +1,50 @@
+"""What a build is asked to make."""
+
+from dataclasses import dataclass, field
+
+from space.model.egress.policy import Policy
+
+
+@dataclass(frozen=True)
+class FromDockerfile:
+    text: str
+    context: str | None = None
+    """An upload's digest."""
+    args: dict[str, str] = field(default_factory=dict, repr=False)
+    target: str | None = None
+
+
+@dataclass(frozen=True)
+class FromImage:
+    name: str
+
+
+@dataclass(frozen=True)
+class FromArchive:
+    upload: str
+
+
+@dataclass(frozen=True)
+class FromSandbox:
+    sandbox_id: str
+
+
+@dataclass(frozen=True)
+class BuildRequest:
+    template: str
+    """`NAME:TAG`."""
+    source: FromDockerfile | FromImage | FromArchive | FromSandbox
+    logins: dict[str, tuple[str, str]] = field(default_factory=dict, repr=False)
+    """By registry. They are never stored."""
+    policy: Policy | None = None
+    """For the build's own sandboxes. By default, they reach the package mirrors."""
+    default_policy: Policy | None = None
+    resources: dict[str, int] = field(default_factory=dict)
+    start: list[str] | None = None
+    """By default the ENTRYPOINT and CMD. Empty: none."""
+    ready_command: list[str] = field(default_factory=list)
+    ready_port: int | None = None
+    ready_timeout_s: float | None = None
+    runtime: str | None = None
+    uses_cache: bool = True
+    timeout_s: float = 3600

@@ -1,0 +1,116 @@
+"""What one build has to work with: its sandboxes, its cache and the worker's workbench."""
+
+import dataclasses
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+
+from space.builds.log import Log
+from space.builds.requests import BuildRequest
+from space.control import builds, changes, creation, templates
+from space.control.builds import Cached
+from space.control.operations import Operation
+from space.control.plane import ControlPlane
+from space.control.substrates.interface import Workbench
+from space.control.tenants import Caller
+from space.model.dockerfile import Config
+from space.model.egress.policy import Policy
+from space.model.errors import SpaceError
+from space.model.idle import IdlePolicy
+from space.model.lifecycle import OperationKind
+from space.model.template import Manifest
+from space.rpc.messages import Made
+
+METADATA_KEY = "template_build"
+
+# If its server dies, the build is failed and its sandboxes deleted long before this.
+_OUTLIVES_BUILD_S = 600
+
+
+@dataclass(frozen=True)
+class Root:
+    """A template's files and configuration, on the way to another."""
+
+    digest: str
+    manifest: Manifest
+    config: Config
+
+    @classmethod
+    def of(cls, digest: str, manifest: Manifest) -> "Root":
+        names = (field.name for field in dataclasses.fields(Config))
+        return cls(digest, manifest, Config(**{name: getattr(manifest, name) for name in names}))
+
+    def with_files_of(self, other: "Root") -> "Root":
+        files = {"rootfs": other.manifest.rootfs, "min_disk_mib": other.manifest.min_disk_mib}
+        return Root(other.digest, dataclasses.replace(self.manifest, **files), self.config)  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True)
+class Site:
+    plane: ControlPlane
+    caller: Caller
+    build_id: str
+    request: BuildRequest
+    log: Log
+
+    @property
+    def workbench(self) -> Workbench:
+        return self.plane.substrate.workbench
+
+    async def keep(self, made: Made) -> Root:
+        async with self.plane.database.connection() as connection:
+            await templates.hold(connection, made.digest, made.manifest)
+        return Root.of(made.digest, made.manifest)
+
+    async def root(self, digest: str) -> Root:
+        async with self.plane.database.connection() as connection:
+            manifest = await templates.manifest_of(connection, digest)
+        return await self.keep(Made(digest, manifest))
+
+    async def recall(self, key: str) -> Cached | None:
+        if not self.request.uses_cache:
+            return None
+        async with self.plane.database.connection() as connection:
+            return await builds.recall(connection, self.caller.organization_id, key)
+
+    async def remember(self, key: str, result: Cached) -> None:
+        async with self.plane.database.connection() as connection:
+            await builds.remember(connection, self.caller.organization_id, key, result)
+
+    @asynccontextmanager
+    async def sandbox(self, origin: Cached, resources: dict[str, int], policy: Policy) -> AsyncIterator[str]:
+        """An ordinary one, of the caller's: its network is the gateway's, and is logged."""
+        asked = creation.SandboxRequest(
+            template=None if origin.snapshot_id else self.request.template,
+            snapshot=origin.snapshot_id,
+            digest=origin.digest,
+            runtime=self.request.runtime,
+            name=None,
+            resources=resources,
+            env={},
+            metadata={METADATA_KEY: self.build_id},
+            network_policy=policy,
+            idle_policy=IdlePolicy(()),
+            max_lifetime_s=self.request.timeout_s + _OUTLIVES_BUILD_S,
+            queue_timeout_s=None,
+        )
+        [operation] = await creation.create(self.plane, self.caller, asked, None, None)
+        await self._succeeded(operation)
+        yield operation.sandbox_id
+        # After a failure, the builder deletes whatever has this metadata.
+        with suppress(SpaceError):
+            await self._succeeded(await self._asking(operation.sandbox_id).plain(OperationKind.DELETE))
+
+    async def checkpoint(self, sandbox_id: str, name: str) -> str | None:
+        operation = await self._asking(sandbox_id).plain(OperationKind.CHECKPOINT, name)
+        return (await self._succeeded(operation)).snapshot_id
+
+    def _asking(self, sandbox_id: str) -> changes.Request:
+        return changes.Request(self.plane, self.caller, sandbox_id, None)
+
+    async def _succeeded(self, operation: Operation) -> Operation:
+        while not operation.completed_at:
+            operation = await self.plane.news.wait(operation, None)
+        if operation.error:
+            raise SpaceError.from_json(operation.error)
+        return operation

@@ -1,0 +1,4 @@
+FROM base
+RUN apt-get update && apt-get install --yes --no-install-recommends g++ make pkg-config python3-dev \
+    && apt-get clean
+RUN pip install --no-cache-dir pytest uv

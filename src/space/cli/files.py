@@ -1,0 +1,153 @@
+"""Commands for a sandbox's files."""
+
+import json
+import posixpath
+import re
+import stat
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from space.cli import options, progress
+from space.cli.sandboxes import connected, print_json, print_table
+from space.model.errors import NotFound
+from space.model.text import printable
+
+if TYPE_CHECKING:
+    from space.client.files import FileInfo, Files
+
+app = typer.Typer()
+group = typer.Typer(name="file", help="A sandbox's files, with no need of its tools.", no_args_is_help=True)
+app.add_typer(group)
+
+Place = Annotated[str, typer.Argument(metavar="SANDBOX:PATH")]
+
+_KINDS = {"file": stat.S_IFREG, "directory": stat.S_IFDIR, "symlink": stat.S_IFLNK}
+# Not a path such as ./a:b, nor C:\ on Windows.
+_REMOTE = re.compile(r"(?![A-Za-z]:\\)([^/:]+):(.*)", re.DOTALL)
+
+
+@app.command()
+def cp(
+    source: Annotated[str, typer.Argument(help="A path, SANDBOX:PATH, or - for standard input.")],
+    destination: Annotated[str, typer.Argument(help="A path, SANDBOX:PATH, or - for standard output.")],
+    user: options.User = None,
+) -> None:
+    """Copy a file or a directory to or from a sandbox. `DIRECTORY/.` copies what it holds."""
+    if bool(_REMOTE.fullmatch(source)) == bool(_REMOTE.fullmatch(destination)):
+        raise typer.BadParameter(
+            "one of the two must be SANDBOX:PATH; write a local path with a colon as ./a:b"
+        )
+    if _REMOTE.fullmatch(source):
+        _download(*_open(source, user), destination)
+    else:
+        _upload(source, *_open(destination, user))
+
+
+@group.command()
+def ls(
+    place: Place,
+    depth: Annotated[int, typer.Option(help="How many levels to list.")] = 1,
+    user: options.User = None,
+    as_json: options.Json = False,
+) -> None:
+    """List a directory, or describe a file."""
+    files, path = _open(place, user)
+    listed = files.list(path, depth=depth) if (info := files.stat(path)).is_directory else [info]
+    if as_json:
+        print_json(listed)
+    elif listed:
+        print_table([_row(info) for info in listed])
+
+
+@group.command()
+def mkdir(place: Place, user: options.User = None) -> None:
+    """Make a directory, and its parents."""
+    files, path = _open(place, user)
+    files.mkdir(path)
+
+
+@group.command()
+def mv(place: Place, new_path: str, user: options.User = None) -> None:
+    """Give a file or a directory another path in its sandbox."""
+    files, path = _open(place, user)
+    files.move(path, new_path.removeprefix(place.partition(":")[0] + ":"))
+
+
+@group.command()
+def rm(
+    place: Place,
+    recursive: Annotated[bool, typer.Option("--recursive", "-r", help="With all that it holds.")] = False,
+    user: options.User = None,
+) -> None:
+    """Remove a file or a directory."""
+    if place.endswith(":"):
+        raise typer.BadParameter("give the path to remove")
+    files, path = _open(place, user)
+    files.remove(path, recursive=recursive)
+
+
+@group.command()
+def watch(
+    place: Place,
+    recursive: Annotated[bool, typer.Option("--recursive", "-r", help="Its subdirectories too.")] = False,
+    user: options.User = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object on each line.")] = False,
+) -> None:
+    """Print changes as they happen, until interrupted."""
+    files, path = _open(place, user)
+    with files.watch(path, recursive=recursive) as events:
+        typer.echo("Watching. Press Ctrl-C to stop.", err=True)
+        for event in events:
+            print(
+                json.dumps(vars(event)) if as_json else printable(f"{event.kind} {event.path}", 5000),
+                flush=True,
+            )
+
+
+def _open(place: str, user: str | None) -> tuple["Files", str]:
+    if not (match := _REMOTE.fullmatch(place)):
+        raise typer.BadParameter("write it as SANDBOX:PATH")
+    return connected(match[1]).files.as_user(user), match[2] or "."
+
+
+def _upload(source: str, files: "Files", path: str) -> None:
+    if source == "-":
+        files.write(path, sys.stdin.buffer)
+        return
+    is_directory = path.endswith("/")
+    with suppress(NotFound):
+        is_directory = is_directory or files.stat(path).is_directory
+    with progress.bar(printable(source, 40)) as (on_progress, _):
+        files.upload(
+            source, posixpath.join(path, _name(source)) if is_directory else path, on_progress=on_progress
+        )
+
+
+def _download(files: "Files", path: str, destination: str) -> None:
+    if destination == "-":
+        files.read_into(path, sys.stdout.buffer.write)
+        return
+    target = Path(destination)
+    name = _name(path) if target.is_dir() or destination.endswith("/") else ""
+    # The user named the directory, and not this. An earlier copy may have left it as a link to anywhere.
+    if name and (target := target / name).is_symlink():
+        raise typer.BadParameter(f"{target} is a link; to write where it leads, give that as the destination")
+    with progress.bar(printable(path, 40)) as (on_progress, _):
+        files.download(path, target, on_progress=on_progress)
+
+
+def _name(path: str) -> str:
+    """What a copy of it is called inside a directory. Nothing, where it stands for what it holds."""
+    name = posixpath.basename(path.rstrip("/"))
+    return "" if name in (".", "..") else name
+
+
+def _row(info: "FileInfo") -> tuple[str, ...]:
+    at = f"{info.modified_at.astimezone():%Y-%m-%d %H:%M}" if info.modified_at else ""
+    name = info.path + (f" -> {info.symlink_target}" if info.symlink_target else "")
+    mode = stat.filemode(_KINDS.get(info.type, 0) | info.mode)
+    return mode, f"{info.uid}:{info.gid}", str(info.size_bytes), at, printable(name, 5000)

@@ -1,0 +1,81 @@
+"""This process's own input and terminal."""
+
+import asyncio
+import os
+import select
+import signal
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+_STEP_BYTES = 512 * 1024
+
+
+class HungUp(Exception):
+    pass
+
+
+class Escape:
+    """ssh's: at the start of a line, `~.` hangs up and `~~` is one `~`."""
+
+    def __init__(self) -> None:
+        self._is_at_start = True
+        self._is_escaped = False
+
+    def screen(self, typed: bytes) -> bytes:
+        kept = bytearray()
+        for byte in typed:
+            was_escaped, self._is_escaped = self._is_escaped, self._is_at_start and byte == ord("~")
+            self._is_at_start = byte in b"\r\n"
+            if was_escaped and byte == ord("."):
+                raise HungUp
+            if was_escaped and byte != ord("~"):
+                kept += b"~"
+            if not self._is_escaped:
+                kept.append(byte)
+        return bytes(kept)
+
+
+def has_input() -> bool:
+    with suppress(OSError):
+        if os.isatty(0):
+            return os.tcgetpgrp(0) == os.getpgrp()  # Reading would stop a background job.
+        return not os.path.samestat(os.fstat(0), os.stat(os.devnull))  # noqa: PTH116
+    return False
+
+
+def read() -> bytes:
+    """Blocks. What cannot be read counts as the end."""
+    while True:
+        try:
+            select.select([0], [], [])  # Whoever shares the descriptor may have made it non-blocking.
+            return os.read(0, _STEP_BYTES)
+        except BlockingIOError:
+            continue
+        except OSError:
+            return b""
+
+
+def size() -> tuple[int, int]:
+    """Columns and rows."""
+    for fd in (0, 1):
+        with suppress(OSError):
+            if all(found := os.get_terminal_size(fd)):
+                return found.columns, found.lines
+    return 80, 24
+
+
+@contextmanager
+def raw(on_resize: Callable[[], object]) -> Iterator[None]:
+    """Every key goes to the command, Ctrl-C too."""
+    import termios
+    import tty
+
+    loop, before = asyncio.get_running_loop(), termios.tcgetattr(0)
+    loop.add_signal_handler(signal.SIGWINCH, on_resize)
+    tty.setraw(0, termios.TCSANOW)  # Which keeps what has been typed ahead.
+    try:
+        yield
+    finally:
+        loop.remove_signal_handler(signal.SIGWINCH)
+        with suppress(termios.error):
+            termios.tcsetattr(0, termios.TCSADRAIN, before)

@@ -1,0 +1,45 @@
+"""A progress bar for transfers. It shows only on a terminal."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def bar(label: str) -> Iterator[tuple[Callable[[int, int | None], None], Callable[[str], None]]]:
+    """What moves it, and what prints a line of the log that follows it."""
+    from rich import progress
+    from rich.console import Console
+
+    columns = (
+        progress.BarColumn(),
+        progress.DownloadColumn(),
+        progress.TransferSpeedColumn(),
+        progress.TimeRemainingColumn(),
+    )
+    shown = progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        *columns,
+        console=Console(stderr=True),
+        transient=True,
+        redirect_stdout=False,
+    )
+    task = shown.add_task(label, total=None)
+
+    def on_progress(done: int, total: int | None) -> None:
+        if sys.stderr.isatty():
+            shown.start()
+            shown.update(task, completed=done, total=total)
+
+    def end() -> None:
+        if shown.live.is_started:
+            shown.stop()
+
+    def on_log(line: str) -> None:
+        end()
+        print(line, file=sys.stderr, flush=True)
+
+    try:
+        yield on_progress, on_log
+    finally:
+        end()

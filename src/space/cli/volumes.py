@@ -1,0 +1,84 @@
+"""Commands for volumes."""
+
+from typing import Annotated
+
+import typer
+
+from space.cli import options
+from space.cli.sandboxes import print_json, print_table
+from space.model.text import printable
+
+app = typer.Typer(
+    name="volume", help="Disks that outlive sandboxes; --volume mounts one.", no_args_is_help=True
+)
+
+
+@app.command()
+def create(
+    name: str,
+    size: Annotated[str | None, typer.Option(help="MiB, or a size such as 20G.  [default: 10G]")] = None,
+    yes: options.Yes = False,
+) -> None:
+    """Create an empty volume and print its id."""
+    from space.client import Client
+
+    size_mib = options.mebibytes(size, "--size")
+    options.ensure_server(yes)
+    with Client() as client:
+        print(client.volumes.create(name, size_mib=size_mib).id)
+
+
+@app.command()
+def ls(as_json: options.Json = False) -> None:
+    """List volumes, newest first."""
+    from space.client import Client
+
+    with Client() as client:
+        listed = client.volumes.list()
+    if as_json:
+        print_json(listed)
+        return
+    rows = [
+        (
+            info.name,
+            f"{info.size_mib} MiB",
+            f"{info.saved_at.astimezone():%Y-%m-%d %H:%M}" if info.saved_at else "",
+            info.writer_id or "",
+            printable(info.failure or ""),
+        )
+        for info in listed
+    ]
+    print_table([("NAME", "SIZE", "SAVED", "WRITER", "NOTE"), *rows])
+
+
+@app.command()
+def grow(name: str, size: Annotated[str, typer.Argument(help="MiB, or a size such as 20G.")]) -> None:
+    """Make a volume larger, while it has no writer."""
+    from space.client import Client
+
+    with Client() as client:
+        client.volumes.grow(name, size_mib=options.mebibytes(size, "SIZE") or 0)
+
+
+@app.command()
+def release(
+    name: str,
+    discard: Annotated[bool, typer.Option("--discard", help="Confirms that its changes are lost.")] = False,
+) -> None:
+    """Take a volume from its writer without saving. To save it, delete that sandbox."""
+    from space.client import Client
+
+    if not discard:
+        raise typer.BadParameter("this loses the writer's changes, so add --discard; `space rm` saves them")
+    with Client() as client:
+        client.volumes.release(name)
+
+
+@app.command()
+def rm(names: list[str]) -> None:
+    """Delete volumes."""
+    from space.client import Client
+
+    with Client() as client:
+        for name in names:
+            client.volumes.delete(name)

@@ -1,0 +1,322 @@
+"""The SDK's files. The asyncio class holds the logic; the blocking one documents each method."""
+
+import builtins
+import os
+import secrets
+import stat
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from datetime import datetime
+from functools import partial
+from pathlib import Path
+from typing import IO, Any, Literal, Self
+from urllib.parse import urlencode
+
+from space.client.http import Http, once
+from space.client.sandboxes import path_of
+from space.client.transport import Reply, finish
+from space.client.watches import AsyncWatch, Watch
+from space.model.errors import Conflict, InvalidRequest, NotFound, ServiceUnavailable
+from space.model.limits import MIB
+
+AnyPath = str | os.PathLike[str]
+Data = str | bytes | IO[bytes] | Iterable[bytes]
+Progress = Callable[[int, int | None], object]
+"""Gets the bytes so far, and their total if that is known."""
+
+MAX_READ_BYTES = 1024 * MIB
+"""A guest chooses how large a file is, and must not be able to fill the caller's memory."""
+
+_STEP_BYTES = MIB
+_RESUMES = 5
+
+
+@dataclass(frozen=True)
+class FileInfo:
+    path: str
+    name: str
+    type: Literal["file", "directory", "symlink", "other"]
+    size_bytes: int
+    mode: int
+    modified_at: datetime | None
+    uid: int
+    gid: int
+    symlink_target: str | None
+    is_directory: bool
+    """Also for a link to one."""
+
+    @classmethod
+    def from_json(cls, body: dict[str, Any]) -> Self:
+        at = datetime.fromisoformat(body["modified_at"]) if body["modified_at"] else None
+        return cls(
+            *(body["path"], body["name"], body["file_type"], body["size_bytes"], body["mode"], at),
+            *(body["owner_uid"], body["owner_gid"], body["symlink_target"], body["leads_to_directory"]),
+        )
+
+
+class AsyncFiles:
+    def __init__(self, http: Http, sandbox_id: str, user: str | None = None) -> None:
+        self._http = http
+        self._sandbox_id = sandbox_id
+        self._path = f"{path_of(sandbox_id)}/files"
+        self._user = user
+
+    def as_user(self, user: str | None) -> "AsyncFiles":
+        return AsyncFiles(self._http, self._sandbox_id, user)
+
+    async def stat(self, path: AnyPath) -> FileInfo:
+        return FileInfo.from_json((await self._call("stat", path=os.fspath(path)))["entry"])
+
+    async def exists(self, path: AnyPath) -> bool:
+        try:
+            return bool(await self.stat(path))
+        except (NotFound, InvalidRequest) as error:
+            if error.details.get("reason") not in ("ENOENT", "ENOTDIR"):
+                raise
+            return False
+
+    async def list(self, path: AnyPath = ".", *, depth: int = 1) -> builtins.list[FileInfo]:
+        return [
+            FileInfo.from_json(each)
+            for each in (await self._call("list", path=os.fspath(path), depth=depth))["entries"]
+        ]
+
+    async def mkdir(self, path: AnyPath, *, parents: bool = True) -> None:
+        await self._call("mkdir", once(), path=os.fspath(path), parents=parents)
+
+    async def move(self, path: AnyPath, new_path: AnyPath) -> None:
+        await self._call("rename", once(), old_path=os.fspath(path), new_path=os.fspath(new_path))
+
+    async def remove(self, path: AnyPath, *, recursive: bool = False) -> None:
+        await self._call("remove", once(), path=os.fspath(path), recursive=recursive)
+
+    async def read(self, path: AnyPath, *, offset: int = 0, length: int | None = None) -> bytes:
+        content = bytearray()
+
+        def keep(part: bytes) -> None:
+            content.extend(part)
+            if len(content) > MAX_READ_BYTES:
+                raise InvalidRequest(
+                    f"the file exceeds {MAX_READ_BYTES // MIB} MiB; use download or read_into"
+                )
+
+        await self.read_into(path, keep, offset=offset, length=length)
+        return bytes(content)
+
+    async def read_text(self, path: AnyPath) -> str:
+        return (await self.read(path)).decode(errors="replace")
+
+    async def read_into(
+        self, path: AnyPath, take: Callable[[bytes], object], *, offset: int = 0, length: int | None = None
+    ) -> None:
+        if offset < 0 or (length or 0) < 0:
+            raise InvalidRequest("offset and length must not be negative")
+        last, version, resumes = "" if length is None else offset + length - 1, None, 0
+        while length != 0:
+            headers = {"Range": f"bytes={offset}-{last}"} if offset or length else {}
+            try:
+                reply = await self._http.open("GET", self._url("", path), headers=headers)
+            except InvalidRequest as error:
+                if "size" in error.details and not version:  # It begins past the end.
+                    return
+                raise
+            try:
+                if (version := version or reply.headers["etag"]) != reply.headers["etag"]:
+                    raise Conflict("the file changed while it was being read")
+                while part := await self._next(reply):
+                    take(part)
+                    offset += len(part)
+                return
+            except ServiceUnavailable:
+                if (resumes := resumes + 1) > _RESUMES:
+                    raise
+            finally:
+                await reply.close()
+
+    async def write(
+        self, path: AnyPath, data: Data, *, mode: int | None = None, append: bool = False
+    ) -> FileInfo:
+        whole = data.encode() if isinstance(data, str) else data
+        if isinstance(whole, bytes | bytearray | memoryview):
+            return await self._put(path, lambda: [bytes(whole)], mode, append, retry=not append)
+        parts = iter(partial(whole.read, _STEP_BYTES), b"") if hasattr(whole, "read") else whole
+        return await self._put(path, lambda: parts, mode, append, retry=False)
+
+    async def upload(
+        self, source: AnyPath, destination: AnyPath, *, on_progress: Progress | None = None
+    ) -> None:
+        from space.client import archives
+
+        local = Path(source)
+        if local.is_dir():
+            total = archives.size_of(local) if on_progress else None
+            url = self._url("/archive", destination)
+            await self._http.send("PUT", url, lambda: counted(archives.pack(local), total, on_progress))
+            return
+        status = local.stat()
+        is_plain = stat.S_ISREG(status.st_mode)
+        total, mode = (status.st_size, status.st_mode & 0o777) if is_plain else (None, None)
+        await self._put(
+            destination, lambda: counted(parts_of(local), total, on_progress), mode, False, retry=is_plain
+        )
+
+    async def download(
+        self, source: AnyPath, destination: AnyPath, *, on_progress: Progress | None = None
+    ) -> None:
+        info, local, done = await self.stat(source), Path(destination), 0
+
+        def taking(take: Callable[[bytes], object], part: bytes) -> None:
+            nonlocal done
+            take(part)
+            done += len(part)
+            if on_progress:
+                on_progress(done, info.size_bytes if info.type == "file" else None)
+
+        if info.is_directory:
+            await self._download_directory(source, local, taking)
+            return
+        if local.is_dir():
+            raise InvalidRequest(f"{local} is a directory")
+        if local.is_char_device() or local.is_fifo():
+            with local.open("wb") as stream:  # noqa: ASYNC230
+                await self.read_into(source, partial(taking, stream.write))
+            return
+        local.parent.mkdir(parents=True, exist_ok=True)
+        # Renamed into place, so a link that an earlier download left there is replaced and not followed.
+        temporary = local.with_name(f".space-{secrets.token_hex(6)}")
+        mode = info.mode & 0o777 if info.type == "file" else 0o666
+        try:
+            with _created(temporary, mode) as file:
+                await self.read_into(source, partial(taking, file.write))
+            temporary.replace(local)
+        finally:
+            temporary.unlink(missing_ok=True)
+
+    async def watch(self, path: AnyPath, *, recursive: bool = False) -> AsyncWatch:
+        asked = {"path": os.fspath(path), "recursive": recursive, "user": self._user}
+        return await AsyncWatch(self._http, self._sandbox_id, asked).open()
+
+    async def _download_directory(
+        self, source: AnyPath, local: Path, taking: Callable[[Callable[[bytes], object], bytes], None]
+    ) -> None:
+        from space.client.archives import Unpacker
+
+        reply = await self._http.open("GET", self._url("/archive", source))
+        try:
+            with Unpacker(local) as unpacker:
+                while part := await self._next(reply):
+                    taking(unpacker.feed, part)
+                unpacker.finish()
+        finally:
+            await reply.close()
+
+    async def _put(
+        self,
+        path: AnyPath,
+        parts: Callable[[], Iterable[bytes]],
+        mode: int | None,
+        append: bool,
+        *,
+        retry: bool,
+    ) -> FileInfo:
+        url = self._url(
+            "", path, mode=None if mode is None else f"{mode:03o}", append="true" if append else None
+        )
+        return FileInfo.from_json((await self._http.send("PUT", url, parts, retry=retry))["entry"])
+
+    async def _next(self, reply: Reply) -> bytes:
+        try:
+            with self._http.reaching():
+                return await reply.read()
+        except ServiceUnavailable as error:
+            raise ServiceUnavailable(
+                "the download was cut short: the sandbox was paused or ended, or a file could not be read"
+            ) from error
+
+    async def _call(self, verb: str, headers: dict[str, str] | None = None, /, **body: object) -> Any:
+        return await self._http.call("POST", f"{self._path}:{verb}", body | {"user": self._user}, headers)
+
+    def _url(self, route: str, path: AnyPath, **more: str | None) -> str:
+        query = {
+            name: value
+            for name, value in {"path": os.fspath(path), "user": self._user, **more}.items()
+            if value is not None
+        }
+        return f"{self._http.address.url}{self._path}{route}?{urlencode(query, errors='surrogateescape')}"
+
+
+class Files:
+    """A sandbox's files. A relative path starts where its commands do; missing parents are made."""
+
+    def __init__(self, files: AsyncFiles) -> None:
+        self._files = files
+
+    def as_user(self, user: str | None) -> "Files":
+        """The same files, with that user's rights and home."""
+        return Files(self._files.as_user(user))
+
+    def stat(self, path: AnyPath) -> FileInfo:
+        """A link is described, not followed."""
+        return finish(self._files.stat(path))
+
+    def exists(self, path: AnyPath) -> bool:
+        return finish(self._files.exists(path))
+
+    def list(self, path: AnyPath = ".", *, depth: int = 1) -> builtins.list[FileInfo]:
+        return finish(self._files.list(path, depth=depth))
+
+    def mkdir(self, path: AnyPath, *, parents: bool = True) -> None:
+        finish(self._files.mkdir(path, parents=parents))
+
+    def move(self, path: AnyPath, new_path: AnyPath) -> None:
+        finish(self._files.move(path, new_path))
+
+    def remove(self, path: AnyPath, *, recursive: bool = False) -> None:
+        finish(self._files.remove(path, recursive=recursive))
+
+    def read(self, path: AnyPath, *, offset: int = 0, length: int | None = None) -> bytes:
+        return finish(self._files.read(path, offset=offset, length=length))
+
+    def read_text(self, path: AnyPath) -> str:
+        """As UTF-8, with U+FFFD for what is not."""
+        return finish(self._files.read_text(path))
+
+    def read_into(
+        self, path: AnyPath, take: Callable[[bytes], object], *, offset: int = 0, length: int | None = None
+    ) -> None:
+        """Hands `take` a file of any size, piece by piece. It goes on after a broken connection."""
+        finish(self._files.read_into(path, take, offset=offset, length=length))
+
+    def write(self, path: AnyPath, data: Data, *, mode: int | None = None, append: bool = False) -> FileInfo:
+        """Replaces the file whole, or not at all. `data` may be an open file or an iterator of any length."""
+        return finish(self._files.write(path, data, mode=mode, append=append))
+
+    def upload(self, source: AnyPath, destination: AnyPath, *, on_progress: Progress | None = None) -> None:
+        """Copies a local file or directory to that very path, with its modes and links."""
+        finish(self._files.upload(source, destination, on_progress=on_progress))
+
+    def download(self, source: AnyPath, destination: AnyPath, *, on_progress: Progress | None = None) -> None:
+        """The reverse. Whatever the guest sends, nothing is written outside `destination`."""
+        finish(self._files.download(source, destination, on_progress=on_progress))
+
+    def watch(self, path: AnyPath, *, recursive: bool = False) -> Watch:
+        """Every change from now on."""
+        return Watch(finish(self._files.watch(path, recursive=recursive)))
+
+
+def _created(path: Path, mode: int) -> IO[bytes]:
+    return open(path, "xb", opener=lambda name, flags: os.open(name, flags, mode))
+
+
+def parts_of(path: Path) -> Iterator[bytes]:
+    with path.open("rb", 0) as file:
+        yield from iter(partial(file.read, _STEP_BYTES), b"")
+
+
+def counted(parts: Iterable[bytes], total: int | None, on_progress: Progress | None) -> Iterator[bytes]:
+    done = 0
+    for part in parts:
+        yield part
+        done += len(part)
+        if on_progress:
+            on_progress(done, total)

@@ -1,0 +1,234 @@
+"""The SDK's templates. The asyncio class holds the logic; the blocking one documents each method."""
+
+import builtins
+import re
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Any, TypedDict, Unpack
+
+from space.client import build_log
+from space.client.files import AnyPath, Progress, counted, parts_of
+from space.client.http import Http, once, segment
+from space.client.sandboxes import RESOURCES, all_pages, duration, given
+from space.client.transport import finish
+from space.client.values import Argv, Duration, words_of
+from space.installation import decode_text
+from space.model.errors import InvalidRequest, SpaceError
+from space.model.limits import MIB
+from space.model.template import tagged
+
+
+class TemplateOptions(TypedDict, total=False):
+    start_command: Argv | None
+    """Already running in every new sandbox. By default the ENTRYPOINT and CMD; empty for none."""
+    ready_command: Argv | None
+    """Repeated until it succeeds, before the base snapshot is taken."""
+    ready_port: int | None
+    ready_timeout: Duration | None
+    vcpu: int | None
+    memory_mib: int | None
+    disk_mib: int | None
+    """These three are the defaults for its sandboxes."""
+    default_network_policy: Mapping[str, Any] | None
+    network_policy: Mapping[str, Any] | None
+    """For RUN. By default, the package mirrors."""
+    logins: Mapping[str, tuple[str, str]] | None
+    """A user and a password for each registry."""
+    runtime: str | None
+    no_cache: bool | None
+    timeout: Duration | None
+    on_log: build_log.OnLog | None
+    on_progress: Progress | None
+    """For what is uploaded."""
+
+
+@dataclass(frozen=True)
+class TemplateInfo:
+    name: str
+    tags: list[str]
+    digest: str | None
+    """None for a stock template that has not been used yet."""
+    size_mib: int | None
+    description: str | None
+    created_at: datetime | None
+
+
+class AsyncTemplates:
+    def __init__(self, http: Http) -> None:
+        self._http = http
+
+    async def build(
+        self,
+        name: str,
+        context: AnyPath = ".",
+        *,
+        dockerfile: AnyPath | None = None,
+        args: Mapping[str, str] | None = None,
+        target: str | None = None,
+        **options: Unpack[TemplateOptions],
+    ) -> str:
+        from space.client.contexts import pack_context
+
+        body, directory = _body(name, options), Path(context)
+        if not directory.is_dir():
+            raise InvalidRequest(f"the context {directory} is not a directory")
+        path = _find_dockerfile(directory) if dockerfile is None else Path(dockerfile)
+        body |= {"dockerfile": (text := _read(path)), "build_args": dict(args or {}), "target": target}
+        if re.search(r"(?im)^\s*(copy|add)\b", text.replace("\r", "\n")):
+            body["context"] = await self._upload(lambda: pack_context(directory, path), None, options)
+        return await self._run(body, options)
+
+    async def pull(self, name: str, image: str, **options: Unpack[TemplateOptions]) -> str:
+        return await self._run(_body(name, options) | {"image": image}, options)
+
+    async def load(self, name: str, archive: AnyPath, **options: Unpack[TemplateOptions]) -> str:
+        body, path = _body(name, options), Path(archive)
+        if path.is_dir():
+            from space.client.archives import pack
+
+            upload = await self._upload(lambda: pack(path), None, options)
+        else:
+            upload = await self._upload(lambda: parts_of(path), path.stat().st_size or None, options)
+        return await self._run(body | {"archive": upload}, options)
+
+    async def save(self, name: str, sandbox_id: str, **options: Unpack[TemplateOptions]) -> str:
+        return await self._run(_body(name, options) | {"sandbox_id": sandbox_id}, options)
+
+    async def list(self) -> builtins.list[TemplateInfo]:
+        found = []
+        for named in await all_pages(self._http, "/v1/templates", []):
+            name, description = named["name"], named["description"]
+            found += [
+                TemplateInfo(
+                    name,
+                    each["tags"],
+                    each["content_hash"],
+                    each["size_mib"],
+                    description,
+                    datetime.fromisoformat(each["created_at"]),
+                )
+                for each in named["variants"]
+            ] or [TemplateInfo(name, ["latest"], None, None, description, None)]
+        return found
+
+    async def tag(self, template: str, name: str) -> None:
+        await self._http.call("POST", "/v1/templates:tag", {"template": template, "to": name})
+
+    async def delete(self, template: str) -> None:
+        await self._http.call("DELETE", f"/v1/templates/{segment(template)}")
+
+    async def prune(self) -> None:
+        await self._http.call("POST", "/v1/templates:prune")
+
+    async def _upload(
+        self, parts: Callable[[], Iterable[bytes]], total: int | None, options: TemplateOptions
+    ) -> str:
+        url = f"{self._http.address.url}/v1/template-uploads"
+        sent = await self._http.send(
+            "POST", url, lambda: counted(parts(), total, options.get("on_progress")), retry=False
+        )
+        return str(sent["digest"])
+
+    async def _run(self, body: dict[str, Any], options: TemplateOptions) -> str:
+        """If this is interrupted, the build is canceled."""
+        build_id = (await self._http.call("POST", "/v1/template-builds", body, once()))["id"]
+        try:
+            build = await build_log.follow(self._http, build_id, options.get("on_log") or build_log.to_stderr)
+        except BaseException:
+            with suppress(SpaceError):
+                await self._http.call("POST", f"/v1/template-builds/{build_id}:cancel", retry=False)
+            raise
+        return build_log.digest_of(build)
+
+
+class Templates:
+    """Those that make one give it `name`, return its digest, and log to standard error unless `on_log` is given."""
+
+    def __init__(self, http: Http) -> None:
+        self._templates = AsyncTemplates(http)
+
+    def build(
+        self,
+        name: str,
+        context: AnyPath = ".",
+        *,
+        dockerfile: AnyPath | None = None,
+        args: Mapping[str, str] | None = None,
+        target: str | None = None,
+        **options: Unpack[TemplateOptions],
+    ) -> str:
+        """From a Dockerfile, by default the one in `context`."""
+        return finish(
+            self._templates.build(name, context, dockerfile=dockerfile, args=args, target=target, **options)
+        )
+
+    def pull(self, name: str, image: str, **options: Unpack[TemplateOptions]) -> str:
+        """From an image in a registry."""
+        return finish(self._templates.pull(name, image, **options))
+
+    def load(self, name: str, archive: AnyPath, **options: Unpack[TemplateOptions]) -> str:
+        """From an image's archive or directory, or from a tar of a root filesystem."""
+        return finish(self._templates.load(name, archive, **options))
+
+    def save(self, name: str, sandbox_id: str, **options: Unpack[TemplateOptions]) -> str:
+        """From a sandbox's files. Its processes, variables and volumes are no part of it."""
+        return finish(self._templates.save(name, sandbox_id, **options))
+
+    def list(self) -> builtins.list[TemplateInfo]:
+        return finish(self._templates.list())
+
+    def tag(self, template: str, name: str) -> None:
+        """Gives it one more name."""
+        finish(self._templates.tag(template, name))
+
+    def delete(self, template: str) -> None:
+        """`NAME:TAG`, `NAME@DIGEST`, or all of `NAME`. Sandboxes and snapshots keep what they use."""
+        finish(self._templates.delete(template))
+
+    def prune(self) -> None:
+        """Removes the variants that have no tag, and the build cache."""
+        finish(self._templates.prune())
+
+
+def _body(name: str, options: TemplateOptions) -> dict[str, Any]:
+    body = given(options, TemplateOptions.__optional_keys__)
+    made = {"template": tagged(name), "resources": {key: body.pop(key) for key in RESOURCES if key in body}}
+    made |= {key: duration(body[key]) for key in ("ready_timeout", "timeout") if key in body}
+    commands = {
+        key: words_of(body[key]) if body[key] else []
+        for key in ("start_command", "ready_command")
+        if key in body
+    }
+    logins = [
+        {"registry": registry, "username": user, "password": password}
+        for registry, (user, password) in body.get("logins", {}).items()
+    ]
+    return (
+        {key: value for key, value in body.items() if not key.startswith("on_")}
+        | made
+        | commands
+        | {"logins": logins}
+    )
+
+
+def _find_dockerfile(directory: Path) -> Path:
+    for name in ("Dockerfile", "dockerfile", "Containerfile"):
+        if (directory / name).is_file():
+            return directory / name
+    raise InvalidRequest(f"{directory} has no Dockerfile")
+
+
+def _read(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MIB + 1)
+        if len(raw) > MIB:
+            raise InvalidRequest(f"{path} exceeds 1 MiB")
+        return decode_text(raw)
+    except OSError as error:
+        raise InvalidRequest(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise InvalidRequest(f"line {raw[: error.start].count(10) + 1}: {path} is not UTF-8 text") from None

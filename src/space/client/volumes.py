@@ -1,0 +1,84 @@
+"""The SDK's volumes. The asyncio class holds the logic; the blocking one documents each method."""
+
+import builtins
+from dataclasses import dataclass, fields
+from datetime import datetime
+from typing import Any, Self
+
+from space.client.http import Http, once, segment
+from space.client.sandboxes import all_pages
+from space.client.transport import finish
+
+
+@dataclass(frozen=True)
+class VolumeInfo:
+    id: str
+    name: str
+    size_mib: int
+    writer_id: str | None
+    stored_bytes: int | None
+    saved_at: datetime | None
+    failure: str | None
+    """Why its last writer's changes were not saved."""
+    created_at: datetime
+
+    @classmethod
+    def from_json(cls, body: dict[str, Any]) -> Self:
+        times: dict[str, Any] = {
+            name: body[name] and datetime.fromisoformat(body[name]) for name in ("saved_at", "created_at")
+        }
+        return cls(**{field.name: body[field.name] for field in fields(cls)} | times)
+
+
+class AsyncVolumes:
+    def __init__(self, http: Http) -> None:
+        self._http = http
+
+    async def create(self, name: str, *, size_mib: int | None = None) -> VolumeInfo:
+        return VolumeInfo.from_json(
+            await self._http.call("POST", "/v1/volumes", {"name": name, "size_mib": size_mib}, once())
+        )
+
+    async def get(self, name: str) -> VolumeInfo:
+        return VolumeInfo.from_json(await self._http.call("GET", f"/v1/volumes/{segment(name)}"))
+
+    async def list(self) -> builtins.list[VolumeInfo]:
+        return [VolumeInfo.from_json(each) for each in await all_pages(self._http, "/v1/volumes", [])]
+
+    async def grow(self, name: str, *, size_mib: int) -> VolumeInfo:
+        return VolumeInfo.from_json(
+            await self._http.call("PATCH", f"/v1/volumes/{segment(name)}", {"size_mib": size_mib})
+        )
+
+    async def release(self, name: str) -> VolumeInfo:
+        return VolumeInfo.from_json(await self._http.call("POST", f"/v1/volumes/{segment(name)}:release"))
+
+    async def delete(self, name: str) -> None:
+        await self._http.call("DELETE", f"/v1/volumes/{segment(name)}")
+
+
+class Volumes:
+    """Named disks that outlive sandboxes. `create(volumes={"/data": NAME})` mounts one."""
+
+    def __init__(self, http: Http) -> None:
+        self._volumes = AsyncVolumes(http)
+
+    def create(self, name: str, *, size_mib: int | None = None) -> VolumeInfo:
+        """An empty one, by default of 10 GiB."""
+        return finish(self._volumes.create(name, size_mib=size_mib))
+
+    def get(self, name: str) -> VolumeInfo:
+        return finish(self._volumes.get(name))
+
+    def list(self) -> builtins.list[VolumeInfo]:
+        return finish(self._volumes.list())
+
+    def grow(self, name: str, *, size_mib: int) -> VolumeInfo:
+        return finish(self._volumes.grow(name, size_mib=size_mib))
+
+    def release(self, name: str) -> VolumeInfo:
+        """Takes it from its writer, whose changes are never saved. Deleting the writer saves them."""
+        return finish(self._volumes.release(name))
+
+    def delete(self, name: str) -> None:
+        finish(self._volumes.delete(name))

@@ -1,0 +1,105 @@
+"""The SDK's watches on files."""
+
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Literal, Self
+
+from space.client.http import OUTLAST_OUTAGE_S, Http, error_from, once
+from space.client.sandboxes import path_of
+from space.client.sse import Events
+from space.client.transport import finish
+from space.model.errors import ServiceUnavailable
+
+
+@dataclass(frozen=True)
+class FileEvent:
+    kind: Literal["created", "modified", "removed", "renamed", "chmod", "missed"]
+    """`renamed` has the old name, and `created` then the new. After `missed`, look at the files anew."""
+    path: str
+
+
+class AsyncWatch:
+    def __init__(self, http: Http, sandbox_id: str, asked: dict[str, Any]) -> None:
+        self._http = http
+        self._path = f"{path_of(sandbox_id)}/file-watch-sessions"
+        self._asked = asked
+        self._events: Events | None = None
+
+    async def open(self) -> Self:
+        attach = (await self._http.call("POST", self._path, self._asked, once()))["attach"]
+        self._events = Events(await self._http.events(attach))
+        return self
+
+    async def next(self) -> FileEvent | None:
+        """None once it is closed, or what it watches has been removed."""
+        missed = FileEvent("missed", self._asked["path"])
+        while self._events:
+            event = None
+            with suppress(ServiceUnavailable), self._http.reaching():
+                event = await self._events.next()
+            if event and event["type"] == "file_event":
+                return FileEvent(event["kind"], event["path"])
+            if event and event["type"] == "resync_required":
+                return missed
+            if not event and self._events:
+                await self._reopen()
+                return missed
+            if event and event["type"] in ("error", "closed"):
+                await self.close()
+                if event["type"] == "error":
+                    raise error_from(event)
+        return None
+
+    async def close(self) -> None:
+        events, self._events = self._events, None
+        if events:
+            await events.close()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> FileEvent:
+        if event := await self.next():
+            return event
+        raise StopAsyncIteration
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def _reopen(self) -> None:
+        await self.close()
+        deadline = time.monotonic() + OUTLAST_OUTAGE_S
+        while not self._events:
+            try:
+                await self.open()
+            except ServiceUnavailable:
+                if time.monotonic() > deadline:
+                    raise
+
+
+class Watch:
+    """Changes to files. As a context manager, it hangs up on the way out."""
+
+    def __init__(self, watch: AsyncWatch) -> None:
+        self._watch = watch
+
+    def close(self) -> None:
+        finish(self._watch.close())
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> FileEvent:
+        if event := finish(self._watch.next()):
+            return event
+        raise StopIteration
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,172 @@
+"""Template builds as the database holds them: their state, their logs and their cache."""
+
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from enum import StrEnum
+from typing import Any
+from uuid import UUID
+
+from space.control.database import Connection
+from space.model import limits
+from space.model.errors import NotFound, OperationFailed, RateLimited, SpaceError
+
+ALIVE_FOR = timedelta(seconds=30)
+CACHE_KEPT = timedelta(days=7)
+
+
+class BuildState(StrEnum):
+    BUILDING = "building"
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    CANCELED = "canceled"
+
+
+@dataclass(frozen=True)
+class Build:
+    """One row."""
+
+    id: str
+    organization_id: UUID
+    template: str
+    is_stock: bool
+    state: str
+    digest: str | None
+    error: dict[str, Any] | None
+    created_at: datetime
+    alive_at: datetime
+    completed_at: datetime | None
+
+
+@dataclass(frozen=True)
+class Cached:
+    snapshot_id: str | None = None
+    digest: str | None = None
+
+
+async def add(
+    connection: Connection, organization_id: UUID, build_id: str, template: str, is_stock: bool
+) -> Build:
+    """For a stock template that is being built already, that build. Needs a transaction."""
+    await connection.execute("SELECT FROM organizations WHERE id = $1 FOR NO KEY UPDATE", organization_id)
+    query = "SELECT * FROM builds WHERE organization_id = $1 AND completed_at IS NULL"
+    running = [Build(**row) for row in await connection.fetch(query, organization_id)]
+    if is_stock and (same := [build for build in running if build.is_stock and build.template == template]):
+        return same[0]
+    if not is_stock and sum(not build.is_stock for build in running) >= limits.MAX_BUILDS_AT_ONCE:
+        raise RateLimited(f"the organization already has {limits.MAX_BUILDS_AT_ONCE} builds under way")
+    [row] = await connection.fetch(
+        """
+        INSERT INTO builds (id, organization_id, template, is_stock, state) VALUES ($1, $2, $3, $4, 'building')
+        RETURNING *
+        """,
+        *(build_id, organization_id, template, is_stock),
+    )
+    return Build(**row)
+
+
+async def get(connection: Connection, organization_id: UUID, build_id: str) -> Build:
+    query = "SELECT * FROM builds WHERE id = $1 AND organization_id = $2"
+    if not (row := await connection.fetchrow(query, build_id, organization_id)):
+        raise NotFound(f"there is no build {build_id}")
+    return Build(**row)
+
+
+async def newest(
+    connection: Connection, organization_id: UUID, before: str | None, limit: int
+) -> list[Build]:
+    query = "SELECT * FROM builds WHERE organization_id = $1 AND id < $2 ORDER BY id DESC LIMIT $3"
+    return [Build(**row) for row in await connection.fetch(query, organization_id, before or "~", limit)]
+
+
+async def finish(
+    connection: Connection, build_id: str, state: BuildState, digest: str | None, error: SpaceError | None
+) -> bool:
+    """False if it had ended already."""
+    return bool(
+        await connection.fetchval(
+            """
+            UPDATE builds SET state = $2, digest = $3, error = $4, completed_at = now()
+            WHERE id = $1 AND completed_at IS NULL RETURNING true
+            """,
+            *(build_id, state, digest, error and error.to_json()),
+        )
+    )
+
+
+async def write_log(connection: Connection, build_id: str, sequence: int, text: str) -> bool:
+    """Whether the build is still wanted. It also shows that its server lives."""
+    return bool(
+        await connection.fetchval(
+            """
+            WITH logged AS (
+                INSERT INTO build_logs SELECT $1, $2, $3 WHERE $3 <> ''
+                ON CONFLICT (build_id, sequence) DO UPDATE SET text = $3
+            )
+            UPDATE builds SET alive_at = now() WHERE id = $1 RETURNING completed_at IS NULL
+            """,
+            *(build_id, sequence, text),
+        )
+    )
+
+
+async def read_log(connection: Connection, build_id: str, after: int) -> list[tuple[int, str]]:
+    query = "SELECT sequence, text FROM build_logs WHERE build_id = $1 AND sequence > $2 ORDER BY 1 LIMIT 100"
+    return [(row[0], row[1]) for row in await connection.fetch(query, build_id, after)]
+
+
+async def fail_abandoned(connection: Connection) -> list[Build]:
+    rows = await connection.fetch(
+        """
+        UPDATE builds SET state = 'failed', error = $2, completed_at = now()
+        WHERE completed_at IS NULL AND alive_at < now() - $1::interval RETURNING *
+        """,
+        *(ALIVE_FOR, OperationFailed("the server was stopped during the build; start it again").to_json()),
+    )
+    return [Build(**row) for row in rows]
+
+
+async def recall(connection: Connection, organization_id: UUID, key: str) -> Cached | None:
+    row = await connection.fetchrow(
+        """
+        WITH found AS (
+            UPDATE build_cache SET used_at = now()
+            WHERE (organization_id, key) = ($1, $2)
+              AND NOT EXISTS (SELECT FROM snapshots WHERE id = snapshot_id AND name IS NULL)
+            RETURNING snapshot_id, digest
+        ), used AS (
+            UPDATE templates SET used_at = now() WHERE digest IN (SELECT digest FROM found)
+        )
+        SELECT * FROM found
+        """,
+        *(organization_id, key),
+    )
+    return Cached(**row) if row else None
+
+
+async def remember(connection: Connection, organization_id: UUID, key: str, result: Cached) -> None:
+    await connection.execute(
+        """
+        WITH replaced AS (
+            UPDATE snapshots SET name = NULL
+            WHERE id IN (SELECT snapshot_id FROM build_cache WHERE (organization_id, key) = ($1, $2))
+        )
+        INSERT INTO build_cache (organization_id, key, snapshot_id, digest)
+        VALUES ($1, $2, $3, $4) ON CONFLICT (organization_id, key)
+        DO UPDATE SET snapshot_id = $3, digest = $4, used_at = now()
+        """,
+        *(organization_id, key, result.snapshot_id, result.digest),
+    )
+
+
+async def drop_cache(connection: Connection, organization_id: UUID | None) -> None:
+    """All of one organization's; or with None, whatever has long been unused."""
+    await connection.execute(
+        """
+        WITH dropped AS (
+            DELETE FROM build_cache WHERE coalesce(organization_id = $1, used_at < now() - $2::interval)
+            RETURNING snapshot_id
+        )
+        UPDATE snapshots SET name = NULL WHERE id IN (SELECT snapshot_id FROM dropped)
+        """,
+        *(organization_id, CACHE_KEPT),
+    )

@@ -1,0 +1,69 @@
+"""Removes the data of snapshots, volumes and templates that nothing needs any more."""
+
+import asyncio
+import logging
+
+from space.control import snapshots, templates, volumes
+from space.control.database import Database
+from space.control.news import ANYTHING, News
+from space.control.substrates.interface import Substrate
+from space.model.errors import SpaceError
+from space.model.lifecycle import OperationKind
+
+_AT_MOST_EVERY_S = 1
+_RETRY_AFTER_S = 5
+_EVERY_S = 30
+
+logger = logging.getLogger(__name__)
+
+
+class Collector:
+    """Apart from the observer, which a store that is away must not hold up."""
+
+    def __init__(self, database: Database, substrate: Substrate, news: News) -> None:
+        self._database = database
+        self._substrate = substrate
+        self._news = news
+
+    async def run(self) -> None:
+        with self._news.of(ANYTHING) as news:
+            while True:
+                await asyncio.sleep(_AT_MOST_EVERY_S)
+                try:
+                    await self._snapshots()
+                    await self._volumes()
+                    await self._templates()
+                except SpaceError:
+                    await news.wait(_RETRY_AFTER_S)
+                    continue
+                except Exception:
+                    logger.exception("cannot collect unneeded data")
+                await news.wait(_EVERY_S)
+
+    async def _snapshots(self) -> None:
+        async with self._database.connection() as connection:
+            unneeded = await snapshots.unneeded(connection)
+        # The host's copies first: while the store is away, each failed save leaves one.
+        for snapshot in unneeded:
+            await self._substrate.forget(snapshot.id, False)
+        for snapshot in unneeded:
+            if snapshot.made_by != OperationKind.FORK:
+                await self._substrate.forget(snapshot.id, True)
+            async with self._database.connection() as connection:
+                await snapshots.forget(connection, snapshot.id)
+
+    async def _volumes(self) -> None:
+        async with self._database.connection() as connection:
+            deleted = await volumes.deleted(connection)
+        for volume_id in deleted:
+            await self._substrate.forget_volume(volume_id)
+            async with self._database.connection() as connection:
+                await volumes.forget(connection, volume_id)
+
+    async def _templates(self) -> None:
+        while True:
+            # The row stays locked until the files are gone, so a build that makes them anew comes after.
+            async with self._database.transaction() as connection:
+                if not (digest := await templates.take_unneeded(connection)):
+                    return
+                await self._substrate.workbench.forget_template(digest)

@@ -1,0 +1,174 @@
+"""Volumes as the database holds them, and who writes to each."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+from uuid import UUID
+
+import asyncpg
+
+from space.control.database import Connection
+from space.control.sandboxes import Sandbox
+from space.model import limits
+from space.model.errors import Conflict, FailedPrecondition, InvalidRequest, NotFound
+from space.model.text import printable
+from space.model.volumes import MountRequest
+from space.rpc.messages import Mount
+
+
+@dataclass(frozen=True)
+class Volume:
+    """One row."""
+
+    id: str
+    organization_id: UUID
+    name: str
+    size_mib: int
+    writer_id: str | None
+    stored_bytes: int | None
+    saved_at: datetime | None
+    failure: str | None
+    created_at: datetime
+
+
+class Unsaved(FailedPrecondition):
+    """A sandbox was not deleted, since that would have lost its changes to a volume."""
+
+
+async def add(
+    connection: Connection, organization_id: UUID, volume_id: str, name: str, size_mib: int
+) -> Volume:
+    query = "SELECT count(name) FROM volumes WHERE organization_id = $1"
+    if await connection.fetchval(query, organization_id) >= limits.MAX_VOLUMES:
+        raise FailedPrecondition(f"an organization may have {limits.MAX_VOLUMES} volumes")
+    try:
+        [row] = await connection.fetch(
+            "INSERT INTO volumes (id, organization_id, name, size_mib) VALUES ($1, $2, $3, $4) RETURNING *",
+            *(volume_id, organization_id, name, size_mib),
+        )
+    except asyncpg.UniqueViolationError:
+        raise Conflict(f"there is already a volume named {name}", field="name") from None
+    return Volume(**row)
+
+
+async def get(connection: Connection, organization_id: UUID, named: str, *, lock: bool = False) -> Volume:
+    """By its id or its name."""
+    row = await connection.fetchrow(
+        "SELECT * FROM volumes WHERE organization_id = $1 AND name IS NOT NULL AND (id = lower($2) OR name = $2)"
+        + " FOR NO KEY UPDATE" * lock,
+        *(organization_id, named),
+    )
+    if not row:
+        raise NotFound(f"there is no volume {printable(named)}")
+    return Volume(**row)
+
+
+async def newest(
+    connection: Connection, organization_id: UUID, before: str | None, limit: int
+) -> list[Volume]:
+    rows = await connection.fetch(
+        "SELECT * FROM volumes WHERE organization_id = $1 AND name IS NOT NULL AND id < $2 ORDER BY id DESC LIMIT $3",
+        *(organization_id, before or "~", limit),
+    )
+    return [Volume(**row) for row in rows]
+
+
+async def grow(connection: Connection, organization_id: UUID, named: str, size_mib: int) -> Volume:
+    volume = await get(connection, organization_id, named, lock=True)
+    if size_mib < volume.size_mib:
+        raise InvalidRequest(f"a volume cannot shrink, and this has {volume.size_mib} MiB", field="size_mib")
+    _require_free(volume)
+    await connection.execute("UPDATE volumes SET size_mib = $2 WHERE id = $1", volume.id, size_mib)
+    return await get(connection, organization_id, volume.id)
+
+
+async def delete(connection: Connection, organization_id: UUID, named: str) -> None:
+    _require_free(volume := await get(connection, organization_id, named, lock=True))
+    await connection.execute("UPDATE volumes SET name = NULL WHERE id = $1", volume.id)
+
+
+async def take_away(connection: Connection, organization_id: UUID, named: str) -> Volume:
+    """From its writer, whose changes will never be saved. Needs a transaction."""
+    volume = await get(connection, organization_id, named)
+    # The writer's row first, as a delete takes it. One that is under way may be saving the volume.
+    query = "SELECT desired_state = 'deleted' AND state <> 'failed' FROM sandboxes WHERE id = $1 FOR SHARE"
+    if await connection.fetchval(query, volume.writer_id):
+        raise Conflict(f"its writer {volume.writer_id} is being deleted, which releases it")
+    await connection.execute(
+        "UPDATE volumes SET writer_id = NULL WHERE id = $1 AND writer_id = $2", volume.id, volume.writer_id
+    )
+    return await get(connection, organization_id, volume.id)
+
+
+async def reserve(
+    connection: Connection, organization_id: UUID, asked: Sequence[MountRequest]
+) -> list[dict[str, Any]]:
+    """A new sandbox's `mounts`. The volumes stay locked for `claim`, in the same transaction."""
+    try:
+        ids = [(await get(connection, organization_id, mount.volume)).id for mount in asked]
+        # In one order for everyone, so that two creates cannot deadlock.
+        found = {each: await get(connection, organization_id, each, lock=True) for each in sorted(ids)}
+    except NotFound as error:
+        raise InvalidRequest(error.message, field="volume_mounts") from None
+    if len(found) < len(ids):
+        raise InvalidRequest("volume_mounts: a volume is mounted twice", field="volume_mounts")
+    mounts = []
+    for mount, volume in zip(asked, (found[each] for each in ids), strict=True):
+        if not mount.is_read_only:
+            _require_free(volume)
+        known = {"volume_id": volume.id, "name": volume.name, "size_mib": volume.size_mib}
+        mounts.append(known | {"path": mount.path, "is_read_only": mount.is_read_only})
+    return mounts
+
+
+async def claim(connection: Connection, sandbox: Sandbox) -> None:
+    written = [mount["volume_id"] for mount in sandbox.mounts if not mount["is_read_only"]]
+    await connection.execute("UPDATE volumes SET writer_id = $1 WHERE id = ANY ($2)", sandbox.id, written)
+
+
+async def mounts_of(connection: Connection, sandbox: Sandbox, *, only_written: bool = False) -> list[Mount]:
+    rows = await connection.fetch(
+        "SELECT id, writer_id, saved_at FROM volumes WHERE id = ANY ($1) AND name IS NOT NULL",
+        [mount["volume_id"] for mount in sandbox.mounts],
+    )
+    saved = {row["id"] for row in rows if row["saved_at"]}
+    written = {row["id"] for row in rows if row["writer_id"] == sandbox.id}
+    return [
+        Mount(index, volume_id, mount["name"], mount["path"], mount["is_read_only"], volume_id in saved)
+        for index, mount in enumerate(sandbox.mounts)
+        if (volume_id := mount["volume_id"]) in written or not only_written
+    ]
+
+
+async def release(
+    connection: Connection, sandbox_id: str, sizes: dict[str, int | None], why_not: str
+) -> None:
+    """`sizes` has None for each volume that was not saved."""
+    await connection.execute(
+        """
+        UPDATE volumes
+        SET writer_id = NULL, stored_bytes = coalesce(size, stored_bytes),
+            saved_at = CASE WHEN size IS NULL THEN saved_at ELSE now() END,
+            failure = CASE WHEN size IS NULL THEN $4 END
+        FROM unnest($2::text[], $3::bigint[]) AS saved (id, size) WHERE volumes.id = saved.id AND writer_id = $1
+        """,
+        *(sandbox_id, list(sizes), list(sizes.values()), why_not),
+    )
+
+
+async def deleted(connection: Connection) -> list[str]:
+    return [row[0] for row in await connection.fetch("SELECT id FROM volumes WHERE name IS NULL LIMIT 1000")]
+
+
+async def forget(connection: Connection, volume_id: str) -> None:
+    await connection.execute("DELETE FROM volumes WHERE id = $1", volume_id)
+
+
+def _require_free(volume: Volume) -> None:
+    if volume.writer_id:
+        raise Conflict(
+            f"{volume.writer_id} writes to volume {volume.name}; deleting that sandbox saves and releases it",
+            reason="volume_in_use",
+            sandbox_id=volume.writer_id,
+        )

@@ -1,0 +1,196 @@
+"""Who may send HTTP to a guest's port: at the port's own origin, or through a session on the API's."""
+
+import json
+import re
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from urllib.parse import urlsplit
+
+from starlette.requests import ClientDisconnect, HTTPConnection
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from space.control import ports, sessions
+from space.control.database import Connection
+from space.control.plane import ControlPlane
+from space.control.sandboxes import Sandbox
+from space.dataplane import tokens, tunnels
+from space.dataplane.disconnect import cut, wait_revoked
+from space.dataplane.proxy import Exchange, Headers
+from space.model.credentials import Credential
+from space.model.errors import GuestError, InvalidRequest, SpaceError
+from space.model.ids import UUID_PATTERN, Kind, parse_session_id
+from space.tasks import first_of
+
+COOKIE = QUERY_KEY = "space_token"
+
+_PROXY_PATH = re.compile(rb"(?:/api)?/v1/sessions/([^/]+)/proxy(/.*)?")
+_OURS = re.compile(rb"(?:%b)_[0-9a-f]{64}" % "|".join(Credential).encode())
+
+
+@dataclass(frozen=True)
+class _Permit:
+    sandbox: Sandbox
+    port: int
+    target: bytes
+    headers: Headers
+    screen: Callable[[Headers], Headers]
+    topic: str
+    recheck: Callable[[Connection], Awaitable[object]]
+
+
+class Ports:
+    """An application of its own. Nothing that it claims ever reaches the API's routes."""
+
+    def __init__(self, plane: ControlPlane, ports_url: str | None) -> None:
+        self._plane = plane
+        self._base = urlsplit(ports_url) if ports_url else None
+        domain = re.escape(self._base.hostname or "" if self._base else "localhost")
+        self._host = re.compile(rf"([0-9]{{1,5}})-({UUID_PATTERN})\.{domain}\.?(:[0-9]*)?", re.IGNORECASE)
+
+    def url_of(self, sandbox_id: str, port: int, asked_at: HTTPConnection) -> str:
+        label = f"{port}-{sandbox_id.partition('_')[2]}"
+        if self._base:
+            return f"{self._base.scheme}://{label}.{self._base.netloc}"
+        own_port = re.search(r":[0-9]{1,5}$", asked_at.headers.get("host", ""))
+        return f"http://{label}.localhost{own_port[0] if own_port else ''}"
+
+    def claims(self, scope: Scope) -> bool:
+        return bool(self._origin(scope) or _PROXY_PATH.fullmatch(scope["raw_path"]))
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        exchange = Exchange(scope, receive, send)
+
+        async def carry(permit: _Permit) -> None:
+            async with tunnels.dialled(self._plane, permit.sandbox, permit.port) as tunnel:
+                await exchange.run(tunnel, permit.target, permit.headers, permit.screen)
+
+        with suppress(ClientDisconnect):
+            try:
+                request, origin = HTTPConnection(scope), self._origin(scope)
+                permit = await (self._at_origin(request, *origin) if origin else self._by_session(request))
+                if isinstance(permit, Response):
+                    await permit(scope, receive, send)
+                else:
+                    await first_of(carry(permit), wait_revoked(self._plane, permit.topic, permit.recheck))
+            except SpaceError as error:
+                await (cut(scope, receive) if exchange.has_begun else _refusal(error)(scope, receive, send))
+
+    def _origin(self, scope: Scope) -> tuple[str, int] | None:
+        host = next((value for name, value in scope["headers"] if name == b"host"), b"")
+        match = self._host.fullmatch(host.decode("latin-1").strip())
+        return (f"{Kind.SANDBOX}_{match[2].lower()}", int(match[1])) if match else None
+
+    async def _at_origin(self, request: HTTPConnection, sandbox_id: str, port: int) -> _Permit | Response:
+        bearer = tokens.bearer(request) or ""
+        in_header = request.headers.get("x-space-token") or (
+            bearer if Credential.PORT_TOKEN.matches(bearer) else None
+        )
+        in_url = request.query_params.get(QUERY_KEY)
+        token = in_header or in_url or (request.cookies.get(COOKIE) if _is_own_doing(request) else None)
+        admit = partial(ports.admit, sandbox_id=sandbox_id, port=port, token=token)
+        async with self._plane.database.connection() as connection:
+            sandbox = await admit(connection)
+        target = _target(request.scope["raw_path"], request.scope["query_string"])
+        if in_url and Credential.PORT_TOKEN.matches(in_url) and _is_navigation(request):
+            # The page's own scripts could read it in the address.
+            moved = Response(
+                status_code=303, headers={"location": "/" + target.decode("latin-1").lstrip("/\\")}
+            )
+            is_secure = bool(self._base and self._base.scheme == "https")
+            moved.set_cookie(COOKIE, in_url, httponly=True, samesite="lax", secure=is_secure)
+            return moved
+        headers = _without_credentials(request.scope["headers"])
+        return _Permit(sandbox, port, target, headers, _confine_cookies, f"{sandbox_id}:{port}", admit)
+
+    async def _by_session(self, request: HTTPConnection) -> _Permit:
+        match = _PROXY_PATH.fullmatch(request.scope["raw_path"])
+        assert match
+        session_id = parse_session_id(match[1].decode("latin-1"))
+        async with self._plane.database.connection() as connection:
+            session, sandbox = await sessions.authenticate(connection, tokens.required(request), session_id)
+        if session.kind is not Kind.PORT:
+            raise InvalidRequest("only a port's session has a proxy")
+        port = session.arguments["port"]
+        kept = [(name, value) for name, value in request.scope["headers"] if name not in (b"host", b"cookie")]
+        return _Permit(
+            *(sandbox, port, _target(match[2] or b"/", request.scope["query_string"])),
+            [(b"host", b"localhost:%d" % port), *_without_credentials(kept)],
+            *(_disarm, session.id, partial(sessions.require_unrevoked, session_id=session.id)),
+        )
+
+
+def _is_navigation(request: HTTPConnection) -> bool:
+    accepts_pages = "text/html" in request.headers.get("accept", "")
+    is_page = request.headers.get("sec-fetch-dest", "document" if accepts_pages else "") == "document"
+    return request.scope["method"] == "GET" and is_page
+
+
+def _is_own_doing(request: HTTPConnection) -> bool:
+    """Sandboxes under one domain are one site to a browser, which would send the cookie for any of them."""
+    origin, site = request.headers.get("origin"), request.headers.get("sec-fetch-site", "none")
+    if origin is not None:
+        return origin.partition("://")[2].lower() == request.headers["host"].lower()
+    return site in ("none", "same-origin") or _is_navigation(request)
+
+
+def _target(path: bytes, query: bytes) -> bytes:
+    kept = b"&".join(part for part in query.split(b"&") if part.partition(b"=")[0] != QUERY_KEY.encode())
+    return path + b"?" + kept if kept else path
+
+
+def _without_credentials(headers: Headers) -> Headers:
+    """No key or token of Space's reaches a guest, even one that was sent by mistake."""
+    kept = []
+    for name, value in headers:
+        if separator := {b"cookie": b";", b"sec-websocket-protocol": b","}.get(name):
+            if rest := separator.join(
+                part for part in value.split(separator) if not _OURS.search(part)
+            ).strip():
+                kept.append((name, rest))
+        elif not _OURS.search(value):
+            kept.append((name, value))
+    return kept
+
+
+def _confine_cookies(headers: Headers) -> Headers:
+    """A guest's cookies are for its own origin."""
+    return [
+        (name, re.sub(rb"(?i);\s*domain\s*=[^;]*", b"", value) if name == b"set-cookie" else value)
+        for name, value in headers
+        if not (name == b"set-cookie" and value.lstrip(b"= ").startswith(COOKIE.encode()))
+    ]
+
+
+def _disarm(headers: Headers) -> Headers:
+    """On the API's origin, a guest's reply may not act as a page of it."""
+    dropped = (
+        b"set-cookie",
+        b"clear-site-data",
+        b"strict-transport-security",
+        b"alt-svc",
+        b"service-worker-allowed",
+    )
+    kept = [
+        (name, value)
+        for name, value in headers
+        if name not in dropped and not name.startswith(b"access-control-")
+    ]
+    return [*kept, (b"content-security-policy", b"sandbox"), (b"x-content-type-options", b"nosniff")]
+
+
+def _refusal(error: SpaceError) -> Response:
+    """`X-Space-Error` tells it from the guest's own replies, which cannot have that header."""
+    is_upstream = isinstance(error, GuestError) or error.details.get("resource") == "port"
+    body = {name: value for name, value in error.to_json().items() if value != []}
+    body |= {"code": GuestError.code, "retryable": True} if is_upstream else {}
+    headers = {
+        "x-space-error": body["code"],
+        "x-content-type-options": "nosniff",
+        "cache-control": "no-store",
+    }
+    return Response(
+        json.dumps({"error": body}), 502 if is_upstream else error.status, headers, "application/json"
+    )

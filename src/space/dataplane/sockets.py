@@ -1,0 +1,214 @@
+"""A session over a WebSocket: JSON frames both ways, or for a port its bytes."""
+
+import asyncio
+from binascii import a2b_base64
+from collections.abc import Awaitable, Callable
+from contextlib import aclosing, suppress
+from typing import Annotated, Literal, NoReturn
+
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
+from starlette.websockets import WebSocket, WebSocketDisconnect
+
+from space.dataplane import frames, tunnels
+from space.dataplane.attachment import Target
+from space.dataplane.disconnect import Revoked
+from space.dataplane.frames import Batch, frame
+from space.dataplane.input import Input
+from space.model.errors import Forbidden, InvalidRequest, NotReady, SpaceError, Unauthorized
+from space.model.ids import Kind
+from space.tasks import first_of
+
+_ATTACH_WITHIN_S = 10
+# Past this many, the client's later frames wait too.
+_MAX_WAITING_INPUTS = 8
+_CODES = {Unauthorized: "invalid_token", Forbidden: "forbidden", NotReady: "session_not_ready"}
+
+Seq = Annotated[int, Field(ge=0, lt=2**63)]
+Cells = Annotated[int, Field(ge=1, le=65_535)]
+
+
+class _Frame(BaseModel):
+    model_config = ConfigDict(strict=True)
+
+
+class _Attach(_Frame):
+    type: Literal["attach"]
+    token: str = Field(repr=False)
+
+
+class _Input(_Frame):
+    type: Literal["input"]
+    seq: Seq = 0
+    data_base64: str = Field(repr=False)
+
+
+class _Signal(_Frame):
+    type: Literal["signal"]
+    seq: Seq = 0
+    signal: int = Field(ge=1, le=64)
+
+
+class _Resize(_Frame):
+    type: Literal["resize"]
+    seq: Seq | None = None
+    cols: Cells
+    rows: Cells
+
+
+class _Plain(_Frame):
+    type: Literal["close_stdin", "heartbeat", "close"]
+    seq: Seq = 0
+
+
+_Any = _Attach | _Input | _Signal | _Resize | _Plain
+_FRAME: TypeAdapter[_Any] = TypeAdapter(Annotated[_Any, Field(discriminator="type")])
+
+
+class _Misuse(InvalidRequest):
+    """Its `reason` is the error frame's code."""
+
+
+class Conversation:
+    def __init__(self, socket: WebSocket) -> None:
+        self._socket = socket
+
+    async def hold(
+        self, token: str | None, admit: Callable[[str], Awaitable[Target]], after_id: int, has_output: bool
+    ) -> None:
+        """With no token, the first frame must bring one."""
+        with suppress(WebSocketDisconnect):
+            try:
+                target = await admit(token or await self._first_token())
+                await first_of(self._serve(target, after_id, has_output), target.wait_revoked())
+            except Revoked:
+                await self._send([frames.closed("revoked")])
+            except SpaceError as error:
+                await self._send([_failure(error), frames.closed("error")])
+            await self._raw_send({"type": "websocket.close", "code": 1000})
+
+    async def _first_token(self) -> str:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_ATTACH_WITHIN_S):
+                if isinstance(first := _parse(await self._receive()), _Attach):
+                    return first.token
+        raise _Misuse("the first frame must be attach, with the session's token", reason="attach_required")
+
+    async def _serve(self, target: Target, after_id: int, has_output: bool) -> None:
+        if target.session.kind is Kind.PORT:
+            await self._carry_port(target)
+            return
+        waiting: asyncio.Queue[_Input | _Plain] = asyncio.Queue(_MAX_WAITING_INPUTS)
+        async with aclosing(Input(target)) as taker, aclosing(frames.of_session(target, after_id)) as batches:
+            await self._send(await anext(batches))
+            if not has_output:
+                await batches.aclose()
+
+            async def speak() -> None:
+                async for batch in batches:
+                    await self._send(batch)
+                if not has_output:
+                    await asyncio.Event().wait()
+
+            await first_of(speak(), self._listen(target, taker, waiting), self._feed(taker, waiting))
+
+    async def _listen(
+        self, target: Target, taker: Input, waiting: asyncio.Queue[_Input | _Plain]
+    ) -> NoReturn:
+        """A signal overtakes input that the process is not reading."""
+        process_id = target.session.process_id
+        while True:
+            asked = None
+            try:
+                match asked := _parse(await self._receive()):
+                    case _Input() | _Plain(type="close_stdin" | "close"):
+                        await waiting.put(asked)
+                    case _Signal():
+                        await (await taker.agent()).signal(process_id, asked.signal)
+                    case _Resize():
+                        await (await taker.agent()).resize(process_id, asked.cols, asked.rows)
+                is_done = asked and asked.type in ("signal", "resize", "heartbeat")
+                if is_done and (seq := getattr(asked, "seq", None)) is not None:
+                    await self._send([frame("control_accepted", seq=seq)])
+            except SpaceError as error:
+                is_unsized = isinstance(asked, _Resize) and isinstance(error, InvalidRequest)
+                await self._send([_failure(error, "resize_not_supported" if is_unsized else None)])
+
+    async def _feed(self, taker: Input, waiting: asyncio.Queue[_Input | _Plain]) -> None:
+        while (asked := await waiting.get()).type != "close":
+            try:
+                if not isinstance(asked, _Input):
+                    await taker.write(b"")
+                elif data := _decoded(asked.data_base64):
+                    await taker.write(data)
+                await self._send(
+                    [frame(f"{'input' if asked.type == 'input' else 'control'}_accepted", seq=asked.seq)]
+                )
+            except SpaceError as error:
+                await self._send([_failure(error)])
+        await self._send([frames.closed("client_closed")])
+
+    async def _carry_port(self, target: Target) -> None:
+        async with tunnels.dialled(target.plane, target.sandbox, target.session.arguments["port"]) as tunnel:
+            await self._send([frames.attached(target)])
+
+            async def inward() -> str:
+                while True:
+                    if isinstance(message := await self._receive(), bytes):
+                        await tunnel.write(message)
+                    elif (asked := _parse(message)).type == "close_stdin":
+                        tunnel.write_eof()
+                    elif asked.type == "close":
+                        return "client_closed"
+
+            async def outward() -> str:
+                while data := await tunnel.read():
+                    await self._raw_send({"type": "websocket.send", "bytes": data})
+                return "backend_closed"
+
+            await self._send([frames.closed(await first_of(outward(), inward()))])
+
+    async def _receive(self) -> str | bytes:
+        message = await self._socket.receive()
+        if message["type"] == "websocket.disconnect":
+            raise WebSocketDisconnect
+        text: str | None = message.get("text")
+        return bytes(message["bytes"]) if text is None else text
+
+    async def _send(self, batch: Batch) -> None:
+        for _, data, event_id in batch:
+            identified = data if event_id is None else b'%b, "id": "%d"}' % (data[:-1], event_id)
+            await self._raw_send({"type": "websocket.send", "text": identified.decode()})
+
+    async def _raw_send(self, message: dict[str, object]) -> None:
+        try:
+            await self._socket.send(message)
+        except RuntimeError:  # The client's close has come between.
+            raise WebSocketDisconnect from None
+
+
+def _parse(message: str | bytes) -> _Any:
+    if isinstance(message, bytes):
+        raise _Misuse("send JSON in text frames", reason="binary_client_frames_not_supported")
+    try:
+        return _FRAME.validate_json(message)
+    except ValidationError as invalid:
+        problem = invalid.errors()[0]
+        where = ".".join(map(str, problem["loc"]))
+        # Not pydantic's words for an unknown type, which quote it.
+        why = f"{where}: {problem['msg']}" if where else "it is not JSON with a known type"
+        raise _Misuse(
+            why, reason="invalid_resize" if where.startswith("resize") else "attach_frame_invalid"
+        ) from None
+
+
+def _decoded(text: str) -> bytes:
+    try:
+        return a2b_base64(text, strict_mode=True)
+    except ValueError:
+        raise _Misuse("data_base64 is not base64", reason="attach_frame_invalid") from None
+
+
+def _failure(error: SpaceError, code: str | None = None) -> frames.Frame:
+    return frames.failure(
+        error, error.details["reason"] if isinstance(error, _Misuse) else code or _CODES.get(type(error))
+    )

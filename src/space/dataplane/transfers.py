@@ -1,0 +1,104 @@
+"""Files and archives as HTTP replies. They go at the client's pace, so they cost the server no memory."""
+
+import re
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, asynccontextmanager, suppress
+
+from starlette.requests import ClientDisconnect
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from space.dataplane.disconnect import cut, while_connected
+from space.model.errors import InvalidRequest, SpaceError
+from space.rpc.files import Files
+
+Opened = tuple[int, dict[str, str], AsyncIterator[bytes]]
+"""A status, headers and a body."""
+
+# A guest wrote it, so a browser must never show it as a page of this origin.
+_INERT = {
+    "content-disposition": "attachment",
+    "content-security-policy": "sandbox",
+    "cache-control": "no-store",
+}
+_BYTES = {"content-type": "application/octet-stream"}
+
+
+class Unsatisfiable(InvalidRequest):
+    status = 416
+
+
+class Download(Response):
+    """Opens its source before it sends a status, so that a missing file is an ordinary HTTP error."""
+
+    def __init__(
+        self, source: AbstractAsyncContextManager[Opened], meanwhile: AbstractContextManager[None]
+    ) -> None:
+        super().__init__()
+        self._source = source
+        self._meanwhile = meanwhile
+        self._has_begun = False
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with suppress(ClientDisconnect), self._meanwhile:
+            try:
+                await while_connected(receive, self._stream(send))
+                await send({"type": "http.response.body"})
+            except SpaceError:
+                if not self._has_begun:
+                    raise
+                await cut(scope, receive)
+
+    async def _stream(self, send: Send) -> None:
+        async with self._source as (status, headers, parts):
+            encoded = [(name.encode(), value.encode()) for name, value in (_INERT | headers).items()]
+            self._has_begun = True
+            await send({"type": "http.response.start", "status": status, "headers": encoded})
+            async for part in parts:
+                await send({"type": "http.response.body", "body": part, "more_body": True})
+
+
+@asynccontextmanager
+async def part_of_file(files: Files, path: str, offset: int, length: int) -> AsyncIterator[Opened]:
+    async with files.reading(path, offset, length) as (content, parts):
+        yield 200, _BYTES | {"content-length": str(content.length)}, parts
+
+
+@asynccontextmanager
+async def file(files: Files, path: str, wanted: str | None, if_range: str | None) -> AsyncIterator[Opened]:
+    """By RFC 9110, which has a server ignore a Range that it does not understand."""
+    span = _span(wanted)
+    async with files.reading(path, *(span or (0, None))) as (content, parts):
+        tag = f'"{content.version}"'
+        headers = _BYTES | {"content-length": str(content.length), "etag": tag, "accept-ranges": "bytes"}
+        if not span:
+            yield 200, headers, parts
+            return
+        if if_range in (None, tag):
+            if not content.length:
+                raise Unsatisfiable(
+                    f"the range lies outside the file's {content.size} bytes", size=str(content.size)
+                )
+            last = content.offset + content.length - 1
+            yield 206, headers | {"content-range": f"bytes {content.offset}-{last}/{content.size}"}, parts
+            return
+    async with file(files, path, None, None) as whole:
+        yield whole
+
+
+@asynccontextmanager
+async def archive(files: Files, path: str) -> AsyncIterator[Opened]:
+    async with files.packing(path) as parts:
+        yield 200, {"content-type": "application/x-tar"}, parts
+
+
+def _span(header: str | None) -> tuple[int, int | None] | None:
+    match = re.fullmatch(r"(?i)bytes=\s*([0-9]{0,18})-([0-9]{0,18})\s*", header or "")
+    if not match or not (match[1] or match[2]):
+        return None
+    if not match[1]:
+        return -int(match[2]), int(match[2])
+    first = int(match[1])
+    if not match[2]:
+        return first, None
+    return (first, int(match[2]) - first + 1) if int(match[2]) >= first else None

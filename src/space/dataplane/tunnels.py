@@ -1,0 +1,57 @@
+"""Connections to a guest's ports."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+
+from space.control import access
+from space.control.plane import ControlPlane
+from space.control.sandboxes import Sandbox
+from space.model import limits
+from space.model.errors import GuestError, RateLimited, SpaceError
+from space.model.idle import Source
+from space.rpc.calls import Call
+
+_STEP_BYTES = 256 * 1024
+
+
+class Tunnel:
+    """It has no deadline of its own: it lasts as long as its client waits."""
+
+    def __init__(self, call: Call) -> None:
+        self._call = call
+
+    async def read(self) -> bytes:
+        try:
+            data = await self._call.reader.read(_STEP_BYTES)
+        except OSError:
+            raise self._broken() from None
+        if not data and self._call.failure:
+            raise self._call.failure
+        return data
+
+    async def write(self, data: bytes) -> None:
+        try:
+            if self._call.writer.is_closing():
+                raise self._broken()
+            self._call.writer.write(data)
+            await self._call.writer.drain()
+        except (OSError, RuntimeError):  # The second is for a write after the end.
+            raise self._broken() from None
+
+    def write_eof(self) -> None:
+        with suppress(OSError, RuntimeError):
+            self._call.writer.write_eof()
+
+    def _broken(self) -> SpaceError:
+        return self._call.failure or GuestError("the connection to the sandbox's port broke")
+
+
+@asynccontextmanager
+async def dialled(plane: ControlPlane, sandbox: Sandbox, port: int) -> AsyncIterator[Tunnel]:
+    """It counts as an access for as long as it is open, and wakes the sandbox if its policy says so."""
+    if plane.activity.streams_of(sandbox.id) >= limits.MAX_PORT_CONNECTIONS:
+        raise RateLimited(f"the sandbox already has {limits.MAX_PORT_CONNECTIONS} connections")
+    with plane.activity.streaming(sandbox.id):
+        await access.running(plane, sandbox, Source.ACCESS)
+        async with plane.substrate.agent(sandbox.id).tunnel(port) as call:
+            yield Tunnel(call)

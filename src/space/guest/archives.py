@@ -1,0 +1,203 @@
+"""Errands that move whole trees, as tar."""
+
+import errno
+import gzip
+import io
+import os
+import stat
+import tarfile
+import zlib
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, Any
+
+from space.guest import files, trust, volumes
+from space.guest.accounts import find_account
+from space.guest.link import Link
+from space.guest.protocol import MAX_DATA_BYTES, OK, Message, Refusal
+
+_ATTRIBUTE = "SCHILY.xattr."
+_KEPT_ATTRIBUTES = ("user.", "security.capability")
+_TYPES = {
+    stat.S_IFREG: tarfile.REGTYPE,
+    stat.S_IFDIR: tarfile.DIRTYPE,
+    stat.S_IFLNK: tarfile.SYMTYPE,
+    stat.S_IFIFO: tarfile.FIFOTYPE,
+}
+_BLOCK_BYTES = 64 * 1024
+_ZEROS = bytes(_BLOCK_BYTES)
+
+
+def pack(request: Message, link: Link) -> Message:
+    """A directory is `.` and what it holds; anything else has its own name. Mounts below are left empty."""
+    top = Path(request["path"])
+    real = top.resolve(strict=True)
+    # A template has nothing of the sandbox that it was saved from.
+    rewritten = trust.as_before_joining() if request["as_template"] else {}
+    link.tell_host(OK)
+    first_names: dict[tuple[int, int], str] = {}
+    for path, name in _walk(real) if real.is_dir() else [(real, top.name)]:
+        if path in rewritten and rewritten[path] is None:
+            continue
+        with suppress(FileNotFoundError):
+            _pack_one(link, path, name, first_names, rewritten.get(path))
+    link.send(bytes(2 * tarfile.BLOCKSIZE))
+    return OK
+
+
+def unpack(request: Message, link: Link) -> Message:
+    """`name` is a new name for the only member. Files belong to `owner`, if there is one."""
+    top = Path(request["path"])
+    is_new = not top.is_dir()
+    top.mkdir(parents=True, exist_ok=True)
+    keeps_owners = request["keeps_owners"]
+    account = find_account(request["owner"]) if request["owner"] else None
+    link.tell_host(OK)
+    directories: list[tuple[Path, tarfile.TarInfo]] = []
+
+    def finish(path: Path, member: tarfile.TarInfo) -> None:
+        if account or keeps_owners:
+            os.lchown(path, *((account.uid, account.gid) if account else (member.uid, member.gid)))
+        if not member.issym():
+            path.chmod(stat.S_IMODE(member.mode) if request["mode"] is None else request["mode"])
+        for key, value in member.pax_headers.items():
+            if key.startswith(tuple(_ATTRIBUTE + kept for kept in _KEPT_ATTRIBUTES)):
+                with suppress(OSError):
+                    os.setxattr(path, key.removeprefix(_ATTRIBUTE), os.fsencode(value), follow_symlinks=False)
+        os.utime(path, (member.mtime, member.mtime), follow_symlinks=False)
+
+    if is_new and account:
+        os.chown(top, account.uid, account.gid)
+    stream = io.BufferedReader(link, MAX_DATA_BYTES)
+    try:
+        source: Any = _Forward(gzip.GzipFile(fileobj=stream) if stream.peek(1)[:1] == b"\x1f" else stream)
+        with tarfile.open(fileobj=source, mode="r:") as archive:
+            while member := archive.next():
+                archive.members.clear()  # type: ignore[attr-defined]
+                path = _inside(top, request["name"] or member.name)
+                if member.isdir():
+                    if _make_directory(path) or (path == top and is_new) or (keeps_owners and path == top):
+                        directories.append((path, member))
+                elif _make_other(archive, member, path, top):
+                    finish(path, member)
+    except (tarfile.TarError, gzip.BadGzipFile, zlib.error, EOFError, OverflowError, ValueError) as error:
+        raise Refusal("invalid_request", f"the archive is not a whole tar, plain or gzip: {error}") from None
+    while stream.read(MAX_DATA_BYTES):
+        pass
+    with link.busy():
+        for path, member in reversed(directories):
+            finish(path, member)
+    return OK
+
+
+def write_sparsely(content: IO[bytes], file: IO[bytes]) -> None:
+    while block := content.read(_BLOCK_BYTES):
+        if block == _ZEROS:
+            file.seek(len(block), os.SEEK_CUR)
+        else:
+            file.write(block)
+    file.truncate()
+
+
+def _walk(top: Path) -> Iterator[tuple[Path, str]]:
+    mounts, waiting = volumes.mount_points() - {top}, [(top, ".")]
+    while waiting:
+        path, name = waiting.pop()
+        yield path, name
+        with suppress(FileNotFoundError):
+            if path not in mounts and stat.S_ISDIR(path.lstat().st_mode):
+                prefix = "" if name == "." else f"{name}/"
+                waiting += [(child, prefix + child.name) for child in sorted(path.iterdir(), reverse=True)]
+
+
+def _pack_one(
+    link: Link, path: Path, name: str, first_names: dict[tuple[int, int], str], content: bytes | None
+) -> None:
+    status, member = path.lstat(), tarfile.TarInfo(name)
+    if not (kind := _TYPES.get(stat.S_IFMT(status.st_mode))):
+        return
+    member.type, member.mode, member.mtime = kind, stat.S_IMODE(status.st_mode), int(status.st_mtime)
+    member.uid, member.gid = status.st_uid, status.st_gid
+    with suppress(OSError):
+        member.pax_headers = {
+            _ATTRIBUTE + key: os.fsdecode(os.getxattr(path, key, follow_symlinks=False))
+            for key in os.listxattr(path, follow_symlinks=False)
+            if key.startswith(_KEPT_ATTRIBUTES)
+        }
+    identity = (status.st_dev, status.st_ino)
+    if member.issym():
+        member.linkname = os.readlink(path)  # noqa: PTH115 - A Path would tidy the text.
+    elif member.isreg() and status.st_nlink > 1 and identity in first_names:
+        member.type, member.linkname = tarfile.LNKTYPE, first_names[identity]
+    if not member.isreg():
+        link.send(member.tobuf(tarfile.PAX_FORMAT))
+        return
+    with path.open("rb", 0) as file:
+        if status.st_nlink > 1:
+            first_names[identity] = name
+        member.size = os.fstat(file.fileno()).st_size if content is None else len(content)
+        link.send(member.tobuf(tarfile.PAX_FORMAT) + (content or b""))
+        try:
+            link.send_file(file.fileno(), 0, member.size if content is None else 0)
+        except EOFError:
+            raise Refusal("conflict", f"{path} shrank while it was being read") from None
+    link.send(bytes(-member.size % tarfile.BLOCKSIZE))
+
+
+def _inside(top: Path, name: str) -> Path:
+    if ".." in name.split("/"):
+        raise Refusal("invalid_request", f"the archive's member {name[:200]} leaves its directory")
+    return top / name.lstrip("/")
+
+
+def _make_directory(path: Path) -> bool:
+    """Whether it is new. A link to a directory will do, as /lib often is."""
+    if path.is_dir():
+        return False
+    path.unlink(missing_ok=True)
+    path.mkdir(parents=True)
+    return True
+
+
+def _make_other(archive: tarfile.TarFile, member: tarfile.TarInfo, path: Path, top: Path) -> bool:
+    """Whether it has yet to get its owner, mode and time."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if path.is_dir() and not path.is_symlink():
+        raise files.os_error(errno.EISDIR, path)
+    if member.isreg() and (content := archive.extractfile(member)):
+        with files.replacing(path) as file:
+            write_sparsely(content, file)
+            os.fchmod(file.fileno(), member.mode & 0o777)
+        return True
+    if not (member.issym() or member.islnk() or member.isfifo()):
+        return False
+    path.unlink(missing_ok=True)
+    if member.issym():
+        os.symlink(member.linkname, path)  # noqa: PTH211
+    elif member.islnk():
+        os.link(_inside(top, member.linkname), path, follow_symlinks=False)
+    else:
+        os.mkfifo(path)
+    return not member.islnk()
+
+
+class _Forward:
+    """A stream that seeks by reading. tarfile's own copies its whole buffer for every header."""
+
+    def __init__(self, stream: io.BufferedIOBase) -> None:
+        self._stream = stream
+        self._position = 0
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, position: int) -> None:
+        while self._position < position and self.read(min(position - self._position, MAX_DATA_BYTES)):
+            pass
+
+    def read(self, size: int) -> bytes:
+        if size > 16 * MAX_DATA_BYTES:
+            raise ValueError("a header is too large")
+        self._position += len(data := self._stream.read(size))
+        return data

@@ -1,0 +1,107 @@
+"""Calls that touch the sandbox's files. Each runs in a copy of the agent, as the user that it names.
+
+So the kernel checks its permissions, it counts as workload, and a file that blocks holds up nothing else.
+"""
+
+import errno
+import importlib
+import os
+import signal
+import socket
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NoReturn
+
+from space.guest import files
+from space.guest.accounts import find_account
+from space.guest.kernels.interface import Group, Kernel
+from space.guest.link import Link
+from space.guest.protocol import Message, Refusal
+from space.guest.spawn import Spawner, working_directory
+
+MAX_ERRANDS = 128
+
+# Imported by the copy: whatever the agent holds makes every fork slower.
+_SELDOM = {
+    "pack": "archives",
+    "unpack": "archives",
+    "watch": "watch",
+    "volume": "volumes",
+    "mount": "volumes",
+}
+CALLS = {*files.CALLS, *_SELDOM}
+
+_CODES = {
+    errno.ENOENT: "not_found",
+    **dict.fromkeys((errno.EEXIST, errno.ENOTEMPTY, errno.EBUSY), "conflict"),
+    **dict.fromkeys((errno.EACCES, errno.EPERM, errno.EROFS), "forbidden"),
+    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT, errno.EFBIG), "failed_precondition"),
+}
+
+
+class Errands:
+    def __init__(self, kernel: Kernel, spawner: Spawner) -> None:
+        self._kernel = kernel
+        self._spawner = spawner
+        self._running = 0
+
+    async def run(self, request: Message, fd: int) -> None:
+        """The copy takes the connection over. It ends when that is shut down."""
+        if self._running >= MAX_ERRANDS:
+            raise Refusal("rate_limited", f"the sandbox already has {MAX_ERRANDS} transfers and watches")
+        group = self._kernel.new_group()
+        try:
+            pid = os.fork()
+        except OSError as error:
+            group.release()
+            raise Refusal("rate_limited", f"the sandbox cannot start a process: {error.strerror}") from None
+        if pid == 0:
+            _carry_out(request, fd, group)
+        self._running += 1
+        await self._spawner.wait_exit(pid, lambda: self._ended(group))
+
+    def _ended(self, group: Group) -> None:
+        self._running -= 1
+        group.release()
+
+
+def _carry_out(request: Message, fd: int, group: Group) -> NoReturn:
+    try:
+        signal.set_wakeup_fd(-1)
+        group.enter()
+        # Among them are other commands' inputs, which would not end while this copy held them.
+        os.closerange(3, fd)
+        os.closerange(fd + 1, os.sysconf("SC_OPEN_MAX"))
+        (connection := socket.socket(fileno=fd)).setblocking(True)
+        link = Link(connection)
+        link.tell_host(_answer(request, link))
+        link.wait_hang_up()
+    finally:
+        os._exit(0)
+
+
+def _answer(request: Message, link: Link) -> Message:
+    try:
+        call: Callable[[Message, Link], Message] = files.CALLS.get(name := request["call"]) or getattr(
+            importlib.import_module(f"space.guest.{_SELDOM[name]}"), name
+        )
+        account = find_account(request["user"])
+        os.setgroups(account.groups)
+        os.setgid(account.gid)
+        os.setuid(account.uid)
+        os.umask(0o022)
+        with suppress(OSError):
+            os.chdir(working_directory(request["cwd"], account))
+        return call(request, link)
+    except Refusal as refusal:
+        return refusal.reply
+    except ConnectionError:
+        raise
+    except OSError as error:
+        number = error.errno or errno.EIO
+        names = [name for name in (error.filename, error.filename2) if isinstance(name, str | os.PathLike)]
+        where = " to ".join(map(str, names)) or request.get("path", "")
+        code = _CODES.get(number, "invalid_request")
+        return Refusal(code, f"{where[-300:]}: {error.strerror}", reason=errno.errorcode.get(number)).reply
+    except Exception as error:  # noqa: BLE001
+        return Refusal("internal", f"the agent failed: {error!r}").reply

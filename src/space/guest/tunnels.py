@@ -1,0 +1,44 @@
+"""Carries the host's connections to the sandbox's own ports."""
+
+import asyncio
+from contextlib import suppress
+
+from space.guest import protocol
+from space.guest.protocol import OK, Refusal, encode_message
+
+_ADDRESSES = ("127.0.0.1", "::1", protocol.GUEST_ADDRESS)
+_CONNECT_WITHIN_S = 20
+_STEP_BYTES = 256 * 1024
+
+
+async def tunnel(port: int, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    """After the reply, the connection carries the port's bytes, and each side's end."""
+    from_port, to_port = await _dial(port)
+    try:
+        writer.write(encode_message(OK))
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(_copy(reader, to_port))
+            tasks.create_task(_copy(from_port, writer))
+    except* OSError:
+        pass
+    finally:
+        to_port.transport.abort()
+
+
+async def _dial(port: int) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+    if port == protocol.PORT:
+        raise Refusal("forbidden", f"port {port} is the agent's own")
+    for address in _ADDRESSES:
+        with suppress(OSError):
+            async with asyncio.timeout(_CONNECT_WITHIN_S):
+                return await asyncio.open_connection(address, port)
+    raise Refusal("conflict", f"nothing in the sandbox listens on port {port}", reason="ECONNREFUSED")
+
+
+async def _copy(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    writer.transport.set_write_buffer_limits(0)  # So that nothing is unsent at the end.
+    while data := await reader.read(_STEP_BYTES):
+        writer.write(data)
+        await writer.drain()
+    with suppress(OSError):
+        writer.write_eof()

@@ -1,0 +1,118 @@
+"""The errand that reports changes to files, through inotify."""
+
+import ctypes
+import errno
+import os
+import select
+import struct
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from space.guest import files
+from space.guest.link import Link
+from space.guest.protocol import HEARTBEAT_S, OK, Message, Refusal, to_wire
+
+MAX_DIRECTORIES = 50_000
+
+# From <linux/inotify.h>.
+_MODIFY, _ATTRIB, _MOVED_FROM, _MOVED_TO, _CREATE, _DELETE = 0x2, 0x4, 0x40, 0x80, 0x100, 0x200
+_DELETE_SELF, _OVERFLOW, _IGNORED = 0x400, 0x4000, 0x8000
+_KINDS = {
+    _CREATE: "created",
+    _MOVED_TO: "created",
+    _MODIFY: "modified",
+    _ATTRIB: "chmod",
+    _MOVED_FROM: "renamed",
+    _DELETE: "removed",
+}
+_EVENT = struct.Struct("iIII")
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def watch(request: Message, link: Link) -> Message:
+    """Until the host hangs up, or what is watched is removed."""
+    watcher = _Watcher(Path(request["path"]).absolute(), request["recursive"])
+    with link.busy():
+        watcher.add(watcher.top)
+    link.tell_host(OK)
+    (poller := select.poll()).register(link, select.POLLIN)
+    poller.register(watcher.fd, select.POLLIN)
+    while watcher.paths:
+        if not (ready := dict(poller.poll(HEARTBEAT_S * 1000))):
+            link.tell_host({"type": "heartbeat"})
+        elif link.fileno() in ready:
+            break
+        else:
+            changes = watcher.changes()
+            link.tell_host(
+                *({"type": "change", "kind": kind, "path": to_wire(str(at))} for kind, at in changes)
+            )
+    return OK
+
+
+class _Watcher:
+    def __init__(self, top: Path, is_recursive: bool) -> None:
+        self.top = top
+        self.paths: dict[int, Path] = {}
+        self.fd: int = _libc.inotify_init1(0)
+        if self.fd < 0:
+            raise files.os_error(ctypes.get_errno(), top)
+        self._is_recursive = is_recursive
+        self._replacing_cookie = 0
+
+    def add(self, top: Path) -> list[Path]:
+        """All that is below it."""
+        self._add_one(top)
+        found: list[Path] = []
+        for parent, directories, others in os.walk(top) if self._is_recursive else ():
+            for path in (Path(parent, name) for name in directories):
+                with suppress(FileNotFoundError, PermissionError):
+                    if not path.is_symlink():
+                        self._add_one(path)
+            found += [Path(parent, name) for name in (*directories, *others)]
+        return found
+
+    def changes(self) -> Iterator[tuple[str, Path]]:
+        events, start = os.read(self.fd, 64 * 1024), 0
+        while start < len(events):
+            number, mask, cookie, size = _EVENT.unpack_from(events, start)
+            start += _EVENT.size + size
+            name = os.fsdecode(events[start - size : start].rstrip(b"\0"))
+            if mask & _OVERFLOW:
+                yield "overflow", self.top
+            elif mask & _IGNORED:
+                self.paths.pop(number, None)
+            elif name.startswith((files.NEW_PREFIX, files.REPLACING_PREFIX)):
+                if mask & _MOVED_FROM and name.startswith(files.REPLACING_PREFIX):
+                    self._replacing_cookie = cookie
+            elif mask & _DELETE_SELF:
+                if self.paths.get(number) == self.top:
+                    yield "removed", self.top
+            # A directory's parent reports the same change.
+            elif (directory := self.paths.get(number)) and (name or directory == self.top):
+                yield from self._describe(directory / name, mask, cookie)
+
+    def _describe(self, path: Path, mask: int, cookie: int) -> Iterator[tuple[str, Path]]:
+        if mask & _MOVED_TO and cookie == self._replacing_cookie:
+            mask = _MODIFY
+        yield from ((kind, path) for bit, kind in _KINDS.items() if mask & bit)
+        if mask & _MOVED_FROM:
+            for number in [number for number, watched in self.paths.items() if watched.is_relative_to(path)]:
+                _libc.inotify_rm_watch(self.fd, number)
+                del self.paths[number]
+        if self._is_recursive and mask & (_CREATE | _MOVED_TO):
+            with suppress(FileNotFoundError, PermissionError):
+                if path.is_dir() and not path.is_symlink():
+                    # These came before the watch on their directory.
+                    yield from (("created", below) for below in self.add(path))
+
+    def _add_one(self, path: Path) -> None:
+        number = _libc.inotify_add_watch(self.fd, bytes(path), sum(_KINDS) | _DELETE_SELF)
+        if len(self.paths) >= MAX_DIRECTORIES or (number < 0 and ctypes.get_errno() == errno.ENOSPC):
+            raise Refusal(
+                "failed_precondition", f"the sandbox cannot watch more than {len(self.paths)} directories"
+            )
+        if number < 0:
+            raise files.os_error(ctypes.get_errno(), path)
+        self.paths[number] = path

@@ -1,0 +1,140 @@
+"""A guest's files, through its agent."""
+
+import asyncio
+from collections.abc import AsyncIterable, AsyncIterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from dataclasses import dataclass
+
+from space.guest.protocol import MAX_LISTED_FILES
+from space.model.errors import GuestError
+from space.model.limits import MIB
+from space.model.shape import Shape
+from space.rpc.agent import Agent
+from space.rpc.calls import Call, out_of_turn
+from space.rpc.replies import Change, Content, Entry, Heartbeat, Ok, Volume
+
+# A whole listing is held at once, and the guest picks the names.
+_MAX_LISTED_CHARS = 16 * MIB
+
+
+@dataclass(frozen=True)
+class Files:
+    """As one user sees them. Relative paths start in `cwd`, or else in that user's home."""
+
+    agent: Agent
+    user: str = "root"
+    cwd: str | None = None
+
+    async def stat(self, path: str) -> Entry:
+        async with self._calling("describe", path=path) as call:
+            return await call.expect(Entry)
+
+    async def entries(self, path: str, depth: int) -> list[Entry]:
+        listed: list[Entry] = []
+        chars = 0
+        async with self._calling("list_directory", path=path, depth=depth) as call:
+            reply = await call.wait_for(object)
+            while not isinstance(reply, Ok):
+                if not isinstance(reply, Entry) or len(listed) == MAX_LISTED_FILES:
+                    raise out_of_turn()
+                if (chars := chars + len(reply.path) + len(reply.symlink_target or "")) > _MAX_LISTED_CHARS:
+                    raise GuestError(f"the names to list exceed {_MAX_LISTED_CHARS} characters")
+                listed.append(reply)
+                reply = await call.receive()
+        return listed
+
+    @asynccontextmanager
+    async def reading(
+        self, path: str, offset: int = 0, length: int | None = None
+    ) -> AsyncIterator[tuple[Content, AsyncIterator[bytes]]]:
+        """A negative offset counts from the end. There is exactly as much data as announced, or an error."""
+
+        async def parts(left: int) -> AsyncIterator[bytes]:
+            async for part in call.download():
+                if (left := left - len(part)) < 0:
+                    break
+                yield part
+            if left:
+                raise out_of_turn()
+
+        async with self._calling("read", path=path, offset=offset, length=length) as call:
+            content = await call.expect(Content)
+            if length is not None and content.length > length:
+                raise out_of_turn()
+            yield content, parts(content.length)
+
+    async def write(
+        self,
+        path: str,
+        parts: AsyncIterable[bytes],
+        *,
+        append: bool = False,
+        parents: bool = False,
+        mode: int | None = None,
+    ) -> Entry:
+        async with self._calling("write", path=path, append=append, parents=parents, mode=mode) as call:
+            await call.expect(Ok)
+            return await call.upload(parts, Entry)
+
+    async def make_directory(self, path: str, parents: bool = True, owner: str | None = None) -> None:
+        await self._do("make_directory", path=path, parents=parents, owner=owner)
+
+    async def remove(self, path: str, recursive: bool) -> None:
+        await self._do("remove", path=path, recursive=recursive)
+
+    async def rename(self, path: str, new_path: str) -> None:
+        await self._do("rename", path=path, new_path=new_path)
+
+    @asynccontextmanager
+    async def packing(self, path: str, *, as_template: bool = False) -> AsyncIterator[AsyncIterator[bytes]]:
+        async with self._calling("pack", path=path, as_template=as_template) as call:
+            await call.expect(Ok)
+            yield call.download()
+
+    async def unpack(
+        self,
+        path: str,
+        parts: AsyncIterable[bytes],
+        *,
+        keeps_owners: bool = False,
+        owner: str | None = None,
+        mode: int | None = None,
+        name: str | None = None,
+    ) -> None:
+        """Into a directory, which is made if need be. `name` renames the archive's only member."""
+        async with self._calling(
+            "unpack", path=path, keeps_owners=keeps_owners, owner=owner, mode=mode, name=name
+        ) as call:
+            await call.expect(Ok)
+            await call.upload(parts, Ok)
+
+    @asynccontextmanager
+    async def watching(self, path: str, recursive: bool) -> AsyncIterator[AsyncIterator[Change | Heartbeat]]:
+        """They end when what is watched is removed."""
+
+        async def changes() -> AsyncIterator[Change | Heartbeat]:
+            while not isinstance(reply := await call.receive(), Ok):
+                if not isinstance(reply, Change | Heartbeat):
+                    raise out_of_turn()
+                yield reply
+                await asyncio.sleep(0.01 if isinstance(reply, Heartbeat) else 0)
+
+        async with self._calling("watch", path=path, recursive=recursive) as call:
+            await call.wait_for(Ok)
+            yield changes()
+
+    async def has_volume(self, shape: Shape, index: int) -> bool:
+        """Makes room for the working copy ready, and says whether it has been filled."""
+        place = {"offset_bytes": shape.offset_mib(index) * MIB, "size_bytes": shape.volumes_mib[index] * MIB}
+        async with self._calling("volume", index=index, **place) as call:
+            return (await call.expect(Volume)).is_filled
+
+    async def mount(self, index: int, path: str, is_read_only: bool, owner: str) -> None:
+        await self._do("mount", index=index, path=path, is_read_only=is_read_only, owner=owner)
+
+    async def _do(self, name: str, /, **arguments: object) -> None:
+        async with self._calling(name, **arguments) as call:
+            await call.wait_for(Ok)
+
+    def _calling(self, name: str, /, **arguments: object) -> AbstractAsyncContextManager[Call]:
+        return self.agent.calling(name, user=self.user, cwd=self.cwd, **arguments)

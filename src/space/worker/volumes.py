@@ -1,0 +1,140 @@
+"""Fills a sandbox's working copies of volumes, and saves them. A volume's stored form is a tar."""
+
+import asyncio
+from collections.abc import AsyncIterator, Coroutine
+from contextlib import asynccontextmanager, suppress
+from functools import partial
+from typing import Any, TypeVar
+
+from space.guest.protocol import volume_directory
+from space.model.errors import FailedPrecondition, GuestError, SpaceError
+from space.model.ids import hostname_of
+from space.model.limits import MIB
+from space.rpc.files import Files
+from space.rpc.messages import Mount, Saved, Turn, VolumeId
+from space.worker.archive import Archive
+from space.worker.cache import Cache
+from space.worker.disks import Disks
+from space.worker.launcher import Launcher
+from space.worker.machine import Machine
+from space.worker.machines import Machines
+from space.worker.pools import Pools
+from space.worker.resident import Resident
+from space.worker.sandboxes import Sandboxes
+from space.worker.spool import Spool, parts_of
+
+T = TypeVar("T")
+
+# Headers, and the holes of sparse files, take room in the archive that they do not on the disk.
+_ARCHIVE_ROOM_MIB = 1024
+# So that a guest cannot put its own deletion off by trickling.
+_SLOWEST_MIB_PER_S = 2
+_LEAST_S = 600
+
+
+class Volumes:
+    """`space.rpc.worker` says what each call does."""
+
+    def __init__(
+        self,
+        sandboxes: Sandboxes,
+        machines: Machines,
+        launcher: Launcher,
+        pools: Pools,
+        disks: Disks,
+        cache: Cache,
+        archive: Archive,
+        spool: Spool,
+    ) -> None:
+        self._sandboxes = sandboxes
+        self._machines = machines
+        self._launcher = launcher
+        self._pools = pools
+        self._disks = disks
+        self._cache = cache
+        self._archive = archive
+        self._spool = spool
+
+    async def mount_volumes(self, turn: Turn, mounts: list[Mount], owner: str) -> None:
+        async with self._sandboxes.in_turn(turn):
+            machine = self._sandboxes.get(turn.sandbox_id).machine
+            for mount in mounts:
+                await _in_time(machine, mount, self._mount(machine, mount, owner))
+
+    async def save_volumes(self, turn: Turn, mounts: list[Mount], fallback: Saved | None) -> list[int | None]:
+        async with (
+            self._sandboxes.in_turn(turn) as resident,
+            self._alive(turn, resident, fallback) as machine,
+        ):
+            if not machine:
+                return [None for _ in mounts]
+            try:
+                await machine.agent.hold(True)
+                return [await _in_time(machine, mount, self._save(machine, mount)) for mount in mounts]
+            except SpaceError:
+                with suppress(SpaceError):
+                    await machine.agent.hold(False)
+                raise
+
+    async def forget_volume(self, volume_id: VolumeId) -> None:
+        await self._archive.delete_volume(volume_id)
+
+    async def _mount(self, machine: Machine, mount: Mount, owner: str) -> None:
+        files = Files(machine.agent)
+        if not await files.has_volume(machine.record.spec.shape, mount.index) and mount.is_saved:
+            async with self._spool.store.scratch() as scratch:
+                saved = await self._archive.fetch_volume(mount.volume_id, scratch)
+                try:
+                    await files.unpack(volume_directory(mount.index), parts_of(saved), keeps_owners=True)
+                except FailedPrecondition:
+                    raise FailedPrecondition(
+                        f"on this runtime the files of volume {mount.name} do not fit its size; make it larger"
+                    ) from None
+        await files.mount(mount.index, mount.path, mount.is_read_only, owner)
+
+    async def _save(self, machine: Machine, mount: Mount) -> int | None:
+        files, shape = Files(machine.agent), machine.record.spec.shape
+        if not await files.has_volume(shape, mount.index):
+            return None
+        most_bytes = (2 * shape.volumes_mib[mount.index] + _ARCHIVE_ROOM_MIB) * MIB
+        async with self._spool.store.scratch() as scratch:
+            async with files.packing(volume_directory(mount.index)) as parts:
+                size = await self._spool.keep(
+                    parts, scratch / "tar", most_bytes, "its files, with their holes,"
+                )
+            await self._archive.store_volume(mount.volume_id, scratch / "tar")
+        return size
+
+    @asynccontextmanager
+    async def _alive(
+        self, turn: Turn, resident: Resident | None, fallback: Saved | None
+    ) -> AsyncIterator[Machine | None]:
+        """A machine with the sandbox's latest files. One that is started only for this has no network."""
+        if resident and not resident.record.ended:
+            await resident.resume()
+            yield resident.machine
+            return
+        if resident and (disk := resident.machine.disk):
+            machine = await self._disks.boot(resident.record.spec, disk, hostname_of(turn.sandbox_id))
+        elif fallback:
+            await self._archive.fetch_needs(fallback.spec)
+            async with self._cache.holding(fallback) as snapshot:
+                machine = await self._pools.making_room(
+                    partial(self._launcher.restore, fallback.spec, snapshot, None)
+                )
+        else:
+            yield None
+            return
+        try:
+            yield machine
+        finally:
+            await self._machines.destroy(machine)
+
+
+async def _in_time(machine: Machine, mount: Mount, work: Coroutine[Any, Any, T]) -> T:
+    within_s = _LEAST_S + machine.record.spec.shape.volumes_mib[mount.index] // _SLOWEST_MIB_PER_S
+    try:
+        async with asyncio.timeout(within_s):
+            return await machine.unless_ended(work)
+    except TimeoutError:
+        raise GuestError(f"the sandbox took more than {within_s} s over volume {mount.name}") from None

@@ -1,0 +1,140 @@
+"""The steps of a build that need the host's files. Every tar is read in a jail, by `images.layers`."""
+
+import asyncio
+import dataclasses
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+from uuid import UUID
+
+from space.images import layers
+from space.images.debian import debian_architecture
+from space.images.templates import Templates
+from space.linux import files, hardware
+from space.model.environment import Digest
+from space.model.errors import CapacityUnavailable, InvalidRequest
+from space.model.limits import MIB
+from space.model.template import Manifest
+from space.rpc.files import Files
+from space.rpc.messages import Made, Placing, SandboxId, Selected
+from space.worker.archive import Archive
+from space.worker.bases import Bases
+from space.worker.blobs import Blobs
+from space.worker.sandboxes import Sandboxes
+from space.worker.spool import Spool, parts_of
+from space.worker.template_files import TemplateFiles
+
+T = TypeVar("T")
+
+# A root is on the disk as its layers, their unpacked copies and the result.
+_COPIES = 3
+_BYTES_PER_INODE = 8192
+
+
+class Workbench:
+    """`space.rpc.worker` says what each call does."""
+
+    def __init__(
+        self,
+        templates: Templates,
+        template_files: TemplateFiles,
+        bases: Bases,
+        sandboxes: Sandboxes,
+        archive: Archive,
+        blobs: Blobs,
+        spool: Spool,
+        max_bytes: int,
+    ) -> None:
+        self._templates = templates
+        self._template_files = template_files
+        self._bases = bases
+        self._sandboxes = sandboxes
+        self._archive = archive
+        self._blobs = blobs
+        self._spool = spool
+        self._max_bytes = max_bytes
+        self._jails = asyncio.Semaphore(hardware.cores())
+        self._shelving = asyncio.Lock()
+
+    async def flatten(self, owner: UUID, stack: list[Digest]) -> Made:
+        paths = [self._blobs.get(owner, digest) for digest in stack]
+        return await self._make(lambda target, most: layers.flatten(paths, target, most))
+
+    async def import_archive(self, owner: UUID, blob: Digest) -> Made:
+        path = self._blobs.get(owner, blob)
+        return await self._make(
+            lambda target, most: layers.import_archive(path, target, most, debian_architecture())
+        )
+
+    async def export(self, sandbox_id: SandboxId) -> Made:
+        resident = self._sandboxes.get(sandbox_id)
+        async with self._spool.store.scratch() as scratch:
+            tar = scratch / "exported"
+            async with Files(resident.agent).packing("/", as_template=True) as parts:
+                await self._spool.keep(parts, tar, self._max_bytes, "a template (max_template_mib)")
+            return await self._make(lambda target, most: layers.flatten([tar], target, most, whiteouts=False))
+
+    async def configure(self, template: Digest, manifest: Manifest) -> Made:
+        await self._archive.fetch_template(template)
+        original = self._templates.manifest(template)
+        same = {name: getattr(original, name) for name in ("architecture", "rootfs", "min_disk_mib")}
+        return await self._add(dataclasses.replace(manifest, **same), self._templates.rootfs(template))
+
+    async def select(
+        self, owner: UUID, source: Digest, is_template: bool, patterns: list[str], unpack: bool
+    ) -> Selected:
+        if is_template:
+            await self._archive.fetch_template(source)
+        path = self._templates.rootfs(source) if is_template else self._blobs.get(owner, source)
+        async with self._spool.store.scratch() as scratch:
+            target = scratch / "selected"
+            found = await self._jailed(
+                lambda most: layers.select(path, patterns, target, most, unpack=unpack)
+            )
+            return Selected(await self._blobs.add(owner, target), found.digest, found.is_single_file)
+
+    async def place(self, sandbox_id: SandboxId, owner: UUID, blob: Digest, how: Placing) -> None:
+        resident, parts = self._sandboxes.get(sandbox_id), parts_of(self._blobs.get(owner, blob))
+        options = dataclasses.asdict(how)
+        await Files(resident.agent).unpack(options.pop("path"), parts, **options)
+
+    async def forget_template(self, digest: Digest) -> None:
+        await self._bases.forget(digest)
+        async with self._shelving:
+            if self._templates.has(digest):
+                rootfs = self._templates.manifest(digest).rootfs
+                await asyncio.to_thread(self._templates.remove, digest)
+                if not await asyncio.to_thread(self._templates.with_rootfs, rootfs):
+                    await self._template_files.forget(rootfs)
+        await self._archive.delete_template(digest)
+
+    async def _make(self, make: Callable[[Path, int], layers.Root]) -> Made:
+        async with self._spool.store.scratch() as scratch:
+            rootfs = scratch / "rootfs.tar"
+            root = await self._jailed(lambda most: make(rootfs, most))
+            # Room for the directories, the inode tables and the journal.
+            needs_bytes = max(root.disk_bytes + root.entries * 1024, root.entries * _BYTES_PER_INODE) * 5 // 4
+            digest = await asyncio.to_thread(files.digest_file, rootfs)
+            made = await self._add(
+                Manifest(1, hardware.architecture(), digest, needs_bytes // MIB + 48), rootfs
+            )
+        return dataclasses.replace(made, image_config=root.config)
+
+    async def _add(self, manifest: Manifest, rootfs: Path) -> Made:
+        async with self._shelving:
+            return Made(await asyncio.to_thread(self._templates.add, manifest, rootfs), manifest)
+
+    async def _jailed(self, work: Callable[[int], T]) -> T:
+        """`work` gets the most bytes that it may unpack."""
+        async with self._jails:
+            most_bytes = min(self._max_bytes, self._spool.room_bytes() // _COPIES)
+            if most_bytes < MIB:
+                raise CapacityUnavailable("the host's disk has no room for a build", resource="disk")
+            try:
+                return await asyncio.to_thread(work, most_bytes)
+            except InvalidRequest as error:
+                if most_bytes == self._max_bytes:
+                    raise
+                raise InvalidRequest(
+                    f"{error.message} (the host's disk has room to unpack {most_bytes // MIB} MiB)"
+                ) from None
