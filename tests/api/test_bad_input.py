@@ -50,7 +50,8 @@ def post(server, path, body):
             "network_policy.egress.allow.domain",
         ),
         ({"network_policy": {"egress": {"allow": ["10.0.0.1"]}}}, 403, "network_policy.egress.allow"),
-        ({"volume_mounts": []}, 400, "volume_mounts"),
+        ({"volume_mounts": [{"volume": "absent", "mount": "/data"}]}, 400, "volume_mounts"),
+        ({"volume_mounts": [{"volume": "a", "mount": "/data", "type": "ebs"}]}, 400, "volume_mounts.type"),
     ],
 )
 def test_a_bad_create_names_its_field(server, fields, status, field):

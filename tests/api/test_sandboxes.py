@@ -145,6 +145,9 @@ def test_every_management_route_needs_a_valid_key(server, key):
         "process_id": Kind.SESSION.new(),
         "snapshot_id": Kind.SNAPSHOT.new(),
         "name": "any",
+        "session_id": Kind.SESSION.new(),
+        "build_id": Kind.BUILD.new(),
+        "port": 80,
     }
     with server.http_with(key) as client:
         statuses = {

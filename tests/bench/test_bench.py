@@ -16,18 +16,26 @@ def test_a_missed_target_is_reported_as_missed():
         Row("slow", Series("ms", [16]), Series("ms", [10]), most_of_bare=1.5),
         Row("quick", Series("ms", [20]), Series("ms", [10]), most_of_runc=0.5),
         Row("large", Series("MB", [30]), Series("MB"), under=30),
+        Row("thin", Series("MiB/s", [4]), Series("MiB/s", [10]), least_of_bare=0.5),
     ]
-    verdicts = [row[-1] for row in Report({}, Series("ms", [40]), rows).to_table()[1:4]]
-    assert verdicts == ["at most 1.5 of bare: MISSED", "at most 0.5 of runc: met", "under 30 MB: MISSED"]
+    verdicts = [row[-1] for row in Report({}, Series("ms", [40]), rows).to_table()[1:5]]
+    assert verdicts == [
+        "at most 1.5 of bare: MISSED",
+        "at most 0.5 of runc: met",
+        "under 30 MB: MISSED",
+        "at least 0.5 of bare: MISSED",
+    ]
 
 
 @pytest.mark.slow
 def test_every_measure_stands_beside_its_floor(own_server):
-    report = json.loads(own_server.cli("bench", "--json", "--samples", "1", "--memory", "256").stdout)
+    report = json.loads(
+        own_server.cli("bench", "--json", "--samples", "1", "--memory", "256", "--transfer", "20").stdout
+    )
     assert report["runtime"]
     assert report["accelerator"]
     assert report["runc_run_true"]["p50"] > 0
-    assert len(report["measures"]) == 15
-    assert all(row["space"]["p99"] > 0 for row in report["measures"].values())
-    assert sum(row["bare"]["p99"] > 0 for row in report["measures"].values() if row["bare"]) == 10
+    assert len(report["measures"]) == 18
+    assert all(row["space"]["p99"] > 0 or "growth" in name for name, row in report["measures"].items())
+    assert sum(row["bare"]["p99"] > 0 for row in report["measures"].values() if row["bare"]) == 12
     assert list(own_server.installation.data_dir.iterdir()) == []

@@ -80,8 +80,7 @@ class Server:
             [*SPACE, *arguments],
             env=self.env,
             # A shell starts background jobs, the tests perhaps among them, with SIGINT ignored.
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-            **pipes | options,
+            **{"preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)} | pipes | options,
         )
 
     def up(self, *arguments):

@@ -42,6 +42,7 @@ class Row:
     bare: Series
     """The runtime doing the same with no Space around it. It has no samples where there is no such thing."""
     most_of_bare: float | None = None
+    least_of_bare: float | None = None
     most_of_runc: float | None = None
     under: float | None = None
     floor: str = "bare"
@@ -95,6 +96,11 @@ class Report:
             target = {
                 "text": f"at most {row.most_of_bare} of {row.floor}",
                 "met": to_bare <= row.most_of_bare,
+            }
+        elif row.least_of_bare:
+            target = {
+                "text": f"at least {row.least_of_bare} of {row.floor}",
+                "met": to_bare >= row.least_of_bare,
             }
         elif row.most_of_runc:
             target = {"text": f"at most {row.most_of_runc} of runc", "met": to_runc <= row.most_of_runc}

@@ -10,9 +10,10 @@ from space.bench.floors import Bare, Runc
 from space.bench.lifecycle import Lifecycle
 from space.bench.measures import Measures
 from space.bench.report import Report, Row
+from space.bench.transfers import Transfers
 from space.client import Client
 from space.client.address import local_address
-from space.host import packages, server
+from space.host import packages, server, services
 from space.host.accounts import require_root
 from space.host.terminal import Terminal
 from space.linux import commands, files, hardware
@@ -24,9 +25,13 @@ from space.worker import reservations
 
 
 def benchmark(
-    configured: Settings, terminal: Terminal, samples: int, sizes_mib: Sequence[int] = ()
+    configured: Settings,
+    terminal: Terminal,
+    samples: int,
+    sizes_mib: Sequence[int] = (),
+    transfers_mib: Sequence[int] = (),
 ) -> Report:
-    """The lifecycle is measured at each of `sizes_mib`."""
+    """The lifecycle is measured at each of `sizes_mib`, and files of each of `transfers_mib` are moved."""
     require_root("the benchmark")
     packages.install([] if commands.find("runc") else ["runc"], terminal)
     # Inside the data directory, so that it is on the same disk.
@@ -46,13 +51,19 @@ def benchmark(
     settings = Settings.model_validate(dict(configured) | private)
     try:
         server.up(settings, terminal)
-        return asyncio.run(_measure(settings, terminal, samples, sizes_mib))
+        return asyncio.run(_measure(settings, terminal, samples, sizes_mib, transfers_mib))
     finally:
         server.down(settings.installation, terminal, suspend=False)
         files.remove(scratch)
 
 
-async def _measure(settings: Settings, terminal: Terminal, samples: int, sizes_mib: Sequence[int]) -> Report:
+async def _measure(
+    settings: Settings,
+    terminal: Terminal,
+    samples: int,
+    sizes_mib: Sequence[int],
+    transfers_mib: Sequence[int],
+) -> Report:
     installation = settings.installation
     worker = WorkerClient(installation.worker_socket)
     [pool] = (await worker.describe()).pools
@@ -89,6 +100,11 @@ async def _measure(settings: Settings, terminal: Terminal, samples: int, sizes_m
         for name, measure in steps.items():
             with terminal.step(f"Measuring {name}"):
                 rows.append(await measure())
+        api = services.running(installation, "api")
+        assert api
+        for size_mib in transfers_mib:
+            with terminal.step(f"Measuring transfers of {size_mib} MiB"):
+                rows += await Transfers(client, bare, api.pid).measure(size_mib, max(samples // 4, 1))
         for size_mib in sizes_mib:
             with terminal.step(f"Measuring the lifecycle at {size_mib} MiB"):
                 rows += await Lifecycle(client, bare, installation, size_mib).measure(max(samples // 4, 1))

@@ -14,7 +14,6 @@ from space.model.dockerfile import Dockerfile
 from space.model.egress.policy import CLOSED, Policy
 from space.model.errors import InvalidRequest, NotFound
 from space.model.idle import Source
-from space.model.mirrors import Mirrors
 from space.model.template import PACKAGES_PROFILE, START_PROCESS_ID, Manifest, Start
 from space.settings import Settings
 
@@ -24,7 +23,6 @@ class Job:
         self, site: Site, settings: Settings, architecture: str, wait_stock: Callable[[str], Awaitable[None]]
     ) -> None:
         self._site = site
-        self._mirrors = settings.package_mirrors or Mirrors()
         self._images = Images(site, settings, architecture)
         self._wait_stock = wait_stock
 
@@ -49,9 +47,7 @@ class Job:
                 assert dockerfile
                 for name in dockerfile.unused_args:
                     site.log.say(f"Note: no ARG is named {name}")
-                stages = Stages(
-                    site, dockerfile, context, self._find, self._policy(), self._mirrors.variables
-                )
+                stages = Stages(site, dockerfile, context, self._find, self._policy())
                 return await stages.root(dockerfile.target(target).index)
             case FromImage(name):
                 site.log.say("Pulling the image")

@@ -35,7 +35,6 @@ class Stages:
         context: str | None,
         find: Callable[[str], Awaitable[Root]],
         policy: Policy,
-        variables: dict[str, str],
     ) -> None:
         """`find` gives the root that a FROM names."""
         self._site = site
@@ -43,7 +42,6 @@ class Stages:
         self._context = context
         self._find = find
         self._policy = policy
-        self._variables = variables
         self._built: dict[int | str, Root] = {}
         asked = site.request.resources
         self._resources = asked | {name: max(least, asked.get(name, 0)) for name, least in _LEAST.items()}
@@ -99,7 +97,7 @@ class Stages:
                     digest=(await site.keep(await site.workbench.configure(root.digest, quiet))).digest
                 )
         async with site.sandbox(origin, self._resources, self._policy) as sandbox_id:
-            steps = Steps(site, sandbox_id, self._variables)
+            steps = Steps(site, sandbox_id)
             for each in keyed[done:]:
                 site.log.say(f"[line {each.step.line}] {each.step.text}")
                 with at_line(each.step.line):

@@ -19,11 +19,9 @@ _MAX_DENIALS = 10
 
 
 class Steps:
-    def __init__(self, site: Site, sandbox_id: str, variables: dict[str, str]) -> None:
-        """`variables` name the package mirrors. They are no part of the template."""
+    def __init__(self, site: Site, sandbox_id: str) -> None:
         self._site = site
         self._sandbox_id = sandbox_id
-        self._variables = variables
         self._agent = site.plane.substrate.agent(sandbox_id)
 
     async def take(self, step: Step, selected: Selected | None) -> None:
@@ -39,10 +37,8 @@ class Steps:
                 await self._copy(step, selected)
 
     async def _run(self, step: Run) -> None:
-        process_id, command = (
-            Kind.SESSION.new(),
-            Command(step.argv, self._variables | step.env, step.cwd, step.user, None),
-        )
+        process_id, env = Kind.SESSION.new(), self._site.plane.mirrors.variables | step.env
+        command = Command(step.argv, env, step.cwd, step.user, None)
         async with self._agent.attach(process_id, command) as attachment:
             while not isinstance(event := await attachment.next(), Exit):
                 if isinstance(event, Output):

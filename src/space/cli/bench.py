@@ -22,6 +22,12 @@ def bench(
             metavar="SIZE", help="Where to measure the lifecycle; may be repeated.  [default: 256, 2560]"
         ),
     ] = None,
+    transfer: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="SIZE", help="A file to move in and out; may be repeated.  [default: 100, 1024]"
+        ),
+    ] = None,
     as_json: Json = False,
     yes: Yes = False,
 ) -> None:
@@ -31,8 +37,11 @@ def bench(
     from space.settings import load_settings
 
     sizes_mib = [mebibytes(size, "--memory") or 0 for size in memory or ("256", "2560")]
+    transfers_mib = [max(mebibytes(size, "--transfer") or 0, 1) for size in transfer or ("100", "1024")]
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the scratch server is taken down.
-    report = benchmark(load_settings(runtime=runtime), Terminal(assume_yes=yes), samples, sizes_mib)
+    report = benchmark(
+        load_settings(runtime=runtime), Terminal(assume_yes=yes), samples, sizes_mib, transfers_mib
+    )
     if as_json:
         print(json.dumps(report.to_json(), indent=2))
     else:

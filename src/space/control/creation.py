@@ -18,7 +18,7 @@ from space.model.idle import IdlePolicy
 from space.model.ids import Kind
 from space.model.lifecycle import OperationKind, OperationState
 from space.model.shape import shape_for
-from space.model.template import DEFAULT_TEMPLATE, Manifest
+from space.model.template import DEFAULT_TEMPLATE, PACKAGES_PROFILE, Manifest
 from space.model.volumes import MountRequest
 
 
@@ -70,6 +70,8 @@ async def create(
             datetime.now(UTC) + timedelta(seconds=asked.max_lifetime_s) if asked.max_lifetime_s else None
         )
         policy = plane.policy_to_store(asked.network_policy, manifest)
+        if policy and PACKAGES_PROFILE in policy["egress"]["profiles"]:
+            lineage = replace(lineage, env=plane.mirrors.variables | lineage.env)
         draft = Draft(caller, lineage, asked.name, asked.metadata, policy, asked.idle_policy, ends_at)
         given = {
             "queue_timeout_s": asked.queue_timeout_s,

@@ -19,6 +19,7 @@ from space.control.sandboxes import Sandbox
 from space.control.substrates.interface import Substrate
 from space.control.tenants import Caller
 from space.model.egress.policy import Bounds, Policy
+from space.model.mirrors import Mirrors
 from space.model.template import Manifest
 from space.settings import Settings
 from space.tasks import Tasks
@@ -34,6 +35,7 @@ class ControlPlane:
     activity: Activity
     runtime_aliases: Mapping[str, str]
     bounds: Bounds
+    mirrors: Mirrors
 
     @classmethod
     @asynccontextmanager
@@ -65,6 +67,7 @@ class ControlPlane:
                 activity,
                 settings.runtime_alias,
                 settings.egress_bounds,
+                settings.package_mirrors or Mirrors(),
             )
         finally:
             await tasks.aclose()

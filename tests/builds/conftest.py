@@ -1,0 +1,45 @@
+import pytest
+
+from tests.harness.images import busybox_layer, load
+from tests.harness.registry import registry
+from tests.harness.server import installed
+
+APPLETS = ["sh", "cat", "echo", "env", "find", "httpd", "id", "ls", "mkdir", "sleep", "sort", "stat", "touch"]
+
+
+@pytest.fixture(scope="module")
+def local_registry(tmp_path_factory):
+    with registry(tmp_path_factory.mktemp("registry")) as made:
+        yield made
+
+
+@pytest.fixture(scope="module")
+def server(data_dirs, local_registry, tmp_path_factory):
+    """It trusts the registry, and has the template `tiny`."""
+    settings = {"trusted_registries": local_registry.host, "default_registry": local_registry.host}
+    with installed(data_dirs(), runtimes="gvisor", max_template_mib=64, **settings) as made:
+        made.up()
+        load(made, tmp_path_factory.mktemp("tiny"), "tiny", busybox_layer(made, *APPLETS))
+        yield made
+        assert "Traceback" not in made.logs()
+
+
+@pytest.fixture
+def build(server, tmp_path):
+    """Builds `made` from a Dockerfile's text, with `tmp_path` as its context. `build.log` has the last log."""
+
+    def build(text, name="made", **options):
+        (tmp_path / "Dockerfile").write_bytes(text if isinstance(text, bytes) else text.encode())
+        build.log = []
+        return server.client.templates.build(name, tmp_path, on_log=build.log.append, **options)
+
+    return build
+
+
+@pytest.fixture
+def run(server):
+    def run(script, template="made", **options):
+        with server.client.create(template) as sandbox:
+            return sandbox.run(script, **options).check().stdout
+
+    return run

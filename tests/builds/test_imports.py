@@ -1,0 +1,112 @@
+import gzip
+import json
+import subprocess
+
+import pytest
+
+from space import Forbidden, InvalidRequest, OperationFailed, SpaceError
+from tests.harness.images import busybox_layer, load
+from tests.harness.registry import layer, member, registry
+from tests.harness.waiting import eventually
+
+
+def test_an_image_from_a_registry_with_whiteouts_hard_links_and_setuid_files(
+    server, local_registry, build, run
+):
+    lower = layer(("gone", "x"), ("opaque/old", "x"), member("suid", "x", mode=0o4755, uid=5), "twin => suid")
+    upper = layer(".wh.gone", ("opaque/new", ""), "opaque/.wh..wh..opq", "third => suid")
+    layers = [busybox_layer(server, "sh", "ls", "stat"), gzip.compress(lower), gzip.compress(upper)]
+    local_registry.push(
+        "library/app:1", layers, {"config": {"Env": ["PATH=/opt:/bin"], "WorkingDir": "/made"}}
+    )
+    digest = server.cli("template", "import", "app", f"{local_registry.host}/library/app:1").stdout.strip()
+    script = "ls /gone 2>/dev/null; ls /opaque; stat -c '%a %u %h' /suid /third; echo $PATH $PWD"
+    assert run(script, f"app@{digest}") == "new\n4755 5 3\n4755 5 3\n/opt:/bin /made\n"
+    build("FROM app:1\nRUN ls /opaque >/seen")
+    assert run(script) == run(script, "app")
+
+
+def test_a_registry_is_reached_only_with_the_operators_leave(server, tmp_path):
+    with registry(tmp_path) as other, pytest.raises(SpaceError, match="trusted_registries"):
+        server.client.templates.pull("refused", f"{other.host}/app", on_log=print)
+
+
+def test_a_private_registry_takes_a_login_that_is_kept_nowhere(own_server, server, tmp_path):
+    with registry(tmp_path, login=("me", "hunter2hunter2")) as private:
+        private.push("app", [busybox_layer(server)], {})
+        own_server.configure(trusted_registries=private.host)
+        own_server.up()
+        arguments = ("template", "import", "app", f"{private.host}/app")
+        assert own_server.cli(*arguments, check=False).returncode == 125
+        with own_server.spawn(*arguments, "--login", f"me@{private.host}", stdin=subprocess.PIPE) as process:
+            said = b"".join(process.communicate(b"hunter2hunter2\r\n")).decode()
+    assert process.returncode == 0, said
+    stored = own_server.sql("SELECT t::text FROM builds t UNION ALL SELECT t::text FROM build_logs t")
+    assert "hunter2" not in said + str(stored) + own_server.logs()
+
+
+def test_an_archive_can_neither_leave_its_root_nor_pass_the_limit(server, run, tmp_path):
+    through = layer(f"door -> {tmp_path}", ("door/planted", "x"))
+    load(server, tmp_path, "through", through)
+    with server.client.create("through") as sandbox:
+        assert sandbox.files.read_text(f"{tmp_path}/planted") == "x"
+    assert not (tmp_path / "planted").exists()
+    for archive, kind, words in (
+        (layer(("../../planted", "x")), OperationFailed, r"\.\."),
+        (gzip.compress(layer(("bomb", bytes(70 * 2**20)))), OperationFailed, "64 MiB"),
+        (bytes(70 * 2**20), InvalidRequest, "at most 64 MiB"),
+        (b"not an archive", OperationFailed, "tar"),
+    ):
+        with pytest.raises(kind, match=words):
+            load(server, tmp_path, "bad", archive)
+    assert list(server.installation.store_dir.glob("scratch/*")) == []
+
+
+def test_a_saved_template_has_the_files_and_nothing_else_of_its_sandbox(server, run):
+    server.client.volumes.create("data", size_mib=16)
+    with server.client.create("tiny", env={"TOKEN": "hunter2"}, volumes={"/data": "data"}) as sandbox:
+        sandbox.run("echo kept >/file; touch /data/volume /dev/shm/memory").check()
+        digest = server.cli("template", "save", "saved", sandbox.id).stdout.strip()
+    assert run("cat /file; ls /data /dev/shm; echo $TOKEN", "saved") == "kept\n/data:\n\n/dev/shm:\n\n"
+    rootfs = (server.installation.templates_dir / digest[7:] / "rootfs.tar").read_bytes()
+    for absent in (sandbox.id[-12:], server.installation.certificate().splitlines()[1], "hunter2"):
+        assert absent.encode() not in rootfs
+
+
+def test_tags_and_removal(server, build, run):
+    digest = build("FROM tiny\nRUN echo named >/file", "named:1")
+    server.cli("template", "tag", "named:1", "named")
+    listed = json.loads(server.cli("template", "ls", "--json").stdout)
+    assert [(each["tags"], each["digest"]) for each in listed if each["name"] == "named"] == [
+        (["1", "latest"], digest)
+    ]
+    assert [each["digest"] for each in listed if each["name"] == "browser"] == [None]
+    server.cli("template", "rm", "named:1")
+    with pytest.raises(Forbidden):
+        server.client.templates.delete("base")
+
+    with server.client.create("named") as user:
+        server.cli("template", "rm", "named")
+        server.cli("template", "prune")
+        with pytest.raises(InvalidRequest, match="no template named"):
+            server.client.create("named")
+        user.suspend()
+        server.empty_cache()
+        user.wake()
+        assert user.files.read_text("/file") == "named\n"
+    held = (
+        server.installation.templates_dir / digest[7:],
+        server.installation.objects_dir / "v1/templates" / digest[7:],
+    )
+    eventually(lambda: not any(path.exists() for path in held), "its files to go")
+    assert run("echo still", "tiny") == "still\n"
+
+
+def test_templates_are_listed_in_pages(server):
+    names, cursor = [], {}
+    while cursor is not None:
+        page = server.http.get("/v1/templates", params={"limit": 2, **cursor}).json()
+        names += [each["name"] for each in page["data"]]
+        cursor = page["next_cursor"] and {"cursor": page["next_cursor"]}
+    assert names == sorted({info.name for info in server.client.templates.list()})
+    assert {"base", "python", "tiny"} <= set(names)

@@ -1,0 +1,83 @@
+"""These install real packages, from the host's own mirrors. Nothing else is allowed to them."""
+
+import json
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+from playwright.sync_api import sync_playwright
+
+from space import FailedPrecondition
+from tests.harness.server import installed
+
+
+@pytest.fixture(scope="module")
+def server(data_dirs):
+    with installed(data_dirs(), runtimes="gvisor") as made:
+        del made.env["SPACE_PACKAGE_MIRRORS"]
+        made.up()
+        yield made
+        assert "Traceback" not in made.logs()
+
+
+def test_a_stock_build_that_fails_says_why_and_leaves_nothing(shared_server):
+    lines = []
+    with pytest.raises(FailedPrecondition, match="python-data-science:latest could not be built: line 3"):
+        shared_server.client.create("python-data-science", on_build_log=lines.append)
+    assert any("was refused" in line for line in lines)
+    assert not [info for info in shared_server.client.list() if info.template.startswith("python")]
+
+
+@pytest.mark.slow
+def test_the_documented_requests_work_as_typed(server):
+    first = server.http.post("/v1/sandboxes", json={"template": "python-data-science"}).json()
+    assert first["status"] == "creating"
+    shown = server.cli(
+        "run", "-t", "python-data-science", "--", "python3", "-c", "import pandas, scipy, matplotlib"
+    )
+    assert "Successfully installed" in shown.stderr
+    assert [build["id"] for build in server.http.get("/v1/template-builds").json()["data"]] == [
+        first["build_id"]
+    ]
+
+    manual = (Path(__file__).parents[2] / "docs/api.md").read_text()
+    script = re.search(r"```sh\n([^`]*python-data-science[^`]*)```", manual)[1]
+    env = {"SPACE_API_KEY": server.api_key, "PATH": server.env["PATH"]}
+    typed = script.replace("http://localhost:8080", server.url)
+    created, ran, suspended = map(
+        json.loads, subprocess.check_output(["bash", "-e"], input=typed.encode(), env=env).splitlines()
+    )
+    assert (created["status"], ran["stdout"], suspended["status"]) == ("ready", "привет\n", "suspended")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("template", "script"),
+    [
+        ("python", "echo 'int main(){}' | g++ -xc++ - && ./a.out && pytest --version && uv --version"),
+        ("node", "node -e 'process.exit(6 * 7 - 42)' && npm --version"),
+    ],
+)
+def test_languages(server, template, script):
+    with server.client.create(template) as sandbox:
+        assert sandbox.run(script).check().stdout
+
+
+@pytest.mark.slow
+def test_playwright_drives_the_browser_through_a_port_and_behind_the_gateway(server):
+    with (
+        server.client.create("browser") as sandbox,
+        sandbox.ports.forward(9222) as forward,
+        sync_playwright() as driver,
+    ):
+        sandbox.files.write("/www/index.html", "<button onclick='this.innerText = 6 * 7'>press</button>")
+        next(iter(sandbox.start("python3 -u -m http.server -d /www 8000")))
+        page = driver.chromium.connect_over_cdp(forward.url).new_page()
+        page.goto("http://localhost:8000")
+        page.click("button")
+        assert page.inner_text("button") == "42"
+        assert page.screenshot().startswith(b"\x89PNG")
+        with pytest.raises(Exception, match="ERR_NAME_NOT_RESOLVED"):
+            page.goto("https://forbidden.example.com")
+        assert "forbidden.example.com" in {event.name for event in sandbox.egress_events(decision="deny")}

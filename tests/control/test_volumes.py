@@ -1,0 +1,117 @@
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from space import Client, Conflict, FailedPrecondition, InvalidRequest, NotFound, OperationFailed
+from tests.harness.waiting import eventually
+
+MOUNTED = {"/data": "data"}
+
+
+@pytest.fixture
+def volumes(server):
+    server.client.volumes.create("data", size_mib=64)
+    with server.client.create(volumes=MOUNTED) as first:
+        first.files.write("/data/file", "first")
+    yield server.client.volumes
+    for volume in server.client.volumes.list():
+        server.client.volumes.release(volume.name)
+        server.client.volumes.delete(volume.name)
+    eventually(
+        lambda: not server.stored("volumes") and not server.sql("SELECT FROM volumes"), "their data to go"
+    )
+
+
+def saved(server):
+    with server.client.create(volumes={"/data": "data:ro"}) as reader:
+        return reader.files.read_text("/data/file")
+
+
+def test_one_writer_at_a_time_and_readers_see_the_last_save(server, volumes):
+    with ThreadPoolExecutor() as threads:
+        attempts = [threads.submit(server.client.create, volumes=MOUNTED) for _ in range(4)]
+    [writer] = [attempt.result() for attempt in attempts if not isinstance(attempt.exception(), Conflict)]
+    assert volumes.get("data").writer_id == writer.id
+    writer.files.write("/data/file", "second")
+    assert saved(server) == "first"
+    for change in (lambda: volumes.delete("data"), lambda: volumes.grow("data", size_mib=99)):
+        with pytest.raises(Conflict, match=writer.id):
+            change()
+    writer.delete()
+    assert (saved(server), volumes.get("data").writer_id) == ("second", None)
+
+
+def test_a_released_volume_never_gets_its_old_writers_changes(server, volumes):
+    old = server.client.create(volumes=MOUNTED)
+    old.files.write("/data/file", "abandoned")
+    volumes.release("data")
+    old.delete()
+    assert saved(server) == "first"
+
+
+def test_a_delete_that_cannot_save_keeps_the_sandbox_but_a_lifetime_ends_it(server, volumes):
+    writer = server.client.create(volumes=MOUNTED)
+    ticker = writer.stream("while sleep 0.1; do [ -e /data/holes ] || echo tick; done")
+    writer.run("echo -n second >/data/file; truncate -s 2G /data/holes").check()
+    with pytest.raises(FailedPrecondition, match=r"not deleted.*holes"):
+        writer.delete()
+    writer.files.write("/after", "")
+    assert writer.info().state == "running"
+    writer.run("rm /data/holes").check()
+    assert next(iter(ticker))
+    writer.delete()
+    assert saved(server) == "second"
+
+    stubborn = server.client.create(volumes=MOUNTED)
+    stubborn.run("echo third >/data/file; truncate -s 2G /data/holes").check()
+    server.sql("UPDATE sandboxes SET ends_at = now(), review_at = now() WHERE id = $1", stubborn.id)
+    assert stubborn.id in eventually(lambda: volumes.get("data").failure, "the deletion")
+    assert saved(server) == "second"
+
+
+def test_a_writer_that_died_saves_what_its_last_snapshot_had(server, volumes):
+    writer = server.client.create(volumes=MOUNTED, runtime="gvisor")
+    writer.files.write("/data/file", "checkpointed")
+    writer.checkpoint()
+    for pid in server.machine(writer)[1].pids():
+        os.kill(pid, signal.SIGKILL)
+    eventually(lambda: writer.info().state == "failed", "its end")
+    writer.delete()
+    assert saved(server) == "checkpointed"
+
+
+def test_a_volume_that_the_store_has_lost_is_never_taken_for_empty(server, volumes):
+    [manifest] = server.stored("volumes")
+    kept = manifest.read_bytes()
+    manifest.unlink()
+    with pytest.raises(OperationFailed, match="object store has no"):
+        server.client.create(volumes=MOUNTED)
+    eventually(lambda: not volumes.get("data").writer_id, "its release")
+    assert not manifest.exists()
+    manifest.write_bytes(kept)
+    assert saved(server) == "first"
+
+
+def test_names_sizes_and_mounts_are_checked(server, volumes):
+    assert volumes.grow("data", size_mib=64).size_mib == 64
+    for kind, words, attempt in (
+        (Conflict, "already a volume", lambda: volumes.create("data")),
+        (InvalidRequest, "name", lambda: volumes.create("../x")),
+        (InvalidRequest, "size_mib", lambda: volumes.create("tiny", size_mib=1)),
+        (InvalidRequest, "cannot shrink", lambda: volumes.grow("data", size_mib=32)),
+        (InvalidRequest, "absolute", lambda: server.client.create(volumes={"data": "data"})),
+        (InvalidRequest, "outside", lambda: server.client.create(volumes={"/a/../proc/x": "data"})),
+        (InvalidRequest, "inside another", lambda: server.client.create(volumes={"/a": "data", "/a/b": "x"})),
+        (InvalidRequest, "twice", lambda: server.client.create(volumes={"/a": "data", "/b": "data"})),
+        (InvalidRequest, "one writer", lambda: server.client.create_many(2, volumes=MOUNTED)),
+    ):
+        with pytest.raises(kind, match=words):
+            attempt()
+    with Client(server.url, server.key_for("strangers")) as stranger:
+        assert stranger.volumes.list() == []
+        with pytest.raises(NotFound):
+            stranger.volumes.release(volumes.get("data").id)
+        with pytest.raises(InvalidRequest, match="no volume"):
+            stranger.create(volumes=MOUNTED)

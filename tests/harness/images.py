@@ -1,0 +1,19 @@
+"""Small roots, which build and boot quickly."""
+
+from tests.harness.registry import layer, member
+
+
+def busybox_layer(server, *applets):
+    """It has no Python and no C library; without `sh` among the applets, no shell."""
+    program = (server.workshop().guest_packages / "usr/bin/busybox").read_bytes()
+    return layer(
+        member("bin/busybox", program, mode=0o755),
+        *(f"bin/{applet} -> busybox" for applet in applets),
+        ("etc/passwd", "root:x:0:0::/root:/bin/sh\napp:x:1234:1234::/home/app:/bin/sh\n"),
+        ("etc/group", "root:x:0:\napp:x:1234:\nstaff:x:50:\n"),
+    )
+
+
+def load(server, directory, name, archive, **options):
+    (path := directory / f"{name}.tar").write_bytes(archive)
+    return server.client.templates.load(name, path, on_log=lambda line: None, **options)

@@ -1,0 +1,35 @@
+import httpx
+
+from tests.harness.images import busybox_layer, load
+from tests.harness.registry import layer, member, oci_archive
+
+
+def test_an_image_with_musl_and_no_shell_serves_from_its_first_moment(server, runtime, create, tmp_path):
+    musl = next(server.workshop().debian.unpacked("musl", ["musl"]).rglob("libc.so")).read_bytes()
+    layers = [
+        busybox_layer(server),
+        layer(member("lib/ld-musl.so.1", musl, mode=0o755), ("www/index.html", "up")),
+    ]
+    config = {"Entrypoint": ["busybox", "httpd", "-f"], "Cmd": ["-p", "127.0.0.1:8000"], "WorkingDir": "/www"}
+    archive = oci_archive(layers, {"config": config | {"User": "app", "Env": ["PATH=/bin", "A=image"]}})
+    load(server, tmp_path, "bare", archive, ready_port=8000, runtime=runtime, memory_mib=128)
+    try:
+        first, second = create(template="bare"), create(template="bare")
+        assert (
+            [process.pid for process in first.processes()]
+            == [process.pid for process in second.processes()]
+            != []
+        )
+        with first.ports.forward(8000) as forward:
+            assert httpx.get(forward.url, trust_env=False).text == "up"
+        assert first.run(["/lib/ld-musl.so.1"]).stderr.startswith("musl libc")
+        assert first.run("true").exit_code == 127
+        assert first.run(["busybox", "id"]).stdout.startswith("uid=1234(app)")
+        assert first.files.read_text("index.html") == "up"
+
+        first.files.as_user("root").write("index.html", "saved")
+        server.client.templates.save("bare:saved", first.id, runtime=runtime)
+        with create(template="bare:saved").ports.forward(8000) as forward:
+            assert httpx.get(forward.url, trust_env=False).text == "saved"
+    finally:
+        server.client.templates.delete("bare")
