@@ -16,7 +16,7 @@ from space.images.templates import Templates
 from space.linux import files, hardware
 from space.linux.processes import boot_id
 from space.model.buckets import Bucket
-from space.model.digests import hex_of
+from space.model.digests import digest_of, hex_of
 from space.model.environment import Digest, Environment, MissingArtifacts
 from space.model.errors import (
     CapacityUnavailable,
@@ -42,6 +42,7 @@ from space.worker.store import Store
 _COLLECT_AFTER_S = 5
 _COLLECT_EVERY_S = 3600
 _CHECK_EVERY_S = 3600
+_CLAIMS = "claims"
 _ENVIRONMENT = "environment.json"
 # A later format of volumes takes another number.
 _VOLUME = "files-1.tar"
@@ -68,9 +69,7 @@ class Archive:
     async def store_snapshot(self, snapshot_id: str, snapshot: Path, spec: MachineSpec) -> Stored:
         # A copy of a stored snapshot needs neither to be on this host.
         if self._templates.has(spec.template):
-            await self._keep_stored(
-                _key(TEMPLATES, spec.template), partial(self._templates.contents, spec.template)
-            )
+            await self._keep_template(spec.template)
         if self._environments.path(spec.environment).exists():
             await self._keep_stored(
                 _key(ENVIRONMENTS, spec.environment), partial(self._contents, spec.environment)
@@ -114,13 +113,17 @@ class Archive:
         await self._delete(_key(VOLUMES, volume_id))
 
     async def delete_template(self, digest: str) -> None:
-        await self._delete(key := _key(TEMPLATES, digest))
-        self._checked_at.pop(key, None)
+        """Unless another installation that shares the store has the same one."""
+        self._checked_at.pop(key := _key(TEMPLATES, digest), None)
+        await self._delete(self._claim(digest))
+        claims = await asyncio.to_thread(lambda: list(self._objects.listing(_CLAIMS)))
+        if not any(claim.key.startswith(_key(_CLAIMS, digest)) for claim in claims):
+            await self._delete(key)
 
     async def store_template(self, digest: Digest) -> None:
         await self.fetch_template(digest)
-        self._checked_at.pop(key := _key(TEMPLATES, digest), None)
-        await self._keep_stored(key, partial(self._templates.contents, digest))
+        self._checked_at.pop(_key(TEMPLATES, digest), None)
+        await self._keep_template(digest)
 
     async def import_template(self, digest: Digest, bucket: str) -> Template:
         try:
@@ -188,6 +191,15 @@ class Archive:
     async def _delete(self, key: str) -> None:
         await asyncio.to_thread(lambda: self._objects.delete(key))
         self._has_garbage.set()
+
+    def _claim(self, digest: str) -> str:
+        # By the authority, which is what an installation keeps when it is restored on another host.
+        return f"{_key(_CLAIMS, digest)}-{hex_of(digest_of(self._settings.installation.certificate()))[:16]}"
+
+    async def _keep_template(self, digest: str) -> None:
+        if (key := _key(TEMPLATES, digest)) not in self._checked_at:
+            await asyncio.to_thread(lambda: self._objects.put(self._claim(digest), b""))
+        await self._keep_stored(key, partial(self._templates.contents, digest))
 
     async def _keep_stored(self, key: str, contents: Callable[[], dict[str, Path]]) -> None:
         """Now and then it goes over what is there, which mends any chunk that has been lost."""
