@@ -1,4 +1,6 @@
 import os
+import tempfile
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -17,6 +19,23 @@ def pytest_cmdline_main(config):
     if config.option.markexpr == "firecracker" and emulated_host.is_needed():
         return emulated_host.run_tests(config.invocation_params.args)
     return None
+
+
+def pytest_xdist_auto_num_workers(config):
+    """Two for a whole suite, since most tests spend much of their time waiting."""
+    return (
+        0
+        if config.option.file_or_dir or config.option.keyword or config.option.markexpr == "firecracker"
+        else 2
+    )
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_sessionstart(session):
+    """Once before the workers start, or on a fresh host each would install the same packages and users."""
+    if session.config.pluginmanager.hasplugin("dsession") and os.geteuid() == 0:
+        with tempfile.TemporaryDirectory() as scratch, installed(Path(scratch, "data")) as server:
+            server.up()
 
 
 @pytest.fixture(scope="session")

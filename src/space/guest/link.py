@@ -48,7 +48,7 @@ class Link(io.RawIOBase):
         self._send_unsent()
         self._socket.sendall(b"".join(map(encode_message, messages)))
 
-    def send(self, data: bytes) -> None:
+    def send(self, data: bytes | memoryview) -> None:
         self._unsent += data
         if len(self._unsent) >= _FLUSH_AT_BYTES:
             self._send_unsent()
@@ -56,16 +56,18 @@ class Link(io.RawIOBase):
     def send_file(self, fd: int, offset: int, length: int) -> None:
         """Raises EOFError if the file has shrunk."""
         end = offset + length
+        # One buffer for all of it, since fresh pages cost a guest more than the copy does.
+        frame = memoryview(bytearray(HEADER.size + min(length, MAX_DATA_BYTES)))
         while offset < end:
-            if not (data := os.pread(fd, min(end - offset, MAX_DATA_BYTES), offset)):
+            if not (size := os.preadv(fd, [frame[HEADER.size :][: end - offset]], offset)):
                 raise EOFError
-            offset += len(data)
-            if len(data) < _FLUSH_AT_BYTES:
-                self.send(data)
+            offset += size
+            if size < _FLUSH_AT_BYTES:
+                self.send(frame[HEADER.size :][:size])
             else:
                 self._send_unsent()
-                self._socket.sendall(HEADER.pack(Kind.DATA, len(data)), socket.MSG_MORE)
-                self._socket.sendall(data)
+                HEADER.pack_into(frame, 0, Kind.DATA, size)
+                self._socket.sendall(frame[: HEADER.size + size])
 
     @contextmanager
     def busy(self) -> Iterator[None]:
