@@ -81,6 +81,15 @@ def test_a_write_in_json_has_its_own_limit(call):
     assert refusal(call(":write", path="most", data_base64=encoded(most + b"x")))[::2] == (400, "data_base64")
 
 
+def test_an_offer_of_http_2_costs_a_request_nothing(server, sandbox):
+    offer = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": ""}
+    for content in (b"short", bytes(1_000_000), iter([b"in", b"parts"])):
+        reply = server.http.put(
+            f"/v1/sandboxes/{sandbox.id}/files?path=offered", content=content, headers=offer
+        )
+        assert reply.json()["entry"]["size_bytes"] == (len(content) if isinstance(content, bytes) else 7)
+
+
 def test_ranges(server, sandbox):
     url = f"/v1/sandboxes/{sandbox.id}/files?path=page.html"
     assert server.http.put(f"{url}&mode=600", content=b"0123456789").json()["entry"]["mode"] == 0o600
@@ -106,7 +115,7 @@ def test_ranges(server, sandbox):
 def test_an_archive_may_be_gzip_and_must_be_whole(server, sandbox):
     url, tar = f"/v1/sandboxes/{sandbox.id}/files/archive?path=/into", layer(("a/b", "x" * 2000))
     assert server.http.put(url, content=gzip.compress(tar)).is_success
-    for bad in (b"not a tar", tar[:1000], layer(("../out", ""))):
+    for bad in (b"not a tar", tar[:1000], tar[:2560], tar[:2560] + b"x" * 1024, layer(("../out", ""))):
         assert refusal(server.http.put(url, content=bad))[0] == 400
     assert [(info.path, info.size_bytes) for info in sandbox.files.list("/into", depth=2)][1:] == [
         ("/into/a/b", 2000)

@@ -26,7 +26,7 @@ def server(data_dirs, local_registry, tmp_path_factory):
 
 @pytest.fixture
 def build(server, tmp_path):
-    """Builds `made` from a Dockerfile's text, with `tmp_path` as its context. `build.log` has the last log."""
+    """Builds `made` from a Dockerfile's text, with `tmp_path` as context. `build.log` has the last log."""
 
     def build(text, name="made", **options):
         (tmp_path / "Dockerfile").write_bytes(text if isinstance(text, bytes) else text.encode())

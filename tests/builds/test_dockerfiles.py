@@ -2,7 +2,7 @@ import gzip
 
 import pytest
 
-from space import Client, InvalidRequest, OperationFailed
+from space import Client, Conflict, InvalidRequest, OperationFailed
 from tests.harness.registry import layer
 from tests.harness.waiting import eventually
 
@@ -47,7 +47,8 @@ def test_every_instruction_and_every_way_of_saving_the_file(server, build, tmp_p
     assert "Note: line 11: LABEL has no effect" in build.log
 
     with server.client.create("made", env={"LEVEL": "sandbox"}) as sandbox:
-        script = "renamed; cat built-by /from-tools/*; stat -c '%a %U %G' /opt/bin/*; find /src /unpacked -type f | sort"
+        script = "renamed; cat built-by /from-tools/*; stat -c '%a %U %G' /opt/bin/*"
+        script += "; find /src /unpacked -type f | sort"
         expected = ["tool", "1234", "hi", "/root", "750 app staff", "/src/a", "/src/b.txt", "/unpacked/inner"]
         assert sandbox.run(script).check().stdout.splitlines() == expected
         show = "echo $LEVEL $KEPT $GREETING ${PATH%%:*} $PWD"
@@ -60,6 +61,12 @@ def test_every_instruction_and_every_way_of_saving_the_file(server, build, tmp_p
     )
     for variant in (WHOLE.replace("\n", "\r\n").encode("utf-8-sig"), lower, WHOLE.encode("utf-16")):
         assert build(variant, args={"GREETING": "hi"}, ready_port=8000) == digest
+
+
+def test_copy_gives_its_owner_the_directories_that_it_makes_or_merges_into(build, run, tmp_path):
+    (tmp_path / "tree/sub").mkdir(parents=True)
+    build("FROM tiny\nRUN mkdir -p /app/sub\nCOPY --chown=app tree /app\nCOPY --chown=app Dockerfile /p/q/")
+    assert run("stat -c %U /app /app/sub /p /p/q").split() == ["root", "app", "app", "app"]
 
 
 def test_a_build_goes_on_from_the_last_step_that_has_not_changed(server, build, run, tmp_path):
@@ -108,6 +115,8 @@ def test_the_log_streams_as_plain_text_and_leaving_cancels_the_build(server, tmp
     def on_log(line):
         if line.startswith("  red"):
             assert line == "  red\\x1b]0;x\\x07\\x00"
+            with pytest.raises(Conflict, match="being built"):
+                server.client.templates.prune()
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):

@@ -66,8 +66,40 @@ def test_a_delete_that_cannot_save_keeps_the_sandbox_but_a_lifetime_ends_it(serv
 
     stubborn = server.client.create(volumes=MOUNTED)
     stubborn.run("echo third >/data/file; truncate -s 2G /data/holes").check()
-    server.sql("UPDATE sandboxes SET ends_at = now(), review_at = now() WHERE id = $1", stubborn.id)
+    expire(server, stubborn)
     assert stubborn.id in eventually(lambda: volumes.get("data").failure, "the deletion")
+    assert saved(server) == "second"
+
+
+def expire(server, sandbox):
+    server.sql("UPDATE sandboxes SET ends_at = now(), review_at = now() WHERE id = $1", sandbox.id)
+
+
+def test_one_volume_that_cannot_be_saved_spoils_no_other(server, volumes):
+    volumes.create("bad", size_mib=16)
+    writer = server.client.create(volumes=MOUNTED | {"/bad": "bad"})
+    writer.run("echo -n second >/data/file; truncate -s 2G /bad/holes").check()
+    with pytest.raises(FailedPrecondition, match="bad: "):
+        writer.delete()
+    assert saved(server) == "first"
+    expire(server, writer)
+    eventually(lambda: volumes.get("bad").failure, "the deletion")
+    assert (saved(server), volumes.get("data").failure) == ("second", None)
+
+
+def test_a_fault_of_the_hosts_loses_nothing_even_when_the_time_is_up(server, volumes):
+    writer = server.client.create(volumes=MOUNTED)
+    writer.files.write("/data/file", "second")
+    (objects := server.installation.objects_dir / "v1").rename(aside := objects.with_name("aside"))
+    objects.touch()
+    try:
+        with writer.events() as events:
+            expire(server, writer)
+            assert next(event for event in events if event.operation).state == "failed"
+    finally:
+        objects.unlink()
+        aside.rename(objects)
+    writer.delete()
     assert saved(server) == "second"
 
 

@@ -73,7 +73,7 @@ def test_a_ports_origin_has_no_api_and_the_guest_gets_no_credential(server, port
         "X-App": "kept",
     }
     seen = visit(
-        server, port, f"/v1/sandboxes?x=1&space_token={port.token}", headers=sent | port.headers
+        server, port, f"/v1/sandboxes?x=1&space%5Ftoken={port.token}", headers=sent | port.headers
     ).json()
     assert (seen["path"], seen["headers"]["cookie"], seen["headers"]["x-app"]) == (
         "/v1/sandboxes?x=1",
@@ -102,10 +102,13 @@ def test_a_link_becomes_a_cookie_that_other_origins_cannot_use(server, port):
 
 
 def test_a_guests_reply_is_held_to_its_origin_and_to_http(server, served, port):
-    head = b"HTTP/1.1 200 OK\r\nSet-Cookie: a=b; Domain=localhost\r\nSet-Cookie: space_token=x\r\nX-Space-Error: x\r\n\r\n"
+    head = b"HTTP/1.1 200 OK\r\nSet-Cookie: a=b; Domain=localhost\r\n"
+    head += b"Set-Cookie: space_token=x\r\nX-Space-Error: x\r\n\r\n"
     reply = visit(server, port, raw(head + b"to the end"), headers=port.headers)
     assert (reply.text, reply.headers.get_list("set-cookie")) == ("to the end", ["a=b"])
     assert "x-space-error" not in reply.headers
+    unchanged = raw(b"HTTP/1.1 304 Not Modified\r\nContent-Length: 9\r\n\r\n")
+    assert visit(server, port, unchanged, headers=port.headers).status_code == 304
     for nonsense in (b"", b"SSH-2.0\r\n\r\n", b"HTTP/1.1 999 \r\n\r\n", b"HTTP/1.1 101 \r\n\r\n"):
         assert visit(server, port, raw(nonsense), headers=port.headers).status_code == 502
     with pytest.raises(httpx.TransportError):

@@ -29,7 +29,8 @@ class Site(http.server.BaseHTTPRequestHandler):
         while self.headers["transfer-encoding"] and (size := int(self.rfile.readline(), 16)):
             body += self.rfile.read(size + 2)[:-2]
         seen = dict(path=self.path, sha256=hashlib.sha256(body).hexdigest())
-        reply = json.dumps(seen | dict(headers=dict((k.lower(), v) for k, v in self.headers.items()))).encode()
+        seen["headers"] = dict((name.lower(), value) for name, value in self.headers.items())
+        reply = json.dumps(seen).encode()
         self.wfile.write(b"HTTP/1.1 200 OK\\r\\nContent-Length: %d\\r\\n\\r\\n%b" % (len(reply), reply))
 
     do_POST = do_GET

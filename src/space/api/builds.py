@@ -19,7 +19,7 @@ from space.api.pages import Cursor, Limit, Paging
 from space.api.views import Page
 from space.builds.requests import BuildRequest, FromArchive, FromDockerfile, FromImage, FromSandbox
 from space.control import builds
-from space.dataplane.events import MEDIA_TYPE
+from space.dataplane.events import DESCRIPTION, MEDIA_TYPE
 from space.model import limits
 from space.model.durations import parse_duration
 from space.model.egress.destinations import Strict
@@ -181,7 +181,7 @@ async def cancel_build(context: Managing, build_id: str) -> Build:
     f"{_BUILD}/logs",
     openapi_extra=INCUBATING,
     response_class=StreamingResponse,
-    responses={200: {"content": {MEDIA_TYPE: {"schema": {"type": "string"}}}}},
+    responses={200: DESCRIPTION},
 )
 async def follow_build(
     context: Managing, build_id: str, last_event_id: LastEventId = None

@@ -29,7 +29,7 @@ _PROCESS = "/sandboxes/{sandbox_id}/processes/{process_id}"
     response_model=views.Command,
     responses={
         200: {"model": views.CommandResult, "description": "With `stream: false`"},
-        201: {"content": {events.MEDIA_TYPE: {"schema": {"type": "string"}}}},
+        201: events.DESCRIPTION,
     },
 )
 async def create_command(

@@ -18,7 +18,7 @@ from space.api.pages import Cursor, Limit, Paging
 from space.api.views import Page
 from space.control import events, operations, sandboxes, tenants
 from space.control.news import ANYTHING
-from space.dataplane.events import MEDIA_TYPE
+from space.dataplane.events import DESCRIPTION, MEDIA_TYPE
 from space.dataplane.tokens import bearer
 from space.model import limits
 from space.model.errors import ServiceUnavailable, Unauthorized
@@ -48,7 +48,7 @@ class LifecycleEvent(BaseModel):
 _ROUTE: dict[str, Any] = {
     "openapi_extra": INCUBATING,
     "response_model": Page[LifecycleEvent],
-    "responses": {200: {"content": {MEDIA_TYPE: {"schema": {"type": "string"}}}}},
+    "responses": {200: DESCRIPTION},
 }
 Answer = Page[LifecycleEvent] | StreamingResponse
 

@@ -1,10 +1,12 @@
 """What uvicorn's HTTP lacks: bounds on a request's head, and a way to pass a WebSocket on unread."""
 
 import asyncio
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+import httptools
 from starlette.types import Message, Scope
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
@@ -21,6 +23,9 @@ class BoundedProtocol(HttpToolsProtocol):
     _head_bytes = 0
     _head_timer: asyncio.TimerHandle | None = None
     _is_upgraded = False
+    _plain_head = b""
+    """A head to read again, without the upgrade that it offered."""
+    _upgraded_at = 0
 
     def __init__(self, is_proxied: Callable[[Scope], bool], **options: Any) -> None:
         super().__init__(**options)
@@ -48,9 +53,27 @@ class BoundedProtocol(HttpToolsProtocol):
             if self.transport.is_closing() or self._is_upgraded:
                 return
             super().data_received(step)
+            if head := self._plain_head:
+                self._plain_head, self.parser = b"", httptools.HttpRequestParser(self)
+                self.parser.set_dangerous_leniencies(lenient_data_after_close=True)
+                super().data_received(head + step[self._upgraded_at :])
 
     def on_headers_complete(self) -> None:
         self._head_bytes = 0
+        # The parser would skip the body, and Java's client for one offers HTTP/2 with every request.
+        if (
+            self.parser.should_upgrade()
+            and not self._should_upgrade()
+            and self.parser.get_method() != b"CONNECT"
+        ):
+            line = b"%b %b HTTP/%b" % (
+                self.parser.get_method(),
+                self.url,
+                self.parser.get_http_version().encode(),
+            )
+            kept = (b": ".join(header) for header in self.headers if header[0] != b"upgrade")
+            self._plain_head = b"\r\n".join([line, *kept, b"", b""])
+            return
         self._stop_timer()
         self.scope[ABORT] = self.transport.abort  # type: ignore[literal-required]
         super().on_headers_complete()
@@ -58,6 +81,15 @@ class BoundedProtocol(HttpToolsProtocol):
     def on_body(self, body: bytes) -> None:
         self._head_bytes = 0
         super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        if not self._plain_head:
+            super().on_message_complete()
+
+    def _unsupported_upgrade_warning(self) -> None:
+        """Called while the parser's exception, which says where the head ended, is being handled."""
+        if isinstance(upgrade := sys.exception(), httptools.HttpParserUpgrade):
+            self._upgraded_at = upgrade.args[0]
 
     def handle_websocket_upgrade(self) -> None:
         self._is_upgraded = True
@@ -75,7 +107,7 @@ class BoundedProtocol(HttpToolsProtocol):
         task.add_done_callback(self.tasks.discard)
 
     async def _serve_upgrade(self, scope: Scope) -> None:
-        """The application sees a request with no body. If it answers with no upgrade, that is the last reply."""
+        """The application sees a request with no body. Any answer but an upgrade is the last reply."""
         reader, writer = scope[UPGRADE]
         waiting: list[Message] = [{"type": "http.request"}]
 

@@ -14,7 +14,7 @@ from space.api.views import Ok, Page
 from space.builds import stock
 from space.control import builds, templates
 from space.model.environment import Digest
-from space.model.errors import NotFound
+from space.model.errors import Conflict, NotFound
 from space.model.template import Reference, tagged
 
 router = management_router("templates")
@@ -138,6 +138,8 @@ async def prune_templates(context: Managing) -> Ok:
     """Remove the variants that have no tag, the build cache and the uploads."""
     organization_id = context.caller.organization_id
     async with context.plane.database.transaction() as connection:
+        if running := await builds.unfinished(connection, organization_id):
+            raise Conflict(f"{running[0].template} is being built, and may need what this would remove")
         await templates.remove_untagged(connection, organization_id)
         await builds.drop_cache(connection, organization_id)
     await context.plane.substrate.workbench.forget_blobs(organization_id)

@@ -56,13 +56,12 @@ class Job:
                 site.log.say("Unpacking the archive")
                 return await self._images.unpack(upload)
             case FromSandbox(sandbox_id):
-                site.log.say("Exporting the files")
                 sandbox = await access.running(
                     site.plane, await site.plane.sandbox(site.caller, sandbox_id), Source.ACCESS
                 )
                 base = await site.root(sandbox.template_digest)
                 with site.plane.activity.streaming(sandbox.id):
-                    return base.with_files_of(await site.keep(await site.workbench.export(sandbox.id)))
+                    return base.with_files_of(await site.export(sandbox.id))
 
     async def _find(self, name: str) -> Root:
         """A template of that name, or else an image."""

@@ -62,6 +62,10 @@ class Site:
             await templates.hold(connection, made.digest, made.manifest)
         return Root.of(made.digest, made.manifest)
 
+    async def export(self, sandbox_id: str) -> Root:
+        self.log.say("Exporting the files")
+        return await self.keep(await self.workbench.export(self.caller.organization_id, sandbox_id))
+
     async def root(self, digest: str) -> Root:
         async with self.plane.database.connection() as connection:
             manifest = await templates.manifest_of(connection, digest)

@@ -104,8 +104,7 @@ class Stages:
                     await steps.take(each.step, each.selected)
                 if isinstance(each.step, Run) and each is not keyed[-1]:
                     await self._save(sandbox_id, each.key)
-            site.log.say("Exporting the files")
-            root = await site.keep(await site.workbench.export(sandbox_id))
+            root = await site.export(sandbox_id)
         await site.remember(keyed[-1].key, Cached(digest=root.digest))
         return root
 

@@ -65,7 +65,7 @@ def build(
     timeout: Annotated[str | None, typer.Option(metavar="DURATION", help="[default: 1h]")] = None,
     yes: options.Yes = False,
 ) -> None:
-    """Build a template from a Dockerfile, and print its digest. RUN reaches the package mirrors, and --allow."""
+    """Build a template from a Dockerfile; print its digest. RUN reaches the package mirrors and --allow."""
     from space.client import Client
 
     how = _options(start, ready, ready_port, ready_timeout, default_policy, vcpu, memory, disk, login)

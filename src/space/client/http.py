@@ -138,7 +138,7 @@ def error_from(body: dict[str, Any]) -> SpaceError:
 
 
 def segment(name: str) -> str:
-    """For a path. A slash or a dot segment would name another route, where the server should refuse the name."""
+    """For a path. A slash or a dot segment would name another route, when the name should be refused."""
     return quote(name.replace("/", " ") if name.strip(".") else "-", safe="")
 
 

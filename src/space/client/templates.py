@@ -145,7 +145,7 @@ class AsyncTemplates:
 
 
 class Templates:
-    """Those that make one give it `name`, return its digest, and log to standard error unless `on_log` is given."""
+    """Those that make one give it `name`, return its digest, and log to `on_log` or standard error."""
 
     def __init__(self, http: Http) -> None:
         self._templates = AsyncTemplates(http)

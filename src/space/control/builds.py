@@ -48,20 +48,24 @@ async def add(
 ) -> Build:
     """For a stock template that is being built already, that build. Needs a transaction."""
     await connection.execute("SELECT FROM organizations WHERE id = $1 FOR NO KEY UPDATE", organization_id)
-    query = "SELECT * FROM builds WHERE organization_id = $1 AND completed_at IS NULL"
-    running = [Build(**row) for row in await connection.fetch(query, organization_id)]
+    running = await unfinished(connection, organization_id)
     if is_stock and (same := [build for build in running if build.is_stock and build.template == template]):
         return same[0]
     if not is_stock and sum(not build.is_stock for build in running) >= limits.MAX_BUILDS_AT_ONCE:
         raise RateLimited(f"the organization already has {limits.MAX_BUILDS_AT_ONCE} builds under way")
     [row] = await connection.fetch(
         """
-        INSERT INTO builds (id, organization_id, template, is_stock, state) VALUES ($1, $2, $3, $4, 'building')
-        RETURNING *
+        INSERT INTO builds (id, organization_id, template, is_stock, state)
+        VALUES ($1, $2, $3, $4, 'building') RETURNING *
         """,
         *(build_id, organization_id, template, is_stock),
     )
     return Build(**row)
+
+
+async def unfinished(connection: Connection, organization_id: UUID) -> list[Build]:
+    query = "SELECT * FROM builds WHERE organization_id = $1 AND completed_at IS NULL"
+    return [Build(**row) for row in await connection.fetch(query, organization_id)]
 
 
 async def get(connection: Connection, organization_id: UUID, build_id: str) -> Build:

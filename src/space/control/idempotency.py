@@ -55,7 +55,10 @@ async def earlier(connection: Connection, key: Key | None, resource_id: str) -> 
 async def settle(connection: Connection, resource_id: str, outcome: str) -> None:
     """For work that makes no resource: for a minute, the key stands for how it went."""
     await connection.execute(
-        "UPDATE idempotency_keys SET resource_id = $2, expires_at = now() + interval '60 s' WHERE resource_id = $1",
+        """
+        UPDATE idempotency_keys SET resource_id = $2, expires_at = now() + interval '60 s'
+        WHERE resource_id = $1
+        """,
         *(resource_id, outcome),
     )
 

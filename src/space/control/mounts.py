@@ -4,7 +4,7 @@ from space.control import snapshots, templates, volumes
 from space.control.database import Database
 from space.control.leases import Claim
 from space.control.substrates.interface import Substrate
-from space.model.errors import CapacityUnavailable, HostError, OperationFailed, ServiceUnavailable, SpaceError
+from space.model.errors import ServiceUnavailable, SpaceError
 
 
 class Mounts:
@@ -29,23 +29,19 @@ class Mounts:
             last = await snapshots.find(connection, held.sandbox.snapshot_id)
         if not written:
             return
-        why_not = f"the files of its writer {held.sandbox.id} were gone"
-        sizes: list[int | None] = [None for _ in written]
+        fallback = last.saved if last and last.state == "ready" else None
         try:
-            fallback = last.saved if last and last.state == "ready" else None
-            sizes = await self._substrate.save_volumes(held.turn, written, fallback)
+            saved = await self._substrate.save_volumes(
+                held.turn, written, fallback, held.operation.arguments.get("cause")
+            )
         except ServiceUnavailable:
             raise
         except SpaceError as error:
-            # A guest must not be able to outlive its time by refusing. What a person asked can wait.
-            is_the_hosts = isinstance(error, OperationFailed | CapacityUnavailable | HostError)
-            if "cause" not in held.operation.arguments or is_the_hosts:
-                raise volumes.Unsaved(
-                    f"the sandbox was not deleted, since a volume could not be saved: {error.message}. "
-                    "To give up its changes, release the volume first",
-                    reason="volume_unsaved",
-                ) from None
-            why_not = f"the changes of {held.sandbox.id} could not be saved: {error.message}"
-        async with self._database.connection() as connection:
-            by_id = {mount.volume_id: size for mount, size in zip(written, sizes, strict=True)}
-            await volumes.release(connection, held.sandbox.id, by_id, why_not)
+            raise volumes.Unsaved(
+                f"the sandbox was not deleted, since a volume could not be saved: {error.message}. "
+                "To give up its changes, release the volume first",
+                reason="volume_unsaved",
+            ) from None
+        async with self._database.transaction() as connection:
+            for mount, outcome in zip(written, saved, strict=True):
+                await volumes.release(connection, held.sandbox.id, mount.volume_id, outcome)

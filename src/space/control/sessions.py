@@ -122,9 +122,8 @@ async def get(connection: Connection, sandbox: Sandbox, session_id: str) -> Sess
         *(session_id, sandbox.id, session_id.replace(f"{Kind.SESSION}_", f"{Kind.TERMINAL}_")),
     )
     if not row:
-        raise NotFound(
-            f"the sandbox has no {'process' if session_id.startswith(Kind.SESSION) else 'session'} {session_id}"
-        )
+        what = "process" if session_id.startswith(Kind.SESSION) else "session"
+        raise NotFound(f"the sandbox has no {what} {session_id}")
     return Session(**row)
 
 

@@ -118,9 +118,11 @@ async def variants(
         """
         SELECT name, digest, manifest, names.created_at, organization_id = $1 AS is_own, ARRAY(
             SELECT tag FROM template_tags AS tags
-            WHERE (tags.name, tags.digest, tags.organization_id) = (names.name, names.digest, names.organization_id)
+            WHERE (tags.name, tags.digest) = (names.name, names.digest)
+              AND tags.organization_id = names.organization_id
               AND (tags.organization_id = $1 OR NOT EXISTS (
-                  SELECT FROM template_tags AS own WHERE (own.name, own.tag, own.organization_id) = (tags.name, tags.tag, $1)
+                  SELECT FROM template_tags AS own
+                  WHERE (own.name, own.tag, own.organization_id) = (tags.name, tags.tag, $1)
               ))
             ORDER BY tag
         ) AS tags
@@ -170,9 +172,13 @@ async def take_unneeded(connection: Connection) -> str | None:
             SELECT digest FROM templates AS candidate
             WHERE is_held AND NOT EXISTS (SELECT FROM template_names WHERE digest = candidate.digest)
               AND NOT EXISTS (SELECT FROM build_cache WHERE digest = candidate.digest)
-              AND NOT EXISTS (SELECT FROM builds WHERE completed_at IS NULL AND created_at <= candidate.used_at)
+              AND NOT EXISTS (
+                  SELECT FROM builds WHERE completed_at IS NULL AND created_at <= candidate.used_at
+              )
               AND NOT EXISTS (SELECT FROM snapshots WHERE template_digest = candidate.digest)
-              AND NOT EXISTS (SELECT FROM sandboxes WHERE template_digest = candidate.digest AND state <> 'deleted')
+              AND NOT EXISTS (
+                  SELECT FROM sandboxes WHERE template_digest = candidate.digest AND state <> 'deleted'
+              )
             LIMIT 1 FOR UPDATE SKIP LOCKED
         ) RETURNING digest
         """

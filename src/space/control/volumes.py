@@ -14,7 +14,7 @@ from space.model import limits
 from space.model.errors import Conflict, FailedPrecondition, InvalidRequest, NotFound
 from space.model.text import printable
 from space.model.volumes import MountRequest
-from space.rpc.messages import Mount
+from space.rpc.messages import Mount, SavedVolume
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,8 @@ async def add(
 async def get(connection: Connection, organization_id: UUID, named: str, *, lock: bool = False) -> Volume:
     """By its id or its name."""
     row = await connection.fetchrow(
-        "SELECT * FROM volumes WHERE organization_id = $1 AND name IS NOT NULL AND (id = lower($2) OR name = $2)"
+        "SELECT * FROM volumes WHERE organization_id = $1 AND name IS NOT NULL"
+        + " AND (id = lower($2) OR name = $2)"
         + " FOR NO KEY UPDATE" * lock,
         *(organization_id, named),
     )
@@ -68,7 +69,10 @@ async def newest(
     connection: Connection, organization_id: UUID, before: str | None, limit: int
 ) -> list[Volume]:
     rows = await connection.fetch(
-        "SELECT * FROM volumes WHERE organization_id = $1 AND name IS NOT NULL AND id < $2 ORDER BY id DESC LIMIT $3",
+        """
+        SELECT * FROM volumes WHERE organization_id = $1 AND name IS NOT NULL AND id < $2
+        ORDER BY id DESC LIMIT $3
+        """,
         *(organization_id, before or "~", limit),
     )
     return [Volume(**row) for row in rows]
@@ -141,19 +145,16 @@ async def mounts_of(connection: Connection, sandbox: Sandbox, *, only_written: b
     ]
 
 
-async def release(
-    connection: Connection, sandbox_id: str, sizes: dict[str, int | None], why_not: str
-) -> None:
-    """`sizes` has None for each volume that was not saved."""
+async def release(connection: Connection, sandbox_id: str, volume_id: str, outcome: SavedVolume) -> None:
     await connection.execute(
         """
         UPDATE volumes
-        SET writer_id = NULL, stored_bytes = coalesce(size, stored_bytes),
-            saved_at = CASE WHEN size IS NULL THEN saved_at ELSE now() END,
-            failure = CASE WHEN size IS NULL THEN $4 END
-        FROM unnest($2::text[], $3::bigint[]) AS saved (id, size) WHERE volumes.id = saved.id AND writer_id = $1
+        SET writer_id = NULL, stored_bytes = coalesce($3, stored_bytes), failure = $4,
+            saved_at = CASE WHEN $3 IS NULL THEN saved_at ELSE now() END
+        WHERE id = $1 AND writer_id = $2
         """,
-        *(sandbox_id, list(sizes), list(sizes.values()), why_not),
+        *(volume_id, sandbox_id, outcome.stored_bytes),
+        outcome.failure and f"the changes of {sandbox_id} were not saved: {outcome.failure}",
     )
 
 

@@ -12,6 +12,9 @@ from space.dataplane.disconnect import Revoked, while_connected
 from space.dataplane.frames import Batch
 
 MEDIA_TYPE = "text/event-stream"
+_EVENT = {"type": "object", "properties": {name: {"type": "string"} for name in ("id", "event", "data")}}
+DESCRIPTION = {"content": {MEDIA_TYPE: {"schema": _EVENT}}}
+"""Of such a stream, for an OpenAPI document, where the schema is that of one event."""
 
 _HEADERS = [
     (b"content-type", MEDIA_TYPE.encode()),

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from urllib.parse import urlsplit
+from urllib.parse import unquote_to_bytes, urlsplit
 
 from starlette.requests import ClientDisconnect, HTTPConnection
 from starlette.responses import Response
@@ -137,7 +137,9 @@ def _is_own_doing(request: HTTPConnection) -> bool:
 
 
 def _target(path: bytes, query: bytes) -> bytes:
-    kept = b"&".join(part for part in query.split(b"&") if part.partition(b"=")[0] != QUERY_KEY.encode())
+    kept = b"&".join(
+        part for part in query.split(b"&") if unquote_to_bytes(part.partition(b"=")[0]) != QUERY_KEY.encode()
+    )
     return path + b"?" + kept if kept else path
 
 

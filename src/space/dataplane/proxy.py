@@ -85,7 +85,8 @@ class Exchange:
                 return head
         if not isinstance(head, h11.Response) or head.status_code > 599:
             raise _not_http()
-        headers = [(name, value) for name, value in _end_to_end(list(head.headers)) if name != b"date"]
+        dropped = (b"date", b"content-length") if head.status_code in (204, 304) else (b"date",)
+        headers = [(name, value) for name, value in _end_to_end(list(head.headers)) if name not in dropped]
         self.has_begun = True
         await self._send(
             {"type": "http.response.start", "status": head.status_code, "headers": screen(headers)}

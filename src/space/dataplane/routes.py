@@ -12,7 +12,7 @@ from space.control import sessions
 from space.control.plane import ControlPlane
 from space.dataplane import tokens
 from space.dataplane.attachment import Target
-from space.dataplane.events import MEDIA_TYPE, EventStream
+from space.dataplane.events import DESCRIPTION, EventStream
 from space.dataplane.sockets import Conversation
 from space.model.credentials import Credential
 from space.model.errors import InvalidRequest
@@ -34,7 +34,7 @@ class DataPlaneError(BaseModel):
 
 
 _RESPONSES: dict[int | str, dict[str, Any]] = {
-    200: {"description": "The process's events", "content": {MEDIA_TYPE: {"schema": {"type": "string"}}}},
+    200: {"description": "The process's events", **DESCRIPTION},
     "4XX": {"model": DataPlaneError},
     "5XX": {"model": DataPlaneError},
 }

@@ -9,6 +9,7 @@ import tarfile
 import zlib
 from collections.abc import Iterator
 from contextlib import suppress
+from decimal import Decimal
 from pathlib import Path
 from typing import IO, Any
 
@@ -41,15 +42,18 @@ def pack(request: Message, link: Link) -> Message:
         if path in rewritten and rewritten[path] is None:
             continue
         with suppress(FileNotFoundError):
-            _pack_one(link, path, name, first_names, rewritten.get(path))
+            _pack_one(link, path, name, first_names, rewritten.get(path), not request["as_template"])
     link.send(bytes(2 * tarfile.BLOCKSIZE))
     return OK
 
 
 def unpack(request: Message, link: Link) -> Message:
-    """`name` is a new name for the only member. Files belong to `owner`, if there is one."""
+    """`name` is a new name for the only member. Files belong to `owner`, if there is one.
+
+    With `restamps`, directories that exist also get the archive's owners and modes.
+    """
     top = Path(request["path"])
-    is_new = not top.is_dir()
+    new = [path for path in (top, *top.parents) if not path.is_dir()]
     top.mkdir(parents=True, exist_ok=True)
     keeps_owners = request["keeps_owners"]
     account = find_account(request["owner"]) if request["owner"] else None
@@ -65,10 +69,12 @@ def unpack(request: Message, link: Link) -> Message:
             if key.startswith(tuple(_ATTRIBUTE + kept for kept in _KEPT_ATTRIBUTES)):
                 with suppress(OSError):
                     os.setxattr(path, key.removeprefix(_ATTRIBUTE), os.fsencode(value), follow_symlinks=False)
-        os.utime(path, (member.mtime, member.mtime), follow_symlinks=False)
+        at_ns = int(Decimal(member.pax_headers.get("mtime", member.mtime)) * 10**9)
+        os.utime(path, ns=(at_ns, at_ns), follow_symlinks=False)
 
-    if is_new and account:
-        os.chown(top, account.uid, account.gid)
+    for path in new:
+        if account:
+            os.chown(path, account.uid, account.gid)
     stream = io.BufferedReader(link, MAX_DATA_BYTES)
     try:
         source: Any = _Forward(gzip.GzipFile(fileobj=stream) if stream.peek(1)[:1] == b"\x1f" else stream)
@@ -77,11 +83,14 @@ def unpack(request: Message, link: Link) -> Message:
                 archive.members.clear()  # type: ignore[attr-defined]
                 path = _inside(top, request["name"] or member.name)
                 if member.isdir():
-                    if _make_directory(path) or (path == top and is_new) or (keeps_owners and path == top):
+                    is_new = _make_directory(path) or path in new
+                    if is_new or (request["restamps"] and not path.is_symlink()):
                         directories.append((path, member))
                 elif _make_other(archive, member, path, top):
                     finish(path, member)
-    except (tarfile.TarError, gzip.BadGzipFile, zlib.error, EOFError, OverflowError, ValueError) as error:
+        if source.last_read != bytes(tarfile.BLOCKSIZE):  # tarfile takes a bad header for the end.
+            raise EOFError("it is cut short, or damaged")
+    except (tarfile.TarError, gzip.BadGzipFile, zlib.error, EOFError, ArithmeticError, ValueError) as error:
         raise Refusal("invalid_request", f"the archive is not a whole tar, plain or gzip: {error}") from None
     while stream.read(MAX_DATA_BYTES):
         pass
@@ -112,7 +121,12 @@ def _walk(top: Path) -> Iterator[tuple[Path, str]]:
 
 
 def _pack_one(
-    link: Link, path: Path, name: str, first_names: dict[tuple[int, int], str], content: bytes | None
+    link: Link,
+    path: Path,
+    name: str,
+    first_names: dict[tuple[int, int], str],
+    content: bytes | None,
+    keeps_fractions: bool,
 ) -> None:
     status, member = path.lstat(), tarfile.TarInfo(name)
     if not (kind := _TYPES.get(stat.S_IFMT(status.st_mode))):
@@ -125,6 +139,8 @@ def _pack_one(
             for key in os.listxattr(path, follow_symlinks=False)
             if key.startswith(_KEPT_ATTRIBUTES)
         }
+    if keeps_fractions and status.st_mtime_ns % 10**9:  # It costs each file two more blocks.
+        member.pax_headers = {**member.pax_headers, "mtime": f"{Decimal(status.st_mtime_ns).scaleb(-9):f}"}
     identity = (status.st_dev, status.st_ino)
     if member.issym():
         member.linkname = os.readlink(path)  # noqa: PTH115 - A Path would tidy the text.
@@ -188,6 +204,7 @@ class _Forward:
     def __init__(self, stream: io.BufferedIOBase) -> None:
         self._stream = stream
         self._position = 0
+        self.last_read = b""
 
     def tell(self) -> int:
         return self._position
@@ -199,5 +216,6 @@ class _Forward:
     def read(self, size: int) -> bytes:
         if size > 16 * MAX_DATA_BYTES:
             raise ValueError("a header is too large")
-        self._position += len(data := self._stream.read(size))
-        return data
+        self.last_read = self._stream.read(size)
+        self._position += len(self.last_read)
+        return self.last_read

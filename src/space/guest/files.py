@@ -138,17 +138,22 @@ def rename(request: Message, link: Link) -> Message:
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """A file that takes this name once it is whole. Until then only its owner can read it."""
     prefix = REPLACING_PREFIX if os.path.lexists(path) else NEW_PREFIX
-    temporary = path.with_name(prefix + os.urandom(6).hex())
+    # From its directory, since the temporary name may not fit in a path where the real one does.
+    temporary, at = prefix + os.urandom(6).hex(), os.open(path.parent, os.O_PATH | os.O_DIRECTORY)
     try:
-        with os.fdopen(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+        with os.fdopen(
+            os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=at), "wb"
+        ) as file:
             yield file
-        temporary.replace(path)
+        os.replace(temporary, path.name, src_dir_fd=at, dst_dir_fd=at)
     except BaseException as error:
         with suppress(OSError):
-            temporary.unlink()
+            os.unlink(temporary, dir_fd=at)
         if isinstance(error, OSError) and error.errno:
             raise os_error(error.errno, path) from None
         raise
+    finally:
+        os.close(at)
 
 
 def os_error(number: int, path: object) -> OSError:

@@ -4,7 +4,9 @@ import ctypes
 import errno
 import os
 import select
+import stat
 import struct
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -17,7 +19,7 @@ MAX_DIRECTORIES = 50_000
 
 # From <linux/inotify.h>.
 _MODIFY, _ATTRIB, _MOVED_FROM, _MOVED_TO, _CREATE, _DELETE = 0x2, 0x4, 0x40, 0x80, 0x100, 0x200
-_DELETE_SELF, _OVERFLOW, _IGNORED = 0x400, 0x4000, 0x8000
+_DELETE_SELF, _MOVE_SELF, _OVERFLOW, _IGNORED = 0x400, 0x800, 0x4000, 0x8000
 _KINDS = {
     _CREATE: "created",
     _MOVED_TO: "created",
@@ -31,20 +33,27 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 
 def watch(request: Message, link: Link) -> Message:
-    """Until the host hangs up, or what is watched is removed."""
-    watcher = _Watcher(Path(request["path"]).absolute(), request["recursive"])
+    """Until the host hangs up, or the watched directory is removed or moved."""
+    path = Path(request["path"]).absolute()
+    # A file is watched through its directory, since a write may replace it.
+    only = None if stat.S_ISDIR(path.stat().st_mode) else path.resolve()
+    watcher = _Watcher(only.parent if only else path, request["recursive"] and not only)
     with link.busy():
         watcher.add(watcher.top)
     link.tell_host(OK)
     (poller := select.poll()).register(link, select.POLLIN)
     poller.register(watcher.fd, select.POLLIN)
+    beat_at = time.monotonic()
     while watcher.paths:
-        if not (ready := dict(poller.poll(HEARTBEAT_S * 1000))):
-            link.tell_host({"type": "heartbeat"})
-        elif link.fileno() in ready:
+        if link.fileno() in (ready := dict(poller.poll(HEARTBEAT_S * 1000))):
             break
-        else:
-            changes = watcher.changes()
+        if time.monotonic() >= beat_at + HEARTBEAT_S:  # Also while there are changes that are not reported.
+            beat_at = time.monotonic()
+            link.tell_host({"type": "heartbeat"})
+        if ready:
+            changes = [
+                (kind, at) for kind, at in watcher.changes() if not only or at == only or kind == "overflow"
+            ]
             link.tell_host(
                 *({"type": "change", "kind": kind, "path": to_wire(str(at))} for kind, at in changes)
             )
@@ -86,9 +95,10 @@ class _Watcher:
             elif name.startswith((files.NEW_PREFIX, files.REPLACING_PREFIX)):
                 if mask & _MOVED_FROM and name.startswith(files.REPLACING_PREFIX):
                     self._replacing_cookie = cookie
-            elif mask & _DELETE_SELF:
+            elif mask & (_DELETE_SELF | _MOVE_SELF):
                 if self.paths.get(number) == self.top:
-                    yield "removed", self.top
+                    self.paths.clear()
+                    yield "removed" if mask & _DELETE_SELF else "renamed", self.top
             # A directory's parent reports the same change.
             elif (directory := self.paths.get(number)) and (name or directory == self.top):
                 yield from self._describe(directory / name, mask, cookie)
@@ -108,7 +118,7 @@ class _Watcher:
                     yield from (("created", below) for below in self.add(path))
 
     def _add_one(self, path: Path) -> None:
-        number = _libc.inotify_add_watch(self.fd, bytes(path), sum(_KINDS) | _DELETE_SELF)
+        number = _libc.inotify_add_watch(self.fd, bytes(path), sum(_KINDS) | _DELETE_SELF | _MOVE_SELF)
         if len(self.paths) >= MAX_DIRECTORIES or (number < 0 and ctypes.get_errno() == errno.ENOSPC):
             raise Refusal(
                 "failed_precondition", f"the sandbox cannot watch more than {len(self.paths)} directories"

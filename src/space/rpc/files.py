@@ -97,13 +97,20 @@ class Files:
         parts: AsyncIterable[bytes],
         *,
         keeps_owners: bool = False,
+        restamps: bool = False,
         owner: str | None = None,
         mode: int | None = None,
         name: str | None = None,
     ) -> None:
         """Into a directory, which is made if need be. `name` renames the archive's only member."""
         async with self._calling(
-            "unpack", path=path, keeps_owners=keeps_owners, owner=owner, mode=mode, name=name
+            "unpack",
+            path=path,
+            keeps_owners=keeps_owners,
+            restamps=restamps,
+            owner=owner,
+            mode=mode,
+            name=name,
         ) as call:
             await call.expect(Ok)
             await call.upload(parts, Ok)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -60,6 +60,17 @@ class Mount:
     path: str
     is_read_only: bool
     is_saved: bool
+
+
+@dataclass(frozen=True)
+class SavedVolume:
+    stored_bytes: int | None
+    failure: str | None = None
+    """Why it was not saved."""
+
+
+Cause = Literal["idle", "max_lifetime"] | None
+"""Why a sandbox is being deleted, if nobody asked."""
 
 
 @dataclass(frozen=True)

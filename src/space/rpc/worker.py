@@ -15,6 +15,7 @@ from space.model.errors import ServiceUnavailable, SpaceError
 from space.model.template import Manifest
 from space.rpc.channel import Channel
 from space.rpc.messages import (
+    Cause,
     Description,
     DiskSource,
     MachineSpec,
@@ -23,6 +24,7 @@ from space.rpc.messages import (
     Placing,
     Pool,
     Saved,
+    SavedVolume,
     Selected,
     StartPath,
     Status,
@@ -114,12 +116,17 @@ class WorkerClient:
         """Fills each working copy that has not been filled. One that was never saved belongs to `owner`."""
         await self._call("mount_volumes", None, turn=turn, mounts=mounts, owner=owner)
 
-    async def save_volumes(self, turn: Turn, mounts: list[Mount], fallback: Saved | None) -> list[int | None]:
+    async def save_volumes(
+        self, turn: Turn, mounts: list[Mount], fallback: Saved | None, cause: Cause
+    ) -> list[SavedVolume]:
         """From its machine, its disk or else `fallback`; its commands stay stopped unless this fails.
 
-        Each volume's stored size, or None where there was no working copy to save.
+        With a cause, a fault of the guest's is only that volume's failure: it must not outlive its time.
         """
-        return list(await self._call("save_volumes", None, turn=turn, mounts=mounts, fallback=fallback))
+        found = await self._call(
+            "save_volumes", None, turn=turn, mounts=mounts, fallback=fallback, cause=cause
+        )
+        return [SavedVolume(**each) for each in found]
 
     async def forget_volume(self, volume_id: str) -> None:
         await self._call("forget_volume", _START_WITHIN_S, volume_id=volume_id)
@@ -144,8 +151,8 @@ class WorkerClient:
     async def import_archive(self, owner: UUID, blob: str) -> Made:
         return await self._make("import_archive", owner=owner, blob=blob)
 
-    async def export(self, sandbox_id: str) -> Made:
-        return await self._make("export", sandbox_id=sandbox_id)
+    async def export(self, owner: UUID, sandbox_id: str) -> Made:
+        return await self._make("export", owner=owner, sandbox_id=sandbox_id)
 
     async def configure(self, template: str, manifest: Manifest) -> Made:
         """A template with that one's files, and the rest of this manifest."""

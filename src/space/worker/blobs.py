@@ -3,6 +3,7 @@
 import asyncio
 import os
 import time
+from collections import Counter
 from collections.abc import AsyncIterable
 from contextlib import suppress
 from pathlib import Path
@@ -11,29 +12,42 @@ from uuid import UUID
 from space.linux import files
 from space.model.digests import hex_of
 from space.model.environment import Digest
-from space.model.errors import NotFound
+from space.model.errors import NotFound, RateLimited
 from space.worker.spool import Spool
 
 _KEPT_S = 24 * 3600
 _SWEEP_EVERY_S = 600
+_MAX_AT_ONCE = 16
+# Times the largest: a context, and what is selected from it.
+_KEPT_PER_OWNER = 2
 
 
 class Blobs:
     def __init__(self, spool: Spool, max_bytes: int) -> None:
         self._spool = spool
         self._max_bytes = max_bytes
+        self._arriving: Counter[UUID] = Counter()
         self._directory = spool.store.blobs_dir
 
     async def receive(self, owner: UUID, parts: AsyncIterable[bytes]) -> str:
-        async with self._spool.store.scratch() as scratch:
-            await self._spool.keep(parts, scratch / "blob", self._max_bytes, "an upload (max_template_mib)")
-            return await self.add(owner, scratch / "blob")
+        if self._arriving[owner] >= _MAX_AT_ONCE:
+            raise RateLimited(f"the organization already has {_MAX_AT_ONCE} uploads under way")
+        self._arriving[owner] += 1
+        try:
+            async with self._spool.store.scratch() as scratch:
+                await self._spool.keep(
+                    parts, scratch / "blob", self._max_bytes, "an upload (max_template_mib)"
+                )
+                return await self.add(owner, scratch / "blob")
+        finally:
+            self._arriving -= Counter([owner])
 
     async def add(self, owner: UUID, path: Path) -> str:
         """Moves it here, and returns its digest."""
         digest = await asyncio.to_thread(files.digest_file, path)
         await asyncio.to_thread(files.sync, path)
         path.rename(self._path(owner, digest))
+        await asyncio.to_thread(self._trim, owner)
         return digest
 
     async def has_blob(self, owner: UUID, digest: Digest) -> bool:
@@ -59,6 +73,14 @@ class Blobs:
                     if path.stat().st_mtime < time.time() - _KEPT_S:
                         await asyncio.to_thread(path.unlink)
             await asyncio.sleep(_SWEEP_EVERY_S)
+
+    def _trim(self, owner: UUID) -> None:
+        """Keeps the most recently used."""
+        room = _KEPT_PER_OWNER * self._max_bytes
+        with suppress(FileNotFoundError):
+            for path in sorted(self._directory.glob(f"{owner}-*"), key=lambda path: -path.stat().st_mtime):
+                if (room := room - path.stat().st_size) < 0:
+                    path.unlink()
 
     def _path(self, owner: UUID, digest: str) -> Path:
         return self._directory / f"{owner}-{hex_of(digest)}"

@@ -1,8 +1,10 @@
 """Moves long streams between a guest or a caller and the host's disk, unread."""
 
 import asyncio
+import os
 from collections.abc import AsyncIterable, AsyncIterator
 from pathlib import Path
+from typing import BinaryIO
 
 from space.model.errors import CapacityUnavailable, InvalidRequest
 from space.model.limits import MIB
@@ -33,11 +35,20 @@ class Spool:
                     raise CapacityUnavailable(f"the host's disk has no room for {what}", resource="disk")
                 unwritten += part
                 if len(unwritten) >= _STEP_BYTES:
-                    await asyncio.to_thread(file.write, unwritten)
+                    await asyncio.to_thread(_write_sparsely, file, unwritten)
                     unwritten = bytearray()
             file.write(unwritten)
+            file.truncate()
         target.chmod(0o644)
         return size
+
+
+def _write_sparsely(file: BinaryIO, data: bytearray) -> None:
+    """A guest's holes cost it nothing, and must not cost the host."""
+    if data.count(0) == len(data):
+        file.seek(len(data), os.SEEK_CUR)
+    else:
+        file.write(data)
 
 
 async def parts_of(path: Path) -> AsyncIterator[bytes]:

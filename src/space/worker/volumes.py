@@ -4,14 +4,24 @@ import asyncio
 from collections.abc import AsyncIterator, Coroutine
 from contextlib import asynccontextmanager, suppress
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 from space.guest.protocol import volume_directory
-from space.model.errors import FailedPrecondition, GuestError, SpaceError
+from space.model.errors import (
+    Conflict,
+    FailedPrecondition,
+    Forbidden,
+    GuestError,
+    InvalidRequest,
+    NotFound,
+    RateLimited,
+    SpaceError,
+)
 from space.model.ids import hostname_of
 from space.model.limits import MIB
 from space.rpc.files import Files
-from space.rpc.messages import Mount, Saved, Turn, VolumeId
+from space.rpc.messages import Cause, Mount, Saved, SavedVolume, Turn, VolumeId
 from space.worker.archive import Archive
 from space.worker.cache import Cache
 from space.worker.disks import Disks
@@ -30,6 +40,10 @@ _ARCHIVE_ROOM_MIB = 1024
 # So that a guest cannot put its own deletion off by trickling.
 _SLOWEST_MIB_PER_S = 2
 _LEAST_S = 600
+
+# All that a guest can bring about. Anything else is the host's, and costs no data.
+_GUESTS_FAULTS = (GuestError, InvalidRequest, NotFound, Conflict, Forbidden, RateLimited, FailedPrecondition)
+_GONE = SavedVolume(None, "its working copy was gone")
 
 
 class Volumes:
@@ -61,20 +75,19 @@ class Volumes:
             for mount in mounts:
                 await _in_time(machine, mount, self._mount(machine, mount, owner))
 
-    async def save_volumes(self, turn: Turn, mounts: list[Mount], fallback: Saved | None) -> list[int | None]:
-        async with (
-            self._sandboxes.in_turn(turn) as resident,
-            self._alive(turn, resident, fallback) as machine,
-        ):
-            if not machine:
-                return [None for _ in mounts]
+    async def save_volumes(
+        self, turn: Turn, mounts: list[Mount], fallback: Saved | None, cause: Cause
+    ) -> list[SavedVolume]:
+        async with self._sandboxes.in_turn(turn) as resident:
             try:
-                await machine.agent.hold(True)
-                return [await _in_time(machine, mount, self._save(machine, mount)) for mount in mounts]
-            except SpaceError:
-                with suppress(SpaceError):
-                    await machine.agent.hold(False)
-                raise
+                async with self._alive(turn, resident, fallback) as machine:
+                    return (
+                        await self._save_all(machine, mounts, cause) if machine else [_GONE for _ in mounts]
+                    )
+            except GuestError as error:
+                if not cause:
+                    raise
+                return [SavedVolume(None, error.message) for _ in mounts]
 
     async def forget_volume(self, volume_id: VolumeId) -> None:
         await self._archive.delete_volume(volume_id)
@@ -85,25 +98,54 @@ class Volumes:
             async with self._spool.store.scratch() as scratch:
                 saved = await self._archive.fetch_volume(mount.volume_id, scratch)
                 try:
-                    await files.unpack(volume_directory(mount.index), parts_of(saved), keeps_owners=True)
+                    await files.unpack(
+                        volume_directory(mount.index), parts_of(saved), keeps_owners=True, restamps=True
+                    )
                 except FailedPrecondition:
                     raise FailedPrecondition(
-                        f"on this runtime the files of volume {mount.name} do not fit its size; make it larger"
+                        f"on this runtime the files of volume {mount.name} do not fit; make it larger"
                     ) from None
         await files.mount(mount.index, mount.path, mount.is_read_only, owner)
 
-    async def _save(self, machine: Machine, mount: Mount) -> int | None:
+    async def _save_all(self, machine: Machine, mounts: list[Mount], cause: Cause) -> list[SavedVolume]:
+        """None is stored until all have been read, so that a refusal leaves every one as it was."""
+        try:
+            async with self._spool.store.scratch() as scratch:
+                try:
+                    await machine.agent.hold(True)
+                except _GUESTS_FAULTS as error:
+                    raise GuestError(error.message) from None
+                found = [
+                    await self._read(machine, mount, scratch / mount.volume_id, cause) for mount in mounts
+                ]
+                for mount, read in zip(mounts, found, strict=True):
+                    if not read.failure:
+                        await self._archive.store_volume(mount.volume_id, scratch / mount.volume_id)
+            return found
+        except Exception:
+            if cause != "max_lifetime":  # One whose time is up waits, stopped, for the next attempt.
+                with suppress(SpaceError):
+                    await machine.agent.hold(False)
+            raise
+
+    async def _read(self, machine: Machine, mount: Mount, tar: Path, cause: Cause) -> SavedVolume:
         files, shape = Files(machine.agent), machine.record.spec.shape
-        if not await files.has_volume(shape, mount.index):
-            return None
         most_bytes = (2 * shape.volumes_mib[mount.index] + _ARCHIVE_ROOM_MIB) * MIB
-        async with self._spool.store.scratch() as scratch:
+
+        async def read() -> SavedVolume:
+            if not await files.has_volume(shape, mount.index):
+                return _GONE
             async with files.packing(volume_directory(mount.index)) as parts:
-                size = await self._spool.keep(
-                    parts, scratch / "tar", most_bytes, "its files, with their holes,"
+                return SavedVolume(
+                    await self._spool.keep(parts, tar, most_bytes, "its files, with their holes,")
                 )
-            await self._archive.store_volume(mount.volume_id, scratch / "tar")
-        return size
+
+        try:
+            return await _in_time(machine, mount, read())
+        except _GUESTS_FAULTS as error:
+            if not cause:
+                raise GuestError(f"{mount.name}: {error.message}") from None
+            return SavedVolume(None, error.message)
 
     @asynccontextmanager
     async def _alive(

@@ -2,17 +2,19 @@
 
 import asyncio
 import dataclasses
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 from uuid import UUID
+from weakref import WeakValueDictionary
 
 from space.images import layers
 from space.images.debian import debian_architecture
 from space.images.templates import Templates
 from space.linux import files, hardware
 from space.model.environment import Digest
-from space.model.errors import CapacityUnavailable, InvalidRequest
+from space.model.errors import CapacityUnavailable, Conflict, InvalidRequest
 from space.model.limits import MIB
 from space.model.template import Manifest
 from space.rpc.files import Files
@@ -28,6 +30,7 @@ T = TypeVar("T")
 
 # A root is on the disk as its layers, their unpacked copies and the result.
 _COPIES = 3
+_CLAIMED_WITHIN_S = 5
 _BYTES_PER_INODE = 8192
 
 
@@ -53,26 +56,31 @@ class Workbench:
         self._blobs = blobs
         self._spool = spool
         self._max_bytes = max_bytes
-        self._jails = asyncio.Semaphore(hardware.cores())
+        # One at a time for each organization, so that none can take them all.
+        self._jails = asyncio.Semaphore(hardware.cores() + 1)
+        self._turns: WeakValueDictionary[UUID, asyncio.Lock] = WeakValueDictionary()
+        self._just_added: Counter[str] = Counter()
         self._shelving = asyncio.Lock()
 
     async def flatten(self, owner: UUID, stack: list[Digest]) -> Made:
         paths = [self._blobs.get(owner, digest) for digest in stack]
-        return await self._make(lambda target, most: layers.flatten(paths, target, most))
+        return await self._make(owner, lambda target, most: layers.flatten(paths, target, most))
 
     async def import_archive(self, owner: UUID, blob: Digest) -> Made:
         path = self._blobs.get(owner, blob)
         return await self._make(
-            lambda target, most: layers.import_archive(path, target, most, debian_architecture())
+            owner, lambda target, most: layers.import_archive(path, target, most, debian_architecture())
         )
 
-    async def export(self, sandbox_id: SandboxId) -> Made:
+    async def export(self, owner: UUID, sandbox_id: SandboxId) -> Made:
         resident = self._sandboxes.get(sandbox_id)
         async with self._spool.store.scratch() as scratch:
             tar = scratch / "exported"
             async with Files(resident.agent).packing("/", as_template=True) as parts:
                 await self._spool.keep(parts, tar, self._max_bytes, "a template (max_template_mib)")
-            return await self._make(lambda target, most: layers.flatten([tar], target, most, whiteouts=False))
+            return await self._make(
+                owner, lambda target, most: layers.flatten([tar], target, most, whiteouts=False)
+            )
 
     async def configure(self, template: Digest, manifest: Manifest) -> Made:
         await self._archive.fetch_template(template)
@@ -89,18 +97,20 @@ class Workbench:
         async with self._spool.store.scratch() as scratch:
             target = scratch / "selected"
             found = await self._jailed(
-                lambda most: layers.select(path, patterns, target, most, unpack=unpack)
+                owner, lambda most: layers.select(path, patterns, target, most, unpack=unpack)
             )
             return Selected(await self._blobs.add(owner, target), found.digest, found.is_single_file)
 
     async def place(self, sandbox_id: SandboxId, owner: UUID, blob: Digest, how: Placing) -> None:
         resident, parts = self._sandboxes.get(sandbox_id), parts_of(self._blobs.get(owner, blob))
         options = dataclasses.asdict(how)
-        await Files(resident.agent).unpack(options.pop("path"), parts, **options)
+        await Files(resident.agent).unpack(options.pop("path"), parts, restamps=True, **options)
 
     async def forget_template(self, digest: Digest) -> None:
-        await self._bases.forget(digest)
         async with self._shelving:
+            if digest in self._just_added:
+                raise Conflict("a build has just made this template, and may not have said so yet")
+            await self._bases.forget(digest)
             if self._templates.has(digest):
                 rootfs = self._templates.manifest(digest).rootfs
                 await asyncio.to_thread(self._templates.remove, digest)
@@ -108,10 +118,10 @@ class Workbench:
                     await self._template_files.forget(rootfs)
         await self._archive.delete_template(digest)
 
-    async def _make(self, make: Callable[[Path, int], layers.Root]) -> Made:
+    async def _make(self, owner: UUID, make: Callable[[Path, int], layers.Root]) -> Made:
         async with self._spool.store.scratch() as scratch:
             rootfs = scratch / "rootfs.tar"
-            root = await self._jailed(lambda most: make(rootfs, most))
+            root = await self._jailed(owner, lambda most: make(rootfs, most))
             # Room for the directories, the inode tables and the journal.
             needs_bytes = max(root.disk_bytes + root.entries * 1024, root.entries * _BYTES_PER_INODE) * 5 // 4
             digest = await asyncio.to_thread(files.digest_file, rootfs)
@@ -122,11 +132,17 @@ class Workbench:
 
     async def _add(self, manifest: Manifest, rootfs: Path) -> Made:
         async with self._shelving:
-            return Made(await asyncio.to_thread(self._templates.add, manifest, rootfs), manifest)
+            digest = await asyncio.to_thread(self._templates.add, manifest, rootfs)
+            self._just_added[digest] += 1
+        asyncio.get_running_loop().call_later(_CLAIMED_WITHIN_S, self._let_go, digest)
+        return Made(digest, manifest)
 
-    async def _jailed(self, work: Callable[[int], T]) -> T:
+    def _let_go(self, digest: str) -> None:
+        self._just_added -= Counter([digest])
+
+    async def _jailed(self, owner: UUID, work: Callable[[int], T]) -> T:
         """`work` gets the most bytes that it may unpack."""
-        async with self._jails:
+        async with self._turns.setdefault(owner, asyncio.Lock()), self._jails:
             most_bytes = min(self._max_bytes, self._spool.room_bytes() // _COPIES)
             if most_bytes < MIB:
                 raise CapacityUnavailable("the host's disk has no room for a build", resource="disk")

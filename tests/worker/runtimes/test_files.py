@@ -167,3 +167,13 @@ def test_a_watch_reports_changes_and_says_when_it_may_have_missed_some(create):
         assert FileEvent("missed", "/w") in watch
         sandbox.files.remove("/w", recursive=True)
         assert list(watch)[-1] == FileEvent("removed", "/w")
+
+
+def test_a_watch_follows_a_replaced_file_and_ends_with_a_moved_directory(sandbox):
+    sandbox.files.write("/one/file", "1")
+    with sandbox.files.watch("/one/file") as file, sandbox.files.watch("/one") as directory:
+        for path in ("/one/other", "/one/file", "/one/file"):
+            sandbox.files.write(path, "2")
+        assert [next(file), next(file)] == [FileEvent("modified", "/one/file")] * 2
+        sandbox.files.move("/one", "/two")
+        assert list(directory)[-1] == FileEvent("renamed", "/one")

@@ -2,9 +2,10 @@ import pytest
 
 FILL = """
     set -e; cd /data; mkdir -m 710 dir; echo one >dir/file; ln dir/file hard; ln -s /nowhere soft
-    chown 7:8 hard; chmod 4755 hard; touch -d 2001-01-01 hard; truncate -s 20M holes
+    chown 7:8 hard; chmod 4755 hard; touch -d "2001-01-01 0:0:0.123456789" hard; truncate -s 20M holes
+    deep=$(printf "%0200d/" $(seq 20))$(printf "%040d" 0); mkdir -p $deep; (cd $deep; touch f)
 """
-SHOW = "cd /data; stat -c '%N %a %u %g %h' dir soft; stat -c '%a %u %g %h %Y' hard; cat hard; sha256sum holes"
+SHOW = "cd /data; stat -c '%N %a %u %g %h' dir soft; stat -c '%a %u %g %h %y' hard; cat hard; sha256sum holes"
 
 
 @pytest.fixture

@@ -17,12 +17,14 @@ from space.model.template import Manifest
 from space.rpc.agent import Agent
 from space.rpc.calls import Interrupted
 from space.rpc.messages import (
+    Cause,
     DiskSource,
     EnvironmentStatus,
     MachineSpec,
     Mount,
     Pool,
     Saved,
+    SavedVolume,
     StartPath,
     Status,
     Stored,
@@ -101,8 +103,10 @@ class DirectSubstrate:
     async def mount_volumes(self, turn: Turn, mounts: list[Mount], owner: str) -> None:
         await self._worker.mount_volumes(turn, mounts, owner)
 
-    async def save_volumes(self, turn: Turn, mounts: list[Mount], fallback: Saved | None) -> list[int | None]:
-        return await self._worker.save_volumes(turn, mounts, fallback)
+    async def save_volumes(
+        self, turn: Turn, mounts: list[Mount], fallback: Saved | None, cause: Cause
+    ) -> list[SavedVolume]:
+        return await self._worker.save_volumes(turn, mounts, fallback, cause)
 
     async def forget_volume(self, volume_id: str) -> None:
         await self._worker.forget_volume(volume_id)

@@ -10,6 +10,7 @@ from space.model.runtimes import Menu
 from space.model.template import Manifest
 from space.rpc.agent import Agent
 from space.rpc.messages import (
+    Cause,
     DiskSource,
     EnvironmentStatus,
     MachineSpec,
@@ -17,6 +18,7 @@ from space.rpc.messages import (
     Mount,
     Placing,
     Saved,
+    SavedVolume,
     Selected,
     StartPath,
     Status,
@@ -38,7 +40,7 @@ class Workbench(Protocol):
 
     async def import_archive(self, owner: UUID, blob: str) -> Made: ...
 
-    async def export(self, sandbox_id: str) -> Made: ...
+    async def export(self, owner: UUID, sandbox_id: str) -> Made: ...
 
     async def configure(self, template: str, manifest: Manifest) -> Made: ...
 
@@ -93,8 +95,8 @@ class Substrate(Protocol):
     async def mount_volumes(self, turn: Turn, mounts: list[Mount], owner: str) -> None: ...
 
     async def save_volumes(
-        self, turn: Turn, mounts: list[Mount], fallback: Saved | None
-    ) -> list[int | None]: ...
+        self, turn: Turn, mounts: list[Mount], fallback: Saved | None, cause: Cause
+    ) -> list[SavedVolume]: ...
 
     async def forget_volume(self, volume_id: str) -> None: ...
 
