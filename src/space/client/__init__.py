@@ -1,6 +1,7 @@
 """The Python SDK. `space` offers the same names."""
 
 from space.client.asynchronous import AsyncClient, AsyncEventStream, AsyncProcess, AsyncSandbox
+from space.client.code import CodeContext, CodeError, CodeResult, Execution
 from space.client.egress import EgressEvent, SecretInfo, credential, policy
 from space.client.events import LifecycleEvent
 from space.client.files import FileInfo
@@ -34,10 +35,14 @@ __all__ = [
     "AsyncSandbox",
     "CapacityUnavailable",
     "Client",
+    "CodeContext",
+    "CodeError",
+    "CodeResult",
     "CommandFailed",
     "Conflict",
     "EgressEvent",
     "EventStream",
+    "Execution",
     "FailedPrecondition",
     "FileEvent",
     "FileInfo",

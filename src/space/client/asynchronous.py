@@ -1,11 +1,12 @@
 """The asyncio SDK. Each method is documented on its twin in `synchronous`."""
 
 import builtins
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Mapping, Sequence
 from typing import Any, Self, Unpack
 
 from space.client import egress, lifecycle, sandboxes
 from space.client.address import find_address
+from space.client.code import AsyncCodeContexts, CodeContext, Execution, OnText, cell_of, execute
 from space.client.commands import Command
 from space.client.egress import EgressEvent, Policy, SecretInfo, SecretOptions, SecretScope
 from space.client.events import Follower, LifecycleEvent
@@ -94,6 +95,7 @@ class AsyncSandbox:
         self._http = client._http
         self.files = AsyncFiles(self._http, sandbox_id)
         self.ports = AsyncPorts(self._http, sandbox_id)
+        self.code_contexts = AsyncCodeContexts(self._http, sandbox_id)
         self._accepted: dict[str, Any] | None = None
         # Connections belong to one event loop, so there can be no default client for all to share.
         self._own_client: AsyncClient | None = None
@@ -125,6 +127,20 @@ class AsyncSandbox:
 
     async def start(self, command: Argv, **options: Unpack[CommandOptions]) -> AsyncProcess:
         return AsyncProcess(await Command.start(self._http, self.id, command, options, attached=False))
+
+    async def run_code(
+        self,
+        code: str,
+        *,
+        language: str | None = None,
+        context: CodeContext | str | None = None,
+        env: Mapping[str, str] | None = None,
+        timeout: Duration | None = None,  # noqa: ASYNC109
+        on_stdout: OnText | None = None,
+        on_stderr: OnText | None = None,
+    ) -> Execution:
+        cell = cell_of(code, language, context, env, timeout)
+        return await execute(self._http, self.id, cell, on_stdout, on_stderr)
 
     def process(self, process_id: str) -> AsyncProcess:
         return AsyncProcess(Command(self._http, self.id, process_id))

@@ -2,12 +2,13 @@
 
 import builtins
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any, Self, Unpack
 
 from space.client import egress, lifecycle, sandboxes
 from space.client.address import Address, find_address
+from space.client.code import CodeContext, CodeContexts, Execution, OnText, cell_of, execute
 from space.client.commands import Command
 from space.client.egress import EgressEvent, Policy, SecretInfo, SecretOptions, SecretScope
 from space.client.events import Follower, LifecycleEvent
@@ -102,6 +103,7 @@ class Sandbox:
         self._http = client._http
         self.files = Files(AsyncFiles(self._http, sandbox_id))
         self.ports = Ports(self._http, sandbox_id)
+        self.code_contexts = CodeContexts(self._http, sandbox_id)
         self._accepted: dict[str, Any] | None = None
 
     @staticmethod
@@ -133,6 +135,21 @@ class Sandbox:
     def start(self, command: Argv, **options: Unpack[CommandOptions]) -> Process:
         """Starts a command in the background. The sandbox keeps its latest output until it is read."""
         return Process(finish(Command.start(self._http, self.id, command, options, attached=False)))
+
+    def run_code(
+        self,
+        code: str,
+        *,
+        language: str | None = None,
+        context: CodeContext | str | None = None,
+        env: Mapping[str, str] | None = None,
+        timeout: Duration | None = None,
+        on_stdout: OnText | None = None,
+        on_stderr: OnText | None = None,
+    ) -> Execution:
+        """Runs a cell in a sandbox of `code-interpreter-v1`. A failure or a timeout is its `error`."""
+        cell = cell_of(code, language, context, env, timeout)
+        return finish(execute(self._http, self.id, cell, on_stdout, on_stderr))
 
     def process(self, process_id: str) -> Process:
         """A command that was started earlier, by any client."""

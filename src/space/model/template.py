@@ -8,7 +8,10 @@ from typing import Any, Literal, Self
 from space.model.errors import InvalidRequest
 
 DEFAULT_TEMPLATE = "base"
-STOCK_NAMES = ("browser", "node", "python", "python-data-science")
+INTERPRETER_TEMPLATE = "code-interpreter-v1"
+INTERPRETER_PORT = 49999
+"""A template has the code interpreter if this is the port that its start command is ready on."""
+STOCK_NAMES = ("browser", INTERPRETER_TEMPLATE, "node", "python", "python-data-science")
 """Built on first use."""
 PACKAGES_PROFILE = "packages"
 """The egress profile of the package mirrors, which builds get."""

@@ -1,0 +1,248 @@
+"""The SDK's code interpreter. The events of a cell are the guest's own words, so each is checked."""
+
+import builtins
+import inspect
+import json
+from base64 import b64decode
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import httpx
+
+from space.client.http import Http, segment
+from space.client.sandboxes import duration, path_of
+from space.client.transport import Reply, finish
+from space.client.values import Duration
+from space.model.errors import ServiceUnavailable
+from space.model.limits import MIB
+
+OnText = Callable[[str], object]
+"""Gets each piece of a stream as it comes. Under asyncio it may be a coroutine function."""
+
+_MAX_LINE_BYTES = 16 * MIB
+_MAX_KEPT_BYTES = 64 * MIB
+# Small events cost more memory than their length says.
+_EVENT_OVERHEAD_BYTES = 256
+
+
+@dataclass(frozen=True)
+class CodeContext:
+    id: str
+    language: str
+    cwd: str
+
+
+@dataclass(frozen=True)
+class CodeError:
+    name: str
+    value: str
+    traceback: str
+
+
+@dataclass(frozen=True)
+class CodeResult:
+    """One thing that a cell displayed, in each form that it has."""
+
+    text: str | None = None
+    html: str | None = field(default=None, repr=False)
+    markdown: str | None = field(default=None, repr=False)
+    svg: str | None = field(default=None, repr=False)
+    latex: str | None = field(default=None, repr=False)
+    png: bytes | None = field(default=None, repr=False)
+    jpeg: bytes | None = field(default=None, repr=False)
+    pdf: bytes | None = field(default=None, repr=False)
+    json: Any = field(default=None, repr=False)
+    data: dict[str, Any] | None = field(default=None, repr=False)
+    """A DataFrame's values, by column."""
+    chart: dict[str, Any] | None = field(default=None, repr=False)
+    """A figure's type, labels and points."""
+    extra: dict[str, Any] | None = field(default=None, repr=False)
+    """Other forms, by media type."""
+    is_main_result: bool = False
+    """Whether it is the value of the cell's last expression."""
+
+    @classmethod
+    def from_json(cls, body: dict[str, Any]) -> Self:
+        forms: dict[str, Any] = {"json": body.get("json")}
+        for name in body.keys() & {"text", "html", "markdown", "svg", "latex"}:
+            forms[name] = _checked(body[name], str)
+        for name in body.keys() & {"png", "jpeg", "pdf"}:
+            forms[name] = b64decode(body[name])
+        for name in body.keys() & {"data", "chart", "extra"}:
+            forms[name] = _checked(body[name], dict)
+        return cls(**forms, is_main_result=body.get("is_main_result") is True)
+
+
+@dataclass(frozen=True)
+class Execution:
+    stdout: str = ""
+    stderr: str = ""
+    results: list[CodeResult] = field(default_factory=list)
+    error: CodeError | None = None
+    execution_count: int | None = None
+    """None if it timed out before its turn."""
+    truncated: bool = False
+    """Whether output or results were left out for their size. The callbacks still got all the output."""
+
+    @property
+    def text(self) -> str | None:
+        """Of the cell's last expression."""
+        return next((result.text for result in self.results if result.is_main_result), None)
+
+
+def cell_of(
+    code: str,
+    language: str | None,
+    context: CodeContext | str | None,
+    env: Mapping[str, str] | None,
+    timeout: Duration | None,
+) -> dict[str, Any]:
+    return {
+        "code": code,
+        "language": language,
+        "context_id": None if context is None else _id_of(context),
+        "env": dict(env or {}),
+        "timeout": None if timeout is None else duration(timeout),
+    }
+
+
+async def execute(
+    http: Http, sandbox_id: str, cell: dict[str, Any], on_stdout: OnText | None, on_stderr: OnText | None
+) -> Execution:
+    # Never repeated: the cell may have run.
+    reply = await http.open("POST", f"{http.address.url}{path_of(sandbox_id)}/code", cell, retry=False)
+    lines, gathered, listeners = _Lines(reply), _Gathered(), {"stdout": on_stdout, "stderr": on_stderr}
+    try:
+        while not gathered.has_ended:
+            kind, text = gathered.add(await lines.next())
+            if (listener := listeners.get(kind)) and inspect.isawaitable(answer := listener(text)):
+                await answer
+    finally:
+        await reply.close()  # If the cell still runs, this interrupts it.
+    return gathered.execution()
+
+
+class _Lines:
+    def __init__(self, reply: Reply) -> None:
+        self._reply = reply
+        self._buffer = bytearray()
+
+    async def next(self) -> bytearray:
+        searched = 0
+        while (end := self._buffer.find(b"\n", searched)) < 0:
+            if (searched := len(self._buffer)) > _MAX_LINE_BYTES:
+                raise _garbled()
+            try:
+                part = await self._reply.read()
+            except httpx.TransportError:
+                part = b""
+            if not part:
+                raise ServiceUnavailable(
+                    "the connection broke before the cell ended, which interrupts it; "
+                    "the sandbox may have been paused, suspended or deleted"
+                )
+            self._buffer += part
+        line = self._buffer[:end]
+        del self._buffer[: end + 1]
+        return line
+
+
+class _Gathered:
+    def __init__(self) -> None:
+        self.has_ended = False
+        self._streams: dict[str, list[str]] = {"stdout": [], "stderr": []}
+        self._results: list[CodeResult] = []
+        self._error: CodeError | None = None
+        self._count: int | None = None
+        self._room = _MAX_KEPT_BYTES
+
+    def add(self, line: bytearray) -> tuple[str, str]:
+        """The event's type, and its text if it is output."""
+        try:
+            event, text = json.loads(line), ""
+            match kind := _checked(event["type"], str):
+                case "stdout" | "stderr":
+                    text = _checked(event["text"], str)
+                    if self._fits(line):
+                        self._streams[kind].append(text)
+                case "result" if self._fits(line):
+                    self._results.append(CodeResult.from_json(event))
+                case "error":
+                    self._error = CodeError(
+                        *(_checked(event[name], str) for name in ("name", "value", "traceback"))
+                    )
+                case "number_of_executions":
+                    self._count = _checked(event["execution_count"], int)
+                case "end_of_execution":
+                    self.has_ended = True
+        except (ValueError, LookupError, TypeError, RecursionError):
+            raise _garbled() from None
+        return kind, text
+
+    def execution(self) -> Execution:
+        stdout, stderr = map("".join, self._streams.values())
+        return Execution(stdout, stderr, self._results, self._error, self._count, self._room < 0)
+
+    def _fits(self, line: bytearray) -> bool:
+        self._room -= len(line) + _EVENT_OVERHEAD_BYTES
+        return self._room >= 0
+
+
+class AsyncCodeContexts:
+    def __init__(self, http: Http, sandbox_id: str) -> None:
+        self._http = http
+        self._path = f"{path_of(sandbox_id)}/code/contexts"
+
+    async def create(self, language: str | None = None, *, cwd: str | None = None) -> CodeContext:
+        asked = {"language": language, "cwd": cwd}
+        return _context_of(await self._http.call("POST", self._path, asked, retry=False))
+
+    async def list(self) -> builtins.list[CodeContext]:
+        return [_context_of(each) for each in (await self._http.call("GET", self._path))["contexts"]]
+
+    async def restart(self, context: CodeContext | str) -> None:
+        await self._http.call("POST", f"{self._path}/{segment(_id_of(context))}:restart")
+
+    async def delete(self, context: CodeContext | str) -> None:
+        await self._http.call("DELETE", f"{self._path}/{segment(_id_of(context))}")
+
+
+class CodeContexts:
+    """Each is a process with its own variables and working directory."""
+
+    def __init__(self, http: Http, sandbox_id: str) -> None:
+        self._contexts = AsyncCodeContexts(http, sandbox_id)
+
+    def create(self, language: str | None = None, *, cwd: str | None = None) -> CodeContext:
+        """By default Python, in the user's home."""
+        return finish(self._contexts.create(language, cwd=cwd))
+
+    def list(self) -> builtins.list[CodeContext]:
+        """Oldest first, with the default one of each language that has been used."""
+        return finish(self._contexts.list())
+
+    def restart(self, context: CodeContext | str) -> None:
+        """Ends its cell and its processes, and forgets its variables."""
+        finish(self._contexts.restart(context))
+
+    def delete(self, context: CodeContext | str) -> None:
+        finish(self._contexts.delete(context))
+
+
+def _context_of(body: dict[str, Any]) -> CodeContext:
+    return CodeContext(body["id"], body["language"], body["cwd"])
+
+
+def _id_of(context: CodeContext | str) -> str:
+    return context if isinstance(context, str) else context.id
+
+
+def _checked(value: Any, kind: type) -> Any:
+    if not isinstance(value, kind):
+        raise TypeError
+    return value
+
+
+def _garbled() -> ServiceUnavailable:
+    return ServiceUnavailable("the sandbox's interpreter sent something that is not an event")
