@@ -1,0 +1,104 @@
+"""The tool that runs commands."""
+
+import asyncio
+from contextlib import suppress
+
+from mcp import types
+from pydantic import Field
+
+from space.client import AsyncSandbox, Result
+from space.client.values import CommandOptions
+from space.mcp.output import Capture, scratch_path
+from space.mcp.plan import Plan
+from space.mcp.tool import TimedArguments, Tool, reply
+from space.mcp.workspace import Workspace
+from space.model.errors import GuestError, SpaceError
+
+# The agent's own, so that these need nothing of the template.
+_BUSYBOX = "/.space/bin/busybox"
+# Models write bash, whatever they are told.
+_IN_BEST_SHELL = 'for s in /bin/bash /bin/sh; do [ -x $s ] && exec $s -c "$1"; done; exec "$0" sh -c "$1"'
+# Left behind by a command that ends, it does not count as activity, and so cannot keep an orphan alive.
+_IN_BACKGROUND = """
+log=$1; shift
+"$0" mkdir -p /tmp && : >"$log" || exit
+"$0" setsid "$0" sh -c '"$@"; echo "[ended with exit code $?]"' sh "$@" >>"$log" 2>&1 &
+echo "It was started in the background. Its output goes to $log. To stop it, run: kill -- -$!"
+"$0" sleep 1
+echo "Its first second of output:"
+"$0" head -c 4000 "$log"
+"""
+_GRACE_S = 30
+
+
+class RunCommand(TimedArguments):
+    command: str = Field(min_length=1, description="A shell command line, or a script of several lines.")
+    cwd: str | None = Field(None, description="The directory to run it in.")
+    background: bool = Field(
+        False, description="Leave it running with no timeout, and return the path of its log. For servers."
+    )
+
+
+def tool(plan: Plan) -> Tool[RunCommand]:
+    return Tool(
+        "run_command",
+        "Run a command",
+        "Runs a shell command in an isolated Linux sandbox, and returns its exit code and output. "
+        "Files last between calls, but each call has a new shell (bash, if installed), so `cd` and "
+        f"variables do not. It gets no input, and is killed after {plan.timeout_s:g} seconds unless you "
+        "give timeout_seconds. For a server or a long job, set background. "
+        f"Output over {plan.max_output_bytes} bytes is cut in the middle, and saved to a file.",
+        RunCommand,
+        _run,
+        destructive=True,
+        open_world=True,
+    )
+
+
+async def _run(workspace: Workspace, asked: RunCommand) -> types.CallToolResult:
+    plan = workspace.plan
+    argv = [_BUSYBOX, "sh", "-c", _IN_BEST_SHELL, _BUSYBOX, asked.command]
+    timeout_s = asked.timeout_seconds or plan.timeout_s
+    if asked.background:
+        argv, timeout_s = (
+            [_BUSYBOX, "sh", "-c", _IN_BACKGROUND, _BUSYBOX, scratch_path("log"), *argv],
+            _GRACE_S,
+        )
+    sandbox = await workspace.sandbox(asked.sandbox)
+    captures = {name: Capture(plan.max_output_bytes) for name in ("stdout", "stderr")}
+    how: CommandOptions = {"cwd": asked.cwd, "user": plan.user, "timeout": timeout_s}
+    try:
+        # The guest enforces the timeout, and may be paused or lying.
+        async with asyncio.timeout(timeout_s + _GRACE_S):
+            result = await _capture(sandbox, argv, how, captures)
+    except TimeoutError:
+        raise GuestError(f"the sandbox did not end the command after {timeout_s:g} seconds") from None
+
+    files = sandbox.files.as_user(plan.user)
+    shown = {name: await capture.shown(files) for name, capture in captures.items() if capture.size_bytes}
+    if asked.background and not result.exit_code:
+        return reply("".join(shown.values()))
+    sections = [f"{name}:\n{text.removesuffix(chr(10))}" for name, text in shown.items()]
+    return reply("\n".join([_ending(result, timeout_s), *sections]), is_error=result.status == "timed_out")
+
+
+async def _capture(
+    sandbox: AsyncSandbox, argv: list[str], how: CommandOptions, captures: dict[str, Capture]
+) -> Result:
+    process = await sandbox.stream(argv, **how)
+    try:
+        async for output in process:
+            captures[output.stream].add(output.data)
+        return await process.wait()
+    except asyncio.CancelledError:
+        await process.detach()
+        with suppress(SpaceError):
+            await process.kill()
+        raise
+
+
+def _ending(result: Result, timeout_s: float) -> str:
+    if result.status == "timed_out":
+        return f"Killed after {timeout_s:g} seconds. Give a larger timeout_seconds, or set background."
+    why = " (the sandbox ran out of memory)" if result.reason == "out_of_memory" else ""
+    return f"Exit code {result.exit_code}{why}{'; some output was lost' if result.truncated else ''}"

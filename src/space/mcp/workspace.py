@@ -1,0 +1,250 @@
+"""The sandboxes and checkpoints of one server.
+
+The model knows them by names that mean something only here. No id that it gives ever reaches the
+API, so it can touch nothing else that the key could.
+"""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Iterable
+from contextlib import suppress
+from itertools import count
+from typing import Self
+
+from space.client import AsyncClient, AsyncSandbox
+from space.client.values import SandboxOptions
+from space.mcp import orphans
+from space.mcp.plan import Plan
+from space.model.errors import FailedPrecondition, InvalidRequest, NotFound, NotReady, SpaceError
+from space.model.text import printable
+from space.tasks import Tasks, in_background
+
+MAIN = "main"
+
+_MADE_BY = {"made_by": "space mcp"}
+_CLOSE_WITHIN_S = 60
+
+logger = logging.getLogger(__name__)
+
+
+class Workspace:
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.preparing: str | None = None
+        """What the first sandbox is waiting for, while it is."""
+        self._client: AsyncClient | None = None
+        self._sandboxes: dict[str, AsyncSandbox] = {}
+        self._snapshot_ids: dict[tuple[str, str], str] = {}
+        self._fork_numbers = count(1)
+        self._opening: asyncio.Task[SpaceError | None] | None = None
+        self._changing = asyncio.Lock()
+        self._is_closed = False
+        self._tasks = Tasks()
+
+    async def sandbox(self, name: str) -> AsyncSandbox:
+        self._require_open()
+        if name == MAIN and MAIN not in self._sandboxes:
+            await self._wait_opened()
+        if name not in self._sandboxes:
+            known = _listed({MAIN: None} | self._sandboxes)
+            raise InvalidRequest(f"there is no sandbox {printable(name, 80)!r}; the sandboxes are: {known}")
+        return self._sandboxes[name]
+
+    async def checkpoint(self, name: str, checkpoint: str) -> None:
+        sandbox = await self.sandbox(name)
+        async with self._changing:
+            self._require_open()
+            if (name, checkpoint) in self._snapshot_ids:
+                raise InvalidRequest(f"{name} has a checkpoint {checkpoint!r}; discard it, or use a new name")
+            if len(self._snapshot_ids) >= self.plan.max_checkpoints:
+                held = _listed(f"{each} (of {owner})" for owner, each in self._snapshot_ids)
+                raise InvalidRequest(
+                    f"the limit is {self.plan.max_checkpoints} checkpoints; discard one of: {held}"
+                )
+            snapshot = await sandbox.checkpoint(orphans.snapshot_name(self.plan, checkpoint))
+            self._snapshot_ids[name, checkpoint] = snapshot.id
+            if self.plan.keep:
+                logger.info("The checkpoint %s of %s is %s.", checkpoint, name, snapshot.id)
+
+    async def rollback(self, name: str, checkpoint: str) -> None:
+        sandbox = await self.sandbox(name)
+        await sandbox.rollback(self._snapshot_id(name, checkpoint))
+
+    async def fork(self, name: str, copies: int) -> list[str]:
+        sandbox = await self.sandbox(name)
+        async with self._changing:
+            self._require_open()
+            forks = [each for each in self._sandboxes if each != MAIN]
+            if len(forks) + copies > self.plan.max_forks:
+                raise InvalidRequest(
+                    f"the limit is {self.plan.max_forks} forks; those to discard are: {_listed(forks)}"
+                )
+            children = await sandbox.fork(copies, metadata=_MADE_BY)
+            return [self._add(f"fork-{next(self._fork_numbers)}", child) for child in children]
+
+    async def discard_checkpoint(self, name: str, checkpoint: str) -> None:
+        async with self._changing:
+            self._snapshot_id(name, checkpoint)
+            await self._delete_checkpoint(name, checkpoint)
+
+    async def discard_fork(self, name: str) -> None:
+        # A new one would have the first policy again, though the operator may have narrowed it since.
+        if name == MAIN:
+            raise InvalidRequest(f"{MAIN} cannot be discarded; name a fork, or a checkpoint")
+        async with self._changing:
+            await self.sandbox(name)
+            await self._delete(name)
+
+    async def recover(self, name: str) -> str | None:
+        """After a failed call: mends a sandbox that has ended, and says what became of it."""
+        async with self._changing:
+            if self._is_closed or not (sandbox := self._sandboxes.get(name)):
+                return None
+            try:
+                info = await sandbox.info()
+            except NotFound:
+                info = None
+            if not info or info.state in ("deleting", "deleted"):
+                if sandbox.id == self.plan.given_id:
+                    return f"{name} has been deleted from outside."
+                await self._delete(name, sparing_checkpoints=self.plan.keep)
+                then = " The next call starts an empty one." if name == MAIN else ""
+                return f"{name} has been deleted from outside, with its files and checkpoints.{then}"
+            if info.state not in ("failed", "stopped"):
+                return None
+            source = await sandbox.start_from_disk()
+            files = {"own": "its files", "snapshot": "the files it had when last saved"}.get(source)
+            return (
+                f"{name} had {info.state} ({printable(info.failure or '')}). "
+                f"It has been started again with no processes, and {files or 'none of your files'}."
+            )
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._is_closed = True
+        try:
+            async with asyncio.timeout(_CLOSE_WITHIN_S):
+                await self._tasks.aclose()
+                async with self._changing:  # A fork under way must be known before it can be deleted.
+                    await self._leave()
+        except TimeoutError:
+            logger.warning("Space did not answer, so these may remain: %s", self._ids())
+        if self._client:
+            await self._client.close()
+
+    async def _leave(self) -> None:
+        if not self.plan.keep:
+            deletions = (_attempt(self._delete(name), f"delete {name}") for name in list(self._sandboxes))
+            await asyncio.gather(*deletions)
+        elif self._sandboxes:
+            logger.info("Kept: %s", self._ids())
+
+    async def _wait_opened(self) -> None:
+        """The opening goes on when its caller gives up, so that a build is not begun again and again."""
+        opening = self._opening = self._opening or self._tasks.start(self._open(), "open")
+        if not (await asyncio.wait([opening], timeout=self.plan.patience_s))[0]:
+            raise NotReady(
+                "the sandbox is still being prepared, which takes a few minutes the first time. "
+                f"Nothing was done: repeat this call. Now at: {self.preparing}"
+            )
+        if self._opening is opening:  # A failure is told once, and the next call tries again.
+            self._opening = None
+        if error := opening.result():
+            raise FailedPrecondition(
+                f"no sandbox could be had: {error.message} {error.details.get('hint', '')}"
+            )
+
+    async def _open(self) -> SpaceError | None:
+        try:
+            self.preparing = "starting Space"
+            await asyncio.wrap_future(in_background(self.plan.ensure_server))
+            if not self._client:
+                self._client = AsyncClient()
+                if not self.plan.keep and not self.plan.given_id:
+                    self._tasks.start(self._renew(), "renew")
+            self.preparing = "starting the sandbox"
+            self._add(MAIN, await self._first(self._client))
+            self._opening = None
+            self._tasks.start(_attempt(orphans.sweep(self._client), "sweep old checkpoints"), "sweep")
+        except SpaceError as error:
+            logger.warning("No sandbox could be had: %s", printable(error.message))
+            return error
+        except OSError as error:
+            return SpaceError(str(error))
+        finally:
+            self.preparing = None
+        return None
+
+    async def _first(self, client: AsyncClient) -> AsyncSandbox:
+        if self.plan.given_id:
+            sandbox = await client.connect(self.plan.given_id)
+            if (await sandbox.info()).state in ("paused", "suspended"):
+                await sandbox.wake()
+            return sandbox
+        options: SandboxOptions = {
+            **self.plan.options,
+            **orphans.idle_options(self.plan),
+            "metadata": {**(self.plan.options.get("metadata") or {}), **_MADE_BY},
+            "on_build_log": self._on_build_log,
+        }
+        return await client.create(self.plan.template, **options)
+
+    def _on_build_log(self, line: str) -> None:
+        self.preparing = f"building its template: {printable(line, 200)}"
+        logger.info("%s", printable(line))
+
+    async def _renew(self) -> None:
+        lease_s = orphans.lease_s(self.plan)
+        while True:
+            await asyncio.sleep(lease_s / 4)
+            for sandbox in list(self._sandboxes.values()):
+                with suppress(SpaceError):  # The next round tries again.
+                    await sandbox.set_timeout(lease_s)
+
+    def _add(self, name: str, sandbox: AsyncSandbox) -> str:
+        self._sandboxes[name] = sandbox
+        logger.info("%s is %s.", name, sandbox.id)
+        return name
+
+    async def _delete(self, name: str, *, sparing_checkpoints: bool = False) -> None:
+        if sparing_checkpoints:
+            self._snapshot_ids = {key: each for key, each in self._snapshot_ids.items() if key[0] != name}
+        checkpoints = [each for owner, each in self._snapshot_ids if owner == name]
+        await asyncio.gather(*(self._delete_checkpoint(name, each) for each in checkpoints))
+        if self._sandboxes[name].id != self.plan.given_id:
+            await self._sandboxes[name].delete(missing_ok=True)
+        del self._sandboxes[name]
+
+    async def _delete_checkpoint(self, name: str, checkpoint: str) -> None:
+        assert self._client
+        with suppress(NotFound):
+            await self._client.delete_snapshot(self._snapshot_ids[name, checkpoint])
+        del self._snapshot_ids[name, checkpoint]
+
+    def _snapshot_id(self, name: str, checkpoint: str) -> str:
+        if (name, checkpoint) not in self._snapshot_ids:
+            known = _listed(each for owner, each in self._snapshot_ids if owner == name)
+            raise InvalidRequest(
+                f"{printable(name, 80)} has no checkpoint {checkpoint!r}; its own checkpoints are: {known}"
+            )
+        return self._snapshot_ids[name, checkpoint]
+
+    def _require_open(self) -> None:
+        if self._is_closed:
+            raise FailedPrecondition("this server is shutting down")
+
+    def _ids(self) -> str:
+        return _listed(sandbox.id for sandbox in self._sandboxes.values())
+
+
+async def _attempt(work: Awaitable[None], what: str) -> None:
+    try:
+        await work
+    except SpaceError as error:
+        logger.warning("Could not %s: %s", what, printable(error.message))
+
+
+def _listed(names: Iterable[str]) -> str:
+    return ", ".join(names) or "none"
