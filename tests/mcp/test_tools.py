@@ -2,13 +2,17 @@
 
 import asyncio
 import base64
+import os
 import re
+import signal
+from contextlib import suppress
 
 import httpx
 import pytest
 from mcp import MCPError
 
 from tests.harness.mcp import TOKEN, listening, over_http, text_of
+from tests.harness.waiting import eventually
 
 PNG = base64.b64decode(
     "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+M9QDwADhgGAWjR9awAAAABJRU5ErkJggg=="
@@ -184,6 +188,19 @@ async def test_no_other_sandbox_can_be_named(agent, sandbox):
     for tool in ("list_files", "fork", "discard"):
         assert "the sandboxes are: main" in await agent.refused(tool, sandbox=sandbox.id)
     assert sandbox.info().state == "running"
+
+
+@pytest.mark.slow
+async def test_a_sandbox_that_has_crashed_is_started_again(agent, shared_server):
+    await agent.call("list_files")
+    (info,) = shared_server.client.list(metadata={"test": "tools"})
+    sandbox = shared_server.client.connect(info.id)
+    for pid in shared_server.machine(sandbox)[1].pids():
+        with suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
+    eventually(lambda: sandbox.info().state == "failed", "the sandbox to fail")
+    assert "has been started again" in await agent.refused("list_files")
+    assert await agent.output("echo back") == "back"
 
 
 async def test_a_sandbox_that_is_deleted_from_outside_is_replaced(agent, shared_server):

@@ -11,7 +11,7 @@ import typer
 from space.cli import options, policies
 from space.cli.sandboxes import connected, snapshot_id_of
 from space.model.errors import HostError
-from space.model.template import DEFAULT_TEMPLATE
+from space.model.template import DEFAULT_TEMPLATE, INTERPRETER_TEMPLATE
 
 if TYPE_CHECKING:
     from space.mcp.http import Endpoint
@@ -19,7 +19,6 @@ if TYPE_CHECKING:
 
 app = typer.Typer()
 
-INTERPRETER_TEMPLATE = "code-interpreter-v1"
 _MIN_TOKEN_CHARS = 16
 _FOR_NEW_SANDBOXES = (
     *("template", "snapshot", "runtime", "vcpu", "memory", "disk", "volume", "env", "env_file", "metadata"),

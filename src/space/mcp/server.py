@@ -10,7 +10,7 @@ from mcp.server import Server, ServerRequestContext
 from pydantic import ValidationError
 
 from space import __version__
-from space.mcp import commands, files, lifecycle
+from space.mcp import code, commands, files, lifecycle
 from space.mcp.plan import Plan
 from space.mcp.tool import Tool, reply
 from space.mcp.workspace import Workspace
@@ -25,6 +25,7 @@ def create_server(workspace: Workspace, calls: Tasks) -> Server[Any]:
     plan = workspace.plan
     offered: list[Tool[Any]] = [
         commands.tool(plan),
+        *code.tools(plan),
         files.READ,
         files.WRITE,
         files.LIST,
