@@ -16,7 +16,6 @@ from space.control import schema, tenants
 from space.control.database import Database
 from space.control.plane import ControlPlane
 from space.control.substrates.direct import DirectSubstrate
-from space.dataplane.ports import Ports
 from space.model.limits import MAX_SOCKET_MESSAGE_BYTES
 from space.rpc.worker import WorkerClient
 from space.service import as_service
@@ -36,10 +35,10 @@ async def serve(settings: Settings, listener: socket.socket) -> None:
             ControlPlane.running(database, substrate, settings) as plane,
             Builder.running(plane, settings) as builder,
         ):
-            ports = Ports(plane, settings.ports_url)
+            app = create_app(plane, builder, settings)
             config = uvicorn.Config(
-                create_app(plane, builder, ports),
-                http=partial(BoundedProtocol, ports.claims),  # type: ignore[arg-type]
+                app,
+                http=partial(BoundedProtocol, app.is_proxied),  # type: ignore[arg-type]
                 lifespan="off",
                 ws="websockets-sansio",
                 ws_max_size=MAX_SOCKET_MESSAGE_BYTES,

@@ -4,7 +4,6 @@ from collections import Counter
 
 from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse
-from starlette.types import ASGIApp
 
 from space import __version__
 from space.api import (
@@ -24,25 +23,27 @@ from space.api import (
     templates,
     volumes,
 )
+from space.api.e2b.app import E2b
 from space.api.edge import Edge
 from space.api.errors import handle_errors
-from space.api.openapi import describe
+from space.api.openapi import NO_TELEMETRY, describe
 from space.builds.builder import Builder
 from space.control.plane import ControlPlane
 from space.dataplane import routes as dataplane
 from space.dataplane.ports import Ports
+from space.settings import Settings
 
 
-def create_app(plane: ControlPlane, builder: Builder, origins: Ports) -> ASGIApp:
+def create_app(plane: ControlPlane, builder: Builder, settings: Settings) -> Edge:
     app = FastAPI(
         title="Space",
         version=__version__,
         openapi_url=None,
         redirect_slashes=False,
         generate_unique_id_function=lambda route: route.name,
-        # It could export the contents of requests, and those hold users' secrets.
-        telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
+        telemetry=NO_TELEMETRY,
     )
+    origins = Ports(plane, settings.ports_url)
     app.state.plane, app.state.builder, app.state.ports = plane, builder, origins
     app.state.held_bytes = Counter()
     for router in (
@@ -74,4 +75,4 @@ def create_app(plane: ControlPlane, builder: Builder, origins: Ports) -> ASGIApp
 
     for path, endpoint in (("/openapi.json", openapi), ("/openapi-m1.json", openapi), ("/healthz", health)):
         app.add_route(path, endpoint, include_in_schema=False)
-    return Edge(app, origins)
+    return Edge(app, origins, E2b(plane, builder, settings))

@@ -1,4 +1,4 @@
-"""What happens to every request before routing: its id, its size, and the other spellings of its path."""
+"""What happens to every request before routing: whose it is, its id, its size, its other spellings."""
 
 import re
 
@@ -6,6 +6,7 @@ from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from space.api.e2b.app import E2b
 from space.dataplane.ports import Ports
 from space.model import limits
 from space.model.ids import uuid7
@@ -25,17 +26,22 @@ _LARGER = {
 
 
 class Edge:
-    def __init__(self, app: ASGIApp, ports: Ports) -> None:
+    def __init__(self, app: ASGIApp, ports: Ports, e2b: E2b) -> None:
         self._app = app
-        self._ports = ports
+        self._e2b = e2b
+        self._proxies = (ports, e2b.traffic)
+
+    def is_proxied(self, scope: Scope) -> bool:
+        return any(proxy.claims(scope) for proxy in self._proxies)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
-        if self._ports.claims(scope):
-            await self._ports(scope, receive, send)
-            return
+        for proxy in self._proxies:
+            if proxy.claims(scope):
+                await proxy(scope, receive, send)
+                return
         headers = Headers(scope=scope)
         offered = headers.get("x-request-id") or headers.get("x-correlation-id") or ""
         request_id = offered if re.fullmatch("[ -~]{1,256}", offered) else str(uuid7())
@@ -48,10 +54,14 @@ class Edge:
                 message["headers"] = [*message.get("headers", ()), *added]
             await send(message)
 
-        if not _STREAMED.fullmatch(path := scope["path"]):
-            most = _LARGER.get(path[path.rfind(":") :], MAX_BODY_BYTES)
+        foreign = self._e2b.app_for(scope)
+        if most := (self._e2b.max_body_bytes if foreign else _max_body_bytes)(scope["path"]):
             receive = _bounded(receive, int(headers.get("content-length", 0)), most)
-        await self._app(scope, receive, send_with_id)
+        await (foreign or self._app)(scope, receive, send_with_id)
+
+
+def _max_body_bytes(path: str) -> int | None:
+    return None if _STREAMED.fullmatch(path) else _LARGER.get(path[path.rfind(":") :], MAX_BODY_BYTES)
 
 
 def _bounded(receive: Receive, declared_bytes: int, max_bytes: int) -> Receive:

@@ -18,24 +18,28 @@ def handle_errors(app: FastAPI) -> None:
         app.add_exception_handler(kind, _handle)
 
 
-async def _handle(request: Request, exception: Exception) -> Response:
+def explain(request: Request, exception: Exception) -> tuple[SpaceError, int]:
+    """With its status."""
     match exception:
         case SpaceError():
-            return _reply(request, exception, exception.status)
+            return exception, exception.status
         case RequestValidationError():
-            return _reply(request, *_invalid(request, exception))
+            return _invalid(request, exception)
         case HTTPException(status_code=404):
-            return _reply(request, NotFound("there is no such route"), 404)
+            return NotFound("there is no such route"), 404
         case HTTPException(status_code=405):
-            return _reply(
-                request, InvalidRequest("the route does not take this method"), 405, exception.headers
-            )
+            return InvalidRequest("the route does not take this method"), 405
         case HTTPException():
-            return _reply(request, InvalidRequest(exception.detail, field="body"), exception.status_code)
-        case ClientDisconnect():
-            return Response(status_code=499)
+            return InvalidRequest(exception.detail, field="body"), exception.status_code
     # The server logs the exception once this has been sent.
-    return _reply(request, SpaceError("something went wrong; the api's log has the details"), 500)
+    return SpaceError("something went wrong; the api's log has the details"), 500
+
+
+async def _handle(request: Request, exception: Exception) -> Response:
+    if isinstance(exception, ClientDisconnect):
+        return Response(status_code=499)
+    headers = exception.headers if isinstance(exception, HTTPException) else None
+    return _reply(request, *explain(request, exception), headers)
 
 
 def _invalid(request: Request, invalid: RequestValidationError) -> tuple[SpaceError, int]:

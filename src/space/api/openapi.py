@@ -6,6 +6,8 @@ from fastapi import FastAPI
 
 from space.dataplane.routes import SECURITY_SCHEME
 
+# FastAPI's own could export the contents of requests, and those hold users' secrets.
+NO_TELEMETRY: Any = {"tracing": False, "metrics": False, "logs": False, "auto_configure": False}
 INCUBATING = {"x-incubating": True}
 """As a route's `openapi_extra`, keeps it out of the stable document."""
 

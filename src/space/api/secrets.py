@@ -24,7 +24,7 @@ Name = Annotated[str, Path(pattern=SECRET_NAME_PATTERN)]
 Scope = Literal["organization", "project", "sandbox"]
 
 
-def _value(text: str) -> str:
+def secret_value(text: str) -> str:
     # Files and shells add a line ending, and editors a byte order mark.
     text = text.removeprefix("\ufeff").strip()
     if not re.fullmatch(r"[ -~]*", text):
@@ -35,7 +35,9 @@ def _value(text: str) -> str:
 
 
 class PutSecret(Strict):
-    value: Annotated[str, AfterValidator(_value)] = Field(repr=False, json_schema_extra={"writeOnly": True})
+    value: Annotated[str, AfterValidator(secret_value)] = Field(
+        repr=False, json_schema_extra={"writeOnly": True}
+    )
     scope: Scope | None = Field(None, description="By default the project; with `sandbox_id`, that sandbox.")
     sandbox_id: str | None = None
     rate_limit_per_minute: int | None = Field(

@@ -11,7 +11,7 @@ from uuid import UUID
 from space.builds import stock
 from space.builds.job import Job
 from space.builds.log import Log
-from space.builds.requests import BuildRequest, FromArchive, FromDockerfile, FromImage, FromSandbox
+from space.builds.requests import BuildRequest, FromArchive, FromDockerfile, FromImage, FromSandbox, FromSteps
 from space.builds.site import METADATA_KEY, Site
 from space.control import builds, changes, idempotency, templates
 from space.control.builds import Build, BuildState
@@ -49,10 +49,16 @@ class Builder:
             await tasks.aclose()
 
     async def start(
-        self, caller: Caller, request: BuildRequest, key: idempotency.Key | None, *, is_stock: bool = False
+        self,
+        caller: Caller,
+        request: BuildRequest,
+        key: idempotency.Key | None,
+        *,
+        is_stock: bool = False,
+        build_id: str | None = None,
     ) -> Build:
         """Whatever can be refused at once is."""
-        parsed, build_id = await self._check(caller, request), Kind.BUILD.new()
+        parsed, build_id = await self._check(caller, request), build_id or Kind.BUILD.new()
         async with self._plane.database.transaction() as connection:
             if first_id := await idempotency.earlier(connection, key, build_id):
                 return await builds.get(connection, caller.organization_id, first_id)
@@ -72,6 +78,16 @@ class Builder:
             return None
         build = await self.start(caller, request := stock.request_for(name), None, is_stock=True)
         return AwaitedBuild(build.id, request.resources)
+
+    async def wait_built(self, caller: Caller, build_id: str) -> None:
+        while True:
+            async with self._plane.database.connection() as connection:
+                build = await builds.get(connection, caller.organization_id, build_id)
+            if build.error:
+                raise OperationFailed(f"{build.template} could not be built: {build.error['message']}")
+            if build.digest:
+                return
+            await asyncio.sleep(_LOOK_EVERY_S)
 
     async def cancel(self, organization_id: UUID, build_id: str) -> Build:
         """Its server notices within a second or so."""
@@ -94,7 +110,7 @@ class Builder:
                 parsed.target(target)
             case FromArchive(upload):
                 pass
-            case FromImage(name):
+            case FromImage(name) | FromSteps(name, False):
                 ImageName.parse(name, self._settings.default_registry)
             case FromSandbox(sandbox_id):
                 await plane.sandbox(caller, sandbox_id)
@@ -134,20 +150,14 @@ class Builder:
         state = BuildState.SUCCEEDED if digest else BuildState.FAILED
         async with self._plane.database.transaction() as connection:
             if await builds.finish(connection, site.build_id, state, digest, error) and digest:
-                await templates.tag(connection, site.caller.organization_id, site.request.template, digest)
+                name = site.request.template.partition(":")[0]
+                for tagged in (site.request.template, *(f"{name}:{tag}" for tag in site.request.more_tags)):
+                    await templates.tag(connection, site.caller.organization_id, tagged, digest)
 
     async def _wait_stock(self, site: Site, template: str) -> None:
-        if not (awaited := await self.stock_build(site.caller, template)):
-            return
-        site.log.say(f"  waiting for {awaited.build_id}, the first build of {template}")
-        while True:
-            async with self._plane.database.connection() as connection:
-                build = await builds.get(connection, site.caller.organization_id, awaited.build_id)
-            if build.error:
-                raise OperationFailed(f"{template} could not be built: {build.error['message']}")
-            if build.digest:
-                return
-            await asyncio.sleep(_LOOK_EVERY_S)
+        if awaited := await self.stock_build(site.caller, template):
+            site.log.say(f"  waiting for {awaited.build_id}, the first build of {template}")
+            await self.wait_built(site.caller, awaited.build_id)
 
     async def _clear_up(self, organization_id: UUID, build_id: str) -> None:
         owner = Caller(organization_id, templates.EVERYONE)

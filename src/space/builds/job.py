@@ -5,15 +5,18 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from space.builds.images import Images
-from space.builds.requests import FromArchive, FromDockerfile, FromImage, FromSandbox
+from space.builds.requests import FromArchive, FromDockerfile, FromImage, FromSandbox, FromSteps
 from space.builds.site import Root, Site
 from space.builds.stages import Stages
+from space.builds.steps import at_line
 from space.control import access, templates
 from space.control.builds import Cached
 from space.model.dockerfile import Dockerfile
 from space.model.egress.policy import CLOSED, Policy
 from space.model.errors import InvalidRequest, NotFound
 from space.model.idle import Source
+from space.model.limits import MAX_DISK_MIB
+from space.model.shape import shape_for
 from space.model.template import PACKAGES_PROFILE, START_PROCESS_ID, Manifest, Start
 from space.settings import Settings
 
@@ -47,8 +50,14 @@ class Job:
                 assert dockerfile
                 for name in dockerfile.unused_args:
                     site.log.say(f"Note: no ARG is named {name}")
-                stages = Stages(site, dockerfile, context, self._find, self._policy())
+                stages = Stages(site, dockerfile.stages, context, self._find, self._policy())
                 return await stages.root(dockerfile.target(target).index)
+            case FromSteps(name, is_template, plan, fresh_from):
+                site.log.say(f"[line 0] FROM {name}")
+                with at_line(0):
+                    base = await (self._template(name) if is_template else self._images.pull(name))
+                stages = Stages(site, [], None, self._find, self._policy())
+                return await stages.follow(base, plan(base.config), fresh_from)
             case FromImage(name):
                 site.log.say("Pulling the image")
                 return await self._images.pull(name)
@@ -68,12 +77,16 @@ class Job:
         site, owner = self._site, self._site.caller.organization_id
         if name.lower() == "scratch":
             return await site.keep(await site.workbench.flatten(owner, []))
-        await self._wait_stock(name)
         try:
-            async with site.plane.database.connection() as connection:
-                digest, _ = await templates.resolve(connection, name, owner)
+            return await self._template(name)
         except InvalidRequest:
             return await self._images.pull(name)
+
+    async def _template(self, name: str) -> Root:
+        site = self._site
+        await self._wait_stock(name)
+        async with site.plane.database.connection() as connection:
+            digest, _ = await templates.resolve(connection, name, site.caller.organization_id)
         site.log.say(f"  the template {name} is {digest}")
         return await site.root(digest)
 
@@ -84,11 +97,13 @@ class Job:
 
     def _manifest(self, root: Root) -> Manifest:
         asked, inherited = self._site.request, root.manifest
+        disk_mib = min(inherited.min_disk_mib + asked.least_free_mib, MAX_DISK_MIB)
+        room = {"disk_mib": disk_mib} if disk_mib > shape_for(inherited, {}).disk_mib else {}
         return dataclasses.replace(
             inherited,
             **dataclasses.asdict(root.config),
             start=self._start(root),
-            resources=inherited.resources | asked.resources,
+            resources=inherited.resources | room | asked.resources,
             network_policy=asked.default_policy.model_dump()
             if asked.default_policy
             else inherited.network_policy,

@@ -1,7 +1,9 @@
 """What a build is asked to make."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from space.model.dockerfile import Config, Plan
 from space.model.egress.policy import Policy
 
 
@@ -12,6 +14,18 @@ class FromDockerfile:
     """An upload's digest."""
     args: dict[str, str] = field(default_factory=dict, repr=False)
     target: str | None = None
+
+
+@dataclass(frozen=True)
+class FromSteps:
+    """Steps that were written in another form than a Dockerfile. Their lines are numbered from 1."""
+
+    base: str
+    is_template: bool
+    """If not, the base is an image."""
+    plan: Callable[[Config], Plan]
+    fresh_from: int | None = None
+    """No step from this line on comes from the cache."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +47,7 @@ class FromSandbox:
 class BuildRequest:
     template: str
     """`NAME:TAG`."""
-    source: FromDockerfile | FromImage | FromArchive | FromSandbox
+    source: FromDockerfile | FromSteps | FromImage | FromArchive | FromSandbox
     logins: dict[str, tuple[str, str]] = field(default_factory=dict, repr=False)
     """By registry. They are never stored."""
     policy: Policy | None = None
@@ -48,3 +62,6 @@ class BuildRequest:
     runtime: str | None = None
     uses_cache: bool = True
     timeout_s: float = 3600
+    more_tags: list[str] = field(default_factory=list)
+    least_free_mib: int = 0
+    """On the disk of the template's sandboxes."""

@@ -5,14 +5,14 @@ of a stage is exported as a template, and kept under its last key.
 """
 
 import dataclasses
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 
 from space.builds.site import Root, Site
 from space.builds.steps import Steps, at_line
 from space.control.builds import Cached
 from space.model.digests import digest_of, hex_of
-from space.model.dockerfile import Copy, Dockerfile, Run, Stage, Step
+from space.model.dockerfile import Copy, Plan, Run, Stage, Step
 from space.model.egress.policy import Policy
 from space.model.errors import InvalidRequest, SpaceError
 from space.rpc.messages import Selected
@@ -31,14 +31,14 @@ class Stages:
     def __init__(
         self,
         site: Site,
-        dockerfile: Dockerfile,
+        stages: Sequence[Stage],
         context: str | None,
         find: Callable[[str], Awaitable[Root]],
         policy: Policy,
     ) -> None:
         """`find` gives the root that a FROM names."""
         self._site = site
-        self._dockerfile = dockerfile
+        self._stages = stages
         self._context = context
         self._find = find
         self._policy = policy
@@ -52,9 +52,7 @@ class Stages:
         """Of a stage, by its index, or of an image. A stage that nothing needs is never built."""
         if origin not in self._built:
             self._built[origin] = await (
-                self._find(origin)
-                if isinstance(origin, str)
-                else self._build(self._dockerfile.stages[origin])
+                self._find(origin) if isinstance(origin, str) else self._build(self._stages[origin])
             )
         return self._built[origin]
 
@@ -65,9 +63,11 @@ class Stages:
         log.say(f"[line {stage.line}] {stage.text}")
         with at_line(stage.line):
             base = await self.root(stage.base)
-        plan = stage.plan(base.config)
+        return await self.follow(base, stage.plan(base.config))
+
+    async def follow(self, base: Root, plan: Plan, fresh_from: int | None = None) -> Root:
         for note in plan.notes:
-            log.say(f"Note: {note}")
+            self._site.log.say(f"Note: {note}")
         keyed, key = [], base.manifest.rootfs
         for step in plan.steps:
             with at_line(step.line):
@@ -75,16 +75,20 @@ class Stages:
             meaning = dataclasses.asdict(step) | {
                 "line": None,
                 "text": None,
+                "context": None,
                 "origin": getattr(step, "origin", None) is None,
             }
             keyed.append(
                 _Keyed(step, key := digest_of([key, meaning, selected and selected.content]), selected)
             )
-        return dataclasses.replace(base.with_files_of(await self._take(base, keyed)), config=plan.config)
+        return dataclasses.replace(
+            base.with_files_of(await self._take(base, keyed, fresh_from)), config=plan.config
+        )
 
-    async def _take(self, base: Root, keyed: list[_Keyed]) -> Root:
+    async def _take(self, base: Root, keyed: list[_Keyed], fresh_from: int | None) -> Root:
         site = self._site
-        done, origin = await self._furthest(keyed) or (0, Cached(digest=base.digest))
+        reusable = [each for each in keyed if fresh_from is None or each.step.line < fresh_from]
+        done, origin = await self._furthest(reusable) or (0, Cached(digest=base.digest))
         for each in keyed[:done]:
             site.log.say(f"[line {each.step.line}] {each.step.text} (cached)")
         if origin.digest:
@@ -126,7 +130,9 @@ class Stages:
             await self._site.remember(digest_of([key, self._machine]), Cached(snapshot_id=snapshot_id))
 
     async def _select(self, step: Copy) -> Selected:
-        source = self._context if step.origin is None else (await self.root(step.origin)).digest
+        source = (
+            step.context or self._context if step.origin is None else (await self.root(step.origin)).digest
+        )
         if not source:
             raise InvalidRequest("this build has no context to copy from")
         owner = self._site.caller.organization_id

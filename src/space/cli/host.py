@@ -107,7 +107,10 @@ def down(
 @app.command()
 def env(as_json: Json = False) -> None:
     """Print the variables that point clients at this server: eval "$(space env)"."""
+    from urllib.parse import urlsplit
+
     from space.client.address import local_address
+    from space.model.credentials import Credential
 
     address = local_address(Installation.configured())
     variables = {
@@ -115,6 +118,10 @@ def env(as_json: Json = False) -> None:
         "SPACE_API_KEY": address.api_key,
         "SPACE_API_TOKEN": address.api_key,
         "SPACE_DATA_PLANE_URL": address.data_plane_url,
+        # All four, or E2B's SDKs would send some requests to E2B.
+        **dict.fromkeys(("E2B_API_URL", "E2B_SANDBOX_URL", "E2B_VOLUME_API_URL"), address.url),
+        "E2B_DOMAIN": f"localhost:{urlsplit(address.url).port}",
+        "E2B_API_KEY": Credential.E2B_API_KEY.respelling(address.api_key),
     }
     exports = "\n".join(f"export {name}={shlex.quote(value)}" for name, value in variables.items())
     print(json.dumps(variables, indent=2) if as_json else exports)

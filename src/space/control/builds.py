@@ -82,6 +82,11 @@ async def newest(
     return [Build(**row) for row in await connection.fetch(query, organization_id, before or "~", limit)]
 
 
+async def of_template(connection: Connection, organization_id: UUID, name: str) -> list[Build]:
+    query = "SELECT * FROM builds WHERE organization_id = $1 AND split_part(template, ':', 1) = $2"
+    return [Build(**row) for row in await connection.fetch(query, organization_id, name)]
+
+
 async def finish(
     connection: Connection, build_id: str, state: BuildState, digest: str | None, error: SpaceError | None
 ) -> bool:
@@ -103,7 +108,7 @@ async def write_log(connection: Connection, build_id: str, sequence: int, text: 
         await connection.fetchval(
             """
             WITH logged AS (
-                INSERT INTO build_logs SELECT $1, $2, $3 WHERE $3 <> ''
+                INSERT INTO build_logs (build_id, sequence, text) SELECT $1, $2, $3 WHERE $3 <> ''
                 ON CONFLICT (build_id, sequence) DO UPDATE SET text = $3
             )
             UPDATE builds SET alive_at = now() WHERE id = $1 RETURNING completed_at IS NULL
@@ -116,6 +121,21 @@ async def write_log(connection: Connection, build_id: str, sequence: int, text: 
 async def read_log(connection: Connection, build_id: str, after: int) -> list[tuple[int, str]]:
     query = "SELECT sequence, text FROM build_logs WHERE build_id = $1 AND sequence > $2 ORDER BY 1 LIMIT 100"
     return [(row[0], row[1]) for row in await connection.fetch(query, build_id, after)]
+
+
+async def read_lines(
+    connection: Connection, build_id: str, skip: int, limit: int
+) -> list[tuple[datetime, str]]:
+    rows = await connection.fetch(
+        """
+        SELECT created_at, text, through - lines AS before FROM (
+            SELECT *, sum(lines) OVER (ORDER BY sequence) AS through FROM build_logs WHERE build_id = $1
+        ) AS counted WHERE through > $2 AND through - lines < $2 + $3 ORDER BY sequence
+        """,
+        *(build_id, skip, limit),
+    )
+    lines = [(at, line) for at, text, _ in rows for line in text.split("\n")[:-1]]
+    return lines[skip - rows[0]["before"] :][:limit] if rows else []
 
 
 async def fail_abandoned(connection: Connection) -> list[Build]:

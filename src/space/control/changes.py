@@ -3,7 +3,8 @@
 import dataclasses
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from datetime import UTC, datetime, timedelta
+from typing import Any, Literal
 
 from space.control import idempotency, operations, sandboxes, snapshots, templates
 from space.control.database import Connection
@@ -16,8 +17,9 @@ from space.model.egress.policy import Policy
 from space.model.errors import FailedPrecondition
 from space.model.idle import IdlePolicy
 from space.model.ids import Kind
-from space.model.lifecycle import OperationKind
+from space.model.lifecycle import OperationKind, State
 from space.model.runtimes import Isolation
+from space.model.terms import Term
 
 THE_TEMPLATES: Literal["the template's"] = "the template's"
 
@@ -29,6 +31,7 @@ class Change:
     metadata: Metadata | None
     network_policy: Policy | Literal["the template's"] | None
     idle_policy: IdlePolicy | Literal["the template's"] | None
+    e2b: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,8 @@ class Request:
                 "UPDATE sandboxes SET metadata = coalesce($2, metadata), network_policy = $3 WHERE id = $1",
                 *(sandbox.id, change.metadata, stored),
             )
+            if change.e2b:
+                await sandboxes.set_e2b(connection, sandbox.id, change.e2b)
             if idle := change.idle_policy:
                 await sandboxes.set_idle_policy(
                     connection, sandbox.id, idle if isinstance(idle, IdlePolicy) else None
@@ -112,6 +117,28 @@ class Request:
             ahead = await operations.unfinished(connection, sandbox.id)
             lifecycle.check(OperationKind.UPDATE, operations.projected(sandbox, ahead), sandbox.id)
             return await sandboxes.set_idle_policy(connection, sandbox.id, sandbox.idle.with_timeout(seconds))
+
+    async def renew(self, seconds: float, *, only_later: bool = False) -> None:
+        """Its term ends this long from now. With `only_later`, one that has no term is left without."""
+        async with self.plane.database.transaction() as connection:
+            sandbox = await sandboxes.get(connection, self.caller.organization_id, self.sandbox_id, lock=True)
+            ahead = await operations.unfinished(connection, sandbox.id)
+            dataclasses.replace(sandbox, state=operations.projected(sandbox, ahead)).require(
+                State.RUNNING, State.PAUSED
+            )
+            ends_at = sandbox.term_ends_at
+            if only_later and (not ends_at or ends_at > datetime.now(UTC) + timedelta(seconds=seconds)):
+                return
+            await sandboxes.set_term(connection, sandbox.id, sandbox.its_term or Term(seconds), seconds)
+
+    async def retain(self, kept_s: float | None) -> None:
+        """For one that is suspended, it counts from now."""
+        async with self.plane.database.transaction() as connection:
+            sandbox = await sandboxes.get(connection, self.caller.organization_id, self.sandbox_id, lock=True)
+            if not (term := sandbox.its_term):
+                raise FailedPrecondition("a retention needs a timeout, and this sandbox has none")
+            left_s = 0 if sandbox.state == State.SUSPENDED else None
+            await sandboxes.set_term(connection, sandbox.id, dataclasses.replace(term, kept_s=kept_s), left_s)
 
     async def _submit(self, record: Callable[[Connection, Sandbox, str], Awaitable[Operation]]) -> Operation:
         operation_id = Kind.OPERATION.new()

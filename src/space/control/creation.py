@@ -19,6 +19,7 @@ from space.model.ids import Kind
 from space.model.lifecycle import OperationKind, OperationState
 from space.model.shape import shape_for
 from space.model.template import DEFAULT_TEMPLATE, PACKAGES_PROFILE, Manifest
+from space.model.terms import Term
 from space.model.volumes import MountRequest
 
 
@@ -49,6 +50,8 @@ class SandboxRequest:
     digest: str | None = None
     """For a build's own sandboxes: the template, which need not have a name."""
     awaited: AwaitedBuild | None = None
+    term: Term | None = None
+    e2b: dict[str, Any] | None = None
 
 
 async def create(
@@ -73,6 +76,7 @@ async def create(
         if policy and PACKAGES_PROFILE in policy["egress"]["profiles"]:
             lineage = replace(lineage, env=plane.mirrors.variables | lineage.env)
         draft = Draft(caller, lineage, asked.name, asked.metadata, policy, asked.idle_policy, ends_at)
+        draft = replace(draft, term=asked.term, e2b=asked.e2b)
         given = {
             "queue_timeout_s": asked.queue_timeout_s,
             "build_id": asked.awaited and asked.awaited.build_id,
@@ -107,7 +111,9 @@ async def fork(
     count: int,
     metadata: Metadata,
     key: idempotency.Key | None,
+    term: Term | None = None,
 ) -> Operation:
+    """With no term, each child's is as long as its parent's."""
     fork_id = Kind.OPERATION.new()
     async with plane.database.transaction() as connection:
         if earlier_id := await idempotency.earlier(connection, key, fork_id):
@@ -126,6 +132,7 @@ async def fork(
         draft = Draft(
             owner, parent, None, metadata, parent.network_policy, idle, parent.ends_at, parent.snapshot_id
         )
+        draft = replace(draft, term=term or parent.its_term, e2b=parent.e2b)
         children = [await sandboxes.add(connection, draft, None) for _ in range(count)]
         arguments: dict[str, Any] = {"sandbox_ids": [child.id for child in children]}
         operation = await operations.request(

@@ -1,4 +1,4 @@
-"""Applies idle policies and lifetimes."""
+"""Applies idle policies, terms and lifetimes."""
 
 import asyncio
 import logging
@@ -77,7 +77,7 @@ class Reviewer:
                 is_settled = current.generation == sandbox.generation and not await operations.unfinished(
                     connection, sandbox.id
                 )
-                if cause == "idle" and not is_settled:
+                if cause != "max_lifetime" and not is_settled:
                     await sandboxes.review_at(
                         connection, sandbox.id, datetime.now(UTC) + timedelta(seconds=2)
                     )
@@ -92,6 +92,9 @@ class Reviewer:
             plans.append((sandbox.ends_at, OperationKind.DELETE, "max_lifetime"))
             if sandbox.ends_at <= now:
                 return plans[0]
+        term, term_ends_at = sandbox.its_term, sandbox.term_ends_at
+        if term and term_ends_at and (due := term.next(sandbox.state, term_ends_at)):
+            plans.append((*due, "timeout"))
         if idle := sandbox.idle.next(
             sandbox.state, self._activity.latest(sandbox.id, sandbox.active_at), now
         ):

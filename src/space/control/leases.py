@@ -121,7 +121,7 @@ async def finish(
     connection: Connection, held: Claim, state: State | None, outcome: Outcome, error: SpaceError | None
 ) -> Operation | None:
     """One statement, so one commit. With no state, it is as before. None if the claim has been overtaken."""
-    offer, final = outcome.offer, state or held.from_state
+    offer, final, term = outcome.offer, state or held.from_state, held.sandbox.its_term
     # Only the idle policy's own actions leave its clock running.
     is_activity = not error and state is not None and held.operation.arguments.get("cause") != "idle"
     row = await connection.fetchrow(
@@ -136,7 +136,8 @@ async def finish(
                 environment = coalesce($13, environment),
                 accessed_at = CASE WHEN $14 THEN now() ELSE accessed_at END,
                 commanded_at = CASE WHEN $14 THEN now() ELSE commanded_at END,
-                review_at = least(review_at, now() + $15)
+                review_at = least(review_at, now() + $15, now() + $17),
+                term_ends_at = coalesce(now() + $17, term_ends_at)
             WHERE id = $1 AND generation = $2 RETURNING id
         ), ended_sessions AS (
             DELETE FROM sessions WHERE $3 = 'deleted' AND sandbox_id IN (SELECT id FROM sandbox)
@@ -161,6 +162,9 @@ async def finish(
         *(offer and offer.runtime, offer and offer.isolation, offer and offer.environment),
         *(is_activity, _review_within(held, error)),
         held.operation.snapshot_id if held.kind in SAVES else None,
+        term.left_after(held.kind, held.from_state)
+        if term and (not error or state == State.FAILED)
+        else None,
     )
     return Operation(**row) if row else None
 

@@ -19,6 +19,8 @@ from space.rpc.messages import Status, Turn
 _EVERY_S = 30
 _PRUNE_EVERY_S = 300
 _EXPIRED = (
+    "DELETE FROM build_drafts WHERE created_at < now() - interval '7 days'",
+    "DELETE FROM build_uploads WHERE asked_at < now() - interval '7 days'",
     "DELETE FROM idempotency_keys WHERE expires_at < now()",
     "DELETE FROM attachment_tokens WHERE expires_at < now()",
     "DELETE FROM sessions WHERE expires_at < now()",

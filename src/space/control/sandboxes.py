@@ -15,6 +15,7 @@ from space.model.ids import Kind
 from space.model.lifecycle import WITHOUT_MACHINE, State
 from space.model.runtimes import Isolation, Offer
 from space.model.shape import Shape
+from space.model.terms import Term
 from space.rpc.messages import MachineSpec
 
 Metadata = dict[str, str | int | bool]
@@ -73,6 +74,8 @@ class Draft:
     idle_policy: IdlePolicy | None
     ends_at: datetime | None
     snapshot_id: str | None = None
+    term: Term | None = None
+    e2b: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -98,6 +101,13 @@ class Sandbox(Lineage):
     commanded_at: datetime
     review_at: datetime | None
     ends_at: datetime | None
+    term: dict[str, Any] | None
+    term_ends_at: datetime | None
+    e2b: dict[str, Any] | None
+
+    @property
+    def its_term(self) -> Term | None:
+        return Term.decode(self.term) if self.term else None
 
     @property
     def idle(self) -> IdlePolicy:
@@ -124,10 +134,10 @@ async def add(connection: Connection, draft: Draft, lease: timedelta | None) -> 
         f"""
         INSERT INTO sandboxes (
             id, organization_id, project_id, name, metadata, network_policy, idle_policy, ends_at,
-            desired_state, state, generation, lease_expires_at, review_at, {LINEAGE}, snapshot_id
+            desired_state, state, generation, lease_expires_at, review_at, {LINEAGE}, snapshot_id, term, e2b
         ) VALUES (
             $1, $2, $3, $4, $5, $6, $7, $8, 'running', 'creating', 1, now() + $9, least($8, now() + $10),
-            $11, $12, $13, $14, $15, $16, $17, $18, $19, $20, $21, $22
+            $11, $12, $13, $14, $15, $16, $17, $18, $19, $20, $21, $22, $23, $24
         ) RETURNING *
         """,
         *(
@@ -140,7 +150,7 @@ async def add(connection: Connection, draft: Draft, lease: timedelta | None) -> 
         *(draft.network_policy, draft.idle_policy and idle.encode(), draft.ends_at, lease),
         idle.first and timedelta(seconds=idle.first.after_s),
         *(getattr(draft.lineage, column.name) for column in fields(Lineage)),
-        draft.snapshot_id,
+        *(draft.snapshot_id, draft.term and draft.term.encode(), draft.e2b),
     )
     return Sandbox(**row)
 
@@ -154,6 +164,50 @@ async def get(
     if not row:
         raise NotFound(f"there is no sandbox {sandbox_id}")
     return Sandbox(**row)
+
+
+async def find(connection: Connection, sandbox_id: str) -> Sandbox | None:
+    """For a caller who has shown a token of the sandbox's own."""
+    row = await connection.fetchrow(
+        "SELECT * FROM sandboxes WHERE id = $1 AND state <> 'deleted'", sandbox_id
+    )
+    return Sandbox(**row) if row else None
+
+
+async def every_id(connection: Connection) -> list[str]:
+    """Newest first."""
+    rows = await connection.fetch("SELECT id FROM sandboxes WHERE state <> 'deleted' ORDER BY id DESC")
+    return [row[0] for row in rows]
+
+
+async def wanted(
+    connection: Connection,
+    organization_id: UUID,
+    *,
+    beyond: str | None,
+    limit: int,
+    oldest_first: bool,
+    states: Sequence[str],
+    metadata: Sequence[tuple[str, str]],
+    without_metadata: Sequence[str],
+    since: datetime | None,
+    template: str | None,
+) -> list[Sandbox]:
+    """Those that are not about to be deleted. A template with no tag stands for any."""
+    further, direction, start = (">", "ASC", "") if oldest_first else ("<", "DESC", "~")
+    rows = await connection.fetch(
+        f"""
+        SELECT * FROM sandboxes
+        WHERE organization_id = $3 AND state <> 'deleted' AND id {further} $4 AND {HAS_METADATA}
+          AND desired_state <> 'deleted' AND state = ANY ($5) AND NOT metadata ?| $6
+          AND coalesce(created_at >= $7, true)
+          AND coalesce($8 IN (template, split_part(template, ':', 1)), true)
+        ORDER BY id {direction} LIMIT $9
+        """,
+        *(*columns_of(metadata), organization_id, beyond or start, states, without_metadata),
+        *(since, template, limit),
+    )
+    return [Sandbox(**row) for row in rows]
 
 
 async def newest(
@@ -215,6 +269,21 @@ async def set_idle_policy(connection: Connection, sandbox_id: str, policy: IdleP
         *(sandbox_id, policy and policy.encode()),
     )
     return Sandbox(**row)
+
+
+async def set_term(connection: Connection, sandbox_id: str, term: Term, left_s: float | None) -> None:
+    await connection.execute(
+        """
+        UPDATE sandboxes
+        SET term = $2, term_ends_at = coalesce(now() + $3, term_ends_at), review_at = now() WHERE id = $1
+        """,
+        *(sandbox_id, term.encode(), None if left_s is None else timedelta(seconds=left_s)),
+    )
+
+
+async def set_e2b(connection: Connection, sandbox_id: str, changes: dict[str, Any]) -> None:
+    query = "UPDATE sandboxes SET e2b = coalesce(e2b, '{}') || $2 WHERE id = $1"
+    await connection.execute(query, sandbox_id, changes)
 
 
 async def take_due(connection: Connection, again_after: timedelta) -> list[Sandbox]:

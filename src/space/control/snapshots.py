@@ -35,6 +35,7 @@ class Snapshot(Lineage):
     digest: str | None
     size_bytes: int | None
     created_at: datetime
+    alias: str | None
 
     @property
     def saved(self) -> Saved:
@@ -101,6 +102,39 @@ async def newest(
     return [Snapshot(**row) for row in rows]
 
 
+async def checkpoints(
+    connection: Connection,
+    organization_id: UUID,
+    *,
+    named: str | None,
+    sandbox_id: str | None = None,
+    before: str | None = None,
+    limit: int = limits.MAX_SNAPSHOTS,
+) -> list[Snapshot]:
+    """Newest first, without the build cache's. `named` is an id, an alias, or one without its tag."""
+    rows = await connection.fetch(
+        """
+        SELECT * FROM snapshots
+        WHERE organization_id = $1 AND state = 'ready' AND name IS NOT NULL AND id < $4
+          AND ($2::text IS NULL OR $2 IN (id, alias, split_part(alias, ':', 1)))
+          AND coalesce(sandbox_id = $3, true)
+          AND NOT EXISTS (SELECT FROM build_cache WHERE snapshot_id = snapshots.id)
+        ORDER BY id DESC LIMIT $5
+        """,
+        *(organization_id, named, sandbox_id, before or "~", limit),
+    )
+    return [Snapshot(**row) for row in rows]
+
+
+async def move_alias(connection: Connection, snapshot: Snapshot, alias: str) -> None:
+    """The one that had it is deleted. Needs a transaction."""
+    owner = snapshot.organization_id
+    await connection.execute("SELECT FROM organizations WHERE id = $1 FOR NO KEY UPDATE", owner)
+    query = "UPDATE snapshots SET name = NULL, alias = NULL WHERE (organization_id, alias) = ($1, $2)"
+    await connection.execute(query, owner, alias)
+    await connection.execute("UPDATE snapshots SET alias = $2 WHERE id = $1", snapshot.id, alias)
+
+
 async def mark_ready(
     connection: Connection, snapshot_id: str, sandbox: Sandbox, stored: Stored | None
 ) -> None:
@@ -126,7 +160,9 @@ async def mark_ready(
 
 async def delete(connection: Connection, organization_id: UUID, snapshot_id: str) -> None:
     """Takes its name away. Operations that have been accepted can still use it."""
-    query = "UPDATE snapshots SET name = NULL WHERE id = $1 AND organization_id = $2 AND state = 'ready'"
+    query = """
+        UPDATE snapshots SET name = NULL, alias = NULL WHERE (id, organization_id, state) = ($1, $2, 'ready')
+    """
     if not await connection.fetchval(
         f"{query} AND name IS NOT NULL RETURNING true", snapshot_id, organization_id
     ):

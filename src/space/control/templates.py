@@ -139,6 +139,14 @@ async def variants(
     return [Variant(**{**row, "manifest": Manifest.decode(row["manifest"])}) for row in rows]
 
 
+async def own_names(connection: Connection, organization_id: UUID, after: str, limit: int) -> list[str]:
+    query = """
+        SELECT DISTINCT name COLLATE "C" FROM template_names
+        WHERE organization_id = $1 AND name COLLATE "C" > $2 ORDER BY 1 LIMIT $3
+    """
+    return [row[0] for row in await connection.fetch(query, organization_id, after, limit)]
+
+
 async def remove(connection: Connection, organization_id: UUID, text: str) -> None:
     """A tag, a digest with its tags, or with a bare name all that it has. Needs a transaction."""
     reference = Reference.parse(text)

@@ -10,6 +10,7 @@ import asyncpg
 
 from space.control.database import Connection
 from space.control.sandboxes import Sandbox
+from space.control.tenants import Caller
 from space.model import limits
 from space.model.errors import Conflict, FailedPrecondition, InvalidRequest, NotFound
 from space.model.text import printable
@@ -63,6 +64,20 @@ async def get(connection: Connection, organization_id: UUID, named: str, *, lock
     if not row:
         raise NotFound(f"there is no volume {printable(named)}")
     return Volume(**row)
+
+
+async def owner_of(connection: Connection, volume_id: str) -> Caller:
+    """For whoever has shown the volume's own token: its organization, with the oldest project."""
+    row = await connection.fetchrow(
+        """
+        SELECT organization_id, projects.id AS project_id FROM volumes JOIN projects USING (organization_id)
+        WHERE volumes.id = $1 ORDER BY projects.created_at LIMIT 1
+        """,
+        volume_id,
+    )
+    if not row:
+        raise NotFound(f"there is no volume {volume_id}")
+    return Caller(**row)
 
 
 async def newest(

@@ -16,7 +16,7 @@ from space.control import ports, sessions
 from space.control.database import Connection
 from space.control.plane import ControlPlane
 from space.control.sandboxes import Sandbox
-from space.dataplane import tokens, tunnels
+from space.dataplane import screens, tokens, tunnels
 from space.dataplane.disconnect import cut, wait_revoked
 from space.dataplane.proxy import Exchange, Headers
 from space.model.credentials import Credential
@@ -24,10 +24,9 @@ from space.model.errors import GuestError, InvalidRequest, SpaceError
 from space.model.ids import UUID_PATTERN, Kind, parse_session_id
 from space.tasks import first_of
 
-COOKIE = QUERY_KEY = "space_token"
+COOKIE = QUERY_KEY = screens.COOKIE
 
 _PROXY_PATH = re.compile(rb"(?:/api)?/v1/sessions/([^/]+)/proxy(/.*)?")
-_OURS = re.compile(rb"(?:%b)_[0-9a-f]{64}" % "|".join(Credential).encode())
 
 
 @dataclass(frozen=True)
@@ -102,8 +101,8 @@ class Ports:
             is_secure = bool(self._base and self._base.scheme == "https")
             moved.set_cookie(COOKIE, in_url, httponly=True, samesite="lax", secure=is_secure)
             return moved
-        headers = _without_credentials(request.scope["headers"])
-        return _Permit(sandbox, port, target, headers, _confine_cookies, f"{sandbox_id}:{port}", admit)
+        headers = screens.without_credentials(request.scope["headers"])
+        return _Permit(sandbox, port, target, headers, screens.confine_cookies, f"{sandbox_id}:{port}", admit)
 
     async def _by_session(self, request: HTTPConnection) -> _Permit:
         match = _PROXY_PATH.fullmatch(request.scope["raw_path"])
@@ -117,8 +116,8 @@ class Ports:
         kept = [(name, value) for name, value in request.scope["headers"] if name not in (b"host", b"cookie")]
         return _Permit(
             *(sandbox, port, _target(match[2] or b"/", request.scope["query_string"])),
-            [(b"host", b"localhost:%d" % port), *_without_credentials(kept)],
-            *(_disarm, session.id, partial(sessions.require_unrevoked, session_id=session.id)),
+            [(b"host", b"localhost:%d" % port), *screens.without_credentials(kept)],
+            *(screens.disarm, session.id, partial(sessions.require_unrevoked, session_id=session.id)),
         )
 
 
@@ -141,46 +140,6 @@ def _target(path: bytes, query: bytes) -> bytes:
         part for part in query.split(b"&") if unquote_to_bytes(part.partition(b"=")[0]) != QUERY_KEY.encode()
     )
     return path + b"?" + kept if kept else path
-
-
-def _without_credentials(headers: Headers) -> Headers:
-    """No key or token of Space's reaches a guest, even one that was sent by mistake."""
-    kept = []
-    for name, value in headers:
-        if separator := {b"cookie": b";", b"sec-websocket-protocol": b","}.get(name):
-            if rest := separator.join(
-                part for part in value.split(separator) if not _OURS.search(part)
-            ).strip():
-                kept.append((name, rest))
-        elif not _OURS.search(value):
-            kept.append((name, value))
-    return kept
-
-
-def _confine_cookies(headers: Headers) -> Headers:
-    """A guest's cookies are for its own origin."""
-    return [
-        (name, re.sub(rb"(?i);\s*domain\s*=[^;]*", b"", value) if name == b"set-cookie" else value)
-        for name, value in headers
-        if not (name == b"set-cookie" and value.lstrip(b"= ").startswith(COOKIE.encode()))
-    ]
-
-
-def _disarm(headers: Headers) -> Headers:
-    """On the API's origin, a guest's reply may not act as a page of it."""
-    dropped = (
-        b"set-cookie",
-        b"clear-site-data",
-        b"strict-transport-security",
-        b"alt-svc",
-        b"service-worker-allowed",
-    )
-    kept = [
-        (name, value)
-        for name, value in headers
-        if name not in dropped and not name.startswith(b"access-control-")
-    ]
-    return [*kept, (b"content-security-policy", b"sandbox"), (b"x-content-type-options", b"nosniff")]
 
 
 def _refusal(error: SpaceError) -> Response:

@@ -1,5 +1,6 @@
 """Connections to a guest's ports."""
 
+import ssl
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
@@ -38,6 +39,17 @@ class Tunnel:
         except (OSError, RuntimeError):  # The second is for a write after the end.
             raise self._broken() from None
 
+    async def start_tls(self) -> None:
+        """Nothing is verified: whatever answers is the guest's own, and no network lies between."""
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        try:
+            await self._call.writer.start_tls(context, server_hostname="localhost")
+        except OSError:
+            raise self._call.failure or GuestError(
+                "what listens on the sandbox's port does not speak TLS"
+            ) from None
+
     def write_eof(self) -> None:
         with suppress(OSError, RuntimeError):
             self._call.writer.write_eof()
@@ -47,11 +59,13 @@ class Tunnel:
 
 
 @asynccontextmanager
-async def dialled(plane: ControlPlane, sandbox: Sandbox, port: int) -> AsyncIterator[Tunnel]:
+async def dialled(
+    plane: ControlPlane, sandbox: Sandbox, port: int, *, spares_loopback: bool = False
+) -> AsyncIterator[Tunnel]:
     """It counts as an access for as long as it is open, and wakes the sandbox if its policy says so."""
     if plane.activity.streams_of(sandbox.id) >= limits.MAX_PORT_CONNECTIONS:
         raise RateLimited(f"the sandbox already has {limits.MAX_PORT_CONNECTIONS} connections")
     with plane.activity.streaming(sandbox.id):
         await access.running(plane, sandbox, Source.ACCESS)
-        async with plane.substrate.agent(sandbox.id).tunnel(port) as call:
+        async with plane.substrate.agent(sandbox.id).tunnel(port, spares_loopback) as call:
             yield Tunnel(call)

@@ -1,5 +1,6 @@
 """The template's users. Read from its files: the agent's C library cannot load the template's NSS modules."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,7 +16,14 @@ class Account(NamedTuple):
 
 
 def find_account(user: str, etc: Path = Path("/etc")) -> Account:
-    """`user` is a name or a uid, perhaps with `:group`. Root and numbers work in an image that lists none."""
+    """`user` is a name or a uid, perhaps with `:group`. Root and numbers work in an image that lists none.
+
+    Of several with commas between, it is the first that exists.
+    """
+    *preferred, user = user.split(",")
+    for each in preferred:
+        with suppress(Refusal):
+            return find_account(each, etc)
     user, _, group = user.partition(":")
     account = _find_user(user, etc)
     if not group:
@@ -25,6 +33,12 @@ def find_account(user: str, etc: Path = Path("/etc")) -> Account:
     if not number.isdecimal() or int(number) >= 2**31:
         raise Refusal("invalid_request", f"the sandbox has no group {group!r}", field="user")
     return account._replace(gid=int(number), groups=[int(number)])
+
+
+def names_in(table: str) -> dict[str, str]:
+    """By number. The table is `passwd` or `group`."""
+    rows = _rows(Path("/etc", table), columns=7 if table == "passwd" else 4)
+    return {row[2]: row[0] for row in reversed(rows)}
 
 
 def _find_user(user: str, etc: Path) -> Account:

@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from space.guest import errands, protocol, trust, tunnels
+from space.guest.collectors import Collectors
 from space.guest.hostname import set_hostname
 from space.guest.kernels.gvisor import Gvisor
 from space.guest.kernels.interface import CGROUPS, Kernel, memory_bytes
@@ -17,6 +18,7 @@ from space.guest.output import Chunk, Gap, Log, Outputs
 from space.guest.processes import Processes
 from space.guest.protocol import OK, Message, Refusal, encode_message, encode_output
 from space.guest.spawn import Spawner
+from space.guest.usage import Usage
 
 _MAX_OUTPUT_BUDGET_BYTES = 64 * 1024 * 1024
 # Below this, a step would mostly add the call's own delay to the clock.
@@ -34,6 +36,7 @@ class Agent:
         self._kernel: Kernel = Linux(self._outputs.budget_bytes) if has_cgroup_v2 else Gvisor(tasks)
         self._processes = Processes(tasks, self._kernel, self._outputs, spawner := Spawner())
         self._errands = errands.Errands(self._kernel, spawner)
+        collectors, self._usage = Collectors(self._errands), Usage()
         self._connections: dict[asyncio.StreamWriter, asyncio.Task[None] | None] = {}
         self._frozen: list[Log] = []
         self._patience: asyncio.TimerHandle | None = None
@@ -51,11 +54,15 @@ class Agent:
             "kill": self._kill,
             "resize": self._resize,
             "hold": self._hold,
+            "usage": self._report_usage,
+            "open_collector": collectors.open,
+            "take_collected": collectors.take,
+            "close_collector": collectors.close,
         }
         # These read the connection themselves.
         self._conversations: dict[str, Conversation] = {
             "input": self._input,
-            "tunnel": lambda request, reader, writer: tunnels.tunnel(request["port"], reader, writer),
+            "tunnel": tunnels.tunnel,
             **dict.fromkeys(errands.CALLS, self._errand),
         }
 
@@ -178,6 +185,7 @@ class Agent:
         self._kernel.reseed(bytes.fromhex(request["entropy"]))
         if request["hostname"]:
             set_hostname(request["hostname"])
+            self._usage.forget()
             self._inherited_epoch = self._outputs.epoch  # A new sandbox counts its epochs from the start.
         self._outputs.epoch = self._inherited_epoch + request["epoch"]
         for log in self._frozen:
@@ -195,6 +203,10 @@ class Agent:
 
     async def _activity(self, request: Message, writer: asyncio.StreamWriter) -> Message:
         return {"type": "activity", "idle_s": self._processes.idle_s()}
+
+    async def _report_usage(self, request: Message, writer: asyncio.StreamWriter) -> Message:
+        writer.write(b"".join(map(encode_message, self._usage.samples())))
+        return OK
 
     async def _clock(self, request: Message, writer: asyncio.StreamWriter) -> Message:
         self._kernel.set_clock(request["now_ns"], _CLOCK_TOLERANCE_NS)

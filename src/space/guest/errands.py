@@ -3,11 +3,13 @@
 So the kernel checks its permissions, it counts as workload, and a file that blocks holds up nothing else.
 """
 
+import asyncio
 import errno
 import importlib
 import os
 import signal
 import socket
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
@@ -26,6 +28,8 @@ _SELDOM = {
     "pack": "archives",
     "unpack": "archives",
     "watch": "watch",
+    "collect": "watch",
+    **dict.fromkeys(("inspect", "inspect_all", "put", "put_directory", "move", "permit"), "privileged"),
     "volume": "volumes",
     "mount": "volumes",
 }
@@ -45,7 +49,7 @@ class Errands:
         self._spawner = spawner
         self._running = 0
 
-    async def run(self, request: Message, fd: int) -> None:
+    def run(self, request: Message, fd: int) -> "asyncio.Future[int]":
         """The copy takes the connection over. It ends when that is shut down."""
         if self._running >= MAX_ERRANDS:
             raise Refusal("rate_limited", f"the sandbox already has {MAX_ERRANDS} transfers and watches")
@@ -58,7 +62,7 @@ class Errands:
         if pid == 0:
             _carry_out(request, fd, group)
         self._running += 1
-        await self._spawner.wait_exit(pid, lambda: self._ended(group))
+        return self._spawner.expect_exit(pid, lambda: self._ended(group))
 
     def _ended(self, group: Group) -> None:
         self._running -= 1
@@ -80,18 +84,32 @@ def _carry_out(request: Message, fd: int, group: Group) -> NoReturn:
         os._exit(0)
 
 
+def _confine(root: str) -> None:
+    """No path or link leads out of it, and no module is loaded from it."""
+    importlib.import_module("shutil")
+    sys.meta_path.clear()
+    os.chroot(root)
+    os.chdir("/")
+
+
 def _answer(request: Message, link: Link) -> Message:
     try:
         call: Callable[[Message, Link], Message] = files.CALLS.get(name := request["call"]) or getattr(
             importlib.import_module(f"space.guest.{_SELDOM[name]}"), name
         )
         account = find_account(request["user"])
-        os.setgroups(account.groups)
-        os.setgid(account.gid)
-        os.setuid(account.uid)
+        if request.get("is_privileged"):
+            request["account"] = account
+        else:
+            os.setgroups(account.groups)
+            os.setgid(account.gid)
+            os.setuid(account.uid)
         os.umask(0o022)
-        with suppress(OSError):
-            os.chdir(working_directory(request["cwd"], account))
+        if request.get("root"):
+            _confine(request["root"])
+        else:
+            with suppress(OSError):
+                os.chdir(working_directory(request["cwd"], account))
         return call(request, link)
     except Refusal as refusal:
         return refusal.reply

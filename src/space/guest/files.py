@@ -20,10 +20,14 @@ _TYPES = {stat.S_IFREG: "file", stat.S_IFDIR: "directory", stat.S_IFLNK: "symlin
 
 
 def describe(request: Message, link: Link) -> Message:
-    return _entry(Path(request["path"]).absolute())
+    return entry_of(Path(request["path"]).absolute())
 
 
 def list_directory(request: Message, link: Link) -> Message:
+    return send_listing(request, link, entry_of)
+
+
+def send_listing(request: Message, link: Link, describe: Callable[[Path], Message]) -> Message:
     entries: list[Message] = []
 
     def add(directory: Path, depth: int) -> None:
@@ -31,7 +35,7 @@ def list_directory(request: Message, link: Link) -> Message:
             if len(entries) == MAX_LISTED_FILES:
                 raise Refusal("invalid_request", f"there are more than {MAX_LISTED_FILES} entries to list")
             with suppress(FileNotFoundError, PermissionError):
-                entries.append(entry := _entry(path))
+                entries.append(entry := describe(path))
                 if depth > 1 and entry["file_type"] == "directory":
                     add(path, depth - 1)
 
@@ -46,7 +50,7 @@ def read(request: Message, link: Link) -> Message:
     path = request["path"]
     # Without waiting, or opening a FIFO would never return.
     status = os.fstat(fd := os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY))
-    _require_regular(path, status)
+    require_regular(path, status)
     # The kernel's own files claim to hold nothing, or one page.
     content = _read_unsized(fd) if status.st_size in (0, os.sysconf("SC_PAGE_SIZE")) else None
     size = status.st_size if content is None else len(content)
@@ -72,22 +76,26 @@ def write(request: Message, link: Link) -> Message:
     if request["parents"]:
         path.parent.mkdir(parents=True, exist_ok=True)
     if status := path.stat() if path.exists() else None:
-        _require_regular(path, status)
+        require_regular(path, status)
         os.close(os.open(path, os.O_WRONLY))  # A rename would not ask whether the user may write to it.
     in_place = request["append"] or (status and not _can_replace(path, status))
     with path.open("ab" if request["append"] else "wb") if in_place else replacing(path) as file:
         if status and not in_place:
             os.fchown(file.fileno(), status.st_uid, status.st_gid)
-        link.tell_host(OK)
-        buffer = memoryview(bytearray(MAX_DATA_BYTES))
-        while size := link.readinto(buffer):
-            file.write(buffer[:size])
-        file.flush()
+        receive_into(file, link)
         if request["mode"] is not None:
             os.fchmod(file.fileno(), request["mode"])
         elif not in_place:
             os.fchmod(file.fileno(), stat.S_IMODE(status.st_mode) if status else 0o644)
-    return _entry(path)
+    return entry_of(path)
+
+
+def receive_into(file: BinaryIO, link: Link) -> None:
+    link.tell_host(OK)
+    buffer = memoryview(bytearray(MAX_DATA_BYTES))
+    while size := link.readinto(buffer):
+        file.write(buffer[:size])
+    file.flush()
 
 
 def make_directory(request: Message, link: Link) -> Message:
@@ -167,7 +175,7 @@ def _can_replace(path: Path, status: os.stat_result) -> bool:
     return (is_own or os.getuid() == 0) and os.access(path.parent, os.W_OK) and not is_kernels
 
 
-def _require_regular(path: object, status: os.stat_result) -> None:
+def require_regular(path: object, status: os.stat_result) -> None:
     if stat.S_ISDIR(status.st_mode):
         raise os_error(errno.EISDIR, path)
     if not stat.S_ISREG(status.st_mode):
@@ -183,7 +191,7 @@ def _read_unsized(fd: int) -> bytes:
     return bytes(content)
 
 
-def _entry(path: Path) -> Message:
+def entry_of(path: Path) -> Message:
     status = path.lstat()
     is_link = stat.S_ISLNK(status.st_mode)
     return {

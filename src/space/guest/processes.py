@@ -92,6 +92,7 @@ class Process:
             "command": _cut(command["argv"]),
             "cwd": child.cwd,
             "user": child.user,
+            "note": command.get("note", ""),
         }
         self._input = None if child.stdin_fd is None else Input(child.stdin_fd, child.stderr_fd is None)
         self._started.set_result(child)
@@ -100,7 +101,10 @@ class Process:
         async with asyncio.TaskGroup() as tasks:
             pumps = [tasks.create_task(self._pump(fd, pipes)) for fd in list(pipes)]
             in_time, _ = await asyncio.wait([child.exit_status], timeout=command["timeout_s"])
-            if not in_time:
+            if not in_time and command.get("spares_descendants"):
+                with suppress(ProcessLookupError):
+                    os.kill(child.pid, signal.SIGKILL)
+            elif not in_time:
                 await self._group.kill()
             wait_status = await child.exit_status
             if pipes:

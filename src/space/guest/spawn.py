@@ -81,11 +81,11 @@ class Spawner:
             raise Refusal("invalid_request", f"cannot enter the directory {cwd!r}: {problem}", field="cwd")
         return Child(pid, *ours, cwd, account.name, exit_status)
 
-    async def wait_exit(self, pid: int, on_exit: Callable[[], None]) -> None:
-        """For a child that was forked elsewhere. `on_exit` is called even if this wait is cancelled."""
+    def expect_exit(self, pid: int, on_exit: Callable[[], None]) -> "asyncio.Future[int]":
+        """For a child that was forked elsewhere. `on_exit` is called even if the wait is cancelled."""
         exit_status = self._exits[pid] = self._loop.create_future()
         exit_status.add_done_callback(lambda _: on_exit())
-        await asyncio.shield(exit_status)
+        return asyncio.shield(exit_status)
 
     def _reap(self) -> None:
         with suppress(ChildProcessError):

@@ -4,16 +4,16 @@ import asyncio
 from contextlib import suppress
 
 from space.guest import protocol
-from space.guest.protocol import OK, Refusal, encode_message
+from space.guest.protocol import OK, Message, Refusal, encode_message
 
 _ADDRESSES = ("127.0.0.1", "::1", protocol.GUEST_ADDRESS)
 _CONNECT_WITHIN_S = 20
 _STEP_BYTES = 256 * 1024
 
 
-async def tunnel(port: int, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+async def tunnel(request: Message, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
     """After the reply, the connection carries the port's bytes, and each side's end."""
-    from_port, to_port = await _dial(port)
+    from_port, to_port = await _dial(request["port"], request.get("spares_loopback", False))
     try:
         writer.write(encode_message(OK))
         async with asyncio.TaskGroup() as tasks:
@@ -25,10 +25,10 @@ async def tunnel(port: int, reader: asyncio.StreamReader, writer: asyncio.Stream
         to_port.transport.abort()
 
 
-async def _dial(port: int) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+async def _dial(port: int, spares_loopback: bool) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
     if port == protocol.PORT:
         raise Refusal("forbidden", f"port {port} is the agent's own")
-    for address in _ADDRESSES:
+    for address in _ADDRESSES[-1:] if spares_loopback else _ADDRESSES:
         with suppress(OSError):
             async with asyncio.timeout(_CONNECT_WITHIN_S):
                 return await asyncio.open_connection(address, port)

@@ -1,4 +1,4 @@
-"""The errand that reports changes to files, through inotify."""
+"""The errands that report changes to files, through inotify."""
 
 import ctypes
 import errno
@@ -11,9 +11,17 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from space.guest import files
+from space.guest import files, privileged
 from space.guest.link import Link
-from space.guest.protocol import HEARTBEAT_S, OK, Message, Refusal, to_wire
+from space.guest.protocol import (
+    HEARTBEAT_S,
+    MAX_COLLECTED_BYTES,
+    OK,
+    Message,
+    Refusal,
+    encode_message,
+    to_wire,
+)
 
 MAX_DIRECTORIES = 50_000
 
@@ -34,15 +42,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 def watch(request: Message, link: Link) -> Message:
     """Until the host hangs up, or the watched directory is removed or moved."""
-    path = Path(request["path"]).absolute()
-    # A file is watched through its directory, since a write may replace it.
-    only = None if stat.S_ISDIR(path.stat().st_mode) else path.resolve()
-    watcher = _Watcher(only.parent if only else path, request["recursive"] and not only)
-    with link.busy():
-        watcher.add(watcher.top)
-    link.tell_host(OK)
-    (poller := select.poll()).register(link, select.POLLIN)
-    poller.register(watcher.fd, select.POLLIN)
+    watcher, poller = _begin(request, link)
     beat_at = time.monotonic()
     while watcher.paths:
         if link.fileno() in (ready := dict(poller.poll(HEARTBEAT_S * 1000))):
@@ -51,18 +51,59 @@ def watch(request: Message, link: Link) -> Message:
             beat_at = time.monotonic()
             link.tell_host({"type": "heartbeat"})
         if ready:
-            changes = [
-                (kind, at) for kind, at in watcher.changes() if not only or at == only or kind == "overflow"
-            ]
-            link.tell_host(
-                *({"type": "change", "kind": kind, "path": to_wire(str(at))} for kind, at in changes)
-            )
+            link.tell_host(*_changes(watcher, request))
     return OK
 
 
+def collect(request: Message, link: Link) -> Message:
+    """Keeps the changes, and answers each byte that it is sent with all of them so far."""
+    watcher, poller = _begin(request, link)
+    kept: list[Message] = []
+    room, is_asked = MAX_COLLECTED_BYTES, False
+    while True:
+        ready = dict(poller.poll(0 if is_asked else None))
+        for change in _changes(watcher, request) if watcher.fd in ready else ():
+            if room > 0:
+                room -= len(encode_message(change))
+                kept.append(change if room > 0 else change | {"kind": "overflow"})
+        if is_asked and (watcher.fd not in ready or room <= 0):
+            link.tell_host(*kept, OK)
+            kept, room, is_asked = [], MAX_COLLECTED_BYTES, False
+        elif link.fileno() in ready and not (is_asked := bool(os.read(link.fileno(), 1))):
+            return OK
+
+
+def _begin(request: Message, link: Link) -> tuple["_Watcher", "select.poll"]:
+    path = Path(request["path"]).absolute()
+    if request.get("is_privileged") and not stat.S_ISDIR(path.stat().st_mode):
+        raise files.os_error(errno.ENOTDIR, path)
+    # A file is watched through its directory, since a write may replace it.
+    only = None if stat.S_ISDIR(path.stat().st_mode) else path.resolve()
+    watcher = _Watcher(only.parent if only else path, only, request["recursive"] and not only)
+    with link.busy():
+        watcher.add(watcher.top)
+    link.tell_host(OK)
+    (poller := select.poll()).register(link, select.POLLIN)
+    poller.register(watcher.fd, select.POLLIN)
+    return watcher, poller
+
+
+def _changes(watcher: "_Watcher", request: Message) -> Iterator[Message]:
+    for kind, path in watcher.changes():
+        if not watcher.only or path == watcher.only or kind == "overflow":
+            change: Message = {"type": "change", "kind": kind, "path": to_wire(str(path))}
+            if request.get("is_privileged"):
+                change["name"] = to_wire(str(path.relative_to(watcher.top)))
+            if request.get("with_entries") and kind not in ("removed", "renamed"):
+                with suppress(OSError):
+                    change["entry"] = privileged.detailed(path)
+            yield change
+
+
 class _Watcher:
-    def __init__(self, top: Path, is_recursive: bool) -> None:
+    def __init__(self, top: Path, only: Path | None, is_recursive: bool) -> None:
         self.top = top
+        self.only = only
         self.paths: dict[int, Path] = {}
         self.fd: int = _libc.inotify_init1(0)
         if self.fd < 0:

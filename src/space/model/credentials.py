@@ -1,4 +1,4 @@
-"""API keys and attachment tokens. Only their hashes are stored."""
+"""API keys and tokens. Only their hashes are stored, or nothing if they are derived."""
 
 import hashlib
 import re
@@ -10,12 +10,21 @@ class Credential(StrEnum):
     API_KEY = "spk"
     ATTACHMENT_TOKEN = "dpt"
     PORT_TOKEN = "prt"
+    E2B_API_KEY = "e2b"
+    """An API key, as some of E2B's SDKs insist on having it spelt."""
+    ACCESS_TOKEN = "sat"
+    TRAFFIC_TOKEN = "stt"
+    VOLUME_TOKEN = "vlt"
+    UPLOAD_TOKEN = "upt"
 
     def new(self) -> str:
         return f"{self}_{secrets.token_hex(32)}"
 
     def matches(self, text: str) -> bool:
         return re.fullmatch(f"{self}_[0-9a-f]{{64}}", text) is not None
+
+    def respelling(self, secret: str) -> str:
+        return f"{self}_{secret.partition('_')[2]}"
 
 
 def fingerprint(secret: str) -> bytes:

@@ -25,6 +25,7 @@ from space.rpc.replies import (
     Output,
     Position,
     ProcessInfo,
+    Sample,
     Started,
 )
 
@@ -47,6 +48,10 @@ class Command:
     """Its columns and rows."""
     is_service: bool = False
     """It does not keep the sandbox from being idle."""
+    note: str = ""
+    """Given back when it is listed."""
+    spares_descendants: bool = False
+    """When its time is up."""
 
 
 class Attachment:
@@ -124,6 +129,11 @@ class Agent:
         """Since its last command ended: 0 while one runs, and None if none has."""
         return (await self._ask(Activity, "activity")).idle_s
 
+    async def usage(self) -> list[Sample]:
+        """The last hour's, but none from before the first such call."""
+        async with self.calling("usage") as call:
+            return await call.gather(Sample, protocol.MAX_SAMPLES)
+
     async def correct_clock(self) -> None:
         await self._ask(Ok, "clock")
 
@@ -171,9 +181,9 @@ class Agent:
             yield Feeder(call, (await call.expect(Position)).offset)
 
     @asynccontextmanager
-    async def tunnel(self, port: int) -> AsyncIterator[Call]:
+    async def tunnel(self, port: int, spares_loopback: bool = False) -> AsyncIterator[Call]:
         """Its `reader` and `writer` are a connection to that port of the guest's."""
-        async with self.calling("tunnel", port=port) as call:
+        async with self.calling("tunnel", port=port, spares_loopback=spares_loopback) as call:
             await call.expect(Ok)
             yield call
 

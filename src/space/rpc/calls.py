@@ -25,6 +25,7 @@ T = TypeVar("T")
 
 REPLY_WITHIN_S = 60
 BUSY_WITHIN_S = 3600
+_MAX_GATHERED_BYTES = 32 * 1024 * 1024
 
 # Only these: a guest must not be able to tell a caller that, say, its API key is wrong.
 _REFUSALS: dict[str, type[SpaceError]] = {
@@ -43,6 +44,7 @@ class Call:
         self.writer = writer
         self.failure: SpaceError | None = None
         """Why it was cut, if it was."""
+        self._received_bytes = 0
 
     async def receive(self) -> Message | Output:
         return await self._receive(REPLY_WITHIN_S)
@@ -57,6 +59,23 @@ class Call:
                 return _checked(await self._next(REPLY_WITHIN_S), kind)
         except TimeoutError:
             raise GuestError(f"the sandbox's agent did not finish within {within_s} s") from None
+
+    async def gather(self, kind: type[T], most: int) -> list[T]:
+        """Replies of one kind, up to an Ok. They are all held at once, and the guest picks their sizes."""
+        gathered: list[T] = []
+        reply, limit = await self.wait_for(object), self._received_bytes + _MAX_GATHERED_BYTES
+        try:
+            async with asyncio.timeout(REPLY_WITHIN_S):
+                while not isinstance(reply, Ok):
+                    if not isinstance(reply, kind) or len(gathered) == most:
+                        raise out_of_turn()
+                    if self._received_bytes > limit:
+                        raise GuestError(f"the list exceeds {_MAX_GATHERED_BYTES} bytes")
+                    gathered.append(reply)
+                    reply = await self.receive()
+        except TimeoutError:
+            raise GuestError("the sandbox's agent did not finish its list") from None
+        return gathered
 
     async def send(self, *parts: bytes | memoryview) -> None:
         try:
@@ -113,7 +132,9 @@ class Call:
 
     async def _receive(self, within_s: float | None) -> Message | Output:
         async with self._listening(within_s):
-            reply = parse_reply(*await protocol.read_frame(self.reader, MAX_REPLY_BYTES))
+            kind, payload = await protocol.read_frame(self.reader, MAX_REPLY_BYTES)
+            reply = parse_reply(kind, payload)
+        self._received_bytes += len(payload)
         return _accepted(reply)
 
     @asynccontextmanager

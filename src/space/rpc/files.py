@@ -6,15 +6,11 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass
 
 from space.guest.protocol import MAX_LISTED_FILES
-from space.model.errors import GuestError
 from space.model.limits import MIB
 from space.model.shape import Shape
 from space.rpc.agent import Agent
 from space.rpc.calls import Call, out_of_turn
 from space.rpc.replies import Change, Content, Entry, Heartbeat, Ok, Volume
-
-# A whole listing is held at once, and the guest picks the names.
-_MAX_LISTED_CHARS = 16 * MIB
 
 
 @dataclass(frozen=True)
@@ -30,18 +26,8 @@ class Files:
             return await call.expect(Entry)
 
     async def entries(self, path: str, depth: int) -> list[Entry]:
-        listed: list[Entry] = []
-        chars = 0
         async with self._calling("list_directory", path=path, depth=depth) as call:
-            reply = await call.wait_for(object)
-            while not isinstance(reply, Ok):
-                if not isinstance(reply, Entry) or len(listed) == MAX_LISTED_FILES:
-                    raise out_of_turn()
-                if (chars := chars + len(reply.path) + len(reply.symlink_target or "")) > _MAX_LISTED_CHARS:
-                    raise GuestError(f"the names to list exceed {_MAX_LISTED_CHARS} characters")
-                listed.append(reply)
-                reply = await call.receive()
-        return listed
+            return await call.gather(Entry, MAX_LISTED_FILES)
 
     @asynccontextmanager
     async def reading(
@@ -116,7 +102,9 @@ class Files:
             await call.upload(parts, Ok)
 
     @asynccontextmanager
-    async def watching(self, path: str, recursive: bool) -> AsyncIterator[AsyncIterator[Change | Heartbeat]]:
+    async def watching(
+        self, path: str, recursive: bool, with_entries: bool = False
+    ) -> AsyncIterator[AsyncIterator[Change | Heartbeat]]:
         """They end when what is watched is removed."""
 
         async def changes() -> AsyncIterator[Change | Heartbeat]:
@@ -126,7 +114,7 @@ class Files:
                 yield reply
                 await asyncio.sleep(0.01 if isinstance(reply, Heartbeat) else 0)
 
-        async with self._calling("watch", path=path, recursive=recursive) as call:
+        async with self._calling("watch", path=path, recursive=recursive, with_entries=with_entries) as call:
             await call.wait_for(Ok)
             yield changes()
 

@@ -69,7 +69,7 @@ class SavedVolume:
     """Why it was not saved."""
 
 
-Cause = Literal["idle", "max_lifetime"] | None
+Cause = Literal["idle", "timeout", "max_lifetime"] | None
 """Why a sandbox is being deleted, if nobody asked."""
 
 

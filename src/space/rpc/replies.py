@@ -4,7 +4,14 @@ from typing import Annotated, Literal, NamedTuple
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
-from space.guest.protocol import Kind, ProtocolError, decode_output, from_wire
+from space.guest.protocol import (
+    MAX_ATTRIBUTE_BYTES,
+    MAX_NOTE_CHARS,
+    Kind,
+    ProtocolError,
+    decode_output,
+    from_wire,
+)
 
 _MAX_TIMESTAMP = 2**35  # The year 3058; `datetime` ends in 9999.
 _MAX_EVENT_ID = 2**63 - 1
@@ -66,6 +73,7 @@ class ProcessInfo(_Reply):
     cwd: str = Field(max_length=8192)
     user: str = Field(max_length=256)
     exit: Exit | None
+    note: str = Field("", max_length=MAX_NOTE_CHARS)
 
 
 class Activity(_Reply):
@@ -76,6 +84,34 @@ class Activity(_Reply):
 class Position(_Reply):
     type: Literal["position"]
     offset: Size
+
+
+class Sample(_Reply):
+    type: Literal["sample"]
+    at: float = Field(ge=0, le=_MAX_TIMESTAMP)
+    busy_cpus: float = Field(ge=0, allow_inf_nan=False)
+    memory_bytes: Size
+    used_memory_bytes: Size
+    cache_bytes: Size
+    used_disk_bytes: Size
+
+
+def _few(attributes: dict[str, str]) -> dict[str, str]:
+    if sum(len(name) + len(value) for name, value in attributes.items()) > MAX_ATTRIBUTE_BYTES:
+        raise ValueError("too many attributes")
+    return attributes
+
+
+class Details(_Reply):
+    owner: str = Field(max_length=256)
+    group: str = Field(max_length=256)
+    own_mode: int = Field(ge=0, le=0o177777)
+    followed_mode: int | None = Field(ge=0, le=0o177777)
+    """Both hold the file's type too. This is None for a link that leads nowhere."""
+    real_path: FileName | None
+    accessed_at: float = Field(allow_inf_nan=False)
+    changed_at: float = Field(allow_inf_nan=False)
+    attributes: Annotated[dict[str, str], AfterValidator(_few)]
 
 
 class Entry(_Reply):
@@ -92,6 +128,11 @@ class Entry(_Reply):
     leads_to_directory: bool
 
 
+class DetailedEntry(Entry):
+    type: Literal["detailed_entry"]  # type: ignore[assignment]
+    details: Details
+
+
 class Content(_Reply):
     """Comes before a file's data."""
 
@@ -106,6 +147,9 @@ class Change(_Reply):
     type: Literal["change"]
     kind: Literal["created", "modified", "removed", "renamed", "chmod", "overflow"]
     path: FileName
+    name: FileName = ""
+    """Its path from what is watched. This and the entry come only from a privileged watch."""
+    entry: DetailedEntry | None = None
 
 
 class Volume(_Reply):
@@ -130,6 +174,8 @@ Message = (
     | Activity
     | Position
     | Entry
+    | DetailedEntry
+    | Sample
     | Content
     | Change
     | Volume

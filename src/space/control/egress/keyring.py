@@ -1,5 +1,6 @@
 """The keys that secrets are encrypted under. They are in a file, so a copy of the database opens nothing."""
 
+import hmac
 import json
 import secrets
 from dataclasses import dataclass, field
@@ -41,6 +42,11 @@ class Keyring:
     @property
     def current(self) -> str:
         return next(reversed(self.keys))
+
+    def signatures(self, text: str) -> list[str]:
+        """One under each key, the current one's first. Each has 128 bits, in hex."""
+        subkeys = (hmac.digest(key, b"tokens", "sha256") for key in reversed(self.keys.values()))
+        return [hmac.digest(subkey, text.encode(), "sha256")[:16].hex() for subkey in subkeys]
 
     def seal(self, value: str, context: str) -> bytes:
         """It opens only in the same context, so that a row cannot be passed off as another."""

@@ -40,24 +40,32 @@ class Stored(Place):
     rate_limit_per_minute: int | None
     created_at: datetime
     updated_at: datetime
+    version: int
+    metadata: dict[str, str]
 
 
 async def put(
-    connection: Connection, keyring: Keyring, place: Place, value: str, per_minute: int | None
+    connection: Connection,
+    keyring: Keyring,
+    place: Place,
+    value: str,
+    per_minute: int | None,
+    metadata: dict[str, str] | None = None,
 ) -> Stored:
     """Needs a transaction. A new value keeps the old rate limit unless one is given; 0 removes it."""
     [row] = await connection.fetch(
         """
-        INSERT INTO secrets AS old
-            (id, organization_id, project_id, sandbox_id, name, key_id, sealed, rate_limit_per_minute)
-        VALUES ($1, $2, $3, $4, $5, $6, $7, nullif($8::integer, 0))
+        INSERT INTO secrets AS old (
+            id, organization_id, project_id, sandbox_id, name, key_id, sealed, rate_limit_per_minute, metadata
+        ) VALUES ($1, $2, $3, $4, $5, $6, $7, nullif($8::integer, 0), coalesce($9::jsonb, '{}'))
         ON CONFLICT (organization_id, name, coalesce(sandbox_id, project_id::text, '')) DO UPDATE
         SET key_id = excluded.key_id, sealed = excluded.sealed, updated_at = now(),
+            version = old.version + 1, metadata = coalesce($9, old.metadata),
             rate_limit_per_minute = nullif(coalesce($8, old.rate_limit_per_minute), 0)
         RETURNING *
         """,
         *(uuid7(), place.organization_id, place.project_id, place.sandbox_id, place.name),
-        *(keyring.current, keyring.seal(value, place.context), per_minute),
+        *(keyring.current, keyring.seal(value, place.context), per_minute, metadata),
     )
     count = await connection.fetchval(
         "SELECT count(*) FROM secrets WHERE organization_id = $1", place.organization_id
@@ -81,6 +89,12 @@ async def delete(connection: Connection, place: Place) -> None:
         raise NotFound(f"there is no secret {place.name} in that scope")
 
 
+async def forget(connection: Connection, sandbox_id: str, names: list[str]) -> None:
+    await connection.execute(
+        "DELETE FROM secrets WHERE sandbox_id = $1 AND name = ANY ($2)", sandbox_id, names
+    )
+
+
 async def visible(connection: Connection, caller: Caller, after: str | None, limit: int) -> list[Stored]:
     rows = await connection.fetch(
         """
@@ -89,6 +103,27 @@ async def visible(connection: Connection, caller: Caller, after: str | None, lim
         ORDER BY id LIMIT $4
         """,
         *(caller.organization_id, caller.project_id, after or "", limit),
+    )
+    return [Stored(**row) for row in rows]
+
+
+async def of_project(
+    connection: Connection,
+    caller: Caller,
+    *,
+    named: str | None = None,
+    before: str | None = None,
+    limit: int = 1,
+) -> list[Stored]:
+    """Newest first. `named` is an id or a name."""
+    rows = await connection.fetch(
+        """
+        SELECT * FROM secrets
+        WHERE (organization_id, project_id) = ($1, $2) AND sandbox_id IS NULL
+          AND coalesce($3 IN (id::text, name), true) AND id::text COLLATE "C" < $4
+        ORDER BY id DESC LIMIT $5
+        """,
+        *(caller.organization_id, caller.project_id, named, before or "~", limit),
     )
     return [Stored(**row) for row in rows]
 

@@ -6,6 +6,9 @@ cd "$1"
 echo 'user ALL=(ALL:ALL) NOPASSWD: ALL' >etc/sudoers.d/user
 chmod 440 etc/sudoers.d/user
 printf '127.0.0.1 localhost\n::1 localhost ip6-localhost ip6-loopback\n' >etc/hosts
+# A login shell keeps the PATH that it is given, and the exit status of what it ran.
+sed -i '/^if .*id -u/,/^export PATH/d' etc/profile
+rm home/user/.bash_logout
 # The sandbox is the virtual environment.
 printf '[global]\nbreak-system-packages = true\nroot-user-action = ignore\n' >etc/pip.conf
 # Only for the build: a sandbox's own installs should be as safe as anywhere.

@@ -35,6 +35,7 @@ class Copy:
     owner: str | None
     mode: int | None
     unpack: bool
+    context: str | None = None  # An upload of its own, in place of the build's.
 
 
 @dataclass(frozen=True)

@@ -62,7 +62,8 @@ def judge(policy: Policy, bounds: Bounds, goal: Goal) -> Decision:
     if goal.address and kind and not is_opened(goal.address, bounds.opened) and not _is_mirror(bounds, goal):
         return Decision(False, Ground.PLATFORM, f"{goal} is at {kind}, which only the operator can open")
 
-    for entry in policy.egress.deny:
+    is_excepted = policy.egress.allow_wins and any(_allows(entry, goal) for entry in policy.egress.allow)
+    for entry in () if is_excepted else policy.egress.deny:
         is_named = (goal.name and entry.has_name(goal.name)) or (
             goal.address and entry.has_address(goal.address)
         )

@@ -23,6 +23,9 @@ class Egress(Strict):
     profiles: list[Annotated[str, _AnyCase, Field(pattern=r"^[\w.-]{1,128}$")]] = Field(
         [], max_length=limits.MAX_PROFILES, description="The operator's named lists, added to `allow`."
     )
+    allow_wins: bool = Field(
+        False, exclude_if=lambda wins: not wins, description="Where both lists name a destination."
+    )
 
 
 class Policy(Strict):

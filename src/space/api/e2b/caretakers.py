@@ -1,0 +1,110 @@
+"""A volume's files are reached in its writer. One that has none gets a caretaker: a sandbox made for that."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+
+from space.api.e2b.addresses import shown
+from space.api.e2b.management import succeeded
+from space.control import access, changes, creation, operations, sandboxes, volumes
+from space.control.plane import ControlPlane
+from space.control.sandboxes import Sandbox
+from space.control.tenants import Caller
+from space.guest.protocol import volume_directory
+from space.model.egress.policy import CLOSED
+from space.model.errors import Conflict, NotFound, ServiceUnavailable
+from space.model.idle import Action, IdlePolicy, Source
+from space.model.lifecycle import RISING, OperationKind, State
+from space.model.template import DEFAULT_TEMPLATE
+from space.model.volumes import MountRequest
+from space.rpc.privileged import PrivilegedFiles
+
+METADATA_KEY = "volume_caretaker"
+
+# Its deletion is what saves the volume.
+_IDLE_S = 5
+_ATTEMPTS = 5
+
+
+async def dismiss(plane: ControlPlane, caller: Caller, named: str) -> None:
+    """Returns once the volume has no caretaker."""
+    with suppress(NotFound):
+        if (writer := await _writer(plane, caller, named)) and METADATA_KEY in writer.metadata:
+            await succeeded(
+                plane, await changes.Request(plane, caller, writer.id, None).plain(OperationKind.DELETE)
+            )
+
+
+@asynccontextmanager
+async def opened(
+    plane: ControlPlane, caller: Caller, volume_id: str, owner: str
+) -> AsyncIterator[PrivilegedFiles]:
+    """Its files, with its top as their root."""
+    writer = await _running_writer(plane, caller, volume_id)
+    with plane.activity.streaming(writer.id):
+        yield _files(plane, writer, volume_id, owner)
+
+
+@asynccontextmanager
+async def changing(
+    plane: ControlPlane, caller: Caller, volume_id: str, owner: str
+) -> AsyncIterator[PrivilegedFiles]:
+    """A change counts only if the save is known to come after it."""
+    writer = await _running_writer(plane, caller, volume_id)
+    with plane.activity.streaming(writer.id):
+        yield _files(plane, writer, volume_id, owner)
+    still = await _writer(plane, caller, volume_id)
+    if not still or still.id != writer.id or still.desired_state == State.DELETED:
+        raise ServiceUnavailable("the volume was being saved, and may lack this change; make it again")
+
+
+def _files(plane: ControlPlane, writer: Sandbox, volume_id: str, owner: str) -> PrivilegedFiles:
+    index = [mount["volume_id"] for mount in writer.mounts].index(volume_id)
+    return PrivilegedFiles(plane.substrate.agent(writer.id), owner, root=volume_directory(index))
+
+
+async def _running_writer(plane: ControlPlane, caller: Caller, volume_id: str) -> Sandbox:
+    for _ in range(_ATTEMPTS):
+        if not (writer := await _writer(plane, caller, volume_id)):
+            with suppress(Conflict):  # Another request was first.
+                await _hire(plane, caller, volume_id)
+        elif writer.desired_state == State.DELETED:
+            async with plane.database.connection() as connection:
+                ahead = await operations.unfinished(connection, writer.id)
+            await (succeeded(plane, ahead[-1]) if ahead else asyncio.sleep(0.1))
+        elif METADATA_KEY in writer.metadata and writer.state not in (State.RUNNING, *RISING):
+            await dismiss(plane, caller, volume_id)
+        else:
+            try:
+                return await access.running(plane, writer, Source.ACCESS)
+            except Conflict:
+                raise Conflict(
+                    f"the volume's latest files are in sandbox {shown(writer.id)}, which is not running; "
+                    "resume or kill it"
+                ) from None
+    raise ServiceUnavailable("the volume keeps changing hands")
+
+
+async def _writer(plane: ControlPlane, caller: Caller, named: str) -> Sandbox | None:
+    async with plane.database.connection() as connection:
+        writer_id = (await volumes.get(connection, caller.organization_id, named)).writer_id
+        return await sandboxes.find(connection, writer_id) if writer_id else None
+
+
+async def _hire(plane: ControlPlane, caller: Caller, volume_id: str) -> None:
+    asked = creation.SandboxRequest(
+        template=DEFAULT_TEMPLATE,
+        snapshot=None,
+        runtime=None,
+        name=None,
+        resources={},
+        env={},
+        metadata={METADATA_KEY: volume_id},
+        network_policy=CLOSED,
+        idle_policy=IdlePolicy.after(_IDLE_S, Action.DELETE),
+        max_lifetime_s=None,
+        queue_timeout_s=None,
+        mounts=[MountRequest(volume_id, "/volume", False)],
+    )
+    [operation] = await creation.create(plane, caller, asked, None, None)
+    await succeeded(plane, operation)

@@ -1,0 +1,170 @@
+"""Routes that make sandboxes."""
+
+import asyncio
+from contextlib import suppress
+from dataclasses import replace
+from typing import Annotated
+
+from pydantic import Field
+
+from space.api.context import Context, IdempotencyKey, Managing
+from space.api.e2b import caretakers, names, network, views
+from space.api.e2b.addresses import own_id, shown
+from space.api.e2b.bodies import Body, Seconds, unsupported
+from space.api.e2b.management import Json, management_router, succeeded
+from space.api.e2b.network import Egress, Network
+from space.api.fields import Env, MemoryMib, Metadata, Vcpu, text_up_to
+from space.control import creation
+from space.control.creation import SandboxRequest
+from space.control.sandboxes import Sandbox
+from space.model import limits, volumes
+from space.model.errors import Conflict, InvalidRequest, ServiceUnavailable, SpaceError
+from space.model.idle import IdlePolicy, Source
+from space.model.ids import Kind
+from space.model.lifecycle import DORMANT
+from space.model.terms import Term
+
+router = management_router()
+
+DEFAULT_TIMEOUT_S = 300
+# The SDKs give a request up after a minute.
+_AWAIT_BUILD_S = 50
+_MAX_FORKS = 20
+
+Retention = Annotated[int, Field(ge=3600, le=3_153_600_000)]
+
+
+class AutoResume(Body):
+    prefix = "autoResume."
+
+    enabled: bool = False
+
+
+class VolumeMount(Body):
+    prefix = "volumeMounts."
+
+    name: str = Field(pattern=volumes.NAME_PATTERN)
+    path: Annotated[str, text_up_to(limits.MAX_PATH_BYTES // 4)]
+
+
+class NewSandbox(Body):
+    template_id: Annotated[str, text_up_to(512)]
+    timeout: Seconds = DEFAULT_TIMEOUT_S
+    cpu_count: Vcpu | None = None
+    memory_mb: MemoryMib | None = None
+    auto_pause: bool = False
+    auto_pause_memory: bool = True
+    auto_resume: AutoResume = AutoResume()
+    paused_retention_seconds: Retention | None = None
+    secure: bool = True
+    """Every sandbox is."""
+    allow_internet_access: bool | None = Field(None, alias="allow_internet_access")
+    network: Network = Network()
+    metadata: Metadata = Field({})
+    env_vars: Env = Field({})
+    volume_mounts: list[VolumeMount] = Field([], max_length=limits.MAX_MOUNTS)
+
+    def parsed(self, egress: Egress) -> SandboxRequest:
+        if self.auto_resume.enabled and not self.auto_pause_memory:
+            raise InvalidRequest("autoResume needs the memory, so it cannot go with autoPauseMemory: false")
+        sizes = {"vcpu": self.cpu_count, "memory_mib": self.memory_mb}
+        return SandboxRequest(
+            template=self.template_id,
+            snapshot=None,
+            runtime=None,
+            name=None,
+            resources={name: size for name, size in sizes.items() if size},
+            env=self.env_vars,
+            metadata=self.metadata,
+            network_policy=egress.policy,
+            idle_policy=IdlePolicy((), (Source.ACCESS,) * self.auto_resume.enabled),
+            max_lifetime_s=None,
+            queue_timeout_s=None,
+            mounts=volumes.tidied(
+                [volumes.MountRequest(each.name, each.path, False) for each in self.volume_mounts]
+            ),
+            term=Term(self.timeout, self.auto_pause, self.paused_retention_seconds),
+            e2b={
+                "version": 1,
+                "has_internet": self.allow_internet_access,
+                "outward": self.network.shown(),
+                "inward": self.network.kept(),
+                "pauses_with_memory": self.auto_pause_memory,
+            },
+        )
+
+
+class Fork(Body):
+    timeout: Seconds = DEFAULT_TIMEOUT_S
+    count: int = Field(1, ge=1, le=_MAX_FORKS)
+
+
+@router.post("/sandboxes", status_code=201)
+@router.post("/v2/sandboxes", status_code=201)
+async def create_sandbox(context: Managing, body: NewSandbox, idempotency_key: IdempotencyKey = None) -> Json:
+    plane, key = context.plane, context.key(idempotency_key, body)
+    egress = Egress.of(body.network, body.allow_internet_access, plane.bounds, "first")
+    try:
+        asked = await _with_source(context, body.parsed(egress))
+        for mount in asked.mounts:
+            await caretakers.dismiss(plane, context.caller, mount.volume)
+        [operation] = await creation.create(plane, context.caller, asked, None, key)
+    except InvalidRequest as error:
+        if error.details.get("field") != "template":
+            raise
+        raise names.missing(body.template_id) from None
+    sandbox = await context.sandbox((await succeeded(plane, operation)).sandbox_id)
+    return await _settled(context, sandbox, egress.values)
+
+
+@router.post("/sandboxes/{sandbox_id}/fork", status_code=201)
+async def fork_sandbox(context: Managing, sandbox_id: str, body: Fork | None = None) -> list[Json]:
+    plane, body = context.plane, body or Fork()
+    parent = await context.sandbox(own_id(Kind.SANDBOX, sandbox_id))
+    if parent.state in DORMANT:
+        raise Conflict(f"sandbox {shown(parent.id)} is paused; resume it before you fork it")
+    parent.require(*views.STATES["running"])
+    term = replace(parent.its_term or Term(0), length_s=body.timeout)
+    values = await network.values_of(plane, parent)
+    operation = await creation.fork(plane, context.caller, parent.id, body.count, {}, None, term)
+    try:
+        await succeeded(plane, operation)
+    except SpaceError as error:  # All of them come up, or none.
+        return [{"error": {"code": error.status, "message": error.message}}] * body.count
+    children = [await context.sandbox(child_id) for child_id in operation.arguments["sandbox_ids"]]
+    return [{"sandbox": await _settled(context, child, values)} for child in children]
+
+
+async def _with_source(context: Context, asked: SandboxRequest) -> SandboxRequest:
+    named = asked.template or ""
+    async with context.plane.database.connection() as connection:
+        snapshot = await names.find_snapshot(connection, context.caller.organization_id, named)
+    if snapshot:
+        if asked.mounts:
+            raise unsupported("volumeMounts on a sandbox that is made from a snapshot")
+        if any(getattr(snapshot, name) != size for name, size in asked.resources.items()):
+            raise unsupported("a cpuCount or memoryMB other than the snapshot's own")
+        kept = (asked.e2b or {}) | {"snapshot": snapshot.alias or shown(snapshot.id)}
+        return replace(asked, template=None, snapshot=snapshot.id, e2b=kept)
+    template = await names.own_template(context, named)
+    # Before the sandbox is made, or a client that gave up would leave one behind.
+    if awaited := await context.builder.stock_build(context.caller, template):
+        try:
+            await asyncio.wait_for(
+                context.builder.wait_built(context.caller, awaited.build_id), _AWAIT_BUILD_S
+            )
+        except TimeoutError:
+            raise ServiceUnavailable(
+                f"{template} is being built for its first use; `space run -t {template} -- true` waits"
+            ) from None
+    return replace(asked, template=template)
+
+
+async def _settled(context: Context, sandbox: Sandbox, values: dict[str, str]) -> Json:
+    if values:
+        await network.store_values(context.plane, sandbox, values)
+        await context.plane.gateways.grant(sandbox)
+    # Its metrics begin now. It is made, whatever its agent says to that.
+    with suppress(SpaceError):
+        await context.plane.substrate.agent(sandbox.id).usage()
+    return await views.opened(context, sandbox)

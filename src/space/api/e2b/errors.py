@@ -1,0 +1,92 @@
+"""Errors in E2B's shapes. Its SDKs choose an exception by the status, the code and certain words."""
+
+import json
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from space.api import errors
+from space.model.errors import (
+    Conflict,
+    FailedPrecondition,
+    Forbidden,
+    GuestError,
+    InvalidRequest,
+    NotFound,
+    NotReady,
+    RateLimited,
+    ServiceUnavailable,
+    SpaceError,
+    Unauthorized,
+)
+
+GONE = "The sandbox was not found"
+STREAM_TYPE = "application/connect+json"
+
+_INSIDE: dict[type[SpaceError], tuple[int, str]] = {
+    InvalidRequest: (400, "invalid_argument"),
+    Unauthorized: (401, "unauthenticated"),
+    Forbidden: (403, "permission_denied"),
+    NotFound: (404, "not_found"),
+    Conflict: (409, "failed_precondition"),
+    FailedPrecondition: (400, "failed_precondition"),
+    RateLimited: (429, "resource_exhausted"),
+    **dict.fromkeys((GuestError, NotReady, ServiceUnavailable), (502, "unavailable")),
+}
+
+
+def gone(why: str | None = None) -> Conflict:
+    return Conflict(why or "", reason="sandbox_not_running")
+
+
+def is_gone(error: SpaceError) -> bool:
+    return error.details.get("reason") == "sandbox_not_running"
+
+
+def inside(error: SpaceError) -> tuple[int, str, str]:
+    """The status, Connect code and message for what went wrong inside a sandbox."""
+    if is_gone(error):
+        return 502, "unavailable", ": ".join(filter(None, (GONE, error.message)))
+    if error.details.get("field") == "user":
+        return 401, "unauthenticated", error.message
+    if error.details.get("reason") in ("ENOSPC", "EDQUOT"):
+        return 507, "failed_precondition", error.message
+    if error.details.get("reason") == "EEXIST":
+        return 409, "already_exists", error.message
+    status, code = next((_INSIDE[kind] for kind in _INSIDE if isinstance(error, kind)), (500, "internal"))
+    return status, code, error.message
+
+
+def frame(message: Any, *, is_last: bool = False) -> bytes:
+    """Of a Connect stream."""
+    payload = json.dumps(message, separators=(",", ":")).encode()
+    return bytes([2 * is_last]) + len(payload).to_bytes(4, "big") + payload
+
+
+def reply(status: int, message: str, **more: object) -> Response:
+    headers = {"x-content-type-options": "nosniff", "cache-control": "no-store"}
+    body = json.dumps({"code": status, "message": message, **more})
+    return Response(body, status, headers, "application/json")
+
+
+def handle_errors(app: FastAPI, *, is_inside: bool) -> None:
+    async def handle(request: Request, exception: Exception) -> Response:
+        if isinstance(exception, ClientDisconnect):
+            return Response(status_code=499)
+        error, status = errors.explain(request, exception)
+        if not is_inside:
+            # To these SDKs, a sandbox that does not run is not there.
+            status = 404 if is_gone(error) else 400 if status in (412, 422) else status
+            return reply(status, error.message, error_code=error.code)
+        own_status, code, message = inside(error)
+        if request.headers.get("content-type", "").startswith(STREAM_TYPE):
+            ending = frame({"error": {"code": code, "message": message}}, is_last=True)
+            return Response(ending, media_type=STREAM_TYPE)
+        status = status if status in (405, 413, 416) else own_status
+        return reply(status, message, **({"code": code} if "." in request.scope["path"] else {}))
+
+    for kind in (SpaceError, RequestValidationError, HTTPException, ClientDisconnect, Exception):
+        app.add_exception_handler(kind, handle)

@@ -1,0 +1,183 @@
+"""Who may reach inside a sandbox, where E2B has its daemon: whoever has its access token, or a signed URL."""
+
+import asyncio
+import base64
+import binascii
+import hashlib
+import hmac
+import re
+import time
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Depends, Request, Response
+from fastapi.routing import APIRoute
+
+from space.api.e2b.addresses import find_id, shown, uuid_of
+from space.api.e2b.errors import gone
+from space.api.e2b.views import has_memory, template_id
+from space.control import access, sandboxes, templates, tokens
+from space.control.plane import ControlPlane
+from space.control.sandboxes import Sandbox
+from space.model import limits
+from space.model.credentials import Credential
+from space.model.errors import NotFound, RateLimited, Unauthorized
+from space.model.idle import Source
+from space.model.ids import Kind
+from space.model.lifecycle import DORMANT
+from space.model.template import Manifest
+from space.rpc.agent import Agent
+from space.rpc.privileged import PrivilegedFiles
+
+USER_VARIABLE = "E2B_DEFAULT_USER"
+"""In a template that was built through this edge."""
+
+_MAX_SEARCHES = 64
+
+
+@dataclass(frozen=True)
+class Inside:
+    """A sandbox that runs."""
+
+    request: Request
+    plane: ControlPlane
+    sandbox: Sandbox
+    manifest: Manifest
+
+    @property
+    def agent(self) -> Agent:
+        return self.plane.substrate.agent(self.sandbox.id)
+
+    @property
+    def user(self) -> str:
+        scheme, _, encoded = self.request.headers.get("authorization", "").partition(" ")
+        named = self.request.query_params.get("username", "")
+        # A signature covers only the name in the query.
+        if scheme.lower() == "basic" and "signature" not in self.request.query_params:
+            try:
+                named = named or base64.b64decode(encoded).decode().partition(":")[0]
+            except (binascii.Error, ValueError):
+                raise Unauthorized("the Authorization header is not valid") from None
+        if len(named) > limits.MAX_NAME_BYTES:
+            raise Unauthorized(f"a user's name has at most {limits.MAX_NAME_BYTES} characters")
+        return named or default_user(self.manifest)
+
+    @property
+    def files(self) -> PrivilegedFiles:
+        return PrivilegedFiles(self.agent, self.user)
+
+    def path(self, asked: str) -> str:
+        """For the agent, where a relative path starts at the user's home."""
+        return re.sub("^~(?=/|$)", ".", asked) or self.manifest.cwd or "."
+
+
+def default_user(manifest: Manifest) -> str:
+    return manifest.env.get(USER_VARIABLE) or ("user,root" if manifest.user == "root" else manifest.user)
+
+
+def variables_of(sandbox: Sandbox) -> dict[str, str]:
+    own = {
+        "E2B_SANDBOX": "true",
+        "E2B_SANDBOX_ID": shown(sandbox.id),
+        "E2B_TEMPLATE_ID": template_id(sandbox),
+    }
+    return own | sandbox.env
+
+
+async def reachable(plane: ControlPlane, sandbox_id: str | None) -> Sandbox:
+    """Traffic does not wake one that has to be rebooted."""
+    async with plane.database.connection() as connection:
+        sandbox = await sandboxes.find(connection, sandbox_id or "")
+    if not sandbox or (sandbox.state in DORMANT and not has_memory(sandbox)):
+        raise gone()
+    return sandbox
+
+
+class _Admitted(APIRoute):
+    """Checks before the body is read, and on every route, so that none can forget to."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+
+        async def guarded(request: Request) -> Response:
+            plane: ControlPlane = request.app.state.plane
+            sandbox = await reachable(plane, await _admit(plane, request))
+            try:
+                sandbox = await access.running(plane, sandbox, Source.ACCESS)
+            except NotFound:
+                raise gone() from None
+            async with plane.database.connection() as connection:
+                manifest = await templates.manifest_of(connection, sandbox.template_digest)
+            request.state.inside = Inside(request, plane, sandbox, manifest)
+            with plane.activity.streaming(sandbox.id):
+                return await handle(request)
+
+        return guarded
+
+
+def inside_router(prefix: str = "") -> APIRouter:
+    return APIRouter(prefix=prefix, route_class=_Admitted)
+
+
+async def _inside(request: Request) -> Inside:
+    inside: Inside = request.state.inside
+    return inside
+
+
+Within = Annotated[Inside, Depends(_inside)]
+
+
+async def _admit(plane: ControlPlane, request: Request) -> str:
+    """The sandbox's id. Some requests name none, and then the token or the signature has to."""
+    address = request.app.state.addresses.of(request.scope)
+    named = (find_id(Kind.SANDBOX, address.sandbox) or "") if address else None
+    token = request.headers.get("x-access-token")
+    if not token and request.scope["path"] == "/files" and "signature" in request.query_params:
+        return await _signer(plane, request, named)
+    subject = tokens.subject_of(plane.gateways.keyring(), Credential.ACCESS_TOKEN, token)
+    if not subject or named not in (None, sandbox_id := f"{Kind.SANDBOX}_{subject}"):
+        raise Unauthorized("send this sandbox's access token as `X-Access-Token`")
+    return sandbox_id
+
+
+async def _signer(plane: ControlPlane, request: Request, named: str | None) -> str:
+    query, keyring, state = request.query_params, plane.gateways.keyring(), request.app.state
+    signature, expiry = query["signature"].replace(" ", "+"), query.get("signature_expiration")
+    if not re.fullmatch("v1_[A-Za-z0-9+/]{43}", signature) or not re.fullmatch(
+        "-?[0-9]{1,18}", expiry or "0"
+    ):
+        raise Unauthorized("invalid signature")
+    if expiry and int(expiry) < time.time():
+        raise Unauthorized("signature is already expired")
+    operation = "write" if request.method == "POST" else "read"
+    # Colons part what is signed, so one in a name would let a path pass for part of it.
+    if ":" in (user := query.get("username", "")):
+        raise Unauthorized("invalid signature")
+    begun = hashlib.sha256(f"{query.get('path', '')}:{operation}:{user}:".encode())
+    digest = base64.b64decode(signature.removeprefix("v1_") + "=")
+
+    def signs(sandbox_id: str) -> bool:
+        for token in tokens.valid(keyring, Credential.ACCESS_TOKEN, uuid_of(sandbox_id)):
+            (whole := begun.copy()).update(f"{token}:{expiry}".encode() if expiry else token.encode())
+            if hmac.compare_digest(whole.digest(), digest):
+                return True
+        return False
+
+    if named is not None:
+        found = named if named and signs(named) else None
+    else:
+        # Anyone can ask for this search, so one runs at a time, off the loop, and few wait.
+        if state.searches >= _MAX_SEARCHES:
+            raise RateLimited(f"{_MAX_SEARCHES} signed URLs are being checked")
+        state.searches += 1
+        try:
+            async with state.searching:
+                async with plane.database.connection() as connection:
+                    candidates = await sandboxes.every_id(connection)
+                found = await asyncio.to_thread(next, filter(signs, candidates), None)
+        finally:
+            state.searches -= 1
+    if not found:
+        raise Unauthorized("invalid signature")
+    return found

@@ -1,0 +1,73 @@
+"""What the routes that take an API key share."""
+
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Annotated, Any, TypeVar
+
+from fastapi import APIRouter, Depends, Query, Request, Response
+from fastapi.responses import JSONResponse
+from fastapi.routing import APIRoute
+
+from space.api.context import Context
+from space.api.pages import Paging
+from space.control import tenants
+from space.control.operations import Operation
+from space.control.plane import ControlPlane
+from space.dataplane.tokens import bearer
+from space.model import limits
+from space.model.credentials import Credential
+from space.model.errors import ServiceUnavailable, SpaceError, Unauthorized
+
+T = TypeVar("T")
+
+Json = dict[str, Any]
+
+
+class _Authenticated(APIRoute):
+    """Checks the key before the body is read, and on every route, so that none can forget to."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+
+        async def guarded(request: Request) -> Response:
+            if not (key := request.headers.get("x-api-key") or bearer(request)):
+                raise Unauthorized("send an API key as `X-API-Key`")
+            if Credential.E2B_API_KEY.matches(key):
+                key = Credential.API_KEY.respelling(key)
+            plane: ControlPlane = request.app.state.plane
+            async with plane.database.connection() as connection:
+                request.state.context = Context(request, plane, await tenants.authenticate(connection, key))
+            return await handle(request)
+
+        return guarded
+
+
+def management_router() -> APIRouter:
+    return APIRouter(route_class=_Authenticated)
+
+
+async def succeeded(plane: ControlPlane, operation: Operation) -> Operation:
+    """These SDKs know nothing of operations, so each request waits for its own."""
+    operation = await plane.news.wait(operation, limits.MAX_WAIT_S)
+    if operation.error:
+        raise SpaceError.from_json(operation.error)
+    if not operation.completed_at:
+        raise ServiceUnavailable(f"{operation.id} is still under way")
+    return operation
+
+
+class Pages(Paging):
+    def __init__(
+        self,
+        request: Request,
+        limit: Annotated[int, Query(ge=0)] = 0,
+        token: Annotated[str | None, Query(alias="nextToken", max_length=limits.MAX_CURSOR_CHARS)] = None,
+    ) -> None:
+        super().__init__(request.scope["path"], limit, token)
+
+    def reply(self, fetched: Sequence[T], id_of: Callable[[T], str], view: Callable[[T], Json]) -> Response:
+        page = self.page([(id_of(each), view(each)) for each in fetched], lambda pair: pair[0])
+        headers = {"x-next-token": page.next_cursor} if page.next_cursor else {}
+        return JSONResponse([shown for _, shown in page.data], headers=headers)
+
+
+Paged = Annotated[Pages, Depends()]

@@ -1,0 +1,195 @@
+"""E2B's network options as a policy and its secrets."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Annotated, Any
+
+from pydantic import Field, ValidationError
+
+from space.api.e2b.addresses import ENVD_PORT
+from space.api.e2b.bodies import Body, unsupported
+from space.api.fields import Port
+from space.control.egress import secrets
+from space.control.plane import ControlPlane
+from space.control.sandboxes import Sandbox
+from space.model import limits
+from space.model.egress.destinations import Destination, host_name
+from space.model.egress.policy import Bounds, Policy
+from space.model.errors import InvalidRequest
+from space.model.template import PACKAGES_PROFILE
+from space.model.text import printable
+
+_PLACEHOLDER = re.compile(r"\$\{e2b\.([^{}]*)\}")
+_OWN_SECRETS = "e2b-header-"
+
+Text = Annotated[str, Field(max_length=1024)]
+Listed = Annotated[list[Text], Field(max_length=limits.MAX_DESTINATIONS)]
+
+
+class Transform(Body):
+    prefix = "network.rules.transform."
+
+    headers: dict[Text, str] = Field({}, max_length=limits.MAX_BINDINGS, repr=False)
+
+
+class Rule(Body):
+    prefix = "network.rules."
+
+    transform: Transform = Transform()
+
+
+class Outward(Body):
+    prefix = "network."
+
+    allow_out: Listed | None = None
+    deny_out: Listed | None = None
+    rules: dict[Text, Annotated[list[Rule], Field(max_length=limits.MAX_BINDINGS)]] | None = Field(
+        None, max_length=limits.MAX_CREDENTIAL_RULES
+    )
+
+    def shown(self) -> dict[str, Any]:
+        """Without the headers whose values are given outright: those may be secrets."""
+        rules = {
+            host.lower(): [
+                {"transform": {"headers": {k: v for k, v in headers.items() if _PLACEHOLDER.search(v)}}}
+                if (headers := rule.transform.headers)
+                else {}
+                for rule in listed
+            ]
+            for host, listed in (self.rules or {}).items()
+        }
+        given = {"allowOut": self.allow_out, "denyOut": self.deny_out, "rules": rules}
+        return {name: value for name, value in given.items() if value}
+
+
+class Inward(Body):
+    allow_public_traffic: bool = True
+    expose_localhost_ports: bool = True
+    mask_request_host: str | None = Field(None, pattern=r"^([A-Za-z0-9._:\[\]-]|\$\{PORT\}){0,256}$")
+    https_ports: list[Port] | None = Field(None, max_length=1024)
+
+    @classmethod
+    def of(cls, sandbox: Sandbox) -> "Inward":
+        """One that was not made through this edge has no public port."""
+        return cls.model_validate((sandbox.e2b or {}).get("inward", {"allowPublicTraffic": False}))
+
+    def kept(self) -> dict[str, Any]:
+        if ENVD_PORT in (self.https_ports or ()):
+            raise InvalidRequest(f"network.httpsPorts cannot hold {ENVD_PORT}")
+        return self.model_dump(by_alias=True, exclude_none=True, include=set(Inward.model_fields))
+
+
+class Network(Outward, Inward):
+    pass
+
+
+@dataclass(frozen=True)
+class Egress:
+    policy: Policy
+    values: dict[str, str] = field(repr=False)
+    """Of the headers that were given outright, by the names of the secrets that are to hold them."""
+
+    @classmethod
+    def of(cls, asked: Outward, has_internet: bool | None, bounds: Bounds, edition: str) -> "Egress":
+        """Each `edition` has secrets of its own, so that no old rule ever sends a new value."""
+        allow, deny = _destinations(asked.allow_out, "allowOut"), _destinations(asked.deny_out, "denyOut")
+        if named := next((entry for entry in deny if not entry.network), None):
+            raise InvalidRequest(f"network.denyOut takes addresses and ranges, not a name such as {named}")
+        is_closed = has_internet is False or _has_everything(deny)
+        is_open = not is_closed or _has_everything(allow)
+        has_mirrors = not deny and not is_closed and PACKAGES_PROFILE in bounds.profiles
+        deny = [] if is_closed or _has_everything(allow) else deny
+        egress = {
+            "default_action": "allow" if is_open else "deny",
+            "allow": [entry for entry in allow if not _has_everything([entry])],
+            "deny": deny,
+            "allow_wins": bool(allow and deny),
+            "profiles": [PACKAGES_PROFILE] * has_mirrors,
+        }
+        values: dict[str, str] = {}
+        rules = []
+        for written, listed in (asked.rules or {}).items():
+            host = _rule_host(written)
+            headers = {k.lower(): v for rule in listed for k, v in rule.transform.headers.items()}
+            bindings = [_binding(name, value, values, edition) for name, value in headers.items()]
+            # A rule grants nothing, so one for a host that is not allowed does nothing.
+            if bindings and (is_open or any(each.has_name(host) and each.allows_port(443) for each in allow)):
+                rules.append({"destination": {"exact_host": host}, "credential_header_bindings": bindings})
+        try:
+            policy = Policy.model_validate({"egress": egress, "network_credential_rules": rules})
+        except ValidationError as invalid:
+            problem = invalid.errors()[0]
+            raise InvalidRequest(f"network.rules: {problem['loc'][-1]}: {problem['msg']}") from None
+        return cls(policy, {name: value for name, value in values.items() if name in policy.secret_names})
+
+
+async def store_values(plane: ControlPlane, sandbox: Sandbox, values: dict[str, str]) -> None:
+    """Until then, a request that needs one is refused."""
+    if values:
+        async with plane.database.transaction() as connection:
+            for name, value in values.items():
+                await secrets.put(connection, plane.gateways.keyring(), _place(sandbox, name), value, None)
+
+
+async def values_of(plane: ControlPlane, sandbox: Sandbox) -> dict[str, str]:
+    if not (names := _own_names(sandbox)):
+        return {}
+    async with plane.database.connection() as connection:
+        opened = await secrets.of_sandbox(connection, plane.gateways.keyring(), sandbox, names)
+    return {name: secret.value for name, secret in opened.items()}
+
+
+async def forget_values(plane: ControlPlane, sandbox: Sandbox, names: list[str] | None = None) -> None:
+    """By default, those of the policy that this row has."""
+    async with plane.database.connection() as connection:
+        await secrets.forget(connection, sandbox.id, _own_names(sandbox) if names is None else names)
+
+
+def _own_names(sandbox: Sandbox) -> list[str]:
+    names = Policy.model_validate(sandbox.network_policy).secret_names if sandbox.network_policy else ()
+    return [name for name in names if name.startswith(_OWN_SECRETS)]
+
+
+def _place(sandbox: Sandbox, name: str) -> secrets.Place:
+    return secrets.Place(sandbox.organization_id, sandbox.project_id, sandbox.id, name)
+
+
+def _destinations(listed: list[str] | None, name: str) -> list[Destination]:
+    try:
+        return [Destination.model_validate("0.0.0.0/0" if text == "*" else text) for text in listed or ()]
+    except ValidationError as invalid:
+        problem = invalid.errors()[0]
+        why = problem["msg"].removeprefix("Value error, ")
+        raise InvalidRequest(f"network.{name}: {printable(str(problem['input']), 100)}: {why}") from None
+
+
+def _has_everything(listed: list[Destination]) -> bool:
+    return any(entry.cidr == "0.0.0.0/0" and not entry.ports for entry in listed)
+
+
+def _rule_host(text: str) -> str:
+    if "*" in text:
+        raise unsupported(
+            "a wildcard in network.rules, which would send a secret to hosts that nobody named,"
+        )
+    try:
+        return host_name(text)
+    except ValueError as error:
+        raise InvalidRequest(f"network.rules: {printable(text, 100)} {error}") from None
+
+
+def _binding(header: str, value: str, values: dict[str, str], edition: str) -> dict[str, str]:
+    where = f"the header {printable(header, 64)} in network.rules"
+    if len(value) > limits.MAX_SECRET_CHARS or not re.fullmatch("[ -~]*", value := value.strip()):
+        raise InvalidRequest(f"{where} must be at most {limits.MAX_SECRET_CHARS} printable ASCII characters")
+    if not (named := _PLACEHOLDER.findall(value)):
+        # The token alone is the secret, so that it is masked even where it comes back without its scheme.
+        scheme = match[0] if (match := re.match(r"(?i)(bearer|basic|token) +", value)) else ""
+        values[name := f"{_OWN_SECRETS}{edition}-{len(values)}"] = value.removeprefix(scheme)
+        return {"header_name": header, "credential_reference_id": name, "format": scheme + "{}"}
+    if any(not each.startswith("secrets.") for each in named):
+        raise unsupported(f"an identity token, as in {where},")
+    if len(named) > 1:
+        raise unsupported(f"more than one secret in a header, as in {where},")
+    name = named[0].removeprefix("secrets.").lower()
+    return {"header_name": header, "credential_reference_id": name, "format": _PLACEHOLDER.sub("{}", value)}

@@ -1,0 +1,73 @@
+"""Routes for snapshots, which are Space's checkpoints."""
+
+from dataclasses import replace
+from typing import Annotated
+
+from fastapi import Query, Response
+
+from space.api.context import Managing
+from space.api.e2b import names
+from space.api.e2b.addresses import find_id, shown
+from space.api.e2b.bodies import Body, unsupported
+from space.api.e2b.management import Json, Paged, management_router, succeeded
+from space.api.e2b.sandboxes import present
+from space.control import snapshots
+from space.control.snapshots import Snapshot
+from space.model.errors import InvalidRequest
+from space.model.ids import Kind
+from space.model.lifecycle import OperationKind
+
+router = management_router()
+
+
+class NewSnapshot(Body):
+    name: str | None = None
+    memory: bool = True
+
+
+@router.post("/sandboxes/{sandbox_id}/snapshots", status_code=201)
+async def create_snapshot(context: Managing, sandbox_id: str, body: NewSnapshot | None = None) -> Json:
+    body, alias = body or NewSnapshot(), None
+    if not body.memory:
+        raise unsupported("a snapshot with memory: false (mode filesystem)")
+    if body.name:
+        name, tag = names.split(body.name)
+        if find_id(Kind.SNAPSHOT, name):
+            raise InvalidRequest("a snapshot's name must not look like an id")
+        alias = f"{name}:{tag or names.DEFAULT_TAG}"
+    asking = context.asking((await present(context, sandbox_id)).id, None)
+    operation = await succeeded(context.plane, await asking.plain(OperationKind.CHECKPOINT))
+    async with context.plane.database.transaction() as connection:
+        snapshot = await snapshots.get(
+            connection, context.caller.organization_id, operation.snapshot_id or ""
+        )
+        if alias:
+            await snapshots.move_alias(connection, snapshot, alias)
+    context.plane.news.tell()
+    return _view(replace(snapshot, alias=alias))
+
+
+@router.get("/snapshots")
+async def list_snapshots(
+    context: Managing,
+    pages: Paged,
+    sandbox_id: Annotated[str | None, Query(alias="sandboxID")] = None,
+    name: str | None = None,
+) -> Response:
+    async with context.plane.database.connection() as connection:
+        rows = await snapshots.checkpoints(
+            connection,
+            context.caller.organization_id,
+            named=names.snapshot_key(name) if name else None,
+            sandbox_id=(find_id(Kind.SANDBOX, sandbox_id) or "") if sandbox_id else None,
+            before=pages.last_id,
+            limit=pages.to_fetch,
+        )
+    return pages.reply(rows, lambda snapshot: snapshot.id, _view)
+
+
+def _view(snapshot: Snapshot) -> Json:
+    return {
+        "snapshotID": snapshot.alias or f"{shown(snapshot.id)}:{names.DEFAULT_TAG}",
+        "names": [snapshot.alias] if snapshot.alias else [],
+    }

@@ -1,0 +1,123 @@
+"""HTTP to a sandbox's own ports, by the host that `get_host` gives or by the two routing headers."""
+
+import json
+from contextlib import suppress
+
+from pydantic_core import from_json
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Message, Receive, Scope, Send
+
+from space.api.e2b import errors
+from space.api.e2b.addresses import ENVD_PORT, Address, Addresses, find_id, uuid_of
+from space.api.e2b.inside import reachable, variables_of
+from space.api.e2b.network import Inward
+from space.control import tokens
+from space.control.plane import ControlPlane
+from space.control.sandboxes import Sandbox
+from space.dataplane import screens, tunnels
+from space.dataplane.disconnect import cut
+from space.dataplane.proxy import Exchange, Headers
+from space.model import limits
+from space.model.credentials import Credential
+from space.model.errors import Forbidden, InvalidRequest, NotFound, SpaceError
+from space.model.ids import Kind
+from space.model.template import INTERPRETER_PORT
+from space.model.text import printable
+
+_TOKEN_HEADERS = {
+    "e2b-traffic-access-token": Credential.TRAFFIC_TOKEN,
+    "x-access-token": Credential.ACCESS_TOKEN,
+}
+_MAX_CELL_BYTES = 16 * limits.MIB
+
+
+class Traffic:
+    """An application of its own. Nothing that it claims ever reaches the API's routes."""
+
+    def __init__(self, plane: ControlPlane, addresses: Addresses) -> None:
+        self._plane = plane
+        self._addresses = addresses
+
+    def claims(self, scope: Scope) -> bool:
+        return bool((address := self._addresses.of(scope)) and address.port != ENVD_PORT)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        address, exchange = self._addresses.of(scope), None
+        assert address
+        with suppress(ClientDisconnect):
+            try:
+                sandbox = await self._admit(request := Request(scope, receive), address)
+                inward = Inward.of(sandbox)
+                headers, body = _headers(scope, address, inward), receive
+                if (address.port, request.method, scope["path"]) == (INTERPRETER_PORT, "POST", "/execute"):
+                    headers, body = await _with_variables(request, headers, variables_of(sandbox))
+                exchange = Exchange(scope, body, send)
+                spares_loopback = not inward.expose_localhost_ports and address.port != INTERPRETER_PORT
+                async with tunnels.dialled(
+                    self._plane, sandbox, address.port, spares_loopback=spares_loopback
+                ) as tunnel:
+                    if address.port in (inward.https_ports or ()):
+                        await tunnel.start_tls()
+                    target = b"?".join(filter(None, (scope["raw_path"], scope["query_string"])))
+                    screen = screens.confine_cookies if address.is_own_origin else screens.disarm
+                    await exchange.run(tunnel, target, headers, screen)
+            except SpaceError as error:
+                has_begun = exchange and exchange.has_begun
+                await (cut(scope, receive) if has_begun else _refusal(error, address)(scope, receive, send))
+
+    async def _admit(self, request: Request, address: Address) -> Sandbox:
+        if not 0 < address.port < 2**16:
+            raise InvalidRequest("a port is a number from 1 to 65535")
+        sandbox = await reachable(self._plane, find_id(Kind.SANDBOX, address.sandbox))
+        # The interpreter runs whatever it is sent, so it is never public.
+        if Inward.of(sandbox).allow_public_traffic and address.port != INTERPRETER_PORT:
+            return sandbox
+        keyring = self._plane.gateways.keyring()
+        for header, kind in _TOKEN_HEADERS.items():
+            if tokens.subject_of(keyring, kind, request.headers.get(header)) == uuid_of(sandbox.id):
+                return sandbox
+        raise Forbidden("this port needs the sandbox's traffic token, as `E2B-Traffic-Access-Token`")
+
+
+def _headers(scope: Scope, address: Address, inward: Inward) -> Headers:
+    # On the API's origin, the cookies are the API's.
+    dropped = (b"e2b-sandbox-id", b"e2b-sandbox-port", *(() if address.is_own_origin else (b"cookie",)))
+    kept = screens.without_credentials([header for header in scope["headers"] if header[0] not in dropped])
+    if not inward.mask_request_host:
+        return kept
+    mask = inward.mask_request_host.replace("${PORT}", str(address.port)).encode()
+    kept = [header for header in kept if header[0] != b"x-forwarded-host"]
+    return [
+        (b"host", mask),
+        *((b"x-forwarded-host" if name == b"host" else name, value) for name, value in kept),
+    ]
+
+
+async def _with_variables(
+    request: Request, headers: Headers, variables: dict[str, str]
+) -> tuple[Headers, Receive]:
+    """The kernel was started before the sandbox was made, so it gets the sandbox's with each cell."""
+    body = bytearray()
+    async for part in request.stream():
+        if len(body := body + part) > _MAX_CELL_BYTES:
+            raise InvalidRequest(f"the body exceeds {_MAX_CELL_BYTES} bytes")
+    with suppress(ValueError, TypeError, AttributeError):  # The interpreter says what is wrong with it.
+        cell = from_json(body)
+        body[:] = json.dumps(cell | {"env_vars": variables | (cell.get("env_vars") or {})}).encode()
+    waiting: list[Message] = [{"type": "http.request", "body": bytes(body)}]
+
+    async def receive() -> Message:
+        return waiting.pop() if waiting else await request.receive()
+
+    kept = [header for header in headers if header[0] not in (b"content-length", b"transfer-encoding")]
+    return [*kept, (b"content-length", b"%d" % len(body))], receive
+
+
+def _refusal(error: SpaceError, address: Address) -> Response:
+    where = {"sandboxId": printable(address.sandbox, 64), "port": address.port}
+    if errors.is_gone(error) or isinstance(error, NotFound):
+        return errors.reply(502, errors.GONE, **where)
+    if error.details.get("resource") == "port":
+        return errors.reply(502, "The sandbox is running but port is not open", **where)
+    return errors.reply(errors.inside(error)[0], error.message, **where)

@@ -1,0 +1,96 @@
+"""Sandboxes as E2B's SDKs read them."""
+
+from datetime import timedelta
+
+from space.api.context import Context
+from space.api.e2b.addresses import shown, uuid_of
+from space.api.e2b.management import Json
+from space.api.e2b.network import Inward
+from space.control import templates, tokens
+from space.control.sandboxes import Sandbox
+from space.model.credentials import Credential
+from space.model.lifecycle import DORMANT, State
+from space.model.template import INTERPRETER_PORT
+
+ENVD_VERSION = "0.6.4"
+"""The least that opens every gate in the SDKs."""
+
+STATES = {
+    "running": (State.RUNNING, State.STARTING, State.RESUMING, State.RESTORING),
+    "paused": DORMANT,
+}
+
+_FOR_EVER = timedelta(days=36_500)
+
+
+def template_id(sandbox: Sandbox) -> str:
+    named: str = (sandbox.e2b or {}).get("snapshot") or sandbox.template
+    return named.partition("@")[0].partition(":")[0]
+
+
+def has_memory(sandbox: Sandbox) -> bool:
+    """Whether it is to resume with that. Space stores it either way."""
+    kept = sandbox.e2b or {}
+    by_request = kept.get("paused_with_memory")
+    return bool(kept.get("pauses_with_memory", True) if by_request is None else by_request)
+
+
+async def opened(context: Context, sandbox: Sandbox) -> Json:
+    """With its tokens."""
+    async with context.plane.database.connection() as connection:
+        start = (await templates.manifest_of(connection, sandbox.template_digest)).start
+    keyring, subject = context.plane.gateways.keyring(), uuid_of(sandbox.id)
+    needs_token = not Inward.of(sandbox).allow_public_traffic or (
+        start and start.ready_port == INTERPRETER_PORT
+    )
+    return _named(sandbox) | {
+        "domain": context.request.app.state.addresses.domain(context.request.scope),
+        "envdAccessToken": tokens.issue(keyring, Credential.ACCESS_TOKEN, subject),
+        "trafficAccessToken": tokens.issue(keyring, Credential.TRAFFIC_TOKEN, subject)
+        if needs_token
+        else None,
+    }
+
+
+def listed(sandbox: Sandbox) -> Json:
+    term = sandbox.its_term
+    kept_s, ends_at = term and term.kept_s, sandbox.term_ends_at or sandbox.ends_at
+    expires_at = ends_at + timedelta(seconds=kept_s) if kept_s and ends_at else None
+    return _named(sandbox) | {
+        "startedAt": sandbox.created_at.isoformat(),
+        "endAt": (ends_at or sandbox.created_at + _FOR_EVER).isoformat(),
+        "diskSizeMB": sandbox.disk_mib,
+        "state": "paused" if sandbox.state in DORMANT else "running",
+        "metadata": {
+            key: str(value).lower() if isinstance(value, bool) else str(value)
+            for key, value in sandbox.metadata.items()
+        },
+        "pausedRetentionSeconds": kept_s,
+        "expiresAt": expires_at.isoformat() if expires_at and sandbox.state == State.SUSPENDED else None,
+        "volumeMounts": [{"name": mount["name"], "path": mount["path"]} for mount in sandbox.mounts],
+    }
+
+
+def detail(context: Context, sandbox: Sandbox) -> Json:
+    term, kept = sandbox.its_term, sandbox.e2b or {}
+    return listed(sandbox) | {
+        "domain": context.request.app.state.addresses.domain(context.request.scope),
+        "allowInternetAccess": kept.get("has_internet"),
+        "network": kept.get("outward", {}) | Inward.of(sandbox).kept(),
+        "lifecycle": {
+            "autoResume": bool(sandbox.idle.wake_on),
+            "onTimeout": "pause" if not term or term.suspends else "kill",
+        },
+    }
+
+
+def _named(sandbox: Sandbox) -> Json:
+    return {
+        "sandboxID": shown(sandbox.id),
+        "templateID": template_id(sandbox),
+        "alias": template_id(sandbox),
+        "clientID": "space",
+        "envdVersion": ENVD_VERSION,
+        "cpuCount": sandbox.vcpu,
+        "memoryMB": sandbox.memory_mib,
+    }

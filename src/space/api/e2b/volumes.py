@@ -1,0 +1,49 @@
+"""Routes for volumes."""
+
+from pydantic import Field
+
+from space.api import volumes as native
+from space.api.context import Context, Managing
+from space.api.e2b import caretakers
+from space.api.e2b.addresses import own_id, uuid_of
+from space.api.e2b.bodies import Body
+from space.api.e2b.management import Json, management_router
+from space.control import tokens, volumes
+from space.model import limits
+from space.model.credentials import Credential
+from space.model.ids import Kind
+from space.model.volumes import NAME_PATTERN
+
+router = management_router()
+
+
+class NewVolume(Body):
+    name: str = Field(pattern=NAME_PATTERN)
+
+
+@router.post("/volumes", status_code=201)
+async def create_volume(context: Managing, body: NewVolume) -> Json:
+    return _with_token(context, await native.create_volume(context, native.CreateVolume(name=body.name)))
+
+
+@router.get("/volumes")
+async def list_volumes(context: Managing) -> list[Json]:
+    async with context.plane.database.connection() as connection:
+        rows = await volumes.newest(connection, context.caller.organization_id, None, limits.MAX_VOLUMES)
+    return [{"volumeID": str(uuid_of(row.id)), "name": row.name} for row in rows]
+
+
+@router.get("/volumes/{volume_id}")
+async def get_volume(context: Managing, volume_id: str) -> Json:
+    return _with_token(context, await native.get_volume(context, own_id(Kind.VOLUME, volume_id)))
+
+
+@router.delete("/volumes/{volume_id}", status_code=204)
+async def delete_volume(context: Managing, volume_id: str) -> None:
+    await caretakers.dismiss(context.plane, context.caller, volume_id := own_id(Kind.VOLUME, volume_id))
+    await native.delete_volume(context, volume_id)
+
+
+def _with_token(context: Context, volume: native.Volume) -> Json:
+    token = tokens.issue(context.plane.gateways.keyring(), Credential.VOLUME_TOKEN, uuid_of(volume.id))
+    return {"volumeID": str(uuid_of(volume.id)), "name": volume.name, "token": token}

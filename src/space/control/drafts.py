@@ -1,0 +1,95 @@
+"""Builds and uploads that a client announces before it sends them."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from uuid import UUID
+
+from space.control.database import Connection
+from space.model import limits
+from space.model.errors import RateLimited
+from space.model.ids import Kind, uuid7
+
+
+@dataclass(frozen=True)
+class Draft:
+    """One row. Its build takes its id."""
+
+    id: str
+    organization_id: UUID
+    name: str
+    tags: list[str]
+    resources: dict[str, int]
+    created_at: datetime
+
+
+@dataclass(frozen=True)
+class Upload:
+    """One row."""
+
+    id: UUID
+    organization_id: UUID
+    key: str
+    digest: str | None
+    asked_at: datetime
+
+
+async def add(
+    connection: Connection, organization_id: UUID, name: str, tags: list[str], resources: dict[str, int]
+) -> Draft:
+    await _require_room(connection, organization_id, "build_drafts", "builds")
+    [row] = await connection.fetch(
+        "INSERT INTO build_drafts VALUES ($1, $2, $3, $4, $5) RETURNING *",
+        *(Kind.BUILD.new(), organization_id, name, tags, resources),
+    )
+    return Draft(**row)
+
+
+async def of_template(connection: Connection, organization_id: UUID, name: str) -> list[Draft]:
+    """Newest first."""
+    query = "SELECT * FROM build_drafts WHERE (organization_id, name) = ($1, $2) ORDER BY id DESC"
+    return [Draft(**row) for row in await connection.fetch(query, organization_id, name)]
+
+
+async def find(connection: Connection, organization_id: UUID, build_id: str) -> Draft | None:
+    query = "SELECT * FROM build_drafts WHERE (organization_id, id) = ($1, $2)"
+    row = await connection.fetchrow(query, organization_id, build_id)
+    return Draft(**row) if row else None
+
+
+async def forget(connection: Connection, organization_id: UUID, name: str) -> bool:
+    query = "DELETE FROM build_drafts WHERE (organization_id, name) = ($1, $2) RETURNING true"
+    return bool(await connection.fetch(query, organization_id, name))
+
+
+async def announce(connection: Connection, organization_id: UUID, key: str) -> Upload:
+    await _require_room(connection, organization_id, "build_uploads", "uploads")
+    [row] = await connection.fetch(
+        """
+        INSERT INTO build_uploads (id, organization_id, key) VALUES ($1, $2, $3)
+        ON CONFLICT (organization_id, key) DO UPDATE SET asked_at = now() RETURNING *
+        """,
+        *(uuid7(), organization_id, key),
+    )
+    return Upload(**row)
+
+
+async def expected(connection: Connection, upload_id: UUID) -> Upload | None:
+    """For an hour after it was announced."""
+    query = "SELECT * FROM build_uploads WHERE id = $1 AND asked_at > now() - interval '1 hour'"
+    row = await connection.fetchrow(query, upload_id)
+    return Upload(**row) if row else None
+
+
+async def arrived(connection: Connection, upload_id: UUID, digest: str) -> None:
+    await connection.execute("UPDATE build_uploads SET digest = $2 WHERE id = $1", upload_id, digest)
+
+
+async def digests(connection: Connection, organization_id: UUID, keys: list[str]) -> dict[str, str]:
+    query = "SELECT key, digest FROM build_uploads WHERE organization_id = $1 AND key = ANY ($2)"
+    return {key: digest for key, digest in await connection.fetch(query, organization_id, keys) if digest}
+
+
+async def _require_room(connection: Connection, organization_id: UUID, table: str, what: str) -> None:
+    query = f"SELECT count(*) FROM {table} WHERE organization_id = $1"
+    if await connection.fetchval(query, organization_id) >= limits.MAX_DRAFTS:
+        raise RateLimited(f"an organization may announce {limits.MAX_DRAFTS} {what} in a week")

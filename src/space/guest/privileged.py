@@ -1,0 +1,123 @@
+"""Errands with root's powers on a user's behalf: what they make is that user's. They answer in detail."""
+
+import errno
+import os
+import stat
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+from space.guest import files
+from space.guest.accounts import Account, names_in
+from space.guest.link import Link
+from space.guest.protocol import MAX_ATTRIBUTE_BYTES, Message, Refusal, to_wire
+
+_names_in = cache(names_in)
+
+
+def inspect(request: Message, link: Link) -> Message:
+    return detailed(Path(request["path"]).absolute())
+
+
+def inspect_all(request: Message, link: Link) -> Message:
+    return files.send_listing(request, link, detailed)
+
+
+def put(request: Message, link: Link) -> Message:
+    """In place, so that hard links, readers and watchers see the one file change."""
+    path, account = Path(request["path"]).absolute(), request["account"]
+    if request["path"].endswith("/"):
+        raise files.os_error(errno.EISDIR, path)
+    if request["parents"]:
+        _make_directories(path.parent, account)
+    if existed := path.exists():
+        files.require_regular(path, path.stat())
+        _give(path, account)
+    with path.open("xb" if request["only_new"] else "wb") as file:
+        if not existed:
+            _give(path, account)
+        files.receive_into(file, link)
+    if request["mode"] is not None:
+        path.chmod(request["mode"])
+    _set_attributes(path, request["attribute_prefix"], request["attributes"])
+    return detailed(path)
+
+
+def put_directory(request: Message, link: Link) -> Message:
+    path, account = Path(request["path"]).absolute(), request["account"]
+    if path.exists() and not path.is_dir():
+        raise Refusal("invalid_request", f"{path} exists, and is not a directory")
+    if request["parents"]:
+        _make_directories(path.parent, account)
+    path.mkdir()
+    _give(path, account)
+    if request["mode"] is not None:
+        path.chmod(request["mode"])
+    return detailed(path)
+
+
+def move(request: Message, link: Link) -> Message:
+    Path(request["path"]).lstat()  # Before any directory is made for it.
+    _make_directories((target := Path(request["new_path"]).absolute()).parent, request["account"])
+    files.rename(request, link)
+    return detailed(target)
+
+
+def permit(request: Message, link: Link) -> Message:
+    path = Path(request["path"]).absolute()
+    os.chown(path, *(-1 if request[name] is None else request[name] for name in ("uid", "gid")))
+    if request["mode"] is not None:
+        path.chmod(request["mode"])
+    return detailed(path)
+
+
+def detailed(path: Path) -> Message:
+    status, followed = path.lstat(), None
+    with suppress(OSError):
+        followed = path.stat()
+    return files.entry_of(path) | {
+        "type": "detailed_entry",
+        "details": {
+            "owner": _names_in("passwd").get(uid := str(status.st_uid), uid)[:256],
+            "group": _names_in("group").get(gid := str(status.st_gid), gid)[:256],
+            "own_mode": status.st_mode,
+            "followed_mode": followed and followed.st_mode,
+            "real_path": to_wire(os.path.realpath(path)) if stat.S_ISLNK(status.st_mode) else None,
+            "accessed_at": status.st_atime,
+            "changed_at": status.st_ctime,
+            "attributes": _attributes(path),
+        },
+    }
+
+
+def _attributes(path: Path) -> dict[str, str]:
+    found, room = {}, MAX_ATTRIBUTE_BYTES
+    with suppress(OSError):
+        for name in (name for name in os.listxattr(path) if name.startswith("user.")):
+            value = os.getxattr(path, name)
+            if (size := len(os.fsencode(name)) + len(value)) <= room:
+                found[os.fsencode(name).decode(errors="replace")] = value.decode(errors="replace")
+                room -= size
+    return found
+
+
+def _set_attributes(path: Path, prefix: str, attributes: dict[str, str]) -> None:
+    """In place of all that have the prefix."""
+    with suppress(OSError):  # Where there can be none.
+        for name in os.listxattr(path) if prefix else ():
+            if name.startswith(prefix):
+                os.removexattr(path, name)
+    for name, value in attributes.items():
+        os.setxattr(path, prefix + name, value.encode())
+
+
+def _make_directories(path: Path, account: Account) -> None:
+    for directory in reversed([each for each in (path, *path.parents) if not each.exists()]):
+        with suppress(FileExistsError):
+            directory.mkdir()
+            _give(directory, account)
+
+
+def _give(path: Path, account: Account) -> None:
+    with suppress(PermissionError):  # The kernel's own files keep their owner.
+        os.chown(path, account.uid, account.gid)
