@@ -9,6 +9,7 @@ from space import __version__
 from space.api import (
     batches,
     builds,
+    code,
     commands,
     egress,
     environments,
@@ -55,6 +56,7 @@ def create_app(plane: ControlPlane, builder: Builder, settings: Settings) -> Edg
         templates.router,
         builds.router,
         commands.router,
+        code.router,
         files.router,
         sessions.router,
         ports.router,

@@ -4,16 +4,21 @@ from importlib.resources import files
 
 from space.builds.requests import BuildRequest, FromDockerfile
 from space.model.limits import MAX_READY_TIMEOUT_S
+from space.model.template import INTERPRETER_PORT, INTERPRETER_TEMPLATE
 
 DESCRIPTIONS = {
     "browser": "Headless Chromium, with its DevTools protocol on port 9222",
+    INTERPRETER_TEMPLATE: "A code interpreter for Python, bash and JavaScript, with the usual data packages",
     "node": "Node.js and npm",
     "python": "Python with pytest, uv, and a compiler for packages that need one",
     "python-data-science": "Python with numpy, pandas, scipy and matplotlib",
 }
 
-_RESOURCES = {"browser": {"vcpu": 2, "memory_mib": 2048}}
-_PORTS = {"browser": 9222}
+_RESOURCES = {
+    "browser": {"vcpu": 2, "memory_mib": 2048},
+    INTERPRETER_TEMPLATE: {"vcpu": 2, "memory_mib": 1024},
+}
+_PORTS = {"browser": 9222, INTERPRETER_TEMPLATE: INTERPRETER_PORT}
 # Under emulation, installing packages takes many times as long.
 _WITHIN_S = 6 * 3600
 
@@ -21,9 +26,24 @@ _WITHIN_S = 6 * 3600
 def request_for(name: str) -> BuildRequest:
     return BuildRequest(
         f"{name}:latest",
-        FromDockerfile(files(__name__).joinpath(f"{name}.Dockerfile").read_text()),
+        FromDockerfile(_dockerfile(name)),
         resources=_RESOURCES.get(name, {}),
         ready_port=_PORTS.get(name),
         ready_timeout_s=MAX_READY_TIMEOUT_S,
         timeout_s=_WITHIN_S,
+    )
+
+
+def _dockerfile(name: str) -> str:
+    text = files(__name__).joinpath(f"{name}.Dockerfile").read_text()
+    return text.replace("# {interpreter}\n", _writing_interpreter()) if name == INTERPRETER_TEMPLATE else text
+
+
+def _writing_interpreter() -> str:
+    """Shell commands that write its sources, since a stock build has no context to copy from."""
+    sources = sorted(files(__name__).joinpath("interpreter").iterdir(), key=lambda source: source.name)
+    return "".join(
+        f"cat >{source.name} <<'END_OF_SOURCE'\n{source.read_text().rstrip()}\nEND_OF_SOURCE\n"
+        for source in sources
+        if source.name.endswith((".py", ".sh", ".js"))
     )

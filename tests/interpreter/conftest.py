@@ -1,0 +1,38 @@
+"""The template installs real packages from the host's own mirrors, so it is built once."""
+
+import httpx
+import pytest
+
+from space.model.template import INTERPRETER_PORT, INTERPRETER_TEMPLATE
+from tests.harness.server import installed
+from tests.harness.waiting import PATIENCE_S
+
+
+@pytest.fixture(scope="module")
+def builder(data_dirs):
+    with installed(data_dirs(), runtimes="gvisor") as made:
+        del made.env["SPACE_PACKAGE_MIRRORS"]
+        made.up()
+        yield made
+        assert "Traceback" not in made.logs()
+
+
+@pytest.fixture(scope="module")
+def create(builder):
+    return lambda **options: builder.client.create(INTERPRETER_TEMPLATE, **options)
+
+
+@pytest.fixture(scope="module")
+def sandbox(create):
+    with create(env={"MINE": "sandbox's"}) as made:
+        yield made
+
+
+@pytest.fixture
+def direct(sandbox):
+    """The guest's own server, as E2B's SDKs see it."""
+    with (
+        sandbox.ports.forward(INTERPRETER_PORT) as forward,
+        httpx.Client(base_url=forward.url, timeout=PATIENCE_S, trust_env=False) as client,
+    ):
+        yield client
