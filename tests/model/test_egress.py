@@ -241,3 +241,10 @@ def test_an_exemption_lapses_when_the_operator_withdraws_leave():
     assert [
         Bounds(permits_exemptions=leave).in_force(stored).is_exempt("a.test", 443) for leave in (True, False)
     ] == [True, False]
+
+
+@given(lists, lists, st.none() | lists, goals)
+def test_where_allow_wins_it_beats_the_deny_list_and_nothing_else(allow, deny, ceiling, goal):
+    bounds = Bounds(ceiling and [Destination.model_validate(entry) for entry in ceiling])
+    winning = Policy.model_validate({"egress": {"allow": allow, "deny": deny, "allow_wins": True}})
+    assert judge(winning, bounds, goal).is_allowed == judge(made(allow), bounds, goal).is_allowed

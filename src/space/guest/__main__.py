@@ -13,8 +13,6 @@ async def main() -> None:
         agent = Agent(tasks)
         await agent.end_orphans()
         listener = socket.create_server((GUEST_ADDRESS, PORT))
-        # Inherited by each connection: a short frame must not wait for the last one's acknowledgement.
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         await asyncio.start_server(agent.serve, sock=listener, backlog=1024)
         # The collector would otherwise write to, and so unshare, every page of the base snapshot's heap.
         gc.freeze()

@@ -80,6 +80,9 @@ class Agent:
         self._connections[writer] = asyncio.current_task()
         try:
             with suppress(OSError, EOFError, protocol.ProtocolError):
+                # A short frame must not wait for the last one's acknowledgement. gVisor's sockets do not
+                # inherit this from their listener.
+                writer.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 _, payload = await protocol.read_frame(reader, protocol.MAX_REQUEST_BYTES)
                 request = json.loads(payload)
                 if request["version"] == protocol.VERSION and request["call"] in self._conversations:

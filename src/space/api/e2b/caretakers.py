@@ -26,6 +26,15 @@ _IDLE_S = 5
 _ATTEMPTS = 5
 
 
+async def share_new(plane: ControlPlane, writer: Sandbox) -> None:
+    """E2B lets every user write to the top of a volume, where Space gives a new one to the template's."""
+    if writer.mounts:
+        async with plane.database.connection() as connection:
+            mounts = await volumes.mounts_of(connection, writer, only_written=True)
+        for mount in (each for each in mounts if not each.is_saved):
+            await _files(plane, writer, mount.volume_id, "root").permit("/", None, None, 0o777)
+
+
 async def dismiss(plane: ControlPlane, caller: Caller, named: str) -> None:
     """Returns once the volume has no caretaker."""
     with suppress(NotFound):
@@ -107,4 +116,4 @@ async def _hire(plane: ControlPlane, caller: Caller, volume_id: str) -> None:
         mounts=[MountRequest(volume_id, "/volume", False)],
     )
     [operation] = await creation.create(plane, caller, asked, None, None)
-    await succeeded(plane, operation)
+    await share_new(plane, await plane.sandbox(caller, (await succeeded(plane, operation)).sandbox_id))

@@ -114,6 +114,7 @@ async def create_sandbox(context: Managing, body: NewSandbox, idempotency_key: I
             raise
         raise names.missing(body.template_id) from None
     sandbox = await context.sandbox((await succeeded(plane, operation)).sandbox_id)
+    await caretakers.share_new(plane, sandbox)
     return await _settled(context, sandbox, egress.values)
 
 

@@ -31,8 +31,10 @@ class TemplateStep(Body):
     args: list[Argument] = Field([], max_length=2 * limits.MAX_ENV_ENTRIES)
     files_hash: Annotated[str, text_up_to(128)] | None = None
     force: bool = False
+    # The client has seen to these.
     force_upload: bool = False
-    """The client has seen to that."""
+    gzip: bool = True
+    resolve_symlinks: bool = False
 
 
 @dataclass(frozen=True)

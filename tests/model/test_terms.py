@@ -1,0 +1,43 @@
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from space.model.lifecycle import OperationKind as Kind
+from space.model.lifecycle import State
+from space.model.terms import Term
+
+END = datetime(2030, 1, 1, tzinfo=UTC)
+
+
+@pytest.mark.parametrize(
+    ("term", "state", "after_s", "action"),
+    [
+        (Term(5), State.RUNNING, 0, Kind.DELETE),
+        (Term(5), State.STOPPED, 0, Kind.DELETE),
+        (Term(5), State.SUSPENDED, None, None),
+        (Term(5, kept_s=3600), State.SUSPENDED, 3600, Kind.DELETE),
+        (Term(5, suspends=True), State.PAUSED, 0, Kind.SUSPEND),
+        (Term(5, suspends=True), State.STOPPED, None, None),  # Its owner wanted its files kept.
+    ],
+)
+def test_what_comes_at_the_end(term, state, after_s, action):
+    assert Term.decode(term.encode()).next(state, END) == (
+        action and (END + timedelta(seconds=after_s), action)
+    )
+
+
+@pytest.mark.parametrize(
+    ("length_s", "kind", "from_state", "left_s"),
+    [
+        (5, Kind.CREATE, State.CREATING, 5),
+        (5, Kind.WAKE, State.SUSPENDED, 300),
+        (900, Kind.START, State.SUSPENDED, 900),
+        (5, Kind.SUSPEND, State.RUNNING, 0),
+        (5, Kind.SUSPEND, State.SUSPENDED, None),
+        (5, Kind.WAKE, State.RUNNING, None),
+        (5, Kind.FORK, State.RUNNING, None),
+    ],
+)
+def test_what_moves_the_end(length_s, kind, from_state, left_s):
+    expected = None if left_s is None else timedelta(seconds=left_s)
+    assert Term(length_s).left_after(kind, from_state) == expected
