@@ -53,6 +53,7 @@ async def test_a_kept_sandbox_can_be_given_to_the_next_server_which_leaves_it(se
     async with over_stdio(server, "--sandbox", kept.id) as agent:
         assert await agent.call("read_file", path="note") == "kept"
         assert "no checkpoint" in await agent.refused("rollback", checkpoint=old)
+        assert "has no code interpreter" in await agent.refused("run_code", code="1")
         await agent.call("checkpoint", name="old")
     assert [info.state for info in server.client.list(metadata=OURS)] == ["running"]
     assert checkpoints(server) == [old]
