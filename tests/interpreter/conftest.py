@@ -8,7 +8,7 @@ from tests.harness.server import installed
 from tests.harness.waiting import PATIENCE_S
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def builder(data_dirs):
     with installed(data_dirs(), runtimes="gvisor") as made:
         del made.env["SPACE_PACKAGE_MIRRORS"]
