@@ -188,7 +188,12 @@ def _unprivileged(
 ) -> Service:
     """It sees the system, its own code and what it needs: not the data directory, nor anyone's home."""
     user = account(user_name)
-    search_path = [_copy_of_code(settings.installation), *map(Path, filter(os.path.isabs, sys.path))]
+    # PYTHONPATH may name a directory as wide as /.
+    libraries = [Path(each) for each in sys.path if os.path.isabs(each)]
+    libraries = [
+        path for path in libraries if not settings.installation.data_dir.is_relative_to(path.resolve())
+    ]
+    search_path = [_copy_of_code(settings.installation), *libraries]
     visible = {Path(sys.prefix), Path(sys.base_prefix), Path(sys.executable).resolve(), *search_path, *needed}
     visible |= {Path("/etc"), Path("/etc/resolv.conf").resolve()}
     jail = Jail().host_programs().own_processes().scratch("/tmp").options("--proc", "/proc")

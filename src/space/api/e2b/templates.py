@@ -36,8 +36,11 @@ async def find_alias(context: Managing, named: str) -> Json:
     async with context.plane.database.connection() as connection:
         snapshot = await names.find_snapshot(connection, context.caller.organization_id, named)
     if not snapshot and name not in STOCK_NAMES:
-        records = await _records(context, name)
-        if tag and not any(tag in record.tags for record in records):
+        # A name whose builds have all failed is free, or a program that asks first would never build again.
+        records = [
+            each for each in await _records(context, name) if each.manifest or each.status == "building"
+        ]
+        if not any(not tag or tag in record.tags for record in records):
             raise names.missing(named)
     return {"templateID": name, "public": name in (DEFAULT_TEMPLATE, *STOCK_NAMES)}
 
