@@ -1,5 +1,6 @@
 """E2B's network options, through its SDK, as the origins see them."""
 
+import json
 import subprocess
 import textwrap
 
@@ -7,7 +8,6 @@ from tests.harness import e2b
 from tests.harness.lab import OTHER, SHARED
 
 _PRELUDE = """
-import json
 from e2b import *
 
 def curl(sandbox, url, *more):
@@ -57,7 +57,7 @@ def test_headers_go_out_and_never_come_back(lab, server):
         """
         secret = Secret.create("Token", "stored-value-1")
         headers = {"Authorization": "Bearer literal-value", "X-Key": f"k={Secret.fill(secret)}"}
-        headers["X-Env"] = "ho"
+        headers |= {"X-Env": "ho", "Accept": "application/json"}
         rules = {"Allowed.test": [{"transform": {"headers": headers}}]}
         sandbox = Sandbox.create(network={"rules": rules})
         print(curl(sandbox, "https://allowed.test/echo", "-H 'X-Env: own'").strip())
@@ -84,7 +84,8 @@ def test_headers_go_out_and_never_come_back(lab, server):
         [None, None, None],
         [None, None, "moved-value"],
     ]
-    assert '"host"' in printed[0]  # A value too short to be a secret garbles nothing.
+    assert json.loads(printed[0])["headers"].keys() > {"host"}  # What is no secret garbles nothing.
+    assert all("application/json" in line for line in printed)
     stored = str(server.sql("SELECT s::text FROM sandboxes s UNION ALL SELECT s::text FROM secrets s"))
     assert "-value" not in "".join(printed) + stored + server.logs()
     assert len([secret for secret in server.client.secrets() if secret.scope == "sandbox"]) == 1

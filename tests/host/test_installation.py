@@ -118,6 +118,14 @@ def test_what_cannot_start_says_why_and_leaves_nothing(own_server):
     own_server.assert_nothing_left()
 
 
+def test_a_wide_pythonpath_opens_no_jail(own_server):
+    own_server.env["PYTHONPATH"] = "/"
+    own_server.up()
+    [process] = host.children(own_server.pid("gateway"))
+    assert Path(f"/proc/{process}/root/usr").exists()
+    assert not Path(f"/proc/{process}/root{own_server.installation.data_dir}").exists()
+
+
 def test_an_alias_serves_one_runtime_with_another(own_server):
     own_server.configure(runtimes="gvisor,qemu")
     assert "Runtime qemu, " in own_server.up("--runtime", "qemu", "--runtime-alias", "ch=qemu").stderr

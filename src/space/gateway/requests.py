@@ -10,7 +10,6 @@ from space.guest.protocol import HOST_ADDRESS
 from space.model.egress.credentials import Binding
 from space.model.egress.decision import Decision, Goal, Ground
 from space.model.egress.names import split_authority
-from space.model.limits import MIN_SECRET_CHARS
 
 Headers = list[tuple[bytes, bytes]]
 
@@ -159,9 +158,7 @@ class Guard:
         return list(bindings.values())
 
     def _mask(self, binding: Binding) -> None:
-        # A shorter one is a header's plain value, which would be masked wherever it turned up by chance.
-        secret = self._sandbox.secrets.get(binding.credential_reference_id)
-        if secret and len(secret.value) >= MIN_SECRET_CHARS:
+        if secret := self._sandbox.secrets.get(binding.credential_reference_id):
             self._masked |= {spelling.encode() for spelling in binding.spellings(secret.value)}
 
     async def _use(self, name: str) -> str:

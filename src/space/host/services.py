@@ -189,7 +189,7 @@ def _unprivileged(
     """It sees the system, its own code and what it needs: not the data directory, nor anyone's home."""
     user = account(user_name)
     # PYTHONPATH may name a directory as wide as /.
-    libraries = [Path(each) for each in sys.path if os.path.isabs(each)]
+    libraries = [path for path in map(Path, sys.path) if path.is_absolute()]
     libraries = [
         path for path in libraries if not settings.installation.data_dir.is_relative_to(path.resolve())
     ]

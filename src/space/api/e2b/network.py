@@ -20,6 +20,7 @@ from space.model.template import PACKAGES_PROFILE
 from space.model.text import printable
 
 _PLACEHOLDER = re.compile(r"\$\{e2b\.([^{}]*)\}")
+_PLAIN_HEADER = re.compile(r"(?i)accept(-.*)?|content-type|cache-control|user-agent|origin|.*-version")
 _OWN_SECRETS = "e2b-header-"
 
 Text = Annotated[str, Field(max_length=1024)]
@@ -48,10 +49,10 @@ class Outward(Body):
     )
 
     def shown(self) -> dict[str, Any]:
-        """Without the headers whose values are given outright: those may be secrets."""
+        """Without the headers whose values may be secrets."""
         rules = {
             host.lower(): [
-                {"transform": {"headers": {k: v for k, v in headers.items() if _PLACEHOLDER.search(v)}}}
+                {"transform": {"headers": {k: v for k, v in headers.items() if _is_shown(k, v)}}}
                 if (headers := rule.transform.headers)
                 else {}
                 for rule in listed
@@ -178,15 +179,25 @@ def _rule_host(text: str) -> str:
         raise InvalidRequest(f"network.rules: {printable(text, 100)} {error}") from None
 
 
+def _is_shown(header: str, value: str) -> bool:
+    return bool(_PLACEHOLDER.search(value)) or _is_plain(header, value)
+
+
+def _is_plain(header: str, value: str) -> bool:
+    """Any other value may be a secret. To mask `application/json` as one would garble every reply."""
+    return bool(_PLAIN_HEADER.fullmatch(header) and re.fullmatch("[^{}]{0,254}", value))
+
+
 def _binding(header: str, value: str, values: dict[str, str], edition: str) -> dict[str, str]:
     where = f"the header {printable(header, 64)} in network.rules"
     if len(value) > limits.MAX_SECRET_CHARS or not re.fullmatch("[ -~]*", value := value.strip()):
         raise InvalidRequest(f"{where} must be at most {limits.MAX_SECRET_CHARS} printable ASCII characters")
     if not (named := _PLACEHOLDER.findall(value)):
         # The token alone is the secret, so that it is masked even where it comes back without its scheme.
-        scheme = match[0] if (match := re.match(r"(?i)(bearer|basic|token) +", value)) else ""
-        values[name := f"{_OWN_SECRETS}{edition}-{len(values)}"] = value.removeprefix(scheme)
-        return {"header_name": header, "credential_reference_id": name, "format": scheme + "{}"}
+        scheme = re.match("(?i)((bearer|basic|token) +)?", value)
+        plain = value if _is_plain(header, value) else scheme[0] if scheme else ""
+        values[name := f"{_OWN_SECRETS}{edition}-{len(values)}"] = value.removeprefix(plain)
+        return {"header_name": header, "credential_reference_id": name, "format": plain + "{}"}
     if any(not each.startswith("secrets.") for each in named):
         raise unsupported(f"an identity token, as in {where},")
     if len(named) > 1:

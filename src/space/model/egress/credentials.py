@@ -46,6 +46,8 @@ class Binding(Strict):
 
     def spellings(self, secret: str) -> set[str]:
         """The forms in which a server is likely to echo it."""
+        if len(secret) < limits.MIN_SECRET_CHARS:  # A header's plain value, which turns up by chance.
+            return set()
         forms = {secret, self._basic(secret)} if self.basic_user is not None else {secret}
         escaped = {json.dumps(form)[1:-1] for form in forms}
         return (
