@@ -3,12 +3,15 @@
 import json
 import re
 import subprocess
+from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
+from cryptography.hazmat.primitives.serialization import Encoding
 from playwright.sync_api import sync_playwright
 
 from space import FailedPrecondition
+from space.gateway.certificates import Certificates, _key_pem, new_authority
 from tests.harness.server import installed
 from tests.harness.waiting import eventually
 
@@ -85,3 +88,37 @@ def test_playwright_drives_the_browser_through_a_port_and_behind_the_gateway(ser
         with pytest.raises(Exception, match="ERR_NAME_NOT_RESOLVED"):
             page.goto("https://forbidden.example.com")
         assert "forbidden.example.com" in {event.name for event in sandbox.egress_events(decision="deny")}
+
+
+_SERVE_TLS = """
+import http.server, ssl, sys
+site = http.server.ThreadingHTTPServer(("127.0.0.1", int(sys.argv[1])), http.server.SimpleHTTPRequestHandler)
+context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+context.load_cert_chain(f"/{sys.argv[1]}.pem")
+site.socket = context.wrap_socket(site.socket, server_side=True)
+print("listening", flush=True)
+site.serve_forever()
+"""
+
+
+@pytest.mark.slow
+def test_the_browser_trusts_the_gateways_authority_and_no_other(server):
+    """The guest itself serves what the gateway would show it, so that nothing has to be reached."""
+    authorities = {
+        4431: server.installation.authority_file.read_bytes(),
+        4432: b"".join(new_authority("Other")),
+    }
+    with (
+        server.client.create("browser") as sandbox,
+        sandbox.ports.forward(9222) as forward,
+        sync_playwright() as driver,
+    ):
+        for port, authority in authorities.items():
+            issuer = Certificates(authority)
+            certificate = issuer._issue("localhost", datetime.now(UTC)).public_bytes(Encoding.PEM)
+            sandbox.files.write(f"/{port}.pem", certificate + _key_pem(issuer._key))
+            next(iter(sandbox.start(["python3", "-c", _SERVE_TLS, str(port)])))
+        page = driver.chromium.connect_over_cdp(forward.url).new_page()
+        assert page.goto("https://localhost:4431").ok
+        with pytest.raises(Exception, match="ERR_CERT_AUTHORITY_INVALID"):
+            page.goto("https://localhost:4432")
