@@ -121,7 +121,7 @@ class Job:
         if asked.ready_command or asked.ready_port:
             if not start:
                 raise InvalidRequest("a readiness check needs a start command, an ENTRYPOINT or a CMD")
-            start = Start(start.command, asked.ready_command, asked.ready_port)
+            start = Start(start.command, asked.ready_command, asked.ready_port or start.ready_port)
         return start and dataclasses.replace(
             start, ready_timeout_s=asked.ready_timeout_s or start.ready_timeout_s
         )

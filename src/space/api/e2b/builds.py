@@ -1,6 +1,7 @@
 """Routes that build templates: a build is announced, its files are uploaded, and then it is started."""
 
 import re
+from contextlib import suppress
 from typing import Annotated
 
 from fastapi import APIRouter, Path, Query, Request
@@ -15,8 +16,9 @@ from space.api.e2b.management import Json, management_router
 from space.api.e2b.network import Egress, Outward
 from space.api.e2b.steps import Argument, Recipe, TemplateStep
 from space.api.fields import MemoryMib, Vcpu, text_up_to
+from space.builds import stock
 from space.builds.requests import BuildRequest, FromSteps
-from space.control import builds, drafts, tokens
+from space.control import builds, drafts, templates, tokens
 from space.control.builds import Build
 from space.control.plane import ControlPlane
 from space.model import limits
@@ -120,8 +122,8 @@ async def start_build(context: Managing, build_id: str, body: StartBuild) -> Non
     keys = [step.files_hash for step in body.steps if step.files_hash]
     async with context.plane.database.connection() as connection:
         uploads = await drafts.digests(connection, context.caller.organization_id, keys)
-    keeps_start = bool(template) and not body.start_cmd and not body.ready_cmd
-    recipe = Recipe(body.steps, uploads, not template, keeps_start and template != DEFAULT_TEMPLATE)
+    keeps_start = bool(template and not body.start_cmd and await _has_start(context, template))
+    recipe = Recipe(body.steps, uploads, not template, keeps_start)
     start = recipe.command(body.start_cmd or "true")
     fresh_from = next((line for line, step in enumerate(body.steps, 1) if step.force), None)
     resources, (tag, *more_tags) = dict(draft.resources), draft.tags
@@ -133,7 +135,7 @@ async def start_build(context: Managing, build_id: str, body: StartBuild) -> Non
         policy=Egress.of(Outward(), None, context.plane.bounds, "").policy,
         least_free_mib=resources.pop("free_mib", 0),
         resources=resources,
-        start=start if body.start_cmd or body.ready_cmd else None if keeps_start else [],
+        start=None if keeps_start else start if body.start_cmd or body.ready_cmd else [],
         ready_command=recipe.command(body.ready_cmd) if body.ready_cmd else [],
         ready_timeout_s=_READY_WITHIN_S,
         uses_cache=not body.force,
@@ -182,6 +184,16 @@ async def _find(context: Context, build_id: str) -> tuple[drafts.Draft | None, B
             if not draft:
                 raise
     return draft, None
+
+
+async def _has_start(context: Context, template: str) -> bool:
+    async with context.plane.database.connection() as connection:
+        with suppress(InvalidRequest):
+            return bool(
+                (await templates.resolve(connection, template, context.caller.organization_id))[1].start
+            )
+    name = template.removesuffix(":latest")
+    return name in stock.DESCRIPTIONS and bool(stock.request_for(name).ready_port)
 
 
 def _logins(context: Context, body: StartBuild) -> dict[str, tuple[str, str]]:

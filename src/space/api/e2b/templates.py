@@ -146,6 +146,7 @@ async def _records(context: Context, name: str) -> list[Record]:
 
 def _view(name: str, records: list[Record]) -> Json:
     default = next((record for record in records if names.DEFAULT_TAG in record.tags), None)
+    built = (default or next((record for record in records if record.manifest), records[0])).view()
     is_ours = name in (DEFAULT_TEMPLATE, *STOCK_NAMES)
     return {
         "templateID": name,
@@ -159,4 +160,7 @@ def _view(name: str, records: list[Record]) -> Json:
         "spawnCount": 0,  # Space does not count them.
         "buildCount": len(records),
         "buildStatus": records[0].status,
+        # A list has these beside the rest.
+        "aliases": [name],
+        **{key: built[key] for key in ("buildID", "cpuCount", "memoryMB", "diskSizeMB", "envdVersion")},
     } | ({"defaultBuild": default.view()} if default else {})
