@@ -49,9 +49,9 @@ def environment(server):
 def run_tests(sdk, style, module, env):
     """Runs one module of `SUITE`, in the "sync" or the "async" style."""
     done = subprocess.run(
-        [python_of(sdk), "-P", "-m", "pytest", f"--style={style}", f"test_{module}.py"],
+        [python_of(sdk), "-P", "-m", "pytest", f"test_{module}.py"],
         cwd=SUITE,
-        env=env,
+        env=env | {"SDK_STYLE": style},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
