@@ -211,3 +211,11 @@ def test_tokens_and_deadlines_outlast_a_restart_and_a_new_key_and_no_token_is_st
         stored = "".join(str(server.sql(f"SELECT t::text FROM {table} t")) for table in tables)
         assert box.native.id in stored
         assert not [token for token in (box.token, renewed) if token[-32:] in stored + server.logs()]
+
+        paused = Box(server)
+        assert server.http.post(f"/sandboxes/{paused.id}/pause").status_code == 204
+        server.down()
+        server.up()
+        server.sql("UPDATE sandboxes SET term_ends_at = now() - interval '1 s', review_at = now()")
+        eventually(lambda: server.http.get(f"/sandboxes/{box.id}").status_code == 404, "a shutdown's to end")
+        assert server.http.get(f"/sandboxes/{paused.id}").json()["state"] == "paused"

@@ -89,7 +89,7 @@ class Sandbox(BaseModel):
     idle_timeout: str | None
     idle_action: str | None
     expires_at: datetime | None = Field(
-        description="When the idle policy or the lifetime next acts, if it is not used."
+        description="When the idle policy, the lifetime or E2B's timeout next acts, if it is not used."
     )
     created_at: datetime
     updated_at: datetime
@@ -126,7 +126,10 @@ class Sandbox(BaseModel):
             ],
             idle_timeout=f"{first.after_s:f}".rstrip("0").rstrip(".") + "s" if first else None,
             idle_action=first.action if first else None,
-            expires_at=min(filter(None, (plan and plan[0], row.ends_at)), default=None),
+            expires_at=min(
+                filter(None, (plan and plan[0], row.ends_at, row.term_plan and row.term_plan[0])),
+                default=None,
+            ),
             created_at=row.created_at,
             updated_at=row.updated_at,
         )

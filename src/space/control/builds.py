@@ -8,7 +8,7 @@ from uuid import UUID
 
 from space.control.database import Connection
 from space.model import limits
-from space.model.errors import NotFound, OperationFailed, RateLimited, SpaceError
+from space.model.errors import Conflict, NotFound, OperationFailed, RateLimited, SpaceError
 
 ALIVE_FOR = timedelta(seconds=30)
 CACHE_KEPT = timedelta(days=7)
@@ -53,13 +53,15 @@ async def add(
         return same[0]
     if not is_stock and sum(not build.is_stock for build in running) >= limits.MAX_BUILDS_AT_ONCE:
         raise RateLimited(f"the organization already has {limits.MAX_BUILDS_AT_ONCE} builds under way")
-    [row] = await connection.fetch(
+    row = await connection.fetchrow(
         """
         INSERT INTO builds (id, organization_id, template, is_stock, state)
-        VALUES ($1, $2, $3, $4, 'building') RETURNING *
+        VALUES ($1, $2, $3, $4, 'building') ON CONFLICT DO NOTHING RETURNING *
         """,
         *(build_id, organization_id, template, is_stock),
     )
+    if not row:
+        raise Conflict("the build has been started already")
     return Build(**row)
 
 

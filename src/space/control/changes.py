@@ -129,7 +129,7 @@ class Request:
             ends_at = sandbox.term_ends_at
             if only_later and (not ends_at or ends_at > datetime.now(UTC) + timedelta(seconds=seconds)):
                 return
-            await sandboxes.set_term(connection, sandbox.id, sandbox.its_term or Term(seconds), seconds)
+            await sandboxes.set_term(connection, sandbox.id, sandbox.its_term or Term(seconds, True), seconds)
 
     async def retain(self, kept_s: float | None) -> None:
         """For one that is suspended, it counts from now."""
@@ -137,7 +137,7 @@ class Request:
             sandbox = await sandboxes.get(connection, self.caller.organization_id, self.sandbox_id, lock=True)
             if not (term := sandbox.its_term):
                 raise FailedPrecondition("a retention needs a timeout, and this sandbox has none")
-            left_s = 0 if sandbox.state == State.SUSPENDED else None
+            left_s = 0 if sandbox.state == State.SUSPENDED and not term.runs_on else None
             await sandboxes.set_term(connection, sandbox.id, dataclasses.replace(term, kept_s=kept_s), left_s)
 
     async def _submit(self, record: Callable[[Connection, Sandbox, str], Awaitable[Operation]]) -> Operation:

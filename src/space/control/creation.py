@@ -113,7 +113,7 @@ async def fork(
     key: idempotency.Key | None,
     term: Term | None = None,
 ) -> Operation:
-    """With no term, each child's is as long as its parent's."""
+    """Only with a term do the children get their parent's E2B options, public ports among them."""
     fork_id = Kind.OPERATION.new()
     async with plane.database.transaction() as connection:
         if earlier_id := await idempotency.earlier(connection, key, fork_id):
@@ -128,11 +128,12 @@ async def fork(
             raise Conflict("cannot fork a sandbox that still waits for its template", state=parent.state)
         # The parent's project, since that decides which secrets its policy names.
         owner = Caller(parent.organization_id, parent.project_id)
-        idle = None if parent.idle_policy is None else parent.idle
+        # One with a term has no other end, so its children need that or the default policy.
+        idle = None if parent.idle_policy is None or (parent.term and not term) else parent.idle
         draft = Draft(
             owner, parent, None, metadata, parent.network_policy, idle, parent.ends_at, parent.snapshot_id
         )
-        draft = replace(draft, term=term or parent.its_term, e2b=parent.e2b)
+        draft = replace(draft, term=term, e2b=parent.e2b if term else None)
         children = [await sandboxes.add(connection, draft, None) for _ in range(count)]
         arguments: dict[str, Any] = {"sandbox_ids": [child.id for child in children]}
         operation = await operations.request(

@@ -1,13 +1,15 @@
 """Builds and uploads that a client announces before it sends them."""
 
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timedelta
 from uuid import UUID
 
 from space.control.database import Connection
 from space.model import limits
 from space.model.errors import RateLimited
 from space.model.ids import Kind, uuid7
+
+_EXPECTED_FOR = timedelta(hours=1)
 
 
 @dataclass(frozen=True)
@@ -62,26 +64,30 @@ async def forget(connection: Connection, organization_id: UUID, name: str) -> bo
 
 
 async def announce(connection: Connection, organization_id: UUID, key: str) -> Upload:
+    """An id that is half spent gives way to a new one, so that none is ever renewed."""
     await _require_room(connection, organization_id, "build_uploads", "uploads")
     [row] = await connection.fetch(
         """
-        INSERT INTO build_uploads (id, organization_id, key) VALUES ($1, $2, $3)
-        ON CONFLICT (organization_id, key) DO UPDATE SET asked_at = now() RETURNING *
+        INSERT INTO build_uploads AS old (id, organization_id, key) VALUES ($1, $2, $3)
+        ON CONFLICT (organization_id, key) DO UPDATE SET
+            id = CASE WHEN old.asked_at > now() - $4::interval THEN old.id ELSE excluded.id END,
+            asked_at = CASE WHEN old.asked_at > now() - $4::interval THEN old.asked_at ELSE now() END
+        RETURNING *
         """,
-        *(uuid7(), organization_id, key),
+        *(uuid7(), organization_id, key, _EXPECTED_FOR / 2),
     )
     return Upload(**row)
 
 
 async def expected(connection: Connection, upload_id: UUID) -> Upload | None:
-    """For an hour after it was announced."""
-    query = "SELECT * FROM build_uploads WHERE id = $1 AND asked_at > now() - interval '1 hour'"
-    row = await connection.fetchrow(query, upload_id)
+    query = "SELECT * FROM build_uploads WHERE id = $1 AND asked_at > now() - $2::interval"
+    row = await connection.fetchrow(query, upload_id, _EXPECTED_FOR)
     return Upload(**row) if row else None
 
 
-async def arrived(connection: Connection, upload_id: UUID, digest: str) -> None:
-    await connection.execute("UPDATE build_uploads SET digest = $2 WHERE id = $1", upload_id, digest)
+async def arrived(connection: Connection, upload: Upload, digest: str) -> None:
+    query = "UPDATE build_uploads SET digest = $3 WHERE (organization_id, key) = ($1, $2)"
+    await connection.execute(query, upload.organization_id, upload.key, digest)
 
 
 async def digests(connection: Connection, organization_id: UUID, keys: list[str]) -> dict[str, str]:

@@ -92,8 +92,7 @@ class Reviewer:
             plans.append((sandbox.ends_at, OperationKind.DELETE, "max_lifetime"))
             if sandbox.ends_at <= now:
                 return plans[0]
-        term, term_ends_at = sandbox.its_term, sandbox.term_ends_at
-        if term and term_ends_at and (due := term.next(sandbox.state, term_ends_at)):
+        if due := sandbox.term_plan:
             plans.append((*due, "timeout"))
         if idle := sandbox.idle.next(
             sandbox.state, self._activity.latest(sandbox.id, sandbox.active_at), now

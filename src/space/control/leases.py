@@ -121,7 +121,7 @@ async def finish(
     connection: Connection, held: Claim, state: State | None, outcome: Outcome, error: SpaceError | None
 ) -> Operation | None:
     """One statement, so one commit. With no state, it is as before. None if the claim has been overtaken."""
-    offer, final, term = outcome.offer, state or held.from_state, held.sandbox.its_term
+    offer, final = outcome.offer, state or held.from_state
     # Only the idle policy's own actions leave its clock running.
     is_activity = not error and state is not None and held.operation.arguments.get("cause") != "idle"
     row = await connection.fetchrow(
@@ -137,7 +137,7 @@ async def finish(
                 accessed_at = CASE WHEN $14 THEN now() ELSE accessed_at END,
                 commanded_at = CASE WHEN $14 THEN now() ELSE commanded_at END,
                 review_at = least(review_at, now() + $15, now() + $17),
-                term_ends_at = coalesce(now() + $17, term_ends_at)
+                term_ends_at = coalesce(now() + $17, term_ends_at), term = term || $18
             WHERE id = $1 AND generation = $2 RETURNING id
         ), ended_sessions AS (
             DELETE FROM sessions WHERE $3 = 'deleted' AND sandbox_id IN (SELECT id FROM sandbox)
@@ -162,11 +162,21 @@ async def finish(
         *(offer and offer.runtime, offer and offer.isolation, offer and offer.environment),
         *(is_activity, _review_within(held, error)),
         held.operation.snapshot_id if held.kind in SAVES else None,
-        term.left_after(held.kind, held.from_state)
-        if term and (not error or state == State.FAILED)
-        else None,
+        *_term_after(held, state, error),
     )
     return Operation(**row) if row else None
+
+
+def _term_after(
+    held: Claim, state: State | None, error: SpaceError | None
+) -> tuple[timedelta | None, dict[str, bool]]:
+    """How long it has left, if that changes; and what else changes."""
+    term, cause = held.sandbox.its_term, held.operation.arguments.get("cause")
+    if not term or (error and state != State.FAILED):
+        return None, {}
+    is_suspension = held.kind == OperationKind.SUSPEND
+    changes = {"runs_on": term.runs_on_after(held.from_state, cause)} if is_suspension else {}
+    return term.left_after(held.kind, held.from_state, cause), changes
 
 
 def _review_within(held: Claim, error: SpaceError | None) -> timedelta | None:

@@ -12,7 +12,7 @@ from space.model import lifecycle, limits
 from space.model.errors import NotFound
 from space.model.idle import DEFAULT_IDLE_POLICY, IdlePolicy, Source
 from space.model.ids import Kind
-from space.model.lifecycle import WITHOUT_MACHINE, State
+from space.model.lifecycle import WITHOUT_MACHINE, OperationKind, State
 from space.model.runtimes import Isolation, Offer
 from space.model.shape import Shape
 from space.model.terms import Term
@@ -110,6 +110,11 @@ class Sandbox(Lineage):
         return Term.decode(self.term) if self.term else None
 
     @property
+    def term_plan(self) -> tuple[datetime, OperationKind] | None:
+        term = self.its_term
+        return term.next(self.state, self.term_ends_at) if term and self.term_ends_at else None
+
+    @property
     def idle(self) -> IdlePolicy:
         return IdlePolicy.decode(self.idle_policy)
 
@@ -191,7 +196,7 @@ async def wanted(
     metadata: Sequence[tuple[str, str]],
     without_metadata: Sequence[str],
     since: datetime | None,
-    template: str | None,
+    templates: list[str] | None,
 ) -> list[Sandbox]:
     """Those that are not about to be deleted. A template with no tag stands for any."""
     further, direction, start = (">", "ASC", "") if oldest_first else ("<", "DESC", "~")
@@ -201,11 +206,14 @@ async def wanted(
         WHERE organization_id = $3 AND state <> 'deleted' AND id {further} $4 AND {HAS_METADATA}
           AND desired_state <> 'deleted' AND state = ANY ($5) AND NOT metadata ?| $6
           AND coalesce(created_at >= $7, true)
-          AND coalesce($8 IN (template, split_part(template, ':', 1)), true)
+          AND ($8::text[] IS NULL OR $8 && ARRAY(
+              SELECT unnest(ARRAY[named, split_part(named, ':', 1), named || ':latest'])
+              FROM coalesce(e2b ->> 'snapshot', template) AS named
+          ))
         ORDER BY id {direction} LIMIT $9
         """,
         *(*columns_of(metadata), organization_id, beyond or start, states, without_metadata),
-        *(since, template, limit),
+        *(since, templates, limit),
     )
     return [Sandbox(**row) for row in rows]
 

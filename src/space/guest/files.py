@@ -110,7 +110,7 @@ def make_directory(request: Message, link: Link) -> Message:
 
 
 def remove(request: Message, link: Link) -> Message:
-    path = Path(request["path"])
+    path = Path(request["path"]).absolute()
     if not stat.S_ISDIR(path.lstat().st_mode):
         path.unlink()
     elif not request["recursive"]:

@@ -24,21 +24,30 @@ def inspect_all(request: Message, link: Link) -> Message:
 
 
 def put(request: Message, link: Link) -> Message:
-    """In place, so that hard links, readers and watchers see the one file change."""
-    path, account = Path(request["path"]).absolute(), request["account"]
+    """Unless it is to be atomic, in place: hard links, readers and watchers see the one file change."""
+    path, account, mode = Path(request["path"]).absolute(), request["account"], request["mode"]
     if request["path"].endswith("/"):
         raise files.os_error(errno.EISDIR, path)
     if request["parents"]:
         _make_directories(path.parent, account)
-    if existed := path.exists():
-        files.require_regular(path, path.stat())
+    if status := path.stat() if path.exists() else None:
+        files.require_regular(path, status)
+        if request["only_new"]:
+            raise files.os_error(errno.EEXIST, path)
+    if request["is_atomic"]:
+        with files.replacing(path.resolve()) as file:
+            files.receive_into(file, link)
         _give(path, account)
-    with path.open("xb" if request["only_new"] else "wb") as file:
-        if not existed:
+        path.chmod(stat.S_IMODE(status.st_mode) if status else 0o644)
+    else:
+        if status:
             _give(path, account)
-        files.receive_into(file, link)
-    if request["mode"] is not None:
-        path.chmod(request["mode"])
+        with path.open("wb") as file:
+            if not status:
+                _give(path, account)
+            files.receive_into(file, link)
+    if mode is not None:
+        path.chmod(mode)
     _set_attributes(path, request["attribute_prefix"], request["attributes"])
     return detailed(path)
 

@@ -31,16 +31,18 @@ class PrivilegedFiles(Files):
         parts: AsyncIterable[bytes],
         *,
         parents: bool = True,
+        is_atomic: bool = False,
         only_new: bool = False,
         mode: int | None = None,
         attribute_prefix: str = "",
         attributes: Mapping[str, str] | None = None,
     ) -> DetailedEntry:
-        """In place. The attributes replace all extended ones that have the prefix."""
+        """The attributes replace all extended ones that have the prefix."""
         async with self._calling(
             "put",
             path=path,
             parents=parents,
+            is_atomic=is_atomic,
             only_new=only_new,
             mode=mode,
             attribute_prefix=attribute_prefix,

@@ -13,12 +13,12 @@ from space.api.e2b.addresses import own_id, uuid_of
 from space.api.e2b.bodies import Body, unsupported
 from space.api.e2b.history import STATUSES
 from space.api.e2b.management import Json, management_router
-from space.api.e2b.network import Egress, Outward
+from space.api.e2b.network import Outward, egress_of
 from space.api.e2b.steps import Argument, Recipe, TemplateStep
 from space.api.fields import MemoryMib, Vcpu, text_up_to
 from space.builds import stock
 from space.builds.requests import BuildRequest, FromSteps
-from space.control import builds, drafts, templates, tokens
+from space.control import builds, drafts, snapshots, templates, tokens
 from space.control.builds import Build
 from space.control.plane import ControlPlane
 from space.model import limits
@@ -76,6 +76,8 @@ async def announce_build(context: Managing, body: NewBuild) -> Json:
     sizes = {"vcpu": body.cpu_count, "memory_mib": body.memory_mb, "free_mib": body.min_free_disk_mb}
     resources = {what: size for what, size in sizes.items() if size}
     async with context.plane.database.connection() as connection:
+        if await snapshots.checkpoints(connection, context.caller.organization_id, named=name, limit=1):
+            raise InvalidRequest(f"{name} is a snapshot's name; delete that first")
         draft = await drafts.add(
             connection, context.caller.organization_id, name, list(map(names.swapped, tags)), resources
         )
@@ -107,7 +109,7 @@ async def upload_files(request: Request, token: str) -> None:
         raise Unauthorized("this upload's URL is not valid, or has expired")
     digest = await plane.substrate.workbench.put_blob(upload.organization_id, request.stream())
     async with plane.database.connection() as connection:
-        await drafts.arrived(connection, upload.id, digest)
+        await drafts.arrived(connection, upload, digest)
 
 
 @router.post(f"/v2{_BUILD}", status_code=202)
@@ -132,7 +134,7 @@ async def start_build(context: Managing, build_id: str, body: StartBuild) -> Non
         more_tags=more_tags,
         source=FromSteps(template or body.from_image or "", bool(template), recipe.plan, fresh_from),
         logins=_logins(context, body),
-        policy=Egress.of(Outward(), None, context.plane.bounds, "").policy,
+        policy=(await egress_of(context, Outward(), None, "")).policy,
         least_free_mib=resources.pop("free_mib", 0),
         resources=resources,
         start=None if keeps_start else start if body.start_cmd or body.ready_cmd else [],

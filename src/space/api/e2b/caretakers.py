@@ -5,8 +5,10 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
 from space.api.e2b.addresses import shown
+from space.api.e2b.errors import is_gone
 from space.api.e2b.management import succeeded
-from space.control import access, changes, creation, operations, sandboxes, volumes
+from space.control import access, changes, creation, idempotency, operations, sandboxes, volumes
+from space.control.operations import Operation
 from space.control.plane import ControlPlane
 from space.control.sandboxes import Sandbox
 from space.control.tenants import Caller
@@ -24,6 +26,7 @@ METADATA_KEY = "volume_caretaker"
 # Its deletion is what saves the volume.
 _IDLE_S = 5
 _ATTEMPTS = 5
+_AWAIT_TRANSFERS_S = 30
 
 
 async def share_new(plane: ControlPlane, writer: Sandbox) -> None:
@@ -36,35 +39,49 @@ async def share_new(plane: ControlPlane, writer: Sandbox) -> None:
 
 
 async def dismiss(plane: ControlPlane, caller: Caller, named: str) -> None:
-    """Returns once the volume has no caretaker."""
+    """Ends the volume's caretaker, once its transfers have ended."""
     with suppress(NotFound):
         if (writer := await _writer(plane, caller, named)) and METADATA_KEY in writer.metadata:
-            await succeeded(
-                plane, await changes.Request(plane, caller, writer.id, None).plain(OperationKind.DELETE)
-            )
+            for _ in range(_AWAIT_TRANSFERS_S * 20):
+                if not plane.activity.streams_of(writer.id):
+                    asking = changes.Request(plane, caller, writer.id, None)
+                    await succeeded(plane, await asking.plain(OperationKind.DELETE))
+                    return
+                await asyncio.sleep(0.05)
+            raise Conflict(f"files of volume {named} are being transferred; try again once that is over")
+
+
+async def create_in_their_place(
+    plane: ControlPlane, caller: Caller, asked: creation.SandboxRequest, key: idempotency.Key | None
+) -> Operation:
+    attempts_left = _ATTEMPTS
+    while True:
+        for mount in asked.mounts:
+            await dismiss(plane, caller, mount.volume)
+        try:
+            return (await creation.create(plane, caller, asked, None, key))[0]
+        except Conflict as error:  # A call on its files may have made another meanwhile.
+            attempts_left -= 1
+            if not attempts_left or error.details.get("reason") != "volume_in_use":
+                raise
 
 
 @asynccontextmanager
 async def opened(
-    plane: ControlPlane, caller: Caller, volume_id: str, owner: str
+    plane: ControlPlane, caller: Caller, volume_id: str, owner: str, *, to_change: bool
 ) -> AsyncIterator[PrivilegedFiles]:
-    """Its files, with its top as their root."""
+    """Its files, with its top as their root. A change counts only if the save is known to come after it."""
     writer = await _running_writer(plane, caller, volume_id)
-    with plane.activity.streaming(writer.id):
-        yield _files(plane, writer, volume_id, owner)
-
-
-@asynccontextmanager
-async def changing(
-    plane: ControlPlane, caller: Caller, volume_id: str, owner: str
-) -> AsyncIterator[PrivilegedFiles]:
-    """A change counts only if the save is known to come after it."""
-    writer = await _running_writer(plane, caller, volume_id)
-    with plane.activity.streaming(writer.id):
-        yield _files(plane, writer, volume_id, owner)
-    still = await _writer(plane, caller, volume_id)
-    if not still or still.id != writer.id or still.desired_state == State.DELETED:
-        raise ServiceUnavailable("the volume was being saved, and may lack this change; make it again")
+    again = ServiceUnavailable("the volume was being saved meanwhile; try again")
+    try:
+        with plane.activity.streaming(writer.id):
+            yield _files(plane, writer, volume_id, owner)
+    except Conflict as error:
+        raise again if is_gone(error) else error from None
+    if to_change:
+        still = await _writer(plane, caller, volume_id)
+        if not still or still.id != writer.id or still.desired_state == State.DELETED:
+            raise again
 
 
 def _files(plane: ControlPlane, writer: Sandbox, volume_id: str, owner: str) -> PrivilegedFiles:
@@ -80,7 +97,9 @@ async def _running_writer(plane: ControlPlane, caller: Caller, volume_id: str) -
         elif writer.desired_state == State.DELETED:
             async with plane.database.connection() as connection:
                 ahead = await operations.unfinished(connection, writer.id)
-            await (succeeded(plane, ahead[-1]) if ahead else asyncio.sleep(0.1))
+            if ahead:
+                await succeeded(plane, ahead[-1])
+            await asyncio.sleep(0.2)  # Whoever dismissed it gets the volume first.
         elif METADATA_KEY in writer.metadata and writer.state not in (State.RUNNING, *RISING):
             await dismiss(plane, caller, volume_id)
         else:

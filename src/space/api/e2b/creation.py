@@ -103,12 +103,10 @@ class Fork(Body):
 @router.post("/v2/sandboxes", status_code=201)
 async def create_sandbox(context: Managing, body: NewSandbox, idempotency_key: IdempotencyKey = None) -> Json:
     plane, key = context.plane, context.key(idempotency_key, body)
-    egress = Egress.of(body.network, body.allow_internet_access, plane.bounds, "first")
+    egress = await network.egress_of(context, body.network, body.allow_internet_access, "first")
     try:
         asked = await _with_source(context, body.parsed(egress))
-        for mount in asked.mounts:
-            await caretakers.dismiss(plane, context.caller, mount.volume)
-        [operation] = await creation.create(plane, context.caller, asked, None, key)
+        operation = await caretakers.create_in_their_place(plane, context.caller, asked, key)
     except InvalidRequest as error:
         if error.details.get("field") != "template":
             raise
@@ -125,7 +123,7 @@ async def fork_sandbox(context: Managing, sandbox_id: str, body: Fork | None = N
     if parent.state in DORMANT:
         raise Conflict(f"sandbox {shown(parent.id)} is paused; resume it before you fork it")
     parent.require(*views.STATES["running"])
-    term = replace(parent.its_term or Term(0), length_s=body.timeout)
+    term = replace(parent.its_term or Term(0, suspends=True), length_s=body.timeout)
     values = await network.values_of(plane, parent)
     operation = await creation.fork(plane, context.caller, parent.id, body.count, {}, None, term)
     try:

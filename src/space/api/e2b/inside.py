@@ -25,7 +25,7 @@ from space.model.credentials import Credential
 from space.model.errors import NotFound, RateLimited, Unauthorized
 from space.model.idle import Source
 from space.model.ids import Kind
-from space.model.lifecycle import DORMANT
+from space.model.lifecycle import State
 from space.model.template import Manifest
 from space.rpc.agent import Agent
 from space.rpc.privileged import PrivilegedFiles
@@ -89,7 +89,7 @@ async def reachable(plane: ControlPlane, sandbox_id: str | None) -> Sandbox:
     """Traffic does not wake one that has to be rebooted."""
     async with plane.database.connection() as connection:
         sandbox = await sandboxes.find(connection, sandbox_id or "")
-    if not sandbox or (sandbox.state in DORMANT and not has_memory(sandbox)):
+    if not sandbox or (sandbox.state == State.SUSPENDED and not has_memory(sandbox)):
         raise gone()
     return sandbox
 

@@ -6,9 +6,10 @@ from typing import Annotated, Any
 
 from pydantic import Field, ValidationError
 
+from space.api.context import Context
 from space.api.e2b.addresses import ENVD_PORT
 from space.api.e2b.bodies import Body, unsupported
-from space.api.fields import Port
+from space.api.fields import Port, text_up_to
 from space.control.egress import secrets
 from space.control.plane import ControlPlane
 from space.control.sandboxes import Sandbox
@@ -23,7 +24,7 @@ _PLACEHOLDER = re.compile(r"\$\{e2b\.([^{}]*)\}")
 _PLAIN_HEADER = re.compile(r"(?i)accept(-.*)?|content-type|cache-control|user-agent|origin|.*-version")
 _OWN_SECRETS = "e2b-header-"
 
-Text = Annotated[str, Field(max_length=1024)]
+Text = Annotated[str, text_up_to(1024)]
 Listed = Annotated[list[Text], Field(max_length=limits.MAX_DESTINATIONS)]
 
 
@@ -91,12 +92,18 @@ class Egress:
     """Of the headers that were given outright, by the names of the secrets that are to hold them."""
 
     @classmethod
-    def of(cls, asked: Outward, has_internet: bool | None, bounds: Bounds, edition: str) -> "Egress":
+    def of(
+        cls, asked: Outward, has_internet: bool | None, bounds: Bounds, edition: str, known: set[str]
+    ) -> "Egress":
         """Each `edition` has secrets of its own, so that no old rule ever sends a new value."""
         allow, deny = _destinations(asked.allow_out, "allowOut"), _destinations(asked.deny_out, "denyOut")
         if named := next((entry for entry in deny if not entry.network), None):
             raise InvalidRequest(f"network.denyOut takes addresses and ranges, not a name such as {named}")
         is_closed = has_internet is False or _has_everything(deny)
+        if not deny and not is_closed and any(not entry.network for entry in allow):
+            raise InvalidRequest(
+                "a name in network.allowOut shuts nothing out; put ALL_TRAFFIC in denyOut too"
+            )
         is_open = not is_closed or _has_everything(allow)
         has_mirrors = not deny and not is_closed and PACKAGES_PROFILE in bounds.profiles
         deny = [] if is_closed or _has_everything(allow) else deny
@@ -112,16 +119,26 @@ class Egress:
         for written, listed in (asked.rules or {}).items():
             host = _rule_host(written)
             headers = {k.lower(): v for rule in listed for k, v in rule.transform.headers.items()}
-            bindings = [_binding(name, value, values, edition) for name, value in headers.items()]
+            bindings = [_binding(name, value, values, edition, known) for name, value in headers.items()]
             # A rule grants nothing, so one for a host that is not allowed does nothing.
             if bindings and (is_open or any(each.has_name(host) and each.allows_port(443) for each in allow)):
                 rules.append({"destination": {"exact_host": host}, "credential_header_bindings": bindings})
+            elif bindings and any(entry.network for entry in allow):
+                raise InvalidRequest(f"for its rule to apply, put {host} in network.allowOut by name")
         try:
             policy = Policy.model_validate({"egress": egress, "network_credential_rules": rules})
         except ValidationError as invalid:
             problem = invalid.errors()[0]
             raise InvalidRequest(f"network.rules: {problem['loc'][-1]}: {problem['msg']}") from None
         return cls(policy, {name: value for name, value in values.items() if name in policy.secret_names})
+
+
+async def egress_of(context: Context, asked: Outward, has_internet: bool | None, edition: str) -> Egress:
+    known: set[str] = set()
+    if asked.rules:
+        async with context.plane.database.connection() as connection:
+            known = await secrets.names(connection, context.caller)
+    return Egress.of(asked, has_internet, context.plane.bounds, edition, known)
 
 
 async def store_values(plane: ControlPlane, sandbox: Sandbox, values: dict[str, str]) -> None:
@@ -188,7 +205,9 @@ def _is_plain(header: str, value: str) -> bool:
     return bool(_PLAIN_HEADER.fullmatch(header) and re.fullmatch("[^{}]{0,254}", value))
 
 
-def _binding(header: str, value: str, values: dict[str, str], edition: str) -> dict[str, str]:
+def _binding(
+    header: str, value: str, values: dict[str, str], edition: str, known: set[str]
+) -> dict[str, str]:
     where = f"the header {printable(header, 64)} in network.rules"
     if len(value) > limits.MAX_SECRET_CHARS or not re.fullmatch("[ -~]*", value := value.strip()):
         raise InvalidRequest(f"{where} must be at most {limits.MAX_SECRET_CHARS} printable ASCII characters")
@@ -202,5 +221,6 @@ def _binding(header: str, value: str, values: dict[str, str], edition: str) -> d
         raise unsupported(f"an identity token, as in {where},")
     if len(named) > 1:
         raise unsupported(f"more than one secret in a header, as in {where},")
-    name = named[0].removeprefix("secrets.").lower()
+    # E2B's own names are in lower case, and those that were set natively need not be.
+    name = name if (name := named[0].removeprefix("secrets.")) in known else name.lower()
     return {"header_name": header, "credential_reference_id": name, "format": _PLACEHOLDER.sub("{}", value)}

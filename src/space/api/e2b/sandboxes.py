@@ -20,14 +20,16 @@ from space.builds.site import METADATA_KEY as BUILD_KEY
 from space.control import changes, operations, sandboxes
 from space.control.sandboxes import Sandbox
 from space.model import limits
-from space.model.errors import Conflict, InvalidRequest, SpaceError
+from space.model.errors import Conflict, InvalidRequest, ServiceUnavailable, SpaceError
 from space.model.ids import Kind
-from space.model.lifecycle import DORMANT, OperationKind, State
+from space.model.lifecycle import DORMANT, TRANSITIONS, OperationKind, State
 from space.rpc.calls import Interrupted
 
 router = management_router()
 
 _SANDBOX = "/sandboxes/{sandbox_id}"
+_ATTEMPTS = 5
+_EARLIEST, _LATEST = datetime(1970, 1, 1, tzinfo=UTC), datetime(9999, 1, 1, tzinfo=UTC)
 _PRESENT = [state for states in views.STATES.values() for state in states]
 
 
@@ -80,8 +82,8 @@ async def list_sandboxes(
             states=[each for name in wanted for each in views.STATES[name]],
             metadata=_pairs(metadata),
             without_metadata=(BUILD_KEY, caretakers.METADATA_KEY),
-            since=since,
-            template=f"{name}:{names.swapped(tag)}" if tag else name or None,
+            since=since and max(min(since, _LATEST), _EARLIEST),
+            templates=[template, f"{name}:{names.swapped(tag)}"] if template else None,
         )
     return pages.reply(rows, lambda sandbox: sandbox.id, views.listed)
 
@@ -110,15 +112,17 @@ async def set_retention(context: Managing, sandbox_id: str, body: PausedRetentio
 @router.post(f"{_SANDBOX}/pause", status_code=204)
 async def pause_sandbox(context: Managing, sandbox_id: str, body: Pause | None = None) -> None:
     sandbox = await present(context, sandbox_id)
-    if sandbox.state == State.SUSPENDED:
+    term = sandbox.its_term
+    if sandbox.state == State.SUSPENDED and not (term and term.runs_on):
         raise Conflict("the sandbox is already paused")
-    await _note_pause(context, sandbox, (body or Pause()).memory)
     try:
-        await succeeded(context.plane, await context.asking(sandbox.id, None).plain(OperationKind.SUSPEND))
-    except SpaceError as error:
-        await _note_pause(context, sandbox, None)
-        # The SDKs would take a 409 for "already paused".
-        raise InvalidRequest(error.message) if isinstance(error, Conflict) else error from None
+        operation = await context.asking(sandbox.id, None).plain(OperationKind.SUSPEND)
+        paused = {"snapshot_id": operation.snapshot_id, "has_memory": (body or Pause()).memory}
+        async with context.plane.database.connection() as connection:
+            await sandboxes.set_e2b(connection, sandbox.id, {"version": 1, "paused": paused})
+        await succeeded(context.plane, operation)
+    except Conflict as error:  # The SDKs would take a 409 for "already paused".
+        raise InvalidRequest(error.message) from None
 
 
 @router.post(f"{_SANDBOX}/connect")
@@ -126,30 +130,23 @@ async def pause_sandbox(context: Managing, sandbox_id: str, body: Pause | None =
 async def connect(
     context: Managing, sandbox_id: str, response: Response, body: Connect | None = None
 ) -> Json:
-    sandbox, body = await present(context, sandbox_id), body or Connect()
-    asking = context.asking(sandbox.id, None)
-    async with context.plane.database.connection() as connection:
-        ahead = await operations.unfinished(connection, sandbox.id)
-    if is_dormant := (state := operations.projected(sandbox, ahead)) in DORMANT:
-        if body.cpu_count not in (None, sandbox.vcpu) or body.memory_mb not in (None, sandbox.memory_mib):
-            raise unsupported("resuming with another cpuCount or memoryMB")
-        reboots = state == State.SUSPENDED and not (body.memory and views.has_memory(sandbox))
-        ahead.append(await (asking.start(None) if reboots else asking.plain(OperationKind.WAKE)))
-        response.status_code = 201
-    if ahead and (is_dormant or sandbox.state != State.RUNNING):
-        await succeeded(context.plane, ahead[-1])
-        await _note_pause(context, sandbox, None)
-        with suppress(SpaceError):  # After a reboot, its metrics begin again.
-            await context.plane.substrate.agent(sandbox.id).usage()
-    if sandbox.term:
-        await asking.renew(body.timeout, only_later=not is_dormant)
-    return await views.opened(context, sandbox)
+    body = body or Connect()
+    for _ in range(_ATTEMPTS):
+        sandbox = await _at_rest(context, sandbox_id)
+        if is_dormant := sandbox.state in DORMANT:
+            await _resume(context, sandbox, body)
+            response.status_code = 201
+        with suppress(Conflict):  # Its timeout has come between.
+            if sandbox.term:
+                await context.asking(sandbox.id, None).renew(body.timeout, only_later=not is_dormant)
+            return await views.opened(context, sandbox)
+    raise ServiceUnavailable("the sandbox keeps being paused")
 
 
 @router.put(f"{_SANDBOX}/network", status_code=204)
 async def update_network(context: Managing, sandbox_id: str, body: NetworkUpdate) -> None:
     plane, sandbox = context.plane, await present(context, sandbox_id)
-    egress = network.Egress.of(body, body.allow_internet_access, plane.bounds, secrets.token_hex(8))
+    egress = await network.egress_of(context, body, body.allow_internet_access, secrets.token_hex(8))
     kept = {"has_internet": body.allow_internet_access, "outward": body.shown()}
     await network.store_values(plane, sandbox, egress.values)
     try:
@@ -195,9 +192,26 @@ async def present(context: Context, sandbox_id: str) -> Sandbox:
     return sandbox
 
 
-async def _note_pause(context: Context, sandbox: Sandbox, has_memory: bool | None) -> None:
+async def _at_rest(context: Context, sandbox_id: str) -> Sandbox:
+    """Once the operations that change its state have ended."""
+    sandbox = await present(context, sandbox_id)
     async with context.plane.database.connection() as connection:
-        await sandboxes.set_e2b(connection, sandbox.id, {"version": 1, "paused_with_memory": has_memory})
+        ahead = await operations.unfinished(connection, sandbox.id)
+    if moves := [each for each in ahead if TRANSITIONS[OperationKind(each.kind)].target]:
+        await context.plane.news.wait(moves[-1], limits.MAX_WAIT_S)
+    return await present(context, sandbox_id)
+
+
+async def _resume(context: Context, sandbox: Sandbox, body: Connect) -> None:
+    if body.cpu_count not in (None, sandbox.vcpu) or body.memory_mb not in (None, sandbox.memory_mib):
+        raise unsupported("resuming with another cpuCount or memoryMB")
+    asking = context.asking(sandbox.id, None)
+    reboots = sandbox.state == State.SUSPENDED and not (body.memory and views.has_memory(sandbox))
+    await succeeded(
+        context.plane, await (asking.start(None) if reboots else asking.plain(OperationKind.WAKE))
+    )
+    with suppress(SpaceError):  # After a reboot, its metrics begin again.
+        await context.plane.substrate.agent(sandbox.id).usage()
 
 
 def _pairs(text: str) -> list[tuple[str, str]]:

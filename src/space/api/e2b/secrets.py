@@ -87,13 +87,12 @@ async def delete_secret(context: Managing, named: str) -> None:
 
 
 async def _find(context: Context, connection: Connection, named: str) -> secrets.Stored:
-    key = named.lower()
+    keys = [named, named.lower()] if re.fullmatch(SECRET_NAME_PATTERN, named) else []
     with suppress(ValueError):
-        key = str(UUID(key.removeprefix(_ID_PREFIX))) if key.startswith(_ID_PREFIX) else key
-    if re.fullmatch(SECRET_NAME_PATTERN, key) and (
-        found := await secrets.of_project(connection, context.caller, named=key)
-    ):
-        return found[0]
+        keys = [str(UUID(named.removeprefix(_ID_PREFIX)))] if named.startswith(_ID_PREFIX) else keys
+    for key in keys:
+        if found := await secrets.of_project(connection, context.caller, named=key):
+            return found[0]
     raise NotFound(f"there is no secret {printable(named, 200)}")
 
 

@@ -11,11 +11,12 @@ from space.api.e2b.addresses import find_id, shown
 from space.api.e2b.bodies import Body, unsupported
 from space.api.e2b.management import Json, Paged, management_router, succeeded
 from space.api.e2b.sandboxes import present
-from space.control import snapshots
+from space.control import snapshots, templates
 from space.control.snapshots import Snapshot
 from space.model.errors import InvalidRequest
 from space.model.ids import Kind
 from space.model.lifecycle import OperationKind
+from space.model.template import STOCK_NAMES
 
 router = management_router()
 
@@ -34,6 +35,11 @@ async def create_snapshot(context: Managing, sandbox_id: str, body: NewSnapshot 
         name, tag = names.split(body.name)
         if find_id(Kind.SNAPSHOT, name):
             raise InvalidRequest("a snapshot's name must not look like an id")
+        async with context.plane.database.connection() as connection:
+            if name in STOCK_NAMES or await templates.variants(
+                connection, context.caller.organization_id, name=name
+            ):
+                raise InvalidRequest(f"{name} is a template's name, and a snapshot would hide that")
         alias = f"{name}:{tag or names.DEFAULT_TAG}"
     asking = context.asking((await present(context, sandbox_id)).id, None)
     operation = await succeeded(context.plane, await asking.plain(OperationKind.CHECKPOINT))

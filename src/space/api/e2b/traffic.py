@@ -1,9 +1,8 @@
 """HTTP to a sandbox's own ports, by the host that `get_host` gives or by the two routing headers."""
 
-import json
 from contextlib import suppress
 
-from pydantic_core import from_json
+from pydantic_core import from_json, to_json
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
@@ -29,7 +28,7 @@ _TOKEN_HEADERS = {
     "e2b-traffic-access-token": Credential.TRAFFIC_TOKEN,
     "x-access-token": Credential.ACCESS_TOKEN,
 }
-_MAX_CELL_BYTES = 16 * limits.MIB
+_MAX_CELL_BYTES = 4 * limits.MIB
 
 
 class Traffic:
@@ -100,11 +99,12 @@ async def _with_variables(
     """The kernel was started before the sandbox was made, so it gets the sandbox's with each cell."""
     body = bytearray()
     async for part in request.stream():
-        if len(body := body + part) > _MAX_CELL_BYTES:
+        body += part
+        if len(body) > _MAX_CELL_BYTES:
             raise InvalidRequest(f"the body exceeds {_MAX_CELL_BYTES} bytes")
     with suppress(ValueError, TypeError, AttributeError):  # The interpreter says what is wrong with it.
         cell = from_json(body)
-        body[:] = json.dumps(cell | {"env_vars": variables | (cell.get("env_vars") or {})}).encode()
+        body[:] = to_json(cell | {"env_vars": variables | (cell.get("env_vars") or {})})
     waiting: list[Message] = [{"type": "http.request", "body": bytes(body)}]
 
     async def receive() -> Message:

@@ -31,8 +31,8 @@ def template_id(sandbox: Sandbox) -> str:
 def has_memory(sandbox: Sandbox) -> bool:
     """Whether it is to resume with that. Space stores it either way."""
     kept = sandbox.e2b or {}
-    by_request = kept.get("paused_with_memory")
-    return bool(kept.get("pauses_with_memory", True) if by_request is None else by_request)
+    by_request = (paused := kept.get("paused", {})).get("snapshot_id", "") == sandbox.snapshot_id
+    return bool(paused["has_memory"] if by_request else kept.get("pauses_with_memory", True))
 
 
 async def opened(context: Context, sandbox: Sandbox) -> Json:
@@ -55,7 +55,7 @@ async def opened(context: Context, sandbox: Sandbox) -> Json:
 def listed(sandbox: Sandbox) -> Json:
     term = sandbox.its_term
     kept_s, ends_at = term and term.kept_s, sandbox.term_ends_at or sandbox.ends_at
-    expires_at = ends_at + timedelta(seconds=kept_s) if kept_s and ends_at else None
+    expires_at = plan[0] if (plan := sandbox.term_plan) else None
     return _named(sandbox) | {
         "startedAt": sandbox.created_at.isoformat(),
         "endAt": (ends_at or sandbox.created_at + _FOR_EVER).isoformat(),

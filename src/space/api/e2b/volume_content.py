@@ -41,10 +41,10 @@ class _Volume:
     id: str
 
     def reading(self) -> AbstractAsyncContextManager[PrivilegedFiles]:
-        return caretakers.opened(self.plane, self.owner, self.id, "root")
+        return caretakers.opened(self.plane, self.owner, self.id, "root", to_change=False)
 
     def changing(self, owner: str = "root") -> AbstractAsyncContextManager[PrivilegedFiles]:
-        return caretakers.changing(self.plane, self.owner, self.id, owner)
+        return caretakers.opened(self.plane, self.owner, self.id, owner, to_change=True)
 
 
 async def _admit(request: Request, volume_id: str) -> _Volume:
@@ -131,7 +131,9 @@ async def read_file(volume: Volume, path: GuestPath, request: Request) -> Respon
 async def write_file(volume: Volume, asked: Making, request: Request) -> Json:
     async with volume.changing(f"{asked.uid}:{asked.gid}") as files:
         return _view(
-            await files.put(asked.path, request.stream(), only_new=asked.force is False, mode=asked.mode)
+            await files.put(
+                asked.path, request.stream(), is_atomic=True, only_new=asked.force is False, mode=asked.mode
+            )
         )
 
 

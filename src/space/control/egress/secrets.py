@@ -107,6 +107,11 @@ async def visible(connection: Connection, caller: Caller, after: str | None, lim
     return [Stored(**row) for row in rows]
 
 
+async def names(connection: Connection, caller: Caller) -> set[str]:
+    query = "SELECT name FROM secrets WHERE organization_id = $1 AND coalesce(project_id = $2, true)"
+    return {row[0] for row in await connection.fetch(query, caller.organization_id, caller.project_id)}
+
+
 async def of_project(
     connection: Connection,
     caller: Caller,

@@ -1,0 +1,136 @@
+"""Where requests meet each other, or the native API."""
+
+from concurrent.futures import ThreadPoolExecutor
+from threading import Event
+
+import pytest
+
+from space import NotFound
+from tests.harness import sites
+from tests.harness.e2b_box import Box
+from tests.harness.waiting import PATIENCE_S, eventually
+
+
+def refused(answer, status=400):
+    assert answer.status_code == answer.json()["code"] == status, answer.text
+    return answer.json()["message"]
+
+
+def test_a_name_is_a_snapshots_or_a_templates(server):
+    box = Box(server)
+    assert "template's name" in refused(
+        server.http.post(f"/sandboxes/{box.id}/snapshots", json={"name": "base"})
+    )
+    server.http.post(f"/sandboxes/{box.id}/snapshots", json={"name": "taken"}).raise_for_status()
+    assert "snapshot's name" in refused(server.http.post("/v3/templates", json={"name": "taken:v1"}))
+    copy = Box(server, templateID="taken")
+    for named, found in (("taken", copy), ("taken:default", copy), ("base", box), ("base:default", box)):
+        listed = server.http.get("/v2/sandboxes", params={"template": named}).json()
+        assert {each["sandboxID"] for each in listed} & {box.id, copy.id} == {found.id}
+
+
+def test_a_native_fork_has_no_public_port_and_no_deadline(server):
+    box = Box(server, timeout=600)
+    sites.serve(box.native)
+    [child] = box.native.fork()
+    host = box.host(sites.HTTP_PORT)["Host"].replace(box.id, child.id[4:].replace("-", ""))
+    assert box.http.get("/", headers=box.host(sites.HTTP_PORT)).status_code == 200
+    assert box.http.get("/", headers={"Host": host}).status_code == 403
+    ours, its = (server.http.get(f"/v1/sandboxes/{each.id}").json() for each in (box.native, child))
+    assert ours["expires_at"] < its["expires_at"]
+    assert its["idle_action"] == "suspend"
+
+
+def test_only_the_pause_that_asked_for_it_loses_memory(server):
+    box = Box(server, autoPause=True)
+    server.http.post(f"/sandboxes/{box.id}/pause", json={"memory": False}).raise_for_status()
+    box.native.wake()
+    process = box.native.start("sleep 999")
+    for _ in range(3):  # Each connect races the pause.
+        server.http.post(f"/sandboxes/{box.id}/timeout", json={"timeout": 0}).raise_for_status()
+        eventually(lambda: box.native.info().state != "running", "the pause")
+        assert server.http.post(f"/v2/sandboxes/{box.id}/connect", json={}).status_code == 201
+    assert [info.id for info in box.native.processes()] == [process.id]
+
+
+def test_a_mount_waits_for_a_write_and_one_that_is_cut_changes_nothing(server):
+    volume = server.http.post("/volumes", json={"name": "crossed"}).json()
+    holder, url = server.http_with(volume["token"]), f"/volumecontent/{volume['volumeID']}/file?path=/f"
+    has_begun, may_end = Event(), Event()
+
+    def slowly():
+        yield b"new"
+        has_begun.set()
+        assert may_end.wait(PATIENCE_S)
+        yield b"er"
+
+    def broken():
+        yield b"part"
+        raise InterruptedError
+
+    holder.put(f"{url}&uid=7", content="old").raise_for_status()
+    with pytest.raises(InterruptedError):
+        holder.put(url, content=broken())
+    refused(holder.put(f"{url}&force=false", content="other"), 409)
+    assert (holder.get(url).text, holder.get(url.replace("/file", "/path")).json()["uid"]) == ("old", 7)
+    with ThreadPoolExecutor() as pool:
+        writing = pool.submit(holder.put, url, content=slowly())
+        assert has_begun.wait(PATIENCE_S)
+        listing = url.replace("/file?path=/f", "/dir?path=/")
+        eventually(
+            lambda: len(server.http_with(volume["token"]).get(listing).json()) > 1, "the write to begin"
+        )
+        mounting = pool.submit(Box, server, volumeMounts=[{"name": "crossed", "path": "/data"}])
+        with pytest.raises(TimeoutError):
+            mounting.result(1)
+        may_end.set()
+        assert writing.result().status_code == 201
+        assert mounting.result().native.files.read("/data/f") == b"newer"
+    mounting.result().native.delete()
+    server.http.delete(f"/volumes/{volume['volumeID']}").raise_for_status()
+
+
+def test_a_native_secret_keeps_its_capitals(server):
+    server.client.set_secret("MY_TOKEN", "0123456789")
+    placeholder = server.http.get("/secrets/MY_TOKEN").json()["placeholder"]
+    box = Box(
+        server, network={"rules": {"example.com": [{"transform": {"headers": {"X-Key": placeholder}}}]}}
+    )
+    assert "'MY_TOKEN'" in str(server.http.get(f"/v1/sandboxes/{box.native.id}/network-policy").json())
+    server.http.delete("/secrets/MY_TOKEN").raise_for_status()
+    with pytest.raises(NotFound):
+        server.client.delete_secret("MY_TOKEN")
+
+
+def test_an_uploads_url_is_never_renewed(server):
+    first = server.http.get("/templates/any/files/renewed").json()["url"]
+    server.sql("UPDATE build_uploads SET asked_at = now() - interval '61 min'")
+    assert server.http_with(None).put(first, content="x").status_code == 401
+    second = server.http.get("/templates/any/files/renewed").json()["url"]
+    assert [server.http_with(None).put(url, content="x").status_code for url in (first, second)] == [401, 200]
+
+
+RULE = [{"transform": {"headers": {"X-Key": "value"}}}]
+
+
+@pytest.mark.parametrize(
+    ("network", "words"),
+    [
+        ({"allowOut": ["example.com"]}, "shuts nothing out"),
+        ({"denyOut": ["example.com"]}, "not a name"),
+        ({"allowOut": ["https://example.com/"]}, "not a URL"),
+        ({"allowOut": ["11.0.0.0/8"], "denyOut": ["0.0.0.0/0"], "rules": {"example.com": RULE}}, "by name"),
+        ({"rules": {"example.com": [{"transform": {"headers": {"a\0": "${e2b.secrets.x}"}}}]}}, "NUL"),
+        ({"rules": {"example.com": [{"transform": {"headers": {"Host": "value"}}}]}}, "connection"),
+        ({"rules": {"example.com": [{"transform": {"headers": {"A": "b\r\nC: d"}}}]}}, "printable"),
+    ],
+)
+def test_network_options_that_would_not_do_what_they_say(server, network, words):
+    assert words in refused(
+        server.http.post("/v2/sandboxes", json={"templateID": "base", "network": network})
+    )
+
+
+def test_a_list_takes_any_date(server):
+    for since in ("0001-01-01T00:00:00+23:00", "9999-12-31T23:59:59-23:00"):
+        assert server.http.get("/v2/sandboxes", params={"startedAfter": since}).status_code == 200
