@@ -70,7 +70,7 @@ def test_a_table_from_an_uploaded_file(sandbox):
         ("plt.scatter([1, 2], [3, 4])", "scatter", 1),
         ("plt.bar(['a', 'b'], [3, 4])", "bar", 2),
         ("plt.pie([1, 3], labels=['a', 'b'])", "pie", 2),
-        ("plt.boxplot([[1, 2, 3], [2, 3, 9]])", "box_and_whisker", 2),
+        ("plt.boxplot([[1, 2, 3], [2, 3, 9]], patch_artist=True)", "box_and_whisker", 2),
         ("plt.subplot(121).plot([1, 2]); plt.subplot(122).plot([2, 1])", "superchart", 2),
     ],
 )

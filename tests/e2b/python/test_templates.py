@@ -7,6 +7,7 @@ from e2b import TemplateBuildStatus
 from sdk import IS_NEW, Sandbox, Template, eventually, everything, new_only, pages, sh, unique, visit
 
 SIZE = {"cpu_count": 1, "memory_mb": 512}
+SAID = unique("said")  # Or the step would come from the cache of an earlier run.
 
 
 def delete(name):
@@ -38,7 +39,7 @@ def built(tmp_path_factory):
         Template(file_context_path=context, file_ignore_patterns=["**/*.out"])
         .from_base_image()
         .set_envs({"STAGE": "build value"})
-        .run_cmd(['echo "$(id -un) $PWD $STAGE" >first-step', "echo said-in-a-step"])
+        .run_cmd(['echo "$(id -un) $PWD $STAGE" >first-step', f"echo {SAID}"])
         .make_dir("/srv/app", mode=0o777, user="root")
         .set_workdir("/srv/app")
         .copy("site", "site")
@@ -66,7 +67,7 @@ def test_a_build_reports_its_log_once(built):
     info, log = built
     assert (info.template_id, info.tags) == (info.name, ["default"])
     assert str(uuid.UUID(info.build_id)) == info.build_id
-    assert [entry.message.strip() for entry in log].count("said-in-a-step") == 1
+    assert [entry.message.strip() for entry in log].count(SAID) == 1
 
     status = Template.get_build_status(info)
     assert (status.status, status.build_id, status.reason) == (TemplateBuildStatus.READY, info.build_id, None)
