@@ -5,6 +5,7 @@ import base64
 import binascii
 import hashlib
 import hmac
+import posixpath
 import re
 import time
 from collections.abc import Callable, Coroutine
@@ -69,7 +70,7 @@ class Inside:
 
     def path(self, asked: str) -> str:
         """For the agent, where a relative path starts at the user's home."""
-        return re.sub("^~(?=/|$)", ".", asked) or self.manifest.cwd or "."
+        return posixpath.normpath(re.sub("^~(?=/|$)", ".", asked) or self.manifest.cwd or ".")
 
 
 def default_user(manifest: Manifest) -> str:
