@@ -148,6 +148,7 @@ def test_every_management_route_needs_a_valid_key(server, key):
         "session_id": Kind.SESSION.new(),
         "build_id": Kind.BUILD.new(),
         "port": 80,
+        "context_id": "any",
     }
     with server.http_with(key) as client:
         statuses = {

@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import inspect
 import pickle
 import socket
@@ -11,7 +12,8 @@ import pytest
 
 import space
 from space import AsyncClient, AsyncProcess, AsyncSandbox, Client, Process, Sandbox
-from tests.harness.waiting import eventually
+from space.tasks import in_background
+from tests.harness.waiting import PATIENCE_S, eventually
 
 
 @pytest.fixture
@@ -129,3 +131,25 @@ def test_the_sdk_loads_nothing_of_the_server():
     script = "import sys; from space import Sandbox; print(*{name.split('.')[0] for name in sys.modules})"
     loaded = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
     assert loaded & {"httpx", "fastapi", "asyncpg", "pydantic", "uvicorn"} == {"httpx"}
+
+
+def test_an_abandoned_stream_can_be_collected_in_the_middle_of_a_request(server, sandbox):
+    client = Client(server.url, server.api_key)
+    gc.disable()
+    try:
+        process = client.connect(sandbox.id).stream("echo begun; yes | head -c 50M; touch /tmp/unblocked")
+        next(events := iter(process))
+        cycle = [process, events]
+        cycle.append(cycle)
+        del process, events, cycle
+
+        def collect_under_the_pools_lock():
+            with client._http.transport._client._transport._pool._optional_thread_lock:
+                gc.collect()
+
+        in_background(collect_under_the_pools_lock).result(PATIENCE_S)
+    finally:
+        gc.enable()
+    # A reader that was still there would hold the command up.
+    eventually(lambda: sandbox.files.exists("/tmp/unblocked"), "the command to go on")
+    client.close()

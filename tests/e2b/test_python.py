@@ -1,15 +1,25 @@
 """Each case runs a module of `python/` with one of E2B's SDKs."""
 
+from itertools import product
+
 import pytest
 
 from tests.harness import e2b
 
 MODULES = ("sandboxes", "lifecycle", "commands", "files", "git", "network", "volumes")
 
+QUICK = {("old", "sync"): {"commands", "files"}, ("new", "sync"): set(MODULES) - {"git"}}
 
-@pytest.mark.parametrize("module", MODULES)
-@pytest.mark.parametrize("style", ["sync", pytest.param("async", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("sdk", ["old", "new"])
+
+@pytest.mark.parametrize(
+    ("sdk", "style", "module"),
+    [
+        pytest.param(
+            sdk, style, module, marks=[] if module in QUICK.get((sdk, style), ()) else [pytest.mark.slow]
+        )
+        for sdk, style, module in product(("old", "new"), ("sync", "async"), MODULES)
+    ],
+)
 def test_sdk(server, e2b_env, sdk, style, module):
     e2b.run_tests(sdk, style, module, e2b_env)
 

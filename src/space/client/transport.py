@@ -5,10 +5,22 @@ runs them without an event loop, in any thread, even inside another loop.
 """
 
 import asyncio
+import socket
 import threading
 import time
-from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Mapping
-from contextlib import AbstractAsyncContextManager
+import weakref
+from collections import deque
+from collections.abc import (
+    AsyncIterable,
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Coroutine,
+    Iterable,
+    Iterator,
+    Mapping,
+)
+from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 from urllib.parse import urlsplit
@@ -53,16 +65,20 @@ class BlockingTransport:
     def __init__(self, address: Address) -> None:
         self._options = _options(address)
         self._client = httpx.Client(**self._options)
+        self._hung_up: deque[tuple[httpx.Response, Iterator[bytes]]] = deque()
 
     async def send(self, request: httpx.Request) -> Reply:
+        self._release()
         response = self._client.send(request, stream=True)
         parts = response.iter_bytes()
 
         async def read() -> bytes:
             return next(parts, b"")
 
+        hang_up = weakref.finalize(read, self._hang_up, response, parts)
+
         async def close() -> None:
-            response.close()
+            hang_up()
 
         return Reply(response.status_code, read, close, response.headers)
 
@@ -87,7 +103,23 @@ class BlockingTransport:
         time.sleep(seconds)  # noqa: ASYNC251
 
     async def close(self) -> None:
+        self._release()
         self._client.close()
+
+    def _hang_up(self, response: httpx.Response, parts: Iterator[bytes]) -> None:
+        """The garbage collector may get here while this thread holds the lock of httpx's pool.
+
+        Closing the response takes that lock, and so does dropping its iterator, so both wait for `_release`.
+        """
+        if not response.is_closed:
+            with suppress(OSError, KeyError):
+                response.extensions["network_stream"].get_extra_info("socket").shutdown(socket.SHUT_RDWR)
+            self._hung_up.append((response, parts))
+
+    def _release(self) -> None:
+        with suppress(IndexError):
+            while True:
+                self._hung_up.popleft()[0].close()
 
 
 class AsyncTransport:
