@@ -148,7 +148,7 @@ def test_a_volumes_token_reaches_nothing_else_of_its_writer(server):
 @pytest.mark.parametrize(
     ("headers", "content", "words"),
     [
-        ({"Content-Encoding": "gzip"}, gzip.compress(b"x" * 1000)[:-9], "cut short"),
+        ({"Content-Encoding": "gzip"}, gzip.compress(b"x" * 1000, mtime=0)[:-9], "cut short"),
         ({"Content-Encoding": "gzip"}, b"plain text", "not valid gzip"),
         ({"Content-Encoding": "br"}, b"x", "not supported"),
         ({"Content-Type": "multipart/form-data"}, b"x", "no boundary"),
