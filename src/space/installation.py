@@ -56,7 +56,7 @@ class Installation:
 
     @property
     def url_file(self) -> Path:
-        """Exists once the server is ready."""
+        """Exists once the server is ready. It is empty on a host that has no api."""
         return self.runtime_dir / "url"
 
     def is_up(self) -> bool:
@@ -103,6 +103,21 @@ class Installation:
 
     def certificate(self) -> str:
         return "".join(self.authority_file.read_text().rpartition("-----BEGIN CERTIFICATE-----")[1:])
+
+    @property
+    def cluster_authority_file(self) -> Path:
+        """The key and certificate that sign every member's. Only a host with an api has them."""
+        return self.data_dir / "keys" / "cluster.pem"
+
+    @property
+    def membership_file(self) -> Path:
+        """The node's own certificate, in the one directory that its relay may write to."""
+        return self.data_dir / "node" / "membership.json"
+
+    @property
+    def is_joined(self) -> bool:
+        """Whether it is only a node, of a cluster whose api is elsewhere."""
+        return self.membership_file.exists() and not self.cluster_authority_file.exists()
 
     @property
     def catalog_file(self) -> Path:

@@ -5,7 +5,7 @@ import json
 import re
 from ipaddress import IPv4Address
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BaseModel,
@@ -15,6 +15,7 @@ from pydantic import (
     IPvAnyNetwork,
     SecretStr,
     ValidationError,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
@@ -30,12 +31,24 @@ from pydantic_settings import (
 from space.installation import DEFAULT_DATA_DIR, Installation, read_config
 from space.model import limits
 from space.model.buckets import Bucket
+from space.model.digests import digest_of
 from space.model.egress.destinations import Destination
 from space.model.egress.policy import Bounds
 from space.model.errors import HostError, InvalidRequest
 from space.model.mirrors import Mirrors
+from space.model.nodes import CONTROLLER_PORT, NODE_PORT, Address
 from space.model.runtimes import Isolation, runtime_name
 from space.model.template import DEFAULT_TEMPLATE, PACKAGES_PROFILE, Reference
+
+# Where snapshots go, and the bounds that each node's gateway enforces.
+_SHARED = (
+    "object_store",
+    "egress_private_cidr",
+    "egress_ceiling",
+    "egress_profiles",
+    "egress_permit_exemptions",
+    "min_isolation",
+)
 
 
 class PoolSetting(BaseModel):
@@ -119,6 +132,24 @@ class Settings(BaseSettings):
     egress_log_days: int = Field(30, ge=1, le=36_500)
     gateway_processes: int = Field(2, ge=1, le=256)
     gateway_separates_organizations: bool = False
+    controller: Annotated[list[str], NoDecode] = []
+    controller_listen: str | None = None
+    node_address: str | None = None
+    node_lease_s: int = Field(60, ge=3, le=3600)
+    certificate_s: int = Field(30 * 86_400, ge=10, le=365 * 86_400)
+    api_role: Literal["all", "data"] = "all"
+    kubernetes_namespace: str | None = None
+    kubernetes_image: str | None = None
+    kubernetes_worker_account: str | None = None
+    kubernetes_pod: dict[str, Any] = {}
+    kubernetes_cpu_share: float = Field(1, gt=0, le=1)
+    kubernetes_schedule_s: int = Field(180, ge=1, le=3600)
+
+    @property
+    def shared(self) -> dict[str, str]:
+        """Digests of those that a cluster's nodes must agree on."""
+        values = self.model_dump(mode="json", include=set(_SHARED))
+        return {name: digest_of(value) for name, value in values.items()}
 
     @property
     def egress_bounds(self) -> Bounds:
@@ -128,6 +159,10 @@ class Settings(BaseSettings):
         return Bounds(
             self.egress_ceiling, self.egress_private_cidr, self.egress_permit_exemptions, profiles, mirrors
         )
+
+    @property
+    def has_own_database(self) -> bool:
+        return not self.database_url and not self.installation.is_joined
 
     @property
     def installation(self) -> Installation:
@@ -224,6 +259,7 @@ class Settings(BaseSettings):
         "egress_resolvers",
         "trusted_template_buckets",
         "trusted_registries",
+        "controller",
         mode="before",
     )
     @classmethod
@@ -235,6 +271,22 @@ class Settings(BaseSettings):
                 else re.split(r"\s*,(?![0-9]+(?:,|$))\s*", value.strip())
             )
         return value
+
+    @field_validator("controller")
+    @classmethod
+    def _controllers(cls, addresses: list[str]) -> list[str]:
+        return [str(Address.parse(address, CONTROLLER_PORT)) for address in addresses]
+
+    @field_validator("controller_listen", "node_address")
+    @classmethod
+    def _address(cls, text: str | None, info: ValidationInfo) -> str | None:
+        port = NODE_PORT if info.field_name == "node_address" else CONTROLLER_PORT
+        return text and str(Address.parse(text, port))
+
+    @field_validator("api_role", mode="before")
+    @classmethod
+    def _role(cls, text: object) -> str:
+        return str(text).strip().lower()
 
     @field_validator("egress_resolvers")
     @classmethod

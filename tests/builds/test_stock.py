@@ -3,15 +3,15 @@
 import json
 import re
 import subprocess
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import pytest
-from cryptography.hazmat.primitives.serialization import Encoding
+from cryptography import x509
 from playwright.sync_api import sync_playwright
 
 from space import FailedPrecondition
-from space.gateway.certificates import Certificates, _key_pem, new_authority
+from space.certificates import Authority, key_pem, new_authority, new_key
 from tests.harness.server import installed
 from tests.harness.waiting import eventually
 
@@ -114,9 +114,9 @@ def test_the_browser_trusts_the_gateways_authority_and_no_other(server):
         sync_playwright() as driver,
     ):
         for port, authority in authorities.items():
-            issuer = Certificates(authority)
-            certificate = issuer._issue("localhost", datetime.now(UTC)).public_bytes(Encoding.PEM)
-            sandbox.files.write(f"/{port}.pem", certificate + _key_pem(issuer._key))
+            key, name = new_key(), x509.DNSName("localhost")
+            certificate = Authority(authority).issue(key.public_key(), name, datetime.now(UTC), timedelta(1))
+            sandbox.files.write(f"/{port}.pem", certificate + key_pem(key))
             next(iter(sandbox.start(["python3", "-c", _SERVE_TLS, str(port)])))
         page = driver.chromium.connect_over_cdp(forward.url).new_page()
         assert page.goto("https://localhost:4431").ok

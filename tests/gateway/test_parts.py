@@ -8,9 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from space.certificates import new_authority
 from space.gateway import hello, masking
 from space.gateway.audit import MAX_PENDING_PER_SANDBOX, Audit
-from space.gateway.certificates import LIFETIME, Certificates, new_authority
+from space.gateway.certificates import LIFETIME, Certificates
 from space.gateway.pacing import Bucket
 from space.model.egress.decision import Ground
 from space.rpc.gateway import Event
@@ -155,9 +156,12 @@ def test_a_sandbox_that_outruns_the_audit_log_waits_and_no_other_does():
         await audit.record("quiet", event(0))
         await asyncio.sleep(0)
         assert not waiting.done()
-        assert (len(audit.batch()), audit.batch()[0].count) == (MAX_PENDING_PER_SANDBOX + 1, 2)
-        audit.acknowledge()
+        first = audit.batch()
+        assert (len(first.tallies), first.tallies[0].count) == (MAX_PENDING_PER_SANDBOX + 1, 2)
+        audit.acknowledge(first.number)
         await waiting
-        assert [tally.event for tally in audit.batch()] == [event(-1)]
+        audit.batch()
+        audit.acknowledge(first.number)  # From a second api, which read the same one.
+        assert [tally.event for tally in audit.batch().tallies] == [event(-1)]
 
     asyncio.run(flood())

@@ -13,7 +13,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from space.gateway.certificates import new_authority
+from space.certificates import new_authority
 from space.linux.netns import NetworkNamespace
 from tests.harness.waiting import eventually
 

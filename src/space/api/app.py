@@ -16,6 +16,7 @@ from space.api import (
     events,
     files,
     lifecycle,
+    nodes,
     ports,
     sandboxes,
     secrets,
@@ -47,7 +48,7 @@ def create_app(plane: ControlPlane, builder: Builder, settings: Settings) -> Edg
     origins = Ports(plane, settings.ports_url)
     app.state.plane, app.state.builder, app.state.ports = plane, builder, origins
     app.state.held_bytes = Counter()
-    for router in (
+    managing = (
         lifecycle.router,
         batches.router,
         sandboxes.router,
@@ -64,8 +65,10 @@ def create_app(plane: ControlPlane, builder: Builder, settings: Settings) -> Edg
         egress.router,
         secrets.router,
         environments.router,
-        dataplane.router,
-    ):
+        nodes.router,
+    )
+    is_data_plane = settings.api_role == "data"
+    for router in (*(() if is_data_plane else managing), dataplane.router):
         app.include_router(router)
     handle_errors(app)
 

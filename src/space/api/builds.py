@@ -140,7 +140,7 @@ class Upload(BaseModel):
 )
 async def upload_for_build(context: Managing) -> Upload:
     """Stream in a build's context or an image's archive. It is kept for a day after its last use."""
-    workbench = context.plane.substrate.workbench
+    workbench = context.plane.workbench
     return Upload(digest=await workbench.put_blob(context.caller.organization_id, context.request.stream()))
 
 

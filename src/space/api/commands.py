@@ -108,4 +108,4 @@ async def unknown_action() -> None:
 
 async def _agent(context: Context, sandbox_id: str) -> Agent:
     sandbox = await access.running(context.plane, await context.sandbox(sandbox_id), Source.ACCESS)
-    return context.plane.substrate.agent(sandbox.id)
+    return context.plane.fleet.agent(sandbox.id)

@@ -13,9 +13,9 @@ from space.model.ids import uuid7
 from space.model.limits import MAX_BODY_BYTES
 
 _ACTION = re.compile(
-    r"(/v1/sandboxes/[^/]+(?:/processes/[^/]+|/ports/[^/]+|/files)?|/v1/(?:volumes|template-builds)/[^/]+)"
+    r"(/v1/sandboxes/[^/]+(?:/processes/[^/]+|/ports/[^/]+|/files)?|/v1/(?:volumes|template-builds|nodes)/[^/]+)"
     r"/(attach|kill|signal|pause|suspend|wake|resume|restore|start|fork|checkpoint|rollback|set_timeout"
-    r"|open|close|release|cancel|stat|list|read|write|write_batch|mkdir|remove|rename|move)"
+    r"|open|close|release|cancel|stat|list|read|write|write_batch|mkdir|remove|rename|move|cordon|uncordon|drain)"
 )
 _STREAMED = re.compile(r"/v1/sandboxes/[^/]+/files(/archive)?|/v1/template-uploads")
 # Base64 makes four bytes of three.

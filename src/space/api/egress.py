@@ -68,7 +68,7 @@ async def suggest_network_policy(context: Managing, sandbox_id: str) -> Policy:
     """Its policy, plus what it was denied for want of a rule. The guest chose those, so review them."""
     plane, organization_id = context.plane, context.caller.organization_id
     sandbox_id = Kind.SANDBOX.parse(sandbox_id, "sandbox_id")
-    await plane.gateways.collect()
+    await plane.gateways.collect(sandbox_id)
     async with plane.database.connection() as connection:
         stored = await sandboxes.policy_of(connection, organization_id, sandbox_id)
         denied = await audit.unlisted(connection, organization_id, sandbox_id)
@@ -98,7 +98,7 @@ async def list_egress_events(
     refuse_near_misses(context.request.query_params, known, {})
     paging = Paging("egress events", limit, cursor)
     sandbox_id = None if sandbox_id is None else Kind.SANDBOX.parse(sandbox_id, "sandbox_id")
-    await context.plane.gateways.collect()
+    await context.plane.gateways.collect(sandbox_id)
     async with context.plane.database.connection() as connection:
         rows = await audit.read(
             connection,

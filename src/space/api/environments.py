@@ -45,8 +45,8 @@ class ListedEnvironment(BaseModel):
 @router.get("/environments", openapi_extra=INCUBATING)
 async def list_environments(context: Managing) -> Page[ListedEnvironment]:
     """List the environments that sandboxes can run in, all on one page."""
-    substrate = context.plane.substrate
+    fleet = context.plane.fleet
     return Page(
-        data=[ListedEnvironment.of(status, substrate.menu) for status in substrate.environments],
+        data=[ListedEnvironment.of(status, fleet.menu) for status in fleet.environments],
         next_cursor=None,
     )

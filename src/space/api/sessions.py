@@ -138,7 +138,7 @@ async def revoke_session(context: Managing, sandbox_id: str, session_id: str) ->
     context.plane.news.tell(session.id)
     if session.kind is Kind.TERMINAL and sandbox.state == State.RUNNING:
         with suppress(SpaceError):  # It may never have started.
-            await context.plane.substrate.agent(sandbox.id).kill(session.process_id)
+            await context.plane.fleet.agent(sandbox.id).kill(session.process_id)
     return await get_session(context, sandbox_id, session_id)
 
 

@@ -142,7 +142,7 @@ async def prune_templates(context: Managing) -> Ok:
             raise Conflict(f"{running[0].template} is being built, and may need what this would remove")
         await templates.remove_untagged(connection, organization_id)
         await builds.drop_cache(connection, organization_id)
-    await context.plane.substrate.workbench.forget_blobs(organization_id)
+    await context.plane.workbench.forget_blobs(organization_id)
     context.plane.news.tell()
     return Ok()
 
@@ -152,7 +152,7 @@ async def store_template(context: Managing, body: StoreTemplate) -> Template:
     """Put a template in the object store now, and not with its first snapshot."""
     async with context.plane.database.connection() as connection:
         digest, _ = await templates.resolve(connection, body.template, context.caller.organization_id)
-    await context.plane.substrate.store_template(digest)
+    await context.plane.workbench.store_template(digest)
     return Template(template=body.template, digest=digest)
 
 
@@ -160,7 +160,7 @@ async def store_template(context: Managing, body: StoreTemplate) -> Template:
 async def register_template(context: Managing, body: RegisterTemplate) -> Template:
     """Copy a template from a bucket that the operator trusts, and name it for this organization."""
     name = tagged(body.template)
-    manifest = await context.plane.substrate.import_template(body.digest, body.bucket)
+    manifest = await context.plane.workbench.import_template(body.digest, body.bucket)
     async with context.plane.database.transaction() as connection:
         await templates.register(
             connection, {name: body.digest}, {body.digest: manifest}, context.caller.organization_id

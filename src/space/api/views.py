@@ -84,6 +84,7 @@ class Sandbox(BaseModel):
     isolation: str
     isolation_description: str
     environment: str
+    node: str | None = Field(description="Where its machine is.")
     metadata: dict[str, str | bool | int]
     volume_mounts: list[VolumeMount]
     idle_timeout: str | None
@@ -115,6 +116,7 @@ class Sandbox(BaseModel):
             isolation=row.isolation,
             isolation_description=Isolation(row.isolation).in_words,
             environment=row.environment,
+            node=None if row.state == State.SUSPENDED else row.node,
             metadata=row.metadata,
             volume_mounts=[
                 VolumeMount(

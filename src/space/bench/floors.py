@@ -20,6 +20,7 @@ from space.tasks import Tasks
 from space.worker import bases, reservations, snapshots
 from space.worker.capacity import Capacity
 from space.worker.environments import Runtimes
+from space.worker.fence import Fence
 from space.worker.machine import Machine
 from space.worker.machines import Machines
 from space.worker.store import Store
@@ -61,7 +62,7 @@ class Bare:
         self._spec = spec
         self._snapshot = store.bases_dir / bases.name_of(spec, installation.certificate())
         self._machines = Machines(
-            directory, reservation, Capacity(settings, reservation.cgroup, store), tasks
+            directory, reservation, Capacity(settings, reservation.cgroup, store), Fence(), tasks
         )
 
     @asynccontextmanager

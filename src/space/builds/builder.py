@@ -42,7 +42,8 @@ class Builder:
     @asynccontextmanager
     async def running(cls, plane: ControlPlane, settings: Settings) -> AsyncIterator[Self]:
         builder = cls(plane, settings, tasks := Tasks())
-        tasks.start(builder._sweep(), "abandoned builds")
+        if settings.api_role == "all":
+            tasks.start(builder._sweep(), "abandoned builds")
         try:
             yield builder
         finally:
@@ -103,7 +104,7 @@ class Builder:
         upload: str | None = None
         for policy in filter(None, (request.policy, request.default_policy)):
             plane.bounds.admit(policy)
-        plane.substrate.menu.choose(request.runtime, plane.runtime_aliases)
+        plane.fleet.choose(request.runtime, plane.runtime_aliases)
         match request.source:
             case FromDockerfile(text, upload, args, target):
                 parsed = await asyncio.to_thread(dockerfile.parse, text, args, self._architecture)
@@ -114,13 +115,13 @@ class Builder:
                 ImageName.parse(name, self._settings.default_registry)
             case FromSandbox(sandbox_id):
                 await plane.sandbox(caller, sandbox_id)
-        if upload and not await plane.substrate.workbench.has_blob(caller.organization_id, upload):
+        if upload and not await plane.workbench.has_blob(caller.organization_id, upload):
             raise InvalidRequest(f"there is no upload {upload}; one is kept for a day")
         return parsed
 
     @property
     def _architecture(self) -> str:
-        known = (status.environment for status in self._plane.substrate.environments)
+        known = (status.environment for status in self._plane.fleet.environments)
         return _ARCHITECTURES[next(filter(None, known)).guest.architecture]
 
     async def _run(self, site: Site, parsed: dockerfile.Dockerfile | None) -> None:

@@ -38,7 +38,7 @@ class Job:
         )
         async with site.sandbox(Cached(digest=made.digest), {}, CLOSED) as sandbox_id:
             with suppress(NotFound):
-                ended = (await site.plane.substrate.agent(sandbox_id).process(START_PROCESS_ID)).exit
+                ended = (await site.plane.fleet.agent(sandbox_id).process(START_PROCESS_ID)).exit
                 if ended and ended.exit_code:
                     site.log.say(f"Note: the start command exited with code {ended.exit_code}")
         return made.digest

@@ -11,8 +11,8 @@ from space.control import builds, changes, creation, templates
 from space.control.builds import Cached
 from space.control.operations import Operation
 from space.control.plane import ControlPlane
-from space.control.substrates.interface import Workbench
 from space.control.tenants import Caller
+from space.control.workbench import Workbench
 from space.model.dockerfile import Config
 from space.model.egress.policy import Policy
 from space.model.errors import SpaceError
@@ -55,7 +55,7 @@ class Site:
 
     @property
     def workbench(self) -> Workbench:
-        return self.plane.substrate.workbench
+        return self.plane.workbench
 
     async def keep(self, made: Made) -> Root:
         async with self.plane.database.connection() as connection:

@@ -45,7 +45,7 @@ class Stages:
         self._built: dict[int | str, Root] = {}
         asked = site.request.resources
         self._resources = asked | {name: max(least, asked.get(name, 0)) for name, least in _LEAST.items()}
-        offer = site.plane.substrate.menu.choose(site.request.runtime, site.plane.runtime_aliases)
+        offer = site.plane.fleet.choose(site.request.runtime, site.plane.runtime_aliases)
         self._machine = [offer.environment, self._resources]
 
     async def root(self, origin: int | str) -> Root:

@@ -22,7 +22,7 @@ class Steps:
     def __init__(self, site: Site, sandbox_id: str) -> None:
         self._site = site
         self._sandbox_id = sandbox_id
-        self._agent = site.plane.substrate.agent(sandbox_id)
+        self._agent = site.plane.fleet.agent(sandbox_id)
 
     async def take(self, step: Step, selected: Selected | None) -> None:
         match step:
@@ -73,7 +73,7 @@ class Steps:
     async def _repeat_denials(self) -> None:
         """Most programs report only that a name did not resolve."""
         plane = self._site.plane
-        await plane.gateways.collect()
+        await plane.gateways.collect(self._sandbox_id)
         async with plane.database.connection() as connection:
             denied = await audit.unlisted(connection, self._site.caller.organization_id, self._sandbox_id)
         hosts = (

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import shlex
 import signal
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -68,18 +69,29 @@ def up(
     egress_private_cidr: Annotated[
         list[str] | None, typer.Option(metavar="CIDR", help="A private range that policies may then allow.")
     ] = None,
+    controller: Annotated[
+        list[str] | None,
+        typer.Option(metavar="HOST[:PORT]", help="Be a cluster, whose other hosts reach this one there."),
+    ] = None,
+    join: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Be a node of the cluster that this invitation is to.")
+    ] = None,
     yes: Yes = False,
 ) -> None:
     """Start the server, setting up first if need be. Does nothing if it is up."""
     from space.settings import load_settings
 
     settings = load_settings(
-        port=port, runtime=runtime, runtime_alias=runtime_alias, egress_private_cidr=egress_private_cidr
+        port=port,
+        runtime=runtime,
+        runtime_alias=runtime_alias,
+        egress_private_cidr=egress_private_cidr,
+        controller=controller,
     )
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:  # As it is under nohup.
             signal.signal(number, signal.default_int_handler)
-    supervisor = start(settings, yes)
+    supervisor = start(settings, yes, join)
     if supervisor and not detach:
         try:
             typer.echo("Press Ctrl-C to stop it.", err=True)
@@ -127,19 +139,20 @@ def env(as_json: Json = False) -> None:
     print(json.dumps(variables, indent=2) if as_json else exports)
 
 
-def start(settings: "Settings", assume_yes: bool) -> "Popen[bytes] | None":
+def start(settings: "Settings", assume_yes: bool, invitation: Path | None = None) -> "Popen[bytes] | None":
     from space.host import server
     from space.host.terminal import Terminal
 
     terminal = Terminal(assume_yes=assume_yes)
-    supervisor = server.up(settings, terminal)
+    supervisor = server.up(settings, terminal, invitation)
     url = settings.installation.url_file.read_text()
+    where = f"at {url}" if url else "as a node of its cluster"
     terminal.say(
-        f"Space is up at {url}" if supervisor else f"Space is already up at {url}, with the settings it had"
+        f"Space is up {where}" if supervisor else f"Space is already up {where}, with the settings it had"
     )
     for offer in server.describe(settings.installation).menu.offers:
         terminal.say(f"Runtime {offer.runtime}, {offer.isolation}: {offer.isolation.in_words}")
-    if supervisor and not settings.listen.is_loopback:
+    if supervisor and url and not settings.listen.is_loopback:
         terminal.say(
             f"Warning: it listens on {settings.listen} without TLS, so keys cross the network in clear."
         )

@@ -9,6 +9,7 @@ import typer
 
 from space import __version__
 from space.cli import (
+    admin,
     bench,
     commands,
     egress,
@@ -19,6 +20,7 @@ from space.cli import (
     ports,
     sandboxes,
     secrets,
+    serve,
     snapshots,
     templates,
     volumes,
@@ -43,6 +45,8 @@ for group in (
     egress,
     secrets,
     host,
+    serve,
+    admin,
     bench,
 ):
     app.add_typer(group.app)

@@ -7,6 +7,7 @@ from space.client.events import LifecycleEvent
 from space.client.files import FileInfo
 from space.client.forwarding import Forward
 from space.client.lifecycle import SnapshotInfo
+from space.client.nodes import NodeInfo
 from space.client.ports import Port
 from space.client.synchronous import Client, EventStream, Process, Sandbox
 from space.client.templates import TemplateInfo
@@ -51,6 +52,7 @@ __all__ = [
     "IdempotencyConflict",
     "InvalidRequest",
     "LifecycleEvent",
+    "NodeInfo",
     "NotFound",
     "OperationFailed",
     "Output",

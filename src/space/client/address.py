@@ -36,7 +36,10 @@ def find_address(url: str | None = None, api_key: str | None = None) -> Address:
 
 def local_address(installation: Installation, api_key: str | None = None) -> Address:
     try:
-        url = installation.url_file.read_text()
+        if not (url := installation.url_file.read_text()):
+            raise ServiceUnavailable(
+                "this host is only a node of a cluster: set SPACE_API_URL and SPACE_API_KEY"
+            )
         return Address(url, url, api_key or installation.api_key_file.read_text().strip())
     except FileNotFoundError:
         raise ServiceUnavailable(

@@ -13,6 +13,7 @@ from space.client.events import Follower, LifecycleEvent
 from space.client.files import AsyncFiles
 from space.client.http import Http
 from space.client.lifecycle import SnapshotInfo
+from space.client.nodes import AsyncNodes
 from space.client.ports import AsyncPorts
 from space.client.templates import AsyncTemplates
 from space.client.transport import AsyncTransport
@@ -227,6 +228,7 @@ class AsyncClient:
         self._http = Http(address, AsyncTransport(address))
         self.templates = AsyncTemplates(self._http)
         self.volumes = AsyncVolumes(self._http)
+        self.nodes = AsyncNodes(self._http)
 
     async def create(
         self, template: str = DEFAULT_TEMPLATE, **options: Unpack[SandboxOptions]

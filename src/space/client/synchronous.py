@@ -15,6 +15,7 @@ from space.client.events import Follower, LifecycleEvent
 from space.client.files import AsyncFiles, Files
 from space.client.http import Http
 from space.client.lifecycle import SnapshotInfo
+from space.client.nodes import Nodes
 from space.client.ports import Ports
 from space.client.templates import Templates
 from space.client.transport import BlockingTransport, finish
@@ -244,6 +245,7 @@ class Client:
         self._http = Http(address, BlockingTransport(address))
         self.templates = Templates(self._http)
         self.volumes = Volumes(self._http)
+        self.nodes = Nodes(self._http)
 
     def create(self, template: str = DEFAULT_TEMPLATE, **options: Unpack[SandboxOptions]) -> Sandbox:
         return Sandbox(finish(sandboxes.create(self._http, template, options)), self)

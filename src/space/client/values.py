@@ -74,6 +74,7 @@ class SandboxInfo:
     created_at: datetime
     expires_at: datetime | None = None
     """When its idle policy or its lifetime next acts, if it is not used."""
+    node: str | None = None
 
     @classmethod
     def from_json(cls, body: dict[str, Any]) -> Self:
@@ -83,6 +84,7 @@ class SandboxInfo:
             failure=body["conditions"][0]["message"] if body["state"] in ("failed", "stopped") else None,
             expires_at=datetime.fromisoformat(body["expires_at"]) if body.get("expires_at") else None,
             created_at=datetime.fromisoformat(body["created_at"]),
+            node=body.get("node"),
         )
 
 

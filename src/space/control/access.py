@@ -44,7 +44,7 @@ async def files(plane: ControlPlane, sandbox: Sandbox, user: str | None) -> File
     sandbox = await running(plane, sandbox, Source.ACCESS)
     async with plane.database.connection() as connection:
         template = await templates.manifest_of(connection, sandbox.template_digest)
-    return Files(plane.substrate.agent(sandbox.id), user or template.user, template.cwd)
+    return Files(plane.fleet.agent(sandbox.id), user or template.user, template.cwd)
 
 
 async def running(plane: ControlPlane, sandbox: Sandbox, source: Source) -> Sandbox:

@@ -10,13 +10,15 @@ from space.control import builds, operations, sandboxes, snapshots
 from space.control.activity import Activity
 from space.control.database import Database
 from space.control.egress.gateways import Gateways
+from space.control.fleet import Fleet, Node
 from space.control.leases import Claim, Outcome
 from space.control.mounts import Mounts
 from space.control.news import News
+from space.control.placement import Placement
 from space.control.queue import Queue
 from space.control.sandboxes import Sandbox
 from space.control.snapshots import Snapshot
-from space.control.substrates.interface import Substrate
+from space.control.substrates.interface import Need, Seat
 from space.model import lifecycle
 from space.model.errors import Conflict, FailedPrecondition, OperationFailed, ServiceUnavailable, SpaceError
 from space.model.lifecycle import TRANSITIONS, OperationKind, State
@@ -30,16 +32,18 @@ class Actions:
     def __init__(
         self,
         database: Database,
-        substrate: Substrate,
+        fleet: Fleet,
+        placement: Placement,
         gateways: Gateways,
         news: News,
         activity: Activity,
         drive: Callable[[str], None],
     ) -> None:
         self.queue = Queue(news)
-        self._mounts = Mounts(database, substrate)
+        self._mounts = Mounts(database, placement)
         self._database = database
-        self._substrate = substrate
+        self._fleet = fleet
+        self._placement = placement
         self._gateways = gateways
         self._news = news
         self._activity = activity
@@ -76,12 +80,12 @@ class Actions:
     async def _create(self, held: Claim) -> Outcome:
         if build_id := held.operation.arguments.get("build_id"):
             held = replace(held, sandbox=await self._wait_built(held.sandbox, build_id))
-        sandbox, start = held.sandbox, partial(self._start_machine, held)
+        start = partial(self._start_machine, held)
         if queue_s := held.operation.arguments.get("queue_timeout_s"):
             outcome = await self.queue.admit(held.operation, queue_s, start)
         else:
             outcome = await start()
-        await self._connect(sandbox, is_new=True)
+        await self._connect(held, is_new=True)
         return outcome
 
     async def _wait_built(self, sandbox: Sandbox, build_id: str) -> Sandbox:
@@ -102,14 +106,35 @@ class Actions:
 
     async def _start_machine(self, held: Claim) -> Outcome:
         if not held.operation.snapshot_id:
-            path = await self._substrate.start(held.sandbox.id, held.sandbox.generation, held.sandbox.spec)
-            await self._mounts.mount(held)
-            return Outcome({"start": path})
+            return await self._start_afresh(held)
         snapshot = await self._snapshot(held.operation.snapshot_id)
         if not snapshot.digest and snapshot.state != "ready":
             raise OperationFailed("the sandbox that it is a fork of could not be saved")
-        await self._substrate.restore(held.turn, snapshot.saved, True)
+        await self._restore_machine(held, snapshot, is_new=True)
         return Outcome({"start": StartPath.RESTORE}, snapshot.id if snapshot.digest else None, snapshot.offer)
+
+    async def _start_afresh(self, held: Claim) -> Outcome:
+        sandbox = held.sandbox
+        need = Need(sandbox.spec, sandbox.offer, is_fresh=True)
+
+        async def start(seat: Seat) -> Outcome:
+            offer, spec = _on(seat, need)
+            path = await seat.node.worker.start(sandbox.id, sandbox.generation, spec, seat.berth)
+            return Outcome({"start": path}, offer=offer)
+
+        outcome = await self._placement.put(held, need, start)
+        await self._mounts.mount(held, await self._node(held))
+        return outcome
+
+    async def _restore_machine(self, held: Claim, snapshot: Snapshot, *, is_new: bool) -> None:
+        async def restore(seat: Seat) -> None:
+            await self._placement.note_copy(snapshot, seat.node)
+            await seat.node.worker.restore(replace(held.turn, berth=seat.berth), snapshot.saved, is_new)
+
+        # A fork's is not stored, so its children start beside it.
+        only_on = None if snapshot.digest or not snapshot.nodes else snapshot.nodes[-1]
+        need = Need(snapshot.spec, snapshot.offer, False, only_on, snapshot.nodes)
+        await self._placement.put(held, need, restore)
 
     async def _update(self, held: Claim) -> Outcome:
         if held.from_state not in lifecycle.WITHOUT_MACHINE:
@@ -117,43 +142,52 @@ class Actions:
         return Outcome()
 
     async def _pause(self, held: Claim) -> Outcome:
-        await self._substrate.pause(held.turn)
+        await (await self._node(held)).worker.pause(held.turn)
         return Outcome()
 
     async def _suspend(self, held: Claim) -> Outcome:
         snapshot_id = await self._save(held, stays_paused=True, is_durable=True)
         # It is safe now, so nothing may fail the operation. The observer removes whatever this leaves.
-        await self._gateways.drop(held.sandbox.id)
         with suppress(SpaceError):
-            await self._substrate.remove(held.sandbox.id, held.sandbox.generation)
+            await self._remove(held)
         return Outcome(snapshot_id=snapshot_id)
 
     async def _wake(self, held: Claim) -> Outcome:
         if held.from_state == State.SUSPENDED:
             return await self._restore(held)
-        await self._gateways.grant(held.sandbox)
-        await self._substrate.resume(held.turn)
+        node = await self._node(held)
+        await self._gateways.of(node).grant(held.sandbox)
+        await node.worker.resume(held.turn)
         return Outcome()
 
     async def _restore(self, held: Claim) -> Outcome:
         snapshot = await self._snapshot(held.operation.snapshot_id or held.sandbox.snapshot_id)
         # Until the grant, the guest's connections wait unanswered: none is refused, and none gets through.
-        await self._substrate.restore(held.turn, snapshot.saved, False)
-        await self._connect(held.sandbox, is_new=False)
+        await self._restore_machine(held, snapshot, is_new=False)
+        await self._connect(held, is_new=False)
         return Outcome({}, snapshot.id, snapshot.offer)
 
     async def _start(self, held: Claim) -> Outcome:
         sandbox, offer = held.sandbox, Offer(**held.operation.arguments["offer"])
         async with self._database.connection() as connection:
             last = await snapshots.find(connection, sandbox.snapshot_id)
-        spec = MachineSpec(sandbox.template_digest, offer.environment, sandbox.spec.shape)
-        usable = last.saved if last and last.state == "ready" else None
-        source = await self._substrate.start_from_disk(
-            held.turn, spec, usable, held.from_state != State.SUSPENDED
-        )
-        await self._mounts.mount(held)
-        await self._connect(sandbox, is_new=False)
-        return Outcome({"disk": source}, offer=offer)
+        usable = last if last and last.state == "ready" else None
+        need = Need(replace(sandbox.spec, environment=offer.environment), offer, is_fresh=True)
+
+        async def start(seat: Seat) -> Outcome:
+            (given, spec), turn = _on(seat, need), replace(held.turn, berth=seat.berth)
+            if usable:
+                await self._placement.note_copy(usable, seat.node)
+            has_own = held.from_state != State.SUSPENDED
+            source = await seat.node.worker.start_from_disk(
+                turn, spec, usable.saved if usable else None, has_own
+            )
+            return Outcome({"disk": source}, offer=given)
+
+        outcome = await self._placement.put(held, need, start)
+        await self._mounts.mount(held, await self._node(held))
+        await self._connect(held, is_new=False)
+        return outcome
 
     async def _checkpoint(self, held: Claim) -> Outcome:
         snapshot_id = await self._save(held, stays_paused=False, is_durable=True)
@@ -184,45 +218,64 @@ class Actions:
 
     async def _delete(self, held: Claim) -> Outcome:
         await self._mounts.release(held)
-        await self._gateways.drop(held.sandbox.id)
-        await self._substrate.remove(held.sandbox.id, held.sandbox.generation)
+        await self._remove(held)
         return Outcome()
+
+    async def _remove(self, held: Claim) -> None:
+        if node := await self._placement.home(held):
+            await self._gateways.of(node).drop(held.sandbox)
+            await self._placement.vacate(held)
 
     async def _save(self, held: Claim, *, stays_paused: bool, is_durable: bool) -> str:
         """The operation's snapshot, once it is ready. If that fails, the sandbox goes on as it was."""
         snapshot = await self._snapshot(held.operation.snapshot_id)
         if snapshot.state != "creating":
             return snapshot.id
-        is_suspended = held.from_state == State.SUSPENDED
+        source = (
+            await self._snapshot(held.sandbox.snapshot_id) if held.from_state == State.SUSPENDED else None
+        )
+        node = self._placement.any_node(source.nodes) if source else await self._node(held)
+        await self._placement.note_copy(snapshot, node)
         try:
-            if not is_suspended:
-                await self._substrate.pause(held.turn)
-            source = (await self._snapshot(held.sandbox.snapshot_id)).saved if is_suspended else None
-            await self._substrate.capture(held.turn, snapshot.id, source)
+            if source:
+                await self._placement.note_copy(source, node)
+            else:
+                await node.worker.pause(held.turn)
+            await node.worker.capture(held.turn, snapshot.id, source.saved if source else None)
             if not stays_paused and held.from_state == State.RUNNING:
-                await self._substrate.resume(held.turn)
-            stored = await self._substrate.store(held.turn, snapshot.id) if is_durable else None
+                await node.worker.resume(held.turn)
+            stored = await node.worker.store(held.turn, snapshot.id) if is_durable else None
         except ServiceUnavailable:
             raise
         except SpaceError:
-            await self._unpause(held)
+            await self._unpause(held, node)
             raise
         async with self._database.connection() as connection:
             await snapshots.mark_ready(connection, snapshot.id, held.sandbox, stored)
         return snapshot.id
 
-    async def _connect(self, sandbox: Sandbox, *, is_new: bool) -> None:
+    async def _connect(self, held: Claim, *, is_new: bool) -> None:
         """Gives a new machine its network. Without the gateway it has none, and gets it once that is back."""
         with suppress(ServiceUnavailable):
-            await self._gateways.grant(sandbox, is_new=is_new, has_moved=not is_new)
+            gateway = self._gateways.of(await self._node(held))
+            await gateway.grant(held.sandbox, is_new=is_new, has_moved=not is_new)
 
-    async def _unpause(self, held: Claim) -> None:
+    async def _node(self, held: Claim) -> Node:
+        return await self._fleet.get(held.place.node)
+
+    async def _unpause(self, held: Claim, node: Node) -> None:
         if held.from_state == State.RUNNING:
             with suppress(SpaceError):  # The observer tries again.
-                await self._substrate.resume(held.turn)
+                await node.worker.resume(held.turn)
 
     async def _snapshot(self, snapshot_id: str | None) -> Snapshot:
         async with self._database.connection() as connection:
             if not (snapshot := await snapshots.find(connection, snapshot_id)):
                 raise OperationFailed("the sandbox's snapshot is no longer on record")
         return snapshot
+
+
+def _on(seat: Seat, need: Need) -> tuple[Offer, MachineSpec]:
+    """With the node's own environment for the runtime."""
+    offer = seat.node.offer_like(need.offer) or need.offer
+    return offer, replace(need.spec, environment=offer.environment)

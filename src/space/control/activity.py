@@ -1,19 +1,27 @@
 """When each sandbox was last used. Requests only note it here; one statement writes many notes."""
 
+import asyncio
+import logging
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime, timedelta
 
-from space.control.database import Connection
+from space.control.database import Connection, Database
+from space.model.errors import ServiceUnavailable
 from space.model.idle import Source
 
+_WRITE_EVERY_S = 2
 _REMEMBERED = timedelta(minutes=1)
 _NEVER = datetime.fromtimestamp(0, UTC)
 
+logger = logging.getLogger(__name__)
+
 
 class Activity:
-    def __init__(self) -> None:
+    def __init__(self, *, is_shared: bool) -> None:
+        """If it is shared, other apis judge idleness too, and cannot see our open streams."""
+        self._is_shared = is_shared
         self._noted: dict[str, dict[Source, datetime]] = {}
         self._unwritten: set[str] = set()
         self._streams: Counter[str] = Counter()
@@ -47,7 +55,19 @@ class Activity:
     def was_commanded_since(self, sandbox_id: str, start: datetime) -> bool:
         return sandbox_id in self._noted and self._noted[sandbox_id][Source.COMMAND] >= start
 
-    async def write(self, connection: Connection) -> None:
+    async def run(self, database: Database) -> None:
+        while True:
+            await asyncio.sleep(_WRITE_EVERY_S)
+            for sandbox_id in self._streams if self._is_shared else ():
+                self.note(sandbox_id, Source.ACCESS)
+            try:
+                with suppress(ServiceUnavailable):
+                    async with database.connection() as connection:
+                        await self._write(connection)
+            except Exception:
+                logger.exception("cannot note the sandboxes' activity")
+
+    async def _write(self, connection: Connection) -> None:
         """A row that is locked keeps its note for the next time."""
         notes = {sandbox_id: dict(self._noted[sandbox_id]) for sandbox_id in self._unwritten}
         if notes:

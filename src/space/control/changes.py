@@ -45,6 +45,11 @@ class Request:
         """A pause, suspend, wake, checkpoint or delete."""
 
         async def record(connection: Connection, sandbox: Sandbox, operation_id: str) -> Operation:
+            if kind is OperationKind.WAKE and sandbox.was_lost and sandbox.snapshot_id:
+                ahead = await operations.unfinished(connection, sandbox.id)
+                if operations.projected(sandbox, ahead) == State.STOPPED:
+                    last = {"operation_id": operation_id, "snapshot_id": sandbox.snapshot_id}
+                    return await operations.request(connection, sandbox, OperationKind.ROLLBACK, None, **last)
             name = (
                 (snapshot_name or operation_id.removeprefix("op_"))
                 if kind is OperationKind.CHECKPOINT
@@ -93,7 +98,7 @@ class Request:
     async def start(self, runtime: str | None) -> Operation:
         async def record(connection: Connection, sandbox: Sandbox, operation_id: str) -> Operation:
             aliases = self.plane.runtime_aliases if runtime else {}
-            offer = self.plane.substrate.menu.choose(runtime or sandbox.runtime, aliases)
+            offer = self.plane.fleet.choose(runtime or sandbox.runtime, aliases)
             if not runtime and not offer.isolation.is_at_least(Isolation(sandbox.isolation)):
                 raise FailedPrecondition(
                     f"{offer.runtime} is now {offer.isolation}, and the sandbox was {sandbox.isolation}; "

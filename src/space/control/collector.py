@@ -5,8 +5,10 @@ import logging
 
 from space.control import snapshots, templates, volumes
 from space.control.database import Database
+from space.control.fleet import Fleet
 from space.control.news import ANYTHING, News
-from space.control.substrates.interface import Substrate
+from space.control.placement import Placement
+from space.control.workbench import Workbench
 from space.model.errors import SpaceError
 from space.model.lifecycle import OperationKind
 
@@ -20,9 +22,10 @@ logger = logging.getLogger(__name__)
 class Collector:
     """Apart from the observer, which a store that is away must not hold up."""
 
-    def __init__(self, database: Database, substrate: Substrate, news: News) -> None:
+    def __init__(self, database: Database, fleet: Fleet, placement: Placement, news: News) -> None:
         self._database = database
-        self._substrate = substrate
+        self._placement = placement
+        self._fleet = fleet
         self._news = news
 
     async def run(self) -> None:
@@ -45,10 +48,13 @@ class Collector:
             unneeded = await snapshots.unneeded(connection)
         # The host's copies first: while the store is away, each failed save leaves one.
         for snapshot in unneeded:
-            await self._substrate.forget(snapshot.id, False)
+            # A node that is away keeps its copy until its cache needs the room.
+            for node in self._fleet.within_reach():
+                if node.name in snapshot.nodes or self._fleet.sole_node:
+                    await node.worker.forget(snapshot.id, False)
         for snapshot in unneeded:
             if snapshot.made_by != OperationKind.FORK:
-                await self._substrate.forget(snapshot.id, True)
+                await self._placement.any_node(snapshot.nodes).worker.forget(snapshot.id, True)
             async with self._database.connection() as connection:
                 await snapshots.forget(connection, snapshot.id)
 
@@ -56,7 +62,7 @@ class Collector:
         async with self._database.connection() as connection:
             deleted = await volumes.deleted(connection)
         for volume_id in deleted:
-            await self._substrate.forget_volume(volume_id)
+            await self._placement.any_node([]).worker.forget_volume(volume_id)
             async with self._database.connection() as connection:
                 await volumes.forget(connection, volume_id)
 
@@ -66,4 +72,4 @@ class Collector:
             async with self._database.transaction() as connection:
                 if not (digest := await templates.take_unneeded(connection)):
                     return
-                await self._substrate.workbench.forget_template(digest)
+                await Workbench(self._fleet).forget_template(digest)

@@ -6,7 +6,7 @@ from typing import Any
 
 from space.control import idempotency, leases, operations, sandboxes, snapshots, templates, volumes
 from space.control.database import Connection
-from space.control.leases import Claim
+from space.control.leases import Claim, Place
 from space.control.operations import Operation
 from space.control.plane import ControlPlane
 from space.control.sandboxes import Draft, Lineage, Metadata
@@ -85,7 +85,9 @@ async def create(
         claims = []
         for number in range(count or 1):
             # One alone is born claimed, so that the request that made it can drive it with no second commit.
-            sandbox = await sandboxes.add(connection, draft, None if count else leases.LEASE)
+            sandbox = await sandboxes.add(
+                connection, draft, None if count else leases.LEASE, plane.fleet.sole_node
+            )
             if asked.mounts:
                 await volumes.claim(connection, sandbox)
             operation = await operations.add(
@@ -98,7 +100,7 @@ async def create(
                 snapshot_id=asked.snapshot,
                 batch_id=first_id if count else None,
             )
-            claims.append(Claim(operation, sandbox))
+            claims.append(Claim(operation, sandbox, Place(sandbox.node, None)))
     for claim in claims:
         plane.reconciler.drive(claim.sandbox.id, None if count else claim)
     return [claim.operation for claim in claims]
@@ -134,7 +136,7 @@ async def fork(
             owner, parent, None, metadata, parent.network_policy, idle, parent.ends_at, parent.snapshot_id
         )
         draft = replace(draft, term=term, e2b=parent.e2b if term else None)
-        children = [await sandboxes.add(connection, draft, None) for _ in range(count)]
+        children = [await sandboxes.add(connection, draft, None, plane.fleet.sole_node) for _ in range(count)]
         arguments: dict[str, Any] = {"sandbox_ids": [child.id for child in children]}
         operation = await operations.request(
             connection, parent, OperationKind.FORK, arguments, operation_id=fork_id
@@ -166,7 +168,7 @@ async def _lineage(
             )
         manifest = await templates.manifest_of(connection, snapshot.template_digest)
         return replace(snapshot, env=snapshot.env | asked.env), manifest
-    offer = plane.substrate.menu.choose(asked.runtime, plane.runtime_aliases)
+    offer = plane.fleet.choose(asked.runtime, plane.runtime_aliases)
     named = asked.template or ""
     if asked.digest:
         digest, manifest = asked.digest, await templates.manifest_of(connection, asked.digest)

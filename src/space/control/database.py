@@ -30,6 +30,10 @@ _OUTAGES = (
 logger = logging.getLogger(__name__)
 
 
+class DatabaseAway(HostError):
+    pass
+
+
 class Database:
     def __init__(self, url: str, pool: "asyncpg.Pool[asyncpg.Record]") -> None:
         self._url = url
@@ -51,7 +55,9 @@ class Database:
         except ValueError:  # Its message may quote the password.
             raise HostError("database_url must look like postgresql://USER:PASSWORD@HOST:PORT/NAME") from None
         except (OSError, asyncpg.PostgresError) as error:
-            raise HostError(f"cannot connect to the database: {str(error) or 'it did not answer'}") from None
+            raise DatabaseAway(
+                f"cannot connect to the database: {str(error) or 'it did not answer'}"
+            ) from None
         try:
             yield cls(url, pool)
         finally:

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
@@ -10,15 +9,14 @@ from datetime import UTC, datetime, timedelta
 from space.control import leases, operations, sandboxes
 from space.control.activity import Activity
 from space.control.database import Database
+from space.control.fleet import Fleet
 from space.control.sandboxes import Sandbox
-from space.control.substrates.interface import Substrate
 from space.model.errors import ServiceUnavailable, SpaceError
 from space.model.idle import Action, Source
 from space.model.lifecycle import OperationKind, State
 from space.tasks import Tasks
 
 _EVERY_S = 0.5
-_WRITE_EVERY_S = 2
 _ASK_WITHIN_S = 20
 _KINDS = {
     Action.PAUSE: OperationKind.PAUSE,
@@ -33,26 +31,22 @@ class Reviewer:
     def __init__(
         self,
         database: Database,
-        substrate: Substrate,
+        fleet: Fleet,
         activity: Activity,
         drive: Callable[[str], None],
         tasks: Tasks,
     ) -> None:
         self._database = database
-        self._substrate = substrate
+        self._fleet = fleet
         self._activity = activity
         self._drive = drive
         self._tasks = tasks
 
     async def run(self) -> None:
-        written_at = 0.0
         while True:
             await asyncio.sleep(_EVERY_S)
             try:
                 async with self._database.connection() as connection:
-                    if time.monotonic() > written_at + _WRITE_EVERY_S:
-                        written_at = time.monotonic()
-                        await self._activity.write(connection)
                     due = await sandboxes.take_due(connection, leases.REVIEW_AGAIN_AFTER)
                 for sandbox in due:
                     self._tasks.start(self._review(sandbox), f"review of {sandbox.id}")
@@ -104,7 +98,7 @@ class Reviewer:
         """Only its agent knows of a command that runs with no reader. One that does not answer is idle."""
         try:
             async with asyncio.timeout(_ASK_WITHIN_S):
-                idle_s = await self._substrate.agent(sandbox.id).idle_s()
+                idle_s = await self._fleet.agent(sandbox.id).idle_s()
         except ServiceUnavailable:
             raise
         except (SpaceError, TimeoutError):

@@ -12,6 +12,7 @@ from space.model.runtimes import Offer
 from space.rpc.messages import Turn
 
 ENDED_CHANNEL = "operation_ended"
+WANTED_CHANNEL = "operation_wanted"
 LEASE = timedelta(seconds=10)
 REVIEW_AGAIN_AFTER = timedelta(minutes=1)
 """If an idle review is cut short, or the action that it took fails."""
@@ -22,12 +23,21 @@ _CAN_BEGIN = f"""NOT (operations.kind = '{OperationKind.CREATE}' AND EXISTS (
 ))"""
 
 
+@dataclass
+class Place:
+    """Where a sandbox is. An operation changes it as it goes, and its next attempt goes on from there."""
+
+    node: str | None
+    pod: str | None
+
+
 @dataclass(frozen=True)
 class Claim:
     """The right to carry out an operation, for as long as the sandbox stays at this generation."""
 
     operation: Operation
     sandbox: Sandbox
+    place: Place
     is_retry: bool = False
     """Whether some of it may have been done already."""
 
@@ -99,7 +109,8 @@ async def claim(connection: Connection, operation: Operation) -> Claim | None:
             TRANSITIONS[OperationKind(operation.kind)].during.get(started["from_state"]),
         ),
     )
-    return Claim(Operation(**started), Sandbox(**sandbox), is_retry=operation.started_at is not None)
+    place = Place(sandbox["node"], sandbox["pod"])
+    return Claim(Operation(**started), Sandbox(**sandbox), place, is_retry=operation.started_at is not None)
 
 
 async def renew(connection: Connection, claims: list[Claim]) -> list[str]:
@@ -121,7 +132,10 @@ async def finish(
     connection: Connection, held: Claim, state: State | None, outcome: Outcome, error: SpaceError | None
 ) -> Operation | None:
     """One statement, so one commit. With no state, it is as before. None if the claim has been overtaken."""
-    offer, final = outcome.offer, state or held.from_state
+    offer, final, failure = outcome.offer, state or held.from_state, error.message if error else None
+    # It left a lost node, and found no other.
+    if is_homeless := final in (State.RUNNING, State.PAUSED) and not held.place.node:
+        final, failure = State.STOPPED, "its node was lost, and its memory is gone"
     # Only the idle policy's own actions leave its clock running.
     is_activity = not error and state is not None and held.operation.arguments.get("cause") != "idle"
     row = await connection.fetchrow(
@@ -129,7 +143,8 @@ async def finish(
         WITH sandbox AS (
             UPDATE sandboxes
             SET state = $3, lease_expires_at = NULL, updated_at = now(),
-                failure = CASE WHEN $9 THEN $4 ELSE failure END,
+                failure = CASE WHEN $9 THEN $4 ELSE failure END, was_lost = was_lost AND NOT $9 OR $19,
+                frozen_from = CASE WHEN NOT $9 AND node IS NOT NULL THEN frozen_from END,
                 env = CASE $3 WHEN 'deleted' THEN '{{}}' ELSE env END,
                 snapshot_id = CASE WHEN $3 <> 'deleted' THEN coalesce($10, snapshot_id) END,
                 runtime = coalesce($11, runtime), isolation = coalesce($12, isolation),
@@ -154,15 +169,16 @@ async def finish(
         )
         SELECT operation.* FROM operation, pg_notify('{ENDED_CHANNEL}', id || ' ' || sandbox_id)
         """,
-        *(held.sandbox.id, held.sandbox.generation, final, error.message if error else None),
+        *(held.sandbox.id, held.sandbox.generation, final, failure),
         *(held.operation.id, OperationState.FAILED if error else OperationState.SUCCEEDED),
         None if error else {"state": final, "controller_response": outcome.response},
         error.to_json() if error else None,
-        *(state is not None, outcome.snapshot_id),
+        *(state is not None or is_homeless, outcome.snapshot_id),
         *(offer and offer.runtime, offer and offer.isolation, offer and offer.environment),
         *(is_activity, _review_within(held, error)),
         held.operation.snapshot_id if held.kind in SAVES else None,
         *_term_after(held, state, error),
+        is_homeless,
     )
     return Operation(**row) if row else None
 

@@ -2,23 +2,24 @@
 
 from space.control import snapshots, templates, volumes
 from space.control.database import Database
+from space.control.fleet import Node
 from space.control.leases import Claim
-from space.control.substrates.interface import Substrate
+from space.control.placement import Placement
 from space.model.errors import ServiceUnavailable, SpaceError
 
 
 class Mounts:
-    def __init__(self, database: Database, substrate: Substrate) -> None:
+    def __init__(self, database: Database, placement: Placement) -> None:
         self._database = database
-        self._substrate = substrate
+        self._placement = placement
 
-    async def mount(self, held: Claim) -> None:
+    async def mount(self, held: Claim, node: Node) -> None:
         """For a machine that did not come from a snapshot of the sandbox, which has them already."""
         if held.sandbox.mounts:
             async with self._database.connection() as connection:
                 mounts = await volumes.mounts_of(connection, held.sandbox)
                 manifest = await templates.manifest_of(connection, held.sandbox.template_digest)
-            await self._substrate.mount_volumes(held.turn, mounts, manifest.user)
+            await node.worker.mount_volumes(held.turn, mounts, manifest.user)
 
     async def release(self, held: Claim) -> None:
         """Saves the volumes that it writes to, before it is deleted."""
@@ -31,7 +32,8 @@ class Mounts:
             return
         fallback = last.saved if last and last.state == "ready" else None
         try:
-            saved = await self._substrate.save_volumes(
+            node = await self._placement.home(held) or self._placement.any_node(last.nodes if last else [])
+            saved = await node.worker.save_volumes(
                 held.turn, written, fallback, held.operation.arguments.get("cause")
             )
         except ServiceUnavailable:

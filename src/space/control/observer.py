@@ -1,106 +1,136 @@
-"""Squares the database with what really runs, and drops what has expired."""
+"""Squares the database with what really runs on each node."""
 
 import asyncio
 import logging
-import time
+from collections.abc import Callable
 from contextlib import suppress
-from datetime import timedelta
 
-from space.control import builds, events, sandboxes
+from space.control import evacuation, residence
 from space.control.database import Database
-from space.control.egress import audit
 from space.control.egress.gateways import Gateways
+from space.control.fleet import Fleet, Node
 from space.control.news import News
-from space.control.substrates.interface import Substrate
+from space.control.residence import AtRest
 from space.model.errors import ServiceUnavailable, SpaceError
 from space.model.lifecycle import State
 from space.rpc.messages import Status, Turn
+from space.tasks import Tasks
 
-_EVERY_S = 30
-_PRUNE_EVERY_S = 300
-_EXPIRED = (
-    "DELETE FROM build_drafts WHERE created_at < now() - interval '7 days'",
-    "DELETE FROM build_uploads WHERE asked_at < now() - interval '7 days'",
-    "DELETE FROM idempotency_keys WHERE expires_at < now()",
-    "DELETE FROM attachment_tokens WHERE expires_at < now()",
-    "DELETE FROM sessions WHERE expires_at < now()",
-    "DELETE FROM sandboxes WHERE state = 'deleted' AND updated_at < now() - interval '7 days'",
-    "DELETE FROM operations WHERE completed_at < now() - interval '7 days'",
-    "DELETE FROM builds WHERE completed_at < now() - interval '7 days'",
-    "DELETE FROM ports USING sandboxes WHERE id = sandbox_id AND state = 'deleted'",
-    "DELETE FROM lifecycle_events WHERE created_at < now() - interval '7 days'",
-)
+# Workers announce what happens, so the rounds are only for what was missed. Their pace is bounded,
+# which keeps an idle controller's load the same however many sandboxes there are.
+_ROUND_AT_LEAST_S = 30
+_SANDBOXES_PER_S = 30
+_LOOK_AT_DRAIN_EVERY_S = 2
 
 logger = logging.getLogger(__name__)
 
 
 class Observer:
     def __init__(
-        self, database: Database, substrate: Substrate, gateways: Gateways, news: News, events_kept: timedelta
+        self,
+        database: Database,
+        fleet: Fleet,
+        gateways: Gateways,
+        news: News,
+        drive: Callable[[str], None],
+        tasks: Tasks,
     ) -> None:
+        self._database = database
+        self._fleet = fleet
         self._gateways = gateways
         self._news = news
-        self._events_kept = events_kept
-        self._database = database
-        self._substrate = substrate
+        self._drive = drive
+        self._tasks = tasks
+        self._due: set[str] = set()
+        self._busy: set[str] = set()
+        self._sizes: dict[str, int] = {}
+        fleet.on_change = self.look_at
+
+    def look_at(self, name: str) -> None:
+        self._due.add(name)
+        if name not in self._busy:
+            self._busy.add(name)
+            self._tasks.start(self._attend(name), f"observing {name}")
 
     async def run(self) -> None:
-        pruned_at = 0.0
         while True:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(_EVERY_S):
-                    await self._substrate.changed.wait()
-            self._substrate.changed.clear()
-            try:
-                await self.observe()
-                if time.monotonic() > pruned_at + _PRUNE_EVERY_S:
-                    pruned_at = time.monotonic()
-                    await self.prune()
-            except ServiceUnavailable:
-                await asyncio.sleep(1)
-                self._substrate.changed.set()
-            except Exception:
-                logger.exception("cannot observe the sandboxes")
-            await asyncio.sleep(0.2)  # One pass then covers a burst of endings.
+            await asyncio.sleep(1)
+            ours = list(self._fleet.ours)
+            self._sizes = {name: self._sizes.get(name, 0) for name in ours}
+            for name in ours:
+                await asyncio.sleep(max(_ROUND_AT_LEAST_S / len(ours), self._sizes[name] / _SANDBOXES_PER_S))
+                self.look_at(name)
 
-    async def observe(self) -> None:
+    async def _attend(self, name: str) -> None:
+        while name in self._due:
+            self._due.remove(name)
+            node, pause_s = self._fleet.nodes.get(name), 0.2  # One pass then covers a burst of endings.
+            try:
+                if node and not (node.record.is_lost or node.record.is_fenced):
+                    await self._observe(node)
+                    if node.record.is_emptying and self._sizes[name] and name in self._fleet.ours:
+                        self._due.add(name)
+                        pause_s = _LOOK_AT_DRAIN_EVERY_S
+            except ServiceUnavailable:
+                self._due.add(name)
+                pause_s = 1
+            except Exception:
+                logger.exception("cannot observe the sandboxes of node %s", name)
+            await asyncio.sleep(pause_s)
+        self._busy.remove(name)
+
+    async def _observe(self, node: Node) -> None:
         # Read first: whatever is running by then was started before the worker makes its list.
         async with self._database.connection() as connection:
-            expected = await sandboxes.at_rest(connection)
-        actual = {status.sandbox_id: status for status in await self._substrate.statuses()}
-        for sandbox_id, (generation, state) in expected.items():
-            status = actual.get(sandbox_id) or Status(
-                sandbox_id, 0, "its host has lost its machine, and its memory is gone", was_stopped=True
+            expected = await residence.at_rest(connection, node.name)
+        actual = {status.sandbox_id: status for status in await node.worker.statuses()}
+        self._sizes[node.name] = sum(not status.ended for status in actual.values())
+        running = set()
+        for seen in expected:
+            status = actual.get(seen.id) or Status(
+                seen.id, 0, "its host has lost its machine, and its memory is gone", was_stopped=True
             )
             if status.ended:
-                await self._report_end(status, generation)
-            elif status.is_paused != (state == State.PAUSED) and status.generation <= generation:
-                # An operation has failed half way. A later one has a later generation, and overrules this.
-                mend = self._substrate.resume if status.is_paused else self._substrate.pause
-                with suppress(SpaceError):
-                    await mend(Turn(sandbox_id, generation))
-        async with self._database.connection() as connection:
-            orphans = await sandboxes.unwanted(connection, list(actual))
-        for sandbox_id in orphans:
-            with suppress(SpaceError):  # It will still be an orphan next time.
-                await self._substrate.remove(sandbox_id, actual[sandbox_id].generation)
-        await self._gateways.drop_ended()
+                await self._report_end(seen, status)
+            elif seen.frozen_from:
+                await self._revive(node, seen)
+            else:
+                running.add(seen.id)
+                await self._mend_pause(node, seen, status)
+        if unexpected := list(actual.keys() - {seen.id for seen in expected}):
+            async with self._database.connection() as connection:
+                orphans = await residence.unwanted(connection, node.name, unexpected)
+            for sandbox_id in orphans:
+                with suppress(SpaceError):  # It will still be an orphan next time.
+                    await node.worker.remove(sandbox_id, actual[sandbox_id].generation)
+        if node.record.is_emptying and running:
+            for sandbox_id in await evacuation.request(self._database, list(running), "drain"):
+                self._drive(sandbox_id)
+        await self._gateways.of(node).square(running)
 
-    async def _report_end(self, status: Status, generation: int) -> None:
+    async def _mend_pause(self, node: Node, seen: AtRest, status: Status) -> None:
+        """After an operation that failed half way. A later one has a later generation, and overrules this."""
+        if status.is_paused != (seen.state == State.PAUSED) and status.generation <= seen.generation:
+            mend = node.worker.resume if status.is_paused else node.worker.pause
+            with suppress(SpaceError):
+                await mend(Turn(seen.id, seen.generation))
+
+    async def _report_end(self, seen: AtRest, status: Status) -> None:
         state, why = State.FAILED, str(status.ended)
         if status.was_stopped:
             files = (
                 "its disk is kept" if status.has_disk else "so are the files written since its last snapshot"
             )
             state, why = State.STOPPED, f"{why}; {files}"
+        was_lost = status.was_stopped and not status.has_disk and not self._fleet.sole_node
         async with self._database.connection() as connection:
-            await sandboxes.mark_ended(connection, status.sandbox_id, generation, state, why)
-        self._news.tell(status.sandbox_id)
+            await residence.mark_ended(connection, seen, state, why, was_lost=was_lost)
+        self._news.tell(seen.id)
 
-    async def prune(self) -> None:
+    async def _revive(self, node: Node, seen: AtRest) -> None:
         async with self._database.connection() as connection:
-            await events.number(connection)
-            for statement in _EXPIRED:
-                await connection.execute(statement)
-            await builds.drop_cache(connection, None)
-            await audit.prune(connection, self._events_kept)
+            sandbox = await residence.revive(connection, seen)
+        if sandbox:
+            self._news.tell(seen.id)
+            self._due.add(node.name)
+            await self._gateways.of(node).grant(sandbox)

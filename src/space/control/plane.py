@@ -1,76 +1,46 @@
-"""The control plane's parts, and the loops that keep them going."""
+"""The control plane's parts. `space.control.assembly` puts them together."""
 
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from datetime import timedelta
-from typing import Any, Self
+from typing import Any, Protocol
 
 from space.control import sandboxes
 from space.control.activity import Activity
-from space.control.collector import Collector
+from space.control.cluster.membership import Membership
 from space.control.database import Database
 from space.control.egress.gateways import Gateways
-from space.control.idle import Reviewer
+from space.control.fleet import Fleet
+from space.control.leases import Claim
 from space.control.news import News
-from space.control.observer import Observer
-from space.control.reconciler import Reconciler
+from space.control.operations import Operation
 from space.control.sandboxes import Sandbox
-from space.control.substrates.interface import Substrate
 from space.control.tenants import Caller
+from space.control.workbench import Workbench
 from space.model.egress.policy import Bounds, Policy
 from space.model.mirrors import Mirrors
 from space.model.template import Manifest
-from space.settings import Settings
-from space.tasks import Tasks
+
+
+class Driver(Protocol):
+    def drive(self, sandbox_id: str, held: Claim | None = None) -> None:
+        """Has the sandbox's operations worked through in the background."""
+
+    def take_up(self, operation: Operation) -> None: ...
 
 
 @dataclass(frozen=True)
 class ControlPlane:
     database: Database
-    substrate: Substrate
-    reconciler: Reconciler
+    fleet: Fleet
+    workbench: Workbench
+    reconciler: Driver
     gateways: Gateways
     news: News
     activity: Activity
-    runtime_aliases: Mapping[str, str]
+    membership: Membership | None
+    """Only where it manages a cluster."""
+    runtime_aliases: dict[str, str]
     bounds: Bounds
     mirrors: Mirrors
-
-    @classmethod
-    @asynccontextmanager
-    async def running(
-        cls, database: Database, substrate: Substrate, settings: Settings
-    ) -> AsyncIterator[Self]:
-        tasks, news, activity = Tasks(), News(database), Activity()
-        gateways = Gateways(settings, database, substrate.listen, tasks)
-        reconciler = Reconciler(database, substrate, gateways, news, activity, tasks)
-        observer = Observer(database, substrate, gateways, news, timedelta(days=settings.egress_log_days))
-        reviewer = Reviewer(database, substrate, activity, reconciler.drive, tasks)
-        try:
-            for part in (
-                substrate,
-                news,
-                reconciler,
-                observer,
-                gateways,
-                reviewer,
-                Collector(database, substrate, news),
-            ):
-                tasks.start(part.run(), type(part).__name__)
-            yield cls(
-                database,
-                substrate,
-                reconciler,
-                gateways,
-                news,
-                activity,
-                settings.runtime_alias,
-                settings.egress_bounds,
-                settings.package_mirrors or Mirrors(),
-            )
-        finally:
-            await tasks.aclose()
 
     async def sandbox(self, caller: Caller, sandbox_id: str) -> Sandbox:
         async with self.database.connection() as connection:

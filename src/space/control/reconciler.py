@@ -5,6 +5,8 @@ The request that records an operation also starts it. The sweep only picks up wh
 
 import asyncio
 import logging
+import math
+import time
 from contextlib import suppress
 from dataclasses import replace
 
@@ -13,10 +15,11 @@ from space.control.actions import Actions
 from space.control.activity import Activity
 from space.control.database import Database
 from space.control.egress.gateways import Gateways
+from space.control.fleet import Fleet
 from space.control.leases import Claim, Outcome
 from space.control.news import News
 from space.control.operations import Operation
-from space.control.substrates.interface import Substrate
+from space.control.placement import Placement
 from space.control.volumes import Unsaved
 from space.model.errors import CapacityUnavailable, FailedPrecondition, ServiceUnavailable, SpaceError
 from space.model.lifecycle import TRANSITIONS, OperationKind, State
@@ -35,17 +38,18 @@ class Reconciler:
     def __init__(
         self,
         database: Database,
-        substrate: Substrate,
+        fleet: Fleet,
+        placement: Placement,
         gateways: Gateways,
         news: News,
         activity: Activity,
         tasks: Tasks,
     ) -> None:
         self._database = database
-        self._substrate = substrate
+        self._fleet = fleet
         self._news = news
         self._tasks = tasks
-        self._actions = Actions(database, substrate, gateways, news, activity, self.drive)
+        self._actions = Actions(database, fleet, placement, gateways, news, activity, self.drive)
         self._held: dict[str, Claim] = {}
 
     def drive(self, sandbox_id: str, held: Claim | None = None) -> None:
@@ -60,6 +64,8 @@ class Reconciler:
         self.drive(operation.sandbox_id)
 
     async def run(self) -> None:
+        if not self._fleet.sole_node:
+            self._tasks.start(self._database.listen(leases.WANTED_CHANNEL, self.drive), "data planes' wakes")
         while True:
             try:
                 async with self._database.connection() as connection:
@@ -110,13 +116,20 @@ class Reconciler:
         async with self._database.connection() as connection:
             ended = await leases.finish(connection, held, TRANSITIONS[held.kind].target, outcome, None)
         if held.kind != OperationKind.CREATE:
-            self._substrate.changed.set()  # The observer keeps away from a sandbox while it has an operation.
+            self._observe(held)
         return ended
 
+    def _observe(self, held: Claim) -> None:
+        """The observer keeps away from a sandbox while it has an operation."""
+        if node := held.place.node or self._fleet.sole_node:
+            self._fleet.on_change(node)
+
     async def _outlasting_restarts(self, held: Claim) -> Outcome:
-        for _ in range(_OUTLAST_OUTAGE_S * 4):
+        deadline = math.inf
+        while time.monotonic() < deadline:
             with suppress(ServiceUnavailable):
                 return await self._actions.carry_out(held)
+            deadline = min(deadline, time.monotonic() + _OUTLAST_OUTAGE_S)
             await asyncio.sleep(0.25)
             held = replace(held, is_retry=True)
         return await self._actions.carry_out(held)
@@ -134,7 +147,26 @@ class Reconciler:
                 await operations.call_off_deletion(connection, held.sandbox.id)
             if ended and is_refused and not ended.batch_id:
                 await idempotency.forget(connection, ended.id)  # So that the retry is a new attempt.
-        self._substrate.changed.set()
+        self._observe(held)
         for child_id in held.operation.arguments.get("sandbox_ids", ()):
             self.drive(child_id)  # A fork's, which now fail in their turn.
         return ended
+
+
+class Delegate:
+    """For an api that manages nothing: it asks those that do. If none hears, their sweep finds the work."""
+
+    def __init__(self, database: Database, tasks: Tasks) -> None:
+        self._database = database
+        self._tasks = tasks
+
+    def drive(self, sandbox_id: str, held: Claim | None = None) -> None:
+        self._tasks.start(self._announce(sandbox_id), f"operations of {sandbox_id}")
+
+    def take_up(self, operation: Operation) -> None:
+        self.drive(operation.sandbox_id)
+
+    async def _announce(self, sandbox_id: str) -> None:
+        with suppress(ServiceUnavailable):
+            async with self._database.connection() as connection:
+                await connection.execute("SELECT pg_notify($1, $2)", leases.WANTED_CHANNEL, sandbox_id)

@@ -104,6 +104,10 @@ class Sandbox(Lineage):
     term: dict[str, Any] | None
     term_ends_at: datetime | None
     e2b: dict[str, Any] | None
+    node: str | None
+    pod: str | None
+    frozen_from: str | None
+    was_lost: bool
 
     @property
     def its_term(self) -> Term | None:
@@ -133,16 +137,17 @@ def columns_of(pairs: Sequence[tuple[str, str]]) -> tuple[list[str], list[str]]:
     return [key for key, _ in pairs], [value for _, value in pairs]
 
 
-async def add(connection: Connection, draft: Draft, lease: timedelta | None) -> Sandbox:
+async def add(connection: Connection, draft: Draft, lease: timedelta | None, node: str | None) -> Sandbox:
     idle = draft.idle_policy or DEFAULT_IDLE_POLICY
     [row] = await connection.fetch(
         f"""
         INSERT INTO sandboxes (
             id, organization_id, project_id, name, metadata, network_policy, idle_policy, ends_at,
-            desired_state, state, generation, lease_expires_at, review_at, {LINEAGE}, snapshot_id, term, e2b
+            desired_state, state, generation, lease_expires_at, review_at, {LINEAGE}, snapshot_id, term, e2b,
+            node
         ) VALUES (
             $1, $2, $3, $4, $5, $6, $7, $8, 'running', 'creating', 1, now() + $9, least($8, now() + $10),
-            $11, $12, $13, $14, $15, $16, $17, $18, $19, $20, $21, $22, $23, $24
+            $11, $12, $13, $14, $15, $16, $17, $18, $19, $20, $21, $22, $23, $24, $25
         ) RETURNING *
         """,
         *(
@@ -155,7 +160,7 @@ async def add(connection: Connection, draft: Draft, lease: timedelta | None) -> 
         *(draft.network_policy, draft.idle_policy and idle.encode(), draft.ends_at, lease),
         idle.first and timedelta(seconds=idle.first.after_s),
         *(getattr(draft.lineage, column.name) for column in fields(Lineage)),
-        *(draft.snapshot_id, draft.term and draft.term.encode(), draft.e2b),
+        *(draft.snapshot_id, draft.term and draft.term.encode(), draft.e2b, node),
     )
     return Sandbox(**row)
 
@@ -313,15 +318,6 @@ async def review_at(connection: Connection, sandbox_id: str, moment: datetime | 
     await connection.execute("UPDATE sandboxes SET review_at = $2 WHERE id = $1", sandbox_id, moment)
 
 
-async def at_rest(connection: Connection) -> dict[str, tuple[int, str]]:
-    """The generation and state, by id, of those that should have a machine and that no controller holds."""
-    query = """
-        SELECT id, generation, state FROM sandboxes
-        WHERE state IN ('running', 'paused') AND lease_expires_at IS NULL
-    """
-    return {row[0]: (row[1], row[2]) for row in await connection.fetch(query)}
-
-
 async def live(connection: Connection) -> list[Sandbox]:
     query = "SELECT * FROM sandboxes WHERE state <> ALL ($1) AND state <> 'deleting'"
     return [Sandbox(**row) for row in await connection.fetch(query, WITHOUT_MACHINE)]
@@ -346,39 +342,3 @@ async def policy_of(connection: Connection, organization_id: UUID, sandbox_id: s
     if not (row := await connection.fetchrow(query, sandbox_id, organization_id)):
         raise NotFound(f"there is no sandbox {sandbox_id}")
     return dict(row[0]) if row[0] else None
-
-
-async def ended(connection: Connection, sandbox_ids: list[str]) -> list[str]:
-    rows = await connection.fetch(
-        """
-        SELECT listed FROM unnest($1::text[]) AS listed LEFT JOIN sandboxes ON id = listed
-        WHERE id IS NULL OR state = ANY ($2)
-        """,
-        *(sandbox_ids, WITHOUT_MACHINE),
-    )
-    return [row[0] for row in rows]
-
-
-async def unwanted(connection: Connection, sandbox_ids: list[str]) -> list[str]:
-    """Those that are unknown, or whose deletion or suspension is over."""
-    rows = await connection.fetch(
-        """
-        SELECT listed FROM unnest($1::text[]) AS listed LEFT JOIN sandboxes ON id = listed
-        WHERE id IS NULL OR state IN ('suspended', 'deleted')
-        """,
-        sandbox_ids,
-    )
-    return [row[0] for row in rows]
-
-
-async def mark_ended(
-    connection: Connection, sandbox_id: str, generation: int, state: State, why: str
-) -> None:
-    """Unless an operation has taken it over since `generation` was read."""
-    await connection.execute(
-        """
-        UPDATE sandboxes SET state = $4, failure = $3, updated_at = now()
-        WHERE id = $1 AND generation = $2
-        """,
-        *(sandbox_id, generation, why, state),
-    )

@@ -36,6 +36,7 @@ class Snapshot(Lineage):
     size_bytes: int | None
     created_at: datetime
     alias: str | None
+    nodes: list[str]
 
     @property
     def saved(self) -> Saved:
@@ -54,8 +55,9 @@ async def add(
     try:
         await connection.execute(
             f"""
-            INSERT INTO snapshots (id, organization_id, sandbox_id, made_by, name, state, {LINEAGE})
-            SELECT $1, organization_id, id, $3, $4, 'creating', {LINEAGE} FROM sandboxes WHERE id = $2
+            INSERT INTO snapshots (id, organization_id, sandbox_id, made_by, name, state, nodes, {LINEAGE})
+            SELECT $1, organization_id, id, $3, $4, 'creating', array_remove(ARRAY[node], NULL), {LINEAGE}
+            FROM sandboxes WHERE id = $2
             """,
             *(snapshot_id, sandbox.id, made_by, name),
         )
@@ -133,6 +135,11 @@ async def move_alias(connection: Connection, snapshot: Snapshot, alias: str) -> 
     query = "UPDATE snapshots SET name = NULL, alias = NULL WHERE (organization_id, alias) = ($1, $2)"
     await connection.execute(query, owner, alias)
     await connection.execute("UPDATE snapshots SET alias = $2 WHERE id = $1", snapshot.id, alias)
+
+
+async def add_node(connection: Connection, snapshot_id: str, node: str) -> None:
+    query = "UPDATE snapshots SET nodes = array_remove(nodes, $2) || $2::text WHERE id = $1"
+    await connection.execute(query, snapshot_id, node)
 
 
 async def mark_ready(

@@ -52,6 +52,15 @@ async def register(
         )
 
 
+async def stored_among(connection: Connection, digests: list[str]) -> set[str]:
+    query = "SELECT digest FROM templates WHERE digest = ANY ($1) AND is_stored AND is_held"
+    return {row[0] for row in await connection.fetch(query, digests)}
+
+
+async def mark_stored(connection: Connection, digests: list[str]) -> None:
+    await connection.execute("UPDATE templates SET is_stored = true WHERE digest = ANY ($1)", digests)
+
+
 async def manifest_of(connection: Connection, digest: str) -> Manifest:
     return Manifest.decode(
         await connection.fetchval("SELECT manifest FROM templates WHERE digest = $1", digest)

@@ -13,6 +13,8 @@ from space.model.ids import uuid7
 class Caller:
     organization_id: UUID
     project_id: UUID
+    is_operator: bool = False
+    """It may also manage what all organizations share."""
 
 
 async def authenticate(connection: Connection, key: str) -> Caller:
@@ -20,7 +22,7 @@ async def authenticate(connection: Connection, key: str) -> Caller:
         raise Unauthorized("this route needs an API key, not an attachment token")
     row = Credential.API_KEY.matches(key) and await connection.fetchrow(
         """
-        SELECT organization_id, project_id
+        SELECT organization_id, project_id, is_operator
         FROM api_keys JOIN projects ON projects.id = project_id
         WHERE fingerprint = $1
         """,
@@ -37,7 +39,13 @@ async def id_of(connection: Connection, organization: str) -> UUID:
 
 
 async def set_key(
-    connection: Connection, organization: str, project: str, name: str, key_fingerprint: bytes
+    connection: Connection,
+    organization: str,
+    project: str,
+    name: str,
+    key_fingerprint: bytes,
+    *,
+    is_operator: bool = False,
 ) -> None:
     """Makes the organization and project if need be. An earlier key of that name stops working."""
     await connection.execute(
@@ -49,8 +57,9 @@ async def set_key(
             INSERT INTO projects (id, organization_id, name) SELECT $3, id, $4 FROM organization
             ON CONFLICT (organization_id, name) DO UPDATE SET name = excluded.name RETURNING id
         )
-        INSERT INTO api_keys (id, project_id, name, fingerprint) SELECT $5, id, $6, $7 FROM project
-        ON CONFLICT (project_id, name) DO UPDATE SET fingerprint = excluded.fingerprint
+        INSERT INTO api_keys (id, project_id, name, fingerprint, is_operator)
+        SELECT $5, id, $6, $7, $8 FROM project
+        ON CONFLICT (project_id, name) DO UPDATE SET fingerprint = $7, is_operator = $8
         """,
-        *(uuid7(), organization, uuid7(), project, uuid7(), name, key_fingerprint),
+        *(uuid7(), organization, uuid7(), project, uuid7(), name, key_fingerprint, is_operator),
     )

@@ -108,7 +108,7 @@ class Target:
     async def _attach(self, command: Command | None, after_id: int) -> AsyncIterator[Attachment]:
         async with AsyncExitStack() as stack:
             stack.enter_context(self.plane.activity.streaming(self.sandbox.id))
-            agent = self.plane.substrate.agent(self.sandbox.id)
+            agent = self.plane.fleet.agent(self.sandbox.id)
             try:
                 attachment = await stack.enter_async_context(
                     agent.attach(self.session.process_id, command, after_id)

@@ -44,7 +44,10 @@ def failure(error: SpaceError, code: str | None = None) -> Frame:
 def attached(target: Target) -> Frame:
     generation = target.sandbox.generation
     return frame(
-        "attached", session_id=target.session.id, route_generation=generation, current_node_id="local"
+        "attached",
+        session_id=target.session.id,
+        route_generation=generation,
+        current_node_id=target.sandbox.node,
     )
 
 
@@ -80,7 +83,13 @@ async def _of_process(target: Target, after_id: int) -> AsyncGenerator[Batch]:
                         )
                     ]
                 case Attached(_, generation):
-                    yield [frame("backend_reconnected", route_generation=generation, current_node_id="local")]
+                    yield [
+                        frame(
+                            "backend_reconnected",
+                            route_generation=generation,
+                            current_node_id=target.sandbox.node,
+                        )
+                    ]
                 case Heartbeat():
                     yield ()
     # First, because many clients hang up at the exit.

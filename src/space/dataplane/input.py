@@ -34,7 +34,7 @@ class Input:
     async def agent(self) -> Agent:
         plane = self._target.plane
         sandbox = await access.running(plane, await plane.reread(self._target.sandbox), Source.ACCESS)
-        return plane.substrate.agent(sandbox.id)
+        return plane.fleet.agent(sandbox.id)
 
     async def aclose(self) -> None:
         self._feeder = None

@@ -67,5 +67,5 @@ async def dialled(
         raise RateLimited(f"the sandbox already has {limits.MAX_PORT_CONNECTIONS} connections")
     with plane.activity.streaming(sandbox.id):
         await access.running(plane, sandbox, Source.ACCESS)
-        async with plane.substrate.agent(sandbox.id).tunnel(port, spares_loopback) as call:
+        async with plane.fleet.agent(sandbox.id).tunnel(port, spares_loopback) as call:
             yield Tunnel(call)

@@ -1,12 +1,13 @@
 """Decisions on their way to the api. Equal ones are counted, and none is dropped."""
 
 import asyncio
+import secrets
 import time
 from collections import Counter
 from contextlib import suppress
 from itertools import islice
 
-from space.rpc.gateway import Event, Tally
+from space.rpc.gateway import Batch, Event, Tally
 
 MAX_PENDING_PER_SANDBOX = 500
 _MAX_BATCH = 2000
@@ -15,7 +16,7 @@ _MAX_BATCH = 2000
 class Audit:
     def __init__(self) -> None:
         self._pending: dict[tuple[str, Event], Tally] = {}
-        self._batch: list[Tally] = []
+        self._batch = Batch(secrets.token_hex(16), 0, [])
         self._unwritten: Counter[str] = Counter()
         self._changed = asyncio.Event()
 
@@ -32,21 +33,22 @@ class Audit:
         self._pending[key] = Tally(sandbox_id, event, time.time(), 1)
         self._unwritten[sandbox_id] += 1
 
-    def batch(self) -> list[Tally]:
-        self._batch = self._batch or [
-            self._pending.pop(key) for key in list(islice(self._pending, _MAX_BATCH))
-        ]
+    def batch(self) -> Batch:
+        if self._pending and not self._batch.tallies:
+            taken = [self._pending.pop(key) for key in list(islice(self._pending, _MAX_BATCH))]
+            self._batch = Batch(self._batch.source, self._batch.number + 1, taken)
         return self._batch
 
-    def acknowledge(self) -> None:
-        self._unwritten -= Counter(tally.sandbox_id for tally in self._batch)
-        self._batch = []
-        self._notify()
+    def acknowledge(self, number: int) -> None:
+        if number == self._batch.number:
+            self._unwritten -= Counter(tally.sandbox_id for tally in self._batch.tallies)
+            self._batch = Batch(self._batch.source, number, [])
+            self._notify()
 
     async def wait_events(self, timeout_s: float) -> None:
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout_s):
-                while not self._pending and not self._batch:
+                while not self._pending and not self._batch.tallies:
                     await self._changed.wait()
 
     def _notify(self) -> None:

@@ -44,9 +44,8 @@ class Outside:
                 context.load_verify_locations(self._more_roots)
         return self._contexts[offers_http2]
 
-    async def dial(self, goal: Goal) -> socket.socket:
+    async def dial(self, goal: Goal, dialled: socket.socket) -> socket.socket:
         """By address, so that what was judged is what is reached."""
-        dialled = socket.socket(socket.AF_INET, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
         try:
             dialled.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             dialled.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)

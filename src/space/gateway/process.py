@@ -11,6 +11,7 @@ from pydantic import TypeAdapter
 
 from space.gateway.audit import Audit
 from space.gateway.certificates import Certificates
+from space.gateway.exits import Exit
 from space.gateway.outside import Outside
 from space.gateway.resolver import Resolver
 from space.gateway.sandbox import Sandbox, Shared
@@ -69,7 +70,7 @@ class Process:
             api.close()
             self._callers -= 1
         await asyncio.sleep(_UNWANTED_FOR_S)
-        if not self._callers and not self._served and not self._shared.audit.batch():
+        if not self._callers and not self._served and not self._shared.audit.batch().tallies:
             os._exit(0)
 
     async def _call(self, method: str, arguments: dict[str, Any], attached: list[socket.socket]) -> object:
@@ -78,17 +79,22 @@ class Process:
             case "grant":
                 return self._grant(_GRANT.validate_python(arguments["grant"]), attached)
             case "drop":
-                if served := self._served.pop(arguments["sandbox_id"], None):
-                    await served[1].aclose()
+                await self._drop(**arguments)
             case "sandboxes":
                 return list(self._served)
             case "events":
                 return audit.batch()
             case "acknowledge":
-                audit.acknowledge()
+                audit.acknowledge(arguments["number"])
             case "wait_events":
                 await audit.wait_events(5)
         return None
+
+    async def _drop(self, sandbox_id: str, before: int | None) -> None:
+        served = self._served.get(sandbox_id)
+        if served and (before is None or served[0].revision < before):
+            del self._served[sandbox_id]
+            await served[1].aclose()
 
     def _grant(self, grant: Grant, listeners: list[socket.socket]) -> bool:
         if served := self._served.get(grant.sandbox_id):
@@ -96,8 +102,9 @@ class Process:
             for unneeded in listeners:
                 unneeded.close()
         elif listeners:
-            sandbox = Sandbox(grant, self._shared)
-            self._served[grant.sandbox_id] = (sandbox, Listeners(sandbox, *listeners))
+            tcp, udp, *shim = listeners
+            sandbox = Sandbox(grant, self._shared, Exit(*shim))
+            self._served[grant.sandbox_id] = (sandbox, Listeners(sandbox, tcp, udp))
         return grant.sandbox_id in self._served
 
 

@@ -54,7 +54,7 @@ async def dial(sandbox: Sandbox, flow: Flow, kind: Kind, goals: list[Goal]) -> s
             raise Refused(decision, flow.goal)
         await sandbox.record(kind, flow.goal, decision)
         try:
-            return await sandbox.shared.outside.dial(flow.goal)
+            return await sandbox.shared.outside.dial(flow.goal, await sandbox.exit.new_socket())
         except OSError as error:
             why = error.strerror or "it did not answer"
     raise _unreachable(goals[0], f"cannot connect to {goals[0]}: {why}")

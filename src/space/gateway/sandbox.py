@@ -8,6 +8,7 @@ from typing import Literal
 
 from space.gateway.audit import Audit
 from space.gateway.certificates import Certificates
+from space.gateway.exits import Exit
 from space.gateway.outside import Outside
 from space.gateway.resolver import Resolver
 from space.model.egress.credentials import CredentialRule
@@ -58,22 +59,23 @@ class Flow:
 
 
 class Sandbox:
-    def __init__(self, grant: Grant, shared: Shared) -> None:
+    def __init__(self, grant: Grant, shared: Shared, way_out: Exit) -> None:
         self.id = grant.sandbox_id
+        self.exit = way_out
         self.shared = shared
         self.policy = CLOSED
         self.secrets: dict[str, Secret] = {}
         self.flows: set[Flow] = set()
         self.denials: deque[str] = deque(maxlen=20)
-        self._revision = -1
+        self.revision = -1
         self._answers: dict[tuple[object, str], None] = {}
         self.update(grant)
 
     def update(self, grant: Grant) -> None:
         """Cuts the connections that it forbids, and those that carried a secret that it revokes."""
-        if grant.revision < self._revision:
+        if grant.revision < self.revision:
             return
-        self._revision = grant.revision
+        self.revision = grant.revision
         self.policy = (
             self.shared.bounds.in_force(Policy.model_validate(grant.policy)) if grant.policy else CLOSED
         )

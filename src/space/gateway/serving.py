@@ -37,6 +37,7 @@ class Listeners:
         await self._tasks.aclose()
         self._tcp.close()
         self._udp.close()
+        self._sandbox.exit.close()
 
     async def _accept(self) -> None:
         # Past its pace, a sandbox's connections wait in its own kernel queue and cost the others nothing.

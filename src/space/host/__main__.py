@@ -1,4 +1,4 @@
-"""Runs the supervisor: `python -m space.host LISTENER_FD`."""
+"""Runs the supervisor: `python -m space.host [LISTENER_FD]`."""
 
 import socket
 import sys
@@ -8,4 +8,4 @@ from space.service import as_service
 from space.settings import load_settings
 
 with as_service():
-    supervise(load_settings(), socket.socket(fileno=int(sys.argv[1])))
+    supervise(load_settings(), socket.socket(fileno=int(sys.argv[1])) if sys.argv[1:] else None)

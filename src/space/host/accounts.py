@@ -10,6 +10,7 @@ from space.model.errors import HostError
 
 API_USER = "space-api"
 GATEWAY_USER = "space-gateway"
+RELAY_USER = "space-node"
 DATABASE_USER = "space-db"
 
 

@@ -103,7 +103,7 @@ def _runtimes(settings: Settings) -> Iterator[Finding]:
 
 
 def _database(settings: Settings) -> Iterator[Finding]:
-    if settings.database_url:
+    if not settings.has_own_database:
         yield Finding("database", "ok", "external")
     elif settings.installation.database_dir.exists():
         yield Finding(

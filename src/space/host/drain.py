@@ -12,6 +12,7 @@ from space.host.terminal import Terminal
 from space.installation import Installation
 from space.model.errors import Conflict, HostError, SpaceError
 from space.model.lifecycle import OperationKind
+from space.rpc.worker import WorkerClient
 from space.worker import reservations
 from space.worker.machine import RECORD_NAME
 from space.worker.store import Store
@@ -19,20 +20,42 @@ from space.worker.store import Store
 _OR_ELSE = "`space down --no-suspend` stops anyway, and they lose their memory."
 _HINT = f"Mend that and try again; {_OR_ELSE}"
 _RESTART_WITHIN_S = 20
+_NEXT_WITHIN_S = 600
 # The second is for a queued create that was just getting its room.
 _ROUNDS = 2
 
 
 def suspend_all(installation: Installation, terminal: Terminal) -> None:
     """The caller holds the stopping lock, so that none is woken again."""
+    if installation.is_joined:
+        _wait_drained(installation, terminal)
+        return
     reservation = reservations.reserved(installation)
     machines = (
         {group.name for group in reservation.cgroup.children() if group.pids()} if reservation else set()
     )
     # A pool's machines have no record.
-    if any((Store(installation).machines_dir / name / RECORD_NAME).exists() for name in machines):
+    has_sandboxes = any((Store(installation).machines_dir / name / RECORD_NAME).exists() for name in machines)
+    # Without this api, those of a cluster's other nodes would be frozen.
+    if has_sandboxes or services.running(installation, "relay"):
         with terminal.step("Suspending the sandboxes"):
             asyncio.run(_suspend_all(installation))
+
+
+def _wait_drained(installation: Installation, terminal: Terminal) -> None:
+    """The heartbeat tells the controller of the stopping lock, and the controller does the rest."""
+    if not installation.is_up():
+        return
+    worker, left, deadline = WorkerClient(installation.worker_socket), None, 0.0
+    with terminal.step("Suspending the sandboxes"):
+        while alive := sum(not status.ended for status in asyncio.run(worker.statuses())):
+            if asyncio.run(worker.pulse()).is_fenced:
+                raise HostError("the controller is out of reach, so no sandbox can be suspended", hint=_HINT)
+            if left != (left := alive):
+                deadline = time.monotonic() + _NEXT_WITHIN_S
+            if time.monotonic() > deadline:
+                raise HostError(f"{alive} sandboxes could not be suspended", hint=_HINT)
+            time.sleep(0.2)
 
 
 async def _suspend_all(installation: Installation) -> None:

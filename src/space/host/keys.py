@@ -3,10 +3,10 @@
 import asyncio
 import os
 
+from space.certificates import new_authority
 from space.control.database import Database
 from space.control.egress import secrets
 from space.control.egress.keyring import Keyring
-from space.gateway.certificates import new_authority
 from space.host.accounts import API_USER, account
 from space.installation import Installation
 from space.linux import files
@@ -16,7 +16,9 @@ from space.settings import Settings
 
 
 def ensure(installation: Installation) -> None:
-    """Makes those that are missing."""
+    """Makes those that are missing. A joined host has been given all that it needs."""
+    if installation.is_joined:
+        return
     if not installation.api_key_file.exists():
         files.write_atomically(
             installation.api_key_file, f"{Credential.API_KEY.new()}\n".encode(), mode=0o600

@@ -33,7 +33,7 @@ def missing(settings: Settings) -> list[str]:
     wanted = {package for program, package in _PROGRAMS.items() if not commands.find(program)}
     if not KEYRING.exists():
         wanted.add("debian-archive-keyring")
-    if not settings.database_url and not postgres.installed_versions():
+    if settings.has_own_database and not postgres.installed_versions():
         wanted.add("postgresql")
     return sorted(wanted)
 

@@ -1,17 +1,16 @@
 """Brings an installation up and down."""
 
 import asyncio
-import errno
-import os
 import signal
 import socket
 import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
+from pathlib import Path
 
-from space.host import drain, mirrors, services
+from space.host import drain, joining, listening, mirrors, services
 from space.host.accounts import require_root
 from space.host.setup import set_up
 from space.host.supervisor import tear_down
@@ -19,7 +18,9 @@ from space.host.terminal import Terminal
 from space.images.catalog import Catalog, read_catalog
 from space.installation import Installation
 from space.linux import files
-from space.model.errors import HostError
+from space.model.errors import HostError, Unauthorized
+from space.model.text import printable
+from space.rpc.identity import Pass
 from space.rpc.messages import Description
 from space.rpc.worker import WorkerClient
 from space.settings import Settings
@@ -27,6 +28,7 @@ from space.settings import Settings
 OUTDATED = "the server still has its earlier runtimes; run `space down` and `space up`"
 
 _STOP_WITHIN_S = 600
+_LEASE_WITHIN_S = 15
 
 
 def prepare(settings: Settings, terminal: Terminal, *, refresh: bool = False) -> Catalog:
@@ -35,7 +37,9 @@ def prepare(settings: Settings, terminal: Terminal, *, refresh: bool = False) ->
         return set_up(settings, terminal, refresh=refresh)
 
 
-def up(settings: Settings, terminal: Terminal) -> subprocess.Popen[bytes] | None:
+def up(
+    settings: Settings, terminal: Terminal, invitation: Path | None = None
+) -> subprocess.Popen[bytes] | None:
     """The new supervisor, once the server is ready; None if one was already up."""
     require_root("starting the server")
     installation = settings.installation
@@ -46,10 +50,18 @@ def up(settings: Settings, terminal: Terminal) -> subprocess.Popen[bytes] | None
         if unready := services.running(installation, "supervisor"):
             unready.stop(signal.SIGTERM, _STOP_WITHIN_S)
         services.stop_all(installation)  # An api that has lost its supervisor still holds the port.
-        with _listen(settings) as listener:  # First, so that a taken port is not found after a long set-up.
+        if invitation:
+            _join(settings, Pass.read(invitation), terminal)
+        settings = joining.completed(settings)
+        # First, so that a taken port is not found after a long set-up.
+        with nullcontext() if installation.is_joined else listening.for_clients(settings) as listener:
             settings = mirrors.completed(settings, set_up(settings, terminal).mirrors)
+            if settings.controller and listener:
+                joining.found_cluster(settings)
             with terminal.step("Starting the server"):
                 supervisor = _start_supervisor(settings, listener)
+    if settings.controller:
+        _wait_lease(installation, terminal)
     _warm_pools(installation, terminal)
     return supervisor
 
@@ -110,30 +122,41 @@ def _exclusively(installation: Installation, terminal: Terminal) -> Iterator[Non
         yield
 
 
-def _listen(settings: Settings) -> socket.socket:
-    family = socket.AF_INET6 if settings.listen.version == 6 else socket.AF_INET
+def _join(settings: Settings, invitation: Pass, terminal: Terminal) -> None:
+    joining.completed(
+        settings.model_copy(update={"controller": settings.controller or invitation.controllers})
+    )
     try:
-        listener = socket.create_server((str(settings.listen), settings.port), family=family, backlog=2048)
-    except OSError as error:
-        hint = "Choose another with --port or SPACE_PORT." if error.errno == errno.EADDRINUSE else ""
-        why = os.strerror(error.errno or 0)
-        raise HostError(
-            f"cannot listen on {settings.listen} port {settings.port}: {why}", hint=hint
-        ) from None
-    # Inherited by each connection, so that a reader that has vanished is found out in the end.
-    listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 60)
-    return listener
+        with terminal.step("Joining the cluster"):
+            joining.join(settings, invitation)
+    except Unauthorized:
+        # The same command must work the second time, after a restart or a set-up that failed.
+        installation = settings.installation
+        if (
+            not installation.is_joined
+            or Pass.read(installation.membership_file).authority != invitation.authority
+        ):
+            raise
 
 
-def _start_supervisor(settings: Settings, listener: socket.socket) -> subprocess.Popen[bytes]:
+def _wait_lease(installation: Installation, terminal: Terminal) -> None:
+    deadline = time.monotonic() + _LEASE_WITHIN_S
+    while asyncio.run(WorkerClient(installation.worker_socket).pulse()).is_fenced:
+        if time.monotonic() > deadline:
+            said = services.log_file(installation, "relay").read_text(errors="replace").splitlines()
+            terminal.say(f"Warning: it has no lease yet, and keeps trying. {printable(''.join(said[-1:]))}")
+            return
+        time.sleep(0.1)
+
+
+def _start_supervisor(settings: Settings, listener: socket.socket | None) -> subprocess.Popen[bytes]:
     installation = settings.installation
     installation.runtime_dir.mkdir(parents=True, exist_ok=True)
     installation.url_file.unlink(missing_ok=True)
     env = settings.as_environment() | services.python_environment() | services.store_credentials(settings)
     if settings.database_url:
         env["SPACE_DATABASE_URL"] = settings.database_url.get_secret_value()
-    argv = [sys.executable, "-P", "-m", "space.host", str(listener.fileno())]
+    argv = [sys.executable, "-P", "-m", "space.host", *([str(listener.fileno())] if listener else [])]
     supervisor = services.Service("supervisor", argv, env=env, listener=listener).start(installation)
     while not installation.is_up():
         if supervisor.poll() is not None:

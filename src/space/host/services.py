@@ -2,13 +2,14 @@
 
 import json
 import os
+import pwd
 import shutil
 import signal
 import socket
 import ssl
 import subprocess
 import sys
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import cache
 from ipaddress import ip_address
@@ -17,7 +18,7 @@ from urllib.parse import parse_qsl, urlsplit
 
 import space
 from space.host import postgres
-from space.host.accounts import API_USER, GATEWAY_USER, account
+from space.host.accounts import API_USER, GATEWAY_USER, RELAY_USER, account
 from space.installation import Installation
 from space.linux import commands, files
 from space.linux.jail import Jail, as_user
@@ -29,6 +30,7 @@ from space.settings import Settings
 # In the order in which they stop. SIGINT is PostgreSQL's fast, clean shutdown.
 STOP_SIGNALS = {
     "api": signal.SIGTERM,
+    "relay": signal.SIGTERM,
     "gateway": signal.SIGTERM,
     "worker": signal.SIGTERM,
     "postgres": signal.SIGINT,
@@ -45,7 +47,7 @@ class Service:
     listener: socket.socket | None = None
     """Held here, so that callers wait through a restart."""
 
-    def start(self, installation: Installation) -> subprocess.Popen[bytes]:
+    def start(self, installation: Installation, *, shares_output: bool = False) -> subprocess.Popen[bytes]:
         report, reporter = os.pipe()
         # bubblewrap stays behind as a parent that passes on no signals, so it must say whom to send them to.
         argv = (
@@ -53,7 +55,8 @@ class Service:
             if self.jail
             else self.argv
         )
-        with os.fdopen(report, "rb") as reported, log_file(installation, self.name).open("ab") as log:
+        output = nullcontext() if shares_output else log_file(installation, self.name).open("ab")
+        with os.fdopen(report, "rb") as reported, output as log:
             try:
                 process = subprocess.Popen(
                     argv,
@@ -125,7 +128,7 @@ def database(settings: Settings) -> Service:
 def worker(settings: Settings) -> Service:
     directory = settings.installation.worker_socket.parent
     directory.mkdir(mode=0o750, exist_ok=True)
-    os.chown(directory, 0, account(API_USER).pw_gid)
+    os.chown(directory, 0, _caller(settings).pw_gid)
     env = settings.as_environment() | python_environment() | store_credentials(settings)
     return Service("worker", [sys.executable, "-P", "-m", "space.worker"], env=env)
 
@@ -136,21 +139,35 @@ def api(settings: Settings, listener: socket.socket) -> Service:
     url = settings.database_url.get_secret_value() if settings.database_url else postgres.url(installation)
     files.write_atomically(installation.database_url_file, url.encode(), mode=0o600, durable=False)
     named_by_url = [Path(value) for _, value in parse_qsl(url.partition("?")[2]) if value.startswith("/")]
-    shared = (installation.worker_socket, installation.gateway_socket, installation.keyring_file)
+    sockets = () if settings.controller else (installation.worker_socket, installation.gateway_socket)
     env = {
         "SPACE_DATABASE_URL": url,
-        "SPACE_LOCAL_KEY_FINGERPRINT": fingerprint(_api_key(installation)).hex(),
+        "SPACE_LOCAL_KEY_FINGERPRINT": fingerprint(read_api_key(installation.api_key_file)).hex(),
     }
     if settings.egress_ca_file:  # The gateway's copy, for registries.
         env["SPACE_EGRESS_CA_FILE"] = str(installation.runtime_dir / "roots.pem")
-    needed = [*named_by_url, *(path.parent for path in shared), installation.runtime_dir / "roots.pem"]
+    needed = [
+        *named_by_url,
+        *(path.parent for path in (*sockets, installation.keyring_file)),
+        installation.runtime_dir / "roots.pem",
+    ]
     return _unprivileged("api", settings, API_USER, listener, needed, env)
 
 
-def gateway(settings: Settings, api_port: int) -> Service:
+def relay(settings: Settings, listener: socket.socket) -> Service:
+    """It sees the two sockets that it leads to, and its own certificate."""
+    installation = settings.installation
+    sockets = [installation.worker_socket.parent, installation.gateway_socket.parent]
+    service = _unprivileged("relay", settings, RELAY_USER, listener, sockets, {})
+    assert service.jail
+    service.jail.write(installation.membership_file.parent)
+    return service
+
+
+def gateway(settings: Settings, ports: list[int]) -> Service:
     """It can reach neither the worker nor the database."""
     installation = settings.installation
-    path, api_user = installation.gateway_socket, account(API_USER)
+    path, api_user = installation.gateway_socket, _caller(settings)
     path.parent.mkdir(mode=0o750, exist_ok=True)
     os.chown(path.parent, 0, api_user.pw_gid)
     path.unlink(missing_ok=True)
@@ -168,7 +185,7 @@ def gateway(settings: Settings, api_port: int) -> Service:
     env = {
         "SPACE_API_UID": str(api_user.pw_uid),
         "SPACE_AUTHORITY": installation.authority_file.read_text(),
-        "SPACE_OWN_ENDPOINTS": " ".join([f":{api_port}", *_database_endpoints(settings)]),
+        "SPACE_OWN_ENDPOINTS": " ".join([*(f":{port}" for port in ports), *_database_endpoints(settings)]),
     }
     if settings.egress_ca_file:  # A copy, since the gateway's user may not be able to read the file.
         env["SPACE_EGRESS_CA_FILE"] = str(copy := installation.runtime_dir / "roots.pem")
@@ -176,6 +193,11 @@ def gateway(settings: Settings, api_port: int) -> Service:
     return _unprivileged(
         "gateway", settings, GATEWAY_USER, listener, [installation.runtime_dir / "roots.pem"], env
     )
+
+
+def _caller(settings: Settings) -> pwd.struct_passwd:
+    """Who may call the worker and the gateway."""
+    return account(RELAY_USER if settings.controller else API_USER)
 
 
 def _unprivileged(
@@ -227,10 +249,8 @@ def _copy_of_code(installation: Installation) -> Path:
     return copy
 
 
-def _api_key(installation: Installation) -> str:
-    key = installation.api_key_file.read_text(errors="replace").strip()
+def read_api_key(path: Path) -> str:
+    key = path.read_text(errors="replace").strip()
     if not Credential.API_KEY.matches(key):
-        raise HostError(
-            f"{installation.api_key_file} does not hold an API key", hint="Remove it to get a new one."
-        )
+        raise HostError(f"{path} does not hold an API key", hint="Remove it to get a new one.")
     return key

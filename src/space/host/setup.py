@@ -26,7 +26,7 @@ def set_up(settings: Settings, terminal: Terminal, *, refresh: bool = False) -> 
     installation = settings.installation
     packages.install(packages.missing(settings), terminal)
     keys.ensure(installation)
-    if not settings.database_url and not installation.database_dir.exists():
+    if settings.has_own_database and not installation.database_dir.exists():
         with terminal.step("Creating the database"):
             postgres.initialize(installation)
     if not refresh and (catalog := current_catalog(settings)):

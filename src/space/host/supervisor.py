@@ -1,5 +1,6 @@
 """Starts the services, starts again any that ends, and ends them all on SIGTERM."""
 
+import asyncio
 import logging
 import shutil
 import signal
@@ -7,17 +8,20 @@ import socket
 import subprocess
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from http.client import HTTPConnection, HTTPException
 from ipaddress import ip_address
 
-from space.host import postgres, services
+from space.host import listening, postgres, services
 from space.host.services import Service
 from space.installation import Installation
 from space.linux import files
-from space.model.errors import HostError
+from space.model.errors import HostError, ServiceUnavailable
 from space.model.limits import MIB
+from space.model.nodes import Address
 from space.model.text import printable
+from space.rpc.worker import WorkerClient
 from space.settings import Settings
 from space.worker import reservations
 from space.worker.store import Store
@@ -29,8 +33,11 @@ logger = logging.getLogger(__name__)
 
 
 class Supervisor:
-    def __init__(self, settings: Settings, listener: socket.socket) -> None:
-        """It holds the listener, so clients wait through a restart of the api and are not refused."""
+    def __init__(
+        self, settings: Settings, listener: socket.socket | None, *, shares_output: bool = False
+    ) -> None:
+        """It holds the listener, so clients wait through a restart of the api. With none, there is no api."""
+        self._shares_output = shares_output
         self._settings = settings
         self._installation = settings.installation
         self._listener = listener
@@ -38,18 +45,34 @@ class Supervisor:
 
     def start(self) -> None:
         services.stop_all(self._installation)  # Those of a supervisor that was killed.
-        self._start(services.worker(self._settings))
-        self._start(services.gateway(self._settings, self._listener.getsockname()[1]))
+        settings = self._settings
+        for_relay = listening.for_controllers(settings) if settings.controller else None
+        ports = [listener.getsockname()[1] for listener in (self._listener, for_relay) if listener]
+        self._start(services.worker(settings))
+        self._start(services.gateway(settings, ports))
+        if for_relay:
+            self._start(services.relay(settings, for_relay))
+        url = self._start_api(self._listener) if self._listener else ""
+        if for_relay:
+            self._wait_until(self._has_answered, "worker")
+        files.write_atomically(self._installation.url_file, url.encode(), durable=False)
+
+    def _start_api(self, listener: socket.socket) -> str:
+        """Its URL."""
         if not self._settings.database_url:
             self._start(services.database(self._settings))
             self._wait_until(partial(postgres.is_ready, self._installation), "postgres")
-        self._start(services.api(self._settings, self._listener))
-        host, port = self._listener.getsockname()[:2]
+        self._start(services.api(self._settings, listener))
+        host, port = listener.getsockname()[:2]
         if ip_address(host).is_unspecified:
             host = "::1" if ":" in host else "127.0.0.1"
         self._wait_until(partial(_is_healthy, host, port), "api")
-        url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-        files.write_atomically(self._installation.url_file, url.encode(), durable=False)
+        return f"http://{Address(host, port)}"
+
+    def _has_answered(self) -> bool:
+        with suppress(ServiceUnavailable):
+            return bool(asyncio.run(WorkerClient(self._installation.worker_socket).pulse()))
+        return False
 
     def watch(self) -> None:
         """Never returns."""
@@ -67,7 +90,10 @@ class Supervisor:
             process.wait()
 
     def _start(self, service: Service) -> None:
-        self._children[service.name] = (service, service.start(self._installation))
+        self._children[service.name] = (
+            service,
+            service.start(self._installation, shares_output=self._shares_output),
+        )
 
     def _restart(self, service: Service) -> None:
         # The child may have been only the service's jailer.
@@ -89,6 +115,8 @@ class Supervisor:
             time.sleep(0.05)
 
     def _failure(self, name: str, what: str) -> HostError:
+        if self._shares_output:
+            return HostError(f"{name} {what}")
         log = services.log_file(self._installation, name)
         last_line = "".join(log.read_text(errors="replace").strip().splitlines()[-1:])
         return HostError(f"{name} {what}: {printable(last_line.strip())}", hint=f"Its log is {log}.")
@@ -112,7 +140,7 @@ def tear_down(installation: Installation) -> None:
     files.remove(installation.runtime_dir)
 
 
-def supervise(settings: Settings, listener: socket.socket) -> None:
+def supervise(settings: Settings, listener: socket.socket | None) -> None:
     installation = settings.installation
     inherited_machines = reservations.reserved(installation) is not None
     supervisor = Supervisor(settings, listener)

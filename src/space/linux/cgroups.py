@@ -2,10 +2,11 @@
 
 import errno
 import os
+import shlex
 import signal
 import time
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
@@ -28,27 +29,51 @@ class Cgroup:
     is_v2: bool
     paths: dict[str, Path]
     """Its directory for each controller. On v2 they are all one."""
+    others: list[Path] = field(default_factory=list)
+    """Where its members go in v1's other hierarchies. A container's end kills all that any of them has in it."""
 
     @classmethod
     def parent_for_us(cls) -> Self:
         """Where new groups go: on v1 below our own; on v2, where only leaves hold processes, at the top."""
+        top = cls.top()
+        return top if top.is_v2 else replace(cls.of_process(os.getpid()), others=[])
+
+    @classmethod
+    def top(cls) -> Self:
+        return cls._of({name: point for name, (_, point) in _mounts().items()})
+
+    @classmethod
+    def of_process(cls, pid: int) -> Self:
         mounts = _mounts()
-        if set(_CONTROLLERS) <= mounts.keys():
-            own = {
-                controller: Path(path)
-                for _, controllers, path in (line.split(":", 2) for line in _lines(Path("/proc/self/cgroup")))
-                for controller in controllers.split(",")
+        lines = (line.split(":", 2) for line in _lines(Path(f"/proc/{pid}/cgroup")))
+        own = {name: Path(path) for _, names, path in lines for name in names.split(",")}
+        return cls._of(
+            {
+                name: point / own[name].relative_to(root)
+                for name, (root, point) in mounts.items()
+                if name in own and own[name].is_relative_to(root)
             }
-            paths = {name: mounts[name][1] / own[name].relative_to(mounts[name][0]) for name in _CONTROLLERS}
-            return cls(is_v2=False, paths=paths)
-        if "" in mounts and set(_CONTROLLERS) <= set(
-            (mounts[""][1] / "cgroup.controllers").read_text().split()
+        )
+
+    @classmethod
+    def _of(cls, directories: dict[str, Path]) -> Self:
+        if set(_CONTROLLERS) <= directories.keys():
+            paths = {name: directories[name] for name in (*_CONTROLLERS, "freezer") if name in directories}
+            return cls(False, paths, sorted(set(directories.values()) - set(paths.values())))
+        if "" in directories and set(_CONTROLLERS) <= set(
+            (directories[""] / "cgroup.controllers").read_text().split()
         ):
-            return cls(is_v2=True, paths=dict.fromkeys(_CONTROLLERS, mounts[""][1]))
+            return cls(is_v2=True, paths=dict.fromkeys(_CONTROLLERS, directories[""]))
         raise HostError("the cgroup controllers memory, cpu and pids are not all mounted")
 
+    @property
+    def parent(self) -> "Cgroup":
+        paths = {controller: path.parent for controller, path in self.paths.items()}
+        above = (path.parent if (path.parent / "cgroup.procs").exists() else path for path in self.others)
+        return Cgroup(self.is_v2, paths, list(above))
+
     def child(self, name: str) -> "Cgroup":
-        return Cgroup(self.is_v2, {controller: path / name for controller, path in self.paths.items()})
+        return replace(self, paths={controller: path / name for controller, path in self.paths.items()})
 
     def children(self) -> list["Cgroup"]:
         names = {
@@ -65,10 +90,31 @@ class Cgroup:
         return self.paths["pids"].name
 
     @property
-    def entrances(self) -> list[Path]:
-        """A process with one thread joins by writing 0 to each."""
+    def can_freeze(self) -> bool:
+        return self.is_v2 or "freezer" in self.paths
+
+    def joining(self) -> list[str]:
+        """The commands by which a shell joins it."""
         # On v1, `tasks` spares the kernel a global lock that costs tens of milliseconds.
-        return [path / ("cgroup.procs" if self.is_v2 else "tasks") for path in self._directories]
+        entrances = (
+            path / ("tasks" if (path / "tasks").exists() else "cgroup.procs")
+            for path in (*self._directories, *self.others)
+        )
+        return [f"echo 0 >{shlex.quote(str(entrance))}" for entrance in entrances]
+
+    def freeze(self) -> bool:
+        """Whether it exists."""
+        return self._set_frozen(True)
+
+    def thaw(self) -> None:
+        self._set_frozen(False)
+
+    def kill(self) -> None:
+        for pid in self.pids():
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        if not self.is_v2:
+            self.thaw()  # There, one that is frozen cannot even die.
 
     def create(self) -> None:
         for path in self._directories:
@@ -120,10 +166,20 @@ class Cgroup:
         while not self._remove():
             if time.monotonic() > deadline:
                 raise HostError(f"the processes of cgroup {self.name} did not end within {_EMPTY_WITHIN_S} s")
-            for pid in self.pids():
-                with suppress(ProcessLookupError):
-                    os.kill(pid, signal.SIGKILL)
+            self.kill()
             time.sleep(0.005)
+
+    def _set_frozen(self, is_frozen: bool) -> bool:
+        try:
+            if self.is_v2:
+                (self.paths["pids"] / "cgroup.freeze").write_text(str(int(is_frozen)))
+            elif self.can_freeze:
+                self._write("freezer.state", "FROZEN" if is_frozen else "THAWED")
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ENODEV):
+                raise
+            return False
+        return True
 
     @property
     def _directories(self) -> list[Path]:
@@ -173,8 +229,10 @@ def _mounts() -> dict[str, tuple[Path, Path]]:
         mount, _, filesystem = line.partition(" - ")
         kind, options = filesystem.split(" ")[0], filesystem.split(" ")[-1]
         root, point = mount.split(" ")[3:5]
-        for name in {"cgroup": options.split(","), "cgroup2": [""]}.get(kind, []):
-            found.setdefault(name, (Path(root), Path(point)))
+        for name in {"cgroup": options.split(",")[1:], "cgroup2": [""]}.get(kind, []):
+            # The widest: in a container, the host's may be mounted over the container's own.
+            if name not in found or len(root) < len(str(found[name][0])):
+                found[name] = (Path(root), Path(point))
     return found
 
 

@@ -30,9 +30,8 @@ class Term:
 
     def runs_on_after(self, from_state: State, cause: str | None) -> bool:
         """After a suspension. A shutdown's must not keep for ever what was meant to last minutes."""
-        return (
-            cause == "shutdown" and not self.suspends and (self.runs_on or from_state is not State.SUSPENDED)
-        )
+        is_unasked = cause in ("shutdown", "drain", "eviction")
+        return is_unasked and not self.suspends and (self.runs_on or from_state is not State.SUSPENDED)
 
     def left_after(
         self, kind: OperationKind, from_state: State, cause: str | None = None

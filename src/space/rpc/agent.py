@@ -6,7 +6,7 @@ import secrets
 import socket
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -16,6 +16,7 @@ from space.model.errors import (
     SpaceError,
 )
 from space.rpc.calls import REPLY_WITHIN_S, Call, out_of_turn
+from space.rpc.carrying import Carried
 from space.rpc.replies import (
     Activity,
     Exit,
@@ -194,18 +195,26 @@ class Agent:
     @asynccontextmanager
     async def calling(self, name: str, /, **arguments: object) -> AsyncIterator[Call]:
         earlier_failure = self._last_failure
-        reader, writer = await asyncio.open_connection(
-            sock=await self._connect(), limit=protocol.MAX_DATA_BYTES // 2
-        )
-        call = Call(reader, writer)
-        self._calls.add(call)
-        try:
-            if self._last_failure and self._last_failure is not earlier_failure:
-                raise self._last_failure  # It came while we were connecting.
-            # The time is read last, since connecting to a guest that has just been restored is slow.
-            request = {"version": protocol.VERSION, "call": name, "now_ns": time.time_ns(), **arguments}
-            writer.write(protocol.encode_message(request))
-            yield call
-        finally:
-            self._calls.discard(call)
-            call.abort()
+        async with _opened(await self._connect()) as call:
+            self._calls.add(call)
+            try:
+                if self._last_failure and self._last_failure is not earlier_failure:
+                    raise self._last_failure  # It came while we were connecting.
+                # The time is read last, since connecting to a guest that has just been restored is slow.
+                request = {"version": protocol.VERSION, "call": name, "now_ns": time.time_ns(), **arguments}
+                call.writer.write(protocol.encode_message(request))
+                yield call
+            finally:
+                self._calls.discard(call)
+
+
+@asynccontextmanager
+async def _opened(connection: socket.socket) -> AsyncIterator[Call]:
+    with ExitStack() as stack:
+        if isinstance(connection, Carried):
+            stack.callback(connection.is_released.set)
+        call = Call(*await asyncio.open_connection(sock=connection, limit=protocol.MAX_DATA_BYTES // 2))
+        stack.callback(call.abort)
+        if isinstance(connection, Carried):
+            connection.on_broken = call.abort
+        yield call

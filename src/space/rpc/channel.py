@@ -1,9 +1,10 @@
-"""Length-prefixed JSON over a Unix socket, with room for descriptors beside a message."""
+"""Length-prefixed JSON, and its form on a Unix socket, with room for descriptors beside a message."""
 
 import asyncio
 import json
 import socket
 import struct
+from abc import ABC, abstractmethod
 from collections.abc import AsyncIterable, AsyncIterator
 from contextlib import suppress
 from typing import Any
@@ -11,13 +12,64 @@ from typing import Any
 from pydantic_core import to_json
 
 from space.guest.waiting import wait_readable
+from space.model.errors import SpaceError
 
 _LENGTH = struct.Struct(">I")
-_MAX_ATTACHED = 2
+_MAX_ATTACHED = 3
 _MAX_MESSAGE_BYTES = 16 * 1024 * 1024
 
 
-class Channel:
+class Frames(ABC):
+    """Whatever reads raises ConnectionError when the peer has hung up."""
+
+    async def send(self, message: object) -> None:
+        await self.send_frame(to_json(message))
+
+    async def receive(self) -> Any:
+        return json.loads(await self.receive_frame())
+
+    async def result(self) -> Any:
+        reply = await self.receive()
+        if "error" in reply:
+            raise SpaceError.from_json(reply["error"])
+        return reply["result"]
+
+    async def send_stream(self, parts: AsyncIterable[bytes]) -> None:
+        async for part in parts:
+            for start in range(0, len(part), _MAX_MESSAGE_BYTES):
+                await self.send_frame(part[start : start + _MAX_MESSAGE_BYTES])
+        await self.send_frame(b"")
+
+    async def receive_stream(self) -> AsyncIterator[bytes]:
+        while part := await self.receive_frame():
+            yield part
+            await asyncio.sleep(0)  # Reading what is buffered never yields to other calls.
+
+    async def send_frame(self, payload: bytes) -> None:
+        await self._write(_LENGTH.pack(len(payload)) + payload)
+
+    async def receive_frame(self) -> bytes:
+        (size,) = _LENGTH.unpack(await self._read(_LENGTH.size))
+        if size > _MAX_MESSAGE_BYTES:
+            raise ConnectionAbortedError(f"a message of {size} bytes is too large")
+        return await self._read(size)
+
+    @abstractmethod
+    def close(self) -> None:
+        """After what has been written."""
+
+    @abstractmethod
+    def hang_up(self) -> None:
+        """Safe while another task is waiting on it: that one gets ConnectionError."""
+
+    @abstractmethod
+    async def _write(self, data: bytes) -> None: ...
+
+    @abstractmethod
+    async def _read(self, size: int) -> bytes: ...
+
+
+class Channel(Frames):
     def __init__(self, connected: socket.socket) -> None:
         connected.setblocking(False)
         self._socket = connected
@@ -32,36 +84,13 @@ class Channel:
             # Callers wait for each answer, so there is room, and this cannot block.
             data = data[socket.send_fds(self._socket, [data], [each.fileno() for each in attached]) :]
         if data:
-            await self._loop.sock_sendall(self._socket, data)
-
-    async def receive(self) -> Any:
-        """Raises ConnectionError when the peer has hung up."""
-        return json.loads(await self._read_frame())
-
-    async def send_stream(self, parts: AsyncIterable[bytes]) -> None:
-        async for part in parts:
-            for start in range(0, len(part), _MAX_MESSAGE_BYTES):
-                data = part[start : start + _MAX_MESSAGE_BYTES]
-                await self._loop.sock_sendall(self._socket, _LENGTH.pack(len(data)) + data)
-        await self._loop.sock_sendall(self._socket, _LENGTH.pack(0))
-
-    async def receive_stream(self) -> AsyncIterator[bytes]:
-        while part := await self._read_frame():
-            yield bytes(part)
-            await asyncio.sleep(0)  # Reading what is buffered never yields to other calls.
-
-    async def _read_frame(self) -> bytearray:
-        (size,) = _LENGTH.unpack(await self._read(_LENGTH.size))
-        if size > _MAX_MESSAGE_BYTES:
-            raise ConnectionAbortedError(f"a message of {size} bytes is too large")
-        return await self._read(size)
+            await self._write(data)
 
     def take_sockets(self, most: int = _MAX_ATTACHED) -> list[socket.socket]:
         taken, self._received = self._received[:most], self._received[most:]
         return taken
 
     def hang_up(self) -> None:
-        """Unlike `close`, safe while another task is waiting on it: that one gets ConnectionError."""
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
 
@@ -69,7 +98,10 @@ class Channel:
         for unclaimed in (self._socket, *self._received):
             unclaimed.close()
 
-    async def _read(self, size: int) -> bytearray:
+    async def _write(self, data: bytes) -> None:
+        await self._loop.sock_sendall(self._socket, data)
+
+    async def _read(self, size: int) -> bytes:
         while len(self._buffer) < size:
             try:
                 data, fds, _, _ = socket.recv_fds(self._socket, 65_536, _MAX_ATTACHED)
@@ -81,4 +113,4 @@ class Channel:
                 raise ConnectionResetError("the peer hung up")
             self._buffer += data
         taken, self._buffer = self._buffer[:size], self._buffer[size:]
-        return taken
+        return bytes(taken)

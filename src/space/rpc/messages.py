@@ -12,6 +12,8 @@ from space.model.runtimes import Menu
 from space.model.shape import Shape
 from space.model.template import Manifest
 
+_ANY_UUID = "[0-9a-f-]{36}"
+
 SandboxId = Annotated[str, Field(pattern=f"^sbx_{UUID_PATTERN}$")]
 SnapshotId = Annotated[str, Field(pattern=f"^snap_{UUID_PATTERN}$")]
 VolumeId = Annotated[str, Field(pattern=f"^vol_{UUID_PATTERN}$")]
@@ -27,12 +29,22 @@ class MachineSpec:
 
 
 @dataclass(frozen=True)
+class Berth:
+    """A Kubernetes Pod on the worker's node, for a machine to run in."""
+
+    pod_uid: Annotated[str, Field(pattern=f"^{_ANY_UUID}$")]
+    container_id: Annotated[str, Field(pattern="^[0-9a-f]{32,64}$")]
+
+
+@dataclass(frozen=True)
 class Turn:
     """Whose call it is. A worker refuses one from an earlier generation than the last that it saw."""
 
     sandbox_id: SandboxId
     generation: int
     operation_id: str = ""
+    berth: Berth | None = None
+    """For the machines that the call starts."""
 
 
 @dataclass(frozen=True)
@@ -154,3 +166,32 @@ class Status:
     was_stopped: bool = False
     """It ended with its host or its server, and not of itself."""
     has_disk: bool = False
+
+
+@dataclass(frozen=True)
+class Pulse:
+    incarnation: Annotated[str, Field(max_length=64)]
+    """Another for each start of the worker."""
+    at_s: float
+    """By the host's own clock. A lease counts from here, so no delay on the way can lengthen it."""
+    capacity_mib: Annotated[int, Field(ge=0, lt=2**31)]
+    committed_mib: Annotated[int, Field(ge=0, lt=2**31)]
+    is_fenced: bool
+    """Its lease has run out, and its machines are frozen."""
+    is_leaving: bool
+
+
+@dataclass(frozen=True)
+class Lease:
+    length_s: float
+    keeps: list[str] | None
+    """For a fenced worker: the sandboxes that are still its own."""
+
+
+@dataclass(frozen=True)
+class Hello:
+    address: str
+    incarnation: Annotated[str, Field(max_length=64)]
+    description: Description
+    shared_settings: dict[str, str]
+    """A digest of each that must be the same everywhere."""

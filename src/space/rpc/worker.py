@@ -3,18 +3,21 @@
 import asyncio
 import json
 import socket
-from collections.abc import AsyncIterable, AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any
 from uuid import UUID
 
 from pydantic import TypeAdapter
 
-from space.model.errors import ServiceUnavailable, SpaceError
+from space.model.errors import ServiceUnavailable
+from space.model.shape import Shape
 from space.model.template import Manifest
-from space.rpc.channel import Channel
+from space.rpc.channel import Channel, Frames
 from space.rpc.messages import (
+    Berth,
     Cause,
     Description,
     DiskSource,
@@ -23,6 +26,7 @@ from space.rpc.messages import (
     Mount,
     Placing,
     Pool,
+    Pulse,
     Saved,
     SavedVolume,
     Selected,
@@ -32,7 +36,9 @@ from space.rpc.messages import (
     Turn,
 )
 
-_CALL_WITHIN_S = 60
+STREAMING_CALLS = ("put_blob", "read_blob", "watch")
+CALL_WITHIN_S = 60
+
 # A first start may unpack a large template and boot it under emulation.
 _START_WITHIN_S = 1800
 _TRANSFER_WITHIN_S = 6 * 3600
@@ -46,21 +52,28 @@ class WorkerUnreachable(ServiceUnavailable):
     """The call may or may not have been carried out. Every call is safe to repeat."""
 
 
-class WorkerClient:
-    def __init__(self, socket_path: Path) -> None:
-        self._socket_path = str(socket_path)
-
+class WorkerCalls(ABC):
     async def describe(self) -> Description:
         return _DESCRIPTION.validate_json(json.dumps(await self._call("describe")))
 
     async def set_pools(self, pools: list[Pool]) -> None:
         await self._call("set_pools", pools=pools)
 
-    async def start(self, sandbox_id: str, generation: int, spec: MachineSpec) -> StartPath:
+    async def start(
+        self, sandbox_id: str, generation: int, spec: MachineSpec, berth: Berth | None = None
+    ) -> StartPath:
         path = await self._call(
-            "start", _START_WITHIN_S, sandbox_id=sandbox_id, generation=generation, spec=spec
+            "start", _START_WITHIN_S, sandbox_id=sandbox_id, generation=generation, spec=spec, berth=berth
         )
         return StartPath(path)
+
+    async def warm(self, berth: Berth, spec: MachineSpec) -> None:
+        """Starts a machine in that Pod, for the first sandbox that is started there."""
+        await self._call("warm", _START_WITHIN_S, berth=berth, spec=spec)
+
+    async def memory_mib(self, environment: str, shape: Shape) -> int:
+        """The most that such a machine takes of its host's, its runtime included."""
+        return int(await self._call("memory_mib", environment=environment, shape=shape))
 
     async def remove(self, sandbox_id: str, generation: int) -> None:
         await self._call("remove", _START_WITHIN_S, sandbox_id=sandbox_id, generation=generation)
@@ -136,7 +149,13 @@ class WorkerClient:
         async with self._calling("put_blob", None, owner=owner) as channel:
             with suppress(BrokenPipeError, ConnectionResetError):  # It has refused, and says why.
                 await channel.send_stream(parts)
-            return str(await _result(channel))
+            return str(await channel.result())
+
+    async def read_blob(self, owner: UUID, digest: str) -> AsyncGenerator[bytes]:
+        async with self._calling("read_blob", None, owner=owner, digest=digest) as channel:
+            await channel.result()
+            async for part in channel.receive_stream():
+                yield part
 
     async def has_blob(self, owner: UUID, digest: str) -> bool:
         return bool(await self._call("has_blob", owner=owner, digest=digest))
@@ -171,34 +190,63 @@ class WorkerClient:
     async def statuses(self) -> list[Status]:
         return _STATUSES.validate_python(await self._call("statuses"))
 
+    @abstractmethod
     async def connect(self, sandbox_id: str) -> socket.socket:
         """A connection to the sandbox's agent. What crosses it never passes through the worker."""
-        async with self._calling("connect", _CALL_WITHIN_S, sandbox_id=sandbox_id) as channel:
-            await _result(channel)
-            return channel.take_sockets()[0]
-
-    async def listen(self, sandbox_id: str) -> list[socket.socket]:
-        """The listeners, TCP and UDP, that get the sandbox's outbound traffic. Only one may hold them."""
-        async with self._calling("listen", _CALL_WITHIN_S, sandbox_id=sandbox_id) as channel:
-            await _result(channel)
-            return channel.take_sockets()
 
     async def watch(self, on_watching: Callable[[], None], on_change: Callable[[Status], None]) -> None:
         """Reports each machine that ends or whose connections are cut, until the worker goes away."""
         async with self._calling("watch", None) as channel:
-            await _result(channel)
+            await channel.result()
             on_watching()
             while True:
-                on_change(Status(**await _result(channel)))
+                on_change(Status(**await channel.result()))
 
     async def _make(self, method: str, /, **arguments: object) -> Made:
         return _MADE.validate_python(await self._call(method, _TRANSFER_WITHIN_S, **arguments))
 
     async def _call(
-        self, method: str, timeout_s: float | None = _CALL_WITHIN_S, /, **arguments: object
+        self, method: str, timeout_s: float | None = CALL_WITHIN_S, /, **arguments: object
     ) -> Any:
         async with self._calling(method, timeout_s, **arguments) as channel:
-            return await _result(channel)
+            return await channel.result()
+
+    @abstractmethod
+    def _calling(
+        self, method: str, timeout_s: float | None, /, **arguments: object
+    ) -> AbstractAsyncContextManager[Frames]:
+        """Sends the request. A failure of the connection is WorkerUnreachable."""
+
+
+class WorkerClient(WorkerCalls):
+    """For the worker of this host."""
+
+    def __init__(self, socket_path: Path) -> None:
+        self._socket_path = str(socket_path)
+
+    async def connect(self, sandbox_id: str) -> socket.socket:
+        async with self._calling("connect", CALL_WITHIN_S, sandbox_id=sandbox_id) as channel:
+            await channel.result()
+            return channel.take_sockets()[0]
+
+    async def listen(self, sandbox_id: str) -> list[socket.socket]:
+        """The listeners, TCP and UDP, that get the sandbox's outbound traffic. Only one may hold them.
+
+        For a sandbox in a Pod, a third socket leads to that Pod's shim.
+        """
+        async with self._calling("listen", CALL_WITHIN_S, sandbox_id=sandbox_id) as channel:
+            await channel.result()
+            return channel.take_sockets()
+
+    async def pulse(self) -> Pulse:
+        return Pulse(**await self._call("pulse"))
+
+    async def extend(self, until_s: float, keeps: list[str] | None) -> None:
+        """Its lease. A fenced worker first removes every other sandbox, and then thaws these."""
+        await self._call("extend", until_s=until_s, keeps=keeps)
+
+    def forwarding(self, method: str, arguments: dict[str, object]) -> AbstractAsyncContextManager[Channel]:
+        return self._calling(method, None, **arguments)
 
     @asynccontextmanager
     async def _calling(
@@ -215,10 +263,3 @@ class WorkerClient:
             raise WorkerUnreachable("the worker is not answering; it may be restarting") from error
         finally:
             channel.close()
-
-
-async def _result(channel: Channel) -> Any:
-    reply = await channel.receive()
-    if "error" in reply:
-        raise SpaceError.from_json(reply["error"])
-    return reply["result"]

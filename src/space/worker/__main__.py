@@ -9,6 +9,7 @@ from pathlib import Path
 from space.images.catalog import read_catalog
 from space.images.templates import Templates
 from space.linux import files
+from space.model.errors import HostError
 from space.model.limits import MIB
 from space.service import as_service
 from space.settings import Settings, load_settings
@@ -22,6 +23,7 @@ from space.worker.capacity import Capacity
 from space.worker.disk_guard import DiskGuard
 from space.worker.disks import Disks
 from space.worker.environments import Runtimes, collect
+from space.worker.fence import Fence, LeasedFence
 from space.worker.launcher import Launcher
 from space.worker.machines import Machines
 from space.worker.moves import Moves
@@ -29,6 +31,7 @@ from space.worker.pools import Pools
 from space.worker.sandboxes import Sandboxes
 from space.worker.service import Service
 from space.worker.spool import Spool
+from space.worker.standing import Standing
 from space.worker.store import Store
 from space.worker.template_files import TemplateFiles
 from space.worker.volumes import Volumes
@@ -44,11 +47,15 @@ async def serve(settings: Settings) -> None:
     store.open()
     for left in store.scratch_dir.iterdir():
         files.remove(left)
-    reservation = reservations.reserve(installation)
+    reservation = reservations.reserve(installation, is_in_pod=bool(settings.kubernetes_namespace))
     templates = Templates(installation.templates_dir)
 
     tasks = Tasks()
-    machines = Machines(store.machines_dir, reservation, Capacity(settings, reservation.cgroup, store), tasks)
+    if settings.controller and not reservation.cgroup.can_freeze:
+        raise HostError("a cluster's node needs the cgroup freezer, which is not mounted")
+    fence = LeasedFence(installation, reservation.warden_cgroup) if settings.controller else Fence()
+    capacity = Capacity(settings, reservation.cgroup, store)
+    machines = Machines(store.machines_dir, reservation, capacity, fence, tasks)
     adopted = machines.adopt()
     in_use = {machine.record.spec.environment for machine in adopted}
     collect(installation, in_use | bases.sweep(store.bases_dir, {*catalog.environments, *in_use}))
@@ -56,8 +63,8 @@ async def serve(settings: Settings) -> None:
     template_files = TemplateFiles(templates, store)
     launcher = Launcher(machines, runtimes, template_files)
     base_snapshots = Bases(store.bases_dir, launcher, template_files, installation.certificate())
-    pools = Pools(base_snapshots, machines)
     archive = Archive(settings, store, templates, runtimes)
+    pools = Pools(base_snapshots, machines, archive.fetch_template, tasks)
     cache = Cache(settings, store, archive)
     sandboxes = Sandboxes(adopted, machines, runtimes, tasks, settings.guest_silence_s)
     disks = Disks(machines, launcher, pools, archive, store, template_files)
@@ -66,8 +73,12 @@ async def serve(settings: Settings) -> None:
     volumes = Volumes(sandboxes, machines, launcher, pools, disks, cache, archive, spool)
     blobs = Blobs(spool, max_bytes)
     bench = Workbench(templates, template_files, base_snapshots, sandboxes, archive, blobs, spool, max_bytes)
-    service = Service(catalog, templates, runtimes, pools, sandboxes, moves, archive, volumes, blobs, bench)
-    guard = DiskGuard(store, reservation.cgroup, sandboxes, cache, settings.disk_reserve_mib, tasks)
+    standing = Standing(capacity, fence, sandboxes, pools, installation.is_stopping)
+    service = Service(
+        catalog, templates, runtimes, pools, sandboxes, moves, archive, volumes, blobs, bench, standing
+    )
+    writers = reservation.cgroup.parent if settings.kubernetes_namespace else reservation.cgroup
+    guard = DiskGuard(store, writers, sandboxes, cache, settings.disk_reserve_mib, tasks)
     with _listen(installation.worker_socket) as listener:
         loops = [
             tasks.start(pools.run(), "pools"),

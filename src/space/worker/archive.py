@@ -63,8 +63,11 @@ class Archive:
         self._has_garbage = asyncio.Event()
         self._sound = SoundChunks()
         self._checked_at: dict[str, float] = {}
-        # Not from the data directory, which may have been copied to another host.
-        self._name = garbage.Name(f"{boot_id().replace('-', '')}{settings.installation.id}")
+        # Not from the data directory, which may have been copied to another host. The nodes of a
+        # cluster in containers share a kernel and have the same directory, but not the same /run.
+        run = settings.installation.runtime_dir.stat()
+        node = f"{run.st_dev:x}{run.st_ino:x}" * bool(settings.controller)
+        self._name = garbage.Name(f"{boot_id().replace('-', '')}{settings.installation.id}{node}")
 
     async def store_snapshot(self, snapshot_id: str, snapshot: Path, spec: MachineSpec) -> Stored:
         # A copy of a stored snapshot needs neither to be on this host.

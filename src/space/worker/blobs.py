@@ -55,6 +55,9 @@ class Blobs:
             return bool(self.get(owner, digest))
         return False
 
+    async def read_blob(self, owner: UUID, digest: Digest) -> Path:
+        return self.get(owner, digest)
+
     async def forget_blobs(self, owner: UUID) -> None:
         for path in list(self._directory.glob(f"{owner}-*")):
             await asyncio.to_thread(path.unlink, missing_ok=True)

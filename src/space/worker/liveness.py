@@ -6,19 +6,23 @@ from contextlib import suppress
 
 from space.guest.waiting import wait_readable
 from space.model.errors import SpaceError
+from space.worker.fence import Fence
 from space.worker.machine import Machine
+from space.worker.warden import now_s
 
 _CORRECT_CLOCK_EVERY_S = 600
 
 
-async def watch(machine: Machine, silence_s: int) -> None:
+async def watch(machine: Machine, silence_s: int, fence: Fence) -> None:
     """Holds one idle connection, whose keepalives the guest's kernel answers however busy the guest is."""
     while True:
         try:
             with await machine.connect(silence_s) as connection:
                 await _wait_broken(machine, connection, silence_s)
         except (SpaceError, TimeoutError):
-            break
+            # One that was frozen could not answer.
+            if not fence.is_closed and now_s() > fence.thawed_at_s + 2 * silence_s:
+                break
         await asyncio.sleep(1)  # The agent has hung up, so it may be restarting.
     with suppress(SpaceError):
         machine.request_stop(machine.slot.console.explain() or f"the guest did not answer for {silence_s} s")

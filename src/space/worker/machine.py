@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 import socket
+import subprocess
 from collections.abc import Coroutine
 from contextlib import suppress
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ from space.model.limits import MIB
 from space.rpc.agent import Agent
 from space.rpc.messages import DiskSource, MachineSpec, StartPath
 from space.worker import network
+from space.worker.berths import Pod
 from space.worker.slot import Slot
 
 T = TypeVar("T")
@@ -60,6 +62,7 @@ class Record:
     made_by: str = ""
     """The operation that restored it, or started it from a disk."""
     disk_source: DiskSource | None = None
+    pod: Pod | None = None
 
 
 class Machine:
@@ -139,6 +142,7 @@ class Machine:
                 tasks.create_task(slot.console.follow()),
                 tasks.create_task(self._watch_process()),
                 tasks.create_task(self._watch_memory()),
+                tasks.create_task(self._watch_pod()),
             ]
             await self._stop_requested.wait()
             for watcher in watchers:
@@ -152,11 +156,9 @@ class Machine:
     async def _watch_process(self) -> None:
         slot = self.slot
         self.record.process = await asyncio.shield(slot.launched)
-        if (pidfd := self.record.process.open()) is not None:
-            try:
-                await wait_readable(pidfd)
-            finally:
-                os.close(pidfd)
+        await _wait_gone(self.record.process)
+        if self.record.pod and not self.record.pod.shim.is_alive():
+            return
         unexpectedly = "the sandbox's runtime process ended unexpectedly"
         if not self.record.ended and not self.record.sandbox_id:
             unexpectedly += "; the worker's log has its last words"
@@ -167,6 +169,12 @@ class Machine:
         if slot.cgroup.ran_out_of_memory():
             self.request_stop(_OUT_OF_MEMORY)
         self.request_stop(slot.console.explain() or unexpectedly)
+
+    async def _watch_pod(self) -> None:
+        if self.record.pod:
+            await _wait_gone(self.record.pod.shim)
+            self.record.was_stopped = not self.record.ended
+            self.request_stop("its Pod ended before it could be suspended, and its memory is gone")
 
     async def _watch_memory(self) -> None:
         """The host may kill just one of a runtime's processes, and the rest would wait for it for ever."""
@@ -195,11 +203,22 @@ class Machine:
                 raise
 
 
+async def _wait_gone(process: ProcessId) -> None:
+    if (pidfd := process.open()) is not None:
+        try:
+            await wait_readable(pidfd)
+        finally:
+            os.close(pidfd)
+
+
 def _vacate(slot: Slot) -> None:
     try:
         if slot.child:
             slot.child.kill()  # It may not have joined the cgroup yet.
-            slot.child.wait()
+            while slot.child.returncode is None:
+                slot.cgroup.kill()  # The warden may have frozen it again.
+                with suppress(subprocess.TimeoutExpired):
+                    slot.child.wait(1)
         slot.cgroup.destroy()
     finally:
         for listener in slot.listeners:

@@ -13,9 +13,10 @@ from space.linux.netns import NetworkNamespace
 from space.model.limits import MIB
 from space.rpc.messages import MachineSpec
 from space.tasks import Tasks
-from space.worker import network
+from space.worker import berths, network
 from space.worker.capacity import Capacity
 from space.worker.console import Console
+from space.worker.fence import Fence
 from space.worker.machine import CLAIM_NAME, RECORD_NAME, Machine, Record
 from space.worker.reservations import Reservation
 from space.worker.runtimes.interface import Runtime
@@ -28,7 +29,10 @@ logger = logging.getLogger(__name__)
 
 
 class Machines:
-    def __init__(self, directory: Path, reservation: Reservation, capacity: Capacity, tasks: Tasks) -> None:
+    def __init__(
+        self, directory: Path, reservation: Reservation, capacity: Capacity, fence: Fence, tasks: Tasks
+    ) -> None:
+        self.fence = fence
         self.on_room: Callable[[], None] = lambda: None
         self._directory = directory
         self._reservation = reservation
@@ -40,6 +44,8 @@ class Machines:
     async def starting(self, spec: MachineSpec, runtime: Runtime) -> AsyncIterator[Machine]:
         """A machine with an empty slot. If the block fails, nothing is left of it."""
         needs_mib = runtime.memory_mib(spec.shape)
+        pod = await asyncio.to_thread(berths.find, berth) if (berth := berths.current()) else None
+        self.fence.require_open()
         self._capacity.check(spec.shape, needs_mib)
         uid = next(uid for uid in self._reservation.uids if uid not in self._uids)
         directory = self._directory / secrets.token_hex(8)
@@ -48,7 +54,7 @@ class Machines:
             undo.callback(files.remove, directory)
             namespace = NetworkNamespace.create()
             undo.callback(namespace.close)
-            machine = self._supervised(directory, Record(1, spec, uid, needs_mib), namespace)
+            machine = self._supervised(directory, Record(1, spec, uid, needs_mib, pod=pod), namespace)
             undo.pop_all()
         try:
             limits = Limits(needs_mib * MIB, spec.shape.vcpu + _EXTRA_CPUS, runtime.max_host_pids(spec.shape))
@@ -70,9 +76,10 @@ class Machines:
         """The sandboxes that an earlier worker left, running or not. All else of its making is removed."""
         adopted = [machine for directory in self._directory.iterdir() if (machine := self._adopt(directory))]
         running = {machine.directory.name for machine in adopted if not machine.record.ended}
-        for cgroup in self._reservation.cgroup.children():
+        for cgroup in (*self._reservation.cgroup.children(), *self.fence.cgroups()):
             if cgroup.name not in running:
                 cgroup.destroy()
+                self.fence.remove(cgroup)
         for directory in set(self._directory.iterdir()) - {machine.directory for machine in adopted}:
             files.remove(directory)
         return adopted
@@ -97,7 +104,8 @@ class Machines:
         return Machine(directory, record, None)
 
     def _supervised(self, directory: Path, record: Record, namespace: NetworkNamespace) -> Machine:
-        cgroup = self._reservation.cgroup.child(directory.name)
+        cgroup = (record.pod or self._reservation).cgroup.child(directory.name)
+        self.fence.add(cgroup)
         machine = Machine(
             directory, record, Slot(directory, record.uid, cgroup, namespace, Console(directory / "console"))
         )
@@ -106,6 +114,7 @@ class Machines:
 
         async def supervise() -> None:
             await machine.supervise()
+            self.fence.remove(cgroup)
             self._uids.remove(record.uid)
             self._capacity.committed_mib -= record.memory_mib
             self.on_room()

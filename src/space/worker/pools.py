@@ -7,8 +7,10 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import TypeVar
 
-from space.model.errors import CapacityUnavailable
-from space.rpc.messages import MachineSpec, Pool
+from space.model.errors import CapacityUnavailable, ServiceUnavailable, SpaceError
+from space.rpc.messages import Berth, MachineSpec, Pool
+from space.tasks import Tasks
+from space.worker import berths
 from space.worker.bases import Bases
 from space.worker.machine import Machine
 from space.worker.machines import Machines
@@ -23,11 +25,16 @@ logger = logging.getLogger(__name__)
 
 
 class Pools:
-    def __init__(self, bases: Bases, machines: Machines) -> None:
+    def __init__(
+        self, bases: Bases, machines: Machines, fetch_template: Callable[[str], Awaitable[None]], tasks: Tasks
+    ) -> None:
         self._bases = bases
+        self._fetch_template = fetch_template
         self._machines = machines
         self._sizes: dict[MachineSpec, int] = {}
         self._ready: defaultdict[MachineSpec, list[Machine]] = defaultdict(list)
+        self._tasks = tasks
+        self._berthed: dict[Berth, asyncio.Task[Machine]] = {}
         self._problems: dict[MachineSpec, str] = {}
         self._changed = asyncio.Event()
         self._filling = asyncio.Lock()
@@ -36,6 +43,9 @@ class Pools:
 
     def resize(self, pools: list[Pool]) -> None:
         self._sizes = {pool.spec: pool.size for pool in pools}
+        self._changed.set()
+
+    def refill(self) -> None:
         self._changed.set()
 
     def describe(self) -> list[Pool]:
@@ -52,8 +62,17 @@ class Pools:
                 return machine
         return None
 
+    async def warm(self, berth: Berth, spec: MachineSpec) -> None:
+        if not (warming := self._berthed.get(berth)):
+            with berths.using(berth):
+                warming = self._berthed[berth] = self._tasks.start(self._warmed(spec), "warming a Pod")
+            self._tasks.start(self._attend(berth, warming), "warm Pod")
+        await asyncio.shield(warming)
+
     async def obtain(self, spec: MachineSpec, hostname: str) -> Machine:
         """From the pool if it has one, and then it has no hostname yet."""
+        if berth := berths.current():
+            return await self._claim_berthed(berth, spec) or await self._bases.start(spec, hostname)
 
         async def claim_or_start() -> Machine:
             return self.claim(spec) or await self._bases.start(spec, hostname)
@@ -84,6 +103,25 @@ class Pools:
                 if len(self._ready[spec]) < self._sizes.get(spec, 0):
                     await self._try_to_add(spec)
 
+    async def _claim_berthed(self, berth: Berth, spec: MachineSpec) -> Machine | None:
+        if warming := self._berthed.pop(berth, None):
+            with suppress(SpaceError):
+                machine = await warming
+                if machine.record.spec == spec and not machine.record.ended:
+                    return machine
+                await self._machines.destroy(machine)
+        return None
+
+    async def _attend(self, berth: Berth, warming: asyncio.Task[Machine]) -> None:
+        """A machine ends with its Pod, and if nobody has claimed it, so do its files."""
+        await asyncio.wait([warming])
+        if machine := None if warming.exception() else warming.result():
+            await machine.wait_ended()
+        if self._berthed.get(berth) is warming:
+            del self._berthed[berth]
+            if machine:
+                await self._machines.destroy(machine)
+
     async def _trim(self) -> None:
         for spec, ready in list(self._ready.items()):
             alive = [machine for machine in ready if not machine.record.ended][: self._sizes.get(spec, 0)]
@@ -95,10 +133,11 @@ class Pools:
     async def _try_to_add(self, spec: MachineSpec) -> None:
         try:
             async with self._filling:
-                await self._add(spec)
+                machine = await self._warmed(spec)
+                self._ready[spec].append(machine)
             self._problems.pop(spec, None)
             self._changed.set()
-        except CapacityUnavailable as full:
+        except (CapacityUnavailable, ServiceUnavailable) as full:
             self._problems[spec] = full.message
             # Sooner if a machine ends; but other programs' memory and the disk free up unannounced.
             self._retry.cancel()
@@ -109,7 +148,8 @@ class Pools:
             await asyncio.sleep(_RETRY_AFTER_S)
             self._changed.set()
 
-    async def _add(self, spec: MachineSpec) -> None:
+    async def _warmed(self, spec: MachineSpec) -> Machine:
+        await self._fetch_template(spec.template)
         machine = await self._bases.start(spec, None)
         try:
             # A restored machine starts with cold page tables and, under emulation, no translated code.
@@ -117,4 +157,4 @@ class Pools:
         except BaseException:
             await self._machines.destroy(machine)
             raise
-        self._ready[spec].append(machine)
+        return machine

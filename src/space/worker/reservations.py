@@ -1,7 +1,7 @@
 """An installation's share of the host: its range of uids and its cgroup. Both last until `space down`."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -29,10 +29,15 @@ class Reservation:
         first = _FIRST_UID + self.block * _UIDS_PER_BLOCK
         return range(first, first + _UIDS_PER_BLOCK)
 
+    @property
+    def warden_cgroup(self) -> Cgroup:
+        return replace(self.cgroup.parent.child(f"{self.cgroup.name}-warden"), others=self.cgroup.others)
 
-def reserve(installation: Installation) -> Reservation:
+
+def reserve(installation: Installation, *, is_in_pod: bool = False) -> Reservation:
+    """A Pod's own cgroup goes with the Pod."""
     if not (reservation := reserved(installation)):
-        cgroup = Cgroup.parent_for_us().child(f"space-{installation.id}")
+        cgroup = (Cgroup.top() if is_in_pod else Cgroup.parent_for_us()).child(f"space-{installation.id}")
         reservation = Reservation(1, _take_block(installation), cgroup)
         files.write_record(_path(installation), reservation, durable=False)
     reservation.cgroup.create()
@@ -49,6 +54,7 @@ def reserved(installation: Installation) -> Reservation | None:
 def release(installation: Installation) -> None:
     """Ends every machine of the installation."""
     if reservation := reserved(installation):
+        reservation.warden_cgroup.destroy()
         reservation.cgroup.destroy()
         _path(installation).unlink()
         (_BLOCKS_DIR / str(reservation.block)).unlink(missing_ok=True)

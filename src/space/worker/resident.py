@@ -15,6 +15,7 @@ from space.rpc.messages import Status
 from space.tasks import Tasks
 from space.worker import liveness, network
 from space.worker.environments import Runtimes
+from space.worker.fence import Fence
 from space.worker.machine import Machine, Motion
 from space.worker.runtimes.interface import Runtime
 
@@ -35,6 +36,7 @@ class Resident:
         runtimes: Runtimes,
         tasks: Tasks,
         silence_s: int,
+        fence: Fence,
         tell: Callable[[Status], None],
     ) -> None:
         self.id = sandbox_id
@@ -47,6 +49,7 @@ class Resident:
         self._runtimes = runtimes
         self._tasks = tasks
         self._silence_s = silence_s
+        self._fence = fence
         self._tell = tell
         self._usable = asyncio.Event()
         self._watcher: asyncio.Task[None] | None = None
@@ -128,6 +131,7 @@ class Resident:
         await self._runtime.capture(machine.slot, self.record.spec, machine.origin, target)
 
     async def connect(self) -> socket.socket:
+        self._fence.require_open()
         try:
             while not self.record.ended:
                 if not self._usable.is_set():
@@ -147,10 +151,13 @@ class Resident:
     def listen(self) -> list[socket.socket]:
         self._require_alive()
         slot = self.machine.slot
+        shim = [self.record.pod.connect()] if self.record.pod else []
         opened, slot.listeners = slot.listeners, []
         try:
-            return opened or network.listen(slot.network)
+            return [*(opened or network.listen(slot.network)), *shim]
         except OSError as error:
+            for unused in shim:
+                unused.close()
             # They are on their way to the gateway, or it is still ending.
             if error.errno == errno.EADDRINUSE:
                 raise ServiceUnavailable("the sandbox's listeners are in use") from None
@@ -171,7 +178,7 @@ class Resident:
     def _open(self) -> None:
         async def watch() -> None:
             with suppress(GuestError):
-                await self.machine.unless_ended(liveness.watch(self.machine, self._silence_s))
+                await self.machine.unless_ended(liveness.watch(self.machine, self._silence_s, self._fence))
 
         if self._watcher:
             self._watcher.cancel()

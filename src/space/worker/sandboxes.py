@@ -7,9 +7,10 @@ from contextlib import asynccontextmanager, suppress
 from weakref import WeakValueDictionary
 
 from space.linux import files
-from space.model.errors import Conflict
+from space.model.errors import Conflict, SpaceError
 from space.rpc.messages import Status, Turn
 from space.tasks import Tasks
+from space.worker import berths
 from space.worker.environments import Runtimes
 from space.worker.machine import RECORD_NAME, Machine
 from space.worker.machines import Machines
@@ -58,6 +59,7 @@ class Sandboxes:
     async def in_turn(self, turn: Turn) -> AsyncIterator[Resident | None]:
         """One call at a time, and none from a controller that another has since replaced."""
         async with self._lock(turn.sandbox_id):
+            self._machines.fence.require_open()
             resident = self.find(turn.sandbox_id)
             latest = max(
                 resident.record.generation if resident else 0, self._generations.get(turn.sandbox_id, 0)
@@ -70,7 +72,8 @@ class Sandboxes:
                 del self._generations[next(iter(self._generations))]
             if resident:
                 resident.record.generation = turn.generation
-            yield resident
+            with berths.using(turn.berth):
+                yield resident
 
     async def install(self, turn: Turn, machine: Machine) -> None:
         """Makes it the sandbox's, and only then removes the files of the one before. Needs the turn."""
@@ -107,6 +110,25 @@ class Sandboxes:
                 await self._machines.destroy(resident.machine)
                 del self._by_id[turn.sandbox_id]
 
+    async def keep_only(self, sandbox_ids: set[str]) -> None:
+        """Waits for the calls under way, which may yet give one of the others a machine."""
+        for sandbox_id in {*self._by_id, *self._locks} - sandbox_ids:
+            if resident := self.find(sandbox_id):
+                resident.machine.request_stop("it has been moved or deleted while its node was lost")
+            async with self._lock(sandbox_id):
+                if resident := self.find(sandbox_id):
+                    await self._machines.destroy(resident.machine)
+                    del self._by_id[sandbox_id]
+
+    def correct_clocks(self) -> None:
+        async def correct(resident: Resident) -> None:
+            with suppress(SpaceError):
+                await resident.agent.correct_clock()
+
+        for resident in self._by_id.values():
+            if not resident.status.is_paused:
+                self._tasks.start(correct(resident), f"clock of {resident.id}")
+
     async def evict(self, machine: Machine, why: str) -> None:
         """Ends it and removes its files. Its record stays, so that its owner learns why."""
         machine.request_stop(why)
@@ -127,13 +149,23 @@ class Sandboxes:
             watcher(status)
 
     def _keep(self, sandbox_id: str, machine: Machine) -> None:
-        resident = Resident(sandbox_id, machine, self._runtimes, self._tasks, self._silence_s, self._tell)
+        resident = Resident(
+            sandbox_id,
+            machine,
+            self._runtimes,
+            self._tasks,
+            self._silence_s,
+            self._machines.fence,
+            self._tell,
+        )
         self._by_id[sandbox_id] = resident
         self._tasks.start(self._settle(resident), f"settling {sandbox_id}")
         self._tasks.start(self._attend(resident), f"sandbox {sandbox_id}")
 
     async def _settle(self, resident: Resident) -> None:
         # After the claim has been answered, which keeps it fast, but before the first command.
+        while self._machines.fence.is_closed and not resident.record.ended:  # noqa: ASYNC110
+            await asyncio.sleep(0.1)
         async with self._lock(resident.id):
             with suppress(Conflict):
                 await resident.settle()

@@ -6,15 +6,18 @@ import logging
 import socket
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, suppress
+from pathlib import Path
 from uuid import UUID
 
 from pydantic import ValidationError, validate_call
 
 from space.images.catalog import Catalog
 from space.images.templates import Templates
+from space.model.environment import Digest
 from space.model.errors import CapacityUnavailable, InvalidRequest, SpaceError
+from space.model.shape import Shape
 from space.rpc.channel import Channel
-from space.rpc.messages import Description, MachineSpec, Pool, SandboxId, StartPath, Status, Turn
+from space.rpc.messages import Berth, Description, MachineSpec, Pool, SandboxId, StartPath, Status, Turn
 from space.tasks import Tasks
 from space.worker.archive import Archive
 from space.worker.blobs import Blobs
@@ -22,6 +25,8 @@ from space.worker.environments import Runtimes
 from space.worker.moves import Moves
 from space.worker.pools import Pools
 from space.worker.sandboxes import Sandboxes
+from space.worker.spool import parts_of
+from space.worker.standing import Standing
 from space.worker.volumes import Volumes
 from space.worker.workbench import Workbench
 
@@ -45,6 +50,7 @@ class Service:
         volumes: Volumes,
         blobs: Blobs,
         bench: Workbench,
+        standing: Standing,
     ) -> None:
         self._blobs = blobs
         self._catalog = catalog
@@ -62,6 +68,9 @@ class Service:
             self.statuses,
             self.connect,
             self.listen,
+            self.memory_mib,
+            pools.warm,
+            *(standing.pulse, standing.extend),
             *(
                 moves.pause,
                 moves.resume,
@@ -73,7 +82,7 @@ class Service:
             ),
             *(archive.store_template, archive.import_template),
             *(volumes.mount_volumes, volumes.save_volumes, volumes.forget_volume),
-            *(blobs.has_blob, blobs.forget_blobs),
+            *(blobs.has_blob, blobs.read_blob, blobs.forget_blobs),
             *(bench.flatten, bench.import_archive, bench.export, bench.configure, bench.select, bench.place),
             bench.forget_template,
         )
@@ -94,8 +103,13 @@ class Service:
     async def set_pools(self, pools: list[Pool]) -> None:
         self._pools.resize(pools)
 
-    async def start(self, sandbox_id: SandboxId, generation: int, spec: MachineSpec) -> StartPath:
-        return await self._moves.start(Turn(sandbox_id, generation), spec)
+    async def start(
+        self, sandbox_id: SandboxId, generation: int, spec: MachineSpec, berth: Berth | None = None
+    ) -> StartPath:
+        return await self._moves.start(Turn(sandbox_id, generation, berth=berth), spec)
+
+    async def memory_mib(self, environment: Digest, shape: Shape) -> int:
+        return self._runtimes.get(environment).memory_mib(shape)
 
     async def remove(self, sandbox_id: SandboxId, generation: int) -> None:
         await self._sandboxes.remove(Turn(sandbox_id, generation))
@@ -134,6 +148,9 @@ class Service:
                 if isinstance(result, _Handover):
                     with ExitStack() as held:
                         await channel.send({"result": None}, *map(held.enter_context, result))
+                elif isinstance(result, Path):
+                    await channel.send({"result": None})
+                    await channel.send_stream(parts_of(result))
                 else:
                     await channel.send({"result": result})
         finally:

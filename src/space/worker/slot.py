@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import shlex
 import socket
 import subprocess
 from collections.abc import Iterator, Sequence
@@ -38,7 +37,7 @@ class Slot:
         """Starts the runtime as root in the slot's cgroup and network. The machine ends when it does."""
         script = [
             "set -e",
-            *(f"echo 0 >{shlex.quote(str(entrance))}" for entrance in self.cgroup.entrances),
+            *self.cgroup.joining(),
             # A host that is out of memory should lose a sandbox, not its database.
             "echo 500 >/proc/self/oom_score_adj",
             f"ulimit -f {max_file_bytes // 512}",

@@ -13,8 +13,8 @@ _CALLS = ("start", "pause", "resume", "capture", "store", "restore")
 STEPS = {
     "space.api": [
         *(f"space.rpc.worker:WorkerClient.{name}" for name in (*_CALLS, "remove")),
-        "space.control.egress.gateways:Gateways.grant",
-        "space.control.egress.gateways:Gateways.drop",
+        "space.control.egress.gateway:Gateway.grant",
+        "space.control.egress.gateway:Gateway.drop",
         "space.control.leases:claim",
         "space.control.leases:finish!",
         "space.control.snapshots:mark_ready",

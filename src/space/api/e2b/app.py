@@ -49,7 +49,8 @@ class E2b:
     def __init__(self, plane: ControlPlane, builder: Builder, settings: Settings) -> None:
         self._addresses = Addresses(settings.ports_url)
         self.traffic = Traffic(plane, self._addresses)
-        self._management, self._inside = _app(MANAGEMENT, is_inside=False), _app(INSIDE, is_inside=True)
+        management = () if settings.api_role == "data" else MANAGEMENT
+        self._management, self._inside = _app(management, is_inside=False), _app(INSIDE, is_inside=True)
         for state in (self._management.state, self._inside.state):
             state.plane, state.builder, state.settings, state.addresses = (
                 plane,

@@ -94,7 +94,7 @@ async def announce_upload(
         upload = await drafts.announce(connection, owner, key)
     # Some SDKs send no key with the upload, so its URL has to open it.
     token = tokens.issue(plane.gateways.keyring(), Credential.UPLOAD_TOKEN, upload.id)
-    is_present = bool(upload.digest and await plane.substrate.workbench.has_blob(owner, upload.digest))
+    is_present = bool(upload.digest and await plane.workbench.has_blob(owner, upload.digest))
     scheme = "https" if context.request.headers.get("x-forwarded-proto") == "https" else "http"
     return {"present": is_present, "url": f"{scheme}://{context.request.url.netloc}/template-uploads/{token}"}
 
@@ -107,7 +107,7 @@ async def upload_files(request: Request, token: str) -> None:
         upload = await drafts.expected(connection, subject) if subject else None
     if not upload:
         raise Unauthorized("this upload's URL is not valid, or has expired")
-    digest = await plane.substrate.workbench.put_blob(upload.organization_id, request.stream())
+    digest = await plane.workbench.put_blob(upload.organization_id, request.stream())
     async with plane.database.connection() as connection:
         await drafts.arrived(connection, upload, digest)
 

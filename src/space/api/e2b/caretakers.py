@@ -86,7 +86,7 @@ async def opened(
 
 def _files(plane: ControlPlane, writer: Sandbox, volume_id: str, owner: str) -> PrivilegedFiles:
     index = [mount["volume_id"] for mount in writer.mounts].index(volume_id)
-    return PrivilegedFiles(plane.substrate.agent(writer.id), owner, root=volume_directory(index))
+    return PrivilegedFiles(plane.fleet.agent(writer.id), owner, root=volume_directory(index))
 
 
 async def _running_writer(plane: ControlPlane, caller: Caller, volume_id: str) -> Sandbox:

@@ -165,5 +165,5 @@ async def _settled(context: Context, sandbox: Sandbox, values: dict[str, str]) -
         await context.plane.gateways.grant(sandbox)
     # Its metrics begin now. It is made, whatever its agent says to that.
     with suppress(SpaceError):
-        await context.plane.substrate.agent(sandbox.id).usage()
+        await context.plane.fleet.agent(sandbox.id).usage()
     return await views.opened(context, sandbox)

@@ -48,7 +48,7 @@ class Inside:
 
     @property
     def agent(self) -> Agent:
-        return self.plane.substrate.agent(self.sandbox.id)
+        return self.plane.fleet.agent(self.sandbox.id)
 
     @property
     def user(self) -> str:

@@ -167,7 +167,7 @@ async def get_metrics(
     sandbox, samples = await present(context, sandbox_id), []
     if sandbox.state == State.RUNNING:
         with suppress(Interrupted):
-            samples = await context.plane.substrate.agent(sandbox.id).usage()
+            samples = await context.plane.fleet.agent(sandbox.id).usage()
     return [
         {
             "timestamp": datetime.fromtimestamp(int(sample.at), UTC).isoformat(),
@@ -211,7 +211,7 @@ async def _resume(context: Context, sandbox: Sandbox, body: Connect) -> None:
         context.plane, await (asking.start(None) if reboots else asking.plain(OperationKind.WAKE))
     )
     with suppress(SpaceError):  # After a reboot, its metrics begin again.
-        await context.plane.substrate.agent(sandbox.id).usage()
+        await context.plane.fleet.agent(sandbox.id).usage()
 
 
 def _pairs(text: str) -> list[tuple[str, str]]:

@@ -8,7 +8,7 @@ from uuid import UUID
 
 from space.control.database import Connection
 from space.model import limits
-from space.rpc.gateway import Tally
+from space.rpc.gateway import Batch
 
 _LOCK = 0x4155444954  # "AUDIT"
 _PRUNE_WITHIN_S = 600
@@ -25,10 +25,20 @@ class Row:
     event: dict[str, Any]
 
 
-async def write(connection: Connection, tallies: list[Tally]) -> None:
-    """Needs a transaction."""
+async def write(connection: Connection, batch: Batch) -> None:
+    """Unless it has been written. Needs a transaction."""
     # One writer at a time, so that ids are in the order of commits and a follower misses none.
     await connection.execute("SELECT pg_advisory_xact_lock($1)", _LOCK)
+    if not await connection.fetchval(
+        """
+        INSERT INTO egress_batches (source, number) VALUES ($1, $2)
+        ON CONFLICT (source) DO UPDATE SET number = $2, written_at = now() WHERE egress_batches.number < $2
+        RETURNING true
+        """,
+        *(batch.source, batch.number),
+    ):
+        return
+    tallies = batch.tallies
     await connection.execute(
         """
         INSERT INTO egress_events (organization_id, sandbox_id, at, count, is_allowed, event)

@@ -1,152 +1,80 @@
-"""The substrate that calls one worker itself."""
+"""The substrate that picks a node itself, for one host or a handful."""
 
 import asyncio
 import logging
-import socket
+import random
+from collections.abc import Callable, Collection
 from contextlib import suppress
-from functools import partial
-from weakref import WeakValueDictionary
 
-from space.control import templates, tenants
 from space.control.database import Database
-from space.control.substrates.interface import Workbench
-from space.model.errors import Conflict, HostError, ServiceUnavailable, SpaceError
-from space.model.runtimes import Menu
-from space.model.shape import shape_for
-from space.model.template import Manifest
-from space.rpc.agent import Agent
-from space.rpc.calls import Interrupted
-from space.rpc.messages import (
-    Cause,
-    DiskSource,
-    EnvironmentStatus,
-    MachineSpec,
-    Mount,
-    Pool,
-    Saved,
-    SavedVolume,
-    StartPath,
-    Status,
-    Stored,
-    Turn,
-)
-from space.rpc.worker import WorkerClient
-from space.settings import PoolSetting, Settings
+from space.control.fleet import Fleet, Node
+from space.control.pools import WantedPool, wanted_pools
+from space.control.substrates.interface import Need, Seat
+from space.model.errors import CapacityUnavailable, ServiceUnavailable, SpaceError
+from space.rpc.messages import MachineSpec, Pool
+from space.settings import Settings
+
+_LOOK_EVERY_S = 0.5
+_RESOLVE_EVERY = 10
 
 logger = logging.getLogger(__name__)
 
 
 class DirectSubstrate:
-    def __init__(self, worker: WorkerClient, database: Database, settings: Settings) -> None:
-        self.menu = Menu([], {})
-        self.environments: list[EnvironmentStatus] = []
-        self.changed = asyncio.Event()
-        self.workbench: Workbench = worker
-        self._worker = worker
+    def __init__(self, database: Database, fleet: Fleet, settings: Settings) -> None:
         self._database = database
+        self._fleet = fleet
         self._settings = settings
-        # An agent is here for as long as some call is using it.
-        self._agents: WeakValueDictionary[str, Agent] = WeakValueDictionary()
+        self._wanted: list[WantedPool] = []
+        self._told: dict[str, tuple[str | None, list[Pool]]] = {}
 
-    async def wait_worker(self) -> None:
-        """Learns its runtimes and templates, and tells it which pools to keep."""
-        while True:
-            with suppress(ServiceUnavailable):
-                return await self._introduce()
-            await asyncio.sleep(0.1)
+    async def begin(self) -> None:
+        """For one host, where a pool that cannot be had should stop the server from starting."""
+        self._wanted = await wanted_pools(self._database, self._fleet, self._settings, is_strict=True)
+        await self._tell_nodes()
 
-    async def run(self) -> None:
+    async def run(self, drive: Callable[[str], None]) -> None:
         while True:
             try:
-                with suppress(ServiceUnavailable):
-                    await self._worker.watch(self.changed.set, self._heard)
-                await self.wait_worker()
+                with suppress(ServiceUnavailable):  # A tag may have moved.
+                    self._wanted = await wanted_pools(self._database, self._fleet, self._settings)
+                for _ in range(_RESOLVE_EVERY if self._wanted else 1):
+                    await self._tell_nodes()
+                    await asyncio.sleep(_LOOK_EVERY_S)
             except Exception:
-                logger.exception("cannot follow the worker")
+                logger.exception("cannot keep the pools")
                 await asyncio.sleep(5)
 
-    async def start(self, sandbox_id: str, generation: int, spec: MachineSpec) -> StartPath:
-        return await self._worker.start(sandbox_id, generation, spec)
+    async def seat(self, sandbox_id: str, need: Need, pod: str | None, not_on: Collection[str]) -> Seat:
+        if only_on := need.only_on or self._fleet.sole_node:
+            return Seat(await self._fleet.get(only_on))
+        fit = [
+            node
+            for node in self._fleet.nodes.values()
+            if node.is_open and node.name not in not_on and node.offer_like(need.offer)
+        ]
+        if not fit:
+            raise CapacityUnavailable(f"no node that takes sandboxes has the runtime {need.offer.runtime}")
+        fit = [node for node in fit if node.name in need.better_on] or fit
+        # By chance, since the figures are seconds old and several apis go by them at once.
+        free_mib = [max(node.record.capacity_mib - node.record.committed_mib, 1) for node in fit]
+        return Seat(random.choices(fit, free_mib)[0])
 
-    async def remove(self, sandbox_id: str, generation: int) -> None:
-        await self._worker.remove(sandbox_id, generation)
+    async def release(self, pod: str) -> None:
+        return
 
-    async def pause(self, turn: Turn) -> None:
-        await self._worker.pause(turn)
+    async def _tell_nodes(self) -> None:
+        ours = [node for node in self._fleet.within_reach() if node.name in self._fleet.ours]
+        self._told = {node.name: self._told[node.name] for node in ours if node.name in self._told}
+        await asyncio.gather(*map(self._tell, ours))
 
-    async def resume(self, turn: Turn) -> None:
-        await self._worker.resume(turn)
-
-    async def capture(self, turn: Turn, snapshot_id: str, source: Saved | None) -> None:
-        await self._worker.capture(turn, snapshot_id, source)
-
-    async def store(self, turn: Turn, snapshot_id: str) -> Stored:
-        return await self._worker.store(turn, snapshot_id)
-
-    async def restore(self, turn: Turn, saved: Saved, is_new: bool) -> None:
-        await self._worker.restore(turn, saved, is_new)
-
-    async def start_from_disk(
-        self, turn: Turn, spec: MachineSpec, fallback: Saved | None, has_own: bool
-    ) -> DiskSource:
-        return await self._worker.start_from_disk(turn, spec, fallback, has_own)
-
-    async def forget(self, snapshot_id: str, may_be_stored: bool) -> None:
-        await self._worker.forget(snapshot_id, may_be_stored)
-
-    async def store_template(self, digest: str) -> None:
-        await self._worker.store_template(digest)
-
-    async def import_template(self, digest: str, bucket: str) -> Manifest:
-        return await self._worker.import_template(digest, bucket)
-
-    async def mount_volumes(self, turn: Turn, mounts: list[Mount], owner: str) -> None:
-        await self._worker.mount_volumes(turn, mounts, owner)
-
-    async def save_volumes(
-        self, turn: Turn, mounts: list[Mount], fallback: Saved | None, cause: Cause
-    ) -> list[SavedVolume]:
-        return await self._worker.save_volumes(turn, mounts, fallback, cause)
-
-    async def forget_volume(self, volume_id: str) -> None:
-        await self._worker.forget_volume(volume_id)
-
-    async def statuses(self) -> list[Status]:
-        return await self._worker.statuses()
-
-    async def listen(self, sandbox_id: str) -> list[socket.socket]:
-        return await self._worker.listen(sandbox_id)
-
-    def agent(self, sandbox_id: str) -> Agent:
-        return self._agents.setdefault(sandbox_id, Agent(partial(self._worker.connect, sandbox_id)))
-
-    def _heard(self, status: Status) -> None:
-        failure: SpaceError = Interrupted("the sandbox was paused, saved or rolled back meanwhile")
-        if status.ended:
-            failure = Conflict(f"the sandbox has ended: {status.ended}", reason="sandbox_not_running")
-            self.changed.set()
-        if agent := self._agents.get(status.sandbox_id):
-            agent.abort(failure)
-
-    async def _introduce(self) -> None:
-        description = await self._worker.describe()
-        self.menu, self.environments = description.menu, description.environments
-        async with self._database.transaction() as connection:
-            await templates.register(connection, description.tags, description.templates)
-        sizes: dict[MachineSpec, int] = {}
-        for pool in (PoolSetting(size=self._settings.pool_size), *self._settings.pools):
-            sizes[await self._spec_of(pool)] = pool.size
-        await self._worker.set_pools([Pool(spec, size) for spec, size in sizes.items()])
-
-    async def _spec_of(self, pool: PoolSetting) -> MachineSpec:
-        try:
-            offer = self.menu.choose(pool.runtime, self._settings.runtime_alias)
-            async with self._database.connection() as connection:
-                digest, manifest = await templates.resolve(
-                    connection, pool.template, await tenants.id_of(connection, "default")
-                )
-            return MachineSpec(digest, offer.environment, shape_for(manifest, pool.resources))
-        except ServiceUnavailable:
-            raise
-        except SpaceError as error:
-            raise HostError(f"setting pools: {error.message}") from None
+    async def _tell(self, node: Node) -> None:
+        pools = [
+            Pool(MachineSpec(pool.template, offer.environment, pool.shape), pool.size)
+            for pool in self._wanted
+            if node.record.is_open and (offer := node.offer_like(pool.offer))
+        ]
+        if self._told.get(node.name) != (told := (node.record.incarnation, pools)):
+            with suppress(SpaceError):
+                await node.worker.set_pools(pools)
+                self._told[node.name] = told

@@ -1,0 +1,52 @@
+"""Serves the api on a socket that is already listening."""
+
+import socket
+from contextlib import AsyncExitStack
+from functools import partial
+
+import uvicorn
+
+from space.api.app import create_app
+from space.api.protocol import BoundedProtocol
+from space.builds.builder import Builder
+from space.control import assembly, schema, tenants
+from space.control.database import Database
+from space.model.errors import HostError
+from space.model.limits import MAX_SOCKET_MESSAGE_BYTES
+from space.settings import Settings
+
+
+async def serve(settings: Settings, listener: socket.socket, operator_key: bytes | None) -> None:
+    """`operator_key` is a fingerprint."""
+    if not settings.database_url:
+        raise HostError("setting database_url: an api needs one")
+    async with AsyncExitStack() as stack:
+        database = await stack.enter_async_context(Database.open(settings.database_url.get_secret_value()))
+        await schema.migrate(database)
+        if operator_key:
+            async with database.connection() as connection:
+                await tenants.set_key(
+                    connection, "default", "default", "local", operator_key, is_operator=True
+                )
+        plane = await stack.enter_async_context(assembly.running(database, settings))
+        app = create_app(plane, await stack.enter_async_context(Builder.running(plane, settings)), settings)
+        config = uvicorn.Config(
+            app,
+            http=partial(BoundedProtocol, app.is_proxied),  # type: ignore[arg-type]
+            lifespan="off",
+            ws="websockets-sansio",
+            ws_max_size=MAX_SOCKET_MESSAGE_BYTES,
+            ws_per_message_deflate=False,
+            # A client whose input is held up answers no ping, and is not gone.
+            ws_ping_timeout=None,
+            log_config=None,
+            log_level="warning",  # Below that it logs each WebSocket's URL.
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            # Longer than clients keep a connection, so that they do not send on one that is closing.
+            timeout_keep_alive=75,
+            # Streams never end by themselves, and their readers can resume.
+            timeout_graceful_shutdown=1,
+        )
+        await uvicorn.Server(config).serve([listener])

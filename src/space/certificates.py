@@ -1,0 +1,107 @@
+"""X.509, as the gateway and a cluster's own connections both use it."""
+
+import datetime
+import os
+import ssl
+
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
+
+BACKDATED = datetime.timedelta(days=1)
+
+_ROOT_LIFETIME = datetime.timedelta(days=30 * 365)
+_PEM = serialization.Encoding.PEM
+
+Key = ec.EllipticCurvePrivateKey
+PublicKey = ec.EllipticCurvePublicKey
+
+
+def new_key() -> Key:
+    return ec.generate_private_key(ec.SECP256R1())
+
+
+def key_pem(key: Key) -> bytes:
+    return key.private_bytes(_PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+
+
+def new_authority(name: str) -> tuple[bytes, bytes]:
+    """Its key and its certificate, in PEM."""
+    key, subject, now = new_key(), _name(name), datetime.datetime.now(datetime.UTC)
+    builder = _builder(subject, subject, key.public_key(), now, _ROOT_LIFETIME, is_authority=True)
+    return key_pem(key), builder.sign(key, hashes.SHA256()).public_bytes(_PEM)
+
+
+class Authority:
+    def __init__(self, pem: bytes) -> None:
+        key = serialization.load_pem_private_key(pem, None)
+        assert isinstance(key, Key)
+        self._key = key
+        self._root = x509.load_pem_x509_certificate(pem)
+        self.certificate = self._root.public_bytes(_PEM)
+
+    def issue(
+        self,
+        key: PublicKey,
+        name: x509.DNSName | x509.IPAddress | x509.UniformResourceIdentifier,
+        now: datetime.datetime,
+        lifetime: datetime.timedelta,
+        *,
+        is_client_too: bool = False,
+    ) -> bytes:
+        uses = [ExtendedKeyUsageOID.SERVER_AUTH, *[ExtendedKeyUsageOID.CLIENT_AUTH] * is_client_too]
+        issuer_key = x509.AuthorityKeyIdentifier.from_issuer_public_key(self._key.public_key())
+        return (
+            _builder(_name(str(name.value)[-64:]), self._root.subject, key, now, lifetime, is_authority=False)
+            .add_extension(x509.SubjectAlternativeName([name]), critical=False)
+            .add_extension(x509.ExtendedKeyUsage(uses), critical=False)
+            .add_extension(issuer_key, critical=False)
+            .sign(self._key, hashes.SHA256())
+            .public_bytes(_PEM)
+        )
+
+
+def load_chain(context: ssl.SSLContext, pem: bytes) -> None:
+    """`ssl` loads keys only from files, and this one is in memory."""
+    with os.fdopen(os.memfd_create("certificate"), "wb", 0) as file:
+        file.write(pem)
+        context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
+
+
+def _name(text: str) -> x509.Name:
+    return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, text)])
+
+
+def _builder(
+    subject: x509.Name,
+    issuer: x509.Name,
+    key: PublicKey,
+    now: datetime.datetime,
+    lifetime: datetime.timedelta,
+    *,
+    is_authority: bool,
+) -> x509.CertificateBuilder:
+    """With all the extensions that strict verifiers, such as Python 3.13's, demand."""
+    unused = (
+        "content_commitment",
+        "key_encipherment",
+        "data_encipherment",
+        "key_agreement",
+        "encipher_only",
+        "decipher_only",
+    )
+    usage = x509.KeyUsage(
+        digital_signature=True,
+        key_cert_sign=is_authority,
+        crl_sign=is_authority,
+        **dict.fromkeys(unused, False),
+    )
+    return (
+        x509.CertificateBuilder(issuer, subject, key, x509.random_serial_number())
+        .not_valid_before(now - BACKDATED)
+        .not_valid_after(now + lifetime)
+        .add_extension(x509.BasicConstraints(is_authority, 0 if is_authority else None), critical=True)
+        .add_extension(usage, critical=True)
+        .add_extension(x509.SubjectKeyIdentifier.from_public_key(key), critical=False)
+    )

@@ -1,0 +1,99 @@
+"""An operator's commands for a cluster's nodes."""
+
+import time
+from typing import Annotated
+
+import typer
+
+from space.cli import options
+from space.cli.sandboxes import print_json, print_table
+from space.model.errors import OperationFailed
+from space.model.text import printable
+
+app = typer.Typer(name="nodes", help="The hosts that run sandboxes.", no_args_is_help=True)
+
+_LOOK_EVERY_S = 0.5
+
+
+@app.command("list")
+def list_nodes(as_json: options.Json = False) -> None:
+    """List the nodes."""
+    from space.client import Client
+
+    with Client() as client:
+        listed = client.nodes.list()
+    if as_json:
+        print_json(listed)
+        return
+    rows = [
+        (
+            *(node.name, node.state, str(node.sandboxes), f"{node.committed_mib}/{node.capacity_mib} MiB"),
+            *(printable(",".join(node.runtimes)), node.address or "", printable(node.problem or "")),
+        )
+        for node in listed
+    ]
+    print_table([("NAME", "STATE", "SANDBOXES", "MEMORY", "RUNTIMES", "ADDRESS", "NOTE"), *rows])
+
+
+@app.command()
+def invite(
+    name: Annotated[str | None, typer.Argument(help="For the new host.")] = None,
+    data_plane: Annotated[bool, typer.Option("--data-plane", help="For an api that only streams.")] = False,
+) -> None:
+    """Print an invitation for `space up --join FILE`. It is a secret, and works once, within a day."""
+    from space.client import Client
+
+    if bool(name) == data_plane:
+        raise typer.BadParameter("give a NAME, or else --data-plane")
+    with Client() as client:
+        print(client.nodes.invite(name.lower()) if name else client.nodes.invite_data_plane())
+
+
+@app.command()
+def cordon(name: str) -> None:
+    """Keep new sandboxes off a node."""
+    from space.client import Client
+
+    with Client() as client:
+        client.nodes.cordon(name.lower())
+
+
+@app.command()
+def uncordon(name: str) -> None:
+    """End a cordon or a drain."""
+    from space.client import Client
+
+    with Client() as client:
+        client.nodes.uncordon(name.lower())
+
+
+@app.command()
+def drain(
+    name: str,
+    timeout: Annotated[float, typer.Option(min=0, help="Seconds to wait; 0 returns at once.")] = 1800,
+) -> None:
+    """Cordon a node, and suspend its sandboxes. Each can then wake on another."""
+    from space.client import Client
+
+    deadline = time.monotonic() + timeout
+    with Client() as client:
+        node = client.nodes.drain(name.lower())
+        while timeout and node.sandboxes:
+            if time.monotonic() > deadline:
+                raise OperationFailed(
+                    f"{node.name} still has {node.sandboxes} sandboxes, and the drain goes on",
+                    hint="GET /v1/lifecycle-events says why a suspend failed.",
+                )
+            time.sleep(_LOOK_EVERY_S)
+            node = next((each for each in client.nodes.list() if each.name == node.name), node)
+    if node.state == "lost":
+        raise OperationFailed(f"{node.name} is lost, so its sandboxes are stopped and not suspended")
+
+
+@app.command()
+def remove(name: str) -> None:
+    """Forget a node that is lost or has never joined. Its certificates are void from then on."""
+    from space.client import Client
+
+    with Client() as client:
+        client.nodes.remove(name.lower())

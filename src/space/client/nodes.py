@@ -1,0 +1,93 @@
+"""The SDK's nodes, for an operator's key. The asyncio class holds the logic; the blocking one documents it."""
+
+import builtins
+from dataclasses import dataclass, fields
+from datetime import datetime
+from typing import Any, Self
+
+from space.client.http import Http, segment
+from space.client.transport import finish
+
+
+@dataclass(frozen=True)
+class NodeInfo:
+    name: str
+    state: str
+    problem: str | None
+    address: str | None
+    runtimes: list[str]
+    environments: list[str]
+    capacity_mib: int
+    committed_mib: int
+    sandboxes: int
+    heard_at: datetime | None
+
+    @classmethod
+    def from_json(cls, body: dict[str, Any]) -> Self:
+        times: dict[str, Any] = {"heard_at": body["heard_at"] and datetime.fromisoformat(body["heard_at"])}
+        return cls(**{field.name: body[field.name] for field in fields(cls)} | times)
+
+
+class AsyncNodes:
+    def __init__(self, http: Http) -> None:
+        self._http = http
+
+    async def list(self) -> builtins.list[NodeInfo]:
+        return [NodeInfo.from_json(each) for each in (await self._http.call("GET", "/v1/nodes"))["data"]]
+
+    async def invite(self, name: str) -> str:
+        return await self._invite({"name": name})
+
+    async def invite_data_plane(self) -> str:
+        return await self._invite({"role": "data-plane"})
+
+    async def cordon(self, name: str) -> NodeInfo:
+        return await self._act(name, "cordon")
+
+    async def uncordon(self, name: str) -> NodeInfo:
+        return await self._act(name, "uncordon")
+
+    async def drain(self, name: str) -> NodeInfo:
+        return await self._act(name, "drain")
+
+    async def remove(self, name: str) -> None:
+        await self._http.call("DELETE", f"/v1/nodes/{segment(name)}")
+
+    async def _invite(self, body: dict[str, str]) -> str:
+        return str((await self._http.call("POST", "/v1/nodes:invite", body))["invitation"])
+
+    async def _act(self, name: str, verb: str) -> NodeInfo:
+        return NodeInfo.from_json(await self._http.call("POST", f"/v1/nodes/{segment(name)}:{verb}"))
+
+
+class Nodes:
+    """The hosts that run sandboxes."""
+
+    def __init__(self, http: Http) -> None:
+        self._nodes = AsyncNodes(http)
+
+    def list(self) -> builtins.list[NodeInfo]:
+        return finish(self._nodes.list())
+
+    def invite(self, name: str) -> str:
+        """The content of the file for `space up --join`. It is a secret, and works once, within a day."""
+        return finish(self._nodes.invite(name))
+
+    def invite_data_plane(self) -> str:
+        """The content of the file that an api needs in order to serve only streams and ports."""
+        return finish(self._nodes.invite_data_plane())
+
+    def cordon(self, name: str) -> NodeInfo:
+        """Keeps new sandboxes off it."""
+        return finish(self._nodes.cordon(name))
+
+    def uncordon(self, name: str) -> NodeInfo:
+        return finish(self._nodes.uncordon(name))
+
+    def drain(self, name: str) -> NodeInfo:
+        """Cordons it, and begins to suspend its sandboxes. Its state is `drained` once they all are."""
+        return finish(self._nodes.drain(name))
+
+    def remove(self, name: str) -> None:
+        """One that is lost, or has never joined."""
+        finish(self._nodes.remove(name))

@@ -1,0 +1,151 @@
+"""Starts the control plane in one of its three forms: for one host, for a cluster, or as a data plane alone."""
+
+import socket
+from collections.abc import AsyncIterator, Coroutine
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+from space.control import expiry
+from space.control.activity import Activity
+from space.control.cluster.membership import Membership
+from space.control.cluster.roster import Roster
+from space.control.cluster.steward import Steward
+from space.control.collector import Collector
+from space.control.database import Database
+from space.control.egress.gateways import Gateways
+from space.control.fleet import Fleet, OneHost
+from space.control.idle import Reviewer
+from space.control.news import News
+from space.control.observer import Observer
+from space.control.placement import Placement
+from space.control.plane import ControlPlane, Driver
+from space.control.reconciler import Delegate, Reconciler
+from space.control.substrates.direct import DirectSubstrate
+from space.control.substrates.interface import Substrate
+from space.control.workbench import Workbench
+from space.model.errors import HostError, SpaceError
+from space.model.mirrors import Mirrors
+from space.model.nodes import Address
+from space.rpc import controller
+from space.rpc.identity import Identity, Pass
+from space.settings import Settings
+from space.tasks import Tasks
+
+
+@asynccontextmanager
+async def running(database: Database, settings: Settings) -> AsyncIterator[ControlPlane]:
+    async with AsyncExitStack() as stack:
+        assembly = _Assembly(database, settings, stack)
+        try:
+            if settings.api_role == "data":
+                yield await assembly.data_plane()
+            else:
+                yield await (assembly.cluster() if settings.controller else assembly.one_host())
+        finally:
+            await assembly.tasks.aclose()
+
+
+class _Assembly:
+    def __init__(self, database: Database, settings: Settings, stack: AsyncExitStack) -> None:
+        self.tasks = Tasks()
+        self._database = database
+        self._settings = settings
+        self._stack = stack
+        self._news = News(database)
+        self._activity = Activity(is_shared=bool(settings.controller))
+
+    async def one_host(self) -> ControlPlane:
+        fleet = OneHost(self._database, self._settings)
+        await fleet.wait_worker()
+        substrate = DirectSubstrate(self._database, fleet, self._settings)
+        await substrate.begin()
+        plane = self._managing(fleet, substrate, None)
+        self._start(plane.gateways.of(await fleet.get(None)).look_after())
+        return plane
+
+    async def cluster(self) -> ControlPlane:
+        database, settings, kubernetes = self._database, self._settings, None
+        if not settings.object_store:
+            raise HostError("setting object_store: a cluster needs one that all of its nodes share")
+        if settings.kubernetes_namespace:
+            # Its client takes half a second to import.
+            from space.control.substrates.kubernetes.client import Kubernetes
+
+            kubernetes = await self._stack.enter_async_context(Kubernetes.open(settings))
+        membership = Membership(database, settings, kubernetes.node_of_token if kubernetes else None)
+        roster = Roster(database, membership.identity, self.tasks)
+        await roster.refresh()
+        substrate: Substrate = DirectSubstrate(database, roster, settings)
+        if kubernetes:
+            from space.control.substrates.kubernetes.substrate import KubernetesSubstrate
+
+            substrate = KubernetesSubstrate(kubernetes, database, roster, settings, self.tasks)
+        plane = self._managing(roster, substrate, membership)
+        steward = Steward(database, roster, membership, plane.gateways, self._news, settings)
+        self._start(membership.run(), steward.run(self._stack.enter_context(_listen(settings))))
+        return plane
+
+    async def data_plane(self) -> ControlPlane:
+        settings = self._settings
+        held = Pass.read(settings.installation.keyring_file.with_name("invitation"))
+        identity = Identity(held)
+        renew = partial(controller.renew, identity, settings.controller or held.controllers)
+        with suppress(SpaceError):  # The invitation itself serves, so that streams need no controller.
+            identity.adopt(await held.renewed(renew))
+        roster = Roster(self._database, identity, self.tasks)
+        await roster.refresh()
+        self._start(identity.keep_fresh(renew))
+        gateways = Gateways(settings, self._database, roster, self.tasks)
+        return self._plane(roster, Delegate(self._database, self.tasks), gateways, None)
+
+    def _managing(self, fleet: Fleet, substrate: Substrate, membership: Membership | None) -> ControlPlane:
+        database, news, activity, tasks = self._database, self._news, self._activity, self.tasks
+        gateways, placement = (
+            Gateways(self._settings, database, fleet, tasks),
+            Placement(database, fleet, substrate),
+        )
+        reconciler = Reconciler(database, fleet, placement, gateways, news, activity, tasks)
+        self._start(
+            reconciler.run(),
+            substrate.run(reconciler.drive),
+            Observer(database, fleet, gateways, news, reconciler.drive, tasks).run(),
+            Reviewer(database, fleet, activity, reconciler.drive, tasks).run(),
+            Collector(database, fleet, placement, news).run(),
+            expiry.keep_pruning(database, timedelta(days=self._settings.egress_log_days)),
+        )
+        return self._plane(fleet, reconciler, gateways, membership)
+
+    def _plane(
+        self, fleet: Fleet, driver: Driver, gateways: Gateways, membership: Membership | None
+    ) -> ControlPlane:
+        settings = self._settings
+        self._start(fleet.run(), self._news.run(), self._activity.run(self._database))
+        return ControlPlane(
+            *(
+                self._database,
+                fleet,
+                Workbench(fleet),
+                driver,
+                gateways,
+                self._news,
+                self._activity,
+                membership,
+            ),
+            *(settings.runtime_alias, settings.egress_bounds, settings.package_mirrors or Mirrors()),
+        )
+
+    def _start(self, *loops: Coroutine[Any, Any, None]) -> None:
+        for loop in loops:
+            self.tasks.start(loop, getattr(loop, "__qualname__", "loop"))
+
+
+def _listen(settings: Settings) -> socket.socket:
+    default = f"0.0.0.0:{Address.parse(settings.controller[0]).port}"
+    address = Address.parse(settings.controller_listen or default)
+    family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+    try:
+        return socket.create_server((address.host, address.port), family=family)
+    except OSError as error:
+        raise HostError(f"cannot listen for nodes on {address}: {error.strerror}") from None

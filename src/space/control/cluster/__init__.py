@@ -1,0 +1,1 @@
+"""What the control plane does only when its nodes are on other hosts."""

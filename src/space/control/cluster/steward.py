@@ -1,0 +1,160 @@
+"""Answers nodes. The api that takes a node's heartbeats looks after it, so replicas share the nodes."""
+
+import asyncio
+import json
+import logging
+import socket
+import time
+from collections import Counter
+from datetime import timedelta
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from space.control import nodes, residence, templates
+from space.control.cluster.membership import Membership
+from space.control.cluster.roster import DESCRIPTION, Roster
+from space.control.database import Database
+from space.control.egress.gateways import Gateways
+from space.control.fleet import Node
+from space.control.news import News
+from space.model.errors import Forbidden, InvalidRequest, ServiceUnavailable, SpaceError
+from space.model.nodes import Address, Peer, Role
+from space.model.text import printable
+from space.rpc import tls
+from space.rpc.messages import Hello, Lease, Pulse
+from space.settings import Settings
+from space.tasks import Tasks
+
+_CALLS = {Role.INVITED: ("enrol",), Role.DATA_PLANE: ("renew",), Role.WORKER: ("renew", "greet", "beat")}
+# Each with whether the node has greeted us on this connection.
+_OUT_OF_TURN = (("greet", True), ("beat", False))
+_HELLO = TypeAdapter(Hello)
+_PULSE = TypeAdapter(Pulse)
+_LOOK_EVERY_S = 2
+
+logger = logging.getLogger(__name__)
+
+
+class Steward:
+    def __init__(
+        self,
+        database: Database,
+        roster: Roster,
+        membership: Membership,
+        gateways: Gateways,
+        news: News,
+        settings: Settings,
+    ) -> None:
+        self._database = database
+        self._roster = roster
+        self._membership = membership
+        self._gateways = gateways
+        self._news = news
+        self._shared = settings.shared
+        self._lease_s = settings.node_lease_s
+        # Room for the warden to act, and for clocks that run at different rates.
+        self._lost_after = timedelta(seconds=1.1 * settings.node_lease_s + 2)
+        self._sessions: Counter[str] = Counter()
+
+    async def run(self, listener: socket.socket) -> None:
+        async with tls.serving(self._membership.identity, listener, self._answer):
+            await self._look_for_losses()
+
+    async def _look_for_losses(self) -> None:
+        """After an outage of our own, every node first gets the time to be heard again."""
+        able_since = time.monotonic()
+        while True:
+            await asyncio.sleep(_LOOK_EVERY_S)
+            try:
+                async with self._database.connection() as connection:
+                    if time.monotonic() > able_since + self._lease_s:
+                        for name in await nodes.mark_lost(connection):
+                            logger.warning("node %s is lost", name)
+                    if stopped := await residence.stop_those_on_lost_nodes(connection):
+                        self._news.tell(*stopped)
+            except ServiceUnavailable:
+                able_since = time.monotonic()
+            except Exception:
+                logger.exception("cannot look for lost nodes")
+
+    async def _answer(self, link: tls.Link) -> None:
+        peer, chores, node = link.peer, Tasks(), None
+        try:
+            while True:
+                async with asyncio.timeout(self._lease_s):
+                    request = await link.receive()
+                method, arguments = request["method"], request["arguments"]
+                if method not in _CALLS.get(peer.role, ()) or (method, bool(node)) in _OUT_OF_TURN:
+                    raise Forbidden(f"the role {peer.role} may not make that call to the controller")
+                if method == "greet":
+                    node = await self._greet(peer, _HELLO.validate_json(json.dumps(arguments["hello"])))
+                    self._take_on(node, chores)
+                    await link.send({"result": None})
+                else:
+                    await link.send({"result": await self._call(peer, method, arguments)})
+        except (ValueError, LookupError, TypeError, AttributeError):
+            await link.send({"error": InvalidRequest("the call is malformed").to_json()})
+        except SpaceError as error:
+            await link.send({"error": error.to_json()})
+        finally:
+            if node:
+                self._sessions -= Counter([node.name])
+                self._roster.ours.intersection_update(self._sessions)
+            await chores.aclose()
+
+    async def _call(self, peer: Peer, method: str, arguments: dict[str, Any]) -> object:
+        if method == "beat":
+            return await self._beat(peer, _PULSE.validate_python(arguments["pulse"]))
+        if method == "renew":
+            return await self._membership.renew(peer, arguments["public_key"])
+        return await self._membership.enrol(peer, arguments["public_key"], arguments["token"])
+
+    async def _greet(self, peer: Peer, hello: Hello) -> Node:
+        differing = [
+            name for name, digest in self._shared.items() if hello.shared_settings.get(name) != digest
+        ]
+        problem = f"these settings differ from the api's: {', '.join(differing)}" if differing else None
+        described = DESCRIPTION.dump_python(hello.description, mode="json")
+        async with self._database.connection() as connection:
+            address = str(Address.parse(hello.address))
+            await nodes.greet(connection, peer, address, hello.incarnation, described, problem)
+        await self._roster.refresh()
+        return self._roster.nodes[peer.name]
+
+    async def _beat(self, peer: Peer, pulse: Pulse) -> Lease:
+        async with self._database.connection() as connection:
+            await nodes.beat(connection, peer, pulse, self._lost_after)
+            # Read after the node is no longer lost, since until then its sandboxes can leave it.
+            keeps = await residence.ids_on(connection, peer.name) if pulse.is_fenced else None
+        if keeps:
+            # A policy may have changed or a secret been revoked while it was away.
+            await self._gateways.of(await self._roster.get(peer.name)).reconcile()
+        return Lease(self._lease_s, keeps)
+
+    def _take_on(self, node: Node, chores: Tasks) -> None:
+        self._sessions[node.name] += 1
+        self._roster.ours.add(node.name)
+        self._roster.on_change(node.name)
+        chores.start(self._gateways.of(node).look_after(), f"gateway of {node.name}")
+        if not node.record.problem:
+            chores.start(self._register_templates(node), f"templates of {node.name}")
+
+    async def _register_templates(self, node: Node) -> None:
+        """A tag moves only to a template that is new, or nodes with different ones would take turns."""
+        tags, manifests, complaint = node.description.tags, node.description.templates, None
+        while True:
+            try:
+                async with self._database.connection() as connection:
+                    known = await templates.stored_among(connection, list(manifests))
+                for digest in manifests.keys() - known:
+                    await node.worker.store_template(digest)
+                new = {name: digest for name, digest in tags.items() if digest not in known}
+                async with self._database.transaction() as connection:
+                    await templates.register(connection, new, manifests)
+                    await templates.mark_stored(connection, list(manifests))
+                return
+            except SpaceError as error:
+                if complaint != (complaint := printable(error.message)):
+                    logger.warning("cannot register the templates of node %s: %s", node.name, complaint)
+            await asyncio.sleep(1)

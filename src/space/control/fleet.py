@@ -1,0 +1,181 @@
+"""The nodes that this process can reach, and the way to each sandbox's agent."""
+
+import asyncio
+import logging
+import socket
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
+from functools import partial
+from weakref import WeakValueDictionary
+
+from space.control import nodes, templates
+from space.control.database import Database
+from space.model.errors import CapacityUnavailable, Conflict, ServiceUnavailable, SpaceError
+from space.model.nodes import LOCAL
+from space.model.runtimes import Menu, Offer
+from space.rpc.agent import Agent
+from space.rpc.calls import Interrupted
+from space.rpc.gateway import GatewayClient, ProcessClient
+from space.rpc.messages import Description, EnvironmentStatus, Status
+from space.rpc.worker import WorkerCalls, WorkerClient
+from space.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(eq=False)
+class Node:
+    record: nodes.Record
+    description: Description
+    worker: WorkerCalls
+    open_gateway: Callable[[str], Awaitable[GatewayClient]]
+    is_reachable: bool = False
+    agents: WeakValueDictionary[str, Agent] = field(default_factory=WeakValueDictionary)
+    """Of the sandboxes that some call of ours is connected to."""
+
+    @property
+    def name(self) -> str:
+        return self.record.name
+
+    @property
+    def is_open(self) -> bool:
+        """To more sandboxes."""
+        return self.is_reachable and self.record.is_open
+
+    def offer_like(self, wanted: Offer) -> Offer | None:
+        """Hosts that were set up apart have different environments for one runtime."""
+        alike = (offer for offer in self.description.menu.offers if offer.runtime == wanted.runtime)
+        return next((offer for offer in alike if offer.isolation.is_at_least(wanted.isolation)), None)
+
+
+class Fleet(ABC):
+    sole_node: str | None = None
+    """Its name, if this is no cluster."""
+
+    def __init__(self, database: Database) -> None:
+        self.nodes: dict[str, Node] = {}
+        self.ours: set[str] = set()
+        """The nodes that this process looks after."""
+        self.on_change: Callable[[str], None] = lambda _: None
+        """Called for a node whose `statuses` may hold news."""
+        self.menu = Menu([], {})
+        self.environments: list[EnvironmentStatus] = []
+        self._database = database
+        self._agents: WeakValueDictionary[str, Agent] = WeakValueDictionary()
+
+    @abstractmethod
+    async def run(self) -> None:
+        """Keeps it current until it is cancelled."""
+
+    @abstractmethod
+    async def get(self, name: str | None) -> Node:
+        """The node that a sandbox's row names. A Conflict if there is none, or it is lost."""
+
+    @abstractmethod
+    async def node_of(self, sandbox_id: str) -> Node: ...
+
+    @abstractmethod
+    async def records(self) -> list[nodes.Record]:
+        """As they are at this moment, with those that have yet to join."""
+
+    def choose(self, asked: str | None, aliases: dict[str, str]) -> Offer:
+        if not self.menu.offers:
+            raise CapacityUnavailable("no node has joined the cluster yet")
+        return self.menu.choose(asked, aliases)
+
+    def within_reach(self) -> list[Node]:
+        return [node for node in self.nodes.values() if node.is_reachable and not node.record.is_lost]
+
+    def agent(self, sandbox_id: str) -> Agent:
+        return self._agents.setdefault(sandbox_id, Agent(partial(self._connect, sandbox_id)))
+
+    async def _connect(self, sandbox_id: str) -> socket.socket:
+        node = await self.node_of(sandbox_id)
+        node.agents[sandbox_id] = self._agents[sandbox_id]
+        return await node.worker.connect(sandbox_id)
+
+    async def _watch(self, node: Node) -> None:
+        """Until the node's worker goes away."""
+
+        def watching() -> None:
+            node.is_reachable = True
+            self._changed(node)
+
+        try:
+            with suppress(ServiceUnavailable):
+                await node.worker.watch(watching, partial(self._heard, node))
+        finally:
+            node.is_reachable = False
+
+    def _changed(self, node: Node) -> None:
+        if node.name in self.ours:
+            self.on_change(node.name)
+
+    def _heard(self, node: Node, status: Status) -> None:
+        failure: SpaceError = Interrupted("the sandbox was paused, saved or rolled back meanwhile")
+        if status.ended:
+            failure = not_running(f"the sandbox has ended: {status.ended}")
+            self._changed(node)
+        if agent := node.agents.get(status.sandbox_id):
+            agent.abort(failure)
+
+
+class OneHost(Fleet):
+    """The worker and the gateway are behind Unix sockets, and cannot be lost."""
+
+    sole_node = LOCAL
+
+    def __init__(self, database: Database, settings: Settings) -> None:
+        super().__init__(database)
+        self.ours.add(LOCAL)
+        self._worker = WorkerClient(settings.installation.worker_socket)
+        self._gateway_socket = settings.installation.gateway_socket
+
+    async def wait_worker(self) -> None:
+        """Learns its runtimes and templates."""
+        while True:
+            with suppress(ServiceUnavailable):
+                return await self._introduce()
+            await asyncio.sleep(0.1)
+
+    async def run(self) -> None:
+        while True:
+            try:
+                await self._watch(self.nodes[LOCAL])
+                await self.wait_worker()
+            except Exception:
+                logger.exception("cannot follow the worker")
+                await asyncio.sleep(5)
+
+    async def get(self, name: str | None) -> Node:
+        if name not in (LOCAL, None):
+            raise not_running(f"the sandbox is on node {name}, and this server is no longer a cluster's")
+        return self.nodes[LOCAL]
+
+    async def node_of(self, sandbox_id: str) -> Node:
+        return self.nodes[LOCAL]
+
+    async def records(self) -> list[nodes.Record]:
+        pulse = await self._worker.pulse()
+        memory = {"capacity_mib": pulse.capacity_mib, "committed_mib": pulse.committed_mib}
+        return [replace(self.nodes[LOCAL].record, heard_at=datetime.now(UTC), **memory)]  # type: ignore[arg-type]
+
+    def within_reach(self) -> list[Node]:
+        return [self.nodes[LOCAL]]  # Its calls say so if it is restarting.
+
+    async def _introduce(self) -> None:
+        incarnation, description = (await self._worker.pulse()).incarnation, await self._worker.describe()
+        async with self._database.transaction() as connection:
+            await templates.register(connection, description.tags, description.templates)
+        record = nodes.Record(LOCAL, incarnation=incarnation)
+        open_gateway = partial(ProcessClient.open, self._gateway_socket, listen=self._worker.listen)
+        node = self.nodes.setdefault(LOCAL, Node(record, description, self._worker, open_gateway))
+        node.record, node.description = record, description
+        self.menu, self.environments = description.menu, description.environments
+
+
+def not_running(message: str) -> Conflict:
+    return Conflict(message, reason="sandbox_not_running")

@@ -1,0 +1,120 @@
+"""The few calls that Space makes to Kubernetes, with its errors turned into ours."""
+
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from typing import Any, Self, cast
+
+import httpx2
+from lightkube import ApiError, AsyncClient, ConfigError, KubeConfig
+from lightkube.models.authentication_v1 import TokenReviewSpec
+from lightkube.models.meta_v1 import ObjectMeta
+from lightkube.resources import core_v1
+from lightkube.resources.authentication_v1 import TokenReview
+from lightkube.types import PatchType
+
+from space.control.substrates.kubernetes.pods import OURS, Pod
+from space.model.errors import (
+    CapacityUnavailable,
+    Conflict,
+    HostError,
+    NotFound,
+    ServiceUnavailable,
+    Unauthorized,
+)
+from space.model.text import printable
+from space.settings import Settings
+
+_AUDIENCE = "space"
+_NODE_OF_TOKEN = "authentication.kubernetes.io/node-name"
+_PAGE = 500
+
+
+class Kubernetes:
+    def __init__(self, client: AsyncClient, worker_account: str | None) -> None:
+        self._client = client
+        self._worker_account = worker_account
+
+    @classmethod
+    @asynccontextmanager
+    async def open(cls, settings: Settings) -> AsyncIterator[Self]:
+        """In the sandboxes' namespace, or else in our own."""
+        try:
+            client = AsyncClient(KubeConfig.from_env(), settings.kubernetes_namespace, trust_env=False)
+        except ConfigError as error:
+            raise HostError(f"cannot find a way to Kubernetes: {error}") from None
+        try:
+            yield cls(client, settings.kubernetes_worker_account)
+        finally:
+            await client.close()
+
+    async def create(self, manifest: dict[str, Any]) -> Pod:
+        with _translated():
+            wanted = cast(core_v1.Pod, core_v1.Pod.from_dict(manifest))
+            return Pod.of((await self._client.create(wanted)).to_dict())
+
+    async def find(self, name: str) -> Pod | None:
+        with suppress(NotFound), _translated():
+            return Pod.of((await self._client.get(core_v1.Pod, name)).to_dict())
+        return None
+
+    async def relabel(self, pod: Pod, labels: dict[str, str | None]) -> bool:
+        """False if it has changed since it was read. Of two that try at once, only one succeeds."""
+        patch = {"metadata": {"resourceVersion": pod.version, "labels": labels}}
+        with suppress(Conflict, NotFound), _translated():
+            await self._client.patch(core_v1.Pod, pod.name, patch, patch_type=PatchType.MERGE)
+            return True
+        return False
+
+    async def delete(self, name: str) -> None:
+        """At once: its shim would wait out any grace."""
+        with suppress(NotFound), _translated():
+            await self._client.delete(core_v1.Pod, name, grace_period=0)
+
+    async def every_pod(self) -> tuple[list[Pod], str]:
+        """With the version to watch from."""
+        with _translated():
+            listing = self._client.list(core_v1.Pod, labels=dict(OURS), chunk_size=_PAGE)
+            return [Pod.of(each.to_dict()) async for each in listing], listing.resourceVersion
+
+    async def changes(self, version: str) -> AsyncIterator[tuple[Pod, bool]]:
+        """Each with whether it still exists."""
+        with _translated():
+            async for kind, each in self._client.watch(
+                core_v1.Pod, labels=dict(OURS), resource_version=version
+            ):
+                yield Pod.of(each.to_dict()), kind != "DELETED"
+
+    async def node_of_token(self, token: str) -> str:
+        with _translated():
+            review = TokenReview(spec=TokenReviewSpec(audiences=[_AUDIENCE], token=token))
+            status = (await self._client.create(review)).to_dict().get("status", {})
+        user = status.get("user", {})
+        is_ours = status.get("authenticated") and _AUDIENCE in status.get("audiences", ())
+        if not is_ours or user.get("username") != f"system:serviceaccount:{self._worker_account}":
+            raise Unauthorized("the token is not a worker's")
+        if not (names := user.get("extra", {}).get(_NODE_OF_TOKEN)):
+            raise Unauthorized("the token names no node; Space needs Kubernetes 1.30 or later")
+        return str(names[0])
+
+    async def add_secret(self, name: str, values: dict[str, str], *, is_trial: bool = False) -> bool:
+        """False if it exists."""
+        secret = core_v1.Secret(metadata=ObjectMeta(name=name), stringData=values)
+        with suppress(Conflict), _translated():
+            await self._client.create(secret, dry_run=is_trial)
+            return True
+        return False
+
+
+@contextmanager
+def _translated() -> Iterator[None]:
+    try:
+        yield
+    except ApiError as error:
+        code, said = error.status.code or 500, printable(error.status.message or "")
+        if code == 403 and "exceeded quota" in said:
+            raise CapacityUnavailable(f"the namespace is full: {said}", resource="quota") from None
+        if code in (410, 429) or code >= 500:
+            raise ServiceUnavailable(f"Kubernetes is unavailable: {said}") from None
+        raise {404: NotFound, 409: Conflict}.get(code, HostError)(f"Kubernetes refused: {said}") from None
+    except httpx2.HTTPError as error:
+        raise ServiceUnavailable(f"Kubernetes is not answering ({type(error).__name__})") from None

@@ -1,0 +1,69 @@
+"""Our Pods as Kubernetes last reported them: one list, and then a watch."""
+
+import asyncio
+import logging
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import suppress
+from weakref import WeakValueDictionary
+
+from space.control.substrates.kubernetes.client import Kubernetes
+from space.control.substrates.kubernetes.pods import Pod
+from space.model.errors import SpaceError
+
+# A watch whose connection has died says nothing, just as a quiet one does.
+_REDIAL_AFTER_S = 60
+
+logger = logging.getLogger(__name__)
+
+
+class Informer:
+    def __init__(self, kubernetes: Kubernetes) -> None:
+        self.pods: dict[str, Pod] = {}
+        self.pooled: defaultdict[str, dict[str, Pod]] = defaultdict(dict)
+        """By their pool's key."""
+        self.is_current = False
+        self.on_change: Callable[[Pod], None] = lambda _: None
+        self._kubernetes = kubernetes
+        self._waiters: WeakValueDictionary[str, asyncio.Event] = WeakValueDictionary()
+
+    async def run(self) -> None:
+        while True:
+            try:
+                await self._follow()
+            except SpaceError as error:
+                logger.warning("cannot watch the Pods: %s", error)
+            except Exception:
+                logger.exception("cannot watch the Pods")
+            self.is_current = False
+            await asyncio.sleep(1)
+
+    async def wait_change(self, name: str) -> None:
+        await self._waiters.setdefault(name, asyncio.Event()).wait()
+
+    async def _follow(self) -> None:
+        listed, version = await self._kubernetes.every_pod()
+        for gone in self.pods.keys() - {pod.name for pod in listed}:
+            self._note(self.pods[gone], exists=False)
+        for pod in listed:
+            self._note(pod, exists=True)
+        self.is_current = True
+        while True:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_REDIAL_AFTER_S):
+                    async for pod, exists in self._kubernetes.changes(version):
+                        self._note(pod, exists=exists)
+                        version = pod.version
+
+    def _note(self, pod: Pod, *, exists: bool) -> None:
+        if (before := self.pods.pop(pod.name, None)) and before.pool:
+            del self.pooled[before.pool][pod.name]
+            if not self.pooled[before.pool]:
+                del self.pooled[before.pool]
+        if exists:
+            self.pods[pod.name] = pod
+            if pod.pool:
+                self.pooled[pod.pool][pod.name] = pod
+        if waiters := self._waiters.pop(pod.name, None):
+            waiters.set()
+        self.on_change(pod)

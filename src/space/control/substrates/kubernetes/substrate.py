@@ -1,0 +1,112 @@
+"""Finds each machine a Pod: one of a warm pool, or else a new one."""
+
+import asyncio
+import random
+from collections.abc import Callable, Collection
+from contextlib import suppress
+
+from space.control.database import Database
+from space.control.fleet import Fleet
+from space.control.substrates.interface import Need, Seat
+from space.control.substrates.kubernetes.client import Kubernetes
+from space.control.substrates.kubernetes.informer import Informer
+from space.control.substrates.kubernetes.keeper import Keeper, is_warm
+from space.control.substrates.kubernetes.orders import Orders
+from space.control.substrates.kubernetes.pods import POOL_LABEL, SANDBOX_LABEL, WARM_LABEL, Pod, pool_key
+from space.model.errors import CapacityUnavailable, HostError, SpaceError
+from space.model.text import printable
+from space.settings import Settings
+from space.tasks import Tasks, first_of
+
+_MAX_CLAIMS_TRIED = 8
+_LOOK_AT_NODE_EVERY_S = 0.25
+
+
+class KubernetesSubstrate:
+    def __init__(
+        self, kubernetes: Kubernetes, database: Database, fleet: Fleet, settings: Settings, tasks: Tasks
+    ) -> None:
+        if not settings.kubernetes_image or not settings.kubernetes_worker_account:
+            raise HostError("kubernetes_namespace needs kubernetes_image and kubernetes_worker_account")
+        self._kubernetes = kubernetes
+        self._fleet = fleet
+        self._within_s = settings.kubernetes_schedule_s
+        self._informer = Informer(kubernetes)
+        self._orders = Orders(kubernetes, fleet, settings)
+        self._keeper = Keeper(kubernetes, self._informer, self._orders, database, fleet, settings, tasks)
+        self._tried: set[tuple[str, str]] = set()
+
+    async def run(self, drive: Callable[[str], None]) -> None:
+        await first_of(self._informer.run(), self._keeper.run(drive))
+
+    async def seat(self, sandbox_id: str, need: Need, pod: str | None, not_on: Collection[str]) -> Seat:
+        # Not from the informer: if that lags, a Pod with a machine in it would be given up.
+        if pod and (own := await self._kubernetes.find(pod)) and own.berth:
+            return Seat(await self._fleet.get(own.node), own.name, own.berth)
+        if need.is_fresh and not need.only_on and (seat := await self._claim(sandbox_id, need, not_on)):
+            return seat
+        ordered = await self._orders.place({SANDBOX_LABEL: sandbox_id}, need, not_on)
+        try:
+            return await self._wait_running(ordered)
+        except SpaceError:
+            await self.release(ordered.name)
+            raise
+
+    async def release(self, pod: str) -> None:
+        with suppress(SpaceError):
+            await self._kubernetes.delete(pod)
+
+    async def _claim(self, sandbox_id: str, need: Need, not_on: Collection[str]) -> Seat | None:
+        pool = self._informer.pooled.get(
+            pool_key(need.spec.template, need.offer.runtime, need.spec.shape), {}
+        )
+        for _ in range(_MAX_CLAIMS_TRIED):
+            # Until the informer catches up, one that we have claimed still looks free.
+            self._tried = {(name, version) for name, version in self._tried if self._is_at(name, version)}
+            free = [
+                (pod, node)
+                for pod in pool.values()
+                if (node := self._fleet.nodes.get(pod.node or "")) and node.name not in not_on
+                if is_warm(pod, node)
+                and node.offer_like(need.offer)
+                and (pod.name, pod.version) not in self._tried
+            ]
+            if not free:
+                break
+            pod, node = random.choice(free)
+            self._tried.add((pod.name, pod.version))
+            if await self._kubernetes.relabel(
+                pod, {SANDBOX_LABEL: sandbox_id, POOL_LABEL: None, WARM_LABEL: None}
+            ):
+                return Seat(node, pod.name, pod.berth)
+        return None
+
+    def _is_at(self, name: str, version: str) -> bool:
+        return name in self._informer.pods and self._informer.pods[name].version == version
+
+    async def _wait_running(self, pod: Pod) -> Seat:
+        """The autoscaler may have a node to make, and that node a worker to start."""
+        was_seen = False
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._within_s):
+                while True:
+                    latest = self._informer.pods.get(pod.name)
+                    pod, is_gone, was_seen = latest or pod, was_seen and not latest, was_seen or bool(latest)
+                    if is_gone or pod.is_over or pod.is_leaving:
+                        raise CapacityUnavailable(
+                            f"the sandbox's Pod ended: {printable(pod.trouble or 'deleted')}"
+                        )
+                    if not pod.berth:
+                        await self._informer.wait_change(pod.name)
+                    elif (
+                        (node := self._fleet.nodes.get(pod.node or ""))
+                        and node.is_reachable
+                        and not node.record.is_fenced
+                    ):
+                        return Seat(node, pod.name, pod.berth)
+                    else:
+                        await asyncio.sleep(_LOOK_AT_NODE_EVERY_S)
+        why = (
+            f"node {pod.node} has no worker" if pod.berth else printable(pod.trouble or "it is still pending")
+        )
+        raise CapacityUnavailable(f"the sandbox's Pod did not run within {self._within_s} s: {why}")

@@ -1,0 +1,91 @@
+"""Sends each step of a build to a node that has its files. `space.rpc.worker` says what each call does."""
+
+import asyncio
+import zlib
+from collections.abc import AsyncIterable
+from contextlib import aclosing
+from uuid import UUID
+
+from space.control.fleet import Fleet, Node
+from space.model.errors import CapacityUnavailable
+from space.model.template import Manifest
+from space.rpc.messages import Made, Placing, Selected
+
+# An organization's uploads go to one node. The next in line have them if that one was away for a time.
+_SEARCHED = 4
+
+
+class Workbench:
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+
+    async def put_blob(self, owner: UUID, parts: AsyncIterable[bytes]) -> str:
+        return await self._ranked(owner)[0].worker.put_blob(owner, parts)
+
+    async def has_blob(self, owner: UUID, digest: str) -> bool:
+        return bool(await self._holder(owner, digest))
+
+    async def forget_blobs(self, owner: UUID) -> None:
+        await asyncio.gather(*(node.worker.forget_blobs(owner) for node in self._fleet.within_reach()))
+
+    async def flatten(self, owner: UUID, stack: list[str]) -> Made:
+        node = await self._with(self._ranked(owner)[0], owner, stack)
+        return await self._shared(node, await node.worker.flatten(owner, stack))
+
+    async def import_archive(self, owner: UUID, blob: str) -> Made:
+        node = await self._with(self._ranked(owner)[0], owner, [blob])
+        return await self._shared(node, await node.worker.import_archive(owner, blob))
+
+    async def export(self, owner: UUID, sandbox_id: str) -> Made:
+        node = await self._fleet.node_of(sandbox_id)
+        return await self._shared(node, await node.worker.export(owner, sandbox_id))
+
+    async def configure(self, template: str, manifest: Manifest) -> Made:
+        node = self._ranked(template)[0]
+        return await self._shared(node, await node.worker.configure(template, manifest))
+
+    async def select(
+        self, owner: UUID, source: str, is_template: bool, patterns: list[str], unpack: bool
+    ) -> Selected:
+        node = await self._with(self._ranked(owner)[0], owner, [] if is_template else [source])
+        return await node.worker.select(owner, source, is_template, patterns, unpack)
+
+    async def place(self, sandbox_id: str, owner: UUID, blob: str, how: Placing) -> None:
+        node = await self._with(await self._fleet.node_of(sandbox_id), owner, [blob])
+        await node.worker.place(sandbox_id, owner, blob, how)
+
+    async def store_template(self, digest: str) -> None:
+        await self._ranked(digest)[0].worker.store_template(digest)
+
+    async def import_template(self, digest: str, bucket: str) -> Manifest:
+        return await self._ranked(digest)[0].worker.import_template(digest, bucket)
+
+    async def forget_template(self, digest: str) -> None:
+        await asyncio.gather(*(node.worker.forget_template(digest) for node in self._ranked(digest)))
+
+    def _ranked(self, key: object) -> list[Node]:
+        """In the same order for every api, which a node that comes or goes hardly changes."""
+        if not (usable := [node for node in self._fleet.within_reach() if not node.record.problem]):
+            raise CapacityUnavailable("no node is within reach")
+        return sorted(usable, key=lambda node: zlib.crc32(f"{node.name} {key}".encode()))
+
+    async def _holder(self, owner: UUID, digest: str) -> Node | None:
+        for node in self._ranked(owner)[:_SEARCHED]:
+            if await node.worker.has_blob(owner, digest):
+                return node
+        return None
+
+    async def _with(self, node: Node, owner: UUID, blobs: list[str]) -> Node:
+        """Copies there those that it lacks. One that no node has is left for the call to complain of."""
+        for digest in () if self._fleet.sole_node else blobs:
+            if not await node.worker.has_blob(owner, digest) and (
+                holder := await self._holder(owner, digest)
+            ):
+                async with aclosing(holder.worker.read_blob(owner, digest)) as parts:
+                    await node.worker.put_blob(owner, parts)
+        return node
+
+    async def _shared(self, node: Node, made: Made) -> Made:
+        if not self._fleet.sole_node:
+            await node.worker.store_template(made.digest)
+        return made

@@ -1,0 +1,91 @@
+"""Makes this host a node of a cluster."""
+
+import asyncio
+import os
+import socket
+from dataclasses import replace
+from datetime import UTC, datetime, timedelta
+
+from space.certificates import Authority, new_authority
+from space.host.accounts import RELAY_USER, account
+from space.installation import Installation
+from space.linux import files
+from space.model.errors import HostError, ServiceUnavailable
+from space.model.nodes import LOCAL, NODE_PORT, Address, Peer, Role
+from space.rpc.controller import Enrolment, calling_controller
+from space.rpc.identity import Identity, Pass, new_pair
+from space.settings import Settings
+
+
+def join(settings: Settings, invitation: Pass, token: str | None = None) -> None:
+    installation = settings.installation
+    if installation.database_dir.exists() or installation.cluster_authority_file.exists():
+        raise HostError(
+            f"{installation.data_dir} belongs to a server of its own",
+            hint="Join from another data directory.",
+        )
+    if invitation.validity[1] < datetime.now(UTC):
+        raise HostError("the invitation has expired", hint="`space admin nodes invite NAME` prints another.")
+    key, public_key = new_pair()
+    controllers = settings.controller or invitation.controllers
+
+    async def enrol() -> Enrolment:
+        async with calling_controller(Identity(invitation), controllers) as controller:
+            return await controller.enrol(public_key, token)
+
+    enrolment = asyncio.run(enrol())
+    files.write_atomically(installation.authority_file, enrolment.gateway_authority.encode(), mode=0o600)
+    _keep(
+        installation, replace(invitation, controllers=controllers, certificate=enrolment.certificate, key=key)
+    )
+
+
+def completed(settings: Settings) -> Settings:
+    """For a host in a cluster: with the controller that it joined, and its own address."""
+    installation = settings.installation
+    if installation.is_joined:
+        controllers = settings.controller or Pass.read(installation.membership_file).controllers
+        settings = settings.model_copy(update={"controller": controllers})
+    if settings.controller and not settings.object_store:
+        raise HostError("setting object_store: a cluster needs one that all of its nodes share")
+    if settings.controller and not settings.node_address:
+        address = Address(_address_towards(Address.parse(settings.controller[0])), NODE_PORT)
+        settings = settings.model_copy(update={"node_address": str(address)})
+    return settings
+
+
+def found_cluster(settings: Settings) -> None:
+    """For the host that has the api too. Its node needs no invitation."""
+    installation = settings.installation
+    path = installation.cluster_authority_file
+    if not path.exists():
+        files.write_atomically(path, b"".join(new_authority(f"Space cluster {installation.id}")))
+    files.write_atomically(path.with_name("authority.pem"), installation.authority_file.read_bytes())
+    lifetime = timedelta(seconds=settings.certificate_s)
+    peer = Peer(Role.WORKER, LOCAL)
+    _keep(installation, Pass.issue(Authority(path.read_bytes()), peer, lifetime, settings.controller))
+
+
+def _keep(installation: Installation, held: Pass) -> None:
+    path, owner = installation.membership_file, account(RELAY_USER)
+    # Anew, since the relay could have left a link there for root to write through.
+    files.remove(path.parent)
+    with files.building(path.parent) as directory:
+        directory.mkdir(mode=0o700)
+        files.write_atomically(directory / path.name, held.encode(), mode=0o600)
+        for owned in (directory / path.name, directory):
+            os.chown(owned, owner.pw_uid, owner.pw_gid)
+
+
+def _address_towards(controller: Address) -> str:
+    try:
+        family, _, _, _, target = socket.getaddrinfo(
+            controller.host, controller.port, type=socket.SOCK_DGRAM
+        )[0]
+        with socket.socket(family, socket.SOCK_DGRAM) as probe:
+            probe.connect(target)  # It sends nothing, and only picks a route.
+            return str(probe.getsockname()[0])
+    except OSError as error:
+        raise ServiceUnavailable(
+            f"there is no route to the controller at {controller}: {error.strerror}"
+        ) from None

@@ -1,0 +1,58 @@
+"""Names and addresses in a cluster, and who may say what to whom."""
+
+import re
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Self
+
+LOCAL = "local"
+"""The node of the host that `space up` also runs the api on."""
+NAME_PATTERN = r"^[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?$"
+"""Kubernetes' own rule for a node."""
+CONTROLLER_PORT = 7070
+NODE_PORT = 7071
+
+
+class Role(StrEnum):
+    CONTROLLER = "controller"
+    """Any call to a node."""
+    DATA_PLANE = "data-plane"
+    """Only connections to guests."""
+    WORKER = "worker"
+    """Only its own heartbeats."""
+    INVITED = "invited"
+    """Only to ask for a worker's certificate."""
+
+
+@dataclass(frozen=True)
+class Peer:
+    """What a certificate says of its holder."""
+
+    role: Role
+    name: str = "any"
+    ticket: str = "none"
+    """A node's is also in its row. When that changes, every earlier certificate of the node is void."""
+
+    @classmethod
+    def parse(cls, uri: str) -> Self | None:
+        match = re.fullmatch(rf"space://({'|'.join(Role)})/([^/]+)/([^/]+)", uri)
+        return cls(Role(match[1]), match[2], match[3]) if match else None
+
+    def __str__(self) -> str:
+        return f"space://{self.role}/{self.name}/{self.ticket}"
+
+
+@dataclass(frozen=True)
+class Address:
+    host: str
+    port: int
+
+    @classmethod
+    def parse(cls, text: str, default_port: int = 0) -> Self:
+        match = re.fullmatch(r"([a-z0-9.-]{1,253}|\[[0-9a-f:]+\])(?::([0-9]{1,5}))?", text.strip().lower())
+        if not match or int(match[2] or 0) > 65_535:
+            raise ValueError("write an address as HOST or HOST:PORT")
+        return cls(match[1].strip("[]"), default_port if match[2] is None else int(match[2]))
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"

@@ -1,0 +1,76 @@
+"""What a node asks of the controller, which is any api that manages."""
+
+import asyncio
+import random
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from space.model.errors import ServiceUnavailable
+from space.model.nodes import Address, Role
+from space.rpc.identity import Identity
+from space.rpc.messages import Hello, Lease, Pulse
+from space.rpc.tls import Link
+
+_WITHIN_S = 30
+
+
+@dataclass(frozen=True)
+class Enrolment:
+    certificate: str
+    gateway_authority: str = field(repr=False)
+    """Every node's gateway signs with it, since a guest trusts it wherever it wakes."""
+
+
+class ControllerClient:
+    """One connection."""
+
+    def __init__(self, link: Link, within_s: float) -> None:
+        self.within_s = within_s
+        self._link = link
+
+    async def enrol(self, public_key: str, token: str | None) -> Enrolment:
+        """On Kubernetes, the token of the worker's Pod says which node it is."""
+        return Enrolment(**await self._call("enrol", public_key=public_key, token=token))
+
+    async def renew(self, public_key: str) -> str:
+        return str(await self._call("renew", public_key=public_key))
+
+    async def greet(self, hello: Hello) -> None:
+        """Before the first heartbeat. That api looks after the node for as long as the connection lasts."""
+        await self._call("greet", hello=hello)
+
+    async def beat(self, pulse: Pulse) -> Lease:
+        return Lease(**await self._call("beat", pulse=pulse))
+
+    async def _call(self, method: str, /, **arguments: object) -> Any:
+        async with asyncio.timeout(self.within_s):
+            await self._link.send({"method": method, "arguments": arguments})
+            return await self._link.result()
+
+
+@asynccontextmanager
+async def calling_controller(identity: Identity, addresses: list[str]) -> AsyncIterator[ControllerClient]:
+    """Whichever answers first, in an order of chance, so that they share the nodes."""
+    for address in random.sample(addresses, len(addresses)):
+        try:
+            link = await Link.open(
+                identity, Address.parse(address), lambda peer: peer.role is Role.CONTROLLER
+            )
+            break
+        except OSError as error:
+            why = f"{address}: {str(error) or 'it did not answer'}"
+    else:
+        raise ServiceUnavailable(f"cannot reach the controller at {why}")
+    try:
+        yield ControllerClient(link, _WITHIN_S)
+    except OSError as error:
+        raise ServiceUnavailable(f"the controller at {address} hung up, or fell silent") from error
+    finally:
+        link.hang_up()
+
+
+async def renew(identity: Identity, addresses: list[str], public_key: str) -> str:
+    async with calling_controller(identity, addresses) as controller:
+        return await controller.renew(public_key)
