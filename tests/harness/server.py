@@ -87,6 +87,8 @@ class Server:
         done = self.cli("up", "--detach", *arguments)
         self._close_clients()
         self.url = self.installation.url_file.read_text()
+        if not self.url:  # It is only a node.
+            return done
         self.api_key = self.installation.api_key_file.read_text().strip()
         self.client = Client(self.url, self.api_key)
         self.http = self.http_with(self.api_key)
@@ -208,7 +210,9 @@ class Server:
         data_dir = self.installation.data_dir
         assert host.processes_that_mention(f"{data_dir}\0", f"{data_dir}/", self.installation.id) == {}
         assert host.mounts_under(data_dir) == []
-        assert [path for path in self.cgroup.paths.values() if path.exists()] == []
+        assert [
+            found for path in self.cgroup.paths.values() for found in path.parent.glob(f"{path.name}*")
+        ] == []
         assert not self.installation.runtime_dir.exists()
         eventually(lambda: not host.loop_devices_under(data_dir), "the loop device to go")
 

@@ -1,4 +1,4 @@
-"""The SDK's nodes, for an operator's key. The asyncio class holds the logic; the blocking one documents it."""
+"""The SDK's nodes. The asyncio class holds the logic; the blocking one documents each method."""
 
 import builtins
 from dataclasses import dataclass, fields

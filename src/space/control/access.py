@@ -3,7 +3,7 @@
 import asyncio
 from contextlib import suppress
 
-from space.control import operations, sandboxes, templates
+from space.control import evacuation, operations, sandboxes, templates
 from space.control.plane import ControlPlane
 from space.control.sandboxes import Sandbox
 from space.model import limits
@@ -23,7 +23,7 @@ async def rouse(plane: ControlPlane, sandbox: Sandbox, source: Source) -> Sandbo
             sandbox = await sandboxes.get(connection, sandbox.organization_id, sandbox.id, lock=True)
             ahead = await operations.unfinished(connection, sandbox.id)
             will_sleep = operations.projected(sandbox, ahead) in DORMANT
-            if will_sleep and sandbox.idle.wakes_on(source):
+            if will_sleep and (sandbox.idle.wakes_on(source) or await evacuation.is_why_asleep(connection, sandbox.id)):
                 ahead.append(
                     await operations.request(connection, sandbox, OperationKind.WAKE, {"cause": source})
                 )

@@ -1,4 +1,4 @@
-"""Starts the control plane in one of its three forms: for one host, for a cluster, or as a data plane alone."""
+"""Starts the control plane in one of its forms: for one host, for a cluster, or as a data plane alone."""
 
 import socket
 from collections.abc import AsyncIterator, Coroutine

@@ -3,13 +3,13 @@
 from contextlib import suppress
 
 from space.control import operations, sandboxes
-from space.control.database import Database
+from space.control.database import Connection, Database
 from space.model.errors import Conflict
 from space.model.lifecycle import OperationKind
 
 
 async def request(database: Database, sandbox_ids: list[str], cause: str) -> list[str]:
-    """Those that now have an operation to be driven. One that is busy, or has just failed to, is left for later."""
+    """Those that now have an operation to drive. One that is busy, or has just failed, is left for later."""
     requested = []
     async with database.transaction() as connection:
         rows = await connection.fetch(
@@ -27,3 +27,17 @@ async def request(database: Database, sandbox_ids: list[str], cause: str) -> lis
                 await operations.request(connection, sandbox, OperationKind.SUSPEND, {"cause": cause})
                 requested.append(sandbox.id)
     return requested
+
+
+async def is_why_asleep(connection: Connection, sandbox_id: str) -> bool:
+    """Its owner then takes it to be running, so any use wakes it."""
+    return bool(
+        await connection.fetchval(
+            """
+            SELECT arguments ->> 'cause' IN ('drain', 'eviction') AND coalesce(from_state = 'running', true)
+            FROM operations WHERE sandbox_id = $1 AND kind = ANY ($2) AND state <> 'failed'
+            ORDER BY position DESC LIMIT 1
+            """,
+            *(sandbox_id, [OperationKind.SUSPEND, OperationKind.PAUSE]),
+        )
+    )

@@ -121,8 +121,8 @@ async def beat(connection: Connection, peer: Peer, pulse: Pulse, lost_after: tim
     has_changed = await connection.fetchval(
         """
         UPDATE nodes
-        SET heard_at = now(), expires_at = greatest(nodes.expires_at, clock_timestamp() + $3), is_lost = false,
-            capacity_mib = $4, committed_mib = $5, is_fenced = $6, is_leaving = $7
+        SET heard_at = now(), expires_at = greatest(nodes.expires_at, clock_timestamp() + $3),
+            is_lost = false, capacity_mib = $4, committed_mib = $5, is_fenced = $6, is_leaving = $7
         FROM nodes AS old WHERE (nodes.name, nodes.ticket) = ($1, $2) AND old.name = $1
         RETURNING (old.is_lost, old.is_fenced, old.is_leaving) <> (false, $6, $7)
         """,

@@ -116,10 +116,13 @@ def _server(settings: Settings) -> Iterator[Finding]:
     if not installation.is_up():
         yield Finding("server", "note", "not up; `space up` starts it")
         return
-    yield Finding(
-        "server", "ok", f"up at {installation.url_file.read_text()}; logs are in {installation.log_dir}"
-    )
-    for name in ("api", "worker", "gateway"):
+    where = "as a node" if installation.is_joined else f"at {installation.url_file.read_text()}"
+    yield Finding("server", "ok", f"up {where}; logs are in {installation.log_dir}")
+    if server.is_fenced(installation):
+        yield Finding(
+            "cluster", "problem", f"it has no lease, and is frozen; see {installation.log_dir}/relay.log"
+        )
+    for name in ("relay" if installation.is_joined else "api", "worker", "gateway"):
         if not services.running(installation, name):
             yield Finding(name, "problem", f"not running; see {installation.log_dir}/{name}.log")
     if server.is_outdated(installation):

@@ -58,7 +58,7 @@ def serve_node(invitation: Path, token_file: Path) -> None:
             services.stop_all(installation)
             _patiently(lambda: joining.join(settings, Pass.read(invitation), token_file.read_text().strip()))
             settings = joining.completed(settings)
-            set_up(settings, Terminal(assume_yes=True))
+            set_up(settings, Terminal(assume_yes=True), is_cache_new=True)
             supervisor = Supervisor(settings, None, shares_output=True)
             supervisor.start()
             supervisor.watch()
@@ -98,7 +98,7 @@ def create_secrets(prefix: str) -> None:
                 if await kubernetes.add_secret(name, invitation(role), is_trial=not is_new) != is_new:
                     raise HostError(
                         f"only one of the Secrets {prefix}-keys and {name} was there",
-                        hint="Restore the other from a backup; or, if nothing is stored yet, delete all three.",
+                        hint="Restore the other from a backup; or, if nothing is stored, delete all three.",
                     )
             await kubernetes.add_secret(f"{prefix}-api-key", {"api-key": Credential.API_KEY.new()})
             await kubernetes.add_secret(f"{prefix}-passwords", passwords)

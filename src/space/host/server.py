@@ -87,6 +87,10 @@ def describe(installation: Installation) -> Description:
     return asyncio.run(WorkerClient(installation.worker_socket).describe())
 
 
+def is_fenced(installation: Installation) -> bool:
+    return asyncio.run(WorkerClient(installation.worker_socket).pulse()).is_fenced
+
+
 def is_outdated(installation: Installation) -> bool:
     """Whether set-up has made runtimes that the running server does not know."""
     known = {status.digest for status in describe(installation).environments}
@@ -141,7 +145,7 @@ def _join(settings: Settings, invitation: Pass, terminal: Terminal) -> None:
 
 def _wait_lease(installation: Installation, terminal: Terminal) -> None:
     deadline = time.monotonic() + _LEASE_WITHIN_S
-    while asyncio.run(WorkerClient(installation.worker_socket).pulse()).is_fenced:
+    while is_fenced(installation):
         if time.monotonic() > deadline:
             said = services.log_file(installation, "relay").read_text(errors="replace").splitlines()
             terminal.say(f"Warning: it has no lease yet, and keeps trying. {printable(''.join(said[-1:]))}")

@@ -21,15 +21,15 @@ from space.tasks import in_background
 from space.worker.runtimes import selection
 
 
-def set_up(settings: Settings, terminal: Terminal, *, refresh: bool = False) -> Catalog:
-    """The caller holds the installation's lock."""
+def set_up(settings: Settings, terminal: Terminal, *, refresh: bool = False, is_cache_new: bool = False) -> Catalog:
+    """The caller holds the installation's lock. A container image brings a cache of its own."""
     installation = settings.installation
     packages.install(packages.missing(settings), terminal)
     keys.ensure(installation)
     if settings.has_own_database and not installation.database_dir.exists():
         with terminal.step("Creating the database"):
             postgres.initialize(installation)
-    if not refresh and (catalog := current_catalog(settings)):
+    if not refresh and not is_cache_new and (catalog := current_catalog(settings)):
         return catalog
     with files.locked(installation.artifacts_lock):
         return _build(settings, terminal, refresh)

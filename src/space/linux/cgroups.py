@@ -30,7 +30,7 @@ class Cgroup:
     paths: dict[str, Path]
     """Its directory for each controller. On v2 they are all one."""
     others: list[Path] = field(default_factory=list)
-    """Where its members go in v1's other hierarchies. A container's end kills all that any of them has in it."""
+    """Where its members go in v1's other hierarchies, through any of which a container's end could kill."""
 
     @classmethod
     def parent_for_us(cls) -> Self:

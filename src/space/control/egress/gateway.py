@@ -46,7 +46,7 @@ class Gateway:
         self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     async def look_after(self) -> None:
-        """Tells it everything, now and whenever it restarts, and collects its log, until this is cancelled."""
+        """Tells it everything, now and whenever it restarts, and collects its log, until cancelled."""
         self._keepers += 1
         try:
             self.mend_later()

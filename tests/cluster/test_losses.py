@@ -1,0 +1,78 @@
+"""A host that restarts, leaves, or is cut off."""
+
+import os
+import signal
+import time
+
+import pytest
+
+from space.model.errors import Conflict
+from tests.harness.counter import Counter
+from tests.harness.waiting import eventually
+
+pytestmark = pytest.mark.slow
+
+
+def is_frozen(cgroup):
+    if cgroup.is_v2:
+        return "frozen 1" in (cgroup.paths["pids"] / "cgroup.events").read_text()
+    return (cgroup.paths["freezer"] / "freezer.state").read_text() == "FROZEN\n"
+
+
+def test_each_service_of_a_node_restarts_under_an_open_stream(cluster):
+    sandbox = cluster.create("far")
+    counter = Counter(sandbox)
+    for service in ("relay", "worker", "gateway"):
+        cluster.far.kill(service)
+        counter.assert_counts_on(sandbox)
+
+
+def test_a_host_that_is_cut_off_freezes_first_and_gets_back_only_what_has_not_moved(cluster):
+    moved, kept, deleted = (cluster.create("far") for _ in range(3))
+    moved.run("echo before >/tmp/note").check()
+    snapshot = moved.checkpoint()
+    moved.run("echo after >/tmp/note").check()
+    counter = Counter(kept)
+    cgroups = [cluster.far.machine(each)[1] for each in (moved, kept, deleted)]
+    # Not even a worker that hangs may keep them running.
+    os.kill(worker := cluster.far.pid("worker"), signal.SIGSTOP)
+    with cluster.partitioned():
+        try:
+            eventually(lambda: cluster.local.sql("SELECT FROM nodes WHERE is_lost"), "the loss")
+            assert all(map(is_frozen, cgroups))
+        finally:
+            os.kill(worker, signal.SIGCONT)
+        eventually(lambda: moved.info().state == "stopped", "the report")
+        assert "its node, far, was lost" in moved.info().failure
+        with pytest.raises(Conflict, match="was lost"):
+            moved.run("true")
+        with pytest.raises(Conflict, match="start it first"):
+            kept.wake()
+        moved.wake()
+        assert (moved.info().node, moved.run("cat /tmp/note").stdout) == ("local", "before\n")
+        deleted.delete()
+        time.sleep(6)  # Longer than a guest may be silent.
+    eventually(lambda: kept.info().state == "running", "the sandbox to come back with its node")
+    assert [bool(cgroup.pids()) for cgroup in cgroups] == [False, True, False]
+    Counter(kept)
+    assert kept.process(counter.id).id == counter.id
+    assert abs(float(kept.run("date +%s.%N").stdout) - time.time()) < 5
+    cluster.client.delete_snapshot(snapshot)
+
+
+def test_a_host_suspends_its_sandboxes_as_it_goes_down_and_is_unfit_with_other_settings(cluster):
+    sandbox = cluster.create("far")
+    counter = Counter(sandbox)
+    cluster.far.down()
+    assert sandbox.info().state == "suspended"
+    counter.assert_counts_on(sandbox)
+    assert sandbox.info().node == "local"
+
+    cluster.far.configure(egress_private_cidr="10.0.0.0/8")
+    cluster.start_far()
+    cluster.wait_state("far", "unfit")
+    assert "egress_private_cidr" in cluster.local.cli("admin", "nodes", "list").stdout
+    assert {cluster.client.create().info().node for _ in range(4)} == {"local"}
+    cluster.far.down()
+    del cluster.far.env["SPACE_EGRESS_PRIVATE_CIDR"]
+    cluster.start_far("--join", cluster.directory / "invitation")
