@@ -18,6 +18,8 @@ class Cache:
     def __init__(self, directory: Path, progress: Progress) -> None:
         self._directory = directory / "v1"
         self._progress = progress
+        self.used: set[Path] = set()
+        """The entries that `get` has returned."""
 
     def get(self, name: str, inputs: object, step: str, build: Callable[[Path], object]) -> Path:
         """`build` makes a file or a tree at the path that it is given."""
@@ -28,11 +30,14 @@ class Cache:
             if not entry.exists():
                 with self._progress(step), files.building(entry) as partial:
                     build(partial)
-            os.utime(entry)
+            # A lone entry needs no rank, and in a container image the touch would copy it up whole.
+            if len(self.entries(name)) > 1:
+                os.utime(entry)
             for old in sorted(entry.parent.iterdir(), key=lambda path: -path.stat().st_mtime)[
                 _KEPT_PER_NAME:
             ]:
                 _discard(old)
+        self.used.add(entry)
         return entry
 
     def entries(self, name: str) -> list[Path]:

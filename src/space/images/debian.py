@@ -24,9 +24,10 @@ def debian_architecture() -> str:
 
 
 class Debian:
-    def __init__(self, cache: Cache, mirror: str | None) -> None:
+    def __init__(self, cache: Cache, mirror: str | None, suite: str = SUITE) -> None:
         self._cache = cache
         self._mirror = mirror
+        self._suite = suite
         self._updating = threading.Lock()
 
     def unpacked(self, what: str, packages: Sequence[str]) -> Path:
@@ -40,7 +41,7 @@ class Debian:
                 if (tree / "usr" / name).exists() and not (tree / name).exists():
                     (tree / name).symlink_to(f"usr/{name}")
 
-        inputs = [SUITE, architecture(), packages]
+        inputs = [self._suite, architecture(), packages]
         return self._cache.get(f"packages-{packages[0]}", inputs, f"Downloading {what}", build)
 
     def bootstrap(self, target: Path, options: Argv) -> None:
@@ -59,7 +60,7 @@ class Debian:
                 *("--skip=check/signed-by", '--aptopt=APT::Sandbox::User "root"'),
                 *options,
                 *([] if "--variant=extract" in options else [f"--customize-hook={forget_host}"]),
-                SUITE,
+                self._suite,
                 target,
                 *(["-"] if sources else []),
             ]
@@ -75,20 +76,22 @@ class Debian:
             except HostError as error:
                 raise HostError(
                     _CREDENTIALS.sub("", error.message),
-                    hint=f"The mirror must carry Debian {SUITE}; the debian_mirror setting names another.",
+                    hint=f"The mirror must carry Debian {self._suite}; "
+                    "the debian_mirror setting names another.",
                 ) from None
 
     def _sources(self) -> str:
         """Empty on a host with no Debian mirror of its own; mmdebstrap then uses its default."""
         if self._mirror:
-            return f"deb {self._mirror} {SUITE} main\n"
+            return f"deb {self._mirror} {self._suite} main\n"
         with self._updating:
             if not _host_mirror("Debian"):
                 run(["sh", "-c", "apt-get update || true"], timeout_s=600, name="apt-get update")
         if not (main := _host_mirror("Debian")):
             return ""
         security = _host_mirror("Debian-Security")
-        return f"deb {main} {SUITE} main\n" + (f"deb {security} {SUITE}-security main\n" if security else "")
+        updates = f"deb {security} {self._suite}-security main\n" if security else ""
+        return f"deb {main} {self._suite} main\n{updates}"
 
 
 def _host_mirror(label: str) -> str | None:

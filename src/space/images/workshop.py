@@ -20,6 +20,7 @@ class Workshop:
     def __init__(self, settings: Settings, progress: Progress) -> None:
         mirror = settings.debian_mirror
         self.settings = settings
+        self.progress = progress
         self.notes: list[str] = []
         """What the operator should know of the choices made."""
         self.cache = Cache(settings.cache_dir, progress)
@@ -39,8 +40,9 @@ class Workshop:
     @cached_property
     def kernel(self) -> str:
         """An artifact's digest, as are the next three."""
-        image = self.settings.guest_kernel or next(self.guest_packages.glob("boot/vmlinuz-*"))
-        return self.artifacts.add(self._derive_from_files("kernel", image, kernel.build_kernel))
+        if image := self.settings.guest_kernel:
+            return self.artifacts.add(self._derive_from_files("kernel", image, kernel.build_kernel))
+        return self.artifacts.add(self.derive("kernel", self.guest_packages, _build_debians_kernel))
 
     @cached_property
     def initramfs(self) -> str:
@@ -50,7 +52,9 @@ class Workshop:
         def build(target: Path) -> None:
             kernel.build_initramfs(packages / "usr/bin/busybox", modules, target)
 
-        inputs = [packages.name, modules and stamp(modules), source_digest(IMAGES_SOURCE, protocol.__file__)]
+        # Only the operator's files are stamped: a copy of the cache has other paths and times.
+        supplied = settings.guest_kernel and [modules and stamp(modules)]
+        inputs = [packages.name, supplied, source_digest(IMAGES_SOURCE, protocol.__file__)]
         return self.artifacts.add(self.cache.get("initramfs", inputs, "Building the initramfs", build))
 
     @cached_property
@@ -90,3 +94,7 @@ class Workshop:
     @cached_property
     def _system(self) -> Path:
         return self.derive("system", self.guest_packages, system.build_system, system.AGENT_SOURCE)
+
+
+def _build_debians_kernel(packages: Path, target: Path) -> None:
+    kernel.build_kernel(next(packages.glob("boot/vmlinuz-*")), target)
