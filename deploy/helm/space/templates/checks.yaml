@@ -1,0 +1,30 @@
+{{- /* What the schema could not explain. */ -}}
+{{- $database := .Values.database }}
+{{- $store := .Values.objectStore }}
+{{- if not .Values.image.repository }}
+  {{- fail "set image.repository to where you pushed the image that deploy/build-image made" }}
+{{- end }}
+{{- if ne 1 (len (compact (list $database.url $database.existingSecret $database.bundled.enabled))) }}
+  {{- fail "set exactly one of database.url, database.existingSecret and database.bundled.enabled" }}
+{{- end }}
+{{- if ne 1 (len (compact (list $store.url $store.bundled.enabled))) }}
+  {{- fail "set exactly one of objectStore.url and objectStore.bundled.enabled" }}
+{{- end }}
+{{- if and $store.bundled.enabled (or $store.endpoint $store.existingSecret $store.accessKeyId) }}
+  {{- fail "objectStore.bundled has its own endpoint and credentials: remove the others" }}
+{{- end }}
+{{- if ne (empty $store.accessKeyId) (empty $store.secretAccessKey) }}
+  {{- fail "set both objectStore.accessKeyId and objectStore.secretAccessKey, or neither" }}
+{{- end }}
+{{- if and $store.existingSecret $store.accessKeyId }}
+  {{- fail "set objectStore.existingSecret or objectStore.accessKeyId, not both" }}
+{{- end }}
+{{- if eq (include "space.sandboxNamespace" .) .Release.Namespace }}
+  {{- fail "sandboxes.namespace must not be the release's own: the api may make any Pod there" }}
+{{- end }}
+{{- $owned := list "api_role" "controller" "data_dir" "cache_dir" "database_url" "listen" "node_address" "object_store" "port" }}
+{{- range $name, $_ := .Values.settings }}
+  {{- if or (has $name $owned) (hasPrefix "s3_" $name) (hasPrefix "kubernetes_" $name) }}
+    {{- fail (printf "settings.%s is set by the chart from its other values: see values.yaml" $name) }}
+  {{- end }}
+{{- end }}
