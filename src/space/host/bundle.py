@@ -17,7 +17,7 @@ from space.images import base
 from space.images.workshop import Workshop
 from space.installation import DEFAULT_CONFIG_FILE
 from space.linux import files
-from space.model.errors import HostError, SpaceError
+from space.model.errors import HostError
 from space.model.runtimes import Isolation
 from space.settings import Settings, load_settings
 from space.worker.runtimes import vm
@@ -123,5 +123,5 @@ if __name__ == "__main__":
         require_root("building the guest system")
         with tempfile.TemporaryDirectory() as data_dir:
             gather(load_settings(data_dir=data_dir), Terminal(), Path(sys.argv[1]))
-    except SpaceError as failure:
+    except HostError as failure:
         sys.exit(f"space: {failure.message}\n{failure.hint}".strip())
