@@ -1,0 +1,214 @@
+"""The Helm chart, linted and rendered. No cluster runs here."""
+
+import json
+import subprocess
+from ipaddress import ip_address, ip_network
+
+import pytest
+import yaml
+
+from tests.harness.kubernetes import tools
+from tests.harness.kubernetes.cluster import CHART
+
+pytestmark = pytest.mark.kubernetes
+
+IMAGE = {"image": {"repository": "example.com/space"}}
+BUNDLED = IMAGE | {"database": {"bundled": {"enabled": True}}, "objectStore": {"bundled": {"enabled": True}}}
+EXTERNAL = IMAGE | {
+    "database": {"url": "postgresql://space:hunter2@example.com/space"},
+    "objectStore": {"url": "s3://bucket", "accessKeyId": "id", "secretAccessKey": "hunter2"},
+}
+ROLE = {"eks.amazonaws.com/role-arn": "arn:aws:iam::111122223333:role/space-worker"}
+VARIANTS = {
+    "bundled": BUNDLED,
+    "external": EXTERNAL,
+    "data-plane": BUNDLED | {"dataPlane": {"enabled": True}},
+    "kind": yaml.safe_load((CHART.parents[1] / "kind/values.yaml").read_text()),
+    "eks": yaml.safe_load((CHART.parents[1] / "eks/values.yaml").read_text())
+    | IMAGE
+    | {"objectStore": {"url": "s3://bucket", "region": "eu-west-1"}},
+}
+VARIANTS["eks"]["worker"]["serviceAccountAnnotations"] = ROLE
+
+
+def helm(values, *arguments):
+    argv = [tools.helm(), *arguments, CHART, "--namespace=space", "--values=-"]
+    return subprocess.run(argv, input=json.dumps(values), text=True, capture_output=True)
+
+
+def render(values):
+    """Objects by kind, and then by name."""
+    done = helm(values, "template", "space")
+    assert done.returncode == 0, done.stderr
+    objects = {}
+    for each in filter(None, yaml.safe_load_all(done.stdout)):
+        objects.setdefault(each["kind"], {})[each["metadata"]["name"].removeprefix("space-")] = each
+    return objects
+
+
+def pods(objects):
+    kinds = ("Deployment", "DaemonSet", "StatefulSet", "Job")
+    return {
+        name: each["spec"]["template"]["spec"]
+        for kind in kinds
+        for name, each in objects.get(kind, {}).items()
+    }
+
+
+def variables(pod):
+    return {each["name"]: each.get("value", each.get("valueFrom")) for each in pod["containers"][0]["env"]}
+
+
+@pytest.fixture(scope="module", params=VARIANTS)
+def objects(request):
+    return render(VARIANTS[request.param])
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_the_chart_lints(variant):
+    done = helm(VARIANTS[variant], "lint", "--strict")
+    assert done.returncode == 0, done.stdout
+
+
+def test_rights_are_exactly_those_needed(objects):
+    granted = {
+        (subject["name"], binding["metadata"].get("namespace"), resource, verb)
+        for kind in ("Role", "ClusterRole")
+        for binding in objects[f"{kind}Binding"].values()
+        for subject in binding["subjects"]
+        for rule in objects[kind][binding["roleRef"]["name"].removeprefix("space-")]["rules"]
+        for resource in rule["resources"]
+        for verb in rule["verbs"]
+    }
+    verbs = ("get", "list", "watch", "create", "patch", "delete")
+    assert granted == {
+        *(("space-api", "space-sandboxes", "pods", verb) for verb in verbs),
+        ("space-api", None, "tokenreviews", "create"),
+        ("space-keys", "space", "secrets", "create"),
+    }
+    assert {name for name, pod in pods(objects).items() if pod["automountServiceAccountToken"]} == {
+        "api",
+        "keys",
+    }
+
+
+def test_only_the_worker_is_privileged(objects):
+    for name, pod in pods(objects).items():
+        assert pod["enableServiceLinks"] is False
+        assert not pod.get("hostNetwork")
+        context = pod["containers"][0]["securityContext"]
+        if name == "worker":
+            assert context["privileged"]
+            assert "SPACE_DATABASE_URL" not in variables(pod)
+        else:
+            assert pod["securityContext"]["runAsNonRoot"]
+            assert context["readOnlyRootFilesystem"]
+            assert context["capabilities"] == {"drop": ["ALL"]}
+            assert "SPACE_S3_SECRET_ACCESS_KEY" not in variables(pod)
+    labels = objects["Namespace"]["sandboxes"]["metadata"]["labels"]
+    assert labels["pod-security.kubernetes.io/enforce"] == "restricted"
+
+
+def test_passwords_are_only_in_secrets():
+    objects = render(EXTERNAL)
+    assert objects.pop("Secret").keys() == {"database", "s3"}
+    assert "hunter2" not in json.dumps(objects)
+
+
+def test_sandboxes_admit_nothing_and_reach_only_what_is_public_or_listed():
+    values = BUNDLED | {"networkPolicy": {"sandboxEgressCidrs": ["10.9.0.0/24"]}}
+    policy = render(values)["NetworkPolicy"]["sandboxes"]
+    assert policy["metadata"]["namespace"] == "space-sandboxes"
+    addresses, dns = policy["spec"].pop("egress")
+    assert policy["spec"] == {"podSelector": {}, "policyTypes": ["Ingress", "Egress"]}
+    assert {port["port"] for port in dns["ports"]} == {53}
+    assert [peer["podSelector"]["matchLabels"] for peer in dns["to"]] == [{"k8s-app": "kube-dns"}]
+
+    def reaches(address):
+        def is_in(cidr):
+            return ip_address(address) in ip_network(cidr)
+
+        blocks = (peer["ipBlock"] for peer in addresses["to"])
+        return any(is_in(block["cidr"]) and not any(map(is_in, block.get("except", []))) for block in blocks)
+
+    assert all(map(reaches, ["11.22.0.10", "10.9.0.10"]))
+    assert not any(
+        map(reaches, ["10.8.0.1", "172.16.0.1", "192.168.0.1", "169.254.0.1", "100.64.0.1", "::1"])
+    )
+
+
+@pytest.mark.parametrize(("variant", "extra"), [("bundled", set()), ("data-plane", {"data-plane"})])
+def test_each_internal_port_admits_only_its_callers(variant, extra):
+    def component(selector):
+        return selector["matchLabels"]["app.kubernetes.io/component"]
+
+    admitted = {
+        (component(policy["spec"]["podSelector"]), port["port"]): "from" not in rule
+        or {component(peer["podSelector"]) for peer in rule["from"]}
+        for policy in render(VARIANTS[variant])["NetworkPolicy"].values()
+        for rule in policy["spec"].get("ingress", [])
+        for port in rule["ports"]
+    }
+    assert admitted == {
+        **{(name, 8080): True for name in {"api"} | extra},
+        ("api", 7070): {"worker"} | extra,
+        ("worker", 7071): {"api"} | extra,
+        ("postgres", 5432): {"api", "migrate"} | extra,
+        ("s3", 9000): {"worker"},
+    }
+
+
+def test_the_data_plane_has_no_authority():
+    pod = pods(render(VARIANTS["data-plane"]))["data-plane"]
+    assert variables(pod)["SPACE_API_ROLE"] == "data"
+    assert [source["secret"] for source in pod["volumes"][0]["projected"]["sources"]] == [
+        {"name": "space-keys", "items": [{"key": "secrets.json", "path": "secrets.json"}]},
+        {"name": "space-data-plane"},
+    ]
+
+
+def test_on_eks_sandboxes_follow_the_workers_which_alone_have_a_role():
+    objects = render(VARIANTS["eks"])
+    api, worker = pods(objects)["api"], pods(objects)["worker"]
+    assert json.loads(variables(api)["SPACE_KUBERNETES_POD"]) == {
+        name: worker[name] for name in ("nodeSelector", "tolerations")
+    }
+    assert "SPACE_S3_ACCESS_KEY_ID" not in variables(worker)
+    accounts = objects["ServiceAccount"]
+    assert [name for name in accounts if accounts[name]["metadata"].get("annotations") == ROLE] == ["worker"]
+
+
+def test_settings_become_variables_and_a_change_replaces_the_pods():
+    settings = {"pool_size": 0, "snapshot_cache_mib": 2_000_000, "runtimes": ["gvisor"], "runtime": "gvisor"}
+    before, after = render(EXTERNAL), render(EXTERNAL | {"settings": settings})
+    assert after["ConfigMap"]["settings"]["data"] == {
+        "SPACE_OBJECT_STORE": "s3://bucket",
+        "SPACE_POOL_SIZE": "0",
+        "SPACE_SNAPSHOT_CACHE_MIB": "2000000",
+        "SPACE_RUNTIMES": '["gvisor"]',
+        "SPACE_RUNTIME": "gvisor",
+    }
+    for kind, name in (("Deployment", "api"), ("DaemonSet", "worker")):
+        assert before[kind][name]["spec"]["template"] != after[kind][name]["spec"]["template"]
+
+
+@pytest.mark.parametrize(
+    ("change", "complaint"),
+    [
+        ({"image": {}}, "set image.repository"),
+        ({"database": {}}, "exactly one of database.url"),
+        ({"database": EXTERNAL["database"] | BUNDLED["database"]}, "exactly one of database.url"),
+        ({"objectStore": {}}, "exactly one of objectStore.url"),
+        ({"objectStore": {"url": "s3://bucket", "accessKeyId": "id"}}, "or neither"),
+        ({"sandboxes": {"namespace": "space"}}, "must not be the release's own"),
+        (
+            {"settings": {"database_url": "postgresql://example.com"}},
+            "settings.database_url is set by the chart",
+        ),
+        ({"wroker": {}}, "wroker"),
+    ],
+)
+def test_wrong_values_are_explained(change, complaint):
+    done = helm(EXTERNAL | change, "template", "space")
+    assert done.returncode
+    assert complaint in done.stderr
