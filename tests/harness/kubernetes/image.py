@@ -1,10 +1,10 @@
 """Space's image, built from this checkout and unpacked into a containerd root that nodes start from."""
 
+import json
 import os
 import shlex
 import shutil
 import subprocess
-import tarfile
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,6 +13,7 @@ from space.host import mirrors
 from space.images.debian import Debian
 from space.linux import files
 from space.linux.commands import run
+from space.model.digests import hex_of
 from space.settings import load_settings
 from tests.harness.kubernetes import tools
 from tests.harness.waiting import eventually
@@ -124,12 +125,20 @@ def _containerd(root):
 def _load(name, root, ctr):
     with tempfile.TemporaryDirectory(prefix=".layout", dir=root.parent) as scratch:
         layout, archive = Path(scratch, "layout"), Path(scratch, "image.tar")
-        (blobs := layout / "blobs/sha256").mkdir(parents=True)
-        # buildah writes no blob that it finds there, and containerd needs none twice.
-        known = {blob.name for blob in (root / _BLOBS).glob("*")}
-        for blob in known:
-            os.link(root / _BLOBS / blob, blobs / blob)
-        _buildah("push", "--quiet", "--disable-compression", name, f"oci:{layout}:{name}")
-        with tarfile.open(archive, "w") as tar:
-            tar.add(layout, ".", filter=lambda member: None if Path(member.name).name in known else member)
+        (blobs := layout / "blobs/sha256").parent.mkdir(parents=True)
+        # To a plain directory, since buildah compresses every layer of an OCI layout whatever it is told.
+        _buildah("push", "--quiet", "--disable-compression", "--format=oci", name, f"dir:{blobs}")
+        (blobs / "version").unlink()
+        digest = files.digest_file(blobs / "manifest.json")
+        manifest = {
+            "mediaType": "application/vnd.oci.image.manifest.v1+json",
+            "digest": digest,
+            "size": (blobs / "manifest.json").rename(blobs / hex_of(digest)).stat().st_size,
+            "annotations": {"io.containerd.image.name": name},
+        }
+        (layout / "index.json").write_text(json.dumps({"schemaVersion": 2, "manifests": [manifest]}))
+        (layout / "oci-layout").write_text('{"imageLayoutVersion": "1.0.0"}')
+        for known in (root / _BLOBS).glob("*"):
+            (blobs / known.name).unlink(missing_ok=True)
+        run(["tar", "--create", "--file", archive, "index.json", "oci-layout", "blobs"], cwd=layout)
         run([*ctr, "images", "import", archive], timeout_s=_WITHIN_S)
