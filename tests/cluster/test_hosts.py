@@ -45,7 +45,9 @@ def test_commands_files_ports_and_egress_cross_the_link(cluster):
         assert connection.makefile("rb").read() == b"cba"
 
     curl(sandbox, "https://allowed.test/", "https://other.test/")
-    assert [request["headers"]["authorization"] for request in cluster.lab.seen("http")] == ["Bearer hunter222"]
+    assert [request["headers"]["authorization"] for request in cluster.lab.seen("http")] == [
+        "Bearer hunter222"
+    ]
     decisions = {(event.name, event.decision) for event in sandbox.egress_events()}
     assert decisions == {("allowed.test", "allow"), ("other.test", "deny")}
 
@@ -98,7 +100,7 @@ def test_a_second_api_shares_the_work_and_a_data_plane_only_streams(cluster):
         command = {"command": ["echo", "streamed"]}
         session = cluster.local.http.post(f"/v1/sandboxes/{sandbox.id}/commands", json=command).json()
         through_second.suspend()
-        with cluster.local.http_with(session["attachment_token"]) as http:
+        with cluster.local.http_with(session["attach"]["token"]) as http:
             events = http.get(f"http://127.0.0.1:8082/v1/sessions/{session['session_id']}/events").text
         assert '"exit_code": 0' in events
         assert cluster.local.http.get("http://127.0.0.1:8082/v1/sandboxes").status_code == 404

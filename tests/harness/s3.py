@@ -38,9 +38,9 @@ class S3:
         self.process.wait()
 
 
-def _program():
-    if program := shutil.which("minio"):
-        return program
+def program():
+    if found := shutil.which("minio"):
+        return found
     if not shutil.which("micromamba"):
         pytest.skip("needs minio on PATH, or micromamba to install it")
 
@@ -64,7 +64,7 @@ def serving(directory, *buckets, port=None):
         address = f"127.0.0.1:{port or free.getsockname()[1]}"
     env = {"MINIO_ROOT_USER": KEY_ID, "MINIO_ROOT_PASSWORD": SECRET_KEY, "HOME": str(directory.parent)}
     env |= {"MINIO_UPDATE": "off", "MINIO_BROWSER": "off", "MINIO_CI_CD": "on"}
-    argv = [_program(), "server", "--quiet", "--address", address, directory]
+    argv = [program(), "server", "--quiet", "--address", address, directory]
 
     def is_ready():
         assert process.poll() is None

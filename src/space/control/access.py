@@ -23,7 +23,9 @@ async def rouse(plane: ControlPlane, sandbox: Sandbox, source: Source) -> Sandbo
             sandbox = await sandboxes.get(connection, sandbox.organization_id, sandbox.id, lock=True)
             ahead = await operations.unfinished(connection, sandbox.id)
             will_sleep = operations.projected(sandbox, ahead) in DORMANT
-            if will_sleep and (sandbox.idle.wakes_on(source) or await evacuation.is_why_asleep(connection, sandbox.id)):
+            if will_sleep and (
+                sandbox.idle.wakes_on(source) or await evacuation.is_why_asleep(connection, sandbox.id)
+            ):
                 ahead.append(
                     await operations.request(connection, sandbox, OperationKind.WAKE, {"cause": source})
                 )

@@ -41,7 +41,7 @@ def discover(base_rootfs: Path) -> Mirrors:
     default = re.search(
         r'PackageIndex\(\s*"(\S+?)/?",\s*file_storage_domain="(\S+?)"', texts.get(_PIP_DEFAULTS, "")
     )
-    index, *extra = _pip_indexes()
+    index, *extra = pip_indexes()
     others = re.findall(r"https?://\S+", texts.get(_APT_SOURCES, ""))
     if default and not index:
         index = f"{default[1]}/simple"
@@ -59,7 +59,7 @@ def completed(settings: Settings, found: Mirrors) -> Settings:
     return settings.model_copy(update=chosen)
 
 
-def _pip_indexes() -> list[str]:
+def pip_indexes() -> list[str]:
     """The main one, which may be empty, and then the extra ones."""
     parser = configparser.RawConfigParser(strict=False)
     for name in _PIP_FILES:

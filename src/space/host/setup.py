@@ -21,7 +21,9 @@ from space.tasks import in_background
 from space.worker.runtimes import selection
 
 
-def set_up(settings: Settings, terminal: Terminal, *, refresh: bool = False, is_cache_new: bool = False) -> Catalog:
+def set_up(
+    settings: Settings, terminal: Terminal, *, refresh: bool = False, is_cache_new: bool = False
+) -> Catalog:
     """The caller holds the installation's lock. A container image brings a cache of its own."""
     installation = settings.installation
     packages.install(packages.missing(settings), terminal)

@@ -140,7 +140,7 @@ def running(directory):
         "PYTHON": sys.executable,
         "POSTGRES": str(max(installed_versions().items())[1]),
         "DATABASE_PASSWORD": PASSWORD,
-        "MINIO": str(s3._program()),
+        "MINIO": str(s3.program()),
         "MINIO_ROOT_USER": s3.KEY_ID,
         "MINIO_ROOT_PASSWORD": s3.SECRET_KEY,
     }

@@ -86,7 +86,7 @@ def _base_image():
 
 
 def _bootstrap(target):
-    index = mirrors._pip_indexes()[0]
+    index = mirrors.pip_indexes()[0]
     pip_config = shlex.quote(f"[global]\nindex-url = {index}" if index else "")
     authorities = "/usr/local/share/ca-certificates"
     hooks = [f'echo {pip_config} >"$1/etc/pip.conf"']

@@ -1,5 +1,7 @@
 """Shows that a runtime works, by making a guest speak. Exit codes prove nothing."""
 
+import os
+import signal
 import subprocess
 from contextlib import suppress
 
@@ -21,13 +23,16 @@ def expect_reply(argv: commands.Argv, within_s: float) -> None:
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         env={"PATH": commands.PATH},
+        process_group=0,
     ) as vmm:
         try:
             with suppress(subprocess.TimeoutExpired):
                 vmm.communicate(timeout=within_s)
             timed_out = vmm.poll() is None
         finally:
-            vmm.kill()
+            # The whole group: a jailer that changes its user no longer dies with its parent.
+            with suppress(ProcessLookupError):
+                os.killpg(vmm.pid, signal.SIGKILL)
         said = vmm.communicate()[0].decode(errors="replace")
     if kernel.PROBE_REPLY in said:
         return

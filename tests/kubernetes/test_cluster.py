@@ -1,0 +1,234 @@
+"""The chart, installed on two real nodes."""
+
+import os
+from contextlib import contextmanager
+
+import httpx
+import pytest
+
+from space import Client, policy
+from space.model.errors import CapacityUnavailable
+from tests.harness import kubernetes
+from tests.harness.counter import Counter
+from tests.harness.kubernetes.cluster import SANDBOXES
+from tests.harness.waiting import PATIENCE_S, eventually
+
+pytestmark = pytest.mark.kubernetes
+
+SETTINGS = {"pool_size": 1, "node_lease_s": 20}
+
+
+class Lab:
+    def __init__(self, cluster, client, http):
+        self.cluster, self.client, self.http = cluster, client, http
+
+    def states(self):
+        return {node.name: node.state for node in self.client.nodes.list()}
+
+    def wait_ready(self):
+        eventually(lambda: self.states() == dict.fromkeys(self.cluster.nodes, "ready"), "both nodes")
+
+    def pods(self, label, value=None):
+        labelled = (
+            (pod, pod["metadata"]["labels"].get(f"space-sandbox/{label}"))
+            for pod in self.cluster.pods("sandbox")
+        )
+        return [pod for pod, found in labelled if found and value in (None, found)]
+
+    def pod_of(self, sandbox):
+        [pod] = self.pods("id", sandbox.id)
+        return pod
+
+    def wait_warm(self):
+        return eventually(lambda: self.pods("warmed-by"), "a warm Pod")[0]
+
+    def create(self, **body):
+        """The sandbox, and how its machine was started."""
+        answer = self.http.post("/v1/sandboxes", json=body, headers={"Prefer": "wait=300"}).json()
+        operation = self.http.get(f"/v1/operations/{answer['operation_id']}").json()
+        assert answer["status"] == "ready", operation
+        return self.client.connect(answer["sandbox_id"]), operation["result"]["controller_response"]["start"]
+
+    def other(self, node):
+        return next(other for other in self.cluster.nodes if other != node)
+
+    def pod_on(self, component, node):
+        pods = self.cluster.pods(component)
+        return next(pod["metadata"]["name"] for pod in pods if pod["spec"].get("nodeName") == node)
+
+    def machine_file(self, pod, controller, name):
+        """Of the one machine in the Pod's cgroup."""
+        pattern = f"*pod{pod['metadata']['uid']}/{'?' * 16}/{name}"
+        find = ["find", f"/sys/fs/cgroup/{controller}/", "-path", pattern, "-exec", "cat", "{}", ";"]
+        return self.cluster.on_node(pod["spec"]["nodeName"], *find, check=False).split()
+
+    @contextmanager
+    def cordoned(self, node):
+        self.cluster.kubectl("cordon", node)
+        try:
+            yield
+        finally:
+            self.cluster.kubectl("uncordon", node)
+
+
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
+    with kubernetes.running(tmp_path_factory.mktemp("kubernetes")) as cluster:
+        cluster.install(settings=SETTINGS)
+        headers = {"Authorization": f"Bearer {(key := cluster.api_key())}"}
+        with (
+            cluster.entered(),
+            Client(cluster.api_url, key) as client,
+            httpx.Client(
+                base_url=cluster.api_url, headers=headers, timeout=PATIENCE_S, trust_env=False
+            ) as http,
+        ):
+            lab = Lab(cluster, client, http)
+            try:
+                lab.wait_ready()
+                lab.wait_warm()
+                yield lab
+            finally:
+                (cluster.directory / "report").write_text(cluster.report())
+
+
+@pytest.fixture
+def lab(installed):
+    yield installed
+    print(report := installed.cluster.report())
+    installed.wait_ready()
+    for info in installed.client.list():
+        installed.client.connect(info.id).delete()
+    eventually(lambda: not installed.pods("id"), "the sandboxes' Pods to go")
+    assert "Traceback" not in report
+
+
+def test_a_create_claims_a_warm_pod_whose_cgroup_and_network_the_sandbox_then_has(lab):
+    warm = lab.wait_warm()
+    sandbox, start = lab.create(network_policy=policy(["allowed.test"]))
+    pod = lab.pod_of(sandbox)
+    assert (start, pod["metadata"]["uid"]) == ("pool", warm["metadata"]["uid"])
+    assert sandbox.info().node == pod["spec"]["nodeName"]
+    assert sandbox.run("echo $((6 * 7))").stdout == "42\n"
+    assert lab.machine_file(pod, "memory", "cgroup.procs")
+    [limit] = lab.machine_file(pod, "memory", "memory.limit_in_bytes")
+    requested_mib = int(pod["spec"]["containers"][0]["resources"]["requests"]["memory"].removesuffix("Mi"))
+    assert 0 < requested_mib - int(limit) / 2**20 < 64
+
+    assert sandbox.run("curl -fsS http://allowed.test/allowed").exit_code == 0
+    assert sandbox.run("curl -fsS http://denied.test/denied").exit_code != 0
+    assert [(seen["path"], seen["source"]) for seen in lab.cluster.seen()] == [
+        ("/allowed", pod["status"]["podIP"])
+    ]
+    assert {(event.name, event.decision) for event in sandbox.egress_events()} == {
+        ("allowed.test", "allow"),
+        ("denied.test", "deny"),
+    }
+    assert lab.wait_warm()["metadata"]["uid"] != warm["metadata"]["uid"]
+
+
+def test_creates_beyond_the_pool_get_pods_of_their_own_until_the_quota_is_used(lab):
+    lab.wait_warm()
+    sandboxes = lab.client.create_many(3)
+    assert len({lab.pod_of(sandbox)["metadata"]["uid"] for sandbox in sandboxes}) == 3
+    assert [sandbox.run("echo up").stdout for sandbox in sandboxes] == ["up\n"] * 3
+    quota = ("quota", "full", f"--namespace={SANDBOXES}")
+    lab.cluster.kubectl("create", *quota, "--hard=pods=3")
+    try:
+        eventually(lambda: lab.cluster.get(*quota).get("status", {}).get("used"), "the quota")
+        with pytest.raises(CapacityUnavailable, match="exceeded quota"):
+            lab.client.create(memory_mib=256)
+    finally:
+        lab.cluster.kubectl("delete", *quota)
+
+
+def test_a_sandbox_suspends_on_one_node_and_wakes_on_the_other_and_a_drain_brings_it_back(lab):
+    sandbox = lab.client.create()
+    counter, first = Counter(sandbox), sandbox.info().node
+    sandbox.suspend()
+    eventually(lambda: not lab.pods("id"), "its Pod to go")
+    with lab.cordoned(first):
+        sandbox.wake()
+    assert (second := sandbox.info().node) == lab.other(first)
+    counter.assert_counts_on(sandbox)
+
+    with lab.cordoned(second):
+        only = ("--pod-selector=app.kubernetes.io/component=sandbox", "--force", f"--timeout={PATIENCE_S}s")
+        lab.cluster.kubectl("drain", second, *only)
+        eventually(lambda: sandbox.info().state == "suspended", "the suspension")
+        counter.assert_counts_on(sandbox)
+    assert sandbox.info().node == first
+
+
+def test_a_killed_worker_pod_costs_no_sandbox(lab):
+    sandbox = lab.client.create(network_policy=policy(["allowed.test"]))
+    counter, node = Counter(sandbox), sandbox.info().node
+    lab.cluster.kubectl("delete", "pod", worker := lab.pod_on("worker", node), "--grace-period=1")
+    eventually(
+        lambda: lab.states()[node] == "ready" and lab.pod_on("worker", node) != worker, "the next worker"
+    )
+    eventually(lambda: sandbox.info().state == "running", "the sandbox")
+    counter.assert_counts_on(sandbox)
+    eventually(lambda: sandbox.run("curl -fsS http://allowed.test/").exit_code == 0, "its network")
+    sandbox.suspend()
+    sandbox.wake()
+    counter.assert_counts_on(sandbox)
+
+
+def test_an_operation_outlives_the_api_pod_that_was_carrying_it_out(lab):
+    sandbox, note = lab.client.create(), os.urandom(8).hex()
+    sandbox.run(f"head -c 100M /dev/urandom >/dev/shm/bulk; echo {note} >/dev/shm/note").check()
+    api = lab.cluster.pods("api")[0]
+    container = api["status"]["containerStatuses"][0]["containerID"].rpartition("/")[2]
+    url = f"http://{api['status']['podIP']}:8080/v1/sandboxes/{sandbox.id}:suspend"
+    accepted = lab.http.post(url, headers={"Prefer": "respond-async"}).json()
+    kill = ("ctr", "--namespace=k8s.io", "tasks", "kill", "--signal=KILL", container)
+    lab.cluster.on_node(api["spec"]["nodeName"], *kill)
+    lab.cluster.kubectl("delete", "pod", api["metadata"]["name"])
+    assert (accepted["status"], sandbox.info().state) == ("suspending", "suspending")
+    eventually(lambda: sandbox.info().state == "suspended", "the other api to finish it")
+    sandbox.wake()
+    assert sandbox.run("cat /dev/shm/note").stdout.strip() == note
+
+
+def test_a_pod_that_is_killed_outright_leaves_its_last_snapshot(lab):
+    sandbox = lab.client.create()
+    sandbox.run("echo saved >/dev/shm/note").check()
+    sandbox.checkpoint()
+    pod = lab.pod_of(sandbox)
+    lab.cluster.kubectl("delete", "pod", pod["metadata"]["name"], f"--namespace={SANDBOXES}", "--force")
+    eventually(lambda: sandbox.info().state in ("stopped", "suspended"), "its end")
+    sandbox.wake()
+    assert sandbox.run("cat /dev/shm/note").stdout == "saved\n"
+
+
+def test_a_partitioned_node_freezes_its_sandbox_before_it_wakes_elsewhere(lab):
+    sandbox = lab.client.create()
+    sandbox.run("echo before >/dev/shm/note").check()
+    sandbox.checkpoint()
+    sandbox.run("echo after >/dev/shm/note").check()
+    pod, node = lab.pod_of(sandbox), sandbox.info().node
+    # No api may be on it, since their Service would take a minute to drop that one.
+    with lab.cordoned(node):
+        apis = lab.cluster.pods("api")
+        for api in (api for api in apis if api["spec"]["nodeName"] == node):
+            lab.cluster.kubectl("delete", "pod", api["metadata"]["name"])
+        lab.cluster.kubectl("rollout", "status", "deployment/space-api")
+    lab.wait_ready()
+    with Client(lab.cluster.api_url, lab.cluster.api_key()) as client:
+        sandbox = client.connect(sandbox.id)
+        lab.cluster.cut(node)
+        try:
+            eventually(lambda: sandbox.info().state == "stopped", "the loss")
+            assert lab.machine_file(pod, "freezer", "freezer.state") == ["FROZEN"]
+            assert f"its node, {node}, was lost" in sandbox.info().failure
+            sandbox.wake()
+            assert (sandbox.info().node, sandbox.run("cat /dev/shm/note").stdout) == (
+                lab.other(node),
+                "before\n",
+            )
+            assert lab.machine_file(pod, "freezer", "freezer.state") == ["FROZEN"]
+        finally:
+            lab.cluster.restore(node)
+        eventually(lambda: not lab.machine_file(pod, "freezer", "freezer.state"), "the old copy to go")
+        assert sandbox.run("echo on").stdout == "on\n"
