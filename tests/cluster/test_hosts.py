@@ -99,7 +99,8 @@ def test_a_second_api_shares_the_work_and_a_data_plane_only_streams(cluster):
 
         command = {"command": ["echo", "streamed"]}
         session = cluster.local.http.post(f"/v1/sandboxes/{sandbox.id}/commands", json=command).json()
-        through_second.suspend()
+        cluster.client.nodes.drain("far")
+        cluster.wait_state("far", "drained")  # So the data plane must have it woken.
         with cluster.local.http_with(session["attach"]["token"]) as http:
             events = http.get(f"http://127.0.0.1:8082/v1/sessions/{session['session_id']}/events").text
         assert '"exit_code": 0' in events

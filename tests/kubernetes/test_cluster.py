@@ -1,95 +1,23 @@
 """The chart, installed on two real nodes."""
 
 import os
-from contextlib import contextmanager
 
-import httpx
 import pytest
 
 from space import Client, policy
 from space.model.errors import CapacityUnavailable
-from tests.harness import kubernetes
 from tests.harness.counter import Counter
+from tests.harness.kubernetes import installation
 from tests.harness.kubernetes.cluster import SANDBOXES
 from tests.harness.waiting import PATIENCE_S, eventually
 
 pytestmark = pytest.mark.kubernetes
 
-SETTINGS = {"pool_size": 1, "node_lease_s": 20}
-
-
-class Lab:
-    def __init__(self, cluster, client, http):
-        self.cluster, self.client, self.http = cluster, client, http
-
-    def states(self):
-        return {node.name: node.state for node in self.client.nodes.list()}
-
-    def wait_ready(self):
-        eventually(lambda: self.states() == dict.fromkeys(self.cluster.nodes, "ready"), "both nodes")
-
-    def pods(self, label, value=None):
-        labelled = (
-            (pod, pod["metadata"]["labels"].get(f"space-sandbox/{label}"))
-            for pod in self.cluster.pods("sandbox")
-        )
-        return [pod for pod, found in labelled if found and value in (None, found)]
-
-    def pod_of(self, sandbox):
-        [pod] = self.pods("id", sandbox.id)
-        return pod
-
-    def wait_warm(self):
-        return eventually(lambda: self.pods("warmed-by"), "a warm Pod")[0]
-
-    def create(self, **body):
-        """The sandbox, and how its machine was started."""
-        answer = self.http.post("/v1/sandboxes", json=body, headers={"Prefer": "wait=300"}).json()
-        operation = self.http.get(f"/v1/operations/{answer['operation_id']}").json()
-        assert answer["status"] == "ready", operation
-        return self.client.connect(answer["sandbox_id"]), operation["result"]["controller_response"]["start"]
-
-    def other(self, node):
-        return next(other for other in self.cluster.nodes if other != node)
-
-    def pod_on(self, component, node):
-        pods = self.cluster.pods(component)
-        return next(pod["metadata"]["name"] for pod in pods if pod["spec"].get("nodeName") == node)
-
-    def machine_file(self, pod, controller, name):
-        """Of the one machine in the Pod's cgroup."""
-        pattern = f"*pod{pod['metadata']['uid']}/{'?' * 16}/{name}"
-        find = ["find", f"/sys/fs/cgroup/{controller}/", "-path", pattern, "-exec", "cat", "{}", ";"]
-        return self.cluster.on_node(pod["spec"]["nodeName"], *find, check=False).split()
-
-    @contextmanager
-    def cordoned(self, node):
-        self.cluster.kubectl("cordon", node)
-        try:
-            yield
-        finally:
-            self.cluster.kubectl("uncordon", node)
-
 
 @pytest.fixture(scope="module")
 def installed(tmp_path_factory):
-    with kubernetes.running(tmp_path_factory.mktemp("kubernetes")) as cluster:
-        cluster.install(settings=SETTINGS)
-        headers = {"Authorization": f"Bearer {(key := cluster.api_key())}"}
-        with (
-            cluster.entered(),
-            Client(cluster.api_url, key) as client,
-            httpx.Client(
-                base_url=cluster.api_url, headers=headers, timeout=PATIENCE_S, trust_env=False
-            ) as http,
-        ):
-            lab = Lab(cluster, client, http)
-            try:
-                lab.wait_ready()
-                lab.wait_warm()
-                yield lab
-            finally:
-                (cluster.directory / "report").write_text(cluster.report())
+    with installation.running(tmp_path_factory.mktemp("kubernetes"), pool_size=1, node_lease_s=20) as made:
+        yield made
 
 
 @pytest.fixture
@@ -149,7 +77,8 @@ def test_a_sandbox_suspends_on_one_node_and_wakes_on_the_other_and_a_drain_bring
     eventually(lambda: not lab.pods("id"), "its Pod to go")
     with lab.cordoned(first):
         sandbox.wake()
-    assert (second := sandbox.info().node) == lab.other(first)
+    second = sandbox.info().node
+    assert second == lab.other(first)
     counter.assert_counts_on(sandbox)
 
     with lab.cordoned(second):

@@ -52,6 +52,10 @@ async def register(
         )
 
 
+async def has_any(connection: Connection) -> bool:
+    return bool(await connection.fetchval("SELECT true FROM template_tags LIMIT 1"))
+
+
 async def stored_among(connection: Connection, digests: list[str]) -> set[str]:
     query = "SELECT digest FROM templates WHERE digest = ANY ($1) AND is_stored AND is_held"
     return {row[0] for row in await connection.fetch(query, digests)}

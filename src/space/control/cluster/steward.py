@@ -147,6 +147,8 @@ class Steward:
             try:
                 async with self._database.connection() as connection:
                     known = await templates.stored_among(connection, list(manifests))
+                    if not await templates.has_any(connection):  # So that the first create need not wait.
+                        await templates.register(connection, tags, manifests)
                 for digest in manifests.keys() - known:
                     await node.worker.store_template(digest)
                 new = {name: digest for name, digest in tags.items() if digest not in known}

@@ -1,0 +1,129 @@
+"""A real api and PostgreSQL, with 200 SIMULATED workers: what grows from 1,000 sandboxes to 10,000."""
+
+import asyncio
+import os
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import asyncpg
+
+from space import Client
+from space.certificates import new_authority
+from space.cli.sandboxes import print_table
+from space.control.egress.keyring import Keyring
+from space.model.credentials import Credential
+from space.model.errors import SpaceError
+from tests.harness.postgres import external_database
+from tests.harness.server import SPACE
+from tests.harness.waiting import eventually
+
+NODES, SIZES, SAMPLES, TARGET = 200, (1000, 10_000), 200, 1.5
+# PostgreSQL's counters lag by up to 10 s.
+SETTLE_S, IDLE_S = 12, 40
+
+_COUNTERS = """
+    SELECT xact_commit + xact_rollback, tup_returned + tup_fetched, blks_hit + blks_read
+    FROM pg_stat_database WHERE datname = current_database()
+"""
+
+
+def sql(url, query):
+    async def ask():
+        connection = await asyncpg.connect(url)
+        try:
+            return await connection.fetchrow(query)
+        finally:
+            await connection.close()
+
+    return asyncio.run(ask())
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
+
+
+def start(stack, database_url):
+    keys = Path(stack.enter_context(tempfile.TemporaryDirectory()), "keys")
+    keys.mkdir()
+    (keys / "api-key").write_text(key := Credential.API_KEY.new())
+    (keys / "secrets.json").write_bytes(Keyring().with_new_key().encode())
+    for name in ("cluster.pem", "authority.pem"):
+        (keys / name).write_bytes(b"".join(new_authority(name)))
+    controller, port = f"127.0.0.1:{free_port()}", free_port()
+    settings = {"config": "/dev/null", "data_dir": keys.parent, "database_url": database_url, "port": port}
+    settings |= {
+        "controller": controller,
+        "controller_listen": controller,
+        "object_store": keys.parent,
+        "pool_size": 0,
+    }
+    env = os.environ | {f"SPACE_{name.upper()}": str(value) for name, value in settings.items()}
+
+    def run(*argv, **options):
+        process = stack.enter_context(subprocess.Popen(argv, env=env, text=True, **options))
+        stack.callback(process.kill)
+        return process
+
+    def nodes():
+        with suppress(SpaceError):
+            return [node.state for node in client.nodes.list()]
+
+    run(*SPACE, "serve", "api")
+    client = stack.enter_context(Client(f"http://127.0.0.1:{port}", key))
+    eventually(lambda: nodes() == [], "the api")
+    with run(sys.executable, "-m", "benchmarks.simulated", stdin=subprocess.PIPE).stdin as invitations:
+        invitations.writelines(f"{client.nodes.invite(f'simulated-{number}')}\n" for number in range(NODES))
+    eventually(lambda: nodes() == ["ready"] * NODES, "the simulated workers")
+    return client
+
+
+def measure(client, database_url):
+    samples = []
+    for _ in range(SAMPLES):
+        began = time.perf_counter()
+        sandbox = client.create()
+        samples.append((time.perf_counter() - began) * 1000)
+        sandbox.delete()
+    sql(database_url, "VACUUM ANALYZE")  # Or autovacuum's own work would be counted.
+    time.sleep(SETTLE_S)
+    before = sql(database_url, _COUNTERS)
+    time.sleep(IDLE_S)
+    load = [(now - then) / IDLE_S for then, now in zip(before, sql(database_url, _COUNTERS), strict=True)]
+    return statistics.median(samples), statistics.quantiles(samples, n=10)[-1], *load
+
+
+def main():
+    with ExitStack() as stack:
+        database_url = stack.enter_context(external_database())
+        client, made, columns = start(stack, database_url), 0, []
+        for size in SIZES:
+            while made < size:
+                made += len(client.create_many(250))
+            assert sum(node.sandboxes for node in client.nodes.list()) == size
+            columns.append(measure(client, database_url))
+    names = (
+        "Create p50, ms",
+        "Create p90, ms",
+        "Idle transactions/s",
+        "Idle rows read/s",
+        "Idle blocks read/s",
+    )
+    rows = list(zip(names, *columns, strict=True))
+    print_table(
+        [
+            (f"{NODES} simulated workers", *(f"{size:,} sandboxes" for size in SIZES), "Ratio"),
+            *((name, f"{few:.1f}", f"{many:.1f}", f"{many / few:.2f}") for name, few, many in rows),
+        ]
+    )
+    return any(many > TARGET * few for _, few, many in rows)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
