@@ -22,12 +22,10 @@ def pytest_cmdline_main(config):
 
 
 def pytest_xdist_auto_num_workers(config):
-    """Two for a whole suite, since most tests spend much of their time waiting."""
-    return (
-        0
-        if config.option.file_or_dir or config.option.keyword or config.option.markexpr == "firecracker"
-        else 2
-    )
+    """Several for a whole suite, since most tests spend much of their time waiting."""
+    if config.option.file_or_dir or config.option.keyword:
+        return 0
+    return {"firecracker": 0, "slow": 3}.get(config.option.markexpr, 2)
 
 
 @pytest.hookimpl(tryfirst=True)

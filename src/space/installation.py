@@ -117,7 +117,12 @@ class Installation:
     @property
     def is_joined(self) -> bool:
         """Whether it is only a node, of a cluster whose api is elsewhere."""
-        return self.membership_file.exists() and not self.cluster_authority_file.exists()
+        return self.cluster_file.exists()
+
+    @property
+    def cluster_file(self) -> Path:
+        """Which cluster it has joined."""
+        return self.data_dir / "cluster.json"
 
     @property
     def catalog_file(self) -> Path:

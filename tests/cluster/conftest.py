@@ -3,7 +3,7 @@ import pytest
 from tests.harness.cluster import two_hosts
 
 # Short, so that certificates are renewed many times under every test's feet.
-SETTINGS = {"node_lease_s": 8, "certificate_s": 60, "guest_silence_s": 5}
+SETTINGS = {"node_lease_s": 12, "certificate_s": 60, "guest_silence_s": 5}
 
 
 @pytest.fixture(scope="module")

@@ -36,7 +36,8 @@ def test_commands_files_ports_and_egress_cross_the_link(cluster):
     assert sandbox.run("tr a-z A-Z", input="input").stdout == "INPUT"
 
     # It answers only after the end of its input, which TLS itself cannot carry.
-    server = "import socket; c = socket.create_server(('', 7)).accept()[0]; c.sendall(c.makefile('rb').read()[::-1])"
+    accept = "import socket; c = socket.create_server(('', 7)).accept()[0]"
+    server = f"{accept}; c.sendall(c.makefile('rb').read()[::-1])"
     sandbox.start(["python3", "-c", server])
     eventually(lambda: ":0007 " in sandbox.run("cat /proc/net/tcp").stdout, "the server")
     with sandbox.ports.forward(7) as way, socket.create_connection(("127.0.0.1", way.port)) as connection:

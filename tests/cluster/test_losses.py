@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from space.model.errors import Conflict
+from space.model.errors import CapacityUnavailable, Conflict, SpaceError
 from tests.harness.counter import Counter
 from tests.harness.waiting import eventually
 
@@ -28,11 +28,14 @@ def test_each_service_of_a_node_restarts_under_an_open_stream(cluster):
 
 
 def test_a_host_that_is_cut_off_freezes_first_and_gets_back_only_what_has_not_moved(cluster):
-    moved, kept, deleted = (cluster.create("far") for _ in range(3))
+    cluster.client.volumes.create("written", size_mib=64)
+    moved, kept = cluster.create("far"), cluster.create("far")
+    deleted = cluster.create("far", volumes={"/data": "written"})
     moved.run("echo before >/tmp/note").check()
     snapshot = moved.checkpoint()
     moved.run("echo after >/tmp/note").check()
     counter = Counter(kept)
+    counter.process.detach()
     cgroups = [cluster.far.machine(each)[1] for each in (moved, kept, deleted)]
     # Not even a worker that hangs may keep them running.
     os.kill(worker := cluster.far.pid("worker"), signal.SIGSTOP)
@@ -48,14 +51,20 @@ def test_a_host_that_is_cut_off_freezes_first_and_gets_back_only_what_has_not_mo
             moved.run("true")
         with pytest.raises(Conflict, match="start it first"):
             kept.wake()
+        cluster.client.nodes.cordon("local")
+        with pytest.raises(CapacityUnavailable):  # And its frozen machine is not given up for nothing.
+            kept.start_from_disk()
+        cluster.client.nodes.uncordon("local")
+        with pytest.raises(SpaceError, match="its node, far, is lost"):
+            deleted.delete()
+        cluster.client.volumes.release("written")
         moved.wake()
         assert (moved.info().node, moved.run("cat /tmp/note").stdout) == ("local", "before\n")
         deleted.delete()
         time.sleep(6)  # Longer than a guest may be silent.
     eventually(lambda: kept.info().state == "running", "the sandbox to come back with its node")
     assert [bool(cgroup.pids()) for cgroup in cgroups] == [False, True, False]
-    Counter(kept)
-    assert kept.process(counter.id).id == counter.id
+    assert counter.id in [process.id for process in kept.processes()]
     assert abs(float(kept.run("date +%s.%N").stdout) - time.time()) < 5
     cluster.client.delete_snapshot(snapshot)
 

@@ -1,11 +1,16 @@
 """The chart, installed on two real nodes."""
 
+import asyncio
+import base64
+import json
 import os
 
 import pytest
 
 from space import Client, policy
-from space.model.errors import CapacityUnavailable
+from space.model.errors import CapacityUnavailable, SpaceError
+from space.rpc.controller import calling_controller
+from space.rpc.identity import Identity, Pass, new_pair
 from tests.harness.counter import Counter
 from tests.harness.kubernetes import installation
 from tests.harness.kubernetes.cluster import SANDBOXES
@@ -16,7 +21,8 @@ pytestmark = pytest.mark.kubernetes
 
 @pytest.fixture(scope="module")
 def installed(tmp_path_factory):
-    with installation.running(tmp_path_factory.mktemp("kubernetes"), pool_size=1, node_lease_s=20) as made:
+    settings = {"pool_size": 1, "pools": [{"template": "app", "size": 1}], "node_lease_s": 20}
+    with installation.running(tmp_path_factory.mktemp("kubernetes"), **settings) as made:
         yield made
 
 
@@ -68,6 +74,45 @@ def test_creates_beyond_the_pool_get_pods_of_their_own_until_the_quota_is_used(l
             lab.client.create(memory_mib=256)
     finally:
         lab.cluster.kubectl("delete", *quota)
+
+
+def test_a_pool_follows_its_tag(lab, tmp_path):
+    def pools():
+        return {pod["metadata"]["labels"]["space-sandbox/pool"] for pod in lab.pods("warmed-by")}
+
+    lab.wait_warm()
+    [default] = pools()
+    (tmp_path / "Dockerfile").write_text("FROM base\nENV VERSION=2\n")
+    lab.client.templates.build("app", tmp_path)
+    eventually(lambda: len(pools()) == 2, "the tag's pool")
+    sandbox, start = lab.create(template="app")
+    assert (start, sandbox.run("echo $VERSION").stdout) == ("pool", "2\n")
+    lab.client.templates.tag("base", "app")
+    eventually(
+        lambda: {pod["metadata"]["labels"]["space-sandbox/pool"] for pod in lab.pods("pool")} == {default},
+        "it to go",
+    )
+
+
+def test_only_a_workers_token_joins_a_node(lab):
+    secret = lab.cluster.get("secret", "space-node")["data"]["invitation"]
+    identity = Identity(Pass(**json.loads(base64.b64decode(secret))))
+
+    async def enrol(token):
+        async with calling_controller(identity, identity.held.controllers) as controller:
+            await controller.enrol(new_pair()[1], token)
+
+    def token(account, audience):
+        return lab.cluster.kubectl("create", "token", account, f"--audience={audience}").strip()
+
+    for refused, words in (
+        (None, "shows its Pod's token"),
+        (token("space-api", "space"), "not a worker's"),
+        (token("space-worker", "another"), "not a worker's"),
+        (token("space-worker", "space"), "names no node"),
+    ):
+        with pytest.raises(SpaceError, match=words):
+            asyncio.run(enrol(refused))
 
 
 def test_a_sandbox_suspends_on_one_node_and_wakes_on_the_other_and_a_drain_brings_it_back(lab):

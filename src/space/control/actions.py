@@ -137,7 +137,7 @@ class Actions:
         await self._placement.put(held, need, restore)
 
     async def _update(self, held: Claim) -> Outcome:
-        if held.from_state not in lifecycle.WITHOUT_MACHINE:
+        if held.from_state not in lifecycle.WITHOUT_MACHINE or held.sandbox.frozen_from:
             await self._gateways.grant(held.sandbox)
         return Outcome()
 
@@ -224,7 +224,7 @@ class Actions:
     async def _remove(self, held: Claim) -> None:
         if node := await self._placement.home(held):
             await self._gateways.of(node).drop(held.sandbox)
-            await self._placement.vacate(held)
+        await self._placement.vacate(held)
 
     async def _save(self, held: Claim, *, stays_paused: bool, is_durable: bool) -> str:
         """The operation's snapshot, once it is ready. If that fails, the sandbox goes on as it was."""

@@ -5,7 +5,8 @@ from space.control.database import Database
 from space.control.fleet import Node
 from space.control.leases import Claim
 from space.control.placement import Placement
-from space.model.errors import ServiceUnavailable, SpaceError
+from space.model.errors import Conflict, ServiceUnavailable, SpaceError
+from space.rpc.messages import SavedVolume
 
 
 class Mounts:
@@ -31,11 +32,16 @@ class Mounts:
         if not written:
             return
         fallback = last.saved if last and last.state == "ready" else None
+        node, cause = await self._placement.home(held), held.operation.arguments.get("cause")
+        lost = SavedVolume(None, f"its writer's node, {held.place.node}, was lost")
         try:
-            node = await self._placement.home(held) or self._placement.any_node(last.nodes if last else [])
-            saved = await node.worker.save_volumes(
-                held.turn, written, fallback, held.operation.arguments.get("cause")
-            )
+            if node or not held.place.node:
+                node = node or self._placement.any_node(last.nodes if last else [])
+                saved = await node.worker.save_volumes(held.turn, written, fallback, cause)
+            elif cause:
+                saved = [lost for _ in written]
+            else:
+                raise Conflict(f"its node, {held.place.node}, is lost")
         except ServiceUnavailable:
             raise
         except SpaceError as error:

@@ -30,51 +30,59 @@ class Placement:
         place, node = held.place, await self.home(held)
         if node and held.from_state not in (State.CREATING, State.SUSPENDED) and not held.sandbox.was_lost:
             need = replace(need, only_on=node.name)  # Its machine or its disk is there.
-        elif node and not (held.is_retry or node.is_open or self._fleet.sole_node):
-            await self.vacate(held)
+        # An earlier attempt may have got as far as starting it.
+        stays = bool(node and (held.is_retry or need.only_on == node.name))
+        lost = place.node if not node and not place.pod else None
         refusals: dict[str, SpaceError] = {}
-        while True:
+        while len(refusals) < _MAX_NODES_TRIED:
             try:
-                wanted = replace(need, only_on=place.node or need.only_on)
-                seat = await self._substrate.seat(held.sandbox.id, wanted, place.pod, refusals)
+                wanted = replace(need, only_on=place.node) if stays else need
+                seat = await self._substrate.seat(
+                    held.sandbox.id, wanted, place.pod if stays else None, refusals
+                )
             except CapacityUnavailable as full:
-                raise _most_hopeful([*refusals.values()] or [full]) from None
-            if (seat.node.name, seat.pod) != (place.node, place.pod):
-                async with self._database.connection() as connection:
-                    await residence.settle(connection, held.sandbox, seat.node.name, seat.pod)
-                place.node, place.pod = seat.node.name, seat.pod
+                if stays and not need.only_on:
+                    stays = False
+                    continue
+                refusals = refusals or {"": full}
+                break
+            await self._take(held, seat)
             try:
                 return await start(seat)
             except (CapacityUnavailable, FailedPrecondition) as refusal:
                 if need.only_on or self._fleet.sole_node or not _is_the_nodes(refusal):
                     raise
-                refusals[seat.node.name] = refusal
+                refusals[seat.node.name], stays = refusal, False
             await self.vacate(held)
-            if len(refusals) == _MAX_NODES_TRIED:
-                raise _most_hopeful([*refusals.values()])
+        if lost and not place.node:  # So that its frozen machine still counts, if that node comes back.
+            async with self._database.connection() as connection:
+                place.node = lost if await residence.return_to(connection, held.sandbox, lost) else None
+        raise max(refusals.values(), key=lambda refusal: refusal.retryable)
 
     async def home(self, held: Claim) -> Node | None:
-        """The node that it is on. If that is lost, it is on none from now on."""
-        if not (name := held.place.node):
-            return None
+        """The node that it is on, unless that is lost."""
         try:
-            return await self._fleet.get(name)
+            return await self._fleet.get(held.place.node)
         except Conflict:
             if self._fleet.sole_node:  # Nothing here can tell whether that node still runs it.
                 raise
-            async with self._database.connection() as connection:
-                await residence.abandon(connection, held.sandbox, name)
-            await self._forget(held)
             return None
 
     async def vacate(self, held: Claim) -> None:
-        """Removes its machine and its disk."""
-        if node := await self.home(held):
+        """Removes its machine and its disk; or, on a lost node, gives them up."""
+        place, node = held.place, await self.home(held)
+        if node:
             await node.worker.remove(held.sandbox.id, held.sandbox.generation)
-            if not self._fleet.sole_node:
-                await self._forget(held)
-                async with self._database.connection() as connection:
-                    await residence.settle(connection, held.sandbox, None, None)
+        if self._fleet.sole_node or not (name := place.node):
+            return
+        pod = place.pod
+        async with self._database.connection() as connection:
+            if not node:
+                await residence.abandon(connection, held.sandbox, name)
+            place.node = place.pod = None
+            await residence.settle(connection, held.sandbox, None, None)
+        if pod:
+            await self._substrate.release(pod)
 
     def any_node(self, better: list[str]) -> Node:
         """For work on a snapshot that needs no room of its own."""
@@ -86,21 +94,24 @@ class Placement:
 
     async def note_copy(self, snapshot: Snapshot, node: Node) -> None:
         """Before the node has it, so that no copy is overlooked when the snapshot is deleted."""
-        if node.name not in (snapshot.nodes if snapshot.digest else snapshot.nodes[-1:]):
+        known = snapshot.nodes if snapshot.digest else snapshot.nodes[-1:]
+        if node.name not in known and not self._fleet.sole_node:
             async with self._database.connection() as connection:
                 await snapshots.add_node(connection, snapshot.id, node.name)
 
-    async def _forget(self, held: Claim) -> None:
-        pod, held.place.node, held.place.pod = held.place.pod, None, None
-        if pod:
-            await self._substrate.release(pod)
+    async def _take(self, held: Claim, seat: Seat) -> None:
+        """Only now that it has somewhere to go does it leave where it was."""
+        place = held.place
+        if place.node not in (None, seat.node.name):
+            await self.vacate(held)
+        # In a cluster even if nothing changes: that node may never hear that we have been overtaken.
+        if not self._fleet.sole_node or not place.node:
+            async with self._database.connection() as connection:
+                await residence.settle(connection, held.sandbox, seat.node.name, seat.pod)
+            place.node, place.pod = seat.node.name, seat.pod
 
 
 def _is_the_nodes(refusal: SpaceError) -> bool:
     """And not the sandbox's own fault, which every node would take as long to find."""
     is_too_large = refusal.details.get("field", "").startswith("resources.")
     return isinstance(refusal, CapacityUnavailable) or is_too_large or "reason" in refusal.details
-
-
-def _most_hopeful(refusals: list[SpaceError]) -> SpaceError:
-    return max(refusals, key=lambda refusal: refusal.retryable)

@@ -9,6 +9,7 @@ from space.model.errors import Conflict, ServiceUnavailable
 from space.model.lifecycle import WITHOUT_MACHINE, State
 
 _ON_NODE = "node = $1 AND state <> 'deleted'"
+_IS_LOST = "SELECT is_lost FROM nodes WHERE name = $1 FOR SHARE"
 
 
 @dataclass(frozen=True)
@@ -29,14 +30,18 @@ async def settle(connection: Connection, sandbox: Sandbox, node: str | None, pod
 
 async def abandon(connection: Connection, sandbox: Sandbox, node: str) -> None:
     """Leaves a lost node. Its row is held, so that the node cannot be told meanwhile to thaw the sandbox."""
-    if not await connection.fetchval(
-        """
-        UPDATE sandboxes SET node = NULL, pod = NULL, frozen_from = NULL WHERE (id, generation) = ($1, $2)
-          AND coalesce((SELECT is_lost FROM nodes WHERE name = $3 FOR SHARE), true) RETURNING true
-        """,
-        *(sandbox.id, sandbox.generation, node),
-    ):
-        raise ServiceUnavailable(f"node {node} is coming back")
+    async with connection.transaction():
+        if await connection.fetchval(_IS_LOST, node) is False:
+            raise ServiceUnavailable(f"node {node} is coming back")
+        await settle(connection, sandbox, None, None)
+
+
+async def return_to(connection: Connection, sandbox: Sandbox, node: str) -> bool:
+    """Undoes `abandon`, if the node is still lost."""
+    async with connection.transaction():
+        if is_lost := await connection.fetchval(_IS_LOST, node):
+            await settle(connection, sandbox, node, None)
+    return bool(is_lost)
 
 
 async def node_of(connection: Connection, sandbox_id: str) -> str | None:

@@ -104,10 +104,11 @@ class Sandbox(Lineage):
     term: dict[str, Any] | None
     term_ends_at: datetime | None
     e2b: dict[str, Any] | None
-    node: str | None
-    pod: str | None
-    frozen_from: str | None
-    was_lost: bool
+    # With defaults, since `space down` reads the rows of a server that is still of the release before.
+    node: str | None = None
+    pod: str | None = None
+    frozen_from: str | None = None
+    was_lost: bool = False
 
     @property
     def its_term(self) -> Term | None:
@@ -327,7 +328,8 @@ async def using_secret(connection: Connection, organization_id: UUID, name: str)
     rows = await connection.fetch(
         """
         SELECT * FROM sandboxes
-        WHERE organization_id = $1 AND state <> ALL ($3) AND state <> 'deleting' AND network_policy @> $2
+        WHERE organization_id = $1 AND (state <> ALL ($3) OR frozen_from IS NOT NULL) AND state <> 'deleting'
+          AND network_policy @> $2
         """,
         organization_id,
         {"network_credential_rules": [{"credential_header_bindings": [{"credential_reference_id": name}]}]},

@@ -55,9 +55,8 @@ async def add(
     try:
         await connection.execute(
             f"""
-            INSERT INTO snapshots (id, organization_id, sandbox_id, made_by, name, state, nodes, {LINEAGE})
-            SELECT $1, organization_id, id, $3, $4, 'creating', array_remove(ARRAY[node], NULL), {LINEAGE}
-            FROM sandboxes WHERE id = $2
+            INSERT INTO snapshots (id, organization_id, sandbox_id, made_by, name, state, {LINEAGE})
+            SELECT $1, organization_id, id, $3, $4, 'creating', {LINEAGE} FROM sandboxes WHERE id = $2
             """,
             *(snapshot_id, sandbox.id, made_by, name),
         )

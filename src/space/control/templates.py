@@ -56,6 +56,11 @@ async def has_any(connection: Connection) -> bool:
     return bool(await connection.fetchval("SELECT true FROM template_tags LIMIT 1"))
 
 
+async def tagged_among(connection: Connection, digests: list[str]) -> set[str]:
+    query = "SELECT digest FROM template_tags WHERE digest = ANY ($1) AND organization_id = $2"
+    return {row[0] for row in await connection.fetch(query, digests, EVERYONE)}
+
+
 async def stored_among(connection: Connection, digests: list[str]) -> set[str]:
     query = "SELECT digest FROM templates WHERE digest = ANY ($1) AND is_stored AND is_held"
     return {row[0] for row in await connection.fetch(query, digests)}

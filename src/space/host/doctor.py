@@ -118,7 +118,7 @@ def _server(settings: Settings) -> Iterator[Finding]:
         return
     where = "as a node" if installation.is_joined else f"at {installation.url_file.read_text()}"
     yield Finding("server", "ok", f"up {where}; logs are in {installation.log_dir}")
-    if server.is_fenced(installation):
+    if services.running(installation, "relay") and server.is_fenced(installation):
         yield Finding(
             "cluster", "problem", f"it has no lease, and is frozen; see {installation.log_dir}/relay.log"
         )

@@ -3,8 +3,9 @@
 import asyncio
 import os
 import socket
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
+from typing import Literal
 
 from space.certificates import Authority, new_authority
 from space.host.accounts import RELAY_USER, account
@@ -15,6 +16,19 @@ from space.model.nodes import LOCAL, NODE_PORT, Address, Peer, Role
 from space.rpc.controller import Enrolment, calling_controller
 from space.rpc.identity import Identity, Pass, new_pair
 from space.settings import Settings
+
+
+@dataclass(frozen=True)
+class Joined:
+    """Root's own record, since the relay can change the membership."""
+
+    version: Literal[1]
+    controllers: list[str]
+    authority: str
+
+
+def joined(installation: Installation) -> Joined | None:
+    return files.read_record(installation.cluster_file, Joined) if installation.is_joined else None
 
 
 def join(settings: Settings, invitation: Pass, token: str | None = None) -> None:
@@ -34,6 +48,7 @@ def join(settings: Settings, invitation: Pass, token: str | None = None) -> None
             return await controller.enrol(public_key, token)
 
     enrolment = asyncio.run(enrol())
+    files.write_record(installation.cluster_file, Joined(1, controllers, invitation.authority))
     files.write_atomically(installation.authority_file, enrolment.gateway_authority.encode(), mode=0o600)
     _keep(
         installation, replace(invitation, controllers=controllers, certificate=enrolment.certificate, key=key)
@@ -42,10 +57,8 @@ def join(settings: Settings, invitation: Pass, token: str | None = None) -> None
 
 def completed(settings: Settings) -> Settings:
     """For a host in a cluster: with the controller that it joined, and its own address."""
-    installation = settings.installation
-    if installation.is_joined:
-        controllers = settings.controller or Pass.read(installation.membership_file).controllers
-        settings = settings.model_copy(update={"controller": controllers})
+    if not settings.controller and (cluster := joined(settings.installation)):
+        settings = settings.model_copy(update={"controller": cluster.controllers})
     if settings.controller and not settings.object_store:
         raise HostError("setting object_store: a cluster needs one that all of its nodes share")
     if settings.controller and not settings.node_address:

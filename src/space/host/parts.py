@@ -19,7 +19,9 @@ from space.host.accounts import require_root
 from space.host.setup import set_up
 from space.host.supervisor import Supervisor
 from space.host.terminal import Terminal
+from space.linux import files
 from space.model.credentials import Credential, fingerprint
+from space.model.digests import digest_of
 from space.model.errors import HostError, ServiceUnavailable
 from space.model.nodes import Peer, Role
 from space.rpc.identity import Pass
@@ -58,7 +60,7 @@ def serve_node(invitation: Path, token_file: Path) -> None:
             services.stop_all(installation)
             _patiently(lambda: joining.join(settings, Pass.read(invitation), token_file.read_text().strip()))
             settings = joining.completed(settings)
-            set_up(settings, Terminal(assume_yes=True), is_cache_new=True)
+            _set_up_from_image(settings)
             supervisor = Supervisor(settings, None, shares_output=True)
             supervisor.start()
             supervisor.watch()
@@ -105,6 +107,15 @@ def create_secrets(prefix: str) -> None:
 
     with as_service():
         asyncio.run(create(_of_cluster()))
+
+
+def _set_up_from_image(settings: Settings) -> None:
+    """Only after the image has changed, since a restart should take less than a lease."""
+    record = settings.installation.data_dir / "image"
+    image = digest_of(sorted(map(str, settings.cache_dir.glob("*/*/*"))))
+    is_new = not record.exists() or record.read_text() != image
+    set_up(settings, Terminal(assume_yes=True), is_cache_new=is_new)
+    files.write_atomically(record, image.encode())
 
 
 def _of_cluster() -> Settings:

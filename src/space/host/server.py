@@ -135,10 +135,9 @@ def _join(settings: Settings, invitation: Pass, terminal: Terminal) -> None:
             joining.join(settings, invitation)
     except Unauthorized:
         # The same command must work the second time, after a restart or a set-up that failed.
-        installation = settings.installation
         if (
-            not installation.is_joined
-            or Pass.read(installation.membership_file).authority != invitation.authority
+            not (cluster := joining.joined(settings.installation))
+            or cluster.authority != invitation.authority
         ):
             raise
 

@@ -49,7 +49,7 @@ class Address:
 
     @classmethod
     def parse(cls, text: str, default_port: int = 0) -> Self:
-        match = re.fullmatch(r"([a-z0-9.-]{1,253}|\[[0-9a-f:]+\])(?::([0-9]{1,5}))?", text.strip().lower())
+        match = re.fullmatch(r"([a-z0-9.-]{1,253}|\[[0-9a-f:.]+\])(?::([0-9]{1,5}))?", text.strip().lower())
         if not match or int(match[2] or 0) > 65_535:
             raise ValueError("write an address as HOST or HOST:PORT")
         return cls(match[1].strip("[]"), default_port if match[2] is None else int(match[2]))

@@ -82,6 +82,7 @@ async def serve(settings: Settings) -> None:
     with _listen(installation.worker_socket) as listener:
         loops = [
             tasks.start(pools.run(), "pools"),
+            tasks.start(fence.run(), "fence"),
             tasks.start(guard.run(), "disk guard"),
             tasks.start(archive.collect_garbage(), "garbage"),
             tasks.start(blobs.run(), "uploads"),

@@ -25,6 +25,9 @@ class Fence:
     def is_closed(self) -> bool:
         return False
 
+    async def run(self) -> None:
+        await asyncio.Event().wait()
+
     def require_open(self) -> None:
         if self.is_closed:
             raise ServiceUnavailable("the node has lost touch with the controller, and is frozen")
@@ -55,6 +58,16 @@ class LeasedFence(Fence):
     @property
     def is_closed(self) -> bool:
         return now_s() >= self._until_s
+
+    async def run(self) -> None:
+        """Stands in for a warden that has died, and starts another."""
+        while True:
+            with suppress(OSError):
+                if self.is_closed:
+                    self._ledger.freeze()
+                else:
+                    self._keep_warden(anew=False)
+            await asyncio.sleep(0.5)
 
     async def extend(self, until_s: float, purge: Callable[[], Awaitable[None]] | None) -> bool:
         async with self._extending:

@@ -12,6 +12,7 @@ from space.linux import files
 from space.linux.cgroups import Cgroup
 
 _LOOK_EVERY_S = 0.25
+_LINGER_S = 60
 
 
 def now_s() -> float:
@@ -37,6 +38,11 @@ class Ledger:
     def extend(self, until_s: float) -> None:
         files.write_atomically(self._lease, str(until_s).encode(), durable=False)
 
+    def freeze(self) -> bool:
+        """Unless the lease has just been extended. False if there is nothing to freeze."""
+        with self.locked():
+            return now_s() < self.until_s() or sum(cgroup.freeze() for cgroup in self.cgroups()) > 0
+
     def add(self, cgroup: Cgroup) -> None:
         files.write_record(self.directory / f"{cgroup.name}.json", cgroup, durable=False)
 
@@ -53,14 +59,12 @@ class Ledger:
 
 def watch(ledger: Ledger) -> None:
     """Returns when the lease is over and no machine is left."""
-    while True:
+    needed_at_s = now_s()
+    while now_s() < needed_at_s + _LINGER_S:
         time.sleep(_LOOK_EVERY_S)
-        if now_s() < ledger.until_s():
-            continue
-        with ledger.locked():
-            # Again and again, for any that was just starting.
-            if now_s() >= ledger.until_s() and not [cgroup for cgroup in ledger.cgroups() if cgroup.freeze()]:
-                return
+        # Again and again, for any that was just starting.
+        if now_s() < ledger.until_s() or ledger.freeze():
+            needed_at_s = now_s()
 
 
 if __name__ == "__main__":

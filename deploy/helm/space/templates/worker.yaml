@@ -41,6 +41,8 @@ spec:
       labels:
         {{- include "space.selector" $this | nindent 8 }}
       annotations:
+        # It must stay to suspend the sandboxes of a node that is being scaled away.
+        cluster-autoscaler.kubernetes.io/enable-ds-eviction: "false"
         {{- include "space.annotations" (list . $worker) | nindent 8 }}
     spec:
       {{- include "space.pod" (list . $worker) | nindent 6 }}
@@ -61,7 +63,7 @@ spec:
             - name: POD_IP
               valueFrom:
                 fieldRef: {fieldPath: status.podIP}
-            - {name: SPACE_NODE_ADDRESS, value: "$(POD_IP):7071"}
+            - {name: SPACE_NODE_ADDRESS, value: "[$(POD_IP)]:7071"}
             - {name: SPACE_CONTROLLER, value: {{ include "space.controller" . | quote }}}
             - {name: SPACE_KUBERNETES_NAMESPACE, value: {{ include "space.sandboxNamespace" . | quote }}}
             {{- with $credentials }}
@@ -78,8 +80,11 @@ spec:
             tcpSocket: {port: node}
             periodSeconds: 1
             failureThreshold: 1200
+          # Only once this Pod's worker has been given a lease, so that a bad upgrade stops at one node.
           readinessProbe:
-            tcpSocket: {port: node}
+            exec:
+              command: [sh, -c, "test /run/space/*/fence/lease -nt /run/space/*/relay.pid"]
+            periodSeconds: 3
             timeoutSeconds: 5
           livenessProbe:
             tcpSocket: {port: node}

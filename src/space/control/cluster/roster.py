@@ -131,6 +131,8 @@ class Roster(Fleet):
                 await self._watch(node)
             except SpaceError as error:
                 logger.warning("cannot watch node %s: %s", node.name, error)
+            except Exception:
+                logger.exception("cannot watch node %s", node.name)
             # A pause would go unannounced now, and its streams would hang.
             for agent in node.agents.values():
                 agent.abort(ServiceUnavailable(f"node {node.name} is not answering"))

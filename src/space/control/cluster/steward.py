@@ -19,7 +19,7 @@ from space.control.egress.gateways import Gateways
 from space.control.fleet import Node
 from space.control.news import News
 from space.model.errors import Forbidden, InvalidRequest, ServiceUnavailable, SpaceError
-from space.model.nodes import Address, Peer, Role
+from space.model.nodes import LOCAL, Address, Peer, Role
 from space.model.text import printable
 from space.rpc import tls
 from space.rpc.messages import Hello, Lease, Pulse
@@ -52,6 +52,7 @@ class Steward:
         self._gateways = gateways
         self._news = news
         self._shared = settings.shared
+        self._is_one_image = bool(settings.kubernetes_namespace)
         self._lease_s = settings.node_lease_s
         # Room for the warden to act, and for clocks that run at different rates.
         self._lost_after = timedelta(seconds=1.1 * settings.node_lease_s + 2)
@@ -123,13 +124,17 @@ class Steward:
         return self._roster.nodes[peer.name]
 
     async def _beat(self, peer: Peer, pulse: Pulse) -> Lease:
+        gateway = self._gateways.of(self._roster.nodes[peer.name])
+        if pulse.is_fenced:
+            # One that we cannot call gets no lease, and so it is lost in the end, and its sandboxes can move.
+            await gateway.square(set())
         async with self._database.connection() as connection:
             await nodes.beat(connection, peer, pulse, self._lost_after)
             # Read after the node is no longer lost, since until then its sandboxes can leave it.
             keeps = await residence.ids_on(connection, peer.name) if pulse.is_fenced else None
         if keeps:
             # A policy may have changed or a secret been revoked while it was away.
-            await self._gateways.of(await self._roster.get(peer.name)).reconcile()
+            await gateway.reconcile(or_drop=True)
         return Lease(self._lease_s, keeps)
 
     def _take_on(self, node: Node, chores: Tasks) -> None:
@@ -141,7 +146,10 @@ class Steward:
             chores.start(self._register_templates(node), f"templates of {node.name}")
 
     async def _register_templates(self, node: Node) -> None:
-        """A tag moves only to a template that is new, or nodes with different ones would take turns."""
+        """A tag moves only to a template that is new, or nodes with different ones would take turns.
+
+        A joined host moves none: it must not choose what runs on the others.
+        """
         tags, manifests, complaint = node.description.tags, node.description.templates, None
         while True:
             try:
@@ -149,12 +157,15 @@ class Steward:
                     known = await templates.stored_among(connection, list(manifests))
                     if not await templates.has_any(connection):  # So that the first create need not wait.
                         await templates.register(connection, tags, manifests)
+                    elif node.name != LOCAL and not self._is_one_image:
+                        tagged = await templates.tagged_among(connection, list(manifests))
+                        known |= manifests.keys() - tagged
                 for digest in manifests.keys() - known:
                     await node.worker.store_template(digest)
                 new = {name: digest for name, digest in tags.items() if digest not in known}
                 async with self._database.transaction() as connection:
                     await templates.register(connection, new, manifests)
-                    await templates.mark_stored(connection, list(manifests))
+                    await templates.mark_stored(connection, list(new.values()))
                 return
             except SpaceError as error:
                 if complaint != (complaint := printable(error.message)):

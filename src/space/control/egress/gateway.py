@@ -76,7 +76,8 @@ class Gateway:
             for key in self._keys():
                 await self._collect(await self._link(key))
 
-    async def reconcile(self) -> None:
+    async def reconcile(self, *, or_drop: bool = False) -> None:
+        """With `or_drop`, a sandbox whose grant fails has no network until that is mended."""
         for key in self._keys():
             await self._link(key)
         async with self._database.connection() as connection:
@@ -89,9 +90,11 @@ class Gateway:
                 raise
             except SpaceError as error:  # One must not keep the rest from their network.
                 logger.warning("cannot tell the gateway of %s: %s", sandbox.id, failure := error)
+                if or_drop:
+                    await (await self._link(self._key(sandbox))).drop(sandbox.id)
         await self.square(set())
         if failure:
-            raise ServiceUnavailable(failure.message)
+            self.mend_later()
 
     async def square(self, running: set[str]) -> None:
         """Drops those that have ended, since their listeners keep a namespace and their grants secrets."""

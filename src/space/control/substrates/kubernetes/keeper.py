@@ -62,6 +62,7 @@ class Keeper:
         self._ordered: dict[str, tuple[str, float]] = {}
         """By name, the pool and the time of each that the informer has yet to show."""
         self._warming: set[str] = set()
+        self._order_at = 0.0
         self._complaint = ""
         informer.on_change = self._heard
 
@@ -149,9 +150,12 @@ class Keeper:
 
     async def _keep_pool(self, key: str, pool: WantedPool) -> None:
         members = list(self._informer.pooled.get(key, {}).values())
-        sound = sorted(filter(self._is_sound, members), key=lambda pod: WARM_LABEL not in pod.labels)[
-            : pool.size
-        ]
+        usable = (
+            pod for pod in members if self._is_sound(pod) and not self._orders.is_outdated(pod, pool.offer)
+        )
+        sound = sorted(usable, key=lambda pod: WARM_LABEL not in pod.labels)[: pool.size]
+        if any(pod.is_over for pod in members):  # The next would probably fail as fast.
+            self._order_at = time.monotonic() + _RETRY_AFTER_S
         await self._retire([pod for pod in members if pod not in sound])
         need = Need(MachineSpec(pool.template, pool.offer.environment, pool.shape), pool.offer, is_fresh=True)
         for pod in sound:
@@ -165,6 +169,8 @@ class Keeper:
             ):
                 self._warming.add(pod.name)
                 self._tasks.start(self._warm(pod, node, need), f"warming {pod.name}")
+        if time.monotonic() < self._order_at:
+            return
         for _ in range(pool.size - len(sound) - sum(order[0] == key for order in self._ordered.values())):
             ordered = await self._orders.place({POOL_LABEL: key}, need, ())
             if ordered.name not in self._informer.pods:

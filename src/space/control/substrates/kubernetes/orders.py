@@ -7,6 +7,7 @@ from space.control.substrates.interface import Need
 from space.control.substrates.kubernetes import pods
 from space.control.substrates.kubernetes.client import Kubernetes
 from space.model.errors import CapacityUnavailable
+from space.model.runtimes import Offer
 from space.model.shape import Shape
 from space.settings import Settings
 
@@ -36,6 +37,11 @@ class Orders:
             better_on=need.better_on,
         )
         return await self._kubernetes.create(manifest)
+
+    def is_outdated(self, pod: pods.Pod, offer: Offer, not_on: Collection[str] = ()) -> bool:
+        """It is still waiting for a node, and shuns one that has since become fit. That cannot be changed."""
+        shunned = filter(None, map(self._fleet.nodes.get, pod.excluded.difference(not_on)))
+        return not pod.node and any(node.is_open and node.offer_like(offer) for node in shunned)
 
     async def _memory_for(self, need: Need) -> int:
         """Only a runtime's adapter knows, and only workers have those."""

@@ -17,6 +17,7 @@ POOL_LABEL = "space-sandbox/pool"
 WARM_LABEL = "space-sandbox/warmed-by"
 """The incarnation of the worker that has a machine waiting in it."""
 
+_EXCLUDED = "space-sandbox/not-on"
 _SHIM_MIB = 16
 # The runtime's own threads, as on a single host.
 _EXTRA_CPUS = 0.5
@@ -37,6 +38,8 @@ class Pod:
     is_over: bool
     trouble: str | None
     """Why it does not run yet, or any more."""
+    excluded: frozenset[str]
+    """The nodes that it may not go to."""
 
     @classmethod
     def of(cls, document: dict[str, Any]) -> Self:
@@ -60,6 +63,7 @@ class Pod:
             is_leaving="deletionTimestamp" in metadata or is_disrupted,
             is_over=status.get("phase") in ("Failed", "Succeeded"),
             trouble=next(filter(None, said), None),
+            excluded=frozenset(metadata.get("annotations", {}).get(_EXCLUDED, "").split()),
         )
 
     @property
@@ -128,6 +132,8 @@ def manifest(
     )
     # Its eviction suspends the sandbox, so the autoscaler may empty a node.
     annotations = {"cluster-autoscaler.kubernetes.io/safe-to-evict": "true"}
+    if not_on and not only_on:
+        annotations[_EXCLUDED] = " ".join(sorted(not_on))
     return {
         "apiVersion": "v1",
         "kind": "Pod",

@@ -4,6 +4,7 @@ import asyncio
 import random
 from collections.abc import Callable, Collection
 from contextlib import suppress
+from functools import partial
 
 from space.control.database import Database
 from space.control.fleet import Fleet
@@ -19,7 +20,7 @@ from space.settings import Settings
 from space.tasks import Tasks, first_of
 
 _MAX_CLAIMS_TRIED = 8
-_LOOK_AT_NODE_EVERY_S = 0.25
+_LOOK_AT_NODES_EVERY_S = 0.5
 
 
 class KubernetesSubstrate:
@@ -45,12 +46,17 @@ class KubernetesSubstrate:
             return Seat(await self._fleet.get(own.node), own.name, own.berth)
         if need.is_fresh and not need.only_on and (seat := await self._claim(sandbox_id, need, not_on)):
             return seat
-        ordered = await self._orders.place({SANDBOX_LABEL: sandbox_id}, need, not_on)
-        try:
-            return await self._wait_running(ordered)
-        except SpaceError:
+        deadline = asyncio.get_running_loop().time() + self._within_s
+        while True:
+            ordered = await self._orders.place({SANDBOX_LABEL: sandbox_id}, need, not_on)
+            try:
+                is_outdated = partial(self._orders.is_outdated, offer=need.offer, not_on=not_on)
+                if seat := await self._wait_running(ordered, deadline, is_outdated):
+                    return seat
+            except SpaceError:
+                await self.release(ordered.name)
+                raise
             await self.release(ordered.name)
-            raise
 
     async def release(self, pod: str) -> None:
         with suppress(SpaceError):
@@ -84,28 +90,22 @@ class KubernetesSubstrate:
     def _is_at(self, name: str, version: str) -> bool:
         return name in self._informer.pods and self._informer.pods[name].version == version
 
-    async def _wait_running(self, pod: Pod) -> Seat:
+    async def _wait_running(
+        self, pod: Pod, deadline: float, is_outdated: Callable[[Pod], bool]
+    ) -> Seat | None:
         """The autoscaler may have a node to make, and that node a worker to start."""
         was_seen = False
-        with suppress(TimeoutError):
-            async with asyncio.timeout(self._within_s):
-                while True:
-                    latest = self._informer.pods.get(pod.name)
-                    pod, is_gone, was_seen = latest or pod, was_seen and not latest, was_seen or bool(latest)
-                    if is_gone or pod.is_over or pod.is_leaving:
-                        raise CapacityUnavailable(
-                            f"the sandbox's Pod ended: {printable(pod.trouble or 'deleted')}"
-                        )
-                    if not pod.berth:
-                        await self._informer.wait_change(pod.name)
-                    elif (
-                        (node := self._fleet.nodes.get(pod.node or ""))
-                        and node.is_reachable
-                        and not node.record.is_fenced
-                    ):
-                        return Seat(node, pod.name, pod.berth)
-                    else:
-                        await asyncio.sleep(_LOOK_AT_NODE_EVERY_S)
+        while asyncio.get_running_loop().time() < deadline:
+            latest = self._informer.pods.get(pod.name)
+            pod, is_gone, was_seen = latest or pod, was_seen and not latest, was_seen or bool(latest)
+            if is_gone or pod.is_over or pod.is_leaving:
+                raise CapacityUnavailable(f"the sandbox's Pod ended: {printable(pod.trouble or 'deleted')}")
+            if is_outdated(pod):
+                return None
+            node = self._fleet.nodes.get(pod.node or "")
+            if pod.berth and node and node.is_reachable and not node.record.is_fenced:
+                return Seat(node, pod.name, pod.berth)
+            await first_of(self._informer.wait_change(pod.name), asyncio.sleep(_LOOK_AT_NODES_EVERY_S))
         why = (
             f"node {pod.node} has no worker" if pod.berth else printable(pod.trouble or "it is still pending")
         )
