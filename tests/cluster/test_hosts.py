@@ -113,6 +113,7 @@ def test_a_second_api_shares_the_work_and_a_data_plane_only_streams(cluster):
             assert http.post(url, headers={"Prefer": "respond-async"}).status_code == 202
         process.kill()
         eventually(lambda: sandbox.info().state == "suspended", "the first api to finish the suspend")
+        sandbox.wake()
         counter.assert_counts_on(sandbox)
 
 
