@@ -85,6 +85,12 @@ class Settings(BaseSettings):
     cache_dir: Path = Path("/var/cache/space")
     listen: IPvAnyAddress = IPv4Address("127.0.0.1")
     port: int = Field(8080, ge=0, le=65535)
+    public_url: str | None = None
+    tls_certificate_file: Path | None = None
+    tls_key_file: Path | None = None
+    requests_per_second: int = Field(1000, ge=1, le=10**6)
+    audit_log_days: int = Field(365, ge=1, le=36_500)
+    log_format: Literal["text", "json"] = "text"
     database_url: SecretStr | None = None
     debian_mirror: SecretStr | None = None
     runtime: str = "auto"
@@ -185,6 +191,8 @@ class Settings(BaseSettings):
         "gvisor_dir",
         "firecracker_dir",
         "egress_ca_file",
+        "tls_certificate_file",
+        "tls_key_file",
     )
     @classmethod
     def _absolute(cls, path: Path | None) -> Path | None:
@@ -213,13 +221,13 @@ class Settings(BaseSettings):
     def _buckets(cls, urls: list[str]) -> list[str]:
         return [str(Bucket.parse(url if "://" in url else f"s3://{url}")) for url in urls]
 
-    @field_validator("s3_endpoint")
+    @field_validator("s3_endpoint", "public_url")
     @classmethod
     def _endpoint(cls, url: str | None) -> str | None:
         if url and not re.fullmatch(
             r"(?i)https?://([\w.-]+|\[[0-9a-f:]+\])(:\d{1,5})?/?", url.strip(), re.ASCII
         ):
-            raise ValueError("must look like https://s3.example.com, with no user and no path")
+            raise ValueError("must look like https://host.example.com, with no user and no path")
         return url and url.strip().lower().rstrip("/")
 
     @field_validator("ports_url")
@@ -251,6 +259,8 @@ class Settings(BaseSettings):
     def _keys_go_together(self) -> Self:
         if bool(self.s3_access_key_id) != bool(self.s3_secret_access_key):
             raise HostError("settings s3_access_key_id and s3_secret_access_key: give both, or neither")
+        if bool(self.tls_certificate_file) != bool(self.tls_key_file):
+            raise HostError("settings tls_certificate_file and tls_key_file: give both, or neither")
         return self
 
     @field_validator(
@@ -283,9 +293,9 @@ class Settings(BaseSettings):
         port = NODE_PORT if info.field_name == "node_address" else CONTROLLER_PORT
         return text and str(Address.parse(text, port))
 
-    @field_validator("api_role", mode="before")
+    @field_validator("api_role", "log_format", mode="before")
     @classmethod
-    def _role(cls, text: object) -> str:
+    def _word(cls, text: object) -> str:
         return str(text).strip().lower()
 
     @field_validator("egress_resolvers")
