@@ -167,6 +167,11 @@ class Settings(BaseSettings):
         )
 
     @property
+    def tls_files(self) -> tuple[Path, Path] | None:
+        certificate, key = self.tls_certificate_file, self.tls_key_file
+        return (certificate, key) if certificate and key else None
+
+    @property
     def has_own_database(self) -> bool:
         return not self.database_url and not self.installation.is_joined
 

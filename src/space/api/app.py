@@ -15,19 +15,26 @@ from space.api import (
     environments,
     events,
     files,
+    garbage,
     lifecycle,
     nodes,
+    pools,
     ports,
+    profiles,
     sandboxes,
     secrets,
     sessions,
+    sign_in,
     snapshots,
     templates,
+    tenants,
+    usage,
     volumes,
 )
 from space.api.e2b.app import E2b
 from space.api.edge import Edge
 from space.api.errors import handle_errors
+from space.api.guard import Guard
 from space.api.openapi import NO_TELEMETRY, describe
 from space.builds.builder import Builder
 from space.control.plane import ControlPlane
@@ -36,7 +43,7 @@ from space.dataplane.ports import Ports
 from space.settings import Settings
 
 
-def create_app(plane: ControlPlane, builder: Builder, settings: Settings) -> Edge:
+def create_app(plane: ControlPlane, builder: Builder, guard: Guard, settings: Settings) -> Edge:
     app = FastAPI(
         title="Space",
         version=__version__,
@@ -47,7 +54,7 @@ def create_app(plane: ControlPlane, builder: Builder, settings: Settings) -> Edg
     )
     origins = Ports(plane, settings.ports_url)
     app.state.plane, app.state.builder, app.state.ports = plane, builder, origins
-    app.state.held_bytes = Counter()
+    app.state.guard, app.state.settings, app.state.held_bytes = guard, settings, Counter()
     managing = (
         lifecycle.router,
         batches.router,
@@ -65,7 +72,8 @@ def create_app(plane: ControlPlane, builder: Builder, settings: Settings) -> Edg
         egress.router,
         secrets.router,
         environments.router,
-        nodes.router,
+        *(nodes.router, pools.router, profiles.router, garbage.router),
+        *(tenants.organizations_router, tenants.router, usage.router, sign_in.router, sign_in.open_router),
     )
     is_data_plane = settings.api_role == "data"
     for router in (*(() if is_data_plane else managing), dataplane.router):
@@ -80,4 +88,4 @@ def create_app(plane: ControlPlane, builder: Builder, settings: Settings) -> Edg
 
     for path, endpoint in (("/openapi.json", openapi), ("/openapi-m1.json", openapi), ("/healthz", health)):
         app.add_route(path, endpoint, include_in_schema=False)
-    return Edge(app, origins, E2b(plane, builder, settings))
+    return Edge(app, origins, E2b(plane, builder, guard, settings))

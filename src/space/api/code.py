@@ -18,8 +18,9 @@ from space.model import limits
 from space.model.durations import parse_duration
 from space.model.errors import GuestError, SpaceError
 from space.model.idle import Source
+from space.model.tenancy import Role
 
-router = management_router("code")
+router = management_router("code", reads=Role.MEMBER)
 
 _CONTEXTS = "/sandboxes/{sandbox_id}/code/contexts"
 _CONTEXT_ID = "^[A-Za-z0-9_-]{1,64}$"

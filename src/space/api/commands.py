@@ -16,9 +16,10 @@ from space.dataplane.results import Result
 from space.model.errors import InvalidRequest, NotFound
 from space.model.idle import Source
 from space.model.ids import Kind
+from space.model.tenancy import Role
 from space.rpc.agent import Agent
 
-router = management_router("commands")
+router = management_router("commands", reads=Role.MEMBER)
 
 _PROCESS = "/sandboxes/{sandbox_id}/processes/{process_id}"
 
@@ -40,7 +41,9 @@ async def create_command(
     sandbox = await access.rouse(context.plane, await context.sandbox(sandbox_id), Source.COMMAND)
     async with context.plane.database.transaction() as connection:
         session = await sessions.create(connection, sandbox, asked, key)
-        token = None if body.stream is False else await sessions.issue_token(connection, session)
+        token = (
+            None if body.stream is False else await sessions.issue_token(connection, session, context.caller)
+        )
     target = Target(context.plane, sandbox, session)
     if not token:
         return Result(target, context.request.app.state.held_bytes)
@@ -98,7 +101,7 @@ async def attach_process(context: Managing, sandbox_id: str, process_id: str) ->
         await (await _agent(context, sandbox_id)).process(process_id)
     async with context.plane.database.connection() as connection:
         session = session or await sessions.inherit(connection, sandbox, process_id)
-        return views.Command.of(session, await sessions.issue_token(connection, session))
+        return views.Command.of(session, await sessions.issue_token(connection, session, context.caller))
 
 
 @router.post(f"{_PROCESS}:{{action}}", include_in_schema=False)

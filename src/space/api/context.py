@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, replace
 from typing import Annotated, Any
+from uuid import UUID
 
 from fastapi import APIRouter, Depends, Header, Request, Response
 from fastapi.routing import APIRoute
@@ -11,6 +12,7 @@ from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
 from space.api import views
+from space.api.guard import Access, Guard, Subject
 from space.builds.builder import Builder
 from space.control import changes, creation, idempotency, tenants
 from space.control.operations import Operation
@@ -20,8 +22,13 @@ from space.control.sandboxes import Sandbox
 from space.dataplane.tokens import bearer
 from space.model import limits
 from space.model.digests import digest_of
-from space.model.errors import InvalidRequest, SpaceError, Unauthorized
+from space.model.errors import Forbidden, InvalidRequest, SpaceError, Unauthorized
 from space.model.ids import Kind
+from space.model.tenancy import Role
+
+ERRORS: dict[int | str, dict[str, Any]] = {"4XX": {"model": views.Error}, "5XX": {"model": views.Error}}
+FOR_MEMBERS = {"x-role": Role.MEMBER}
+"""As a GET's `openapi_extra`: it reaches into a sandbox, or gives out a token."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +46,18 @@ class Context:
         self, asked: creation.SandboxRequest, count: int | None, key: idempotency.Key | None
     ) -> list[Operation]:
         awaited = await self.builder.stock_build(self.caller, asked.template or "")
-        return await creation.create(self.plane, self.caller, replace(asked, awaited=awaited), count, key)
+        created = await creation.create(self.plane, self.caller, replace(asked, awaited=awaited), count, key)
+        self.is_about(created[0].batch_id or created[0].sandbox_id)
+        return created
+
+    def is_about(self, name: str, organization_id: UUID | None = None) -> None:
+        """For the audit trail, which files it under that organization."""
+        self.request.state.subject = Subject(organization_id or self.caller.organization_id, name)
+
+    def require_key(self) -> None:
+        """So that a sign-in cannot be turned into something that outlasts it."""
+        if self.caller.is_console:
+            raise Forbidden("this needs an API key, not the console's token")
 
     async def sandbox(self, sandbox_id: str) -> Sandbox:
         return await self.plane.sandbox(self.caller, Kind.SANDBOX.parse(sandbox_id, "sandbox_id"))
@@ -78,33 +96,67 @@ def wait_s(prefer: str | None, default_s: int) -> int:
     return 0 if "respond-async" in (prefer or "").lower() else default_s
 
 
-class _Authenticated(APIRoute):
+class Guarded(APIRoute):
     """Checks the key before the body is read, and on every route, so that none can forget to."""
+
+    reading = Access(Role.READ_ONLY, is_audited=False)
+    writing = Access(Role.MEMBER)
+
+    def __init__(self, path: str, endpoint: Callable[..., Any], **options: Any) -> None:
+        extra = options.get("openapi_extra") or {}
+        access = self.reading if set(options["methods"]) == {"GET"} else self.writing
+        self.access = replace(access, role=Role(extra.get("x-role", access.role)))
+        demands = {"x-role": str(self.access.role)} | ({"x-operator": True} if access.needs_operator else {})
+        options["openapi_extra"] = extra | demands
+        super().__init__(path, endpoint, **options)
+
+    def key_of(self, request: Request) -> str:
+        if not (key := bearer(request)):
+            raise Unauthorized("send an API key as `Authorization: Bearer KEY`")
+        return key
+
+    def check_head(self, request: Request) -> None:
+        media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
+        has_body = request.headers.get("content-length", "0") != "0" or "transfer-encoding" in request.headers
+        takes_body = self.body_field and (has_body or self.body_field.field_info.is_required())
+        if takes_body and media_type != "application/json":
+            raise HTTPException(415, "send the body as JSON, with `Content-Type: application/json`")
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
 
         async def guarded(request: Request) -> Response:
-            if not (key := bearer(request)):
-                raise Unauthorized("send an API key as `Authorization: Bearer KEY`")
-            plane: ControlPlane = request.app.state.plane
-            async with plane.database.connection() as connection:
-                request.state.context = Context(request, plane, await tenants.authenticate(connection, key))
-            media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
-            has_body = (
-                request.headers.get("content-length", "0") != "0" or "transfer-encoding" in request.headers
-            )
-            takes_body = self.body_field and (has_body or self.body_field.field_info.is_required())
-            if takes_body and media_type != "application/json":
-                raise HTTPException(415, "send the body as JSON, with `Content-Type: application/json`")
-            return await handle(request)
+            async def admitted(caller: tenants.Caller) -> Response:
+                request.state.context = Context(request, request.app.state.plane, caller)
+                self.check_head(request)
+                return await handle(request)
+
+            guard: Guard = request.app.state.guard
+            return await guard.serve(request, self.key_of(request), self.access, admitted)
 
         return guarded
 
 
-def management_router(tag: str) -> APIRouter:
-    errors: dict[int | str, dict[str, Any]] = {"4XX": {"model": views.Error}, "5XX": {"model": views.Error}}
-    return APIRouter(prefix="/v1", tags=[tag], route_class=_Authenticated, responses=errors)
+def management_router(
+    tag: str,
+    *,
+    reads: Role = Role.READ_ONLY,
+    writes: Role = Role.MEMBER,
+    needs_operator: bool = False,
+    is_audited: bool = True,
+    is_grave: bool = False,
+) -> APIRouter:
+    """`reads` is the least role for a GET, and `writes` for the rest, which alone are audited."""
+
+    class Route(Guarded):
+        reading = Access(reads, needs_operator, is_audited=False)
+        writing = Access(writes, needs_operator, is_audited, is_grave or writes is Role.ADMIN)
+
+    return APIRouter(prefix="/v1", tags=[tag], route_class=Route, responses=ERRORS)
+
+
+def operator_router(tag: str) -> APIRouter:
+    return management_router(tag, writes=Role.ADMIN, needs_operator=True)
 
 
 async def _context(request: Request) -> Context:

@@ -72,8 +72,9 @@ async def suggest_network_policy(context: Managing, sandbox_id: str) -> Policy:
     async with plane.database.connection() as connection:
         stored = await sandboxes.policy_of(connection, organization_id, sandbox_id)
         denied = await audit.unlisted(connection, organization_id, sandbox_id)
+        bounds = await plane.current_bounds(connection)
     policy = Policy.model_validate(stored) if stored else CLOSED
-    in_force, added = plane.bounds.in_force(policy), dict[str, Destination]()
+    in_force, added = bounds.in_force(policy), dict[str, Destination]()
     for name, address, port in denied:
         goal = Goal(name, port) if name else Goal(None, port, ip_address(address or "0.0.0.0"))
         if not judge(in_force, plane.bounds, goal).is_allowed:
@@ -114,5 +115,6 @@ async def list_egress_events(
 @router.get("/egress-profiles", openapi_extra=INCUBATING)
 async def list_egress_profiles(context: Managing) -> Page[Profile]:
     """List the operator's named allow lists, all on one page."""
-    profiles = context.plane.bounds.profiles
+    async with context.plane.database.connection() as connection:
+        profiles = (await context.plane.current_bounds(connection)).profiles
     return Page(data=[Profile(name=name, allow=allow) for name, allow in profiles.items()], next_cursor=None)

@@ -35,6 +35,11 @@ def explain(request: Request, exception: Exception) -> tuple[SpaceError, int]:
     return SpaceError("something went wrong; the api's log has the details"), 500
 
 
+def retry_after(error: SpaceError, status: int) -> dict[str, str]:
+    is_worth_it = status in (429, 503) and error.retryable
+    return {"Retry-After": error.details.get("retry_after", "2")} if is_worth_it else {}
+
+
 async def _handle(request: Request, exception: Exception) -> Response:
     if isinstance(exception, ClientDisconnect):
         return Response(status_code=499)
@@ -68,9 +73,7 @@ def _reply(
         body["request_id"] = request.state.request_id
         if isinstance(error, NotReady | GuestError):  # Those codes belong to the data plane.
             body["code"] = ServiceUnavailable.code
-    headers = dict(extra or {})
-    if status in (429, 503):
-        headers["Retry-After"] = "2"
+    headers = {**(extra or {}), **retry_after(error, status)}
     if status == 416:
         headers["Content-Range"] = f"bytes */{error.details['size']}"
     if status == 401:

@@ -22,10 +22,11 @@ from space.control import access, idempotency
 from space.dataplane import transfers
 from space.model import limits
 from space.model.errors import Conflict, InvalidRequest
+from space.model.tenancy import Role
 from space.rpc import replies
 from space.rpc.files import Files
 
-router = management_router("files")
+router = management_router("files", reads=Role.MEMBER, is_audited=False)
 
 _FILES = "/sandboxes/{sandbox_id}/files"
 _MAX_TIMESTAMP = 2**35

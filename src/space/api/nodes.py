@@ -3,32 +3,25 @@
 from datetime import datetime
 from typing import Annotated, Any, Literal
 
-from fastapi import Depends, Path, Response
+from fastapi import Path, Response
 from pydantic import BaseModel, Field
 
-from space.api.context import Context, Managing, management_router
+from space.api.context import Context, Managing, operator_router
 from space.api.fields import Body
 from space.api.openapi import INCUBATING
 from space.api.views import Ok, Page
 from space.control import nodes, residence
 from space.control.cluster.membership import Membership
-from space.model.errors import FailedPrecondition, Forbidden, InvalidRequest, NotFound
+from space.model.errors import FailedPrecondition, InvalidRequest, NotFound
 from space.model.nodes import NAME_PATTERN
 
-router = management_router("nodes")
+router = operator_router("nodes")
 
 State = Literal[
     "invited", "ready", "cordoned", "draining", "drained", "frozen", "unreachable", "unfit", "lost"
 ]
 
 
-async def _operating(context: Managing) -> Context:
-    if not context.caller.is_operator:
-        raise Forbidden("only an operator's key may manage nodes")
-    return context
-
-
-Operating = Annotated[Context, Depends(_operating)]
 Named = Annotated[str, Path(pattern=NAME_PATTERN)]
 
 
@@ -55,7 +48,7 @@ class Invitation(BaseModel):
 
 
 @router.get("/nodes", openapi_extra=INCUBATING)
-async def list_nodes(context: Operating) -> Page[Node]:
+async def list_nodes(context: Managing) -> Page[Node]:
     """List the nodes, all on one page."""
     fleet = context.plane.fleet
     records = await fleet.records()
@@ -75,36 +68,37 @@ async def list_nodes(context: Operating) -> Page[Node]:
 
 
 @router.post("/nodes:invite", status_code=201, openapi_extra=INCUBATING)
-async def invite_node(context: Operating, body: Invite, response: Response) -> Invitation:
+async def invite_node(context: Managing, body: Invite, response: Response) -> Invitation:
     """Make an invitation: a host's works once, within a day."""
     membership = _membership(context)
     if (body.role == "worker") != bool(body.name):
         raise InvalidRequest("a worker needs a name, and a data plane has none", field="name")
     held = await membership.invite(body.name) if body.name else membership.invite_data_plane()
+    context.is_about(body.name or body.role)
     response.headers["Cache-Control"] = "no-store"
     return Invitation(invitation=held.encode().decode())
 
 
 @router.post("/nodes/{name}:cordon", openapi_extra=INCUBATING)
-async def cordon_node(context: Operating, name: Named) -> Node:
+async def cordon_node(context: Managing, name: Named) -> Node:
     """Keep new sandboxes off a node."""
     return await _set_use(context, name, is_cordoned=True, is_draining=False)
 
 
 @router.post("/nodes/{name}:drain", openapi_extra=INCUBATING)
-async def drain_node(context: Operating, name: Named) -> Node:
+async def drain_node(context: Managing, name: Named) -> Node:
     """Cordon a node, and suspend its sandboxes. Its state is `drained` once they all are."""
     return await _set_use(context, name, is_cordoned=True, is_draining=True)
 
 
 @router.post("/nodes/{name}:uncordon", openapi_extra=INCUBATING)
-async def uncordon_node(context: Operating, name: Named) -> Node:
+async def uncordon_node(context: Managing, name: Named) -> Node:
     """End a cordon or a drain."""
     return await _set_use(context, name, is_cordoned=False, is_draining=False)
 
 
 @router.delete("/nodes/{name}", openapi_extra=INCUBATING)
-async def remove_node(context: Operating, name: Named) -> Ok:
+async def remove_node(context: Managing, name: Named) -> Ok:
     """Forget a node that is lost or has never joined. Its certificates are void from then on."""
     _membership(context)
     async with context.plane.database.transaction() as connection:

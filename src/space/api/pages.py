@@ -5,12 +5,14 @@ import hashlib
 import re
 from collections.abc import Callable
 from typing import Annotated, TypeVar
+from uuid import UUID
 
 from fastapi import Query
 
 from space.api.views import Page
 from space.model import limits
 from space.model.errors import InvalidRequest
+from space.model.ids import UUID_PATTERN
 
 T = TypeVar("T")
 
@@ -31,6 +33,10 @@ class Paging:
     @property
     def last_number(self) -> int:
         return int(self.last_id) if self.last_id and re.fullmatch("[0-9]{1,18}", self.last_id) else 0
+
+    @property
+    def last_uuid(self) -> UUID | None:
+        return UUID(self.last_id) if self.last_id and re.fullmatch(UUID_PATTERN, self.last_id) else None
 
     def page(self, fetched: list[T], id_of: Callable[[T], str]) -> Page[T]:
         data = fetched[: self._size]

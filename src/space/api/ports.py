@@ -59,7 +59,7 @@ async def open_port(context: Managing, sandbox_id: str, port: Number, body: Open
         raise InvalidRequest(f"port {port} is the agent's own", field="port")
     sandbox, is_public = await context.sandbox(sandbox_id), bool(body and body.visibility == "public")
     async with context.plane.database.transaction() as connection:
-        row, token = await ports.open_port(connection, sandbox.id, port, is_public)
+        row, token = await ports.open_port(connection, sandbox.id, port, is_public, context.caller.key_id)
     context.plane.news.tell(f"{sandbox.id}:{port}")
     return Opened(exposure=_view(context, row, token))
 

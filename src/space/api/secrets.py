@@ -18,7 +18,7 @@ from space.model.egress.credentials import SECRET_NAME_PATTERN
 from space.model.egress.destinations import Strict
 from space.model.errors import InvalidRequest
 
-router = management_router("secrets")
+router = management_router("secrets", is_grave=True)
 
 Name = Annotated[str, Path(pattern=SECRET_NAME_PATTERN)]
 Scope = Literal["organization", "project", "sandbox"]

@@ -1,5 +1,6 @@
 """Serves the api on a socket that is already listening."""
 
+import logging
 import socket
 from contextlib import AsyncExitStack
 from functools import partial
@@ -7,13 +8,19 @@ from functools import partial
 import uvicorn
 
 from space.api.app import create_app
+from space.api.guard import Guard
 from space.api.protocol import BoundedProtocol
 from space.builds.builder import Builder
 from space.control import assembly, schema, tenants
 from space.control.database import Database
 from space.model.errors import HostError
 from space.model.limits import MAX_SOCKET_MESSAGE_BYTES
+from space.model.tenancy import DEFAULT, LOCAL_KEY
 from space.settings import Settings
+from space.tasks import first_of
+from space.tls import Tls
+
+logger = logging.getLogger(__name__)
 
 
 async def serve(settings: Settings, listener: socket.socket, operator_key: bytes | None) -> None:
@@ -25,14 +32,15 @@ async def serve(settings: Settings, listener: socket.socket, operator_key: bytes
         await schema.migrate(database)
         if operator_key:
             async with database.connection() as connection:
-                await tenants.set_key(
-                    connection, "default", "default", "local", operator_key, is_operator=True
-                )
+                await tenants.set_key(connection, DEFAULT, DEFAULT, LOCAL_KEY, operator_key, is_operator=True)
         plane = await stack.enter_async_context(assembly.running(database, settings))
-        app = create_app(plane, await stack.enter_async_context(Builder.running(plane, settings)), settings)
+        builder, guard = await stack.enter_async_context(Builder.running(plane, settings)), Guard(plane)
+        app = create_app(plane, builder, guard, settings)
+        tls = settings.tls_files and Tls(*settings.tls_files)
         config = uvicorn.Config(
             app,
             http=partial(BoundedProtocol, app.is_proxied),  # type: ignore[arg-type]
+            ssl_context_factory=(lambda *_: tls.context) if tls else None,
             lifespan="off",
             ws="websockets-sansio",
             ws_max_size=MAX_SOCKET_MESSAGE_BYTES,
@@ -49,4 +57,9 @@ async def serve(settings: Settings, listener: socket.socket, operator_key: bytes
             # Streams never end by themselves, and their readers can resume.
             timeout_graceful_shutdown=1,
         )
-        await uvicorn.Server(config).serve([listener])
+        loops = [guard.run()]
+        if tls:
+            loops.append(tls.keep_fresh())
+        elif not settings.listen.is_loopback:
+            logger.warning("listening on %s without TLS, so keys cross the network in clear", settings.listen)
+        await first_of(uvicorn.Server(config).serve([listener]), *loops)

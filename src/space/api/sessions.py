@@ -158,4 +158,4 @@ async def _create(
         else:
             arguments = dict(body) | ({"path": to_wire(body.path)} if isinstance(body, CreateWatch) else {})
             session = await sessions.add(connection, sandbox, kind, key, arguments=arguments)
-        return Session.of(session, await sessions.issue_token(connection, session))
+        return Session.of(session, await sessions.issue_token(connection, session, context.caller))

@@ -13,9 +13,11 @@ from space.api.pages import Cursor, Limit, Paging
 from space.api.views import Ok, Page
 from space.builds import stock
 from space.control import builds, templates
+from space.control.tenancy import quotas
 from space.model.environment import Digest
 from space.model.errors import Conflict, NotFound
 from space.model.template import Reference, tagged
+from space.model.tenancy import Quota
 
 router = management_router("templates")
 
@@ -165,4 +167,5 @@ async def register_template(context: Managing, body: RegisterTemplate) -> Templa
         await templates.register(
             connection, {name: body.digest}, {body.digest: manifest}, context.caller.organization_id
         )
+        await quotas.enforce(connection, context.caller.organization_id, Quota.STORAGE)
     return Template(template=name, digest=body.digest)

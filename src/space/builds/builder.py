@@ -17,11 +17,13 @@ from space.control import builds, changes, idempotency, templates
 from space.control.builds import Build, BuildState
 from space.control.creation import AwaitedBuild
 from space.control.plane import ControlPlane
+from space.control.tenancy import quotas
 from space.control.tenants import Caller
 from space.model import dockerfile
 from space.model.errors import Conflict, InvalidRequest, OperationFailed, ServiceUnavailable, SpaceError
 from space.model.ids import Kind
 from space.model.images import ImageName
+from space.model.tenancy import Quota
 from space.settings import Settings
 from space.tasks import Tasks, first_of
 
@@ -64,6 +66,7 @@ class Builder:
             if first_id := await idempotency.earlier(connection, key, build_id):
                 return await builds.get(connection, caller.organization_id, first_id)
             build = await builds.add(connection, caller.organization_id, build_id, request.template, is_stock)
+            await quotas.enforce(connection, caller.organization_id, Quota.STORAGE)
         if build.id == build_id:
             site = Site(self._plane, caller, build_id, request, Log(self._plane.database, build_id))
             self._tasks.start(self._run(site, parsed), f"build {build_id}")
@@ -103,7 +106,8 @@ class Builder:
         plane, parsed = self._plane, None
         upload: str | None = None
         for policy in filter(None, (request.policy, request.default_policy)):
-            plane.bounds.admit(policy)
+            async with plane.database.connection() as connection:
+                await plane.admit(connection, policy)
         plane.fleet.choose(request.runtime, plane.runtime_aliases)
         match request.source:
             case FromDockerfile(text, upload, args, target):
@@ -154,6 +158,7 @@ class Builder:
                 name = site.request.template.partition(":")[0]
                 for tagged in (site.request.template, *(f"{name}:{tag}" for tag in site.request.more_tags)):
                     await templates.tag(connection, site.caller.organization_id, tagged, digest)
+                await quotas.enforce(connection, site.caller.organization_id, Quota.STORAGE)
 
     async def _wait_stock(self, site: Site, template: str) -> None:
         if awaited := await self.stock_build(site.caller, template):

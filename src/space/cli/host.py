@@ -152,8 +152,9 @@ def start(settings: "Settings", assume_yes: bool, invitation: Path | None = None
     )
     for offer in server.describe(settings.installation).menu.offers:
         terminal.say(f"Runtime {offer.runtime}, {offer.isolation}: {offer.isolation.in_words}")
-    if supervisor and url and not settings.listen.is_loopback:
+    if supervisor and url and not (settings.listen.is_loopback or settings.tls_files):
         terminal.say(
-            f"Warning: it listens on {settings.listen} without TLS, so keys cross the network in clear."
+            f"Warning: it listens on {settings.listen} without TLS, so keys cross the network in clear. "
+            "Set tls_certificate_file and tls_key_file, or put a TLS proxy in front of it."
         )
     return supervisor

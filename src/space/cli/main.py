@@ -12,11 +12,13 @@ from space.cli import (
     admin,
     bench,
     commands,
+    console,
     egress,
     files,
     host,
     lifecycle,
     mcp,
+    options,
     ports,
     sandboxes,
     secrets,
@@ -44,6 +46,7 @@ for group in (
     volumes,
     egress,
     secrets,
+    console,
     host,
     serve,
     admin,
@@ -63,18 +66,28 @@ def _root(
     data_dir: Annotated[
         Path | None, typer.Option(help="The installation to use, as SPACE_DATA_DIR does.")
     ] = None,
+    context: options.Context = None,
     version: Annotated[
         bool, typer.Option("--version", callback=_show_version, help="Show the version.")
     ] = False,
 ) -> None:
     """Run untrusted code in sandboxes."""
+    options.use_context(context)
     if data_dir:
         os.environ["SPACE_DATA_DIR"] = str(data_dir)
 
 
 def main() -> None:
+    _run(app, "space")
+
+
+def admin_main() -> None:
+    _run(admin.app, "space-admin-cli")
+
+
+def _run(root: typer.Typer, name: str) -> None:
     try:
-        app(prog_name="space")
+        root(prog_name=name)
     except SpaceError as error:
         lines = [*error.message.splitlines(), *error.details.get("hint", "").splitlines()]
         print("space:", "\n".join(printable(line, 2000) for line in lines), file=sys.stderr)

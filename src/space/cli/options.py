@@ -38,6 +38,29 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Install packages without asking.")]
 
 
+def context_names() -> list[str]:
+    from space.client.logins import LOCAL, Logins
+
+    return [LOCAL, *Logins.read().contexts]
+
+
+Context = Annotated[
+    str | None,
+    typer.Option(
+        help="A server that you have logged in to, as SPACE_CONTEXT does.", autocompletion=context_names
+    ),
+]
+
+
+def use_context(name: str | None) -> None:
+    if name:
+        os.environ["SPACE_CONTEXT"] = name
+
+
+def named_context() -> str:
+    return os.environ.get("SPACE_CONTEXT", "").strip()
+
+
 def sandbox_options(
     runtime: str | None, vcpu: int | None, memory: str | None, disk: str | None
 ) -> "SandboxOptions":
@@ -52,9 +75,9 @@ def sandbox_options(
 def mebibytes(size: str | None, option: str) -> int | None:
     if size is None:
         return None
-    if not (match := re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?) ?(?:([mg])(?:i?b?))?", size.strip().lower())):
+    if not (match := re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?) ?(?:([mgt])(?:i?b?))?", size.strip().lower())):
         raise typer.BadParameter("write a number of MiB, or a size such as 512M or 2G", param_hint=option)
-    return round(float(match[1]) * (1024 if match[2] == "g" else 1))
+    return round(float(match[1]) * (1 << 10 * "mgt".index(match[2] or "m")))
 
 
 def seconds(duration: str | None, option: str = "--timeout") -> float | None:

@@ -49,10 +49,10 @@ def policy_from(
             "it cannot go with --allow, --deny, --profile or --secret", param_hint="--policy"
         )
     rules = [_credential(text) for text in secret or ()]
-    return policy(_split(allow), deny=_split(deny), profiles=_split(profile), credentials=rules)
+    return policy(split(allow), deny=split(deny), profiles=split(profile), credentials=rules)
 
 
-def _split(given: list[str] | None) -> list[str]:
+def split(given: list[str] | None) -> list[str]:
     """At commas, but not those between ports."""
     return [
         part.strip() for text in given or () for part in re.split(r",(?![0-9]+(?:,|$))", text) if part.strip()

@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
+from space.client import logins
 from space.installation import Installation
 from space.model.errors import HostError, InvalidRequest, ServiceUnavailable, Unauthorized
 
@@ -16,14 +17,26 @@ class Address:
 
 
 def configured_url() -> str | None:
-    return os.environ.get("SPACE_API_URL", "").strip() or None
+    """Of a server other than the one on this machine."""
+    return login.url if (login := logins.chosen()) else _url_of_environment()
+
+
+def _url_of_environment() -> str | None:
+    return None if _has_context() else os.environ.get("SPACE_API_URL", "").strip() or None
+
+
+def _has_context() -> bool:
+    return bool(os.environ.get("SPACE_CONTEXT", "").strip())
 
 
 def find_address(url: str | None = None, api_key: str | None = None) -> Address:
-    """From the arguments, then the environment, then the installation on this machine."""
-    data_plane_url = None if url else configured_url() and os.environ.get("SPACE_DATA_PLANE_URL")
-    url = url or configured_url()
-    api_key = api_key or os.environ.get("SPACE_API_KEY") or os.environ.get("SPACE_API_TOKEN")
+    """From the arguments, then the environment or a context, then the installation on this machine."""
+    if not url and (login := logins.chosen()):
+        url, api_key = login.url, api_key or login.api_key
+    data_plane_url = None if url else _url_of_environment() and os.environ.get("SPACE_DATA_PLANE_URL")
+    url = url or _url_of_environment()
+    if url or not _has_context():
+        api_key = api_key or os.environ.get("SPACE_API_KEY") or os.environ.get("SPACE_API_TOKEN")
     if not url:  # The local key goes to the local server only.
         local = local_address(Installation.configured(), api_key)
         url, api_key = local.url, local.api_key
@@ -31,7 +44,7 @@ def find_address(url: str | None = None, api_key: str | None = None) -> Address:
         raise Unauthorized("no API key is set: set SPACE_API_KEY")
     if not (api_key := api_key.strip()).isascii() or not api_key.isprintable():
         raise Unauthorized("the API key holds characters that no key has")
-    return Address(_origin(url), _origin(data_plane_url or url), api_key)
+    return Address(origin_of(url), origin_of(data_plane_url or url), api_key)
 
 
 def local_address(installation: Installation, api_key: str | None = None) -> Address:
@@ -51,7 +64,7 @@ def local_address(installation: Installation, api_key: str | None = None) -> Add
         ) from None
 
 
-def _origin(url: str) -> str:
+def origin_of(url: str) -> str:
     try:
         parts = urlsplit(url.strip())
         if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and not parts.username:

@@ -1,6 +1,7 @@
 """Requests, retries and errors."""
 
 import json
+import random
 import secrets
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -12,7 +13,7 @@ import httpx
 from space.client.address import Address
 from space.client.sockets import Socket
 from space.client.transport import Reply, Transport
-from space.model.errors import GuestError, NotReady, ServiceUnavailable, SpaceError
+from space.model.errors import GuestError, NotReady, RateLimited, ServiceUnavailable, SpaceError
 
 # The server sends a keep-alive every 15 s, and waits at most a minute for a guest.
 _TIMEOUT = httpx.Timeout(100, connect=10).as_dict()
@@ -105,6 +106,10 @@ class Http:
                 return await self._attempt(request())
             except ServiceUnavailable:
                 await self.transport.sleep(pause_s)
+            except RateLimited as error:
+                if "retry_after" not in error.details:  # Waiting may not help, and some work may be done.
+                    raise
+                await self.transport.sleep(int(error.details["retry_after"]) + pause_s * random.random())
         return await self._attempt(request())
 
     async def _attempt(self, request: httpx.Request) -> Reply:

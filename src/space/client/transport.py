@@ -182,7 +182,7 @@ def _options(address: Address) -> dict[str, Any]:
     urls = [urlsplit(url) for url in (address.url, address.data_plane_url)]
     return {
         # Loading certificates takes longer than creating a sandbox, and plain HTTP has none to verify.
-        "verify": any(url.scheme == "https" for url in urls),
+        "verify": any(url.scheme == "https" for url in urls) and httpx.create_ssl_context(),
         # A proxy must not be handed the key of a server on this machine.
         "trust_env": urls[0].hostname not in ("127.0.0.1", "localhost", "::1"),
         # Each stream holds a connection, so any limit would let streams block the calls that end them.

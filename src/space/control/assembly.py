@@ -3,7 +3,6 @@
 import socket
 from collections.abc import AsyncIterator, Coroutine
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from datetime import timedelta
 from functools import partial
 from typing import Any
 
@@ -24,6 +23,7 @@ from space.control.plane import ControlPlane, Driver
 from space.control.reconciler import Delegate, Reconciler
 from space.control.substrates.direct import DirectSubstrate
 from space.control.substrates.interface import Substrate
+from space.control.tenancy.trail import Trail
 from space.control.workbench import Workbench
 from space.model.errors import HostError, SpaceError
 from space.model.mirrors import Mirrors
@@ -98,7 +98,7 @@ class _Assembly:
         await roster.refresh()
         self._start(identity.keep_fresh(renew))
         gateways = Gateways(settings, self._database, roster, self.tasks)
-        return self._plane(roster, Delegate(self._database, self.tasks), gateways, None)
+        return self._plane(roster, Delegate(self._database, self.tasks), gateways)
 
     def _managing(self, fleet: Fleet, substrate: Substrate, membership: Membership | None) -> ControlPlane:
         database, news, activity, tasks = self._database, self._news, self._activity, self.tasks
@@ -112,27 +112,26 @@ class _Assembly:
             substrate.run(reconciler.drive),
             Observer(database, fleet, gateways, news, reconciler.drive, tasks).run(),
             Reviewer(database, fleet, activity, reconciler.drive, tasks).run(),
-            Collector(database, fleet, placement, news).run(),
-            expiry.keep_pruning(database, timedelta(days=self._settings.egress_log_days)),
+            (collector := Collector(database, fleet, placement, news)).run(),
+            expiry.keep_pruning(database, self._settings),
         )
-        return self._plane(fleet, reconciler, gateways, membership)
+        return self._plane(fleet, reconciler, gateways, membership, substrate, collector)
 
     def _plane(
-        self, fleet: Fleet, driver: Driver, gateways: Gateways, membership: Membership | None
+        self,
+        fleet: Fleet,
+        driver: Driver,
+        gateways: Gateways,
+        membership: Membership | None = None,
+        substrate: Substrate | None = None,
+        collector: Collector | None = None,
     ) -> ControlPlane:
         settings = self._settings
         self._start(fleet.run(), self._news.run(), self._activity.run(self._database))
+        self._start((trail := Trail(self._database)).run())
         return ControlPlane(
-            *(
-                self._database,
-                fleet,
-                Workbench(fleet),
-                driver,
-                gateways,
-                self._news,
-                self._activity,
-                membership,
-            ),
+            *(self._database, fleet, Workbench(fleet), driver, gateways, self._news, self._activity),
+            *(membership, substrate, collector, trail, settings),
             *(settings.runtime_alias, settings.egress_bounds, settings.package_mirrors or Mirrors()),
         )
 

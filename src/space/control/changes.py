@@ -67,7 +67,8 @@ class Request:
             stored = sandbox.network_policy
             if asked := change.network_policy:
                 manifest = await templates.manifest_of(connection, sandbox.template_digest)
-                stored = self.plane.policy_to_store(asked if isinstance(asked, Policy) else None, manifest)
+                own = asked if isinstance(asked, Policy) else None
+                stored = await self.plane.policy_to_store(connection, own, manifest)
             await connection.execute(
                 "UPDATE sandboxes SET metadata = coalesce($2, metadata), network_policy = $3 WHERE id = $1",
                 *(sandbox.id, change.metadata, stored),

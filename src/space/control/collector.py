@@ -27,15 +27,14 @@ class Collector:
         self._placement = placement
         self._fleet = fleet
         self._news = news
+        self._collecting = asyncio.Lock()
 
     async def run(self) -> None:
         with self._news.of(ANYTHING) as news:
             while True:
                 await asyncio.sleep(_AT_MOST_EVERY_S)
                 try:
-                    await self._snapshots()
-                    await self._volumes()
-                    await self._templates()
+                    await self.collect()
                 except SpaceError:
                     await news.wait(_RETRY_AFTER_S)
                     continue
@@ -43,7 +42,20 @@ class Collector:
                     logger.exception("cannot collect unneeded data")
                 await news.wait(_EVERY_S)
 
-    async def _snapshots(self) -> None:
+    async def collect(self) -> dict[str, int]:
+        """How many of each it removed."""
+        async with self._collecting:
+            return {
+                "snapshots": await self._snapshots(),
+                "volumes": await self._volumes(),
+                "templates": await self._templates(),
+            }
+
+    async def sweep(self) -> int:
+        """Has a node remove the object store's chunks that nothing names. Each also does that by itself."""
+        return await self._placement.any_node([]).worker.sweep()
+
+    async def _snapshots(self) -> int:
         async with self._database.connection() as connection:
             unneeded = await snapshots.unneeded(connection)
         # The host's copies first: while the store is away, each failed save leaves one.
@@ -57,19 +69,23 @@ class Collector:
                 await self._placement.any_node(snapshot.nodes).worker.forget(snapshot.id, True)
             async with self._database.connection() as connection:
                 await snapshots.forget(connection, snapshot.id)
+        return len(unneeded)
 
-    async def _volumes(self) -> None:
+    async def _volumes(self) -> int:
         async with self._database.connection() as connection:
             deleted = await volumes.deleted(connection)
         for volume_id in deleted:
             await self._placement.any_node([]).worker.forget_volume(volume_id)
             async with self._database.connection() as connection:
                 await volumes.forget(connection, volume_id)
+        return len(deleted)
 
-    async def _templates(self) -> None:
+    async def _templates(self) -> int:
+        removed = 0
         while True:
             # The row stays locked until the files are gone, so a build that makes them anew comes after.
             async with self._database.transaction() as connection:
                 if not (digest := await templates.take_unneeded(connection)):
-                    return
+                    return removed
                 await Workbench(self._fleet).forget_template(digest)
+            removed += 1

@@ -10,6 +10,7 @@ from space.control.leases import Claim, Place
 from space.control.operations import Operation
 from space.control.plane import ControlPlane
 from space.control.sandboxes import Draft, Lineage, Metadata
+from space.control.tenancy import quotas
 from space.control.tenants import Caller
 from space.model import limits
 from space.model.egress.policy import Policy
@@ -19,6 +20,7 @@ from space.model.ids import Kind
 from space.model.lifecycle import OperationKind, OperationState
 from space.model.shape import shape_for
 from space.model.template import DEFAULT_TEMPLATE, PACKAGES_PROFILE, Manifest
+from space.model.tenancy import Quota
 from space.model.terms import Term
 from space.model.volumes import MountRequest
 
@@ -72,7 +74,7 @@ async def create(
         ends_at = (
             datetime.now(UTC) + timedelta(seconds=asked.max_lifetime_s) if asked.max_lifetime_s else None
         )
-        policy = plane.policy_to_store(asked.network_policy, manifest)
+        policy = await plane.policy_to_store(connection, asked.network_policy, manifest)
         if policy and PACKAGES_PROFILE in policy["egress"]["profiles"]:
             lineage = replace(lineage, env=plane.mirrors.variables | lineage.env)
         draft = Draft(caller, lineage, asked.name, asked.metadata, policy, asked.idle_policy, ends_at)
@@ -101,6 +103,7 @@ async def create(
                 batch_id=first_id if count else None,
             )
             claims.append(Claim(operation, sandbox, Place(sandbox.node, None)))
+        await quotas.enforce(connection, caller.organization_id, *Quota)
     for claim in claims:
         plane.reconciler.drive(claim.sandbox.id, None if count else claim)
     return [claim.operation for claim in claims]
@@ -152,6 +155,7 @@ async def fork(
                 snapshot_id=operation.snapshot_id,
                 batch_id=fork_id,
             )
+        await quotas.enforce(connection, caller.organization_id, *Quota)
     plane.reconciler.drive(sandbox_id)
     return operation
 

@@ -8,6 +8,7 @@ from space.control import builds, events
 from space.control.database import Database
 from space.control.egress import audit
 from space.model.errors import ServiceUnavailable
+from space.settings import Settings
 
 _EVERY_S = 300
 _EXPIRED = (
@@ -15,6 +16,7 @@ _EXPIRED = (
     "DELETE FROM build_uploads WHERE asked_at < now() - interval '7 days'",
     "DELETE FROM idempotency_keys WHERE expires_at < now()",
     "DELETE FROM attachment_tokens WHERE expires_at < now()",
+    "DELETE FROM sign_ins WHERE expires_at < now()",
     "DELETE FROM sessions WHERE expires_at < now()",
     "DELETE FROM sandboxes WHERE state = 'deleted' AND updated_at < now() - interval '7 days'",
     "DELETE FROM operations WHERE completed_at < now() - interval '7 days'",
@@ -23,21 +25,34 @@ _EXPIRED = (
     "DELETE FROM lifecycle_events WHERE created_at < now() - interval '7 days'",
     "DELETE FROM egress_batches WHERE written_at < now() - interval '7 days'",
 )
+_RECORDS = (
+    "DELETE FROM audit_events WHERE at < now() - $1::interval",
+    # By way of the organizations, so that it can use the index.
+    """DELETE FROM usage_spans WHERE organization_id = ANY (ARRAY(SELECT id FROM organizations))
+        AND ended_at < now() - $1::interval""",
+)
 
 logger = logging.getLogger(__name__)
 
 
-async def keep_pruning(database: Database, events_kept: timedelta) -> None:
+async def keep_pruning(database: Database, settings: Settings) -> None:
     while True:
         try:
-            async with database.connection() as connection:
-                await events.number(connection)
-                for statement in _EXPIRED:
-                    await connection.execute(statement)
-                await builds.drop_cache(connection, None)
-                await audit.prune(connection, events_kept)
+            await prune(database, settings)
         except ServiceUnavailable:
             pass
         except Exception:
             logger.exception("cannot drop what has expired")
         await asyncio.sleep(_EVERY_S)
+
+
+async def prune(database: Database, settings: Settings) -> int:
+    """How many rows it dropped, apart from the build cache's and the egress log's."""
+    async with database.connection() as connection:
+        await events.number(connection)
+        replies = [await connection.execute(statement) for statement in _EXPIRED]
+        kept = timedelta(days=settings.audit_log_days)
+        replies += [await connection.execute(statement, kept) for statement in _RECORDS]
+        await builds.drop_cache(connection, None)
+        await audit.prune(connection, timedelta(days=settings.egress_log_days))
+    return sum(int(reply.removeprefix("DELETE ")) for reply in replies)

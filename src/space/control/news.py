@@ -39,15 +39,18 @@ class News:
         await self._database.listen(leases.ENDED_CHANNEL, self._heard)
 
     @contextmanager
-    def of(self, topic: str) -> Iterator[Subscription]:
-        """The id of an operation or a sandbox, or ANYTHING."""
-        self._subscriptions[topic].add(subscription := Subscription())
+    def of(self, *topics: str) -> Iterator[Subscription]:
+        """Each is the id of an operation or a sandbox, or ANYTHING."""
+        subscription = Subscription()
+        for topic in topics:
+            self._subscriptions[topic].add(subscription)
         try:
             yield subscription
         finally:
-            self._subscriptions[topic].remove(subscription)
-            if not self._subscriptions[topic]:
-                del self._subscriptions[topic]
+            for topic in topics:
+                self._subscriptions[topic].remove(subscription)
+                if not self._subscriptions[topic]:
+                    del self._subscriptions[topic]
 
     async def wait(self, operation: Operation, timeout_s: float | None) -> Operation:
         """The operation once it has ended, or as it stands when the time is up."""

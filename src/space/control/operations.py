@@ -8,10 +8,12 @@ from uuid import UUID
 from space.control import snapshots
 from space.control.database import Connection
 from space.control.sandboxes import Sandbox
+from space.control.tenancy import quotas
 from space.model import lifecycle, limits
 from space.model.errors import NotFound, RateLimited
 from space.model.ids import Kind
-from space.model.lifecycle import TRANSITIONS, OperationKind, OperationState, State
+from space.model.lifecycle import TRANSITIONS, WITHOUT_MACHINE, OperationKind, OperationState, State
+from space.model.tenancy import Quota
 
 SAVES = (OperationKind.SUSPEND, OperationKind.CHECKPOINT, OperationKind.FORK)
 
@@ -76,22 +78,28 @@ async def request(
     batch_id: str | None = None,
 ) -> Operation:
     """Queues it, if it is legal after those ahead of it. The caller holds the sandbox's row."""
+    grown = [Quota.STORAGE] if kind is OperationKind.CHECKPOINT else []
     if kind is OperationKind.DELETE:
         await connection.execute("UPDATE sandboxes SET desired_state = 'deleted' WHERE id = $1", sandbox.id)
     else:
         ahead = await unfinished(connection, sandbox.id)
-        lifecycle.check(kind, projected(sandbox, ahead), sandbox.id)
+        lifecycle.check(kind, state := projected(sandbox, ahead), sandbox.id)
+        if state in WITHOUT_MACHINE and TRANSITIONS[kind].target == State.RUNNING:
+            grown += [Quota.VCPU, Quota.MEMORY]
         if len(ahead) >= limits.MAX_UNFINISHED_OPERATIONS:
             raise RateLimited(
                 f"the sandbox already has {limits.MAX_UNFINISHED_OPERATIONS} unfinished operations"
             )
     if kind in SAVES:
         snapshot_id = await snapshots.add(connection, sandbox, kind, name)
-    return await add(
+    operation = await add(
         *(connection, operation_id or Kind.OPERATION.new(), sandbox, kind, OperationState.QUEUED, arguments),
         snapshot_id=snapshot_id,
         batch_id=batch_id,
     )
+    if grown:
+        await quotas.enforce(connection, sandbox.organization_id, *grown)
+    return operation
 
 
 async def call_off_deletion(connection: Connection, sandbox_id: str) -> None:

@@ -6,18 +6,23 @@ from typing import Any, Protocol
 from space.control import sandboxes
 from space.control.activity import Activity
 from space.control.cluster.membership import Membership
-from space.control.database import Database
+from space.control.collector import Collector
+from space.control.database import Connection, Database
+from space.control.egress import profiles
 from space.control.egress.gateways import Gateways
 from space.control.fleet import Fleet
 from space.control.leases import Claim
 from space.control.news import News
 from space.control.operations import Operation
 from space.control.sandboxes import Sandbox
+from space.control.substrates.interface import Substrate
+from space.control.tenancy.trail import Trail
 from space.control.tenants import Caller
 from space.control.workbench import Workbench
 from space.model.egress.policy import Bounds, Policy
 from space.model.mirrors import Mirrors
 from space.model.template import Manifest
+from space.settings import Settings
 
 
 class Driver(Protocol):
@@ -38,6 +43,11 @@ class ControlPlane:
     activity: Activity
     membership: Membership | None
     """Only where it manages a cluster."""
+    substrate: Substrate | None
+    collector: Collector | None
+    """A data plane alone has neither."""
+    trail: Trail
+    settings: Settings
     runtime_aliases: dict[str, str]
     bounds: Bounds
     mirrors: Mirrors
@@ -49,9 +59,19 @@ class ControlPlane:
     async def reread(self, sandbox: Sandbox) -> Sandbox:
         return await self.sandbox(Caller(sandbox.organization_id, sandbox.project_id), sandbox.id)
 
-    def policy_to_store(self, asked: Policy | None, template: Manifest) -> dict[str, Any] | None:
+    async def current_bounds(self, connection: Connection) -> Bounds:
+        """With the stored profiles."""
+        return self.bounds.with_profiles(await profiles.stored(connection))
+
+    async def admit(self, connection: Connection, policy: Policy) -> None:
+        has_all = self.bounds.profiles.keys() >= set(policy.egress.profiles)
+        (self.bounds if has_all else await self.current_bounds(connection)).admit(policy)
+
+    async def policy_to_store(
+        self, connection: Connection, asked: Policy | None, template: Manifest
+    ) -> dict[str, Any] | None:
         """A template's default is not refused: the gateway holds it to the operator's bounds all the same."""
         if not asked:
             return template.network_policy and Policy.model_validate(template.network_policy).model_dump()
-        self.bounds.admit(asked)
+        await self.admit(connection, asked)
         return asked.model_dump()

@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass
 from datetime import datetime
+from uuid import UUID
 
 from space.control.database import Connection
 from space.control.sandboxes import Sandbox
+from space.control.tenants import KEY_IS_VALID
 from space.model import limits
 from space.model.credentials import Credential, fingerprint
 from space.model.errors import Unauthorized
@@ -21,9 +23,9 @@ class Exposure:
 
 
 async def open_port(
-    connection: Connection, sandbox_id: str, port: int, is_public: bool
+    connection: Connection, sandbox_id: str, port: int, is_public: bool, key_id: UUID | None
 ) -> tuple[Exposure, str]:
-    """With a new token. The latest few stay valid until the port is closed."""
+    """With a new token. The latest few stay valid until the port is closed, or their key ends."""
     [row] = await connection.fetch(
         """
         INSERT INTO ports (sandbox_id, port, is_public) VALUES ($1, $2, $3)
@@ -40,9 +42,10 @@ async def open_port(
                 ORDER BY created_at DESC OFFSET $4 - 1
             )
         )
-        INSERT INTO port_tokens (fingerprint, sandbox_id, port) VALUES ($1, $2, $3)
+        INSERT INTO port_tokens (fingerprint, sandbox_id, port, key_id)
+        SELECT $1, $2, $3, id FROM api_keys WHERE id = $5 FOR KEY SHARE
         """,
-        *(fingerprint(token), sandbox_id, port, limits.MAX_PORT_TOKENS),
+        *(fingerprint(token), sandbox_id, port, limits.MAX_PORT_TOKENS, key_id),
     )
     return Exposure(**row), token
 
@@ -59,10 +62,11 @@ async def of_sandbox(connection: Connection, sandbox_id: str) -> list[Exposure]:
 async def admit(connection: Connection, sandbox_id: str, port: int, token: str | None) -> Sandbox:
     """A stranger learns nothing: not whether the port is open, nor whether there is such a sandbox."""
     row = await connection.fetchrow(
-        """
+        f"""
         SELECT sandboxes.* FROM ports JOIN sandboxes ON id = sandbox_id
         WHERE (sandbox_id, port) = ($1, $2) AND state <> 'deleted' AND (is_public OR EXISTS (
-            SELECT FROM port_tokens WHERE fingerprint = $3 AND (sandbox_id, port) = ($1, $2)
+            SELECT FROM port_tokens LEFT JOIN api_keys ON api_keys.id = key_id
+            WHERE port_tokens.fingerprint = $3 AND (sandbox_id, port) = ($1, $2) AND {KEY_IS_VALID}
         ))
         """,
         *(sandbox_id, port, fingerprint(token or "")),

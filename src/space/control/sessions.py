@@ -7,10 +7,12 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from enum import StrEnum
 from typing import Any
+from uuid import UUID
 
 from space.control import idempotency, templates
 from space.control.database import Connection
 from space.control.sandboxes import Sandbox
+from space.control.tenants import KEY_IS_VALID, Caller, require_valid
 from space.model.credentials import Credential, fingerprint
 from space.model.errors import Conflict, Forbidden, NotFound, Unauthorized
 from space.model.ids import Kind
@@ -151,7 +153,8 @@ async def revoke(connection: Connection, session_id: str) -> None:
     )
 
 
-async def require_unrevoked(connection: Connection, session_id: str) -> None:
+async def require_unrevoked(connection: Connection, session_id: str, key_id: UUID | None) -> None:
+    await require_valid(connection, key_id)
     if await connection.fetchval("SELECT state = 'revoked' FROM sessions WHERE id = $1", session_id):
         raise Unauthorized("the session has been revoked")
 
@@ -169,29 +172,34 @@ async def inherit(connection: Connection, sandbox: Sandbox, process_id: str) -> 
     return Session(**row)
 
 
-async def issue_token(connection: Connection, session: Session) -> Token:
+async def issue_token(connection: Connection, session: Session, caller: Caller) -> Token:
     """Earlier tokens stay valid."""
     if session.state == SessionState.REVOKED:
         raise Conflict("the session has been revoked", reason="session_ended")
     token = Token(Credential.ATTACHMENT_TOKEN.new(), datetime.now(UTC) + _TOKEN_LIFE)
     await connection.execute(
         """
-        INSERT INTO attachment_tokens (fingerprint, session_id, expires_at)
-        SELECT $1, id, $3 FROM sessions WHERE id = $2 FOR KEY SHARE
+        INSERT INTO attachment_tokens (fingerprint, session_id, expires_at, key_id)
+        SELECT $1, sessions.id, $3, $4 FROM sessions, api_keys
+        WHERE sessions.id = $2 AND api_keys.id = $4 FOR KEY SHARE
         """,
-        *(fingerprint(token.secret), session.id, token.expires_at),
+        *(fingerprint(token.secret), session.id, token.expires_at, caller.key_id),
     )
     return token
 
 
-async def authenticate(connection: Connection, token: str, session_id: str) -> tuple[Session, Sandbox]:
+async def authenticate(
+    connection: Connection, token: str, session_id: str
+) -> tuple[Session, Sandbox, UUID | None]:
+    """With the key that got the token."""
     row = await connection.fetchrow(
-        """
-        SELECT session AS session, sandbox AS sandbox
-        FROM attachment_tokens token
+        f"""
+        SELECT session AS session, sandbox AS sandbox, key_id
+        FROM attachment_tokens token LEFT JOIN api_keys ON api_keys.id = key_id
         JOIN sessions session ON session.id = token.session_id
         JOIN sandboxes sandbox ON sandbox.id = session.sandbox_id
-        WHERE fingerprint = $1 AND token.expires_at > now() AND session.state <> 'revoked'
+        WHERE token.fingerprint = $1 AND token.expires_at > now() AND session.state <> 'revoked'
+          AND {KEY_IS_VALID}
         """,
         fingerprint(token),
     )
@@ -199,7 +207,7 @@ async def authenticate(connection: Connection, token: str, session_id: str) -> t
         raise Unauthorized("the attachment token is unknown or has expired")
     if row["session"]["id"] != session_id:
         raise Forbidden("the attachment token is for another session")
-    return Session(**row["session"]), Sandbox(**row["sandbox"])
+    return Session(**row["session"]), Sandbox(**row["sandbox"]), row["key_id"]
 
 
 async def mark_open(connection: Connection, session_id: str) -> None:

@@ -10,9 +10,11 @@ import asyncpg
 
 from space.control.database import Connection
 from space.control.sandboxes import Sandbox
+from space.control.tenancy import quotas
 from space.control.tenants import Caller
 from space.model import limits
 from space.model.errors import Conflict, FailedPrecondition, InvalidRequest, NotFound
+from space.model.tenancy import Quota
 from space.model.text import printable
 from space.model.volumes import MountRequest
 from space.rpc.messages import Mount, SavedVolume
@@ -50,6 +52,7 @@ async def add(
         )
     except asyncpg.UniqueViolationError:
         raise Conflict(f"there is already a volume named {name}", field="name") from None
+    await quotas.enforce(connection, organization_id, Quota.STORAGE)
     return Volume(**row)
 
 
@@ -99,6 +102,7 @@ async def grow(connection: Connection, organization_id: UUID, named: str, size_m
         raise InvalidRequest(f"a volume cannot shrink, and this has {volume.size_mib} MiB", field="size_mib")
     _require_free(volume)
     await connection.execute("UPDATE volumes SET size_mib = $2 WHERE id = $1", volume.id, size_mib)
+    await quotas.enforce(connection, organization_id, Quota.STORAGE)
     return await get(connection, organization_id, volume.id)
 
 

@@ -6,6 +6,7 @@ from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NoReturn
+from uuid import UUID
 
 from space.control import access, sessions
 from space.control.plane import ControlPlane
@@ -46,6 +47,8 @@ class Target:
     session: Session
     has_input: bool = False
     """Whether the client can send any. If not, a command that it starts sees the end of its input."""
+    key_id: UUID | None = None
+    """That got the token which opened it."""
 
     async def follow(self, after_id: int = 0) -> AsyncGenerator[Event]:
         """From Attached to Exit. Once attached, it waits out a pause or a suspension, and wakes nothing."""
@@ -94,9 +97,8 @@ class Target:
                     yield beat
 
     async def wait_revoked(self) -> NoReturn:
-        await wait_revoked(
-            self.plane, self.session.id, partial(sessions.require_unrevoked, session_id=self.session.id)
-        )
+        check = partial(sessions.require_unrevoked, session_id=self.session.id, key_id=self.key_id)
+        await wait_revoked(self.plane, self.session.id, check)
 
     async def close(self) -> None:
         """Lets the session expire, now that its process has ended."""

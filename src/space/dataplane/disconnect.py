@@ -9,6 +9,7 @@ from starlette.types import Receive, Scope
 
 from space.control.database import Connection
 from space.control.plane import ControlPlane
+from space.control.tenancy.keys import REVOKED
 from space.model.errors import ServiceUnavailable, Unauthorized
 from space.tasks import first_of
 
@@ -40,8 +41,8 @@ async def wait_gone(receive: Receive) -> NoReturn:
 async def wait_revoked(
     plane: ControlPlane, topic: str, check: Callable[[Connection], Awaitable[object]]
 ) -> NoReturn:
-    """Until `check` raises Unauthorized. It runs at once at news of the topic, and else every few seconds."""
-    with plane.news.of(topic) as news:
+    """Until `check` raises Unauthorized. It runs at news of the topic or a key, and now and then."""
+    with plane.news.of(topic, REVOKED) as news:
         while True:
             await news.wait(_RECHECK_EVERY_S)
             try:

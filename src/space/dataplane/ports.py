@@ -54,7 +54,7 @@ class Ports:
         if self._base:
             return f"{self._base.scheme}://{label}.{self._base.netloc}"
         own_port = re.search(r":[0-9]{1,5}$", asked_at.headers.get("host", ""))
-        return f"http://{label}.localhost{own_port[0] if own_port else ''}"
+        return f"{asked_at.scope['scheme']}://{label}.localhost{own_port[0] if own_port else ''}"
 
     def claims(self, scope: Scope) -> bool:
         return bool(self._origin(scope) or _PROXY_PATH.fullmatch(scope["raw_path"]))
@@ -98,7 +98,7 @@ class Ports:
             moved = Response(
                 status_code=303, headers={"location": "/" + target.decode("latin-1").lstrip("/\\")}
             )
-            is_secure = bool(self._base and self._base.scheme == "https")
+            is_secure = (self._base.scheme if self._base else request.scope["scheme"]) == "https"
             moved.set_cookie(COOKIE, in_url, httponly=True, samesite="lax", secure=is_secure)
             return moved
         headers = screens.without_credentials(request.scope["headers"])
@@ -109,7 +109,8 @@ class Ports:
         assert match
         session_id = parse_session_id(match[1].decode("latin-1"))
         async with self._plane.database.connection() as connection:
-            session, sandbox = await sessions.authenticate(connection, tokens.required(request), session_id)
+            token = tokens.required(request)
+            session, sandbox, key_id = await sessions.authenticate(connection, token, session_id)
         if session.kind is not Kind.PORT:
             raise InvalidRequest("only a port's session has a proxy")
         port = session.arguments["port"]
@@ -117,7 +118,11 @@ class Ports:
         return _Permit(
             *(sandbox, port, _target(match[2] or b"/", request.scope["query_string"])),
             [(b"host", b"localhost:%d" % port), *screens.without_credentials(kept)],
-            *(screens.disarm, session.id, partial(sessions.require_unrevoked, session_id=session.id)),
+            *(
+                screens.disarm,
+                session.id,
+                partial(sessions.require_unrevoked, session_id=session.id, key_id=key_id),
+            ),
         )
 
 

@@ -84,8 +84,8 @@ async def _admit(request: HTTPConnection, session_id: str, token: str) -> Target
     plane: ControlPlane = request.app.state.plane
     session_id = parse_session_id(session_id)
     async with plane.database.connection() as connection:
-        session, sandbox = await sessions.authenticate(connection, token, session_id)
-    return Target(plane, sandbox, session, has_input=isinstance(request, WebSocket))
+        session, sandbox, key_id = await sessions.authenticate(connection, token, session_id)
+    return Target(plane, sandbox, session, has_input=isinstance(request, WebSocket), key_id=key_id)
 
 
 def _event_id(text: str | None, field: str) -> int:

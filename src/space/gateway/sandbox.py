@@ -76,9 +76,8 @@ class Sandbox:
         if grant.revision < self.revision:
             return
         self.revision = grant.revision
-        self.policy = (
-            self.shared.bounds.in_force(Policy.model_validate(grant.policy)) if grant.policy else CLOSED
-        )
+        bounds = self.shared.bounds.with_profiles(grant.profiles)
+        self.policy = bounds.in_force(Policy.model_validate(grant.policy)) if grant.policy else CLOSED
         self.secrets = grant.secrets
         secret_ids, rules = (
             {secret.id for secret in grant.secrets.values()},

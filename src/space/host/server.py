@@ -24,6 +24,7 @@ from space.rpc.identity import Pass
 from space.rpc.messages import Description
 from space.rpc.worker import WorkerClient
 from space.settings import Settings
+from space.tls import Tls
 
 OUTDATED = "the server still has its earlier runtimes; run `space down` and `space up`"
 
@@ -53,6 +54,8 @@ def up(
         if invitation:
             _join(settings, Pass.read(invitation), terminal)
         settings = joining.completed(settings)
+        if settings.tls_files:
+            Tls(*settings.tls_files)
         # First, so that a taken port is not found after a long set-up.
         with nullcontext() if installation.is_joined else listening.for_clients(settings) as listener:
             settings = mirrors.completed(settings, set_up(settings, terminal).mirrors)

@@ -19,6 +19,7 @@ from urllib.parse import parse_qsl, urlsplit
 import space
 from space.host import postgres
 from space.host.accounts import API_USER, GATEWAY_USER, RELAY_USER, account
+from space.host.tls import TlsCopy
 from space.installation import Installation
 from space.linux import commands, files
 from space.linux.jail import Jail, as_user
@@ -151,6 +152,9 @@ def api(settings: Settings, listener: socket.socket) -> Service:
         *(path.parent for path in (*sockets, installation.keyring_file)),
         installation.runtime_dir / "roots.pem",
     ]
+    if settings.tls_files:
+        env["SPACE_TLS_CERTIFICATE_FILE"] = env["SPACE_TLS_KEY_FILE"] = str(copy := TlsCopy(settings).path)
+        needed.append(copy.parent)
     return _unprivileged("api", settings, API_USER, listener, needed, env)
 
 

@@ -5,16 +5,18 @@ import logging
 import shutil
 import signal
 import socket
+import ssl
 import subprocess
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from http.client import HTTPConnection, HTTPException
+from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from ipaddress import ip_address
 
 from space.host import listening, postgres, services
 from space.host.services import Service
+from space.host.tls import TlsCopy
 from space.installation import Installation
 from space.linux import files
 from space.model.errors import HostError, ServiceUnavailable
@@ -41,6 +43,7 @@ class Supervisor:
         self._settings = settings
         self._installation = settings.installation
         self._listener = listener
+        self._tls = TlsCopy(settings)
         self._children: dict[str, tuple[Service, subprocess.Popen[bytes]]] = {}
 
     def start(self) -> None:
@@ -62,11 +65,14 @@ class Supervisor:
         if not self._settings.database_url:
             self._start(services.database(self._settings))
             self._wait_until(partial(postgres.is_ready, self._installation), "postgres")
+        self._tls.refresh()
         self._start(services.api(self._settings, listener))
         host, port = listener.getsockname()[:2]
         if ip_address(host).is_unspecified:
             host = "::1" if ":" in host else "127.0.0.1"
-        self._wait_until(partial(_is_healthy, host, port), "api")
+        self._wait_until(partial(_is_healthy, host, port, bool(self._settings.tls_files)), "api")
+        if self._settings.tls_files:  # Its certificate probably has only the public name.
+            return self._settings.public_url or f"https://{Address(host, port)}"
         return f"http://{Address(host, port)}"
 
     def _has_answered(self) -> bool:
@@ -84,6 +90,11 @@ class Supervisor:
                         logger.error("%s ended with code %d; restarting it", name, process.returncode)
                         self._restart(service)
                     self._rotate_log(name)
+                try:
+                    if self._listener:
+                        self._tls.refresh()
+                except (HostError, OSError) as error:
+                    logger.warning("keeping the certificate in use: %s", error)
 
     def reap(self) -> None:
         for _, process in self._children.values():
@@ -160,8 +171,10 @@ def supervise(settings: Settings, listener: socket.socket | None) -> None:
         supervisor.reap()
 
 
-def _is_healthy(host: str, port: int) -> bool:
+def _is_healthy(host: str, port: int, has_tls: bool) -> bool:
     connection = HTTPConnection(host, port, timeout=0.5)
+    if has_tls:  # We hold the listener, and send no key.
+        connection = HTTPSConnection(host, port, timeout=0.5, context=ssl._create_unverified_context())
     try:
         connection.request("GET", "/healthz")
         return connection.getresponse().status == 200

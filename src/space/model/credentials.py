@@ -10,6 +10,8 @@ class Credential(StrEnum):
     API_KEY = "spk"
     ATTACHMENT_TOKEN = "dpt"
     PORT_TOKEN = "prt"
+    SIGN_IN_CODE = "sic"
+    CONSOLE_TOKEN = "cst"
     E2B_API_KEY = "e2b"
     """An API key, as some of E2B's SDKs insist on having it spelt."""
     ACCESS_TOKEN = "sat"

@@ -61,6 +61,10 @@ class RateLimited(SpaceError):
     code, status = "rate_limited", 429
 
 
+class QuotaExceeded(SpaceError):
+    code, status, retryable = "quota_exceeded", 429, False
+
+
 class CapacityUnavailable(SpaceError):
     code, status = "capacity_unavailable", 503
 

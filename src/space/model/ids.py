@@ -3,6 +3,7 @@
 import re
 import secrets
 import time
+from datetime import datetime
 from enum import StrEnum
 from uuid import UUID
 
@@ -24,6 +25,10 @@ class Kind(StrEnum):
 
     def new(self) -> str:
         return f"{self}_{uuid7()}"
+
+    def least_at(self, moment: datetime) -> str:
+        """Ids that are made later sort after it."""
+        return f"{self}_{UUID(int=int(moment.timestamp() * 1000) << 80)}"
 
     def parse(self, text: str, field: str) -> str:
         if not re.fullmatch(f"{self}_{UUID_PATTERN}", text):

@@ -38,6 +38,8 @@ class Grant:
     """Grants may overtake each other, and the highest stands."""
     policy: dict[str, Any] | None
     secrets: dict[str, Secret] = field(repr=False)
+    profiles: dict[str, list[Any]] = field(default_factory=dict)
+    """The stored ones that its policy names."""
 
 
 @dataclass(frozen=True)

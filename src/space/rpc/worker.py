@@ -114,6 +114,9 @@ class WorkerCalls(ABC):
     async def forget(self, snapshot_id: str, may_be_stored: bool) -> None:
         await self._call("forget", _START_WITHIN_S, snapshot_id=snapshot_id, may_be_stored=may_be_stored)
 
+    async def sweep(self) -> int:
+        return int(await self._call("sweep", _TRANSFER_WITHIN_S))
+
     async def store_template(self, digest: str) -> None:
         await self._call("store_template", _TRANSFER_WITHIN_S, digest=digest)
 

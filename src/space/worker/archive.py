@@ -173,11 +173,16 @@ class Archive:
             self._has_garbage.clear()
             began = time.monotonic()
             try:
-                await asyncio.to_thread(lambda: garbage.collect(self._objects, self._name))
+                await self.sweep()
             except StoreError as error:
                 logger.warning("cannot collect the object store's garbage: %s", error)
             # It reads every manifest, so the larger the store, the less often.
             pause_s = max(_COLLECT_AFTER_S, 50 * (time.monotonic() - began))
+
+    async def sweep(self) -> int:
+        """How many chunks it removed."""
+        async with self._lock("sweep"):  # They would share one name in the store.
+            return await asyncio.to_thread(lambda: garbage.collect(self._objects, self._name))
 
     @cached_property
     def _objects(self) -> Objects:

@@ -80,7 +80,7 @@ class Service:
                 moves.start_from_disk,
                 moves.forget,
             ),
-            *(archive.store_template, archive.import_template),
+            *(archive.store_template, archive.import_template, archive.sweep),
             *(volumes.mount_volumes, volumes.save_volumes, volumes.forget_volume),
             *(blobs.has_blob, blobs.read_blob, blobs.forget_blobs),
             *(bench.flatten, bench.import_archive, bench.export, bench.configure, bench.select, bench.place),

@@ -23,6 +23,7 @@ from space.api.e2b.addresses import Addresses
 from space.api.e2b.connect import MAX_MESSAGE_BYTES
 from space.api.e2b.errors import handle_errors
 from space.api.e2b.traffic import Traffic
+from space.api.guard import Guard
 from space.api.openapi import NO_TELEMETRY
 from space.builds.builder import Builder
 from space.control.plane import ControlPlane
@@ -46,7 +47,7 @@ _STREAMED = re.compile(
 
 
 class E2b:
-    def __init__(self, plane: ControlPlane, builder: Builder, settings: Settings) -> None:
+    def __init__(self, plane: ControlPlane, builder: Builder, guard: Guard, settings: Settings) -> None:
         self._addresses = Addresses(settings.ports_url)
         self.traffic = Traffic(plane, self._addresses)
         management = () if settings.api_role == "data" else MANAGEMENT
@@ -58,6 +59,7 @@ class E2b:
                 settings,
                 self._addresses,
             )
+        self._management.state.guard = guard
         self._inside.state.searches, self._inside.state.searching = 0, asyncio.Lock()
 
     def app_for(self, scope: Scope) -> ASGIApp | None:

@@ -7,7 +7,7 @@ from typing import Annotated
 from fastapi import APIRouter, Path, Query, Request
 from pydantic import Field
 
-from space.api.context import Context, Managing
+from space.api.context import FOR_MEMBERS, Context, Managing
 from space.api.e2b import names
 from space.api.e2b.addresses import own_id, uuid_of
 from space.api.e2b.bodies import Body, unsupported
@@ -85,7 +85,7 @@ async def announce_build(context: Managing, body: NewBuild) -> Json:
     return known | {"names": [name], "aliases": [name], "tags": tags}
 
 
-@router.get("/templates/{template}/files/{key}", status_code=201)
+@router.get("/templates/{template}/files/{key}", status_code=201, openapi_extra=FOR_MEMBERS)
 async def announce_upload(
     context: Managing, key: Annotated[str, Path(pattern="^[A-Za-z0-9_-]{1,128}$")]
 ) -> Json:

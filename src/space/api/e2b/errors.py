@@ -17,6 +17,7 @@ from space.model.errors import (
     InvalidRequest,
     NotFound,
     NotReady,
+    QuotaExceeded,
     RateLimited,
     ServiceUnavailable,
     SpaceError,
@@ -33,7 +34,7 @@ _INSIDE: dict[type[SpaceError], tuple[int, str]] = {
     NotFound: (404, "not_found"),
     Conflict: (409, "failed_precondition"),
     FailedPrecondition: (400, "failed_precondition"),
-    RateLimited: (429, "resource_exhausted"),
+    **dict.fromkeys((RateLimited, QuotaExceeded), (429, "resource_exhausted")),
     **dict.fromkeys((GuestError, NotReady, ServiceUnavailable), (502, "unavailable")),
 }
 
@@ -80,7 +81,9 @@ def handle_errors(app: FastAPI, *, is_inside: bool) -> None:
         if not is_inside:
             # To these SDKs, a sandbox that does not run is not there.
             status = 404 if is_gone(error) else 400 if status in (412, 422) else status
-            return reply(status, error.message, error_code=error.code)
+            response = reply(status, error.message, error_code=error.code)
+            response.headers.update(errors.retry_after(error, status))
+            return response
         own_status, code, message = inside(error)
         if request.headers.get("content-type", "").startswith(STREAM_TYPE):
             ending = frame({"error": {"code": code, "message": message}}, is_last=True)

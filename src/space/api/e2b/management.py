@@ -1,15 +1,13 @@
 """What the routes that take an API key share."""
 
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any, TypeVar
 
 from fastapi import APIRouter, Depends, Query, Request, Response
 from fastapi.responses import JSONResponse
-from fastapi.routing import APIRoute
 
-from space.api.context import Context
+from space.api.context import Guarded
 from space.api.pages import Paging
-from space.control import tenants
 from space.control.operations import Operation
 from space.control.plane import ControlPlane
 from space.dataplane.tokens import bearer
@@ -22,23 +20,14 @@ T = TypeVar("T")
 Json = dict[str, Any]
 
 
-class _Authenticated(APIRoute):
-    """Checks the key before the body is read, and on every route, so that none can forget to."""
+class _Authenticated(Guarded):
+    def key_of(self, request: Request) -> str:
+        if not (key := request.headers.get("x-api-key") or bearer(request)):
+            raise Unauthorized("send an API key as `X-API-Key`")
+        return Credential.API_KEY.respelling(key) if Credential.E2B_API_KEY.matches(key) else key
 
-    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
-        handle = super().get_route_handler()
-
-        async def guarded(request: Request) -> Response:
-            if not (key := request.headers.get("x-api-key") or bearer(request)):
-                raise Unauthorized("send an API key as `X-API-Key`")
-            if Credential.E2B_API_KEY.matches(key):
-                key = Credential.API_KEY.respelling(key)
-            plane: ControlPlane = request.app.state.plane
-            async with plane.database.connection() as connection:
-                request.state.context = Context(request, plane, await tenants.authenticate(connection, key))
-            return await handle(request)
-
-        return guarded
+    def check_head(self, request: Request) -> None:
+        return
 
 
 def management_router() -> APIRouter:

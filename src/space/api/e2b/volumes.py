@@ -3,7 +3,7 @@
 from pydantic import Field
 
 from space.api import volumes as native
-from space.api.context import Context, Managing
+from space.api.context import FOR_MEMBERS, Context, Managing
 from space.api.e2b import caretakers
 from space.api.e2b.addresses import own_id, uuid_of
 from space.api.e2b.bodies import Body
@@ -33,7 +33,7 @@ async def list_volumes(context: Managing) -> list[Json]:
     return [{"volumeID": str(uuid_of(row.id)), "name": row.name} for row in rows]
 
 
-@router.get("/volumes/{volume_id}")
+@router.get("/volumes/{volume_id}", openapi_extra=FOR_MEMBERS)
 async def get_volume(context: Managing, volume_id: str) -> Json:
     return _with_token(context, await native.get_volume(context, own_id(Kind.VOLUME, volume_id)))
 

@@ -9,11 +9,11 @@ from weakref import WeakValueDictionary
 
 from space.control import residence
 from space.control.database import Database
-from space.control.egress import audit, secrets
+from space.control.egress import audit, profiles, secrets
 from space.control.egress.keyring import Keyring
 from space.control.fleet import Node
 from space.control.sandboxes import Sandbox
-from space.model.egress.policy import Policy
+from space.model.egress.policy import CLOSED, Policy
 from space.model.errors import Conflict, ServiceUnavailable, SpaceError
 from space.rpc.gateway import GatewayClient, GatewayUnreachable, Grant
 from space.settings import Settings
@@ -169,9 +169,11 @@ class Gateway:
             stored = await connection.fetchval(
                 "SELECT network_policy FROM sandboxes WHERE id = $1", sandbox.id
             )
-            names = Policy.model_validate(stored).secret_names if stored else set()
+            policy = Policy.model_validate(stored) if stored else CLOSED
+            names = policy.secret_names
+            lists = await profiles.stored(connection, named) if (named := policy.egress.profiles) else {}
             opened = await secrets.of_sandbox(connection, self._keyring(), sandbox, names) if names else {}
-        return Grant(sandbox.id, revision, stored, opened)
+        return Grant(sandbox.id, revision, stored, opened, lists)
 
     async def _link(self, key: str) -> GatewayClient:
         if key not in self._links or self._links[key].is_closed:

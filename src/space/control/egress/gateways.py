@@ -1,11 +1,13 @@
 """The gateways of all the nodes."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from uuid import UUID
 
 from space.control import sandboxes
-from space.control.database import Database
+from space.control.database import Connection, Database
+from space.control.egress import profiles
 from space.control.egress.gateway import Gateway
 from space.control.egress.keyring import Keyring
 from space.control.fleet import Fleet, Node
@@ -41,9 +43,15 @@ class Gateways:
 
     async def grant_users_of(self, organization_id: UUID, secret: str) -> None:
         """After a change to a secret."""
+        await self._grant_all(lambda connection: sandboxes.using_secret(connection, organization_id, secret))
+
+    async def grant_users_of_profile(self, name: str) -> None:
+        await self._grant_all(lambda connection: profiles.users(connection, name))
+
+    async def _grant_all(self, find: Callable[[Connection], Awaitable[list[Sandbox]]]) -> None:
         try:
             async with self._database.connection() as connection:
-                users = await sandboxes.using_secret(connection, organization_id, secret)
+                users = await find(connection)
             outcomes = await asyncio.gather(*map(self.grant, users), return_exceptions=True)
             for failure in filter(None, outcomes):
                 raise failure

@@ -5,10 +5,11 @@ import logging
 import random
 from collections.abc import Callable, Collection
 from contextlib import suppress
+from itertools import chain
 
 from space.control.database import Database
 from space.control.fleet import Fleet, Node
-from space.control.pools import WantedPool, wanted_pools
+from space.control.pools import Depth, WantedPool, wanted_pools
 from space.control.substrates.interface import Need, Seat
 from space.model.errors import CapacityUnavailable, ServiceUnavailable, SpaceError
 from space.rpc.messages import MachineSpec, Pool
@@ -59,6 +60,26 @@ class DirectSubstrate:
         # By chance, since the figures are seconds old and several apis go by them at once.
         free_mib = [max(node.record.capacity_mib - node.record.committed_mib, 1) for node in fit]
         return Seat(random.choices(fit, free_mib)[0])
+
+    async def depths(self, pools: list[WantedPool]) -> list[Depth]:
+        async def kept_by(node: Node) -> list[tuple[object, Pool]]:
+            with suppress(SpaceError):
+                described = await node.worker.describe()
+                runtimes = {offer.environment: offer.runtime for offer in described.menu.offers}
+                return [
+                    ((kept.spec.template, runtimes.get(kept.spec.environment), kept.spec.shape), kept)
+                    for kept in described.pools
+                ]
+            return []
+
+        every = list(chain(*await asyncio.gather(*map(kept_by, self._fleet.within_reach()))))
+        return [
+            Depth(
+                sum(part.ready for part in parts),
+                next((part.problem for part in parts if part.problem), None),
+            )
+            for parts in ([kept for key, kept in every if key == pool.key] for pool in pools)
+        ]
 
     async def release(self, pod: str) -> None:
         return

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from space.control.fleet import Node
+from space.control.pools import Depth, WantedPool
 from space.model.runtimes import Offer
 from space.rpc.messages import Berth, MachineSpec
 
@@ -32,6 +33,8 @@ class Substrate(Protocol):
 
     async def seat(self, sandbox_id: str, need: Need, pod: str | None, not_on: Collection[str]) -> Seat:
         """In the Pod that it has, if that is still of use. Raises CapacityUnavailable if there is no room."""
+
+    async def depths(self, pools: list[WantedPool]) -> list[Depth]: ...
 
     async def release(self, pod: str) -> None:
         """No machine runs in it. If this fails, the substrate sees to it later."""

@@ -1,8 +1,8 @@
 """A sandbox's network policy, and the bounds that the operator sets on every policy."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Annotated, Literal, Self
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field
 
@@ -67,6 +67,11 @@ class Bounds:
     profiles: Mapping[str, list[Destination]] = field(default_factory=dict)
     mirrors: list[Destination] = field(default_factory=list)
     """Names that a policy may allow even though they lead to a private address."""
+
+    def with_profiles(self, stored: Mapping[str, list[Any]]) -> "Bounds":
+        """Its own come first."""
+        parsed = {name: list(map(Destination.model_validate, allow)) for name, allow in stored.items()}
+        return replace(self, profiles={**parsed, **self.profiles})
 
     def in_force(self, policy: Policy) -> Policy:
         """With its profiles written out, and without what the operator no longer permits."""

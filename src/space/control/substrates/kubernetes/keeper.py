@@ -135,7 +135,7 @@ class Keeper:
 
     async def _keep_pools(self) -> None:
         wanted = {
-            pool_key(pool.template, pool.offer.runtime, pool.shape): pool
+            pool_key(*pool.key): pool
             for pool in await wanted_pools(self._database, self._fleet, self._settings)
         }
         now = time.monotonic()

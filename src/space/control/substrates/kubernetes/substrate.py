@@ -8,6 +8,7 @@ from functools import partial
 
 from space.control.database import Database
 from space.control.fleet import Fleet
+from space.control.pools import Depth, WantedPool
 from space.control.substrates.interface import Need, Seat
 from space.control.substrates.kubernetes.client import Kubernetes
 from space.control.substrates.kubernetes.informer import Informer
@@ -57,6 +58,14 @@ class KubernetesSubstrate:
                 await self.release(ordered.name)
                 raise
             await self.release(ordered.name)
+
+    async def depths(self, pools: list[WantedPool]) -> list[Depth]:
+        def depth(pool: WantedPool) -> Depth:
+            pods, nodes = self._informer.pooled.get(pool_key(*pool.key), {}).values(), self._fleet.nodes
+            ready = sum(pod.node in nodes and is_warm(pod, nodes[pod.node]) for pod in pods)
+            return Depth(ready, next((pod.trouble for pod in pods if pod.trouble), None))
+
+        return list(map(depth, pools))
 
     async def release(self, pod: str) -> None:
         with suppress(SpaceError):

@@ -1,0 +1,64 @@
+"""Commands for what the server has counted and kept: usage, the audit trail, and garbage."""
+
+from typing import Annotated
+
+import typer
+
+from space.cli import options
+from space.cli.admin import server
+from space.model.tenancy import Quota
+
+app = typer.Typer()
+
+Moment = Annotated[str | None, typer.Option(metavar="TIME", help="Such as 2030-01-31, in UTC.")]
+Limit = Annotated[int, typer.Option(min=1)]
+
+_TOTALS: server.Columns = {
+    "HOURS": lambda each: f"{each['running_seconds'] / 3600:.3f}",
+    "VCPU HOURS": lambda each: f"{each['vcpu_seconds'] / 3600:.3f}",
+    "GIB HOURS": lambda each: f"{each['memory_mib_seconds'] / 1024 / 3600:.3f}",
+}
+_EVENT: server.Columns = {
+    "TIME": "at",
+    "ACTOR": lambda event: event["actor"] + " (console)" * event["by_console"],
+    "ACTION": "action",
+    "STATUS": "status",
+    "SUBJECT": lambda event: event["subject"] or event["path"],
+}
+
+
+@app.command()
+def usage(
+    organization: server.Organization = None,
+    since: Moment = None,
+    until: Moment = None,
+    by_sandbox: Annotated[bool, typer.Option("--by-sandbox", help="Each sandbox's totals.")] = False,
+    as_json: options.Json = False,
+) -> None:
+    """Show what an organization holds now, and has used; by default this month."""
+    query = {"organization": organization, "since": since, "until": until}
+    if by_sandbox:
+        rows = server.listed("usage/sandboxes", None, **query)
+        server.show(rows, {"SANDBOX": "sandbox_id", **_TOTALS}, as_json)
+        return
+    used = server.call("GET", "usage", query=query)
+    if as_json:
+        server.show(used, {}, as_json)
+        return
+    held = [{"name": quota, "held": used["in_use"][quota], "most": used["quotas"][quota]} for quota in Quota]
+    server.show(held, {"RESOURCE": "name", "IN USE": "held", "QUOTA": "most"}, as_json)
+    print()
+    server.show(used | used["totals"], {"SINCE": "since", "UNTIL": "until", **_TOTALS}, as_json)
+
+
+@app.command()
+def audit(organization: server.Organization = None, limit: Limit = 50, as_json: options.Json = False) -> None:
+    """List what keys have changed or been forbidden, newest first. Without --org, an operator sees all."""
+    server.show(server.listed("audit-events", limit, organization=organization), _EVENT, as_json)
+
+
+@app.command()
+def gc(as_json: options.Json = False) -> None:
+    """Remove now what nothing needs any more, and count it."""
+    removed = server.call("POST", "garbage:collect")
+    server.show(removed, {name.upper(): name for name in removed}, as_json)

@@ -1,0 +1,86 @@
+"""How an operator's commands call the API, and show what it answers."""
+
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from datetime import datetime
+from typing import TYPE_CHECKING, Annotated, Any
+from urllib.parse import urlencode
+
+import typer
+
+from space.cli.sandboxes import print_table
+
+if TYPE_CHECKING:
+    from space.client.address import Address
+    from space.client.http import Http
+
+Json = dict[str, Any]
+Columns = Mapping[str, str | Callable[[Json], object]]
+"""By heading, a field's name or what makes the cell."""
+
+Organization = Annotated[
+    str | None, typer.Option("--org", "--organization", help="By default your own. Others are for operators.")
+]
+
+
+@contextmanager
+def connected(address: "Address | None" = None) -> "Iterator[Http]":
+    from space.client.address import find_address
+    from space.client.http import Http
+    from space.client.transport import BlockingTransport, finish
+
+    address = address or find_address()
+    transport = BlockingTransport(address)
+    try:
+        yield Http(address, transport)
+    finally:
+        finish(transport.close())
+
+
+def call(method: str, *path: str, body: object = None, query: Json | None = None) -> Any:
+    """The path's first part is ours, and the rest are names."""
+    from space.client.http import segment
+    from space.client.transport import finish
+
+    target = "/".join(["/v1", path[0], *map(segment, path[1:])])
+    if given := _given(query):
+        target += f"?{urlencode(given, errors='replace')}"
+    with connected() as http:
+        # A POST that is repeated after it took effect would report a conflict, and lose a new key.
+        return finish(http.call(method, target, body, retry=method != "POST"))
+
+
+def listed(path: str, limit: int | None = None, **query: object) -> list[Json]:
+    from space.client.sandboxes import all_pages
+    from space.client.transport import finish
+
+    with connected() as http:
+        return finish(all_pages(http, f"/v1/{path}", _given(query), limit))
+
+
+def show(shown: Json | list[Json], columns: Columns, as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(shown, indent=2))
+        return
+    rows = [
+        [_cell(each[column] if isinstance(column, str) else column(each)) for column in columns.values()]
+        for each in (shown if isinstance(shown, list) else [shown])
+    ]
+    print_table([list(columns), *rows])
+
+
+def _cell(value: object) -> str:
+    if value is None:
+        return "-"
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, str) and re.fullmatch(r"\d{4}-\d\d-\d\dT[\d:.]+Z", value):
+        with suppress(ValueError, OverflowError):
+            return f"{datetime.fromisoformat(value).astimezone():%Y-%m-%d %H:%M:%S}"
+    return str(value)
+
+
+def _given(query: Json | None) -> list[tuple[str, str]]:
+    return [(name, str(value)) for name, value in (query or {}).items() if value is not None]
