@@ -40,4 +40,5 @@ def test_an_installed_space_runs_a_command(source, repository, own_server, tmp_p
     run(*pip, "--python", tmp_path / "venv/bin/python", "install", "--no-compile", package)
     done = own_server.cli("run", "--", "python3", "-c", "print(6*7)", program=[tmp_path / "venv/bin/space"])
     assert done.stdout == "42\n"
+    assert "admin" in own_server.cli("whoami", program=[tmp_path / "venv/bin/space-admin-cli"]).stdout
     own_server.down()

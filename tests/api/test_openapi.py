@@ -30,7 +30,8 @@ def test_the_stable_document_holds_the_stable_routes(server):
 
 def test_generated_requests_get_documented_answers(server, tmp_path):
     # Generated commands run in this sandbox. Ending it or putting it to sleep would leave the other
-    # routes nothing to do. Generated counts would fill the host, so two routes are left out.
+    # routes nothing to do. Generated counts would fill the host, and generated quotas would stop other tests,
+    # so those routes are left out.
     target = server.client.create()
     (tmp_path / "schemathesis.toml").write_text(f"""
         [[operations]]
@@ -38,13 +39,14 @@ def test_generated_requests_get_documented_answers(server, tmp_path):
         exclude-path-regex = ":(checkpoint|suspend|pause|set_timeout)$"
         parameters = {{ sandbox_id = "{target.id}", process_id = "{target.start(["true"]).id}" }}
     """)
+    left_out = (":fork", ":batch_create", "/pools", "/organizations/", "/egress-profiles/")
     checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
     done = subprocess.run(
         [
             *(sys.executable, "-m", "schemathesis.cli", "run", f"{server.url}/openapi.json"),
             *("--header", f"Authorization: Bearer {server.api_key}", "--checks", checks),
             *("--phases", "examples,coverage,fuzzing", "--max-examples", "12", "--seed", "1"),
-            *("--exclude-path-regex", ":(fork|batch_create)$"),
+            *("--exclude-path-regex", "|".join(left_out)),
             *("--generation-database", "none", "--request-timeout", "120", "--no-color"),
         ],
         cwd=tmp_path,
@@ -52,4 +54,5 @@ def test_generated_requests_get_documented_answers(server, tmp_path):
         text=True,
     )
     assert done.returncode == 0, done.stdout + done.stderr
-    assert f"Tested: {len(routes(server, '/openapi.json')) - 2}\n" in done.stdout
+    tested = [name for name in routes(server, "/openapi.json") if not any(part in name for part in left_out)]
+    assert f"Tested: {len(tested)}\n" in done.stdout

@@ -4,7 +4,7 @@ import shutil
 import asyncpg
 import pytest
 
-from space.control import sandboxes, templates
+from space.control import sandboxes, templates, tenants
 from space.control.database import Database
 from space.control.schema import MIGRATIONS_DIR, migrate
 from space.control.templates import EVERYONE
@@ -48,6 +48,7 @@ def test_migrations_run_once_and_all_or_nothing(url, tmp_path):
 def test_a_database_from_before_snapshots_opens_whole(url, tmp_path):
     for path in MIGRATIONS_DIR.glob("000[12]_*"):
         shutil.copy(path, tmp_path)
+    key = "spk_" + "0" * 64
 
     async def upgrade(database):
         await migrate(database, tmp_path)
@@ -56,6 +57,7 @@ def test_a_database_from_before_snapshots_opens_whole(url, tmp_path):
                 f"""
                 INSERT INTO organizations VALUES ('{EVERYONE}', 'ours');
                 INSERT INTO projects VALUES ('{EVERYONE}', '{EVERYONE}', 'ours');
+                INSERT INTO api_keys VALUES ('{EVERYONE}', '{EVERYONE}', 'ours', sha256('{key}'));
                 INSERT INTO templates
                 VALUES ('d', '{{"version": 1, "architecture": "a", "rootfs": "r", "min_disk_mib": 1}}');
                 INSERT INTO template_names VALUES ('base', 'd');
@@ -70,6 +72,12 @@ def test_a_database_from_before_snapshots_opens_whole(url, tmp_path):
         async with database.connection() as connection:
             sandbox = await sandboxes.get(connection, EVERYONE, "sbx")
             assert (sandbox.name, sandbox.idle) == ("kept", IdlePolicy.after(300))
+            assert (sandbox.node, await connection.fetchval("SELECT sandbox_id FROM usage_spans")) == (
+                "local",
+                "sbx",
+            )
+            caller = await tenants.authenticate(connection, key)
+            assert (caller.role, caller.is_operator) == ("admin", False)
             assert (await templates.resolve(connection, "base", uuid7()))[0] == "d"
 
     assert with_database(url, upgrade) > 2

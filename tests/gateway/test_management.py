@@ -179,3 +179,20 @@ def test_the_operators_ceiling_and_separate_processes(strict_server):
             == "allowed.test\n"
         )
     assert len(host.children(strict_server.pid("gateway"))) == 2
+
+
+def test_a_stored_profile_changes_under_running_sandboxes(server, create):
+    def reached():
+        return [curl(sandbox, f"https://{name}").exit_code == 0 for name in ("allowed.test", "other.test")]
+
+    server.cli("admin", "profiles", "set", "Partners", "allowed.test")
+    sandbox = create(profiles=["partners"])
+    assert reached() == [True, False]
+    server.cli("admin", "profiles", "set", "partners", "other.test")
+    assert reached() == [False, True]
+    server.cli("admin", "profiles", "delete", "partners")
+    assert reached() == [False, False]
+    assert server.http.put("/v1/egress-profiles/mirrors", json={"allow": []}).status_code == 409
+    assert (
+        server.http.put("/v1/egress-profiles/inside", json={"allow": ["192.168.0.0/16"]}).status_code == 403
+    )

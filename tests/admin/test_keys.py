@@ -1,0 +1,134 @@
+import httpx
+import pytest
+from websockets.exceptions import ConnectionClosed
+from websockets.sync.client import connect
+
+from space import Client, Unauthorized
+from tests.harness import sites
+from tests.harness.http import events, refusal
+from tests.harness.waiting import PATIENCE_S
+
+
+def sign_in(server, http):
+    code = http.post("/v1/sign-in-links").json()["url"].partition("#code=")[2]
+    return code, server.http_with(None).post("/v1/sign-in", json={"code": code})
+
+
+def test_revoking_a_key_cuts_all_that_it_has_open(server, tenant):
+    key, sandbox = tenant.key("member"), tenant.client.create()
+    sites.serve(sandbox)
+    http, at = server.http_with(key["key"]), f"/v1/sandboxes/{sandbox.id}"
+    with Client(server.url, key["key"]) as client:
+        port = client.connect(sandbox.id).ports.open(sites.HTTP_PORT)
+    others = sandbox.ports.open(sites.HTTP_PORT)
+    console = server.http_with(sign_in(server, http)[1].json()["token"])
+    terminal = http.post(f"{at}/terminal-sessions", json={}).json()["attach"]
+    token = {"Authorization": f"Bearer {terminal['token']}"}
+    assert sites.visit(server, port, "/").status_code == console.get(at).status_code == 200
+
+    with (
+        connect(
+            server.url.replace("http", "ws") + terminal["url"], proxy=None, additional_headers=token
+        ) as shell,
+        http.stream("POST", f"{at}/commands", json={"command": ["sleep", "600"], "stream": True}) as stream,
+    ):
+        assert "attached" in shell.recv(PATIENCE_S)
+        heard = events(stream)
+        assert [next(heard)["type"] for _ in range(3)][-1] == "process_started"
+        assert tenant.http.delete(f"/v1/api-keys/{key['id']}").status_code == 200
+        with pytest.raises(httpx.TransportError):
+            list(heard)
+        with pytest.raises(ConnectionClosed):
+            [shell.recv(PATIENCE_S) for _ in range(20)]
+
+    assert http.get(at).status_code == console.get(at).status_code == 401
+    assert http.get(terminal["events_url"], headers=token).status_code == 401
+    assert sites.visit(server, port, "/").status_code == 401
+    assert sites.visit(server, others, "/").status_code == 200
+    assert sandbox.run("echo on").stdout == "on\n"
+
+
+def test_a_key_expires(server, tenant):
+    key = tenant.key("Read_Only", expires_in="1h")
+    with Client(server.url, key["key"]) as client:
+        assert client.list() == []
+        server.sql("UPDATE api_keys SET expires_at = expires_at - interval '1 hour' WHERE id = $1", key["id"])
+        with pytest.raises(Unauthorized, match="has expired"):
+            client.list()
+    stored = server.sql("SELECT t::text FROM api_keys t UNION ALL SELECT t::text FROM audit_events t")
+    assert key["key"][4:] not in f"{stored} {tenant.http.get('/v1/api-keys').text} {server.logs()}"
+
+
+def test_an_admin_cannot_rise_to_operator_or_unseat_one(server, tenant):
+    asked = {"name": "up", "role": "admin", "is_operator": True}
+    assert refusal(tenant.http.post("/v1/api-keys", json=asked)) == (403, "forbidden", "is_operator")
+    tenant.http.post("/v1/projects", json={"name": "Ops"}).raise_for_status()
+    operator = tenant.key("admin", is_operator=True, project="ops")
+    assert tenant.http.delete(f"/v1/api-keys/{operator['id']}").status_code == 403
+    assert tenant.http.delete("/v1/projects/ops").status_code == 403
+    [local] = [key for key in server.http.get("/v1/api-keys").json()["data"] if key["name"] == "local"]
+    assert server.http.delete(f"/v1/api-keys/{local['id']}").status_code == 409
+    assert server.http_with(operator["key"]).delete(f"/v1/api-keys/{operator['id']}").status_code == 200
+
+
+def test_what_holds_data_is_not_deleted(server, tenant):
+    tenant.http.post("/v1/projects", json={"name": "web"}).raise_for_status()
+    with Client(server.url, tenant.key("member", project="web")["key"]) as client:
+        sandbox = client.create()
+        assert "still has sandboxes" in tenant.http.delete("/v1/projects/web").text
+        assert "still has sandboxes" in server.http.delete(f"/v1/organizations/{tenant.name}").text
+        sandbox.delete()
+        assert tenant.http.delete("/v1/projects/WEB").status_code == 200
+        with pytest.raises(Unauthorized):
+            client.list()
+    assert tenant.http.post("/v1/projects", json={"name": "web"}).status_code == 201
+    assert server.http.delete("/v1/organizations/default").status_code == 409
+
+
+def test_a_link_signs_in_once_and_only_from_the_consoles_own_origin(server, tenant):
+    anyone, reader = server.http_with(None), server.http_with(tenant.key("read-only")["key"])
+    code, answer = sign_in(server, reader)
+    console = server.http_with(answer.json()["token"])
+    assert console.get("/v1/whoami", headers={"Origin": server.url}).json()["role"] == "read-only"
+    assert anyone.post("/v1/sign-in", json={"code": code}).status_code == 401
+    assert anyone.post("/v1/sign-in", json={"code": answer.json()["token"]}).status_code == 401
+    assert console.post("/v1/sign-in-links").status_code == 403
+
+    code = reader.post("/v1/sign-in-links").json()["url"].partition("#code=")[2]
+    assert server.http_with(code).get("/v1/whoami").status_code == 401
+    for foreign in ({"Host": "rebound.example.com"}, {"Origin": "https://example.com"}, {"Origin": "null"}):
+        assert anyone.post("/v1/sign-in", json={"code": code}, headers=foreign).status_code == 403
+        assert console.get("/v1/whoami", headers=foreign).status_code == 403
+    server.sql("UPDATE sign_ins SET expires_at = expires_at - interval '5 minutes'")
+    assert anyone.post("/v1/sign-in", json={"code": code}).status_code == 401
+    assert console.post("/v1/sign-out").status_code == 200
+    assert console.get("/v1/whoami").status_code == 401
+
+
+def test_the_trail_says_who_did_what_and_holds_no_secret(server, tenant):
+    sandbox = tenant.client.create(env={"TOKEN": "in-env"})
+    sandbox.run("echo in-argv")
+    tenant.client.set_secret("github", "in-secret")
+    assert server.sql("SELECT FROM audit_events WHERE event ->> 'path' = '/v1/secrets/github'")
+    reader = tenant.key("read-only", name="reader")
+    server.http_with(reader["key"]).delete(f"/v1/sandboxes/{sandbox.id}", headers={"X-Request-Id": "mine"})
+    tenant.http.delete(f"/sandboxes/{sandbox.id[4:].replace('-', '')}")
+
+    listed = tenant.http.get("/v1/audit-events")
+    own, operator = f"{tenant.name}/default/{tenant.admin['name']}", "default/default/local"
+    assert [(each["actor"], each["action"], each["status"]) for each in listed.json()["data"]][::-1] == [
+        (operator, "create_organization", 201),
+        (operator, "create_api_key", 201),
+        (own, "create_sandbox", 202),
+        (own, "create_command", 201),
+        (own, "put_secret", 200),
+        (operator, "create_api_key", 201),
+        (f"{tenant.name}/default/reader", "delete_sandbox", 403),
+        (own, "kill_sandbox", 204),
+    ]
+    assert listed.json()["data"][1]["request_id"] == "mine"
+    assert listed.json()["data"][5]["subject"] == sandbox.id
+    assert not [word for word in ("in-env", "in-argv", "in-secret", reader["key"]) if word in listed.text]
+    first = tenant.http.get("/v1/audit-events?limit=5").json()
+    rest = tenant.http.get("/v1/audit-events", params={"cursor": first["next_cursor"]}).json()
+    assert first["data"] + rest["data"] == listed.json()["data"]
