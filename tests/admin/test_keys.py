@@ -1,3 +1,5 @@
+import json
+
 import httpx
 import pytest
 from websockets.exceptions import ConnectionClosed
@@ -5,8 +7,11 @@ from websockets.sync.client import connect
 
 from space import Client, Unauthorized
 from tests.harness import sites
+from tests.harness.e2b_box import Box
 from tests.harness.http import events, refusal
 from tests.harness.waiting import PATIENCE_S
+
+CUT = (httpx.ReadError, httpx.RemoteProtocolError)
 
 
 def sign_in(server, http):
@@ -24,7 +29,7 @@ def test_revoking_a_key_cuts_all_that_it_has_open(server, tenant):
     console = server.http_with(sign_in(server, http)[1].json()["token"])
     terminal = http.post(f"{at}/terminal-sessions", json={}).json()["attach"]
     token = {"Authorization": f"Bearer {terminal['token']}"}
-    assert sites.visit(server, port, "/").status_code == console.get(at).status_code == 200
+    assert sites.visit(server, port, headers=port.headers).status_code == console.get(at).status_code == 200
 
     with (
         connect(
@@ -36,16 +41,54 @@ def test_revoking_a_key_cuts_all_that_it_has_open(server, tenant):
         heard = events(stream)
         assert [next(heard)["type"] for _ in range(3)][-1] == "process_started"
         assert tenant.http.delete(f"/v1/api-keys/{key['id']}").status_code == 200
-        with pytest.raises(httpx.TransportError):
+        with pytest.raises(CUT):
             list(heard)
         with pytest.raises(ConnectionClosed):
             [shell.recv(PATIENCE_S) for _ in range(20)]
 
     assert http.get(at).status_code == console.get(at).status_code == 401
     assert http.get(terminal["events_url"], headers=token).status_code == 401
-    assert sites.visit(server, port, "/").status_code == 401
-    assert sites.visit(server, others, "/").status_code == 200
+    assert sites.visit(server, port, headers=port.headers).status_code == 401
+    assert sites.visit(server, others, headers=others.headers).status_code == 200
     assert sandbox.run("echo on").stdout == "on\n"
+
+
+def test_revoking_a_key_ends_the_tokens_that_e2bs_routes_gave_it(server, tenant):
+    key = tenant.key("member")
+    http = server.http_with(key["key"])
+    box = Box(server, http, network={"allowPublicTraffic": False})
+    volume = http.post("/volumes", json={"name": "theirs"}).json()
+    sites.serve(tenant.client.connect(box.native_id))
+    traffic = box.host(sites.HTTP_PORT) | {"E2B-Traffic-Access-Token": box.made["trafficAccessToken"]}
+    holder = {"Authorization": f"Bearer {volume['token']}"}
+    upload = http.get("/templates/any/files/key").json()["url"]
+
+    def statuses():
+        return {
+            box.http.get("/files", params={"path": "/etc/passwd"}, headers=box.headers).status_code,
+            box.http.get("/files", params=box.signed("/etc/passwd", "read")).status_code,
+            box.http.get("/", headers=traffic).status_code,
+            box.http.get(f"/volumecontent/{volume['volumeID']}/dir?path=/", headers=holder).status_code,
+            box.http.put(upload, content=b"x").status_code,
+        }
+
+    assert statuses() == {200}
+    start = json.dumps({"process": {"cmd": "sleep", "args": ["600"]}}).encode()
+    frame, kind = len(start).to_bytes(5, "big") + start, {"Content-Type": "application/connect+json"}
+    with box.http.stream(
+        "POST", "/process.Process/Start", content=frame, headers=box.headers | kind
+    ) as stream:
+        heard = stream.iter_raw()
+        assert b"pid" in next(heard)
+        assert tenant.http.delete(f"/v1/api-keys/{key['id']}").status_code == 200
+        with pytest.raises(CUT):
+            list(heard)
+    assert statuses() == {401}
+    box.token = tenant.http.post(f"/sandboxes/{box.id}/connect", json={"timeout": 60}).json()[
+        "envdAccessToken"
+    ]
+    assert box.http.get("/files", params=box.signed("/etc/passwd", "read")).status_code == 200
+    assert tenant.http.delete(f"/volumes/{volume['volumeID']}").status_code == 204
 
 
 def test_a_key_expires(server, tenant):

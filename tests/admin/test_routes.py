@@ -44,7 +44,7 @@ FIELDS = {
     "digest": "sha256:" + "0" * 64,
     "bucket": "s3://bucket",
     "name": "private",
-    "value": "v",
+    "value": "long enough",
     "size": 0,
     "allow": [],
 }
@@ -58,7 +58,7 @@ def victim(shared_server):
         command = new_command(tenant, sandbox, "sleep 600")
         tenant.client.volumes.create("private", size_mib=16)
         tenant.client.templates.tag("base", "private")
-        tenant.client.set_secret("private", "value")
+        tenant.client.set_secret("private", FIELDS["value"])
         tenant.http.post("/v1/projects", json={"name": "private"}).raise_for_status()
         build = {"template": "private", "dockerfile": "FROM base"}
         checkpoint = tenant.http.post(f"/v1/sandboxes/{sandbox.id}:checkpoint", json={"name": "kept"}).json()

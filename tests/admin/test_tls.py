@@ -38,7 +38,7 @@ def test_the_api_serves_tls_and_takes_up_a_renewed_certificate(own_server, tmp_p
     monkeypatch.setenv("SSL_CERT_FILE", str(roots))
     with Client(own_server.url, own_server.api_key) as client:
         sandbox = client.create()
-        assert sandbox.run("cat", stdin="by WebSocket").stdout == "by WebSocket"
+        assert sandbox.run("cat", input="by WebSocket").stdout == "by WebSocket"
         sites.serve(sandbox)
         port = sandbox.ports.open(sites.HTTP_PORT)
         headers = {"Host": port.url.removeprefix("https://"), "X-Space-Token": port.token}

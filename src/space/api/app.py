@@ -88,4 +88,4 @@ def create_app(plane: ControlPlane, builder: Builder, guard: Guard, settings: Se
 
     for path, endpoint in (("/openapi.json", openapi), ("/openapi-m1.json", openapi), ("/healthz", health)):
         app.add_route(path, endpoint, include_in_schema=False)
-    return Edge(app, origins, E2b(plane, builder, guard, settings))
+    return Edge(app, origins, E2b(plane, builder, guard, settings), guard.under_way)

@@ -7,6 +7,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from space.api.e2b.app import E2b
+from space.api.revocation import UnderWay
 from space.dataplane.ports import Ports
 from space.model import limits
 from space.model.ids import uuid7
@@ -26,7 +27,8 @@ _LARGER = {
 
 
 class Edge:
-    def __init__(self, app: ASGIApp, ports: Ports, e2b: E2b) -> None:
+    def __init__(self, app: ASGIApp, ports: Ports, e2b: E2b, under_way: UnderWay) -> None:
+        self._under_way = under_way
         self._app = app
         self._e2b = e2b
         self._proxies = (ports, e2b.traffic)
@@ -38,6 +40,10 @@ class Edge:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
+        with self._under_way.holding(scope):
+            await self._route(scope, receive, send)
+
+    async def _route(self, scope: Scope, receive: Receive, send: Send) -> None:
         for proxy in self._proxies:
             if proxy.claims(scope):
                 await proxy(scope, receive, send)

@@ -7,24 +7,18 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 from uuid import UUID
 
 from fastapi import Request, Response
-from starlette.types import Receive, Scope, Send
 
-from space.api import errors, origins
+from space.api import errors, origins, revocation
 from space.control import tenants
 from space.control.plane import ControlPlane
-from space.control.tenancy import keys
 from space.control.tenants import Caller
-from space.dataplane.disconnect import ABORT
 from space.model.credentials import Credential
-from space.model.errors import Forbidden, RateLimited, ServiceUnavailable, Unauthorized
+from space.model.errors import Forbidden, RateLimited, ServiceUnavailable
 from space.model.tenancy import RateLimit, Role
 from space.model.text import printable
-
-_RECHECK_EVERY_S = 5
 
 
 @dataclass(frozen=True)
@@ -50,7 +44,7 @@ class Guard:
     def __init__(self, plane: ControlPlane) -> None:
         self._plane = plane
         self._rates: defaultdict[UUID, RateLimit] = defaultdict(RateLimit)
-        self._under_way: dict[Request, Caller] = {}
+        self.under_way = revocation.UnderWay(plane)
 
     async def serve(
         self, request: Request, key: str, access: Access, handle: Callable[[Caller], Awaitable[Response]]
@@ -64,13 +58,12 @@ class Guard:
             self._plane.trail.require_room()
         request.state.subject = Subject(caller.organization_id)
         if not access.is_grave:  # A key may revoke itself, and hear that it has.
-            self._under_way[request] = caller
+            revocation.tie(request, caller.key_id)
         try:
             _authorize(caller, access)
             response = await handle(caller)
-        except BaseException as error:
-            self._under_way.pop(request, None)
-            if isinstance(error, Exception) and (access.is_audited or isinstance(error, Forbidden)):
+        except Exception as error:
+            if access.is_audited or isinstance(error, Forbidden):
                 self.record(request, caller, errors.explain(request, error)[1])
             raise
         if access.is_audited:
@@ -78,7 +71,7 @@ class Guard:
         if access.is_grave:
             with suppress(ServiceUnavailable):
                 await self._plane.trail.write()
-        return _Sent(response, lambda: self._under_way.pop(request, None))
+        return response
 
     def record(self, request: Request, caller: Caller, status: int) -> None:
         """Never the body or the query, which may hold secrets."""
@@ -97,21 +90,6 @@ class Guard:
         }
         self._plane.trail.note(subject.organization_id, event)
 
-    async def run(self) -> None:
-        """Cuts the requests, streams among them, of keys that have been revoked or have expired."""
-        with self._plane.news.of(keys.REVOKED) as news:
-            while True:
-                await news.wait(_RECHECK_EVERY_S)
-                for key_id in {caller.key_id for caller in self._under_way.values()}:
-                    try:
-                        with suppress(ServiceUnavailable):
-                            async with self._plane.database.connection() as connection:
-                                await tenants.require_valid(connection, key_id)
-                    except Unauthorized:
-                        for request, caller in list(self._under_way.items()):
-                            if caller.key_id == key_id:
-                                request.scope[ABORT]()
-
     def _pace(self, caller: Caller) -> None:
         per_second = caller.requests_per_second or self._plane.settings.requests_per_second
         if wait_s := self._rates[caller.organization_id].take(per_second, time.monotonic()):
@@ -119,20 +97,6 @@ class Guard:
                 f"the organization may make {per_second} requests a second",
                 retry_after=str(math.ceil(wait_s)),
             )
-
-
-class _Sent(Response):
-    """A response, and what to do once it has been sent or has failed."""
-
-    def __init__(self, response: Response, then: Callable[[], Any]) -> None:
-        self._response = response
-        self._then = then
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            await self._response(scope, receive, send)
-        finally:
-            self._then()
 
 
 def _authorize(caller: Caller, access: Access) -> None:

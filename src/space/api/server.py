@@ -57,7 +57,7 @@ async def serve(settings: Settings, listener: socket.socket, operator_key: bytes
             # Streams never end by themselves, and their readers can resume.
             timeout_graceful_shutdown=1,
         )
-        loops = [guard.run()]
+        loops = [guard.under_way.run()]
         if tls:
             loops.append(tls.keep_fresh())
         elif not settings.listen.is_loopback:

@@ -204,7 +204,7 @@ async def list_api_keys(
 
 @router.delete("/api-keys/{key_id}", openapi_extra=INCUBATING)
 async def revoke_api_key(context: Managing, key_id: UUID) -> Ok:
-    """Revoke a key, with its streams, sign-ins, and attachment and port tokens."""
+    """Revoke a key, with its streams, its sign-ins and every token that it got."""
     async with context.plane.database.transaction() as connection:
         key = await keys.get(connection, context.caller, key_id)
         context.is_about(f"{key.project}/{key.name}", key.organization_id)

@@ -185,12 +185,6 @@ async def find(connection: Connection, sandbox_id: str) -> Sandbox | None:
     return Sandbox(**row) if row else None
 
 
-async def every_id(connection: Connection) -> list[str]:
-    """Newest first."""
-    rows = await connection.fetch("SELECT id FROM sandboxes WHERE state <> 'deleted' ORDER BY id DESC")
-    return [row[0] for row in rows]
-
-
 async def wanted(
     connection: Connection,
     organization_id: UUID,

@@ -1,26 +1,66 @@
-"""Tokens that are derived and never stored: each is the UUID of what it opens, and a signature of that."""
+"""Tokens that are derived and never stored. Each is the UUID of what it opens, that of the API key that
+got it, and a signature of both."""
 
 import hmac
+import re
+from dataclasses import dataclass
 from uuid import UUID
 
+from space.control import tenants
+from space.control.database import Connection
 from space.control.egress.keyring import Keyring
+from space.control.plane import ControlPlane
 from space.model.credentials import Credential
 
 
-def issue(keyring: Keyring, kind: Credential, subject: UUID) -> str:
-    return valid(keyring, kind, subject)[0]
+@dataclass(frozen=True)
+class Grant:
+    subject: UUID
+    key_id: UUID
+
+    def tokens(self, keyring: Keyring, kind: Credential) -> list[str]:
+        """The current one first. Those from before a rotation stay valid for as long as their key is kept."""
+        signed = f"{kind}_{self.subject.hex}{self.key_id.hex}"
+        return [signed + signature for signature in keyring.signatures(signed)]
 
 
-def valid(keyring: Keyring, kind: Credential, subject: UUID) -> list[str]:
-    """Those from before a rotation stay valid for as long as their key is kept."""
-    return [f"{kind}_{subject.hex}{each}" for each in keyring.signatures(f"{kind} {subject}")]
+def issue(plane: ControlPlane, caller: tenants.Caller, kind: Credential, subject: UUID) -> str:
+    assert caller.key_id
+    return Grant(subject, caller.key_id).tokens(plane.gateways.keyring(), kind)[0]
 
 
-def subject_of(keyring: Keyring, kind: Credential, token: str | None) -> UUID | None:
-    """None unless it is a valid token of this kind."""
-    if not token or not kind.matches(token):
+async def grant_of(plane: ControlPlane, kind: Credential, token: str | None) -> Grant | None:
+    """None unless it is a token of this kind. Raises Unauthorized if its API key is no longer valid."""
+    if not token or not (parts := re.fullmatch(f"{kind}_{'([0-9a-f]{32})' * 3}", token)):
         return None
-    subject = UUID(token.partition("_")[2][:32])
-    return (
-        subject if any(hmac.compare_digest(token, each) for each in valid(keyring, kind, subject)) else None
+    grant = Grant(UUID(parts[1]), UUID(parts[2]))
+    if not any(hmac.compare_digest(token, each) for each in grant.tokens(plane.gateways.keyring(), kind)):
+        return None
+    async with plane.database.connection() as connection:
+        await tenants.require_valid(connection, grant.key_id)
+    return grant
+
+
+async def note_signer(connection: Connection, sandbox_id: str, caller: tenants.Caller) -> None:
+    """A signed URL names neither its sandbox nor its key, so each pair that has an access token is kept."""
+    await connection.execute(
+        """
+        INSERT INTO url_signers SELECT sandboxes.id, api_keys.id FROM sandboxes, api_keys
+        WHERE sandboxes.id = $1 AND api_keys.id = $2 FOR KEY SHARE OF api_keys ON CONFLICT DO NOTHING
+        """,
+        *(sandbox_id, caller.key_id),
     )
+
+
+async def signers(connection: Connection, sandbox_id: str | None) -> list[tuple[str, UUID]]:
+    """Sandboxes' and keys' ids, newest first: of that sandbox, or of all that have not been deleted."""
+    rows = await connection.fetch(
+        f"""
+        SELECT sandbox_id, key_id FROM url_signers
+        JOIN sandboxes ON sandboxes.id = sandbox_id JOIN api_keys ON api_keys.id = key_id
+        WHERE {tenants.KEY_IS_VALID} AND {"state <> $1" if sandbox_id is None else "sandbox_id = $1"}
+        ORDER BY sandbox_id DESC
+        """,
+        "deleted" if sandbox_id is None else sandbox_id,
+    )
+    return [(row[0], row[1]) for row in rows]

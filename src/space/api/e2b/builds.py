@@ -93,18 +93,19 @@ async def announce_upload(
     async with plane.database.connection() as connection:
         upload = await drafts.announce(connection, owner, key)
     # Some SDKs send no key with the upload, so its URL has to open it.
-    token = tokens.issue(plane.gateways.keyring(), Credential.UPLOAD_TOKEN, upload.id)
+    token = tokens.issue(plane, context.caller, Credential.UPLOAD_TOKEN, upload.id)
     is_present = bool(upload.digest and await plane.workbench.has_blob(owner, upload.digest))
-    scheme = "https" if context.request.headers.get("x-forwarded-proto") == "https" else "http"
+    is_proxied = context.request.headers.get("x-forwarded-proto") == "https"
+    scheme = "https" if is_proxied else context.request.url.scheme
     return {"present": is_present, "url": f"{scheme}://{context.request.url.netloc}/template-uploads/{token}"}
 
 
 @upload_router.put("/template-uploads/{token}")
 async def upload_files(request: Request, token: str) -> None:
     plane: ControlPlane = request.app.state.plane
-    subject = tokens.subject_of(plane.gateways.keyring(), Credential.UPLOAD_TOKEN, token)
+    grant = await tokens.grant_of(plane, Credential.UPLOAD_TOKEN, token)
     async with plane.database.connection() as connection:
-        upload = await drafts.expected(connection, subject) if subject else None
+        upload = await drafts.expected(connection, grant.subject) if grant else None
     if not upload:
         raise Unauthorized("this upload's URL is not valid, or has expired")
     digest = await plane.workbench.put_blob(upload.organization_id, request.stream())

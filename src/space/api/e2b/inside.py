@@ -11,10 +11,12 @@ import time
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from typing import Annotated, Any
+from uuid import UUID
 
 from fastapi import APIRouter, Depends, Request, Response
 from fastapi.routing import APIRoute
 
+from space.api import revocation
 from space.api.e2b.addresses import find_id, shown, uuid_of
 from space.api.e2b.errors import gone
 from space.api.e2b.views import has_memory, template_id
@@ -136,9 +138,10 @@ async def _admit(plane: ControlPlane, request: Request) -> str:
     token = request.headers.get("x-access-token")
     if not token and request.scope["path"] == "/files" and "signature" in request.query_params:
         return await _signer(plane, request, named)
-    subject = tokens.subject_of(plane.gateways.keyring(), Credential.ACCESS_TOKEN, token)
-    if not subject or named not in (None, sandbox_id := f"{Kind.SANDBOX}_{subject}"):
+    grant = await tokens.grant_of(plane, Credential.ACCESS_TOKEN, token)
+    if not grant or named not in (None, sandbox_id := f"{Kind.SANDBOX}_{grant.subject}"):
         raise Unauthorized("send this sandbox's access token as `X-Access-Token`")
+    revocation.tie(request, grant.key_id)
     return sandbox_id
 
 
@@ -158,27 +161,31 @@ async def _signer(plane: ControlPlane, request: Request, named: str | None) -> s
     begun = hashlib.sha256(f"{query.get('path', '')}:{operation}:{user}:".encode())
     digest = base64.b64decode(signature.removeprefix("v1_") + "=")
 
-    def signs(sandbox_id: str) -> bool:
-        for token in tokens.valid(keyring, Credential.ACCESS_TOKEN, uuid_of(sandbox_id)):
+    def signs(signer: tuple[str, UUID]) -> bool:
+        for token in tokens.Grant(uuid_of(signer[0]), signer[1]).tokens(keyring, Credential.ACCESS_TOKEN):
             (whole := begun.copy()).update(f"{token}:{expiry}".encode() if expiry else token.encode())
             if hmac.compare_digest(whole.digest(), digest):
                 return True
         return False
 
+    async def search() -> tuple[str, UUID] | None:
+        async with plane.database.connection() as connection:
+            candidates = await tokens.signers(connection, named)
+        return await asyncio.to_thread(next, filter(signs, candidates), None)
+
     if named is not None:
-        found = named if named and signs(named) else None
+        found = await search()
     else:
-        # Anyone can ask for this search, so one runs at a time, off the loop, and few wait.
+        # Anyone can ask for this search, so one runs at a time, and few wait.
         if state.searches >= _MAX_SEARCHES:
             raise RateLimited(f"{_MAX_SEARCHES} signed URLs are being checked")
         state.searches += 1
         try:
             async with state.searching:
-                async with plane.database.connection() as connection:
-                    candidates = await sandboxes.every_id(connection)
-                found = await asyncio.to_thread(next, filter(signs, candidates), None)
+                found = await search()
         finally:
             state.searches -= 1
     if not found:
         raise Unauthorized("invalid signature")
-    return found
+    revocation.tie(request, found[1])
+    return found[0]

@@ -7,6 +7,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
+from space.api import revocation
 from space.api.e2b import errors
 from space.api.e2b.addresses import ENVD_PORT, Address, Addresses, find_id, uuid_of
 from space.api.e2b.inside import reachable, variables_of
@@ -72,9 +73,10 @@ class Traffic:
         # The interpreter runs whatever it is sent, so it is never public.
         if Inward.of(sandbox).allow_public_traffic and address.port != INTERPRETER_PORT:
             return sandbox
-        keyring = self._plane.gateways.keyring()
         for header, kind in _TOKEN_HEADERS.items():
-            if tokens.subject_of(keyring, kind, request.headers.get(header)) == uuid_of(sandbox.id):
+            grant = await tokens.grant_of(self._plane, kind, request.headers.get(header))
+            if grant and grant.subject == uuid_of(sandbox.id):
+                revocation.tie(request, grant.key_id)
                 return sandbox
         raise Forbidden("this port needs the sandbox's traffic token, as `E2B-Traffic-Access-Token`")
 

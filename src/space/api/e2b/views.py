@@ -1,6 +1,7 @@
 """Sandboxes as E2B's SDKs read them."""
 
 from datetime import timedelta
+from functools import partial
 
 from space.api.context import Context
 from space.api.e2b.addresses import shown, uuid_of
@@ -39,16 +40,15 @@ async def opened(context: Context, sandbox: Sandbox) -> Json:
     """With its tokens."""
     async with context.plane.database.connection() as connection:
         start = (await templates.manifest_of(connection, sandbox.template_digest)).start
-    keyring, subject = context.plane.gateways.keyring(), uuid_of(sandbox.id)
+        await tokens.note_signer(connection, sandbox.id, context.caller)
+    issue = partial(tokens.issue, context.plane, context.caller, subject=uuid_of(sandbox.id))
     needs_token = not Inward.of(sandbox).allow_public_traffic or (
         start and start.ready_port == INTERPRETER_PORT
     )
     return _named(sandbox) | {
         "domain": context.request.app.state.addresses.domain(context.request.scope),
-        "envdAccessToken": tokens.issue(keyring, Credential.ACCESS_TOKEN, subject),
-        "trafficAccessToken": tokens.issue(keyring, Credential.TRAFFIC_TOKEN, subject)
-        if needs_token
-        else None,
+        "envdAccessToken": issue(Credential.ACCESS_TOKEN),
+        "trafficAccessToken": issue(Credential.TRAFFIC_TOKEN) if needs_token else None,
     }
 
 

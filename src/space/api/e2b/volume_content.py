@@ -9,6 +9,7 @@ from typing import Annotated
 from fastapi import APIRouter, Depends, Query, Request, Response
 from pydantic import Field
 
+from space.api import revocation
 from space.api.e2b import caretakers
 from space.api.e2b.addresses import find_id
 from space.api.e2b.bodies import Body
@@ -49,9 +50,10 @@ class _Volume:
 
 async def _admit(request: Request, volume_id: str) -> _Volume:
     plane: ControlPlane = request.app.state.plane
-    subject = tokens.subject_of(plane.gateways.keyring(), Credential.VOLUME_TOKEN, bearer(request))
-    if not subject or (own := f"{Kind.VOLUME}_{subject}") != find_id(Kind.VOLUME, volume_id):
+    grant = await tokens.grant_of(plane, Credential.VOLUME_TOKEN, bearer(request))
+    if not grant or (own := f"{Kind.VOLUME}_{grant.subject}") != find_id(Kind.VOLUME, volume_id):
         raise Unauthorized("send this volume's token as `Authorization: Bearer TOKEN`")
+    revocation.tie(request, grant.key_id)
     async with plane.database.connection() as connection:
         return _Volume(plane, await volumes.owner_of(connection, own), own)
 

@@ -45,5 +45,5 @@ async def delete_volume(context: Managing, volume_id: str) -> None:
 
 
 def _with_token(context: Context, volume: native.Volume) -> Json:
-    token = tokens.issue(context.plane.gateways.keyring(), Credential.VOLUME_TOKEN, uuid_of(volume.id))
+    token = tokens.issue(context.plane, context.caller, Credential.VOLUME_TOKEN, uuid_of(volume.id))
     return {"volumeID": str(uuid_of(volume.id)), "name": volume.name, "token": token}

@@ -15,6 +15,14 @@ ALTER TABLE api_keys
 ALTER TABLE attachment_tokens ADD COLUMN key_id uuid REFERENCES api_keys ON DELETE CASCADE;
 ALTER TABLE port_tokens ADD COLUMN key_id uuid REFERENCES api_keys ON DELETE CASCADE;
 
+-- The keys that have got a sandbox's E2B access token, and so can sign its URLs.
+CREATE TABLE url_signers (
+    sandbox_id text COLLATE "C" REFERENCES sandboxes ON DELETE CASCADE,
+    key_id     uuid REFERENCES api_keys ON DELETE CASCADE,
+    PRIMARY KEY (sandbox_id, key_id)
+);
+CREATE INDEX url_signers_of_key ON url_signers (key_id);
+
 -- Sign-in codes, and the console's tokens that they are exchanged for. The prefix, which is hashed too, tells them apart.
 CREATE TABLE sign_ins (
     fingerprint bytea PRIMARY KEY,
