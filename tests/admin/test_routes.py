@@ -48,6 +48,7 @@ FIELDS = {
     "size": 0,
     "allow": [],
 }
+ONE_OF = {"UpdateSandbox": {"metadata": {}}}
 
 
 @pytest.fixture(scope="module")
@@ -87,8 +88,9 @@ def walk(shared_server, victim):
         if not schema:
             return None
         model = document["components"]["schemas"].get(schema.get("$ref", "").rpartition("/")[2], {})
+        one_of = ONE_OF.get(model.get("title"), {})
         sizes = {"size_mib": 32} if "size_mib" in model.get("properties", ()) else {}
-        return {name: FIELDS[name] for name in model.get("required", ())} | sizes
+        return {name: FIELDS[name] for name in model.get("required", ())} | sizes | one_of
 
     def walk(secret, wanted=lambda name: True):
         answers = {}
