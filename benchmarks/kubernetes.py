@@ -17,16 +17,13 @@ SETTLE_S = 1.5
 
 
 def claim_ms(client, http):
-    client.nodes.list()  # So that its connection is open.
+    http.get("/v1/nodes")  # So that its connection is open.
     began = time.perf_counter()
-    sandbox = client.create()
+    made = http.post("/v1/sandboxes", json={}).raise_for_status().json()
     took_ms = (time.perf_counter() - began) * 1000
-    with sandbox.events(after=0) as events:
-        operation_id = next(event.operation_id for event in events if event.operation_id)
-    assert (
-        http.get(f"/v1/operations/{operation_id}").json()["result"]["controller_response"]["start"] == "pool"
-    )
-    sandbox.delete()
+    operation = http.get(f"/v1/operations/{made['operation_id']}").json()
+    assert operation["result"]["controller_response"]["start"] == "pool"
+    client.connect(made["sandbox_id"]).delete()
     return took_ms
 
 
