@@ -77,79 +77,174 @@ class PoolSetting(BaseModel):
 
 
 class Settings(BaseSettings):
-    """Each field is described in docs/configuration.md."""
+    """`bin/docs` writes docs/configuration.md from the docstrings and the `# ---` headings."""
 
     model_config = SettingsConfigDict(env_prefix="SPACE_", env_ignore_empty=True, frozen=True)
 
+    # --- The server
+
     data_dir: Path = DEFAULT_DATA_DIR
+    """All state. Installations with different directories and ports coexist."""
     cache_dir: Path = Path("/var/cache/space")
+    """Build results, shared by installations. Safe to delete."""
     listen: IPvAnyAddress = IPv4Address("127.0.0.1")
+    """The address of the API and the console. Beyond loopback, use TLS."""
     port: int = Field(8080, ge=0, le=65535)
+    """Their port. 0 picks a free one."""
     public_url: str | None = None
+    """Where clients reach the server, such as `https://space.example.com`. The console answers to this
+    name."""
     tls_certificate_file: Path | None = None
+    """A certificate chain in PEM, with which the API serves TLS. A renewed one is used without a restart."""
     tls_key_file: Path | None = None
+    """Its private key, in PEM."""
     requests_per_second: int = Field(1000, ge=1, le=10**6)
+    """For an organization that has no rate of its own, in each api process."""
     audit_log_days: int = Field(365, ge=1, le=36_500)
+    """How long the audit trail of management actions is kept."""
     log_format: Literal["text", "json"] = "text"
+    """Of the services' logs."""
     database_url: SecretStr | None = None
+    """`postgresql://USER:PASSWORD@HOST:PORT/NAME`. By default the server runs a private PostgreSQL."""
     debian_mirror: SecretStr | None = None
+    """Where guest packages come from, by default the host's mirror. It must carry trixie."""
+    pool_size: int = Field(2, ge=0, le=limits.MAX_POOL_SIZE)
+    """Warm sandboxes of the default template and size."""
+    pools: list[PoolSetting] = []
+    """More [pools](#pools). As a variable, JSON."""
+    memory_capacity_mib: int | None = Field(None, ge=limits.MIN_MEMORY_MIB)
+    """Memory for all sandboxes together. By default the host's, less a tenth or 512 MiB."""
+    disk_reserve_mib: int = Field(1024, ge=0)
+    """Disk that sandboxes must leave free; see [capacity](#capacity)."""
+    guest_silence_s: int = Field(30, ge=5, le=3600)
+    """How long a guest's kernel may fail to answer before its sandbox fails."""
+
+    # --- Runtimes
+    # [Runtimes](runtimes.md) explains the choices.
+
     runtime: str = "auto"
+    """The runtime of a request that names none."""
     runtime_alias: Annotated[dict[str, str], NoDecode] = {}
+    """`["firecracker=qemu"]` serves requests for one runtime with another."""
     runtimes: Annotated[list[str] | None, NoDecode] = None
+    """`["firecracker", "gvisor"]` builds and offers only these. By default all."""
     min_isolation: Isolation = Isolation.EMULATED_VM
+    """The weakest class to accept."""
     # A guest on working KVM answers in well under a second, even on a busy host.
     kvm_probe_s: int = Field(10, ge=1, le=3600)
+    """How long a test guest may take before KVM counts as not working."""
     guest_kernel: Path | None = None
+    """A kernel for virtual machines, in place of Debian's."""
     guest_kernel_modules: Path | None = None
+    """The directory of that kernel's modules."""
     gvisor_dir: Path | None = None
+    """A directory with gVisor's programs, used instead of a download."""
     gvisor_url: SecretStr | None = SecretStr("https://storage.googleapis.com/gvisor/releases/release/latest")
+    """Has `ARCH/gvisor.tar.bz2` and its `.sha512`. `off` never downloads."""
     firecracker_dir: Path | None = None
+    """A directory with Firecracker's programs, used instead of a download."""
     firecracker_url: SecretStr | None = SecretStr(
         "https://github.com/firecracker-microvm/firecracker/releases/download"
     )
+    """Has `vVERSION/firecracker-vVERSION-ARCH.tgz`. `off` never downloads."""
     firecracker_disk_mib_per_s: int = Field(1000, ge=1, le=10**6)
+    """For each sandbox."""
     firecracker_disk_iops: int = Field(50_000, ge=1, le=10**9)
+    """For each sandbox."""
     firecracker_network_mib_per_s: int = Field(1000, ge=1, le=10**6)
-    pool_size: int = Field(2, ge=0, le=limits.MAX_POOL_SIZE)
-    pools: list[PoolSetting] = []
-    memory_capacity_mib: int | None = Field(None, ge=limits.MIN_MEMORY_MIB)
-    disk_reserve_mib: int = Field(1024, ge=0)
+    """For each sandbox, in each direction."""
+
+    # --- Storage
+    # [Storage](storage.md) explains these.
+
     object_store: str | None = None
+    """A directory, by default `DATA/objects`, or `s3://BUCKET/PREFIX`. Copy its content when you change
+    it."""
     s3_endpoint: str | None = None
+    """Where the bucket is. By default at AWS."""
     s3_region: str | None = None
+    """The bucket's region. By default `us-east-1`."""
     s3_access_key_id: SecretStr | None = None
+    """By default from the `AWS_*` variables, or the instance's role."""
     s3_secret_access_key: SecretStr | None = None
+    """Goes with `s3_access_key_id`."""
     snapshot_cache_mib: int = Field(20_480, ge=0)
+    """Snapshots kept on the host. Blocks that clones share count for each."""
     trusted_template_buckets: Annotated[list[str], NoDecode] = []
-    max_template_mib: int = Field(16_384, ge=1, le=limits.MAX_DISK_MIB)
+    """Each `s3://BUCKET` or `s3://BUCKET/PREFIX` that templates may be registered from."""
+
+    # --- Templates and ports
+    # [Templates](templates.md) and [workspace](workspace.md#ports) explain these.
+    # A registry is `HOST` or `HOST:PORT`.
+
     default_registry: str | None = None
+    """For an image whose name has none. By default the first to search in
+    `/etc/containers/registries.conf`."""
     registry_aliases: dict[str, str] = {}
+    """A table of the host to ask in each registry's place. As a variable, JSON."""
     trusted_registries: Annotated[list[str], NoDecode] = []
+    """These may be at any address, and may speak plain HTTP."""
     package_mirrors: Annotated[Mirrors | None, NoDecode] = None
+    """`{pip = [URL], npm = [URL], others = [URL]}`, or `"off"`. By default the host's. As a variable,
+    JSON."""
+    max_template_mib: int = Field(16_384, ge=1, le=limits.MAX_DISK_MIB)
+    """For an upload, and for a template's unpacked layers."""
     ports_url: str | None = None
-    guest_silence_s: int = Field(30, ge=5, le=3600)
+    """A port's URL is one label below this. By default `http://localhost:PORT`."""
+
+    # --- Egress
+    # [Egress](egress.md#for-operators) explains these. As a variable, a list is separated by commas.
+
     egress_private_cidr: Annotated[list[IPvAnyNetwork], NoDecode] = []
+    """Private ranges that policies may allow."""
     egress_ceiling: Annotated[list[Destination] | None, NoDecode] = None
+    """Destinations beyond which no policy reaches."""
     egress_profiles: dict[str, list[Destination]] = {}
+    """Named lists of destinations. As a variable, JSON."""
     egress_permit_exemptions: bool = False
+    """Whether policies may pass TLS through unread."""
     egress_resolvers: Annotated[list[str], NoDecode] = []
+    """Each `ADDRESS` or `ADDRESS:PORT`. By default those of `/etc/resolv.conf`. `/etc/hosts` comes first."""
     egress_ca_file: Path | None = None
+    """Authorities to trust for origins, beside the host's."""
     egress_max_connections: int = Field(256, ge=1, le=100_000)
+    """For each sandbox."""
     egress_log_days: int = Field(30, ge=1, le=36_500)
+    """How long the egress log is kept."""
     gateway_processes: int = Field(2, ge=1, le=256)
+    """How many share the sandboxes."""
     gateway_separates_organizations: bool = False
+    """Gives each organization that many of its own."""
+
+    # --- Clusters
+    # [Several hosts](cluster.md) and [Kubernetes](kubernetes.md) explain these.
+    # The chart sets those that it needs.
+
     controller: Annotated[list[str], NoDecode] = []
+    """Each `HOST[:7070]` at which nodes reach an api. With any, this is a cluster."""
     controller_listen: str | None = None
+    """Where this api listens for nodes. By default `0.0.0.0`, and the first controller's port."""
     node_address: str | None = None
+    """Where this node listens, and apis reach it. By default the address that leads to the controller, port
+    7071."""
     node_lease_s: int = Field(60, ge=3, le=3600)
+    """How long a node runs its sandboxes without hearing from an api."""
     certificate_s: int = Field(30 * 86_400, ge=10, le=365 * 86_400)
+    """How long a member's certificate lasts."""
     api_role: Literal["all", "data"] = "all"
+    """`data` serves only streams and ports."""
     kubernetes_namespace: str | None = None
+    """Of the sandboxes' Pods."""
     kubernetes_image: str | None = None
+    """Of the sandboxes' Pods."""
     kubernetes_worker_account: str | None = None
+    """`NAMESPACE:NAME` of the only service account that may join."""
     kubernetes_pod: dict[str, Any] = {}
+    """More of each Pod's `spec`, such as tolerations. As a variable, JSON."""
     kubernetes_cpu_share: float = Field(1, gt=0, le=1)
+    """Cores requested for each vCPU."""
     kubernetes_schedule_s: int = Field(180, ge=1, le=3600)
+    """How long a create waits for its Pod."""
 
     @property
     def shared(self) -> dict[str, str]:

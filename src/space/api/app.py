@@ -44,6 +44,15 @@ from space.settings import Settings
 
 
 def create_app(plane: ControlPlane, builder: Builder, guard: Guard, settings: Settings) -> Edge:
+    app = native_app(settings)
+    origins = Ports(plane, settings.ports_url)
+    app.state.plane, app.state.builder, app.state.ports = plane, builder, origins
+    app.state.guard, app.state.settings, app.state.held_bytes = guard, settings, Counter()
+    return Edge(app, origins, E2b(plane, builder, guard, settings), guard.under_way)
+
+
+def native_app(settings: Settings) -> FastAPI:
+    """Its routes, with no database behind them yet. `bin/docs` describes this."""
     app = FastAPI(
         title="Space",
         version=__version__,
@@ -52,9 +61,6 @@ def create_app(plane: ControlPlane, builder: Builder, guard: Guard, settings: Se
         generate_unique_id_function=lambda route: route.name,
         telemetry=NO_TELEMETRY,
     )
-    origins = Ports(plane, settings.ports_url)
-    app.state.plane, app.state.builder, app.state.ports = plane, builder, origins
-    app.state.guard, app.state.settings, app.state.held_bytes = guard, settings, Counter()
     managing = (
         lifecycle.router,
         batches.router,
@@ -88,4 +94,4 @@ def create_app(plane: ControlPlane, builder: Builder, guard: Guard, settings: Se
 
     for path, endpoint in (("/openapi.json", openapi), ("/openapi-m1.json", openapi), ("/healthz", health)):
         app.add_route(path, endpoint, include_in_schema=False)
-    return Edge(app, origins, E2b(plane, builder, guard, settings), guard.under_way)
+    return app

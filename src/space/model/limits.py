@@ -1,73 +1,144 @@
-"""Bounds on what a request may ask. docs/api.md lists them for users."""
+"""Bounds on what a request may ask. `bin/docs` writes docs/limits.md from the docstrings and headings."""
 
 MIB = 1024 * 1024
 
+# --- Requests
+
 MAX_BODY_BYTES = 2 * MIB
+"""A request's body, except for files and uploads."""
 MAX_HEAD_BYTES = 128 * 1024
+"""A request's line and headers."""
 HEAD_WITHIN_S = 75
+"""The time to send those."""
+DEFAULT_PAGE_SIZE = 100
+"""Items in a page of a list, by default."""
+MAX_PAGE_SIZE = 1000
+"""Items in a page of a list."""
+MAX_CURSOR_CHARS = 4096
+"""A list's cursor."""
+MAX_IDEMPOTENCY_KEY_CHARS = 1024
+"""An `Idempotency-Key`."""
+DEFAULT_WAIT_S = 10
+"""The wait for an operation, by default."""
+MAX_WAIT_S = 300
+"""The wait for an operation, with `Prefer: wait=N`."""
+MAX_DURATION_S = 366 * 86_400
+"""Any duration."""
+
+# --- Sandboxes
 
 MAX_VCPU = 32
+"""A sandbox's vCPUs."""
 MIN_MEMORY_MIB = 128
+"""A sandbox's memory, at least."""
 MAX_MEMORY_MIB = 8192
+"""A sandbox's memory."""
 MAX_DISK_MIB = 131_072
-MAX_POOL_SIZE = 1000
-MAX_DURATION_S = 366 * 86_400
+"""A sandbox's disk, or a volume."""
+MAX_NAME_BYTES = 256
+"""The name of a sandbox or a user."""
+MAX_KEY_BYTES = 128
+"""A variable's name, or a key of `metadata`."""
+MAX_ENV_ENTRIES = 256
+"""Variables in `env`."""
+MAX_ENV_VALUE_BYTES = 8192
+"""A variable's value."""
+MAX_ENV_BYTES = 65_536
+"""All of `env`."""
+MAX_METADATA_ENTRIES = 64
+"""Entries in `metadata`."""
+MAX_METADATA_VALUE_BYTES = 1024
+"""A value of `metadata`."""
+MAX_METADATA_BYTES = 16_384
+"""All of `metadata`."""
+
+# --- Lifecycle
 
 MAX_BATCH = 1000
+"""Sandboxes in a fork or a batch."""
 MAX_QUEUED_CREATES = 5000
+"""Creates that wait for room."""
 MAX_UNFINISHED_OPERATIONS = 100
+"""A sandbox's unfinished operations."""
 MAX_SNAPSHOTS = 10_000
+"""An organization's named snapshots."""
 MAX_IDLE_STAGES = 8
+"""Stages of an idle policy."""
 
-MAX_NAME_BYTES = 256
-MAX_KEY_BYTES = 128
-MAX_ENV_ENTRIES = 256
-MAX_ENV_VALUE_BYTES = 8192
-MAX_ENV_BYTES = 65_536
-MAX_METADATA_ENTRIES = 64
-MAX_METADATA_VALUE_BYTES = 1024
-MAX_METADATA_BYTES = 16_384
+# --- Commands
 
 MAX_ARGUMENTS = 4096
+"""A command's arguments."""
 MAX_ARGUMENT_BYTES = 131_071  # The kernel's.
+"""One argument."""
 MAX_COMMAND_BYTES = 262_144
-MAX_PATH_BYTES = 4096
+"""All arguments."""
 MAX_COLLECTED_BYTES = 8 * MIB
+"""What `stream: false` returns of each stream: its start."""
 MAX_HELD_BYTES = 128 * MIB
-
-MAX_INLINE_FILE_BYTES = 16 * MIB
-MAX_BATCH_FILES = 256
-MAX_BATCH_FILE_BYTES = 3 * MIB
-MAX_LIST_DEPTH = 64
+"""Such output in an organization's unfinished replies. Past it, a 429 names the `process_id`."""
 MAX_SOCKET_MESSAGE_BYTES = MIB
-MAX_PORT_CONNECTIONS = 512
-MAX_PORT_TOKENS = 64
+"""A WebSocket's message to a session."""
 
+# --- Files, ports and volumes
+
+MAX_PATH_BYTES = 4096
+"""A `cwd`. A file's path is one byte less."""
+MAX_INLINE_FILE_BYTES = 16 * MIB
+"""A read or a write of a file in JSON. A stream has no limit."""
+MAX_BATCH_FILES = 256
+"""Files in a batch of writes."""
+MAX_BATCH_FILE_BYTES = 3 * MIB
+"""Their content."""
+MAX_LIST_DEPTH = 64
+"""Levels of a listing."""
+MAX_PORT_CONNECTIONS = 512
+"""Connections and streams to a sandbox's ports, in each api process."""
+MAX_PORT_TOKENS = 64
+"""A port's tokens. The latest are kept."""
 MAX_VOLUMES = 10_000
+"""An organization's volumes."""
 MAX_MOUNTS = 8
+"""Volumes in a sandbox."""
 MIN_VOLUME_MIB = 16
+"""A volume, at least."""
+
+# --- Templates
 
 MAX_TEMPLATE_TAGS = 10_000
+"""An organization's tags."""
 MAX_BUILDS_AT_ONCE = 8
+"""An organization's builds under way, stock templates aside."""
 MAX_DRAFTS = 100_000
+"""Builds, and uploads, that an organization announces through E2B's SDKs in a week."""
 MAX_BUILD_LOG_BYTES = 8 * MIB
+"""The output in a build's log."""
 MAX_READY_TIMEOUT_S = 900
+"""The wait for a start command to be ready."""
+
+# --- Egress and secrets
 
 MAX_DESTINATIONS = 1024
+"""Destinations in one list of a policy."""
 MAX_PROFILES = 32
+"""Profiles in a policy."""
 MAX_CREDENTIAL_RULES = 64
+"""Credential rules in a policy."""
 MAX_BINDINGS = 8
+"""Headers in such a rule."""
 MAX_SECRETS = 10_000
+"""An organization's secrets."""
 # A shorter one would be masked wherever it turned up by chance.
 MIN_SECRET_CHARS = 8
+"""A secret, at least."""
 MAX_SECRET_CHARS = 8192
+"""A secret."""
 MAX_EVENTS_PER_SANDBOX = 100_000
+"""Entries kept of a sandbox's egress log."""
 
-DEFAULT_PAGE_SIZE = 100
-MAX_PAGE_SIZE = 1000
-MAX_CURSOR_CHARS = 4096
-MAX_IDEMPOTENCY_KEY_CHARS = 1024
+# --- Pools and nodes
 
-DEFAULT_WAIT_S = 10
-MAX_WAIT_S = 300
+MAX_POOL_SIZE = 1000
+"""Warm sandboxes in a pool."""
 MAX_NODES = 5000
+"""A cluster's invited nodes."""

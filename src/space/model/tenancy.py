@@ -9,13 +9,23 @@ DEFAULT = "default"
 LOCAL_KEY = "local"
 """In the default organization and project, the key of the installation's own file."""
 
+# --- Administration
+# An organization may also have [quotas](administration.md).
+
 MAX_ORGANIZATIONS = 100_000
+"""Organizations."""
 MAX_PROJECTS = 1000
+"""An organization's projects."""
 MAX_KEYS = 10_000
+"""An organization's API keys."""
 MAX_SIGN_INS = 100
+"""A key's sign-ins to the console. The latest are kept."""
 MAX_POOLS = 256
+"""Pools set through the API."""
 MAX_STORED_PROFILES = 1000
+"""Egress profiles set through the API."""
 MAX_UNWRITTEN_AUDIT_EVENTS = 100_000
+"""Audit entries that wait for the database, in each api process. Past it, audited requests are refused."""
 
 
 class Role(StrEnum):

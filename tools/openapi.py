@@ -1,0 +1,48 @@
+"""The API's description, without a server."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from space.api.app import native_app
+from space.api.openapi import describe
+from space.settings import Settings
+
+Json = dict[str, Any]
+
+
+def current(*, stable_only: bool) -> Json:
+    """As it is served, less the schemas that none of its routes use."""
+    described = describe(native_app(Settings.model_construct()), stable_only=stable_only)
+    document: Json = json.loads(json.dumps(described))
+    schemas = document["components"]["schemas"]
+    used: set[str] = set()
+    waiting = set(_references(document["paths"]))
+    while waiting:
+        used |= waiting
+        waiting = set(_references([schemas[name] for name in waiting])) - used
+    document["components"]["schemas"] = {name: schemas[name] for name in sorted(used)}
+    return document
+
+
+def routes(document: Json) -> dict[str, Json]:
+    """By `METHOD PATH`."""
+    return {
+        f"{method.upper()} {path}": route
+        for path, methods in document["paths"].items()
+        for method, route in methods.items()
+    }
+
+
+def name_of(reference: str) -> str:
+    return reference.rpartition("/")[2]
+
+
+def _references(value: object) -> Iterator[str]:
+    if isinstance(value, dict):
+        if "$ref" in value:
+            yield name_of(value["$ref"])
+        value = list(value.values())
+    if isinstance(value, list):
+        for item in value:
+            yield from _references(item)
