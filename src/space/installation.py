@@ -146,6 +146,11 @@ class Installation:
         return self.data_dir / "templates"
 
     @property
+    def xterm_dir(self) -> Path:
+        """The console's terminal. It is empty if set-up could not get that."""
+        return self.data_dir / "xterm"
+
+    @property
     def objects_dir(self) -> Path:
         """The object store, unless the settings name another."""
         return self.data_dir / "objects"

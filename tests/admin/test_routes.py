@@ -17,7 +17,8 @@ FOR_READERS = re.compile(
         | (snapshots|templates|volumes)(/\{\w+\})? | template-builds(/\{\w+\}(/logs)?)?
         | operations(/\{\w+\}(/events)?)?
         | sandboxes(/\{\w+\}(
-            /(snapshots|sessions)(/\{\w+\})? | /(lifecycle-events|ports) | /network-policy(/suggestion)?
+            /(snapshots|sessions)(/\{\w+\})? | /(lifecycle-events|ports|stats|family)
+            | /network-policy(/suggestion)?
         )?)?
     ) | POST\ /v1/(sign-in-links|sign-out)""",
     re.VERBOSE,

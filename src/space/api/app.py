@@ -11,11 +11,13 @@ from space.api import (
     builds,
     code,
     commands,
+    console,
     egress,
     environments,
     events,
     files,
     garbage,
+    history,
     lifecycle,
     nodes,
     pools,
@@ -65,6 +67,7 @@ def native_app(settings: Settings) -> FastAPI:
         lifecycle.router,
         batches.router,
         sandboxes.router,
+        history.router,
         snapshots.router,
         events.router,
         templates.router,
@@ -80,6 +83,7 @@ def native_app(settings: Settings) -> FastAPI:
         environments.router,
         *(nodes.router, pools.router, profiles.router, garbage.router),
         *(tenants.organizations_router, tenants.router, usage.router, sign_in.router, sign_in.open_router),
+        console.router,
     )
     is_data_plane = settings.api_role == "data"
     for router in (*(() if is_data_plane else managing), dataplane.router):

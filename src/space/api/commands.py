@@ -1,12 +1,14 @@
 """Routes for commands and the processes that they become."""
 
 from contextlib import suppress
+from typing import Annotated
 
-from fastapi import Response
+from fastapi import Query, Response
 
 from space.api import views
 from space.api.bodies import CreateCommand, SendSignal
 from space.api.context import Context, IdempotencyKey, Managing, management_router
+from space.api.fields import PASSIVE
 from space.api.openapi import INCUBATING
 from space.api.pages import Cursor, Limit, Paging
 from space.control import access, sessions
@@ -56,11 +58,15 @@ async def create_command(
 
 @router.get("/sandboxes/{sandbox_id}/processes")
 async def list_processes(
-    context: Managing, sandbox_id: str, limit: Limit = 0, cursor: Cursor = None
+    context: Managing,
+    sandbox_id: str,
+    limit: Limit = 0,
+    cursor: Cursor = None,
+    passive: Annotated[bool, Query(description=PASSIVE)] = False,
 ) -> views.Page[views.Process]:
     """List the commands that are running, oldest first."""
     paging = Paging("processes", limit, cursor)
-    agent = await _agent(context, sandbox_id)
+    agent = await _agent(context, sandbox_id, None if passive else Source.ACCESS)
     listed = await agent.processes(paging.last_id or "", paging.to_fetch)
     return paging.page([views.Process.of(info) for info in listed], lambda process: process.process_id)
 
@@ -109,6 +115,6 @@ async def unknown_action() -> None:
     raise InvalidRequest("the actions for a process are attach, kill and signal", field="action")
 
 
-async def _agent(context: Context, sandbox_id: str) -> Agent:
-    sandbox = await access.running(context.plane, await context.sandbox(sandbox_id), Source.ACCESS)
+async def _agent(context: Context, sandbox_id: str, source: Source | None = Source.ACCESS) -> Agent:
+    sandbox = await access.running(context.plane, await context.sandbox(sandbox_id), source)
     return context.plane.fleet.agent(sandbox.id)

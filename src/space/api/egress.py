@@ -40,7 +40,7 @@ class EgressEvent(BaseModel):
     rule: str | None
     reason: str
     method: str | None
-    path: str | None = Field(description="Only where a secret was used, and never with its query.")
+    path: str | None = Field(description="Only where a secret was used or refused, and never with its query.")
     secrets: list[str] = Field(description="The names of those that the request carried.")
 
     @classmethod
@@ -91,13 +91,15 @@ async def list_egress_events(
     sandbox_id: str | None = None,
     decision: Literal["allow", "deny"] | None = None,
     after: Annotated[int, Query(ge=0, lt=2**63, description="An event's id, to follow on from.")] = 0,
+    order: Literal["oldest", "newest"] = "oldest",
     limit: Limit = 0,
     cursor: Annotated[str | None, Query(max_length=limits.MAX_CURSOR_CHARS)] = None,
 ) -> Page[EgressEvent]:
-    """List the gateway's decisions, oldest first. A deleted sandbox's are kept too."""
-    known = ("sandbox_id", "decision", "after", "limit", "cursor")
+    """List the gateway's decisions, by default oldest first. A deleted sandbox's are kept too."""
+    known = ("sandbox_id", "decision", "after", "order", "limit", "cursor")
     refuse_near_misses(context.request.query_params, known, {})
-    paging = Paging("egress events", limit, cursor)
+    is_newest_first = order == "newest"
+    paging = Paging("newest egress events" if is_newest_first else "egress events", limit, cursor)
     sandbox_id = None if sandbox_id is None else Kind.SANDBOX.parse(sandbox_id, "sandbox_id")
     await context.plane.gateways.collect(sandbox_id)
     async with context.plane.database.connection() as connection:
@@ -106,7 +108,9 @@ async def list_egress_events(
             context.caller.organization_id,
             sandbox_id=sandbox_id,
             is_allowed=None if decision is None else decision == "allow",
-            after=max(after, paging.last_number),
+            after=after if is_newest_first else max(after, paging.last_number),
+            before=paging.last_number if is_newest_first else 0,
+            is_newest_first=is_newest_first,
             limit=paging.to_fetch,
         )
     return paging.page([EgressEvent.of(row) for row in rows], lambda event: str(event.id))

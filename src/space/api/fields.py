@@ -133,6 +133,9 @@ MemoryMib = Annotated[int, Field(ge=limits.MIN_MEMORY_MIB, le=limits.MAX_MEMORY_
 DiskMib = Annotated[int, Field(ge=1, le=limits.MAX_DISK_MIB)]
 
 
+PASSIVE = "Neither wake the sandbox, nor count as activity. One that does not run is a 409."
+
+
 class Body(BaseModel):
     """Ignores unknown fields, as the contract asks, except those that the caller is surely counting on."""
 

@@ -15,7 +15,7 @@ from fastapi import Header, Query, Response
 from pydantic import BaseModel, Field
 
 from space.api.context import Context, IdempotencyKey, Managing, management_router
-from space.api.fields import Body, GuestPath, UserName, guest_path, refuse_near_misses
+from space.api.fields import PASSIVE, Body, GuestPath, UserName, guest_path, refuse_near_misses
 from space.api.openapi import INCUBATING
 from space.api.views import Ok
 from space.control import access, idempotency
@@ -56,6 +56,7 @@ class List(Stat):
     unsupported = ("recursive",)
 
     depth: int = Field(1, ge=1, le=limits.MAX_LIST_DEPTH)
+    passive: bool = Field(False, description=PASSIVE)
 
 
 class Read(Stat):
@@ -151,7 +152,10 @@ async def stat_file(context: Managing, sandbox_id: str, body: Stat) -> Response:
 @router.post(f"{_FILES}:list", response_model=Listed, openapi_extra=INCUBATING)
 async def list_files(context: Managing, sandbox_id: str, body: List) -> Response:
     """List a directory in order of names, each subdirectory followed by what it holds."""
-    found = await (await _files(context, sandbox_id, body.user)).entries(body.path, body.depth)
+    files = await access.files(
+        context.plane, await context.sandbox(sandbox_id), body.user, is_passive=body.passive
+    )
+    found = await files.entries(body.path, body.depth)
     return _with_any_names(entries=list(map(Entry.of, found)))
 
 

@@ -63,6 +63,12 @@ class RequestedResources(BaseModel):
     disk_mib: int | None = None
 
 
+class EffectiveResources(BaseModel):
+    vcpu: int
+    memory_mib: int
+    disk_mib: int
+
+
 class VolumeMount(BaseModel):
     volume: str
     mount: str
@@ -80,6 +86,7 @@ class Sandbox(BaseModel):
     template: str
     template_digest: str
     resources: RequestedResources = Field(description="As requested; null where the default applies.")
+    effective_resources: EffectiveResources
     runtime: str
     isolation: str
     isolation_description: str
@@ -112,6 +119,9 @@ class Sandbox(BaseModel):
             template=row.template,
             template_digest=row.template_digest,
             resources=RequestedResources(**row.requested),
+            effective_resources=EffectiveResources(
+                vcpu=row.vcpu, memory_mib=row.memory_mib, disk_mib=row.disk_mib
+            ),
             runtime=row.runtime,
             isolation=row.isolation,
             isolation_description=Isolation(row.isolation).in_words,

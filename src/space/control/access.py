@@ -41,16 +41,20 @@ async def rouse(plane: ControlPlane, sandbox: Sandbox, source: Source) -> Sandbo
     return sandbox
 
 
-async def files(plane: ControlPlane, sandbox: Sandbox, user: str | None) -> Files:
+async def files(
+    plane: ControlPlane, sandbox: Sandbox, user: str | None, *, is_passive: bool = False
+) -> Files:
     """As a command of that user's would see them."""
-    sandbox = await running(plane, sandbox, Source.ACCESS)
+    sandbox = await running(plane, sandbox, None if is_passive else Source.ACCESS)
     async with plane.database.connection() as connection:
         template = await templates.manifest_of(connection, sandbox.template_digest)
     return Files(plane.fleet.agent(sandbox.id), user or template.user, template.cwd)
 
 
-async def running(plane: ControlPlane, sandbox: Sandbox, source: Source) -> Sandbox:
-    sandbox = await rouse(plane, sandbox, source)
+async def running(plane: ControlPlane, sandbox: Sandbox, source: Source | None) -> Sandbox:
+    """With no source it is only a look, which wakes nothing and is no activity."""
+    if source:
+        sandbox = await rouse(plane, sandbox, source)
     if sandbox.state in RISING:
         with plane.news.of(sandbox.id) as news, suppress(TimeoutError):
             async with asyncio.timeout(limits.DEFAULT_WAIT_S):

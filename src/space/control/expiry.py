@@ -4,7 +4,7 @@ import asyncio
 import logging
 from datetime import timedelta
 
-from space.control import builds, events
+from space.control import builds, events, families
 from space.control.database import Database
 from space.control.egress import audit
 from space.model.errors import ServiceUnavailable
@@ -19,6 +19,7 @@ _EXPIRED = (
     "DELETE FROM sign_ins WHERE expires_at < now()",
     "DELETE FROM sessions WHERE expires_at < now()",
     "DELETE FROM sandboxes WHERE state = 'deleted' AND updated_at < now() - interval '7 days'",
+    families.PRUNE,
     "DELETE FROM operations WHERE completed_at < now() - interval '7 days'",
     "DELETE FROM builds WHERE completed_at < now() - interval '7 days'",
     "DELETE FROM ports USING sandboxes WHERE id = sandbox_id AND state = 'deleted'",

@@ -48,6 +48,28 @@ async def get(connection: Connection, organization_id: UUID, operation_id: str) 
     return Operation(**row)
 
 
+async def newest(
+    connection: Connection,
+    organization_id: UUID,
+    *,
+    sandbox_id: str | None,
+    kind: OperationKind | None,
+    before: str | None,
+    limit: int,
+) -> list[Operation]:
+    # A statement for each combination, so that each has its own index.
+    whose = "sandbox_id = $2" if sandbox_id else "$2::text IS NULL"
+    which = "kind = $3" if kind else "$3::text IS NULL"
+    rows = await connection.fetch(
+        f"""
+        SELECT * FROM operations WHERE organization_id = $1 AND {whose} AND {which} AND id < $4
+        ORDER BY id DESC LIMIT $5
+        """,
+        *(organization_id, sandbox_id, kind, before or "~", limit),
+    )
+    return [Operation(**row) for row in rows]
+
+
 async def of_batch(connection: Connection, batch_id: str | None) -> list[Operation]:
     rows = await connection.fetch("SELECT * FROM operations WHERE batch_id = $1 ORDER BY position", batch_id)
     return [Operation(**row) for row in rows]

@@ -94,7 +94,11 @@ class Guard:
         verb, path = method.decode("latin-1"), target.decode("latin-1")
         bindings = self._bindings(verb, path)
         names = tuple(dict.fromkeys(binding.credential_reference_id for binding in bindings))
-        values = {name: await self._use(name) for name in names}
+        try:
+            values = {name: await self._use(name) for name in names}
+        except Refused as refused:
+            refused.asked = verb, path.partition("?")[0]
+            raise
         injected = {}
         for binding in bindings:
             value = values[binding.credential_reference_id]
@@ -116,7 +120,7 @@ class Guard:
         return Approved([*kept, *injected.items()], Mask(self._masked) if self._masked else None)
 
     async def record(self, refused: Refused) -> None:
-        await self._sandbox.record("http", refused.goal, refused.decision)
+        await self._sandbox.record("http", refused.goal, refused.decision, *refused.asked)
 
     def malformed(self, why: str) -> Refused:
         return Refused(Decision(False, Ground.PROTOCOL, why), self.goal, 400)

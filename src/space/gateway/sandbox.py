@@ -44,6 +44,8 @@ class Refused(Exception):
         self.goal = goal
         self.status = status
         self.retry_after_s = retry_after_s
+        self.asked: tuple[str, str] | tuple[None, None] = None, None
+        """The method and path of a request that was refused a secret."""
 
 
 @dataclass(eq=False)

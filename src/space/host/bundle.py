@@ -1,7 +1,7 @@
 """Gathers the guest system for the container image: `python -m space.host.bundle DIRECTORY`.
 
 It makes two trees to lay over the image's root: `template`, which seldom changes, and `guest`. With them,
-set-up in a container only copies and probes.
+set-up in a container only copies and probes. A third, `xterm`, is the console's terminal.
 """
 
 import json
@@ -10,7 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from space.host import packages
+from space.host import packages, xterm
 from space.host.accounts import require_root
 from space.host.terminal import Terminal
 from space.images import base
@@ -62,6 +62,7 @@ def gather(settings: Settings, terminal: Terminal, directory: Path) -> None:
     _copy_entry(
         base.build_base(workshop.cache, workshop.debian)[1], settings.cache_dir, directory / "template"
     )
+    xterm.fetch(_aside(workshop), directory / "xterm")
     lines = (f"{key} = {json.dumps(value)}\n" for key, value in (config | {"runtimes": included}).items())
     _below(guest, DEFAULT_CONFIG_FILE).write_text("".join(lines))
 

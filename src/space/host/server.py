@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 
-from space.host import drain, joining, listening, mirrors, services
+from space.host import drain, joining, listening, mirrors, services, xterm
 from space.host.accounts import require_root
 from space.host.setup import set_up
 from space.host.supervisor import tear_down
@@ -35,7 +35,10 @@ _LEASE_WITHIN_S = 15
 def prepare(settings: Settings, terminal: Terminal, *, refresh: bool = False) -> Catalog:
     require_root("set-up")
     with _exclusively(settings.installation, terminal):
-        return set_up(settings, terminal, refresh=refresh)
+        catalog = set_up(settings, terminal, refresh=refresh)
+        if not settings.installation.is_joined:
+            xterm.provide(settings, terminal, again=True)
+        return catalog
 
 
 def up(
@@ -59,6 +62,8 @@ def up(
         # First, so that a taken port is not found after a long set-up.
         with nullcontext() if installation.is_joined else listening.for_clients(settings) as listener:
             settings = mirrors.completed(settings, set_up(settings, terminal).mirrors)
+            if listener:
+                xterm.provide(settings, terminal)
             if settings.controller and listener:
                 joining.found_cluster(settings)
             with terminal.step("Starting the server"):

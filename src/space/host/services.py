@@ -249,6 +249,8 @@ def _copy_of_code(installation: Installation) -> Path:
     copy = installation.runtime_dir / "code"
     files.remove(copy)
     shutil.copytree(Path(space.__file__).parent, copy / "space")
+    if installation.xterm_dir.exists():
+        shutil.copytree(installation.xterm_dir, copy / "space/console/xterm", dirs_exist_ok=True)
     commands.run(["chmod", "-R", "u=rwX,go=rX", copy])
     return copy
 

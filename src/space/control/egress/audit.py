@@ -62,15 +62,17 @@ async def read(
     is_allowed: bool | None,
     after: int,
     limit: int,
+    before: int = 0,
+    is_newest_first: bool = False,
 ) -> list[Row]:
     whose = "sandbox_id = $2" if sandbox_id else "$2::text IS NULL"
     rows = await connection.fetch(
         f"""
         SELECT * FROM egress_events
-        WHERE organization_id = $1 AND {whose} AND coalesce(is_allowed = $3, true) AND id > $4
-        ORDER BY id LIMIT $5
+        WHERE organization_id = $1 AND {whose} AND coalesce(is_allowed = $3, true) AND id > $4 AND id < $6
+        ORDER BY id {"DESC" if is_newest_first else "ASC"} LIMIT $5
         """,
-        *(organization_id, sandbox_id, is_allowed, after, limit),
+        *(organization_id, sandbox_id, is_allowed, after, limit, before or 2**63 - 1),
     )
     return [Row(**row) for row in rows]
 

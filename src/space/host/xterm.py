@@ -1,0 +1,47 @@
+"""The console's terminal emulator, from Debian's package. apt checks that against Debian's signed index."""
+
+import shutil
+from pathlib import Path
+
+from space.host.terminal import Terminal
+from space.images.workshop import Workshop
+from space.linux import files
+from space.model.errors import HostError
+from space.settings import Settings
+
+PACKAGE = "node-xterm"
+_FILES = {
+    "xterm.js": "usr/share/nodejs/xterm/lib/xterm.js",
+    "xterm.css": "usr/share/nodejs/xterm/css/xterm.css",
+    "fit.js": "usr/share/nodejs/xterm-addon-fit/lib/xterm-addon-fit.js",
+    "copyright": f"usr/share/doc/{PACKAGE}/copyright",
+}
+
+
+def fetch(workshop: Workshop, target: Path) -> None:
+    tree = workshop.debian.unpacked("the console's terminal", [PACKAGE])
+    with files.building(target) as partial:
+        partial.mkdir()
+        for name, path in _FILES.items():
+            if not (tree / path).is_file():
+                raise HostError(f"Debian's {PACKAGE} has no /{path}")
+            shutil.copyfile(tree / path, partial / name)
+
+
+def provide(settings: Settings, terminal: Terminal, *, again: bool = False) -> None:
+    """A failure costs only the terminal. It leaves an empty directory, so that no later start waits."""
+    target = settings.installation.xterm_dir
+    if target.exists() and not again:
+        return
+    fresh = target.with_suffix(".new")
+    files.remove(fresh)
+    try:
+        fetch(Workshop(settings, terminal.step), fresh)
+    except HostError as error:
+        target.mkdir(exist_ok=True)
+        terminal.say(
+            f"Warning: cannot get the console's terminal; `space setup` tries again. {error.message}"
+        )
+        return
+    files.remove(target)
+    fresh.rename(target)
