@@ -36,7 +36,7 @@ class Logins:
                 raise HostError(f"{_path()} was written by a later release", hint="Upgrade Space.")
             saved = found["contexts"].items()
             contexts = {name: Login(str(each["url"]), str(each["api_key"])) for name, each in saved}
-            return cls(str(found["current"]), contexts)
+            return cls(str(found["current"]).strip().lower(), contexts)
         except (FileNotFoundError, NotADirectoryError):
             return cls()
         except OSError as error:
