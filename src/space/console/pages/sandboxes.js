@@ -1,0 +1,99 @@
+// The list of sandboxes. It reads them all once, and then only those that lifecycle events name.
+
+import { get, list } from "../core/api.js";
+import { fill, h } from "../core/dom.js";
+import { MIB, bytes, count, nameOf, shortId, when } from "../core/format.js";
+import { can } from "../core/session.js";
+import { follow } from "../core/stream.js";
+import { actionsFor } from "../sandbox/actions.js";
+import { newSandbox } from "../sandbox/create.js";
+import { card, footnote, pageHead } from "../ui/blocks.js";
+import { badge, button, choice, copyable, menu, search } from "../ui/controls.js";
+import { live } from "../ui/live.js";
+import { empty } from "../ui/states.js";
+import { rowLink, table } from "../ui/table.js";
+
+const MOST = 10_000;
+// Past this many changes at once, reading the list again costs less.
+const FEW = 8;
+const GROUPS = {
+  All: () => true,
+  Running: (state) => state === "running",
+  Paused: (state) => state === "paused",
+  Suspended: (state) => state === "suspended",
+  Ended: (state) => state === "stopped" || state === "failed",
+};
+
+const COLUMNS = [
+  ["Name", (sandbox) => [rowLink(`#/sandboxes/${sandbox.id}`, nameOf(sandbox)), sandbox.name && h("code.aside", {}, shortId(sandbox.id))], "grow"],
+  ["State", (sandbox) => badge(sandbox.state)],
+  ["Template", (sandbox) => h("span", { title: sandbox.template }, sandbox.template), "clip"],
+  ["Size", ({ effective_resources: size }) => `${size.vcpu} vCPU · ${bytes(size.memory_mib * MIB)}`, "muted"],
+  ["Runtime", (sandbox) => h("span", { title: sandbox.isolation_description }, sandbox.runtime), "muted"],
+  ["Created", (sandbox) => when(sandbox.created_at), "muted"],
+  ["", (sandbox) => menu(`Actions for ${nameOf(sandbox)}`, actionsFor(sandbox), { key: sandbox.id }), "end"],
+];
+
+export function sandboxesPage({ signal }) {
+  const [changed, place, groups] = [new Set(), { page: 0 }, h("div")];
+  let [known, timer, words, group] = [null, null, [], "All"];
+
+  async function load() {
+    const ids = [...changed];
+    const before = known;
+    changed.clear();
+    known = null; // So that a failure is followed by a whole read.
+    if (!before || !ids.length || ids.length > FEW) return (known = await list("sandboxes", {}, MOST));
+    const gone = (error) => (error.status === 404 ? [] : Promise.reject(error));
+    const fresh = (await Promise.all(ids.map((id) => get(`sandboxes/${id}`).catch(gone)))).flat();
+    const data = [...before.data.filter(({ id }) => !ids.includes(id)), ...fresh];
+    return (known = { ...before, data: data.sort((a, b) => (a.id < b.id ? 1 : -1)) });
+  }
+
+  function narrow(change) {
+    change();
+    place.page = 0;
+    view.redraw();
+  }
+
+  function render({ data, hasMore }) {
+    const found = data.filter((sandbox) => words.every((word) => textOf(sandbox).includes(word)));
+    const inGroup = (name) => found.filter(({ state }) => GROUPS[name](state));
+    const options = Object.keys(GROUPS).map((name) => [name, [name, h("small", {}, count(inGroup(name).length))]]);
+    fill(groups, choice("State", options, group, (name) => narrow(() => (group = name))));
+    if (!data.length) {
+      const text = "A sandbox is a machine of its own for an agent's code. Make one here, or from a shell:";
+      return card(empty("box", "No sandboxes yet", text, copyable("space create --name first")));
+    }
+    if (!inGroup(group).length) return card(empty("search", "Nothing matches", "Try another search or state."));
+    const more = `These are the newest ${count(MOST)}. The command line and the API list them all.`;
+    return card(table("Sandboxes", COLUMNS, inGroup(group), place), hasMore && footnote(more));
+  }
+
+  const view = live({ signal, everyMs: 60_000, load, render });
+  follow("lifecycle-events", {
+    query: { after: "now" },
+    signal,
+    onOpen: view.refresh,
+    onProblem: view.refresh,
+    onEvent(event) {
+      changed.add(event.sandbox_id);
+      timer ??= setTimeout(() => ((timer = null), view.refresh()), known?.data.length < 200 ? 100 : 1000);
+    },
+  });
+
+  const create = button("New sandbox", () => newSandbox(), { icon: "plus", look: "primary", "aria-keyshortcuts": "n" });
+  const finder = search("Search by name, id or metadata", (text) => narrow(() => (words = text.split(/\s+/))));
+  return h(
+    "div.stack",
+    {},
+    pageHead("Sandboxes", "Every sandbox of the organization, as it changes.", can("member") && create),
+    h("div.toolbar", {}, finder, groups),
+    view,
+  );
+}
+
+function textOf({ id, name, template, state, node, metadata }) {
+  const labels = Object.entries(metadata).map((pair) => pair.join("="));
+  return [id, shortId(id), name, template, state, node, ...labels].join(" ").toLowerCase();
+}

@@ -1,0 +1,56 @@
+// What can be done to a sandbox in each state.
+
+import { operate } from "../core/api.js";
+import { nameOf, plural } from "../core/format.js";
+import { can } from "../core/session.js";
+import { confirm, dialog, field } from "../ui/dialog.js";
+import { toast } from "../ui/toast.js";
+
+const INTACT = ["running", "paused", "suspended"];
+
+const plainly = (verb) => (sandbox) => operate("POST", `sandboxes/${sandbox.id}:${verb}`);
+
+const ACTIONS = [
+  { label: "Wake", icon: "play", states: ["paused", "suspended"], run: plainly("wake") },
+  { label: "Start", icon: "play", states: ["stopped", "failed"], run: plainly("start") },
+  { label: "Pause", icon: "pause", states: ["running"], run: plainly("pause") },
+  { label: "Suspend", icon: "moon", states: ["running", "paused"], run: plainly("suspend") },
+  { label: "Checkpoint", icon: "flag", states: INTACT, run: checkpoint },
+  { label: "Fork", icon: "fork", states: INTACT, run: fork },
+  { label: "Delete", icon: "trash", run: remove, isDanger: true },
+];
+
+/** Those that the state and the role permit, as a menu's items. */
+export function actionsFor(sandbox, after = () => {}) {
+  const isOpen = ({ states }) => can("member") && (states?.includes(sandbox.state) ?? sandbox.state !== "deleting");
+  return ACTIONS.filter(isOpen).map((action) => ({ ...action, run: () => action.run(sandbox).finally(after) }));
+}
+
+function checkpoint(sandbox) {
+  const hint = "It holds the memory and the disk, and stays until it is deleted. The sandbox goes on.";
+  async function submit({ name }) {
+    await operate("POST", `sandboxes/${sandbox.id}:checkpoint`, { name: name.trim() || undefined });
+    toast("Checkpoint stored");
+  }
+  const body = field("Name", "name", { placeholder: "Optional", hint });
+  return dialog({ title: `Checkpoint ${nameOf(sandbox)}`, body, verb: "Checkpoint", submit });
+}
+
+function fork(sandbox) {
+  const hint = "Each has the files, the memory and the running processes.";
+  async function submit({ count }) {
+    const made = await operate("POST", `sandboxes/${sandbox.id}:fork`, { count: Number(count) });
+    toast(`Made ${plural(made.sandbox_ids.length, "copy", "copies")}`);
+  }
+  const body = field("Copies", "count", { type: "number", min: 1, max: 1000, value: 1, required: true, hint });
+  return dialog({ title: `Fork ${nameOf(sandbox)}`, body, verb: "Fork", submit });
+}
+
+function remove(sandbox) {
+  const consequence = "Its processes end and its disk is removed, for good. Its checkpoints stay.";
+  return confirm(`Delete ${nameOf(sandbox)}?`, consequence, "Delete", async () => {
+    await operate("DELETE", `sandboxes/${sandbox.id}`);
+    toast(`Deleted ${nameOf(sandbox)}`);
+    if (location.hash.includes(sandbox.id)) location.hash = "#/";
+  });
+}

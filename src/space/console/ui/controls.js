@@ -1,0 +1,83 @@
+// Buttons, menus and the other things that are pressed.
+
+import { h } from "../core/dom.js";
+import { capital } from "../core/format.js";
+import { icon } from "./icons.js";
+import { attempt, toast } from "./toast.js";
+
+/** `look` is classes: primary, quiet, danger, small, or square for the icon alone. It is busy while `run` runs. */
+export function button(label, run, { icon: name, look = "", key = label, ...attributes } = {}) {
+  const isBare = look.includes("square");
+  async function click() {
+    if (element.ariaBusy) return;
+    element.ariaBusy = "true";
+    await attempt(() => run(element)).finally(() => (element.ariaBusy = null));
+  }
+  const named = isBare && { "aria-label": label, title: label };
+  const element = h(
+    ["button", ...look.split(" ").filter(Boolean)].join("."),
+    { type: "button", "data-key": key, click, ...named, ...attributes },
+    name && icon(name),
+    !isBare && label,
+  );
+  return element;
+}
+
+/** Each item has a `label`, an `icon`, and what to `run`. The list is the body's, so a redraw leaves it open. */
+export function menu(label, items, { key = label, look = "quiet square" } = {}) {
+  function open(opener) {
+    const choose = (item) => () => (list.hidePopover(), item.run());
+    const entries = items.map((item) =>
+      button(item.label, choose(item), { icon: item.icon, look: item.isDanger ? "quiet danger" : "quiet", role: "menuitem" }),
+    );
+    function keydown(event) {
+      const step = { ArrowDown: 1, ArrowUp: -1 }[event.key];
+      if (event.key === "Tab") list.hidePopover();
+      if (!step) return;
+      event.preventDefault();
+      entries.at((entries.indexOf(document.activeElement) + step) % entries.length).focus();
+    }
+    const toggle = (event) => event.newState === "closed" && list.remove();
+    const list = h("div.menu", { popover: true, role: "menu", "aria-label": label, keydown, toggle }, entries);
+    entries[0].autofocus = true;
+    document.body.append(list);
+    list.showPopover();
+    const { right, top, bottom } = opener.getBoundingClientRect();
+    const fitsBelow = bottom + list.offsetHeight + 8 < innerHeight;
+    list.style.top = `${scrollY + (fitsBelow ? bottom + 4 : top - list.offsetHeight - 4)}px`;
+    list.style.left = `${Math.max(right - list.offsetWidth, 8)}px`;
+  }
+  return items.length > 0 && button(label, open, { icon: "more", look, key, "aria-haspopup": "menu" });
+}
+
+/** One of a few: `options` are pairs of a value and what to show. */
+export function choice(label, options, chosen, choose) {
+  const option = ([value, shown]) =>
+    button(shown, () => choose(value), { key: `${label} ${value}`, "aria-pressed": value === chosen });
+  return h("div.choice", { role: "group", "aria-label": label }, options.map(option));
+}
+
+export function search(label, onInput) {
+  const input = (event) => onInput(event.target.value.trim().toLowerCase());
+  const attributes = { type: "search", placeholder: label, "aria-label": label, "aria-keyshortcuts": "/", input };
+  return h("label.search", {}, icon("search"), h("input", attributes), h("kbd", {}, "/"));
+}
+
+/** A page without TLS has no clipboard, except on loopback. */
+export function copyable(text) {
+  const copy = () => navigator.clipboard.writeText(text).then(() => toast("Copied"), () => toast("The browser refused to copy.", true));
+  const action = navigator.clipboard && button("Copy", copy, { icon: "copy", look: "quiet square small" });
+  return h("span.copyable", {}, h("code", {}, text), action);
+}
+
+const TONES = {
+  good: ["running", "ready", "succeeded", "allowed"],
+  bad: ["failed", "denied", "lost", "unreachable", "unfit", "frozen"],
+  warn: ["paused", "cordoned", "draining", "drained"],
+  calm: ["suspended"],
+  plain: ["stopped", "deleted", "canceled", "invited"],
+};
+
+export function badge(state, tone = Object.keys(TONES).find((tone) => TONES[tone].includes(state)) ?? "busy") {
+  return h("span.badge", { "data-tone": tone }, capital(state));
+}

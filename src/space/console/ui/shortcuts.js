@@ -1,0 +1,43 @@
+// Keys that work on every page. A control claims one with `aria-keyshortcuts`.
+
+import { h } from "../core/dom.js";
+import { dialog } from "./dialog.js";
+import { sections } from "./sections.js";
+
+export function showShortcuts() {
+  const keys = [
+    ["Search", "/"],
+    ["New sandbox, build, secret or pool", "n"],
+    ["Next and previous row", "j", "k"],
+    ["A sandbox's tabs", "1", "7"],
+    ["Leave the terminal", "Ctrl", "F6"],
+    ...sections().map(({ label, key }) => [`Go to ${label.toLowerCase()}`, "g", key]),
+  ];
+  const line = ([what, ...pressed]) =>
+    h("div", {}, h("dt", {}, what), h("dd", {}, pressed.map((key) => [key === "7" && " to ", h("kbd", {}, key)])));
+  dialog({ title: "Keyboard shortcuts", body: h("dl.shortcuts", {}, keys.map(line)) });
+}
+
+export function listenForShortcuts() {
+  let last;
+  addEventListener("keydown", (event) => {
+    const isTyping = event.target.closest?.("input, textarea, select, dialog, .menu");
+    if (isTyping || event.ctrlKey || event.metaKey || event.altKey) return;
+    const { key } = event;
+    const section = last === "g" && sections().find((each) => each.key === key);
+    const claimant = document.querySelector(`main [aria-keyshortcuts="${CSS.escape(key)}"]`);
+    last = key;
+    if (section) location.hash = section.href;
+    else if (claimant) claimant[claimant.matches("input") ? "focus" : "click"]();
+    else if (key === "j" || key === "k") step(key === "j" ? 1 : -1);
+    else if (key === "?") showShortcuts();
+    else return;
+    event.preventDefault();
+  });
+}
+
+function step(by) {
+  const links = [...document.querySelectorAll("main .row-link")];
+  const at = links.findIndex((link) => link.closest("tr, li").contains(document.activeElement));
+  links[at < 0 ? 0 : at + by]?.focus();
+}
