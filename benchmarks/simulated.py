@@ -98,5 +98,5 @@ async def main() -> None:
 
 
 if __name__ == "__main__":
-    with as_service():
+    with as_service("simulation"):
         uvloop.run(main())

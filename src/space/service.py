@@ -1,22 +1,58 @@
 """What each long-running process does around its own work."""
 
 import logging
+import os
 import resource
+import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from space.model.errors import SpaceError
+from space.settings import Settings, load_settings
+from space.telemetry import logs, variables
+
+# The rest only pass a trace on, so they need neither the SDK nor a collector's credentials.
+_EXPORTERS = ("api", "worker")
+
+logger = logging.getLogger(__name__)
 
 
 @contextmanager
-def as_service() -> Iterator[None]:
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
-    logging.getLogger("httpx2").setLevel(logging.WARNING)  # Below that it logs each call to Kubernetes.
+def as_service(name: str, *, ends_at_once: bool = False) -> Iterator[Settings]:
+    """With `ends_at_once`, SIGTERM does so even to process 1 of a jail, which gets no unhandled signal."""
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    as_json = False
     try:
-        yield
+        settings = load_settings()
+        logs.begin(name, as_json=(as_json := settings.log_format == "json"))
+        flush = _export_spans(name) if name in _EXPORTERS else None
+        if ends_at_once or flush:
+            signal.signal(signal.SIGTERM, lambda *_: _end(flush))
+        yield settings
     except SpaceError as error:
         # One line, since `space up` shows the log's last.
-        sys.exit(" ".join([*error.message.split(), *error.details.get("hint", "").split()]))
+        why = " ".join([*error.message.split(), *error.details.get("hint", "").split()])
+        if as_json:
+            logger.critical("%s", why)
+        sys.exit(1 if as_json else why)
+
+
+def _export_spans(name: str) -> Callable[[], None] | None:
+    export = variables.Export.of()
+    variables.forget()
+    os.environ.update(export.variables)  # As they were tidied, since the SDK reads them there.
+    if not export.has_traces:
+        return None
+    from space.telemetry.otlp import Spans
+
+    return Spans(name).flush
+
+
+def _end(flush: Callable[[], None] | None) -> None:
+    try:
+        if flush:
+            flush()
+    finally:
+        os._exit(0)

@@ -212,3 +212,23 @@ def test_wrong_values_are_explained(change, complaint):
     done = helm(EXTERNAL | change, "template", "space")
     assert done.returncode
     assert complaint in done.stderr
+
+
+def test_telemetrys_variables_reach_those_that_export_and_headers_stay_out_of_the_config_map():
+    given = {
+        "OTEL_EXPORTER_OTLP_ENDPOINT": "http://collector.example.com",
+        "OTEL_METRIC_EXPORT_INTERVAL": 3600000,
+    }
+    objects = render(VARIANTS["data-plane"] | {"telemetry": {"variables": given, "existingSecret": "otlp"}})
+    assert {name: objects["ConfigMap"]["settings"]["data"][name] for name in given} == {
+        name: str(value) for name, value in given.items()
+    }
+    containers = {name: pod["containers"][0] for name, pod in pods(objects).items()}
+    secret = {"secretRef": {"name": "otlp"}}
+    holders = {name for name, each in containers.items() if secret in each.get("envFrom", ())}
+    assert holders == {"api", "data-plane", "worker"}
+    assert containers["api"]["readinessProbe"]["httpGet"]["path"] == "/readyz"
+    refused = helm(
+        BUNDLED | {"telemetry": {"variables": {"OTEL_EXPORTER_OTLP_HEADERS": "a=b"}}}, "template", "space"
+    )
+    assert "telemetry.existingSecret" in refused.stderr

@@ -11,6 +11,13 @@ image:
 # `pool_size: 4` or `runtimes: [gvisor]`. They go in a ConfigMap: give secret ones through extraEnv.
 settings: {}
 
+# OpenTelemetry's standard variables, for the api, the data plane and the workers. See docs/telemetry.md.
+telemetry:
+  # Such as `OTEL_EXPORTER_OTLP_ENDPOINT: http://collector.example.com:4318`. They go in a ConfigMap.
+  variables: {}
+  # A Secret whose keys are more of them: OTEL_EXPORTER_OTLP_HEADERS belongs there.
+  existingSecret: ""
+
 keys:
   # A Job makes those of these Secrets that do not exist. They outlive the release, since what is in the
   # database cannot be read without them. Turn it off to bring your own:

@@ -19,6 +19,7 @@ from space.api import (
     garbage,
     history,
     lifecycle,
+    monitoring,
     nodes,
     pools,
     ports,
@@ -50,6 +51,7 @@ def create_app(plane: ControlPlane, builder: Builder, guard: Guard, settings: Se
     origins = Ports(plane, settings.ports_url)
     app.state.plane, app.state.builder, app.state.ports = plane, builder, origins
     app.state.guard, app.state.settings, app.state.held_bytes = guard, settings, Counter()
+    app.add_route("/readyz", monitoring.Readiness(plane).answer, include_in_schema=False)
     return Edge(app, origins, E2b(plane, builder, guard, settings), guard.under_way)
 
 
@@ -86,7 +88,7 @@ def native_app(settings: Settings) -> FastAPI:
         console.router,
     )
     is_data_plane = settings.api_role == "data"
-    for router in (*(() if is_data_plane else managing), dataplane.router):
+    for router in (*(() if is_data_plane else managing), dataplane.router, monitoring.router):
         app.include_router(router)
     handle_errors(app)
 

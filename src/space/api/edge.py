@@ -7,6 +7,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from space.api.e2b.app import E2b
+from space.api.measuring import measured
 from space.api.revocation import UnderWay
 from space.dataplane.ports import Ports
 from space.model import limits
@@ -38,7 +39,8 @@ class Edge:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
-            await self._app(scope, receive, send)
+            with measured(scope, send, _request_id(Headers(scope=scope))) as noting:
+                await self._app(scope, receive, noting)
             return
         with self._under_way.holding(scope):
             await self._route(scope, receive, send)
@@ -46,11 +48,11 @@ class Edge:
     async def _route(self, scope: Scope, receive: Receive, send: Send) -> None:
         for proxy in self._proxies:
             if proxy.claims(scope):
-                await proxy(scope, receive, send)
+                with measured(scope, send, None, is_proxied=True) as noting:
+                    await proxy(scope, receive, noting)
                 return
         headers = Headers(scope=scope)
-        offered = headers.get("x-request-id") or headers.get("x-correlation-id") or ""
-        request_id = offered if re.fullmatch("[ -~]{1,256}", offered) else str(uuid7())
+        request_id = _request_id(headers)
         scope.setdefault("state", {})["request_id"] = request_id
         scope["path"] = _usual_spelling(scope["path"])
 
@@ -63,7 +65,13 @@ class Edge:
         foreign = self._e2b.app_for(scope)
         if most := (self._e2b.max_body_bytes if foreign else _max_body_bytes)(scope["path"]):
             receive = _bounded(receive, int(headers.get("content-length", 0)), most)
-        await (foreign or self._app)(scope, receive, send_with_id)
+        with measured(scope, send_with_id, request_id) as noting:
+            await (foreign or self._app)(scope, receive, noting)
+
+
+def _request_id(headers: Headers) -> str:
+    offered = headers.get("x-request-id") or headers.get("x-correlation-id") or ""
+    return offered if re.fullmatch("[ -~]{1,256}", offered) else str(uuid7())
 
 
 def _max_body_bytes(path: str) -> int | None:

@@ -11,13 +11,14 @@ from space.api.app import create_app
 from space.api.guard import Guard
 from space.api.protocol import BoundedProtocol
 from space.builds.builder import Builder
-from space.control import assembly, schema, tenants
+from space.control import assembly, readings, schema, tenants
 from space.control.database import Database
 from space.model.errors import HostError
 from space.model.limits import MAX_SOCKET_MESSAGE_BYTES
 from space.model.tenancy import DEFAULT, LOCAL_KEY
 from space.settings import Settings
 from space.tasks import first_of
+from space.telemetry.variables import Export
 from space.tls import Tls
 
 logger = logging.getLogger(__name__)
@@ -36,6 +37,10 @@ async def serve(settings: Settings, listener: socket.socket, operator_key: bytes
         plane = await stack.enter_async_context(assembly.running(database, settings))
         builder, guard = await stack.enter_async_context(Builder.running(plane, settings)), Guard(plane)
         app = create_app(plane, builder, guard, settings)
+        if Export.of().has_metrics:
+            from space.telemetry.bridge import export_metrics
+
+            export_metrics("api", partial(readings.read, plane))
         tls = settings.tls_files and Tls(*settings.tls_files)
         config = uvicorn.Config(
             app,

@@ -22,6 +22,7 @@ from space.rpc.gateway import GatewayClient, ProcessClient
 from space.rpc.messages import Description, EnvironmentStatus, Status
 from space.rpc.worker import WorkerCalls, WorkerClient
 from space.settings import Settings
+from space.telemetry import tracing
 
 logger = logging.getLogger(__name__)
 
@@ -93,6 +94,7 @@ class Fleet(ABC):
         return self._agents.setdefault(sandbox_id, Agent(partial(self._connect, sandbox_id)))
 
     async def _connect(self, sandbox_id: str) -> socket.socket:
+        tracing.note(sandbox_id=sandbox_id)
         node = await self.node_of(sandbox_id)
         node.agents[sandbox_id] = self._agents[sandbox_id]
         return await node.worker.connect(sandbox_id)

@@ -14,8 +14,11 @@ from space.model.errors import NotFound, RateLimited
 from space.model.ids import Kind
 from space.model.lifecycle import TRANSITIONS, WITHOUT_MACHINE, OperationKind, OperationState, State
 from space.model.tenancy import Quota
+from space.telemetry import tracing
 
 SAVES = (OperationKind.SUSPEND, OperationKind.CHECKPOINT, OperationKind.FORK)
+
+_CARRIED = ("request_id", "traceparent")
 
 
 @dataclass(frozen=True)
@@ -149,6 +152,11 @@ async def add(
     batch_id: str | None = None,
 ) -> Operation:
     """The caller holds the sandbox's row, so positions are in the order of commits."""
+    if not batch_id:
+        tracing.note(operation_id=operation_id, sandbox_id=sandbox.id)
+    # With the operation, since another process may carry it out, and much later.
+    if cause := {name: value for name, value in tracing.carrier().items() if name in _CARRIED}:
+        arguments = (arguments or {}) | {"trace": cause}
     [row] = await connection.fetch(
         """
         INSERT INTO operations

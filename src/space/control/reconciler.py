@@ -10,7 +10,7 @@ import time
 from contextlib import suppress
 from dataclasses import replace
 
-from space.control import idempotency, leases, operations
+from space.control import idempotency, leases, operations, reports
 from space.control.actions import Actions
 from space.control.activity import Activity
 from space.control.database import Database
@@ -90,8 +90,10 @@ class Reconciler:
             while held := held or await self._claim(sandbox_id):
                 self._hold(held)
                 try:
-                    if ended := await self._carry_out(held):
-                        self._news.tell(ended.id, sandbox_id, ended=ended)
+                    with reports.traced(held) as span:
+                        if ended := await self._carry_out(held):
+                            self._news.tell(ended.id, sandbox_id, ended=ended)
+                            reports.report(span, held, ended)
                 finally:
                     if self._held.get(held.operation.id) is held:
                         del self._held[held.operation.id]

@@ -17,6 +17,7 @@ from space.model.runtimes import Isolation, Offer
 from space.model.shape import Shape
 from space.model.terms import Term
 from space.rpc.messages import MachineSpec
+from space.telemetry import tracing
 
 Metadata = dict[str, str | int | bool]
 
@@ -174,6 +175,7 @@ async def get(
     row = await connection.fetchrow(query + " FOR NO KEY UPDATE" * lock, sandbox_id, organization_id)
     if not row:
         raise NotFound(f"there is no sandbox {sandbox_id}")
+    tracing.note(sandbox_id=sandbox_id)
     return Sandbox(**row)
 
 

@@ -1,7 +1,6 @@
 """Runs the gateway: `python -m space.gateway LISTENER_FD`, or with `--process FD`, one of its processes."""
 
 import os
-import signal
 import socket
 import sys
 
@@ -9,17 +8,15 @@ import uvloop
 
 from space.linux.libc import forbid_tracing
 from space.service import as_service
-from space.settings import load_settings
 
-with as_service():
+with as_service("gateway", ends_at_once=True) as settings:
     # They share a user, and none may read another's secrets.
     forbid_tracing()
-    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
     given = socket.socket(fileno=int(sys.argv[-1]))
     if "--process" in sys.argv:
         from space.gateway.process import serve
 
-        uvloop.run(serve(load_settings(), given))
+        uvloop.run(serve(settings, given))
     else:
         from space.gateway.front import Front
 

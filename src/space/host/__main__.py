@@ -5,7 +5,6 @@ import sys
 
 from space.host.supervisor import supervise
 from space.service import as_service
-from space.settings import load_settings
 
-with as_service():
-    supervise(load_settings(), socket.socket(fileno=int(sys.argv[1])) if sys.argv[1:] else None)
+with as_service("supervisor") as settings:
+    supervise(settings, socket.socket(fileno=int(sys.argv[1])) if sys.argv[1:] else None)

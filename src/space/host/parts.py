@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 import secrets
 import signal
 import time
@@ -26,7 +25,7 @@ from space.model.errors import HostError, ServiceUnavailable
 from space.model.nodes import Peer, Role
 from space.rpc.identity import Pass
 from space.service import as_service
-from space.settings import Settings, load_settings
+from space.settings import Settings
 
 _WAIT_S = 300
 
@@ -38,9 +37,8 @@ def serve_api() -> None:
 
     from space.api.server import serve
 
-    with as_service():
-        signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
-        settings = _of_cluster()
+    with as_service("api", ends_at_once=True) as settings:
+        _require_cluster(settings)
         key_file = settings.installation.keyring_file.with_name("api-key")
         key = fingerprint(services.read_api_key(key_file)) if key_file.exists() else None
         Keyring.read(settings.installation.keyring_file)  # Found out now, and not at the first secret.
@@ -49,10 +47,10 @@ def serve_api() -> None:
 
 
 def serve_node(invitation: Path, token_file: Path) -> None:
-    with as_service():
+    with as_service("supervisor") as settings:
         require_root("running a node")
         signal.signal(signal.SIGTERM, signal.default_int_handler)
-        settings = _of_cluster()
+        _require_cluster(settings)
         installation = settings.installation
         installation.data_dir.chmod(0o700)
         installation.runtime_dir.mkdir(parents=True, exist_ok=True)
@@ -71,8 +69,8 @@ def serve_node(invitation: Path, token_file: Path) -> None:
 
 
 def migrate() -> None:
-    with as_service():
-        _wait_database(load_settings())
+    with as_service("migration") as settings:
+        _wait_database(settings)
 
 
 def create_secrets(prefix: str) -> None:
@@ -105,8 +103,9 @@ def create_secrets(prefix: str) -> None:
             await kubernetes.add_secret(f"{prefix}-api-key", {"api-key": Credential.API_KEY.new()})
             await kubernetes.add_secret(f"{prefix}-passwords", passwords)
 
-    with as_service():
-        asyncio.run(create(_of_cluster()))
+    with as_service("keys") as settings:
+        _require_cluster(settings)
+        asyncio.run(create(settings))
 
 
 def _set_up_from_image(settings: Settings) -> None:
@@ -118,10 +117,9 @@ def _set_up_from_image(settings: Settings) -> None:
     files.write_atomically(record, image.encode())
 
 
-def _of_cluster() -> Settings:
-    if not (settings := load_settings()).controller:
+def _require_cluster(settings: Settings) -> None:
+    if not settings.controller:
         raise HostError("setting controller: a cluster's parts need the address at which nodes reach the api")
-    return settings
 
 
 def _wait_database(settings: Settings) -> None:

@@ -19,11 +19,12 @@ from space.images.catalog import Catalog, read_catalog
 from space.installation import Installation
 from space.linux import files
 from space.model.errors import HostError, Unauthorized
-from space.model.text import printable
 from space.rpc.identity import Pass
 from space.rpc.messages import Description
 from space.rpc.worker import WorkerClient
 from space.settings import Settings
+from space.telemetry.logs import last_words
+from space.telemetry.variables import Export
 from space.tls import Tls
 
 OUTDATED = "the server still has its earlier runtimes; run `space down` and `space up`"
@@ -59,6 +60,7 @@ def up(
         settings = joining.completed(settings)
         if settings.tls_files:
             Tls(*settings.tls_files)
+        export = Export.of()
         # First, so that a taken port is not found after a long set-up.
         with nullcontext() if installation.is_joined else listening.for_clients(settings) as listener:
             settings = mirrors.completed(settings, set_up(settings, terminal).mirrors)
@@ -67,7 +69,7 @@ def up(
             if settings.controller and listener:
                 joining.found_cluster(settings)
             with terminal.step("Starting the server"):
-                supervisor = _start_supervisor(settings, listener)
+                supervisor = _start_supervisor(settings, listener, export)
     if settings.controller:
         _wait_lease(installation, terminal)
     _warm_pools(installation, terminal)
@@ -154,27 +156,29 @@ def _wait_lease(installation: Installation, terminal: Terminal) -> None:
     deadline = time.monotonic() + _LEASE_WITHIN_S
     while is_fenced(installation):
         if time.monotonic() > deadline:
-            said = services.log_file(installation, "relay").read_text(errors="replace").splitlines()
-            terminal.say(f"Warning: it has no lease yet, and keeps trying. {printable(''.join(said[-1:]))}")
+            said = last_words(services.log_file(installation, "relay"))
+            terminal.say(f"Warning: it has no lease yet, and keeps trying. {said}")
             return
         time.sleep(0.1)
 
 
-def _start_supervisor(settings: Settings, listener: socket.socket | None) -> subprocess.Popen[bytes]:
+def _start_supervisor(
+    settings: Settings, listener: socket.socket | None, export: Export
+) -> subprocess.Popen[bytes]:
     installation = settings.installation
     installation.runtime_dir.mkdir(parents=True, exist_ok=True)
     installation.url_file.unlink(missing_ok=True)
     env = settings.as_environment() | services.python_environment() | services.store_credentials(settings)
+    env |= export.variables
     if settings.database_url:
         env["SPACE_DATABASE_URL"] = settings.database_url.get_secret_value()
     argv = [sys.executable, "-P", "-m", "space.host", *([str(listener.fileno())] if listener else [])]
     supervisor = services.Service("supervisor", argv, env=env, listener=listener).start(installation)
     while not installation.is_up():
         if supervisor.poll() is not None:
-            said = (
-                services.log_file(installation, "supervisor").read_text(errors="replace").strip().splitlines()
+            raise HostError(
+                last_words(services.log_file(installation, "supervisor")) or "the supervisor ended"
             )
-            raise HostError("".join(said[-1:]) or "the supervisor ended")
         time.sleep(0.02)
     return supervisor
 

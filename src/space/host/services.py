@@ -19,6 +19,7 @@ from urllib.parse import parse_qsl, urlsplit
 import space
 from space.host import postgres
 from space.host.accounts import API_USER, GATEWAY_USER, RELAY_USER, account
+from space.host.export import for_jail
 from space.host.tls import TlsCopy
 from space.installation import Installation
 from space.linux import commands, files
@@ -27,6 +28,7 @@ from space.linux.processes import ProcessId
 from space.model.credentials import Credential, fingerprint
 from space.model.errors import HostError
 from space.settings import Settings
+from space.telemetry.variables import Export
 
 # In the order in which they stop. SIGINT is PostgreSQL's fast, clean shutdown.
 STOP_SIGNALS = {
@@ -130,7 +132,9 @@ def worker(settings: Settings) -> Service:
     directory = settings.installation.worker_socket.parent
     directory.mkdir(mode=0o750, exist_ok=True)
     os.chown(directory, 0, _caller(settings).pw_gid)
-    env = settings.as_environment() | python_environment() | store_credentials(settings)
+    env = (
+        settings.as_environment() | python_environment() | store_credentials(settings) | Export.of().variables
+    )
     return Service("worker", [sys.executable, "-P", "-m", "space.worker"], env=env)
 
 
@@ -155,7 +159,9 @@ def api(settings: Settings, listener: socket.socket) -> Service:
     if settings.tls_files:
         env["SPACE_TLS_CERTIFICATE_FILE"] = env["SPACE_TLS_KEY_FILE"] = str(copy := TlsCopy(settings).path)
         needed.append(copy.parent)
-    return _unprivileged("api", settings, API_USER, listener, needed, env)
+    export = for_jail(installation, account(API_USER))
+    needed += export.files.values()
+    return _unprivileged("api", settings, API_USER, listener, needed, env | export.variables)
 
 
 def relay(settings: Settings, listener: socket.socket) -> Service:

@@ -22,9 +22,9 @@ from space.linux import files
 from space.model.errors import HostError, ServiceUnavailable
 from space.model.limits import MIB
 from space.model.nodes import Address
-from space.model.text import printable
 from space.rpc.worker import WorkerClient
 from space.settings import Settings
+from space.telemetry.logs import last_words
 from space.worker import reservations
 from space.worker.store import Store
 
@@ -129,8 +129,7 @@ class Supervisor:
         if self._shares_output:
             return HostError(f"{name} {what}")
         log = services.log_file(self._installation, name)
-        last_line = "".join(log.read_text(errors="replace").strip().splitlines()[-1:])
-        return HostError(f"{name} {what}: {printable(last_line.strip())}", hint=f"Its log is {log}.")
+        return HostError(f"{name} {what}: {last_words(log)}", hint=f"Its log is {log}.")
 
     def _rotate_log(self, name: str) -> None:
         log = self._installation.log_dir / f"{name}.log"

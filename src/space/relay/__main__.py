@@ -1,7 +1,5 @@
 """Runs the relay: `python -m space.relay LISTENER_FD`. It keeps only its certificate."""
 
-import os
-import signal
 import socket
 import sys
 from functools import partial
@@ -15,7 +13,7 @@ from space.rpc import controller, tls
 from space.rpc.identity import Identity, Pass
 from space.rpc.worker import WorkerClient
 from space.service import as_service
-from space.settings import Settings, load_settings
+from space.settings import Settings
 from space.tasks import first_of
 
 
@@ -36,7 +34,5 @@ async def serve(settings: Settings, listener: socket.socket) -> None:
         )
 
 
-with as_service():
-    # As process 1 of its jail, it gets no signal that it has no handler for.
-    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
-    uvloop.run(serve(load_settings(), socket.socket(fileno=int(sys.argv[1]))))
+with as_service("relay", ends_at_once=True) as configured:
+    uvloop.run(serve(configured, socket.socket(fileno=int(sys.argv[1]))))

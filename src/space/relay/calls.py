@@ -15,6 +15,7 @@ from space.rpc.gateway import Grant, ProcessClient
 from space.rpc.tls import Link
 from space.rpc.worker import STREAMING_CALLS, WorkerClient
 from space.tasks import first_of
+from space.telemetry import tracing
 
 _DATA_PLANE_CALLS = ("connect", "watch")
 # A lease comes only in answer to a heartbeat, and listeners never leave their host.
@@ -36,8 +37,10 @@ class Calls:
                 try:
                     if not _may_call(link.peer.role, method):
                         raise Forbidden(f"the role {link.peer.role} may not make that call to a node")
-                    if not await self._pass_on(link, method, arguments):
-                        return
+                    # The link to a gateway lasts, and serves other requests than the one that opened it.
+                    with tracing.resumed(None if method == "gateway" else request.get("trace")):
+                        if not await self._pass_on(link, method, arguments):
+                            return
                 except SpaceError as error:
                     await link.send({"error": error.to_json()})
                     return

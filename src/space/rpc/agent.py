@@ -29,6 +29,7 @@ from space.rpc.replies import (
     Sample,
     Started,
 )
+from space.telemetry import tracing
 
 T = TypeVar("T")
 
@@ -195,7 +196,7 @@ class Agent:
     @asynccontextmanager
     async def calling(self, name: str, /, **arguments: object) -> AsyncIterator[Call]:
         earlier_failure = self._last_failure
-        async with _opened(await self._connect()) as call:
+        async with _opened(name, self._connect) as call:
             self._calls.add(call)
             try:
                 if self._last_failure and self._last_failure is not earlier_failure:
@@ -209,8 +210,10 @@ class Agent:
 
 
 @asynccontextmanager
-async def _opened(connection: socket.socket) -> AsyncIterator[Call]:
-    with ExitStack() as stack:
+async def _opened(name: str, connect: Callable[[], Awaitable[socket.socket]]) -> AsyncIterator[Call]:
+    # The span is the host's alone: a guest is told nothing of a trace.
+    with tracing.calling(f"guest {name}"), ExitStack() as stack:
+        connection = await connect()
         if isinstance(connection, Carried):
             stack.callback(connection.is_released.set)
         call = Call(*await asyncio.open_connection(sock=connection, limit=protocol.MAX_DATA_BYTES // 2))

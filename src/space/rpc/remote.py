@@ -14,7 +14,7 @@ from space.rpc.channel import Frames
 from space.rpc.gateway import GatewayClient, GatewayUnreachable, Grant
 from space.rpc.identity import Identity
 from space.rpc.tls import Link
-from space.rpc.worker import CALL_WITHIN_S, STREAMING_CALLS, WorkerCalls, WorkerUnreachable
+from space.rpc.worker import CALL_WITHIN_S, STREAMING_CALLS, WorkerCalls, WorkerUnreachable, requesting
 from space.tasks import Tasks
 
 _MAX_IDLE = 4
@@ -68,15 +68,16 @@ class RemoteWorker(WorkerCalls):
     ) -> AsyncIterator[Link]:
         """The link is closed afterwards, unless the block takes it out of `_busy`."""
         try:
-            async with asyncio.timeout(timeout_s):
-                self._busy.add(link := await self._link())
-                try:
-                    await link.send({"method": method, "arguments": arguments})
-                    yield link
-                finally:
-                    if link in self._busy:
-                        self._busy.remove(link)
-                        link.hang_up()
+            with requesting(method, arguments) as request:
+                async with asyncio.timeout(timeout_s):
+                    self._busy.add(link := await self._link())
+                    try:
+                        await link.send(request)
+                        yield link
+                    finally:
+                        if link in self._busy:
+                            self._busy.remove(link)
+                            link.hang_up()
         except OSError as error:
             raise WorkerUnreachable(f"node {self._peer.name} is not answering") from error
 

@@ -4,8 +4,8 @@ import asyncio
 import json
 import socket
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Iterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from uuid import UUID
@@ -35,6 +35,7 @@ from space.rpc.messages import (
     Stored,
     Turn,
 )
+from space.telemetry import tracing
 
 STREAMING_CALLS = ("put_blob", "read_blob", "watch")
 CALL_WITHIN_S = 60
@@ -50,6 +51,13 @@ _STATUSES = TypeAdapter(list[Status])
 
 class WorkerUnreachable(ServiceUnavailable):
     """The call may or may not have been carried out. Every call is safe to repeat."""
+
+
+@contextmanager
+def requesting(method: str, arguments: dict[str, Any]) -> Iterator[dict[str, object]]:
+    """The request to send. The block is the call."""
+    with tracing.calling(f"call {method}") as span:
+        yield {"method": method, "arguments": arguments, "trace": span.carrier()}
 
 
 class WorkerCalls(ABC):
@@ -199,11 +207,12 @@ class WorkerCalls(ABC):
 
     async def watch(self, on_watching: Callable[[], None], on_change: Callable[[Status], None]) -> None:
         """Reports each machine that ends or whose connections are cut, until the worker goes away."""
-        async with self._calling("watch", None) as channel:
-            await channel.result()
-            on_watching()
-            while True:
-                on_change(Status(**await channel.result()))
+        with tracing.resumed(None):  # It is no part of a request that happened to start it.
+            async with self._calling("watch", None) as channel:
+                await channel.result()
+                on_watching()
+                while True:
+                    on_change(Status(**await channel.result()))
 
     async def _make(self, method: str, /, **arguments: object) -> Made:
         return _MADE.validate_python(await self._call(method, _TRANSFER_WITHIN_S, **arguments))
@@ -258,10 +267,11 @@ class WorkerClient(WorkerCalls):
         connection = socket.socket(socket.AF_UNIX)
         channel = Channel(connection)
         try:
-            async with asyncio.timeout(timeout_s):
-                connection.connect(self._socket_path)  # On a Unix socket this succeeds or fails at once.
-                await channel.send({"method": method, "arguments": arguments})
-                yield channel
+            with requesting(method, arguments) as request:
+                async with asyncio.timeout(timeout_s):
+                    connection.connect(self._socket_path)  # On a Unix socket this succeeds or fails at once.
+                    await channel.send(request)
+                    yield channel
         except OSError as error:
             raise WorkerUnreachable("the worker is not answering; it may be restarting") from error
         finally:

@@ -12,8 +12,9 @@ from space.linux import files
 from space.model.errors import HostError
 from space.model.limits import MIB
 from space.service import as_service
-from space.settings import Settings, load_settings
+from space.settings import Settings
 from space.tasks import Tasks
+from space.telemetry import variables
 from space.worker import bases, reservations
 from space.worker.archive import Archive
 from space.worker.bases import Bases
@@ -104,7 +105,7 @@ def _listen(path: Path) -> socket.socket:
     return listener
 
 
-with as_service():
-    configured = load_settings()
+with as_service("worker") as configured:
+    variables.forget()  # Some of the programs that it starts read what guests wrote.
     with files.locked(configured.installation.runtime_dir / "worker.lock"):
         asyncio.run(serve(configured))

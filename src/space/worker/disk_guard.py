@@ -67,7 +67,8 @@ class DiskGuard:
             self._evictions[victim] = self._tasks.start(self._evict(victim), "eviction")
 
     async def _evict(self, machine: Machine) -> None:
-        logger.warning("sandbox %s: %s", machine.record.sandbox_id, _WHY)
+        sandbox_id = machine.record.sandbox_id
+        logger.warning("sandbox %s: %s", sandbox_id, _WHY, extra={"sandbox_id": sandbox_id})
         await self._sandboxes.evict(machine, _WHY)
         with suppress(HostError):
             await asyncio.to_thread(self._store.give_back)

@@ -10,6 +10,7 @@ from space.linux import files
 from space.model.errors import Conflict, SpaceError
 from space.rpc.messages import Status, Turn
 from space.tasks import Tasks
+from space.telemetry import tracing
 from space.worker import berths
 from space.worker.environments import Runtimes
 from space.worker.machine import RECORD_NAME, Machine
@@ -58,6 +59,7 @@ class Sandboxes:
     @asynccontextmanager
     async def in_turn(self, turn: Turn) -> AsyncIterator[Resident | None]:
         """One call at a time, and none from a controller that another has since replaced."""
+        tracing.note(sandbox_id=turn.sandbox_id)
         async with self._lock(turn.sandbox_id):
             self._machines.fence.require_open()
             resident = self.find(turn.sandbox_id)
@@ -159,15 +161,15 @@ class Sandboxes:
             self._tell,
         )
         self._by_id[sandbox_id] = resident
-        self._tasks.start(self._settle(resident), f"settling {sandbox_id}")
+        self._tasks.start(self._settle(resident, tracing.carrier()), f"settling {sandbox_id}")
         self._tasks.start(self._attend(resident), f"sandbox {sandbox_id}")
 
-    async def _settle(self, resident: Resident) -> None:
+    async def _settle(self, resident: Resident, cause: dict[str, str]) -> None:
         # After the claim has been answered, which keeps it fast, but before the first command.
         while self._machines.fence.is_closed and not resident.record.ended:  # noqa: ASYNC110
             await asyncio.sleep(0.1)
         async with self._lock(resident.id):
-            with suppress(Conflict):
+            with suppress(Conflict), tracing.resumed(cause | {"sandbox_id": resident.id}):
                 await resident.settle()
         await asyncio.sleep(_CLAIM_DISK_AFTER_S)
         async with self._lock(resident.id):
@@ -181,5 +183,10 @@ class Sandboxes:
         # In turn, or the record could reappear in a directory that is being removed.
         async with self._lock(resident.id):
             if self.find(resident.id) is resident:
-                logger.warning("sandbox %s has ended: %s", resident.id, resident.record.ended)
+                logger.warning(
+                    "sandbox %s has ended: %s",
+                    resident.id,
+                    resident.record.ended,
+                    extra={"sandbox_id": resident.id},
+                )
                 resident.machine.save_record()

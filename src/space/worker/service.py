@@ -19,6 +19,7 @@ from space.model.shape import Shape
 from space.rpc.channel import Channel
 from space.rpc.messages import Berth, Description, MachineSpec, Pool, SandboxId, StartPath, Status, Turn
 from space.tasks import Tasks
+from space.telemetry import tracing
 from space.worker.archive import Archive
 from space.worker.blobs import Blobs
 from space.worker.environments import Runtimes
@@ -141,7 +142,8 @@ class Service:
                 if request["method"] == "watch":
                     await self._watch(channel)
                 try:
-                    result = await self._call(request["method"], request["arguments"], channel)
+                    with tracing.entered(f"worker {request['method']}", "server", request.get("trace")):
+                        result = await self._call(request["method"], request["arguments"], channel)
                 except SpaceError as error:
                     await channel.send({"error": error.to_json()})
                     return

@@ -51,6 +51,9 @@ spec:
           command: [space, serve, api]
           envFrom:
             - configMapRef: {name: {{ $name }}-settings}
+            {{- with $root.Values.telemetry.existingSecret }}
+            - secretRef: {name: {{ quote . }}}
+            {{- end }}
           env:
             - {name: SPACE_LISTEN, value: 0.0.0.0}
             - {name: SPACE_PORT, value: "8080"}
@@ -79,7 +82,7 @@ spec:
             timeoutSeconds: 5
             failureThreshold: 600
           readinessProbe:
-            httpGet: {path: /healthz, port: http}
+            httpGet: {path: /readyz, port: http}
             periodSeconds: 5
             timeoutSeconds: 5
           livenessProbe:

@@ -16,6 +16,12 @@ data:
   SPACE_{{ upper $name }}: {{ kindIs "string" $value | ternary $value (toJson $value) | quote }}
   {{- end }}
   {{- end }}
+  {{- range $name, $value := .Values.telemetry.variables }}
+  {{- if hasSuffix "_HEADERS" $name }}
+  {{- fail (printf "telemetry.variables: %s may hold a credential, so give it in telemetry.existingSecret" $name) }}
+  {{- end }}
+  {{ $name }}: {{ kindIs "string" $value | ternary $value (toJson $value) | quote }}
+  {{- end }}
 {{- with .Values.database.url }}
 ---
 apiVersion: v1

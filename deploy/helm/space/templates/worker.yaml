@@ -59,6 +59,9 @@ spec:
           command: [space, serve, node, --join, /etc/space/join/invitation, --token-file, /etc/space/token/token]
           envFrom:
             - configMapRef: {name: {{ $name }}-settings}
+            {{- with .Values.telemetry.existingSecret }}
+            - secretRef: {name: {{ quote . }}}
+            {{- end }}
           env:
             - name: POD_IP
               valueFrom:

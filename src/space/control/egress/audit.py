@@ -9,6 +9,7 @@ from uuid import UUID
 from space.control.database import Connection
 from space.model import limits
 from space.rpc.gateway import Batch
+from space.telemetry import metrics
 
 _LOCK = 0x4155444954  # "AUDIT"
 _PRUNE_WITHIN_S = 600
@@ -25,8 +26,8 @@ class Row:
     event: dict[str, Any]
 
 
-async def write(connection: Connection, batch: Batch) -> None:
-    """Unless it has been written. Needs a transaction."""
+async def write(connection: Connection, batch: Batch) -> bool:
+    """False if it had been written. Needs a transaction."""
     # One writer at a time, so that ids are in the order of commits and a follower misses none.
     await connection.execute("SELECT pg_advisory_xact_lock($1)", _LOCK)
     if not await connection.fetchval(
@@ -37,7 +38,7 @@ async def write(connection: Connection, batch: Batch) -> None:
         """,
         *(batch.source, batch.number),
     ):
-        return
+        return False
     tallies = batch.tallies
     await connection.execute(
         """
@@ -52,6 +53,13 @@ async def write(connection: Connection, batch: Batch) -> None:
         [tally.count for tally in tallies],
         [dataclasses.asdict(tally.event) for tally in tallies],
     )
+    return True
+
+
+def count(batch: Batch) -> None:
+    for tally in batch.tallies:
+        decision = "allow" if tally.event.is_allowed else "deny"
+        metrics.EGRESS.labels(tally.event.kind, decision, tally.event.ground).inc(tally.count)
 
 
 async def read(

@@ -89,7 +89,12 @@ class Gateway:
             except GatewayUnreachable:
                 raise
             except SpaceError as error:  # One must not keep the rest from their network.
-                logger.warning("cannot tell the gateway of %s: %s", sandbox.id, failure := error)
+                logger.warning(
+                    "cannot tell the gateway of %s: %s",
+                    sandbox.id,
+                    failure := error,
+                    extra={"sandbox_id": sandbox.id},
+                )
                 if or_drop:
                     await (await self._link(self._key(sandbox))).drop(sandbox.id)
         await self.square(set())
@@ -207,5 +212,7 @@ class Gateway:
     async def _collect(self, link: GatewayClient) -> None:
         if (batch := await link.events()).tallies:
             async with self._database.transaction() as connection:
-                await audit.write(connection, batch)
+                is_new = await audit.write(connection, batch)
+            if is_new:
+                audit.count(batch)
             await link.acknowledge(batch.number)

@@ -1,0 +1,1 @@
+"""Traces, metrics and logs. Only `otlp` and `bridge` import OpenTelemetry, and only if export is on."""
