@@ -9,6 +9,7 @@ import pytest
 
 from space.telemetry.logs import MAX_MESSAGE_CHARS, last_words
 from space.telemetry.redaction import redacted
+from tests.harness.collector import collecting
 
 TRACE_ID, TOKEN = "4bf92f3577b34da6a3ce929d0e0e4736", "dpt_" + "5e" * 32
 FORGERY = "x\n2030-01-01 00:00:00,000 ERROR space: forged\r\x1b[2J\u2028\x85"
@@ -82,11 +83,29 @@ def test_a_services_last_words_read_the_same_in_both(run, log_format):
         ("GET /a?X-Amz-Signature=abc&b=c failed", "GET /a?X-Amz-Signature=[redacted]&b=[redacted] failed"),
         ("{'Authorization': 'Bearer abcdefghijklmnop.q'}", "{'Authorization': 'Bearer [redacted]'}"),
         ("key SPK_" + "AB" * 32, "key SPK_[redacted]"),
+        ("it must look like postgresql://USER:PASSWORD@HOST", None),
         ("sbx_0193-ab is at https://example.com/a@b? A basic fault, a=b", None),
     ],
 )
 def test_what_looks_like_a_secret_is_redacted(text, shown):
     assert redacted(text) == (shown or text)
+
+
+def test_a_service_that_is_told_to_end_sends_its_last_spans(tmp_path):
+    body = """
+    import signal
+    with tracing.entered("last", "server", carried):
+        pass
+    signal.raise_signal(signal.SIGTERM)
+    """
+    # However busy this machine is.
+    patient = "import space.telemetry.otlp\nspace.telemetry.otlp._FLUSH_WITHIN_S = 100"
+    with collecting(tmp_path) as collector:
+        env = collector.variables | {"SPACE_CONFIG": os.devnull, "OTEL_BSP_SCHEDULE_DELAY": "3600000"}
+        subprocess.run(
+            [sys.executable, "-c", patient + HEAD + body], env=env | {"OTEL_SERVICE_NAME": "x"}, check=True
+        )
+    assert [(span.service, span.name, span.trace_id) for span in collector.spans] == [("x", "last", TRACE_ID)]
 
 
 def test_the_sdk_and_the_command_line_import_no_telemetry():

@@ -8,7 +8,7 @@ _SECRETS = [
     re.compile(pattern, re.IGNORECASE)
     for pattern in (
         rf"((?:{'|'.join(Credential)})_)[0-9a-f]{{16,}}",
-        r"(://)[^/\s]+(?=@)",
+        r"(://)(?!USER:PASSWORD@)[^/\s]+(?=@)",  # Not where an error shows what a URL should look like.
         r"""([?&][\w.%-]{1,64}=)[^&\s'"]+""",
         r"(\b(?:bearer|basic) )[\w.~+/=-]{16,}",
     )
