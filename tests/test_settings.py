@@ -43,6 +43,7 @@ def test_the_file_may_be_saved_as_editors_do(config, encoding, newline):
         ("runtime_alias = ['qemu']", "ASKED=GIVEN"),
         ("object_store = 'https://example.com/bucket'", "object_store: must look like s3://"),
         ("s3_endpoint = 'https://user:pw@s3.example.com'", "s3_endpoint: .* no user"),
+        ("gvisor_sha512 = 'abc'", "gvisor_sha512: must be 128"),
         ("s3_access_key_id = 'alone'", "give both, or neither"),
     ],
 )

@@ -139,8 +139,13 @@ class Settings(BaseSettings):
     """The directory of that kernel's modules."""
     gvisor_dir: Path | None = None
     """A directory with gVisor's programs, used instead of a download."""
-    gvisor_url: SecretStr | None = SecretStr("https://storage.googleapis.com/gvisor/releases/release/latest")
-    """Has `ARCH/gvisor.tar.bz2` and its `.sha512`. `off` never downloads."""
+    gvisor_url: SecretStr | None = SecretStr(
+        "https://storage.googleapis.com/gvisor/releases/release/20261109.0"
+    )
+    """Has `ARCH/gvisor.tar.bz2`. One that ends as the default does must match a pinned sum. `off` never
+    downloads."""
+    gvisor_sha512: str | None = None
+    """Pins another release. Without it, that is checked only against the `.sha512` beside it."""
     firecracker_dir: Path | None = None
     """A directory with Firecracker's programs, used instead of a download."""
     firecracker_url: SecretStr | None = SecretStr(
@@ -308,6 +313,13 @@ class Settings(BaseSettings):
         ):
             raise ValueError("must be an http or https URL, or off")
         return SecretStr(text.rstrip("/"))
+
+    @field_validator("gvisor_sha512")
+    @classmethod
+    def _sha512(cls, text: str | None) -> str | None:
+        if text and not re.fullmatch("[0-9a-f]{128}", text := text.strip().lower()):
+            raise ValueError("must be 128 hexadecimal digits")
+        return text
 
     @field_validator("object_store")
     @classmethod

@@ -12,6 +12,7 @@ import pytest
 from space.host.terminal import Terminal
 from space.images.cache import Cache
 from space.settings import Settings
+from tests.harness import conda
 
 SUITE = Path(__file__).parents[1] / "e2b" / "javascript"
 _MANIFESTS = ("package.json", "package-lock.json")
@@ -33,15 +34,7 @@ def _search_path():
     """A PATH that has node and npm."""
     if (node := shutil.which("node")) and shutil.which("npm") and _suits_the_sdk(node):
         return os.environ["PATH"]
-    if not shutil.which("micromamba"):
-        pytest.skip("needs npm and Node.js 20.18.1 or 22 and later on PATH, or micromamba to install them")
-    package = "nodejs>=22"
-
-    def install(target):
-        create = ["create", "--quiet", "--yes", "--prefix", target, "-c", "conda-forge"]
-        subprocess.run(["micromamba", *create, package], check=True)
-
-    prefix = _cache().get("download-node", package, "Installing Node.js", install)
+    prefix = conda.installed(_cache(), "node")
     return f"{prefix / 'bin'}{os.pathsep}{os.environ['PATH']}"
 
 

@@ -5,16 +5,15 @@ import shutil
 import signal
 import socket
 import subprocess
-import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
 import httpx
-import pytest
 
 from space.host.terminal import Terminal
 from space.images.cache import Cache
 from space.settings import Settings
+from tests.harness import conda
 from tests.harness.waiting import eventually
 
 KEY_ID, SECRET_KEY = "tests", "s3-secret-0123456789"
@@ -41,19 +40,8 @@ class S3:
 def program():
     if found := shutil.which("minio"):
         return found
-    if not shutil.which("micromamba"):
-        pytest.skip("needs minio on PATH, or micromamba to install it")
-
-    def install(target):
-        with tempfile.TemporaryDirectory() as scratch:
-            create = ["create", "--quiet", "--yes", "--prefix", f"{scratch}/env", "-c", "conda-forge"]
-            subprocess.run(["micromamba", *create, "minio-server"], check=True)
-            shutil.copy(Path(scratch, "env/bin/minio"), target)
-
     cache_dir = Path(os.environ.get("SPACE_CACHE_DIR") or Settings.model_fields["cache_dir"].default)
-    return Cache(cache_dir, Terminal().step).get(
-        "download-minio", "minio-server", "Installing MinIO", install
-    )
+    return conda.installed(Cache(cache_dir, Terminal().step), "minio", ["minio"]) / "minio"
 
 
 @contextmanager

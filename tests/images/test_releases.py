@@ -13,6 +13,7 @@ import pytest
 
 from space.linux.hardware import architecture
 from space.model.errors import HostError
+from space.settings import Settings
 from space.worker.runtimes.firecracker import release as firecracker
 from space.worker.runtimes.gvisor import release as gvisor
 
@@ -59,13 +60,41 @@ def test_firecracker_must_match_its_pinned_sum(own_server, mirror, tmp_path, mon
     assert unpacked == {"firecracker": f"firecracker-{suffix}", "jailer": f"jailer-{suffix}"}
 
 
+def test_gvisor_must_match_its_pinned_sum_whatever_is_published(own_server, mirror, tmp_path, monkeypatch):
+    served, url = mirror
+    assert Settings.model_fields["gvisor_url"].default.get_secret_value().endswith(f"/{gvisor.VERSION}")
+    for release in (gvisor.VERSION, "later"):
+        (served / release).mkdir()
+        path = served / release / architecture() / "gvisor.tar.bz2"
+        published = hashlib.sha512(write_archive(path, {"runsc": release.encode()})).hexdigest()
+        path.with_suffix(".bz2.sha512").write_text(published)
+
+    def fetch(release, pin=""):
+        own_server.configure(gvisor_url=f"{url}/{release}", gvisor_sha512=pin)
+        workshop = own_server.workshop()
+        assert (gvisor.sources(workshop)[0]() / "runsc").read_text() == release
+        return workshop.notes
+
+    own_server.configure(gvisor_dir="", cache_dir=tmp_path / "cache")
+    with pytest.raises(HostError, match="does not match its sha512 sum"):
+        fetch(gvisor.VERSION)
+    true_sum = (served / gvisor.VERSION / architecture() / "gvisor.tar.bz2.sha512").read_text()
+    monkeypatch.setitem(gvisor.SHA512, architecture(), true_sum)
+    assert fetch(gvisor.VERSION) == []
+
+    assert "gvisor_sha512 pins one" in fetch("later")[0]
+    with pytest.raises(HostError, match="does not match its sha512 sum"):
+        fetch("later", pin=true_sum)
+    assert fetch("later", pin=published.upper()) == []
+
+
 def test_a_failed_download_is_a_note_and_the_next_choice(own_server, mirror):
     _, url = mirror
     own_server.configure(runtimes="firecracker,gvisor", firecracker_url=url, gvisor_url=url)
     own_server.configure(firecracker_dir="", gvisor_dir="")
     said = own_server.cli("setup").stderr
     assert "Note: firecracker as hardware-vm is not available" in said
-    assert "Note: using Debian's gVisor, not the current release: cannot download" in said
+    assert "Note: using Debian's gVisor, not the official release: cannot download" in said
     assert "hunter2" not in said
     found = json.loads(own_server.cli("doctor", "--json", check=False).stdout)
     assert any("lacks later security fixes" in finding["text"] for finding in found)

@@ -40,7 +40,7 @@ database:
   # One PostgreSQL with no replica and no backup, for local clusters.
   bundled:
     enabled: false
-    image: postgres:17
+    image: postgres:17.11@sha256:ff87138949ad9a46f32ff23bd6852b52ce024a13dffe9b4087be98292cdd3b4f
     size: 8Gi
     storageClassName: ""
     resources:
@@ -62,7 +62,7 @@ objectStore:
   # One Versity S3 Gateway, for local clusters. Its volume must support extended attributes.
   bundled:
     enabled: false
-    image: versity/versitygw:v1.8.0
+    image: versity/versitygw:v1.8.0@sha256:30292fc2eeacc67a36993b01f7a7a5e3361a19cced0e80c1d71cfa2a4b0a2499
     size: 50Gi
     storageClassName: ""
     resources:

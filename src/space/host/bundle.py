@@ -38,7 +38,7 @@ def gather(settings: Settings, terminal: Terminal, directory: Path) -> None:
         )
     packages.install([name for name in packages.missing(settings) if name != "postgresql"], terminal)
     workshop, guest = Workshop(settings, terminal.step), directory / "guest"
-    # Nodes that each fetched the latest release could not wake each other's sandboxes.
+    # Nodes that each fetched their own release could not wake each other's sandboxes.
     config: dict[str, object] = {"gvisor_url": "off", "firecracker_url": "off"}
     included = []
     for name in settings.runtimes or _RUNTIMES:
@@ -86,7 +86,7 @@ def _gvisor(workshop: Workshop) -> Path:
         try:
             return source()
         except HostError as error:
-            workshop.notes.append(f"using Debian's gVisor, not the current release: {error.message}")
+            workshop.notes.append(f"using Debian's gVisor, not the official release: {error.message}")
     return last()
 
 

@@ -36,7 +36,20 @@ def request_for(name: str) -> BuildRequest:
 
 def _dockerfile(name: str) -> str:
     text = files(__name__).joinpath(f"{name}.Dockerfile").read_text()
+    if "# {packages}\n" in text:
+        text = text.replace("# {packages}\n", _installing_packages(name))
     return text.replace("# {interpreter}\n", _writing_interpreter()) if name == INTERPRETER_TEMPLATE else text
+
+
+def _installing_packages(name: str) -> str:
+    """Shell commands that install NAME.txt, which `bin/lock` makes from NAME.in."""
+    lock = files(__name__).joinpath(f"{name}.txt").read_text()
+    return (
+        f"cat >/tmp/packages.txt <<'END_OF_LOCK'\n{lock}END_OF_LOCK\n"
+        # pip cannot remove Debian's own copy of a package, so the pinned one goes in front of it.
+        "pip install --no-cache-dir --ignore-installed --require-hashes --no-deps -r /tmp/packages.txt\n"
+        "rm /tmp/packages.txt\n"
+    )
 
 
 def _writing_interpreter() -> str:

@@ -5,8 +5,7 @@ set -e
 apt-get update
 apt-get install --yes --no-install-recommends nodejs
 apt-get clean
-pip install --no-cache-dir beautifulsoup4 e2b-charts h11 'ipython>=9,<10' matplotlib numpy openpyxl pandas \
-    pillow requests scikit-learn scipy seaborn tabulate
+# {packages}
 # The import makes matplotlib's list of fonts, which takes seconds.
 setpriv --reuid=user --regid=user --init-groups --reset-env python3 -c 'import matplotlib.pyplot'
 cd "$(python3 -c 'import site; print(site.getsitepackages()[0])')"

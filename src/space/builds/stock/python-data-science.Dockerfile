@@ -1,3 +1,7 @@
 FROM base
 # The import makes matplotlib's list of fonts, which takes seconds.
-RUN pip install --no-cache-dir matplotlib numpy pandas scipy && python3 -c 'import matplotlib.pyplot'
+RUN <<'END'
+set -e
+# {packages}
+python3 -c 'import matplotlib.pyplot'
+END

@@ -1,4 +1,7 @@
 FROM base
 RUN apt-get update && apt-get install --yes --no-install-recommends g++ make pkg-config python3-dev \
     && apt-get clean
-RUN pip install --no-cache-dir pytest uv
+RUN <<'END'
+set -e
+# {packages}
+END

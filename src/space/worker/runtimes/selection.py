@@ -28,6 +28,7 @@ def conditions(settings: Settings) -> list[object]:
         registry.registered(),
         [settings.runtimes, settings.min_isolation],
         [url and url.get_secret_value() for url in (settings.firecracker_url, settings.gvisor_url)],
+        settings.gvisor_sha512,
         [path and stamp(path) for path in supplied],
     ]
 

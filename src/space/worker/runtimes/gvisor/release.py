@@ -11,6 +11,14 @@ from space.linux import hardware
 from space.model.digests import digest_of
 from space.model.errors import HostError
 
+VERSION = "20261109.0"
+SHA512 = {
+    "x86_64": "1a6b8f74c37b4931ef473f67ec1f601690855bedc52ac709f2fac965c69677aa"
+    "0426ef44598d8eee1aed72cfdb9df87a2a5f352cb3348880fc61a7732bc10f2a",
+    "aarch64": "411f2d6f7f98a93643725ce9933ff67a7f96f884c2317be3e2b579b976ceb540"
+    "65bd1d4292a9d61de38da1940ef21b7e41070127874086b7992fb7b5e7a85897",
+}
+
 _OLD_AFTER = datetime.timedelta(days=180)
 _PROGRAMS = re.compile(r"runsc|gvisor-bin/\w[\w.-]*")
 
@@ -30,30 +38,37 @@ def advice_on(version: str, today: datetime.date) -> list[str]:
         return []
     return [
         f"gVisor {version} is over {_OLD_AFTER.days} days old and lacks later security fixes; "
-        "`space setup --refresh` fetches the current release, or gvisor_dir names a copy of it"
+        "upgrade Space, or name a later release in gvisor_url or gvisor_dir, and run `space setup --refresh`"
     ]
 
 
-def _official(workshop: Workshop, releases: str) -> Path:
-    url = f"{releases}/{hardware.architecture()}/gvisor.tar.bz2"
-
+def _official(workshop: Workshop, release: str) -> Path:
+    architecture = hardware.architecture()
+    url = f"{release}/{architecture}/gvisor.tar.bz2"
+    ours = SHA512[architecture] if release.endswith(f"/{VERSION}") else None
+    if pinned := workshop.settings.gvisor_sha512 or ours:
+        return _download(workshop, url, pinned)
     try:
         if not (listed := re.match(r"[0-9a-f]{128}\b", downloads.read_text(f"{url}.sha512"))):
             raise HostError("gvisor.tar.bz2.sha512 holds no sum")
-
-        def download(target: Path) -> None:
-            target.mkdir()
-            (target / "source").write_text(digest_of(url))
-            downloads.unpack_programs(url, f"sha512:{listed[0]}", _name_for, target / "programs")
-
-        step = "Downloading gVisor's current release"
-        return workshop.cache.get("download-gvisor", [url, listed[0]], step, download) / "programs"
+        downloaded = _download(workshop, url, listed[0])
     except HostError as error:
         for earlier in workshop.cache.entries("download-gvisor"):
             if (earlier / "source").read_text() == digest_of(url):
                 workshop.notes.append(f"using an earlier download of gVisor: {error.message}")
                 return earlier / "programs"
         raise
+    workshop.notes.append("gVisor was checked only against the sum published with it; gvisor_sha512 pins one")
+    return downloaded
+
+
+def _download(workshop: Workshop, url: str, sha512: str) -> Path:
+    def download(target: Path) -> None:
+        target.mkdir()
+        (target / "source").write_text(digest_of(url))
+        downloads.unpack_programs(url, f"sha512:{sha512}", _name_for, target / "programs")
+
+    return workshop.cache.get("download-gvisor", [url, sha512], "Downloading gVisor", download) / "programs"
 
 
 def _name_for(path: str) -> str | None:

@@ -65,7 +65,7 @@ class Gvisor(Runtime):
                 cls(environment, workshop.settings).probe()
                 return environment
             except HostError as error:
-                workshop.notes.append(f"using Debian's gVisor, not the current release: {error.message}")
+                workshop.notes.append(f"using Debian's gVisor, not the official release: {error.message}")
         return cls._environment(workshop, last())
 
     @classmethod
