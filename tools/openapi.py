@@ -1,8 +1,11 @@
 """The API's description, without a server."""
 
+import functools
 import json
 from collections.abc import Iterator
 from typing import Any
+
+from fastapi import FastAPI
 
 from space.api.app import native_app
 from space.api.openapi import describe
@@ -13,7 +16,7 @@ Json = dict[str, Any]
 
 def current(*, stable_only: bool) -> Json:
     """As it is served, less the schemas that none of its routes use."""
-    described = describe(native_app(Settings.model_construct()), stable_only=stable_only)
+    described = describe(_app(), stable_only=stable_only)
     document: Json = json.loads(json.dumps(described))
     schemas = document["components"]["schemas"]
     used: set[str] = set()
@@ -36,6 +39,11 @@ def routes(document: Json) -> dict[str, Json]:
 
 def name_of(reference: str) -> str:
     return reference.rpartition("/")[2]
+
+
+@functools.cache
+def _app() -> FastAPI:
+    return native_app(Settings.model_construct())
 
 
 def _references(value: object) -> Iterator[str]:

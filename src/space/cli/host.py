@@ -79,6 +79,7 @@ def up(
     yes: Yes = False,
 ) -> None:
     """Start the server, setting up first if need be. Does nothing if it is up."""
+    from space.host.systemd import notify_ready
     from space.settings import load_settings
 
     settings = load_settings(
@@ -92,6 +93,7 @@ def up(
         if signal.getsignal(number) != signal.SIG_IGN:  # As it is under nohup.
             signal.signal(number, signal.default_int_handler)
     supervisor = start(settings, yes, join)
+    notify_ready()
     if supervisor and not detach:
         try:
             typer.echo("Press Ctrl-C to stop it.", err=True)
