@@ -1,4 +1,6 @@
 import json
+import socket
+from contextlib import suppress
 
 import httpx
 import pytest
@@ -9,7 +11,7 @@ from space import Client, Unauthorized
 from tests.harness import sites
 from tests.harness.e2b_box import Box
 from tests.harness.http import events, refusal
-from tests.harness.waiting import PATIENCE_S
+from tests.harness.waiting import PATIENCE_S, eventually
 
 CUT = (httpx.ReadError, httpx.RemoteProtocolError)
 
@@ -89,6 +91,42 @@ def test_revoking_a_key_ends_the_tokens_that_e2bs_routes_gave_it(server, tenant)
     ]
     assert box.http.get("/files", params=box.signed("/etc/passwd", "read")).status_code == 200
     assert tenant.http.delete(f"/volumes/{volume['volumeID']}").status_code == 204
+
+
+def test_a_request_that_began_before_its_keys_revocation_makes_no_key(server, tenant):
+    key, body = tenant.key("admin"), b'{"name": "heir"}'
+    head = f"Authorization: Bearer {key['key']}\r\nContent-Type: application/json\r\nExpect: 100-continue"
+    with socket.create_connection(("127.0.0.1", httpx.URL(server.url).port), PATIENCE_S) as raw:
+        raw.sendall(f"POST /v1/api-keys HTTP/1.1\r\n{head}\r\nContent-Length: {len(body)}\r\n\r\n".encode())
+        assert b" 100 " in raw.recv(100)  # So it has been admitted.
+        assert tenant.http.delete(f"/v1/api-keys/{key['id']}").status_code == 200
+        with suppress(ConnectionError):
+            raw.sendall(body)
+            assert b" 201 " not in raw.recv(100)
+    assert "heir" not in tenant.http.get("/v1/api-keys").text
+
+
+def test_a_leaked_key_cannot_crowd_out_its_revocation_or_land_in_the_trail(server, tenant):
+    leaked = tenant.key("read-only")
+    tenant.limit(requests_per_second=2)
+    with server.http_with(leaked["key"]) as http:
+        eventually(lambda: 429 in [http.get("/v1/whoami").status_code for _ in range(20)], "the limit")
+    assert tenant.http.delete(f"/v1/api-keys/{leaked['key']}").status_code == 400
+    assert tenant.http.delete(f"/v1/api-keys/{leaked['id']}").status_code == 200
+    trail = tenant.http.get("/v1/audit-events").text
+    assert ("spk_..." in trail, leaked["key"] in trail) == (True, False)
+
+
+def test_a_keys_expiry_cuts_its_stream(server, tenant):
+    key, sandbox = tenant.key("member", expires_in="1h"), tenant.client.create()
+    body = {"command": ["sleep", "600"], "stream": True}
+    with server.http_with(key["key"]).stream(
+        "POST", f"/v1/sandboxes/{sandbox.id}/commands", json=body
+    ) as stream:
+        next(heard := events(stream))
+        server.sql("UPDATE api_keys SET expires_at = now() WHERE id = $1", key["id"])
+        with pytest.raises(CUT):
+            list(heard)
 
 
 def test_a_key_expires(server, tenant):

@@ -69,6 +69,26 @@ def test_storage_counts_volumes_and_snapshots_and_never_refuses_a_suspend(tenant
     sandbox.wake()
 
 
+def test_checkpoints_that_wait_their_turn_count_in_full(tenant):
+    tenant.limit(storage_mib=2500)
+    sandbox = tenant.client.create(memory_mib=256, disk_mib=1024)
+    sandbox.run("head -c 300M /dev/urandom >/root/data").check()
+    at_once(lambda _: tenant.http.post(f"/v1/sandboxes/{sandbox.id}:checkpoint"), range(6))
+    assert 1024 + 300 < tenant.held()["storage_mib"] <= 2500
+
+
+def test_a_refusal_says_when_the_sandbox_was_spaces_own(tenant):
+    volume = tenant.http.post("/volumes", json={"name": "data"}).json()
+    tenant.limit(sandboxes=0, storage_mib=0)
+    with tenant.server.http_with(volume["token"]) as holder:
+        assert (
+            "a volume that is not mounted"
+            in holder.get(f"/volumecontent/{volume['volumeID']}/dir?path=/").text
+        )
+    with pytest.raises(QuotaExceeded):
+        tenant.client.templates.tag("base", "mine")
+
+
 def test_usage_counts_the_time_with_a_machine_and_outlives_the_sandbox(server, tenant):
     sandbox = tenant.client.create(vcpu=2, memory_mib=256)
     for step in (sandbox.pause, sandbox.suspend, sandbox.wake, sandbox.delete):

@@ -11,7 +11,7 @@ from fastapi.routing import APIRoute
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
-from space.api import views
+from space.api import revocation, views
 from space.api.guard import Access, Guard, Subject
 from space.builds.builder import Builder
 from space.control import changes, creation, idempotency, tenants
@@ -58,6 +58,10 @@ class Context:
         """So that a sign-in cannot be turned into something that outlasts it."""
         if self.caller.is_console:
             raise Forbidden("this needs an API key, not the console's token")
+
+    def outlast_key(self) -> None:
+        """For a request with no body that may revoke its own key, and should hear that it has."""
+        revocation.tie(self.request, None)
 
     async def sandbox(self, sandbox_id: str) -> Sandbox:
         return await self.plane.sandbox(self.caller, Kind.SANDBOX.parse(sandbox_id, "sandbox_id"))

@@ -10,6 +10,7 @@ from starlette.requests import ClientDisconnect
 
 from space.dataplane.routes import PREFIX as DATA_PLANE
 from space.model.errors import GuestError, InvalidRequest, NotFound, NotReady, ServiceUnavailable, SpaceError
+from space.model.tenancy import NAME_PATTERN
 from space.model.text import printable
 
 
@@ -60,7 +61,12 @@ def _invalid(request: Request, invalid: RequestValidationError) -> tuple[SpaceEr
     wrong_shape = source == "body" and (problem["type"] == "missing" or problem["type"].endswith("_type"))
     # The contract has 422 for a body of the wrong shape, except on this route.
     status = 422 if wrong_shape and not request.scope["path"].endswith(":signal") else 400
-    return InvalidRequest(f"{where}: {problem['msg'].removeprefix('Value error, ')}", field=field), status
+    why = problem["msg"].removeprefix("Value error, ")
+    if problem["type"].startswith("datetime_"):
+        why = "write a date or a time, such as 2030-01-31 or 2030-01-31T12:00:00Z"
+    elif problem.get("ctx", {}).get("pattern") == NAME_PATTERN:
+        why = "use up to 63 letters, digits, dots, dashes and underscores, beginning with a letter or digit"
+    return InvalidRequest(f"{where}: {why}", field=field), status
 
 
 def _reply(

@@ -15,7 +15,7 @@ from space.api import errors, origins, revocation
 from space.control import tenants
 from space.control.plane import ControlPlane
 from space.control.tenants import Caller
-from space.model.credentials import Credential
+from space.model.credentials import Credential, without_credentials
 from space.model.errors import Forbidden, RateLimited, ServiceUnavailable
 from space.model.tenancy import RateLimit, Role
 from space.model.text import printable
@@ -43,7 +43,7 @@ class Subject:
 class Guard:
     def __init__(self, plane: ControlPlane) -> None:
         self._plane = plane
-        self._rates: defaultdict[UUID, RateLimit] = defaultdict(RateLimit)
+        self._rates: defaultdict[UUID | None, RateLimit] = defaultdict(RateLimit)
         self.under_way = revocation.UnderWay(plane)
 
     async def serve(
@@ -53,12 +53,11 @@ class Guard:
             origins.check_own(request)
         async with self._plane.database.connection() as connection:
             caller = await tenants.authenticate(connection, key)
-        self._pace(caller)
+        self._pace(caller, access)
         if access.is_audited:
             self._plane.trail.require_room()
         request.state.subject = Subject(caller.organization_id)
-        if not access.is_grave:  # A key may revoke itself, and hear that it has.
-            revocation.tie(request, caller.key_id)
+        revocation.tie(request, caller.key_id)
         try:
             _authorize(caller, access)
             response = await handle(caller)
@@ -66,12 +65,14 @@ class Guard:
             if access.is_audited or isinstance(error, Forbidden):
                 self.record(request, caller, errors.explain(request, error)[1])
             raise
-        if access.is_audited:
-            self.record(request, caller, response.status_code)
-        if access.is_grave:
-            with suppress(ServiceUnavailable):
-                await self._plane.trail.write()
-        return response
+        else:
+            if access.is_audited:
+                self.record(request, caller, response.status_code)
+            return response
+        finally:
+            if access.is_grave:
+                with suppress(ServiceUnavailable):
+                    await self._plane.trail.write()
 
     def record(self, request: Request, caller: Caller, status: int) -> None:
         """Never the body or the query, which may hold secrets."""
@@ -79,8 +80,8 @@ class Guard:
         event = {
             "action": request.scope["route"].name,
             "method": request.method,
-            "path": printable(request.scope["path"]),
-            "subject": subject.name and printable(subject.name),
+            "path": printable(without_credentials(request.scope["path"])),
+            "subject": subject.name and printable(without_credentials(subject.name)),
             "status": status,
             "actor": f"{caller.organization}/{caller.project}/{caller.key_name}",
             "key_id": str(caller.key_id),
@@ -90,9 +91,13 @@ class Guard:
         }
         self._plane.trail.note(subject.organization_id, event)
 
-    def _pace(self, caller: Caller) -> None:
+    def _pace(self, caller: Caller, access: Access) -> None:
         per_second = caller.requests_per_second or self._plane.settings.requests_per_second
-        if wait_s := self._rates[caller.organization_id].take(per_second, time.monotonic()):
+        # Counted apart, or a leaked key could use up the rate and so keep itself from being revoked.
+        is_apart = caller.role is Role.ADMIN and (access.role is Role.ADMIN or access.needs_operator)
+        if wait_s := self._rates[caller.key_id if is_apart else caller.organization_id].take(
+            per_second, time.monotonic()
+        ):
             raise RateLimited(
                 f"the organization may make {per_second} requests a second",
                 retry_after=str(math.ceil(wait_s)),

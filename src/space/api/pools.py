@@ -13,6 +13,7 @@ from space.api.tenants import Name, organization_of
 from space.api.views import Ok, Page
 from space.control import pools
 from space.model import limits
+from space.model.errors import FailedPrecondition
 from space.model.template import DEFAULT_TEMPLATE, Reference
 from space.settings import PoolSetting
 
@@ -40,6 +41,7 @@ class SetPool(WhichPool):
 
 
 class Pool(BaseModel):
+    organization: str | None = Field(description="Whose name for the template it is.")
     template: str
     runtime: str | None
     vcpu: int | None
@@ -69,6 +71,13 @@ async def list_pools(context: Managing) -> Page[Pool]:
 async def set_pool(context: Managing, body: SetPool) -> Ok:
     """Set a pool's size, over any that the settings give it. It begins to fill within seconds."""
     owner = await _owner(context, body)
+    if owner == context.caller.organization_id and (
+        awaited := await context.builder.stock_build(context.caller, body.template)
+    ):
+        raise FailedPrecondition(
+            f"{body.template} is being built first; set its pool when {awaited.build_id} has ended",
+            build_id=awaited.build_id,
+        )
     await pools.put(context.plane, owner, body.setting(body.size))
     return Ok()
 

@@ -132,6 +132,7 @@ async def tag_template(context: Managing, body: TagTemplate) -> Template:
     async with context.plane.database.transaction() as connection:
         digest, _ = await templates.resolve(connection, body.template, context.caller.organization_id)
         await templates.tag(connection, context.caller.organization_id, name, digest)
+        await quotas.enforce(connection, context.caller.organization_id, Quota.STORAGE)
     return Template(template=name, digest=digest)
 
 

@@ -139,6 +139,7 @@ async def limit_organization(context: Managing, name: Name, body: Limits) -> Org
 @organizations_router.delete("/organizations/{name}", openapi_extra=INCUBATING)
 async def delete_organization(context: Managing, name: Name) -> Ok:
     """Delete one that holds no data, with its keys and secrets."""
+    context.outlast_key()
     async with context.plane.database.transaction() as connection:
         await organizations.delete(connection, context.caller, await organizations.get(connection, name))
     return Ok()
@@ -169,6 +170,7 @@ async def delete_project(context: Managing, name: Name, organization: Whose = No
     refuse_near_misses(context.request.query_params, ("organization",), {})
     owner = await organization_of(context, organization)
     context.is_about(name, owner.id)
+    context.outlast_key()
     async with context.plane.database.transaction() as connection:
         project = await organizations.get_project(connection, owner.id, name)
         await organizations.delete_project(connection, context.caller, project)
@@ -183,7 +185,8 @@ async def create_api_key(context: Managing, body: CreateKey, response: Response)
     owner = await organization_of(context, body.organization)
     context.is_about(f"{body.project}/{body.name}: {body.role}{', operator' * body.is_operator}", owner.id)
     life_s = parse_duration(body.expires_in) if body.expires_in else None
-    async with context.plane.database.connection() as connection:
+    async with context.plane.database.transaction() as connection:
+        await keys.hold(connection, context.caller)
         project = await organizations.get_project(connection, owner.id, body.project)
         key, secret = await keys.add(connection, project.id, body.name, body.role, body.is_operator, life_s)
     response.headers["Cache-Control"] = "no-store"
@@ -205,6 +208,7 @@ async def list_api_keys(
 @router.delete("/api-keys/{key_id}", openapi_extra=INCUBATING)
 async def revoke_api_key(context: Managing, key_id: UUID) -> Ok:
     """Revoke a key, with its streams, its sign-ins and every token that it got."""
+    context.outlast_key()
     async with context.plane.database.transaction() as connection:
         key = await keys.get(connection, context.caller, key_id)
         context.is_about(f"{key.project}/{key.name}", key.organization_id)

@@ -1,7 +1,7 @@
 """Routes for what an organization has used, and what its keys have done."""
 
 from dataclasses import asdict
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from typing import Annotated
 from uuid import UUID
 
@@ -27,12 +27,16 @@ _KNOWN = ("organization", "since", "until", "sandbox_id", "limit", "cursor")
 class Period:
     def __init__(
         self,
-        since: Annotated[datetime | None, Query(description="By default the start of this month.")] = None,
+        since: Annotated[
+            datetime | None, Query(description="By default the start of the month that until ends.")
+        ] = None,
         until: Annotated[datetime | None, Query(description="By default now. With no zone, UTC.")] = None,
     ) -> None:
         self.until = _in_utc(until or datetime.now(UTC), "until")
-        month = datetime.now(UTC).replace(day=1, hour=0, minute=0, second=0, microsecond=0)
-        self.since = _in_utc(since or month, "since")
+        month = (self.until - timedelta(microseconds=1)).replace(
+            day=1, hour=0, minute=0, second=0, microsecond=0
+        )
+        self.since = _in_utc(since, "since") if since else month
         if self.since > self.until:
             raise InvalidRequest("since must come before until", field="since")
 

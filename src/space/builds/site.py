@@ -97,6 +97,7 @@ class Site:
             idle_policy=IdlePolicy(()),
             max_lifetime_s=self.request.timeout_s + _OUTLIVES_BUILD_S,
             queue_timeout_s=None,
+            purpose="building a template",
         )
         [operation] = await creation.create(self.plane, self.caller, asked, None, None)
         await self._succeeded(operation)

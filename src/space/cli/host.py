@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from space.cli.options import Json, Yes
+from space.cli.options import Json, Yes, require_local
 from space.installation import Installation
 from space.model.errors import HostError
 
@@ -33,6 +33,7 @@ def setup(
     from space.host.terminal import Terminal
     from space.settings import load_settings
 
+    require_local()
     terminal, settings = Terminal(assume_yes=yes), load_settings()
     for note in server.prepare(settings, terminal, refresh=refresh).notes:
         terminal.say(f"Note: {note}")
@@ -47,6 +48,7 @@ def doctor(as_json: Json = False) -> None:
     from space.host.doctor import examine
     from space.settings import load_settings
 
+    require_local()
     findings = examine(load_settings())
     if as_json:
         print(json.dumps([dataclasses.asdict(finding) for finding in findings], indent=2))
@@ -82,6 +84,7 @@ def up(
     from space.host.systemd import notify_ready
     from space.settings import load_settings
 
+    require_local()
     settings = load_settings(
         port=port,
         runtime=runtime,
@@ -113,6 +116,7 @@ def down(
     from space.host import server
     from space.host.terminal import Terminal
 
+    require_local()
     terminal = Terminal()
     was_up = server.down(Installation.configured(), terminal, suspend=suspend)
     terminal.say("Space is down." if was_up else "Space was not up.")
@@ -126,7 +130,9 @@ def env(as_json: Json = False) -> None:
     from space.client.address import local_address
     from space.model.credentials import Credential
 
+    require_local()
     address = local_address(Installation.configured())
+    parts = urlsplit(address.url)
     variables = {
         "SPACE_API_URL": address.url,
         "SPACE_API_KEY": address.api_key,
@@ -134,7 +140,7 @@ def env(as_json: Json = False) -> None:
         "SPACE_DATA_PLANE_URL": address.data_plane_url,
         # All four, or E2B's SDKs would send some requests to E2B.
         **dict.fromkeys(("E2B_API_URL", "E2B_SANDBOX_URL", "E2B_VOLUME_API_URL"), address.url),
-        "E2B_DOMAIN": f"localhost:{urlsplit(address.url).port}",
+        "E2B_DOMAIN": f"localhost:{parts.port or (443 if parts.scheme == 'https' else 80)}",
         "E2B_API_KEY": Credential.E2B_API_KEY.respelling(address.api_key),
     }
     exports = "\n".join(f"export {name}={shlex.quote(value)}" for name, value in variables.items())
@@ -159,4 +165,6 @@ def start(settings: "Settings", assume_yes: bool, invitation: Path | None = None
             f"Warning: it listens on {settings.listen} without TLS, so keys cross the network in clear. "
             "Set tls_certificate_file and tls_key_file, or put a TLS proxy in front of it."
         )
+    if supervisor and url and settings.tls_files and not settings.public_url:
+        terminal.say(f"Note: commands here use {url}. If the certificate has another name, set public_url.")
     return supervisor

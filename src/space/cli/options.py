@@ -61,6 +61,13 @@ def named_context() -> str:
     return os.environ.get("SPACE_CONTEXT", "").strip()
 
 
+def require_local() -> None:
+    if (name := named_context()).lower() not in ("", "local"):
+        raise typer.BadParameter(
+            f"this command is for this machine's server, not {name!r}", param_hint="--context"
+        )
+
+
 def sandbox_options(
     runtime: str | None, vcpu: int | None, memory: str | None, disk: str | None
 ) -> "SandboxOptions":

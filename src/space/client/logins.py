@@ -65,9 +65,15 @@ def chosen() -> Login | None:
     """The one that `SPACE_CONTEXT` names; or the current one, unless a variable says where to go."""
     if named := os.environ.get("SPACE_CONTEXT", "").strip().lower():
         return Logins.read().get(named)
-    if any(os.environ.get(f"SPACE_{name}") for name in ("API_URL", "API_KEY", "API_TOKEN", "DATA_DIR")):
+    if overriding_variable():
         return None
     return (logins := Logins.read()).get(logins.current)
+
+
+def overriding_variable() -> str | None:
+    """One that is set, and beats the current context."""
+    names = (f"SPACE_{name}" for name in ("API_URL", "API_KEY", "API_TOKEN", "DATA_DIR"))
+    return next(filter(os.environ.get, names), None)
 
 
 def _path() -> Path:

@@ -54,6 +54,8 @@ class SandboxRequest:
     awaited: AwaitedBuild | None = None
     term: Term | None = None
     e2b: dict[str, Any] | None = None
+    purpose: str | None = None
+    """Of one that Space makes for the caller, who could otherwise not tell what passed a quota."""
 
 
 async def create(
@@ -103,7 +105,7 @@ async def create(
                 batch_id=first_id if count else None,
             )
             claims.append(Claim(operation, sandbox, Place(sandbox.node, None)))
-        await quotas.enforce(connection, caller.organization_id, *Quota)
+        await quotas.enforce(connection, caller.organization_id, *Quota, purpose=asked.purpose)
     for claim in claims:
         plane.reconciler.drive(claim.sandbox.id, None if count else claim)
     return [claim.operation for claim in claims]

@@ -52,6 +52,7 @@ class PoolStatus:
     disk_mib: int | None
     size: int
     source: Literal["settings", "api"]
+    organization: str | None
     ready: int = 0
     hits: int = 0
     misses: int = 0
@@ -64,6 +65,7 @@ class _Asked:
     """None for the settings' own."""
     setting: PoolSetting
     outcome: WantedPool | SpaceError
+    organization: str | None = None
 
 
 async def wanted_pools(
@@ -102,13 +104,19 @@ async def status(plane: "ControlPlane") -> list[PoolStatus]:
     def of(asked: _Asked) -> PoolStatus:
         source: Literal["settings", "api"] = "api" if asked.id else "settings"
         if isinstance(pool := asked.outcome, SpaceError):
-            return PoolStatus(**asked.setting.model_dump(), source=source, problem=pool.message)
+            return PoolStatus(
+                **asked.setting.model_dump(),
+                source=source,
+                organization=asked.organization,
+                problem=pool.message,
+            )
         shape, depth = pool.shape, depths.get(pool, Depth(0))
         hits, misses = counts.get(pool.key, (0, 0))
         return PoolStatus(
             *(asked.setting.template, pool.offer.runtime, shape.vcpu, shape.memory_mib, shape.disk_mib),
             size=pool.size,
             source=source,
+            organization=asked.organization,
             ready=depth.ready,
             hits=hits,
             misses=misses,
@@ -150,11 +158,20 @@ async def _remove(connection: Connection, plane: "ControlPlane", owner: UUID, se
 
 async def _asked(connection: Connection, fleet: Fleet, settings: Settings) -> list[_Asked]:
     default = await tenants.id_of(connection, tenancy.DEFAULT)
-    own = [(None, default, each) for each in (PoolSetting(size=settings.pool_size), *settings.pools)]
-    rows = await connection.fetch("SELECT id, organization_id, setting FROM pools ORDER BY id")
+    own = [
+        (None, default, tenancy.DEFAULT, each)
+        for each in (PoolSetting(size=settings.pool_size), *settings.pools)
+    ]
+    rows = await connection.fetch("""
+        SELECT pools.id, organization_id, name, setting
+        FROM pools JOIN organizations ON organizations.id = organization_id ORDER BY pools.id
+        """)
     return [
-        _Asked(pool_id, setting, await _outcome(connection, fleet, settings, owner, setting))
-        for pool_id, owner, setting in (*own, *((row[0], row[1], PoolSetting(**row[2])) for row in rows))
+        _Asked(pool_id, setting, await _outcome(connection, fleet, settings, owner, setting), name)
+        for pool_id, owner, name, setting in (
+            *own,
+            *((row[0], row[1], row[2], PoolSetting(**row[3])) for row in rows),
+        )
     ]
 
 

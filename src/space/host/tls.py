@@ -22,6 +22,7 @@ class TlsCopy:
         Tls(*self._files)
         self.path.parent.mkdir(mode=0o750, exist_ok=True)
         os.chown(self.path.parent, 0, account(API_USER).pw_gid)
+        self.path.parent.chmod(0o2750)  # So that the copy is the api's group's from the start.
         files.write_atomically(
-            self.path, b"\n".join(path.read_bytes() for path in self._files), durable=False
+            self.path, b"\n".join(path.read_bytes() for path in self._files), mode=0o640, durable=False
         )

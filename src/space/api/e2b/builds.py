@@ -7,6 +7,7 @@ from typing import Annotated
 from fastapi import APIRouter, Path, Query, Request
 from pydantic import Field
 
+from space.api import revocation
 from space.api.context import FOR_MEMBERS, Context, Managing
 from space.api.e2b import names
 from space.api.e2b.addresses import own_id, uuid_of
@@ -106,8 +107,9 @@ async def upload_files(request: Request, token: str) -> None:
     grant = await tokens.grant_of(plane, Credential.UPLOAD_TOKEN, token)
     async with plane.database.connection() as connection:
         upload = await drafts.expected(connection, grant.subject) if grant else None
-    if not upload:
+    if not (grant and upload):
         raise Unauthorized("this upload's URL is not valid, or has expired")
+    revocation.tie(request, grant.key_id)
     digest = await plane.workbench.put_blob(upload.organization_id, request.stream())
     async with plane.database.connection() as connection:
         await drafts.arrived(connection, upload, digest)

@@ -25,6 +25,7 @@ METADATA_KEY = "volume_caretaker"
 
 # Its deletion is what saves the volume.
 _IDLE_S = 5
+_DISK_MIB = 1024
 _ATTEMPTS = 5
 _AWAIT_TRANSFERS_S = 30
 
@@ -125,7 +126,7 @@ async def _hire(plane: ControlPlane, caller: Caller, volume_id: str) -> None:
         snapshot=None,
         runtime=None,
         name=None,
-        resources={},
+        resources={"disk_mib": _DISK_MIB},
         env={},
         metadata={METADATA_KEY: volume_id},
         network_policy=CLOSED,
@@ -133,6 +134,7 @@ async def _hire(plane: ControlPlane, caller: Caller, volume_id: str) -> None:
         max_lifetime_s=None,
         queue_timeout_s=None,
         mounts=[MountRequest(volume_id, "/volume", False)],
+        purpose="reaching the files of a volume that is not mounted",
     )
     [operation] = await creation.create(plane, caller, asked, None, None)
     await share_new(plane, await plane.sandbox(caller, (await succeeded(plane, operation)).sandbox_id))

@@ -1,6 +1,7 @@
 """What the routes that take an API key share."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Annotated, Any, TypeVar
 
 from fastapi import APIRouter, Depends, Query, Request, Response
@@ -30,8 +31,12 @@ class _Authenticated(Guarded):
         return
 
 
-def management_router() -> APIRouter:
-    return APIRouter(route_class=_Authenticated)
+class _Grave(_Authenticated):
+    writing = replace(Guarded.writing, is_grave=True)
+
+
+def management_router(*, is_grave: bool = False) -> APIRouter:
+    return APIRouter(route_class=_Grave if is_grave else _Authenticated)
 
 
 async def succeeded(plane: ControlPlane, operation: Operation) -> Operation:

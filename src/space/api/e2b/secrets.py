@@ -19,7 +19,7 @@ from space.model.egress.credentials import SECRET_NAME_PATTERN
 from space.model.errors import Conflict, InvalidRequest, NotFound
 from space.model.text import printable
 
-router = management_router()
+router = management_router(is_grave=True)
 
 _ID_PREFIX = "sec_"
 

@@ -51,6 +51,7 @@ def login(
     logins.write()
     said = f"Context {name} is now current: {who['role']} of {who['organization']} at {address.url}"
     typer.echo(printable(said), err=True)
+    _warn_if_overridden()
 
 
 @app.command()
@@ -83,6 +84,7 @@ def list_contexts(as_json: options.Json = False) -> None:
     urls = {LOCAL: None} | {name: each.url for name, each in logins.contexts.items()}
     rows = [{"name": name, "url": url, "is_current": name == logins.current} for name, url in urls.items()]
     server.show(rows, {"NAME": "name", "URL": "url", "CURRENT": "is_current"}, as_json)
+    _warn_if_overridden()
 
 
 @contexts.command()
@@ -93,6 +95,14 @@ def use(name: Annotated[str, typer.Argument(autocompletion=options.context_names
     (logins := Logins.read()).get(name.lower())
     logins.current = name.lower()
     logins.write()
+    _warn_if_overridden()
+
+
+def _warn_if_overridden() -> None:
+    from space.client.logins import overriding_variable
+
+    if name := overriding_variable():
+        typer.echo(f"Warning: {name} is set, so the current context is not used.", err=True)
 
 
 def _ask_key() -> str:

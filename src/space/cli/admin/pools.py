@@ -13,6 +13,7 @@ app = typer.Typer(name="pools", help="Sandboxes that are started before anyone a
 Template = Annotated[str, typer.Argument(help="NAME, NAME:TAG or NAME@sha256:DIGEST.")]
 
 _COLUMNS: server.Columns = {
+    "ORGANIZATION": "organization",
     "TEMPLATE": "template",
     "RUNTIME": "runtime",
     "VCPU": "vcpu",

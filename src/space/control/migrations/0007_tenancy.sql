@@ -15,6 +15,10 @@ ALTER TABLE api_keys
 ALTER TABLE attachment_tokens ADD COLUMN key_id uuid REFERENCES api_keys ON DELETE CASCADE;
 ALTER TABLE port_tokens ADD COLUMN key_id uuid REFERENCES api_keys ON DELETE CASCADE;
 
+-- Until now there was only the installation's own key.
+UPDATE attachment_tokens SET key_id = (SELECT id FROM api_keys WHERE name = 'local' ORDER BY id LIMIT 1);
+UPDATE port_tokens SET key_id = (SELECT id FROM api_keys WHERE name = 'local' ORDER BY id LIMIT 1);
+
 -- The keys that have got a sandbox's E2B access token, and so can sign its URLs.
 CREATE TABLE url_signers (
     sandbox_id text COLLATE "C" REFERENCES sandboxes ON DELETE CASCADE,

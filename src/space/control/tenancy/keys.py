@@ -67,6 +67,13 @@ async def add(
     return Key(**row), secret
 
 
+async def hold(connection: Connection, caller: Caller) -> None:
+    """A revocation of the caller's key comes before this transaction, which then fails, or after it."""
+    query = f"SELECT {KEY_IS_VALID} FROM api_keys WHERE id = $1 FOR KEY SHARE"
+    if not await connection.fetchval(query, caller.key_id):
+        raise Unauthorized("the API key is not valid")
+
+
 async def listed(connection: Connection, organization_id: UUID, after: UUID, limit: int) -> list[Key]:
     query = f"{_KEYS} WHERE organization_id = $1 AND api_keys.id > $2 ORDER BY api_keys.id LIMIT $3"
     return [Key(**row) for row in await connection.fetch(query, organization_id, after, limit)]

@@ -10,7 +10,9 @@ from space.model.tenancy import Quota
 _RISES = [kind for kind, transition in TRANSITIONS.items() if transition.target == State.RUNNING]
 
 
-async def enforce(connection: Connection, organization_id: UUID, *grown: Quota) -> None:
+async def enforce(
+    connection: Connection, organization_id: UUID, *grown: Quota, purpose: str | None = None
+) -> None:
     """Last in a transaction that has taken more of these. Its lock lasts until the commit, so each
     transaction counts all that came before it."""
     quotas = await connection.fetchval(
@@ -26,7 +28,8 @@ async def enforce(connection: Connection, organization_id: UUID, *grown: Quota) 
     for quota in grown:
         if quota in quotas and held[quota] > quotas[quota]:
             raise QuotaExceeded(
-                f"the organization's quota for {quota} is {quotas[quota]}, and this would make {held[quota]}",
+                f"the organization's quota for {quota} is {quotas[quota]}, and this would make {held[quota]}"
+                + (f": {purpose} takes a sandbox" if purpose else ""),
                 quota=str(quota),
             )
 
@@ -44,8 +47,9 @@ async def in_use(connection: Connection, organization_id: UUID) -> dict[Quota, i
         ), stored AS (
             SELECT disk_mib AS mib FROM owned
             UNION ALL SELECT size_mib FROM volumes WHERE organization_id = $1 AND name IS NOT NULL
-            -- One that is being made has no size yet.
-            UNION ALL SELECT coalesce(ceil(size_bytes / 1048576.0), memory_mib) FROM snapshots
+            -- One that is being made counts as the largest that it could be.
+            UNION ALL SELECT coalesce(ceil(size_bytes / 1048576.0), memory_mib + disk_mib)
+            FROM snapshots
             WHERE organization_id = $1 AND name IS NOT NULL AND state <> 'deleted'
             UNION ALL SELECT (manifest ->> 'min_disk_mib')::bigint FROM templates
             WHERE digest IN (SELECT digest FROM template_names WHERE organization_id = $1)
