@@ -116,6 +116,7 @@ def statuses(answers, but=()):
 def test_no_route_opens_without_a_key(walk):
     assert statuses(walk(None), but=[401]) == {}
     assert statuses(walk("spk_" + "0" * 64), but=[401]) == {EVENTS: 400}
+    assert statuses(walk("nonsense", lambda name: name != EVENTS), but=[401]) == {}
 
 
 def test_an_attachment_token_opens_no_management_route(walk, victim):

@@ -1,9 +1,6 @@
 import re
 from concurrent.futures import ThreadPoolExecutor
 
-import pytest
-
-from space.model.ids import Kind
 from tests.harness.http import refusal
 
 WAIT = {"Prefer": "wait=300"}
@@ -134,30 +131,6 @@ def test_another_organization_sees_nothing(server):
             assert refusal(stranger.request(method, url, json=body)) == (404, "not_found", None)
     assert len(mine.processes()) == 1
     assert all(server.http.request(method, url, json=body).is_success for method, url, body in calls)
-
-
-@pytest.mark.parametrize("key", [None, "nonsense", "spk_" + "0" * 64, "dpt_" + "0" * 64])
-def test_every_management_route_needs_a_valid_key(server, key):
-    routes = server.http.get("/openapi.json").json()["paths"]
-    ids = {
-        "sandbox_id": Kind.SANDBOX.new(),
-        "operation_id": Kind.OPERATION.new(),
-        "process_id": Kind.SESSION.new(),
-        "snapshot_id": Kind.SNAPSHOT.new(),
-        "name": "any",
-        "session_id": Kind.SESSION.new(),
-        "build_id": Kind.BUILD.new(),
-        "port": 80,
-        "context_id": "any",
-    }
-    with server.http_with(key) as client:
-        statuses = {
-            client.request(method, path.format(**ids)).status_code
-            for path, methods in routes.items()
-            for method in methods
-            if not path.startswith("/v1/sessions/")
-        }
-    assert statuses == {401}
 
 
 def test_keys_and_tokens_are_stored_only_as_hashes(server, sandbox):
