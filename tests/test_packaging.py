@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import httpx
 import pytest
 
 ROOT = Path(__file__).parents[1]
@@ -41,4 +42,7 @@ def test_an_installed_space_runs_a_command(source, repository, own_server, tmp_p
     done = own_server.cli("run", "--", "python3", "-c", "print(6*7)", program=[tmp_path / "venv/bin/space"])
     assert done.stdout == "42\n"
     assert "admin" in own_server.cli("whoami", program=[tmp_path / "venv/bin/space-admin-cli"]).stdout
+    for name in ("", "main.js", "css/theme.css", "xterm/xterm.js"):
+        url = f"{own_server.installation.url_file.read_text()}/console/{name}"
+        assert httpx.get(url, trust_env=False, timeout=None).status_code == 200
     own_server.down()

@@ -73,3 +73,12 @@ def test_a_look_neither_wakes_a_sandbox_nor_keeps_it_awake(server):
     assert server.http.get(f"{at}/processes").status_code == 200
     stats = server.http.get(f"{at}/stats").json()
     assert 0 < stats["samples"][-1]["used_memory_bytes"] < stats["memory_bytes"] == 512 << 20
+
+
+def test_the_egress_log_can_be_read_newest_first(server):
+    sandbox = server.client.create(network_policy={"egress": {}})
+    for name in ("one.test", "two.test"):
+        sandbox.run(["getent", "hosts", name])
+    oldest = everything(server, "/v1/egress-events", sandbox_id=sandbox.id)
+    assert {"one.test", "two.test"} <= {event["name"] for event in oldest}
+    assert everything(server, "/v1/egress-events", sandbox_id=sandbox.id, order="newest") == oldest[::-1]

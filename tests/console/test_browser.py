@@ -155,7 +155,7 @@ def test_a_sandbox_from_its_creation_to_its_deletion(page, tenant):
     press(page, MARKUP)
     expect(page.get_by_role("dialog").locator("pre")).to_have_text(MARKUP)
     assert page.locator("main img, dialog img").count() == 0
-    answer(page, "Cancel")
+    answer(page, "Close")
     go(page, "Processes")
     expect(row(page, "bash")).to_be_visible()
     go(page, "Operations")

@@ -4,7 +4,7 @@ import shutil
 import asyncpg
 import pytest
 
-from space.control import sandboxes, templates, tenants
+from space.control import families, sandboxes, templates, tenants
 from space.control.database import Database
 from space.control.schema import MIGRATIONS_DIR, migrate
 from space.control.templates import EVERYONE
@@ -81,6 +81,32 @@ def test_a_database_from_before_snapshots_opens_whole(url, tmp_path):
             assert (await templates.resolve(connection, "base", uuid7()))[0] == "d"
 
     assert with_database(url, upgrade) > 2
+
+
+def test_an_upgrade_finds_families_in_the_operations(url, tmp_path):
+    for path in MIGRATIONS_DIR.glob("000[1-7]_*"):
+        shutil.copy(path, tmp_path)
+
+    async def upgrade(database):
+        await migrate(database, tmp_path)
+        async with database.connection() as connection:
+            await connection.execute(
+                f"""
+                ALTER TABLE operations DROP CONSTRAINT operations_sandbox_id_fkey;
+                INSERT INTO operations (id, sandbox_id, arguments, organization_id, kind, state)
+                SELECT name, name, arguments::jsonb, '{EVERYONE}', 'create_sandbox', 'succeeded' FROM (VALUES
+                    ('a', '{{}}'), ('b', '{{"forked_from": "a"}}'), ('c', '{{"forked_from": "b"}}')
+                ) AS given (name, arguments)
+                """
+            )
+        await migrate(database)
+        async with database.connection() as connection:
+            found = [
+                (each.sandbox_id, each.parent_id) for each in await families.of(connection, "c", None, 9)
+            ]
+        assert found == [("a", None), ("b", "a"), ("c", "b")]
+
+    with_database(url, upgrade)
 
 
 def test_a_server_can_use_an_external_database(url, own_server):

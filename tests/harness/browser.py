@@ -35,8 +35,10 @@ def watched_page(browser, **options):
     """It fails on any error of a script's, any violation of the page's policy, and any alert."""
 
     def on_message(message):
-        # The browser reports every 4xx too, and the pages expect some.
-        if message.type == "error" and not message.text.startswith("Failed to load resource"):
+        # The browser reports every 4xx and every cut connection too, and the pages expect some.
+        if message.type == "error" and not message.text.startswith(
+            ("Failed to load", "WebSocket connection")
+        ):
             page.problems.append(message.text)
 
     with browser.new_context(viewport={"width": 1280, "height": 800}, **options) as context:
@@ -48,4 +50,4 @@ def watched_page(browser, **options):
         page.on("pageerror", lambda error: page.problems.append(error.stack or error.message))
         page.on("dialog", lambda dialog: (page.problems.append(f"alert: {dialog.message}"), dialog.dismiss()))
         yield page
-        assert page.problems == []
+        assert page.problems == [], page.problems

@@ -2,7 +2,9 @@
 
 export class ApiError extends Error {
   constructor(message, status = 0) {
-    super(message.charAt(0).toUpperCase() + message.slice(1));
+    // The forms have no field of that name, and a capital would misspell a name.
+    const plain = message.replace(/^network_policy[\w.]*(, entry \d+)?: /, "");
+    super(plain.replace(/^[a-z](?=[a-z]* )/, (first) => first.toUpperCase()));
     this.status = status;
   }
 }
@@ -13,7 +15,8 @@ const UNREACHABLE = "The server cannot be reached.";
 
 /** `query` is an object, or text that is encoded already. `body` is JSON, unless it is a Blob. */
 export async function request(method, path, { query, body, headers, ...options } = {}) {
-  const given = typeof query === "string" ? query : Object.entries(query ?? {}).filter(([, value]) => value != null);
+  const given =
+    typeof query === "string" ? query : Object.entries(query ?? {}).filter(([, value]) => value != null);
   const search = typeof given === "string" ? given : new URLSearchParams(given).toString();
   const isJson = body !== undefined && !(body instanceof Blob);
   const response = await reaching(
@@ -58,7 +61,8 @@ export async function operate(method, path, body) {
   const headers = { Prefer: "wait=20" };
   const accepted = await call(method, path, { body, headers });
   let operation = accepted.operation;
-  while (!operation?.completed_at) operation = await call("GET", `operations/${accepted.operation_id}`, { headers });
+  while (!operation?.completed_at)
+    operation = await call("GET", `operations/${accepted.operation_id}`, { headers });
   if (operation.terminal_error) throw new ApiError(operation.terminal_error.message);
   return accepted;
 }

@@ -7,7 +7,9 @@ export function printable(text) {
   return String(text).replace(UNSEEN, (char) => {
     const code = char.charCodeAt(0);
     const isByte = code < 0x100 || (code >= 0xdc80 && code <= 0xdcff);
-    return isByte ? `\\x${(code & 0xff).toString(16).padStart(2, "0")}` : `\\u${code.toString(16).padStart(4, "0")}`;
+    return isByte
+      ? `\\x${(code & 0xff).toString(16).padStart(2, "0")}`
+      : `\\u${code.toString(16).padStart(4, "0")}`;
   });
 }
 
@@ -17,7 +19,12 @@ export function h(tag, attributes, ...children) {
 }
 
 export function svg(tag, attributes, ...children) {
-  return build((name) => document.createElementNS("http://www.w3.org/2000/svg", name), tag, attributes, children);
+  return build(
+    (name) => document.createElementNS("http://www.w3.org/2000/svg", name),
+    tag,
+    attributes,
+    children,
+  );
 }
 
 /** Replaces the children. The focus stays with the element that has the same `data-key`. */
@@ -35,7 +42,8 @@ function build(create, tag, attributes, children) {
   for (const [key, value] of Object.entries(attributes ?? {})) {
     if (typeof value === "function") element.addEventListener(key, value);
     else if (key.startsWith("aria-") && value != null) element.setAttribute(key, printable(value));
-    else if (value !== false && value != null) element.setAttribute(key, value === true ? "" : printable(value));
+    else if (value !== false && value != null)
+      element.setAttribute(key, value === true ? "" : printable(value));
   }
   element.append(...nodes(children));
   return element;

@@ -21,13 +21,15 @@ export function bytes(size) {
 
 export function duration(ms) {
   if (ms < 1000) return `${Math.round(ms)} ms`;
-  if (ms < 60_000) return `${short(ms / 1000)} s`;
+  if (ms < 120_000) return `${short(ms / 1000)} s`;
   return ms < 3_600_000 ? `${short(ms / 60_000)} min` : `${short(ms / 3_600_000)} h`;
 }
 
 /** An element that stays true as time passes. */
 export function when(moment) {
-  return moment ? h("time", { datetime: moment, title: new Date(moment).toLocaleString() }, relative(moment)) : "–";
+  return moment
+    ? h("time", { datetime: moment, title: new Date(moment).toLocaleString() }, relative(moment))
+    : "–";
 }
 
 function relative(moment) {
@@ -35,7 +37,12 @@ function relative(moment) {
   const size = Math.abs(seconds);
   if (size < 10) return "just now";
   if (size > 30 * 86_400) return new Date(moment).toLocaleDateString(undefined, { dateStyle: "medium" });
-  const [each, unit] = [[86_400, "d"], [3600, "h"], [60, "min"], [1, "s"]].find(([each]) => size >= each);
+  const [each, unit] = [
+    [86_400, "d"],
+    [3600, "h"],
+    [60, "min"],
+    [1, "s"],
+  ].find(([each]) => size >= each);
   return seconds > 0 ? `${Math.floor(size / each)} ${unit} ago` : `in ${Math.round(size / each)} ${unit}`;
 }
 

@@ -33,7 +33,7 @@ export async function follow(path, { query, signal, onEvent, onOpen, onProblem }
 
 async function* eventsOf(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let rest = "", part; !(part = await reaching(reader.read())).done; ) {
+  for (let rest = "", part; !(part = await reaching(reader.read())).done;) {
     const blocks = (rest + part.value).split("\n\n");
     rest = blocks.pop();
     for (const block of blocks) {

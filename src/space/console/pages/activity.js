@@ -10,9 +10,18 @@ import { live } from "../ui/live.js";
 import { empty } from "../ui/states.js";
 
 const MOST = 1000;
-const PATHS = [["pool", "Warm pool", "good"], ["restore", "Restore", "accent"], ["boot", "Boot", "warn"]];
+const PATHS = [
+  ["pool", "Warm pool", "good"],
+  ["restore", "Restore", "accent"],
+  ["boot", "Boot", "warn"],
+];
 const inMib = (mib) => bytes(mib * MIB);
-const QUOTAS = [["sandboxes", "Sandboxes", count], ["vcpu", "vCPUs", count], ["memory_mib", "Memory", inMib], ["storage_mib", "Storage", inMib]];
+const QUOTAS = [
+  ["sandboxes", "Sandboxes", count],
+  ["vcpu", "vCPUs", count],
+  ["memory_mib", "Memory", inMib],
+  ["storage_mib", "Storage", inMib],
+];
 
 export function activityPage({ signal }) {
   const held = () => get("usage").then(({ in_use, quotas }) => ({ in_use, quotas }));
@@ -21,7 +30,12 @@ export function activityPage({ signal }) {
     {},
     pageHead("Activity", "What the organization holds, and how quickly its sandboxes start."),
     live({ signal, everyMs: 10_000, load: held, render: tiles }),
-    live({ signal, everyMs: 10_000, load: () => list("operations", { kind: "create_sandbox" }, MOST), render: latency }),
+    live({
+      signal,
+      everyMs: 10_000,
+      load: () => list("operations", { kind: "create_sandbox" }, MOST),
+      render: latency,
+    }),
     operationList(null, signal, cardHead("Operations")),
   );
 }
@@ -37,16 +51,30 @@ function tiles({ in_use: used, quotas }) {
 function latency({ data }) {
   const series = PATHS.map(([path, name, tone]) => {
     const own = data.filter((operation) => operation.result?.controller_response.start === path);
-    return { name, tone, points: own.map((operation) => [Date.parse(operation.created_at), Math.max(tookMs(operation), 1)]) };
+    return {
+      name,
+      tone,
+      points: own.map((operation) => [Date.parse(operation.created_at), Math.max(tookMs(operation), 1)]),
+    };
   }).filter(({ points }) => points.length);
   if (!series.length) {
-    return card(cardHead("Create latency"), empty("activity", "No creates this week", "Each create becomes a dot here, by how its sandbox was started."));
+    return card(
+      cardHead("Create latency"),
+      empty(
+        "activity",
+        "No creates this week",
+        "Each create becomes a dot here, by how its sandbox was started.",
+      ),
+    );
   }
   const powers = series.flatMap(({ points }) => points.map(([, ms]) => Math.log10(ms)));
   const [low, high] = [Math.floor(Math.min(...powers)), Math.floor(Math.max(...powers)) + 1];
   const ticks = Array.from({ length: high - low + 1 }, (_, index) => 10 ** (low + index));
   return card(
-    cardHead("Create latency", h("span.muted", {}, `The latest ${plural(powers.length, "create")}, on a logarithmic scale`)),
+    cardHead(
+      "Create latency",
+      h("span.muted", {}, `The latest ${plural(powers.length, "create")}, on a logarithmic scale`),
+    ),
     chart("Create latency over time", { series, ticks, format: duration, isDots: true }),
     h("ul.legend", {}, series.map(summary)),
   );
@@ -55,5 +83,10 @@ function latency({ data }) {
 function summary({ name, tone, points }) {
   const sorted = points.map(([, ms]) => ms).sort((a, b) => a - b);
   const at = (share) => duration(sorted[Math.ceil(share * sorted.length) - 1]);
-  return h("li", { "data-tone": tone }, h("b", {}, name), h("span.muted", {}, `median ${at(0.5)} · p95 ${at(0.95)} · ${plural(sorted.length, "create")}`));
+  return h(
+    "li",
+    { "data-tone": tone },
+    h("b", {}, name),
+    h("span.muted", {}, `median ${at(0.5)} · p95 ${at(0.95)} · ${plural(sorted.length, "create")}`),
+  );
 }

@@ -26,20 +26,34 @@ export function buildPage({ id, signal }) {
   }
 
   function onEvent({ type, text }) {
-    if (type === "completed") return head.refresh(), true;
-    if (!unwritten) requestAnimationFrame(write);
-    unwritten += text;
+    if (type === "log") {
+      if (!unwritten) requestAnimationFrame(write);
+      unwritten += text;
+    } else head.refresh();
+    return type === "completed";
   }
 
   function render(build) {
-    if (lower.hidden) follow(`${path}/logs`, { signal, onEvent, onProblem: head.refresh, onOpen: head.refresh });
+    if (lower.hidden)
+      follow(`${path}/logs`, { signal, onEvent, onProblem: head.refresh, onOpen: head.refresh });
     lower.hidden = false;
     setTitle(`Build of ${build.template}`);
-    times.replaceChildren("Started ", when(build.created_at), build.completed_at ? `, took ${duration(tookMs(build))}` : "");
-    const cancel = button("Cancel the build", () => call("POST", `${path}:cancel`).then(head.refresh), { look: "danger" });
+    times.replaceChildren(
+      "Started ",
+      when(build.created_at),
+      build.completed_at ? `, took ${duration(tookMs(build))}` : "",
+    );
+    const cancel = button("Cancel the build", () => call("POST", `${path}:cancel`).then(head.refresh), {
+      look: "danger",
+    });
     const title = h("div.title", {}, h("h1", {}, build.template), badge(build.state));
     return [
-      h("header.page-head", {}, h("div", {}, title, copyable(id)), h("div.actions", {}, !build.completed_at && can("member") && cancel)),
+      h(
+        "header.page-head",
+        {},
+        h("div", {}, title, copyable(id)),
+        h("div.actions", {}, !build.completed_at && can("member") && cancel),
+      ),
       build.error && h("p.notice", {}, build.error.message),
     ];
   }

@@ -16,6 +16,8 @@ import { rowLink, table } from "../ui/table.js";
 const MOST = 10_000;
 // Past this many changes at once, reading the list again costs less.
 const FEW = 8;
+// That is work for the server, so the longer the list, the rarer it is.
+const REST_MS_PER_ROW = 3;
 const GROUPS = {
   All: () => true,
   Running: (state) => state === "running",
@@ -25,7 +27,14 @@ const GROUPS = {
 };
 
 const COLUMNS = [
-  ["Name", (sandbox) => [rowLink(`#/sandboxes/${sandbox.id}`, nameOf(sandbox)), sandbox.name && h("code.aside", {}, shortId(sandbox.id))], "grow"],
+  [
+    "Name",
+    (sandbox) => [
+      rowLink(`#/sandboxes/${sandbox.id}`, nameOf(sandbox)),
+      sandbox.name && h("code.aside", {}, shortId(sandbox.id)),
+    ],
+    "grow",
+  ],
   ["State", (sandbox) => badge(sandbox.state)],
   ["Template", (sandbox) => h("span", { title: sandbox.template }, sandbox.template), "clip"],
   ["Size", ({ effective_resources: size }) => `${size.vcpu} vCPU · ${bytes(size.memory_mib * MIB)}`, "muted"],
@@ -36,18 +45,31 @@ const COLUMNS = [
 
 export function sandboxesPage({ signal }) {
   const [changed, place, groups] = [new Set(), { page: 0 }, h("div")];
-  let [known, timer, words, group] = [null, null, [], "All"];
+  let [words, group, restsUntil] = [[], "All", 0];
+  let known, timer;
 
   async function load() {
     const ids = [...changed];
     const before = known;
     changed.clear();
     known = null; // So that a failure is followed by a whole read.
-    if (!before || !ids.length || ids.length > FEW) return (known = await list("sandboxes", {}, MOST));
+    if (!before || !ids.length || ids.length > FEW) {
+      known = await list("sandboxes", {}, MOST);
+      restsUntil = Date.now() + known.data.length * REST_MS_PER_ROW;
+      return known;
+    }
     const gone = (error) => (error.status === 404 ? [] : Promise.reject(error));
     const fresh = (await Promise.all(ids.map((id) => get(`sandboxes/${id}`).catch(gone)))).flat();
     const data = [...before.data.filter(({ id }) => !ids.includes(id)), ...fresh];
     return (known = { ...before, data: data.sort((a, b) => (a.id < b.id ? 1 : -1)) });
+  }
+
+  function refreshSoon() {
+    timer ??= setTimeout(() => {
+      timer = null;
+      if (changed.size > FEW && Date.now() < restsUntil) refreshSoon();
+      else if (changed.size) view.refresh();
+    }, 250);
   }
 
   function narrow(change) {
@@ -59,13 +81,20 @@ export function sandboxesPage({ signal }) {
   function render({ data, hasMore }) {
     const found = data.filter((sandbox) => words.every((word) => textOf(sandbox).includes(word)));
     const inGroup = (name) => found.filter(({ state }) => GROUPS[name](state));
-    const options = Object.keys(GROUPS).map((name) => [name, [name, h("small", {}, count(inGroup(name).length))]]);
-    fill(groups, choice("State", options, group, (name) => narrow(() => (group = name))));
+    const options = Object.keys(GROUPS).map((name) => [
+      name,
+      [name, h("small", {}, count(inGroup(name).length))],
+    ]);
+    fill(
+      groups,
+      choice("State", options, group, (name) => narrow(() => (group = name))),
+    );
     if (!data.length) {
       const text = "A sandbox is a machine of its own for an agent's code. Make one here, or from a shell:";
       return card(empty("box", "No sandboxes yet", text, copyable("space create --name first")));
     }
-    if (!inGroup(group).length) return card(empty("search", "Nothing matches", "Try another search or state."));
+    if (!inGroup(group).length)
+      return card(empty("search", "Nothing matches", "Try another search or state."));
     const more = `These are the newest ${count(MOST)}. The command line and the API list them all.`;
     return card(table("Sandboxes", COLUMNS, inGroup(group), place), hasMore && footnote(more));
   }
@@ -78,12 +107,18 @@ export function sandboxesPage({ signal }) {
     onProblem: view.refresh,
     onEvent(event) {
       changed.add(event.sandbox_id);
-      timer ??= setTimeout(() => ((timer = null), view.refresh()), known?.data.length < 200 ? 100 : 1000);
+      refreshSoon();
     },
   });
 
-  const create = button("New sandbox", () => newSandbox(), { icon: "plus", look: "primary", "aria-keyshortcuts": "n" });
-  const finder = search("Search by name, id or metadata", (text) => narrow(() => (words = text.split(/\s+/))));
+  const create = button("New sandbox", () => newSandbox(), {
+    icon: "plus",
+    look: "primary",
+    "aria-keyshortcuts": "n",
+  });
+  const finder = search("Search by name, id or metadata", (text) =>
+    narrow(() => (words = text.split(/\s+/))),
+  );
   return h(
     "div.stack",
     {},

@@ -13,7 +13,13 @@ import { table } from "../ui/table.js";
 import { toast } from "../ui/toast.js";
 
 const pathOf = (name) => `secrets/${encodeURIComponent(name)}`;
-const valueField = () => field("Value", "value", { type: "password", required: true, autocomplete: "off", hint: "It is stored encrypted, and never shown again." });
+const valueField = () =>
+  field("Value", "value", {
+    type: "password",
+    required: true,
+    autocomplete: "off",
+    hint: "It is stored encrypted, and never shown again.",
+  });
 
 export function secretsPage({ signal }) {
   const place = { page: 0 };
@@ -26,34 +32,87 @@ export function secretsPage({ signal }) {
 
   function add() {
     const body = [
-      field("Name", "name", { required: true, placeholder: "api-token", pattern: "\\w[\\w.\\-]*", title: "Letters, digits, _, . and -" }),
+      field("Name", "name", {
+        required: true,
+        placeholder: "api-token",
+        pattern: "\\w[\\w.\\-]*",
+        hint: "Letters, digits, _, . and -. One of the same name and scope is replaced.",
+      }),
       valueField(),
       fieldRow(
-        field("Scope", "scope", { options: [["project", "This project"], ["organization", "The organization"]] }),
+        field("Scope", "scope", {
+          options: [
+            ["project", "This project"],
+            ["organization", "The organization"],
+          ],
+        }),
         field("Uses a minute", "rate_limit_per_minute", { type: "number", min: 1, placeholder: "No limit" }),
       ),
     ];
-    const submit = (values) => put(values.name, { value: values.value, scope: values.scope, ...numbers(values, "rate_limit_per_minute") });
+    const submit = (values) =>
+      put(values.name, {
+        value: values.value,
+        scope: values.scope,
+        ...numbers(values, "rate_limit_per_minute"),
+      });
     return dialog({ title: "New secret", body, verb: "Store", submit });
   }
 
   function actions({ id, name, scope, sandbox_id }) {
-    const replace = () => dialog({ title: `New value for ${name}`, body: valueField(), verb: "Store", submit: ({ value }) => put(name, { value, scope, sandbox_id }) });
+    const replace = () =>
+      dialog({
+        title: `New value for ${name}`,
+        body: valueField(),
+        verb: "Store",
+        submit: ({ value }) => put(name, { value, scope, sandbox_id }),
+      });
     const remove = () => call("DELETE", pathOf(name), { query: { scope, sandbox_id } }).then(view.refresh);
-    const revoke = () => confirm(`Revoke ${name}?`, "Connections that have carried it are cut, and requests that need it are refused.", "Revoke", remove);
-    const items = [{ label: "Replace the value", icon: "refresh", run: replace }, { label: "Revoke", icon: "trash", isDanger: true, run: revoke }];
+    const revoke = () =>
+      confirm(
+        `Revoke ${name}?`,
+        "Connections that have carried it are cut, and requests that need it are refused.",
+        "Revoke",
+        remove,
+      );
+    const items = [
+      { label: "Replace the value", icon: "refresh", run: replace },
+      { label: "Revoke", icon: "trash", isDanger: true, run: revoke },
+    ];
     return can("member") && menu(`Actions for ${name}`, items, { key: id });
   }
 
   const columns = [
     ["Name", (secret) => h("b", {}, secret.name), "grow"],
-    ["Scope", ({ scope, sandbox_id: id }) => (id ? h("a", { href: `#/sandboxes/${id}` }, shortId(id)) : capital(scope))],
+    [
+      "Scope",
+      ({ scope, sandbox_id: id }) =>
+        id ? h("a", { href: `#/sandboxes/${id}` }, shortId(id)) : capital(scope),
+    ],
     ["Limit", ({ rate_limit_per_minute: limit }) => (limit ? `${count(limit)} a minute` : "None"), "muted"],
     ["Changed", (secret) => when(secret.updated_at), "muted"],
     ["", actions, "end"],
   ];
-  const none = () => empty("key", "No secrets yet", "Store an API token here, and name it in a sandbox's network policy. The sandbox can then use it without seeing it.");
-  const view = live({ signal, everyMs: 5000, load: () => list("secrets"), render: ({ data }) => card(data.length ? table("Secrets", columns, data, place) : none()) });
+  const none = () =>
+    empty(
+      "key",
+      "No secrets yet",
+      "Store an API token here, and name it in a sandbox's network policy. The sandbox can then use it without seeing it.",
+    );
+  const view = live({
+    signal,
+    everyMs: 5000,
+    load: () => list("secrets"),
+    render: ({ data }) => card(data.length ? table("Secrets", columns, data, place) : none()),
+  });
   const create = button("New secret", add, { icon: "plus", look: "primary", "aria-keyshortcuts": "n" });
-  return h("div.stack", {}, pageHead("Secrets", "Credentials that the gateway adds to a sandbox's requests.", can("member") && create), view);
+  return h(
+    "div.stack",
+    {},
+    pageHead(
+      "Secrets",
+      "Credentials that the gateway adds to a sandbox's requests.",
+      can("member") && create,
+    ),
+    view,
+  );
 }

@@ -18,7 +18,11 @@ export function signInPage(problem) {
       problem && h("p.notice", { role: "alert" }, problem),
       h("p.muted", {}, "Run this where Space's command line has a key, and open the link that it prints."),
       copyable("space console"),
-      h("p.muted", {}, "The link works once, within 5 minutes, and gives this browser that key's rights for 12 hours."),
+      h(
+        "p.muted",
+        {},
+        "The link works once, within 5 minutes, and gives this browser that key's rights for 12 hours.",
+      ),
     ),
   );
 }

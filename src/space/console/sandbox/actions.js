@@ -22,8 +22,12 @@ const ACTIONS = [
 
 /** Those that the state and the role permit, as a menu's items. */
 export function actionsFor(sandbox, after = () => {}) {
-  const isOpen = ({ states }) => can("member") && (states?.includes(sandbox.state) ?? sandbox.state !== "deleting");
-  return ACTIONS.filter(isOpen).map((action) => ({ ...action, run: () => action.run(sandbox).finally(after) }));
+  const isOpen = ({ states }) =>
+    can("member") && (states?.includes(sandbox.state) ?? sandbox.state !== "deleting");
+  return ACTIONS.filter(isOpen).map((action) => ({
+    ...action,
+    run: () => action.run(sandbox).finally(after),
+  }));
 }
 
 function checkpoint(sandbox) {
@@ -42,7 +46,14 @@ function fork(sandbox) {
     const made = await operate("POST", `sandboxes/${sandbox.id}:fork`, { count: Number(count) });
     toast(`Made ${plural(made.sandbox_ids.length, "copy", "copies")}`);
   }
-  const body = field("Copies", "count", { type: "number", min: 1, max: 1000, value: 1, required: true, hint });
+  const body = field("Copies", "count", {
+    type: "number",
+    min: 1,
+    max: 1000,
+    value: 1,
+    required: true,
+    hint,
+  });
   return dialog({ title: `Fork ${nameOf(sandbox)}`, body, verb: "Fork", submit });
 }
 

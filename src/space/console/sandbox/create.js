@@ -7,7 +7,9 @@ import { toast } from "../ui/toast.js";
 /** Pairs for a list to choose from. */
 export async function templateOptions() {
   const names = (await list("templates")).data.flatMap(({ name, variants }) => {
-    const tags = variants.flatMap((variant) => variant.tags).map((tag) => (tag === "latest" ? name : `${name}:${tag}`));
+    const tags = variants
+      .flatMap((variant) => variant.tags)
+      .map((tag) => (tag === "latest" ? name : `${name}:${tag}`));
     return variants.length ? tags.map((tag) => [tag, tag]) : [[name, `${name} (built at first use)`]];
   });
   return names.sort(([a], [b]) => (b === "base") - (a === "base"));
@@ -28,7 +30,10 @@ export async function newSandbox(template) {
       placeholder: "example.com, *.example.org",
       hint: "With none, it has the template's network policy, or no network.",
     }),
-    field("Suspend when idle for", "idle_timeout", { placeholder: "6h", hint: "Such as 90s, 15m or 2h. If you give one, using the sandbox wakes it." }),
+    field("Suspend when idle for", "idle_timeout", {
+      placeholder: "6h",
+      hint: "Such as 90s, 15m or 2h. If you give one, using the sandbox wakes it.",
+    }),
   ];
   return dialog({ title: "New sandbox", body, verb: "Create", submit });
 }

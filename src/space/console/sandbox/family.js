@@ -26,8 +26,24 @@ export function familyTab(box, signal) {
     const remove = () => call("DELETE", `snapshots/${id}`).then(view.refresh);
     return [
       { label: "New sandbox from it", icon: "plus", run: () => create({ snapshot: id }) },
-      parent.id === box.id && { label: "Roll back to it", icon: "undo", run: () => confirm(`Roll back to ${name}?`, "All that the sandbox has done since is lost.", "Roll back", rollBack) },
-      { label: "Delete", icon: "trash", isDanger: true, run: () => confirm(`Delete ${name}?`, "Sandboxes that were made from it are not affected.", "Delete", remove) },
+      parent.id === box.id && {
+        label: "Roll back to it",
+        icon: "undo",
+        run: () =>
+          confirm(
+            `Roll back to ${name}?`,
+            "All that the sandbox has done since is lost.",
+            "Roll back",
+            rollBack,
+          ),
+      },
+      {
+        label: "Delete",
+        icon: "trash",
+        isDanger: true,
+        run: () =>
+          confirm(`Delete ${name}?`, "Sandboxes that were made from it are not affected.", "Delete", remove),
+      },
     ].filter((item) => item && can("member"));
   }
 
@@ -36,24 +52,51 @@ export function familyTab(box, signal) {
     const made = h("span.muted.last", {}, when(node.created_at));
     if (!node.state) {
       const actions = menu(`Actions for ${node.name}`, checkpointActions(node), { key: node.id });
-      return [icon("flag"), h("b", {}, node.name), h("span.muted", {}, `checkpoint, ${bytes(node.size_bytes ?? 0)}`), made, h("span.slot", {}, actions)];
+      return [
+        icon("flag"),
+        h("b", {}, node.name),
+        h("span.muted", {}, `checkpoint, ${bytes(node.size_bytes ?? 0)}`),
+        made,
+        h("span.slot", {}, actions),
+      ];
     }
-    const name = node.state === "deleted" ? h("span.muted", {}, nameOf(node)) : rowLink(`#/sandboxes/${node.id}/tree`, nameOf(node));
+    const name =
+      node.state === "deleted"
+        ? h("span.muted", {}, nameOf(node))
+        : rowLink(`#/sandboxes/${node.id}/tree`, nameOf(node));
     const isFork = node.parent_id && !node.checkpoint_id;
-    return [icon(isFork ? "fork" : "box"), name, badge(node.state), node.id === box.id && chip("This one"), made, h("span.slot")];
+    return [
+      icon(isFork ? "fork" : "box"),
+      name,
+      badge(node.state),
+      node.id === box.id && chip("This one"),
+      made,
+      h("span.slot"),
+    ];
   }
 
   function row({ node, guides }) {
     const lines = guides.slice(-MOST_INDENTS).map((guide) => h(`i.guide.${guide}`));
-    return h("li", { "aria-level": guides.length + 1, "aria-current": node.id === box.id }, lines, content(node));
+    return h(
+      "li",
+      { "aria-level": guides.length + 1, "aria-current": node.id === box.id },
+      lines,
+      content(node),
+    );
   }
 
   function render({ data, hasMore }) {
     const { root, hidden } = treeOf(data, box.id);
     return card(
       h("ul.tree", { "aria-label": "Forks and checkpoints" }, flattened(root).map(row)),
-      !root.children.length && footnote("It has no forks or checkpoints yet. A fork is a running copy, and a checkpoint a state to come back to."),
-      hidden > 0 && footnote(`Not shown: ${plural(hidden, "deleted sandbox", "deleted sandboxes")} that left nothing behind.`),
+      !root.children.length &&
+        footnote(
+          "It has no forks or checkpoints yet. A fork is a running copy, and a checkpoint a state to come back to.",
+        ),
+      hidden > 0 &&
+        footnote(
+          `Not shown: ${plural(hidden, "deleted sandbox", "deleted sandboxes")} that left nothing behind.`,
+        ),
       hasMore && footnote(`These are the family's oldest ${count(MOST)}.`),
     );
   }
@@ -72,7 +115,10 @@ function treeOf(relatives, currentId) {
     return node;
   }
   for (const relative of relatives) {
-    const node = add({ ...relative, id: relative.sandbox_id }, nodes.get(relative.checkpoint_id) ?? nodes.get(relative.parent_id));
+    const node = add(
+      { ...relative, id: relative.sandbox_id },
+      nodes.get(relative.checkpoint_id) ?? nodes.get(relative.parent_id),
+    );
     for (const checkpoint of relative.checkpoints) add(checkpoint, node);
   }
   for (let node = nodes.get(currentId); node; node = node.parent) node.leadsHere = true;
@@ -82,7 +128,8 @@ function treeOf(relatives, currentId) {
     kept.sort((a, b) => (a.id.slice(-36) < b.id.slice(-36) ? -1 : 1));
     hidden += node.children.length - kept.length;
     node.children = kept.filter((child, index) => index < MOST_CHILDREN || child.leadsHere);
-    if (kept.length > node.children.length) node.children.push({ omitted: kept.length - node.children.length, children: [] });
+    if (kept.length > node.children.length)
+      node.children.push({ omitted: kept.length - node.children.length, children: [] });
   }
   return { root: nodes.get(relatives[0].sandbox_id), hidden };
 }
@@ -92,8 +139,12 @@ function flattened(root) {
   const [rows, waiting] = [[], [{ node: root, guides: [] }]];
   while (waiting.length) {
     const { node, guides } = rows[rows.push(waiting.pop()) - 1];
-    const above = guides.slice(-MOST_INDENTS).map((guide) => (guide === "tee" || guide === "pipe" ? "pipe" : "gap"));
-    node.children.toReversed().forEach((child, index) => waiting.push({ node: child, guides: [...above, index ? "tee" : "corner"] }));
+    const above = guides
+      .slice(-MOST_INDENTS)
+      .map((guide) => (guide === "tee" || guide === "pipe" ? "pipe" : "gap"));
+    node.children
+      .toReversed()
+      .forEach((child, index) => waiting.push({ node: child, guides: [...above, index ? "tee" : "corner"] }));
   }
   return rows;
 }

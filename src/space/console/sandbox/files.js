@@ -22,17 +22,20 @@ export function filesTab(box, signal) {
   const [files, place] = [`${box.path}/files`, { page: 0 }];
   const ask = (verb, body) => call("POST", `${files}:${verb}`, { body });
 
+  /** Where commands start, which only the paths in a listing tell. */
+  async function startingDirectory() {
+    const { entries } = await ask("list", { path: ".", passive: true }).catch(() => ({ entries: [] }));
+    return (box.directory = entries.length ? parentOf(entries[0].path) : "/");
+  }
+
   async function load() {
-    const path = box.directory ?? ".";
+    const path = box.directory ?? (await startingDirectory());
     try {
       const { entries } = await ask("list", { path, passive: true });
-      // Where commands start is known only from the paths that come back.
-      const found = box.directory ?? (entries.length ? parentOf(entries[0].path) : "/");
-      if (!entries.length && !box.directory) return (box.directory = found), load();
-      return { path: found, entries: entries.sort((a, b) => b.leads_to_directory - a.leads_to_directory) };
+      return { path, entries: entries.sort((a, b) => b.leads_to_directory - a.leads_to_directory) };
     } catch (error) {
       if (!error.status || error.status >= 500) throw error;
-      return { path: box.directory ?? "/", problem: error.message };
+      return { path, problem: error.message };
     }
   }
 
@@ -43,28 +46,45 @@ export function filesTab(box, signal) {
 
   async function upload(directory, entries, chosen) {
     async function send() {
-      for (const file of chosen) await request("PUT", files, { query: pathQuery(join(directory, file.name)), body: file });
+      for (const file of chosen)
+        await request("PUT", files, { query: pathQuery(join(directory, file.name)), body: file });
       toast(`Uploaded ${chosen.length === 1 ? chosen[0].name : `${chosen.length} files`}`);
     }
-    const taken = chosen.map((file) => file.name).filter((name) => entries.some((entry) => entry.name === name));
-    await (taken.length ? confirm("Replace what is there?", `${directory} has ${taken.join(", ")} already.`, "Replace", send) : attempt(send));
+    const taken = chosen
+      .map((file) => file.name)
+      .filter((name) => entries.some((entry) => entry.name === name));
+    await (taken.length
+      ? confirm("Replace what is there?", `${directory} has ${taken.join(", ")} already.`, "Replace", send)
+      : attempt(send));
     view.refresh();
   }
 
   function remove({ path, name, file_type: type }) {
-    const consequence = type === "directory" ? "It goes for good, with all that it holds." : "It goes for good.";
-    return confirm(`Delete ${name}?`, consequence, "Delete", () => ask("remove", { path, recursive: true }).then(view.refresh));
+    const consequence =
+      type === "directory" ? "It goes for good, with all that it holds." : "It goes for good.";
+    return confirm(`Delete ${name}?`, consequence, "Delete", () =>
+      ask("remove", { path, recursive: true }).then(view.refresh),
+    );
   }
 
   function name(entry) {
     const open = () => (entry.leads_to_directory ? go(entry.path) : preview(files, entry));
-    const link = button(entry.name, open, { icon: entry.leads_to_directory ? "folder" : "file", look: "row-link", key: entry.path });
+    const link = button(entry.name, open, {
+      icon: entry.leads_to_directory ? "folder" : "file",
+      look: "row-link",
+      key: entry.path,
+    });
     return [link, entry.symlink_target && h("code.aside", {}, `→ ${entry.symlink_target}`)];
   }
 
   function actions(entry) {
-    const saving = entry.leads_to_directory ? [] : [{ label: "Download", icon: "download", run: () => download(files, entry) }];
-    return menu(`Actions for ${entry.name}`, [...saving, { label: "Delete", icon: "trash", isDanger: true, run: () => remove(entry) }]);
+    const saving = entry.leads_to_directory
+      ? []
+      : [{ label: "Download", icon: "download", run: () => download(files, entry) }];
+    return menu(`Actions for ${entry.name}`, [
+      ...saving,
+      { label: "Delete", icon: "trash", isDanger: true, run: () => remove(entry) },
+    ]);
   }
 
   const columns = [
@@ -77,13 +97,27 @@ export function filesTab(box, signal) {
 
   function render({ path, entries, problem }) {
     const parts = path.split("/").filter(Boolean);
-    const crumb = (label, depth) => button(label, () => go(`/${parts.slice(0, depth).join("/")}`), { look: "quiet small", key: `crumb ${depth}` });
-    const picker = h("input", { type: "file", multiple: true, hidden: true, change: () => upload(path, entries, [...picker.files]) });
+    const crumb = (label, depth) =>
+      button(label, () => go(`/${parts.slice(0, depth).join("/")}`), {
+        look: "quiet small",
+        key: `crumb ${depth}`,
+      });
+    const picker = h("input", {
+      type: "file",
+      multiple: true,
+      hidden: true,
+      change: () => upload(path, entries, [...picker.files]),
+    });
     return card(
       h(
         "header.card-head",
         {},
-        h("nav.crumbs", { "aria-label": "Path" }, crumb("/", 0), parts.map((part, index) => [index > 0 && "/", crumb(part, index + 1)])),
+        h(
+          "nav.crumbs",
+          { "aria-label": "Path" },
+          crumb("/", 0),
+          parts.map((part, index) => [index > 0 && "/", crumb(part, index + 1)]),
+        ),
         h(
           "div.actions",
           {},
@@ -92,7 +126,10 @@ export function filesTab(box, signal) {
         ),
       ),
       problem && empty("warning", "This directory cannot be listed", problem),
-      entries && (entries.length ? table("Files", columns, entries, place) : empty("folder", "This directory is empty", "Upload a file, or make one in the terminal.")),
+      entries &&
+        (entries.length
+          ? table("Files", columns, entries, place)
+          : empty("folder", "This directory is empty", "Upload a file, or make one in the terminal.")),
     );
   }
 
@@ -101,7 +138,10 @@ export function filesTab(box, signal) {
 }
 
 async function read(files, path, length) {
-  const response = await request("GET", files, { query: pathQuery(path), headers: length && { Range: `bytes=0-${length - 1}` } });
+  const response = await request("GET", files, {
+    query: pathQuery(path),
+    headers: length && { Range: `bytes=0-${length - 1}` },
+  });
   return reaching(response.blob());
 }
 
@@ -110,14 +150,26 @@ async function preview(files, entry) {
   const text = (await head.text()).replaceAll("\r\n", "\n");
   const isText = text && !text.includes("\0");
   const body = [
-    isText ? h("pre.log", { tabindex: 0 }, text) : h("p.muted", {}, text ? "This is not text." : "This file is empty."),
-    isText && entry.size_bytes > PREVIEW_BYTES && h("p.muted", {}, `The first ${bytes(PREVIEW_BYTES)} of ${bytes(entry.size_bytes)}.`),
+    isText
+      ? h("pre.log", { tabindex: 0 }, text)
+      : h("p.muted", {}, text ? "This is not text." : "This file is empty."),
+    isText &&
+      entry.size_bytes > PREVIEW_BYTES &&
+      h("p.muted", {}, `The first ${bytes(PREVIEW_BYTES)} of ${bytes(entry.size_bytes)}.`),
   ];
-  dialog({ title: entry.name, body, verb: "Download", submit: () => download(files, entry), isWide: isText });
+  dialog({
+    title: entry.name,
+    body,
+    verb: "Download",
+    dismissal: "Close",
+    submit: () => download(files, entry),
+    isWide: isText,
+  });
 }
 
 async function download(files, entry) {
-  const tooLarge = () => toast(`The console downloads up to ${bytes(MAX_DOWNLOAD_BYTES)}. Use space cp for this one.`, true);
+  const tooLarge = () =>
+    toast(`The console downloads up to ${bytes(MAX_DOWNLOAD_BYTES)}. Use space cp for this one.`, true);
   if (entry.size_bytes > MAX_DOWNLOAD_BYTES) return tooLarge();
   // By a range all the same, since it may have grown, or be a link.
   const content = entry.size_bytes ? await read(files, entry.path, MAX_DOWNLOAD_BYTES + 1) : new Blob();
@@ -133,6 +185,9 @@ const join = (directory, name) => `${directory.replace(/\/$/, "")}/${name}`;
 
 /** A lone surrogate stands for a byte that is not UTF-8. */
 function pathQuery(path) {
-  const encode = (char) => (/^[\udc80-\udcff]$/u.test(char) ? `%${char.charCodeAt(0).toString(16).slice(2)}` : encodeURIComponent(char));
+  const encode = (char) =>
+    /^[\udc80-\udcff]$/u.test(char)
+      ? `%${char.charCodeAt(0).toString(16).slice(2)}`
+      : encodeURIComponent(char);
   return `path=${[...path].map(encode).join("")}`;
 }

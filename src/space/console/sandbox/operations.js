@@ -14,7 +14,11 @@ const STARTS = { pool: "From a warm pool", restore: "Restored from a snapshot", 
 
 function outcome({ terminal_error: error, result }) {
   const { start, snapshot_id: snapshot } = result?.controller_response ?? {};
-  const text = error?.message ?? STARTS[start] ?? result?.sandbox_ids?.map(shortId).join(", ") ?? (snapshot && shortId(snapshot));
+  const text =
+    error?.message ??
+    STARTS[start] ??
+    result?.sandbox_ids?.map(shortId).join(", ") ??
+    (snapshot && shortId(snapshot));
   return h("span", { title: text }, text);
 }
 
@@ -22,20 +26,31 @@ function outcome({ terminal_error: error, result }) {
 export function operationList(sandboxId, signal, head) {
   const place = { page: 0 };
   const columns = [
-    ["Operation", (operation) => h("b", { title: operation.id }, capital(operation.kind.replace("_sandbox", "")))],
-    !sandboxId && ["Sandbox", ({ target_id: id }) => rowLink(`#/sandboxes/${id}`, h("code", {}, shortId(id)))],
+    [
+      "Operation",
+      (operation) => h("b", { title: operation.id }, capital(operation.kind.replace("_sandbox", ""))),
+    ],
+    !sandboxId && [
+      "Sandbox",
+      ({ target_id: id }) => rowLink(`#/sandboxes/${id}`, h("code", {}, shortId(id))),
+    ],
     ["State", ({ state }) => badge(state, state === "running" ? "busy" : undefined)],
     ["Outcome", outcome, "grow muted"],
     ["Took", (operation) => (operation.completed_at ? duration(tookMs(operation)) : "–"), "end"],
     ["Asked", (operation) => when(operation.created_at), "muted end"],
   ].filter(Boolean);
-  const none = () => empty("activity", "No operations", "Each create, suspend, fork and the like is listed here for a week.");
+  const none = () =>
+    empty("activity", "No operations", "Each create, suspend, fork and the like is listed here for a week.");
   return live({
     signal,
     everyMs: 2000,
     load: () => list("operations", { sandbox_id: sandboxId }, MOST),
     render: ({ data, hasMore }) =>
-      card(head, data.length ? table("Operations", columns, data, place) : none(), hasMore && footnote(`These are the newest ${MOST}.`)),
+      card(
+        head,
+        data.length ? table("Operations", columns, data, place) : none(),
+        hasMore && footnote(`These are the newest ${MOST}.`),
+      ),
   });
 }
 

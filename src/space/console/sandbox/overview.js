@@ -2,7 +2,7 @@
 
 import { get } from "../core/api.js";
 import { h } from "../core/dom.js";
-import { MIB, bytes, duration, percent, when } from "../core/format.js";
+import { MIB, bytes, capital, duration, percent, when } from "../core/format.js";
 import { card, cardHead, chip, facts } from "../ui/blocks.js";
 import { chart } from "../ui/chart.js";
 import { live } from "../ui/live.js";
@@ -22,7 +22,10 @@ function charts({ samples, vcpu, memory_bytes: memory, disk_bytes: disk }) {
   function panel(name, tone, most, format, valueOf, whole) {
     const points = samples.map((sample) => [Date.parse(sample.at), valueOf(sample)]);
     const now = h("span.muted", {}, h("b", {}, format(points.at(-1)[1])), ` of ${whole}`);
-    return card(cardHead(name, now), chart(`${name} over time`, { series: [{ name, tone, points }], ticks: [0, most / 2, most], format }));
+    return card(
+      cardHead(name, now),
+      chart(`${name} over time`, { series: [{ name, tone, points }], ticks: [0, most / 2, most], format }),
+    );
   }
   return (
     samples.length > 0 &&
@@ -38,20 +41,34 @@ function charts({ samples, vcpu, memory_bytes: memory, disk_bytes: disk }) {
 
 function details(sandbox) {
   const size = sandbox.effective_resources;
-  const chips = (texts) => texts.length > 0 && h("div.chips", {}, texts.map((text) => chip(text)));
-  const idle = sandbox.idle_timeout && `${sandbox.idle_action} after ${duration(parseFloat(sandbox.idle_timeout) * 1000)}`;
+  const chips = (texts) =>
+    texts.length > 0 &&
+    h(
+      "div.chips",
+      {},
+      texts.map((text) => chip(text)),
+    );
+  const idle =
+    sandbox.idle_timeout &&
+    `${capital(sandbox.idle_action)} after ${duration(parseFloat(sandbox.idle_timeout) * 1000)}`;
   return card(
     cardHead("Details"),
     facts([
       ["Template", sandbox.template],
-      ["Size", `${size.vcpu} vCPU · ${bytes(size.memory_mib * MIB)} memory · ${bytes(size.disk_mib * MIB)} disk`],
+      [
+        "Size",
+        `${size.vcpu} vCPU · ${bytes(size.memory_mib * MIB)} memory · ${bytes(size.disk_mib * MIB)} disk`,
+      ],
       ["Node", sandbox.node ?? "None"],
       ["Created", when(sandbox.created_at)],
       ["When idle", idle ?? "It stays as it is"],
       ["Next expiry", sandbox.expires_at ? when(sandbox.expires_at) : "None"],
       ["Runtime", sandbox.runtime],
-      ["Isolation", sandbox.isolation_description],
-      ["Volumes", chips(sandbox.volume_mounts.map((each) => `${each.volume} at ${each.mount} (${each.permissions})`))],
+      ["Isolation", capital(sandbox.isolation_description)],
+      [
+        "Volumes",
+        chips(sandbox.volume_mounts.map((each) => `${each.volume} at ${each.mount} (${each.permissions})`)),
+      ],
       ["Metadata", chips(Object.entries(sandbox.metadata).map((pair) => pair.join("=")))],
     ]),
   );

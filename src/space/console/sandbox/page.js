@@ -2,7 +2,7 @@
 
 import { get } from "../core/api.js";
 import { fill, h } from "../core/dom.js";
-import { nameOf } from "../core/format.js";
+import { capital, nameOf } from "../core/format.js";
 import { card, setTitle } from "../ui/blocks.js";
 import { badge, button, copyable } from "../ui/controls.js";
 import { live } from "../ui/live.js";
@@ -28,7 +28,12 @@ const TABS = {
 
 export function sandboxPage({ id, signal }) {
   // What the tabs share. It tells of a new `state`.
-  const box = Object.assign(new EventTarget(), { id, path: `sandboxes/${id}`, sandbox: null, refresh: () => head.refresh() });
+  const box = Object.assign(new EventTarget(), {
+    id,
+    path: `sandboxes/${id}`,
+    sandbox: null,
+    refresh: () => head.refresh(),
+  });
   const [nav, panel, kept] = [h("nav.tabs", { "aria-label": "Sandbox" }), h("div"), h("div")];
   const lower = h("div.stack", { hidden: true }, nav, h("div", {}, panel, kept));
   let tab, tabLife;
@@ -39,17 +44,36 @@ export function sandboxPage({ id, signal }) {
     if (!sandbox) {
       tabLife?.abort();
       const back = h("a", { href: "#/" }, "Back to the list");
-      return card(empty("box", "There is no such sandbox", "It has been deleted, or it is another organization's.", back));
+      return card(
+        empty(
+          "box",
+          "There is no such sandbox",
+          "It has been deleted, or it is another organization's.",
+          back,
+        ),
+      );
     }
     box.sandbox = sandbox;
     if (!before) showTab(tab);
     else if (before.state !== sandbox.state) box.dispatchEvent(new Event("state"));
     setTitle(nameOf(sandbox));
-    const action = ({ label, run, icon, isDanger }) => button(label, run, { icon, look: isDanger ? "danger square" : "" });
-    const title = h("div.title", {}, h("h1", {}, nameOf(sandbox)), badge(sandbox.state));
+    const action = ({ label, run, icon, isDanger }) =>
+      button(label, run, { icon, look: isDanger ? "danger square" : "" });
+    const title = h(
+      "div.title",
+      {},
+      h("h1", { title: nameOf(sandbox) }, nameOf(sandbox)),
+      badge(sandbox.state),
+    );
     return [
-      h("header.page-head", {}, h("div", {}, title, copyable(id)), h("div.actions", {}, actionsFor(sandbox, box.refresh).map(action))),
-      ["failed", "stopped"].includes(sandbox.state) && h("p.notice", {}, sandbox.conditions[0].message),
+      h(
+        "header.page-head",
+        {},
+        h("div", {}, title, copyable(id)),
+        h("div.actions", {}, actionsFor(sandbox, box.refresh).map(action)),
+      ),
+      ["failed", "stopped"].includes(sandbox.state) &&
+        h("p.notice", {}, capital(sandbox.conditions[0].message)),
     ];
   }
 
@@ -57,7 +81,16 @@ export function sandboxPage({ id, signal }) {
     tab = Object.hasOwn(TABS, wanted) ? wanted : "overview";
     if (!box.sandbox) return;
     const link = ([name, [label]], index) =>
-      h("a", { href: `#/sandboxes/${id}/${name}`, "data-key": name, "aria-current": name === tab ? "page" : null, "aria-keyshortcuts": index + 1 }, label);
+      h(
+        "a",
+        {
+          href: `#/sandboxes/${id}/${name}`,
+          "data-key": name,
+          "aria-current": name === tab ? "page" : null,
+          "aria-keyshortcuts": index + 1,
+        },
+        label,
+      );
     fill(nav, Object.entries(TABS).map(link));
     tabLife?.abort();
     tabLife = new AbortController();
@@ -70,5 +103,7 @@ export function sandboxPage({ id, signal }) {
 
   const load = () => get(box.path).catch((error) => (error.status === 404 ? null : Promise.reject(error)));
   const head = live({ signal, everyMs: 1000, load, render });
-  return Object.assign(h("div.stack", {}, h("a.back", { href: "#/" }, "← Sandboxes"), head, lower), { showTab });
+  return Object.assign(h("div.stack", {}, h("a.back", { href: "#/" }, "← Sandboxes"), head, lower), {
+    showTab,
+  });
 }

@@ -19,7 +19,12 @@ export function processesTab(box, signal) {
 
   function kill(process) {
     const submit = () => call("POST", `${box.path}/processes/${process.process_id}:kill`).then(view.refresh);
-    return confirm(`Kill process ${process.pid}?`, "It ends at once, with everything that it has started.", "Kill", submit);
+    return confirm(
+      `Kill process ${process.pid}?`,
+      "It ends at once, with everything that it has started.",
+      "Kill",
+      submit,
+    );
   }
 
   const columns = [
@@ -27,12 +32,25 @@ export function processesTab(box, signal) {
     ["Command", (process) => h("code", { title: lineOf(process) }, lineOf(process)), "grow"],
     ["User", (process) => process.user, "clip"],
     ["Directory", (process) => h("code", { title: process.cwd }, process.cwd), "clip muted"],
-    ["", (process) => button("Kill", () => kill(process), { look: "small danger", key: process.process_id }), "end"],
+    [
+      "",
+      (process) => button("Kill", () => kill(process), { look: "small danger", key: process.process_id }),
+      "end",
+    ],
   ];
   const render = ({ data }) =>
     data.length
-      ? card(table("Processes", columns, data, place), footnote("Commands that were started through Space. Their children are not listed."))
-      : card(empty("activity", "No command is running", "Commands that the SDK, the command line or a terminal starts appear here."));
+      ? card(
+          table("Processes", columns, data, place),
+          footnote("Commands that were started through Space. Their children are not listed."),
+        )
+      : card(
+          empty(
+            "activity",
+            "No command is running",
+            "Commands that the SDK, the command line or a terminal starts appear here.",
+          ),
+        );
   const load = () => list(`${box.path}/processes`, { passive: true });
   const view = whileRunning(box, "Its processes can be listed", { signal, everyMs: 2000, load, render });
   return view;

@@ -1,12 +1,11 @@
 // A shell in a sandbox, joined to a terminal by a session's WebSocket.
 
 import { call } from "../core/api.js";
+import { Output } from "./output.js";
 
 const COMMAND = ["/bin/sh", "-c", "command -v bash >/dev/null && exec bash -l; exec sh -l"];
 // A running shell keeps its sandbox from idling, so one whose browser has crashed must end some time.
 const LONGEST = "12h";
-// A browser cannot slow a WebSocket down, so past this much undrawn output, more is dropped.
-const MAX_UNDRAWN_BYTES = 4 * 2 ** 20;
 const INPUT_BYTES = 16_384;
 
 /** `onStatus` hears `connected`, `waiting` while the sandbox is not running, and once `ended`, with the reason. */
@@ -15,27 +14,22 @@ export async function openShell(box, terminal, onStatus) {
   const body = { command: COMMAND, size: size(), env: { TERM: "xterm-256color" }, timeout: LONGEST };
   const { id, attach } = await call("POST", `${box.path}/terminal-sessions`, { body });
   const socket = new WebSocket(location.origin.replace("http", "ws") + attach.url);
-  let [isLive, isOver, isDropping, undrawn] = [false, false, false, 0];
+  const output = new Output(terminal);
+  const show = (frame) => output.add(bytesOf(atob(frame.data_base64)));
+  let [isLive, isOver] = [false, false];
 
   // Only while it runs, since input or a new size could wake it.
-  const send = (frame) => isLive && socket.send(JSON.stringify(frame));
+  const send = (frame) =>
+    isLive && socket.readyState === WebSocket.OPEN && socket.send(JSON.stringify(frame));
 
   function type(bytes) {
     for (let at = 0; at < bytes.length; at += INPUT_BYTES) {
-      send({ type: "input", data_base64: btoa(String.fromCharCode(...bytes.subarray(at, at + INPUT_BYTES))) });
+      send({
+        type: "input",
+        data_base64: btoa(String.fromCharCode(...bytes.subarray(at, at + INPUT_BYTES))),
+      });
     }
   }
-
-  function show({ data_base64: encoded }) {
-    const wasDropping = isDropping;
-    isDropping = undrawn > (wasDropping ? 0 : MAX_UNDRAWN_BYTES);
-    if (isDropping) return wasDropping || skipped();
-    const bytes = bytesOf(atob(encoded));
-    undrawn += bytes.length;
-    terminal.write(bytes, () => (undrawn -= bytes.length));
-  }
-
-  const skipped = () => terminal.write("\x18\r\n\x1b[0;2m[some output was skipped]\x1b[0m\r\n");
 
   function connected() {
     isLive = true;
@@ -57,10 +51,13 @@ export async function openShell(box, terminal, onStatus) {
   const handlers = {
     process_started: connected,
     backend_reconnected: connected,
-    backend_reconnecting: () => ((isLive = false), onStatus("waiting")),
+    backend_reconnecting: () => {
+      isLive = false;
+      onStatus("waiting");
+    },
     stdout: show,
     stderr: show,
-    resync_required: skipped,
+    resync_required: () => output.noteGap(),
     process_exited: (frame) => end(`The shell exited with code ${frame.exit_code}.`),
     error: (frame) => (problem = `The shell has ended: ${frame.message}.`),
   };

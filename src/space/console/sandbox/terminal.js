@@ -15,11 +15,19 @@ const OPTIONS = {
   lineHeight: 1.25,
   scrollback: 5000,
   cursorBlink: true,
+  logLevel: "off", // Or it reports every byte of a guest's that it cannot parse.
   // A guest's text opens nothing.
   linkHandler: { activate() {} },
   theme: {
     ...{ background: "#0e0f14", foreground: "#dfe1e8", cursor: "#a5a0ff", selectionBackground: "#38386b" },
-    ...{ red: "#f87171", green: "#4ade80", yellow: "#facc15", blue: "#7aa2ff", magenta: "#c79bff", cyan: "#4fd6e8" },
+    ...{
+      red: "#f87171",
+      green: "#4ade80",
+      yellow: "#facc15",
+      blue: "#7aa2ff",
+      magenta: "#c79bff",
+      cyan: "#4fd6e8",
+    },
   },
 };
 
@@ -32,21 +40,41 @@ export function terminalTab(box, signal) {
     if (terminal) return;
     const text = "The sandbox stays awake while a shell is open. Leaving its page closes the shell.";
     const start = button("Open terminal", open, { icon: "terminal", look: "primary" });
-    fill(element, box.sandbox.state === "running" ? empty("terminal", "A shell in this sandbox", text, start) : asleep(box, "A shell opens"));
+    fill(
+      element,
+      box.sandbox.state === "running"
+        ? empty("terminal", "A shell in this sandbox", text, start)
+        : asleep(box, "A shell opens"),
+    );
   }
 
   function onStatus(status, why) {
-    const said = { connected: "Ctrl+F6 leaves the terminal.", waiting: "It goes on when the sandbox runs again.", ended: why };
-    const action = status === "ended" ? button("New shell", open, { look: "small" }) : button("Close", () => shell.close(), { look: "small" });
+    const said = {
+      connected: "Ctrl+F6 leaves the terminal.",
+      waiting: "It goes on when the sandbox runs again.",
+      ended: why,
+    };
+    const action =
+      status === "ended"
+        ? button("New shell", open, { look: "small" })
+        : button("Close", () => shell.close(), { look: "small" });
     const tone = { connected: "good", waiting: "warn", ended: "plain" }[status];
-    fill(bar, h("div.actions", { role: "status" }, badge(status, tone), h("span.muted", {}, said[status] ?? "")), status !== "connecting" && action);
+    fill(
+      bar,
+      h("div.actions", { role: "status" }, badge(status, tone), h("span.muted", {}, said[status] ?? "")),
+      status !== "connecting" && action,
+    );
   }
 
   async function open() {
     const xterm = await loadXterm();
     if (!xterm) {
-      const text = "Set-up could not get xterm.js from Debian. Run space setup on the server, and restart it. Meanwhile:";
-      return fill(element, empty("warning", "The terminal is not installed", text, copyable(`space shell ${box.id}`)));
+      const text =
+        "Set-up could not get xterm.js from Debian. Run space setup on the server, and restart it. Meanwhile:";
+      return fill(
+        element,
+        empty("warning", "The terminal is not installed", text, copyable(`space shell ${box.id}`)),
+      );
     }
     if (signal.aborted) return;
     fill(element, bar, h("div.screen", {}, screen));
@@ -77,7 +105,11 @@ export function terminalTab(box, signal) {
   box.addEventListener("state", invite, { signal });
   addEventListener("pagehide", () => shell?.close(), { signal });
   session.addEventListener("ending", (event) => event.detail.push(shell?.close()), { signal });
-  signal.addEventListener("abort", () => (shell?.close(), terminal?.dispose()));
+  signal.addEventListener("abort", () => {
+    shell?.close();
+    // xterm.js does not cancel the frames that it has asked for, and they fail once it is disposed of.
+    setTimeout(() => terminal?.dispose(), 1000);
+  });
   invite();
   return Object.assign(element, { enter: () => (terminal ?? element.querySelector("button"))?.focus() });
 }

@@ -30,7 +30,9 @@ export function loadXterm() {
 
 async function load() {
   await Promise.all([import("../xterm/xterm.js"), import("../xterm/fit.js")]);
-  await new Promise((load, error) => document.head.append(h("link", { rel: "stylesheet", href: "xterm/xterm.css", load, error })));
+  await new Promise((load, error) =>
+    document.head.append(h("link", { rel: "stylesheet", href: "xterm/xterm.css", load, error })),
+  );
   customElements.define("xterm-sheet", Sheet);
   document.createElement = (name, options) =>
     Document.prototype.createElement.call(document, name === "style" ? "xterm-sheet" : name, options);

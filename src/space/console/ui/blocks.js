@@ -8,7 +8,12 @@ export function setTitle(title) {
 
 export function pageHead(title, text, ...actions) {
   setTitle(title);
-  return h("header.page-head", {}, h("div", {}, h("h1", {}, title), h("p", {}, text)), h("div.actions", {}, actions));
+  return h(
+    "header.page-head",
+    {},
+    h("div", {}, h("h1", {}, title), h("p", {}, text)),
+    h("div.actions", {}, actions),
+  );
 }
 
 export const card = (...children) => h("section.card", {}, children);
@@ -19,17 +24,31 @@ export function cardHead(title, ...aside) {
 
 /** Pairs of a name and a value. Those without a value are left out. */
 export function facts(pairs) {
-  return h("dl.facts", {}, pairs.map(([name, value]) => value && h("div", {}, h("dt", {}, name), h("dd", {}, value))));
+  return h(
+    "dl.facts",
+    {},
+    pairs.map(([name, value]) => value && h("div", {}, h("dt", {}, name), h("dd", {}, value))),
+  );
 }
 
 export function tile(label, value, note, ...more) {
-  return h("div.card.tile", {}, h("span.muted", {}, label), h("p", {}, h("b", {}, value), h("small", {}, note)), more);
+  return h(
+    "div.card.tile",
+    {},
+    h("span.muted", {}, label),
+    h("p", {}, h("b", {}, value), h("small", {}, note)),
+    more,
+  );
 }
 
 export function meter(label, used, most) {
   const bar = h("i");
   bar.style.width = `${Math.min(used / most || 0, 1) * 100}%`;
-  return h("span.meter", { role: "meter", "aria-label": label, "aria-valuenow": used, "aria-valuemax": most }, bar);
+  return h(
+    "span.meter",
+    { role: "meter", "aria-label": label, "aria-valuenow": used, "aria-valuemax": most },
+    bar,
+  );
 }
 
 export const chip = (...children) => h("span.chip", {}, children);

@@ -26,9 +26,16 @@ export function button(label, run, { icon: name, look = "", key = label, ...attr
 /** Each item has a `label`, an `icon`, and what to `run`. The list is the body's, so a redraw leaves it open. */
 export function menu(label, items, { key = label, look = "quiet square" } = {}) {
   function open(opener) {
-    const choose = (item) => () => (list.hidePopover(), item.run());
+    const choose = (item) => () => {
+      list.hidePopover();
+      return item.run();
+    };
     const entries = items.map((item) =>
-      button(item.label, choose(item), { icon: item.icon, look: item.isDanger ? "quiet danger" : "quiet", role: "menuitem" }),
+      button(item.label, choose(item), {
+        icon: item.icon,
+        look: item.isDanger ? "quiet danger" : "quiet",
+        role: "menuitem",
+      }),
     );
     function keydown(event) {
       const step = { ArrowDown: 1, ArrowUp: -1 }[event.key];
@@ -38,7 +45,11 @@ export function menu(label, items, { key = label, look = "quiet square" } = {}) 
       entries.at((entries.indexOf(document.activeElement) + step) % entries.length).focus();
     }
     const toggle = (event) => event.newState === "closed" && list.remove();
-    const list = h("div.menu", { popover: true, role: "menu", "aria-label": label, keydown, toggle }, entries);
+    const list = h(
+      "div.menu",
+      { popover: true, role: "menu", "aria-label": label, keydown, toggle },
+      entries,
+    );
     entries[0].autofocus = true;
     document.body.append(list);
     list.showPopover();
@@ -59,13 +70,23 @@ export function choice(label, options, chosen, choose) {
 
 export function search(label, onInput) {
   const input = (event) => onInput(event.target.value.trim().toLowerCase());
-  const attributes = { type: "search", placeholder: label, "aria-label": label, "aria-keyshortcuts": "/", input };
+  const attributes = {
+    type: "search",
+    placeholder: label,
+    "aria-label": label,
+    "aria-keyshortcuts": "/",
+    input,
+  };
   return h("label.search", {}, icon("search"), h("input", attributes), h("kbd", {}, "/"));
 }
 
 /** A page without TLS has no clipboard, except on loopback. */
 export function copyable(text) {
-  const copy = () => navigator.clipboard.writeText(text).then(() => toast("Copied"), () => toast("The browser refused to copy.", true));
+  const copy = () =>
+    navigator.clipboard.writeText(text).then(
+      () => toast("Copied"),
+      () => toast("The browser refused to copy.", true),
+    );
   const action = navigator.clipboard && button("Copy", copy, { icon: "copy", look: "quiet square small" });
   return h("span.copyable", {}, h("code", {}, text), action);
 }
@@ -78,6 +99,9 @@ const TONES = {
   plain: ["stopped", "deleted", "canceled", "invited"],
 };
 
-export function badge(state, tone = Object.keys(TONES).find((tone) => TONES[tone].includes(state)) ?? "busy") {
+export function badge(
+  state,
+  tone = Object.keys(TONES).find((tone) => TONES[tone].includes(state)) ?? "busy",
+) {
   return h("span.badge", { "data-tone": tone }, capital(state));
 }

@@ -5,7 +5,15 @@ import { fill, h } from "../core/dom.js";
 import { button } from "./controls.js";
 
 /** `submit` gets the fields by name. If it fails, the form stays and says why. Resolves once it has closed. */
-export function dialog({ title, body, verb, submit, isDanger = false, isWide = false }) {
+export function dialog({
+  title,
+  body,
+  verb,
+  submit,
+  dismissal = verb ? "Cancel" : "Close",
+  isDanger = false,
+  isWide = false,
+}) {
   const problem = h("div");
   const go = verb && h(isDanger ? "button.primary.danger" : "button.primary", { type: "submit" }, verb);
   async function onSubmit(event) {
@@ -22,8 +30,20 @@ export function dialog({ title, body, verb, submit, isDanger = false, isWide = f
       go.ariaBusy = null;
     }
   }
-  const buttons = h("footer", {}, button(verb ? "Cancel" : "Close", () => element.close()), go);
-  const form = h("form", { submit: onSubmit, autocomplete: "off" }, h("h2", {}, title), body, problem, buttons);
+  const buttons = h(
+    "footer",
+    {},
+    button(dismissal, () => element.close()),
+    go,
+  );
+  const form = h(
+    "form",
+    { submit: onSubmit, autocomplete: "off" },
+    h("h2", {}, title),
+    body,
+    problem,
+    buttons,
+  );
   const element = h(isWide ? "dialog.wide" : "dialog", { "aria-label": title }, form);
   document.body.append(element);
   element.showModal();

@@ -22,7 +22,8 @@ export function live({ signal, everyMs, load, render }) {
     } catch (error) {
       if (!(error instanceof ApiError)) throw error;
       const retry = button("Try again", refresh, { look: "small" });
-      if (drawn) fill(problem, h("p.notice", { role: "alert" }, `This may be out of date. ${error.message}`, retry));
+      if (drawn)
+        fill(problem, h("p.notice", { role: "alert" }, `This may be out of date. ${error.message}`, retry));
       else fill(body, empty("warning", "This cannot be shown", error.message, retry));
     } finally {
       isBusy = false;

@@ -23,8 +23,19 @@ export function shell() {
     h(
       "footer",
       {},
-      h("p", {}, h("b", {}, `${organization} / ${project}`), h("small", {}, `${key} · ${role}`, isOperator && " · operator")),
-      h("div", {}, tool("Switch theme", "theme", switchTheme), tool("Shortcuts", "keyboard", showShortcuts), tool("Sign out", "leave", signOut)),
+      h(
+        "p",
+        {},
+        h("b", {}, `${organization} / ${project}`),
+        h("small", {}, `${key} · ${role}`, isOperator && " · operator"),
+      ),
+      h(
+        "div",
+        {},
+        tool("Switch theme", "theme", switchTheme),
+        tool("Shortcuts", "keyboard", showShortcuts),
+        tool("Sign out", "leave", signOut),
+      ),
     ),
   );
 

@@ -14,7 +14,16 @@ export function showShortcuts() {
     ...sections().map(({ label, key }) => [`Go to ${label.toLowerCase()}`, "g", key]),
   ];
   const line = ([what, ...pressed]) =>
-    h("div", {}, h("dt", {}, what), h("dd", {}, pressed.map((key) => [key === "7" && " to ", h("kbd", {}, key)])));
+    h(
+      "div",
+      {},
+      h("dt", {}, what),
+      h(
+        "dd",
+        {},
+        pressed.map((key) => [key === "7" && " to ", h("kbd", {}, key)]),
+      ),
+    );
   dialog({ title: "Keyboard shortcuts", body: h("dl.shortcuts", {}, keys.map(line)) });
 }
 

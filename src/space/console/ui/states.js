@@ -8,8 +8,13 @@ export function empty(name, title, text, ...more) {
   return h("div.empty", {}, h("span.emblem", {}, icon(name)), h("h3", {}, title), h("p", {}, text), more);
 }
 
-export const loading = () => h("div.loading", { role: "status", "aria-label": "Loading" }, h("i"), h("i"), h("i"));
+export const loading = () =>
+  h("div.loading", { role: "status", "aria-label": "Loading" }, h("i"), h("i"), h("i"));
 
 export function membersOnly(what) {
-  return empty("lock", "For members and admins", `${what} needs the role member. Your key's is ${session.identity.role}.`);
+  return empty(
+    "lock",
+    "For members and admins",
+    `${what} needs the role member. Your key's is ${session.identity.role}.`,
+  );
 }

@@ -9,7 +9,12 @@ const PAGE = 50;
 /** A column is a heading, a function from a row to its cell, and classes. `place` keeps the page over redraws. */
 export function table(label, columns, rows, place = { page: 0 }) {
   const element = h("div");
-  const line = (row) => h("tr", {}, columns.map(([, cell, look]) => h("td", { class: look }, cell(row))));
+  const line = (row) =>
+    h(
+      "tr",
+      {},
+      columns.map(([, cell, look]) => h("td", { class: look }, cell(row))),
+    );
   const heading = ([title, , look]) =>
     h("th", { scope: "col", class: look }, title || h("span.unseen", {}, "Actions"));
 
@@ -22,7 +27,11 @@ export function table(label, columns, rows, place = { page: 0 }) {
     const head = h("thead", {}, h("tr", {}, columns.map(heading)));
     return fill(
       element,
-      h("div.scroller", {}, h("table", { "aria-label": label }, head, h("tbody", {}, rows.slice(from, to).map(line)))),
+      h(
+        "div.scroller",
+        {},
+        h("table", { "aria-label": label }, head, h("tbody", {}, rows.slice(from, to).map(line))),
+      ),
       last > 0 &&
         h(
           "div.pager",

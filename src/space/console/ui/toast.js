@@ -8,8 +8,18 @@ export const toasts = h("div.toasts", { "aria-live": "polite" });
 
 /** A failure stays until it is dismissed. */
 export function toast(message, isFailure = false) {
-  const dismiss = h("button.quiet.square", { "aria-label": "Dismiss", click: () => notice.remove() }, icon("close"));
-  const notice = h("div.toast", { role: isFailure && "alert" }, isFailure && icon("warning"), h("span", {}, message), dismiss);
+  const dismiss = h(
+    "button.quiet.square",
+    { "aria-label": "Dismiss", click: () => notice.remove() },
+    icon("close"),
+  );
+  const notice = h(
+    "div.toast",
+    { role: isFailure && "alert" },
+    isFailure && icon("warning"),
+    h("span", {}, message),
+    dismiss,
+  );
   toasts.append(notice);
   if (toasts.childElementCount > 4) toasts.firstChild.remove();
   if (!isFailure) setTimeout(() => notice.remove(), 4000);
