@@ -129,6 +129,13 @@ def test_a_keys_expiry_cuts_its_stream(server, tenant):
             list(heard)
 
 
+def test_an_operators_sign_in_gets_nothing_that_outlasts_it(server):
+    console = server.http_with(sign_in(server, server.http)[1].json()["token"])
+    assert console.get("/v1/nodes").status_code == 200
+    for path, body in (("api-keys", {"name": "heir"}), ("nodes:invite", {"role": "data-plane"})):
+        assert "not the console's token" in console.post(f"/v1/{path}", json=body).text
+
+
 def test_a_key_expires(server, tenant):
     key = tenant.key("Read_Only", expires_in="1h")
     with Client(server.url, key["key"]) as client:

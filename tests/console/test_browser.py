@@ -117,6 +117,19 @@ def test_a_link_signs_in_once(server, browser, page):
         assert http.get("/v1/whoami").status_code == 401
 
 
+def test_anothers_link_replaces_a_sign_in_only_by_consent(server, page, tenant):
+    sign_in(page, server.http)
+    for verb, is_switched in (("Cancel", False), ("Switch", True)):
+        held = page.evaluate("localStorage['space.token']")
+        page.goto(tenant.http.post("/v1/sign-in-links").json()["url"])
+        expect(page.get_by_role("dialog")).to_contain_text(tenant.name)
+        answer(page, verb)
+        expect(page.get_by_role("heading", name="Sandboxes", exact=True)).to_be_visible()
+        assert (tenant.name in page.inner_text("body")) == is_switched
+        with server.http_with(held) as http:
+            assert http.get("/v1/whoami").is_success != is_switched
+
+
 def test_a_sandbox_from_its_creation_to_its_deletion(page, tenant):
     sign_in(page, tenant.http)
     page.keyboard.press("n")
@@ -135,6 +148,7 @@ def test_a_sandbox_from_its_creation_to_its_deletion(page, tenant):
     )
     expect(page.locator(".xterm-rows").get_by_text("is-42")).to_have_css("color", "rgb(1, 2, 3)")
     expect(page.locator(".xterm-rows")).to_have_css("font-size", "13px")
+    run(page, r"printf '\e[2147483647L x\e[2147483647b'; echo lives-$kept", "lives-42")
     run(page, "curl -s https://allowed.test/; echo ended-$?", "ended-6")
 
     go(page, "Egress")

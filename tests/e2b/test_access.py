@@ -106,6 +106,7 @@ def test_ports_keep_credentials_from_the_guest_and_pages_from_the_apis_origin(se
     assert "content-security-policy" not in seen.headers
     routed = box.http.get("/", headers={"E2b-Sandbox-Id": box.id, "E2b-Sandbox-Port": str(sites.HTTP_PORT)})
     assert routed.headers["content-security-policy"] == "sandbox"
+    assert routed.headers["cache-control"] == "no-store"
     with (
         socket.create_connection(("127.0.0.1", httpx.URL(server.url).port)) as raw,
         connect(f"ws://{box.host(sites.HTTP_PORT)['Host']}/socket", sock=raw) as chat,

@@ -183,7 +183,7 @@ def test_the_operators_ceiling_and_separate_processes(strict_server):
 
 def test_a_stored_profile_changes_under_running_sandboxes(server, create):
     def reached():
-        return [curl(sandbox, f"https://{name}").exit_code == 0 for name in ("allowed.test", "other.test")]
+        return [curl(sandbox, f"https://{name}") == f"{name}\n" for name in ("allowed.test", "other.test")]
 
     server.cli("admin", "profiles", "set", "Partners", "allowed.test")
     sandbox = create(profiles=["partners"])

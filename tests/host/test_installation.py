@@ -121,7 +121,7 @@ def test_what_cannot_start_says_why_and_leaves_nothing(own_server):
 def test_a_wide_pythonpath_opens_no_jail(own_server):
     own_server.env["PYTHONPATH"] = "/"
     own_server.up()
-    [process] = host.children(own_server.pid("gateway"))
+    process = eventually(lambda: host.children(own_server.pid("gateway")), "a process of the gateway's")[0]
     assert Path(f"/proc/{process}/root/usr").exists()
     assert not Path(f"/proc/{process}/root{own_server.installation.data_dir}").exists()
 

@@ -70,6 +70,7 @@ async def list_nodes(context: Managing) -> Page[Node]:
 @router.post("/nodes:invite", status_code=201, openapi_extra=INCUBATING)
 async def invite_node(context: Managing, body: Invite, response: Response) -> Invitation:
     """Make an invitation: a host's works once, within a day."""
+    context.require_key()
     membership = _membership(context)
     if (body.role == "worker") != bool(body.name):
         raise InvalidRequest("a worker needs a name, and a data plane has none", field="name")

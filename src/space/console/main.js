@@ -2,7 +2,7 @@
 
 import { ApiError } from "./core/api.js";
 import { fill } from "./core/dom.js";
-import { session, signIn } from "./core/session.js";
+import { nameOf, session, signIn } from "./core/session.js";
 import { activityPage } from "./pages/activity.js";
 import { buildPage } from "./pages/build.js";
 import { capacityPage } from "./pages/capacity.js";
@@ -11,6 +11,7 @@ import { secretsPage } from "./pages/secrets.js";
 import { signInPage } from "./pages/sign-in.js";
 import { templatesPage } from "./pages/templates.js";
 import { sandboxPage } from "./sandbox/page.js";
+import { confirm } from "./ui/dialog.js";
 import { listenForShortcuts } from "./ui/shortcuts.js";
 import { shell } from "./ui/shell.js";
 import { empty } from "./ui/states.js";
@@ -49,10 +50,17 @@ function showSignIn(problem) {
   fill(document.body, signInPage(problem));
 }
 
+async function agreesToSwitch(before, after) {
+  let agrees = false;
+  const text = `You are signed in as ${nameOf(before)}. This link is for ${nameOf(after)}. Switch only if you asked for it.`;
+  await confirm("Sign in as someone else?", text, "Switch", () => (agrees = true));
+  return agrees;
+}
+
 addEventListener("hashchange", route);
 session.addEventListener("ended", (event) => showSignIn(event.detail));
 try {
-  if (await signIn()) {
+  if (await signIn(agreesToSwitch)) {
     frame = shell();
     fill(document.body, frame.nodes);
     listenForShortcuts();

@@ -41,10 +41,17 @@ def disarm(headers: Headers) -> Headers:
         b"strict-transport-security",
         b"alt-svc",
         b"service-worker-allowed",
+        # Or a cache in front of the server could keep it as one of the console's scripts.
+        *(b"cache-control", b"expires", b"cdn-cache-control", b"surrogate-control"),
     )
     kept = [
         (name, value)
         for name, value in headers
-        if name not in dropped and not name.startswith(b"access-control-")
+        if name not in dropped and not name.startswith((b"access-control-", b"x-accel-"))
     ]
-    return [*kept, (b"content-security-policy", b"sandbox"), (b"x-content-type-options", b"nosniff")]
+    added = {
+        b"content-security-policy": b"sandbox",
+        b"x-content-type-options": b"nosniff",
+        b"cache-control": b"no-store",
+    }
+    return [*kept, *added.items()]

@@ -10,16 +10,35 @@ export const session = new EventTarget();
 
 export const can = (role) => ROLES.indexOf(session.identity.role) >= ROLES.indexOf(role);
 
-/** With the link's code, or the token from before. False if there is neither. */
-export async function signIn() {
+/** With the link's code, or the token from before. False if there is neither.
+ * `agreesToSwitch` gets two identities: any site can send a browser to a link of its own. */
+export async function signIn(agreesToSwitch) {
   const code = new URLSearchParams(location.hash.slice(1)).get("code");
   if (code !== null) {
     history.replaceState(null, "", location.pathname);
-    localStorage.setItem(KEY, (await call("POST", "sign-in", { body: { code } })).token);
+    const offered = (await call("POST", "sign-in", { body: { code } })).token;
+    const held = localStorage.getItem(KEY);
+    const before = held && (await callAs(held, "GET", "whoami"));
+    const after = await callAs(offered, "GET", "whoami");
+    const switches = !before || nameOf(before) === nameOf(after) || (await agreesToSwitch(before, after));
+    if (switches) localStorage.setItem(KEY, offered);
+    if (before) await callAs(switches ? held : offered, "POST", "sign-out");
   }
   credentials.token = localStorage.getItem(KEY);
   if (credentials.token) session.identity = await get("whoami");
   return Boolean(credentials.token);
+}
+
+export const nameOf = (identity) => `${identity.organization}/${identity.project}/${identity.key_name}`;
+
+/** Null if the token is no longer valid. */
+async function callAs(token, method, path) {
+  try {
+    return await call(method, path, { headers: { Authorization: `Bearer ${token}` } });
+  } catch (error) {
+    if (error.status === 401) return null;
+    throw error;
+  }
 }
 
 export async function signOut() {

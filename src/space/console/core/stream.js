@@ -8,6 +8,7 @@ const RETRY_MS = 2000;
  * lets go of the connection, of which a browser has six for a server. */
 export async function follow(path, { query, signal, onEvent, onOpen, onProblem }) {
   let lastId;
+  let failures = 0;
   while (!signal.aborted) {
     const attempt = new AbortController();
     const watching = { signal: attempt.signal };
@@ -17,6 +18,7 @@ export async function follow(path, { query, signal, onEvent, onOpen, onProblem }
       if (document.hidden) await until(attempt.signal);
       const headers = { Accept: "text/event-stream", ...(lastId && { "Last-Event-ID": lastId }) };
       const response = await request("GET", path, { query, headers, signal: attempt.signal });
+      failures = 0;
       onOpen?.();
       for await (const event of eventsOf(response)) {
         lastId = event.id ?? lastId;
@@ -24,9 +26,9 @@ export async function follow(path, { query, signal, onEvent, onOpen, onProblem }
       }
     } catch (error) {
       if (!(error instanceof ApiError)) throw error;
-      if (!attempt.signal.aborted) onProblem?.(error);
+      if (!attempt.signal.aborted && !failures++) onProblem?.(error);
     }
-    await until(AbortSignal.any([attempt.signal, AbortSignal.timeout(RETRY_MS)]));
+    await until(AbortSignal.any([attempt.signal, AbortSignal.timeout(RETRY_MS * Math.min(failures || 1, 10))]));
     attempt.abort();
   }
 }

@@ -7,6 +7,9 @@ const COMMAND = ["/bin/sh", "-c", "command -v bash >/dev/null && exec bash -l; e
 // A running shell keeps its sandbox from idling, so one whose browser has crashed must end some time.
 const LONGEST = "12h";
 const INPUT_BYTES = 16_384;
+// The terminal answers some output by itself, and a guest need not read the answers.
+const MOST_UNSENT_BYTES = 4 * 2 ** 20;
+const SIGHUP = 1;
 
 /** `onStatus` hears `connected`, `waiting` while the sandbox is not running, and once `ended`, with the reason. */
 export async function openShell(box, terminal, onStatus) {
@@ -23,7 +26,7 @@ export async function openShell(box, terminal, onStatus) {
     isLive && socket.readyState === WebSocket.OPEN && socket.send(JSON.stringify(frame));
 
   function type(bytes) {
-    for (let at = 0; at < bytes.length; at += INPUT_BYTES) {
+    for (let at = 0; at < bytes.length && socket.bufferedAmount < MOST_UNSENT_BYTES; at += INPUT_BYTES) {
       send({
         type: "input",
         data_base64: btoa(String.fromCharCode(...bytes.subarray(at, at + INPUT_BYTES))),
@@ -39,6 +42,7 @@ export async function openShell(box, terminal, onStatus) {
 
   async function end(why) {
     if (isOver) return;
+    send({ type: "signal", signal: SIGHUP }); // The socket has its own token, which may outlast the sign-in.
     [isOver, isLive] = [true, false];
     socket.close();
     listeners.forEach((listener) => listener.dispose());

@@ -9,6 +9,7 @@ import { asleep } from "./asleep.js";
 import { openShell } from "./shell.js";
 import { loadXterm } from "./xterm.js";
 
+const MOST_REPEATS = 1000;
 const OPTIONS = {
   fontFamily: getComputedStyle(document.documentElement).getPropertyValue("--mono"),
   fontSize: 13,
@@ -81,6 +82,9 @@ export function terminalTab(box, signal) {
     if (!terminal) {
       terminal = new xterm.Terminal(OPTIONS);
       terminal.loadAddon((fit = new xterm.FitAddon()));
+      // xterm.js repeats these as often as it is told, so a few bytes from a guest could freeze the tab.
+      for (const final of "LMSTIZb")
+        terminal.parser.registerCsiHandler({ final }, ([count]) => count > MOST_REPEATS);
       terminal.attachCustomKeyEventHandler((event) => {
         const leaves = event.ctrlKey && event.key === "F6";
         if (leaves) bar.querySelector("button")?.focus();
