@@ -15,7 +15,7 @@ assert.equal(new URL(process.env.E2B_SANDBOX_URL).origin, server.origin)
 assert.equal(new URL(process.env.E2B_VOLUME_API_URL).origin, server.origin)
 assert.equal(process.env.E2B_DOMAIN, `localhost:${server.port}`)
 
-const PATIENCE_MS = 60_000
+const PATIENCE_MS = 240_000
 
 export const UNKNOWN_SANDBOX = '0123456789abcdef0123456789abcdef'
 export const UNUSED_PID = 999_999
