@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 from hypothesis import settings
+from xdist.scheduler import LoadFileScheduling
 
 pytest.register_assert_rewrite("tests.harness")
 
@@ -25,7 +26,17 @@ def pytest_xdist_auto_num_workers(config):
     """Several for a whole suite, since most tests spend much of their time waiting."""
     if config.option.file_or_dir or config.option.keyword:
         return 0
-    return {"browser": 0, "firecracker": 0, "slow": 3}.get(config.option.markexpr, 2)
+    return {"browser": 0, "firecracker": 0, "slow": 3, "exhaustive": 0}.get(config.option.markexpr, 2)
+
+
+class ByFile(LoadFileScheduling):
+    def _split_scope(self, nodeid):
+        """The interpreter's files stay together, so that its template is built once."""
+        return "interpreter" if nodeid.startswith("tests/interpreter/") else super()._split_scope(nodeid)
+
+
+def pytest_xdist_make_scheduler(config, log):
+    return ByFile(config, log)
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -15,6 +15,8 @@ from space.certificates import Authority, key_pem, new_authority, new_key
 from tests.harness.server import installed
 from tests.harness.waiting import eventually
 
+pytestmark = pytest.mark.timeout(1800)
+
 
 @pytest.fixture(scope="module")
 def server(data_dirs):
@@ -58,7 +60,7 @@ def test_the_documented_requests_work_as_typed(server):
     eventually(lambda: server.http.get(url).json()["state"] == "suspended", "the suspension")
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("template", "script"),
     [
@@ -71,7 +73,7 @@ def test_languages(server, template, script):
         assert sandbox.run(script).check().stdout
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_playwright_drives_the_browser_through_a_port_and_behind_the_gateway(server):
     with (
         server.client.create("browser") as sandbox,
@@ -101,7 +103,7 @@ site.serve_forever()
 """
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_browser_trusts_the_gateways_authority_and_no_other(server):
     """The guest itself serves what the gateway would show it, so that nothing has to be reached."""
     authorities = {

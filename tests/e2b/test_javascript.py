@@ -10,7 +10,10 @@ _AREAS = sorted({file.name.split(".")[0] for file in node.SUITE.glob("*.test.mjs
 
 @pytest.mark.parametrize(
     "area",
-    [pytest.param(area, marks=[pytest.mark.slow] if area in ("builds", "git") else []) for area in _AREAS],
+    [
+        pytest.param(area, marks=[pytest.mark.exhaustive] if area in ("builds", "git") else [])
+        for area in _AREAS
+    ],
 )
 def test_the_sdk_works(server, e2b_env, area):
     node.run_tests(area, e2b_env)

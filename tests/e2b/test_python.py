@@ -9,14 +9,23 @@ from tests.harness import e2b
 MODULES = ("sandboxes", "lifecycle", "commands", "files", "git", "network", "volumes")
 
 QUICK = {("old", "sync"): {"commands", "files"}, ("new", "sync"): set(MODULES) - {"git"}}
+SLOW = {
+    ("old", "sync"): {"sandboxes", "lifecycle"},
+    ("new", "sync"): {"git"},
+    ("new", "async"): {"commands", "files"},
+}
+
+
+def marks_of(sdk, style, module):
+    if module in QUICK.get((sdk, style), ()):
+        return []
+    return pytest.mark.slow if module in SLOW.get((sdk, style), ()) else pytest.mark.exhaustive
 
 
 @pytest.mark.parametrize(
     ("sdk", "style", "module"),
     [
-        pytest.param(
-            sdk, style, module, marks=[] if module in QUICK.get((sdk, style), ()) else [pytest.mark.slow]
-        )
+        pytest.param(sdk, style, module, marks=marks_of(sdk, style, module))
         for sdk, style, module in product(("old", "new"), ("sync", "async"), MODULES)
     ],
 )
@@ -24,7 +33,8 @@ def test_sdk(server, e2b_env, sdk, style, module):
     e2b.run_tests(sdk, style, module, e2b_env)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("sdk", ["old", "new"])
+@pytest.mark.parametrize(
+    "sdk", [pytest.param("old", marks=pytest.mark.exhaustive), pytest.param("new", marks=pytest.mark.slow)]
+)
 def test_templates(server, e2b_env, sdk):
     e2b.run_tests(sdk, "sync", "templates", e2b_env)

@@ -8,13 +8,20 @@ import pytest
 from tests.harness.requests import delete_all, request, run
 from tests.harness.waiting import eventually
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
+pytestmark = pytest.mark.timeout(1200)
 
 CASES = [
     *itertools.product(["create", "suspend", "wake", "fork", "delete"], ["api", "worker"]),
     *itertools.product(["suspend", "wake"], ["gateway", "postgres"]),
     ("rollback", "worker"),
 ]
+IN_CI = {
+    ("create", "api"),
+    ("suspend", "api"),
+    ("wake", "worker"),
+    ("wake", "postgres"),
+    ("delete", "worker"),
+}
 
 
 def reaches_the_gateway(server, sandbox_id):
@@ -22,7 +29,13 @@ def reaches_the_gateway(server, sandbox_id):
     return server.client.egress_events(sandbox_id)
 
 
-@pytest.mark.parametrize(("action", "victim"), CASES)
+@pytest.mark.parametrize(
+    ("action", "victim"),
+    [
+        pytest.param(*case, marks=pytest.mark.slow if case in IN_CI else pytest.mark.exhaustive)
+        for case in CASES
+    ],
+)
 def test_the_operation_succeeds_all_the_same(crashes, action, victim):
     server, steps = crashes.server, []
     crashes.most_machines = 2 if action == "fork" else 1

@@ -110,7 +110,9 @@ def test_a_suspend_into_a_full_store_fails_and_the_sandbox_runs_on(faulty_server
 
 def test_a_full_host_refuses_to_save_and_gives_up_its_cache_first(faulty_server, disks, sandbox):
     counter = Counter(sandbox)
+    faulty_server.empty_cache()  # Dropping an earlier test's snapshot could make room enough.
     snapshot = sandbox.checkpoint()
+    Store(faulty_server.installation).give_back()
     with filled(disks[0], leaving_mib=150):
         eventually(lambda: not faulty_server.cached(), "the cache to give way")
         Store(faulty_server.installation).give_back()
