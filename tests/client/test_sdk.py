@@ -5,6 +5,7 @@ import pickle
 import socket
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -139,6 +140,7 @@ def test_an_abandoned_stream_can_be_collected_in_the_middle_of_a_request(server,
     try:
         process = client.connect(sandbox.id).stream("echo begun; yes | head -c 50M; touch /tmp/unblocked")
         next(events := iter(process))
+        time.sleep(3)  # So that every buffer on the way is full, which is the hard case.
         cycle = [process, events]
         cycle.append(cycle)
         del process, events, cycle

@@ -234,7 +234,8 @@ def test_a_trace_survives_the_api_and_leaves_idempotency_alone(server, collector
     key = {"Idempotency-Key": "once", "Prefer": "respond-async"}
     with stopped(server, "worker"):
         accepted = server.http.post("/v1/sandboxes", json=BASE, headers=key | first).json()
-        assert server.http.get("/readyz").json()["checks"] == {"database": True, "worker": False}
+        checks = {"database": True, "worker": False}
+        eventually(lambda: server.http.get("/readyz").json()["checks"] == checks, "the last answer to lapse")
         collector.find("POST /v1/sandboxes", operation_id=accepted["operation_id"])
         server.kill("api")
         server.sql("UPDATE sandboxes SET lease_expires_at = now() WHERE id = $1", accepted["sandbox_id"])
