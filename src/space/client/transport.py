@@ -112,10 +112,12 @@ class BlockingTransport:
         Closing the response takes that lock, and so does dropping its iterator, so both wait for `_release`.
         """
         if not response.is_closed:
-            with suppress(OSError, KeyError):
-                # Closed too: a server that waits for room in its buffer would not notice a shutdown.
-                with response.extensions["network_stream"].get_extra_info("socket") as connection:
-                    connection.shutdown(socket.SHUT_RDWR)
+            # Closed too: a server that waits for room in its buffer would not notice a shutdown.
+            with (
+                suppress(OSError, KeyError),
+                response.extensions["network_stream"].get_extra_info("socket") as connection,
+            ):
+                connection.shutdown(socket.SHUT_RDWR)
             self._hung_up.append((response, parts))
 
     def _release(self) -> None:
