@@ -2,9 +2,11 @@
 
 import fcntl
 import os
+import secrets
+import shutil
 import struct
 import subprocess
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 # From <linux/ext4.h>: stop at once, and write nothing more, not even the journal.
 _SHUTDOWN, _NO_LOG_FLUSH = 0x8004587D, 2
@@ -41,3 +43,13 @@ def mounted(directory, size):
     finally:
         disk.unmount()
         disk.image.unlink()
+
+
+@contextmanager
+def filled(disk, leaving_mib):
+    with (filler := disk / secrets.token_hex(4)).open("wb") as file, suppress(OSError):
+        os.posix_fallocate(file.fileno(), 0, shutil.disk_usage(disk).free - leaving_mib * 2**20)
+    try:
+        yield
+    finally:
+        filler.unlink()

@@ -2,16 +2,13 @@
 
 import json
 import os
-import secrets
-import shutil
-from contextlib import contextmanager, suppress
 
 import pytest
 
 from space import CapacityUnavailable, OperationFailed
 from space.worker.store import Store
 from tests.harness.counter import Counter
-from tests.harness.disks import mounted
+from tests.harness.disks import filled, mounted
 from tests.harness.server import installed
 from tests.harness.waiting import eventually
 
@@ -42,16 +39,6 @@ def sandbox(faulty_server):
     with faulty_server.client.create(memory_mib=256) as created:
         created.run("head -c 4M /dev/urandom >/root/own; echo kept >/dev/shm/file").check()
         yield created
-
-
-@contextmanager
-def filled(disk, leaving_mib):
-    with (filler := disk / secrets.token_hex(4)).open("wb") as file, suppress(OSError):
-        os.posix_fallocate(file.fileno(), 0, shutil.disk_usage(disk).free - leaving_mib * 2**20)
-    try:
-        yield
-    finally:
-        filler.unlink()
 
 
 def a_chunk_of(store, snapshot):

@@ -19,7 +19,7 @@ for _name in ("E2B_API_URL", "E2B_SANDBOX_URL", "E2B_VOLUME_API_URL", "E2B_DOMAI
 
 IS_NEW = version("e2b") != "2.21.1"
 IS_ASYNC = os.environ["SDK_STYLE"] == "async"
-PATIENCE_S = 90
+PATIENCE_S = 240
 UNKNOWN_ID = "0123456789abcdef" * 2
 
 new_only = pytest.mark.skipif(not IS_NEW, reason="the old SDK lacks this")

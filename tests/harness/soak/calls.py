@@ -1,0 +1,138 @@
+"""Both APIs, as a client that keeps trying through any outage and accepts only the documented refusals."""
+
+import base64
+import json
+import secrets
+import threading
+import time
+from collections import Counter
+from uuid import UUID
+
+import httpx
+
+from tests.harness.waiting import PATIENCE_S
+
+SHAPE = {"template": "base", "resources": {"memory_mib": 128, "disk_mib": 1024}}
+# An operation may fail for these, and must then have changed nothing.
+_EXCUSES = {"capacity_unavailable", "store_unreachable", "store_full"}
+
+
+class Calls:
+    def __init__(self, server):
+        self.http = server.http_with(server.api_key)
+        self.counts, self._counting = Counter(), threading.Lock()
+        self.acknowledged = {}
+        """How each operation was said to have ended."""
+
+    def count(self, what):
+        with self._counting:
+            self.counts[what] += 1
+
+    def answer(self, method, path, *, unsure=lambda response: False, **options):
+        deadline = time.monotonic() + PATIENCE_S
+        while True:
+            try:
+                response = self.http.request(method, path, **options)
+                assert response.status_code != 500, f"{method} {path}: {response.text}"
+                if response.status_code not in (502, 503) and not unsure(response):
+                    return response
+                last = response.text
+            except (httpx.NetworkError, httpx.RemoteProtocolError) as error:
+                last = repr(error)
+            self.count("requests repeated")
+            assert time.monotonic() < deadline, f"{method} {path}: {last}"
+            time.sleep(0.5)
+
+    def ok(self, method, path, **options):
+        response = self.answer(method, path, **options)
+        assert response.is_success, f"{method} {path}: {response.text}"
+        return response
+
+    def state_of(self, sandbox_id):
+        return self.answer("GET", f"/v1/sandboxes/{sandbox_id}").json().get("state", "deleted")
+
+    def operate(self, action, sandbox_id, body=None):
+        """The reply, or None if the operation failed with an excuse."""
+        method, path = "POST", f"/v1/sandboxes/{sandbox_id}:{action}"
+        if action == "create":
+            path = "/v1/sandboxes"
+        elif action == "delete":
+            method, path = "DELETE", f"/v1/sandboxes/{sandbox_id}"
+        headers = {"Idempotency-Key": secrets.token_hex(8), "Prefer": "wait=30"}
+        reply = self.ok(method, path, json=body, headers=headers).json()
+        operation = self.ok(
+            "GET",
+            f"/v1/operations/{reply['operation_id']}",
+            unsure=lambda response: response.is_success and not response.json()["completed_at"],
+        ).json()
+        self.acknowledged[operation["id"]] = operation["state"]
+        if error := operation["terminal_error"]:
+            assert {error["code"], *(each["value"] for each in error.get("details", ()))} & _EXCUSES, (
+                operation
+            )
+        self.count("operations refused" if error else action)
+        return None if error else reply
+
+    def run(self, sandbox_id, script):
+        """The script may run more than once."""
+        body = {"command": ["sh", "-c", script], "stream": False}
+        self.count("commands")
+        return self.ok("POST", f"/v1/sandboxes/{sandbox_id}/commands", json=body).json()["stdout"]
+
+    def write(self, sandbox_id, path, data):
+        self.count("files")
+        self.ok("PUT", f"/v1/sandboxes/{sandbox_id}/files", params={"path": path}, content=data)
+
+    def read(self, sandbox_id, path):
+        self.count("files")
+        return self.ok("GET", f"/v1/sandboxes/{sandbox_id}/files", params={"path": path}).content
+
+
+class E2bCalls:
+    """The same through E2B's routes, which have no idempotency keys."""
+
+    def __init__(self, calls):
+        self._calls = calls
+
+    def operate(self, action, sandbox_id):
+        method, path, done = {
+            "suspend": ("POST", "/pause", (204, 409)),
+            "wake": ("POST", "/connect", (200, 201)),
+            "delete": ("DELETE", "", (204, 404)),
+        }[action]
+        body = {"timeout": 3600} if action == "wake" else None
+        response = self._calls.answer(method, f"/sandboxes/{_shown(sandbox_id)}{path}", json=body)
+        assert response.status_code in done, f"E2B's {action}: {response.text}"
+        self._calls.count(f"{action}, E2B")
+        return response
+
+    def run(self, sandbox_id, script):
+        start = json.dumps({"process": {"cmd": "sh", "args": ["-c", script]}}).encode()
+        response = self._inside(
+            *(sandbox_id, "POST", "/process.Process/Start", {"Content-Type": "application/connect+json"}),
+            content=len(start).to_bytes(5, "big") + start,
+            unsure=lambda response: b'"code":"unavailable"' in response.content,
+        )
+        rest, output = response.content, b""
+        while rest:
+            size = 5 + int.from_bytes(rest[1:5], "big")
+            message, rest = json.loads(rest[5:size]), rest[size:]
+            assert "error" not in message, message
+            output += base64.b64decode(message.get("event", {}).get("data", {}).get("stdout", ""))
+        return output.decode()
+
+    def write(self, sandbox_id, path, data):
+        self._inside(sandbox_id, "POST", "/files", {}, params={"path": path}, files={"file": data})
+
+    def read(self, sandbox_id, path):
+        return self._inside(sandbox_id, "GET", "/files", {}, params={"path": path}).content
+
+    def _inside(self, sandbox_id, method, path, headers, **options):
+        opened = self._calls.ok("POST", f"/sandboxes/{_shown(sandbox_id)}/connect", json={"timeout": 3600})
+        as_root = {"Authorization": "Basic cm9vdDo=", "X-Access-Token": opened.json()["envdAccessToken"]}
+        self._calls.count("commands and files, E2B")
+        return self._calls.ok(method, path, headers=headers | as_root, **options)
+
+
+def _shown(sandbox_id):
+    return UUID(sandbox_id.removeprefix("sbx_")).hex

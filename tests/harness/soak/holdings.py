@@ -1,0 +1,53 @@
+"""What an installation holds of its host, as the kernel tells it."""
+
+import json
+from collections import Counter
+from contextlib import suppress
+
+from tests.harness import host
+
+_OURS = ("api", "worker", "gateway")
+
+
+def live_copies(server):
+    """How many machines with processes each sandbox has."""
+
+    def owners():
+        for group in server.cgroup.children():
+            with suppress(FileNotFoundError):
+                record = server.installation.store_dir / "machines" / group.name / "machine.json"
+                if (owner := json.loads(record.read_text())["sandbox_id"]) and group.pids():
+                    yield owner, group.name
+
+    # Only those seen twice were alive together: a look at them all takes a moment.
+    return Counter(owner for owner, _ in set(owners()) & set(owners()))
+
+
+def counted(server):
+    """With no sandbox, each of these must be what it was."""
+    pids, store = {name: server.pid(name) for name in _OURS}, server.installation.store_dir
+    data_dir, held = (
+        server.installation.data_dir,
+        [name for pid in pids.values() for name in host.descriptors(pid)],
+    )
+    found = host.processes_that_mention(f"{data_dir}\0", f"{data_dir}/", server.installation.id)
+    return {
+        # PostgreSQL has a process, and the api a socket, for each connection that the pool happens to hold.
+        "processes": sum(not command.startswith("postgres:") for command in found.values()),
+        "namespaces": sum(name.startswith("net:") for name in held),
+        "mounts": len(host.mounts_under(data_dir)),
+        "cgroups": len(server.cgroup.children()),
+        "entries in the store": sum(
+            len(list(store.glob(f"{each}/*"))) for each in ("machines", "scratch", "snapshots")
+        ),
+    }
+
+
+def measured(server):
+    """These may differ a little."""
+    pids, store = [server.pid(name) for name in _OURS], server.installation.store_dir
+    return {
+        "descriptors": sum(len(host.descriptors(pid)) for pid in pids),
+        "memory, MiB": round(sum(host.resident_mib(pid, "RssAnon") for pid in pids)),
+        "disk, MiB": sum(path.lstat().st_blocks for path in store.rglob("*")) // 2048,
+    }

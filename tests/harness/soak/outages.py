@@ -1,0 +1,49 @@
+"""What goes wrong meanwhile."""
+
+import os
+import random
+import signal
+from contextlib import ExitStack
+
+from tests.harness import s3
+from tests.harness.disks import filled
+from tests.harness.waiting import eventually
+
+BUCKET = "soak"
+RESERVE_MIB = 2048
+SERVICES = ("api", "worker", "gateway", "postgres")
+KINDS = (*SERVICES, "object store", "disk")
+
+
+class Store:
+    """MinIO, which comes back on the same port."""
+
+    def __init__(self, directory):
+        self._directory, self._stack, self._port = directory, ExitStack(), None
+
+    def start(self):
+        self.service = self._stack.enter_context(s3.serving(self._directory, BUCKET, port=self._port))
+        self._port = int(self.service.url.rpartition(":")[2])
+
+    def kill(self):
+        self._stack.close()
+
+
+def cause(server, store, disk, seed, over, count):
+    """Each kind in turn, in a random order and at random times, until `over` is set."""
+    chance = random.Random(seed)
+    while True:
+        for kind in chance.sample(KINDS, len(KINDS)):
+            if over.wait(chance.uniform(1, 12)):
+                return
+            if kind == "object store":
+                store.kill()
+                over.wait(chance.uniform(1, 8))
+                store.start()
+            elif kind == "disk":
+                # Past the reserve. At half of it the worker would end a sandbox, as it says that it does.
+                with filled(disk, leaving_mib=RESERVE_MIB * 7 // 8):
+                    over.wait(chance.uniform(1, 8))
+            else:
+                os.kill(eventually(lambda kind=kind: server.pid(kind), kind), signal.SIGKILL)
+            count(f"outages: {kind}")
