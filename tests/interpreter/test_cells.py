@@ -10,7 +10,8 @@ from space.builds.stock.interpreter import limits
 from space.model.template import START_PROCESS_ID
 from tests.harness.waiting import eventually
 
-pytestmark = pytest.mark.slow
+# Its first test builds the template, which a busy host does many times more slowly.
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 
 PLOT = "import matplotlib.pyplot as plt; plt.plot([1, 2], [3, 4], label='up'); plt.title('Rise');"
 DRAW = "import random, numpy; print(random.random(), numpy.random.rand())"
