@@ -8,8 +8,9 @@ from tarfile import CHRTYPE, DIRTYPE, FIFOTYPE, GNUTYPE_SPARSE, LNKTYPE, REGTYPE
 
 import pytest
 
-from space.client import archives
-from space.client.archives import PIECE_BYTES, Unpacker, pack, size_of
+from space.client import unpacking
+from space.client.archives import PIECE_BYTES, pack, size_of
+from space.client.unpacking import Unpacker
 from space.model.errors import GuestError, InvalidRequest
 
 END = bytes(1024)
@@ -179,7 +180,7 @@ def test_a_filesystem_that_ignores_case_gives_no_way_out(inside, monkeypatch):
 @pytest.mark.parametrize("name", ["..\\x", "C:x", "a/C:/x", "a:stream", ".. /x", "a.", "NUL", "a/com1.txt"])
 def test_names_that_windows_reads_differently_are_refused_there(inside, monkeypatch, name):
     unpack(inside, member(name) + END)
-    monkeypatch.setattr(archives, "_ON_WINDOWS", True)
+    monkeypatch.setattr(unpacking, "_ON_WINDOWS", True)
     unpack(inside, member("./console/a.txt") + END)
     with pytest.raises(GuestError, match="on Windows"):
         unpack(inside, member(name) + END)
@@ -214,7 +215,7 @@ def test_giving_up_leaves_nothing_and_cannot_be_resumed(inside):
 
 def test_bytes_and_entries_are_bounded(inside, monkeypatch):
     data = member("a", data=b"12") + member("b", data=b"34") + END
-    monkeypatch.setattr(archives, "MAX_ENTRIES", 2)
+    monkeypatch.setattr(unpacking, "MAX_ENTRIES", 2)
     unpack(inside, data, max_bytes=4)
     with pytest.raises(GuestError, match="more than 3 bytes"):
         unpack(inside, data, max_bytes=3)

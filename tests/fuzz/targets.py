@@ -15,7 +15,7 @@ from pydantic import ValidationError
 from starlette.requests import Request
 
 from space.api.e2b.uploads import files_in
-from space.client.archives import Unpacker
+from space.client.unpacking import Unpacker
 from space.gateway import hello, masking
 from space.guest.protocol import Kind, ProtocolError
 from space.images.layers.tool.limits import Refusal

@@ -199,7 +199,7 @@ class AsyncFiles:
     async def _download_directory(
         self, source: AnyPath, local: Path, taking: Callable[[Callable[[bytes], object], bytes], None]
     ) -> None:
-        from space.client.archives import Unpacker
+        from space.client.unpacking import Unpacker
 
         reply = await self._http.open("GET", self._url("/archive", source))
         try:
