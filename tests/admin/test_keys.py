@@ -114,7 +114,7 @@ def test_a_leaked_key_cannot_crowd_out_its_revocation_or_land_in_the_trail(serve
     assert tenant.http.delete(f"/v1/api-keys/{leaked['key']}").status_code == 400
     assert tenant.http.delete(f"/v1/api-keys/{leaked['id']}").status_code == 200
     trail = tenant.http.get("/v1/audit-events").text
-    assert ("spk_..." in trail, leaked["key"] in trail) == (True, False)
+    assert ("spk_[redacted]" in trail, leaked["key"] in trail) == (True, False)
 
 
 def test_a_keys_expiry_cuts_its_stream(server, tenant):

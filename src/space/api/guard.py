@@ -15,10 +15,11 @@ from space.api import errors, origins, revocation
 from space.control import tenants
 from space.control.plane import ControlPlane
 from space.control.tenants import Caller
-from space.model.credentials import Credential, without_credentials
+from space.model.credentials import Credential
 from space.model.errors import Forbidden, RateLimited, ServiceUnavailable
 from space.model.tenancy import RateLimit, Role
 from space.model.text import printable
+from space.telemetry.redaction import redacted
 
 
 @dataclass(frozen=True)
@@ -80,8 +81,8 @@ class Guard:
         event = {
             "action": request.scope["route"].name,
             "method": request.method,
-            "path": printable(without_credentials(request.scope["path"])),
-            "subject": subject.name and printable(without_credentials(subject.name)),
+            "path": printable(redacted(request.scope["path"])),
+            "subject": subject.name and printable(redacted(subject.name)),
             "status": status,
             "actor": f"{caller.organization}/{caller.project}/{caller.key_name}",
             "key_id": str(caller.key_id),

@@ -29,10 +29,6 @@ class Credential(StrEnum):
         return f"{self}_{secret.partition('_')[2]}"
 
 
-def without_credentials(text: str) -> str:
-    return re.sub(f"({'|'.join(Credential)})_[0-9a-f]{{64,}}", r"\1_...", text)
-
-
 def fingerprint(secret: str) -> bytes:
     # 256 random bits need neither salt nor stretching.
     return hashlib.sha256(secret.encode()).digest()
