@@ -124,12 +124,15 @@ class Process:
     async def _pump(self, fd: int, pipes: dict[int, Kind]) -> None:
         os.set_blocking(fd, False)
         while True:
-            await wait_readable(fd)
             await self.log.wait_room()
-            with suppress(BlockingIOError):  # The command can read its own pipe, through /dev/stdout.
+            try:
                 if not (data := _read(fd)):
                     break
+            except BlockingIOError:
+                await wait_readable(fd)
+            else:
                 self.log.append(pipes[fd], data)
+                await asyncio.sleep(0)
         del pipes[fd]
         os.close(fd)
 

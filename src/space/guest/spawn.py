@@ -7,7 +7,7 @@ import os
 import signal
 import termios
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import chdir, suppress
 from typing import NamedTuple, NoReturn
 
 from space.guest import trust
@@ -18,6 +18,7 @@ from space.guest.protocol import Message, Refusal
 from space.guest.waiting import wait_readable
 
 _DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+_IGNORED = (signal.SIGPIPE, signal.SIGXFSZ)  # By Python, and exec would keep that.
 _IUTF8 = 0o40000  # From <termios.h>.
 
 
@@ -37,6 +38,7 @@ class Spawner:
         self._loop = asyncio.get_running_loop()
         self._exits: dict[int, asyncio.Future[int]] = {}
         self._loop.add_signal_handler(signal.SIGCHLD, self._reap)
+        os.setgroups([0])  # As root's commands have, which then need no change of identity.
 
     async def spawn(self, command: Message, group: Group) -> Child:
         """A program that cannot be run is a child that exits with 126 or 127, as under a shell."""
@@ -57,17 +59,18 @@ class Spawner:
                 pipes.append((os.dup(pipes[1][1]), os.dup(pipes[1][0])))
             for _, fd in pipes[1:2] if size else pipes[1:]:
                 os.fchown(fd, account.uid, account.gid)  # Or the command could not open /dev/stdout.
-            pid = os.fork()
+            # Each pair is a reading end and a writing end.
+            report, stdout, *others = pipes
+            stderr = None if size else others.pop(0)
+            stdin = others[0] if others else None
+            theirs = {1: stdout[1], 2: (stderr or stdout)[1]} | ({0: stdin[0]} if stdin else {})
+            is_plain = programs and not size and _is_the_agents(account)
+            pid = (is_plain and _spawn_plainly(programs[0], argv, env, cwd, group, theirs)) or os.fork()
         except OSError as error:
             for pipe in pipes:
                 _close(*pipe)
             raise Refusal("rate_limited", f"the sandbox cannot start a process: {error.strerror}") from None
-        # Each pair is a reading end and a writing end.
-        report, stdout, *others = pipes
-        stderr = None if size else others.pop(0)
-        stdin = others[0] if others else None
         ours = (stdin[1] if stdin else None, stdout[0], stderr[0] if stderr else None)
-        theirs = {1: stdout[1], 2: (stderr or stdout)[1]} | ({0: stdin[0]} if stdin else {})
         if pid == 0:
             _become(programs, argv, env, cwd, account, group, theirs, report[1])
         exit_status = self._exits[pid] = self._loop.create_future()
@@ -111,6 +114,22 @@ def _on_path(name: str, path: str, cwd: str) -> list[str]:
     return [candidate for candidate in candidates if os.path.isfile(candidate)]  # noqa: PTH113
 
 
+def _is_the_agents(account: Account) -> bool:
+    return (account.uid, account.gid, {*account.groups}) == (os.getuid(), os.getgid(), {*os.getgroups()})
+
+
+def _spawn_plainly(
+    program: str, argv: list[str], env: dict[str, str], cwd: str, group: Group, streams: dict[int, int]
+) -> int | None:
+    """Without a copy of the agent, which is most of a command's cost on gVisor. A fork explains a failure."""
+    actions = [(os.POSIX_SPAWN_DUP2, fd, number) for number, fd in streams.items()]
+    with suppress(OSError, ValueError), chdir(cwd):
+        return group.surround(
+            lambda: os.posix_spawn(program, argv, env, file_actions=actions, setsid=True, setsigdef=_IGNORED)
+        )
+    return None
+
+
 def _become(
     programs: list[str],
     argv: list[str],
@@ -129,7 +148,7 @@ def _become(
         if streams[1] == streams[2]:
             fcntl.ioctl(0, termios.TIOCSCTTY, 0)
         group.enter()
-        for ignored in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and exec would keep that.
+        for ignored in _IGNORED:
             signal.signal(ignored, signal.SIG_DFL)
         os.setgroups(account.groups)
         os.setgid(account.gid)

@@ -8,7 +8,7 @@ import signal
 import socket
 import tempfile
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -18,6 +18,7 @@ from space.guest.kernels.interface import CGROUPS, KILL_WAIT_S, memory_bytes
 # Two hierarchies: one lists the processes of all commands, and the other those of each.
 _WORKLOAD = CGROUPS / "pids/workload"
 _COMMANDS = CGROUPS / "cpu"
+_EXITS = (f"{_WORKLOAD.parent}/cgroup.procs", f"{_COMMANDS}/cgroup.procs")
 
 # From <linux/prctl.h> and <linux/capability.h>.
 _PR_CAPBSET_DROP, _CAP_SYS_ADMIN, _CAP_SYS_RESOURCE = 24, 21, 24
@@ -82,8 +83,15 @@ class _Group:
         self._oom_kills_before = kernel.oom_kills
 
     def enter(self) -> None:
-        for path in self._entrances:
-            os.write(os.open(path, os.O_WRONLY), b"0")
+        _join(self._entrances)
+
+    def surround(self, spawn: Callable[[], int]) -> int:
+        # Here a group is only a list, and the agent that would act on it is busy with this.
+        try:
+            self.enter()
+            return spawn()
+        finally:
+            _join(_EXITS)
 
     async def kill(self) -> None:
         with suppress(FileNotFoundError, TimeoutError):
@@ -120,6 +128,15 @@ def _limit_tasks(most: int) -> None:
     for capability in (_CAP_SYS_ADMIN, _CAP_SYS_RESOURCE):
         if ctypes.CDLL(None).prctl(_PR_CAPBSET_DROP, capability, 0, 0, 0):
             raise PermissionError("cannot drop a capability")
+
+
+def _join(entrances: Iterable[str]) -> None:
+    for path in entrances:
+        fd = os.open(path, os.O_WRONLY)
+        try:
+            os.write(fd, b"0")
+        finally:
+            os.close(fd)
 
 
 def _members(group: Path) -> list[int]:

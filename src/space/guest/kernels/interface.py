@@ -1,6 +1,6 @@
 """What the agent needs of the kernel beneath it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Protocol
 
@@ -13,6 +13,9 @@ class Group(Protocol):
 
     def enter(self) -> None:
         """Called between fork and exec, where every page touched is a page copied."""
+
+    def surround(self, spawn: Callable[[], int]) -> int | None:
+        """The pid from `spawn`, whose child is born in the group. None where that cannot be done."""
 
     async def kill(self) -> None:
         """Returns once they are gone, so that their ports and locks are free."""

@@ -6,6 +6,7 @@ import os
 import struct
 import tempfile
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -68,6 +69,9 @@ class _Group:
     def enter(self) -> None:
         for path, value in self._settings:
             os.write(os.open(path, os.O_WRONLY), value)
+
+    def surround(self, spawn: Callable[[], int]) -> int | None:
+        return None  # In the group, the agent could be frozen, or killed for the commands' memory.
 
     async def kill(self) -> None:
         with suppress(FileNotFoundError, TimeoutError):
