@@ -40,6 +40,12 @@ class ProcessId:
         finally:
             os.close(pidfd)
 
+    def send(self, number: signal.Signals) -> None:
+        if (pidfd := self.open()) is not None:
+            with suppress(ProcessLookupError):
+                signal.pidfd_send_signal(pidfd, number)
+            os.close(pidfd)
+
     def stop(self, politely: signal.Signals, grace_s: int) -> None:
         if (pidfd := self.open()) is None:
             return

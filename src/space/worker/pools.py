@@ -12,13 +12,15 @@ from space.rpc.messages import Berth, MachineSpec, Pool
 from space.tasks import Tasks
 from space.worker import berths
 from space.worker.bases import Bases
+from space.worker.environments import Runtimes
 from space.worker.machine import Machine
 from space.worker.machines import Machines
 
 T = TypeVar("T")
 
-# Lets the request that took a machine finish before its replacement competes for the processor.
 _REFILL_AFTER_S = 0.05
+# Lets the request that took a machine, and its first command, finish before a refill takes the processor.
+_REFILL_AFTER_CLAIM_S = 0.2
 _RETRY_AFTER_S = 10
 
 logger = logging.getLogger(__name__)
@@ -26,17 +28,24 @@ logger = logging.getLogger(__name__)
 
 class Pools:
     def __init__(
-        self, bases: Bases, machines: Machines, fetch_template: Callable[[str], Awaitable[None]], tasks: Tasks
+        self,
+        bases: Bases,
+        machines: Machines,
+        runtimes: Runtimes,
+        fetch_template: Callable[[str], Awaitable[None]],
+        tasks: Tasks,
     ) -> None:
         self._bases = bases
         self._fetch_template = fetch_template
         self._machines = machines
+        self._runtimes = runtimes
         self._sizes: dict[MachineSpec, int] = {}
         self._ready: defaultdict[MachineSpec, list[Machine]] = defaultdict(list)
         self._tasks = tasks
         self._berthed: dict[Berth, asyncio.Task[Machine]] = {}
         self._problems: dict[MachineSpec, str] = {}
         self._changed = asyncio.Event()
+        self._was_claimed = False
         self._filling = asyncio.Lock()
         self._retry = asyncio.get_running_loop().call_soon(self._changed.set)
         machines.on_room = self._changed.set
@@ -58,6 +67,8 @@ class Pools:
         for machine in self._ready.get(spec, ()):
             if not machine.record.ended:
                 self._ready[spec].remove(machine)
+                machine.rouse()
+                self._was_claimed = True
                 self._changed.set()
                 return machine
         return None
@@ -96,7 +107,8 @@ class Pools:
     async def run(self) -> None:
         while True:
             await self._changed.wait()
-            await asyncio.sleep(_REFILL_AFTER_S)
+            await asyncio.sleep(_REFILL_AFTER_CLAIM_S if self._was_claimed else _REFILL_AFTER_S)
+            self._was_claimed = False
             self._changed.clear()
             await self._trim()
             for spec in list(self._sizes):
@@ -134,6 +146,8 @@ class Pools:
         try:
             async with self._filling:
                 machine = await self._warmed(spec)
+                if restless := self._runtimes.get(spec.environment).restless_process(machine.slot):
+                    machine.rest(restless)
                 self._ready[spec].append(machine)
             self._problems.pop(spec, None)
             self._changed.set()

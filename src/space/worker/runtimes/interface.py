@@ -7,6 +7,7 @@ from typing import ClassVar
 
 from space.images.artifacts import Artifacts
 from space.images.workshop import Workshop
+from space.linux.processes import ProcessId
 from space.model.environment import Environment
 from space.model.errors import FailedPrecondition
 from space.model.runtimes import Isolation
@@ -61,6 +62,10 @@ class Runtime(ABC):
 
     def max_host_pids(self, shape: Shape) -> int:
         return 256
+
+    def restless_process(self, slot: Slot) -> ProcessId | None:
+        """One that uses the processor while the guest is idle, and may be stopped while it is in a pool."""
+        return None
 
     def make_link(self, slot: Slot) -> None:
         """Runs in a thread, once the slot's network is sealed."""

@@ -7,6 +7,7 @@ import random
 import shlex
 import tempfile
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from pathlib import Path
 
 from space.guest import protocol
@@ -17,7 +18,7 @@ from space.images.workshop import Workshop
 from space.linux import files, hardware
 from space.linux.commands import Argv, run
 from space.linux.jail import Jail, as_user
-from space.linux.processes import parent_of
+from space.linux.processes import ProcessId, parent_of
 from space.model.digests import hex_of
 from space.model.environment import BootProfile, Environment, RuntimeBinding, SnapshotProfile
 from space.model.errors import HostError
@@ -123,6 +124,14 @@ class Gvisor(Runtime):
 
     def make_link(self, slot: Slot) -> None:
         slot.far_side = network.add_veth(slot.network)
+
+    def restless_process(self, slot: Slot) -> ProcessId | None:
+        """Its kernel, which in some releases wakes 2,500 times a second."""
+        for pid in slot.cgroup.pids():
+            with suppress(FileNotFoundError, ProcessLookupError):
+                if Path(f"/proc/{pid}/cmdline").read_bytes().startswith(b"runsc-sandbox\0"):
+                    return ProcessId.of(pid)
+        return None
 
     async def boot(self, slot: Slot, spec: MachineSpec, templates: TemplateFiles) -> None:
         await self._start(slot, spec, await self._clone_image(slot, spec, templates), None)
