@@ -1,12 +1,14 @@
-"""What uvicorn's HTTP lacks: bounds on a request's head, and a way to pass a WebSocket on unread."""
+"""What uvicorn's HTTP lacks: bounds on a request's head, a way to pass a WebSocket on unread, and rest."""
 
 import asyncio
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from types import FrameType
 from typing import Any
 
 import httptools
+import uvicorn
 from starlette.types import Message, Scope
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
@@ -140,3 +142,22 @@ class BoundedProtocol(HttpToolsProtocol):
         if self._head_timer:
             self._head_timer.cancel()
             self._head_timer = None
+
+
+class Server(uvicorn.Server):
+    """uvicorn's own looks for a signal ten times a second, which is much of an idle server's work."""
+
+    def __init__(self, config: uvicorn.Config) -> None:
+        super().__init__(config)
+        self._loop = asyncio.get_running_loop()
+        self._signalled = asyncio.Event()
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        super().handle_exit(sig, frame)
+        self._loop.call_soon_threadsafe(self._signalled.set)
+
+    async def main_loop(self) -> None:
+        while not await self.on_tick(0):  # Which renews the Date header.
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._signalled.wait(), 1)
+            self._signalled.clear()

@@ -9,7 +9,7 @@ import uvicorn
 
 from space.api.app import create_app
 from space.api.guard import Guard
-from space.api.protocol import BoundedProtocol
+from space.api.protocol import BoundedProtocol, Server
 from space.builds.builder import Builder
 from space.control import assembly, readings, schema, tenants
 from space.control.database import Database
@@ -67,4 +67,4 @@ async def serve(settings: Settings, listener: socket.socket, operator_key: bytes
             loops.append(tls.keep_fresh())
         elif not settings.listen.is_loopback:
             logger.warning("listening on %s without TLS, so keys cross the network in clear", settings.listen)
-        await first_of(uvicorn.Server(config).serve([listener]), *loops)
+        await first_of(Server(config).serve([listener]), *loops)

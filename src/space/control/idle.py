@@ -17,6 +17,7 @@ from space.model.lifecycle import OperationKind, State
 from space.tasks import Tasks
 
 _EVERY_S = 0.5
+_WITH_NONE_EVERY_S = 2
 _ASK_WITHIN_S = 20
 _KINDS = {
     Action.PAUSE: OperationKind.PAUSE,
@@ -43,10 +44,14 @@ class Reviewer:
         self._tasks = tasks
 
     async def run(self) -> None:
+        left: timedelta | None = None
         while True:
-            await asyncio.sleep(_EVERY_S)
+            await asyncio.sleep(_WITH_NONE_EVERY_S if left is None else _EVERY_S)
             try:
                 async with self._database.connection() as connection:
+                    left = await sandboxes.next_review(connection)
+                    if left is None or left > timedelta(0):
+                        continue
                     due = await sandboxes.take_due(connection, leases.REVIEW_AGAIN_AFTER)
                 for sandbox in due:
                     self._tasks.start(self._review(sandbox), f"review of {sandbox.id}")

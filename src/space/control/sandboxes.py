@@ -296,6 +296,13 @@ async def set_e2b(connection: Connection, sandbox_id: str, changes: dict[str, An
     await connection.execute(query, sandbox_id, changes)
 
 
+async def next_review(connection: Connection) -> timedelta | None:
+    """From now."""
+    query = "SELECT min(review_at) - now() FROM sandboxes WHERE state <> 'deleted'"
+    left: timedelta | None = await connection.fetchval(query)
+    return left
+
+
 async def take_due(connection: Connection, again_after: timedelta) -> list[Sandbox]:
     rows = await connection.fetch(
         """
