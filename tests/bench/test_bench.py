@@ -30,12 +30,14 @@ def test_a_missed_target_is_reported_as_missed():
 @pytest.mark.slow
 def test_every_measure_stands_beside_its_floor(own_server):
     report = json.loads(
-        own_server.cli("bench", "--json", "--samples", "1", "--memory", "256", "--transfer", "20").stdout
+        own_server.cli(
+            "bench", "--json", "--samples", "1", "--memory", "256", "--transfer", "20", "--crowd", "2"
+        ).stdout
     )
     assert report["runtime"]
     assert report["accelerator"]
     assert report["runc_run_true"]["p50"] > 0
-    assert len(report["measures"]) == 18
+    assert len(report["measures"]) == 24
     assert all(row["space"]["p99"] > 0 or "growth" in name for name, row in report["measures"].items())
-    assert sum(row["bare"]["p99"] > 0 for row in report["measures"].values() if row["bare"]) == 12
+    assert sum(row["bare"]["p99"] > 0 for row in report["measures"].values() if row["bare"]) == 17
     assert list(own_server.installation.data_dir.iterdir()) == []

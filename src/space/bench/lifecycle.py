@@ -43,7 +43,7 @@ class Lifecycle:
 
     async def _suspend(self, sandbox: Sandbox, samples: int) -> list[Row]:
         suspend, wake, stored = self._row("suspend"), self._row("wake"), self._row("stored_after_10_MB", "MB")
-        wake.most_of_bare, stored.under = 1.5, 30
+        wake.most_of_bare, stored.under = 1.25, 30
         for number in range(samples):
             sandbox.run(f"head -c {_CHANGED_BYTES} /dev/urandom >/root/changed-{number}").check()
             before = set(self._objects.rglob("*"))

@@ -1,22 +1,31 @@
 """What is measured. Space and its floors take turns, so that both meet the same conditions."""
 
 import asyncio
-from contextlib import AsyncExitStack, suppress
-from pathlib import Path
+import os
+import shlex
+import subprocess
+import sys
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import replace
 
+from space.bench import link, usage
 from space.bench.floors import Bare, Runc, run_in
 from space.bench.report import SETTLE_S, Row, Series, timed
 from space.client import Client, Sandbox
-from space.linux.cgroups import Cgroup
+from space.installation import Installation
 from space.model.errors import HostError
 from space.model.limits import MIB
 from space.rpc.messages import MachineSpec, Pool
 from space.rpc.worker import WorkerClient
+from space.settings import Settings
+from space.worker import reservations
+from space.worker.machine import Machine
 
-_OUTPUT_BYTES = 16 * MIB
-_OUTPUT = ["head", "-c", str(_OUTPUT_BYTES), "/dev/zero"]
+_OUTPUT_MIB = 64
+_OUTPUT = ["dd", "if=/dev/zero", "bs=1M", f"count={_OUTPUT_MIB}", "status=none"]
 _ECHO = ["echo", "x"]
-_IDLE_SANDBOXES = 5
+_ELSEWHERE = ("SPACE_API_URL", "SPACE_API_KEY", "SPACE_API_TOKEN", "SPACE_CONTEXT")
 
 
 class Measures:
@@ -29,7 +38,7 @@ class Measures:
         bare: Bare,
         runc: Runc,
         spec: MachineSpec,
-        machines: Cgroup,
+        installation: Installation,
     ) -> None:
         self.runc = Series("ms")
         self._client = client
@@ -37,13 +46,13 @@ class Measures:
         self._bare = bare
         self._runc = runc
         self._spec = spec
-        self._machines = machines
+        self._installation = installation
         self._bare_restore = Series("ms")
 
     async def cold_boot(self, samples: int) -> Row:
         """Ours also warms the template up, saves the snapshot and restores it."""
         row = Row("cold_boot", Series("ms"), Series("ms"))
-        await self._keep_pool(0)
+        await self.keep_pool(0)
         for number in range(1, samples + 1):
             with timed(row.space):
                 sandbox = self._client.create(memory_mib=self._spec.shape.memory_mib + 2 * number)
@@ -54,8 +63,8 @@ class Measures:
         return row
 
     async def create_by_restore(self, samples: int) -> Row:
-        row = Row("create_by_restore", Series("ms"), self._bare_restore, most_of_bare=1.5)
-        await self._keep_pool(0)
+        row = Row("create_by_restore", Series("ms"), self._bare_restore, most_of_bare=1.25)
+        await self.keep_pool(0)
         for _ in range(samples):
             with timed(row.space):
                 sandbox = self._client.create()
@@ -65,26 +74,28 @@ class Measures:
                     await start()
         return row
 
-    async def create_from_pool(self, samples: int) -> Row:
+    async def create_from_pool(self, samples: int) -> list[Row]:
         """A runtime alone has no pool, so its floor is a restore."""
-        row = Row("create_from_pool", Series("ms"), self._bare_restore, most_of_runc=0.5)
+        row = Row("create_from_pool", Series("ms"), self._bare_restore, most_of_runc=0.25)
         for _ in range(samples):
-            await self._keep_pool(1)
+            await self.keep_pool(1)
             with timed(self.runc):
                 self._runc.run()
             with timed(row.space):
                 sandbox = self._client.create()
             sandbox.delete()
-        return row
+        return [row, replace(row, name="create_from_pool_p90", percent=90, most_of_runc=0.5)]
 
     async def create_to_first_output(self, samples: int) -> Row:
-        row = Row("create_to_first_output", Series("ms"), Series("ms"))
+        row = Row("create_to_first_output", Series("ms"), Series("ms"), most_of_runc=1)
         for _ in range(samples):
-            await self._keep_pool(1)
+            await self.keep_pool(1)
             async with self._bare.prepared() as (machine, start):
                 with timed(row.bare):
                     await start()
                     await run_in(machine, _ECHO, until_output=True)
+            with timed(self.runc):
+                self._runc.run()
             with timed(row.space):
                 sandbox = self._client.create()
                 process = sandbox.stream(_ECHO)
@@ -94,52 +105,66 @@ class Measures:
         return row
 
     async def command_round_trip(self, samples: int) -> Row:
-        return await self._commands("command_round_trip", ["true"], 0, samples)
-
-    async def output_throughput(self, samples: int) -> Row:
-        times = await self._commands("output_throughput", _OUTPUT, _OUTPUT_BYTES, samples)
-        space, bare = (
-            [_OUTPUT_BYTES / MIB / ms * 1000 for ms in side.samples] for side in (times.space, times.bare)
-        )
-        return Row(times.name, Series("MiB/s", space), Series("MiB/s", bare))
-
-    async def idle_memory(self) -> Row:
-        """Proportional set size, so pages that the sandboxes share count once among them."""
-        row = Row("idle_memory", Series("MiB"), Series("MiB"))
-        await self._keep_pool(0)
-        sandboxes = [self._client.create() for _ in range(_IDLE_SANDBOXES)]
-        await asyncio.sleep(1)
-        row.space.samples += [_pss_mib(group) for group in self._machines.children() if group.pids()]
-        for sandbox in sandboxes:
-            sandbox.delete()
-        async with AsyncExitStack() as stack:
-            started = []
-            for _ in range(_IDLE_SANDBOXES):
-                machine, start = await stack.enter_async_context(self._bare.prepared())
-                await start()
-                started.append(machine)
-            await asyncio.sleep(1)
-            row.bare.samples += [_pss_mib(machine.slot.cgroup) for machine in started]
+        row = Row("command_round_trip", Series("ms"), Series("ms"), most_of_bare=1.5)
+        async with self._pair() as (sandbox, machine):
+            for _ in range(samples):
+                with timed(row.space):
+                    _run(sandbox, ["true"])
+                with timed(row.bare):
+                    await run_in(machine, ["true"])
         return row
 
-    async def _commands(self, name: str, argv: list[str], expected_bytes: int, samples: int) -> Row:
-        row = Row(name, Series("ms"), Series("ms"))
-        await self._keep_pool(0)
+    async def output_throughput(self, samples: int) -> list[Row]:
+        row = Row("output_over_sse", Series("ms"), Series("ms"), least_of_bare=0.5, floor="raw TCP")
+        direct = Row("output_to_the_agents", row.space, Series("ms"))
+        async with self._pair() as (sandbox, machine):
+            await link.start_peer(machine)
+            for _ in range(samples):
+                with timed(row.space):
+                    sizes = {_run(sandbox, _OUTPUT)}
+                with timed(direct.bare):
+                    sizes.add(await run_in(machine, _OUTPUT))
+                with timed(row.bare):
+                    sizes.add(link.exchange(machine, 0, _OUTPUT_MIB))
+                if sizes != {_OUTPUT_MIB * MIB}:
+                    raise HostError(f"{sorted(sizes)} bytes came, not {_OUTPUT_MIB * MIB}")
+        return [row.as_rate(_OUTPUT_MIB), direct.as_rate(_OUTPUT_MIB)]
+
+    async def command_line(self, samples: int) -> Row:
+        row = Row("space_run_true", Series("ms"), Series("ms"), most_of_bare=3, floor="importing httpx")
+        env = os.environ | {"SPACE_DATA_DIR": str(self._installation.data_dir)}
+        env = {name: value for name, value in env.items() if name not in _ELSEWHERE}
+        programs = ((row.space, ["-m", "space", "run", "--", "true"]), (row.bare, ["-c", "import httpx"]))
+        for _ in range(samples):
+            await self.keep_pool(1)
+            for series, arguments in reversed(programs):
+                with timed(series):
+                    _run_python(arguments, env)
+        return row
+
+    async def idle_load(self, seconds: int) -> Row:
+        row = Row("idle_with_a_full_pool", Series("% core"), Series("% core"), under=1)
+        await self.keep_pool(Settings.model_fields["pool_size"].default)
+        groups = reservations.reserve(self._installation).cgroup.children()
+        pids = usage.service_pids(self._installation).union(*(group.pids() for group in groups))
+        before = usage.processor_ns(pids)
+        await asyncio.sleep(seconds)
+        used_ns = sum(now - before.get(thread, 0) for thread, now in usage.processor_ns(pids).items())
+        row.space.samples.append(used_ns / 1e7 / seconds)
+        return row
+
+    @asynccontextmanager
+    async def _pair(self) -> AsyncIterator[tuple[Sandbox, Machine]]:
+        """Each has run its first command."""
+        await self.keep_pool(0)
         with self._client.create() as sandbox:
             async with self._bare.prepared() as (machine, start):
                 await start()
-                _run(sandbox, argv)
-                await run_in(machine, argv)
-                for _ in range(samples):
-                    with timed(row.space):
-                        ours = _run(sandbox, argv)
-                    with timed(row.bare):
-                        theirs = await run_in(machine, argv)
-                    if not ours == theirs == expected_bytes:
-                        raise HostError(f"{argv[0]} wrote {ours} and {theirs} bytes, not {expected_bytes}")
-        return row
+                _run(sandbox, ["true"])
+                await run_in(machine, ["true"])
+                yield sandbox, machine
 
-    async def _keep_pool(self, size: int) -> None:
+    async def keep_pool(self, size: int) -> None:
         await self._worker.set_pools([Pool(self._spec, size)])
         while True:
             await asyncio.sleep(SETTLE_S)
@@ -154,10 +179,6 @@ def _run(sandbox: Sandbox, argv: list[str]) -> int:
     return sum(len(output.data) for output in sandbox.stream(argv))
 
 
-def _pss_mib(group: Cgroup) -> float:
-    total_kib = 0
-    for pid in group.pids():
-        with suppress(FileNotFoundError, ProcessLookupError):
-            lines = Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines()
-            total_kib += sum(int(line.split()[1]) for line in lines if line.startswith("Pss:"))
-    return total_kib / 1024
+def _run_python(arguments: list[str], env: dict[str, str]) -> None:
+    if code := subprocess.call([sys.executable, *arguments], env=env, stdin=subprocess.DEVNULL):
+        raise HostError(f"python {shlex.join(arguments)} failed with exit code {code}")

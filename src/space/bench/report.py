@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 PERCENTILES = (50, 90, 99)
@@ -47,6 +47,15 @@ class Row:
     under: float | None = None
     floor: str = "bare"
     """What stands in the place of `bare`."""
+    percent: int = 50
+    """Which of our percentiles is set against the floor's median."""
+
+    def as_rate(self, size_mib: int) -> "Row":
+        """From the times that moving so much took."""
+        space, bare = (
+            Series("MiB/s", [size_mib / ms * 1000 for ms in side.samples]) for side in (self.space, self.bare)
+        )
+        return replace(self, space=space, bare=bare)
 
 
 @dataclass(frozen=True)
@@ -88,9 +97,9 @@ class Report:
         return table
 
     def _row_to_json(self, row: Row) -> dict[str, Any]:
-        median = row.space.percentile(50)
-        to_bare = median / row.bare.percentile(50) if row.bare.samples else 0
-        to_runc = median / self.runc.percentile(50)
+        ours = row.space.percentile(row.percent)
+        to_bare = ours / row.bare.percentile(50) if row.bare.samples else 0
+        to_runc = ours / self.runc.percentile(50)
         target = None
         if row.most_of_bare:
             target = {
@@ -105,7 +114,7 @@ class Report:
         elif row.most_of_runc:
             target = {"text": f"at most {row.most_of_runc} of runc", "met": to_runc <= row.most_of_runc}
         elif row.under:
-            target = {"text": f"under {row.under} {row.space.unit}", "met": median < row.under}
+            target = {"text": f"under {row.under} {row.space.unit}", "met": ours < row.under}
         return {
             "space": row.space.to_json(),
             "bare": row.bare.to_json() if row.bare.samples else None,

@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 
+from space.bench.crowds import Crowds
 from space.bench.floors import Bare, Runc
 from space.bench.lifecycle import Lifecycle
 from space.bench.measures import Measures
@@ -21,7 +22,6 @@ from space.model.errors import HostError
 from space.rpc.worker import WorkerClient
 from space.settings import Settings
 from space.tasks import Tasks
-from space.worker import reservations
 
 
 def benchmark(
@@ -30,6 +30,7 @@ def benchmark(
     samples: int,
     sizes_mib: Sequence[int] = (),
     transfers_mib: Sequence[int] = (),
+    crowd: int = 0,
 ) -> Report:
     """The lifecycle is measured at each of `sizes_mib`, and files of each of `transfers_mib` are moved."""
     require_root("the benchmark")
@@ -51,7 +52,7 @@ def benchmark(
     settings = Settings.model_validate(dict(configured) | private)
     try:
         server.up(settings, terminal)
-        return asyncio.run(_measure(settings, terminal, samples, sizes_mib, transfers_mib))
+        return asyncio.run(_measure(settings, terminal, samples, sizes_mib, transfers_mib, crowd))
     finally:
         server.down(settings.installation, terminal, suspend=False)
         files.remove(scratch)
@@ -63,6 +64,7 @@ async def _measure(
     samples: int,
     sizes_mib: Sequence[int],
     transfers_mib: Sequence[int],
+    crowd: int,
 ) -> Report:
     installation = settings.installation
     worker = WorkerClient(installation.worker_socket)
@@ -85,21 +87,28 @@ async def _measure(
     runc.run()
     address = local_address(installation)
     with Client(address.url, address.api_key) as client:
-        measures = Measures(client, worker, bare, runc, pool.spec, reservations.reserve(installation).cgroup)
+        measures = Measures(client, worker, bare, runc, pool.spec, installation)
         few = max(samples // 6, 1)
-        rows = []
-        steps: dict[str, Callable[[], Awaitable[Row]]] = {
+        rows: list[Row] = []
+        steps: dict[str, Callable[[], Awaitable[Row | list[Row]]]] = {
             "cold boot": lambda: measures.cold_boot(few),
             "create by restore": lambda: measures.create_by_restore(samples),
             "create from the pool": lambda: measures.create_from_pool(samples),
             "create to first output": lambda: measures.create_to_first_output(samples),
             "a command's round trip": lambda: measures.command_round_trip(5 * samples),
             "output throughput": lambda: measures.output_throughput(2 * few),
-            "idle memory": measures.idle_memory,
+            "the command line": lambda: measures.command_line(2 * few),
+            "the idle server": lambda: measures.idle_load(samples),
         }
         for name, measure in steps.items():
             with terminal.step(f"Measuring {name}"):
-                rows.append(await measure())
+                found = await measure()
+                rows += found if isinstance(found, list) else [found]
+        await measures.keep_pool(0)
+        if crowd:
+            with terminal.step(f"Measuring a crowd of {crowd}"):
+                crowds = Crowds(client, bare, installation)
+                rows += [await crowds.churn(samples), *await crowds.gather(crowd)]
         api = services.running(installation, "api")
         assert api
         for size_mib in transfers_mib:

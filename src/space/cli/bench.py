@@ -30,6 +30,9 @@ def bench(
     ] = None,
     as_json: Json = False,
     yes: Yes = False,
+    crowd: Annotated[
+        int, typer.Option(min=2, max=1000, help="How many sandboxes to keep at once; each takes 50 MiB.")
+    ] = 100,
 ) -> None:
     """Measure this host, each figure beside the bare runtime's and runc's. It takes a few minutes."""
     from space.bench.run import benchmark
@@ -40,7 +43,7 @@ def bench(
     transfers_mib = [max(mebibytes(size, "--transfer") or 0, 1) for size in transfer or ("100", "1024")]
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the scratch server is taken down.
     report = benchmark(
-        load_settings(runtime=runtime), Terminal(assume_yes=yes), samples, sizes_mib, transfers_mib
+        load_settings(runtime=runtime), Terminal(assume_yes=yes), samples, sizes_mib, transfers_mib, crowd
     )
     if as_json:
         print(json.dumps(report.to_json(), indent=2))

@@ -1,0 +1,42 @@
+"""What processes take of the host."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from space.host import services
+from space.installation import Installation
+from space.linux.processes import parent_of
+
+
+def service_pids(installation: Installation) -> set[int]:
+    """The supervisor and all below it, but for the machines, which are the worker's children."""
+    pids = [int(entry.name) for entry in Path("/proc").iterdir() if entry.name.isdecimal()]
+    parents = {pid: parent_of(pid) for pid in pids}
+    top, worker = (services.running(installation, name) for name in ("supervisor", "worker"))
+    assert top
+    assert worker
+    found = {top.pid}
+    while more := {pid for pid in pids if parents[pid] in found - {worker.pid}} - found:
+        found |= more
+    return found
+
+
+def memory_mib(pids: Iterable[int]) -> float:
+    """Proportional set size, so pages that they share count once among them."""
+    total_kib = 0
+    for pid in pids:
+        with suppress(FileNotFoundError, ProcessLookupError):
+            lines = Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines()
+            total_kib += sum(int(line.split()[1]) for line in lines if line.startswith("Pss:"))
+    return total_kib / 1024
+
+
+def processor_ns(pids: Iterable[int]) -> dict[Path, int]:
+    """Of each thread."""
+    used = {}
+    for pid in pids:
+        for thread in Path(f"/proc/{pid}").glob("task/*/schedstat"):
+            with suppress(FileNotFoundError, ProcessLookupError):
+                used[thread] = int(thread.read_text().split()[0])
+    return used
