@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import pytest
 
+from tests.harness import s3
 from tests.harness.disks import mounted
 from tests.harness.lab import RESOLVER, laboratory
 from tests.harness.server import installed
@@ -34,6 +35,7 @@ class Plan:
 @pytest.fixture
 def site(tmp_path, data_dirs):
     """In the lab, on a disk of its own, with an object store of its own."""
+    s3.program()  # Before the lab, which has no route to the packages.
     with ExitStack() as stack:
         (tmp_path / "lab").mkdir()
         lab = stack.enter_context(laboratory(tmp_path / "lab"))
