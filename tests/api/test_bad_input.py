@@ -91,7 +91,8 @@ def test_a_bad_command_names_its_field(server, sandbox, fields, status, field):
     [
         (b"{", JSON, 400),
         (b"\xff\xff\xff", JSON, 400),
-        (b"[" * 200_000, JSON, 400),
+        (b"[" * 19_000, JSON, 400),
+        (b"[" * 200_000, JSON, 413),
         (b'{"vcpu": ' + b"9" * 5000 + b"}", JSON, 400),
         (b"", JSON, 422),
         (b"[]", JSON, 422),

@@ -3,9 +3,9 @@
 import re
 
 from starlette.datastructures import Headers
-from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from space.api.bounds import bounded
 from space.api.e2b.app import E2b
 from space.api.measuring import measured
 from space.api.revocation import UnderWay
@@ -64,7 +64,7 @@ class Edge:
 
         foreign = self._e2b.app_for(scope)
         if most := (self._e2b.max_body_bytes if foreign else _max_body_bytes)(scope["path"]):
-            receive = _bounded(receive, int(headers.get("content-length", 0)), most)
+            receive = bounded(receive, int(headers.get("content-length", 0)), most)
         with measured(scope, send_with_id, request_id) as noting:
             await (foreign or self._app)(scope, receive, noting)
 
@@ -76,22 +76,6 @@ def _request_id(headers: Headers) -> str:
 
 def _max_body_bytes(path: str) -> int | None:
     return None if _STREAMED.fullmatch(path) else _LARGER.get(path[path.rfind(":") :], MAX_BODY_BYTES)
-
-
-def _bounded(receive: Receive, declared_bytes: int, max_bytes: int) -> Receive:
-    """FastAPI's own limit answers in plain text, which no client of the contract can read."""
-    received_bytes = 0
-
-    async def bounded() -> Message:
-        nonlocal received_bytes
-        if declared_bytes <= max_bytes:
-            message = await receive()
-            received_bytes += len(message.get("body", b""))
-            if received_bytes <= max_bytes:
-                return message
-        raise HTTPException(413, f"the body exceeds {max_bytes} bytes")
-
-    return bounded
 
 
 def _usual_spelling(path: str) -> str:

@@ -6,6 +6,8 @@ MIB = 1024 * 1024
 
 MAX_BODY_BYTES = 2 * MIB
 """A request's body, except for files and uploads."""
+MAX_BODY_VALUES = 20_000
+"""Values in a JSON body."""
 MAX_HEAD_BYTES = 128 * 1024
 """A request's line and headers."""
 HEAD_WITHIN_S = 75

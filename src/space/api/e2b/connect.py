@@ -13,6 +13,7 @@ from pydantic_core import from_json
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
+from space.api import bounds
 from space.api.e2b import errors
 from space.api.e2b.bodies import Body, unsupported
 from space.api.e2b.management import Json
@@ -76,6 +77,8 @@ async def only_message(request: Request, kind: type[M]) -> M:
 
 
 def _parsed(payload: bytearray, kind: type[M]) -> M:
+    if bounds.has_too_many_values(payload):
+        raise InvalidRequest(bounds.TOO_MANY_VALUES)
     try:
         return kind.model_validate(from_json(payload))
     except ValidationError as invalid:
