@@ -1,6 +1,7 @@
-"""A real api and PostgreSQL, with 200 SIMULATED workers: what grows from 1,000 sandboxes to 10,000."""
+"""A real api and PostgreSQL, with 200 SIMULATED workers: what grows from 100 sandboxes to 10,000."""
 
 import asyncio
+import math
 import os
 import socket
 import statistics
@@ -12,6 +13,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import asyncpg
+import httpx
 
 from space import Client
 from space.certificates import new_authority
@@ -23,7 +25,7 @@ from tests.harness.postgres import external_database
 from tests.harness.server import SPACE
 from tests.harness.waiting import eventually
 
-NODES, SIZES, SAMPLES, TARGET = 200, (1000, 10_000), 200, 1.5
+NODES, SIZES, SAMPLES = 200, (100, 1000, 10_000), 200
 # PostgreSQL's counters lag by up to 10 s.
 SETTLE_S, IDLE_S = 12, 40
 
@@ -81,10 +83,13 @@ def start(stack, database_url):
     with run(sys.executable, "-m", "benchmarks.simulated", stdin=subprocess.PIPE).stdin as invitations:
         invitations.writelines(f"{client.nodes.invite(f'simulated-{number}')}\n" for number in range(NODES))
     eventually(lambda: nodes() == ["ready"] * NODES, "the simulated workers")
-    return client
+    headers = {"Authorization": f"Bearer {key}"}
+    return client, stack.enter_context(
+        httpx.Client(base_url=f"http://127.0.0.1:{port}", headers=headers, trust_env=False)
+    )
 
 
-def measure(client, database_url):
+def measure(client, http, database_url):
     samples = []
     for _ in range(SAMPLES):
         began = time.perf_counter()
@@ -92,25 +97,36 @@ def measure(client, database_url):
         samples.append((time.perf_counter() - began) * 1000)
         sandbox.delete()
     sql(database_url, "VACUUM ANALYZE")  # Or autovacuum's own work would be counted.
+    pages = []
+    for _ in range(SAMPLES // 4):
+        began = time.perf_counter()
+        assert len(http.get("/v1/sandboxes?limit=100").json()["data"]) == 100
+        pages.append((time.perf_counter() - began) * 1000)
     time.sleep(SETTLE_S)
     before = sql(database_url, _COUNTERS)
     time.sleep(IDLE_S)
     load = [(now - then) / IDLE_S for then, now in zip(before, sql(database_url, _COUNTERS), strict=True)]
-    return statistics.median(samples), statistics.quantiles(samples, n=10)[-1], *load
+    return (
+        statistics.median(samples),
+        statistics.quantiles(samples, n=10)[-1],
+        statistics.median(pages),
+        *load,
+    )
 
 
 def main():
     with ExitStack() as stack:
         database_url = stack.enter_context(external_database())
-        client, made, columns = start(stack, database_url), 0, []
+        (client, http), made, columns = start(stack, database_url), 0, []
         for size in SIZES:
             while made < size:
-                made += len(client.create_many(250))
+                made += len(client.create_many(min(250, size - made)))
             assert sum(node.sandboxes for node in client.nodes.list()) == size
-            columns.append(measure(client, database_url))
+            columns.append(measure(client, http, database_url))
     names = (
         "Create p50, ms",
         "Create p90, ms",
+        "List of the first 100, ms",
         "Idle transactions/s",
         "Idle rows read/s",
         "Idle blocks read/s",
@@ -119,10 +135,10 @@ def main():
     print_table(
         [
             (f"{NODES} simulated workers", *(f"{size:,} sandboxes" for size in SIZES), "Ratio"),
-            *((name, f"{few:.1f}", f"{many:.1f}", f"{many / few:.2f}") for name, few, many in rows),
+            *((name, *(f"{each:.1f}" for each in row), f"{row[-1] / row[0]:.2f}") for name, *row in rows),
         ]
     )
-    return any(many > TARGET * few for _, few, many in rows)
+    return any(row[-1] / row[0] > math.log(SIZES[-1], SIZES[0]) for _, *row in rows)
 
 
 if __name__ == "__main__":
