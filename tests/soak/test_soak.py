@@ -47,6 +47,8 @@ def site(tmp_path, data_dirs):
             "egress_resolvers": RESOLVER,
             "egress_ca_file": lab.authority,
             "disk_reserve_mib": outages.RESERVE_MIB,
+            # They touch a sixth of what they are promised.
+            "memory_capacity_mib": 1024 * 1024,
         }
         server = stack.enter_context(installed(disk / "data", runtimes="gvisor", **settings))
         server.up()

@@ -13,6 +13,7 @@ from space.bench.report import Row, Series
 from space.client import Client, Sandbox
 from space.installation import Installation
 from space.worker import reservations
+from space.worker.dozing import Doze
 from space.worker.machine import Machine
 
 T = TypeVar("T")
@@ -54,6 +55,8 @@ class Crowds:
                 machine, start = await stack.enter_async_context(self._bare.prepared())
                 await start()
                 machines.append(machine)
+                # As ours do, or the floor would be slowed by the idle ones.
+                Doze(lambda: self._bare.runtime.restless_process(machine.slot)).begin()
 
             burst.bare.samples.append(await _rate(restore, half, half))
             await _rate(restore, half, _LOOPS)

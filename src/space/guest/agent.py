@@ -205,7 +205,7 @@ class Agent:
             self._frozen.pop().stop_waiting()
 
     async def _activity(self, request: Message, writer: asyncio.StreamWriter) -> Message:
-        return {"type": "activity", "idle_s": self._processes.idle_s()}
+        return {"type": "activity", "idle_s": self._processes.idle_s(), "is_vacant": self._kernel.is_vacant()}
 
     async def _report_usage(self, request: Message, writer: asyncio.StreamWriter) -> Message:
         writer.write(b"".join(map(encode_message, self._usage.samples())))

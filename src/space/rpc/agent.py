@@ -131,6 +131,10 @@ class Agent:
         """Since its last command ended: 0 while one runs, and None if none has."""
         return (await self._ask(Activity, "activity")).idle_s
 
+    async def is_vacant(self) -> bool:
+        """Whether no process runs but the agent."""
+        return (await self._ask(Activity, "activity")).is_vacant
+
     async def usage(self) -> list[Sample]:
         """The last hour's, but none from before the first such call."""
         async with self.calling("usage") as call:

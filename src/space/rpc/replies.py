@@ -79,6 +79,7 @@ class ProcessInfo(_Reply):
 class Activity(_Reply):
     type: Literal["activity"]
     idle_s: float | None = Field(ge=0, le=_MAX_TIMESTAMP)
+    is_vacant: bool = False
 
 
 class Position(_Reply):

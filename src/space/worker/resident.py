@@ -4,16 +4,19 @@ import asyncio
 import errno
 import logging
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
+from space.linux.processes import ProcessId
 from space.model.errors import Conflict, GuestError, ServiceUnavailable, SpaceError
 from space.model.ids import hostname_of
 from space.rpc.agent import Agent
 from space.rpc.messages import Status
 from space.tasks import Tasks
 from space.worker import liveness, network
+from space.worker.dozing import Doze
 from space.worker.environments import Runtimes
 from space.worker.fence import Fence
 from space.worker.machine import Machine, Motion
@@ -53,6 +56,8 @@ class Resident:
         self._tell = tell
         self._usable = asyncio.Event()
         self._watcher: asyncio.Task[None] | None = None
+        self._doze = Doze(self._find_restless)
+        self._is_capturing = False
 
     @property
     def status(self) -> Status:
@@ -69,6 +74,8 @@ class Resident:
 
     async def settle(self) -> None:
         """Finishes what a claim from the pool, or a worker that died, left undone."""
+        if self.record.has_identity:
+            self._doze.end_inherited()
         if self.record.ended or self.record.motion is Motion.PAUSED:
             return
         try:
@@ -92,6 +99,7 @@ class Resident:
             return
         self._note(Motion.CHANGING)
         self._usable.clear()
+        self._doze.stir()
         if self._watcher:
             self._watcher.cancel()
         try:
@@ -103,11 +111,13 @@ class Resident:
         async with asyncio.timeout(_ORDER_WITHIN_S):
             await self.machine.unless_ended(self._runtime.pause(self.machine.slot))
         self._note(Motion.PAUSED)
+        self._watch(lambda: self._doze.watch(self._lies_still))
 
     async def resume(self) -> None:
         self._require_alive()
         if self.record.motion is Motion.RUNNING:
             return
+        self._doze.stir()
         with suppress(OSError):  # A full disk must not keep it from running on.
             self._note(Motion.CHANGING)
         async with asyncio.timeout(_ORDER_WITHIN_S):
@@ -128,7 +138,12 @@ class Resident:
         if not self.record.is_frozen:
             raise GuestError("the sandbox's agent did not answer, so a copy of it could not be woken")
         machine = self.machine
-        await self._runtime.capture(machine.slot, self.record.spec, machine.origin, target)
+        self._doze.stir()
+        self._is_capturing = True
+        try:
+            await self._runtime.capture(machine.slot, self.record.spec, machine.origin, target)
+        finally:
+            self._is_capturing = False
 
     async def connect(self) -> socket.socket:
         self._fence.require_open()
@@ -137,6 +152,7 @@ class Resident:
                 if not self._usable.is_set():
                     async with asyncio.timeout(_WAIT_RUNNING_S):
                         await self.machine.unless_ended(self._usable.wait())
+                self._doze.stir()
                 connection = await self.machine.connect()
                 if self._usable.is_set():
                     return connection
@@ -167,6 +183,14 @@ class Resident:
     def _runtime(self) -> Runtime:
         return self._runtimes.get(self.record.spec.environment)
 
+    def _find_restless(self) -> ProcessId | None:
+        with suppress(SpaceError):  # It has ended.
+            return self._runtime.restless_process(self.machine.slot)
+        return None
+
+    async def _lies_still(self) -> bool:
+        return self.record.motion is Motion.PAUSED and not self._is_capturing
+
     def _require_alive(self) -> None:
         if self.record.ended:
             raise not_running(self.record.ended)
@@ -177,13 +201,22 @@ class Resident:
 
     def _open(self) -> None:
         async def watch() -> None:
+            await asyncio.gather(
+                liveness.watch(self.machine, self._silence_s, self._fence),
+                self._doze.watch(self.machine.agent.is_vacant),
+            )
+
+        self._usable.set()
+        self._watch(watch)
+
+    def _watch(self, watch: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        async def until_the_end() -> None:
             with suppress(GuestError):
-                await self.machine.unless_ended(liveness.watch(self.machine, self._silence_s, self._fence))
+                await self.machine.unless_ended(watch())
 
         if self._watcher:
             self._watcher.cancel()
-        self._usable.set()
-        self._watcher = self._tasks.start(watch(), f"liveness of {self.id}")
+        self._watcher = self._tasks.start(until_the_end(), f"watch on {self.id}")
 
 
 def not_running(why: str) -> Conflict:

@@ -47,6 +47,9 @@ class Gvisor:
     def groups(self) -> list["_Group"]:
         return [_Group(self, path) for path in _COMMANDS.iterdir() if path.is_dir()]
 
+    def is_vacant(self) -> bool:
+        return not _members(_WORKLOAD)
+
     # A clone's time and randomness come straight from the host, so it is its own from its first instruction.
 
     async def freeze(self) -> None:

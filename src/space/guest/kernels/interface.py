@@ -38,6 +38,9 @@ class Kernel(Protocol):
 
     def groups(self) -> Sequence[Group]: ...
 
+    def is_vacant(self) -> bool:
+        """Whether every command has ended, and all its descendants."""
+
     async def freeze(self) -> None:
         """So that no command runs between a restore and `thaw`, on another clone's entropy and time."""
 

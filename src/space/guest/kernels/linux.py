@@ -39,6 +39,9 @@ class Linux:
     def groups(self) -> list["_Group"]:
         return [_Group(path) for path in _WORKLOAD.iterdir() if path.is_dir()]
 
+    def is_vacant(self) -> bool:
+        return "populated 0" in (_WORKLOAD / "cgroup.events").read_text()
+
     async def freeze(self) -> None:
         (_WORKLOAD / "cgroup.freeze").write_text("1")
         await _wait_event(_WORKLOAD, "frozen 1")

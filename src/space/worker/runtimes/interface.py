@@ -64,7 +64,7 @@ class Runtime(ABC):
         return 256
 
     def restless_process(self, slot: Slot) -> ProcessId | None:
-        """One that uses the processor while the guest is idle, and may be stopped while it is in a pool."""
+        """One that uses the processor while the guest is idle, and can be stopped or slowed then."""
         return None
 
     def make_link(self, slot: Slot) -> None:

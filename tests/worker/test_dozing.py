@@ -1,0 +1,51 @@
+"""gVisor's kernel polls, so the worker quietens it whenever nothing in the guest could notice."""
+
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from tests.harness import host
+from tests.harness.waiting import eventually
+
+AWAKE = {50_000}
+
+
+def kernel_in(cgroup):
+    for pid in cgroup.pids():
+        with suppress(FileNotFoundError, ProcessLookupError):
+            if Path(f"/proc/{pid}/cmdline").read_bytes().startswith(b"runsc-sandbox"):
+                return pid
+    return None
+
+
+def slacks(pid):
+    return {
+        int(Path(f"/proc/{each.name}/timerslack_ns").read_text())
+        for each in Path(f"/proc/{pid}/task").iterdir()
+    }
+
+
+def wait_dozing(pid):
+    eventually(lambda: slacks(pid).isdisjoint(AWAKE), "a doze")
+
+
+def test_it_rests_in_the_pool_and_dozes_only_while_it_is_vacant_or_paused(own_server):
+    own_server.configure(pool_size=1)
+    own_server.up()
+    own_server.wait_pools_full()
+    [pooled] = own_server.cgroup.children()
+    kernel = kernel_in(pooled)
+    eventually(lambda: host.status(kernel)["State"][0] == "T", "a stopped kernel")
+
+    sandbox = own_server.client.create()
+    assert kernel_in(own_server.machine(sandbox)[1]) == kernel
+    wait_dozing(kernel)
+    sandbox.run("setsid sleep 600 >/dev/null 2>&1 &").check()
+    time.sleep(5)  # It would doze again by now, but for that process.
+    assert slacks(kernel) == AWAKE
+
+    sandbox.pause()
+    wait_dozing(kernel)
+    own_server.kill("worker")
+    sandbox.wake()
+    assert slacks(kernel) == AWAKE
