@@ -1,6 +1,5 @@
 """Commands for network policies and the audit log."""
 
-import dataclasses
 import json
 import time
 from typing import TYPE_CHECKING, Annotated
@@ -8,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from space.cli import options, policies
-from space.cli.sandboxes import SANDBOX_HELP, id_of
+from space.cli.sandboxes import One, OneOrAll, id_of, json_of
 from space.model.text import printable
 
 if TYPE_CHECKING:
@@ -16,14 +15,12 @@ if TYPE_CHECKING:
 
 app = typer.Typer(name="egress", help="What sandboxes may reach, and what they did.", no_args_is_help=True)
 
-SandboxName = Annotated[str, typer.Argument(metavar="SANDBOX", help=SANDBOX_HELP)]
-
 _FOLLOW_EVERY_S = 0.5
 _PAGE = 1000
 
 
 @app.command()
-def show(sandbox: SandboxName) -> None:
+def show(sandbox: One) -> None:
     """Print a sandbox's policy as JSON."""
     from space.client import Client, Sandbox, policy
 
@@ -33,7 +30,7 @@ def show(sandbox: SandboxName) -> None:
 
 @app.command("set")
 def replace(
-    sandbox: SandboxName,
+    sandbox: One,
     allow: policies.Allow = None,
     deny: policies.Deny = None,
     profile: policies.Profile = None,
@@ -49,7 +46,7 @@ def replace(
 
 
 @app.command()
-def suggest(sandbox: SandboxName) -> None:
+def suggest(sandbox: One) -> None:
     """Print a sandbox's policy plus what it was denied. The guest chose those names: review them."""
     from space.client import Client, Sandbox
 
@@ -59,10 +56,10 @@ def suggest(sandbox: SandboxName) -> None:
 
 @app.command()
 def log(
-    sandbox: Annotated[str | None, typer.Argument(help=f"{SANDBOX_HELP} By default, all.")] = None,
+    sandbox: OneOrAll = None,
     denied: Annotated[bool, typer.Option("--denied", help="Only denials.")] = False,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing new ones.")] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object on each line.")] = False,
+    as_json: options.JsonLines = False,
 ) -> None:
     """Print the gateway's decisions, oldest first."""
     from space.client import Client
@@ -74,8 +71,7 @@ def log(
                 sandbox_id, decision="deny" if denied else None, after=after, limit=_PAGE
             )
             for event in events:
-                document = dataclasses.asdict(event) | {"at": event.at.isoformat()}
-                print(json.dumps(document) if as_json else _line(event, with_sandbox=not sandbox), flush=True)
+                print(json_of(event) if as_json else _line(event, with_sandbox=not sandbox), flush=True)
                 after = event.id
             if len(events) < _PAGE:
                 if not follow:

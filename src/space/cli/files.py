@@ -1,6 +1,5 @@
 """Commands for a sandbox's files."""
 
-import json
 import posixpath
 import re
 import stat
@@ -12,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from space.cli import options, progress
-from space.cli.sandboxes import connected, print_json, print_table
+from space.cli.sandboxes import connected, json_of, print_json, print_table
 from space.model.errors import NotFound
 from space.model.text import printable
 
@@ -95,7 +94,7 @@ def watch(
     place: Place,
     recursive: Annotated[bool, typer.Option("--recursive", "-r", help="Its subdirectories too.")] = False,
     user: options.User = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object on each line.")] = False,
+    as_json: options.JsonLines = False,
 ) -> None:
     """Print changes as they happen, until interrupted."""
     files, path = _open(place, user)
@@ -103,7 +102,7 @@ def watch(
         typer.echo("Watching. Press Ctrl-C to stop.", err=True)
         for event in events:
             print(
-                json.dumps(vars(event)) if as_json else printable(f"{event.kind} {event.path}", 5000),
+                json_of(event) if as_json else printable(f"{event.kind} {event.path}", 5000),
                 flush=True,
             )
 

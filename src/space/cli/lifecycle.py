@@ -1,6 +1,5 @@
 """Commands that pause, save and copy sandboxes."""
 
-import dataclasses
 import json
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated
@@ -8,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from space.cli import options
-from space.cli.sandboxes import SANDBOX_HELP, connected, id_of
+from space.cli.sandboxes import SANDBOX_HELP, One, OneOrAll, connected, id_of, json_of
 from space.model.errors import ServiceUnavailable, SpaceError
 from space.model.text import printable
 
@@ -17,7 +16,6 @@ if TYPE_CHECKING:
 
 app = typer.Typer()
 
-One = Annotated[str, typer.Argument(metavar="SANDBOX", help=SANDBOX_HELP)]
 Several = Annotated[list[str], typer.Argument(metavar="SANDBOX...", help=SANDBOX_HELP)]
 
 _FILES = {
@@ -94,12 +92,12 @@ def set_timeout(
 
 @app.command()
 def events(
-    sandbox: Annotated[str | None, typer.Argument(help=f"{SANDBOX_HELP} By default, all.")] = None,
+    sandbox: OneOrAll = None,
     metadata: options.Metadata = None,
     after: Annotated[
         int | None, typer.Option(min=0, help="A sequence to go on from; 0 for all that are kept.")
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object on each line.")] = False,
+    as_json: options.JsonLines = False,
 ) -> None:
     """Print what happens to sandboxes from now on, until interrupted."""
     from space.client import Client, Sandbox
@@ -121,9 +119,8 @@ def events(
                 event.state,
                 event.reason,
             ]
-            document = dataclasses.asdict(event) | {"at": event.at.isoformat()}
             print(
-                json.dumps(document) if as_json else printable(" ".join(map(str, filter(None, words)))),
+                json_of(event) if as_json else printable(" ".join(map(str, filter(None, words)))),
                 flush=True,
             )
 

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from space.client.values import SandboxOptions
 
 Template = Annotated[str, typer.Option("--template", "-t", help="NAME, NAME:TAG or NAME@sha256:DIGEST.")]
+TemplateName = Annotated[str, typer.Argument(help="NAME, NAME:TAG or NAME@sha256:DIGEST.")]
 Runtime = Annotated[str | None, typer.Option(help="By default, the server's best.")]
 Vcpu = Annotated[int | None, typer.Option(help="Virtual processors.  [default: the template's, or 1]")]
 Memory = Annotated[
@@ -35,6 +36,7 @@ Volume = Annotated[
 User = Annotated[str | None, typer.Option("--user", "-u", help="By default, the template's.")]
 Metadata = Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help="May be repeated.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+JsonLines = Annotated[bool, typer.Option("--json", help="Print one JSON object on each line.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Install packages without asking.")]
 
 

@@ -9,8 +9,7 @@ from typing import Annotated
 import typer
 
 from space.cli import options
-from space.cli.lifecycle import One
-from space.cli.sandboxes import connected, print_json, print_table
+from space.cli.sandboxes import One, connected, print_json, print_table
 from space.model.errors import SpaceError
 from space.model.text import printable
 

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 app = typer.Typer()
 
 SANDBOX_HELP = "Its id or its name."
+One = Annotated[str, typer.Argument(metavar="SANDBOX", help=SANDBOX_HELP)]
+OneOrAll = Annotated[str | None, typer.Argument(help=f"{SANDBOX_HELP} By default, all.")]
 
 
 @app.command()
@@ -178,12 +180,16 @@ def _id_of(
 
 
 def print_json(value: object) -> None:
+    print(json_of(value, indent=2))
+
+
+def json_of(value: object, indent: int | None = None) -> str:
     """Of the SDK's values."""
 
     def plain(part: Any) -> object:
         return part.isoformat() if isinstance(part, datetime) else dataclasses.asdict(part)
 
-    print(json.dumps(value, indent=2, default=plain))
+    return json.dumps(value, indent=indent, default=plain)
 
 
 def print_table(rows: Sequence[Sequence[str]]) -> None:

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from space.cli import options
-from space.cli.sandboxes import SANDBOX_HELP, id_of, print_json, print_table, snapshot_id_of
+from space.cli.sandboxes import OneOrAll, id_of, print_json, print_table, snapshot_id_of
 from space.model.limits import MIB
 
 app = typer.Typer(
@@ -15,7 +15,7 @@ app = typer.Typer(
 
 @app.command()
 def ls(
-    sandbox: Annotated[str | None, typer.Argument(help=f"{SANDBOX_HELP} By default, all.")] = None,
+    sandbox: OneOrAll = None,
     as_json: options.Json = False,
 ) -> None:
     """List snapshots, newest first."""

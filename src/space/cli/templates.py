@@ -162,9 +162,7 @@ def ls(as_json: options.Json = False) -> None:
 
 
 @app.command()
-def tag(
-    template: Annotated[str, typer.Argument(help="NAME, NAME:TAG or NAME@sha256:DIGEST.")], name: Name
-) -> None:
+def tag(template: options.TemplateName, name: Name) -> None:
     """Give a template one more name."""
     from space.client import Client
 
@@ -196,7 +194,7 @@ def prune() -> None:
 
 
 @app.command()
-def store(template: Annotated[str, typer.Argument(help="NAME, NAME:TAG or NAME@sha256:DIGEST.")]) -> None:
+def store(template: options.TemplateName) -> None:
     """Put a template in the object store, and print its digest."""
     from space.client import Client
 

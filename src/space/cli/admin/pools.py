@@ -10,8 +10,6 @@ from space.model.template import DEFAULT_TEMPLATE
 
 app = typer.Typer(name="pools", help="Sandboxes that are started before anyone asks.", no_args_is_help=True)
 
-Template = Annotated[str, typer.Argument(help="NAME, NAME:TAG or NAME@sha256:DIGEST.")]
-
 _COLUMNS: server.Columns = {
     "ORGANIZATION": "organization",
     "TEMPLATE": "template",
@@ -37,7 +35,7 @@ def list_pools(as_json: options.Json = False) -> None:
 
 @app.command("set")
 def set_pool(
-    template: Template,
+    template: options.TemplateName,
     size: Annotated[int, typer.Argument(min=0, help="On each host; on Kubernetes, in all.")],
     runtime: options.Runtime = None,
     vcpu: options.Vcpu = None,
@@ -54,7 +52,7 @@ def set_pool(
 
 @app.command()
 def delete(
-    template: Template = DEFAULT_TEMPLATE,
+    template: options.TemplateName = DEFAULT_TEMPLATE,
     runtime: options.Runtime = None,
     vcpu: options.Vcpu = None,
     memory: options.Memory = None,
