@@ -1,13 +1,14 @@
 """The SDK's logic for network policies, secrets and the audit log."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Literal, Self, TypedDict
 from urllib.parse import urlencode
 
 from space.client.http import Http, once, segment
 from space.client.sandboxes import all_pages, given, path_of, wait
+from space.client.values import fields_of
 from space.model.errors import NotFound
 
 Policy = Mapping[str, Any]
@@ -33,7 +34,7 @@ class SecretInfo:
 
     @classmethod
     def from_json(cls, body: dict[str, Any]) -> Self:
-        return cls(**_fields_of(cls, body, time="updated_at"))
+        return cls(**fields_of(cls, body, "updated_at"))
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ class EgressEvent:
 
     @classmethod
     def from_json(cls, body: dict[str, Any]) -> Self:
-        return cls(**_fields_of(cls, body, time="at"))
+        return cls(**fields_of(cls, body, "at"))
 
 
 def credential(
@@ -160,9 +161,3 @@ async def secrets(http: Http) -> list[SecretInfo]:
 
 def _listed(texts: Sequence[str]) -> list[str]:
     return [texts] if isinstance(texts, str) else list(texts)
-
-
-def _fields_of(kind: type[SecretInfo] | type[EgressEvent], body: dict[str, Any], time: str) -> dict[str, Any]:
-    return {field.name: body[field.name] for field in fields(kind)} | {
-        time: datetime.fromisoformat(body[time])
-    }

@@ -1,12 +1,13 @@
 """The SDK's nodes. The asyncio class holds the logic; the blocking one documents each method."""
 
 import builtins
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Self
 
 from space.client.http import Http, segment
 from space.client.transport import finish
+from space.client.values import fields_of
 
 
 @dataclass(frozen=True)
@@ -24,8 +25,7 @@ class NodeInfo:
 
     @classmethod
     def from_json(cls, body: dict[str, Any]) -> Self:
-        times: dict[str, Any] = {"heard_at": body["heard_at"] and datetime.fromisoformat(body["heard_at"])}
-        return cls(**{field.name: body[field.name] for field in fields(cls)} | times)
+        return cls(**fields_of(cls, body, "heard_at"))
 
 
 class AsyncNodes:

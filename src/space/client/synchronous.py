@@ -240,7 +240,7 @@ class Client:
     """Connections to one server. Threads may share it."""
 
     def __init__(self, url: str | None = None, api_key: str | None = None) -> None:
-        """By default `SPACE_API_URL` and `SPACE_API_KEY`, or else the server on this machine."""
+        """By default `SPACE_API_URL` and `SPACE_API_KEY`, a saved context, or the server on this machine."""
         address = find_address(url, api_key)
         self._http = Http(address, BlockingTransport(address))
         self.templates = Templates(self._http)

@@ -21,7 +21,7 @@ from collections.abc import (
     Mapping,
 )
 from contextlib import AbstractAsyncContextManager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 from urllib.parse import urlsplit
 
@@ -40,7 +40,7 @@ class Reply:
     read: Callable[[], Awaitable[bytes]]
     """The next part of the body, or nothing at its end."""
     close: Callable[[], Awaitable[None]]
-    headers: Mapping[str, str] = field(default_factory=dict)
+    headers: Mapping[str, str]
 
 
 class Transport(Protocol):

@@ -1,7 +1,7 @@
 """What the SDK takes and returns."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from datetime import datetime, timedelta
 from os import PathLike, fspath
 from typing import Any, Literal, Self, TypedDict
@@ -52,6 +52,12 @@ class CommandOptions(TypedDict, total=False):
     """Whether it reads what `write` sends. Otherwise its input is empty."""
     pty: bool | tuple[int, int] | None
     """Runs it on a terminal of these columns and rows; True for 80 and 24. All its output is `stdout`."""
+
+
+def fields_of(kind: type[Any], body: dict[str, Any], *times: str) -> dict[str, Any]:
+    """For a dataclass whose fields have the API's names. `times` are those to parse, unless they are null."""
+    parsed = {name: body[name] and datetime.fromisoformat(body[name]) for name in times}
+    return {each.name: body[each.name] for each in fields(kind)} | parsed
 
 
 def words_of(argv: Argv) -> list[str]:

@@ -1,13 +1,14 @@
 """The SDK's volumes. The asyncio class holds the logic; the blocking one documents each method."""
 
 import builtins
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Self
 
 from space.client.http import Http, once, segment
 from space.client.sandboxes import all_pages
 from space.client.transport import finish
+from space.client.values import fields_of
 
 
 @dataclass(frozen=True)
@@ -24,10 +25,7 @@ class VolumeInfo:
 
     @classmethod
     def from_json(cls, body: dict[str, Any]) -> Self:
-        times: dict[str, Any] = {
-            name: body[name] and datetime.fromisoformat(body[name]) for name in ("saved_at", "created_at")
-        }
-        return cls(**{field.name: body[field.name] for field in fields(cls)} | times)
+        return cls(**fields_of(cls, body, "saved_at", "created_at"))
 
 
 class AsyncVolumes:
