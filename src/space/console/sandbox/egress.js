@@ -4,7 +4,7 @@ import { get, list, operate } from "../core/api.js";
 import { h } from "../core/dom.js";
 import { count, when } from "../core/format.js";
 import { can } from "../core/session.js";
-import { card, cardHead, chip, facts, footnote } from "../ui/blocks.js";
+import { card, cardHead, chips, facts, footnote } from "../ui/blocks.js";
 import { badge, button, choice } from "../ui/controls.js";
 import { confirm, dialog, field } from "../ui/dialog.js";
 import { live } from "../ui/live.js";
@@ -58,13 +58,6 @@ export function egressTab(box, signal) {
   }
 
   function policyCard({ egress, network_credential_rules: rules }) {
-    const chips = (texts, more) =>
-      texts.length > 0 &&
-      h(
-        "div.chips",
-        {},
-        texts.map((text) => chip(text, more?.(text))),
-      );
     const drop = (host) => () => changeAllowed((allow) => allow.filter((entry) => textOf(entry) !== host));
     const remover = (host) =>
       can("member") &&

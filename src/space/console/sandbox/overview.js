@@ -3,7 +3,7 @@
 import { get } from "../core/api.js";
 import { h } from "../core/dom.js";
 import { MIB, bytes, capital, duration, percent, when } from "../core/format.js";
-import { card, cardHead, chip, facts } from "../ui/blocks.js";
+import { card, cardHead, chips, facts } from "../ui/blocks.js";
 import { chart } from "../ui/chart.js";
 import { live } from "../ui/live.js";
 import { whileRunning } from "./asleep.js";
@@ -41,13 +41,6 @@ function charts({ samples, vcpu, memory_bytes: memory, disk_bytes: disk }) {
 
 function details(sandbox) {
   const size = sandbox.effective_resources;
-  const chips = (texts) =>
-    texts.length > 0 &&
-    h(
-      "div.chips",
-      {},
-      texts.map((text) => chip(text)),
-    );
   const idle =
     sandbox.idle_timeout &&
     `${capital(sandbox.idle_action)} after ${duration(parseFloat(sandbox.idle_timeout) * 1000)}`;

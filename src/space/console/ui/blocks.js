@@ -52,4 +52,14 @@ export function meter(label, used, most) {
 }
 
 export const chip = (...children) => h("span.chip", {}, children);
+
+/** Nothing if there are no `texts`. `more` gives what follows each one in its chip. */
+export const chips = (texts, more) =>
+  texts.length > 0 &&
+  h(
+    "div.chips",
+    {},
+    texts.map((text) => chip(text, more?.(text))),
+  );
+
 export const footnote = (text) => h("p.footnote", {}, text);

@@ -24,7 +24,7 @@ export function button(label, run, { icon: name, look = "", key = label, ...attr
 }
 
 /** Each item has a `label`, an `icon`, and what to `run`. The list is the body's, so a redraw leaves it open. */
-export function menu(label, items, { key = label, look = "quiet square" } = {}) {
+export function menu(label, items, { key = label } = {}) {
   function open(opener) {
     const choose = (item) => () => {
       list.hidePopover();
@@ -58,7 +58,8 @@ export function menu(label, items, { key = label, look = "quiet square" } = {}) 
     list.style.top = `${scrollY + (fitsBelow ? bottom + 4 : top - list.offsetHeight - 4)}px`;
     list.style.left = `${Math.max(right - list.offsetWidth, 8)}px`;
   }
-  return items.length > 0 && button(label, open, { icon: "more", look, key, "aria-haspopup": "menu" });
+  const options = { icon: "more", look: "quiet square", key, "aria-haspopup": "menu" };
+  return items.length > 0 && button(label, open, options);
 }
 
 /** One of a few: `options` are pairs of a value and what to show. */
