@@ -39,10 +39,8 @@ class Steps:
     async def _run(self, step: Run) -> None:
         process_id, env = Kind.SESSION.new(), self._site.plane.mirrors.variables | step.env
         command = Command(step.argv, env, step.cwd, step.user, None)
-        if step.cwd not in (
-            "/",
-            ".",
-        ):  # An image need not hold its own, and an earlier step may have removed it.
+        # An image need not hold its working directory, and an earlier step may have removed it.
+        if step.cwd not in ("/", "."):
             await Files(self._agent).make_directory(step.cwd)
         async with self._agent.attach(process_id, command) as attachment:
             while not isinstance(event := await attachment.next(), Exit):

@@ -27,11 +27,9 @@ def check_text(text: str, what: str) -> None:
         raise InvalidRequest(f"{what} is not valid Unicode")
 
 
-def check_size(text: str, what: str, max_bytes: int) -> int:
-    size = len(text.encode(errors="replace")) - text.count(UNKNOWN)
-    if size > max_bytes:
+def check_size(text: str, what: str, max_bytes: int) -> None:
+    if len(text.encode(errors="replace")) - text.count(UNKNOWN) > max_bytes:
         raise InvalidRequest(f"{what} is longer than {max_bytes} bytes")
-    return size
 
 
 def split_first(text: str) -> tuple[str, str]:
