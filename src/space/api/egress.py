@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field
 from space.api.context import Managing, management_router
 from space.api.fields import refuse_near_misses
 from space.api.openapi import INCUBATING
-from space.api.pages import Limit, Paging
+from space.api.pages import Cursor, Limit, Paging
 from space.api.views import Page
 from space.control import sandboxes
 from space.control.egress import audit
@@ -93,7 +93,7 @@ async def list_egress_events(
     after: Annotated[int, Query(ge=0, lt=2**63, description="An event's id, to follow on from.")] = 0,
     order: Literal["oldest", "newest"] = "oldest",
     limit: Limit = 0,
-    cursor: Annotated[str | None, Query(max_length=limits.MAX_CURSOR_CHARS)] = None,
+    cursor: Cursor = None,
 ) -> Page[EgressEvent]:
     """List the gateway's decisions, by default oldest first. A deleted sandbox's are kept too."""
     known = ("sandbox_id", "decision", "after", "order", "limit", "cursor")

@@ -4,6 +4,7 @@ import base64
 import hashlib
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Annotated, TypeVar
 from uuid import UUID
 
@@ -22,6 +23,11 @@ Limit = Annotated[
 Cursor = Annotated[str | None, Query(max_length=limits.MAX_CURSOR_CHARS)]
 
 
+def id_of_name(name: str) -> str:
+    """In hex, since a cursor cannot hold a dot."""
+    return name.encode().hex()
+
+
 class Paging:
     def __init__(self, listing: str, limit: int, cursor: str | None) -> None:
         """A cursor works only for the `listing` that made it."""
@@ -37,6 +43,13 @@ class Paging:
     @property
     def last_uuid(self) -> UUID | None:
         return UUID(self.last_id) if self.last_id and re.fullmatch(UUID_PATTERN, self.last_id) else None
+
+    @property
+    def last_name(self) -> str:
+        """For a listing whose ids come from `id_of_name`."""
+        with suppress(ValueError):
+            return bytes.fromhex(self.last_id or "").decode().replace("\0", "")
+        return ""
 
     def page(self, fetched: list[T], id_of: Callable[[T], str]) -> Page[T]:
         data = fetched[: self._size]

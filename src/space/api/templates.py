@@ -1,6 +1,5 @@
 """Routes that name templates, and that move them between installations by way of buckets."""
 
-from contextlib import suppress
 from datetime import datetime
 from typing import Annotated, Self
 
@@ -9,7 +8,7 @@ from pydantic import BaseModel, Field
 from space.api.context import Managing, management_router
 from space.api.fields import Body, text_up_to
 from space.api.openapi import INCUBATING
-from space.api.pages import Cursor, Limit, Paging
+from space.api.pages import Cursor, Limit, Paging, id_of_name
 from space.api.views import Ok, Page
 from space.builds import stock
 from space.control import builds, templates
@@ -94,17 +93,14 @@ class NamedTemplate(BaseModel):
 @router.get("/templates", openapi_extra=INCUBATING)
 async def list_templates(context: Managing, limit: Limit = 0, cursor: Cursor = None) -> Page[NamedTemplate]:
     """List templates by name."""
-    paging, after = Paging("templates", limit, cursor), ""
-    with suppress(ValueError):  # In hex, since a cursor cannot hold a dot.
-        after = bytes.fromhex(paging.last_id or "").decode().replace("\0", "")
+    paging = Paging("templates", limit, cursor)
+    after = paging.last_name
     async with context.plane.database.connection() as connection:
         rows = await templates.variants(
             connection, context.caller.organization_id, after=after, limit=paging.to_fetch
         )
     names = sorted({*(row.name for row in rows), *(name for name in stock.DESCRIPTIONS if name > after)})
-    return paging.page(
-        [NamedTemplate.of(name, rows) for name in names], lambda found: found.name.encode().hex()
-    )
+    return paging.page([NamedTemplate.of(name, rows) for name in names], lambda found: id_of_name(found.name))
 
 
 @router.get("/templates/{name}", openapi_extra=INCUBATING)

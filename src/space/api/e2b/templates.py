@@ -1,7 +1,5 @@
 """Routes that name, list and delete templates."""
 
-from contextlib import suppress
-
 from fastapi import Response
 from pydantic import Field
 
@@ -11,6 +9,7 @@ from space.api.e2b.bodies import Body
 from space.api.e2b.builds import Name
 from space.api.e2b.history import Record
 from space.api.e2b.management import Json, Paged, management_router
+from space.api.pages import id_of_name
 from space.control import drafts, snapshots, templates
 from space.model.errors import InvalidRequest, NotFound
 from space.model.template import DEFAULT_TEMPLATE, STOCK_NAMES
@@ -98,13 +97,11 @@ async def list_builds(
 
 @router.get("/v2/templates")
 async def list_templates(context: Managing, pages: Paged) -> Response:
-    owner, after = context.caller.organization_id, ""
-    with suppress(ValueError):  # In hex, since a cursor cannot hold a dot.
-        after = bytes.fromhex(pages.last_id or "").decode().replace("\0", "")
+    owner = context.caller.organization_id
     async with context.plane.database.connection() as connection:
-        own = await templates.own_names(connection, owner, after, pages.to_fetch)
+        own = await templates.own_names(connection, owner, pages.last_name, pages.to_fetch)
         found = [_view(name, await history.of_template(connection, owner, name)) for name in own]
-    return pages.reply(found, lambda template: template["templateID"].encode().hex(), dict)
+    return pages.reply(found, lambda template: id_of_name(template["templateID"]), dict)
 
 
 @router.get("/v2/templates/{named:path}")
