@@ -11,6 +11,7 @@ from space.api.fields import Body, Count, Metadata
 from space.api.openapi import INCUBATING
 from space.control import changes
 from space.control.operations import Operation
+from space.control.sandboxes import as_text
 from space.model import limits
 
 router = management_router("sandboxes")
@@ -47,10 +48,7 @@ async def delete_sandboxes(
     context: Managing, body: BatchDelete, idempotency_key: IdempotencyKey = None, prefer: Prefer = None
 ) -> Batch:
     """Delete the sandboxes that have this metadata. A full batch may have left some, so repeat it then."""
-    pairs = [
-        (name, str(value).lower() if isinstance(value, bool) else str(value))
-        for name, value in body.metadata.items()
-    ]
+    pairs = list(as_text(body.metadata).items())
     key = context.key(idempotency_key, body)
     return await _accepted(
         context, await changes.delete_matching(context.plane, context.caller, pairs, key), prefer

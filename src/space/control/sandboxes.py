@@ -135,6 +135,13 @@ class Sandbox(Lineage):
             raise lifecycle.refusal(message, "sandbox_not_running", state, self.id)
 
 
+def as_text(metadata: Metadata) -> dict[str, str]:
+    """As `HAS_METADATA` compares it."""
+    return {
+        key: str(value).lower() if isinstance(value, bool) else str(value) for key, value in metadata.items()
+    }
+
+
 def columns_of(pairs: Sequence[tuple[str, str]]) -> tuple[list[str], list[str]]:
     return [key for key, _ in pairs], [value for _, value in pairs]
 
@@ -180,7 +187,7 @@ async def get(
 
 
 async def find(connection: Connection, sandbox_id: str) -> Sandbox | None:
-    """For a caller who has shown a token of the sandbox's own."""
+    """Of any organization, so the caller must check who is asking."""
     row = await connection.fetchrow(
         "SELECT * FROM sandboxes WHERE id = $1 AND state <> 'deleted'", sandbox_id
     )

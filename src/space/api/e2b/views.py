@@ -8,7 +8,7 @@ from space.api.e2b.addresses import shown, uuid_of
 from space.api.e2b.management import Json
 from space.api.e2b.network import Inward
 from space.control import templates, tokens
-from space.control.sandboxes import Sandbox
+from space.control.sandboxes import Sandbox, as_text
 from space.model.credentials import Credential
 from space.model.lifecycle import DORMANT, State
 from space.model.template import INTERPRETER_PORT
@@ -61,10 +61,7 @@ def listed(sandbox: Sandbox) -> Json:
         "endAt": (ends_at or sandbox.created_at + _FOR_EVER).isoformat(),
         "diskSizeMB": sandbox.disk_mib,
         "state": "paused" if sandbox.state in DORMANT else "running",
-        "metadata": {
-            key: str(value).lower() if isinstance(value, bool) else str(value)
-            for key, value in sandbox.metadata.items()
-        },
+        "metadata": as_text(sandbox.metadata),
         "pausedRetentionSeconds": kept_s,
         "expiresAt": expires_at.isoformat() if expires_at and sandbox.state == State.SUSPENDED else None,
         "volumeMounts": [{"name": mount["name"], "path": mount["path"]} for mount in sandbox.mounts],
