@@ -9,6 +9,7 @@ from typing import NoReturn
 from uuid import UUID
 
 from space.control import access, sessions
+from space.control.fleet import not_running
 from space.control.plane import ControlPlane
 from space.control.sandboxes import Sandbox
 from space.control.sessions import Session
@@ -140,4 +141,4 @@ class Target:
             with suppress(ServiceUnavailable):
                 self.sandbox = await self.plane.reread(self.sandbox)
         except NotFound:
-            raise Conflict("the sandbox was deleted", reason="sandbox_not_running") from None
+            raise not_running("the sandbox was deleted") from None

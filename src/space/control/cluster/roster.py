@@ -122,8 +122,7 @@ class Roster(Fleet):
             watcher.cancel()
             assert isinstance(node.worker, RemoteWorker)
             node.worker.hang_up()
-            for agent in node.agents.values():
-                agent.abort(ServiceUnavailable(f"node {node.name} is not answering"))
+            _abort_calls(node)
 
     async def _keep_watching(self, node: Node) -> None:
         while True:
@@ -134,8 +133,7 @@ class Roster(Fleet):
             except Exception:
                 logger.exception("cannot watch node %s", node.name)
             # A pause would go unannounced now, and its streams would hang.
-            for agent in node.agents.values():
-                agent.abort(ServiceUnavailable(f"node {node.name} is not answering"))
+            _abort_calls(node)
             await asyncio.sleep(_REDIAL_AFTER_S)
 
     def _combine_menus(self) -> None:
@@ -151,3 +149,8 @@ class Roster(Fleet):
         )
         by_digest = {status.digest: status for each in descriptions for status in each.environments}
         self.environments = list(by_digest.values())
+
+
+def _abort_calls(node: Node) -> None:
+    for agent in node.agents.values():
+        agent.abort(ServiceUnavailable(f"node {node.name} is not answering"))
