@@ -150,7 +150,7 @@ def management_router(
     is_audited: bool = True,
     is_grave: bool = False,
 ) -> APIRouter:
-    """`reads` is the least role for a GET, and `writes` for the rest, which alone are audited."""
+    """`reads` is the least role for a GET, and `writes` for the rest. A GET is audited only if forbidden."""
 
     class Route(Guarded):
         reading = Access(reads, needs_operator, is_audited=False)

@@ -1,4 +1,4 @@
-"""The one place where an exception becomes an HTTP reply."""
+"""Turns an exception into the native API's reply. E2B's routes share `explain` and `retry_after`."""
 
 import json
 from collections.abc import Mapping

@@ -40,7 +40,7 @@ class News:
 
     @contextmanager
     def of(self, *topics: str) -> Iterator[Subscription]:
-        """Each is the id of an operation or a sandbox, or ANYTHING."""
+        """Each is the id of an operation, sandbox or session, SANDBOX:PORT, `keys.REVOKED` or ANYTHING."""
         subscription = Subscription()
         for topic in topics:
             self._subscriptions[topic].add(subscription)

@@ -1,6 +1,7 @@
 """Carries out operations, each sandbox's in order.
 
-The request that records an operation also starts it. The sweep only picks up what a crash left behind.
+The request that records an operation also starts it. The sweep renews this process's leases, and picks
+up what a crash or a lost notice left behind.
 """
 
 import asyncio

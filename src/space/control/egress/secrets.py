@@ -1,4 +1,4 @@
-"""Secrets as the database holds them. A value leaves this module only on its way to the gateway."""
+"""Secrets as the database holds them. Only `of_sandbox` gives values out: for a gateway, or a fork."""
 
 import logging
 from collections.abc import Collection
