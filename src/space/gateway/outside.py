@@ -24,14 +24,12 @@ class Outside:
         self._more_roots = more_roots
         self._contexts: dict[bool, ssl.SSLContext] = {}
 
-    def goal(
-        self, name: str | None, port: int | None, address: IPv4Address, *, is_resolved: bool = True
-    ) -> Goal:
+    def goal(self, name: str | None, port: int | None, address: IPv4Address) -> Goal:
         is_this_host = is_local(address)
         is_space = f"{address}:{port}" in self._own_endpoints or (
             is_this_host and f":{port}" in self._own_endpoints
         )
-        return Goal(name, port, address, is_resolved, is_this_host, is_space)
+        return Goal(name, port, address, is_this_host=is_this_host, is_space=is_space)
 
     def context(self, *, offers_http2: bool) -> ssl.SSLContext:
         """Verifies an origin against the host's trust store."""

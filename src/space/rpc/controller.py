@@ -26,8 +26,8 @@ class Enrolment:
 class ControllerClient:
     """One connection."""
 
-    def __init__(self, link: Link, within_s: float) -> None:
-        self.within_s = within_s
+    def __init__(self, link: Link) -> None:
+        self.within_s: float = _WITHIN_S
         self._link = link
 
     async def enrol(self, public_key: str, token: str | None) -> Enrolment:
@@ -64,7 +64,7 @@ async def calling_controller(identity: Identity, addresses: list[str]) -> AsyncI
     else:
         raise ServiceUnavailable(f"cannot reach the controller at {why}")
     try:
-        yield ControllerClient(link, _WITHIN_S)
+        yield ControllerClient(link)
     except OSError as error:
         raise ServiceUnavailable(f"the controller at {address} hung up, or fell silent") from error
     finally:
