@@ -150,11 +150,11 @@ def api(settings: Settings, listener: socket.socket) -> Service:
         "SPACE_LOCAL_KEY_FINGERPRINT": fingerprint(read_api_key(installation.api_key_file)).hex(),
     }
     if settings.egress_ca_file:  # The gateway's copy, for registries.
-        env["SPACE_EGRESS_CA_FILE"] = str(installation.runtime_dir / "roots.pem")
+        env["SPACE_EGRESS_CA_FILE"] = str(_roots_file(installation))
     needed = [
         *named_by_url,
         *(path.parent for path in (*sockets, installation.keyring_file)),
-        installation.runtime_dir / "roots.pem",
+        _roots_file(installation),
     ]
     if settings.tls_files:
         env["SPACE_TLS_CERTIFICATE_FILE"] = env["SPACE_TLS_KEY_FILE"] = str(copy := TlsCopy(settings).path)
@@ -198,11 +198,13 @@ def gateway(settings: Settings, ports: list[int]) -> Service:
         "SPACE_OWN_ENDPOINTS": " ".join([*(f":{port}" for port in ports), *_database_endpoints(settings)]),
     }
     if settings.egress_ca_file:  # A copy, since the gateway's user may not be able to read the file.
-        env["SPACE_EGRESS_CA_FILE"] = str(copy := installation.runtime_dir / "roots.pem")
+        env["SPACE_EGRESS_CA_FILE"] = str(copy := _roots_file(installation))
         copy.write_bytes(settings.egress_ca_file.read_bytes())
-    return _unprivileged(
-        "gateway", settings, GATEWAY_USER, listener, [installation.runtime_dir / "roots.pem"], env
-    )
+    return _unprivileged("gateway", settings, GATEWAY_USER, listener, [_roots_file(installation)], env)
+
+
+def _roots_file(installation: Installation) -> Path:
+    return installation.runtime_dir / "roots.pem"
 
 
 def _caller(settings: Settings) -> pwd.struct_passwd:
