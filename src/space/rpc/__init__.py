@@ -1,1 +1,1 @@
-"""How the services talk to a worker, and to the agent in a guest."""
+"""How the services talk to each other, on one host or across a cluster, and to the agent in a guest."""

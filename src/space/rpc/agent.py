@@ -11,10 +11,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from space.guest import protocol
-from space.model.errors import (
-    GuestError,
-    SpaceError,
-)
+from space.model.errors import GuestError, SpaceError
 from space.rpc.calls import REPLY_WITHIN_S, Call, out_of_turn
 from space.rpc.carrying import Carried
 from space.rpc.replies import (
@@ -132,7 +129,7 @@ class Agent:
         return (await self._ask(Activity, "activity")).idle_s
 
     async def is_vacant(self) -> bool:
-        """Whether no process runs but the agent."""
+        """Whether every command has ended, and all its descendants."""
         return (await self._ask(Activity, "activity")).is_vacant
 
     async def usage(self) -> list[Sample]:

@@ -119,7 +119,7 @@ class Files:
             yield changes()
 
     async def has_volume(self, shape: Shape, index: int) -> bool:
-        """Makes room for the working copy ready, and says whether it has been filled."""
+        """Makes the working copy's filesystem ready, and says whether it has been filled."""
         place = {"offset_bytes": shape.offset_mib(index) * MIB, "size_bytes": shape.volumes_mib[index] * MIB}
         async with self._calling("volume", index=index, **place) as call:
             return (await call.expect(Volume)).is_filled
