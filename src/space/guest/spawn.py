@@ -122,11 +122,14 @@ def _spawn_plainly(
     program: str, argv: list[str], env: dict[str, str], cwd: str, group: Group, streams: dict[int, int]
 ) -> int | None:
     """Without a copy of the agent, which is most of a command's cost on gVisor. A fork explains a failure."""
-    actions = [(os.POSIX_SPAWN_DUP2, fd, number) for number, fd in streams.items()]
-    with suppress(OSError, ValueError), chdir(cwd):
-        return group.surround(
-            lambda: os.posix_spawn(program, argv, env, file_actions=actions, setsid=True, setsigdef=_IGNORED)
-        )
+
+    def spawn() -> int:
+        actions = [(os.POSIX_SPAWN_DUP2, fd, number) for number, fd in streams.items()]
+        with chdir(cwd):
+            return os.posix_spawn(program, argv, env, file_actions=actions, setsid=True, setsigdef=_IGNORED)
+
+    with suppress(OSError, ValueError):
+        return group.surround(spawn)
     return None
 
 

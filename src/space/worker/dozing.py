@@ -47,7 +47,7 @@ class Doze:
             if not self._find_restless():
                 return
             wait_s = min(2 * wait_s, _ASK_AT_LEAST_EVERY_S)
-            with suppress(SpaceError):
+            with suppress(SpaceError, OSError):
                 if await is_vacant() and not self._stirred.is_set():
                     self.begin()
                     await self._stirred.wait()

@@ -6,7 +6,7 @@ import os
 import signal
 import socket
 import subprocess
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import StrEnum
@@ -71,7 +71,8 @@ class Machine:
         """A machine that has ended has no slot; only its files remain."""
         self.directory = directory
         self.record = record
-        self.agent = Agent(self.connect)
+        self.agent = Agent(self._connect_for_call)
+        self.on_call: Callable[[], None] = lambda: None
         self._slot = slot
         self._ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._stop_requested = asyncio.Event()
@@ -193,6 +194,10 @@ class Machine:
         while not self.slot.cgroup.ran_out_of_memory():  # noqa: ASYNC110
             await asyncio.sleep(1)
         self.request_stop(_OUT_OF_MEMORY)
+
+    async def _connect_for_call(self) -> socket.socket:
+        self.on_call()
+        return await self.connect()
 
     async def _dial(self) -> socket.socket:
         loop = asyncio.get_running_loop()

@@ -57,6 +57,7 @@ class Resident:
         self._usable = asyncio.Event()
         self._watcher: asyncio.Task[None] | None = None
         self._doze = Doze(self._find_restless)
+        machine.on_call = self._doze.stir
         self._is_capturing = False
 
     @property
@@ -76,7 +77,10 @@ class Resident:
         """Finishes what a claim from the pool, or a worker that died, left undone."""
         if self.record.has_identity:
             self._doze.end_inherited()
-        if self.record.ended or self.record.motion is Motion.PAUSED:
+        if self.record.ended:
+            return
+        if self.record.motion is Motion.PAUSED:
+            self._watch(lambda: self._doze.watch(self._lies_still))
             return
         try:
             if not self.record.has_identity:
@@ -99,7 +103,6 @@ class Resident:
             return
         self._note(Motion.CHANGING)
         self._usable.clear()
-        self._doze.stir()
         if self._watcher:
             self._watcher.cancel()
         try:
@@ -184,7 +187,7 @@ class Resident:
         return self._runtimes.get(self.record.spec.environment)
 
     def _find_restless(self) -> ProcessId | None:
-        with suppress(SpaceError):  # It has ended.
+        with suppress(SpaceError, OSError):  # It has ended, or cannot be looked at now.
             return self._runtime.restless_process(self.machine.slot)
         return None
 
@@ -201,10 +204,10 @@ class Resident:
 
     def _open(self) -> None:
         async def watch() -> None:
-            await asyncio.gather(
-                liveness.watch(self.machine, self._silence_s, self._fence),
-                self._doze.watch(self.machine.agent.is_vacant),
-            )
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(liveness.watch(self.machine, self._silence_s, self._fence))
+                # By an agent of its own, whose calls do not stir it.
+                tasks.create_task(self._doze.watch(Agent(self.machine.connect).is_vacant))
 
         self._usable.set()
         self._watch(watch)

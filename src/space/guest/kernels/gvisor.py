@@ -18,7 +18,6 @@ from space.guest.kernels.interface import CGROUPS, KILL_WAIT_S, memory_bytes
 # Two hierarchies: one lists the processes of all commands, and the other those of each.
 _WORKLOAD = CGROUPS / "pids/workload"
 _COMMANDS = CGROUPS / "cpu"
-_EXITS = (f"{_WORKLOAD.parent}/cgroup.procs", f"{_COMMANDS}/cgroup.procs")
 
 # From <linux/prctl.h> and <linux/capability.h>.
 _PR_CAPBSET_DROP, _CAP_SYS_ADMIN, _CAP_SYS_RESOURCE = 24, 21, 24
@@ -35,6 +34,8 @@ class Gvisor:
         self._busy = asyncio.Event()
         self._last_start = 0.0
         _WORKLOAD.mkdir(exist_ok=True)
+        # Kept open, so that the agent can leave a command's group even with no descriptor to spare.
+        self.exits = [os.open(top / "cgroup.procs", os.O_WRONLY) for top in (_WORKLOAD.parent, _COMMANDS)]
         _limit_tasks(protocol.max_tasks(memory_bytes("MemTotal") // 2**20))
         tasks.create_task(self._guard_memory())
         tasks.create_task(_serve_sudo())
@@ -86,7 +87,12 @@ class _Group:
         self._oom_kills_before = kernel.oom_kills
 
     def enter(self) -> None:
-        _join(self._entrances)
+        for path in self._entrances:
+            fd = os.open(path, os.O_WRONLY)
+            try:
+                os.write(fd, b"0")
+            finally:
+                os.close(fd)
 
     def surround(self, spawn: Callable[[], int]) -> int:
         # Here a group is only a list, and the agent that would act on it is busy with this.
@@ -94,7 +100,8 @@ class _Group:
             self.enter()
             return spawn()
         finally:
-            _join(_EXITS)
+            for fd in self._kernel.exits:
+                os.pwrite(fd, b"0", 0)
 
     async def kill(self) -> None:
         with suppress(FileNotFoundError, TimeoutError):
@@ -131,15 +138,6 @@ def _limit_tasks(most: int) -> None:
     for capability in (_CAP_SYS_ADMIN, _CAP_SYS_RESOURCE):
         if ctypes.CDLL(None).prctl(_PR_CAPBSET_DROP, capability, 0, 0, 0):
             raise PermissionError("cannot drop a capability")
-
-
-def _join(entrances: Iterable[str]) -> None:
-    for path in entrances:
-        fd = os.open(path, os.O_WRONLY)
-        try:
-            os.write(fd, b"0")
-        finally:
-            os.close(fd)
 
 
 def _members(group: Path) -> list[int]:

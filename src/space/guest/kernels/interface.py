@@ -12,7 +12,7 @@ class Group(Protocol):
     """One command and all its descendants, even those that left its session."""
 
     def enter(self) -> None:
-        """Called between fork and exec, where every page touched is a page copied."""
+        """Called after a fork, where every page touched is a page copied."""
 
     def surround(self, spawn: Callable[[], int]) -> int | None:
         """The pid from `spawn`, whose child is born in the group. None where that cannot be done."""
