@@ -131,7 +131,7 @@ class Guard:
     def screen(self, headers: Headers, mask: Mask) -> tuple[Headers, bool]:
         """A response's headers, masked; and whether its body must be inflated, as they then say it is."""
         try:
-            if dict(headers).get(b"grpc-encoding", b"identity") != b"identity":
+            if any(name.lower() == b"grpc-encoding" and value != b"identity" for name, value in headers):
                 raise masking.Unmaskable
             inflate = masking.is_compressed(
                 [value for name, value in headers if name.lower() == b"content-encoding"]
