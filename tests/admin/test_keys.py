@@ -134,6 +134,7 @@ def test_an_operators_sign_in_gets_nothing_that_outlasts_it(server):
     assert console.get("/v1/nodes").status_code == 200
     for path, body in (("api-keys", {"name": "heir"}), ("nodes:invite", {"role": "data-plane"})):
         assert "not the console's token" in console.post(f"/v1/{path}", json=body).text
+    assert "not the console's token" in console.post("/sandboxes", json={"templateID": "base"}).text
 
 
 def test_a_key_expires(server, tenant):

@@ -28,7 +28,7 @@ class _Authenticated(Guarded):
         return Credential.API_KEY.respelling(key) if Credential.E2B_API_KEY.matches(key) else key
 
     def check_head(self, request: Request) -> None:
-        return
+        request.state.context.require_key()  # These routes give out tokens that last as long as the key.
 
 
 class _Grave(_Authenticated):
