@@ -4,8 +4,10 @@ import json
 import subprocess
 import textwrap
 
+from space.model import limits
 from tests.harness import e2b
 from tests.harness.lab import OTHER, SHARED
+from tests.harness.waiting import eventually
 
 _PRELUDE = """
 from e2b import *
@@ -89,3 +91,20 @@ def test_headers_go_out_and_never_come_back(lab, server):
     stored = str(server.sql("SELECT s::text FROM sandboxes s UNION ALL SELECT s::text FROM secrets s"))
     assert "-value" not in "".join(printed) + stored + server.logs()
     assert len([secret for secret in server.client.secrets() if secret.scope == "sandbox"]) == 1
+
+
+def test_a_create_that_is_refused_late_leaves_no_sandbox(server):
+    before = {info.id for info in server.client.list()}
+    server.sql(
+        """INSERT INTO secrets (id, organization_id, name, key_id, sealed)
+        SELECT gen_random_uuid(), id, 'filler' || n, 'none', ''
+        FROM organizations, generate_series(1, $1) n""",
+        limits.MAX_SECRETS,
+    )
+    try:
+        rules = {"allowed.test": [{"transform": {"headers": {"Authorization": "Bearer literal-value"}}}]}
+        refused = server.http.post("/sandboxes", json={"templateID": "base", "network": {"rules": rules}})
+    finally:
+        server.sql("DELETE FROM secrets WHERE key_id = 'none'")
+    assert f"{limits.MAX_SECRETS} secrets" in refused.text
+    eventually(lambda: {info.id for info in server.client.list()} == before, "its deletion")

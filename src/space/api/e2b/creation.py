@@ -1,7 +1,8 @@
 """Routes that make sandboxes."""
 
 import asyncio
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from typing import Annotated
 
@@ -21,7 +22,7 @@ from space.model import limits, volumes
 from space.model.errors import Conflict, InvalidRequest, ServiceUnavailable, SpaceError
 from space.model.idle import IdlePolicy, Source
 from space.model.ids import Kind
-from space.model.lifecycle import DORMANT
+from space.model.lifecycle import DORMANT, OperationKind
 from space.model.terms import Term
 
 router = management_router()
@@ -112,8 +113,9 @@ async def create_sandbox(context: Managing, body: NewSandbox, idempotency_key: I
             raise
         raise names.missing(body.template_id) from None
     sandbox = await context.sandbox((await succeeded(plane, operation)).sandbox_id)
-    await caretakers.share_new(plane, sandbox)
-    return await _settled(context, sandbox, egress.values)
+    async with _deleted_if_refused(context, [sandbox]):
+        await caretakers.share_new(plane, sandbox)
+        return await _settled(context, sandbox, egress.values)
 
 
 @router.post("/sandboxes/{sandbox_id}/fork", status_code=201)
@@ -131,7 +133,20 @@ async def fork_sandbox(context: Managing, sandbox_id: str, body: Fork | None = N
     except SpaceError as error:  # All of them come up, or none.
         return [{"error": {"code": error.status, "message": error.message}}] * body.count
     children = [await context.sandbox(child_id) for child_id in operation.arguments["sandbox_ids"]]
-    return [{"sandbox": await _settled(context, child, values)} for child in children]
+    async with _deleted_if_refused(context, children):
+        return [{"sandbox": await _settled(context, child, values)} for child in children]
+
+
+@asynccontextmanager
+async def _deleted_if_refused(context: Context, made: list[Sandbox]) -> AsyncIterator[None]:
+    """A caller who gets an error learns no id, and so could not delete them."""
+    try:
+        yield
+    except SpaceError as error:
+        if not error.retryable:  # A repeat with the same key would find them.
+            for sandbox in made:
+                await context.asking(sandbox.id, None).plain(OperationKind.DELETE)
+        raise
 
 
 async def _with_source(context: Context, asked: SandboxRequest) -> SandboxRequest:
