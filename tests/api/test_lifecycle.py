@@ -166,3 +166,16 @@ def test_bad_input_is_refused_by_name(server, route, body, field):
     body = {"template": "base", **body} if route in ("", ":batch_create") else body
     response = server.http.post(f"/v1/sandboxes{route.replace('ID', Kind.SANDBOX.new())}", json=body)
     assert refusal(response) == (400, "invalid_request", field)
+
+
+def test_a_drained_sandbox_still_wakes_on_use_after_old_operations_are_pruned(server, sandbox):
+    sandbox.suspend()
+    server.sql(
+        """UPDATE operations SET completed_at = now() - interval '8 days', arguments = '{"cause": "drain"}'
+        WHERE sandbox_id = $1""",
+        sandbox.id,
+    )
+    server.http.post("/v1/garbage:collect").raise_for_status()
+    left = server.sql("SELECT kind FROM operations WHERE sandbox_id = $1", sandbox.id)
+    assert [row["kind"] for row in left] == ["suspend"]
+    assert sandbox.run("echo awake").stdout == "awake\n"

@@ -20,7 +20,11 @@ _EXPIRED = (
     "DELETE FROM sessions WHERE expires_at < now()",
     "DELETE FROM sandboxes WHERE state = 'deleted' AND updated_at < now() - interval '7 days'",
     families.PRUNE,
-    "DELETE FROM operations WHERE completed_at < now() - interval '7 days'",
+    # Those that are kept say why it sleeps, and so whether a use wakes it.
+    """DELETE FROM operations WHERE completed_at < now() - interval '7 days' AND NOT (
+        kind IN ('suspend', 'pause')
+        AND EXISTS (SELECT FROM sandboxes WHERE id = sandbox_id AND sandboxes.state = 'suspended')
+    )""",
     "DELETE FROM builds WHERE completed_at < now() - interval '7 days'",
     "DELETE FROM ports USING sandboxes WHERE id = sandbox_id AND state = 'deleted'",
     "DELETE FROM lifecycle_events WHERE created_at < now() - interval '7 days'",
