@@ -161,6 +161,7 @@ async def register_template(context: Managing, body: RegisterTemplate) -> Templa
     name = tagged(body.template)
     manifest = await context.plane.workbench.import_template(body.digest, body.bucket)
     async with context.plane.database.transaction() as connection:
+        await templates.require_room_for_tag(connection, context.caller.organization_id, name)
         await templates.register(
             connection, {name: body.digest}, {body.digest: manifest}, context.caller.organization_id
         )

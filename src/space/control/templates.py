@@ -119,10 +119,14 @@ async def hold(connection: Connection, digest: str, manifest: Manifest) -> None:
     )
 
 
-async def tag(connection: Connection, organization_id: UUID, name: str, digest: str) -> None:
+async def require_room_for_tag(connection: Connection, organization_id: UUID, name: str) -> None:
     query = "SELECT count(*) FROM template_tags WHERE organization_id = $1 AND name || ':' || tag <> $2"
     if await connection.fetchval(query, organization_id, name) >= limits.MAX_TEMPLATE_TAGS:
         raise FailedPrecondition(f"an organization may have {limits.MAX_TEMPLATE_TAGS} tags")
+
+
+async def tag(connection: Connection, organization_id: UUID, name: str, digest: str) -> None:
+    await require_room_for_tag(connection, organization_id, name)
     await register(
         connection, {name: digest}, {digest: await manifest_of(connection, digest)}, organization_id
     )

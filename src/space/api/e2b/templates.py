@@ -11,8 +11,10 @@ from space.api.e2b.history import Record
 from space.api.e2b.management import Json, Paged, management_router
 from space.api.pages import id_of_name
 from space.control import drafts, snapshots, templates
+from space.control.tenancy import quotas
 from space.model.errors import InvalidRequest, NotFound
 from space.model.template import DEFAULT_TEMPLATE, STOCK_NAMES
+from space.model.tenancy import Quota
 
 router = management_router()
 
@@ -58,6 +60,7 @@ async def assign_tags(context: Managing, body: AssignTags) -> Json:
     async with context.plane.database.transaction() as connection:
         for each in tags:
             await templates.tag(connection, owner, f"{name}:{names.swapped(each)}", record.digest)
+        await quotas.enforce(connection, owner, Quota.STORAGE)
     return {"tags": tags, "buildID": str(record.id)}
 
 
