@@ -53,6 +53,13 @@ def test_a_bad_setting_is_named(config, text, words):
         load_settings()
 
 
+def test_brackets_may_begin_a_list_or_an_ipv6_address(config, monkeypatch):
+    monkeypatch.setenv("SPACE_RUNTIME_ALIAS", '["firecracker=qemu"]')
+    monkeypatch.setenv("SPACE_CONTROLLER", "[fd00::1]:7070")
+    settings = load_settings()
+    assert (settings.runtime_alias, settings.controller) == ({"firecracker": "qemu"}, ["[fd00::1]:7070"])
+
+
 def test_services_get_the_same_settings_and_no_secret(config, monkeypatch):
     config.write_text(
         "database_url = 'postgresql://u:hunter2@db.example.com/x'\n"

@@ -389,7 +389,7 @@ class Settings(BaseSettings):
         if isinstance(value, str):
             return (
                 json.loads(value)
-                if value.startswith("[")
+                if re.match(r'\[\s*["\]]', value)  # Not an IPv6 address in brackets.
                 else re.split(r"\s*,(?![0-9]+(?:,|$))\s*", value.strip())
             )
         return value
@@ -446,7 +446,7 @@ class Settings(BaseSettings):
     @classmethod
     def _aliases(cls, value: Any) -> Any:
         if isinstance(value, str):
-            value = json.loads(value) if value.startswith("{") else value.split(",")
+            value = json.loads(value) if value.startswith(("{", "[")) else value.split(",")
         if isinstance(value, list):
             if not all("=" in str(pair) for pair in value):
                 raise ValueError("write each alias as ASKED=GIVEN, such as firecracker=qemu")
