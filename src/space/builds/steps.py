@@ -75,10 +75,11 @@ class Steps:
         async with plane.database.connection() as connection:
             denied = await audit.unlisted(connection, self._site.caller.organization_id, self._sandbox_id)
         hosts = (
-            f"{name or address}{'' if port in (None, 80, 443) else f':{port}'}"
+            # A name alone allows those two ports, but an address alone allows all.
+            (name or address) if port is None or (name and port in (80, 443)) else f"{name or address}:{port}"
             for name, address, port in denied
         )
-        for host in list(dict.fromkeys(hosts))[:_MAX_DENIALS]:
+        for host in list(dict.fromkeys(map(str, hosts)))[:_MAX_DENIALS]:
             self._site.log.say(f"Egress to {host} was refused; to allow it, add --allow {shlex.quote(host)}")
 
 

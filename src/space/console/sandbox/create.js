@@ -39,7 +39,7 @@ export async function newSandbox(template) {
 }
 
 async function submit(values) {
-  const allow = values.allow.split(/[\s,]+/).filter(Boolean);
+  const allow = values.allow.split(/\s+|,(?![0-9]+(?:[\s,]|$))/).filter(Boolean);
   await create({
     template: values.template,
     name: values.name.trim() || undefined,
