@@ -68,7 +68,7 @@ class Observer:
             try:
                 if node and not (node.record.is_lost or node.record.is_fenced):
                     await self._observe(node)
-                    if node.record.is_emptying and self._sizes[name] and name in self._fleet.ours:
+                    if node.record.is_emptying and self._sizes.get(name) and name in self._fleet.ours:
                         self._due.add(name)
                         pause_s = _LOOK_AT_DRAIN_EVERY_S
             except ServiceUnavailable:
