@@ -138,7 +138,7 @@ def main():
             *((name, *(f"{each:.1f}" for each in row), f"{row[-1] / row[0]:.2f}") for name, *row in rows),
         ]
     )
-    return any(row[-1] / row[0] > math.log(SIZES[-1], SIZES[0]) for _, *row in rows)
+    return any(most > math.log(SIZES[2], SIZES[0]) * few or most > 1.5 * more for _, few, more, most in rows)
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from space.bench.floors import Bare, run_in
 from space.bench.report import Row, Series
 from space.client import Client, Sandbox
 from space.installation import Installation
+from space.linux import hardware
 from space.worker import reservations
 from space.worker.dozing import Doze
 from space.worker.machine import Machine
@@ -49,11 +50,13 @@ class Crowds:
         memory.space.samples.append(usage.memory_mib(pids) / len(sandboxes))
         await _rate(lambda: _in_a_thread(sandboxes.pop().delete), len(sandboxes), _LOOPS)
 
+        pace = asyncio.Semaphore(2 * hardware.cores())  # The worker's: more at once only slow each other.
         async with AsyncExitStack() as stack:
 
             async def restore() -> None:
-                machine, start = await stack.enter_async_context(self._bare.prepared())
-                await start()
+                async with pace:
+                    machine, start = await stack.enter_async_context(self._bare.prepared())
+                    await start()
                 machines.append(machine)
                 # As ours do, or the floor would be slowed by the idle ones.
                 Doze(lambda: self._bare.runtime.restless_process(machine.slot)).begin()
