@@ -30,6 +30,7 @@ class Plan:
     seconds: int
     operations: int
     seed: int
+    longest_calm_s: int
 
 
 @pytest.fixture
@@ -61,8 +62,8 @@ def site(tmp_path, data_dirs):
 @pytest.mark.parametrize(
     "plan",
     [
-        pytest.param(Plan(3, 3, 90, 50, 1), id="slice"),
-        pytest.param(Plan(10, 10, 1200, 2000, 0), id="whole"),
+        pytest.param(Plan(3, 3, 90, 50, 1, 12), id="slice"),
+        pytest.param(Plan(10, 10, 1200, 2000, 0, 40), id="whole"),
     ],
 )
 def test_nothing_is_lost(site, plan, capsys):
@@ -103,7 +104,7 @@ def test_nothing_is_lost(site, plan, capsys):
         running = [pool.submit(work, user) for user in users]
         running += [
             pool.submit(watch),
-            pool.submit(outages.cause, server, store, disk, seed, over, calls.count),
+            pool.submit(outages.cause, server, store, disk, seed, plan.longest_calm_s, over, calls.count),
         ]
         try:
             for each in wait(running, return_when=FIRST_EXCEPTION).done:

@@ -47,5 +47,7 @@ def test_it_rests_in_the_pool_and_dozes_only_while_it_is_vacant_or_paused(own_se
     sandbox.pause()
     wait_dozing(kernel)
     own_server.kill("worker")
+    eventually(lambda: slacks(kernel) == AWAKE, "its adoption")
+    wait_dozing(kernel)
     sandbox.wake()
     assert slacks(kernel) == AWAKE

@@ -29,12 +29,12 @@ class Store:
         self._stack.close()
 
 
-def cause(server, store, disk, seed, over, count):
+def cause(server, store, disk, seed, longest_calm_s, over, count):
     """Each kind in turn, in a random order and at random times, until `over` is set."""
     chance = random.Random(seed)
     while True:
         for kind in chance.sample(KINDS, len(KINDS)):
-            if over.wait(chance.uniform(1, 12)):
+            if over.wait(chance.uniform(1, longest_calm_s)):
                 return
             if kind == "object store":
                 store.kill()
