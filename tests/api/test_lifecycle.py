@@ -177,5 +177,5 @@ def test_a_drained_sandbox_still_wakes_on_use_after_old_operations_are_pruned(se
     )
     server.http.post("/v1/garbage:collect").raise_for_status()
     left = server.sql("SELECT kind FROM operations WHERE sandbox_id = $1", sandbox.id)
-    assert [row["kind"] for row in left] == ["suspend"]
+    assert [row["kind"] for row in left] == ["suspend_sandbox"]
     assert sandbox.run("echo awake").stdout == "awake\n"

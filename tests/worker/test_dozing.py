@@ -7,7 +7,7 @@ from pathlib import Path
 from tests.harness import host
 from tests.harness.waiting import eventually
 
-AWAKE = {50_000}
+AWAKE, DOZING = {50_000}, {50_000_000}
 
 
 def kernel_in(cgroup):
@@ -19,14 +19,15 @@ def kernel_in(cgroup):
 
 
 def slacks(pid):
-    return {
-        int(Path(f"/proc/{each.name}/timerslack_ns").read_text())
-        for each in Path(f"/proc/{pid}/task").iterdir()
-    }
+    found = set()
+    for thread in Path(f"/proc/{pid}/task").iterdir():
+        with suppress(FileNotFoundError, ProcessLookupError):
+            found.add(int(Path(f"/proc/{thread.name}/timerslack_ns").read_text()))
+    return found
 
 
 def wait_dozing(pid):
-    eventually(lambda: slacks(pid).isdisjoint(AWAKE), "a doze")
+    eventually(lambda: slacks(pid) == DOZING, "a doze")
 
 
 def test_it_rests_in_the_pool_and_dozes_only_while_it_is_vacant_or_paused(own_server):

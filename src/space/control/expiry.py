@@ -22,7 +22,7 @@ _EXPIRED = (
     families.PRUNE,
     # Those that are kept say why it sleeps, and so whether a use wakes it.
     """DELETE FROM operations WHERE completed_at < now() - interval '7 days' AND NOT (
-        kind IN ('suspend', 'pause')
+        kind IN ('suspend_sandbox', 'pause_sandbox')
         AND EXISTS (SELECT FROM sandboxes WHERE id = sandbox_id AND sandboxes.state = 'suspended')
     )""",
     "DELETE FROM builds WHERE completed_at < now() - interval '7 days'",
