@@ -43,7 +43,10 @@ async def succeeded(plane: ControlPlane, operation: Operation) -> Operation:
     """These SDKs know nothing of operations, so each request waits for its own."""
     operation = await plane.news.wait(operation, limits.MAX_WAIT_S)
     if operation.error:
-        raise SpaceError.from_json(operation.error)
+        error = SpaceError.from_json(operation.error)
+        if error.details.get("reason") in ("store_unreachable", "store_full"):  # It changed nothing.
+            raise ServiceUnavailable(error.message, **error.details)
+        raise error
     if not operation.completed_at:
         raise ServiceUnavailable(f"{operation.id} is still under way")
     return operation
