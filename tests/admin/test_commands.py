@@ -51,6 +51,7 @@ def test_an_operator_sets_up_a_tenant_who_logs_in_elsewhere(server, admin, tmp_p
     assert "acme" in laptop("admin", "--context", "prod", "whoami", **theirs)
     assert "there are local, prod" in laptop("--context", "nowhere", "ls")
     assert "for this machine's server" in laptop("--context", "prod", "down")
+    assert "for this machine's server" in laptop("--context", "prod", "secret", "rotate-key")
     assert "SPACE_API_URL is set" in laptop("admin", "contexts", "use", "prod", **theirs)
     admin("keys", "revoke", "web/ci", "--org", "acme")
     assert "not valid" in laptop("ls")

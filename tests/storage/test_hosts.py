@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from space import Client, Forbidden, InvalidRequest, NotFound, OperationFailed
+from space.api.e2b.addresses import shown
 from space.images.catalog import read_catalog
 from space.images.templates import Templates
 from space.linux import files
@@ -92,6 +93,8 @@ def test_a_store_that_is_away_loses_nothing(own_server, tmp_path):
     for attempt in (running.suspend, running.checkpoint, suspended.wake):
         with pytest.raises(OperationFailed, match="the object store cannot be reached"):
             attempt()
+    connect = f"/sandboxes/{shown(suspended.id)}/connect"
+    assert own_server.http.post(connect, json={"timeout": 600}).status_code == 503
     assert [running.info().state, suspended.info().state, running.snapshots()] == ["running", "suspended", []]
     assert running.fork()[0].run("true").exit_code == 0
     eventually(lambda: not own_server.cached(), "what the failed saves left to go")

@@ -49,7 +49,9 @@ class _Wrapper(TyperCommand):
 
 
 Argv = Annotated[list[str], typer.Argument(metavar="-- COMMAND...", help="No shell is implied.")]
-Cwd = Annotated[str | None, typer.Option("--cwd", "-w", help="By default, the user's home.")]
+Cwd = Annotated[
+    str | None, typer.Option("--cwd", "-w", help="By default the template's, or the user's home.")
+]
 Tty = Annotated[bool, typer.Option("--tty", help="Run it on a terminal.")]
 NoStdin = Annotated[bool, typer.Option("--no-stdin", "-n", help="Give it no input, and read none.")]
 Timeout = Annotated[

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from space.cli import options
+from space.cli.options import require_local
 from space.cli.sandboxes import id_of, print_json, print_table
 from space.installation import decode_text
 from space.model import limits
@@ -84,6 +85,7 @@ def rotate_key() -> None:
     from space.host.accounts import require_root
     from space.settings import load_settings
 
+    require_local()
     require_root("rotating the key")
     done, unopened = keys.rotate(load_settings())
     typer.echo(

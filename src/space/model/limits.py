@@ -136,7 +136,7 @@ MIN_SECRET_CHARS = 8
 MAX_SECRET_CHARS = 8192
 """A secret."""
 MAX_EVENTS_PER_SANDBOX = 100_000
-"""Entries kept of a sandbox's egress log."""
+"""Entries of each sort that are kept of a sandbox's egress log."""
 
 # --- Pools and nodes
 
