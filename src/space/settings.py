@@ -389,7 +389,7 @@ class Settings(BaseSettings):
         if isinstance(value, str):
             return (
                 json.loads(value)
-                if re.match(r'\[\s*["\]]', value)  # Not an IPv6 address in brackets.
+                if re.match(r"\[(?![0-9a-fA-F]*:)", value)  # Not an IPv6 address in brackets.
                 else re.split(r"\s*,(?![0-9]+(?:,|$))\s*", value.strip())
             )
         return value
