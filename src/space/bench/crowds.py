@@ -13,7 +13,6 @@ from space.bench.report import Row, Series
 from space.client import Client, Sandbox
 from space.installation import Installation
 from space.linux import hardware
-from space.worker import reservations
 from space.worker.dozing import Doze
 from space.worker.machine import Machine
 
@@ -45,8 +44,7 @@ class Crowds:
         burst.space.samples.append(await _rate(create, half, half))
         await _rate(create, half, _LOOPS)
         await asyncio.sleep(1)
-        groups = reservations.reserve(self._installation).cgroup.children()
-        pids = usage.service_pids(self._installation).union(*(group.pids() for group in groups))
+        pids = usage.pids_of(self._installation)
         memory.space.samples.append(usage.memory_mib(pids) / len(sandboxes))
         await _rate(lambda: _in_a_thread(sandboxes.pop().delete), len(sandboxes), _LOOPS)
 

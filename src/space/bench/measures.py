@@ -19,7 +19,6 @@ from space.model.limits import MIB
 from space.rpc.messages import MachineSpec, Pool
 from space.rpc.worker import WorkerClient
 from space.settings import Settings
-from space.worker import reservations
 from space.worker.machine import Machine
 
 _OUTPUT_MIB = 64
@@ -145,8 +144,7 @@ class Measures:
     async def idle_load(self, seconds: int) -> Row:
         row = Row("idle_with_a_full_pool", Series("% core"), Series("% core"), under=1)
         await self.keep_pool(Settings.model_fields["pool_size"].default)
-        groups = reservations.reserve(self._installation).cgroup.children()
-        pids = usage.service_pids(self._installation).union(*(group.pids() for group in groups))
+        pids = usage.pids_of(self._installation)
         before = usage.processor_ns(pids)
         await asyncio.sleep(seconds)
         used_ns = sum(now - before.get(thread, 0) for thread, now in usage.processor_ns(pids).items())

@@ -7,10 +7,11 @@ from pathlib import Path
 from space.host import services
 from space.installation import Installation
 from space.linux.processes import parent_of
+from space.worker import reservations
 
 
-def service_pids(installation: Installation) -> set[int]:
-    """The supervisor and all below it, but for the machines, which are the worker's children."""
+def pids_of(installation: Installation) -> set[int]:
+    """Of every service and every machine."""
     pids = [int(entry.name) for entry in Path("/proc").iterdir() if entry.name.isdecimal()]
     parents = {pid: parent_of(pid) for pid in pids}
     top, worker = (services.running(installation, name) for name in ("supervisor", "worker"))
@@ -19,7 +20,7 @@ def service_pids(installation: Installation) -> set[int]:
     found = {top.pid}
     while more := {pid for pid in pids if parents[pid] in found - {worker.pid}} - found:
         found |= more
-    return found
+    return found.union(*(group.pids() for group in reservations.reserve(installation).cgroup.children()))
 
 
 def memory_mib(pids: Iterable[int]) -> float:
