@@ -7,11 +7,12 @@ that no runtime's speed is in the figures.
 import asyncio
 import re
 import signal
+import socket
 import statistics
 import subprocess
 import sys
 import tempfile
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,7 +22,6 @@ from space.images.cache import Cache
 from space.images.programs import loader
 from space.linux import files, hardware
 from space.linux.netns import NetworkNamespace
-from space.model.ids import Kind
 from space.rpc.gateway import Grant, ProcessClient
 from space.worker import network
 from tests.harness import host
@@ -130,13 +130,18 @@ def link_to_gateway(server: Server, held: ExitStack) -> NetworkNamespace:
     network.seal(near := NetworkNamespace.create())
     held.callback(near.close)
     held.callback((far := network.add_veth(near)).close)
+    # The link takes the place of a real sandbox's, since the api drops a grant for any other id.
+    sandbox = held.enter_context(server.client.create(network_policy=policy([NAME])))
 
-    async def grant() -> None:
-        process = await ProcessClient.open(server.installation.gateway_socket, "0")
-        listeners = [held.enter_context(listener) for listener in network.listen(near)]
-        await process.grant(Grant(Kind.SANDBOX.new(), 0, policy([NAME]), {}), listeners)
+    async def listen(_: str) -> list[socket.socket]:
+        return network.listen(near)
 
-    asyncio.run(grant())
+    async def replace_link() -> None:
+        with closing(await ProcessClient.open(server.installation.gateway_socket, "0", listen)) as process:
+            await process.drop(sandbox.id)
+            await process.introduce(Grant(sandbox.id, 0, policy([NAME]), {}))
+
+    asyncio.run(replace_link())
     return far
 
 

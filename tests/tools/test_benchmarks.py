@@ -1,0 +1,19 @@
+"""CI runs no benchmark, so what one needs of Space's internals is checked here."""
+
+from contextlib import ExitStack
+from unittest import mock
+
+from benchmarks import egress
+from space.rpc.gateway import ProcessClient
+
+
+def test_the_egress_benchmarks_link_takes_the_place_of_a_real_sandboxs(monkeypatch):
+    server, process = mock.MagicMock(), mock.create_autospec(ProcessClient, instance=True)
+    server.client.create.return_value.__enter__.return_value.id = "real"
+    for name in ("network", "NetworkNamespace"):
+        monkeypatch.setattr(egress, name, mock.create_autospec(getattr(egress, name)))
+    monkeypatch.setattr(ProcessClient, "open", mock.create_autospec(ProcessClient.open, return_value=process))
+    with ExitStack() as held:
+        egress.link_to_gateway(server, held)
+    assert [name for name, _, _ in process.method_calls] == ["drop", "introduce", "close"]
+    assert process.introduce.call_args.args[0].sandbox_id == "real"
