@@ -1,6 +1,7 @@
 """The Helm chart, linted and rendered. No cluster runs here."""
 
 import json
+import re
 import subprocess
 from ipaddress import ip_address, ip_network
 
@@ -9,6 +10,7 @@ import yaml
 
 from tests.harness.kubernetes import tools
 from tests.harness.kubernetes.cluster import CHART
+from tools import ROOT
 
 pytestmark = pytest.mark.kubernetes
 
@@ -68,6 +70,12 @@ def objects(request):
 def test_the_chart_lints(variant):
     done = helm(VARIANTS[variant], "lint", "--strict")
     assert done.returncode == 0, done.stdout
+
+
+def test_the_manuals_install_command_renders():
+    options = re.findall(r"(?m)^ +(--set\S*) (\S+)", (ROOT / "docs/kubernetes.md").read_text())
+    done = helm({}, "template", "space", *map("=".join, options))
+    assert done.returncode == 0, done.stderr
 
 
 def test_rights_are_exactly_those_needed(objects):
@@ -192,6 +200,14 @@ def test_settings_become_variables_and_a_change_replaces_the_pods():
         assert before[kind][name]["spec"]["template"] != after[kind][name]["spec"]["template"]
 
 
+def test_the_wait_for_a_pod_and_more_of_its_spec_can_be_set():
+    placement, more = {"nodeSelector": {"role": "sandboxes"}}, {"terminationGracePeriodSeconds": 900}
+    settings = {"kubernetes_schedule_s": 600, "kubernetes_pod": more}
+    objects = render(EXTERNAL | {"worker": placement, "settings": settings})
+    assert objects["ConfigMap"]["settings"]["data"]["SPACE_KUBERNETES_SCHEDULE_S"] == "600"
+    assert json.loads(variables(pods(objects)["api"])["SPACE_KUBERNETES_POD"]) == placement | more
+
+
 @pytest.mark.parametrize(
     ("change", "complaint"),
     [
@@ -205,6 +221,9 @@ def test_settings_become_variables_and_a_change_replaces_the_pods():
             {"settings": {"database_url": "postgresql://example.com"}},
             "settings.database_url is set by the chart",
         ),
+        ({"settings": {"kubernetes_image": "other"}}, "settings.kubernetes_image is set by the chart"),
+        ({"settings": {"kubernetes_pod": {"tolerations": []}}}, "pod.tolerations is set by the chart"),
+        ({"sandboxes": {"cpuShare": 2}}, "cpuShare"),
         ({"wroker": {}}, "wroker"),
     ],
 )

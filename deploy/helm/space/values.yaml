@@ -1,7 +1,7 @@
 image:
   # Required: where you pushed what deploy/build-image made, such as registry.example.com/space.
   repository: ""
-  # By default the chart's appVersion.
+  # By default the chart's appVersion. Quote one that looks like a number, or give it with --set-string.
   tag: ""
   pullPolicy: IfNotPresent
   # Names of Secrets. Each must exist in the sandboxes' namespace too.
@@ -131,7 +131,7 @@ worker:
 sandboxes:
   # The chart makes it, and removes it with the release. By default the release's namespace and -sandboxes.
   namespace: ""
-  # Cores requested for each vCPU. Below 1, sandboxes share cores.
+  # Cores requested for each vCPU, at most 1. Below 1, sandboxes share cores.
   cpuShare: 1
   priorityClassName: ""
   # A ResourceQuota's `hard`, such as {pods: 500, requests.memory: 1Ti}.

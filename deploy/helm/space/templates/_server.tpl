@@ -8,6 +8,7 @@
 {{- $name := include "space.name" $root }}
 {{- $keys := include "space.keys" $root }}
 {{- $sandboxPod := include "space.placement" (list $root $root.Values.worker) | fromYaml }}
+{{- range $field, $value := ($root.Values.settings).kubernetes_pod }}{{ $_ := set $sandboxPod $field $value }}{{ end }}
 {{- with $root.Values.sandboxes.priorityClassName }}{{ $_ := set $sandboxPod "priorityClassName" . }}{{ end -}}
 apiVersion: v1
 kind: ServiceAccount

@@ -23,8 +23,14 @@
   {{- fail "sandboxes.namespace must not be the release's own: the api may make any Pod there" }}
 {{- end }}
 {{- $owned := list "api_role" "controller" "data_dir" "cache_dir" "database_url" "listen" "node_address" "object_store" "port" }}
+{{- $owned = concat $owned (list "kubernetes_cpu_share" "kubernetes_image" "kubernetes_namespace" "kubernetes_worker_account") }}
 {{- range $name, $_ := .Values.settings }}
-  {{- if or (has $name $owned) (hasPrefix "s3_" $name) (hasPrefix "kubernetes_" $name) }}
+  {{- if or (has $name $owned) (hasPrefix "s3_" $name) }}
     {{- fail (printf "settings.%s is set by the chart from its other values: see values.yaml" $name) }}
+  {{- end }}
+{{- end }}
+{{- range $name, $_ := (.Values.settings).kubernetes_pod }}
+  {{- if has $name (list "imagePullSecrets" "nodeSelector" "priorityClassName" "tolerations") }}
+    {{- fail (printf "settings.kubernetes_pod.%s is set by the chart from its other values: see values.yaml" $name) }}
   {{- end }}
 {{- end }}
