@@ -1,5 +1,6 @@
 """The processes that make up a running installation, and how each is confined."""
 
+import compileall
 import json
 import os
 import pwd
@@ -256,7 +257,10 @@ def _copy_of_code(installation: Installation) -> Path:
     """A checkout may be readable by root alone."""
     copy = installation.runtime_dir / "code"
     files.remove(copy)
-    shutil.copytree(Path(space.__file__).parent, copy / "space")
+    source = Path(space.__file__).parent
+    # The services cannot keep their own bytecode, and would compile a checkout at every start.
+    compileall.compile_dir(source, quiet=2)
+    shutil.copytree(source, copy / "space")
     if installation.xterm_dir.exists():
         shutil.copytree(installation.xterm_dir, copy / "space/console/xterm", dirs_exist_ok=True)
     commands.run(["chmod", "-R", "u=rwX,go=rX", copy])
