@@ -1,58 +1,28 @@
 """The command line's root, and the one place where an error becomes an exit code."""
 
+import gc
 import os
 import sys
+from importlib import import_module
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from space import __version__
-from space.cli import (
-    admin,
-    bench,
-    commands,
-    console,
-    egress,
-    files,
-    host,
-    lifecycle,
-    mcp,
-    options,
-    ports,
-    sandboxes,
-    secrets,
-    serve,
-    snapshots,
-    templates,
-    volumes,
-)
+from space.cli import options
 from space.model.errors import SpaceError
 from space.model.text import printable
 
 # As with `docker run` and `timeout`: unlike any code that a command commonly returns itself.
 FAILED = 125
 
-app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for group in (
-    commands,
-    sandboxes,
-    files,
-    ports,
-    lifecycle,
-    mcp,
-    snapshots,
-    templates,
-    volumes,
-    egress,
-    secrets,
-    console,
-    host,
-    serve,
-    admin,
-    bench,
-):
-    app.add_typer(group.app)
+# Imports make no garbage, and Python's own 700 has them searched for it many times over.
+_COLLECT_EVERY_OBJECTS = 50_000
+_MODULES = (
+    *("commands", "sandboxes", "files", "ports", "lifecycle", "mcp", "snapshots", "templates", "volumes"),
+    *("egress", "secrets", "console", "host", "serve", "admin", "bench"),
+)
 
 
 def _show_version(asked: bool) -> None:
@@ -61,7 +31,6 @@ def _show_version(asked: bool) -> None:
         raise typer.Exit
 
 
-@app.callback(context_settings={"help_option_names": ["-h", "--help"]})
 def _root(
     data_dir: Annotated[
         Path | None, typer.Option(help="The installation to use, as SPACE_DATA_DIR does.")
@@ -77,12 +46,35 @@ def _root(
         os.environ["SPACE_DATA_DIR"] = str(data_dir)
 
 
+def _app(command: str = "") -> typer.Typer:
+    """With only that command's group, if there is one: Typer takes longer over them all than most run."""
+    groups: list[typer.Typer] = []
+    for module in _MODULES:
+        groups.append(group := import_module(f"space.cli.{module}").app)
+        names = (each.name or getattr(each.callback, "__name__", None) for each in group.registered_commands)
+        if command == group.info.name or (not group.info.name and command in names):
+            groups = [group]
+            break
+    root = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+    root.callback(context_settings={"help_option_names": ["-h", "--help"]})(_root)
+    for group in groups:
+        root.add_typer(group)
+    return root
+
+
+def __getattr__(name: str) -> typer.Typer:
+    if name != "app":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return _app()
+
+
 def main() -> None:
-    _run(app, "space")
+    gc.set_threshold(_COLLECT_EVERY_OBJECTS)
+    _run(_app(*sys.argv[1:2]), "space")
 
 
 def admin_main() -> None:
-    _run(admin.app, "space-admin-cli")
+    _run(import_module("space.cli.admin").app, "space-admin-cli")
 
 
 def _run(root: typer.Typer, name: str) -> None:
@@ -95,3 +87,5 @@ def _run(root: typer.Typer, name: str) -> None:
     except OSError as error:
         print(f"space: {printable(str(error))}", file=sys.stderr)
         sys.exit(FAILED)
+    finally:
+        gc.freeze()  # Or they are searched again on the way out.
