@@ -6,6 +6,7 @@ import traceback
 
 from space.guest.agent import Agent
 from space.guest.protocol import GUEST_ADDRESS, PORT
+from space.guest.waiting import ThriftySelector
 
 
 async def main() -> None:
@@ -20,7 +21,7 @@ async def main() -> None:
 
 
 try:
-    asyncio.new_event_loop().run_until_complete(main())
+    asyncio.SelectorEventLoop(ThriftySelector()).run_until_complete(main())
 except BaseException:  # noqa: BLE001
     traceback.print_exc()
     os._exit(1)  # A tidy exit would wait for the host to hang up, and init would never restart us.

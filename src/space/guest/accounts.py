@@ -1,6 +1,7 @@
 """The template's users. Read from its files: the agent's C library cannot load the template's NSS modules."""
 
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -59,7 +60,16 @@ def _find_user(user: str, etc: Path) -> Account:
 
 def _rows(path: Path, columns: int) -> list[list[str]]:
     try:
-        lines = path.read_text(errors="replace").splitlines()
+        status = path.stat()
+        return _read_rows(
+            path, columns, (status.st_ino, status.st_size, status.st_ctime_ns, status.st_mtime_ns)
+        )
     except OSError:
         return []
+
+
+@lru_cache(maxsize=2)
+def _read_rows(path: Path, columns: int, version: object) -> list[list[str]]:
+    """Every command needs them, and a system call is dear on gVisor."""
+    lines = path.read_text(errors="replace").splitlines()
     return [row for line in lines if len(row := line.split(":")) == columns]

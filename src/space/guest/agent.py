@@ -14,7 +14,7 @@ from space.guest.hostname import set_hostname
 from space.guest.kernels.gvisor import Gvisor
 from space.guest.kernels.interface import CGROUPS, Kernel, memory_bytes
 from space.guest.kernels.linux import Linux
-from space.guest.output import Chunk, Gap, Log, Outputs
+from space.guest.output import BURST_BYTES, Gap, Log, Outputs, Reader
 from space.guest.processes import Processes
 from space.guest.protocol import OK, Message, Refusal, encode_message, encode_output
 from space.guest.spawn import Spawner
@@ -224,19 +224,16 @@ class Agent:
         with log.reading(request["after_id"]) as reader:
             writer.write(encode_message({"type": "started", "pid": await process.wait_started()}))
             while True:
-                match log.take(reader):
-                    case Chunk(event_id, kind, data):
-                        writer.write(encode_output(kind, event_id, data))
-                    case Gap(event_id):
-                        writer.write(encode_message({"type": "gap", "event_id": event_id}))
-                    case None if process.exit:
-                        return process.exit
-                    case None:
-                        try:
-                            async with asyncio.timeout(protocol.HEARTBEAT_S):
-                                await log.wait_event(reader)
-                        except TimeoutError:
-                            writer.write(encode_message({"type": "heartbeat"}))
+                if frames := _take_frames(log, reader):
+                    writer.write(frames)
+                elif process.exit:
+                    return process.exit
+                else:
+                    try:
+                        async with asyncio.timeout(protocol.HEARTBEAT_S):
+                            await log.wait_event(reader)
+                    except TimeoutError:
+                        writer.write(encode_message({"type": "heartbeat"}))
                 await writer.drain()
 
     async def _list(self, request: Message, writer: asyncio.StreamWriter) -> Message:
@@ -258,3 +255,13 @@ class Agent:
     async def _kill(self, request: Message, writer: asyncio.StreamWriter) -> Message:
         await self._processes.find(request["process_id"]).kill()
         return OK
+
+
+def _take_frames(log: Log, reader: Reader) -> bytearray:
+    frames = bytearray()
+    while len(frames) < BURST_BYTES and (event := log.take(reader)):
+        if isinstance(event, Gap):
+            frames += encode_message({"type": "gap", "event_id": event.event_id})
+        else:
+            frames += encode_output(event.kind, event.event_id, event.data)
+    return frames

@@ -14,6 +14,8 @@ from typing import NamedTuple
 from space.guest.protocol import SEQUENCE_BITS, Kind
 
 MAX_UNREAD_BYTES = 128 * 1024
+BURST_BYTES = 512 * 1024
+"""A flood is read and sent this much at a time, since system calls are most of its cost."""
 # What a chunk costs beyond its data, or a million one-byte writes would look small.
 _CHUNK_OVERHEAD_BYTES = 200
 

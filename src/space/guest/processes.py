@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import fcntl
 import os
 import signal
 import time
@@ -10,7 +11,7 @@ from contextlib import suppress
 
 from space.guest.input import Input
 from space.guest.kernels.interface import Group, Kernel
-from space.guest.output import Log, Outputs
+from space.guest.output import BURST_BYTES, Log, Outputs
 from space.guest.protocol import MAX_CHUNK_BYTES, Kind, Message, Refusal
 from space.guest.spawn import Child, Spawner
 from space.guest.waiting import wait_readable
@@ -123,15 +124,21 @@ class Process:
 
     async def _pump(self, fd: int, pipes: dict[int, Kind]) -> None:
         os.set_blocking(fd, False)
+        most = MAX_CHUNK_BYTES
         while True:
             await self.log.wait_room()
             try:
-                if not (data := _read(fd)):
+                if not (data := _read(fd, most)):
                     break
             except BlockingIOError:
                 await wait_readable(fd)
             else:
-                self.log.append(pipes[fd], data)
+                for start in range(0, len(data), MAX_CHUNK_BYTES):
+                    self.log.append(pipes[fd], data[start : start + MAX_CHUNK_BYTES])
+                if len(data) == most < BURST_BYTES:
+                    most = BURST_BYTES
+                    with suppress(OSError):
+                        fcntl.fcntl(fd, fcntl.F_SETPIPE_SZ, max(most, fcntl.fcntl(fd, fcntl.F_GETPIPE_SZ)))
                 await asyncio.sleep(0)
         del pipes[fd]
         os.close(fd)
@@ -214,9 +221,9 @@ async def _discard(fd: int) -> None:
         await asyncio.sleep(0.01)  # The agent outranks the workload, so it must not spin for it.
 
 
-def _read(fd: int) -> bytes:
+def _read(fd: int, most: int = MAX_CHUNK_BYTES) -> bytes:
     try:
-        return os.read(fd, MAX_CHUNK_BYTES)
+        return os.read(fd, most)
     except OSError as error:
         if error.errno != errno.EIO:  # Which is how a terminal ends.
             raise

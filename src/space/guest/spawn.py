@@ -39,6 +39,7 @@ class Spawner:
         self._exits: dict[int, asyncio.Future[int]] = {}
         self._loop.add_signal_handler(signal.SIGCHLD, self._reap)
         os.setgroups([0])  # As root's commands have, which then need no change of identity.
+        self._identity = (os.getuid(), os.getgid(), {0})
 
     async def spawn(self, command: Message, group: Group) -> Child:
         """A program that cannot be run is a child that exits with 126 or 127, as under a shell."""
@@ -51,35 +52,37 @@ class Spawner:
         programs = [argv[0]] if "/" in argv[0] else _on_path(argv[0], env["PATH"], cwd)
 
         pipes: list[tuple[int, int]] = []
+        report = None
         try:
-            pipes.extend(os.pipe() for _ in range(1 if size else 4 if command.get("stdin") else 3))
             if size:
                 pipes.append(os.openpty())
-                _prepare_terminal(pipes[1][1], *size)
-                pipes.append((os.dup(pipes[1][1]), os.dup(pipes[1][0])))
-            for _, fd in pipes[1:2] if size else pipes[1:]:
+                _prepare_terminal(pipes[0][1], *size)
+                pipes.append((os.dup(pipes[0][1]), os.dup(pipes[0][0])))
+            else:
+                pipes.extend(os.pipe() for _ in range(3 if command.get("stdin") else 2))
+            is_plain = not size and (account.uid, account.gid, {*account.groups}) == self._identity
+            for _, fd in () if is_plain else pipes[:1] if size else pipes:
                 os.fchown(fd, account.uid, account.gid)  # Or the command could not open /dev/stdout.
             # Each pair is a reading end and a writing end.
-            report, stdout, *others = pipes
+            stdout, *others = pipes
             stderr = None if size else others.pop(0)
             stdin = others[0] if others else None
             theirs = {1: stdout[1], 2: (stderr or stdout)[1]} | ({0: stdin[0]} if stdin else {})
-            is_plain = programs and not size and _is_the_agents(account)
-            pid = (is_plain and _spawn_plainly(programs[0], argv, env, cwd, group, theirs)) or os.fork()
+            pid = (
+                _spawn_plainly(programs[0], argv, env, cwd, group, theirs) if is_plain and programs else None
+            )
+            if not pid:
+                pipes.append(report := os.pipe())
+                if not (pid := os.fork()):
+                    _become(programs, argv, env, cwd, account, group, theirs, report[1])
         except OSError as error:
             for pipe in pipes:
                 _close(*pipe)
             raise Refusal("rate_limited", f"the sandbox cannot start a process: {error.strerror}") from None
         ours = (stdin[1] if stdin else None, stdout[0], stderr[0] if stderr else None)
-        if pid == 0:
-            _become(programs, argv, env, cwd, account, group, theirs, report[1])
         exit_status = self._exits[pid] = self._loop.create_future()
-        _close(report[1], *set(theirs.values()))
-
-        await wait_readable(report[0])  # Closed by exec, or written to before it.
-        problem = os.read(report[0], 1024).decode(errors="replace")
-        os.close(report[0])
-        if problem:
+        _close(*set(theirs.values()))
+        if report and (problem := await _read_report(*report)):
             _close(*filter(None, ours))
             raise Refusal("invalid_request", f"cannot enter the directory {cwd!r}: {problem}", field="cwd")
         return Child(pid, *ours, cwd, account.name, exit_status)
@@ -102,6 +105,14 @@ def working_directory(asked: str | None, account: Account) -> str:
     return os.path.join(home, asked) if asked else home  # noqa: PTH118
 
 
+async def _read_report(ours: int, theirs: int) -> str:
+    os.close(theirs)
+    await wait_readable(ours)  # Closed by exec, or written to before it.
+    problem = os.read(ours, 1024).decode(errors="replace")
+    os.close(ours)
+    return problem
+
+
 def _prepare_terminal(fd: int, columns: int, rows: int) -> None:
     set_size(fd, columns, rows)
     modes = termios.tcgetattr(fd)
@@ -112,10 +123,6 @@ def _prepare_terminal(fd: int, columns: int, rows: int) -> None:
 def _on_path(name: str, path: str, cwd: str) -> list[str]:
     candidates = (os.path.join(cwd, directory, name) for directory in path.split(":"))  # noqa: PTH118
     return [candidate for candidate in candidates if os.path.isfile(candidate)]  # noqa: PTH113
-
-
-def _is_the_agents(account: Account) -> bool:
-    return (account.uid, account.gid, {*account.groups}) == (os.getuid(), os.getgid(), {*os.getgroups()})
 
 
 def _spawn_plainly(

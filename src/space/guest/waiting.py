@@ -1,6 +1,7 @@
 """Waiting on a bare descriptor, which asyncio has no coroutine for. The host's services use it too."""
 
 import asyncio
+import selectors
 from collections.abc import Callable
 
 
@@ -23,3 +24,13 @@ async def _wait(
         await ready.wait()
     finally:
         unwatch(fd)
+
+
+class ThriftySelector(selectors.DefaultSelector):
+    """Asks the kernel at only every fourth turn of a busy loop, since asking is dear on gVisor."""
+
+    _busy_turns = 0
+
+    def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
+        self._busy_turns = (self._busy_turns + 1) % 4 if timeout == 0 else 0
+        return [] if self._busy_turns else super().select(timeout)
