@@ -2,10 +2,11 @@
 
 import os
 import time
-from binascii import a2b_base64
 from contextlib import suppress
 from typing import Any, Self
 from urllib.parse import quote
+
+from pybase64 import b64decode
 
 from space.client.http import OUTLAST_OUTAGE_S, Http, error_from, once
 from space.client.input import Input
@@ -101,7 +102,7 @@ class Command:
             self._last_event_id = event.get("id", self._last_event_id)
             match event["type"]:
                 case "stdout" | "stderr":
-                    return Output(event["type"], a2b_base64(event["data_base64"]))
+                    return Output(event["type"], b64decode(event["data_base64"], validate=True))
                 case "resync_required":
                     self._truncated = True
                 case "process_exited":

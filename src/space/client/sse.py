@@ -1,10 +1,14 @@
 """Server-sent events, as a client reads them."""
 
 import json
+import re
 from collections import deque
+from io import BytesIO
 from typing import Any
 
 from space.client.transport import Reply
+
+_OUTPUT = re.compile(rb'\{"type": "(stdout|stderr)", "seq": [0-9]+, "data_base64": "')
 
 
 class Events:
@@ -13,18 +17,34 @@ class Events:
     def __init__(self, reply: Reply) -> None:
         self.close = reply.close
         self._read = reply.read
-        self._whole: deque[bytes] = deque()
+        self._lines: deque[bytes] = deque()
         self._rest = b""
+        self._fields: dict[bytes, bytes] = {}
 
     async def next(self) -> dict[str, Any] | None:
         """The event's data, with its `id` if it has one; None at the end of the response."""
         while True:
-            while self._whole:
-                fields = dict(line.partition(b": ")[::2] for line in self._whole.popleft().split(b"\n"))
+            while self._lines:
+                name, _, value = self._lines.popleft().partition(b": ")
+                if name != b"\n":
+                    self._fields[name] = value
+                    continue
+                fields, self._fields = self._fields, {}
                 if b"data" in fields:
-                    event: dict[str, Any] = json.loads(fields[b"data"])
-                    return event | {"id": fields[b"id"].decode()} if b"id" in fields else event
+                    event = _parsed(fields[b"data"])
+                    return event | {"id": fields[b"id"].decode().strip()} if b"id" in fields else event
             if not (part := await self._read()):
                 return None
-            *whole, self._rest = (self._rest + part).split(b"\n\n")
-            self._whole += whole
+            self._lines += BytesIO(self._rest + part)
+            self._rest = b"" if self._lines[-1].endswith(b"\n") else self._lines.pop()
+
+
+def _parsed(data: bytes) -> dict[str, Any]:
+    """Output stays bytes, and skips the JSON parser, which would be the slowest step of a stream."""
+    if output := _OUTPUT.match(data):
+        return {
+            "type": output[1].decode(),
+            "data_base64": data[output.end() : data.index(b'"', output.end())],
+        }
+    event: dict[str, Any] = json.loads(data)
+    return event

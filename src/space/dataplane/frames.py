@@ -2,11 +2,12 @@
 
 import asyncio
 import json
-from binascii import b2a_base64
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from itertools import count
 from typing import NamedTuple
+
+from pybase64 import b64encode
 
 from space.control import access
 from space.dataplane.attachment import Attached, Detached, Target
@@ -134,6 +135,6 @@ def _output(output: Output) -> Frame:
     fields = (
         output.stream.encode(),
         output.event_id % (1 << SEQUENCE_BITS),
-        b2a_base64(output.data, newline=False),
+        b64encode(output.data),
     )
     return Frame(output.stream, b'{"type": "%b", "seq": %d, "data_base64": "%b"}' % fields, output.event_id)
