@@ -40,11 +40,13 @@ class ProcessId:
         finally:
             os.close(pidfd)
 
-    def send(self, number: signal.Signals) -> None:
+    def send(self, number: signal.Signals) -> bool:
+        """Whether it could be reached."""
         if (pidfd := self.open()) is not None:
             with suppress(ProcessLookupError):
                 signal.pidfd_send_signal(pidfd, number)
             os.close(pidfd)
+        return pidfd is not None
 
     def stop(self, politely: signal.Signals, grace_s: int) -> None:
         if (pidfd := self.open()) is None:

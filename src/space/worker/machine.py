@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import os
-import signal
 import socket
 import subprocess
 from collections.abc import Callable, Coroutine
@@ -76,7 +75,6 @@ class Machine:
         self._slot = slot
         self._ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._stop_requested = asyncio.Event()
-        self._resting: ProcessId | None = None
         if not slot:
             self._ended.set_result(None)
 
@@ -129,16 +127,6 @@ class Machine:
             return task.result()
         finally:
             task.cancel()
-
-    def rest(self, restless: ProcessId) -> None:
-        """By a signal: what cgroup v1 has frozen cannot be killed, and would outlast its container."""
-        self._resting = restless
-        restless.send(signal.SIGSTOP)
-
-    def rouse(self) -> None:
-        if self._resting:
-            self._resting.send(signal.SIGCONT)
-            self._resting = None
 
     def request_stop(self, why: str) -> None:
         self.record.ended = self.record.ended or why

@@ -10,7 +10,7 @@ from typing import TypeVar
 from space.model.errors import CapacityUnavailable, ServiceUnavailable, SpaceError
 from space.rpc.messages import Berth, MachineSpec, Pool
 from space.tasks import Tasks
-from space.worker import berths
+from space.worker import berths, resting
 from space.worker.bases import Bases
 from space.worker.environments import Runtimes
 from space.worker.machine import Machine
@@ -41,6 +41,7 @@ class Pools:
         self._runtimes = runtimes
         self._sizes: dict[MachineSpec, int] = {}
         self._ready: defaultdict[MachineSpec, list[Machine]] = defaultdict(list)
+        self._rousers: dict[Machine, resting.Rouse] = {}
         self._tasks = tasks
         self._berthed: dict[Berth, asyncio.Task[Machine]] = {}
         self._problems: dict[MachineSpec, str] = {}
@@ -63,16 +64,6 @@ class Pools:
             for spec, size in self._sizes.items()
         ]
 
-    def claim(self, spec: MachineSpec) -> Machine | None:
-        for machine in self._ready.get(spec, ()):
-            if not machine.record.ended:
-                self._ready[spec].remove(machine)
-                machine.rouse()
-                self._was_claimed = True
-                self._changed.set()
-                return machine
-        return None
-
     async def warm(self, berth: Berth, spec: MachineSpec) -> None:
         if not (warming := self._berthed.get(berth)):
             with berths.using(berth):
@@ -86,7 +77,7 @@ class Pools:
             return await self._claim_berthed(berth, spec) or await self._bases.start(spec, hostname)
 
         async def claim_or_start() -> Machine:
-            return self.claim(spec) or await self._bases.start(spec, hostname)
+            return await self._claim(spec) or await self._bases.start(spec, hostname)
 
         return await self.making_room(claim_or_start)
 
@@ -102,7 +93,7 @@ class Pools:
                     idle_mib = sum(idle.record.memory_mib for ready in self._ready.values() for idle in ready)
                     if not 0 < int(full.details.get("short_mib", 0)) <= idle_mib:
                         raise
-                    await self._machines.destroy(max(self._ready.values(), key=len).pop())
+                    await self._discard(max(self._ready.values(), key=len).pop())
 
     async def run(self) -> None:
         while True:
@@ -114,6 +105,19 @@ class Pools:
             for spec in list(self._sizes):
                 if len(self._ready[spec]) < self._sizes.get(spec, 0):
                     await self._try_to_add(spec)
+
+    async def _claim(self, spec: MachineSpec) -> Machine | None:
+        while machine := next((each for each in self._ready.get(spec, ()) if not each.record.ended), None):
+            self._ready[spec].remove(machine)
+            self._was_claimed = True
+            self._changed.set()
+            try:
+                await self._rousers.pop(machine)()
+                return machine
+            except (SpaceError, OSError) as error:
+                logger.warning("cannot rouse machine %s of the pool: %r", machine.directory.name, error)
+                await self._machines.destroy(machine)
+        return None
 
     async def _claim_berthed(self, berth: Berth, spec: MachineSpec) -> Machine | None:
         if warming := self._berthed.pop(berth, None):
@@ -140,14 +144,21 @@ class Pools:
             surplus = [machine for machine in ready if machine not in alive]
             ready[:] = alive
             for machine in surplus:
-                await self._machines.destroy(machine)
+                await self._discard(machine)
+
+    async def _discard(self, machine: Machine) -> None:
+        del self._rousers[machine]
+        await self._machines.destroy(machine)
 
     async def _try_to_add(self, spec: MachineSpec) -> None:
         try:
             async with self._filling:
                 machine = await self._warmed(spec)
-                if restless := self._runtimes.get(spec.environment).restless_process(machine.slot):
-                    machine.rest(restless)
+                try:
+                    self._rousers[machine] = await resting.rest(machine, self._runtimes.get(spec.environment))
+                except BaseException:
+                    await self._machines.destroy(machine)
+                    raise
                 self._ready[spec].append(machine)
             self._problems.pop(spec, None)
             self._changed.set()
