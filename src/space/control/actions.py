@@ -24,6 +24,7 @@ from space.model.errors import Conflict, FailedPrecondition, OperationFailed, Se
 from space.model.lifecycle import TRANSITIONS, OperationKind, State
 from space.model.runtimes import Offer
 from space.rpc.messages import MachineSpec, StartPath
+from space.tasks import Tasks
 
 _LOOK_AT_BUILD_EVERY_S = 0.5
 
@@ -37,6 +38,7 @@ class Actions:
         gateways: Gateways,
         news: News,
         activity: Activity,
+        tasks: Tasks,
         drive: Callable[[str], None],
     ) -> None:
         self.queue = Queue(news)
@@ -47,6 +49,7 @@ class Actions:
         self._gateways = gateways
         self._news = news
         self._activity = activity
+        self._tasks = tasks
         self._drive = drive
         self._by_kind: dict[str, Callable[[Claim], Awaitable[Outcome]]] = {
             OperationKind.CREATE: self._create,
@@ -85,7 +88,10 @@ class Actions:
             outcome = await self.queue.admit(held.operation, queue_s, start)
         else:
             outcome = await start()
-        await self._connect(held, is_new=True)
+        if held.sandbox.network_policy:
+            await self._connect(held, is_new=True)
+        else:  # All that the gateway will do is refuse, and until then the guest's connections wait.
+            self._tasks.start(self._connect(held, is_new=True), f"network of {held.sandbox.id}")
         return outcome
 
     async def _wait_built(self, sandbox: Sandbox, build_id: str) -> Sandbox:

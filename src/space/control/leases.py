@@ -153,16 +153,19 @@ async def finish(
                 commanded_at = CASE WHEN $14 THEN now() ELSE commanded_at END,
                 review_at = least(review_at, now() + $15, now() + $17),
                 term_ends_at = coalesce(now() + $17, term_ends_at), term = term || $18
-            WHERE id = $1 AND generation = $2 RETURNING id
+            WHERE id = $1 AND generation = $2 RETURNING id, state
+        ), gone AS (
+            -- By the row: a test of $3 would have PostgreSQL plan all of this anew each time.
+            SELECT id FROM sandbox WHERE state = 'deleted'
         ), ended_sessions AS (
-            DELETE FROM sessions WHERE $3 = 'deleted' AND sandbox_id IN (SELECT id FROM sandbox)
+            DELETE FROM sessions WHERE sandbox_id = (SELECT id FROM gone)
         ), ended_secrets AS (
-            DELETE FROM secrets WHERE $3 = 'deleted' AND sandbox_id IN (SELECT id FROM sandbox)
+            DELETE FROM secrets WHERE sandbox_id = (SELECT id FROM gone)
         ), released AS (
-            UPDATE volumes SET writer_id = NULL WHERE $3 = 'deleted' AND writer_id IN (SELECT id FROM sandbox)
+            UPDATE volumes SET writer_id = NULL WHERE writer_id = (SELECT id FROM gone)
         ), unmade AS (
             UPDATE snapshots SET state = 'deleted'
-            WHERE id = $16 AND state = 'creating' AND EXISTS (SELECT FROM sandbox)
+            WHERE id = (SELECT $16::text) AND state = 'creating' AND EXISTS (SELECT FROM sandbox)
         ), operation AS (
             UPDATE operations SET state = $6, result = $7, error = $8, completed_at = now()
             WHERE id = $5 AND EXISTS (SELECT FROM sandbox) RETURNING *

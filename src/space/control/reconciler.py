@@ -50,7 +50,7 @@ class Reconciler:
         self._fleet = fleet
         self._news = news
         self._tasks = tasks
-        self._actions = Actions(database, fleet, placement, gateways, news, activity, self.drive)
+        self._actions = Actions(database, fleet, placement, gateways, news, activity, tasks, self.drive)
         self._held: dict[str, Claim] = {}
 
     def drive(self, sandbox_id: str, held: Claim | None = None) -> None:
