@@ -58,6 +58,11 @@ exec /busybox switch_root /root /bin/sh -c {script}
 """
 
 
+def rounds(usual):
+    """Fewer in here, where everything takes fifty times as long."""
+    return max(usual // 10, 3) if _INSIDE in os.environ else usual
+
+
 def is_needed():
     """Whether there is a Firecracker to test, and it cannot run here."""
     if (

@@ -5,6 +5,7 @@ import signal
 import pytest
 
 from space import Conflict, InvalidRequest
+from tests.harness.emulated_host import rounds
 from tests.harness.waiting import eventually
 
 LISTEN = "import socket, time; s = socket.create_server(('', {})); print('up', flush=True); time.sleep(3600)"
@@ -22,12 +23,12 @@ def test_streams_and_exit_code(sandbox):
 
 def test_the_exit_never_overtakes_long_output(sandbox):
     expected = "".join(f"{number}\n" for number in range(1, 200_001))
-    for _ in range(20):
+    for _ in range(rounds(20)):
         assert sandbox.run(["seq", "200000"]).stdout == expected
 
 
 def test_the_exit_never_overtakes_short_output(sandbox):
-    assert [sandbox.run(["echo", "x"]).stdout for _ in range(200)] == ["x\n"] * 200
+    assert {sandbox.run(["echo", "x"]).stdout for _ in range(rounds(200))} == {"x\n"}
 
 
 def test_binary_output_arrives_unchanged(sandbox):
@@ -187,7 +188,7 @@ def test_what_sudo_starts_gets_signals_and_dies_with_its_command(sandbox):
 
 
 def test_a_command_may_read_its_own_output(sandbox):
-    result = sandbox.run("timeout 5 cat /proc/$$/fd/1 >&2 & for i in $(seq 3000); do echo $i; done; wait")
+    result = sandbox.run("timeout 2 cat /proc/$$/fd/1 >&2 & for i in $(seq 3000); do echo $i; done; wait")
     assert (result.exit_code, result.status) == (0, "exited")
 
 

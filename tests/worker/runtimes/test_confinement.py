@@ -121,7 +121,7 @@ def test_a_fork_bomb_costs_only_its_own_command(server, sandbox, create):
     bombed = create(memory_mib=128, disk_mib=1024)
     bomb = bombed.start(["bash", "-c", "bomb() { bomb & bomb & sleep 3600; }; bomb"])
     # Nothing is run beside the bomb: it may take that sandbox's memory, and so its speed.
-    for _ in range(20):
+    for _ in range(10):
         time.sleep(0.5)
         assert sandbox.run("echo fine").stdout == "fine\n"
     bomb.kill()

@@ -117,10 +117,12 @@ def test_a_file_larger_than_memory_goes_in_and_out_and_the_server_stays_flat(ser
 
 
 def test_a_full_disk_keeps_the_old_file(create):
-    files = create(disk_mib=400).files
+    sandbox = create(memory_mib=128, disk_mib=1024)  # A size that other tests boot too.
+    sandbox.run("fallocate -l $(($(df -m --output=avail / | tail -n 1) - 20))M /most").check()
+    files = sandbox.files
     files.write("/full/kept", "old")
     with pytest.raises(FailedPrecondition, match="No space left"):
-        files.write("/full/kept", (b"x" * 2**20 for _ in range(420)))
+        files.write("/full/kept", (b"x" * 2**20 for _ in range(100)))
     assert [(info.name, info.size_bytes) for info in files.list("/full")] == [("kept", 3)]
 
 

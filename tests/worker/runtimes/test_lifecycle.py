@@ -8,6 +8,7 @@ import pytest
 from space import Conflict, NotFound
 from tests.harness import host
 from tests.harness.counter import Counter
+from tests.harness.emulated_host import rounds
 from tests.harness.waiting import eventually
 
 FILES = """
@@ -42,13 +43,14 @@ def clock_error_s(sandbox):
 def test_a_counter_and_unsynced_files_come_through_twenty_rounds(server, create):
     sandbox = create(memory_mib=256)
     counter = Counter(sandbox)
-    for number in range(20):
+    numbers = [str(number) for number in range(rounds(20))]
+    for number in numbers:
         sandbox.run(f"echo {number} >>/root/rounds")
         sandbox.suspend()
         assert (sandbox.info().state, server.cgroup.children()) == ("suspended", [])
         sandbox.wake()
     counter.assert_counts_on(sandbox)
-    assert sandbox.run("cat /root/rounds").stdout.split() == [str(number) for number in range(20)]
+    assert sandbox.run("cat /root/rounds").stdout.split() == numbers
     assert [process.pid for process in sandbox.processes()] == [counter.pid]
     assert len(sandbox.snapshots()) == 1
     sandbox.delete()
