@@ -2,13 +2,21 @@
 
 import json
 import re
+import select
+import socket
 import subprocess
+from contextlib import suppress
+from uuid import UUID
 
 import pytest
+from websockets.exceptions import ConnectionClosed
+from websockets.sync.client import connect
 
+from space.api.e2b.app import MANAGEMENT, E2b
 from space.model import limits
 from tests.harness import host
-from tests.harness.http import refusal
+from tests.harness.http import new_command, refusal
+from tests.harness.waiting import PATIENCE_S
 
 JSON = {"Content-Type": "application/json"}
 ROOM_MIB = 128
@@ -41,9 +49,26 @@ def floods(schema, document):
         yield from (f"[{flood}]" for flood in floods(schema.get("items", {}), document))
     elif schema.get("type") == "object" and "properties" not in schema:
         yield json.dumps(dict.fromkeys(range(limits.MAX_BODY_VALUES - 20)))
+    elif schema.get("type") == "string":
+        yield f'"{"x" * 1_900_000}"'
+    elif schema.get("type") == "integer":
+        yield from ("9" * 18, "9" * 100_000)
 
 
-def test_every_list_and_map_refuses_a_flood(capped, sandbox):
+def answer_to_endless(server, start, part):
+    """Its status. It must come long before the api could have run out of memory."""
+    with socket.create_connection(("127.0.0.1", server.http.base_url.port), PATIENCE_S) as connection:
+        connection.sendall(start.encode())
+        sent = 0
+        with suppress(ConnectionError):
+            while not select.select([connection], [], [], 0)[0]:
+                assert sent < ROOM_MIB * limits.MIB // 2, f"no answer to {start}"
+                connection.sendall(part)
+                sent += len(part)
+        return int(connection.recv(12)[9:])
+
+
+def test_every_field_refuses_a_flood(capped, sandbox):
     document, tried = capped.http.get("/openapi.json").json(), 0
     for route, methods in document["paths"].items():
         path = re.sub(r"\{\w+\}", "1", route.replace("{sandbox_id}", sandbox.id))
@@ -54,7 +79,45 @@ def test_every_list_and_map_refuses_a_flood(capped, sandbox):
                 assert refusal(response)[0] in (400, 413, 422), f"{method} {route}: {body[:80]}"
                 assert len(response.content) < 2000
                 tried += 1
-    assert tried > 50
+    assert tried > 200
+
+
+def test_every_route_that_reads_a_whole_body_cuts_off_an_endless_one(capped, sandbox):
+    native = [
+        (method.upper(), route.replace("{sandbox_id}", sandbox.id))
+        for route, methods in capped.http.get("/openapi.json").json()["paths"].items()
+        for method, operation in methods.items()
+        if "application/json" in operation.get("requestBody", {}).get("content", {})
+    ]
+    e2b = [
+        (min(route.methods), route.path.replace("{sandbox_id}", UUID(sandbox.id[4:]).hex))
+        for router in MANAGEMENT
+        for route in router.routes
+        if route.body_field and E2b.max_body_bytes(route.path)
+    ]
+    assert len(native) > 30
+    assert len(e2b) > 10
+    headers = {"Host": "localhost", "Transfer-Encoding": "chunked", "X-API-Key": capped.api_key}
+    headers |= JSON | {"Authorization": f"Bearer {capped.api_key}"}
+    lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
+    for method, route in native + e2b:
+        start = f"{method} {re.sub('{[^}]+}', '1', route)} HTTP/1.1\r\n{lines}\r\n"
+        assert answer_to_endless(capped, start, b"10000\r\n%b\r\n" % (b" " * 0x10000)) == 413, route
+
+
+@pytest.mark.parametrize(
+    ("start", "part"),
+    [("GET /", "x"), ("GET / HTTP/1.1\r\nA: ", "x"), ("GET / HTTP/1.1\r\n", "A: b\r\n")],
+    ids=["its line", "a header", "its headers"],
+)
+def test_an_endless_head_is_cut_off(capped, start, part):
+    assert answer_to_endless(capped, start, part.encode() * 10_000) == 400
+
+
+def test_an_endless_message_closes_its_socket(capped, sandbox):
+    url = capped.url.replace("http", "ws") + new_command(capped, sandbox, "true")["attach"]["url"]
+    with connect(url, proxy=None) as talk, pytest.raises(ConnectionClosed):
+        talk.send("x" * 65_536 for _ in range(16 * ROOM_MIB))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-be", "utf-32"])
