@@ -205,7 +205,7 @@ class AsyncCodeContexts:
         await self._http.call("POST", f"{self._path}/{segment(_id_of(context))}:restart")
 
     async def delete(self, context: CodeContext | str) -> None:
-        await self._http.call("DELETE", f"{self._path}/{segment(_id_of(context))}")
+        await self._http.delete(f"{self._path}/{segment(_id_of(context))}")
 
 
 class CodeContexts:

@@ -150,8 +150,8 @@ async def set_secret(http: Http, name: str, value: str, options: SecretOptions) 
 
 
 async def delete_secret(http: Http, name: str, options: SecretScope) -> None:
-    await http.call(
-        "DELETE", f"/v1/secrets/{segment(name)}?{urlencode(given(options, SecretScope.__optional_keys__))}"
+    await http.delete(
+        f"/v1/secrets/{segment(name)}?{urlencode(given(options, SecretScope.__optional_keys__))}"
     )
 
 

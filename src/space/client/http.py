@@ -3,9 +3,9 @@
 import json
 import random
 import secrets
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import quote
 
 import httpx
@@ -13,11 +13,14 @@ import httpx
 from space.client.address import Address
 from space.client.sockets import Socket
 from space.client.transport import Reply, Transport
-from space.model.errors import GuestError, NotReady, RateLimited, ServiceUnavailable, SpaceError
+from space.model.errors import GuestError, NotFound, NotReady, RateLimited, ServiceUnavailable, SpaceError
+
+T = TypeVar("T")
 
 # The server sends a keep-alive every 15 s, and waits at most a minute for a guest.
 _TIMEOUT = httpx.Timeout(100, connect=10).as_dict()
 _RETRY_AFTER_S = (0.1, 0.5, 1.5)
+_NEVER_SENT = (httpx.ConnectError, httpx.ConnectTimeout, httpx.PoolTimeout)
 
 OUTLAST_OUTAGE_S = 60
 
@@ -45,6 +48,24 @@ class Http:
         reply = await self.open(method, self.address.url + path, body, headers, retry=retry)
         return json.loads(await self._read_all(reply))
 
+    async def delete(self, path: str, says_gone: Callable[[SpaceError], bool] = lambda _: False) -> None:
+        """For routes that take no idempotency key. `says_gone` knows a route's other words for NotFound."""
+        may_be_done = False
+
+        async def attempt() -> None:
+            nonlocal may_be_done
+            try:
+                await self.call("DELETE", path, retry=False)
+            except ServiceUnavailable as error:
+                # A 503 counts too: it may come from a proxy, or after the commit.
+                may_be_done |= not isinstance(error.__cause__, _NEVER_SENT)
+                raise
+            except SpaceError as error:
+                if not (may_be_done and (isinstance(error, NotFound) or says_gone(error))):
+                    raise
+
+        await self._persist(attempt, retry=True)
+
     async def open(
         self,
         method: str,
@@ -62,7 +83,7 @@ class Http:
         request = httpx.Request(
             method, url, headers=headers, content=content, extensions={"timeout": _TIMEOUT}
         )
-        return await self._persist(lambda: request, retry)
+        return await self._persist(lambda: self._attempt(request), retry)
 
     async def send(
         self, method: str, url: str, parts: Callable[[], Iterable[bytes]], *, retry: bool = True
@@ -79,7 +100,7 @@ class Http:
                 method, url, headers=headers, content=content, extensions={"timeout": _TIMEOUT}
             )
 
-        return json.loads(await self._read_all(await self._persist(request, retry)))
+        return json.loads(await self._read_all(await self._persist(lambda: self._attempt(request()), retry)))
 
     async def events(self, attach: dict[str, Any], after: str | None = None) -> Reply:
         headers = {"Authorization": f"Bearer {attach['token']}"} | ({"Last-Event-ID": after} if after else {})
@@ -100,17 +121,17 @@ class Http:
     def _on_data_plane(self, url: str) -> str:
         return self.address.data_plane_url + url if url.startswith("/") else url
 
-    async def _persist(self, request: Callable[[], httpx.Request], retry: bool) -> Reply:
+    async def _persist(self, attempt: Callable[[], Awaitable[T]], retry: bool) -> T:
         for pause_s in _RETRY_AFTER_S if retry else ():
             try:
-                return await self._attempt(request())
+                return await attempt()
             except ServiceUnavailable:
                 await self.transport.sleep(pause_s)
             except RateLimited as error:
                 if "retry_after" not in error.details:  # Waiting may not help, and some work may be done.
                     raise
                 await self.transport.sleep(int(error.details["retry_after"]) + pause_s * random.random())
-        return await self._attempt(request())
+        return await attempt()
 
     async def _attempt(self, request: httpx.Request) -> Reply:
         with self.reaching():

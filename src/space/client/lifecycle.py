@@ -78,7 +78,7 @@ async def snapshots(http: Http, sandbox_id: str | None) -> list[SnapshotInfo]:
 
 
 async def delete_snapshot(http: Http, snapshot: str | SnapshotInfo) -> None:
-    await http.call("DELETE", _path_of(snapshot if isinstance(snapshot, str) else snapshot.id))
+    await http.delete(_path_of(snapshot if isinstance(snapshot, str) else snapshot.id))
 
 
 async def create_many(

@@ -51,7 +51,7 @@ class AsyncNodes:
         return await self._act(name, "drain")
 
     async def remove(self, name: str) -> None:
-        await self._http.call("DELETE", f"/v1/nodes/{segment(name)}")
+        await self._http.delete(f"/v1/nodes/{segment(name)}")
 
     async def _invite(self, body: dict[str, str]) -> str:
         return str((await self._http.call("POST", "/v1/nodes:invite", body))["invitation"])

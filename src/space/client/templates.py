@@ -118,7 +118,11 @@ class AsyncTemplates:
         await self._http.call("POST", "/v1/templates:tag", {"template": template, "to": name})
 
     async def delete(self, template: str) -> None:
-        await self._http.call("DELETE", f"/v1/templates/{segment(template)}")
+        await self._http.delete(
+            f"/v1/templates/{segment(template)}",
+            # A missing tag or digest is an InvalidRequest, as a malformed one is.
+            lambda error: error.message.startswith("there is no template "),
+        )
 
     async def prune(self) -> None:
         await self._http.call("POST", "/v1/templates:prune")

@@ -52,7 +52,7 @@ class AsyncVolumes:
         return VolumeInfo.from_json(await self._http.call("POST", f"/v1/volumes/{segment(name)}:release"))
 
     async def delete(self, name: str) -> None:
-        await self._http.call("DELETE", f"/v1/volumes/{segment(name)}")
+        await self._http.delete(f"/v1/volumes/{segment(name)}")
 
 
 class Volumes:

@@ -48,6 +48,8 @@ def call(method: str, *path: str, body: object = None, query: Json | None = None
     if given := _given(query):
         target += f"?{urlencode(given, errors='replace')}"
     with connected() as http:
+        if method == "DELETE":
+            return finish(http.delete(target))
         # A POST that is repeated after it took effect would report a conflict, and lose a new key.
         return finish(http.call(method, target, body, retry=method != "POST"))
 
