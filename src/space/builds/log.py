@@ -23,6 +23,7 @@ class Log:
         self._database = database
         self._build_id = build_id
         self._unwritten: list[str] = []
+        self._unconfirmed = ""
         self._part_line = b""
         self._room = limits.MAX_BUILD_LOG_BYTES
         self._sequence = 1
@@ -52,7 +53,7 @@ class Log:
         written_at = 0.0
         while True:
             await asyncio.sleep(_WRITE_EVERY_S)
-            if self._unwritten or time.monotonic() > written_at + _ALIVE_EVERY_S:
+            if self._unwritten or self._unconfirmed or time.monotonic() > written_at + _ALIVE_EVERY_S:
                 written_at = time.monotonic()
                 with suppress(ServiceUnavailable):
                     if not await self.write():
@@ -60,11 +61,16 @@ class Log:
 
     async def write(self) -> bool:
         """Whether the build is still wanted."""
-        lines = len(self._unwritten)
+        # A write that failed may have been committed and read, and no follower reads an entry twice.
+        # So it is repeated as it was, and later lines go in the next.
+        if self._unconfirmed:
+            await self._write_entry()
+        self._unconfirmed, self._unwritten = "".join(self._unwritten), []
+        return await self._write_entry()
+
+    async def _write_entry(self) -> bool:
         async with self._database.connection() as connection:
-            is_wanted = await builds.write_log(
-                connection, self._build_id, self._sequence, "".join(self._unwritten[:lines])
-            )
-        del self._unwritten[:lines]
-        self._sequence += bool(lines)
+            is_wanted = await builds.write_log(connection, self._build_id, self._sequence, self._unconfirmed)
+        self._sequence += bool(self._unconfirmed)
+        self._unconfirmed = ""
         return is_wanted
