@@ -11,6 +11,7 @@ import { live } from "../ui/live.js";
 import { empty } from "../ui/states.js";
 import { table } from "../ui/table.js";
 import { toast } from "../ui/toast.js";
+import { hostOf, textOf } from "./destinations.js";
 
 const MOST = 500;
 const NO_NETWORK = {
@@ -155,15 +156,4 @@ export function egressTab(box, signal) {
     render: ([policy, log]) => [policyCard(policy), logCard(log, policy)],
   });
   return view;
-}
-
-/** As an allow list has it. */
-function hostOf({ name, address, port }) {
-  if (name) return [null, 80, 443].includes(port) ? name : `${name}:${port}`;
-  return address && `${address}:${port}`;
-}
-
-function textOf({ ip, cidr, domain, wildcard_domain: wildcard, ports }) {
-  const host = ip ?? cidr ?? domain ?? wildcard;
-  return ports ? `${host.includes(":") ? `[${host}]` : host}:${ports}` : host;
 }
