@@ -13,6 +13,7 @@ import typer
 from space.cli import options, progress
 from space.cli.sandboxes import connected, json_of, print_json, print_table
 from space.model.errors import NotFound
+from space.model.limits import DEFAULT_MAX_DOWNLOAD_BYTES, MIB
 from space.model.text import printable
 
 if TYPE_CHECKING:
@@ -34,14 +35,25 @@ def cp(
     source: Annotated[str, typer.Argument(help="A path, SANDBOX:PATH, or - for standard input.")],
     destination: Annotated[str, typer.Argument(help="A path, SANDBOX:PATH, or - for standard output.")],
     user: options.User = None,
+    max_size: Annotated[
+        str | None,
+        typer.Option(
+            metavar="SIZE",
+            help=f"The most that a download may write.  [default: {DEFAULT_MAX_DOWNLOAD_BYTES >> 30}G]",
+        ),
+    ] = None,
 ) -> None:
     """Copy a file or a directory to or from a sandbox. `DIRECTORY/.` copies what it holds."""
     if bool(_REMOTE.fullmatch(source)) == bool(_REMOTE.fullmatch(destination)):
         raise typer.BadParameter(
             "one of the two must be SANDBOX:PATH; write a local path with a colon as ./a:b"
         )
+    max_mib = options.mebibytes(max_size, "--max-size")
+    if max_mib is not None and (destination == "-" or _REMOTE.fullmatch(destination)):
+        raise typer.BadParameter("it is for a download to a path", param_hint="--max-size")
     if _REMOTE.fullmatch(source):
-        _download(*_open(source, user), destination)
+        max_bytes = DEFAULT_MAX_DOWNLOAD_BYTES if max_mib is None else max_mib * MIB
+        _download(*_open(source, user), destination, max_bytes)
     else:
         _upload(source, *_open(destination, user))
 
@@ -126,7 +138,7 @@ def _upload(source: str, files: "Files", path: str) -> None:
         )
 
 
-def _download(files: "Files", path: str, destination: str) -> None:
+def _download(files: "Files", path: str, destination: str, max_bytes: int) -> None:
     if destination == "-":
         files.read_into(path, sys.stdout.buffer.write)
         return
@@ -136,7 +148,7 @@ def _download(files: "Files", path: str, destination: str) -> None:
     if name and (target := target / name).is_symlink():
         raise typer.BadParameter(f"{target} is a link; to write where it leads, give that as the destination")
     with progress.bar(printable(path, 40)) as (on_progress, _):
-        files.download(path, target, on_progress=on_progress)
+        files.download(path, target, on_progress=on_progress, max_bytes=max_bytes)
 
 
 def _name(path: str) -> str:

@@ -17,7 +17,7 @@ from space.client.sandboxes import path_of
 from space.client.transport import Reply, finish
 from space.client.watches import AsyncWatch, Watch
 from space.model.errors import Conflict, InvalidRequest, NotFound, ServiceUnavailable
-from space.model.limits import MIB
+from space.model.limits import DEFAULT_MAX_DOWNLOAD_BYTES, MIB
 
 AnyPath = str | os.PathLike[str]
 Data = str | bytes | IO[bytes] | Iterable[bytes]
@@ -161,8 +161,17 @@ class AsyncFiles:
         )
 
     async def download(
-        self, source: AnyPath, destination: AnyPath, *, on_progress: Progress | None = None
+        self,
+        source: AnyPath,
+        destination: AnyPath,
+        *,
+        on_progress: Progress | None = None,
+        max_bytes: int | None = DEFAULT_MAX_DOWNLOAD_BYTES,
     ) -> None:
+        from space.client.unpacking import too_large
+
+        if max_bytes is not None and max_bytes < 0:
+            raise InvalidRequest("max_bytes must not be negative")
         info, local, done = await self.stat(source), Path(destination), 0
 
         def taking(take: Callable[[bytes], object], part: bytes) -> None:
@@ -172,8 +181,12 @@ class AsyncFiles:
             if on_progress:
                 on_progress(done, info.size_bytes if info.type == "file" else None)
 
+        def require_room(size_bytes: int) -> None:
+            if max_bytes is not None and size_bytes > max_bytes:
+                raise too_large(max_bytes)
+
         if info.is_directory:
-            await self._download_directory(source, local, taking)
+            await self._download_directory(source, local, taking, max_bytes)
             return
         if local.is_dir():
             raise InvalidRequest(f"{local} is a directory")
@@ -181,13 +194,19 @@ class AsyncFiles:
             with local.open("wb") as stream:  # noqa: ASYNC230
                 await self.read_into(source, partial(taking, stream.write))
             return
+        require_room(info.size_bytes if info.type == "file" else 0)
         local.parent.mkdir(parents=True, exist_ok=True)
         # Renamed into place, so a link that an earlier download left there is replaced and not followed.
         temporary = local.with_name(f".space-{secrets.token_hex(6)}")
         mode = info.mode & 0o777 if info.type == "file" else 0o666
         try:
             with _created(temporary, mode) as file:
-                await self.read_into(source, partial(taking, file.write))
+
+                def write(part: bytes) -> None:
+                    require_room(done + len(part))  # The guest chose both the type and the size it reported.
+                    file.write(part)
+
+                await self.read_into(source, partial(taking, write))
             temporary.replace(local)
         finally:
             temporary.unlink(missing_ok=True)
@@ -197,13 +216,17 @@ class AsyncFiles:
         return await AsyncWatch(self._http, self._sandbox_id, asked).open()
 
     async def _download_directory(
-        self, source: AnyPath, local: Path, taking: Callable[[Callable[[bytes], object], bytes], None]
+        self,
+        source: AnyPath,
+        local: Path,
+        taking: Callable[[Callable[[bytes], object], bytes], None],
+        max_bytes: int | None,
     ) -> None:
         from space.client.unpacking import Unpacker
 
         reply = await self._http.open("GET", self._url("/archive", source))
         try:
-            with Unpacker(local) as unpacker:
+            with Unpacker(local, max_bytes=max_bytes) as unpacker:
                 while part := await self._next(reply):
                     taking(unpacker.feed, part)
                 unpacker.finish()
@@ -295,9 +318,19 @@ class Files:
         """Copies a local file or directory to that very path, with its modes and links."""
         finish(self._files.upload(source, destination, on_progress=on_progress))
 
-    def download(self, source: AnyPath, destination: AnyPath, *, on_progress: Progress | None = None) -> None:
-        """The reverse. Whatever the guest sends, nothing is written outside `destination`."""
-        finish(self._files.download(source, destination, on_progress=on_progress))
+    def download(
+        self,
+        source: AnyPath,
+        destination: AnyPath,
+        *,
+        on_progress: Progress | None = None,
+        max_bytes: int | None = DEFAULT_MAX_DOWNLOAD_BYTES,
+    ) -> None:
+        """The reverse. Whatever the guest sends, nothing is written outside `destination`.
+
+        It raises GuestError rather than put more than `max_bytes` of content on disk. None is no limit.
+        """
+        finish(self._files.download(source, destination, on_progress=on_progress, max_bytes=max_bytes))
 
     def watch(self, path: AnyPath, *, recursive: bool = False) -> Watch:
         """Every change from now on."""

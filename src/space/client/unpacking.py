@@ -153,9 +153,16 @@ class Unpacker:
         if member.isreg():
             self._total_bytes += member.size
             if self._max_bytes is not None and self._total_bytes > self._max_bytes:
-                raise GuestError(f"the archive's files have more than {self._max_bytes} bytes")
+                raise too_large(self._max_bytes)
             self._content_left, self._padding_left = member.size, -member.size % BLOCK
         self._tree.add(member)
+
+
+def too_large(max_bytes: int) -> GuestError:
+    return GuestError(
+        f"the download has more than {max_bytes} bytes; "
+        "if that is expected, raise max_bytes, or --max-size of `space cp`"
+    )
 
 
 def _records(body: bytes) -> Iterator[tuple[bytes, bytes]]:

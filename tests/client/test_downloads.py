@@ -1,0 +1,99 @@
+"""How much a guest can make a download write."""
+
+import inspect
+import io
+import tarfile
+
+import httpx
+import pytest
+from typer.testing import CliRunner
+
+from space import Client, InvalidRequest, Sandbox
+from space.cli import files as cli
+from space.client.files import AsyncFiles, Files
+from space.model.errors import GuestError
+from space.model.limits import DEFAULT_MAX_DOWNLOAD_BYTES, MIB
+
+
+def header(name, size):
+    member = tarfile.TarInfo(name)
+    member.size = size
+    return member.tobuf(tarfile.PAX_FORMAT)
+
+
+def archive(*sizes):
+    made = io.BytesIO()
+    with tarfile.open(fileobj=made, mode="w") as tar:
+        for number, size in enumerate(sizes):
+            member = tarfile.TarInfo(str(number))
+            member.size = size
+            tar.addfile(member, io.BytesIO(bytes(size)))
+    return made.getvalue()
+
+
+@pytest.fixture
+def sending(monkeypatch):
+    """Makes a sandbox that describes every path in one way, and sends one body for it."""
+
+    def make(kind, body, claimed_bytes=0):
+        entry = {
+            **dict.fromkeys(("path", "name"), "it"),
+            **dict.fromkeys(("modified_at", "symlink_target")),
+            "file_type": kind,
+            "leads_to_directory": kind == "directory",
+            "size_bytes": claimed_bytes,
+            "mode": 0o644,
+            "owner_uid": 0,
+            "owner_gid": 0,
+        }
+
+        def answer(_, request):
+            if request.url.path.endswith(":stat"):
+                return httpx.Response(200, json={"entry": entry})
+            return httpx.Response(200, content=body, headers={"etag": "1"})
+
+        monkeypatch.setattr(httpx.HTTPTransport, "handle_request", answer)
+        return Sandbox("sb_1", Client("http://127.0.0.1", "key"))
+
+    return make
+
+
+@pytest.mark.parametrize("kind", ["directory", "file"])
+def test_what_is_past_the_default_is_refused_before_it_is_written(sending, tmp_path, kind):
+    size = DEFAULT_MAX_DOWNLOAD_BYTES + 1
+    with pytest.raises(GuestError, match=f"more than {size - 1} bytes.*max_bytes.*--max-size"):
+        sending(kind, header("large", size), size).files.download("it", tmp_path / "it")
+    assert not list(tmp_path.iterdir())
+
+
+def test_both_sdks_have_the_same_default():
+    assert inspect.signature(Files.download) == inspect.signature(AsyncFiles.download)
+
+
+@pytest.mark.parametrize(("kind", "body"), [("directory", archive(2, 2)), ("file", b"1234")], ids=["d", "f"])
+def test_the_caller_sets_the_limit_whatever_size_the_guest_claims(sending, tmp_path, kind, body):
+    files = sending(kind, body).files
+    with pytest.raises(GuestError, match="more than 3 bytes"):
+        files.download("it", tmp_path / "it", max_bytes=3)
+    assert sum(path.stat().st_size for path in tmp_path.rglob("*") if path.is_file()) <= 3
+    with pytest.raises(InvalidRequest, match="negative"):
+        files.download("it", tmp_path / "it", max_bytes=-1)
+    for enough in (4, None):
+        files.download("it", tmp_path / "it", max_bytes=enough)
+
+
+def test_cp_takes_the_limit_as_a_size(sending, tmp_path, monkeypatch):
+    monkeypatch.setattr(cli, "connected", lambda _: sending("directory", archive(MIB, 1)))
+
+    def cp(*arguments):
+        return CliRunner().invoke(cli.app, ["cp", *arguments])
+
+    assert f"more than {MIB} bytes" in str(cp("box:it", str(tmp_path), "--max-size", "1M").exception)
+    for enough in (["--max-size", "2M"], []):
+        assert cp("box:it", str(tmp_path), *enough).exit_code == 0
+    for arguments in (
+        ["box:it", str(tmp_path), "--max-size", "lots"],
+        ["box:it", "-", "--max-size", "1M"],
+        [str(tmp_path), "box:it", "--max-size", "1M"],
+    ):
+        assert "Invalid value for --max-size" in cp(*arguments).output
