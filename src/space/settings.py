@@ -35,6 +35,7 @@ from space.model.digests import digest_of
 from space.model.egress.destinations import Destination
 from space.model.egress.policy import Bounds
 from space.model.errors import HostError, InvalidRequest
+from space.model.lists import split_at_commas
 from space.model.mirrors import Mirrors
 from space.model.nodes import CONTROLLER_PORT, NODE_PORT, Address
 from space.model.runtimes import Isolation, runtime_name
@@ -390,7 +391,7 @@ class Settings(BaseSettings):
             return (
                 json.loads(value)
                 if re.match(r"\[(?![0-9a-fA-F]*:)", value)  # Not an IPv6 address in brackets.
-                else re.split(r"\s*,(?![0-9]+(?:,|$))\s*", value.strip())
+                else split_at_commas(value)
             )
         return value
 

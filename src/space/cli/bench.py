@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from space.cli.options import Json, Yes, mebibytes
+from space.cli.options import Json, Yes, mebibytes, require_local
 from space.cli.sandboxes import print_table
 
 app = typer.Typer()
@@ -39,6 +39,7 @@ def bench(
     from space.host.terminal import Terminal
     from space.settings import load_settings
 
+    require_local()
     sizes_mib = [mebibytes(size, "--memory") or 0 for size in memory or ("256", "2560")]
     transfers_mib = [max(mebibytes(size, "--transfer") or 0, 1) for size in transfer or ("100", "1024")]
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the scratch server is taken down.

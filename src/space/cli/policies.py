@@ -10,6 +10,7 @@ import typer
 
 from space.installation import decode_text
 from space.model import limits
+from space.model.lists import split_at_commas
 
 Allow = Annotated[
     list[str] | None,
@@ -43,7 +44,7 @@ def policy_from(
     from space.client import policy
 
     if not (allow or deny or profile or secret):
-        return _read(file) if file else None
+        return read(file, "--policy") if file else None
     if file:
         raise typer.BadParameter(
             "it cannot go with --allow, --deny, --profile or --secret", param_hint="--policy"
@@ -53,10 +54,7 @@ def policy_from(
 
 
 def split(given: list[str] | None) -> list[str]:
-    """At commas, but not those between ports."""
-    return [
-        part.strip() for text in given or () for part in re.split(r",(?![0-9]+(?:,|$))", text) if part.strip()
-    ]
+    return [entry for text in given or () for entry in split_at_commas(text) if entry]
 
 
 def _credential(text: str) -> dict[str, Any]:
@@ -80,7 +78,7 @@ def _credential(text: str) -> dict[str, Any]:
     )
 
 
-def _read(file: Path) -> dict[str, Any]:
+def read(file: Path, option: str) -> dict[str, Any]:
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if len(fields := dict(pairs)) < len(pairs):
             names = [name for name, _ in pairs]
@@ -95,5 +93,5 @@ def _read(file: Path) -> dict[str, Any]:
         if not isinstance(found := json.loads(decode_text(raw), object_pairs_hook=without_repeats), dict):
             raise ValueError("it must be an object")
     except (ValueError, RecursionError) as error:
-        raise typer.BadParameter(f"{file} is not a policy in JSON: {error}", param_hint="--policy") from None
+        raise typer.BadParameter(f"{file} is not a policy in JSON: {error}", param_hint=option) from None
     return found

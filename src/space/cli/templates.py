@@ -231,7 +231,9 @@ def _options(
         "ready_command": _command(ready) or None,
         "ready_port": ready_port,
         "ready_timeout": options.seconds(ready_timeout, "--ready-timeout"),
-        "default_network_policy": policies.policy_from(None, None, None, None, default_policy),
+        "default_network_policy": policies.read(default_policy, "--default-policy")
+        if default_policy
+        else None,
         "vcpu": vcpu,
         "memory_mib": options.mebibytes(memory, "--memory"),
         "disk_mib": options.mebibytes(disk, "--disk"),
