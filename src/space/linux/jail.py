@@ -7,6 +7,9 @@ from typing import Self
 
 from space.linux.commands import Argv
 
+NOBODY = 65_534
+"""The user, and the group, that own nothing."""
+
 _HOST_PROGRAMS = ("/usr", "/bin", "/sbin", "/lib", "/lib64")
 
 

@@ -14,7 +14,7 @@ from pydantic import TypeAdapter
 
 from space.images.layers.tool.limits import MAX_DOCUMENT_BYTES, MIB
 from space.linux.commands import PATH
-from space.linux.jail import Jail, as_user
+from space.linux.jail import NOBODY, Jail, as_user
 from space.model.errors import HostError, InvalidRequest
 from space.model.text import printable
 
@@ -25,7 +25,6 @@ MAX_MEMORY_BYTES = 2048 * MIB
 # A configuration grows when it is written again with escapes.
 MAX_ANSWER_BYTES = 4 * MAX_DOCUMENT_BYTES
 
-_NOBODY = 65_534
 _TIMED_OUT = 124
 _TOOL = Path(__file__).with_name("tool")
 _START = "import sys; sys.path.insert(0, '/code'); from tool.main import main; main()"
@@ -76,7 +75,7 @@ def _run(jail: Jail, request: Mapping[str, object], private: Path, max_bytes: in
     limits = [f"--as={MAX_MEMORY_BYTES}", f"--fsize={max(max_bytes, MAX_ANSWER_BYTES)}", "--core=0"]
     # As process 1, `timeout` takes every other with it. It stays root, out of the tool's reach.
     deadline = ["timeout", "--foreground", "--kill-after=1", str(TIMEOUT_S)]
-    argv = jail.command([*deadline, *as_user(_NOBODY, _NOBODY, ["prlimit", *limits, "--", *python])])
+    argv = jail.command([*deadline, *as_user(NOBODY, NOBODY, ["prlimit", *limits, "--", *python])])
     # Files, since a pipe would let the tool fill this process's memory.
     with (private / "answer").open("wb") as answer, (private / "log").open("w+b") as log:
         try:
