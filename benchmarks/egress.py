@@ -35,6 +35,7 @@ SECONDS = 3
 BULK_BYTES = 2_000_000_000
 NAME = "other.test"
 
+_MISSED = "MISSED"
 _MITMPROXY_PORT = 8443
 _NGINX = """
 daemon off; master_process off; pid pid; error_log stderr;
@@ -95,7 +96,7 @@ def measure(routes: list[Route], h2load: list[str | Path]) -> list[list[str]]:
             rounds = [[once(route, version) for route in routes] for _ in range(repeats)]
             medians = [statistics.median(column) for column in zip(*rounds, strict=True)]
             ratio = medians[2] / medians[1]
-            verdict = f"at least {target}: {'met' if ratio >= target else 'MISSED'}"
+            verdict = f"at least {target}: {'met' if ratio >= target else _MISSED}"
             table.append(
                 [f"{version} {name}", *(f"{median:.0f}" for median in medians), f"{ratio:.2f}", verdict]
             )
@@ -103,6 +104,10 @@ def measure(routes: list[Route], h2load: list[str | Path]) -> list[list[str]]:
         grown = [f"{host.resident_mib(pid, 'VmHWM') - mib:.1f}" for pid, mib in before.items()]
         table.append([f"{version} MiB grown by 2 GB", "", *grown, "", ""])
     return table
+
+
+def exit_code(table: list[list[str]]) -> int:
+    return int(any(row[-1].endswith(_MISSED) for row in table))
 
 
 def install_mitmproxy(cache: Cache) -> list[str | Path]:
@@ -145,7 +150,7 @@ def link_to_gateway(server: Server, held: ExitStack) -> NetworkNamespace:
     return far
 
 
-def main() -> None:
+def main() -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that all is taken down.
     with ExitStack() as held:
         scratch = Path(held.enter_context(tempfile.TemporaryDirectory(dir="/var/tmp")))
@@ -194,7 +199,8 @@ def main() -> None:
         f"{hardware.cores()} cores of {hardware.cpu_model()}; request rates are medians of {ROUNDS} rounds\n"
     )
     print_table(table)
+    return exit_code(table)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())
