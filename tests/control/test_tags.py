@@ -1,0 +1,55 @@
+import asyncio
+
+import pytest
+from pydantic import ValidationError
+
+from space.api.e2b.builds import NewBuild
+from space.control import templates
+from space.control.database import Database
+from space.control.schema import migrate
+from space.host.postgres import installed_versions
+from space.model import limits
+from space.model.errors import FailedPrecondition, InvalidRequest
+from space.model.ids import uuid7
+from space.model.template import Manifest, tagged
+from tests.harness.postgres import external_database
+
+DIGEST = "sha256:" + "0" * 64
+
+
+def test_a_tag_has_at_most_128_characters():
+    assert tagged(f"mine:{'t' * 128}")
+    with pytest.raises(InvalidRequest):
+        tagged(f"mine:{'t' * 129}")
+
+
+def test_an_e2b_build_has_at_most_100_tags():
+    assert NewBuild.model_validate({"name": "mine", "tags": ["t"] * 100})
+    with pytest.raises(ValidationError, match="at most 100"):
+        NewBuild.model_validate({"name": "mine", "tags": ["t"] * 101})
+
+
+def test_an_organization_at_its_limit_may_move_a_tag_but_not_add_one(monkeypatch):
+    if not installed_versions():
+        pytest.skip("it needs the PostgreSQL that a server's set-up installs")
+    monkeypatch.setattr(limits, "MAX_TEMPLATE_TAGS", 2)
+    full, other = uuid7(), uuid7()
+
+    async def check(url):
+        async with Database.open(url) as database:
+            await migrate(database)
+            async with database.connection() as connection:
+                await templates.hold(connection, DIGEST, Manifest(1, "x86_64", DIGEST, 1))
+                for name in ("mine:a", "mine:b", "mine:b"):
+                    await templates.tag(connection, full, name, DIGEST)
+                with pytest.raises(FailedPrecondition, match="may have 2 tags"):
+                    await templates.tag(connection, full, "mine:c", DIGEST)
+                await templates.tag(connection, other, "mine:c", DIGEST)
+                await templates.remove(connection, full, "mine:a")
+                # The SDK knows a repeated delete by these words.
+                with pytest.raises(InvalidRequest, match=r"^there is no template "):
+                    await templates.remove(connection, full, "mine:a")
+                await templates.tag(connection, full, "mine:c", DIGEST)
+
+    with external_database() as url:
+        asyncio.run(check(url))
