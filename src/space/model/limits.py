@@ -92,7 +92,7 @@ MAX_BATCH_FILES = 256
 """Files in a batch of writes."""
 MAX_BATCH_FILE_BYTES = 3 * MIB
 """Their content."""
-DEFAULT_MAX_DOWNLOAD_BYTES = 64 * 1024 * MIB
+DEFAULT_MAX_DOWNLOAD_BYTES = 128 * 1024 * MIB
 """What the SDK or `space cp` downloads to disk, by default. `max_bytes` and `--max-size` change it."""
 MAX_LIST_DEPTH = 64
 """Levels of a listing."""
