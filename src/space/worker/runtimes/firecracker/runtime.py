@@ -12,7 +12,7 @@ from space.images import kernel
 from space.images.workshop import Workshop
 from space.linux import files, hardware
 from space.linux.commands import Argv, run
-from space.linux.jail import Jail, allowing_devices
+from space.linux.jail import NOBODY, Jail, allowing_devices
 from space.model.environment import Environment, RuntimeBinding, SnapshotProfile
 from space.model.limits import MIB
 from space.model.runtimes import Isolation
@@ -33,7 +33,6 @@ _KERNEL_ARGUMENTS = {
 _JAIL_ROOT = Path("/jails/firecracker/sandbox/root")
 _JAILERS_DIRECTORIES = (".", "dev", "dev/net", "run")
 _DIFFERENCE = "difference"
-_NOBODY = 65_534
 _OWN_MEMORY_MIB = 48
 
 
@@ -68,7 +67,7 @@ class Firecracker(Runtime):
         with tempfile.TemporaryDirectory(dir=self.settings.data_dir) as root:
             Path(root, "config").write_text(json.dumps(config))
             jail = self._jail(Path(root), self._boot_files()).options("--die-with-parent", "--unshare-net")
-            argv = jail.command(_jailer(_NOBODY, "--no-api", "--config-file", "config"))
+            argv = jail.command(_jailer(NOBODY, "--no-api", "--config-file", "config"))
             probes.expect_reply(allowing_devices(Path(root), argv), self.settings.kvm_probe_s)
 
     @property

@@ -17,7 +17,7 @@ from space.images.erofs import make_erofs
 from space.images.workshop import Workshop
 from space.linux import files, hardware
 from space.linux.commands import Argv, run
-from space.linux.jail import Jail, as_user
+from space.linux.jail import NOBODY, Jail, as_user
 from space.linux.processes import ProcessId, parent_of
 from space.model.digests import hex_of
 from space.model.environment import BootProfile, Environment, RuntimeBinding, SnapshotProfile
@@ -44,7 +44,6 @@ _LATER_FLAG = "--restore-spec-validation=ignore"
 
 _CONTAINER = "sandbox"
 _IMAGE = "image"
-_NOBODY = 65_534
 _PROBE_WITHIN_S = 120
 _ORDER_WITHIN_S = 1800
 # The kernel's own heap, and room for a memory hog's growth until the agent has killed it.
@@ -96,7 +95,7 @@ class Gvisor(Runtime):
             bundle.write(
                 directory,
                 Shape(1, 256, 16),
-                _NOBODY,
+                NOBODY,
                 None,
                 [f"space_probe={kernel.PROBE_REPLY}"],
                 gofer=self._needs_gofer,
