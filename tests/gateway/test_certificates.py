@@ -1,0 +1,31 @@
+import datetime
+import ssl
+from contextlib import suppress
+
+import pytest
+
+from space.certificates import new_authority
+from space.gateway.certificates import LIFETIME, Certificates
+
+
+def shake_hands(server_context, root):
+    client_context = ssl.create_default_context(cadata=root.decode())
+    client_context.verify_flags |= ssl.VERIFY_X509_STRICT
+    up, down = ssl.MemoryBIO(), ssl.MemoryBIO()
+    client = client_context.wrap_bio(down, up, server_hostname="a.test")
+    for end in (client, server_context.wrap_bio(up, down, server_side=True)):
+        with suppress(ssl.SSLWantReadError):
+            end.do_handshake()
+    client.do_handshake()
+
+
+def test_a_certificate_verifies_at_once_and_after_the_cached_ones_lifetime():
+    key, root = new_authority("Test")
+    now = datetime.datetime.now(datetime.UTC)
+    times = iter([now - 2 * LIFETIME, now - 2 * LIFETIME, now])
+    certificates = Certificates(key + root, lambda: next(times))
+    old = certificates.context("a.test", "h2")
+    assert certificates.context("a.test", "h2") is old
+    with pytest.raises(ssl.SSLCertVerificationError, match="expired"):
+        shake_hands(old, root)
+    shake_hands(certificates.context("a.test", "h2"), root)

@@ -1,0 +1,55 @@
+import asyncio
+import gzip
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from space.gateway import masking
+
+SECRET = b"abab-secret"
+MASK = masking.Mask([SECRET])
+
+
+bodies = st.lists(st.sampled_from([SECRET, b"ab", b"abab-", b"x", b"secret"]), max_size=8).map(b"".join)
+
+
+def in_pieces(body, size):
+    return [body[start : start + size] for start in range(0, len(body), size)]
+
+
+@given(bodies, st.integers(1, 15), st.booleans())
+def test_masking_is_the_same_however_a_body_is_cut(body, size, inflate):
+    pieces = iter(in_pieces(gzip.compress(body[:5]) + gzip.compress(body[5:]) if inflate else body, size))
+
+    async def read():
+        return next(pieces, b"")
+
+    async def collect():
+        return b"".join([piece async for piece in masking.masked(read, MASK, inflate=inflate)])
+
+    assert asyncio.run(collect()) == body.replace(SECRET, b"*" * len(SECRET))
+
+
+@given(
+    st.lists(bodies | st.just(b"y" * 200), max_size=4),
+    st.integers(1, 15),
+    st.sampled_from(["line", "grpc", "websocket"]),
+)
+def test_a_whole_message_is_let_out_at_once_and_no_part_of_a_secret_before(messages, size, kind):
+    stream = masking.Stream(
+        MASK, {"grpc": masking.grpc_message, "websocket": masking.websocket_frame}.get(kind)
+    )
+    for message in messages:
+        length = len(message)
+        framed = {
+            "line": message + b"\n",
+            "grpc": length.to_bytes(5) + message,
+            "websocket": b"\x81"
+            + (bytes([length]) if length < 126 else b"\x7e" + length.to_bytes(2))
+            + message,
+        }[kind]
+        assert b"".join(map(stream.feed, in_pieces(framed, size))) == MASK.apply(framed)
+
+
+def test_what_is_held_back_says_nothing_of_the_secret():
+    assert len(masking.Stream(MASK).feed(b"x" * 20 + SECRET[:4])) == len(masking.Stream(MASK).feed(b"x" * 24))
