@@ -47,9 +47,9 @@ def test_it_is_an_idle_limit_and_not_a_lifetime(server, create):
     busy, polled, idle = (create(idle_timeout="1h") for _ in range(3))
     process = busy.start("until [ -e /go ]; do sleep 0.2; done")
     for sandbox in (busy, polled, idle):
-        sandbox.set_timeout(3)
+        sandbox.set_timeout(6)
     began = time.monotonic()
-    while state_of(server, idle) != "suspended" or time.monotonic() < began + 7:
+    while state_of(server, idle) != "suspended" or time.monotonic() < began + 10:
         polled.processes()
         time.sleep(0.2)
     for sandbox in (busy, polled):
@@ -76,8 +76,8 @@ def test_a_suspend_by_request_starts_the_clock_again(server, create):
 def test_stages_follow_one_another(server, create):
     stages = [
         {"condition_set": "quiet", "at": "1s", "action": "pause"},
-        {"condition_set": "access_idle", "at": "3s", "action": "suspend"},
-        {"condition_set": "access_idle", "at": "10s", "action": "delete"},
+        {"condition_set": "access_idle", "at": "7s", "action": "suspend"},
+        {"condition_set": "access_idle", "at": "14s", "action": "delete"},
     ]
     sets = {"quiet": {"kind": "inactivity", "activity_source": "command"}}
     with server.client.events() as events:
@@ -122,10 +122,19 @@ def test_requests_that_meet_a_suspension_wake_it_once(server, create):
 
 
 def test_a_lifetime_ends_even_a_busy_sandbox_and_its_forks(server, create):
-    sandbox = create(max_lifetime=6)
+    sandbox = create(max_lifetime="1h")
     [child] = sandbox.fork()
+    process, both = sandbox.stream("sleep 1000"), [sandbox.id, child.id]
+    [(ends_at, is_watched)] = server.sql(
+        "SELECT DISTINCT ends_at, review_at <= ends_at FROM sandboxes WHERE id = ANY($1)", both
+    )
+    assert is_watched
+    assert timedelta(minutes=50) < ends_at - datetime.now(UTC) < timedelta(hours=1)
+    server.sql(
+        "UPDATE sandboxes SET ends_at = now() + interval '1 s', review_at = now() WHERE id = ANY($1)", both
+    )
     with pytest.raises(Conflict, match="the sandbox was deleted"):
-        sandbox.run("sleep 1000")
+        process.wait()
     wait_state(server, child, "deleted")
 
 

@@ -1,6 +1,7 @@
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 
@@ -108,7 +109,8 @@ def test_a_writer_that_died_saves_what_its_last_snapshot_had(server, volumes):
     writer.files.write("/data/file", "checkpointed")
     writer.checkpoint()
     for pid in server.machine(writer)[1].pids():
-        os.kill(pid, signal.SIGKILL)
+        with suppress(ProcessLookupError):  # It ended with an earlier one.
+            os.kill(pid, signal.SIGKILL)
     eventually(lambda: writer.info().state == "failed", "its end")
     writer.delete()
     assert saved(server) == "checkpointed"

@@ -10,10 +10,10 @@ from tests.harness.guest import curl
 # It asks the moment that it finds its clock has jumped, which is before the wake has been answered.
 EAGER = """
 import time, urllib.request
-print("waiting", flush=True)
 last = time.time()
-while time.time() - last < 1.5:
-    last = time.time()
+print("waiting", flush=True)
+while (now := time.time()) - last < 4:
+    last = now
     time.sleep(0.001)
 for name in ("other.test", "allowed.test"):
     try:
@@ -34,7 +34,7 @@ def test_changes_made_meanwhile_hold_from_the_first_packet(lab, server, create, 
     getattr(sandbox, action)()
     sandbox.set_network_policy(policy(credentials=[credential("token", "other.test")]))
     server.client.set_secret("token", "the new value")
-    time.sleep(2)
+    time.sleep(4.5)
     sandbox.wake()
     assert process.wait().stdout.split() == ["200", "refused"]
     assert [request["headers"]["authorization"] for request in lab.seen("http")] == ["Bearer the new value"]

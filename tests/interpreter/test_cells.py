@@ -98,8 +98,8 @@ def test_an_error_is_plain_text_and_keeps_the_state(sandbox, language, code, nam
     ok(sandbox.run_code(keep, language=language))
     error = sandbox.run_code(code, language=language).error
     assert error.name == name
-    assert value in error.value
-    assert in_traceback in error.traceback
+    assert value in error.value if value else not error.value
+    assert in_traceback in error.traceback if in_traceback else not error.traceback
     assert "\x1b" not in error.traceback
     assert ok(sandbox.run_code(show, language=language)).stdout == "42\n"
 

@@ -99,7 +99,8 @@ async def test_it_starts_the_local_server_and_writes_only_protocol(own_server):
     assert own_server.cli("ls", "-q").stdout == ""
 
 
-async def test_a_slow_start_reports_progress_and_then_asks_for_another_call():
+async def test_a_slow_start_reports_progress_and_then_asks_for_another_call(monkeypatch):
+    monkeypatch.setattr("space.mcp.server._PROGRESS_EVERY_S", 0.1)
     released, starts, messages = threading.Event(), [], []
 
     def ensure_server():
@@ -115,7 +116,7 @@ async def test_a_slow_start_reports_progress_and_then_asks_for_another_call():
         first = await client.call_tool("list_files", progress_callback=on_progress)
         released.set()
         second = await client.call_tool("list_files")
-    assert messages == ["starting Space"]
+    assert messages[-1] == "starting Space"
     assert first.is_error
     assert "repeat this call" in text_of(first)
     assert "the disk is full Free some." in text_of(second)

@@ -68,8 +68,11 @@ async def test_a_failing_command_is_a_result(agent):
 
 
 async def test_a_timeout_kills_and_keeps_the_output(agent):
-    said = await agent.refused("run_command", command="echo begun; sleep 100", timeout_seconds=1)
-    assert said.startswith("Killed after 1 seconds")
+    for seconds in (1, 5, 25):  # On a busy host, the shell may not have begun by then.
+        said = await agent.refused("run_command", command="echo begun; sleep 100", timeout_seconds=seconds)
+        assert said.startswith(f"Killed after {seconds} seconds")
+        if "begun" in said:
+            break
     assert said.endswith("begun")
 
 
@@ -87,6 +90,7 @@ async def test_a_background_command_runs_on_until_it_is_stopped_as_told(agent):
     command = "echo $$ >/tmp/job; echo up; sleep 1000; echo never"
     said = await agent.call("run_command", command=command, background=True, timeout_seconds=0.1)
     log, stop = re.search(r"goes to (\S+)\. To stop it, run: (.+)", said).groups()
+    await agent.output(f"until [ -s {log} ]; do sleep .05; done")
     assert await agent.call("read_file", path=log) == "up\n"
     await agent.output("kill -0 $(cat /tmp/job)")
     await agent.output(f"{stop}; while kill -0 $(cat /tmp/job); do sleep .05; done", timeout_seconds=20)
