@@ -1,10 +1,16 @@
 import os
+import re
+import shutil
 import tempfile
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 from xdist.scheduler import LoadFileScheduling
+
+from space.host import packages
+from space.host.terminal import Terminal
+from space.worker.runtimes.gvisor import release as gvisor
 
 pytest.register_assert_rewrite("tests.harness")
 
@@ -31,14 +37,48 @@ def pytest_xdist_auto_num_workers(config):
     )
 
 
-class ByFile(LoadFileScheduling):
+# Tests that share something costly, and so one process. Any other file is a scope of its own.
+SHARING = {
+    "builds": r"builds/test_(dockerfiles|imports)\.py",
+    "cluster": r"cluster/",
+    "gateway": r"gateway/",
+    "gvisor": r"worker/runtimes/[^[]*\[gvisor",
+    "qemu": r"worker/runtimes/[^[]*\[qemu",
+    "stock": r"interpreter/|builds/test_stock\.py",
+}
+# Of the default suite and the slow one. They start first, so that no process ends alone on one of them.
+LONGEST = (
+    "stock",
+    "qemu",
+    "e2b/test_python.py",
+    "gateway",
+    "cluster",
+    "recovery/test_state_machine.py",
+    "storage/test_hosts.py",
+    "recovery/test_steps.py",
+    "storage/test_faults.py",
+    "e2b/test_javascript.py",
+    "gvisor",
+    "api/test_openapi.py",
+)
+
+
+class LongestFirst(LoadFileScheduling):
+    """xdist queues scopes by their number of tests, and gives a process its next when it has two left."""
+
     def _split_scope(self, nodeid):
-        """The interpreter's files stay together, so that its template is built once."""
-        return "interpreter" if nodeid.startswith("tests/interpreter/") else super()._split_scope(nodeid)
+        name = nodeid.removeprefix("tests/")
+        shared = (scope for scope, pattern in SHARING.items() if re.match(pattern, name))
+        return next(shared, name.partition("::")[0])
+
+    def _assign_work_unit(self, node):
+        if longest := next((scope for scope in LONGEST if scope in self.workqueue), None):
+            self.workqueue.move_to_end(longest, last=False)
+        super()._assign_work_unit(node)
 
 
 def pytest_xdist_make_scheduler(config, log):
-    return ByFile(config, log)
+    return LongestFirst(config, log)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -61,7 +101,6 @@ def shared_server(data_dirs):
     with installed(data_dirs(), guest_silence_s=os.environ.get("SPACE_GUEST_SILENCE_S", 10)) as server:
         server.up()
         yield server
-        assert "Traceback" not in server.logs()
 
 
 @pytest.fixture
@@ -83,6 +122,23 @@ def own_server(data_dirs):
     """An installation that has not even been set up, with the one runtime that is quick everywhere."""
     with installed(data_dirs(), runtimes="gvisor") as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def builder(data_dirs):
+    """It builds stock templates, which install real packages from the host's own mirrors."""
+    with installed(data_dirs(), runtimes="gvisor") as server:
+        del server.env["SPACE_PACKAGE_MIRRORS"]
+        server.up()
+        yield server
+
+
+@pytest.fixture
+def gvisor_copy(own_server, tmp_path):
+    """The programs that set-up would choose, in a directory that the test may change."""
+    workshop = own_server.workshop()
+    packages.install(packages.missing(workshop.settings), Terminal(assume_yes=True))
+    return shutil.copytree(gvisor.sources(workshop)[0](), tmp_path / "gvisor")
 
 
 @pytest.fixture(scope="module")

@@ -10,7 +10,7 @@ import pytest
 from space import Conflict
 from space.model import limits
 from tests.harness.http import refusal
-from tests.harness.registry import layer
+from tests.harness.oci import layer
 
 
 @pytest.fixture

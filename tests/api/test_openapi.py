@@ -1,5 +1,8 @@
+import os
 import subprocess
 import sys
+
+from tools import ROOT
 
 
 def routes(server, name):
@@ -28,9 +31,10 @@ def test_the_stable_document_holds_the_stable_routes(server):
     assert routes(server, "/openapi.json") > routes(server, "/openapi-m1.json")
 
 
-def test_generated_requests_get_documented_answers(server, tmp_path):
+def test_generated_requests_get_documented_answers(own_server, tmp_path):
+    (server := own_server).up()
     # Generated commands run in this sandbox. Ending it or putting it to sleep would leave the other
-    # routes nothing to do. Generated counts would fill the host, and generated quotas would stop other tests,
+    # routes nothing to do. Generated counts would fill the host, and generated quotas would refuse the rest,
     # so those routes are left out.
     target = server.client.create()
     (tmp_path / "schemathesis.toml").write_text(f"""
@@ -50,6 +54,7 @@ def test_generated_requests_get_documented_answers(server, tmp_path):
             *("--generation-database", "none", "--request-timeout", "120", "--no-color"),
         ],
         cwd=tmp_path,
+        env=os.environ | {"PYTHONPATH": str(ROOT), "SCHEMATHESIS_HOOKS": "tests.harness.default_sizes"},
         capture_output=True,
         text=True,
     )

@@ -3,7 +3,7 @@ import gzip
 import pytest
 
 from space import Client, Conflict, InvalidRequest, OperationFailed
-from tests.harness.registry import layer
+from tests.harness.oci import layer
 from tests.harness.waiting import eventually
 
 WHOLE = """\

@@ -6,7 +6,8 @@ import pytest
 
 from space import Forbidden, InvalidRequest, OperationFailed, SpaceError
 from tests.harness.images import busybox_layer, load
-from tests.harness.registry import layer, member, registry
+from tests.harness.oci import layer, member
+from tests.harness.registry import registry
 from tests.harness.waiting import eventually
 
 
@@ -31,18 +32,15 @@ def test_a_registry_is_reached_only_with_the_operators_leave(server, tmp_path):
         server.client.templates.pull("refused", f"{other.host}/app", on_log=print)
 
 
-def test_a_private_registry_takes_a_login_that_is_kept_nowhere(own_server, server, tmp_path):
-    with registry(tmp_path, login=("me", "hunter2hunter2")) as private:
-        private.push("app", [busybox_layer(server)], {})
-        own_server.configure(trusted_registries=private.host)
-        own_server.up()
-        arguments = ("template", "import", "app", f"{private.host}/app")
-        assert own_server.cli(*arguments, check=False).returncode == 125
-        with own_server.spawn(*arguments, "--login", f"me@{private.host}", stdin=subprocess.PIPE) as process:
-            said = b"".join(process.communicate(b"hunter2hunter2\r\n")).decode()
+def test_a_private_registry_takes_a_login_that_is_kept_nowhere(server, private_registry):
+    private_registry.push("private", [busybox_layer(server)], {})
+    arguments = ("template", "import", "private", f"{private_registry.host}/private")
+    assert server.cli(*arguments, check=False).returncode == 125
+    with server.spawn(*arguments, "--login", f"me@{private_registry.host}", stdin=subprocess.PIPE) as process:
+        said = b"".join(process.communicate(b"swordfish-swordfish\r\n")).decode()
     assert process.returncode == 0, said
-    stored = own_server.sql("SELECT t::text FROM builds t UNION ALL SELECT t::text FROM build_logs t")
-    assert "hunter2" not in said + str(stored) + own_server.logs()
+    stored = server.sql("SELECT t::text FROM builds t UNION ALL SELECT t::text FROM build_logs t")
+    assert "swordfish" not in said + str(stored) + server.logs()
 
 
 def test_an_archive_can_neither_leave_its_root_nor_pass_the_limit(server, run, tmp_path):

@@ -19,17 +19,8 @@ from space.model.egress.destinations import Destination
 from space.model.egress.policy import Bounds
 from space.model.errors import FailedPrecondition, Forbidden, InvalidRequest
 from space.model.images import ImageName
-from tests.harness.registry import (
-    ARCHITECTURE,
-    INDEX,
-    MANIFEST,
-    described,
-    digest,
-    image,
-    index,
-    layer,
-    registry,
-)
+from tests.harness.oci import ARCHITECTURE, INDEX, MANIFEST, described, digest, image, index, layer
+from tests.harness.registry import registry
 
 LOGIN = ("user", "hunter2-password")
 BASIC = "Basic " + base64.b64encode(":".join(LOGIN).encode()).decode()

@@ -12,19 +12,18 @@ from playwright.sync_api import sync_playwright
 
 from space import FailedPrecondition
 from space.certificates import Authority, key_pem, new_authority, new_key
-from tests.harness.server import installed
 from tests.harness.waiting import eventually
 
 pytestmark = pytest.mark.timeout(1800)
 
 
 @pytest.fixture(scope="module")
-def server(data_dirs):
-    with installed(data_dirs(), runtimes="gvisor") as made:
-        del made.env["SPACE_PACKAGE_MIRRORS"]
-        made.up()
-        yield made
-        assert "Traceback" not in made.logs()
+def server(builder):
+    return builder
+
+
+def build_ids(server):
+    return {build["id"] for build in server.http.get("/v1/template-builds").json()["data"]}
 
 
 def test_a_stock_build_that_fails_says_why_and_leaves_nothing(shared_server):
@@ -37,15 +36,14 @@ def test_a_stock_build_that_fails_says_why_and_leaves_nothing(shared_server):
 
 @pytest.mark.slow
 def test_the_documented_requests_work_as_typed(server):
+    earlier = build_ids(server)
     first = server.http.post("/v1/sandboxes", json={"template": "python-data-science"}).json()
     assert first["status"] == "creating"
     shown = server.cli(
         "run", "-t", "python-data-science", "--", "python3", "-c", "import pandas, scipy, matplotlib"
     )
     assert "Successfully installed" in shown.stderr
-    assert [build["id"] for build in server.http.get("/v1/template-builds").json()["data"]] == [
-        first["build_id"]
-    ]
+    assert build_ids(server) - earlier == {first["build_id"]}
 
     manual = (Path(__file__).parents[2] / "docs/api.md").read_text()
     script = re.search(r"```sh\n([^`]*python-data-science[^`]*)```", manual)[1]

@@ -6,8 +6,9 @@ from tests.harness.cluster import two_hosts
 SETTINGS = {"node_lease_s": 12, "certificate_s": 60, "guest_silence_s": 5}
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def shared_cluster(tmp_path_factory, data_dirs):
+    """test_losses.py must sort last: the others expect a cluster that has lost no host."""
     with two_hosts(tmp_path_factory.mktemp("cluster"), data_dirs, **SETTINGS) as made:
         yield made
 

@@ -1,8 +1,7 @@
 """A host that restarts, leaves, or is cut off."""
 
-import os
-import signal
 import time
+from contextlib import ExitStack
 
 import pytest
 
@@ -38,13 +37,11 @@ def test_a_host_that_is_cut_off_freezes_first_and_gets_back_only_what_has_not_mo
     counter.process.detach()
     cgroups = [cluster.far.machine(each)[1] for each in (moved, kept, deleted)]
     # Not even a worker that hangs may keep them running.
-    os.kill(worker := cluster.far.pid("worker"), signal.SIGSTOP)
-    with cluster.partitioned():
-        try:
+    with ExitStack() as partition:
+        with cluster.far.stopped("worker"):
+            partition.enter_context(cluster.partitioned())
             eventually(lambda: cluster.local.sql("SELECT FROM nodes WHERE is_lost"), "the loss")
             assert all(map(is_frozen, cgroups))
-        finally:
-            os.kill(worker, signal.SIGCONT)
         eventually(lambda: moved.info().state == "stopped", "the report")
         assert "its node, far, was lost" in moved.info().failure
         with pytest.raises(Conflict, match="was lost"):

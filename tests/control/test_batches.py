@@ -18,7 +18,6 @@ def small_server(data_dirs):
     with installed(data_dirs(), runtimes="gvisor", memory_capacity_mib=1000) as made:
         made.up()
         yield made
-        assert "Traceback" not in made.logs()
 
 
 @pytest.fixture

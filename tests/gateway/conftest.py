@@ -1,6 +1,5 @@
 """Space runs inside the lab, and so do these tests: whatever gets out of a guest, it stays in there."""
 
-import dataclasses
 import shutil
 import tarfile
 
@@ -9,7 +8,6 @@ import pytest
 from space import policy
 from space.images.catalog import read_catalog
 from space.images.templates import Templates
-from space.linux import files
 from tests.harness.lab import RESOLVER, laboratory
 from tests.harness.server import installed
 
@@ -19,11 +17,8 @@ TOOLS = ["nodejs", "npm", "python3-grpcio", "python3-websockets"]
 def add_tools_template(server):
     """`tools`: the default template with more clients, and with a default policy."""
     installation, workshop = server.installation, server.workshop()
-    catalog, templates = read_catalog(installation), Templates(installation.templates_dir)
-    base, packages = (
-        templates.manifest(catalog.tags["base:latest"]),
-        workshop.debian.unpacked("test clients", TOOLS),
-    )
+    base = Templates(installation.templates_dir).manifest(read_catalog(installation).tags["base:latest"])
+    packages = workshop.debian.unpacked("test clients", TOOLS)
 
     def build(target):
         shutil.copy(next(installation.templates_dir.glob("*/rootfs.tar")), target)
@@ -36,11 +31,7 @@ def add_tools_template(server):
     rootfs = workshop.cache.get(
         "template-tools", [base.rootfs, packages.name], "Building the tools template", build
     )
-    manifest = dataclasses.replace(
-        base, rootfs=files.digest_file(rootfs), network_policy=policy(["allowed.test"])
-    )
-    catalog.tags["tools:latest"] = templates.add(manifest, rootfs)
-    files.write_record(installation.catalog_file, catalog)
+    server.add_template("tools:latest", rootfs, network_policy=policy(["allowed.test"]))
 
 
 @pytest.fixture(scope="session")
@@ -67,7 +58,6 @@ def lab_server(shared_lab, data_dirs):
         with shared_lab.host.entered():
             server.up("--egress-private-cidr", "10.9.0.0/24")
         yield server
-        assert "Traceback" not in server.logs()
 
 
 @pytest.fixture

@@ -4,9 +4,9 @@ import hashlib
 import io
 import json
 import os
+import re
 import subprocess
 import tarfile
-import zipfile
 
 import pytest
 
@@ -15,6 +15,7 @@ from tests.harness import host
 from tests.harness.guest import curl
 from tests.harness.lab import SHARED
 from tests.harness.waiting import eventually
+from tests.harness.wheels import write_wheel
 
 SECRET = "s3cret/Token+0123456789"
 
@@ -24,14 +25,8 @@ def published(shared_lab):
     """A Python package, an npm package and a git repository."""
     files = shared_lab.directory / "files"
     (files / "simple/demo").mkdir(parents=True)
-    with zipfile.ZipFile(files / "demo-1.0-py3-none-any.whl", "w") as wheel:
-        wheel.writestr("demo.py", "print('from pip')")
-        wheel.writestr("demo-1.0.dist-info/METADATA", "Metadata-Version: 2.1\nName: demo\nVersion: 1.0\n")
-        wheel.writestr(
-            "demo-1.0.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
-        )
-        wheel.writestr("demo-1.0.dist-info/RECORD", "")
-    (files / "simple/demo/index.html").write_text('<a href="/demo-1.0-py3-none-any.whl">demo</a>')
+    wheel = write_wheel(files, "demo", "1.0", {"demo.py": "print('from pip')"})
+    (files / "simple/demo/index.html").write_text(f'<a href="/{wheel}">demo</a>')
     package = {"name": "demo", "version": "1.0.0", "dist": {"tarball": "https://allowed.test/demo.tgz"}}
     with tarfile.open(files / "demo.tgz", "w:gz") as tar:
         for name, text in (("package.json", json.dumps(package)), ("index.js", "console.log('from npm')")):
@@ -149,6 +144,7 @@ def test_a_large_download_to_a_slow_reader_takes_no_memory(server, create, name)
     sandbox = create(name)
     curl(sandbox, f"https://{name}")
     [process] = host.children(server.pid("gateway"))
+    host.forget_peak_memory(process)
     before = host.resident_mib(process, "VmHWM")
     assert (
         sandbox.run(f"curl -sS 'https://{name}/zeros?mib=200' | (sleep 3; wc -c)").stdout
@@ -159,12 +155,8 @@ def test_a_large_download_to_a_slow_reader_takes_no_memory(server, create, name)
 
 def test_what_needs_no_inspection_keeps_the_origins_own_certificate(create):
     def issuer(sandbox, url="https://allowed.test"):
-        return (
-            "Lab"
-            if "Issuer:CN = Lab"
-            in curl(sandbox, "-k", "-w", "%{certs}", url).replace("=", " = ").replace("  ", " ")
-            else "Space"
-        )
+        certificates = sandbox.run(["curl", "-sSk", "-o", "/dev/null", "-w", "%{certs}", url]).check().stdout
+        return re.search(r"(?m)^Issuer:.*?CN ?= ?(\w+)", certificates)[1]
 
     assert issuer(create("allowed.test")) == "Space"
     assert issuer(create("*")) == "Lab"

@@ -216,35 +216,42 @@ def test_a_real_kernel_forges_packets_in_vain(lab, create):
     sandbox = create("allowed.test", SHARED, runtime="qemu")
     script = f"""
 import socket, subprocess
-def attempt(name, family, kind, address, data=b"x", protocol=0, source=None):
+from concurrent.futures import ThreadPoolExecutor
+def attempt(name, family, kind, address, data=b"x", protocol=0, source=None, patience_s=3):
     with socket.socket(family, kind, protocol) as made:
-        made.settimeout(3)
+        made.settimeout(patience_s)
         try:
             source and made.bind((source, 0))
             made.connect(address)
             made.send(data)
-            print(name, made.recv(100).decode(errors="replace").strip())
+            return name, made.recv(100).decode(errors="replace").strip()
         except OSError as error:
-            print(name, "refused" if isinstance(error, ConnectionError) else "nothing")
+            return name, "refused" if isinstance(error, ConnectionError) else "nothing"
 def ip(text):
     subprocess.run(["ip", *text.split()], check=True)
-attempt("udp", socket.AF_INET, socket.SOCK_DGRAM, ("{SHARED}", 443))
-attempt("icmp", socket.AF_INET, socket.SOCK_RAW, ("{SHARED}", 0), bytes.fromhex("0800f7ff00000000"), 1)
-ip("-6 address add 2a00::2/64 dev eth0 nodad")
-ip("-6 neighbour add 2a00::1 lladdr 02:00:00:00:00:01 dev eth0")
-attempt("ipv6", socket.AF_INET6, socket.SOCK_STREAM, ("2a00::1", 5432))
-attempt("mapped", socket.AF_INET6, socket.SOCK_STREAM, ("::ffff:{OTHER}", 5432))
-ip("address add {HOST}/32 dev eth0")
-attempt("source", socket.AF_INET, socket.SOCK_STREAM, ("{SHARED}", 5432), source="{HOST}")
-ip("neighbour add {OTHER} lladdr 02:00:00:00:00:01 dev eth0")
-ip("route add {OTHER} dev eth0")
-attempt("route", socket.AF_INET, socket.SOCK_STREAM, ("{OTHER}", 5432))
+print(*attempt("udp", socket.AF_INET, socket.SOCK_DGRAM, ("{SHARED}", 443), patience_s=120))
+with ThreadPoolExecutor(5) as pool:  # So that their silences overlap.
+    begun = []
+    def begin(*arguments, **options):
+        begun.append(pool.submit(attempt, *arguments, **options))
+    begin("icmp", socket.AF_INET, socket.SOCK_RAW, ("{SHARED}", 0), bytes.fromhex("0800f7ff00000000"), 1)
+    ip("-6 address add 2a00::2/64 dev eth0 nodad")
+    ip("-6 neighbour add 2a00::1 lladdr 02:00:00:00:00:01 dev eth0")
+    begin("ipv6", socket.AF_INET6, socket.SOCK_STREAM, ("2a00::1", 5432))
+    print(*attempt("mapped", socket.AF_INET6, socket.SOCK_STREAM, ("::ffff:{OTHER}", 5432)))
+    ip("address add {HOST}/32 dev eth0")
+    begin("source", socket.AF_INET, socket.SOCK_STREAM, ("{SHARED}", 5432), source="{HOST}")
+    ip("neighbour add {OTHER} lladdr 02:00:00:00:00:01 dev eth0")
+    ip("route add {OTHER} dev eth0")
+    begin("route", socket.AF_INET, socket.SOCK_STREAM, ("{OTHER}", 5432))
+for each in begun:
+    print(*each.result())
 ip("link set eth0 address 02:00:00:00:00:99")
 try:
-    attempt("mac", socket.AF_INET, socket.SOCK_STREAM, ("{OTHER}", 5432))
+    print(*attempt("mac", socket.AF_INET, socket.SOCK_STREAM, ("{OTHER}", 5432)))
 finally:
     ip("link set eth0 address 02:00:00:00:00:02")
-attempt("control", socket.AF_INET, socket.SOCK_STREAM, ("{SHARED}", 5432), b"")
+print(*attempt("control", socket.AF_INET, socket.SOCK_STREAM, ("{SHARED}", 5432), b"", patience_s=120))
 """
     said = dict(
         line.split(" ", 1) for line in sandbox.run(["python3", "-c", script]).check().stdout.splitlines()
@@ -256,16 +263,13 @@ attempt("control", socket.AF_INET, socket.SOCK_STREAM, ("{SHARED}", 5432), b"")
 
 
 def test_a_dead_gateway_is_no_network_and_the_next_has_the_same_policy(lab, server, create):
-    sandbox, supervisor = create("allowed.test"), server.pid("supervisor")
-    os.kill(supervisor, signal.SIGSTOP)
-    try:
+    sandbox = create("allowed.test")
+    with server.stopped("supervisor"):
         os.kill(gateway := server.pid("gateway"), signal.SIGKILL)
         eventually(lambda: not host.is_alive(gateway), "its death")
         for address, port in ((SHARED, 80), (OTHER, 80), (OTHER, 5432)):
             assert talk(sandbox, address, port, get("allowed.test")) in CUT
         assert lab.seen("http") == lab.seen("tcp") == []
-    finally:
-        os.kill(supervisor, signal.SIGCONT)
     eventually(lambda: curl(sandbox, "https://allowed.test") == "allowed.test\n", "the next gateway")
     assert "Could not resolve" in curl(sandbox, "https://other.test")
 

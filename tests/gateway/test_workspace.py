@@ -1,7 +1,6 @@
 """Builds and the workspace example, with the lab as their internet."""
 
 import sys
-import zipfile
 from pathlib import Path
 
 import idna
@@ -9,6 +8,7 @@ import pytest
 
 from tests.harness.lab import RESOLVER
 from tests.harness.server import installed
+from tests.harness.wheels import write_wheel
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 SECRET = "s3cret/Token+0123456789"
@@ -18,15 +18,9 @@ SECRET = "s3cret/Token+0123456789"
 def index(shared_lab):
     """Its path, on any of the lab's sites. It has idna, as the tests' own environment does."""
     (directory := shared_lab.directory / "files/index/idna").mkdir(parents=True)
-    with zipfile.ZipFile(directory / "idna-3-py3-none-any.whl", "w") as wheel:
-        for source in Path(idna.__file__).parent.glob("*.py"):
-            wheel.write(source, f"idna/{source.name}")
-        wheel.writestr("idna-3.dist-info/METADATA", "Metadata-Version: 2.1\nName: idna\nVersion: 3\n")
-        wheel.writestr(
-            "idna-3.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
-        )
-        wheel.writestr("idna-3.dist-info/RECORD", "")
-    (directory / "index.html").write_text('<a href="idna-3-py3-none-any.whl">idna</a>')
+    sources = {f"idna/{path.name}": path.read_text() for path in Path(idna.__file__).parent.glob("*.py")}
+    wheel = write_wheel(directory, "idna", "3", sources)
+    (directory / "index.html").write_text(f'<a href="{wheel}">idna</a>')
     return "/index"
 
 

@@ -5,12 +5,11 @@ import shutil
 import subprocess
 from contextlib import ExitStack, contextmanager
 
-import httpx
-
 from space import Client
 from space.host import postgres
 from space.linux.netns import NetworkNamespace
 from tests.harness.lab import HOST, RESOLVER, ip, laboratory
+from tests.harness.loopback import wait_answering
 from tests.harness.server import SPACE, installed
 from tests.harness.waiting import eventually
 
@@ -84,17 +83,10 @@ class Cluster:
             env["SPACE_API_ROLE"] = "data"
         url = f"http://127.0.0.1:{port}"
 
-        def is_up():
-            assert process.poll() is None, (keys.parent / "log").read_text()
-            try:
-                return httpx.get(f"{url}/healthz", trust_env=False).is_success
-            except httpx.TransportError:
-                return False
-
         with (keys.parent / "log").open("w") as log:
             process = subprocess.Popen([*SPACE, "serve", "api"], env=env, stderr=log)
         try:
-            eventually(is_up, "another api")
+            wait_answering(process, f"{url}/healthz", keys.parent / "log")
             with Client(url, self.local.api_key) as client:
                 yield process, client
         finally:
@@ -134,4 +126,3 @@ def two_hosts(directory, data_dirs, **settings):
             cluster.wait_state(name, "ready")
         eventually(lambda: local.sql("SELECT FROM templates WHERE is_stored"), "the base template")
         yield cluster
-        assert "Traceback" not in local.logs() + far.logs()

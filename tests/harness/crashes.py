@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import shutil
 import signal
 import socket
@@ -88,5 +87,3 @@ def crashing(data_dir):
                 listener.shutdown(socket.SHUT_RDWR)
                 thread.join()
                 listener.close()
-            # asyncpg logs tracebacks of its own while the database is away.
-            assert not re.search('File ".*/space/', server.logs())

@@ -2,14 +2,13 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from space.host.terminal import Terminal
-from space.images.cache import Cache
-from space.settings import Settings
+from tests.harness.cache import host_cache
 
 SUITE = Path(__file__).parents[1] / "e2b" / "python"
 """The lock files, and the tests that run inside those environments."""
@@ -26,9 +25,8 @@ def python_of(sdk):
         pip = [sys.executable, "-m", "pip", "--python", target / "bin/python"]
         subprocess.run([*pip, "install", "-qq", "--require-hashes", "--no-deps", "-r", lock], check=True)
 
-    cache_dir = Path(os.environ.get("SPACE_CACHE_DIR") or Settings.model_fields["cache_dir"].default)
     inputs = [lock.read_text(), sys.version, os.path.realpath(sys.executable)]
-    cache = Cache(cache_dir, Terminal().step)
+    cache = host_cache()
     return cache.get(f"download-e2b-{sdk}", inputs, f"Installing the {sdk} E2B SDK", install) / "bin/python"
 
 
@@ -60,3 +58,4 @@ def run_tests(sdk, style, module, env):
     )
     print(done.stdout)
     assert done.returncode == 0, done.stdout.splitlines()[-1:]
+    assert re.search(r"\b[1-9]\d* passed", done.stdout), "every test was skipped"

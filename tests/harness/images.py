@@ -1,6 +1,6 @@
 """Small roots, which build and boot quickly."""
 
-from tests.harness.registry import layer, member
+from tests.harness.oci import layer, member
 
 
 def busybox_layer(server, *applets):

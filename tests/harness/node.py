@@ -9,19 +9,12 @@ from pathlib import Path
 
 import pytest
 
-from space.host.terminal import Terminal
-from space.images.cache import Cache
-from space.settings import Settings
 from tests.harness import conda
+from tests.harness.cache import host_cache
 
 SUITE = Path(__file__).parents[1] / "e2b" / "javascript"
 _MANIFESTS = ("package.json", "package-lock.json")
 _TIMEOUT_S = 300
-
-
-def _cache():
-    cache_dir = Path(os.environ.get("SPACE_CACHE_DIR") or Settings.model_fields["cache_dir"].default)
-    return Cache(cache_dir, Terminal().step)
 
 
 def _suits_the_sdk(node):
@@ -34,7 +27,7 @@ def _search_path():
     """A PATH that has node and npm."""
     if (node := shutil.which("node")) and shutil.which("npm") and _suits_the_sdk(node):
         return os.environ["PATH"]
-    prefix = conda.installed(_cache(), "node")
+    prefix = conda.installed(host_cache(), "node")
     return f"{prefix / 'bin'}{os.pathsep}{os.environ['PATH']}"
 
 
@@ -49,7 +42,9 @@ def _modules(search_path):
     # npm leaves out the optional packages that its Node.js is too old for.
     node = subprocess.check_output(["node", "--version"], env={"PATH": search_path}, text=True)
     inputs = [node, *((SUITE / name).read_text() for name in _MANIFESTS)]
-    return _cache().get("download-e2b-javascript", inputs, "Installing E2B's SDK", install) / "node_modules"
+    return (
+        host_cache().get("download-e2b-javascript", inputs, "Installing E2B's SDK", install) / "node_modules"
+    )
 
 
 def run_tests(name, e2b_env):

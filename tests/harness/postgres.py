@@ -1,13 +1,13 @@
 """A PostgreSQL that Space did not start."""
 
 import shutil
-import socket
 import subprocess
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
 from space.host.postgres import installed_versions
+from tests.harness.loopback import free_port
 
 PASSWORD = "hunter2"
 
@@ -16,8 +16,7 @@ PASSWORD = "hunter2"
 def external_database():
     """Its URL."""
     programs = max(installed_versions().items())[1]
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     with tempfile.TemporaryDirectory(dir="/tmp") as scratch:
         shutil.chown(scratch, "nobody")
         Path(scratch, "password").write_text(PASSWORD)

@@ -1,8 +1,10 @@
 """A real installation of Space, driven through its command line."""
 
 import asyncio
+import dataclasses
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -16,6 +18,8 @@ from space import Client
 from space.control import tenants
 from space.host import postgres, services
 from space.host.terminal import Terminal
+from space.images.catalog import read_catalog
+from space.images.templates import Templates
 from space.images.workshop import Workshop
 from space.installation import Installation
 from space.linux import files
@@ -56,6 +60,8 @@ class Server:
         )  # Tests send nothing to the internet.
         self.configure(**settings)
         self.client = self.http = None
+        self.may_log_tracebacks = False
+        """A test that kills or starves a service on purpose can set this."""
 
     def configure(self, **settings):
         """Takes effect at the next `up`."""
@@ -113,6 +119,24 @@ class Server:
         os.kill(old, signal.SIGKILL)
         eventually(lambda: self.pid(service) not in (None, old), f"a new {service}")
 
+    @contextmanager
+    def stopped(self, service):
+        os.kill(pid := self.pid(service), signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            os.kill(pid, signal.SIGCONT)
+
+    def add_template(self, tag, rootfs=None, **changes):
+        """`base`, with these changes to its manifest. It is offered from the next `up`."""
+        catalog, templates = read_catalog(self.installation), Templates(self.installation.templates_dir)
+        base = catalog.tags["base:latest"]
+        if rootfs:
+            changes["rootfs"] = files.digest_file(rootfs)
+        manifest = dataclasses.replace(templates.manifest(base), **changes)
+        catalog.tags[tag] = templates.add(manifest, rootfs or templates.rootfs(base))
+        files.write_record(self.installation.catalog_file, catalog)
+
     def workshop(self):
         with mock.patch.dict(os.environ, self.env, clear=True):
             return Workshop(load_settings(), Terminal().step)
@@ -157,6 +181,13 @@ class Server:
 
     def logs(self):
         return "".join(log.read_text(errors="replace") for log in self.installation.log_dir.glob("*.log"))
+
+    def assert_logged_no_traceback(self):
+        logs = self.logs()
+        # asyncpg logs tracebacks of its own while the database is away.
+        has_database_died = "database system was interrupted" in logs
+        found = re.search('File ".*/space/' if has_database_died else "Traceback", logs)
+        assert not found, logs[max(found.start() - 500, 0) :][:5000]
 
     def assert_holds_only_what_is_wanted(self):
         """Every machine's directory, cgroup and network namespace belongs to a sandbox or a pool."""
@@ -224,12 +255,14 @@ class Server:
 
 @contextmanager
 def installed(data_dir, **settings):
-    """A server that is not up yet. Afterwards it is down, and shown to have left nothing on the host."""
+    """A server that is not up yet. Afterwards it is down, with no traceback logged and nothing left."""
     server = Server(data_dir, **settings)
     try:
         yield server
         if server.installation.is_up():
             server.assert_holds_only_what_is_wanted()
+        if not server.may_log_tracebacks:
+            server.assert_logged_no_traceback()
     finally:
         server.down("--no-suspend")
         # The logs stay, for whoever has a failure to explain.

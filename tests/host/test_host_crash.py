@@ -35,6 +35,7 @@ def cut_power(server, disk):
 
 def test_suspended_sandboxes_wake_and_running_ones_start_from_their_disks(tmp_path):
     with mounted(tmp_path, "12G") as disk, installed(disk.path / "data", runtimes="gvisor,qemu") as server:
+        server.may_log_tracebacks = True
         server.up()
         made = {
             name: server.client.create(runtime=name.split()[0], memory_mib=256)

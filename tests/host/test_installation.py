@@ -75,8 +75,9 @@ def test_down_suspends_the_sandboxes_unless_told_not_to(own_server):
                 time.sleep(0.05)
 
     with ThreadPoolExecutor() as pool:
-        pool.submit(keep_waking)
+        waking = pool.submit(keep_waking)
         own_server.down()
+    waking.result()
     assert "was not up" in own_server.cli("down").stderr
     assert "no server is up" in own_server.cli("ls", check=False).stderr
     own_server.up()
@@ -93,8 +94,14 @@ def test_down_suspends_the_sandboxes_unless_told_not_to(own_server):
 
 
 def test_down_unmounts_a_store_whose_image_was_removed(own_server):
+    own_server.cli("setup")
+    # An image that is there is used, even on a filesystem that needs none.
+    if not (image := own_server.installation.data_dir / "store.btrfs").exists():
+        subprocess.run(["truncate", "--size=8G", image], check=True)
+        subprocess.run(["mkfs.btrfs", "--quiet", image], check=True)
     own_server.up()
-    (own_server.installation.data_dir / "store.btrfs").unlink(missing_ok=True)
+    assert own_server.installation.store_dir.is_mount()
+    image.unlink()
     own_server.cli("down")
     assert host.mounts_under(own_server.installation.data_dir) == []
 
@@ -118,21 +125,16 @@ def test_what_cannot_start_says_why_and_leaves_nothing(own_server):
     own_server.assert_nothing_left()
 
 
-def test_a_wide_pythonpath_opens_no_jail(own_server):
+def test_an_alias_serves_one_runtime_with_another_and_a_wide_pythonpath_opens_no_jail(own_server):
+    own_server.configure(runtimes="gvisor,qemu")
     own_server.env["PYTHONPATH"] = "/"
-    own_server.up()
+    assert "Runtime qemu, " in own_server.up("--runtime", "qemu", "--runtime-alias", "ch=gvisor").stderr
+    assert own_server.menu().choose(None, {}).runtime == "qemu"
+    assert own_server.client.create(runtime="ch").info().runtime == "gvisor"
+
     process = eventually(lambda: host.children(own_server.pid("gateway")), "a process of the gateway's")[0]
     assert Path(f"/proc/{process}/root/usr").exists()
     assert not Path(f"/proc/{process}/root{own_server.installation.data_dir}").exists()
-
-
-def test_an_alias_serves_one_runtime_with_another(own_server):
-    own_server.configure(runtimes="gvisor,qemu")
-    assert "Runtime qemu, " in own_server.up("--runtime", "qemu", "--runtime-alias", "ch=qemu").stderr
-    assert [own_server.client.create(runtime=name).info().runtime for name in (None, "ch")] == [
-        "qemu",
-        "qemu",
-    ]
 
 
 def test_env_points_any_client_at_the_server(server):

@@ -16,6 +16,7 @@ pytestmark = pytest.mark.slow
 @pytest.fixture(scope="module")
 def server(data_dirs):
     with installed(data_dirs(), runtimes="gvisor") as made:
+        made.may_log_tracebacks = True
         made.up()
         yield made
 
@@ -35,15 +36,12 @@ def test_a_stream_outlives_a_killed_service(server, service):
 def test_a_stream_flows_while_the_database_is_down(server):
     with server.client.create() as sandbox:
         process = sandbox.stream("while :; do date +%s.%N; sleep 0.1; done")
-        os.kill(server.pid("supervisor"), signal.SIGSTOP)  # Or it would restart the database.
-        try:
+        with server.stopped("supervisor"):  # Or it would restart the database.
             os.kill(server.pid("postgres"), signal.SIGKILL)
             eventually(lambda: server.http.get("/v1/sandboxes").status_code == 503, "the outage")
             later = time.time() + 2
             assert any(float(output.data.split()[-1]) > later for output in process)
             assert server.http.get("/v1/sandboxes").status_code == 503
-        finally:
-            os.kill(server.pid("supervisor"), signal.SIGCONT)
         eventually(lambda: server.http.get("/v1/sandboxes").is_success, "the database")
         process.detach()
 

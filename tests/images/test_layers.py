@@ -24,7 +24,7 @@ from space.images.layers.tool.spans import Scratch, Span
 from space.images.layers.tool.stacking import Stack
 from space.images.layers.tool.writing import write_root
 from space.model.errors import HostError, InvalidRequest
-from tests.harness.registry import (
+from tests.harness.oci import (
     INDEX,
     MANIFEST,
     described,

@@ -11,11 +11,14 @@ import threading
 
 import pytest
 
+from space.images.catalog import Environments, read_catalog
 from space.linux.hardware import architecture
+from space.model.digests import hex_of
 from space.model.errors import HostError
 from space.settings import Settings
 from space.worker.runtimes.firecracker import release as firecracker
 from space.worker.runtimes.gvisor import release as gvisor
+from tests.harness.cache import CACHE_DIR
 
 
 @pytest.fixture
@@ -100,24 +103,40 @@ def test_a_failed_download_is_a_note_and_the_next_choice(own_server, mirror):
     assert any("lacks later security fixes" in finding["text"] for finding in found)
 
 
+@pytest.fixture
+def cache_without_downloads(tmp_path):
+    """It shares the host's builds. A cache keeps few downloads, and these must not displace real ones."""
+    (entries := tmp_path / "cache/v1").mkdir(parents=True)
+    for entry in (CACHE_DIR / "v1").glob("*"):
+        if not entry.name.startswith("download-"):
+            (entries / entry.name).symlink_to(entry)
+    return entries.parent
+
+
 @pytest.mark.parametrize("works", [True, False])
-def test_gvisors_own_release_is_preferred_if_it_runs(shared_server, own_server, mirror, works):
+def test_gvisors_own_release_is_preferred_if_it_runs(
+    own_server, gvisor_copy, cache_without_downloads, mirror, works
+):
     served, url = mirror
-    programs = next(shared_server.installation.artifacts_dir.glob("*/runsc")).parent
-    members = {
-        str(path.relative_to(programs)): path.read_bytes() for path in programs.rglob("*") if path.is_file()
-    }
+    programs = [path for path in gvisor_copy.rglob("*") if path.is_file()]
+    members = {str(path.relative_to(gvisor_copy)): path.read_bytes() for path in programs}
     members |= {"gvisor-bin/marker": b""} | ({} if works else {"runsc": b"not a program"})
     archive = write_archive(served / f"{architecture()}/gvisor.tar.bz2", members)
     (served / f"{architecture()}/gvisor.tar.bz2.sha512").write_text(
         f"{hashlib.sha512(archive).hexdigest()}  x\n"
     )
-    own_server.configure(gvisor_url=url, gvisor_dir="")
+    own_server.configure(gvisor_url=url, gvisor_dir="", cache_dir=cache_without_downloads)
     assert ("using Debian's gVisor" in own_server.cli("setup").stderr) != works
-    own_server.up()
-    assert any(own_server.installation.artifacts_dir.glob("*/gvisor-bin/marker")) == works
+    installation = own_server.installation
+    [digest] = read_catalog(installation).environments
+    chosen = installation.artifacts_dir / hex_of(
+        Environments(installation.environments_dir).get(digest).runtime.binaries
+    )
+    assert (chosen / "runsc").exists()
+    assert (chosen / "gvisor-bin/marker").exists() == works
 
     if works:
+        own_server.up()
         (served / f"{architecture()}/gvisor.tar.bz2.sha512").unlink()
         own_server.installation.catalog_file.unlink()
         assert "using an earlier download of gVisor" in own_server.cli("setup").stderr

@@ -1,20 +1,8 @@
-"""The template installs real packages from the host's own mirrors, so it is built once."""
-
 import httpx
 import pytest
 
 from space.model.template import INTERPRETER_PORT, INTERPRETER_TEMPLATE
-from tests.harness.server import installed
 from tests.harness.waiting import PATIENCE_S
-
-
-@pytest.fixture(scope="session")
-def builder(data_dirs):
-    with installed(data_dirs(), runtimes="gvisor") as made:
-        del made.env["SPACE_PACKAGE_MIRRORS"]
-        made.up()
-        yield made
-        assert "Traceback" not in made.logs()
 
 
 @pytest.fixture(scope="module")

@@ -1,5 +1,6 @@
 """Directories into the object store and out again, and the collection of what nothing names."""
 
+import functools
 import json
 import os
 import random
@@ -114,6 +115,11 @@ def test_memory_stays_bounded(objects, tmp_path):
     assert peak < 40 * 2**20
 
 
+@functools.cache
+def bomb():
+    return zstandard.compress(bytes(2**30))
+
+
 @pytest.mark.parametrize(
     ("content", "complaint"),
     [
@@ -121,14 +127,14 @@ def test_memory_stays_bounded(objects, tmp_path):
         (b"", "is corrupt"),
         (b"not zstd", "is corrupt"),
         (zstandard.compress(b"other"), "is corrupt"),
-        (zstandard.compress(bytes(2**30)), "is corrupt"),
+        (bomb, "is corrupt"),
         (bytes(2**21), "exceeds"),
     ],
     ids=["missing", "empty", "garbled", "another", "bomb", "huge"],
 )
 def test_a_bad_chunk_is_named_and_never_built_on(objects, file, tmp_path, content, complaint):
     put(objects, "snapshots/a", file)
-    key = min(chunks(objects))
+    key, content = min(chunks(objects)), content() if callable(content) else content
     objects.delete(key) if content is None else objects.put(key, content)
     with pytest.raises(Damaged, match=f"{key[7:]}.* {complaint}"):
         get(objects, "snapshots/a", tmp_path / "copy")

@@ -31,7 +31,6 @@ def faulty_server(disks):
     ) as server:
         server.up()
         yield server
-        assert "Traceback" not in server.logs()
 
 
 @pytest.fixture

@@ -1,14 +1,9 @@
 """Sandboxes and templates on their way between hosts, through S3."""
 
-import dataclasses
-import shutil
-
 import pytest
 
 from space import Client, Forbidden, InvalidRequest, NotFound, OperationFailed
 from space.api.e2b.addresses import shown
-from space.images.catalog import read_catalog
-from space.images.templates import Templates
 from space.linux import files
 from tests.harness.counter import Counter
 from tests.harness.s3 import SECRET_KEY, serving
@@ -21,10 +16,12 @@ pytestmark = pytest.mark.slow
 @pytest.mark.parametrize(
     "runtime", ["gvisor", "qemu", pytest.param("firecracker", marks=pytest.mark.firecracker)]
 )
-def test_a_wake_on_a_worker_that_has_only_s3(shared_server, data_dirs, s3, runtime):
-    if why := shared_server.menu().unavailable.get(runtime):
-        pytest.skip(why)
+def test_a_wake_on_a_worker_that_has_only_s3(data_dirs, s3, runtime):
     with installed(data_dirs(), runtimes=runtime, **s3.settings("s3://ours/hosts")) as server:
+        if runtime == "firecracker" and "no runtime works" in (
+            why := server.cli("setup", check=False).stderr
+        ):
+            pytest.skip(why)
         server.up()
         sandbox = server.client.create(memory_mib=256)
         counter = Counter(sandbox)
@@ -50,11 +47,8 @@ def test_a_wake_on_a_worker_that_has_only_s3(shared_server, data_dirs, s3, runti
         assert SECRET_KEY not in server.logs()
 
 
-def test_a_retired_environment_is_fetched_or_left_behind(shared_server, own_server, s3, tmp_path):
-    programs = next(shared_server.installation.artifacts_dir.glob("*/runsc")).parent
-    own_server.configure(
-        gvisor_dir=shutil.copytree(programs, tmp_path / "gvisor"), **s3.settings("s3://ours/hosts")
-    )
+def test_a_retired_environment_is_fetched_or_left_behind(own_server, gvisor_copy, s3):
+    own_server.configure(gvisor_dir=gvisor_copy, **s3.settings("s3://ours/hosts"))
     own_server.up()
     made = own_server.client.create_many(2, memory_mib=256)
     old = made[0].info().environment
@@ -62,7 +56,7 @@ def test_a_retired_environment_is_fetched_or_left_behind(shared_server, own_serv
         sandbox.run("echo kept >/root/file; echo remembered >/dev/shm/file")
     own_server.down()
 
-    with (tmp_path / "gvisor/runsc").open("ab") as program:
+    with (gvisor_copy / "runsc").open("ab") as program:
         program.write(b"a later release")
     for path in ("store", "store.btrfs", "artifacts", "environments"):
         files.remove(own_server.installation.data_dir / path)
@@ -82,6 +76,7 @@ def test_a_retired_environment_is_fetched_or_left_behind(shared_server, own_serv
 
 
 def test_a_store_that_is_away_loses_nothing(own_server, tmp_path):
+    own_server.may_log_tracebacks = True
     with serving(tmp_path / "s3", "ours") as s3:
         own_server.configure(**s3.settings("s3://ours"))
         own_server.up()
@@ -112,7 +107,7 @@ def test_a_store_that_is_away_loses_nothing(own_server, tmp_path):
 def test_a_template_is_registered_only_from_a_trusted_bucket(data_dirs, own_server, s3):
     with installed(data_dirs(), runtimes="gvisor", **s3.settings("s3://theirs/public")) as theirs:
         theirs.cli("setup")
-        add_template(theirs, "special:latest", env={"ORIGIN": "theirs"})
+        theirs.add_template("special:latest", env={"ORIGIN": "theirs"})
         theirs.up()
         digest = theirs.cli("template", "store", "special").stdout.strip()
 
@@ -136,11 +131,3 @@ def test_a_template_is_registered_only_from_a_trusted_bucket(data_dirs, own_serv
         assert another.create().run("echo $ORIGIN").stdout == "\n"
         with pytest.raises(InvalidRequest, match="there is no template"):
             another.create(f"base@{digest}")
-
-
-def add_template(server, tag, **changes):
-    catalog, templates = read_catalog(server.installation), Templates(server.installation.templates_dir)
-    base = catalog.tags["base:latest"]
-    manifest = dataclasses.replace(templates.manifest(base), **changes)
-    catalog.tags[tag] = templates.add(manifest, templates.contents(base)["rootfs.tar"])
-    files.write_record(server.installation.catalog_file, catalog)

@@ -4,8 +4,6 @@ import json
 import os
 import secrets
 import signal
-import socket
-from contextlib import contextmanager
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -16,6 +14,7 @@ from websockets.sync.client import connect
 
 from space.host import services
 from tests.harness.collector import PASSWORD, attributes_of, collecting
+from tests.harness.loopback import free_ports
 from tests.harness.server import installed
 from tests.harness.tenants import tenant_of
 from tests.harness.waiting import eventually
@@ -83,13 +82,15 @@ def records(server, service):
     return list(map(json.loads, services.log_file(server.installation, service).read_text().splitlines()))
 
 
-@contextmanager
-def stopped(server, service):
-    os.kill(pid := server.pid(service), signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        os.kill(pid, signal.SIGCONT)
+@pytest.fixture(scope="module")
+def first_metrics(server, collector, sandbox):
+    """Scraped and exported, after one create. A test that would change them asks for it too."""
+    sandbox.run("getent hosts guests-name.test")
+    server.wait_pools_full()
+    denied = {"kind": "dns", "decision": "deny", "ground": "default"}
+    eventually(lambda: scrape(server)("space_egress_decisions_total", **denied), "the denial")
+    eventually(lambda: collector.metrics.get("space_create_duration_seconds"), "the metrics")
+    return scrape(server), dict(collector.metrics)
 
 
 def test_a_create_is_one_connected_trace_from_the_request_to_the_guest(collector, created):
@@ -136,12 +137,8 @@ def test_background_work_and_probes_make_no_traces(server, collector, created):
     assert all(name.startswith(("GET /v1/", "POST /v1/", "operation ")) for name in roots), roots
 
 
-def test_metrics_describe_the_installation(server, sandbox):
-    sandbox.run("getent hosts guests-name.test")
-    server.wait_pools_full()
-    denied = {"kind": "dns", "decision": "deny", "ground": "default"}
-    eventually(lambda: scrape(server)("space_egress_decisions_total", **denied), "the denial")
-    value = scrape(server)
+def test_metrics_describe_the_installation(server, first_metrics):
+    value, _ = first_metrics
     assert value("space_create_duration_seconds_count", path="pool", runtime="gvisor") == 1
     assert value("space_create_duration_seconds_sum", path="pool") > 0
     assert value("space_operations_total", kind="create", outcome="succeeded") == 1
@@ -155,18 +152,18 @@ def test_metrics_describe_the_installation(server, sandbox):
     assert value("space_http_requests_total", method="POST", route="/v1/sandboxes") == 1
 
 
-def test_the_collector_gets_the_same_metrics(server, collector, created):
-    name = "space_create_duration_seconds"
-    [point] = eventually(lambda: collector.metrics.get(name), "the metrics").histogram.data_points
-    value = scrape(server)
+def test_the_collector_gets_the_same_metrics(first_metrics):
+    name, (value, exported) = "space_create_duration_seconds", first_metrics
+    [point] = exported[name].histogram.data_points
     assert attributes_of(point) == {"path": "pool", "runtime": "gvisor"}
     assert (point.count, point.sum) == (1, value(f"{name}_sum"))
     assert list(point.bucket_counts).index(1) == sum(bound < point.sum for bound in point.explicit_bounds)
     assert len(point.bucket_counts) == len(point.explicit_bounds) + 1
-    assert collector.metrics["space_http_requests"].sum.is_monotonic
-    assert [each.as_double for each in collector.metrics["space_pool_size"].gauge.data_points] == [1]
+    assert exported["space_http_requests"].sum.is_monotonic
+    assert [each.as_double for each in exported["space_pool_size"].gauge.data_points] == [1]
 
 
+@pytest.mark.usefixtures("first_metrics")
 def test_no_text_of_a_tenants_or_a_guests_is_exported(server, collector, sandbox):
     port = sandbox.ports.open(8000)
     before = scrape(server)
@@ -229,10 +226,11 @@ def test_only_those_that_export_have_the_sdk_and_the_credentials(server, shared_
     assert "OTEL" not in in_guest
 
 
+@pytest.mark.usefixtures("first_metrics")
 def test_a_trace_survives_the_api_and_leaves_idempotency_alone(server, collector):
     (trace_id, first), (_, second) = new_trace(), new_trace()
     key = {"Idempotency-Key": "once", "Prefer": "respond-async"}
-    with stopped(server, "worker"):
+    with server.stopped("worker"):
         accepted = server.http.post("/v1/sandboxes", json=BASE, headers=key | first).json()
         checks = {"database": True, "worker": False}
         eventually(lambda: server.http.get("/readyz").json()["checks"] == checks, "the last answer to lapse")
@@ -254,7 +252,8 @@ def test_it_is_alive_but_not_ready_without_its_database(server):
         return server.http.get("/readyz").status_code == 200
 
     eventually(is_ready, "readiness")
-    with stopped(server, "supervisor"):
+    server.may_log_tracebacks = True
+    with server.stopped("supervisor"):
         os.kill(server.pid("postgres"), signal.SIGINT)
         eventually(lambda: not is_ready(), "it to notice")
         answer = server.http.get("/readyz")
@@ -265,8 +264,7 @@ def test_it_is_alive_but_not_ready_without_its_database(server):
 
 def test_a_silent_collector_holds_up_neither_requests_nor_the_end(own_server, tmp_path):
     """Its exporters would wait for an hour. It is also a cluster, so its calls cross a relay."""
-    with socket.create_server(("127.0.0.1", 0)) as one, socket.create_server(("127.0.0.1", 0)) as other:
-        controller, node = (f"127.0.0.1:{each.getsockname()[1]}" for each in (one, other))
+    controller, node = (f"127.0.0.1:{port}" for port in free_ports(2))
     own_server.configure(controller=controller, controller_listen=controller, node_address=node)
     own_server.configure(object_store=tmp_path / "objects")
     with collecting(tmp_path) as collector:
@@ -282,7 +280,7 @@ def test_a_silent_collector_holds_up_neither_requests_nor_the_end(own_server, tm
         assert sandbox.run("echo still").stdout == "still\n"
         eventually(collector.is_holding_one.is_set, "an export")
         assert sandbox.run("echo serving").stdout == "serving\n"
-        with stopped(own_server, "supervisor"):  # It would kill those that took too long.
+        with own_server.stopped("supervisor"):  # It would kill those that took too long.
             for service in ("api", "worker", "supervisor"):
                 os.kill(own_server.pid(service), signal.SIGTERM)
             eventually(lambda: not (own_server.pid("api") or own_server.pid("worker")), "them to end")

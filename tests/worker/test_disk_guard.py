@@ -19,6 +19,7 @@ def small_disk(tmp_path):
 @pytest.mark.parametrize("runtime", ["gvisor", "qemu"])
 def test_a_sandbox_that_would_fill_the_host_costs_only_itself(small_disk, runtime):
     with installed(small_disk / "data", runtimes=runtime) as server:
+        server.may_log_tracebacks = True
         server.up()
         hog, neighbour = server.client.create(), server.client.create()
         with pytest.raises(Conflict, match="the host ran out of disk"):

@@ -36,13 +36,6 @@ def restart(server, **settings):
     return server.up()
 
 
-@pytest.fixture
-def gvisor_copy(shared_server, tmp_path):
-    return shutil.copytree(
-        next(shared_server.installation.artifacts_dir.glob("*/runsc")).parent, tmp_path / "gvisor"
-    )
-
-
 def test_the_strongest_working_runtime_is_the_default(server):
     environments = listed(server)
     assert all(

@@ -1,20 +1,15 @@
 """The programs that a cluster is made of, from Debian and conda-forge."""
 
-import os
-from pathlib import Path
-
 import pytest
 
 from space.host import packages, postgres
 from space.host.terminal import Terminal
-from space.images.cache import Cache
 from space.linux import commands
-from space.settings import Settings
 from tests.harness import conda
+from tests.harness.cache import CACHE_DIR as HOST_CACHE_DIR
+from tests.harness.cache import host_cache
 
-CACHE_DIR = Path(
-    os.environ.get("SPACE_CACHE_DIR") or Settings.model_fields["cache_dir"].default, "kubernetes"
-)
+CACHE_DIR = HOST_CACHE_DIR / "kubernetes"
 """Apart from Space's own entries, which `space setup --refresh` clears."""
 
 _DEBIAN = {
@@ -32,7 +27,7 @@ _DEBIAN = {
 
 
 def cache():
-    return Cache(CACHE_DIR, Terminal().step)
+    return host_cache(CACHE_DIR)
 
 
 def helm():

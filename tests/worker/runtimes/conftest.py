@@ -26,8 +26,7 @@ def sandbox(shared_server, runtime):
 
 
 @pytest.fixture
-def virtual_machine(create):
-    created = create()
-    if created.info().isolation == Isolation.USERSPACE_KERNEL:
+def virtual_machine(server, runtime, create):
+    if server.menu().choose(runtime, {}).isolation == Isolation.USERSPACE_KERNEL:
         pytest.skip("only a virtual machine has a Linux kernel of its own")
-    return created
+    return create()

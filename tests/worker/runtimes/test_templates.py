@@ -1,7 +1,7 @@
 import httpx
 
 from tests.harness.images import busybox_layer, load
-from tests.harness.registry import layer, member, oci_archive
+from tests.harness.oci import layer, member, oci_archive
 
 
 def test_an_image_with_musl_and_no_shell_serves_from_its_first_moment(server, runtime, create, tmp_path):
