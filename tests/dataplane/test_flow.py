@@ -78,3 +78,23 @@ def test_results_that_nobody_reads_are_held_to_a_budget(server, sandbox):
         assert [response.status_code for response in responses] == [200] * 8 + [429]
         assert grown() < MAX_HELD_BYTES / MIB + 2 * FLAT_MIB
     eventually(lambda: server.http.post(path, json=body | {"command": ["echo"]}).is_success, "the budget")
+
+
+def test_many_stalled_floods_cost_the_smallest_sandboxs_agent_little(server):
+    sandbox = server.client.create(memory_mib=128, disk_mib=1024)
+
+    def agent_mib():
+        return int(sandbox.run("grep VmRSS /proc/$PPID/status").check().stdout.split()[1]) / 1024
+
+    before = agent_mib()
+    stalled = [sandbox.stream(["dd", "if=/dev/zero", "bs=512K"]) for _ in range(24)]
+    counters = [f"/proc/{process.pid}/io" for process in sandbox.processes()]
+
+    def written():
+        return sandbox.run(["grep", "wchar", *counters]).check().stdout
+
+    eventually(lambda: written() == written() == written(), "the writers to block")
+    assert len(counters) == len(stalled)
+    assert agent_mib() - before < 28
+    for process in stalled:
+        process.detach()

@@ -14,7 +14,7 @@ from space.guest.hostname import set_hostname
 from space.guest.kernels.gvisor import Gvisor
 from space.guest.kernels.interface import CGROUPS, Kernel, memory_bytes
 from space.guest.kernels.linux import Linux
-from space.guest.output import BURST_BYTES, Gap, Log, Outputs, Reader
+from space.guest.output import BURST_BYTES, MAX_BURSTING, Gap, Log, Outputs, Reader
 from space.guest.processes import Processes
 from space.guest.protocol import OK, Message, Refusal, encode_message, encode_output
 from space.guest.spawn import Spawner
@@ -224,11 +224,11 @@ class Agent:
         with log.reading(request["after_id"]) as reader:
             writer.write(encode_message({"type": "started", "pid": await process.wait_started()}))
             while True:
-                if frames := _take_frames(log, reader):
-                    writer.write(frames)
-                elif process.exit:
-                    return process.exit
-                else:
+                # The host may have an input's connection beside each stream's.
+                most = BURST_BYTES if len(self._connections) <= 2 * MAX_BURSTING else 1
+                if not _send_output(log, reader, writer, most):
+                    if process.exit:
+                        return process.exit
                     try:
                         async with asyncio.timeout(protocol.HEARTBEAT_S):
                             await log.wait_event(reader)
@@ -257,11 +257,14 @@ class Agent:
         return OK
 
 
-def _take_frames(log: Log, reader: Reader) -> bytearray:
+def _send_output(log: Log, reader: Reader, writer: asyncio.StreamWriter, enough_bytes: int) -> bool:
+    """Whether there was any."""
     frames = bytearray()
-    while len(frames) < BURST_BYTES and (event := log.take(reader)):
+    while len(frames) < enough_bytes and (event := log.take(reader)):
         if isinstance(event, Gap):
             frames += encode_message({"type": "gap", "event_id": event.event_id})
         else:
             frames += encode_output(event.kind, event.event_id, event.data)
-    return frames
+    if has_any := bool(frames):
+        writer.write(frames)
+    return has_any

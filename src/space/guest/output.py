@@ -16,6 +16,8 @@ from space.guest.protocol import SEQUENCE_BITS, Kind
 MAX_UNREAD_BYTES = 128 * 1024
 BURST_BYTES = 512 * 1024
 """A flood is read and sent this much at a time, since system calls are most of its cost."""
+MAX_BURSTING = 2
+"""Streams, whose buffers lie outside the budget. The others go a chunk at a time."""
 # What a chunk costs beyond its data, or a million one-byte writes would look small.
 _CHUNK_OVERHEAD_BYTES = 200
 
@@ -45,6 +47,7 @@ class Outputs:
         self.epoch = 0
         self.budget_bytes = budget_bytes
         self.used_bytes = 0
+        self.bursting: set[int] = set()
         # Only logs that hold something; the one written longest ago comes first.
         self._holders: dict[Log, None] = {}
 
@@ -68,7 +71,7 @@ class Log:
     def __init__(self, outputs: Outputs) -> None:
         self.is_closed = False
         self.kept_bytes = 0
-        self._outputs = outputs
+        self.outputs = outputs
         self._chunks: deque[Chunk] = deque()
         self._dropped = 0
         self._last_dropped_id = 0
@@ -79,12 +82,12 @@ class Log:
         self._changed = asyncio.Event()
 
     def append(self, kind: Kind, data: bytes) -> None:
-        event_id = self._outputs.epoch << SEQUENCE_BITS | self._end + 1
+        event_id = self.outputs.epoch << SEQUENCE_BITS | self._end + 1
         self._chunks.append(Chunk(event_id, kind, data, self._total_cost))
         cost = len(data) + _CHUNK_OVERHEAD_BYTES
         self._total_cost += cost
         self.kept_bytes += cost
-        self._outputs.charge(self, cost)
+        self.outputs.charge(self, cost)
         self._notify()
 
     def close(self) -> None:
@@ -100,7 +103,7 @@ class Log:
             cost = len(chunk.data) + _CHUNK_OVERHEAD_BYTES
             wanted_bytes -= cost
             self.kept_bytes -= cost
-            self._outputs.refund(self, cost)
+            self.outputs.refund(self, cost)
 
     @contextmanager
     def reading(self, after_id: int) -> Iterator[Reader]:

@@ -11,7 +11,7 @@ from contextlib import suppress
 
 from space.guest.input import Input
 from space.guest.kernels.interface import Group, Kernel
-from space.guest.output import BURST_BYTES, Log, Outputs
+from space.guest.output import BURST_BYTES, MAX_BURSTING, Log, Outputs
 from space.guest.protocol import MAX_CHUNK_BYTES, Kind, Message, Refusal
 from space.guest.spawn import Child, Spawner
 from space.guest.waiting import wait_readable
@@ -124,24 +124,32 @@ class Process:
 
     async def _pump(self, fd: int, pipes: dict[int, Kind]) -> None:
         os.set_blocking(fd, False)
-        most = MAX_CHUNK_BYTES
-        while True:
-            await self.log.wait_room()
-            try:
-                if not (data := _read(fd, most)):
-                    break
-            except BlockingIOError:
-                await wait_readable(fd)
-            else:
-                for start in range(0, len(data), MAX_CHUNK_BYTES):
-                    self.log.append(pipes[fd], data[start : start + MAX_CHUNK_BYTES])
-                if len(data) == most < BURST_BYTES:
-                    most = BURST_BYTES
-                    with suppress(OSError):
-                        fcntl.fcntl(fd, fcntl.F_SETPIPE_SZ, max(most, fcntl.fcntl(fd, fcntl.F_GETPIPE_SZ)))
-                await asyncio.sleep(0)
+        try:
+            while True:
+                await self.log.wait_room()
+                try:
+                    if not self._move(fd, pipes[fd]):
+                        break
+                except BlockingIOError:
+                    await wait_readable(fd)
+                else:
+                    await asyncio.sleep(0)
+        finally:
+            self.log.outputs.bursting.discard(fd)
         del pipes[fd]
         os.close(fd)
+
+    def _move(self, fd: int, kind: Kind) -> bool:
+        """From the pipe to the log. False at its end."""
+        bursting = self.log.outputs.bursting
+        data = _read(fd, BURST_BYTES if fd in bursting else MAX_CHUNK_BYTES)
+        for start in range(0, len(data), MAX_CHUNK_BYTES):
+            self.log.append(kind, data[start : start + MAX_CHUNK_BYTES])
+        if len(data) == MAX_CHUNK_BYTES and fd not in bursting and len(bursting) < MAX_BURSTING:
+            bursting.add(fd)
+            with suppress(OSError):
+                fcntl.fcntl(fd, fcntl.F_SETPIPE_SZ, max(BURST_BYTES, fcntl.fcntl(fd, fcntl.F_GETPIPE_SZ)))
+        return bool(data)
 
     def _drain(self, fd: int, kind: Kind) -> None:
         room = _MAX_PIPE_BYTES

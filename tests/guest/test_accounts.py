@@ -1,0 +1,15 @@
+import pytest
+
+from space.guest.accounts import find_account
+from space.guest.protocol import Refusal
+
+
+def test_a_change_to_the_users_counts_at_once(tmp_path):
+    (passwd := tmp_path / "passwd").write_text("a:x:1:1::/a:/bin/sh\n")
+    assert find_account("a", tmp_path).uid == 1
+    (tmp_path / "new").write_text("a:x:2:1::/a:/bin/sh\n")
+    (tmp_path / "new").replace(passwd)
+    assert find_account("a", tmp_path).uid == 2
+    passwd.unlink()
+    with pytest.raises(Refusal, match="no user"):
+        find_account("a", tmp_path)
