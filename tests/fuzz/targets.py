@@ -1,6 +1,7 @@
 """Each parser that we wrote, as a function of bytes that raises only if the parser is at fault."""
 
 import asyncio
+import base64
 import gzip
 import io
 import json
@@ -14,8 +15,13 @@ from pathlib import Path
 from pydantic import ValidationError
 from starlette.requests import Request
 
+from space.api.e2b import connect
+from space.api.e2b.processes import Start
 from space.api.e2b.uploads import files_in
+from space.client.sse import Events
+from space.client.transport import Reply, finish
 from space.client.unpacking import Unpacker
+from space.dataplane import events, frames
 from space.gateway import hello, masking
 from space.guest.protocol import Kind, ProtocolError
 from space.images.layers.tool.limits import Refusal
@@ -30,10 +36,10 @@ from space.model.durations import parse_duration
 from space.model.egress.names import normal_name, split_authority
 from space.model.egress.policy import Policy
 from space.model.env_files import parse_env_file
-from space.model.errors import GuestError, InvalidRequest
+from space.model.errors import GuestError, InvalidRequest, SpaceError
 from space.model.images import ImageName
 from space.model.template import Reference
-from space.rpc.replies import parse_reply
+from space.rpc.replies import Output, parse_reply
 
 TARGETS = {}
 """By name: the function, and inputs that it accepts."""
@@ -197,3 +203,39 @@ def upload(data):
 
     with suppress(InvalidRequest):
         return asyncio.run(read())
+
+
+@target(b'\0\0\0\0\x28{"process": {"cmd": "a", "args": ["b"]}}' * 2)
+def connect_messages(data):
+    async def receive():
+        return {"type": "http.request", "body": data}
+
+    async def read():
+        scope = {"type": "http", "headers": [(b"content-type", b"application/connect+json")]}
+        return [message async for message in connect.messages(Request(scope, receive), Start)]
+
+    with suppress(SpaceError):
+        return finish(read())
+
+
+@target(b'\x03out"\n\n\0put')
+def event_stream(data):
+    """However a stream is cut, and whatever a guest says in it, the SDK reads what was sent."""
+    said, size = [each for each in data.split(b"\0") if each], int.from_bytes(data[:1]) + 1
+    sent = b"".join(
+        events._encode([frames._output(Output("stdout", number, each)), frames.closed(_text(each))])
+        + events._encode([])
+        for number, each in enumerate(said)
+    )
+    parts = (sent[at : at + size] for at in range(0, len(sent), size))
+
+    async def read():
+        return next(parts, b"")
+
+    stream = Events(Reply(200, read, None, {}))
+    for number, each in enumerate(said):
+        output, closed = finish(stream.next()), finish(stream.next())
+        assert (output["id"], base64.b64decode(output["data_base64"])) == (str(number), each)
+        assert closed == {"type": "closed", "reason": _text(each)}
+    assert finish(stream.next()) is None
+    return said
