@@ -18,7 +18,7 @@ from space.model.text import printable
 FAILED = 125
 
 # Imports make no garbage, and Python's own 700 has them searched for it many times over.
-_COLLECT_EVERY_OBJECTS = 50_000
+_COLLECT_EVERY_OBJECTS = 10_000
 _MODULES = (
     *("commands", "sandboxes", "files", "ports", "lifecycle", "mcp", "snapshots", "templates", "volumes"),
     *("egress", "secrets", "console", "host", "serve", "admin", "bench"),

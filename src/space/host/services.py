@@ -259,7 +259,8 @@ def _copy_of_code(installation: Installation) -> Path:
     files.remove(copy)
     source = Path(space.__file__).parent
     # The services cannot keep their own bytecode, and would compile a checkout at every start.
-    compileall.compile_dir(source, quiet=2)
+    if (source.parents[1] / "pyproject.toml").exists():
+        compileall.compile_dir(source, quiet=2)
     shutil.copytree(source, copy / "space")
     if installation.xterm_dir.exists():
         shutil.copytree(installation.xterm_dir, copy / "space/console/xterm", dirs_exist_ok=True)

@@ -88,6 +88,7 @@ class Disks:
                 changes.seek(0)
                 machine = await self._pools.obtain(spec, hostname)
                 undo.push_async_callback(self._machines.destroy, machine)
+                await machine.agent.correct_clock()  # It stood still in the pool.
                 await machine.unless_ended(_import(machine, changes))
             await machine.agent.resume(hostname)
             undo.pop_all()

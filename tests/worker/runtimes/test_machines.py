@@ -53,6 +53,17 @@ def test_a_pooled_sandbox_has_the_time_and_its_own_name(pool, server, create):
     assert_is_its_own_machine(claimed)
 
 
+def test_a_pooled_machine_that_cannot_be_roused_is_passed_over(pool, server, create, runtime):
+    if runtime == "gvisor":
+        pytest.skip("a signal rouses it, and it has no socket to lose")
+    machines = (server.installation.store_dir / "machines").iterdir()
+    [idle] = [directory for directory in machines if not (directory / RECORD_NAME).exists()]
+    (idle / ("monitor" if runtime == "qemu" else "jail/api")).unlink()
+    claimed = create()
+    assert not idle.exists()
+    assert claimed.run("echo fine").stdout == "fine\n"
+
+
 def test_clones_share_no_randomness(create):
     seen = set()
     for _ in range(10):
