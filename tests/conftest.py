@@ -28,6 +28,11 @@ def pytest_cmdline_main(config):
     return None
 
 
+def pytest_runtest_logreport(report):
+    if report.failed and emulated_host.is_inside():  # The summary may be an hour away.
+        print(report.longreprtext)
+
+
 def pytest_xdist_auto_num_workers(config):
     """Several for a whole suite, since most tests spend much of their time waiting."""
     if config.option.file_or_dir or config.option.keyword:

@@ -58,18 +58,18 @@ exec /busybox switch_root /root /bin/sh -c {script}
 """
 
 
+def is_inside():
+    return _INSIDE in os.environ
+
+
 def rounds(usual):
     """Fewer in here, where everything takes fifty times as long."""
-    return max(usual // 10, 3) if _INSIDE in os.environ else usual
+    return max(usual // 10, 3) if is_inside() else usual
 
 
 def is_needed():
     """Whether there is a Firecracker to test, and it cannot run here."""
-    if (
-        _INSIDE in os.environ
-        or not os.environ.get("SPACE_FIRECRACKER_DIR")
-        or hardware.architecture() != "x86_64"
-    ):
+    if is_inside() or not os.environ.get("SPACE_FIRECRACKER_DIR") or hardware.architecture() != "x86_64":
         return False
     with tempfile.TemporaryDirectory() as scratch:
         server = Server(Path(scratch), runtimes="firecracker,qemu")

@@ -18,10 +18,10 @@ pytestmark = pytest.mark.slow
 )
 def test_a_wake_on_a_worker_that_has_only_s3(data_dirs, s3, runtime):
     with installed(data_dirs(), runtimes=runtime, **s3.settings("s3://ours/hosts")) as server:
-        if runtime == "firecracker" and "no runtime works" in (
-            why := server.cli("setup", check=False).stderr
-        ):
-            pytest.skip(why)
+        if runtime == "firecracker":
+            why = server.cli("setup", check=False).stderr.partition("no runtime works on this host:")[2]
+            if why:
+                pytest.skip(why.strip())
         server.up()
         sandbox = server.client.create(memory_mib=256)
         counter = Counter(sandbox)
