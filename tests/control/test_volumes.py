@@ -118,14 +118,16 @@ def test_a_writer_that_died_saves_what_its_last_snapshot_had(server, volumes):
 
 def test_a_volume_that_the_store_has_lost_is_never_taken_for_empty(server, volumes):
     [manifest] = server.stored("volumes")
-    kept = manifest.read_bytes()
+    # On the same shelf, or a sweep might take its chunks meanwhile.
+    (aside := manifest.with_name("aside")).hardlink_to(manifest)
     manifest.unlink()
     with pytest.raises(OperationFailed, match="object store has no"):
         server.client.create(volumes=MOUNTED)
     eventually(lambda: not volumes.get("data").writer_id, "its release")
     assert not manifest.exists()
-    manifest.write_bytes(kept)
+    manifest.hardlink_to(aside)
     assert saved(server) == "first"
+    aside.unlink()
 
 
 def test_names_sizes_and_mounts_are_checked(server, volumes):
