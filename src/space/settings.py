@@ -297,12 +297,16 @@ class Settings(BaseSettings):
         "gvisor_dir",
         "firecracker_dir",
         "egress_ca_file",
-        "tls_certificate_file",
-        "tls_key_file",
     )
     @classmethod
     def _absolute(cls, path: Path | None) -> Path | None:
         return path and path.expanduser().resolve()
+
+    @field_validator("tls_certificate_file", "tls_key_file")
+    @classmethod
+    def _through_links(cls, path: Path | None) -> Path | None:
+        """Certbot and Kubernetes renew a certificate by pointing a link at a new file."""
+        return path and path.expanduser().absolute()
 
     @field_validator("gvisor_url", "firecracker_url")
     @classmethod

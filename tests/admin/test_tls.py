@@ -1,3 +1,4 @@
+import secrets
 import ssl
 from datetime import UTC, datetime, timedelta
 from ipaddress import ip_address
@@ -20,9 +21,15 @@ def test_the_api_serves_tls_and_takes_up_a_renewed_certificate(own_server, tmp_p
     def issue():
         key, name = new_key(), x509.IPAddress(ip_address("127.0.0.1"))
         certificate = authority.issue(key.public_key(), name, datetime.now(UTC), timedelta(days=1))
-        certificate_file.write_bytes(b"\xef\xbb\xbf" + certificate.replace(b"\n", b"\r\n"))
-        key_file.write_bytes(key_pem(key).strip())
-        key_file.chmod(0o600)
+        # As certbot does it: new files, and the links led to them.
+        for link, content in (
+            (certificate_file, b"\xef\xbb\xbf" + certificate.replace(b"\n", b"\r\n")),
+            (key_file, key_pem(key).strip()),
+        ):
+            (issued := tmp_path / secrets.token_hex(4)).touch(0o600)
+            issued.write_bytes(content)
+            link.unlink(missing_ok=True)
+            link.symlink_to(issued)
         return certificate.decode()
 
     issue()
