@@ -1,0 +1,324 @@
+"""The control plane's limits, made small, on a database that no server uses."""
+
+import asyncio
+from contextlib import AsyncExitStack, nullcontext
+from datetime import UTC, datetime, timedelta
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+
+from space.control import (
+    builds,
+    drafts,
+    nodes,
+    operations,
+    pools,
+    ports,
+    sandboxes,
+    snapshots,
+    templates,
+    volumes,
+)
+from space.control.activity import Activity
+from space.control.database import Database
+from space.control.egress import audit, profiles
+from space.control.news import News
+from space.control.queue import Queue
+from space.control.schema import migrate
+from space.control.tenancy import keys, organizations
+from space.control.tenancy.trail import Trail
+from space.control.tenants import Caller
+from space.dataplane import tunnels
+from space.host.postgres import installed_versions
+from space.model import limits, tenancy
+from space.model.errors import (
+    CapacityUnavailable,
+    FailedPrecondition,
+    RateLimited,
+    ServiceUnavailable,
+    Unauthorized,
+)
+from space.model.ids import Kind, uuid7
+from space.model.lifecycle import OperationKind
+from space.model.shape import DEFAULT_SHAPE
+from space.model.template import Manifest
+from space.model.tenancy import Role
+from space.settings import PoolSetting
+from tests.harness.postgres import external_database
+
+DIGEST = "sha256:" + "0" * 64
+
+
+@pytest.fixture(scope="module")
+def run():
+    with asyncio.Runner() as runner:
+        yield runner.run
+
+
+@pytest.fixture(scope="module")
+def database(run):
+    if not installed_versions():
+        pytest.skip("it needs the PostgreSQL that a server's set-up installs")
+    with external_database() as url:
+        stack = AsyncExitStack()
+        opened = run(stack.enter_async_context(Database.open(url)))
+        run(migrate(opened))
+        yield opened
+        run(stack.aclose())
+
+
+@pytest.fixture
+def call(run, database):
+    """Calls a function that takes a connection, in a transaction of its own, as a request does."""
+
+    async def committed(function, *arguments, **options):
+        async with database.transaction() as connection:
+            return await function(connection, *arguments, **options)
+
+    return lambda *arguments, **options: run(committed(*arguments, **options))
+
+
+async def new_caller(connection):
+    """In an organization of its own, with one project and one key."""
+    organization = await organizations.add(connection, uuid7().hex)
+    [project] = await organizations.projects(connection, organization.id)
+    key, _ = await keys.add(connection, project.id, "first", Role.ADMIN, False, None)
+    return Caller(organization.id, project.id, key_id=key.id)
+
+
+async def new_sandbox(connection, owner):
+    await templates.hold(connection, DIGEST, Manifest(1, "x86_64", DIGEST, 1))
+    lineage = sandboxes.Lineage("base", DIGEST, "gvisor", "", "", {}, 1, 128, 1, {}, [])
+    added = await sandboxes.add(
+        connection, sandboxes.Draft(owner, lineage, None, {}, None, None, None), None, None
+    )
+    await connection.execute("UPDATE sandboxes SET state = 'running' WHERE id = $1", added.id)
+    return await sandboxes.get(connection, owner.organization_id, added.id)
+
+
+@pytest.fixture
+def caller(call):
+    return call(new_caller)
+
+
+@pytest.fixture
+def other(call):
+    return call(new_caller)
+
+
+def test_a_sandbox_with_too_many_unfinished_operations_can_still_be_deleted(call, caller, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_UNFINISHED_OPERATIONS", 2)
+    busy = call(new_sandbox, caller)
+    call(operations.request, busy, OperationKind.PAUSE)
+    call(operations.request, busy, OperationKind.WAKE)
+    with pytest.raises(RateLimited, match="already has 2 unfinished operations"):
+        call(operations.request, busy, OperationKind.PAUSE)
+    call(operations.request, call(new_sandbox, caller), OperationKind.PAUSE)
+    call(operations.request, busy, OperationKind.DELETE)
+
+
+def test_only_named_snapshots_count(call, caller, other, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_SNAPSHOTS", 2)
+    first, second = call(new_sandbox, caller), call(new_sandbox, caller)
+    call(snapshots.add, first, OperationKind.SUSPEND)
+    for name in "ab":
+        call(snapshots.add, first, OperationKind.CHECKPOINT, name)
+    with pytest.raises(FailedPrecondition, match="may have 2 named snapshots"):
+        call(snapshots.add, second, OperationKind.CHECKPOINT, "c")
+    call(snapshots.add, second, OperationKind.SUSPEND)
+    call(snapshots.add, call(new_sandbox, other), OperationKind.CHECKPOINT, "c")
+
+
+def test_volumes_are_refused_until_one_is_deleted(call, caller, other, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_VOLUMES", 2)
+
+    def add(owner, name):
+        call(volumes.add, owner.organization_id, Kind.VOLUME.new(), name, 16)
+
+    add(caller, "a")
+    add(caller, "b")
+    with pytest.raises(FailedPrecondition, match="may have 2 volumes"):
+        add(caller, "c")
+    add(other, "c")
+    call(volumes.delete, caller.organization_id, "a")
+    add(caller, "c")
+
+
+def test_builds_at_once_leave_out_stock_and_finished_ones(call, caller, other, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_BUILDS_AT_ONCE", 2)
+
+    def add(owner, template, is_stock=False):
+        return call(builds.add, owner.organization_id, Kind.BUILD.new(), template, is_stock)
+
+    add(caller, "python", is_stock=True)
+    first, _ = add(caller, "a"), add(caller, "b")
+    with pytest.raises(RateLimited, match="already has 2 builds under way"):
+        add(caller, "c")
+    add(caller, "browser", is_stock=True)
+    add(other, "c")
+    call(builds.finish, first.id, builds.BuildState.CANCELED, None, None)
+    add(caller, "c")
+
+
+@pytest.mark.parametrize(
+    ("what", "announce", "rest"), [("builds", drafts.add, ([], {})), ("uploads", drafts.announce, ())]
+)
+def test_what_an_organization_announces_is_limited(call, caller, other, monkeypatch, what, announce, rest):
+    monkeypatch.setattr(limits, "MAX_DRAFTS", 2)
+    for name in "ab":
+        call(announce, caller.organization_id, name, *rest)
+    with pytest.raises(RateLimited, match=f"may announce 2 {what} in a week"):
+        call(announce, caller.organization_id, "c", *rest)
+    call(announce, other.organization_id, "c", *rest)
+
+
+def test_a_full_cluster_may_invite_a_node_again_but_no_new_one(call, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_NODES", 2)
+    for name in "abb":
+        call(nodes.invite, name)
+    with pytest.raises(FailedPrecondition, match="may have 2 nodes"):
+        call(nodes.invite, "c")
+
+
+def test_a_port_keeps_its_latest_tokens(call, caller, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_PORT_TOKENS", 2)
+    sandbox_id = call(new_sandbox, caller).id
+    opened = [call(ports.open_port, sandbox_id, port, False, caller.key_id) for port in (81, 80, 80, 80)]
+    _, oldest = opened.pop(1)
+    with pytest.raises(Unauthorized, match="needs its token"):
+        call(ports.admit, sandbox_id, 80, oldest)
+    for exposure, token in opened:
+        assert call(ports.admit, sandbox_id, exposure.port, token).id == sandbox_id
+
+
+def test_an_egress_log_keeps_the_latest_of_each_sort_while_they_are_young(call, caller, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_EVENTS_PER_SANDBOX", 2)
+    sorts = [(True, "http", ["token"]), (True, "http", []), (False, "http", []), (True, "dns", [])]
+
+    async def add(connection, sandbox_id, is_allowed, kind, secrets, age=timedelta(0)):
+        return await connection.fetchval(
+            """
+            INSERT INTO egress_events (organization_id, sandbox_id, at, count, is_allowed, event)
+            VALUES ($1, $2, now() - $3::interval, 1, $4, $5) RETURNING id
+            """,
+            *(caller.organization_id, sandbox_id, age, is_allowed, {"kind": kind, "secrets": secrets}),
+        )
+
+    call(add, "quiet", *sorts[0], timedelta(days=2))
+    quiet = call(add, "quiet", *sorts[0])
+    latest = [call(add, "busy", *sort) for sort in sorts * 3][len(sorts) :]
+    call(audit.prune, timedelta(days=1))
+    kept = call(audit.read, caller.organization_id, sandbox_id=None, is_allowed=None, after=0, limit=100)
+    assert [row.id for row in kept] == [quiet, *latest]
+
+
+def test_organizations_are_limited(call, monkeypatch):
+    most = call(lambda connection: connection.fetchval("SELECT count(*) FROM organizations")) + 1
+    monkeypatch.setattr(tenancy, "MAX_ORGANIZATIONS", most)
+    call(organizations.add, "last")
+    with pytest.raises(FailedPrecondition, match=f"may be {most} organizations"):
+        call(organizations.add, "excess")
+
+
+def test_an_organizations_projects_are_limited(call, caller, other, monkeypatch):
+    monkeypatch.setattr(tenancy, "MAX_PROJECTS", 2)
+    call(organizations.add_project, caller.organization_id, "second")
+    with pytest.raises(FailedPrecondition, match="may have 2 projects"):
+        call(organizations.add_project, caller.organization_id, "third")
+    call(organizations.add_project, other.organization_id, "second")
+
+
+def test_keys_count_across_an_organizations_projects(call, caller, other, monkeypatch):
+    monkeypatch.setattr(tenancy, "MAX_KEYS", 2)
+    project = call(organizations.add_project, caller.organization_id, "second")
+    call(keys.add, project.id, "second", Role.MEMBER, False, None)
+    with pytest.raises(FailedPrecondition, match="may have 2 API keys"):
+        call(keys.add, project.id, "third", Role.MEMBER, False, None)
+    call(keys.add, other.project_id, "second", Role.MEMBER, False, None)
+
+
+def test_a_key_keeps_its_latest_sign_ins(call, caller, other, monkeypatch):
+    monkeypatch.setattr(tenancy, "MAX_SIGN_INS", 2)
+    others, oldest, *latest = [call(keys.add_code, owner)[0] for owner in (other, caller, caller, caller)]
+    with pytest.raises(Unauthorized, match="has expired"):
+        call(keys.sign_in, oldest)
+    for code in (others, *latest):
+        call(keys.sign_in, code)
+
+
+def test_at_the_limit_a_profile_may_be_replaced_but_not_added(call, monkeypatch):
+    monkeypatch.setattr(tenancy, "MAX_STORED_PROFILES", 2)
+    for name in "abb":
+        call(profiles.put, name, [])
+    with pytest.raises(FailedPrecondition, match="may be 2 egress profiles"):
+        call(profiles.put, "c", [])
+
+
+def test_at_the_limit_a_pool_may_be_replaced_but_not_added(run, database, caller, monkeypatch):
+    async def resolve(connection, fleet, settings, owner, setting):
+        return pools.WantedPool(
+            setting.template, SimpleNamespace(runtime="gvisor"), DEFAULT_SHAPE, setting.size
+        )
+
+    monkeypatch.setattr(tenancy, "MAX_POOLS", 2)
+    monkeypatch.setattr(pools, "_resolve", resolve)  # It would ask a worker what it offers.
+    plane = SimpleNamespace(database=database, fleet=None, settings=SimpleNamespace(pool_size=0, pools=[]))
+    for name in "abb":
+        run(pools.put(plane, caller.organization_id, PoolSetting(template=name, size=1)))
+    with pytest.raises(FailedPrecondition, match="may be 2 pools"):
+        run(pools.put(plane, caller.organization_id, PoolSetting(template="c", size=1)))
+
+
+def test_a_full_audit_trail_refuses_until_it_is_written(run, database, monkeypatch):
+    monkeypatch.setattr(tenancy, "MAX_UNWRITTEN_AUDIT_EVENTS", 2)
+    trail = Trail(database)
+    for _ in range(2):
+        trail.require_room()
+        trail.note(uuid7(), {})
+    with pytest.raises(ServiceUnavailable, match="audit trail"):
+        trail.require_room()
+    run(trail.write())
+    trail.require_room()
+
+
+def test_a_full_queue_refuses_a_create_and_still_serves_those_in_it(run, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_QUEUED_CREATES", 2)
+    queue, room = Queue(News(None)), asyncio.Event()
+
+    def admit(position):
+        operation = SimpleNamespace(sandbox_id=str(position), position=position, created_at=datetime.now(UTC))
+        return queue.admit(operation, 600, room.wait)
+
+    async def check():
+        waiting = asyncio.gather(admit(1), admit(2))
+        await asyncio.sleep(0)
+        with pytest.raises(CapacityUnavailable, match="2 creates are already waiting"):
+            await admit(3)
+        room.set()
+        assert await waiting == [True, True]
+        assert await admit(3)
+
+    run(check())
+
+
+def test_connections_to_a_sandboxs_ports_are_refused_until_one_closes(run, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_PORT_CONNECTIONS", 2)
+    monkeypatch.setattr(tunnels.access, "running", mock.AsyncMock())
+    agent = SimpleNamespace(tunnel=lambda *_: nullcontext())
+    plane = SimpleNamespace(activity=Activity(is_shared=False), fleet=SimpleNamespace(agent=lambda _: agent))
+    busy, quiet = SimpleNamespace(id="busy"), SimpleNamespace(id="quiet")
+
+    async def dial(sandbox):
+        async with tunnels.dialled(plane, sandbox, 82):
+            pass
+
+    async def check():
+        async with tunnels.dialled(plane, busy, 80):
+            async with tunnels.dialled(plane, busy, 81):
+                with pytest.raises(RateLimited, match="already has 2 connections"):
+                    await dial(busy)
+                await dial(quiet)
+            await dial(busy)
+
+    run(check())

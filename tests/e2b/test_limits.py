@@ -1,0 +1,51 @@
+import asyncio
+from contextlib import nullcontext
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+from pydantic import ValidationError
+
+from space.api.e2b import inside
+from space.api.e2b.builds import StartBuild
+from space.api.e2b.creation import Fork
+from space.model.errors import RateLimited, Unauthorized
+
+
+def test_a_fork_has_at_most_20_copies():
+    assert Fork.model_validate({"count": 20})
+    with pytest.raises(ValidationError, match=r"count\s+.*less than or equal to 20"):
+        Fork.model_validate({"count": 21})
+
+
+def test_a_build_has_at_most_1000_steps():
+    step = {"type": "RUN", "args": ["true"]}
+    assert StartBuild.model_validate({"steps": [step] * 1000})
+    with pytest.raises(ValidationError, match=r"steps\s+.*at most 1000"):
+        StartBuild.model_validate({"steps": [step] * 1001})
+
+
+def test_only_so_many_signed_urls_wait_for_their_search(monkeypatch):
+    monkeypatch.setattr(inside, "_MAX_SEARCHES", 2)
+    monkeypatch.setattr(inside.tokens, "signers", mock.AsyncMock(return_value=[]))
+    plane = SimpleNamespace(gateways=mock.Mock(), database=SimpleNamespace(connection=nullcontext))
+    state = SimpleNamespace(searches=0, searching=asyncio.Lock())
+    request = SimpleNamespace(
+        method="GET", query_params={"signature": "v1_" + "A" * 43}, app=SimpleNamespace(state=state)
+    )
+
+    async def search_in_vain(named=None):
+        with pytest.raises(Unauthorized, match="invalid signature"):
+            await inside._signer(plane, request, named)
+
+    async def check():
+        async with state.searching:
+            waiting = asyncio.gather(search_in_vain(), search_in_vain())
+            await asyncio.sleep(0)
+            with pytest.raises(RateLimited, match="2 signed URLs are being checked"):
+                await inside._signer(plane, request, None)
+            await search_in_vain(named="sbx_1")  # One that names its sandbox does not wait.
+        await waiting
+        await search_in_vain()
+
+    asyncio.run(check())

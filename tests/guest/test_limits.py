@@ -1,0 +1,117 @@
+"""The agent's limits, made small. The tests' own process is never forked, and starts no command."""
+
+import asyncio
+import os
+from collections import defaultdict
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+
+from space.guest import collectors, errands, processes, watch
+from space.guest.output import Outputs
+from space.guest.protocol import OK, Refusal, encode_message
+
+
+def refused(code, words):
+    return pytest.raises(Refusal, match=words, check=lambda refusal: refusal.reply["code"] == code)
+
+
+@pytest.fixture
+def commands(monkeypatch):
+    """Each runs until it is told to end."""
+    may_end, tasks = defaultdict(asyncio.Event), []
+
+    async def run(process, spawner):
+        await may_end[process.id].wait()
+        return []
+
+    async def end(process_id):
+        may_end[process_id].set()
+        await asyncio.sleep(0)
+
+    monkeypatch.setattr(processes.Process, "run", run)
+    owner = SimpleNamespace(create_task=lambda work: tasks.append(asyncio.ensure_future(work)))
+    known = processes.Processes(owner, mock.Mock(), Outputs(1024), None)
+    return SimpleNamespace(start=lambda process_id: known.start(process_id, {}), find=known.find, end=end)
+
+
+def test_commands_are_refused_until_one_exits(commands, monkeypatch):
+    monkeypatch.setattr(processes, "MAX_RUNNING", 2)
+
+    async def check():
+        first, _ = commands.start("a"), commands.start("b")
+        with refused("rate_limited", "already runs 2 commands"):
+            commands.start("c")
+        assert commands.start("a") is first
+        await commands.end("a")
+        commands.start("c")
+
+    asyncio.run(check())
+
+
+def test_only_the_latest_commands_to_exit_stay_known(commands, monkeypatch):
+    monkeypatch.setattr(processes, "MAX_EXITED", 2)
+
+    async def check():
+        for process_id in "abcd":
+            commands.start(process_id)
+        await commands.end("d")
+        await commands.end("c")
+        commands.find("d")
+        await commands.end("b")
+        with refused("not_found", "ended long ago"):
+            commands.find("d")
+        for process_id in "abc":
+            commands.find(process_id)
+
+    asyncio.run(check())
+
+
+def test_file_calls_are_refused_until_one_ends(monkeypatch):
+    monkeypatch.setattr(errands, "MAX_ERRANDS", 2)
+    monkeypatch.setattr(os, "fork", fork := mock.Mock(return_value=1))
+    endings = []
+    calls = errands.Errands(mock.Mock(), SimpleNamespace(expect_exit=lambda _, end: endings.append(end)))
+    for _ in range(2):
+        calls.run({}, -1)
+    with refused("rate_limited", "already has 2 transfers and watches"):
+        calls.run({}, -1)
+    assert fork.call_count == 2
+    endings.pop()()
+    calls.run({}, -1)
+
+
+def test_polled_watchers_are_refused_until_one_is_closed(monkeypatch):
+    monkeypatch.setattr(collectors, "MAX_COLLECTORS", 2)
+    watchers = collectors.Collectors(SimpleNamespace(run=lambda _, fd: os.write(fd, encode_message(OK))))
+
+    async def check():
+        for name in "ab":
+            assert await watchers.open({"name": name}, None) == OK
+        with refused("rate_limited", "already has 2 watchers"):
+            await watchers.open({"name": "c"}, None)
+        await watchers.close({"name": "a"}, None)
+        assert await watchers.open({"name": "c"}, None) == OK
+        for name in "bc":
+            await watchers.close({"name": name}, None)
+
+    asyncio.run(check())
+
+
+def test_a_watch_covers_only_so_many_directories(tmp_path, monkeypatch):
+    monkeypatch.setattr(watch, "MAX_DIRECTORIES", 3)
+
+    def cover():
+        watcher = watch._Watcher(tmp_path, None, is_recursive=True)
+        try:
+            watcher.add(tmp_path)
+        finally:
+            os.close(watcher.fd)
+
+    (tmp_path / "a/b").mkdir(parents=True)
+    (tmp_path / "file").touch()
+    cover()
+    (tmp_path / "c").mkdir()
+    with refused("failed_precondition", "cannot watch more than 3 directories"):
+        cover()

@@ -1,0 +1,55 @@
+import asyncio
+from types import SimpleNamespace
+
+import pytest
+
+from space.installation import Installation
+from space.linux import hardware
+from space.model.errors import FailedPrecondition, RateLimited
+from space.model.ids import uuid7
+from space.model.limits import MIB
+from space.model.shape import Shape
+from space.worker import blobs
+from space.worker.capacity import Capacity
+from space.worker.spool import Spool
+from space.worker.store import Store
+
+
+@pytest.fixture
+def store(tmp_path):
+    """In a plain directory, since nothing here clones a file."""
+    made = Store(Installation(tmp_path))
+    for directory in (made.scratch_dir, made.blobs_dir):
+        directory.mkdir(parents=True)
+    return made
+
+
+def test_a_sandbox_has_at_most_four_vcpus_for_each_core(store, monkeypatch):
+    monkeypatch.setattr(hardware, "cores", lambda: 3)
+    capacity = Capacity(SimpleNamespace(memory_capacity_mib=1024, disk_reserve_mib=0), None, store)
+    capacity.check(Shape(12, 1, 1), 1)
+    with pytest.raises(FailedPrecondition, match="at most 12 vCPUs") as refused:
+        capacity.check(Shape(13, 1, 1), 1)
+    assert refused.value.details["field"] == "resources.vcpu"
+
+
+def test_an_organizations_uploads_are_refused_until_one_ends(store, monkeypatch):
+    monkeypatch.setattr(blobs, "_MAX_AT_ONCE", 2)
+    uploads, busy, may_end = blobs.Blobs(Spool(store, 0), MIB), uuid7(), asyncio.Event()
+
+    async def parts(is_slow=False):
+        yield b"content"
+        if is_slow:
+            await may_end.wait()
+
+    async def check():
+        slow = asyncio.gather(*(uploads.receive(busy, parts(is_slow=True)) for _ in range(2)))
+        await asyncio.sleep(0)
+        with pytest.raises(RateLimited, match="already has 2 uploads under way"):
+            await uploads.receive(busy, parts())
+        digest = await uploads.receive(uuid7(), parts())
+        may_end.set()
+        assert await slow == [digest, digest]
+        assert await uploads.receive(busy, parts()) == digest
+
+    asyncio.run(check())
