@@ -20,6 +20,7 @@ EXTERNAL = IMAGE | {
     "database": {"url": "postgresql://space:hunter2@example.com/space"},
     "objectStore": {"url": "s3://bucket", "accessKeyId": "id", "secretAccessKey": "hunter2"},
 }
+TLS = {"tls_certificate_file": "/tls/tls.crt", "tls_key_file": "/tls/tls.key"}
 ROLE = {"eks.amazonaws.com/role-arn": "arn:aws:iam::111122223333:role/space-worker"}
 VARIANTS = {
     "bundled": BUNDLED,
@@ -198,6 +199,13 @@ def test_settings_become_variables_and_a_change_replaces_the_pods():
     }
     for kind, name in (("Deployment", "api"), ("DaemonSet", "worker")):
         assert before[kind][name]["spec"]["template"] != after[kind][name]["spec"]["template"]
+
+
+@pytest.mark.parametrize(("settings", "scheme"), [({}, "HTTP"), (TLS, "HTTPS")])
+def test_probes_speak_what_the_api_does(settings, scheme):
+    [api] = pods(render(EXTERNAL | {"settings": settings}))["api"]["containers"]
+    kinds = ("startup", "readiness", "liveness")
+    assert {api[f"{kind}Probe"]["httpGet"]["scheme"] for kind in kinds} == {scheme}
 
 
 def test_the_wait_for_a_pod_and_more_of_its_spec_can_be_set():

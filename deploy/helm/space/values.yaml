@@ -70,7 +70,8 @@ objectStore:
 
 api:
   replicas: 2
-  # Plain HTTP: put your own TLS in front of it.
+  # Plain HTTP. Put your own TLS in front of it, or mount a certificate with extraVolumes and name it
+  # in settings.tls_certificate_file and settings.tls_key_file.
   service:
     type: ClusterIP
     port: 8080

@@ -76,18 +76,19 @@ spec:
             {{- if $manages }}
             - {name: controller, containerPort: 7070}
             {{- end }}
+          {{- $scheme := ($root.Values.settings).tls_certificate_file | empty | ternary "HTTP" "HTTPS" }}
           # Long enough to wait for the database and migrate it.
           startupProbe:
-            httpGet: {path: /healthz, port: http}
+            httpGet: {path: /healthz, port: http, scheme: {{ $scheme }}}
             periodSeconds: 1
             timeoutSeconds: 5
             failureThreshold: 600
           readinessProbe:
-            httpGet: {path: /readyz, port: http}
+            httpGet: {path: /readyz, port: http, scheme: {{ $scheme }}}
             periodSeconds: 5
             timeoutSeconds: 5
           livenessProbe:
-            httpGet: {path: /healthz, port: http}
+            httpGet: {path: /healthz, port: http, scheme: {{ $scheme }}}
             timeoutSeconds: 5
             failureThreshold: 6
           lifecycle:
