@@ -14,7 +14,9 @@ from websockets.sync.client import connect
 
 from space.api.e2b.app import MANAGEMENT, E2b
 from space.model import limits
+from space.model.template import INTERPRETER_PORT
 from tests.harness import host
+from tests.harness.e2b_box import Box
 from tests.harness.http import new_command, refusal
 from tests.harness.waiting import PATIENCE_S
 
@@ -126,6 +128,15 @@ def test_the_largest_body_cannot_be_all_values(capped, sandbox, encoding):
     body = f'["\u2200", {"[]," * 2_000_000}""]'.encode(encoding)[: 20 * limits.MIB]
     response = capped.http.post(f"/v1/sandboxes/{sandbox.id}/files:write", content=body, headers=JSON)
     assert refusal(response)[0] == 413
+    assert f"{limits.MAX_BODY_VALUES} values" in response.text
+
+
+def test_a_cell_on_its_way_to_the_interpreter_cannot_be_all_values(capped):
+    box = Box(capped)
+    body = f'{{"code": "", "other": [{"[]," * 1_000_000}0]}}'
+    response = box.http.post("/execute", content=body, headers=box.headers | box.host(INTERPRETER_PORT))
+    box.native.delete()
+    assert response.status_code == 400
     assert f"{limits.MAX_BODY_VALUES} values" in response.text
 
 

@@ -72,6 +72,7 @@ def test_a_bad_frame_is_named_and_the_session_goes_on(server, sandbox):
         for message, code in (
             (b"bytes", "binary_client_frames_not_supported"),
             ("{", "attach_frame_invalid"),
+            (json.dumps({"type": "heartbeat", "other": [0] * 30_000}), "attach_frame_invalid"),
             ('{"type": "input", "data_base64": "!"}', "attach_frame_invalid"),
             ('{"type": "resize", "cols": 0, "rows": 1}', "invalid_resize"),
             ('{"type": "resize", "cols": 1, "rows": 1}', "resize_not_supported"),
@@ -89,6 +90,9 @@ def test_only_the_sessions_own_token_starts_it(server, sandbox):
             assert talk.hear("error")["code"] == code
     with talking(server, command, compression=None) as talk:
         talk.say("heartbeat", seq=1)
+        assert talk.hear("error")["code"] == "attach_required"
+    with talking(server, command, compression=None) as talk:
+        talk.say("attach", token=command["attach"]["token"], padding="x" * 5000)
         assert talk.hear("error")["code"] == "attach_required"
     assert not sandbox.files.exists("/started")
     assert command["attach"]["token"] not in server.logs()

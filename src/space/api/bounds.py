@@ -1,18 +1,9 @@
 """How large a request's body may be, in bytes and in values."""
 
-import json
-import re
-from itertools import islice
-
 from starlette.exceptions import HTTPException
 from starlette.types import Message, Receive
 
-from space.model.limits import MAX_BODY_VALUES
-
-TOO_MANY_VALUES = f"the body holds more than {MAX_BODY_VALUES} values"
-
-# A string need not end, or each of its quotation marks would start another search.
-_TOKEN = re.compile(r'"(?:[^"\\]++|\\.)*+"?|([,\[{])', re.DOTALL)
+from space.model.documents import TOO_MANY_VALUES, has_too_many_values
 
 
 def bounded(receive: Receive, declared_bytes: int, max_bytes: int) -> Receive:
@@ -32,16 +23,6 @@ def bounded(receive: Receive, declared_bytes: int, max_bytes: int) -> Receive:
         raise HTTPException(413, f"the body exceeds {max_bytes} bytes")
 
     return receive_within_bounds
-
-
-def has_too_many_values(document: bytearray) -> bool:
-    """Asked before it is parsed: two bytes of JSON can become a kilobyte of objects and errors."""
-    if sum(map(document.count, b",[{")) <= MAX_BODY_VALUES:
-        return False
-    tokens = _TOKEN.finditer(document.decode(json.detect_encoding(document), "replace"))
-    # A value has at most one mark before it, a key, and a string.
-    marks = sum(bool(token[1]) for token in islice(tokens, 3 * MAX_BODY_VALUES))
-    return marks > MAX_BODY_VALUES or any(tokens)
 
 
 def _is_enveloped(body: bytearray) -> bool:

@@ -13,9 +13,10 @@ from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from space.builds.dialling import Dialler, Reach, SpeaksNoTls, body, origin, place
 from space.model.digests import DIGEST_PATTERN, canonical, digest_of_bytes
+from space.model.documents import has_too_many_values
 from space.model.errors import FailedPrecondition, InvalidRequest
 from space.model.images import ImageName
-from space.model.limits import MAX_DISK_MIB, MIB
+from space.model.limits import MAX_BODY_VALUES, MAX_DISK_MIB, MIB
 from space.model.text import printable
 
 __all__ = ["Image", "Layer", "Reach", "Registry"]
@@ -188,6 +189,8 @@ class Registry:
             data += chunk
             if len(data) > max_bytes:
                 raise InvalidRequest(f"{what} is larger than the limit of {max_bytes} bytes")
+        if has_too_many_values(data):
+            raise InvalidRequest(f"{what} holds more than {MAX_BODY_VALUES} values")
         return bytes(data)
 
     @asynccontextmanager

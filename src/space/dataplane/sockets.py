@@ -14,11 +14,13 @@ from space.dataplane.attachment import Target
 from space.dataplane.disconnect import Revoked
 from space.dataplane.frames import Batch, frame
 from space.dataplane.input import Input
+from space.model.documents import TOO_MANY_VALUES, has_too_many_values
 from space.model.errors import Forbidden, InvalidRequest, NotReady, SpaceError, Unauthorized
 from space.model.ids import Kind
 from space.tasks import first_of
 
 _ATTACH_WITHIN_S = 10
+_MAX_ATTACH_CHARS = 4096
 # Past this many, the client's later frames wait too.
 _MAX_WAITING_INPUTS = 8
 _CODES = {Unauthorized: "invalid_token", Forbidden: "forbidden", NotReady: "session_not_ready"}
@@ -89,7 +91,8 @@ class Conversation:
     async def _first_token(self) -> str:
         with suppress(TimeoutError):
             async with asyncio.timeout(_ATTACH_WITHIN_S):
-                if isinstance(first := _parse(await self._receive()), _Attach):
+                message = await self._receive()
+                if len(message) <= _MAX_ATTACH_CHARS and isinstance(first := _parse(message), _Attach):
                     return first.token
         raise _Misuse("the first frame must be attach, with the session's token", reason="attach_required")
 
@@ -189,10 +192,12 @@ class Conversation:
 def _parse(message: str | bytes) -> _Any:
     if isinstance(message, bytes):
         raise _Misuse("send JSON in text frames", reason="binary_client_frames_not_supported")
+    if has_too_many_values(document := message.encode()):
+        raise _Misuse(TOO_MANY_VALUES, reason="attach_frame_invalid")
     try:
-        return _FRAME.validate_json(message)
+        return _FRAME.validate_json(document)
     except ValidationError as invalid:
-        problem = invalid.errors()[0]
+        problem = invalid.errors(include_input=False)[0]
         where = ".".join(map(str, problem["loc"]))
         # Not pydantic's words for an unknown type, which quote it.
         why = f"{where}: {problem['msg']}" if where else "it is not JSON with a known type"

@@ -13,12 +13,12 @@ from pydantic_core import from_json
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from space.api import bounds
 from space.api.e2b import errors
 from space.api.e2b.bodies import Body, unsupported
 from space.api.e2b.management import Json
 from space.dataplane.disconnect import while_connected
 from space.model import limits
+from space.model.documents import TOO_MANY_VALUES, has_too_many_values
 from space.model.errors import InvalidRequest, SpaceError
 
 MAX_MESSAGE_BYTES = 16 * limits.MIB
@@ -77,8 +77,8 @@ async def only_message(request: Request, kind: type[M]) -> M:
 
 
 def _parsed(payload: bytearray, kind: type[M]) -> M:
-    if bounds.has_too_many_values(payload):
-        raise InvalidRequest(bounds.TOO_MANY_VALUES)
+    if has_too_many_values(payload):
+        raise InvalidRequest(TOO_MANY_VALUES)
     try:
         return kind.model_validate(from_json(payload))
     except ValidationError as invalid:

@@ -20,6 +20,7 @@ from space.dataplane.disconnect import cut
 from space.dataplane.proxy import Exchange, Headers
 from space.model import limits
 from space.model.credentials import Credential
+from space.model.documents import TOO_MANY_VALUES, has_too_many_values
 from space.model.errors import Forbidden, InvalidRequest, NotFound, SpaceError
 from space.model.ids import Kind
 from space.model.template import INTERPRETER_PORT
@@ -104,6 +105,8 @@ async def _with_variables(
         body += part
         if len(body) > _MAX_CELL_BYTES:
             raise InvalidRequest(f"the body exceeds {_MAX_CELL_BYTES} bytes")
+    if has_too_many_values(body):
+        raise InvalidRequest(TOO_MANY_VALUES)
     with suppress(ValueError, TypeError, AttributeError):  # The interpreter says what is wrong with it.
         cell = from_json(body)
         body[:] = to_json(cell | {"env_vars": variables | (cell.get("env_vars") or {})})
