@@ -24,6 +24,12 @@ def box(shared_server):
         ({"Content-Type": "multipart/form-data"}, b"x", "no boundary"),
         ({"Content-Type": "multipart/form-data; boundary=b"}, b"--b\r\n\0: x\r\n\r\n", "not valid multipart"),
         ({"Content-Type": "multipart/form-data; boundary=b"}, b"--b\r\nA: b\r\n\r\nx", "cut short"),
+        pytest.param(
+            {"Content-Type": "multipart/form-data; boundary=b"},
+            b"--b\r\nA: b\r\n\r\n\r\n" * 101 + b"--b--\r\n",
+            "more than 100 parts",
+            id="many other parts",
+        ),
         ({"X-Metadata-Big": "x" * 5000}, b"x", "at most 4096 bytes"),
     ],
 )

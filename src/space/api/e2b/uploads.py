@@ -15,6 +15,7 @@ from space.api.e2b.bodies import unsupported
 from space.model.errors import InvalidRequest
 from space.model.limits import MIB
 
+_MAX_OTHER_PARTS = 100
 _MAX_PART_HEAD_BYTES = 32 * 1024
 
 File = tuple[str | None, AsyncIterator[bytes]]
@@ -28,10 +29,12 @@ async def files_in(request: Request) -> AsyncIterator[File]:
         return
     if not options.get(b"boundary"):
         raise InvalidRequest("the Content-Type names no boundary")
-    parts = _Parts(body, options[b"boundary"])
+    parts, others = _Parts(body, options[b"boundary"]), 0
     while (head := await parts.next_head()) is not None:
         if re.search(r'(?i)[; ]name="?file("|;|$)', head):
             yield _filename(head, request.headers.get("user-agent", "")), parts.data()
+        elif (others := others + 1) > _MAX_OTHER_PARTS:
+            raise InvalidRequest(f"the body has more than {_MAX_OTHER_PARTS} parts that are not named file")
 
 
 def _filename(head: str, agent: str) -> str | None:
