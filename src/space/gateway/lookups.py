@@ -67,12 +67,14 @@ async def serve_stream(sandbox: Sandbox, guest: Wire) -> None:
                     if not (more := await guest.read()):
                         return
                 received += more
-            elif reply := await answer(sandbox, received[2 : 2 + size], by_datagram=False):
-                await guest.write(len(reply).to_bytes(2) + reply)
-                received = received[2 + size :]
-                await asyncio.sleep(0.05)  # Its many connections together must not outrun its datagrams.
-            else:
-                return
+                continue
+            await sandbox.lookup_pace.wait_token()
+            async with sandbox.lookups:
+                if not (reply := await answer(sandbox, received[2 : 2 + size], by_datagram=False)):
+                    return
+            await guest.write(len(reply).to_bytes(2) + reply)
+            received = received[2 + size :]
+            await asyncio.sleep(0)  # A refusal waits for nothing, and others are to be served too.
 
 
 async def _look_up(sandbox: Sandbox, text: str, kind: RdataType) -> list[dns.rdata.Rdata]:

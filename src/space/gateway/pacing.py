@@ -1,5 +1,6 @@
 """Rates."""
 
+import asyncio
 import time
 from collections.abc import Callable
 
@@ -22,6 +23,10 @@ class Bucket:
             return (1 - self._tokens) / self.per_s
         self._tokens -= 1
         return 0
+
+    async def wait_token(self) -> None:
+        while wait_s := self.take():  # noqa: ASYNC110
+            await asyncio.sleep(wait_s)
 
 
 class Meter:

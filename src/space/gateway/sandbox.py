@@ -10,6 +10,7 @@ from space.gateway.audit import Audit
 from space.gateway.certificates import Certificates
 from space.gateway.exits import Exit
 from space.gateway.outside import Outside
+from space.gateway.pacing import Bucket
 from space.gateway.resolver import Resolver
 from space.model.egress.credentials import CredentialRule
 from space.model.egress.decision import Decision, Goal, judge
@@ -18,6 +19,9 @@ from space.model.text import printable
 from space.rpc.gateway import Event, Grant, Secret
 
 Kind = Literal["dns", "tcp", "tls", "http"]
+
+LOOKUPS_PER_S = 500
+MAX_LOOKUPS = 128
 
 _MAX_REMEMBERED = 4096
 
@@ -70,6 +74,9 @@ class Sandbox:
         self.flows: set[Flow] = set()
         self.denials: deque[str] = deque(maxlen=20)
         self.revision = -1
+        # Over UDP and TCP together.
+        self.lookup_pace = Bucket(LOOKUPS_PER_S, LOOKUPS_PER_S)
+        self.lookups = asyncio.Semaphore(MAX_LOOKUPS)
         self._answers: dict[tuple[object, str], None] = {}
         self.update(grant)
 

@@ -15,8 +15,6 @@ from space.model.egress.decision import Decision, Goal, Ground
 from space.tasks import Tasks
 
 CONNECTIONS_PER_S = 200
-LOOKUPS_PER_S = 500
-MAX_LOOKUPS = 128
 
 _SO_ORIGINAL_DST = 80
 
@@ -27,7 +25,6 @@ class Listeners:
         self._tcp = tcp
         self._udp = udp
         self._tasks = Tasks()
-        self._lookups = asyncio.Semaphore(MAX_LOOKUPS)
         for listener in (tcp, udp):
             listener.setblocking(False)
         self._tasks.start(self._accept(), f"connections of {sandbox.id}")
@@ -43,7 +40,7 @@ class Listeners:
         # Past its pace, a sandbox's connections wait in its own kernel queue and cost the others nothing.
         pace = Bucket(CONNECTIONS_PER_S, CONNECTIONS_PER_S)
         while True:
-            await _keep_to(pace)
+            await pace.wait_token()
             await wait_readable(self._tcp.fileno())
             try:
                 guest, _ = self._tcp.accept()
@@ -79,13 +76,12 @@ class Listeners:
         flow.task.add_done_callback(ended)
 
     async def _receive(self) -> None:
-        pace = Bucket(LOOKUPS_PER_S, LOOKUPS_PER_S)
         while True:
-            await _keep_to(pace)
+            await self._sandbox.lookup_pace.wait_token()
             await wait_readable(self._udp.fileno())
             with suppress(OSError):
                 query, sender = self._udp.recvfrom(lookups.MAX_QUERY_BYTES)
-                await self._lookups.acquire()
+                await self._sandbox.lookups.acquire()
                 self._tasks.start(self._answer(query, sender), f"lookup of {self._sandbox.id}")
 
     async def _answer(self, query: bytes, sender: tuple[str, int]) -> None:
@@ -94,9 +90,4 @@ class Listeners:
                 with suppress(OSError):
                     self._udp.sendto(reply, sender)
         finally:
-            self._lookups.release()
-
-
-async def _keep_to(pace: Bucket) -> None:
-    while wait_s := pace.take():  # noqa: ASYNC110
-        await asyncio.sleep(wait_s)
+            self._sandbox.lookups.release()
