@@ -5,6 +5,7 @@ import os
 import stat
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import islice
 from pathlib import Path
 from typing import BinaryIO
 
@@ -31,9 +32,12 @@ def send_listing(request: Message, link: Link, describe: Callable[[Path], Messag
     entries: list[Message] = []
 
     def add(directory: Path, depth: int) -> None:
-        for path in sorted(directory.iterdir()):
-            if len(entries) == MAX_LISTED_FILES:
+        with os.scandir(directory) as found:  # Not all of a vast one, which would fill the guest's memory.
+            names = sorted(entry.name for entry in islice(found, MAX_LISTED_FILES + 1))
+        for name in names:
+            if max(len(entries) + 1, len(names)) > MAX_LISTED_FILES:
                 raise Refusal("invalid_request", f"there are more than {MAX_LISTED_FILES} entries to list")
+            path = directory / name
             with suppress(FileNotFoundError, PermissionError):
                 entries.append(entry := describe(path))
                 if depth > 1 and entry["file_type"] == "directory":
