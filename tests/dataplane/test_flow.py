@@ -80,6 +80,17 @@ def test_results_that_nobody_reads_are_held_to_a_budget(server, sandbox):
     eventually(lambda: server.http.post(path, json=body | {"command": ["echo"]}).is_success, "the budget")
 
 
+def test_a_flood_that_has_ended_gives_back_its_large_pipe(sandbox):
+    script = """if True:
+        import fcntl, os, sys, time
+        def size(): return fcntl.fcntl(1, fcntl.F_GETPIPE_SZ)
+        usual = size()
+        while size() == usual: os.write(1, bytes(2 * usual))
+        while size() != usual: time.sleep(0.1)
+    """
+    assert sandbox.run(["python3", "-c", script], timeout=60).exit_code == 0
+
+
 def test_many_stalled_floods_cost_the_smallest_sandboxs_agent_little(server):
     sandbox = server.client.create(memory_mib=128, disk_mib=1024)
 

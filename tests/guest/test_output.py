@@ -59,6 +59,16 @@ def test_one_flood_leaves_other_processes_their_output():
         assert quiet.take(reader).data == b"keep me"
 
 
+def test_bursts_need_a_large_budget_that_is_not_overdrawn():
+    assert not Outputs(BUDGET).allows_bursts
+    outputs = Outputs(16 * 2**20)
+    with (log := Log(outputs)).reading(0):
+        log.append(Kind.STDOUT, bytes(15 * 2**20))
+        assert outputs.allows_bursts
+        log.append(Kind.STDOUT, bytes(2**20))
+        assert not outputs.allows_bursts
+
+
 def test_a_reader_resumes_across_epochs():
     outputs = Outputs(BUDGET)
     log = Log(outputs)

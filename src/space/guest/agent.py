@@ -225,7 +225,8 @@ class Agent:
             writer.write(encode_message({"type": "started", "pid": await process.wait_started()}))
             while True:
                 # The host may have an input's connection beside each stream's.
-                most = BURST_BYTES if len(self._connections) <= 2 * MAX_BURSTING else 1
+                is_quiet = len(self._connections) <= 2 * MAX_BURSTING
+                most = BURST_BYTES if is_quiet and self._outputs.allows_bursts else 1
                 if not _send_output(log, reader, writer, most):
                     if process.exit:
                         return process.exit

@@ -17,7 +17,9 @@ MAX_UNREAD_BYTES = 128 * 1024
 BURST_BYTES = 512 * 1024
 """A flood is read and sent this much at a time, since system calls are most of its cost."""
 MAX_BURSTING = 2
-"""Streams, whose buffers lie outside the budget. The others go a chunk at a time."""
+"""Pipes that are read so, since their buffers lie outside the budget. The others go a chunk at a time."""
+# In a smaller budget, bursts on their way to a reader would leave too little to replay to it.
+_LEAST_BUDGET_FOR_BURSTS_BYTES = 16 * 1024 * 1024
 # What a chunk costs beyond its data, or a million one-byte writes would look small.
 _CHUNK_OVERHEAD_BYTES = 200
 
@@ -50,6 +52,11 @@ class Outputs:
         self.bursting: set[int] = set()
         # Only logs that hold something; the one written longest ago comes first.
         self._holders: dict[Log, None] = {}
+
+    @property
+    def allows_bursts(self) -> bool:
+        """Not while over the budget, which is when readers have stalled."""
+        return self.budget_bytes >= max(self.used_bytes, _LEAST_BUDGET_FOR_BURSTS_BYTES)
 
     def charge(self, log: "Log", cost: int) -> None:
         self.used_bytes += cost

@@ -23,6 +23,7 @@ _MAX_LISTED_CHARS = 4096
 # Lets a filter such as `> >(tee log)` finish, without waiting for a background server.
 _LATE_OUTPUT_S = 0.1
 _MAX_PIPE_BYTES = 1024 * 1024
+_BURST_OVER_AFTER_S = 1
 
 
 class Process:
@@ -131,7 +132,7 @@ class Process:
                     if not self._move(fd, pipes[fd]):
                         break
                 except BlockingIOError:
-                    await wait_readable(fd)
+                    await self._wait_output(fd)
                 else:
                     await asyncio.sleep(0)
         finally:
@@ -139,16 +140,25 @@ class Process:
         del pipes[fd]
         os.close(fd)
 
+    async def _wait_output(self, fd: int) -> None:
+        """A pipe that has gone quiet gives its place among the bursting to the next flood."""
+        bursting = self.log.outputs.bursting
+        try:
+            async with asyncio.timeout(_BURST_OVER_AFTER_S if fd in bursting else None):
+                await wait_readable(fd)
+        except TimeoutError:
+            bursting.discard(fd)
+            _resize_pipe(fd, MAX_CHUNK_BYTES)
+
     def _move(self, fd: int, kind: Kind) -> bool:
         """From the pipe to the log. False at its end."""
-        bursting = self.log.outputs.bursting
-        data = _read(fd, BURST_BYTES if fd in bursting else MAX_CHUNK_BYTES)
+        bursting, may_burst = self.log.outputs.bursting, self.log.outputs.allows_bursts
+        data = _read(fd, BURST_BYTES if may_burst and fd in bursting else MAX_CHUNK_BYTES)
         for start in range(0, len(data), MAX_CHUNK_BYTES):
             self.log.append(kind, data[start : start + MAX_CHUNK_BYTES])
-        if len(data) == MAX_CHUNK_BYTES and fd not in bursting and len(bursting) < MAX_BURSTING:
+        if may_burst and len(data) == MAX_CHUNK_BYTES and fd not in bursting and len(bursting) < MAX_BURSTING:
             bursting.add(fd)
-            with suppress(OSError):
-                fcntl.fcntl(fd, fcntl.F_SETPIPE_SZ, max(BURST_BYTES, fcntl.fcntl(fd, fcntl.F_GETPIPE_SZ)))
+            _resize_pipe(fd, BURST_BYTES)
         return bool(data)
 
     def _drain(self, fd: int, kind: Kind) -> None:
@@ -236,6 +246,13 @@ def _read(fd: int, most: int = MAX_CHUNK_BYTES) -> bytes:
         if error.errno != errno.EIO:  # Which is how a terminal ends.
             raise
         return b""
+
+
+def _resize_pipe(fd: int, size: int) -> None:
+    """Unless its writer has asked for more than a burst, or it is a terminal, or it holds more already."""
+    with suppress(OSError):
+        if fcntl.fcntl(fd, fcntl.F_GETPIPE_SZ) <= BURST_BYTES:
+            fcntl.fcntl(fd, fcntl.F_SETPIPE_SZ, size)
 
 
 def _cut(argv: list[str]) -> list[str]:
