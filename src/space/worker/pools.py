@@ -40,8 +40,7 @@ class Pools:
         self._machines = machines
         self._runtimes = runtimes
         self._sizes: dict[MachineSpec, int] = {}
-        self._ready: defaultdict[MachineSpec, list[Machine]] = defaultdict(list)
-        self._rousers: dict[Machine, resting.Rouse] = {}
+        self._ready: defaultdict[MachineSpec, dict[Machine, resting.Rouse]] = defaultdict(dict)
         self._tasks = tasks
         self._berthed: dict[Berth, asyncio.Task[Machine]] = {}
         self._problems: dict[MachineSpec, str] = {}
@@ -93,7 +92,8 @@ class Pools:
                     idle_mib = sum(idle.record.memory_mib for ready in self._ready.values() for idle in ready)
                     if not 0 < int(full.details.get("short_mib", 0)) <= idle_mib:
                         raise
-                    await self._discard(max(self._ready.values(), key=len).pop())
+                    newest, _ = max(self._ready.values(), key=len).popitem()
+                    await self._machines.destroy(newest)
 
     async def run(self) -> None:
         while True:
@@ -108,11 +108,11 @@ class Pools:
 
     async def _claim(self, spec: MachineSpec) -> Machine | None:
         while machine := next((each for each in self._ready.get(spec, ()) if not each.record.ended), None):
-            self._ready[spec].remove(machine)
+            rouse = self._ready[spec].pop(machine)
             self._was_claimed = True
             self._changed.set()
             try:
-                await self._rousers.pop(machine)()
+                await rouse()
                 return machine
             except (SpaceError, OSError) as error:
                 logger.warning("cannot rouse machine %s of the pool: %r", machine.directory.name, error)
@@ -142,24 +142,21 @@ class Pools:
         for spec, ready in list(self._ready.items()):
             alive = [machine for machine in ready if not machine.record.ended][: self._sizes.get(spec, 0)]
             surplus = [machine for machine in ready if machine not in alive]
-            ready[:] = alive
+            for machine in surplus:  # All before the first wait, or one could be claimed meanwhile.
+                del ready[machine]
             for machine in surplus:
-                await self._discard(machine)
-
-    async def _discard(self, machine: Machine) -> None:
-        del self._rousers[machine]
-        await self._machines.destroy(machine)
+                await self._machines.destroy(machine)
 
     async def _try_to_add(self, spec: MachineSpec) -> None:
         try:
             async with self._filling:
                 machine = await self._warmed(spec)
                 try:
-                    self._rousers[machine] = await resting.rest(machine, self._runtimes.get(spec.environment))
+                    rouse = await resting.rest(machine, self._runtimes.get(spec.environment))
                 except BaseException:
                     await self._machines.destroy(machine)
                     raise
-                self._ready[spec].append(machine)
+                self._ready[spec][machine] = rouse
             self._problems.pop(spec, None)
             self._changed.set()
         except (CapacityUnavailable, ServiceUnavailable) as full:
