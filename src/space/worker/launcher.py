@@ -9,7 +9,7 @@ from pathlib import Path
 from space.linux import hardware
 from space.model.errors import CapacityUnavailable, FailedPrecondition
 from space.rpc.messages import MachineSpec
-from space.worker import network, snapshots
+from space.worker import snapshots
 from space.worker.environments import Runtimes
 from space.worker.machine import Machine
 from space.worker.machines import Machines
@@ -48,7 +48,7 @@ class Launcher:
         async with self._restores, self._starting(spec) as machine:
             snapshots.link(snapshot, machine.origin)
             if expecting_gateway:
-                machine.slot.listeners = network.listen(machine.slot.network)
+                machine.slot.expect_gateway()
             async with asyncio.timeout(_RESTORE_WITHIN_S + size_bytes / _SLOWEST_BYTES_PER_S):
                 await machine.unless_ended(
                     runtime.restore(machine.slot, spec, self._templates, machine.origin)

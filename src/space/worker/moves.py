@@ -3,14 +3,13 @@
 import asyncio
 import logging
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 
 from space.linux import hardware
 from space.model.errors import CapacityUnavailable, GuestError, HostError
 from space.model.ids import hostname_of
 from space.rpc.messages import DiskSource, MachineSpec, Saved, SnapshotId, StartPath, Stored, Turn
-from space.worker import network, snapshots
+from space.worker import snapshots
 from space.worker.archive import Archive
 from space.worker.cache import Cache
 from space.worker.disks import Disks
@@ -54,9 +53,6 @@ class Moves:
             machine = await self._pools.obtain(spec, hostname_of(turn.sandbox_id))
             if not machine.record.has_identity:
                 machine.record.start_path = StartPath.POOL
-            # So that its connections wait for the gateway, which logs them.
-            with suppress(OSError, GuestError):
-                machine.slot.listeners = network.listen(machine.slot.network)
             await self._sandboxes.install(turn, machine)
             return machine.record.start_path
 

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager, suppress
 from weakref import WeakValueDictionary
 
 from space.linux import files
-from space.model.errors import Conflict, SpaceError
+from space.model.errors import Conflict, GuestError, SpaceError
 from space.rpc.messages import Status, Turn
 from space.tasks import Tasks
 from space.telemetry import tracing
@@ -79,6 +79,8 @@ class Sandboxes:
 
     async def install(self, turn: Turn, machine: Machine) -> None:
         """Makes it the sandbox's, and only then removes the files of the one before. Needs the turn."""
+        with suppress(OSError, GuestError):  # It has ended, which whoever uses it will find.
+            machine.slot.expect_gateway()
         record, before = machine.record, self.find(turn.sandbox_id)
         record.sandbox_id, record.generation, record.made_by = (
             turn.sandbox_id,

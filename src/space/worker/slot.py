@@ -13,6 +13,7 @@ from space.linux import commands
 from space.linux.cgroups import Cgroup
 from space.linux.netns import NetworkNamespace
 from space.linux.processes import ProcessId
+from space.worker import network
 from space.worker.console import Console
 
 
@@ -31,7 +32,11 @@ class Slot:
     far_side: NetworkNamespace | None = None
     """Where the guest's end of the link is, if that needs a namespace of its own."""
     listeners: list[socket.socket] = field(default_factory=list)
-    """Opened before a woken guest runs, so that its connections wait for the gateway and are not refused."""
+    """Those that the gateway has yet to take."""
+
+    def expect_gateway(self) -> None:
+        """From now on the guest's connections are not refused: they wait for the gateway, which logs them."""
+        self.listeners = self.listeners or network.listen(self.network)
 
     def launch(self, argv: commands.Argv, *, max_file_bytes: int, pass_fds: Sequence[int] = ()) -> None:
         """Starts the runtime as root in the slot's cgroup and network. The machine ends when it does."""
