@@ -9,6 +9,7 @@ import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import zstandard
@@ -191,6 +192,16 @@ def test_collection_removes_only_what_nothing_names(objects, file, tmp_path):
     assert garbage.collect(objects, NAME) == 1
     assert get(objects, "templates/b", tmp_path / "copy").read_bytes() == file.read_bytes()
     assert [*objects.listing("pending"), *objects.listing("sweeps")] == []
+
+
+def test_an_upload_that_lost_its_store_is_collected_by_its_writer_alone(objects, file):
+    away = Mock(wraps=objects)
+    away.settle.side_effect = away.delete.side_effect = Unreachable("away")
+    with pytest.raises(Unreachable):
+        put(away, "snapshots/a", file)
+    assert garbage.collect(objects, garbage.Name("another")) == 0
+    assert garbage.collect(objects, NAME) > 0
+    assert [*objects.listing("pending"), *chunks(objects)] == []
 
 
 class Interleaved:

@@ -7,6 +7,8 @@ a collector puts its victims in `sweeps/`, and then spares those that a manifest
 
 import secrets
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from itertools import islice
@@ -28,9 +30,20 @@ class Name:
 
     host: str
     run: str = field(default_factory=lambda: secrets.token_hex(8))
+    notices: set[str] = field(default_factory=set, compare=False)
+    """Of the uploads that it has in progress."""
 
     def __str__(self) -> str:
         return f"{self.host}-{self.run}"
+
+    @contextmanager
+    def uploading(self) -> Iterator[str]:
+        """The key of the upload's notice."""
+        self.notices.add(notice := f"{PENDING}/{self}-{secrets.token_hex(8)}")
+        try:
+            yield notice
+        finally:
+            self.notices.remove(notice)
 
 
 def wait_for_sweeps(objects: Objects, notice: str, chunks: set[str]) -> None:
@@ -57,7 +70,9 @@ def collect(objects: Objects, collector: Name) -> int:
     """How many chunks it removed."""
     for folder in (PENDING, SWEEPS, STAGING):
         for left in list(objects.listing(folder)):
-            if left.modified < datetime.now(UTC) - _ABANDONED_AFTER:
+            # An upload that loses the store cannot take its notice back.
+            has_failed = left.key.startswith(f"{PENDING}/{collector}-") and left.key not in collector.notices
+            if has_failed or left.modified < datetime.now(UTC) - _ABANDONED_AFTER:
                 objects.delete(left.key)
     removed, listing = 0, objects.listing(CHUNKS)
     while victims := {chunk.key.removeprefix(f"{CHUNKS}/") for chunk in islice(listing, _CHUNKS_AT_A_TIME)}:

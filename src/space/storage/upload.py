@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import secrets
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ from space.model.digests import digest_of_bytes
 from space.storage import garbage
 from space.storage.chunks import SoundChunks
 from space.storage.cutting import MAX_CHUNK_BYTES, cut
-from space.storage.manifests import CHUNKS, PENDING, Chunk, Entry, Manifest
+from space.storage.manifests import CHUNKS, Chunk, Entry, Manifest
 from space.storage.objects import Damaged, Objects, StoreError, Unreachable
 from space.storage.parallel import each, for_each
 
@@ -47,19 +46,19 @@ def upload(
             sound.store(objects, chunk, data)
 
     # See `garbage` for why these steps come in this order.
-    raw, notice = manifest.encode(), f"{PENDING}/{writer}-{secrets.token_hex(8)}"
-    objects.put(notice, raw)
-    try:
-        garbage.wait_for_sweeps(objects, notice, set(places))
-        for_each(store, places.values())
-        objects.settle(CHUNKS)
-        if not objects.find(notice):
-            raise Unreachable("the upload took so long that its chunks may have been collected")
-        objects.put(key, raw)
-        objects.settle(key.partition("/")[0])
-    finally:
-        with suppress(StoreError):  # It expires.
-            objects.delete(notice)
+    with writer.uploading() as notice:
+        objects.put(notice, raw := manifest.encode())
+        try:
+            garbage.wait_for_sweeps(objects, notice, set(places))
+            for_each(store, places.values())
+            objects.settle(CHUNKS)
+            if not objects.find(notice):
+                raise Unreachable("the upload took so long that its chunks may have been collected")
+            objects.put(key, raw)
+            objects.settle(key.partition("/")[0])
+        finally:
+            with suppress(StoreError):  # The next collection removes it, then.
+                objects.delete(notice)
     return Uploaded(digest_of_bytes(raw), manifest.data_bytes)
 
 

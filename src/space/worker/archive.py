@@ -34,7 +34,7 @@ from space.storage import garbage
 from space.storage.chunks import SoundChunks
 from space.storage.download import download, read_manifest
 from space.storage.manifests import ENVIRONMENTS, SNAPSHOTS, TEMPLATES, VOLUMES, Manifest
-from space.storage.objects import Damaged, Objects, StoreError, open_objects
+from space.storage.objects import Damaged, Objects, StoreError, Unreachable, open_objects
 from space.storage.upload import Uploaded, upload
 from space.worker.environments import Runtimes
 from space.worker.store import Store
@@ -61,6 +61,7 @@ class Archive:
         self._transfers = asyncio.Semaphore(2 + hardware.cores() // 4)
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._has_garbage = asyncio.Event()
+        self._has_cleared = False
         self._sound = SoundChunks()
         self._checked_at: dict[str, float] = {}
         # Not from the data directory, which may have been copied to another host. The nodes of a
@@ -164,7 +165,7 @@ class Archive:
         """Never returns."""
         pause_s = float(_COLLECT_AFTER_S)
         with suppress(StoreError):
-            await asyncio.to_thread(lambda: garbage.clear_earlier_runs(self._objects, self._name))
+            await self._clear_earlier_runs()
         while True:
             with suppress(TimeoutError):
                 async with asyncio.timeout(_COLLECT_EVERY_S):
@@ -176,13 +177,22 @@ class Archive:
                 await self.sweep()
             except StoreError as error:
                 logger.warning("cannot collect the object store's garbage: %s", error)
+                if isinstance(error, Unreachable):
+                    self._has_garbage.set()
             # It reads every manifest, so the larger the store, the less often.
             pause_s = max(_COLLECT_AFTER_S, 50 * (time.monotonic() - began))
 
     async def sweep(self) -> int:
         """How many chunks it removed."""
         async with self._lock("sweep"):  # They would share one name in the store.
+            await self._clear_earlier_runs()
             return await asyncio.to_thread(lambda: garbage.collect(self._objects, self._name))
+
+    async def _clear_earlier_runs(self) -> None:
+        """Once, but the store may be away when the worker starts."""
+        if not self._has_cleared:
+            await asyncio.to_thread(lambda: garbage.clear_earlier_runs(self._objects, self._name))
+            self._has_cleared = True
 
     @cached_property
     def _objects(self) -> Objects:
