@@ -87,8 +87,9 @@ def test_polled_watchers_are_refused_until_one_is_closed(monkeypatch):
     watchers = collectors.Collectors(SimpleNamespace(run=lambda _, fd: os.write(fd, encode_message(OK))))
 
     async def check():
-        for name in "ab":
-            assert await watchers.open({"name": name}, None) == OK
+        opening = [watchers.open({"name": name}, None) for name in "abc"]
+        *opened, third = await asyncio.gather(*opening, return_exceptions=True)
+        assert (opened, "already has 2 watchers" in str(third)) == ([OK, OK], True)
         with refused("rate_limited", "already has 2 watchers"):
             await watchers.open({"name": "c"}, None)
         await watchers.close({"name": "a"}, None)

@@ -35,10 +35,18 @@ class Collectors:
     def __init__(self, errands: Errands) -> None:
         self._errands = errands
         self._open: dict[str, _Collector] = {}
+        self._opening = 0
 
     async def open(self, request: Message, writer: asyncio.StreamWriter) -> Message:
-        if len(self._open) >= MAX_COLLECTORS:
+        if len(self._open) + self._opening >= MAX_COLLECTORS:
             raise Refusal("rate_limited", f"the sandbox already has {MAX_COLLECTORS} watchers")
+        self._opening += 1
+        try:
+            return await self._start(request)
+        finally:
+            self._opening -= 1
+
+    async def _start(self, request: Message) -> Message:
         ours, theirs = socket.socketpair()
         with theirs:
             self._errands.run(request | {"call": "collect"}, theirs.fileno())
