@@ -74,7 +74,7 @@ def test_the_cell_gets_the_sandboxs_variables_under_its_own(stand_in):
         pytest.param(
             OK + b'{"type": "stdout", "text": 1}\n' + END, ServiceUnavailable, "not an", id="number"
         ),
-        pytest.param(OK + b" " * 18 * limits.MIB + END, ServiceUnavailable, "not an event", id="long line"),
+        pytest.param(OK + b" " * 18 * limits.MIB + END, ServiceUnavailable, "event of over", id="long line"),
     ],
 )
 def test_a_bad_reply_is_an_error(stand_in, reply, error, message):

@@ -69,13 +69,16 @@ class Content(Body):
     data_base64: str = Field(repr=False, examples=["aGk="])
     append: bool = False
 
-    def data(self, max_bytes: int) -> bytes:
+    def data(self, max_bytes: int, used_bytes: int = 0) -> bytes:
         try:
             data = a2b_base64("".join(self.data_base64.split()), strict_mode=True)
         except ValueError:
             raise InvalidRequest("data_base64 is not base64", field="data_base64") from None
-        if len(data) > max_bytes:
-            raise InvalidRequest("that is too much data for JSON; PUT each file instead", field="data_base64")
+        if used_bytes + len(data) > max_bytes:
+            raise InvalidRequest(
+                f"over {max_bytes} bytes is too much data for JSON; PUT each file instead",
+                field="data_base64",
+            )
         return data
 
 
@@ -185,7 +188,7 @@ async def write_files(
     """Write small files in order. It stops at the first that fails."""
     contents: list[bytes] = []
     for entry in body.entries:
-        contents.append(entry.data(limits.MAX_BATCH_FILE_BYTES - sum(map(len, contents))))
+        contents.append(entry.data(limits.MAX_BATCH_FILE_BYTES, sum(map(len, contents))))
 
     async def write(files: Files) -> None:
         for entry, data in zip(body.entries, contents, strict=True):

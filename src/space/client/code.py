@@ -132,7 +132,7 @@ class _Lines:
         searched = 0
         while (end := self._buffer.find(b"\n", searched)) < 0:
             if (searched := len(self._buffer)) > _MAX_LINE_BYTES:
-                raise _garbled()
+                raise ServiceUnavailable(f"the interpreter sent an event of over {_MAX_LINE_BYTES} bytes")
             try:
                 part = await self._reply.read()
             except httpx.TransportError:

@@ -63,7 +63,7 @@ MAX_QUEUED_CREATES = 5000
 MAX_UNFINISHED_OPERATIONS = 100
 """A sandbox's unfinished operations."""
 MAX_SNAPSHOTS = 10_000
-"""An organization's named snapshots."""
+"""An organization's named snapshots, those of its build cache among them."""
 MAX_IDLE_STAGES = 8
 """Stages of an idle policy."""
 

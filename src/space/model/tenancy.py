@@ -19,7 +19,7 @@ MAX_PROJECTS = 1000
 MAX_KEYS = 10_000
 """An organization's API keys."""
 MAX_SIGN_INS = 100
-"""A key's sign-ins to the console. The latest are kept."""
+"""A key's sign-ins to the console. Those that expire first make way."""
 MAX_POOLS = 256
 """Pools set through the API."""
 MAX_STORED_PROFILES = 1000

@@ -101,7 +101,7 @@ async def revoke(connection: Connection, caller: Caller, key: Key) -> None:
 
 
 async def add_code(connection: Connection, caller: Caller) -> tuple[str, datetime]:
-    """A key's oldest sign-ins make way."""
+    """The key's sign-ins that expire first make way."""
     expires_at = await connection.fetchval(
         """
         WITH oldest AS (

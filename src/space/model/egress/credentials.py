@@ -26,7 +26,7 @@ Method = Annotated[
 
 def _is_plain_path(path: str) -> bool:
     """Servers disagree on what the others mean, and some would step out of the prefix."""
-    return path.startswith("/") and not re.search(r"[%\\;]|//|/\.\.?(/|$)|[^!-~]", path)
+    return path.startswith("/") and not re.search(r"[%\\;]|//|/\.\.?([/?#]|$)|[^!-~]", path)
 
 
 class Binding(Strict):
