@@ -48,6 +48,7 @@ def site(tmp_path, data_dirs):
             "egress_resolvers": RESOLVER,
             "egress_ca_file": lab.authority,
             "disk_reserve_mib": outages.RESERVE_MIB,
+            "snapshot_cache_mib": 256,  # So that many wakes need the object store.
             # They touch a sixth of what they are promised.
             "memory_capacity_mib": 1024 * 1024,
         }
@@ -57,76 +58,109 @@ def site(tmp_path, data_dirs):
         (tmp_path / "logs").write_text(server.logs())
 
 
-@pytest.mark.soak
-@pytest.mark.timeout(3600)
-@pytest.mark.parametrize(
-    "plan",
-    [
-        pytest.param(Plan(3, 3, 90, 50, 1, 12), id="slice"),
-        pytest.param(Plan(10, 10, 1200, 2000, 0, 40), id="whole"),
-    ],
-)
-def test_nothing_is_lost(site, plan, capsys):
-    server, store, disk, lab = site
-    seed = plan.seed or int(os.environ.get("SOAK_SEED") or time.time())
-    calls, over = Calls(server), threading.Event()
-    # So that what is made once, such as the base snapshot, is there at the start.
-    (first := User(calls, seed, 0)).fill()
-    calls.operate("suspend", *first.sandboxes)
-    first.leave()
-    server.assert_keeps_no_snapshot()
-    counted, measured = holdings.counted(server), holdings.measured(server)
+def operations(calls):
+    return sum(count for name, count in list(calls.counts.items()) if name.partition(",")[0] in LIFECYCLE)
 
-    users = [User(calls, seed + number, plan.sandboxes_each) for number in range(plan.users)]
-    users += [Listener(calls, server.client, seed + number) for number in range(2)]
-    least_live = [10**6]
 
-    def operations():
-        return sum(count for name, count in list(calls.counts.items()) if name.partition(",")[0] in LIFECYCLE)
+def keep_busy(server, users, is_enough, *meanwhile):
+    """Until `is_enough(seconds)`, and then the users leave. Returns the fewest sandboxes that were live."""
+    over = threading.Event()
 
     def work(user):
         while not over.is_set():
             user.step()
 
     def watch():
-        began = time.monotonic()
+        began, live = time.monotonic(), []
         while not over.wait(0.5):
             copies = holdings.live_copies(server)
             assert set(copies.values()) == {1}, f"in two places: {copies.most_common(1)}"
-            least_live[0] = min(least_live[0], len(copies))
-            has_had_all = all(calls.counts[f"outages: {kind}"] for kind in outages.KINDS)
-            if time.monotonic() - began > plan.seconds and operations() >= plan.operations and has_had_all:
+            live.append(len(copies))
+            if is_enough(time.monotonic() - began):
                 over.set()
+        return min(live, default=0)
 
     # Threads start in their parent's network namespace, so these are in the lab too.
-    with ThreadPoolExecutor(len(users) + 2) as pool:
+    with ThreadPoolExecutor(len(users) + 1 + len(meanwhile)) as pool:
         list(pool.map(lambda user: user.fill(), users))
-        running = [pool.submit(work, user) for user in users]
-        running += [
-            pool.submit(watch),
-            pool.submit(outages.cause, server, store, disk, seed, plan.longest_calm_s, over, calls.count),
-        ]
+        running = [watching := pool.submit(watch), *(pool.submit(work, user) for user in users)]
+        running += [pool.submit(each, over) for each in meanwhile]
         try:
             for each in wait(running, return_when=FIRST_EXCEPTION).done:
                 each.result()
         finally:
             over.set()
-            with capsys.disabled():
-                print(f"\nseed {seed}: {operations()} operations, {least_live[0]} sandboxes or more live")
-                print(*(f"{count:7} {name}" for name, count in sorted(calls.counts.items())), sep="\n")
         list(pool.map(lambda user: user.leave(), users))
+    return watching.result()
 
-    assert lab.hosts_asked() <= {"allowed.test"}
+
+def assert_all_is_over(server, calls):
     assert calls.ok("GET", "/v1/sandboxes").json()["data"] == []
     eventually(lambda: not server.sql("SELECT FROM operations WHERE completed_at IS NULL"), "every end")
     recorded = {row["id"]: row["state"] for row in server.sql("SELECT id, state FROM operations")}
     assert calls.acknowledged.items() <= recorded.items()
     server.assert_keeps_no_snapshot()
+    calls.ok("POST", "/v1/garbage:collect")
     server.assert_holds_only_what_is_wanted()
-    assert holdings.counted(server) == counted
-    grown = {name: amount - measured[name] for name, amount in holdings.measured(server).items()}
-    with capsys.disabled():
-        print("grown:", grown)
-    assert not {name: amount for name, amount in grown.items() if amount > SLACK[name]}
+
+
+@pytest.mark.soak
+@pytest.mark.timeout(3600)
+@pytest.mark.parametrize(
+    "plan",
+    [
+        pytest.param(Plan(3, 3, 80, 50, 1, 12), id="slice"),
+        pytest.param(Plan(10, 10, 1100, 2000, 0, 40), id="whole"),
+    ],
+)
+def test_nothing_is_lost(site, plan, capsys):
+    server, store, disk, lab = site
+    seed = plan.seed or int(os.environ.get("SOAK_SEED") or time.time())
+    calls = Calls(server)
+
+    def say(*lines):
+        with capsys.disabled():
+            print("", *lines, sep="\n")
+
+    def assert_nothing_has_grown(when):
+        assert_all_is_over(server, calls)
+        assert holdings.counted(server, store) == counted
+        grown = {name: amount - measured[name] for name, amount in holdings.measured(server).items()}
+        say(f"grown {when}: {grown}")
+        assert not {name: amount for name, amount in grown.items() if amount > SLACK[name]}
+
+    def has_had_enough(seconds):
+        has_had_all = all(calls.counts[f"outages: {kind}"] for kind in outages.KINDS)
+        return seconds > plan.seconds and operations(calls) >= plan.operations and has_had_all
+
+    def cause_outages(over):
+        outages.cause(server, store, disk, seed, plan.longest_calm_s, over, calls.count)
+
+    # So that what is made once, such as the base snapshots, is there at the start.
+    (first := User(calls, seed, 0)).fill()
+    calls.operate("suspend", *first.sandboxes)
+    assert store.count("snapshots") == 1
+    first.leave()
+    first.e2b.operate("delete", first.e2b.create(["allowed.test"]))
+    assert_all_is_over(server, calls)
+    counted, measured = holdings.counted(server, store), holdings.measured(server)
+
+    # First with no kill, since a kill would wipe out whatever a service has leaked.
+    calm = [User(calls, seed - number, 1) for number in (1, 2, 3)]
+    keep_busy(server, calm, lambda seconds: seconds > plan.seconds / 10)
+    assert_nothing_has_grown(f"in {operations(calls)} calm operations")
+    calls.counts.clear()
+
+    users = [User(calls, seed + number, plan.sandboxes_each) for number in range(plan.users)]
+    users += [Listener(calls, server.client, seed + number) for number in range(2)]
+    try:
+        least_live = keep_busy(server, users, has_had_enough, cause_outages)
+    finally:
+        say(f"seed {seed}: {operations(calls)} operations")
+        say(*(f"{count:7} {name}" for name, count in sorted(calls.counts.items())))
+    say(f"{least_live} sandboxes or more were live")
+    assert least_live >= plan.users * plan.sandboxes_each
+    assert lab.hosts_asked() <= {"allowed.test"}
+    assert_nothing_has_grown("in all")
     # asyncpg logs tracebacks of its own while the database is away.
     assert not re.search('File ".*/space/', server.logs())

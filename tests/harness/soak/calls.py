@@ -10,6 +10,7 @@ from uuid import UUID
 
 import httpx
 
+from space import policy
 from tests.harness.waiting import PATIENCE_S
 
 SHAPE = {"template": "base", "resources": {"memory_mib": 128, "disk_mib": 1024}}
@@ -51,6 +52,10 @@ class Calls:
     def state_of(self, sandbox_id):
         return self.answer("GET", f"/v1/sandboxes/{sandbox_id}").json().get("state", "deleted")
 
+    def create(self, allowed):
+        reply = self.operate("create", None, SHAPE | {"network_policy": policy(allowed)})
+        return reply and reply["sandbox_id"]
+
     def operate(self, action, sandbox_id, body=None):
         """The reply, or None if the operation failed with an excuse."""
         method, path = "POST", f"/v1/sandboxes/{sandbox_id}:{action}"
@@ -58,7 +63,7 @@ class Calls:
             path = "/v1/sandboxes"
         elif action == "delete":
             method, path = "DELETE", f"/v1/sandboxes/{sandbox_id}"
-        headers = {"Idempotency-Key": secrets.token_hex(8), "Prefer": "wait=30"}
+        headers = _idempotent() | {"Prefer": "wait=30"}
         reply = self.ok(method, path, json=body, headers=headers).json()
         operation = self.ok(
             "GET",
@@ -89,10 +94,21 @@ class Calls:
 
 
 class E2bCalls:
-    """The same through E2B's routes, which have no idempotency keys."""
+    """The same through E2B's routes. Of those, only a create takes an idempotency key."""
 
     def __init__(self, calls):
         self._calls = calls
+
+    def create(self, allowed):
+        body = {
+            "templateID": SHAPE["template"],
+            "memoryMB": SHAPE["resources"]["memory_mib"],
+            "timeout": 3600,
+            "network": {"allowOut": allowed, "denyOut": ["0.0.0.0/0"]},
+        }
+        made = self._calls.ok("POST", "/sandboxes", json=body, headers=_idempotent()).json()
+        self._calls.count("create, E2B")
+        return f"sbx_{UUID(made['sandboxID'])}"
 
     def operate(self, action, sandbox_id):
         method, path, done = {
@@ -132,6 +148,10 @@ class E2bCalls:
         as_root = {"Authorization": "Basic cm9vdDo=", "X-Access-Token": opened.json()["envdAccessToken"]}
         self._calls.count("commands and files, E2B")
         return self._calls.ok(method, path, headers=headers | as_root, **options)
+
+
+def _idempotent():
+    return {"Idempotency-Key": secrets.token_hex(8)}
 
 
 def _shown(sandbox_id):

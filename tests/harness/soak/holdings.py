@@ -6,7 +6,11 @@ from contextlib import suppress
 
 from tests.harness import host
 
-_OURS = ("api", "worker", "gateway")
+_FOLDERS = ("snapshots", "pending", "chunks")
+
+
+def _services(server):
+    return [*map(server.pid, ("api", "worker", "gateway")), *host.children(server.pid("gateway"))]
 
 
 def live_copies(server):
@@ -23,13 +27,10 @@ def live_copies(server):
     return Counter(owner for owner, _ in set(owners()) & set(owners()))
 
 
-def counted(server):
+def counted(server, objects):
     """With no sandbox, each of these must be what it was."""
-    pids, store = {name: server.pid(name) for name in _OURS}, server.installation.store_dir
-    data_dir, held = (
-        server.installation.data_dir,
-        [name for pid in pids.values() for name in host.descriptors(pid)],
-    )
+    data_dir, store = server.installation.data_dir, server.installation.store_dir
+    held = [name for pid in _services(server) for name in host.descriptors(pid)]
     found = host.processes_that_mention(f"{data_dir}\0", f"{data_dir}/", server.installation.id)
     return {
         # PostgreSQL has a process, and the api a socket, for each connection that the pool happens to hold.
@@ -37,6 +38,7 @@ def counted(server):
         "namespaces": sum(name.startswith("net:") for name in held),
         "mounts": len(host.mounts_under(data_dir)),
         "cgroups": len(server.cgroup.children()),
+        **{f"{folder} in the object store": objects.count(folder) for folder in _FOLDERS},
         "entries in the store": sum(
             len(list(store.glob(f"{each}/*"))) for each in ("machines", "scratch", "snapshots")
         ),
@@ -45,7 +47,7 @@ def counted(server):
 
 def measured(server):
     """These may differ a little."""
-    pids, store = [server.pid(name) for name in _OURS], server.installation.store_dir
+    pids, store = _services(server), server.installation.store_dir
     return {
         "descriptors": sum(len(host.descriptors(pid)) for pid in pids),
         "memory, MiB": round(sum(host.resident_mib(pid, "RssAnon") for pid in pids)),

@@ -28,6 +28,10 @@ class Store:
     def kill(self):
         self._stack.close()
 
+    def count(self, folder):
+        """MinIO keeps each object as a directory with this file."""
+        return len(list(self._directory.glob(f"{BUCKET}/v1/{folder}/*/xl.meta")))
+
 
 def cause(server, store, disk, seed, longest_calm_s, over, count):
     """Each kind in turn, in a random order and at random times, until `over` is set."""

@@ -3,7 +3,6 @@
 import random
 from dataclasses import dataclass, field, replace
 
-from space import policy
 from tests.harness.counter import SCRIPT
 from tests.harness.soak.calls import SHAPE, E2bCalls
 
@@ -28,10 +27,9 @@ class User:
 
     def fill(self):
         while len(self._live()) <= self.least:
-            body = SHAPE | {"network_policy": policy(["allowed.test"])}
-            if reply := self.calls.operate("create", None, body):
-                self.sandboxes[reply["sandbox_id"]] = Model()
-                self._change(reply["sandbox_id"])
+            if sandbox_id := self._either().create(["allowed.test"]):
+                self.sandboxes[sandbox_id] = Model()
+                self._change(sandbox_id)
 
     def step(self):
         self.fill()
