@@ -55,10 +55,11 @@ class BoundedProtocol(HttpToolsProtocol):
             if self.transport.is_closing() or self._is_upgraded:
                 return
             super().data_received(step)
-            if head := self._plain_head:
+            while (head := self._plain_head) and not self.transport.is_closing():
                 self._plain_head, self.parser = b"", httptools.HttpRequestParser(self)
                 self.parser.set_dangerous_leniencies(lenient_data_after_close=True)
-                super().data_received(head + step[self._upgraded_at :])
+                step = head + step[self._upgraded_at :]
+                super().data_received(step)
 
     def on_headers_complete(self) -> None:
         self._head_bytes = 0
