@@ -8,6 +8,8 @@ from space.model.credentials import Credential
 COOKIE = "space_token"
 
 _OURS = re.compile(rb"(?:%b)_[0-9a-f]{64}" % "|".join(Credential).encode())
+# A browser returns a nameless cookie as its value, and Starlette strips any Unicode space from a name.
+_SETS_OURS = re.compile(rf"[=\s]*{COOKIE}")
 
 
 def without_credentials(headers: Headers) -> Headers:
@@ -29,7 +31,7 @@ def confine_cookies(headers: Headers) -> Headers:
     return [
         (name, re.sub(rb"(?i);\s*domain\s*=[^;]*", b"", value) if name == b"set-cookie" else value)
         for name, value in headers
-        if not (name == b"set-cookie" and value.lstrip(b"= ").startswith(COOKIE.encode()))
+        if not (name == b"set-cookie" and _SETS_OURS.match(value.decode("latin-1")))
     ]
 
 
