@@ -15,9 +15,7 @@ def test_a_bucket_refills_at_its_rate_up_to_its_burst():
 
 
 def test_lookups_over_tcp_keep_to_the_sandboxs_pace():
-    query = dns.message.make_query(
-        "example.com", "A", "CH"
-    ).to_wire()  # Answered without the policy.
+    query = dns.message.make_query("example.com", "A", "CH").to_wire()  # Answered without the policy.
     sandbox = SimpleNamespace(lookup_pace=Bucket(0.001, 2), lookups=asyncio.Semaphore())
     guest = SimpleNamespace(read=AsyncMock(return_value=len(query).to_bytes(2) + query), write=AsyncMock())
 
