@@ -77,7 +77,7 @@ def test_a_cells_event_has_a_size_limit(sending, monkeypatch):
     line = b'{"type": "stdout", "text": "x"}'
     monkeypatch.setattr(code, "_MAX_LINE_BYTES", len(line))
     assert sending(line, b"\n", END_OF_CELL).run_code("1").stdout == "x"
-    with pytest.raises(ServiceUnavailable, match="the sandbox's interpreter sent"):
+    with pytest.raises(ServiceUnavailable, match=f"an event of over {len(line)} bytes"):
         sending(line + b" ", b"\n", END_OF_CELL).run_code("1")
 
 
