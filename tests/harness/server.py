@@ -263,6 +263,9 @@ def installed(data_dir, **settings):
             server.assert_holds_only_what_is_wanted()
         if not server.may_log_tracebacks:
             server.assert_logged_no_traceback()
+    except Exception:
+        print(server.logs()[-20_000:])  # They may be on a disk that goes with the test.
+        raise
     finally:
         server.down("--no-suspend")
         # The logs stay, for whoever has a failure to explain.
