@@ -165,7 +165,10 @@ class Machine:
             unexpectedly += "; the worker's log has its last words"
             # Never a sandbox's, which may have printed its owner's secrets there.
             logger.warning(
-                "machine %s ended; its console: %s", self.directory.name, slot.console.last_lines()
+                "machine %s ended with code %s; its console: %s",
+                self.directory.name,
+                slot.child.poll() if slot.child else "unknown",
+                slot.console.last_lines(),
             )
         if slot.cgroup.ran_out_of_memory():
             self.request_stop(_OUT_OF_MEMORY)
