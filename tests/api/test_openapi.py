@@ -2,6 +2,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from tools import ROOT
 
 
@@ -31,6 +33,7 @@ def test_the_stable_document_holds_the_stable_routes(server):
     assert routes(server, "/openapi.json") > routes(server, "/openapi-m1.json")
 
 
+@pytest.mark.slow
 def test_generated_requests_get_documented_answers(own_server, tmp_path):
     (server := own_server).up()
     # Generated commands run in this sandbox. Ending it or putting it to sleep would leave the other

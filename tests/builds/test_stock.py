@@ -26,6 +26,7 @@ def build_ids(server):
     return {build["id"] for build in server.http.get("/v1/template-builds").json()["data"]}
 
 
+@pytest.mark.slow
 def test_a_stock_build_that_fails_says_why_and_leaves_nothing(shared_server):
     lines = []
     with pytest.raises(FailedPrecondition, match="python-data-science:latest could not be built: line 3"):

@@ -6,14 +6,11 @@ from tests.harness import node
 
 # tests/interpreter/ runs that file, since it has the template.
 _AREAS = sorted({file.name.split(".")[0] for file in node.SUITE.glob("*.test.mjs")} - {"interpreter"})
+_MARKS = {"sandboxes": [], "builds": pytest.mark.exhaustive, "git": pytest.mark.exhaustive}
 
 
 @pytest.mark.parametrize(
-    "area",
-    [
-        pytest.param(area, marks=[pytest.mark.exhaustive] if area in ("builds", "git") else [])
-        for area in _AREAS
-    ],
+    "area", [pytest.param(area, marks=_MARKS.get(area, pytest.mark.slow)) for area in _AREAS]
 )
 def test_the_sdk_works(server, e2b_env, area):
     node.run_tests(area, e2b_env)

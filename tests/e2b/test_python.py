@@ -8,11 +8,11 @@ from tests.harness import e2b
 
 MODULES = ("sandboxes", "lifecycle", "commands", "files", "git", "network", "volumes")
 
-QUICK = {("old", "sync"): {"commands", "files"}, ("new", "sync"): set(MODULES) - {"git"}}
+QUICK = {("new", "sync"): {"sandboxes", "commands"}}
 SLOW = {
-    ("old", "sync"): {"sandboxes", "lifecycle"},
-    ("new", "sync"): {"git"},
-    ("new", "async"): {"commands", "files"},
+    ("old", "sync"): {"sandboxes", "commands", "files"},
+    ("new", "sync"): MODULES,
+    ("new", "async"): {"commands"},
 }
 
 

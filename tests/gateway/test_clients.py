@@ -48,13 +48,16 @@ def published(shared_lab):
 
 def test_pip_npm_node_and_python_under_the_templates_own_policy(server, published):
     sandbox = server.client.create("tools")
+    # The bundle is made anew from one authority, since each costs several processes.
+    renew = "grep -m1 ^mozilla /etc/ca-certificates.conf >~/1; sudo update-ca-certificates --certsconf ~/1"
     for script, expected in {
         "pip install -q --index-url https://allowed.test/simple demo && python3 -m demo": "from pip\n",
         "npm install -s --no-audit --registry https://allowed.test demo && node -r demo -e 0": "from npm\n",
         "node -e 'fetch(`https://allowed.test`).then(reply => console.log(reply.status))'": "200\n",
         "python3 -c 'import urllib.request as r; print(r.urlopen(\"https://allowed.test\").status)'": "200\n",
         "sudo curl -sS https://allowed.test": "allowed.test\n",
-        "sudo update-ca-certificates --fresh >/dev/null && curl -sS https://allowed.test": "allowed.test\n",
+        f"{renew} >/dev/null && grep -c BEGIN $SSL_CERT_FILE": "2\n",
+        "curl -sS https://allowed.test": "allowed.test\n",
     }.items():
         assert sandbox.run(script, user="user").check().stdout == expected
     assert {event.kind for event in sandbox.egress_events(decision="allow")} == {"dns", "tls", "http"}

@@ -12,6 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
+import pytest
+
 from space import Client, Sandbox, SpaceError
 from tests.harness import host
 from tests.harness.server import SPACE
@@ -59,6 +61,7 @@ def test_run_brings_up_a_server_with_a_warm_pool(own_server):
     assert {("server", "ok"), ("pool", "ok")} <= findings(own_server)
 
 
+@pytest.mark.slow
 def test_down_suspends_the_sandboxes_unless_told_not_to(own_server):
     own_server.up()
     key, sandbox_id = own_server.api_key, own_server.client.create().id

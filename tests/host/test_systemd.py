@@ -30,6 +30,7 @@ def test_systemd_finds_no_fault_in_the_unit(tmp_path):
     assert complaints(UNIT.read_text().replace("KillMode", "KillMood"))[0]
 
 
+@pytest.mark.slow
 def test_sandboxes_outlive_the_units_crash_and_its_restart(own_server):
     own_server.may_log_tracebacks = True
     unit = configparser.ConfigParser()

@@ -4,6 +4,18 @@ import pytest
 
 from space.model.runtimes import Isolation
 
+# What repeats an operation many times takes minutes under emulation.
+_REPETITIVE = {
+    "test_a_counter_and_unsynced_files_come_through_twenty_rounds",
+    "test_a_fork_has_its_parents_processes_and_its_own_identity",
+    "test_the_exit_never_overtakes_short_output",
+}
+
+
+def pytest_itemcollected(item):
+    if "[qemu" in item.name:
+        item.add_marker("exhaustive" if item.originalname in _REPETITIVE else "slow")
+
 
 @pytest.fixture(
     scope="session", params=["gvisor", "qemu", pytest.param("firecracker", marks=pytest.mark.firecracker)]
