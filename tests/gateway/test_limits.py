@@ -3,8 +3,10 @@ import socket
 from types import SimpleNamespace
 
 import h2.connection
+import h2.events
 import h2.exceptions
 import pytest
+from h2.errors import ErrorCodes
 
 from space.gateway import http2
 from space.gateway.requests import Approved
@@ -13,7 +15,17 @@ from space.gateway.wire import Wire
 REQUEST = [(":method", "GET"), (":scheme", "https"), (":authority", "allowed.test"), (":path", "/")]
 
 
-def test_a_stream_too_many_ends_an_http2_connection():
+def send_requests(client, count, *, resetting=False):
+    for _ in range(count):
+        stream_id = client.get_next_available_stream_id()
+        client.send_headers(stream_id, REQUEST, end_stream=True)
+        if resetting:
+            client.reset_stream(stream_id)
+    return client.data_to_send()
+
+
+def last_words(play):
+    """Relays to an origin that never answers while `play` is the guest. Gives the code of the GOAWAY."""
     client, approved = h2.connection.H2Connection(), asyncio.Queue()
     client.initiate_connection()
 
@@ -21,23 +33,14 @@ def test_a_stream_too_many_ends_an_http2_connection():
         approved.put_nowait(headers)
         return Approved(headers, None)
 
-    def request(guest):
-        client.send_headers(client.get_next_available_stream_id(), REQUEST, end_stream=True)
-        guest.data_received(client.data_to_send())
-
     async def check(guest_socket, origin_socket):
         guest, origin = await Wire.over(guest_socket), await Wire.over(origin_socket)
         guard = SimpleNamespace(check=lambda *_: None, approve=approve)
         relaying = asyncio.ensure_future(http2.relay(guest, origin, guard))
-        # The client reads no settings and the origin never answers, so every stream stays open.
-        for _ in range(http2.MAX_STREAMS):
-            request(guest)
-            await approved.get()
-        assert not relaying.done()
-        request(guest)
+        await play(client, guest, approved)
         with pytest.raises(ExceptionGroup) as ended:
             await relaying
-        assert ended.group_contains(h2.exceptions.TooManyStreamsError, match=str(http2.MAX_STREAMS))
+        assert ended.group_contains(h2.exceptions.TooManyStreamsError)
         assert approved.empty()
         guest.abort()
         origin.abort()
@@ -45,3 +48,23 @@ def test_a_stream_too_many_ends_an_http2_connection():
     (guest_socket, client_socket), (origin_socket, server_socket) = socket.socketpair(), socket.socketpair()
     with client_socket, server_socket:
         asyncio.run(check(guest_socket, origin_socket))
+        events = client.receive_data(client_socket.recv(2**16))
+    return [event.error_code for event in events if isinstance(event, h2.events.ConnectionTerminated)]
+
+
+def test_a_stream_too_many_ends_an_http2_connection():
+    async def play(client, guest, approved):
+        # The client has read no settings, so it does not keep to the limit.
+        guest.data_received(send_requests(client, http2.MAX_STREAMS))
+        for _ in range(http2.MAX_STREAMS):
+            await approved.get()
+        guest.data_received(send_requests(client, 1))
+
+    assert last_words(play) == [ErrorCodes.PROTOCOL_ERROR]
+
+
+def test_streams_that_are_reset_faster_than_they_end_are_not_relayed():
+    async def play(client, guest, approved):
+        guest.data_received(send_requests(client, 2 * http2.MAX_STREAMS + 1, resetting=True))
+
+    assert last_words(play) == [ErrorCodes.ENHANCE_YOUR_CALM]

@@ -196,7 +196,11 @@ class _Relay:
     async def run(self) -> None:
         async with asyncio.TaskGroup() as self._tasks:
             from_origin = self._tasks.create_task(self._outlast_origin())
-            await self._receive(self._guest)
+            try:
+                await self._receive(self._guest)
+            except h2.exceptions.H2Error:
+                self._guest.flush_now()  # The GOAWAY that says why.
+                raise
             for task in (from_origin, *self._exchanges):
                 task.cancel()
 
@@ -250,6 +254,7 @@ class _Relay:
 
     def _begin(self, event: events.RequestReceived) -> None:
         if len(self._exchanges) >= 2 * MAX_STREAMS:
+            self._guest.state.close_connection(ErrorCodes.ENHANCE_YOUR_CALM)
             raise h2.exceptions.TooManyStreamsError("streams are reset faster than they end")
         stream = self._guest.open(event.stream_id)
         dialled: list[_Stream] = []
