@@ -173,6 +173,12 @@ def test_what_an_organization_announces_is_limited(call, caller, other, monkeypa
     call(announce, other.organization_id, "c", *rest)
 
 
+def test_an_upload_may_be_announced_again_at_the_limit(call, caller, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_DRAFTS", 1)
+    first = call(drafts.announce, caller.organization_id, "a")
+    assert call(drafts.announce, caller.organization_id, "a") == first
+
+
 def test_a_full_cluster_may_invite_a_node_again_but_no_new_one(call, monkeypatch):
     monkeypatch.setattr(limits, "MAX_NODES", 2)
     for name in "abb":

@@ -65,7 +65,9 @@ async def forget(connection: Connection, organization_id: UUID, name: str) -> bo
 
 async def announce(connection: Connection, organization_id: UUID, key: str) -> Upload:
     """An id that is half spent gives way to a new one, so that none is ever renewed."""
-    await _require_room(connection, organization_id, "build_uploads", "uploads")
+    known = "SELECT true FROM build_uploads WHERE (organization_id, key) = ($1, $2)"
+    if not await connection.fetchval(known, organization_id, key):
+        await _require_room(connection, organization_id, "build_uploads", "uploads")
     [row] = await connection.fetch(
         """
         INSERT INTO build_uploads AS old (id, organization_id, key) VALUES ($1, $2, $3)
