@@ -1,6 +1,7 @@
 import base64
 import gzip
 import json
+import tarfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -110,6 +111,13 @@ def test_ranges(server, sandbox):
         assert (reply.status_code, reply.headers.get("content-range"), reply.content) == expected
     beyond = server.http.get(url, headers={"Range": "bytes=10-"})
     assert (beyond.status_code, beyond.headers["content-range"]) == (416, "bytes */10")
+
+
+def test_an_archives_extended_header_is_refused_by_its_stated_size(server, sandbox):
+    header = tarfile.TarInfo("huge")
+    header.type, header.size = tarfile.XHDTYPE, 2**32
+    refused = server.http.put(f"/v1/sandboxes/{sandbox.id}/files/archive?path=/into", content=header.tobuf())
+    assert (refused.status_code, "a header is too large" in refused.text) == (400, True)
 
 
 def test_an_archive_may_be_gzip_and_must_be_whole(server, sandbox):

@@ -1,4 +1,4 @@
-"""Malformed uploads and streams, over plain HTTP."""
+"""Malformed uploads and streams, and a watcher that is not read, over plain HTTP."""
 
 import gzip
 import json
@@ -57,3 +57,17 @@ def test_a_bad_stream_ends_with_its_cause(box, frames, words):
     error = json.loads(answer.content[5:])["error"]
     assert (answer.content[0], error["code"]) == (2, "invalid_argument")
     assert words in error["message"]
+
+
+def test_a_watcher_that_is_not_read_says_that_changes_were_lost_and_goes_on(box):
+    def call(method, **message):
+        return box.http.post(f"/filesystem.Filesystem/{method}", headers=box.headers, json=message)
+
+    # Deep, so that a few hundred events fill what is kept.
+    deep = "/watched" + f"/{'d' * 250}" * 14
+    box.native.run(f"mkdir -p {deep}").check()
+    watcher = call("CreateWatcher", path="/watched", recursive=True).json()["watcherId"]
+    box.native.run(f"cd {deep} && seq 700 | xargs mkdir").check()
+    assert "some were lost" in call("GetWatcherEvents", watcherId=watcher).json()["message"]
+    box.native.run("mkdir /watched/next").check()
+    assert call("GetWatcherEvents", watcherId=watcher).json()["events"][-1]["name"] == "next"

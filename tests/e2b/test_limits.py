@@ -5,11 +5,12 @@ from unittest import mock
 
 import pytest
 from pydantic import ValidationError
+from starlette.datastructures import Headers
 
-from space.api.e2b import inside
+from space.api.e2b import inside, transfers
 from space.api.e2b.builds import StartBuild
 from space.api.e2b.creation import Fork
-from space.model.errors import RateLimited, Unauthorized
+from space.model.errors import InvalidRequest, RateLimited, Unauthorized
 
 
 def test_a_fork_has_at_most_20_copies():
@@ -23,6 +24,20 @@ def test_a_build_has_at_most_1000_steps():
     assert StartBuild.model_validate({"steps": [step] * 1000})
     with pytest.raises(ValidationError, match=r"steps\s+.*at most 1000"):
         StartBuild.model_validate({"steps": [step] * 1001})
+
+
+def test_an_upload_holds_only_so_many_files(monkeypatch):
+    async def files_in(request):
+        for name in "abc":
+            yield f"/{name}", None
+
+    monkeypatch.setattr(transfers, "MAX_LISTED_FILES", 2)
+    monkeypatch.setattr(transfers.uploads, "files_in", files_in)
+    monkeypatch.setattr(transfers.entries, "path_of", str)
+    within = SimpleNamespace(path=str, files=mock.AsyncMock())
+    with pytest.raises(InvalidRequest, match="one upload may hold 2 files"):
+        asyncio.run(transfers.upload(within, SimpleNamespace(headers=Headers())))
+    assert [call.args[0] for call in within.files.put.await_args_list] == ["/a", "/b"]
 
 
 def test_only_so_many_signed_urls_wait_for_their_search(monkeypatch):

@@ -68,6 +68,22 @@ def test_only_the_latest_commands_to_exit_stay_known(commands, monkeypatch):
     asyncio.run(check())
 
 
+def test_a_command_that_exited_long_ago_is_forgotten_at_the_next_exit(commands):
+    async def check():
+        for process_id in "abc":
+            commands.start(process_id)
+        await commands.end("a")
+        await commands.end("b")
+        commands.find("a").ended_at -= processes.EXITED_KEPT_S + 1
+        commands.find("b").ended_at -= processes.EXITED_KEPT_S / 2
+        await commands.end("c")
+        commands.find("b")
+        with refused("not_found", "ended long ago"):
+            commands.find("a")
+
+    asyncio.run(check())
+
+
 def test_file_calls_are_refused_until_one_ends(monkeypatch):
     monkeypatch.setattr(errands, "MAX_ERRANDS", 2)
     monkeypatch.setattr(os, "fork", fork := mock.Mock(return_value=1))
