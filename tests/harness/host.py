@@ -4,6 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 
 _GONE = (FileNotFoundError, ProcessLookupError, PermissionError)
+_ESTABLISHED = "01"
 
 
 def status(pid):
@@ -36,6 +37,17 @@ def descriptors(pid):
         with suppress(*_GONE):
             targets.append(str(link.readlink()))
     return targets
+
+
+def tcp_connections(pid):
+    """The local and the remote port of each one that it has established, over IPv4."""
+    held = set(descriptors(pid))
+    rows = (line.split() for line in Path(f"/proc/{pid}/net/tcp").read_text().splitlines()[1:])
+    return [
+        (int(row[1][-4:], 16), int(row[2][-4:], 16))
+        for row in rows
+        if row[3] == _ESTABLISHED and f"socket:[{row[9]}]" in held
+    ]
 
 
 def mounts_under(directory):

@@ -20,7 +20,8 @@ from tests.harness.soak.users import Listener, User
 from tests.harness.waiting import eventually
 
 LIFECYCLE = {"create", "pause", "suspend", "wake", "fork", "checkpoint", "rollback", "delete"}
-SLACK = {"descriptors": 30, "memory, MiB": 60, "disk, MiB": 1}
+# Pools keep what was in use at once: to the store, 12 for each transfer; to PostgreSQL, 16.
+SLACK = {"connections to the object store": 36, "other descriptors": 20, "memory, MiB": 60, "disk, MiB": 1}
 
 
 @dataclass(frozen=True)
@@ -125,7 +126,7 @@ def test_nothing_is_lost(site, plan, capsys):
     def assert_nothing_has_grown(when):
         assert_all_is_over(server, calls)
         assert holdings.counted(server, store) == counted
-        grown = {name: amount - measured[name] for name, amount in holdings.measured(server).items()}
+        grown = {name: now - measured[name] for name, now in holdings.measured(server, store).items()}
         say(f"grown {when}: {grown}")
         assert not {name: amount for name, amount in grown.items() if amount > SLACK[name]}
 
@@ -143,7 +144,7 @@ def test_nothing_is_lost(site, plan, capsys):
     first.leave()
     first.e2b.operate("delete", first.e2b.create(["allowed.test"]))
     assert_all_is_over(server, calls)
-    counted, measured = holdings.counted(server, store), holdings.measured(server)
+    counted, measured = holdings.counted(server, store), holdings.measured(server, store)
 
     # First with no kill, since a kill would wipe out whatever a service has leaked.
     calm = [User(calls, seed - number, 1) for number in (1, 2, 3)]

@@ -45,11 +45,15 @@ def counted(server, objects):
     }
 
 
-def measured(server):
+def measured(server, objects):
     """These may differ a little."""
     pids, store = _services(server), server.installation.store_dir
+    connections = [ports for pid in pids for ports in host.tcp_connections(pid)]
+    to_the_store = sum(remote == objects.port for _, remote in connections)
+    kept_by_clients = sum(local == server.http.base_url.port for local, _ in connections)
     return {
-        "descriptors": sum(len(host.descriptors(pid)) for pid in pids),
+        "connections to the object store": to_the_store,
+        "other descriptors": sum(len(host.descriptors(pid)) for pid in pids) - to_the_store - kept_by_clients,
         "memory, MiB": round(sum(host.resident_mib(pid, "RssAnon") for pid in pids)),
         "disk, MiB": sum(path.lstat().st_blocks for path in store.rglob("*")) // 2048,
     }

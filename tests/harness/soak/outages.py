@@ -19,11 +19,11 @@ class Store:
     """MinIO, which comes back on the same port."""
 
     def __init__(self, directory):
-        self._directory, self._stack, self._port = directory, ExitStack(), None
+        self._directory, self._stack, self.port = directory, ExitStack(), None
 
     def start(self):
-        self.service = self._stack.enter_context(s3.serving(self._directory, BUCKET, port=self._port))
-        self._port = int(self.service.url.rpartition(":")[2])
+        self.service = self._stack.enter_context(s3.serving(self._directory, BUCKET, port=self.port))
+        self.port = int(self.service.url.rpartition(":")[2])
 
     def kill(self):
         self._stack.close()
