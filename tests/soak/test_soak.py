@@ -142,7 +142,8 @@ def test_nothing_is_lost(site, plan, capsys):
     calls.operate("suspend", *first.sandboxes)
     assert store.count("snapshots") == 1
     first.leave()
-    first.e2b.operate("delete", first.e2b.create(["allowed.test"]))
+    for api in (calls, first.e2b):  # Their disks differ in size, so each has a base of its own.
+        api.operate("delete", api.create(["allowed.test"]))
     assert_all_is_over(server, calls)
     counted, measured = holdings.counted(server, store), holdings.measured(server, store)
 
