@@ -6,6 +6,7 @@ from pathlib import Path
 
 CLONE_NEWNET = 0x40000000
 _PR_SET_DUMPABLE = 4
+_M_ARENA_MAX = -8
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -29,6 +30,18 @@ def syncfs(path: Path) -> None:
         _check(_libc.syncfs(fd))
     finally:
         os.close(fd)
+
+
+def share_heaps() -> None:
+    """Call it before any thread starts. glibc would make eight heaps for each core, and shrink only one."""
+    if mallopt := getattr(_libc, "mallopt", None):
+        mallopt(_M_ARENA_MAX, 2)
+
+
+def trim_heap() -> None:
+    """Gives freed memory back to the host."""
+    if trim := getattr(_libc, "malloc_trim", None):
+        trim(0)
 
 
 def _check(result: int) -> None:

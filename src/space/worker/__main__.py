@@ -8,7 +8,7 @@ from pathlib import Path
 
 from space.images.catalog import read_catalog
 from space.images.templates import Templates
-from space.linux import files
+from space.linux import files, libc
 from space.model.errors import HostError
 from space.model.limits import MIB
 from space.service import as_service
@@ -40,6 +40,7 @@ from space.worker.workbench import Workbench
 
 
 async def serve(settings: Settings) -> None:
+    libc.share_heaps()
     # The threads wait on other processes, so the number of cores is no guide.
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(64))
     installation = settings.installation

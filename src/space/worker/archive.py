@@ -8,12 +8,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
+from typing import TypeVar
 from weakref import WeakValueDictionary
 
 from space.images.artifacts import Artifacts
 from space.images.catalog import Environments
 from space.images.templates import Templates
-from space.linux import files, hardware
+from space.linux import files, hardware, libc
 from space.linux.processes import boot_id
 from space.model.buckets import Bucket
 from space.model.digests import digest_of, hex_of
@@ -38,6 +39,8 @@ from space.storage.objects import Damaged, Objects, StoreError, Unreachable, ope
 from space.storage.upload import Uploaded, upload
 from space.worker.environments import Runtimes
 from space.worker.store import Store
+
+T = TypeVar("T")
 
 _COLLECT_AFTER_S = 5
 _COLLECT_EVERY_S = 3600
@@ -228,8 +231,7 @@ class Archive:
                 self._checked_at[key] = time.monotonic()
 
     async def _upload(self, key: str, contents: dict[str, Path]) -> Uploaded:
-        async with self._transfers:
-            return await asyncio.to_thread(upload, self._objects, key, contents, self._name, self._sound)
+        return await self._transfer(lambda: upload(self._objects, key, contents, self._name, self._sound))
 
     async def _fetch_template(self, objects: Objects, digest: str) -> None:
         async with self._lock(key := _key(TEMPLATES, digest)):
@@ -248,8 +250,17 @@ class Archive:
                 raise Damaged(f"{key} in the object store does not hold what its name says") from None
 
     async def _download(self, objects: Objects, key: str, manifest: Manifest, target: Path) -> None:
+        await self._transfer(lambda: download(objects, key, manifest, target))
+
+    async def _transfer(self, move: Callable[[], T]) -> T:
+        def move_and_trim() -> T:
+            try:
+                return move()
+            finally:
+                libc.trim_heap()
+
         async with self._transfers:
-            await asyncio.to_thread(download, objects, key, manifest, target)
+            return await asyncio.to_thread(move_and_trim)
 
     def _contents(self, digest: str) -> dict[str, Path]:
         artifacts = self._environments.get(digest).artifacts
