@@ -182,6 +182,7 @@ def test_a_runtime_that_dies_fails_its_sandbox_and_no_other(server, sandbox, cre
     with pytest.raises(Conflict, match="ended unexpectedly"):
         waiting.wait()
     assert "ended unexpectedly" in failure_of(doomed)
+    assert f"the runtime of sandbox {doomed.id} ended with code" in server.logs()
     assert sandbox.run("echo fine").stdout == "fine\n"
 
 
