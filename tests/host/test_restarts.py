@@ -3,9 +3,11 @@
 import os
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
+from space import Conflict, NotFound
 from tests.harness import host
 from tests.harness.server import installed
 from tests.harness.waiting import eventually
@@ -31,6 +33,25 @@ def test_a_stream_outlives_a_killed_service(server, service):
         sandbox.run("touch /tmp/go")
         assert (process.wait().stdout, process.wait().truncated) == ("after\n", False)
     server.assert_holds_only_what_is_wanted()
+
+
+def test_a_stream_that_breaks_while_its_sandbox_sleeps_waits_for_the_wake(server):
+    with ThreadPoolExecutor(2) as threads, server.client.create() as woken, server.client.create() as deleted:
+        script = "echo before; until [ -e /tmp/go ]; do sleep 0.1; done; echo after"
+        processes = [sandbox.stream(script) for sandbox in (woken, deleted)]
+        assert [next(iter(process)).data for process in processes] == [b"before\n"] * 2
+        resumed, ended = (threads.submit(process.wait) for process in processes)
+        woken.suspend()
+        deleted.pause()
+        server.kill("api")
+        eventually(lambda: server.http.get("/v1/sandboxes").is_success, "the server")
+        assert not wait([resumed, ended], timeout=3).done
+        assert woken.info().state == "suspended"
+        woken.wake()
+        woken.run("touch /tmp/go")
+        assert (resumed.result().stdout, resumed.result().truncated) == ("after\n", False)
+        deleted.delete()
+        assert isinstance(ended.exception(), Conflict | NotFound)
 
 
 def test_a_stream_flows_while_the_database_is_down(server):

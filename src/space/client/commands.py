@@ -13,7 +13,8 @@ from space.client.input import Input
 from space.client.sandboxes import given, path_of
 from space.client.sse import Events
 from space.client.values import Argv, CommandOptions, Output, Result, words_of
-from space.model.errors import ServiceUnavailable, SpaceError, Unauthorized
+from space.model.errors import Conflict, NotFound, ServiceUnavailable, SpaceError, Unauthorized
+from space.model.lifecycle import DORMANT
 from space.model.limits import MIB
 
 MAX_RESULT_BYTES = 256 * MIB
@@ -24,7 +25,8 @@ class Command:
     def __init__(self, http: Http, sandbox_id: str, process_id: str) -> None:
         self.id = process_id
         self._http = http
-        self._path = f"{path_of(sandbox_id)}/processes/{quote(process_id, safe='')}"
+        self._sandbox_path = path_of(sandbox_id)
+        self._path = f"{self._sandbox_path}/processes/{quote(process_id, safe='')}"
         self._events: Events | None = None
         self._last_event_id: str | None = None
         self._exit: dict[str, Any] | None = None
@@ -168,7 +170,7 @@ class Command:
             await events.close()
 
     async def _next_event(self) -> dict[str, Any]:
-        deadline = None
+        deadline, has_broken = None, False
         while True:
             try:
                 self._events = self._events or await self._attach()
@@ -181,13 +183,26 @@ class Command:
                 return event
             except ServiceUnavailable:
                 await self._stop_reading()
-                deadline = deadline or time.monotonic() + OUTLAST_OUTAGE_S
+                deadline, has_broken = deadline or time.monotonic() + OUTLAST_OUTAGE_S, True
                 if time.monotonic() > deadline:
                     raise
                 await self._http.transport.sleep(0.2)
+            except Conflict as error:
+                await self._stop_reading()
+                if not has_broken or error.details.get("state") not in DORMANT:
+                    raise
+                await self._wait_awake(error.details["state"])
+                deadline = None
             except BaseException:
                 await self._stop_reading()
                 raise
+
+    async def _wait_awake(self, state: str) -> None:
+        """As an unbroken stream would. It only looks, since each attach counts as activity."""
+        with suppress(NotFound, ServiceUnavailable):
+            while state in DORMANT:
+                await self._http.transport.sleep(1)
+                state = (await self._http.call("GET", self._sandbox_path))["state"]
 
     async def _attach(self) -> Events:
         return Events(await self._http.events(await self._new_attach(), self._last_event_id))
