@@ -7,8 +7,9 @@ from space.bench.report import Report, Row, Series
 
 def test_percentiles_count_from_the_good_end():
     samples = list(range(1, 101))
-    assert [Series("ms", samples).percentile(percent) for percent in (50, 90, 99)] == [50, 90, 99]
+    assert [Series("ms", samples).percentile(percent) for percent in (50, 90, 99)] == [50.5, 90, 99]
     assert Series("MiB/s", samples).percentile(99) == 2
+    assert Series("ms", [100, 900]).percentile(50) == 500
 
 
 def test_a_missed_target_is_reported_as_missed():

@@ -19,7 +19,7 @@ from space.worker.machine import Machine
 T = TypeVar("T")
 
 _LOOPS = 4
-_ROUNDS = 2
+_ROUNDS = 3
 
 
 class Crowds:

@@ -52,10 +52,13 @@ class Lifecycle:
             added = set(self._objects.rglob("*")) - before
             stored.space.samples.append(sum(path.stat().st_size for path in added if path.is_file()) / 1e6)
             snapshot_id = sandbox.snapshots()[0].id
+            # Whichever goes first reads any page that is not in the cache.
+            if number % 2:
+                await self._restore_bare(snapshot_id, wake.bare)
             with timed(wake.space):
                 sandbox.wake()
-            # Ours went first, so any page that was not in the cache was ours to read.
-            await self._restore_bare(snapshot_id, wake.bare)
+            if not number % 2:
+                await self._restore_beside(sandbox, snapshot_id, wake.bare)
         return [suspend, wake, stored]
 
     def _fork(self, sandbox: Sandbox, samples: int) -> list[Row]:
@@ -73,9 +76,14 @@ class Lifecycle:
         for _ in range(samples):
             with timed(row.space):
                 sandbox.rollback(snapshot)
-            await self._restore_bare(snapshot.id, row.bare)
+            await self._restore_beside(sandbox, snapshot.id, row.bare)
         self._client.delete_snapshot(snapshot)
         return row
+
+    async def _restore_beside(self, sandbox: Sandbox, snapshot_id: str, series: Series) -> None:
+        sandbox.pause()  # Or the floor alone would share the cores with it.
+        await self._restore_bare(snapshot_id, series)
+        sandbox.wake()
 
     async def _restore_bare(self, snapshot_id: str, series: Series) -> None:
         async with self._bare.prepared(snapshot=self._cache / snapshot_id) as (_, start):

@@ -1,6 +1,7 @@
 """Measurements, and how they are shown."""
 
 import math
+import statistics
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,6 +20,8 @@ class Series:
 
     def percentile(self, percent: int) -> float:
         """By nearest rank, counted from the good end: p99 is always the bad case."""
+        if percent == 50:  # By rank, it would be the better of two samples.
+            return statistics.median(self.samples)
         ordered = sorted(self.samples, reverse=self.unit.endswith("/s"))
         return ordered[math.ceil(len(ordered) * percent / 100) - 1]
 
