@@ -32,6 +32,9 @@ _MODULES = (
         "nft_redir",
     ),
 )
+# The first processor stays idle. Whichever one restores its FPU, QEMU rewrites the first's SVM flags with no
+# lock (cpu_clear_ignne), so a guest that ran there would at times triple-fault, or stop that processor.
+_PROCESSORS, _KERNEL_ARGUMENTS = "3", ("isolcpus=0", "loglevel=2", "panic=-1", "cryptomgr.notests")
 _VERDICT = "pytest ended with code"
 _INIT = """#!/busybox sh
 set -e
@@ -147,8 +150,8 @@ def _command(qemu):
         *("-L", qemu / "usr/share/qemu", "-L", qemu / "usr/share/seabios"),
         *("-nodefaults", "-no-user-config", "-no-reboot", "-display", "none", "-serial", "stdio"),
         *("-machine", "q35", "-accel", "tcg", "-cpu", board.board().emulated_cpu),
-        *("-smp", "2", "-m", "6G"),
-        *board.booting(("loglevel=2", "panic=-1", "cryptomgr.notests", *board.kernel_arguments(kvm=False))),
+        *("-smp", _PROCESSORS, "-m", "6G"),
+        *board.booting((*_KERNEL_ARGUMENTS, *board.kernel_arguments(kvm=False))),
         *("-fsdev", "local,id=host,path=/,security_model=none,readonly=on,multidevs=remap"),
         *("-device", "virtio-9p-pci,fsdev=host,mount_tag=host"),
         *("-drive", "id=scratch,file=disk,format=raw,if=none,cache=unsafe"),
