@@ -5,7 +5,7 @@ import re
 import threading
 import time
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 import pytest
@@ -15,7 +15,7 @@ from tests.harness.disks import mounted
 from tests.harness.lab import RESOLVER, laboratory
 from tests.harness.server import installed
 from tests.harness.soak import holdings, outages
-from tests.harness.soak.calls import Calls
+from tests.harness.soak.calls import SHAPE, Calls
 from tests.harness.soak.users import Listener, User
 from tests.harness.waiting import eventually
 
@@ -63,6 +63,17 @@ def operations(calls):
     return sum(count for name, count in list(calls.counts.items()) if name.partition(",")[0] in LIFECYCLE)
 
 
+@contextmanager
+def pooled(calls):
+    """Of two, so that some creates find it empty."""
+    which = {"template": SHAPE["template"], **SHAPE["resources"]}
+    calls.ok("PUT", "/v1/pools", json=which | {"size": 2})
+    yield
+    hits = sum(pool["hits"] for pool in calls.ok("GET", "/v1/pools").json()["data"])
+    assert hits, "no create was from the pool"
+    calls.ok("DELETE", "/v1/pools", params=which)
+
+
 def keep_busy(server, users, is_enough, *meanwhile):
     """Until `is_enough(seconds)`, and then the users leave. Returns the fewest sandboxes that were live."""
     over = threading.Event()
@@ -101,6 +112,7 @@ def assert_all_is_over(server, calls):
     recorded = {row["id"]: row["state"] for row in server.sql("SELECT id, state FROM operations")}
     assert calls.acknowledged.items() <= recorded.items()
     server.assert_keeps_no_snapshot()
+    eventually(lambda: not server.cgroup.children(), "the pool to go")
     calls.ok("POST", "/v1/garbage:collect")
     server.assert_holds_only_what_is_wanted()
 
@@ -149,14 +161,19 @@ def test_nothing_is_lost(site, plan, capsys):
 
     # First with no kill, since a kill would wipe out whatever a service has leaked.
     calm = [User(calls, seed - number, 1) for number in (1, 2, 3)]
-    keep_busy(server, calm, lambda seconds: seconds > plan.seconds / 10)
+    with pooled(calls):
+        # Enough that a descriptor leaked by each create would show.
+        User(calls, seed, 0).tour(SLACK["other descriptors"])
+        keep_busy(server, calm, lambda seconds: seconds > plan.seconds / 10)
+    assert not calls.counts["operations refused"], "with no outage to excuse it"
     assert_nothing_has_grown(f"in {operations(calls)} calm operations")
     calls.counts.clear()
 
     users = [User(calls, seed + number, plan.sandboxes_each) for number in range(plan.users)]
     users += [Listener(calls, server.client, seed + number) for number in range(2)]
     try:
-        least_live = keep_busy(server, users, has_had_enough, cause_outages)
+        with pooled(calls):
+            least_live = keep_busy(server, users, has_had_enough, cause_outages)
     finally:
         say(f"seed {seed}: {operations(calls)} operations")
         say(*(f"{count:7} {name}" for name, count in sorted(calls.counts.items())))

@@ -52,6 +52,19 @@ class User:
             }
             self.random.choices(list(weights), list(weights.values()))[0](sandbox_id)
 
+    def tour(self, creates):
+        """Every operation, and so many creates."""
+        self.fill()
+        [sandbox_id] = self.sandboxes
+        for action in ("pause", "wake", "suspend", "wake"):
+            self._go(action, sandbox_id)
+        for visit in (self._fetch, self._fork, self._checkpoint_or_roll_back, self._checkpoint_or_roll_back):
+            visit(sandbox_id)
+        for _ in range(creates):
+            self.leave()
+            self.fill()
+        self.leave()
+
     def check(self, sandbox_id):
         model, api = self.sandboxes[sandbox_id], self._either()
         assert self.calls.state_of(sandbox_id) == model.state, sandbox_id
