@@ -131,6 +131,7 @@ def running(directory):
     if os.geteuid() != 0 or not members.own_cgroups():
         pytest.skip("the cluster's nodes need root and cgroup v1")
     tools.install_host_packages()
+    tools.helm()  # Now, since the cluster's network has no route to the packages.
     env = {"PATH": f"{tools.kubernetes()}:{commands.PATH}", "HOME": str(directory)}
     env |= {"KUBECONFIG": str(directory / "kubeconfig"), "PODS": PODS, "RESOLVER": RESOLVER}
     services = {
