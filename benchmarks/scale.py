@@ -3,7 +3,6 @@
 import asyncio
 import math
 import os
-import socket
 import statistics
 import subprocess
 import sys
@@ -21,6 +20,7 @@ from space.cli.sandboxes import print_table
 from space.control.egress.keyring import Keyring
 from space.model.credentials import Credential
 from space.model.errors import SpaceError
+from tests.harness.loopback import free_port
 from tests.harness.postgres import external_database
 from tests.harness.server import SPACE
 from tests.harness.waiting import eventually
@@ -28,6 +28,7 @@ from tests.harness.waiting import eventually
 NODES, SIZES, SAMPLES = 200, (100, 1000, 10_000), 200
 # PostgreSQL's counters lag by up to 10 s.
 SETTLE_S, IDLE_S = 12, 40
+API_LOG = Path("build/scale.log")
 
 _COUNTERS = """
     SELECT xact_commit + xact_rollback, tup_returned + tup_fetched, blks_hit + blks_read
@@ -44,11 +45,6 @@ def sql(url, query):
             await connection.close()
 
     return asyncio.run(ask())
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        return free.getsockname()[1]
 
 
 def start(stack, database_url):
@@ -77,7 +73,9 @@ def start(stack, database_url):
         with suppress(SpaceError):
             return [node.state for node in client.nodes.list()]
 
-    run(*SPACE, "serve", "api")
+    API_LOG.parent.mkdir(exist_ok=True)
+    print(f"The api logs to {API_LOG}", file=sys.stderr)
+    run(*SPACE, "serve", "api", stderr=stack.enter_context(API_LOG.open("w")))
     client = stack.enter_context(Client(f"http://127.0.0.1:{port}", key))
     eventually(lambda: nodes() == [], "the api")
     with run(sys.executable, "-m", "benchmarks.simulated", stdin=subprocess.PIPE).stdin as invitations:
