@@ -19,7 +19,7 @@ SETTLE_S = 1.5
 def claim_ms(client, http):
     http.get("/v1/nodes")  # So that its connection is open.
     began = time.perf_counter()
-    made = http.post("/v1/sandboxes", json={}).raise_for_status().json()
+    made = http.post("/v1/sandboxes", json={"template": "base"}).raise_for_status().json()
     took_ms = (time.perf_counter() - began) * 1000
     operation = http.get(f"/v1/operations/{made['operation_id']}").json()
     assert operation["result"]["controller_response"]["start"] == "pool"
