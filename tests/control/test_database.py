@@ -1,4 +1,5 @@
 import asyncio
+import itertools
 import shutil
 
 import asyncpg
@@ -12,6 +13,7 @@ from space.model.errors import HostError
 from space.model.idle import IdlePolicy
 from space.model.ids import uuid7
 from tests.harness.postgres import PASSWORD, external_database
+from tests.harness.rows import new_caller, new_sandbox
 
 
 @pytest.fixture
@@ -43,6 +45,40 @@ def test_migrations_run_once_and_all_or_nothing(url, tmp_path):
     assert with_database(url, lambda database: migrate(database, later)) == 9001
     with pytest.raises(HostError, match="from a later release"):
         with_database(url, migrate)
+
+
+def test_a_page_of_a_list_reads_only_its_own_rows(url):
+    copy = """
+        INSERT INTO sandboxes
+        SELECT (jsonb_populate_record(first, jsonb_build_object('id', id || lpad(number::text, 4, '0')))).*
+        FROM sandboxes AS first, generate_series(1, 3000) AS number ORDER BY random()
+    """
+    read = "SELECT seq_tup_read + idx_tup_fetch FROM pg_stat_xact_user_tables WHERE relname = 'sandboxes'"
+    as_e2b = {
+        "beyond": None,
+        "oldest_first": False,
+        "without_metadata": ["a"],
+        "since": None,
+        "templates": None,
+    }
+    lists = {
+        sandboxes.newest: {"before": None, "states": [], "name": None},
+        sandboxes.wanted: {"states": ["running"], **as_e2b},
+    }
+
+    async def check(database):
+        await migrate(database)
+        async with database.transaction() as connection:
+            await new_sandbox(connection, owner := await new_caller(connection))
+            await connection.execute(f"{copy}; ANALYZE sandboxes")
+            for (function, options), plan in itertools.product(lists.items(), ("custom", "generic")):
+                await connection.execute(f"SET plan_cache_mode = force_{plan}_plan")
+                before = await connection.fetchval(read)
+                page = await function(connection, owner.organization_id, limit=100, metadata=[], **options)
+                assert len(page) == 100
+                assert await connection.fetchval(read) - before < 200, (function, plan)
+
+    with_database(url, check)
 
 
 def test_a_database_from_before_snapshots_opens_whole(url, tmp_path):

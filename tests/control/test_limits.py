@@ -15,9 +15,7 @@ from space.control import (
     operations,
     pools,
     ports,
-    sandboxes,
     snapshots,
-    templates,
     volumes,
 )
 from space.control.activity import Activity
@@ -28,7 +26,6 @@ from space.control.queue import Queue
 from space.control.schema import migrate
 from space.control.tenancy import keys, organizations
 from space.control.tenancy.trail import Trail
-from space.control.tenants import Caller
 from space.dataplane import tunnels
 from space.host.postgres import installed_versions
 from space.model import limits, tenancy
@@ -42,12 +39,10 @@ from space.model.errors import (
 from space.model.ids import Kind, uuid7
 from space.model.lifecycle import OperationKind
 from space.model.shape import DEFAULT_SHAPE
-from space.model.template import Manifest
 from space.model.tenancy import Role
 from space.settings import PoolSetting
 from tests.harness.postgres import external_database
-
-DIGEST = "sha256:" + "0" * 64
+from tests.harness.rows import new_caller, new_sandbox
 
 
 @pytest.fixture(scope="module")
@@ -77,24 +72,6 @@ def call(run, database):
             return await function(connection, *arguments, **options)
 
     return lambda *arguments, **options: run(committed(*arguments, **options))
-
-
-async def new_caller(connection):
-    """In an organization of its own, with one project and one key."""
-    organization = await organizations.add(connection, uuid7().hex)
-    [project] = await organizations.projects(connection, organization.id)
-    key, _ = await keys.add(connection, project.id, "first", Role.ADMIN, False, None)
-    return Caller(organization.id, project.id, key_id=key.id)
-
-
-async def new_sandbox(connection, owner):
-    await templates.hold(connection, DIGEST, Manifest(1, "x86_64", DIGEST, 1))
-    lineage = sandboxes.Lineage("base", DIGEST, "gvisor", "", "", {}, 1, 128, 1, {}, [])
-    added = await sandboxes.add(
-        connection, sandboxes.Draft(owner, lineage, None, {}, None, None, None), None, None
-    )
-    await connection.execute("UPDATE sandboxes SET state = 'running' WHERE id = $1", added.id)
-    return await sandboxes.get(connection, owner.organization_id, added.id)
 
 
 @pytest.fixture

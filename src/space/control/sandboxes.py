@@ -207,18 +207,19 @@ async def wanted(
     since: datetime | None,
     templates: list[str] | None,
 ) -> list[Sandbox]:
-    """Those that are not about to be deleted. A template with no tag stands for any."""
+    """Those that are not about to be deleted. A template with no tag stands for any. CASE as in `newest`."""
     further, direction, start = (">", "ASC", "") if oldest_first else ("<", "DESC", "~")
     rows = await connection.fetch(
         f"""
         SELECT * FROM sandboxes
-        WHERE organization_id = $3 AND state <> 'deleted' AND id {further} $4 AND {HAS_METADATA}
-          AND desired_state <> 'deleted' AND state = ANY ($5) AND NOT metadata ?| $6
+        WHERE organization_id = $3 AND state <> 'deleted' AND id {further} $4 AND CASE WHEN
+          {HAS_METADATA} AND desired_state <> 'deleted' AND state = ANY ($5) AND NOT metadata ?| $6
           AND coalesce(created_at >= $7, true)
           AND ($8::text[] IS NULL OR $8 && ARRAY(
               SELECT unnest(ARRAY[named, split_part(named, ':', 1), named || ':latest'])
               FROM coalesce(e2b ->> 'snapshot', template) AS named
           ))
+        THEN true END
         ORDER BY id {direction} LIMIT $9
         """,
         *(*columns_of(metadata), organization_id, beyond or start, states, without_metadata),
@@ -237,11 +238,14 @@ async def newest(
     name: str | None,
     metadata: Sequence[tuple[str, str]],
 ) -> list[Sandbox]:
+    """CASE hides the filters from the planner, which would expect few to pass and so sort every row."""
     rows = await connection.fetch(
         f"""
         SELECT * FROM sandboxes
-        WHERE organization_id = $3 AND state <> 'deleted' AND id < $4 AND {HAS_METADATA}
+        WHERE organization_id = $3 AND state <> 'deleted' AND id < $4 AND CASE WHEN
+          {HAS_METADATA}
           AND (cardinality($5::text[]) = 0 OR state = ANY ($5)) AND ($6::text IS NULL OR name = $6)
+        THEN true END
         ORDER BY id DESC LIMIT $7
         """,
         *(*columns_of(metadata), organization_id, before or "~", states, name, limit),

@@ -1,0 +1,28 @@
+"""Rows for tests of the control plane that need a database and no server."""
+
+from space.control import sandboxes, templates
+from space.control.tenancy import keys, organizations
+from space.control.tenants import Caller
+from space.model.ids import uuid7
+from space.model.template import Manifest
+from space.model.tenancy import Role
+
+DIGEST = "sha256:" + "0" * 64
+
+
+async def new_caller(connection):
+    """In an organization of its own, with one project and one key."""
+    organization = await organizations.add(connection, uuid7().hex)
+    [project] = await organizations.projects(connection, organization.id)
+    key, _ = await keys.add(connection, project.id, "first", Role.ADMIN, False, None)
+    return Caller(organization.id, project.id, key_id=key.id)
+
+
+async def new_sandbox(connection, owner):
+    await templates.hold(connection, DIGEST, Manifest(1, "x86_64", DIGEST, 1))
+    lineage = sandboxes.Lineage("base", DIGEST, "gvisor", "", "", {}, 1, 128, 1, {}, [])
+    added = await sandboxes.add(
+        connection, sandboxes.Draft(owner, lineage, None, {}, None, None, None), None, None
+    )
+    await connection.execute("UPDATE sandboxes SET state = 'running' WHERE id = $1", added.id)
+    return await sandboxes.get(connection, owner.organization_id, added.id)
