@@ -161,14 +161,14 @@ class Machine:
         if self.record.pod and not self.record.pod.shim.is_alive():
             return
         unexpectedly = "the sandbox's runtime process ended unexpectedly"
-        code = slot.child.poll() if slot.child else "unknown"
-        if not self.record.ended and self.record.sandbox_id:
-            # Without its console, where it may have printed its owner's secrets.
-            logger.warning("the runtime of sandbox %s ended with code %s", self.record.sandbox_id, code)
-        elif not self.record.ended:
-            unexpectedly += "; the worker's log has its last words"
-            words = slot.console.last_lines()
-            logger.warning("machine %s ended with code %s; its console: %s", self.directory.name, code, words)
+        if not self.record.ended:
+            code = slot.child.poll() if slot.child else "unknown"
+            if self.record.sandbox_id:  # Never its console, where it may have printed its owner's secrets.
+                logger.warning("the runtime of sandbox %s ended with code %s", self.record.sandbox_id, code)
+            else:
+                unexpectedly += "; the worker's log has its last words"
+                name, words = self.directory.name, slot.console.last_lines()
+                logger.warning("machine %s ended with code %s; its console: %s", name, code, words)
         if slot.cgroup.ran_out_of_memory():
             self.request_stop(_OUT_OF_MEMORY)
         self.request_stop(slot.console.explain() or unexpectedly)
