@@ -1,9 +1,12 @@
 import os
+import re
+from pathlib import Path
 
 import pytest
 
+import space
 from space.model.errors import HostError
-from space.settings import load_settings
+from space.settings import Settings, load_settings
 
 
 @pytest.fixture
@@ -38,6 +41,9 @@ def test_the_file_may_be_saved_as_editors_do(config, encoding, newline):
         ("port = ", "not valid TOML"),
         ("port = 70000", "setting port: .* 65535"),
         ("pool_sise = 1", "unknown setting pool_sise"),
+        ("pool_size = 1\nPool-Size = 2", "pool_size is given twice"),
+        ("[egress_profiles]\negress_celing = ['a.example']", "egress_celing is in the table egress_profiles"),
+        ("[egress]\nceiling = ['a.example']", "unknown setting egress"),
         ("[[pools]]\nsize = 1\nmemory = 512", "unknown setting pools.0.memory"),
         ("[[pools]]\nsize = 1\ntemplate = 'a/b'", "pools.0.template"),
         ("runtime_alias = ['qemu']", "ASKED=GIVEN"),
@@ -53,6 +59,68 @@ def test_a_bad_setting_is_named(config, text, words):
     config.write_text(text)
     with pytest.raises(HostError, match=words):
         load_settings()
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        "[egress_profiles]",
+        "[registry_aliases]",
+        "[runtime_alias]",
+        "[package_mirrors]",
+        "[kubernetes_pod]",
+        "[kubernetes_pod.nodeSelector]",
+        "[[kubernetes_pod.tolerations]]",
+        "[[egress_ceiling]]",
+        "[[pools]]",
+        "[server]",
+    ],
+)
+def test_no_setting_is_lost_in_a_table(config, table):
+    for name in Settings.model_fields.keys() - ({"runtime"} if table == "[[pools]]" else set()):
+        config.write_text(f"{table}\n{name} = ['a.example']")
+        with pytest.raises(HostError, match=f"setting {name} is in the table {table.strip('[]')},"):
+            load_settings()
+
+
+def test_tables_keep_their_own_keys(config):
+    config.write_text(
+        "egress_ceiling = [{domain = 'a.example', ports = [22]}]\n"
+        "[egress_profiles]\nmirrors = ['a.example']\npypi_mirrors = ['b.example']\n"
+        "[kubernetes_pod]\nruntimeClassName = 'runc'\n"
+        "[[pools]]\nsize = 1\nruntime = 'gvisor'\nmemory_mib = 512\ndisk_mib = 512"
+    )
+    settings = load_settings()
+    assert list(settings.egress_profiles) == ["mirrors", "pypi_mirrors"]
+    assert (settings.runtime, settings.pools[0].runtime) == ("auto", "gvisor")
+
+
+@pytest.mark.parametrize(
+    ("variable", "meant"),
+    [
+        ("SPACE_EGRESS_CELING", "SPACE_EGRESS_CEILING"),
+        ("SPACE_EGRESS-CEILING", "SPACE_EGRESS_CEILING"),
+        ("SPACE_EGRESS_CEILING_HOSTS", "SPACE_EGRESS_CEILING"),
+        ("space_minimum_isolation", "SPACE_MIN_ISOLATION"),
+        ("SPACE_CONFIG_FILE", "SPACE_CONFIG"),
+    ],
+)
+def test_a_misspelt_variable_is_named_without_its_value(config, monkeypatch, variable, meant):
+    monkeypatch.setenv(variable, "hunter2")
+    with pytest.raises(HostError) as refused:
+        load_settings()
+    assert refused.value.message == f"unknown setting {variable}"
+    assert refused.value.hint == f"Did you mean {meant}?"
+
+
+def test_variables_that_are_no_settings_are_left_alone(config, monkeypatch):
+    sources = (path.read_text() for path in Path(space.__file__).parent.rglob("*.py"))
+    ours = {name for text in sources for name in re.findall(r"\bSPACE_([A-Z0-9_]+)", text)}
+    others = ours - {name.upper() for name in Settings.model_fields} - {"CONFIG"}
+    assert "API_URL" in others
+    for name in (*others, "ID", "HOST", "API_PORT", "SERVICE_HOST"):
+        monkeypatch.setenv(f"SPACE_{name}", "1")
+    assert load_settings().port == 8080
 
 
 def test_brackets_may_begin_a_list_or_an_ipv6_address(config, monkeypatch):

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from space.model.errors import HostError
+from space.model.setting_names import normalized
 
 DEFAULT_DATA_DIR = Path("/var/lib/space")
 DEFAULT_CONFIG_FILE = Path("/etc/space/space.toml")
@@ -33,7 +34,10 @@ def read_config() -> dict[str, Any]:
         raise HostError(f"{path} is not UTF-8 text") from None
     except tomllib.TOMLDecodeError as error:
         raise HostError(f"{path} is not valid TOML: {error}") from None
-    return {key.lower().replace("-", "_"): value for key, value in table.items()}
+    names = list(map(normalized, table))
+    if twice := next((name for name in names if names.count(name) > 1), None):
+        raise HostError(f"setting {twice} is given twice in {path}, in different spellings")
+    return dict(zip(names, table.values(), strict=True))
 
 
 @dataclass(frozen=True)

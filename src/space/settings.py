@@ -1,6 +1,5 @@
 """The server's settings: flags, then `SPACE_*` variables, then the TOML file."""
 
-import difflib
 import json
 import os
 import re
@@ -31,7 +30,7 @@ from pydantic_settings import (
 )
 
 from space.installation import DEFAULT_DATA_DIR, Installation, read_config
-from space.model import limits
+from space.model import limits, setting_names
 from space.model.buckets import Bucket
 from space.model.digests import digest_of
 from space.model.egress.destinations import Destination
@@ -543,7 +542,9 @@ class Settings(BaseSettings):
         dotenv_settings: PydanticBaseSettingsSource,
         file_secret_settings: PydanticBaseSettingsSource,
     ) -> tuple[PydanticBaseSettingsSource, ...]:
-        return init_settings, env_settings, InitSettingsSource(settings_cls, read_config())
+        setting_names.check_file(file := read_config(), cls.model_fields)
+        setting_names.check_variables(os.environ, cls.model_fields)
+        return init_settings, env_settings, InitSettingsSource(settings_cls, file)
 
 
 def load_settings(**flags: Any) -> Settings:
@@ -558,7 +559,4 @@ def load_settings(**flags: Any) -> Settings:
         name = ".".join(map(str, problem["loc"]))
         if problem["type"] != "extra_forbidden":
             raise HostError(f"setting {name}: {problem['msg'].removeprefix('Value error, ')}") from None
-        close = difflib.get_close_matches(name, Settings.model_fields, n=1)
-        raise HostError(
-            f"unknown setting {name}", hint=f"Did you mean {close[0]}?" if close else ""
-        ) from None
+        raise HostError(f"unknown setting {name}") from None
