@@ -22,7 +22,7 @@ from space.settings import load_settings
 
 _TEMPLATE = digest_of("template")
 _DESCRIPTION = Description(
-    Menu([Offer("simulated", Isolation.EMULATED_VM, digest_of("environment"))], {}),
+    Menu([Offer("simulated", Isolation.USERSPACE_KERNEL, digest_of("environment"))], {}),
     [],
     {"base:latest": _TEMPLATE},
     {_TEMPLATE: Manifest(1, "x86_64", digest_of("files"), 1)},

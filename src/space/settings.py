@@ -127,7 +127,7 @@ class Settings(BaseSettings):
     # [Runtimes](runtimes.md) explains the choices.
 
     runtime: str = "auto"
-    """The runtime of a request that names none."""
+    """The runtime of a request that names none. `auto` is the strongest, and never an emulated one."""
     runtime_alias: Annotated[dict[str, str], NoDecode] = {}
     """`["firecracker=qemu"]` serves requests for one runtime with another."""
     runtimes: Annotated[list[str] | None, NoDecode] = None

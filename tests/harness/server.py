@@ -75,6 +75,8 @@ class Server:
 
     def configure(self, **settings):
         """Takes effect at the next `up`."""
+        if settings.get("runtimes") == "qemu":  # It may be emulated, which `auto` does not pick.
+            settings.setdefault("runtime", "qemu")
         self.env |= {f"SPACE_{name.upper()}": str(value) for name, value in settings.items()}
 
     def cli(self, *arguments, check=True, program=SPACE, **env):

@@ -33,3 +33,18 @@ def test_an_unknown_runtime_is_a_bad_request(asked):
 
 def test_the_operators_choice_becomes_the_default():
     assert MENU.preferring("qemu", {}).offers == [QEMU, GVISOR]
+    assert MENU.preferring("qemu", {}).choose("auto", {}) == QEMU
+
+
+@pytest.mark.parametrize(("asked", "aliases"), [(None, {}), ("auto", {}), ("fc", {"firecracker": "auto"})])
+def test_auto_picks_emulation_only_if_the_operator_names_it(asked, aliases):
+    assert Menu([QEMU, GVISOR], {}).choose(asked, aliases) == GVISOR
+    alone = Menu([QEMU], {"gvisor": "its probe failed"}).preferring("auto", {})
+    with pytest.raises(FailedPrecondition, match="only qemu, emulated, which is no security boundary"):
+        alone.choose(asked, aliases)
+    assert alone.choose("qemu", aliases) == alone.preferring("qemu", {}).choose(asked, aliases) == QEMU
+
+
+def test_auto_picks_qemu_on_kvm():
+    on_kvm = Offer("qemu", Isolation.HARDWARE_VM, "sha256:c")
+    assert Menu([on_kvm, GVISOR], {}).choose(None, {}) == on_kvm

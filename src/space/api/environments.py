@@ -35,7 +35,7 @@ class ListedEnvironment(BaseModel):
         return cls(
             digest=status.digest,
             offered=status.digest in offered,
-            default=status.digest in offered[:1],
+            default=bool(menu.default and menu.default.environment == status.digest),
             isolation_description=status.environment.isolation.in_words if status.environment else None,
             problem=Problem(reason=error.details["reason"], message=error.message) if error else None,
             environment=status.environment,

@@ -158,8 +158,14 @@ def start(settings: "Settings", assume_yes: bool, invitation: Path | None = None
     terminal.say(
         f"Space is up {where}" if supervisor else f"Space is already up {where}, with the settings it had"
     )
-    for offer in server.describe(settings.installation).menu.offers:
+    menu = server.describe(settings.installation).menu
+    for offer in menu.offers:
         terminal.say(f"Runtime {offer.runtime}, {offer.isolation}: {offer.isolation.in_words}")
+    if not menu.default:
+        terminal.say(
+            "Note: there is no default runtime, since `auto` never picks emulation. "
+            "Name one in each request, or with `space up --runtime`."
+        )
     if supervisor and url and not (settings.listen.is_loopback or settings.tls_files):
         terminal.say(
             f"Warning: it listens on {settings.listen} without TLS, so keys cross the network in clear. "

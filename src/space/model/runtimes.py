@@ -37,6 +37,11 @@ def runtime_name(text: str) -> str:
     return _SHORT_NAMES.get(name, name)
 
 
+def _resolved(asked: str | None, aliases: Mapping[str, str]) -> str:
+    name = runtime_name(asked) if asked is not None else "auto"
+    return aliases.get(name, name)
+
+
 @dataclass(frozen=True)
 class Offer:
     """A runtime that a worker can run."""
@@ -48,23 +53,42 @@ class Offer:
 
 @dataclass(frozen=True)
 class Menu:
-    """A worker's offers, its default first, and why it lacks each other runtime."""
+    """A worker's offers, the preferred one first, and why it lacks each other runtime."""
 
     offers: list[Offer]
     unavailable: dict[str, str]
+    is_default_named: bool = False
+    """Whether the operator named the first offer as the default."""
+
+    @property
+    def default(self) -> Offer | None:
+        """What `auto` gets. Emulation is no security boundary, so someone has to name it."""
+        allowed = (
+            offer
+            for offer in self.offers
+            if self.is_default_named or offer.isolation != Isolation.EMULATED_VM
+        )
+        return next(allowed, None)
 
     def preferring(self, asked: str, aliases: Mapping[str, str]) -> "Menu":
+        if _resolved(asked, aliases) == "auto":
+            return self
         first = self.choose(asked, aliases)
-        return Menu([first, *(offer for offer in self.offers if offer != first)], self.unavailable)
+        return Menu([first, *(offer for offer in self.offers if offer != first)], self.unavailable, True)
 
     def choose(self, asked: str | None, aliases: Mapping[str, str]) -> Offer:
         """Never another runtime than the one asked for, unless the operator made it an alias."""
-        name = runtime_name(asked) if asked is not None else "auto"
-        name = aliases.get(name, name)
+        name = _resolved(asked, aliases)
         for offer in self.offers:
-            if name in ("auto", offer.runtime):
+            if name == offer.runtime or (name == "auto" and offer == self.default):
                 return offer
         offered = ", ".join(offer.runtime for offer in self.offers)
+        if name == "auto":
+            raise FailedPrecondition(
+                f"this server offers only {offered}, emulated, which is no security boundary. "
+                "To accept that, name the runtime in the request, or in the server's setting `runtime`",
+                field="runtime",
+            )
         if name not in self.unavailable and name not in _SHORT_NAMES.values():
             raise InvalidRequest(f"unknown runtime; this server offers {offered}", field="runtime")
         why = self.unavailable.get(name, "Space has no adapter for it")

@@ -62,7 +62,8 @@ def test_a_kernel_upgrade_costs_a_suspended_sandbox_no_file(data_dirs, vmm, tmp_
     (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: bound\nVersion: 1.0\n")
     (metadata / "entry_points.txt").write_text("[space.runtimes]\nbound = bound:Bound\n")
 
-    with installed(data_dirs(), runtimes="bound" if vmm == "qemu" else vmm) as server:
+    name = "bound" if vmm == "qemu" else vmm
+    with installed(data_dirs(), runtimes=name, runtime=name) as server:
 
         def reboot_into(kernel):
             server.down()

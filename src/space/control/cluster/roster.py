@@ -145,7 +145,9 @@ class Roster(Fleet):
                 offers[offer.runtime] = offer
         reasons = {name: why for each in descriptions for name, why in each.menu.unavailable.items()}
         self.menu = Menu(
-            list(offers.values()), {name: reasons[name] for name in reasons.keys() - offers.keys()}
+            list(offers.values()),
+            {name: reasons[name] for name in reasons.keys() - offers.keys()},
+            is_default_named=any(each.menu.is_default_named for each in descriptions[:1]),
         )
         by_digest = {status.digest: status for each in descriptions for status in each.environments}
         self.environments = list(by_digest.values())
