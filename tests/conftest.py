@@ -59,6 +59,7 @@ LONGEST = (
     "gateway",
     "cluster",
     "recovery/test_state_machine.py",
+    "upgrade/test_upgrade.py",
     "storage/test_hosts.py",
     "recovery/test_steps.py",
     "storage/test_faults.py",

@@ -1,0 +1,132 @@
+"""All that the last release stored opens whole in this one. Each test has its own sandbox and volume."""
+
+import json
+import os
+import secrets
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from tests.harness.guest import curl
+from tests.harness.lab import RESOLVER, laboratory
+from tests.harness.server import installed
+from tests.upgrade.release import Release
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        pytest.param("gvisor", marks=pytest.mark.slow),
+        pytest.param("qemu", marks=pytest.mark.exhaustive),
+    ],
+)
+def upgraded(request, data_dirs, tmp_path_factory):
+    """The steps of docs/upgrading.md. Set-up runs apart, since the lab reaches no mirror."""
+    runtime = request.param
+    with (
+        laboratory(tmp_path_factory.mktemp("lab")) as lab,
+        installed(data_dirs(), runtimes=runtime, runtime=runtime, gateway_processes=1) as server,
+    ):
+        server.configure(egress_resolvers=RESOLVER, egress_ca_file=lab.authority)
+        release = Release(server)
+        release.cli("setup")
+        with lab.host.entered():
+            release.cli("up", "--detach")
+            made = json.loads(release.python(Path(__file__).with_name("before.py"), runtime))
+            release.cli("down")
+        server.cli("setup")
+        with lab.host.entered():
+            server.up()
+            yield SimpleNamespace(server=server, lab=lab, **made)
+
+
+def listing(upgraded, sandbox, directory):
+    return sandbox.run(["sh", "-c", upgraded.list, "sh", directory]).check().stdout
+
+
+def assert_has_template(upgraded, sandbox):
+    assert sandbox.run("echo $BUILT; cat /opt/built").stdout == f"yes\n{upgraded.markers['template']}"
+
+
+def assert_has_files_and_env(upgraded, sandbox, made):
+    assert_has_template(upgraded, sandbox)
+    assert listing(upgraded, sandbox, "work") == made["files"]
+    assert listing(upgraded, sandbox, "/data") == made["volume"]
+    assert sandbox.run("test ! -e /etc/issue && echo $KEPT").stdout == f"{upgraded.markers['env']}\n"
+
+
+def assert_runs_on(upgraded, sandbox, made):
+    assert_has_files_and_env(upgraded, sandbox, made)
+    process, question, said = sandbox.process(made["process"]), secrets.token_hex(4), ""
+    process.write(f"{question}\n")
+    for output in process:
+        if question in (said := said + output.data.decode()):
+            break
+    process.detach()
+    assert said.endswith(question + made["answer"])
+
+
+def assert_sends_the_secret(upgraded, sandbox):
+    upgraded.lab.forget()
+    assert curl(sandbox, "https://allowed.test") == "allowed.test\n"
+    [request] = upgraded.lab.seen("http")
+    assert request["headers"]["authorization"] == f"Bearer {upgraded.markers['secret']}"
+
+
+def assert_leaves_its_volume(upgraded, writer, volume):
+    """With what it wrote before the upgrade, and after."""
+    writer.run("echo later >/data/later").check()
+    written = listing(upgraded, writer, "/data")
+    writer.delete()
+    with upgraded.server.client.create("kept", volumes={"/data": volume}) as reader:
+        assert listing(upgraded, reader, "/data") == written
+
+
+def test_a_suspended_sandbox_forks_and_wakes_and_is_saved_again(upgraded):
+    made = upgraded.woken
+    sandbox = upgraded.server.client.connect(made["id"])
+    with sandbox.fork()[0] as child:
+        assert_runs_on(upgraded, child, made)
+
+    sandbox.wake()
+    assert_runs_on(upgraded, sandbox, made)
+    assert_sends_the_secret(upgraded, sandbox)
+    with sandbox.fork()[0] as child:
+        assert_runs_on(upgraded, child, made)
+
+    sandbox.files.write("/tmp/new", content := os.urandom(200_000))
+    sandbox.suspend()
+    upgraded.server.empty_cache()
+    sandbox.wake()
+    assert_runs_on(upgraded, sandbox, made)
+    assert sandbox.files.read("/tmp/new") == content
+    assert_leaves_its_volume(upgraded, sandbox, "woken")
+
+
+def test_a_checkpoint_is_rolled_back_to_and_created_from(upgraded):
+    made, client = upgraded.rolled_back, upgraded.server.client
+    upgraded.server.empty_cache()
+    (sandbox := client.connect(made["id"])).rollback("earlier")
+    assert_runs_on(upgraded, sandbox, made)
+    with client.create(snapshot=upgraded.checkpoint) as copy:
+        assert_runs_on(upgraded, copy, made)
+    assert_leaves_its_volume(upgraded, sandbox, "rolled-back")
+
+
+def test_a_suspended_sandbox_starts_from_its_files(upgraded):
+    made = upgraded.started
+    upgraded.server.empty_cache()
+    upgraded.server.cli("start", made["id"])
+    sandbox = upgraded.server.client.connect(made["id"])
+    assert made["process"] not in [process.id for process in sandbox.processes()]
+    assert_has_files_and_env(upgraded, sandbox, made)
+    assert_sends_the_secret(upgraded, sandbox)
+    assert_leaves_its_volume(upgraded, sandbox, "started")
+
+
+def test_a_new_sandbox_has_the_template_and_the_volume(upgraded):
+    sandbox = upgraded.server.client.create("kept", volumes={"/data": "saved"})
+    assert_has_template(upgraded, sandbox)
+    assert listing(upgraded, sandbox, "/data") == upgraded.saved
+    assert_leaves_its_volume(upgraded, sandbox, "saved")
