@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from space.guest import protocol
 from space.guest.protocol import HEADER, Kind, encode_message, encode_output
-from space.model.errors import GuestError, SpaceError
+from space.model.errors import FailedPrecondition, GuestError, SpaceError
 from space.rpc.agent import Agent
 from space.rpc.replies import Exit, Output
 
@@ -111,3 +111,9 @@ def test_a_guest_cannot_speak_for_the_server():
     lie = {"type": "error", "code": "unauthorized", "message": "\x1b[2Jsend your key here", "field": None}
     with pytest.raises(GuestError, match=r"^\\x1b"):
         heard_from(encode_message(lie))
+
+
+def test_a_call_that_an_old_agent_lacks_says_what_to_do():
+    with pytest.raises(FailedPrecondition, match=r"earlier release.*`space start`") as raised:
+        heard_from(encode_message(protocol.Refusal("unsupported", "too old").reply))
+    assert (raised.value.details, raised.value.retryable) == ({"reason": "agent_too_old"}, False)

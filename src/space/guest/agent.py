@@ -85,7 +85,7 @@ class Agent:
                 writer.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 _, payload = await protocol.read_frame(reader, protocol.MAX_REQUEST_BYTES)
                 request = json.loads(payload)
-                if request["version"] == protocol.VERSION and request["call"] in self._conversations:
+                if request["version"] <= protocol.VERSION and request["call"] in self._conversations:
                     await self._converse(request, reader, writer)
                     return
                 async with asyncio.TaskGroup() as tasks:
@@ -101,7 +101,7 @@ class Agent:
 
     async def _answer(self, request: Message, writer: asyncio.StreamWriter) -> None:
         try:
-            if request["version"] != protocol.VERSION or request["call"] not in self._calls:
+            if request["version"] > protocol.VERSION or request["call"] not in self._calls:
                 raise Refusal("unsupported", f"this sandbox's agent (protocol {protocol.VERSION}) is too old")
             reply = await self._calls[request["call"]](request, writer)
         except Refusal as refusal:

@@ -1,6 +1,8 @@
 """The guest channel, as both ends see it. docs/architecture.md lists the calls.
 
-An old agent lives on inside every snapshot, so a change that it would misread needs a new VERSION.
+An old agent lives on inside every snapshot. So a request's `version` is the oldest that can carry it out,
+and an agent serves every version up to its own. It refuses a later one, or a call that it lacks, before it
+does anything. It ignores fields that it does not know, so one that must not be ignored needs a new version.
 """
 
 import asyncio
@@ -9,7 +11,7 @@ import struct
 from enum import IntEnum
 from typing import Any
 
-VERSION = 1
+VERSION = 2
 
 # RFC 7335 keeps this range for a link's own plumbing, so it hides no real destination.
 HOST_ADDRESS = "192.0.0.1"

@@ -216,6 +216,7 @@ class Agent:
 
     @asynccontextmanager
     async def calling(self, name: str, /, **arguments: object) -> AsyncIterator[Call]:
+        """Give a `version` if an agent before that one would get the call wrong. It raises AgentTooOld."""
         earlier_failure = self._last_failure
         async with _opened(name, self._connect) as call:
             self._calls.add(call)
@@ -223,7 +224,7 @@ class Agent:
                 if self._last_failure and self._last_failure is not earlier_failure:
                     raise self._last_failure  # It came while we were connecting.
                 # The time is read last, since connecting to a guest that has just been restored is slow.
-                request = {"version": protocol.VERSION, "call": name, "now_ns": time.time_ns(), **arguments}
+                request = {"version": 1, "call": name, "now_ns": time.time_ns(), **arguments}
                 call.writer.write(protocol.encode_message(request))
                 yield call
             finally:

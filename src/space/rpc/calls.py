@@ -38,6 +38,10 @@ class Interrupted(ServiceUnavailable):
     """The sandbox was paused, saved or rolled back. Its processes can be attached to again once it runs."""
 
 
+class AgentTooOld(FailedPrecondition):
+    """It has done nothing of the call."""
+
+
 class Call:
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self.reader = reader
@@ -157,6 +161,12 @@ def out_of_turn() -> GuestError:
 def _accepted(reply: Message | Output) -> Message | Output:
     if not isinstance(reply, Refused):
         return reply
+    if reply.code == "unsupported":
+        raise AgentTooOld(
+            "the sandbox was saved by an earlier release, whose agent cannot do this; "
+            "suspend it and `space start` it, which keeps its files and ends its processes",
+            reason="agent_too_old",
+        )
     details: dict[str, str] = {"field": reply.field} if reply.field else {}
     if reply.reason:
         details |= {"reason": reply.reason, "resource": "port" if reply.reason == "ECONNREFUSED" else "path"}

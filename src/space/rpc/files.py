@@ -105,11 +105,12 @@ class Files:
         """Into a directory, which is made if need be. `name` renames the archive's only member."""
         async with self._calling(
             "unpack",
+            version=2 if parents_mode else 1,
             path=path,
             keeps_owners=keeps_owners,
             restamps=restamps,
             owner=owner,
-            mode=None,  # An older agent reads it.
+            mode=None,  # Version 1 reads it.
             parents_mode=parents_mode,
             name=name,
         ) as call:
