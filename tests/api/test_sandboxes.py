@@ -25,7 +25,7 @@ def test_a_sandboxs_whole_life(server):
     assert (shown["state"], shown["name"], shown["metadata"]) == ("running", "n", metadata)
     assert shown["resources"] == {"vcpu": 1, "memory_mib": None, "disk_mib": None}
     assert shown["conditions"][0]["status"] == "true"
-    assert "hunter2" not in read.text
+    assert "hunter2" not in f"{read.text} {server.sql('SELECT env FROM sandboxes')}"
 
     operation = server.http.get(f"/v1/operations/{created.json()['operation_id']}").json()
     assert (operation["kind"], operation["state"]) == ("create_sandbox", "succeeded")

@@ -42,7 +42,7 @@ from space.model.shape import DEFAULT_SHAPE
 from space.model.tenancy import Role
 from space.settings import PoolSetting
 from tests.harness.postgres import external_database
-from tests.harness.rows import new_caller, new_sandbox
+from tests.harness.rows import new_caller, new_keyring, new_sandbox
 
 
 @pytest.fixture(scope="module")
@@ -52,12 +52,14 @@ def run():
 
 
 @pytest.fixture(scope="module")
-def database(run):
+def database(run, tmp_path_factory):
     if not installed_versions():
         pytest.skip("it needs the PostgreSQL that a server's set-up installs")
     with external_database() as url:
         stack = AsyncExitStack()
-        opened = run(stack.enter_async_context(Database.open(url)))
+        opened = run(
+            stack.enter_async_context(Database.open(url, new_keyring(tmp_path_factory.mktemp("keys"))))
+        )
         run(migrate(opened))
         yield opened
         run(stack.aclose())

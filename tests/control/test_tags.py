@@ -13,6 +13,7 @@ from space.model.errors import FailedPrecondition, InvalidRequest
 from space.model.ids import uuid7
 from space.model.template import Manifest, tagged
 from tests.harness.postgres import external_database
+from tests.harness.rows import new_keyring
 
 DIGEST = "sha256:" + "0" * 64
 
@@ -29,14 +30,14 @@ def test_an_e2b_build_has_at_most_100_tags():
         NewBuild.model_validate({"name": "mine", "tags": ["t"] * 101})
 
 
-def test_an_organization_at_its_limit_may_move_a_tag_but_not_add_one(monkeypatch):
+def test_an_organization_at_its_limit_may_move_a_tag_but_not_add_one(monkeypatch, tmp_path):
     if not installed_versions():
         pytest.skip("it needs the PostgreSQL that a server's set-up installs")
     monkeypatch.setattr(limits, "MAX_TEMPLATE_TAGS", 2)
     full, other = uuid7(), uuid7()
 
     async def check(url):
-        async with Database.open(url) as database:
+        async with Database.open(url, new_keyring(tmp_path)) as database:
             await migrate(database)
             async with database.connection() as connection:
                 await templates.hold(connection, DIGEST, Manifest(1, "x86_64", DIGEST, 1))

@@ -1,6 +1,9 @@
 """Rows for tests of the control plane that need a database and no server."""
 
-from space.control import sandboxes, templates
+import dataclasses
+
+from space.control import sandboxes
+from space.control.egress.keyring import Keyring
 from space.control.tenancy import keys, organizations
 from space.control.tenants import Caller
 from space.model.ids import uuid7
@@ -8,6 +11,12 @@ from space.model.template import Manifest
 from space.model.tenancy import Role
 
 DIGEST = "sha256:" + "0" * 64
+
+
+def new_keyring(directory):
+    """Its file, for `Database.open`."""
+    (path := directory / "secrets.json").write_bytes(Keyring().with_new_key().encode())
+    return path
 
 
 async def new_caller(connection):
@@ -18,9 +27,10 @@ async def new_caller(connection):
     return Caller(organization.id, project.id, key_id=key.id)
 
 
-async def new_sandbox(connection, owner):
-    await templates.hold(connection, DIGEST, Manifest(1, "x86_64", DIGEST, 1))
-    lineage = sandboxes.Lineage("base", DIGEST, "gvisor", "", "", {}, 1, 128, 1, {}, [])
+async def new_sandbox(connection, owner, env=None):
+    manifest = dataclasses.asdict(Manifest(1, "x86_64", DIGEST, 1))
+    await connection.execute("INSERT INTO templates VALUES ($1, $2) ON CONFLICT DO NOTHING", DIGEST, manifest)
+    lineage = sandboxes.Lineage("base", DIGEST, "gvisor", "", "", {}, 1, 128, 1, env or {}, [])
     added = await sandboxes.add(
         connection, sandboxes.Draft(owner, lineage, None, {}, None, None, None), None, None
     )

@@ -109,7 +109,8 @@ async def run_code(context: Managing, sandbox_id: str, body: RunCode) -> Respons
     sandbox = await interpreter.reach(context.plane, await context.sandbox(sandbox_id), Source.COMMAND)
     timeout_s = parse_duration(body.timeout) if body.timeout else None
     cell = body.model_dump(include={"code", "language", "context_id"}) | {
-        "env_vars": sandbox.env | (body.env or {}),  # The kernel is older than the sandbox.
+        # The kernel is older than the sandbox.
+        "env_vars": sandbox.variables(context.plane.database.keyring()) | (body.env or {}),
         "timeout_s": timeout_s,
     }
     return _Cell(interpreter.asking(context.plane, sandbox, "POST", "/execute", cell), timeout_s)

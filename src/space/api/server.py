@@ -29,7 +29,8 @@ async def serve(settings: Settings, listener: socket.socket, operator_key: bytes
     if not settings.database_url:
         raise HostError("setting database_url: an api needs one")
     async with AsyncExitStack() as stack:
-        database = await stack.enter_async_context(Database.open(settings.database_url.get_secret_value()))
+        url = settings.database_url.get_secret_value()
+        database = await stack.enter_async_context(Database.open(url, settings.installation.keyring_file))
         await schema.migrate(database)
         if operator_key:
             async with database.connection() as connection:

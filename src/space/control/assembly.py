@@ -21,6 +21,7 @@ from space.control.observer import Observer
 from space.control.placement import Placement
 from space.control.plane import ControlPlane, Driver
 from space.control.reconciler import Delegate, Reconciler
+from space.control.reencryption import Reencryption
 from space.control.substrates.direct import DirectSubstrate
 from space.control.substrates.interface import Substrate
 from space.control.tenancy.trail import Trail
@@ -113,6 +114,7 @@ class _Assembly:
             Observer(database, fleet, gateways, news, reconciler.drive, tasks).run(),
             Reviewer(database, fleet, activity, reconciler.drive, tasks).run(),
             (collector := Collector(database, fleet, placement, news)).run(),
+            Reencryption(database).run(),
             expiry.keep_pruning(database, self._settings),
         )
         return self._plane(fleet, reconciler, gateways, membership, substrate, collector)

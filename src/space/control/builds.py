@@ -3,13 +3,16 @@
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from enum import StrEnum
-from typing import Any
+from typing import Any, TypeVar
 from uuid import UUID
 
-from space.control.database import Connection
+from space.control.database import Connection, keyring_of
+from space.control.encryption import BUILD_LOG
 from space.model import limits
 from space.model.errors import Conflict, NotFound, OperationFailed, RateLimited, SpaceError
 from space.model.template import names_image
+
+T = TypeVar("T")
 
 ALIVE_FOR = timedelta(seconds=30)
 """For an api that hangs, or whose host is cut off: it keeps its lock."""
@@ -141,23 +144,30 @@ async def finish(
 
 async def write_log(connection: Connection, build_id: str, sequence: int, text: str) -> bool:
     """Whether the build is still wanted. It also shows that its server lives."""
+    owner = await _owner(connection, build_id) if text else None
+    encrypted = BUILD_LOG.encrypt(keyring_of(connection), owner, [text]) if owner else None
     return bool(
         await connection.fetchval(
             """
             WITH logged AS (
-                INSERT INTO build_logs (build_id, sequence, text) SELECT $1, $2, $3 WHERE $3 <> ''
-                ON CONFLICT (build_id, sequence) DO UPDATE SET text = $3
+                INSERT INTO build_logs (build_id, sequence, text, lines)
+                SELECT $1, $2, $3, $4 WHERE $3::jsonb IS NOT NULL
+                ON CONFLICT (build_id, sequence) DO UPDATE SET text = $3, lines = $4
             )
             UPDATE builds SET alive_at = now() WHERE id = $1 RETURNING completed_at IS NULL
             """,
-            *(build_id, sequence, text),
+            build_id,
+            sequence,
+            encrypted,
+            text.count("\n"),
         )
     )
 
 
 async def read_log(connection: Connection, build_id: str, after: int) -> list[tuple[int, str]]:
     query = "SELECT sequence, text FROM build_logs WHERE build_id = $1 AND sequence > $2 ORDER BY 1 LIMIT 100"
-    return [(row[0], row[1]) for row in await connection.fetch(query, build_id, after)]
+    rows = await connection.fetch(query, build_id, after)
+    return await _decrypted(connection, build_id, [(row["sequence"], row["text"]) for row in rows])
 
 
 async def read_lines(
@@ -171,8 +181,26 @@ async def read_lines(
         """,
         *(build_id, skip, limit),
     )
-    lines = [(at, line) for at, text, _ in rows for line in text.split("\n")[:-1]]
+    entries = await _decrypted(connection, build_id, [(row["created_at"], row["text"]) for row in rows])
+    lines = [(at, line) for at, text in entries for line in text.split("\n")[:-1]]
     return lines[skip - rows[0]["before"] :][:limit] if rows else []
+
+
+async def _decrypted(
+    connection: Connection, build_id: str, entries: list[tuple[T, object]]
+) -> list[tuple[T, str]]:
+    """Each text is stored as a list of one, which tells plaintext from the string that is its encryption."""
+    if not entries or not (owner := await _owner(connection, build_id)):
+        return []
+    keyring = keyring_of(connection)
+    return [(label, BUILD_LOG.decrypt(keyring, owner, stored)[0]) for label, stored in entries]
+
+
+async def _owner(connection: Connection, build_id: str) -> UUID | None:
+    owner: UUID | None = await connection.fetchval(
+        "SELECT organization_id FROM builds WHERE id = $1", build_id
+    )
+    return owner
 
 
 async def hold_runner_lock(connection: Connection, runner: int) -> None:

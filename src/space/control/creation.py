@@ -15,7 +15,8 @@ from space.control import (
     templates,
     volumes,
 )
-from space.control.database import Connection
+from space.control.database import Connection, keyring_of
+from space.control.encryption import ENV
 from space.control.images import ImageRequest
 from space.control.leases import Claim, Place
 from space.control.operations import Operation
@@ -101,8 +102,10 @@ async def create(
             datetime.now(UTC) + timedelta(seconds=asked.max_lifetime_s) if asked.max_lifetime_s else None
         )
         policy = await plane.policy_to_store(connection, asked.network_policy, manifest)
+        env = ENV.decrypt(keyring_of(connection), caller.organization_id, lineage.env) | asked.env
         if policy and PACKAGES_PROFILE in policy["egress"]["profiles"]:
-            lineage = replace(lineage, env=plane.mirrors.variables | lineage.env)
+            env = plane.mirrors.variables | env
+        lineage = replace(lineage, env=env)
         draft = Draft(caller, lineage, asked.name, asked.metadata, policy, asked.idle_policy, ends_at)
         draft = replace(draft, term=asked.term, e2b=asked.e2b)
         given = {
@@ -221,7 +224,7 @@ async def _lineage(
                 field="snapshot",
             )
         manifest = await templates.manifest_of(connection, snapshot.template_digest)
-        return replace(snapshot, env=snapshot.env | asked.env), manifest
+        return snapshot, manifest
     offer = plane.fleet.choose(asked.runtime, plane.runtime_aliases)
     named = asked.template or ""
     if asked.digest:
@@ -236,7 +239,7 @@ async def _lineage(
     shape = shape_for(manifest, asked.resources)
     lineage = Lineage(
         *(named, digest, offer.runtime, offer.isolation, offer.environment),
-        *(asked.resources, shape.vcpu, shape.memory_mib, shape.disk_mib, asked.env),
+        *(asked.resources, shape.vcpu, shape.memory_mib, shape.disk_mib, {}),
         await volumes.reserve(connection, caller.organization_id, asked.mounts),
     )
     return lineage, manifest

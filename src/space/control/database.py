@@ -5,12 +5,14 @@ import json
 import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
-from typing import TYPE_CHECKING, Any, Self, TypeAlias
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self, TypeAlias, cast
 
 import asyncpg
 
 from space.control.database_connector import Connector, DatabaseAway, Session, takes_writes
 from space.control.database_url import DatabaseUrl
+from space.control.egress.keyring import Keyring
 from space.model.errors import HostError, ServiceUnavailable
 from space.tasks import first_of
 
@@ -35,14 +37,33 @@ _OUTAGES = (
 logger = logging.getLogger(__name__)
 
 
+class _PooledSession(Session):
+    keyring_file: Path | None
+
+
+def keyring_of(connection: Connection) -> Keyring:
+    """For the columns that are encrypted."""
+    return _read_keyring(cast(_PooledSession, connection).keyring_file)
+
+
+def _read_keyring(path: Path | None) -> Keyring:
+    """Anew each time, so that a rotation needs no restart."""
+    if not path:
+        raise HostError("the database was opened without its keyring")
+    return Keyring.read(path)
+
+
 class Database:
-    def __init__(self, connector: Connector, pool: "asyncpg.Pool[asyncpg.Record]") -> None:
+    def __init__(
+        self, connector: Connector, pool: "asyncpg.Pool[asyncpg.Record]", keyring_file: Path | None
+    ) -> None:
+        self._keyring_file = keyring_file
         self._connector = connector
         self._pool = pool
 
     @classmethod
     @asynccontextmanager
-    async def open(cls, url: str) -> AsyncIterator[Self]:
+    async def open(cls, url: str, keyring_file: Path | None = None) -> AsyncIterator[Self]:
         connector = Connector(parsed := DatabaseUrl.parse(url))
         if parsed.asks_for_channel_binding:
             logger.info("in place of channel_binding=require, connecting with sslmode=verify-full")
@@ -53,23 +74,29 @@ class Database:
 
         async def connect(*_: object, **options: Any) -> Session:
             try:
-                return await connector.connect(**options)
+                session = cast(_PooledSession, await connector.connect(**options))
             except HostError as error:
                 logger.warning("%s", error.message)
                 raise ServiceUnavailable("the database is unavailable") from None
+            session.keyring_file = keyring_file
+            return session
 
         pool = await asyncpg.create_pool(
             min_size=0,  # Or the pool would connect by itself, and log a traceback during each outage.
             max_size=_POOL_SIZE,
             command_timeout=_WITHIN_S,
             connect=connect,
+            connection_class=_PooledSession,
             init=_use_json,
             reset=_keep_as_is,
         )
         try:
-            yield cls(connector, pool)
+            yield cls(connector, pool, keyring_file)
         finally:
             pool.terminate()
+
+    def keyring(self) -> Keyring:
+        return _read_keyring(self._keyring_file)
 
     @asynccontextmanager
     async def connection(self) -> AsyncIterator[Connection]:

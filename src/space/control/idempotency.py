@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from uuid import UUID
 
-from space.control.database import Connection
+from space.control.database import Connection, keyring_of
+from space.control.egress.keyring import Keyring
 from space.model.errors import IdempotencyConflict
 
 
@@ -24,6 +25,7 @@ async def earlier(connection: Connection, key: Key | None, resource_id: str) -> 
     if not key:
         return None
     scope = (key.organization_id, key.route, key.text)
+    signatures = _signatures(keyring_of(connection), key.organization_id, key.request_digest)
     taken = await connection.fetchval(
         """
         INSERT INTO idempotency_keys AS old
@@ -35,7 +37,7 @@ async def earlier(connection: Connection, key: Key | None, resource_id: str) -> 
         WHERE old.expires_at < now()
         RETURNING true
         """,
-        *(*scope, key.request_digest, resource_id),
+        *(*scope, signatures[0], resource_id),
     )
     if taken:
         return None
@@ -47,9 +49,32 @@ async def earlier(connection: Connection, key: Key | None, resource_id: str) -> 
         """,
         *scope,
     )
-    if request_digest != key.request_digest:
+    if request_digest not in (*signatures, key.request_digest):
         raise IdempotencyConflict("this Idempotency-Key was already used for a different request")
     return str(first_id)
+
+
+async def sign_plain_digests(connection: Connection) -> None:
+    """Those that an earlier release stored."""
+    keyring = keyring_of(connection)
+    rows = await connection.fetch(
+        """
+        SELECT organization_id, route, key, request_digest FROM idempotency_keys
+        WHERE starts_with(request_digest, 'sha256:')
+        """
+    )
+    await connection.executemany(
+        """
+        UPDATE idempotency_keys SET request_digest = $5
+        WHERE (organization_id, route, key, request_digest) = ($1, $2, $3, $4)
+        """,
+        [(*row, _signatures(keyring, row["organization_id"], row["request_digest"])[0]) for row in rows],
+    )
+
+
+def _signatures(keyring: Keyring, organization_id: UUID, request_digest: str) -> list[str]:
+    """A plain digest would let whoever reads the database test guesses at a request's variables."""
+    return keyring.derive("requests", organization_id).signatures(request_digest)
 
 
 async def settle(connection: Connection, resource_id: str, outcome: str) -> None:

@@ -1,12 +1,14 @@
 """Sandboxes as the database holds them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from datetime import datetime, timedelta
 from typing import Any
 from uuid import UUID
 
-from space.control.database import Connection
+from space.control.database import Connection, keyring_of
+from space.control.egress.keyring import Keyring
+from space.control.encryption import ENV, Encrypted
 from space.control.tenants import Caller
 from space.model import lifecycle, limits
 from space.model.errors import NotFound
@@ -42,7 +44,8 @@ class Lineage:
     vcpu: int
     memory_mib: int
     disk_mib: int
-    env: dict[str, str] = field(repr=False)
+    env: Encrypted = field(repr=False)
+    """`add` encrypts one that is not yet."""
     mounts: list[dict[str, Any]]
     """It has a working copy of each of these volumes. Whether it is their writer, they say."""
 
@@ -128,6 +131,9 @@ class Sandbox(Lineage):
     def active_at(self) -> dict[Source, datetime]:
         return {Source.ACCESS: self.accessed_at, Source.COMMAND: self.commanded_at}
 
+    def variables(self, keyring: Keyring) -> dict[str, str]:
+        return dict(ENV.decrypt(keyring, self.organization_id, self.env))
+
     def require(self, *states: State, why: str | None = None) -> None:
         state = State.DELETING if self.desired_state == State.DELETED and not self.failure else self.state
         if state not in states:
@@ -147,7 +153,10 @@ def columns_of(pairs: Sequence[tuple[str, str]]) -> tuple[list[str], list[str]]:
 
 
 async def add(connection: Connection, draft: Draft, lease: timedelta | None, node: str | None) -> Sandbox:
-    idle = draft.idle_policy or DEFAULT_IDLE_POLICY
+    idle, lineage = draft.idle_policy or DEFAULT_IDLE_POLICY, draft.lineage
+    if lineage.env and not isinstance(lineage.env, str):
+        env = ENV.encrypt(keyring_of(connection), draft.owner.organization_id, lineage.env)
+        lineage = replace(lineage, env=env)
     [row] = await connection.fetch(
         f"""
         INSERT INTO sandboxes (
@@ -168,7 +177,7 @@ async def add(connection: Connection, draft: Draft, lease: timedelta | None, nod
         ),
         *(draft.network_policy, draft.idle_policy and idle.encode(), draft.ends_at, lease),
         idle.first and timedelta(seconds=idle.first.after_s),
-        *(getattr(draft.lineage, column.name) for column in fields(Lineage)),
+        *(getattr(lineage, column.name) for column in fields(Lineage)),
         *(draft.snapshot_id, draft.term and draft.term.encode(), draft.e2b, node),
     )
     return Sandbox(**row)

@@ -10,7 +10,8 @@ from typing import Any
 from uuid import UUID
 
 from space.control import idempotency, templates
-from space.control.database import Connection
+from space.control.database import Connection, keyring_of
+from space.control.encryption import COMMAND
 from space.control.sandboxes import Sandbox
 from space.control.tenants import KEY_IS_VALID, Caller, require_valid
 from space.model.credentials import Credential, fingerprint
@@ -79,7 +80,7 @@ async def create(
     template = await templates.manifest_of(connection, sandbox.template_digest)
     command = Command(
         argv=asked.argv,
-        env=template.env | sandbox.env | asked.env,
+        env=template.env | sandbox.variables(keyring_of(connection)) | asked.env,
         cwd=posixpath.join(template.cwd or "", asked.cwd) if asked.cwd else template.cwd,
         user=asked.user or template.user,
         timeout_s=asked.timeout_s,
@@ -105,14 +106,23 @@ async def add(
             if (first := await get(connection, sandbox, first_id)).state != SessionState.REVOKED:
                 return first
         raise Conflict("the session that this Idempotency-Key made has ended", reason="session_ended")
+    plain = dataclasses.asdict(command) if command else None
+    encrypted = COMMAND.encrypt(keyring_of(connection), sandbox.organization_id, plain) if plain else None
     [row] = await connection.fetch(
         """
         INSERT INTO sessions (id, sandbox_id, state, command, expires_at, arguments)
         VALUES ($1, $2, 'pending', $3, now() + $4, $5) RETURNING *
         """,
-        *(session_id, sandbox.id, command and dataclasses.asdict(command), _SESSION_LIFE, arguments or {}),
+        *(session_id, sandbox.id, encrypted, _SESSION_LIFE, arguments or {}),
     )
-    return Session(**row)
+    return dataclasses.replace(Session(**row), command=plain)
+
+
+def _decrypted(connection: Connection, sandbox: Sandbox, session: Session) -> Session:
+    if not session.command:
+        return session
+    command = COMMAND.decrypt(keyring_of(connection), sandbox.organization_id, session.command)
+    return dataclasses.replace(session, command=command)
 
 
 async def get(connection: Connection, sandbox: Sandbox, session_id: str) -> Session:
@@ -127,12 +137,13 @@ async def get(connection: Connection, sandbox: Sandbox, session_id: str) -> Sess
     if not row:
         what = "process" if session_id.startswith(Kind.SESSION) else "session"
         raise NotFound(f"the sandbox has no {what} {session_id}")
-    return Session(**row)
+    return _decrypted(connection, sandbox, Session(**row))
 
 
 async def of_sandbox(
     connection: Connection, sandbox_id: str, kind: Kind | None, after: str | None, limit: int
 ) -> list[Session]:
+    """Without their commands."""
     rows = await connection.fetch(
         """
         SELECT * FROM sessions
@@ -141,7 +152,7 @@ async def of_sandbox(
         """,
         *(sandbox_id, kind or "", after or "", limit),
     )
-    return [Session(**row) for row in rows]
+    return [dataclasses.replace(Session(**row), command=None) for row in rows]
 
 
 async def revoke(connection: Connection, session_id: str) -> None:
@@ -208,7 +219,8 @@ async def authenticate(
         raise Unauthorized("the attachment token is unknown or has expired")
     if row["session"]["id"] != session_id:
         raise Forbidden("the attachment token is for another session")
-    return Session(**row["session"]), Sandbox(**row["sandbox"]), row["key_id"]
+    sandbox = Sandbox(**row["sandbox"])
+    return _decrypted(connection, sandbox, Session(**row["session"])), sandbox, row["key_id"]
 
 
 async def mark_open(connection: Connection, session_id: str) -> None:

@@ -4,15 +4,22 @@ import dataclasses
 from datetime import datetime
 from uuid import UUID
 
-from space.control.database import Connection
+from space.control import encryption
+from space.control.database import Connection, keyring_of
+from space.control.encryption import MANIFEST
 from space.model import limits
-from space.model.errors import FailedPrecondition, Forbidden, InvalidRequest, NotFound
+from space.model.errors import FailedPrecondition, Forbidden, InvalidRequest, KeyMissing, NotFound
 from space.model.template import STOCK_NAMES, Manifest, Reference, names_image
 
-EVERYONE = UUID(int=0)
+EVERYONE = encryption.EVERYONE
 """In place of an organization, for the host's own templates."""
 
 
+# A row whose key has been lost opens again once its template is made anew. Plaintext that is there stays,
+# since the host's own templates need no key.
+_RENEWED_MANIFEST = """CASE WHEN jsonb_typeof(templates.manifest) = 'string'
+    THEN excluded.manifest ELSE templates.manifest
+END"""
 _HAS_NO_TAG = """NOT EXISTS (
     SELECT FROM template_tags AS tags
     WHERE (tags.name, tags.digest, tags.organization_id) = (names.name, names.digest, names.organization_id)
@@ -49,10 +56,10 @@ async def set_tag(
     connection: Connection, owner: UUID, name: str, tag: str, digest: str, manifest: Manifest
 ) -> None:
     await connection.execute(
-        """
+        f"""
         WITH template AS (
-            INSERT INTO templates (digest, manifest) VALUES ($3, $4)
-            ON CONFLICT (digest) DO UPDATE SET is_held = true
+            INSERT INTO templates (digest, manifest, min_disk_mib) VALUES ($3, $4, $6)
+            ON CONFLICT (digest) DO UPDATE SET is_held = true, manifest = {_RENEWED_MANIFEST}
         ), named AS (
             INSERT INTO template_names (name, digest, organization_id) VALUES ($1, $3, $5)
             ON CONFLICT DO NOTHING
@@ -60,8 +67,23 @@ async def set_tag(
         INSERT INTO template_tags (name, tag, digest, organization_id) VALUES ($1, $2, $3, $5)
         ON CONFLICT (name, tag, organization_id) DO UPDATE SET digest = excluded.digest
         """,
-        *(name, tag, digest, dataclasses.asdict(manifest), owner),
+        name,
+        tag,
+        digest,
+        dataclasses.asdict(manifest) if owner == EVERYONE else _encrypted(connection, manifest),
+        owner,
+        manifest.min_disk_mib,
     )
+
+
+def _encrypted(connection: Connection, manifest: Manifest) -> str:
+    return MANIFEST.encrypt(keyring_of(connection), EVERYONE, dataclasses.asdict(manifest))
+
+
+def _decrypted(connection: Connection, stored: encryption.Encrypted) -> Manifest:
+    if not isinstance(stored, str):
+        return Manifest.decode(stored)
+    return Manifest.decode(MANIFEST.decrypt(keyring_of(connection), EVERYONE, stored))
 
 
 async def has_any(connection: Connection) -> bool:
@@ -83,9 +105,8 @@ async def mark_stored(connection: Connection, digests: list[str]) -> None:
 
 
 async def manifest_of(connection: Connection, digest: str) -> Manifest:
-    return Manifest.decode(
-        await connection.fetchval("SELECT manifest FROM templates WHERE digest = $1", digest)
-    )
+    query = "SELECT manifest FROM templates WHERE digest = $1"
+    return _decrypted(connection, await connection.fetchval(query, digest))
 
 
 async def resolve(
@@ -123,17 +144,19 @@ async def resolve(
         )
         listed = ", ".join(sorted({*(row[0] for row in known), *(f"{name}:latest" for name in STOCK_NAMES)}))
         raise InvalidRequest(f"there is no template {text}; there are {listed}", field="template")
-    return rows[0]["digest"], Manifest.decode(rows[0]["manifest"])
+    return rows[0]["digest"], _decrypted(connection, rows[0]["manifest"])
 
 
 async def hold(connection: Connection, digest: str, manifest: Manifest) -> None:
     """Keeps one that has no name for as long as the builds that are under way last."""
     await connection.execute(
-        """
-        INSERT INTO templates (digest, manifest) VALUES ($1, $2)
-        ON CONFLICT (digest) DO UPDATE SET is_held = true, used_at = now()
+        f"""
+        INSERT INTO templates (digest, manifest, min_disk_mib) VALUES ($1, $2, $3)
+        ON CONFLICT (digest) DO UPDATE SET is_held = true, used_at = now(), manifest = {_RENEWED_MANIFEST}
         """,
-        *(digest, dataclasses.asdict(manifest)),
+        digest,
+        _encrypted(connection, manifest),
+        manifest.min_disk_mib,
     )
 
 
@@ -156,7 +179,7 @@ async def variants(
     """Of the first `limit` names, newest first within each. A tag that the organization hides is left out."""
     rows = await connection.fetch(
         """
-        SELECT name, digest, manifest, names.created_at, organization_id = $1 AS is_own, ARRAY(
+        SELECT name, digest, manifest, min_disk_mib, names.created_at, organization_id = $1 AS is_own, ARRAY(
             SELECT tag FROM template_tags AS tags
             WHERE (tags.name, tags.digest) = (names.name, names.digest)
               AND tags.organization_id = names.organization_id
@@ -176,7 +199,16 @@ async def variants(
         """,
         *(organization_id, EVERYONE, name, after, limit),
     )
-    return [Variant(**{**row, "manifest": Manifest.decode(row["manifest"])}) for row in rows]
+    found = []
+    for row in rows:
+        try:
+            manifest = _decrypted(connection, row["manifest"])
+        except KeyMissing:  # It is still listed, so that it can be removed.
+            manifest = Manifest(1, "", "", row["min_disk_mib"])
+        found.append(
+            Variant(row["name"], row["digest"], manifest, row["created_at"], row["is_own"], row["tags"])
+        )
+    return found
 
 
 async def own_names(connection: Connection, organization_id: UUID, after: str, limit: int) -> list[str]:

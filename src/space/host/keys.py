@@ -1,9 +1,10 @@
-"""The installation's own keys: its API key, its certificate authority, and those that encrypt secrets."""
+"""The installation's own keys: its API key, its certificate authority, and those that encrypt its data."""
 
 import asyncio
 import os
 
 from space.certificates import new_authority
+from space.control import encryption
 from space.control.database import Database
 from space.control.egress import secrets
 from space.control.egress.keyring import Keyring
@@ -34,17 +35,19 @@ def ensure(installation: Installation) -> None:
 
 
 def rotate(settings: Settings) -> tuple[int, int]:
-    """Encrypts every secret under a new key. Returns how many were, and how many did not open."""
+    """Re-encrypts the database. Returns how many secrets it did, and how many values did not open."""
     installation = settings.installation
     if not installation.is_up():
         raise HostError("the server must be up", hint="Run `space up --detach`.")
 
     async def reseal(keyring: Keyring) -> tuple[int, int]:
         url = installation.database_url_file.read_text()
-        async with Database.open(url) as database, database.transaction() as connection:
-            # Waits for any write that read the keyring before the new key was in it.
-            await connection.execute("LOCK TABLE secrets IN EXCLUSIVE MODE")
-            return await secrets.reseal(connection, keyring)
+        async with Database.open(url, installation.keyring_file) as database:
+            async with database.transaction() as connection:
+                # Waits for any write that read the keyring before the new key was in it.
+                await connection.execute("LOCK TABLE secrets IN EXCLUSIVE MODE")
+                done, unopened = await secrets.reseal(connection, keyring)
+            return done, unopened + await encryption.reencrypt_rows(database)
 
     with files.locked(installation.data_dir / "keys.lock"):
         # The key is on disk before anything needs it, so an interruption loses nothing.

@@ -1,6 +1,6 @@
 """Errors that cross process boundaries. Each class is one `code` of the API."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 
 class SpaceError(Exception):
@@ -85,6 +85,22 @@ class GuestError(SpaceError):
 
 class OperationFailed(SpaceError):
     code, status, retryable = "operation_failed", 500, False
+
+
+class KeyMissing(OperationFailed):
+    """The keyring lacks the key that stored data was encrypted under."""
+
+    @classmethod
+    def of(cls, what: str, key_id: str) -> Self:
+        return cls._saying(f"{what} is encrypted under key {key_id}, which is not in the server's keyring")
+
+    @classmethod
+    def wrong(cls, what: str, key_id: str) -> Self:
+        return cls._saying(f"{what} does not open with key {key_id}, so one of the two has been altered")
+
+    @classmethod
+    def _saying(cls, problem: str) -> Self:
+        return cls(f"{problem}; restore keys/secrets.json from a backup", reason="key_missing")
 
 
 class HostError(SpaceError):

@@ -104,13 +104,13 @@ def default_user(manifest: Manifest) -> str:
     return manifest.env.get(USER_VARIABLE) or ("user,root" if manifest.user == "root" else manifest.user)
 
 
-def variables_of(sandbox: Sandbox) -> dict[str, str]:
+def variables_of(plane: ControlPlane, sandbox: Sandbox) -> dict[str, str]:
     own = {
         "E2B_SANDBOX": "true",
         "E2B_SANDBOX_ID": shown(sandbox.id),
         "E2B_TEMPLATE_ID": template_id(sandbox),
     }
-    return own | sandbox.env
+    return own | sandbox.variables(plane.database.keyring())
 
 
 async def reachable(plane: ControlPlane, sandbox_id: str | None) -> Sandbox:

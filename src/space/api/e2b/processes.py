@@ -129,7 +129,7 @@ async def start(inside: Within, request: Request) -> Response:
     notes = (json.dumps(each) for each in (note | {"envs": config.envs}, note, note | {"cwd": None}))
     command = Command(
         argv=argv,
-        env=manifest.env | variables_of(inside.sandbox) | config.envs,
+        env=manifest.env | variables_of(inside.plane, inside.sandbox) | config.envs,
         cwd=inside.path(config.cwd) if config.cwd else manifest.cwd,
         user=inside.user,
         timeout_s=connect.timeout_s(request),

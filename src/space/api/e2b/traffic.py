@@ -52,7 +52,9 @@ class Traffic:
                 inward = Inward.of(sandbox)
                 headers, body = _headers(scope, address, inward), receive
                 if (address.port, request.method, scope["path"]) == (INTERPRETER_PORT, "POST", "/execute"):
-                    headers, body = await _with_variables(request, headers, variables_of(sandbox))
+                    headers, body = await _with_variables(
+                        request, headers, variables_of(self._plane, sandbox)
+                    )
                 exchange = Exchange(scope, body, send)
                 spares_loopback = not inward.expose_localhost_ports and address.port != INTERPRETER_PORT
                 async with tunnels.dialled(

@@ -1,11 +1,12 @@
-"""The keys that secrets are encrypted under. They are in a file, so a copy of the database opens nothing."""
+"""The keys that stored data is encrypted under. They are in a file, so a copy of the data opens nothing."""
 
 import hmac
 import json
 import secrets
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self
+from typing import Literal, Self
+from uuid import UUID
 
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
@@ -42,6 +43,11 @@ class Keyring:
     @property
     def current(self) -> str:
         return next(reversed(self.keys))
+
+    def derive(self, purpose: Literal["database", "objects", "requests"], owner: UUID) -> "Keyring":
+        """An organization's keys for one purpose, under the same ids. They reveal no other key."""
+        label = f"{purpose} of {owner}".encode()
+        return Keyring({key_id: hmac.digest(key, label, "sha256") for key_id, key in self.keys.items()})
 
     def signatures(self, text: str) -> list[str]:
         """One under each key, the current one's first. Each has 128 bits, in hex."""

@@ -51,7 +51,7 @@ async def in_use(connection: Connection, organization_id: UUID) -> dict[Quota, i
             UNION ALL SELECT coalesce(ceil(size_bytes / 1048576.0), memory_mib + disk_mib)
             FROM snapshots
             WHERE organization_id = $1 AND name IS NOT NULL AND state <> 'deleted'
-            UNION ALL SELECT (manifest ->> 'min_disk_mib')::bigint FROM templates
+            UNION ALL SELECT min_disk_mib FROM templates
             WHERE digest IN (SELECT digest FROM template_names WHERE organization_id = $1)
         )
         SELECT count(*) AS sandboxes, sum(vcpu) FILTER (WHERE has_machine) AS vcpu,

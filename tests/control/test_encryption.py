@@ -1,0 +1,174 @@
+"""Users' variables in the database: encrypted as they are written, after an upgrade and after a rotation."""
+
+import asyncio
+import dataclasses
+import shutil
+
+import pytest
+
+from space.control import builds, encryption, idempotency, sandboxes, sessions, snapshots, templates
+from space.control.database import Database
+from space.control.egress.keyring import Keyring
+from space.control.schema import MIGRATIONS_DIR, migrate
+from space.host.postgres import installed_versions
+from space.model.digests import digest_of
+from space.model.errors import IdempotencyConflict, KeyMissing
+from space.model.ids import uuid7
+from space.model.lifecycle import OperationKind
+from space.model.template import Manifest, Start
+from tests.harness.postgres import external_database
+from tests.harness.rows import DIGEST, new_caller, new_keyring, new_sandbox
+
+ENV = {"TOKEN": "hunter2"}
+MANIFEST = Manifest(1, "x86_64", DIGEST, 7, env=ENV, start=Start(["env", "TOKEN=hunter2"]))
+LOG = "ENV TOKEN=hunter2\nsecond\n"
+REQUEST = digest_of(ENV)
+
+
+@pytest.fixture(scope="module")
+def url():
+    if not installed_versions():
+        pytest.skip("it needs the PostgreSQL that a server's set-up installs")
+    with external_database() as made:
+        yield made
+
+
+@pytest.fixture
+def keyring_file(tmp_path):
+    return new_keyring(tmp_path)
+
+
+@pytest.fixture
+def run(url, keyring_file):
+    """On an empty database."""
+
+    async def opened(work):
+        async with Database.open(url, keyring_file) as database, database.connection() as connection:
+            await connection.execute("DROP SCHEMA public CASCADE; CREATE SCHEMA public")
+            await work(database, connection)
+
+    return lambda work: asyncio.run(opened(work))
+
+
+async def dump(connection):
+    tables = await connection.fetch("SELECT tablename FROM pg_tables WHERE schemaname = 'public'")
+    return str([await connection.fetch(f"SELECT t::text FROM {table} t") for (table,) in tables])
+
+
+async def fill(connection):
+    owner = (caller := await new_caller(connection)).organization_id
+    sandbox = await new_sandbox(connection, caller, ENV)
+    await snapshots.add(connection, sandbox, OperationKind.CHECKPOINT, "named")
+    asked = sessions.CommandRequest(["true"], {}, None, None, None)
+    await sessions.create(connection, sandbox, asked, idempotency.Key(owner, "route", "key", REQUEST))
+    await templates.register(connection, {"mine:latest": "d"}, {"d": MANIFEST}, owner)
+    await builds.add(connection, owner, "build", "mine:latest", False)
+    await builds.write_log(connection, "build", 1, LOG)
+    return sandbox
+
+
+async def assert_opens_and_is_hidden(database, connection, sandbox):
+    stored = await dump(connection)
+    assert "mine" in stored
+    assert "hunter2" not in stored
+    assert REQUEST not in stored
+    owner, keyring = sandbox.organization_id, database.keyring()
+    assert (await sandboxes.get(connection, owner, sandbox.id)).variables(keyring) == ENV
+    assert (
+        encryption.ENV.decrypt(keyring, owner, await connection.fetchval("SELECT env FROM snapshots")) == ENV
+    )
+    session_id = await idempotency.earlier(connection, idempotency.Key(owner, "route", "key", REQUEST), "new")
+    assert (await sessions.get(connection, sandbox, session_id)).command["env"] == ENV
+    with pytest.raises(IdempotencyConflict):
+        await idempotency.earlier(connection, idempotency.Key(owner, "route", "key", digest_of({})), "new")
+    assert await templates.resolve(connection, "mine", owner) == ("d", MANIFEST)
+    assert await connection.fetchval("SELECT min_disk_mib FROM templates WHERE digest = 'd'") == 7
+    assert await builds.read_log(connection, "build", 0) == [(1, LOG)]
+    assert [line for _, line in await builds.read_lines(connection, "build", 1, 5)] == ["second"]
+
+
+def test_variables_are_encrypted_and_a_rotation_leaves_none_under_the_old_key(run, keyring_file):
+    async def work(database, connection):
+        await migrate(database)
+        sandbox = await fill(connection)
+        await assert_opens_and_is_hidden(database, connection, sandbox)
+        old = database.keyring()
+        keyring_file.write_bytes(old.with_new_key().encode())
+        await assert_opens_and_is_hidden(database, connection, sandbox)
+        assert old.current in await dump(connection)
+        assert await encryption.reencrypt_rows(database) == 0
+        assert old.current not in await dump(connection)
+        await assert_opens_and_is_hidden(database, connection, sandbox)
+
+    run(work)
+
+
+def test_an_upgrade_encrypts_the_rows_that_it_finds(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(encryption, "_ROWS_AT_A_TIME", 1)
+    for path in MIGRATIONS_DIR.glob("000*"):
+        shutil.copy(path, tmp_path)
+    nil = f"'{templates.EVERYONE}'"
+
+    async def work(database, connection):
+        await migrate(database, tmp_path)
+        await connection.execute("INSERT INTO templates VALUES ('d', $1)", dataclasses.asdict(MANIFEST))
+        owner = await connection.fetchval(
+            "INSERT INTO organizations VALUES (gen_random_uuid(), 'o') RETURNING id"
+        )
+        await connection.execute(
+            f"""
+            INSERT INTO projects VALUES ({nil}, '{owner}', 'default');
+            INSERT INTO template_names VALUES ('mine', 'd', '{owner}');
+            INSERT INTO template_tags VALUES ('mine', 'latest', 'd', '{owner}');
+            INSERT INTO sandboxes SELECT
+                id, '{owner}', {nil}, NULL, 'mine', 'd', 'r', 'i', 'e', '{{}}', 1, 1, 1,
+                '{{"TOKEN": "hunter2"}}', '{{}}', 'running', 'running', NULL, 1
+            FROM unnest(ARRAY['first', 'second']) AS id;
+            INSERT INTO snapshots VALUES (
+                'snap', '{owner}', 'first', 'checkpoint', 'named', 'ready', 'mine', 'd', 'r', 'i', 'e',
+                '{{}}', 1, 1, 1, '{{"TOKEN": "hunter2"}}'
+            );
+            INSERT INTO sessions VALUES ('proc_1', 'first', 'pending', '{{"env": {{"TOKEN": "hunter2"}}}}');
+            INSERT INTO idempotency_keys
+            VALUES ('{owner}', 'route', 'key', '{REQUEST}', 'proc_1', 'infinity');
+            INSERT INTO builds VALUES ('build', '{owner}', 'mine:latest', false, 'succeeded');
+            INSERT INTO build_logs VALUES ('build', 1, '{LOG}');
+            """
+        )
+        await migrate(database)
+        sandbox = await sandboxes.get(connection, owner, "first")
+        assert sandbox.variables(database.keyring()) == ENV
+        assert await builds.read_log(connection, "build", 0) == [(1, LOG)]
+        assert await encryption.reencrypt_rows(database) == 0
+        await idempotency.sign_plain_digests(connection)
+        await assert_opens_and_is_hidden(database, connection, sandbox)
+
+    run(work)
+
+
+def test_a_lost_key_is_named_and_destroys_nothing(run, keyring_file):
+    async def work(database, connection):
+        await migrate(database)
+        sandbox, lost = await fill(connection), database.keyring()
+        await templates.register(connection, {"base:latest": "b"}, {"b": Manifest(1, "x86_64", DIGEST, 1)})
+        await templates.tag(connection, sandbox.organization_id, "alias:latest", "b")
+        keyring_file.write_bytes(Keyring().with_new_key().encode())
+        with pytest.raises(KeyMissing, match=f"key {lost.current}, which is not in the server's keyring"):
+            sandbox.variables(database.keyring())
+        assert (await templates.resolve(connection, "base"))[0] == "b"
+        listed = await templates.variants(connection, sandbox.organization_id, limit=9)
+        assert [variant.name for variant in listed] == ["alias", "base", "mine"]
+        assert await encryption.reencrypt_rows(database) == 5
+        keyring_file.write_bytes(Keyring(lost.keys | database.keyring().keys).encode())
+        await assert_opens_and_is_hidden(database, connection, sandbox)
+
+    run(work)
+
+
+def test_a_value_opens_only_for_its_organization_and_purpose():
+    keyring, ours, theirs = Keyring().with_new_key(), uuid7(), uuid7()
+    stored = encryption.ENV.encrypt(keyring, ours, ENV)
+    assert encryption.ENV.decrypt(keyring, ours, stored) == ENV
+    for column, owner in ((encryption.ENV, theirs), (encryption.COMMAND, ours)):
+        with pytest.raises(KeyMissing, match="does not open"):
+            column.decrypt(keyring, owner, stored)
