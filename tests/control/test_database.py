@@ -57,7 +57,6 @@ def test_a_page_of_a_list_reads_only_its_own_rows(url):
     as_e2b = {
         "beyond": None,
         "oldest_first": False,
-        "without_metadata": ["a"],
         "since": None,
         "templates": None,
     }

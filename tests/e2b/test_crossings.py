@@ -90,6 +90,36 @@ def test_a_mount_waits_for_a_write_and_one_that_is_cut_changes_nothing(server):
     server.http.delete(f"/volumes/{volume['volumeID']}").raise_for_status()
 
 
+def test_no_metadata_makes_a_users_sandbox_one_of_spaces_helpers(server):
+    volume_id = server.client.volumes.create("marked", size_mib=16).id
+    volume = server.http.get(f"/volumes/{volume_id}").json()
+    holder, url = server.http_with(volume["token"]), f"/volumecontent/{volume['volumeID']}/file"
+    holder.put(url, params={"path": "/f"}, content="kept").raise_for_status()
+    helpers = server.sql("SELECT metadata::text FROM sandboxes WHERE helper_for = $1", volume_id)
+    assert [row[0] for row in helpers] == ["{}"]
+
+    mounts = [{"name": "marked", "path": "/data"}]
+    box = Box(server, volumeMounts=mounts)
+    body = {"template": "marked", "dockerfile": "FROM base\nRUN sleep 600"}
+    build_id = server.http.post("/v1/template-builds", json=body).json()["id"]
+    marks = {"template_build": build_id, "volume_caretaker": volume_id}
+    server.http.patch(f"/v1/sandboxes/{box.native_id}", json={"metadata": marks}).raise_for_status()
+
+    def helping():
+        listed = server.http.get("/v1/sandboxes").json()["data"]
+        return {each["id"][4:].replace("-", "") for each in listed if each["helper_for"] == build_id}
+
+    builder = eventually(helping, "the build's sandbox")
+    listed = {each["sandboxID"] for each in server.http.get("/v2/sandboxes").json()}
+    assert listed & {box.id, *builder} == {box.id}
+    server.http.post(f"/v1/template-builds/{build_id}:cancel").raise_for_status()
+    eventually(lambda: not helping(), "the build's sandbox to go")
+    refused(server.http.post("/sandboxes", json={"templateID": "base", "volumeMounts": mounts}), 409)
+    assert box.native.files.read("/data/f") == b"kept"
+    box.native.delete()
+    server.client.volumes.delete("marked")
+
+
 def test_a_native_secret_keeps_its_capitals(server):
     server.client.set_secret("MY_TOKEN", "0123456789")
     placeholder = server.http.get("/secrets/MY_TOKEN").json()["placeholder"]

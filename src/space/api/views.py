@@ -94,6 +94,7 @@ class Sandbox(BaseModel):
     environment: str
     node: str | None = Field(description="Where its machine is.")
     metadata: dict[str, str | bool | int]
+    helper_for: str | None = Field(description="The build or the volume that Space made it for, if any.")
     volume_mounts: list[VolumeMount]
     idle_timeout: str | None
     idle_action: str | None
@@ -129,6 +130,7 @@ class Sandbox(BaseModel):
             environment=row.environment,
             node=None if row.state == State.SUSPENDED else row.node,
             metadata=row.metadata,
+            helper_for=row.helper_for,
             volume_mounts=[
                 VolumeMount(
                     volume=each["name"],

@@ -16,7 +16,7 @@ from space.builds.log import Log
 from space.builds.recovery import Recovery
 from space.builds.requests import BuildRequest, FromArchive, FromDockerfile, FromImage, FromSandbox, FromSteps
 from space.builds.site import Site
-from space.control import builds, creation, idempotency, images, templates
+from space.control import builds, changes, creation, idempotency, images, templates
 from space.control.builds import Build, BuildState
 from space.control.creation import AwaitedBuild, NewBuild, SandboxRequest
 from space.control.operations import Operation
@@ -212,7 +212,7 @@ class Builder:
             error = SpaceError("the build failed; the api's log has the details")
         # If the database is away, the sweep fails the build.
         with suppress(ServiceUnavailable):
-            deletions = await self._recovery.delete_sandboxes(site.caller.organization_id, site.build_id)
+            deletions = await changes.delete_helpers(self._plane, site.build_id)
             await self._plane.news.wait_all(deletions, _DELETED_WITHIN_S)
             await site.log.write()
             try:

@@ -10,14 +10,10 @@ import secrets
 import time
 from contextlib import suppress
 from datetime import datetime
-from uuid import UUID
 
-from space.builds.site import METADATA_KEY
-from space.control import builds, changes, templates
+from space.control import builds, changes
 from space.control.database import Connection
-from space.control.operations import Operation
 from space.control.plane import ControlPlane
-from space.control.tenants import Caller
 from space.model.errors import ServiceUnavailable
 
 _SWEEP_EVERY_S = 2
@@ -54,10 +50,6 @@ class Recovery:
                 logger.exception("cannot look for abandoned builds")
             await asyncio.sleep(_SWEEP_EVERY_S / 2)
 
-    async def delete_sandboxes(self, organization_id: UUID, build_id: str) -> list[Operation]:
-        owner = Caller(organization_id, templates.EVERYONE)
-        return await changes.delete_matching(self._plane, owner, [(METADATA_KEY, build_id)], None)
-
     async def _keep_sweeping(self, connection: Connection, fails_from: float) -> None:
         """On the lock's connection, so that its loss shows."""
         first_seen: dict[tuple[str, datetime], float] = {}
@@ -76,5 +68,5 @@ class Recovery:
         if build.error:
             for sandbox_id in await builds.release_waiting(connection, build.id):
                 self._plane.reconciler.drive(sandbox_id)
-        await self.delete_sandboxes(build.organization_id, build.id)
+        await changes.delete_helpers(self._plane, build.id)
         await builds.mark_cleared(connection, build.id)

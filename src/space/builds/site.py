@@ -21,8 +21,6 @@ from space.model.lifecycle import OperationKind
 from space.model.template import Manifest
 from space.rpc.messages import Made
 
-METADATA_KEY = "template_build"
-
 # If its server dies, the build is failed and its sandboxes deleted long before this.
 _OUTLIVES_BUILD_S = 600
 
@@ -93,17 +91,18 @@ class Site:
             name=None,
             resources=resources,
             env={},
-            metadata={METADATA_KEY: self.build_id},
+            metadata={},
             network_policy=policy,
             idle_policy=IdlePolicy(()),
             max_lifetime_s=self.request.timeout_s + _OUTLIVES_BUILD_S,
             queue_timeout_s=None,
             purpose="building a template",
+            helper_for=self.build_id,
         )
         [operation] = await creation.create(self.plane, self.caller, asked, None, None)
         await self._succeeded(operation)
         yield operation.sandbox_id
-        # After a failure, the builder deletes whatever has this metadata.
+        # After a failure, the builder deletes all of the build's sandboxes.
         with suppress(SpaceError):
             await self._succeeded(await self._asking(operation.sandbox_id).plain(OperationKind.DELETE))
 

@@ -169,3 +169,12 @@ async def delete_matching(
     for operation in batch:
         plane.reconciler.take_up(operation)
     return batch
+
+
+async def delete_helpers(plane: ControlPlane, build_id: str) -> list[Operation]:
+    async with plane.database.transaction() as connection:
+        ids = await sandboxes.helpers_for(connection, build_id)
+        batch = await operations.add_deletes(connection, await sandboxes.lock_all(connection, ids))
+    for operation in batch:
+        plane.reconciler.take_up(operation)
+    return batch

@@ -76,6 +76,8 @@ class SandboxRequest:
     e2b: dict[str, Any] | None = None
     purpose: str | None = None
     """Of one that Space makes for the caller, who could otherwise not tell what passed a quota."""
+    helper_for: str | None = None
+    """The id of the build or the volume that such a sandbox serves."""
     image: ImageRequest | None = None
     new_build: NewBuild | None = None
     """It goes with `image`."""
@@ -107,7 +109,7 @@ async def create(
             env = plane.mirrors.variables | env
         lineage = replace(lineage, env=env)
         draft = Draft(caller, lineage, asked.name, asked.metadata, policy, asked.idle_policy, ends_at)
-        draft = replace(draft, term=asked.term, e2b=asked.e2b)
+        draft = replace(draft, term=asked.term, e2b=asked.e2b, helper_for=asked.helper_for)
         given = {
             "queue_timeout_s": asked.queue_timeout_s,
             "build_id": asked.awaited and asked.awaited.build_id,

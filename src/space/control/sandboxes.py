@@ -80,6 +80,7 @@ class Draft:
     snapshot_id: str | None = None
     term: Term | None = None
     e2b: dict[str, Any] | None = None
+    helper_for: str | None = None
 
 
 @dataclass(frozen=True)
@@ -113,6 +114,8 @@ class Sandbox(Lineage):
     pod: str | None = None
     frozen_from: str | None = None
     was_lost: bool = False
+    helper_for: str | None = None
+    """The id of the build or the volume that Space made it for."""
 
     @property
     def its_term(self) -> Term | None:
@@ -162,10 +165,10 @@ async def add(connection: Connection, draft: Draft, lease: timedelta | None, nod
         INSERT INTO sandboxes (
             id, organization_id, project_id, name, metadata, network_policy, idle_policy, ends_at,
             desired_state, state, generation, lease_expires_at, review_at, {LINEAGE}, snapshot_id, term, e2b,
-            node
+            node, helper_for
         ) VALUES (
             $1, $2, $3, $4, $5, $6, $7, $8, 'running', 'creating', 1, now() + $9, least($8, now() + $10),
-            $11, $12, $13, $14, $15, $16, $17, $18, $19, $20, $21, $22, $23, $24, $25
+            $11, $12, $13, $14, $15, $16, $17, $18, $19, $20, $21, $22, $23, $24, $25, $26
         ) RETURNING *
         """,
         *(
@@ -178,7 +181,7 @@ async def add(connection: Connection, draft: Draft, lease: timedelta | None, nod
         *(draft.network_policy, draft.idle_policy and idle.encode(), draft.ends_at, lease),
         idle.first and timedelta(seconds=idle.first.after_s),
         *(getattr(lineage, column.name) for column in fields(Lineage)),
-        *(draft.snapshot_id, draft.term and draft.term.encode(), draft.e2b, node),
+        *(draft.snapshot_id, draft.term and draft.term.encode(), draft.e2b, node, draft.helper_for),
     )
     return Sandbox(**row)
 
@@ -212,26 +215,25 @@ async def wanted(
     oldest_first: bool,
     states: Sequence[str],
     metadata: Sequence[tuple[str, str]],
-    without_metadata: Sequence[str],
     since: datetime | None,
     templates: list[str] | None,
 ) -> list[Sandbox]:
-    """Those that are not about to be deleted. A template with no tag stands for any. CASE as in `newest`."""
+    """Users' own that are not being deleted. A template with no tag stands for any. CASE as in `newest`."""
     further, direction, start = (">", "ASC", "") if oldest_first else ("<", "DESC", "~")
     rows = await connection.fetch(
         f"""
         SELECT * FROM sandboxes
         WHERE organization_id = $3 AND state <> 'deleted' AND id {further} $4 AND CASE WHEN
-          {HAS_METADATA} AND desired_state <> 'deleted' AND state = ANY ($5) AND NOT metadata ?| $6
-          AND coalesce(created_at >= $7, true)
-          AND ($8::text[] IS NULL OR $8 && ARRAY(
+          {HAS_METADATA} AND desired_state <> 'deleted' AND state = ANY ($5) AND helper_for IS NULL
+          AND coalesce(created_at >= $6, true)
+          AND ($7::text[] IS NULL OR $7 && ARRAY(
               SELECT unnest(ARRAY[named, split_part(named, ':', 1), named || ':latest'])
               FROM coalesce(e2b ->> 'snapshot', template) AS named
           ))
         THEN true END
-        ORDER BY id {direction} LIMIT $9
+        ORDER BY id {direction} LIMIT $8
         """,
-        *(*columns_of(metadata), organization_id, beyond or start, states, without_metadata),
+        *(*columns_of(metadata), organization_id, beyond or start, states),
         *(since, templates, limit),
     )
     return [Sandbox(**row) for row in rows]
@@ -273,6 +275,15 @@ async def with_metadata(
         ORDER BY id LIMIT $4
         """,
         *(*columns_of(metadata), organization_id, limits.MAX_BATCH),
+    )
+    return [row[0] for row in rows]
+
+
+async def helpers_for(connection: Connection, build_id: str) -> list[str]:
+    """Those that are not being deleted."""
+    rows = await connection.fetch(
+        "SELECT id FROM sandboxes WHERE helper_for = $1 AND (desired_state <> 'deleted' OR state = 'failed')",
+        build_id,
     )
     return [row[0] for row in rows]
 

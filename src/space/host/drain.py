@@ -4,7 +4,6 @@ import asyncio
 import time
 from contextlib import suppress
 
-from space.builds.site import METADATA_KEY as BUILD_KEY
 from space.control import builds, operations, sandboxes
 from space.control.database import Connection, Database
 from space.control.operations import Operation
@@ -83,7 +82,7 @@ async def _request(connection: Connection, failed_builds: list[str]) -> list[Ope
     for sandbox in await sandboxes.lock_all(
         connection, [live.id for live in await sandboxes.live(connection)]
     ):
-        if sandbox.metadata.get(BUILD_KEY) in failed_builds:
+        if sandbox.helper_for in failed_builds:
             continue
         ahead = await operations.unfinished(connection, sandbox.id)
         if not any(operation.arguments.keys() & {"queue_timeout_s", "build_id"} for operation in ahead):

@@ -79,7 +79,7 @@ class Workspace:
                 raise InvalidRequest(
                     f"the limit is {self.plan.max_forks} forks; those to discard are: {_listed(forks)}"
                 )
-            children = await sandbox.fork(copies, metadata=_MADE_BY)
+            children = await sandbox.fork(copies, metadata={**_MADE_BY, **(await sandbox.info()).metadata})
             return [self._add(f"fork-{next(self._fork_numbers)}", child) for child in children]
 
     async def discard_checkpoint(self, name: str, checkpoint: str) -> None:
@@ -186,7 +186,7 @@ class Workspace:
         options: SandboxOptions = {
             **self.plan.options,
             **orphans.idle_options(self.plan),
-            "metadata": {**(self.plan.options.get("metadata") or {}), **_MADE_BY},
+            "metadata": {**_MADE_BY, **(self.plan.options.get("metadata") or {})},
             "on_build_log": self._on_build_log,
         }
         return await client.create(self.plan.template, **options)

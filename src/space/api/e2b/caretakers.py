@@ -21,8 +21,6 @@ from space.model.template import DEFAULT_TEMPLATE
 from space.model.volumes import MountRequest
 from space.rpc.privileged import PrivilegedFiles
 
-METADATA_KEY = "volume_caretaker"
-
 # Its deletion is what saves the volume.
 _IDLE_S = 5
 _DISK_MIB = 1024
@@ -42,7 +40,7 @@ async def share_new(plane: ControlPlane, writer: Sandbox) -> None:
 async def dismiss(plane: ControlPlane, caller: Caller, named: str) -> None:
     """Ends the volume's caretaker, once its transfers have ended."""
     with suppress(NotFound):
-        if (writer := await _writer(plane, caller, named)) and METADATA_KEY in writer.metadata:
+        if (writer := await _writer(plane, caller, named)) and writer.helper_for:
             for _ in range(_AWAIT_TRANSFERS_S * 20):
                 if not plane.activity.streams_of(writer.id):
                     asking = changes.Request(plane, caller, writer.id, None)
@@ -101,7 +99,7 @@ async def _running_writer(plane: ControlPlane, caller: Caller, volume_id: str) -
             if ahead:
                 await succeeded(plane, ahead[-1])
             await asyncio.sleep(0.2)  # Whoever dismissed it gets the volume first.
-        elif METADATA_KEY in writer.metadata and writer.state not in (State.RUNNING, *RISING):
+        elif writer.helper_for and writer.state not in (State.RUNNING, *RISING):
             await dismiss(plane, caller, volume_id)
         else:
             try:
@@ -128,13 +126,14 @@ async def _hire(plane: ControlPlane, caller: Caller, volume_id: str) -> None:
         name=None,
         resources={"disk_mib": _DISK_MIB},
         env={},
-        metadata={METADATA_KEY: volume_id},
+        metadata={},
         network_policy=CLOSED,
         idle_policy=IdlePolicy.after(_IDLE_S, Action.DELETE),
         max_lifetime_s=None,
         queue_timeout_s=None,
         mounts=[MountRequest(volume_id, "/volume", False)],
         purpose="reaching the files of a volume that is not mounted",
+        helper_for=volume_id,
     )
     [operation] = await creation.create(plane, caller, asked, None, None)
     await share_new(plane, await plane.sandbox(caller, (await succeeded(plane, operation)).sandbox_id))

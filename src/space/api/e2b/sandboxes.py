@@ -10,13 +10,12 @@ from fastapi import Query, Response
 from pydantic import AwareDatetime, Field
 
 from space.api.context import Context, Managing
-from space.api.e2b import caretakers, names, network, views
+from space.api.e2b import names, network, views
 from space.api.e2b.addresses import own_id
 from space.api.e2b.bodies import Body, Seconds, unsupported
 from space.api.e2b.creation import DEFAULT_TIMEOUT_S, Retention
 from space.api.e2b.management import Json, Paged, management_router, succeeded
 from space.api.fields import size_of, text_up_to
-from space.builds.site import METADATA_KEY as BUILD_KEY
 from space.control import changes, operations, sandboxes
 from space.control.sandboxes import Sandbox
 from space.model import limits
@@ -81,7 +80,6 @@ async def list_sandboxes(
             oldest_first=order == "asc",
             states=[each for name in wanted for each in views.STATES[name]],
             metadata=_pairs(metadata),
-            without_metadata=(BUILD_KEY, caretakers.METADATA_KEY),
             since=since and max(min(since, _LATEST), _EARLIEST),
             templates=[template, f"{name}:{names.swapped(tag)}"] if template else None,
         )

@@ -53,6 +53,7 @@ function details(sandbox) {
         `${size.vcpu} vCPU · ${bytes(size.memory_mib * MIB)} memory · ${bytes(size.disk_mib * MIB)} disk`,
       ],
       ["Node", sandbox.node ?? "None"],
+      ...(sandbox.helper_for ? [["Helper for", sandbox.helper_for]] : []),
       ["Created", when(sandbox.created_at)],
       ["When idle", idle ?? "It stays as it is"],
       ["Next expiry", sandbox.expires_at ? when(sandbox.expires_at) : "None"],
