@@ -2,12 +2,18 @@
 opening a new route to anyone takes a change to this file."""
 
 import re
+from uuid import UUID
 
 import pytest
 
 from space.api.e2b.app import MANAGEMENT
+from space.control.egress.keyring import Keyring
+from space.control.tokens import Grant
+from space.model.credentials import Credential
+from tests.harness.e2b_box import Box
 from tests.harness.http import new_command
 from tests.harness.tenants import tenant_of
+from tests.harness.waiting import eventually
 
 EVENTS = "GET /v1/sessions/{session_id}/events"
 WITHOUT_A_KEY = {"POST /v1/sign-in", EVENTS}
@@ -25,6 +31,7 @@ FOR_READERS = re.compile(
 )
 FOR_ADMINS = re.compile(r"\w+ /v1/(projects|api-keys|audit-events).*")
 FOR_OPERATORS = re.compile(r"\w+ /v1/(nodes|pools|organizations|garbage|egress-profiles/).*")
+OF_THE_ORGANIZATION = re.compile(r"\w+ (/v\d)?/template.*")
 
 # A value for every field that some route requires, so that a request gets as far as its resource.
 FIELDS = {
@@ -58,12 +65,14 @@ def victim(shared_server):
     with tenant_of(shared_server) as tenant:
         sandbox = tenant.client.create(metadata=FIELDS["metadata"], network_policy={"egress": {}})
         command = new_command(tenant, sandbox, "sleep 600")
-        tenant.client.volumes.create("private", size_mib=16)
+        sandbox.run("curl -s http://denied.test")  # For the egress log.
+        tenant.volume_id = tenant.client.volumes.create("private", size_mib=16).id
         tenant.client.templates.tag("base", "private")
         tenant.client.set_secret("private", FIELDS["value"])
         tenant.http.post("/v1/projects", json={"name": "private"}).raise_for_status()
         build = {"template": "private", "dockerfile": "FROM base"}
         checkpoint = tenant.http.post(f"/v1/sandboxes/{sandbox.id}:checkpoint", json={"name": "kept"}).json()
+        eventually(tenant.client.snapshots, "the checkpoint")
         tenant.token = command["attach"]["token"]
         tenant.ids = {
             "sandbox_id": sandbox.id,
@@ -93,7 +102,7 @@ def walk(shared_server, victim):
         sizes = {"size_mib": 32} if "size_mib" in model.get("properties", ()) else {}
         return {name: FIELDS[name] for name in model.get("required", ())} | sizes | one_of
 
-    def walk(secret, wanted=lambda name: True):
+    def walk(secret, wanted=lambda name: True, **ids):
         answers = {}
         with shared_server.http_with(secret) as http:
             for path, methods in document["paths"].items():
@@ -101,7 +110,7 @@ def walk(shared_server, victim):
                     if wanted(name := f"{method.upper()} {path}"):
                         asked = [each for each in route.get("parameters", ()) if each["in"] == "query"]
                         query = {each["name"]: FIELDS[each["name"]] for each in asked if each.get("required")}
-                        url = path.format(**victim.ids)
+                        url = path.format(**victim.ids | ids)
                         answers[name] = http.request(method, url, params=query, json=body_of(route))
         return answers
 
@@ -167,6 +176,124 @@ def test_another_organizations_key_finds_nothing(walk, victim, tenant):
     for route in ("projects", "api-keys"):
         body = {"name": "planted", "organization": victim.name}
         assert tenant.http.post(f"/v1/{route}", json=body).status_code == 404
+
+
+def test_another_projects_key_finds_nothing(walk, victim):
+    neighbour, colleague = victim.key("member", project="private")["key"], victim.key("member")["key"]
+    admin = victim.key("admin", project="private")["key"]
+
+    def is_of_a_project(name):
+        others = (FOR_ADMINS, FOR_OPERATORS, OF_THE_ORGANIZATION)
+        return name not in WITHOUT_A_KEY and not any(each.fullmatch(name) for each in others)
+
+    def is_one_thing(name):
+        return is_of_a_project(name) and "{" in name and name != "PUT /v1/secrets/{name}"
+
+    for ids in ({}, {"name": victim.volume_id}):
+        answers = walk(neighbour, is_one_thing, **ids)
+        assert len(answers) > 50
+        assert statuses(answers, but=[404]) == {}
+    for key in (colleague, admin):
+        read = walk(
+            key, lambda name: is_one_thing(name) and FOR_READERS.fullmatch(name), name=victim.volume_id
+        )
+        assert read
+        assert statuses(read, but=[200]) == {}
+
+    def lists_that_tell(key):
+        lists = walk(key, lambda name: is_of_a_project(name) and name.startswith("GET") and "{" not in name)
+        telling = (victim.ids["sandbox_id"], victim.volume_id)
+        return {name[8:] for name, answer in lists.items() if any(each in answer.text for each in telling)}
+
+    every = {"sandboxes", "snapshots", "volumes", "operations", "lifecycle-events", "egress-events"}
+    assert lists_that_tell(colleague) == lists_that_tell(admin) == every | {"usage/sandboxes"}
+    assert lists_that_tell(neighbour) == set()
+
+
+def test_another_projects_key_can_name_nothing_in_a_query_or_a_body(shared_server, victim):
+    sandbox_id, snapshot_id = victim.ids["sandbox_id"], victim.ids["snapshot_id"]
+    secret = {"value": FIELDS["value"], "sandbox_id": sandbox_id}
+    with shared_server.http_with(victim.key("member", project="private")["key"]) as http:
+        for route in ("operations", "snapshots", "egress-events", "usage/sandboxes"):
+            assert http.get(f"/v1/{route}", params={"sandbox_id": sandbox_id}).json()["data"] == []
+        matching = http.post("/v1/sandboxes:batch_delete", json={"metadata": FIELDS["metadata"]})
+        assert matching.json()["sandbox_ids"] == []
+        for answer in (
+            http.post("/v1/sandboxes", json={"snapshot": snapshot_id}),
+            http.post("/v1/template-builds", json={"template": "stolen", "sandbox_id": sandbox_id}),
+            http.put("/v1/secrets/planted", json=secret),
+            http.post("/sandboxes", json={"templateID": snapshot_id}),
+        ):
+            assert answer.status_code == 404, answer.text
+        for volume in ("private", victim.volume_id):
+            for answer in (
+                http.post(
+                    "/v1/sandboxes",
+                    json={"template": "base", "volume_mounts": [{"volume": volume, "mount": "/data"}]},
+                ),
+                http.post(
+                    "/sandboxes",
+                    json={"templateID": "base", "volumeMounts": [{"name": volume, "path": "/d"}]},
+                ),
+            ):
+                assert (answer.status_code, "there is no volume" in answer.text) == (400, True)
+
+
+def test_another_projects_key_finds_nothing_through_e2bs_routes(shared_server, victim):
+    sandbox, volume, snapshot = (
+        each.partition("_")[2]
+        for each in (victim.ids["sandbox_id"], victim.volume_id, victim.ids["snapshot_id"])
+    )
+    neighbour, answers = victim.key("member", project="private"), {}
+    with shared_server.http_with(neighbour["key"]) as http:
+        for route in (route for router in MANAGEMENT for route in router.routes):
+            if re.match(r"(/v2)?/(sandboxes|volumes|secrets)/\{", route.path):
+                path = route.path.format(sandbox_id=sandbox, volume_id=volume, named="private")
+                required = {"set_timeout": {"timeout": 60}, "update_secret": {"value": FIELDS["value"]}}
+                answers[route.name] = http.request(*route.methods, path, json=required.get(route.name, {}))
+        answers["alias"] = http.get(f"/templates/aliases/{snapshot}")
+        answers["delete_snapshot"] = http.delete(f"/templates/{snapshot}")
+        assert len(answers) > 15
+        assert statuses(answers, but=[404]) == {}
+        for path in ("/v2/sandboxes", "/snapshots", "/volumes", "/secrets"):
+            assert (http.get(path).json(), bool(victim.http.get(path).json())) == ([], True), path
+
+    # As a key could get them before projects were apart.
+    keyring = Keyring.read(shared_server.installation.keyring_file)
+
+    def opens(key):
+        def token(kind, subject):
+            return Grant(UUID(subject), UUID(key["id"])).tokens(keyring, kind)[0]
+
+        with shared_server.http_with(token(Credential.VOLUME_TOKEN, volume)) as http:
+            inside = http.get("/health", headers={"X-Access-Token": token(Credential.ACCESS_TOKEN, sandbox)})
+            return [each.status_code != 401 for each in (inside, http.get(f"/volumecontent/{volume}/file"))]
+
+    assert (opens(neighbour), opens(victim.key("member"))) == ([False, False], [True, True])
+
+
+def test_each_project_has_its_own_names_and_families(server, tenant):
+    tenant.http.post("/v1/projects", json={"name": "web"}).raise_for_status()
+    web, once = server.http_with(tenant.key("member", project="web")["key"]), {"Idempotency-Key": "same"}
+    volumes, boxes = [], []
+    for http in (web, tenant.http):
+        volumes.append(http.post("/v1/volumes", json={"name": "data", "size_mib": 16}, headers=once).json())
+        boxes.append(box := Box(server, http))
+        http.post(f"/sandboxes/{box.id}/snapshots", json={"name": "ready"}).raise_for_status()
+    assert volumes[0]["id"] != volumes[1]["id"]
+    assert [http.get("/v1/volumes/data").json() for http in (web, tenant.http)] == volumes
+    [kept] = web.get("/v1/snapshots").json()["data"]
+    copy = Box(server, web, templateID="ready")
+
+    tenant.client.create(snapshot=kept["id"])
+    family = web.get(f"/v1/sandboxes/{copy.native_id}/family").json()["data"]
+    assert [each["sandbox_id"] for each in family] == [boxes[0].native_id, copy.native_id]
+
+    for box in (boxes[0], copy):
+        web.delete(f"/sandboxes/{box.id}").raise_for_status()
+    assert "still has volumes" in tenant.http.delete("/v1/projects/web").text
+    web.delete("/v1/volumes/data").raise_for_status()
+    assert "still has named snapshots" in tenant.http.delete("/v1/projects/web").text
 
 
 def test_a_read_only_key_gets_no_token_from_e2bs_routes(shared_server, victim):

@@ -73,7 +73,7 @@ def test_a_page_of_a_list_reads_only_its_own_rows(url):
             for (function, options), plan in itertools.product(lists.items(), ("custom", "generic")):
                 await connection.execute(f"SET plan_cache_mode = force_{plan}_plan")
                 before = await connection.fetchval(read)
-                page = await function(connection, owner.organization_id, limit=100, metadata=[], **options)
+                page = await function(connection, owner, limit=100, metadata=[], **options)
                 assert len(page) == 100
                 assert await connection.fetchval(read) - before < 200, (function, plan)
 
@@ -105,7 +105,7 @@ def test_a_database_from_before_snapshots_opens_whole(url, tmp_path):
             )
         await migrate(database)
         async with database.connection() as connection:
-            sandbox = await sandboxes.get(connection, EVERYONE, "sbx")
+            sandbox = await sandboxes.get(connection, tenants.Caller(EVERYONE, EVERYONE), "sbx")
             assert (sandbox.name, sandbox.idle) == ("kept", IdlePolicy.after(300))
             assert (sandbox.node, await connection.fetchval("SELECT sandbox_id FROM usage_spans")) == (
                 "local",

@@ -60,7 +60,9 @@ async def fill(connection):
     sandbox = await new_sandbox(connection, caller, ENV)
     await snapshots.add(connection, sandbox, OperationKind.CHECKPOINT, "named")
     asked = sessions.CommandRequest(["true"], {}, None, None, None)
-    await sessions.create(connection, sandbox, asked, idempotency.Key(owner, "route", "key", REQUEST))
+    await sessions.create(
+        connection, sandbox, asked, idempotency.Key(owner, caller.project_id, "route", "key", REQUEST)
+    )
     await templates.register(connection, {"mine:latest": "d"}, {"d": MANIFEST}, owner)
     await builds.add(connection, owner, "build", "mine:latest", False)
     await builds.write_log(connection, "build", 1, LOG)
@@ -73,14 +75,15 @@ async def assert_opens_and_is_hidden(database, connection, sandbox):
     assert "hunter2" not in stored
     assert REQUEST not in stored
     owner, keyring = sandbox.organization_id, database.keyring()
-    assert (await sandboxes.get(connection, owner, sandbox.id)).variables(keyring) == ENV
+    assert (await sandboxes.get(connection, sandbox.owner, sandbox.id)).variables(keyring) == ENV
     assert (
         encryption.ENV.decrypt(keyring, owner, await connection.fetchval("SELECT env FROM snapshots")) == ENV
     )
-    session_id = await idempotency.earlier(connection, idempotency.Key(owner, "route", "key", REQUEST), "new")
+    key = idempotency.Key(owner, sandbox.project_id, "route", "key", REQUEST)
+    session_id = await idempotency.earlier(connection, key, "new")
     assert (await sessions.get(connection, sandbox, session_id)).command["env"] == ENV
     with pytest.raises(IdempotencyConflict):
-        await idempotency.earlier(connection, idempotency.Key(owner, "route", "key", digest_of({})), "new")
+        await idempotency.earlier(connection, dataclasses.replace(key, request_digest=digest_of({})), "new")
     assert await templates.resolve(connection, "mine", owner) == ("d", MANIFEST)
     assert await connection.fetchval("SELECT min_disk_mib FROM templates WHERE digest = 'd'") == 7
     assert await builds.read_log(connection, "build", 0) == [(1, LOG)]
@@ -136,7 +139,7 @@ def test_an_upgrade_encrypts_the_rows_that_it_finds(run, tmp_path, monkeypatch):
             """
         )
         await migrate(database)
-        sandbox = await sandboxes.get(connection, owner, "first")
+        sandbox = await sandboxes.find(connection, "first")
         assert sandbox.variables(database.keyring()) == ENV
         assert await builds.read_log(connection, "build", 0) == [(1, LOG)]
         assert await encryption.reencrypt_rows(database) == 0

@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import AsyncExitStack, nullcontext
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from types import SimpleNamespace
 from unittest import mock
@@ -113,14 +114,14 @@ def test_volumes_are_refused_until_one_is_deleted(call, caller, other, monkeypat
     monkeypatch.setattr(limits, "MAX_VOLUMES", 2)
 
     def add(owner, name):
-        call(volumes.add, owner.organization_id, Kind.VOLUME.new(), name, 16)
+        call(volumes.add, owner, Kind.VOLUME.new(), name, 16)
 
     add(caller, "a")
     add(caller, "b")
     with pytest.raises(FailedPrecondition, match="may have 2 volumes"):
         add(caller, "c")
     add(other, "c")
-    call(volumes.delete, caller.organization_id, "a")
+    call(volumes.delete, caller, "a")
     add(caller, "c")
 
 
@@ -208,7 +209,9 @@ def test_an_egress_log_keeps_the_latest_of_each_sort_while_they_are_young(call, 
     quiet = call(add, "quiet", *sorts[0])
     latest = [call(add, "busy", *sort) for sort in sorts * 3][len(sorts) :]
     call(audit.prune, timedelta(days=1))
-    kept = call(audit.read, caller.organization_id, sandbox_id=None, is_allowed=None, after=0, limit=100)
+    kept = call(
+        audit.read, replace(caller, role=Role.ADMIN), sandbox_id=None, is_allowed=None, after=0, limit=100
+    )
     assert [row.id for row in kept] == [quiet, *latest]
 
 

@@ -40,7 +40,7 @@ def upgraded(shared_server, tmp_path):  # That server's set-up installs PostgreS
         ("organizations", {"id": ORGANIZATION, "name": "acme"}),
         row("projects", id=DEFAULT, name="default"),
         row("projects", id=WEB, name="web"),
-        ("templates", {"digest": "d", "manifest": {}}),
+        ("templates", {"digest": "d", "manifest": {"min_disk_mib": 1}}),
     ]
 
     async def upgrade(url, rows, queries):
@@ -76,3 +76,51 @@ def test_only_spaces_own_sandboxes_become_helpers(upgraded):
     )
     assert helpers == {"builder": "bld", "caretaker": "vol"}
     assert metadata == {"a user's": of_build, "a writer": of_volume}
+
+
+def test_what_had_no_project_gets_that_of_its_sandbox(upgraded):
+    def snapshot(of):
+        return row("snapshots", id=of, sandbox_id=of, made_by="checkpoint", state="ready", **LINEAGE)
+
+    def mount(volume, is_read_only=False):
+        return {"volume_id": volume, "is_read_only": is_read_only}
+
+    def descent(child, parent):
+        return "descents", {"sandbox_id": child, "parent_id": parent, "root_id": "a"}
+
+    def key(role, project):
+        columns = {"id": (key_id := uuid7()), "project_id": project, "name": role, "role": role}
+        token = {"fingerprint": key_id.bytes, "sandbox_id": "b", "port": 80, "key_id": key_id}
+        return ("api_keys", columns | {"fingerprint": key_id.bytes}), ("port_tokens", token)
+
+    created = {"action": "create_sandbox", "subject": "audited", "actor": "acme/web/ci"}
+    logged = {"at": NOW, "count": 1, "is_allowed": True, "event": {}}
+    replay = {"route": "r", "key": "k", "request_digest": "d", "expires_at": NOW}
+    snapshots, volumes, log, replays, roots, tokens = upgraded(
+        [
+            sandbox("a", mounts=[mount("written")]),
+            sandbox("b", WEB, mounts=[mount("shared")]),
+            sandbox("c", WEB, mounts=[mount("written"), mount("read", True)]),
+            sandbox("d", mounts=[mount("shared", True)]),
+            row("audit_events", id=uuid7(), at=NOW, event=created),
+            *map(snapshot, ("b", "audited", "forgotten")),
+            row("volumes", id="written", name="written", size_mib=1, writer_id="a"),
+            *(row("volumes", id=name, name=name, size_mib=1) for name in ("shared", "read", "unused")),
+            *(row("egress_events", sandbox_id=name, **logged) for name in ("b", "forgotten")),
+            row("idempotency_keys", resource_id="b", **replay),
+            *(descent(*pair) for pair in ("ba", "cb", "da")),
+            ("ports", {"sandbox_id": "b", "port": 80, "is_public": False}),
+            *(*key("member", DEFAULT), *key("admin", DEFAULT), *key("member", WEB)),
+        ],
+        "SELECT id, project_id FROM snapshots",
+        "SELECT id, project_id FROM volumes",
+        "SELECT sandbox_id, project_id FROM egress_events",
+        "SELECT resource_id, project_id FROM idempotency_keys",
+        "SELECT sandbox_id, root_id FROM descents",
+        "SELECT (role, project_id), true FROM port_tokens JOIN api_keys ON id = key_id",
+    )
+    assert snapshots == {"b": WEB, "audited": WEB, "forgotten": DEFAULT}
+    assert volumes == {"written": DEFAULT, "shared": WEB, "read": WEB, "unused": DEFAULT}
+    assert (log, replays) == ({"b": WEB, "forgotten": None}, {"b": WEB})
+    assert roots == {"c": "b", "d": "a"}
+    assert set(tokens) == {("admin", DEFAULT), ("member", WEB)}

@@ -17,10 +17,8 @@ def test_a_controller_whose_lease_ran_out_cannot_finish(server, sandbox):
             # Rolled back, so that the server's own controller never sees any of it.
             transaction = connection.transaction()
             await transaction.start()
-            organization = await connection.fetchval(
-                "SELECT organization_id FROM sandboxes WHERE id = $1", sandbox.id
-            )
-            row = await sandboxes.get(connection, organization, sandbox.id, lock=True)
+            owner = (await sandboxes.find(connection, sandbox.id)).owner
+            row = await sandboxes.get(connection, owner, sandbox.id, lock=True)
             operation = await operations.add(
                 connection, Kind.OPERATION.new(), row, OperationKind.DELETE, OperationState.QUEUED
             )

@@ -35,4 +35,4 @@ async def new_sandbox(connection, owner, env=None):
         connection, sandboxes.Draft(owner, lineage, None, {}, None, None, None), None, None
     )
     await connection.execute("UPDATE sandboxes SET state = 'running' WHERE id = $1", added.id)
-    return await sandboxes.get(connection, owner.organization_id, added.id)
+    return await sandboxes.get(connection, owner, added.id)

@@ -39,7 +39,7 @@ def tenant_of(server):
         for snapshot in client.snapshots():
             client.delete_snapshot(snapshot)
         for volume in client.volumes.list():
-            client.volumes.delete(volume.name)
+            client.volumes.delete(volume.id)
         for template in {each["name"] for each in tenant.http.get("/v1/templates").json()["data"]} - {"base"}:
             tenant.http.delete(f"/v1/templates/{template}")
     gone = server.http.delete(f"/v1/organizations/{tenant.name}")

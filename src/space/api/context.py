@@ -78,7 +78,9 @@ class Context:
         # Without logins, since not even a password's digest is stored.
         given = body.model_dump(exclude_defaults=True, exclude={"logins"}) if body else None
         asked = [self.request.path_params, given]
-        return idempotency.Key(self.caller.organization_id, route, text, digest_of(asked))
+        return idempotency.Key(
+            self.caller.organization_id, self.caller.project_id, route, text, digest_of(asked)
+        )
 
     def asking(self, sandbox_id: str, key: str | None, body: BaseModel | None = None) -> changes.Request:
         return changes.Request(

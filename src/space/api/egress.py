@@ -66,12 +66,12 @@ async def get_network_policy(context: Managing, sandbox_id: str, response: Respo
 @router.get("/sandboxes/{sandbox_id}/network-policy/suggestion", openapi_extra=INCUBATING)
 async def suggest_network_policy(context: Managing, sandbox_id: str) -> Policy:
     """Its policy, plus what it was denied for want of a rule. The guest chose those, so review them."""
-    plane, organization_id = context.plane, context.caller.organization_id
+    plane, caller = context.plane, context.caller
     sandbox_id = Kind.SANDBOX.parse(sandbox_id, "sandbox_id")
     await plane.gateways.collect(sandbox_id)
     async with plane.database.connection() as connection:
-        stored = await sandboxes.policy_of(connection, organization_id, sandbox_id)
-        denied = await audit.unlisted(connection, organization_id, sandbox_id)
+        stored = await sandboxes.policy_of(connection, caller, sandbox_id)
+        denied = await audit.unlisted(connection, caller.organization_id, sandbox_id)
         bounds = await plane.current_bounds(connection)
     policy = Policy.model_validate(stored) if stored else CLOSED
     in_force, added = bounds.in_force(policy), dict[str, Destination]()
@@ -105,7 +105,7 @@ async def list_egress_events(
     async with context.plane.database.connection() as connection:
         rows = await audit.read(
             connection,
-            context.caller.organization_id,
+            context.caller,
             sandbox_id=sandbox_id,
             is_allowed=None if decision is None else decision == "allow",
             after=after if is_newest_first else max(after, paging.last_number),

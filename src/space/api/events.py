@@ -63,7 +63,7 @@ async def list_lifecycle_events(
     last_event_id: LastEventId = None,
 ) -> Answer:
     """List what happened to sandboxes, oldest first; with `Accept: text/event-stream`, follow it."""
-    wanted = events.Filter(context.caller.organization_id, metadata=pairs_of(metadata or []))
+    wanted = events.Filter(context.caller, metadata=pairs_of(metadata or []))
     return await _answer(context, wanted, last_event_id or after, Paging("lifecycle events", limit, cursor))
 
 
@@ -77,9 +77,9 @@ async def list_sandbox_events(
     last_event_id: LastEventId = None,
 ) -> Answer:
     """The same for one sandbox, even a deleted one."""
-    wanted = events.Filter(context.caller.organization_id, Kind.SANDBOX.parse(sandbox_id, "sandbox_id"))
+    wanted = events.Filter(context.caller, Kind.SANDBOX.parse(sandbox_id, "sandbox_id"))
     async with context.plane.database.connection() as connection:
-        await sandboxes.policy_of(connection, wanted.organization_id, str(wanted.sandbox_id))
+        await sandboxes.policy_of(connection, context.caller, str(wanted.sandbox_id))
     return await _answer(context, wanted, last_event_id or after, Paging("lifecycle events", limit, cursor))
 
 
@@ -88,8 +88,8 @@ async def list_operation_events(context: Managing, operation_id: str) -> Answer:
     """The same for one operation. Its stream ends with `operation.completed`."""
     operation_id = Kind.OPERATION.parse(operation_id, "operation_id")
     async with context.plane.database.connection() as connection:
-        operation = await operations.get(connection, context.caller.organization_id, operation_id)
-    wanted = events.Filter(operation.organization_id, operation.sandbox_id, operation.id)
+        operation = await operations.get(connection, context.caller, operation_id)
+    wanted = events.Filter(context.caller, operation.sandbox_id, operation.id)
     return await _answer(context, wanted, None, Paging("lifecycle events", 0, None))
 
 

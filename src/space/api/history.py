@@ -60,13 +60,13 @@ async def list_operations(
     limit: Limit = 0,
     cursor: Cursor = None,
 ) -> views.Page[views.Operation]:
-    """List the organization's operations of the last week, newest first."""
+    """List the operations of the last week, newest first."""
     refuse_near_misses(context.request.query_params, ("sandbox_id", "kind", "limit", "cursor"), {})
     paging = Paging("operations", limit, cursor)
     async with context.plane.database.connection() as connection:
         rows = await operations.newest(
             connection,
-            context.caller.organization_id,
+            context.caller,
             sandbox_id=None if sandbox_id is None else Kind.SANDBOX.parse(sandbox_id, "sandbox_id"),
             kind=kind,
             before=paging.last_id,

@@ -49,7 +49,7 @@ async def list_sandboxes(
     async with context.plane.database.connection() as connection:
         rows = await sandboxes.newest(
             connection,
-            context.caller.organization_id,
+            context.caller,
             before=paging.last_id,
             limit=paging.to_fetch,
             states=_states(state or []),
@@ -96,7 +96,7 @@ async def get_operation(context: Managing, operation_id: str, prefer: Prefer = N
     """Read an operation; with `Prefer: wait=SECONDS`, once it has ended."""
     operation_id = Kind.OPERATION.parse(operation_id, "operation_id")
     async with context.plane.database.connection() as connection:
-        operation = await operations.get(connection, context.caller.organization_id, operation_id)
+        operation = await operations.get(connection, context.caller, operation_id)
     return views.Operation.of(await context.plane.news.wait(operation, wait_s(prefer, 0)))
 
 

@@ -42,9 +42,7 @@ async def list_snapshots(
     paging = Paging("snapshots", limit, cursor)
     sandbox_id = None if sandbox_id is None else Kind.SANDBOX.parse(sandbox_id, "sandbox_id")
     async with context.plane.database.connection() as connection:
-        rows = await snapshots.newest(
-            connection, context.caller.organization_id, sandbox_id, paging.last_id, paging.to_fetch
-        )
+        rows = await snapshots.newest(connection, context.caller, sandbox_id, paging.last_id, paging.to_fetch)
     return paging.page([Snapshot.of(row) for row in rows], lambda snapshot: snapshot.id)
 
 
@@ -70,7 +68,7 @@ async def delete_snapshot(context: Managing, snapshot_id: str) -> Ok:
     """Delete a named snapshot. Sandboxes that were made from it are not affected."""
     snapshot_id = Kind.SNAPSHOT.parse(snapshot_id, "snapshot_id")
     async with context.plane.database.transaction() as connection:
-        await snapshots.delete(connection, context.caller.organization_id, snapshot_id)
+        await snapshots.delete(connection, context.caller, snapshot_id)
     context.plane.news.tell()
     return Ok()
 
@@ -78,6 +76,4 @@ async def delete_snapshot(context: Managing, snapshot_id: str) -> Ok:
 async def _get(context: Managing, snapshot_id: str, sandbox_id: str | None) -> Snapshot:
     snapshot_id = Kind.SNAPSHOT.parse(snapshot_id, "snapshot_id")
     async with context.plane.database.connection() as connection:
-        return Snapshot.of(
-            await snapshots.get(connection, context.caller.organization_id, snapshot_id, sandbox_id)
-        )
+        return Snapshot.of(await snapshots.get(connection, context.caller, snapshot_id, sandbox_id))

@@ -104,6 +104,7 @@ async def list_sandbox_usage(
     async with context.plane.database.connection() as connection:
         rows = await usage.by_sandbox(
             *(connection, owner.id, period.since, period.until),
+            project_id=None if context.caller.is_operator else context.caller.only_project,
             sandbox_id=None if sandbox_id is None else Kind.SANDBOX.parse(sandbox_id, "sandbox_id"),
             before=paging.last_id,
             limit=paging.to_fetch,

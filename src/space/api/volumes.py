@@ -2,6 +2,7 @@
 
 from datetime import datetime
 from typing import Annotated, ClassVar, Self
+from uuid import UUID
 
 from fastapi import Path
 from pydantic import BaseModel, Field
@@ -19,7 +20,7 @@ from space.model.volumes import NAME_PATTERN
 
 router = management_router("volumes")
 
-Named = Annotated[str, Path(pattern=NAME_PATTERN, description="Its name or id.")]
+Named = Annotated[str, Path(pattern=NAME_PATTERN, description="Its id, or its name in the key's project.")]
 
 _DEFAULT_MIB = 10_240
 
@@ -43,6 +44,7 @@ class CreateVolume(Size):
 class Volume(BaseModel):
     id: str
     name: str
+    project_id: UUID
     size_mib: int
     writer_id: str | None = Field(description="The sandbox that writes to it.")
     stored_bytes: int | None = Field(description="Before compression and sharing; null until it is saved.")
@@ -62,12 +64,12 @@ async def create_volume(
     """Create an empty volume, by default of 10 GiB."""
     if body.name.lower().startswith(f"{Kind.VOLUME}_"):
         raise InvalidRequest(f"name must not begin with {Kind.VOLUME}_", field="name")
-    organization_id, volume_id, size_mib = context.caller.organization_id, Kind.VOLUME.new(), body.mebibytes()
+    caller, volume_id, size_mib = context.caller, Kind.VOLUME.new(), body.mebibytes()
     async with context.plane.database.transaction() as connection:
         if first_id := await idempotency.earlier(connection, context.key(idempotency_key, body), volume_id):
-            return Volume.of(await volumes.get(connection, organization_id, first_id))
+            return Volume.of(await volumes.get(connection, caller, first_id))
         return Volume.of(
-            await volumes.add(connection, organization_id, volume_id, body.name, size_mib or _DEFAULT_MIB)
+            await volumes.add(connection, caller, volume_id, body.name, size_mib or _DEFAULT_MIB)
         )
 
 
@@ -76,16 +78,14 @@ async def list_volumes(context: Managing, limit: Limit = 0, cursor: Cursor = Non
     """List volumes, newest first."""
     paging = Paging("volumes", limit, cursor)
     async with context.plane.database.connection() as connection:
-        rows = await volumes.newest(
-            connection, context.caller.organization_id, paging.last_id, paging.to_fetch
-        )
+        rows = await volumes.newest(connection, context.caller, paging.last_id, paging.to_fetch)
     return paging.page(list(map(Volume.of, rows)), lambda volume: volume.id)
 
 
 @router.get("/volumes/{name}", openapi_extra=INCUBATING)
 async def get_volume(context: Managing, name: Named) -> Volume:
     async with context.plane.database.connection() as connection:
-        return Volume.of(await volumes.get(connection, context.caller.organization_id, name))
+        return Volume.of(await volumes.get(connection, context.caller, name))
 
 
 @router.patch("/volumes/{name}", openapi_extra=INCUBATING)
@@ -94,20 +94,20 @@ async def grow_volume(context: Managing, name: Named, body: Size) -> Volume:
     if not (size_mib := body.mebibytes()):
         raise InvalidRequest("give size_mib or size_gib", field="size_mib")
     async with context.plane.database.transaction() as connection:
-        return Volume.of(await volumes.grow(connection, context.caller.organization_id, name, size_mib))
+        return Volume.of(await volumes.grow(connection, context.caller, name, size_mib))
 
 
 @router.post("/volumes/{name}:release", openapi_extra=INCUBATING)
 async def release_volume(context: Managing, name: Named) -> Volume:
     """Take a volume from its writer without saving. It keeps what it had before that one mounted it."""
     async with context.plane.database.transaction() as connection:
-        return Volume.of(await volumes.take_away(connection, context.caller.organization_id, name))
+        return Volume.of(await volumes.take_away(connection, context.caller, name))
 
 
 @router.delete("/volumes/{name}", openapi_extra=INCUBATING)
 async def delete_volume(context: Managing, name: Named) -> Ok:
     """Delete a volume that has no writer. Readers keep their copies."""
     async with context.plane.database.transaction() as connection:
-        await volumes.delete(connection, context.caller.organization_id, name)
+        await volumes.delete(connection, context.caller, name)
     context.plane.news.tell()
     return Ok()

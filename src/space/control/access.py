@@ -21,7 +21,7 @@ async def rouse(plane: ControlPlane, sandbox: Sandbox, source: Source) -> Sandbo
     plane.activity.note(sandbox.id, source)
     if sandbox.state in DORMANT and sandbox.desired_state != State.DELETED:
         async with plane.database.transaction() as connection:
-            sandbox = await sandboxes.get(connection, sandbox.organization_id, sandbox.id, lock=True)
+            sandbox = await sandboxes.get(connection, sandbox.owner, sandbox.id, lock=True)
             ahead = await operations.unfinished(connection, sandbox.id)
             will_sleep = operations.projected(sandbox, ahead) in DORMANT
             if will_sleep and (

@@ -110,7 +110,7 @@ class Actions:
         while True:
             async with self._database.connection() as connection:
                 build = await builds.get(connection, sandbox.organization_id, build_id)
-                current = await sandboxes.get(connection, sandbox.organization_id, sandbox.id)
+                current = await sandboxes.get(connection, sandbox.owner, sandbox.id)
             if build.digest:
                 return await self._take_template(sandbox, build.digest)
             if build.failure:

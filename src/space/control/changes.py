@@ -85,7 +85,7 @@ class Request:
 
     async def rollback(self, named: str) -> Operation:
         async def record(connection: Connection, sandbox: Sandbox, operation_id: str) -> Operation:
-            snapshot = await snapshots.get(connection, sandbox.organization_id, named, sandbox.id)
+            snapshot = await snapshots.get(connection, sandbox.owner, named, sandbox.id)
             return await operations.request(
                 connection,
                 sandbox,
@@ -117,7 +117,7 @@ class Request:
         """It needs no worker, and so no operation."""
         async with self.plane.database.transaction() as connection:
             is_replay = await idempotency.earlier(connection, self.key, self.sandbox_id)
-            sandbox = await sandboxes.get(connection, self.caller.organization_id, self.sandbox_id, lock=True)
+            sandbox = await sandboxes.get(connection, self.caller, self.sandbox_id, lock=True)
             if is_replay:
                 return sandbox
             ahead = await operations.unfinished(connection, sandbox.id)
@@ -127,7 +127,7 @@ class Request:
     async def renew(self, seconds: float, *, only_later: bool = False) -> None:
         """Its term ends this long from now. With `only_later`, one that has no term is left without."""
         async with self.plane.database.transaction() as connection:
-            sandbox = await sandboxes.get(connection, self.caller.organization_id, self.sandbox_id, lock=True)
+            sandbox = await sandboxes.get(connection, self.caller, self.sandbox_id, lock=True)
             ahead = await operations.unfinished(connection, sandbox.id)
             dataclasses.replace(sandbox, state=operations.projected(sandbox, ahead)).require(
                 State.RUNNING, State.PAUSED
@@ -140,7 +140,7 @@ class Request:
     async def retain(self, kept_s: float | None) -> None:
         """For one that is suspended, it counts from now."""
         async with self.plane.database.transaction() as connection:
-            sandbox = await sandboxes.get(connection, self.caller.organization_id, self.sandbox_id, lock=True)
+            sandbox = await sandboxes.get(connection, self.caller, self.sandbox_id, lock=True)
             if not (term := sandbox.its_term):
                 raise FailedPrecondition("a retention needs a timeout, and this sandbox has none")
             left_s = 0 if sandbox.state == State.SUSPENDED and not term.runs_on else None
@@ -150,8 +150,8 @@ class Request:
         operation_id = Kind.OPERATION.new()
         async with self.plane.database.transaction() as connection:
             if first_id := await idempotency.earlier(connection, self.key, operation_id):
-                return await operations.get(connection, self.caller.organization_id, first_id)
-            sandbox = await sandboxes.get(connection, self.caller.organization_id, self.sandbox_id, lock=True)
+                return await operations.get(connection, self.caller, first_id)
+            sandbox = await sandboxes.get(connection, self.caller, self.sandbox_id, lock=True)
             operation = await record(connection, sandbox, operation_id)
         self.plane.reconciler.take_up(operation)
         return operation
@@ -164,7 +164,7 @@ async def delete_matching(
     async with plane.database.transaction() as connection:
         if earlier_id := await idempotency.earlier(connection, key, batch_id):
             return await operations.of_batch(connection, earlier_id)
-        ids = await sandboxes.with_metadata(connection, caller.organization_id, metadata)
+        ids = await sandboxes.with_metadata(connection, caller, metadata)
         batch = await operations.add_deletes(connection, await sandboxes.lock_all(connection, ids), batch_id)
     for operation in batch:
         plane.reconciler.take_up(operation)

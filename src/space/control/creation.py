@@ -32,7 +32,7 @@ from space.model.ids import Kind
 from space.model.lifecycle import OperationKind, OperationState
 from space.model.shape import shape_for
 from space.model.template import DEFAULT_TEMPLATE, PACKAGES_PROFILE, Manifest
-from space.model.tenancy import Quota
+from space.model.tenancy import Quota, Role
 from space.model.terms import Term
 from space.model.volumes import MountRequest
 
@@ -92,7 +92,7 @@ async def create(
         if earlier_id := await idempotency.earlier(connection, key, first_id):
             if count:
                 return await operations.of_batch(connection, earlier_id)
-            return [await operations.get(connection, caller.organization_id, earlier_id)]
+            return [await operations.get(connection, caller, earlier_id)]
         if count and count > 1 and not all(mount.is_read_only for mount in asked.mounts):
             raise InvalidRequest(
                 "a volume has one writer, so a batch can only read it", field="volume_mounts"
@@ -153,8 +153,8 @@ async def fork(
     fork_id = Kind.OPERATION.new()
     async with plane.database.transaction() as connection:
         if earlier_id := await idempotency.earlier(connection, key, fork_id):
-            return await operations.get(connection, caller.organization_id, earlier_id)
-        parent = await sandboxes.get(connection, caller.organization_id, sandbox_id, lock=True)
+            return await operations.get(connection, caller, earlier_id)
+        parent = await sandboxes.get(connection, caller, sandbox_id, lock=True)
         if len(metadata := parent.metadata | metadata) > limits.MAX_METADATA_ENTRIES:
             raise InvalidRequest(
                 f"metadata: with the parent's, it exceeds {limits.MAX_METADATA_ENTRIES} entries",
@@ -163,7 +163,7 @@ async def fork(
         if any("build_id" in ahead.arguments for ahead in await operations.unfinished(connection, parent.id)):
             raise Conflict("cannot fork a sandbox that still waits for its template", state=parent.state)
         # The parent's project, since that decides which secrets its policy names.
-        owner = Caller(parent.organization_id, parent.project_id)
+        owner = parent.owner
         # One with a term has no other end, so its children need that or the default policy.
         idle = None if parent.idle_policy is None or (parent.term and not term) else parent.idle
         draft = Draft(
@@ -219,7 +219,9 @@ async def _lineage(
     plane: ControlPlane, connection: Connection, caller: Caller, asked: SandboxRequest
 ) -> tuple[Lineage, Manifest]:
     if asked.snapshot:
-        snapshot = await snapshots.get(connection, caller.organization_id, asked.snapshot)
+        # The build cache is the whole organization's, like its templates.
+        reader = replace(caller, role=Role.ADMIN) if asked.helper_for else caller
+        snapshot = await snapshots.get(connection, reader, asked.snapshot)
         if snapshot.name is None:
             raise InvalidRequest(
                 "this is where a sandbox was last suspended; fork or checkpoint that sandbox",
@@ -242,6 +244,6 @@ async def _lineage(
     lineage = Lineage(
         *(named, digest, offer.runtime, offer.isolation, offer.environment),
         *(asked.resources, shape.vcpu, shape.memory_mib, shape.disk_mib, {}),
-        await volumes.reserve(connection, caller.organization_id, asked.mounts),
+        await volumes.reserve(connection, caller, asked.mounts),
     )
     return lineage, manifest

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
-from uuid import UUID
 
 from space.control import sandboxes
 from space.control.database import Connection
+from space.control.tenants import Caller
 
 _LOCK = 0x4C494645  # "LIFE"
 
@@ -24,7 +24,7 @@ class Event:
 
 @dataclass(frozen=True)
 class Filter:
-    organization_id: UUID
+    caller: Caller
     sandbox_id: str | None = None
     operation_id: str | None = None
     metadata: Sequence[tuple[str, str]] = ()
@@ -54,10 +54,11 @@ async def read(connection: Connection, wanted: Filter, after: int, limit: int) -
         FROM lifecycle_events AS events JOIN sandboxes ON sandboxes.id = sandbox_id
         WHERE events.organization_id = $3 AND sequence > $4 AND sequence <= $5 AND {sandboxes.HAS_METADATA}
           AND {"sandbox_id = $6" if wanted.sandbox_id else "$6::text IS NULL"}
-          AND ($7::text IS NULL OR operation_id = $7)
+          AND ($7::text IS NULL OR operation_id = $7) AND coalesce(project_id = $9, true)
         ORDER BY sequence LIMIT $8
         """,
         *sandboxes.columns_of(wanted.metadata),
-        *(wanted.organization_id, after, highest, wanted.sandbox_id, wanted.operation_id, limit),
+        *(wanted.caller.organization_id, after, highest, wanted.sandbox_id, wanted.operation_id, limit),
+        wanted.caller.only_project,
     )
     return [Event(**row) for row in rows], rows[-1]["sequence"] if len(rows) == limit else max(highest, after)

@@ -28,7 +28,7 @@ class Relative:
 
 
 async def of(connection: Connection, sandbox_id: str, after: str | None, limit: int) -> list[Relative]:
-    """Oldest first. A family has one organization, which the caller has checked."""
+    """Oldest first. A family has one project, which the caller has checked."""
     rows = await connection.fetch(
         """
         WITH root AS (SELECT coalesce((SELECT root_id FROM descents WHERE sandbox_id = $1), $1) AS id),

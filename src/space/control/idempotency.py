@@ -11,6 +11,7 @@ from space.model.errors import IdempotencyConflict
 @dataclass(frozen=True)
 class Key:
     organization_id: UUID
+    project_id: UUID
     route: str
     text: str
     request_digest: str
@@ -24,20 +25,20 @@ async def earlier(connection: Connection, key: Key | None, resource_id: str) -> 
     """
     if not key:
         return None
-    scope = (key.organization_id, key.route, key.text)
+    scope = (key.project_id, key.route, key.text)
     signatures = _signatures(keyring_of(connection), key.organization_id, key.request_digest)
     taken = await connection.fetchval(
         """
         INSERT INTO idempotency_keys AS old
-            (organization_id, route, key, request_digest, resource_id, expires_at)
-        VALUES ($1, $2, $3, $4, $5, now() + interval '24 hours')
-        ON CONFLICT (organization_id, route, key) DO UPDATE
+            (project_id, route, key, request_digest, resource_id, organization_id, expires_at)
+        VALUES ($1, $2, $3, $4, $5, $6, now() + interval '24 hours')
+        ON CONFLICT (project_id, route, key) DO UPDATE
         SET request_digest = excluded.request_digest, resource_id = excluded.resource_id,
             expires_at = excluded.expires_at
         WHERE old.expires_at < now()
         RETURNING true
         """,
-        *(*scope, signatures[0], resource_id),
+        *(*scope, signatures[0], resource_id, key.organization_id),
     )
     if taken:
         return None
@@ -45,7 +46,7 @@ async def earlier(connection: Connection, key: Key | None, resource_id: str) -> 
     [(request_digest, first_id)] = await connection.fetch(
         """
         SELECT request_digest, resource_id FROM idempotency_keys
-        WHERE (organization_id, route, key) = ($1, $2, $3)
+        WHERE (project_id, route, key) = ($1, $2, $3)
         """,
         *scope,
     )

@@ -89,7 +89,7 @@ class News:
 
     async def _read(self, operation: Operation) -> Operation:
         async with self._database.connection() as connection:
-            return await operations.get(connection, operation.organization_id, operation.id)
+            return await operations.reread(connection, operation)
 
     async def _read_batch(self, batch: list[Operation]) -> list[Operation]:
         async with self._database.connection() as connection:

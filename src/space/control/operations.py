@@ -9,6 +9,7 @@ from space.control import snapshots
 from space.control.database import Connection
 from space.control.sandboxes import Sandbox
 from space.control.tenancy import quotas
+from space.control.tenants import Caller
 from space.model import lifecycle, limits
 from space.model.errors import NotFound, RateLimited
 from space.model.ids import Kind
@@ -19,6 +20,9 @@ from space.telemetry import tracing
 SAVES = (OperationKind.SUSPEND, OperationKind.CHECKPOINT, OperationKind.FORK)
 
 _CARRIED = ("request_id", "traceparent")
+_IN_REACH = """organization_id = $1 AND (
+    $2::uuid IS NULL OR (SELECT project_id FROM sandboxes WHERE sandboxes.id = sandbox_id) = $2
+)"""
 
 
 @dataclass(frozen=True)
@@ -42,18 +46,24 @@ class Operation:
     completed_at: datetime | None
 
 
-async def get(connection: Connection, organization_id: UUID, operation_id: str) -> Operation:
+async def get(connection: Connection, caller: Caller, operation_id: str) -> Operation:
     row = await connection.fetchrow(
-        "SELECT * FROM operations WHERE id = $1 AND organization_id = $2", operation_id, organization_id
+        f"SELECT * FROM operations WHERE {_IN_REACH} AND id = $3", *caller.reach, operation_id
     )
     if not row:
         raise NotFound(f"there is no operation {operation_id}")
     return Operation(**row)
 
 
+async def reread(connection: Connection, operation: Operation) -> Operation:
+    if not (row := await connection.fetchrow("SELECT * FROM operations WHERE id = $1", operation.id)):
+        raise NotFound(f"there is no operation {operation.id}")
+    return Operation(**row)
+
+
 async def newest(
     connection: Connection,
-    organization_id: UUID,
+    caller: Caller,
     *,
     sandbox_id: str | None,
     kind: OperationKind | None,
@@ -61,14 +71,14 @@ async def newest(
     limit: int,
 ) -> list[Operation]:
     # A statement for each combination, so that each has its own index.
-    whose = "sandbox_id = $2" if sandbox_id else "$2::text IS NULL"
-    which = "kind = $3" if kind else "$3::text IS NULL"
+    whose = "sandbox_id = $3" if sandbox_id else "$3::text IS NULL"
+    which = "kind = $4" if kind else "$4::text IS NULL"
     rows = await connection.fetch(
         f"""
-        SELECT * FROM operations WHERE organization_id = $1 AND {whose} AND {which} AND id < $4
-        ORDER BY id DESC LIMIT $5
+        SELECT * FROM operations WHERE {_IN_REACH} AND {whose} AND {which} AND id < $5
+        ORDER BY id DESC LIMIT $6
         """,
-        *(organization_id, sandbox_id, kind, before or "~", limit),
+        *(*caller.reach, sandbox_id, kind, before or "~", limit),
     )
     return [Operation(**row) for row in rows]
 

@@ -54,10 +54,10 @@ class ControlPlane:
 
     async def sandbox(self, caller: Caller, sandbox_id: str) -> Sandbox:
         async with self.database.connection() as connection:
-            return await sandboxes.get(connection, caller.organization_id, sandbox_id)
+            return await sandboxes.get(connection, caller, sandbox_id)
 
     async def reread(self, sandbox: Sandbox) -> Sandbox:
-        return await self.sandbox(Caller(sandbox.organization_id, sandbox.project_id), sandbox.id)
+        return await self.sandbox(sandbox.owner, sandbox.id)
 
     async def current_bounds(self, connection: Connection) -> Bounds:
         """With the stored profiles."""

@@ -9,7 +9,7 @@ from uuid import UUID
 from space.control.database import Connection, keyring_of
 from space.control.egress.keyring import Keyring
 from space.control.encryption import ENV, Encrypted
-from space.control.tenants import Caller
+from space.control.tenants import Caller, in_reach
 from space.model import lifecycle, limits
 from space.model.errors import NotFound
 from space.model.idle import DEFAULT_IDLE_POLICY, IdlePolicy, Source
@@ -118,6 +118,10 @@ class Sandbox(Lineage):
     """The id of the build or the volume that Space made it for."""
 
     @property
+    def owner(self) -> Caller:
+        return Caller(self.organization_id, self.project_id)
+
+    @property
     def its_term(self) -> Term | None:
         return Term.decode(self.term) if self.term else None
 
@@ -186,12 +190,10 @@ async def add(connection: Connection, draft: Draft, lease: timedelta | None, nod
     return Sandbox(**row)
 
 
-async def get(
-    connection: Connection, organization_id: UUID, sandbox_id: str, *, lock: bool = False
-) -> Sandbox:
-    """Another organization's sandbox looks the same as none."""
-    query = "SELECT * FROM sandboxes WHERE id = $1 AND organization_id = $2 AND state <> 'deleted'"
-    row = await connection.fetchrow(query + " FOR NO KEY UPDATE" * lock, sandbox_id, organization_id)
+async def get(connection: Connection, caller: Caller, sandbox_id: str, *, lock: bool = False) -> Sandbox:
+    """One that is out of the caller's reach looks the same as none."""
+    query = f"SELECT * FROM sandboxes WHERE id = $1 AND {in_reach(2)} AND state <> 'deleted'"
+    row = await connection.fetchrow(query + " FOR NO KEY UPDATE" * lock, sandbox_id, *caller.reach)
     if not row:
         raise NotFound(f"there is no sandbox {sandbox_id}")
     tracing.note(sandbox_id=sandbox_id)
@@ -208,7 +210,7 @@ async def find(connection: Connection, sandbox_id: str) -> Sandbox | None:
 
 async def wanted(
     connection: Connection,
-    organization_id: UUID,
+    caller: Caller,
     *,
     beyond: str | None,
     limit: int,
@@ -225,7 +227,7 @@ async def wanted(
         SELECT * FROM sandboxes
         WHERE organization_id = $3 AND state <> 'deleted' AND id {further} $4 AND CASE WHEN
           {HAS_METADATA} AND desired_state <> 'deleted' AND state = ANY ($5) AND helper_for IS NULL
-          AND coalesce(created_at >= $6, true)
+          AND coalesce(created_at >= $6, true) AND coalesce(project_id = $9, true)
           AND ($7::text[] IS NULL OR $7 && ARRAY(
               SELECT unnest(ARRAY[named, split_part(named, ':', 1), named || ':latest'])
               FROM coalesce(e2b ->> 'snapshot', template) AS named
@@ -233,15 +235,15 @@ async def wanted(
         THEN true END
         ORDER BY id {direction} LIMIT $8
         """,
-        *(*columns_of(metadata), organization_id, beyond or start, states),
-        *(since, templates, limit),
+        *(*columns_of(metadata), caller.organization_id, beyond or start, states),
+        *(since, templates, limit, caller.only_project),
     )
     return [Sandbox(**row) for row in rows]
 
 
 async def newest(
     connection: Connection,
-    organization_id: UUID,
+    caller: Caller,
     *,
     before: str | None,
     limit: int,
@@ -254,27 +256,28 @@ async def newest(
         f"""
         SELECT * FROM sandboxes
         WHERE organization_id = $3 AND state <> 'deleted' AND id < $4 AND CASE WHEN
-          {HAS_METADATA}
+          {HAS_METADATA} AND coalesce(project_id = $8, true)
           AND (cardinality($5::text[]) = 0 OR state = ANY ($5)) AND ($6::text IS NULL OR name = $6)
         THEN true END
         ORDER BY id DESC LIMIT $7
         """,
-        *(*columns_of(metadata), organization_id, before or "~", states, name, limit),
+        *(*columns_of(metadata), caller.organization_id, before or "~", states, name, limit),
+        caller.only_project,
     )
     return [Sandbox(**row) for row in rows]
 
 
 async def with_metadata(
-    connection: Connection, organization_id: UUID, metadata: Sequence[tuple[str, str]]
+    connection: Connection, caller: Caller, metadata: Sequence[tuple[str, str]]
 ) -> list[str]:
     """The oldest that one batch can hold, of those that are not being deleted."""
     rows = await connection.fetch(
         f"""
-        SELECT id FROM sandboxes WHERE organization_id = $3 AND state <> 'deleted' AND {HAS_METADATA}
+        SELECT id FROM sandboxes WHERE {in_reach(3)} AND state <> 'deleted' AND {HAS_METADATA}
           AND (desired_state <> 'deleted' OR state = 'failed')
-        ORDER BY id LIMIT $4
+        ORDER BY id LIMIT $5
         """,
-        *(*columns_of(metadata), organization_id, limits.MAX_BATCH),
+        *(*columns_of(metadata), *caller.reach, limits.MAX_BATCH),
     )
     return [row[0] for row in rows]
 
@@ -372,9 +375,9 @@ async def using_secret(connection: Connection, organization_id: UUID, name: str)
     return [Sandbox(**row) for row in rows]
 
 
-async def policy_of(connection: Connection, organization_id: UUID, sandbox_id: str) -> dict[str, Any] | None:
+async def policy_of(connection: Connection, caller: Caller, sandbox_id: str) -> dict[str, Any] | None:
     """Even if it has been deleted, as long as its row is kept."""
-    query = "SELECT network_policy FROM sandboxes WHERE id = $1 AND organization_id = $2"
-    if not (row := await connection.fetchrow(query, sandbox_id, organization_id)):
+    query = f"SELECT network_policy FROM sandboxes WHERE id = $1 AND {in_reach(2)}"
+    if not (row := await connection.fetchrow(query, sandbox_id, *caller.reach)):
         raise NotFound(f"there is no sandbox {sandbox_id}")
     return dict(row[0]) if row[0] else None

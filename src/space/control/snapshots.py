@@ -8,6 +8,7 @@ import asyncpg
 
 from space.control.database import Connection
 from space.control.sandboxes import LINEAGE, Lineage, Sandbox
+from space.control.tenants import Caller, in_reach
 from space.model import limits
 from space.model.errors import Conflict, FailedPrecondition, NotFound
 from space.model.ids import Kind
@@ -28,6 +29,7 @@ class Snapshot(Lineage):
 
     id: str
     organization_id: UUID
+    project_id: UUID
     sandbox_id: str
     made_by: str
     name: str | None
@@ -70,18 +72,16 @@ async def find(connection: Connection, snapshot_id: str | None) -> Snapshot | No
     return Snapshot(**row) if row else None
 
 
-async def get(
-    connection: Connection, organization_id: UUID, named: str, sandbox_id: str | None = None
-) -> Snapshot:
+async def get(connection: Connection, caller: Caller, named: str, sandbox_id: str | None = None) -> Snapshot:
     """By its id, or with a sandbox also by its name. It cannot be deleted until the transaction ends."""
     row = await connection.fetchrow(
         f"""
         SELECT * FROM snapshots
-        WHERE organization_id = $1 AND {_IS_LISTED} AND coalesce(sandbox_id = $3, true)
-          AND (id = lower($2) OR (name = $2 AND sandbox_id = $3))
+        WHERE {in_reach(3)} AND {_IS_LISTED} AND coalesce(sandbox_id = $2, true)
+          AND (id = lower($1) OR (name = $1 AND sandbox_id = $2))
         FOR SHARE
         """,
-        *(organization_id, named, sandbox_id),
+        *(named, sandbox_id, *caller.reach),
     )
     if not row:
         raise NotFound(f"{'the sandbox has' if sandbox_id else 'there is'} no snapshot {printable(named)}")
@@ -89,49 +89,52 @@ async def get(
 
 
 async def newest(
-    connection: Connection, organization_id: UUID, sandbox_id: str | None, before: str | None, limit: int
+    connection: Connection, caller: Caller, sandbox_id: str | None, before: str | None, limit: int
 ) -> list[Snapshot]:
     """The named ones, and those that sandboxes were last suspended in."""
     rows = await connection.fetch(
         f"""
         SELECT * FROM snapshots
-        WHERE organization_id = $1 AND {_IS_LISTED} AND coalesce(sandbox_id = $2, true) AND id < $3
-        ORDER BY id DESC LIMIT $4
+        WHERE {in_reach(4)} AND {_IS_LISTED} AND coalesce(sandbox_id = $1, true) AND id < $2
+        ORDER BY id DESC LIMIT $3
         """,
-        *(organization_id, sandbox_id, before or "~", limit),
+        *(sandbox_id, before or "~", limit, *caller.reach),
     )
     return [Snapshot(**row) for row in rows]
 
 
 async def checkpoints(
     connection: Connection,
-    organization_id: UUID,
+    caller: Caller,
     *,
     named: str | None,
     sandbox_id: str | None = None,
     before: str | None = None,
     limit: int = limits.MAX_SNAPSHOTS,
 ) -> list[Snapshot]:
-    """Newest first, without the build cache's. `named` is an id, an alias, or one without its tag."""
+    """Newest first, without the build cache's.
+
+    `named` is an id, or an alias in the caller's own project, with or without its tag.
+    """
     rows = await connection.fetch(
-        """
+        f"""
         SELECT * FROM snapshots
-        WHERE organization_id = $1 AND state = 'ready' AND name IS NOT NULL AND id < $4
-          AND ($2::text IS NULL OR $2 IN (id, alias, split_part(alias, ':', 1)))
+        WHERE {in_reach(6)} AND state = 'ready' AND name IS NOT NULL AND id < $4
+          AND ($2::text IS NULL OR id = $2 OR project_id = $1 AND $2 IN (alias, split_part(alias, ':', 1)))
           AND coalesce(sandbox_id = $3, true)
           AND NOT EXISTS (SELECT FROM build_cache WHERE snapshot_id = snapshots.id)
         ORDER BY id DESC LIMIT $5
         """,
-        *(organization_id, named, sandbox_id, before or "~", limit),
+        *(caller.project_id, named, sandbox_id, before or "~", limit, *caller.reach),
     )
     return [Snapshot(**row) for row in rows]
 
 
 async def move_alias(connection: Connection, snapshot: Snapshot, alias: str) -> None:
-    """The one that had it is deleted. Needs a transaction."""
-    owner = snapshot.organization_id
-    await connection.execute("SELECT FROM organizations WHERE id = $1 FOR NO KEY UPDATE", owner)
-    query = "UPDATE snapshots SET name = NULL, alias = NULL WHERE (organization_id, alias) = ($1, $2)"
+    """The one of its project that had it is deleted. Needs a transaction."""
+    owner = snapshot.project_id
+    await connection.execute("SELECT FROM projects WHERE id = $1 FOR NO KEY UPDATE", owner)
+    query = "UPDATE snapshots SET name = NULL, alias = NULL WHERE (project_id, alias) = ($1, $2)"
     await connection.execute(query, owner, alias)
     await connection.execute("UPDATE snapshots SET alias = $2 WHERE id = $1", snapshot.id, alias)
 
@@ -164,15 +167,15 @@ async def mark_ready(
         raise Conflict("a later operation on the sandbox has overtaken this one")
 
 
-async def delete(connection: Connection, organization_id: UUID, snapshot_id: str) -> None:
+async def delete(connection: Connection, caller: Caller, snapshot_id: str) -> None:
     """Takes its name away. Operations that have been accepted can still use it."""
-    query = """
-        UPDATE snapshots SET name = NULL, alias = NULL WHERE (id, organization_id, state) = ($1, $2, 'ready')
+    query = f"""
+        UPDATE snapshots SET name = NULL, alias = NULL WHERE (id, state) = ($1, 'ready') AND {in_reach(2)}
     """
     if not await connection.fetchval(
-        f"{query} AND name IS NOT NULL RETURNING true", snapshot_id, organization_id
+        f"{query} AND name IS NOT NULL RETURNING true", snapshot_id, *caller.reach
     ):
-        await get(connection, organization_id, snapshot_id)
+        await get(connection, caller, snapshot_id)
         raise Conflict(
             "this is where its sandbox was last suspended; it goes with the next snapshot, or the sandbox"
         )

@@ -29,6 +29,21 @@ class Caller:
     requests_per_second: int | None = None
     is_console: bool = False
 
+    @property
+    def only_project(self) -> UUID | None:
+        """The project whose sandboxes, volumes and snapshots it reaches. An admin reaches all projects'."""
+        return None if self.role is Role.ADMIN else self.project_id
+
+    @property
+    def reach(self) -> tuple[UUID, UUID | None]:
+        """The parameters of `in_reach`."""
+        return self.organization_id, self.only_project
+
+
+def in_reach(first: int) -> str:
+    """A condition on a row, whose two parameters, from this number on, are a caller's `reach`."""
+    return f"organization_id = ${first} AND (${first + 1}::uuid IS NULL OR project_id = ${first + 1})"
+
 
 async def authenticate(connection: Connection, key: str) -> Caller:
     """By an API key, or a token of the console's."""

@@ -11,6 +11,9 @@ from space.control.database import Connection
 from space.control.egress.keyring import Keyring
 from space.control.plane import ControlPlane
 from space.model.credentials import Credential
+from space.model.errors import Unauthorized
+from space.model.ids import Kind
+from space.model.tenancy import Role
 
 
 @dataclass(frozen=True)
@@ -37,8 +40,22 @@ async def grant_of(plane: ControlPlane, kind: Credential, token: str | None) -> 
     if not any(hmac.compare_digest(token, each) for each in grant.tokens(plane.gateways.keyring(), kind)):
         return None
     async with plane.database.connection() as connection:
-        await tenants.require_valid(connection, grant.key_id)
+        await _require_reach(connection, grant)
     return grant
+
+
+async def _require_reach(connection: Connection, grant: Grant) -> None:
+    """A derived token cannot be deleted, so each use checks that its key still reaches what it opens."""
+    if not await connection.fetchval(
+        f"""
+        SELECT {tenants.KEY_IS_VALID} AND (role = '{Role.ADMIN}' OR project_id = ALL (
+            SELECT project_id FROM sandboxes WHERE id = $2
+            UNION ALL SELECT project_id FROM volumes WHERE id = $3
+        )) FROM api_keys WHERE id = $1
+        """,
+        *(grant.key_id, f"{Kind.SANDBOX}_{grant.subject}", f"{Kind.VOLUME}_{grant.subject}"),
+    ):
+        raise Unauthorized("the API key that got this token has been revoked, has expired, or has no access")
 
 
 async def note_signer(connection: Connection, sandbox_id: str, caller: tenants.Caller) -> None:

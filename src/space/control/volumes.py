@@ -11,7 +11,7 @@ import asyncpg
 from space.control.database import Connection
 from space.control.sandboxes import Sandbox
 from space.control.tenancy import quotas
-from space.control.tenants import Caller
+from space.control.tenants import Caller, in_reach
 from space.model import limits
 from space.model.errors import Conflict, FailedPrecondition, InvalidRequest, NotFound
 from space.model.tenancy import Quota
@@ -26,6 +26,7 @@ class Volume:
 
     id: str
     organization_id: UUID
+    project_id: UUID
     name: str
     size_mib: int
     writer_id: str | None
@@ -39,30 +40,31 @@ class Unsaved(FailedPrecondition):
     """A sandbox was not deleted, since that would have lost its changes to a volume."""
 
 
-async def add(
-    connection: Connection, organization_id: UUID, volume_id: str, name: str, size_mib: int
-) -> Volume:
+async def add(connection: Connection, caller: Caller, volume_id: str, name: str, size_mib: int) -> Volume:
     query = "SELECT count(name) FROM volumes WHERE organization_id = $1"
-    if await connection.fetchval(query, organization_id) >= limits.MAX_VOLUMES:
+    if await connection.fetchval(query, caller.organization_id) >= limits.MAX_VOLUMES:
         raise FailedPrecondition(f"an organization may have {limits.MAX_VOLUMES} volumes")
     try:
         [row] = await connection.fetch(
-            "INSERT INTO volumes (id, organization_id, name, size_mib) VALUES ($1, $2, $3, $4) RETURNING *",
-            *(volume_id, organization_id, name, size_mib),
+            """
+            INSERT INTO volumes (id, organization_id, project_id, name, size_mib)
+            VALUES ($1, $2, $3, $4, $5) RETURNING *
+            """,
+            *(volume_id, caller.organization_id, caller.project_id, name, size_mib),
         )
     except asyncpg.UniqueViolationError:
         raise Conflict(f"there is already a volume named {name}", field="name") from None
-    await quotas.enforce(connection, organization_id, Quota.STORAGE)
+    await quotas.enforce(connection, caller.organization_id, Quota.STORAGE)
     return Volume(**row)
 
 
-async def get(connection: Connection, organization_id: UUID, named: str, *, lock: bool = False) -> Volume:
-    """By its id or its name."""
+async def get(connection: Connection, caller: Caller, named: str, *, lock: bool = False) -> Volume:
+    """By its id, or by its name in the caller's own project."""
     row = await connection.fetchrow(
-        "SELECT * FROM volumes WHERE organization_id = $1 AND name IS NOT NULL"
-        + " AND (id = lower($2) OR name = $2)"
+        f"SELECT * FROM volumes WHERE {in_reach(3)} AND name IS NOT NULL"
+        + " AND (id = lower($1) OR (name, project_id) = ($1, $2))"
         + " FOR NO KEY UPDATE" * lock,
-        *(organization_id, named),
+        *(named, caller.project_id, *caller.reach),
     )
     if not row:
         raise NotFound(f"there is no volume {printable(named)}")
@@ -70,50 +72,44 @@ async def get(connection: Connection, organization_id: UUID, named: str, *, lock
 
 
 async def owner_of(connection: Connection, volume_id: str) -> Caller:
-    """For whoever has shown the volume's own token: its organization, with the oldest project."""
+    """For whoever has shown the volume's own token."""
     row = await connection.fetchrow(
-        """
-        SELECT organization_id, projects.id AS project_id FROM volumes JOIN projects USING (organization_id)
-        WHERE volumes.id = $1 ORDER BY projects.created_at LIMIT 1
-        """,
-        volume_id,
+        "SELECT organization_id, project_id FROM volumes WHERE id = $1", volume_id
     )
     if not row:
         raise NotFound(f"there is no volume {volume_id}")
     return Caller(**row)
 
 
-async def newest(
-    connection: Connection, organization_id: UUID, before: str | None, limit: int
-) -> list[Volume]:
+async def newest(connection: Connection, caller: Caller, before: str | None, limit: int) -> list[Volume]:
     rows = await connection.fetch(
-        """
-        SELECT * FROM volumes WHERE organization_id = $1 AND name IS NOT NULL AND id < $2
-        ORDER BY id DESC LIMIT $3
+        f"""
+        SELECT * FROM volumes WHERE {in_reach(1)} AND name IS NOT NULL AND id < $3
+        ORDER BY id DESC LIMIT $4
         """,
-        *(organization_id, before or "~", limit),
+        *(*caller.reach, before or "~", limit),
     )
     return [Volume(**row) for row in rows]
 
 
-async def grow(connection: Connection, organization_id: UUID, named: str, size_mib: int) -> Volume:
-    volume = await get(connection, organization_id, named, lock=True)
+async def grow(connection: Connection, caller: Caller, named: str, size_mib: int) -> Volume:
+    volume = await get(connection, caller, named, lock=True)
     if size_mib < volume.size_mib:
         raise InvalidRequest(f"a volume cannot shrink, and this has {volume.size_mib} MiB", field="size_mib")
     _require_free(volume)
     await connection.execute("UPDATE volumes SET size_mib = $2 WHERE id = $1", volume.id, size_mib)
-    await quotas.enforce(connection, organization_id, Quota.STORAGE)
-    return await get(connection, organization_id, volume.id)
+    await quotas.enforce(connection, caller.organization_id, Quota.STORAGE)
+    return await get(connection, caller, volume.id)
 
 
-async def delete(connection: Connection, organization_id: UUID, named: str) -> None:
-    _require_free(volume := await get(connection, organization_id, named, lock=True))
+async def delete(connection: Connection, caller: Caller, named: str) -> None:
+    _require_free(volume := await get(connection, caller, named, lock=True))
     await connection.execute("UPDATE volumes SET name = NULL WHERE id = $1", volume.id)
 
 
-async def take_away(connection: Connection, organization_id: UUID, named: str) -> Volume:
+async def take_away(connection: Connection, caller: Caller, named: str) -> Volume:
     """From its writer, whose changes will never be saved. Needs a transaction."""
-    volume = await get(connection, organization_id, named)
+    volume = await get(connection, caller, named)
     # The writer's row first, as a delete takes it. One that is under way may be saving the volume.
     query = "SELECT desired_state = 'deleted' AND state <> 'failed' FROM sandboxes WHERE id = $1 FOR SHARE"
     if await connection.fetchval(query, volume.writer_id):
@@ -121,17 +117,17 @@ async def take_away(connection: Connection, organization_id: UUID, named: str) -
     await connection.execute(
         "UPDATE volumes SET writer_id = NULL WHERE id = $1 AND writer_id = $2", volume.id, volume.writer_id
     )
-    return await get(connection, organization_id, volume.id)
+    return await get(connection, caller, volume.id)
 
 
 async def reserve(
-    connection: Connection, organization_id: UUID, asked: Sequence[MountRequest]
+    connection: Connection, caller: Caller, asked: Sequence[MountRequest]
 ) -> list[dict[str, Any]]:
     """A new sandbox's `mounts`. The volumes stay locked for `claim`, in the same transaction."""
     try:
-        ids = [(await get(connection, organization_id, mount.volume)).id for mount in asked]
+        ids = [(await get(connection, caller, mount.volume)).id for mount in asked]
         # In one order for everyone, so that two creates cannot deadlock.
-        found = {each: await get(connection, organization_id, each, lock=True) for each in sorted(ids)}
+        found = {each: await get(connection, caller, each, lock=True) for each in sorted(ids)}
     except NotFound as error:
         raise InvalidRequest(error.message, field="volume_mounts") from None
     if len(found) < len(ids):

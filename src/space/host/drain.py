@@ -99,7 +99,7 @@ async def _wait(installation: Installation, database: Database, operation: Opera
     while not operation.completed_at:
         await _require_services(installation)
         async with database.connection() as connection:
-            operation = await operations.get(connection, operation.organization_id, operation.id)
+            operation = await operations.reread(connection, operation)
         await asyncio.sleep(0 if operation.completed_at else 0.1)
     # A conflict means that it has ended meanwhile, and then there is nothing to lose.
     if operation.error and operation.error["code"] != Conflict.code:

@@ -77,7 +77,7 @@ async def announce_build(context: Managing, body: NewBuild) -> Json:
     sizes = {"vcpu": body.cpu_count, "memory_mib": body.memory_mb, "free_mib": body.min_free_disk_mb}
     resources = {what: size for what, size in sizes.items() if size}
     async with context.plane.database.connection() as connection:
-        if await snapshots.checkpoints(connection, context.caller.organization_id, named=name, limit=1):
+        if await snapshots.checkpoints(connection, context.caller, named=name, limit=1):
             raise InvalidRequest(f"{name} is a snapshot's name; delete that first")
         draft = await drafts.add(
             connection, context.caller.organization_id, name, list(map(names.swapped, tags)), resources

@@ -114,7 +114,7 @@ async def _running_writer(plane: ControlPlane, caller: Caller, volume_id: str) -
 
 async def _writer(plane: ControlPlane, caller: Caller, named: str) -> Sandbox | None:
     async with plane.database.connection() as connection:
-        writer_id = (await volumes.get(connection, caller.organization_id, named)).writer_id
+        writer_id = (await volumes.get(connection, caller, named)).writer_id
         return await sandboxes.find(connection, writer_id) if writer_id else None
 
 

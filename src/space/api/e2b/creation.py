@@ -152,7 +152,7 @@ async def _deleted_if_refused(context: Context, made: list[Sandbox]) -> AsyncIte
 async def _with_source(context: Context, asked: SandboxRequest) -> SandboxRequest:
     named = asked.template or ""
     async with context.plane.database.connection() as connection:
-        snapshot = await names.find_snapshot(connection, context.caller.organization_id, named)
+        snapshot = await names.find_snapshot(connection, context.caller, named)
     if snapshot:
         if asked.mounts:
             raise unsupported("volumeMounts on a sandbox that is made from a snapshot")

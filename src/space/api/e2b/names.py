@@ -2,13 +2,13 @@
 
 import re
 from contextlib import suppress
-from uuid import UUID
 
 from space.api.context import Context
 from space.api.e2b.addresses import find_id
 from space.control import builds, snapshots, templates
 from space.control.database import Connection
 from space.control.snapshots import Snapshot
+from space.control.tenants import Caller
 from space.model.errors import InvalidRequest, NotFound
 from space.model.ids import UUID_PATTERN, Kind
 from space.model.template import Reference
@@ -40,10 +40,10 @@ def snapshot_key(text: str) -> str:
     return find_id(Kind.SNAPSHOT, name) or (f"{name}:{tag}" if tag else name)
 
 
-async def find_snapshot(connection: Connection, organization_id: UUID, text: str) -> Snapshot | None:
+async def find_snapshot(connection: Connection, caller: Caller, text: str) -> Snapshot | None:
     with suppress(InvalidRequest):
         key = snapshot_key(text if ":" in text else f"{text}:{DEFAULT_TAG}")
-        return next(iter(await snapshots.checkpoints(connection, organization_id, named=key, limit=1)), None)
+        return next(iter(await snapshots.checkpoints(connection, caller, named=key, limit=1)), None)
     return None
 
 

@@ -74,7 +74,7 @@ async def list_sandboxes(
     async with context.plane.database.connection() as connection:
         rows = await sandboxes.wanted(
             connection,
-            context.caller.organization_id,
+            context.caller,
             beyond=pages.last_id,
             limit=pages.to_fetch,
             oldest_first=order == "asc",

@@ -44,9 +44,7 @@ async def create_snapshot(context: Managing, sandbox_id: str, body: NewSnapshot 
     asking = context.asking((await present(context, sandbox_id)).id, None)
     operation = await succeeded(context.plane, await asking.plain(OperationKind.CHECKPOINT))
     async with context.plane.database.transaction() as connection:
-        snapshot = await snapshots.get(
-            connection, context.caller.organization_id, operation.snapshot_id or ""
-        )
+        snapshot = await snapshots.get(connection, context.caller, operation.snapshot_id or "")
         if alias:
             await snapshots.move_alias(connection, snapshot, alias)
     context.plane.news.tell()
@@ -63,7 +61,7 @@ async def list_snapshots(
     async with context.plane.database.connection() as connection:
         rows = await snapshots.checkpoints(
             connection,
-            context.caller.organization_id,
+            context.caller,
             named=names.snapshot_key(name) if name else None,
             sandbox_id=(find_id(Kind.SANDBOX, sandbox_id) or "") if sandbox_id else None,
             before=pages.last_id,

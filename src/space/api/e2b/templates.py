@@ -35,7 +35,7 @@ class RemoveTags(Tags):
 async def find_alias(context: Managing, named: str) -> Json:
     name, tag = _split(named)
     async with context.plane.database.connection() as connection:
-        snapshot = await names.find_snapshot(connection, context.caller.organization_id, named)
+        snapshot = await names.find_snapshot(connection, context.caller, named)
     if not snapshot and name not in STOCK_NAMES:
         # A name whose builds have all failed is free, or a program that asks first would never build again.
         records = [
@@ -117,9 +117,9 @@ async def delete_template(context: Managing, named: str) -> None:
     """Or a snapshot."""
     (name, tag), owner = _split(named), context.caller.organization_id
     async with context.plane.database.transaction() as connection:
-        if saved := await snapshots.checkpoints(connection, owner, named=names.snapshot_key(named)):
+        if saved := await snapshots.checkpoints(connection, context.caller, named=names.snapshot_key(named)):
             for snapshot in saved:
-                await snapshots.delete(connection, owner, snapshot.id)
+                await snapshots.delete(connection, context.caller, snapshot.id)
         else:
             had_drafts = not tag and await drafts.forget(connection, owner, name)
             try:

@@ -86,7 +86,7 @@ def create_project(
 
 @projects.command("delete")
 def delete_project(name: str, organization: server.Organization = None) -> None:
-    """Delete a project that has no sandboxes, with its keys and secrets."""
+    """Delete a project that holds no data, with its keys and secrets."""
     server.call("DELETE", "projects", name, query={"organization": organization})
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from uuid import UUID
 
 from space.control.database import Connection
+from space.control.tenants import Caller, in_reach
 from space.model import limits
 from space.rpc.gateway import Batch
 from space.telemetry import metrics
@@ -19,6 +20,7 @@ _PRUNE_WITHIN_S = 600
 class Row:
     id: int
     organization_id: UUID
+    project_id: UUID | None
     sandbox_id: str
     at: datetime
     count: int
@@ -42,8 +44,8 @@ async def write(connection: Connection, batch: Batch) -> bool:
     tallies = batch.tallies
     await connection.execute(
         """
-        INSERT INTO egress_events (organization_id, sandbox_id, at, count, is_allowed, event)
-        SELECT organization_id, id, at, count, (event ->> 'is_allowed')::boolean, event
+        INSERT INTO egress_events (organization_id, project_id, sandbox_id, at, count, is_allowed, event)
+        SELECT organization_id, project_id, id, at, count, (event ->> 'is_allowed')::boolean, event
         FROM unnest($1::text[], $2::timestamptz[], $3::integer[], $4::jsonb[])
             WITH ORDINALITY AS given (id, at, count, event, position)
         JOIN sandboxes USING (id) ORDER BY position
@@ -64,7 +66,7 @@ def count(batch: Batch) -> None:
 
 async def read(
     connection: Connection,
-    organization_id: UUID,
+    caller: Caller,
     *,
     sandbox_id: str | None,
     is_allowed: bool | None,
@@ -73,14 +75,14 @@ async def read(
     before: int = 0,
     is_newest_first: bool = False,
 ) -> list[Row]:
-    whose = "sandbox_id = $2" if sandbox_id else "$2::text IS NULL"
+    whose = "sandbox_id = $1" if sandbox_id else "$1::text IS NULL"
     rows = await connection.fetch(
         f"""
         SELECT * FROM egress_events
-        WHERE organization_id = $1 AND {whose} AND coalesce(is_allowed = $3, true) AND id > $4 AND id < $6
-        ORDER BY id {"DESC" if is_newest_first else "ASC"} LIMIT $5
+        WHERE {in_reach(6)} AND {whose} AND coalesce(is_allowed = $2, true) AND id > $3 AND id < $5
+        ORDER BY id {"DESC" if is_newest_first else "ASC"} LIMIT $4
         """,
-        *(organization_id, sandbox_id, is_allowed, after, limit, before or 2**63 - 1),
+        *(sandbox_id, is_allowed, after, limit, before or 2**63 - 1, *caller.reach),
     )
     return [Row(**row) for row in rows]
 

@@ -15,13 +15,15 @@ from space.model.errors import Conflict, FailedPrecondition, NotFound
 from space.model.ids import uuid7
 from space.model.tenancy import DEFAULT
 
-_HOLDINGS = {
+_PROJECT_HOLDINGS = {
     "sandboxes": "sandboxes WHERE state <> 'deleted'",
-    "builds under way": "builds WHERE completed_at IS NULL",
     "volumes": "volumes WHERE name IS NOT NULL",
-    "templates": "template_tags WHERE true",
     "named snapshots": """snapshots WHERE name IS NOT NULL AND state <> 'deleted'
         AND NOT EXISTS (SELECT FROM build_cache WHERE snapshot_id = snapshots.id)""",
+}
+_HOLDINGS = _PROJECT_HOLDINGS | {
+    "builds under way": "builds WHERE completed_at IS NULL",
+    "templates": "template_tags WHERE true",
 }
 
 
@@ -130,9 +132,10 @@ async def delete_project(connection: Connection, caller: Caller, project: Projec
     """Its keys and secrets go with it. Needs a transaction."""
     if project.name == DEFAULT:
         raise Conflict("the default project cannot be deleted")
-    query = "SELECT true FROM sandboxes WHERE (organization_id, project_id) = ($1, $2) AND state <> 'deleted'"
-    if await connection.fetchval(query, project.organization_id, project.id):
-        raise Conflict(f"{project.name} still has sandboxes; delete those first")
+    for what, rows in _PROJECT_HOLDINGS.items():
+        query = f"SELECT true FROM {rows} AND (organization_id, project_id) = ($1, $2)"
+        if await connection.fetchval(query, project.organization_id, project.id):
+            raise Conflict(f"{project.name} still has {what}; delete those first")
     await _remove(connection, caller, project)
 
 

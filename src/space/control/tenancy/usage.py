@@ -39,6 +39,7 @@ async def by_sandbox(
     since: datetime,
     until: datetime,
     *,
+    project_id: UUID | None,
     sandbox_id: str | None,
     before: str | None,
     limit: int,
@@ -47,8 +48,10 @@ async def by_sandbox(
     rows = await connection.fetch(
         f"""
         SELECT sandbox_id, {_SUMS} AND sandbox_id BETWEEN $4 AND $5 AND sandbox_id < $6
+          AND ($8::uuid IS NULL OR project_id = $8)
         GROUP BY sandbox_id ORDER BY sandbox_id DESC LIMIT $7
         """,
         *(organization_id, since, until, sandbox_id or "", sandbox_id or "~", before or "~", limit),
+        project_id,
     )
     return [SandboxTotals(**row) for row in rows]
