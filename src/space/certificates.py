@@ -2,9 +2,11 @@
 
 import datetime
 import os
+import re
 import ssl
 
 from cryptography import x509
+from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
@@ -40,6 +42,8 @@ class Authority:
         self._key = key
         self._root = x509.load_pem_x509_certificate(pem)
         self.certificate = self._root.public_bytes(_PEM)
+        self.id = id_of(self._root)
+        self.created_at = self._root.not_valid_before_utc + BACKDATED
 
     def issue(
         self,
@@ -60,6 +64,28 @@ class Authority:
             .sign(self._key, hashes.SHA256())
             .public_bytes(_PEM)
         )
+
+
+def read_authorities(pem: bytes) -> list[Authority]:
+    """In the order of their certificates. A ValueError if one lacks its key."""
+    keys = {}
+    for block in re.findall(rb"-----BEGIN [A-Z ]*PRIVATE KEY-----.*?PRIVATE KEY-----", pem, re.DOTALL):
+        try:
+            key = serialization.load_pem_private_key(block, None)
+        except (TypeError, UnsupportedAlgorithm):
+            continue
+        if isinstance(key, Key):
+            keys[key.public_key().public_numbers()] = key
+    found = []
+    for root in x509.load_pem_x509_certificates(pem):
+        if not isinstance(public := root.public_key(), PublicKey) or public.public_numbers() not in keys:
+            raise ValueError("a certificate lacks its key")
+        found.append(Authority(key_pem(keys[public.public_numbers()]) + root.public_bytes(_PEM)))
+    return found
+
+
+def id_of(authority: x509.Certificate) -> str:
+    return authority.fingerprint(hashes.SHA256())[:16].hex()
 
 
 def load_chain(context: ssl.SSLContext, pem: bytes) -> None:

@@ -147,7 +147,7 @@ def test_a_call_needs_a_current_certificate_of_the_clusters_own(cluster, address
     for held in (trusting_us, issue(cluster, role, lasting=timedelta(seconds=-5))):
         with pytest.raises(ConnectionError):
             ask(held, address, call, **arguments)
-    monkeypatch.setattr(Identity, "adopt", lambda *_: None)  # It then shows no certificate.
+    monkeypatch.setattr("space.rpc.identity.load_chain", lambda *_: None)  # It then shows no certificate.
     with pytest.raises(ConnectionError):
         ask(ours, address, call, **arguments)
 

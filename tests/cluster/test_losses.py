@@ -84,3 +84,40 @@ def test_a_host_suspends_its_sandboxes_as_it_goes_down_and_is_unfit_with_other_s
     cluster.far.down()
     del cluster.far.env["SPACE_EGRESS_PRIVATE_CIDR"]
     cluster.start_far("--join", cluster.directory / "invitation")
+
+
+def test_sandboxes_outlast_a_rotation_and_the_revocation_of_their_nodes(cluster):
+    def admin(*arguments, check=True):
+        return cluster.local.cli("admin", *arguments, check=check)
+
+    def listed(what):
+        return cluster.local.http.get(f"/v1/cluster-{what}").json()["data"]
+
+    sandboxes = [cluster.create(node) for node in ("local", "far")]
+    counters = [Counter(sandbox) for sandbox in sandboxes]
+    new = admin("authorities", "add").stdout.strip()
+    for each in listed("certificates"):
+        if each["role"] == "data-plane":  # Of earlier tests.
+            cluster.local.http.post(f"/v1/cluster-certificates/{each['id']}:revoke").raise_for_status()
+    eventually(
+        lambda: cluster.local.http.post("/v1/cluster-authorities:retire", json={}).is_success, "the nodes"
+    )
+    assert [each["state"] for each in listed("authorities")] == ["retired", "signing"]
+    assert {each["authority"] for each in listed("certificates") if each["state"] == "valid"} == {new}
+    assert "only one authority" in admin("authorities", "retire", "--force", check=False).stderr
+    for sandbox, counter in zip(sandboxes, counters, strict=True):
+        counter.assert_counts_on(sandbox)
+        counter.process.detach()
+
+    for node in ("local", "FAR"):
+        admin("certificates", "revoke", node)
+    for node in ("local", "far"):
+        cluster.wait_state(node, "lost")
+    assert "revoked" in admin("certificates", "list").stdout
+    assert "has been revoked; its holder needs a new invitation" in cluster.far.logs()
+    (invitation := cluster.directory / "another").write_text(admin("nodes", "invite", "far").stdout)
+    cluster.start_far("--join", invitation)
+    cluster.local.cli("up", "--detach")
+    for sandbox, counter in zip(sandboxes, counters, strict=True):
+        eventually(lambda: sandbox.info().state == "running", "the sandbox to thaw")  # noqa: B023
+        assert counter.id in [process.id for process in sandbox.processes()]

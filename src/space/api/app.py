@@ -9,6 +9,7 @@ from space import __version__
 from space.api import (
     batches,
     builds,
+    certificates,
     code,
     commands,
     console,
@@ -83,7 +84,7 @@ def native_app(settings: Settings) -> FastAPI:
         egress.router,
         secrets.router,
         environments.router,
-        *(nodes.router, pools.router, profiles.router, garbage.router),
+        *(nodes.router, certificates.router, pools.router, profiles.router, garbage.router),
         *(tenants.organizations_router, tenants.router, usage.router, sign_in.router, sign_in.open_router),
         console.router,
     )

@@ -13,7 +13,7 @@ from space.api.views import Ok, Page
 from space.control import nodes, residence
 from space.control.cluster.membership import Membership
 from space.model.errors import FailedPrecondition, InvalidRequest, NotFound
-from space.model.nodes import NAME_PATTERN
+from space.model.nodes import NAME_PATTERN, Role
 
 router = operator_router("nodes")
 
@@ -40,7 +40,9 @@ class Node(BaseModel):
 
 class Invite(Body):
     name: str | None = Field(None, pattern=NAME_PATTERN)
-    role: Literal["worker", "data-plane"] = "worker"
+    role: Literal["worker", "data-plane", "kubernetes"] = Field(
+        "worker", description="`kubernetes` is for all of the DaemonSet's workers."
+    )
 
 
 class Invitation(BaseModel):
@@ -71,10 +73,11 @@ async def list_nodes(context: Managing) -> Page[Node]:
 async def invite_node(context: Managing, body: Invite, response: Response) -> Invitation:
     """Make an invitation: a host's works once, within a day."""
     context.require_key()
-    membership = _membership(context)
+    membership = membership_of(context)
     if (body.role == "worker") != bool(body.name):
-        raise InvalidRequest("a worker needs a name, and a data plane has none", field="name")
-    held = await membership.invite(body.name) if body.name else membership.invite_data_plane()
+        raise InvalidRequest("a worker needs a name, and the other roles have none", field="name")
+    role = Role.DATA_PLANE if body.role == "data-plane" else Role.INVITED
+    held = await (membership.invite(body.name) if body.name else membership.invite_many(role))
     context.is_about(body.name or body.role)
     response.headers["Cache-Control"] = "no-store"
     return Invitation(invitation=held.encode().decode())
@@ -101,14 +104,12 @@ async def uncordon_node(context: Managing, name: Named) -> Node:
 @router.delete("/nodes/{name}", openapi_extra=INCUBATING)
 async def remove_node(context: Managing, name: Named) -> Ok:
     """Forget a node that is lost or has never joined. Its certificates are void from then on."""
-    _membership(context)
-    async with context.plane.database.transaction() as connection:
-        await nodes.remove(connection, name)
+    await membership_of(context).remove_node(name)
     return Ok()
 
 
 async def _set_use(context: Context, name: str, *, is_cordoned: bool, is_draining: bool) -> Node:
-    _membership(context)
+    membership_of(context)
     async with context.plane.database.connection() as connection:
         await nodes.set_use(connection, name, is_cordoned=is_cordoned, is_draining=is_draining)
     for node in (await list_nodes(context)).data:
@@ -117,7 +118,7 @@ async def _set_use(context: Context, name: str, *, is_cordoned: bool, is_drainin
     raise NotFound(f"there is no node {name}")
 
 
-def _membership(context: Context) -> Membership:
+def membership_of(context: Context) -> Membership:
     if not context.plane.membership:
         raise FailedPrecondition("this server is one host; start it with --controller to make it a cluster")
     return context.plane.membership

@@ -31,6 +31,7 @@ from space.model.mirrors import Mirrors
 from space.model.nodes import Address
 from space.rpc import controller
 from space.rpc.identity import Identity, Pass
+from space.rpc.renewal import Renewal
 from space.settings import Settings
 from space.tasks import Tasks
 
@@ -76,6 +77,7 @@ class _Assembly:
 
             kubernetes = await self._stack.enter_async_context(Kubernetes.open(settings))
         membership = Membership(database, settings, kubernetes.node_of_token if kubernetes else None)
+        await membership.begin()
         roster = Roster(database, membership.identity, self.tasks)
         await roster.refresh()
         substrate: Substrate = DirectSubstrate(database, roster, settings)
@@ -92,12 +94,12 @@ class _Assembly:
         settings = self._settings
         held = Pass.read(settings.installation.keyring_file.with_name("invitation"))
         identity = Identity(held)
-        renew = partial(controller.renew, identity, settings.controller or held.controllers)
+        controllers = settings.controller or held.controllers
         with suppress(SpaceError):  # The invitation itself serves, so that streams need no controller.
-            identity.adopt(await held.renewed(renew))
+            identity.adopt(await held.renewed(partial(controller.renew, identity, controllers)))
         roster = Roster(self._database, identity, self.tasks)
         await roster.refresh()
-        self._start(identity.keep_fresh(renew))
+        self._start(Renewal(identity, controllers).run())
         gateways = Gateways(settings, self._database, roster, self.tasks)
         return self._plane(roster, Delegate(self._database, self.tasks), gateways)
 

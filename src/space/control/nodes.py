@@ -1,6 +1,5 @@
 """A cluster's nodes as the database holds them."""
 
-import secrets
 from dataclasses import dataclass, fields
 from datetime import datetime, timedelta
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 from space.control.database import Connection
 from space.model import limits
 from space.model.errors import Conflict, FailedPrecondition, NotFound, Unauthorized
-from space.model.nodes import LOCAL, Peer
+from space.model.nodes import LOCAL, Peer, new_ticket
 from space.rpc.messages import Pulse
 
 CHANNEL = "nodes_changed"
@@ -64,7 +63,7 @@ async def invite(connection: Connection, name: str) -> str:
         INSERT INTO nodes (name, ticket) VALUES ($1, $2) ON CONFLICT (name) DO UPDATE SET ticket = $2
         WHERE nodes.is_lost OR nodes.expires_at IS NULL RETURNING ticket
         """,
-        *(name, _new_ticket()),
+        *(name, new_ticket()),
     )
     if not ticket:
         raise Conflict(f"node {name} has already joined; stop it and wait until it is lost", field="name")
@@ -74,18 +73,22 @@ async def invite(connection: Connection, name: str) -> str:
 async def redeem(connection: Connection, invited: Peer) -> str:
     """The ticket for its own certificates. The invitation is then void."""
     query = "UPDATE nodes SET ticket = $3 WHERE (name, ticket) = ($1, $2) RETURNING ticket"
-    if not (ticket := await connection.fetchval(query, invited.name, invited.ticket, _new_ticket())):
+    if not (ticket := await connection.fetchval(query, invited.name, invited.ticket, new_ticket())):
         raise Unauthorized("the invitation has been used, or withdrawn")
     return str(ticket)
 
 
-async def enrol(connection: Connection, name: str) -> str:
-    """For a node that Kubernetes vouches for."""
-    query = """
-        INSERT INTO nodes (name, ticket) VALUES ($1, $2) ON CONFLICT (name) DO UPDATE SET ticket = $2
-        RETURNING ticket
-    """
-    return str(await connection.fetchval(query, name, _new_ticket()))
+async def set_ticket(connection: Connection, name: str, ticket: str) -> None:
+    """For a node that Kubernetes vouches for, or the authority's own key."""
+    query = "INSERT INTO nodes (name, ticket) VALUES ($1, $2) ON CONFLICT (name) DO UPDATE SET ticket = $2"
+    await connection.execute(query, name, ticket)
+
+
+async def void_ticket(connection: Connection, peer: Peer) -> None:
+    """It gets no more leases, and so it is lost in the end."""
+    query = "UPDATE nodes SET ticket = $3 WHERE (name, ticket) = ($1, $2)"
+    await connection.execute(query, peer.name, peer.ticket, new_ticket())
+    await connection.execute(_ANNOUNCE)
 
 
 async def require_member(connection: Connection, peer: Peer) -> None:
@@ -103,9 +106,6 @@ async def greet(
     description: object,
     problem: str | None,
 ) -> None:
-    if peer.name == LOCAL:  # Its certificate came straight from the authority's key.
-        query = "INSERT INTO nodes (name, ticket) VALUES ($1, $2) ON CONFLICT DO NOTHING"
-        await connection.execute(query, peer.name, peer.ticket)
     if not await connection.fetchval(
         """
         UPDATE nodes SET address = $3, incarnation = $4, description = $5, problem = $6
@@ -176,10 +176,6 @@ async def forget_long_lost(connection: Connection) -> None:
           AND NOT EXISTS (SELECT FROM sandboxes WHERE node = nodes.name AND state <> 'deleted')
         """
     )
-
-
-def _new_ticket() -> str:
-    return secrets.token_hex(8)
 
 
 def _no_member(peer: Peer) -> Unauthorized:

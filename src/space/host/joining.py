@@ -5,14 +5,16 @@ import os
 import socket
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 from typing import Literal
 
-from space.certificates import Authority, new_authority
+from space.certificates import new_authority, read_authorities
+from space.control.cluster import authorities
 from space.host.accounts import RELAY_USER, account
 from space.installation import Installation
 from space.linux import files
 from space.model.errors import HostError, ServiceUnavailable
-from space.model.nodes import LOCAL, NODE_PORT, Address, Peer, Role
+from space.model.nodes import LOCAL, NODE_PORT, Address, Peer, Role, new_ticket
 from space.rpc.controller import Enrolment, calling_controller
 from space.rpc.identity import Identity, Pass, new_pair
 from space.settings import Settings
@@ -75,8 +77,24 @@ def found_cluster(settings: Settings) -> None:
         files.write_atomically(path, b"".join(new_authority(f"Space cluster {installation.id}")))
     files.write_atomically(path.with_name("authority.pem"), installation.authority_file.read_bytes())
     lifetime = timedelta(seconds=settings.certificate_s)
-    peer = Peer(Role.WORKER, LOCAL)
-    _keep(installation, Pass.issue(Authority(path.read_bytes()), peer, lifetime, settings.controller))
+    known, peer = authorities.read_file(path), Peer(Role.WORKER, LOCAL, new_ticket())
+    held = Pass.issue(known[-1], peer, lifetime, settings.controller)
+    _keep(installation, replace(held, authority=authorities.Authorities(known).bundle))
+
+
+def add_authority(path: Path) -> str:
+    """Its id."""
+    if not path.exists():
+        raise HostError(f"there is no {path}", hint="Run this on a cluster's first host, or name the file.")
+    authorities.read_file(path := path.resolve())
+    # Each has a name of its own, since verifiers look an issuer up by name.
+    added, before = b"".join(new_authority(f"Space cluster {new_ticket()}")), path.stat()
+    with files.building(path) as longer:
+        longer.touch(0o600)
+        longer.write_bytes(path.read_bytes().rstrip() + b"\n" + added)
+        os.chown(longer, before.st_uid, before.st_gid)
+        longer.chmod(before.st_mode)
+    return read_authorities(added)[0].id
 
 
 def _keep(installation: Installation, held: Pass) -> None:

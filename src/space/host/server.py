@@ -53,6 +53,8 @@ def up(
     with _exclusively(installation, terminal):
         if installation.is_up():
             require_isolation(settings)
+            if services.running(installation, "relay") and is_fenced(installation):
+                _rejoin(settings, invitation, terminal)
             return None
         if unready := services.running(installation, "supervisor"):
             unready.stop(signal.SIGTERM, _STOP_WITHIN_S)
@@ -152,6 +154,20 @@ def _join(settings: Settings, invitation: Pass, terminal: Terminal) -> None:
             or cluster.authority != invitation.authority
         ):
             raise
+
+
+def _rejoin(settings: Settings, invitation: Path | None, terminal: Terminal) -> None:
+    """Gives a frozen node a new certificate. Only its relay restarts, so its sandboxes can thaw."""
+    installation = settings.installation
+    if not installation.is_joined:
+        joining.found_cluster(settings)
+    elif invitation:
+        _join(settings, Pass.read(invitation), terminal)
+    else:
+        return
+    if relay := services.running(installation, "relay"):
+        relay.stop(signal.SIGTERM, _STOP_WITHIN_S)
+    _wait_lease(installation, terminal)
 
 
 def _wait_lease(installation: Installation, terminal: Terminal) -> None:

@@ -156,3 +156,5 @@ MAX_POOL_SIZE = 1000
 """Warm sandboxes in a pool."""
 MAX_NODES = 5000
 """A cluster's invited nodes."""
+MAX_STANDING_INVITATIONS = 1000
+"""A cluster's invitations for data planes and for Kubernetes' workers, not counting revoked ones."""

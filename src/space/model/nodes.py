@@ -1,6 +1,7 @@
 """Names and addresses in a cluster, and who may say what to whom."""
 
 import re
+import secrets
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Self
@@ -19,7 +20,7 @@ class Role(StrEnum):
     DATA_PLANE = "data-plane"
     """Only connections to guests."""
     WORKER = "worker"
-    """Only its own heartbeats."""
+    """Only its own heartbeats and renewals."""
     INVITED = "invited"
     """Only to ask for a worker's certificate."""
 
@@ -35,11 +36,34 @@ class Peer:
 
     @classmethod
     def parse(cls, uri: str) -> Self | None:
-        match = re.fullmatch(rf"space://({'|'.join(Role)})/([^/]+)/([^/]+)", uri)
+        match = re.fullmatch(rf"space://({'|'.join(Role)})/([^/_]+)/([^/_]+)", uri)
         return cls(Role(match[1]), match[2], match[3]) if match else None
+
+    @classmethod
+    def from_id(cls, text: str) -> Self:
+        role, name, ticket = text.split("_")
+        return cls(Role(role), name, ticket)
+
+    @property
+    def id(self) -> str:
+        """What a revocation names. It stays the same through renewals."""
+        return f"{self.role}_{self.name}_{self.ticket}"
+
+    def refusal(self, why: str) -> str:
+        if self.role is Role.CONTROLLER:
+            return f"the certificate {self.id} {why}"
+        if self.name == LOCAL:
+            return (
+                f"the certificate {self.id} {why}; once that host is frozen, `space up` there makes another"
+            )
+        return f"the certificate {self.id} {why}; its holder needs a new invitation"
 
     def __str__(self) -> str:
         return f"space://{self.role}/{self.name}/{self.ticket}"
+
+
+def new_ticket() -> str:
+    return secrets.token_hex(8)
 
 
 @dataclass(frozen=True)

@@ -1,16 +1,17 @@
 """Runs the relay: `python -m space.relay LISTENER_FD`. It keeps only its certificate."""
 
+import asyncio
 import socket
 import sys
-from functools import partial
 
 import uvloop
 
 from space.linux import files
 from space.relay.calls import Calls
 from space.relay.heartbeat import keep_beating
-from space.rpc import controller, tls
+from space.rpc import tls
 from space.rpc.identity import Identity, Pass
+from space.rpc.renewal import Renewal
 from space.rpc.worker import WorkerClient
 from space.service import as_service
 from space.settings import Settings
@@ -27,11 +28,14 @@ async def serve(settings: Settings, listener: socket.socket) -> None:
     def save(renewed: Pass) -> None:
         files.write_atomically(installation.membership_file, renewed.encode(), mode=0o600)
 
-    async with tls.serving(identity, listener, Calls(worker, installation.gateway_socket).answer):
-        await first_of(
-            keep_beating(identity, worker, settings),
-            identity.keep_fresh(partial(controller.renew, identity, settings.controller), save),
-        )
+    renewal = Renewal(identity, settings.controller, save)
+
+    async def answer_calls() -> None:
+        await renewal.has_heard.wait()  # Until then, a caller may be one that was revoked meanwhile.
+        async with tls.serving(identity, listener, Calls(worker, installation.gateway_socket).answer):
+            await asyncio.Event().wait()
+
+    await first_of(renewal.run(), answer_calls(), keep_beating(identity, worker, settings))
 
 
 with as_service("relay", ends_at_once=True) as configured:

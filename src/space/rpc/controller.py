@@ -2,18 +2,21 @@
 
 import asyncio
 import random
+import ssl
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from space.model.errors import ServiceUnavailable
+from space.model.errors import ServiceUnavailable, Unauthorized
 from space.model.nodes import Address, Role
 from space.rpc.identity import Identity
 from space.rpc.messages import Hello, Lease, Pulse
 from space.rpc.tls import Link
 
 _WITHIN_S = 30
+# OpenSSL's codes for a signature that does not verify, and for the ways in which an issuer is unknown.
+_UNKNOWN_ISSUER = (2, 7, 18, 19, 20, 21)
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,15 @@ class Enrolment:
     certificate: str
     gateway_authority: str = field(repr=False)
     """Every node's gateway signs with it, since a guest trusts it wherever it wakes."""
+
+
+@dataclass(frozen=True)
+class Trust:
+    version: str
+    authority: str
+    revoked: list[str]
+    must_renew: bool
+    """A newer authority than the caller's own is signing."""
 
 
 class ControllerClient:
@@ -36,6 +48,10 @@ class ControllerClient:
 
     async def renew(self, public_key: str) -> str:
         return str(await self._call("renew", public_key=public_key))
+
+    async def trust(self, known_version: str | None) -> Trust:
+        """Answered as soon as it differs from the version known, or else within a few seconds."""
+        return Trust(**await self._call("trust", known_version=known_version))
 
     async def greet(self, hello: Hello) -> None:
         """Before the first heartbeat. That api looks after the node for as long as the connection lasts."""
@@ -53,6 +69,7 @@ class ControllerClient:
 @asynccontextmanager
 async def calling_controller(identity: Identity, addresses: list[str]) -> AsyncIterator[ControllerClient]:
     """Whichever answers first, in an order of chance, so that they share the nodes."""
+    strangers = []
     for address in random.sample(addresses, len(addresses)):
         try:
             link = await Link.open(
@@ -61,7 +78,14 @@ async def calling_controller(identity: Identity, addresses: list[str]) -> AsyncI
             break
         except OSError as error:
             why = f"{address}: {str(error) or 'it did not answer'}"
+            if isinstance(error, ssl.SSLCertVerificationError) and error.verify_code in _UNKNOWN_ISSUER:
+                strangers.append(address)
     else:
+        if strangers:
+            raise Unauthorized(
+                f"the controller at {min(strangers)} is from an authority that this host does not know: "
+                "the host missed a rotation, or is of another cluster; it needs a new invitation"
+            )
         raise ServiceUnavailable(f"cannot reach the controller at {why}")
     try:
         yield ControllerClient(link)

@@ -1,30 +1,28 @@
-"""A process's certificate in a cluster, which it renews while it runs."""
+"""A process's certificate in a cluster, and whom it trusts there."""
 
-import asyncio
 import json
-import logging
 import ssl
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from typing import Self
+from typing import Protocol, Self
+from weakref import WeakSet
 
 from cryptography import x509
-from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
 
-from space.certificates import BACKDATED, Authority, PublicKey, key_pem, load_chain, new_key
+from space.certificates import BACKDATED, Authority, PublicKey, id_of, key_pem, load_chain, new_key
 from space.installation import decode_text
-from space.model.errors import HostError, InvalidRequest, SpaceError
+from space.model.errors import HostError, InvalidRequest
 from space.model.nodes import Peer
 
-_MAX_PASS_BYTES = 65_536
+_MAX_PASS_BYTES = 16 * 1024 * 1024
 
 Certify = Callable[[str], Awaitable[str]]
 """From a public key to its certificate, both in PEM."""
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -33,9 +31,12 @@ class Pass:
 
     controllers: list[str]
     authority: str
+    """The certificates of one or more, in PEM."""
     certificate: str
     key: str = field(repr=False)
     version: int = 1
+    revoked: list[str] = field(default_factory=list)
+    """The ids of members and of authorities."""
 
     @classmethod
     def issue(cls, authority: Authority, peer: Peer, lifetime: timedelta, controllers: list[str]) -> Self:
@@ -68,10 +69,20 @@ class Pass:
         parsed = x509.load_pem_x509_certificate(self.certificate.encode())
         return parsed.not_valid_before_utc + BACKDATED, parsed.not_valid_after_utc
 
+    @property
+    def is_half_spent(self) -> bool:
+        began, ends = self.validity
+        return datetime.now(UTC) > began + (ends - began) / 2
+
     async def renewed(self, ask: Certify) -> Self:
         """With a new key, which never leaves this process."""
         key, public = new_pair()
         return replace(self, certificate=await ask(public), key=key)
+
+
+class Open(Protocol):
+    def recheck(self) -> None:
+        """Hangs up if its peer is no longer trusted."""
 
 
 class Identity:
@@ -84,27 +95,39 @@ class Identity:
         for context in (self.client, self.server):
             context.minimum_version = ssl.TLSVersion.TLSv1_3
             context.verify_mode = ssl.CERT_REQUIRED
-            context.load_verify_locations(cadata=held.authority)
-        self.adopt(held)
+        self.links: WeakSet[Open] = WeakSet()
+        self._load(held)
 
     def adopt(self, held: Pass) -> None:
-        """For new connections. Open ones go on."""
-        for context in (self.client, self.server):
-            load_chain(context, (held.certificate + held.key).encode())
-        self.held = held
+        """Its certificate is for new connections. Open ones go on, unless it no longer trusts their peer."""
+        if held != self.held:
+            self._load(held)
+            for link in list(self.links):
+                link.recheck()
 
-    async def keep_fresh(self, ask: Certify, save: Callable[[Pass], None] = lambda _: None) -> None:
-        """Renews it half way through its life. Never returns."""
-        while True:
-            began, ends = self.held.validity
-            # In short steps, since the loop's clock stands still while a host sleeps.
-            await asyncio.sleep(min((ends - began).total_seconds() / 20, 60))
-            if datetime.now(UTC) > began + (ends - began) / 2:
-                try:
-                    save(renewed := await self.held.renewed(ask))
-                    self.adopt(renewed)
-                except (SpaceError, OSError) as error:
-                    logger.warning("cannot renew the certificate, which lasts until %s: %s", ends, error)
+    def issuer_of(self, certificate: x509.Certificate) -> str:
+        """The id of the authority whose signature it has; empty if that is none of ours."""
+        for authority_id, authority in self._authorities.items():
+            with suppress(ValueError, TypeError, InvalidSignature):
+                certificate.verify_directly_issued_by(authority)
+                return authority_id
+        return ""
+
+    def refusal(self, peer: Peer, issuer: str) -> str | None:
+        """TLS does not decide this, since a context cannot be made to forget an authority."""
+        if issuer not in self._authorities or issuer in self._revoked:
+            return peer.refusal("is from an authority that has been retired")
+        return peer.refusal("has been revoked") if peer.id in self._revoked else None
+
+    def _load(self, held: Pass) -> None:
+        for context in (self.client, self.server):
+            context.load_verify_locations(cadata=held.authority)
+            load_chain(context, (held.certificate + held.key).encode())
+        self._authorities = {
+            id_of(each): each for each in x509.load_pem_x509_certificates(held.authority.encode())
+        }
+        self._revoked = frozenset(held.revoked)
+        self.held = held
 
 
 def new_pair() -> tuple[str, str]:

@@ -5,6 +5,9 @@ import socket
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 
+from cryptography import x509
+
+from space.model.errors import Unauthorized
 from space.model.nodes import Address, Peer
 from space.rpc.channel import Frames
 from space.rpc.identity import Identity
@@ -17,7 +20,10 @@ _BUFFER_BYTES = 512 * 1024
 
 
 class Link(Frames):
-    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    def __init__(
+        self, identity: Identity, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> None:
+        self._identity = identity
         self._reader = reader
         self._writer = writer
         names = (writer.get_extra_info("peercert") or {}).get("subjectAltName", ())
@@ -25,6 +31,11 @@ class Link(Frames):
             self.hang_up()
             raise ConnectionRefusedError("the peer's certificate names no role")
         self.peer = peer
+        certificate = x509.load_der_x509_certificate(writer.get_extra_info("ssl_object").getpeercert(True))
+        self.issuer = identity.issuer_of(certificate)
+        self.expires_at = certificate.not_valid_after_utc
+        self._is_cut = False
+        identity.links.add(self)
         connection = writer.get_extra_info("socket")
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         for option, value in {socket.TCP_NODELAY: 1, **_KEEPALIVE}.items():
@@ -35,14 +46,25 @@ class Link(Frames):
         """Nothing is sent to a peer that is not the one wanted."""
         async with asyncio.timeout(_CONNECT_WITHIN_S):
             link = cls(
+                identity,
                 *await asyncio.open_connection(
                     address.host, address.port, ssl=identity.client, limit=_BUFFER_BYTES
-                )
+                ),
             )
-        if not is_wanted(link.peer):
+        if link.refusal or not is_wanted(link.peer):
             link.hang_up()
-            raise ConnectionRefusedError(f"it is the {link.peer.role} {link.peer.name}")
+            raise ConnectionRefusedError(link.refusal or f"it is the {link.peer.role} {link.peer.name}")
         return link
+
+    @property
+    def refusal(self) -> str | None:
+        return self._identity.refusal(self.peer, self.issuer)
+
+    def recheck(self) -> None:
+        if self.refusal and not self._is_cut:
+            self._is_cut = True
+            if not self._writer.is_closing():
+                self.hang_up()
 
     @property
     def is_open(self) -> bool:
@@ -65,9 +87,19 @@ class Link(Frames):
 
     async def _read(self, size: int) -> bytes:
         try:
-            return await self._reader.readexactly(size)
+            data = await self._reader.readexactly(size)
         except (EOFError, OSError) as error:
             raise ConnectionResetError("the peer hung up") from error
+        if self._is_cut:  # What it sent ahead is still in the buffer.
+            raise ConnectionResetError("the peer is no longer trusted")
+        return data
+
+
+async def _refuse(link: Link, why: str) -> None:
+    """In answer to its first call, since closing with that unread could lose the reason."""
+    async with asyncio.timeout(_CONNECT_WITHIN_S):
+        await link.receive_frame()
+        await link.send({"error": Unauthorized(why).to_json()})
 
 
 @asynccontextmanager
@@ -79,7 +111,8 @@ async def serving(
     async def attend(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         try:
             with suppress(ConnectionError, TimeoutError):
-                await answer(Link(reader, writer))
+                link = Link(identity, reader, writer)
+                await (_refuse(link, link.refusal) if link.refusal else answer(link))
         finally:
             writer.close()
 

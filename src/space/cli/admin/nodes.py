@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from space.cli import options
+from space.cli.admin import server
 from space.cli.sandboxes import print_json, print_table
 from space.model.errors import OperationFailed
 from space.model.text import printable
@@ -39,14 +40,14 @@ def list_nodes(as_json: options.Json = False) -> None:
 def invite(
     name: Annotated[str | None, typer.Argument(help="For the new host.")] = None,
     data_plane: Annotated[bool, typer.Option("--data-plane", help="For an api that only streams.")] = False,
+    kubernetes: Annotated[bool, typer.Option("--kubernetes", help="For the DaemonSet's workers.")] = False,
 ) -> None:
-    """Print an invitation for `space up --join FILE`. It is a secret, and works once, within a day."""
-    from space.client import Client
+    """Print an invitation for `space up --join FILE`. It is a secret. A host's works once, within a day."""
 
-    if bool(name) == data_plane:
-        raise typer.BadParameter("give a NAME, or else --data-plane")
-    with Client() as client:
-        print(client.nodes.invite(name.lower()) if name else client.nodes.invite_data_plane())
+    if bool(name) + data_plane + kubernetes != 1:
+        raise typer.BadParameter("give a NAME, or else --data-plane or --kubernetes")
+    body = {"name": name.lower()} if name else {"role": "data-plane" if data_plane else "kubernetes"}
+    print(server.call("POST", "nodes:invite", body=body)["invitation"])
 
 
 @app.command()

@@ -1,67 +1,277 @@
-"""Gives out a cluster's certificates."""
+"""Gives out a cluster's certificates, and takes them back."""
 
+import asyncio
+import logging
+import re
+import socket
 from collections.abc import Awaitable, Callable
-from datetime import timedelta
+from contextlib import suppress
+from dataclasses import replace
+from datetime import UTC, datetime, timedelta
 
 from space.certificates import Authority
 from space.control import nodes
-from space.control.database import Database
-from space.model.errors import Forbidden, HostError
-from space.model.nodes import Peer, Role
-from space.rpc.controller import Enrolment
+from space.control.cluster import authorities, certificates
+from space.control.cluster.authorities import Authorities
+from space.control.database import Connection, Database
+from space.model import limits
+from space.model.digests import digest_of
+from space.model.errors import Conflict, FailedPrecondition, Forbidden, HostError, NotFound, SpaceError
+from space.model.nodes import LOCAL, Peer, Role, new_ticket
+from space.rpc.controller import Enrolment, Trust
 from space.rpc.identity import Identity, Pass, certify
+from space.rpc.tls import Link
 from space.settings import Settings
+from space.tasks import first_of
 
 _INVITATION_LASTS = timedelta(days=1)
 STANDING_INVITATION_LASTS = timedelta(days=10 * 365)
+_MAX_NAMED = 10
 
 Vouch = Callable[[str], Awaitable[str]]
 """From a Pod's token to the name of its node."""
 
+logger = logging.getLogger(__name__)
+
 
 class Membership:
     def __init__(self, database: Database, settings: Settings, vouch: Vouch | None) -> None:
-        path = settings.installation.cluster_authority_file
+        """`begin` comes next."""
+        self._path = settings.installation.cluster_authority_file
         try:
-            self._authority = Authority(path.read_bytes())
-            self._gateway_authority = path.with_name("authority.pem").read_text()
+            self._gateway_authority = self._path.with_name("authority.pem").read_text()
         except (OSError, ValueError):
-            raise HostError(f"{path.parent} must hold the cluster's cluster.pem and authority.pem") from None
+            raise HostError(
+                f"{self._path.parent} must hold the cluster's cluster.pem and authority.pem"
+            ) from None
+        self.authorities = Authorities(authorities.read_file(self._path))
         self._database = database
         self._controllers = settings.controller
         self._lifetime = timedelta(seconds=settings.certificate_s)
+        self._reread_every_s = min(5, settings.node_lease_s / 6, settings.certificate_s / 10)
         self._vouch = vouch
-        self.identity = Identity(Pass.issue(self._authority, Peer(Role.CONTROLLER), self._lifetime, []))
+        self._peer, self._issuer = _new_controller(), ""
+        self._reading = asyncio.Lock()
+        self._version, self._has_changed = "", asyncio.Event()
+        self._complaint: str | None = None
+        self.identity = Identity(Pass.issue(self.authorities.signing, self._peer, self._lifetime, []))
+
+    async def begin(self) -> None:
+        if self._vouch:  # The chart's Job signs these, and has no database to tell.
+            async with self._database.connection() as connection:
+                for role in (Role.INVITED, Role.DATA_PLANE):
+                    await certificates.note_unless_known(
+                        connection, Peer(role), _after(STANDING_INVITATION_LASTS)
+                    )
+        await self.refresh()
 
     async def run(self) -> None:
-        async def certify_ourselves(public_key: str) -> str:
-            return certify(self._authority, public_key, Peer(Role.CONTROLLER), self._lifetime)
+        is_stale = asyncio.Event()
 
-        await self.identity.keep_fresh(certify_ourselves)
+        async def follow() -> None:
+            complaint = None
+            while True:
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(self._reread_every_s):
+                        await is_stale.wait()
+                is_stale.clear()
+                try:
+                    await self.refresh()
+                    complaint = None
+                except SpaceError as error:
+                    if complaint != (complaint := error.message):
+                        logger.warning("cannot read the cluster's certificates: %s", complaint)
+                except Exception:
+                    logger.exception("cannot read the cluster's certificates")
+
+        await first_of(self._database.listen(certificates.CHANNEL, lambda _: is_stale.set()), follow())
+
+    async def refresh(self) -> None:
+        """Afterwards this api refuses all that was revoked or retired before the call."""
+        async with self._reading, self._database.connection() as connection:
+            notice = timedelta(seconds=3 * self._reread_every_s)
+            current = await Authorities.reconcile(connection, self._read_file(), notice)
+            if current.missing not in (None, self.authorities.missing):
+                logger.warning(
+                    "keys/cluster.pem lacks the authority %s, which another api has", current.missing
+                )
+            revoked = [*sorted(current.retired), *await certificates.revoked_ids(connection)]
+            held = replace(self.identity.held, authority=current.bundle, revoked=revoked)
+            try:
+                held = await self._with_own_certificate(connection, held, current)
+            finally:
+                self.authorities = current
+                self.identity.adopt(held)
+            if self._version != (version := digest_of([held.authority, revoked, current.signing.id])):
+                self._has_changed.set()
+                self._version, self._has_changed = version, asyncio.Event()
 
     async def invite(self, name: str) -> Pass:
-        async with self._database.connection() as connection:
+        async with self._database.transaction() as connection:
             peer = Peer(Role.INVITED, name, await nodes.invite(connection, name))
-        return Pass.issue(self._authority, peer, _INVITATION_LASTS, self._controllers)
+            await certificates.forget_of_node(connection, name)
+            return await self._invitation(connection, peer, _INVITATION_LASTS, name)
 
-    def invite_data_plane(self) -> Pass:
-        return Pass.issue(
-            self._authority, Peer(Role.DATA_PLANE), STANDING_INVITATION_LASTS, self._controllers
-        )
+    async def invite_many(self, role: Role) -> Pass:
+        """A standing invitation: for data planes, or for all of a DaemonSet's Pods."""
+        if role is Role.INVITED and not self._vouch:
+            raise FailedPrecondition("this cluster is not on Kubernetes; invite each node by its name")
+        async with self._database.transaction() as connection:
+            standing = [each for each in await self._valid(connection) if not each.node]
+            if len(standing) >= limits.MAX_STANDING_INVITATIONS:
+                raise FailedPrecondition(
+                    f"a cluster may have {limits.MAX_STANDING_INVITATIONS} standing invitations; revoke one"
+                )
+            return await self._invitation(
+                connection, Peer(role, ticket=new_ticket()), STANDING_INVITATION_LASTS
+            )
+
+    async def admit(self, link: Link) -> None:
+        """Before a connection's first call. Unlike the link's own check, this one cannot lag the database."""
+        peer = link.peer
+        if peer.role is Role.INVITED and not self._vouch:
+            return  # It is checked as it is redeemed.
+        async with self._database.transaction() as connection:
+            if (peer.role, peer.name) == (Role.WORKER, LOCAL):
+                # Each `space up` signs one with the authority's key. It replaces those before it.
+                for earlier in set(await certificates.of_node(connection, LOCAL)) - {peer}:
+                    await certificates.revoke(connection, earlier.id)
+                await nodes.set_ticket(connection, LOCAL, peer.ticket)
+            if peer.role is Role.WORKER:
+                await nodes.require_member(connection, peer)
+            node = peer.name if peer.role is Role.WORKER else None
+            await certificates.note(connection, peer, None, link.expires_at, node)
 
     async def enrol(self, invited: Peer, public_key: str, token: str | None) -> Enrolment:
         """All of a DaemonSet's Pods share one invitation, which counts only with a Pod's own token."""
-        certify(self._authority, public_key, invited, timedelta())  # A bad key must not use the ticket up.
         if bool(token) != bool(self._vouch):
             raise Forbidden("a worker shows its Pod's token on Kubernetes, and nowhere else")
         name = await self._vouch(token) if self._vouch and token else invited.name
-        async with self._database.connection() as connection:
-            ticket = await (nodes.enrol(connection, name) if token else nodes.redeem(connection, invited))
-        certificate = certify(self._authority, public_key, Peer(Role.WORKER, name, ticket), self._lifetime)
+        async with self._database.transaction() as connection:
+            if token:
+                await nodes.set_ticket(connection, name, ticket := new_ticket())
+            else:
+                ticket = await nodes.redeem(connection, invited)
+            peer, authority = Peer(Role.WORKER, name, ticket), self.authorities.signing
+            certificate = certify(authority, public_key, peer, self._lifetime)
+            await certificates.forget_of_node(connection, name)
+            await certificates.note(connection, peer, authority.id, _after(self._lifetime), name)
         return Enrolment(certificate, self._gateway_authority)
 
-    async def renew(self, peer: Peer, public_key: str) -> str:
-        if peer.role is Role.WORKER:
-            async with self._database.connection() as connection:
+    async def renew(self, link: Link, public_key: str) -> str:
+        peer = link.peer
+        certificate = certify(self._next_issuer(link), public_key, peer, self._lifetime)
+        async with self._database.transaction() as connection:
+            if peer.role is Role.WORKER:
                 await nodes.require_member(connection, peer)
-        return certify(self._authority, public_key, peer, self._lifetime)
+            await certificates.note(connection, peer, link.issuer, _after(self._lifetime))
+        return certificate
+
+    async def trust(self, link: Link, known_version: str | None) -> Trust:
+        """If the caller is up to date, this first waits a few seconds for a change."""
+        if not known_version:
+            async with self._database.connection() as connection:
+                await certificates.note(connection, link.peer, link.issuer, link.expires_at)
+        elif known_version == self._version:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(2 * self._reread_every_s):
+                    await self._has_changed.wait()
+        held = self.identity.held
+        return Trust(self._version, held.authority, held.revoked, self._next_issuer(link).id != link.issuer)
+
+    async def revoke(self, name_or_id: str) -> None:
+        async with self._database.transaction() as connection:
+            if "_" in name_or_id:
+                await certificates.revoke(connection, name_or_id)
+            elif not await self._revoke_node(connection, name_or_id):
+                raise NotFound(f"no node named {name_or_id} has a certificate or an invitation")
+        await self.refresh()
+
+    async def remove_node(self, name: str) -> None:
+        async with self._database.transaction() as connection:
+            await self._revoke_node(connection, name)
+            await nodes.remove(connection, name)
+
+    async def retire(self, *, force: bool) -> None:
+        """Every authority but the newest."""
+        await self.refresh()
+        *older, newest = self.authorities.in_use
+        if not older:
+            raise Conflict("there is only one authority; `space admin authorities add` makes its successor")
+        if newest is not self.authorities.signing:
+            raise Conflict(
+                f"the authority {newest.id} does not sign yet; it will, seconds after every api has it"
+            )
+        async with self._database.transaction() as connection:
+            left = [each.peer.id for each in await self._valid(connection) if each.authority != newest.id]
+            if left and not force:
+                raise Conflict(
+                    f"{len(left)} would be shut out, since they are from an older authority: "
+                    f"{', '.join(left[:_MAX_NAMED])}{', ...' * (len(left) > _MAX_NAMED)}",
+                    hint="A node that is up renews by itself. Invitations must be replaced and revoked.",
+                )
+            await authorities.retire(connection, [authority.id for authority in older])
+        await self.refresh()
+
+    def is_retired(self, authority_id: str | None) -> bool:
+        """Or gone from the file."""
+        return authority_id not in (None, *(authority.id for authority in self.authorities.in_use))
+
+    async def _valid(self, connection: Connection) -> list[certificates.Record]:
+        """Without the apis', which sign their own."""
+        return [
+            each
+            for each in await certificates.unexpired(connection)
+            if not (each.revoked_at or self.is_retired(each.authority) or each.peer.role is Role.CONTROLLER)
+        ]
+
+    async def _revoke_node(self, connection: Connection, name: str) -> bool:
+        for peer in (held := await certificates.of_node(connection, name)):
+            await certificates.revoke(connection, peer.id)
+        return bool(held)
+
+    async def _invitation(
+        self, connection: Connection, peer: Peer, lifetime: timedelta, node: str | None = None
+    ) -> Pass:
+        current = self.authorities
+        await certificates.note(connection, peer, current.signing.id, _after(lifetime), node)
+        invitation = Pass.issue(current.signing, peer, lifetime, self._controllers)
+        return replace(invitation, authority=current.bundle, revoked=sorted(current.retired))
+
+    def _next_issuer(self, link: Link) -> Authority:
+        """A data plane keeps its invitation's, so that retiring that ends all that came of the invitation."""
+        if link.peer.role is Role.WORKER:
+            return self.authorities.successor_of(link.issuer)
+        return self.authorities.get(link.issuer)
+
+    async def _with_own_certificate(self, connection: Connection, held: Pass, current: Authorities) -> Pass:
+        """From the oldest authority in use, which even a node that has been away trusts."""
+        authority, is_revoked = current.in_use[0], self._peer.id in held.revoked
+        if authority.id == self._issuer and not is_revoked and not held.is_half_spent:
+            return held
+        peer = _new_controller() if is_revoked else self._peer
+        issued = Pass.issue(authority, peer, self._lifetime, [])
+        await certificates.forget_expired(connection)
+        await certificates.note(connection, peer, authority.id, _after(self._lifetime))
+        self._peer, self._issuer = peer, authority.id
+        return replace(held, certificate=issued.certificate, key=issued.key)
+
+    def _read_file(self) -> list[Authority]:
+        """A damaged file must not hold up a revocation."""
+        try:
+            found, self._complaint = authorities.read_file(self._path), None
+        except HostError as error:
+            if self._complaint != error.message:
+                logger.warning("keeping the authorities in use: %s", error.message)
+            found, self._complaint = self.authorities.every, error.message
+        return found
+
+
+def _new_controller() -> Peer:
+    return Peer(
+        Role.CONTROLLER, re.sub("[^a-z0-9.-]", "-", socket.gethostname().lower()) or "any", new_ticket()
+    )
+
+
+def _after(lifetime: timedelta) -> datetime:
+    return datetime.now(UTC) + lifetime

@@ -26,7 +26,11 @@ from space.rpc.messages import Hello, Lease, Pulse
 from space.settings import Settings
 from space.tasks import Tasks
 
-_CALLS = {Role.INVITED: ("enrol",), Role.DATA_PLANE: ("renew",), Role.WORKER: ("renew", "greet", "beat")}
+_CALLS = {
+    Role.INVITED: ("enrol",),
+    Role.DATA_PLANE: ("renew", "trust"),
+    Role.WORKER: ("renew", "trust", "greet", "beat"),
+}
 # Each with whether the node has greeted us on this connection.
 _OUT_OF_TURN = (("greet", True), ("beat", False))
 _HELLO = TypeAdapter(Hello)
@@ -80,7 +84,7 @@ class Steward:
                 logger.exception("cannot look for lost nodes")
 
     async def _answer(self, link: tls.Link) -> None:
-        peer, chores, node = link.peer, Tasks(), None
+        peer, chores, node, is_admitted = link.peer, Tasks(), None, False
         try:
             while True:
                 async with asyncio.timeout(self._lease_s):
@@ -88,12 +92,15 @@ class Steward:
                 method, arguments = request["method"], request["arguments"]
                 if method not in _CALLS.get(peer.role, ()) or (method, bool(node)) in _OUT_OF_TURN:
                     raise Forbidden(f"the role {peer.role} may not make that call to the controller")
+                if not is_admitted:
+                    await self._membership.admit(link)
+                    is_admitted = True
                 if method == "greet":
                     node = await self._greet(peer, _HELLO.validate_json(json.dumps(arguments["hello"])))
                     self._take_on(node, chores)
                     await link.send({"result": None})
                 else:
-                    await link.send({"result": await self._call(peer, method, arguments)})
+                    await link.send({"result": await self._call(link, method, arguments)})
         except (ValueError, LookupError, TypeError, AttributeError):
             await link.send({"error": InvalidRequest("the call is malformed").to_json()})
         except SpaceError as error:
@@ -104,12 +111,14 @@ class Steward:
                 self._roster.ours.intersection_update(self._sessions)
             await chores.aclose()
 
-    async def _call(self, peer: Peer, method: str, arguments: dict[str, Any]) -> object:
+    async def _call(self, link: tls.Link, method: str, arguments: dict[str, Any]) -> object:
         if method == "beat":
-            return await self._beat(peer, _PULSE.validate_python(arguments["pulse"]))
+            return await self._beat(link.peer, _PULSE.validate_python(arguments["pulse"]))
+        if method == "trust":
+            return await self._membership.trust(link, arguments["known_version"])
         if method == "renew":
-            return await self._membership.renew(peer, arguments["public_key"])
-        return await self._membership.enrol(peer, arguments["public_key"], arguments["token"])
+            return await self._membership.renew(link, arguments["public_key"])
+        return await self._membership.enrol(link.peer, arguments["public_key"], arguments["token"])
 
     async def _greet(self, peer: Peer, hello: Hello) -> Node:
         differing = [

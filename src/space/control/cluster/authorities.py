@@ -1,0 +1,94 @@
+"""A cluster's certificate authorities: the keys in an api's file, and how far a rotation has come."""
+
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import Self
+
+from space.certificates import Authority, read_authorities
+from space.control.cluster import certificates
+from space.control.database import Connection
+from space.model.errors import HostError, Unauthorized
+
+
+@dataclass(frozen=True)
+class Authorities:
+    every: list[Authority]
+    """Those of the file, the oldest first."""
+    pending: frozenset[str] = frozenset()
+    """Ids of those that do not sign yet, since not everyone would trust them."""
+    retired: frozenset[str] = frozenset()
+    missing: str | None = None
+    """The newest, if only other apis have it."""
+
+    @classmethod
+    async def reconcile(cls, connection: Connection, every: list[Authority], notice: timedelta) -> Self:
+        """A new one signs once no api has lacked it for as long as `notice`."""
+        ids = [authority.id for authority in every]
+        query = """
+            SELECT id, signs_from > now() AS is_pending, retired_at FROM cluster_authorities
+            ORDER BY signs_from
+        """
+        rows = await connection.fetch(query)
+        lacking = [row for row in rows if row["id"] not in ids and not row["retired_at"]]
+        if any(row["is_pending"] for row in lacking):
+            query = """
+                UPDATE cluster_authorities SET signs_from = now() + $2
+                WHERE signs_from > now() AND id <> ALL ($1)
+            """
+            await connection.execute(query, ids, notice)
+        if new := set(ids) - {row["id"] for row in rows}:
+            query = """
+                INSERT INTO cluster_authorities SELECT unnest($1::text[]), now() + $2 ON CONFLICT DO NOTHING
+            """
+            await connection.execute(query, sorted(new), notice)
+            await certificates.announce(connection)
+        return cls(
+            every,
+            frozenset(new | {row["id"] for row in rows if row["is_pending"]}),
+            frozenset(row["id"] for row in rows if row["retired_at"]),
+            rows[-1]["id"] if not new and rows[-1] in lacking else None,
+        )
+
+    @property
+    def in_use(self) -> list[Authority]:
+        if found := [authority for authority in self.every if authority.id not in self.retired]:
+            return found
+        raise HostError(
+            "every authority in this api's keys/cluster.pem has been retired",
+            hint="Give it the file that the other apis have.",
+        )
+
+    @property
+    def signing(self) -> Authority:
+        oldest, *newer = self.in_use
+        return [oldest, *(authority for authority in newer if authority.id not in self.pending)][-1]
+
+    @property
+    def bundle(self) -> str:
+        """With the retired ones, so that their holders can be told why they are refused."""
+        return b"".join(authority.certificate for authority in self.every).decode()
+
+    def get(self, authority_id: str) -> Authority:
+        if found := next((authority for authority in self.every if authority.id == authority_id), None):
+            return found
+        raise Unauthorized(f"the authority {authority_id} is no longer in keys/cluster.pem")
+
+    def successor_of(self, authority_id: str) -> Authority:
+        """The one that a node's next certificate is from. It never goes back to an older one."""
+        return max(self.get(authority_id), self.signing, key=self.every.index)
+
+
+def read_file(path: Path) -> list[Authority]:
+    try:
+        return read_authorities(path.read_bytes())
+    except (OSError, ValueError):
+        raise HostError(
+            f"{path} must hold the key and the certificate of each of the cluster's authorities"
+        ) from None
+
+
+async def retire(connection: Connection, ids: list[str]) -> None:
+    query = "UPDATE cluster_authorities SET retired_at = now() WHERE id = ANY ($1) AND retired_at IS NULL"
+    await connection.execute(query, ids)
+    await certificates.announce(connection)
