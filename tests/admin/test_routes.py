@@ -30,7 +30,7 @@ FOR_READERS = re.compile(
     re.VERBOSE,
 )
 FOR_ADMINS = re.compile(r"\w+ /v1/(projects|api-keys|audit-events).*")
-FOR_OPERATORS = re.compile(r"\w+ /v1/(nodes|pools|organizations|garbage|egress-profiles/).*")
+FOR_OPERATORS = re.compile(r"\w+ /v1/(nodes|cluster-|pools|organizations|garbage|egress-profiles/).*")
 OF_THE_ORGANIZATION = re.compile(r"\w+ (/v\d)?/template.*")
 
 # A value for every field that some route requires, so that a request gets as far as its resource.
