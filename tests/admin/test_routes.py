@@ -151,7 +151,7 @@ def test_each_role_stops_where_the_next_begins(walk, victim):
     watcher = walk(victim.key("read-only", is_operator=True)["key"], FOR_OPERATORS.fullmatch)
     assert statuses(watcher, but=[403]) == {
         f"GET /v1/{each}": 200 for each in ("nodes", "pools", "organizations")
-    }
+    } | {f"GET /v1/cluster-{each}": 412 for each in ("certificates", "authorities")}  # It is no cluster.
 
 
 def test_another_organizations_key_finds_nothing(walk, victim, tenant):

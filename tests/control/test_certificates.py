@@ -413,4 +413,9 @@ def test_what_a_cluster_gave_out_before_it_kept_a_list_still_works_and_can_be_re
             with pytest.raises(Unauthorized, match="has been revoked"):
                 await renew(held, api)
 
+        new = add_authority(cluster.file)
+        await until(lambda: api.authorities.signing.id == new)
+        await api.retire(force=True)
+        assert api.is_retired((await cluster.listed())["controller_any_none"].authority)
+
     run(scenario)

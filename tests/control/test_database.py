@@ -32,6 +32,11 @@ def with_database(url, work):
     return asyncio.run(opened())
 
 
+def test_migrations_are_numbered_without_a_gap_or_a_repeat():
+    numbers = [int(path.name.partition("_")[0]) for path in sorted(schema.MIGRATIONS_DIR.glob("*.sql"))]
+    assert numbers == list(range(1, len(numbers) + 1))
+
+
 def test_migrations_run_once_and_all_or_nothing(url, tmp_path):
     current = with_database(url, lambda database: asyncio.gather(*(migrate(database) for _ in range(4))))
     later = shutil.copytree(MIGRATIONS_DIR, tmp_path / "later")

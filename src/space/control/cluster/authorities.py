@@ -91,4 +91,6 @@ def read_file(path: Path) -> list[Authority]:
 async def retire(connection: Connection, ids: list[str]) -> None:
     query = "UPDATE cluster_authorities SET retired_at = now() WHERE id = ANY ($1) AND retired_at IS NULL"
     await connection.execute(query, ids)
+    # Those that have not been heard from since before the list was kept.
+    await connection.execute("UPDATE cluster_certificates SET authority = $1 WHERE authority IS NULL", ids[0])
     await certificates.announce(connection)
