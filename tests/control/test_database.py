@@ -33,7 +33,7 @@ def with_database(url, work):
 
 
 def test_migrations_are_numbered_without_a_gap_or_a_repeat():
-    numbers = [int(path.name.partition("_")[0]) for path in sorted(schema.MIGRATIONS_DIR.glob("*.sql"))]
+    numbers = [int(path.name.partition("_")[0]) for path in sorted(MIGRATIONS_DIR.glob("*.sql"))]
     assert numbers == list(range(1, len(numbers) + 1))
 
 
