@@ -197,7 +197,7 @@ def test_a_link_signs_in_once_and_only_from_the_consoles_own_origin(server, tena
 def test_the_trail_says_who_did_what_and_holds_no_secret(server, tenant):
     sandbox = tenant.client.create(env={"TOKEN": "in-env"})
     sandbox.run("echo in-argv")
-    tenant.client.set_secret("github", "in-secret")
+    tenant.client.set_secret("github", "in-secret", hosts="api.github.test")
     assert server.sql("SELECT FROM audit_events WHERE event ->> 'path' = '/v1/secrets/github'")
     reader = tenant.key("read-only", name="reader")
     server.http_with(reader["key"]).delete(f"/v1/sandboxes/{sandbox.id}", headers={"X-Request-Id": "mine"})

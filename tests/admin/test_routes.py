@@ -29,7 +29,7 @@ FOR_READERS = re.compile(
     ) | POST\ /v1/(sign-in-links|sign-out)""",
     re.VERBOSE,
 )
-FOR_ADMINS = re.compile(r"\w+ /v1/(projects|api-keys|audit-events).*")
+FOR_ADMINS = re.compile(r"\w+ /v1/(projects|api-keys|audit-events).*|PATCH /v1/secrets/.*")
 FOR_OPERATORS = re.compile(r"\w+ /v1/(nodes|cluster-|pools|organizations|garbage|egress-profiles/).*")
 OF_THE_ORGANIZATION = re.compile(r"\w+ (/v\d)?/template.*")
 
@@ -53,6 +53,7 @@ FIELDS = {
     "bucket": "s3://bucket",
     "name": "private",
     "value": "long enough",
+    "hosts": ["api.example.com"],
     "size": 0,
     "allow": [],
 }
@@ -68,7 +69,7 @@ def victim(shared_server):
         sandbox.run("curl -s http://denied.test")  # For the egress log.
         tenant.volume_id = tenant.client.volumes.create("private", size_mib=16).id
         tenant.client.templates.tag("base", "private")
-        tenant.client.set_secret("private", FIELDS["value"])
+        tenant.client.set_secret("private", FIELDS["value"], hosts=FIELDS["hosts"])
         tenant.http.post("/v1/projects", json={"name": "private"}).raise_for_status()
         build = {"template": "private", "dockerfile": "FROM base"}
         checkpoint = tenant.http.post(f"/v1/sandboxes/{sandbox.id}:checkpoint", json={"name": "kept"}).json()
@@ -212,7 +213,7 @@ def test_another_projects_key_finds_nothing(walk, victim):
 
 def test_another_projects_key_can_name_nothing_in_a_query_or_a_body(shared_server, victim):
     sandbox_id, snapshot_id = victim.ids["sandbox_id"], victim.ids["snapshot_id"]
-    secret = {"value": FIELDS["value"], "sandbox_id": sandbox_id}
+    secret = {"value": FIELDS["value"], "hosts": FIELDS["hosts"], "sandbox_id": sandbox_id}
     with shared_server.http_with(victim.key("member", project="private")["key"]) as http:
         for route in ("operations", "snapshots", "egress-events", "usage/sandboxes"):
             assert http.get(f"/v1/{route}", params={"sandbox_id": sandbox_id}).json()["data"] == []

@@ -27,7 +27,7 @@ RELAY = f"{FAR}:7071"
 
 
 def test_commands_files_ports_and_egress_cross_the_link(cluster):
-    cluster.client.set_secret("token", "hunter222")
+    cluster.client.set_secret("token", "hunter222", hosts="allowed.test")
     rules = policy(credentials=[credential("token", "allowed.test")])
     sandbox, data = cluster.create("far", network_policy=rules), os.urandom(20_000_000)
     sandbox.files.write("/tmp/data", data)

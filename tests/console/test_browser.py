@@ -185,7 +185,10 @@ def test_a_sandbox_from_its_creation_to_its_deletion(page, tenant):
 def test_markup_in_a_denied_url_is_text(page, tenant):
     sign_in(page, tenant.http, "secrets")
     press(page, "New secret")
-    answer(page, "Store", Name="token", Value="a-secret-value")
+    answer(page, "Store", Name="token", Value="a-secret-value", Hosts="other.test")
+    choose(page, "token", "Change the hosts")
+    answer(page, "Save", Hosts="other.test:443,8443, allowed.test")
+    expect(row(page, "token")).to_contain_text("other.test:443,8443 allowed.test")
     expect(row(page, "token")).to_be_visible()
     sandbox = tenant.client.create(network_policy=policy(credentials=[credential("token", "allowed.test")]))
     assert "*" * len("a-secret-value") in curl(sandbox, "https://allowed.test/echo")

@@ -6,8 +6,10 @@ from datetime import UTC, datetime
 
 import pytest
 
+from space import credential, policy
 from space.control.database import Database
 from space.control.schema import MIGRATIONS_DIR, migrate
+from space.model.egress.policy import Policy
 from space.model.idle import Action, IdlePolicy
 from space.model.ids import uuid7
 from tests.harness.postgres import external_database
@@ -124,3 +126,37 @@ def test_what_had_no_project_gets_that_of_its_sandbox(upgraded):
     assert (log, replays) == ({"b": WEB, "forgotten": None}, {"b": WEB})
     assert roots == {"c": "b", "d": "a"}
     assert set(tokens) == {("admin", DEFAULT), ("member", WEB)}
+
+
+def test_a_secret_is_bound_to_the_hosts_that_policies_already_send_it_to(upgraded):
+    def secret(label, name, **scope):
+        return row("secrets", id=uuid7(), name=name, key_id=label, sealed=b"", **scope)
+
+    def sending(name, host, port=443):
+        return Policy.model_validate(policy(credentials=[credential(name, host, port=port)])).model_dump()
+
+    manifest = {"min_disk_mib": 1, "network_policy": sending("token", "template.test")}
+    hosts, inline = upgraded(
+        [
+            sandbox("a", network_policy=sending("token", "a.test"), state="deleted"),
+            sandbox("b", network_policy=sending("token", "b.test", 8443)),
+            sandbox("c", WEB, network_policy=sending("token", "c.test")),
+            sandbox("d", network_policy=sending("e2b-header-first-0", "d.test")),
+            sandbox("e"),
+            ("templates", {"digest": "own", "manifest": manifest}),
+            row("template_names", name="own", digest="own"),
+            secret("the organization's", "token"),
+            secret("web's", "token", project_id=WEB),
+            secret("a header's", "e2b-header-first-0", project_id=DEFAULT, sandbox_id="d"),
+            secret("unused", "e2b-header-first-0", project_id=DEFAULT),
+        ],
+        "SELECT key_id, hosts FROM secrets",
+        "SELECT key_id, true FROM secrets WHERE is_inline",
+    )
+    assert hosts == {
+        "the organization's": ["a.test", "b.test:8443", "template.test"],
+        "web's": ["c.test", "template.test"],
+        "a header's": ["d.test"],
+        "unused": [],
+    }
+    assert list(inline) == ["a header's"]

@@ -2,12 +2,14 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from threading import Event
+from uuid import UUID
 
 import pytest
 
-from space import NotFound
+from space import NotFound, credential, policy
 from tests.harness import sites
 from tests.harness.e2b_box import Box
+from tests.harness.tenants import tenant_of
 from tests.harness.waiting import PATIENCE_S, eventually
 
 
@@ -121,7 +123,7 @@ def test_no_metadata_makes_a_users_sandbox_one_of_spaces_helpers(server):
 
 
 def test_a_native_secret_keeps_its_capitals(server):
-    server.client.set_secret("MY_TOKEN", "0123456789")
+    server.client.set_secret("MY_TOKEN", "0123456789", hosts="example.com")
     placeholder = server.http.get("/secrets/MY_TOKEN").json()["placeholder"]
     box = Box(
         server, network={"rules": {"example.com": [{"transform": {"headers": {"X-Key": placeholder}}}]}}
@@ -130,6 +132,40 @@ def test_a_native_secret_keeps_its_capitals(server):
     server.http.delete("/secrets/MY_TOKEN").raise_for_status()
     with pytest.raises(NotFound):
         server.client.delete_secret("MY_TOKEN")
+
+
+def rules_for(host, value):
+    return {"rules": {host: [{"transform": {"headers": {"X-Key": value}}}]}}
+
+
+def test_a_secret_is_bound_once_by_the_key_that_stored_it(server):
+    with tenant_of(server) as tenant:
+        made = tenant.http.post("/secrets", json={"name": "token", "value": "0123456789"}).json()
+        other = server.http_with(tenant.key("member")["key"])
+        box = Box(server, other, network=rules_for("theirs.test", made["placeholder"]))
+        assert tenant.client.secrets()[0].hosts == []
+        for host in ("first.test", "second.test"):
+            changed = tenant.http.put(
+                f"/sandboxes/{box.id}/network", json=rules_for(host, made["placeholder"])
+            )
+            assert (changed.status_code, tenant.client.secrets()[0].hosts) == (204, ["first.test"])
+        tenant.http.post("/secrets/token", json={"value": "9876543210"}).raise_for_status()
+        assert tenant.client.secrets()[0].hosts == ["first.test"]
+
+
+def test_a_fork_copies_only_header_values_and_they_keep_their_host(server):
+    box, own = Box(server, network=rules_for("first.test", "written out")), "e2b-header-first-1"
+    server.client.set_secret(own, "a user's own", hosts="second.test", sandbox_id=box.native_id)
+    rules = [credential(name, "second.test", header=name) for name in ("e2b-header-first-0", own)]
+    box.native.set_network_policy(policy(credentials=rules))
+    [child] = server.http.post(f"/sandboxes/{box.id}/fork").json()
+    server.http.put(f"/sandboxes/{box.id}/network", json={}).raise_for_status()
+    ids = {box.native_id: "parent", f"sbx_{UUID(child['sandbox']['sandboxID'])}": "child"}
+    assert {
+        ids[each.sandbox_id]: (each.name, each.hosts)
+        for each in server.client.secrets()
+        if each.sandbox_id in ids
+    } == {"parent": (own, ["second.test"]), "child": ("e2b-header-first-0", ["first.test"])}
 
 
 def test_an_uploads_url_is_never_renewed(server):

@@ -18,6 +18,7 @@ from tests.harness.waiting import eventually
 from tests.harness.wheels import write_wheel
 
 SECRET = "s3cret/Token+0123456789"
+HOSTS = ["allowed.test:443,9443", "other.test", "grpc.test"]
 
 
 @pytest.fixture(scope="module")
@@ -65,7 +66,7 @@ def test_pip_npm_node_and_python_under_the_templates_own_policy(server, publishe
 
 @pytest.mark.parametrize("name", ["allowed.test", "other.test"], ids=["http2", "http1"])
 def test_git_clone_and_a_compressed_post_with_a_credential(lab, server, create, published, name):
-    server.client.set_secret("token", SECRET)
+    server.client.set_secret("token", SECRET, hosts=HOSTS)
     sandbox = create(credentials=[credential("token", name)])
     assert (
         sandbox.run(f"git clone -q https://{name}/git/clients/.git copy && sha256sum <copy/blob")
@@ -87,7 +88,7 @@ def test_git_clone_and_a_compressed_post_with_a_credential(lab, server, create, 
 
 
 def test_grpc_and_websockets_go_both_ways_with_a_credential(server, create):
-    server.client.set_secret("token", SECRET)
+    server.client.set_secret("token", SECRET, hosts=HOSTS)
     sandbox = create(
         template="tools", credentials=[credential("token", name) for name in ("grpc.test", "allowed.test")]
     )
@@ -190,7 +191,7 @@ print(len(connection.makefile("rb").read()))
 
 
 def test_an_origin_that_leaves_in_good_order_finishes_its_answer(server, create):
-    server.client.set_secret("token", SECRET)
+    server.client.set_secret("token", SECRET, hosts=HOSTS)
     assert (
         curl(
             create(credentials=[credential("token", "allowed.test", port=9443)]), "https://allowed.test:9443"

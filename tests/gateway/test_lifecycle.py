@@ -27,7 +27,7 @@ for name in ("other.test", "allowed.test"):
     ("runtime", "action"), [("gvisor", "pause"), ("gvisor", "suspend"), ("qemu", "suspend")]
 )
 def test_changes_made_meanwhile_hold_from_the_first_packet(lab, server, create, runtime, action):
-    server.client.set_secret("token", "the old value")
+    server.client.set_secret("token", "the old value", hosts="other.test")
     sandbox = create("allowed.test", runtime=runtime)
     process = sandbox.stream(["python3", "-c", EAGER])
     next(iter(process))
@@ -42,7 +42,7 @@ def test_changes_made_meanwhile_hold_from_the_first_packet(lab, server, create, 
 
 def test_a_fork_has_the_policy_and_not_its_parents_own_secrets(lab, server, create):
     sandbox = create("allowed.test", credentials=[credential("token", "other.test")])
-    server.client.set_secret("token", "the parent's alone", sandbox_id=sandbox.id)
+    server.client.set_secret("token", "the parent's alone", sandbox_id=sandbox.id, hosts="other.test")
     snapshot = sandbox.checkpoint()
     [child] = sandbox.fork()
     sandbox.rollback(snapshot)

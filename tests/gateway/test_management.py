@@ -93,9 +93,10 @@ def test_denials_become_a_policy_that_works(server, create, tmp_path):
 
 
 def test_run_allows_adds_secrets_and_repeats_denials(lab, server):
-    with server.spawn("secret", "set", "key", stdin=-1) as setting:
+    with server.spawn("secret", "set", "key", "--host", "other.test", stdin=-1) as setting:
         assert setting.communicate(b"from-a-pipe\n") == (b"", b"")
-    assert "key" in server.cli("secret", "ls").stdout
+    server.cli("secret", "bind", "key", "--host", "allowed.test,*.other.test:8443")
+    assert "allowed.test *.other.test:8443" in server.cli("secret", "ls").stdout
     script = "curl -s https://allowed.test/v1; curl -s https://mirror.test; curl -s https://forbidden.test"
     done = server.cli(
         "run",

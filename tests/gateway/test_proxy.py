@@ -98,7 +98,7 @@ def first_line(host, port):
 def test_the_policy_is_judged_here_and_a_secret_is_added(lab, company, server, create, resolves):
     if not resolves:
         lab.set_zone(**dict.fromkeys(ZONE))
-    server.client.set_secret("token", "the-secret-value")
+    server.client.set_secret("token", "the-secret-value", hosts="allowed.test")
     sandbox = create("other.test", credentials=[credential("token", "allowed.test")])
     assert said(sandbox, f"{CURL} https://other.test/") == "other.test\n"
     assert "Bearer ****" in said(sandbox, f"{CURL} https://allowed.test/echo")

@@ -7,12 +7,14 @@ from pathlib import Path
 
 import pytest
 
-from space import Client, InvalidRequest, NotFound, Sandbox, credential, policy
+from space import Client, Conflict, Forbidden, InvalidRequest, NotFound, Sandbox, credential, policy
 from space.host import postgres
 from tests.harness import host
 from tests.harness.guest import curl
+from tests.harness.tenants import tenant_of
 
 SECRET = "s3cret/Token+0123456789"
+HOSTS = ["allowed.test:443,8443", "other.test", "impostor.test"]
 BOTH_VERSIONS = pytest.mark.parametrize("name", ["allowed.test", "other.test"], ids=["http2", "http1"])
 
 
@@ -26,7 +28,7 @@ def sent(lab, sandbox, *arguments, header="authorization"):
 
 @BOTH_VERSIONS
 def test_a_secret_goes_only_where_its_rule_says(lab, server, create, name):
-    server.client.set_secret("token", f"\ufeff{SECRET}\r\n")
+    server.client.set_secret("token", f"\ufeff{SECRET}\r\n", hosts=HOSTS)
     sandbox = create(
         "api.allowed.test", credentials=[credential("token", name, path_prefix="/v1", methods=["get"])]
     )
@@ -50,7 +52,7 @@ def test_a_secret_goes_only_where_its_rule_says(lab, server, create, name):
 
 @BOTH_VERSIONS
 def test_an_echo_is_masked(lab, server, create, name):
-    server.client.set_secret("token", SECRET)
+    server.client.set_secret("token", SECRET, hosts=HOSTS)
     rules = [credential("token", name, basic_user="me"), credential("token", name, header="X-Key")]
     sandbox, basic = create(credentials=rules), base64.b64encode(f"me:{SECRET}".encode()).decode()
     for path in ("echo", "pieces", "gzip"):
@@ -62,14 +64,14 @@ def test_an_echo_is_masked(lab, server, create, name):
 
 
 def test_a_secret_goes_to_another_port_and_under_an_open_policy(lab, server, create):
-    server.client.set_secret("token", SECRET)
+    server.client.set_secret("token", SECRET, hosts=HOSTS)
     sandbox = create("*", credentials=[credential("token", "allowed.test", port=8443)])
     assert sent(lab, sandbox, "https://allowed.test:8443") == f"Bearer {SECRET}"
     assert sent(lab, sandbox, "-k", "https://allowed.test") is None
 
 
 def test_no_secret_goes_to_an_origin_that_cannot_prove_its_name(lab, server, create):
-    server.client.set_secret("token", SECRET)
+    server.client.set_secret("token", SECRET, hosts=HOSTS)
     assert "is not valid" in curl(
         create(credentials=[credential("token", "impostor.test")]), "https://impostor.test"
     )
@@ -82,7 +84,7 @@ def test_the_narrowest_scope_wins_and_changes_reach_a_running_sandbox(lab, serve
     )
     scopes = [{"scope": "organization"}, {"scope": "project"}, {"scope": "sandbox", "sandbox_id": sandbox.id}]
     for scope in scopes:
-        server.client.set_secret("token", f"of the {scope['scope']}", **scope)
+        server.client.set_secret("token", f"of the {scope['scope']}", hosts=HOSTS, **scope)
         assert sent(lab, sandbox, "https://allowed.test") == f"of the {scope['scope']}"
     assert sent(lab, neighbour, "https://allowed.test") == "of the project"
     server.client.set_secret("token", "rotated value", **scopes[2])
@@ -98,8 +100,8 @@ def test_the_narrowest_scope_wins_and_changes_reach_a_running_sandbox(lab, serve
 
 @BOTH_VERSIONS
 def test_revoking_a_secret_cuts_the_stream_that_it_opened(server, create, name):
-    server.client.set_secret("token", "a wider one of the same name", scope="organization")
-    server.client.set_secret("token", SECRET)
+    server.client.set_secret("token", "a wider one of the same name", scope="organization", hosts=HOSTS)
+    server.client.set_secret("token", SECRET, hosts=HOSTS)
     stream = create(credentials=[credential("token", name)]).stream(
         ["curl", "-sSN", f"https://{name}/events"]
     )
@@ -108,8 +110,53 @@ def test_revoking_a_secret_cuts_the_stream_that_it_opened(server, create, name):
     assert stream.wait().exit_code != 0
 
 
+@BOTH_VERSIONS
+def test_no_policy_sends_a_secret_beyond_its_hosts(lab, server, create, name):
+    server.client.set_secret("token", SECRET, hosts=[f"{name}:8443", f"*.{name}"])
+    sandbox = create(credentials=[credential("token", name, methods=["get"])])
+    assert f"token is not bound to {name}:443" in curl(sandbox, f"https://{name}")
+    assert lab.seen("http") == []
+    # Nor does the masking confirm a guess.
+    assert SECRET in curl(sandbox, "-X", "POST", "-H", f"Authorization: {SECRET}", f"https://{name}/echo")
+
+    server.client.bind_secret("token", name)
+    assert sent(lab, sandbox, f"https://{name}") == f"Bearer {SECRET}"
+    stream = sandbox.stream(["curl", "-sSN", f"https://{name}/events"])
+    assert next(iter(stream)).data.startswith(b"d")
+    server.client.bind_secret("token", "api.allowed.test")
+    assert stream.wait().exit_code != 0
+
+
+def test_a_member_can_choose_hosts_only_for_a_value_that_it_gives(server):
+    with tenant_of(server) as tenant, Client(server.url, tenant.key("member")["key"]) as member:
+        admin = tenant.client
+        admin.set_secret("token", SECRET, hosts=" Allowed.Test. ")
+        with pytest.raises(Forbidden):
+            member.bind_secret("token", "other.test")
+        assert member.set_secret("token", "a rotated value").hosts == ["allowed.test"]
+
+        member.set_secret("token", "a stand-in", hosts="other.test")
+        assert member.set_secret("token", "another stand-in").hosts == ["other.test"]
+        with pytest.raises(Conflict, match="another key chose the hosts"):
+            admin.set_secret("token", SECRET)
+        assert admin.set_secret("token", SECRET, hosts="allowed.test").hosts == ["allowed.test"]
+
+        admin.set_secret("shared", SECRET, hosts=HOSTS, scope="organization")
+        with pytest.raises(Forbidden):
+            member.set_secret("shared", "its own value", scope="organization")
+        with pytest.raises(Forbidden):
+            member.delete_secret("shared", scope="organization")
+
+
+@pytest.mark.parametrize("hosts", [None, [], "*", "192.0.2.1", "https://allowed.test/", ["a.test"] * 257])
+def test_a_secret_needs_hosts(server, hosts):
+    with pytest.raises(InvalidRequest) as refused:
+        server.client.set_secret("token", SECRET, hosts=hosts)
+    assert (refused.value.details["field"], server.client.secrets()) == ("hosts", [])
+
+
 def test_a_rate_limit_is_the_secrets_not_the_sandboxs(lab, server, create):
-    server.client.set_secret("token", SECRET, rate_limit_per_minute=2)
+    server.client.set_secret("token", SECRET, rate_limit_per_minute=2, hosts=HOSTS)
     first, second = (
         create(credentials=[credential("token", name)]) for name in ("allowed.test", "other.test")
     )
@@ -121,13 +168,13 @@ def test_a_rate_limit_is_the_secrets_not_the_sandboxs(lab, server, create):
 
 
 def test_another_organization_has_its_own(lab, server):
-    server.client.set_secret("token", SECRET, scope="organization")
+    server.client.set_secret("token", SECRET, scope="organization", hosts=HOSTS)
     mine = server.client.create()
     curl(mine, "https://allowed.test")
     with Client(server.url, server.key_for("strangers")) as strangers:
         assert strangers.secrets() == strangers.egress_events() == strangers.egress_events(mine.id) == []
         with pytest.raises(NotFound):
-            strangers.set_secret("token", SECRET, sandbox_id=mine.id)
+            strangers.set_secret("token", SECRET, sandbox_id=mine.id, hosts=HOSTS)
         with pytest.raises(NotFound):
             Sandbox(mine.id, strangers).set_network_policy(policy(["*"]))
         with pytest.raises(NotFound):
@@ -139,7 +186,7 @@ def test_another_organization_has_its_own(lab, server):
 
 
 def test_the_key_can_be_rotated_under_a_running_sandbox(lab, server, create):
-    server.client.set_secret("token", SECRET)
+    server.client.set_secret("token", SECRET, hosts=HOSTS)
     [before] = server.sql("SELECT key_id, sealed FROM secrets")
     assert "new key: 1." in server.cli("secret", "rotate-key").stderr
     [after] = server.sql("SELECT key_id, sealed FROM secrets")
@@ -158,7 +205,7 @@ def test_the_key_can_be_rotated_under_a_running_sandbox(lab, server, create):
 @pytest.mark.parametrize("value", ["short", "two\nlines of it", "é" * 20, "x" * 9000])
 def test_a_value_that_cannot_be_a_header_is_refused_unquoted(server, value):
     with pytest.raises(InvalidRequest) as refused:
-        server.client.set_secret("token", value)
+        server.client.set_secret("token", value, hosts=HOSTS)
     assert (refused.value.details["field"], value[:5] in refused.value.message) == ("value", False)
 
 
@@ -177,7 +224,7 @@ def holds(pid, text):
 
 def test_after_use_the_secret_is_nowhere_that_it_should_not_be(lab, server, create):
     secret, control = SECRET.encode(), b"a-marker-that-the-guest-holds"
-    replies = str(server.client.set_secret("token", SECRET))
+    replies = str(server.client.set_secret("token", SECRET, hosts=HOSTS))
     sandbox = create(runtime="qemu", credentials=[credential("token", "allowed.test")])
     sandbox.run(
         'curl -sSi https://allowed.test/echo?[1-3] -H "X: $M" >/kept; sync', env={"M": control.decode()}

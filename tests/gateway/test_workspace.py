@@ -51,7 +51,7 @@ def test_run_reaches_the_mirrors_and_what_it_is_allowed_through_the_gateway(lab,
         assert refused.stderr.endswith("space: line 3: RUN exited with code 6\n")
         assert lab.hosts_asked() == {"private.test"}
 
-        server.client.set_secret("token", SECRET)
+        server.client.set_secret("token", SECRET, hosts="other.test")
         server.cli("template", "build", "made", tmp_path, "--secret", "token@other.test")
         assert lab.seen("http")[-1]["headers"]["authorization"] == f"Bearer {SECRET}"
         script = "python3 -c 'import idna' && echo $PIP_INDEX_URL && ! curl -s https://private.test"

@@ -14,14 +14,20 @@ from space.api.pages import Cursor, Limit, Paging
 from space.api.views import Ok, Page
 from space.control.egress import secrets
 from space.model import limits
-from space.model.egress.credentials import SECRET_NAME_PATTERN
+from space.model.egress.credentials import SECRET_NAME_PATTERN, secret_host
 from space.model.egress.destinations import Strict
-from space.model.errors import InvalidRequest
+from space.model.errors import Forbidden, InvalidRequest
+from space.model.tenancy import Role
 
 router = management_router("secrets", is_grave=True)
 
 Name = Annotated[str, Path(pattern=SECRET_NAME_PATTERN)]
 Scope = Literal["organization", "project", "sandbox"]
+Hosts = Annotated[
+    list[Annotated[str, Field(max_length=1024), AfterValidator(secret_host)]],
+    Field(min_length=1, max_length=limits.MAX_SECRET_HOSTS, examples=[["api.example.com"]]),
+    AfterValidator(lambda hosts: list(dict.fromkeys(hosts))),
+]
 
 
 def secret_value(text: str) -> str:
@@ -34,12 +40,24 @@ def secret_value(text: str) -> str:
     return text
 
 
-class PutSecret(Strict):
+class _Scoped(Strict):
+    scope: Scope | None = Field(None, description="By default the project; with `sandbox_id`, that sandbox.")
+    sandbox_id: str | None = None
+
+
+class BindSecret(_Scoped):
+    hosts: Hosts = Field(description="Replaces all of them.")
+
+
+class PutSecret(_Scoped):
     value: Annotated[str, AfterValidator(secret_value)] = Field(
         repr=False, json_schema_extra={"writeOnly": True}
     )
-    scope: Scope | None = Field(None, description="By default the project; with `sandbox_id`, that sandbox.")
-    sandbox_id: str | None = None
+    hosts: Hosts | None = Field(
+        None,
+        description="The only ones that it is sent to: `HOST`, `HOST:PORT` or `*.DOMAIN`. "
+        "A new secret needs them; by default they stay.",
+    )
     rate_limit_per_minute: int | None = Field(
         None, ge=0, le=10**9, description="0 removes it; by default it stays."
     )
@@ -50,6 +68,7 @@ class Secret(BaseModel):
     name: str
     scope: Scope
     sandbox_id: str | None
+    hosts: list[str]
     rate_limit_per_minute: int | None
     created_at: datetime
     updated_at: datetime
@@ -61,6 +80,7 @@ class Secret(BaseModel):
             name=row.name,
             scope="sandbox" if row.sandbox_id else "project" if row.project_id else "organization",
             sandbox_id=row.sandbox_id,
+            hosts=row.hosts,
             rate_limit_per_minute=row.rate_limit_per_minute,
             created_at=row.created_at,
             updated_at=row.updated_at,
@@ -73,9 +93,29 @@ async def put_secret(context: Managing, name: Name, body: PutSecret) -> Secret:
     place, gateways = await _place(context, name, body.scope, body.sandbox_id), context.plane.gateways
     async with context.plane.database.transaction() as connection:
         stored = await secrets.put(
-            connection, gateways.keyring(), place, body.value, body.rate_limit_per_minute
+            connection,
+            gateways.keyring(),
+            place,
+            body.value,
+            hosts=body.hosts,
+            key_id=context.caller.key_id,
+            per_minute=body.rate_limit_per_minute,
         )
+        if not stored.hosts:
+            raise InvalidRequest(
+                "give the hosts that the secret may be sent to, as `hosts` or with --host", field="hosts"
+            )
     await gateways.grant_users_of(place.organization_id, name)
+    return Secret.of(stored)
+
+
+@router.patch("/secrets/{name}", openapi_extra=INCUBATING | {"x-role": Role.ADMIN})
+async def bind_secret(context: Managing, name: Name, body: BindSecret) -> Secret:
+    """Change a secret's hosts without knowing its value. Connections that carried it to others are cut."""
+    place = await _place(context, name, body.scope, body.sandbox_id)
+    async with context.plane.database.connection() as connection:
+        stored = await secrets.bind(connection, place, body.hosts, context.caller.key_id)
+    await context.plane.gateways.grant_users_of(place.organization_id, name)
     return Secret.of(stored)
 
 
@@ -107,6 +147,8 @@ async def _place(context: Context, name: str, scope: Scope | None, sandbox_id: s
     caller = context.caller
     if scope and (scope == "sandbox") != (sandbox_id is not None):
         raise InvalidRequest("sandbox_id goes with the scope sandbox, and with no other", field="sandbox_id")
+    if scope == "organization" and caller.role is not Role.ADMIN:
+        raise Forbidden("every project uses the organization's secrets, so changing one needs the role admin")
     if sandbox_id is not None:
         sandbox = await context.sandbox(sandbox_id)
         return secrets.Place(caller.organization_id, sandbox.project_id, sandbox.id, name)

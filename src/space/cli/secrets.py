@@ -12,6 +12,7 @@ from space.cli.sandboxes import id_of, print_json, print_table
 from space.installation import decode_text
 from space.model import limits
 from space.model.errors import InvalidRequest
+from space.model.lists import split_at_commas
 
 if TYPE_CHECKING:
     from space.client.egress import SecretScope
@@ -20,18 +21,20 @@ app = typer.Typer(name="secret", help="Credentials that the gateway adds to requ
 
 Organization = Annotated[bool, typer.Option("--organization", help="The organization's, not the project's.")]
 OfSandbox = Annotated[str | None, typer.Option("--sandbox", help="One sandbox's, by its id or name.")]
+_HOST = typer.Option("--host", metavar="HOST[:PORT]", help="Where it may be sent, or *.DOMAIN. Repeatable.")
 
 
 @app.command("set")
 def store(
     name: str,
+    hosts: Annotated[list[str] | None, _HOST] = None,
     organization: Organization = False,
     sandbox: OfSandbox = None,
     rate_limit: Annotated[
         int | None, typer.Option(metavar="N", help="Uses a minute; 0 for no limit.")
     ] = None,
 ) -> None:
-    """Store a secret, or give it a new value. The value comes from standard input, or a prompt."""
+    """Store a secret for its hosts, or give it a new value, from standard input or a prompt."""
     from space.client import Client
 
     scope = _scope(organization, sandbox)
@@ -44,7 +47,23 @@ def store(
     value = getpass.getpass(f"Value of {name}: ") if piped is None else piped
     options.ensure_server(assume_yes=False)
     with Client() as client:
-        client.set_secret(name, value, rate_limit_per_minute=rate_limit, **scope)
+        client.set_secret(
+            name, value, hosts=_split(hosts or []) or None, rate_limit_per_minute=rate_limit, **scope
+        )
+
+
+@app.command()
+def bind(
+    name: str,
+    hosts: Annotated[list[str], _HOST],
+    organization: Organization = False,
+    sandbox: OfSandbox = None,
+) -> None:
+    """Replace a secret's hosts, and keep its value. It needs an admin's key."""
+    from space.client import Client
+
+    with Client() as client:
+        client.bind_secret(name, _split(hosts), **_scope(organization, sandbox))
 
 
 @app.command()
@@ -61,12 +80,13 @@ def ls(as_json: options.Json = False) -> None:
         (
             info.name,
             info.sandbox_id or info.scope,
+            " ".join(info.hosts) or "none",
             str(info.rate_limit_per_minute or ""),
             f"{info.updated_at.astimezone():%Y-%m-%d %H:%M}",
         )
         for info in listed
     ]
-    print_table([("NAME", "SCOPE", "USES A MINUTE", "UPDATED"), *rows])
+    print_table([("NAME", "SCOPE", "HOSTS", "USES A MINUTE", "UPDATED"), *rows])
 
 
 @app.command()
@@ -94,6 +114,10 @@ def rotate_key() -> None:
         err=True,
     )
     raise typer.Exit(int(unopened > 0))
+
+
+def _split(hosts: list[str]) -> list[str]:
+    return [host for text in hosts for host in split_at_commas(text)]
 
 
 def _scope(organization: bool, sandbox: str | None) -> "SecretScope":

@@ -275,6 +275,11 @@ class AsyncClient:
     async def set_secret(self, name: str, value: str, **options: Unpack[SecretOptions]) -> SecretInfo:
         return await egress.set_secret(self._http, name, value, options)
 
+    async def bind_secret(
+        self, name: str, hosts: str | Sequence[str], **options: Unpack[SecretScope]
+    ) -> SecretInfo:
+        return await egress.bind_secret(self._http, name, hosts, options)
+
     async def delete_secret(self, name: str, **options: Unpack[SecretScope]) -> None:
         await egress.delete_secret(self._http, name, options)
 

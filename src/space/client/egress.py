@@ -21,6 +21,7 @@ class SecretScope(TypedDict, total=False):
 
 
 class SecretOptions(SecretScope, total=False):
+    hosts: str | Sequence[str] | None
     rate_limit_per_minute: int | None
 
 
@@ -29,6 +30,7 @@ class SecretInfo:
     name: str
     scope: str
     sandbox_id: str | None
+    hosts: list[str]
     rate_limit_per_minute: int | None
     updated_at: datetime
 
@@ -146,7 +148,14 @@ async def profiles(http: Http) -> dict[str, list[dict[str, Any]]]:
 
 async def set_secret(http: Http, name: str, value: str, options: SecretOptions) -> SecretInfo:
     body = {"value": value, **given(options, SecretOptions.__optional_keys__)}
+    if (hosts := options.get("hosts")) is not None:
+        body["hosts"] = _listed(hosts)
     return SecretInfo.from_json(await http.call("PUT", f"/v1/secrets/{segment(name)}", body))
+
+
+async def bind_secret(http: Http, name: str, hosts: str | Sequence[str], options: SecretScope) -> SecretInfo:
+    body = {"hosts": _listed(hosts), **given(options, SecretScope.__optional_keys__)}
+    return SecretInfo.from_json(await http.call("PATCH", f"/v1/secrets/{segment(name)}", body))
 
 
 async def delete_secret(http: Http, name: str, options: SecretScope) -> None:

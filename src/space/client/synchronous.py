@@ -297,8 +297,14 @@ class Client:
         finish(lifecycle.register_template(self._http, template, digest, bucket))
 
     def set_secret(self, name: str, value: str, **options: Unpack[SecretOptions]) -> SecretInfo:
-        """Stores it, or gives it a new value; by default as the project's. Nothing can read it back."""
+        """Stores it for its `hosts`, or gives it a new value. By default it is the project's."""
         return finish(egress.set_secret(self._http, name, value, options))
+
+    def bind_secret(
+        self, name: str, hosts: str | Sequence[str], **options: Unpack[SecretScope]
+    ) -> SecretInfo:
+        """Replaces the hosts that it may be sent to. It needs an admin's key."""
+        return finish(egress.bind_secret(self._http, name, hosts, options))
 
     def delete_secret(self, name: str, **options: Unpack[SecretScope]) -> None:
         """Revokes it, also for running sandboxes."""

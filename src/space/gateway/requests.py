@@ -7,7 +7,7 @@ from space.gateway import masking
 from space.gateway.masking import Mask
 from space.gateway.sandbox import Flow, Refused, Sandbox
 from space.guest.protocol import HOST_ADDRESS
-from space.model.egress.credentials import Binding
+from space.model.egress.credentials import Binding, is_bound_to
 from space.model.egress.decision import Decision, Goal, Ground
 from space.model.egress.names import split_authority
 from space.model.proxies import Proxy
@@ -161,19 +161,30 @@ class Guard:
                 if applies and rule not in self._flow.rules:
                     self._flow.rules.append(rule)
                 for binding in rule.credential_header_bindings:
-                    self._mask(binding)
+                    self._mask(binding, rule.destination.port)
                     if applies:
                         bindings.setdefault(binding.header_name, binding)
         return list(bindings.values())
 
-    def _mask(self, binding: Binding) -> None:
-        if secret := self._sandbox.secrets.get(binding.credential_reference_id):
+    def _is_bound(self, name: str, port: int) -> bool:
+        secret = self._sandbox.secrets.get(name)
+        return bool(secret and is_bound_to(secret.hosts, self.host or "", port))
+
+    def _mask(self, binding: Binding, port: int) -> None:
+        # Any other host could test its guesses at the secret by what gets masked.
+        if self._is_bound(name := binding.credential_reference_id, port):
+            secret = self._sandbox.secrets[name]
             self._masked |= {spelling.encode() for spelling in binding.spellings(secret.value)}
 
     async def _use(self, name: str) -> str:
         if not (secret := self._sandbox.secrets.get(name)):
             why = f"the secret {name} does not exist or has been revoked"
             raise Refused(Decision(False, Ground.SECRET, why), self.goal)
+        if not self._is_bound(name, port := self._dialled.port or 0):
+            why = f"the secret {name} is not bound to {self.host}:{port}; `space secret ls` shows its hosts"
+            raise Refused(Decision(False, Ground.SECRET, why), self.goal)
+        if secret.id not in self._flow.secret_ids:
+            self._flow.conditions.append(lambda: self._is_bound(name, port))
         self._flow.secret_ids.add(secret.id)
         if secret.rate_limit_per_minute and (wait_s := await self._sandbox.shared.meter(secret)):
             why = f"the secret {name} may be used {secret.rate_limit_per_minute} times a minute"

@@ -140,6 +140,8 @@ MAX_CREDENTIAL_RULES = 64
 """Credential rules in a policy."""
 MAX_BINDINGS = 8
 """Headers in such a rule."""
+MAX_SECRET_HOSTS = 256
+"""Hosts that a secret is bound to."""
 MAX_SECRETS = 10_000
 """An organization's secrets."""
 # A shorter one would be masked wherever it turned up by chance.

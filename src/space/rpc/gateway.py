@@ -27,6 +27,8 @@ class Secret:
     id: str
     value: str = field(repr=False)
     rate_limit_per_minute: int | None
+    hosts: tuple[str, ...] = ()
+    """It goes to no other, whatever a policy says."""
 
 
 @dataclass(frozen=True)

@@ -174,7 +174,7 @@ async def _with_source(context: Context, asked: SandboxRequest) -> SandboxReques
     return replace(asked, template=template)
 
 
-async def _settled(context: Context, sandbox: Sandbox, values: dict[str, str]) -> Json:
+async def _settled(context: Context, sandbox: Sandbox, values: dict[str, network.HeaderValue]) -> Json:
     if values:
         await network.store_values(context.plane, sandbox, values)
         await context.plane.gateways.grant(sandbox)

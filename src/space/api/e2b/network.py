@@ -1,6 +1,7 @@
 """E2B's network options as a policy and its secrets."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
@@ -86,9 +87,15 @@ class Network(Outward, Inward):
 
 
 @dataclass(frozen=True)
+class HeaderValue:
+    text: str = field(repr=False)
+    hosts: Sequence[str]
+
+
+@dataclass(frozen=True)
 class Egress:
     policy: Policy
-    values: dict[str, str] = field(repr=False)
+    values: dict[str, HeaderValue]
     """Of the headers that were given outright, by the names of the secrets that are to hold them."""
 
     @classmethod
@@ -130,42 +137,63 @@ class Egress:
         except ValidationError as invalid:
             problem = invalid.errors()[0]
             raise InvalidRequest(f"network.rules: {problem['loc'][-1]}: {problem['msg']}") from None
-        return cls(policy, {name: value for name, value in values.items() if name in policy.secret_names})
+        used = values.keys() & policy.secret_names
+        return cls(policy, {name: HeaderValue(values[name], policy.hosts_of(name)) for name in used})
 
 
 async def egress_of(context: Context, asked: Outward, has_internet: bool | None, edition: str) -> Egress:
-    known: set[str] = set()
-    if asked.rules:
-        async with context.plane.database.connection() as connection:
-            known = await secrets.names(connection, context.caller)
-    return Egress.of(asked, has_internet, context.plane.bounds, edition, known)
+    plane, caller = context.plane, context.caller
+    if not asked.rules:
+        return Egress.of(asked, has_internet, plane.bounds, edition, set())
+    async with plane.database.connection() as connection:
+        egress = Egress.of(
+            asked, has_internet, plane.bounds, edition, await secrets.names(connection, caller)
+        )
+        newly_bound = [
+            name
+            for name in egress.policy.secret_names - egress.values.keys()
+            if await secrets.bind_if_own_and_unbound(connection, caller, name, egress.policy.hosts_of(name))
+        ]
+    for name in newly_bound:
+        await plane.gateways.grant_users_of(caller.organization_id, name)
+    return egress
 
 
-async def store_values(plane: ControlPlane, sandbox: Sandbox, values: dict[str, str]) -> None:
+async def store_values(plane: ControlPlane, sandbox: Sandbox, values: dict[str, HeaderValue]) -> None:
     """Until then, a request that needs one is refused."""
     if values:
         async with plane.database.transaction() as connection:
             for name, value in values.items():
-                await secrets.put(connection, plane.gateways.keyring(), _place(sandbox, name), value, None)
+                await secrets.put(
+                    connection,
+                    plane.gateways.keyring(),
+                    _place(sandbox, name),
+                    value.text,
+                    hosts=value.hosts,
+                    key_id=None,
+                    is_inline=True,
+                )
 
 
-async def values_of(plane: ControlPlane, sandbox: Sandbox) -> dict[str, str]:
-    if not (names := _own_names(sandbox)):
+async def values_of(plane: ControlPlane, sandbox: Sandbox) -> dict[str, HeaderValue]:
+    if not (names := _secret_names(sandbox)):
         return {}
     async with plane.database.connection() as connection:
+        names &= await secrets.inline_names(connection, sandbox.id)
         opened = await secrets.of_sandbox(connection, plane.gateways.keyring(), sandbox, names)
-    return {name: secret.value for name, secret in opened.items()}
+    return {name: HeaderValue(secret.value, secret.hosts) for name, secret in opened.items()}
 
 
 async def forget_values(plane: ControlPlane, sandbox: Sandbox, names: list[str] | None = None) -> None:
     """By default, those of the policy that this row has."""
     async with plane.database.connection() as connection:
-        await secrets.forget(connection, sandbox.id, _own_names(sandbox) if names is None else names)
+        await secrets.forget_inline(
+            connection, sandbox.id, _secret_names(sandbox) if names is None else names
+        )
 
 
-def _own_names(sandbox: Sandbox) -> list[str]:
-    names = Policy.model_validate(sandbox.network_policy).secret_names if sandbox.network_policy else ()
-    return [name for name in names if name.startswith(_OWN_SECRETS)]
+def _secret_names(sandbox: Sandbox) -> set[str]:
+    return Policy.model_validate(sandbox.network_policy).secret_names if sandbox.network_policy else set()
 
 
 def _place(sandbox: Sandbox, name: str) -> secrets.Place:

@@ -31,7 +31,13 @@ class SecretUpdate(Body):
     async def put(self, context: Context, connection: Connection, place: secrets.Place) -> secrets.Stored:
         metadata = None if self.metadata is None else {k: str(v) for k, v in self.metadata.items()}
         return await secrets.put(
-            connection, context.plane.gateways.keyring(), place, self.value, None, metadata
+            connection,
+            context.plane.gateways.keyring(),
+            place,
+            self.value,
+            hosts=None,
+            key_id=context.caller.key_id,
+            metadata=metadata,
         )
 
 

@@ -20,6 +20,14 @@ const valueField = () =>
     autocomplete: "off",
     hint: "It is stored encrypted, and never shown again.",
   });
+const hostsField = (hosts = []) =>
+  field("Hosts", "hosts", {
+    required: true,
+    value: hosts.join(" "),
+    placeholder: "api.example.com",
+    hint: "It is sent to no other. Separate them with spaces; each is HOST, HOST:PORT or *.DOMAIN.",
+  });
+const hostsOf = (text) => text.split(/,?\s+|,(?!\d+\b(?![.-]))/).filter(Boolean);
 
 export function secretsPage({ signal }) {
   const place = { page: 0 };
@@ -39,11 +47,12 @@ export function secretsPage({ signal }) {
         hint: "Letters, digits, _, . and -. One of the same name and scope is replaced.",
       }),
       valueField(),
+      hostsField(),
       fieldRow(
         field("Scope", "scope", {
           options: [
             ["project", "This project"],
-            ["organization", "The organization"],
+            ...(can("admin") ? [["organization", "The organization"]] : []),
           ],
         }),
         field("Uses a minute", "rate_limit_per_minute", { type: "number", min: 1, placeholder: "No limit" }),
@@ -52,20 +61,27 @@ export function secretsPage({ signal }) {
     const submit = (values) =>
       put(values.name, {
         value: values.value,
+        hosts: hostsOf(values.hosts),
         scope: values.scope,
         ...numbers(values, "rate_limit_per_minute"),
       });
     return dialog({ title: "New secret", body, verb: "Store", submit });
   }
 
-  function actions({ id, name, scope, sandbox_id }) {
+  function actions({ id, name, scope, sandbox_id, hosts }) {
     const replace = () =>
       dialog({
         title: `New value for ${name}`,
-        body: valueField(),
+        body: [valueField(), hostsField(hosts)],
         verb: "Store",
-        submit: ({ value }) => put(name, { value, scope, sandbox_id }),
+        submit: (values) => put(name, { value: values.value, hosts: hostsOf(values.hosts), scope, sandbox_id }),
       });
+    const bind = (values) =>
+      call("PATCH", pathOf(name), { body: { hosts: hostsOf(values.hosts), scope, sandbox_id } }).then(
+        view.refresh,
+      );
+    const rebind = () =>
+      dialog({ title: `Where ${name} may go`, body: hostsField(hosts), verb: "Save", submit: bind });
     const remove = () => call("DELETE", pathOf(name), { query: { scope, sandbox_id } }).then(view.refresh);
     const revoke = () =>
       confirm(
@@ -76,9 +92,11 @@ export function secretsPage({ signal }) {
       );
     const items = [
       { label: "Replace the value", icon: "refresh", run: replace },
+      ...(can("admin") ? [{ label: "Change the hosts", icon: "key", run: rebind }] : []),
       { label: "Revoke", icon: "trash", isDanger: true, run: revoke },
     ];
-    return can("member") && menu(`Actions for ${name}`, items, { key: id });
+    const role = scope === "organization" ? "admin" : "member";
+    return can(role) && menu(`Actions for ${name}`, items, { key: id });
   }
 
   const columns = [
@@ -88,6 +106,7 @@ export function secretsPage({ signal }) {
       ({ scope, sandbox_id: id }) =>
         id ? h("a", { href: `#/sandboxes/${id}` }, shortId(id)) : capital(scope),
     ],
+    ["Hosts", ({ hosts }) => hosts.join(" ") || "None yet", "muted"],
     ["Limit", ({ rate_limit_per_minute: limit }) => (limit ? `${count(limit)} a minute` : "None"), "muted"],
     ["Changed", (secret) => when(secret.updated_at), "muted"],
     ["", actions, "end"],

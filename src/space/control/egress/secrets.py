@@ -1,7 +1,7 @@
 """Secrets as the database holds them. Only `of_sandbox` gives values out: for a gateway, or a fork."""
 
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from uuid import UUID
@@ -11,8 +11,9 @@ from space.control.egress.keyring import Keyring
 from space.control.sandboxes import Sandbox
 from space.control.tenants import Caller
 from space.model import limits
-from space.model.errors import FailedPrecondition, NotFound
+from space.model.errors import Conflict, FailedPrecondition, NotFound
 from space.model.ids import uuid7
+from space.model.tenancy import Role
 from space.rpc.gateway import Secret
 
 logger = logging.getLogger(__name__)
@@ -42,6 +43,9 @@ class Stored(Place):
     updated_at: datetime
     version: int
     metadata: dict[str, str]
+    hosts: list[str]
+    bound_by: UUID | None
+    is_inline: bool
 
 
 async def put(
@@ -49,30 +53,79 @@ async def put(
     keyring: Keyring,
     place: Place,
     value: str,
-    per_minute: int | None,
+    *,
+    hosts: Sequence[str] | None,
+    key_id: UUID | None,
+    per_minute: int | None = None,
     metadata: dict[str, str] | None = None,
+    is_inline: bool = False,
 ) -> Stored:
-    """Needs a transaction. A new value keeps the old rate limit unless one is given; 0 removes it."""
-    [row] = await connection.fetch(
-        """
+    """Needs a transaction. None keeps the old hosts, rate limit or metadata; a rate limit of 0 removes it.
+
+    Hosts that another member's key chose are not kept: it could have stored a stand-in with hosts of its
+    own, and would get the real value at the next rotation.
+    """
+    row = await connection.fetchrow(
+        f"""
         INSERT INTO secrets AS old (
-            id, organization_id, project_id, sandbox_id, name, key_id, sealed, rate_limit_per_minute, metadata
-        ) VALUES ($1, $2, $3, $4, $5, $6, $7, nullif($8::integer, 0), coalesce($9::jsonb, '{}'))
+            id, organization_id, project_id, sandbox_id, name, key_id, sealed, rate_limit_per_minute,
+            metadata, hosts, bound_by, is_inline
+        ) VALUES (
+            $1, $2, $3, $4, $5, $6, $7, nullif($8::integer, 0),
+            coalesce($9::jsonb, '{{}}'), coalesce($10::text[], '{{}}'), $11, $12
+        )
         ON CONFLICT (organization_id, name, coalesce(sandbox_id, project_id::text, '')) DO UPDATE
         SET key_id = excluded.key_id, sealed = excluded.sealed, updated_at = now(),
             version = old.version + 1, metadata = coalesce($9, old.metadata),
-            rate_limit_per_minute = nullif(coalesce($8, old.rate_limit_per_minute), 0)
+            rate_limit_per_minute = nullif(coalesce($8, old.rate_limit_per_minute), 0),
+            hosts = coalesce($10, old.hosts), is_inline = $12,
+            bound_by = CASE WHEN $10 IS NULL AND old.hosts <> '{{}}' THEN old.bound_by ELSE $11 END
+        WHERE $10 IS NOT NULL OR old.hosts = '{{}}' OR old.bound_by IS NULL OR old.bound_by = $11
+            OR EXISTS (SELECT FROM api_keys WHERE id = old.bound_by AND role = '{Role.ADMIN}')
         RETURNING *
         """,
         *(uuid7(), place.organization_id, place.project_id, place.sandbox_id, place.name),
         *(keyring.current, keyring.seal(value, place.context), per_minute, metadata),
+        *(hosts, key_id, is_inline),
     )
+    if not row:
+        raise Conflict(
+            f"another key chose the hosts of the secret {place.name}, so name them with its new value, "
+            f"as in `space secret set {place.name} --host HOST`",
+            field="hosts",
+        )
     count = await connection.fetchval(
         "SELECT count(*) FROM secrets WHERE organization_id = $1", place.organization_id
     )
     if count > limits.MAX_SECRETS:
         raise FailedPrecondition(f"an organization may have {limits.MAX_SECRETS} secrets")
     return Stored(**row)
+
+
+async def bind(connection: Connection, place: Place, hosts: Sequence[str], key_id: UUID | None) -> Stored:
+    row = await connection.fetchrow(
+        """
+        UPDATE secrets SET hosts = $5, bound_by = $6, updated_at = now()
+        WHERE organization_id = $1 AND name = $2
+          AND (project_id, sandbox_id) IS NOT DISTINCT FROM ($3::uuid, $4::text)
+        RETURNING *
+        """,
+        *(place.organization_id, place.name, place.project_id, place.sandbox_id, hosts, key_id),
+    )
+    if not row:
+        raise NotFound(f"there is no secret {place.name} in that scope")
+    return Stored(**row)
+
+
+async def bind_if_own_and_unbound(
+    connection: Connection, caller: Caller, name: str, hosts: Sequence[str]
+) -> bool:
+    """E2B's SDKs store a secret without hosts. Only the key that did so may choose them, and only once."""
+    query = """
+        UPDATE secrets SET hosts = $4 WHERE (organization_id, name, bound_by) = ($1, $2, $3) AND hosts = '{}'
+        RETURNING true
+    """
+    return bool(await connection.fetchval(query, caller.organization_id, name, caller.key_id, hosts))
 
 
 async def delete(connection: Connection, place: Place) -> None:
@@ -89,9 +142,14 @@ async def delete(connection: Connection, place: Place) -> None:
         raise NotFound(f"there is no secret {place.name} in that scope")
 
 
-async def forget(connection: Connection, sandbox_id: str, names: list[str]) -> None:
+async def inline_names(connection: Connection, sandbox_id: str) -> set[str]:
+    query = "SELECT name FROM secrets WHERE sandbox_id = $1 AND is_inline"
+    return {row[0] for row in await connection.fetch(query, sandbox_id)}
+
+
+async def forget_inline(connection: Connection, sandbox_id: str, names: Collection[str]) -> None:
     await connection.execute(
-        "DELETE FROM secrets WHERE sandbox_id = $1 AND name = ANY ($2)", sandbox_id, names
+        "DELETE FROM secrets WHERE sandbox_id = $1 AND is_inline AND name = ANY ($2)", sandbox_id, list(names)
     )
 
 
@@ -151,7 +209,9 @@ async def of_sandbox(
         if (value := keyring.open(stored.key_id, stored.sealed, stored.context)) is None:
             logger.error("secret %s does not open with key %s", stored.id, stored.key_id)
         else:
-            opened[stored.name] = Secret(str(stored.id), value, stored.rate_limit_per_minute)
+            opened[stored.name] = Secret(
+                str(stored.id), value, stored.rate_limit_per_minute, tuple(stored.hosts)
+            )
     return opened
 
 

@@ -4,13 +4,14 @@ import base64
 import json
 import re
 import unicodedata
+from functools import lru_cache
 from typing import Annotated, Literal
 from urllib.parse import quote, unquote
 
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import BeforeValidator, Field, ValidationError, field_validator
 
 from space.model import limits
-from space.model.egress.destinations import Port, Strict, host_name
+from space.model.egress.destinations import Destination, Port, Strict, host_name
 
 SECRET_NAME_PATTERN = r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}$"
 
@@ -22,6 +23,23 @@ Method = Annotated[
     Literal["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"],
     BeforeValidator(lambda text: text.upper() if isinstance(text, str) else text),
 ]
+
+
+def secret_host(text: str) -> str:
+    """A host that a secret is bound to, in its usual spelling."""
+    try:
+        entry = Destination.model_validate(text)
+    except ValidationError as invalid:
+        raise ValueError(invalid.errors()[0]["msg"].removeprefix("Value error, ")) from None
+    if entry.network:
+        raise ValueError("give a name, since a secret goes only to a host that proves its name by TLS")
+    return str(entry)
+
+
+@lru_cache(maxsize=4096)
+def is_bound_to(hosts: tuple[str, ...], host: str, port: int) -> bool:
+    entries = map(Destination.model_validate, hosts)
+    return any(entry.has_name(host) and entry.allows_port(port) for entry in entries)
 
 
 def _is_plain_path(path: str) -> bool:
@@ -79,6 +97,9 @@ class Endpoint(Strict):
     exact_host: str
     port: Port = 443
     path_prefix: str | None = Field(None, max_length=1024, description="Matches whole segments.")
+
+    def __str__(self) -> str:
+        return self.exact_host if self.port == 443 else f"{self.exact_host}:{self.port}"
 
     def has_path(self, target: str) -> bool:
         prefix, path = (self.path_prefix or "").rstrip("/"), target.partition("?")[0]

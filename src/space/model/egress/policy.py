@@ -42,6 +42,17 @@ class Policy(Strict):
             binding.credential_reference_id for rule in rules for binding in rule.credential_header_bindings
         }
 
+    def hosts_of(self, secret: str) -> list[str]:
+        """Where its rules send that secret."""
+        return sorted(
+            {
+                str(rule.destination)
+                for rule in self.network_credential_rules
+                for binding in rule.credential_header_bindings
+                if binding.credential_reference_id == secret
+            }
+        )
+
     def with_allowed(self, more: list[Destination]) -> Self:
         return self.model_copy(
             update={"egress": self.egress.model_copy(update={"allow": [*self.egress.allow, *more]})}
