@@ -8,7 +8,10 @@ import httpx
 import pytest
 from websockets.sync.client import connect
 
+from space.api.e2b.addresses import Addresses
 from space.api.e2b.app import INSIDE, MANAGEMENT
+from space.api.e2b.public_ports import keys_of
+from space.control.egress.keyring import Keyring
 from tests.harness import sites
 from tests.harness.e2b_box import Box
 from tests.harness.server import installed
@@ -102,7 +105,7 @@ def test_ports_keep_credentials_from_the_guest_and_pages_from_the_apis_origin(se
     seen = box.http.get("/v2/sandboxes", headers=box.host(sites.HTTP_PORT) | sent)
     assert set(sent).intersection(map(str.title, seen.json()["headers"])) == {"X-Plain"}
     assert "content-security-policy" not in seen.headers
-    routed = box.http.get("/", headers={"E2b-Sandbox-Id": box.id, "E2b-Sandbox-Port": str(sites.HTTP_PORT)})
+    routed = box.http.get("/", headers=box.headers | {"E2b-Sandbox-Port": str(sites.HTTP_PORT)})
     assert routed.headers["content-security-policy"] == "sandbox"
     assert routed.headers["cache-control"] == "no-store"
     with (
@@ -114,6 +117,42 @@ def test_ports_keep_credentials_from_the_guest_and_pages_from_the_apis_origin(se
     assert box.http.get("/", headers=box.host(999)).status_code == 403
     assert box.http.post("/contexts", headers=box.host(49999)).status_code == 403
     assert box.http.post("/contexts", headers=box.host(49999) | box.headers).status_code == 502
+
+
+def test_nothing_that_a_list_shows_opens_a_port(server, box):
+    sites.serve(box.native)
+    label, other = box.made["domain"].partition(".")[0], Box(server)
+    plain = f"{sites.HTTP_PORT}-{box.id}.localhost"
+    for headers in (
+        {"Host": plain},
+        {"Host": f"{sites.HTTP_PORT}-{box.id}.{other.made['domain']}"},
+        {"Host": plain, "Cookie": "space_token=" + label},
+        {"E2b-Sandbox-Id": box.id, "E2b-Sandbox-Port": str(sites.HTTP_PORT)},
+    ):
+        assert box.http.get("/", headers=headers).status_code == 403, headers
+    assert box.http.get("/", headers={"Host": box.host(sites.HTTP_PORT)["Host"].upper()}).status_code == 200
+    routes = ("/v2/sandboxes", f"/sandboxes/{box.id}", f"/v1/sandboxes/{box.native_id}", "/v1/audit-events")
+    assert label not in "".join(server.http.get(route).text for route in routes) + server.logs()
+
+
+def test_under_a_wildcard_certificate_the_key_is_a_path_and_then_a_cookie(server, box):
+    sites.serve(box.native)
+    [key, *_] = keys_of(Keyring.read(server.installation.keyring_file), box.native_id)
+    assert Addresses("https://sandboxes.test").domain({"headers": []}, key) == f"sandboxes.test/{key}"
+
+    def get(path, **headers):
+        named = {name.replace("_", "-"): value for name, value in headers.items()}
+        return box.http.get(path, headers={"Host": f"{sites.HTTP_PORT}-{box.id}.localhost"} | named)
+
+    assert [get(f"/{key}{path}").json()["path"] for path in ("", "/a%2Fb?c")] == ["/", "/a%2Fb?c"]
+    assert get(f"/{key[:-32]}{'0' * 32}/").status_code == 403
+    moved = get(f"/{key}//elsewhere.test?c", sec_fetch_mode="navigate")
+    assert (moved.status_code, moved.headers["location"]) == (303, "/elsewhere.test?c")
+    cookie = moved.headers["set-cookie"].partition(";")[0]
+    seen = get("/", cookie=cookie, sec_fetch_site="same-origin")
+    assert (seen.status_code, key in seen.text) == (200, False)
+    assert get("/", cookie=cookie, sec_fetch_site="cross-site", sec_fetch_mode="navigate").status_code == 200
+    assert get("/", cookie=cookie, origin="https://8000-other.sandboxes.test").status_code == 403
 
 
 def test_a_sandbox_made_natively_has_no_public_port_and_no_deadline(server):

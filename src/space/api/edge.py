@@ -46,6 +46,7 @@ class Edge:
             await self._route(scope, receive, send)
 
     async def _route(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._e2b.addresses.take_key_from_path(scope)
         for proxy in self._proxies:
             if proxy.claims(scope):
                 with measured(scope, send, None, is_proxied=True) as noting:

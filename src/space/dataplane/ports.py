@@ -88,7 +88,7 @@ class Ports:
             bearer if Credential.PORT_TOKEN.matches(bearer) else None
         )
         in_url = request.query_params.get(QUERY_KEY)
-        token = in_header or in_url or (request.cookies.get(COOKIE) if _is_own_doing(request) else None)
+        token = in_header or in_url or (request.cookies.get(COOKIE) if is_own_doing(request) else None)
         admit = partial(ports.admit, sandbox_id=sandbox_id, port=port, token=token)
         async with self._plane.database.connection() as connection:
             sandbox = await admit(connection)
@@ -132,7 +132,7 @@ def _is_navigation(request: HTTPConnection) -> bool:
     return request.scope["method"] == "GET" and is_page
 
 
-def _is_own_doing(request: HTTPConnection) -> bool:
+def is_own_doing(request: HTTPConnection) -> bool:
     """Sandboxes under one domain are one site to a browser, which would send the cookie for any of them."""
     origin, site = request.headers.get("origin"), request.headers.get("sec-fetch-site", "none")
     if origin is not None:

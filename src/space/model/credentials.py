@@ -16,6 +16,8 @@ class Credential(StrEnum):
     """An API key, as some of E2B's SDKs insist on having it spelt."""
     ACCESS_TOKEN = "sat"
     TRAFFIC_TOKEN = "stt"
+    PORTS_KEY = "ppk"
+    """Of a sandbox's public ports, in what E2B's `get_host` gives."""
     VOLUME_TOKEN = "vlt"
     UPLOAD_TOKEN = "upt"
 

@@ -26,7 +26,9 @@ suite('a port', () => {
   share((created) => serveEcho((sandbox = created), 8000))
 
   test('is public, under a name of its own', async () => {
-    assert.equal(sandbox.getHost(8000), `8000-${sandbox.sandboxId}.localhost:${server.port}`)
+    const host = new RegExp(`^8000-${sandbox.sandboxId}[.][0-9a-f]{32}[.]localhost:${server.port}$`)
+    assert.match(sandbox.getHost(8000), host)
+    assert.equal((await Sandbox.connect(sandbox.sandboxId)).getHost(8000), sandbox.getHost(8000))
     const request = { method: 'POST', path: '/a%20b?c=d+e', body: 'é' }
     const seen = await echoed(sandbox, 8000, { ...request, headers: { Authorization: 'Bearer theirs' } })
     assert.deepEqual(pick(seen, 'method', 'path', 'body'), request)
@@ -42,8 +44,10 @@ suite('a port', () => {
     }
   })
 
-  test('is also found by the routing headers', async () => {
+  test('is also found by the routing headers, with its token', async () => {
     const headers = { Host: server.host, 'E2b-Sandbox-Id': sandbox.sandboxId, 'E2b-Sandbox-Port': '8000' }
+    assert.equal((await visit(sandbox, 8000, { headers })).status, 403)
+    headers['E2B-Traffic-Access-Token'] = sandbox.trafficAccessToken
     assert.equal((await echoed(sandbox, 8000, { path: '/routed', headers })).path, '/routed')
   })
 

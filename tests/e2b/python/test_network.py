@@ -1,6 +1,7 @@
 """Ports, the options of a network as the API keeps them, and secrets. Nothing here leaves a sandbox."""
 
 import os
+import re
 
 import e2b
 import pytest
@@ -56,8 +57,10 @@ def secret():
 
 def test_a_port_is_public(sandbox):
     serve(sandbox, 8000)
-    host = f"8000-{sandbox.sandbox_id}.{os.environ['E2B_DOMAIN']}"
-    assert sandbox.get_host(8000) == host
+    host, domain = sandbox.get_host(8000), os.environ["E2B_DOMAIN"]
+    assert re.fullmatch(rf"8000-{sandbox.sandbox_id}\.[0-9a-f]{{32}}\.{domain}", host)
+    assert Sandbox.connect(sandbox.sandbox_id).get_host(8000) == host
+    assert visit(sandbox, 8000, headers={"Host": f"8000-{sandbox.sandbox_id}.{domain}"}).status_code == 403
 
     reply = visit(sandbox, 8000, "/a%2Fb?c=d+e", "POST", {"Authorization": "Bearer mine"}, content="é")
     seen = reply.json()

@@ -51,7 +51,7 @@ def test_info_describes_a_new_sandbox(sandbox):
     assert info.started_at <= datetime.now(UTC) < info.end_at
     assert (info.lifecycle["on_timeout"], info.lifecycle["auto_resume"]) == ("kill", False)
     assert Sandbox.get_info(sandbox.sandbox_id) == info
-    assert sandbox.sandbox_domain == os.environ["E2B_DOMAIN"]
+    assert sandbox.sandbox_domain.partition(".")[2] == os.environ["E2B_DOMAIN"]
     assert sandbox.is_running()
 
 

@@ -2,18 +2,22 @@
 
 import re
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 from uuid import UUID
 
 from starlette.datastructures import Headers
 from starlette.types import Scope
 
+from space.model.credentials import Credential
 from space.model.errors import NotFound
 from space.model.ids import Kind
 from space.model.text import printable
 
 ENVD_PORT = 49_983
+
+_KEY_IN_PATH = re.compile(rf"/({Credential.PORTS_KEY}_[0-9a-f]{{64}})(?=/|$)".encode())
+_LABEL_CHARS = 32
 
 
 def uuid_of(own_id: str) -> UUID:
@@ -44,21 +48,43 @@ class Address:
     port: int
     is_own_origin: bool
     """Named by Host. If not, it was named by headers, on the API's origin."""
+    key: str | None = field(default=None, repr=False)
+    """What it shows as the key of the sandbox's public ports."""
+    is_key_in_path: bool = False
 
 
 class Addresses:
     def __init__(self, ports_url: str | None) -> None:
         self._base = urlsplit(ports_url) if ports_url else None
         domain = re.escape(self._base.hostname or "" if self._base else "localhost")
-        self._host = re.compile(rf"([0-9]{{1,5}})-([0-9a-f]{{32}})\.{domain}\.?(:[0-9]*)?", re.IGNORECASE)
+        self._host = re.compile(
+            rf"([0-9]{{1,5}})-([0-9a-f]{{32}})\.(?:([0-9a-f]{{{_LABEL_CHARS}}})\.)?{domain}\.?(:[0-9]*)?",
+            re.IGNORECASE,
+        )
 
-    def domain(self, scope: Scope) -> str:
+    def domain(self, scope: Scope, key: str | None = None) -> str:
         own_port = re.search(r":[0-9]{1,5}$", Headers(scope=scope).get("host", ""))
-        return self._base.netloc if self._base else f"localhost{own_port[0] if own_port else ''}"
+        domain = self._base.netloc if self._base else f"localhost{own_port[0] if own_port else ''}"
+        if not key:
+            return domain
+        # A wildcard certificate covers only one label, which the port and the id take.
+        is_tls = self._base and self._base.scheme == "https"
+        return f"{domain}/{key}" if is_tls else f"{key[-_LABEL_CHARS:]}.{domain}"
+
+    def take_key_from_path(self, scope: Scope) -> None:
+        """Before the request is routed, so that nothing else sees the key there."""
+        match = _KEY_IN_PATH.match(scope["raw_path"])
+        if match and (address := self.of(scope)) and address.is_own_origin:
+            scope["ports_key"] = match[1].decode()
+            scope["raw_path"] = scope["raw_path"][match.end() :] or b"/"
+            scope["path"] = scope["path"][match.end() :] or "/"
 
     def of(self, scope: Scope) -> Address | None:
         headers = Headers(scope=scope)
         if match := self._host.fullmatch(headers.get("host", "").strip()):
-            return Address(match[2], int(match[1]), True)
+            in_label = match[3] and f"{Credential.PORTS_KEY}_{match[2]}{match[3]}".lower()
+            return Address(
+                match[2], int(match[1]), True, scope.get("ports_key", in_label), "ports_key" in scope
+            )
         sandbox, port = headers.get("e2b-sandbox-id"), headers.get("e2b-sandbox-port", str(ENVD_PORT))
         return Address(sandbox, int(port), False) if sandbox and re.fullmatch("[0-9]{1,5}", port) else None

@@ -48,8 +48,8 @@ _STREAMED = re.compile(
 
 class E2b:
     def __init__(self, plane: ControlPlane, builder: Builder, guard: Guard, settings: Settings) -> None:
-        self._addresses = Addresses(settings.ports_url)
-        self.traffic = Traffic(plane, self._addresses)
+        self.addresses = Addresses(settings.ports_url)
+        self.traffic = Traffic(plane, self.addresses)
         management = () if settings.api_role == "data" else MANAGEMENT
         self._management, self._inside = _app(management, is_inside=False), _app(INSIDE, is_inside=True)
         for state in (self._management.state, self._inside.state):
@@ -57,14 +57,14 @@ class E2b:
                 plane,
                 builder,
                 settings,
-                self._addresses,
+                self.addresses,
             )
         self._management.state.guard = guard
         self._inside.state.searches, self._inside.state.searching = 0, asyncio.Lock()
 
     def app_for(self, scope: Scope) -> ASGIApp | None:
         """By the path, since the oldest SDK sends a sandbox's routing headers on a management call too."""
-        address = self._addresses.of(scope)
+        address = self.addresses.of(scope)
         if _INSIDE_PATH.fullmatch(scope["path"]) or (address and address.is_own_origin):
             return self._inside
         return self._management if _MANAGEMENT_PATH.fullmatch(scope["path"]) else None

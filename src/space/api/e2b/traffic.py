@@ -8,7 +8,7 @@ from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from space.api import revocation
-from space.api.e2b import errors
+from space.api.e2b import errors, public_ports
 from space.api.e2b.addresses import ENVD_PORT, Address, Addresses, find_id, uuid_of
 from space.api.e2b.inside import reachable, variables_of
 from space.api.e2b.network import Inward
@@ -49,6 +49,10 @@ class Traffic:
         with suppress(ClientDisconnect):
             try:
                 sandbox = await self._admit(request := Request(scope, receive), address)
+                target = b"?".join(filter(None, (scope["raw_path"], scope["query_string"])))
+                if moved := public_ports.redirect(request, address, target):
+                    await moved(scope, receive, send)
+                    return
                 inward = Inward.of(sandbox)
                 headers, body = _headers(scope, address, inward), receive
                 if (address.port, request.method, scope["path"]) == (INTERPRETER_PORT, "POST", "/execute"):
@@ -62,7 +66,6 @@ class Traffic:
                 ) as tunnel:
                     if address.port in (inward.https_ports or ()):
                         await tunnel.start_tls()
-                    target = b"?".join(filter(None, (scope["raw_path"], scope["query_string"])))
                     screen = screens.confine_cookies if address.is_own_origin else screens.disarm
                     await exchange.run(tunnel, target, headers, screen)
             except SpaceError as error:
@@ -74,14 +77,18 @@ class Traffic:
             raise InvalidRequest("a port is a number from 1 to 65535")
         sandbox = await reachable(self._plane, find_id(Kind.SANDBOX, address.sandbox))
         # The interpreter runs whatever it is sent, so it is never public.
-        if Inward.of(sandbox).allow_public_traffic and address.port != INTERPRETER_PORT:
+        is_public = Inward.of(sandbox).allow_public_traffic and address.port != INTERPRETER_PORT
+        if is_public and public_ports.is_shown(
+            request, address, public_ports.keys_of(self._plane.gateways.keyring(), sandbox.id)
+        ):
             return sandbox
         for header, kind in _TOKEN_HEADERS.items():
             grant = await tokens.grant_of(self._plane, kind, request.headers.get(header))
             if grant and grant.subject == uuid_of(sandbox.id):
                 revocation.tie(request, grant.key_id)
                 return sandbox
-        raise Forbidden("this port needs the sandbox's traffic token, as `E2B-Traffic-Access-Token`")
+        either = "all of the address that `get_host` gives, or " * is_public
+        raise Forbidden(f"this port needs {either}the sandbox's traffic token, as `E2B-Traffic-Access-Token`")
 
 
 def _headers(scope: Scope, address: Address, inward: Inward) -> Headers:

@@ -4,14 +4,14 @@ from datetime import timedelta
 from functools import partial
 
 from space.api.context import Context
+from space.api.e2b import public_ports
 from space.api.e2b.addresses import shown, uuid_of
 from space.api.e2b.management import Json
 from space.api.e2b.network import Inward
-from space.control import templates, tokens
+from space.control import tokens
 from space.control.sandboxes import Sandbox, as_text
 from space.model.credentials import Credential
 from space.model.lifecycle import DORMANT, State
-from space.model.template import INTERPRETER_PORT
 
 ENVD_VERSION = "0.6.4"
 """The least that opens every gate in the SDKs."""
@@ -39,16 +39,14 @@ def has_memory(sandbox: Sandbox) -> bool:
 async def opened(context: Context, sandbox: Sandbox) -> Json:
     """With its tokens."""
     async with context.plane.database.connection() as connection:
-        start = (await templates.manifest_of(connection, sandbox.template_digest)).start
         await tokens.note_signer(connection, sandbox.id, context.caller)
     issue = partial(tokens.issue, context.plane, context.caller, subject=uuid_of(sandbox.id))
-    needs_token = not Inward.of(sandbox).allow_public_traffic or (
-        start and start.ready_port == INTERPRETER_PORT
-    )
+    is_public = Inward.of(sandbox).allow_public_traffic
+    key = public_ports.keys_of(context.plane.gateways.keyring(), sandbox.id)[0] if is_public else None
     return _named(sandbox) | {
-        "domain": context.request.app.state.addresses.domain(context.request.scope),
+        "domain": context.request.app.state.addresses.domain(context.request.scope, key),
         "envdAccessToken": issue(Credential.ACCESS_TOKEN),
-        "trafficAccessToken": issue(Credential.TRAFFIC_TOKEN) if needs_token else None,
+        "trafficAccessToken": issue(Credential.TRAFFIC_TOKEN),
     }
 
 

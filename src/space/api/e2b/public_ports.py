@@ -1,0 +1,44 @@
+"""The key that opens a sandbox's public ports. Its id would not do, since lists and logs show that.
+
+The SDKs' `get_host` gives `PORT-ID.DOMAIN`, where the domain is whatever a create or a connect answered.
+So the key goes into the domain: as a label, or as a path where a wildcard certificate allows no more labels.
+"""
+
+import hmac
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from space.api.e2b.addresses import Address, uuid_of
+from space.control.egress.keyring import Keyring
+from space.dataplane.ports import is_own_doing
+from space.dataplane.screens import COOKIE
+from space.model.credentials import Credential
+
+
+def keys_of(keyring: Keyring, sandbox_id: str) -> list[str]:
+    """The current one first. Each ends in its signature, which is all that a label holds."""
+    signed = f"{Credential.PORTS_KEY}_{uuid_of(sandbox_id).hex}"
+    return [signed + signature for signature in keyring.signatures(signed)]
+
+
+def is_shown(request: Request, address: Address, keys: list[str]) -> bool:
+    may_use_cookie = address.is_own_origin and (_is_navigation(request) or is_own_doing(request))
+    shown = address.key or (may_use_cookie and request.cookies.get(COOKIE)) or ""
+    return any(hmac.compare_digest(shown.encode(), key.encode()) for key in keys)
+
+
+def redirect(request: Request, address: Address, target: bytes) -> Response | None:
+    """A page's links leave a path out, so a browser gets the key as a cookie, and is sent on without it."""
+    if not (address.is_key_in_path and _is_navigation(request)):
+        return None
+    headers = {
+        "location": "/" + target.decode("latin-1").lstrip("/\\"),
+        # Partitioned, so that it also works in another site's frame, and for that site alone.
+        "set-cookie": f"{COOKIE}={address.key}; Path=/; Secure; HttpOnly; SameSite=None; Partitioned",
+    }
+    return Response(status_code=303, headers=headers)
+
+
+def _is_navigation(request: Request) -> bool:
+    return request.method == "GET" and request.headers.get("sec-fetch-mode") == "navigate"
