@@ -40,7 +40,7 @@ async def list_sandboxes(
     metadata: MetadataFilter = None,
     name: Annotated[Annotated[str, text_up_to(limits.MAX_NAME_BYTES)] | None, Query()] = None,
 ) -> views.Page[views.Sandbox]:
-    """List the organization's sandboxes, newest first."""
+    """List the project's sandboxes, or for an admin the organization's, newest first."""
     # A misspelt filter would list everything, and the caller may be about to delete what it gets.
     refuse_near_misses(
         context.request.query_params, ("limit", "cursor", "state", "metadata", "name"), {"status": "state"}
