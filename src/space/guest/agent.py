@@ -89,17 +89,23 @@ class Agent:
                     await self._converse(request, reader, writer)
                     return
                 async with asyncio.TaskGroup() as tasks:
-                    answer = tasks.create_task(self._answer(request, writer))
-                    with suppress(OSError, EOFError, protocol.ProtocolError, Refusal):
-                        while True:  # The host hangs up when it has heard enough.
-                            _, data = await protocol.read_frame(reader, protocol.MAX_CHUNK_BYTES)
-                            await self._processes.find(request.get("process_id", "")).feed(data)
-                    answer.cancel()
+                    listening = tasks.create_task(self._listen(request, reader))
+                    answer = tasks.create_task(self._answer(request, writer, listening.cancel))
+                    listening.add_done_callback(lambda _: answer.cancel())
         finally:
             del self._connections[writer]
             writer.transport.abort()
 
-    async def _answer(self, request: Message, writer: asyncio.StreamWriter) -> None:
+    async def _listen(self, request: Message, reader: asyncio.StreamReader) -> None:
+        """Until the host hangs up, which it does when it has heard enough."""
+        with suppress(OSError, EOFError, protocol.ProtocolError, Refusal):
+            while True:
+                _, data = await protocol.read_frame(reader, protocol.MAX_CHUNK_BYTES)
+                await self._processes.find(request.get("process_id", "")).feed(data)
+
+    async def _answer(
+        self, request: Message, writer: asyncio.StreamWriter, on_hang_up: Callable[[], object]
+    ) -> None:
         try:
             if request["version"] > protocol.VERSION or request["call"] not in self._calls:
                 raise Refusal("unsupported", f"this sandbox's agent (protocol {protocol.VERSION}) is too old")
@@ -107,6 +113,7 @@ class Agent:
         except Refusal as refusal:
             reply = refusal.reply
         except ConnectionError:
+            on_hang_up()  # The listener cannot notice while a command keeps its input waiting.
             return
         except Exception as error:  # noqa: BLE001 - One broken call must not end every command's stream.
             traceback.print_exc()

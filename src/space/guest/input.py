@@ -3,13 +3,14 @@
 import asyncio
 import fcntl
 import os
+import select
 import struct
 import termios
 
 from space.guest.protocol import Refusal
-from space.guest.waiting import wait_writable
 
 _REMEMBERED_WRITERS = 64
+_RETRY_AFTER_S = 0.01
 
 
 class Input:
@@ -18,6 +19,7 @@ class Input:
         self._file = os.fdopen(fd, "wb", 0)
         self._is_terminal = is_terminal
         self._turn = asyncio.Lock()
+        self._may_write = asyncio.Event()
         self._written: dict[str, int] = {}
 
     def written_by(self, writer: str) -> int:
@@ -31,13 +33,20 @@ class Input:
         """No data is the end. What the command no longer reads is dropped."""
         async with self._turn:
             rest = memoryview(data or (b"\x04" if self._is_terminal else b""))
+            has_waited = False
             try:
                 while rest and not self._file.closed:
-                    if (size := self._file.write(rest)) is None:
-                        await wait_writable(self._file.fileno())
-                        continue
-                    rest = rest[size:]
-                    self._written[writer] = self._written.get(writer, 0) + min(size, len(data))
+                    if size := self._file.write(rest):
+                        rest, has_waited = rest[size:], False
+                        self._written[writer] = self._written.get(writer, 0) + min(size, len(data))
+                    elif not has_waited:
+                        await self._wait_room()
+                        has_waited = True
+                    elif self._has_hung_up():
+                        return
+                    else:  # The agent outranks the workload, so it must not spin for it.
+                        await asyncio.sleep(_RETRY_AFTER_S)
+                        has_waited = False
             except OSError:
                 self._file.close()
             if not data and not self._is_terminal:
@@ -50,8 +59,26 @@ class Input:
             set_size(self._file.fileno(), columns, rows)
 
     def close(self) -> None:
-        if not self._turn.locked():  # Otherwise the writer finds the pipe broken.
+        """Also ends a write that waits, as for a background child that holds the pipe and never reads."""
+        if not self._file.closed:
+            asyncio.get_running_loop().remove_writer(self._file.fileno())
             self._file.close()
+        self._may_write.set()
+
+    async def _wait_room(self) -> None:
+        loop = asyncio.get_running_loop()
+        self._may_write.clear()
+        loop.add_writer(self._file.fileno(), self._may_write.set)
+        try:
+            await self._may_write.wait()
+        finally:
+            if not self._file.closed:
+                loop.remove_writer(self._file.fileno())
+
+    def _has_hung_up(self) -> bool:
+        """A full terminal that nobody has open reports no error to a writer."""
+        (poller := select.poll()).register(self._file, select.POLLOUT)
+        return any(events & (select.POLLHUP | select.POLLERR) for _, events in poller.poll(0))
 
 
 def set_size(terminal_fd: int, columns: int, rows: int) -> None:

@@ -1,6 +1,7 @@
 """Carries the host's connections to the sandbox's own ports."""
 
 import asyncio
+import socket
 from contextlib import suppress
 
 from space.guest import protocol
@@ -17,12 +18,22 @@ async def tunnel(request: Message, reader: asyncio.StreamReader, writer: asyncio
     try:
         writer.write(encode_message(OK))
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(_copy(reader, to_port))
-            tasks.create_task(_copy(from_port, writer))
+            copies = [tasks.create_task(_copy(reader, to_port)), tasks.create_task(_copy(from_port, writer))]
+            while (await asyncio.wait(copies, timeout=protocol.HEARTBEAT_S))[1]:
+                _require_host(writer)
     except* OSError:
         pass
     finally:
         to_port.transport.abort()
+
+
+def _require_host(writer: asyncio.StreamWriter) -> None:
+    """A host that has gone looks like one that has only ended its side, until it is sent something."""
+    connection = writer.get_extra_info("socket")
+    if writer.is_closing() or connection.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+        raise ConnectionResetError
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, protocol.HEARTBEAT_S)
 
 
 async def _dial(port: int, spares_loopback: bool) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:

@@ -6,6 +6,7 @@ import pytest
 
 from space import InvalidRequest
 from tests.harness.terminal import until
+from tests.harness.waiting import eventually
 
 
 def test_cat_ends_at_once_without_input_and_echoes_with_it(sandbox):
@@ -60,3 +61,21 @@ def test_input_arrives_once_across_a_fork(create):
         sandbox.fork()
         sandbox.files.write("go", "")
         assert summing.result().stdout[:64] == hashlib.sha256(data).hexdigest()
+
+
+@pytest.mark.parametrize(
+    ("script", "options"),
+    [
+        ("stty raw -echo; echo ready; sleep 1", {"pty": True}),
+        ("trap '' HUP; stty raw -echo; sleep 600 <&1 & echo ready; sleep 1", {"pty": True}),
+        ("exec 3<&0; sleep 600 <&3 & echo ready; sleep 1", {"stdin": True}),
+    ],
+    ids=["terminal", "terminal that a child holds", "pipe that a child holds"],
+)
+def test_input_that_waits_ends_with_its_command(sandbox, script, options):
+    process = sandbox.stream(script, **options)
+    until(process, b"ready")
+    process.write(b"x" * 200_000)
+    assert process.wait().exit_code == 0
+    process.kill()
+    eventually(lambda: "/dev/p" not in sandbox.run("ls -l /proc/$PPID/fd").stdout, "the terminal to close")
