@@ -11,9 +11,10 @@ from datetime import UTC, datetime
 from functools import partial
 from weakref import WeakValueDictionary
 
-from space.control import nodes, templates
+from space.control import nodes, sandboxes, templates
 from space.control.database import Database
 from space.model.errors import CapacityUnavailable, Conflict, ServiceUnavailable, SpaceError
+from space.model.lifecycle import State
 from space.model.nodes import LOCAL
 from space.model.runtimes import Menu, Offer
 from space.rpc.agent import Agent
@@ -91,7 +92,14 @@ class Fleet(ABC):
         return [node for node in self.nodes.values() if node.is_reachable and not node.record.is_lost]
 
     def agent(self, sandbox_id: str) -> Agent:
-        return self._agents.setdefault(sandbox_id, Agent(partial(self._connect, sandbox_id)))
+        agent = Agent(partial(self._connect, sandbox_id), partial(self._is_running, sandbox_id))
+        return self._agents.setdefault(sandbox_id, agent)
+
+    async def _is_running(self, sandbox_id: str) -> bool:
+        """As it is all through a checkpoint or a fork."""
+        async with self._database.connection() as connection:
+            sandbox = await sandboxes.find(connection, sandbox_id)
+        return bool(sandbox and sandbox.state == State.RUNNING)
 
     async def _connect(self, sandbox_id: str) -> socket.socket:
         tracing.note(sandbox_id=sandbox_id)

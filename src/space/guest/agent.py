@@ -17,6 +17,7 @@ from space.guest.kernels.linux import Linux
 from space.guest.output import BURST_BYTES, MAX_BURSTING, Gap, Log, Outputs, Reader
 from space.guest.processes import Processes
 from space.guest.protocol import OK, Message, Refusal, encode_message, encode_output
+from space.guest.resumption import ResumableCalls
 from space.guest.spawn import Spawner
 from space.guest.usage import Usage
 
@@ -36,6 +37,7 @@ class Agent:
         self._kernel: Kernel = Linux(self._outputs.budget_bytes) if has_cgroup_v2 else Gvisor(tasks)
         self._processes = Processes(tasks, self._kernel, self._outputs, spawner := Spawner())
         self._errands = errands.Errands(self._kernel, spawner)
+        self._resumable = ResumableCalls(self._errands)
         collectors, self._usage = Collectors(self._errands), Usage()
         self._connections: dict[asyncio.StreamWriter, asyncio.Task[None] | None] = {}
         self._frozen: list[Log] = []
@@ -132,12 +134,16 @@ class Agent:
     async def _errand(
         self, request: Message, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> None:
+        if self._resumable.is_frozen and "call_id" in request:
+            await reader.read(1)  # The host hangs up, and asks again after the save.
+            return
         # The host sends no more until the errand has answered, so none of it is in the reader.
         connection = writer.get_extra_info("socket")
         assert isinstance(writer.transport, asyncio.Transport)
         writer.transport.pause_reading()
         try:
-            await self._errands.run(request, connection.fileno())
+            run = self._resumable.serve if "call_id" in request else self._errands.run
+            await run(request, connection.fileno())
         except asyncio.CancelledError:
             with suppress(OSError):
                 connection.shutdown(socket.SHUT_RDWR)
@@ -178,6 +184,7 @@ class Agent:
         return OK
 
     async def _freeze(self, request: Message, writer: asyncio.StreamWriter) -> Message:
+        await self._resumable.freeze()
         if self._patience:
             self._patience.cancel()
         self._frozen = list({*self._frozen, *(process.log for process in self._processes.live())})
@@ -189,7 +196,7 @@ class Agent:
 
     async def _resume(self, request: Message, writer: asyncio.StreamWriter) -> Message:
         self._kernel.set_clock(request["now_ns"])
-        # The other end of each was lost with the machine that the snapshot came from.
+        # The host has cut each, or it was lost with the machine that the snapshot came from.
         for stale, serving in self._connections.items():
             if serving and stale is not writer:
                 serving.cancel()
@@ -206,6 +213,10 @@ class Agent:
         patience_s = 0 if request["hostname"] else _READERS_RETURN_WITHIN_S
         self._patience = asyncio.get_running_loop().call_later(patience_s, self._stop_waiting)
         self._kernel.thaw()
+        if request.get("keeps_calls"):
+            self._resumable.thaw()
+        else:
+            await self._resumable.abandon()
         return OK
 
     def _stop_waiting(self) -> None:

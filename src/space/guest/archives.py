@@ -7,16 +7,18 @@ import os
 import stat
 import tarfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from decimal import Decimal
 from pathlib import Path
 from typing import IO, Any
 
-from space.guest import files, mounts, trust
+from space.guest import mounts, trust
 from space.guest.accounts import find_account
 from space.guest.link import Link
 from space.guest.protocol import MAX_DATA_BYTES, OK, Message, Refusal
+from space.guest.staging import Staging
+from space.guest.writing import naming, os_error
 
 _ATTRIBUTE = "SCHILY.xattr."
 _KEPT_ATTRIBUTES = ("user.", "security.capability")
@@ -53,9 +55,19 @@ def unpack(request: Message, link: Link) -> Message:
     With `restamps`, directories that exist also get the archive's owners and modes. `parents_mode` is for
     those that are made to hold it.
     """
+    staging = Staging()
+    try:
+        _unpack(request, link, staging)
+    except BaseException:
+        staging.undo()
+        raise
+    return OK
+
+
+def _unpack(request: Message, link: Link, staging: Staging) -> None:
     top = Path(request["path"])
     new = [path for path in (top, *top.parents) if not path.is_dir()]
-    top.mkdir(parents=True, exist_ok=True)
+    staging.make_directory(top)
     keeps_owners = request["keeps_owners"]
     account = find_account(request["owner"]) if request["owner"] else None
     link.tell_host(OK)
@@ -85,22 +97,23 @@ def unpack(request: Message, link: Link) -> Message:
             while member := archive.next():
                 archive.members.clear()  # type: ignore[attr-defined]
                 path = _inside(top, request["name"] or member.name)
-                if member.isdir():
-                    is_new = _make_directory(path) or path in new
-                    if is_new or (request["restamps"] and not path.is_symlink()):
-                        directories.append((path, member))
-                elif _make_other(archive, member, path, top):
-                    finish(path, member)
+                with naming(path):
+                    if member.isdir():
+                        is_new = staging.make_directory(path, displaces=True) or path in new
+                        if is_new or (request["restamps"] and not path.is_symlink()):
+                            directories.append((path, member))
+                    else:
+                        _stage(archive, member, path, top, staging, finish)
         if source.last_read != bytes(tarfile.BLOCKSIZE):  # tarfile takes a bad header for the end.
             raise EOFError("it is cut short, or damaged")
+        while stream.read(MAX_DATA_BYTES):
+            pass
     except (tarfile.TarError, gzip.BadGzipFile, zlib.error, EOFError, ArithmeticError, ValueError) as error:
         raise Refusal("invalid_request", f"the archive is not a whole tar, plain or gzip: {error}") from None
-    while stream.read(MAX_DATA_BYTES):
-        pass
     with link.busy():
+        staging.commit()
         for path, member in reversed(directories):
             finish(path, member)
-    return OK
 
 
 def write_sparsely(content: IO[bytes], file: IO[bytes]) -> None:
@@ -170,35 +183,38 @@ def _inside(top: Path, name: str) -> Path:
     return top / name.lstrip("/")
 
 
-def _make_directory(path: Path) -> bool:
-    """Whether it is new. A link to a directory will do, as /lib often is."""
-    if path.is_dir():
-        return False
-    path.unlink(missing_ok=True)
-    path.mkdir(parents=True)
-    return True
-
-
-def _make_other(archive: tarfile.TarFile, member: tarfile.TarInfo, path: Path, top: Path) -> bool:
-    """Whether it has yet to get its owner, mode and time."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    if path.is_dir() and not path.is_symlink():
-        raise files.os_error(errno.EISDIR, path)
-    if member.isreg() and (content := archive.extractfile(member)):
-        with files.replacing(path) as file:
+def _stage(
+    archive: tarfile.TarFile,
+    member: tarfile.TarInfo,
+    path: Path,
+    top: Path,
+    staging: Staging,
+    finish: Callable[[Path, tarfile.TarInfo], None],
+) -> None:
+    """Any member but a directory."""
+    staging.make_directory(path.parent)
+    old = path.lstat() if os.path.lexists(path) else None
+    if old and stat.S_ISDIR(old.st_mode):
+        raise os_error(errno.EISDIR, path)
+    if not (member.isreg() or member.issym() or member.islnk() or member.isfifo()):
+        return
+    linked = staging.find(_inside(top, member.linkname)) if member.islnk() else None
+    temporary = staging.add(path, bool(old))
+    if linked == temporary:
+        return
+    temporary.unlink(missing_ok=True)
+    if linked:
+        if not (old and os.path.samestat(old, linked.lstat())):  # A rename would then do nothing.
+            os.link(linked, temporary, follow_symlinks=False)
+    elif member.isreg() and (content := archive.extractfile(member)):
+        with os.fdopen(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
             write_sparsely(content, file)
-            os.fchmod(file.fileno(), member.mode & 0o777)
-        return True
-    if not (member.issym() or member.islnk() or member.isfifo()):
-        return False
-    path.unlink(missing_ok=True)
-    if member.issym():
-        os.symlink(member.linkname, path)  # noqa: PTH211
-    elif member.islnk():
-        os.link(_inside(top, member.linkname), path, follow_symlinks=False)
+            finish(temporary, member)
+            if old:  # gVisor's `sync` can miss a file that has been closed, and this one has more to lose.
+                os.fsync(file.fileno())
     else:
-        os.mkfifo(path)
-    return not member.islnk()
+        os.symlink(member.linkname, temporary) if member.issym() else os.mkfifo(temporary)  # noqa: PTH211
+        finish(temporary, member)
 
 
 class _Forward:

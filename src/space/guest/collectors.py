@@ -16,6 +16,20 @@ class _Collector:
         self.writer = writer
         self._reader = reader
         self._turn = asyncio.Lock()
+        self._last: tuple[str | None, asyncio.Future[tuple[bytes, Message]]] | None = None
+
+    async def take(self, call_id: str | None) -> tuple[bytes, Message]:
+        """Its changes as frames, and its answer. A call that a save has cut gets the same again."""
+
+        async def take() -> tuple[bytes, Message]:
+            *changes, answer = await self.ask(b"?")
+            return b"".join(map(encode_message, changes)), answer
+
+        if not (call_id and self._last and self._last[0] == call_id):
+            self._last = call_id, asyncio.ensure_future(take())
+        assert self._last
+        # Whole, even if the host hangs up, or the next question would get the rest of this answer.
+        return await asyncio.shield(self._last[1])
 
     async def ask(self, question: bytes) -> list[Message]:
         """Its changes, and then its answer."""
@@ -38,6 +52,8 @@ class Collectors:
         self._opening = 0
 
     async def open(self, request: Message, writer: asyncio.StreamWriter) -> Message:
+        if request["name"] in self._open:  # A save cut the first answer.
+            return OK
         if len(self._open) + self._opening >= MAX_COLLECTORS:
             raise Refusal("rate_limited", f"the sandbox already has {MAX_COLLECTORS} watchers")
         self._opening += 1
@@ -60,14 +76,14 @@ class Collectors:
                 collector.writer.close()
 
     async def take(self, request: Message, writer: asyncio.StreamWriter) -> Message:
-        # Whole, even if the host hangs up, or the next question would get the rest of this answer.
-        *changes, answer = await asyncio.shield(self._find(request["name"]).ask(b"?"))
-        writer.write(b"".join(map(encode_message, changes)))
+        changes, answer = await self._find(request["name"]).take(request.get("call_id"))
+        writer.write(changes)
         return answer
 
     async def close(self, request: Message, writer: asyncio.StreamWriter) -> Message:
-        self._find(request["name"]).writer.close()
-        del self._open[request["name"]]
+        if request["name"] in self._open or not request.get("is_repeat"):
+            self._find(request["name"]).writer.close()
+            del self._open[request["name"]]
         return OK
 
     def _find(self, name: str) -> _Collector:

@@ -11,6 +11,7 @@ import signal
 import socket
 import sys
 from collections.abc import Callable
+from itertools import pairwise
 from typing import NoReturn
 
 from space.guest import files
@@ -49,7 +50,7 @@ class Errands:
         self._spawner = spawner
         self._running = 0
 
-    def run(self, request: Message, fd: int) -> "asyncio.Future[int]":
+    def run(self, request: Message, fd: int, control: socket.socket | None = None) -> "asyncio.Future[int]":
         """The copy takes the connection over. It ends when that is shut down."""
         if self._running >= MAX_ERRANDS:
             raise Refusal("rate_limited", f"the sandbox already has {MAX_ERRANDS} transfers and watches")
@@ -60,7 +61,7 @@ class Errands:
             group.release()
             raise Refusal("rate_limited", f"the sandbox cannot start a process: {error.strerror}") from None
         if pid == 0:
-            _carry_out(request, fd, group)
+            _carry_out(request, fd, control, group)
         self._running += 1
         return self._spawner.expect_exit(pid, lambda: self._ended(group))
 
@@ -69,15 +70,16 @@ class Errands:
         group.release()
 
 
-def _carry_out(request: Message, fd: int, group: Group) -> NoReturn:
+def _carry_out(request: Message, fd: int, control: socket.socket | None, group: Group) -> NoReturn:
     try:
         signal.set_wakeup_fd(-1)
         group.enter()
         # Among them are other commands' inputs, which would not end while this copy held them.
-        os.closerange(3, fd)
-        os.closerange(fd + 1, os.sysconf("SC_OPEN_MAX"))
+        kept = sorted({2, fd, control.fileno() if control else fd, os.sysconf("SC_OPEN_MAX")})
+        for below, above in pairwise(kept):
+            os.closerange(below + 1, above)
         (connection := socket.socket(fileno=fd)).setblocking(True)
-        link = Link(connection)
+        link = Link(connection, control)
         link.tell_host(_answer(request, link))
         link.wait_hang_up()
     finally:
@@ -112,7 +114,8 @@ def _answer(request: Message, link: Link) -> Message:
         else:
             os.setgroups(account.groups)
             os.setgid(account.gid)
-            os.setuid(account.uid)
+            # A write may need root for a moment, to replace a file that the user could only change.
+            os.setresuid(account.uid, account.uid, 0 if name == "write" else account.uid)
         os.umask(0o022)
         if request.get("root"):
             _confine(request["root"])

@@ -3,18 +3,15 @@
 import errno
 import os
 import stat
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
-from typing import BinaryIO
 
 from space.guest.accounts import find_account
 from space.guest.link import Link
-from space.guest.protocol import MAX_DATA_BYTES, MAX_LISTED_FILES, OK, Message, Refusal, to_wire
-
-# A file has one of these names until it is whole. A watch reports only its arrival.
-NEW_PREFIX, REPLACING_PREFIX = ".space-new-", ".space-again-"
+from space.guest.protocol import MAX_LISTED_FILES, OK, Message, Refusal, to_wire
+from space.guest.writing import naming, os_error, require_regular, target_at, temporary_name
 
 _MAX_UNSIZED_BYTES = 64 * 1024 * 1024
 _TYPES = {stat.S_IFREG: "file", stat.S_IFDIR: "directory", stat.S_IFLNK: "symlink"}
@@ -51,10 +48,16 @@ def send_listing(request: Message, link: Link, describe: Callable[[Path], Messag
 
 def read(request: Message, link: Link) -> Message:
     """A negative offset counts from the end."""
-    path = request["path"]
     # Without waiting, or opening a FIFO would never return.
-    status = os.fstat(fd := os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY))
-    require_regular(path, status)
+    fd = os.open(request["path"], os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+    try:
+        return _send_content(request, link, fd)
+    finally:
+        os.close(fd)
+
+
+def _send_content(request: Message, link: Link, fd: int) -> Message:
+    require_regular(request["path"], status := os.fstat(fd))
     # The kernel's own files claim to hold nothing, or one page.
     content = _read_unsized(fd) if status.st_size in (0, os.sysconf("SC_PAGE_SIZE")) else None
     size = status.st_size if content is None else len(content)
@@ -79,27 +82,19 @@ def write(request: Message, link: Link) -> Message:
     path = Path(os.path.realpath(request["path"]))
     if request["parents"]:
         path.parent.mkdir(parents=True, exist_ok=True)
-    if status := path.stat() if path.exists() else None:
-        require_regular(path, status)
-        os.close(os.open(path, os.O_WRONLY))  # A rename would not ask whether the user may write to it.
-    in_place = request["append"] or (status and not _can_replace(path, status))
-    with path.open("ab" if request["append"] else "wb") if in_place else replacing(path) as file:
-        if status and not in_place:
-            os.fchown(file.fileno(), status.st_uid, status.st_gid)
-        receive_into(file, link)
+
+    def finish(fd: int) -> None:
         if request["mode"] is not None:
-            os.fchmod(file.fileno(), request["mode"])
-        elif not in_place:
-            os.fchmod(file.fileno(), stat.S_IMODE(status.st_mode) if status else 0o644)
+            os.fchmod(fd, request["mode"])
+
+    with target_at(path) as target:
+        if target.is_kernels:
+            target.set_value(link, finish)
+        elif request["append"]:
+            target.append(link, finish)
+        else:
+            target.replace(link, finish)
     return entry_of(path)
-
-
-def receive_into(file: BinaryIO, link: Link) -> None:
-    link.tell_host(OK)
-    buffer = memoryview(bytearray(MAX_DATA_BYTES))
-    while size := link.readinto(buffer):
-        file.write(buffer[:size])
-    file.flush()
 
 
 def make_directory(request: Message, link: Link) -> Message:
@@ -135,55 +130,30 @@ def rename(request: Message, link: Link) -> Message:
     except OSError as error:
         if error.errno != errno.EXDEV:
             raise
-        # Into a volume, or a directory of the template's on an overlay. mv keeps owners and links.
-        import subprocess
-
-        with link.busy():
-            argv = ["/.space/bin/busybox", "mv", "-T", "--", request["path"], request["new_path"]]
-            moved = subprocess.run(argv, capture_output=True, errors="replace")
-        if moved.returncode:
-            raise Refusal("conflict", moved.stderr.strip()[-300:]) from None
+        with link.busy():  # Into a volume, or a directory of the template's on an overlay.
+            _move_by_copying(Path(request["path"]).absolute(), Path(request["new_path"]).absolute())
     return OK
 
 
-@contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes this name once it is whole. Until then only its owner can read it."""
-    prefix = REPLACING_PREFIX if os.path.lexists(path) else NEW_PREFIX
-    # From its directory, since the temporary name may not fit in a path where the real one does.
-    temporary, at = prefix + os.urandom(6).hex(), os.open(path.parent, os.O_PATH | os.O_DIRECTORY)
+def _move_by_copying(source: Path, target: Path) -> None:
+    """The target is the old one until the copy is whole, and the source goes last."""
+    import subprocess
+
+    def run(*argv: str | Path) -> None:
+        done = subprocess.run(["/.space/bin/busybox", *argv], capture_output=True, errors="replace")
+        if done.returncode:
+            raise Refusal("conflict", done.stderr.strip()[-300:].replace(copy.name, target.name))
+
+    copy = target.parent / temporary_name(os.path.lexists(target) and not target.is_dir())
     try:
-        with os.fdopen(
-            os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=at), "wb"
-        ) as file:
-            yield file
-        os.replace(temporary, path.name, src_dir_fd=at, dst_dir_fd=at)
-    except BaseException as error:
-        with suppress(OSError):
-            os.unlink(temporary, dir_fd=at)
-        if isinstance(error, OSError) and error.errno:
-            raise os_error(error.errno, path) from None
-        raise
+        run("cp", "-a", source, copy)
+        os.sync()
+        with naming(target):
+            copy.replace(target)
     finally:
-        os.close(at)
-
-
-def os_error(number: int, path: object) -> OSError:
-    return OSError(number, os.strerror(number), str(path))
-
-
-def _can_replace(path: Path, status: os.stat_result) -> bool:
-    """Not if that would give it another owner, nor where the kernel makes the files."""
-    is_own = status.st_uid == os.getuid() and status.st_gid in (os.getgid(), *os.getgroups())
-    is_kernels = path.parts[1] in ("proc", "sys")
-    return (is_own or os.getuid() == 0) and os.access(path.parent, os.W_OK) and not is_kernels
-
-
-def require_regular(path: object, status: os.stat_result) -> None:
-    if stat.S_ISDIR(status.st_mode):
-        raise os_error(errno.EISDIR, path)
-    if not stat.S_ISREG(status.st_mode):
-        raise Refusal("invalid_request", f"{path} is not a regular file")
+        if os.path.lexists(copy):
+            run("rm", "-rf", copy)
+    run("rm", "-rf", source)
 
 
 def _read_unsized(fd: int) -> bytes:

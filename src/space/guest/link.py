@@ -4,22 +4,31 @@ import io
 import os
 import socket
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from space.guest.protocol import HEADER, HEARTBEAT_S, MAX_DATA_BYTES, Kind, Message, encode_message
+from space.guest.protocol import HEADER, HEARTBEAT_S, MAX_DATA_BYTES, OK, Kind, Message, encode_message
+from space.guest.replay import Frame, Replay, decode_count
 
 _FLUSH_AT_BYTES = 256 * 1024
+_MAX_NOTICE_BYTES = 32
 
 
 class Link(io.RawIOBase):
-    """Reading gives the host's data. A connection that is cut before its end is an error, never an end."""
+    """Reading gives the host's data. A call that is cut before its end is an error, never an end.
 
-    def __init__(self, connection: socket.socket) -> None:
+    With `control`, a socket to the agent, it outlasts its connection: see `space.guest.resumption`.
+    """
+
+    def __init__(self, connection: socket.socket, control: socket.socket | None = None) -> None:
         self._socket = connection
+        self._control = control
+        self._replay = Replay()
+        # The first acknowledgement tells the host that this agent can resume a call.
+        self._queued: list[Frame] = [self._replay.acknowledgement()] if control else []
         self._unsent = bytearray()
-        self._left_in_frame = 0
+        self._buffer = self._unread = memoryview(bytearray())
         self._has_ended = False
 
     def fileno(self) -> int:
@@ -29,24 +38,36 @@ class Link(io.RawIOBase):
         return True
 
     def readinto(self, buffer: Any) -> int:
-        if not self._left_in_frame and not self._has_ended:
-            header = b""
-            while len(header) < HEADER.size:
-                if not (part := self._socket.recv(HEADER.size - len(header))):
-                    raise ConnectionAbortedError
-                header += part
-            self._left_in_frame = HEADER.unpack(header)[1]
-            self._has_ended = not self._left_in_frame
-        if self._has_ended:
-            return 0
-        if not (size := self._socket.recv_into(buffer, min(len(buffer), self._left_in_frame))):
-            raise ConnectionAbortedError
-        self._left_in_frame -= size
+        self._unread = self._unread or self._next_part()
+        size = min(len(buffer), len(self._unread))
+        buffer[:size], self._unread = self._unread[:size], self._unread[size:]
         return size
+
+    def parts(self) -> Iterator[memoryview]:
+        """Asks the host for its data. Each part is valid until the next."""
+        self.tell_host(OK)
+        while part := self._next_part():
+            yield part
+
+    def receive(self) -> memoryview | None:
+        """One frame's data, if it has any. Raises ConnectionError once the host has hung up for good."""
+        try:
+            kind, size = HEADER.unpack(self._read(HEADER.size))
+            payload = self._read(size)
+        except OSError:
+            self._reconnect()
+            return None
+        if kind == Kind.ACK:
+            self._replay.forget(decode_count(payload))
+            return None
+        if self._control and self._replay.take(size):
+            self._queued.append(self._replay.acknowledgement())
+            self._flush()
+        return payload
 
     def tell_host(self, *messages: Message) -> None:
         self._send_unsent()
-        self._socket.sendall(b"".join(map(encode_message, messages)))
+        self._send(map(encode_message, messages))
 
     def send(self, data: bytes | memoryview) -> None:
         self._unsent += data
@@ -56,22 +77,22 @@ class Link(io.RawIOBase):
     def send_file(self, fd: int, offset: int, length: int) -> None:
         """Raises EOFError if the file has shrunk."""
         end = offset + length
-        # One buffer for all of it, since fresh pages cost a guest more than the copy does.
-        frame = memoryview(bytearray(HEADER.size + min(length, MAX_DATA_BYTES)))
         while offset < end:
-            if not (size := os.preadv(fd, [frame[HEADER.size :][: end - offset]], offset)):
+            frame = bytearray(HEADER.size + min(end - offset, MAX_DATA_BYTES))
+            if not (size := os.preadv(fd, [memoryview(frame)[HEADER.size :]], offset)):
                 raise EOFError
             offset += size
             if size < _FLUSH_AT_BYTES:
-                self.send(frame[HEADER.size :][:size])
+                self.send(memoryview(frame)[HEADER.size :][:size])
             else:
                 self._send_unsent()
                 HEADER.pack_into(frame, 0, Kind.DATA, size)
-                self._socket.sendall(frame[: HEADER.size + size])
+                del frame[HEADER.size + size :]
+                self._send([frame])
 
     @contextmanager
     def busy(self) -> Iterator[None]:
-        """Sends heartbeats through work that has nothing to say."""
+        """Sends heartbeats through work that has nothing to say, and does not use the link."""
         done = threading.Event()
 
         def beat() -> None:
@@ -87,12 +108,76 @@ class Link(io.RawIOBase):
             beating.join()
 
     def wait_hang_up(self) -> None:
-        """Closing with input unread would reset the connection, and the host might lose the last reply."""
-        while self._socket.recv(MAX_DATA_BYTES):
-            pass
+        """Until then the host may yet ask for the last reply again."""
+        with suppress(ConnectionError):
+            while True:
+                self.receive()
+
+    def _next_part(self) -> memoryview:
+        while not self._has_ended:
+            if part := self.receive():
+                return part
+            self._has_ended = part is not None
+        return self._buffer[:0]
+
+    def _read(self, size: int) -> memoryview:
+        # One buffer for all frames, since fresh pages cost a guest more than a copy does.
+        if len(self._buffer) < size:
+            self._buffer = memoryview(bytearray(size))
+        rest = self._buffer[:size]
+        while rest:
+            if not (received := self._socket.recv_into(rest)):
+                raise ConnectionAbortedError
+            rest = rest[received:]
+        return self._buffer[:size]
 
     def _send_unsent(self) -> None:
-        for start in range(0, len(self._unsent), MAX_DATA_BYTES):
-            part = self._unsent[start : start + MAX_DATA_BYTES]
-            self._socket.sendall(HEADER.pack(Kind.DATA, len(part)) + part)
-        self._unsent.clear()
+        if self._unsent:
+            starts = range(0, len(self._unsent), MAX_DATA_BYTES)
+            parts = (self._unsent[start : start + MAX_DATA_BYTES] for start in starts)
+            self._send(HEADER.pack(Kind.DATA, len(part)) + part for part in parts)
+            self._unsent.clear()
+
+    def _send(self, frames: Iterable[Frame]) -> None:
+        for frame in frames:
+            if self._control:
+                if not self._replay.has_room:
+                    self._flush()
+                while not self._replay.has_room:
+                    self.receive()  # No call sends this much while the host has data for it.
+                self._replay.keep(frame)
+            self._queued.append(frame)
+        self._flush()
+
+    def _flush(self) -> None:
+        queued, self._queued = self._queued, []
+        try:
+            if queued:
+                self._socket.sendall(queued[0] if len(queued) == 1 else b"".join(queued))
+        except OSError:
+            self._reconnect()
+
+    def _reconnect(self) -> None:
+        while True:
+            connection, count = self._wait_connection()
+            os.dup2(connection, self.fileno(), inheritable=False)  # A watch polls that number.
+            os.close(connection)
+            self._socket.setblocking(True)
+            self._replay.forget(count)
+            with suppress(OSError):
+                for frame in (self._replay.acknowledgement(), *self._replay.unacknowledged):
+                    self._socket.sendall(frame)
+                return
+
+    def _wait_connection(self) -> tuple[int, int]:
+        """With how many frames the host has taken. It waits only if the agent has announced a save."""
+        is_announced = False
+        with suppress(OSError):
+            while self._control:
+                self._control.setblocking(is_announced)
+                notice, fds, _, _ = socket.recv_fds(self._control, _MAX_NOTICE_BYTES, 1)
+                if fds:
+                    return fds[0], int(notice)
+                if not (is_announced := bool(notice)):
+                    break
+        raise ConnectionAbortedError

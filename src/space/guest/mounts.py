@@ -5,7 +5,7 @@ import os
 import re
 from pathlib import Path
 
-from space.guest.files import os_error
+from space.guest.writing import os_error
 
 # From <sys/mount.h>.
 NOSUID, NOATIME = 2, 1024

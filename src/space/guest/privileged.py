@@ -11,6 +11,7 @@ from space.guest import files
 from space.guest.accounts import Account, names_in
 from space.guest.link import Link
 from space.guest.protocol import MAX_ATTRIBUTE_BYTES, Message, Refusal, to_wire
+from space.guest.writing import os_error, target_at
 
 _names_in = cache(names_in)
 
@@ -24,31 +25,24 @@ def inspect_all(request: Message, link: Link) -> Message:
 
 
 def put(request: Message, link: Link) -> Message:
-    """Unless it is to be atomic, in place: hard links, readers and watchers see the one file change."""
-    path, account, mode = Path(request["path"]).absolute(), request["account"], request["mode"]
+    path, account = Path(request["path"]).absolute(), request["account"]
     if request["path"].endswith("/"):
-        raise files.os_error(errno.EISDIR, path)
+        raise os_error(errno.EISDIR, path)
     if request["parents"]:
         _make_directories(path.parent, account)
-    if status := path.stat() if path.exists() else None:
-        files.require_regular(path, status)
-        if request["only_new"]:
-            raise files.os_error(errno.EEXIST, path)
-    if request["is_atomic"]:
-        with files.replacing(path.resolve()) as file:
-            files.receive_into(file, link)
-        _give(path, account)
-        path.chmod(stat.S_IMODE(status.st_mode) if status else 0o644)
-    else:
-        if status:
-            _give(path, account)
-        with path.open("wb") as file:
-            if not status:
-                _give(path, account)
-            files.receive_into(file, link)
-    if mode is not None:
-        path.chmod(mode)
-    _set_attributes(path, request["attribute_prefix"], request["attributes"])
+
+    def finish(fd: int) -> None:
+        if request["mode"] is not None:
+            os.fchmod(fd, request["mode"])
+        _set_attributes(fd, request["attribute_prefix"], request["attributes"])
+
+    with target_at(Path(os.path.realpath(path))) as target:
+        if target.old and request["only_new"]:
+            raise os_error(errno.EEXIST, path)
+        if target.is_kernels and not request["root"]:
+            target.set_value(link, finish)
+        else:
+            target.replace(link, finish, (account.uid, account.gid))
     return detailed(path)
 
 
@@ -110,14 +104,14 @@ def _attributes(path: Path) -> dict[str, str]:
     return found
 
 
-def _set_attributes(path: Path, prefix: str, attributes: dict[str, str]) -> None:
+def _set_attributes(fd: int, prefix: str, attributes: dict[str, str]) -> None:
     """In place of all that have the prefix."""
     with suppress(OSError):  # Where there can be none.
-        for name in os.listxattr(path) if prefix else ():
+        for name in os.listxattr(fd) if prefix else ():
             if name.startswith(prefix):
-                os.removexattr(path, name)
+                os.removexattr(fd, name)
     for name, value in attributes.items():
-        os.setxattr(path, prefix + name, value.encode())
+        os.setxattr(fd, prefix + name, value.encode())
 
 
 def _make_directories(path: Path, account: Account) -> None:

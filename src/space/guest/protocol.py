@@ -49,6 +49,8 @@ class Kind(IntEnum):
     """From the host, after `started`. An empty one is the end of the input."""
     DATA = 5
     """Part of a file or an archive. From the host, an empty one is the end."""
+    ACK = 6
+    """See `space.guest.replay`. The host sends one only to an agent that has."""
 
 
 class ProtocolError(Exception):

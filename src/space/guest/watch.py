@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from space.guest import files, privileged
+from space.guest import privileged
 from space.guest.link import Link
 from space.guest.protocol import (
     HEARTBEAT_S,
@@ -22,12 +22,14 @@ from space.guest.protocol import (
     encode_message,
     to_wire,
 )
+from space.guest.writing import NEW_PREFIX, REPLACING_PREFIX, os_error
 
 MAX_DIRECTORIES = 50_000
 
 # From <linux/inotify.h>.
 _MODIFY, _ATTRIB, _MOVED_FROM, _MOVED_TO, _CREATE, _DELETE = 0x2, 0x4, 0x40, 0x80, 0x100, 0x200
 _DELETE_SELF, _MOVE_SELF, _OVERFLOW, _IGNORED = 0x400, 0x800, 0x4000, 0x8000
+_IS_DIRECTORY = 0x40000000
 _KINDS = {
     _CREATE: "created",
     _MOVED_TO: "created",
@@ -36,6 +38,7 @@ _KINDS = {
     _MOVED_FROM: "renamed",
     _DELETE: "removed",
 }
+_TEMPORARY = (NEW_PREFIX, REPLACING_PREFIX)
 _EVENT = struct.Struct("iIII")
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -46,11 +49,11 @@ def watch(request: Message, link: Link) -> Message:
     beat_at = time.monotonic()
     while watcher.paths:
         if link.fileno() in (ready := dict(poller.poll(HEARTBEAT_S * 1000))):
-            break
+            link.receive()
         if time.monotonic() >= beat_at + HEARTBEAT_S:  # Also while there are changes that are not reported.
             beat_at = time.monotonic()
             link.tell_host({"type": "heartbeat"})
-        if ready:
+        if watcher.fd in ready:
             link.tell_host(*_changes(watcher, request))
     return OK
 
@@ -76,10 +79,11 @@ def collect(request: Message, link: Link) -> Message:
 def _begin(request: Message, link: Link) -> tuple["_Watcher", "select.poll"]:
     path = Path(request["path"]).absolute()
     if request.get("is_privileged") and not stat.S_ISDIR(path.stat().st_mode):
-        raise files.os_error(errno.ENOTDIR, path)
+        raise os_error(errno.ENOTDIR, path)
     # A file is watched through its directory, since a write may replace it.
     only = None if stat.S_ISDIR(path.stat().st_mode) else path.resolve()
     watcher = _Watcher(only.parent if only else path, only, request["recursive"] and not only)
+    watcher.reports_writes = bool(request.get("is_privileged"))
     with link.busy():
         watcher.add(watcher.top)
     link.tell_host(OK)
@@ -105,11 +109,13 @@ class _Watcher:
         self.top = top
         self.only = only
         self.paths: dict[int, Path] = {}
+        self.reports_writes = False
+        """Whether a new file that arrives whole is also `modified`, which E2B's clients wait for."""
         self.fd: int = _libc.inotify_init1(0)
         if self.fd < 0:
-            raise files.os_error(ctypes.get_errno(), top)
+            raise os_error(ctypes.get_errno(), top)
         self._is_recursive = is_recursive
-        self._replacing_cookie = 0
+        self._arrivals: dict[int, int] = {}
 
     def add(self, top: Path) -> list[Path]:
         """All that is below it."""
@@ -120,7 +126,9 @@ class _Watcher:
                 with suppress(FileNotFoundError, PermissionError):
                     if not path.is_symlink():
                         self._add_one(path)
-            found += [Path(parent, name) for name in (*directories, *others)]
+            found += [
+                Path(parent, name) for name in (*directories, *others) if not name.startswith(_TEMPORARY)
+            ]
         return found
 
     def changes(self) -> Iterator[tuple[str, Path]]:
@@ -133,9 +141,10 @@ class _Watcher:
                 yield "overflow", self.top
             elif mask & _IGNORED:
                 self.paths.pop(number, None)
-            elif name.startswith((files.NEW_PREFIX, files.REPLACING_PREFIX)):
-                if mask & _MOVED_FROM and name.startswith(files.REPLACING_PREFIX):
-                    self._replacing_cookie = cookie
+            elif name.startswith(_TEMPORARY):
+                if mask & _MOVED_FROM:
+                    new = _CREATE | _MODIFY if self.reports_writes and not mask & _IS_DIRECTORY else _CREATE
+                    self._arrivals[cookie] = _MODIFY if name.startswith(REPLACING_PREFIX) else new
             elif mask & (_DELETE_SELF | _MOVE_SELF):
                 if self.paths.get(number) == self.top:
                     self.paths.clear()
@@ -145,8 +154,8 @@ class _Watcher:
                 yield from self._describe(directory / name, mask, cookie)
 
     def _describe(self, path: Path, mask: int, cookie: int) -> Iterator[tuple[str, Path]]:
-        if mask & _MOVED_TO and cookie == self._replacing_cookie:
-            mask = _MODIFY
+        if mask & _MOVED_TO:
+            mask = self._arrivals.pop(cookie, mask)
         yield from ((kind, path) for bit, kind in _KINDS.items() if mask & bit)
         if mask & _MOVED_FROM:
             for number in [number for number, watched in self.paths.items() if watched.is_relative_to(path)]:
@@ -165,5 +174,5 @@ class _Watcher:
                 "failed_precondition", f"the sandbox cannot watch more than {len(self.paths)} directories"
             )
         if number < 0:
-            raise files.os_error(ctypes.get_errno(), path)
+            raise os_error(ctypes.get_errno(), path)
         self.paths[number] = path

@@ -12,8 +12,16 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from space.guest import protocol
-from space.model.errors import GuestError, InvalidRequest, SpaceError
-from space.rpc.calls import REPLY_WITHIN_S, Call, out_of_turn
+from space.model.errors import GuestError, InvalidRequest, ServiceUnavailable, SpaceError
+from space.rpc.calls import (
+    BUSY_WITHIN_S,
+    REPLY_WITHIN_S,
+    AgentTooOld,
+    BaseCall,
+    Call,
+    Interrupted,
+    out_of_turn,
+)
 from space.rpc.carrying import Carried
 from space.rpc.replies import (
     Activity,
@@ -27,9 +35,13 @@ from space.rpc.replies import (
     Sample,
     Started,
 )
+from space.rpc.resumption import ResumableCall
 from space.telemetry import tracing
 
 T = TypeVar("T")
+
+PAUSED = "sandbox_paused"
+"""The `reason` with which a worker gives up waiting for a sandbox to run."""
 
 _STALE_AFTER_S = 0.5
 # The agent lists at most this many, so a longer list is a lie that costs the host memory.
@@ -111,8 +123,14 @@ class Feeder:
 
 
 class Agent:
-    def __init__(self, connect: Callable[[], Awaitable[socket.socket]]) -> None:
+    def __init__(
+        self,
+        connect: Callable[[], Awaitable[socket.socket]],
+        is_running: Callable[[], Awaitable[bool]] | None = None,
+    ) -> None:
+        """`is_running` tells a save, which calls wait through, from a pause, a suspension or a rollback."""
         self._connect = connect
+        self._is_running = is_running or _never
         self._calls: set[Call] = set()
         self._last_failure: SpaceError | None = None
 
@@ -128,10 +146,13 @@ class Agent:
     async def freeze(self) -> None:
         await self._ask(Ok, "freeze")
 
-    async def resume(self, hostname: str | None, epoch: int = 0) -> None:
-        """The handshake after a restore or a pause. A hostname makes it a new sandbox."""
+    async def resume(self, hostname: str | None, epoch: int = 0, *, keeps_calls: bool = False) -> None:
+        """The handshake after a restore or a pause. A hostname makes it a new sandbox.
+
+        The file calls that were under way are undone, unless it `keeps_calls` for their callers to resume.
+        """
         async with self.calling(
-            "resume", hostname=hostname, epoch=epoch, entropy=secrets.token_hex(64)
+            "resume", hostname=hostname, epoch=epoch, keeps_calls=keeps_calls, entropy=secrets.token_hex(64)
         ) as call:
             sent_at = time.monotonic()
             await call.expect(Ok)
@@ -217,25 +238,66 @@ class Agent:
     @asynccontextmanager
     async def calling(self, name: str, /, **arguments: object) -> AsyncIterator[Call]:
         """Give a `version` if an agent before that one would get the call wrong. It raises AgentTooOld."""
-        earlier_failure = self._last_failure
-        async with _opened(name, self._connect) as call:
-            self._calls.add(call)
-            try:
-                if self._last_failure and self._last_failure is not earlier_failure:
-                    raise self._last_failure  # It came while we were connecting.
-                # The time is read last, since connecting to a guest that has just been restored is slow.
-                request = {"version": 1, "call": name, "now_ns": time.time_ns(), **arguments}
-                call.writer.write(protocol.encode_message(request))
+        # The span is the host's alone: a guest is told nothing of a trace.
+        with tracing.calling(f"guest {name}"):
+            async with self._requesting({"call": name, **arguments}) as call:
                 yield call
-            finally:
-                self._calls.discard(call)
+
+    @asynccontextmanager
+    async def calling_resumably(self, name: str, /, **arguments: object) -> AsyncIterator[BaseCall]:
+        """For a file call, which waits through a checkpoint or a fork, and is carried out once."""
+        with tracing.calling(f"guest {name}"):
+            async with ResumableCall({"call": name, **arguments}, self._requesting, self._is_running) as call:
+                yield call
+
+    async def repeating(self, read: Callable[[Call], Awaitable[T]], name: str, /, **arguments: object) -> T:
+        """For a call that the agent answers the same way if a save has cut it, as it does from version 2."""
+        request, cut = arguments | {"call_id": secrets.token_hex(8)}, None
+        while True:
+            try:
+                async with self.calling(name, **request) as call:
+                    return await read(call)
+            except AgentTooOld as error:
+                raise cut or error from None
+            except Interrupted as error:
+                if not await self._is_running():
+                    raise
+                request, cut = request | {"version": 2, "is_repeat": True}, error
+
+    @asynccontextmanager
+    async def _requesting(self, request: protocol.Message) -> AsyncIterator[Call]:
+        while True:
+            earlier_failure = self._last_failure
+            async with _opened(await self._connect_after_save()) as call:
+                if (failure := self._last_failure) and failure is not earlier_failure:
+                    # It came while we were connecting, so the agent has heard nothing yet.
+                    if isinstance(failure, Interrupted) and await self._is_running():
+                        continue
+                    raise failure
+                self._calls.add(call)
+                try:
+                    # The time is read last, since connecting to a guest that has just been restored is slow.
+                    whole = {"version": 1, "now_ns": time.time_ns(), **request}
+                    call.writer.write(protocol.encode_message(whole))
+                    yield call
+                    return
+                finally:
+                    self._calls.discard(call)
+
+    async def _connect_after_save(self) -> socket.socket:
+        deadline = time.monotonic() + BUSY_WITHIN_S
+        while True:
+            try:
+                return await self._connect()
+            except ServiceUnavailable as error:
+                is_paused = error.details.get("reason") == PAUSED
+                if not (is_paused and time.monotonic() < deadline and await self._is_running()):
+                    raise
 
 
 @asynccontextmanager
-async def _opened(name: str, connect: Callable[[], Awaitable[socket.socket]]) -> AsyncIterator[Call]:
-    # The span is the host's alone: a guest is told nothing of a trace.
-    with tracing.calling(f"guest {name}"), ExitStack() as stack:
-        connection = await connect()
+async def _opened(connection: socket.socket) -> AsyncIterator[Call]:
+    with ExitStack() as stack:
         if isinstance(connection, Carried):
             stack.callback(connection.is_released.set)
         call = Call(*await asyncio.open_connection(sock=connection, limit=protocol.MAX_DATA_BYTES // 2))
@@ -243,3 +305,7 @@ async def _opened(name: str, connect: Callable[[], Awaitable[socket.socket]]) ->
         if isinstance(connection, Carried):
             connection.on_broken = call.abort
         yield call
+
+
+async def _never() -> bool:
+    return False

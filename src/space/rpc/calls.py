@@ -1,8 +1,8 @@
-"""One connection to a guest's agent. Every length has a cap, and every silence a deadline."""
+"""One call to a guest's agent. Every length has a cap, and every silence a deadline."""
 
 import asyncio
+from abc import ABC, abstractmethod
 from collections.abc import AsyncIterable, AsyncIterator
-from contextlib import asynccontextmanager
 from typing import TypeVar
 
 from space.guest import protocol
@@ -38,17 +38,24 @@ class Interrupted(ServiceUnavailable):
     """The sandbox was paused, saved or rolled back. Its processes can be attached to again once it runs."""
 
 
+class HungUp(GuestError):
+    """The connection has ended, and nobody has said why."""
+
+
 class AgentTooOld(FailedPrecondition):
     """It has done nothing of the call."""
 
 
-class Call:
-    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self.reader = reader
-        self.writer = writer
-        self.failure: SpaceError | None = None
-        """Why it was cut, if it was."""
-        self._received_bytes = 0
+class BaseCall(ABC):
+    """A call's replies and data, over whatever carries its frames."""
+
+    _received_bytes = 0
+
+    @abstractmethod
+    async def read_frame(self, within_s: float | None) -> tuple[Kind, bytes]: ...
+
+    @abstractmethod
+    async def send(self, frame: bytes) -> None: ...
 
     async def receive(self) -> Message | Output:
         return await self._receive(REPLY_WITHIN_S)
@@ -81,16 +88,6 @@ class Call:
             raise GuestError("the sandbox's agent did not finish its list") from None
         return gathered
 
-    async def send(self, *parts: bytes | memoryview) -> None:
-        try:
-            if self.writer.is_closing():
-                raise ConnectionResetError
-            self.writer.writelines(parts)
-            async with asyncio.timeout(REPLY_WITHIN_S):
-                await self.writer.drain()
-        except OSError:
-            raise self.failure or GuestError("the sandbox's agent takes no input") from None
-
     async def upload(self, parts: AsyncIterable[bytes], kind: type[T]) -> T:
         """At the sender's pace, however slow. If `parts` fails, the guest never hears of an end."""
         answer = asyncio.ensure_future(self._next(None))
@@ -100,11 +97,12 @@ class Call:
                     break
                 for start in range(0, len(part), MAX_DATA_BYTES):
                     data = memoryview(part)[start : start + MAX_DATA_BYTES]
-                    await self.send(HEADER.pack(Kind.DATA, len(data)), data)
+                    await self.send(HEADER.pack(Kind.DATA, len(data)) + data)
             else:
                 await self.send(HEADER.pack(Kind.DATA, 0))
-            async with self._listening(BUSY_WITHIN_S):
-                return _checked(await answer, kind)
+            if not (await asyncio.wait([answer], timeout=BUSY_WITHIN_S))[0]:
+                raise silence(BUSY_WITHIN_S)
+            return _checked(answer.result(), kind)
         finally:
             answer.cancel()
             await asyncio.gather(answer, return_exceptions=True)
@@ -112,22 +110,12 @@ class Call:
     async def download(self) -> AsyncIterator[bytes]:
         """At the reader's pace, however slow. It ends only where the guest says that that was all."""
         while True:
-            async with self._listening(REPLY_WITHIN_S):
-                kind, left = await protocol.read_header(self.reader, MAX_REPLY_BYTES, MAX_DATA_BYTES)
-                if kind is not Kind.DATA or not left:
-                    _checked(_accepted(parse_reply(kind, await self.reader.readexactly(left))), Ok)
-                    return
-            while left:
-                async with self._listening(REPLY_WITHIN_S):
-                    if not (part := await self.reader.read(left)):
-                        raise EOFError
-                left -= len(part)
-                yield part
+            kind, payload = await self.read_frame(REPLY_WITHIN_S)
+            if kind is not Kind.DATA or not payload:
+                _checked(accepted(kind, payload), Ok)
+                return
+            yield payload
             await asyncio.sleep(0)  # Reading what is buffered never yields to other requests.
-
-    def abort(self, failure: SpaceError | None = None) -> None:
-        self.failure = failure
-        self.writer.transport.abort()
 
     async def _next(self, silence_s: float | None) -> Message | Output:
         while isinstance(reply := await self._receive(silence_s), Heartbeat):  # noqa: ASYNC110
@@ -135,30 +123,65 @@ class Call:
         return reply
 
     async def _receive(self, within_s: float | None) -> Message | Output:
-        async with self._listening(within_s):
-            kind, payload = await protocol.read_frame(self.reader, MAX_REPLY_BYTES)
-            reply = parse_reply(kind, payload)
+        kind, payload = await self.read_frame(within_s)
         self._received_bytes += len(payload)
-        return _accepted(reply)
+        return accepted(kind, payload)
 
-    @asynccontextmanager
-    async def _listening(self, within_s: float | None) -> AsyncIterator[None]:
+
+class Call(BaseCall):
+    """Over one connection."""
+
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self.reader = reader
+        self.writer = writer
+        self.failure: SpaceError | None = None
+        """Why it was cut, if it was."""
+
+    async def read_frame(self, within_s: float | None, max_data_bytes: int = 0) -> tuple[Kind, bytes]:
         try:
             async with asyncio.timeout(within_s):
-                yield
+                kind, size = await protocol.read_header(self.reader, MAX_REPLY_BYTES, max_data_bytes)
+                return kind, await self.reader.readexactly(size)
         except TimeoutError:
-            raise GuestError(f"the sandbox's agent said nothing for {within_s} s") from None
+            raise silence(within_s) from None
         except (EOFError, OSError):
-            raise self.failure or GuestError("the sandbox's agent hung up") from None
+            raise self.failure or HungUp("the sandbox's agent hung up") from None
         except protocol.ProtocolError as error:
-            raise GuestError(f"the sandbox's agent broke the protocol: {error}") from None
+            raise broken(error) from None
+
+    async def send(self, frame: bytes) -> None:
+        try:
+            if self.writer.is_closing():
+                raise ConnectionResetError
+            self.writer.write(frame)
+            async with asyncio.timeout(REPLY_WITHIN_S):
+                await self.writer.drain()
+        except OSError:
+            raise self.failure or GuestError("the sandbox's agent takes no input") from None
+
+    def abort(self, failure: SpaceError | None = None) -> None:
+        self.failure = failure
+        self.writer.transport.abort()
+
+
+def silence(lasted_s: float | None) -> GuestError:
+    return GuestError(f"the sandbox's agent said nothing for {lasted_s} s")
+
+
+def broken(how: object) -> GuestError:
+    return GuestError(f"the sandbox's agent broke the protocol: {how}")
 
 
 def out_of_turn() -> GuestError:
-    return GuestError("the sandbox's agent broke the protocol: a reply came out of turn")
+    return broken("a reply came out of turn")
 
 
-def _accepted(reply: Message | Output) -> Message | Output:
+def accepted(kind: Kind, payload: bytes) -> Message | Output:
+    """Raises a refusal as an error."""
+    try:
+        reply = parse_reply(kind, payload)
+    except protocol.ProtocolError as error:
+        raise broken(error) from None
     if not isinstance(reply, Refused):
         return reply
     if reply.code == "unsupported":

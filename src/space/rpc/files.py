@@ -10,7 +10,7 @@ from space.guest.protocol import MAX_LISTED_FILES
 from space.model.limits import MIB
 from space.model.shape import Shape
 from space.rpc.agent import Agent
-from space.rpc.calls import Call, out_of_turn
+from space.rpc.calls import BaseCall, out_of_turn
 from space.rpc.replies import Change, Content, Entry, Heartbeat, Ok, Volume
 
 
@@ -158,5 +158,5 @@ class Files:
         async with self._calling(name, **arguments) as call:
             await call.wait_for(Ok)
 
-    def _calling(self, name: str, /, **arguments: object) -> AbstractAsyncContextManager[Call]:
-        return self.agent.calling(name, user=self.user, cwd=self.cwd, **arguments)
+    def _calling(self, name: str, /, **arguments: object) -> AbstractAsyncContextManager[BaseCall]:
+        return self.agent.calling_resumably(name, user=self.user, cwd=self.cwd, **arguments)

@@ -1,13 +1,16 @@
 """A guest's files with root's powers, on behalf of a user who gets what is made."""
 
-from collections.abc import AsyncIterable, Mapping
+from collections.abc import AsyncIterable, Awaitable, Callable, Mapping
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
+from typing import TypeVar
 
 from space.guest.protocol import MAX_COLLECTED_BYTES, MAX_LISTED_FILES
-from space.rpc.calls import Call
+from space.rpc.calls import BaseCall, Call
 from space.rpc.files import Files
 from space.rpc.replies import Change, DetailedEntry, Ok
+
+T = TypeVar("T")
 
 # No change is described in fewer bytes.
 _MAX_CHANGES = MAX_COLLECTED_BYTES // 32
@@ -31,7 +34,6 @@ class PrivilegedFiles(Files):
         parts: AsyncIterable[bytes],
         *,
         parents: bool = True,
-        is_atomic: bool = False,
         only_new: bool = False,
         mode: int | None = None,
         attribute_prefix: str = "",
@@ -42,7 +44,7 @@ class PrivilegedFiles(Files):
             "put",
             path=path,
             parents=parents,
-            is_atomic=is_atomic,
+            is_atomic=bool(self.root),  # Version 1 reads it, and would replace even the kernel's files.
             only_new=only_new,
             mode=mode,
             attribute_prefix=attribute_prefix,
@@ -61,18 +63,27 @@ class PrivilegedFiles(Files):
         return await self._entry("permit", path=path, uid=uid, gid=gid, mode=mode)
 
     async def open_collector(self, name: str, path: str, recursive: bool, with_entries: bool) -> None:
-        await self._do("open_collector", name=name, path=path, recursive=recursive, with_entries=with_entries)
+        asked = {"name": name, "path": path, "recursive": recursive, "with_entries": with_entries}
+        await self._of_collector(lambda call: call.wait_for(Ok), "open_collector", **asked)
 
     async def take_collected(self, name: str) -> list[Change]:
-        async with self._calling("take_collected", name=name) as call:
-            return await call.gather(Change, _MAX_CHANGES)
+        return await self._of_collector(
+            lambda call: call.gather(Change, _MAX_CHANGES), "take_collected", name=name
+        )
 
     async def close_collector(self, name: str) -> None:
-        await self._do("close_collector", name=name)
+        await self._of_collector(lambda call: call.wait_for(Ok), "close_collector", name=name)
+
+    async def _of_collector(
+        self, read: Callable[[Call], Awaitable[T]], name: str, /, **arguments: object
+    ) -> T:
+        """The agent answers these itself."""
+        caller = {"user": self.user, "cwd": self.cwd, "is_privileged": True, "root": self.root}
+        return await self.agent.repeating(read, name, **caller, **arguments)
 
     async def _entry(self, name: str, /, **arguments: object) -> DetailedEntry:
         async with self._calling(name, **arguments) as call:
             return await call.wait_for(DetailedEntry)
 
-    def _calling(self, name: str, /, **arguments: object) -> AbstractAsyncContextManager[Call]:
+    def _calling(self, name: str, /, **arguments: object) -> AbstractAsyncContextManager[BaseCall]:
         return super()._calling(name, is_privileged=True, root=self.root, **arguments)

@@ -186,7 +186,7 @@ _MESSAGE: TypeAdapter[Message] = TypeAdapter(Annotated[Message, Field(discrimina
 
 
 def parse_reply(kind: Kind, payload: bytes) -> Message | Output:
-    if kind in (Kind.STDIN, Kind.DATA):
+    if kind in (Kind.STDIN, Kind.DATA, Kind.ACK):
         raise ProtocolError("input came from the guest")
     if kind is not Kind.MESSAGE:
         event_id, data = decode_output(payload)

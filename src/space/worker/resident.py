@@ -12,7 +12,7 @@ from typing import Any
 from space.linux.processes import ProcessId
 from space.model.errors import Conflict, GuestError, ServiceUnavailable, SpaceError
 from space.model.ids import hostname_of
-from space.rpc.agent import Agent
+from space.rpc.agent import PAUSED, Agent
 from space.rpc.messages import Status
 from space.tasks import Tasks
 from space.worker import liveness, network
@@ -126,7 +126,9 @@ class Resident:
         async with asyncio.timeout(_ORDER_WITHIN_S):
             await self.machine.unless_ended(self._runtime.resume(self.machine.slot))
         try:
-            await self.machine.unless_ended(self.machine.agent.resume(None, self.record.generation))
+            await self.machine.unless_ended(
+                self.machine.agent.resume(None, self.record.generation, keeps_calls=True)
+            )
         except SpaceError as error:
             self._require_alive()
             logger.warning("sandbox %s runs on, but its agent has failed: %s", self.id, error)
@@ -161,11 +163,13 @@ class Resident:
                     return connection
                 connection.close()
         except TimeoutError:
-            raise ServiceUnavailable("the sandbox is paused, or being saved") from None
+            pass
         except GuestError:
-            if not self.record.ended:
+            if not self.record.ended and self._usable.is_set():
                 raise
-        raise not_running(self.record.ended)
+        if self.record.ended:
+            raise not_running(self.record.ended)
+        raise ServiceUnavailable("the sandbox is paused, or being saved", reason=PAUSED)
 
     def listen(self) -> list[socket.socket]:
         self._require_alive()

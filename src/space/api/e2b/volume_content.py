@@ -133,9 +133,7 @@ async def read_file(volume: Volume, path: GuestPath, request: Request) -> Respon
 async def write_file(volume: Volume, asked: Making, request: Request) -> Json:
     async with volume.changing(f"{asked.uid}:{asked.gid}") as files:
         return _view(
-            await files.put(
-                asked.path, request.stream(), is_atomic=True, only_new=asked.force is False, mode=asked.mode
-            )
+            await files.put(asked.path, request.stream(), only_new=asked.force is False, mode=asked.mode)
         )
 
 
