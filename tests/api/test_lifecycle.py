@@ -148,7 +148,7 @@ STAGE = {"condition_set": "access_idle", "at": "1m", "action": "pause"}
         ("", {"auto_lifecycle": {"stages": [STAGE | {"action": "stop"}]}}, "auto_lifecycle.stages.action"),
         (
             "",
-            {"auto_lifecycle": {"stages": [STAGE | {"condition_set": "guest_activity"}]}},
+            {"auto_lifecycle": {"stages": [STAGE | {"condition_set": "unheard_of"}]}},
             "auto_lifecycle.stages.condition_set",
         ),
         ("", {"snapshot": Kind.SNAPSHOT.new()}, "template"),

@@ -62,6 +62,30 @@ def test_it_is_an_idle_limit_and_not_a_lifetime(server, create):
     assert idle.run("echo woken").stdout == "woken\n"
 
 
+def test_a_process_in_the_background_counts_for_as_long_as_it_works(server, create):
+    computes = "while sleep 0.3; do i=0; while [ $((i += 1)) -lt 20000 ]; do :; done; done"
+    writes = (
+        "python3 -uc \"import os, time\nwhile not os.path.exists('/stop'): print('on'); time.sleep(1)\" >/log"
+    )
+    policy = {"stages": [{"condition_set": "guest_activity", "at": "1h", "action": "pause"}]}
+    scripts = {
+        (computing := create(idle_timeout="1h")): computes,
+        (writing := create(auto_lifecycle=policy)): writes,
+        (ignored := create(auto_lifecycle=policy | {"ignore_background_work": True})): writes,
+        (waiting := create(auto_lifecycle=policy)): "python3 -m http.server",
+    }
+    for sandbox, script in scripts.items():
+        sandbox.run(f"({script}) &").check()
+        sandbox.set_timeout(4)
+    began = time.monotonic()
+    for sandbox in (ignored, waiting):
+        wait_state(server, sandbox, "paused")
+    time.sleep(max(began + 9 - time.monotonic(), 0))
+    assert [state_of(server, sandbox) for sandbox in (computing, writing)] == ["running"] * 2
+    writing.files.write("/stop", "")
+    wait_state(server, writing, "paused")
+
+
 def test_a_timeout_that_is_shorter_than_the_first_boot_still_counts(server):
     wait_state(server, server.client.create(memory_mib=258, idle_timeout=0.1, max_lifetime="1h"), "suspended")
 

@@ -93,15 +93,19 @@ def test_the_first_id_is_past_the_end_of_no_output(server, sandbox, has_started)
         assert output_of(stream) == b"one\n"
 
 
-def test_output_that_nobody_read_is_bounded_and_the_gap_announced(server, sandbox):
-    process = sandbox.start("head -c 60000000 /dev/zero; echo end")
-    eventually(lambda: process.id not in [other.id for other in sandbox.processes()], "its end")
+def test_on_a_full_disk_a_command_runs_on_and_the_gap_in_its_output_is_announced(server):
+    sandbox = server.client.create(memory_mib=128, disk_mib=1024)  # A size that other tests boot too.
+    sandbox.run("fallocate -l $(($(df -m --output=avail / | tail -n 1) - 10))M /most").check()
+    process = sandbox.start("echo start; head -c 30000000 /dev/zero; echo end")
+    eventually(lambda: not sandbox.processes(), "its end")
+    sandbox.run("head -c 3000000 /dev/zero >/room-is-left").check()
     found = read(server, server.http.post(f"/v1/sandboxes/{sandbox.id}/processes/{process.id}/attach").json())
-    assert found[2]["type"] == "resync_required"
-    assert found[-2]["output_truncated"]
+    [gap] = [at for at, event in enumerate(found) if event["type"] == "resync_required"]
+    assert (found[-2]["exit_code"], found[-2]["output_truncated"]) == (0, True)
+    assert output_of(found).startswith(b"start\n\0")
     assert output_of(found).endswith(b"\0end\n")
     again = server.http.post(f"/v1/sandboxes/{sandbox.id}/processes/{process.id}/attach").json()
-    assert read(server, again, Last_Event_ID=found[2]["id"])[2:-2] == found[3:-2]
+    assert read(server, again, Last_Event_ID=found[gap]["id"])[2:-2] == found[gap + 1 : -2]
 
 
 def test_a_token_opens_its_own_session_and_nothing_else(server, sandbox):

@@ -122,6 +122,35 @@ def test_no_metadata_makes_a_users_sandbox_one_of_spaces_helpers(server):
     server.client.volumes.delete("marked")
 
 
+def test_a_write_that_is_cut_changes_nothing_and_one_beside_a_fork_goes_on(server):
+    box = Box(server)
+
+    def post(parts):
+        headers = box.headers | {"Content-Type": "application/octet-stream"}
+        box.http.post("/files?path=/e/f", content=parts, headers=headers).raise_for_status()
+
+    def call(method, **body):
+        reply = box.http.post(f"/filesystem.Filesystem/{method}", json=body, headers=box.headers)
+        return reply.raise_for_status().json()
+
+    def halves(between):
+        yield b"ne"
+        eventually(lambda: len(box.native.files.list("/e")) == 2, "the write to begin")
+        between()
+        yield b"w"
+
+    post(b"old")
+    watcher, children = call("CreateWatcher", path="/e"), []
+    with pytest.raises(ZeroDivisionError):
+        post(halves(lambda: 1 / 0))
+    eventually(lambda: len(box.native.files.list("/e")) == 1, "the write to be undone")
+    assert box.native.files.read("/e/f") == b"old"
+    post(halves(lambda: children.extend(box.native.fork())))
+    assert (box.native.files.read("/e/f"), box.native.files.stat("/e/f").uid) == (b"new", 1000)
+    assert (children[0].files.read("/e/f"), len(children[0].files.list("/e"))) == (b"old", 1)
+    assert call("GetWatcherEvents", **watcher) == {"events": [{"name": "f", "type": "EVENT_TYPE_WRITE"}]}
+
+
 def test_a_native_secret_keeps_its_capitals(server):
     server.client.set_secret("MY_TOKEN", "0123456789", hosts="example.com")
     placeholder = server.http.get("/secrets/MY_TOKEN").json()["placeholder"]

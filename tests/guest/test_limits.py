@@ -68,15 +68,18 @@ def test_only_the_latest_commands_to_exit_stay_known(commands, monkeypatch):
     asyncio.run(check())
 
 
-def test_a_command_that_exited_long_ago_is_forgotten_at_the_next_exit(commands):
+def test_a_command_that_exited_long_ago_is_forgotten_at_the_next_exit_if_it_was_read(commands):
     async def check():
-        for process_id in "abc":
-            commands.start(process_id)
+        for process_id in "uabc":
+            commands.start(process_id).log.was_read = process_id != "u"
+        await commands.end("u")
+        commands.find("u").ended_at -= 100 * processes.EXITED_KEPT_S
         await commands.end("a")
         await commands.end("b")
         commands.find("a").ended_at -= processes.EXITED_KEPT_S + 1
         commands.find("b").ended_at -= processes.EXITED_KEPT_S / 2
         await commands.end("c")
+        commands.find("u")
         commands.find("b")
         with refused("not_found", "ended long ago"):
             commands.find("a")

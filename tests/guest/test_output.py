@@ -1,8 +1,14 @@
+import tempfile
+from pathlib import Path
+from unittest import mock
+
 from hypothesis import given
 from hypothesis import strategies as st
 
-from space.guest.output import MAX_UNREAD_BYTES, Chunk, Gap, Log, Outputs
+from space.guest import output, spool
+from space.guest.output import MAX_UNREAD_BYTES, Gap, Log, Outputs
 from space.guest.protocol import Kind
+from space.guest.spool import Event, Spools
 
 BUDGET = 64 * 1024
 
@@ -28,7 +34,7 @@ def test_an_attached_reader_loses_nothing_and_memory_stays_bounded(steps):
     assert [chunk.data for chunk in read] == written
 
 
-def test_with_no_reader_the_newest_output_is_kept_and_the_gap_announced():
+def test_with_no_disk_the_newest_output_is_kept_and_the_gap_announced():
     log = Log(Outputs(BUDGET))
     for number in range(200):
         assert log.has_room
@@ -45,7 +51,7 @@ def test_a_stalled_reader_holds_up_no_other():
         for _ in range(1000):
             assert log.has_room
             log.append(Kind.STDOUT, bytes(1000))
-            assert isinstance(log.take(quick), Chunk)
+            assert isinstance(log.take(quick), Event)
         assert isinstance(log.take(stalled), Gap)
 
 
@@ -79,3 +85,50 @@ def test_a_reader_resumes_across_epochs():
         second, third = rest(log, reader)
     assert (second.data, third.data) == (b"b", b"c")
     assert third.event_id > 2**40
+
+
+@given(
+    st.lists(st.tuples(st.integers(1, 65_536), st.booleans()), min_size=1, max_size=60),
+    st.sampled_from([1, BUDGET, 10 * BUDGET]),
+    st.data(),
+)
+def test_a_reader_gets_each_event_after_its_own_or_a_gap_for_just_those_that_had_no_room(steps, budget, data):
+    with tempfile.TemporaryDirectory() as directory:
+        outputs, written = Outputs(budget, spools := Spools(Path(directory))), []
+        log, was_full = Log(outputs), False
+        for number, (size, is_full) in enumerate(steps, 1):
+            was_full |= (is_full := is_full and number % 3 == 0)
+            written.append(Event(number, Kind(2 + number % 2), bytes([number]) * size))
+            with mock.patch.object(spool, "MAX_SANDBOX_BYTES", 0 if is_full else 2**30):
+                log.append(*written[-1][1:])
+            assert outputs.used_bytes <= budget
+        with log.reading(seen := data.draw(st.integers(0, len(steps)))) as reader:
+            for event in rest(log, reader):
+                assert (was_full and event.event_id > seen) if type(event) is Gap else event == written[seen]
+                seen = event.event_id
+        assert seen == len(steps)
+        log.forget()
+        assert (outputs.used_bytes, spools.used_bytes, list(Path(directory).iterdir())) == (0, 0, [])
+
+
+def test_past_its_start_output_goes_to_disk_only_once_its_reader_has_left(tmp_path, monkeypatch):
+    monkeypatch.setattr(output, "KEPT_START_BYTES", 1)
+    log = Log(Outputs(1, Spools(tmp_path)))
+    with log.reading(0) as reader:
+        for data in (b"start", b"read", b"on its way"):
+            log.append(Kind.STDOUT, data)
+            log.take(reader)
+    log.append(Kind.STDOUT, b"unread")
+    with log.reading(0) as reader:
+        assert [event[-1] for event in rest(log, reader)] == [b"start", 2, b"on its way", b"unread"]
+
+
+def test_past_its_limit_or_with_its_file_gone_a_command_has_a_gap(tmp_path, monkeypatch):
+    monkeypatch.setattr(spool, "MAX_COMMAND_BYTES", 2500)
+    log = Log(Outputs(1, Spools(tmp_path)))
+    for _ in range(4):
+        log.append(Kind.STDOUT, bytes(1000))
+    with log.reading(0) as early, log.reading(0) as late:
+        assert [type(event) for event in rest(log, early)] == [Event, Event, Gap]
+        next(tmp_path.iterdir()).unlink()
+        assert rest(log, late) == [Gap(2), Gap(4)]

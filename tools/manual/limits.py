@@ -2,19 +2,24 @@
 
 import re
 
-from space.guest import errands, processes, protocol, watch
+from space.guest import errands, processes, protocol, spool, watch
 from space.model import limits, tenancy
 from tools.manual import source
 from tools.manual.markdown import blocks, table
 
 _BYTES = {"GiB": 1024**3, "MiB": 1024**2, "KiB": 1024, "B": 1}
 _SECONDS = {"days": 86_400, "minutes": 60, "s": 1}
+_KEPT_MINUTES = processes.EXITED_KEPT_S // 60
 
 # The agent imports nothing of the model, so these are not there.
 _IN_A_GUEST = {
     "Commands that are running.": processes.MAX_RUNNING,
-    f"The latest commands to exit, which stay known for {processes.EXITED_KEPT_S // 60} minutes or more.": (
+    f"Exited commands that stay known. One read to its end may go after {_KEPT_MINUTES} minutes.": (
         processes.MAX_EXITED
+    ),
+    "GiB of one command's output that are kept on disk.": spool.MAX_COMMAND_BYTES // 1024**3,
+    "GiB of all commands' output, which also takes at most half of the free disk.": (
+        spool.MAX_SANDBOX_BYTES // 1024**3
     ),
     "File calls and watches at once.": errands.MAX_ERRANDS,
     "Entries in a listing.": protocol.MAX_LISTED_FILES,

@@ -15,7 +15,7 @@ from space.model.text import printable
 ActionName = Literal["pause", "suspend", "delete"]
 SourceName = Literal["access", "command"]
 
-_BUILT_IN = {"access_idle": Source.ACCESS, "command_idle": Source.COMMAND}
+_BUILT_IN = {"access_idle": Source.ACCESS, "command_idle": Source.COMMAND, "guest_activity": Source.ACCESS}
 
 
 class Wake(Strict):
@@ -30,7 +30,7 @@ class ConditionSet(Strict):
 class IdleStage(Strict):
     condition_set: str = Field(
         max_length=limits.MAX_KEY_BYTES,
-        description="One of `condition_sets`, `access_idle` or `command_idle`.",
+        description="One of `condition_sets`, `access_idle`, `command_idle` or `guest_activity`.",
     )
     at: Duration
     action: ActionName
@@ -42,6 +42,9 @@ class AutoLifecycle(Strict):
     wake: Wake = Wake()
     condition_sets: dict[str, ConditionSet] = Field({}, max_length=limits.MAX_IDLE_STAGES)
     stages: list[IdleStage] = Field([], max_length=limits.MAX_IDLE_STAGES)
+    ignore_background_work: bool = Field(
+        False, description="With it, a process that no running command stands for is never activity."
+    )
 
     def parsed(self) -> IdlePolicy:
         sources = _BUILT_IN | {
@@ -59,7 +62,7 @@ class AutoLifecycle(Strict):
             Stage(sources[stage.condition_set], parse_duration(stage.at), Action(stage.action))
             for stage in self.stages
         )
-        return IdlePolicy(tuple(stages), tuple(map(Source, self.wake.on)))
+        return IdlePolicy(tuple(stages), tuple(map(Source, self.wake.on)), self.ignore_background_work)
 
 
 class AutoLifecycleChange(Strict):

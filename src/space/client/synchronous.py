@@ -133,7 +133,7 @@ class Sandbox:
         return Process(finish(Command.start(self._http, self.id, command, options, attached=True)))
 
     def start(self, command: Argv, **options: Unpack[CommandOptions]) -> Process:
-        """Starts a command in the background. The sandbox keeps its latest output until it is read."""
+        """Starts a command in the background. The sandbox keeps its output until it is read."""
         return Process(finish(Command.start(self._http, self.id, command, options, attached=False)))
 
     def run_code(

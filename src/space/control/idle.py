@@ -100,13 +100,15 @@ class Reviewer:
         return min(plans, default=None)
 
     async def _ask_guest(self, sandbox: Sandbox) -> None:
-        """Only its agent knows of a command that runs with no reader. One that does not answer is idle."""
+        """Only its agent knows of work that no client follows. One that does not answer is idle."""
         try:
             async with asyncio.timeout(_ASK_WITHIN_S):
-                idle_s = await self._fleet.agent(sandbox.id).idle_s()
+                heard = await self._fleet.agent(sandbox.id).activity()
         except ServiceUnavailable:
             raise
         except (SpaceError, TimeoutError):
             return
-        if idle_s is not None:
-            self._activity.note(sandbox.id, Source.COMMAND, datetime.now(UTC) - timedelta(seconds=idle_s))
+        quiet_s = None if sandbox.idle.ignores_background_work else heard.quiet_s
+        for source, ago_s in ((Source.COMMAND, heard.idle_s), (Source.ACCESS, quiet_s)):
+            if ago_s is not None:
+                self._activity.note(sandbox.id, source, datetime.now(UTC) - timedelta(seconds=ago_s))

@@ -8,7 +8,8 @@ import traceback
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
-from space.guest import errands, profile, protocol, trust, tunnels
+from space.guest import errands, profile, protocol, spool, trust, tunnels
+from space.guest.activity import Activity
 from space.guest.collectors import Collectors
 from space.guest.hostname import set_hostname
 from space.guest.kernels.gvisor import Gvisor
@@ -32,10 +33,12 @@ Conversation = Callable[[Message, asyncio.StreamReader, asyncio.StreamWriter], A
 
 class Agent:
     def __init__(self, tasks: asyncio.TaskGroup) -> None:
-        self._outputs = Outputs(min(memory_bytes("MemTotal") // 12, _MAX_OUTPUT_BUDGET_BYTES))
+        budget_bytes = min(memory_bytes("MemTotal") // 12, _MAX_OUTPUT_BUDGET_BYTES)
+        self._outputs = Outputs(budget_bytes, spool.Spools())
         has_cgroup_v2 = (CGROUPS / "cgroup.controllers").exists()
         self._kernel: Kernel = Linux(self._outputs.budget_bytes) if has_cgroup_v2 else Gvisor(tasks)
         self._processes = Processes(tasks, self._kernel, self._outputs, spawner := Spawner())
+        self._work = Activity(self._kernel.is_vacant)
         self._errands = errands.Errands(self._kernel, spawner)
         self._resumable = ResumableCalls(self._errands)
         collectors, self._usage = Collectors(self._errands), Usage()
@@ -73,6 +76,7 @@ class Agent:
         for group in self._kernel.groups():
             await group.kill()
             group.release()
+        spool.remove_leftovers()
 
     async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         peer = writer.get_extra_info("peername")
@@ -224,7 +228,12 @@ class Agent:
             self._frozen.pop().stop_waiting()
 
     async def _activity(self, request: Message, writer: asyncio.StreamWriter) -> Message:
-        return {"type": "activity", "idle_s": self._processes.idle_s(), "is_vacant": self._kernel.is_vacant()}
+        return {
+            "type": "activity",
+            "idle_s": self._processes.idle_s(),
+            "quiet_s": self._work.quiet_s(),
+            "is_vacant": self._kernel.is_vacant(),
+        }
 
     async def _report_usage(self, request: Message, writer: asyncio.StreamWriter) -> Message:
         writer.write(b"".join(map(encode_message, self._usage.samples())))
@@ -237,6 +246,7 @@ class Agent:
     async def _attach(self, request: Message, writer: asyncio.StreamWriter) -> Message:
         if request["command"]:
             process = self._processes.start(request["process_id"], request["command"])
+            self._work.expect()
         else:
             process = self._processes.find(request["process_id"])
         log = process.log

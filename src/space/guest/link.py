@@ -12,6 +12,8 @@ from space.guest.protocol import HEADER, HEARTBEAT_S, MAX_DATA_BYTES, OK, Kind, 
 from space.guest.replay import Frame, Replay, decode_count
 
 _FLUSH_AT_BYTES = 256 * 1024
+# Several fit in the window, so that the host takes one while the next is read.
+_FILE_FRAME_BYTES = 512 * 1024
 _MAX_NOTICE_BYTES = 32
 
 
@@ -78,7 +80,7 @@ class Link(io.RawIOBase):
         """Raises EOFError if the file has shrunk."""
         end = offset + length
         while offset < end:
-            frame = bytearray(HEADER.size + min(end - offset, MAX_DATA_BYTES))
+            frame = bytearray(HEADER.size + min(end - offset, _FILE_FRAME_BYTES))
             if not (size := os.preadv(fd, [memoryview(frame)[HEADER.size :]], offset)):
                 raise EOFError
             offset += size

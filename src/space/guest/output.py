@@ -1,23 +1,27 @@
 """Each process's output, numbered and kept for replay.
 
-The fastest reader sets a process's pace and loses nothing. Whatever that reader has passed may be
-dropped to stay within the budget, so a stalled reader holds up no other: it finds a gap instead.
+The fastest reader sets a process's pace and loses nothing. Whatever that reader has passed may leave memory
+to stay within the budget, so a stalled reader holds up no other. It goes to the disk if it is of the start,
+or if the process has ever been left without a reader. Where it is in neither place, a reader finds a gap.
 """
 
 import asyncio
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from space.guest.protocol import SEQUENCE_BITS, Kind
+from space.guest.spool import BLOCK_BYTES, Event, Spool, Spools
 
 MAX_UNREAD_BYTES = 128 * 1024
 BURST_BYTES = 512 * 1024
 """A flood is read and sent this much at a time, since system calls are most of its cost."""
 MAX_BURSTING = 2
 """Pipes that are read so, since their buffers lie outside the budget. The others go a chunk at a time."""
+KEPT_START_BYTES = 32 * 1024 * 1024
+"""More than can be on its way to a client that starts a command and then hangs up."""
 # In a smaller budget, bursts on their way to a reader would leave too little to replay to it.
 _LEAST_BUDGET_FOR_BURSTS_BYTES = 16 * 1024 * 1024
 # What a chunk costs beyond its data, or a million one-byte writes would look small.
@@ -25,9 +29,7 @@ _CHUNK_OVERHEAD_BYTES = 200
 
 
 class Chunk(NamedTuple):
-    event_id: int
-    kind: Kind
-    data: bytes
+    event: Event
     cost_before: int
 
 
@@ -40,13 +42,16 @@ class Gap(NamedTuple):
 class Reader:
     position: int
     """How many of the process's chunks lie behind this reader."""
+    ahead: deque[Event] = field(default_factory=deque)
+    """Its next events, as read from the disk."""
 
 
 class Outputs:
     """All the logs of one guest, which share one budget."""
 
-    def __init__(self, budget_bytes: int) -> None:
+    def __init__(self, budget_bytes: int, spools: Spools | None = None) -> None:
         self.epoch = 0
+        self.spools = spools
         self.budget_bytes = budget_bytes
         self.used_bytes = 0
         self.bursting: set[int] = set()
@@ -77,9 +82,13 @@ class Outputs:
 class Log:
     def __init__(self, outputs: Outputs) -> None:
         self.is_closed = False
+        self.was_read = False
+        """To its end, by some reader."""
         self.kept_bytes = 0
         self.outputs = outputs
         self._chunks: deque[Chunk] = deque()
+        self._spool = Spool(outputs.spools) if outputs.spools else None
+        self._was_unattended = False
         self._dropped = 0
         self._last_dropped_id = 0
         self._total_cost = 0
@@ -90,7 +99,7 @@ class Log:
 
     def append(self, kind: Kind, data: bytes) -> None:
         event_id = self.outputs.epoch << SEQUENCE_BITS | self._end + 1
-        self._chunks.append(Chunk(event_id, kind, data, self._total_cost))
+        self._chunks.append(Chunk(Event(event_id, kind, data), self._total_cost))
         cost = len(data) + _CHUNK_OVERHEAD_BYTES
         self._total_cost += cost
         self.kept_bytes += cost
@@ -102,30 +111,37 @@ class Log:
         self._notify()
 
     def drop(self, wanted_bytes: int) -> None:
-        """Forget the oldest chunks, but none that the fastest reader has yet to see."""
-        while wanted_bytes > 0 and self._dropped < self._lead:
-            chunk = self._chunks.popleft()
-            self._dropped += 1
-            self._last_dropped_id = chunk.event_id
-            cost = len(chunk.data) + _CHUNK_OVERHEAD_BYTES
-            wanted_bytes -= cost
-            self.kept_bytes -= cost
-            self.outputs.refund(self, cost)
+        """Frees the oldest chunks, but none that the fastest reader has yet to see."""
+        while wanted_bytes > 0 and self._dropped < (lead := self._lead):
+            start, id_before, events, freed_bytes = self._dropped, self._last_dropped_id, [], 0
+            is_kept = self._was_unattended or self._chunks[0].cost_before < KEPT_START_BYTES
+            # A write for each small chunk would be dear.
+            while self._dropped < lead and freed_bytes < (BLOCK_BYTES if self._spool and is_kept else 1):
+                events.append(self._chunks.popleft().event)
+                self._dropped += 1
+                freed_bytes += len(events[-1].data) + _CHUNK_OVERHEAD_BYTES
+            self._last_dropped_id = events[-1].event_id
+            wanted_bytes -= freed_bytes
+            self.kept_bytes -= freed_bytes
+            self.outputs.refund(self, freed_bytes)
+            if self._spool and is_kept:
+                self._spool.add(start, id_before, events)
+
+    def forget(self) -> None:
+        spool, self._spool = self._spool, None
+        if spool:
+            spool.remove()
+        self.drop(self.kept_bytes)
 
     @contextmanager
     def reading(self, after_id: int) -> Iterator[Reader]:
-        if after_id < self._last_dropped_id:
-            reader = Reader(self._dropped - 1)
-        else:
-            reader = Reader(self._dropped + sum(chunk.event_id <= after_id for chunk in self._chunks))
-        self._readers.add(reader)
+        self._readers.add(reader := Reader(self._position_after(after_id)))
         if not self._is_frozen:
             self.stop_waiting()
         try:
             yield reader
         finally:
-            self._readers.remove(reader)
-            self._notify()
+            self._remove(reader)
 
     def freeze(self) -> None:
         """Takes no more output, and keeps the place of its readers, who are about to be cut off."""
@@ -141,21 +157,19 @@ class Log:
     def stop_waiting(self) -> None:
         """For the readers whose place it kept."""
         if self._stand_in:
-            self._readers.remove(self._stand_in)
+            self._remove(self._stand_in)
             self._stand_in = None
-            self._notify()
 
-    def take(self, reader: Reader) -> Chunk | Gap | None:
+    def take(self, reader: Reader) -> Event | Gap | None:
         """The reader's next event, or None when it has seen all there is."""
         if reader.position < self._dropped:
-            reader.position = self._dropped
-            return Gap(self._last_dropped_id)
+            return self._take_dropped(reader)
         if reader.position == self._end:
             return None
         chunk = self._chunks[reader.position - self._dropped]
         reader.position += 1
         self._notify()
-        return chunk
+        return chunk.event
 
     def has_event(self, reader: Reader) -> bool:
         return reader.position != self._end
@@ -182,6 +196,36 @@ class Log:
     @property
     def _lead(self) -> int:
         return max((reader.position for reader in self._readers), default=self._end)
+
+    def _position_after(self, event_id: int) -> int:
+        if event_id >= self._last_dropped_id:
+            return self._dropped + sum(chunk.event.event_id <= event_id for chunk in self._chunks)
+        if not (self._spool and (block := self._spool.block_after(event_id))):
+            return self._dropped - 1
+        if event_id < block.id_before:
+            return block.start - 1
+        return block.start + sum(event.event_id <= event_id for event in self._spool.read(block))
+
+    def _take_dropped(self, reader: Reader) -> Event | Gap:
+        if not reader.ahead:
+            if not (self._spool and (block := self._spool.block_from(reader.position))):
+                reader.position = self._dropped
+                return Gap(self._last_dropped_id)
+            if reader.position < block.start:
+                reader.position = block.start
+                return Gap(block.id_before)
+            reader.ahead.extend(self._spool.read(block)[reader.position - block.start :])
+            if not reader.ahead:
+                reader.position = block.end
+                return Gap(block.last_id)
+        reader.position += 1
+        return reader.ahead.popleft()
+
+    def _remove(self, reader: Reader) -> None:
+        self._readers.remove(reader)
+        self.was_read |= self.is_closed and reader.position == self._end
+        self._was_unattended |= not (self._readers or self.was_read)
+        self._notify()
 
     def _notify(self) -> None:
         self._changed.set()

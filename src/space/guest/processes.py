@@ -77,7 +77,7 @@ class Process:
         self._group.notice_resize()
 
     def forget(self) -> None:
-        self.log.drop(self.log.kept_bytes)
+        self.log.forget()
         self._group.release()
 
     async def run(self, spawner: Spawner) -> list[int]:
@@ -224,8 +224,17 @@ class Processes:
             self._tasks.create_task(_discard(fd))
         process.ended_at = time.monotonic()
         self._exited.append(process)
-        while len(self._exited) > MAX_EXITED or self._exited[0].ended_at < process.ended_at - EXITED_KEPT_S:
-            self._known.pop(self._exited.popleft().id).forget()
+        # One that nobody has read to its end stays, however old, until there are no others to forget.
+        for read in [each for each in self._exited if each.log.was_read and each is not process]:
+            if len(self._exited) <= MAX_EXITED and read.ended_at >= process.ended_at - EXITED_KEPT_S:
+                break
+            self._forget(read)
+        if len(self._exited) > MAX_EXITED:
+            self._forget(self._exited[0])
+
+    def _forget(self, process: Process) -> None:
+        self._exited.remove(process)
+        self._known.pop(process.id).forget()
 
 
 async def _discard(fd: int) -> None:

@@ -28,7 +28,7 @@ def idle_options(plan: Plan) -> SandboxOptions:
         {"condition_set": "access_idle", "at": f"{after_s:.3f}s", "action": action}
         for after_s, action in ((lease_s(plan), "suspend"), (plan.orphan_timeout_s, "delete"))
     ]
-    return {"auto_lifecycle": {"wake": {"on": ["access"]}, "stages": stages}}
+    return {"auto_lifecycle": {"wake": {"on": ["access"]}, "stages": stages, "ignore_background_work": True}}
 
 
 def snapshot_name(plan: Plan, checkpoint: str) -> str:

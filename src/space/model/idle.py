@@ -11,7 +11,7 @@ from space.model.lifecycle import State
 
 class Source(StrEnum):
     ACCESS = "access"
-    """Any request that reaches the guest, an attached stream, or a running command."""
+    """Any request that reaches the guest, an attached stream, a running command, or a process at work."""
     COMMAND = "command"
     """A command that starts or runs."""
 
@@ -42,6 +42,7 @@ class Stage:
 class IdlePolicy:
     stages: tuple[Stage, ...]
     wake_on: tuple[Source, ...] = ()
+    ignores_background_work: bool = False
 
     @classmethod
     def after(cls, seconds: float, action: Action = Action.SUSPEND) -> Self:
@@ -56,7 +57,9 @@ class IdlePolicy:
             Stage(Source(stage["source"]), stage["after_s"], Action(stage["action"]))
             for stage in stored["stages"]
         )
-        return cls(tuple(stages), tuple(map(Source, stored["wake_on"])))
+        return cls(
+            tuple(stages), tuple(map(Source, stored["wake_on"])), stored.get("ignores_background_work", False)
+        )
 
     def encode(self) -> dict[str, Any]:
         return {"version": 1, **asdict(self)}

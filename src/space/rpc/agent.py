@@ -160,13 +160,12 @@ class Agent:
         if time.monotonic() - sent_at > _STALE_AFTER_S:
             await self.correct_clock()
 
-    async def idle_s(self) -> float | None:
-        """Since its last command ended: 0 while one runs, and None if none has."""
-        return (await self._ask(Activity, "activity")).idle_s
+    async def activity(self) -> Activity:
+        return await self._ask(Activity, "activity")
 
     async def is_vacant(self) -> bool:
         """Whether every command has ended, and all its descendants."""
-        return (await self._ask(Activity, "activity")).is_vacant
+        return (await self.activity()).is_vacant
 
     async def usage(self) -> list[Sample]:
         """The last hour's, but none from before the first such call."""

@@ -79,6 +79,9 @@ class ProcessInfo(_Reply):
 class Activity(_Reply):
     type: Literal["activity"]
     idle_s: float | None = Field(ge=0, le=_MAX_TIMESTAMP)
+    """Since its last command ended: 0 while one runs, and None if none has."""
+    quiet_s: float | None = Field(None, ge=0, le=_MAX_TIMESTAMP)
+    """Since any process was last seen at work. An agent of version 1 does not look."""
     is_vacant: bool = False
 
 

@@ -9,6 +9,8 @@ _REPETITIVE = {
     "test_a_counter_and_unsynced_files_come_through_twenty_rounds",
     "test_a_fork_has_its_parents_processes_and_its_own_identity",
     "test_a_kernel_upgrade_costs_a_suspended_sandbox_no_file",
+    "test_each_append_beside_saves_is_applied_once",
+    "test_output_that_nobody_reads_is_kept_whole_and_is_no_part_of_the_files",
     "test_the_exit_never_overtakes_short_output",
 }
 

@@ -11,11 +11,11 @@ import pytest
 from space import Conflict, FileEvent, Forbidden, InvalidRequest, ServiceUnavailable
 from tests.harness.waiting import PATIENCE_S, eventually
 
-DATA = random.Random(0).randbytes(6_000_000)
+DATA = random.Random(0).randbytes(3_000_000)
 
 
 def tar_of(*members):
-    """Each is a name with a file's content, or with the type and target of a link, or None for a directory."""
+    """Each is a name with a file's content, a link's type and target, or None for a directory."""
     with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w") as archive:
         for name, content in members:
             member = tarfile.TarInfo(name)
@@ -109,8 +109,12 @@ def test_an_archive_is_unpacked_whole_or_not_at_all(server, sandbox):
         unpack(archive).raise_for_status()
         assert contents(sandbox, "/unpacked") == {
             **dict.fromkeys(("in-the-way", "deep", "deep/real", "soft")),
-            "kept": b"old\n", "changed": b"new", "hard": b"new", "last": DATA,
-            "deep/real/a": b"a", "deep/real/b": b"b",
+            "kept": b"old\n",
+            "changed": b"new",
+            "hard": b"new",
+            "last": DATA,
+            "deep/real/a": b"a",
+            "deep/real/b": b"b",
         }
     assert sandbox.run("stat -c %h /unpacked/hard").stdout == "2\n"
 
@@ -131,7 +135,7 @@ def test_transfers_wait_through_saves_and_no_copy_has_half_of_one(server, create
     sandbox, may_end = create(), Event()
     url = f"/v1/sandboxes/{sandbox.id}/files"
     sandbox.run("mkdir /t /big; cd /t; echo old | tee appended replaced unpacked").check()
-    sandbox.files.write("/big/file", big := DATA * 6)
+    sandbox.files.write("/big/file", big := DATA * 8)
     before = contents(sandbox, "/t")
 
     def put(route, data):
