@@ -94,7 +94,7 @@ def test_garbage_is_collected_on_request(server, admin):
     sandbox = server.client.create()
     sandbox.run("head -c 3000000 /dev/urandom > /root/noise")
     sandbox.suspend()
-    before = set(server.installation.objects_dir.glob("v1/chunks/*"))
+    before = set(server.stored("chunks"))
     sandbox.delete()
     assert json.loads(admin("gc", "--json")).keys() == {
         "records",
@@ -103,5 +103,5 @@ def test_garbage_is_collected_on_request(server, admin):
         "templates",
         "chunks",
     }
-    assert before - set(server.installation.objects_dir.glob("v1/chunks/*"))
+    assert before - set(server.stored("chunks"))
     assert not server.sql("SELECT FROM snapshots WHERE sandbox_id = $1", sandbox.id)

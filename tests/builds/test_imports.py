@@ -7,6 +7,7 @@ import subprocess
 import pytest
 
 from space import Forbidden, InvalidRequest, OperationFailed, SpaceError
+from space.storage.repository import published_keys, template_key
 from tests.harness import oci
 from tests.harness.images import busybox_layer, load
 from tests.harness.oci import layer, member
@@ -97,7 +98,7 @@ def test_tags_and_removal(server, build, run):
         assert user.files.read_text("/file") == "named\n"
     held = (
         server.installation.templates_dir / digest[7:],
-        server.installation.objects_dir / "v1/templates" / digest[7:],
+        (server.installation.objects_dir / "v2" / template_key(digest, published_keys(digest))).parent,
     )
     eventually(lambda: not any(path.exists() for path in held), "its files to go")
     assert run("echo still", "tiny") == "still\n"

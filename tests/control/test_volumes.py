@@ -91,7 +91,7 @@ def test_one_volume_that_cannot_be_saved_spoils_no_other(server, volumes):
 def test_a_fault_of_the_hosts_loses_nothing_even_when_the_time_is_up(server, volumes):
     writer = server.client.create(volumes=MOUNTED)
     writer.files.write("/data/file", "second")
-    (objects := server.installation.objects_dir / "v1").rename(aside := objects.with_name("aside"))
+    (objects := server.installation.objects_dir / "v2").rename(aside := objects.with_name("aside"))
     objects.touch()
     try:
         with writer.events() as events:
@@ -117,7 +117,8 @@ def test_a_writer_that_died_saves_what_its_last_snapshot_had(server, volumes):
 
 
 def test_a_volume_that_the_store_has_lost_is_never_taken_for_empty(server, volumes):
-    [manifest] = server.stored("volumes")
+    [folder] = server.stored("volumes")
+    [manifest] = folder.iterdir()
     # On the same shelf, or a sweep might take its chunks meanwhile.
     (aside := manifest.with_name("aside")).hardlink_to(manifest)
     manifest.unlink()

@@ -239,8 +239,8 @@ class Server:
                 files.remove(snapshot.rename(snapshot.with_name(f".{snapshot.name}")))
 
     def stored(self, folder):
-        """In the default object store."""
-        return list((self.installation.objects_dir / "v1" / folder).glob("*"))
+        """In the default object store, encrypted or not."""
+        return list(self.installation.objects_dir.glob(f"v[12]/{folder}/*"))
 
     def assert_keeps_no_snapshot(self):
         def is_clean():

@@ -16,6 +16,6 @@ def s3(tmp_path_factory):
 @pytest.fixture(params=["directory", "s3"])
 def objects(request, tmp_path):
     if request.param == "directory":
-        return open_objects(Settings(object_store=str(tmp_path / "objects"), disk_reserve_mib=0))
+        return open_objects(Settings(object_store=str(tmp_path / "objects"), disk_reserve_mib=0)).encrypted
     settings = request.getfixturevalue("s3").settings(f"s3://ours/{secrets.token_hex(8)}")
-    return open_objects(Settings(**settings))
+    return open_objects(Settings(**settings)).encrypted

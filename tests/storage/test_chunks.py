@@ -10,13 +10,16 @@ import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest.mock import Mock
+from uuid import UUID
 
 import pytest
 import zstandard
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from space.control.egress.keyring import Keyring
 from space.images.artifacts import measure
+from space.model.ids import uuid7
 from space.settings import Settings
 from space.storage import garbage
 from space.storage.chunks import SoundChunks
@@ -28,15 +31,16 @@ from space.storage.upload import upload
 
 CHUNK_BYTES = 64 * 1024
 NAME, SOUND = garbage.Name("tests"), SoundChunks()
+KEYS = Keyring().with_new_key().object_keys(uuid7())
 
 
 def put(objects, key, path):
-    return upload(objects, key, {"top": path}, NAME, SOUND)
+    return upload(objects, key, {"top": path}, KEYS, NAME, SOUND)
 
 
-def get(objects, key, target, digest=None):
+def get(objects, key, target, digest=None, keys=KEYS):
     target.mkdir()
-    download(objects, key, read_manifest(objects, key, digest), target)
+    download(read_manifest(objects, key, keys, digest), target)
     return target / "top"
 
 
@@ -145,7 +149,7 @@ def test_a_bad_chunk_is_named_and_never_built_on(objects, file, tmp_path, conten
 
 def test_a_bucket_that_is_not_there_is_not_taken_for_lost_data(s3):
     with pytest.raises(Unreachable, match="no such bucket"):
-        read_manifest(open_objects(Settings(**s3.settings("s3://absent"))), "snapshots/a")
+        read_manifest(open_objects(Settings(**s3.settings("s3://absent"))).encrypted, "snapshots/a", KEYS)
 
 
 @pytest.mark.parametrize(
@@ -167,20 +171,25 @@ def test_a_manifest_cannot_reach_outside(entries):
 def test_a_manifest_must_match_its_digest_and_its_version(objects, file):
     digest = put(objects, "snapshots/a", file).digest
     raw = objects.get("snapshots/a", 2**20)
-    objects.put("snapshots/a", raw.replace(b'"top"', b'"toq"'))
+    upload(objects, "snapshots/a", {"toq": file}, KEYS, NAME, SOUND)
     with pytest.raises(Damaged, match="does not match its digest"):
-        read_manifest(objects, "snapshots/a", digest)
-    objects.put("snapshots/a", raw.replace(b'"version":1', b'"version":2'))
+        read_manifest(objects, "snapshots/a", KEYS, digest)
+    objects.put("snapshots/a", b"3" + raw[1:])
     with pytest.raises(Damaged, match="a later release"):
-        read_manifest(objects, "snapshots/a")
+        read_manifest(objects, "snapshots/a", KEYS)
     with pytest.raises(Damaged):
         garbage.collect(objects, NAME)
     assert len(chunks(objects)) == 4
 
 
-def test_the_first_format_still_opens(tmp_path):
-    objects = open_objects(Settings(object_store=str(Path(__file__).with_name("golden"))))
-    assert get(objects, "snapshots/first", tmp_path / "copy").read_bytes() == bytes(2**19) + b"golden\n"
+@pytest.mark.parametrize(
+    ("part", "keys"),
+    [("plaintext", None), ("encrypted", Keyring({"golden": bytes(32)}).object_keys(UUID(int=1)))],
+)
+def test_each_format_still_opens(tmp_path, part, keys):
+    objects = getattr(open_objects(Settings(object_store=str(Path(__file__).with_name("golden")))), part)
+    copy = get(objects, "snapshots/first", tmp_path / "copy", keys=keys)
+    assert copy.read_bytes() == bytes(2**19) + b"golden\n"
 
 
 def test_collection_removes_only_what_nothing_names(objects, file, tmp_path):

@@ -6,6 +6,11 @@ import os
 import pytest
 
 from space import CapacityUnavailable, OperationFailed
+from space.control.egress.keyring import Keyring
+from space.settings import Settings
+from space.storage.chunks import key_of
+from space.storage.download import read_manifest
+from space.storage.objects import open_objects
 from space.worker.store import Store
 from tests.harness.counter import Counter
 from tests.harness.disks import filled, mounted
@@ -40,9 +45,12 @@ def sandbox(faulty_server):
         yield created
 
 
-def a_chunk_of(store, snapshot):
-    entries = json.loads((store / "v1/snapshots" / snapshot.id).read_text())["entries"]
-    return store / "v1/chunks" / entries["checkpoint.img"]["chunks"][0][2]
+def a_chunk_of(server, store, snapshot):
+    [(owner,)] = server.sql("SELECT organization_id FROM snapshots WHERE id = $1", snapshot.id)
+    keys = Keyring.read(server.installation.keyring_file).object_keys(owner)
+    objects = open_objects(Settings(object_store=str(store))).encrypted
+    found = read_manifest(objects, f"snapshots/{snapshot.id}", keys)
+    return store / "v2" / key_of(found.manifest.entries["checkpoint.img"].chunks[0], found.codec)
 
 
 @pytest.mark.parametrize(("damage", "complaint"), [(b"garbled", "is corrupt"), (None, "is missing")])
@@ -54,7 +62,7 @@ def test_a_bad_chunk_leaves_the_sandbox_as_it_was(faulty_server, disks, sandbox,
         (sandbox.snapshots()[0], sandbox.wake, "suspended"),
         (named, lambda: sandbox.rollback(named), "running"),
     ):
-        good = (chunk := a_chunk_of(disks[1], snapshot)).read_bytes()
+        good = (chunk := a_chunk_of(faulty_server, disks[1], snapshot)).read_bytes()
         chunk.write_bytes(damage) if damage else chunk.unlink()
         with pytest.raises(
             OperationFailed, match=f"chunk {chunk.name} of .*{snapshot.id} {complaint}"
@@ -124,9 +132,9 @@ def test_a_save_that_would_fill_the_host_is_refused(faulty_server, disks, sandbo
     assert sandbox.run("stat -c %s /root/large").stdout == f"{900 * 2**20}\n"
 
 
-def test_deleting_makes_room_even_in_a_full_store(disks, sandbox):
+def test_deleting_makes_room_even_in_a_full_store(faulty_server, disks, sandbox):
     sandbox.suspend()
-    chunk = a_chunk_of(disks[1], sandbox.snapshots()[0])
+    chunk = a_chunk_of(faulty_server, disks[1], sandbox.snapshots()[0])
     with filled(disks[1], leaving_mib=0):
         sandbox.delete()
         eventually(lambda: not chunk.exists(), "its collection")

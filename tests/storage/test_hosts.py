@@ -6,6 +6,7 @@ from space import Client, Forbidden, InvalidRequest, NotFound, OperationFailed
 from space.api.e2b.addresses import shown
 from space.linux import files
 from tests.harness.counter import Counter
+from tests.harness.images import busybox_layer, load
 from tests.harness.s3 import SECRET_KEY, serving
 from tests.harness.server import installed
 from tests.harness.waiting import eventually
@@ -104,12 +105,15 @@ def test_a_store_that_is_away_loses_nothing(own_server, tmp_path):
     assert SECRET_KEY not in own_server.logs()
 
 
-def test_a_template_is_registered_only_from_a_trusted_bucket(data_dirs, own_server, s3):
+def test_a_template_is_registered_only_from_a_trusted_bucket(data_dirs, own_server, s3, tmp_path):
     with installed(data_dirs(), runtimes="gvisor", **s3.settings("s3://theirs/public")) as theirs:
         theirs.cli("setup")
         theirs.add_template("special:latest", env={"ORIGIN": "theirs"})
         theirs.up()
         digest = theirs.cli("template", "store", "special").stdout.strip()
+        # An organization's own is encrypted there, under keys that never come here.
+        load(theirs, tmp_path, "tiny", busybox_layer(theirs, "sh"))
+        private = theirs.client.store_template("tiny")
 
     own_server.configure(
         trusted_template_buckets="Other, S3://theirs/public/", **s3.settings("s3://ours/hosts")
@@ -127,6 +131,8 @@ def test_a_template_is_registered_only_from_a_trusted_bucket(data_dirs, own_serv
 
     own_server.cli("template", "register", "base", "s3://theirs/public", digest)
     assert client.create().run("echo $ORIGIN").stdout == "theirs\n"
+    client.register_template("tiny", bucket="s3://theirs/public", digest=private)
+    assert client.create("tiny").run("test ! -e /etc/debian_version").exit_code == 0
     with Client(own_server.url, own_server.key_for("another")) as another:
         assert another.create().run("echo $ORIGIN").stdout == "\n"
         with pytest.raises(InvalidRequest, match="there is no template"):

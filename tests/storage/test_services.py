@@ -64,7 +64,7 @@ def service(**regions):
 
 def test_a_delete_needs_no_bulk_call_and_a_missing_key_is_no_error():
     with service() as server:
-        objects = open_objects(Settings(**server.settings))
+        objects = open_objects(Settings(**server.settings)).plaintext
         objects.put("key", b"data")
         objects.delete("key")
         objects.delete("key")
@@ -75,7 +75,7 @@ def test_a_delete_needs_no_bulk_call_and_a_missing_key_is_no_error():
 def test_the_region_is_asked_for_once_at_first_use_and_outranks_the_hosts(monkeypatch):
     monkeypatch.setenv("AWS_REGION", "us-west-2")
     with service(ours="eu-west-1") as server:
-        objects = open_objects(Settings(**server.settings))
+        objects = open_objects(Settings(**server.settings)).plaintext
         assert not server.seen
         objects.put("a", b"")
         objects.put("b", b"")
@@ -86,10 +86,10 @@ def test_the_region_is_asked_for_once_at_first_use_and_outranks_the_hosts(monkey
 def test_the_setting_holds_for_the_own_bucket_and_not_for_another():
     with service(ours="eu-west-1", theirs="ap-south-1") as server:
         settings = Settings(**server.settings, s3_region="eu-west-1")
-        open_objects(settings).put("key", b"")
-        open_objects(settings, "s3://theirs").put("key", b"")
+        open_objects(settings).plaintext.put("key", b"")
+        open_objects(settings, "s3://theirs").plaintext.put("key", b"")
         with pytest.raises(Unreachable, match="in another region; check s3_region"):
-            open_objects(Settings(**server.settings, s3_region="us-west-2")).put("key", b"")
+            open_objects(Settings(**server.settings, s3_region="us-west-2")).plaintext.put("key", b"")
     assert [path for _, path, is_signed in server.seen if not is_signed] == ["/theirs"]
     assert server.keys == {"/ours/space/v1/key", "/theirs/v1/key"}
 
@@ -97,7 +97,7 @@ def test_the_setting_holds_for_the_own_bucket_and_not_for_another():
 def test_a_service_that_was_away_is_asked_again(monkeypatch):
     monkeypatch.setattr(s3_module, "_ASK_AGAIN_AFTER_S", 0)
     with service(ours="eu-west-1") as server:
-        objects, server.is_away = open_objects(Settings(**server.settings)), True
+        objects, server.is_away = open_objects(Settings(**server.settings)).plaintext, True
         with pytest.raises(Unreachable, match="cannot be reached"):
             objects.put("key", b"")
         server.is_away = False
@@ -129,10 +129,10 @@ def test_with_no_endpoint_it_asks_where_the_bucket_would_be(monkeypatch, variabl
 def test_minio_in_a_region_needs_no_setting(tmp_path):
     with serving(tmp_path / "data", "ours", region="eu-north-1") as minio:
         settings = minio.settings("s3://ours")
-        objects = open_objects(Settings(**settings))
+        objects = open_objects(Settings(**settings)).plaintext
         objects.put("key", b"data")
         assert objects.get("key", 4) == b"data"
         objects.delete("key")
         assert not objects.find("key")
         with pytest.raises(Unreachable, match="in another region"):
-            open_objects(Settings(**settings, s3_region="us-west-2")).put("key", b"")
+            open_objects(Settings(**settings, s3_region="us-west-2")).plaintext.put("key", b"")

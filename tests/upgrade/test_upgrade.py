@@ -7,10 +7,12 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import zstandard
 
 from tests.harness.guest import curl
 from tests.harness.lab import RESOLVER, laboratory
 from tests.harness.server import installed
+from tests.harness.waiting import eventually
 from tests.upgrade.release import Release
 
 
@@ -81,6 +83,24 @@ def assert_leaves_its_volume(upgraded, writer, volume):
     writer.delete()
     with upgraded.server.client.create("kept", volumes={"/data": volume}) as reader:
         assert listing(upgraded, reader, "/data") == written
+
+
+def test_no_plaintext_is_left(upgraded):
+    """First, so that the others open what has been encrypted."""
+    server, markers = upgraded.server, [marker.encode() for marker in upgraded.markers.values()]
+    eventually(lambda: not server.sql("SELECT FROM reencryptions"), "every object to be encrypted")
+    server.cli("admin", "gc")
+    plaintext = server.installation.objects_dir / "v1"
+    assert not [path for shelf in ("snapshots", "volumes") for path in plaintext.glob(f"{shelf}/*")]
+    chunks = list(plaintext.glob("chunks/*"))
+    assert chunks  # The environment's.
+    for chunk in chunks:
+        content = zstandard.decompress(chunk.read_bytes())
+        assert not any(marker in content for marker in markers)
+    for (table,) in server.sql("SELECT tablename FROM pg_tables WHERE schemaname = 'public'"):
+        rows = str(server.sql(f"SELECT t::text FROM {table} t")).encode()
+        assert not any(marker in rows for marker in markers), table
+    assert server.stored("volumes")
 
 
 def test_a_suspended_sandbox_forks_and_wakes_and_is_saved_again(upgraded):

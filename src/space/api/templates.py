@@ -177,7 +177,7 @@ async def store_template(context: Managing, body: StoreTemplate) -> Template:
     """Put a template in the object store now, and not with its first snapshot."""
     async with context.plane.database.connection() as connection:
         digest, _ = await templates.resolve(connection, body.template, context.caller.organization_id)
-    await context.plane.workbench.store_template(digest)
+    await context.plane.workbench.publish_template(context.caller.organization_id, digest)
     return Template(template=body.template, digest=digest)
 
 
@@ -185,7 +185,9 @@ async def store_template(context: Managing, body: StoreTemplate) -> Template:
 async def register_template(context: Managing, body: RegisterTemplate) -> Template:
     """Copy a template from a bucket that the operator trusts, and name it for this organization."""
     name = tagged(body.template)
-    manifest = await context.plane.workbench.import_template(body.digest, body.bucket)
+    manifest = await context.plane.workbench.import_template(
+        context.caller.organization_id, body.digest, body.bucket
+    )
     async with context.plane.database.transaction() as connection:
         await templates.require_room_for_tag(connection, context.caller.organization_id, name)
         await templates.register(

@@ -39,7 +39,9 @@ class Job:
     async def run(self, dockerfile: Dockerfile | None) -> str:
         """The template's digest."""
         site, root = self._site, await self._root(dockerfile)
-        made = await site.keep(await site.workbench.configure(root.digest, self._manifest(root)))
+        made = await site.keep(
+            await site.workbench.configure(site.caller.organization_id, root.digest, self._manifest(root))
+        )
         site.log.say(
             "Starting it once" + (", and waiting until it is ready" if _has_check(made.manifest) else "")
         )

@@ -121,9 +121,8 @@ class Stages:
         site = self._site
         if origin.digest and (root := await site.root(origin.digest)).manifest.start:
             quiet = dataclasses.replace(root.manifest, start=None)  # It must not run, or write, in a build.
-            origin = Cached(
-                digest=(await site.keep(await site.workbench.configure(root.digest, quiet))).digest
-            )
+            made = await site.workbench.configure(site.caller.organization_id, root.digest, quiet)
+            origin = Cached(digest=(await site.keep(made)).digest)
         async with site.sandbox(origin, self._resources, self._policy) as sandbox_id:
             disk_mib = self._resources.get("disk_mib", DEFAULT_SHAPE.disk_mib)
             mounts = Mounts(site, self._sources, sandbox_id, disk_mib, self._saved_caches)

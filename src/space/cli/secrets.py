@@ -100,7 +100,7 @@ def rm(name: str, organization: Organization = False, sandbox: OfSandbox = None)
 
 @app.command()
 def rotate_key() -> None:
-    """Encrypt this machine's stored secrets under a new key. Exits with 1 if any does not open."""
+    """Re-encrypt this machine's stored data under a new key. Exits with 1 if a value does not open."""
     from space.host import keys
     from space.host.accounts import require_root
     from space.settings import load_settings
@@ -110,7 +110,8 @@ def rotate_key() -> None:
     done, unopened = keys.rotate(load_settings())
     typer.echo(
         f"Secrets now under the new key: {done}."
-        + (f" Not opened by any key: {unopened}." if unopened else ""),
+        + (f" Not opened by any key: {unopened}." if unopened else "")
+        + " The server is re-encrypting the object store.",
         err=True,
     )
     raise typer.Exit(int(unopened > 0))

@@ -215,7 +215,7 @@ def prune() -> None:
 
 @app.command()
 def store(template: options.TemplateName) -> None:
-    """Put a template in the object store, and print its digest."""
+    """Put a template in the object store for other installations, and print the digest that opens it."""
     from space.client import Client
 
     with Client() as client:

@@ -16,6 +16,7 @@ from space.control.mounts import Mounts
 from space.control.news import News
 from space.control.placement import Placement
 from space.control.queue import Queue
+from space.control.reencryption import Reencryption
 from space.control.sandboxes import Sandbox
 from space.control.snapshots import Snapshot
 from space.control.substrates.interface import Need, Seat
@@ -54,6 +55,7 @@ class Actions:
     ) -> None:
         self.queue = Queue(news)
         self._mounts = Mounts(database, placement)
+        self._reencryption = Reencryption(database, placement)
         self._database = database
         self._fleet = fleet
         self._placement = placement
@@ -82,7 +84,10 @@ class Actions:
             return Outcome()
         if self._was_just_used(held):
             raise Conflict("the sandbox was used at the last moment, so it stays as it is")
-        return await self._by_kind[held.kind](held)
+        if held.sandbox.mounts and held.kind in (OperationKind.CREATE, OperationKind.START):
+            await self._reencryption.encrypt_volumes([mount["volume_id"] for mount in held.sandbox.mounts])
+        keys = self._database.keyring().object_keys(held.sandbox.organization_id)
+        return await self._by_kind[held.kind](replace(held, keys=keys))
 
     def _was_just_used(self, held: Claim) -> bool:
         """Between an idle review and its operation's start. Any later request sees that operation."""
@@ -146,7 +151,7 @@ class Actions:
 
         async def start(seat: Seat) -> Outcome:
             offer, spec = _on(seat, need)
-            path = await seat.node.worker.start(sandbox.id, sandbox.generation, spec, seat.berth)
+            path = await seat.node.worker.start(sandbox.id, sandbox.generation, spec, seat.berth, held.keys)
             return Outcome({"start": path}, offer=offer)
 
         outcome = await self._placement.put(held, need, start)

@@ -116,7 +116,7 @@ class _Assembly:
             Observer(database, fleet, gateways, news, reconciler.drive, tasks).run(),
             Reviewer(database, fleet, activity, reconciler.drive, tasks).run(),
             (collector := Collector(database, fleet, placement, news)).run(),
-            Reencryption(database).run(),
+            Reencryption(database, placement).run(),
             expiry.keep_pruning(database, self._settings),
         )
         return self._plane(fleet, reconciler, gateways, membership, substrate, collector)
@@ -134,7 +134,15 @@ class _Assembly:
         self._start(fleet.run(), self._news.run(), self._activity.run(self._database))
         self._start((trail := Trail(self._database)).run())
         return ControlPlane(
-            *(self._database, fleet, Workbench(fleet), driver, gateways, self._news, self._activity),
+            *(
+                self._database,
+                fleet,
+                Workbench(self._database, fleet),
+                driver,
+                gateways,
+                self._news,
+                self._activity,
+            ),
             *(membership, substrate, collector, trail, settings),
             *(settings.runtime_alias, settings.egress_bounds, settings.package_mirrors or Mirrors()),
         )

@@ -87,5 +87,5 @@ class Collector:
             async with self._database.transaction() as connection:
                 if not (digest := await templates.take_unneeded(connection)):
                     return removed
-                await Workbench(self._fleet).forget_template(digest)
+                await Workbench(self._database, self._fleet).forget_template(digest)
             removed += 1

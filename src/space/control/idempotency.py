@@ -60,16 +60,16 @@ async def sign_plain_digests(connection: Connection) -> None:
     keyring = keyring_of(connection)
     rows = await connection.fetch(
         """
-        SELECT organization_id, route, key, request_digest FROM idempotency_keys
+        SELECT project_id, route, key, request_digest, organization_id FROM idempotency_keys
         WHERE starts_with(request_digest, 'sha256:')
         """
     )
     await connection.executemany(
         """
         UPDATE idempotency_keys SET request_digest = $5
-        WHERE (organization_id, route, key, request_digest) = ($1, $2, $3, $4)
+        WHERE (project_id, route, key, request_digest) = ($1, $2, $3, $4)
         """,
-        [(*row, _signatures(keyring, row["organization_id"], row["request_digest"])[0]) for row in rows],
+        [(*key, digest, _signatures(keyring, owner, digest)[0]) for *key, digest, owner in rows],
     )
 
 

@@ -8,6 +8,7 @@ from space.control.operations import SAVES, Operation
 from space.control.sandboxes import Sandbox
 from space.model.errors import SpaceError
 from space.model.lifecycle import TRANSITIONS, OperationKind, OperationState, State
+from space.model.object_keys import ObjectKeys
 from space.model.runtimes import Offer
 from space.rpc.messages import Turn
 
@@ -40,6 +41,7 @@ class Claim:
     place: Place
     is_retry: bool = False
     """Whether some of it may have been done already."""
+    keys: ObjectKeys | None = None
 
     @property
     def kind(self) -> OperationKind:
@@ -51,7 +53,7 @@ class Claim:
 
     @property
     def turn(self) -> Turn:
-        return Turn(self.sandbox.id, self.sandbox.generation, self.operation.id)
+        return Turn(self.sandbox.id, self.sandbox.generation, self.operation.id, keys=self.keys)
 
 
 @dataclass(frozen=True)

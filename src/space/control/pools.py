@@ -1,18 +1,19 @@
 """The warm pools that the settings and the operator ask for, with their tags as they stand."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from functools import lru_cache
 from typing import TYPE_CHECKING, Literal
 from uuid import UUID
 
 from space.control import templates, tenants
-from space.control.database import Connection, Database
+from space.control.database import Connection, Database, keyring_of
 from space.control.fleet import Fleet
 from space.model import tenancy
 from space.model.errors import FailedPrecondition, HostError, NotFound, ServiceUnavailable, SpaceError
 from space.model.ids import Kind, uuid7
+from space.model.object_keys import ObjectKeys
 from space.model.runtimes import Offer
 from space.model.shape import Shape, shape_for
 from space.settings import PoolSetting, Settings
@@ -31,6 +32,8 @@ class WantedPool:
     offer: Offer
     shape: Shape
     size: int
+    keys: ObjectKeys | None = field(default=None, compare=False)
+    """For a template that is an organization's own."""
 
     @property
     def key(self) -> tuple[str, str, Shape]:
@@ -202,7 +205,9 @@ async def _resolve(
 ) -> WantedPool:
     offer = fleet.choose(setting.runtime, settings.runtime_alias)
     digest, manifest = await templates.resolve(connection, setting.template, owner)
-    return WantedPool(digest, offer, shape_for(manifest, setting.resources), setting.size)
+    is_own = not await templates.tagged_among(connection, [digest])
+    keys = keyring_of(connection).object_keys(owner) if is_own else None
+    return WantedPool(digest, offer, shape_for(manifest, setting.resources), setting.size, keys)
 
 
 @lru_cache(maxsize=64)

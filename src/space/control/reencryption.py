@@ -1,41 +1,166 @@
-"""Brings stored data under the current key: an earlier release's plaintext, and an earlier key's data."""
+"""Brings stored data under the current key: an earlier release's plaintext, and an earlier key's data.
+
+An object leaves the table `reencryptions` only once a worker has done it, and that is safe to repeat.
+"""
 
 import asyncio
 import logging
 import time
+from datetime import timedelta
 
-from space.control import encryption, idempotency
+from space.control import encryption, idempotency, snapshots
 from space.control.database import Database
-from space.model.errors import ServiceUnavailable
+from space.control.egress.keyring import Keyring
+from space.control.placement import Placement
+from space.control.templates import EVERYONE
+from space.model.errors import CapacityUnavailable, ServiceUnavailable, SpaceError
+from space.model.ids import Kind
+from space.model.lifecycle import OperationKind
+from space.rpc.worker import WorkerCalls
 
 _LOOK_EVERY_S = 5
 # For rows that a request wrote with the key that it had read just before a rotation.
 _ROWS_EVERY_S = 3600
+_RETRY_AFTER = timedelta(seconds=30)
+_RETRY_DAMAGED_AFTER = timedelta(minutes=10)
+
+_ADD_ALL = f"""
+    WITH seen AS (INSERT INTO seen_keys VALUES ($1) ON CONFLICT DO NOTHING RETURNING true)
+    INSERT INTO reencryptions (name, key_id)
+    SELECT name, $1 FROM seen, (
+        SELECT id FROM snapshots WHERE made_by <> '{OperationKind.FORK}'
+        UNION ALL SELECT id FROM volumes
+        UNION ALL SELECT digest COLLATE "C" FROM templates WHERE is_held
+          AND digest NOT IN (SELECT digest FROM template_names WHERE organization_id = '{EVERYONE}')
+    ) AS stored (name)
+    ON CONFLICT (name) DO UPDATE SET key_id = $1, due_at = now()
+"""
+# Volumes first, since a create that mounts one has to wait for it.
+_TAKE = """
+    UPDATE reencryptions SET due_at = now() + $2 WHERE name = (
+        SELECT name FROM reencryptions WHERE due_at <= now() AND (key_id = $1 OR is_plaintext)
+        ORDER BY due_at, name DESC LIMIT 1 FOR UPDATE SKIP LOCKED
+    ) RETURNING name, is_plaintext
+"""
+_USERS_OF_TEMPLATE = """
+    SELECT organization_id FROM template_names WHERE digest = $1
+    UNION SELECT organization_id FROM build_cache WHERE digest = $1
+    UNION SELECT organization_id FROM builds WHERE digest = $1
+    UNION SELECT organization_id FROM snapshots WHERE template_digest = $1
+    UNION SELECT organization_id FROM sandboxes WHERE template_digest = $1 AND state <> 'deleted'
+"""
 
 logger = logging.getLogger(__name__)
 
 
 class Reencryption:
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: Database, placement: Placement) -> None:
         self._database = database
-        self._rows_key_id: str | None = None
+        self._placement = placement
+        self._key_id: str | None = None
         self._rows_due_at = 0.0
+        self._has_objects = False
 
     async def run(self) -> None:
         while True:
             try:
-                await self._rows()
-            except ServiceUnavailable:
+                await self.catch_up()
+            except (ServiceUnavailable, CapacityUnavailable):
                 pass
             except Exception:
                 logger.exception("cannot re-encrypt stored data")
             await asyncio.sleep(_LOOK_EVERY_S)
 
-    async def _rows(self) -> None:
+    async def catch_up(self) -> None:
+        """Does all that is due."""
         key_id = self._database.keyring().current
-        if key_id != self._rows_key_id or time.monotonic() > self._rows_due_at:
+        if key_id != self._key_id or time.monotonic() > self._rows_due_at:
             if unopened := await encryption.reencrypt_rows(self._database):
                 logger.error("%d values in the database open with no key of the keyring", unopened)
             async with self._database.connection() as connection:
                 await idempotency.sign_plain_digests(connection)
-            self._rows_key_id, self._rows_due_at = key_id, time.monotonic() + _ROWS_EVERY_S
+                await connection.execute(_ADD_ALL, key_id)
+                self._has_objects = await connection.fetchval("SELECT EXISTS (SELECT FROM reencryptions)")
+            self._key_id, self._rows_due_at = key_id, time.monotonic() + _ROWS_EVERY_S
+        while self._has_objects and await self._next():
+            pass
+
+    async def encrypt_volumes(self, volume_ids: list[str]) -> None:
+        """Before they are mounted, since a worker mounts no plaintext."""
+        async with self._database.connection() as connection:
+            query = "SELECT name FROM reencryptions WHERE name = ANY ($1) AND is_plaintext"
+            rows = await connection.fetch(query, volume_ids)
+        for row in rows:
+            await self._object(self._placement.any_node([]).worker, row["name"], is_plaintext=True)
+
+    async def _next(self) -> bool:
+        """False if none is due."""
+        worker, key_id = self._placement.any_node([]).worker, self._database.keyring().current
+        async with self._database.connection() as connection:
+            if not (row := await connection.fetchrow(_TAKE, key_id, _RETRY_AFTER)):
+                self._has_objects = await connection.fetchval("SELECT EXISTS (SELECT FROM reencryptions)")
+                if not self._has_objects:
+                    logger.info("every stored object is now encrypted under key %s", key_id)
+                return False
+        try:
+            await self._object(worker, row["name"], is_plaintext=row["is_plaintext"])
+        except SpaceError as error:
+            logger.warning("cannot re-encrypt %s yet: %s", row["name"], error.message)
+            if error.details.get("reason") not in ("store_damaged", "key_missing"):
+                return False
+            async with self._database.connection() as connection:
+                query = "UPDATE reencryptions SET due_at = now() + $2 WHERE name = $1"
+                await connection.execute(query, row["name"], _RETRY_DAMAGED_AFTER)
+        return True
+
+    async def _object(self, worker: WorkerCalls, name: str, *, is_plaintext: bool) -> None:
+        """The collector may delete it meanwhile, so each kind looks afterwards for a copy left behind."""
+        keyring = self._database.keyring()
+        if name.startswith(Kind.VOLUME):
+            await self._volume(worker, keyring, name, is_plaintext)
+        elif not name.startswith(Kind.SNAPSHOT):
+            await self._template(worker, keyring, name)
+        elif not await self._snapshot(worker, keyring, name):
+            return
+        async with self._database.transaction() as connection:
+            await connection.execute("UPDATE reencryptions SET is_plaintext = false WHERE name = $1", name)
+            query = "DELETE FROM reencryptions WHERE name = $1 AND coalesce(key_id = $2, true)"
+            await connection.execute(query, name, keyring.current)
+
+    async def _snapshot(self, worker: WorkerCalls, keyring: Keyring, snapshot_id: str) -> bool:
+        """False if it is being made or deleted."""
+        async with self._database.connection() as connection:
+            before = await snapshots.find(connection, snapshot_id)
+        if before and before.state != "ready":
+            return False
+        if before and before.digest:
+            keys = keyring.object_keys(before.organization_id)
+            await worker.reencrypt_snapshot(snapshot_id, before.digest, keys)
+        async with self._database.connection() as connection:
+            after = await snapshots.find(connection, snapshot_id)
+        if not after:
+            await worker.forget(snapshot_id, True)
+        return not after or after.state == "ready"
+
+    async def _volume(
+        self, worker: WorkerCalls, keyring: Keyring, volume_id: str, is_plaintext: bool
+    ) -> None:
+        query = "SELECT organization_id, saved_at FROM volumes WHERE id = $1 AND name IS NOT NULL"
+        async with self._database.connection() as connection:
+            before = await connection.fetchrow(query, volume_id)
+        if before:
+            keys = keyring.object_keys(before["organization_id"])
+            await worker.reencrypt_volume(volume_id, keys, is_plaintext, bool(before["saved_at"]))
+        async with self._database.connection() as connection:
+            after = await connection.fetchrow(query, volume_id)
+        if not after:
+            await worker.forget_volume(volume_id)
+
+    async def _template(self, worker: WorkerCalls, keyring: Keyring, digest: str) -> None:
+        async with self._database.connection() as connection:
+            users = [row[0] for row in await connection.fetch(_USERS_OF_TEMPLATE, digest)]
+        if EVERYONE not in users:
+            await worker.reencrypt_template(digest, [keyring.object_keys(user) for user in users])
+        async with self._database.connection() as connection:
+            # If nothing needs it, the collector removes it once more.
+            await connection.execute("UPDATE templates SET is_held = true WHERE digest = $1", digest)

@@ -6,9 +6,11 @@ from collections.abc import AsyncIterable
 from contextlib import aclosing
 from uuid import UUID
 
+from space.control.database import Database
 from space.control.fleet import Fleet, Node
 from space.model.dockerfile.selectors import Selector
 from space.model.errors import CapacityUnavailable
+from space.model.object_keys import ObjectKeys
 from space.model.template import Manifest
 from space.rpc.messages import Made, Placing, Selected
 
@@ -17,7 +19,8 @@ _SEARCHED = 4
 
 
 class Workbench:
-    def __init__(self, fleet: Fleet) -> None:
+    def __init__(self, database: Database, fleet: Fleet) -> None:
+        self._database = database
         self._fleet = fleet
 
     async def put_blob(self, owner: UUID, parts: AsyncIterable[bytes]) -> str:
@@ -31,36 +34,41 @@ class Workbench:
 
     async def flatten(self, owner: UUID, stack: list[str]) -> Made:
         node = await self._with(self._ranked(owner)[0], owner, stack)
-        return await self._shared(node, await node.worker.flatten(owner, stack))
+        return await self._shared(node, owner, await node.worker.flatten(owner, stack))
 
     async def import_archive(self, owner: UUID, blob: str) -> Made:
         node = await self._with(self._ranked(owner)[0], owner, [blob])
-        return await self._shared(node, await node.worker.import_archive(owner, blob))
+        return await self._shared(node, owner, await node.worker.import_archive(owner, blob))
 
     async def export(self, owner: UUID, sandbox_id: str, directory: str) -> Made:
         node = await self._fleet.node_of(sandbox_id)
-        return await self._shared(node, await node.worker.export(owner, sandbox_id, directory))
+        return await self._shared(node, owner, await node.worker.export(owner, sandbox_id, directory))
 
-    async def configure(self, template: str, manifest: Manifest) -> Made:
+    async def configure(self, owner: UUID, template: str, manifest: Manifest) -> Made:
         node = self._ranked(template)[0]
-        return await self._shared(node, await node.worker.configure(template, manifest))
+        return await self._shared(
+            node, owner, await node.worker.configure(template, manifest, self._keys(owner))
+        )
 
     async def select(self, owner: UUID, source: str, is_template: bool, selector: Selector) -> Selected:
         node = await self._with(self._ranked(owner)[0], owner, [] if is_template else [source])
-        return await node.worker.select(owner, source, is_template, selector)
+        return await node.worker.select(owner, source, is_template, selector, self._keys(owner))
 
     async def place(self, sandbox_id: str, owner: UUID, blob: str, how: Placing) -> None:
         node = await self._with(await self._fleet.node_of(sandbox_id), owner, [blob])
         await node.worker.place(sandbox_id, owner, blob, how)
 
-    async def store_template(self, digest: str) -> None:
-        await self._ranked(digest)[0].worker.store_template(digest)
+    async def publish_template(self, owner: UUID, digest: str) -> None:
+        await self._ranked(digest)[0].worker.store_template(digest, self._keys(owner), is_published=True)
 
-    async def import_template(self, digest: str, bucket: str) -> Manifest:
-        return await self._ranked(digest)[0].worker.import_template(digest, bucket)
+    async def import_template(self, owner: UUID, digest: str, bucket: str) -> Manifest:
+        return await self._ranked(digest)[0].worker.import_template(digest, bucket, self._keys(owner))
 
     async def forget_template(self, digest: str) -> None:
         await asyncio.gather(*(node.worker.forget_template(digest) for node in self._ranked(digest)))
+
+    def _keys(self, owner: UUID) -> ObjectKeys:
+        return self._database.keyring().object_keys(owner)
 
     def _ranked(self, key: object) -> list[Node]:
         """In the same order for every api, which a node that comes or goes hardly changes."""
@@ -84,7 +92,7 @@ class Workbench:
                     await node.worker.put_blob(owner, parts)
         return node
 
-    async def _shared(self, node: Node, made: Made) -> Made:
+    async def _shared(self, node: Node, owner: UUID, made: Made) -> Made:
         if not self._fleet.sole_node:
-            await node.worker.store_template(made.digest)
+            await node.worker.store_template(made.digest, self._keys(owner))
         return made

@@ -8,6 +8,7 @@ from pydantic import Field
 
 from space.model.environment import Digest, Environment
 from space.model.ids import UUID_PATTERN
+from space.model.object_keys import ObjectKeys
 from space.model.runtimes import Menu
 from space.model.shape import Shape
 from space.model.template import Manifest
@@ -45,6 +46,8 @@ class Turn:
     operation_id: str = ""
     berth: Berth | None = None
     """For the machines that the call starts."""
+    keys: ObjectKeys | None = None
+    """Of the sandbox's organization, for whatever the call stores or fetches."""
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from pydantic import TypeAdapter
 
 from space.model.dockerfile.selectors import Selector
 from space.model.errors import ServiceUnavailable
+from space.model.object_keys import ObjectKeys
 from space.model.shape import Shape
 from space.model.template import Manifest
 from space.rpc.channel import Channel, Frames
@@ -65,20 +66,32 @@ class WorkerCalls(ABC):
     async def describe(self) -> Description:
         return _DESCRIPTION.validate_json(json.dumps(await self._call("describe")))
 
-    async def set_pools(self, pools: list[Pool]) -> None:
-        await self._call("set_pools", pools=pools)
+    async def set_pools(self, pools: list[Pool], keys: dict[str, ObjectKeys] | None = None) -> None:
+        """`keys` are for fetching their templates, by digest."""
+        await self._call("set_pools", pools=pools, keys=keys)
 
     async def start(
-        self, sandbox_id: str, generation: int, spec: MachineSpec, berth: Berth | None = None
+        self,
+        sandbox_id: str,
+        generation: int,
+        spec: MachineSpec,
+        berth: Berth | None = None,
+        keys: ObjectKeys | None = None,
     ) -> StartPath:
         path = await self._call(
-            "start", _START_WITHIN_S, sandbox_id=sandbox_id, generation=generation, spec=spec, berth=berth
+            "start",
+            _START_WITHIN_S,
+            sandbox_id=sandbox_id,
+            generation=generation,
+            spec=spec,
+            berth=berth,
+            keys=keys,
         )
         return StartPath(path)
 
-    async def warm(self, berth: Berth, spec: MachineSpec) -> None:
+    async def warm(self, berth: Berth, spec: MachineSpec, keys: ObjectKeys | None) -> None:
         """Starts a machine in that Pod, for the first sandbox that is started there."""
-        await self._call("warm", _START_WITHIN_S, berth=berth, spec=spec)
+        await self._call("warm", _START_WITHIN_S, berth=berth, spec=spec, keys=keys)
 
     async def memory_mib(self, environment: str, shape: Shape) -> int:
         """The most that such a machine takes of its host's, its runtime included."""
@@ -126,12 +139,38 @@ class WorkerCalls(ABC):
     async def sweep(self) -> int:
         return int(await self._call("sweep", _TRANSFER_WITHIN_S))
 
-    async def store_template(self, digest: str) -> None:
-        await self._call("store_template", _TRANSFER_WITHIN_S, digest=digest)
+    async def reencrypt_snapshot(self, snapshot_id: str, digest: str, keys: ObjectKeys) -> None:
+        """Like the next two, it puts the stored copy under the current key, and removes any plaintext."""
+        await self._call(
+            "reencrypt_snapshot", _TRANSFER_WITHIN_S, snapshot_id=snapshot_id, digest=digest, keys=keys
+        )
 
-    async def import_template(self, digest: str, bucket: str) -> Manifest:
+    async def reencrypt_volume(
+        self, volume_id: str, keys: ObjectKeys, may_be_plaintext: bool, is_saved: bool
+    ) -> None:
+        await self._call(
+            "reencrypt_volume",
+            _TRANSFER_WITHIN_S,
+            volume_id=volume_id,
+            keys=keys,
+            may_be_plaintext=may_be_plaintext,
+            is_saved=is_saved,
+        )
+
+    async def reencrypt_template(self, digest: str, users: list[ObjectKeys]) -> None:
+        await self._call("reencrypt_template", _TRANSFER_WITHIN_S, digest=digest, users=users)
+
+    async def store_template(
+        self, digest: str, keys: ObjectKeys | None = None, *, is_published: bool = False
+    ) -> None:
+        """Only the host's own need no keys. A published copy opens for whoever knows the digest."""
+        await self._call(
+            "store_template", _TRANSFER_WITHIN_S, digest=digest, keys=keys, is_published=is_published
+        )
+
+    async def import_template(self, digest: str, bucket: str, keys: ObjectKeys) -> Manifest:
         return Manifest.decode(
-            await self._call("import_template", _TRANSFER_WITHIN_S, digest=digest, bucket=bucket)
+            await self._call("import_template", _TRANSFER_WITHIN_S, digest=digest, bucket=bucket, keys=keys)
         )
 
     async def forget_template(self, digest: str) -> None:
@@ -185,13 +224,15 @@ class WorkerCalls(ABC):
     async def export(self, owner: UUID, sandbox_id: str, directory: str) -> Made:
         return await self._make("export", owner=owner, sandbox_id=sandbox_id, directory=directory)
 
-    async def configure(self, template: str, manifest: Manifest) -> Made:
+    async def configure(self, template: str, manifest: Manifest, keys: ObjectKeys) -> Made:
         """A template with that one's files, and the rest of this manifest."""
-        return await self._make("configure", template=template, manifest=manifest)
+        return await self._make("configure", template=template, manifest=manifest, keys=keys)
 
-    async def select(self, owner: UUID, source: str, is_template: bool, selector: Selector) -> Selected:
+    async def select(
+        self, owner: UUID, source: str, is_template: bool, selector: Selector, keys: ObjectKeys
+    ) -> Selected:
         """Makes a blob of the matching files of a blob or a template."""
-        asked = {"source": source, "is_template": is_template, "selector": selector}
+        asked = {"source": source, "is_template": is_template, "selector": selector, "keys": keys}
         return Selected(**await self._call("select", _TRANSFER_WITHIN_S, owner=owner, **asked))
 
     async def place(self, sandbox_id: str, owner: UUID, blob: str, how: Placing) -> None:

@@ -1,4 +1,4 @@
-"""Chunks, each named by the sha256 of its content."""
+"""Chunks, each named by its content and its key."""
 
 import hashlib
 from contextlib import suppress
@@ -6,22 +6,25 @@ from contextlib import suppress
 import zstandard
 
 from space.model.limits import MIB
+from space.storage.encryption import Codec
 from space.storage.manifests import CHUNKS, Chunk
 from space.storage.objects import Damaged, Objects
 
 _MAX_REMEMBERED = 500_000
 
 
-def key_of(chunk: Chunk) -> str:
-    return f"{CHUNKS}/{chunk.sha256}"
+def key_of(chunk: Chunk, codec: Codec) -> str:
+    return f"{CHUNKS}/{codec.name_of(chunk)}"
 
 
 def max_packed_bytes(chunk: Chunk) -> int:
     return 2 * chunk.size + 1024
 
 
-def unpack(packed: bytes, chunk: Chunk) -> bytes | None:
-    """None if it is corrupt."""
+def unpack(stored: bytes, chunk: Chunk, codec: Codec) -> bytes | None:
+    """None if it is corrupt. The sum is checked too, since any node that has had the key can encrypt."""
+    if not (packed := codec.decode_chunk(chunk, stored)):
+        return None
     with suppress(zstandard.ZstdError):
         # As a stream, since the size that a frame declares is not to be trusted.
         data = zstandard.ZstdDecompressor(max_window_size=8 * MIB).stream_reader(packed).read(chunk.size)
@@ -36,21 +39,22 @@ class SoundChunks:
     def __init__(self) -> None:
         self._seen: set[int] = set()
 
-    def is_stored(self, objects: Objects, chunk: Chunk) -> bool:
-        if not (found := objects.find(key_of(chunk))):
+    def is_stored(self, objects: Objects, chunk: Chunk, codec: Codec) -> bool:
+        if not (found := objects.find(key_of(chunk, codec))):
             return False
-        if found.version and hash((chunk.sha256, found.version)) in self._seen:
+        if found.version and hash((found.key, found.version)) in self._seen:
             return True
         with suppress(Damaged):
-            if unpack(objects.get(found.key, max_packed_bytes(chunk)) or b"", chunk):
-                self._remember(chunk, found.version)
+            if unpack(objects.get(found.key, max_packed_bytes(chunk)) or b"", chunk, codec):
+                self._remember(found.key, found.version)
                 return True
         return False
 
-    def store(self, objects: Objects, chunk: Chunk, data: bytes) -> None:
-        self._remember(chunk, objects.put(key_of(chunk), zstandard.compress(data, 1)))
+    def store(self, objects: Objects, chunk: Chunk, codec: Codec, data: bytes) -> None:
+        key = key_of(chunk, codec)
+        self._remember(key, objects.put(key, codec.encode_chunk(chunk, zstandard.compress(data, 1))))
 
-    def _remember(self, chunk: Chunk, version: str | None) -> None:
+    def _remember(self, key: str, version: str | None) -> None:
         if len(self._seen) >= _MAX_REMEMBERED:
             self._seen.clear()
-        self._seen.add(hash((chunk.sha256, version)))
+        self._seen.add(hash((key, version)))

@@ -1,26 +1,75 @@
 """Makes a stored directory again, checking every byte."""
 
 import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from space.linux import files
 from space.model.digests import digest_of_bytes
+from space.model.object_keys import ObjectKeys
 from space.storage.chunks import key_of, max_packed_bytes, unpack
+from space.storage.encryption import Codec, decode_manifest
 from space.storage.manifests import MAX_MANIFEST_BYTES, Chunk, Manifest
-from space.storage.objects import Damaged, Objects
+from space.storage.objects import Damaged, Missing, Objects
 from space.storage.parallel import for_each
 
 
-def read_manifest(objects: Objects, key: str, digest: str | None = None) -> Manifest:
-    if (raw := objects.get(key, MAX_MANIFEST_BYTES)) is None:
-        raise Damaged(f"the object store has no {key}")
-    manifest = Manifest.decode(raw, key)
-    if digest and digest_of_bytes(raw) != digest:
+@dataclass(frozen=True)
+class Found:
+    """A stored directory whose manifest has been read."""
+
+    objects: Objects
+    key: str
+    codec: Codec
+    manifest: Manifest = field(repr=False)
+    plain: bytes = field(repr=False)
+    """The manifest as it was first written. Re-encryption keeps it, and so its digest."""
+
+    @property
+    def data_bytes(self) -> int:
+        return self.manifest.data_bytes
+
+    def is_same(self, other: "Found") -> bool:
+        return (self.key, self.codec.key_id, self.plain) == (other.key, other.codec.key_id, other.plain)
+
+    def read(self, chunk: Chunk) -> bytes:
+        key, problem = key_of(chunk, self.codec), "is corrupt in"
+        for _ in range(2):  # The first fault may have been the network's.
+            if (stored := self.objects.get(key, max_packed_bytes(chunk))) is None:
+                problem = "is missing from"
+                break
+            if data := unpack(stored, chunk, self.codec):
+                return data
+        raise Damaged(f"chunk {self.codec.name_of(chunk)} of {self.key} {problem} the object store")
+
+
+def read_manifest(objects: Objects, key: str, keys: ObjectKeys | None, digest: str | None = None) -> Found:
+    """Without keys, it reads plaintext."""
+    if (stored := objects.get(key, MAX_MANIFEST_BYTES)) is None:
+        raise Missing(f"the object store has no {key}")
+    plain, codec = decode_manifest(key, stored, keys)
+    manifest = Manifest.decode(plain, key)
+    if digest and digest_of_bytes(plain) != digest:
         raise Damaged(f"the manifest of {key} is damaged: it does not match its digest")
-    return manifest
+    return Found(objects, key, codec, manifest, plain)
 
 
-def download(objects: Objects, key: str, manifest: Manifest, target: Path) -> None:
+def download_latest(found: Found, find: Callable[[], Found], target: Path) -> None:
+    """Its chunks can go meanwhile, if it is saved anew or re-encrypted. `find` then gives its successor."""
+    while True:
+        try:
+            return download(found, target)
+        except Damaged:
+            if found.is_same(found := find()):
+                raise
+        for path in list(target.iterdir()):
+            files.remove(path)
+
+
+def download(found: Found, target: Path) -> None:
     """Into an empty directory, which the caller removes after a failure."""
+    manifest = found.manifest
     for name, entry in sorted(manifest.entries.items()):
         path = target / name
         if entry.kind == "directory":
@@ -35,16 +84,7 @@ def download(objects: Objects, key: str, manifest: Manifest, target: Path) -> No
         name, chunk = place
         with (target / name).open("r+b") as file:
             file.seek(chunk.offset)
-            file.write(_content(objects, key, chunk))
+            file.write(found.read(chunk))
 
     plain = ((name, entry) for name, entry in manifest.entries.items() if entry.kind in ("file", "program"))
     for_each(fetch, ((name, chunk) for name, entry in plain for chunk in entry.chunks))
-
-
-def _content(objects: Objects, key: str, chunk: Chunk) -> bytes:
-    for _ in range(2):  # The first fault may have been the network's.
-        if (packed := objects.get(key_of(chunk), max_packed_bytes(chunk))) is None:
-            raise Damaged(f"chunk {chunk.sha256} of {key} is missing from the object store")
-        if data := unpack(packed, chunk):
-            return data
-    raise Damaged(f"chunk {chunk.sha256} of {key} is corrupt in the object store")

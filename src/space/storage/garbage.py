@@ -13,7 +13,8 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from itertools import islice
 
-from space.storage.manifests import CHUNKS, MAX_MANIFEST_BYTES, PENDING, SHELVES, SWEEPS, Manifest
+from space.storage.encryption import chunks_named_by
+from space.storage.manifests import CHUNKS, MAX_MANIFEST_BYTES, PENDING, SHELVES, SWEEPS
 from space.storage.objects import STAGING, Full, Listed, Objects
 from space.storage.parallel import each, for_each
 
@@ -108,7 +109,7 @@ def _spare(objects: Objects, victims: set[str], seen: set[Listed]) -> None:
 
     def named_by(listed: Listed) -> set[str]:
         raw = objects.get(listed.key, MAX_MANIFEST_BYTES)
-        return set() if raw is None else Manifest.decode(raw, listed.key).chunks
+        return set() if raw is None else chunks_named_by(listed.key, raw)
 
     # Pending first: a writer removes its notice only once its manifest is on a shelf.
     for folder in (PENDING, *SHELVES):

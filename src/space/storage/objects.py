@@ -5,11 +5,11 @@ import re
 import secrets
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from obstore.exceptions import BaseError, PermissionDeniedError, UnauthenticatedError
 from obstore.store import LocalStore, S3Store
@@ -23,7 +23,7 @@ from space.storage.s3 import S3Client
 
 STAGING = "staging"
 
-_LAYOUT = "v1"
+_PARTS = ("v1", "v2")
 _FULL = re.compile("No space left|Disk quota|Insufficient Storage|StorageFull|QuotaExceeded", re.IGNORECASE)
 _WRONG_REGION = re.compile("redirect without LOCATION|AuthorizationHeaderMalformed|InvalidRegion")
 
@@ -49,6 +49,10 @@ class Damaged(StoreError):
     reason = "store_damaged"
 
 
+class Missing(Damaged):
+    """There is no such manifest."""
+
+
 @dataclass(frozen=True)
 class Listed:
     key: str
@@ -58,8 +62,9 @@ class Listed:
 
 
 class Objects:
-    def __init__(self, store: Callable[[], LocalStore | S3Store]) -> None:
+    def __init__(self, store: Callable[[], LocalStore | S3Store], prefix: str = "") -> None:
         self._get_store = store
+        self._prefix = prefix
 
     @property
     def _store(self) -> LocalStore | S3Store:
@@ -67,13 +72,13 @@ class Objects:
 
     def find(self, key: str) -> Listed | None:
         with _unless_absent():
-            found = self._store.head(key)
+            found = self._store.head(self._prefix + key)
             return Listed(key, found["last_modified"], found["e_tag"])
         return None
 
     def get(self, key: str, max_bytes: int) -> bytes | None:
         with _unless_absent():
-            reply = self._store.get(key)
+            reply = self._store.get(self._prefix + key)
             if reply.meta["size"] > max_bytes:
                 raise Damaged(f"{key} in the object store exceeds {max_bytes} bytes")
             return bytes(reply.bytes())
@@ -81,20 +86,23 @@ class Objects:
 
     def listing(self, folder: str) -> Iterator[Listed]:
         with _translating():
-            for page in self._store.list(folder, chunk_size=1000):
-                yield from (Listed(found["path"], found["last_modified"], found["e_tag"]) for found in page)
+            for page in self._store.list(self._prefix + folder, chunk_size=1000):
+                for found in page:
+                    yield Listed(
+                        found["path"].removeprefix(self._prefix), found["last_modified"], found["e_tag"]
+                    )
 
     def put(self, key: str, data: bytes) -> str | None:
         """Its version."""
         with _translating():
-            return self._store.put(key, data, use_multipart=False)["e_tag"]
+            return self._store.put(self._prefix + key, data, use_multipart=False)["e_tag"]
 
     def settle(self, folder: str) -> None:
         """A bucket has nothing left to do."""
 
     def delete(self, key: str) -> None:
         with _unless_absent():
-            self._store.delete(key)
+            self._store.delete(self._prefix + key)
 
 
 class _Directory(Objects):
@@ -125,17 +133,31 @@ class _Directory(Objects):
 
     def settle(self, folder: str) -> None:
         with _unless_absent():
-            for directory in (self._root / folder, self._root, self._root.parent):
-                files.sync(directory)
+            for directory in (Path(folder), *Path(folder).parents, Path("..")):
+                files.sync(self._root / directory)
+
+    def delete(self, key: str) -> None:
+        super().delete(key)
+        if key.count("/") > 1:
+            with suppress(OSError):  # It is not empty. A put makes it again.
+                (self._root / key).parent.rmdir()
 
 
-def open_objects(settings: Settings, url: str | None = None) -> Objects:
+class Parts(NamedTuple):
+    """They share no object, so a release that knows only the first harms neither."""
+
+    plaintext: Objects
+    encrypted: Objects
+
+
+def open_objects(settings: Settings, url: str | None = None) -> Parts:
     """The installation's own; or with `url`, another that the same credentials open."""
     url = url or settings.object_store or str(settings.installation.objects_dir)
     if not url.startswith("s3://"):
-        return _Directory(Path(url) / _LAYOUT, settings.disk_reserve_mib)
+        return Parts(*(_Directory(Path(url) / part, settings.disk_reserve_mib) for part in _PARTS))
     bucket, _, prefix = url.removeprefix("s3://").partition("/")
-    return Objects(S3Client(settings, bucket, f"{prefix}/{_LAYOUT}".lstrip("/")).store)
+    client = S3Client(settings, bucket, prefix.strip("/"))
+    return Parts(*(Objects(client.store, f"{part}/") for part in _PARTS))
 
 
 @contextmanager

@@ -74,7 +74,7 @@ class S3Client:
         }
         return S3Store(
             self._bucket,
-            prefix=self._prefix,
+            prefix=self._prefix or None,
             config={name: value for name, value in config.items() if value},  # type: ignore[arg-type]
             client_options={
                 "allow_http": (settings.s3_endpoint or "").startswith("http:"),

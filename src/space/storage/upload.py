@@ -2,16 +2,19 @@
 
 import hashlib
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
 from space.model.digests import digest_of_bytes
+from space.model.object_keys import ObjectKeys
 from space.storage import garbage
 from space.storage.chunks import SoundChunks
 from space.storage.cutting import MAX_CHUNK_BYTES, cut
+from space.storage.download import Found
+from space.storage.encryption import codec_for
 from space.storage.manifests import CHUNKS, Chunk, Entry, Manifest
 from space.storage.objects import Damaged, Objects, StoreError, Unreachable
 from space.storage.parallel import each, for_each
@@ -27,27 +30,63 @@ class Uploaded:
 
 
 def upload(
-    objects: Objects, key: str, contents: Mapping[str, Path], writer: garbage.Name, sound: SoundChunks
+    objects: Objects,
+    key: str,
+    contents: Mapping[str, Path],
+    keys: ObjectKeys | None,
+    writer: garbage.Name,
+    sound: SoundChunks,
 ) -> Uploaded:
-    """`contents` names files and whole directories, none of which may change meanwhile."""
+    """`contents` names files and whole directories, none of which may change meanwhile.
+
+    Without keys, it writes plaintext.
+    """
     paths = dict(contents)
     for name, top in contents.items():
         paths |= {f"{name}/{path.relative_to(top)}": path for path in top.rglob("*")}
     entries = {name: _describe(path) for name, path in sorted(paths.items())}
     manifest = Manifest(version=1, entries=entries)
-    places = {chunk.sha256: (paths[name], chunk) for name, entry in entries.items() for chunk in entry.chunks}
 
-    def store(place: tuple[Path, Chunk]) -> None:
-        path, chunk = place
-        if not sound.is_stored(objects, chunk):
-            data = _read(path, chunk.offset, chunk.size)
-            if hashlib.sha256(data).hexdigest() != chunk.sha256:
-                raise Damaged(f"{path.name} changed while it was being stored")
-            sound.store(objects, chunk, data)
+    def read(name: str, chunk: Chunk) -> bytes:
+        data = _read(paths[name], chunk.offset, chunk.size)
+        if hashlib.sha256(data).hexdigest() != chunk.sha256:
+            raise Damaged(f"{paths[name].name} changed while it was being stored")
+        return data
+
+    _write(objects, key, manifest, plain := manifest.encode(), read, keys, writer, sound)
+    return Uploaded(digest_of_bytes(plain), manifest.data_bytes)
+
+
+def copy(
+    source: Found, objects: Objects, key: str, keys: ObjectKeys, writer: garbage.Name, sound: SoundChunks
+) -> None:
+    """Under the current one of these keys, a chunk at a time. It takes no room on the host."""
+    _write(
+        objects, key, source.manifest, source.plain, lambda _, chunk: source.read(chunk), keys, writer, sound
+    )
+
+
+def _write(
+    objects: Objects,
+    key: str,
+    manifest: Manifest,
+    plain: bytes,
+    read: Callable[[str, Chunk], bytes],
+    keys: ObjectKeys | None,
+    writer: garbage.Name,
+    sound: SoundChunks,
+) -> None:
+    codec, entries = codec_for(keys), manifest.entries.items()
+    places = {codec.name_of(chunk): (name, chunk) for name, entry in entries for chunk in entry.chunks}
+
+    def store(place: tuple[str, Chunk]) -> None:
+        name, chunk = place
+        if not sound.is_stored(objects, chunk, codec):
+            sound.store(objects, chunk, codec, read(name, chunk))
 
     # See `garbage` for why these steps come in this order.
     with writer.uploading() as notice:
-        objects.put(notice, raw := manifest.encode())
+        objects.put(notice, raw := codec.encode_manifest(key, plain, set(places)))
         try:
             garbage.wait_for_sweeps(objects, notice, set(places))
             for_each(store, places.values())
@@ -55,11 +94,10 @@ def upload(
             if not objects.find(notice):
                 raise Unreachable("the upload took so long that its chunks may have been collected")
             objects.put(key, raw)
-            objects.settle(key.partition("/")[0])
+            objects.settle(key.rpartition("/")[0])
         finally:
             with suppress(StoreError):  # The next collection removes it, then.
                 objects.delete(notice)
-    return Uploaded(digest_of_bytes(raw), manifest.data_bytes)
 
 
 def _describe(path: Path) -> Entry:

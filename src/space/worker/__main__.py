@@ -65,7 +65,7 @@ async def serve(settings: Settings) -> None:
     template_files = TemplateFiles(templates, store)
     launcher = Launcher(machines, runtimes, template_files)
     base_snapshots = Bases(store.bases_dir, launcher, template_files, installation.certificate())
-    archive = Archive(settings, store, templates, runtimes)
+    archive = Archive(settings, store, templates, runtimes, set(catalog.tags.values()))
     pools = Pools(base_snapshots, machines, runtimes, archive.fetch_template, tasks)
     cache = Cache(settings, store, archive)
     sandboxes = Sandboxes(adopted, machines, runtimes, tasks, settings.guest_silence_s)

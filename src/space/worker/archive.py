@@ -4,7 +4,7 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
@@ -17,7 +17,7 @@ from space.images.templates import Templates
 from space.linux import files, hardware, libc
 from space.linux.processes import boot_id
 from space.model.buckets import Bucket
-from space.model.digests import digest_of, hex_of
+from space.model.digests import digest_of, digest_of_bytes, hex_of
 from space.model.environment import Digest, Environment, MissingArtifacts
 from space.model.errors import (
     CapacityUnavailable,
@@ -28,15 +28,16 @@ from space.model.errors import (
     NotFound,
 )
 from space.model.limits import MIB
+from space.model.object_keys import ObjectKeys
 from space.model.template import Manifest as Template
-from space.rpc.messages import MachineSpec, Stored
+from space.rpc.messages import MachineSpec, SnapshotId, Stored, VolumeId
 from space.settings import Settings
 from space.storage import garbage
-from space.storage.chunks import SoundChunks
-from space.storage.download import download, read_manifest
-from space.storage.manifests import ENVIRONMENTS, SNAPSHOTS, TEMPLATES, VOLUMES, Manifest
-from space.storage.objects import Damaged, Objects, StoreError, Unreachable, open_objects
-from space.storage.upload import Uploaded, upload
+from space.storage.download import Found, download_latest, read_manifest
+from space.storage.manifests import ENVIRONMENTS
+from space.storage.objects import Damaged, Missing, StoreError, Unreachable
+from space.storage.repository import Repository, published_keys, template_key
+from space.worker import object_keys
 from space.worker.environments import Runtimes
 from space.worker.store import Store
 
@@ -45,7 +46,6 @@ T = TypeVar("T")
 _COLLECT_AFTER_S = 5
 _COLLECT_EVERY_S = 3600
 _CHECK_EVERY_S = 3600
-_CLAIMS = "claims"
 _ENVIRONMENT = "environment.json"
 # A later format of volumes takes another number.
 _VOLUME = "files-1.tar"
@@ -54,7 +54,19 @@ logger = logging.getLogger(__name__)
 
 
 class Archive:
-    def __init__(self, settings: Settings, store: Store, templates: Templates, runtimes: Runtimes) -> None:
+    """Snapshots and volumes are stored under the keys of the call in progress: see `object_keys`."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        store: Store,
+        templates: Templates,
+        runtimes: Runtimes,
+        own_templates: Collection[str],
+    ) -> None:
+        self.pool_keys: dict[str, ObjectKeys] = {}
+        """By template, since pools fill outside any call."""
+        self._own_templates = own_templates
         self._settings = settings
         self._store = store
         self._templates = templates
@@ -65,8 +77,8 @@ class Archive:
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._has_garbage = asyncio.Event()
         self._has_cleared = False
-        self._sound = SoundChunks()
-        self._checked_at: dict[str, float] = {}
+        self._checked_at: dict[str, dict[str, float]] = {}
+        """By a template's digest or an environment's key, and then by the key of each copy."""
         # Not from the data directory, which may have been copied to another host. The nodes of a
         # cluster in containers share a kernel and have the same directory, but not the same /run.
         run = settings.installation.runtime_dir.stat()
@@ -74,95 +86,107 @@ class Archive:
         self._name = garbage.Name(f"{boot_id().replace('-', '')}{settings.installation.id}{node}")
 
     async def store_snapshot(self, snapshot_id: str, snapshot: Path, spec: MachineSpec) -> Stored:
+        keys = object_keys.required()
         # A copy of a stored snapshot needs neither to be on this host.
         if self._templates.has(spec.template):
-            await self._keep_template(spec.template)
+            await self._keep_template(spec.template, keys)
         if self._environments.path(spec.environment).exists():
-            await self._keep_stored(
-                _key(ENVIRONMENTS, spec.environment), partial(self._contents, spec.environment)
-            )
-        uploaded = await self._upload(
-            _key(SNAPSHOTS, snapshot_id), {path.name: path for path in snapshot.glob("[!.]*")}
-        )
+            contents = partial(self._contents, spec.environment)
+            await self._keep_stored(_environment_key(spec.environment), None, contents)
+        paths = {path.name: path for path in snapshot.glob("[!.]*")}
+        uploaded = await self._transfer(lambda: self._repository.store_snapshot(snapshot_id, paths, keys))
         return Stored(uploaded.digest, uploaded.data_bytes)
 
-    async def manifest_of(self, snapshot_id: str, digest: str) -> Manifest:
-        return await asyncio.to_thread(read_manifest, self._objects, _key(SNAPSHOTS, snapshot_id), digest)
+    async def manifest_of(self, snapshot_id: str, digest: str) -> Found:
+        keys = object_keys.required()
+        return await asyncio.to_thread(lambda: self._repository.find_snapshot(snapshot_id, digest, keys))
 
-    async def fetch_snapshot(self, snapshot_id: str, manifest: Manifest, target: Path) -> None:
-        await self._download(self._objects, _key(SNAPSHOTS, snapshot_id), manifest, target)
+    async def fetch_snapshot(self, snapshot_id: str, found: Found, target: Path) -> None:
+        find = partial(
+            self._repository.find_snapshot, snapshot_id, digest_of_bytes(found.plain), object_keys.required()
+        )
+        await self._download(found, find, target)
 
     async def delete_snapshot(self, snapshot_id: str) -> None:
-        await self._delete(_key(SNAPSHOTS, snapshot_id))
+        await self._delete(lambda: self._repository.delete_snapshot(snapshot_id))
 
     async def store_volume(self, volume_id: str, tar: Path) -> None:
         """It takes the place of the last, whole or not at all."""
-        await self._upload(_key(VOLUMES, volume_id), {_VOLUME: tar})
-        self._has_garbage.set()
+        keys = object_keys.required()
+        await self._replace(lambda: self._repository.store_volume(volume_id, {_VOLUME: tar}, keys))
 
     async def fetch_volume(self, volume_id: str, scratch: Path) -> Path:
-        key = _key(VOLUMES, volume_id)
-        while True:
-            manifest = await asyncio.to_thread(read_manifest, self._objects, key)
-            if _VOLUME not in manifest.entries:
-                raise Damaged(f"{key} was stored by a later release; upgrade Space")
-            self._require_room(key, manifest.data_bytes)
-            try:
-                await self._download(self._objects, key, manifest, scratch)
-                return scratch / _VOLUME
-            except Damaged:
-                # Its writer may have replaced it meanwhile.
-                if await asyncio.to_thread(read_manifest, self._objects, key) == manifest:
-                    raise
-                (scratch / _VOLUME).unlink()
+        find = partial(self._repository.find_volume, volume_id, object_keys.required())
+        found = await asyncio.to_thread(find)
+        self._require_room(volume_id, found.data_bytes)
+        await self._download(found, find, scratch)
+        if not (scratch / _VOLUME).is_file():
+            raise Damaged(f"{volume_id} was stored by a later release; upgrade Space")
+        return scratch / _VOLUME
 
     async def delete_volume(self, volume_id: str) -> None:
-        await self._delete(_key(VOLUMES, volume_id))
+        await self._delete(lambda: self._repository.delete_volume(volume_id))
+
+    async def reencrypt_snapshot(self, snapshot_id: SnapshotId, digest: Digest, keys: ObjectKeys) -> None:
+        await self._replace(lambda: self._repository.reencrypt_snapshot(snapshot_id, digest, keys))
+
+    async def reencrypt_volume(
+        self, volume_id: VolumeId, keys: ObjectKeys, may_be_plaintext: bool, is_saved: bool
+    ) -> None:
+        reencrypt = partial(self._repository.reencrypt_volume, volume_id, keys, may_be_plaintext)
+        with suppress(*([] if is_saved else [Missing])):
+            await self._replace(reencrypt)
+
+    async def reencrypt_template(self, digest: Digest, users: list[ObjectKeys]) -> None:
+        await self._replace(lambda: self._repository.reencrypt_template(digest, users, self._claimant()))
 
     async def delete_template(self, digest: str) -> None:
         """Unless another installation that shares the store has the same one."""
-        self._checked_at.pop(key := _key(TEMPLATES, digest), None)
-        await self._delete(self._claim(digest))
-        claims = await asyncio.to_thread(lambda: list(self._objects.listing(_CLAIMS)))
-        if not any(claim.key.startswith(_key(_CLAIMS, digest)) for claim in claims):
-            await self._delete(key)
+        self._checked_at.pop(digest, None)
+        await self._delete(lambda: self._repository.delete_template(digest, self._claimant()))
 
-    async def store_template(self, digest: Digest) -> None:
-        await self.fetch_template(digest)
-        self._checked_at.pop(_key(TEMPLATES, digest), None)
-        await self._keep_template(digest)
+    async def store_template(
+        self, digest: Digest, keys: ObjectKeys | None = None, is_published: bool = False
+    ) -> None:
+        await self.fetch_template(digest, keys)
+        self._checked_at.pop(digest, None)
+        await self._keep_template(digest, published_keys(digest) if is_published else keys)
 
-    async def import_template(self, digest: Digest, bucket: str) -> Template:
+    async def import_template(self, digest: Digest, bucket: str, keys: ObjectKeys) -> Template:
         try:
             source = Bucket.parse(bucket)
         except ValueError as error:
             raise InvalidRequest(f"bucket: {error}", field="bucket") from None
         if not any(Bucket.parse(url).holds(source) for url in self._settings.trusted_template_buckets):
             raise Forbidden(f"the setting trusted_template_buckets does not list {source}", field="bucket")
-        objects, key = open_objects(self._settings, str(source)), _key(TEMPLATES, digest)
-        # Even if it is here already, or a digest alone would get a caller another organization's template.
-        if not await asyncio.to_thread(objects.find, key):
-            raise NotFound(f"{source} has no template {digest}", field="digest")
-        await self._fetch_template(objects, digest)
+        find = partial(Repository(self._settings, self._name, str(source)).find_template, digest, None)
+        try:
+            # Even if it is here already, or a digest alone would open another organization's template.
+            await asyncio.to_thread(find)
+        except Missing:
+            raise NotFound(
+                f"{source} has no template {digest}; run `space template store` there first", field="digest"
+            ) from None
+        await self._fetch_template(digest, find)
         if (manifest := self._templates.manifest(digest)).architecture != hardware.architecture():
             raise FailedPrecondition("the template is for another architecture", field="digest")
-        await self.store_template(digest)
+        await self.store_template(digest, keys)
         return manifest
 
-    async def fetch_template(self, digest: str) -> None:
+    async def fetch_template(self, digest: str, keys: ObjectKeys | None = None) -> None:
         if not self._templates.has(digest):
-            await self._fetch_template(self._objects, digest)
+            keys = keys or object_keys.current() or self.pool_keys.get(digest)
+            await self._fetch_template(digest, partial(self._repository.find_template, digest, keys))
 
     async def fetch_needs(self, spec: MachineSpec) -> None:
         """What a snapshot of this spec needs. The environment must pass the same checks as the host's own."""
         await self.fetch_template(spec.template)
-        async with self._lock(key := _key(ENVIRONMENTS, spec.environment)):
+        async with self._lock(key := _environment_key(spec.environment)):
             with suppress(MissingArtifacts):
                 self._runtimes.get(spec.environment)
                 return
-            await self._fetch(
-                self._objects, key, lambda found: self._add_environment(spec.environment, found)
-            )
+            find = partial(read_manifest, self._repository.plaintext, key, None)
+            await self._fetch(find, partial(self._add_environment, spec.environment))
 
     async def collect_garbage(self) -> None:
         """Never returns."""
@@ -189,18 +213,18 @@ class Archive:
         """How many chunks it removed."""
         async with self._lock("sweep"):  # They would share one name in the store.
             await self._clear_earlier_runs()
-            return await asyncio.to_thread(lambda: garbage.collect(self._objects, self._name))
+            return await asyncio.to_thread(lambda: self._repository.collect())
 
     async def _clear_earlier_runs(self) -> None:
         """Once, but the store may be away when the worker starts."""
         if not self._has_cleared:
-            await asyncio.to_thread(lambda: garbage.clear_earlier_runs(self._objects, self._name))
+            await asyncio.to_thread(lambda: self._repository.clear_earlier_runs())
             self._has_cleared = True
 
     @cached_property
-    def _objects(self) -> Objects:
+    def _repository(self) -> Repository:
         """On first use: a store that is away must not keep sandboxes from running."""
-        return open_objects(self._settings)
+        return Repository(self._settings, self._name)
 
     def _lock(self, key: str) -> asyncio.Lock:
         return self._locks.setdefault(key, asyncio.Lock())
@@ -209,48 +233,60 @@ class Archive:
         if self._store.free_mib() < self._settings.disk_reserve_mib + size_bytes // MIB:
             raise CapacityUnavailable(f"the host's disk has no room for {key}", resource="disk")
 
-    async def _delete(self, key: str) -> None:
-        await asyncio.to_thread(lambda: self._objects.delete(key))
+    async def _delete(self, delete: Callable[[], None]) -> None:
+        await asyncio.to_thread(delete)
         self._has_garbage.set()
 
-    def _claim(self, digest: str) -> str:
+    async def _replace(self, write: Callable[[], object]) -> None:
+        await self._transfer(write)
+        self._has_garbage.set()
+
+    def _claimant(self) -> str:
         # By the authority, which is what an installation keeps when it is restored on another host.
-        return f"{_key(_CLAIMS, digest)}-{hex_of(digest_of(self._settings.installation.certificate()))[:16]}"
+        return hex_of(digest_of(self._settings.installation.certificate()))[:16]
 
-    async def _keep_template(self, digest: str) -> None:
-        if (key := _key(TEMPLATES, digest)) not in self._checked_at:
-            await asyncio.to_thread(lambda: self._objects.put(self._claim(digest), b""))
-        await self._keep_stored(key, partial(self._templates.contents, digest))
+    async def _keep_template(self, digest: str, keys: ObjectKeys | None) -> None:
+        if digest in self._own_templates:
+            keys = None  # It holds no organization's data, and all of them use it.
+        elif not keys:
+            raise HostError(f"template {digest} is not this host's own, and came without keys")
 
-    async def _keep_stored(self, key: str, contents: Callable[[], dict[str, Path]]) -> None:
+        def claim_and_list() -> dict[str, Path]:
+            self._repository.claim_template(digest, keys, self._claimant())
+            return self._templates.contents(digest)
+
+        await self._keep_stored(template_key(digest, keys), keys, claim_and_list, digest)
+
+    async def _keep_stored(
+        self, key: str, keys: ObjectKeys | None, contents: Callable[[], dict[str, Path]], digest: str = ""
+    ) -> None:
         """Now and then it goes over what is there, which mends any chunk that has been lost."""
         async with self._lock(key):
-            is_due = time.monotonic() > self._checked_at.get(key, -math.inf) + _CHECK_EVERY_S
-            if is_due or not await asyncio.to_thread(self._objects.find, key):
-                await self._upload(key, await asyncio.to_thread(contents))
-                self._checked_at[key] = time.monotonic()
+            checked_at = self._checked_at.setdefault(digest or key, {})
+            is_due = time.monotonic() > checked_at.get(key, -math.inf) + _CHECK_EVERY_S
+            if is_due or not await asyncio.to_thread(lambda: self._repository.has(key, keys)):
+                paths = await asyncio.to_thread(contents)
+                await self._transfer(lambda: self._repository.upload(key, paths, keys))
+                checked_at[key] = time.monotonic()
 
-    async def _upload(self, key: str, contents: dict[str, Path]) -> Uploaded:
-        return await self._transfer(lambda: upload(self._objects, key, contents, self._name, self._sound))
-
-    async def _fetch_template(self, objects: Objects, digest: str) -> None:
-        async with self._lock(key := _key(TEMPLATES, digest)):
+    async def _fetch_template(self, digest: str, find: Callable[[], Found]) -> None:
+        async with self._lock(digest):
             if not self._templates.has(digest):
-                await self._fetch(objects, key, lambda found: self._templates.add_from(digest, found))
+                await self._fetch(find, partial(self._templates.add_from, digest))
 
-    async def _fetch(self, objects: Objects, key: str, add: Callable[[Path], None]) -> None:
-        manifest = await asyncio.to_thread(read_manifest, objects, key)
+    async def _fetch(self, find: Callable[[], Found], add: Callable[[Path], None]) -> None:
+        found = await asyncio.to_thread(find)
         # Twice, and with the holes, since it is copied to its place.
-        self._require_room(key, 2 * sum(entry.size for entry in manifest.entries.values()))
+        self._require_room(found.key, 2 * sum(entry.size for entry in found.manifest.entries.values()))
         async with self._store.scratch() as scratch:
-            await self._download(objects, key, manifest, scratch)
+            await self._download(found, find, scratch)
             try:
                 await asyncio.to_thread(add, scratch)
             except (HostError, FileNotFoundError, IsADirectoryError):
-                raise Damaged(f"{key} in the object store does not hold what its name says") from None
+                raise Damaged(f"{found.key} in the object store does not hold what its name says") from None
 
-    async def _download(self, objects: Objects, key: str, manifest: Manifest, target: Path) -> None:
-        await self._transfer(lambda: download(objects, key, manifest, target))
+    async def _download(self, found: Found, find: Callable[[], Found], target: Path) -> None:
+        await self._transfer(lambda: download_latest(found, find, target))
 
     async def _transfer(self, move: Callable[[], T]) -> T:
         def move_and_trim() -> T:
@@ -280,5 +316,5 @@ class Archive:
         self._runtimes.admit(environment)
 
 
-def _key(shelf: str, name: str) -> str:
-    return f"{shelf}/{hex_of(name)}"
+def _environment_key(digest: str) -> str:
+    return f"{ENVIRONMENTS}/{hex_of(digest)}"

@@ -11,7 +11,7 @@ from space.model.errors import Conflict, GuestError, SpaceError
 from space.rpc.messages import Status, Turn
 from space.tasks import Tasks
 from space.telemetry import tracing
-from space.worker import berths
+from space.worker import berths, object_keys
 from space.worker.environments import Runtimes
 from space.worker.machine import RECORD_NAME, Machine
 from space.worker.machines import Machines
@@ -74,7 +74,7 @@ class Sandboxes:
                 del self._generations[next(iter(self._generations))]
             if resident:
                 resident.record.generation = turn.generation
-            with berths.using(turn.berth):
+            with berths.using(turn.berth), object_keys.using(turn.keys):
                 yield resident
 
     async def install(self, turn: Turn, machine: Machine) -> None:

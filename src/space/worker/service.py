@@ -15,11 +15,13 @@ from space.images.catalog import Catalog
 from space.images.templates import Templates
 from space.model.environment import Digest
 from space.model.errors import CapacityUnavailable, InvalidRequest, SpaceError
+from space.model.object_keys import ObjectKeys
 from space.model.shape import Shape
 from space.rpc.channel import Channel
 from space.rpc.messages import Berth, Description, MachineSpec, Pool, SandboxId, StartPath, Status, Turn
 from space.tasks import Tasks
 from space.telemetry import tracing
+from space.worker import object_keys
 from space.worker.archive import Archive
 from space.worker.blobs import Blobs
 from space.worker.environments import Runtimes
@@ -53,6 +55,7 @@ class Service:
         bench: Workbench,
         standing: Standing,
     ) -> None:
+        self._archive = archive
         self._blobs = blobs
         self._catalog = catalog
         self._templates = templates
@@ -70,7 +73,7 @@ class Service:
             self.connect,
             self.listen,
             self.memory_mib,
-            pools.warm,
+            self.warm,
             *(standing.pulse, standing.extend),
             *(
                 moves.pause,
@@ -82,6 +85,9 @@ class Service:
                 moves.forget,
             ),
             *(archive.store_template, archive.import_template, archive.sweep),
+            archive.reencrypt_snapshot,
+            archive.reencrypt_volume,
+            archive.reencrypt_template,
             *(volumes.mount_volumes, volumes.save_volumes, volumes.forget_volume),
             *(blobs.has_blob, blobs.read_blob, blobs.forget_blobs),
             *(bench.flatten, bench.import_archive, bench.export, bench.configure, bench.select, bench.place),
@@ -101,13 +107,23 @@ class Service:
             self._pools.describe(),
         )
 
-    async def set_pools(self, pools: list[Pool]) -> None:
+    async def set_pools(self, pools: list[Pool], keys: dict[str, ObjectKeys] | None = None) -> None:
+        self._archive.pool_keys = keys or {}
         self._pools.resize(pools)
 
+    async def warm(self, berth: Berth, spec: MachineSpec, keys: ObjectKeys | None = None) -> None:
+        with object_keys.using(keys):
+            await self._pools.warm(berth, spec)
+
     async def start(
-        self, sandbox_id: SandboxId, generation: int, spec: MachineSpec, berth: Berth | None = None
+        self,
+        sandbox_id: SandboxId,
+        generation: int,
+        spec: MachineSpec,
+        berth: Berth | None = None,
+        keys: ObjectKeys | None = None,
     ) -> StartPath:
-        return await self._moves.start(Turn(sandbox_id, generation, berth=berth), spec)
+        return await self._moves.start(Turn(sandbox_id, generation, berth=berth, keys=keys), spec)
 
     async def memory_mib(self, environment: Digest, shape: Shape) -> int:
         return self._runtimes.get(environment).memory_mib(shape)

@@ -17,6 +17,7 @@ from space.model.dockerfile.selectors import Selector
 from space.model.environment import Digest
 from space.model.errors import CapacityUnavailable, Conflict, InvalidRequest
 from space.model.limits import MIB
+from space.model.object_keys import ObjectKeys
 from space.model.template import Manifest
 from space.rpc.files import Files
 from space.rpc.messages import Made, Placing, SandboxId, Selected
@@ -83,15 +84,17 @@ class Workbench:
                 owner, lambda target, most: layers.flatten([tar], target, most, whiteouts=False)
             )
 
-    async def configure(self, template: Digest, manifest: Manifest) -> Made:
-        await self._archive.fetch_template(template)
+    async def configure(self, template: Digest, manifest: Manifest, keys: ObjectKeys) -> Made:
+        await self._archive.fetch_template(template, keys)
         original = self._templates.manifest(template)
         same = {name: getattr(original, name) for name in ("architecture", "rootfs", "min_disk_mib")}
         return await self._add(dataclasses.replace(manifest, **same), self._templates.rootfs(template))
 
-    async def select(self, owner: UUID, source: Digest, is_template: bool, selector: Selector) -> Selected:
+    async def select(
+        self, owner: UUID, source: Digest, is_template: bool, selector: Selector, keys: ObjectKeys
+    ) -> Selected:
         if is_template:
-            await self._archive.fetch_template(source)
+            await self._archive.fetch_template(source, keys)
         path = self._templates.rootfs(source) if is_template else self._blobs.get(owner, source)
         async with self._spool.store.scratch() as scratch:
             target = scratch / "selected"

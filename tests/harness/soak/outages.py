@@ -30,7 +30,7 @@ class Store:
 
     def count(self, folder):
         """MinIO keeps each object as a directory with this file."""
-        return len(list(self._directory.glob(f"{BUCKET}/v1/{folder}/*/xl.meta")))
+        return len(list(self._directory.glob(f"{BUCKET}/v[12]/{folder}/*/xl.meta")))
 
 
 def cause(server, store, disk, seed, longest_calm_s, over, count):

@@ -12,6 +12,7 @@ from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from space.model.errors import HostError
+from space.model.object_keys import ObjectKeys
 
 _FORMAT = b"\x01"
 _NONCE_BYTES = 12
@@ -48,6 +49,11 @@ class Keyring:
         """An organization's keys for one purpose, under the same ids. They reveal no other key."""
         label = f"{purpose} of {owner}".encode()
         return Keyring({key_id: hmac.digest(key, label, "sha256") for key_id, key in self.keys.items()})
+
+    def object_keys(self, owner: UUID) -> ObjectKeys:
+        """All that a worker is given. They open nothing in the database, and nothing of another's."""
+        derived = self.derive("objects", owner).keys
+        return ObjectKeys(owner, {key_id: key.hex() for key_id, key in derived.items()})
 
     def signatures(self, text: str) -> list[str]:
         """One under each key, the current one's first. Each has 128 bits, in hex."""

@@ -27,7 +27,7 @@ class DirectSubstrate:
         self._fleet = fleet
         self._settings = settings
         self._wanted: list[WantedPool] = []
-        self._told: dict[str, tuple[str | None, list[Pool]]] = {}
+        self._told: dict[str, tuple[str | None, list[Pool], object]] = {}
 
     async def begin(self) -> None:
         """For one host, where a pool that cannot be had should stop the server from starting."""
@@ -95,7 +95,8 @@ class DirectSubstrate:
             for pool in self._wanted
             if node.record.is_open and (offer := node.offer_like(pool.offer))
         ]
-        if self._told.get(node.name) != (told := (node.record.incarnation, pools)):
+        keys = {pool.template: pool.keys for pool in self._wanted if pools and pool.keys}
+        if self._told.get(node.name) != (told := (node.record.incarnation, pools, keys)):
             with suppress(SpaceError):
-                await node.worker.set_pools(pools)
+                await node.worker.set_pools(pools, keys)
                 self._told[node.name] = told

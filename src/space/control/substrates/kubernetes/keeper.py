@@ -19,6 +19,7 @@ from space.control.substrates.kubernetes.informer import Informer
 from space.control.substrates.kubernetes.orders import Orders
 from space.control.substrates.kubernetes.pods import POOL_LABEL, WARM_LABEL, Pod, pool_key
 from space.model.errors import ServiceUnavailable, SpaceError
+from space.model.object_keys import ObjectKeys
 from space.rpc.messages import MachineSpec
 from space.settings import Settings
 from space.tasks import Tasks
@@ -179,7 +180,7 @@ class Keeper:
                 and pod.name not in self._warming
             ):
                 self._warming.add(pod.name)
-                self._tasks.start(self._warm(pod, node, need), f"warming {pod.name}")
+                self._tasks.start(self._warm(pod, node, need, pool.keys), f"warming {pod.name}")
         if time.monotonic() < self._order_at:
             return
         for _ in range(pool.size - len(sound) - sum(order[0] == key for order in self._ordered.values())):
@@ -199,11 +200,11 @@ class Keeper:
             if await self._kubernetes.relabel(pod, {POOL_LABEL: None, WARM_LABEL: None}):
                 await self._kubernetes.delete(pod.name)
 
-    async def _warm(self, pod: Pod, node: Node, need: Need) -> None:
+    async def _warm(self, pod: Pod, node: Node, need: Need, keys: ObjectKeys | None) -> None:
         assert pod.berth
         incarnation, offer = node.record.incarnation, node.offer_like(need.offer) or need.offer
         try:
-            await node.worker.warm(pod.berth, replace(need.spec, environment=offer.environment))
+            await node.worker.warm(pod.berth, replace(need.spec, environment=offer.environment), keys)
             if (latest := self._informer.pods.get(pod.name)) and latest.pool:
                 await self._kubernetes.relabel(latest, {WARM_LABEL: incarnation})
         except ServiceUnavailable:

@@ -1,0 +1,189 @@
+"""Where snapshots, volumes and templates lie in the object store, and their move to the current key.
+
+Re-encryption takes no lock. A snapshot or a template never changes, so two writers write the same. A volume
+does, so each save is a new version, the highest counts, and a re-encrypted copy ranks just above its source.
+"""
+
+import hmac
+import re
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from uuid import UUID
+
+from space.model.digests import hex_of
+from space.model.object_keys import ObjectKeys
+from space.settings import Settings
+from space.storage import garbage
+from space.storage.chunks import SoundChunks
+from space.storage.download import Found, read_manifest
+from space.storage.manifests import SNAPSHOTS, TEMPLATES, VOLUMES
+from space.storage.objects import Missing, Objects, open_objects
+from space.storage.upload import Uploaded, copy, upload
+
+Contents = Mapping[str, Path]
+
+_CLAIMS = "claims"
+_VERSION = re.compile(r"(0|[1-9][0-9]*)-(0|[1-9][0-9]*)")
+
+
+class Repository:
+    def __init__(self, settings: Settings, writer: garbage.Name, url: str | None = None) -> None:
+        self.plaintext, self.encrypted = open_objects(settings, url)
+        self._writer = writer
+        self._sound = SoundChunks()
+
+    def upload(self, key: str, contents: Contents, keys: ObjectKeys | None) -> Uploaded:
+        return upload(self._part(keys), key, contents, keys, self._writer, self._sound)
+
+    def has(self, key: str, keys: ObjectKeys | None) -> bool:
+        return bool(self._part(keys).find(key))
+
+    def store_snapshot(self, snapshot_id: str, contents: Contents, keys: ObjectKeys) -> Uploaded:
+        return self.upload(f"{SNAPSHOTS}/{snapshot_id}", contents, keys)
+
+    def find_snapshot(self, snapshot_id: str, digest: str, keys: ObjectKeys) -> Found:
+        """The digest vouches for plaintext too."""
+        key = f"{SNAPSHOTS}/{snapshot_id}"
+        return self._first([(key, keys), (key, None)], digest)
+
+    def reencrypt_snapshot(self, snapshot_id: str, digest: str, keys: ObjectKeys) -> None:
+        found = self.find_snapshot(snapshot_id, digest, keys)
+        self._reencrypt(found, found.key, keys)
+        self._delete_plaintext(found.key)
+
+    def delete_snapshot(self, snapshot_id: str) -> None:
+        for objects in (self.plaintext, self.encrypted):
+            objects.delete(f"{SNAPSHOTS}/{snapshot_id}")
+
+    def store_volume(self, volume_id: str, contents: Contents, keys: ObjectKeys) -> Uploaded:
+        """It takes the place of the last, whole or not at all."""
+        # The clock too, since a listing can miss a version that is just being re-encrypted.
+        saves = [time.time_ns(), *(save + 1 for save, _ in self._versions(volume_id))]
+        uploaded = self.upload(_version_key(volume_id, max(saves), 0), contents, keys)
+        self._delete_versions(volume_id, self._versions(volume_id)[:-1])
+        return uploaded
+
+    def find_volume(self, volume_id: str, keys: ObjectKeys) -> Found:
+        """Never in plaintext, for which nothing would vouch."""
+        return self._newest(volume_id, keys)[0]
+
+    def reencrypt_volume(self, volume_id: str, keys: ObjectKeys, may_be_plaintext: bool) -> None:
+        plaintext_key, source = f"{VOLUMES}/{volume_id}", None
+        if may_be_plaintext and not self._versions(volume_id):
+            with suppress(Missing):
+                source = read_manifest(self.plaintext, plaintext_key, None), (0, 0)
+        found, (save, copies) = source or self._newest(volume_id, keys)
+        self._reencrypt(found, _version_key(volume_id, save, copies + 1), keys)
+        self._delete_versions(volume_id, self._versions(volume_id)[:-1])
+        self._delete_plaintext(plaintext_key)
+
+    def delete_volume(self, volume_id: str) -> None:
+        self.plaintext.delete(f"{VOLUMES}/{volume_id}")
+        self._delete_versions(volume_id, self._versions(volume_id))
+
+    def claim_template(self, digest: str, keys: ObjectKeys | None, claimant: str) -> None:
+        """So that no other installation that shares the store removes it."""
+        self._part(keys).put(f"{_CLAIMS}/{_name(digest) if keys else hex_of(digest)}-{claimant}", b"")
+
+    def find_template(self, digest: str, keys: ObjectKeys | None) -> Found:
+        """The organization's own, or one that is open to all. The caller checks it against the digest."""
+        tried = [*([keys] if keys else []), None, published_keys(digest)]
+        try:
+            return self._first([(template_key(digest, each), each) for each in tried])
+        except Missing:
+            raise Missing(f"the object store has no template {digest}") from None
+
+    def reencrypt_template(self, digest: str, users: list[ObjectKeys], claimant: str) -> None:
+        """Each organization gets its own copy."""
+        for keys in users:
+            try:
+                found = self.find_template(digest, keys)
+            except Missing:  # One host stores it only with a snapshot.
+                continue
+            self.claim_template(digest, keys, claimant)
+            self._reencrypt(found, template_key(digest, keys), keys)
+        if self._release(self.plaintext, hex_of(digest), claimant):
+            self._delete_plaintext(template_key(digest, None))
+
+    def delete_template(self, digest: str, claimant: str) -> None:
+        if self._release(self.plaintext, hex_of(digest), claimant):
+            self.plaintext.delete(template_key(digest, None))
+        if self._release(self.encrypted, _name(digest), claimant):
+            for listed in list(self.encrypted.listing(f"{TEMPLATES}/{_name(digest)}")):
+                self.encrypted.delete(listed.key)
+
+    def clear_earlier_runs(self) -> None:
+        for objects in (self.encrypted, self.plaintext):
+            garbage.clear_earlier_runs(objects, self._writer)
+
+    def collect(self) -> int:
+        """How many chunks it removed."""
+        try:
+            removed = garbage.collect(self.encrypted, self._writer)
+        finally:  # A damaged manifest there must not keep plaintext here.
+            plain = garbage.collect(self.plaintext, self._writer)
+        return removed + plain
+
+    def _part(self, keys: ObjectKeys | None) -> Objects:
+        return self.encrypted if keys else self.plaintext
+
+    def _first(self, places: list[tuple[str, ObjectKeys | None]], digest: str | None = None) -> Found:
+        def read(key: str, keys: ObjectKeys | None) -> Found:
+            return read_manifest(self._part(keys), key, keys, digest)
+
+        for place in places:
+            with suppress(Missing):
+                return read(*place)
+        return read(*places[0])  # It may have been encrypted between two looks.
+
+    def _reencrypt(self, found: Found, key: str, keys: ObjectKeys) -> None:
+        if found.codec.key_id != keys.current:
+            copy(found, self.encrypted, key, keys, self._writer, self._sound)
+        else:  # Whoever wrote it may have died before it was durable, and its source is about to go.
+            self.encrypted.settle(found.key.rpartition("/")[0])
+
+    def _delete_plaintext(self, key: str) -> None:
+        self.plaintext.delete(key)
+        self.plaintext.settle(key.rpartition("/")[0])
+
+    def _release(self, objects: Objects, name: str, claimant: str) -> bool:
+        """Whether no installation claims the template any more."""
+        objects.delete(f"{_CLAIMS}/{name}-{claimant}")
+        return not any(claim.key.startswith(f"{_CLAIMS}/{name}") for claim in objects.listing(_CLAIMS))
+
+    def _newest(self, volume_id: str, keys: ObjectKeys) -> tuple[Found, tuple[int, int]]:
+        for _ in range(3):  # It may be replaced during a listing, or just after.
+            for version in self._versions(volume_id)[-1:]:
+                with suppress(Missing):
+                    return read_manifest(self.encrypted, _version_key(volume_id, *version), keys), version
+        raise Missing(f"the object store has no {VOLUMES}/{volume_id}")
+
+    def _versions(self, volume_id: str) -> list[tuple[int, int]]:
+        """Oldest first. Each is the number of a save, and how often that has been re-encrypted."""
+        folder = f"{VOLUMES}/{volume_id}"
+        names = (listed.key.removeprefix(f"{folder}/") for listed in self.encrypted.listing(folder))
+        return sorted((int(match[1]), int(match[2])) for match in map(_VERSION.fullmatch, names) if match)
+
+    def _delete_versions(self, volume_id: str, versions: list[tuple[int, int]]) -> None:
+        for version in versions:
+            self.encrypted.delete(_version_key(volume_id, *version))
+
+
+def template_key(digest: str, keys: ObjectKeys | None) -> str:
+    return f"{TEMPLATES}/{_name(digest)}/{keys.owner}" if keys else f"{TEMPLATES}/{hex_of(digest)}"
+
+
+def published_keys(digest: str) -> ObjectKeys:
+    """For the copy that another installation can register: the digest is all that it is given."""
+    return ObjectKeys(UUID(int=0), {"digest": hmac.digest(digest.encode(), b"key", "sha256").hex()})
+
+
+def _name(digest: str) -> str:
+    """Not the digest itself, which opens the published copy."""
+    return hmac.digest(digest.encode(), b"name", "sha256").hex()
+
+
+def _version_key(volume_id: str, save: int, copies: int) -> str:
+    return f"{VOLUMES}/{volume_id}/{save}-{copies}"

@@ -1,0 +1,32 @@
+"""The keys of the organization that the call in progress is for. `Sandboxes.in_turn` sets them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+from space.model.errors import HostError
+from space.model.object_keys import ObjectKeys
+
+_CURRENT: ContextVar[ObjectKeys | None] = ContextVar("object_keys", default=None)
+
+
+@contextmanager
+def using(keys: ObjectKeys | None) -> Iterator[None]:
+    """A task that is started in the block has them too."""
+    token = _CURRENT.set(keys)
+    try:
+        yield
+    finally:
+        _CURRENT.reset(token)
+
+
+def current() -> ObjectKeys | None:
+    return _CURRENT.get()
+
+
+def required() -> ObjectKeys:
+    if not (keys := current()):
+        raise HostError(
+            "the call came without its organization's keys", hint="Run one release on every host."
+        )
+    return keys
