@@ -4,11 +4,14 @@ import pytest
 
 from space.model.runtimes import Isolation
 
-# What repeats an operation many times takes minutes under emulation.
+# What repeats an operation many times, or moves much data, takes minutes under emulation.
 _REPETITIVE = {
     "test_a_counter_and_unsynced_files_come_through_twenty_rounds",
+    "test_a_cut_write_leaves_the_old_file_whoever_owns_it",
     "test_a_fork_has_its_parents_processes_and_its_own_identity",
     "test_a_kernel_upgrade_costs_a_suspended_sandbox_no_file",
+    "test_a_suspension_fails_an_upload_and_the_wake_has_none_of_it",
+    "test_an_archive_is_unpacked_whole_or_not_at_all",
     "test_each_append_beside_saves_is_applied_once",
     "test_output_that_nobody_reads_is_kept_whole_and_is_no_part_of_the_files",
     "test_the_exit_never_overtakes_short_output",

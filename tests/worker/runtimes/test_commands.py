@@ -92,9 +92,9 @@ def test_a_command_runs_on_with_no_reader(sandbox):
 
 def test_output_that_nobody_reads_is_kept_whole_and_is_no_part_of_the_files(create):
     sandbox = create(memory_mib=128, disk_mib=1024)  # It keeps 5 MiB in memory.
-    process = sandbox.start("seq 1500000; echo done >&2")
+    process = sandbox.start("touch /before; seq 1500000; echo done >&2")
     eventually(lambda: not sandbox.processes(), "its end")
-    assert sandbox.run("find / /.space -xdev -maxdepth 2 -type f -mmin -10 -size +1M").stdout == ""
+    assert sandbox.run("find / /.space -xdev -maxdepth 2 -type f -newer /before -size +1M").stdout == ""
     [child] = sandbox.fork()
     for result in (process.wait(), child.process(process.id).wait()):
         assert result.stdout == "".join(f"{number}\n" for number in range(1, 1_500_001))

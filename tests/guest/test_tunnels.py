@@ -1,0 +1,23 @@
+import asyncio
+import socket
+import struct
+
+from space.guest import protocol, tunnels
+
+
+def test_a_tunnel_outlasts_the_hosts_half_close_and_ends_once_the_host_has_gone(monkeypatch):
+    monkeypatch.setattr(protocol, "HEARTBEAT_S", 1)
+
+    async def check(port, agent):
+        with socket.create_connection(agent.getsockname()) as host:
+            reader, writer = await asyncio.open_connection(sock=agent.accept()[0])
+            carrying = asyncio.ensure_future(tunnels.tunnel({"port": port.getsockname()[1]}, reader, writer))
+            host.shutdown(socket.SHUT_WR)
+            assert not (await asyncio.wait([carrying], timeout=1.2))[0]
+            host.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        async with asyncio.timeout(60):
+            await carrying
+        writer.transport.abort()
+
+    with socket.create_server(("127.0.0.1", 0)) as silent, socket.create_server(("127.0.0.1", 0)) as agent:
+        asyncio.run(check(silent, agent))
