@@ -8,6 +8,9 @@ from pathlib import Path
 
 from space.guest.writing import NEW_PREFIX, REPLACING_PREFIX, naming, temporary_name
 
+# In a deeper one, a temporary name may not fit in a path where the real one does.
+_MAX_DIRECTORY_BYTES = 4096 - 32
+
 
 class Staging:
     """Each temporary name follows from the real one, and they are kept as text: there may be millions."""
@@ -63,7 +66,10 @@ class Staging:
 
     def _temporary(self, path: Path, is_replacing: bool) -> Path:
         prefix = REPLACING_PREFIX if is_replacing else NEW_PREFIX
-        return path.parent / f"{prefix}{hash(self._salt + path.name) % 2**64:016x}"
+        directory, rest = path.parent, path.name
+        while len(bytes(directory)) > _MAX_DIRECTORY_BYTES:
+            directory, rest = directory.parent, f"{directory.name}/{rest}"
+        return directory / f"{prefix}{hash(self._salt + rest) % 2**64:016x}"
 
     def _pairs(self) -> Iterator[tuple[Path, Path]]:
         start = 0
