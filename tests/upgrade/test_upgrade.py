@@ -3,6 +3,7 @@
 import json
 import os
 import secrets
+from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -36,11 +37,31 @@ def upgraded(request, data_dirs, tmp_path_factory):
         with lab.host.entered():
             release.cli("up", "--detach")
             made = json.loads(release.python(Path(__file__).with_name("before.py"), runtime))
+            assert readable_in_store(server, made["markers"]) >= {"template", "volume", "file"}
+            assert readable_in_database(server, made["markers"]) == {"env"}
             release.cli("down")
         server.cli("setup")
         with lab.host.entered():
             server.up()
             yield SimpleNamespace(server=server, lab=lab, **made)
+
+
+def readable_in_store(server, markers):
+    """The names of the markers that anyone can find there."""
+    found = set()
+    for path in server.installation.objects_dir.rglob("*"):
+        with suppress(IsADirectoryError, FileNotFoundError):
+            content = path.read_bytes()
+            if content.startswith(zstandard.FRAME_HEADER):
+                content = zstandard.decompress(content)
+            found |= {name for name, marker in markers.items() if marker.encode() in content}
+    return found
+
+
+def readable_in_database(server, markers):
+    tables = server.sql("SELECT tablename FROM pg_tables WHERE schemaname = 'public'")
+    rows = "".join(row[0] for (table,) in tables for row in server.sql(f"SELECT t::text FROM {table} t"))
+    return {name for name, marker in markers.items() if marker in rows or marker.encode().hex() in rows}
 
 
 def listing(upgraded, sandbox, directory):
@@ -87,19 +108,13 @@ def assert_leaves_its_volume(upgraded, writer, volume):
 
 def test_no_plaintext_is_left(upgraded):
     """First, so that the others open what has been encrypted."""
-    server, markers = upgraded.server, [marker.encode() for marker in upgraded.markers.values()]
+    server = upgraded.server
     eventually(lambda: not server.sql("SELECT FROM reencryptions"), "every object to be encrypted")
     server.cli("admin", "gc")
     plaintext = server.installation.objects_dir / "v1"
     assert not [path for shelf in ("snapshots", "volumes") for path in plaintext.glob(f"{shelf}/*")]
-    chunks = list(plaintext.glob("chunks/*"))
-    assert chunks  # The environment's.
-    for chunk in chunks:
-        content = zstandard.decompress(chunk.read_bytes())
-        assert not any(marker in content for marker in markers)
-    for (table,) in server.sql("SELECT tablename FROM pg_tables WHERE schemaname = 'public'"):
-        rows = str(server.sql(f"SELECT t::text FROM {table} t")).encode()
-        assert not any(marker in rows for marker in markers), table
+    assert readable_in_store(server, upgraded.markers) == set()
+    assert readable_in_database(server, upgraded.markers) == set()
     assert server.stored("volumes")
 
 
