@@ -3,6 +3,7 @@
 import gc
 import os
 import sys
+import warnings
 from importlib import import_module
 from pathlib import Path
 from typing import Annotated
@@ -78,6 +79,7 @@ def admin_main() -> None:
 
 
 def _run(root: typer.Typer, name: str) -> None:
+    warnings.formatwarning = lambda message, *_, **__: f"space: {printable(str(message), 2000)}\n"
     try:
         root(prog_name=name)
     except SpaceError as error:

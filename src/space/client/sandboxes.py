@@ -1,6 +1,7 @@
 """The SDK's logic for sandboxes."""
 
 import time
+import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import timedelta
@@ -164,6 +165,8 @@ async def wait(http: Http, accepted: dict[str, Any]) -> dict[str, Any]:
             if time.monotonic() > deadline:
                 raise
     if not operation["terminal_error"]:
+        if warning := operation["result"].get("controller_response", {}).get("warning"):
+            warnings.warn(warning, RuntimeWarning, stacklevel=1)
         return dict(operation["result"])
     error = SpaceError.from_json(operation["terminal_error"])
     if isinstance(error, CapacityUnavailable | Conflict | FailedPrecondition):

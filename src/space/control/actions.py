@@ -142,8 +142,8 @@ class Actions:
         snapshot = await self._snapshot(held.operation.snapshot_id)
         if not snapshot.digest and snapshot.state != "ready":
             raise OperationFailed("the sandbox that it is a fork of could not be saved")
-        await self._restore_machine(held, snapshot, is_new=True)
-        return Outcome({"start": StartPath.RESTORE}, snapshot.id if snapshot.digest else None, snapshot.offer)
+        response = {"start": StartPath.RESTORE, **await self._restore_machine(held, snapshot, is_new=True)}
+        return Outcome(response, snapshot.id if snapshot.digest else None, snapshot.offer)
 
     async def _start_afresh(self, held: Claim) -> Outcome:
         sandbox = held.sandbox
@@ -158,15 +158,20 @@ class Actions:
         await self._mounts.mount(held, await self._node(held))
         return outcome
 
-    async def _restore_machine(self, held: Claim, snapshot: Snapshot, *, is_new: bool) -> None:
-        async def restore(seat: Seat) -> None:
+    async def _restore_machine(self, held: Claim, snapshot: Snapshot, *, is_new: bool) -> dict[str, str]:
+        """What the caller should be warned of."""
+
+        async def restore(seat: Seat) -> bool:
             await self._placement.note_copy(snapshot, seat.node)
-            await seat.node.worker.restore(replace(held.turn, berth=seat.berth), snapshot.saved, is_new)
+            return await seat.node.worker.restore(replace(held.turn, berth=seat.berth), snapshot.saved, is_new)
 
         # A fork's is not stored, so its children start beside it.
         only_on = None if snapshot.digest or not snapshot.nodes else snapshot.nodes[-1]
         need = Need(snapshot.spec, snapshot.offer, False, only_on, snapshot.nodes)
-        await self._placement.put(held, need, restore)
+        if await self._placement.put(held, need, restore):
+            return {}
+        await self._mounts.mount(held, await self._node(held))
+        return {"warning": "the sandbox has its files and none of its processes, which could not be saved"}
 
     async def _update(self, held: Claim) -> Outcome:
         if held.from_state not in lifecycle.WITHOUT_MACHINE or held.sandbox.frozen_from:
@@ -178,11 +183,11 @@ class Actions:
         return Outcome()
 
     async def _suspend(self, held: Claim) -> Outcome:
-        snapshot_id = await self._save(held, stays_paused=True, is_durable=True)
+        snapshot_id, warning = await self._save(held, stays_paused=True, is_durable=True)
         # It is safe now, so nothing may fail the operation. The observer removes whatever this leaves.
         with suppress(SpaceError):
             await self._remove(held)
-        return Outcome(snapshot_id=snapshot_id)
+        return Outcome(warning, snapshot_id)
 
     async def _wake(self, held: Claim) -> Outcome:
         if held.from_state == State.SUSPENDED:
@@ -195,9 +200,9 @@ class Actions:
     async def _restore(self, held: Claim) -> Outcome:
         snapshot = await self._snapshot(held.operation.snapshot_id or held.sandbox.snapshot_id)
         # Until the grant, the guest's connections wait unanswered: none is refused, and none gets through.
-        await self._restore_machine(held, snapshot, is_new=False)
+        warning = await self._restore_machine(held, snapshot, is_new=False)
         await self._connect(held, is_new=False)
-        return Outcome({}, snapshot.id, snapshot.offer)
+        return Outcome(warning, snapshot.id, snapshot.offer)
 
     async def _start(self, held: Claim) -> Outcome:
         sandbox, offer = held.sandbox, Offer(**held.operation.arguments["offer"])
@@ -222,24 +227,24 @@ class Actions:
         return outcome
 
     async def _checkpoint(self, held: Claim) -> Outcome:
-        snapshot_id = await self._save(held, stays_paused=False, is_durable=True)
+        snapshot_id, warning = await self._save(held, stays_paused=False, is_durable=True)
         # A suspended sandbox stays in its own.
         return Outcome(
-            {"snapshot_id": snapshot_id}, None if held.from_state == State.SUSPENDED else snapshot_id
+            {"snapshot_id": snapshot_id, **warning}, None if held.from_state == State.SUSPENDED else snapshot_id
         )
 
     async def _fork(self, held: Claim) -> Outcome:
         """All of the children run, or none is left."""
         async with self._database.connection() as connection:
             children = await operations.of_batch(connection, held.operation.id)
-        await self._save(held, stays_paused=False, is_durable=False)
+        _, warning = await self._save(held, stays_paused=False, is_durable=False)
         for child in children:
             self._drive(child.sandbox_id)
         children = await self._news.wait_all(children, None)
         if not all(child.completed_at for child in children):
             raise ServiceUnavailable("the database is unavailable")
         if not (error := next((child.error for child in children if child.error), None)):
-            return Outcome()
+            return Outcome(warning)
         async with self._database.transaction() as connection:
             ids = [child.sandbox_id for child in children]
             removals = await operations.add_deletes(connection, await sandboxes.lock_all(connection, ids))
@@ -258,11 +263,11 @@ class Actions:
             await self._gateways.of(node).drop(held.sandbox)
         await self._placement.vacate(held)
 
-    async def _save(self, held: Claim, *, stays_paused: bool, is_durable: bool) -> str:
-        """The operation's snapshot, once it is ready. If that fails, the sandbox goes on as it was."""
+    async def _save(self, held: Claim, *, stays_paused: bool, is_durable: bool) -> tuple[str, dict[str, str]]:
+        """The operation's snapshot once it is ready, and any warning. If it fails, the sandbox goes on."""
         snapshot = await self._snapshot(held.operation.snapshot_id)
         if snapshot.state != "creating":
-            return snapshot.id
+            return snapshot.id, {}
         source = (
             await self._snapshot(held.sandbox.snapshot_id) if held.from_state == State.SUSPENDED else None
         )
@@ -273,7 +278,9 @@ class Actions:
                 await self._placement.note_copy(source, node)
             else:
                 await node.worker.pause(held.turn)
-            await node.worker.capture(held.turn, snapshot.id, source.saved if source else None)
+            why = await node.worker.capture(held.turn, snapshot.id, source.saved if source else None)
+            if why and held.operation.arguments.get("cause") == "idle":
+                raise FailedPrecondition(f"an idle sandbox is not suspended without its processes: {why}")
             if not stays_paused and held.from_state == State.RUNNING:
                 await node.worker.resume(held.turn)
             stored = await node.worker.store(held.turn, snapshot.id) if is_durable else None
@@ -284,7 +291,7 @@ class Actions:
             raise
         async with self._database.connection() as connection:
             await snapshots.mark_ready(connection, snapshot.id, held.sandbox, stored)
-        return snapshot.id
+        return snapshot.id, {"warning": f"the files were saved, and not the processes: {why}"} if why else {}
 
     async def _connect(self, held: Claim, *, is_new: bool) -> None:
         """Gives a new machine its network. Without the gateway it has none, and gets it once that is back."""

@@ -82,7 +82,7 @@ def _qemu(workshop: Workshop) -> None:
 
 def _gvisor(workshop: Workshop) -> Path:
     """Not `install`, which would choose by what runs on this host."""
-    _ = workshop.system_tree
+    _ = workshop.system_erofs
     *preferred, last = gvisor.sources(_aside(workshop))
     for source in preferred:
         try:

@@ -1,23 +1,22 @@
-"""Read-only images of a template beside the system, for a guest that has no disks."""
+"""The read-only root in which a guest that has no disks begins: the system, and places to mount on."""
 
 from pathlib import Path
 
 from space.linux.commands import run
 from space.linux.jail import Jail
+from space.model.limits import MAX_MOUNTS
 
-_MOUNT_POINTS = ("dev", "disk", "proc", "root", "sys", "tmp")
+_MOUNT_POINTS = ("dev", "proc", "root", "sys", "tmp", *(f"volume{index}" for index in range(MAX_MOUNTS)))
+# So that every host makes the same image of the same system.
+_REPRODUCIBLE = ("-T0", "-U00000000-0000-0000-0000-000000000000")
 
 
-def make_erofs(template: Path, system: Path, target: Path) -> None:
+def make_erofs(system: Path, target: Path) -> None:
     target.touch()
-    # Jailed, because a template's tree is its author's text.
-    jail = Jail().host_programs().own_processes().options("--unshare-net").scratch("/tmp")
-    jail.read(template, "/tree/template").read(system, "/tree/.space").write(target, "/image")
+    jail = Jail().host_programs().own_processes().scratch("/tmp")
+    jail.read(system, "/tree/.space").write(target, "/image")
     for name in _MOUNT_POINTS:
         jail.options("--dir", f"/tree/{name}")
     # gVisor maps only data that is not inline, and reads no extended attributes.
-    run(
-        jail.command(["mkfs.erofs", "-Enoinline_data", "-x-1", "/image", "/tree"]),
-        timeout_s=1800,
-        name="mkfs.erofs",
-    )
+    mkfs = ["mkfs.erofs", "-Enoinline_data", "-x-1", *_REPRODUCIBLE, "/image", "/tree"]
+    run(jail.command(mkfs), timeout_s=300, name="mkfs.erofs")

@@ -10,9 +10,9 @@ from space.model.limits import MIB
 def make_ext4(
     tree: Path, target: Path, size_mib: int, *, read_only: bool = False, offset_mib: int = 0
 ) -> None:
-    """With an offset, it goes after what the image already holds."""
-    with target.open("r+b" if offset_mib else "xb") as image:
-        image.truncate((offset_mib + size_mib) * MIB)
+    """That part of the image must hold nothing yet."""
+    with target.open("ab") as image:
+        image.truncate(max(image.tell(), (offset_mib + size_mib) * MIB))
     # Jailed, because a template's tree is its author's text.
     jail = (
         Jail()
@@ -31,3 +31,10 @@ def make_ext4(
         *("/image", f"{size_mib}m"),
     ]
     run(jail.command(mkfs), timeout_s=1800, name="mkfs.ext4")
+
+
+def repair_ext4(image: Path, offset_mib: int) -> None:
+    """Replays the journal, and checks the whole filesystem only if the kernel has met an error in it."""
+    jail = Jail().host_programs().own_processes().options("--unshare-net").write(image, "/image")
+    check = f"e2fsck -y '/image?offset={offset_mib * MIB}' || [ $? -lt 4 ]"  # Below 4, all is mended.
+    run(jail.command(["sh", "-c", check]), timeout_s=1800, name="e2fsck")

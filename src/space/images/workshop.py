@@ -10,6 +10,7 @@ from space.images import kernel, system
 from space.images.artifacts import Artifacts
 from space.images.cache import Cache, Progress, source_digest, stamp
 from space.images.debian import Debian, debian_architecture
+from space.images.erofs import make_erofs
 from space.model.errors import HostError
 from space.settings import Settings
 
@@ -58,8 +59,8 @@ class Workshop:
         return self.artifacts.add(self.cache.get("initramfs", inputs, "Building the initramfs", build))
 
     @cached_property
-    def system_tree(self) -> str:
-        return self.artifacts.add(self._system)
+    def system_erofs(self) -> str:
+        return self.artifacts.add(self.derive("system-erofs", self._system, make_erofs))
 
     @cached_property
     def system_image(self) -> str:

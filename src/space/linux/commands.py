@@ -18,6 +18,12 @@ _LOGIN = re.compile(r"(?<=://)\S*@")  # A tool may quote the URL of a proxy or a
 Argv = Sequence[str | Path]
 
 
+class CommandFailed(HostError):
+    """Its message has only the tool's last words."""
+
+    output = ""
+
+
 def find(program: str) -> str | None:
     return shutil.which(program, path=PATH)
 
@@ -49,7 +55,9 @@ def run(
     except subprocess.TimeoutExpired:
         raise HostError(f"{name} did not finish within {timeout_s:g} s") from None
     if done.returncode:
-        last_lines = (done.stderr or done.stdout).decode(errors="replace").strip().splitlines()[-8:]
-        said = "".join(f"\n  {printable(_LOGIN.sub('', line))}" for line in last_lines)
-        raise HostError(f"{name} failed with exit code {done.returncode}{said}")
+        output = _LOGIN.sub("", (done.stderr or done.stdout).decode(errors="replace"))
+        said = "".join(f"\n  {printable(line)}" for line in output.strip().splitlines()[-8:])
+        failure = CommandFailed(f"{name} failed with exit code {done.returncode}{said}")
+        failure.output = output
+        raise failure
     return done.stdout

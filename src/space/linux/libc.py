@@ -2,11 +2,18 @@
 
 import ctypes
 import os
+import struct
 from pathlib import Path
 
 from space.linux.hardware import architecture
 
-CLONE_NEWNET = 0x40000000
+CLONE_NEWNET, CLONE_NEWNS = 0x40000000, 0x20000
+MS_NOSUID, MS_NODEV, MS_NOATIME, MS_BIND, MS_REC, MS_PRIVATE = 2, 4, 1024, 4096, 16384, 1 << 18
+_MNT_DETACH = 2
+# The same on every architecture. glibc has wrappers only from 2.36.
+_OPEN_TREE, _MOVE_MOUNT, _MOUNT_SETATTR = 428, 429, 442
+_AT_FDCWD, _AT_EMPTY_PATH = -100, 0x1000
+_OPEN_TREE_CLONE, _MOVE_MOUNT_F_EMPTY_PATH, _MOUNT_ATTR_IDMAP = 1, 4, 0x100000
 _PR_SET_DUMPABLE = 4
 _M_ARENA_MAX = -8
 
@@ -24,6 +31,27 @@ def unshare(flags: int) -> None:
 
 def setns(fd: int, kind: int) -> None:
     _check(_libc.setns(fd, kind))
+
+
+def mount(source: str, target: Path, kind: str, flags: int, options: str = "") -> None:
+    arguments = (os.fsencode(source), bytes(target), kind.encode(), ctypes.c_ulong(flags), options.encode())
+    _check(_libc.mount(*arguments), f"mount {kind or source}")
+
+
+def unmount(target: Path) -> None:
+    """With all that is below it. Whoever has a file open there keeps it."""
+    _check(_libc.umount2(bytes(target), _MNT_DETACH))
+
+
+def bind_idmapped(point: Path, user_namespace: int) -> None:
+    """Covers a mount with a copy in which each owner on the disk is that id of the namespace."""
+    _check(tree := _libc.syscall(_OPEN_TREE, _AT_FDCWD, bytes(point), _OPEN_TREE_CLONE | os.O_CLOEXEC))
+    try:
+        change = struct.pack("4Q", _MOUNT_ATTR_IDMAP, 0, 0, user_namespace)
+        _check(_libc.syscall(_MOUNT_SETATTR, tree, b"", _AT_EMPTY_PATH, change, ctypes.c_size_t(len(change))))
+        _check(_libc.syscall(_MOVE_MOUNT, tree, b"", _AT_FDCWD, bytes(point), _MOVE_MOUNT_F_EMPTY_PATH))
+    finally:
+        os.close(tree)
 
 
 def forbid_tracing() -> None:
@@ -51,7 +79,7 @@ def trim_heap() -> None:
         trim(0)
 
 
-def _check(result: int) -> None:
-    if result:
+def _check(result: int, call: str | None = None) -> None:
+    if result < 0:
         number = ctypes.get_errno()
-        raise OSError(number, os.strerror(number))
+        raise OSError(number, os.strerror(number), call)

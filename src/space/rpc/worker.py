@@ -106,17 +106,24 @@ class WorkerCalls(ABC):
     async def resume(self, turn: Turn) -> None:
         await self._call("resume", _START_WITHIN_S, turn=turn)
 
-    async def capture(self, turn: Turn, snapshot_id: str, source: Saved | None) -> None:
-        """Makes a snapshot in the worker's cache: of the paused machine, or else a copy of `source`."""
-        await self._call("capture", _TRANSFER_WITHIN_S, turn=turn, snapshot_id=snapshot_id, source=source)
+    async def capture(self, turn: Turn, snapshot_id: str, source: Saved | None) -> str | None:
+        """Makes a snapshot in the worker's cache: of the paused machine, or else a copy of `source`.
+
+        If it has the files and not the processes, this says why.
+        """
+        why = await self._call("capture", _TRANSFER_WITHIN_S, turn=turn, snapshot_id=snapshot_id, source=source)
+        return str(why) if why else None
 
     async def store(self, turn: Turn, snapshot_id: str) -> Stored:
         """Returns once the snapshot, its template and its environment are durable in the object store."""
         return Stored(**await self._call("store", _TRANSFER_WITHIN_S, turn=turn, snapshot_id=snapshot_id))
 
-    async def restore(self, turn: Turn, saved: Saved, is_new: bool) -> None:
-        """In place of any machine that the sandbox has. A new sandbox gets its own hostname."""
-        await self._call("restore", _TRANSFER_WITHIN_S, turn=turn, saved=saved, is_new=is_new)
+    async def restore(self, turn: Turn, saved: Saved, is_new: bool) -> bool:
+        """In place of any machine that the sandbox has. Whether the snapshot had its processes.
+
+        A new sandbox gets its own hostname.
+        """
+        return bool(await self._call("restore", _TRANSFER_WITHIN_S, turn=turn, saved=saved, is_new=is_new))
 
     async def start_from_disk(
         self, turn: Turn, spec: MachineSpec, fallback: Saved | None, has_own: bool

@@ -15,7 +15,7 @@ from space.model.text import printable
 from space.rpc.agent import Attachment, Command
 from space.rpc.messages import MachineSpec
 from space.rpc.replies import Exit, Gap, Output
-from space.worker import snapshots, starts
+from space.worker import overlay, snapshots, starts
 from space.worker.archive import Archive
 from space.worker.launcher import Launcher
 from space.worker.machine import Machine
@@ -65,15 +65,17 @@ class Disks:
 
         async with self._store.scratch() as scratch:
             booted = scratch / "booted"
+            if disk.name == overlay.DISK:
+                disk = await asyncio.to_thread(overlay.repaired_copy, disk, spec.shape, scratch)
             await self._pools.making_room(
                 partial(self._launcher.boot_and_save, spec, booted, disk=disk, prepare=prepare)
             )
             return await self._pools.making_room(partial(self._launcher.restore, spec, booted, hostname))
 
     async def take_over(self, spec: MachineSpec, snapshot: Path, hostname: str) -> Machine:
-        if (snapshot / "disk").is_file():
-            return await self.boot(spec, snapshot / "disk", hostname)
-        # Only the kernel that made such a snapshot can read its files. The host passes them on unread.
+        if disk := snapshots.disk_of(snapshot):
+            return await self.boot(spec, disk, hostname)
+        # Only the kernel that made a snapshot of format gvisor-1 can read its files. They pass through unread.
         earlier = snapshots.spec_of(snapshot)
         await self._archive.fetch_needs(earlier)
         async with self._store.scratch() as scratch, AsyncExitStack() as undo, asyncio.timeout(_WITHIN_S):

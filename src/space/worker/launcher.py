@@ -1,18 +1,19 @@
-"""The two ways in which a machine begins. Only a restored one ever serves a sandbox."""
+"""The two ways in which a machine begins. A virtual machine serves a sandbox only once it is restored."""
 
 import asyncio
 import errno
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
 
 from space.linux import hardware
-from space.model.errors import CapacityUnavailable, FailedPrecondition
+from space.model.errors import CapacityUnavailable, FailedPrecondition, InvalidRequest
 from space.rpc.messages import MachineSpec
-from space.worker import snapshots
+from space.worker import overlay, snapshots, starts
 from space.worker.environments import Runtimes
 from space.worker.machine import Machine
 from space.worker.machines import Machines
+from space.worker.runtimes.interface import Runtime
 from space.worker.template_files import TemplateFiles
 
 _SHORTAGES = (errno.ENOSPC, errno.ENOMEM, errno.EMFILE, errno.ENFILE, errno.EAGAIN)
@@ -44,6 +45,10 @@ class Launcher:
         """A running machine with its own entropy and the right time."""
         runtime = self._runtimes.get(spec.environment)
         snapshots.check(snapshot, spec)
+        if snapshots.has_only_files(snapshot):
+            return await self._boot_from(spec, snapshot / overlay.DISK, hostname, epoch, expecting_gateway)
+        if runtime.has_overlay:
+            await self._templates.root(spec.template)  # Before the deadline begins.
         size_bytes = sum(path.stat().st_blocks for path in snapshot.iterdir()) * 512
         async with self._restores, self._starting(spec) as machine:
             snapshots.link(snapshot, machine.origin)
@@ -67,7 +72,7 @@ class Launcher:
     ) -> None:
         """Boots the template, or a copy of `disk`."""
         runtime = self._runtimes.get(spec.environment)
-        if disk and not runtime.has_disk_image:
+        if disk and not (runtime.has_disk_image or (runtime.has_overlay and disk.name == overlay.DISK)):
             raise FailedPrecondition(
                 f"runtime {runtime.name} cannot start from a virtual machine's disk", field="runtime"
             )
@@ -76,9 +81,7 @@ class Launcher:
             # Not held while a template takes its time to get ready.
             async with self._boots:
                 machine = await stack.enter_async_context(self._starting(spec))
-                async with asyncio.timeout(_PREPARE_WITHIN_S):
-                    await machine.unless_ended(runtime.boot(machine.slot, spec, templates))
-                (await machine.connect(_BOOT_WITHIN_S)).close()
+                await _boot(runtime, machine, templates)
             await machine.agent.resume(None)
             if prepare:
                 await prepare(machine)
@@ -94,6 +97,22 @@ class Launcher:
             )
         await self._machines.destroy(machine)
 
+    async def _boot_from(
+        self, spec: MachineSpec, disk: Path, hostname: str | None, epoch: int, expecting_gateway: bool
+    ) -> Machine:
+        async with self._starting(spec) as machine:
+            if expecting_gateway:
+                machine.slot.expect_gateway()
+            async with self._boots:
+                await _boot(self._runtimes.get(spec.environment), machine, self._templates.with_disk(disk))
+            await machine.agent.resume(hostname, epoch)
+            machine.record.has_identity = hostname is not None
+            manifest = self._templates.manifest(spec.template)
+            with suppress(InvalidRequest, FailedPrecondition):  # The files are wanted even if this fails.
+                await starts.launch(machine.agent, manifest)
+                await machine.unless_ended(starts.wait_ready(machine.agent, manifest))
+            return machine
+
     @asynccontextmanager
     async def _starting(self, spec: MachineSpec) -> AsyncIterator[Machine]:
         try:
@@ -103,3 +122,9 @@ class Launcher:
             if error.errno in _SHORTAGES:
                 raise CapacityUnavailable(f"the host is full: {error.strerror}") from error
             raise
+
+
+async def _boot(runtime: Runtime, machine: Machine, templates: TemplateFiles) -> None:
+    async with asyncio.timeout(_PREPARE_WITHIN_S):
+        await machine.unless_ended(runtime.boot(machine.slot, machine.record.spec, templates))
+    (await machine.connect(_BOOT_WITHIN_S)).close()

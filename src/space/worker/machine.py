@@ -20,7 +20,7 @@ from space.model.errors import GuestError
 from space.model.limits import MIB
 from space.rpc.agent import Agent
 from space.rpc.messages import DiskSource, MachineSpec, StartPath
-from space.worker import network
+from space.worker import network, overlay
 from space.worker.berths import Pod
 from space.worker.slot import Slot
 
@@ -63,6 +63,7 @@ class Record:
     """The operation that restored it, or started it from a disk."""
     disk_source: DiskSource | None = None
     pod: Pod | None = None
+    has_overlay: bool = False
 
 
 class Machine:
@@ -91,7 +92,9 @@ class Machine:
 
     @property
     def disk(self) -> Path | None:
-        return path if (path := self.directory / "disk").is_file() else None
+        # By the record, since a runtime that has been taken over could name its files as it liked.
+        path = self.directory / (overlay.DISK if self.record.has_overlay else "disk")
+        return path if path.is_file() else None
 
     def size_mib(self) -> int:
         """Of its own files on the host."""

@@ -54,7 +54,8 @@ class Machines:
             undo.callback(files.remove, directory)
             namespace = NetworkNamespace.create()
             undo.callback(namespace.close)
-            machine = self._supervised(directory, Record(1, spec, uid, needs_mib, pod=pod), namespace)
+            record = Record(1, spec, uid, needs_mib, pod=pod, has_overlay=runtime.has_overlay)
+            machine = self._supervised(directory, record, namespace)
             undo.pop_all()
         try:
             limits = Limits(needs_mib * MIB, spec.shape.vcpu + _EXTRA_CPUS, runtime.max_host_pids(spec.shape))

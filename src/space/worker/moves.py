@@ -64,7 +64,7 @@ class Moves:
         async with self._sandboxes.in_turn(turn):
             await self._sandboxes.get(turn.sandbox_id).resume()
 
-    async def capture(self, turn: Turn, snapshot_id: SnapshotId, source: Saved | None) -> None:
+    async def capture(self, turn: Turn, snapshot_id: SnapshotId, source: Saved | None) -> str | None:
         async with self._sandboxes.in_turn(turn):
             if source:
                 async with (
@@ -72,23 +72,24 @@ class Moves:
                     self._cache.adding(snapshot_id, 0) as copy,
                 ):
                     snapshots.link(original, copy)
-                return
+                    return "they were lost when it was suspended" if snapshots.has_only_files(copy) else None
             resident = self._sandboxes.get(turn.sandbox_id)
             spec, machine = resident.record.spec, resident.machine
             # A disk image is cloned, which takes no room. Files that are kept otherwise are copied.
             needs_mib = spec.shape.memory_mib + (0 if machine.disk else machine.size_mib())
             async with self._captures, self._cache.adding(snapshot_id, needs_mib) as target:
-                await resident.capture(target)
+                why_only_files = await resident.capture(target)
                 snapshots.seal(target, spec)
+            return why_only_files
 
     async def store(self, turn: Turn, snapshot_id: SnapshotId) -> Stored:
         async with self._sandboxes.in_turn(turn):
             return await self._cache.store(snapshot_id)
 
-    async def restore(self, turn: Turn, saved: Saved, is_new: bool) -> None:
+    async def restore(self, turn: Turn, saved: Saved, is_new: bool) -> bool:
         async with self._sandboxes.in_turn(turn) as resident:
-            if _has_made(turn, resident):
-                return
+            if resident and _has_made(turn, resident):
+                return not resident.record.disk_source
             self._require_open()
             await self._archive.fetch_needs(saved.spec)
             try:
@@ -101,6 +102,7 @@ class Moves:
                 machine = await self._restore(turn, resident, saved, is_new, anew=True)
             machine.record.has_identity = True
             await self._sandboxes.install(turn, machine)
+            return not machine.record.disk_source
 
     async def start_from_disk(
         self, turn: Turn, spec: MachineSpec, fallback: Saved | None, has_own: bool
@@ -141,7 +143,8 @@ class Moves:
         async with self._cache.holding(saved, anew=anew) as snapshot:
             if resident:
                 await self._sandboxes.stop(resident, "it was being rolled back, which failed")
-            hostname = hostname_of(turn.sandbox_id) if is_new else None
+            has_only_files = snapshots.has_only_files(snapshot)
+            hostname = hostname_of(turn.sandbox_id) if is_new or has_only_files else None
             restore = partial(
                 self._launcher.restore,
                 saved.spec,
@@ -150,7 +153,9 @@ class Moves:
                 turn.generation,
                 expecting_gateway=True,
             )
-            return await self._pools.making_room(restore)
+            machine = await self._pools.making_room(restore)
+            machine.record.disk_source = DiskSource.SNAPSHOT if has_only_files else None
+            return machine
 
 
 def _has_made(turn: Turn, resident: Resident | None) -> bool:

@@ -136,7 +136,7 @@ class Resident:
         with suppress(OSError):
             self._note(Motion.RUNNING)
 
-    async def capture(self, target: Path) -> None:
+    async def capture(self, target: Path) -> str | None:
         self._require_alive()
         if self.record.motion is not Motion.PAUSED:
             raise ServiceUnavailable("the sandbox must be paused first")
@@ -146,7 +146,7 @@ class Resident:
         self._doze.stir()
         self._is_capturing = True
         try:
-            await self._runtime.capture(machine.slot, self.record.spec, machine.origin, target)
+            return await self._runtime.capture(machine.slot, self.record.spec, machine.origin, target)
         finally:
             self._is_capturing = False
 

@@ -8,6 +8,7 @@ from typing import Literal
 from space.linux import files
 from space.model.errors import HostError
 from space.rpc.messages import MachineSpec
+from space.worker import overlay
 
 RECORD_NAME = "snapshot.json"
 
@@ -43,6 +44,15 @@ def link(snapshot: Path, copy: Path) -> None:
     copy.mkdir(exist_ok=True)
     for path in snapshot.glob("[!.]*"):
         (copy / path.name).hardlink_to(path)
+
+
+def disk_of(snapshot: Path) -> Path | None:
+    return next((path for name in ("disk", overlay.DISK) if (path := snapshot / name).is_file()), None)
+
+
+def has_only_files(snapshot: Path) -> bool:
+    """Its runtime could not save the processes, so a machine boots from it."""
+    return {path.name for path in snapshot.glob("[!.]*")} == {overlay.DISK, RECORD_NAME}
 
 
 def spec_of(snapshot: Path) -> MachineSpec:

@@ -1,8 +1,6 @@
-# The first process where there is no disk: lays the writable /disk over the read-only /template.
+# The first process where there is no disk: moves into /root, a directory that the host serves.
 set -e
 for tool in ln mkdir mount pivot_root rmdir umount; do alias $tool="/.space/bin/busybox $tool"; done
-mkdir /disk/upper /disk/work
-mount -t overlay -o lowerdir=/template,upperdir=/disk/upper,workdir=/disk/work overlay /root
 mkdir -p /root/.space /root/dev /root/proc /root/sys
 
 mount -t tmpfs -o mode=1777,nosuid,nodev shm /dev/shm
@@ -12,27 +10,21 @@ for controller in pids cpu; do
     mount -t cgroup -o $controller cgroup /sys/fs/cgroup/$controller
 done
 for point in .space dev proc sys; do mount -o rbind "/$point" "/root/$point"; done
-# For space.guest.changes.
-mkdir -m 700 /root/dev/.space /root/dev/.space/changed
-mount -o bind /disk/upper /root/dev/.space/changed
-# For space.guest.volumes.
-for volume in /disk/volume*; do
-    if [ -d "$volume" ]; then
-        mkdir "/root/dev/.space/${volume##*/}"
-        mount -o bind "$volume" "/root/dev/.space/${volume##*/}"
-    fi
+mkdir -m 700 /root/dev/.space
+for volume in $space_volumes; do
+    mkdir "/root/dev/.space/$volume"
+    mount -o bind "/$volume" "/root/dev/.space/$volume"
 done
 
-# Not a chroot, in which no process could make a user namespace.
+# Not a chroot, in which no process could make a user namespace. Nothing is written to a disk that may be full.
 cd /root
-mkdir .old
-pivot_root . .old
-umount -l /.old
-rmdir /.old
+mkdir dev/.old
+pivot_root . dev/.old
+umount -l /dev/.old
+rmdir /dev/.old
 
 if [ -e /usr/bin/sudo ] && [ ! -e /usr/local/bin/sudo ]; then
-    mkdir -p /usr/local/bin
-    ln -s /.space/bin/sudo /usr/local/bin/sudo
+    mkdir -p /usr/local/bin && ln -s /.space/bin/sudo /usr/local/bin/sudo || true
 fi
 
 if [ -n "$space_probe" ]; then

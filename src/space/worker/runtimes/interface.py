@@ -38,6 +38,11 @@ class Runtime(ABC):
         self.settings = settings
         self.artifacts = Artifacts(settings.installation.artifacts_dir)
 
+    @property
+    def has_overlay(self) -> bool:
+        """Whether the host keeps a machine's files, as `space.worker.overlay` does."""
+        return False
+
     @classmethod
     @abstractmethod
     def install(cls, workshop: Workshop, isolation: Isolation) -> Environment:
@@ -90,11 +95,11 @@ class Runtime(ABC):
     async def resume(self, slot: Slot) -> None:
         return
 
-    async def capture(self, slot: Slot, spec: MachineSpec, origin: Path, target: Path) -> None:
+    async def capture(self, slot: Slot, spec: MachineSpec, origin: Path, target: Path) -> str | None:
         """Puts in `target` the files from which `restore` runs this paused machine. It stays paused.
 
         `origin` holds the snapshot that it was restored from. The runtime's process must have no way
-        to change the files afterwards.
+        to change the files afterwards. One that has an overlay may save only that, and return the reason.
         """
         raise FailedPrecondition(f"runtime {self.name} cannot save a sandbox")
 

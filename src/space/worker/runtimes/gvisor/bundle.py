@@ -1,13 +1,13 @@
-"""The OCI bundle of a sandbox.
-
-Its root is an image that gVisor reads by itself, and its disk a file that only gVisor understands. So the
-sandbox can name no file of the host's.
-"""
+"""The OCI bundle of a sandbox."""
 
 import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from space.linux.mounts import IdRange
 from space.model.shape import Shape
+from space.worker import overlay
 
 # In the guest. Its root has no power over the host either way; raw sockets stay off.
 _CAPABILITIES = [
@@ -31,38 +31,59 @@ _CAPABILITIES = [
 
 DIRECTORY = Path("/machine")
 IMAGE = Path("/image")
-"""Where runsc sees the bundle, and the root's image."""
+FILES = Path("/files")
+"""Where runsc sees the bundle, the image that the guest begins in, and the directories of `overlay`."""
+_EMPTY = str(DIRECTORY / "empty")
 
 
-def write(at: Path, shape: Shape, uid: int, network: str | None, env: list[str], *, gofer: bool) -> None:
-    """`at` is the bundle's directory as we see it."""
-    sizes_mib = {"disk": shape.disk_mib} | {
-        f"volume{index}": size for index, size in enumerate(shape.volumes_mib)
-    }
-    for name in (*sizes_mib, "empty"):
-        (at / name).mkdir()
-    # Shown to runsc as the host's, which is how it learns the size of the guest's memory.
-    (at / "meminfo").write_text(f"MemTotal: {shape.memory_mib * 1024} kB\n")
-    empty = str(DIRECTORY / "empty")
+@dataclass(frozen=True)
+class Storage:
+    """How a guest gets its files."""
+
+    mounts: list[object]
+    ids: Sequence[IdRange]
+    env: list[str] = field(default_factory=list)
+    annotations: dict[str, str] = field(default_factory=dict)
+
+
+def on_the_host(shape: Shape, uid: int) -> Storage:
+    _, *volumes = names = overlay.names(shape)
+    mounts: list[object] = [
+        {"destination": f"/{name}", "type": "bind", "source": str(FILES / name)} for name in names
+    ]
+    return Storage(mounts, overlay.id_ranges(uid), [f"space_volumes={' '.join(volumes)}"])
+
+
+def in_the_checkpoint(at: Path, shape: Shape, uid: int, *, gofer: bool) -> Storage:
+    """Snapshots of format gvisor-1 hold their files in tmpfs. Later releases need a gofer to make that."""
+    sizes_mib = {"disk": shape.disk_mib} | {f"volume{n}": size for n, size in enumerate(shape.volumes_mib)}
     mounts: list[object] = []
-    disks: dict[str, str] = {}
+    annotations: dict[str, str] = {}
     for name, size_mib in sizes_mib.items():
+        (at / name).mkdir()
         source = str(DIRECTORY / name)
         mounts.append(
             {"destination": "/disk" if name == "disk" else f"/disk/{name}", "type": "bind", "source": source}
         )
-        # A tmpfs kept in a file. Unlike runsc's own overlay, it has a size in every release.
         hints = {"type": "tmpfs", "source": source, "share": "container", "options": f"size={size_mib}m"}
-        disks |= {f"dev.gvisor.spec.mount.{name}.{hint}": value for hint, value in hints.items()}
+        annotations |= {f"dev.gvisor.spec.mount.{name}.{hint}": value for hint, value in hints.items()}
     if gofer:
-        mounts.append({"destination": "/tmp", "type": "bind", "source": empty, "options": ["ro"]})
-    mapping = [{"containerID": 0, "hostID": uid, "size": 1}]
+        mounts.append({"destination": "/tmp", "type": "bind", "source": _EMPTY, "options": ["ro"]})
+    return Storage(mounts, [IdRange(0, uid, 1)], annotations=annotations)
+
+
+def write(at: Path, shape: Shape, storage: Storage, network: str | None, env: list[str]) -> None:
+    """`at` is the bundle's directory as we see it."""
+    (at / "empty").mkdir()
+    # Shown to runsc as the host's, which is how it learns the size of the guest's memory.
+    (at / "meminfo").write_text(f"MemTotal: {shape.memory_mib * 1024} kB\n")
+    mapping = [{"containerID": ids.inside, "hostID": ids.outside, "size": ids.size} for ids in storage.ids]
     config = {
         "ociVersion": "1.0.0",
-        "root": {"path": empty, "readonly": True},
+        "root": {"path": _EMPTY, "readonly": True},
         "process": {
             "args": ["/.space/bin/busybox", "sh", "/.space/overlay"],
-            "env": env,
+            "env": [*storage.env, *env],
             "cwd": "/",
             "user": {"uid": 0, "gid": 0},
             "capabilities": dict.fromkeys(("bounding", "effective", "permitted"), _CAPABILITIES),
@@ -71,11 +92,11 @@ def write(at: Path, shape: Shape, uid: int, network: str | None, env: list[str],
                 {"type": "RLIMIT_FSIZE", "soft": 2**64 - 1, "hard": 2**64 - 1},
             ],
         },
-        "mounts": mounts,
+        "mounts": storage.mounts,
         "annotations": {
             "dev.gvisor.spec.rootfs.type": "erofs",
             "dev.gvisor.spec.rootfs.source": str(IMAGE),
-            **disks,
+            **storage.annotations,
         },
         "linux": {
             "namespaces": [

@@ -4,29 +4,30 @@ import asyncio
 import datetime
 import os
 import random
+import re
 import shlex
 import tempfile
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 from space.guest import protocol
 from space.guest.waiting import wait_readable
 from space.images import kernel
-from space.images.erofs import make_erofs
+from space.images.ext4 import make_ext4
 from space.images.workshop import Workshop
-from space.linux import files, hardware
-from space.linux.commands import Argv, run
+from space.linux import files, hardware, libc
+from space.linux.commands import Argv, CommandFailed, run
 from space.linux.jail import NOBODY, Jail, as_user
 from space.linux.processes import ProcessId, parent_of
-from space.model.digests import hex_of
 from space.model.environment import BootProfile, Environment, RuntimeBinding, SnapshotProfile
 from space.model.errors import HostError
 from space.model.limits import MIB
 from space.model.runtimes import Isolation
 from space.model.shape import Shape
+from space.model.text import printable
 from space.rpc.messages import MachineSpec
-from space.worker import network
+from space.worker import network, overlay
 from space.worker.runtimes import probes
 from space.worker.runtimes.gvisor import bundle, release
 from space.worker.runtimes.interface import Runtime
@@ -36,14 +37,17 @@ from space.worker.template_files import TemplateFiles
 _FLAGS = (
     "--platform=systrap",
     "--ignore-cgroups",  # The worker has already put it in one.
-    "--directfs",  # Without it, every sandbox runs as the host's `nobody`. There are no files to reach.
+    "--directfs",  # Without it, every sandbox runs as the host's `nobody`.
     "--net-disconnect-ok",
 )
 # A clone's uid differs from its snapshot's, which releases since late 2024 would refuse.
 _LATER_FLAG = "--restore-spec-validation=ignore"
 
 _CONTAINER = "sandbox"
-_IMAGE = "image"
+_FORMAT_1, _FORMAT_1_IMAGE = "gvisor-1", "image"
+_MOUNTS = "mounts"
+# Releases before 20250304 say this, and run on.
+_HOLDS_DELETED = re.compile(r'dentry\("(.*?)"\)\.beforeSave: deleted')
 _PROBE_WITHIN_S = 120
 _ORDER_WITHIN_S = 1800
 # The kernel's own heap, and room for a memory hog's growth until the agent has killed it.
@@ -54,7 +58,7 @@ _KIB_PER_TASK = 256
 class Gvisor(Runtime):
     name = "gvisor"
     isolations = (Isolation.USERSPACE_KERNEL,)
-    snapshot_formats = ("gvisor-1",)
+    snapshot_formats = (_FORMAT_1, "gvisor-2")
 
     @classmethod
     def install(cls, workshop: Workshop, isolation: Isolation) -> Environment:
@@ -84,26 +88,33 @@ class Gvisor(Runtime):
                 binaries=workshop.artifacts.add(programs),
             ),
             guest=hardware.host_platform(),
-            boot=BootProfile(kernel=None, initramfs=None, system_image=workshop.system_tree, arguments=flags),
+            boot=BootProfile(kernel=None, initramfs=None, system_image=workshop.system_erofs, arguments=flags),
             isolation=Isolation.USERSPACE_KERNEL,
             snapshot=SnapshotProfile(format=cls.snapshot_formats[-1], cpu_features=hardware.cpu_features()),
         )
 
+    @property
+    def has_overlay(self) -> bool:
+        return self.environment.snapshot.format != _FORMAT_1
+
     def probe(self) -> None:
-        with tempfile.TemporaryDirectory(dir=self.settings.data_dir) as scratch:
-            directory = Path(scratch)
-            bundle.write(
-                directory,
-                Shape(1, 256, 16),
-                NOBODY,
-                None,
-                [f"space_probe={kernel.PROBE_REPLY}"],
-                gofer=self._needs_gofer,
-            )
-            make_erofs(directory / "empty", self._system, directory / _IMAGE)
-            jail = self._jail(directory, directory / _IMAGE).options("--die-with-parent", "--unshare-net")
+        async def try_in(directory: Path) -> None:
+            shape, image, at = Shape(1, 256, 16), directory / overlay.DISK, directory / _MOUNTS
+            storage = bundle.on_the_host(shape, NOBODY)
+            bundle.write(directory, shape, storage, None, [f"space_probe={kernel.PROBE_REPLY}"])
+            make_ext4(directory / "empty", image, shape.disk_mib)
+            jail = self._jail(directory, self._system).write(at, bundle.FILES)
+            jail.options("--die-with-parent", "--unshare-net")
             runsc = self._runsc("--network=none", "run", "--bundle", bundle.DIRECTORY)
-            probes.expect_reply(jail.command(runsc), _PROBE_WITHIN_S)
+            async with overlay.mounted(None, image, shape, at, NOBODY) as namespace:
+                await namespace.call(lambda: probes.expect_reply(jail.command(runsc), _PROBE_WITHIN_S))
+
+        with tempfile.TemporaryDirectory(dir=self.settings.data_dir) as scratch:
+            os.chmod(scratch, 0o755)
+            try:
+                asyncio.run(try_in(Path(scratch)))
+            except OSError as error:
+                raise HostError(f"cannot mount a test guest's files: {error}") from None
 
     def advice(self) -> list[str]:
         return release.advice_on(self.environment.runtime.version, datetime.datetime.now(datetime.UTC).date())
@@ -133,20 +144,25 @@ class Gvisor(Runtime):
         return None
 
     async def boot(self, slot: Slot, spec: MachineSpec, templates: TemplateFiles) -> None:
-        await self._start(slot, spec, await self._clone_image(slot, spec, templates), None)
+        await templates.clone_overlay_disk(spec.shape, slot.directory / overlay.DISK)
+        await self._start(slot, spec, templates, None)
 
     async def save(self, slot: Slot, spec: MachineSpec) -> list[str]:
         before = set(slot.directory.iterdir())
-        # The sandbox ends as it is saved, and the jail must not end with it while runsc is still inside.
-        keep_open = os.open(f"/proc/{_first_process(slot)}/fd/0", os.O_WRONLY | os.O_NONBLOCK)
-        try:
-            await self._order(slot, "checkpoint", "--compression=none", f"--image-path={bundle.DIRECTORY}")
-        finally:
-            os.close(keep_open)
-        return [_IMAGE, *(path.name for path in set(slot.directory.iterdir()) - before)]
+        await self.pause(slot)
+        await self._checkpoint(slot, slot.directory)
+        await asyncio.to_thread(_sync, slot, spec.shape)
+        return [overlay.DISK, *(path.name for path in set(slot.directory.iterdir()) - before)]
 
     async def restore(self, slot: Slot, spec: MachineSpec, templates: TemplateFiles, snapshot: Path) -> None:
-        await self._start(slot, spec, snapshot / _IMAGE, snapshot)
+        if self.has_overlay:
+            await asyncio.to_thread(files.clone, snapshot / overlay.DISK, slot.directory / overlay.DISK)
+            await self._start(slot, spec, templates, snapshot)
+        else:
+            is_later = _LATER_FLAG in self.environment.boot.arguments
+            storage = bundle.in_the_checkpoint(slot.directory, spec.shape, slot.uid, gofer=is_later)
+            jail = self._jail(slot.directory, snapshot / _FORMAT_1_IMAGE)
+            await self._launch(slot, spec.shape, storage, jail, snapshot)
 
     async def pause(self, slot: Slot) -> None:
         await self._order(slot, "pause", is_done_if="in state paused")
@@ -154,42 +170,38 @@ class Gvisor(Runtime):
     async def resume(self, slot: Slot) -> None:
         await self._order(slot, "resume", is_done_if="in state running")
 
-    async def capture(self, slot: Slot, spec: MachineSpec, origin: Path, target: Path) -> None:
-        """The disk is part of the kernel's memory, and so of the checkpoint."""
-        for abandoned in slot.directory.glob("capture-*"):
-            await asyncio.to_thread(files.remove, abandoned)
-        with tempfile.TemporaryDirectory(prefix="capture-", dir=slot.directory) as scratch:
-            where = f"--image-path={bundle.DIRECTORY / Path(scratch).name}"
-            await self._order(slot, "checkpoint", "--leave-running", "--compression=none", where)
-            for saved in Path(scratch).iterdir():
-                # A clone, since the sandbox lives on and may have kept the descriptor that it wrote to.
-                await asyncio.to_thread(files.clone, saved, target / saved.name)
-        (target / _IMAGE).hardlink_to(origin / _IMAGE)
-
-    async def prepare_bare(
-        self, slot: Slot, spec: MachineSpec, templates: TemplateFiles, snapshot: Path | None
-    ) -> Callable[[], Awaitable[None]]:
-        # runsc cannot start without the jail's view of /proc, so the floor includes the jail.
-        image = snapshot / _IMAGE if snapshot else await self._clone_image(slot, spec, templates)
-        return lambda: self._start(slot, spec, image, snapshot)
-
-    @property
-    def _needs_gofer(self) -> bool:
-        """Those releases make the disk's file only beside a gofer, so one serves an empty directory."""
-        return _LATER_FLAG in self.environment.boot.arguments
+    async def capture(self, slot: Slot, spec: MachineSpec, origin: Path, target: Path) -> str | None:
+        warning = await self._checkpoint(slot, target)
+        if self.has_overlay:
+            await asyncio.to_thread(_sync, slot, spec.shape)
+            await asyncio.to_thread(files.clone, slot.directory / overlay.DISK, target / overlay.DISK)
+        else:
+            (target / _FORMAT_1_IMAGE).hardlink_to(origin / _FORMAT_1_IMAGE)
+        return warning
 
     @property
     def _system(self) -> Path:
         return self.artifacts.path(self.environment.boot.system_image)
 
-    async def _clone_image(self, slot: Slot, spec: MachineSpec, templates: TemplateFiles) -> Path:
-        await templates.clone_image(
-            spec.template,
-            hex_of(self.environment.boot.system_image),
-            lambda root, image: make_erofs(root, self._system, image),
-            slot.directory / _IMAGE,
-        )
-        return slot.directory / _IMAGE
+    async def _checkpoint(self, slot: Slot, target: Path) -> str | None:
+        """Writes the paused sandbox's memory to `target`, or else says why this release cannot."""
+        for abandoned in slot.directory.glob("capture-*"):
+            await asyncio.to_thread(files.remove, abandoned)
+        with tempfile.TemporaryDirectory(prefix="capture-", dir=slot.directory) as scratch:
+            where = f"--image-path={bundle.DIRECTORY / Path(scratch).name}"
+            try:
+                await self._order(slot, "checkpoint", "--leave-running", "--compression=none", where)
+            except CommandFailed as error:
+                if not (held := _HOLDS_DELETED.search(error.output)):
+                    raise
+                return (
+                    f"a process holds {printable(held[1], 200)}, which was deleted or replaced, and "
+                    f"gVisor {self.environment.runtime.version} cannot save such a process"
+                )
+            for saved in Path(scratch).iterdir():
+                # A clone, since the sandbox lives on and may have kept the descriptor that it wrote to.
+                await asyncio.to_thread(files.clone, saved, target / saved.name)
+        return None
 
     def _jail(self, directory: Path, image: Path) -> Jail:
         """For runsc itself. The sandbox goes on into an empty root and namespaces of its own."""
@@ -227,24 +239,37 @@ class Gvisor(Runtime):
             if not is_done_if or is_done_if not in error.message:
                 raise
 
-    async def _start(self, slot: Slot, spec: MachineSpec, image: Path, snapshot: Path | None) -> None:
+    async def _start(
+        self, slot: Slot, spec: MachineSpec, templates: TemplateFiles, snapshot: Path | None
+    ) -> None:
+        image, at = slot.directory / overlay.DISK, slot.directory / _MOUNTS
+        storage = bundle.on_the_host(spec.shape, slot.uid)
+        jail = self._jail(slot.directory, self._system).write(at, bundle.FILES)
+        async with (
+            templates.leased_root(spec.template) as (root, lease),
+            overlay.mounted(root, image, spec.shape, at, slot.uid) as namespace,
+        ):
+            await self._launch(slot, spec.shape, storage, jail, snapshot, namespace.command, (lease,))
+
+    async def _launch(
+        self,
+        slot: Slot,
+        shape: Shape,
+        storage: bundle.Storage,
+        jail: Jail,
+        snapshot: Path | None,
+        wrap: Callable[[Argv], Argv] = list,
+        kept_open: tuple[int, ...] = (),
+    ) -> None:
         assert slot.far_side
-        jail = self._jail(slot.directory, image)
-        bundle.write(
-            slot.directory,
-            spec.shape,
-            slot.uid,
-            f"/proc/self/fd/{slot.far_side.fileno()}",
-            [],
-            gofer=self._needs_gofer,
-        )
+        bundle.write(slot.directory, shape, storage, f"/proc/self/fd/{slot.far_side.fileno()}", [])
         how = ["restore", "--image-path=/snapshot"] if snapshot else ["run"]
         runsc = self._runsc(*how, "--detach", "--bundle", bundle.DIRECTORY)
         if snapshot:
             jail.read(snapshot, "/snapshot")
         else:
             # The guest counts the processors that it boots on. Its clones keep the count and run on any.
-            cores = random.sample(sorted(os.sched_getaffinity(0)), min(spec.shape.vcpu, hardware.cores()))
+            cores = random.sample(sorted(os.sched_getaffinity(0)), min(shape.vcpu, hardware.cores()))
             runsc = ["taskset", "--cpu-list", ",".join(map(str, cores)), *runsc]
 
         started, report = os.pipe()
@@ -255,16 +280,21 @@ class Gvisor(Runtime):
                 cat = shlex.join(map(str, as_user(slot.uid, slot.uid, ["cat"])))
                 script = f'exec {cat} >/dev/null < <("$@" <&1 >&2 && echo >&{report})'
                 # gVisor's files are sparse: they grow a gibibyte at a time, and by 16 MiB for each process.
-                max_file_mib = 2 * spec.shape.storage_mib + 16 * self.max_host_pids(spec.shape) + 4096
+                max_file_mib = 2 * shape.storage_mib + 16 * self.max_host_pids(shape) + 4096
                 slot.launch(
-                    jail.command(["bash", "-c", script, "bash", *runsc]),
+                    wrap(jail.command(["bash", "-c", script, "bash", *runsc])),
                     max_file_bytes=max_file_mib * MIB,
-                    pass_fds=(report, slot.far_side.fileno()),
+                    pass_fds=(report, slot.far_side.fileno(), *kept_open),
                 )
             slot.far_side.close()
             await wait_readable(started)
         finally:
             os.close(started)
+
+
+def _sync(slot: Slot, shape: Shape) -> None:
+    for name in overlay.names(shape):
+        libc.syncfs(Path(f"/proc/{_first_process(slot)}/root{bundle.FILES}/{name}"))
 
 
 def _first_process(slot: Slot) -> int:

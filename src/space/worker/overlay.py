@@ -1,0 +1,86 @@
+"""A sandbox's files as the host's kernel keeps them, for a runtime that takes a directory and not a disk.
+
+The template's unpacked tree is the lower layer of an overlay. The upper layer and each volume have an ext4 of
+their own in one image, laid out like a virtual machine's disk. Only the host's kernel ever writes that image.
+"""
+
+import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+from space.images.ext4 import repair_ext4
+from space.linux import files, libc, loop, mounts
+from space.linux.mounts import IdRange, MountNamespace
+from space.model.errors import HostError
+from space.model.limits import MIB
+from space.model.shape import Shape
+
+DISK = "overlay-disk"
+"""The image's name. A virtual machine's `disk` is its guest's work, and must never be mounted."""
+
+_HALF = 2**31
+_GUEST_IDS = _HALF - 2
+# With data written before the journal commits, one fsync of a directory makes all earlier writes durable.
+_EXT4 = "nodelalloc,discard,noinit_itable,errors=remount-ro"
+_OVERLAY = "lowerdir=template,upperdir=disk/upper,workdir=disk/work,redirect_dir=on,metacopy=on,index=off"
+_FLAGS = libc.MS_NOSUID | libc.MS_NODEV | libc.MS_NOATIME
+
+
+def id_ranges(uid: int) -> list[IdRange]:
+    """The guest's root is the slot's user. Its other users are ids that no account of a host has."""
+    return [IdRange(0, uid, 1), IdRange(1, _HALF + 1, _GUEST_IDS - 1)]
+
+
+def names(shape: Shape) -> list[str]:
+    """Of the directories that `mounted` makes."""
+    return ["root", *(f"volume{index}" for index in range(len(shape.volumes_mib)))]
+
+
+def repaired_copy(image: Path, shape: Shape, directory: Path) -> Path:
+    """Of an image that may have been in use when its host went down, or ran out of disk."""
+    files.clone(image, copy := directory / DISK)
+    for offset_mib, _ in shape.filesystems_mib:
+        repair_ext4(copy, offset_mib)
+    return copy
+
+
+@asynccontextmanager
+async def mounted(
+    template: Path | None, image: Path, shape: Shape, at: Path, uid: int | None
+) -> AsyncIterator[MountNamespace]:
+    """A namespace in which `at` holds the files. With a uid, their owners are mapped by `id_ranges`."""
+    at.mkdir(exist_ok=True)
+    async with mounts.private() as namespace:
+        await namespace.call(lambda: _mount(template, image, shape, at, uid))
+        yield namespace
+
+
+def _mount(template: Path | None, image: Path, shape: Shape, at: Path, uid: int | None) -> None:
+    libc.mount("mounts", at, "tmpfs", libc.MS_NOSUID, "mode=755")
+    root, *volumes = (at / name for name in names(shape))
+    for point, (offset_mib, size_mib) in zip((at / "disk", *volumes), shape.filesystems_mib, strict=True):
+        point.mkdir()
+        with loop.attached(image, offset_mib * MIB, size_mib * MIB, at / "device"):
+            libc.mount(str(at / "device"), point, "ext4", _FLAGS, _EXT4)
+    for directory in (root, at / "template", at / "disk/upper", at / "disk/work", at / "disk/empty"):
+        directory.mkdir(exist_ok=True)
+    libc.mount(str(template or at / "disk/empty"), at / "template", "", libc.MS_BIND)
+    if uid is not None:
+        _map_owners([at / "template", at / "disk", *volumes], uid)
+    os.chdir(at)  # Only this thread's. Relative paths need no quoting in the options.
+    libc.mount("overlay", root, "overlay", _FLAGS, _OVERLAY)
+    os.chdir("/")
+
+
+def _map_owners(points: list[Path], uid: int) -> None:
+    # The overlay makes its own files as the host's root, which therefore needs an id on the disk.
+    with mounts.id_mapping([*id_ranges(uid), IdRange(_GUEST_IDS, 0, 1)]) as mapping:
+        for point in points:
+            try:
+                libc.bind_idmapped(point, mapping)
+            except OSError as error:
+                raise HostError(
+                    f"cannot map the owners of a sandbox's files: {error.strerror}",
+                    hint="That needs Linux 5.19 or later, and a data directory on ext4, XFS or btrfs.",
+                ) from None
