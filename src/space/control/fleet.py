@@ -128,6 +128,7 @@ class Fleet(ABC):
         failure: SpaceError = Interrupted("the sandbox was paused, saved or rolled back meanwhile")
         if status.ended:
             failure = not_running(f"the sandbox has ended: {status.ended}")
+        if status.ended or status.paused_because:
             self._changed(node)
         if agent := node.agents.get(status.sandbox_id):
             agent.abort(failure)

@@ -94,6 +94,9 @@ class Observer:
                 await self._report_end(seen, status)
             elif seen.frozen_from:
                 await self._revive(node, seen)
+            elif status.paused_because and seen.state == State.RUNNING:
+                running.add(seen.id)
+                await self._report_pause(seen, status)
             else:
                 running.add(seen.id)
                 await self._mend_pause(node, seen, status)
@@ -115,6 +118,11 @@ class Observer:
             with suppress(SpaceError):
                 await mend(Turn(seen.id, seen.generation))
 
+    async def _report_pause(self, seen: AtRest, status: Status) -> None:
+        async with self._database.connection() as connection:
+            await residence.mark_state(connection, seen, State.PAUSED, str(status.paused_because), was_lost=False)
+        self._news.tell(seen.id)
+
     async def _report_end(self, seen: AtRest, status: Status) -> None:
         state, why = State.FAILED, str(status.ended)
         if status.was_stopped:
@@ -124,7 +132,7 @@ class Observer:
             state, why = State.STOPPED, f"{why}; {files}"
         was_lost = status.was_stopped and not status.has_disk and not self._fleet.sole_node
         async with self._database.connection() as connection:
-            await residence.mark_ended(connection, seen, state, why, was_lost=was_lost)
+            await residence.mark_state(connection, seen, state, why, was_lost=was_lost)
         self._news.tell(seen.id)
 
     async def _revive(self, node: Node, seen: AtRest) -> None:

@@ -99,7 +99,7 @@ async def _except(
     return [row[0] for row in rows]
 
 
-async def mark_ended(connection: Connection, seen: AtRest, state: State, why: str, *, was_lost: bool) -> None:
+async def mark_state(connection: Connection, seen: AtRest, state: State, why: str, *, was_lost: bool) -> None:
     """Unless an operation has taken it over since it was seen."""
     await connection.execute(
         """

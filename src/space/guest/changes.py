@@ -1,40 +1,18 @@
-"""Carries a sandbox's files to another of the same template, where there is no disk image to move.
+"""Takes in the files of a snapshot of format gvisor-1, whose own agent writes them out with `export`.
 
-`export` writes a tar of all that differs from the template, and `import` applies one. Each directory in it
-lists its names, which is how removals travel.
+They come as a tar of all that differs from the template. Each directory in it lists its names, which is how
+removals travel.
 """
 
 import json
 import os
 import shutil
-import signal
 import stat
 import sys
 import tarfile
-from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 
 from space.guest.archives import write_sparsely
-
-# The overlay's upper layer: see overlay.sh.
-_CHANGED = Path("/dev/.space/changed")
-_WORKLOAD = Path("/sys/fs/cgroup/pids/workload/cgroup.procs")
-_MOUNTED = (".space", "dev", "proc", "sys")
-
-
-def export() -> None:
-    _stop_the_rest()
-    with tarfile.open(fileobj=sys.stdout.buffer, mode="w|", format=tarfile.PAX_FORMAT) as archive:
-        for path in _changed_paths():
-            if member := archive.gettarinfo(path, f".{path}"):  # A socket has none.
-                names = sorted(entry.name for entry in path.iterdir()) if member.isdir() else None
-                member.pax_headers = {"SPACE.more": json.dumps([names, _attributes(path)])}
-                if member.isreg():
-                    with path.open("rb") as content:
-                        archive.addfile(member, content)
-                else:
-                    archive.addfile(member)
 
 
 def apply() -> None:
@@ -59,36 +37,6 @@ def apply() -> None:
         os.utime(path, (modified, modified))
 
 
-def _stop_the_rest() -> None:
-    """So that no file changes as it is read. This machine is thrown away afterwards."""
-    stopped = {os.getpid()}
-    while running := set(map(int, _WORKLOAD.read_bytes().split())) - stopped - {0}:
-        for pid in running:
-            with suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGSTOP)
-        stopped |= running
-
-
-def _changed_paths() -> Iterator[Path]:
-    yield Path("/")
-    for parent, directories, others in os.walk(_CHANGED):
-        if parent == str(_CHANGED):
-            directories[:] = set(directories) - set(_MOUNTED)
-        for name in sorted([*directories, *others]):
-            if os.path.lexists(path := "/" / Path(parent, name).relative_to(_CHANGED)):
-                yield path
-    for volume in sorted(_CHANGED.parent.glob("volume*")):
-        for parent, directories, others in os.walk(volume):
-            yield from (Path(parent, name) for name in sorted([*directories, *others]))
-
-
-def _attributes(path: Path) -> dict[str, str]:
-    with suppress(OSError):
-        names = [name for name in os.listxattr(path, follow_symlinks=False) if name.startswith("user.")]
-        return {name: os.getxattr(path, name, follow_symlinks=False).hex() for name in names}
-    return {}
-
-
 def _write_sparsely(archive: tarfile.TarFile, member: tarfile.TarInfo, path: Path) -> None:
     content = archive.extractfile(member)
     assert content
@@ -111,4 +59,4 @@ def _remove(path: Path) -> None:
 
 
 if __name__ == "__main__":
-    {"export": export, "import": apply}[sys.argv[1]]()
+    apply()

@@ -128,17 +128,47 @@ class Cgroup:
         quota_us = round(limits.cpus * _CPU_PERIOD_US)
         self._write("pids.max", limits.pids)
         if self.is_v2:
-            self._write("memory.max", limits.memory_bytes)
             self._write("cpu.max", f"{quota_us} {_CPU_PERIOD_US}")
-            swap, swap_limit = "memory.swap.max", 0
         else:
-            self._write("memory.limit_in_bytes", limits.memory_bytes)
             self._write("cpu.cfs_period_us", _CPU_PERIOD_US)
             # v1 refuses a quota above an ancestor's, which then is the tighter limit anyway.
             self._write("cpu.cfs_quota_us", min(quota_us, self._inherited_quota_us() or quota_us))
-            swap, swap_limit = "memory.memsw.limit_in_bytes", limits.memory_bytes
-        if (self.paths["memory"] / swap).exists():
-            self._write(swap, swap_limit)
+        self._limit_memory(limits.memory_bytes)
+
+    def stall_at(self, memory_bytes: int) -> bool:
+        """A limit on memory at which the members wait and are not killed. False if they hold more already."""
+        if self.is_v2:
+            # Past `high`, the kernel slows whoever allocates, almost to a stop within a tenth more.
+            self._limit_memory(memory_bytes + memory_bytes // 10)
+            self._write("memory.high", memory_bytes)
+            return True
+        self._write("memory.oom_control", 1)
+        try:
+            self._limit_memory(memory_bytes)
+        except OSError as error:
+            if error.errno != errno.EBUSY:
+                raise
+            return False
+        return True
+
+    def stall_limit_bytes(self) -> int:
+        return self._number("memory.high" if self.is_v2 else "memory.limit_in_bytes")
+
+    def is_stalled(self) -> bool:
+        if self.is_v2:
+            return self.held_bytes() > self.stall_limit_bytes()
+        return "under_oom 1" in _lines(self.paths["memory"] / "memory.oom_control")
+
+    def used_bytes(self) -> int:
+        return self._number("memory.current" if self.is_v2 else "memory.usage_in_bytes")
+
+    def held_bytes(self) -> int:
+        """The memory that the kernel cannot take back. On v1, without the kernel's own."""
+        stat = self._memory_stat()
+        if not self.is_v2:
+            return stat.get("total_rss", 0) + stat.get("total_shmem", 0)
+        caches = sum(stat.get(name, 0) for name in ("active_file", "inactive_file", "slab_reclaimable"))
+        return self.used_bytes() - caches
 
     def memory_ceiling_bytes(self) -> int | None:
         """The tightest memory limit on this group or above it."""
@@ -152,8 +182,7 @@ class Cgroup:
 
     def dirty_bytes(self) -> int:
         """What it and the groups below it have written that is not yet on disk."""
-        fields = dict(line.split() for line in _lines(self.paths["memory"] / "memory.stat"))
-        return int(fields.get("file_dirty" if self.is_v2 else "total_dirty", 0))
+        return self._memory_stat().get("file_dirty" if self.is_v2 else "total_dirty", 0)
 
     def pids(self) -> set[int]:
         return {int(pid) for path in self._directories for pid in _lines(path / "cgroup.procs")}
@@ -174,6 +203,24 @@ class Cgroup:
                 raise HostError(f"the processes of cgroup {self.name} did not end within {_EMPTY_WITHIN_S} s")
             self.kill()
             time.sleep(0.005)
+
+    def _limit_memory(self, memory_bytes: int) -> None:
+        if self.is_v2:
+            limits = [("memory.max", memory_bytes), ("memory.swap.max", 0)]
+        else:
+            limits = [("memory.limit_in_bytes", memory_bytes), ("memory.memsw.limit_in_bytes", memory_bytes)]
+            if memory_bytes > self._number("memory.limit_in_bytes"):
+                limits.reverse()  # The one with swap may never be the lower.
+        for name, value in limits:
+            if "sw" not in name or (self.paths["memory"] / name).exists():
+                self._write(name, value)
+
+    def _memory_stat(self) -> dict[str, int]:
+        return {name: int(value) for name, value in map(str.split, _lines(self.paths["memory"] / "memory.stat"))}
+
+    def _number(self, name: str) -> int:
+        """0 if the group is gone, or has no such limit."""
+        return next((int(line) for line in _lines(self.paths["memory"] / name) if line.isdigit()), 0)
 
     def _set_frozen(self, is_frozen: bool) -> bool:
         try:

@@ -170,6 +170,8 @@ class Status:
     was_stopped: bool = False
     """It ended with its host or its server, and not of itself."""
     has_disk: bool = False
+    paused_because: str | None = None
+    """If the worker paused it unasked."""
 
 
 @dataclass(frozen=True)

@@ -3,25 +3,34 @@
 import asyncio
 import logging
 from contextlib import suppress
+from typing import NamedTuple
 
 from space.linux.cgroups import Cgroup
-from space.model.errors import HostError
+from space.model.errors import HostError, SpaceError
 from space.model.limits import MIB
 from space.tasks import Tasks
 from space.worker.cache import Cache
-from space.worker.machine import Machine
+from space.worker.machine import Machine, Motion
+from space.worker.resident import Resident
 from space.worker.sandboxes import Sandboxes
 from space.worker.store import Store
 
 _FASTEST_MIB_PER_S = 4000
 _CACHE_YIELDS_AT_MIB = 1024
-_WHY = "the host ran out of disk, and this sandbox's disk, the largest, was removed"
+_SPARED_MIB = 16
+_WHY = "the host is short of disk, and the sandbox was writing; its files and processes are kept"
 
 logger = logging.getLogger(__name__)
 
 
+class _Usage(NamedTuple):
+    mib: int
+    written_at_ns: int
+    """Writing over blocks that are shared with a snapshot takes room, and leaves the size as it is."""
+
+
 class DiskGuard:
-    """Creates stop at the reserve. At half of it, a sandbox that still writes costs the largest its life."""
+    """Creates stop at the reserve. At half of it, sandboxes that grow are paused; at a quarter, all that write."""
 
     def __init__(
         self, store: Store, cgroup: Cgroup, sandboxes: Sandboxes, cache: Cache, reserve_mib: int, tasks: Tasks
@@ -30,45 +39,48 @@ class DiskGuard:
         self._cgroup = cgroup
         self._sandboxes = sandboxes
         self._cache = cache
-        self._floor_mib = reserve_mib // 2
+        self._reserve_mib = reserve_mib
         self._tasks = tasks
-        self._sizes: dict[Machine, int] = {}
-        self._trimming: asyncio.Task[None] | None = None
-        self._evictions: dict[Machine, asyncio.Task[None]] = {}
+        self._before: dict[Resident, _Usage] = {}
+        self._reclaiming: asyncio.Task[None] | None = None
 
     async def run(self) -> None:
         while True:
             # What sandboxes still have in the page cache will need room too.
-            spare_mib = self._store.free_mib() - self._cgroup.dirty_bytes() // MIB - self._floor_mib
-            if spare_mib < _FASTEST_MIB_PER_S:
-                self._spare_the_sandboxes()
-                self._look(is_short=spare_mib < 0)
+            free_mib = self._store.free_mib() - self._cgroup.dirty_bytes() // MIB
+            spare_mib = free_mib - self._reserve_mib // 2
+            if spare_mib < _FASTEST_MIB_PER_S and (not self._reclaiming or self._reclaiming.done()):
+                self._reclaiming = self._tasks.start(self._reclaim(is_short=spare_mib < 0), "reclaiming disk")
+            if spare_mib < 0:
+                self._pause_writers(is_critical=free_mib < self._reserve_mib // 4)
             else:
-                self._sizes = {}
+                self._before = {}
             await asyncio.sleep(min(max(spare_mib / _FASTEST_MIB_PER_S / 2, 0.05), 2))
 
-    def _spare_the_sandboxes(self) -> None:
-        """Cached snapshots go well before any sandbox would."""
-        if not self._trimming or self._trimming.done():
-            self._trimming = self._tasks.start(self._cache.trim(spare_mib=_CACHE_YIELDS_AT_MIB), "trimming")
+    async def _reclaim(self, *, is_short: bool) -> None:
+        """Cached snapshots go well before any sandbox is paused."""
+        await self._cache.trim(spare_mib=_CACHE_YIELDS_AT_MIB)
+        if is_short:
+            with suppress(HostError):
+                await asyncio.to_thread(self._store.give_back)
+            await asyncio.sleep(5)
 
-    def _look(self, *, is_short: bool) -> None:
-        self._evictions = {machine: task for machine, task in self._evictions.items() if not task.done()}
-        before = self._sizes
-        self._sizes = {
-            machine: machine.size_mib()
-            for machine in self._sandboxes.machines()
-            if machine not in self._evictions
-        }
-        growing = [machine for machine, size in self._sizes.items() if size > before.get(machine, size)]
-        if is_short and growing:
-            # While room is on its way, only those that go on taking it are at risk.
-            victim = max(growing if self._evictions else self._sizes, key=self._sizes.__getitem__)
-            self._evictions[victim] = self._tasks.start(self._evict(victim), "eviction")
+    def _pause_writers(self, *, is_critical: bool) -> None:
+        """By what each has written since the shortage began, or since it was last woken."""
+        before, self._before = self._before, {}
+        for resident in self._sandboxes.residents():
+            if resident.record.ended or resident.record.motion is not Motion.RUNNING:
+                continue
+            with suppress(SpaceError, OSError):  # It has just ended.
+                now = _usage_of(resident.machine)
+                first = before.get(resident, now)
+                if now.mib - first.mib > _SPARED_MIB or (is_critical and now != first):
+                    logger.warning("sandbox %s is paused: %s", resident.id, _WHY, extra={"sandbox_id": resident.id})
+                    resident.halt(_WHY)
+                else:
+                    self._before[resident] = _Usage(min(first.mib, now.mib), now.written_at_ns)
 
-    async def _evict(self, machine: Machine) -> None:
-        sandbox_id = machine.record.sandbox_id
-        logger.warning("sandbox %s: %s", sandbox_id, _WHY, extra={"sandbox_id": sandbox_id})
-        await self._sandboxes.evict(machine, _WHY)
-        with suppress(HostError):
-            await asyncio.to_thread(self._store.give_back)
+
+def _usage_of(machine: Machine) -> _Usage:
+    mib = machine.size_mib() + machine.slot.cgroup.dirty_bytes() // MIB
+    return _Usage(mib, disk.stat().st_mtime_ns if (disk := machine.disk) else 0)

@@ -22,6 +22,7 @@ from space.rpc.agent import Agent
 from space.rpc.messages import DiskSource, MachineSpec, StartPath
 from space.worker import network, overlay
 from space.worker.berths import Pod
+from space.worker.memory_guard import MemoryGuard
 from space.worker.slot import Slot
 
 T = TypeVar("T")
@@ -64,6 +65,10 @@ class Record:
     disk_source: DiskSource | None = None
     pod: Pod | None = None
     has_overlay: bool = False
+    stalls: bool = False
+    """At its limit on memory; see `space.worker.memory_guard`."""
+    paused_because: str | None = None
+    """If the worker paused it unasked."""
 
 
 class Machine:
@@ -109,7 +114,8 @@ class Machine:
 
     def claim_disk(self) -> None:
         """Blocks. A copy of the record that does survive a crash, so that the disk is not collected."""
-        files.write_record(self.directory / CLAIM_NAME, self.record)
+        if self.disk and not (self.directory / CLAIM_NAME).exists():
+            files.write_record(self.directory / CLAIM_NAME, self.record)
 
     async def connect(self, within_s: float = _CONNECT_WITHIN_S) -> socket.socket:
         """A connection to the agent, which may still be starting."""
@@ -138,7 +144,7 @@ class Machine:
     async def wait_ended(self) -> None:
         await asyncio.shield(self._ended)
 
-    async def supervise(self) -> None:
+    async def supervise(self, memory_guard: MemoryGuard) -> None:
         """Returns once the runtime has ended, of itself or by request, and all but its files are freed."""
         slot = self.slot
         async with asyncio.TaskGroup() as tasks:
@@ -147,6 +153,7 @@ class Machine:
                 tasks.create_task(self._watch_process()),
                 tasks.create_task(self._watch_memory()),
                 tasks.create_task(self._watch_pod()),
+                tasks.create_task(self._guard_memory(memory_guard)),
             ]
             await self._stop_requested.wait()
             for watcher in watchers:
@@ -187,6 +194,12 @@ class Machine:
         while not self.slot.cgroup.ran_out_of_memory():  # noqa: ASYNC110
             await asyncio.sleep(1)
         self.request_stop(_OUT_OF_MEMORY)
+
+    async def _guard_memory(self, guard: MemoryGuard) -> None:
+        if self.record.stalls:
+            await asyncio.shield(self.slot.launched)
+            await guard.watch(self.slot.cgroup, self.record.memory_mib * MIB)
+            self.request_stop(_OUT_OF_MEMORY)
 
     async def _connect_for_call(self) -> socket.socket:
         self.on_call()

@@ -18,6 +18,7 @@ from space.worker.capacity import Capacity
 from space.worker.console import Console
 from space.worker.fence import Fence
 from space.worker.machine import CLAIM_NAME, RECORD_NAME, Machine, Record
+from space.worker.memory_guard import MARGIN_BYTES, MemoryGuard
 from space.worker.reservations import Reservation
 from space.worker.runtimes.interface import Runtime
 from space.worker.slot import Slot
@@ -39,6 +40,7 @@ class Machines:
         self._capacity = capacity
         self._tasks = tasks
         self._uids: set[int] = set()
+        self._memory_guard = MemoryGuard()
 
     @asynccontextmanager
     async def starting(self, spec: MachineSpec, runtime: Runtime) -> AsyncIterator[Machine]:
@@ -54,7 +56,7 @@ class Machines:
             undo.callback(files.remove, directory)
             namespace = NetworkNamespace.create()
             undo.callback(namespace.close)
-            record = Record(1, spec, uid, needs_mib, pod=pod, has_overlay=runtime.has_overlay)
+            record = Record(1, spec, uid, needs_mib, pod=pod, has_overlay=runtime.has_overlay, stalls=runtime.overruns_memory)
             machine = self._supervised(directory, record, namespace)
             undo.pop_all()
         try:
@@ -114,7 +116,7 @@ class Machines:
         self._capacity.committed_mib += record.memory_mib
 
         async def supervise() -> None:
-            await machine.supervise()
+            await machine.supervise(self._memory_guard)
             self.fence.remove(cgroup)
             self._uids.remove(record.uid)
             self._capacity.committed_mib -= record.memory_mib
@@ -137,5 +139,7 @@ def _read(path: Path) -> Record | None:
 def _furnish(slot: Slot, limits: Limits, runtime: Runtime) -> None:
     slot.cgroup.create()
     slot.cgroup.limit(limits)
+    if runtime.overruns_memory:
+        slot.cgroup.stall_at(limits.memory_bytes + MARGIN_BYTES)
     network.seal(slot.network)
     runtime.make_link(slot)

@@ -59,6 +59,7 @@ class Resident:
         self._doze = Doze(self._find_restless)
         machine.on_call = self._doze.stir
         self._is_capturing = False
+        self._halting: asyncio.Task[None] | None = None
 
     @property
     def status(self) -> Status:
@@ -71,6 +72,7 @@ class Resident:
             record.motion is Motion.PAUSED,
             record.was_stopped,
             has_disk,
+            record.paused_because,
         )
 
     async def settle(self) -> None:
@@ -83,10 +85,8 @@ class Resident:
             self._watch(lambda: self._doze.watch(self._lies_still))
             return
         try:
-            if not self.record.has_identity:
-                await self.machine.unless_ended(self.machine.agent.resume(hostname_of(self.id)))
-                self.record.has_identity = True
-                self.machine.save_record()
+            # Before any command, whose synced files would otherwise be collected after a crash of the host.
+            await asyncio.gather(asyncio.to_thread(self.machine.claim_disk), self._identify())
         except (SpaceError, OSError) as error:
             self.machine.request_stop(f"the sandbox could not be given its identity: {error}")
             return
@@ -95,29 +95,39 @@ class Resident:
         else:
             self._open()
 
+    def halt(self, why: str) -> None:
+        """Pauses a running machine at once, without its agent. The caller need not hold the turn."""
+
+        async def halt() -> None:
+            with suppress(SpaceError, OSError):  # It has ended, or the next operation mends it.
+                await self._stand_still()
+            self._tell(self.status)
+
+        self.record.motion, self.record.is_frozen, self.record.paused_because = Motion.CHANGING, False, why
+        self._close()
+        self._halting = self._tasks.start(halt(), f"pausing {self.id}")
+
     async def pause(self) -> None:
         self._require_alive()
-        if self.record.motion is Motion.CHANGING:
+        if self.record.motion is Motion.CHANGING or self.record.paused_because:
             await self.resume()
         if self.record.motion is Motion.PAUSED:
             return
         self._note(Motion.CHANGING)
-        self._usable.clear()
-        if self._watcher:
-            self._watcher.cancel()
+        self._close()
         try:
             await self.machine.unless_ended(self.machine.agent.freeze())
             self.record.is_frozen = True
         except SpaceError:  # A guest cannot refuse to be paused, though it can refuse to be saved.
             self.record.is_frozen = False
         self._tell(Status(self.id, self.record.generation, None))
-        async with asyncio.timeout(_ORDER_WITHIN_S):
-            await self.machine.unless_ended(self._runtime.pause(self.machine.slot))
-        self._note(Motion.PAUSED)
-        self._watch(lambda: self._doze.watch(self._lies_still))
+        await self._stand_still()
 
     async def resume(self) -> None:
+        if self._halting:
+            await asyncio.wait([self._halting])
         self._require_alive()
+        self.record.paused_because = None
         if self.record.motion is Motion.RUNNING:
             return
         self._doze.stir()
@@ -189,6 +199,23 @@ class Resident:
     @property
     def _runtime(self) -> Runtime:
         return self._runtimes.get(self.record.spec.environment)
+
+    async def _identify(self) -> None:
+        if not self.record.has_identity:
+            await self.machine.unless_ended(self.machine.agent.resume(hostname_of(self.id)))
+            self.record.has_identity = True
+            self.machine.save_record()
+
+    async def _stand_still(self) -> None:
+        async with asyncio.timeout(_ORDER_WITHIN_S):
+            await self.machine.unless_ended(self._runtime.pause(self.machine.slot))
+        self._watch(lambda: self._doze.watch(self._lies_still))
+        self._note(Motion.PAUSED)
+
+    def _close(self) -> None:
+        self._usable.clear()
+        if self._watcher:
+            self._watcher.cancel()
 
     def _find_restless(self) -> ProcessId | None:
         with suppress(SpaceError, OSError):  # It has ended, or cannot be looked at now.

@@ -6,20 +6,17 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from weakref import WeakValueDictionary
 
-from space.linux import files
 from space.model.errors import Conflict, GuestError, SpaceError
 from space.rpc.messages import Status, Turn
 from space.tasks import Tasks
 from space.telemetry import tracing
 from space.worker import berths, object_keys
 from space.worker.environments import Runtimes
-from space.worker.machine import RECORD_NAME, Machine
+from space.worker.machine import Machine
 from space.worker.machines import Machines
 from space.worker.resident import Resident, not_running
 
 _REMEMBERED_GENERATIONS = 10_000
-# Keeps the sync away from the sandbox's first command. The guest's own journal takes as long to commit.
-_CLAIM_DISK_AFTER_S = 0.5
 
 logger = logging.getLogger(__name__)
 
@@ -45,8 +42,8 @@ class Sandboxes:
     def statuses(self) -> list[Status]:
         return [resident.status for resident in self._by_id.values()]
 
-    def machines(self) -> list[Machine]:
-        return [resident.machine for resident in self._by_id.values()]
+    def residents(self) -> list[Resident]:
+        return list(self._by_id.values())
 
     def find(self, sandbox_id: str) -> Resident | None:
         return self._by_id.get(sandbox_id)
@@ -89,7 +86,7 @@ class Sandboxes:
         )
         try:
             machine.save_record()
-            if before and before.machine.disk:
+            if before and before.machine.disk:  # Before those files go.
                 await asyncio.to_thread(machine.claim_disk)
         except OSError:
             await self._machines.destroy(machine)
@@ -133,14 +130,6 @@ class Sandboxes:
             if not resident.status.is_paused:
                 self._tasks.start(correct(resident), f"clock of {resident.id}")
 
-    async def evict(self, machine: Machine, why: str) -> None:
-        """Ends it and removes its files. Its record stays, so that its owner learns why."""
-        machine.request_stop(why)
-        await machine.wait_ended()
-        async with self._lock(machine.record.sandbox_id or ""):
-            for path in set(machine.directory.glob("*")) - {machine.directory / RECORD_NAME}:
-                await asyncio.to_thread(files.remove, path)
-
     def _lock(self, sandbox_id: str) -> asyncio.Lock:
         return self._locks.setdefault(sandbox_id, asyncio.Lock())
 
@@ -173,10 +162,6 @@ class Sandboxes:
         async with self._lock(resident.id):
             with suppress(Conflict), tracing.resumed(cause | {"sandbox_id": resident.id}):
                 await resident.settle()
-        await asyncio.sleep(_CLAIM_DISK_AFTER_S)
-        async with self._lock(resident.id):
-            if not resident.record.ended and resident.machine.disk:
-                await asyncio.to_thread(resident.machine.claim_disk)
 
     async def _attend(self, resident: Resident) -> None:
         await resident.machine.wait_ended()

@@ -13,6 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from space.guest import protocol
+from space.guest.kernels import seccomp
 from space.guest.kernels.interface import CGROUPS, KILL_WAIT_S, memory_bytes
 
 # Two hierarchies: one lists the processes of all commands, and the other those of each.
@@ -20,7 +21,7 @@ _WORKLOAD = CGROUPS / "pids/workload"
 _COMMANDS = CGROUPS / "cpu"
 
 # From <linux/prctl.h> and <linux/capability.h>.
-_PR_CAPBSET_DROP, _CAP_SYS_ADMIN, _CAP_SYS_RESOURCE = 24, 21, 24
+_PR_CAPBSET_DROP, _CAP_IPC_LOCK, _CAP_SYS_ADMIN, _CAP_SYS_RESOURCE = 24, 14, 21, 24
 
 _MIN_FREE_BYTES = 4 * 1024 * 1024
 _FASTEST_HOG_BYTES_PER_S = 2 * 1024**3
@@ -36,7 +37,11 @@ class Gvisor:
         _WORKLOAD.mkdir(exist_ok=True)
         # Kept open, so that the agent can leave a command's group even with no descriptor to spare.
         self.exits = [os.open(top / "cgroup.procs", os.O_WRONLY) for top in (_WORKLOAD.parent, _COMMANDS)]
-        _limit_tasks(protocol.max_tasks(memory_bytes("MemTotal") // 2**20))
+        _limit_commands(memory_bytes("MemTotal"))
+        seccomp.refuse_to_populate_more_than(memory_bytes("MemTotal"))
+        # gVisor's sync() reaches only open files. With a directory among them, the host commits its journal.
+        for top in (Path("/"), *Path("/dev/.space").glob("volume*")):
+            os.open(top, os.O_RDONLY | os.O_DIRECTORY)
         tasks.create_task(self._guard_memory())
         tasks.create_task(_serve_sudo())
 
@@ -69,14 +74,19 @@ class Gvisor:
         """Kills the largest process before the host would kill the whole sandbox."""
         while await self._busy.wait():
             spare_bytes = os.sysconf("SC_AVPHYS_PAGES") * _PAGE_BYTES - _MIN_FREE_BYTES
-            if spare_bytes < 0 and (victim := max(_members(_WORKLOAD), key=_resident_pages, default=None)):
-                self.oom_kills += 1
-                _signal([victim], signal.SIGKILL)
-                await _wait_freed(victim)
+            with suppress(OSError):  # At the host's limit, any call can fail.
+                await self._look_at_memory(spare_bytes)
             # The nearer the limit, the more often it looks; and not at all while nothing runs.
             await asyncio.sleep(min(max(spare_bytes / _FASTEST_HOG_BYTES_PER_S, 0.005), 0.25))
-            if not _members(_WORKLOAD) and time.monotonic() > self._last_start + _STARTS_WITHIN_S:
+
+    async def _look_at_memory(self, spare_bytes: int) -> None:
+        if not (members := _members(_WORKLOAD)):
+            if time.monotonic() > self._last_start + _STARTS_WITHIN_S:
                 self._busy.clear()
+        elif spare_bytes < 0:
+            self.oom_kills += 1
+            _signal([victim := max(members, key=_resident_pages)], signal.SIGKILL)
+            await _wait_freed(victim)
 
 
 class _Group:
@@ -129,13 +139,15 @@ class _Group:
             self._path.rmdir()
 
 
-def _limit_tasks(most: int) -> None:
-    """Not by pids.max, which gVisor consults for only some forks.
+def _limit_commands(memory: int) -> None:
+    """Their tasks, and not by pids.max, which gVisor consults for only some forks; and their locked memory.
 
-    Either of two capabilities lifts this limit. The agent keeps them, and whatever it runs has neither.
+    The agent keeps the capabilities that lift these limits, and whatever it runs has none of them.
     """
-    resource.setrlimit(resource.RLIMIT_NPROC, (most, most))
-    for capability in (_CAP_SYS_ADMIN, _CAP_SYS_RESOURCE):
+    tasks = protocol.max_tasks(memory // 2**20)
+    resource.setrlimit(resource.RLIMIT_NPROC, (tasks, tasks))
+    resource.setrlimit(resource.RLIMIT_MEMLOCK, (memory, memory))
+    for capability in (_CAP_IPC_LOCK, _CAP_SYS_ADMIN, _CAP_SYS_RESOURCE):
         if ctypes.CDLL(None).prctl(_PR_CAPBSET_DROP, capability, 0, 0, 0):
             raise PermissionError("cannot drop a capability")
 
@@ -159,9 +171,11 @@ def _resident_pages(pid: int) -> int:
 
 async def _wait_freed(pid: int) -> None:
     """gVisor hands a dead process's memory back a little later, and no second one should die meanwhile."""
+    while pid in _members(_WORKLOAD):  # noqa: ASYNC110 - It first ends the system call that it is in.
+        await asyncio.sleep(0.005)
     for _ in range(100):
         await asyncio.sleep(0.005)
-        if pid not in _members(_WORKLOAD) and os.sysconf("SC_AVPHYS_PAGES") * _PAGE_BYTES > _MIN_FREE_BYTES:
+        if os.sysconf("SC_AVPHYS_PAGES") * _PAGE_BYTES > _MIN_FREE_BYTES:
             return
 
 

@@ -32,6 +32,8 @@ class Runtime(ABC):
     """Those that it can restore, oldest first. A change that an old snapshot would not survive adds one."""
     has_disk_image: ClassVar[bool] = False
     """Whether a machine's files are in an ext4 image named `disk`, which `boot` gets from `clone_disk`."""
+    overruns_memory: ClassVar[bool] = False
+    """Whether its guest can take more memory than it has, until the agent kills the process that did."""
 
     def __init__(self, environment: Environment, settings: Settings) -> None:
         self.environment = environment

@@ -28,6 +28,7 @@ from space.model.shape import Shape
 from space.model.text import printable
 from space.rpc.messages import MachineSpec
 from space.worker import network, overlay
+from space.worker.memory_guard import MARGIN_BYTES
 from space.worker.runtimes import probes
 from space.worker.runtimes.gvisor import bundle, release
 from space.worker.runtimes.interface import Runtime
@@ -46,8 +47,8 @@ _LATER_FLAG = "--restore-spec-validation=ignore"
 _CONTAINER = "sandbox"
 _FORMAT_1, _FORMAT_1_IMAGE = "gvisor-1", "image"
 _MOUNTS = "mounts"
-# Releases before 20250304 say this, and run on.
-_HOLDS_DELETED = re.compile(r'dentry\("(.*?)"\)\.beforeSave: deleted')
+# It says this and runs on: of any deleted file before release 20250304, and since then of a few kinds.
+_HOLDS_DELETED = re.compile(r'(?:gofer\.dentry\(|deleted file )\\?"(.*?)\\?"')
 _PROBE_WITHIN_S = 120
 _ORDER_WITHIN_S = 1800
 # The kernel's own heap, and room for a memory hog's growth until the agent has killed it.
@@ -59,6 +60,7 @@ class Gvisor(Runtime):
     name = "gvisor"
     isolations = (Isolation.USERSPACE_KERNEL,)
     snapshot_formats = (_FORMAT_1, "gvisor-2")
+    overruns_memory = True
 
     @classmethod
     def install(cls, workshop: Workshop, isolation: Isolation) -> Environment:
@@ -185,6 +187,10 @@ class Gvisor(Runtime):
 
     async def _checkpoint(self, slot: Slot, target: Path) -> str | None:
         """Writes the paused sandbox's memory to `target`, or else says why this release cannot."""
+        # Later releases read deleted files into their heap, and would end if those did not fit.
+        room_bytes = slot.cgroup.stall_limit_bytes() - MARGIN_BYTES - slot.cgroup.held_bytes()
+        if (deleted_bytes := self._deleted_bytes(slot)) > max(room_bytes // 2, MIB):
+            return f"its processes hold {deleted_bytes // MIB} MiB of deleted files, too much for its memory"
         for abandoned in slot.directory.glob("capture-*"):
             await asyncio.to_thread(files.remove, abandoned)
         with tempfile.TemporaryDirectory(prefix="capture-", dir=slot.directory) as scratch:
@@ -202,6 +208,16 @@ class Gvisor(Runtime):
                 # A clone, since the sandbox lives on and may have kept the descriptor that it wrote to.
                 await asyncio.to_thread(files.clone, saved, target / saved.name)
         return None
+
+    def _deleted_bytes(self, slot: Slot) -> int:
+        sizes = {}
+        if self.has_overlay and (kernel_process := self.restless_process(slot)):
+            for link in Path(f"/proc/{kernel_process.pid}/fd").iterdir():
+                with suppress(FileNotFoundError):
+                    name = str(link.readlink())
+                    if name.endswith(" (deleted)") and not name.startswith("/memfd:"):
+                        sizes[name] = link.stat().st_size
+        return sum(sizes.values())
 
     def _jail(self, directory: Path, image: Path) -> Jail:
         """For runsc itself. The sandbox goes on into an empty root and namespaces of its own."""

@@ -1,0 +1,39 @@
+"""A filter for gVisor, which would take all that one mmap asks for before any signal could stop it."""
+
+import ctypes
+import errno
+import mmap
+import os
+import struct
+
+# From <linux/filter.h>, <linux/seccomp.h> and <linux/prctl.h>.
+_LOAD, _AND, _IF_EQUAL, _IF_ABOVE, _RETURN = 0x20, 0x54, 0x15, 0x25, 0x06
+_ALLOW, _ERRNO = 0x7FFF0000, 0x50000
+_PR_SET_SECCOMP, _MODE_FILTER = 22, 2
+# Offsets in struct seccomp_data.
+_NUMBER, _LENGTH_LOW, _LENGTH_HIGH, _FLAGS = 0, 24, 28, 40
+_MMAP = {"x86_64": 9, "aarch64": 222}
+
+
+def refuse_to_populate_more_than(most_bytes: int) -> None:
+    """Such a call fails with ENOMEM, here and in every descendant. A file's pages are not the guest's memory."""
+    flags, (high, low) = mmap.MAP_ANONYMOUS | mmap.MAP_POPULATE, divmod(most_bytes, 2**32)
+    # An operation, how many to skip if it is true and if it is false, and its operand.
+    steps = [
+        (_LOAD, 0, 0, _NUMBER),
+        (_IF_EQUAL, 0, 9, _MMAP[os.uname().machine]),
+        (_LOAD, 0, 0, _FLAGS),
+        (_AND, 0, 0, flags),
+        (_IF_EQUAL, 0, 6, flags),
+        (_LOAD, 0, 0, _LENGTH_HIGH),
+        (_IF_ABOVE, 3, 0, high),
+        (_IF_EQUAL, 0, 3, high),
+        (_LOAD, 0, 0, _LENGTH_LOW),
+        (_IF_ABOVE, 0, 1, low),
+        (_RETURN, 0, 0, _ERRNO | errno.ENOMEM),
+        (_RETURN, 0, 0, _ALLOW),
+    ]
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
+    program = struct.pack("HP", len(steps), ctypes.addressof(code))
+    if ctypes.CDLL(None).prctl(_PR_SET_SECCOMP, _MODE_FILTER, program, 0, 0):
+        raise PermissionError("cannot set a seccomp filter")

@@ -1,0 +1,60 @@
+"""Keeps a memory hog from costing its sandbox, where the guest's kernel cannot refuse an allocation.
+
+The agent kills the hog, but a system call that is filling a buffer ends only when that is full. So the machine's
+limit is raised for that moment, for one machine at a time. One that reaches its limit waits, and is not killed.
+"""
+
+import asyncio
+import time
+
+from space.linux import hardware
+from space.linux.cgroups import Cgroup
+from space.model.limits import MIB
+
+MARGIN_BYTES = 128 * MIB
+"""Above a machine's share, for what it takes before the guard next looks."""
+
+_STEP_BYTES = 256 * MIB
+_LARGEST_READ_BYTES = 2048 * MIB
+_FASTEST_BYTES_PER_S = 2048 * MIB
+_LOOK_EVERY_S = 0.02
+_WITHIN_S = 20
+_HOST_KEEPS_MIB = 1024
+
+
+class MemoryGuard:
+    def __init__(self) -> None:
+        self._one_at_a_time = asyncio.Lock()
+
+    async def watch(self, cgroup: Cgroup, share_bytes: int) -> None:
+        """Returns if the machine cannot be brought back within its share."""
+        is_raised = cgroup.stall_limit_bytes() > share_bytes + MARGIN_BYTES  # By a worker that then died.
+        while True:
+            # The first figure is quicker to read, and includes the page cache.
+            if (spare_bytes := share_bytes - cgroup.used_bytes()) < _STEP_BYTES:
+                spare_bytes = 0 if cgroup.is_stalled() else share_bytes - cgroup.held_bytes()
+            if spare_bytes <= 0 or is_raised:
+                async with self._one_at_a_time:
+                    if not await _wait_for_release(cgroup, share_bytes):
+                        return
+                is_raised = False
+            await asyncio.sleep(min(max(spare_bytes / _FASTEST_BYTES_PER_S, _LOOK_EVERY_S), 1))
+
+
+async def _wait_for_release(cgroup: Cgroup, share_bytes: int) -> bool:
+    """Whether the machine is back within its share."""
+    deadline = time.monotonic() + _WITHIN_S
+    most_bytes = share_bytes + max(share_bytes, _LARGEST_READ_BYTES) + 2 * _STEP_BYTES
+    while time.monotonic() < deadline:
+        held_bytes, limit_bytes = cgroup.held_bytes(), cgroup.stall_limit_bytes()
+        if held_bytes < share_bytes and not cgroup.is_stalled():
+            if await asyncio.to_thread(cgroup.stall_at, share_bytes + MARGIN_BYTES):
+                return True
+        elif (
+            (held_bytes + _STEP_BYTES > limit_bytes or cgroup.is_stalled())
+            and limit_bytes + _STEP_BYTES <= most_bytes
+            and hardware.memory_mib("MemAvailable") > _HOST_KEEPS_MIB
+        ):
+            cgroup.stall_at(limit_bytes + _STEP_BYTES)
+        await asyncio.sleep(_LOOK_EVERY_S)
+    return False
