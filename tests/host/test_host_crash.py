@@ -50,6 +50,10 @@ def test_suspended_sandboxes_wake_and_running_ones_start_from_their_disks(tmp_pa
         counter = Counter(made["gvisor suspended"])
         counter.process.detach()
         made["gvisor suspended"].suspend()
+        many = "mkdir many; for n in $(seq 1500); do echo $n >many/$n; done; touch old; mv old renamed; sync"
+        made["gvisor"].run(many).check()
+        made["gvisor new"] = server.client.create(runtime="gvisor", memory_mib=256)
+        made["gvisor new"].run("echo kept >/tmp/fsynced; echo first >file; sync /tmp/fsynced file").check()
 
         cut_power(server, disk)
         server.up()
@@ -72,9 +76,10 @@ def test_suspended_sandboxes_wake_and_running_ones_start_from_their_disks(tmp_pa
             )
             assert (sandbox.info().state, sandbox.info().failure) == ("running", None)
         assert found == {
-            "qemu": (True, "own", "first\n"),
-            "gvisor": (False, "template", ""),
-            "gvisor saved": (False, "snapshot", "first\n"),
-            "gvisor fork": (False, "snapshot", "first\n"),
-            "gvisor paused": (False, "template", ""),
+            name: (True, "own", "second\n" if name == "gvisor saved" else "first\n") for name in made
         }
+        # More than gVisor keeps open, which is all that its sync() reaches by itself.
+        assert (
+            made["gvisor"].run("cat /root/many/* | wc -l; ls /root/renamed").stdout == "1500\n/root/renamed\n"
+        )
+        assert made["gvisor new"].run("cat /tmp/fsynced").stdout == "kept\n"

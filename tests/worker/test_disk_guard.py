@@ -2,7 +2,6 @@ import shutil
 
 import pytest
 
-from space import Conflict
 from tests.harness.disks import mounted
 from tests.harness.server import installed
 from tests.harness.waiting import eventually
@@ -17,15 +16,27 @@ def small_disk(tmp_path):
 
 
 @pytest.mark.parametrize("runtime", ["gvisor", "qemu"])
-def test_a_sandbox_that_would_fill_the_host_costs_only_itself(small_disk, runtime):
-    with installed(small_disk / "data", runtimes=runtime) as server:
+def test_a_sandbox_that_would_fill_the_host_is_paused_and_nobody_loses_a_file(small_disk, runtime):
+    with installed(small_disk / "data", runtimes=runtime, runtime=runtime) as server:
         server.may_log_tracebacks = True
         server.up()
-        hog, neighbour = server.client.create(), server.client.create()
-        with pytest.raises(Conflict, match="the host ran out of disk"):
-            hog.run("dd if=/dev/zero of=/big bs=4M count=1000")
+        largest, hog = server.client.create(), server.client.create()
+        # All but a little of what may be written.
+        size_mib = (shutil.disk_usage(small_disk).free // 2**20 - 512) * 2 // 3
+        largest.run(f"dd if=/dev/zero of=/big bs=1M count={size_mib} conv=fsync").check()
+        writing = hog.start("echo kept >/note; dd if=/dev/zero of=/big bs=4M count=1000")
+        eventually(lambda: hog.info().state == "paused", "the pause")
+        assert "the host is short of disk" in hog.info().failure
         assert shutil.disk_usage(small_disk).free > 0
-        assert neighbour.run("echo kept >/note && sync && cat /note").stdout == "kept\n"
-        eventually(lambda: shutil.disk_usage(small_disk).free > 1300 * 2**20, "the room to come back")
-        assert server.client.create().run("true").exit_code == 0
+        assert largest.run("echo kept >/note && sync && stat -c %s /big").stdout == f"{size_mib * 2**20}\n"
+
+        largest.delete()
+        eventually(
+            lambda: shutil.disk_usage(small_disk).free > (size_mib + 256) * 2**20, "the room to come back"
+        )
+        hog.wake()
+        assert [process.id for process in hog.processes()] == [writing.id]
+        writing.kill()
+        assert hog.run("rm /big; cat /note").stdout == "kept\n"
+        assert (hog.info().state, hog.info().failure) == ("running", None)
         hog.delete()

@@ -91,9 +91,11 @@ class SandboxInfo:
     @classmethod
     def from_json(cls, body: dict[str, Any]) -> Self:
         same = ("id", "name", "state", "template", "template_digest", "runtime", "isolation", "environment")
+        state, message = body["state"], body["conditions"][0]["message"]
+        is_paused_by_host = state == "paused" and message != "the sandbox is paused"
         return cls(
             **{name: body[name] for name in (*same, "resources", "metadata")},
-            failure=body["conditions"][0]["message"] if body["state"] in ("failed", "stopped") else None,
+            failure=message if state in ("failed", "stopped") or is_paused_by_host else None,
             expires_at=datetime.fromisoformat(body["expires_at"]) if body.get("expires_at") else None,
             created_at=datetime.fromisoformat(body["created_at"]),
             node=body.get("node"),

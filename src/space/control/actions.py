@@ -163,7 +163,9 @@ class Actions:
 
         async def restore(seat: Seat) -> bool:
             await self._placement.note_copy(snapshot, seat.node)
-            return await seat.node.worker.restore(replace(held.turn, berth=seat.berth), snapshot.saved, is_new)
+            return await seat.node.worker.restore(
+                replace(held.turn, berth=seat.berth), snapshot.saved, is_new
+            )
 
         # A fork's is not stored, so its children start beside it.
         only_on = None if snapshot.digest or not snapshot.nodes else snapshot.nodes[-1]
@@ -230,7 +232,8 @@ class Actions:
         snapshot_id, warning = await self._save(held, stays_paused=False, is_durable=True)
         # A suspended sandbox stays in its own.
         return Outcome(
-            {"snapshot_id": snapshot_id, **warning}, None if held.from_state == State.SUSPENDED else snapshot_id
+            {"snapshot_id": snapshot_id, **warning},
+            None if held.from_state == State.SUSPENDED else snapshot_id,
         )
 
     async def _fork(self, held: Claim) -> Outcome:

@@ -120,7 +120,9 @@ class Observer:
 
     async def _report_pause(self, seen: AtRest, status: Status) -> None:
         async with self._database.connection() as connection:
-            await residence.mark_state(connection, seen, State.PAUSED, str(status.paused_because), was_lost=False)
+            await residence.mark_state(
+                connection, seen, State.PAUSED, str(status.paused_because), was_lost=False
+            )
         self._news.tell(seen.id)
 
     async def _report_end(self, seen: AtRest, status: Status) -> None:

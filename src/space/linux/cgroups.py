@@ -216,7 +216,9 @@ class Cgroup:
                 self._write(name, value)
 
     def _memory_stat(self) -> dict[str, int]:
-        return {name: int(value) for name, value in map(str.split, _lines(self.paths["memory"] / "memory.stat"))}
+        return {
+            name: int(value) for name, value in map(str.split, _lines(self.paths["memory"] / "memory.stat"))
+        }
 
     def _number(self, name: str) -> int:
         """0 if the group is gone, or has no such limit."""

@@ -75,7 +75,9 @@ def id_mapping(ranges: Sequence[IdRange]) -> Iterator[int]:
         if not holder.stdout.read(1):
             raise HostError("cannot make a user namespace")
         for name in ("uid_map", "gid_map"):
-            Path(f"/proc/{holder.pid}/{name}").write_text("".join("{} {} {}\n".format(*each) for each in ranges))
+            Path(f"/proc/{holder.pid}/{name}").write_text(
+                "".join("{} {} {}\n".format(*each) for each in ranges)
+            )
         fd = os.open(f"/proc/{holder.pid}/ns/user", os.O_RDONLY)
     try:
         yield fd

@@ -23,7 +23,10 @@ class Shape:
     @property
     def filesystems_mib(self) -> list[tuple[int, int]]:
         """The offset and the size of each on a disk image: the root's, then the volumes'."""
-        return [(0, self.disk_mib), *((self.offset_mib(at), size) for at, size in enumerate(self.volumes_mib))]
+        return [
+            (0, self.disk_mib),
+            *((self.offset_mib(at), size) for at, size in enumerate(self.volumes_mib)),
+        ]
 
     def offset_mib(self, volume: int) -> int:
         """On a disk image, where the working copies follow the root filesystem."""

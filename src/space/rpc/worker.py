@@ -111,7 +111,9 @@ class WorkerCalls(ABC):
 
         If it has the files and not the processes, this says why.
         """
-        why = await self._call("capture", _TRANSFER_WITHIN_S, turn=turn, snapshot_id=snapshot_id, source=source)
+        why = await self._call(
+            "capture", _TRANSFER_WITHIN_S, turn=turn, snapshot_id=snapshot_id, source=source
+        )
         return str(why) if why else None
 
     async def store(self, turn: Turn, snapshot_id: str) -> Stored:

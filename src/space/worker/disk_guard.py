@@ -30,7 +30,7 @@ class _Usage(NamedTuple):
 
 
 class DiskGuard:
-    """Creates stop at the reserve. At half of it, sandboxes that grow are paused; at a quarter, all that write."""
+    """Creates stop at the reserve. At half of it, those that grow are paused; at a quarter, all that write."""
 
     def __init__(
         self, store: Store, cgroup: Cgroup, sandboxes: Sandboxes, cache: Cache, reserve_mib: int, tasks: Tasks
@@ -75,7 +75,9 @@ class DiskGuard:
                 now = _usage_of(resident.machine)
                 first = before.get(resident, now)
                 if now.mib - first.mib > _SPARED_MIB or (is_critical and now != first):
-                    logger.warning("sandbox %s is paused: %s", resident.id, _WHY, extra={"sandbox_id": resident.id})
+                    logger.warning(
+                        "sandbox %s is paused: %s", resident.id, _WHY, extra={"sandbox_id": resident.id}
+                    )
                     resident.halt(_WHY)
                 else:
                     self._before[resident] = _Usage(min(first.mib, now.mib), now.written_at_ns)

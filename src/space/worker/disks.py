@@ -75,7 +75,7 @@ class Disks:
     async def take_over(self, spec: MachineSpec, snapshot: Path, hostname: str) -> Machine:
         if disk := snapshots.disk_of(snapshot):
             return await self.boot(spec, disk, hostname)
-        # Only the kernel that made a snapshot of format gvisor-1 can read its files. They pass through unread.
+        # Only the kernel that made a snapshot of format gvisor-1 can read its files.
         earlier = snapshots.spec_of(snapshot)
         await self._archive.fetch_needs(earlier)
         async with self._store.scratch() as scratch, AsyncExitStack() as undo, asyncio.timeout(_WITHIN_S):

@@ -56,7 +56,15 @@ class Machines:
             undo.callback(files.remove, directory)
             namespace = NetworkNamespace.create()
             undo.callback(namespace.close)
-            record = Record(1, spec, uid, needs_mib, pod=pod, has_overlay=runtime.has_overlay, stalls=runtime.overruns_memory)
+            record = Record(
+                1,
+                spec,
+                uid,
+                needs_mib,
+                pod=pod,
+                has_overlay=runtime.has_overlay,
+                stalls=runtime.overruns_memory,
+            )
             machine = self._supervised(directory, record, namespace)
             undo.pop_all()
         try:

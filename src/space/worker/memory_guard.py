@@ -1,7 +1,7 @@
 """Keeps a memory hog from costing its sandbox, where the guest's kernel cannot refuse an allocation.
 
-The agent kills the hog, but a system call that is filling a buffer ends only when that is full. So the machine's
-limit is raised for that moment, for one machine at a time. One that reaches its limit waits, and is not killed.
+The agent kills the hog, but a system call that is filling a buffer ends only when that is full. So the limit
+is raised for that moment, for one machine at a time. One that reaches its limit waits, and is not killed.
 """
 
 import asyncio

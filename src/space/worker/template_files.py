@@ -64,7 +64,10 @@ class TemplateFiles:
         """An ext4 image of the template, followed by an empty one for each volume."""
         if not self._disk:
             await self.clone_image(
-                template, str(shape.disk_mib), lambda root, disk: make_ext4(root, disk, shape.disk_mib), target
+                template,
+                str(shape.disk_mib),
+                lambda root, disk: make_ext4(root, disk, shape.disk_mib),
+                target,
             )
             await self._add_empty(target, shape.filesystems_mib[1:])
             return

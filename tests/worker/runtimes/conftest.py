@@ -1,5 +1,7 @@
 """The contract suite: every test here runs on every runtime."""
 
+import os
+
 import pytest
 
 from space.model.runtimes import Isolation
@@ -41,6 +43,12 @@ def create(server, runtime):
 def sandbox(shared_server, runtime):
     with shared_server.client.create(runtime=runtime) as created:
         yield created
+
+
+@pytest.fixture
+def is_debians_gvisor(runtime):
+    """It cannot save a process that holds a deleted file, nor set extended attributes."""
+    return runtime == "gvisor" and not os.environ.get("SPACE_GVISOR_DIR")
 
 
 @pytest.fixture

@@ -33,6 +33,12 @@ def base_of(server, sandbox):
     return server.installation.store_dir / "bases" / bases.name_of(spec, server.installation.certificate())
 
 
+def memory_limit_mib(server, sandbox):
+    _, cgroup = server.machine(sandbox)
+    name = "memory.max" if cgroup.is_v2 else "memory.limit_in_bytes"
+    return int((cgroup.paths["memory"] / name).read_text()) / 2**20
+
+
 def regular_files(root):
     """Their paths, by device and inode."""
     found = {}
@@ -72,11 +78,14 @@ def test_its_root_holds_only_its_own_files(server, sandbox):
     allowed = {key for directory in own for key in regular_files(directory)}
     for pid in confined_processes(server, sandbox):
         found = regular_files(f"/proc/{pid}/root/")
+        # gVisor's gofer has the guest's own files.
+        if Path(f"/proc/{pid}/cmdline").read_bytes().startswith(b"runsc-gofer"):
+            found = {key: path for key, path in found.items() if path.parts[4] != "root"}
         assert [path for key, path in found.items() if key not in allowed] == []
     assert regular_files(f"/proc/{server.pid('worker')}/root/etc").keys() - allowed
 
 
-def test_it_cannot_write_to_the_base_snapshot(server, sandbox):
+def test_it_cannot_write_to_the_base_snapshot(server, runtime, sandbox):
     shared = regular_files(base_of(server, sandbox))
     assert {(path.stat().st_uid, path.stat().st_mode & 0o022) for path in shared.values()} == {(0, 0)}
     used = set()
@@ -85,7 +94,7 @@ def test_it_cannot_write_to_the_base_snapshot(server, sandbox):
             if link.exists() and (link.stat().st_dev, link.stat().st_ino) in shared:
                 used.add(link)
                 assert not link.lstat().st_mode & stat.S_IWUSR  # The link's mode says how it was opened.
-    assert used
+    assert used or runtime == "gvisor"  # Which has read its snapshot, and closed it.
 
 
 def test_its_cgroup_limits_memory_processors_and_processes(server, sandbox):
@@ -94,13 +103,13 @@ def test_its_cgroup_limits_memory_processors_and_processes(server, sandbox):
     def limit(name):
         return int((cgroup.paths[name.partition(".")[0]] / name).read_text().split()[0])
 
-    assert 512 < limit("memory.max" if cgroup.is_v2 else "memory.limit_in_bytes") / 2**20 < 1024
+    assert 512 < memory_limit_mib(server, sandbox) < 1024
     assert 0 < limit("cpu.max" if cgroup.is_v2 else "cpu.cfs_quota_us") <= 150_000
     assert limit("pids.max") < 10_000
 
 
-def test_a_runtime_over_its_memory_limit_is_ended_and_says_so(server, sandbox, create):
-    greedy = create()
+def test_a_runtime_over_its_memory_limit_is_ended_and_says_so(server, sandbox, virtual_machine):
+    greedy = virtual_machine
     _, cgroup = server.machine(greedy)
     # As if the runtime itself had taken the rest.
     (cgroup.paths["memory"] / ("memory.max" if cgroup.is_v2 else "memory.limit_in_bytes")).write_text("200M")
@@ -109,15 +118,35 @@ def test_a_runtime_over_its_memory_limit_is_ended_and_says_so(server, sandbox, c
     assert sandbox.run("echo fine").stdout == "fine\n"
 
 
-def test_a_hog_that_takes_all_at_once_ends_itself_or_its_sandbox_and_hangs_neither(create):
-    hog = "import mmap; mmap.mmap(-1, 2**31, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | mmap.MAP_POPULATE)"
-    try:
-        # Some kernels take the flag as a hint, so it goes on to use the memory.
-        outcome = create().run(["python3", "-c", f"{hog}[::4096] = bytes(2**19)"])
-        said = outcome.reason or outcome.stderr
-    except Conflict as error:
-        said = error.message
-    assert "memory" in said
+HOGS = {
+    "populate": "mmap.mmap(-1, 3 * 2**30, flags=PRIVATE | mmap.MAP_POPULATE)[::4096] = bytes(3 * 2**18)",
+    "in parts": "held = [mmap.mmap(-1, 2**27, flags=PRIVATE | mmap.MAP_POPULATE) for _ in range(9)]; "
+    "[each.write(bytes(2**20)) for each in held for _ in range(2**7)]",
+    "lock": "whole = mmap.mmap(-1, 2**30, flags=PRIVATE); assert ctypes.CDLL(None).mlockall(1) == 0",
+    "one read": "held = os.read(os.open('/dev/zero', os.O_RDONLY), 2**30)",
+}
+
+
+def test_a_hog_that_takes_all_at_once_costs_only_its_own_command(server, create):
+    sandbox = create(memory_mib=256)
+    bystander = sandbox.start("sleep 3600")
+    prelude = "import ctypes, mmap, os, time; PRIVATE = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS"
+    for name, hog in HOGS.items():
+        assert sandbox.run(["python3", "-c", f"{prelude}; {hog}; time.sleep(20)"]).exit_code, name
+        assert [process.id for process in sandbox.processes()] == [bystander.id], name
+    eventually(lambda: memory_limit_mib(server, sandbox) < 768, "the limit to be as it was")
+
+
+def test_a_guest_that_keeps_more_than_its_memory_is_ended_and_keeps_its_files(server, runtime, create):
+    if runtime != "gvisor":
+        pytest.skip("a virtual machine cannot take more than it has")
+    greedy = create(memory_mib=128)
+    # With the agent stopped, nothing kills the hog.
+    hog = "import time; held = bytearray(b'x') * 420 * 2**20; time.sleep(3600)"
+    with pytest.raises(Conflict, match="exceeded its memory limit on the host"):
+        greedy.run(["sh", "-c", 'echo kept >/note; kill -STOP $PPID; exec python3 -c "$0"', hog])
+    eventually(lambda: greedy.info().state == "failed", "the news")
+    assert (greedy.start_from_disk(), greedy.files.read_text("/note")) == ("own", "kept\n")
 
 
 def test_a_fork_bomb_costs_only_its_own_command(server, sandbox, create):

@@ -13,16 +13,14 @@ from tests.harness.waiting import eventually
 
 FILES = """
     set -e; mkdir -p /work/empty; cd /work
-    echo kept >file; chown 1000:1000 file; chmod 4750 file; ln file twin; ln -s nowhere link; mkfifo pipe
+    echo kept >file; chown 1000:1000 file; chmod 4750 file; ln file twin; ln -s nowhere link
     truncate -s 50M sparse; echo "$(printf 'odd\\377\\nname')" >"$(printf 'odd\\377\\nname')"
-    python3 -c 'import os; os.setxattr("file", "user.note", b"x")'
     rm /etc/debian_version; rm -r /usr/share/doc; mkdir /usr/share/doc; rm -r /var/log; ln -s /tmp /var/log
 """
 LISTING = """
     cd /work; find . /usr/share/doc /var/log -printf '%p %y %m %U %n %l\\n' -type f -printf '%p %s %Ts\\n' |
         grep -av ' d ' | sort
     cat file; ls -d empty; ls /etc/debian_version
-    python3 -c 'import os; print(os.getxattr("file", "user.note"))'
 """
 
 
@@ -184,9 +182,13 @@ def test_a_second_suspend_stores_what_has_changed(server, create):
     assert 10e6 < sum(path.stat().st_size for path in set(server.stored("chunks")) - before) < 30e6
 
 
-def test_a_start_from_the_disk_keeps_the_files_and_not_the_processes(create):
+def test_a_start_from_the_disk_keeps_the_files_and_not_the_processes(create, runtime, is_debians_gvisor):
     sandbox = create(memory_mib=256)
     sandbox.run(FILES).check()
+    if runtime != "gvisor":  # Whose named pipes are in its memory.
+        sandbox.run("mkfifo /work/pipe").check()
+    if not is_debians_gvisor:
+        sandbox.run(["python3", "-c", "import os; os.setxattr('/work/file', 'user.note', b'x')"]).check()
     sandbox.start("while :; do echo x >>/root/busy; sleep 0.01; done")
     before = sandbox.run(LISTING)
     sandbox.suspend()
@@ -194,6 +196,10 @@ def test_a_start_from_the_disk_keeps_the_files_and_not_the_processes(create):
     after = sandbox.run(LISTING)
     assert (after.stdout_bytes, after.stderr) == (before.stdout_bytes, before.stderr)
     assert "No such file" in after.stderr
+    if not is_debians_gvisor:
+        sandbox.run(
+            ["python3", "-c", "import os; assert os.getxattr('/work/file', 'user.note') == b'x'"]
+        ).check()
     assert sandbox.processes() == []
     assert sandbox.run("hostname").stdout == f"sbx-{sandbox.id[-12:]}\n"
     assert clock_error_s(sandbox) < 1

@@ -16,7 +16,7 @@ _MMAP = {"x86_64": 9, "aarch64": 222}
 
 
 def refuse_to_populate_more_than(most_bytes: int) -> None:
-    """Such a call fails with ENOMEM, here and in every descendant. A file's pages are not the guest's memory."""
+    """Such a call fails with ENOMEM, here and in every descendant. A file may be mapped whole."""
     flags, (high, low) = mmap.MAP_ANONYMOUS | mmap.MAP_POPULATE, divmod(most_bytes, 2**32)
     # An operation, how many to skip if it is true and if it is false, and its operand.
     steps = [

@@ -90,7 +90,9 @@ class Gvisor(Runtime):
                 binaries=workshop.artifacts.add(programs),
             ),
             guest=hardware.host_platform(),
-            boot=BootProfile(kernel=None, initramfs=None, system_image=workshop.system_erofs, arguments=flags),
+            boot=BootProfile(
+                kernel=None, initramfs=None, system_image=workshop.system_erofs, arguments=flags
+            ),
             isolation=Isolation.USERSPACE_KERNEL,
             snapshot=SnapshotProfile(format=cls.snapshot_formats[-1], cpu_features=hardware.cpu_features()),
         )
@@ -112,7 +114,7 @@ class Gvisor(Runtime):
                 await namespace.call(lambda: probes.expect_reply(jail.command(runsc), _PROBE_WITHIN_S))
 
         with tempfile.TemporaryDirectory(dir=self.settings.data_dir) as scratch:
-            os.chmod(scratch, 0o755)
+            Path(scratch).chmod(0o755)
             try:
                 asyncio.run(try_in(Path(scratch)))
             except OSError as error:

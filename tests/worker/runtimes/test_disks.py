@@ -1,0 +1,111 @@
+"""A sandbox's files outlive its processes, and are those of an ordinary filesystem."""
+
+import warnings
+from pathlib import Path
+
+from tests.harness import host
+from tests.harness.emulated_host import rounds
+from tests.harness.waiting import eventually
+
+HOLDS_DELETED = """
+import os, time
+for name in ("/root/deleted", "/root/replaced", "/root/new"):
+    with open(name, "w") as file:
+        file.write(name)
+held = [open("/root/deleted"), open("/root/replaced")]
+os.remove("/root/deleted")
+os.rename("/root/new", "/root/replaced")
+print("ready", flush=True)
+while not os.path.exists("/root/go"):
+    time.sleep(0.1)
+print(*(file.read() for file in held))
+"""
+
+
+def test_synced_files_survive_the_runtimes_death(server, create):
+    volume = server.client.volumes.create("survivor", size_mib=64)
+    sandbox = create(memory_mib=256, volumes={"/data": volume.name})
+    sandbox.run("for each in /root /tmp /data; do echo kept >$each/note; done; sync").check()
+    server.machine(sandbox)[1].kill()
+    eventually(lambda: sandbox.info().state == "failed", "the news")
+    assert sandbox.start_from_disk() == "own"
+    assert sandbox.run("cat /root/note /tmp/note /data/note").stdout == "kept\n" * 3
+    sandbox.delete()
+    server.client.volumes.delete(volume.name)
+
+
+def test_the_disk_has_its_size_and_a_full_one_still_wakes_and_starts(create):
+    sandbox = create(memory_mib=128, disk_mib=1024)
+
+    def free_mib():
+        return int(sandbox.run("df -m --output=avail /").stdout.split()[-1])
+
+    assert 900 < int(sandbox.run("df -m --output=size /").stdout.split()[-1]) <= 1024
+    sandbox.run(f"fallocate -l {(before := free_mib()) - 100}M /most").check()
+    assert 90 < free_mib() <= 100 < before
+    sandbox.run("fallocate -l 90M /more; cat /dev/zero >/rest; while mkdir /rest$((n += 1)); do :; done")
+    sandbox.suspend()
+    sandbox.wake()
+    sandbox.suspend()
+    sandbox.start_from_disk()
+    assert sandbox.run("rm /more && echo fine >/note && cat /note").stdout == "fine\n"
+
+
+def test_files_take_no_memory(server, create):
+    sandbox, count = create(memory_mib=128), rounds(10_000)
+
+    def held_mib():
+        return server.machine(sandbox)[1].held_bytes() / 2**20
+
+    make = "import sys\nfor n in range(int(sys.argv[2])): open(f'/root/{sys.argv[1]}{n}', 'w').write('x')"
+    sandbox.run(["python3", "-c", make, "warm", str(count // 5)]).check()
+    before = held_mib()
+    sandbox.run(["python3", "-c", make, "more", str(count)]).check()
+    assert held_mib() < before + 10
+
+
+def test_owners_and_links_are_as_on_linux(sandbox):
+    script = """
+        set -e; mkdir /root/links; cd /root/links; echo one >first; ln first second; cat second
+        echo two >>first; cat second; chown 1516583083:2000000000 first; stat -c '%h %u %g' second
+        cp -a /usr/share/base-files /root/links/copy; mv /usr/share/base-files /usr/share/moved
+        diff -r /usr/share/moved copy
+    """
+    assert sandbox.run(script).check().stdout == "one\none\ntwo\n2 1516583083 2000000000\n"
+
+
+def test_none_of_its_files_is_mounted_on_the_host(server, sandbox):
+    sandbox.run("cp /bin/sh /root/setuid; chmod 4755 /root/setuid").check()
+    directory, cgroup = server.machine(sandbox)
+    assert host.mounts_under(directory) == []
+    for pid in cgroup.pids():
+        for line in Path(f"/proc/{pid}/mountinfo").read_text().splitlines():
+            if " - overlay " in line:
+                assert {"nosuid", "nodev"} <= set(line.split()[5].split(","))
+
+
+def test_a_process_that_holds_a_deleted_file_costs_no_file(server, create, is_debians_gvisor):
+    volume = server.client.volumes.create("held", size_mib=64)
+    parent = create(memory_mib=256, volumes={"/data": volume.name})
+    parent.run("echo kept >/data/note").check()
+    holder = parent.stream(["python3", "-c", HOLDS_DELETED])
+    next(iter(holder))
+    holder.detach()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        [child] = parent.fork()
+        assert [process.id for process in parent.processes()] == [holder.id]
+        parent.suspend()
+        parent.wake()
+    said = [str(each.message) for each in caught if "processes" in str(each.message)]
+
+    assert len(said) == (3 if is_debians_gvisor else 0)
+    for sandbox in (parent, child):
+        found = sandbox.run("cat /root/replaced /data/note; hostname; touch /root/go").stdout
+        assert found == f"/root/newkept\nsbx-{sandbox.id[-12:]}\n"
+        if is_debians_gvisor:
+            assert sandbox.processes() == []
+        else:
+            assert sandbox.process(holder.id).wait().stdout == "ready\n/root/deleted /root/replaced\n"
+        sandbox.delete()
+    server.client.volumes.delete(volume.name)
