@@ -1,4 +1,4 @@
-"""Errands that move whole trees, as tar."""
+"""The errand that takes a tree in, as tar."""
 
 import errno
 import gzip
@@ -7,46 +7,24 @@ import os
 import stat
 import tarfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from decimal import Decimal
 from pathlib import Path
 from typing import IO, Any
+from urllib.parse import unquote
 
-from space.guest import mounts, trust
+from space.guest import attributes
 from space.guest.accounts import find_account
 from space.guest.link import Link
+from space.guest.packing import ATTRIBUTE, PORTABLE_ATTRIBUTES, SOCKET, shortened
 from space.guest.protocol import MAX_DATA_BYTES, OK, Message, Refusal
 from space.guest.staging import Staging
 from space.guest.writing import naming, os_error
 
-_ATTRIBUTE = "SCHILY.xattr."
-_KEPT_ATTRIBUTES = ("user.", "security.capability")
-_TYPES = {
-    stat.S_IFREG: tarfile.REGTYPE,
-    stat.S_IFDIR: tarfile.DIRTYPE,
-    stat.S_IFLNK: tarfile.SYMTYPE,
-    stat.S_IFIFO: tarfile.FIFOTYPE,
-}
+_NODES = {tarfile.FIFOTYPE: stat.S_IFIFO, tarfile.CHRTYPE: stat.S_IFCHR, tarfile.BLKTYPE: stat.S_IFBLK}
 _BLOCK_BYTES = 64 * 1024
 _ZEROS = bytes(_BLOCK_BYTES)
-
-
-def pack(request: Message, link: Link) -> Message:
-    """A directory is `.` and what it holds; anything else has its own name. Mounts below are left empty."""
-    top = Path(request["path"])
-    real = top.resolve(strict=True)
-    # A template has nothing of the sandbox that it was saved from.
-    rewritten = trust.as_before_joining() if request["as_template"] else {}
-    link.tell_host(OK)
-    first_names: dict[tuple[int, int], str] = {}
-    for path, name in _walk(real) if real.is_dir() else [(real, top.name)]:
-        if path in rewritten and rewritten[path] is None:
-            continue
-        with suppress(FileNotFoundError):
-            _pack_one(link, path, name, first_names, rewritten.get(path), not request["as_template"])
-    link.send(bytes(2 * tarfile.BLOCKSIZE))
-    return OK
 
 
 def unpack(request: Message, link: Link) -> Message:
@@ -68,7 +46,7 @@ def _unpack(request: Message, link: Link, staging: Staging) -> None:
     top = Path(request["path"])
     new = [path for path in (top, *top.parents) if not path.is_dir()]
     staging.make_directory(top)
-    keeps_owners = request["keeps_owners"]
+    keeps_owners, is_exact = request["keeps_owners"], request.get("is_exact")
     account = find_account(request["owner"]) if request["owner"] else None
     link.tell_host(OK)
     directories: list[tuple[Path, tarfile.TarInfo]] = []
@@ -78,12 +56,13 @@ def _unpack(request: Message, link: Link, staging: Staging) -> None:
             os.lchown(path, *((account.uid, account.gid) if account else (member.uid, member.gid)))
         if not member.issym():
             path.chmod(stat.S_IMODE(member.mode))
-        for key, value in member.pax_headers.items():
-            if key.startswith(tuple(_ATTRIBUTE + kept for kept in _KEPT_ATTRIBUTES)):
-                with suppress(OSError):
-                    os.setxattr(path, key.removeprefix(_ATTRIBUTE), os.fsencode(value), follow_symlinks=False)
         at_ns = int(Decimal(member.pax_headers.get("mtime", member.mtime)) * 10**9)
         os.utime(path, ns=(at_ns, at_ns), follow_symlinks=False)
+        for key, value in member.pax_headers.items():
+            name = unquote(key.removeprefix(ATTRIBUTE), errors="surrogateescape")
+            if key.startswith(ATTRIBUTE) and (is_exact or name.startswith(PORTABLE_ATTRIBUTES)):
+                with suppress(OSError):
+                    attributes.write(path, {name: os.fsencode(value)})
 
     for path in new:
         if account:
@@ -102,7 +81,7 @@ def _unpack(request: Message, link: Link, staging: Staging) -> None:
                         is_new = staging.make_directory(path, displaces=True) or path in new
                         if is_new or (request["restamps"] and not path.is_symlink()):
                             directories.append((path, member))
-                    else:
+                    elif is_exact or not (member.ischr() or member.isblk()):
                         _stage(archive, member, path, top, staging, finish)
         if source.last_read != bytes(tarfile.BLOCKSIZE):  # tarfile takes a bad header for the end.
             raise EOFError("it is cut short, or damaged")
@@ -125,62 +104,23 @@ def write_sparsely(content: IO[bytes], file: IO[bytes]) -> None:
     file.truncate()
 
 
-def _walk(top: Path) -> Iterator[tuple[Path, str]]:
-    points, waiting = mounts.points() - {top}, [(top, ".")]
-    while waiting:
-        path, name = waiting.pop()
-        yield path, name
-        with suppress(FileNotFoundError):
-            if path not in points and stat.S_ISDIR(path.lstat().st_mode):
-                prefix = "" if name == "." else f"{name}/"
-                waiting += [(child, prefix + child.name) for child in sorted(path.iterdir(), reverse=True)]
-
-
-def _pack_one(
-    link: Link,
-    path: Path,
-    name: str,
-    first_names: dict[tuple[int, int], str],
-    content: bytes | None,
-    keeps_fractions: bool,
-) -> None:
-    status, member = path.lstat(), tarfile.TarInfo(name)
-    if not (kind := _TYPES.get(stat.S_IFMT(status.st_mode))):
-        return
-    member.type, member.mode, member.mtime = kind, stat.S_IMODE(status.st_mode), int(status.st_mtime)
-    member.uid, member.gid = status.st_uid, status.st_gid
-    with suppress(OSError):
-        member.pax_headers = {
-            _ATTRIBUTE + key: os.fsdecode(os.getxattr(path, key, follow_symlinks=False))
-            for key in os.listxattr(path, follow_symlinks=False)
-            if key.startswith(_KEPT_ATTRIBUTES)
-        }
-    if keeps_fractions and status.st_mtime_ns % 10**9:  # It costs each file two more blocks.
-        member.pax_headers = {**member.pax_headers, "mtime": f"{Decimal(status.st_mtime_ns).scaleb(-9):f}"}
-    identity = (status.st_dev, status.st_ino)
-    if member.issym():
-        member.linkname = os.readlink(path)  # noqa: PTH115 - A Path would tidy the text.
-    elif member.isreg() and status.st_nlink > 1 and identity in first_names:
-        member.type, member.linkname = tarfile.LNKTYPE, first_names[identity]
-    if not member.isreg():
-        link.send(member.tobuf(tarfile.PAX_FORMAT))
-        return
-    with path.open("rb", 0) as file:
-        if status.st_nlink > 1:
-            first_names[identity] = name
-        member.size = os.fstat(file.fileno()).st_size if content is None else len(content)
-        link.send(member.tobuf(tarfile.PAX_FORMAT) + (content or b""))
-        try:
-            link.send_file(file.fileno(), 0, member.size if content is None else 0)
-        except EOFError:
-            raise Refusal("conflict", f"{path} shrank while it was being read") from None
-    link.send(bytes(-member.size % tarfile.BLOCKSIZE))
+def _write_spans(archive: tarfile.TarFile, member: tarfile.TarInfo, file: IO[bytes]) -> None:
+    """Of a sparse member, whose holes tarfile would read out as zeros."""
+    source: Any = archive.fileobj
+    source.seek(member.offset_data)
+    spans: Any = member.sparse
+    for offset, size in spans:
+        for start in range(offset, offset + size, _BLOCK_BYTES):
+            if (block := source.read(min(_BLOCK_BYTES, offset + size - start))) != _ZEROS:
+                file.seek(start)
+                file.write(block)
+    file.truncate(int(member.pax_headers.get("GNU.sparse.realsize", member.size)))
 
 
 def _inside(top: Path, name: str) -> Path:
     if ".." in name.split("/"):
         raise Refusal("invalid_request", f"the archive's member {name[:200]} leaves its directory")
-    return top / name.lstrip("/")
+    return shortened(top / name.lstrip("/"))
 
 
 def _stage(
@@ -196,7 +136,7 @@ def _stage(
     old = path.lstat() if os.path.lexists(path) else None
     if old and stat.S_ISDIR(old.st_mode):
         raise os_error(errno.EISDIR, path)
-    if not (member.isreg() or member.issym() or member.islnk() or member.isfifo()):
+    if not (member.isreg() or member.issym() or member.islnk() or member.isdev()):
         return
     linked = staging.find(_inside(top, member.linkname)) if member.islnk() else None
     temporary = staging.add(path, bool(old))
@@ -208,12 +148,16 @@ def _stage(
             os.link(linked, temporary, follow_symlinks=False)
     elif member.isreg() and (content := archive.extractfile(member)):
         with os.fdopen(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
-            write_sparsely(content, file)
+            _write_spans(archive, member, file) if member.issparse() else write_sparsely(content, file)
             finish(temporary, member)
             if old:  # gVisor's `sync` can miss a file that has been closed, and this one has more to lose.
                 os.fsync(file.fileno())
+    elif member.issym():
+        os.symlink(member.linkname, temporary)  # noqa: PTH211
+        finish(temporary, member)
     else:
-        os.symlink(member.linkname, temporary) if member.issym() else os.mkfifo(temporary)  # noqa: PTH211
+        kind = stat.S_IFSOCK if SOCKET in member.pax_headers else _NODES[member.type]
+        os.mknod(temporary, kind | 0o600, os.makedev(member.devmajor, member.devminor))
         finish(temporary, member)
 
 

@@ -12,6 +12,7 @@ import sys
 import tarfile
 from pathlib import Path
 
+from space.guest import attributes
 from space.guest.archives import write_sparsely
 
 
@@ -20,7 +21,7 @@ def apply() -> None:
     with tarfile.open(fileobj=sys.stdin.buffer, mode="r|") as archive:
         for member in archive:
             path = Path("/", member.name)
-            names, attributes = json.loads(member.pax_headers["SPACE.more"])
+            names, extended = json.loads(member.pax_headers["SPACE.more"])
             if not (member.isdir() and _is_directory(path)):
                 _remove(path)
             if member.isreg():
@@ -31,8 +32,7 @@ def apply() -> None:
                 directories.append((path, member.mtime))
                 for gone in set(path.iterdir()) - {path / name for name in names}:
                     _remove(gone)
-            for name, value in attributes.items():
-                os.setxattr(path, name, bytes.fromhex(value), follow_symlinks=False)
+            attributes.write(path, {name: bytes.fromhex(value) for name, value in extended.items()})
     for path, modified in directories:
         os.utime(path, (modified, modified))
 

@@ -25,13 +25,12 @@ MAX_ERRANDS = 128
 
 # Imported by the copy: whatever the agent holds makes every fork slower.
 _SELDOM = {
-    "pack": "archives",
+    "pack": "packing",
     "unpack": "archives",
     "watch": "watch",
     "collect": "watch",
     **dict.fromkeys(("inspect", "inspect_all", "put", "put_directory", "move", "permit"), "privileged"),
-    "volume": "volumes",
-    "mount": "volumes",
+    **dict.fromkeys(("volume", "mount", "digest_volume"), "volumes"),
     **dict.fromkeys(("open_build_storage", "mount_for_step", "unmount_after_step"), "build_mounts"),
 }
 CALLS = {*files.CALLS, *_SELDOM}

@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from space.guest import files
+from space.guest import attributes, files
 from space.guest.accounts import Account, names_in
 from space.guest.link import Link
 from space.guest.protocol import MAX_ATTRIBUTE_BYTES, Message, Refusal, to_wire
@@ -34,7 +34,8 @@ def put(request: Message, link: Link) -> Message:
     def finish(fd: int) -> None:
         if request["mode"] is not None:
             os.fchmod(fd, request["mode"])
-        _set_attributes(fd, request["attribute_prefix"], request["attributes"])
+        prefix = request["attribute_prefix"]
+        attributes.write(fd, {prefix + name: text.encode() for name, text in request["attributes"].items()}, prefix)
 
     with target_at(Path(os.path.realpath(path))) as target:
         if target.old and request["only_new"]:
@@ -95,23 +96,11 @@ def detailed(path: Path) -> Message:
 
 def _attributes(path: Path) -> dict[str, str]:
     found, room = {}, MAX_ATTRIBUTE_BYTES
-    with suppress(OSError):
-        for name in (name for name in os.listxattr(path) if name.startswith("user.")):
-            value = os.getxattr(path, name)
-            if (size := len(os.fsencode(name)) + len(value)) <= room:
-                found[os.fsencode(name).decode(errors="replace")] = value.decode(errors="replace")
-                room -= size
+    for name, value in attributes.read(Path(os.path.realpath(path))).items():
+        if name.startswith("user.") and (size := len(os.fsencode(name)) + len(value)) <= room:
+            found[os.fsencode(name).decode(errors="replace")] = value.decode(errors="replace")
+            room -= size
     return found
-
-
-def _set_attributes(fd: int, prefix: str, attributes: dict[str, str]) -> None:
-    """In place of all that have the prefix."""
-    with suppress(OSError):  # Where there can be none.
-        for name in os.listxattr(fd) if prefix else ():
-            if name.startswith(prefix):
-                os.removexattr(fd, name)
-    for name, value in attributes.items():
-        os.setxattr(fd, prefix + name, value.encode())
 
 
 def _make_directories(path: Path, account: Account) -> None:

@@ -4,17 +4,24 @@ gVisor makes those itself. In a virtual machine they follow the root filesystem 
 """
 
 import fcntl
+import hashlib
 import os
+import stat
 import struct
+import shutil
+import time
+from contextlib import suppress
 from pathlib import Path
 
 from space.guest import mounts
 from space.guest.accounts import find_account
 from space.guest.link import Link
+from space.guest.packing import walk
 from space.guest.protocol import OK, Message, Refusal, volume_directory
 
 # From <linux/loop.h>.
 _LOOP_CTL_GET_FREE, _LOOP_CONFIGURE, _LO_FLAGS_DIRECT_IO = 0x4C82, 0x4C0A, 16
+_CLOCK_TICK_NS = 10**8
 _LOOP_CONFIG = struct.Struct("II 24x QQ 12x I 240x")
 
 
@@ -26,6 +33,11 @@ def volume(request: Message, link: Link) -> Message:
         mounts.mount(
             _loop(request["offset_bytes"], request["size_bytes"]), data.parent, "ext4", mounts.NOATIME
         )
+    if request.get("empties"):
+        (data.parent / "filled").unlink(missing_ok=True)
+        with link.busy():
+            for path in list(data.iterdir()) if data.exists() else ():
+                shutil.rmtree(path) if stat.S_ISDIR(path.lstat().st_mode) else path.unlink()
     return {"type": "volume", "is_filled": (data.parent / "filled").exists()}
 
 
@@ -45,6 +57,20 @@ def mount(request: Message, link: Link) -> Message:
     if request["is_read_only"]:
         mounts.make_read_only(path)
     return OK
+
+
+def digest_volume(request: Message, link: Link) -> Message:
+    """A digest that any change to the working copy changes. What it covers is then on the disk."""
+    digest, recent_ns = hashlib.sha256(), time.time_ns() - _CLOCK_TICK_NS
+    with link.busy():
+        for path, name in walk(Path(volume_directory(request["index"]))):
+            with suppress(FileNotFoundError):
+                status = path.lstat()
+                # Another change within the same tick would leave the time as it is.
+                changed = status.st_ctime_ns if status.st_ctime_ns < recent_ns else recent_ns
+                digest.update(b"%b\0%d %d\0" % (os.fsencode(name), changed, status.st_size))
+        os.sync()
+    return {"type": "digest", "digest": digest.hexdigest()}
 
 
 def _loop(offset_bytes: int, size_bytes: int) -> str:

@@ -9,12 +9,14 @@ from functools import partial
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
+from space.guest import attributes
 from space.guest.link import Link
 from space.guest.protocol import MAX_DATA_BYTES, Refusal
 
 # A file has one of these names until it is whole. A watch reports only its arrival.
 NEW_PREFIX, REPLACING_PREFIX = ".space-new-", ".space-again-"
 
+_INHERITED = ("user.", "system.posix_acl_")
 _SET_ID = stat.S_ISUID | stat.S_ISGID
 
 Powers = Callable[[], AbstractContextManager[None]]
@@ -101,8 +103,7 @@ class Target:
         old_owner = (self.old.status.st_uid, self.old.status.st_gid) if self.old else None
         if new_owner := owner or old_owner:
             os.fchown(fd, *new_owner)
-        for name, value in self.old.attributes.items() if self.old else ():
-            os.setxattr(fd, name, value)
+        attributes.write(fd, self.old.attributes if self.old else {})
         mode = stat.S_IMODE(self.old.status.st_mode) if self.old else 0o644
         # As after a write by another user, or a change of owner.
         os.fchmod(fd, mode if self._powers is nullcontext and new_owner == old_owner else mode & ~_SET_ID)
@@ -198,13 +199,7 @@ def _as_root() -> Iterator[None]:
 
 def _attributes_of(fd: int) -> dict[str, bytes]:
     """Not its capabilities, which any write removes."""
-    found = {}
-    with suppress(OSError):  # Where there can be none.
-        for name in os.listxattr(fd):
-            if name.startswith(("user.", "system.posix_acl_")):
-                with suppress(PermissionError):
-                    found[name] = os.getxattr(fd, name)
-    return found
+    return {name: value for name, value in attributes.read(fd).items() if name.startswith(_INHERITED)}
 
 
 def _start_of(parts: Iterator[memoryview]) -> bytearray:

@@ -33,8 +33,8 @@ def make_ext4(
     run(jail.command(mkfs), timeout_s=1800, name="mkfs.ext4")
 
 
-def repair_ext4(image: Path, offset_mib: int) -> None:
+def repair_ext4(device: Path) -> None:
     """Replays the journal, and checks the whole filesystem only if the kernel has met an error in it."""
-    jail = Jail().host_programs().own_processes().options("--unshare-net").write(image, "/image")
-    check = f"e2fsck -y '/image?offset={offset_mib * MIB}' || [ $? -lt 4 ]"  # Below 4, all is mended.
+    jail = Jail().host_programs().own_processes().options("--unshare-net").device(device, "/image")
+    check = "e2fsck -y /image || [ $? -lt 4 ]"  # Below 4, all is mended.
     run(jail.command(["sh", "-c", check]), timeout_s=1800, name="e2fsck")

@@ -66,7 +66,7 @@ class Disks:
         async with self._store.scratch() as scratch:
             booted = scratch / "booted"
             if disk.name == overlay.DISK:
-                disk = await asyncio.to_thread(overlay.repaired_copy, disk, spec.shape, scratch)
+                disk = await overlay.repaired_copy(disk, spec.shape, scratch)
             await self._pools.making_room(
                 partial(self._launcher.boot_and_save, spec, booted, disk=disk, prepare=prepare)
             )

@@ -37,11 +37,20 @@ def names(shape: Shape) -> list[str]:
     return ["root", *(f"volume{index}" for index in range(len(shape.volumes_mib)))]
 
 
-def repaired_copy(image: Path, shape: Shape, directory: Path) -> Path:
+async def repaired_copy(image: Path, shape: Shape, directory: Path) -> Path:
     """Of an image that may have been in use when its host went down, or ran out of disk."""
-    files.clone(image, copy := directory / DISK)
-    for offset_mib, _ in shape.filesystems_mib:
-        repair_ext4(copy, offset_mib)
+    copy, at = directory / DISK, directory / "devices"
+
+    def repair() -> None:
+        files.clone(image, copy)
+        at.mkdir()
+        libc.mount("devices", at, "tmpfs", libc.MS_NOSUID)
+        for offset_mib, size_mib in shape.filesystems_mib:
+            with loop.attached(copy, offset_mib * MIB, size_mib * MIB, at / "device"):
+                repair_ext4(at / "device")
+
+    async with mounts.private() as namespace:
+        await namespace.call(repair)
     return copy
 
 
