@@ -120,6 +120,8 @@ class Settings(BaseSettings):
     """Memory for all sandboxes together. By default the host's, less a tenth or 512 MiB."""
     disk_reserve_mib: int = Field(1024, ge=0)
     """Disk that sandboxes must leave free; see [capacity](#capacity)."""
+    volume_save_interval_s: int = Field(60, ge=1, le=86_400)
+    """How often a writer's changes to a [volume](workspace.md#volumes) are saved to the object store."""
     guest_silence_s: int = Field(30, ge=5, le=3600)
     """How long a guest's kernel may fail to answer before its sandbox fails."""
 

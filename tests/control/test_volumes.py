@@ -6,9 +6,11 @@ from contextlib import suppress
 import pytest
 
 from space import Client, Conflict, FailedPrecondition, InvalidRequest, NotFound, OperationFailed
+from space.worker import overlay
 from tests.harness.waiting import eventually
 
 MOUNTED = {"/data": "data"}
+SPOIL = "cd /dev/.space/volume{}; mv data aside"
 
 
 @pytest.fixture
@@ -54,19 +56,19 @@ def test_a_released_volume_never_gets_its_old_writers_changes(server, volumes):
 
 def test_a_delete_that_cannot_save_keeps_the_sandbox_but_a_lifetime_ends_it(server, volumes):
     writer = server.client.create(volumes=MOUNTED)
-    ticker = writer.stream("while sleep 0.1; do [ -e /data/holes ] || echo tick; done")
-    writer.run("echo -n second >/data/file; truncate -s 2G /data/holes").check()
-    with pytest.raises(FailedPrecondition, match=r"not deleted.*holes"):
+    ticker = writer.stream("while sleep 0.1; do [ ! -e /mended ] || echo tick; done")
+    writer.run(f"echo -n second >/data/file; {SPOIL.format(0)}").check()
+    with pytest.raises(FailedPrecondition, match=r"not deleted.*No such file"):
         writer.delete()
     writer.files.write("/after", "")
     assert writer.info().state == "running"
-    writer.run("rm /data/holes").check()
+    writer.run("cd /dev/.space/volume0; mv aside data; touch /mended").check()
     assert next(iter(ticker))
     writer.delete()
     assert saved(server) == "second"
 
     stubborn = server.client.create(volumes=MOUNTED)
-    stubborn.run("echo third >/data/file; truncate -s 2G /data/holes").check()
+    stubborn.run(f"echo third >/data/file; {SPOIL.format(0)}").check()
     expire(server, stubborn)
     assert stubborn.id in eventually(lambda: volumes.get("data").failure, "the deletion")
     assert saved(server) == "second"
@@ -79,7 +81,7 @@ def expire(server, sandbox):
 def test_one_volume_that_cannot_be_saved_spoils_no_other(server, volumes):
     volumes.create("bad", size_mib=16)
     writer = server.client.create(volumes=MOUNTED | {"/bad": "bad"})
-    writer.run("echo -n second >/data/file; truncate -s 2G /bad/holes").check()
+    writer.run(f"echo -n second >/data/file; {SPOIL.format(1)}").check()
     with pytest.raises(FailedPrecondition, match="bad: "):
         writer.delete()
     assert saved(server) == "first"
@@ -104,16 +106,31 @@ def test_a_fault_of_the_hosts_loses_nothing_even_when_the_time_is_up(server, vol
     assert saved(server) == "second"
 
 
-def test_a_writer_that_died_saves_what_its_last_snapshot_had(server, volumes):
+def test_a_writer_that_died_saves_what_its_disk_has(server, volumes):
     writer = server.client.create(volumes=MOUNTED, runtime="gvisor")
     writer.files.write("/data/file", "checkpointed")
     writer.checkpoint()
+    writer.run("echo -n later >/data/file").check()
     for pid in server.machine(writer)[1].pids():
         with suppress(ProcessLookupError):  # It ended with an earlier one.
             os.kill(pid, signal.SIGKILL)
     eventually(lambda: writer.info().state == "failed", "its end")
     writer.delete()
-    assert saved(server) == "checkpointed"
+    assert saved(server) == "later"
+
+
+def test_a_writer_that_a_crash_takes_back_to_a_snapshot_keeps_the_later_save(server, volumes):
+    writer = server.client.create(volumes=MOUNTED)
+    writer.checkpoint()
+    writer.run("echo -n second >/data/file").check()
+    before = volumes.get("data").saved_at
+    server.sql("UPDATE volumes SET checked_at = now() - interval '1 day'")
+    eventually(lambda: volumes.get("data").saved_at != before, "a save")
+    directory, cgroup = server.machine(writer)
+    cgroup.kill()
+    eventually(lambda: writer.info().state == "failed", "its end")
+    (directory / overlay.DISK).unlink()  # As if with its host.
+    assert (writer.start_from_disk(), writer.files.read_text("/data/file")) == ("snapshot", "second")
 
 
 def test_a_volume_that_the_store_has_lost_is_never_taken_for_empty(server, volumes):

@@ -49,7 +49,7 @@ class Volume(BaseModel):
     writer_id: str | None = Field(description="The sandbox that writes to it.")
     stored_bytes: int | None = Field(description="Before compression and sharing; null until it is saved.")
     saved_at: datetime | None
-    failure: str | None = Field(description="Why its last writer's changes were not saved.")
+    failure: str | None = Field(description="Why its writer's latest changes were not saved.")
     created_at: datetime
 
     @classmethod
@@ -99,7 +99,7 @@ async def grow_volume(context: Managing, name: Named, body: Size) -> Volume:
 
 @router.post("/volumes/{name}:release", openapi_extra=INCUBATING)
 async def release_volume(context: Managing, name: Named) -> Volume:
-    """Take a volume from its writer without saving. It keeps what it had before that one mounted it."""
+    """Take a volume from its writer without saving again. It keeps its last save."""
     async with context.plane.database.transaction() as connection:
         return Volume.of(await volumes.take_away(connection, context.caller, name))
 

@@ -12,7 +12,7 @@ from space.control.database import Database
 from space.control.egress.gateways import Gateways
 from space.control.fleet import Fleet, Node
 from space.control.leases import Claim, Outcome
-from space.control.mounts import Mounts
+from space.control.mounts import Mounts, copies_of
 from space.control.news import News
 from space.control.placement import Placement
 from space.control.queue import Queue
@@ -35,7 +35,7 @@ from space.model.lifecycle import TRANSITIONS, OperationKind, State
 from space.model.runtimes import Offer
 from space.model.shape import shape_for
 from space.model.tenancy import Quota
-from space.rpc.messages import MachineSpec, StartPath
+from space.rpc.messages import DiskSource, MachineSpec, StartPath
 from space.tasks import Tasks
 
 _LOOK_AT_BUILD_EVERY_S = 0.5
@@ -142,7 +142,8 @@ class Actions:
         snapshot = await self._snapshot(held.operation.snapshot_id)
         if not snapshot.digest and snapshot.state != "ready":
             raise OperationFailed("the sandbox that it is a fork of could not be saved")
-        response = {"start": StartPath.RESTORE, **await self._restore_machine(held, snapshot, is_new=True)}
+        warning = await self._restore_machine(held, snapshot, is_new=True)
+        response = {"start": StartPath.RESTORE, **_warnings(warning, copies_of(held.sandbox))}
         return Outcome(response, snapshot.id if snapshot.digest else None, snapshot.offer)
 
     async def _start_afresh(self, held: Claim) -> Outcome:
@@ -158,7 +159,7 @@ class Actions:
         await self._mounts.mount(held, await self._node(held))
         return outcome
 
-    async def _restore_machine(self, held: Claim, snapshot: Snapshot, *, is_new: bool) -> dict[str, str]:
+    async def _restore_machine(self, held: Claim, snapshot: Snapshot, *, is_new: bool) -> str | None:
         """What the caller should be warned of."""
 
         async def restore(seat: Seat) -> bool:
@@ -170,10 +171,11 @@ class Actions:
         # A fork's is not stored, so its children start beside it.
         only_on = None if snapshot.digest or not snapshot.nodes else snapshot.nodes[-1]
         need = Need(snapshot.spec, snapshot.offer, False, only_on, snapshot.nodes)
-        if await self._placement.put(held, need, restore):
-            return {}
-        await self._mounts.mount(held, await self._node(held))
-        return {"warning": "the sandbox has its files and none of its processes, which could not be saved"}
+        has_processes = await self._placement.put(held, need, restore)
+        was_lost = held.kind == OperationKind.WAKE and held.from_state != State.SUSPENDED
+        if was_lost or not has_processes:
+            await self._mounts.mount(held, await self._node(held), snapshot if was_lost else None)
+        return None if has_processes else "the sandbox has its files, and its processes could not be saved"
 
     async def _update(self, held: Claim) -> Outcome:
         if held.from_state not in lifecycle.WITHOUT_MACHINE or held.sandbox.frozen_from:
@@ -189,7 +191,7 @@ class Actions:
         # It is safe now, so nothing may fail the operation. The observer removes whatever this leaves.
         with suppress(SpaceError):
             await self._remove(held)
-        return Outcome(warning, snapshot_id)
+        return Outcome(_warnings(warning), snapshot_id)
 
     async def _wake(self, held: Claim) -> Outcome:
         if held.from_state == State.SUSPENDED:
@@ -204,7 +206,7 @@ class Actions:
         # Until the grant, the guest's connections wait unanswered: none is refused, and none gets through.
         warning = await self._restore_machine(held, snapshot, is_new=False)
         await self._connect(held, is_new=False)
-        return Outcome(warning, snapshot.id, snapshot.offer)
+        return Outcome(_warnings(warning), snapshot.id, snapshot.offer)
 
     async def _start(self, held: Claim) -> Outcome:
         sandbox, offer = held.sandbox, Offer(**held.operation.arguments["offer"])
@@ -224,7 +226,8 @@ class Actions:
             return Outcome({"disk": source}, offer=given)
 
         outcome = await self._placement.put(held, need, start)
-        await self._mounts.mount(held, await self._node(held))
+        has_gone_back = held.from_state != State.SUSPENDED and outcome.response["disk"] == DiskSource.SNAPSHOT
+        await self._mounts.mount(held, await self._node(held), usable if has_gone_back else None)
         await self._connect(held, is_new=False)
         return outcome
 
@@ -232,7 +235,7 @@ class Actions:
         snapshot_id, warning = await self._save(held, stays_paused=False, is_durable=True)
         # A suspended sandbox stays in its own.
         return Outcome(
-            {"snapshot_id": snapshot_id, **warning},
+            {"snapshot_id": snapshot_id, **_warnings(warning)},
             None if held.from_state == State.SUSPENDED else snapshot_id,
         )
 
@@ -247,7 +250,7 @@ class Actions:
         if not all(child.completed_at for child in children):
             raise ServiceUnavailable("the database is unavailable")
         if not (error := next((child.error for child in children if child.error), None)):
-            return Outcome(warning)
+            return Outcome(_warnings(warning, copies_of(held.sandbox)))
         async with self._database.transaction() as connection:
             ids = [child.sandbox_id for child in children]
             removals = await operations.add_deletes(connection, await sandboxes.lock_all(connection, ids))
@@ -266,11 +269,11 @@ class Actions:
             await self._gateways.of(node).drop(held.sandbox)
         await self._placement.vacate(held)
 
-    async def _save(self, held: Claim, *, stays_paused: bool, is_durable: bool) -> tuple[str, dict[str, str]]:
+    async def _save(self, held: Claim, *, stays_paused: bool, is_durable: bool) -> tuple[str, str | None]:
         """The operation's snapshot once it is ready, and any warning. If it fails, the sandbox goes on."""
         snapshot = await self._snapshot(held.operation.snapshot_id)
         if snapshot.state != "creating":
-            return snapshot.id, {}
+            return snapshot.id, None
         source = (
             await self._snapshot(held.sandbox.snapshot_id) if held.from_state == State.SUSPENDED else None
         )
@@ -294,7 +297,7 @@ class Actions:
             raise
         async with self._database.connection() as connection:
             await snapshots.mark_ready(connection, snapshot.id, held.sandbox, stored)
-        return snapshot.id, {"warning": f"the files were saved, and not the processes: {why}"} if why else {}
+        return snapshot.id, why and f"the files were saved, and not the processes: {why}"
 
     async def _connect(self, held: Claim, *, is_new: bool) -> None:
         """Gives a new machine its network. Without the gateway it has none, and gets it once that is back."""
@@ -315,6 +318,11 @@ class Actions:
             if not (snapshot := await snapshots.find(connection, snapshot_id)):
                 raise OperationFailed("the sandbox's snapshot is no longer on record")
         return snapshot
+
+
+def _warnings(*warnings: str | None) -> dict[str, str]:
+    """For an operation's result."""
+    return {"warning": text} if (text := "; ".join(filter(None, warnings))) else {}
 
 
 def _on(seat: Seat, need: Need) -> tuple[Offer, MachineSpec]:

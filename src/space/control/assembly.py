@@ -25,6 +25,7 @@ from space.control.reencryption import Reencryption
 from space.control.substrates.direct import DirectSubstrate
 from space.control.substrates.interface import Substrate
 from space.control.tenancy.trail import Trail
+from space.control.volume_backups import VolumeBackups
 from space.control.workbench import Workbench
 from space.model.errors import HostError, SpaceError
 from space.model.mirrors import Mirrors
@@ -117,6 +118,7 @@ class _Assembly:
             Reviewer(database, fleet, activity, reconciler.drive, tasks).run(),
             (collector := Collector(database, fleet, placement, news)).run(),
             Reencryption(database, placement).run(),
+            VolumeBackups(database, fleet, placement, tasks, self._settings.volume_save_interval_s).run(),
             expiry.keep_pruning(database, self._settings),
         )
         return self._plane(fleet, reconciler, gateways, membership, substrate, collector)

@@ -5,7 +5,10 @@ from space.control.database import Database
 from space.control.fleet import Node
 from space.control.leases import Claim
 from space.control.placement import Placement
+from space.control.sandboxes import Sandbox
+from space.control.snapshots import Snapshot
 from space.model.errors import Conflict, ServiceUnavailable, SpaceError
+from space.model.lifecycle import State
 from space.rpc.messages import SavedVolume
 
 
@@ -14,11 +17,13 @@ class Mounts:
         self._database = database
         self._placement = placement
 
-    async def mount(self, held: Claim, node: Node) -> None:
-        """For a machine that did not come from a snapshot of the sandbox, which has them already."""
+    async def mount(self, held: Claim, node: Node, gone_back_to: Snapshot | None = None) -> None:
+        """Those that the machine lacks. After a crash, a later save replaces the copy in its snapshot."""
         if held.sandbox.mounts:
             async with self._database.connection() as connection:
-                mounts = await volumes.mounts_of(connection, held.sandbox)
+                mounts = await volumes.mounts_of(
+                    connection, held.sandbox, copied_at=gone_back_to.created_at if gone_back_to else None
+                )
                 manifest = await templates.manifest_of(connection, held.sandbox.template_digest)
             await node.worker.mount_volumes(held.turn, mounts, manifest.user)
 
@@ -27,11 +32,15 @@ class Mounts:
         if not held.sandbox.mounts:
             return
         async with self._database.connection() as connection:
-            written = await volumes.mounts_of(connection, held.sandbox, only_written=True)
             last = await snapshots.find(connection, held.sandbox.snapshot_id)
+            copied_at = last.created_at if last and held.from_state != State.SUSPENDED else None
+            written = await volumes.mounts_of(
+                connection, held.sandbox, only_written=True, copied_at=copied_at
+            )
         if not written:
             return
-        fallback = last.saved if last and last.state == "ready" else None
+        is_outdated = any(mount.is_outdated for mount in written)
+        fallback = last.saved if last and last.state == "ready" and not is_outdated else None
         node, cause = await self._placement.home(held), held.operation.arguments.get("cause")
         lost = SavedVolume(None, f"its writer's node, {held.place.node}, was lost")
         try:
@@ -53,3 +62,10 @@ class Mounts:
         async with self._database.transaction() as connection:
             for mount, outcome in zip(written, saved, strict=True):
                 await volumes.release(connection, held.sandbox.id, mount.volume_id, outcome)
+
+
+def copies_of(sandbox: Sandbox) -> str | None:
+    """A warning for whoever forks it, or creates a sandbox from its snapshot."""
+    if names := [mount["name"] for mount in sandbox.mounts if not mount["is_read_only"]]:
+        return f"a new sandbox has only a copy of volume {', '.join(names)}: its writes there are never saved"
+    return None

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Any
 from uuid import UUID
 
@@ -33,6 +33,8 @@ class Volume:
     stored_bytes: int | None
     saved_at: datetime | None
     failure: str | None
+    checked_at: datetime
+    mark: str
     created_at: datetime
 
 
@@ -108,7 +110,7 @@ async def delete(connection: Connection, caller: Caller, named: str) -> None:
 
 
 async def take_away(connection: Connection, caller: Caller, named: str) -> Volume:
-    """From its writer, whose changes will never be saved. Needs a transaction."""
+    """From its writer, whose further changes will never be saved. Needs a transaction."""
     volume = await get(connection, caller, named)
     # The writer's row first, as a delete takes it. One that is under way may be saving the volume.
     query = "SELECT desired_state = 'deleted' AND state <> 'failed' FROM sandboxes WHERE id = $1 FOR SHARE"
@@ -143,21 +145,81 @@ async def reserve(
 
 async def claim(connection: Connection, sandbox: Sandbox) -> None:
     written = [mount["volume_id"] for mount in sandbox.mounts if not mount["is_read_only"]]
-    await connection.execute("UPDATE volumes SET writer_id = $1 WHERE id = ANY ($2)", sandbox.id, written)
+    query = "UPDATE volumes SET writer_id = $1, checked_at = now(), mark = '' WHERE id = ANY ($2)"
+    await connection.execute(query, sandbox.id, written)
 
 
-async def mounts_of(connection: Connection, sandbox: Sandbox, *, only_written: bool = False) -> list[Mount]:
+async def mounts_of(
+    connection: Connection, sandbox: Sandbox, *, only_written: bool = False, copied_at: datetime | None = None
+) -> list[Mount]:
+    """`copied_at` is the time of the snapshot that a crash has taken its working copies back to."""
     rows = await connection.fetch(
-        "SELECT id, writer_id, saved_at FROM volumes WHERE id = ANY ($1) AND name IS NOT NULL",
+        "SELECT id, writer_id, saved_at, mark FROM volumes WHERE id = ANY ($1) AND name IS NOT NULL",
         [mount["volume_id"] for mount in sandbox.mounts],
     )
-    saved = {row["id"] for row in rows if row["saved_at"]}
-    written = {row["id"] for row in rows if row["writer_id"] == sandbox.id}
+    saved = {row["id"]: row["saved_at"] for row in rows if row["saved_at"]}
+    marks = {row["id"]: row["mark"] for row in rows if row["writer_id"] == sandbox.id}
+    outdated = {each for each, at in saved.items() if each in marks and copied_at and at > copied_at}
     return [
-        Mount(index, volume_id, mount["name"], mount["path"], mount["is_read_only"], volume_id in saved)
+        Mount(
+            index,
+            volume_id,
+            mount["name"],
+            mount["path"],
+            mount["is_read_only"],
+            is_saved=volume_id in saved,
+            mark=marks.get(volume_id, ""),
+            is_outdated=volume_id in outdated,
+        )
         for index, mount in enumerate(sandbox.mounts)
-        if (volume_id := mount["volume_id"]) in written or not only_written
+        if (volume_id := mount["volume_id"]) in marks or not only_written
     ]
+
+
+async def take_due_writers(connection: Connection, interval: timedelta) -> list[Sandbox]:
+    """Those at rest whose volumes nobody has looked at for that long."""
+    rows = await connection.fetch(
+        """
+        WITH due AS (
+            UPDATE volumes SET checked_at = now() WHERE id IN (
+                SELECT volumes.id FROM volumes JOIN sandboxes ON sandboxes.id = writer_id
+                WHERE checked_at <= now() - $1::interval AND lease_expires_at IS NULL AND NOT was_lost
+                  AND state IN ('running', 'paused', 'suspended', 'stopped', 'failed')
+                FOR NO KEY UPDATE OF volumes SKIP LOCKED
+            ) RETURNING writer_id
+        )
+        SELECT * FROM sandboxes WHERE id IN (SELECT writer_id FROM due)
+        """,
+        interval,
+    )
+    return [Sandbox(**row) for row in rows]
+
+
+async def note_backup(
+    connection: Connection,
+    sandbox_id: str,
+    volume_id: str,
+    outcome: SavedVolume,
+    began_at: datetime,
+    rest: timedelta,
+) -> bool:
+    """Whether the volume still exists."""
+    await connection.execute(
+        """
+        UPDATE volumes
+        SET stored_bytes = coalesce($3, stored_bytes), failure = $4, mark = $5,
+            saved_at = CASE WHEN $3 IS NULL THEN saved_at ELSE $6 END, checked_at = now() + $7
+        WHERE id = $1 AND writer_id = $2
+        """,
+        volume_id,
+        sandbox_id,
+        outcome.stored_bytes,
+        outcome.failure and f"the latest changes of {sandbox_id} are not saved yet: {outcome.failure}",
+        outcome.mark,
+        began_at,
+        rest,
+    )
+    return bool(await connection.fetchval("SELECT true FROM volumes WHERE id = $1", volume_id))
 
 
 async def release(connection: Connection, sandbox_id: str, volume_id: str, outcome: SavedVolume) -> None:

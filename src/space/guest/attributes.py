@@ -45,7 +45,9 @@ def write(file: File, attributes: dict[str, bytes], replacing_prefix: str = "") 
 
 def _recorded(file: File) -> dict[str, bytes]:
     with suppress(OSError, ValueError):
-        return {name: bytes.fromhex(value) for name, value in json.loads(_record_of(file).read_text()).items()}
+        return {
+            name: bytes.fromhex(value) for name, value in json.loads(_record_of(file).read_text()).items()
+        }
     return {}
 
 

@@ -14,7 +14,7 @@ from urllib.parse import quote
 
 from space.guest import attributes, mounts, trust
 from space.guest.link import Link
-from space.guest.protocol import OK, Message, Refusal
+from space.guest.protocol import MAX_DATA_BYTES, OK, Message, Refusal
 
 ATTRIBUTE = "SCHILY.xattr."
 PORTABLE_ATTRIBUTES = ("user.", "security.capability")
@@ -30,7 +30,8 @@ _TYPES = {
 _EXACT_TYPES = {stat.S_IFCHR: tarfile.CHRTYPE, stat.S_IFBLK: tarfile.BLKTYPE, stat.S_IFSOCK: tarfile.FIFOTYPE}
 _UNFIT_IN_A_KEY = re.compile("[%=\udc80-\udcff]")
 _LONGEST_PATH_BYTES = 3500
-_LEAST_HOLE_BYTES = 1024 * 1024
+_PAGE_BYTES = 4096
+_MAX_SPANS = 400_000  # Their list must fit in a header.
 
 
 def pack(request: Message, link: Link) -> Message:
@@ -113,7 +114,9 @@ class _Packer:
         if member.issym():
             member.linkname = os.readlink(path)  # noqa: PTH115 - A Path would tidy the text.
         headers = {
-            ATTRIBUTE + _UNFIT_IN_A_KEY.sub(lambda unfit: quote(os.fsencode(unfit[0])), key): os.fsdecode(value)
+            ATTRIBUTE + _UNFIT_IN_A_KEY.sub(lambda unfit: quote(os.fsencode(unfit[0])), key): os.fsdecode(
+                value
+            )
             for key, value in attributes.read(path).items()
             if self._is_exact or key.startswith(PORTABLE_ATTRIBUTES)
         }
@@ -126,7 +129,7 @@ class _Packer:
         with path.open("rb", 0) as file:
             status = os.fstat(file.fileno())
             spans = [(0, status.st_size)]
-            if self._is_exact and status.st_blocks * 512 + _LEAST_HOLE_BYTES <= status.st_size:
+            if self._is_exact and status.st_blocks * 512 + _PAGE_BYTES < status.st_size:
                 with self._link.busy():
                     spans = [*_spans_of_data(file.fileno(), status.st_size), (status.st_size, 0)]
                 # GNU tar's sparse format 0.1.
@@ -148,7 +151,7 @@ class _Packer:
 def _spans_of_data(fd: int, size: int) -> list[tuple[int, int]]:
     """It reads them too, since gVisor takes a whole file for data."""
     spans: list[tuple[int, int]] = []
-    offset, zeros = 0, bytes(_LEAST_HOLE_BYTES)
+    offset, zeros = 0, bytes(MAX_DATA_BYTES)
     while offset < size:
         try:
             offset = os.lseek(fd, offset, os.SEEK_DATA)
@@ -156,10 +159,12 @@ def _spans_of_data(fd: int, size: int) -> list[tuple[int, int]]:
             if error.errno != errno.ENXIO:
                 raise
             break
-        if not (block := os.pread(fd, min(_LEAST_HOLE_BYTES, max(size - offset, 0)), offset)):
+        if not (block := os.pread(fd, min(MAX_DATA_BYTES, max(size - offset, 0)), offset)):
             break
-        if block != zeros[: len(block)]:
-            start = spans.pop()[0] if spans and sum(spans[-1]) == offset else offset
-            spans.append((start, offset + len(block) - start))
+        for at in () if zeros.startswith(block) else range(0, len(block), _PAGE_BYTES):
+            if not zeros.startswith(page := block[at : at + _PAGE_BYTES]):
+                joins = spans and (sum(spans[-1]) == offset + at or len(spans) == _MAX_SPANS)
+                start = spans.pop()[0] if joins else offset + at
+                spans.append((start, offset + at + len(page) - start))
         offset += len(block)
     return spans

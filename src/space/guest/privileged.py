@@ -35,7 +35,9 @@ def put(request: Message, link: Link) -> Message:
         if request["mode"] is not None:
             os.fchmod(fd, request["mode"])
         prefix = request["attribute_prefix"]
-        attributes.write(fd, {prefix + name: text.encode() for name, text in request["attributes"].items()}, prefix)
+        attributes.write(
+            fd, {prefix + name: text.encode() for name, text in request["attributes"].items()}, prefix
+        )
 
     with target_at(Path(os.path.realpath(path))) as target:
         if target.old and request["only_new"]:

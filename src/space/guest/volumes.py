@@ -6,9 +6,9 @@ gVisor makes those itself. In a virtual machine they follow the root filesystem 
 import fcntl
 import hashlib
 import os
+import shutil
 import stat
 import struct
-import shutil
 import time
 from contextlib import suppress
 from pathlib import Path

@@ -11,7 +11,7 @@ from space.model.limits import MIB
 from space.model.shape import Shape
 from space.rpc.agent import Agent
 from space.rpc.calls import BaseCall, out_of_turn
-from space.rpc.replies import Change, Content, Entry, Heartbeat, Ok, Volume
+from space.rpc.replies import Change, Content, Entry, Heartbeat, Ok, Volume, VolumeDigest
 
 
 @dataclass(frozen=True)
@@ -86,8 +86,11 @@ class Files:
         await self._do("rename", path=path, new_path=new_path)
 
     @asynccontextmanager
-    async def packing(self, path: str, *, as_template: bool = False) -> AsyncIterator[AsyncIterator[bytes]]:
-        async with self._calling("pack", path=path, as_template=as_template) as call:
+    async def packing(
+        self, path: str, *, as_template: bool = False, is_exact: bool = False
+    ) -> AsyncIterator[AsyncIterator[bytes]]:
+        """With `is_exact`, an agent that can also sends devices, sockets and every attribute."""
+        async with self._calling("pack", path=path, as_template=as_template, is_exact=is_exact) as call:
             await call.expect(Ok)
             yield call.download()
 
@@ -101,6 +104,7 @@ class Files:
         owner: str | None = None,
         parents_mode: int | None = None,
         name: str | None = None,
+        is_exact: bool = False,
     ) -> None:
         """Into a directory, which is made if need be. `name` renames the archive's only member."""
         async with self._calling(
@@ -113,6 +117,7 @@ class Files:
             mode=None,  # Version 1 reads it.
             parents_mode=parents_mode,
             name=name,
+            is_exact=is_exact,
         ) as call:
             await call.expect(Ok)
             await call.upload(parts, Ok)
@@ -134,11 +139,16 @@ class Files:
             await call.wait_for(Ok)
             yield changes()
 
-    async def has_volume(self, shape: Shape, index: int) -> bool:
+    async def has_volume(self, shape: Shape, index: int, *, empties: bool = False) -> bool:
         """Makes the working copy's filesystem ready, and says whether it has been filled."""
         place = {"offset_bytes": shape.offset_mib(index) * MIB, "size_bytes": shape.volumes_mib[index] * MIB}
-        async with self._calling("volume", index=index, **place) as call:
-            return (await call.expect(Volume)).is_filled
+        async with self._calling("volume", index=index, empties=empties, **place) as call:
+            return (await call.wait_for(Volume)).is_filled
+
+    async def digest_volume(self, index: int) -> str:
+        """It changes with the working copy, which is then on the guest's disk."""
+        async with self._calling("digest_volume", index=index) as call:
+            return (await call.wait_for(VolumeDigest)).digest
 
     async def mount(self, index: int, path: str, is_read_only: bool, owner: str) -> None:
         await self._do("mount", index=index, path=path, is_read_only=is_read_only, owner=owner)

@@ -75,6 +75,10 @@ class Mount:
     path: str
     is_read_only: bool
     is_saved: bool
+    mark: str = ""
+    """What the worker said of the working copy when it last saved it."""
+    is_outdated: bool = False
+    """The working copy is older than the last save, and is to be filled again."""
 
 
 @dataclass(frozen=True)
@@ -82,6 +86,7 @@ class SavedVolume:
     stored_bytes: int | None
     failure: str | None = None
     """Why it was not saved."""
+    mark: str = ""
 
 
 Cause = Literal["idle", "timeout", "max_lifetime"] | None

@@ -156,6 +156,11 @@ class Change(_Reply):
     entry: DetailedEntry | None = None
 
 
+class VolumeDigest(_Reply):
+    type: Literal["digest"]
+    digest: Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
+
+
 class Volume(_Reply):
     type: Literal["volume"]
     is_filled: bool
@@ -183,6 +188,7 @@ Message = (
     | Content
     | Change
     | Volume
+    | VolumeDigest
 )
 
 _MESSAGE: TypeAdapter[Message] = TypeAdapter(Annotated[Message, Field(discriminator="type")])

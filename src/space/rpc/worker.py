@@ -201,6 +201,18 @@ class WorkerCalls(ABC):
         )
         return [SavedVolume(**each) for each in found]
 
+    async def back_up_volumes(
+        self, sandbox_id: str, mounts: list[Mount], snapshot: Saved | None, keys: ObjectKeys
+    ) -> dict[str, SavedVolume]:
+        """Saves those that have changed, from `snapshot` or else the sandbox's disk, and leaves it alone.
+
+        By volume, for each that has a new mark.
+        """
+        found = await self._call(
+            "back_up_volumes", None, sandbox_id=sandbox_id, mounts=mounts, snapshot=snapshot, keys=keys
+        )
+        return {volume_id: SavedVolume(**each) for volume_id, each in found.items()}
+
     async def forget_volume(self, volume_id: str) -> None:
         await self._call("forget_volume", _START_WITHIN_S, volume_id=volume_id)
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from uuid import UUID
 
 from space.model.digests import hex_of
+from space.model.errors import Conflict
 from space.model.object_keys import ObjectKeys
 from space.settings import Settings
 from space.storage import garbage
@@ -57,11 +58,16 @@ class Repository:
         for objects in (self.plaintext, self.encrypted):
             objects.delete(f"{SNAPSHOTS}/{snapshot_id}")
 
-    def store_volume(self, volume_id: str, contents: Contents, keys: ObjectKeys) -> Uploaded:
-        """It takes the place of the last, whole or not at all."""
+    def store_volume(
+        self, volume_id: str, contents: Contents, keys: ObjectKeys, as_of_ns: int | None = None
+    ) -> Uploaded:
+        """It takes the place of the last, whole or not at all; with `as_of_ns`, of none that began later."""
+        least = max((save + 1 for save, _ in self._versions(volume_id)), default=0)
+        if as_of_ns and as_of_ns < least:
+            raise Conflict("the volume has a later save")
         # The clock too, since a listing can miss a version that is just being re-encrypted.
-        saves = [time.time_ns(), *(save + 1 for save, _ in self._versions(volume_id))]
-        uploaded = self.upload(_version_key(volume_id, max(saves), 0), contents, keys)
+        key = _version_key(volume_id, as_of_ns or max(time.time_ns(), least), 0)
+        uploaded = self.upload(key, contents, keys)
         self._delete_versions(volume_id, self._versions(volume_id)[:-1])
         return uploaded
 

@@ -35,6 +35,7 @@ from space.worker.spool import Spool
 from space.worker.standing import Standing
 from space.worker.store import Store
 from space.worker.template_files import TemplateFiles
+from space.worker.volume_backups import VolumeBackups
 from space.worker.volumes import Volumes
 from space.worker.workbench import Workbench
 
@@ -73,11 +74,23 @@ async def serve(settings: Settings) -> None:
     moves = Moves(sandboxes, pools, launcher, cache, archive, disks, installation.is_stopping)
     spool, max_bytes = Spool(store, settings.disk_reserve_mib), settings.max_template_mib * MIB
     volumes = Volumes(sandboxes, machines, launcher, pools, disks, cache, archive, spool)
+    backups = VolumeBackups(sandboxes, disks, cache, archive, spool)
     blobs = Blobs(spool, max_bytes)
     bench = Workbench(templates, template_files, base_snapshots, sandboxes, archive, blobs, spool, max_bytes)
     standing = Standing(capacity, fence, sandboxes, pools, installation.is_stopping)
     service = Service(
-        catalog, templates, runtimes, pools, sandboxes, moves, archive, volumes, blobs, bench, standing
+        catalog,
+        templates,
+        runtimes,
+        pools,
+        sandboxes,
+        moves,
+        archive,
+        volumes,
+        backups,
+        blobs,
+        bench,
+        standing,
     )
     writers = reservation.cgroup.parent if settings.kubernetes_namespace else reservation.cgroup
     guard = DiskGuard(store, writers, sandboxes, cache, settings.disk_reserve_mib, tasks)

@@ -110,10 +110,9 @@ class Archive:
     async def delete_snapshot(self, snapshot_id: str) -> None:
         await self._delete(lambda: self._repository.delete_snapshot(snapshot_id))
 
-    async def store_volume(self, volume_id: str, tar: Path) -> None:
-        """It takes the place of the last, whole or not at all."""
+    async def store_volume(self, volume_id: str, tar: Path, as_of_ns: int | None = None) -> None:
         keys = object_keys.required()
-        await self._replace(lambda: self._repository.store_volume(volume_id, {_VOLUME: tar}, keys))
+        await self._replace(lambda: self._repository.store_volume(volume_id, {_VOLUME: tar}, keys, as_of_ns))
 
     async def fetch_volume(self, volume_id: str, scratch: Path) -> Path:
         find = partial(self._repository.find_volume, volume_id, object_keys.required())

@@ -30,7 +30,7 @@ class _Usage(NamedTuple):
 
 
 class DiskGuard:
-    """Creates stop at the reserve. At half of it, those that grow are paused; at a quarter, all that write."""
+    """Creates stop at the reserve. At half of it, those that grow are paused; at a quarter, all writers."""
 
     def __init__(
         self, store: Store, cgroup: Cgroup, sandboxes: Sandboxes, cache: Cache, reserve_mib: int, tasks: Tasks

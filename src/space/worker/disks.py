@@ -2,8 +2,9 @@
 
 import asyncio
 import secrets
-from collections.abc import Callable
-from contextlib import AsyncExitStack, suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import BinaryIO
@@ -35,6 +36,7 @@ _PYTHON = [
 ]
 _WITHIN_S = 3600
 _ROOM_MIB = 1024
+_READER_MIB = 256
 
 
 class Disks:
@@ -65,12 +67,22 @@ class Disks:
 
         async with self._store.scratch() as scratch:
             booted = scratch / "booted"
-            if disk.name == overlay.DISK:
-                disk = await overlay.repaired_copy(disk, spec.shape, scratch)
+            disk = await _sound(disk, spec, scratch)
             await self._pools.making_room(
                 partial(self._launcher.boot_and_save, spec, booted, disk=disk, prepare=prepare)
             )
             return await self._pools.making_room(partial(self._launcher.restore, spec, booted, hostname))
+
+    @asynccontextmanager
+    async def reading(self, spec: MachineSpec, disk: Path) -> AsyncIterator[Machine]:
+        """A small machine with a copy of the disk, in which only the agent runs."""
+        small = replace(spec, shape=replace(spec.shape, vcpu=1, memory_mib=_READER_MIB))
+        async with self._store.scratch() as scratch:
+            machine = await self._launcher.boot_reader(small, await _sound(disk, spec, scratch))
+        try:
+            yield machine
+        finally:
+            await self._machines.destroy(machine)
 
     async def take_over(self, spec: MachineSpec, snapshot: Path, hostname: str) -> Machine:
         if disk := snapshots.disk_of(snapshot):
@@ -111,6 +123,11 @@ class Disks:
 
         async with machine.agent.attach(_name(), _command("export")) as attachment:
             await _finish(attachment, keep)
+
+
+async def _sound(disk: Path, spec: MachineSpec, scratch: Path) -> Path:
+    """A virtual machine's own kernel sees to its disk."""
+    return await overlay.repaired_copy(disk, spec.shape, scratch) if disk.name == overlay.DISK else disk
 
 
 async def _import(machine: Machine, changes: BinaryIO) -> None:

@@ -97,6 +97,13 @@ class Launcher:
             )
         await self._machines.destroy(machine)
 
+    async def boot_reader(self, spec: MachineSpec, disk: Path) -> Machine:
+        """It saves volumes, so it starts even on a full host, from what the host keeps for itself."""
+        async with self._boots, self._starting(spec, needs_room=False) as machine:
+            await _boot(self._runtimes.get(spec.environment), machine, self._templates.with_disk(disk))
+            await machine.agent.resume(None)
+            return machine
+
     async def _boot_from(
         self, spec: MachineSpec, disk: Path, hostname: str | None, epoch: int, expecting_gateway: bool
     ) -> Machine:
@@ -114,9 +121,10 @@ class Launcher:
             return machine
 
     @asynccontextmanager
-    async def _starting(self, spec: MachineSpec) -> AsyncIterator[Machine]:
+    async def _starting(self, spec: MachineSpec, *, needs_room: bool = True) -> AsyncIterator[Machine]:
+        runtime = self._runtimes.get(spec.environment)
         try:
-            async with self._machines.starting(spec, self._runtimes.get(spec.environment)) as machine:
+            async with self._machines.starting(spec, runtime, needs_room=needs_room) as machine:
                 yield machine
         except OSError as error:
             if error.errno in _SHORTAGES:

@@ -43,12 +43,15 @@ class Machines:
         self._memory_guard = MemoryGuard()
 
     @asynccontextmanager
-    async def starting(self, spec: MachineSpec, runtime: Runtime) -> AsyncIterator[Machine]:
+    async def starting(
+        self, spec: MachineSpec, runtime: Runtime, *, needs_room: bool = True
+    ) -> AsyncIterator[Machine]:
         """A machine with an empty slot. If the block fails, nothing is left of it."""
         needs_mib = runtime.memory_mib(spec.shape)
         pod = await asyncio.to_thread(berths.find, berth) if (berth := berths.current()) else None
         self.fence.require_open()
-        self._capacity.check(spec.shape, needs_mib)
+        if needs_room:
+            self._capacity.check(spec.shape, needs_mib)
         uid = next(uid for uid in self._reservation.uids if uid not in self._uids)
         directory = self._directory / secrets.token_hex(8)
         with ExitStack() as undo:

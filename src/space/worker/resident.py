@@ -160,6 +160,10 @@ class Resident:
         finally:
             self._is_capturing = False
 
+    async def sync_disk(self) -> None:
+        if not self.record.ended:
+            await self._runtime.sync_disk(self.machine.slot, self.record.spec.shape)
+
     async def connect(self) -> socket.socket:
         self._fence.require_open()
         try:

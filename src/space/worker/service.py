@@ -30,6 +30,7 @@ from space.worker.pools import Pools
 from space.worker.sandboxes import Sandboxes
 from space.worker.spool import parts_of
 from space.worker.standing import Standing
+from space.worker.volume_backups import VolumeBackups
 from space.worker.volumes import Volumes
 from space.worker.workbench import Workbench
 
@@ -51,6 +52,7 @@ class Service:
         moves: Moves,
         archive: Archive,
         volumes: Volumes,
+        backups: VolumeBackups,
         blobs: Blobs,
         bench: Workbench,
         standing: Standing,
@@ -89,6 +91,7 @@ class Service:
             archive.reencrypt_volume,
             archive.reencrypt_template,
             *(volumes.mount_volumes, volumes.save_volumes, volumes.forget_volume),
+            backups.back_up_volumes,
             *(blobs.has_blob, blobs.read_blob, blobs.forget_blobs),
             *(bench.flatten, bench.import_archive, bench.export, bench.configure, bench.select, bench.place),
             bench.forget_template,

@@ -18,7 +18,6 @@ from space.model.errors import (
     RateLimited,
     SpaceError,
 )
-from space.model.ids import hostname_of
 from space.model.limits import MIB
 from space.rpc.files import Files
 from space.rpc.messages import Cause, Mount, Saved, SavedVolume, Turn, VolumeId
@@ -35,7 +34,7 @@ from space.worker.spool import Spool, parts_of
 
 T = TypeVar("T")
 
-# Headers, and the holes of sparse files, take room in the archive that they do not on the disk.
+# Headers take room in the archive that they do not on the disk.
 _ARCHIVE_ROOM_MIB = 1024
 # So that a guest cannot put its own deletion off by trickling.
 _SLOWEST_MIB_PER_S = 2
@@ -73,14 +72,14 @@ class Volumes:
         async with self._sandboxes.in_turn(turn):
             machine = self._sandboxes.get(turn.sandbox_id).machine
             for mount in mounts:
-                await _in_time(machine, mount, self._mount(machine, mount, owner))
+                await in_time(machine, mount, self._mount(machine, mount, owner))
 
     async def save_volumes(
         self, turn: Turn, mounts: list[Mount], fallback: Saved | None, cause: Cause
     ) -> list[SavedVolume]:
         async with self._sandboxes.in_turn(turn) as resident:
             try:
-                async with self._alive(turn, resident, fallback) as machine:
+                async with self._alive(resident, fallback) as machine:
                     return (
                         await self._save_all(machine, mounts, cause) if machine else [_GONE for _ in mounts]
                     )
@@ -94,16 +93,25 @@ class Volumes:
 
     async def _mount(self, machine: Machine, mount: Mount, owner: str) -> None:
         files = Files(machine.agent)
-        if not await files.has_volume(machine.record.spec.shape, mount.index) and mount.is_saved:
+        is_filled = await files.has_volume(machine.record.spec.shape, mount.index, empties=mount.is_outdated)
+        if mount.is_saved and not is_filled:
             async with self._spool.store.scratch() as scratch:
                 saved = await self._archive.fetch_volume(mount.volume_id, scratch)
                 try:
                     await files.unpack(
-                        volume_directory(mount.index), parts_of(saved), keeps_owners=True, restamps=True
+                        volume_directory(mount.index),
+                        parts_of(saved),
+                        keeps_owners=True,
+                        restamps=True,
+                        is_exact=True,
                     )
                 except FailedPrecondition:
                     raise FailedPrecondition(
                         f"on this runtime the files of volume {mount.name} do not fit; make it larger"
+                    ) from None
+                except Forbidden as error:  # gVisor makes no devices.
+                    raise FailedPrecondition(
+                        f"this runtime cannot hold volume {mount.name}: {error.message}"
                     ) from None
         await files.mount(mount.index, mount.path, mount.is_read_only, owner)
 
@@ -129,19 +137,9 @@ class Volumes:
             raise
 
     async def _read(self, machine: Machine, mount: Mount, tar: Path, cause: Cause) -> SavedVolume:
-        files, shape = Files(machine.agent), machine.record.spec.shape
-        most_bytes = (2 * shape.volumes_mib[mount.index] + _ARCHIVE_ROOM_MIB) * MIB
-
-        async def read() -> SavedVolume:
-            if not await files.has_volume(shape, mount.index):
-                return _GONE
-            async with files.packing(volume_directory(mount.index)) as parts:
-                return SavedVolume(
-                    await self._spool.keep(parts, tar, most_bytes, "its files, with their holes,")
-                )
-
         try:
-            return await _in_time(machine, mount, read())
+            size = await in_time(machine, mount, pack(machine, mount, self._spool, tar))
+            return SavedVolume(size) if size else _GONE
         except _GUESTS_FAULTS as error:
             if not cause:
                 raise GuestError(f"{mount.name}: {error.message}") from None
@@ -149,7 +147,7 @@ class Volumes:
 
     @asynccontextmanager
     async def _alive(
-        self, turn: Turn, resident: Resident | None, fallback: Saved | None
+        self, resident: Resident | None, fallback: Saved | None
     ) -> AsyncIterator[Machine | None]:
         """A machine with the sandbox's latest files. One that is started only for this has no network."""
         if resident and not resident.record.ended:
@@ -157,8 +155,10 @@ class Volumes:
             yield resident.machine
             return
         if resident and (disk := resident.machine.disk):
-            machine = await self._disks.boot(resident.record.spec, disk, hostname_of(turn.sandbox_id))
-        elif fallback:
+            async with self._disks.reading(resident.record.spec, disk) as machine:
+                yield machine
+            return
+        if fallback:
             await self._archive.fetch_needs(fallback.spec)
             async with self._cache.holding(fallback) as snapshot:
                 machine = await self._pools.making_room(
@@ -173,7 +173,17 @@ class Volumes:
             await self._machines.destroy(machine)
 
 
-async def _in_time(machine: Machine, mount: Mount, work: Coroutine[Any, Any, T]) -> T:
+async def pack(machine: Machine, mount: Mount, spool: Spool, tar: Path) -> int | None:
+    """The archive's size, or None if the machine has no working copy."""
+    files, shape = Files(machine.agent), machine.record.spec.shape
+    if not await files.has_volume(shape, mount.index):
+        return None
+    most_bytes = (2 * shape.volumes_mib[mount.index] + _ARCHIVE_ROOM_MIB) * MIB
+    async with files.packing(volume_directory(mount.index), is_exact=True) as parts:
+        return await spool.keep(parts, tar, most_bytes, "its files")
+
+
+async def in_time(machine: Machine, mount: Mount, work: Coroutine[Any, Any, T]) -> T:
     within_s = _LEAST_S + machine.record.spec.shape.volumes_mib[mount.index] // _SLOWEST_MIB_PER_S
     try:
         async with asyncio.timeout(within_s):

@@ -1,11 +1,52 @@
 import pytest
 
+from tests.harness.waiting import eventually
+
 FILL = """
     set -e; cd /data; mkdir -m 710 dir; echo one >dir/file; ln dir/file hard; ln -s /nowhere soft
     chown 7:8 hard; chmod 4755 hard; touch -d "2001-01-01 0:0:0.123456789" hard; truncate -s 20M holes
     deep=$(printf "%0200d/" $(seq 20))$(printf "%040d" 0); mkdir -p $deep; (cd $deep; touch f)
 """
 SHOW = "cd /data; stat -c '%N %a %u %g %h' dir soft; stat -c '%a %u %g %h %y' hard; cat hard; sha256sum holes"
+
+# Python, since the shell cannot make all of these. With `True`, the runtime has every kind.
+MAKE = """
+import os, socket, stat, sys
+os.chdir("/data")
+for name in (b"odd\\xff\\nname", b"-", b" ", b"n" * 255):
+    open(name, "w").write("x")
+os.mkfifo("pipe"); os.symlink("nowhere", "link"); os.link("link", "same link", follow_symlinks=False)
+socket.socket(socket.AF_UNIX).bind("socket")
+with open("vast", "wb") as file:
+    for offset in (5, 2**30 + 7):
+        file.seek(offset); file.write(b"data")
+    file.truncate(3 * 2**29)
+if sys.argv[1] == "True":
+    os.setxattr("-", b"user.odd=%41\\xff", b"\\0\\xff\\n")
+if sys.argv[2] == "True":
+    os.setxattr("-", "trusted.note", b"x"); os.mknod("null", stat.S_IFCHR | 0o666, os.makedev(1, 3))
+for _ in range(25):
+    os.mkdir("d" * 200); os.chdir("d" * 200)
+open("deep", "w").write("deep"); os.link("deep", "/data/shallow")
+"""
+LIST = """
+import os
+def show(depth):
+    for name in sorted(os.listdir(b".")):
+        status = os.lstat(name)
+        try:
+            attributes = {key: os.getxattr(name, key) for key in os.listxattr(name)}
+        except OSError:
+            attributes = {}
+        is_directory = os.path.isdir(name)
+        sizes = None if is_directory else (status.st_size, status.st_nlink, status.st_blocks < 8192)
+        print(depth, name, oct(status.st_mode), status.st_rdev, sizes, ascii(sorted(attributes.items())))
+        if is_directory:
+            os.chdir(name); show(depth + 1); os.chdir("..")
+os.chdir("/data"); show(0)
+with open("vast", "rb") as file:
+    print([os.pread(file.fileno(), 8, offset) for offset in (0, 2**30 + 4)])
+"""
 
 
 @pytest.fixture
@@ -32,7 +73,10 @@ def test_a_working_copy_is_rolled_back_forked_and_started_anew_with_its_sandbox(
         writer.checkpoint("early")
         writer.run("echo undone >>/data/log").check()
         writer.rollback("early")
-        [child] = writer.fork()
+        with pytest.warns(
+            RuntimeWarning, match="only a copy of volume data: its writes there are never saved"
+        ):
+            [child] = writer.fork()
         assert child.run("echo child >>/data/log; cat /data/log").stdout == "kept\nchild\n"
         writer.suspend()
         writer.start_from_disk()
@@ -40,3 +84,37 @@ def test_a_working_copy_is_rolled_back_forked_and_started_anew_with_its_sandbox(
         writer.pause()
     child.delete()
     assert create(volumes={"/data": volume}).files.read_text("/data/log") == "kept\nparent\n"
+
+
+def test_a_volume_keeps_whatever_its_filesystem_holds(create, volume, runtime, is_debians_gvisor):
+    with create(volumes={"/data": volume}) as writer:
+        writer.run(["python3", "-c", MAKE, str(not is_debians_gvisor), str(runtime != "gvisor")]).check()
+        before = writer.run(["python3", "-c", LIST]).check().stdout
+    assert "25 b'deep'" in before
+    with create(volumes={"/data": volume}) as again:
+        assert again.run(["python3", "-c", LIST]).check().stdout == before
+
+
+def test_a_writers_changes_reach_the_object_store_while_it_lives(server, create, volume):
+    def wait_saved(text):
+        seen = {None}
+
+        def is_saved():
+            server.sql("UPDATE volumes SET checked_at = now() - interval '1 day'")  # As if time had passed.
+            if (saved_at := server.client.volumes.get(volume).saved_at) in seen:
+                return False
+            seen.add(saved_at)
+            with create(volumes={"/data": f"{volume}:ro"}) as reader:
+                return reader.files.read_text("/data/log") == text
+
+        eventually(is_saved, f"a save that holds {text}")
+
+    with create(volumes={"/data": volume}) as writer:
+        busy = writer.start("sleep 3600")
+        writer.run("echo running >/data/log").check()
+        wait_saved("running\n")
+        assert [process.id for process in writer.processes()] == [busy.id]
+        writer.run("echo suspended >/data/log").check()
+        writer.suspend()
+        wait_saved("suspended\n")
+        assert server.client.volumes.get(volume).failure is None

@@ -97,6 +97,10 @@ class Runtime(ABC):
     async def resume(self, slot: Slot) -> None:
         return
 
+    async def sync_disk(self, slot: Slot, shape: Shape) -> None:
+        """Brings to the disk image whatever the guest's own sync() leaves out."""
+        return
+
     async def capture(self, slot: Slot, spec: MachineSpec, origin: Path, target: Path) -> str | None:
         """Puts in `target` the files from which `restore` runs this paused machine. It stays paused.
 

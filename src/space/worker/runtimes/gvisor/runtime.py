@@ -155,7 +155,7 @@ class Gvisor(Runtime):
         before = set(slot.directory.iterdir())
         await self.pause(slot)
         await self._checkpoint(slot, slot.directory)
-        await asyncio.to_thread(_sync, slot, spec.shape)
+        await self.sync_disk(slot, spec.shape)
         return [overlay.DISK, *(path.name for path in set(slot.directory.iterdir()) - before)]
 
     async def restore(self, slot: Slot, spec: MachineSpec, templates: TemplateFiles, snapshot: Path) -> None:
@@ -174,10 +174,16 @@ class Gvisor(Runtime):
     async def resume(self, slot: Slot) -> None:
         await self._order(slot, "resume", is_done_if="in state running")
 
+    async def sync_disk(self, slot: Slot, shape: Shape) -> None:
+        for name in overlay.names(shape):
+            await asyncio.to_thread(
+                libc.syncfs, Path(f"/proc/{_first_process(slot)}/root{bundle.FILES}/{name}")
+            )
+
     async def capture(self, slot: Slot, spec: MachineSpec, origin: Path, target: Path) -> str | None:
         warning = await self._checkpoint(slot, target)
         if self.has_overlay:
-            await asyncio.to_thread(_sync, slot, spec.shape)
+            await self.sync_disk(slot, spec.shape)
             await asyncio.to_thread(files.clone, slot.directory / overlay.DISK, target / overlay.DISK)
         else:
             (target / _FORMAT_1_IMAGE).hardlink_to(origin / _FORMAT_1_IMAGE)
@@ -308,11 +314,6 @@ class Gvisor(Runtime):
             await wait_readable(started)
         finally:
             os.close(started)
-
-
-def _sync(slot: Slot, shape: Shape) -> None:
-    for name in overlay.names(shape):
-        libc.syncfs(Path(f"/proc/{_first_process(slot)}/root{bundle.FILES}/{name}"))
 
 
 def _first_process(slot: Slot) -> int:

@@ -1,0 +1,77 @@
+"""Has each volume that a sandbox writes to saved to the object store, at intervals."""
+
+import asyncio
+import logging
+import time
+from contextlib import suppress
+from datetime import timedelta
+
+from space.control import snapshots, volumes
+from space.control.database import Database
+from space.control.fleet import Fleet
+from space.control.placement import Placement
+from space.control.sandboxes import Sandbox
+from space.model.errors import ServiceUnavailable, SpaceError
+from space.model.lifecycle import State
+from space.rpc.messages import Mount, SavedVolume
+from space.tasks import Tasks
+
+# A save copies the whole volume, so a large one gets at most a quarter of the time.
+_REST_PER_SECOND_OF_SAVING = 3
+
+logger = logging.getLogger(__name__)
+
+
+class VolumeBackups:
+    def __init__(
+        self, database: Database, fleet: Fleet, placement: Placement, tasks: Tasks, interval_s: int
+    ) -> None:
+        self._database = database
+        self._fleet = fleet
+        self._placement = placement
+        self._tasks = tasks
+        self._interval = timedelta(seconds=interval_s)
+
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(self._interval.total_seconds() / 10)
+            try:
+                async with self._database.connection() as connection:
+                    for writer in await volumes.take_due_writers(connection, self._interval):
+                        self._tasks.start(self._back_up(writer), f"saving the volumes of {writer.id}")
+            except ServiceUnavailable:
+                pass
+            except Exception:
+                logger.exception("cannot look for volumes to save")
+
+    async def _back_up(self, writer: Sandbox) -> None:
+        with suppress(ServiceUnavailable):
+            async with self._database.connection() as connection:
+                mounts = await volumes.mounts_of(connection, writer, only_written=True)
+                began_at, began_s = await connection.fetchval("SELECT now()"), time.monotonic()
+            try:
+                outcomes = await self._save(writer, mounts)
+            except SpaceError as error:
+                logger.warning("cannot save the volumes of %s: %s", writer.id, error.message)
+                outcomes = {mount.volume_id: SavedVolume(None, error.message, mount.mark) for mount in mounts}
+            rest = timedelta(seconds=_REST_PER_SECOND_OF_SAVING * (time.monotonic() - began_s))
+            for volume_id, outcome in outcomes.items():
+                async with self._database.connection() as connection:
+                    exists = await volumes.note_backup(
+                        connection, writer.id, volume_id, outcome, began_at, rest
+                    )
+                if not exists:  # It was released and deleted meanwhile.
+                    await self._placement.any_node([]).worker.forget_volume(volume_id)
+
+    async def _save(self, writer: Sandbox, mounts: list[Mount]) -> dict[str, SavedVolume]:
+        keys = self._database.keyring().object_keys(writer.organization_id)
+        if writer.state != State.SUSPENDED:
+            node = await self._fleet.get(writer.node)
+            return await node.worker.back_up_volumes(writer.id, mounts, None, keys)
+        async with self._database.connection() as connection:
+            snapshot = await snapshots.find(connection, writer.snapshot_id)
+        if not snapshot or not (unsaved := [mount for mount in mounts if mount.mark != snapshot.id]):
+            return {}
+        node = self._placement.any_node(snapshot.nodes)
+        await self._placement.note_copy(snapshot, node)
+        return await node.worker.back_up_volumes(writer.id, unsaved, snapshot.saved, keys)

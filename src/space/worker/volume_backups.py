@@ -1,0 +1,117 @@
+"""Saves the volumes of a sandbox that goes on, from a clone of its disk. So each save is of one moment."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+
+from space.linux import files
+from space.model.errors import ServiceUnavailable, SpaceError
+from space.model.object_keys import ObjectKeys
+from space.rpc.files import Files
+from space.rpc.messages import MachineSpec, Mount, SandboxId, Saved, SavedVolume
+from space.worker import object_keys, snapshots
+from space.worker.archive import Archive
+from space.worker.cache import Cache
+from space.worker.disks import Disks
+from space.worker.resident import Resident
+from space.worker.sandboxes import Sandboxes
+from space.worker.spool import Spool
+from space.worker.volumes import in_time, pack
+
+_AT_ONCE = 2
+
+
+class VolumeBackups:
+    def __init__(
+        self, sandboxes: Sandboxes, disks: Disks, cache: Cache, archive: Archive, spool: Spool
+    ) -> None:
+        self._sandboxes = sandboxes
+        self._disks = disks
+        self._cache = cache
+        self._archive = archive
+        self._spool = spool
+        self._busy: set[str] = set()
+        self._readers = asyncio.Semaphore(_AT_ONCE)
+
+    async def back_up_volumes(
+        self, sandbox_id: SandboxId, mounts: list[Mount], snapshot: Saved | None, keys: ObjectKeys
+    ) -> dict[str, SavedVolume]:
+        """`space.rpc.worker` says what it does."""
+        if sandbox_id in self._busy:
+            return {}
+        self._busy.add(sandbox_id)
+        began_ns = (
+            time.time_ns()
+        )  # A delete's save, or the next writer's, outranks this even if it ends first.
+        try:
+            with object_keys.using(keys):
+                if snapshot:
+                    return await self._of_snapshot(snapshot, mounts, began_ns)
+                resident = self._sandboxes.find(sandbox_id)
+                return await self._of_machine(resident, mounts, began_ns) if resident else {}
+        finally:
+            self._busy.remove(sandbox_id)
+
+    async def _of_snapshot(self, saved: Saved, mounts: list[Mount], began_ns: int) -> dict[str, SavedVolume]:
+        marks = {mount.volume_id: saved.id for mount in mounts}
+        await self._archive.fetch_needs(saved.spec)
+        async with self._cache.holding(saved) as snapshot:
+            disk = snapshots.disk_of(snapshot)
+            return _marked(await self._save(saved.spec, disk, mounts, began_ns) if disk else {}, marks)
+
+    async def _of_machine(
+        self, resident: Resident, mounts: list[Mount], began_ns: int
+    ) -> dict[str, SavedVolume]:
+        """A mark is the time of the disk's last write, which spares an idle guest, and then a digest."""
+        if not (disk := resident.machine.disk):
+            return {}
+        written = str(disk.stat().st_mtime_ns)
+        marks, changed = {}, []
+        for mount in mounts:
+            last_written, _, last_digest = mount.mark.partition(" ")
+            if written != last_written:
+                digest = await _digest(resident, mount)
+                marks[mount.volume_id] = f"{written} {digest}"
+                changed += [] if digest and digest == last_digest else [mount]
+        if not changed:
+            return _marked({}, marks)
+        await resident.sync_disk()
+        return _marked(await self._save(resident.record.spec, disk, changed, began_ns), marks)
+
+    async def _save(
+        self, spec: MachineSpec, disk: Path, mounts: list[Mount], began_ns: int
+    ) -> dict[str, SavedVolume]:
+        saved = {}
+        async with self._readers, self._cloned(disk) as clone, self._disks.reading(spec, clone) as machine:
+            for mount in mounts:
+                tar = clone.with_name(mount.volume_id)
+                if size := await in_time(machine, mount, pack(machine, mount, self._spool, tar)):
+                    await self._archive.store_volume(mount.volume_id, tar, began_ns)
+                    saved[mount.volume_id] = SavedVolume(size)
+                    await asyncio.to_thread(tar.unlink)
+        return saved
+
+    @asynccontextmanager
+    async def _cloned(self, disk: Path) -> AsyncIterator[Path]:
+        async with self._spool.store.scratch() as scratch:
+            try:
+                await asyncio.to_thread(files.clone, disk, scratch / disk.name)
+            except FileNotFoundError:
+                raise ServiceUnavailable("the sandbox has left this machine") from None
+            yield scratch / disk.name
+
+
+async def _digest(resident: Resident, mount: Mount) -> str:
+    """Empty if its agent cannot say."""
+    if not resident.record.ended and not resident.status.is_paused:
+        with suppress(SpaceError):
+            digesting = Files(resident.agent).digest_volume(mount.index)
+            return await in_time(resident.machine, mount, digesting)
+    return ""
+
+
+def _marked(saved: dict[str, SavedVolume], marks: dict[str, str]) -> dict[str, SavedVolume]:
+    return {each: replace(saved.get(each, SavedVolume(None)), mark=mark) for each, mark in marks.items()}
