@@ -11,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 _RECORDS = Path("/dev/.space-attributes")  # See overlay.sh.
+_IN_USE = _RECORDS / "in-use"
 
 File = Path | int
 
@@ -18,14 +19,11 @@ File = Path | int
 def read(file: File) -> dict[str, bytes]:
     """Those that the caller may read. A link is not followed."""
     follows, found = isinstance(file, int), {}
-    try:
-        names = os.listxattr(file, follow_symlinks=follows)
-    except OSError:
-        return _recorded(file)
-    for name in names:
-        with suppress(OSError):
-            found[name] = os.getxattr(file, name, follow_symlinks=follows)
-    return found
+    with suppress(OSError):  # Where there can be none.
+        for name in os.listxattr(file, follow_symlinks=follows):
+            with suppress(OSError):
+                found[name] = os.getxattr(file, name, follow_symlinks=follows)
+    return found or (_recorded(file) if _IN_USE.exists() else {})
 
 
 def write(file: File, attributes: dict[str, bytes], replacing_prefix: str = "") -> None:
@@ -56,6 +54,8 @@ def _record(file: File, attributes: dict[str, bytes]) -> None:
     # Files that are written together have one time, so this one gets its own, within a millisecond.
     at_ns = status.st_mtime_ns + 1 + int.from_bytes(os.urandom(2))
     os.utime(file, ns=(status.st_atime_ns, at_ns), follow_symlinks=isinstance(file, int))
+    with suppress(FileExistsError):
+        _IN_USE.touch(exist_ok=False)
     _record_of(file).write_text(json.dumps({name: value.hex() for name, value in attributes.items()}))
 
 

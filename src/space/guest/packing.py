@@ -6,7 +6,7 @@ import re
 import stat
 import tarfile
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from decimal import Decimal
 from functools import cache
 from pathlib import Path
@@ -129,10 +129,11 @@ class _Packer:
         with path.open("rb", 0) as file:
             status = os.fstat(file.fileno())
             spans = [(0, status.st_size)]
-            if self._is_exact and status.st_blocks * 512 + _PAGE_BYTES < status.st_size:
-                with self._link.busy():
-                    spans = [*_spans_of_data(file.fileno(), status.st_size), (status.st_size, 0)]
-                # GNU tar's sparse format 0.1.
+            if self._is_exact and status.st_size > 2 * _PAGE_BYTES:
+                with self._link.busy() if status.st_size > MAX_DATA_BYTES else nullcontext():
+                    spans = _spans_of_data(file.fileno(), status.st_size)
+            if spans != [(0, status.st_size)]:  # GNU tar's sparse format 0.1.
+                spans.append((status.st_size, 0))
                 member.pax_headers = {
                     **member.pax_headers,
                     "GNU.sparse.realsize": str(status.st_size),
@@ -149,7 +150,7 @@ class _Packer:
 
 
 def _spans_of_data(fd: int, size: int) -> list[tuple[int, int]]:
-    """It reads them too, since gVisor takes a whole file for data."""
+    """It reads them too, since gVisor says of every file that it has no holes."""
     spans: list[tuple[int, int]] = []
     offset, zeros = 0, bytes(MAX_DATA_BYTES)
     while offset < size:
