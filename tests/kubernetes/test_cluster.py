@@ -224,15 +224,14 @@ def test_an_operation_outlives_the_api_pod_that_was_carrying_it_out(lab):
     assert sandbox.run("cat /dev/shm/note").stdout.strip() == note
 
 
-def test_a_pod_that_is_killed_outright_leaves_its_last_snapshot(lab):
+def test_a_pod_that_is_killed_outright_leaves_its_files(lab):
     sandbox = lab.client.create()
-    sandbox.run("echo saved >/dev/shm/note").check()
-    sandbox.checkpoint()
+    sandbox.run("echo saved >/note; sync").check()
     pod = lab.pod_of(sandbox)
     lab.cluster.kubectl("delete", "pod", pod["metadata"]["name"], f"--namespace={SANDBOXES}", "--force")
     eventually(lambda: sandbox.info().state in ("stopped", "suspended"), "its end")
-    sandbox.wake()
-    assert sandbox.run("cat /dev/shm/note").stdout == "saved\n"
+    assert sandbox.start_from_disk() in ("own", "snapshot")
+    assert sandbox.run("cat /note").stdout == "saved\n"
 
 
 def test_a_partitioned_node_freezes_its_sandbox_before_it_wakes_elsewhere(lab):

@@ -33,8 +33,8 @@ _IS_DIRECTORY = 0x40000000
 _KINDS = {
     _CREATE: "created",
     _MOVED_TO: "created",
-    _MODIFY: "modified",
     _ATTRIB: "chmod",
+    _MODIFY: "modified",
     _MOVED_FROM: "renamed",
     _DELETE: "removed",
 }
@@ -110,7 +110,7 @@ class _Watcher:
         self.only = only
         self.paths: dict[int, Path] = {}
         self.reports_writes = False
-        """Whether a new file that arrives whole is also `modified`, which E2B's clients wait for."""
+        """Whether a file that arrives whole is also `chmod` and `modified`, as E2B's clients expect."""
         self.fd: int = _libc.inotify_init1(0)
         if self.fd < 0:
             raise os_error(ctypes.get_errno(), top)
@@ -143,8 +143,10 @@ class _Watcher:
                 self.paths.pop(number, None)
             elif name.startswith(_TEMPORARY):
                 if mask & _MOVED_FROM:
-                    new = _CREATE | _MODIFY if self.reports_writes and not mask & _IS_DIRECTORY else _CREATE
-                    self._arrivals[cookie] = _MODIFY if name.startswith(REPLACING_PREFIX) else new
+                    steps = _ATTRIB | _MODIFY if self.reports_writes and not mask & _IS_DIRECTORY else 0
+                    self._arrivals[cookie] = steps | (
+                        _MODIFY if name.startswith(REPLACING_PREFIX) else _CREATE
+                    )
             elif mask & (_DELETE_SELF | _MOVE_SELF):
                 if self.paths.get(number) == self.top:
                     self.paths.clear()
