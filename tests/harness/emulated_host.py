@@ -36,13 +36,9 @@ _MODULES = (
         "nft_redir",
     ),
 )
-# Its clock counts instructions, 2 ns each, so a busy machine makes it slower and not its guests late.
-# All its processors then share one thread, as they must: QEMU rewrites the first one's SVM flags from
-# the others' threads with no lock (cpu_clear_ignne), and a guest there would at times triple-fault.
-_CLOCK = ("-icount", "shift=1,sleep=on")
 _KERNEL_ARGUMENTS = (
     *("console=ttyS0", "reboot=t", "loglevel=2", "panic=-1", "cryptomgr.notests", "mitigations=off"),
-    *("tsc_early_khz=1000000", "tsc=reliable", "no_timer_check"),  # With that clock it counts nanoseconds.
+    *("tsc=reliable", "no_timer_check"),
 )
 _VERDICT = "pytest ended with code"
 _INIT = """#!/busybox sh
@@ -59,6 +55,7 @@ mount -t overlay -o lowerdir=/lower,upperdir=/upper/files,workdir=/upper/work ro
 mount -t btrfs -o noatime,nobarrier /dev/vda /root/var/tmp
 mount -t tmpfs -o mode=755 run /root/run
 mount -t sysfs sys /root/sys
+echo 0 >/root/sys/module/kvm/parameters/halt_poll_ns
 mount -t cgroup2 -o favordynmods cgroup /root/sys/fs/cgroup
 mkdir /dev/shm
 mount -t tmpfs shm /dev/shm
@@ -166,19 +163,19 @@ def _prepare(scratch, linux, arguments):
 
 
 def _command(qemu):
-    libraries = qemu / "usr/lib/x86_64-linux-gnu"
+    libraries, program = qemu / "usr/lib/x86_64-linux-gnu", qemu / "usr/bin/qemu-system-x86_64"
+    clock, counter_mhz = (), hardware.timestamp_counter_mhz()
+    # QEMU delivers an interrupt that KVM injects a second time if its processor is disturbed just then.
+    # A second processor does that at times, and a clock that counts instructions does it all the time.
+    if mended := os.environ.get("SPACE_TESTS_QEMU"):
+        program, clock, counter_mhz = mended, ("-icount", "shift=1,sleep=on"), 1000
     return [
-        *(
-            libraries / "ld-linux-x86-64.so.2",
-            "--library-path",
-            libraries,
-            qemu / "usr/bin/qemu-system-x86_64",
-        ),
+        *(libraries / "ld-linux-x86-64.so.2", "--library-path", libraries, program),
         *("-L", qemu / "usr/share/qemu", "-L", qemu / "usr/share/seabios"),
         *("-nodefaults", "-no-user-config", "-no-reboot", "-display", "none", "-serial", "stdio"),
         *("-machine", "q35", "-accel", "tcg", "-cpu", board.board().emulated_cpu),
-        *("-smp", "2", "-m", "6G", *_CLOCK),
-        *board.booting(_KERNEL_ARGUMENTS),
+        *("-smp", "1", "-m", "6G", *clock),
+        *board.booting((*_KERNEL_ARGUMENTS, f"tsc_early_khz={counter_mhz * 1000}")),
         *("-fsdev", "local,id=host,path=/,security_model=none,readonly=on,multidevs=remap"),
         *("-device", "virtio-9p-pci,fsdev=host,mount_tag=host"),
         *("-drive", "id=scratch,file=disk,format=raw,if=none,cache=unsafe"),

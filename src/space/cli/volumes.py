@@ -65,7 +65,7 @@ def release(
     name: str,
     discard: Annotated[bool, typer.Option("--discard", help="Confirms that its changes are lost.")] = False,
 ) -> None:
-    """Take a volume from its writer without saving. To save it, delete that sandbox."""
+    """Take a volume from its writer and keep its last save. To save the rest, delete that sandbox."""
     from space.client import Client
 
     if not discard:

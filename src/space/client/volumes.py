@@ -75,7 +75,7 @@ class Volumes:
         return finish(self._volumes.grow(name, size_mib=size_mib))
 
     def release(self, name: str) -> VolumeInfo:
-        """Takes it from its writer, whose changes are never saved. Deleting the writer saves them."""
+        """Takes it from its writer, and keeps its last save. Deleting the writer saves the rest."""
         return finish(self._volumes.release(name))
 
     def delete(self, name: str) -> None:

@@ -12,8 +12,8 @@ from tests.harness.server import installed
 
 # Every Python of the server loads it.
 SITE = """
-import os, platform
-platform.release = lambda: os.environ["TEST_KERNEL"]
+import pathlib, platform
+platform.release = pathlib.Path(__file__).with_name("kernel").read_text
 """
 # Emulated QEMU, which says of its snapshots what it says on KVM.
 AS_ON_KVM = """
@@ -67,11 +67,12 @@ def test_a_kernel_upgrade_costs_a_suspended_sandbox_no_file(data_dirs, vmm, tmp_
 
         def reboot_into(kernel):
             server.down()
-            server.env["TEST_KERNEL"] = kernel
+            (tmp_path / "kernel").write_text(kernel)
             server.up()
             return server.client.connect(sandbox.id)
 
-        server.env |= {"PYTHONPATH": str(tmp_path), "TEST_KERNEL": "6.12.48-amd64"}
+        server.env["PYTHONPATH"] = str(tmp_path)
+        (tmp_path / "kernel").write_text("6.12.48-amd64")
         server.up()
         sandbox = server.client.create(memory_mib=128)
         sandbox.run("echo kept >/root/unsynced").check()
