@@ -1,4 +1,4 @@
-"""Busy sandboxes, over both APIs, while the services are killed and the disk fills."""
+"""Busy sandboxes, over both APIs, while services and runtimes are killed, the disk fills and the power goes."""
 
 import os
 import re
@@ -13,6 +13,7 @@ import pytest
 from tests.harness import s3
 from tests.harness.disks import mounted
 from tests.harness.lab import RESOLVER, laboratory
+from tests.harness.power import cut_power
 from tests.harness.server import installed
 from tests.harness.soak import holdings, outages
 from tests.harness.soak.calls import SHAPE, Calls
@@ -41,7 +42,7 @@ def site(tmp_path, data_dirs):
     with ExitStack() as stack:
         (tmp_path / "lab").mkdir()
         lab = stack.enter_context(laboratory(tmp_path / "lab"))
-        disk = stack.enter_context(mounted(tmp_path / "host", "24G")).path
+        disk = stack.enter_context(mounted(tmp_path / "host", "24G"))
         stack.enter_context(lab.host.entered())
         (store := outages.Store(tmp_path / "s3/data")).start()
         stack.callback(store.kill)
@@ -53,7 +54,7 @@ def site(tmp_path, data_dirs):
             # They touch a sixth of what they are promised.
             "memory_capacity_mib": 1024 * 1024,
         }
-        server = stack.enter_context(installed(disk / "data", runtimes="gvisor", **settings))
+        server = stack.enter_context(installed(disk.path / "data", runtimes="gvisor", **settings))
         server.up()
         yield server, store, disk, lab
         (tmp_path / "logs").write_text(server.logs())
@@ -147,7 +148,7 @@ def test_nothing_is_lost(site, plan, capsys):
         return seconds > plan.seconds and operations(calls) >= plan.operations and has_had_all
 
     def cause_outages(over):
-        outages.cause(server, store, disk, seed, plan.longest_calm_s, over, calls.count)
+        outages.cause(server, store, disk.path, seed, plan.longest_calm_s, over, calls.count)
 
     # So that what is made once, such as the base snapshots, is there at the start.
     (first := User(calls, seed, 0)).fill()
@@ -183,3 +184,15 @@ def test_nothing_is_lost(site, plan, capsys):
     assert_nothing_has_grown("in all")
     # asyncpg logs tracebacks of its own while the database is away.
     assert not re.search('File ".*/space/', server.logs())
+
+    survivor = User(calls, seed, plan.sandboxes_each)
+    for _ in range(plan.sandboxes_each):
+        survivor.step()
+    survivor.fill()
+    survivor.sync()
+    server.may_log_tracebacks = True
+    cut_power(server, disk)
+    server.up()
+    calls.http = server.http_with(server.api_key)
+    survivor.recover()
+    survivor.leave()

@@ -20,6 +20,7 @@ _EXCUSES = {"capacity_unavailable", "store_unreachable", "store_full"}
 
 class Calls:
     def __init__(self, server):
+        self.server = server
         self.http = server.http_with(server.api_key)
         self.counts, self._counting = Counter(), threading.Lock()
         self.acknowledged = {}

@@ -13,18 +13,22 @@ def _services(server):
     return [*map(server.pid, ("api", "worker", "gateway")), *host.children(server.pid("gateway"))]
 
 
+def _live_machines(server):
+    for group in server.cgroup.children():
+        with suppress(FileNotFoundError):
+            record = server.installation.store_dir / "machines" / group.name / "machine.json"
+            if (owner := json.loads(record.read_text())["sandbox_id"]) and group.pids():
+                yield owner, group.name
+
+
 def live_copies(server):
     """How many machines with processes each sandbox has."""
-
-    def owners():
-        for group in server.cgroup.children():
-            with suppress(FileNotFoundError):
-                record = server.installation.store_dir / "machines" / group.name / "machine.json"
-                if (owner := json.loads(record.read_text())["sandbox_id"]) and group.pids():
-                    yield owner, group.name
-
     # Only those seen twice were alive together: a look at them all takes a moment.
-    return Counter(owner for owner, _ in set(owners()) & set(owners()))
+    return Counter(owner for owner, _ in set(_live_machines(server)) & set(_live_machines(server)))
+
+
+def cgroup_of(server, sandbox_id):
+    return server.cgroup.child(dict(_live_machines(server))[sandbox_id])
 
 
 def counted(server, objects):

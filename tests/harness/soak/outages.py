@@ -45,7 +45,7 @@ def cause(server, store, disk, seed, longest_calm_s, over, count):
                 over.wait(chance.uniform(1, 8))
                 store.start()
             elif kind == "disk":
-                # Past the reserve. At half of it the worker would end a sandbox, as it says that it does.
+                # Past the reserve. At half of it the worker would pause sandboxes.
                 with filled(disk, leaving_mib=RESERVE_MIB * 7 // 8):
                     over.wait(chance.uniform(1, 8))
             else:

@@ -1,10 +1,13 @@
 """Users who each keep some sandboxes busy, and know at every moment what those must hold."""
 
 import random
+import time
 from dataclasses import dataclass, field, replace
 
 from tests.harness.counter import SCRIPT
+from tests.harness.soak import holdings
 from tests.harness.soak.calls import SHAPE, E2bCalls
+from tests.harness.waiting import eventually
 
 _FETCH = "curl -sS --max-time 20 --retry 30 --retry-delay 1 --retry-all-errors https://allowed.test/"
 _DENIED = "curl -sS --max-time 20 https://forbidden.test/"
@@ -47,6 +50,8 @@ class User:
                 self._change: 2,
                 self._fetch: 1,
                 self._fork: 1,
+                self._hog: 1,
+                self._kill_runtime: 1,
                 self._checkpoint_or_roll_back: 2,
                 self.delete: 1,
             }
@@ -60,6 +65,8 @@ class User:
             self._go(action, sandbox_id)
         for visit in (self._fetch, self._fork, self._checkpoint_or_roll_back, self._checkpoint_or_roll_back):
             visit(sandbox_id)
+        for visit in (self._hog, self._kill_runtime):
+            visit(sandbox_id)
         for _ in range(creates):
             self.leave()
             self.fill()
@@ -69,7 +76,7 @@ class User:
         model, api = self.sandboxes[sandbox_id], self._either()
         assert self.calls.state_of(sandbox_id) == model.state, sandbox_id
         if model.state == "running":
-            assert api.run(sandbox_id, "cat /dev/shm/value") == model.memory, sandbox_id
+            assert api.run(sandbox_id, "cat /dev/shm/value || true") == model.memory, sandbox_id
             assert api.read(sandbox_id, "/root/file") == model.file, sandbox_id
 
     def delete(self, sandbox_id):
@@ -85,6 +92,39 @@ class User:
             assert self.sandboxes[sandbox_id].state == "running"
             self.check(sandbox_id)
             self.delete(sandbox_id)
+
+    def sync(self):
+        for sandbox_id, model in self.sandboxes.items():
+            if model.state == "running":
+                self._change(sandbox_id)
+                self.calls.run(sandbox_id, "sync")
+
+    def recover(self):
+        """After a power cut."""
+        for sandbox_id, model in self.sandboxes.items():
+            if model.state != "suspended":
+                self._start_again(sandbox_id)
+
+    def _hog(self, sandbox_id):
+        hog = self.random.choice(("tail /dev/zero", "dd if=/dev/zero of=/dev/null bs=512M count=1"))
+        self.calls.run(sandbox_id, hog)
+        self.calls.count("memory hogs")
+        self.check(sandbox_id)
+
+    def _kill_runtime(self, sandbox_id):
+        holdings.cgroup_of(self.calls.server, sandbox_id).kill()
+        self._start_again(sandbox_id)
+        self.calls.count("runtimes killed")
+
+    def _start_again(self, sandbox_id):
+        eventually(
+            lambda: self.calls.state_of(sandbox_id) in ("failed", "stopped"), f"the end of {sandbox_id}"
+        )
+        while not self.calls.operate("start", sandbox_id):
+            time.sleep(0.5)
+        model = self.sandboxes[sandbox_id]
+        model.state, model.memory = "running", ""
+        self.check(sandbox_id)
 
     def _live(self):
         return [model for model in self.sandboxes.values() if model.state != "suspended"]

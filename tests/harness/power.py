@@ -1,0 +1,25 @@
+"""A simulated power cut: every process ends, and whatever was not synced is lost."""
+
+import os
+import signal
+
+from space.host.supervisor import tear_down
+from space.worker.store import Store
+from tests.harness import host
+from tests.harness.waiting import eventually
+
+
+def cut_power(server, disk):
+    for service in ("supervisor", "api", "worker", "gateway"):
+        os.kill(server.pid(service), signal.SIGKILL)
+    disk.cut_power()
+    os.kill(server.pid("postgres"), signal.SIGKILL)
+    tear_down(server.installation)
+    eventually(lambda: not host.processes_that_mention(f"{disk.path}/"), "every process to end")
+    eventually(lambda: not host.loop_devices_under(disk.path), "the loop device to go")
+    disk.unmount()
+    disk.mount()
+    # The next boot would have another id.
+    (store := Store(server.installation)).open()
+    for marker in store.snapshots_dir.glob(".*"):
+        marker.unlink()
