@@ -130,7 +130,10 @@ def test_a_writer_that_a_crash_takes_back_to_a_snapshot_keeps_the_later_save(ser
     cgroup.kill()
     eventually(lambda: writer.info().state == "failed", "its end")
     (directory / overlay.DISK).unlink()  # As if with its host.
-    assert (writer.start_from_disk(), writer.files.read_text("/data/file")) == ("snapshot", "second")
+    server.sql("UPDATE sandboxes SET state = 'stopped', was_lost = true WHERE id = $1", writer.id)
+    with pytest.warns(RuntimeWarning, match="a volume is newer than its snapshot"):
+        writer.wake()
+    assert writer.files.read_text("/data/file") == "second"
 
 
 def test_a_volume_that_the_store_has_lost_is_never_taken_for_empty(server, volumes):

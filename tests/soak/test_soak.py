@@ -1,4 +1,4 @@
-"""Busy sandboxes, over both APIs, while services and runtimes are killed, the disk fills and the power goes."""
+"""Busy sandboxes, over both APIs, while services are killed, the disk fills and the power goes."""
 
 import os
 import re

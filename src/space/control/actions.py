@@ -171,11 +171,10 @@ class Actions:
         # A fork's is not stored, so its children start beside it.
         only_on = None if snapshot.digest or not snapshot.nodes else snapshot.nodes[-1]
         need = Need(snapshot.spec, snapshot.offer, False, only_on, snapshot.nodes)
-        has_processes = await self._placement.put(held, need, restore)
-        was_lost = held.kind == OperationKind.WAKE and held.from_state != State.SUSPENDED
-        if was_lost or not has_processes:
-            await self._mounts.mount(held, await self._node(held), snapshot if was_lost else None)
-        return None if has_processes else "the sandbox has its files, and its processes could not be saved"
+        if await self._placement.put(held, need, restore):
+            return None
+        await self._mounts.mount(held, await self._node(held))
+        return "the sandbox has its files, and its processes could not be saved"
 
     async def _update(self, held: Claim) -> Outcome:
         if held.from_state not in lifecycle.WITHOUT_MACHINE or held.sandbox.frozen_from:
@@ -223,7 +222,9 @@ class Actions:
             source = await seat.node.worker.start_from_disk(
                 turn, spec, usable.saved if usable else None, has_own
             )
-            return Outcome({"disk": source}, offer=given)
+            return Outcome(
+                {"disk": source, **_warnings(held.operation.arguments.get("warning"))}, offer=given
+            )
 
         outcome = await self._placement.put(held, need, start)
         has_gone_back = held.from_state != State.SUSPENDED and outcome.response["disk"] == DiskSource.SNAPSHOT

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Any, Literal
 
-from space.control import idempotency, operations, sandboxes, snapshots, templates
+from space.control import idempotency, operations, sandboxes, snapshots, templates, volumes
 from space.control.database import Connection
 from space.control.operations import Operation
 from space.control.plane import ControlPlane
@@ -18,7 +18,7 @@ from space.model.errors import FailedPrecondition
 from space.model.idle import IdlePolicy
 from space.model.ids import Kind
 from space.model.lifecycle import OperationKind, State
-from space.model.runtimes import Isolation
+from space.model.runtimes import Isolation, Offer
 from space.model.terms import Term
 
 THE_TEMPLATES: Literal["the template's"] = "the template's"
@@ -48,8 +48,7 @@ class Request:
             if kind is OperationKind.WAKE and sandbox.was_lost and sandbox.snapshot_id:
                 ahead = await operations.unfinished(connection, sandbox.id)
                 if operations.projected(sandbox, ahead) == State.STOPPED:
-                    last = {"operation_id": operation_id, "snapshot_id": sandbox.snapshot_id}
-                    return await operations.request(connection, sandbox, OperationKind.ROLLBACK, None, **last)
+                    return await self._go_back(connection, sandbox, operation_id)
             name = (
                 (snapshot_name or operation_id.removeprefix("op_"))
                 if kind is OperationKind.CHECKPOINT
@@ -58,6 +57,37 @@ class Request:
             return await operations.request(connection, sandbox, kind, operation_id=operation_id, name=name)
 
         return await self._submit(record)
+
+    async def _go_back(self, connection: Connection, sandbox: Sandbox, operation_id: str) -> Operation:
+        """To its last snapshot. Processes from then must not write to a volume that has moved on since."""
+        last = await snapshots.find(connection, sandbox.snapshot_id)
+        mounts = await volumes.mounts_of(connection, sandbox, copied_at=last.created_at if last else None)
+        if not any(mount.is_outdated for mount in mounts):
+            return await operations.request(
+                connection,
+                sandbox,
+                OperationKind.ROLLBACK,
+                operation_id=operation_id,
+                snapshot_id=sandbox.snapshot_id,
+            )
+        arguments = {
+            "offer": dataclasses.asdict(self._offer(sandbox, None)),
+            "warning": "it was started without its processes, since a volume is newer than its snapshot",
+        }
+        return await operations.request(
+            connection, sandbox, OperationKind.START, arguments, operation_id=operation_id
+        )
+
+    def _offer(self, sandbox: Sandbox, runtime: str | None) -> Offer:
+        aliases = self.plane.runtime_aliases if runtime else {}
+        offer = self.plane.fleet.choose(runtime or sandbox.runtime, aliases)
+        if not runtime and not offer.isolation.is_at_least(Isolation(sandbox.isolation)):
+            raise FailedPrecondition(
+                f"{offer.runtime} is now {offer.isolation}, and the sandbox was {sandbox.isolation}; "
+                "name the runtime to accept that",
+                field="runtime",
+            )
+        return offer
 
     async def update(self, change: Change) -> Operation:
         async def record(connection: Connection, sandbox: Sandbox, operation_id: str) -> Operation:
@@ -98,15 +128,7 @@ class Request:
 
     async def start(self, runtime: str | None) -> Operation:
         async def record(connection: Connection, sandbox: Sandbox, operation_id: str) -> Operation:
-            aliases = self.plane.runtime_aliases if runtime else {}
-            offer = self.plane.fleet.choose(runtime or sandbox.runtime, aliases)
-            if not runtime and not offer.isolation.is_at_least(Isolation(sandbox.isolation)):
-                raise FailedPrecondition(
-                    f"{offer.runtime} is now {offer.isolation}, and the sandbox was {sandbox.isolation}; "
-                    "name the runtime to accept that",
-                    field="runtime",
-                )
-            arguments = {"offer": dataclasses.asdict(offer)}
+            arguments = {"offer": dataclasses.asdict(self._offer(sandbox, runtime))}
             return await operations.request(
                 connection, sandbox, OperationKind.START, arguments, operation_id=operation_id
             )

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import time
 from contextlib import suppress
 from datetime import timedelta
 
@@ -48,14 +47,14 @@ class VolumeBackups:
         with suppress(ServiceUnavailable):
             async with self._database.connection() as connection:
                 mounts = await volumes.mounts_of(connection, writer, only_written=True)
-                began_at, began_s = await connection.fetchval("SELECT now()"), time.monotonic()
+                began_at = await connection.fetchval("SELECT now()")
             try:
                 outcomes = await self._save(writer, mounts)
             except SpaceError as error:
                 logger.warning("cannot save the volumes of %s: %s", writer.id, error.message)
                 outcomes = {mount.volume_id: SavedVolume(None, error.message, mount.mark) for mount in mounts}
-            rest = timedelta(seconds=_REST_PER_SECOND_OF_SAVING * (time.monotonic() - began_s))
             for volume_id, outcome in outcomes.items():
+                rest = timedelta(seconds=_REST_PER_SECOND_OF_SAVING * outcome.took_s)
                 async with self._database.connection() as connection:
                     exists = await volumes.note_backup(
                         connection, writer.id, volume_id, outcome, began_at, rest

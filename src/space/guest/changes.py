@@ -35,6 +35,7 @@ def apply() -> None:
             attributes.write(path, {name: bytes.fromhex(value) for name, value in extended.items()})
     for path, modified in directories:
         os.utime(path, (modified, modified))
+    os.sync()  # From now on a start prefers this disk to the snapshot.
 
 
 def _write_sparsely(archive: tarfile.TarFile, member: tarfile.TarInfo, path: Path) -> None:

@@ -97,3 +97,9 @@ class Menu:
             f"its operator can map one to another with --runtime-alias",
             field="runtime",
         )
+
+
+def most_overrun_mib(share_mib: int) -> int:
+    """How far past its share a kernel in user space may go, while a memory hog ends its last system call."""
+    largest_read_mib, slack_mib = 2048, 512
+    return max(share_mib, largest_read_mib) + slack_mib

@@ -87,6 +87,7 @@ class SavedVolume:
     failure: str | None = None
     """Why it was not saved."""
     mark: str = ""
+    took_s: float = 0
 
 
 Cause = Literal["idle", "timeout", "max_lifetime"] | None

@@ -105,7 +105,7 @@ class Bases:
 
     async def _restore(self, spec: MachineSpec, base: Path, hostname: str | None) -> Machine:
         os.utime(base)
-        return await self._launcher.restore(spec, base, hostname)
+        return await self._launcher.restore(spec, base, hostname, is_base=True)
 
     async def _build(self, spec: MachineSpec, base: Path) -> None:
         async def prepare(machine: Machine) -> None:

@@ -3,7 +3,7 @@
 import asyncio
 import errno
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, nullcontext, suppress
 from pathlib import Path
 
 from space.linux import hardware
@@ -41,12 +41,15 @@ class Launcher:
         epoch: int = 0,
         *,
         expecting_gateway: bool = False,
+        is_base: bool = False,
     ) -> Machine:
         """A running machine with its own entropy and the right time."""
         runtime = self._runtimes.get(spec.environment)
         snapshots.check(snapshot, spec)
         if snapshots.has_only_files(snapshot):
-            return await self._boot_from(spec, snapshot / overlay.DISK, hostname, epoch, expecting_gateway)
+            return await self._boot_from(
+                spec, snapshot / overlay.DISK, hostname, epoch, expecting_gateway, is_base
+            )
         if runtime.has_overlay:
             await self._templates.root(spec.template)  # Before the deadline begins.
         size_bytes = sum(path.stat().st_blocks for path in snapshot.iterdir()) * 512
@@ -105,7 +108,13 @@ class Launcher:
             return machine
 
     async def _boot_from(
-        self, spec: MachineSpec, disk: Path, hostname: str | None, epoch: int, expecting_gateway: bool
+        self,
+        spec: MachineSpec,
+        disk: Path,
+        hostname: str | None,
+        epoch: int,
+        expecting_gateway: bool,
+        is_base: bool,
     ) -> Machine:
         async with self._starting(spec) as machine:
             if expecting_gateway:
@@ -115,7 +124,8 @@ class Launcher:
             await machine.agent.resume(hostname, epoch)
             machine.record.has_identity = hostname is not None
             manifest = self._templates.manifest(spec.template)
-            with suppress(InvalidRequest, FailedPrecondition):  # The files are wanted even if this fails.
+            # A sandbox's own files are wanted even if this fails.
+            with nullcontext() if is_base else suppress(InvalidRequest, FailedPrecondition):
                 await starts.launch(machine.agent, manifest)
                 await machine.unless_ended(starts.wait_ready(machine.agent, manifest))
             return machine

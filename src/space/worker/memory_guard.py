@@ -10,12 +10,12 @@ import time
 from space.linux import hardware
 from space.linux.cgroups import Cgroup
 from space.model.limits import MIB
+from space.model.runtimes import most_overrun_mib
 
 MARGIN_BYTES = 128 * MIB
 """Above a machine's share, for what it takes before the guard next looks."""
 
 _STEP_BYTES = 256 * MIB
-_LARGEST_READ_BYTES = 2048 * MIB
 _FASTEST_BYTES_PER_S = 2048 * MIB
 _LOOK_EVERY_S = 0.02
 _WITHIN_S = 20
@@ -44,7 +44,7 @@ class MemoryGuard:
 async def _wait_for_release(cgroup: Cgroup, share_bytes: int) -> bool:
     """Whether the machine is back within its share."""
     deadline = time.monotonic() + _WITHIN_S
-    most_bytes = share_bytes + max(share_bytes, _LARGEST_READ_BYTES) + 2 * _STEP_BYTES
+    most_bytes = share_bytes + most_overrun_mib(share_bytes // MIB) * MIB
     while time.monotonic() < deadline:
         held_bytes, limit_bytes = cgroup.held_bytes(), cgroup.stall_limit_bytes()
         if held_bytes < share_bytes and not cgroup.is_stalled():

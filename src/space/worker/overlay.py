@@ -6,7 +6,7 @@ their own in one image, laid out like a virtual machine's disk. Only the host's 
 
 import os
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 from space.images.ext4 import repair_ext4
@@ -21,6 +21,7 @@ DISK = "overlay-disk"
 
 _HALF = 2**31
 _GUEST_IDS = _HALF - 2
+_SPARE_INODES = 4
 # With data written before the journal commits, one fsync of a directory makes all earlier writes durable.
 _EXT4 = "nodelalloc,discard,noinit_itable,errors=remount-ro"
 _OVERLAY = "lowerdir=template,upperdir=disk/upper,workdir=disk/work,redirect_dir=on,metacopy=on,index=off"
@@ -77,9 +78,16 @@ def _mount(template: Path | None, image: Path, shape: Shape, at: Path, uid: int 
     libc.mount(str(template or at / "disk/empty"), at / "template", "", libc.MS_BIND)
     if uid is not None:
         _map_owners([at / "template", at / "disk", *volumes], uid)
+    # Mounting makes a few files, for which a guest that has used every inode would leave no room.
+    spares = [at / f"disk/spare{number}" for number in range(_SPARE_INODES)]
+    for spare in spares:
+        spare.unlink(missing_ok=True)
     os.chdir(at)  # Only this thread's. Relative paths need no quoting in the options.
     libc.mount("overlay", root, "overlay", _FLAGS, _OVERLAY)
     os.chdir("/")
+    with suppress(OSError):
+        for spare in spares:
+            spare.touch()
 
 
 def _map_owners(points: list[Path], uid: int) -> None:

@@ -6,8 +6,10 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
+from uuid import UUID
+from weakref import WeakValueDictionary
 
-from space.linux import files
+from space.linux import files, hardware
 from space.model.errors import ServiceUnavailable, SpaceError
 from space.model.object_keys import ObjectKeys
 from space.rpc.files import Files
@@ -21,7 +23,7 @@ from space.worker.sandboxes import Sandboxes
 from space.worker.spool import Spool
 from space.worker.volumes import in_time, pack
 
-_AT_ONCE = 2
+_NO_DISK = SavedVolume(None, "its files are in its memory; suspend it, and start it from its disk")
 
 
 class VolumeBackups:
@@ -34,7 +36,9 @@ class VolumeBackups:
         self._archive = archive
         self._spool = spool
         self._busy: set[str] = set()
-        self._readers = asyncio.Semaphore(_AT_ONCE)
+        self._readers = asyncio.Semaphore(2 + hardware.cores() // 4)
+        # One at a time for each organization, so that none can take them all.
+        self._turns: WeakValueDictionary[UUID, asyncio.Lock] = WeakValueDictionary()
 
     async def back_up_volumes(
         self, sandbox_id: SandboxId, mounts: list[Mount], snapshot: Saved | None, keys: ObjectKeys
@@ -59,15 +63,16 @@ class VolumeBackups:
         marks = {mount.volume_id: saved.id for mount in mounts}
         await self._archive.fetch_needs(saved.spec)
         async with self._cache.holding(saved) as snapshot:
-            disk = snapshots.disk_of(snapshot)
-            return _marked(await self._save(saved.spec, disk, mounts, began_ns) if disk else {}, marks)
+            if not (disk := snapshots.disk_of(snapshot)):
+                return _marked(dict.fromkeys(marks, _NO_DISK), marks)
+            return _marked(await self._save(saved.spec, disk, mounts, began_ns), marks)
 
     async def _of_machine(
         self, resident: Resident, mounts: list[Mount], began_ns: int
     ) -> dict[str, SavedVolume]:
         """A mark is the time of the disk's last write, which spares an idle guest, and then a digest."""
         if not (disk := resident.machine.disk):
-            return {}
+            return {mount.volume_id: _NO_DISK for mount in mounts}
         written = str(disk.stat().st_mtime_ns)
         marks, changed = {}, []
         for mount in mounts:
@@ -84,13 +89,18 @@ class VolumeBackups:
     async def _save(
         self, spec: MachineSpec, disk: Path, mounts: list[Mount], began_ns: int
     ) -> dict[str, SavedVolume]:
-        saved = {}
-        async with self._readers, self._cloned(disk) as clone, self._disks.reading(spec, clone) as machine:
+        saved, turn = {}, self._turns.setdefault(object_keys.required().owner, asyncio.Lock())
+        async with (
+            self._cloned(disk) as clone,
+            turn,
+            self._readers,
+            self._disks.reading(spec, clone) as machine,
+        ):
             for mount in mounts:
-                tar = clone.with_name(mount.volume_id)
+                tar, began_s = clone.with_name(mount.volume_id), time.monotonic()
                 if size := await in_time(machine, mount, pack(machine, mount, self._spool, tar)):
                     await self._archive.store_volume(mount.volume_id, tar, began_ns)
-                    saved[mount.volume_id] = SavedVolume(size)
+                    saved[mount.volume_id] = SavedVolume(size, took_s=time.monotonic() - began_s)
                     await asyncio.to_thread(tar.unlink)
         return saved
 

@@ -71,6 +71,12 @@ class Volumes:
     async def mount_volumes(self, turn: Turn, mounts: list[Mount], owner: str) -> None:
         async with self._sandboxes.in_turn(turn):
             machine = self._sandboxes.get(turn.sandbox_id).machine
+            # All before any is fetched, which may fail, and must leave no old copy that looks current.
+            for mount in (each for each in mounts if each.is_outdated):
+                emptying = Files(machine.agent).has_volume(
+                    machine.record.spec.shape, mount.index, empties=True
+                )
+                await in_time(machine, mount, emptying)
             for mount in mounts:
                 await in_time(machine, mount, self._mount(machine, mount, owner))
 
@@ -93,7 +99,7 @@ class Volumes:
 
     async def _mount(self, machine: Machine, mount: Mount, owner: str) -> None:
         files = Files(machine.agent)
-        is_filled = await files.has_volume(machine.record.spec.shape, mount.index, empties=mount.is_outdated)
+        is_filled = await files.has_volume(machine.record.spec.shape, mount.index)
         if mount.is_saved and not is_filled:
             async with self._spool.store.scratch() as scratch:
                 saved = await self._archive.fetch_volume(mount.volume_id, scratch)

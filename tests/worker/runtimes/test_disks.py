@@ -1,8 +1,14 @@
 """A sandbox's files outlive its processes, and are those of an ordinary filesystem."""
 
+import asyncio
 import warnings
 from pathlib import Path
 
+import pytest
+
+from space.images.ext4 import make_ext4
+from space.model.shape import Shape
+from space.worker import overlay
 from tests.harness import host
 from tests.harness.emulated_host import rounds
 from tests.harness.waiting import eventually
@@ -49,6 +55,28 @@ def test_the_disk_has_its_size_and_a_full_one_still_wakes_and_starts(create):
     sandbox.suspend()
     sandbox.start_from_disk()
     assert sandbox.run("rm /more && echo fine >/note && cat /note").stdout == "fine\n"
+
+
+def test_a_disk_with_no_inode_left_can_be_mounted_again(tmp_path):
+    shape, image, at = Shape(1, 128, 16), tmp_path / overlay.DISK, tmp_path / "mounts"
+    (empty := tmp_path / "empty").mkdir()
+    make_ext4(empty, image, shape.disk_mib)
+
+    def fill():
+        with pytest.raises(OSError, match="No space left"):
+            [(at / f"root/{number}").touch() for number in range(10_000)]
+
+    def replace_one():
+        (at / "root/0").unlink()
+        fill()
+
+    async def mount_thrice():
+        for work in (fill, replace_one, replace_one):
+            async with overlay.mounted(None, image, shape, at, None) as namespace:
+                await namespace.call(work)
+            eventually(lambda: not host.loop_devices_under(tmp_path), "the loop device to go")
+
+    asyncio.run(mount_thrice())
 
 
 def test_files_take_no_memory(server, create):

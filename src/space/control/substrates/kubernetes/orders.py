@@ -8,7 +8,7 @@ from space.control.substrates.interface import Need
 from space.control.substrates.kubernetes import pods
 from space.control.substrates.kubernetes.client import Kubernetes
 from space.model.errors import CapacityUnavailable
-from space.model.runtimes import Offer
+from space.model.runtimes import Isolation, Offer, most_overrun_mib
 from space.model.shape import Shape
 from space.settings import Settings
 
@@ -26,11 +26,14 @@ class Orders:
         """By lost node, until when it is taken to be in the cluster still."""
 
     async def place(self, labels: dict[str, str], need: Need, not_on: Collection[str]) -> pods.Pod:
+        memory_mib = await self._memory_for(need)
+        overruns = need.offer.isolation == Isolation.USERSPACE_KERNEL
         manifest = pods.manifest(
             self._settings,
             labels,
             need.spec.shape.vcpu,
-            await self._memory_for(need),
+            memory_mib,
+            overrun_mib=most_overrun_mib(memory_mib) if overruns else 0,
             only_on=need.only_on,
             not_on={*not_on, *(name for name in self._fleet.nodes if self._must_exclude(name, need.offer))},
             better_on=[name for name in need.better_on if not self._is_lost(name)],

@@ -87,6 +87,7 @@ def manifest(
     vcpu: int,
     memory_mib: int,
     *,
+    overrun_mib: int = 0,
     only_on: str | None = None,
     not_on: Collection[str] = (),
     better_on: Sequence[str] = (),
@@ -101,7 +102,10 @@ def manifest(
         "command": ["space-shim"],
         "resources": {
             "requests": {"memory": memory, "cpu": f"{math.ceil(round(share * 1000, 3))}m"},
-            "limits": {"memory": memory, "cpu": f"{round((vcpu + _EXTRA_CPUS) * 1000)}m"},
+            "limits": {
+                "memory": f"{memory_mib + _SHIM_MIB + overrun_mib}Mi",
+                "cpu": f"{round((vcpu + _EXTRA_CPUS) * 1000)}m",
+            },
         },
         "securityContext": {
             "allowPrivilegeEscalation": False,

@@ -2,6 +2,7 @@
 
 import asyncio
 import datetime
+import logging
 import os
 import random
 import re
@@ -54,6 +55,8 @@ _ORDER_WITHIN_S = 1800
 # The kernel's own heap, and room for a memory hog's growth until the agent has killed it.
 _OWN_MEMORY_MIB = 160
 _KIB_PER_TASK = 256
+
+logger = logging.getLogger(__name__)
 
 
 class Gvisor(Runtime):
@@ -154,7 +157,8 @@ class Gvisor(Runtime):
     async def save(self, slot: Slot, spec: MachineSpec) -> list[str]:
         before = set(slot.directory.iterdir())
         await self.pause(slot)
-        await self._checkpoint(slot, slot.directory)
+        if why := await self._checkpoint(slot, slot.directory):
+            logger.warning("each sandbox of template %s will have to boot: %s", spec.template, why)
         await self.sync_disk(slot, spec.shape)
         return [overlay.DISK, *(path.name for path in set(slot.directory.iterdir()) - before)]
 
@@ -224,7 +228,8 @@ class Gvisor(Runtime):
                 with suppress(FileNotFoundError):
                     name = str(link.readlink())
                     if name.endswith(" (deleted)") and not name.startswith("/memfd:"):
-                        sizes[name] = link.stat().st_size
+                        status = link.stat()
+                        sizes[status.st_dev, status.st_ino] = status.st_size
         return sum(sizes.values())
 
     def _jail(self, directory: Path, image: Path) -> Jail:
