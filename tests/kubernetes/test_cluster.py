@@ -15,6 +15,7 @@ from space.model.errors import CapacityUnavailable, SpaceError
 from space.rpc.controller import calling_controller
 from space.rpc.identity import Identity, Pass, new_pair
 from space.settings import Settings
+from space.worker.memory_guard import MARGIN_BYTES
 from tests.harness.counter import Counter
 from tests.harness.kubernetes import installation
 from tests.harness.kubernetes.cluster import RELEASE, SANDBOXES
@@ -52,7 +53,7 @@ def test_a_create_claims_a_warm_pod_whose_cgroup_and_network_the_sandbox_then_ha
     assert lab.machine_file(pod, "memory", "cgroup.procs")
     [limit] = lab.machine_file(pod, "memory", "memory.limit_in_bytes")
     requested_mib = int(pod["spec"]["containers"][0]["resources"]["requests"]["memory"].removesuffix("Mi"))
-    assert 0 < requested_mib - int(limit) / 2**20 < 64
+    assert 0 < requested_mib - (int(limit) - MARGIN_BYTES) / 2**20 < 64
 
     assert sandbox.run("curl -fsS http://allowed.test/allowed").exit_code == 0
     assert sandbox.run("curl -fsS http://denied.test/denied").exit_code != 0

@@ -10,7 +10,6 @@ from space.images.ext4 import make_ext4
 from space.model.shape import Shape
 from space.worker import overlay
 from tests.harness import host
-from tests.harness.emulated_host import rounds
 from tests.harness.waiting import eventually
 
 HOLDS_DELETED = """
@@ -79,8 +78,10 @@ def test_a_disk_with_no_inode_left_can_be_mounted_again(tmp_path):
     asyncio.run(mount_thrice())
 
 
-def test_files_take_no_memory(server, create):
-    sandbox, count = create(memory_mib=128), rounds(10_000)
+def test_files_take_no_memory(server, create, runtime):
+    if runtime != "gvisor":
+        pytest.skip("a virtual machine caches them in its own memory")
+    sandbox, count = create(memory_mib=128), 10_000
 
     def held_mib():
         return server.machine(sandbox)[1].held_bytes() / 2**20
