@@ -46,6 +46,13 @@ def test_one_writer_at_a_time_and_readers_see_the_last_save(server, volumes):
     assert (saved(server), volumes.get("data").writer_id) == ("second", None)
 
 
+def test_a_download_has_the_volumes_below_it_and_no_unfinished_write(server, volumes, tmp_path):
+    with server.client.create(volumes={"/top/data": "data"}) as box:
+        box.files.write("/top/data/.space-new-0123456789ab", "unfinished")
+        box.files.download("/top", tmp_path)
+    assert {str(path.relative_to(tmp_path)) for path in tmp_path.rglob("*")} == {"data", "data/file"}
+
+
 def test_a_released_volume_never_gets_its_old_writers_changes(server, volumes):
     old = server.client.create(volumes=MOUNTED)
     old.files.write("/data/file", "abandoned")

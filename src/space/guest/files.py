@@ -150,6 +150,7 @@ def _move_by_copying(source: Path, target: Path) -> None:
         os.sync()
         with naming(target):
             copy.replace(target)
+        os.sync()  # Or a crash could keep the source's removal and not the target's name.
     finally:
         if os.path.lexists(copy):
             run("rm", "-rf", copy)

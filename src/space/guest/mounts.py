@@ -12,13 +12,28 @@ NOSUID, NOATIME = 2, 1024
 _RDONLY, _REMOUNT, _BIND = 1, 32, 4096
 _DETACH = 2
 
+_SYSTEM_DIRECTORIES = ("/proc", "/sys", "/dev", "/.space")
+_KERNEL_KINDS = (b"proc", b"sysfs", b"devtmpfs", b"devpts", b"cgroup", b"cgroup2")
+
 
 def points() -> set[Path]:
-    lines = Path("/proc/self/mounts").read_bytes().split(b"\n")[:-1]
-    escaped = (line.split(b" ")[1] for line in lines)
+    return set(_kinds())
+
+
+def system_points() -> set[Path]:
+    """Those that hold none of the user's files."""
     return {
-        Path(os.fsdecode(re.sub(rb"\\([0-7]{3})", lambda match: bytes([int(match[1], 8)]), point)))
-        for point in escaped
+        point
+        for point, kind in _kinds().items()
+        if kind in _KERNEL_KINDS or any(map(point.is_relative_to, _SYSTEM_DIRECTORIES))
+    }
+
+
+def _kinds() -> dict[Path, bytes]:
+    lines = Path("/proc/self/mounts").read_bytes().split(b"\n")[:-1]
+    return {
+        Path(os.fsdecode(re.sub(rb"\\([0-7]{3})", lambda match: bytes([int(match[1], 8)]), point))): kind
+        for _, point, kind, *_ in (line.split(b" ") for line in lines)
     }
 
 

@@ -15,6 +15,7 @@ from urllib.parse import quote
 from space.guest import attributes, mounts, trust
 from space.guest.link import Link
 from space.guest.protocol import MAX_DATA_BYTES, OK, Message, Refusal
+from space.guest.writing import TEMPORARY_NAME
 
 ATTRIBUTE = "SCHILY.xattr."
 PORTABLE_ATTRIBUTES = ("user.", "security.capability")
@@ -35,8 +36,9 @@ _MAX_SPANS = 400_000  # Their list must fit in a header.
 
 
 def pack(request: Message, link: Link) -> Message:
-    """A directory is `.` and what it holds; anything else has its own name. Mounts below are left empty.
+    """A directory is `.` and what it holds; anything else has its own name.
 
+    The system's mounts below are left empty, and in a template or with `is_exact` so are all others.
     With `is_exact`, it has devices, sockets and all attributes too, and leaves holes out.
     """
     top = Path(request["path"])
@@ -45,7 +47,8 @@ def pack(request: Message, link: Link) -> Message:
     rewritten = trust.as_before_joining() if request["as_template"] else {}
     link.tell_host(OK)
     packer = _Packer(link, bool(request.get("is_exact")), keeps_fractions=not request["as_template"])
-    for path, name in walk(real) if real.is_dir() else [(real, top.name)]:
+    enters_mounts = not (request["as_template"] or request.get("is_exact"))
+    for path, name in walk(real, enters_mounts) if real.is_dir() else [(real, top.name)]:
         if path not in rewritten or rewritten[path] is not None:
             with suppress(FileNotFoundError):
                 packer.add(path, name, rewritten.get(path))
@@ -53,16 +56,20 @@ def pack(request: Message, link: Link) -> Message:
     return OK
 
 
-def walk(top: Path) -> Iterator[tuple[Path, str]]:
-    """Each path, and its name in an archive."""
-    points, waiting = mounts.points() - {top}, [(top, ".")]
+def walk(top: Path, enters_mounts: bool = False) -> Iterator[tuple[Path, str]]:
+    """Each path, and its name in an archive. Not the files of writes that have yet to finish."""
+    points = (mounts.system_points() if enters_mounts else mounts.points()) - {top}
+    waiting = [(top, ".")]
     while waiting:
         path, name = waiting.pop()
         yield path, name
         with suppress(FileNotFoundError):
             if path not in points and stat.S_ISDIR(path.lstat().st_mode):
                 prefix = "" if name == "." else f"{name}/"
-                children = sorted(path.iterdir(), reverse=True)
+                children = sorted(
+                    (child for child in path.iterdir() if not TEMPORARY_NAME.fullmatch(child.name)),
+                    reverse=True,
+                )
                 waiting += [(shortened(child), prefix + child.name) for child in children]
 
 

@@ -52,6 +52,7 @@ class Staging:
                 temporary.replace(path)
         for aside, _ in self._displaced:
             aside.unlink(missing_ok=True)
+        os.sync()  # The names.
 
     def undo(self) -> None:
         for temporary, _ in self._pairs():

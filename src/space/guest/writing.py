@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import stat
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -15,6 +16,7 @@ from space.guest.protocol import MAX_DATA_BYTES, Refusal
 
 # A file has one of these names until it is whole. A watch reports only its arrival.
 NEW_PREFIX, REPLACING_PREFIX = ".space-new-", ".space-again-"
+TEMPORARY_NAME = re.compile(f"({re.escape(NEW_PREFIX)}|{re.escape(REPLACING_PREFIX)})[0-9a-f]{{12,16}}")
 
 _INHERITED = ("user.", "system.posix_acl_")
 _SET_ID = stat.S_ISUID | stat.S_ISGID
@@ -72,6 +74,7 @@ class Target:
                 if error.errno != errno.EBUSY:
                     raise
                 self._write_in_place(_parts_of(file), finish)  # It is a mount point.
+        self._sync_directory()
 
     def append(self, link: Link, finish: Callable[[int], None]) -> None:
         """In place, since others may have the file open; but only once all the data has come."""
@@ -117,16 +120,33 @@ class Target:
                     rest = memoryview(part)
                     while rest:
                         rest, written = rest[(count := os.write(fd, rest)) :], written + count
+                os.fsync(fd)
             except OSError:
                 if written and os.fstat(fd).st_size == size + written:  # Nobody else has added to it.
                     os.ftruncate(fd, size)
                 raise
+        if not self.old:
+            self._sync_directory()
+
+    def _sync_directory(self) -> None:
+        """Until then, a crash can take back the file's name."""
+        try:
+            fd = os.open(".", os.O_RDONLY | os.O_DIRECTORY, dir_fd=self._directory)
+        except PermissionError:  # The user may write there, but not list it.
+            os.sync()
+            return
+        try:
+            os.fsync(fd)
+        finally:
+            os.close(fd)
 
     def _write_in_place(self, parts: Iterable[bytes | bytearray], finish: Callable[[int], None]) -> None:
         with self._opened(os.O_WRONLY | os.O_TRUNC) as fd, os.fdopen(fd, "wb", closefd=False) as file:
             file.writelines(parts)
             file.flush()
             finish(fd)
+            if not self.is_kernels:
+                os.fsync(fd)
 
     @contextmanager
     def _opened(self, flags: int) -> Iterator[int]:

@@ -1,5 +1,6 @@
 """A guest's files with root's powers, on behalf of a user who gets what is made."""
 
+import posixpath
 from collections.abc import AsyncIterable, Awaitable, Callable, Mapping
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
@@ -44,7 +45,8 @@ class PrivilegedFiles(Files):
             "put",
             path=path,
             parents=parents,
-            is_atomic=bool(self.root),  # Version 1 reads it, and would replace even the kernel's files.
+            # Version 1 reads it, and would replace even the kernel's files.
+            is_atomic=bool(self.root) or not _is_kernels(posixpath.join(self.cwd or "", path)),
             only_new=only_new,
             mode=mode,
             attribute_prefix=attribute_prefix,
@@ -87,3 +89,7 @@ class PrivilegedFiles(Files):
 
     def _calling(self, name: str, /, **arguments: object) -> AbstractAsyncContextManager[BaseCall]:
         return super()._calling(name, is_privileged=True, root=self.root, **arguments)
+
+
+def _is_kernels(path: str) -> bool:
+    return path.startswith("/") and posixpath.normpath(path).lstrip("/").startswith(("proc/", "sys/"))
