@@ -2,10 +2,12 @@
 
 import asyncio
 import dataclasses
+import json
 import shutil
 
 import pytest
 
+from space import credential, policy
 from space.control import builds, encryption, idempotency, sandboxes, sessions, snapshots, templates
 from space.control.database import Database
 from space.control.egress.keyring import Keyring
@@ -22,6 +24,7 @@ from tests.harness.rows import DIGEST, new_caller, new_keyring, new_sandbox
 ENV = {"TOKEN": "hunter2"}
 MANIFEST = Manifest(1, "x86_64", DIGEST, 7, env=ENV, start=Start(["env", "TOKEN=hunter2"]))
 LOG = "ENV TOKEN=hunter2\nsecond\n"
+POLICY = policy(credentials=[credential("token", "a.test", header="X-Own")])
 REQUEST = digest_of(ENV)
 
 
@@ -127,6 +130,9 @@ def test_an_upgrade_encrypts_the_rows_that_it_finds(run, tmp_path, monkeypatch):
                 id, '{owner}', {nil}, NULL, 'mine', 'd', 'r', 'i', 'e', '{{}}', 1, 1, 1,
                 '{{"TOKEN": "hunter2"}}', '{{}}', 'running', 'running', NULL, 1
             FROM unnest(ARRAY['first', 'second']) AS id;
+            UPDATE sandboxes SET network_policy = '{json.dumps(POLICY)}';
+            INSERT INTO secrets (id, organization_id, name, key_id, sealed)
+            SELECT gen_random_uuid(), '{owner}', name, '', '' FROM unnest(ARRAY['token', 'unused']) AS name;
             INSERT INTO snapshots VALUES (
                 'snap', '{owner}', 'first', 'checkpoint', 'named', 'ready', 'mine', 'd', 'r', 'i', 'e',
                 '{{}}', 1, 1, 1, '{{"TOKEN": "hunter2"}}'
@@ -139,6 +145,8 @@ def test_an_upgrade_encrypts_the_rows_that_it_finds(run, tmp_path, monkeypatch):
             """
         )
         await migrate(database)
+        bound = await connection.fetch("SELECT hosts, headers FROM secrets ORDER BY name")
+        assert list(map(tuple, bound)) == [(["a.test"], ["x-own"]), ([], [])]
         sandbox = await sandboxes.find(connection, "first")
         assert sandbox.variables(database.keyring()) == ENV
         assert await builds.read_log(connection, "build", 0) == [(1, LOG)]

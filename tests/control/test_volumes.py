@@ -158,6 +158,21 @@ def test_a_volume_that_the_store_has_lost_is_never_taken_for_empty(server, volum
     aside.unlink()
 
 
+def test_an_earlier_save_that_is_put_back_in_the_store_is_refused(server, volumes):
+    folder = server.installation.objects_dir / "v2/volumes" / volumes.get("data").id
+    [first] = folder.iterdir()
+    earlier = first.read_bytes()
+    with server.client.create(volumes=MOUNTED) as writer:
+        writer.files.write("/data/file", "second")
+    [last] = folder.iterdir()
+    first.write_bytes(earlier)
+    aside = last.rename(last.with_name("aside"))
+    with pytest.raises(OperationFailed, match="has lost the later save"):
+        saved(server)
+    aside.rename(last)
+    assert saved(server) == "second"
+
+
 def test_names_sizes_and_mounts_are_checked(server, volumes):
     assert volumes.grow("data", size_mib=64).size_mib == 64
     for kind, words, attempt in (

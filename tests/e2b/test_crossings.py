@@ -152,7 +152,7 @@ def test_a_write_that_is_cut_changes_nothing_and_one_beside_a_fork_goes_on(serve
 
 
 def test_a_native_secret_keeps_its_capitals(server):
-    server.client.set_secret("MY_TOKEN", "0123456789", hosts="example.com")
+    server.client.set_secret("MY_TOKEN", "0123456789", hosts="example.com", headers="X-Key")
     placeholder = server.http.get("/secrets/MY_TOKEN").json()["placeholder"]
     box = Box(
         server, network={"rules": {"example.com": [{"transform": {"headers": {"X-Key": placeholder}}}]}}
@@ -163,21 +163,32 @@ def test_a_native_secret_keeps_its_capitals(server):
         server.client.delete_secret("MY_TOKEN")
 
 
-def rules_for(host, value):
-    return {"rules": {host: [{"transform": {"headers": {"X-Key": value}}}]}}
+def rules_for(host, value, header="X-Key"):
+    return {"rules": {host: [{"transform": {"headers": {header: value}}}]}}
 
 
 def test_a_secret_is_bound_once_by_the_key_that_stored_it(server):
     with tenant_of(server) as tenant:
         made = tenant.http.post("/secrets", json={"name": "token", "value": "0123456789"}).json()
         other = server.http_with(tenant.key("member")["key"])
-        box = Box(server, other, network=rules_for("theirs.test", made["placeholder"]))
+
+        def create(http, host, header="X-Key", template="base"):
+            rules = rules_for(host, made["placeholder"], header)
+            return http.post("/sandboxes", json={"templateID": template, "network": rules})
+
+        assert "token is not bound" in refused(create(other, "theirs.test"))
+        assert create(tenant.http, "mistyped.test", template="none-such").is_client_error
         assert tenant.client.secrets()[0].hosts == []
-        for host in ("first.test", "second.test"):
-            changed = tenant.http.put(
-                f"/sandboxes/{box.id}/network", json=rules_for(host, made["placeholder"])
-            )
-            assert (changed.status_code, tenant.client.secrets()[0].hosts) == (204, ["first.test"])
+        created = create(tenant.http, "first.test").raise_for_status().json()
+        assert [(each.hosts, each.headers) for each in tenant.client.secrets()] == [
+            (["first.test"], ["x-key"])
+        ]
+        assert "--host second.test" in refused(create(tenant.http, "second.test"))
+        assert "--header x-kept" in refused(create(other, "first.test", "X-Kept"))
+        for host, status in (("second.test", 400), ("first.test", 204)):
+            rules = rules_for(host, made["placeholder"], "Authorization")
+            assert other.put(f"/sandboxes/{created['sandboxID']}/network", json=rules).status_code == status
+        assert len(tenant.http.get("/v2/sandboxes").json()) == 1
         tenant.http.post("/secrets/token", json={"value": "9876543210"}).raise_for_status()
         assert tenant.client.secrets()[0].hosts == ["first.test"]
 

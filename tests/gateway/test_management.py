@@ -95,7 +95,7 @@ def test_denials_become_a_policy_that_works(server, create, tmp_path):
 def test_run_allows_adds_secrets_and_repeats_denials(lab, server):
     with server.spawn("secret", "set", "key", "--host", "other.test", stdin=-1) as setting:
         assert setting.communicate(b"from-a-pipe\n") == (b"", b"")
-    server.cli("secret", "bind", "key", "--host", "allowed.test,*.other.test:8443")
+    server.cli("secret", "bind", "key", "--host", "allowed.test,*.other.test:8443", "--header", "X-Key")
     assert "allowed.test *.other.test:8443" in server.cli("secret", "ls").stdout
     script = "curl -s https://allowed.test/v1; curl -s https://mirror.test; curl -s https://forbidden.test"
     done = server.cli(

@@ -52,7 +52,7 @@ def test_a_secret_goes_only_where_its_rule_says(lab, server, create, name):
 
 @BOTH_VERSIONS
 def test_an_echo_is_masked(lab, server, create, name):
-    server.client.set_secret("token", SECRET, hosts=HOSTS)
+    server.client.set_secret("token", SECRET, hosts=HOSTS, headers="X-Key")
     rules = [credential("token", name, basic_user="me"), credential("token", name, header="X-Key")]
     sandbox, basic = create(credentials=rules), base64.b64encode(f"me:{SECRET}".encode()).decode()
     for path in ("echo", "pieces", "gzip"):
@@ -125,6 +125,39 @@ def test_no_policy_sends_a_secret_beyond_its_hosts(lab, server, create, name):
     assert next(iter(stream)).data.startswith(b"d")
     server.client.bind_secret("token", "api.allowed.test")
     assert stream.wait().exit_code != 0
+
+
+def test_no_policy_puts_a_secret_in_a_header_that_is_not_its_own(lab, server, create):
+    server.client.set_secret("token", SECRET, hosts=HOSTS, headers=[])
+    url, kept = "https://allowed.test", "x-amz-meta-a"
+    usual = credential("token", "other.test", header="X-Api-Key")
+    sandbox = create(credentials=[credential("token", "allowed.test", header=kept), usual])
+    assert f"token may not go in the header {kept}" in curl(sandbox, url)
+    assert lab.seen("http") == []
+    assert sent(lab, sandbox, "https://other.test", header="x-api-key") == SECRET
+
+    server.client.bind_secret("token", HOSTS, headers=kept.upper())
+    assert sent(lab, sandbox, url, header=kept) == SECRET
+    stream = sandbox.stream(["curl", "-sSN", f"{url}/events"])
+    assert next(iter(stream)).data.startswith(b"d")
+    server.client.bind_secret("token", HOSTS, headers=[])
+    assert stream.wait().exit_code != 0
+
+
+def test_headers_that_a_member_chose_do_not_pass_to_anothers_value(server):
+    with tenant_of(server) as tenant, Client(server.url, tenant.key("member")["key"]) as member:
+        admin = tenant.client
+        admin.set_secret("token", SECRET, hosts=HOSTS, headers="X-Own")
+        assert member.set_secret("token", "a rotated value").headers == ["x-own"]
+        assert member.set_secret("token", "a stand-in", headers="x-kept").headers == ["x-kept"]
+        with pytest.raises(Conflict):
+            admin.set_secret("token", SECRET)
+        assert admin.set_secret("token", SECRET, hosts=HOSTS).headers == []
+        member.set_secret("token", "a stand-in", headers="x-kept")
+        assert admin.bind_secret("token", HOSTS).headers == []
+        for wrong in ("Host", "two words"):
+            with pytest.raises(InvalidRequest, match="headers"):
+                admin.set_secret("token", SECRET, headers=wrong)
 
 
 def test_a_member_can_choose_hosts_only_for_a_value_that_it_gives(server):

@@ -107,6 +107,21 @@ def test_nothing_passes_for_a_volume_but_its_own_encrypted_save(store, holding):
     assert read(lambda: store.find_volume("ours", OURS)) == DATA
 
 
+def test_an_earlier_save_of_a_volume_does_not_pass_for_the_last(store, holding):
+    first = store.store_volume("a", holding(), OURS)
+    [key] = keys_in(store.encrypted, "volumes")
+    earlier = store.encrypted.get(key, 2**20)
+    last = store.store_volume("a", holding(b"later"), OURS)
+    store.reencrypt_volume("a", ROTATED, may_be_plaintext=False)
+    for known in (first, last):
+        assert read(lambda: store.find_volume("a", ROTATED, known)) == b"later"  # noqa: B023
+    store.delete_volume("a")
+    store.encrypted.put(key, earlier)
+    with pytest.raises(Damaged, match=f"has lost the later save {last}"):
+        store.find_volume("a", ROTATED, last)
+    assert read(lambda: store.find_volume("a", ROTATED, first)) == DATA  # As with a backup's database.
+
+
 def test_other_plaintext_does_not_pass_for_a_snapshot(store, holding):
     digest = store.store_snapshot("a", holding(), OURS).digest
     store.encrypted.delete("snapshots/a")
@@ -219,9 +234,9 @@ def test_a_template_stays_for_as_long_as_another_installation_claims_it(store, h
     store.upload(template_key(DIGEST, None), holding(), None)
     for claimant in ("us", "them"):
         store.claim_template(DIGEST, None, claimant)
-    store.reencrypt_template(DIGEST, [OURS], "us")
+    assert store.reencrypt_template(DIGEST, [OURS], "us") == [f"claims/{'1' * 64}-them"]
     assert read(lambda: store.find_template(DIGEST, None)) == DATA
-    store.reencrypt_template(DIGEST, [THEIRS], "them")
+    assert store.reencrypt_template(DIGEST, [THEIRS], "them") == []
     with pytest.raises(Missing, match="has no template"):
         store.find_template(DIGEST, None)
     store.upload(template_key(DIGEST, published_keys(DIGEST)), holding(), published_keys(DIGEST))

@@ -14,7 +14,12 @@ from space.api.pages import Cursor, Limit, Paging
 from space.api.views import Ok, Page
 from space.control.egress import secrets
 from space.model import limits
-from space.model.egress.credentials import SECRET_NAME_PATTERN, secret_host
+from space.model.egress.credentials import (
+    HEADER_NAME_PATTERN,
+    SECRET_NAME_PATTERN,
+    secret_header,
+    secret_host,
+)
 from space.model.egress.destinations import Strict
 from space.model.errors import Forbidden, InvalidRequest
 from space.model.tenancy import Role
@@ -27,6 +32,11 @@ Hosts = Annotated[
     list[Annotated[str, Field(max_length=1024), AfterValidator(secret_host)]],
     Field(min_length=1, max_length=limits.MAX_SECRET_HOSTS, examples=[["api.example.com"]]),
     AfterValidator(lambda hosts: list(dict.fromkeys(hosts))),
+]
+Headers = Annotated[
+    list[Annotated[str, Field(pattern=HEADER_NAME_PATTERN), AfterValidator(secret_header)]],
+    Field(max_length=limits.MAX_SECRET_HEADERS),
+    AfterValidator(lambda headers: list(dict.fromkeys(headers))),
 ]
 
 
@@ -43,6 +53,11 @@ def secret_value(text: str) -> str:
 class _Scoped(Strict):
     scope: Scope | None = Field(None, description="By default the project; with `sandbox_id`, that sandbox.")
     sandbox_id: str | None = None
+    headers: Headers | None = Field(
+        None,
+        description="Those that it may go in, besides `Authorization`, `X-Api-Key` and their like. "
+        "By default they stay, unless another member's key chose them.",
+    )
 
 
 class BindSecret(_Scoped):
@@ -69,6 +84,7 @@ class Secret(BaseModel):
     scope: Scope
     sandbox_id: str | None
     hosts: list[str]
+    headers: list[str]
     rate_limit_per_minute: int | None
     created_at: datetime
     updated_at: datetime
@@ -81,6 +97,7 @@ class Secret(BaseModel):
             scope="sandbox" if row.sandbox_id else "project" if row.project_id else "organization",
             sandbox_id=row.sandbox_id,
             hosts=row.hosts,
+            headers=row.headers,
             rate_limit_per_minute=row.rate_limit_per_minute,
             created_at=row.created_at,
             updated_at=row.updated_at,
@@ -98,6 +115,7 @@ async def put_secret(context: Managing, name: Name, body: PutSecret) -> Secret:
             place,
             body.value,
             hosts=body.hosts,
+            headers=body.headers,
             key_id=context.caller.key_id,
             per_minute=body.rate_limit_per_minute,
         )
@@ -111,10 +129,10 @@ async def put_secret(context: Managing, name: Name, body: PutSecret) -> Secret:
 
 @router.patch("/secrets/{name}", openapi_extra=INCUBATING | {"x-role": Role.ADMIN})
 async def bind_secret(context: Managing, name: Name, body: BindSecret) -> Secret:
-    """Change a secret's hosts without knowing its value. Connections that carried it to others are cut."""
+    """Change a secret's hosts and headers without knowing its value. Connections beyond them are cut."""
     place = await _place(context, name, body.scope, body.sandbox_id)
     async with context.plane.database.connection() as connection:
-        stored = await secrets.bind(connection, place, body.hosts, context.caller.key_id)
+        stored = await secrets.bind(connection, place, body.hosts, body.headers, context.caller.key_id)
     await context.plane.gateways.grant_users_of(place.organization_id, name)
     return Secret.of(stored)
 

@@ -174,7 +174,7 @@ async def prune_templates(context: Managing) -> Ok:
 
 @router.post("/templates:store", openapi_extra=INCUBATING)
 async def store_template(context: Managing, body: StoreTemplate) -> Template:
-    """Put a template in the object store now, and not with its first snapshot."""
+    """Put a copy of a template in the object store for other installations. Its digest opens it."""
     async with context.plane.database.connection() as connection:
         digest, _ = await templates.resolve(connection, body.template, context.caller.organization_id)
     await context.plane.workbench.publish_template(context.caller.organization_id, digest)

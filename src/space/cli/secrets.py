@@ -2,6 +2,7 @@
 
 import getpass
 import sys
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -22,12 +23,17 @@ app = typer.Typer(name="secret", help="Credentials that the gateway adds to requ
 Organization = Annotated[bool, typer.Option("--organization", help="The organization's, not the project's.")]
 OfSandbox = Annotated[str | None, typer.Option("--sandbox", help="One sandbox's, by its id or name.")]
 _HOST = typer.Option("--host", metavar="HOST[:PORT]", help="Where it may be sent, or *.DOMAIN. Repeatable.")
+Headers = Annotated[
+    list[str] | None,
+    typer.Option("--header", metavar="NAME", help="One that it may go in, besides the usual. Repeatable."),
+]
 
 
 @app.command("set")
 def store(
     name: str,
     hosts: Annotated[list[str] | None, _HOST] = None,
+    headers: Headers = None,
     organization: Organization = False,
     sandbox: OfSandbox = None,
     rate_limit: Annotated[
@@ -48,7 +54,12 @@ def store(
     options.ensure_server(assume_yes=False)
     with Client() as client:
         client.set_secret(
-            name, value, hosts=_split(hosts or []) or None, rate_limit_per_minute=rate_limit, **scope
+            name,
+            value,
+            hosts=_split(hosts or []) or None,
+            headers=headers or None,
+            rate_limit_per_minute=rate_limit,
+            **scope,
         )
 
 
@@ -56,14 +67,15 @@ def store(
 def bind(
     name: str,
     hosts: Annotated[list[str], _HOST],
+    headers: Headers = None,
     organization: Organization = False,
     sandbox: OfSandbox = None,
 ) -> None:
-    """Replace a secret's hosts, and keep its value. It needs an admin's key."""
+    """Replace a secret's hosts and headers, and keep its value. It needs an admin's key."""
     from space.client import Client
 
     with Client() as client:
-        client.bind_secret(name, _split(hosts), **_scope(organization, sandbox))
+        client.bind_secret(name, _split(hosts), headers=headers or None, **_scope(organization, sandbox))
 
 
 @app.command()
@@ -81,12 +93,13 @@ def ls(as_json: options.Json = False) -> None:
             info.name,
             info.sandbox_id or info.scope,
             " ".join(info.hosts) or "none",
+            " ".join(info.headers),
             str(info.rate_limit_per_minute or ""),
             f"{info.updated_at.astimezone():%Y-%m-%d %H:%M}",
         )
         for info in listed
     ]
-    print_table([("NAME", "SCOPE", "HOSTS", "USES A MINUTE", "UPDATED"), *rows])
+    print_table([("NAME", "SCOPE", "HOSTS", "HEADERS", "USES A MINUTE", "UPDATED"), *rows])
 
 
 @app.command()
@@ -115,6 +128,22 @@ def rotate_key() -> None:
         err=True,
     )
     raise typer.Exit(int(unopened > 0))
+
+
+@app.command()
+def add_key(file: Path) -> None:
+    """Add a key to a keyring's file, and print its id. It encrypts nothing until `use-key`."""
+    from space.host import keys
+
+    print(keys.add_to_file(file))
+
+
+@app.command()
+def use_key(file: Path, key_id: str) -> None:
+    """Make a key in a keyring's file the one that encrypts. An api that gets the file re-encrypts."""
+    from space.host import keys
+
+    keys.use_in_file(file, key_id)
 
 
 def _split(hosts: list[str]) -> list[str]:

@@ -8,7 +8,7 @@ from space.client import egress, lifecycle, sandboxes
 from space.client.address import find_address
 from space.client.code import AsyncCodeContexts, CodeContext, Execution, OnText, cell_of, execute
 from space.client.commands import Command
-from space.client.egress import EgressEvent, Policy, SecretInfo, SecretOptions, SecretScope
+from space.client.egress import BindOptions, EgressEvent, Policy, SecretInfo, SecretOptions, SecretScope
 from space.client.events import Follower, LifecycleEvent
 from space.client.files import AsyncFiles
 from space.client.http import Http
@@ -276,7 +276,7 @@ class AsyncClient:
         return await egress.set_secret(self._http, name, value, options)
 
     async def bind_secret(
-        self, name: str, hosts: str | Sequence[str], **options: Unpack[SecretScope]
+        self, name: str, hosts: str | Sequence[str], **options: Unpack[BindOptions]
     ) -> SecretInfo:
         return await egress.bind_secret(self._http, name, hosts, options)
 

@@ -20,7 +20,11 @@ class SecretScope(TypedDict, total=False):
     sandbox_id: str | None
 
 
-class SecretOptions(SecretScope, total=False):
+class BindOptions(SecretScope, total=False):
+    headers: str | Sequence[str] | None
+
+
+class SecretOptions(BindOptions, total=False):
     hosts: str | Sequence[str] | None
     rate_limit_per_minute: int | None
 
@@ -31,6 +35,7 @@ class SecretInfo:
     scope: str
     sandbox_id: str | None
     hosts: list[str]
+    headers: list[str]
     rate_limit_per_minute: int | None
     updated_at: datetime
 
@@ -147,15 +152,17 @@ async def profiles(http: Http) -> dict[str, list[dict[str, Any]]]:
 
 
 async def set_secret(http: Http, name: str, value: str, options: SecretOptions) -> SecretInfo:
-    body = {"value": value, **given(options, SecretOptions.__optional_keys__)}
-    if (hosts := options.get("hosts")) is not None:
-        body["hosts"] = _listed(hosts)
+    body = _with_lists({"value": value, **given(options, SecretOptions.__optional_keys__)})
     return SecretInfo.from_json(await http.call("PUT", f"/v1/secrets/{segment(name)}", body))
 
 
-async def bind_secret(http: Http, name: str, hosts: str | Sequence[str], options: SecretScope) -> SecretInfo:
-    body = {"hosts": _listed(hosts), **given(options, SecretScope.__optional_keys__)}
+async def bind_secret(http: Http, name: str, hosts: str | Sequence[str], options: BindOptions) -> SecretInfo:
+    body = _with_lists({"hosts": hosts, **given(options, BindOptions.__optional_keys__)})
     return SecretInfo.from_json(await http.call("PATCH", f"/v1/secrets/{segment(name)}", body))
+
+
+def _with_lists(body: dict[str, Any]) -> dict[str, Any]:
+    return body | {name: _listed(body[name]) for name in ("hosts", "headers") if body.get(name) is not None}
 
 
 async def delete_secret(http: Http, name: str, options: SecretScope) -> None:

@@ -10,7 +10,7 @@ from space.client import egress, lifecycle, sandboxes
 from space.client.address import Address, find_address
 from space.client.code import CodeContext, CodeContexts, Execution, OnText, cell_of, execute
 from space.client.commands import Command
-from space.client.egress import EgressEvent, Policy, SecretInfo, SecretOptions, SecretScope
+from space.client.egress import BindOptions, EgressEvent, Policy, SecretInfo, SecretOptions, SecretScope
 from space.client.events import Follower, LifecycleEvent
 from space.client.files import AsyncFiles, Files
 from space.client.http import Http
@@ -301,7 +301,7 @@ class Client:
         return finish(egress.set_secret(self._http, name, value, options))
 
     def bind_secret(
-        self, name: str, hosts: str | Sequence[str], **options: Unpack[SecretScope]
+        self, name: str, hosts: str | Sequence[str], **options: Unpack[BindOptions]
     ) -> SecretInfo:
         """Replaces the hosts that it may be sent to. It needs an admin's key."""
         return finish(egress.bind_secret(self._http, name, hosts, options))

@@ -3,10 +3,11 @@
 import asyncio
 import json
 import logging
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeAlias, cast
+from uuid import UUID
 
 import asyncpg
 
@@ -14,6 +15,7 @@ from space.control.database_connector import Connector, DatabaseAway, Session, t
 from space.control.database_url import DatabaseUrl
 from space.control.egress.keyring import Keyring
 from space.model.errors import HostError, ServiceUnavailable
+from space.model.object_keys import ObjectKeys
 from space.tasks import first_of
 
 if TYPE_CHECKING:
@@ -60,6 +62,8 @@ class Database:
         self._keyring_file = keyring_file
         self._connector = connector
         self._pool = pool
+        self.keys_in_use: list[str] = []
+        """The id of the key of each `saving` in progress."""
 
     @classmethod
     @asynccontextmanager
@@ -97,6 +101,16 @@ class Database:
 
     def keyring(self) -> Keyring:
         return _read_keyring(self._keyring_file)
+
+    @contextmanager
+    def saving(self, owner: UUID) -> Iterator[ObjectKeys]:
+        """The keys for a write to the object store outside an operation or a build. A rotation awaits it."""
+        keys = self.keyring().object_keys(owner)
+        self.keys_in_use.append(keys.current)
+        try:
+            yield keys
+        finally:
+            self.keys_in_use.remove(keys.current)
 
     @asynccontextmanager
     async def connection(self) -> AsyncIterator[Connection]:

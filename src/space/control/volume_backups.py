@@ -12,6 +12,7 @@ from space.control.placement import Placement
 from space.control.sandboxes import Sandbox
 from space.model.errors import ServiceUnavailable, SpaceError
 from space.model.lifecycle import State
+from space.model.object_keys import ObjectKeys
 from space.rpc.messages import Mount, SavedVolume
 from space.tasks import Tasks
 
@@ -49,7 +50,8 @@ class VolumeBackups:
                 mounts = await volumes.mounts_of(connection, writer, only_written=True)
                 began_at = await connection.fetchval("SELECT now()")
             try:
-                outcomes = await self._save(writer, mounts)
+                with self._database.saving(writer.organization_id) as keys:
+                    outcomes = await self._save(writer, mounts, keys)
             except SpaceError as error:
                 logger.warning("cannot save the volumes of %s: %s", writer.id, error.message)
                 outcomes = {mount.volume_id: SavedVolume(None, error.message, mount.mark) for mount in mounts}
@@ -62,8 +64,7 @@ class VolumeBackups:
                 if not exists:  # It was released and deleted meanwhile.
                     await self._placement.any_node([]).worker.forget_volume(volume_id)
 
-    async def _save(self, writer: Sandbox, mounts: list[Mount]) -> dict[str, SavedVolume]:
-        keys = self._database.keyring().object_keys(writer.organization_id)
+    async def _save(self, writer: Sandbox, mounts: list[Mount], keys: ObjectKeys) -> dict[str, SavedVolume]:
         if writer.state != State.SUSPENDED:
             node = await self._fleet.get(writer.node)
             return await node.worker.back_up_volumes(writer.id, mounts, None, keys)

@@ -35,6 +35,7 @@ class Volume:
     failure: str | None
     checked_at: datetime
     mark: str
+    last_save: int
     created_at: datetime
 
 
@@ -154,10 +155,11 @@ async def mounts_of(
 ) -> list[Mount]:
     """`copied_at` is the time of the snapshot that a crash has taken its working copies back to."""
     rows = await connection.fetch(
-        "SELECT id, writer_id, saved_at, mark FROM volumes WHERE id = ANY ($1) AND name IS NOT NULL",
+        "SELECT * FROM volumes WHERE id = ANY ($1) AND name IS NOT NULL",
         [mount["volume_id"] for mount in sandbox.mounts],
     )
     saved = {row["id"]: row["saved_at"] for row in rows if row["saved_at"]}
+    last_saves = {row["id"]: row["last_save"] for row in rows}
     marks = {row["id"]: row["mark"] for row in rows if row["writer_id"] == sandbox.id}
     outdated = {each for each, at in saved.items() if each in marks and copied_at and at > copied_at}
     return [
@@ -170,6 +172,7 @@ async def mounts_of(
             is_saved=volume_id in saved,
             mark=marks.get(volume_id, ""),
             is_outdated=volume_id in outdated,
+            last_save=last_saves.get(volume_id, 0),
         )
         for index, mount in enumerate(sandbox.mounts)
         if (volume_id := mount["volume_id"]) in marks or not only_written
@@ -208,6 +211,7 @@ async def note_backup(
         """
         UPDATE volumes
         SET stored_bytes = coalesce($3, stored_bytes), failure = $4, mark = $5,
+            last_save = coalesce($8, last_save),
             saved_at = CASE WHEN $3 IS NULL THEN saved_at ELSE $6 END, checked_at = now() + $7
         WHERE id = $1 AND writer_id = $2
         """,
@@ -218,6 +222,7 @@ async def note_backup(
         outcome.mark,
         began_at,
         rest,
+        outcome.number,
     )
     return bool(await connection.fetchval("SELECT true FROM volumes WHERE id = $1", volume_id))
 
@@ -227,11 +232,12 @@ async def release(connection: Connection, sandbox_id: str, volume_id: str, outco
         """
         UPDATE volumes
         SET writer_id = NULL, stored_bytes = coalesce($3, stored_bytes), failure = $4,
-            saved_at = CASE WHEN $3 IS NULL THEN saved_at ELSE now() END
+            saved_at = CASE WHEN $3 IS NULL THEN saved_at ELSE now() END, last_save = coalesce($5, last_save)
         WHERE id = $1 AND writer_id = $2
         """,
         *(volume_id, sandbox_id, outcome.stored_bytes),
         outcome.failure and f"the changes of {sandbox_id} were not saved: {outcome.failure}",
+        outcome.number,
     )
 
 

@@ -62,7 +62,8 @@ class Workbench:
         await self._ranked(digest)[0].worker.store_template(digest, self._keys(owner), is_published=True)
 
     async def import_template(self, owner: UUID, digest: str, bucket: str) -> Manifest:
-        return await self._ranked(digest)[0].worker.import_template(digest, bucket, self._keys(owner))
+        with self._database.saving(owner) as keys:
+            return await self._ranked(digest)[0].worker.import_template(digest, bucket, keys)
 
     async def forget_template(self, digest: str) -> None:
         await asyncio.gather(*(node.worker.forget_template(digest) for node in self._ranked(digest)))

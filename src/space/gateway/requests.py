@@ -7,7 +7,7 @@ from space.gateway import masking
 from space.gateway.masking import Mask
 from space.gateway.sandbox import Flow, Refused, Sandbox
 from space.guest.protocol import HOST_ADDRESS
-from space.model.egress.credentials import Binding, is_bound_to
+from space.model.egress.credentials import Binding, is_bound_to, may_go_in
 from space.model.egress.decision import Decision, Goal, Ground
 from space.model.egress.names import split_authority
 from space.model.proxies import Proxy
@@ -52,6 +52,7 @@ class Guard:
         self._dialled = dialled
         self._is_verified = is_verified
         self._masked: set[bytes] = set()
+        self._checked_headers: set[tuple[str, str]] = set()
 
     @property
     def goal(self) -> Goal:
@@ -100,7 +101,7 @@ class Guard:
         bindings = self._bindings(verb, path)
         names = tuple(dict.fromkeys(binding.credential_reference_id for binding in bindings))
         try:
-            values = {name: await self._use(name) for name in names}
+            values = {name: await self._use(name, bindings) for name in names}
         except Refused as refused:
             refused.asked = verb, path.partition("?")[0]
             raise
@@ -176,13 +177,30 @@ class Guard:
             secret = self._sandbox.secrets[name]
             self._masked |= {spelling.encode() for spelling in binding.spellings(secret.value)}
 
-    async def _use(self, name: str) -> str:
+    def _check_header(self, name: str, header: str) -> None:
+        """Whoever wrote the policy could pick a header that the host stores or shows."""
+
+        def is_allowed() -> bool:
+            secret = self._sandbox.secrets.get(name)
+            return not secret or may_go_in(secret.headers, header)
+
+        if not is_allowed():
+            why = f"the secret {name} may not go in the header {header}; store it with --header {header}"
+            raise Refused(Decision(False, Ground.SECRET, why), self.goal)
+        if (name, header) not in self._checked_headers:
+            self._checked_headers.add((name, header))
+            self._flow.conditions.append(is_allowed)
+
+    async def _use(self, name: str, bindings: list[Binding]) -> str:
         if not (secret := self._sandbox.secrets.get(name)):
             why = f"the secret {name} does not exist or has been revoked"
             raise Refused(Decision(False, Ground.SECRET, why), self.goal)
         if not self._is_bound(name, port := self._dialled.port or 0):
             why = f"the secret {name} is not bound to {self.host}:{port}; `space secret ls` shows its hosts"
             raise Refused(Decision(False, Ground.SECRET, why), self.goal)
+        for binding in bindings:
+            if binding.credential_reference_id == name:
+                self._check_header(name, binding.header_name)
         if secret.id not in self._flow.secret_ids:
             self._flow.conditions.append(lambda: self._is_bound(name, port))
         self._flow.secret_ids.add(secret.id)

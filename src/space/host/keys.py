@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from pathlib import Path
 
 from space.certificates import new_authority
 from space.control import encryption
@@ -53,6 +54,28 @@ def rotate(settings: Settings) -> tuple[int, int]:
         # The key is on disk before anything needs it, so an interruption loses nothing.
         _write(installation, keyring := Keyring.read(installation.keyring_file).with_new_key())
         return asyncio.run(reseal(keyring))
+
+
+def add_to_file(path: Path) -> str:
+    """Its id. It comes first, so every api can be given it before any encrypts with it."""
+    added = Keyring().with_new_key()
+    _rewrite(path, Keyring(added.keys | Keyring.read(path).keys))
+    return added.current
+
+
+def use_in_file(path: Path, key_id: str) -> None:
+    others = dict(Keyring.read(path).keys)
+    if not (key := others.pop(key_id, None)):
+        raise HostError(
+            f"{path} has no key {key_id}", hint="Give the id that `space secret add-key` printed."
+        )
+    _rewrite(path, Keyring(others | {key_id: key}))
+
+
+def _rewrite(path: Path, keyring: Keyring) -> None:
+    before = path.stat()
+    files.write_atomically(path := path.resolve(), keyring.encode(), mode=before.st_mode & 0o777)
+    os.chown(path, before.st_uid, before.st_gid)
 
 
 def _write(installation: Installation, keyring: Keyring) -> None:

@@ -142,6 +142,8 @@ MAX_BINDINGS = 8
 """Headers in such a rule."""
 MAX_SECRET_HOSTS = 256
 """Hosts that a secret is bound to."""
+MAX_SECRET_HEADERS = 256
+"""Headers that a secret may go in, besides the usual ones."""
 MAX_SECRETS = 10_000
 """An organization's secrets."""
 # A shorter one would be masked wherever it turned up by chance.

@@ -29,6 +29,8 @@ class Secret:
     rate_limit_per_minute: int | None
     hosts: tuple[str, ...] = ()
     """It goes to no other, whatever a policy says."""
+    headers: tuple[str, ...] = ()
+    """Those that it may go in, besides the usual ones for credentials."""
 
 
 @dataclass(frozen=True)

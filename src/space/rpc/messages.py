@@ -79,6 +79,8 @@ class Mount:
     """What the worker said of the working copy when it last saved it."""
     is_outdated: bool = False
     """The working copy is older than the last save, and is to be filled again."""
+    last_save: int = 0
+    """The number of the last save that the database knows. The store cannot pass off an earlier one."""
 
 
 @dataclass(frozen=True)
@@ -88,6 +90,7 @@ class SavedVolume:
     """Why it was not saved."""
     mark: str = ""
     took_s: float = 0
+    number: int | None = None
 
 
 Cause = Literal["idle", "timeout", "max_lifetime"] | None

@@ -20,7 +20,7 @@ from space.storage import garbage
 from space.storage.chunks import SoundChunks
 from space.storage.download import Found, read_manifest
 from space.storage.manifests import SNAPSHOTS, TEMPLATES, VOLUMES
-from space.storage.objects import Missing, Objects, open_objects
+from space.storage.objects import Damaged, Missing, Objects, open_objects
 from space.storage.upload import Uploaded, copy, upload
 
 Contents = Mapping[str, Path]
@@ -60,20 +60,28 @@ class Repository:
 
     def store_volume(
         self, volume_id: str, contents: Contents, keys: ObjectKeys, as_of_ns: int | None = None
-    ) -> Uploaded:
-        """It takes the place of the last, whole or not at all; with `as_of_ns`, of none that began later."""
+    ) -> int:
+        """The save's number.
+
+        It takes the place of the last, whole or not at all; with `as_of_ns`, of none that began later.
+        """
         least = max((save + 1 for save, _ in self._versions(volume_id)), default=0)
         if as_of_ns and as_of_ns < least:
             raise Conflict("the volume has a later save")
         # The clock too, since a listing can miss a version that is just being re-encrypted.
-        key = _version_key(volume_id, as_of_ns or max(time.time_ns(), least), 0)
-        uploaded = self.upload(key, contents, keys)
+        save = as_of_ns or max(time.time_ns(), least)
+        self.upload(_version_key(volume_id, save, 0), contents, keys)
         self._delete_versions(volume_id, self._versions(volume_id)[:-1])
-        return uploaded
+        return save
 
-    def find_volume(self, volume_id: str, keys: ObjectKeys) -> Found:
-        """Never in plaintext, for which nothing would vouch."""
-        return self._newest(volume_id, keys)[0]
+    def find_volume(self, volume_id: str, keys: ObjectKeys, last_save: int = 0) -> Found:
+        """Never in plaintext, for which nothing would vouch, and never from before `last_save`."""
+        found, (save, _) = self._newest(volume_id, keys)
+        if save < last_save:
+            raise Damaged(
+                f"the object store has save {save} of {volume_id}, and has lost the later save {last_save}"
+            )
+        return found
 
     def reencrypt_volume(self, volume_id: str, keys: ObjectKeys, may_be_plaintext: bool) -> None:
         plaintext_key, source = f"{VOLUMES}/{volume_id}", None
@@ -101,8 +109,8 @@ class Repository:
         except Missing:
             raise Missing(f"the object store has no template {digest}") from None
 
-    def reencrypt_template(self, digest: str, users: list[ObjectKeys], claimant: str) -> None:
-        """Each organization gets its own copy."""
+    def reencrypt_template(self, digest: str, users: list[ObjectKeys], claimant: str) -> list[str]:
+        """Each organization gets its own copy. Returns the claims that keep its plaintext in the store."""
         for keys in users:
             try:
                 found = self.find_template(digest, keys)
@@ -110,13 +118,14 @@ class Repository:
                 continue
             self.claim_template(digest, keys, claimant)
             self._reencrypt(found, template_key(digest, keys), keys)
-        if self._release(self.plaintext, hex_of(digest), claimant):
+        if not (claims := self._release(self.plaintext, hex_of(digest), claimant)):
             self._delete_plaintext(template_key(digest, None))
+        return claims if self.has(template_key(digest, None), None) else []
 
     def delete_template(self, digest: str, claimant: str) -> None:
-        if self._release(self.plaintext, hex_of(digest), claimant):
+        if not self._release(self.plaintext, hex_of(digest), claimant):
             self.plaintext.delete(template_key(digest, None))
-        if self._release(self.encrypted, _name(digest), claimant):
+        if not self._release(self.encrypted, _name(digest), claimant):
             for listed in list(self.encrypted.listing(f"{TEMPLATES}/{_name(digest)}")):
                 self.encrypted.delete(listed.key)
 
@@ -154,10 +163,10 @@ class Repository:
         self.plaintext.delete(key)
         self.plaintext.settle(key.rpartition("/")[0])
 
-    def _release(self, objects: Objects, name: str, claimant: str) -> bool:
-        """Whether no installation claims the template any more."""
+    def _release(self, objects: Objects, name: str, claimant: str) -> list[str]:
+        """The claims on the template that remain."""
         objects.delete(f"{_CLAIMS}/{name}-{claimant}")
-        return not any(claim.key.startswith(f"{_CLAIMS}/{name}") for claim in objects.listing(_CLAIMS))
+        return [claim.key for claim in objects.listing(_CLAIMS) if claim.key.startswith(f"{_CLAIMS}/{name}")]
 
     def _newest(self, volume_id: str, keys: ObjectKeys) -> tuple[Found, tuple[int, int]]:
         for _ in range(3):  # It may be replaced during a listing, or just after.

@@ -110,12 +110,15 @@ class Archive:
     async def delete_snapshot(self, snapshot_id: str) -> None:
         await self._delete(lambda: self._repository.delete_snapshot(snapshot_id))
 
-    async def store_volume(self, volume_id: str, tar: Path, as_of_ns: int | None = None) -> None:
+    async def store_volume(self, volume_id: str, tar: Path, as_of_ns: int | None = None) -> int:
+        """The save's number."""
         keys = object_keys.required()
-        await self._replace(lambda: self._repository.store_volume(volume_id, {_VOLUME: tar}, keys, as_of_ns))
+        return await self._replace(
+            lambda: self._repository.store_volume(volume_id, {_VOLUME: tar}, keys, as_of_ns)
+        )
 
-    async def fetch_volume(self, volume_id: str, scratch: Path) -> Path:
-        find = partial(self._repository.find_volume, volume_id, object_keys.required())
+    async def fetch_volume(self, volume_id: str, last_save: int, scratch: Path) -> Path:
+        find = partial(self._repository.find_volume, volume_id, object_keys.required(), last_save)
         found = await asyncio.to_thread(find)
         self._require_room(volume_id, found.data_bytes)
         await self._download(found, find, scratch)
@@ -137,7 +140,16 @@ class Archive:
             await self._replace(reencrypt)
 
     async def reencrypt_template(self, digest: Digest, users: list[ObjectKeys]) -> None:
-        await self._replace(lambda: self._repository.reencrypt_template(digest, users, self._claimant()))
+        claims = await self._replace(
+            lambda: self._repository.reencrypt_template(digest, users, self._claimant())
+        )
+        if claims:
+            raise FailedPrecondition(
+                f"its plaintext stays in the object store for {', '.join(f'v1/{each}' for each in claims)}. "
+                "Each is another installation's claim, or this one's under an earlier authority.pem; "
+                "delete those that no other installation made",
+                reason="template_claimed",
+            )
 
     async def delete_template(self, digest: str) -> None:
         """Unless another installation that shares the store has the same one."""
@@ -236,9 +248,10 @@ class Archive:
         await asyncio.to_thread(delete)
         self._has_garbage.set()
 
-    async def _replace(self, write: Callable[[], object]) -> None:
-        await self._transfer(write)
+    async def _replace(self, write: Callable[[], T]) -> T:
+        written = await self._transfer(write)
         self._has_garbage.set()
+        return written
 
     def _claimant(self) -> str:
         # By the authority, which is what an installation keeps when it is restored on another host.

@@ -99,8 +99,10 @@ class VolumeBackups:
             for mount in mounts:
                 tar, began_s = clone.with_name(mount.volume_id), time.monotonic()
                 if size := await in_time(machine, mount, pack(machine, mount, self._spool, tar)):
-                    await self._archive.store_volume(mount.volume_id, tar, began_ns)
-                    saved[mount.volume_id] = SavedVolume(size, took_s=time.monotonic() - began_s)
+                    number = await self._archive.store_volume(mount.volume_id, tar, began_ns)
+                    saved[mount.volume_id] = SavedVolume(
+                        size, took_s=time.monotonic() - began_s, number=number
+                    )
                     await asyncio.to_thread(tar.unlink)
         return saved
 

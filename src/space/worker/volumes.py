@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Coroutine
 from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -102,7 +103,7 @@ class Volumes:
         is_filled = await files.has_volume(machine.record.spec.shape, mount.index)
         if mount.is_saved and not is_filled:
             async with self._spool.store.scratch() as scratch:
-                saved = await self._archive.fetch_volume(mount.volume_id, scratch)
+                saved = await self._archive.fetch_volume(mount.volume_id, mount.last_save, scratch)
                 try:
                     await files.unpack(
                         volume_directory(mount.index),
@@ -132,9 +133,10 @@ class Volumes:
                 found = [
                     await self._read(machine, mount, scratch / mount.volume_id, cause) for mount in mounts
                 ]
-                for mount, read in zip(mounts, found, strict=True):
-                    if not read.failure:
-                        await self._archive.store_volume(mount.volume_id, scratch / mount.volume_id)
+                for index, mount in enumerate(mounts):
+                    if not found[index].failure:
+                        number = await self._archive.store_volume(mount.volume_id, scratch / mount.volume_id)
+                        found[index] = replace(found[index], number=number)
             return found
         except Exception:
             if cause != "max_lifetime":  # One whose time is up waits, stopped, for the next attempt.

@@ -115,6 +115,7 @@ async def create_sandbox(context: Managing, body: NewSandbox, idempotency_key: I
     sandbox = await context.sandbox((await succeeded(plane, operation)).sandbox_id)
     async with _deleted_if_refused(context, [sandbox]):
         await caretakers.share_new(plane, sandbox)
+        await network.bind_secrets(context, sandbox, egress)
         return await _settled(context, sandbox, egress.values)
 
 

@@ -15,6 +15,7 @@ from space.control.egress import secrets
 from space.control.plane import ControlPlane
 from space.control.sandboxes import Sandbox
 from space.model import limits
+from space.model.egress.credentials import is_bound_to, may_go_in
 from space.model.egress.destinations import Destination, host_name
 from space.model.egress.policy import Bounds, Policy
 from space.model.errors import InvalidRequest
@@ -90,6 +91,7 @@ class Network(Outward, Inward):
 class HeaderValue:
     text: str = field(repr=False)
     hosts: Sequence[str]
+    headers: Sequence[str]
 
 
 @dataclass(frozen=True)
@@ -97,6 +99,10 @@ class Egress:
     policy: Policy
     values: dict[str, HeaderValue]
     """Of the headers that were given outright, by the names of the secrets that are to hold them."""
+
+    @property
+    def named_secrets(self) -> set[str]:
+        return self.policy.secret_names - self.values.keys()
 
     @classmethod
     def of(
@@ -138,10 +144,19 @@ class Egress:
             problem = invalid.errors()[0]
             raise InvalidRequest(f"network.rules: {problem['loc'][-1]}: {problem['msg']}") from None
         used = values.keys() & policy.secret_names
-        return cls(policy, {name: HeaderValue(values[name], policy.hosts_of(name)) for name in used})
+        return cls(
+            policy,
+            {
+                name: HeaderValue(values[name], policy.hosts_of(name), policy.headers_of(name))
+                for name in used
+            },
+        )
 
 
-async def egress_of(context: Context, asked: Outward, has_internet: bool | None, edition: str) -> Egress:
+async def egress_of(
+    context: Context, asked: Outward, has_internet: bool | None, edition: str, sandbox: Sandbox | None = None
+) -> Egress:
+    """Refuses rules whose requests the gateway would refuse. It binds nothing."""
     plane, caller = context.plane, context.caller
     if not asked.rules:
         return Egress.of(asked, has_internet, plane.bounds, edition, set())
@@ -149,14 +164,54 @@ async def egress_of(context: Context, asked: Outward, has_internet: bool | None,
         egress = Egress.of(
             asked, has_internet, plane.bounds, edition, await secrets.names(connection, caller)
         )
-        newly_bound = [
-            name
-            for name in egress.policy.secret_names - egress.values.keys()
-            if await secrets.bind_if_own_and_unbound(connection, caller, name, egress.policy.hosts_of(name))
-        ]
-    for name in newly_bound:
-        await plane.gateways.grant_users_of(caller.organization_id, name)
+        for secret in await secrets.narrowest(connection, sandbox or caller, egress.named_secrets):
+            if secret.hosts or secret.bound_by != caller.key_id:
+                _require_bound(secret, egress.policy)
     return egress
+
+
+async def bind_secrets(context: Context, sandbox: Sandbox, egress: Egress) -> None:
+    """The caller's own that have no hosts yet, once the sandbox has these rules."""
+    if not (names := egress.named_secrets):
+        return
+    policy = egress.policy
+    async with context.plane.database.transaction() as connection:
+        unbound = [each for each in await secrets.narrowest(connection, sandbox, names) if not each.hosts]
+        for secret in unbound:
+            await secrets.bind_if_own_and_unbound(
+                connection,
+                context.caller,
+                secret.id,
+                policy.hosts_of(secret.name),
+                policy.headers_of(secret.name),
+            )
+        # Another request may have bound one meanwhile.
+        for secret in await secrets.narrowest(connection, sandbox, names):
+            _require_bound(secret, policy)
+    for secret in unbound:
+        await context.plane.gateways.grant_users_of(sandbox.organization_id, secret.name)
+
+
+def _require_bound(secret: secrets.Stored, policy: Policy) -> None:
+    name = secret.name
+    missing = [
+        *(
+            f"--host {host}"
+            for host in policy.hosts_of(name)
+            if not is_bound_to(tuple(secret.hosts), host, 443)
+        ),
+        *(
+            f"--header {header}"
+            for header in policy.headers_of(name)
+            if not may_go_in(secret.headers, header)
+        ),
+    ]
+    if missing:
+        raise InvalidRequest(
+            f"network.rules: the secret {name} is not bound to all that its rules name. "
+            f"It needs {' '.join(missing)}, beside what `space secret ls` shows: "
+            f"use `space secret set {name}`, or as an admin `space secret bind {name}`"
+        )
 
 
 async def store_values(plane: ControlPlane, sandbox: Sandbox, values: dict[str, HeaderValue]) -> None:
@@ -170,6 +225,7 @@ async def store_values(plane: ControlPlane, sandbox: Sandbox, values: dict[str, 
                     _place(sandbox, name),
                     value.text,
                     hosts=value.hosts,
+                    headers=value.headers,
                     key_id=None,
                     is_inline=True,
                 )
@@ -181,7 +237,7 @@ async def values_of(plane: ControlPlane, sandbox: Sandbox) -> dict[str, HeaderVa
     async with plane.database.connection() as connection:
         names &= await secrets.inline_names(connection, sandbox.id)
         opened = await secrets.of_sandbox(connection, plane.gateways.keyring(), sandbox, names)
-    return {name: HeaderValue(secret.value, secret.hosts) for name, secret in opened.items()}
+    return {name: HeaderValue(secret.value, secret.hosts, secret.headers) for name, secret in opened.items()}
 
 
 async def forget_values(plane: ControlPlane, sandbox: Sandbox, names: list[str] | None = None) -> None:

@@ -144,7 +144,7 @@ async def connect(
 @router.put(f"{_SANDBOX}/network", status_code=204)
 async def update_network(context: Managing, sandbox_id: str, body: NetworkUpdate) -> None:
     plane, sandbox = context.plane, await present(context, sandbox_id)
-    egress = await network.egress_of(context, body, body.allow_internet_access, secrets.token_hex(8))
+    egress = await network.egress_of(context, body, body.allow_internet_access, secrets.token_hex(8), sandbox)
     kept = {"has_internet": body.allow_internet_access, "outward": body.shown()}
     await network.store_values(plane, sandbox, egress.values)
     try:
@@ -156,6 +156,7 @@ async def update_network(context: Managing, sandbox_id: str, body: NetworkUpdate
         raise
     await network.forget_values(plane, sandbox)
     await succeeded(plane, operation)
+    await network.bind_secrets(context, sandbox, egress)
 
 
 @router.get(f"{_SANDBOX}/metrics")

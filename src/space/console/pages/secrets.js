@@ -27,7 +27,16 @@ const hostsField = (hosts = []) =>
     placeholder: "api.example.com",
     hint: "It is sent to no other. Separate them with spaces; each is HOST, HOST:PORT or *.DOMAIN.",
   });
+const headersField = (headers = []) =>
+  field("Headers", "headers", {
+    value: headers.join(" "),
+    hint: "Those that it may go in, besides Authorization, X-Api-Key and their like.",
+  });
 const hostsOf = (text) => text.split(/,?\s+|,(?!\d+\b(?![.-]))/).filter(Boolean);
+const boundTo = (values) => ({
+  hosts: hostsOf(values.hosts),
+  headers: (values.headers ?? "").split(/[\s,]+/).filter(Boolean),
+});
 
 export function secretsPage({ signal }) {
   const place = { page: 0 };
@@ -48,6 +57,7 @@ export function secretsPage({ signal }) {
       }),
       valueField(),
       hostsField(),
+      headersField(),
       fieldRow(
         field("Scope", "scope", {
           options: [
@@ -61,27 +71,32 @@ export function secretsPage({ signal }) {
     const submit = (values) =>
       put(values.name, {
         value: values.value,
-        hosts: hostsOf(values.hosts),
+        ...boundTo(values),
         scope: values.scope,
         ...numbers(values, "rate_limit_per_minute"),
       });
     return dialog({ title: "New secret", body, verb: "Store", submit });
   }
 
-  function actions({ id, name, scope, sandbox_id, hosts }) {
+  function actions({ id, name, scope, sandbox_id, hosts, headers }) {
     const replace = () =>
       dialog({
         title: `New value for ${name}`,
-        body: [valueField(), hostsField(hosts)],
+        body: [valueField(), hostsField(hosts), headersField(headers)],
         verb: "Store",
-        submit: (values) => put(name, { value: values.value, hosts: hostsOf(values.hosts), scope, sandbox_id }),
+        submit: (values) => put(name, { value: values.value, ...boundTo(values), scope, sandbox_id }),
       });
     const bind = (values) =>
-      call("PATCH", pathOf(name), { body: { hosts: hostsOf(values.hosts), scope, sandbox_id } }).then(
+      call("PATCH", pathOf(name), { body: { ...boundTo(values), scope, sandbox_id } }).then(
         view.refresh,
       );
     const rebind = () =>
-      dialog({ title: `Where ${name} may go`, body: hostsField(hosts), verb: "Save", submit: bind });
+      dialog({
+        title: `Where ${name} may go`,
+        body: [hostsField(hosts), headersField(headers)],
+        verb: "Save",
+        submit: bind,
+      });
     const remove = () => call("DELETE", pathOf(name), { query: { scope, sandbox_id } }).then(view.refresh);
     const revoke = () =>
       confirm(

@@ -16,6 +16,12 @@ from space.model.ids import uuid7
 from space.model.tenancy import Role
 from space.rpc.gateway import Secret
 
+# Of the row `old`: whether the key in the parameter {0} may build on its hosts and headers.
+_IS_TRUSTED = f"""(
+    old.bound_by IS NULL OR old.bound_by = {{0}}
+    OR EXISTS (SELECT FROM api_keys WHERE id = old.bound_by AND role = '{Role.ADMIN}')
+)"""
+
 logger = logging.getLogger(__name__)
 
 
@@ -46,6 +52,7 @@ class Stored(Place):
     hosts: list[str]
     bound_by: UUID | None
     is_inline: bool
+    headers: list[str]
 
 
 async def put(
@@ -56,37 +63,41 @@ async def put(
     *,
     hosts: Sequence[str] | None,
     key_id: UUID | None,
+    headers: Sequence[str] | None = None,
     per_minute: int | None = None,
     metadata: dict[str, str] | None = None,
     is_inline: bool = False,
 ) -> Stored:
-    """Needs a transaction. None keeps the old hosts, rate limit or metadata; a rate limit of 0 removes it.
+    """Needs a transaction. None keeps what was there; a rate limit of 0 removes it.
 
-    Hosts that another member's key chose are not kept: it could have stored a stand-in with hosts of its
+    Hosts and headers that another member's key chose are not kept: it could have stored a stand-in with its
     own, and would get the real value at the next rotation.
     """
+    is_trusted = _IS_TRUSTED.format("$11")
     row = await connection.fetchrow(
         f"""
         INSERT INTO secrets AS old (
             id, organization_id, project_id, sandbox_id, name, key_id, sealed, rate_limit_per_minute,
-            metadata, hosts, bound_by, is_inline
+            metadata, hosts, bound_by, is_inline, headers
         ) VALUES (
             $1, $2, $3, $4, $5, $6, $7, nullif($8::integer, 0),
-            coalesce($9::jsonb, '{{}}'), coalesce($10::text[], '{{}}'), $11, $12
+            coalesce($9::jsonb, '{{}}'), coalesce($10::text[], '{{}}'), $11, $12,
+            coalesce($13::text[], '{{}}')
         )
         ON CONFLICT (organization_id, name, coalesce(sandbox_id, project_id::text, '')) DO UPDATE
         SET key_id = excluded.key_id, sealed = excluded.sealed, updated_at = now(),
             version = old.version + 1, metadata = coalesce($9, old.metadata),
             rate_limit_per_minute = nullif(coalesce($8, old.rate_limit_per_minute), 0),
             hosts = coalesce($10, old.hosts), is_inline = $12,
-            bound_by = CASE WHEN $10 IS NULL AND old.hosts <> '{{}}' THEN old.bound_by ELSE $11 END
-        WHERE $10 IS NOT NULL OR old.hosts = '{{}}' OR old.bound_by IS NULL OR old.bound_by = $11
-            OR EXISTS (SELECT FROM api_keys WHERE id = old.bound_by AND role = '{Role.ADMIN}')
+            headers = coalesce($13, CASE WHEN {is_trusted} THEN old.headers ELSE '{{}}' END),
+            bound_by = CASE WHEN coalesce($10, $13) IS NULL AND old.hosts <> '{{}}'
+                THEN old.bound_by ELSE $11 END
+        WHERE $10 IS NOT NULL OR old.hosts = '{{}}' OR {is_trusted}
         RETURNING *
         """,
         *(uuid7(), place.organization_id, place.project_id, place.sandbox_id, place.name),
         *(keyring.current, keyring.seal(value, place.context), per_minute, metadata),
-        *(hosts, key_id, is_inline),
+        *(hosts, key_id, is_inline, headers),
     )
     if not row:
         raise Conflict(
@@ -102,15 +113,22 @@ async def put(
     return Stored(**row)
 
 
-async def bind(connection: Connection, place: Place, hosts: Sequence[str], key_id: UUID | None) -> Stored:
+async def bind(
+    connection: Connection,
+    place: Place,
+    hosts: Sequence[str],
+    headers: Sequence[str] | None,
+    key_id: UUID | None,
+) -> Stored:
     row = await connection.fetchrow(
-        """
-        UPDATE secrets SET hosts = $5, bound_by = $6, updated_at = now()
+        f"""
+        UPDATE secrets AS old SET hosts = $5, bound_by = $6, updated_at = now(),
+            headers = coalesce($7, CASE WHEN {_IS_TRUSTED.format("$6")} THEN old.headers ELSE '{{}}' END)
         WHERE organization_id = $1 AND name = $2
           AND (project_id, sandbox_id) IS NOT DISTINCT FROM ($3::uuid, $4::text)
         RETURNING *
         """,
-        *(place.organization_id, place.name, place.project_id, place.sandbox_id, hosts, key_id),
+        *(place.organization_id, place.name, place.project_id, place.sandbox_id, hosts, key_id, headers),
     )
     if not row:
         raise NotFound(f"there is no secret {place.name} in that scope")
@@ -118,14 +136,11 @@ async def bind(connection: Connection, place: Place, hosts: Sequence[str], key_i
 
 
 async def bind_if_own_and_unbound(
-    connection: Connection, caller: Caller, name: str, hosts: Sequence[str]
-) -> bool:
+    connection: Connection, caller: Caller, secret_id: UUID, hosts: Sequence[str], headers: Sequence[str]
+) -> None:
     """E2B's SDKs store a secret without hosts. Only the key that did so may choose them, and only once."""
-    query = """
-        UPDATE secrets SET hosts = $4 WHERE (organization_id, name, bound_by) = ($1, $2, $3) AND hosts = '{}'
-        RETURNING true
-    """
-    return bool(await connection.fetchval(query, caller.organization_id, name, caller.key_id, hosts))
+    query = "UPDATE secrets SET hosts = $3, headers = $4 WHERE (id, bound_by) = ($1, $2) AND hosts = '{}'"
+    await connection.execute(query, secret_id, caller.key_id, hosts, headers)
 
 
 async def delete(connection: Connection, place: Place) -> None:
@@ -191,26 +206,38 @@ async def of_project(
     return [Stored(**row) for row in rows]
 
 
-async def of_sandbox(
-    connection: Connection, keyring: Keyring, sandbox: Sandbox, names: Collection[str]
-) -> dict[str, Secret]:
-    """For each name, that of the narrowest scope. If that does not open, no wider one stands in."""
+async def narrowest(connection: Connection, owner: Caller | Sandbox, names: Collection[str]) -> list[Stored]:
+    """For each name, the one that a sandbox gets, or that a caller's new sandbox would."""
     rows = await connection.fetch(
         """
         SELECT DISTINCT ON (name) * FROM secrets
-        WHERE organization_id = $1 AND coalesce(project_id = $2, true) AND coalesce(sandbox_id = $3, true)
-          AND name = ANY ($4)
+        WHERE organization_id = $1 AND coalesce(project_id = $2, true)
+          AND (sandbox_id IS NULL OR sandbox_id = $3) AND name = ANY ($4)
         ORDER BY name, sandbox_id IS NULL, project_id IS NULL
         """,
-        *(sandbox.organization_id, sandbox.project_id, sandbox.id, list(names)),
+        owner.organization_id,
+        owner.project_id,
+        owner.id if isinstance(owner, Sandbox) else None,
+        list(names),
     )
+    return [Stored(**row) for row in rows]
+
+
+async def of_sandbox(
+    connection: Connection, keyring: Keyring, sandbox: Sandbox, names: Collection[str]
+) -> dict[str, Secret]:
+    """If the narrowest of a name does not open, no wider one stands in."""
     opened = {}
-    for stored in (Stored(**row) for row in rows):
+    for stored in await narrowest(connection, sandbox, names):
         if (value := keyring.open(stored.key_id, stored.sealed, stored.context)) is None:
             logger.error("secret %s does not open with key %s", stored.id, stored.key_id)
         else:
             opened[stored.name] = Secret(
-                str(stored.id), value, stored.rate_limit_per_minute, tuple(stored.hosts)
+                str(stored.id),
+                value,
+                stored.rate_limit_per_minute,
+                tuple(stored.hosts),
+                tuple(stored.headers),
             )
     return opened
 

@@ -4,6 +4,7 @@ import base64
 import json
 import re
 import unicodedata
+from collections.abc import Collection
 from functools import lru_cache
 from typing import Annotated, Literal
 from urllib.parse import quote, unquote
@@ -14,6 +15,24 @@ from space.model import limits
 from space.model.egress.destinations import Destination, Port, Strict, host_name
 
 SECRET_NAME_PATTERN = r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}$"
+HEADER_NAME_PATTERN = r"^[A-Za-z0-9!#$%&'*+.^_`|~-]{1,128}$"
+
+# Servers neither store nor show these, as they may any other: S3 keeps x-amz-meta-* with an object.
+CREDENTIAL_HEADERS = frozenset(
+    {
+        "api-key",
+        "apikey",
+        "authorization",
+        "ocp-apim-subscription-key",
+        "private-token",
+        "x-access-token",
+        "x-api-key",
+        "x-api-token",
+        "x-auth-token",
+        "x-goog-api-key",
+        "x-vault-token",
+    }
+)
 
 _RESERVED_HEADERS = re.compile(
     r"connection|keep-alive|proxy-.*|te|trailer|transfer-encoding|upgrade|host|content-length|x-space-.*"
@@ -42,13 +61,23 @@ def is_bound_to(hosts: tuple[str, ...], host: str, port: int) -> bool:
     return any(entry.has_name(host) and entry.allows_port(port) for entry in entries)
 
 
+def secret_header(name: str) -> str:
+    if _RESERVED_HEADERS.fullmatch(name.lower()):
+        raise ValueError("this header belongs to the connection, and cannot carry a secret")
+    return name.lower()
+
+
+def may_go_in(own_headers: Collection[str], header: str) -> bool:
+    return header in CREDENTIAL_HEADERS or header in own_headers
+
+
 def _is_plain_path(path: str) -> bool:
     """Servers disagree on what the others mean, and some would step out of the prefix."""
     return path.startswith("/") and not re.search(r"[%\\;]|//|/\.\.?([/?#]|$)|[^!-~]", path)
 
 
 class Binding(Strict):
-    header_name: str = Field(pattern=r"^[A-Za-z0-9!#$%&'*+.^_`|~-]{1,128}$")
+    header_name: str = Field(pattern=HEADER_NAME_PATTERN)
     credential_reference_id: str = Field(pattern=SECRET_NAME_PATTERN, description="The secret's name.")
     format: str = Field(
         "{}", pattern=r"^[ -~]{1,256}$", description="The header's value; `{}` is the secret."
@@ -81,9 +110,7 @@ class Binding(Strict):
     @field_validator("header_name")
     @classmethod
     def _header(cls, name: str) -> str:
-        if _RESERVED_HEADERS.fullmatch(name.lower()):
-            raise ValueError("this header belongs to the connection, and cannot carry a secret")
-        return name.lower()
+        return secret_header(name)
 
     @field_validator("format")
     @classmethod

@@ -53,6 +53,16 @@ class Policy(Strict):
             }
         )
 
+    def headers_of(self, secret: str) -> list[str]:
+        return sorted(
+            {
+                binding.header_name
+                for rule in self.network_credential_rules
+                for binding in rule.credential_header_bindings
+                if binding.credential_reference_id == secret
+            }
+        )
+
     def with_allowed(self, more: list[Destination]) -> Self:
         return self.model_copy(
             update={"egress": self.egress.model_copy(update={"allow": [*self.egress.allow, *more]})}
