@@ -323,3 +323,12 @@ def test_a_list_of_a_thousand_is_searched_and_stays_live(server, page, tenant):
         expect(state(page)).to_have_text("Stopped")
     finally:
         sql(server, "DELETE FROM sandboxes WHERE name LIKE 'copy-%'")
+
+
+def test_an_operations_warning_is_shown(page, tenant):
+    tenant.client.volumes.create("data", size_mib=64)
+    sandbox = tenant.client.create(volumes={"/data": "data"})
+    sign_in(page, tenant.http, f"sandboxes/{sandbox.id}")
+    press(page, "Fork")
+    answer(page, "Fork")
+    expect(page.get_by_role("alert")).to_contain_text("only a copy of volume data")

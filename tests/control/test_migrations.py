@@ -160,3 +160,9 @@ def test_a_secret_is_bound_to_the_hosts_that_policies_already_send_it_to(upgrade
         "unused": [],
     }
     assert list(inline) == ["a header's"]
+
+
+def test_no_two_migrations_share_a_number():
+    """One of them would never run."""
+    numbers = [path.name.partition("_")[0] for path in MIGRATIONS_DIR.glob("*.sql")]
+    assert len(set(numbers)) == len(numbers)

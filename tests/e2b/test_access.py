@@ -10,7 +10,7 @@ from websockets.sync.client import connect
 
 from space.api.e2b.addresses import Addresses
 from space.api.e2b.app import INSIDE, MANAGEMENT
-from space.api.e2b.public_ports import keys_of
+from space.api.e2b.public_ports import keys_of, with_key_in_location
 from space.control.egress.keyring import Keyring
 from tests.harness import sites
 from tests.harness.e2b_box import Box
@@ -153,6 +153,35 @@ def test_under_a_wildcard_certificate_the_key_is_a_path_and_then_a_cookie(server
     assert (seen.status_code, key in seen.text) == (200, False)
     assert get("/", cookie=cookie, sec_fetch_site="cross-site", sec_fetch_mode="navigate").status_code == 200
     assert get("/", cookie=cookie, origin="https://8000-other.sandboxes.test").status_code == 403
+
+
+@pytest.mark.parametrize(
+    ("location", "expected"),
+    [
+        ("/foo/?a#b", "/KEY/foo/?a#b"),
+        ("next", "/KEY/dir/next"),
+        ("../../../up", "/KEY/up"),
+        ("http://OWN.test/foo", "/KEY/foo"),
+        ("//own.test", "/KEY"),
+        *(
+            (other, other)
+            for other in ("//other.test/", "https://own.test:1/", "https://own.test@b.test", "//[")
+        ),
+    ],
+)
+def test_only_a_redirect_to_the_same_origin_gets_the_key(location, expected):
+    headers = [(b"location", location.encode()), (b"link", b"/foo")]
+    keyed = with_key_in_location(headers, "KEY", "own.test", b"/dir/page?q")
+    assert keyed == [(b"location", expected.encode()), (b"link", b"/foo")]
+
+
+def test_a_guests_redirect_can_be_followed_with_the_key_in_the_path(server, box):
+    box.native.run("mkdir -p /site/foo; echo -n found >/site/foo/index.html").check()
+    box.native.start("/.space/bin/busybox httpd -f -p 8123 -h /site")
+    [key, *_] = keys_of(Keyring.read(server.installation.keyring_file), box.native_id)
+    host = {"Host": f"8123-{box.id}.localhost"}
+    eventually(lambda: box.http.get(f"/{key}/foo/", headers=host).text == "found", "its server")
+    assert box.http.get(f"/{key}/foo", headers=host).headers["location"] == f"/{key}/foo/"
 
 
 def test_a_sandbox_made_natively_has_no_public_port_and_no_deadline(server):

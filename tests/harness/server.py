@@ -114,8 +114,9 @@ class Server:
 
     def down(self, *arguments):
         self._close_clients()
-        self.cli("down", *arguments)
+        done = self.cli("down", *arguments)
         self.assert_nothing_left()
+        return done
 
     def http_with(self, secret):
         headers = {"Authorization": f"Bearer {secret}"} if secret else {}

@@ -70,6 +70,9 @@ def test_down_suspends_the_sandboxes_unless_told_not_to(own_server):
     paused.pause()
     (busy := own_server.client.connect(sandbox_id)).set_timeout("1h")
 
+    busy.run("exec 3>/tmp/held; rm /tmp/held; sleep 1000 >/dev/null 2>&1 &").check()
+    loses_processes = busy.info().runtime == "gvisor" and not os.environ.get("SPACE_GVISOR_DIR")
+
     def keep_waking():
         with Client(own_server.url, key) as client:
             while own_server.installation.is_up():
@@ -79,8 +82,10 @@ def test_down_suspends_the_sandboxes_unless_told_not_to(own_server):
 
     with ThreadPoolExecutor() as pool:
         waking = pool.submit(keep_waking)
-        own_server.down()
+        said = own_server.down().stderr
     waking.result()
+    assert (f"{busy.id}: the files were saved, and not the processes" in said) == loses_processes
+    assert paused.id not in said
     assert "was not up" in own_server.cli("down").stderr
     assert "no server is up" in own_server.cli("ls", check=False).stderr
     own_server.up()

@@ -60,20 +60,31 @@ async def test_a_kept_sandbox_can_be_given_to_the_next_server_which_leaves_it(se
 
 
 @pytest.mark.slow
+async def test_an_operations_warning_is_in_the_tools_result(server):
+    server.client.volumes.create("warned", size_mib=64)
+    with server.client.create(volumes={"/data": "warned"}) as given:
+        async with over_stdio(server, "--sandbox", given.id) as agent:
+            assert "Warning: a new sandbox has only a copy of volume warned" in text_of(
+                await agent.result("fork")
+            )
+            assert "Warning" not in text_of(await agent.result("list_files"))
+    server.client.volumes.delete("warned")
+
+
 async def test_what_a_killed_server_made_does_not_last(server):
+    with server.client.create() as sandbox:
+        own = sandbox.checkpoint("space-mcp-temporary.0123abcd.mine")
     with listening(server, "-t", "base", "--orphan-timeout", "3s") as (process, url):
         async with over_http(url) as agent:
             await agent.call("run_command", command="sleep 1000", background=True)
             await agent.call("checkpoint", name="left")
         await asyncio.sleep(5)
         assert [info.state for info in server.client.list(metadata=OURS)] == ["running"]
+        assert len(checkpoints(server)) == 2
         process.kill()
     eventually(lambda: not server.client.list(metadata=OURS), "the orphan to go")
-    assert len(checkpoints(server)) == 1
-
-    async with over_stdio(server, "-t", "base") as agent:
-        await agent.call("list_files")
-        eventually(lambda: not checkpoints(server), "the next server to delete the checkpoint")
+    eventually(lambda: checkpoints(server) == [own.name], "its checkpoint to go, and no other")
+    server.client.delete_snapshot(own)
 
 
 @pytest.mark.slow

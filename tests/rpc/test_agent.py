@@ -12,6 +12,7 @@ from space.guest import protocol
 from space.guest.protocol import HEADER, Kind, encode_message, encode_output
 from space.model.errors import FailedPrecondition, GuestError, SpaceError
 from space.rpc.agent import Agent
+from space.rpc.privileged import PrivilegedFiles
 from space.rpc.replies import Exit, Output
 
 STARTED = encode_message({"type": "started", "pid": 7})
@@ -117,3 +118,23 @@ def test_a_call_that_an_old_agent_lacks_says_what_to_do():
     with pytest.raises(FailedPrecondition, match=r"earlier release.*`space start`") as raised:
         heard_from(encode_message(protocol.Refusal("unsupported", "too old").reply))
     assert (raised.value.details, raised.value.retryable) == ({"reason": "agent_too_old"}, False)
+
+
+@pytest.mark.parametrize(
+    ("cwd", "path", "is_atomic"),
+    [
+        (None, "/etc/file", True),
+        (None, "sys/file", True),
+        (None, "/system/file", True),
+        (None, "//tmp/../proc/sys/vm/swappiness", False),
+        ("/sys", "kernel/file", False),
+    ],
+)
+def test_an_old_agent_is_asked_to_replace_all_but_the_kernels_files(monkeypatch, cwd, path, is_atomic):
+    def refuse(self, name, /, **arguments):
+        raise LookupError(arguments)
+
+    monkeypatch.setattr(PrivilegedFiles, "_calling", refuse)
+    with pytest.raises(LookupError) as asked:
+        asyncio.run(PrivilegedFiles(None, cwd=cwd).put(path, None))
+    assert asked.value.args[0]["is_atomic"] == is_atomic

@@ -38,6 +38,7 @@ class Checkpoint(Body):
     name: SnapshotName | None = Field(
         None, description="Unique among the sandbox's snapshots. By default, one is made up."
     )
+    temporary: bool = Field(False, description="With it, the snapshot is deleted once its sandbox is.")
 
 
 class Rollback(Body):
@@ -132,7 +133,8 @@ async def checkpoint_sandbox(
 ) -> views.Accepted:
     """Store a named snapshot, which stays until it is deleted. The sandbox goes on."""
     request = context.asking(sandbox_id, idempotency_key, body := body or Checkpoint())
-    return await context.accepted(await request.plain(OperationKind.CHECKPOINT, body.name), prefer)
+    operation = await request.plain(OperationKind.CHECKPOINT, body.name, is_temporary=body.temporary)
+    return await context.accepted(operation, prefer)
 
 
 @router.post(f"{_SANDBOX}:rollback", status_code=202, openapi_extra=INCUBATING)

@@ -164,8 +164,8 @@ class AsyncSandbox:
         ids = await lifecycle.fork(self._http, self.id, count, metadata)
         return [self._child(child_id) for child_id in ids]
 
-    async def checkpoint(self, name: str | None = None) -> SnapshotInfo:
-        return await lifecycle.checkpoint(self._http, self.id, name)
+    async def checkpoint(self, name: str | None = None, *, temporary: bool = False) -> SnapshotInfo:
+        return await lifecycle.checkpoint(self._http, self.id, name, temporary)
 
     async def rollback(self, snapshot: str | SnapshotInfo) -> None:
         await lifecycle.rollback(self._http, self.id, snapshot)

@@ -52,8 +52,8 @@ async def fork(http: Http, sandbox_id: str, count: int, metadata: Metadata | Non
     return list(accepted["sandbox_ids"])
 
 
-async def checkpoint(http: Http, sandbox_id: str, name: str | None) -> SnapshotInfo:
-    result = await act(http, sandbox_id, "checkpoint", {"name": name})
+async def checkpoint(http: Http, sandbox_id: str, name: str | None, temporary: bool) -> SnapshotInfo:
+    result = await act(http, sandbox_id, "checkpoint", {"name": name, "temporary": temporary})
     return SnapshotInfo.from_json(
         await http.call("GET", _path_of(result["controller_response"]["snapshot_id"]))
     )

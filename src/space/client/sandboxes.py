@@ -2,8 +2,9 @@
 
 import time
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from contextvars import ContextVar
 from datetime import timedelta
 from typing import Any
 from urllib.parse import quote, urlencode
@@ -23,6 +24,8 @@ from space.model.errors import (
 from space.model.template import DEFAULT_TEMPLATE
 
 HURRY = {"Prefer": "respond-async"}
+ON_WARNING: ContextVar[Callable[[str], None] | None] = ContextVar("on_warning", default=None)
+"""Takes the warnings of one task's operations. `warnings.catch_warnings` would take every task's."""
 
 _DURATIONS = ("idle_timeout", "max_lifetime", "queue_timeout")
 RESOURCES = ("vcpu", "memory_mib", "disk_mib")
@@ -166,7 +169,10 @@ async def wait(http: Http, accepted: dict[str, Any]) -> dict[str, Any]:
                 raise
     if not operation["terminal_error"]:
         if warning := operation["result"].get("controller_response", {}).get("warning"):
-            warnings.warn(warning, RuntimeWarning, stacklevel=1)
+            if on_warning := ON_WARNING.get():
+                on_warning(warning)
+            else:
+                warnings.warn(warning, RuntimeWarning, stacklevel=1)
         return dict(operation["result"])
     error = SpaceError.from_json(operation["terminal_error"])
     if isinstance(error, CapacityUnavailable | Conflict | FailedPrecondition):

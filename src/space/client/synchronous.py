@@ -179,9 +179,9 @@ class Sandbox:
         ids = finish(lifecycle.fork(self._http, self.id, count, metadata))
         return [Sandbox(child_id, self._client) for child_id in ids]
 
-    def checkpoint(self, name: str | None = None) -> SnapshotInfo:
-        """Stores a snapshot, which outlives the sandbox and stays until it is deleted."""
-        return finish(lifecycle.checkpoint(self._http, self.id, name))
+    def checkpoint(self, name: str | None = None, *, temporary: bool = False) -> SnapshotInfo:
+        """Stores a snapshot, which stays until it is deleted, or if `temporary` until the sandbox is."""
+        return finish(lifecycle.checkpoint(self._http, self.id, name, temporary))
 
     def rollback(self, snapshot: str | SnapshotInfo) -> None:
         """Runs on from one of its snapshots, by name or id. All that it has done since is lost."""

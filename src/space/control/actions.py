@@ -288,6 +288,8 @@ class Actions:
             why = await node.worker.capture(held.turn, snapshot.id, source.saved if source else None)
             if why and held.operation.arguments.get("cause") == "idle":
                 raise FailedPrecondition(f"an idle sandbox is not suspended without its processes: {why}")
+            if why and _needs_processes(held):
+                raise FailedPrecondition(f"the sandbox runs on, since its processes cannot be saved: {why}")
             if not stays_paused and held.from_state == State.RUNNING:
                 await node.worker.resume(held.turn)
             stored = await node.worker.store(held.turn, snapshot.id) if is_durable else None
@@ -319,6 +321,13 @@ class Actions:
             if not (snapshot := await snapshots.find(connection, snapshot_id)):
                 raise OperationFailed("the sandbox's snapshot is no longer on record")
         return snapshot
+
+
+def _needs_processes(held: Claim) -> bool:
+    """E2B's API has no place for a warning. Only its sandboxes have a timeout that suspends them."""
+    if held.operation.arguments.get("cause") == "timeout":
+        return bool((held.sandbox.e2b or {}).get("pauses_with_memory", True))
+    return bool(held.operation.arguments.get("needs_processes"))
 
 
 def _warnings(*warnings: str | None) -> dict[str, str]:

@@ -41,8 +41,18 @@ class Request:
     sandbox_id: str
     key: idempotency.Key | None
 
-    async def plain(self, kind: OperationKind, snapshot_name: str | None = None) -> Operation:
-        """A pause, suspend, wake, checkpoint or delete."""
+    async def plain(
+        self,
+        kind: OperationKind,
+        snapshot_name: str | None = None,
+        *,
+        needs_processes: bool = False,
+        is_temporary: bool = False,
+    ) -> Operation:
+        """A pause, suspend, wake, checkpoint or delete.
+
+        With `needs_processes`, a save fails where it would have only the files.
+        """
 
         async def record(connection: Connection, sandbox: Sandbox, operation_id: str) -> Operation:
             if kind is OperationKind.WAKE and sandbox.was_lost and sandbox.snapshot_id:
@@ -54,7 +64,13 @@ class Request:
                 if kind is OperationKind.CHECKPOINT
                 else None
             )
-            return await operations.request(connection, sandbox, kind, operation_id=operation_id, name=name)
+            arguments = {"needs_processes": True} if needs_processes else None
+            operation = await operations.request(
+                connection, sandbox, kind, arguments, operation_id=operation_id, name=name
+            )
+            if is_temporary:
+                await snapshots.mark_temporary(connection, operation.snapshot_id)
+            return operation
 
         return await self._submit(record)
 

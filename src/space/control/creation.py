@@ -148,6 +148,8 @@ async def fork(
     metadata: Metadata,
     key: idempotency.Key | None,
     term: Term | None = None,
+    *,
+    needs_processes: bool = False,
 ) -> Operation:
     """Only with a term do the children get their parent's E2B options, public ports among them."""
     fork_id = Kind.OPERATION.new()
@@ -172,6 +174,8 @@ async def fork(
         draft = replace(draft, term=term, e2b=parent.e2b if term else None)
         children = [await sandboxes.add(connection, draft, None, plane.fleet.sole_node) for _ in range(count)]
         arguments: dict[str, Any] = {"sandbox_ids": [child.id for child in children]}
+        if needs_processes:
+            arguments["needs_processes"] = True
         operation = await operations.request(
             connection, parent, OperationKind.FORK, arguments, operation_id=fork_id
         )

@@ -39,6 +39,7 @@ class Snapshot(Lineage):
     created_at: datetime
     alias: str | None
     nodes: list[str]
+    is_temporary: bool
 
     @property
     def saved(self) -> Saved:
@@ -144,6 +145,10 @@ async def add_node(connection: Connection, snapshot_id: str, node: str) -> None:
     await connection.execute(query, snapshot_id, node)
 
 
+async def mark_temporary(connection: Connection, snapshot_id: str | None) -> None:
+    await connection.execute("UPDATE snapshots SET is_temporary = true WHERE id = $1", snapshot_id)
+
+
 async def mark_ready(
     connection: Connection, snapshot_id: str, sandbox: Sandbox, stored: Stored | None
 ) -> None:
@@ -183,6 +188,13 @@ async def delete(connection: Connection, caller: Caller, snapshot_id: str) -> No
 
 async def unneeded(connection: Connection) -> list[Snapshot]:
     """Those whose data can go."""
+    await connection.execute(
+        """
+        UPDATE snapshots SET name = NULL, alias = NULL
+        WHERE is_temporary AND name IS NOT NULL
+          AND NOT EXISTS (SELECT FROM sandboxes WHERE id = snapshots.sandbox_id AND state <> 'deleted')
+        """
+    )
     await connection.execute(
         f"""
         UPDATE snapshots SET state = 'deleted'

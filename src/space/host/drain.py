@@ -39,7 +39,7 @@ def suspend_all(installation: Installation, terminal: Terminal) -> None:
     # Without this api, those of a cluster's other nodes would be frozen.
     if has_sandboxes or services.running(installation, "relay"):
         with terminal.step("Suspending the sandboxes"):
-            asyncio.run(_suspend_all(installation))
+            asyncio.run(_suspend_all(installation, terminal))
 
 
 def _wait_drained(installation: Installation, terminal: Terminal) -> None:
@@ -58,7 +58,7 @@ def _wait_drained(installation: Installation, terminal: Terminal) -> None:
             time.sleep(0.2)
 
 
-async def _suspend_all(installation: Installation) -> None:
+async def _suspend_all(installation: Installation, terminal: Terminal) -> None:
     await _require_services(installation)
     try:
         async with Database.open(installation.database_url_file.read_text()) as database:
@@ -69,7 +69,8 @@ async def _suspend_all(installation: Installation) -> None:
                 async with database.transaction() as connection:
                     requested = await _request(connection, failed)
                 for operation in requested:
-                    await _wait(installation, database, operation)
+                    if warning := await _wait(installation, database, operation):
+                        terminal.say(f"{operation.sandbox_id}: {warning}")
     except SpaceError as error:
         raise HostError(
             f"cannot suspend the sandboxes: {error.message}", hint=error.details.get("hint") or _HINT
@@ -95,7 +96,8 @@ async def _request(connection: Connection, failed_builds: list[str]) -> list[Ope
     return requested
 
 
-async def _wait(installation: Installation, database: Database, operation: Operation) -> None:
+async def _wait(installation: Installation, database: Database, operation: Operation) -> str | None:
+    """Its warning, if it has one."""
     while not operation.completed_at:
         await _require_services(installation)
         async with database.connection() as connection:
@@ -104,6 +106,8 @@ async def _wait(installation: Installation, database: Database, operation: Opera
     # A conflict means that it has ended meanwhile, and then there is nothing to lose.
     if operation.error and operation.error["code"] != Conflict.code:
         raise HostError(f"{operation.sandbox_id}: {operation.error['message']}")
+    warning: str | None = (operation.result or {}).get("controller_response", {}).get("warning")
+    return warning
 
 
 async def _require_services(installation: Installation) -> None:

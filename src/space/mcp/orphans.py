@@ -1,16 +1,10 @@
 """How what a killed server made comes to an end without it."""
 
-import re
 import secrets
-from contextlib import suppress
 
-from space.client import AsyncClient
 from space.client.values import SandboxOptions
 from space.mcp.plan import Plan
-from space.model.errors import NotFound
 from space.model.idle import DEFAULT_IDLE_POLICY
-
-_TEMPORARY = re.compile(r"space-mcp-temporary\.[0-9a-f]{8}\..+")
 
 
 def lease_s(plan: Plan) -> float:
@@ -31,21 +25,6 @@ def idle_options(plan: Plan) -> SandboxOptions:
     return {"auto_lifecycle": {"wake": {"on": ["access"]}, "stages": stages, "ignore_background_work": True}}
 
 
-def snapshot_name(plan: Plan, checkpoint: str) -> str:
+def snapshot_name(checkpoint: str) -> str:
     """Unlike any that the sandbox has from its owner, or from an earlier server."""
-    return f"space-mcp{'' if plan.keep else '-temporary'}.{secrets.token_hex(4)}.{checkpoint}"
-
-
-async def sweep(client: AsyncClient) -> None:
-    """A snapshot has no expiry, so each server deletes the temporary ones whose sandbox is gone."""
-    for snapshot in await client.snapshots():
-        if _TEMPORARY.fullmatch(snapshot.name or "") and await _is_gone(client, snapshot.sandbox_id):
-            with suppress(NotFound):
-                await client.delete_snapshot(snapshot)
-
-
-async def _is_gone(client: AsyncClient, sandbox_id: str) -> bool:
-    try:
-        return (await (await client.connect(sandbox_id)).info()).state == "deleted"
-    except NotFound:
-        return True
+    return f"space-mcp.{secrets.token_hex(4)}.{checkpoint}"

@@ -10,6 +10,7 @@ from mcp.server import Server, ServerRequestContext
 from pydantic import ValidationError
 
 from space import __version__
+from space.client.sandboxes import ON_WARNING
 from space.mcp import code, commands, files, lifecycle
 from space.mcp.plan import Plan
 from space.mcp.tool import Tool, reply
@@ -69,8 +70,10 @@ async def _call(workspace: Workspace, tool: Tool[Any], given: dict[str, Any]) ->
     except ValidationError as error:
         problems = (f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
         return reply(f"Wrong arguments. {printable('; '.join(problems))}", is_error=True)
+    warnings: list[str] = []
+    ON_WARNING.set(warnings.append)  # Each call has a task, and so a context, of its own.
     try:
-        return await tool.call(workspace, asked)
+        result = await tool.call(workspace, asked)
     except NotReady as error:
         return reply(f"Not yet: {error.message}", is_error=True)
     except SpaceError as error:
@@ -79,6 +82,8 @@ async def _call(workspace: Workspace, tool: Tool[Any], given: dict[str, Any]) ->
             if outcome := await workspace.recover(asked.sandbox):
                 message += f"\n{outcome}"
         return reply(message, is_error=True)
+    result.content += reply(*(f"Warning: {printable(warning, 2000)}" for warning in warnings)).content
+    return result
 
 
 def _instructions(plan: Plan) -> str:

@@ -61,7 +61,9 @@ class Workspace:
                 raise InvalidRequest(
                     f"the limit is {self.plan.max_checkpoints} checkpoints; discard one of: {held}"
                 )
-            snapshot = await sandbox.checkpoint(orphans.snapshot_name(self.plan, checkpoint))
+            snapshot = await sandbox.checkpoint(
+                orphans.snapshot_name(checkpoint), temporary=not self.plan.keep
+            )
             self._snapshot_ids[name, checkpoint] = snapshot.id
             if self.plan.keep:
                 logger.info("The checkpoint %s of %s is %s.", checkpoint, name, snapshot.id)
@@ -167,7 +169,6 @@ class Workspace:
             self.preparing = "starting the sandbox"
             self._add(MAIN, await self._first(self._client))
             self._opening = None
-            self._tasks.start(_attempt(orphans.sweep(self._client), "sweep old checkpoints"), "sweep")
         except SpaceError as error:
             logger.warning("No sandbox could be had: %s", printable(error.message))
             return error

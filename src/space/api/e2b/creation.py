@@ -17,7 +17,7 @@ from space.api.e2b.network import Egress, Network
 from space.api.fields import Env, MemoryMib, Metadata, Vcpu, text_up_to
 from space.control import creation
 from space.control.creation import SandboxRequest
-from space.control.sandboxes import Sandbox
+from space.control.sandboxes import Lineage, Sandbox
 from space.model import limits, volumes
 from space.model.errors import Conflict, InvalidRequest, ServiceUnavailable, SpaceError
 from space.model.idle import IdlePolicy, Source
@@ -126,16 +126,31 @@ async def fork_sandbox(context: Managing, sandbox_id: str, body: Fork | None = N
     if parent.state in DORMANT:
         raise Conflict(f"sandbox {shown(parent.id)} is paused; resume it before you fork it")
     parent.require(*views.STATES["running"])
+    _refuse_copies(parent, "forked")
     term = replace(parent.its_term or Term(0, suspends=True), length_s=body.timeout)
     values = await network.values_of(plane, parent)
-    operation = await creation.fork(plane, context.caller, parent.id, body.count, {}, None, term)
+    operation = await creation.fork(
+        plane, context.caller, parent.id, body.count, {}, None, term, needs_processes=True
+    )
     try:
         await succeeded(plane, operation)
     except SpaceError as error:  # All of them come up, or none.
+        for child_id in operation.arguments["sandbox_ids"]:  # Those of a save that failed are still there.
+            with suppress(SpaceError):
+                await context.asking(child_id, None).plain(OperationKind.DELETE)
         return [{"error": {"code": error.status, "message": error.message}}] * body.count
     children = [await context.sandbox(child_id) for child_id in operation.arguments["sandbox_ids"]]
     async with _deleted_if_refused(context, children):
         return [{"sandbox": await _settled(context, child, values)} for child in children]
+
+
+def _refuse_copies(source: Lineage, how: str) -> None:
+    """The native API warns of this, for which E2B's has no place."""
+    if written := [mount["name"] for mount in source.mounts if not mount["is_read_only"]]:
+        raise InvalidRequest(
+            f"a sandbox that mounts volume {', '.join(written)} cannot be {how}, since the copy's writes "
+            "there would never be saved; fork or snapshot a sandbox that has no volume"
+        )
 
 
 @asynccontextmanager
@@ -157,6 +172,7 @@ async def _with_source(context: Context, asked: SandboxRequest) -> SandboxReques
     if snapshot:
         if asked.mounts:
             raise unsupported("volumeMounts on a sandbox that is made from a snapshot")
+        _refuse_copies(snapshot, "copied from its snapshot")
         if any(getattr(snapshot, name) != size for name, size in asked.resources.items()):
             raise unsupported("a cpuCount or memoryMB other than the snapshot's own")
         kept = (asked.e2b or {}) | {"snapshot": snapshot.alias or shown(snapshot.id)}

@@ -5,6 +5,8 @@ So the key goes into the domain: as a label, or as a path where a wildcard certi
 """
 
 import hmac
+from contextlib import suppress
+from urllib.parse import urljoin, urlsplit
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -12,6 +14,7 @@ from starlette.responses import Response
 from space.api.e2b.addresses import Address, uuid_of
 from space.control.egress.keyring import Keyring
 from space.dataplane.ports import is_own_doing
+from space.dataplane.proxy import Headers
 from space.dataplane.screens import COOKIE
 from space.model.credentials import Credential
 
@@ -38,6 +41,20 @@ def redirect(request: Request, address: Address, target: bytes) -> Response | No
         "set-cookie": f"{COOKIE}={address.key}; Path=/; Secure; HttpOnly; SameSite=None; Partitioned",
     }
     return Response(status_code=303, headers=headers)
+
+
+def with_key_in_location(headers: Headers, key: str, host: str, target: bytes) -> Headers:
+    """The guest knows nothing of the key in the path, so its redirects to its own origin would lose it."""
+
+    def keyed(location: bytes) -> bytes:
+        with suppress(ValueError):
+            url = urlsplit(urljoin(f"https://{host}{target.decode('latin-1')}", location.decode("latin-1")))
+            if url.scheme in ("http", "https") and url.netloc.lower() == host.lower():
+                # With no scheme: a guest that says `http` must not have the key sent in the clear.
+                return url._replace(scheme="", netloc="", path=f"/{key}{url.path}").geturl().encode("latin-1")
+        return location
+
+    return [(name, keyed(value) if name == b"location" else value) for name, value in headers]
 
 
 def _is_navigation(request: Request) -> bool:

@@ -114,8 +114,11 @@ async def pause_sandbox(context: Managing, sandbox_id: str, body: Pause | None =
     if sandbox.state == State.SUSPENDED and not (term and term.runs_on):
         raise Conflict("the sandbox is already paused")
     try:
-        operation = await context.asking(sandbox.id, None).plain(OperationKind.SUSPEND)
-        paused = {"snapshot_id": operation.snapshot_id, "has_memory": (body or Pause()).memory}
+        memory = (body or Pause()).memory
+        operation = await context.asking(sandbox.id, None).plain(
+            OperationKind.SUSPEND, needs_processes=memory
+        )
+        paused = {"snapshot_id": operation.snapshot_id, "has_memory": memory}
         async with context.plane.database.connection() as connection:
             await sandboxes.set_e2b(connection, sandbox.id, {"version": 1, "paused": paused})
         await succeeded(context.plane, operation)

@@ -42,7 +42,9 @@ async def create_snapshot(context: Managing, sandbox_id: str, body: NewSnapshot 
                 raise InvalidRequest(f"{name} is a template's name, and a snapshot would hide that")
         alias = f"{name}:{tag or names.DEFAULT_TAG}"
     asking = context.asking((await present(context, sandbox_id)).id, None)
-    operation = await succeeded(context.plane, await asking.plain(OperationKind.CHECKPOINT))
+    operation = await succeeded(
+        context.plane, await asking.plain(OperationKind.CHECKPOINT, needs_processes=True)
+    )
     async with context.plane.database.transaction() as connection:
         snapshot = await snapshots.get(connection, context.caller, operation.snapshot_id or "")
         if alias:

@@ -1,6 +1,7 @@
 """HTTP to a sandbox's own ports, by the host that `get_host` gives or by the two routing headers."""
 
 from contextlib import suppress
+from functools import partial
 
 from pydantic_core import from_json, to_json
 from starlette.requests import ClientDisconnect, Request
@@ -66,8 +67,7 @@ class Traffic:
                 ) as tunnel:
                     if address.port in (inward.https_ports or ()):
                         await tunnel.start_tls()
-                    screen = screens.confine_cookies if address.is_own_origin else screens.disarm
-                    await exchange.run(tunnel, target, headers, screen)
+                    await exchange.run(tunnel, target, headers, partial(_screen, request, address, target))
             except SpaceError as error:
                 has_begun = exchange and exchange.has_begun
                 await (cut(scope, receive) if has_begun else _refusal(error, address)(scope, receive, send))
@@ -103,6 +103,12 @@ def _headers(scope: Scope, address: Address, inward: Inward) -> Headers:
         (b"host", mask),
         *((b"x-forwarded-host" if name == b"host" else name, value) for name, value in kept),
     ]
+
+
+def _screen(request: Request, address: Address, target: bytes, headers: Headers) -> Headers:
+    if address.key and address.is_key_in_path:
+        headers = public_ports.with_key_in_location(headers, address.key, request.headers["host"], target)
+    return screens.confine_cookies(headers) if address.is_own_origin else screens.disarm(headers)
 
 
 async def _with_variables(

@@ -56,6 +56,9 @@ export async function list(path, query = {}, most = 10_000) {
   return { data, hasMore: Boolean(cursor) };
 }
 
+/** Has a "warning" event, with the text as its `detail`, for each operation that succeeds with one. */
+export const operations = new EventTarget();
+
 /** Asks for an operation, and waits until it has succeeded. */
 export async function operate(method, path, body) {
   const headers = { Prefer: "wait=20" };
@@ -64,6 +67,8 @@ export async function operate(method, path, body) {
   while (!operation?.completed_at)
     operation = await call("GET", `operations/${accepted.operation_id}`, { headers });
   if (operation.terminal_error) throw new ApiError(operation.terminal_error.message);
+  const detail = operation.result?.controller_response?.warning;
+  if (detail) operations.dispatchEvent(new CustomEvent("warning", { detail }));
   return accepted;
 }
 

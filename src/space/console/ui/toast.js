@@ -1,6 +1,6 @@
 // Short notices of how an action ended.
 
-import { ApiError } from "../core/api.js";
+import { ApiError, operations } from "../core/api.js";
 import { h } from "../core/dom.js";
 import { icon } from "./icons.js";
 
@@ -24,6 +24,8 @@ export function toast(message, isFailure = false) {
   if (toasts.childElementCount > 4) toasts.firstChild.remove();
   if (!isFailure) setTimeout(() => notice.remove(), 4000);
 }
+
+operations.addEventListener("warning", ({ detail }) => toast(`Warning: ${detail}`, true));
 
 export async function attempt(work) {
   try {
