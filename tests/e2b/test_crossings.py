@@ -148,7 +148,8 @@ def test_a_write_that_is_cut_changes_nothing_and_one_beside_a_fork_goes_on(serve
     post(halves(lambda: children.extend(box.native.fork())))
     assert (box.native.files.read("/e/f"), box.native.files.stat("/e/f").uid) == (b"new", 1000)
     assert (children[0].files.read("/e/f"), len(children[0].files.list("/e"))) == (b"old", 1)
-    assert call("GetWatcherEvents", **watcher) == {"events": [{"name": "f", "type": "EVENT_TYPE_WRITE"}]}
+    replaced = [{"name": "f", "type": f"EVENT_TYPE_{kind}"} for kind in ("CHMOD", "WRITE")]
+    assert call("GetWatcherEvents", **watcher) == {"events": replaced}
 
 
 def test_a_native_secret_keeps_its_capitals(server):
