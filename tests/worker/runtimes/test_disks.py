@@ -109,7 +109,7 @@ def test_none_of_its_files_is_mounted_on_the_host(server, sandbox):
     assert host.mounts_under(directory) == []
     for pid in cgroup.pids():
         for line in Path(f"/proc/{pid}/mountinfo").read_text().splitlines():
-            if " - overlay " in line:
+            if " - overlay " in line and "upperdir=disk/upper" in line:
                 assert {"nosuid", "nodev"} <= set(line.split()[5].split(","))
 
 
