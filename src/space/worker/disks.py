@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from space.guest.protocol import MAX_CHUNK_BYTES
-from space.model.errors import CapacityUnavailable, GuestError, InvalidRequest
+from space.model.errors import CapacityUnavailable, FailedPrecondition, GuestError, InvalidRequest
 from space.model.limits import MIB
 from space.model.text import printable
 from space.rpc.agent import Attachment, Command
@@ -60,10 +60,11 @@ class Disks:
         """The image itself is left as it is."""
 
         async def prepare(machine: Machine) -> None:
-            with suppress(
-                InvalidRequest
-            ):  # Its user or its directory may be gone, and the files are still wanted.
-                await starts.launch(machine.agent, self._templates.manifest(spec.template))
+            manifest = self._templates.manifest(spec.template)
+            # Its user or its directory may be gone, and the files are still wanted.
+            with suppress(InvalidRequest, FailedPrecondition):
+                await starts.launch(machine.agent, manifest)
+                await machine.unless_ended(starts.wait_ready(machine.agent, manifest))
 
         async with self._store.scratch() as scratch:
             booted = scratch / "booted"
