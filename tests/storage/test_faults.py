@@ -120,16 +120,17 @@ def test_a_full_host_refuses_to_save_and_gives_up_its_cache_first(faulty_server,
     assert sandbox.run("cat /dev/shm/file").stdout == "kept\n"
 
 
-def test_a_save_that_would_fill_the_host_is_refused(faulty_server, disks, sandbox):
-    sandbox.run("head -c 900M /dev/zero | tr '\\0' x >/root/large").check()
-    faulty_server.empty_cache()
-    Store(faulty_server.installation).give_back()
-    with (
-        filled(disks[0], leaving_mib=700),
-        pytest.raises(CapacityUnavailable, match=r"a snapshot needs 1[0-9]{3} MiB"),
-    ):
-        sandbox.suspend()
-    assert sandbox.run("stat -c %s /root/large").stdout == f"{900 * 2**20}\n"
+def test_a_save_that_would_fill_the_host_is_refused(faulty_server, disks):
+    with faulty_server.client.create(memory_mib=1024) as sandbox:
+        sandbox.run("echo kept >/dev/shm/file").check()
+        faulty_server.empty_cache()
+        Store(faulty_server.installation).give_back()
+        with (
+            filled(disks[0], leaving_mib=700),
+            pytest.raises(CapacityUnavailable, match="a snapshot needs 1024 MiB"),
+        ):
+            sandbox.suspend()
+        assert sandbox.run("cat /dev/shm/file").stdout == "kept\n"
 
 
 def test_deleting_makes_room_even_in_a_full_store(faulty_server, disks, sandbox):
