@@ -6,8 +6,6 @@ from tests.harness.disks import mounted
 from tests.harness.server import installed
 from tests.harness.waiting import eventually
 
-pytestmark = pytest.mark.slow
-
 
 @pytest.fixture
 def small_disk(tmp_path):
@@ -15,7 +13,10 @@ def small_disk(tmp_path):
         yield disk.path
 
 
-@pytest.mark.parametrize("runtime", ["gvisor", "qemu"])
+@pytest.mark.parametrize(
+    "runtime",
+    [pytest.param("gvisor", marks=pytest.mark.slow), pytest.param("qemu", marks=pytest.mark.exhaustive)],
+)
 def test_a_sandbox_that_would_fill_the_host_is_paused_and_nobody_loses_a_file(small_disk, runtime):
     with installed(small_disk / "data", runtimes=runtime, runtime=runtime) as server:
         server.may_log_tracebacks = True

@@ -11,14 +11,17 @@ from space.worker.machine import Machine
 from space.worker.warden import now_s
 
 _CORRECT_CLOCK_EVERY_S = 600
+_AGENT_RESTARTS_WITHIN_S = 30
 
 
 async def watch(machine: Machine, silence_s: int, fence: Fence) -> None:
     """Holds one idle connection, whose keepalives the guest's kernel answers however busy the guest is."""
+    patience_s = silence_s
     while True:
         try:
-            with await machine.connect(silence_s) as connection:
+            with await machine.connect(patience_s) as connection:
                 await _wait_broken(machine, connection, silence_s)
+            patience_s = max(silence_s, _AGENT_RESTARTS_WITHIN_S)  # It was the kernel that hung up.
         except (SpaceError, TimeoutError):
             # One that was frozen could not answer.
             if not fence.is_closed and now_s() > fence.thawed_at_s + 2 * silence_s:
