@@ -139,7 +139,9 @@ def bomb():
 )
 def test_a_bad_chunk_is_named_and_never_built_on(objects, file, tmp_path, content, complaint):
     put(objects, "snapshots/a", file)
-    key, content = min(chunks(objects)), content() if callable(content) else content
+    # A whole chunk: the file's short last one would refuse the bomb for its size alone.
+    key = max(chunks(objects), key=lambda key: len(objects.get(key, 2 * CHUNK_BYTES)))
+    content = content() if callable(content) else content
     objects.delete(key) if content is None else objects.put(key, content)
     with pytest.raises(Damaged, match=f"{key[7:]}.* {complaint}"):
         get(objects, "snapshots/a", tmp_path / "copy")

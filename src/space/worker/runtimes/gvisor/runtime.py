@@ -5,7 +5,6 @@ import datetime
 import logging
 import os
 import random
-import re
 import shlex
 import tempfile
 from collections.abc import Callable
@@ -18,7 +17,7 @@ from space.images import kernel
 from space.images.ext4 import make_ext4
 from space.images.workshop import Workshop
 from space.linux import files, hardware, libc
-from space.linux.commands import Argv, CommandFailed, run
+from space.linux.commands import Argv, run
 from space.linux.jail import NOBODY, Jail, as_user
 from space.linux.processes import ProcessId, parent_of
 from space.model.environment import BootProfile, Environment, RuntimeBinding, SnapshotProfile
@@ -26,12 +25,11 @@ from space.model.errors import HostError
 from space.model.limits import MIB
 from space.model.runtimes import Isolation
 from space.model.shape import Shape
-from space.model.text import printable
 from space.rpc.messages import MachineSpec
 from space.worker import network, overlay
 from space.worker.memory_guard import MARGIN_BYTES
 from space.worker.runtimes import probes
-from space.worker.runtimes.gvisor import bundle, release
+from space.worker.runtimes.gvisor import bundle, checkpoint, release
 from space.worker.runtimes.interface import Runtime
 from space.worker.slot import Slot
 from space.worker.template_files import TemplateFiles
@@ -48,8 +46,6 @@ _LATER_FLAG = "--restore-spec-validation=ignore"
 _CONTAINER = "sandbox"
 _FORMAT_1, _FORMAT_1_IMAGE = "gvisor-1", "image"
 _MOUNTS = "mounts"
-# It says this and runs on: of any deleted file before release 20250304, and since then of a few kinds.
-_HOLDS_DELETED = re.compile(r'(?:gofer\.dentry\(|deleted file )\\?"(.*?)\\?"')
 _PROBE_WITHIN_S = 120
 _ORDER_WITHIN_S = 1800
 # The kernel's own heap, and room for a memory hog's growth until the agent has killed it.
@@ -205,21 +201,22 @@ class Gvisor(Runtime):
             return f"its processes hold {deleted_bytes // MIB} MiB of deleted files, too much for its memory"
         for abandoned in slot.directory.glob("capture-*"):
             await asyncio.to_thread(files.remove, abandoned)
+        try:
+            await checkpoint.with_retries(lambda: self._write_checkpoint(slot, target))
+        except checkpoint.HoldsDeletedFile as held:
+            return (
+                f"a process holds {held.path}, which was deleted or replaced, and "
+                f"gVisor {self.environment.runtime.version} cannot save such a process"
+            )
+        return None
+
+    async def _write_checkpoint(self, slot: Slot, target: Path) -> None:
         with tempfile.TemporaryDirectory(prefix="capture-", dir=slot.directory) as scratch:
             where = f"--image-path={bundle.DIRECTORY / Path(scratch).name}"
-            try:
-                await self._order(slot, "checkpoint", "--leave-running", "--compression=none", where)
-            except CommandFailed as error:
-                if not (held := _HOLDS_DELETED.search(error.output)):
-                    raise
-                return (
-                    f"a process holds {printable(held[1], 200)}, which was deleted or replaced, and "
-                    f"gVisor {self.environment.runtime.version} cannot save such a process"
-                )
+            await self._order(slot, "checkpoint", "--leave-running", "--compression=none", where)
             for saved in Path(scratch).iterdir():
                 # A clone, since the sandbox lives on and may have kept the descriptor that it wrote to.
                 await asyncio.to_thread(files.clone, saved, target / saved.name)
-        return None
 
     def _deleted_bytes(self, slot: Slot) -> int:
         sizes = {}
