@@ -63,14 +63,14 @@ def test_a_released_volume_never_gets_its_old_writers_changes(server, volumes):
 
 def test_a_delete_that_cannot_save_keeps_the_sandbox_but_a_lifetime_ends_it(server, volumes):
     writer = server.client.create(volumes=MOUNTED)
-    ticker = writer.stream("while sleep 0.1; do [ ! -e /mended ] || echo tick; done")
+    ticker = writer.start("while sleep 0.1; do [ ! -e /mended ] || echo tick; done")
     writer.run(f"echo -n second >/data/file; {SPOIL.format(0)}").check()
     with pytest.raises(FailedPrecondition, match=r"not deleted.*No such file"):
         writer.delete()
     writer.files.write("/after", "")
     assert writer.info().state == "running"
     writer.run("cd /dev/.space/volume0; mv aside data; touch /mended").check()
-    assert next(iter(ticker))
+    assert next(iter(writer.process(ticker.id)))
     writer.delete()
     assert saved(server) == "second"
 

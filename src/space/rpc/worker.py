@@ -194,7 +194,8 @@ class WorkerCalls(ABC):
     ) -> list[SavedVolume]:
         """From its machine, its disk or else `fallback`; its commands stay stopped unless this fails.
 
-        With a cause, a fault of the guest's is only that volume's failure: it must not outlive its time.
+        What the guest does not give is read from a copy of its disk. With a cause, a volume that cannot be
+        read there either is only that volume's failure: the sandbox must not outlive its time.
         """
         found = await self._call(
             "save_volumes", None, turn=turn, mounts=mounts, fallback=fallback, cause=cause

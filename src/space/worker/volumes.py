@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Coroutine
-from contextlib import asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -22,6 +22,7 @@ from space.model.errors import (
 from space.model.limits import MIB
 from space.rpc.files import Files
 from space.rpc.messages import Cause, Mount, Saved, SavedVolume, Turn, VolumeId
+from space.worker import snapshots
 from space.worker.archive import Archive
 from space.worker.cache import Cache
 from space.worker.disks import Disks
@@ -84,16 +85,23 @@ class Volumes:
     async def save_volumes(
         self, turn: Turn, mounts: list[Mount], fallback: Saved | None, cause: Cause
     ) -> list[SavedVolume]:
-        async with self._sandboxes.in_turn(turn) as resident:
+        async with self._sandboxes.in_turn(turn) as resident, self._spool.store.scratch() as scratch:
+            # A machine that has left no disk has no files.
+            own = resident if resident and (not resident.record.ended or resident.machine.disk) else None
             try:
-                async with self._alive(resident, fallback) as machine:
-                    return (
-                        await self._save_all(machine, mounts, cause) if machine else [_GONE for _ in mounts]
-                    )
-            except GuestError as error:
-                if not cause:
-                    raise
-                return [SavedVolume(None, error.message) for _ in mounts]
+                found = await self._read_all(own, None if own else fallback, mounts, scratch)
+                # None is stored until all have been read, so that a refusal leaves every one as it was.
+                for mount, outcome in found.items():
+                    if outcome.failure and outcome is not _GONE and not cause:
+                        raise GuestError(f"{mount.name}: {outcome.failure}")
+                return [await self._store(mount, found[mount], scratch) for mount in mounts]
+            except Exception:
+                # One whose time is up waits, stopped, for the next attempt.
+                if own and not own.record.ended and cause != "max_lifetime":
+                    with suppress(SpaceError):
+                        await own.resume()
+                        await own.machine.agent.hold(False)
+                raise
 
     async def forget_volume(self, volume_id: VolumeId) -> None:
         await self._archive.delete_volume(volume_id)
@@ -122,63 +130,78 @@ class Volumes:
                     ) from None
         await files.mount(mount.index, mount.path, mount.is_read_only, owner)
 
-    async def _save_all(self, machine: Machine, mounts: list[Mount], cause: Cause) -> list[SavedVolume]:
-        """None is stored until all have been read, so that a refusal leaves every one as it was."""
-        try:
-            async with self._spool.store.scratch() as scratch:
-                try:
-                    await machine.agent.hold(True)
-                except _GUESTS_FAULTS as error:
-                    raise GuestError(error.message) from None
-                found = [
-                    await self._read(machine, mount, scratch / mount.volume_id, cause) for mount in mounts
-                ]
-                for index, mount in enumerate(mounts):
-                    if not found[index].failure:
-                        number = await self._archive.store_volume(mount.volume_id, scratch / mount.volume_id)
-                        found[index] = replace(found[index], number=number)
-            return found
-        except Exception:
-            if cause != "max_lifetime":  # One whose time is up waits, stopped, for the next attempt.
-                with suppress(SpaceError):
-                    await machine.agent.hold(False)
-            raise
+    async def _read_all(
+        self, own: Resident | None, fallback: Saved | None, mounts: list[Mount], scratch: Path
+    ) -> dict[Mount, SavedVolume]:
+        """The guest is asked first, which is faster. What it does not give is read from its disk."""
+        found = dict.fromkeys(mounts, _GONE)
+        for source in (self._guest, self._reader):
+            if not (unread := [mount for mount in mounts if found[mount].failure]):
+                break
+            try:
+                async with source(own, fallback) as machine:
+                    for mount in unread:
+                        if machine and (outcome := await self._read(machine, mount, scratch)):
+                            found[mount] = outcome
+            except GuestError as error:
+                found |= dict.fromkeys(unread, SavedVolume(None, error.message))
+        return found
 
-    async def _read(self, machine: Machine, mount: Mount, tar: Path, cause: Cause) -> SavedVolume:
+    async def _read(self, machine: Machine, mount: Mount, scratch: Path) -> SavedVolume | None:
         try:
-            size = await in_time(machine, mount, pack(machine, mount, self._spool, tar))
-            return SavedVolume(size) if size else _GONE
+            size = await in_time(machine, mount, pack(machine, mount, self._spool, scratch / mount.volume_id))
+            return SavedVolume(size) if size else None
         except _GUESTS_FAULTS as error:
-            if not cause:
-                raise GuestError(f"{mount.name}: {error.message}") from None
             return SavedVolume(None, error.message)
 
+    async def _store(self, mount: Mount, read: SavedVolume, scratch: Path) -> SavedVolume:
+        if read.failure:
+            return read
+        number = await self._archive.store_volume(mount.volume_id, scratch / mount.volume_id)
+        return replace(read, number=number)
+
     @asynccontextmanager
-    async def _alive(
-        self, resident: Resident | None, fallback: Saved | None
-    ) -> AsyncIterator[Machine | None]:
-        """A machine with the sandbox's latest files. One that is started only for this has no network."""
-        if resident and not resident.record.ended:
-            await resident.resume()
-            yield resident.machine
-            return
-        if resident and (disk := resident.machine.disk):
-            async with self._disks.reading(resident.record.spec, disk) as machine:
-                yield machine
-            return
-        if fallback:
+    async def _guest(self, own: Resident | None, fallback: Saved | None) -> AsyncIterator[Machine | None]:
+        """With its commands stopped. One that is restored only for this has no network."""
+        if own and not own.record.ended:
+            await own.resume()
+            yield await _held(own.machine)
+        elif fallback:
             await self._archive.fetch_needs(fallback.spec)
             async with self._cache.holding(fallback) as snapshot:
                 machine = await self._pools.making_room(
                     partial(self._launcher.restore, fallback.spec, snapshot, None)
                 )
+            try:
+                yield await _held(machine)
+            finally:
+                await self._machines.destroy(machine)
         else:
             yield None
-            return
-        try:
-            yield machine
-        finally:
-            await self._machines.destroy(machine)
+
+    @asynccontextmanager
+    async def _reader(self, own: Resident | None, fallback: Saved | None) -> AsyncIterator[Machine | None]:
+        """A small machine with a copy of the sandbox's disk, and a kernel and an agent of its own."""
+        async with AsyncExitStack() as stack:
+            if own and (disk := own.machine.disk):
+                with suppress(Conflict, GuestError):  # It has ended, and writes no more.
+                    await own.pause()  # It syncs first, if its agent still can.
+                    await own.sync_disk()
+                yield await stack.enter_async_context(self._disks.reading(own.record.spec, disk))
+            elif fallback and (
+                disk := snapshots.disk_of(await stack.enter_async_context(self._cache.holding(fallback)))
+            ):
+                yield await stack.enter_async_context(self._disks.reading(fallback.spec, disk))
+            else:
+                yield None
+
+
+async def _held(machine: Machine) -> Machine:
+    try:
+        await machine.agent.hold(True)
+    except _GUESTS_FAULTS as error:
+        raise GuestError(error.message) from None
+    return machine
 
 
 async def pack(machine: Machine, mount: Mount, spool: Spool, tar: Path) -> int | None:

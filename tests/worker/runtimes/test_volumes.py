@@ -118,3 +118,19 @@ def test_a_writers_changes_reach_the_object_store_while_it_lives(server, create,
         writer.suspend()
         wait_saved("suspended\n")
         assert server.client.volumes.get(volume).failure is None
+
+
+@pytest.mark.parametrize("is_suspended", [False, True], ids=["running", "suspended"])
+def test_a_last_save_that_the_guest_fails_is_made_from_its_disk(server, create, volume, is_suspended):
+    writer = create(volumes={"/data": volume})
+    # Its agent can then neither find the working copy nor mount it again. Neither change is on the disk.
+    writer.run("echo unsynced >/data/log; mv /dev/.space /dev/aside; rm -f /dev/loop-control").check()
+    if is_suspended:
+        writer.suspend()
+        writer.delete()
+    else:
+        server.sql("UPDATE sandboxes SET ends_at = now(), review_at = now() WHERE id = $1", writer.id)
+    eventually(lambda: not server.client.volumes.get(volume).writer_id, "its deletion")
+    assert server.client.volumes.get(volume).failure is None
+    with create(volumes={"/data": f"{volume}:ro"}) as reader:
+        assert reader.files.read_text("/data/log") == "unsynced\n"
