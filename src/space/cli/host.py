@@ -123,6 +123,21 @@ def down(
 
 
 @app.command()
+def backup(file: Annotated[Path, typer.Argument(help="The tar to write. It holds the keys too.")]) -> None:
+    """Archive the data of the server, which must be down. To restore, unpack it as a data directory."""
+    from space.host import server
+    from space.host.terminal import Terminal
+    from space.settings import load_settings
+
+    require_local()
+    terminal, settings = Terminal(), load_settings()
+    server.back_up(settings.installation, terminal, file.resolve())
+    for name in ("database_url", "object_store"):
+        if getattr(settings, name) and not settings.installation.is_joined:
+            terminal.say(f"Note: also copy what {name} names, before the server starts again.")
+
+
+@app.command()
 def env(as_json: Json = False) -> None:
     """Print the variables that point clients at this server: eval "$(space env)"."""
     from urllib.parse import urlsplit

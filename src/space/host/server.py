@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 
-from space.host import drain, joining, listening, mirrors, services, systemd, xterm
+from space.host import backup, drain, joining, listening, mirrors, services, systemd, xterm
 from space.host.accounts import require_root
 from space.host.setup import set_up
 from space.host.supervisor import tear_down
@@ -68,6 +68,7 @@ def up(
         # First, so that a taken port is not found after a long set-up.
         with nullcontext() if installation.is_joined else listening.for_clients(settings) as listener:
             settings = mirrors.completed(settings, set_up(settings, terminal).mirrors)
+            backup.restore_disks(installation)
             if listener:
                 xterm.provide(settings, terminal)
             if settings.controller and listener:
@@ -95,6 +96,14 @@ def down(installation: Installation, terminal: Terminal, *, suspend: bool = True
             supervisor.stop(signal.SIGTERM, _STOP_WITHIN_S)
         tear_down(installation)  # All that is left if the supervisor was killed.
     return True
+
+
+def back_up(installation: Installation, terminal: Terminal, target: Path) -> None:
+    require_root("a backup")
+    if not installation.templates_dir.exists():
+        raise HostError(f"there is no installation in {installation.data_dir}")
+    with _exclusively(installation, terminal), terminal.step("Writing the backup"):
+        backup.write(installation, target)
 
 
 def describe(installation: Installation) -> Description:
