@@ -76,6 +76,11 @@ class Installation:
         return _is_locked(self.stopping_lock)
 
     @property
+    def files_only_dir(self) -> Path:
+        """For `space down`: a file for each sandbox whose processes could not be saved, which says why."""
+        return self.runtime_dir / "files-only"
+
+    @property
     def worker_socket(self) -> Path:
         return self.runtime_dir / "worker" / "socket"
 

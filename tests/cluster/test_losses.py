@@ -1,5 +1,6 @@
 """A host that restarts, leaves, or is cut off."""
 
+import os
 import time
 from contextlib import ExitStack
 
@@ -71,7 +72,12 @@ def test_a_host_that_is_cut_off_freezes_first_and_gets_back_only_what_has_not_mo
 def test_a_host_suspends_its_sandboxes_as_it_goes_down_and_is_unfit_with_other_settings(cluster):
     sandbox = cluster.create("far")
     counter = Counter(sandbox)
-    cluster.far.down()
+    holder = cluster.create("far")
+    holder.run("exec 3>/tmp/held; rm /tmp/held; sleep 1000 >/dev/null 2>&1 &").check()
+    loses_processes = not os.environ.get("SPACE_GVISOR_DIR")
+    said = cluster.far.down().stderr
+    assert (f"{holder.id}: the files were saved, and not the processes" in said) == loses_processes
+    assert sandbox.id not in said
     assert sandbox.info().state == "suspended"
     counter.assert_counts_on(sandbox)
     assert sandbox.info().node == "local"

@@ -300,7 +300,7 @@ class Actions:
             raise
         async with self._database.connection() as connection:
             await snapshots.mark_ready(connection, snapshot.id, held.sandbox, stored)
-        return snapshot.id, why and f"the files were saved, and not the processes: {why}"
+        return snapshot.id, why and lifecycle.files_only_warning(why)
 
     async def _connect(self, held: Claim, *, is_new: bool) -> None:
         """Gives a new machine its network. Without the gateway it has none, and gets it once that is back."""

@@ -11,7 +11,8 @@ from space.host import services
 from space.host.terminal import Terminal
 from space.installation import Installation
 from space.model.errors import Conflict, HostError, SpaceError
-from space.model.lifecycle import OperationKind
+from space.model.lifecycle import OperationKind, files_only_warning
+from space.model.text import printable
 from space.rpc.worker import WorkerClient
 from space.worker import reservations
 from space.worker.machine import RECORD_NAME
@@ -28,7 +29,12 @@ _ROUNDS = 2
 def suspend_all(installation: Installation, terminal: Terminal) -> None:
     """The caller holds the stopping lock, so that none is woken again."""
     if installation.is_joined:
-        _wait_drained(installation, terminal)
+        try:
+            _wait_drained(installation, terminal)
+        finally:
+            for note in sorted(installation.files_only_dir.glob("sbx_*")):
+                terminal.say(f"{note.name}: {files_only_warning(printable(note.read_text(), 2000))}")
+                note.unlink()
         return
     reservation = reservations.reserved(installation)
     machines = (

@@ -99,6 +99,10 @@ def check(kind: OperationKind, state: str, sandbox_id: str) -> None:
         )
 
 
+def files_only_warning(why: str) -> str:
+    return f"the files were saved, and not the processes: {why}"
+
+
 def refusal(message: str, reason: str, state: str, sandbox_id: str) -> Conflict:
     """It names the request that would make the sandbox run, if there is one."""
     action = "wake" if state in DORMANT else "start" if state == State.STOPPED else None

@@ -71,7 +71,7 @@ async def serve(settings: Settings) -> None:
     cache = Cache(settings, store, archive)
     sandboxes = Sandboxes(adopted, machines, runtimes, tasks, settings.guest_silence_s)
     disks = Disks(machines, launcher, pools, archive, store, template_files)
-    moves = Moves(sandboxes, pools, launcher, cache, archive, disks, installation.is_stopping)
+    moves = Moves(sandboxes, pools, launcher, cache, archive, disks, installation)
     spool, max_bytes = Spool(store, settings.disk_reserve_mib), settings.max_template_mib * MIB
     volumes = Volumes(sandboxes, machines, launcher, pools, disks, cache, archive, spool)
     backups = VolumeBackups(sandboxes, disks, cache, archive, spool)

@@ -2,10 +2,10 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
 from functools import partial
 
-from space.linux import hardware
+from space.installation import Installation
+from space.linux import files, hardware
 from space.model.errors import CapacityUnavailable, GuestError, HostError
 from space.model.ids import hostname_of
 from space.rpc.messages import DiskSource, MachineSpec, Saved, SnapshotId, StartPath, Stored, Turn
@@ -33,7 +33,7 @@ class Moves:
         cache: Cache,
         archive: Archive,
         disks: Disks,
-        is_stopping: Callable[[], bool],
+        installation: Installation,
     ) -> None:
         self._sandboxes = sandboxes
         self._pools = pools
@@ -42,7 +42,7 @@ class Moves:
         self._archive = archive
         self._disks = disks
         self._captures = asyncio.Semaphore(hardware.cores())
-        self._is_stopping = is_stopping
+        self._installation = installation
 
     async def start(self, turn: Turn, spec: MachineSpec) -> StartPath:
         async with self._sandboxes.in_turn(turn) as resident:
@@ -80,6 +80,7 @@ class Moves:
             async with self._captures, self._cache.adding(snapshot_id, needs_mib) as target:
                 why_only_files = await resident.capture(target)
                 snapshots.seal(target, spec)
+            self._note_for_shutdown(turn.sandbox_id, why_only_files)
             return why_only_files
 
     async def store(self, turn: Turn, snapshot_id: SnapshotId) -> Stored:
@@ -132,8 +133,16 @@ class Moves:
         if may_be_stored:
             await self._archive.delete_snapshot(snapshot_id)
 
+    def _note_for_shutdown(self, sandbox_id: str, why_only_files: str | None) -> None:
+        """A joined host has no database in which `space down` could read the operation's warning."""
+        if self._installation.is_joined and self._installation.is_stopping():
+            (note := self._installation.files_only_dir / sandbox_id).unlink(missing_ok=True)
+            if why_only_files:
+                note.parent.mkdir(exist_ok=True)
+                files.write_atomically(note, why_only_files.encode(errors="replace"), durable=False)
+
     def _require_open(self) -> None:
-        if self._is_stopping():
+        if self._installation.is_stopping():
             raise CapacityUnavailable("the server is being stopped")
 
     async def _restore(
