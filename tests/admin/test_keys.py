@@ -93,6 +93,24 @@ def test_revoking_a_key_ends_the_tokens_that_e2bs_routes_gave_it(server, tenant)
     assert tenant.http.delete(f"/volumes/{volume['volumeID']}").status_code == 204
 
 
+def test_revoking_a_key_ends_the_addresses_that_get_host_gave_it_and_no_other(server, tenant):
+    key = tenant.key("member")
+    box = Box(server, server.http_with(key["key"]))
+    sites.serve(tenant.client.connect(box.native_id))
+    domain = tenant.http.post(f"/sandboxes/{box.id}/connect", json={"timeout": 60}).json()["domain"]
+    hosts = [box.host(sites.HTTP_PORT), {"Host": f"{sites.HTTP_PORT}-{box.id}.{domain}"}]
+    assert [box.http.get("/", headers=host).status_code for host in hosts] == [200, 200]
+    with (
+        socket.create_connection(("127.0.0.1", httpx.URL(server.url).port)) as raw,
+        connect(f"ws://{hosts[0]['Host']}/socket", sock=raw) as chat,
+    ):
+        assert chat.recv(PATIENCE_S) == "hi"
+        assert tenant.http.delete(f"/v1/api-keys/{key['id']}").status_code == 200
+        with pytest.raises(ConnectionClosed):
+            chat.recv(PATIENCE_S)
+    assert [box.http.get("/", headers=host).status_code for host in hosts] == [403, 200]
+
+
 def test_a_request_that_began_before_its_keys_revocation_makes_no_key(server, tenant):
     key, body = tenant.key("admin"), b'{"name": "heir"}'
     head = f"Authorization: Bearer {key['key']}\r\nContent-Type: application/json\r\nExpect: 100-continue"

@@ -10,8 +10,7 @@ from websockets.sync.client import connect
 
 from space.api.e2b.addresses import Addresses
 from space.api.e2b.app import INSIDE, MANAGEMENT
-from space.api.e2b.public_ports import keys_of, with_key_in_location
-from space.control.egress.keyring import Keyring
+from space.api.e2b.public_ports import with_key_in_location
 from tests.harness import sites
 from tests.harness.e2b_box import Box
 from tests.harness.server import installed
@@ -21,6 +20,10 @@ from tests.harness.waiting import PATIENCE_S, eventually
 @pytest.fixture
 def box(server):
     return Box(server)
+
+
+def key_for_a_path(box):
+    return f"ppk_{box.id}{box.made['domain'].partition('.')[0]}"
 
 
 def every(routers, **values):
@@ -115,6 +118,8 @@ def test_ports_keep_credentials_from_the_guest_and_pages_from_the_apis_origin(se
         assert chat.recv(PATIENCE_S) == "hi"
 
     assert box.http.get("/", headers=box.host(999)).status_code == 403
+    assert box.http.get("/", headers=box.host("00999")).status_code == 403
+    assert box.http.get("/files?path=/etc/passwd", headers=box.host(49983)).status_code == 401
     assert box.http.post("/contexts", headers=box.host(49999)).status_code == 403
     assert box.http.post("/contexts", headers=box.host(49999) | box.headers).status_code == 502
 
@@ -137,7 +142,7 @@ def test_nothing_that_a_list_shows_opens_a_port(server, box):
 
 def test_under_a_wildcard_certificate_the_key_is_a_path_and_then_a_cookie(server, box):
     sites.serve(box.native)
-    [key, *_] = keys_of(Keyring.read(server.installation.keyring_file), box.native_id)
+    key = key_for_a_path(box)
     assert Addresses("https://sandboxes.test").domain({"headers": []}, key) == f"sandboxes.test/{key}"
 
     def get(path, **headers):
@@ -178,7 +183,7 @@ def test_only_a_redirect_to_the_same_origin_gets_the_key(location, expected):
 def test_a_guests_redirect_can_be_followed_with_the_key_in_the_path(server, box):
     box.native.run("mkdir -p /site/foo; echo -n found >/site/foo/index.html").check()
     box.native.start("/.space/bin/busybox httpd -f -p 8123 -h /site")
-    [key, *_] = keys_of(Keyring.read(server.installation.keyring_file), box.native_id)
+    key = key_for_a_path(box)
     host = {"Host": f"8123-{box.id}.localhost"}
     eventually(lambda: box.http.get(f"/{key}/foo/", headers=host).text == "found", "its server")
     assert box.http.get(f"/{key}/foo", headers=host).headers["location"] == f"/{key}/foo/"

@@ -59,7 +59,7 @@ async def _require_reach(connection: Connection, grant: Grant) -> None:
 
 
 async def note_signer(connection: Connection, sandbox_id: str, caller: tenants.Caller) -> None:
-    """A signed URL names neither its sandbox nor its key, so each pair that has an access token is kept."""
+    """Each pair is kept, since a signed URL names neither, and the address of a port names no API key."""
     await connection.execute(
         """
         INSERT INTO url_signers SELECT sandboxes.id, api_keys.id FROM sandboxes, api_keys

@@ -2,33 +2,47 @@
 
 The SDKs' `get_host` gives `PORT-ID.DOMAIN`, where the domain is whatever a create or a connect answered.
 So the key goes into the domain: as a label, or as a path where a wildcard certificate allows no more labels.
+Each API key gets another, which lasts no longer than it does.
 """
 
 import hmac
 from contextlib import suppress
 from urllib.parse import urljoin, urlsplit
+from uuid import UUID
 
 from starlette.requests import Request
 from starlette.responses import Response
 
 from space.api.e2b.addresses import Address, uuid_of
+from space.control import tokens
 from space.control.egress.keyring import Keyring
+from space.control.plane import ControlPlane
 from space.dataplane.ports import is_own_doing
 from space.dataplane.proxy import Headers
 from space.dataplane.screens import COOKIE
 from space.model.credentials import Credential
 
 
-def keys_of(keyring: Keyring, sandbox_id: str) -> list[str]:
+def keys_of(keyring: Keyring, sandbox_id: str, key_id: UUID) -> list[str]:
     """The current one first. Each ends in its signature, which is all that a label holds."""
-    signed = f"{Credential.PORTS_KEY}_{uuid_of(sandbox_id).hex}"
-    return [signed + signature for signature in keyring.signatures(signed)]
+    named = f"{Credential.PORTS_KEY}_{uuid_of(sandbox_id).hex}"
+    return [named + signature for signature in keyring.signatures(named + key_id.hex)]
 
 
-def is_shown(request: Request, address: Address, keys: list[str]) -> bool:
+async def issued_to(plane: ControlPlane, request: Request, address: Address, sandbox_id: str) -> UUID | None:
+    """The API key that got the key which the request shows, if that API key is still valid."""
     may_use_cookie = address.is_own_origin and (_is_navigation(request) or is_own_doing(request))
-    shown = address.key or (may_use_cookie and request.cookies.get(COOKIE)) or ""
-    return any(hmac.compare_digest(shown.encode(), key.encode()) for key in keys)
+    if not (shown := address.key or (may_use_cookie and request.cookies.get(COOKIE))):
+        return None
+    async with plane.database.connection() as connection:
+        holders = await tokens.signers(connection, sandbox_id)
+    keyring = plane.gateways.keyring()
+    for _, key_id in holders:
+        if any(
+            hmac.compare_digest(shown.encode(), key.encode()) for key in keys_of(keyring, sandbox_id, key_id)
+        ):
+            return key_id
+    return None
 
 
 def redirect(request: Request, address: Address, target: bytes) -> Response | None:

@@ -78,9 +78,8 @@ class Traffic:
         sandbox = await reachable(self._plane, find_id(Kind.SANDBOX, address.sandbox))
         # The interpreter runs whatever it is sent, so it is never public.
         is_public = Inward.of(sandbox).allow_public_traffic and address.port != INTERPRETER_PORT
-        if is_public and public_ports.is_shown(
-            request, address, public_ports.keys_of(self._plane.gateways.keyring(), sandbox.id)
-        ):
+        if is_public and (key_id := await public_ports.issued_to(self._plane, request, address, sandbox.id)):
+            revocation.tie(request, key_id)
             return sandbox
         for header, kind in _TOKEN_HEADERS.items():
             grant = await tokens.grant_of(self._plane, kind, request.headers.get(header))

@@ -41,8 +41,9 @@ async def opened(context: Context, sandbox: Sandbox) -> Json:
     async with context.plane.database.connection() as connection:
         await tokens.note_signer(connection, sandbox.id, context.caller)
     issue = partial(tokens.issue, context.plane, context.caller, subject=uuid_of(sandbox.id))
-    is_public = Inward.of(sandbox).allow_public_traffic
-    key = public_ports.keys_of(context.plane.gateways.keyring(), sandbox.id)[0] if is_public else None
+    key_id, key = context.caller.key_id, None
+    if key_id and Inward.of(sandbox).allow_public_traffic:
+        key = public_ports.keys_of(context.plane.gateways.keyring(), sandbox.id, key_id)[0]
     return _named(sandbox) | {
         "domain": context.request.app.state.addresses.domain(context.request.scope, key),
         "envdAccessToken": issue(Credential.ACCESS_TOKEN),
