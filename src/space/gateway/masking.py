@@ -7,6 +7,12 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterat
 
 _PRINTABLE = bytes(range(0x20, 0x7F))
 _STEP_BYTES = 256 * 1024
+_CHARSET = re.compile(rb"""charset\s*=[\s"']*([^\s"';,]+)""")
+# Those that write ASCII as itself. UTF-16, UTF-7 and EBCDIC do not.
+_LIKE_ASCII = re.compile(
+    rb"utf[-_]?8.*|(us-)?ascii|iso[-_]?8859.*|latin-?\d+|(windows|cp)-?(125\d|874|93[26]|949|950|31j)"
+    rb"|gb.*|big5.*|shift.jis|(x-)?sjis|euc.*|ks_c.*|koi8.*|tis-620|binary|none"
+)
 
 
 class Unmaskable(Exception):
@@ -106,6 +112,12 @@ def is_compressed(encodings: list[bytes]) -> bool:
     if named not in ([], [b"gzip"], [b"x-gzip"], [b"deflate"]):
         raise Unmaskable
     return bool(named)
+
+
+def require_plain_charset(content_types: list[bytes]) -> None:
+    """Many servers answer in whichever the request asks for."""
+    if not all(map(_LIKE_ASCII.fullmatch, _CHARSET.findall(b",".join(content_types).lower()))):
+        raise Unmaskable
 
 
 class _Inflater:

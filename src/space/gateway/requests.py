@@ -30,8 +30,10 @@ _REROUTING = frozenset(
 _OVERRIDING = frozenset(
     (b"x-http-method-override", b"x-http-method", b"x-method-override", b"x-original-url", b"x-rewrite-url")
 )
-# With these, a response could be compressed in a way that hides an echoed secret.
-_COMPRESSING = frozenset((b"accept-encoding", b"grpc-accept-encoding", b"sec-websocket-extensions"))
+# With these, a response could be encoded in a way that hides an echoed secret.
+_ENCODING = frozenset(
+    (b"accept-encoding", b"accept-charset", b"grpc-accept-encoding", b"sec-websocket-extensions")
+)
 
 
 @dataclass(frozen=True)
@@ -115,7 +117,7 @@ class Guard:
 
         dropped = _REROUTING
         if self._masked:
-            dropped = dropped | _COMPRESSING | _OVERRIDING | injected.keys()
+            dropped = dropped | _ENCODING | _OVERRIDING | injected.keys()
             injected[b"accept-encoding"] = b"identity"
         # Some servers read an underscore as a hyphen.
         kept = [
@@ -139,6 +141,9 @@ class Guard:
         try:
             if any(name.lower() == b"grpc-encoding" and value != b"identity" for name, value in headers):
                 raise masking.Unmaskable
+            masking.require_plain_charset(
+                [value for name, value in headers if name.lower() == b"content-type"]
+            )
             inflate = masking.is_compressed(
                 [value for name, value in headers if name.lower() == b"content-encoding"]
             )

@@ -1,13 +1,15 @@
 """Rules that bind a secret to the requests that may carry it."""
 
 import base64
+import html
 import json
+import math
 import re
 import unicodedata
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from functools import lru_cache
 from typing import Annotated, Literal
-from urllib.parse import quote, unquote
+from urllib.parse import quote, quote_plus, unquote
 
 from pydantic import BeforeValidator, Field, ValidationError, field_validator
 
@@ -37,6 +39,10 @@ CREDENTIAL_HEADERS = frozenset(
 _RESERVED_HEADERS = re.compile(
     r"connection|keep-alive|proxy-.*|te|trailer|transfer-encoding|upgrade|host|content-length|x-space-.*"
 )
+
+_ECHOING_METHODS = ("TRACE", "TRACK")
+# A shorter value may be a word, which in another case would turn up by chance.
+_MIN_CHARS_IN_ANY_CASE = 16
 
 Method = Annotated[
     Literal["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"],
@@ -76,6 +82,33 @@ def _is_plain_path(path: str) -> bool:
     return path.startswith("/") and not re.search(r"[%\\;]|//|/\.\.?([/?#]|$)|[^!-~]", path)
 
 
+def _in_base64(value: bytes) -> Iterator[str]:
+    """At each of the three offsets that the text before it can give: the characters that it alone decides."""
+    for offset in range(3):
+        start, end = math.ceil(offset * 8 / 6), (offset + len(value)) * 8 // 6
+        for encode in (base64.b64encode, base64.urlsafe_b64encode):
+            yield encode(bytes(offset) + value).decode()[start:end]
+
+
+def _escapes(text: str) -> set[str]:
+    """As it is, and as the usual libraries write it in JSON, a URL and HTML."""
+    if not re.search(r"[^\w.~-]", text):
+        return {text}
+    in_json, in_html = json.dumps(text)[1:-1], html.escape(text)
+    in_urls = {quote(text), quote(text, ""), quote_plus(text)}
+    return {
+        text,
+        in_json,
+        in_json.replace("/", "\\/"),
+        re.sub("[<>&]", lambda found: f"\\u{ord(found[0]):04x}", in_json),
+        *in_urls,
+        *(re.sub("%..", lambda found: found[0].lower(), each) for each in in_urls),
+        in_html,
+        in_html.replace("&#x27;", "&#39;"),
+        in_html.replace("&#x27;", "&#39;").replace("&quot;", "&#34;"),
+    }
+
+
 class Binding(Strict):
     header_name: str = Field(pattern=HEADER_NAME_PATTERN)
     credential_reference_id: str = Field(pattern=SECRET_NAME_PATTERN, description="The secret's name.")
@@ -92,17 +125,18 @@ class Binding(Strict):
         return self.format.replace("{}", secret).strip()
 
     def spellings(self, secret: str) -> set[str]:
-        """The forms in which a server is likely to echo it."""
+        """The forms in which a server is likely to echo it.
+
+        Never a part of it: a guest could then guess the rest a character at a time, by what is masked.
+        """
         if len(secret) < limits.MIN_SECRET_CHARS:  # A header's plain value, which turns up by chance.
             return set()
-        forms = {secret, self._basic(secret)} if self.basic_user is not None else {secret}
-        escaped = {json.dumps(form)[1:-1] for form in forms}
-        return (
-            forms
-            | escaped
-            | {form.replace("/", "\\/") for form in escaped}
-            | {quote(form, "") for form in forms}
-        )
+        forms = {secret, *_in_base64(secret.encode())}
+        if self.basic_user is not None:
+            forms.add(self._basic(secret))
+        if len(secret) >= _MIN_CHARS_IN_ANY_CASE:  # A format can put it where a server folds the case.
+            forms |= {secret.lower(), secret.upper()}
+        return {escaped for form in forms for escaped in _escapes(form)}
 
     def _basic(self, secret: str) -> str:
         return base64.b64encode(f"{self.basic_user}:{secret}".encode()).decode()
@@ -164,10 +198,9 @@ class CredentialRule(Strict):
         return (self.destination.exact_host, self.destination.port) == (host, port)
 
     def applies_to(self, method: str, target: str) -> bool:
-        # TRACE exists to echo the request.
         is_listed = (
             method in self.supported_http_methods
             if self.supported_http_methods
-            else method.upper() != "TRACE"
+            else method.upper() not in _ECHOING_METHODS
         )
         return is_listed and self.destination.has_path(target)
