@@ -16,6 +16,7 @@ from space.model.errors import HostError
 _CONTROLLERS = ("memory", "cpu", "pids")
 _CPU_PERIOD_US = 100_000
 _EMPTY_WITHIN_S = 30
+_MIN_THROTTLED_BYTES = 128 * 2**20
 
 
 @dataclass(frozen=True)
@@ -138,10 +139,7 @@ class Cgroup:
     def stall_at(self, memory_bytes: int) -> bool:
         """A limit on memory at which the members wait and are not killed. False if they hold more already."""
         if self.is_v2:
-            # Past `high`, the kernel slows whoever allocates, almost to a stop within a tenth more.
-            self._limit_memory(memory_bytes + memory_bytes // 10)
-            self._write("memory.high", memory_bytes)
-            return True
+            return self._throttle_at(memory_bytes)
         self._write("memory.oom_control", 1)
         try:
             self._limit_memory(memory_bytes)
@@ -203,6 +201,21 @@ class Cgroup:
                 raise HostError(f"the processes of cgroup {self.name} did not end within {_EMPTY_WITHIN_S} s")
             self.kill()
             time.sleep(0.005)
+
+    def _throttle_at(self, memory_bytes: int) -> bool:
+        """v2 cannot stop a member at a limit. It slows one past `memory.high`, and kills at `memory.max`."""
+        # For each 256 KiB, a thread sleeps 64 s times the square of the fraction by which the group is over,
+        # and at most 2 s (mm/memcontrol.c). So one thread needs over 100 s to cross this gap.
+        gap_bytes = max(memory_bytes // 10, _MIN_THROTTLED_BYTES)
+        if memory_bytes < (before := self.stall_limit_bytes()):
+            # A `memory.max` below the usage kills, where this only reclaims and keeps the usage from rising.
+            self._write("memory.high", memory_bytes)
+            if self.used_bytes() > memory_bytes + gap_bytes // 2:
+                self._write("memory.high", before)
+                return False
+        self._limit_memory(memory_bytes + gap_bytes)
+        self._write("memory.high", memory_bytes)
+        return True
 
     def _limit_memory(self, memory_bytes: int) -> None:
         if self.is_v2:

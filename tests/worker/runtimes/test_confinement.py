@@ -35,8 +35,7 @@ def base_of(server, sandbox):
 
 def memory_limit_mib(server, sandbox):
     _, cgroup = server.machine(sandbox)
-    name = "memory.max" if cgroup.is_v2 else "memory.limit_in_bytes"
-    return int((cgroup.paths["memory"] / name).read_text()) / 2**20
+    return (cgroup.stall_limit_bytes() or int((cgroup.paths["memory"] / "memory.max").read_text())) / 2**20
 
 
 def regular_files(root):
