@@ -21,10 +21,22 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        emulated_host.OPTION,
+        action="store_true",
+        help="run the chosen tests on gVisor in an emulated host with Debian's kernel and cgroup v2",
+    )
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_cmdline_main(config):
+    arguments = [each for each in config.invocation_params.args if each != emulated_host.OPTION]
+    if config.getoption(emulated_host.OPTION):
+        emulated_host.set_up("gvisor")
+        return emulated_host.run_tests(["-n0", *arguments], "gvisor")
     if config.option.markexpr == "firecracker" and emulated_host.is_needed():
-        return emulated_host.run_tests(config.invocation_params.args)
+        return emulated_host.run_tests(arguments, "firecracker")
     return None
 
 

@@ -1,6 +1,6 @@
 """A host with working KVM and cgroup v2, for machines that have neither: QEMU emulates AMD's SVM.
 
-It sees this machine's files, read-only, and has no network. It shows how Firecracker behaves, not how fast.
+It sees this machine's files, read-only, and has no network. It shows how a runtime behaves, not how fast.
 """
 
 import compileall
@@ -21,9 +21,11 @@ from space.worker.runtimes.qemu import board
 from tests.harness import s3
 from tests.harness.server import Server
 
+OPTION = "--emulated-host"
 _INSIDE = "SPACE_TESTS_EMULATED"
 _MODULES = (
     *("virtio_pci", "virtio_blk", "9pnet_virtio", "9p", "overlay", "crc32c_generic", "btrfs"),
+    *("loop", "ext4"),
     *(
         "kvm_amd",
         "tun",
@@ -80,14 +82,18 @@ def is_needed():
     """Whether there is a Firecracker to test, and it cannot run here."""
     if is_inside() or not os.environ.get("SPACE_FIRECRACKER_DIR") or hardware.architecture() != "x86_64":
         return False
+    return "firecracker" in set_up("firecracker,qemu").unavailable
+
+
+def set_up(runtimes):
+    """The catalog. This also builds all that the emulated host will need, since that cannot download."""
     with tempfile.TemporaryDirectory() as scratch:
-        server = Server(Path(scratch), runtimes="firecracker,qemu")
-        # Also builds all that the emulated host will need, since that cannot download.
+        server = Server(Path(scratch), runtimes=runtimes)
         subprocess.run([sys.executable, "-m", "space", "setup", "--yes"], env=server.env, check=True)
-        return "firecracker" in read_catalog(server.installation).unavailable
+        return read_catalog(server.installation)
 
 
-def run_tests(arguments):
+def run_tests(arguments, runtime):
     """pytest's exit code."""
     with tempfile.TemporaryDirectory(dir="/var/tmp") as scratch:
         debian = Server(Path(scratch)).workshop().debian
@@ -99,7 +105,7 @@ def run_tests(arguments):
         s3.program()
         # Or each of its services would compile what it imports.
         compileall.compile_dir(Path(space.__file__).parent, quiet=1)
-        _prepare(Path(scratch), linux, arguments)
+        _prepare(Path(scratch), linux, arguments, runtime)
         with subprocess.Popen(
             _command(qemu), cwd=scratch, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE
         ) as host:
@@ -125,9 +131,9 @@ def _test_files(arguments):
     return sorted(set(re.findall(r"(?m)^(tests/\S+?\.py)::", listed.stdout)))
 
 
-def _prepare(scratch, linux, arguments):
+def _prepare(scratch, linux, arguments, runtime):
     env = {name: value for name, value in os.environ.items() if name.startswith("SPACE_") or name == "PATH"}
-    env = {"SPACE_RUNTIMES": "firecracker", "SPACE_KVM_PROBE_S": "300", "SPACE_GUEST_SILENCE_S": "60", **env}
+    env = {"SPACE_RUNTIMES": runtime, "SPACE_KVM_PROBE_S": "300", "SPACE_GUEST_SILENCE_S": "60", **env}
     variables = [f"{name}={value}" for name, value in (env | {_INSIDE: "1", "TMPDIR": "/var/tmp"}).items()]
     pytest = [
         "env",
