@@ -51,10 +51,12 @@ def test_a_stalled_reader_holds_up_only_its_own_command(server, sandbox):
     assert (len(result.stdout_bytes), result.truncated) == (40_000_000, False)
 
 
-def test_a_stalled_reader_holds_up_no_other_reader(server, sandbox):
-    command = new_command(server, sandbox, "head -c 40000000 /dev/zero")
-    with attach(server, command), attach(server, command) as quick:
-        assert list(events(quick))[-2]["exit_code"] == 0
+def test_a_stalled_reader_holds_up_no_other_reader_and_loses_nothing(server, sandbox):
+    command = new_command(server, sandbox, "head -c 80000000 /dev/zero")
+    with attach(server, command) as stalled, attach(server, command) as quick:
+        for reader in (quick, stalled):
+            *_, ending, _ = events(reader)
+            assert (ending["exit_code"], ending["output_truncated"]) == (0, False)
 
 
 def test_readers_that_vanish_free_the_command_and_leave_nothing_open(server, sandbox):

@@ -32,7 +32,7 @@ def commands(monkeypatch):
 
     monkeypatch.setattr(processes.Process, "run", run)
     owner = SimpleNamespace(create_task=lambda work: tasks.append(asyncio.ensure_future(work)))
-    known = processes.Processes(owner, mock.Mock(), Outputs(1024), None)
+    known = processes.Processes(owner, mock.Mock(), Outputs(1024), None, None)
     return SimpleNamespace(start=lambda process_id: known.start(process_id, {}), find=known.find, end=end)
 
 

@@ -5,7 +5,7 @@ from unittest import mock
 from hypothesis import given
 from hypothesis import strategies as st
 
-from space.guest import output, spool
+from space.guest import spool
 from space.guest.output import MAX_UNREAD_BYTES, Gap, Log, Outputs
 from space.guest.protocol import Kind
 from space.guest.spool import Event, Spools
@@ -111,16 +111,33 @@ def test_a_reader_gets_each_event_after_its_own_or_a_gap_for_just_those_that_had
         assert (outputs.used_bytes, spools.used_bytes, list(Path(directory).iterdir())) == (0, 0, [])
 
 
-def test_past_its_start_output_goes_to_disk_only_once_its_reader_has_left(tmp_path, monkeypatch):
-    monkeypatch.setattr(output, "KEPT_START_BYTES", 1)
-    log = Log(Outputs(1, Spools(tmp_path)))
-    with log.reading(0) as reader:
-        for data in (b"start", b"read", b"on its way"):
-            log.append(Kind.STDOUT, data)
-            log.take(reader)
-    log.append(Kind.STDOUT, b"unread")
-    with log.reading(0) as reader:
-        assert [event[-1] for event in rest(log, reader)] == [b"start", 2, b"on its way", b"unread"]
+def test_a_stalled_reader_gets_all_that_a_quick_one_has_passed(tmp_path):
+    log = Log(Outputs(BUDGET, Spools(tmp_path)))
+    with log.reading(0) as stalled, log.reading(0) as quick:
+        for _ in range(1000):
+            log.append(Kind.STDOUT, bytes(65_536))
+            log.take(quick)
+        assert [type(event) for event in rest(log, stalled)] == [Event] * 1000
+
+
+def test_output_that_was_read_to_its_end_makes_room_for_output_that_was_not(tmp_path, monkeypatch):
+    monkeypatch.setattr(spool, "MAX_SANDBOX_BYTES", 3500)
+    outputs = Outputs(1, Spools(tmp_path))
+
+    def ended(*, is_read):
+        (log := Log(outputs)).append(Kind.STDOUT, bytes(1000))
+        log.close()
+        if is_read:
+            assert is_kept(log)
+        return log
+
+    def is_kept(log):
+        with log.reading(0) as reader:
+            return [type(event) for event in rest(log, reader)] == [Event]
+
+    logs = [ended(is_read=is_read) for is_read in (False, True, True, False)]
+    assert [is_kept(log) for log in logs] == [True, False, True, True]
+    assert outputs.spools.used_bytes == sum(path.stat().st_size for path in tmp_path.iterdir())
 
 
 def test_past_its_limit_or_with_its_file_gone_a_command_has_a_gap(tmp_path, monkeypatch):

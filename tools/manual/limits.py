@@ -2,7 +2,7 @@
 
 import re
 
-from space.guest import errands, processes, protocol, spool, watch
+from space.guest import background, errands, processes, protocol, spool, watch
 from space.model import limits, tenancy
 from tools.manual import source
 from tools.manual.markdown import blocks, table
@@ -18,6 +18,8 @@ _IN_A_GUEST = {
         processes.MAX_EXITED
     ),
     "GiB of one command's output that are kept on disk.": spool.MAX_COMMAND_BYTES // 1024**3,
+    "GiB of one command's background log.": spool.MAX_COMMAND_BYTES // 1024**3,
+    "Background logs that are kept once their writers have ended.": background.MAX_ENDED,
     "GiB of all commands' output, which also takes at most half of the free disk.": (
         spool.MAX_SANDBOX_BYTES // 1024**3
     ),

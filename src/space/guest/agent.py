@@ -10,6 +10,7 @@ from contextlib import suppress
 
 from space.guest import errands, profile, protocol, spool, trust, tunnels
 from space.guest.activity import Activity
+from space.guest.background import BackgroundLogs
 from space.guest.collectors import Collectors
 from space.guest.hostname import set_hostname
 from space.guest.kernels.gvisor import Gvisor
@@ -34,10 +35,11 @@ Conversation = Callable[[Message, asyncio.StreamReader, asyncio.StreamWriter], A
 class Agent:
     def __init__(self, tasks: asyncio.TaskGroup) -> None:
         budget_bytes = min(memory_bytes("MemTotal") // 12, _MAX_OUTPUT_BUDGET_BYTES)
-        self._outputs = Outputs(budget_bytes, spool.Spools())
+        self._outputs = Outputs(budget_bytes, spools := spool.Spools())
         has_cgroup_v2 = (CGROUPS / "cgroup.controllers").exists()
         self._kernel: Kernel = Linux(self._outputs.budget_bytes) if has_cgroup_v2 else Gvisor(tasks)
-        self._processes = Processes(tasks, self._kernel, self._outputs, spawner := Spawner())
+        spawner = Spawner()
+        self._processes = Processes(tasks, self._kernel, self._outputs, BackgroundLogs(spools), spawner)
         self._work = Activity(self._kernel.is_vacant)
         self._errands = errands.Errands(self._kernel, spawner)
         self._resumable = ResumableCalls(self._errands)

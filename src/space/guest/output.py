@@ -1,8 +1,8 @@
 """Each process's output, numbered and kept for replay.
 
 The fastest reader sets a process's pace and loses nothing. Whatever that reader has passed may leave memory
-to stay within the budget, so a stalled reader holds up no other. It goes to the disk if it is of the start,
-or if the process has ever been left without a reader. Where it is in neither place, a reader finds a gap.
+to stay within the budget, so a stalled reader holds up no other. It goes to the disk, up to the limits of
+`space.guest.spool`. Where it is in neither place, a reader finds a gap.
 """
 
 import asyncio
@@ -20,8 +20,6 @@ BURST_BYTES = 512 * 1024
 """A flood is read and sent this much at a time, since system calls are most of its cost."""
 MAX_BURSTING = 2
 """Pipes that are read so, since their buffers lie outside the budget. The others go a chunk at a time."""
-KEPT_START_BYTES = 32 * 1024 * 1024
-"""More than can be on its way to a client that starts a command and then hangs up."""
 # In a smaller budget, bursts on their way to a reader would leave too little to replay to it.
 _LEAST_BUDGET_FOR_BURSTS_BYTES = 16 * 1024 * 1024
 # What a chunk costs beyond its data, or a million one-byte writes would look small.
@@ -88,7 +86,6 @@ class Log:
         self.outputs = outputs
         self._chunks: deque[Chunk] = deque()
         self._spool = Spool(outputs.spools) if outputs.spools else None
-        self._was_unattended = False
         self._dropped = 0
         self._last_dropped_id = 0
         self._total_cost = 0
@@ -114,9 +111,8 @@ class Log:
         """Frees the oldest chunks, but none that the fastest reader has yet to see."""
         while wanted_bytes > 0 and self._dropped < (lead := self._lead):
             start, id_before, events, freed_bytes = self._dropped, self._last_dropped_id, [], 0
-            is_kept = self._was_unattended or self._chunks[0].cost_before < KEPT_START_BYTES
             # A write for each small chunk would be dear.
-            while self._dropped < lead and freed_bytes < (BLOCK_BYTES if self._spool and is_kept else 1):
+            while self._dropped < lead and freed_bytes < (BLOCK_BYTES if self._spool else 1):
                 events.append(self._chunks.popleft().event)
                 self._dropped += 1
                 freed_bytes += len(events[-1].data) + _CHUNK_OVERHEAD_BYTES
@@ -124,7 +120,7 @@ class Log:
             wanted_bytes -= freed_bytes
             self.kept_bytes -= freed_bytes
             self.outputs.refund(self, freed_bytes)
-            if self._spool and is_kept:
+            if self._spool:
                 self._spool.add(start, id_before, events)
 
     def forget(self) -> None:
@@ -224,7 +220,8 @@ class Log:
     def _remove(self, reader: Reader) -> None:
         self._readers.remove(reader)
         self.was_read |= self.is_closed and reader.position == self._end
-        self._was_unattended |= not (self._readers or self.was_read)
+        if self.was_read and self._spool:
+            self._spool.mark_read()
         self._notify()
 
     def _notify(self) -> None:

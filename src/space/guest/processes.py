@@ -9,6 +9,7 @@ import time
 from collections import deque
 from contextlib import suppress
 
+from space.guest.background import BackgroundLog, BackgroundLogs
 from space.guest.input import Input
 from space.guest.kernels.interface import Group, Kernel
 from space.guest.output import BURST_BYTES, MAX_BURSTING, Log, Outputs
@@ -32,6 +33,7 @@ class Process:
         self.log = log
         self.exit: Message | None = None
         self.ended_at = 0.0
+        self.uid = 0
         self.is_service = bool(command.get("is_service"))
         self._command = command
         self._group = group
@@ -89,6 +91,7 @@ class Process:
             self._started.set_exception(refusal)
             self._group.release()
             return []
+        self.uid = child.uid
         self._listing = {
             "pid": child.pid,
             "command": _cut(command["argv"]),
@@ -184,10 +187,18 @@ class Process:
 
 
 class Processes:
-    def __init__(self, tasks: asyncio.TaskGroup, kernel: Kernel, outputs: Outputs, spawner: Spawner) -> None:
+    def __init__(
+        self,
+        tasks: asyncio.TaskGroup,
+        kernel: Kernel,
+        outputs: Outputs,
+        background: BackgroundLogs,
+        spawner: Spawner,
+    ) -> None:
         self._tasks = tasks
         self._kernel = kernel
         self._outputs = outputs
+        self._background = background
         self._spawner = spawner
         self._known: dict[str, Process] = {}
         self._exited: deque[Process] = deque()
@@ -220,8 +231,8 @@ class Processes:
         return time.monotonic() - self._exited[-1].ended_at if self._exited else None
 
     async def _run(self, process: Process) -> None:
-        for fd in await process.run(self._spawner):
-            self._tasks.create_task(_discard(fd))
+        if pipes := await process.run(self._spawner):
+            self._tasks.create_task(_keep(pipes, BackgroundLog(self._background, process.id, process.uid)))
         process.ended_at = time.monotonic()
         self._exited.append(process)
         # One that nobody has read to its end stays, however old, until there are no others to forget.
@@ -237,14 +248,20 @@ class Processes:
         self._known.pop(process.id).forget()
 
 
-async def _discard(fd: int) -> None:
-    """Closing the pipe would end a background process with SIGPIPE at its next write."""
+async def _keep(pipes: list[int], log: BackgroundLog) -> None:
+    await asyncio.gather(*(_copy(fd, log) for fd in pipes))
+    log.close()
+
+
+async def _copy(fd: int, log: BackgroundLog) -> None:
+    """Even past the log's limit: closing the pipe would end a background process with SIGPIPE."""
     while True:
         await wait_readable(fd)
         with suppress(BlockingIOError):
-            if not _read(fd):
+            if not (data := _read(fd)):
                 os.close(fd)
                 return
+            log.append(data)
         await asyncio.sleep(0.01)  # The agent outranks the workload, so it must not spin for it.
 
 

@@ -31,6 +31,7 @@ class Child(NamedTuple):
     """None on a terminal, which has one stream."""
     cwd: str
     user: str
+    uid: int
     exit_status: "asyncio.Future[int]"
 
 
@@ -88,7 +89,7 @@ class Spawner:
         if report and (problem := await _read_report(*report)):
             _close(*filter(None, ours))
             raise Refusal("invalid_request", f"cannot enter the directory {cwd!r}: {problem}", field="cwd")
-        return Child(pid, *ours, cwd, account.name, exit_status)
+        return Child(pid, *ours, cwd, account.name, account.uid, exit_status)
 
     def expect_exit(self, pid: int, on_exit: Callable[[], None]) -> "asyncio.Future[int]":
         """For a child that was forked elsewhere. `on_exit` is called even if the wait is cancelled."""

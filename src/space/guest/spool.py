@@ -7,7 +7,8 @@ gVisor cannot save a process that holds a removed file.
 import os
 import struct
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
@@ -19,6 +20,9 @@ from space.guest.protocol import Kind
 MAX_COMMAND_BYTES = 1024**3
 MAX_SANDBOX_BYTES = 4 * 1024**3
 BLOCK_BYTES = 256 * 1024
+
+BACKGROUND = Path("/.space/background")
+"""Where `space.guest.background` shows its files. The system image has the empty directory."""
 
 _PLACE = Path("/dev/.space/output")
 _RECORD = struct.Struct(">QBI")
@@ -46,20 +50,28 @@ class Spools:
 
     def __init__(self, directory: Path | None = None) -> None:
         self.used_bytes = 0
+        self.read: dict[Spool, None] = {}
+        """Of commands that were read to their end. They are the first to make room, the oldest first."""
+        self.ended: deque[Callable[[], None]] = deque()
+        """What removes each background log that has no writer left. They are the next."""
         self._directory = directory
         self._numbers = count()
 
     def new_path(self) -> Path:
-        if not self._directory:
-            _PLACE.mkdir(parents=True, exist_ok=True)
-            if _PLACE not in mounts.points():
-                with _hidden_directory() as hidden:
-                    hidden.mkdir(mode=0o700, exist_ok=True)
-                    mounts.bind(hidden, _PLACE)
-            self._directory = _PLACE
+        self._directory = self._directory or mounted(_PLACE, 0o700)
         return self._directory / str(next(self._numbers))
 
-    def has_room(self, path: Path, size: int) -> bool:
+    def make_room(self, path: Path, size: int) -> bool:
+        while not self._has_room(path, size):
+            if self.read:
+                next(iter(self.read)).remove()
+            elif self.ended:
+                self.ended.popleft()()
+            else:
+                return False
+        return True
+
+    def _has_room(self, path: Path, size: int) -> bool:
         disk = os.statvfs(path.parent)
         return self.used_bytes + size <= min(MAX_SANDBOX_BYTES, disk.f_bavail * disk.f_frsize - size)
 
@@ -72,6 +84,12 @@ class Spool:
         self._path: Path | None = None
         self._blocks: list[Block] = []
         self._size = 0
+        self._was_read = False
+
+    def mark_read(self) -> None:
+        self._was_read = True
+        if self._size:
+            self._spools.read[self] = None
 
     def add(self, start: int, id_before: int, events: list[Event]) -> None:
         size = sum(_RECORD.size + len(event.data) for event in events)
@@ -79,7 +97,7 @@ class Spool:
             return
         with suppress(OSError):
             self._path = self._path or self._spools.new_path()
-            if self._spools.has_room(self._path, size):
+            if self._spools.make_room(self._path, size):
                 self._write(self._path, events)
                 self._note(
                     Block(start, start + len(events), id_before, events[-1].event_id, self._size, size)
@@ -111,6 +129,7 @@ class Spool:
             if self._path:
                 self._path.unlink()
         self._spools.used_bytes -= self._size
+        self._spools.read.pop(self, None)
         self._blocks, self._size = [], 0
 
     def _block(self, index: int) -> Block | None:
@@ -125,6 +144,8 @@ class Spool:
     def _note(self, block: Block) -> None:
         self._size += block.size
         self._spools.used_bytes += block.size
+        if self._was_read:
+            self._spools.read[self] = None
         # Small ones are joined, or their list could outgrow the memory that they were to free.
         if self._blocks and (last := self._blocks[-1]).end == block.start and last.size < BLOCK_BYTES // 2:
             self._blocks[-1] = last._replace(
@@ -134,11 +155,23 @@ class Spool:
             self._blocks.append(block)
 
 
+def mounted(place: Path, mode: int) -> Path:
+    """`place`, which from now on shows the hidden directory of its name."""
+    place.mkdir(parents=True, exist_ok=True)
+    if place not in mounts.points():
+        with _hidden_directory() as hidden:
+            (hidden / place.name).mkdir(mode, exist_ok=True)
+            mounts.bind(hidden / place.name, place)
+    return place
+
+
 def remove_leftovers() -> None:
     """Of an earlier agent on this disk."""
     with suppress(OSError), _hidden_directory() as hidden:
-        for path in hidden.iterdir():
-            path.unlink()
+        for place in (_PLACE, BACKGROUND):
+            with suppress(OSError):
+                for path in (hidden / place.name).iterdir():
+                    path.unlink()
 
 
 @contextmanager
@@ -147,7 +180,7 @@ def _hidden_directory() -> Iterator[Path]:
     (bare_root := _PLACE.with_name("bare")).mkdir(parents=True, exist_ok=True)
     mounts.bind(Path("/"), bare_root)
     try:
-        yield bare_root / ".space/output"
+        yield bare_root / ".space"
     finally:
         mounts.unmount(bare_root)
         bare_root.rmdir()

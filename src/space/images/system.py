@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 import space.guest
+from space.guest.spool import BACKGROUND
 from space.images.ext4 import make_ext4
 from space.images.kernel import SCRIPTS
 from space.images.programs import copy_out, libraries
@@ -43,6 +44,7 @@ def build_system(packages: Path, root: Path) -> None:
     (standard / "space/__init__.py").touch()
     shutil.copyfile(SCRIPTS / "init.sh", root / "init")
     shutil.copyfile(SCRIPTS / "overlay.sh", root / "overlay")
+    (root / BACKGROUND.name).mkdir()
 
     copy_out(packages, "/usr/bin/busybox", root / "bin/busybox")
     shutil.copyfile(SCRIPTS / "sudo.sh", root / "bin/sudo")

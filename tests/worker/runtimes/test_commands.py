@@ -42,10 +42,21 @@ def test_a_background_process_outlives_its_command(sandbox):
     assert sandbox.run(["cat", f"/proc/{pid}/cmdline"]).stdout == "sleep\x003600\x00"
 
 
-def test_a_background_process_may_go_on_writing(sandbox):
-    sandbox.run("(until [ -e /tmp/write ]; do sleep 0.1; done; seq 50000 && touch /tmp/wrote) &")
+def test_what_a_background_process_prints_later_is_in_its_commands_log(sandbox):
+    later = "until [ -e /tmp/write ]; do sleep 0.1; done; seq 50000; echo oops >&2"
+    process = sandbox.start(f"echo early; ({later}) &", user="user")
+    assert process.wait().stdout == "early\n"
     sandbox.run("touch /tmp/write")
-    eventually(lambda: sandbox.run("test -e /tmp/wrote").exit_code == 0, "the background writer")
+    path, numbers = f"/.space/background/{process.id}.log", "".join(f"{n}\n" for n in range(1, 50_001))
+
+    def log():
+        return sandbox.run(["cat", path], user="user").stdout
+
+    eventually(lambda: len(log()) == len(numbers + "oops\n"), "the background writer")
+    assert sandbox.files.read_text(path).replace("oops\n", "") == numbers
+    assert "Permission denied" in sandbox.run(["cat", path], user="nobody").stderr
+    again = sandbox.process(process.id).wait()
+    assert (again.stdout, again.stderr, again.truncated) == ("early\n", "", False)
 
 
 def test_cat_sees_the_end_of_its_input(sandbox):
