@@ -68,6 +68,8 @@ def test_a_saved_template_has_the_files_and_nothing_else_of_its_sandbox(server, 
     server.client.volumes.create("data", size_mib=16)
     with server.client.create("tiny", env={"TOKEN": "hunter2"}, volumes={"/data": "data"}) as sandbox:
         sandbox.run("echo kept >/file; touch /data/volume /dev/shm/memory").check()
+        sandbox.run("(until [ -e /go ]; do sleep 0.1; done; echo $TOKEN) &").check()
+        sandbox.run("touch /go; until cat /.space/background/*; do sleep 0.1; done", timeout=60).check()
         digest = server.cli("template", "save", "saved", sandbox.id).stdout.strip()
     assert run("cat /file; ls /data /dev/shm; echo $TOKEN", "saved") == "kept\n/data:\n\n/dev/shm:\n\n"
     rootfs = (server.installation.templates_dir / digest[7:] / "rootfs.tar").read_bytes()

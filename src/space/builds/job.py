@@ -80,7 +80,8 @@ class Job:
                 base = await site.root(sandbox.template_digest)
                 site.log.say("Exporting the files")
                 with site.plane.activity.streaming(sandbox.id):
-                    return base.with_files_of(await site.export(sandbox.id))
+                    made = await site.workbench.export_clone(site.caller.organization_id, sandbox.id)
+                    return base.with_files_of(await site.keep(made))
 
     async def _find(self, name: str) -> Root:
         """A template of that name, or else an image. A stock template goes only by `space/NAME`."""

@@ -44,6 +44,10 @@ class Workbench:
         node = await self._fleet.node_of(sandbox_id)
         return await self._shared(node, owner, await node.worker.export(owner, sandbox_id, directory))
 
+    async def export_clone(self, owner: UUID, sandbox_id: str) -> Made:
+        node = await self._fleet.node_of(sandbox_id)
+        return await self._shared(node, owner, await node.worker.export_clone(owner, sandbox_id))
+
     async def configure(self, owner: UUID, template: str, manifest: Manifest) -> Made:
         node = self._ranked(template)[0]
         return await self._shared(

@@ -246,6 +246,10 @@ class WorkerCalls(ABC):
     async def export(self, owner: UUID, sandbox_id: str, directory: str) -> Made:
         return await self._make("export", owner=owner, sandbox_id=sandbox_id, directory=directory)
 
+    async def export_clone(self, owner: UUID, sandbox_id: str) -> Made:
+        """The files of a sandbox that is in use, as they are at one moment. It is paused for that moment."""
+        return await self._make("export_clone", owner=owner, sandbox_id=sandbox_id)
+
     async def configure(self, template: str, manifest: Manifest, keys: ObjectKeys) -> Made:
         """A template with that one's files, and the rest of this manifest."""
         return await self._make("configure", template=template, manifest=manifest, keys=keys)

@@ -76,7 +76,9 @@ async def serve(settings: Settings) -> None:
     volumes = Volumes(sandboxes, machines, launcher, pools, disks, cache, archive, spool)
     backups = VolumeBackups(sandboxes, disks, cache, archive, spool)
     blobs = Blobs(spool, max_bytes)
-    bench = Workbench(templates, template_files, base_snapshots, sandboxes, archive, blobs, spool, max_bytes)
+    bench = Workbench(
+        templates, template_files, base_snapshots, sandboxes, disks, archive, blobs, spool, max_bytes
+    )
     standing = Standing(capacity, fence, sandboxes, pools, installation.is_stopping)
     service = Service(
         catalog,

@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from space.linux import files
 from space.linux.processes import ProcessId
 from space.model.errors import Conflict, GuestError, ServiceUnavailable, SpaceError
 from space.model.ids import hostname_of
@@ -30,7 +31,7 @@ logger = logging.getLogger(__name__)
 
 
 class Resident:
-    """The caller of `settle`, `pause`, `resume` and `capture` holds the sandbox's turn."""
+    """The caller of `settle`, `pause`, `resume`, `capture` and `clone_disk` holds the sandbox's turn."""
 
     def __init__(
         self,
@@ -159,6 +160,24 @@ class Resident:
             return await self._runtime.capture(machine.slot, self.record.spec, machine.origin, target)
         finally:
             self._is_capturing = False
+
+    async def clone_disk(self, directory: Path) -> Path:
+        """A copy that has the files of one moment, synced or not. It pauses the machine for that."""
+        if why := self.record.paused_because:
+            raise Conflict(f"the sandbox is paused: {why}")
+        if not (disk := self.machine.disk):
+            raise not_running("it has no disk")
+        was_paused = self.record.motion is Motion.PAUSED
+        try:
+            await self.pause()
+            if not self.record.is_frozen:
+                raise GuestError("the sandbox's agent did not answer, so its files could not be synced")
+            await self.sync_disk()
+            await asyncio.to_thread(files.clone, disk, directory / disk.name)
+        finally:
+            if not was_paused:
+                await self.resume()
+        return directory / disk.name
 
     async def sync_disk(self) -> None:
         if not self.record.ended:

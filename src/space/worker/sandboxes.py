@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
+from pathlib import Path
 from weakref import WeakValueDictionary
 
 from space.model.errors import Conflict, GuestError, SpaceError
@@ -15,6 +16,7 @@ from space.worker.environments import Runtimes
 from space.worker.machine import Machine
 from space.worker.machines import Machines
 from space.worker.resident import Resident, not_running
+from space.worker.writeback import Writeback
 
 _REMEMBERED_GENERATIONS = 10_000
 
@@ -30,6 +32,7 @@ class Sandboxes:
         self._runtimes = runtimes
         self._tasks = tasks
         self._silence_s = silence_s
+        self._writeback = Writeback()
         self._by_id: dict[str, Resident] = {}
         self._generations: dict[str, int] = {}
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
@@ -104,6 +107,12 @@ class Sandboxes:
             resident.machine.save_record()
         await resident.machine.wait_ended()
 
+    async def clone_disk(self, sandbox_id: str, directory: Path) -> Path:
+        """Between two operations. If the worker dies meanwhile, the observer ends the pause."""
+        async with self._lock(sandbox_id):
+            self._machines.fence.require_open()
+            return await self.get(sandbox_id).clone_disk(directory)
+
     async def remove(self, turn: Turn) -> None:
         async with self.in_turn(turn) as resident:
             if resident:
@@ -154,6 +163,7 @@ class Sandboxes:
         self._by_id[sandbox_id] = resident
         self._tasks.start(self._settle(resident, tracing.carrier()), f"settling {sandbox_id}")
         self._tasks.start(self._attend(resident), f"sandbox {sandbox_id}")
+        self._tasks.start(self._writeback.run(resident), f"writeback of {sandbox_id}")
 
     async def _settle(self, resident: Resident, cause: dict[str, str]) -> None:
         # After the claim has been answered, which keeps it fast, but before the first command.

@@ -94,6 +94,7 @@ class Service:
             backups.back_up_volumes,
             *(blobs.has_blob, blobs.read_blob, blobs.forget_blobs),
             *(bench.flatten, bench.import_archive, bench.export, bench.configure, bench.select, bench.place),
+            bench.export_clone,
             bench.forget_template,
         )
         self._methods: dict[str, Callable[..., Awaitable[object]]] = {

@@ -19,11 +19,13 @@ from space.model.errors import CapacityUnavailable, Conflict, InvalidRequest
 from space.model.limits import MIB
 from space.model.object_keys import ObjectKeys
 from space.model.template import Manifest
+from space.rpc.agent import Agent
 from space.rpc.files import Files
 from space.rpc.messages import Made, Placing, SandboxId, Selected
 from space.worker.archive import Archive
 from space.worker.bases import Bases
 from space.worker.blobs import Blobs
+from space.worker.disks import Disks
 from space.worker.sandboxes import Sandboxes
 from space.worker.spool import Spool, parts_of
 from space.worker.template_files import TemplateFiles
@@ -45,6 +47,7 @@ class Workbench:
         template_files: TemplateFiles,
         bases: Bases,
         sandboxes: Sandboxes,
+        disks: Disks,
         archive: Archive,
         blobs: Blobs,
         spool: Spool,
@@ -54,6 +57,7 @@ class Workbench:
         self._template_files = template_files
         self._bases = bases
         self._sandboxes = sandboxes
+        self._disks = disks
         self._archive = archive
         self._blobs = blobs
         self._spool = spool
@@ -77,12 +81,18 @@ class Workbench:
     async def export(self, owner: UUID, sandbox_id: SandboxId, directory: str) -> Made:
         resident = self._sandboxes.get(sandbox_id)
         async with self._spool.store.scratch() as scratch:
-            tar = scratch / "exported"
-            async with Files(resident.agent).packing(directory, as_template=True) as parts:
-                await self._spool.keep(parts, tar, self._max_bytes, "a template (max_template_mib)")
-            return await self._make(
-                owner, lambda target, most: layers.flatten([tar], target, most, whiteouts=False)
-            )
+            await self._pack(resident.agent, directory, tar := scratch / "exported")
+            return await self._make_from(owner, tar)
+
+    async def export_clone(self, owner: UUID, sandbox_id: SandboxId) -> Made:
+        resident = self._sandboxes.get(sandbox_id)
+        if not resident.machine.disk:  # It was woken from a snapshot that has its files in memory.
+            return await self.export(owner, sandbox_id, "/")
+        async with self._spool.store.scratch() as scratch:
+            clone, tar = await self._sandboxes.clone_disk(sandbox_id, scratch), scratch / "exported"
+            async with self._disks.reading(resident.record.spec, clone) as reader:
+                await reader.unless_ended(self._pack(reader.agent, "/", tar))
+            return await self._make_from(owner, tar)
 
     async def configure(self, template: Digest, manifest: Manifest, keys: ObjectKeys) -> Made:
         await self._archive.fetch_template(template, keys)
@@ -120,6 +130,15 @@ class Workbench:
                 if not await asyncio.to_thread(self._templates.with_rootfs, rootfs):
                     await self._template_files.forget(rootfs)
         await self._archive.delete_template(digest)
+
+    async def _pack(self, agent: Agent, directory: str, tar: Path) -> None:
+        async with Files(agent).packing(directory, as_template=True) as parts:
+            await self._spool.keep(parts, tar, self._max_bytes, "a template (max_template_mib)")
+
+    async def _make_from(self, owner: UUID, tar: Path) -> Made:
+        return await self._make(
+            owner, lambda target, most: layers.flatten([tar], target, most, whiteouts=False)
+        )
 
     async def _make(self, owner: UUID, make: Callable[[Path, int], layers.Root]) -> Made:
         async with self._spool.store.scratch() as scratch:

@@ -1,6 +1,7 @@
 """A sandbox's files outlive its processes, and are those of an ordinary filesystem."""
 
 import asyncio
+import subprocess
 import warnings
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import pytest
 from space.images.ext4 import make_ext4
 from space.model.shape import Shape
 from space.worker import overlay
-from tests.harness import host
+from tests.harness import host, waiting
 from tests.harness.waiting import eventually
 
 HOLDS_DELETED = """
@@ -37,6 +38,18 @@ def test_synced_files_survive_the_runtimes_death(server, create):
     assert sandbox.run("cat /root/note /tmp/note /data/note").stdout == "kept\n" * 3
     sandbox.delete()
     server.client.volumes.delete(volume.name)
+
+
+def test_an_overwrite_reaches_the_disk_before_the_hosts_kernel_would_write_it(
+    server, sandbox, runtime, monkeypatch
+):
+    if runtime != "gvisor":
+        pytest.skip("a virtual machine's sync is its kernel's own")
+    sandbox.run("echo old >/root/overwritten; sync").check()
+    sandbox.run("echo new | dd of=/root/overwritten conv=notrunc").check()
+    read = ["debugfs", "-c", "-R", "cat /upper/root/overwritten", server.machine(sandbox)[0] / overlay.DISK]
+    monkeypatch.setattr(waiting, "PATIENCE_S", 25)  # The kernel waits for 30.
+    eventually(lambda: subprocess.run(read, capture_output=True, check=False).stdout == b"new\n", "the write")
 
 
 def test_the_disk_has_its_size_and_a_full_one_still_wakes_and_starts(create):

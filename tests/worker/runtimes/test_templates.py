@@ -35,6 +35,24 @@ def test_an_image_with_musl_and_no_shell_serves_from_its_first_moment(server, ru
         server.client.templates.delete("bare")
 
 
+def test_a_saved_template_has_the_files_of_one_moment(server, runtime, create, tmp_path):
+    load(server, tmp_path, "busy", busybox_layer(server, "sh", "touch"), runtime=runtime)
+    try:
+        # An export comes to /a long before /z, and each has a line for every round.
+        source = create(template="busy")
+        source.run("for n in $(busybox seq 300); do echo >/m$n; done; touch /a /z").check()
+        writer = source.stream("echo begun; until [ -e /stop ]; do echo >>/a; echo >>/z; done; echo ended")
+        assert next(iter(writer)).data == b"begun\n"
+        server.client.templates.save("busy:saved", source.id, runtime=runtime)
+        source.run("touch /stop").check()
+        assert writer.wait().stdout == "ended\n"
+        first, last = map(create(template="busy:saved").files.read_text, ("/a", "/z"))
+        assert first
+        assert len(first) - len(last) in (0, 1)
+    finally:
+        server.client.templates.delete("busy")
+
+
 def test_a_steps_mounts_are_gone_after_it(server, runtime, create, tmp_path):
     load(server, tmp_path, "mounted", busybox_layer(server, "sh", "cat", "ls", "touch"), runtime=runtime)
     (tmp_path / "input").write_text("bound\n")
