@@ -18,12 +18,12 @@ from pathlib import Path
 
 from space import policy
 from space.cli.sandboxes import print_table
-from space.images.cache import Cache
+from space.images.cache import ArtifactCache
 from space.images.programs import loader
 from space.linux import files, hardware
 from space.linux.netns import NetworkNamespace
-from space.rpc.gateway import Grant, ProcessClient
-from space.worker import network
+from space.rpc.gateway import ProcessClient, SandboxGrant
+from space.worker.machines import network
 from tests.harness import host
 from tests.harness.lab import OTHER, RESOLVER, laboratory
 from tests.harness.server import Server, installed
@@ -110,7 +110,7 @@ def exit_code(table: list[list[str]]) -> int:
     return int(any(row[-1].endswith(_MISSED) for row in table))
 
 
-def install_mitmproxy(cache: Cache) -> list[str | Path]:
+def install_mitmproxy(cache: ArtifactCache) -> list[str | Path]:
     requirements = Path(__file__).with_name("mitmproxy.txt")
 
     def build(target: Path) -> None:
@@ -144,7 +144,7 @@ def link_to_gateway(server: Server, held: ExitStack) -> NetworkNamespace:
     async def replace_link() -> None:
         with closing(await ProcessClient.open(server.installation.gateway_socket, "0", listen)) as process:
             await process.drop(sandbox.id)
-            await process.introduce(Grant(sandbox.id, 0, policy([NAME]), {}))
+            await process.introduce(SandboxGrant(sandbox.id, 0, policy([NAME]), {}))
 
     asyncio.run(replace_link())
     return far

@@ -10,19 +10,19 @@ from dataclasses import replace
 import uvloop
 
 from space.model.digests import digest_of
-from space.model.runtimes import Isolation, Menu, Offer
+from space.model.runtimes import AvailableRuntimes, Isolation, RuntimeInfo
 from space.model.template import Manifest
-from space.rpc import tls
-from space.rpc.controller import calling_controller
-from space.rpc.gateway import Batch
-from space.rpc.identity import Identity, Pass, new_pair
-from space.rpc.messages import Description, Hello, Pulse, Status
+from space.rpc.cluster import tls
+from space.rpc.cluster.controller import calling_controller
+from space.rpc.cluster.identity import ClusterCredentials, ClusterIdentity, new_pair
+from space.rpc.gateway import GatewayEventBatch
+from space.rpc.worker.messages import Heartbeat, MachineStatus, NodeRegistration, WorkerInfo
 from space.service import as_service
 from space.settings import load_settings
 
 _TEMPLATE = digest_of("template")
-_DESCRIPTION = Description(
-    Menu([Offer("simulated", Isolation.USERSPACE_KERNEL, digest_of("environment"))], {}),
+_DESCRIPTION = WorkerInfo(
+    AvailableRuntimes([RuntimeInfo("simulated", Isolation.USERSPACE_KERNEL, digest_of("environment"))], {}),
     [],
     {"base:latest": _TEMPLATE},
     {_TEMPLATE: Manifest(1, "x86_64", digest_of("files"), 1)},
@@ -35,16 +35,16 @@ class Node:
         self.sandboxes: dict[str, int] = {}
         self.served: dict[str, set[str]] = {}
 
-    async def run(self, invitation: Pass) -> None:
+    async def run(self, invitation: ClusterCredentials) -> None:
         key, public_key = new_pair()
-        async with calling_controller(Identity(invitation), invitation.controllers) as controller:
+        async with calling_controller(ClusterIdentity(invitation), invitation.controllers) as controller:
             certificate = (await controller.enrol(public_key, None)).certificate
         identity, incarnation = (
-            Identity(replace(invitation, certificate=certificate, key=key)),
+            ClusterIdentity(replace(invitation, certificate=certificate, key=key)),
             secrets.token_hex(8),
         )
         listener = socket.create_server(("127.0.0.1", 0))
-        hello = Hello(
+        hello = NodeRegistration(
             f"127.0.0.1:{listener.getsockname()[1]}", incarnation, _DESCRIPTION, load_settings().shared
         )
         async with (
@@ -54,11 +54,11 @@ class Node:
             await controller.greet(hello)
             while True:
                 lease = await controller.beat(
-                    Pulse(incarnation, 0, 2**20, 512 * len(self.sandboxes), False, False)
+                    Heartbeat(incarnation, 0, 2**20, 512 * len(self.sandboxes), False, False)
                 )
                 await asyncio.sleep(lease.length_s / 6)
 
-    async def _answer(self, link: tls.Link) -> None:
+    async def _answer(self, link: tls.TlsConnection) -> None:
         while True:
             request, result = await link.receive(), None
             match request["method"], request["arguments"]:
@@ -67,13 +67,13 @@ class Node:
                 case "remove", {"sandbox_id": sandbox_id}:
                     self.sandboxes.pop(sandbox_id, None)
                 case "statuses", _:
-                    result = [Status(*held, None) for held in self.sandboxes.items()]
+                    result = [MachineStatus(*held, None) for held in self.sandboxes.items()]
                 case "gateway", {"key": key}:
                     await link.send({"result": None})
                     await self._be_gateway(link, self.served.setdefault(key, set()))
             await link.send({"result": result})
 
-    async def _be_gateway(self, link: tls.Link, served: set[str]) -> None:
+    async def _be_gateway(self, link: tls.TlsConnection, served: set[str]) -> None:
         while True:
             request, result = await link.receive(), None
             match request["method"], request["arguments"]:
@@ -86,7 +86,7 @@ class Node:
                 case "sandboxes", _:
                     result = list(served)
                 case "events", _:
-                    result = Batch("0" * 32, 0, [])
+                    result = GatewayEventBatch("0" * 32, 0, [])
                 case "wait_events", _:
                     await asyncio.sleep(5)
             await link.send(result)
@@ -94,7 +94,9 @@ class Node:
 
 async def main() -> None:
     """One for each invitation on standard input."""
-    await asyncio.gather(*(Node().run(Pass(**json.loads(line))) for line in sys.stdin.readlines()))
+    await asyncio.gather(
+        *(Node().run(ClusterCredentials(**json.loads(line))) for line in sys.stdin.readlines())
+    )
 
 
 if __name__ == "__main__":

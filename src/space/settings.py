@@ -34,12 +34,12 @@ from space.model import limits, setting_names
 from space.model.buckets import Bucket
 from space.model.digests import digest_of
 from space.model.egress.destinations import Destination
-from space.model.egress.policy import Bounds
+from space.model.egress.policy import PolicyLimits
 from space.model.errors import HostError, InvalidRequest
 from space.model.images import DOCKER_HUB, registry_of
 from space.model.lists import split_at_commas
 from space.model.mirrors import URL_PATTERN, Mirrors
-from space.model.nodes import CONTROLLER_PORT, NODE_PORT, Address
+from space.model.nodes import CONTROLLER_PORT, NODE_PORT, HostPort
 from space.model.proxies import NoProxy, Proxies, Proxy
 from space.model.runtimes import Isolation, runtime_name
 from space.model.template import DEFAULT_TEMPLATE, PACKAGES_PROFILE, Reference
@@ -277,11 +277,11 @@ class Settings(BaseSettings):
         return {name: digest_of(value) for name, value in values.items()}
 
     @property
-    def egress_bounds(self) -> Bounds:
+    def egress_bounds(self) -> PolicyLimits:
         profiles = {name.lower(): allow for name, allow in self.egress_profiles.items()}
         mirrors = self.package_mirrors.destinations if self.package_mirrors else []
         profiles = ({PACKAGES_PROFILE: mirrors} if mirrors else {}) | profiles
-        return Bounds(
+        return PolicyLimits(
             self.egress_ceiling, self.egress_private_cidr, self.egress_permit_exemptions, profiles, mirrors
         )
 
@@ -477,13 +477,13 @@ class Settings(BaseSettings):
     @field_validator("controller")
     @classmethod
     def _controllers(cls, addresses: list[str]) -> list[str]:
-        return [str(Address.parse(address, CONTROLLER_PORT)) for address in addresses]
+        return [str(HostPort.parse(address, CONTROLLER_PORT)) for address in addresses]
 
     @field_validator("controller_listen", "node_address")
     @classmethod
     def _address(cls, text: str | None, info: ValidationInfo) -> str | None:
         port = NODE_PORT if info.field_name == "node_address" else CONTROLLER_PORT
-        return text and str(Address.parse(text, port))
+        return text and str(HostPort.parse(text, port))
 
     @field_validator("api_role", "log_format", mode="before")
     @classmethod

@@ -8,7 +8,7 @@ import pytest
 
 from space.api.e2b.app import MANAGEMENT
 from space.control.egress.keyring import Keyring
-from space.control.tokens import Grant
+from space.control.tenancy.tokens import TokenClaims
 from space.model.credentials import Credential
 from tests.harness.e2b_box import Box
 from tests.harness.http import new_command
@@ -264,7 +264,7 @@ def test_another_projects_key_finds_nothing_through_e2bs_routes(shared_server, v
 
     def opens(key):
         def token(kind, subject):
-            return Grant(UUID(subject), UUID(key["id"])).tokens(keyring, kind)[0]
+            return TokenClaims(UUID(subject), UUID(key["id"])).tokens(keyring, kind)[0]
 
         with shared_server.http_with(token(Credential.VOLUME_TOKEN, volume)) as http:
             inside = http.get("/health", headers={"X-Access-Token": token(Credential.ACCESS_TOKEN, sandbox)})

@@ -1,6 +1,6 @@
 """Lists of operations and relatives, and the looks into a sandbox that leave it undisturbed."""
 
-from space.control import families
+from space.control.db import lineage
 from tests.harness.waiting import eventually
 
 
@@ -51,7 +51,7 @@ def test_a_family_stays_joined_through_those_that_are_gone(server):
     assert family(stranger) == {stranger.id: (None, None, [])}
 
     server.sql("DELETE FROM sandboxes WHERE id = ANY ($1)", [middle.id, barren.id])  # As after a week.
-    server.sql(families.PRUNE)
+    server.sql(lineage.PRUNE)
     assert family(last) == joined
 
 

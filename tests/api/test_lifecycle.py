@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from space.model.ids import Kind
+from space.model.ids import IdKind
 from tests.harness.http import attach, events, new_command, output_of, refusal
 from tests.harness.waiting import eventually
 
@@ -151,7 +151,7 @@ STAGE = {"condition_set": "access_idle", "at": "1m", "action": "pause"}
             {"auto_lifecycle": {"stages": [STAGE | {"condition_set": "unheard_of"}]}},
             "auto_lifecycle.stages.condition_set",
         ),
-        ("", {"snapshot": Kind.SNAPSHOT.new()}, "template"),
+        ("", {"snapshot": IdKind.SNAPSHOT.new()}, "template"),
         (":batch_create", {"count": 1001}, "count"),
         (":batch_delete", {"metadata": {}}, "metadata"),
         (":batch_delete", {"metadata": {"a": 1}, "state": "failed"}, "state"),
@@ -164,7 +164,7 @@ STAGE = {"condition_set": "access_idle", "at": "1m", "action": "pause"}
 )
 def test_bad_input_is_refused_by_name(server, route, body, field):
     body = {"template": "base", **body} if route in ("", ":batch_create") else body
-    response = server.http.post(f"/v1/sandboxes{route.replace('ID', Kind.SANDBOX.new())}", json=body)
+    response = server.http.post(f"/v1/sandboxes{route.replace('ID', IdKind.SANDBOX.new())}", json=body)
     assert refusal(response) == (400, "invalid_request", field)
 
 

@@ -5,9 +5,9 @@ import base64
 import pytest
 
 from space.api.context import wait_s
-from space.api.pages import Paging
+from space.api.pagination import Paging
 from space.model import limits
-from space.model.ids import Kind
+from space.model.ids import IdKind
 from tests.harness.http import refusal
 
 
@@ -48,7 +48,7 @@ def test_a_batchs_content_has_a_limit_in_all(server):
     def write(*sizes):
         entries = [{"path": "it", "data_base64": base64.b64encode(bytes(size)).decode()} for size in sizes]
         return server.http.post(
-            f"/v1/sandboxes/{Kind.SANDBOX.new()}/files:write_batch", json={"entries": entries}
+            f"/v1/sandboxes/{IdKind.SANDBOX.new()}/files:write_batch", json={"entries": entries}
         )
 
     assert "there is no sandbox" in write(1, limits.MAX_BATCH_FILE_BYTES - 1).text

@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from space.builds.log import Log
-from space.control import builds
+from space.builds.log import BuildLog
+from space.control.db import builds
 from space.model.errors import ServiceUnavailable
 
 
@@ -22,7 +22,7 @@ def test_a_follower_gets_each_line_once_after_an_unanswered_write(monkeypatch, f
         return True
 
     async def build():
-        log = Log(SimpleNamespace(connection=nullcontext), "build")
+        log = BuildLog(SimpleNamespace(connection=nullcontext), "build")
         log.say("before")
         with pytest.raises(type(failure)):
             await log.write()

@@ -12,9 +12,9 @@ import pytest
 
 from space.api.e2b.addresses import uuid_of
 from space.builds import recovery
-from space.control import builds
+from space.control.db import builds
 from space.model.errors import ServiceUnavailable
-from space.model.ids import Kind
+from space.model.ids import IdKind
 from tests.harness.http import events
 from tests.harness.waiting import eventually
 
@@ -58,7 +58,7 @@ def test_down_tells_a_builds_follower_and_keeps_none_of_its_sandboxes(server, tm
 def test_another_apis_build_is_failed_once_that_has_gone_and_not_before(server):
     """The test's connection is the other api. Its builds' leases never run out, so only the lock tells."""
     [(organization_id,)] = server.sql("SELECT id FROM organizations WHERE name = 'default'")
-    living, dead = Kind.BUILD.new(), Kind.BUILD.new()
+    living, dead = IdKind.BUILD.new(), IdKind.BUILD.new()
 
     def state(build_id):
         return server.http.get(f"/v1/template-builds/{build_id}").json()["state"]

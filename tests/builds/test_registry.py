@@ -12,10 +12,10 @@ from ipaddress import IPv4Address, ip_network
 import httpx
 import pytest
 
-from space.builds import dialling, endpoint
-from space.builds.registry import Layer, Reach, Registry
+from space.builds import http_client, registry_endpoint
+from space.builds.registry import AllowedAddresses, Registry, RemoteLayer
 from space.model.egress.destinations import Destination
-from space.model.egress.policy import Bounds
+from space.model.egress.policy import PolicyLimits
 from space.model.errors import FailedPrecondition, Forbidden, InvalidRequest
 from space.model.images import ImageName, login_for
 from space.settings import Settings
@@ -36,7 +36,7 @@ def pull(
     name, *trusted, login=None, aliases=None, ca_file=None, mirror=None, architecture=ARCHITECTURE, **bounds
 ):
     async def run():
-        reach = Reach(Bounds(**bounds), trusted, aliases or {}, ca_file, mirror=mirror)
+        reach = AllowedAddresses(PolicyLimits(**bounds), trusted, aliases or {}, ca_file, mirror=mirror)
         async with Registry(ImageName.parse(name, None), reach, login) as source:
             found = await source.image(architecture)
             return found, [b"".join([chunk async for chunk in source.blob(one)]) for one in found.layers]
@@ -46,7 +46,7 @@ def pull(
 
 @pytest.fixture(autouse=True)
 def no_pauses(monkeypatch):
-    monkeypatch.setattr(endpoint, "FIRST_PAUSE_S", 0)
+    monkeypatch.setattr(registry_endpoint, "FIRST_PAUSE_S", 0)
 
 
 @pytest.fixture
@@ -69,7 +69,7 @@ def tls(tmp_path, monkeypatch):
     async def resolve(host):
         return [IPv4Address("127.0.0.1")]
 
-    monkeypatch.setattr(dialling, "_resolve", resolve)
+    monkeypatch.setattr(http_client, "_resolve", resolve)
     argv = ["openssl", "req", "-x509", "-newkey", "ed25519", "-nodes", "-keyout", "key", "-out", "cert"]
     argv += ["-subj", "/CN=tests", "-addext", "subjectAltName=DNS:registry.example.com"]
     subprocess.run(argv, cwd=tmp_path, check=True, capture_output=True)
@@ -155,7 +155,7 @@ def test_a_real_registry_serves_by_tag_digest_and_alias(tmp_path):
         for name in (f"{local.host}/team/app:1", f"{local.host}/team/app@{pushed}", "example.com/team/app:1"):
             found, contents = pull(name, local.host, aliases={"example.com": local.host})
             assert (found.digest, found.config["config"], contents) == (pushed, {"Cmd": ["sh"]}, LAYERS)
-            assert found.layers == [Layer(digest(data), len(data)) for data in LAYERS]
+            assert found.layers == [RemoteLayer(digest(data), len(data)) for data in LAYERS]
         with pytest.raises(InvalidRequest, match="team/app:2 does not exist"):
             pull(f"{local.host}/team/app:2", local.host)
 
@@ -253,17 +253,17 @@ def test_only_a_trusted_registry_is_asked_on_loopback_or_in_plain_http(mock):
 @pytest.mark.parametrize(
     ("address", "is_own", "bounds", "reason"),
     [
-        ("11.0.0.1", False, Bounds(), None),
-        ("11.0.0.1", True, Bounds(), "this host's address"),
-        ("10.0.0.1", False, Bounds(), "private"),
-        ("10.0.0.1", False, Bounds(opened=[ip_network("10.0.0.0/8")]), None),
-        ("169.254.169.254", False, Bounds(opened=[ip_network("0.0.0.0/0")]), "metadata"),
-        ("11.0.0.1", False, Bounds(ceiling=[Destination(domain="other.example.com")]), "ceiling"),
-        ("11.0.0.1", False, Bounds(ceiling=[Destination(wildcard_domain="*.example.com")]), None),
+        ("11.0.0.1", False, PolicyLimits(), None),
+        ("11.0.0.1", True, PolicyLimits(), "this host's address"),
+        ("10.0.0.1", False, PolicyLimits(), "private"),
+        ("10.0.0.1", False, PolicyLimits(opened=[ip_network("10.0.0.0/8")]), None),
+        ("169.254.169.254", False, PolicyLimits(opened=[ip_network("0.0.0.0/0")]), "metadata"),
+        ("11.0.0.1", False, PolicyLimits(ceiling=[Destination(domain="other.example.com")]), "ceiling"),
+        ("11.0.0.1", False, PolicyLimits(ceiling=[Destination(wildcard_domain="*.example.com")]), None),
     ],
 )
 def test_addresses_are_judged_by_the_operators_bounds(address, is_own, bounds, reason):
-    found = dialling.refusal(bounds, "registry.example.com", 443, IPv4Address(address), is_own)
+    found = http_client.refusal(bounds, "registry.example.com", 443, IPv4Address(address), is_own)
     assert reason in found if reason else found is None
 
 
@@ -300,7 +300,7 @@ def test_a_registry_that_spoke_tls_is_not_asked_in_plain_http(mock, tls):
 
 
 def test_a_name_beyond_the_ceiling_is_not_looked_up(monkeypatch):
-    monkeypatch.setattr(dialling, "_resolve", None)
+    monkeypatch.setattr(http_client, "_resolve", None)
     with pytest.raises(Forbidden, match="ceiling"):
         pull("registry.example.com/app", ceiling=[])
 
@@ -385,8 +385,8 @@ def test_a_foreign_layers_url_is_not_followed(mock):
 
 
 def test_every_wait_ends(mock, monkeypatch):
-    monkeypatch.setattr(dialling, "ANSWER_WITHIN_S", 0.5)
-    monkeypatch.setattr(endpoint, "MAX_ATTEMPTS", 1)
+    monkeypatch.setattr(http_client, "ANSWER_WITHIN_S", 0.5)
+    monkeypatch.setattr(registry_endpoint, "MAX_ATTEMPTS", 1)
     server = mock()
     server.guard = lambda request: (200, {}, trickle())
     with pytest.raises(FailedPrecondition, match="stalled"):
@@ -411,7 +411,7 @@ def test_docker_hub_is_asked_at_its_api_host(monkeypatch):
     async def resolve(host):
         raise LookupError(host)
 
-    monkeypatch.setattr(dialling, "_resolve", resolve)
+    monkeypatch.setattr(http_client, "_resolve", resolve)
     with pytest.raises(LookupError, match=r"^registry-1\.docker\.io$"):
         pull("python:3.12-slim")
 
@@ -445,7 +445,7 @@ def hang_up(request):
     ids=["503", "429", "cut off", "hung up"],
 )
 def test_a_passing_fault_is_tried_again_a_bounded_number_of_times(mock, path, fault):
-    server, left = mock(), [endpoint.MAX_ATTEMPTS - 1]
+    server, left = mock(), [registry_endpoint.MAX_ATTEMPTS - 1]
 
     def guard(request):
         if request.path.startswith(path) and left[0]:
@@ -460,7 +460,7 @@ def test_a_passing_fault_is_tried_again_a_bounded_number_of_times(mock, path, fa
     left[0] = 100
     with pytest.raises(FailedPrecondition, match=r"try again later|log in"):
         pull(f"{server.host}/app", server.host)
-    assert left == [100 - endpoint.MAX_ATTEMPTS]
+    assert left == [100 - registry_endpoint.MAX_ATTEMPTS]
 
 
 @pytest.mark.parametrize("takes_ranges", [True, False])
@@ -478,7 +478,7 @@ def test_a_layer_that_keeps_breaking_off_goes_on_where_it_stopped(mock, monkeypa
     server.guard = guard
     assert pull(f"{server.host}/app", server.host)[1] == LAYERS
     assert starts == list(range(0, len(whole), 1000))
-    assert len(starts) > endpoint.MAX_ATTEMPTS
+    assert len(starts) > registry_endpoint.MAX_ATTEMPTS
 
 
 def test_the_hubs_rate_limit_says_how_to_log_in_or_set_a_mirror(mock):

@@ -6,7 +6,7 @@ import termios
 import httpx
 import pytest
 
-from space.cli.keyboard import Escape, HungUp
+from space.cli.keyboard import Escape, TerminalClosed
 from tests.harness import sites
 from tests.harness.terminal import Window
 from tests.harness.waiting import PATIENCE_S, eventually
@@ -46,7 +46,7 @@ def test_a_shell_follows_its_window_and_gives_the_terminal_back(server, sandbox)
 def test_the_escape_hangs_up(server, sandbox):
     escape = Escape()
     assert escape.screen(b"a~.\r~~.\r~x\r~") == b"a~.\r~.\r~x\r"
-    with pytest.raises(HungUp):
+    with pytest.raises(TerminalClosed):
         escape.screen(b".")
     with Window(server, "shell", sandbox.id) as window:
         window.until("# ")

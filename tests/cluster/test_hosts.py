@@ -13,9 +13,9 @@ import pytest
 from space import Sandbox, credential, policy
 from space.certificates import Authority, new_authority
 from space.model.errors import CapacityUnavailable, Conflict, Forbidden, Unauthorized
-from space.model.nodes import Address, Peer, Role
-from space.rpc.identity import Identity, Pass, new_pair
-from space.rpc.tls import Link
+from space.model.nodes import HostPort, Peer, PeerRole
+from space.rpc.cluster.identity import ClusterCredentials, ClusterIdentity, new_pair
+from space.rpc.cluster.tls import TlsConnection
 from tests.harness.cluster import CONTROLLER, FAR
 from tests.harness.counter import Counter
 from tests.harness.guest import curl
@@ -119,8 +119,8 @@ def test_a_second_api_shares_the_work_and_a_data_plane_only_streams(cluster):
 
 def ask(held, address, method, **arguments):
     async def call():
-        identity = Identity(held)
-        link = await Link.open(identity, Address.parse(address), lambda _: True)
+        identity = ClusterIdentity(held)
+        link = await TlsConnection.open(identity, HostPort.parse(address), lambda _: True)
         try:
             await link.send({"method": method, "arguments": arguments})
             return await link.result()
@@ -132,22 +132,26 @@ def ask(held, address, method, **arguments):
 
 def issue(cluster, role, *names, lasting=timedelta(1)):
     authority = Authority(cluster.local.installation.cluster_authority_file.read_bytes())
-    return Pass.issue(authority, Peer(role, *names), lasting, [])
+    return ClusterCredentials.issue(authority, Peer(role, *names), lasting, [])
 
 
 @pytest.mark.parametrize("address", [RELAY, CONTROLLER])
 def test_a_call_needs_a_current_certificate_of_the_clusters_own(cluster, address, monkeypatch):
-    role, call = (Role.CONTROLLER, "statuses") if address == RELAY else (Role.DATA_PLANE, "renew")
+    role, call = (PeerRole.CONTROLLER, "statuses") if address == RELAY else (PeerRole.DATA_PLANE, "renew")
     arguments = {"public_key": new_pair()[1]} if call == "renew" else {}
     ours = issue(cluster, role)
     assert ask(ours, address, call, **arguments) is not None
 
-    theirs = Pass.issue(Authority(b"".join(new_authority("Another"))), Peer(role), timedelta(1), [])
-    trusting_us = Pass([], ours.authority, theirs.certificate, theirs.key)
+    theirs = ClusterCredentials.issue(
+        Authority(b"".join(new_authority("Another"))), Peer(role), timedelta(1), []
+    )
+    trusting_us = ClusterCredentials([], ours.authority, theirs.certificate, theirs.key)
     for held in (trusting_us, issue(cluster, role, lasting=timedelta(seconds=-5))):
         with pytest.raises(ConnectionError):
             ask(held, address, call, **arguments)
-    monkeypatch.setattr("space.rpc.identity.load_chain", lambda *_: None)  # It then shows no certificate.
+    monkeypatch.setattr(
+        "space.rpc.cluster.identity.load_chain", lambda *_: None
+    )  # It then shows no certificate.
     with pytest.raises(ConnectionError):
         ask(ours, address, call, **arguments)
 
@@ -155,13 +159,16 @@ def test_a_call_needs_a_current_certificate_of_the_clusters_own(cluster, address
 @pytest.mark.parametrize(
     ("address", "role", "call"),
     [
-        *((RELAY, role, "statuses") for role in (Role.WORKER, Role.INVITED, Role.DATA_PLANE)),
-        (RELAY, Role.WORKER, "connect"),
-        (RELAY, Role.DATA_PLANE, "gateway"),
-        (RELAY, Role.CONTROLLER, "extend"),
-        *((CONTROLLER, role, "greet") for role in (Role.CONTROLLER, Role.INVITED, Role.DATA_PLANE)),
-        (CONTROLLER, Role.INVITED, "renew"),
-        (CONTROLLER, Role.WORKER, "enrol"),
+        *((RELAY, role, "statuses") for role in (PeerRole.WORKER, PeerRole.INVITED, PeerRole.DATA_PLANE)),
+        (RELAY, PeerRole.WORKER, "connect"),
+        (RELAY, PeerRole.DATA_PLANE, "gateway"),
+        (RELAY, PeerRole.CONTROLLER, "extend"),
+        *(
+            (CONTROLLER, role, "greet")
+            for role in (PeerRole.CONTROLLER, PeerRole.INVITED, PeerRole.DATA_PLANE)
+        ),
+        (CONTROLLER, PeerRole.INVITED, "renew"),
+        (CONTROLLER, PeerRole.WORKER, "enrol"),
     ],
 )
 def test_a_role_makes_only_its_own_calls(shared_cluster, address, role, call):
@@ -181,11 +188,11 @@ def test_certificates_are_renewed_under_an_open_stream(cluster):
 
 
 def test_an_invitation_works_once_and_only_an_operator_makes_one(cluster):
-    used = Pass.read(cluster.directory / "invitation")
+    used = ClusterCredentials.read(cluster.directory / "invitation")
     with pytest.raises(Unauthorized, match="has been used"):
         ask(used, CONTROLLER, "enrol", public_key=new_pair()[1], token=None)
     with pytest.raises(Unauthorized, match="removed or replaced"):
-        ask(issue(cluster, Role.WORKER, "far", "stale"), CONTROLLER, "renew", public_key=new_pair()[1])
+        ask(issue(cluster, PeerRole.WORKER, "far", "stale"), CONTROLLER, "renew", public_key=new_pair()[1])
     for change in (cluster.client.nodes.invite, cluster.client.nodes.remove):
         with pytest.raises(Conflict, match="wait until it is lost"):
             change("far")

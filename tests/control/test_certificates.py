@@ -11,21 +11,20 @@ from datetime import timedelta
 import pytest
 
 from space.certificates import Authority, new_authority
-from space.control import nodes, schema
-from space.control.cluster import certificates
+from space.control.cluster.heartbeats import HeartbeatHandler
 from space.control.cluster.membership import Membership
-from space.control.cluster.roster import Roster
-from space.control.cluster.steward import Steward
-from space.control.database import Database
-from space.control.news import News
+from space.control.cluster.node_registry import NodeRegistry
+from space.control.db import certificates, nodes, schema
+from space.control.db.database import Database
+from space.control.notifications import Notifications
 from space.host.joining import add_authority
 from space.model import limits
 from space.model.errors import Conflict, FailedPrecondition, HostError, InvalidRequest, NotFound, Unauthorized
-from space.model.nodes import LOCAL, Address, Peer, Role
-from space.rpc import tls
-from space.rpc.controller import calling_controller
-from space.rpc.identity import Identity, Pass, new_pair
-from space.rpc.renewal import Renewal
+from space.model.nodes import LOCAL, HostPort, Peer, PeerRole
+from space.rpc.cluster import tls
+from space.rpc.cluster.controller import calling_controller
+from space.rpc.cluster.identity import ClusterCredentials, ClusterIdentity, new_pair
+from space.rpc.cluster.renewal import Renewal
 from space.settings import Settings
 from space.tasks import Tasks
 from tests.harness.postgres import postgres
@@ -70,8 +69,10 @@ class Cluster:
         address = f"127.0.0.1:{listener.getsockname()[1]}"
         settings = Settings(data_dir=self.directory / name, controller=[address], node_lease_s=3)
         await (membership := Membership(self.database, settings, vouch)).begin()
-        roster = Roster(self.database, membership.identity, self.tasks)
-        steward = Steward(self.database, roster, membership, None, News(self.database), settings)
+        roster = NodeRegistry(self.database, membership.identity, self.tasks)
+        steward = HeartbeatHandler(
+            self.database, roster, membership, None, Notifications(self.database), settings
+        )
         self.tasks.start(membership.run(), "membership")
         self.tasks.start(steward.run(listener), "steward")
         membership.address = address
@@ -86,7 +87,7 @@ class Cluster:
 
     def signed(self, peer, api):
         """As `space up` and the chart's Job do, with the first authority's key."""
-        return Pass.issue(Authority(self.file.read_bytes()), peer, timedelta(1), [api.address])
+        return ClusterCredentials.issue(Authority(self.file.read_bytes()), peer, timedelta(1), [api.address])
 
     async def listed(self):
         async with self.database.connection() as connection:
@@ -97,9 +98,9 @@ class Member:
     """It follows the controller as a relay or a data plane does, and echoes what its callers send."""
 
     def __init__(self, held, tasks):
-        self.identity, self.saved, self._tasks = Identity(held), held, tasks
+        self.identity, self.saved, self._tasks = ClusterIdentity(held), held, tasks
         self._listener = socket.create_server(("127.0.0.1", 0))
-        self._address = Address(*self._listener.getsockname())
+        self._address = HostPort(*self._listener.getsockname())
         tasks.start(self._serve(), "echo")
 
     async def start(self):
@@ -109,7 +110,7 @@ class Member:
 
     @asynccontextmanager
     async def called_by(self, caller):
-        link = await tls.Link.open(caller.identity, self._address, lambda _: True)
+        link = await tls.TlsConnection.open(caller.identity, self._address, lambda _: True)
         try:
             await echo(link)
             yield link
@@ -133,7 +134,7 @@ class Holder:
     """Has a certificate, and heeds no revocation."""
 
     def __init__(self, held):
-        self.identity = Identity(held)
+        self.identity = ClusterIdentity(held)
 
 
 async def echo(link):
@@ -153,14 +154,14 @@ async def until(condition):
 
 async def enrol(invitation, token=None):
     key, public_key = new_pair()
-    async with calling_controller(Identity(invitation), invitation.controllers) as controller:
+    async with calling_controller(ClusterIdentity(invitation), invitation.controllers) as controller:
         return replace(
             invitation, certificate=(await controller.enrol(public_key, token)).certificate, key=key
         )
 
 
 async def renew(held, api):
-    async with calling_controller(Identity(held), [api.address]) as controller:
+    async with calling_controller(ClusterIdentity(held), [api.address]) as controller:
         return await held.renewed(controller.renew)
 
 
@@ -181,7 +182,7 @@ def test_a_revoked_node_is_cut_off_by_every_api_and_data_plane_until_it_is_invit
     async def scenario(cluster):
         first, second = await cluster.api(), await cluster.api("second")
         node, other = await cluster.node(first, "a"), await cluster.node(first, "b")
-        plane = await cluster.member(await first.invite_many(Role.DATA_PLANE))
+        plane = await cluster.member(await first.invite_many(PeerRole.DATA_PLANE))
         renewed = await renew(node.saved, second)
         async with (
             node.called_by(second) as from_api,
@@ -212,9 +213,9 @@ def test_a_revoked_node_is_cut_off_by_every_api_and_data_plane_until_it_is_invit
 def test_a_revoked_invitation_of_a_data_plane_takes_its_renewals_and_their_connections(run):
     async def scenario(cluster):
         api = await cluster.api()
-        node, invitation = await cluster.node(api, "a"), await api.invite_many(Role.DATA_PLANE)
-        revoked, replica = await id_of(cluster, Role.DATA_PLANE), Holder(await renew(invitation, api))
-        other = Holder(await api.invite_many(Role.DATA_PLANE))
+        node, invitation = await cluster.node(api, "a"), await api.invite_many(PeerRole.DATA_PLANE)
+        revoked, replica = await id_of(cluster, PeerRole.DATA_PLANE), Holder(await renew(invitation, api))
+        other = Holder(await api.invite_many(PeerRole.DATA_PLANE))
         async with node.called_by(replica) as link, node.called_by(other) as spared:
             await api.revoke(revoked)
             await assert_ends(link)
@@ -236,7 +237,7 @@ def test_an_api_whose_certificate_is_revoked_goes_on_with_another(run):
         api = await cluster.api()
         node, copy = await cluster.node(api, "a"), Holder(api.identity.held)
         async with node.called_by(copy) as link:
-            await api.revoke(await id_of(cluster, Role.CONTROLLER))
+            await api.revoke(await id_of(cluster, PeerRole.CONTROLLER))
             await assert_ends(link)
         with pytest.raises(Unauthorized, match="has been revoked"):
             await node.answers(copy)
@@ -253,12 +254,12 @@ def test_an_unused_invitation_can_be_revoked_and_a_bad_key_does_not_use_one_up(r
         await api.revoke("a")
         with pytest.raises(Unauthorized, match="has been revoked"):
             await enrol(revoked)
-        async with calling_controller(Identity(kept), kept.controllers) as controller:
+        async with calling_controller(ClusterIdentity(kept), kept.controllers) as controller:
             with pytest.raises(InvalidRequest, match="elliptic curve"):
                 await controller.enrol("not a key", None)
         await enrol(kept)
         with pytest.raises(FailedPrecondition, match="not on Kubernetes"):
-            await api.invite_many(Role.INVITED)
+            await api.invite_many(PeerRole.INVITED)
 
     run(scenario)
 
@@ -269,17 +270,17 @@ def test_the_charts_invitations_can_be_revoked_and_replaced(run, monkeypatch):
 
     async def scenario(cluster):
         api = await cluster.api(vouch=node_of_token)
-        charts = cluster.signed(Peer(Role.INVITED), api)
+        charts = cluster.signed(Peer(PeerRole.INVITED), api)
         joined = await enrol(charts, "a")
         for name in ("invited_any_none", "data-plane_any_none"):  # The second has never been used.
             await api.revoke(name)
         with pytest.raises(Unauthorized, match="has been revoked"):
             await enrol(charts, "b")
         with pytest.raises(Unauthorized, match="has been revoked"):
-            await renew(cluster.signed(Peer(Role.DATA_PLANE), api), api)
+            await renew(cluster.signed(Peer(PeerRole.DATA_PLANE), api), api)
         await renew(joined, api)
 
-        replacement = await api.invite_many(Role.INVITED)
+        replacement = await api.invite_many(PeerRole.INVITED)
         for name in ("a", "b"):
             await enrol(replacement, name)
         with pytest.raises(Unauthorized, match="removed or replaced"):
@@ -287,7 +288,7 @@ def test_the_charts_invitations_can_be_revoked_and_replaced(run, monkeypatch):
         assert sorted(each.node for each in (await cluster.listed()).values() if each.node) == ["a", "b"]
         monkeypatch.setattr(limits, "MAX_STANDING_INVITATIONS", 1)
         with pytest.raises(FailedPrecondition, match="revoke one"):
-            await api.invite_many(Role.DATA_PLANE)
+            await api.invite_many(PeerRole.DATA_PLANE)
 
     run(scenario)
 
@@ -295,7 +296,7 @@ def test_the_charts_invitations_can_be_revoked_and_replaced(run, monkeypatch):
 def test_each_certificate_of_the_first_hosts_node_revokes_the_one_before(run):
     async def scenario(cluster):
         api = await cluster.api()
-        first, second, third = (cluster.signed(Peer(Role.WORKER, LOCAL, each), api) for each in "123")
+        first, second, third = (cluster.signed(Peer(PeerRole.WORKER, LOCAL, each), api) for each in "123")
         await renew(first, api)
         await renew(second, api)
         with pytest.raises(Unauthorized, match="worker_local_1 has been revoked"):
@@ -314,9 +315,9 @@ def test_a_rotation_waits_for_every_api_and_member_and_then_shuts_the_old_key_ou
         first, second = await cluster.api(), await cluster.api("second")
         node, away = await cluster.node(first, "a"), await cluster.node(first, "away")
         away.following.cancel()
-        await first.invite_many(Role.DATA_PLANE)
-        old_invitation, old = await id_of(cluster, Role.DATA_PLANE), first.authorities.signing.id
-        forged = Holder(cluster.signed(Peer(Role.CONTROLLER, "any", "forged"), first))
+        await first.invite_many(PeerRole.DATA_PLANE)
+        old_invitation, old = await id_of(cluster, PeerRole.DATA_PLANE), first.authorities.signing.id
+        forged = Holder(cluster.signed(Peer(PeerRole.CONTROLLER, "any", "forged"), first))
         with pytest.raises(Conflict, match="only one authority"):
             await first.retire(force=True)
 
@@ -331,7 +332,7 @@ def test_a_rotation_waits_for_every_api_and_member_and_then_shuts_the_old_key_ou
         await until(lambda: first.authorities.signing.id == new)
         with pytest.raises(Conflict, match=f"{old_invitation}.*worker_away_"):
             await first.retire(force=False)
-        plane = await cluster.member(await first.invite_many(Role.DATA_PLANE))
+        plane = await cluster.member(await first.invite_many(PeerRole.DATA_PLANE))
         await first.revoke(old_invitation)
         await away.start()
         forged.identity.adopt(replace(forged.identity.held, authority=first.authorities.bundle))
@@ -402,11 +403,11 @@ def test_what_a_cluster_gave_out_before_it_kept_a_list_still_works_and_can_be_re
             await connection.execute("INSERT INTO nodes (name, ticket, address) VALUES ('a', '1', 'a:7071')")
             await connection.execute("INSERT INTO nodes (name, ticket) VALUES ('b', '2')")
         api = await cluster.api()
-        peers = [Peer(Role.WORKER, "a", "1"), Peer(Role.DATA_PLANE)]
+        peers = [Peer(PeerRole.WORKER, "a", "1"), Peer(PeerRole.DATA_PLANE)]
         assert {"controller_any_none", "invited_b_2", *(peer.id for peer in peers)} < set(
             await cluster.listed()
         )
-        await enrol(cluster.signed(Peer(Role.INVITED, "b", "2"), api))
+        await enrol(cluster.signed(Peer(PeerRole.INVITED, "b", "2"), api))
         for peer in peers:
             await renew(held := cluster.signed(peer, api), api)
             await api.revoke(peer.id)

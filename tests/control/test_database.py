@@ -5,10 +5,11 @@ import shutil
 import asyncpg
 import pytest
 
-from space.control import families, sandboxes, templates, tenants
-from space.control.database import Database
-from space.control.schema import MIGRATIONS_DIR, migrate
-from space.control.templates import EVERYONE
+from space.control.db import lineage, sandboxes, templates
+from space.control.db.database import Database
+from space.control.db.schema import MIGRATIONS_DIR, migrate
+from space.control.db.templates import EVERYONE
+from space.control.tenancy import callers
 from space.model.errors import HostError
 from space.model.idle import IdlePolicy
 from space.model.ids import uuid7
@@ -110,13 +111,13 @@ def test_a_database_from_before_snapshots_opens_whole(url, tmp_path):
             )
         await migrate(database)
         async with database.connection() as connection:
-            sandbox = await sandboxes.get(connection, tenants.Caller(EVERYONE, EVERYONE), "sbx")
+            sandbox = await sandboxes.get(connection, callers.Caller(EVERYONE, EVERYONE), "sbx")
             assert (sandbox.name, sandbox.idle) == ("kept", IdlePolicy.after(300))
             assert (sandbox.node, await connection.fetchval("SELECT sandbox_id FROM usage_spans")) == (
                 "local",
                 "sbx",
             )
-            caller = await tenants.authenticate(connection, key)
+            caller = await callers.authenticate(connection, key)
             assert (caller.role, caller.is_operator) == ("admin", False)
             assert (await templates.resolve(connection, "base", uuid7()))[0] == "d"
 
@@ -141,9 +142,7 @@ def test_an_upgrade_finds_families_in_the_operations(url, tmp_path):
             )
         await migrate(database)
         async with database.connection() as connection:
-            found = [
-                (each.sandbox_id, each.parent_id) for each in await families.of(connection, "c", None, 9)
-            ]
+            found = [(each.sandbox_id, each.parent_id) for each in await lineage.of(connection, "c", None, 9)]
         assert found == [("a", None), ("b", "a"), ("c", "b")]
 
     with_database(url, upgrade)

@@ -2,13 +2,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from space.control.database_url import DatabaseUrl, Server
+from space.control.db.url import DatabaseServer, DatabaseUrl
 from space.host.database_access import endpoints
 from space.model.errors import HostError
 from space.settings import Settings
 
 URL = "postgresql://space:hunter2@db.example.com/space"
-DB = Server("db.example.com", 5432)
+DB = DatabaseServer("db.example.com", 5432)
 
 
 @pytest.mark.parametrize(
@@ -20,11 +20,11 @@ DB = Server("db.example.com", 5432)
         (f"{URL}?sslmode=require&supa=base-pooler.x&keepalives=1&", [DB], "require"),
         (f"{URL}?sslrootcert=/certs/global-bundle.pem", [DB], "require"),
         (f"{URL}?ssl=true", [DB], "require"),
-        ("postgres://u.ref:p@db.example.com:6543/d", [Server(DB.host, 6543)], "prefer"),
-        ("postgres://u:p@db.example.com,[::1]:7/d", [DB, Server("::1", 7)], "prefer"),
-        ("postgres://u:p@/d?host=/cloudsql/p:r:i", [Server("/cloudsql/p:r:i", 5432)], "prefer"),
-        ("postgres://u@%2Frun%2Fpg:7/d?sslmode=disable", [Server("/run/pg", 7)], "disable"),
-        ("sslmode=verify-ca hostaddr=10.0.0.3 port = 7 user=u", [Server("10.0.0.3", 7)], "verify-ca"),
+        ("postgres://u.ref:p@db.example.com:6543/d", [DatabaseServer(DB.host, 6543)], "prefer"),
+        ("postgres://u:p@db.example.com,[::1]:7/d", [DB, DatabaseServer("::1", 7)], "prefer"),
+        ("postgres://u:p@/d?host=/cloudsql/p:r:i", [DatabaseServer("/cloudsql/p:r:i", 5432)], "prefer"),
+        ("postgres://u@%2Frun%2Fpg:7/d?sslmode=disable", [DatabaseServer("/run/pg", 7)], "disable"),
+        ("sslmode=verify-ca hostaddr=10.0.0.3 port = 7 user=u", [DatabaseServer("10.0.0.3", 7)], "verify-ca"),
     ],
 )
 def test_what_providers_print_is_understood(text, servers, sslmode):

@@ -8,21 +8,21 @@ import shutil
 import pytest
 
 from space import credential, policy
-from space.control import builds, encryption, idempotency, sandboxes, sessions, snapshots, templates
-from space.control.database import Database
+from space.control.db import builds, encryption, idempotency, sandboxes, sessions, snapshots, templates
+from space.control.db.database import Database
+from space.control.db.schema import MIGRATIONS_DIR, migrate
 from space.control.egress.keyring import Keyring
-from space.control.schema import MIGRATIONS_DIR, migrate
 from space.host.postgres import installed_versions
 from space.model.digests import digest_of
 from space.model.errors import IdempotencyConflict, KeyMissing
 from space.model.ids import uuid7
 from space.model.lifecycle import OperationKind
-from space.model.template import Manifest, Start
+from space.model.template import Manifest, StartCommand
 from tests.harness.postgres import external_database
 from tests.harness.rows import DIGEST, new_caller, new_keyring, new_sandbox
 
 ENV = {"TOKEN": "hunter2"}
-MANIFEST = Manifest(1, "x86_64", DIGEST, 7, env=ENV, start=Start(["env", "TOKEN=hunter2"]))
+MANIFEST = Manifest(1, "x86_64", DIGEST, 7, env=ENV, start=StartCommand(["env", "TOKEN=hunter2"]))
 LOG = "ENV TOKEN=hunter2\nsecond\n"
 POLICY = policy(credentials=[credential("token", "a.test", header="X-Own")])
 REQUEST = digest_of(ENV)
@@ -64,7 +64,10 @@ async def fill(connection):
     await snapshots.add(connection, sandbox, OperationKind.CHECKPOINT, "named")
     asked = sessions.CommandRequest(["true"], {}, None, None, None)
     await sessions.create(
-        connection, sandbox, asked, idempotency.Key(owner, caller.project_id, "route", "key", REQUEST)
+        connection,
+        sandbox,
+        asked,
+        idempotency.IdempotencyKey(owner, caller.project_id, "route", "key", REQUEST),
     )
     await templates.register(connection, {"mine:latest": "d"}, {"d": MANIFEST}, owner)
     await builds.add(connection, owner, "build", "mine:latest", False)
@@ -82,7 +85,7 @@ async def assert_opens_and_is_hidden(database, connection, sandbox):
     assert (
         encryption.ENV.decrypt(keyring, owner, await connection.fetchval("SELECT env FROM snapshots")) == ENV
     )
-    key = idempotency.Key(owner, sandbox.project_id, "route", "key", REQUEST)
+    key = idempotency.IdempotencyKey(owner, sandbox.project_id, "route", "key", REQUEST)
     session_id = await idempotency.earlier(connection, key, "new")
     assert (await sessions.get(connection, sandbox, session_id)).command["env"] == ENV
     with pytest.raises(IdempotencyConflict):

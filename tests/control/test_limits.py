@@ -9,24 +9,26 @@ from unittest import mock
 
 import pytest
 
-from space.control import (
+from space.control.activity import ActivityTracker
+from space.control.db import (
+    api_keys,
     builds,
-    drafts,
+    egress_events,
+    egress_profiles,
     nodes,
     operations,
-    pools,
+    organizations,
+    pending_uploads,
     ports,
     snapshots,
     volumes,
 )
-from space.control.activity import Activity
-from space.control.database import Database
-from space.control.egress import audit, profiles
-from space.control.news import News
-from space.control.queue import Queue
-from space.control.schema import migrate
-from space.control.tenancy import keys, organizations
-from space.control.tenancy.trail import Trail
+from space.control.db.database import Database
+from space.control.db.schema import migrate
+from space.control.notifications import Notifications
+from space.control.scheduler import pools
+from space.control.scheduler.queue import Queue
+from space.control.tenancy.audit_log import AuditLog
 from space.dataplane import tunnels
 from space.host.postgres import installed_versions
 from space.model import limits, tenancy
@@ -37,7 +39,7 @@ from space.model.errors import (
     ServiceUnavailable,
     Unauthorized,
 )
-from space.model.ids import Kind, uuid7
+from space.model.ids import IdKind, uuid7
 from space.model.lifecycle import OperationKind
 from space.model.shape import DEFAULT_SHAPE
 from space.model.tenancy import Role
@@ -114,7 +116,7 @@ def test_volumes_are_refused_until_one_is_deleted(call, caller, other, monkeypat
     monkeypatch.setattr(limits, "MAX_VOLUMES", 2)
 
     def add(owner, name):
-        call(volumes.add, owner, Kind.VOLUME.new(), name, 16)
+        call(volumes.add, owner, IdKind.VOLUME.new(), name, 16)
 
     add(caller, "a")
     add(caller, "b")
@@ -130,7 +132,7 @@ def test_imports_have_a_limit_of_their_own(call, caller, other, monkeypatch):
     monkeypatch.setattr(limits, "MAX_IMPORTS_UNDER_WAY", 2)
 
     def add(owner, template):
-        return call(builds.add, owner.organization_id, Kind.BUILD.new(), template, False)
+        return call(builds.add, owner.organization_id, IdKind.BUILD.new(), template, False)
 
     for template in ("docker.io/a/b:1", "own:latest", "docker.io/a/b:2"):
         add(caller, template)
@@ -143,7 +145,7 @@ def test_builds_at_once_leave_out_stock_and_finished_ones(call, caller, other, m
     monkeypatch.setattr(limits, "MAX_BUILDS_AT_ONCE", 2)
 
     def add(owner, template, is_stock=False):
-        return call(builds.add, owner.organization_id, Kind.BUILD.new(), template, is_stock)
+        return call(builds.add, owner.organization_id, IdKind.BUILD.new(), template, is_stock)
 
     add(caller, "python", is_stock=True)
     first, _ = add(caller, "a"), add(caller, "b")
@@ -156,7 +158,8 @@ def test_builds_at_once_leave_out_stock_and_finished_ones(call, caller, other, m
 
 
 @pytest.mark.parametrize(
-    ("what", "announce", "rest"), [("builds", drafts.add, ([], {})), ("uploads", drafts.announce, ())]
+    ("what", "announce", "rest"),
+    [("builds", pending_uploads.add, ([], {})), ("uploads", pending_uploads.announce, ())],
 )
 def test_what_an_organization_announces_is_limited(call, caller, other, monkeypatch, what, announce, rest):
     monkeypatch.setattr(limits, "MAX_DRAFTS", 2)
@@ -169,8 +172,8 @@ def test_what_an_organization_announces_is_limited(call, caller, other, monkeypa
 
 def test_an_upload_may_be_announced_again_at_the_limit(call, caller, monkeypatch):
     monkeypatch.setattr(limits, "MAX_DRAFTS", 1)
-    first = call(drafts.announce, caller.organization_id, "a")
-    assert call(drafts.announce, caller.organization_id, "a") == first
+    first = call(pending_uploads.announce, caller.organization_id, "a")
+    assert call(pending_uploads.announce, caller.organization_id, "a") == first
 
 
 def test_a_full_cluster_may_invite_a_node_again_but_no_new_one(call, monkeypatch):
@@ -208,9 +211,14 @@ def test_an_egress_log_keeps_the_latest_of_each_sort_while_they_are_young(call, 
     call(add, "quiet", *sorts[0], timedelta(days=2))
     quiet = call(add, "quiet", *sorts[0])
     latest = [call(add, "busy", *sort) for sort in sorts * 3][len(sorts) :]
-    call(audit.prune, timedelta(days=1))
+    call(egress_events.prune, timedelta(days=1))
     kept = call(
-        audit.read, replace(caller, role=Role.ADMIN), sandbox_id=None, is_allowed=None, after=0, limit=100
+        egress_events.read,
+        replace(caller, role=Role.ADMIN),
+        sandbox_id=None,
+        is_allowed=None,
+        after=0,
+        limit=100,
     )
     assert [row.id for row in kept] == [quiet, *latest]
 
@@ -234,27 +242,27 @@ def test_an_organizations_projects_are_limited(call, caller, other, monkeypatch)
 def test_keys_count_across_an_organizations_projects(call, caller, other, monkeypatch):
     monkeypatch.setattr(tenancy, "MAX_KEYS", 2)
     project = call(organizations.add_project, caller.organization_id, "second")
-    call(keys.add, project.id, "second", Role.MEMBER, False, None)
+    call(api_keys.add, project.id, "second", Role.MEMBER, False, None)
     with pytest.raises(FailedPrecondition, match="may have 2 API keys"):
-        call(keys.add, project.id, "third", Role.MEMBER, False, None)
-    call(keys.add, other.project_id, "second", Role.MEMBER, False, None)
+        call(api_keys.add, project.id, "third", Role.MEMBER, False, None)
+    call(api_keys.add, other.project_id, "second", Role.MEMBER, False, None)
 
 
 def test_a_key_keeps_its_latest_sign_ins(call, caller, other, monkeypatch):
     monkeypatch.setattr(tenancy, "MAX_SIGN_INS", 2)
-    others, oldest, *latest = [call(keys.add_code, owner)[0] for owner in (other, caller, caller, caller)]
+    others, oldest, *latest = [call(api_keys.add_code, owner)[0] for owner in (other, caller, caller, caller)]
     with pytest.raises(Unauthorized, match="has expired"):
-        call(keys.sign_in, oldest)
+        call(api_keys.sign_in, oldest)
     for code in (others, *latest):
-        call(keys.sign_in, code)
+        call(api_keys.sign_in, code)
 
 
 def test_at_the_limit_a_profile_may_be_replaced_but_not_added(call, monkeypatch):
     monkeypatch.setattr(tenancy, "MAX_STORED_PROFILES", 2)
     for name in "abb":
-        call(profiles.put, name, [])
+        call(egress_profiles.put, name, [])
     with pytest.raises(FailedPrecondition, match="may be 2 egress profiles"):
-        call(profiles.put, "c", [])
+        call(egress_profiles.put, "c", [])
 
 
 def test_at_the_limit_a_pool_may_be_replaced_but_not_added(run, database, caller, monkeypatch):
@@ -274,7 +282,7 @@ def test_at_the_limit_a_pool_may_be_replaced_but_not_added(run, database, caller
 
 def test_a_full_audit_trail_refuses_until_it_is_written(run, database, monkeypatch):
     monkeypatch.setattr(tenancy, "MAX_UNWRITTEN_AUDIT_EVENTS", 2)
-    trail = Trail(database)
+    trail = AuditLog(database)
     for _ in range(2):
         trail.require_room()
         trail.note(uuid7(), {})
@@ -286,7 +294,7 @@ def test_a_full_audit_trail_refuses_until_it_is_written(run, database, monkeypat
 
 def test_a_full_queue_refuses_a_create_and_still_serves_those_in_it(run, monkeypatch):
     monkeypatch.setattr(limits, "MAX_QUEUED_CREATES", 2)
-    queue, room = Queue(News(None)), asyncio.Event()
+    queue, room = Queue(Notifications(None)), asyncio.Event()
 
     def admit(position):
         operation = SimpleNamespace(sandbox_id=str(position), position=position, created_at=datetime.now(UTC))
@@ -306,9 +314,11 @@ def test_a_full_queue_refuses_a_create_and_still_serves_those_in_it(run, monkeyp
 
 def test_connections_to_a_sandboxs_ports_are_refused_until_one_closes(run, monkeypatch):
     monkeypatch.setattr(limits, "MAX_PORT_CONNECTIONS", 2)
-    monkeypatch.setattr(tunnels.access, "running", mock.AsyncMock())
+    monkeypatch.setattr(tunnels.guest_access, "running", mock.AsyncMock())
     agent = SimpleNamespace(tunnel=lambda *_: nullcontext())
-    plane = SimpleNamespace(activity=Activity(is_shared=False), fleet=SimpleNamespace(agent=lambda _: agent))
+    plane = SimpleNamespace(
+        activity=ActivityTracker(is_shared=False), fleet=SimpleNamespace(agent=lambda _: agent)
+    )
     busy, quiet = SimpleNamespace(id="busy"), SimpleNamespace(id="quiet")
 
     async def dial(sandbox):

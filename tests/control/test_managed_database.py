@@ -11,11 +11,11 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 
 from space.certificates import Authority, key_pem, new_authority, new_key
-from space.control import database as database_module
-from space.control import database_connector
-from space.control.database import Database
-from space.control.database_connector import DatabaseAway
-from space.control.schema import migrate
+from space.control.db import connector
+from space.control.db import database as database_module
+from space.control.db.connector import DatabaseAway
+from space.control.db.database import Database
+from space.control.db.schema import migrate
 from space.model.errors import HostError, ServiceUnavailable
 from tests.harness.postgres import PASSWORD, endpoint, pgbouncer, postgres, url_of
 from tests.harness.waiting import PATIENCE_S, eventually
@@ -213,7 +213,7 @@ def test_writes_and_notices_follow_a_failover(fate, monkeypatch, caplog):
                 old.sql("ALTER SYSTEM SET default_transaction_read_only = on")
                 old.sql("SELECT pg_reload_conf()")
             else:
-                monkeypatch.setattr(database_connector, "_ANSWER_WITHIN_S", 1)
+                monkeypatch.setattr(connector, "_ANSWER_WITHIN_S", 1)
                 address.silent.add(old)
             async with asyncio.timeout(PATIENCE_S):
                 while "it is read-only" not in caplog.text:

@@ -7,8 +7,8 @@ from datetime import UTC, datetime
 import pytest
 
 from space import credential, policy
-from space.control.database import Database
-from space.control.schema import MIGRATIONS_DIR, migrate
+from space.control.db.database import Database
+from space.control.db.schema import MIGRATIONS_DIR, migrate
 from space.model.egress.policy import Policy
 from space.model.idle import Action, IdlePolicy
 from space.model.ids import uuid7

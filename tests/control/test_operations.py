@@ -1,10 +1,10 @@
 import asyncio
 
-from space.control import leases, operations, sandboxes
-from space.control.database import Database
-from space.control.leases import Outcome
+from space.control.db import leases, operations, sandboxes
+from space.control.db.database import Database
+from space.control.db.leases import Outcome
 from space.host import postgres
-from space.model.ids import Kind
+from space.model.ids import IdKind
 from space.model.lifecycle import OperationKind, OperationState, State
 
 
@@ -20,7 +20,7 @@ def test_a_controller_whose_lease_ran_out_cannot_finish(server, sandbox):
             owner = (await sandboxes.find(connection, sandbox.id)).owner
             row = await sandboxes.get(connection, owner, sandbox.id, lock=True)
             operation = await operations.add(
-                connection, Kind.OPERATION.new(), row, OperationKind.DELETE, OperationState.QUEUED
+                connection, IdKind.OPERATION.new(), row, OperationKind.DELETE, OperationState.QUEUED
             )
             stale = await leases.claim(connection, operation)
             assert await leases.claim(connection, operation) is None

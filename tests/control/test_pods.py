@@ -10,11 +10,11 @@ from urllib.parse import parse_qsl, urlsplit
 
 import pytest
 
-from space.control.substrates.interface import Need
-from space.control.substrates.kubernetes.client import Kubernetes
-from space.control.substrates.kubernetes.informer import Informer
-from space.control.substrates.kubernetes.orders import Orders
-from space.control.substrates.kubernetes.pods import Pod
+from space.control.scheduler.interface import PlacementRequest
+from space.control.scheduler.kubernetes.client import Kubernetes
+from space.control.scheduler.kubernetes.informer import Informer
+from space.control.scheduler.kubernetes.pod_requests import PodRequests
+from space.control.scheduler.kubernetes.pods import Pod
 from space.settings import Settings
 from tests.harness.waiting import PATIENCE_S
 
@@ -98,8 +98,8 @@ def test_a_lost_node_is_excluded_only_once_a_pod_has_gone_there():
 
     nodes = {"open": node(is_open=True), "going": node(is_open=False)}
     fleet, kubernetes = SimpleNamespace(nodes=nodes, within_reach=nodes.values), AsyncMock()
-    orders = Orders(kubernetes, fleet, Settings())
-    need = Need(Mock(shape=Mock(vcpu=1)), Mock(), False, None, ["going"])
+    orders = PodRequests(kubernetes, fleet, Settings())
+    need = PlacementRequest(Mock(shape=Mock(vcpu=1)), Mock(), False, None, ["going"])
     waiting, _ = order()
     assert (waiting.excluded, orders.is_outdated(waiting, need)) == ({"going"}, False)
 

@@ -5,12 +5,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from space.control import volumes
-from space.control.database import Database
-from space.control.egress import secrets
+from space.control.controllers.reencryption import Reencryption
+from space.control.db import secrets, volumes
+from space.control.db.database import Database
+from space.control.db.schema import migrate
 from space.control.egress.keyring import Keyring
-from space.control.reencryption import Reencryption
-from space.control.schema import migrate
 from space.host import keys
 from space.model.errors import FailedPrecondition, HostError
 from tests.control.test_encryption import keyring_file, run, url  # noqa: F401
@@ -49,7 +48,7 @@ async def rotated(database, connection, keyring_file):
     await migrate(database)
     caller = await new_caller(connection)
     await volumes.add(connection, caller, "vol_1", "data", 64)
-    place = secrets.Place(caller.organization_id, None, None, "token")
+    place = secrets.SecretLocation(caller.organization_id, None, None, "token")
     await secrets.put(connection, database.keyring(), place, "value", hosts=["a.test"], key_id=None)
     added = keys.add_to_file(keyring_file)
     return caller, added

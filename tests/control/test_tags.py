@@ -3,10 +3,10 @@ import asyncio
 import pytest
 from pydantic import ValidationError
 
-from space.api.e2b.builds import NewBuild
-from space.control import templates
-from space.control.database import Database
-from space.control.schema import migrate
+from space.api.e2b.management.builds import AnnounceBuild
+from space.control.db import templates
+from space.control.db.database import Database
+from space.control.db.schema import migrate
 from space.host.postgres import installed_versions
 from space.model import limits
 from space.model.errors import FailedPrecondition, InvalidRequest
@@ -25,9 +25,9 @@ def test_a_tag_has_at_most_128_characters():
 
 
 def test_an_e2b_build_has_at_most_100_tags():
-    assert NewBuild.model_validate({"name": "mine", "tags": ["t"] * 100})
+    assert AnnounceBuild.model_validate({"name": "mine", "tags": ["t"] * 100})
     with pytest.raises(ValidationError, match="at most 100"):
-        NewBuild.model_validate({"name": "mine", "tags": ["t"] * 101})
+        AnnounceBuild.model_validate({"name": "mine", "tags": ["t"] * 101})
 
 
 def test_an_organization_at_its_limit_may_move_a_tag_but_not_add_one(monkeypatch, tmp_path):

@@ -6,7 +6,7 @@ from contextlib import suppress
 import pytest
 
 from space import Client, Conflict, FailedPrecondition, InvalidRequest, NotFound, OperationFailed
-from space.worker import overlay
+from space.worker.storage import overlay
 from tests.harness.waiting import eventually
 
 MOUNTED = {"/data": "data"}

@@ -8,9 +8,9 @@ import httpx
 import pytest
 from websockets.sync.client import connect
 
-from space.api.e2b.addresses import Addresses
+from space.api.e2b.addresses import SandboxAddresses
 from space.api.e2b.app import INSIDE, MANAGEMENT
-from space.api.e2b.public_ports import with_key_in_location
+from space.api.e2b.port_keys import with_key_in_location
 from tests.harness import sites
 from tests.harness.e2b_box import Box
 from tests.harness.server import installed
@@ -143,7 +143,7 @@ def test_nothing_that_a_list_shows_opens_a_port(server, box):
 def test_under_a_wildcard_certificate_the_key_is_a_path_and_then_a_cookie(server, box):
     sites.serve(box.native)
     key = key_for_a_path(box)
-    assert Addresses("https://sandboxes.test").domain({"headers": []}, key) == f"sandboxes.test/{key}"
+    assert SandboxAddresses("https://sandboxes.test").domain({"headers": []}, key) == f"sandboxes.test/{key}"
 
     def get(path, **headers):
         named = {name.replace("_", "-"): value for name, value in headers.items()}

@@ -7,16 +7,16 @@ import pytest
 from pydantic import ValidationError
 from starlette.datastructures import Headers
 
-from space.api.e2b import inside, transfers
-from space.api.e2b.builds import StartBuild
-from space.api.e2b.creation import Fork
+from space.api.e2b.envd import auth, transfers
+from space.api.e2b.management.builds import StartBuild
+from space.api.e2b.management.creation import ForkRequest
 from space.model.errors import InvalidRequest, RateLimited, Unauthorized
 
 
 def test_a_fork_has_at_most_20_copies():
-    assert Fork.model_validate({"count": 20})
+    assert ForkRequest.model_validate({"count": 20})
     with pytest.raises(ValidationError, match=r"count\s+.*less than or equal to 20"):
-        Fork.model_validate({"count": 21})
+        ForkRequest.model_validate({"count": 21})
 
 
 def test_a_build_has_at_most_1000_steps():
@@ -41,8 +41,8 @@ def test_an_upload_holds_only_so_many_files(monkeypatch):
 
 
 def test_only_so_many_signed_urls_wait_for_their_search(monkeypatch):
-    monkeypatch.setattr(inside, "_MAX_SEARCHES", 2)
-    monkeypatch.setattr(inside.tokens, "signers", mock.AsyncMock(return_value=[]))
+    monkeypatch.setattr(auth, "_MAX_SEARCHES", 2)
+    monkeypatch.setattr(auth.tokens, "signers", mock.AsyncMock(return_value=[]))
     plane = SimpleNamespace(gateways=mock.Mock(), database=SimpleNamespace(connection=nullcontext))
     state = SimpleNamespace(searches=0, searching=asyncio.Lock())
     request = SimpleNamespace(
@@ -51,14 +51,14 @@ def test_only_so_many_signed_urls_wait_for_their_search(monkeypatch):
 
     async def search_in_vain(named=None):
         with pytest.raises(Unauthorized, match="invalid signature"):
-            await inside._signer(plane, request, named)
+            await auth._signer(plane, request, named)
 
     async def check():
         async with state.searching:
             waiting = asyncio.gather(search_in_vain(), search_in_vain())
             await asyncio.sleep(0)
             with pytest.raises(RateLimited, match="2 signed URLs are being checked"):
-                await inside._signer(plane, request, None)
+                await auth._signer(plane, request, None)
             await search_in_vain(named="sbx_1")  # One that names its sandbox does not wait.
         await waiting
         await search_in_vain()

@@ -6,12 +6,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from space.api.e2b.steps import Recipe, TemplateStep
-from space.api.e2b.variables import Variables, with_variables
-from space.model.dockerfile import Config, Run
+from space.api.e2b.management.build_steps import Recipe, TemplateStep
+from space.api.e2b.management.build_variables import BuildVariables, with_variables
+from space.model.dockerfile import ImageConfig, RunStep
 from space.model.errors import InvalidRequest
 
-APP = Config(user="app", cwd="/app", env={"KEPT": "image"})
+APP = ImageConfig(user="app", cwd="/app", env={"KEPT": "image"})
 
 
 def recipe(*steps):
@@ -27,14 +27,14 @@ def recipe(*steps):
         (APP, [("USER", "1000:1000"), ("WORKDIR", "sub")], [], ("1000:1000", "/app/sub")),
         (APP, [("RUN", "x")], [("user", ".")], ("user", None)),
         (APP, [("USER", "root"), ("RUN", "x"), ("USER", "user")], [("root", "/app")], ("user", None)),
-        (Config(cwd="/app"), [], [], ("user", "/app")),
-        (Config(cwd="/root/work"), [], [], ("user", None)),
-        (Config(user="0:0", cwd="/root"), [("USER", "root")], [], ("root", "/root")),
+        (ImageConfig(cwd="/app"), [], [], ("user", "/app")),
+        (ImageConfig(cwd="/root/work"), [], [], ("user", None)),
+        (ImageConfig(user="0:0", cwd="/root"), [("USER", "root")], [], ("root", "/root")),
     ],
 )
 def test_an_images_user_and_workdir_hold_until_a_step_counts_on_e2bs(base, steps, runs, final):
     plan = recipe(*steps).plan(base)
-    own = [(step.user, step.cwd) for step in plan.steps if isinstance(step, Run) and step.argv[-1] == "x"]
+    own = [(step.user, step.cwd) for step in plan.steps if isinstance(step, RunStep) and step.argv[-1] == "x"]
     assert (own, (plan.config.user, plan.config.cwd)) == (runs, final)
 
 
@@ -82,7 +82,7 @@ PIECES = [
 
 @given(st.lists(st.sampled_from(PIECES), max_size=6).map("".join))
 def test_the_start_command_gets_the_value_that_steps_get(value):
-    variables = Variables({"A": "a *"})
+    variables = BuildVariables({"A": "a *"})
     variables.assign(["B", value], {})
     shell, option, script, *rest = with_variables([("B", value)], ["printenv", "B"])
     argv = [shell, option, script.replace("/.space/bin/busybox ", ""), *rest]

@@ -7,7 +7,7 @@ import pytest
 
 from space import policy
 from space.images.catalog import read_catalog
-from space.images.templates import Templates
+from space.images.templates import TemplateStore
 from tests.harness.lab import RESOLVER, laboratory
 from tests.harness.server import installed
 
@@ -17,7 +17,7 @@ TOOLS = ["nodejs", "npm", "python3-grpcio", "python3-websockets"]
 def add_tools_template(server):
     """`tools`: the default template with more clients, and with a default policy."""
     installation, workshop = server.installation, server.workshop()
-    base = Templates(installation.templates_dir).manifest(read_catalog(installation).tags["base:latest"])
+    base = TemplateStore(installation.templates_dir).manifest(read_catalog(installation).tags["base:latest"])
     packages = workshop.debian.unpacked("test clients", TOOLS)
 
     def build(target):

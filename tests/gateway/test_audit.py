@@ -1,13 +1,13 @@
 import asyncio
 
 from space.gateway.audit import MAX_PENDING_PER_SANDBOX, Audit
-from space.model.egress.decision import Ground
-from space.rpc.gateway import Event
+from space.model.egress.decision import DecisionReason
+from space.rpc.gateway import GatewayEvent
 
 
 def test_a_sandbox_that_outruns_the_audit_log_waits_and_no_other_does():
     def event(number):
-        return Event("dns", False, Ground.DEFAULT, "", None, f"n{number}.test", None, None)
+        return GatewayEvent("dns", False, DecisionReason.DEFAULT, "", None, f"n{number}.test", None, None)
 
     async def flood():
         audit = Audit()

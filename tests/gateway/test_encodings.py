@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from pydantic import ValidationError
 
 from space.gateway.masking import Mask
-from space.gateway.requests import Guard
-from space.gateway.sandbox import Refused
+from space.gateway.requests import RequestFilter
+from space.gateway.sandbox import Denied
 from space.model.egress.credentials import Binding, CredentialRule
 
 BINDING = Binding(header_name="authorization", credential_reference_id="token")
@@ -23,7 +23,7 @@ def mask_of(secret):
 
 
 def screen(name, value):
-    guard = Guard(mock.Mock(), mock.Mock(), mock.Mock(), is_verified=True)
+    guard = RequestFilter(mock.Mock(), mock.Mock(), mock.Mock(), is_verified=True)
     return guard.screen([(name, value)], Mask([b"a-secret-value"]))
 
 
@@ -31,7 +31,7 @@ def screen(name, value):
 def test_compressed_grpc_is_refused_however_its_header_is_written(name):
     assert screen(name, b"identity") == ([(name, b"identity")], False)
     for value in (b"gzip", b"GZIP"):
-        with pytest.raises(Refused) as refused:
+        with pytest.raises(Denied) as refused:
             screen(name, value)
         assert "cannot be masked" in refused.value.decision.reason
 
@@ -40,7 +40,7 @@ def test_compressed_grpc_is_refused_however_its_header_is_written(name):
 def test_a_charset_that_would_hide_a_secret_is_refused(charset):
     for plain in (b"image/png", b"text/html; charset=UTF-8", b'text/plain;charset="ISO-8859-1"'):
         assert screen(b"Content-Type", plain) == ([(b"Content-Type", plain)], False)
-    with pytest.raises(Refused):
+    with pytest.raises(Denied):
         screen(b"Content-Type", b"application/json; Charset=" + charset)
 
 

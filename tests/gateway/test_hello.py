@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from space.gateway import hello
+from space.gateway import client_hello as hello
 
 
 def client_hello(name="Allowed.Test", protocols=("h2", "http/1.1")):
@@ -21,8 +21,8 @@ HELLO = client_hello()
 
 
 def test_a_hello_gives_its_name_and_protocols():
-    assert hello.parse(HELLO + b"early data") == hello.Hello("allowed.test", offers_http2=True)
-    assert hello.parse(client_hello(None, ["http/1.1"])) == hello.Hello(None, offers_http2=False)
+    assert hello.parse(HELLO + b"early data") == hello.ClientHello("allowed.test", offers_http2=True)
+    assert hello.parse(client_hello(None, ["http/1.1"])) == hello.ClientHello(None, offers_http2=False)
 
 
 @given(st.integers(20, 600), st.data())

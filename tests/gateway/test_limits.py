@@ -9,8 +9,8 @@ import pytest
 from h2.errors import ErrorCodes
 
 from space.gateway import http2
+from space.gateway.byte_stream import ByteStream
 from space.gateway.requests import Approved
-from space.gateway.wire import Wire
 
 REQUEST = [(":method", "GET"), (":scheme", "https"), (":authority", "allowed.test"), (":path", "/")]
 
@@ -34,7 +34,7 @@ def last_words(play):
         return Approved(headers, None)
 
     async def check(guest_socket, origin_socket):
-        guest, origin = await Wire.over(guest_socket), await Wire.over(origin_socket)
+        guest, origin = await ByteStream.over(guest_socket), await ByteStream.over(origin_socket)
         guard = SimpleNamespace(check=lambda *_: None, approve=approve)
         relaying = asyncio.ensure_future(http2.relay(guest, origin, guard))
         await play(client, guest, approved)

@@ -36,7 +36,7 @@ def test_masking_is_the_same_however_a_body_is_cut(body, size, inflate):
     st.sampled_from(["line", "grpc", "websocket"]),
 )
 def test_a_whole_message_is_let_out_at_once_and_no_part_of_a_secret_before(messages, size, kind):
-    stream = masking.Stream(
+    stream = masking.StreamMasker(
         MASK, {"grpc": masking.grpc_message, "websocket": masking.websocket_frame}.get(kind)
     )
     for message in messages:
@@ -52,4 +52,6 @@ def test_a_whole_message_is_let_out_at_once_and_no_part_of_a_secret_before(messa
 
 
 def test_what_is_held_back_says_nothing_of_the_secret():
-    assert len(masking.Stream(MASK).feed(b"x" * 20 + SECRET[:4])) == len(masking.Stream(MASK).feed(b"x" * 24))
+    assert len(masking.StreamMasker(MASK).feed(b"x" * 20 + SECRET[:4])) == len(
+        masking.StreamMasker(MASK).feed(b"x" * 24)
+    )

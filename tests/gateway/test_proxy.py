@@ -10,11 +10,11 @@ import sys
 import pytest
 
 from space import SpaceError, credential, policy
-from space.gateway.exits import Exit
-from space.gateway.outside import Outside
+from space.gateway.egress_networks import EgressNetwork
 from space.gateway.proxy import ProxyClient
 from space.gateway.resolver import Resolver
-from space.model.egress.decision import Goal
+from space.gateway.upstream import Upstream
+from space.model.egress.decision import ConnectionTarget
 from space.model.proxies import Proxies, Proxy
 from tests.harness import proxy
 from tests.harness.images import busybox_layer
@@ -224,17 +224,25 @@ def test_a_download_goes_through_it(lab, password, words):
 
 def dial(url, goal):
     async def run():
-        client = ProxyClient(Proxies(), Resolver.of_host([RESOLVER]), Outside(None, []))
-        (await client.dial(Proxy.parse(url), goal, await Exit().new_socket(), tunnels=True)).close()
+        client = ProxyClient(Proxies(), Resolver.of_host([RESOLVER]), Upstream(None, []))
+        (await client.dial(Proxy.parse(url), goal, await EgressNetwork().new_socket(), tunnels=True)).close()
 
     asyncio.run(run())
 
 
 def test_why_the_proxy_failed_is_said_without_its_password(lab):
-    dial(proxy.URL, Goal("allowed.test", 443))
+    dial(proxy.URL, ConnectionTarget("allowed.test", 443))
     for url, goal, words in (
-        (proxy.URL.replace(proxy.PASSWORD, "hunter3"), Goal("allowed.test", 443), "wants a login"),
-        (proxy.URL.replace(str(proxy.PORT), "1"), Goal("allowed.test", 443), "cannot reach the proxy"),
+        (
+            proxy.URL.replace(proxy.PASSWORD, "hunter3"),
+            ConnectionTarget("allowed.test", 443),
+            "wants a login",
+        ),
+        (
+            proxy.URL.replace(str(proxy.PORT), "1"),
+            ConnectionTarget("allowed.test", 443),
+            "cannot reach the proxy",
+        ),
     ):
         with pytest.raises(OSError, match=words) as failed:
             dial(url, goal)
@@ -246,14 +254,14 @@ def test_a_resolver_that_drops_queries_is_waited_for_once(monkeypatch):
 
     async def run(port):
         resolver = Resolver.of_host([f"127.0.0.1:{port}"])
-        client = ProxyClient(Proxies(Proxy.parse(proxy.URL)), resolver, Outside(None, []))
+        client = ProxyClient(Proxies(Proxy.parse(proxy.URL)), resolver, Upstream(None, []))
         return [await client.resolve("allowed.test", 443) for _ in range(2)]
 
     with socket.socket(type=socket.SOCK_DGRAM) as silent:
         silent.bind(("127.0.0.1", 0))
         assert (
             asyncio.run(run(silent.getsockname()[1]))
-            == [[Goal("allowed.test", 443, is_left_to_proxy=True)]] * 2
+            == [[ConnectionTarget("allowed.test", 443, is_left_to_proxy=True)]] * 2
         )
         assert silent.recv(512, socket.MSG_DONTWAIT)
         with pytest.raises(BlockingIOError):

@@ -1,6 +1,6 @@
 import pytest
 
-from space.guest.activity import Counters, has_worked
+from space.guest.process.activity import Counters, has_worked
 
 BEFORE = {"7": Counters(ticks=500, written_bytes=9000, writes=100), "8": Counters(ticks=900)}
 

@@ -2,9 +2,9 @@ import os
 
 import pytest
 
-from space.guest import background, spool
-from space.guest.background import DROPPED, BackgroundLog, BackgroundLogs
-from space.guest.spool import Spools
+from space.guest.process import background, spool
+from space.guest.process.background import DROPPED, BackgroundLog, BackgroundLogs
+from space.guest.process.spool import Spools
 
 
 @pytest.fixture

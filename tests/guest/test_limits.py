@@ -8,8 +8,9 @@ from unittest import mock
 
 import pytest
 
-from space.guest import collectors, errands, processes, watch
-from space.guest.output import Outputs
+from space.guest.fs import collectors, operations, watch
+from space.guest.process import processes
+from space.guest.process.output import Outputs
 from space.guest.protocol import OK, Refusal, encode_message
 
 
@@ -30,7 +31,7 @@ def commands(monkeypatch):
         may_end[process_id].set()
         await asyncio.sleep(0)
 
-    monkeypatch.setattr(processes.Process, "run", run)
+    monkeypatch.setattr(processes.GuestProcess, "run", run)
     owner = SimpleNamespace(create_task=lambda work: tasks.append(asyncio.ensure_future(work)))
     known = processes.Processes(owner, mock.Mock(), Outputs(1024), None, None)
     return SimpleNamespace(start=lambda process_id: known.start(process_id, {}), find=known.find, end=end)
@@ -88,10 +89,12 @@ def test_a_command_that_exited_long_ago_is_forgotten_at_the_next_exit_if_it_was_
 
 
 def test_file_calls_are_refused_until_one_ends(monkeypatch):
-    monkeypatch.setattr(errands, "MAX_ERRANDS", 2)
+    monkeypatch.setattr(operations, "MAX_ERRANDS", 2)
     monkeypatch.setattr(os, "fork", fork := mock.Mock(return_value=1))
     endings = []
-    calls = errands.Errands(mock.Mock(), SimpleNamespace(expect_exit=lambda _, end: endings.append(end)))
+    calls = operations.FileOperations(
+        mock.Mock(), SimpleNamespace(expect_exit=lambda _, end: endings.append(end))
+    )
     for _ in range(2):
         calls.run({}, -1)
     with refused("rate_limited", "already has 2 transfers and watches"):

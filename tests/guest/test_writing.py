@@ -4,10 +4,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from space.guest import mounts
-from space.guest.packing import walk
-from space.guest.staging import Staging
-from space.guest.writing import target_at, temporary_name
+from space.guest.fs import mounts
+from space.guest.fs.packing import walk
+from space.guest.fs.staging import Staging
+from space.guest.fs.writing import target_at, temporary_name
 
 LINK = SimpleNamespace(parts=lambda: iter([memoryview(b"new")]))
 

@@ -4,11 +4,11 @@ import os
 from pathlib import Path
 
 from space.host.terminal import Terminal
-from space.images.cache import Cache
+from space.images.cache import ArtifactCache
 from space.settings import Settings
 
 CACHE_DIR = Path(os.environ.get("SPACE_CACHE_DIR") or Settings.model_fields["cache_dir"].default)
 
 
 def host_cache(directory=CACHE_DIR):
-    return Cache(directory, Terminal().step)
+    return ArtifactCache(directory, Terminal().step)

@@ -4,7 +4,7 @@ import os
 import signal
 
 from space.host.supervisor import tear_down
-from space.worker.store import Store
+from space.worker.storage.local_store import LocalStore
 from tests.harness import host
 from tests.harness.waiting import eventually
 
@@ -20,6 +20,6 @@ def cut_power(server, disk):
     disk.unmount()
     disk.mount()
     # The next boot would have another id.
-    (store := Store(server.installation)).open()
+    (store := LocalStore(server.installation)).open()
     for marker in store.snapshots_dir.glob(".*"):
         marker.unlink()

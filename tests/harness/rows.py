@@ -2,10 +2,9 @@
 
 import dataclasses
 
-from space.control import sandboxes
+from space.control.db import api_keys, organizations, sandboxes
 from space.control.egress.keyring import Keyring
-from space.control.tenancy import keys, organizations
-from space.control.tenants import Caller
+from space.control.tenancy.callers import Caller
 from space.model.ids import uuid7
 from space.model.template import Manifest
 from space.model.tenancy import Role
@@ -23,7 +22,7 @@ async def new_caller(connection):
     """In an organization of its own, with one project and one key."""
     organization = await organizations.add(connection, uuid7().hex)
     [project] = await organizations.projects(connection, organization.id)
-    key, _ = await keys.add(connection, project.id, "first", Role.ADMIN, False, None)
+    key, _ = await api_keys.add(connection, project.id, "first", Role.ADMIN, False, None)
     return Caller(organization.id, project.id, key_id=key.id)
 
 
@@ -32,7 +31,7 @@ async def new_sandbox(connection, owner, env=None):
     await connection.execute("INSERT INTO templates VALUES ($1, $2) ON CONFLICT DO NOTHING", DIGEST, manifest)
     lineage = sandboxes.Lineage("base", DIGEST, "gvisor", "", "", {}, 1, 128, 1, env or {}, [])
     added = await sandboxes.add(
-        connection, sandboxes.Draft(owner, lineage, None, {}, None, None, None), None, None
+        connection, sandboxes.NewSandboxRecord(owner, lineage, None, {}, None, None, None), None, None
     )
     await connection.execute("UPDATE sandboxes SET state = 'running' WHERE id = $1", added.id)
     return await sandboxes.get(connection, owner, added.id)

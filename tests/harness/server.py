@@ -15,19 +15,19 @@ import asyncpg
 import httpx
 
 from space import Client
-from space.control import tenants
+from space.control.tenancy import callers
 from space.host import postgres, services
 from space.host.terminal import Terminal
+from space.images.builder import ImageBuilder
 from space.images.catalog import read_catalog
-from space.images.templates import Templates
-from space.images.workshop import Workshop
+from space.images.templates import TemplateStore
 from space.installation import Installation
 from space.linux import files
 from space.model.credentials import Credential, fingerprint
 from space.rpc.gateway import ProcessClient
-from space.rpc.worker import WorkerClient
+from space.rpc.worker.client import WorkerClient
 from space.settings import load_settings
-from space.worker import reservations
+from space.worker.node import reservations
 from tests.harness import host
 from tests.harness.waiting import PATIENCE_S, eventually
 
@@ -142,7 +142,7 @@ class Server:
 
     def add_template(self, tag, rootfs=None, **changes):
         """`base`, with these changes to its manifest. It is offered from the next `up`."""
-        catalog, templates = read_catalog(self.installation), Templates(self.installation.templates_dir)
+        catalog, templates = read_catalog(self.installation), TemplateStore(self.installation.templates_dir)
         base = catalog.tags["base:latest"]
         if rootfs:
             changes["rootfs"] = files.digest_file(rootfs)
@@ -152,7 +152,7 @@ class Server:
 
     def workshop(self):
         with mock.patch.dict(os.environ, self.env, clear=True):
-            return Workshop(load_settings(), Terminal().step)
+            return ImageBuilder(load_settings(), Terminal().step)
 
     def menu(self):
         return asyncio.run(self.worker.describe()).menu
@@ -188,7 +188,7 @@ class Server:
     def key_for(self, organization):
         key = Credential.API_KEY.new()
         self.with_database(
-            lambda connection: tenants.set_key(connection, organization, "default", "test", fingerprint(key))
+            lambda connection: callers.set_key(connection, organization, "default", "test", fingerprint(key))
         )
         return key
 

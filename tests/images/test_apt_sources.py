@@ -13,7 +13,7 @@ import pytest
 from space.host import mirrors, packages
 from space.host.terminal import Terminal
 from space.images import apt_sources
-from space.images.cache import Cache
+from space.images.cache import ArtifactCache
 from space.images.debian import SUITE, Debian, debian_architecture
 from space.linux.commands import find, run
 from space.model.errors import HostError
@@ -105,7 +105,7 @@ def debian(archives, proxy, tmp_path, monkeypatch):
                 f"Types: deb\nURIs: {filled(uri)}\nSuites: {to}\nComponents: main\n" for uri, to in suites
             )
         )
-        return Debian(Cache(tmp_path / "cache", Terminal().step), setting and filled(setting))
+        return Debian(ArtifactCache(tmp_path / "cache", Terminal().step), setting and filled(setting))
 
     return with_sources
 

@@ -15,12 +15,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from space.images import layers
-from space.images.layers import Root, confinement
+from space.images.layers import FlattenedRoot, confinement
 from space.images.layers.tool import tree
-from space.images.layers.tool.limits import Refusal
+from space.images.layers.tool.limits import BadArchive
 from space.images.layers.tool.patterns import Wildcard
 from space.images.layers.tool.reading import members
-from space.images.layers.tool.spans import Scratch, Span
+from space.images.layers.tool.spans import FileSpan, Scratch
 from space.images.layers.tool.stacking import Stack
 from space.images.layers.tool.writing import write_root
 from space.model.dockerfile.selectors import Selector
@@ -91,7 +91,7 @@ class Desk:
     def stack(self, *tars):
         """As `flatten`, but without the cost of a jail."""
         scratch, stack, output = Scratch(self.file(b""), 8 * MIB), Stack(), io.BytesIO()
-        spans = [Span.of_file(self.file(tar)) for tar in tars]
+        spans = [FileSpan.of_file(self.file(tar)) for tar in tars]
         try:
             for span in spans:
                 stack.add(members(span, scratch), whiteouts=True)
@@ -182,14 +182,14 @@ REFUSED = [
 
 @pytest.mark.parametrize(("reason", "tar"), REFUSED, ids=[reason for reason, _ in REFUSED])
 def test_a_bad_layer_is_refused_with_its_cause(desk, reason, tar):
-    with pytest.raises(Refusal, match=reason):
+    with pytest.raises(BadArchive, match=reason):
         desk.stack(tar)
 
 
 def test_made_parents_count_as_entries(desk, monkeypatch):
     monkeypatch.setattr(tree, "MAX_ENTRIES", 3)
     assert desk.stack(layer("a/b/c"))
-    with pytest.raises(Refusal, match="limit of 3"):
+    with pytest.raises(BadArchive, match="limit of 3"):
         desk.stack(layer("a/b/c/d"))
 
 
@@ -205,7 +205,7 @@ def test_damaged_headers_are_refused_or_give_a_readable_tar(desk):
             data[at] = value
         for at in (0, 1024, 2048, 2560):  # Or little would get past the checksum.
             data[at + 148 : at + 156] = b"%06o\0 " % tarfile.calc_chksums(data[at : at + 512])[0]
-        with contextlib.suppress(Refusal):
+        with contextlib.suppress(BadArchive):
             desk.stack(bytes(data))
 
     check()
@@ -215,11 +215,11 @@ def test_damaged_headers_are_refused_or_give_a_readable_tar(desk):
 def test_compression_is_recognised_and_checked(desk, compress):
     tar = layer(("a", "x" * 3 * MIB))
     whole = compress(tar[:1000]) + compress(tar[1000:])
-    assert desk.flatten(whole) == Root(3 * MIB, 1, None)
+    assert desk.flatten(whole) == FlattenedRoot(3 * MIB, 1, None)
     for damaged in (whole[:-3], whole[:-30] + bytes(byte ^ 0x55 for byte in whole[-30:-20]) + whole[-20:]):
-        with pytest.raises(Refusal, match=r"truncated|corrupt"):
+        with pytest.raises(BadArchive, match=r"truncated|corrupt"):
             desk.stack(damaged)
-    with pytest.raises(Refusal, match="limit of 8 MiB"):
+    with pytest.raises(BadArchive, match="limit of 8 MiB"):
         desk.stack(whole, whole, whole)
 
 
@@ -244,7 +244,7 @@ def test_sparse_files_are_expanded_and_count_in_full(desk, how):
         return subprocess.check_output(["tar", "-cS", "--format=pax", how, "holes"], cwd=desk.directory)
 
     assert desk.stack(archived(MIB)) == [("holes", (desk.directory / "holes").read_text())]
-    with pytest.raises(Refusal, match="limit of 8 MiB"):
+    with pytest.raises(BadArchive, match="limit of 8 MiB"):
         desk.stack(archived(1024 * MIB))
 
 
@@ -262,7 +262,7 @@ def test_gnu_tar_extracts_all_that_is_kept(desk):
             *("bin/pong => bin/ping", f"link -> /{odd[1]}", "same => link", longest, *odd),
         )
     )
-    assert root == Root(4096, 30, None)
+    assert root == FlattenedRoot(4096, 30, None)
     assert (desk.target.stat().st_uid, stat.S_IMODE(desk.target.stat().st_mode)) == (0, 0o644)
     (top := desk.directory / "top").mkdir()
     argv = ["tar", "-xpf", desk.target, "-C", top, "--numeric-owner", "--xattrs", "--xattrs-include=*"]
@@ -294,7 +294,7 @@ def test_the_output_depends_only_on_the_tree(desk):
 
 
 def test_from_no_layers_to_the_limit(desk):
-    assert desk.flatten() == Root(0, 0, None)
+    assert desk.flatten() == FlattenedRoot(0, 0, None)
     desk.flatten(*[layer("a", ".wh.a")] * 256, whiteouts=False)
     assert desk.listing() == [".wh.a", "a"]
     with pytest.raises(InvalidRequest, match="limit is 256"):
@@ -508,5 +508,5 @@ def test_wildcards_are_gos(pattern, matched, unmatched):
 
 @pytest.mark.parametrize("pattern", [b"[", b"[]", b"[^]", b"[a-]", b"[-a]", b"*\\"])
 def test_malformed_wildcards_are_refused(pattern):
-    with pytest.raises(Refusal, match="not a valid pattern"):
+    with pytest.raises(BadArchive, match="not a valid pattern"):
         Wildcard(pattern)

@@ -4,8 +4,8 @@ from contextlib import nullcontext
 
 import pytest
 
-from space.images.cache import Cache
-from space.images.templates import Templates
+from space.images.cache import ArtifactCache
+from space.images.templates import TemplateStore
 from space.linux import files
 from space.model.errors import HostError
 from space.model.template import Manifest
@@ -22,7 +22,7 @@ def add_template(templates, path, *members):
 
 
 def test_the_cache_builds_once_for_each_content_and_keeps_no_half_build(tmp_path):
-    cache, built = Cache(tmp_path, lambda step: nullcontext()), []
+    cache, built = ArtifactCache(tmp_path, lambda step: nullcontext()), []
 
     def build(target):
         target.write_text("half")
@@ -38,7 +38,7 @@ def test_the_cache_builds_once_for_each_content_and_keeps_no_half_build(tmp_path
 
 
 def test_an_altered_template_is_refused(tmp_path):
-    templates = Templates(tmp_path / "templates")
+    templates = TemplateStore(tmp_path / "templates")
     digest = add_template(templates, tmp_path / "a.tar", ("a", None))
     next(tmp_path.glob("templates/*/rootfs.tar")).write_bytes(b"other")
     with pytest.raises(HostError, match="does not match its digest"):
@@ -46,7 +46,7 @@ def test_an_altered_template_is_refused(tmp_path):
 
 
 def test_a_template_cannot_write_outside_its_root(tmp_path, shared_server):  # Its set-up installs bubblewrap.
-    templates = Templates(tmp_path / "templates")
+    templates = TemplateStore(tmp_path / "templates")
     templates.unpack(add_template(templates, tmp_path / "a.tar", ("a", None)), tmp_path / "fine")
     assert (tmp_path / "fine/a").exists()
     digest = add_template(templates, tmp_path / "b.tar", ("out", str(tmp_path)), ("out/escaped", None))
@@ -58,7 +58,7 @@ def test_a_template_cannot_write_outside_its_root(tmp_path, shared_server):  # I
 def test_a_template_keeps_its_released_digest_unless_it_has_triggers(tmp_path):
     (tmp_path / "templates").mkdir()
     (rootfs := tmp_path / "rootfs.tar").touch()
-    templates, plain = Templates(tmp_path / "templates"), ("x86_64", f"sha256:{'0' * 64}", 64)
+    templates, plain = TemplateStore(tmp_path / "templates"), ("x86_64", f"sha256:{'0' * 64}", 64)
     released = "sha256:ed0a9de9b9f192d9e072fcc6d3f1092ce5bea060d6f83256300c9424e6499459"
     assert templates.add(Manifest(1, *plain), rootfs) == released
     triggering = Manifest(1, *plain, onbuild=["RUN true"])

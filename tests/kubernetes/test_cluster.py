@@ -9,13 +9,13 @@ import subprocess
 import pytest
 
 from space import Client, policy
-from space.control.substrates.kubernetes.client import Kubernetes
+from space.control.scheduler.kubernetes.client import Kubernetes
 from space.host.postgres import installed_versions
 from space.model.errors import CapacityUnavailable, SpaceError
-from space.rpc.controller import calling_controller
-from space.rpc.identity import Identity, Pass, new_pair
+from space.rpc.cluster.controller import calling_controller
+from space.rpc.cluster.identity import ClusterCredentials, ClusterIdentity, new_pair
 from space.settings import Settings
-from space.worker.memory_guard import MARGIN_BYTES
+from space.worker.machines.memory_guard import MARGIN_BYTES
 from tests.harness.counter import Counter
 from tests.harness.kubernetes import installation
 from tests.harness.kubernetes.cluster import RELEASE, SANDBOXES
@@ -102,7 +102,7 @@ def test_a_pool_follows_its_tag(lab, tmp_path):
 
 def test_only_a_workers_token_joins_a_node(lab):
     secret = lab.cluster.get("secret", "space-node")["data"]["invitation"]
-    identity = Identity(Pass(**json.loads(base64.b64decode(secret))))
+    identity = ClusterIdentity(ClusterCredentials(**json.loads(base64.b64decode(secret))))
 
     async def enrol(token):
         async with calling_controller(identity, identity.held.controllers) as controller:

@@ -10,7 +10,7 @@ import pytest
 from mcp import Client
 
 from space import policy
-from space.mcp.plan import Plan
+from space.mcp.config import ServerConfig
 from space.mcp.server import create_server
 from space.mcp.workspace import Workspace
 from space.model.errors import HostError
@@ -122,7 +122,9 @@ async def test_a_slow_start_reports_progress_and_then_asks_for_another_call(monk
     async def on_progress(progress, total, message):
         messages.append(message)
 
-    plan = Plan("base", {}, None, None, False, 60, 60, 1000, 1000, 0, 0, ensure_server, patience_s=2.3)
+    plan = ServerConfig(
+        "base", {}, None, None, False, 60, 60, 1000, 1000, 0, 0, ensure_server, patience_s=2.3
+    )
     async with Workspace(plan) as workspace, Client(create_server(workspace, Tasks())) as client:
         first = await client.call_tool("list_files", progress_callback=on_progress)
         released.set()

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from space.model.dockerfile import Config, Copy, MakeDirectory, Run, modes, parse
+from space.model.dockerfile import CopyStep, ImageConfig, MakeDirectoryStep, RunStep, modes, parse
 from space.model.dockerfile.steps import BindMount, CacheMount, Download, GitCheckout, SecretMount, TmpfsMount
 from space.model.errors import InvalidRequest
 
@@ -34,20 +34,20 @@ CMD ["serve"]
 
 
 def planned(body, args=None, **inherited):
-    return parse(f"FROM base\n{body}", args or {}, "amd64").target.plan(Config(**inherited))
+    return parse(f"FROM base\n{body}", args or {}, "amd64").target.plan(ImageConfig(**inherited))
 
 
 def test_a_file_becomes_steps_a_config_and_notes():
     stage = parse(CLEAN, {}, "amd64", "BUILD").target
     assert (stage.index, stage.name, stage.line, stage.base) == (0, "build", 3, "example.com/base:1")
-    plan, env = stage.plan(Config()), {"A": "1", "B": "two words"}
+    plan, env = stage.plan(ImageConfig()), {"A": "1", "B": "two words"}
     assert plan.steps == [
-        MakeDirectory(8, "WORKDIR /app", "/app", "root"),
-        Copy(10, CLEAN.split("\n")[9], ["a", "b"], "/app/", None, "app:staff", 0o640, False),
-        Run(12, "RUN make all", [*SH, "make   all"], env, "/app", "app"),
-        Run(14, "RUN <<EOF", [*SH, "one\ntwo\n"], env, "/app", "app"),
+        MakeDirectoryStep(8, "WORKDIR /app", "/app", "root"),
+        CopyStep(10, CLEAN.split("\n")[9], ["a", "b"], "/app/", None, "app:staff", 0o640, False),
+        RunStep(12, "RUN make all", [*SH, "make   all"], env, "/app", "app"),
+        RunStep(14, "RUN <<EOF", [*SH, "one\ntwo\n"], env, "/app", "app"),
     ]
-    assert plan.config == Config("app", "/app", env, cmd=["serve"])
+    assert plan.config == ImageConfig("app", "/app", env, cmd=["serve"])
     assert plan.notes == ["line 11: EXPOSE has no effect"]
 
 
@@ -66,7 +66,7 @@ def test_a_file_becomes_steps_a_config_and_notes():
 )
 def test_how_the_file_was_typed_does_not_matter(text):
     clean, other = (parse(each, {}, "amd64").target for each in (CLEAN, text))
-    assert (other, other.plan(Config())) == (clean, clean.plan(Config()))
+    assert (other, other.plan(ImageConfig())) == (clean, clean.plan(ImageConfig()))
 
 
 @pytest.mark.parametrize(
@@ -132,11 +132,11 @@ def test_of_an_arg_and_an_env_the_later_holds(body, args, env):
 def test_args_last_into_stages_built_on_theirs_but_not_into_the_image():
     text = "ARG G=g H=h\nFROM base AS a\nARG G L=$HOME/l\nFROM A\nRUN x\nFROM base\nRUN x"
     file = parse(text, {"H": "i", "Z": "z"}, "amd64")
-    first = file.stages[0].plan(Config(env={"HOME": "/h"}))
+    first = file.stages[0].plan(ImageConfig(env={"HOME": "/h"}))
     assert first.config.env == {"HOME": "/h"}
     assert file.stages[1].base == 0
     assert file.stages[1].plan(first.config, first.args).steps[0].env == {"G": "g", "L": "/h/l", "HOME": "/h"}
-    assert file.stages[2].plan(Config()).steps[0].env == {}
+    assert file.stages[2].plan(ImageConfig()).steps[0].env == {}
     assert file.unused_args == ["Z"]
 
 
@@ -359,10 +359,10 @@ def test_symbolic_modes(before, symbols, is_directory, after):
 
 def test_what_depends_on_the_base_image_is_judged_with_it():
     stage = parse("FROM a\nUSER $U\nCOPY --chmod=${M:?} a b $D", {}, "amd64").target
-    inherited = Config(env={"U": "u", "M": "755", "D": "/d/"})
+    inherited = ImageConfig(env={"U": "u", "M": "755", "D": "/d/"})
     assert stage.plan(inherited).steps[0].mode == 0o755
     with pytest.raises(InvalidRequest, match=r"^line 3: M: must be set"):
-        stage.plan(Config(env={"U": "u"}))
+        stage.plan(ImageConfig(env={"U": "u"}))
 
 
 def test_an_unknown_target_lists_the_stages():
@@ -397,7 +397,7 @@ lines = st.builds("{} {}\n".format, st.sampled_from(KEYWORDS), words)
 @given(st.text() | st.lists(lines, max_size=3).map(lambda body: "FROM a\n" + "".join(body)))
 def test_any_text_gives_a_plan_or_a_refusal(text):
     try:
-        outcome = [stage.plan(Config()) for stage in parse(text, {}, "amd64").stages]
+        outcome = [stage.plan(ImageConfig()) for stage in parse(text, {}, "amd64").stages]
     except InvalidRequest as error:
         outcome = error.message
     if isinstance(outcome, str):

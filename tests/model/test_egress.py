@@ -9,10 +9,10 @@ from pydantic import ValidationError
 
 from space import credential, policy
 from space.model.egress.credentials import Endpoint
-from space.model.egress.decision import Goal, judge
+from space.model.egress.decision import ConnectionTarget, judge
 from space.model.egress.destinations import Destination
 from space.model.egress.names import normal_name, split_authority
-from space.model.egress.policy import Bounds, Policy
+from space.model.egress.policy import Policy, PolicyLimits
 from space.model.errors import SpaceError
 
 PUBLIC = IPv4Address("11.22.0.10")
@@ -47,7 +47,7 @@ entries = (
 )
 lists = st.lists(entries, max_size=4)
 goals = st.builds(
-    Goal,
+    ConnectionTarget,
     st.none() | names,
     st.sampled_from([None, 22, 80, 443]),
     st.sampled_from([PUBLIC, IPv4Address("11.23.0.1"), IPv4Address("10.0.0.1")]),
@@ -60,23 +60,25 @@ def made(allow=(), **rules):
 
 
 def is_allowed(allow, goal, deny=(), **bounds):
-    return judge(made(allow, deny=deny), Bounds(**bounds), goal).is_allowed
+    return judge(made(allow, deny=deny), PolicyLimits(**bounds), goal).is_allowed
 
 
 @pytest.mark.parametrize("address", SPECIAL)
 @given(lists)
 def test_no_policy_opens_a_special_address(address, allow):
     decision = judge(
-        made(["*", "a.test", address, *allow]), Bounds(), Goal("a.test", 443, ip_address(address))
+        made(["*", "a.test", address, *allow]),
+        PolicyLimits(),
+        ConnectionTarget("a.test", 443, ip_address(address)),
     )
     assert (decision.is_allowed, decision.ground) == (False, "platform")
 
 
 @pytest.mark.parametrize("address", ["11.22.0.10", "::ffff:11.22.0.10", "2a00::1", "172.32.0.1"])
 def test_a_public_address_can_be_allowed(address):
-    assert is_allowed(["*"], Goal(None, 443, ip_address(address)))
-    assert not is_allowed(["*"], Goal(None, 443, ip_address(address), is_this_host=True))
-    assert not is_allowed([], Goal(None, 443, ip_address(address)))
+    assert is_allowed(["*"], ConnectionTarget(None, 443, ip_address(address)))
+    assert not is_allowed(["*"], ConnectionTarget(None, 443, ip_address(address), is_this_host=True))
+    assert not is_allowed([], ConnectionTarget(None, 443, ip_address(address)))
 
 
 @pytest.mark.parametrize(
@@ -93,9 +95,9 @@ def test_a_public_address_can_be_allowed(address):
 )
 def test_what_the_operator_opens(opened, address, expected):
     bounds, address = {"opened": [ip_network(opened)]}, ip_address(address)
-    assert is_allowed(["a.test"], Goal("a.test", 443, address), **bounds) == expected
-    assert not is_allowed(["*", "0.0.0.0/0"], Goal("a.test", 443, address), **bounds)
-    assert not is_allowed(["a.test"], Goal("a.test", 443, address, is_space=True), **bounds)
+    assert is_allowed(["a.test"], ConnectionTarget("a.test", 443, address), **bounds) == expected
+    assert not is_allowed(["*", "0.0.0.0/0"], ConnectionTarget("a.test", 443, address), **bounds)
+    assert not is_allowed(["a.test"], ConnectionTarget("a.test", 443, address, is_space=True), **bounds)
 
 
 @pytest.mark.parametrize(
@@ -112,8 +114,8 @@ def test_what_the_operator_opens(opened, address, expected):
     ],
 )
 def test_names_and_ports(rule, name, port, expected):
-    assert is_allowed([rule], Goal(name, port, PUBLIC)) == expected
-    assert not is_allowed([rule], Goal(name, port, PUBLIC, is_resolved=False))
+    assert is_allowed([rule], ConnectionTarget(name, port, PUBLIC)) == expected
+    assert not is_allowed([rule], ConnectionTarget(name, port, PUBLIC, is_resolved=False))
 
 
 @given(lists, lists, entries, goals)
@@ -233,18 +235,19 @@ def test_a_path_prefix_matches_only_what_no_server_could_read_as_outside_it(segm
 )
 def test_a_policy_that_would_not_do_what_it_says_is_refused(document, words):
     with pytest.raises(SpaceError, match=words):
-        Bounds(permits_exemptions=True).admit(Policy.model_validate(document))
+        PolicyLimits(permits_exemptions=True).admit(Policy.model_validate(document))
 
 
 def test_an_exemption_lapses_when_the_operator_withdraws_leave():
     stored = Policy.model_validate(policy(["a.test"]) | {"tls_interception": "off"})
     assert [
-        Bounds(permits_exemptions=leave).in_force(stored).is_exempt("a.test", 443) for leave in (True, False)
+        PolicyLimits(permits_exemptions=leave).in_force(stored).is_exempt("a.test", 443)
+        for leave in (True, False)
     ] == [True, False]
 
 
 @given(lists, lists, st.none() | lists, goals)
 def test_where_allow_wins_it_beats_the_deny_list_and_nothing_else(allow, deny, ceiling, goal):
-    bounds = Bounds(ceiling and [Destination.model_validate(entry) for entry in ceiling])
+    bounds = PolicyLimits(ceiling and [Destination.model_validate(entry) for entry in ceiling])
     winning = Policy.model_validate({"egress": {"allow": allow, "deny": deny, "allow_wins": True}})
     assert judge(winning, bounds, goal).is_allowed == judge(made(allow), bounds, goal).is_allowed

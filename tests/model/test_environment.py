@@ -4,7 +4,12 @@ from pathlib import Path
 
 import pytest
 
-from space.model.environment import Environment, Node, UnauthorizedEnvironment, UndecodableEnvironment
+from space.model.environment import (
+    Environment,
+    HostCapabilities,
+    UnauthorizedEnvironment,
+    UndecodableEnvironment,
+)
 from space.model.runtimes import Isolation
 from space.worker.runtimes.firecracker import Firecracker
 
@@ -13,7 +18,7 @@ STORED = (GOLDEN / "environment-1.json").read_bytes().strip()
 ENVIRONMENT = Environment.decode(STORED)
 STORED_2 = (GOLDEN / "environment-2.json").read_bytes().strip()
 ENVIRONMENT_2 = Environment.decode(STORED_2)
-NODE = Node(
+NODE = HostCapabilities(
     platform=ENVIRONMENT.host,
     cpu_features=frozenset({"avx2", "sse2", "vmx"}),
     snapshot_host=ENVIRONMENT_2.snapshot.host,

@@ -4,15 +4,15 @@ import pytest
 
 from space.model import lifecycle
 from space.model.errors import Conflict
-from space.model.idle import DEFAULT_IDLE_POLICY, Action, IdlePolicy, Source, Stage
+from space.model.idle import DEFAULT_IDLE_POLICY, Action, IdlePolicy, PolicyStage, Source
 from space.model.lifecycle import TRANSITIONS, OperationKind, State
 
 NOW = datetime(2030, 1, 1, tzinfo=UTC)
 LADDER = IdlePolicy(
     (
-        Stage(Source.COMMAND, 60, Action.PAUSE),
-        Stage(Source.ACCESS, 600, Action.SUSPEND),
-        Stage(Source.ACCESS, 6000, Action.DELETE),
+        PolicyStage(Source.COMMAND, 60, Action.PAUSE),
+        PolicyStage(Source.ACCESS, 600, Action.SUSPEND),
+        PolicyStage(Source.ACCESS, 6000, Action.DELETE),
     )
 )
 

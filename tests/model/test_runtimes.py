@@ -1,11 +1,11 @@
 import pytest
 
 from space.model.errors import FailedPrecondition, InvalidRequest
-from space.model.runtimes import Isolation, Menu, Offer
+from space.model.runtimes import AvailableRuntimes, Isolation, RuntimeInfo
 
-GVISOR = Offer("gvisor", Isolation.USERSPACE_KERNEL, "sha256:a")
-QEMU = Offer("qemu", Isolation.EMULATED_VM, "sha256:b")
-MENU = Menu([GVISOR, QEMU], {"firecracker": "KVM does not work"})
+GVISOR = RuntimeInfo("gvisor", Isolation.USERSPACE_KERNEL, "sha256:a")
+QEMU = RuntimeInfo("qemu", Isolation.EMULATED_VM, "sha256:b")
+MENU = AvailableRuntimes([GVISOR, QEMU], {"firecracker": "KVM does not work"})
 
 
 @pytest.mark.parametrize(
@@ -38,13 +38,13 @@ def test_the_operators_choice_becomes_the_default():
 
 @pytest.mark.parametrize(("asked", "aliases"), [(None, {}), ("auto", {}), ("fc", {"firecracker": "auto"})])
 def test_auto_picks_emulation_only_if_the_operator_names_it(asked, aliases):
-    assert Menu([QEMU, GVISOR], {}).choose(asked, aliases) == GVISOR
-    alone = Menu([QEMU], {"gvisor": "its probe failed"}).preferring("auto", {})
+    assert AvailableRuntimes([QEMU, GVISOR], {}).choose(asked, aliases) == GVISOR
+    alone = AvailableRuntimes([QEMU], {"gvisor": "its probe failed"}).preferring("auto", {})
     with pytest.raises(FailedPrecondition, match="only qemu, emulated, which is no security boundary"):
         alone.choose(asked, aliases)
     assert alone.choose("qemu", aliases) == alone.preferring("qemu", {}).choose(asked, aliases) == QEMU
 
 
 def test_auto_picks_qemu_on_kvm():
-    on_kvm = Offer("qemu", Isolation.HARDWARE_VM, "sha256:c")
-    assert Menu([on_kvm, GVISOR], {}).choose(None, {}) == on_kvm
+    on_kvm = RuntimeInfo("qemu", Isolation.HARDWARE_VM, "sha256:c")
+    assert AvailableRuntimes([on_kvm, GVISOR], {}).choose(None, {}) == on_kvm

@@ -9,7 +9,7 @@ from space.model.credentials import Credential
 from space.model.digests import digest_of
 from space.model.durations import parse_duration
 from space.model.errors import CapacityUnavailable, InvalidRequest, SpaceError
-from space.model.ids import Kind
+from space.model.ids import IdKind
 from space.model.template import Reference
 from space.model.text import printable
 
@@ -50,7 +50,7 @@ def test_what_is_not_a_template_reference(text):
 
 
 def test_ids_are_uuid7_and_sort_by_creation():
-    ids = [Kind.SANDBOX.new() for _ in range(1000)]
+    ids = [IdKind.SANDBOX.new() for _ in range(1000)]
     assert {UUID(made.removeprefix("sbx_")).version for made in ids} == {7}
     assert len(set(ids)) == 1000
     times = [made[:22] for made in ids]
@@ -58,10 +58,10 @@ def test_ids_are_uuid7_and_sort_by_creation():
 
 
 def test_an_id_may_be_in_capitals_but_not_of_another_kind():
-    made = Kind.SANDBOX.new()
-    assert Kind.SANDBOX.parse("sbx_" + made[4:].upper(), "id") == made
+    made = IdKind.SANDBOX.new()
+    assert IdKind.SANDBOX.parse("sbx_" + made[4:].upper(), "id") == made
     with pytest.raises(InvalidRequest, match="op_"):
-        Kind.OPERATION.parse(made, "id")
+        IdKind.OPERATION.parse(made, "id")
 
 
 def test_keys_and_tokens_cannot_be_taken_for_each_other():

@@ -9,11 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from space.guest import protocol
-from space.guest.protocol import HEADER, Kind, encode_message, encode_output
+from space.guest.protocol import HEADER, FrameKind, encode_message, encode_output
 from space.model.errors import FailedPrecondition, GuestError, SpaceError
-from space.rpc.agent import Agent
-from space.rpc.privileged import PrivilegedFiles
-from space.rpc.replies import Exit, Output
+from space.rpc.agent.client import AgentClient
+from space.rpc.agent.privileged import PrivilegedFiles
+from space.rpc.agent.replies import OutputEvent, ProcessExit
 
 STARTED = encode_message({"type": "started", "pid": 7})
 EXIT = {
@@ -60,9 +60,9 @@ def heard_from(reply, piece_bytes=65_536):
 
         speaking = asyncio.ensure_future(speak())
         try:
-            async with Agent(connect).attach("p", None) as attachment:
+            async with AgentClient(connect).attach("p", None) as attachment:
                 events = [await attachment.next()]
-                while not isinstance(events[-1], Exit):
+                while not isinstance(events[-1], ProcessExit):
                     events.append(await attachment.next())
                 return events
         finally:
@@ -75,9 +75,9 @@ def heard_from(reply, piece_bytes=65_536):
 
 @given(st.lists(st.binary(min_size=1, max_size=300), max_size=5), st.integers(1, 50))
 def test_honest_output_arrives_however_it_is_cut(chunks, piece_bytes):
-    output = b"".join(encode_output(Kind.STDOUT, number, data) for number, data in enumerate(chunks))
+    output = b"".join(encode_output(FrameKind.STDOUT, number, data) for number, data in enumerate(chunks))
     *events, _ = heard_from(STARTED + output + encode_message(EXIT), piece_bytes)
-    assert events == [Output("stdout", number, data) for number, data in enumerate(chunks)]
+    assert events == [OutputEvent("stdout", number, data) for number, data in enumerate(chunks)]
 
 
 @given(st.booleans(), st.lists(st.binary(max_size=40) | frames | messages, max_size=4))
@@ -86,17 +86,19 @@ def test_anything_else_is_an_exit_or_a_printable_error(starts, parts):
         outcome = heard_from(STARTED * starts + b"".join(parts))[-1]
     except SpaceError as error:
         outcome = error
-    assert 0 <= outcome.exit_code <= 255 if isinstance(outcome, Exit) else outcome.message.isprintable()
+    assert (
+        0 <= outcome.exit_code <= 255 if isinstance(outcome, ProcessExit) else outcome.message.isprintable()
+    )
 
 
 @given(st.data())
 def test_a_stream_cut_anywhere_is_never_taken_for_whole(data):
-    whole = STARTED + encode_output(Kind.STDERR, 1, b"words") + encode_message(EXIT)
+    whole = STARTED + encode_output(FrameKind.STDERR, 1, b"words") + encode_message(EXIT)
     with pytest.raises(GuestError, match="hung up"):
         heard_from(whole[: data.draw(st.integers(0, len(whole) - 1))])
 
 
-@given(st.sampled_from(Kind), st.integers(protocol.MAX_REPLY_BYTES + 1, 2**32 - 1))
+@given(st.sampled_from(FrameKind), st.integers(protocol.MAX_REPLY_BYTES + 1, 2**32 - 1))
 def test_an_oversized_frame_is_refused_by_its_header(kind, size):
     with pytest.raises(GuestError, match="exceeds the limit"):
         heard_from(STARTED + HEADER.pack(kind, size))
@@ -105,7 +107,7 @@ def test_an_oversized_frame_is_refused_by_its_header(kind, size):
 def test_deep_nesting_is_refused():
     payload = json.dumps(EXIT)[:-1].encode() + b', "x": ' + b"[" * 50_000 + b"]" * 50_000 + b"}"
     with pytest.raises(GuestError, match="wrong shape"):
-        heard_from(STARTED + HEADER.pack(Kind.MESSAGE, len(payload)) + payload)
+        heard_from(STARTED + HEADER.pack(FrameKind.MESSAGE, len(payload)) + payload)
 
 
 def test_a_guest_cannot_speak_for_the_server():

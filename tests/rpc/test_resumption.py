@@ -9,12 +9,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from space.guest.link import Link
-from space.guest.protocol import HEADER, OK, Kind, Refusal, encode_message
+from space.guest.fs.host_connection import HostConnection
+from space.guest.protocol import HEADER, OK, FrameKind, Refusal, encode_message
 from space.model.errors import GuestError
-from space.rpc.calls import Call, Interrupted
-from space.rpc.replies import Ok
-from space.rpc.resumption import ResumableCall
+from space.rpc.agent.calls import Call, Interrupted
+from space.rpc.agent.replies import Ok
+from space.rpc.agent.resumption import ResumableCall
 
 DATA = random.Random(0).randbytes(5_000_000)
 
@@ -73,7 +73,7 @@ def test_data_crosses_once_each_way_wherever_it_is_cut(cuts, part_bytes):
                 socket.send_fds(control, [b"%d" % request["taken"]], [errands.fileno()])
                 errands.close()
             else:
-                link = Link(stack.enter_context(errands), theirs)
+                link = HostConnection(stack.enter_context(errands), theirs)
                 tasks.append(asyncio.ensure_future(asyncio.to_thread(echo, link)))
             control.send(b"save")
             call = Call(*await asyncio.open_connection(sock=ours))
@@ -124,7 +124,7 @@ def upload_to(*conversations):
 
 
 def ack(count):
-    return HEADER.pack(Kind.ACK, 8) + count.to_bytes(8)
+    return HEADER.pack(FrameKind.ACK, 8) + count.to_bytes(8)
 
 
 def test_a_save_fails_the_call_of_an_agent_that_cannot_resume_it():
@@ -132,7 +132,7 @@ def test_a_save_fails_the_call_of_an_agent_that_cannot_resume_it():
         upload_to(encode_message(OK), encode_message(Refusal("unsupported", "too old").reply))
 
 
-@pytest.mark.parametrize("lie", [ack(99), ack(0) * 2, HEADER.pack(Kind.ACK, 0)])
+@pytest.mark.parametrize("lie", [ack(99), ack(0) * 2, HEADER.pack(FrameKind.ACK, 0)])
 def test_a_false_acknowledgement_ends_the_call(lie):
     with pytest.raises(GuestError, match="broke the protocol: an acknowledgement"):
         upload_to(lie)

@@ -22,10 +22,10 @@ from space.images.artifacts import measure
 from space.model.ids import uuid7
 from space.settings import Settings
 from space.storage import garbage
+from space.storage.chunking import MAX_CHUNK_BYTES, cut
 from space.storage.chunks import SoundChunks
-from space.storage.cutting import MAX_CHUNK_BYTES, cut
 from space.storage.download import download, read_manifest
-from space.storage.manifests import Manifest
+from space.storage.manifests import DirectoryManifest
 from space.storage.objects import Damaged, Unreachable, open_objects
 from space.storage.upload import upload
 
@@ -167,7 +167,7 @@ def test_a_bucket_that_is_not_there_is_not_taken_for_lost_data(s3):
 )
 def test_a_manifest_cannot_reach_outside(entries):
     with pytest.raises(Damaged, match="is damaged"):
-        Manifest.decode(json.dumps({"version": 1, "entries": entries}), "key")
+        DirectoryManifest.decode(json.dumps({"version": 1, "entries": entries}), "key")
 
 
 def test_a_manifest_must_match_its_digest_and_its_version(objects, file):

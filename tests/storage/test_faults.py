@@ -11,7 +11,7 @@ from space.settings import Settings
 from space.storage.chunks import key_of
 from space.storage.download import read_manifest
 from space.storage.objects import open_objects
-from space.worker.store import Store
+from space.worker.storage.local_store import LocalStore
 from tests.harness.counter import Counter
 from tests.harness.disks import filled, mounted
 from tests.harness.server import installed
@@ -106,10 +106,10 @@ def test_a_full_host_refuses_to_save_and_gives_up_its_cache_first(faulty_server,
     counter = Counter(sandbox)
     faulty_server.empty_cache()  # Dropping an earlier test's snapshot could make room enough.
     snapshot = sandbox.checkpoint()
-    Store(faulty_server.installation).give_back()
+    LocalStore(faulty_server.installation).give_back()
     with filled(disks[0], leaving_mib=150):
         eventually(lambda: not faulty_server.cached(), "the cache to give way")
-        Store(faulty_server.installation).give_back()
+        LocalStore(faulty_server.installation).give_back()
         with filled(disks[0], leaving_mib=150):
             for attempt in (sandbox.suspend, sandbox.fork):
                 with pytest.raises(CapacityUnavailable, match="the host's disk is full"):
@@ -124,7 +124,7 @@ def test_a_save_that_would_fill_the_host_is_refused(faulty_server, disks):
     with faulty_server.client.create(memory_mib=1024) as sandbox:
         sandbox.run("echo kept >/dev/shm/file").check()
         faulty_server.empty_cache()
-        Store(faulty_server.installation).give_back()
+        LocalStore(faulty_server.installation).give_back()
         with (
             filled(disks[0], leaving_mib=700),
             pytest.raises(CapacityUnavailable, match="a snapshot needs 1024 MiB"),

@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from space import CapacityUnavailable, Conflict, FailedPrecondition, InvalidRequest
-from space.model.ids import Kind
+from space.model.ids import IdKind
 from tests.harness.http import refusal
 
 
@@ -39,5 +39,5 @@ def test_the_worker_refuses_a_stale_controller_and_a_bad_id(server):
     with pytest.raises(Conflict, match="overtaken"):
         asyncio.run(server.worker.remove(sandbox.id, 0))
     with pytest.raises(InvalidRequest):
-        asyncio.run(server.worker.remove(f"../{Kind.SANDBOX.new()}", 1))
+        asyncio.run(server.worker.remove(f"../{IdKind.SANDBOX.new()}", 1))
     assert sandbox.run("true").exit_code == 0

@@ -11,8 +11,9 @@ from space import FailedPrecondition
 from space.images.catalog import Environments
 from space.images.kernel import build_kernel
 from space.model.environment import Environment, OperatingSystem
-from space.model.ids import Kind
-from space.worker import bases, snapshots
+from space.model.ids import IdKind
+from space.worker.pool import base_snapshots
+from space.worker.storage import snapshots
 from tests.harness.waiting import eventually
 
 pytestmark = pytest.mark.slow
@@ -24,7 +25,7 @@ def listed(server):
 
 def start_in(server, spec):
     """As a controller would, for a snapshot that it had on record."""
-    sandbox_id = Kind.SANDBOX.new()
+    sandbox_id = IdKind.SANDBOX.new()
     path = asyncio.run(server.worker.start(sandbox_id, 1, spec))
     asyncio.run(server.worker.remove(sandbox_id, 1))
     return path
@@ -66,7 +67,9 @@ def test_a_snapshot_outlives_an_upgrade_of_its_runtime(own_server, gvisor_copy):
     # Under another environment's name, it is refused, and that environment boots for itself.
     shutil.copytree(
         base,
-        base.with_name(bases.name_of(replace(old, environment=new), own_server.installation.certificate())),
+        base.with_name(
+            base_snapshots.name_of(replace(old, environment=new), own_server.installation.certificate())
+        ),
     )
     assert start_in(own_server, replace(old, environment=new)) == "boot"
     assert "the snapshot restores only into" in own_server.logs()

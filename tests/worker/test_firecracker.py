@@ -7,7 +7,7 @@ import pytest
 
 from space.host import doctor, kvm_advice
 from space.linux import hardware
-from space.worker.slot import short_path
+from space.worker.machines.slot import short_path
 
 
 @pytest.mark.firecracker

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from space.linux.commands import CommandFailed
+from space.linux.commands import ToolFailed
 from space.model.errors import HostError
 from space.worker.runtimes.gvisor import checkpoint
 
@@ -20,7 +20,7 @@ def save(failures):
     async def attempt():
         if not failures:
             return "saved"
-        error = CommandFailed("runsc checkpoint failed")
+        error = ToolFailed("runsc checkpoint failed")
         error.output = failures.pop(0)
         raise error
 
@@ -45,5 +45,5 @@ def test_a_deleted_file_is_named_at_once():
 
 
 def test_any_other_failure_is_not_tried_again():
-    with pytest.raises(CommandFailed):
+    with pytest.raises(ToolFailed):
         save(["the container is not running"])

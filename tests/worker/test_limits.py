@@ -9,16 +9,16 @@ from space.model.errors import FailedPrecondition, RateLimited
 from space.model.ids import uuid7
 from space.model.limits import MIB
 from space.model.shape import Shape
-from space.worker import blobs
-from space.worker.capacity import Capacity
-from space.worker.spool import Spool
-from space.worker.store import Store
+from space.worker.builds import blobs
+from space.worker.node.capacity import Capacity
+from space.worker.storage.local_store import LocalStore
+from space.worker.storage.spool import DiskBuffer
 
 
 @pytest.fixture
 def store(tmp_path):
     """In a plain directory, since nothing here clones a file."""
-    made = Store(Installation(tmp_path))
+    made = LocalStore(Installation(tmp_path))
     for directory in (made.scratch_dir, made.blobs_dir):
         directory.mkdir(parents=True)
     return made
@@ -35,7 +35,7 @@ def test_a_sandbox_has_at_most_four_vcpus_for_each_core(store, monkeypatch):
 
 def test_an_organizations_uploads_are_refused_until_one_ends(store, monkeypatch):
     monkeypatch.setattr(blobs, "_MAX_AT_ONCE", 2)
-    uploads, busy, may_end = blobs.Blobs(Spool(store, 0), MIB), uuid7(), asyncio.Event()
+    uploads, busy, may_end = blobs.Blobs(DiskBuffer(store, 0), MIB), uuid7(), asyncio.Event()
 
     async def parts(is_slow=False):
         yield b"content"

@@ -9,7 +9,7 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from space.host.terminal import Terminal
-from space.images.cache import Cache
+from space.images.cache import ArtifactCache
 from tools import conda
 
 
@@ -57,5 +57,5 @@ def _program() -> str | Path:
         return found
     pins = conda.pins_of("mdbook")
     # In the Python environment, since the manual's writer need not be root.
-    cache = Cache(Path(sys.prefix, "programs"), Terminal().step)
+    cache = ArtifactCache(Path(sys.prefix, "programs"), Terminal().step)
     return cache.get("mdbook", pins, "Installing mdBook", lambda to: conda.install(pins, to)) / "bin/mdbook"

@@ -2,7 +2,9 @@
 
 import re
 
-from space.guest import background, errands, processes, protocol, spool, watch
+from space.guest import protocol
+from space.guest.fs import operations, watch
+from space.guest.process import background, processes, spool
 from space.model import limits, tenancy
 from tools.manual import source
 from tools.manual.markdown import blocks, table
@@ -23,7 +25,7 @@ _IN_A_GUEST = {
     "GiB of all commands' output, which also takes at most half of the free disk.": (
         spool.MAX_SANDBOX_BYTES // 1024**3
     ),
-    "File calls and watches at once.": errands.MAX_ERRANDS,
+    "File calls and watches at once.": operations.MAX_ERRANDS,
     "Entries in a listing.": protocol.MAX_LISTED_FILES,
     "Directories that a watch covers.": watch.MAX_DIRECTORIES,
 }

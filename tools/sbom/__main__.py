@@ -7,7 +7,7 @@ from cyclonedx.output.json import JsonV1Dot6
 
 from space.host.accounts import require_root
 from space.host.terminal import Terminal
-from space.images.workshop import Workshop
+from space.images.builder import ImageBuilder
 from space.model.errors import SpaceError
 from space.settings import load_settings
 from tools.sbom import guest, package
@@ -21,7 +21,7 @@ def main() -> None:
             bom = package.bill()
         else:
             require_root("reading the guest system")
-            bom = guest.bill(Workshop(load_settings(), Terminal().step))
+            bom = guest.bill(ImageBuilder(load_settings(), Terminal().step))
     except SpaceError as error:
         sys.exit(f"bin/sbom: {error.message}")
     print(JsonV1Dot6(bom).output_as_string(indent=2))

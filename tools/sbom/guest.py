@@ -13,12 +13,12 @@ from packageurl import PackageURL
 
 from space import __version__
 from space.images import base
+from space.images.builder import ImageBuilder
 from space.images.debian import SUITE
-from space.images.workshop import Workshop
 from space.model.errors import HostError
 
 
-def bill(workshop: Workshop) -> Bom:
+def bill(workshop: ImageBuilder) -> Bom:
     """From set-up's cache, which this fills if need be."""
     manifest, rootfs = base.build_base(workshop.cache, workshop.debian)
     parts = {

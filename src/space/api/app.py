@@ -6,10 +6,14 @@ from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse
 
 from space import __version__
-from space.api import (
+from space.api.e2b.app import E2b
+from space.api.errors import handle_errors
+from space.api.middleware.auth import Authorizer
+from space.api.middleware.dispatch import Dispatcher
+from space.api.openapi import NO_TELEMETRY, describe
+from space.api.routes import (
     batches,
     builds,
-    certificates,
     code,
     commands,
     console,
@@ -17,43 +21,33 @@ from space.api import (
     environments,
     events,
     files,
-    garbage,
     history,
     lifecycle,
     monitoring,
-    nodes,
-    pools,
     ports,
-    profiles,
     sandboxes,
     secrets,
     sessions,
     sign_in,
     snapshots,
     templates,
-    tenants,
-    usage,
     volumes,
 )
-from space.api.e2b.app import E2b
-from space.api.edge import Edge
-from space.api.errors import handle_errors
-from space.api.guard import Guard
-from space.api.openapi import NO_TELEMETRY, describe
+from space.api.routes.admin import certificates, egress_profiles, garbage, nodes, pools, tenancy, usage
 from space.builds.builder import Builder
 from space.control.plane import ControlPlane
 from space.dataplane import routes as dataplane
-from space.dataplane.ports import Ports
+from space.dataplane.ports import PortsApp
 from space.settings import Settings
 
 
-def create_app(plane: ControlPlane, builder: Builder, guard: Guard, settings: Settings) -> Edge:
+def create_app(plane: ControlPlane, builder: Builder, guard: Authorizer, settings: Settings) -> Dispatcher:
     app = native_app(settings)
-    origins = Ports(plane, settings.ports_url)
+    origins = PortsApp(plane, settings.ports_url)
     app.state.plane, app.state.builder, app.state.ports = plane, builder, origins
     app.state.guard, app.state.settings, app.state.held_bytes = guard, settings, Counter()
     app.add_route("/readyz", monitoring.Readiness(plane).answer, include_in_schema=False)
-    return Edge(app, origins, E2b(plane, builder, guard, settings), guard.under_way)
+    return Dispatcher(app, origins, E2b(plane, builder, guard, settings), guard.under_way)
 
 
 def native_app(settings: Settings) -> FastAPI:
@@ -84,8 +78,8 @@ def native_app(settings: Settings) -> FastAPI:
         egress.router,
         secrets.router,
         environments.router,
-        *(nodes.router, certificates.router, pools.router, profiles.router, garbage.router),
-        *(tenants.organizations_router, tenants.router, usage.router, sign_in.router, sign_in.open_router),
+        *(nodes.router, certificates.router, pools.router, egress_profiles.router, garbage.router),
+        *(tenancy.organizations_router, tenancy.router, usage.router, sign_in.router, sign_in.open_router),
         console.router,
     )
     is_data_plane = settings.api_role == "data"

@@ -11,31 +11,37 @@ from fastapi.routing import APIRoute
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
-from space.api import revocation, views
-from space.api.guard import Access, Guard, Subject
+from space.api.middleware import revocation
+from space.api.middleware.auth import Access, Authorizer, Subject
+from space.api.schemas import responses
 from space.builds.builder import Builder
-from space.control import changes, creation, idempotency, tenants
-from space.control.operations import Operation
+from space.control.db import idempotency
+from space.control.db.operations import OperationRecord
+from space.control.db.sandboxes import SandboxRecord
 from space.control.plane import ControlPlane
-from space.control.reconciler import REFUSALS
-from space.control.sandboxes import Sandbox
+from space.control.reconciler.loop import REFUSALS
+from space.control.services import creation, lifecycle
+from space.control.tenancy import callers
 from space.dataplane.tokens import bearer
 from space.model import limits
 from space.model.digests import digest_of
 from space.model.errors import Forbidden, InvalidRequest, SpaceError, Unauthorized
-from space.model.ids import Kind
+from space.model.ids import IdKind
 from space.model.tenancy import Role
 
-ERRORS: dict[int | str, dict[str, Any]] = {"4XX": {"model": views.Error}, "5XX": {"model": views.Error}}
+ERRORS: dict[int | str, dict[str, Any]] = {
+    "4XX": {"model": responses.Error},
+    "5XX": {"model": responses.Error},
+}
 FOR_MEMBERS = {"x-role": Role.MEMBER}
 """As a GET's `openapi_extra`: it reaches into a sandbox, or gives out a token."""
 
 
 @dataclass(frozen=True)
-class Context:
+class RequestContext:
     request: Request
     plane: ControlPlane
-    caller: tenants.Caller
+    caller: callers.Caller
 
     @property
     def builder(self) -> Builder:
@@ -43,8 +49,8 @@ class Context:
         return builder
 
     async def create(
-        self, asked: creation.SandboxRequest, count: int | None, key: idempotency.Key | None
-    ) -> list[Operation]:
+        self, asked: creation.SandboxRequest, count: int | None, key: idempotency.IdempotencyKey | None
+    ) -> list[OperationRecord]:
         created = await self.builder.create(self.caller, asked, count, key)
         self.is_about(created[0].batch_id or created[0].sandbox_id)
         return created
@@ -62,10 +68,10 @@ class Context:
         """For a request with no body that may revoke its own key, and should hear that it has."""
         revocation.tie(self.request, None)
 
-    async def sandbox(self, sandbox_id: str) -> Sandbox:
-        return await self.plane.sandbox(self.caller, Kind.SANDBOX.parse(sandbox_id, "sandbox_id"))
+    async def sandbox(self, sandbox_id: str) -> SandboxRecord:
+        return await self.plane.sandbox(self.caller, IdKind.SANDBOX.parse(sandbox_id, "sandbox_id"))
 
-    def key(self, text: str | None, body: BaseModel | None = None) -> idempotency.Key | None:
+    def key(self, text: str | None, body: BaseModel | None = None) -> idempotency.IdempotencyKey | None:
         if text is None:
             return None
         if not re.fullmatch(rf"[\t -~]{{1,{limits.MAX_IDEMPOTENCY_KEY_CHARS}}}", text):
@@ -78,22 +84,24 @@ class Context:
         # Without logins, since not even a password's digest is stored.
         given = body.model_dump(exclude_defaults=True, exclude={"logins"}) if body else None
         asked = [self.request.path_params, given]
-        return idempotency.Key(
+        return idempotency.IdempotencyKey(
             self.caller.organization_id, self.caller.project_id, route, text, digest_of(asked)
         )
 
-    def asking(self, sandbox_id: str, key: str | None, body: BaseModel | None = None) -> changes.Request:
-        return changes.Request(
-            self.plane, self.caller, Kind.SANDBOX.parse(sandbox_id, "sandbox_id"), self.key(key, body)
+    def asking(
+        self, sandbox_id: str, key: str | None, body: BaseModel | None = None
+    ) -> lifecycle.LifecycleRequest:
+        return lifecycle.LifecycleRequest(
+            self.plane, self.caller, IdKind.SANDBOX.parse(sandbox_id, "sandbox_id"), self.key(key, body)
         )
 
-    async def accepted(self, operation: Operation, prefer: str | None) -> views.Accepted:
+    async def accepted(self, operation: OperationRecord, prefer: str | None) -> responses.Accepted:
         # A build takes minutes, and the answer says where to follow it.
         default_s = 0 if "build_id" in operation.arguments else limits.DEFAULT_WAIT_S
         operation = await self.plane.news.wait(operation, wait_s(prefer, default_s))
         if operation.error and isinstance(error := SpaceError.from_json(operation.error), REFUSALS):
             raise error
-        return views.Accepted.of(operation)
+        return responses.Accepted.of(operation)
 
 
 def wait_s(prefer: str | None, default_s: int) -> int:
@@ -133,12 +141,12 @@ class Guarded(APIRoute):
         handle = super().get_route_handler()
 
         async def guarded(request: Request) -> Response:
-            async def admitted(caller: tenants.Caller) -> Response:
-                request.state.context = Context(request, request.app.state.plane, caller)
+            async def admitted(caller: callers.Caller) -> Response:
+                request.state.context = RequestContext(request, request.app.state.plane, caller)
                 self.check_head(request)
                 return await handle(request)
 
-            guard: Guard = request.app.state.guard
+            guard: Authorizer = request.app.state.guard
             return await guard.serve(request, self.key_of(request), self.access, admitted)
 
         return guarded
@@ -166,13 +174,13 @@ def operator_router(tag: str) -> APIRouter:
     return management_router(tag, writes=Role.ADMIN, needs_operator=True)
 
 
-async def _context(request: Request) -> Context:
-    context: Context = request.state.context
+async def _context(request: Request) -> RequestContext:
+    context: RequestContext = request.state.context
     return context
 
 
-Managing = Annotated[Context, Depends(_context)]
-IdempotencyKey = Annotated[
+Managing = Annotated[RequestContext, Depends(_context)]
+IdempotencyHeader = Annotated[
     str | None, Header(description="A repeat within 24 hours gets the first request's ids.")
 ]
 Prefer = Annotated[

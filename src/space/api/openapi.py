@@ -6,7 +6,7 @@ from typing import Any
 from fastapi import FastAPI
 from pydantic import TypeAdapter
 
-from space.api.views import CommandFrame
+from space.api.schemas.responses import CommandFrame
 from space.dataplane import schemas
 from space.dataplane.routes import SECURITY_SCHEME
 

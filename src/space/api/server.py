@@ -8,11 +8,13 @@ from functools import partial
 import uvicorn
 
 from space.api.app import create_app
-from space.api.guard import Guard
-from space.api.protocol import BoundedProtocol, Server
+from space.api.http_protocol import ApiServer, BoundedProtocol
+from space.api.middleware.auth import Authorizer
 from space.builds.builder import Builder
-from space.control import assembly, readings, schema, tenants
-from space.control.database import Database
+from space.control import bootstrap, gauges
+from space.control.db import schema
+from space.control.db.database import Database
+from space.control.tenancy import callers
 from space.model.errors import HostError
 from space.model.limits import MAX_SOCKET_MESSAGE_BYTES
 from space.model.tenancy import DEFAULT, LOCAL_KEY
@@ -34,14 +36,14 @@ async def serve(settings: Settings, listener: socket.socket, operator_key: bytes
         await schema.migrate(database)
         if operator_key:
             async with database.connection() as connection:
-                await tenants.set_key(connection, DEFAULT, DEFAULT, LOCAL_KEY, operator_key, is_operator=True)
-        plane = await stack.enter_async_context(assembly.running(database, settings))
-        builder, guard = await stack.enter_async_context(Builder.running(plane, settings)), Guard(plane)
+                await callers.set_key(connection, DEFAULT, DEFAULT, LOCAL_KEY, operator_key, is_operator=True)
+        plane = await stack.enter_async_context(bootstrap.running(database, settings))
+        builder, guard = await stack.enter_async_context(Builder.running(plane, settings)), Authorizer(plane)
         app = create_app(plane, builder, guard, settings)
         if Export.of().has_metrics:
             from space.telemetry.bridge import export_metrics
 
-            export_metrics("api", partial(readings.read, plane))
+            export_metrics("api", partial(gauges.read, plane))
         tls = settings.tls_files and Tls(*settings.tls_files)
         config = uvicorn.Config(
             app,
@@ -68,4 +70,4 @@ async def serve(settings: Settings, listener: socket.socket, operator_key: bytes
             loops.append(tls.keep_fresh())
         elif not settings.listen.is_loopback:
             logger.warning("listening on %s without TLS, so keys cross the network in clear", settings.listen)
-        await first_of(Server(config, builder.stop).serve([listener]), *loops)
+        await first_of(ApiServer(config, builder.stop).serve([listener]), *loops)

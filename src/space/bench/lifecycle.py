@@ -1,20 +1,22 @@
 """The lifecycle's measures, on a sandbox that has filled a quarter of its memory with random bytes."""
 
-from space.bench.floors import Bare
+from space.bench.baselines import BareRuntime
 from space.bench.report import Row, Series, timed
 from space.client import Client, Sandbox
 from space.installation import Installation
-from space.worker.store import Store
+from space.worker.storage.local_store import LocalStore
 
 _CHANGED_BYTES = 10_000_000
 
 
 class Lifecycle:
-    def __init__(self, client: Client, bare: Bare, installation: Installation, memory_mib: int) -> None:
+    def __init__(
+        self, client: Client, bare: BareRuntime, installation: Installation, memory_mib: int
+    ) -> None:
         self._client = client
         self._bare = bare
         self._objects = installation.objects_dir
-        self._cache = Store(installation).snapshots_dir
+        self._cache = LocalStore(installation).snapshots_dir
         self._memory_mib = memory_mib
 
     async def measure(self, samples: int) -> list[Row]:

@@ -6,10 +6,10 @@ import tempfile
 from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 
-from space.bench.crowds import Crowds
-from space.bench.floors import Bare, Runc
+from space.bench.baselines import BareRuntime, Runc
+from space.bench.concurrency import Concurrency
 from space.bench.lifecycle import Lifecycle
-from space.bench.measures import Measures
+from space.bench.measurements import Measurements
 from space.bench.report import Report, Row
 from space.bench.transfers import Transfers
 from space.client import Client
@@ -19,7 +19,7 @@ from space.host.accounts import require_root
 from space.host.terminal import Terminal
 from space.linux import commands, files, hardware
 from space.model.errors import HostError
-from space.rpc.worker import WorkerClient
+from space.rpc.worker.client import WorkerClient
 from space.settings import Settings
 from space.tasks import Tasks
 
@@ -72,7 +72,7 @@ async def _measure(
     if pool.problem:
         raise HostError(f"cannot start a sandbox: {pool.problem}")
     tasks = Tasks()
-    bare = Bare(settings, pool.spec, tasks)
+    bare = BareRuntime(settings, pool.spec, tasks)
     # runc makes its mount points in the root, so it gets a copy.
     commands.run(
         [
@@ -87,7 +87,7 @@ async def _measure(
     runc.run()
     address = local_address(installation)
     with Client(address.url, address.api_key) as client:
-        measures = Measures(client, worker, bare, runc, pool.spec, installation)
+        measures = Measurements(client, worker, bare, runc, pool.spec, installation)
         few = max(samples // 6, 1)
         rows: list[Row] = []
         steps: dict[str, Callable[[], Awaitable[Row | list[Row]]]] = {
@@ -107,7 +107,7 @@ async def _measure(
         await measures.keep_pool(0)
         if crowd:
             with terminal.step(f"Measuring a crowd of {crowd}"):
-                crowds = Crowds(client, bare, installation)
+                crowds = Concurrency(client, bare, installation)
                 rows += [await crowds.churn(samples), *await crowds.gather(crowd)]
         api = services.running(installation, "api")
         assert api

@@ -3,8 +3,8 @@
 import os
 from pathlib import Path
 
-from space.bench import link
-from space.bench.floors import Bare
+from space.bench import raw_tcp
+from space.bench.baselines import BareRuntime
 from space.bench.report import Row, Series, timed
 from space.client import Client
 from space.model.errors import HostError
@@ -14,7 +14,7 @@ _FLAT_MIB = 32
 
 
 class Transfers:
-    def __init__(self, client: Client, bare: Bare, api_pid: int) -> None:
+    def __init__(self, client: Client, bare: BareRuntime, api_pid: int) -> None:
         self._client = client
         self._bare = bare
         self._api = Path(f"/proc/{api_pid}")
@@ -29,18 +29,18 @@ class Transfers:
         with self._client.create() as sandbox:
             async with self._bare.prepared() as (machine, start):
                 await start()
-                await link.start_peer(machine)
+                await raw_tcp.start_peer(machine)
                 for _ in range(samples):
                     (self._api / "clear_refs").write_text("5")  # Which forgets its peak.
                     before_mib, sizes = self._peak_mib(), list[int]()
                     with timed(up.space):
                         sandbox.files.write("data", (self._block for _ in range(size_mib)))
                     with timed(up.bare):
-                        link.exchange(machine, size_mib, 0)
+                        raw_tcp.exchange(machine, size_mib, 0)
                     with timed(down.space):
                         sandbox.files.read_into("data", lambda part: sizes.append(len(part)))  # noqa: B023
                     with timed(down.bare):
-                        received = link.exchange(machine, 0, size_mib)
+                        received = raw_tcp.exchange(machine, 0, size_mib)
                     if not sum(sizes) == received == size_mib * MIB:
                         raise HostError(f"{sum(sizes)} and {received} bytes came, not {size_mib * MIB}")
                     growth.space.samples.append(self._peak_mib() - before_mib)

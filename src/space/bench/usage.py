@@ -7,7 +7,7 @@ from pathlib import Path
 from space.host import services
 from space.installation import Installation
 from space.linux.processes import parent_of
-from space.worker import reservations
+from space.worker.node import reservations
 
 
 def pids_of(installation: Installation) -> set[int]:

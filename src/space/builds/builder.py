@@ -12,21 +12,21 @@ from uuid import UUID
 
 from space.builds import stock
 from space.builds.job import Job
-from space.builds.log import Log
+from space.builds.log import BuildLog
 from space.builds.recovery import Recovery
 from space.builds.requests import BuildRequest, FromArchive, FromDockerfile, FromImage, FromSandbox, FromSteps
-from space.builds.site import Site
-from space.control import builds, changes, creation, idempotency, images, templates
-from space.control.builds import Build, BuildState
-from space.control.creation import AwaitedBuild, NewBuild, SandboxRequest
-from space.control.operations import Operation
+from space.builds.workspace import BuildWorkspace
+from space.control.db import builds, idempotency, images, quotas, templates
+from space.control.db.builds import BuildRecord, BuildState
+from space.control.db.operations import OperationRecord
 from space.control.plane import ControlPlane
-from space.control.tenancy import quotas
-from space.control.tenants import Caller
+from space.control.services import creation, lifecycle
+from space.control.services.creation import AwaitedBuild, NewBuild, SandboxRequest
+from space.control.tenancy.callers import Caller
 from space.model import dockerfile, limits
 from space.model.dockerfile.platforms import check_platform
 from space.model.errors import Conflict, InvalidRequest, OperationFailed, ServiceUnavailable, SpaceError
-from space.model.ids import Kind
+from space.model.ids import IdKind
 from space.model.images import ImageName
 from space.model.template import names_image
 from space.model.tenancy import Quota
@@ -81,13 +81,13 @@ class Builder:
         self,
         caller: Caller,
         request: BuildRequest,
-        key: idempotency.Key | None,
+        key: idempotency.IdempotencyKey | None,
         *,
         is_stock: bool = False,
         build_id: str | None = None,
-    ) -> Build:
+    ) -> BuildRecord:
         """Whatever can be refused at once is."""
-        parsed, build_id = await self._check(caller, request), build_id or Kind.BUILD.new()
+        parsed, build_id = await self._check(caller, request), build_id or IdKind.BUILD.new()
         async with self._plane.database.transaction() as connection:
             if first_id := await idempotency.earlier(connection, key, build_id):
                 return await builds.get(connection, caller.organization_id, first_id)
@@ -105,13 +105,13 @@ class Builder:
         return build
 
     async def create(
-        self, caller: Caller, asked: SandboxRequest, count: int | None, key: idempotency.Key | None
-    ) -> list[Operation]:
+        self, caller: Caller, asked: SandboxRequest, count: int | None, key: idempotency.IdempotencyKey | None
+    ) -> list[OperationRecord]:
         """Sandboxes, which wait for a build if this is the first use of their stock template or image."""
         if not asked.image:
             awaited = await self.stock_build(caller, asked.template or "")
             return await creation.create(self._plane, caller, replace(asked, awaited=awaited), count, key)
-        new = NewBuild(Kind.BUILD.new(), self._recovery.runner)
+        new = NewBuild(IdKind.BUILD.new(), self._recovery.runner)
         created = await creation.create(self._plane, caller, replace(asked, new_build=new), count, key)
         if created[0].arguments.get("build_id") == new.id:
             request = BuildRequest(
@@ -147,7 +147,7 @@ class Builder:
                 return
             await asyncio.sleep(_LOOK_EVERY_S)
 
-    async def cancel(self, organization_id: UUID, build_id: str) -> Build:
+    async def cancel(self, organization_id: UUID, build_id: str) -> BuildRecord:
         """Its server notices within a second or so."""
         async with self._plane.database.connection() as connection:
             await builds.get(connection, organization_id, build_id)
@@ -185,10 +185,12 @@ class Builder:
     def _launch(
         self, caller: Caller, build_id: str, request: BuildRequest, parsed: dockerfile.Dockerfile | None
     ) -> None:
-        site = Site(self._plane, caller, build_id, request, Log(self._plane.database, build_id))
+        site = BuildWorkspace(
+            self._plane, caller, build_id, request, BuildLog(self._plane.database, build_id)
+        )
         self._jobs.start(self._run(site, parsed), f"build {build_id}")
 
-    async def _in_turn(self, site: Site, work: Callable[[], Awaitable[str]]) -> str:
+    async def _in_turn(self, site: BuildWorkspace, work: Callable[[], Awaitable[str]]) -> str:
         """Other builds are refused beyond the limit. Creates of many different images wait instead."""
         if not names_image(site.request.template):
             return await work()
@@ -197,7 +199,7 @@ class Builder:
         async with turns:
             return await work()
 
-    async def _run(self, site: Site, parsed: dockerfile.Dockerfile | None) -> None:
+    async def _run(self, site: BuildWorkspace, parsed: dockerfile.Dockerfile | None) -> None:
         job = Job(site, self._settings, self._architecture, partial(self._wait_stock, site))
         digest, error = None, None
         try:
@@ -212,7 +214,7 @@ class Builder:
             error = SpaceError("the build failed; the api's log has the details")
         # If the database is away, the sweep fails the build.
         with suppress(ServiceUnavailable):
-            deletions = await changes.delete_helpers(self._plane, site.build_id)
+            deletions = await lifecycle.delete_helpers(self._plane, site.build_id)
             await self._plane.news.wait_all(deletions, _DELETED_WITHIN_S)
             await site.log.write()
             try:
@@ -221,7 +223,7 @@ class Builder:
                 await self._finish(site, None, failure)
         self._plane.news.tell()
 
-    async def _finish(self, site: Site, digest: str | None, error: SpaceError | None) -> None:
+    async def _finish(self, site: BuildWorkspace, digest: str | None, error: SpaceError | None) -> None:
         state = BuildState.SUCCEEDED if digest else BuildState.FAILED
         async with self._plane.database.transaction() as connection:
             if not await builds.finish(connection, site.build_id, state, digest, error):
@@ -239,7 +241,7 @@ class Builder:
                     await templates.tag(connection, owner, tagged, digest)
             await quotas.enforce(connection, owner, Quota.STORAGE)
 
-    async def _wait_stock(self, site: Site, template: str) -> None:
+    async def _wait_stock(self, site: BuildWorkspace, template: str) -> None:
         if awaited := await self.stock_build(site.caller, template):
             site.log.say(f"  waiting for {awaited.build_id}, the first build of {template}")
             await self.wait_built(site.caller, awaited.build_id)

@@ -4,14 +4,14 @@ import re
 import shlex
 from collections.abc import Iterable
 
-from space.builds.site import Site
-from space.control.egress import audit
-from space.gateway.masking import Mask, Stream
+from space.builds.workspace import BuildWorkspace
+from space.control.db import egress_events
+from space.gateway.masking import Mask, StreamMasker
 from space.model.errors import OperationFailed
-from space.model.ids import Kind
+from space.model.ids import IdKind
 from space.model.limits import MAX_MASKED_LINES
-from space.rpc.agent import Command
-from space.rpc.replies import Exit, Output
+from space.rpc.agent.client import CommandSpec
+from space.rpc.agent.replies import OutputEvent, ProcessExit
 
 _MAX_DENIALS = 10
 _LEAST_MASKED_LINE_BYTES = 4
@@ -19,18 +19,18 @@ _LEAST_MASKED_VALUE_BYTES = 8
 
 
 async def run_command(
-    site: Site, sandbox_id: str, command: Command, name: str, secrets: Iterable[bytes] = ()
+    site: BuildWorkspace, sandbox_id: str, command: CommandSpec, name: str, secrets: Iterable[bytes] = ()
 ) -> None:
     """Raises OperationFailed, which calls it `name`, unless it succeeds. What it leaves running is killed."""
-    agent, process_id = site.plane.fleet.agent(sandbox_id), Kind.SESSION.new()
+    agent, process_id = site.plane.fleet.agent(sandbox_id), IdKind.SESSION.new()
     lines = {line.strip() for secret in secrets for line in secret.splitlines()}
     if is_withheld := len(lines) > MAX_MASKED_LINES:
         site.log.say(f"Note: the output is left out, since the secrets have over {MAX_MASKED_LINES} lines")
     mask = None if is_withheld else _mask_of(lines)
-    streams = {stream: Stream(mask) for stream in ("stdout", "stderr")} if mask else {}
+    streams = {stream: StreamMasker(mask) for stream in ("stdout", "stderr")} if mask else {}
     async with agent.attach(process_id, command) as attachment:
-        while not isinstance(event := await attachment.next(), Exit):
-            if isinstance(event, Output) and not (is_withheld or site.log.is_full):
+        while not isinstance(event := await attachment.next(), ProcessExit):
+            if isinstance(event, OutputEvent) and not (is_withheld or site.log.is_full):
                 site.log.relay(streams[event.stream].feed(event.data) if streams else event.data)
     for stream in streams.values():
         site.log.relay(stream.finish())
@@ -49,11 +49,11 @@ def _mask_of(lines: set[bytes]) -> Mask | None:
     return Mask(texts) if texts else None
 
 
-async def _repeat_denials(site: Site, sandbox_id: str) -> None:
+async def _repeat_denials(site: BuildWorkspace, sandbox_id: str) -> None:
     """Most programs report only that a name did not resolve."""
     await site.plane.gateways.collect(sandbox_id)
     async with site.plane.database.connection() as connection:
-        denied = await audit.unlisted(connection, site.caller.organization_id, sandbox_id)
+        denied = await egress_events.unlisted(connection, site.caller.organization_id, sandbox_id)
     hosts = (
         # A name alone allows those two ports, but an address alone allows all.
         (name or address) if port is None or (name and port in (80, 443)) else f"{name or address}:{port}"

@@ -4,15 +4,15 @@ import dataclasses
 from importlib.resources import files
 
 from space.builds.commands import run_command
-from space.builds.site import Root, Site
-from space.control import templates
-from space.control.builds import Cached
+from space.builds.workspace import BuildWorkspace, StageRoot
+from space.control.db import templates
+from space.control.db.builds import CachedStep
 from space.model.digests import digest_of
 from space.model.dockerfile.steps import Download, GitCheckout
 from space.model.egress.policy import Policy
 from space.model.template import DEFAULT_TEMPLATE
-from space.rpc.agent import Command
-from space.rpc.files import Files
+from space.rpc.agent.client import CommandSpec
+from space.rpc.agent.files import FilesClient
 
 FETCHED = "fetched"
 """The directory of the result that has the files. At its top, a name such as `dev` would be left out."""
@@ -20,7 +20,7 @@ FETCHED = "fetched"
 _TOP = "/var/tmp/add"
 
 
-async def fetch(site: Site, remote: Download | GitCheckout, policy: Policy) -> Root:
+async def fetch(site: BuildWorkspace, remote: Download | GitCheckout, policy: Policy) -> StageRoot:
     """Anew each time, unless a checksum says what it must be."""
     is_pinned = remote.sha256 if isinstance(remote, Download) else len(remote.commit_prefix) >= 40
     key = digest_of(["fetched", dataclasses.asdict(remote)])
@@ -28,16 +28,16 @@ async def fetch(site: Site, remote: Download | GitCheckout, policy: Policy) -> R
         return await site.root(cached.digest)
     async with site.plane.database.connection() as connection:
         base, _ = await templates.resolve(connection, DEFAULT_TEMPLATE)
-    async with site.sandbox(Cached(digest=base), {}, policy) as sandbox_id:
-        await Files(site.plane.fleet.agent(sandbox_id)).make_directory(f"{_TOP}/{FETCHED}")
+    async with site.sandbox(CachedStep(digest=base), {}, policy) as sandbox_id:
+        await FilesClient(site.plane.fleet.agent(sandbox_id)).make_directory(f"{_TOP}/{FETCHED}")
         await run_command(site, sandbox_id, _command(remote), "ADD's download")
         root = await site.export(sandbox_id, _TOP)
     if is_pinned:
-        await site.remember(key, Cached(digest=root.digest))
+        await site.remember(key, CachedStep(digest=root.digest))
     return root
 
 
-def _command(remote: Download | GitCheckout) -> Command:
+def _command(remote: Download | GitCheckout) -> CommandSpec:
     if isinstance(remote, Download):
         name, env = "download", {"NAME": remote.name, "SHA256": remote.sha256}
     else:
@@ -45,4 +45,6 @@ def _command(remote: Download | GitCheckout) -> Command:
         env["HAS_SUBMODULES"] = "1" * remote.has_submodules
         env["KEEPS_GIT_DIRECTORY"] = "1" * remote.keeps_git_directory
     script = files(__package__).joinpath(f"scripts/{name}.sh").read_text()
-    return Command(["/bin/sh", "-c", script], env | {"URL": remote.url}, f"{_TOP}/{FETCHED}", "root", None)
+    return CommandSpec(
+        ["/bin/sh", "-c", script], env | {"URL": remote.url}, f"{_TOP}/{FETCHED}", "root", None
+    )

@@ -6,13 +6,13 @@ from typing import Annotated, Any
 import httpx
 from pydantic import BaseModel, Field, ValidationError
 
-from space.builds.dialling import Reach
+from space.builds.http_client import AllowedAddresses
 from space.builds.registry import Registry
-from space.builds.site import Root, Site
-from space.control.builds import Cached
+from space.builds.workspace import BuildWorkspace, StageRoot
+from space.control.db.builds import CachedStep
 from space.model import limits
 from space.model.digests import digest_of, hex_of
-from space.model.dockerfile import Config
+from space.model.dockerfile import ImageConfig
 from space.model.errors import FailedPrecondition, Forbidden, InvalidRequest, SpaceError
 from space.model.images import DOCKER_HUB, ImageName, login_for, registry_of
 from space.settings import Settings
@@ -38,17 +38,17 @@ class _ImageConfig(BaseModel):
 
 
 class Images:
-    def __init__(self, site: Site, settings: Settings, architecture: str) -> None:
+    def __init__(self, site: BuildWorkspace, settings: Settings, architecture: str) -> None:
         self._site = site
         self._settings = settings
         self._architecture = architecture
 
-    async def pull(self, text: str) -> Root:
+    async def pull(self, text: str) -> StageRoot:
         """From the first of Docker Hub's mirrors that can give the whole image, or else from its registry."""
         site, settings = self._site, self._settings
         name = ImageName.parse(text, settings.default_registry)
         logins = site.request.logins
-        reach = Reach(
+        reach = AllowedAddresses(
             site.plane.bounds,
             settings.trusted_registries,
             settings.registry_aliases,
@@ -75,7 +75,7 @@ class Images:
                 error.to_json() | {"message": f"{subject}{error.message}{passed_over}"}
             ) from None
 
-    async def _pull(self, name: ImageName, registry: Registry) -> Root:
+    async def _pull(self, name: ImageName, registry: Registry) -> StageRoot:
         site, settings, owner = self._site, self._settings, self._site.caller.organization_id
         async with registry:
             image = await registry.image(self._architecture)
@@ -98,15 +98,15 @@ class Images:
                 f"cannot unpack {name}: {error.message}; build and push the image again, or use another tag"
             ) from None
         root = await site.keep(made)
-        await site.remember(key, Cached(digest=root.digest))
+        await site.remember(key, CachedStep(digest=root.digest))
         return dataclasses.replace(root, config=config)
 
-    async def unpack(self, upload: str) -> Root:
+    async def unpack(self, upload: str) -> StageRoot:
         made = await self._site.workbench.import_archive(self._site.caller.organization_id, upload)
         return dataclasses.replace(await self._site.keep(made), config=_config_of(made.image_config or {}))
 
 
-def _config_of(document: dict[str, Any]) -> Config:
+def _config_of(document: dict[str, Any]) -> ImageConfig:
     try:
         given = _ImageConfig.model_validate(document.get("config") or {})
     except ValidationError as invalid:
@@ -114,11 +114,11 @@ def _config_of(document: dict[str, Any]) -> Config:
         raise InvalidRequest(
             f"the image's {''.join(map(str, problem['loc'][:1])) or 'config'}: {problem['msg']}"
         ) from None
-    config = Config(
+    config = ImageConfig(
         user=given.User or "root",
         cwd="/" + given.WorkingDir.lstrip("/") if given.WorkingDir else None,
         env={name: value for name, _, value in (entry.partition("=") for entry in given.Env or ()) if name},
-        shell=given.Shell or Config().shell,
+        shell=given.Shell or ImageConfig().shell,
         entrypoint=given.Entrypoint or [],
         cmd=given.Cmd or [],
         onbuild=given.OnBuild or [],

@@ -6,11 +6,12 @@ from contextlib import suppress
 
 from space.builds.images import Images
 from space.builds.requests import FromArchive, FromDockerfile, FromImage, FromSandbox, FromSteps
-from space.builds.site import Root, Site
 from space.builds.stages import Stages
 from space.builds.steps import at_line
-from space.control import access, templates
-from space.control.builds import Cached
+from space.builds.workspace import BuildWorkspace, StageRoot
+from space.control.db import templates
+from space.control.db.builds import CachedStep
+from space.control.services import guest_access
 from space.model.dockerfile import Dockerfile
 from space.model.egress.policy import CLOSED, Policy
 from space.model.errors import InvalidRequest, NotFound
@@ -23,14 +24,18 @@ from space.model.template import (
     STOCK_NAMES,
     STOCK_NAMESPACE,
     Manifest,
-    Start,
+    StartCommand,
 )
 from space.settings import Settings
 
 
 class Job:
     def __init__(
-        self, site: Site, settings: Settings, architecture: str, wait_stock: Callable[[str], Awaitable[None]]
+        self,
+        site: BuildWorkspace,
+        settings: Settings,
+        architecture: str,
+        wait_stock: Callable[[str], Awaitable[None]],
     ) -> None:
         self._site = site
         self._images = Images(site, settings, architecture)
@@ -45,14 +50,14 @@ class Job:
         site.log.say(
             "Starting it once" + (", and waiting until it is ready" if _has_check(made.manifest) else "")
         )
-        async with site.sandbox(Cached(digest=made.digest), {}, CLOSED) as sandbox_id:
+        async with site.sandbox(CachedStep(digest=made.digest), {}, CLOSED) as sandbox_id:
             with suppress(NotFound):
                 ended = (await site.plane.fleet.agent(sandbox_id).process(START_PROCESS_ID)).exit
                 if ended and ended.exit_code:
                     site.log.say(f"Note: the start command exited with code {ended.exit_code}")
         return made.digest
 
-    async def _root(self, dockerfile: Dockerfile | None) -> Root:
+    async def _root(self, dockerfile: Dockerfile | None) -> StageRoot:
         site = self._site
         match site.request.source:
             case FromDockerfile(context=context):
@@ -74,7 +79,7 @@ class Job:
                 site.log.say("Unpacking the archive")
                 return await self._images.unpack(upload)
             case FromSandbox(sandbox_id):
-                sandbox = await access.running(
+                sandbox = await guest_access.running(
                     site.plane, await site.plane.sandbox(site.caller, sandbox_id), Source.ACCESS
                 )
                 base = await site.root(sandbox.template_digest)
@@ -83,7 +88,7 @@ class Job:
                     made = await site.workbench.export_clone(site.caller.organization_id, sandbox.id)
                     return base.with_files_of(await site.keep(made))
 
-    async def _find(self, name: str) -> Root:
+    async def _find(self, name: str) -> StageRoot:
         """A template of that name, or else an image. A stock template goes only by `space/NAME`."""
         site, owner = self._site, self._site.caller.organization_id
         if name.lower() == "scratch":
@@ -97,7 +102,7 @@ class Job:
                 return await self._template(name)
         return await self._images.pull(name)
 
-    async def _template(self, name: str) -> Root:
+    async def _template(self, name: str) -> StageRoot:
         site = self._site
         await self._wait_stock(name)
         async with site.plane.database.connection() as connection:
@@ -110,7 +115,7 @@ class Job:
         mirrors = Policy.model_validate({"egress": {"profiles": [PACKAGES_PROFILE] * has_mirrors}})
         return self._site.request.policy or mirrors
 
-    def _manifest(self, root: Root) -> Manifest:
+    def _manifest(self, root: StageRoot) -> Manifest:
         asked, inherited = self._site.request, root.manifest
         disk_mib = min(inherited.min_disk_mib + asked.least_free_mib, MAX_DISK_MIB)
         room = {"disk_mib": disk_mib} if disk_mib > shape_for(inherited, {}).disk_mib else {}
@@ -124,7 +129,7 @@ class Job:
             else inherited.network_policy,
         )
 
-    def _start(self, root: Root) -> Start | None:
+    def _start(self, root: StageRoot) -> StartCommand | None:
         asked, inherited, config = self._site.request, root.manifest, root.config
         start = inherited.start
         if asked.start is not None or (config.entrypoint, config.cmd) != (
@@ -132,11 +137,11 @@ class Job:
             inherited.cmd,
         ):
             command = [*config.entrypoint, *config.cmd] if asked.start is None else asked.start
-            start = Start(command) if command else None
+            start = StartCommand(command) if command else None
         if asked.ready_command or asked.ready_port:
             if not start:
                 raise InvalidRequest("a readiness check needs a start command, an ENTRYPOINT or a CMD")
-            start = Start(start.command, asked.ready_command, asked.ready_port or start.ready_port)
+            start = StartCommand(start.command, asked.ready_command, asked.ready_port or start.ready_port)
         return start and dataclasses.replace(
             start, ready_timeout_s=asked.ready_timeout_s or start.ready_timeout_s
         )

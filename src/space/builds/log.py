@@ -6,8 +6,8 @@ import time
 from contextlib import suppress
 from typing import NoReturn
 
-from space.control import builds
-from space.control.database import Database
+from space.control.db import builds
+from space.control.db.database import Database
 from space.model import limits
 from space.model.errors import Conflict, ServiceUnavailable
 from space.model.text import printable
@@ -18,7 +18,7 @@ _MAX_LINE_BYTES = 4096
 _COLOURS = re.compile(r"\x1b\[[0-9;?]{0,32}[A-Za-z]")
 
 
-class Log:
+class BuildLog:
     def __init__(self, database: Database, build_id: str) -> None:
         self._database = database
         self._build_id = build_id

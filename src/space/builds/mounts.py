@@ -8,22 +8,22 @@ import os
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 
-from space.builds.site import Site
 from space.builds.sources import MOUNTED, Sources
-from space.control.builds import Cached
+from space.builds.workspace import BuildWorkspace
+from space.control.db.builds import CachedStep
 from space.guest.protocol import BUILD_DISK, BUILD_MEMORY
 from space.model.digests import digest_of, hex_of
-from space.model.dockerfile import Run
+from space.model.dockerfile import RunStep
 from space.model.dockerfile.selectors import Selector
 from space.model.dockerfile.steps import BindMount, CacheMount, SecretMount, TmpfsMount
 from space.model.errors import InvalidRequest, NotFound, SpaceError
 from space.model.limits import MAX_ARGUMENT_BYTES
 from space.model.text import printable
-from space.rpc.files import Files, StepMount
-from space.rpc.messages import Placing, Selected
+from space.rpc.agent.files import FilesClient, StepMount
+from space.rpc.worker.messages import SelectedFiles, UnpackOptions
 
 
-def given_secrets(step: Run, secrets: Mapping[str, bytes]) -> list[SecretMount]:
+def given_secrets(step: RunStep, secrets: Mapping[str, bytes]) -> list[SecretMount]:
     """Those of its secret mounts that the build has a value for."""
     mounts = [mount for mount in step.mounts if isinstance(mount, SecretMount)]
     for mount in mounts:
@@ -39,15 +39,20 @@ def _can_be_variable(name: str, value: bytes) -> bool:
     return b"\0" not in value and len(f"{name}=".encode() + value) <= MAX_ARGUMENT_BYTES
 
 
-class Mounts:
+class StepMounts:
     def __init__(
-        self, site: Site, sources: Sources, sandbox_id: str, disk_mib: int, saved_caches: dict[str, str]
+        self,
+        site: BuildWorkspace,
+        sources: Sources,
+        sandbox_id: str,
+        disk_mib: int,
+        saved_caches: dict[str, str],
     ) -> None:
         """`saved_caches` has what this build has saved, by key, which holds even if it takes no cache."""
         self._site = site
         self._sources = sources
         self._sandbox_id = sandbox_id
-        self._files = Files(site.plane.fleet.agent(sandbox_id))
+        self._files = FilesClient(site.plane.fleet.agent(sandbox_id))
         self._saved_caches = saved_caches
         # Caches only grow, so with no bound they would one day fail every build that mounts them.
         self._cache_room_mib = disk_mib // 2
@@ -55,7 +60,7 @@ class Mounts:
         self._written_caches: dict[str, CacheMount] = {}
 
     @asynccontextmanager
-    async def around(self, step: Run, bound: list[Selected]) -> AsyncIterator[dict[str, str]]:
+    async def around(self, step: RunStep, bound: list[SelectedFiles]) -> AsyncIterator[dict[str, str]]:
         """Gives the variables that secrets set. `bound` has the files of its bind mounts, in their order."""
         if not step.mounts:
             yield {}
@@ -93,7 +98,7 @@ class Mounts:
                 self._site.log.say(f"Note: it could not be saved: {error.message}")
             else:
                 self._saved_caches[key] = saved.digest
-                await self._site.remember(key, Cached(digest=saved.digest))
+                await self._site.remember(key, CachedStep(digest=saved.digest))
 
     async def _cache(self, mount: CacheMount) -> StepMount:
         # As in BuildKit, caches that start differently are different, whatever their id.
@@ -115,7 +120,7 @@ class Mounts:
         await self._files.make_directory(source)
         return StepMount(mount.target, source, mount.is_read_only, access=access)
 
-    async def _saved_cache(self, key: str, mount: CacheMount) -> Selected | None:
+    async def _saved_cache(self, key: str, mount: CacheMount) -> SelectedFiles | None:
         digest = self._saved_caches.get(key) or ((cached := await self._site.recall(key)) and cached.digest)
         if not digest:
             return None
@@ -125,8 +130,8 @@ class Mounts:
         self._cache_room_mib -= size_mib
         return await self._sources.of_root(digest, Selector(["."]))
 
-    async def _place(self, selected: Selected, directory: str) -> str:
-        how = Placing(directory, None, None, None)
+    async def _place(self, selected: SelectedFiles, directory: str) -> str:
+        how = UnpackOptions(directory, None, None, None)
         await self._site.workbench.place(
             self._sandbox_id, self._site.caller.organization_id, selected.blob, how
         )

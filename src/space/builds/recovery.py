@@ -11,9 +11,10 @@ import time
 from contextlib import suppress
 from datetime import datetime
 
-from space.control import builds, changes
-from space.control.database import Connection
+from space.control.db import builds
+from space.control.db.database import Connection
 from space.control.plane import ControlPlane
+from space.control.services import lifecycle
 from space.model.errors import ServiceUnavailable
 
 _SWEEP_EVERY_S = 2
@@ -64,9 +65,9 @@ class Recovery:
                     await self._clear(connection, build)
             await asyncio.sleep(_SWEEP_EVERY_S / 2 if first_seen else _SWEEP_EVERY_S)
 
-    async def _clear(self, connection: Connection, build: builds.Build) -> None:
+    async def _clear(self, connection: Connection, build: builds.BuildRecord) -> None:
         if build.error:
             for sandbox_id in await builds.release_waiting(connection, build.id):
                 self._plane.reconciler.drive(sandbox_id)
-        await changes.delete_helpers(self._plane, build.id)
+        await lifecycle.delete_helpers(self._plane, build.id)
         await builds.mark_cleared(connection, build.id)

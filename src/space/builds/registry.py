@@ -7,15 +7,15 @@ from typing import Any, Self
 
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
-from space.builds.dialling import Reach, Transient, body
-from space.builds.endpoint import Endpoint
+from space.builds.http_client import AllowedAddresses, Transient, body
+from space.builds.registry_endpoint import RegistryEndpoint
 from space.model.digests import DIGEST_PATTERN, canonical, digest_of_bytes
 from space.model.errors import FailedPrecondition, InvalidRequest
 from space.model.images import ImageName
 from space.model.limits import MAX_DISK_MIB, MIB
 from space.model.text import printable
 
-__all__ = ["Image", "Layer", "Reach", "Registry"]
+__all__ = ["AllowedAddresses", "Registry", "RemoteImage", "RemoteLayer"]
 
 MAX_DOCUMENT_BYTES = 4 * MIB  # What the specification asks a registry to accept.
 MAX_LAYERS = 256
@@ -42,17 +42,17 @@ _OBJECT = TypeAdapter(dict[str, Any])
 
 
 @dataclass(frozen=True)
-class Layer:
+class RemoteLayer:
     digest: str
     size: int
 
 
 @dataclass(frozen=True)
-class Image:
+class RemoteImage:
     digest: str
     """Of the manifest for the one platform, not of an index."""
     config: dict[str, Any]
-    layers: list[Layer]
+    layers: list[RemoteLayer]
 
 
 class _Platform(BaseModel):
@@ -87,9 +87,9 @@ class _Manifest(BaseModel):
 
 
 class Registry:
-    def __init__(self, name: ImageName, reach: Reach, login: tuple[str, str] | None) -> None:
+    def __init__(self, name: ImageName, reach: AllowedAddresses, login: tuple[str, str] | None) -> None:
         self._name = name
-        self._endpoint = Endpoint(name, reach, login)
+        self._endpoint = RegistryEndpoint(name, reach, login)
 
     async def __aenter__(self) -> Self:
         return self
@@ -97,7 +97,7 @@ class Registry:
     async def __aexit__(self, *_: object) -> None:
         await self._endpoint.close()
 
-    async def image(self, architecture: str) -> Image:
+    async def image(self, architecture: str) -> RemoteImage:
         wanted = f"linux/{architecture}"
         digest, manifest = await self._manifest(self._name.digest)
         for _ in range(MAX_INDEX_DEPTH):
@@ -113,9 +113,11 @@ class Registry:
         found = _platform(config.get("os") or "linux", config.get("architecture") or architecture)
         if found != wanted:
             raise InvalidRequest(f"{self._name} is for {found}, not {wanted}; {_rebuild(wanted)}")
-        return Image(digest, config, [Layer(layer.digest, layer.size) for layer in manifest.layers or ()])
+        return RemoteImage(
+            digest, config, [RemoteLayer(layer.digest, layer.size) for layer in manifest.layers or ()]
+        )
 
-    async def blob(self, layer: Layer) -> AsyncIterator[bytes]:
+    async def blob(self, layer: RemoteLayer) -> AsyncIterator[bytes]:
         """What it yields is unverified until it ends without an error."""
         what = f"the layer {layer.digest} of {self._name}"
         size, digest = 0, hashlib.sha256()
@@ -142,7 +144,7 @@ class Registry:
         if f"sha256:{digest.hexdigest()}" != layer.digest:
             raise FailedPrecondition(f"{what} does not match its digest; {_BROKEN}")
 
-    async def _blob_from(self, layer: Layer, offset: int, what: str) -> AsyncIterator[bytes]:
+    async def _blob_from(self, layer: RemoteLayer, offset: int, what: str) -> AsyncIterator[bytes]:
         headers = {"Range": f"bytes={offset}-"} if offset else {}
         async with self._endpoint.get(f"blobs/{layer.digest}", what, headers) as response:
             unwanted = 0 if response.status_code == 206 else offset  # A registry may ignore a range.

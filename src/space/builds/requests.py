@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from space.model.dockerfile import Config, Plan
+from space.model.dockerfile import ImageConfig, Plan
 from space.model.egress.policy import Policy
 
 
@@ -24,7 +24,7 @@ class FromSteps:
     base: str
     is_template: bool
     """If not, the base is an image."""
-    plan: Callable[[Config], Plan]
+    plan: Callable[[ImageConfig], Plan]
     fresh_from: int | None = None
     """No step from this line on comes from the cache."""
 

@@ -7,14 +7,14 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 
 from space.builds.downloads import FETCHED, fetch
-from space.builds.site import Root, Site
-from space.model.dockerfile import Copy, paths
+from space.builds.workspace import BuildWorkspace, StageRoot
+from space.model.dockerfile import CopyStep, paths
 from space.model.dockerfile.selectors import Selector
 from space.model.dockerfile.steps import BindMount, CacheMount, Download, GitCheckout, InlineFile, Origin
 from space.model.egress.policy import Policy
 from space.model.errors import InvalidRequest
 from space.model.template import NO_CONTEXT
-from space.rpc.messages import Selected
+from space.rpc.worker.messages import SelectedFiles
 
 MOUNTED = "mounted"
 """The name under which a mount's source is selected."""
@@ -22,13 +22,13 @@ MOUNTED = "mounted"
 
 @dataclasses.dataclass(frozen=True)
 class Sources:
-    site: Site
+    site: BuildWorkspace
     context: str | None
-    root: Callable[[int | str], Awaitable[Root]]
+    root: Callable[[int | str], Awaitable[StageRoot]]
     """Of a stage or an image."""
     policy: Policy
 
-    async def of_copy(self, step: Copy) -> Selected:
+    async def of_copy(self, step: CopyStep) -> SelectedFiles:
         selector = Selector(
             step.sources,
             unpack=step.unpack,
@@ -42,13 +42,15 @@ class Sources:
         patterns = [f"{FETCHED}/{source}" for source in step.sources]
         return await self.of_root(fetched.digest, dataclasses.replace(selector, patterns=patterns))
 
-    async def of_mount(self, mount: BindMount | CacheMount) -> Selected:
+    async def of_mount(self, mount: BindMount | CacheMount) -> SelectedFiles:
         return await self._select(mount.origin, Selector([paths.literal(mount.source)], name=MOUNTED), None)
 
-    async def of_root(self, digest: str, selector: Selector) -> Selected:
+    async def of_root(self, digest: str, selector: Selector) -> SelectedFiles:
         return await self.site.workbench.select(self.site.caller.organization_id, digest, True, selector)
 
-    async def _select(self, origin: Origin | InlineFile, selector: Selector, context: str | None) -> Selected:
+    async def _select(
+        self, origin: Origin | InlineFile, selector: Selector, context: str | None
+    ) -> SelectedFiles:
         if isinstance(origin, int | str):
             return await self.of_root((await self.root(origin)).digest, selector)
         workbench, owner = self.site.workbench, self.site.caller.organization_id

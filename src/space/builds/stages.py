@@ -10,18 +10,18 @@ import dataclasses
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 
-from space.builds.mounts import Mounts, given_secrets
-from space.builds.site import Root, Site
+from space.builds.mounts import StepMounts, given_secrets
 from space.builds.sources import Sources
 from space.builds.steps import Steps, at_line
-from space.control.builds import Cached
+from space.builds.workspace import BuildWorkspace, StageRoot
+from space.control.db.builds import CachedStep
 from space.model.digests import digest_of, hex_of
-from space.model.dockerfile import Copy, Plan, Run, Stage, Step
+from space.model.dockerfile import CopyStep, Plan, RunStep, Stage, Step
 from space.model.dockerfile.steps import BindMount
 from space.model.egress.policy import Policy
 from space.model.errors import OperationFailed, SpaceError
 from space.model.shape import DEFAULT_SHAPE
-from space.rpc.messages import Selected
+from space.rpc.worker.messages import SelectedFiles
 
 _LEAST = {"vcpu": 2, "memory_mib": 2048}
 # Fields that say how a step was written or where its files are, and not what it does.
@@ -32,17 +32,17 @@ _NOT_IN_KEY = ("line", "text", "context", "origin", "proxy_env")
 class _Keyed:
     step: Step
     key: str
-    selected: list[Selected]
+    selected: list[SelectedFiles]
     has_secrets: bool
 
 
 class Stages:
     def __init__(
         self,
-        site: Site,
+        site: BuildWorkspace,
         stages: Sequence[Stage],
         context: str | None,
-        find: Callable[[str], Awaitable[Root]],
+        find: Callable[[str], Awaitable[StageRoot]],
         policy: Policy,
     ) -> None:
         """`find` gives the root that a FROM names."""
@@ -51,7 +51,7 @@ class Stages:
         self._sources = Sources(site, context, self.root, policy)
         self._find = find
         self._policy = policy
-        self._built: dict[int | str, Root] = {}
+        self._built: dict[int | str, StageRoot] = {}
         self._args: dict[int | str, dict[str, str]] = {}
         self._saved_caches: dict[str, str] = {}
         asked = site.request.resources
@@ -59,7 +59,7 @@ class Stages:
         offer = site.plane.fleet.choose(site.request.runtime, site.plane.runtime_aliases)
         self._machine = [offer.environment, self._resources]
 
-    async def root(self, origin: int | str) -> Root:
+    async def root(self, origin: int | str) -> StageRoot:
         """Of a stage, by its index, or of an image. A stage that nothing needs is never built."""
         if origin not in self._built:
             self._built[origin] = await (
@@ -67,7 +67,7 @@ class Stages:
             )
         return self._built[origin]
 
-    async def _build(self, stage: Stage) -> Root:
+    async def _build(self, stage: Stage) -> StageRoot:
         log = self._site.log
         if isinstance(stage.base, int):
             await self.root(stage.base)
@@ -78,7 +78,7 @@ class Stages:
         self._args[stage.index] = plan.args
         return await self.follow(base, plan)
 
-    async def follow(self, base: Root, plan: Plan, fresh_from: int | None = None) -> Root:
+    async def follow(self, base: StageRoot, plan: Plan, fresh_from: int | None = None) -> StageRoot:
         for note in plan.notes:
             self._site.log.say(f"Note: {note}")
         keyed: list[_Keyed] = []
@@ -91,9 +91,9 @@ class Stages:
 
     async def _keyed(self, step: Step, last_key: str) -> _Keyed:
         selected, secrets = [], []
-        if isinstance(step, Copy):
+        if isinstance(step, CopyStep):
             selected = [await self._sources.of_copy(step)]
-        elif isinstance(step, Run):
+        elif isinstance(step, RunStep):
             secrets = [mount.id for mount in given_secrets(step, self._site.request.secrets)]
             selected = [
                 await self._sources.of_mount(each) for each in step.mounts if isinstance(each, BindMount)
@@ -105,27 +105,27 @@ class Stages:
         files = [(each.content, each.is_single_file, each.is_empty) for each in selected]
         return _Keyed(step, digest_of([last_key, meaning, files, secrets]), selected, bool(secrets))
 
-    async def _take(self, base: Root, keyed: list[_Keyed], fresh_from: int | None) -> Root:
+    async def _take(self, base: StageRoot, keyed: list[_Keyed], fresh_from: int | None) -> StageRoot:
         reusable = [each for each in keyed if fresh_from is None or each.step.line < fresh_from]
-        done, origin = await self._furthest(reusable) or (0, Cached(digest=base.digest))
+        done, origin = await self._furthest(reusable) or (0, CachedStep(digest=base.digest))
         for each in keyed[:done]:
             self._site.log.say(f"[line {each.step.line}] {each.step.text} (cached)")
         while done < len(keyed) or not origin.digest:
             end = next((at + 1 for at in range(done, len(keyed)) if keyed[at].has_secrets), len(keyed))
             root = await self._take_in_one_sandbox(origin, keyed[done:end])
-            done, origin = end, Cached(digest=root.digest)
+            done, origin = end, CachedStep(digest=root.digest)
             await self._site.remember(keyed[end - 1].key, origin)
         return await self._site.root(origin.digest)
 
-    async def _take_in_one_sandbox(self, origin: Cached, keyed: list[_Keyed]) -> Root:
+    async def _take_in_one_sandbox(self, origin: CachedStep, keyed: list[_Keyed]) -> StageRoot:
         site = self._site
         if origin.digest and (root := await site.root(origin.digest)).manifest.start:
             quiet = dataclasses.replace(root.manifest, start=None)  # It must not run, or write, in a build.
             made = await site.workbench.configure(site.caller.organization_id, root.digest, quiet)
-            origin = Cached(digest=(await site.keep(made)).digest)
+            origin = CachedStep(digest=(await site.keep(made)).digest)
         async with site.sandbox(origin, self._resources, self._policy) as sandbox_id:
             disk_mib = self._resources.get("disk_mib", DEFAULT_SHAPE.disk_mib)
-            mounts = Mounts(site, self._sources, sandbox_id, disk_mib, self._saved_caches)
+            mounts = StepMounts(site, self._sources, sandbox_id, disk_mib, self._saved_caches)
             steps = Steps(site, sandbox_id, self._policy, mounts)
             for each in keyed:
                 site.log.say(f"[line {each.step.line}] {each.step.text}")
@@ -135,13 +135,13 @@ class Stages:
                 except OperationFailed:
                     await mounts.save_caches()  # The next try need not fetch it all again.
                     raise
-                if isinstance(each.step, Run) and each is not keyed[-1]:
+                if isinstance(each.step, RunStep) and each is not keyed[-1]:
                     await self._save(sandbox_id, each.key)
             await mounts.save_caches()
             site.log.say("Exporting the files")
             return await site.export(sandbox_id)
 
-    async def _furthest(self, keyed: list[_Keyed]) -> tuple[int, Cached] | None:
+    async def _furthest(self, keyed: list[_Keyed]) -> tuple[int, CachedStep] | None:
         for done in range(len(keyed), 0, -1):
             key = keyed[done - 1].key
             if cached := await self._site.recall(key) or await self._site.recall(
@@ -156,4 +156,4 @@ class Stages:
         except SpaceError as error:
             self._site.log.say(f"Note: this step could not be cached: {error.message}")
         else:
-            await self._site.remember(digest_of([key, self._machine]), Cached(snapshot_id=snapshot_id))
+            await self._site.remember(digest_of([key, self._machine]), CachedStep(snapshot_id=snapshot_id))

@@ -5,35 +5,35 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from space.builds.commands import run_command
-from space.builds.mounts import Mounts, given_secrets
-from space.builds.site import Site
-from space.model.dockerfile import Copy, MakeDirectory, Run, Step
+from space.builds.mounts import StepMounts, given_secrets
+from space.builds.workspace import BuildWorkspace
+from space.model.dockerfile import CopyStep, MakeDirectoryStep, RunStep, Step
 from space.model.egress.policy import CLOSED, Policy
 from space.model.errors import InvalidRequest, NotFound, SpaceError
-from space.rpc.agent import Command
-from space.rpc.files import Files
-from space.rpc.messages import Placing, Selected
+from space.rpc.agent.client import CommandSpec
+from space.rpc.agent.files import FilesClient
+from space.rpc.worker.messages import SelectedFiles, UnpackOptions
 
 
 class Steps:
-    def __init__(self, site: Site, sandbox_id: str, policy: Policy, mounts: Mounts) -> None:
+    def __init__(self, site: BuildWorkspace, sandbox_id: str, policy: Policy, mounts: StepMounts) -> None:
         self._site = site
         self._sandbox_id = sandbox_id
         self._policy = policy
         self._mounts = mounts
-        self._files = Files(site.plane.fleet.agent(sandbox_id))
+        self._files = FilesClient(site.plane.fleet.agent(sandbox_id))
 
-    async def take(self, step: Step, selected: list[Selected]) -> None:
+    async def take(self, step: Step, selected: list[SelectedFiles]) -> None:
         """`selected` has the files that it copies or mounts."""
         match step:
-            case Run():
+            case RunStep():
                 await self._run(step, selected)
-            case MakeDirectory():
+            case MakeDirectoryStep():
                 await self._files.make_directory(step.path, owner=None if step.user == "root" else step.user)
-            case Copy():
+            case CopyStep():
                 await self._copy(step, *selected)
 
-    async def _run(self, step: Run, bound: list[Selected]) -> None:
+    async def _run(self, step: RunStep, bound: list[SelectedFiles]) -> None:
         site = self._site
         # An image need not hold its working directory, and an earlier step may have removed it.
         if step.cwd not in ("/", "."):
@@ -42,13 +42,13 @@ class Steps:
             await site.set_policy(self._sandbox_id, CLOSED)
         async with self._mounts.around(step, bound) as secret_env:
             env = site.plane.mirrors.variables | step.proxy_env | step.env | secret_env
-            command = Command(step.argv, env, step.cwd, step.user, None, is_in_workdir=True)
+            command = CommandSpec(step.argv, env, step.cwd, step.user, None, is_in_workdir=True)
             secrets = [site.request.secrets[each.id] for each in given_secrets(step, site.request.secrets)]
             await run_command(site, self._sandbox_id, command, "RUN", secrets)
         if not step.has_network:
             await site.set_policy(self._sandbox_id, self._policy)
 
-    async def _copy(self, step: Copy, selected: Selected) -> None:
+    async def _copy(self, step: CopyStep, selected: SelectedFiles) -> None:
         if selected.is_empty:
             return
         path, name = step.destination, None
@@ -58,7 +58,7 @@ class Steps:
         owner = f"{step.owner}:{step.owner}" if step.owner and step.owner.isdecimal() else step.owner
         # BuildKit gives the directories that it makes the files' mode, even if nobody can then enter them.
         parents_mode = step.mode | 0o755 if isinstance(step.mode, int) else None
-        how = Placing(path, owner, parents_mode, name)
+        how = UnpackOptions(path, owner, parents_mode, name)
         await self._site.workbench.place(
             self._sandbox_id, self._site.caller.organization_id, selected.blob, how
         )

@@ -84,7 +84,7 @@ def run(
     yes: options.Yes = False,
 ) -> None:
     """Run one command in a fresh sandbox. Starts the local server if none is configured."""
-    from space.cli import relay
+    from space.cli import foreground
 
     wanted = options.sandbox_options(runtime, vcpu, memory, disk)
     wanted.update(options.image_options(image, pull, template))
@@ -92,7 +92,7 @@ def run(
     wanted["volumes"] = options.volumes(volume)
     how = _command_options(options.variables(env, env_file), cwd, user, timeout, tty, no_stdin)
     options.ensure_server(yes)
-    raise typer.Exit(relay.in_fresh_sandbox(template, wanted, command, how))
+    raise typer.Exit(foreground.in_fresh_sandbox(template, wanted, command, how))
 
 
 @app.command("exec", cls=_Wrapper)
@@ -108,10 +108,10 @@ def execute(
     no_stdin: NoStdin = False,
 ) -> None:
     """Run a command in a sandbox."""
-    from space.cli import relay
+    from space.cli import foreground
 
     how = _command_options(options.variables(env, env_file), cwd, user, timeout, tty, no_stdin)
-    raise typer.Exit(relay.in_sandbox(id_of(sandbox), command, how))
+    raise typer.Exit(foreground.in_sandbox(id_of(sandbox), command, how))
 
 
 @app.command()
@@ -127,7 +127,7 @@ def shell(
     yes: options.Yes = False,
 ) -> None:
     """Open a shell. As with ssh, `~.` at the start of a line hangs up."""
-    from space.cli import relay
+    from space.cli import foreground
 
     if sandbox and (template or image):
         raise typer.BadParameter(
@@ -136,9 +136,9 @@ def shell(
     wanted = options.image_options(image, pull, template)
     how = _command_options(options.variables(env, env_file), cwd, user, None, os.isatty(0), False)
     if sandbox:
-        raise typer.Exit(relay.in_sandbox(id_of(sandbox), _SHELL, how))
+        raise typer.Exit(foreground.in_sandbox(id_of(sandbox), _SHELL, how))
     options.ensure_server(yes)
-    raise typer.Exit(relay.in_fresh_sandbox(template or None, wanted, _SHELL, how))
+    raise typer.Exit(foreground.in_fresh_sandbox(template or None, wanted, _SHELL, how))
 
 
 def _command_options(

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 _STEP_BYTES = 512 * 1024
 
 
-class HungUp(Exception):
+class TerminalClosed(Exception):
     pass
 
 
@@ -27,7 +27,7 @@ class Escape:
             was_escaped, self._is_escaped = self._is_escaped, self._is_at_start and byte == ord("~")
             self._is_at_start = byte in b"\r\n"
             if was_escaped and byte == ord("."):
-                raise HungUp
+                raise TerminalClosed
             if was_escaped and byte != ord("~"):
                 kept += b"~"
             if not self._is_escaped:

@@ -14,8 +14,8 @@ from space.model.errors import HostError
 from space.model.template import INTERPRETER_TEMPLATE
 
 if TYPE_CHECKING:
-    from space.mcp.http import Endpoint
-    from space.mcp.plan import Plan
+    from space.mcp.config import ServerConfig
+    from space.mcp.http import HttpEndpoint
 
 app = typer.Typer()
 
@@ -117,11 +117,11 @@ def mcp(
         options.ensure_server(yes)
     wanted["snapshot"] = None if snapshot is None else snapshot_id_of(snapshot)
 
+    from space.mcp.config import ServerConfig
     from space.mcp.http import MAX_IMAGE_BYTES
-    from space.mcp.plan import Plan
     from space.mcp.serving import MAX_STDIO_IMAGE_BYTES
 
-    plan = Plan(
+    plan = ServerConfig(
         template=template or (None if snapshot or image else INTERPRETER_TEMPLATE),
         options=wanted,
         given_id=None if sandbox is None else connected(sandbox).id,
@@ -138,7 +138,7 @@ def mcp(
     _serve(plan, endpoint)
 
 
-def _serve(plan: "Plan", endpoint: "Endpoint | None") -> None:
+def _serve(plan: "ServerConfig", endpoint: "HttpEndpoint | None") -> None:
     import asyncio
     import logging
 
@@ -180,11 +180,11 @@ def _token(file: Path | None) -> str:
     return token
 
 
-def _endpoint(listen: str | None, port: int | None, token: str, names: list[str]) -> "Endpoint":
+def _endpoint(listen: str | None, port: int | None, token: str, names: list[str]) -> "HttpEndpoint":
     import socket
     from ipaddress import ip_address
 
-    from space.mcp.http import Endpoint
+    from space.mcp.http import HttpEndpoint
 
     try:
         address, port = ip_address(listen or "127.0.0.1"), 8090 if port is None else port
@@ -197,4 +197,4 @@ def _endpoint(listen: str | None, port: int | None, token: str, names: list[str]
         raise HostError(f"cannot listen on {address} port {port}: {os.strerror(error.errno or 0)}") from None
     if not address.is_loopback:
         typer.echo(f"Warning: it listens on {address} without TLS, so its token travels in clear.", err=True)
-    return Endpoint(listener, token, names)
+    return HttpEndpoint(listener, token, names)

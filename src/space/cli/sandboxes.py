@@ -11,7 +11,7 @@ import typer
 from space.cli import options, policies
 from space.model.errors import InvalidRequest, NotFound
 from space.model.idle import Action
-from space.model.ids import Kind
+from space.model.ids import IdKind
 from space.model.text import printable
 
 if TYPE_CHECKING:
@@ -156,15 +156,18 @@ def connected(sandbox: str) -> "Sandbox":
 
 
 def id_of(named: str) -> str:
-    return _id_of(Kind.SANDBOX, named, lambda client: client.list(), "space ls")
+    return _id_of(IdKind.SANDBOX, named, lambda client: client.list(), "space ls")
 
 
 def snapshot_id_of(named: str) -> str:
-    return _id_of(Kind.SNAPSHOT, named, lambda client: client.snapshots(), "space snapshot ls")
+    return _id_of(IdKind.SNAPSHOT, named, lambda client: client.snapshots(), "space snapshot ls")
 
 
 def _id_of(
-    kind: Kind, named: str, listing: "Callable[[Client], Sequence[SandboxInfo | SnapshotInfo]]", command: str
+    kind: IdKind,
+    named: str,
+    listing: "Callable[[Client], Sequence[SandboxInfo | SnapshotInfo]]",
+    command: str,
 ) -> str:
     from space.client import Client
 

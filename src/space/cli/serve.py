@@ -11,9 +11,9 @@ app = typer.Typer(name="serve", help="Run one part of a cluster in the foregroun
 @app.command()
 def api() -> None:
     """Run an api. It needs no root, but a database_url and the directory keys/ of the data directory."""
-    from space.host import parts
+    from space.host import entrypoints
 
-    parts.serve_api()
+    entrypoints.serve_api()
 
 
 @app.command()
@@ -22,22 +22,22 @@ def node(
     token_file: Annotated[Path, typer.Option(metavar="FILE", help="The token of this Pod.")],
 ) -> None:
     """Run a Kubernetes node's worker, gateway and relay. When it ends, the sandboxes run on."""
-    from space.host import parts
+    from space.host import entrypoints
 
-    parts.serve_node(join, token_file)
+    entrypoints.serve_node(join, token_file)
 
 
 @app.command()
 def migrate() -> None:
     """Bring the database up to this release."""
-    from space.host import parts
+    from space.host import entrypoints
 
-    parts.migrate()
+    entrypoints.migrate()
 
 
 @app.command()
 def keys(prefix: str) -> None:
     """Create a cluster's keys as Kubernetes Secrets whose names begin with PREFIX, unless they exist."""
-    from space.host import parts
+    from space.host import entrypoints
 
-    parts.create_secrets(prefix)
+    entrypoints.create_secrets(prefix)

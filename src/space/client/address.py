@@ -10,7 +10,7 @@ from space.model.errors import HostError, InvalidRequest, ServiceUnavailable, Un
 
 
 @dataclass(frozen=True)
-class Address:
+class ServerAddress:
     url: str
     data_plane_url: str
     api_key: str = field(repr=False)
@@ -29,7 +29,7 @@ def _has_context() -> bool:
     return bool(os.environ.get("SPACE_CONTEXT", "").strip())
 
 
-def find_address(url: str | None = None, api_key: str | None = None) -> Address:
+def find_address(url: str | None = None, api_key: str | None = None) -> ServerAddress:
     """From the arguments, then the environment or a context, then the installation on this machine."""
     if not url and (login := logins.chosen()):
         url, api_key = login.url, api_key or login.api_key
@@ -44,16 +44,16 @@ def find_address(url: str | None = None, api_key: str | None = None) -> Address:
         raise Unauthorized("no API key is set: set SPACE_API_KEY")
     if not (api_key := api_key.strip()).isascii() or not api_key.isprintable():
         raise Unauthorized("the API key holds characters that no key has")
-    return Address(origin_of(url), origin_of(data_plane_url or url), api_key)
+    return ServerAddress(origin_of(url), origin_of(data_plane_url or url), api_key)
 
 
-def local_address(installation: Installation, api_key: str | None = None) -> Address:
+def local_address(installation: Installation, api_key: str | None = None) -> ServerAddress:
     try:
         if not (url := installation.url_file.read_text()):
             raise ServiceUnavailable(
                 "this host is only a node of a cluster: set SPACE_API_URL and SPACE_API_KEY"
             )
-        return Address(url, url, api_key or installation.api_key_file.read_text().strip())
+        return ServerAddress(url, url, api_key or installation.api_key_file.read_text().strip())
     except FileNotFoundError:
         raise ServiceUnavailable(
             "no server is up here: run `space up --detach`, or set SPACE_API_URL"

@@ -7,7 +7,7 @@ from typing import Any, Self, Unpack
 from space.client import egress, lifecycle, sandboxes
 from space.client.address import find_address
 from space.client.code import AsyncCodeContexts, CodeContext, Execution, OnText, cell_of, execute
-from space.client.commands import Command
+from space.client.commands import RunningCommand
 from space.client.egress import BindOptions, EgressEvent, Policy, SecretInfo, SecretOptions, SecretScope
 from space.client.events import Follower, LifecycleEvent
 from space.client.files import AsyncFiles
@@ -32,7 +32,7 @@ from space.client.volumes import AsyncVolumes
 
 
 class AsyncProcess:
-    def __init__(self, command: Command) -> None:
+    def __init__(self, command: RunningCommand) -> None:
         self.id = command.id
         self._command = command
 
@@ -120,13 +120,13 @@ class AsyncSandbox:
         input: str | bytes | None = None,  # noqa: A002
         **options: Unpack[CommandOptions],
     ) -> Result:
-        return await Command.run(self._http, self.id, command, options, input)
+        return await RunningCommand.run(self._http, self.id, command, options, input)
 
     async def stream(self, command: Argv, **options: Unpack[CommandOptions]) -> AsyncProcess:
-        return AsyncProcess(await Command.start(self._http, self.id, command, options, attached=True))
+        return AsyncProcess(await RunningCommand.start(self._http, self.id, command, options, attached=True))
 
     async def start(self, command: Argv, **options: Unpack[CommandOptions]) -> AsyncProcess:
-        return AsyncProcess(await Command.start(self._http, self.id, command, options, attached=False))
+        return AsyncProcess(await RunningCommand.start(self._http, self.id, command, options, attached=False))
 
     async def run_code(
         self,
@@ -143,7 +143,7 @@ class AsyncSandbox:
         return await execute(self._http, self.id, cell, on_stdout, on_stderr)
 
     def process(self, process_id: str) -> AsyncProcess:
-        return AsyncProcess(Command(self._http, self.id, process_id))
+        return AsyncProcess(RunningCommand(self._http, self.id, process_id))
 
     async def processes(self) -> list[ProcessInfo]:
         return await sandboxes.processes(self._http, self.id)

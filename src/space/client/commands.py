@@ -9,7 +9,7 @@ from urllib.parse import quote
 from pybase64 import b64decode
 
 from space.client.http import OUTLAST_OUTAGE_S, Http, error_from, once
-from space.client.input import Input
+from space.client.input import InputSocket
 from space.client.sandboxes import given, path_of
 from space.client.sse import Events
 from space.client.values import Argv, CommandOptions, Output, Result, words_of
@@ -21,7 +21,7 @@ MAX_RESULT_BYTES = 256 * MIB
 """For each stream. A guest chooses how much it writes, and must not be able to fill the caller's memory."""
 
 
-class Command:
+class RunningCommand:
     def __init__(self, http: Http, sandbox_id: str, process_id: str) -> None:
         self.id = process_id
         self._http = http
@@ -32,9 +32,9 @@ class Command:
         self._exit: dict[str, Any] | None = None
         self._result: Result | None = None
         self._truncated = False
-        self._input = Input(http, self._new_attach)
+        self._input = InputSocket(http, self._new_attach)
         # Apart, so that it does not wait behind input that the command is not reading.
-        self._sizes = Input(http, self._new_attach)
+        self._sizes = InputSocket(http, self._new_attach)
 
     @classmethod
     async def start(

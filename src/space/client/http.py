@@ -10,7 +10,7 @@ from urllib.parse import quote
 
 import httpx
 
-from space.client.address import Address
+from space.client.address import ServerAddress
 from space.client.sockets import Socket
 from space.client.transport import Reply, Transport
 from space.model.errors import GuestError, NotFound, NotReady, RateLimited, ServiceUnavailable, SpaceError
@@ -26,7 +26,7 @@ OUTLAST_OUTAGE_S = 60
 
 
 class Http:
-    def __init__(self, address: Address, transport: Transport) -> None:
+    def __init__(self, address: ServerAddress, transport: Transport) -> None:
         self.address = address
         self.transport = transport
 

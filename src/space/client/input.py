@@ -12,7 +12,7 @@ from space.model.errors import ServiceUnavailable
 _FRAME_BYTES = 512 * 1024
 
 
-class Input:
+class InputSocket:
     """Each call returns once the sandbox has taken what it sent. Threads or tasks may share it."""
 
     def __init__(self, http: Http, attach: Callable[[], Awaitable[dict[str, Any]]]) -> None:

@@ -18,7 +18,7 @@ _VERSION = 1
 
 
 @dataclass(frozen=True)
-class Login:
+class SavedLogin:
     url: str
     api_key: str = field(repr=False)
 
@@ -26,7 +26,7 @@ class Login:
 @dataclass
 class Logins:
     current: str = LOCAL
-    contexts: dict[str, Login] = field(default_factory=dict)
+    contexts: dict[str, SavedLogin] = field(default_factory=dict)
 
     @classmethod
     def read(cls) -> Self:
@@ -35,7 +35,7 @@ class Logins:
             if found["version"] != _VERSION:
                 raise HostError(f"{_path()} was written by a later release", hint="Upgrade Space.")
             saved = found["contexts"].items()
-            contexts = {name: Login(str(each["url"]), str(each["api_key"])) for name, each in saved}
+            contexts = {name: SavedLogin(str(each["url"]), str(each["api_key"])) for name, each in saved}
             return cls(str(found["current"]).strip().lower(), contexts)
         except (FileNotFoundError, NotADirectoryError):
             return cls()
@@ -44,7 +44,7 @@ class Logins:
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             raise HostError(f"{_path()} is damaged", hint="Remove it, and log in again.") from None
 
-    def get(self, name: str) -> Login | None:
+    def get(self, name: str) -> SavedLogin | None:
         """None for the local server."""
         if name != LOCAL and name not in self.contexts:
             known = printable(", ".join([LOCAL, *self.contexts]))
@@ -61,7 +61,7 @@ class Logins:
         Path(file.name).replace(_path())
 
 
-def chosen() -> Login | None:
+def chosen() -> SavedLogin | None:
     """The one that `SPACE_CONTEXT` names; or the current one, unless a variable says where to go."""
     if named := os.environ.get("SPACE_CONTEXT", "").strip().lower():
         return Logins.read().get(named)

@@ -7,9 +7,9 @@ from functools import cache
 from typing import Any, Self, Unpack
 
 from space.client import egress, lifecycle, sandboxes
-from space.client.address import Address, find_address
+from space.client.address import ServerAddress, find_address
 from space.client.code import CodeContext, CodeContexts, Execution, OnText, cell_of, execute
-from space.client.commands import Command
+from space.client.commands import RunningCommand
 from space.client.egress import BindOptions, EgressEvent, Policy, SecretInfo, SecretOptions, SecretScope
 from space.client.events import Follower, LifecycleEvent
 from space.client.files import AsyncFiles, Files
@@ -36,7 +36,7 @@ from space.client.volumes import Volumes
 class Process:
     """A command in a sandbox. Iterating gives its output as it comes."""
 
-    def __init__(self, command: Command) -> None:
+    def __init__(self, command: RunningCommand) -> None:
         self.id = command.id
         self._command = command
 
@@ -126,15 +126,15 @@ class Sandbox:
         **options: Unpack[CommandOptions],
     ) -> Result:
         """Runs a command to its end. A failing command is a result, not an exception: see `Result.check`."""
-        return finish(Command.run(self._http, self.id, command, options, input))
+        return finish(RunningCommand.run(self._http, self.id, command, options, input))
 
     def stream(self, command: Argv, **options: Unpack[CommandOptions]) -> Process:
         """Starts a command that waits for its reader, so that no output is lost."""
-        return Process(finish(Command.start(self._http, self.id, command, options, attached=True)))
+        return Process(finish(RunningCommand.start(self._http, self.id, command, options, attached=True)))
 
     def start(self, command: Argv, **options: Unpack[CommandOptions]) -> Process:
         """Starts a command in the background. The sandbox keeps its output until it is read."""
-        return Process(finish(Command.start(self._http, self.id, command, options, attached=False)))
+        return Process(finish(RunningCommand.start(self._http, self.id, command, options, attached=False)))
 
     def run_code(
         self,
@@ -153,7 +153,7 @@ class Sandbox:
 
     def process(self, process_id: str) -> Process:
         """A command that was started earlier, by any client."""
-        return Process(Command(self._http, self.id, process_id))
+        return Process(RunningCommand(self._http, self.id, process_id))
 
     def processes(self) -> list[ProcessInfo]:
         return finish(sandboxes.processes(self._http, self.id))
@@ -343,5 +343,5 @@ def _default_client() -> Client:
 
 
 @cache
-def _client_for(address: Address, pid: int) -> Client:
+def _client_for(address: ServerAddress, pid: int) -> Client:
     return Client()

@@ -28,7 +28,7 @@ from urllib.parse import urlsplit
 
 import httpx
 
-from space.client.address import Address
+from space.client.address import ServerAddress
 from space.client.sockets import AsyncSocket, BlockingSocket, Socket
 from space.tasks import in_background
 
@@ -63,7 +63,7 @@ class Transport(Protocol):
 
 
 class BlockingTransport:
-    def __init__(self, address: Address) -> None:
+    def __init__(self, address: ServerAddress) -> None:
         self._options = _options(address)
         self._client = httpx.Client(**self._options)
         self._hung_up: deque[tuple[httpx.Response, Iterator[bytes]]] = deque()
@@ -128,7 +128,7 @@ class BlockingTransport:
 
 
 class AsyncTransport:
-    def __init__(self, address: Address) -> None:
+    def __init__(self, address: ServerAddress) -> None:
         self._options = _options(address)
         self._client = httpx.AsyncClient(**self._options)
 
@@ -183,7 +183,7 @@ def finish(work: Coroutine[Any, Any, T]) -> T:
     raise RuntimeError("a coroutine suspended on a blocking transport")
 
 
-def _options(address: Address) -> dict[str, Any]:
+def _options(address: ServerAddress) -> dict[str, Any]:
     urls = [urlsplit(url) for url in (address.url, address.data_plane_url)]
     return {
         # Loading certificates takes longer than creating a sandbox, and plain HTTP has none to verify.

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime, timedelta
 
-from space.control.database import Connection, Database
+from space.control.db.database import Connection, Database
 from space.model.errors import ServiceUnavailable
 from space.model.idle import Source
 
@@ -18,7 +18,7 @@ _NEVER = datetime.fromtimestamp(0, UTC)
 logger = logging.getLogger(__name__)
 
 
-class Activity:
+class ActivityTracker:
     def __init__(self, *, is_shared: bool) -> None:
         """If it is shared, other apis judge idleness too, and cannot see our open streams."""
         self._is_shared = is_shared

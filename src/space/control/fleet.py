@@ -11,17 +11,17 @@ from datetime import UTC, datetime
 from functools import partial
 from weakref import WeakValueDictionary
 
-from space.control import nodes, sandboxes, templates
-from space.control.database import Database
+from space.control.db import nodes, sandboxes, templates
+from space.control.db.database import Database
 from space.model.errors import CapacityUnavailable, Conflict, ServiceUnavailable, SpaceError
 from space.model.lifecycle import State
 from space.model.nodes import LOCAL
-from space.model.runtimes import Menu, Offer
-from space.rpc.agent import Agent
-from space.rpc.calls import Interrupted
+from space.model.runtimes import AvailableRuntimes, RuntimeInfo
+from space.rpc.agent.calls import Interrupted
+from space.rpc.agent.client import AgentClient
 from space.rpc.gateway import GatewayClient, ProcessClient
-from space.rpc.messages import Description, EnvironmentStatus, Status
-from space.rpc.worker import WorkerCalls, WorkerClient
+from space.rpc.worker.client import WorkerCalls, WorkerClient
+from space.rpc.worker.messages import EnvironmentStatus, MachineStatus, WorkerInfo
 from space.settings import Settings
 from space.telemetry import tracing
 
@@ -29,13 +29,13 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
-class Node:
-    record: nodes.Record
-    description: Description
+class ConnectedNode:
+    record: nodes.NodeRecord
+    description: WorkerInfo
     worker: WorkerCalls
     open_gateway: Callable[[str], Awaitable[GatewayClient]]
     is_reachable: bool = False
-    agents: WeakValueDictionary[str, Agent] = field(default_factory=WeakValueDictionary)
+    agents: WeakValueDictionary[str, AgentClient] = field(default_factory=WeakValueDictionary)
     """Of the sandboxes that some call of ours is connected to."""
 
     @property
@@ -47,7 +47,7 @@ class Node:
         """To more sandboxes."""
         return self.is_reachable and self.record.is_open
 
-    def offer_like(self, wanted: Offer) -> Offer | None:
+    def offer_like(self, wanted: RuntimeInfo) -> RuntimeInfo | None:
         """Hosts that were set up apart have different environments for one runtime."""
         alike = (offer for offer in self.description.menu.offers if offer.runtime == wanted.runtime)
         return next((offer for offer in alike if offer.isolation.is_at_least(wanted.isolation)), None)
@@ -58,41 +58,41 @@ class Fleet(ABC):
     """Its name, if this is no cluster."""
 
     def __init__(self, database: Database) -> None:
-        self.nodes: dict[str, Node] = {}
+        self.nodes: dict[str, ConnectedNode] = {}
         self.ours: set[str] = set()
         """The nodes that this process looks after."""
         self.on_change: Callable[[str], None] = lambda _: None
         """Called for a node whose `statuses` may hold news."""
-        self.menu = Menu([], {})
+        self.menu = AvailableRuntimes([], {})
         self.environments: list[EnvironmentStatus] = []
         self._database = database
-        self._agents: WeakValueDictionary[str, Agent] = WeakValueDictionary()
+        self._agents: WeakValueDictionary[str, AgentClient] = WeakValueDictionary()
 
     @abstractmethod
     async def run(self) -> None:
         """Keeps it current until it is cancelled."""
 
     @abstractmethod
-    async def get(self, name: str | None) -> Node:
+    async def get(self, name: str | None) -> ConnectedNode:
         """The node that a sandbox's row names. A Conflict if there is none, or it is lost."""
 
     @abstractmethod
-    async def node_of(self, sandbox_id: str) -> Node: ...
+    async def node_of(self, sandbox_id: str) -> ConnectedNode: ...
 
     @abstractmethod
-    async def records(self) -> list[nodes.Record]:
+    async def records(self) -> list[nodes.NodeRecord]:
         """As they are at this moment, with those that have yet to join."""
 
-    def choose(self, asked: str | None, aliases: dict[str, str]) -> Offer:
+    def choose(self, asked: str | None, aliases: dict[str, str]) -> RuntimeInfo:
         if not self.menu.offers:
             raise CapacityUnavailable("no node has joined the cluster yet")
         return self.menu.choose(asked, aliases)
 
-    def within_reach(self) -> list[Node]:
+    def within_reach(self) -> list[ConnectedNode]:
         return [node for node in self.nodes.values() if node.is_reachable and not node.record.is_lost]
 
-    def agent(self, sandbox_id: str) -> Agent:
-        agent = Agent(partial(self._connect, sandbox_id), partial(self._is_running, sandbox_id))
+    def agent(self, sandbox_id: str) -> AgentClient:
+        agent = AgentClient(partial(self._connect, sandbox_id), partial(self._is_running, sandbox_id))
         return self._agents.setdefault(sandbox_id, agent)
 
     async def _is_running(self, sandbox_id: str) -> bool:
@@ -107,7 +107,7 @@ class Fleet(ABC):
         node.agents[sandbox_id] = self._agents[sandbox_id]
         return await node.worker.connect(sandbox_id)
 
-    async def _watch(self, node: Node) -> None:
+    async def _watch(self, node: ConnectedNode) -> None:
         """Until the node's worker goes away."""
 
         def watching() -> None:
@@ -120,11 +120,11 @@ class Fleet(ABC):
         finally:
             node.is_reachable = False
 
-    def _changed(self, node: Node) -> None:
+    def _changed(self, node: ConnectedNode) -> None:
         if node.name in self.ours:
             self.on_change(node.name)
 
-    def _heard(self, node: Node, status: Status) -> None:
+    def _heard(self, node: ConnectedNode, status: MachineStatus) -> None:
         failure: SpaceError = Interrupted("the sandbox was paused, saved or rolled back meanwhile")
         if status.ended:
             failure = not_running(f"the sandbox has ended: {status.ended}")
@@ -161,29 +161,29 @@ class OneHost(Fleet):
                 logger.exception("cannot follow the worker")
                 await asyncio.sleep(5)
 
-    async def get(self, name: str | None) -> Node:
+    async def get(self, name: str | None) -> ConnectedNode:
         if name not in (LOCAL, None):
             raise not_running(f"the sandbox is on node {name}, and this server is no longer a cluster's")
         return self.nodes[LOCAL]
 
-    async def node_of(self, sandbox_id: str) -> Node:
+    async def node_of(self, sandbox_id: str) -> ConnectedNode:
         return self.nodes[LOCAL]
 
-    async def records(self) -> list[nodes.Record]:
+    async def records(self) -> list[nodes.NodeRecord]:
         pulse = await self._worker.pulse()
         memory = {"capacity_mib": pulse.capacity_mib, "committed_mib": pulse.committed_mib}
         return [replace(self.nodes[LOCAL].record, heard_at=datetime.now(UTC), **memory)]  # type: ignore[arg-type]
 
-    def within_reach(self) -> list[Node]:
+    def within_reach(self) -> list[ConnectedNode]:
         return [self.nodes[LOCAL]]  # Its calls say so if it is restarting.
 
     async def _introduce(self) -> None:
         incarnation, description = (await self._worker.pulse()).incarnation, await self._worker.describe()
         async with self._database.transaction() as connection:
             await templates.register(connection, description.tags, description.templates)
-        record = nodes.Record(LOCAL, incarnation=incarnation)
+        record = nodes.NodeRecord(LOCAL, incarnation=incarnation)
         open_gateway = partial(ProcessClient.open, self._gateway_socket, listen=self._worker.listen)
-        node = self.nodes.setdefault(LOCAL, Node(record, description, self._worker, open_gateway))
+        node = self.nodes.setdefault(LOCAL, ConnectedNode(record, description, self._worker, open_gateway))
         node.record, node.description = record, description
         self.menu, self.environments = description.menu, description.environments
 

@@ -1,67 +1,66 @@
-"""The control plane's parts. `space.control.assembly` puts them together."""
+"""The control plane's parts. `space.control.bootstrap` puts them together."""
 
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from space.control import sandboxes
-from space.control.activity import Activity
+from space.control.activity import ActivityTracker
 from space.control.cluster.membership import Membership
-from space.control.collector import Collector
-from space.control.database import Connection, Database
-from space.control.egress import profiles
+from space.control.controllers.garbage import GarbageCollector
+from space.control.db import egress_profiles, sandboxes
+from space.control.db.database import Connection, Database
+from space.control.db.leases import OperationLease
+from space.control.db.operations import OperationRecord
+from space.control.db.sandboxes import SandboxRecord
 from space.control.egress.gateways import Gateways
 from space.control.fleet import Fleet
-from space.control.leases import Claim
-from space.control.news import News
-from space.control.operations import Operation
-from space.control.sandboxes import Sandbox
-from space.control.substrates.interface import Substrate
-from space.control.tenancy.trail import Trail
-from space.control.tenants import Caller
-from space.control.workbench import Workbench
-from space.model.egress.policy import Bounds, Policy
+from space.control.notifications import Notifications
+from space.control.scheduler.interface import Scheduler
+from space.control.services.build_steps import BuildStepRouter
+from space.control.tenancy.audit_log import AuditLog
+from space.control.tenancy.callers import Caller
+from space.model.egress.policy import Policy, PolicyLimits
 from space.model.mirrors import Mirrors
 from space.model.template import Manifest
 from space.settings import Settings
 
 
 class Driver(Protocol):
-    def drive(self, sandbox_id: str, held: Claim | None = None) -> None:
+    def drive(self, sandbox_id: str, held: OperationLease | None = None) -> None:
         """Has the sandbox's operations worked through in the background."""
 
-    def take_up(self, operation: Operation) -> None: ...
+    def take_up(self, operation: OperationRecord) -> None: ...
 
 
 @dataclass(frozen=True)
 class ControlPlane:
     database: Database
     fleet: Fleet
-    workbench: Workbench
+    workbench: BuildStepRouter
     reconciler: Driver
     gateways: Gateways
-    news: News
-    activity: Activity
+    news: Notifications
+    activity: ActivityTracker
     membership: Membership | None
     """Only where it manages a cluster."""
-    substrate: Substrate | None
-    collector: Collector | None
+    substrate: Scheduler | None
+    collector: GarbageCollector | None
     """A data plane alone has neither."""
-    trail: Trail
+    trail: AuditLog
     settings: Settings
     runtime_aliases: dict[str, str]
-    bounds: Bounds
+    bounds: PolicyLimits
     mirrors: Mirrors
 
-    async def sandbox(self, caller: Caller, sandbox_id: str) -> Sandbox:
+    async def sandbox(self, caller: Caller, sandbox_id: str) -> SandboxRecord:
         async with self.database.connection() as connection:
             return await sandboxes.get(connection, caller, sandbox_id)
 
-    async def reread(self, sandbox: Sandbox) -> Sandbox:
+    async def reread(self, sandbox: SandboxRecord) -> SandboxRecord:
         return await self.sandbox(sandbox.owner, sandbox.id)
 
-    async def current_bounds(self, connection: Connection) -> Bounds:
+    async def current_bounds(self, connection: Connection) -> PolicyLimits:
         """With the stored profiles."""
-        return self.bounds.with_profiles(await profiles.stored(connection))
+        return self.bounds.with_profiles(await egress_profiles.stored(connection))
 
     async def admit(self, connection: Connection, policy: Policy) -> None:
         has_all = self.bounds.profiles.keys() >= set(policy.egress.profiles)

@@ -8,20 +8,21 @@ from functools import partial
 from typing import NoReturn
 from uuid import UUID
 
-from space.control import access, sessions
+from space.control.db import sessions
+from space.control.db.sandboxes import SandboxRecord
+from space.control.db.sessions import SessionRecord
 from space.control.fleet import not_running
 from space.control.plane import ControlPlane
-from space.control.sandboxes import Sandbox
-from space.control.sessions import Session
+from space.control.services import guest_access
 from space.dataplane.disconnect import wait_revoked
 from space.dataplane.schemas import ReconnectReason
 from space.guest.protocol import HEARTBEAT_S
 from space.model.errors import Conflict, InvalidRequest, NotFound, ServiceUnavailable
 from space.model.idle import Source
 from space.model.lifecycle import DORMANT, RISING, State
-from space.rpc.agent import Attachment, Command
-from space.rpc.calls import Interrupted
-from space.rpc.replies import Exit, Gap, Heartbeat, Output
+from space.rpc.agent.calls import Interrupted
+from space.rpc.agent.client import Attachment, CommandSpec
+from space.rpc.agent.replies import Gap, KeepAlive, OutputEvent, ProcessExit
 
 _RETRY_AFTER_S = 0.25
 
@@ -43,16 +44,16 @@ class PastEnd:
     """The reader asked to go on after an event that the process has not come to."""
 
 
-Event = Attached | Detached | PastEnd | Output | Gap | Heartbeat | Exit
+Event = Attached | Detached | PastEnd | OutputEvent | Gap | KeepAlive | ProcessExit
 
 
 @dataclass
-class Target:
+class AttachTarget:
     """A session that the caller has been found to have a right to."""
 
     plane: ControlPlane
-    sandbox: Sandbox
-    session: Session
+    sandbox: SandboxRecord
+    session: SessionRecord
     has_input: bool = False
     """Whether the client can send any. If not, a command that it starts sees the end of its input."""
     key_id: UUID | None = None
@@ -64,13 +65,13 @@ class Target:
         No agent says where its output ends. So `checks_cursor` asks for the event `after_id` once more:
         if the first thing to come is neither that nor a later one, the output ends before it.
         """
-        command = Command(**self.session.command) if self.session.command else None
+        command = CommandSpec(**self.session.command) if self.session.command else None
         if command and not self.has_input:
             if command.terminal:
                 raise InvalidRequest("a command with a terminal must be started by WebSocket", field="pty")
             command = replace(command, stdin=False)
         source = Source.COMMAND if command else Source.ACCESS
-        self.sandbox = await access.running(self.plane, self.sandbox, source)
+        self.sandbox = await guest_access.running(self.plane, self.sandbox, source)
         has_attached, is_attached, must_check = False, False, checks_cursor and after_id > 0
         if is_early := bool(must_check and command):  # It has not even started.
             after_id, must_check = 0, False
@@ -84,7 +85,7 @@ class Target:
                         yield PastEnd()
                     while True:
                         event = await attachment.next()
-                        event_id = event.event_id if isinstance(event, Output | Gap) else None
+                        event_id = event.event_id if isinstance(event, OutputEvent | Gap) else None
                         is_repeat = must_check and is_first and event_id == after_id
                         if must_check and is_first and (event_id or 0) < after_id:
                             yield PastEnd()
@@ -118,7 +119,9 @@ class Target:
                 if self.sandbox.generation == generation or self.sandbox.desired_state == State.DELETED:
                     raise
             if not has_attached:
-                self.sandbox = await access.running(self.plane, await self.plane.reread(self.sandbox), source)
+                self.sandbox = await guest_access.running(
+                    self.plane, await self.plane.reread(self.sandbox), source
+                )
                 continue
             async with aclosing(self.wait_running()) as beats:
                 async for beat in beats:
@@ -136,7 +139,7 @@ class Target:
 
     @asynccontextmanager
     async def _attach(
-        self, command: Command | None, after_id: int, checks: bool
+        self, command: CommandSpec | None, after_id: int, checks: bool
     ) -> AsyncIterator[Attachment]:
         async with AsyncExitStack() as stack:
             stack.enter_context(self.plane.activity.streaming(self.sandbox.id))
@@ -155,10 +158,10 @@ class Target:
                         await sessions.mark_open(connection, self.session.id)
             yield attachment
 
-    async def wait_running(self) -> AsyncGenerator[Heartbeat]:
+    async def wait_running(self) -> AsyncGenerator[KeepAlive]:
         with self.plane.news.of(self.sandbox.id) as news:
             while True:
-                yield Heartbeat(type="heartbeat")
+                yield KeepAlive(type="heartbeat")
                 await self._reread()
                 self.sandbox.require(State.RUNNING, *RISING, *DORMANT)
                 if self.sandbox.state == State.RUNNING:

@@ -7,9 +7,9 @@ from typing import Any, NoReturn, TypeVar
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope
 
-from space.control.database import Connection
+from space.control.db.api_keys import REVOKED
+from space.control.db.database import Connection
 from space.control.plane import ControlPlane
-from space.control.tenancy.keys import REVOKED
 from space.model.errors import ServiceUnavailable, Unauthorized
 from space.tasks import first_of
 

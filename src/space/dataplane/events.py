@@ -8,7 +8,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from space.dataplane import frames
-from space.dataplane.attachment import Target
+from space.dataplane.attachment import AttachTarget
 from space.dataplane.disconnect import Revoked, while_connected
 from space.dataplane.frames import Batch
 
@@ -36,7 +36,7 @@ _HEADERS = [
 ]
 
 
-class EventStream(Response):
+class EventStreamResponse(Response):
     """Attaches before it sends a status, so that a failure to attach is an ordinary HTTP error.
 
     Each event is read only when the last has been written, so a slow client slows its own process
@@ -46,7 +46,7 @@ class EventStream(Response):
     media_type = MEDIA_TYPE
 
     def __init__(
-        self, target: Target, *, after_id: int = 0, status_code: int = 200, lead: Batch = ()
+        self, target: AttachTarget, *, after_id: int = 0, status_code: int = 200, lead: Batch = ()
     ) -> None:
         super().__init__(status_code=status_code)
         self._target = target

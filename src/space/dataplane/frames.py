@@ -10,9 +10,9 @@ from typing import NamedTuple
 from pybase64 import b64encode
 from pydantic_core import to_jsonable_python
 
-from space.control import access
+from space.control.services import guest_access
 from space.dataplane import schemas
-from space.dataplane.attachment import Attached, Detached, PastEnd, Target
+from space.dataplane.attachment import Attached, AttachTarget, Detached, PastEnd
 from space.guest.protocol import SEQUENCE_BITS, from_wire
 from space.model.errors import (
     Conflict,
@@ -23,8 +23,8 @@ from space.model.errors import (
     SpaceError,
     Unauthorized,
 )
-from space.model.ids import Kind
-from space.rpc.replies import Change, Exit, Gap, Heartbeat, Output
+from space.model.ids import IdKind
+from space.rpc.agent.replies import FileChange, Gap, KeepAlive, OutputEvent, ProcessExit
 
 _RETRY_AFTER_S = 0.25
 _CODES: dict[type[SpaceError], schemas.ErrorCode] = {
@@ -69,7 +69,7 @@ def failure(error: SpaceError, code: schemas.ErrorCode | None = None) -> Frame:
     )
 
 
-def attached(target: Target) -> Frame:
+def attached(target: AttachTarget) -> Frame:
     return frame(
         schemas.AttachedFrame(
             type="attached",
@@ -80,9 +80,9 @@ def attached(target: Target) -> Frame:
     )
 
 
-async def of_session(target: Target, after_id: int) -> AsyncGenerator[Batch]:
+async def of_session(target: AttachTarget, after_id: int) -> AsyncGenerator[Batch]:
     """A failure to attach is raised. A later one is told in frames."""
-    source = _of_watch(target) if target.session.kind is Kind.WATCH else _of_process(target, after_id)
+    source = _of_watch(target) if target.session.kind is IdKind.WATCH else _of_process(target, after_id)
     async with aclosing(source) as batches:
         yield await anext(batches)
         try:
@@ -92,7 +92,7 @@ async def of_session(target: Target, after_id: int) -> AsyncGenerator[Batch]:
             yield failure(error), closed("error")
 
 
-async def _of_process(target: Target, after_id: int) -> AsyncGenerator[Batch]:
+async def _of_process(target: AttachTarget, after_id: int) -> AsyncGenerator[Batch]:
     process_id, truncated = target.session.process_id, False
     async with aclosing(target.follow(after_id, checks_cursor=True)) as followed:
         started = await anext(followed)
@@ -103,9 +103,9 @@ async def _of_process(target: Target, after_id: int) -> AsyncGenerator[Batch]:
                 schemas.ProcessStartedFrame(type="process_started", process_id=process_id, pid=started.pid)
             ),
         )
-        while not isinstance(event := await anext(followed), Exit):
+        while not isinstance(event := await anext(followed), ProcessExit):
             match event:
-                case Output():
+                case OutputEvent():
                     yield [_output(event)]
                 case Gap() | PastEnd():
                     truncated = True
@@ -125,7 +125,7 @@ async def _of_process(target: Target, after_id: int) -> AsyncGenerator[Batch]:
                         current_node_id=target.sandbox.node,
                     )
                     yield [frame(reconnected)]
-                case Heartbeat():
+                case KeepAlive():
                     yield ()
     # First, because many clients hang up at the exit.
     await target.close()
@@ -140,10 +140,10 @@ async def _of_process(target: Target, after_id: int) -> AsyncGenerator[Batch]:
     yield frame(exited), closed("backend_closed")
 
 
-async def _of_watch(target: Target) -> AsyncGenerator[Batch]:
+async def _of_watch(target: AttachTarget) -> AsyncGenerator[Batch]:
     asked, numbers, has_attached = target.session.arguments, count(1), False
     missed = frame(schemas.ResyncRequiredFrame(type="resync_required", reason="file_watch_restarted"))
-    files = await access.files(target.plane, target.sandbox, asked["user"])
+    files = await guest_access.files(target.plane, target.sandbox, asked["user"])
     while True:
         try:
             with target.plane.activity.streaming(target.sandbox.id):
@@ -151,7 +151,7 @@ async def _of_watch(target: Target) -> AsyncGenerator[Batch]:
                     yield [missed if has_attached else attached(target)]
                     has_attached = True
                     async for change in changes:
-                        if not isinstance(change, Change):
+                        if not isinstance(change, FileChange):
                             yield ()
                         elif change.kind == "overflow":
                             yield [missed]
@@ -171,7 +171,7 @@ async def _of_watch(target: Target) -> AsyncGenerator[Batch]:
                 yield ()
 
 
-def _output(output: Output) -> Frame:
+def _output(output: OutputEvent) -> Frame:
     # By hand: base64 needs no escaping, and this is the path that every byte takes.
     fields = (
         output.stream.encode(),

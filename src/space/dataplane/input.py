@@ -4,25 +4,25 @@ import asyncio
 import secrets
 from contextlib import AsyncExitStack
 
-from space.control import access
-from space.dataplane.attachment import Target
+from space.control.services import guest_access
+from space.dataplane.attachment import AttachTarget
 from space.guest.protocol import MAX_CHUNK_BYTES
 from space.model.errors import ServiceUnavailable
 from space.model.idle import Source
-from space.rpc.agent import Agent, Feeder
+from space.rpc.agent.client import AgentClient, InputWriter
 
 _ATTEMPTS = 20
 _RETRY_AFTER_S = 0.25
 
 
-class Input:
+class InputForwarder:
     """Each byte arrives once, even if the sandbox is forked or suspended on its way."""
 
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: AttachTarget) -> None:
         self._target = target
         self._name = secrets.token_hex(8)
         self._stack = AsyncExitStack()
-        self._feeder: Feeder | None = None
+        self._feeder: InputWriter | None = None
         self._taken = 0
 
     async def write(self, data: bytes) -> None:
@@ -31,9 +31,9 @@ class Input:
         for start in range(0, max(len(data), 1), MAX_CHUNK_BYTES):
             await self._write(data[start : start + MAX_CHUNK_BYTES])
 
-    async def agent(self) -> Agent:
+    async def agent(self) -> AgentClient:
         plane = self._target.plane
-        sandbox = await access.running(plane, await plane.reread(self._target.sandbox), Source.ACCESS)
+        sandbox = await guest_access.running(plane, await plane.reread(self._target.sandbox), Source.ACCESS)
         return plane.fleet.agent(sandbox.id)
 
     async def aclose(self) -> None:

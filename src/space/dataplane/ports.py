@@ -12,26 +12,26 @@ from starlette.requests import ClientDisconnect, HTTPConnection
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from space.control import ports, sessions
-from space.control.database import Connection
+from space.control.db import ports, sessions
+from space.control.db.database import Connection
+from space.control.db.sandboxes import SandboxRecord
 from space.control.plane import ControlPlane
-from space.control.sandboxes import Sandbox
-from space.dataplane import screens, tokens, tunnels
+from space.dataplane import header_filters, tokens, tunnels
 from space.dataplane.disconnect import cut, wait_revoked
-from space.dataplane.proxy import Exchange, Headers
+from space.dataplane.proxy import Headers, ProxyExchange
 from space.model.credentials import Credential
 from space.model.errors import GuestError, InvalidRequest, SpaceError
-from space.model.ids import UUID_PATTERN, Kind, parse_session_id
+from space.model.ids import UUID_PATTERN, IdKind, parse_session_id
 from space.tasks import first_of
 
-COOKIE = QUERY_KEY = screens.COOKIE
+COOKIE = QUERY_KEY = header_filters.COOKIE
 
 _PROXY_PATH = re.compile(rb"(?:/api)?/v1/sessions/([^/]+)/proxy(/.*)?")
 
 
 @dataclass(frozen=True)
 class _Permit:
-    sandbox: Sandbox
+    sandbox: SandboxRecord
     port: int
     target: bytes
     headers: Headers
@@ -40,7 +40,7 @@ class _Permit:
     recheck: Callable[[Connection], Awaitable[object]]
 
 
-class Ports:
+class PortsApp:
     """An application of its own. Nothing that it claims ever reaches the API's routes."""
 
     def __init__(self, plane: ControlPlane, ports_url: str | None) -> None:
@@ -60,7 +60,7 @@ class Ports:
         return bool(self._origin(scope) or _PROXY_PATH.fullmatch(scope["raw_path"]))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange = Exchange(scope, receive, send)
+        exchange = ProxyExchange(scope, receive, send)
 
         async def carry(permit: _Permit) -> None:
             async with tunnels.dialled(self._plane, permit.sandbox, permit.port) as tunnel:
@@ -80,7 +80,7 @@ class Ports:
     def _origin(self, scope: Scope) -> tuple[str, int] | None:
         host = next((value for name, value in scope["headers"] if name == b"host"), b"")
         match = self._host.fullmatch(host.decode("latin-1").strip())
-        return (f"{Kind.SANDBOX}_{match[2].lower()}", int(match[1])) if match else None
+        return (f"{IdKind.SANDBOX}_{match[2].lower()}", int(match[1])) if match else None
 
     async def _at_origin(self, request: HTTPConnection, sandbox_id: str, port: int) -> _Permit | Response:
         bearer = tokens.bearer(request) or ""
@@ -101,8 +101,10 @@ class Ports:
             is_secure = (self._base.scheme if self._base else request.scope["scheme"]) == "https"
             moved.set_cookie(COOKIE, in_url, httponly=True, samesite="lax", secure=is_secure)
             return moved
-        headers = screens.without_credentials(request.scope["headers"])
-        return _Permit(sandbox, port, target, headers, screens.confine_cookies, f"{sandbox_id}:{port}", admit)
+        headers = header_filters.without_credentials(request.scope["headers"])
+        return _Permit(
+            sandbox, port, target, headers, header_filters.confine_cookies, f"{sandbox_id}:{port}", admit
+        )
 
     async def _by_session(self, request: HTTPConnection) -> _Permit:
         match = _PROXY_PATH.fullmatch(request.scope["raw_path"])
@@ -111,15 +113,15 @@ class Ports:
         async with self._plane.database.connection() as connection:
             token = tokens.required(request)
             session, sandbox, key_id = await sessions.authenticate(connection, token, session_id)
-        if session.kind is not Kind.PORT:
+        if session.kind is not IdKind.PORT:
             raise InvalidRequest("only a port's session has a proxy")
         port = session.arguments["port"]
         kept = [(name, value) for name, value in request.scope["headers"] if name not in (b"host", b"cookie")]
         return _Permit(
             *(sandbox, port, _target(match[2] or b"/", request.scope["query_string"])),
-            [(b"host", b"localhost:%d" % port), *screens.without_credentials(kept)],
+            [(b"host", b"localhost:%d" % port), *header_filters.without_credentials(kept)],
             *(
-                screens.disarm,
+                header_filters.disarm,
                 session.id,
                 partial(sessions.require_unrevoked, session_id=session.id, key_id=key_id),
             ),

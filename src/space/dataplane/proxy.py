@@ -30,7 +30,7 @@ _MAX_INTERIM_REPLIES = 16
 _STEP_BYTES = 256 * 1024
 
 
-class Exchange:
+class ProxyExchange:
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self.has_begun = False
         """Whether the client has been sent any of the reply."""

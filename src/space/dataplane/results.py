@@ -11,19 +11,19 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from space.dataplane.attachment import Target
+from space.dataplane.attachment import AttachTarget
 from space.dataplane.disconnect import while_connected
 from space.model import limits
 from space.model.errors import RateLimited
-from space.rpc.replies import Exit, Gap, Output
+from space.rpc.agent.replies import Gap, OutputEvent, ProcessExit
 
 _SLICE_BYTES = 64 * 1024
 
 
-class Result(Response):
+class ResultResponse(Response):
     """Runs the command to its end, keeping the start of each stream. Its shape is `views.CommandResult`."""
 
-    def __init__(self, target: Target, held_bytes: Counter[UUID]) -> None:
+    def __init__(self, target: AttachTarget, held_bytes: Counter[UUID]) -> None:
         """`held_bytes` is shared: it counts what each organization's unfinished results hold."""
         super().__init__()
         self._target = target
@@ -41,8 +41,8 @@ class Result(Response):
 
     async def _answer(self, send: Send) -> None:
         async with aclosing(self._target.follow()) as followed:
-            while not isinstance(event := await anext(followed), Exit):
-                if isinstance(event, Output):
+            while not isinstance(event := await anext(followed), ProcessExit):
+                if isinstance(event, OutputEvent):
                     self._keep(event)
                 self._truncated |= isinstance(event, Gap)
         await self._target.close()
@@ -56,7 +56,7 @@ class Result(Response):
         for part in self._encode(event):
             await send({"type": "http.response.body", "body": part.encode(), "more_body": True})
 
-    def _keep(self, output: Output) -> None:
+    def _keep(self, output: OutputEvent) -> None:
         organization_id = self._target.sandbox.organization_id
         data = output.data[: limits.MAX_COLLECTED_BYTES - len(self._kept[output.stream])]
         if self._held_bytes[organization_id] + len(data) > limits.MAX_HELD_BYTES:
@@ -69,7 +69,7 @@ class Result(Response):
         self._kept[output.stream] += data
         self._truncated |= len(data) < len(output.data)
 
-    def _encode(self, ended: Exit) -> Iterator[str]:
+    def _encode(self, ended: ProcessExit) -> Iterator[str]:
         """In slices, since JSON makes a control character six times its size."""
         fields = {"exit_code": ended.exit_code, "status": ended.status, "reason": ended.reason}
         yield json.dumps({"process_id": self._target.session.id, **fields, "truncated": self._truncated})[:-1]

@@ -8,15 +8,15 @@ from fastapi import APIRouter, Header, Request, WebSocket
 from pydantic import BaseModel
 from starlette.requests import HTTPConnection
 
-from space.control import sessions
+from space.control.db import sessions
 from space.control.plane import ControlPlane
 from space.dataplane import tokens
-from space.dataplane.attachment import Target
-from space.dataplane.events import EventStream, description_with
+from space.dataplane.attachment import AttachTarget
+from space.dataplane.events import EventStreamResponse, description_with
 from space.dataplane.sockets import Conversation
 from space.model.credentials import Credential
 from space.model.errors import InvalidRequest
-from space.model.ids import Kind, parse_session_id
+from space.model.ids import IdKind, parse_session_id
 
 PREFIX = "/v1/sessions/"
 SECURITY_SCHEME = "attachment_token"
@@ -68,13 +68,13 @@ def events_path(session_id: str) -> str:
 )
 async def stream_events(
     request: Request, session_id: str, last_event_id: Annotated[str | None, Header()] = None
-) -> EventStream:
+) -> EventStreamResponse:
     """Attach to a command. The first attach starts it; later ones replay, or resume after `Last-Event-ID`."""
     token, after_id = tokens.required(request), _event_id(last_event_id, "Last-Event-ID")
     target = await _admit(request, session_id, token)
-    if target.session.kind is Kind.PORT:
+    if target.session.kind is IdKind.PORT:
         raise InvalidRequest("a port's session has no events; attach by WebSocket, or use its proxy")
-    return EventStream(target, after_id=after_id)
+    return EventStreamResponse(target, after_id=after_id)
 
 
 @router.websocket(attach_path("{session_id}"))
@@ -90,12 +90,12 @@ async def attach(socket: WebSocket, session_id: str) -> None:
     await Conversation(socket).hold(token, admit, after_id, query.get("output", "").lower() != "false")
 
 
-async def _admit(request: HTTPConnection, session_id: str, token: str) -> Target:
+async def _admit(request: HTTPConnection, session_id: str, token: str) -> AttachTarget:
     plane: ControlPlane = request.app.state.plane
     session_id = parse_session_id(session_id)
     async with plane.database.connection() as connection:
         session, sandbox, key_id = await sessions.authenticate(connection, token, session_id)
-    return Target(plane, sandbox, session, has_input=isinstance(request, WebSocket), key_id=key_id)
+    return AttachTarget(plane, sandbox, session, has_input=isinstance(request, WebSocket), key_id=key_id)
 
 
 def _event_id(text: str | None, field: str) -> int:

@@ -10,10 +10,10 @@ from pydantic import Field, TypeAdapter, ValidationError
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from space.dataplane import frames, tunnels
-from space.dataplane.attachment import Target
+from space.dataplane.attachment import AttachTarget
 from space.dataplane.disconnect import Revoked
 from space.dataplane.frames import Batch, frame
-from space.dataplane.input import Input
+from space.dataplane.input import InputForwarder
 from space.dataplane.schemas import (
     AcceptedFrame,
     AttachFrame,
@@ -27,7 +27,7 @@ from space.dataplane.schemas import (
 )
 from space.model.documents import TOO_MANY_VALUES, has_too_many_values
 from space.model.errors import Conflict, InvalidRequest, RateLimited, SpaceError
-from space.model.ids import Kind
+from space.model.ids import IdKind
 from space.tasks import first_of
 
 _ATTACH_WITHIN_S = 10
@@ -56,7 +56,11 @@ class Conversation:
         self._has_attached = False
 
     async def hold(
-        self, token: str | None, admit: Callable[[str], Awaitable[Target]], after_id: int, has_output: bool
+        self,
+        token: str | None,
+        admit: Callable[[str], Awaitable[AttachTarget]],
+        after_id: int,
+        has_output: bool,
     ) -> None:
         """With no token, the first frame must bring one."""
         with suppress(WebSocketDisconnect):
@@ -80,12 +84,15 @@ class Conversation:
                     return first.token
         raise _Misuse("the first frame must be attach, with the session's token", "attach_required")
 
-    async def _serve(self, target: Target, after_id: int, has_output: bool) -> None:
-        if target.session.kind is Kind.PORT:
+    async def _serve(self, target: AttachTarget, after_id: int, has_output: bool) -> None:
+        if target.session.kind is IdKind.PORT:
             await self._carry_port(target)
             return
         waiting: asyncio.Queue[InputFrame | ControlFrame] = asyncio.Queue(_MAX_WAITING_INPUTS)
-        async with aclosing(Input(target)) as taker, aclosing(frames.of_session(target, after_id)) as batches:
+        async with (
+            aclosing(InputForwarder(target)) as taker,
+            aclosing(frames.of_session(target, after_id)) as batches,
+        ):
             await self._send(await anext(batches))
             self._has_attached = True
             if not has_output:
@@ -100,7 +107,7 @@ class Conversation:
             await first_of(speak(), self._listen(target, taker, waiting), self._feed(taker, waiting))
 
     async def _listen(
-        self, target: Target, taker: Input, waiting: asyncio.Queue[InputFrame | ControlFrame]
+        self, target: AttachTarget, taker: InputForwarder, waiting: asyncio.Queue[InputFrame | ControlFrame]
     ) -> NoReturn:
         """A signal overtakes input that the process is not reading."""
         process_id = target.session.process_id
@@ -121,7 +128,7 @@ class Conversation:
                 is_unsized = isinstance(asked, ResizeFrame) and isinstance(error, InvalidRequest)
                 await self._send([_failure(error, "resize_not_supported" if is_unsized else None)])
 
-    async def _feed(self, taker: Input, waiting: asyncio.Queue[InputFrame | ControlFrame]) -> None:
+    async def _feed(self, taker: InputForwarder, waiting: asyncio.Queue[InputFrame | ControlFrame]) -> None:
         while (asked := await waiting.get()).type != "close":
             try:
                 if not isinstance(asked, InputFrame):
@@ -136,7 +143,7 @@ class Conversation:
                 await self._send([_failure(error)])
         await self._send([frames.closed("client_closed")])
 
-    async def _carry_port(self, target: Target) -> None:
+    async def _carry_port(self, target: AttachTarget) -> None:
         async with tunnels.dialled(target.plane, target.sandbox, target.session.arguments["port"]) as tunnel:
             await self._send([frames.attached(target)])
             self._has_attached = True

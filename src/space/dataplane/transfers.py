@@ -10,7 +10,7 @@ from starlette.types import Receive, Scope, Send
 
 from space.dataplane.disconnect import cut, while_connected
 from space.model.errors import InvalidRequest, SpaceError
-from space.rpc.files import Files
+from space.rpc.agent.files import FilesClient
 
 Opened = tuple[int, dict[str, str], AsyncIterator[bytes]]
 """A status, headers and a body."""
@@ -28,7 +28,7 @@ class Unsatisfiable(InvalidRequest):
     status = 416
 
 
-class Download(Response):
+class DownloadResponse(Response):
     """Opens its source before it sends a status, so that a missing file is an ordinary HTTP error."""
 
     def __init__(
@@ -59,13 +59,15 @@ class Download(Response):
 
 
 @asynccontextmanager
-async def part_of_file(files: Files, path: str, offset: int, length: int) -> AsyncIterator[Opened]:
+async def part_of_file(files: FilesClient, path: str, offset: int, length: int) -> AsyncIterator[Opened]:
     async with files.reading(path, offset, length) as (content, parts):
         yield 200, _BYTES | {"content-length": str(content.length)}, parts
 
 
 @asynccontextmanager
-async def file(files: Files, path: str, wanted: str | None, if_range: str | None) -> AsyncIterator[Opened]:
+async def file(
+    files: FilesClient, path: str, wanted: str | None, if_range: str | None
+) -> AsyncIterator[Opened]:
     """By RFC 9110, which has a server ignore a Range that it does not understand."""
     span = _span(wanted)
     async with files.reading(path, *(span or (0, None))) as (content, parts):
@@ -87,7 +89,7 @@ async def file(files: Files, path: str, wanted: str | None, if_range: str | None
 
 
 @asynccontextmanager
-async def archive(files: Files, path: str) -> AsyncIterator[Opened]:
+async def archive(files: FilesClient, path: str) -> AsyncIterator[Opened]:
     async with files.packing(path) as parts:
         yield 200, {"content-type": "application/x-tar"}, parts
 

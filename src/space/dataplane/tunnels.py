@@ -4,13 +4,13 @@ import ssl
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
-from space.control import access
+from space.control.db.sandboxes import SandboxRecord
 from space.control.plane import ControlPlane
-from space.control.sandboxes import Sandbox
+from space.control.services import guest_access
 from space.model import limits
 from space.model.errors import GuestError, RateLimited, SpaceError
 from space.model.idle import Source
-from space.rpc.calls import Call
+from space.rpc.agent.calls import Call
 
 _STEP_BYTES = 256 * 1024
 
@@ -60,12 +60,12 @@ class Tunnel:
 
 @asynccontextmanager
 async def dialled(
-    plane: ControlPlane, sandbox: Sandbox, port: int, *, spares_loopback: bool = False
+    plane: ControlPlane, sandbox: SandboxRecord, port: int, *, spares_loopback: bool = False
 ) -> AsyncIterator[Tunnel]:
     """It counts as an access for as long as it is open, and wakes the sandbox if its policy says so."""
     if plane.activity.streams_of(sandbox.id) >= limits.MAX_PORT_CONNECTIONS:
         raise RateLimited(f"the sandbox already has {limits.MAX_PORT_CONNECTIONS} connections")
     with plane.activity.streaming(sandbox.id):
-        await access.running(plane, sandbox, Source.ACCESS)
+        await guest_access.running(plane, sandbox, Source.ACCESS)
         async with plane.fleet.agent(sandbox.id).tunnel(port, spares_loopback) as call:
             yield Tunnel(call)

@@ -18,6 +18,6 @@ with as_service("gateway", ends_at_once=True) as settings:
 
         uvloop.run(serve(settings, given))
     else:
-        from space.gateway.front import Front
+        from space.gateway.supervisor import GatewaySupervisor
 
-        uvloop.run(Front(api_uid=int(os.environ["SPACE_API_UID"])).serve(given))
+        uvloop.run(GatewaySupervisor(api_uid=int(os.environ["SPACE_API_UID"])).serve(given))

@@ -7,7 +7,7 @@ from collections import Counter
 from contextlib import suppress
 from itertools import islice
 
-from space.rpc.gateway import Batch, Event, Tally
+from space.rpc.gateway import GatewayEvent, GatewayEventBatch, Tally
 
 MAX_PENDING_PER_SANDBOX = 500
 _MAX_BATCH = 2000
@@ -15,12 +15,12 @@ _MAX_BATCH = 2000
 
 class Audit:
     def __init__(self) -> None:
-        self._pending: dict[tuple[str, Event], Tally] = {}
-        self._batch = Batch(secrets.token_hex(16), 0, [])
+        self._pending: dict[tuple[str, GatewayEvent], Tally] = {}
+        self._batch = GatewayEventBatch(secrets.token_hex(16), 0, [])
         self._unwritten: Counter[str] = Counter()
         self._changed = asyncio.Event()
 
-    async def record(self, sandbox_id: str, event: Event) -> None:
+    async def record(self, sandbox_id: str, event: GatewayEvent) -> None:
         """Waits while too many of the sandbox's are unwritten: a guest cannot hide one among many."""
         key = (sandbox_id, event)
         while key not in self._pending and self._unwritten[sandbox_id] >= MAX_PENDING_PER_SANDBOX:
@@ -33,16 +33,16 @@ class Audit:
         self._pending[key] = Tally(sandbox_id, event, time.time(), 1)
         self._unwritten[sandbox_id] += 1
 
-    def batch(self) -> Batch:
+    def batch(self) -> GatewayEventBatch:
         if self._pending and not self._batch.tallies:
             taken = [self._pending.pop(key) for key in list(islice(self._pending, _MAX_BATCH))]
-            self._batch = Batch(self._batch.source, self._batch.number + 1, taken)
+            self._batch = GatewayEventBatch(self._batch.source, self._batch.number + 1, taken)
         return self._batch
 
     def acknowledge(self, number: int) -> None:
         if number == self._batch.number:
             self._unwritten -= Counter(tally.sandbox_id for tally in self._batch.tallies)
-            self._batch = Batch(self._batch.source, number, [])
+            self._batch = GatewayEventBatch(self._batch.source, number, [])
             self._notify()
 
     async def wait_events(self, timeout_s: float) -> None:

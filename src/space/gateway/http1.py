@@ -7,10 +7,10 @@ from contextlib import suppress
 import h11
 
 from space.gateway import masking, requests
+from space.gateway.byte_stream import ByteStream
 from space.gateway.masking import Mask
-from space.gateway.requests import MAX_HEAD_BYTES, Guard, Headers
-from space.gateway.sandbox import Refused
-from space.gateway.wire import Wire
+from space.gateway.requests import MAX_HEAD_BYTES, Headers, RequestFilter
+from space.gateway.sandbox import Denied
 from space.model.proxies import refusal_by_proxy
 
 _HEAD_WITHIN_S = 120
@@ -23,7 +23,7 @@ _WEBSOCKET = [(b"Connection", b"Upgrade"), (b"Upgrade", b"websocket")]
 
 
 class _Peer:
-    def __init__(self, wire: Wire, role: type[h11.CLIENT] | type[h11.SERVER]) -> None:
+    def __init__(self, wire: ByteStream, role: type[h11.CLIENT] | type[h11.SERVER]) -> None:
         self.wire = wire
         self.state = h11.Connection(role, MAX_HEAD_BYTES)
         self.is_reused = False
@@ -56,7 +56,10 @@ class _Peer:
 
 
 async def relay(
-    wire: Wire, guard: Guard, connect: Callable[[str | None], Awaitable[Wire]], dialled: Wire | None = None
+    wire: ByteStream,
+    guard: RequestFilter,
+    connect: Callable[[str | None], Awaitable[ByteStream]],
+    dialled: ByteStream | None = None,
 ) -> None:
     """`connect` dials the connection's host, whenever there is no usable connection to it."""
     guest = _Peer(wire, h11.SERVER)
@@ -83,13 +86,13 @@ async def relay(
             else:
                 origin.wire.abort()
                 origin = None
-    except Refused as refused:
+    except Denied as refused:
         await guard.record(refused)
         await _refuse(guest, refused)
     await wire.finish()
 
 
-async def refuse_all(wire: Wire, refused: Refused) -> None:
+async def refuse_all(wire: ByteStream, refused: Denied) -> None:
     guest = _Peer(wire, h11.SERVER)
     async with asyncio.timeout(_HEAD_WITHIN_S):
         await guest.receive()
@@ -97,7 +100,7 @@ async def refuse_all(wire: Wire, refused: Refused) -> None:
     await wire.finish()
 
 
-async def _next_request(guest: _Peer, guard: Guard) -> h11.Request | None:
+async def _next_request(guest: _Peer, guard: RequestFilter) -> h11.Request | None:
     try:
         async with asyncio.timeout(_HEAD_WITHIN_S):
             request = await guest.receive()
@@ -121,7 +124,7 @@ async def _next_request(guest: _Peer, guard: Guard) -> h11.Request | None:
     return request
 
 
-async def _exchange(guest: _Peer, origin: _Peer, guard: Guard, request: h11.Request) -> None:
+async def _exchange(guest: _Peer, origin: _Peer, guard: RequestFilter, request: h11.Request) -> None:
     given = dict(request.headers)
     has_body = b"transfer-encoding" in given or int(given.get(b"content-length", 0)) > 0
     if has_body and request.method in (b"HEAD", b"TRACE"):
@@ -162,7 +165,7 @@ async def _upload(guest: _Peer, origin: _Peer) -> None:
     await origin.send(h11.EndOfMessage())
 
 
-async def _respond(guest: _Peer, origin: _Peer, guard: Guard, mask: Mask | None) -> None:
+async def _respond(guest: _Peer, origin: _Peer, guard: RequestFilter, mask: Mask | None) -> None:
     while True:
         try:
             head = await origin.receive()
@@ -221,7 +224,7 @@ async def _tunnel(guest: _Peer, origin: _Peer, mask: Mask | None) -> None:
 
         return read
 
-    async def pump(read: Callable[[], Awaitable[bytes]], sink: Wire, mask: Mask | None) -> None:
+    async def pump(read: Callable[[], Awaitable[bytes]], sink: ByteStream, mask: Mask | None) -> None:
         if mask:
             async for data in masking.masked(read, mask, framing=masking.websocket_frame):
                 await sink.write(data)
@@ -235,7 +238,7 @@ async def _tunnel(guest: _Peer, origin: _Peer, mask: Mask | None) -> None:
         tasks.create_task(pump(reader(origin), guest.wire, mask))
 
 
-async def _refuse(guest: _Peer, refused: Refused) -> None:
+async def _refuse(guest: _Peer, refused: Denied) -> None:
     headers, body = requests.page(refused)
     await _answer(guest, refused.status, headers, body)
 

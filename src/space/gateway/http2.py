@@ -15,10 +15,10 @@ from h2.settings import SettingCodes
 from hyperframe.frame import GoAwayFrame
 
 from space.gateway import masking, requests
+from space.gateway.byte_stream import ByteStream
 from space.gateway.masking import Mask
-from space.gateway.requests import MAX_HEAD_BYTES, Guard, Headers
-from space.gateway.sandbox import Refused
-from space.gateway.wire import Wire
+from space.gateway.requests import MAX_HEAD_BYTES, Headers, RequestFilter
+from space.gateway.sandbox import Denied
 
 MAX_STREAMS = 100
 
@@ -111,7 +111,7 @@ class _Stream:
 
 
 class _Peer:
-    def __init__(self, wire: Wire, *, is_origin: bool) -> None:
+    def __init__(self, wire: ByteStream, *, is_origin: bool) -> None:
         self.wire = wire
         self.streams: dict[int, _Stream] = {}
         self.changed = asyncio.Event()
@@ -181,12 +181,12 @@ class _Peer:
         stream.changed.set()
 
 
-async def relay(guest: Wire, origin: Wire, guard: Guard) -> None:
+async def relay(guest: ByteStream, origin: ByteStream, guard: RequestFilter) -> None:
     await _Relay(guest, origin, guard).run()
 
 
 class _Relay:
-    def __init__(self, guest: Wire, origin: Wire, guard: Guard) -> None:
+    def __init__(self, guest: ByteStream, origin: ByteStream, guard: RequestFilter) -> None:
         self._guest = _Peer(guest, is_origin=False)
         self._origin = _Peer(origin, is_origin=True)
         self._guard = guard
@@ -275,7 +275,7 @@ class _Relay:
         with suppress(OSError, h2.exceptions.H2Error, masking.Unmaskable):
             try:
                 await self._forward(guest, headers, dialled)
-            except Refused as refused:
+            except Denied as refused:
                 await self._guard.record(refused)
                 page, body = requests.page(refused)
                 await guest.send_head([(b":status", b"%d" % refused.status), *page])

@@ -47,7 +47,7 @@ def websocket_frame(start: bytes) -> int | None:
     return head + (int.from_bytes(start[2:head]) if head > 2 else size) if len(start) >= head else None
 
 
-class Stream:
+class StreamMasker:
     """Masks across the pieces of a body, by holding back whatever could be a secret's start.
 
     Never by the clock, since a guest can make a stream pause where it likes; nor by comparing with the
@@ -92,7 +92,7 @@ async def masked(
     read: Callable[[], Awaitable[bytes]], mask: Mask, *, inflate: bool = False, framing: Framing | None = None
 ) -> AsyncIterator[bytes]:
     """What `read` gives until it gives nothing."""
-    stream, inflater = Stream(mask, framing), _Inflater()
+    stream, inflater = StreamMasker(mask, framing), _Inflater()
     while data := await read():
         for piece in inflater.feed(data) if inflate else [data]:
             if passed := stream.feed(piece):

@@ -11,30 +11,30 @@ from pydantic import TypeAdapter
 
 from space.gateway.audit import Audit
 from space.gateway.certificates import Certificates
-from space.gateway.exits import Exit
-from space.gateway.outside import Outside
+from space.gateway.egress_networks import EgressNetwork
+from space.gateway.listeners import Listeners
 from space.gateway.proxy import ProxyClient
 from space.gateway.resolver import Resolver
-from space.gateway.sandbox import Sandbox, Shared
-from space.gateway.serving import Listeners
+from space.gateway.sandbox import GatewaySandbox, Shared
+from space.gateway.upstream import Upstream
 from space.rpc.channel import Channel
-from space.rpc.gateway import Grant, Secret
+from space.rpc.gateway import GrantedSecret, SandboxGrant
 from space.settings import Settings
 from space.tasks import Tasks
 
-_GRANT = TypeAdapter(Grant)
+_GRANT = TypeAdapter(SandboxGrant)
 _UNWANTED_FOR_S = 30
 
 
-class Process:
+class GatewayProcess:
     def __init__(self, settings: Settings, front: Channel) -> None:
         self._front = front
         self._metered: deque[asyncio.Future[float]] = deque()
         self._tasks = Tasks()
         self._callers = 0
-        self._served: dict[str, tuple[Sandbox, Listeners]] = {}
+        self._served: dict[str, tuple[GatewaySandbox, Listeners]] = {}
         resolver = Resolver.of_host(settings.egress_resolvers)
-        outside = Outside(settings.egress_ca_file, os.environ["SPACE_OWN_ENDPOINTS"].split())
+        outside = Upstream(settings.egress_ca_file, os.environ["SPACE_OWN_ENDPOINTS"].split())
         self._shared = Shared(
             settings.egress_bounds,
             Audit(),
@@ -55,7 +55,7 @@ class Process:
                 elif not (waiter := self._metered.popleft()).done():
                     waiter.set_result(wait_s)
 
-    async def _meter(self, secret: Secret) -> float:
+    async def _meter(self, secret: GrantedSecret) -> float:
         waiter: asyncio.Future[float] = asyncio.Future()
         self._metered.append(waiter)
         await asyncio.shield(self._front.send([secret.id, secret.rate_limit_per_minute]))
@@ -100,18 +100,18 @@ class Process:
             del self._served[sandbox_id]
             await served[1].aclose()
 
-    def _grant(self, grant: Grant, listeners: list[socket.socket]) -> bool:
+    def _grant(self, grant: SandboxGrant, listeners: list[socket.socket]) -> bool:
         if served := self._served.get(grant.sandbox_id):
             served[0].update(grant)
             for unneeded in listeners:
                 unneeded.close()
         elif listeners:
             tcp, udp, *shim = listeners
-            sandbox = Sandbox(grant, self._shared, Exit(*shim))
+            sandbox = GatewaySandbox(grant, self._shared, EgressNetwork(*shim))
             self._served[grant.sandbox_id] = (sandbox, Listeners(sandbox, tcp, udp))
         return grant.sandbox_id in self._served
 
 
 async def serve(settings: Settings, front: socket.socket) -> None:
-    await Process(settings, Channel(front)).run()
+    await GatewayProcess(settings, Channel(front)).run()
     os._exit(0)

@@ -9,11 +9,11 @@ import zlib
 from contextlib import suppress
 from ipaddress import IPv4Address, IPv4Network
 
-from space.gateway.outside import Outside
 from space.gateway.resolver import LookupFailed, NoSuchName, Resolver
+from space.gateway.upstream import Upstream
 from space.guest.waiting import wait_readable
 from space.linux.routes import is_local
-from space.model.egress.decision import Goal
+from space.model.egress.decision import ConnectionTarget
 from space.model.proxies import Proxies, Proxy, refusal_by_proxy
 
 _HTTP_PORT = 80
@@ -32,7 +32,7 @@ def placeholder_for(name: str) -> IPv4Address:
 
 
 class ProxyClient:
-    def __init__(self, proxies: Proxies, resolver: Resolver, outside: Outside) -> None:
+    def __init__(self, proxies: Proxies, resolver: Resolver, outside: Upstream) -> None:
         self._proxies = proxies
         self._resolver = resolver
         self._outside = outside
@@ -43,24 +43,24 @@ class ProxyClient:
     def is_configured(self) -> bool:
         return bool(self._proxies.https or self._proxies.http)
 
-    def choose(self, goal: Goal) -> Proxy | None:
+    def choose(self, goal: ConnectionTarget) -> Proxy | None:
         if goal.is_this_host or not self.is_configured:
             return None
         is_plain_http = goal.port == _HTTP_PORT or (goal.port is None and not self._proxies.https)
         return self._proxies.choose(goal.name, goal.port, goal.address, is_plain_http=is_plain_http)
 
-    def trusts(self, goal: Goal) -> bool:
+    def trusts(self, goal: ConnectionTarget) -> bool:
         return self._proxies.trusts(goal.name, goal.port)
 
-    async def resolve(self, name: str, port: int | None) -> list[Goal]:
+    async def resolve(self, name: str, port: int | None) -> list[ConnectionTarget]:
         """One for each of the name's addresses; or, if only the proxy can find them, one with no address."""
-        if not self.choose(by_name := Goal(name, port, is_left_to_proxy=True)):
+        if not self.choose(by_name := ConnectionTarget(name, port, is_left_to_proxy=True)):
             addresses = await self._resolver.addresses(name)
         elif not (addresses := await self._addresses_if_any(name)):
             return [by_name]
         return [self._outside.goal(name, port, address) for address in addresses]
 
-    async def is_proxy(self, goal: Goal) -> bool:
+    async def is_proxy(self, goal: ConnectionTarget) -> bool:
         """A proxy often takes any request from this host or from itself, and those would not be judged."""
         for proxy in (self._proxies.https, self._proxies.http):
             if proxy and goal.port == proxy.port:
@@ -71,14 +71,14 @@ class ProxyClient:
         return False
 
     async def dial(
-        self, proxy: Proxy, goal: Goal, connection: socket.socket, *, tunnels: bool
+        self, proxy: Proxy, goal: ConnectionTarget, connection: socket.socket, *, tunnels: bool
     ) -> socket.socket:
         """A connection to the proxy, which with `tunnels` leads on to the goal."""
         try:
             addresses = await self._locate(proxy)
             address = addresses[0]
             try:
-                await self._outside.dial(Goal(None, proxy.port, address), connection)
+                await self._outside.dial(ConnectionTarget(None, proxy.port, address), connection)
             except OSError as error:
                 if addresses[0] == address:  # The next connection tries its next address.
                     addresses.append(addresses.pop(0))

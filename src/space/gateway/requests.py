@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 
 from space.gateway import masking
 from space.gateway.masking import Mask
-from space.gateway.sandbox import Flow, Refused, Sandbox
+from space.gateway.sandbox import Denied, Flow, GatewaySandbox
 from space.guest.protocol import HOST_ADDRESS
 from space.model.egress.credentials import Binding, is_bound_to, may_go_in
-from space.model.egress.decision import Decision, Goal, Ground
+from space.model.egress.decision import ConnectionTarget, Decision, DecisionReason
 from space.model.egress.names import split_authority
 from space.model.proxies import Proxy
 
@@ -42,10 +42,12 @@ class Approved:
     mask: Mask | None
 
 
-class Guard:
+class RequestFilter:
     """Stands over one connection, which is for one host."""
 
-    def __init__(self, sandbox: Sandbox, flow: Flow, dialled: Goal, *, is_verified: bool) -> None:
+    def __init__(
+        self, sandbox: GatewaySandbox, flow: Flow, dialled: ConnectionTarget, *, is_verified: bool
+    ) -> None:
         """`is_verified`: the origin has proved, by TLS, that it is the host."""
         self.name: str | None = None
         self.host = ""
@@ -57,7 +59,7 @@ class Guard:
         self._checked_headers: set[tuple[str, str]] = set()
 
     @property
-    def goal(self) -> Goal:
+    def goal(self) -> ConnectionTarget:
         return self._flow.goal or replace(self._dialled, name=self.name)
 
     @property
@@ -92,19 +94,19 @@ class Guard:
             if host != self.host or port not in (None, self._dialled.port):
                 why = f"the connection is for {self.host}:{self._dialled.port}, "
                 why += f"but a request named {authority.decode()}"
-                raise Refused(Decision(False, Ground.PROTOCOL, why), self.goal)
+                raise Denied(Decision(False, DecisionReason.PROTOCOL, why), self.goal)
 
     async def approve(self, method: bytes, target: bytes, headers: Headers) -> Approved:
         """For a request that has been checked, once its origin is dialled."""
         sandbox, goal = self._sandbox, self.goal
         if not (decision := sandbox.judge(goal)).is_allowed:
-            raise Refused(decision, goal)
+            raise Denied(decision, goal)
         verb, path = method.decode("latin-1"), target.decode("latin-1")
         bindings = self._bindings(verb, path)
         names = tuple(dict.fromkeys(binding.credential_reference_id for binding in bindings))
         try:
             values = {name: await self._use(name, bindings) for name in names}
-        except Refused as refused:
+        except Denied as refused:
             refused.asked = verb, path.partition("?")[0]
             raise
         injected = {}
@@ -127,14 +129,14 @@ class Guard:
         ]
         return Approved([*kept, *injected.items()], Mask(self._masked) if self._masked else None)
 
-    async def record(self, refused: Refused) -> None:
+    async def record(self, refused: Denied) -> None:
         await self._sandbox.record("http", refused.goal, refused.decision, *refused.asked)
 
-    def malformed(self, why: str) -> Refused:
-        return Refused(Decision(False, Ground.PROTOCOL, why), self.goal, 400)
+    def malformed(self, why: str) -> Denied:
+        return Denied(Decision(False, DecisionReason.PROTOCOL, why), self.goal, 400)
 
-    def bad_origin(self, why: str) -> Refused:
-        return Refused(Decision(False, Ground.ORIGIN, f"{self.goal} {why}"), self.goal, 502)
+    def bad_origin(self, why: str) -> Denied:
+        return Denied(Decision(False, DecisionReason.ORIGIN, f"{self.goal} {why}"), self.goal, 502)
 
     def screen(self, headers: Headers, mask: Mask) -> tuple[Headers, bool]:
         """A response's headers, masked; and whether its body must be inflated, as they then say it is."""
@@ -191,7 +193,7 @@ class Guard:
 
         if not is_allowed():
             why = f"the secret {name} may not go in the header {header}; store it with --header {header}"
-            raise Refused(Decision(False, Ground.SECRET, why), self.goal)
+            raise Denied(Decision(False, DecisionReason.SECRET, why), self.goal)
         if (name, header) not in self._checked_headers:
             self._checked_headers.add((name, header))
             self._flow.conditions.append(is_allowed)
@@ -199,10 +201,10 @@ class Guard:
     async def _use(self, name: str, bindings: list[Binding]) -> str:
         if not (secret := self._sandbox.secrets.get(name)):
             why = f"the secret {name} does not exist or has been revoked"
-            raise Refused(Decision(False, Ground.SECRET, why), self.goal)
+            raise Denied(Decision(False, DecisionReason.SECRET, why), self.goal)
         if not self._is_bound(name, port := self._dialled.port or 0):
             why = f"the secret {name} is not bound to {self.host}:{port}; `space secret ls` shows its hosts"
-            raise Refused(Decision(False, Ground.SECRET, why), self.goal)
+            raise Denied(Decision(False, DecisionReason.SECRET, why), self.goal)
         for binding in bindings:
             if binding.credential_reference_id == name:
                 self._check_header(name, binding.header_name)
@@ -211,11 +213,11 @@ class Guard:
         self._flow.secret_ids.add(secret.id)
         if secret.rate_limit_per_minute and (wait_s := await self._sandbox.shared.meter(secret)):
             why = f"the secret {name} may be used {secret.rate_limit_per_minute} times a minute"
-            raise Refused(Decision(False, Ground.LIMIT, why), self.goal, 429, wait_s)
+            raise Denied(Decision(False, DecisionReason.LIMIT, why), self.goal, 429, wait_s)
         return secret.value
 
 
-def page(refused: Refused) -> tuple[Headers, bytes]:
+def page(refused: Denied) -> tuple[Headers, bytes]:
     """The response that tells a guest why."""
     body = f"Space's egress gateway refused this request: {refused.decision.reason}.\n".encode()
     headers = [

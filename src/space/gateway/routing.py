@@ -5,28 +5,30 @@ import ssl
 from contextlib import suppress
 from dataclasses import replace
 
+from space.gateway.byte_stream import ByteStream
 from space.gateway.proxy import TunnelRefused
 from space.gateway.resolver import LookupFailed, NoSuchName
-from space.gateway.sandbox import Flow, Kind, Refused, Sandbox
-from space.gateway.wire import Wire
-from space.model.egress.decision import Decision, Goal, Ground
+from space.gateway.sandbox import Denied, Flow, GatewaySandbox, Kind
+from space.model.egress.decision import ConnectionTarget, Decision, DecisionReason
 
 _MAX_ATTEMPTS = 3
 _MAX_CANDIDATES = 8
 _TRUST = "have the operator list the name in `proxy_trusted_destinations`"
 
 
-async def by_name(sandbox: Sandbox, name: str | None, dialled: Goal) -> list[Goal]:
+async def by_name(
+    sandbox: GatewaySandbox, name: str | None, dialled: ConnectionTarget
+) -> list[ConnectionTarget]:
     """For a connection that names its host. An allowed name's addresses are ours, never the guest's."""
     claimed = replace(dialled, name=name, is_resolved=False)
-    if name and (decision := sandbox.judge(unresolved := Goal(name, dialled.port))).is_allowed:
+    if name and (decision := sandbox.judge(unresolved := ConnectionTarget(name, dialled.port))).is_allowed:
         return await _resolved(sandbox, unresolved)
     if sandbox.judge(claimed).is_allowed:
         return [claimed]
-    raise Refused(decision, unresolved) if name else Refused(sandbox.judge(claimed), claimed)
+    raise Denied(decision, unresolved) if name else Denied(sandbox.judge(claimed), claimed)
 
 
-async def by_address(sandbox: Sandbox, dialled: Goal) -> list[Goal]:
+async def by_address(sandbox: GatewaySandbox, dialled: ConnectionTarget) -> list[ConnectionTarget]:
     """For a connection that names nothing. Its address must be allowed, or be an allowed name's right now."""
     if (decision := sandbox.judge(dialled)).is_allowed:
         given = sandbox.names_given(dialled.address)[:1]
@@ -35,9 +37,9 @@ async def by_address(sandbox: Sandbox, dialled: Goal) -> list[Goal]:
     listed = [
         entry.domain for entry in sandbox.policy.egress.allow if entry.domain and dialled.port in entry.ports
     ]
-    candidates = [Goal(name, dialled.port) for name in dict.fromkeys([*hinted, *listed])]
+    candidates = [ConnectionTarget(name, dialled.port) for name in dict.fromkeys([*hinted, *listed])]
     for named in [goal for goal in candidates if sandbox.judge(goal).is_allowed][:_MAX_CANDIDATES]:
-        with suppress(Refused):
+        with suppress(Denied):
             found = await _resolved(sandbox, named)
             # A name may have moved since it was given out, and the guest then goes where the name has.
             if same := [goal for goal in found if goal.address == dialled.address] or (
@@ -45,12 +47,17 @@ async def by_address(sandbox: Sandbox, dialled: Goal) -> list[Goal]:
             ):
                 return same
     if hinted and not (named_decision := sandbox.judge(candidates[0])).is_allowed:
-        raise Refused(named_decision, candidates[0])
-    raise Refused(decision, dialled)
+        raise Denied(named_decision, candidates[0])
+    raise Denied(decision, dialled)
 
 
 async def dial(
-    sandbox: Sandbox, flow: Flow, kind: Kind, goals: list[Goal], *, is_verified: bool = False
+    sandbox: GatewaySandbox,
+    flow: Flow,
+    kind: Kind,
+    goals: list[ConnectionTarget],
+    *,
+    is_verified: bool = False,
 ) -> socket.socket:
     """`is_verified`: the origin will have to prove its name by TLS before anything is sent to it."""
     client = sandbox.shared.proxy
@@ -59,12 +66,12 @@ async def dial(
         goal = flow.goal
         # Again, since the policy may have changed meanwhile. From here on, a change cuts the flow.
         if not (decision := sandbox.judge(goal)).is_allowed:
-            raise Refused(decision, goal)
+            raise Denied(decision, goal)
         if goal.is_left_to_proxy and not is_verified and not client.trusts(goal):
             why = (
                 f"only the proxy knows the address of {goal}, which could be private; use HTTPS, or {_TRUST}"
             )
-            raise Refused(Decision(False, Ground.PLATFORM, why), goal)
+            raise Denied(Decision(False, DecisionReason.PLATFORM, why), goal)
         await sandbox.record(kind, goal, decision)
         # A name that the guest only claims must not match `no_proxy`.
         is_its_name = goal.is_resolved or goal.name in sandbox.names_given(goal.address)
@@ -83,37 +90,39 @@ async def dial(
     raise _unreachable(goals[0], f"cannot connect to {goals[0]}: {why}")
 
 
-async def _refuse_the_proxy(sandbox: Sandbox, goals: list[Goal]) -> None:
+async def _refuse_the_proxy(sandbox: GatewaySandbox, goals: list[ConnectionTarget]) -> None:
     for goal in goals:
         try:
             if await sandbox.shared.proxy.is_proxy(goal):
-                raise Refused(Decision(False, Ground.PLATFORM, f"{goal} is the company's proxy"), goal)
+                raise Denied(Decision(False, DecisionReason.PLATFORM, f"{goal} is the company's proxy"), goal)
         except OSError as error:
             raise _unreachable(goal, f"cannot connect to {goal}: {error.strerror}") from None
 
 
-def _as_dialled(sandbox: Sandbox, goal: Goal, is_verified: bool) -> Goal:
+def _as_dialled(sandbox: GatewaySandbox, goal: ConnectionTarget, is_verified: bool) -> ConnectionTarget:
     """Many proxies take only names. But a proxy may find another address for a name than the one that was
     judged, so it gets the name only where that can do no harm."""
     client = sandbox.shared.proxy
     if not (goal.name and goal.is_resolved and client.choose(goal) and (is_verified or client.trusts(goal))):
         return goal
-    named = Goal(goal.name, goal.port, is_left_to_proxy=True)
+    named = ConnectionTarget(goal.name, goal.port, is_left_to_proxy=True)
     return named if client.choose(named) and sandbox.judge(named).is_allowed else goal
 
 
-async def dial_tls(sandbox: Sandbox, flow: Flow, goals: list[Goal], *, offers_http2: bool) -> Wire:
+async def dial_tls(
+    sandbox: GatewaySandbox, flow: Flow, goals: list[ConnectionTarget], *, offers_http2: bool
+) -> ByteStream:
     goal, context = goals[0], sandbox.shared.outside.context(offers_http2=offers_http2)
     connection = await dial(sandbox, flow, "tls", goals, is_verified=True)
     try:
-        return await Wire.over(connection, context, goal.name or str(goal.address))
+        return await ByteStream.over(connection, context, goal.name or str(goal.address))
     except ssl.SSLCertVerificationError as error:
         raise _unreachable(goal, f"the certificate of {goal} is not valid: {error.verify_message}") from None
     except OSError as error:
         raise _unreachable(goal, f"the TLS handshake with {goal} failed: {type(error).__name__}") from None
 
 
-async def _resolved(sandbox: Sandbox, goal: Goal) -> list[Goal]:
+async def _resolved(sandbox: GatewaySandbox, goal: ConnectionTarget) -> list[ConnectionTarget]:
     assert goal.name
     try:
         found = await sandbox.shared.proxy.resolve(goal.name, goal.port)
@@ -122,9 +131,9 @@ async def _resolved(sandbox: Sandbox, goal: Goal) -> list[Goal]:
     if not found:
         raise _unreachable(goal, f"{goal.name} has no IPv4 address")
     if not (allowed := [each for each in found if sandbox.judge(each).is_allowed]):
-        raise Refused(sandbox.judge(found[0]), found[0])
+        raise Denied(sandbox.judge(found[0]), found[0])
     return allowed
 
 
-def _unreachable(goal: Goal, why: str) -> Refused:
-    return Refused(Decision(False, Ground.ORIGIN, why), goal, 502)
+def _unreachable(goal: ConnectionTarget, why: str) -> Denied:
+    return Denied(Decision(False, DecisionReason.ORIGIN, why), goal, 502)

@@ -8,17 +8,17 @@ from typing import Literal
 
 from space.gateway.audit import Audit
 from space.gateway.certificates import Certificates
-from space.gateway.exits import Exit
-from space.gateway.outside import Outside
-from space.gateway.pacing import Bucket
+from space.gateway.egress_networks import EgressNetwork
 from space.gateway.proxy import ProxyClient
+from space.gateway.rate_limits import TokenBucket
 from space.gateway.resolver import Resolver
+from space.gateway.upstream import Upstream
 from space.model.egress.credentials import CredentialRule
-from space.model.egress.decision import Decision, Goal, judge
-from space.model.egress.policy import CLOSED, Bounds, Policy
+from space.model.egress.decision import ConnectionTarget, Decision, judge
+from space.model.egress.policy import CLOSED, Policy, PolicyLimits
 from space.model.proxies import Proxy
 from space.model.text import printable
-from space.rpc.gateway import Event, Grant, Secret
+from space.rpc.gateway import GatewayEvent, GrantedSecret, SandboxGrant
 
 Kind = Literal["dns", "tcp", "tls", "http"]
 
@@ -32,21 +32,23 @@ _MAX_REMEMBERED = 4096
 class Shared:
     """What all the sandboxes of one process have in common."""
 
-    bounds: Bounds
+    bounds: PolicyLimits
     audit: Audit
     certificates: Certificates
     resolver: Resolver
-    outside: Outside
+    outside: Upstream
     proxy: ProxyClient
-    meter: Callable[[Secret], Awaitable[float]]
+    meter: Callable[[GrantedSecret], Awaitable[float]]
     """Counts a use of the secret; or says in how many seconds its rate limit allows one."""
     max_connections: int
 
 
-class Refused(Exception):
+class Denied(Exception):
     """Ends a connection or a request. The guest is told why, in the protocol that it speaks."""
 
-    def __init__(self, decision: Decision, goal: Goal, status: int = 403, retry_after_s: float = 0) -> None:
+    def __init__(
+        self, decision: Decision, goal: ConnectionTarget, status: int = 403, retry_after_s: float = 0
+    ) -> None:
         self.decision = decision
         self.goal = goal
         self.status = status
@@ -59,7 +61,7 @@ class Refused(Exception):
 class Flow:
     """An open connection, and what must stay true for it to stay open."""
 
-    goal: Goal | None = None
+    goal: ConnectionTarget | None = None
     conditions: list[Callable[[], bool]] = field(default_factory=list)
     secret_ids: set[str] = field(default_factory=set)
     """Of those that it has carried, by these rules."""
@@ -69,23 +71,23 @@ class Flow:
     task: "asyncio.Task[None] | None" = None
 
 
-class Sandbox:
-    def __init__(self, grant: Grant, shared: Shared, way_out: Exit) -> None:
+class GatewaySandbox:
+    def __init__(self, grant: SandboxGrant, shared: Shared, way_out: EgressNetwork) -> None:
         self.id = grant.sandbox_id
         self.exit = way_out
         self.shared = shared
         self.policy = CLOSED
-        self.secrets: dict[str, Secret] = {}
+        self.secrets: dict[str, GrantedSecret] = {}
         self.flows: set[Flow] = set()
         self.denials: deque[str] = deque(maxlen=20)
         self.revision = -1
         # Over UDP and TCP together.
-        self.lookup_pace = Bucket(LOOKUPS_PER_S, LOOKUPS_PER_S)
+        self.lookup_pace = TokenBucket(LOOKUPS_PER_S, LOOKUPS_PER_S)
         self.lookups = asyncio.Semaphore(MAX_LOOKUPS)
         self._answers: dict[tuple[object, str], None] = {}
         self.update(grant)
 
-    def update(self, grant: Grant) -> None:
+    def update(self, grant: SandboxGrant) -> None:
         """Cuts the connections that it forbids, and those that carried a secret that it revokes."""
         if grant.revision < self.revision:
             return
@@ -104,7 +106,7 @@ class Sandbox:
             if flow.task and not stands:
                 flow.task.cancel()
 
-    def judge(self, goal: Goal) -> Decision:
+    def judge(self, goal: ConnectionTarget) -> Decision:
         return judge(self.policy, self.shared.bounds, goal)
 
     def remember(self, name: str, address: object) -> None:
@@ -121,7 +123,7 @@ class Sandbox:
     async def record(
         self,
         kind: Kind,
-        goal: Goal,
+        goal: ConnectionTarget,
         decision: Decision,
         method: str | None = None,
         path: str | None = None,
@@ -130,7 +132,7 @@ class Sandbox:
         reason = _ascii(decision.reason)
         if not decision.is_allowed and reason not in self.denials:
             self.denials.append(reason)
-        event = Event(
+        event = GatewayEvent(
             kind,
             decision.is_allowed,
             decision.ground,

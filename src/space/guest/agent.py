@@ -8,20 +8,22 @@ import traceback
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
-from space.guest import errands, profile, protocol, spool, trust, tunnels
-from space.guest.activity import Activity
-from space.guest.background import BackgroundLogs
-from space.guest.collectors import Collectors
+from space.guest import profile, protocol, trust, tunnels
+from space.guest.fs import operations
+from space.guest.fs.collectors import Collectors
+from space.guest.fs.resumption import ResumableCalls
 from space.guest.hostname import set_hostname
-from space.guest.kernels.gvisor import Gvisor
-from space.guest.kernels.interface import CGROUPS, Kernel, memory_bytes
-from space.guest.kernels.linux import Linux
-from space.guest.output import BURST_BYTES, MAX_BURSTING, Gap, Log, Outputs, Reader
-from space.guest.processes import Processes
+from space.guest.kernels.gvisor import GvisorKernel
+from space.guest.kernels.interface import CGROUPS, GuestKernel, memory_bytes
+from space.guest.kernels.linux import LinuxKernel
+from space.guest.process import spool
+from space.guest.process.activity import WorkDetector
+from space.guest.process.background import BackgroundLogs
+from space.guest.process.output import BURST_BYTES, MAX_BURSTING, Gap, OutputLog, Outputs, Reader
+from space.guest.process.processes import Processes
+from space.guest.process.spawn import Spawner
 from space.guest.protocol import OK, Message, Refusal, encode_message, encode_output
-from space.guest.resumption import ResumableCalls
-from space.guest.spawn import Spawner
-from space.guest.usage import Usage
+from space.guest.usage import UsageSampler
 
 _MAX_OUTPUT_BUDGET_BYTES = 64 * 1024 * 1024
 # Below this, a step would mostly add the call's own delay to the clock.
@@ -37,15 +39,17 @@ class Agent:
         budget_bytes = min(memory_bytes("MemTotal") // 12, _MAX_OUTPUT_BUDGET_BYTES)
         self._outputs = Outputs(budget_bytes, spools := spool.Spools())
         has_cgroup_v2 = (CGROUPS / "cgroup.controllers").exists()
-        self._kernel: Kernel = Linux(self._outputs.budget_bytes) if has_cgroup_v2 else Gvisor(tasks)
+        self._kernel: GuestKernel = (
+            LinuxKernel(self._outputs.budget_bytes) if has_cgroup_v2 else GvisorKernel(tasks)
+        )
         spawner = Spawner()
         self._processes = Processes(tasks, self._kernel, self._outputs, BackgroundLogs(spools), spawner)
-        self._work = Activity(self._kernel.is_vacant)
-        self._errands = errands.Errands(self._kernel, spawner)
+        self._work = WorkDetector(self._kernel.is_vacant)
+        self._errands = operations.FileOperations(self._kernel, spawner)
         self._resumable = ResumableCalls(self._errands)
-        collectors, self._usage = Collectors(self._errands), Usage()
+        collectors, self._usage = Collectors(self._errands), UsageSampler()
         self._connections: dict[asyncio.StreamWriter, asyncio.Task[None] | None] = {}
-        self._frozen: list[Log] = []
+        self._frozen: list[OutputLog] = []
         self._patience: asyncio.TimerHandle | None = None
         self._inherited_epoch = 0
         self._calls: dict[str, Call] = {
@@ -70,7 +74,7 @@ class Agent:
         self._conversations: dict[str, Conversation] = {
             "input": self._input,
             "tunnel": tunnels.tunnel,
-            **dict.fromkeys(errands.CALLS, self._errand),
+            **dict.fromkeys(operations.CALLS, self._errand),
         }
 
     async def end_orphans(self) -> None:
@@ -291,7 +295,7 @@ class Agent:
         return OK
 
 
-def _send_output(log: Log, reader: Reader, writer: asyncio.StreamWriter, enough_bytes: int) -> bool:
+def _send_output(log: OutputLog, reader: Reader, writer: asyncio.StreamWriter, enough_bytes: int) -> bool:
     """Whether there was any."""
     frames = bytearray()
     while len(frames) < enough_bytes and (event := log.take(reader)):

@@ -12,8 +12,8 @@ import sys
 import tarfile
 from pathlib import Path
 
-from space.guest import attributes
-from space.guest.archives import write_sparsely
+from space.guest.fs import attributes
+from space.guest.fs.archives import write_sparsely
 
 
 def apply() -> None:

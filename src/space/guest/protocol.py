@@ -41,7 +41,7 @@ Message = dict[str, Any]
 OK: Message = {"type": "ok"}
 
 
-class Kind(IntEnum):
+class FrameKind(IntEnum):
     MESSAGE = 1
     STDOUT = 2
     STDERR = 3
@@ -97,15 +97,15 @@ def from_wire(text: str) -> str:
 
 def encode_message(message: Message) -> bytes:
     payload = json.dumps(message, separators=(",", ":")).encode()
-    return HEADER.pack(Kind.MESSAGE, len(payload)) + payload
+    return HEADER.pack(FrameKind.MESSAGE, len(payload)) + payload
 
 
-def encode_output(kind: Kind, event_id: int, data: bytes) -> bytes:
+def encode_output(kind: FrameKind, event_id: int, data: bytes) -> bytes:
     return HEADER.pack(kind, _EVENT_ID.size + len(data)) + _EVENT_ID.pack(event_id) + data
 
 
 def encode_input(data: bytes) -> bytes:
-    return HEADER.pack(Kind.STDIN, len(data)) + data
+    return HEADER.pack(FrameKind.STDIN, len(data)) + data
 
 
 def decode_output(payload: bytes) -> tuple[int, bytes]:
@@ -114,7 +114,7 @@ def decode_output(payload: bytes) -> tuple[int, bytes]:
     return _EVENT_ID.unpack_from(payload)[0], payload[_EVENT_ID.size :]
 
 
-async def read_frame(reader: asyncio.StreamReader, max_bytes: int) -> tuple[Kind, bytes]:
+async def read_frame(reader: asyncio.StreamReader, max_bytes: int) -> tuple[FrameKind, bytes]:
     """Raises IncompleteReadError when the peer hangs up."""
     kind, size = await read_header(reader, max_bytes)
     return kind, await reader.readexactly(size)
@@ -122,13 +122,13 @@ async def read_frame(reader: asyncio.StreamReader, max_bytes: int) -> tuple[Kind
 
 async def read_header(
     reader: asyncio.StreamReader, max_bytes: int, max_data_bytes: int = 0
-) -> tuple[Kind, int]:
+) -> tuple[FrameKind, int]:
     number, size = HEADER.unpack(await reader.readexactly(HEADER.size))
     try:
-        kind = Kind(number)
+        kind = FrameKind(number)
     except ValueError:
         raise ProtocolError(f"unknown frame kind {number}") from None
-    most = max_data_bytes if kind is Kind.DATA else max_bytes
+    most = max_data_bytes if kind is FrameKind.DATA else max_bytes
     if size > most:  # The peer picks the size, so check before reading.
         raise ProtocolError(f"a frame of {size} bytes exceeds the limit of {most}")
     return kind, size

@@ -7,7 +7,7 @@ It keeps those that it has sent until they are acknowledged, and sends no more w
 import struct
 from collections import deque
 
-from space.guest.protocol import HEADER, Kind, ProtocolError
+from space.guest.protocol import HEADER, FrameKind, ProtocolError
 
 WINDOW_BYTES = 2 * 1024 * 1024
 _ACK_EVERY_BYTES = WINDOW_BYTES // 4
@@ -50,7 +50,7 @@ class Replay:
 
     def acknowledgement(self) -> bytes:
         self._unreported_bytes = 0
-        return HEADER.pack(Kind.ACK, _COUNT.size) + _COUNT.pack(self.taken)
+        return HEADER.pack(FrameKind.ACK, _COUNT.size) + _COUNT.pack(self.taken)
 
 
 def cost_of(payload_bytes: int) -> int:

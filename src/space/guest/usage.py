@@ -12,7 +12,7 @@ from space.guest.protocol import MAX_SAMPLES, Message
 _EVERY_S = 5
 
 
-class Usage:
+class UsageSampler:
     def __init__(self) -> None:
         self._samples: deque[Message] = deque(maxlen=MAX_SAMPLES)
         self._last: tuple[float, float] | None = None

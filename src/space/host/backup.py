@@ -7,9 +7,9 @@ from space.installation import Installation
 from space.linux import files
 from space.linux.commands import run
 from space.model.errors import HostError
-from space.worker import overlay
-from space.worker.machine import CLAIM_NAME, RECORD_NAME
-from space.worker.store import Store
+from space.worker.machines.machine import CLAIM_NAME, RECORD_NAME
+from space.worker.storage import overlay
+from space.worker.storage.local_store import LocalStore
 
 # Not under the store, which on the next host may be a mount point.
 _RESTORED = "restored-disks"
@@ -23,7 +23,7 @@ def write(installation: Installation, target: Path) -> None:
         raise HostError("the server must be down for a backup", hint="Run `space down` first.")
     if target.exists() or not target.parent.is_dir():
         raise HostError(f"{target} must be a new file in a directory that exists")
-    store, data_dir = Store(installation), installation.data_dir
+    store, data_dir = LocalStore(installation), installation.data_dir
     if target.is_relative_to(data_dir):
         raise HostError(f"{target} must be outside the data directory")
     parts = (
@@ -65,7 +65,7 @@ def restore_disks(installation: Installation) -> None:
     """Moves them into the store, before a worker starts. It can be interrupted and run again."""
     if not (restored := installation.data_dir / _RESTORED).exists():
         return
-    (store := Store(installation)).open()
+    (store := LocalStore(installation)).open()
     for machine in list(restored.iterdir()):
         if not (target := store.machines_dir / machine.name).exists():
             with files.building(target) as partial:

@@ -15,7 +15,7 @@ from space.host import packages, xterm
 from space.host.accounts import require_root
 from space.host.terminal import Terminal
 from space.images import base
-from space.images.workshop import Workshop
+from space.images.builder import ImageBuilder
 from space.installation import DEFAULT_CONFIG_FILE
 from space.linux import files
 from space.model.errors import HostError
@@ -39,7 +39,7 @@ def gather(settings: Settings, terminal: Terminal, directory: Path) -> None:
         )
     os.environ.update(settings.proxies.variables)
     packages.install([name for name in packages.missing(settings) if name != "postgresql"], terminal)
-    workshop, guest = Workshop(settings, terminal.step), directory / "guest"
+    workshop, guest = ImageBuilder(settings, terminal.step), directory / "guest"
     # Nodes that each fetched their own release could not wake each other's sandboxes.
     config: dict[str, object] = {"gvisor_url": "off", "firecracker_url": "off"}
     included = []
@@ -69,18 +69,18 @@ def gather(settings: Settings, terminal: Terminal, directory: Path) -> None:
     _below(guest, DEFAULT_CONFIG_FILE).write_text("".join(lines))
 
 
-def _firecracker(workshop: Workshop) -> Path:
+def _firecracker(workshop: ImageBuilder) -> Path:
     """Not `install`, which wants KVM on this host."""
     firecracker.version_of(programs := firecracker.programs(_aside(workshop)))
     vm.boot_profile(workshop)
     return programs
 
 
-def _qemu(workshop: Workshop) -> None:
+def _qemu(workshop: ImageBuilder) -> None:
     Qemu.install(workshop, Isolation.EMULATED_VM)  # The same files serve with KVM.
 
 
-def _gvisor(workshop: Workshop) -> Path:
+def _gvisor(workshop: ImageBuilder) -> Path:
     """Not `install`, which would choose by what runs on this host."""
     _ = workshop.system_erofs
     *preferred, last = gvisor.sources(_aside(workshop))
@@ -96,9 +96,9 @@ def _gvisor(workshop: Workshop) -> Path:
 _RUNTIMES = {"firecracker": _firecracker, "qemu": _qemu, "gvisor": _gvisor}
 
 
-def _aside(workshop: Workshop) -> Workshop:
+def _aside(workshop: ImageBuilder) -> ImageBuilder:
     """One whose cache entries stay out of the image."""
-    other = Workshop(workshop.settings, workshop.progress)
+    other = ImageBuilder(workshop.settings, workshop.progress)
     other.notes = workshop.notes
     return other
 

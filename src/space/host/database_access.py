@@ -7,7 +7,7 @@ from contextlib import suppress
 from ipaddress import ip_address
 from pathlib import Path
 
-from space.control.database_url import DatabaseUrl, reading
+from space.control.db.url import DatabaseUrl, reading
 from space.installation import Installation
 from space.linux import files
 from space.settings import Settings

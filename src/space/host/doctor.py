@@ -17,8 +17,8 @@ from space.model.limits import MIB
 from space.model.runtimes import Isolation
 from space.settings import Settings
 from space.telemetry.logs import last_words
-from space.worker import reservations
-from space.worker.capacity import default_memory_mib
+from space.worker.node import reservations
+from space.worker.node.capacity import default_memory_mib
 from space.worker.runtimes.registry import known_runtimes
 
 _COMFORTABLE_DISK_MIB = 4096

@@ -4,19 +4,19 @@ import asyncio
 import time
 from contextlib import suppress
 
-from space.control import builds, operations, sandboxes
-from space.control.database import Connection, Database
-from space.control.operations import Operation
+from space.control.db import builds, operations, sandboxes
+from space.control.db.database import Connection, Database
+from space.control.db.operations import OperationRecord
 from space.host import services
 from space.host.terminal import Terminal
 from space.installation import Installation
 from space.model.errors import Conflict, HostError, SpaceError
 from space.model.lifecycle import OperationKind, files_only_warning
 from space.model.text import printable
-from space.rpc.worker import WorkerClient
-from space.worker import reservations
-from space.worker.machine import RECORD_NAME
-from space.worker.store import Store
+from space.rpc.worker.client import WorkerClient
+from space.worker.machines.machine import RECORD_NAME
+from space.worker.node import reservations
+from space.worker.storage.local_store import LocalStore
 
 _OR_ELSE = "`space down --no-suspend` stops anyway, and they lose their memory."
 _HINT = f"Mend that and try again; {_OR_ELSE}"
@@ -41,7 +41,9 @@ def suspend_all(installation: Installation, terminal: Terminal) -> None:
         {group.name for group in reservation.cgroup.children() if group.pids()} if reservation else set()
     )
     # A pool's machines have no record.
-    has_sandboxes = any((Store(installation).machines_dir / name / RECORD_NAME).exists() for name in machines)
+    has_sandboxes = any(
+        (LocalStore(installation).machines_dir / name / RECORD_NAME).exists() for name in machines
+    )
     # Without this api, those of a cluster's other nodes would be frozen.
     if has_sandboxes or services.running(installation, "relay"):
         with terminal.step("Suspending the sandboxes"):
@@ -83,7 +85,7 @@ async def _suspend_all(installation: Installation, terminal: Terminal) -> None:
         ) from None
 
 
-async def _request(connection: Connection, failed_builds: list[str]) -> list[Operation]:
+async def _request(connection: Connection, failed_builds: list[str]) -> list[OperationRecord]:
     """The api's sweep takes them up. A create that is waiting for room or a build is left to wait."""
     requested = []
     for sandbox in await sandboxes.lock_all(
@@ -102,7 +104,7 @@ async def _request(connection: Connection, failed_builds: list[str]) -> list[Ope
     return requested
 
 
-async def _wait(installation: Installation, database: Database, operation: Operation) -> str | None:
+async def _wait(installation: Installation, database: Database, operation: OperationRecord) -> str | None:
     """Its warning, if it has one."""
     while not operation.completed_at:
         await _require_services(installation)

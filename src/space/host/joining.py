@@ -14,9 +14,9 @@ from space.host.accounts import RELAY_USER, account
 from space.installation import Installation
 from space.linux import files
 from space.model.errors import HostError, ServiceUnavailable
-from space.model.nodes import LOCAL, NODE_PORT, Address, Peer, Role, new_ticket
-from space.rpc.controller import Enrolment, calling_controller
-from space.rpc.identity import Identity, Pass, new_pair
+from space.model.nodes import LOCAL, NODE_PORT, HostPort, Peer, PeerRole, new_ticket
+from space.rpc.cluster.controller import Enrolment, calling_controller
+from space.rpc.cluster.identity import ClusterCredentials, ClusterIdentity, new_pair
 from space.settings import Settings
 
 
@@ -33,7 +33,7 @@ def joined(installation: Installation) -> Joined | None:
     return files.read_record(installation.cluster_file, Joined) if installation.is_joined else None
 
 
-def join(settings: Settings, invitation: Pass, token: str | None = None) -> None:
+def join(settings: Settings, invitation: ClusterCredentials, token: str | None = None) -> None:
     installation = settings.installation
     if installation.database_dir.exists() or installation.cluster_authority_file.exists():
         raise HostError(
@@ -46,7 +46,7 @@ def join(settings: Settings, invitation: Pass, token: str | None = None) -> None
     controllers = settings.controller or invitation.controllers
 
     async def enrol() -> Enrolment:
-        async with calling_controller(Identity(invitation), controllers) as controller:
+        async with calling_controller(ClusterIdentity(invitation), controllers) as controller:
             return await controller.enrol(public_key, token)
 
     enrolment = asyncio.run(enrol())
@@ -64,7 +64,7 @@ def completed(settings: Settings) -> Settings:
     if settings.controller and not settings.object_store:
         raise HostError("setting object_store: a cluster needs one that all of its nodes share")
     if settings.controller and not settings.node_address:
-        address = Address(_address_towards(Address.parse(settings.controller[0])), NODE_PORT)
+        address = HostPort(_address_towards(HostPort.parse(settings.controller[0])), NODE_PORT)
         settings = settings.model_copy(update={"node_address": str(address)})
     return settings
 
@@ -77,8 +77,8 @@ def found_cluster(settings: Settings) -> None:
         files.write_atomically(path, b"".join(new_authority(f"Space cluster {installation.id}")))
     files.write_atomically(path.with_name("authority.pem"), installation.authority_file.read_bytes())
     lifetime = timedelta(seconds=settings.certificate_s)
-    known, peer = authorities.read_file(path), Peer(Role.WORKER, LOCAL, new_ticket())
-    held = Pass.issue(known[-1], peer, lifetime, settings.controller)
+    known, peer = authorities.read_file(path), Peer(PeerRole.WORKER, LOCAL, new_ticket())
+    held = ClusterCredentials.issue(known[-1], peer, lifetime, settings.controller)
     _keep(installation, replace(held, authority=authorities.Authorities(known).bundle))
 
 
@@ -97,7 +97,7 @@ def add_authority(path: Path) -> str:
     return read_authorities(added)[0].id
 
 
-def _keep(installation: Installation, held: Pass) -> None:
+def _keep(installation: Installation, held: ClusterCredentials) -> None:
     path, owner = installation.membership_file, account(RELAY_USER)
     # Anew, since the relay could have left a link there for root to write through.
     files.remove(path.parent)
@@ -108,7 +108,7 @@ def _keep(installation: Installation, held: Pass) -> None:
             os.chown(owned, owner.pw_uid, owner.pw_gid)
 
 
-def _address_towards(controller: Address) -> str:
+def _address_towards(controller: HostPort) -> str:
     try:
         family, _, _, _, target = socket.getaddrinfo(
             controller.host, controller.port, type=socket.SOCK_DGRAM

@@ -5,9 +5,8 @@ import os
 from pathlib import Path
 
 from space.certificates import new_authority
-from space.control import encryption
-from space.control.database import Database
-from space.control.egress import secrets
+from space.control.db import encryption, secrets
+from space.control.db.database import Database
 from space.control.egress.keyring import Keyring
 from space.host.accounts import API_USER, account
 from space.installation import Installation

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 
-from space.host import backup, drain, joining, listening, mirrors, services, systemd, xterm
+from space.host import backup, drain, joining, listeners, mirrors, services, systemd, xterm
 from space.host.accounts import require_root
 from space.host.setup import set_up
 from space.host.supervisor import tear_down
@@ -20,14 +20,14 @@ from space.installation import Installation
 from space.linux import files
 from space.linux.commands import Argv
 from space.model.errors import HostError, Unauthorized
-from space.rpc.identity import Pass
-from space.rpc.messages import Description
-from space.rpc.worker import WorkerClient
+from space.rpc.cluster.identity import ClusterCredentials
+from space.rpc.worker.client import WorkerClient
+from space.rpc.worker.messages import WorkerInfo
 from space.settings import Settings
 from space.telemetry.logs import last_words
 from space.telemetry.variables import Export
 from space.tls import Tls
-from space.worker import reservations
+from space.worker.node import reservations
 
 OUTDATED = "the server still has its earlier runtimes; run `space down` and `space up`"
 
@@ -60,13 +60,13 @@ def up(
             unready.stop(signal.SIGTERM, _STOP_WITHIN_S)
         services.stop_all(installation)  # An api that has lost its supervisor still holds the port.
         if invitation:
-            _join(settings, Pass.read(invitation), terminal)
+            _join(settings, ClusterCredentials.read(invitation), terminal)
         settings = joining.completed(settings)
         if settings.tls_files:
             Tls(*settings.tls_files)
         export = Export.of()
         # First, so that a taken port is not found after a long set-up.
-        with nullcontext() if installation.is_joined else listening.for_clients(settings) as listener:
+        with nullcontext() if installation.is_joined else listeners.for_clients(settings) as listener:
             settings = mirrors.completed(settings, set_up(settings, terminal).mirrors)
             backup.restore_disks(installation)
             if listener:
@@ -106,7 +106,7 @@ def back_up(installation: Installation, terminal: Terminal, target: Path) -> Non
         backup.write(installation, target)
 
 
-def describe(installation: Installation) -> Description:
+def describe(installation: Installation) -> WorkerInfo:
     return asyncio.run(WorkerClient(installation.worker_socket).describe())
 
 
@@ -149,7 +149,7 @@ def _exclusively(installation: Installation, terminal: Terminal) -> Iterator[Non
         yield
 
 
-def _join(settings: Settings, invitation: Pass, terminal: Terminal) -> None:
+def _join(settings: Settings, invitation: ClusterCredentials, terminal: Terminal) -> None:
     joining.completed(
         settings.model_copy(update={"controller": settings.controller or invitation.controllers})
     )
@@ -171,7 +171,7 @@ def _rejoin(settings: Settings, invitation: Path | None, terminal: Terminal) -> 
     if not installation.is_joined:
         joining.found_cluster(settings)
     elif invitation:
-        _join(settings, Pass.read(invitation), terminal)
+        _join(settings, ClusterCredentials.read(invitation), terminal)
     else:
         return
     if relay := services.running(installation, "relay"):
@@ -206,7 +206,7 @@ def _start_supervisor(
         scope.open()
         (cgroup := scope.cgroup.child("server")).create()
         argv = cgroup.joined_by(argv)
-    supervisor = services.Service("supervisor", argv, env=env, listener=listener).start(installation)
+    supervisor = services.ServiceSpec("supervisor", argv, env=env, listener=listener).start(installation)
     while not installation.is_up():
         if supervisor.poll() is not None:
             raise HostError(

@@ -18,7 +18,7 @@ from pathlib import Path
 import space
 from space.host import database_access, postgres
 from space.host.accounts import API_USER, GATEWAY_USER, RELAY_USER, account
-from space.host.export import for_jail
+from space.host.telemetry_export import for_jail
 from space.host.tls import TlsCopy
 from space.installation import Installation
 from space.linux import commands, files
@@ -41,7 +41,7 @@ _GRACE_S = 30
 
 
 @dataclass
-class Service:
+class ServiceSpec:
     name: str
     argv: commands.Argv
     jail: Jail | None = None
@@ -118,22 +118,22 @@ def store_credentials(settings: Settings) -> dict[str, str]:
     return ours or {name: value for name, value in os.environ.items() if name.startswith("AWS_")}
 
 
-def database(settings: Settings) -> Service:
+def database(settings: Settings) -> ServiceSpec:
     jail, argv = postgres.server(settings.installation)
-    return Service("postgres", argv, jail)
+    return ServiceSpec("postgres", argv, jail)
 
 
-def worker(settings: Settings) -> Service:
+def worker(settings: Settings) -> ServiceSpec:
     directory = settings.installation.worker_socket.parent
     directory.mkdir(mode=0o750, exist_ok=True)
     os.chown(directory, 0, _caller(settings).pw_gid)
     env = (
         settings.as_environment() | python_environment() | store_credentials(settings) | Export.of().variables
     )
-    return Service("worker", [sys.executable, "-P", "-m", "space.worker"], env=env)
+    return ServiceSpec("worker", [sys.executable, "-P", "-m", "space.worker"], env=env)
 
 
-def api(settings: Settings, listener: socket.socket) -> Service:
+def api(settings: Settings, listener: socket.socket) -> ServiceSpec:
     """It sees its sockets and the keys that encrypt secrets, and nothing else of the data directory."""
     installation = settings.installation
     url = settings.database_url.get_secret_value() if settings.database_url else postgres.url(installation)
@@ -160,7 +160,7 @@ def api(settings: Settings, listener: socket.socket) -> Service:
     return _unprivileged("api", settings, API_USER, listener, needed, env | export.variables)
 
 
-def relay(settings: Settings, listener: socket.socket) -> Service:
+def relay(settings: Settings, listener: socket.socket) -> ServiceSpec:
     """It sees the two sockets that it leads to, and its own certificate."""
     installation = settings.installation
     sockets = [installation.worker_socket.parent, installation.gateway_socket.parent]
@@ -170,7 +170,7 @@ def relay(settings: Settings, listener: socket.socket) -> Service:
     return service
 
 
-def gateway(settings: Settings, ports: list[int]) -> Service:
+def gateway(settings: Settings, ports: list[int]) -> ServiceSpec:
     """It can reach neither the worker nor the database."""
     installation = settings.installation
     path, api_user = installation.gateway_socket, _caller(settings)
@@ -217,7 +217,7 @@ def _unprivileged(
     listener: socket.socket,
     needed: list[Path],
     env: dict[str, str],
-) -> Service:
+) -> ServiceSpec:
     """It sees the system, its own code and what it needs: not the data directory, nor anyone's home."""
     user = account(user_name)
     # PYTHONPATH may name a directory as wide as /.
@@ -234,7 +234,7 @@ def _unprivileged(
             jail.read(path)
     env = settings.as_environment() | {"PYTHONPATH": os.pathsep.join(map(str, search_path)), **env}
     argv = [sys.executable, "-P", "-m", f"space.{name}", str(listener.fileno())]
-    return Service(name, as_user(user.pw_uid, user.pw_gid, argv), jail, env, listener)
+    return ServiceSpec(name, as_user(user.pw_uid, user.pw_gid, argv), jail, env, listener)
 
 
 @cache

@@ -9,10 +9,10 @@ from space.host import keys, mirrors, packages, postgres
 from space.host.terminal import Terminal
 from space.images import base, system
 from space.images.artifacts import Artifacts
+from space.images.builder import IMAGES_SOURCE, ImageBuilder
 from space.images.cache import source_digest
 from space.images.catalog import Catalog, Environments, read_catalog
-from space.images.templates import Templates
-from space.images.workshop import IMAGES_SOURCE, Workshop
+from space.images.templates import TemplateStore
 from space.linux import files
 from space.model.digests import digest_of
 from space.model.errors import HostError, SpaceError
@@ -41,7 +41,7 @@ def set_up(
 
 def _build(settings: Settings, terminal: Terminal, refresh: bool) -> Catalog:
     installation = settings.installation
-    workshop = Workshop(settings, terminal.step)
+    workshop = ImageBuilder(settings, terminal.step)
     if refresh:
         workshop.cache.clear()
     template = in_background(lambda: base.build_base(workshop.cache, workshop.debian))
@@ -51,7 +51,7 @@ def _build(settings: Settings, terminal: Terminal, refresh: bool) -> Catalog:
         template.exception()  # Waits, so that the build is not orphaned and the next run finds it done.
         raise
     manifest, rootfs = template.result()
-    digest = Templates(installation.templates_dir).add(manifest, rootfs)
+    digest = TemplateStore(installation.templates_dir).add(manifest, rootfs)
     if not environments:
         raise HostError("\n  ".join(["no runtime works on this host:", *workshop.notes]))
     for environment in environments:
@@ -80,7 +80,7 @@ def current_catalog(settings: Settings) -> Catalog | None:
                 Environments(installation.environments_dir).get(digest)
             )
         if catalog.recipe == _recipe(settings) and all(
-            map(Templates(installation.templates_dir).has, catalog.tags.values())
+            map(TemplateStore(installation.templates_dir).has, catalog.tags.values())
         ):
             return catalog
     return None

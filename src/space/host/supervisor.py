@@ -14,19 +14,19 @@ from functools import partial
 from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from ipaddress import ip_address
 
-from space.host import listening, postgres, services
-from space.host.services import Service
+from space.host import listeners, postgres, services
+from space.host.services import ServiceSpec
 from space.host.tls import TlsCopy
 from space.installation import Installation
 from space.linux import files
 from space.model.errors import HostError, ServiceUnavailable
 from space.model.limits import MIB
-from space.model.nodes import Address
-from space.rpc.worker import WorkerClient
+from space.model.nodes import HostPort
+from space.rpc.worker.client import WorkerClient
 from space.settings import Settings
 from space.telemetry.logs import last_words
-from space.worker import reservations
-from space.worker.store import Store
+from space.worker.node import reservations
+from space.worker.storage.local_store import LocalStore
 
 _READY_WITHIN_S = 300
 _MAX_LOG_BYTES = 32 * MIB
@@ -44,12 +44,12 @@ class Supervisor:
         self._installation = settings.installation
         self._listener = listener
         self._tls = TlsCopy(settings)
-        self._children: dict[str, tuple[Service, subprocess.Popen[bytes]]] = {}
+        self._children: dict[str, tuple[ServiceSpec, subprocess.Popen[bytes]]] = {}
 
     def start(self) -> None:
         services.stop_all(self._installation)  # Those of a supervisor that was killed.
         settings = self._settings
-        for_relay = listening.for_controllers(settings) if settings.controller else None
+        for_relay = listeners.for_controllers(settings) if settings.controller else None
         ports = [listener.getsockname()[1] for listener in (self._listener, for_relay) if listener]
         self._start(services.worker(settings))
         self._start(services.gateway(settings, ports))
@@ -72,8 +72,8 @@ class Supervisor:
             host = "::1" if ":" in host else "127.0.0.1"
         self._wait_until(partial(_is_healthy, host, port, bool(self._settings.tls_files)), "api")
         if self._settings.tls_files:  # Its certificate probably has only the public name.
-            return self._settings.public_url or f"https://{Address(host, port)}"
-        return f"http://{Address(host, port)}"
+            return self._settings.public_url or f"https://{HostPort(host, port)}"
+        return f"http://{HostPort(host, port)}"
 
     def _has_answered(self) -> bool:
         with suppress(ServiceUnavailable):
@@ -100,13 +100,13 @@ class Supervisor:
         for _, process in self._children.values():
             process.wait()
 
-    def _start(self, service: Service) -> None:
+    def _start(self, service: ServiceSpec) -> None:
         self._children[service.name] = (
             service,
             service.start(self._installation, shares_output=self._shares_output),
         )
 
-    def _restart(self, service: Service) -> None:
+    def _restart(self, service: ServiceSpec) -> None:
         # The child may have been only the service's jailer.
         if survivor := services.running(self._installation, service.name):
             survivor.stop(services.STOP_SIGNALS[service.name], 5)
@@ -146,7 +146,7 @@ def tear_down(installation: Installation) -> None:
     installation.url_file.unlink(missing_ok=True)
     services.stop_all(installation)
     reservations.release(installation)
-    Store(installation).close()
+    LocalStore(installation).close()
     files.remove(installation.runtime_dir)
 
 

@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 from space.host.terminal import Terminal
-from space.images.workshop import Workshop
+from space.images.builder import ImageBuilder
 from space.linux import files
 from space.model.errors import HostError
 from space.settings import Settings
@@ -18,7 +18,7 @@ _FILES = {
 }
 
 
-def fetch(workshop: Workshop, target: Path) -> None:
+def fetch(workshop: ImageBuilder, target: Path) -> None:
     tree = workshop.debian.unpacked("the console's terminal", [PACKAGE])
     with files.building(target) as partial:
         partial.mkdir()
@@ -36,7 +36,7 @@ def provide(settings: Settings, terminal: Terminal, *, again: bool = False) -> N
     fresh = target.with_suffix(".new")
     files.remove(fresh)
     try:
-        fetch(Workshop(settings, terminal.step), fresh)
+        fetch(ImageBuilder(settings, terminal.step), fresh)
     except HostError as error:
         target.mkdir(exist_ok=True)
         terminal.say(

@@ -3,7 +3,7 @@
 import shlex
 from pathlib import Path
 
-from space.images.cache import Cache, source_digest
+from space.images.cache import ArtifactCache, source_digest
 from space.images.debian import SUITE, Debian
 from space.images.kernel import SCRIPTS
 from space.linux import files
@@ -27,7 +27,7 @@ _OPTIONS = (
 )
 
 
-def build_base(cache: Cache, debian: Debian) -> tuple[Manifest, Path]:
+def build_base(cache: ArtifactCache, debian: Debian) -> tuple[Manifest, Path]:
     """Its manifest and its root filesystem."""
     rootfs = cache.get(
         "template-base",

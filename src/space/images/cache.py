@@ -14,7 +14,7 @@ Progress = Callable[[str], AbstractContextManager[object]]
 _KEPT_PER_NAME = 4
 
 
-class Cache:
+class ArtifactCache:
     def __init__(self, directory: Path, progress: Progress) -> None:
         self._directory = directory / "v1"
         self._progress = progress

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from space.images import apt_sources
 from space.images.apt_sources import Sources
-from space.images.cache import Cache
+from space.images.cache import ArtifactCache
 from space.linux.commands import Argv, run
 from space.linux.hardware import architecture
 from space.model.errors import HostError
@@ -25,7 +25,7 @@ def debian_architecture() -> str:
 
 
 class Debian:
-    def __init__(self, cache: Cache, mirror: str | None, suite: str = SUITE) -> None:
+    def __init__(self, cache: ArtifactCache, mirror: str | None, suite: str = SUITE) -> None:
         self._cache = cache
         self._mirror = mirror
         self._suite = suite

@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 import space.guest
-from space.guest.spool import BACKGROUND
+from space.guest.process.spool import BACKGROUND
 from space.images.ext4 import make_ext4
 from space.images.kernel import SCRIPTS
 from space.images.programs import copy_out, libraries

@@ -14,7 +14,7 @@ from space.model.template import Manifest
 _FILES = ("manifest.json", "rootfs.tar")
 
 
-class Templates:
+class TemplateStore:
     def __init__(self, directory: Path) -> None:
         self._directory = directory
 

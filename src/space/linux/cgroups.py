@@ -20,7 +20,7 @@ _MIN_THROTTLED_BYTES = 128 * 2**20
 
 
 @dataclass(frozen=True)
-class Limits:
+class CgroupLimits:
     memory_bytes: int
     cpus: float
     pids: int
@@ -125,7 +125,7 @@ class Cgroup:
                 _delegate(path.parent)
             path.mkdir(exist_ok=True)
 
-    def limit(self, limits: Limits) -> None:
+    def limit(self, limits: CgroupLimits) -> None:
         quota_us = round(limits.cpus * _CPU_PERIOD_US)
         self._write("pids.max", limits.pids)
         if self.is_v2:

@@ -18,7 +18,7 @@ _LOGIN = re.compile(r"(?<=://)\S*@")  # A tool may quote the URL of a proxy or a
 Argv = Sequence[str | Path]
 
 
-class CommandFailed(HostError):
+class ToolFailed(HostError):
     """Its message has only the tool's last words."""
 
     output = ""
@@ -57,7 +57,7 @@ def run(
     if done.returncode:
         output = _LOGIN.sub("", (done.stderr or done.stdout).decode(errors="replace"))
         said = "".join(f"\n  {printable(line)}" for line in output.strip().splitlines()[-8:])
-        failure = CommandFailed(f"{name} failed with exit code {done.returncode}{said}")
+        failure = ToolFailed(f"{name} failed with exit code {done.returncode}{said}")
         failure.output = output
         raise failure
     return done.stdout

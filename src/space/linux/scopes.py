@@ -22,7 +22,7 @@ _HOLDER = ("setsid", "env", "--ignore-environment", "sh", "-c", "sleep infinity 
 
 
 @dataclass(frozen=True)
-class Scope:
+class SystemdScope:
     cgroup: Cgroup
     """Only its children may hold processes."""
 

@@ -27,7 +27,7 @@ exec { $ARGV[0] } @ARGV or die "cannot run $ARGV[0]: $!\n";
 """
 
 
-class Child:
+class ChildProcess:
     """As much of `subprocess.Popen` as is needed, for a child that it did not start."""
 
     def __init__(self, pid: int) -> None:
@@ -57,7 +57,7 @@ class Child:
         return code
 
 
-Process = subprocess.Popen[bytes] | Child
+Process = subprocess.Popen[bytes] | ChildProcess
 
 
 def spawn(
@@ -97,4 +97,4 @@ def spawn(
         result = int(report.read(32))
     if result < 0:
         raise OSError(-result, os.strerror(-result), str(cgroup.paths["pids"]))
-    return Child(result)
+    return ChildProcess(result)

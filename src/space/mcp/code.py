@@ -8,8 +8,8 @@ from pydantic import Field
 
 from space.client import CodeResult
 from space.client.files import AsyncFiles
+from space.mcp.config import ServerConfig
 from space.mcp.output import Capture, scratch_path
-from space.mcp.plan import Plan
 from space.mcp.tool import TimedArguments, Tool, image, reply
 from space.mcp.workspace import Workspace
 from space.model.errors import SpaceError
@@ -19,12 +19,12 @@ _MAX_IMAGES = 8
 _WITHOUT_INTERPRETER = {DEFAULT_TEMPLATE, *STOCK_NAMES} - {INTERPRETER_TEMPLATE}
 
 
-class RunCode(TimedArguments):
+class RunCodeArguments(TimedArguments):
     code: str
     language: Literal["python", "javascript", "bash"] = Field("python", description="Each has its own state.")
 
 
-def tools(plan: Plan) -> list[Tool[Any]]:
+def tools(plan: ServerConfig) -> list[Tool[Any]]:
     """Whether another template has the interpreter shows only once it runs. A call then says so."""
     if plan.options.get("image"):
         return []
@@ -37,7 +37,7 @@ def tools(plan: Plan) -> list[Tool[Any]]:
         "Returns what it printed, the value of its last expression, and any plots as images. "
         "Python has numpy, pandas, scipy and matplotlib. It sees the same files as the other tools. "
         f"It is interrupted after {plan.timeout_s:g} seconds unless you give timeout_seconds.",
-        RunCode,
+        RunCodeArguments,
         _run,
         destructive=True,
         open_world=True,
@@ -45,7 +45,7 @@ def tools(plan: Plan) -> list[Tool[Any]]:
     return [run_code]
 
 
-async def _run(workspace: Workspace, asked: RunCode) -> types.CallToolResult:
+async def _run(workspace: Workspace, asked: RunCodeArguments) -> types.CallToolResult:
     plan, sandbox = workspace.plan, await workspace.sandbox(asked.sandbox)
     timeout_s = asked.timeout_seconds or plan.timeout_s
     execution = await sandbox.run_code(asked.code, language=asked.language, timeout=timeout_s)

@@ -8,8 +8,8 @@ from pydantic import Field
 
 from space.client import AsyncSandbox, Result
 from space.client.values import CommandOptions
+from space.mcp.config import ServerConfig
 from space.mcp.output import Capture, scratch_path
-from space.mcp.plan import Plan
 from space.mcp.tool import TimedArguments, Tool, reply
 from space.mcp.workspace import Workspace
 from space.model.errors import GuestError, SpaceError
@@ -31,7 +31,7 @@ echo "Its first second of output:"
 _GRACE_S = 30
 
 
-class RunCommand(TimedArguments):
+class RunCommandArguments(TimedArguments):
     command: str = Field(min_length=1, description="A shell command line, or a script of several lines.")
     cwd: str | None = Field(None, description="The directory to run it in.")
     background: bool = Field(
@@ -39,7 +39,7 @@ class RunCommand(TimedArguments):
     )
 
 
-def tool(plan: Plan) -> Tool[RunCommand]:
+def tool(plan: ServerConfig) -> Tool[RunCommandArguments]:
     return Tool(
         "run_command",
         "Run a command",
@@ -48,14 +48,14 @@ def tool(plan: Plan) -> Tool[RunCommand]:
         f"variables do not. It gets no input, and is killed after {plan.timeout_s:g} seconds unless you "
         "give timeout_seconds. For a server or a long job, set background. "
         f"Output over {plan.max_output_bytes} bytes is cut in the middle, and saved to a file.",
-        RunCommand,
+        RunCommandArguments,
         _run,
         destructive=True,
         open_world=True,
     )
 
 
-async def _run(workspace: Workspace, asked: RunCommand) -> types.CallToolResult:
+async def _run(workspace: Workspace, asked: RunCommandArguments) -> types.CallToolResult:
     plan = workspace.plan
     argv = [_BUSYBOX, "sh", "-c", _IN_BEST_SHELL, _BUSYBOX, asked.command]
     timeout_s = asked.timeout_seconds or plan.timeout_s

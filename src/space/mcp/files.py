@@ -26,20 +26,20 @@ _IMAGES = {
 _PATH = "In the sandbox. A relative path starts where commands do."
 
 
-class ReadFile(Arguments):
+class ReadFileArguments(Arguments):
     path: str = Field(min_length=1, description=_PATH)
     offset: int = Field(0, ge=0, lt=2**53, description="The byte to start at.")
     encoding: Literal["utf-8", "base64"] = Field("utf-8", description="base64 gives the exact bytes.")
 
 
-class WriteFile(Arguments):
+class WriteFileArguments(Arguments):
     path: str = Field(min_length=1, description=_PATH)
     content: str
     encoding: Literal["utf-8", "base64"] = Field("utf-8", description="That of `content`.")
     append: bool = Field(False, description="Add to the file's end.")
 
 
-class ListFiles(Arguments):
+class ListFilesArguments(Arguments):
     path: str = Field(".", min_length=1, description=_PATH)
     depth: int = Field(1, ge=1, le=MAX_LIST_DEPTH, description="How many levels to list.")
     offset: int = Field(0, ge=0, description="How many entries to skip.")
@@ -49,7 +49,7 @@ async def _files(workspace: Workspace, asked: Arguments) -> AsyncFiles:
     return (await workspace.sandbox(asked.sandbox)).files.as_user(workspace.plan.user)
 
 
-async def _read(workspace: Workspace, asked: ReadFile) -> types.CallToolResult:
+async def _read(workspace: Workspace, asked: ReadFileArguments) -> types.CallToolResult:
     files, page_bytes = await _files(workspace, asked), workspace.plan.max_output_bytes
     if asked.encoding == "base64":
         page_bytes = page_bytes // 4 * 3
@@ -97,7 +97,7 @@ async def _size(files: AsyncFiles, path: str) -> str:
     return f" of {info.size_bytes} bytes" if info.type == "file" and info.size_bytes else ""
 
 
-async def _write(workspace: Workspace, asked: WriteFile) -> types.CallToolResult:
+async def _write(workspace: Workspace, asked: WriteFileArguments) -> types.CallToolResult:
     try:
         is_text = asked.encoding == "utf-8"
         data = asked.content.encode() if is_text else b64decode("".join(asked.content.split()), validate=True)
@@ -107,7 +107,7 @@ async def _write(workspace: Workspace, asked: WriteFile) -> types.CallToolResult
     return reply(f"{'Appended' if asked.append else 'Wrote'} {len(data)} bytes to {info.path}")
 
 
-async def _list(workspace: Workspace, asked: ListFiles) -> types.CallToolResult:
+async def _list(workspace: Workspace, asked: ListFilesArguments) -> types.CallToolResult:
     entries = await (await _files(workspace, asked)).list(asked.path, depth=asked.depth)
     lines: list[str] = []
     room = workspace.plan.max_output_bytes
@@ -134,7 +134,7 @@ READ = Tool(
     "Read a file",
     "Reads a file in the sandbox. A PNG, JPEG, GIF or WebP file is returned as an image that you can see. "
     "A long file comes in parts, each of which ends with the offset of the next.",
-    ReadFile,
+    ReadFileArguments,
     _read,
     read_only=True,
 )
@@ -142,7 +142,7 @@ WRITE = Tool(
     "write_file",
     "Write a file",
     "Creates or replaces a file in the sandbox, and makes its missing parent directories.",
-    WriteFile,
+    WriteFileArguments,
     _write,
     destructive=True,
 )
@@ -150,7 +150,7 @@ LIST = Tool(
     "list_files",
     "List files",
     "Lists a directory in the sandbox, hidden files included, with each file's size. Directories end in /.",
-    ListFiles,
+    ListFilesArguments,
     _list,
     read_only=True,
 )

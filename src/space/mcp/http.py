@@ -19,7 +19,7 @@ MAX_IMAGE_BYTES = 600_000
 
 
 @dataclass(frozen=True)
-class Endpoint:
+class HttpEndpoint:
     listener: socket.socket
     token: str = field(repr=False)
     names: Sequence[str]
@@ -42,7 +42,7 @@ class _Uvicorn(uvicorn.Server):
         yield
 
 
-async def serve(server: Server[Any], endpoint: Endpoint) -> None:
+async def serve(server: Server[Any], endpoint: HttpEndpoint) -> None:
     own = ["localhost", "127.0.0.1", "[::1]", endpoint.host]
     security = TransportSecuritySettings(
         # With any port, since a tunnel or a proxy has its own.

@@ -5,45 +5,45 @@ from typing import Annotated, Any
 from mcp import types
 from pydantic import Field
 
-from space.mcp.plan import Plan
+from space.mcp.config import ServerConfig
 from space.mcp.tool import Arguments, Tool, reply
 from space.mcp.workspace import Workspace
 
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9._-]{1,64}$")]
 
 
-class Checkpoint(Arguments):
+class CheckpointArguments(Arguments):
     name: Name = Field(description="A name for it, such as before-upgrade.")
 
 
-class Rollback(Arguments):
+class RollbackArguments(Arguments):
     checkpoint: Name = Field(description="The name of a checkpoint of this same sandbox.")
 
 
-class Fork(Arguments):
+class ForkArguments(Arguments):
     count: int = Field(1, ge=1, description="How many copies to make.")
 
 
-class Discard(Arguments):
+class DiscardArguments(Arguments):
     checkpoint: Name | None = Field(None, description="Delete only this checkpoint of the sandbox.")
 
 
-async def _checkpoint(workspace: Workspace, asked: Checkpoint) -> types.CallToolResult:
+async def _checkpoint(workspace: Workspace, asked: CheckpointArguments) -> types.CallToolResult:
     await workspace.checkpoint(asked.sandbox, asked.name)
     return reply(f"Saved {asked.sandbox} as the checkpoint {asked.name}.")
 
 
-async def _rollback(workspace: Workspace, asked: Rollback) -> types.CallToolResult:
+async def _rollback(workspace: Workspace, asked: RollbackArguments) -> types.CallToolResult:
     await workspace.rollback(asked.sandbox, asked.checkpoint)
     return reply(f"{asked.sandbox} is as it was at the checkpoint {asked.checkpoint}.")
 
 
-async def _fork(workspace: Workspace, asked: Fork) -> types.CallToolResult:
+async def _fork(workspace: Workspace, asked: ForkArguments) -> types.CallToolResult:
     names = await workspace.fork(asked.sandbox, asked.count)
     return reply(f"Made {', '.join(names)}. To work in a fork, give its name to any tool as `sandbox`.")
 
 
-async def _discard(workspace: Workspace, asked: Discard) -> types.CallToolResult:
+async def _discard(workspace: Workspace, asked: DiscardArguments) -> types.CallToolResult:
     if asked.checkpoint:
         await workspace.discard_checkpoint(asked.sandbox, asked.checkpoint)
         return reply(f"Deleted the checkpoint {asked.checkpoint} of {asked.sandbox}.")
@@ -51,13 +51,13 @@ async def _discard(workspace: Workspace, asked: Discard) -> types.CallToolResult
     return reply(f"Deleted {asked.sandbox}, and its checkpoints.")
 
 
-def tools(plan: Plan) -> list[Tool[Any]]:
+def tools(plan: ServerConfig) -> list[Tool[Any]]:
     checkpoint = Tool(
         "checkpoint",
         "Save a checkpoint",
         "Saves the sandbox's files, memory and running processes under a name, so that `rollback` can "
         f"return to them. Use it before a risky step. There can be {plan.max_checkpoints} at once.",
-        Checkpoint,
+        CheckpointArguments,
         _checkpoint,
         interruptible=False,
     )
@@ -66,7 +66,7 @@ def tools(plan: Plan) -> list[Tool[Any]]:
         "Roll back to a checkpoint",
         "Returns the sandbox's files, memory and processes to one of its checkpoints. All that changed in it "
         "since is lost. Every checkpoint stays, and can be used again.",
-        Rollback,
+        RollbackArguments,
         _rollback,
         destructive=True,
     )
@@ -76,7 +76,7 @@ def tools(plan: Plan) -> list[Tool[Any]]:
         "Makes independent copies of the sandbox, with its files, memory and running processes, to try "
         "several approaches side by side. Returns their names, which every tool takes as `sandbox`. "
         f"There can be {plan.max_forks} at once.",
-        Fork,
+        ForkArguments,
         _fork,
         interruptible=False,
     )
@@ -84,7 +84,7 @@ def tools(plan: Plan) -> list[Tool[Any]]:
         "discard",
         "Delete a fork or a checkpoint",
         "Deletes a fork (give `sandbox`) or a checkpoint (give `checkpoint`), to make room for another.",
-        Discard,
+        DiscardArguments,
         _discard,
         destructive=True,
         interruptible=False,

@@ -3,11 +3,11 @@
 import secrets
 
 from space.client.values import SandboxOptions
-from space.mcp.plan import Plan
+from space.mcp.config import ServerConfig
 from space.model.idle import DEFAULT_IDLE_POLICY
 
 
-def lease_s(plan: Plan) -> float:
+def lease_s(plan: ServerConfig) -> float:
     """A sandbox that is not renewed for this long is suspended.
 
     It is deleted only much later, since a live server also misses renewals while its host sleeps.
@@ -15,7 +15,7 @@ def lease_s(plan: Plan) -> float:
     return min(600, plan.orphan_timeout_s / 2)
 
 
-def idle_options(plan: Plan) -> SandboxOptions:
+def idle_options(plan: ServerConfig) -> SandboxOptions:
     if plan.keep:  # The default, but given, so that use wakes it.
         return {"idle_timeout": DEFAULT_IDLE_POLICY.stages[0].after_s}
     stages = [

@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from space import __version__
 from space.client.sandboxes import ON_WARNING
 from space.mcp import code, commands, files, lifecycle
-from space.mcp.plan import Plan
+from space.mcp.config import ServerConfig
 from space.mcp.tool import Tool, reply
 from space.mcp.workspace import Workspace
 from space.model.errors import NotReady, SpaceError
@@ -86,7 +86,7 @@ async def _call(workspace: Workspace, tool: Tool[Any], given: dict[str, Any]) ->
     return result
 
 
-def _instructions(plan: Plan) -> str:
+def _instructions(plan: ServerConfig) -> str:
     fate = "" if plan.keep or plan.given_id else " It is deleted, with its files, when this server exits."
     return (
         "These tools work in a Linux sandbox that is isolated from the user's machine, and has none of its "

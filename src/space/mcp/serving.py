@@ -9,7 +9,7 @@ from mcp.server import Server
 from mcp.server.stdio import stdio_server
 
 from space.mcp import http
-from space.mcp.plan import Plan
+from space.mcp.config import ServerConfig
 from space.mcp.server import create_server
 from space.mcp.workspace import Workspace
 from space.tasks import Tasks
@@ -22,7 +22,7 @@ _CANCEL_WITHIN_S = 5
 logger = logging.getLogger(__name__)
 
 
-async def serve(plan: Plan, endpoint: http.Endpoint | None) -> signal.Signals | None:
+async def serve(plan: ServerConfig, endpoint: http.HttpEndpoint | None) -> signal.Signals | None:
     """Until its input ends, or the signal that is returned comes.
 
     After a signal the transport is left running, and the caller must end the process: a thread that

@@ -14,7 +14,7 @@ from typing import Self
 from space.client import AsyncClient, AsyncSandbox
 from space.client.values import SandboxOptions
 from space.mcp import orphans
-from space.mcp.plan import Plan
+from space.mcp.config import ServerConfig
 from space.model.errors import FailedPrecondition, InvalidRequest, NotFound, NotReady, SpaceError
 from space.model.text import printable
 from space.tasks import Tasks, in_background
@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 
 
 class Workspace:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: ServerConfig) -> None:
         self.plan = plan
         self.preparing: str | None = None
         """What the first sandbox is waiting for, while it is."""

@@ -136,7 +136,7 @@ class Environment(_Value):
 
 
 @dataclass(frozen=True)
-class Node:
+class HostCapabilities:
     """What a host is, and what its operator lets it run."""
 
     platform: Platform

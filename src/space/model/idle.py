@@ -32,7 +32,7 @@ _APPLIES_IN = {
 
 
 @dataclass(frozen=True)
-class Stage:
+class PolicyStage:
     source: Source
     after_s: float
     action: Action
@@ -40,21 +40,21 @@ class Stage:
 
 @dataclass(frozen=True)
 class IdlePolicy:
-    stages: tuple[Stage, ...]
+    stages: tuple[PolicyStage, ...]
     wake_on: tuple[Source, ...] = ()
     ignores_background_work: bool = False
 
     @classmethod
     def after(cls, seconds: float, action: Action = Action.SUSPEND) -> Self:
         """The short form, which also wakes on access."""
-        return cls((Stage(Source.ACCESS, seconds, action),), (Source.ACCESS,))
+        return cls((PolicyStage(Source.ACCESS, seconds, action),), (Source.ACCESS,))
 
     @classmethod
     def decode(cls, stored: Mapping[str, Any] | None) -> "IdlePolicy":
         if stored is None:
             return DEFAULT_IDLE_POLICY
         stages = (
-            Stage(Source(stage["source"]), stage["after_s"], Action(stage["action"]))
+            PolicyStage(Source(stage["source"]), stage["after_s"], Action(stage["action"]))
             for stage in stored["stages"]
         )
         return cls(
@@ -65,7 +65,7 @@ class IdlePolicy:
         return {"version": 1, **asdict(self)}
 
     @property
-    def first(self) -> Stage | None:
+    def first(self) -> PolicyStage | None:
         return min(self.stages, key=lambda stage: stage.after_s, default=None)
 
     def with_timeout(self, seconds: float) -> "IdlePolicy":
@@ -94,4 +94,4 @@ class IdlePolicy:
         return min(planned, default=None)
 
 
-DEFAULT_IDLE_POLICY = IdlePolicy((Stage(Source.ACCESS, 6 * 3600, Action.SUSPEND),))
+DEFAULT_IDLE_POLICY = IdlePolicy((PolicyStage(Source.ACCESS, 6 * 3600, Action.SUSPEND),))

@@ -12,7 +12,7 @@ from space.model.errors import InvalidRequest
 UUID_PATTERN = "-".join(f"[0-9a-fA-F]{{{digits}}}" for digits in (8, 4, 4, 4, 12))
 
 
-class Kind(StrEnum):
+class IdKind(StrEnum):
     SANDBOX = "sbx"
     OPERATION = "op"
     SESSION = "proc"
@@ -37,8 +37,8 @@ class Kind(StrEnum):
 
 
 def parse_session_id(text: str) -> str:
-    others = (kind for kind in (Kind.TERMINAL, Kind.WATCH, Kind.PORT) if text.startswith(f"{kind}_"))
-    return next(others, Kind.SESSION).parse(text, "session_id")
+    others = (kind for kind in (IdKind.TERMINAL, IdKind.WATCH, IdKind.PORT) if text.startswith(f"{kind}_"))
+    return next(others, IdKind.SESSION).parse(text, "session_id")
 
 
 def uuid7() -> UUID:

@@ -14,7 +14,7 @@ CONTROLLER_PORT = 7070
 NODE_PORT = 7071
 
 
-class Role(StrEnum):
+class PeerRole(StrEnum):
     CONTROLLER = "controller"
     """Any call to a node."""
     DATA_PLANE = "data-plane"
@@ -29,20 +29,20 @@ class Role(StrEnum):
 class Peer:
     """What a certificate says of its holder."""
 
-    role: Role
+    role: PeerRole
     name: str = "any"
     ticket: str = "none"
     """A node's is also in its row. When that changes, every earlier certificate of the node is void."""
 
     @classmethod
     def parse(cls, uri: str) -> Self | None:
-        match = re.fullmatch(rf"space://({'|'.join(Role)})/([^/_]+)/([^/_]+)", uri)
-        return cls(Role(match[1]), match[2], match[3]) if match else None
+        match = re.fullmatch(rf"space://({'|'.join(PeerRole)})/([^/_]+)/([^/_]+)", uri)
+        return cls(PeerRole(match[1]), match[2], match[3]) if match else None
 
     @classmethod
     def from_id(cls, text: str) -> Self:
         role, name, ticket = text.split("_")
-        return cls(Role(role), name, ticket)
+        return cls(PeerRole(role), name, ticket)
 
     @property
     def id(self) -> str:
@@ -50,7 +50,7 @@ class Peer:
         return f"{self.role}_{self.name}_{self.ticket}"
 
     def refusal(self, why: str) -> str:
-        if self.role is Role.CONTROLLER:
+        if self.role is PeerRole.CONTROLLER:
             return f"the certificate {self.id} {why}"
         if self.name == LOCAL:
             return (
@@ -67,7 +67,7 @@ def new_ticket() -> str:
 
 
 @dataclass(frozen=True)
-class Address:
+class HostPort:
     host: str
     port: int
 

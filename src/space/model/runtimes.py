@@ -43,7 +43,7 @@ def _resolved(asked: str | None, aliases: Mapping[str, str]) -> str:
 
 
 @dataclass(frozen=True)
-class Offer:
+class RuntimeInfo:
     """A runtime that a worker can run."""
 
     runtime: str
@@ -52,16 +52,16 @@ class Offer:
 
 
 @dataclass(frozen=True)
-class Menu:
+class AvailableRuntimes:
     """A worker's offers, the preferred one first, and why it lacks each other runtime."""
 
-    offers: list[Offer]
+    offers: list[RuntimeInfo]
     unavailable: dict[str, str]
     is_default_named: bool = False
     """Whether the operator named the first offer as the default."""
 
     @property
-    def default(self) -> Offer | None:
+    def default(self) -> RuntimeInfo | None:
         """What `auto` gets. Emulation is no security boundary, so someone has to name it."""
         allowed = (
             offer
@@ -70,13 +70,15 @@ class Menu:
         )
         return next(allowed, None)
 
-    def preferring(self, asked: str, aliases: Mapping[str, str]) -> "Menu":
+    def preferring(self, asked: str, aliases: Mapping[str, str]) -> "AvailableRuntimes":
         if _resolved(asked, aliases) == "auto":
             return self
         first = self.choose(asked, aliases)
-        return Menu([first, *(offer for offer in self.offers if offer != first)], self.unavailable, True)
+        return AvailableRuntimes(
+            [first, *(offer for offer in self.offers if offer != first)], self.unavailable, True
+        )
 
-    def choose(self, asked: str | None, aliases: Mapping[str, str]) -> Offer:
+    def choose(self, asked: str | None, aliases: Mapping[str, str]) -> RuntimeInfo:
         """Never another runtime than the one asked for, unless the operator made it an alias."""
         name = _resolved(asked, aliases)
         for offer in self.offers:

@@ -66,7 +66,7 @@ def tagged(text: str, field: str = "template") -> str:
 
 
 @dataclass(frozen=True)
-class Start:
+class StartCommand:
     """What runs before the base snapshot is taken, and so in every new sandbox."""
 
     command: list[str]
@@ -92,7 +92,7 @@ class Manifest:
     """For sandboxes whose request gives none."""
     warm_up: list[str] = field(default_factory=list)
     """Run before the base snapshot is taken, so that every sandbox starts with warm caches."""
-    start: Start | None = None
+    start: StartCommand | None = None
     resources: dict[str, int] = field(default_factory=dict)
     """For sandboxes whose request does not give them."""
     shell: list[str] = field(default_factory=lambda: ["/bin/sh", "-c"])
@@ -103,4 +103,4 @@ class Manifest:
 
     @classmethod
     def decode(cls, stored: Mapping[str, Any]) -> Self:
-        return cls(**{**stored, "start": stored.get("start") and Start(**stored["start"])})
+        return cls(**{**stored, "start": stored.get("start") and StartCommand(**stored["start"])})

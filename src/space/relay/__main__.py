@@ -9,10 +9,10 @@ import uvloop
 from space.linux import files
 from space.relay.calls import Calls
 from space.relay.heartbeat import keep_beating
-from space.rpc import tls
-from space.rpc.identity import Identity, Pass
-from space.rpc.renewal import Renewal
-from space.rpc.worker import WorkerClient
+from space.rpc.cluster import tls
+from space.rpc.cluster.identity import ClusterCredentials, ClusterIdentity
+from space.rpc.cluster.renewal import Renewal
+from space.rpc.worker.client import WorkerClient
 from space.service import as_service
 from space.settings import Settings
 from space.tasks import first_of
@@ -21,11 +21,11 @@ from space.tasks import first_of
 async def serve(settings: Settings, listener: socket.socket) -> None:
     installation = settings.installation
     identity, worker = (
-        Identity(Pass.read(installation.membership_file)),
+        ClusterIdentity(ClusterCredentials.read(installation.membership_file)),
         WorkerClient(installation.worker_socket),
     )
 
-    def save(renewed: Pass) -> None:
+    def save(renewed: ClusterCredentials) -> None:
         files.write_atomically(installation.membership_file, renewed.encode(), mode=0o600)
 
     renewal = Renewal(identity, settings.controller, save)

@@ -8,19 +8,19 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from space.model.errors import Forbidden, SpaceError
-from space.model.nodes import Role
-from space.rpc.carrying import carry
+from space.model.nodes import PeerRole
 from space.rpc.channel import Frames
-from space.rpc.gateway import Grant, ProcessClient
-from space.rpc.tls import Link
-from space.rpc.worker import STREAMING_CALLS, WorkerClient
+from space.rpc.cluster.tls import TlsConnection
+from space.rpc.cluster.tunnel import carry
+from space.rpc.gateway import ProcessClient, SandboxGrant
+from space.rpc.worker.client import STREAMING_CALLS, WorkerClient
 from space.tasks import first_of
 from space.telemetry import tracing
 
 _DATA_PLANE_CALLS = ("connect", "watch")
 # A lease comes only in answer to a heartbeat, and listeners never leave their host.
 _OWN_CALLS = ("extend", "listen")
-_GRANT = TypeAdapter(Grant)
+_GRANT = TypeAdapter(SandboxGrant)
 
 
 class Calls:
@@ -28,7 +28,7 @@ class Calls:
         self._worker = worker
         self._gateway_socket = gateway_socket
 
-    async def answer(self, link: Link) -> None:
+    async def answer(self, link: TlsConnection) -> None:
         """One after another, until one takes the link over."""
         with suppress(ValueError, LookupError, TypeError):  # It does not speak our protocol.
             while True:
@@ -45,7 +45,7 @@ class Calls:
                     await link.send({"error": error.to_json()})
                     return
 
-    async def _pass_on(self, link: Link, method: str, arguments: dict[str, Any]) -> bool:
+    async def _pass_on(self, link: TlsConnection, method: str, arguments: dict[str, Any]) -> bool:
         """Whether the link can take another call."""
         if method == "connect":
             with await self._worker.connect(**arguments) as guest:
@@ -70,10 +70,10 @@ class Calls:
         return False
 
 
-def _may_call(role: Role, method: str) -> bool:
-    if role is Role.DATA_PLANE:
+def _may_call(role: PeerRole, method: str) -> bool:
+    if role is PeerRole.DATA_PLANE:
         return method in _DATA_PLANE_CALLS
-    return role is Role.CONTROLLER and method not in _OWN_CALLS
+    return role is PeerRole.CONTROLLER and method not in _OWN_CALLS
 
 
 async def _ask_gateway(process: ProcessClient, method: str, arguments: dict[str, Any]) -> object:

@@ -4,10 +4,10 @@ import asyncio
 import logging
 
 from space.model.errors import SpaceError
-from space.rpc.controller import ControllerClient, calling_controller
-from space.rpc.identity import Identity
-from space.rpc.messages import Hello
-from space.rpc.worker import WorkerClient
+from space.rpc.cluster.controller import ControllerClient, calling_controller
+from space.rpc.cluster.identity import ClusterIdentity
+from space.rpc.worker.client import WorkerClient
+from space.rpc.worker.messages import NodeRegistration
 from space.settings import Settings
 
 # Several can then be lost, and another api be found, before the lease runs out.
@@ -18,13 +18,15 @@ _RETRY_AFTER_S = 0.5
 logger = logging.getLogger(__name__)
 
 
-async def keep_beating(identity: Identity, worker: WorkerClient, settings: Settings) -> None:
+async def keep_beating(identity: ClusterIdentity, worker: WorkerClient, settings: Settings) -> None:
     """Never returns."""
     complaint = None
     while True:
         try:
             incarnation = (await worker.pulse()).incarnation
-            hello = Hello(str(settings.node_address), incarnation, await worker.describe(), settings.shared)
+            hello = NodeRegistration(
+                str(settings.node_address), incarnation, await worker.describe(), settings.shared
+            )
             async with calling_controller(identity, settings.controller) as controller:
                 await controller.greet(hello)
                 complaint = None

@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, TypeAdapter, ValidationError
 
-from space.model.egress.decision import Ground
+from space.model.egress.decision import DecisionReason
 from space.model.errors import ServiceUnavailable
 from space.rpc.channel import Channel, Frames
 
@@ -23,7 +23,7 @@ Text = Annotated[str, Field(max_length=1024, pattern=r"^[ -~]*$")]
 
 
 @dataclass(frozen=True)
-class Secret:
+class GrantedSecret:
     id: str
     value: str = field(repr=False)
     rate_limit_per_minute: int | None
@@ -34,25 +34,25 @@ class Secret:
 
 
 @dataclass(frozen=True)
-class Grant:
+class SandboxGrant:
     """All that the gateway knows of a sandbox."""
 
     sandbox_id: str
     revision: int
     """Grants may overtake each other, and the highest stands."""
     policy: dict[str, Any] | None
-    secrets: dict[str, Secret] = field(repr=False)
+    secrets: dict[str, GrantedSecret] = field(repr=False)
     profiles: dict[str, list[Any]] = field(default_factory=dict)
     """The stored ones that its policy names."""
 
 
 @dataclass(frozen=True)
-class Event:
+class GatewayEvent:
     """A decision. The gateway reads what guests write, so its own words are checked too."""
 
     kind: Literal["dns", "tcp", "tls", "http"]
     is_allowed: bool
-    ground: Ground
+    ground: DecisionReason
     reason: Text
     rule: Text | None
     name: Text | None
@@ -66,13 +66,13 @@ class Event:
 @dataclass
 class Tally:
     sandbox_id: str
-    event: Event
+    event: GatewayEvent
     first_at: Annotated[float, Field(ge=0, le=2**35)]
     count: Annotated[int, Field(ge=1, lt=2**31)]
 
 
 @dataclass(frozen=True)
-class Batch:
+class GatewayEventBatch:
     """Several apis may read one. Its source and number tell them whether it has been written."""
 
     source: Annotated[str, Field(pattern="^[0-9a-f]{32}$")]
@@ -82,7 +82,7 @@ class Batch:
 
 Listen = Callable[[str], Awaitable[list[socket.socket]]]
 
-_BATCH = TypeAdapter(Batch)
+_BATCH = TypeAdapter(GatewayEventBatch)
 
 
 class GatewayUnreachable(ServiceUnavailable):
@@ -97,12 +97,12 @@ class GatewayClient(ABC):
         self._channel = channel
         self._turn = asyncio.Lock()
 
-    async def grant(self, grant: Grant) -> bool:
+    async def grant(self, grant: SandboxGrant) -> bool:
         """False if it must be introduced to the sandbox first."""
         return bool(await self._call("grant", grant=grant))
 
     @abstractmethod
-    async def introduce(self, grant: Grant) -> None:
+    async def introduce(self, grant: SandboxGrant) -> None:
         """A grant, with the listeners of the sandbox's machine."""
 
     async def drop(self, sandbox_id: str, before: int | None = None) -> None:
@@ -112,7 +112,7 @@ class GatewayClient(ABC):
     async def sandboxes(self) -> list[str]:
         return [str(sandbox_id) for sandbox_id in await self._call("sandboxes")]
 
-    async def events(self) -> Batch:
+    async def events(self) -> GatewayEventBatch:
         """The same batch until it is acknowledged."""
         try:
             return _BATCH.validate_python(await self._call("events"))
@@ -173,7 +173,7 @@ class ProcessClient(GatewayClient):
         finally:
             front.close()
 
-    async def introduce(self, grant: Grant) -> None:
+    async def introduce(self, grant: SandboxGrant) -> None:
         assert self._listen
         request = {"method": "grant", "arguments": {"grant": grant}}
         with ExitStack() as opened:

@@ -10,19 +10,19 @@ from space.model.digests import digest_of_bytes
 from space.model.object_keys import ObjectKeys
 from space.storage.chunks import key_of, max_packed_bytes, unpack
 from space.storage.encryption import Codec, decode_manifest
-from space.storage.manifests import MAX_MANIFEST_BYTES, Chunk, Manifest
+from space.storage.manifests import MAX_MANIFEST_BYTES, Chunk, DirectoryManifest
 from space.storage.objects import Damaged, Missing, Objects
 from space.storage.parallel import for_each
 
 
 @dataclass(frozen=True)
-class Found:
+class StoredDirectory:
     """A stored directory whose manifest has been read."""
 
     objects: Objects
     key: str
     codec: Codec
-    manifest: Manifest = field(repr=False)
+    manifest: DirectoryManifest = field(repr=False)
     plain: bytes = field(repr=False)
     """The manifest as it was first written. Re-encryption keeps it, and so its digest."""
 
@@ -30,7 +30,7 @@ class Found:
     def data_bytes(self) -> int:
         return self.manifest.data_bytes
 
-    def is_same(self, other: "Found") -> bool:
+    def is_same(self, other: "StoredDirectory") -> bool:
         return (self.key, self.codec.key_id, self.plain) == (other.key, other.codec.key_id, other.plain)
 
     def read(self, chunk: Chunk) -> bytes:
@@ -44,18 +44,20 @@ class Found:
         raise Damaged(f"chunk {self.codec.name_of(chunk)} of {self.key} {problem} the object store")
 
 
-def read_manifest(objects: Objects, key: str, keys: ObjectKeys | None, digest: str | None = None) -> Found:
+def read_manifest(
+    objects: Objects, key: str, keys: ObjectKeys | None, digest: str | None = None
+) -> StoredDirectory:
     """Without keys, it reads plaintext."""
     if (stored := objects.get(key, MAX_MANIFEST_BYTES)) is None:
         raise Missing(f"the object store has no {key}")
     plain, codec = decode_manifest(key, stored, keys)
-    manifest = Manifest.decode(plain, key)
+    manifest = DirectoryManifest.decode(plain, key)
     if digest and digest_of_bytes(plain) != digest:
         raise Damaged(f"the manifest of {key} is damaged: it does not match its digest")
-    return Found(objects, key, codec, manifest, plain)
+    return StoredDirectory(objects, key, codec, manifest, plain)
 
 
-def download_latest(found: Found, find: Callable[[], Found], target: Path) -> None:
+def download_latest(found: StoredDirectory, find: Callable[[], StoredDirectory], target: Path) -> None:
     """Its chunks can go meanwhile, if it is saved anew or re-encrypted. `find` then gives its successor."""
     while True:
         try:
@@ -67,7 +69,7 @@ def download_latest(found: Found, find: Callable[[], Found], target: Path) -> No
             files.remove(path)
 
 
-def download(found: Found, target: Path) -> None:
+def download(found: StoredDirectory, target: Path) -> None:
     """Into an empty directory, which the caller removes after a failure."""
     manifest = found.manifest
     for name, entry in sorted(manifest.entries.items()):

@@ -10,7 +10,7 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from space.model.errors import KeyMissing
 from space.model.object_keys import ObjectKeys
 from space.model.text import printable
-from space.storage.manifests import Chunk, Manifest
+from space.storage.manifests import Chunk, DirectoryManifest
 from space.storage.objects import Damaged
 
 _VERSION = 2
@@ -92,7 +92,7 @@ def decode_manifest(key: str, stored: bytes, keys: ObjectKeys | None) -> tuple[b
 def chunks_named_by(key: str, stored: bytes) -> set[str]:
     """It takes no keys, so that any host of any installation can collect garbage."""
     if stored.startswith(b"{"):
-        return Manifest.decode(stored, key).chunks
+        return DirectoryManifest.decode(stored, key).chunks
     return set(_header(key, stored)[3].decode().split())
 
 

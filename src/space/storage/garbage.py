@@ -15,7 +15,7 @@ from itertools import islice
 
 from space.storage.encryption import chunks_named_by
 from space.storage.manifests import CHUNKS, MAX_MANIFEST_BYTES, PENDING, SHELVES, SWEEPS
-from space.storage.objects import STAGING, Full, Listed, Objects
+from space.storage.objects import STAGING, Full, ObjectInfo, Objects
 from space.storage.parallel import each, for_each
 
 _CHUNKS_AT_A_TIME = 200_000
@@ -77,14 +77,14 @@ def collect(objects: Objects, collector: Name) -> int:
                 objects.delete(left.key)
     removed, listing = 0, objects.listing(CHUNKS)
     while victims := {chunk.key.removeprefix(f"{CHUNKS}/") for chunk in islice(listing, _CHUNKS_AT_A_TIME)}:
-        seen: set[Listed] = set()
+        seen: set[ObjectInfo] = set()
         _spare(objects, victims, seen)
         while victims and (count := _sweep(objects, f"{SWEEPS}/{collector}", victims, seen)):
             removed += count
     return removed
 
 
-def _sweep(objects: Objects, marker: str, victims: set[str], seen: set[Listed]) -> int:
+def _sweep(objects: Objects, marker: str, victims: set[str], seen: set[ObjectInfo]) -> int:
     deadline = time.monotonic() + _DELETES_FOR_S
 
     def remove(chunk: str) -> None:
@@ -104,10 +104,10 @@ def _sweep(objects: Objects, marker: str, victims: set[str], seen: set[Listed]) 
     return before - len(victims)
 
 
-def _spare(objects: Objects, victims: set[str], seen: set[Listed]) -> None:
+def _spare(objects: Objects, victims: set[str], seen: set[ObjectInfo]) -> None:
     """A manifest that cannot be read stops the collection, since it might name any chunk."""
 
-    def named_by(listed: Listed) -> set[str]:
+    def named_by(listed: ObjectInfo) -> set[str]:
         raw = objects.get(listed.key, MAX_MANIFEST_BYTES)
         return set() if raw is None else chunks_named_by(listed.key, raw)
 

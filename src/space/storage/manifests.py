@@ -20,7 +20,7 @@ class Chunk(NamedTuple):
     sha256: Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
 
 
-class Entry(BaseModel):
+class ManifestEntry(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     kind: Literal["file", "program", "directory", "link"]
@@ -30,11 +30,11 @@ class Entry(BaseModel):
     """In order. What lies between them is zeros."""
 
 
-class Manifest(BaseModel):
+class DirectoryManifest(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     version: Literal[1]
-    entries: dict[str, Entry]
+    entries: dict[str, ManifestEntry]
 
     @model_validator(mode="after")
     def _stays_inside(self) -> Self:

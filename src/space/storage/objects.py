@@ -54,7 +54,7 @@ class Missing(Damaged):
 
 
 @dataclass(frozen=True)
-class Listed:
+class ObjectInfo:
     key: str
     modified: datetime
     """By the store's clock."""
@@ -70,10 +70,10 @@ class Objects:
     def _store(self) -> LocalStore | S3Store:
         return self._get_store()
 
-    def find(self, key: str) -> Listed | None:
+    def find(self, key: str) -> ObjectInfo | None:
         with _unless_absent():
             found = self._store.head(self._prefix + key)
-            return Listed(key, found["last_modified"], found["e_tag"])
+            return ObjectInfo(key, found["last_modified"], found["e_tag"])
         return None
 
     def get(self, key: str, max_bytes: int) -> bytes | None:
@@ -84,11 +84,11 @@ class Objects:
             return bytes(reply.bytes())
         return None
 
-    def listing(self, folder: str) -> Iterator[Listed]:
+    def listing(self, folder: str) -> Iterator[ObjectInfo]:
         with _translating():
             for page in self._store.list(self._prefix + folder, chunk_size=1000):
                 for found in page:
-                    yield Listed(
+                    yield ObjectInfo(
                         found["path"].removeprefix(self._prefix), found["last_modified"], found["e_tag"]
                     )
 

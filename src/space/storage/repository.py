@@ -18,7 +18,7 @@ from space.model.object_keys import ObjectKeys
 from space.settings import Settings
 from space.storage import garbage
 from space.storage.chunks import SoundChunks
-from space.storage.download import Found, read_manifest
+from space.storage.download import StoredDirectory, read_manifest
 from space.storage.manifests import SNAPSHOTS, TEMPLATES, VOLUMES
 from space.storage.objects import Damaged, Missing, Objects, open_objects
 from space.storage.upload import Uploaded, copy, upload
@@ -44,7 +44,7 @@ class Repository:
     def store_snapshot(self, snapshot_id: str, contents: Contents, keys: ObjectKeys) -> Uploaded:
         return self.upload(f"{SNAPSHOTS}/{snapshot_id}", contents, keys)
 
-    def find_snapshot(self, snapshot_id: str, digest: str, keys: ObjectKeys) -> Found:
+    def find_snapshot(self, snapshot_id: str, digest: str, keys: ObjectKeys) -> StoredDirectory:
         """The digest vouches for plaintext too."""
         key = f"{SNAPSHOTS}/{snapshot_id}"
         return self._first([(key, keys), (key, None)], digest)
@@ -74,7 +74,7 @@ class Repository:
         self._delete_versions(volume_id, self._versions(volume_id)[:-1])
         return save
 
-    def find_volume(self, volume_id: str, keys: ObjectKeys, last_save: int = 0) -> Found:
+    def find_volume(self, volume_id: str, keys: ObjectKeys, last_save: int = 0) -> StoredDirectory:
         """Never in plaintext, for which nothing would vouch, and never from before `last_save`."""
         found, (save, _) = self._newest(volume_id, keys)
         if save < last_save:
@@ -101,7 +101,7 @@ class Repository:
         """So that no other installation that shares the store removes it."""
         self._part(keys).put(f"{_CLAIMS}/{_name(digest) if keys else hex_of(digest)}-{claimant}", b"")
 
-    def find_template(self, digest: str, keys: ObjectKeys | None) -> Found:
+    def find_template(self, digest: str, keys: ObjectKeys | None) -> StoredDirectory:
         """The organization's own, or one that is open to all. The caller checks it against the digest."""
         tried = [*([keys] if keys else []), None, published_keys(digest)]
         try:
@@ -144,8 +144,10 @@ class Repository:
     def _part(self, keys: ObjectKeys | None) -> Objects:
         return self.encrypted if keys else self.plaintext
 
-    def _first(self, places: list[tuple[str, ObjectKeys | None]], digest: str | None = None) -> Found:
-        def read(key: str, keys: ObjectKeys | None) -> Found:
+    def _first(
+        self, places: list[tuple[str, ObjectKeys | None]], digest: str | None = None
+    ) -> StoredDirectory:
+        def read(key: str, keys: ObjectKeys | None) -> StoredDirectory:
             return read_manifest(self._part(keys), key, keys, digest)
 
         for place in places:
@@ -153,7 +155,7 @@ class Repository:
                 return read(*place)
         return read(*places[0])  # It may have been encrypted between two looks.
 
-    def _reencrypt(self, found: Found, key: str, keys: ObjectKeys) -> None:
+    def _reencrypt(self, found: StoredDirectory, key: str, keys: ObjectKeys) -> None:
         if found.codec.key_id != keys.current:
             copy(found, self.encrypted, key, keys, self._writer, self._sound)
         else:  # Whoever wrote it may have died before it was durable, and its source is about to go.
@@ -168,7 +170,7 @@ class Repository:
         objects.delete(f"{_CLAIMS}/{name}-{claimant}")
         return [claim.key for claim in objects.listing(_CLAIMS) if claim.key.startswith(f"{_CLAIMS}/{name}")]
 
-    def _newest(self, volume_id: str, keys: ObjectKeys) -> tuple[Found, tuple[int, int]]:
+    def _newest(self, volume_id: str, keys: ObjectKeys) -> tuple[StoredDirectory, tuple[int, int]]:
         for _ in range(3):  # It may be replaced during a listing, or just after.
             for version in self._versions(volume_id)[-1:]:
                 with suppress(Missing):

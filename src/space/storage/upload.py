@@ -11,11 +11,11 @@ from pathlib import Path
 from space.model.digests import digest_of_bytes
 from space.model.object_keys import ObjectKeys
 from space.storage import garbage
+from space.storage.chunking import MAX_CHUNK_BYTES, cut
 from space.storage.chunks import SoundChunks
-from space.storage.cutting import MAX_CHUNK_BYTES, cut
-from space.storage.download import Found
+from space.storage.download import StoredDirectory
 from space.storage.encryption import codec_for
-from space.storage.manifests import CHUNKS, Chunk, Entry, Manifest
+from space.storage.manifests import CHUNKS, Chunk, DirectoryManifest, ManifestEntry
 from space.storage.objects import Damaged, Objects, StoreError, Unreachable
 from space.storage.parallel import each, for_each
 
@@ -45,7 +45,7 @@ def upload(
     for name, top in contents.items():
         paths |= {f"{name}/{path.relative_to(top)}": path for path in top.rglob("*")}
     entries = {name: _describe(path) for name, path in sorted(paths.items())}
-    manifest = Manifest(version=1, entries=entries)
+    manifest = DirectoryManifest(version=1, entries=entries)
 
     def read(name: str, chunk: Chunk) -> bytes:
         data = _read(paths[name], chunk.offset, chunk.size)
@@ -58,7 +58,12 @@ def upload(
 
 
 def copy(
-    source: Found, objects: Objects, key: str, keys: ObjectKeys, writer: garbage.Name, sound: SoundChunks
+    source: StoredDirectory,
+    objects: Objects,
+    key: str,
+    keys: ObjectKeys,
+    writer: garbage.Name,
+    sound: SoundChunks,
 ) -> None:
     """Under the current one of these keys, a chunk at a time. It takes no room on the host."""
     _write(
@@ -69,7 +74,7 @@ def copy(
 def _write(
     objects: Objects,
     key: str,
-    manifest: Manifest,
+    manifest: DirectoryManifest,
     plain: bytes,
     read: Callable[[str, Chunk], bytes],
     keys: ObjectKeys | None,
@@ -100,11 +105,11 @@ def _write(
                 objects.delete(notice)
 
 
-def _describe(path: Path) -> Entry:
+def _describe(path: Path) -> ManifestEntry:
     if path.is_symlink():
-        return Entry(kind="link", target=str(path.readlink()))
+        return ManifestEntry(kind="link", target=str(path.readlink()))
     if path.is_dir():
-        return Entry(kind="directory")
+        return ManifestEntry(kind="directory")
 
     def name(pieces: list[tuple[int, int]]) -> list[Chunk]:
         read = ((offset, _read(path, offset, size)) for offset, size in pieces)
@@ -118,7 +123,9 @@ def _describe(path: Path) -> Entry:
     # In runs, since a thread for each chunk would cost more than hashing it.
     runs = iter(lambda: list(islice(pieces, 32)), [])
     chunks = [chunk for named in each(name, runs) for chunk in named]
-    return Entry(kind="program" if status.st_mode & 0o100 else "file", size=status.st_size, chunks=chunks)
+    return ManifestEntry(
+        kind="program" if status.st_mode & 0o100 else "file", size=status.st_size, chunks=chunks
+    )
 
 
 def _read(path: Path, offset: int, size: int) -> bytes:

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from space.images.catalog import read_catalog
-from space.images.templates import Templates
+from space.images.templates import TemplateStore
 from space.linux import files, libc
 from space.model.errors import HostError
 from space.model.limits import MIB
@@ -15,29 +15,30 @@ from space.service import as_service
 from space.settings import Settings
 from space.tasks import Tasks
 from space.telemetry import variables
-from space.worker import bases, reservations
-from space.worker.archive import Archive
-from space.worker.bases import Bases
-from space.worker.blobs import Blobs
-from space.worker.cache import Cache
-from space.worker.capacity import Capacity
-from space.worker.disk_guard import DiskGuard
-from space.worker.disks import Disks
-from space.worker.environments import Runtimes, collect
-from space.worker.fence import Fence, LeasedFence
-from space.worker.launcher import Launcher
-from space.worker.machines import Machines
-from space.worker.moves import Moves
-from space.worker.pools import Pools
-from space.worker.sandboxes import Sandboxes
-from space.worker.service import Service
-from space.worker.spool import Spool
-from space.worker.standing import Standing
-from space.worker.store import Store
-from space.worker.template_files import TemplateFiles
-from space.worker.volume_backups import VolumeBackups
-from space.worker.volumes import Volumes
-from space.worker.workbench import Workbench
+from space.worker.builds.blobs import Blobs
+from space.worker.builds.steps import BuildSteps
+from space.worker.machines.launcher import Launcher
+from space.worker.machines.manager import MachineManager
+from space.worker.node import reservations
+from space.worker.node.capacity import Capacity
+from space.worker.node.environments import Runtimes, collect
+from space.worker.node.lease import ClusterNodeLease, NodeLease
+from space.worker.node.status import NodeStatus
+from space.worker.pool import base_snapshots
+from space.worker.pool.base_snapshots import BaseSnapshots
+from space.worker.pool.warm_pools import WarmPools
+from space.worker.sandboxes.disk_boot import DiskBoot
+from space.worker.sandboxes.lifecycle import LifecycleSteps
+from space.worker.sandboxes.registry import SandboxRegistry
+from space.worker.server import WorkerServer
+from space.worker.storage.disk_guard import DiskGuard
+from space.worker.storage.local_store import LocalStore
+from space.worker.storage.object_storage import ObjectStorage
+from space.worker.storage.snapshot_cache import SnapshotCache
+from space.worker.storage.spool import DiskBuffer
+from space.worker.storage.template_files import TemplateFiles
+from space.worker.storage.volume_backups import VolumeBackups
+from space.worker.storage.volumes import VolumeManager
 
 
 async def serve(settings: Settings) -> None:
@@ -46,41 +47,39 @@ async def serve(settings: Settings) -> None:
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(64))
     installation = settings.installation
     catalog = read_catalog(installation)
-    store = Store(installation)
+    store = LocalStore(installation)
     store.open()
     for left in store.scratch_dir.iterdir():
         files.remove(left)
     reservation = reservations.reserve(installation, is_in_pod=bool(settings.kubernetes_namespace))
-    templates = Templates(installation.templates_dir)
+    templates = TemplateStore(installation.templates_dir)
 
     tasks = Tasks()
     if settings.controller and not reservation.cgroup.can_freeze:
         raise HostError("a cluster's node needs the cgroup freezer, which is not mounted")
-    fence = LeasedFence(installation, reservation.warden_cgroup) if settings.controller else Fence()
+    fence = ClusterNodeLease(installation, reservation.warden_cgroup) if settings.controller else NodeLease()
     capacity = Capacity(settings, reservation.cgroup, store)
-    machines = Machines(store.machines_dir, reservation, capacity, fence, tasks)
+    machines = MachineManager(store.machines_dir, reservation, capacity, fence, tasks)
     adopted = machines.adopt()
     in_use = {machine.record.spec.environment for machine in adopted}
-    collect(installation, in_use | bases.sweep(store.bases_dir, {*catalog.environments, *in_use}))
+    collect(installation, in_use | base_snapshots.sweep(store.bases_dir, {*catalog.environments, *in_use}))
     runtimes = Runtimes(settings, catalog)
     template_files = TemplateFiles(templates, store)
     launcher = Launcher(machines, runtimes, template_files)
-    base_snapshots = Bases(store.bases_dir, launcher, template_files, installation.certificate())
-    archive = Archive(settings, store, templates, runtimes, set(catalog.tags.values()))
-    pools = Pools(base_snapshots, machines, runtimes, archive.fetch_template, tasks)
-    cache = Cache(settings, store, archive)
-    sandboxes = Sandboxes(adopted, machines, runtimes, tasks, settings.guest_silence_s)
-    disks = Disks(machines, launcher, pools, archive, store, template_files)
-    moves = Moves(sandboxes, pools, launcher, cache, archive, disks, installation)
-    spool, max_bytes = Spool(store, settings.disk_reserve_mib), settings.max_template_mib * MIB
-    volumes = Volumes(sandboxes, machines, launcher, pools, disks, cache, archive, spool)
+    bases = BaseSnapshots(store.bases_dir, launcher, template_files, installation.certificate())
+    archive = ObjectStorage(settings, store, templates, runtimes, set(catalog.tags.values()))
+    pools = WarmPools(bases, machines, runtimes, archive.fetch_template, tasks)
+    cache = SnapshotCache(settings, store, archive)
+    sandboxes = SandboxRegistry(adopted, machines, runtimes, tasks, settings.guest_silence_s)
+    disks = DiskBoot(machines, launcher, pools, archive, store, template_files)
+    moves = LifecycleSteps(sandboxes, pools, launcher, cache, archive, disks, installation)
+    spool, max_bytes = DiskBuffer(store, settings.disk_reserve_mib), settings.max_template_mib * MIB
+    volumes = VolumeManager(sandboxes, machines, launcher, pools, disks, cache, archive, spool)
     backups = VolumeBackups(sandboxes, disks, cache, archive, spool)
     blobs = Blobs(spool, max_bytes)
-    bench = Workbench(
-        templates, template_files, base_snapshots, sandboxes, disks, archive, blobs, spool, max_bytes
-    )
-    standing = Standing(capacity, fence, sandboxes, pools, installation.is_stopping)
-    service = Service(
+    bench = BuildSteps(templates, template_files, bases, sandboxes, disks, archive, blobs, spool, max_bytes)
+    standing = NodeStatus(capacity, fence, sandboxes, pools, installation.is_stopping)
+    service = WorkerServer(
         catalog,
         templates,
         runtimes,

@@ -10,11 +10,11 @@ from starlette.applications import Starlette
 from starlette.requests import Request
 from uvicorn.server import ServerState
 
-from space.api import protocol
-from space.api.e2b import connect
-from space.api.e2b.processes import Start
-from space.api.e2b.uploads import files_in
-from space.api.pages import Paging, id_of_name
+from space.api import http_protocol
+from space.api.e2b.envd import connect
+from space.api.e2b.envd.processes import StartRequest
+from space.api.e2b.envd.uploads import files_in
+from space.api.pagination import Paging, id_of_name
 from space.client.transport import finish
 from space.model.errors import InvalidRequest, SpaceError
 from tests.fuzz.targets.table import as_text, in_pieces, target
@@ -45,7 +45,7 @@ def connect_messages(data):
 
     async def read():
         scope = {"type": "http", "headers": [(b"content-type", b"application/connect+json")]}
-        return [message async for message in connect.messages(Request(scope, receive), Start)]
+        return [message async for message in connect.messages(Request(scope, receive), StartRequest)]
 
     with suppress(SpaceError):
         return finish(read())
@@ -90,7 +90,7 @@ class _Wire(asyncio.Transport):
         return self.is_closed
 
 
-class _Listener(protocol.BoundedProtocol):
+class _Listener(http_protocol.BoundedProtocol):
     """Keeps the requests that the application would get, and starts none."""
 
     def __init__(self):
@@ -134,7 +134,7 @@ def request_heads(data):
     size, sent = int.from_bytes(data[:1]) + 1, data[1:]
     requests = _requests([sent] if sent else [])
     assert _requests(in_pieces(sent, size)) == requests
-    with patch.multiple(protocol, MAX_HEAD_BYTES=128, _STEP_BYTES=16):
+    with patch.multiple(http_protocol, MAX_HEAD_BYTES=128, _STEP_BYTES=16):
         bounded = _requests(in_pieces(sent, size))
     assert [each[:3] for each in bounded] == [each[:3] for each in requests[: len(bounded)]]
     for _, url, headers, *_ in bounded:

@@ -8,11 +8,11 @@ from starlette.requests import cookie_parser
 
 from space.client.sse import Events
 from space.client.transport import Reply, finish
-from space.dataplane import events, frames, screens, transfers
-from space.guest.protocol import Kind, ProtocolError
+from space.dataplane import events, frames, header_filters, transfers
+from space.guest.protocol import FrameKind, ProtocolError
 from space.model.credentials import Credential
 from space.model.errors import SpaceError
-from space.rpc.replies import Output, parse_reply
+from space.rpc.agent.replies import OutputEvent, parse_reply
 from tests.fuzz.targets.table import as_text, target
 
 _TOKEN = b"spk_" + b"0" * 64
@@ -21,7 +21,7 @@ _TOKEN = b"spk_" + b"0" * 64
 @target(b'\0{"type": "started", "pid": 7}', b"\1" + bytes(8) + b"output")
 def agent_reply(data):
     with suppress(ProtocolError):
-        return parse_reply(list(Kind)[int.from_bytes(data[:1]) % len(Kind)], data[1:])
+        return parse_reply(list(FrameKind)[int.from_bytes(data[:1]) % len(FrameKind)], data[1:])
 
 
 @target(b'\x03out"\n\n\0put')
@@ -30,7 +30,7 @@ def event_stream(data):
     said, size = [each for each in data.split(b"\0") if each], int.from_bytes(data[:1]) + 1
     sent = b"".join(
         events._encode(
-            [frames._output(Output("stdout", number, each)), frames.failure(SpaceError(as_text(each)))]
+            [frames._output(OutputEvent("stdout", number, each)), frames.failure(SpaceError(as_text(each)))]
         )
         + events._encode([])
         for number, each in enumerate(said)
@@ -78,7 +78,7 @@ def request_screen(data):
     """No token reaches a guest, and what holds none is left as it is."""
     value = _field(data).replace(b"$", _TOKEN)
     sent = [(name, value) for name in (b"cookie", b"sec-websocket-protocol", b"authorization")]
-    kept = screens.without_credentials(sent)
+    kept = header_filters.without_credentials(sent)
 
     def has_token(value):
         text = value.decode("latin-1")
@@ -99,11 +99,11 @@ def request_screen(data):
 @target(b"a=b; Domain = a.test; Path=/;domain=b", b"= a_space_token=b; Secure", b"aspace_token=b")
 def cookie_screen(data):
     """A browser that follows RFC 6265bis keeps a guest's cookie to its host, and never returns it as ours."""
-    kept = screens.confine_cookies([(b"set-cookie", _field(data))])
+    kept = header_filters.confine_cookies([(b"set-cookie", _field(data))])
     for _, header in kept:
         pair, *attributes = header.decode("latin-1").split(";")
         for name, _, value in (each.partition("=") for each in attributes):
             assert name.strip(" \t").lower() != "domain" or not value
         name, value = (each.strip(" \t") for each in (pair.split("=", 1) if "=" in pair else ("", pair)))
-        assert screens.COOKIE not in cookie_parser(f"{name}={value}" if name else value)
+        assert header_filters.COOKIE not in cookie_parser(f"{name}={value}" if name else value)
     return kept

@@ -9,7 +9,8 @@ from contextlib import suppress
 from itertools import accumulate
 from unittest.mock import patch
 
-from space.gateway import hello, masking
+from space.gateway import client_hello as hello
+from space.gateway import masking
 from tests.fuzz.targets.table import in_pieces, target
 
 _SECRET = b"s3cr3t-s3cr3t"
@@ -28,14 +29,14 @@ def _client_hello():
 def client_hello(data):
     with suppress(ValueError):
         found = hello.parse(data)
-        assert isinstance(found, hello.Hello) or len(data) < found <= hello.MAX_BYTES
+        assert isinstance(found, hello.ClientHello) or len(data) < found <= hello.MAX_BYTES
         return found
 
 
 @target(b"\x03a " + _SECRET + b"\n" + _SECRET * 2)
 def masks(data):
     """However a body is cut, no secret comes out of it, and its length stays."""
-    stream, size = masking.Stream(masking.Mask([_SECRET])), int.from_bytes(data[:1]) + 1
+    stream, size = masking.StreamMasker(masking.Mask([_SECRET])), int.from_bytes(data[:1]) + 1
     passed = b"".join(stream.feed(data[at : at + size]) for at in range(0, len(data), size)) + stream.finish()
     assert (_SECRET in passed, len(passed)) == (False, len(data))
     return passed
@@ -73,13 +74,13 @@ def framed_masks(data):
         ),
     ):
         sent, ends = b"".join(messages), [0, *accumulate(map(len, messages))]
-        stream, passed, fed = masking.Stream(masking.Mask([_SECRET]), framing), b"", 0
+        stream, passed, fed = masking.StreamMasker(masking.Mask([_SECRET]), framing), b"", 0
         for piece in in_pieces(sent, size):
             passed, fed = passed + stream.feed(piece), fed + len(piece)
             assert len(passed) >= ends[bisect(ends, fed) - 1]
         assert passed == sent.replace(_SECRET, _STARS)
         # Frames that make no sense lose nothing.
-        stream = masking.Stream(masking.Mask([_SECRET]), framing)
+        stream = masking.StreamMasker(masking.Mask([_SECRET]), framing)
         assert len(b"".join(map(stream.feed, in_pieces(data, size))) + stream.finish()) == len(data)
     return payloads
 

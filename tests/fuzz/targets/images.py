@@ -11,14 +11,14 @@ import tempfile
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from space.builds.endpoint import _challenges
+from space.builds.registry_endpoint import _challenges
 from space.client.unpacking import Unpacker
 from space.images.layers.tool.archives import image_in
-from space.images.layers.tool.headers import Kind
-from space.images.layers.tool.limits import Refusal
+from space.images.layers.tool.headers import MemberType
+from space.images.layers.tool.limits import BadArchive
 from space.images.layers.tool.patterns import Wildcard
-from space.images.layers.tool.reading import Node, members
-from space.images.layers.tool.spans import Scratch, Span
+from space.images.layers.tool.reading import Inode, members
+from space.images.layers.tool.spans import FileSpan, Scratch
 from space.images.layers.tool.stacking import Stack
 from space.images.layers.tool.tree import Tree
 from space.images.layers.tool.writing import write_root
@@ -56,13 +56,13 @@ def _with_checksums(data):
 @target(_tar(tarfile.PAX_FORMAT), _tar(tarfile.GNU_FORMAT), gzip.compress(_tar(tarfile.PAX_FORMAT), mtime=0))
 def layer(data):
     """What we write, another reader must find to stay in its root."""
-    with ExitStack() as stack, suppress(Refusal):
+    with ExitStack() as stack, suppress(BadArchive):
         source, spare = (stack.enter_context(tempfile.NamedTemporaryFile()) for _ in range(2))
         os.write(source.fileno(), _with_checksums(data))
         scratch, layers, output = Scratch(spare.name, _MOST_BYTES), Stack(), io.BytesIO()
         stack.callback(os.close, scratch._fd)
         for _ in range(2):
-            layers.add(members(Span(source.fileno(), 0, len(data)), scratch), whiteouts=True)
+            layers.add(members(FileSpan(source.fileno(), 0, len(data)), scratch), whiteouts=True)
         write_root(layers.finish(), output, _MOST_BYTES)
         with tarfile.open(fileobj=io.BytesIO(output.getvalue())) as tar:
             assert not [name for name in tar.getnames() if name.startswith("/") or ".." in name.split("/")]
@@ -93,8 +93,8 @@ def _archive(data, fd):
     tree, digests = Tree(), []
 
     def add(path, content):
-        span = Span(fd, os.lseek(fd, 0, os.SEEK_CUR), os.write(fd, content))
-        tree.add(path, Node(Kind.FILE, content=span))
+        span = FileSpan(fd, os.lseek(fd, 0, os.SEEK_CUR), os.write(fd, content))
+        tree.add(path, Inode(MemberType.FILE, content=span))
 
     for content in data.split(b"\0")[:10]:
         for number, digest in enumerate(digests):
@@ -116,7 +116,7 @@ def _archive(data, fd):
 )
 def image_archive(data):
     """An image is for our platform, in strict JSON, and has a digest to check each layer by."""
-    with tempfile.TemporaryFile() as file, suppress(Refusal):
+    with tempfile.TemporaryFile() as file, suppress(BadArchive):
         if image := image_in(_archive(data, file.fileno()), "amd64"):
             json.dumps(image.config, allow_nan=False, ensure_ascii=False).encode()
             assert (image.config.get("os") or "linux") == "linux"
@@ -175,7 +175,7 @@ def wildcard(data):
     """A pattern, a slash and a name. It agrees with a matcher that tries every way."""
     pattern, _, name = data[:256].partition(b"/")
     found = expected = None
-    with suppress(Refusal):
+    with suppress(BadArchive):
         found = Wildcard(pattern).matches(name)
     with suppress(ValueError):
         terms = _terms(pattern.decode(errors="surrogateescape"))

@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from space.model import documents
 from space.model.dockerfile.ignore import Ignore
 from space.model.dockerfile.stages import parse
-from space.model.dockerfile.steps import Config
+from space.model.dockerfile.steps import ImageConfig
 from space.model.durations import parse_duration
 from space.model.egress.credentials import Endpoint
 from space.model.egress.names import normal_name, split_authority
@@ -33,7 +33,7 @@ from tests.fuzz.targets.table import as_text, target
 )
 def dockerfile(data):
     with suppress(InvalidRequest):
-        return [stage.plan(Config()) for stage in parse(as_text(data), {"V": "1"}, "amd64").stages]
+        return [stage.plan(ImageConfig()) for stage in parse(as_text(data), {"V": "1"}, "amd64").stages]
 
 
 @target(b"# a\n**/*.py[co]\n!a/b?\n/c/**\n[^a-z]\\*")

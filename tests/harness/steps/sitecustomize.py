@@ -12,26 +12,26 @@ _CALLS = ("start", "pause", "resume", "capture", "store", "restore")
 # Before each, and with a ! after it too.
 STEPS = {
     "space.api": [
-        *(f"space.rpc.worker:WorkerClient.{name}" for name in (*_CALLS, "remove")),
+        *(f"space.rpc.worker.client:WorkerClient.{name}" for name in (*_CALLS, "remove")),
         "space.control.egress.gateway:Gateway.grant",
         "space.control.egress.gateway:Gateway.drop",
-        "space.control.leases:claim",
-        "space.control.leases:finish!",
-        "space.control.snapshots:mark_ready",
+        "space.control.db.leases:claim",
+        "space.control.db.leases:finish!",
+        "space.control.db.snapshots:mark_ready",
     ],
     "space.worker": [
-        *(f"space.worker.moves:Moves.{name}!" for name in _CALLS),
+        *(f"space.worker.sandboxes.lifecycle:LifecycleSteps.{name}!" for name in _CALLS),
         *(
             f"space.worker.runtimes.gvisor:Gvisor.{name}"
             for name in ("pause", "resume", "capture", "restore")
         ),
-        "space.rpc.agent:Agent.freeze",
-        "space.rpc.agent:Agent.resume",
+        "space.rpc.agent.client:AgentClient.freeze",
+        "space.rpc.agent.client:AgentClient.resume",
         "space.storage.garbage:wait_for_sweeps",
         "space.storage.objects:_Directory.settle",
-        "space.worker.machines:Machines.destroy!",
-        "space.worker.sandboxes:Sandboxes.install",
-        "space.worker.snapshots:seal",
+        "space.worker.machines.manager:MachineManager.destroy!",
+        "space.worker.sandboxes.registry:SandboxRegistry.install",
+        "space.worker.storage.snapshots:seal",
     ],
 }
 

@@ -10,8 +10,8 @@ import pytest
 from space import Conflict, ServiceUnavailable
 from space.linux.files import read_record
 from space.linux.libc import loader
-from space.worker import bases
-from space.worker.machine import RECORD_NAME, Record
+from space.worker.machines.machine import RECORD_NAME, MachineRecord
+from space.worker.pool import base_snapshots
 from tests.harness import host
 from tests.harness.waiting import eventually
 
@@ -29,8 +29,12 @@ def confined_processes(server, sandbox):
 
 
 def base_of(server, sandbox):
-    spec = read_record(server.machine(sandbox)[0] / RECORD_NAME, Record).spec
-    return server.installation.store_dir / "bases" / bases.name_of(spec, server.installation.certificate())
+    spec = read_record(server.machine(sandbox)[0] / RECORD_NAME, MachineRecord).spec
+    return (
+        server.installation.store_dir
+        / "bases"
+        / base_snapshots.name_of(spec, server.installation.certificate())
+    )
 
 
 def memory_limit_mib(server, sandbox):

@@ -9,7 +9,7 @@ import pytest
 
 from space.images.ext4 import make_ext4
 from space.model.shape import Shape
-from space.worker import overlay
+from space.worker.storage import overlay
 from tests.harness import host, waiting
 from tests.harness.waiting import eventually
 

@@ -8,8 +8,8 @@ import pytest
 
 from space import Conflict, NotFound
 from space.linux.files import read_record
-from space.rpc.messages import MachineSpec, Pool
-from space.worker.machine import RECORD_NAME, Record
+from space.rpc.worker.messages import MachineSpec, PoolState
+from space.worker.machines.machine import RECORD_NAME, MachineRecord
 from tests.harness import host
 from tests.harness.waiting import eventually
 
@@ -21,11 +21,11 @@ def failure_of(sandbox):
 @pytest.fixture
 def pool(server, sandbox):
     """Keeps one machine ready, and lets it grow a little old."""
-    spec: MachineSpec = read_record(server.machine(sandbox)[0] / RECORD_NAME, Record).spec
-    asyncio.run(server.worker.set_pools([Pool(spec, 1)]))
+    spec: MachineSpec = read_record(server.machine(sandbox)[0] / RECORD_NAME, MachineRecord).spec
+    asyncio.run(server.worker.set_pools([PoolState(spec, 1)]))
     server.wait_pools_full()
     yield
-    asyncio.run(server.worker.set_pools([Pool(spec, 0)]))
+    asyncio.run(server.worker.set_pools([PoolState(spec, 0)]))
     server.wait_pools_full()
 
 

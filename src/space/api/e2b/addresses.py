@@ -11,7 +11,7 @@ from starlette.types import Scope
 
 from space.model.credentials import Credential
 from space.model.errors import NotFound
-from space.model.ids import Kind
+from space.model.ids import IdKind
 from space.model.text import printable
 
 ENVD_PORT = 49_983
@@ -29,21 +29,21 @@ def shown(own_id: str) -> str:
     return uuid_of(own_id).hex
 
 
-def find_id(kind: Kind, text: str) -> str | None:
+def find_id(kind: IdKind, text: str) -> str | None:
     """From either spelling."""
     with suppress(ValueError):
         return f"{kind}_{UUID(text.removeprefix(f'{kind}_'))}"
     return None
 
 
-def own_id(kind: Kind, text: str) -> str:
+def own_id(kind: IdKind, text: str) -> str:
     if not (found := find_id(kind, text)):
         raise NotFound(f"there is no {kind.name.lower()} {printable(text, 100)}")
     return found
 
 
 @dataclass(frozen=True)
-class Address:
+class SandboxAddress:
     sandbox: str
     port: int
     is_own_origin: bool
@@ -53,7 +53,7 @@ class Address:
     is_key_in_path: bool = False
 
 
-class Addresses:
+class SandboxAddresses:
     def __init__(self, ports_url: str | None) -> None:
         self._base = urlsplit(ports_url) if ports_url else None
         domain = re.escape(self._base.hostname or "" if self._base else "localhost")
@@ -79,12 +79,16 @@ class Addresses:
             scope["raw_path"] = scope["raw_path"][match.end() :] or b"/"
             scope["path"] = scope["path"][match.end() :] or "/"
 
-    def of(self, scope: Scope) -> Address | None:
+    def of(self, scope: Scope) -> SandboxAddress | None:
         headers = Headers(scope=scope)
         if match := self._host.fullmatch(headers.get("host", "").strip()):
             in_label = match[3] and f"{Credential.PORTS_KEY}_{match[2]}{match[3]}".lower()
-            return Address(
+            return SandboxAddress(
                 match[2], int(match[1]), True, scope.get("ports_key", in_label), "ports_key" in scope
             )
         sandbox, port = headers.get("e2b-sandbox-id"), headers.get("e2b-sandbox-port", str(ENVD_PORT))
-        return Address(sandbox, int(port), False) if sandbox and re.fullmatch("[0-9]{1,5}", port) else None
+        return (
+            SandboxAddress(sandbox, int(port), False)
+            if sandbox and re.fullmatch("[0-9]{1,5}", port)
+            else None
+        )

@@ -6,24 +6,22 @@ import re
 from fastapi import APIRouter, FastAPI
 from starlette.types import ASGIApp, Scope
 
-from space.api.e2b import (
+from space.api.e2b.addresses import SandboxAddresses
+from space.api.e2b.envd import filesystem, processes, transfers
+from space.api.e2b.envd.connect import MAX_MESSAGE_BYTES
+from space.api.e2b.errors import handle_errors
+from space.api.e2b.management import (
     builds,
     creation,
-    filesystem,
-    processes,
     sandboxes,
     secrets,
     snapshots,
     templates,
-    transfers,
     volume_content,
     volumes,
 )
-from space.api.e2b.addresses import Addresses
-from space.api.e2b.connect import MAX_MESSAGE_BYTES
-from space.api.e2b.errors import handle_errors
-from space.api.e2b.traffic import Traffic
-from space.api.guard import Guard
+from space.api.e2b.port_proxy import PortProxy
+from space.api.middleware.auth import Authorizer
 from space.api.openapi import NO_TELEMETRY
 from space.builds.builder import Builder
 from space.control.plane import ControlPlane
@@ -47,9 +45,9 @@ _STREAMED = re.compile(
 
 
 class E2b:
-    def __init__(self, plane: ControlPlane, builder: Builder, guard: Guard, settings: Settings) -> None:
-        self.addresses = Addresses(settings.ports_url)
-        self.traffic = Traffic(plane, self.addresses)
+    def __init__(self, plane: ControlPlane, builder: Builder, guard: Authorizer, settings: Settings) -> None:
+        self.addresses = SandboxAddresses(settings.ports_url)
+        self.traffic = PortProxy(plane, self.addresses)
         management = () if settings.api_role == "data" else MANAGEMENT
         self._management, self._inside = _app(management, is_inside=False), _app(INSIDE, is_inside=True)
         for state in (self._management.state, self._inside.state):

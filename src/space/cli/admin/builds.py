@@ -6,7 +6,7 @@ import typer
 
 from space.cli import options, templates
 from space.cli.admin import server
-from space.model.ids import Kind
+from space.model.ids import IdKind
 from space.model.text import printable
 
 app = typer.Typer(name="builds", help="Builds of your organization's templates.", no_args_is_help=True)
@@ -38,11 +38,11 @@ def logs(build_id: str) -> None:
         print(printable(line.expandtabs(), 10_000), flush=True)
 
     with server.connected() as http:
-        finish(follow(http, Kind.BUILD.parse(build_id, "BUILD_ID"), say))
+        finish(follow(http, IdKind.BUILD.parse(build_id, "BUILD_ID"), say))
 
 
 @app.command()
 def cancel(build_id: str, as_json: options.Json = False) -> None:
     """Stop a build."""
-    path = f"template-builds/{Kind.BUILD.parse(build_id, 'BUILD_ID')}:cancel"
+    path = f"template-builds/{IdKind.BUILD.parse(build_id, 'BUILD_ID')}:cancel"
     server.show(server.call("POST", path), _COLUMNS, as_json)

@@ -34,7 +34,7 @@ def login(
     from urllib.parse import urlsplit
 
     from space.client.address import find_address, origin_of
-    from space.client.logins import LOCAL, Login, Logins
+    from space.client.logins import LOCAL, Logins, SavedLogin
     from space.client.transport import finish
 
     logins, parts = Logins.read(), urlsplit(origin_of(url))
@@ -47,7 +47,7 @@ def login(
         typer.echo("Warning: without https, the key crosses the network in clear.", err=True)
     with server.connected(address := find_address(url, _ask_key())) as http:
         who = finish(http.call("GET", "/v1/whoami"))
-    logins.contexts[name], logins.current = Login(address.url, address.api_key), name
+    logins.contexts[name], logins.current = SavedLogin(address.url, address.api_key), name
     logins.write()
     said = f"Context {name} is now current: {who['role']} of {who['organization']} at {address.url}"
     typer.echo(printable(said), err=True)

@@ -13,7 +13,7 @@ import typer
 from space.cli.sandboxes import print_table
 
 if TYPE_CHECKING:
-    from space.client.address import Address
+    from space.client.address import ServerAddress
     from space.client.http import Http
 
 Json = dict[str, Any]
@@ -26,7 +26,7 @@ Organization = Annotated[
 
 
 @contextmanager
-def connected(address: "Address | None" = None) -> "Iterator[Http]":
+def connected(address: "ServerAddress | None" = None) -> "Iterator[Http]":
     from space.client.address import find_address
     from space.client.http import Http
     from space.client.transport import BlockingTransport, finish

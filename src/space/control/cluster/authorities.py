@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Self
 
 from space.certificates import Authority, read_authorities
-from space.control.cluster import certificates
-from space.control.database import Connection
+from space.control.db import certificates
+from space.control.db.database import Connection
 from space.model.errors import HostError, Unauthorized
 
 

@@ -10,17 +10,17 @@ from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
 from space.certificates import Authority
-from space.control import nodes
-from space.control.cluster import authorities, certificates
+from space.control.cluster import authorities
 from space.control.cluster.authorities import Authorities
-from space.control.database import Connection, Database
+from space.control.db import certificates, nodes
+from space.control.db.database import Connection, Database
 from space.model import limits
 from space.model.digests import digest_of
 from space.model.errors import Conflict, FailedPrecondition, Forbidden, HostError, NotFound, SpaceError
-from space.model.nodes import LOCAL, Peer, Role, new_ticket
-from space.rpc.controller import Enrolment, Trust
-from space.rpc.identity import Identity, Pass, certify
-from space.rpc.tls import Link
+from space.model.nodes import LOCAL, Peer, PeerRole, new_ticket
+from space.rpc.cluster.controller import Enrolment, Trust
+from space.rpc.cluster.identity import ClusterCredentials, ClusterIdentity, certify
+from space.rpc.cluster.tls import TlsConnection
 from space.settings import Settings
 from space.tasks import first_of
 
@@ -54,12 +54,14 @@ class Membership:
         self._reading = asyncio.Lock()
         self._version, self._has_changed = "", asyncio.Event()
         self._complaint: str | None = None
-        self.identity = Identity(Pass.issue(self.authorities.signing, self._peer, self._lifetime, []))
+        self.identity = ClusterIdentity(
+            ClusterCredentials.issue(self.authorities.signing, self._peer, self._lifetime, [])
+        )
 
     async def begin(self) -> None:
         if self._vouch:  # The chart's Job signs these, and has no database to tell.
             async with self._database.connection() as connection:
-                for role in (Role.INVITED, Role.DATA_PLANE):
+                for role in (PeerRole.INVITED, PeerRole.DATA_PLANE):
                     await certificates.note_unless_known(
                         connection, Peer(role), _after(STANDING_INVITATION_LASTS)
                     )
@@ -106,15 +108,15 @@ class Membership:
                 self._has_changed.set()
                 self._version, self._has_changed = version, asyncio.Event()
 
-    async def invite(self, name: str) -> Pass:
+    async def invite(self, name: str) -> ClusterCredentials:
         async with self._database.transaction() as connection:
-            peer = Peer(Role.INVITED, name, await nodes.invite(connection, name))
+            peer = Peer(PeerRole.INVITED, name, await nodes.invite(connection, name))
             await certificates.forget_of_node(connection, name)
             return await self._invitation(connection, peer, _INVITATION_LASTS, name)
 
-    async def invite_many(self, role: Role) -> Pass:
+    async def invite_many(self, role: PeerRole) -> ClusterCredentials:
         """A standing invitation: for data planes, or for all of a DaemonSet's Pods."""
-        if role is Role.INVITED and not self._vouch:
+        if role is PeerRole.INVITED and not self._vouch:
             raise FailedPrecondition("this cluster is not on Kubernetes; invite each node by its name")
         async with self._database.transaction() as connection:
             standing = [each for each in await self._valid(connection) if not each.node]
@@ -126,20 +128,20 @@ class Membership:
                 connection, Peer(role, ticket=new_ticket()), STANDING_INVITATION_LASTS
             )
 
-    async def admit(self, link: Link) -> None:
+    async def admit(self, link: TlsConnection) -> None:
         """Before a connection's first call. Unlike the link's own check, this one cannot lag the database."""
         peer = link.peer
-        if peer.role is Role.INVITED and not self._vouch:
+        if peer.role is PeerRole.INVITED and not self._vouch:
             return  # It is checked as it is redeemed.
         async with self._database.transaction() as connection:
-            if (peer.role, peer.name) == (Role.WORKER, LOCAL):
+            if (peer.role, peer.name) == (PeerRole.WORKER, LOCAL):
                 # Each `space up` signs one with the authority's key. It replaces those before it.
                 for earlier in set(await certificates.of_node(connection, LOCAL)) - {peer}:
                     await certificates.revoke(connection, earlier.id)
                 await nodes.set_ticket(connection, LOCAL, peer.ticket)
-            if peer.role is Role.WORKER:
+            if peer.role is PeerRole.WORKER:
                 await nodes.require_member(connection, peer)
-            node = peer.name if peer.role is Role.WORKER else None
+            node = peer.name if peer.role is PeerRole.WORKER else None
             await certificates.note(connection, peer, None, link.expires_at, node)
 
     async def enrol(self, invited: Peer, public_key: str, token: str | None) -> Enrolment:
@@ -152,22 +154,22 @@ class Membership:
                 await nodes.set_ticket(connection, name, ticket := new_ticket())
             else:
                 ticket = await nodes.redeem(connection, invited)
-            peer, authority = Peer(Role.WORKER, name, ticket), self.authorities.signing
+            peer, authority = Peer(PeerRole.WORKER, name, ticket), self.authorities.signing
             certificate = certify(authority, public_key, peer, self._lifetime)
             await certificates.forget_of_node(connection, name)
             await certificates.note(connection, peer, authority.id, _after(self._lifetime), name)
         return Enrolment(certificate, self._gateway_authority)
 
-    async def renew(self, link: Link, public_key: str) -> str:
+    async def renew(self, link: TlsConnection, public_key: str) -> str:
         peer = link.peer
         certificate = certify(self._next_issuer(link), public_key, peer, self._lifetime)
         async with self._database.transaction() as connection:
-            if peer.role is Role.WORKER:
+            if peer.role is PeerRole.WORKER:
                 await nodes.require_member(connection, peer)
             await certificates.note(connection, peer, link.issuer, _after(self._lifetime))
         return certificate
 
-    async def trust(self, link: Link, known_version: str | None) -> Trust:
+    async def trust(self, link: TlsConnection, known_version: str | None) -> Trust:
         """If the caller is up to date, this first waits a few seconds for a change."""
         if not known_version:
             async with self._database.connection() as connection:
@@ -217,12 +219,14 @@ class Membership:
         """Or gone from the file."""
         return authority_id not in (None, *(authority.id for authority in self.authorities.in_use))
 
-    async def _valid(self, connection: Connection) -> list[certificates.Record]:
+    async def _valid(self, connection: Connection) -> list[certificates.CertificateRecord]:
         """Without the apis', which sign their own."""
         return [
             each
             for each in await certificates.unexpired(connection)
-            if not (each.revoked_at or self.is_retired(each.authority) or each.peer.role is Role.CONTROLLER)
+            if not (
+                each.revoked_at or self.is_retired(each.authority) or each.peer.role is PeerRole.CONTROLLER
+            )
         ]
 
     async def _revoke_node(self, connection: Connection, name: str) -> bool:
@@ -232,25 +236,27 @@ class Membership:
 
     async def _invitation(
         self, connection: Connection, peer: Peer, lifetime: timedelta, node: str | None = None
-    ) -> Pass:
+    ) -> ClusterCredentials:
         current = self.authorities
         await certificates.note(connection, peer, current.signing.id, _after(lifetime), node)
-        invitation = Pass.issue(current.signing, peer, lifetime, self._controllers)
+        invitation = ClusterCredentials.issue(current.signing, peer, lifetime, self._controllers)
         return replace(invitation, authority=current.bundle, revoked=sorted(current.retired))
 
-    def _next_issuer(self, link: Link) -> Authority:
+    def _next_issuer(self, link: TlsConnection) -> Authority:
         """A data plane keeps its invitation's, so that retiring that ends all that came of the invitation."""
-        if link.peer.role is Role.WORKER:
+        if link.peer.role is PeerRole.WORKER:
             return self.authorities.successor_of(link.issuer)
         return self.authorities.get(link.issuer)
 
-    async def _with_own_certificate(self, connection: Connection, held: Pass, current: Authorities) -> Pass:
+    async def _with_own_certificate(
+        self, connection: Connection, held: ClusterCredentials, current: Authorities
+    ) -> ClusterCredentials:
         """From the oldest authority in use, which even a node that has been away trusts."""
         authority, is_revoked = current.in_use[0], self._peer.id in held.revoked
         if authority.id == self._issuer and not is_revoked and not held.is_half_spent:
             return held
         peer = _new_controller() if is_revoked else self._peer
-        issued = Pass.issue(authority, peer, self._lifetime, [])
+        issued = ClusterCredentials.issue(authority, peer, self._lifetime, [])
         await certificates.forget_expired(connection)
         await certificates.note(connection, peer, authority.id, _after(self._lifetime))
         self._peer, self._issuer = peer, authority.id
@@ -269,7 +275,7 @@ class Membership:
 
 def _new_controller() -> Peer:
     return Peer(
-        Role.CONTROLLER, re.sub("[^a-z0-9.-]", "-", socket.gethostname().lower()) or "any", new_ticket()
+        PeerRole.CONTROLLER, re.sub("[^a-z0-9.-]", "-", socket.gethostname().lower()) or "any", new_ticket()
     )
 
 

@@ -7,15 +7,14 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 from weakref import WeakValueDictionary
 
-from space.control import residence
-from space.control.database import Database
-from space.control.egress import audit, profiles, secrets
+from space.control.db import egress_events, egress_profiles, node_assignments, secrets
+from space.control.db.database import Database
+from space.control.db.sandboxes import SandboxRecord
 from space.control.egress.keyring import Keyring
-from space.control.fleet import Node
-from space.control.sandboxes import Sandbox
+from space.control.fleet import ConnectedNode
 from space.model.egress.policy import CLOSED, Policy
 from space.model.errors import Conflict, ServiceUnavailable, SpaceError
-from space.rpc.gateway import GatewayClient, GatewayUnreachable, Grant
+from space.rpc.gateway import GatewayClient, GatewayUnreachable, SandboxGrant
 from space.settings import Settings
 from space.tasks import Tasks
 
@@ -29,7 +28,12 @@ class Gateway:
     """Any api may tell it of a change. It remembers nothing across a restart, so one api looks after it."""
 
     def __init__(
-        self, node: Node, settings: Settings, database: Database, keyring: Callable[[], Keyring], tasks: Tasks
+        self,
+        node: ConnectedNode,
+        settings: Settings,
+        database: Database,
+        keyring: Callable[[], Keyring],
+        tasks: Tasks,
     ) -> None:
         self._node = node
         self._settings = settings
@@ -56,7 +60,7 @@ class Gateway:
             for follower in () if self._keepers else self._followers.values():
                 follower.cancel()
 
-    async def grant(self, sandbox: Sandbox, *, is_new: bool = False, has_moved: bool = False) -> None:
+    async def grant(self, sandbox: SandboxRecord, *, is_new: bool = False, has_moved: bool = False) -> None:
         """One that has moved has another machine, and the gateway may still hold the last one's listeners."""
         if has_moved:
             self._moved.add(sandbox.id)
@@ -66,7 +70,7 @@ class Gateway:
             self.mend_later()
             raise
 
-    async def drop(self, sandbox: Sandbox) -> None:
+    async def drop(self, sandbox: SandboxRecord) -> None:
         async with self._turns.setdefault(sandbox.id, asyncio.Lock()):
             with suppress(ServiceUnavailable):  # The observer drops it, then.
                 await (await self._link(self._key(sandbox))).drop(sandbox.id)
@@ -81,7 +85,7 @@ class Gateway:
         for key in self._keys():
             await self._link(key)
         async with self._database.connection() as connection:
-            live = await residence.live(connection, self._node.name)
+            live = await node_assignments.live(connection, self._node.name)
         failure = None
         for sandbox in live:
             try:
@@ -110,11 +114,11 @@ class Gateway:
         if not served:
             return
         async with self._database.connection() as connection:
-            if not (ended := await residence.ended(connection, self._node.name, list(served))):
+            if not (ended := await node_assignments.ended(connection, self._node.name, list(served))):
                 return
             # One that is woken after the second look has a later grant, which the gateway keeps.
             revision = await connection.fetchval("SELECT nextval('grant_revisions')")
-            ended = await residence.ended(connection, self._node.name, ended)
+            ended = await node_assignments.ended(connection, self._node.name, ended)
         for sandbox_id in ended:
             await served[sandbox_id].drop(sandbox_id, revision)
 
@@ -140,7 +144,7 @@ class Gateway:
                 self._is_stale = True
             await asyncio.sleep(_RETRY_AFTER_S)
 
-    async def _grant(self, sandbox: Sandbox, is_new: bool) -> None:
+    async def _grant(self, sandbox: SandboxRecord, is_new: bool) -> None:
         link = await self._link(self._key(sandbox))
         # One at a time, since a sandbox's listeners can be had only once.
         async with self._turns.setdefault(sandbox.id, asyncio.Lock()):
@@ -150,12 +154,12 @@ class Gateway:
             # Most sandboxes have no policy, and then their create need not wait for the database.
             # The rest read in turn: after a drop, the gateway has no later grant to prefer to a stale one.
             is_closed = is_new and not sandbox.network_policy
-            grant = Grant(sandbox.id, 0, None, {}) if is_closed else await self._read(sandbox)
+            grant = SandboxGrant(sandbox.id, 0, None, {}) if is_closed else await self._read(sandbox)
             if is_new or has_moved or not await link.grant(grant):
                 with suppress(Conflict):  # It has ended, or has yet to start.
                     await link.introduce(grant)
 
-    def _key(self, sandbox: Sandbox) -> str:
+    def _key(self, sandbox: SandboxRecord) -> str:
         settings = self._settings
         number = zlib.crc32(sandbox.id.encode()) % settings.gateway_processes
         return (
@@ -167,7 +171,7 @@ class Gateway:
             return [key for key, link in self._links.items() if not link.is_closed]
         return list(map(str, range(self._settings.gateway_processes)))
 
-    async def _read(self, sandbox: Sandbox) -> Grant:
+    async def _read(self, sandbox: SandboxRecord) -> SandboxGrant:
         async with self._database.connection() as connection:
             # Taken first: whoever makes a change after this read then gets a higher one.
             revision = await connection.fetchval("SELECT nextval('grant_revisions')")
@@ -176,9 +180,11 @@ class Gateway:
             )
             policy = Policy.model_validate(stored) if stored else CLOSED
             names = policy.secret_names
-            lists = await profiles.stored(connection, named) if (named := policy.egress.profiles) else {}
+            lists = (
+                await egress_profiles.stored(connection, named) if (named := policy.egress.profiles) else {}
+            )
             opened = await secrets.of_sandbox(connection, self._keyring(), sandbox, names) if names else {}
-        return Grant(sandbox.id, revision, stored, opened, lists)
+        return SandboxGrant(sandbox.id, revision, stored, opened, lists)
 
     async def _link(self, key: str) -> GatewayClient:
         if key not in self._links or self._links[key].is_closed:
@@ -212,7 +218,7 @@ class Gateway:
     async def _collect(self, link: GatewayClient) -> None:
         if (batch := await link.events()).tallies:
             async with self._database.transaction() as connection:
-                is_new = await audit.write(connection, batch)
+                is_new = await egress_events.write(connection, batch)
             if is_new:
-                audit.count(batch)
+                egress_events.count(batch)
             await link.acknowledge(batch.number)

@@ -5,13 +5,12 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from uuid import UUID
 
-from space.control import sandboxes
-from space.control.database import Connection, Database
-from space.control.egress import profiles
+from space.control.db import egress_profiles, sandboxes
+from space.control.db.database import Connection, Database
+from space.control.db.sandboxes import SandboxRecord
 from space.control.egress.gateway import Gateway
 from space.control.egress.keyring import Keyring
-from space.control.fleet import Fleet, Node
-from space.control.sandboxes import Sandbox
+from space.control.fleet import ConnectedNode, Fleet
 from space.model.errors import Conflict, ServiceUnavailable
 from space.settings import Settings
 from space.tasks import Tasks
@@ -23,20 +22,20 @@ class Gateways:
         self._database = database
         self._fleet = fleet
         self._tasks = tasks
-        self._of_node: dict[Node, Gateway] = {}
+        self._of_node: dict[ConnectedNode, Gateway] = {}
 
     def keyring(self) -> Keyring:
         """Read anew each time, so that a rotation needs no restart."""
         return Keyring.read(self._settings.installation.keyring_file)
 
-    def of(self, node: Node) -> Gateway:
+    def of(self, node: ConnectedNode) -> Gateway:
         if node not in self._of_node:
             for removed in self._of_node.keys() - self._fleet.nodes.values():
                 self._of_node.pop(removed).close()
             self._of_node[node] = Gateway(node, self._settings, self._database, self.keyring, self._tasks)
         return self._of_node[node]
 
-    async def grant(self, sandbox: Sandbox) -> None:
+    async def grant(self, sandbox: SandboxRecord) -> None:
         """Once this returns, the sandbox's stored policy and secrets are in force, wherever it runs."""
         with suppress(Conflict):  # It is on no node, or a lost one, which is told before it thaws.
             await self.of(await self._fleet.node_of(sandbox.id)).grant(sandbox)
@@ -46,9 +45,9 @@ class Gateways:
         await self._grant_all(lambda connection: sandboxes.using_secret(connection, organization_id, secret))
 
     async def grant_users_of_profile(self, name: str) -> None:
-        await self._grant_all(lambda connection: profiles.users(connection, name))
+        await self._grant_all(lambda connection: egress_profiles.users(connection, name))
 
-    async def _grant_all(self, find: Callable[[Connection], Awaitable[list[Sandbox]]]) -> None:
+    async def _grant_all(self, find: Callable[[Connection], Awaitable[list[SandboxRecord]]]) -> None:
         try:
             async with self._database.connection() as connection:
                 users = await find(connection)

@@ -29,7 +29,7 @@ _STARTS_WITHIN_S = 5
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 
 
-class Gvisor:
+class GvisorKernel:
     def __init__(self, tasks: asyncio.TaskGroup) -> None:
         self.oom_kills = 0
         self._busy = asyncio.Event()
@@ -90,7 +90,7 @@ class Gvisor:
 
 
 class _Group:
-    def __init__(self, kernel: Gvisor, path: Path) -> None:
+    def __init__(self, kernel: GvisorKernel, path: Path) -> None:
         self._kernel = kernel
         self._path = path
         self._entrances = (f"{_WORKLOAD}/cgroup.procs", f"{self._path}/cgroup.procs")

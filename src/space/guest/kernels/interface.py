@@ -31,7 +31,7 @@ class Group(Protocol):
     def release(self) -> None: ...
 
 
-class Kernel(Protocol):
+class GuestKernel(Protocol):
     """It keeps the commands, all together, from taking the memory and processes that the agent needs."""
 
     def new_group(self) -> Group: ...

@@ -19,7 +19,7 @@ _RNDADDENTROPY = 0x40085203
 _RNDRESEEDCRNG = 0x5207
 
 
-class Linux:
+class LinuxKernel:
     def __init__(self, reserved_bytes: int) -> None:
         if not _WORKLOAD.exists():  # It does when the agent has been restarted.
             (CGROUPS / "cgroup.subtree_control").write_text("+cpu +memory +pids")

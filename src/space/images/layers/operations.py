@@ -18,7 +18,7 @@ from space.model.errors import InvalidRequest
 
 
 @dataclass(frozen=True)
-class Root:
+class FlattenedRoot:
     disk_bytes: Annotated[int, Field(ge=0, lt=2**63)]
     """Files' contents, each rounded up to 4 KiB blocks. Hard links count once."""
     entries: Annotated[int, Field(ge=0, le=MAX_ENTRIES)]
@@ -36,18 +36,18 @@ class Selection:
     """Nothing matched."""
 
 
-def flatten(layers: Sequence[Path], target: Path, max_bytes: int, *, whiteouts: bool = True) -> Root:
+def flatten(layers: Sequence[Path], target: Path, max_bytes: int, *, whiteouts: bool = True) -> FlattenedRoot:
     """The root that `layers` make, lowest first."""
     if len(layers) > MAX_LAYERS:
         raise InvalidRequest(f"the image has {len(layers)} layers; the limit is {MAX_LAYERS}")
     request = {"operation": "flatten", "whiteouts": whiteouts}
-    return confinement.ask(request, layers, target, max_bytes, Root)
+    return confinement.ask(request, layers, target, max_bytes, FlattenedRoot)
 
 
-def import_archive(archive: Path, target: Path, max_bytes: int, architecture: str) -> Root:
+def import_archive(archive: Path, target: Path, max_bytes: int, architecture: str) -> FlattenedRoot:
     """The root in an OCI layout archive, in what `docker save` wrote, or in a tar of a root filesystem."""
     request = {"operation": "import", "architecture": architecture}
-    return confinement.ask(request, [archive], target, max_bytes, Root)
+    return confinement.ask(request, [archive], target, max_bytes, FlattenedRoot)
 
 
 def select(source: Path, selector: Selector, target: Path, max_bytes: int) -> Selection:

@@ -9,7 +9,7 @@ for controller in pids cpu; do
     mkdir /sys/fs/cgroup/$controller
     mount -t cgroup -o $controller cgroup /sys/fs/cgroup/$controller
 done
-# For space.guest.attributes, on the disk and out of sight.
+# For space.guest.fs.attributes, on the disk and out of sight.
 mkdir -p -m 1733 /root/.space/attributes /dev/.space-attributes
 mount -o bind /root/.space/attributes /dev/.space-attributes
 for point in .space dev proc sys; do mount -o rbind "/$point" "/root/$point"; done

@@ -10,7 +10,7 @@ from space.model.dockerfile.heredocs import Heredoc, words_with_markers
 from space.model.dockerfile.ignore import Ignore
 from space.model.dockerfile.remotes import is_remote, remote
 from space.model.dockerfile.scope import Scope
-from space.model.dockerfile.steps import Copy, GitCheckout, InlineFile
+from space.model.dockerfile.steps import CopyStep, GitCheckout, InlineFile
 from space.model.dockerfile.words import UNKNOWN, user_name
 from space.model.errors import InvalidRequest
 from space.model.text import printable
@@ -18,7 +18,7 @@ from space.model.text import printable
 MAX_SOURCES = 1024
 
 
-def copy_steps(scope: Scope) -> list[Copy]:
+def copy_steps(scope: Scope) -> list[CopyStep]:
     """One for each URL, repository, here-document, and run of other sources."""
     instruction = scope.instruction
     *words, destination = _words(scope)
@@ -52,11 +52,11 @@ def _words(scope: Scope) -> list[str]:
     return words
 
 
-def _from_flags(scope: Scope) -> Copy:
+def _from_flags(scope: Scope) -> CopyStep:
     instruction = scope.instruction
     owner, excludes = scope.expand(instruction.flag("chown")), instruction.flags.get("exclude", [])
     Ignore.of(excludes, "--exclude")
-    return Copy(
+    return CopyStep(
         instruction.line,
         instruction.text,
         sources=[],
@@ -81,7 +81,7 @@ def _may_be_remote(source: str) -> bool:
     return is_remote(source) or UNKNOWN in source
 
 
-def _from_remote(scope: Scope, common: Copy, source: str) -> Copy | None:
+def _from_remote(scope: Scope, common: CopyStep, source: str) -> CopyStep | None:
     instruction = scope.instruction
     if instruction.keyword == "COPY":
         raise InvalidRequest("COPY cannot take a URL or a git repository: use ADD")
@@ -95,7 +95,7 @@ def _from_remote(scope: Scope, common: Copy, source: str) -> Copy | None:
     return replace(common, origin=origin, sources=[paths.literal(origin.name)], unpack=unpack)
 
 
-def _from_heredoc(scope: Scope, common: Copy, heredoc: Heredoc) -> Copy:
+def _from_heredoc(scope: Scope, common: CopyStep, heredoc: Heredoc) -> CopyStep:
     text = heredoc.text if heredoc.is_quoted else scope.variables.expand_heredoc(heredoc.text)
     origin = InlineFile(file_name(heredoc), text)
     sources = [paths.literal(origin.name)]

@@ -8,7 +8,15 @@ from space.model.dockerfile.copies import copy_steps, file_name
 from space.model.dockerfile.heredocs import words_with_markers
 from space.model.dockerfile.mounts import read_mounts
 from space.model.dockerfile.scope import Scope, StageNames
-from space.model.dockerfile.steps import BindMount, Config, InlineFile, MakeDirectory, Plan, Run, Step
+from space.model.dockerfile.steps import (
+    BindMount,
+    ImageConfig,
+    InlineFile,
+    MakeDirectoryStep,
+    Plan,
+    RunStep,
+    Step,
+)
 from space.model.dockerfile.syntax import Instruction, at_line
 from space.model.dockerfile.variables import Variables
 from space.model.dockerfile.words import check_size, user_name
@@ -24,7 +32,7 @@ _RUN_FLAGS = {"network": ("default", "none"), "security": ("sandbox",), "device"
 class Planner:
     """For one use."""
 
-    def __init__(self, inherited: Config, variables: Variables, stages: StageNames) -> None:
+    def __init__(self, inherited: ImageConfig, variables: Variables, stages: StageNames) -> None:
         self._config = replace(inherited, onbuild=[])
         self._variables = variables
         self._stages = stages
@@ -57,7 +65,9 @@ class Planner:
             case "WORKDIR":
                 path = paths.absolute(scope.expand(instruction.rest) or ".", scope.cwd)
                 self._config = replace(self._config, cwd=path)
-                self._steps.append(MakeDirectory(instruction.line, instruction.text, path, self._config.user))
+                self._steps.append(
+                    MakeDirectoryStep(instruction.line, instruction.text, path, self._config.user)
+                )
             case "USER":
                 self._config = replace(self._config, user=user_name(scope.expand(instruction.rest)))
             case "SHELL":
@@ -96,7 +106,7 @@ class Planner:
         if file:
             mounts.append(BindMount(script, file, file.name, is_read_only=True))
         self._steps.append(
-            Run(
+            RunStep(
                 instruction.line,
                 instruction.text,
                 _program(self._argv(instruction, script)),

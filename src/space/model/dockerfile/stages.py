@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from space.model.dockerfile.plan import Planner
 from space.model.dockerfile.platforms import automatic_args, check_platform
 from space.model.dockerfile.scope import StageNames
-from space.model.dockerfile.steps import Config, Plan
+from space.model.dockerfile.steps import ImageConfig, Plan
 from space.model.dockerfile.syntax import Instruction, at_line, read_instructions
 from space.model.dockerfile.variables import DEFAULT_PATH, PROXY_NAMES, Variables
 from space.model.dockerfile.words import UNKNOWN, Budget, check_size, split_words
@@ -39,7 +39,7 @@ class Stage:
 
     def plan(
         self,
-        inherited: Config,
+        inherited: ImageConfig,
         args: Mapping[str, str] | None = None,
         *,
         budget: Budget | None = None,
@@ -54,7 +54,7 @@ class Stage:
         variables = Variables(top.given, top.args, budget or Budget(), own, dict(inherited.env), fallback)
         return Planner(inherited, variables, self._names).plan([*triggers, *body])
 
-    def _triggers(self, inherited: Config) -> list[Instruction]:
+    def _triggers(self, inherited: ImageConfig) -> list[Instruction]:
         try:
             triggers = read_instructions("\n".join(inherited.onbuild))
         except InvalidRequest as error:
@@ -125,9 +125,9 @@ class _Rehearsal:
         if isinstance(origin, int):
             return self.check(self._stages[origin])
         if origin == "scratch":
-            return Plan([], Config(), []), True
+            return Plan([], ImageConfig(), []), True
         self.images.append(origin)
-        return Plan([], Config(cwd=UNKNOWN), []), False
+        return Plan([], ImageConfig(cwd=UNKNOWN), []), False
 
 
 def _grouped(instructions: list[Instruction]) -> list[list[Instruction]]:

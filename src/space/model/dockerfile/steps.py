@@ -7,7 +7,7 @@ Origin = int | str | None
 
 
 @dataclass(frozen=True)
-class Config:
+class ImageConfig:
     """What an image carries besides files."""
 
     user: str = "root"
@@ -90,7 +90,7 @@ Mount = BindMount | CacheMount | TmpfsMount | SecretMount
 
 
 @dataclass(frozen=True)
-class Run:
+class RunStep:
     line: int
     text: str
     argv: list[str]
@@ -103,7 +103,7 @@ class Run:
 
 
 @dataclass(frozen=True)
-class Copy:
+class CopyStep:
     line: int
     text: str
     sources: list[str]  # Patterns, relative to the top of the origin, which is ".".
@@ -118,26 +118,28 @@ class Copy:
 
 
 @dataclass(frozen=True)
-class MakeDirectory:
+class MakeDirectoryStep:
     line: int
     text: str
     path: str
     user: str
 
 
-Step = Run | Copy | MakeDirectory
+Step = RunStep | CopyStep | MakeDirectoryStep
 
 
 @dataclass(frozen=True)
 class Plan:
     steps: list[Step]
-    config: Config
+    config: ImageConfig
     notes: list[str]
     args: dict[str, str] = field(default_factory=dict, repr=False)  # For the stages that are built on it.
 
     @property
     def origins(self) -> list[int | str]:
         """The stages and images that its steps take files from."""
-        mounts = [mount for step in self.steps if isinstance(step, Run) for mount in step.mounts]
-        takers = (each for each in [*self.steps, *mounts] if isinstance(each, Copy | BindMount | CacheMount))
+        mounts = [mount for step in self.steps if isinstance(step, RunStep) for mount in step.mounts]
+        takers = (
+            each for each in [*self.steps, *mounts] if isinstance(each, CopyStep | BindMount | CacheMount)
+        )
         return [each.origin for each in takers if isinstance(each.origin, int | str)]

@@ -79,7 +79,7 @@ CLOSED = Policy()
 
 
 @dataclass(frozen=True)
-class Bounds:
+class PolicyLimits:
     """The operator's. They apply at each decision, so they also hold for policies stored before a change."""
 
     ceiling: list[Destination] | None = None
@@ -89,7 +89,7 @@ class Bounds:
     mirrors: list[Destination] = field(default_factory=list)
     """Names that a policy may allow even though they lead to a private address."""
 
-    def with_profiles(self, stored: Mapping[str, list[Any]]) -> "Bounds":
+    def with_profiles(self, stored: Mapping[str, list[Any]]) -> "PolicyLimits":
         """Its own come first."""
         parsed = {name: list(map(Destination.model_validate, allow)) for name, allow in stored.items()}
         return replace(self, profiles={**parsed, **self.profiles})

@@ -6,17 +6,17 @@ from pathlib import Path
 from typing import ClassVar
 
 from space.images.artifacts import Artifacts
-from space.images.workshop import Workshop
+from space.images.builder import ImageBuilder
 from space.linux.processes import ProcessId
 from space.model.environment import Environment
 from space.model.errors import FailedPrecondition
 from space.model.runtimes import Isolation
 from space.model.shape import Shape
-from space.rpc.messages import MachineSpec
+from space.rpc.worker.messages import MachineSpec
 from space.settings import Settings
-from space.worker import network
-from space.worker.slot import Slot
-from space.worker.template_files import TemplateFiles
+from space.worker.machines import network
+from space.worker.machines.slot import Slot
+from space.worker.storage.template_files import TemplateFiles
 
 
 class Runtime(ABC):
@@ -42,12 +42,12 @@ class Runtime(ABC):
 
     @property
     def has_overlay(self) -> bool:
-        """Whether the host keeps a machine's files, as `space.worker.overlay` does."""
+        """Whether the host keeps a machine's files, as `space.worker.storage.overlay` does."""
         return False
 
     @classmethod
     @abstractmethod
-    def install(cls, workshop: Workshop, isolation: Isolation) -> Environment:
+    def install(cls, workshop: ImageBuilder, isolation: Isolation) -> Environment:
         """Gathers its artifacts. Raises HostError, with the reason, if this host cannot have them."""
 
     @abstractmethod

@@ -3,8 +3,8 @@
 import platform
 from pathlib import Path
 
+from space.images.builder import ImageBuilder
 from space.images.cache import stamp
-from space.images.workshop import Workshop
 from space.linux import hardware
 from space.model.environment import Environment
 from space.model.errors import HostError
@@ -33,7 +33,7 @@ def conditions(settings: Settings) -> list[object]:
     ]
 
 
-def select(workshop: Workshop) -> tuple[list[Environment], dict[str, str]]:
+def select(workshop: ImageBuilder) -> tuple[list[Environment], dict[str, str]]:
     """The best working environment of each runtime, strongest first; and why each other runtime has none."""
     settings = workshop.settings
     runtimes, reasons = registry.known_runtimes()
@@ -70,7 +70,7 @@ def _host_fingerprint(settings: Settings) -> list[object]:
     ]
 
 
-def _working(workshop: Workshop, runtime: type[Runtime], isolation: Isolation) -> Environment:
+def _working(workshop: ImageBuilder, runtime: type[Runtime], isolation: Isolation) -> Environment:
     environment = runtime.install(workshop, isolation)
 
     def probe(verdict: Path) -> None:

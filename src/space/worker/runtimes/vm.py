@@ -5,15 +5,15 @@ import os
 from pathlib import Path
 
 from space.images.artifacts import Artifacts
-from space.images.workshop import Workshop
+from space.images.builder import ImageBuilder
 from space.linux import files, hardware, memory
 from space.model.environment import BootProfile, Environment, SnapshotProfile
 from space.model.errors import HostError
 from space.model.limits import MIB
 from space.model.shape import Shape
-from space.rpc.messages import MachineSpec
-from space.worker.slot import Slot
-from space.worker.template_files import TemplateFiles
+from space.rpc.worker.messages import MachineSpec
+from space.worker.machines.slot import Slot
+from space.worker.storage.template_files import TemplateFiles
 
 NEXT_STATE = "next-state"
 """Where a restored VMM writes its devices' state."""
@@ -31,7 +31,7 @@ def require_kvm() -> None:
         raise HostError(f"cannot open {hardware.KVM_DEVICE}: {error.strerror}") from None
 
 
-def boot_profile(workshop: Workshop, *arguments: str) -> BootProfile:
+def boot_profile(workshop: ImageBuilder, *arguments: str) -> BootProfile:
     return BootProfile(
         kernel=workshop.kernel,
         initramfs=workshop.initramfs,

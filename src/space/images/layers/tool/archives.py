@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from .headers import Kind
+from .headers import MemberType
 from .limits import (
     MAX_DOCUMENT_BYTES,
     MAX_DOCUMENT_DEPTH,
@@ -16,11 +16,11 @@ from .limits import (
     MAX_LAYERS,
     MAX_MANIFESTS,
     Allowance,
-    Refusal,
+    BadArchive,
     in_units,
     shown,
 )
-from .spans import Span
+from .spans import FileSpan
 from .tree import Tree
 
 Document = dict[str, Any]
@@ -32,8 +32,8 @@ _BASELINES = (None, "", "v1", "v8")
 
 
 @dataclass(frozen=True)
-class Layer:
-    content: Span
+class ArchivedLayer:
+    content: FileSpan
     digest: str | None
     """Of the bytes as they are stored."""
     diff_id: str | None
@@ -41,35 +41,35 @@ class Layer:
 
 
 @dataclass(frozen=True)
-class Image:
+class ArchivedImage:
     config: Document
-    layers: list[Layer]
+    layers: list[ArchivedLayer]
 
 
-def image_in(tree: Tree, architecture: str) -> Image | None:
+def image_in(tree: Tree, architecture: str) -> ArchivedImage | None:
     """None for a tar that is no image archive."""
     if _file(tree, "oci-layout") and (index := _file(tree, "index.json")):
         # Docker leaves the index empty for an image that was saved by its id.
         if listed := _object(_parse(index, "index.json"), "index.json").get("manifests"):
             return _Layout(tree, architecture).image(_objects(listed, "index.json"))
         if not _saved(tree):
-            raise Refusal("the archive's index.json lists no image")
+            raise BadArchive("the archive's index.json lists no image")
     if saved := _saved(tree):
         return _saved_image(tree, saved, architecture)
     if b"repositories" in tree.top and any(
         b"layer.tar" in (node.children or ()) for node in tree.top.values()
     ):
-        raise Refusal("the archive has no valid manifest.json; save it again with Docker 1.10 or later")
+        raise BadArchive("the archive has no valid manifest.json; save it again with Docker 1.10 or later")
     return None
 
 
-def verify(content: Span, digest: str) -> None:
+def verify(content: FileSpan, digest: str) -> None:
     algorithm, _, expected = _digest(digest).partition(":")
     actual = hashlib.new(algorithm)
     for chunk in content.chunks():
         actual.update(chunk)
     if actual.hexdigest() != expected:
-        raise Refusal(f"the content does not match its digest {digest}")
+        raise BadArchive(f"the content does not match its digest {digest}")
 
 
 class _Layout:
@@ -81,7 +81,7 @@ class _Layout:
             MAX_MANIFESTS, f"the archive has over the limit of {MAX_MANIFESTS} manifests"
         )
 
-    def image(self, listed: list[Document]) -> Image:
+    def image(self, listed: list[Document]) -> ArchivedImage:
         listed = [entry for entry in listed if not _is_attestation(entry)]
         # Entries are one image if they are tags of one manifest, or its platforms under one name.
         distinct = {_digest(entry.get("digest")): entry for entry in listed}
@@ -93,9 +93,9 @@ class _Layout:
             return image
         raise _unsuited(self._passed_over, self._architecture)
 
-    def _first(self, listed: list[Document], depth: int) -> Image | None:
+    def _first(self, listed: list[Document], depth: int) -> ArchivedImage | None:
         if depth > MAX_INDEX_DEPTH:
-            raise Refusal(f"the archive's indexes nest deeper than the limit of {MAX_INDEX_DEPTH}")
+            raise BadArchive(f"the archive's indexes nest deeper than the limit of {MAX_INDEX_DEPTH}")
         for entry in sorted(
             listed, key=lambda entry: _part(entry, "platform").get("variant") not in _BASELINES
         ):
@@ -111,21 +111,23 @@ class _Layout:
                 return image
         return None
 
-    def _image(self, manifest: Document) -> Image | None:
+    def _image(self, manifest: Document) -> ArchivedImage | None:
         described = _object(manifest.get("config"), "a manifest")
         if described.get("mediaType", _CONFIGS[0]) not in _CONFIGS:
             return None
         if not self._suits(config := self._document(described)):
             return None
         layers = _few(_objects(manifest.get("layers") or [], "a manifest"))
-        return Image(config, [Layer(self._blob(layer), layer["digest"], None) for layer in layers])
+        return ArchivedImage(
+            config, [ArchivedLayer(self._blob(layer), layer["digest"], None) for layer in layers]
+        )
 
     def _suits(self, platform: Document) -> bool:
         if other := _other_platform(platform, self._architecture):
             self._passed_over.add(other)
         return not other
 
-    def _blob(self, descriptor: Document) -> Span:
+    def _blob(self, descriptor: Document) -> FileSpan:
         return _needed(self._tree, "blobs/" + _digest(descriptor.get("digest")).replace(":", "/"))
 
     def _document(self, descriptor: Document) -> Document:
@@ -135,14 +137,14 @@ class _Layout:
 
 def _saved(tree: Tree) -> list[Document]:
     """A root filesystem may have a manifest.json of its own."""
-    with suppress(Refusal):
+    with suppress(BadArchive):
         listed = _objects(_parse(_needed(tree, "manifest.json"), "manifest.json"), "manifest.json")
         if all(isinstance(entry.get("Config"), str) and "Layers" in entry for entry in listed):
             return listed
     return []
 
 
-def _saved_image(tree: Tree, saved: list[Document], architecture: str) -> Image:
+def _saved_image(tree: Tree, saved: list[Document], architecture: str) -> ArchivedImage:
     if len({entry["Config"] for entry in saved}) > 1:
         tags = [(entry.get("RepoTags"), entry["Config"]) for entry in saved]
         raise _several(
@@ -155,9 +157,11 @@ def _saved_image(tree: Tree, saved: list[Document], architecture: str) -> Image:
         raise _unsuited({other}, architecture)
     diff_ids = _part(config, "rootfs").get("diff_ids") or []
     if not isinstance(paths, list) or not isinstance(diff_ids, list) or len(paths) != len(diff_ids):
-        raise Refusal("the archive's manifest.json and the image's configuration list different layers")
+        raise BadArchive("the archive's manifest.json and the image's configuration list different layers")
     pairs = zip(_few(paths), diff_ids, strict=True)
-    return Image(config, [Layer(_needed(tree, str(path)), None, _digest(diff_id)) for path, diff_id in pairs])
+    return ArchivedImage(
+        config, [ArchivedLayer(_needed(tree, str(path)), None, _digest(diff_id)) for path, diff_id in pairs]
+    )
 
 
 def _is_attestation(entry: Document) -> bool:
@@ -178,41 +182,41 @@ def _other_platform(platform: Document, architecture: str) -> str | None:
     return None if found == f"linux/{architecture}" else found
 
 
-def _several(names: list[str]) -> Refusal:
-    return Refusal(f"the archive holds several images ({', '.join(map(shown, names[:8]))}); save only one")
+def _several(names: list[str]) -> BadArchive:
+    return BadArchive(f"the archive holds several images ({', '.join(map(shown, names[:8]))}); save only one")
 
 
-def _unsuited(platforms: set[str], architecture: str) -> Refusal:
+def _unsuited(platforms: set[str], architecture: str) -> BadArchive:
     others = f", only for {', '.join(map(shown, sorted(platforms)[:8]))}" if platforms else ""
-    return Refusal(f"the archive has no image for linux/{architecture}{others}")
+    return BadArchive(f"the archive has no image for linux/{architecture}{others}")
 
 
 def _few(layers: list[Any]) -> list[Any]:
     if len(layers) > MAX_LAYERS:
-        raise Refusal(f"the image has {len(layers)} layers; the limit is {MAX_LAYERS}")
+        raise BadArchive(f"the image has {len(layers)} layers; the limit is {MAX_LAYERS}")
     return layers
 
 
-def _file(tree: Tree, path: str) -> Span | None:
+def _file(tree: Tree, path: str) -> FileSpan | None:
     found = tree.find(path.encode(errors="replace"))
-    return found.node.content if found and found.node.kind is Kind.FILE else None
+    return found.node.content if found and found.node.kind is MemberType.FILE else None
 
 
-def _needed(tree: Tree, path: str) -> Span:
+def _needed(tree: Tree, path: str) -> FileSpan:
     if (content := _file(tree, path)) is None:
-        raise Refusal(f"the archive lacks {shown(path)}")
+        raise BadArchive(f"the archive lacks {shown(path)}")
     return content
 
 
-def _parse(content: Span, name: str, digest: str | None = None) -> object:
+def _parse(content: FileSpan, name: str, digest: str | None = None) -> object:
     if content.size > MAX_DOCUMENT_BYTES:
-        raise Refusal(f"{shown(name)} is larger than the limit of {in_units(MAX_DOCUMENT_BYTES)}")
+        raise BadArchive(f"{shown(name)} is larger than the limit of {in_units(MAX_DOCUMENT_BYTES)}")
     if digest:
         verify(content, digest)
     with suppress(ValueError, RecursionError):
         _check(value := json.loads(content.read(0, content.size)), 0)
         return value
-    raise Refusal(f"{shown(name)} is not valid JSON, or nests deeper than {MAX_DOCUMENT_DEPTH}")
+    raise BadArchive(f"{shown(name)} is not valid JSON, or nests deeper than {MAX_DOCUMENT_DEPTH}")
 
 
 def _check(value: object, depth: int) -> None:
@@ -228,19 +232,19 @@ def _check(value: object, depth: int) -> None:
 
 def _digest(value: object) -> str:
     if not isinstance(value, str) or not _DIGEST.fullmatch(value):
-        raise Refusal(f"{shown(value)} is not a SHA-256 or SHA-512 digest")
+        raise BadArchive(f"{shown(value)} is not a SHA-256 or SHA-512 digest")
     return value
 
 
 def _object(value: object, name: str) -> Document:
     if not isinstance(value, dict):
-        raise Refusal(f"{name[:200]} in the archive is malformed")
+        raise BadArchive(f"{name[:200]} in the archive is malformed")
     return value
 
 
 def _objects(value: object, name: str) -> list[Document]:
     if not isinstance(value, list):
-        raise Refusal(f"{name} in the archive is malformed")
+        raise BadArchive(f"{name} in the archive is malformed")
     return [_object(item, name) for item in value]
 
 

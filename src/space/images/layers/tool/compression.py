@@ -11,8 +11,8 @@ from contextlib import closing, suppress
 from typing import IO, Any
 
 from .headers import BLOCK, is_header
-from .limits import MAX_WINDOW_BYTES, Refusal, in_units
-from .spans import CHUNK_BYTES, Scratch, Span
+from .limits import MAX_WINDOW_BYTES, BadArchive, in_units
+from .spans import CHUNK_BYTES, FileSpan, Scratch
 
 Pieces = Generator[bytes, None, None]
 
@@ -24,7 +24,7 @@ _DECODERS: dict[bytes, tuple[str, Callable[[], Any]]] = {
 }
 
 
-def decompressed(span: Span, scratch: Scratch) -> Span:
+def decompressed(span: FileSpan, scratch: Scratch) -> FileSpan:
     """`span` itself if it is not compressed."""
     if (pieces := _pieces(span)) is None:
         return span
@@ -32,11 +32,11 @@ def decompressed(span: Span, scratch: Scratch) -> Span:
         return scratch.store(pieces)
 
 
-def holds_tar(span: Span) -> bool:
+def holds_tar(span: FileSpan) -> bool:
     if (pieces := _pieces(span)) is None:
         return is_header(span.read(0, BLOCK))
     start = b""
-    with closing(pieces), suppress(Refusal):
+    with closing(pieces), suppress(BadArchive):
         for piece in pieces:
             start += piece
             if len(start) >= BLOCK:
@@ -44,7 +44,7 @@ def holds_tar(span: Span) -> bool:
     return is_header(start[:BLOCK])
 
 
-def _pieces(span: Span) -> Pieces | None:
+def _pieces(span: FileSpan) -> Pieces | None:
     start = span.read(0, BLOCK)
     if is_header(start):  # A tar starts with a name, which can look like any magic number.
         return None
@@ -53,7 +53,7 @@ def _pieces(span: Span) -> Pieces | None:
     return next((_streams(span, *how) for magic, how in _DECODERS.items() if start.startswith(magic)), None)
 
 
-def _streams(span: Span, name: str, new_decoder: Callable[[], Any]) -> Pieces:
+def _streams(span: FileSpan, name: str, new_decoder: Callable[[], Any]) -> Pieces:
     """Not through `lzma.open` and `bz2.open`, which take a damaged later stream for the end."""
     decoder = None
     for data in span.chunks(64 * 1024):
@@ -65,7 +65,7 @@ def _streams(span: Span, name: str, new_decoder: Callable[[], Any]) -> Pieces:
             try:
                 piece = decoder.decompress(data, CHUNK_BYTES)
             except (OSError, zlib.error, lzma.LZMAError) as error:
-                raise Refusal(f"the {name} data is corrupt or unsupported: {error}") from None
+                raise BadArchive(f"the {name} data is corrupt or unsupported: {error}") from None
             yield piece
             if decoder.eof:
                 data, decoder = decoder.unused_data, None
@@ -74,10 +74,10 @@ def _streams(span: Span, name: str, new_decoder: Callable[[], Any]) -> Pieces:
             else:
                 break
     if decoder is not None:
-        raise Refusal(f"the {name} data is truncated")
+        raise BadArchive(f"the {name} data is truncated")
 
 
-def _through_zstd(span: Span) -> Pieces:
+def _through_zstd(span: FileSpan) -> Pieces:
     argv = ["zstd", "--decompress", "--stdout", "--quiet", f"--memory={MAX_WINDOW_BYTES}"]
     with subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as zstd:
         assert zstd.stdout
@@ -87,7 +87,7 @@ def _through_zstd(span: Span) -> Pieces:
             while piece := zstd.stdout.read(CHUNK_BYTES):
                 yield piece
             if zstd.wait():
-                raise Refusal(
+                raise BadArchive(
                     f"the zstd data is truncated, corrupt or has a window over {in_units(MAX_WINDOW_BYTES)}"
                 )
         finally:
@@ -95,6 +95,6 @@ def _through_zstd(span: Span) -> Pieces:
             feeder.join()
 
 
-def _feed(span: Span, pipe: IO[bytes]) -> None:
+def _feed(span: FileSpan, pipe: IO[bytes]) -> None:
     with suppress(BrokenPipeError), pipe:
         pipe.writelines(span.chunks())

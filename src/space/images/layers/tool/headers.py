@@ -7,7 +7,7 @@ import struct
 from collections.abc import Iterator
 from enum import Enum
 
-from .limits import Refusal
+from .limits import BadArchive
 
 BLOCK = 512
 XATTR = b"SCHILY.xattr."
@@ -20,7 +20,7 @@ MAX_OCTAL_SIZE = MAX_MTIME = 8**11 - 1
 _CORRUPT_PAX = "the tar has a corrupt PAX header"
 
 
-class Kind(Enum):
+class MemberType(Enum):
     FILE = b"0"
     HARD_LINK = b"1"
     SYMLINK = b"2"
@@ -40,7 +40,7 @@ def checksum(block: bytes) -> int:
 def is_header(block: bytes) -> bool:
     try:
         return len(block) == BLOCK and number(block[148:156]) == checksum(block)
-    except Refusal:
+    except BadArchive:
         return False
 
 
@@ -53,13 +53,13 @@ def number(field: bytes) -> int:
         return int.from_bytes(field[1:], "big") + ((field[0] & 0x3F) << 8 * (len(field) - 1))
     digits = text(field.lstrip(b" \0")).rstrip()
     if digits.strip(b"01234567"):
-        raise Refusal("the tar has a corrupt header")
+        raise BadArchive("the tar has a corrupt header")
     return int(digits or b"0", 8)
 
 
 def decimal(digits: bytes) -> int:
     if not digits.isdigit() or len(digits) > 20:
-        raise Refusal(_CORRUPT_PAX)
+        raise BadArchive(_CORRUPT_PAX)
     return int(digits)
 
 
@@ -70,7 +70,7 @@ def records(data: bytes) -> Iterator[tuple[bytes, bytes]]:
         end = start + decimal(digits)
         key, equals, value = data[start + len(digits) + 1 : end].partition(b"=")
         if end > len(data) or not equals or b"\0" in key or not value.endswith(b"\n"):
-            raise Refusal(_CORRUPT_PAX)
+            raise BadArchive(_CORRUPT_PAX)
         yield key, value[:-1]
         start = end
 

@@ -30,7 +30,7 @@ MAX_INDEX_DEPTH = 4
 MAX_PATTERNS = 1024
 
 
-class Refusal(Exception):
+class BadArchive(Exception):
     """The input is at fault."""
 
 
@@ -42,7 +42,7 @@ class Allowance:
     def spend(self, amount: int = 1) -> None:
         self._left -= amount
         if self._left < 0:
-            raise Refusal(self._refusal)
+            raise BadArchive(self._refusal)
 
 
 def shown(name: object) -> str:

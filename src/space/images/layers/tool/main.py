@@ -8,12 +8,12 @@ from typing import Any, BinaryIO
 
 from space.model.dockerfile.selectors import Selector
 
-from .archives import Layer, image_in, verify
+from .archives import ArchivedLayer, image_in, verify
 from .compression import decompressed
-from .limits import Refusal
+from .limits import BadArchive
 from .reading import members
 from .selection import select
-from .spans import Scratch, Span
+from .spans import FileSpan, Scratch
 from .stacking import Stack, add_all
 from .tree import Tree
 from .writing import write_root, write_selection
@@ -26,7 +26,7 @@ def main() -> None:
     try:
         with Path("/scratch/output").open("wb") as output:
             answer = _perform(request, Scratch("/scratch/decompressed", request["max_bytes"]), output)
-    except Refusal as refusal:
+    except BadArchive as refusal:
         answer = str(refusal)
     except MemoryError:
         answer = "the archive has too many entries, or too long names, to fit in the memory limit"
@@ -34,7 +34,7 @@ def main() -> None:
 
 
 def _perform(request: dict[str, Any], scratch: Scratch, output: BinaryIO) -> dict[str, Any]:
-    inputs = [Span.of_file(path) for path in request["inputs"]]
+    inputs = [FileSpan.of_file(path) for path in request["inputs"]]
     config = None
     if request["operation"] == "select":
         source = Tree()
@@ -46,7 +46,9 @@ def _perform(request: dict[str, Any], scratch: Scratch, output: BinaryIO) -> dic
             "is_empty": not result.matched,
         }
     if request["operation"] == "flatten":
-        tree = _stacked([Layer(span, None, None) for span in inputs], scratch, whiteouts=request["whiteouts"])
+        tree = _stacked(
+            [ArchivedLayer(span, None, None) for span in inputs], scratch, whiteouts=request["whiteouts"]
+        )
     else:
         stack = Stack()
         stack.add(members(inputs[0], scratch), whiteouts=False)
@@ -57,7 +59,7 @@ def _perform(request: dict[str, Any], scratch: Scratch, output: BinaryIO) -> dic
     return {"disk_bytes": disk_bytes, "entries": entries, "config": config}
 
 
-def _stacked(layers: list[Layer], scratch: Scratch, *, whiteouts: bool) -> Tree:
+def _stacked(layers: list[ArchivedLayer], scratch: Scratch, *, whiteouts: bool) -> Tree:
     stack = Stack()
     for number, layer in enumerate(layers, 1):
         try:
@@ -68,6 +70,6 @@ def _stacked(layers: list[Layer], scratch: Scratch, *, whiteouts: bool) -> Tree:
                 verify(content := decompressed(content, scratch), layer.diff_id)
             is_whole = bool(layer.digest or layer.diff_id)
             stack.add(members(content, scratch, is_whole=is_whole), whiteouts=whiteouts)
-        except Refusal as refusal:
-            raise Refusal(f"layer {number}: {refusal}") from None
+        except BadArchive as refusal:
+            raise BadArchive(f"layer {number}: {refusal}") from None
     return stack.finish()

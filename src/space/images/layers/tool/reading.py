@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 from . import headers, limits, sparse
 from .compression import decompressed
-from .headers import BLOCK, XATTR, Kind, decimal, number, padded, text
-from .limits import Refusal, in_units, shown
-from .spans import NOTHING, Scratch, Span
+from .headers import BLOCK, XATTR, MemberType, decimal, number, padded, text
+from .limits import BadArchive, in_units, shown
+from .spans import NOTHING, FileSpan, Scratch
 
 Records = list[tuple[bytes, bytes]]
 
-_KINDS = {kind.value: kind for kind in Kind} | {b"4": Kind.DEVICE, b"D": Kind.DIRECTORY}
-_KINDS |= dict.fromkeys((b"\0", b"7", b"S"), Kind.FILE)
+_KINDS = {kind.value: kind for kind in MemberType} | {b"4": MemberType.DEVICE, b"D": MemberType.DIRECTORY}
+_KINDS |= dict.fromkeys((b"\0", b"7", b"S"), MemberType.FILE)
 _WITHOUT_DATA = (b"1", b"2", b"3", b"4", b"5", b"6")
 _LONG_NAMES = {b"L": b"path", b"K": b"linkpath"}
 # Container runtimes pass over the last two, a global header and a volume's label.
@@ -21,10 +21,10 @@ _END = bytes(BLOCK)
 
 
 @dataclass(slots=True, eq=False)
-class Node:
+class Inode:
     """An inode: hard links share one."""
 
-    kind: Kind = Kind.DIRECTORY
+    kind: MemberType = MemberType.DIRECTORY
     mode: int = 0o755
     uid: int = 0
     gid: int = 0
@@ -32,8 +32,8 @@ class Node:
     xattrs: bytes = b""
     """As PAX records, which take less memory than a dictionary."""
     target: bytes = b""
-    content: Span = NOTHING
-    children: "dict[bytes, Node] | None" = None
+    content: FileSpan = NOTHING
+    children: "dict[bytes, Inode] | None" = None
     """None for all but a directory in a tree."""
     is_shared: bool = False
     """A hard link has named it. Only then need the writer remember its first name."""
@@ -42,22 +42,22 @@ class Node:
 def clean(name: bytes) -> bytes:
     """Relative, with no empty, `.` or `..` part. The top is empty."""
     if b"\0" in name:
-        raise Refusal(f"the name {shown(name)} holds a NUL")
+        raise BadArchive(f"the name {shown(name)} holds a NUL")
     parts: list[bytes] = []
     for part in name.split(b"/"):
         if part == b"..":
             if not parts:
-                raise Refusal(f"{shown(name)} climbs out of the root")
+                raise BadArchive(f"{shown(name)} climbs out of the root")
             parts.pop()
         elif part not in (b"", b"."):
             parts.append(part)
     path = b"/".join(parts)
     if len(path) > limits.MAX_PATH_BYTES:
-        raise Refusal(f"{shown(name)} is longer than the limit of {limits.MAX_PATH_BYTES} bytes")
+        raise BadArchive(f"{shown(name)} is longer than the limit of {limits.MAX_PATH_BYTES} bytes")
     return path
 
 
-def members(source: Span, scratch: Scratch, *, is_whole: bool = False) -> Iterator[tuple[bytes, Node]]:
+def members(source: FileSpan, scratch: Scratch, *, is_whole: bool = False) -> Iterator[tuple[bytes, Inode]]:
     tar = decompressed(source, scratch)
     # Some builders leave the end marker out. A digest or compression can show that nothing was lost.
     needs_marker = tar is source and not is_whole
@@ -68,8 +68,10 @@ def members(source: Span, scratch: Scratch, *, is_whole: bool = False) -> Iterat
             return
         if not headers.is_header(header):
             if not position:
-                raise Refusal("it is not a tar, plain or compressed with gzip, zstd, xz or bzip2")
-            raise Refusal("the tar is truncated" if len(header) < BLOCK else "the tar has a corrupt header")
+                raise BadArchive("it is not a tar, plain or compressed with gzip, zstd, xz or bzip2")
+            raise BadArchive(
+                "the tar is truncated" if len(header) < BLOCK else "the tar has a corrupt header"
+            )
         position += BLOCK
         if (flag := header[156:157]) in _EXTENSIONS:
             size, extensions = number(header[124:136]), extensions + 1
@@ -81,14 +83,16 @@ def members(source: Span, scratch: Scratch, *, is_whole: bool = False) -> Iterat
             yield path, node
             records, extensions = [], 0
     if records or tar.read(position + BLOCK, BLOCK).strip(b"\0"):
-        raise Refusal("the tar has a corrupt header")
+        raise BadArchive("the tar has a corrupt header")
 
 
-def _extension(tar: Span, flag: bytes, start: int, size: int, count: int) -> Records:
+def _extension(tar: FileSpan, flag: bytes, start: int, size: int, count: int) -> Records:
     if size > limits.MAX_HEADER_BYTES:
-        raise Refusal(f"an extended header exceeds the limit of {in_units(limits.MAX_HEADER_BYTES)}")
+        raise BadArchive(f"an extended header exceeds the limit of {in_units(limits.MAX_HEADER_BYTES)}")
     if count > limits.MAX_HEADERS_PER_MEMBER:
-        raise Refusal(f"a member has more than the limit of {limits.MAX_HEADERS_PER_MEMBER} extended headers")
+        raise BadArchive(
+            f"a member has more than the limit of {limits.MAX_HEADERS_PER_MEMBER} extended headers"
+        )
     data = tar.part(start, size).read(0, size)
     if flag in _LONG_NAMES:
         return [(_LONG_NAMES[flag], text(data))]
@@ -96,8 +100,8 @@ def _extension(tar: Span, flag: bytes, start: int, size: int, count: int) -> Rec
 
 
 def _member(
-    tar: Span, header: bytes, records: Records, start: int, scratch: Scratch
-) -> tuple[bytes, Node, int]:
+    tar: FileSpan, header: bytes, records: Records, start: int, scratch: Scratch
+) -> tuple[bytes, Inode, int]:
     """Also where the next header starts."""
     name, mode, uid, gid, size, mtime, _, flag, target, magic, prefix = headers.LAYOUT.unpack(header)
     pax = dict(records)
@@ -108,14 +112,14 @@ def _member(
     name = text(prefix) + b"/" + text(name) if magic == headers.USTAR and prefix[0] else text(name)
     name = pax.get(b"GNU.sparse.name") or pax.get(b"path") or name
     if flag not in _KINDS:
-        raise Refusal(f"{shown(name)} has the unknown type {shown(flag)}")
-    kind = Kind.DIRECTORY if flag in b"0\0" and name.endswith(b"/") else _KINDS[flag]
-    node = Node(kind, number(mode) & 0o7777, integer(b"uid", uid), integer(b"gid", gid), _mtime(pax, mtime))
+        raise BadArchive(f"{shown(name)} has the unknown type {shown(flag)}")
+    kind = MemberType.DIRECTORY if flag in b"0\0" and name.endswith(b"/") else _KINDS[flag]
+    node = Inode(kind, number(mode) & 0o7777, integer(b"uid", uid), integer(b"gid", gid), _mtime(pax, mtime))
     if max(node.uid, node.gid) > limits.MAX_ID:
-        raise Refusal(f"the owner of {shown(name)} is above the limit of {limits.MAX_ID}")
-    if pax and kind in (Kind.FILE, Kind.DIRECTORY):  # Linux allows user.* on nothing else.
+        raise BadArchive(f"the owner of {shown(name)} is above the limit of {limits.MAX_ID}")
+    if pax and kind in (MemberType.FILE, MemberType.DIRECTORY):  # Linux allows user.* on nothing else.
         node.xattrs = _xattrs(name, pax)
-    if kind in (Kind.HARD_LINK, Kind.SYMLINK):
+    if kind in (MemberType.HARD_LINK, MemberType.SYMLINK):
         node.target = _target(name, kind, pax.get(b"linkpath") or text(target))
 
     if flag == b"S":
@@ -123,7 +127,7 @@ def _member(
     data = tar.part(start, integer(b"size", size)) if flag not in _WITHOUT_DATA else NOTHING
     if flag == b"S":
         node.content = sparse.expanded(data, numbers, number(header[483:495]), scratch)
-    elif kind is Kind.FILE:
+    elif kind is MemberType.FILE:
         is_sparse = b"GNU.sparse.realsize" in pax or b"GNU.sparse.size" in pax
         node.content = sparse.from_pax(data, records, scratch) if is_sparse else data
     return clean(name), node, start + padded(data.size)
@@ -136,12 +140,12 @@ def _mtime(pax: dict[bytes, bytes], field: bytes) -> int:
     return 0 if field[0] == 0xFF else min(number(field), headers.MAX_MTIME)
 
 
-def _target(name: bytes, kind: Kind, target: bytes) -> bytes:
+def _target(name: bytes, kind: MemberType, target: bytes) -> bytes:
     if not 0 < len(target) <= limits.MAX_TARGET_BYTES or b"\0" in target:
-        raise Refusal(
+        raise BadArchive(
             f"the link {shown(name)} needs a target of 1 to {limits.MAX_TARGET_BYTES} bytes and no NUL"
         )
-    return clean(target) if kind is Kind.HARD_LINK else target
+    return clean(target) if kind is MemberType.HARD_LINK else target
 
 
 def _xattrs(name: bytes, pax: dict[bytes, bytes]) -> bytes:
@@ -149,7 +153,9 @@ def _xattrs(name: bytes, pax: dict[bytes, bytes]) -> bytes:
         key for key in pax if key.startswith(XATTR + b"user.") or key == XATTR + b"security.capability"
     )
     if any(len(key) - len(XATTR) > limits.MAX_NAME_BYTES for key in kept):
-        raise Refusal(f"an attribute of {shown(name)} has a name of over {limits.MAX_NAME_BYTES} bytes")
+        raise BadArchive(f"an attribute of {shown(name)} has a name of over {limits.MAX_NAME_BYTES} bytes")
     if sum(len(key) - len(XATTR) + len(pax[key]) for key in kept) > limits.MAX_XATTR_BYTES:
-        raise Refusal(f"the attributes of {shown(name)} exceed the limit of {limits.MAX_XATTR_BYTES} bytes")
+        raise BadArchive(
+            f"the attributes of {shown(name)} exceed the limit of {limits.MAX_XATTR_BYTES} bytes"
+        )
     return b"".join(headers.record(key, pax[key]) for key in kept)

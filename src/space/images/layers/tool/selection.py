@@ -9,22 +9,22 @@ from space.model.dockerfile.selectors import Selector
 from space.model.errors import InvalidRequest
 
 from .compression import holds_tar
-from .headers import Kind
-from .limits import MAX_ENTRIES, Refusal, shown
+from .headers import MemberType
+from .limits import MAX_ENTRIES, BadArchive, shown
 from .patterns import Wildcard, has_wildcard, unescaped
-from .reading import Node, clean, members
+from .reading import Inode, clean, members
 from .spans import Scratch
 from .stacking import add_all
-from .tree import Directory, Found, Tree, put
+from .tree import Directory, Lookup, Tree, put
 
 
-def select(source: Tree, selector: Selector, scratch: Scratch) -> "Result":
+def select(source: Tree, selector: Selector, scratch: Scratch) -> "SelectionResult":
     try:
-        result = Result(source, selector, scratch)
+        result = SelectionResult(source, selector, scratch)
         for pattern in selector.patterns:
             result.add(pattern)
     except InvalidRequest as error:
-        raise Refusal(error.message) from None
+        raise BadArchive(error.message) from None
     return result
 
 
@@ -32,7 +32,7 @@ def _matches(source: Tree, pattern: str, scratch: Scratch) -> list[bytes]:
     try:
         cleaned = clean(pattern.encode(errors="surrogateescape"))
     except UnicodeEncodeError:
-        raise Refusal(f"{shown(pattern)} is not a valid pattern") from None
+        raise BadArchive(f"{shown(pattern)} is not a valid pattern") from None
     paths = [b""]
     for part in filter(None, cleaned.split(b"/")):
         wildcard = Wildcard(part) if has_wildcard(part) else None
@@ -47,10 +47,12 @@ def _matches(source: Tree, pattern: str, scratch: Scratch) -> list[bytes]:
             scratch.metadata.spend(len(names) * len(path))
             paths += (path + b"/" + name if path else name for name in names)
             if len(paths) > MAX_ENTRIES:
-                raise Refusal(f"{shown(pattern)} matches more than the limit of {MAX_ENTRIES} entries")
-    paths = [path for path in paths if (found := source.find(path)) and found.node.kind is not Kind.DEVICE]
+                raise BadArchive(f"{shown(pattern)} matches more than the limit of {MAX_ENTRIES} entries")
+    paths = [
+        path for path in paths if (found := source.find(path)) and found.node.kind is not MemberType.DEVICE
+    ]
     if not paths and not has_wildcard(cleaned):
-        raise Refusal(f"there is no file or directory {shown(pattern)} to copy")
+        raise BadArchive(f"there is no file or directory {shown(pattern)} to copy")
     return paths
 
 
@@ -59,12 +61,12 @@ class _Visit:
     """A directory of the source. It is copied only once it, or something in it, is wanted."""
 
     path: str
-    found: Found
+    found: Lookup
     above: "_Visit | None"
     copy: Directory | None = None
 
 
-class Result:
+class SelectionResult:
     def __init__(self, source: Tree, selector: Selector, scratch: Scratch) -> None:
         self.tree = Tree()
         self.matched = self.files_matched = 0
@@ -73,7 +75,7 @@ class Result:
         self._scratch = scratch
         self._excluded = Ignore.of(selector.excludes, "--exclude") if selector.excludes else None
         self._taken: set[tuple[int, bytes]] = set()
-        self._linked: dict[Node, Node] = {}
+        self._linked: dict[Inode, Inode] = {}
 
     def add(self, pattern: str) -> None:
         wanted = None
@@ -91,11 +93,13 @@ class Result:
                 self._take_contents(_Visit("", found, None, copy), None)
             elif not is_file:
                 self._take_contents(_Visit("", found, None, self.tree.top), wanted)
-            elif self._selector.unpack and found.node.kind is Kind.FILE and holds_tar(found.node.content):
+            elif (
+                self._selector.unpack and found.node.kind is MemberType.FILE and holds_tar(found.node.content)
+            ):
                 try:
                     add_all(self.tree, members(found.node.content, self._scratch))
-                except Refusal as refusal:
-                    raise Refusal(f"cannot unpack {shown(path)}: {refusal}") from None
+                except BadArchive as refusal:
+                    raise BadArchive(f"cannot unpack {shown(path)}: {refusal}") from None
             else:
                 self._take(found, self.tree.top, name)
                 self.files_matched += 1
@@ -116,7 +120,7 @@ class Result:
             for name, node in sorted((directory := visit.found.node.children or {}).items()):
                 self._source.steps.spend()
                 path = visit.path + os.fsdecode(name)
-                inner = _Visit(f"{path}/", Found(directory, name, node), visit)
+                inner = _Visit(f"{path}/", Lookup(directory, name, node), visit)
                 is_wanted = not wanted or wanted.excludes(path)
                 is_excluded = bool(excluded and excluded.excludes(path))
                 if is_wanted and not is_excluded:
@@ -135,7 +139,7 @@ class Result:
         assert visit.copy is not None
         return visit.copy
 
-    def _take(self, found: Found, into: Directory, name: bytes) -> Directory | None:
+    def _take(self, found: Lookup, into: Directory, name: bytes) -> Directory | None:
         """The copy's own entries, if it is a directory."""
         self.tree.entries.spend()
         node = self._stamped(found.node)
@@ -148,14 +152,14 @@ class Result:
         put(into, name, node)
         return node.children
 
-    def _stamped(self, original: Node) -> Node:
+    def _stamped(self, original: Inode) -> Inode:
         node = replace(original) if self._selector.keeps_owners else replace(original, uid=0, gid=0)
-        if (mode := self._selector.mode) is not None and node.kind is not Kind.SYMLINK:
-            is_directory = node.kind is Kind.DIRECTORY
+        if (mode := self._selector.mode) is not None and node.kind is not MemberType.SYMLINK:
+            is_directory = node.kind is MemberType.DIRECTORY
             node.mode = mode if isinstance(mode, int) else modes.changed(node.mode, mode, is_directory)
         return node
 
 
 def _require(source: Tree, path: bytes) -> None:
     if not source.find(path, follow=False):
-        raise Refusal(f"there is no file or directory {shown(path)} to copy")
+        raise BadArchive(f"there is no file or directory {shown(path)} to copy")

@@ -4,26 +4,26 @@ import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from .limits import MAX_METADATA_BYTES, MIB, Allowance, Refusal, in_units
+from .limits import MAX_METADATA_BYTES, MIB, Allowance, BadArchive, in_units
 
 CHUNK_BYTES = MIB
 
 
 @dataclass(slots=True, frozen=True)
-class Span:
+class FileSpan:
     fd: int
     offset: int
     size: int
 
     @staticmethod
-    def of_file(path: str) -> "Span":
+    def of_file(path: str) -> "FileSpan":
         fd = os.open(path, os.O_RDONLY)
-        return Span(fd, 0, os.fstat(fd).st_size)
+        return FileSpan(fd, 0, os.fstat(fd).st_size)
 
-    def part(self, start: int, size: int) -> "Span":
+    def part(self, start: int, size: int) -> "FileSpan":
         if start + size > self.size:
-            raise Refusal("the tar is truncated")
-        return Span(self.fd, self.offset + start, size)
+            raise BadArchive("the tar is truncated")
+        return FileSpan(self.fd, self.offset + start, size)
 
     def read(self, start: int, size: int) -> bytes:
         """Fewer bytes at the end."""
@@ -33,7 +33,7 @@ class Span:
         return (self.read(start, size) for start in range(0, self.size, size))
 
 
-NOTHING = Span(-1, 0, 0)
+NOTHING = FileSpan(-1, 0, 0)
 
 
 class Scratch:
@@ -47,19 +47,19 @@ class Scratch:
             MAX_METADATA_BYTES, f"names and attributes exceed the limit of {in_units(MAX_METADATA_BYTES)}"
         )
 
-    def store(self, chunks: Iterable[bytes]) -> Span:
+    def store(self, chunks: Iterable[bytes]) -> FileSpan:
         start = self._end
         for chunk in chunks:
             self._write(chunk, self._grow(len(chunk)))
-        return Span(self._fd, start, self._end - start)
+        return FileSpan(self._fd, start, self._end - start)
 
-    def store_sparse(self, size: int, pieces: Iterable[tuple[int, Span]]) -> Span:
+    def store_sparse(self, size: int, pieces: Iterable[tuple[int, FileSpan]]) -> FileSpan:
         start = self._grow(size)
         os.ftruncate(self._fd, self._end)
         for offset, piece in pieces:
             for index, chunk in enumerate(piece.chunks()):
                 self._write(chunk, start + offset + index * CHUNK_BYTES)
-        return Span(self._fd, start, size)
+        return FileSpan(self._fd, start, size)
 
     def _grow(self, size: int) -> int:
         self._disk.spend(size)

@@ -1,19 +1,19 @@
 """GNU's four ways to store a file with holes. Each comes down to offsets and lengths in turn."""
 
 from .headers import BLOCK, decimal, number, padded
-from .limits import MAX_HEADER_BYTES, Refusal, in_units
-from .spans import Scratch, Span
+from .limits import MAX_HEADER_BYTES, BadArchive, in_units
+from .spans import FileSpan, Scratch
 
 _TOO_LONG = f"a sparse file's map exceeds the limit of {in_units(MAX_HEADER_BYTES)}"
 _CORRUPT = "a sparse file's map is corrupt"
 
 
-def old_map(tar: Span, header: bytes, start: int) -> tuple[list[int], int]:
+def old_map(tar: FileSpan, header: bytes, start: int) -> tuple[list[int], int]:
     """The map in and after a header of type S, and where the data starts."""
     fields, has_more, end = bytearray(header[386:482]), header[482], start
     while has_more:
         if end - start >= MAX_HEADER_BYTES:
-            raise Refusal(_TOO_LONG)
+            raise BadArchive(_TOO_LONG)
         block = tar.part(end, BLOCK).read(0, BLOCK)
         fields += block[:504]
         has_more, end = block[504], end + BLOCK
@@ -21,7 +21,7 @@ def old_map(tar: Span, header: bytes, start: int) -> tuple[list[int], int]:
     return [number(field) for pair in pairs for field in (pair[:12], pair[12:])], end
 
 
-def from_pax(data: Span, records: list[tuple[bytes, bytes]], scratch: Scratch) -> Span:
+def from_pax(data: FileSpan, records: list[tuple[bytes, bytes]], scratch: Scratch) -> FileSpan:
     pax = dict(records)
     size = decimal(pax.get(b"GNU.sparse.realsize") or pax.get(b"GNU.sparse.size", b""))
     if pax.get(b"GNU.sparse.major") == b"1":
@@ -33,23 +33,23 @@ def from_pax(data: Span, records: list[tuple[bytes, bytes]], scratch: Scratch) -
     return expanded(data, [decimal(field) for field in fields], size, scratch)
 
 
-def expanded(data: Span, numbers: list[int], size: int, scratch: Scratch) -> Span:
+def expanded(data: FileSpan, numbers: list[int], size: int, scratch: Scratch) -> FileSpan:
     if len(numbers) % 2 or sum(numbers[1::2]) != data.size:
-        raise Refusal(_CORRUPT)
+        raise BadArchive(_CORRUPT)
     pieces, used, end = [], 0, 0
     for offset, length in zip(numbers[::2], numbers[1::2], strict=True):
         if offset < end or offset + length > size:
-            raise Refusal(_CORRUPT)
+            raise BadArchive(_CORRUPT)
         pieces.append((offset, data.part(used, length)))
         used, end = used + length, offset + length
     return scratch.store_sparse(size, pieces)
 
 
-def _leading_map(data: Span) -> tuple[list[bytes], Span]:
+def _leading_map(data: FileSpan) -> tuple[list[bytes], FileSpan]:
     head = data.read(0, MAX_HEADER_BYTES)
     count = 2 * decimal(head[:21].partition(b"\n")[0])
     *lines, rest = head.split(b"\n", min(count, MAX_HEADER_BYTES) + 1)
     if len(lines) != count + 1:
-        raise Refusal(_TOO_LONG if data.size > len(head) else _CORRUPT)
+        raise BadArchive(_TOO_LONG if data.size > len(head) else _CORRUPT)
     start = padded(len(head) - len(rest))
     return lines[1:], data.part(start, max(0, data.size - start))

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable
 
-from .headers import Kind
-from .reading import Node
+from .headers import MemberType
+from .reading import Inode
 from .tree import Tree
 
-Members = Iterable[tuple[bytes, Node]]
+Members = Iterable[tuple[bytes, Inode]]
 
 # A sandbox mounts its own on these.
 _RESERVED = (b"dev", b"proc", b"sys", b".space")
@@ -25,7 +25,7 @@ def add_all(tree: Tree, members: Members) -> None:
 class Stack:
     def __init__(self) -> None:
         self._tree = Tree()
-        self._dropped: dict[bytes, Node] = {}  # A hard link from elsewhere may still name one.
+        self._dropped: dict[bytes, Inode] = {}  # A hard link from elsewhere may still name one.
 
     def add(self, members: Members, *, whiteouts: bool) -> None:
         tree = self._tree
@@ -40,18 +40,20 @@ class Stack:
         lower = {}
         if markers:
             lower = {
-                node.target: tree.linked(node.target) for _, node in added if node.kind is Kind.HARD_LINK
+                node.target: tree.linked(node.target)
+                for _, node in added
+                if node.kind is MemberType.HARD_LINK
             }
-            directories = {path for path, node in added if node.kind is Kind.DIRECTORY}
+            directories = {path for path, node in added if node.kind is MemberType.DIRECTORY}
             for path in sorted(markers, key=lambda path: path.count(b"/")):
                 self._hide(path, directories)
         for path, node in added:
-            if node.kind is Kind.HARD_LINK:
+            if node.kind is MemberType.HARD_LINK:
                 target = node.target
                 node = self._dropped.get(target) or tree.linked(target) or lower.get(target) or node
             if not path.startswith(_BENEATH_RESERVED):
                 tree.add(path, node)
-            elif node.kind not in (Kind.DIRECTORY, Kind.HARD_LINK):
+            elif node.kind not in (MemberType.DIRECTORY, MemberType.HARD_LINK):
                 node.is_shared = True
                 self._dropped[path] = node
 
@@ -59,7 +61,7 @@ class Stack:
         """Symlinks can lead into a reserved directory, so going by members' names is not enough."""
         top = self._tree.top
         for name in top.keys() & _RESERVED:
-            if top[name].kind is Kind.DIRECTORY:
+            if top[name].kind is MemberType.DIRECTORY:
                 top[name].children = {}
             else:
                 del top[name]
@@ -72,7 +74,7 @@ class Stack:
             path += b"/" + parent if path else parent
             node = directory.get(parent)
             # A symlink that this layer replaces with a directory no longer leads to what it did.
-            if node and node.kind is Kind.SYMLINK and path not in new_directories:
+            if node and node.kind is MemberType.SYMLINK and path not in new_directories:
                 self._tree.steps.spend(len(parents))
                 node = found.node if (found := self._tree.find(path)) else None
             if node is None or node.children is None:

@@ -7,12 +7,12 @@ from itertools import chain
 from typing import BinaryIO
 
 from . import headers
-from .headers import BLOCK, Kind, padded
+from .headers import BLOCK, MemberType, padded
 from .limits import Allowance, in_units
-from .reading import Node
+from .reading import Inode
 from .tree import Tree
 
-Members = Iterator[tuple[bytes, Node]]
+Members = Iterator[tuple[bytes, Inode]]
 
 _DISK_BLOCK = 4096
 _END = bytes(2 * BLOCK)
@@ -55,21 +55,23 @@ def _within(max_bytes: int, tree: Tree, prefix: bytes) -> Members:
 def _members(tree: Tree, prefix: bytes) -> Members:
     if prefix:
         yield prefix, tree.root
-    first_names: dict[Node, bytes] = {}
+    first_names: dict[Inode, bytes] = {}
     for path, node in tree.walk():
         name = prefix + path
-        if node.kind is Kind.DIRECTORY:
+        if node.kind is MemberType.DIRECTORY:
             yield name + b"/", node
         elif not node.is_shared or first_names.setdefault(node, name) is name:
             yield name, node
         else:
             yield (
                 name,
-                Node(Kind.HARD_LINK, node.mode, node.uid, node.gid, node.mtime, target=first_names[node]),
+                Inode(
+                    MemberType.HARD_LINK, node.mode, node.uid, node.gid, node.mtime, target=first_names[node]
+                ),
             )
 
 
-def _extension(name: bytes, node: Node) -> bytes:
+def _extension(name: bytes, node: Inode) -> bytes:
     # Names go as the bytes that they are. GNU tar reads them so, and warns of `hdrcharset`.
     texts = ((b"path", name), (b"linkpath", node.target))
     numbers = (
@@ -82,16 +84,16 @@ def _extension(name: bytes, node: Node) -> bytes:
     return b"".join(records) + node.xattrs
 
 
-def _header(name: bytes, node: Node) -> bytes:
+def _header(name: bytes, node: Inode) -> bytes:
     block = _block(name, node.kind.value, node.content.size, node)
     if extension := _extension(name, node):
         return (
-            _block(b"PaxHeader", b"x", len(extension), Node()) + extension + _padding(len(extension)) + block
+            _block(b"PaxHeader", b"x", len(extension), Inode()) + extension + _padding(len(extension)) + block
         )
     return block
 
 
-def _block(name: bytes, flag: bytes, size: int, node: Node) -> bytes:
+def _block(name: bytes, flag: bytes, size: int, node: Inode) -> bytes:
     block = headers.LAYOUT.pack(
         name,
         b"%07o" % node.mode,
@@ -104,7 +106,7 @@ def _block(name: bytes, flag: bytes, size: int, node: Node) -> bytes:
     return b"%s%06o\0 %s" % (block[:148], headers.checksum(block), block[156:])
 
 
-def _data(node: Node) -> Iterator[bytes]:
+def _data(node: Inode) -> Iterator[bytes]:
     return chain(node.content.chunks(), [_padding(node.content.size)])
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from space.model.errors import HostError
 from space.model.text import printable
-from space.worker.slot import short_path
+from space.worker.machines.slot import short_path
 
 _MAX_REPLY_BYTES = 64 * 1024
 

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from space.images import downloads
-from space.images.workshop import Workshop
+from space.images.builder import ImageBuilder
 from space.linux import hardware
 from space.linux.commands import run
 from space.model.errors import HostError
@@ -22,7 +22,7 @@ SHA256 = {
 _HINT = "The firecracker_dir setting names a directory with the release's firecracker and jailer."
 
 
-def programs(workshop: Workshop) -> Path:
+def programs(workshop: ImageBuilder) -> Path:
     """A directory that holds `firecracker` and `jailer`."""
     settings = workshop.settings
     if settings.firecracker_dir:

@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 
 from space.images import kernel
-from space.images.workshop import Workshop
+from space.images.builder import ImageBuilder
 from space.linux import files, hardware
 from space.linux.commands import Argv, run
 from space.linux.jail import NOBODY, Jail, allowing_devices
@@ -17,13 +17,13 @@ from space.model.environment import Environment, RuntimeBinding
 from space.model.limits import MIB
 from space.model.runtimes import Isolation
 from space.model.shape import Shape
-from space.rpc.messages import MachineSpec
-from space.worker import network
+from space.rpc.worker.messages import MachineSpec
+from space.worker.machines import network
+from space.worker.machines.slot import Slot
 from space.worker.runtimes import vm, vm_probe
 from space.worker.runtimes.firecracker import api, release
 from space.worker.runtimes.interface import Runtime
-from space.worker.slot import Slot
-from space.worker.template_files import TemplateFiles
+from space.worker.storage.template_files import TemplateFiles
 
 _KERNEL_ARGUMENTS = {
     "x86_64": ("console=ttyS0", "reboot=k", "pci=off", "i8042.noaux", "i8042.nomux", "i8042.dumbkbd"),
@@ -43,7 +43,7 @@ class Firecracker(Runtime):
     has_disk_image = True
 
     @classmethod
-    def install(cls, workshop: Workshop, isolation: Isolation) -> Environment:
+    def install(cls, workshop: ImageBuilder, isolation: Isolation) -> Environment:
         vm.require_kvm()
         programs = release.programs(workshop)
         return Environment(

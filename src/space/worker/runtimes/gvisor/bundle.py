@@ -7,7 +7,7 @@ from pathlib import Path
 
 from space.linux.mounts import IdRange
 from space.model.shape import Shape
-from space.worker import overlay
+from space.worker.storage import overlay
 
 # In the guest. Its root has no power over the host either way; raw sockets stay off.
 _CAPABILITIES = [

@@ -5,7 +5,7 @@ import re
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from space.linux.commands import CommandFailed
+from space.linux.commands import ToolFailed
 from space.model.errors import HostError
 from space.model.text import printable
 
@@ -31,7 +31,7 @@ async def with_retries(checkpoint: Callable[[], Awaitable[T]]) -> T:
     while True:
         try:
             return await checkpoint()
-        except CommandFailed as error:
+        except ToolFailed as error:
             if held := _HOLDS_DELETED.search(error.output):
                 raise HoldsDeletedFile(held[1]) from None
             if not (found := _ENCODING_ERROR.search(error.output)):

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from space.images import downloads, programs
-from space.images.workshop import Workshop
+from space.images.builder import ImageBuilder
 from space.linux import hardware
 from space.model.digests import digest_of
 from space.model.errors import HostError
@@ -23,7 +23,7 @@ _OLD_AFTER = datetime.timedelta(days=180)
 _PROGRAMS = re.compile(r"runsc|gvisor-bin/\w[\w.-]*")
 
 
-def sources(workshop: Workshop) -> list[Callable[[], Path]]:
+def sources(workshop: ImageBuilder) -> list[Callable[[], Path]]:
     """The best first."""
     settings = workshop.settings
     if directory := settings.gvisor_dir:
@@ -42,7 +42,7 @@ def advice_on(version: str, today: datetime.date) -> list[str]:
     ]
 
 
-def _official(workshop: Workshop, release: str) -> Path:
+def _official(workshop: ImageBuilder, release: str) -> Path:
     architecture = hardware.architecture()
     url = f"{release}/{architecture}/gvisor.tar.bz2"
     ours = SHA512[architecture] if release.endswith(f"/{VERSION}") else None
@@ -62,7 +62,7 @@ def _official(workshop: Workshop, release: str) -> Path:
     return downloaded
 
 
-def _download(workshop: Workshop, url: str, sha512: str) -> Path:
+def _download(workshop: ImageBuilder, url: str, sha512: str) -> Path:
     def download(target: Path) -> None:
         target.mkdir()
         (target / "source").write_text(digest_of(url))
@@ -75,7 +75,7 @@ def _name_for(path: str) -> str | None:
     return path if _PROGRAMS.fullmatch(path) else None
 
 
-def _debians(workshop: Workshop) -> Path:
+def _debians(workshop: ImageBuilder) -> Path:
     return workshop.derive("gVisor", workshop.debian.unpacked("Debian's gVisor", ["runsc"]), _lift)
 
 

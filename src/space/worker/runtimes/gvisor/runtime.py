@@ -14,8 +14,8 @@ from pathlib import Path
 from space.guest import protocol
 from space.guest.waiting import wait_readable
 from space.images import kernel
+from space.images.builder import ImageBuilder
 from space.images.ext4 import make_ext4
-from space.images.workshop import Workshop
 from space.linux import files, hardware, libc
 from space.linux.commands import Argv, run
 from space.linux.jail import NOBODY, Jail, as_user
@@ -25,14 +25,15 @@ from space.model.errors import HostError
 from space.model.limits import MIB
 from space.model.runtimes import Isolation
 from space.model.shape import Shape
-from space.rpc.messages import MachineSpec
-from space.worker import network, overlay
-from space.worker.memory_guard import MARGIN_BYTES
+from space.rpc.worker.messages import MachineSpec
+from space.worker.machines import network
+from space.worker.machines.memory_guard import MARGIN_BYTES
+from space.worker.machines.slot import Slot
 from space.worker.runtimes import probes
 from space.worker.runtimes.gvisor import bundle, checkpoint, release
 from space.worker.runtimes.interface import Runtime
-from space.worker.slot import Slot
-from space.worker.template_files import TemplateFiles
+from space.worker.storage import overlay
+from space.worker.storage.template_files import TemplateFiles
 
 _FLAGS = (
     "--platform=systrap",
@@ -62,7 +63,7 @@ class Gvisor(Runtime):
     overruns_memory = True
 
     @classmethod
-    def install(cls, workshop: Workshop, isolation: Isolation) -> Environment:
+    def install(cls, workshop: ImageBuilder, isolation: Isolation) -> Environment:
         *preferred, last = release.sources(workshop)
         for source in preferred:
             try:
@@ -74,7 +75,7 @@ class Gvisor(Runtime):
         return cls._environment(workshop, last())
 
     @classmethod
-    def _environment(cls, workshop: Workshop, programs: Path) -> Environment:
+    def _environment(cls, workshop: ImageBuilder, programs: Path) -> Environment:
         if not (programs / "runsc").is_file():
             raise HostError("gVisor's files include no runsc")
         version = run([programs / "runsc", "--version"]).decode(errors="replace").partition("\n")[0]

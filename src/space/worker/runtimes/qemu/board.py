@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from space.linux import hardware
 from space.model.shape import Shape
-from space.worker.network import GUEST_MAC
+from space.worker.machines.network import GUEST_MAC
 
 TRANSLATION_CACHE_MIB = 64
 _RAW = "format=raw,if=none,file.locking=off"

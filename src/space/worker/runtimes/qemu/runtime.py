@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from space.images import kernel, programs
-from space.images.workshop import Workshop
+from space.images.builder import ImageBuilder
 from space.linux import files, hardware
 from space.linux.commands import Argv, run
 from space.linux.jail import Jail, allowing_devices, as_user
@@ -19,13 +19,13 @@ from space.model.environment import Environment, RuntimeBinding, SnapshotProfile
 from space.model.limits import MIB
 from space.model.runtimes import Isolation
 from space.model.shape import Shape
-from space.rpc.messages import MachineSpec
-from space.worker import network
+from space.rpc.worker.messages import MachineSpec
+from space.worker.machines import network
+from space.worker.machines.slot import Slot, short_path
 from space.worker.runtimes import vm, vm_probe
 from space.worker.runtimes.interface import Runtime
 from space.worker.runtimes.qemu import board, monitor
-from space.worker.slot import Slot, short_path
-from space.worker.template_files import TemplateFiles
+from space.worker.storage.template_files import TemplateFiles
 
 _OWN_MEMORY_MIB = 96
 _EMULATED_PROBE_WITHIN_S = 180
@@ -42,7 +42,7 @@ class Qemu(Runtime):
     has_disk_image = True
 
     @classmethod
-    def install(cls, workshop: Workshop, isolation: Isolation) -> Environment:
+    def install(cls, workshop: ImageBuilder, isolation: Isolation) -> Environment:
         kvm = isolation is Isolation.HARDWARE_VM
         if kvm:
             vm.require_kvm()

@@ -1,0 +1,167 @@
+"""What uvicorn's HTTP lacks: bounds on a request's head, a way to pass a WebSocket on unread, and rest."""
+
+import asyncio
+import sys
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from types import FrameType
+from typing import Any
+
+import httptools
+import uvicorn
+from starlette.types import Message, Scope
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from space.dataplane.disconnect import ABORT
+from space.dataplane.proxy import UPGRADE
+from space.model.limits import HEAD_WITHIN_S, MAX_HEAD_BYTES
+
+_STEP_BYTES = 16 * 1024
+
+
+class BoundedProtocol(HttpToolsProtocol):
+    """Anyone can send a head without a key."""
+
+    _head_bytes = 0
+    _head_timer: asyncio.TimerHandle | None = None
+    _is_upgraded = False
+    _plain_head = b""
+    """A head to read again, without the upgrade that it offered."""
+    _upgraded_at = 0
+
+    def __init__(self, is_proxied: Callable[[Scope], bool], **options: Any) -> None:
+        super().__init__(**options)
+        self._is_proxied = is_proxied
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._await_head()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._stop_timer()
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        is_between = not self.cycle or self.cycle.response_complete
+        if is_between:
+            self._await_head()
+        # In steps, since one read may hold a small head and much of a large body.
+        size = _STEP_BYTES if is_between or not self.cycle.more_body else len(data)
+        for start in range(0, len(data), size):
+            step = data[start : start + size]
+            self._head_bytes += min(len(step), _STEP_BYTES)
+            if self._head_bytes > MAX_HEAD_BYTES:
+                self.send_400_response(f"The request's line and headers exceed {MAX_HEAD_BYTES} bytes.")
+            if self.transport.is_closing() or self._is_upgraded:
+                return
+            super().data_received(step)
+            while (head := self._plain_head) and not self.transport.is_closing():
+                self._plain_head, self.parser = b"", httptools.HttpRequestParser(self)
+                self.parser.set_dangerous_leniencies(lenient_data_after_close=True)
+                step = head + step[self._upgraded_at :]
+                super().data_received(step)
+
+    def on_headers_complete(self) -> None:
+        self._head_bytes = 0
+        # The parser would skip the body, and Java's client for one offers HTTP/2 with every request.
+        if (
+            self.parser.should_upgrade()
+            and not self._should_upgrade()
+            and self.parser.get_method() != b"CONNECT"
+        ):
+            line = b"%b %b HTTP/%b" % (
+                self.parser.get_method(),
+                self.url,
+                self.parser.get_http_version().encode(),
+            )
+            kept = (b": ".join(header) for header in self.headers if header[0] != b"upgrade")
+            self._plain_head = b"\r\n".join([line, *kept, b"", b""])
+            return
+        self._stop_timer()
+        self.scope[ABORT] = self.transport.abort  # type: ignore[literal-required]
+        super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        self._head_bytes = 0
+        super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        if not self._plain_head:
+            super().on_message_complete()
+
+    def _unsupported_upgrade_warning(self) -> None:
+        """Called while the parser's exception, which says where the head ended, is being handled."""
+        if isinstance(upgrade := sys.exception(), httptools.HttpParserUpgrade):
+            self._upgraded_at = upgrade.args[0]
+
+    def handle_websocket_upgrade(self) -> None:
+        self._is_upgraded = True
+        path, _, query = self.url.partition(b"?")
+        scope: Scope = {**self.scope, "path": path.decode("latin-1"), "raw_path": path, "query_string": query}
+        if not self._is_proxied(scope):
+            super().handle_websocket_upgrade()
+            return
+        self.connections.discard(self)
+        protocol = asyncio.StreamReaderProtocol(reader := asyncio.StreamReader())
+        self.transport.set_protocol(protocol)
+        protocol.connection_made(self.transport)
+        scope[UPGRADE] = reader, asyncio.StreamWriter(self.transport, protocol, reader, self.loop)
+        self.tasks.add(task := self.loop.create_task(self._serve_upgrade(scope)))
+        task.add_done_callback(self.tasks.discard)
+
+    async def _serve_upgrade(self, scope: Scope) -> None:
+        """The application sees a request with no body. Any answer but an upgrade is the last reply."""
+        reader, writer = scope[UPGRADE]
+        waiting: list[Message] = [{"type": "http.request"}]
+
+        async def receive() -> Message:
+            if waiting:
+                return waiting.pop()
+            with suppress(OSError):  # A client sends nothing until it has the answer.
+                await reader.read(1)
+            return {"type": "http.disconnect"}
+
+        async def send(message: Message) -> None:
+            data = message.get("body", b"")
+            if message["type"] == "http.response.start":
+                lines = [b"HTTP/1.1 %d " % message["status"], *map(b": ".join, message["headers"])]
+                data = b"\r\n".join([*lines, b"connection: close", b"", b""])
+            with suppress(OSError):
+                if not writer.is_closing():
+                    writer.write(data)
+                    await writer.drain()
+
+        try:
+            await self.app(scope, receive, send)
+        finally:
+            writer.close()
+
+    def _await_head(self) -> None:
+        self._head_timer = self._head_timer or self.loop.call_later(HEAD_WITHIN_S, self.transport.abort)
+
+    def _stop_timer(self) -> None:
+        if self._head_timer:
+            self._head_timer.cancel()
+            self._head_timer = None
+
+
+class ApiServer(uvicorn.Server):
+    """uvicorn's own looks for a signal ten times a second, which is much of an idle server's work."""
+
+    def __init__(self, config: uvicorn.Config, before_shutdown: Callable[[], Awaitable[None]]) -> None:
+        super().__init__(config)
+        self._before_shutdown = before_shutdown
+        self._loop = asyncio.get_running_loop()
+        self._signalled = asyncio.Event()
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        super().handle_exit(sig, frame)
+        self._loop.call_soon_threadsafe(self._signalled.set)
+
+    async def main_loop(self) -> None:
+        while not await self.on_tick(0):  # Which renews the Date header.
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._signalled.wait(), 1)
+            self._signalled.clear()
+        # Nothing after `serve` runs: uvicorn raises the signal again, which ends the process.
+        await self._before_shutdown()

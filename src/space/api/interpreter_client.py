@@ -1,0 +1,128 @@
+"""A client of the code interpreter in a guest. Whatever listens there may be hostile."""
+
+import asyncio
+import json
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import TypeVar
+
+import h11
+from pydantic import TypeAdapter, ValidationError
+
+from space.control.db import templates
+from space.control.db.sandboxes import SandboxRecord
+from space.control.plane import ControlPlane
+from space.control.services import guest_access
+from space.dataplane.tunnels import Tunnel, dialled
+from space.model.errors import Conflict, FailedPrecondition, GuestError, InvalidRequest, NotFound, RateLimited
+from space.model.idle import Source
+from space.model.limits import MAX_HEAD_BYTES
+from space.model.template import INTERPRETER_PORT, INTERPRETER_TEMPLATE
+from space.model.text import printable
+
+T = TypeVar("T")
+
+# While a cell runs, the interpreter sends a line every few seconds.
+_SILENCE_S = 60
+_MAX_REPLY_BYTES = 256 * 1024
+_REFUSALS = {400: InvalidRequest, 404: NotFound, 409: Conflict, 413: InvalidRequest, 429: RateLimited}
+
+
+class InterpreterReply:
+    def __init__(self, tunnel: Tunnel) -> None:
+        self._tunnel = tunnel
+        self._http = h11.Connection(h11.CLIENT, MAX_HEAD_BYTES)
+
+    async def ask(self, method: str, path: str, body: object) -> None:
+        data = b"" if body is None else json.dumps(body, ensure_ascii=False).encode()
+        headers = [("host", "localhost"), ("connection", "close"), ("content-length", str(len(data)))]
+        events = (
+            h11.Request(method=method, target=path, headers=headers),
+            h11.Data(data),
+            h11.EndOfMessage(),
+        )
+        async with _promptly():
+            await self._tunnel.write(b"".join(self._http.send(event) or b"" for event in events))
+            if not isinstance(head := await self._next(), h11.Response):
+                raise _garbled()
+        if head.status_code in _REFUSALS:
+            raise _REFUSALS[head.status_code](printable((await self._whole()).decode(errors="replace")))
+        if head.status_code != 200:
+            raise _garbled()
+
+    async def read(self) -> bytes:
+        """The next part of the body, or nothing at its end."""
+        async with _promptly():
+            event = await self._next()
+        return bytes(event.data) if isinstance(event, h11.Data) else b""
+
+    async def parsed(self, shape: TypeAdapter[T]) -> T:
+        try:
+            return shape.validate_json(await self._whole())
+        except ValidationError:
+            raise _garbled() from None
+
+    async def _whole(self) -> bytes:
+        body = bytearray()
+        async with _promptly():
+            while part := await self.read():
+                body += part
+                if len(body) > _MAX_REPLY_BYTES:
+                    raise _garbled()
+        return bytes(body)
+
+    async def _next(self) -> object:
+        try:
+            while (event := self._http.next_event()) is h11.NEED_DATA:
+                self._http.receive_data(await self._tunnel.read())
+        except h11.RemoteProtocolError:
+            raise _garbled() from None
+        await asyncio.sleep(0)  # Reading what is buffered never yields to other requests.
+        return event
+
+
+async def reach(plane: ControlPlane, sandbox: SandboxRecord, source: Source) -> SandboxRecord:
+    """The sandbox, running, if its template has the interpreter."""
+    # First, since the template is not known while its first build goes on.
+    sandbox = await guest_access.running(plane, sandbox, source)
+    async with plane.database.connection() as connection:
+        start = (await templates.manifest_of(connection, sandbox.template_digest)).start
+    if not start or start.ready_port != INTERPRETER_PORT:
+        raise FailedPrecondition(
+            f"the sandbox's template, {sandbox.template}, has no code interpreter; "
+            f"create one from {INTERPRETER_TEMPLATE}, or from a template that is built on it"
+        )
+    return sandbox
+
+
+@asynccontextmanager
+async def asking(
+    plane: ControlPlane, sandbox: SandboxRecord, method: str, path: str, body: object = None
+) -> AsyncIterator[InterpreterReply]:
+    """A successful reply. Leaving hangs up, which interrupts a cell."""
+    async with AsyncExitStack() as stack:
+        try:
+            reply = InterpreterReply(
+                await stack.enter_async_context(dialled(plane, sandbox, INTERPRETER_PORT))
+            )
+        except Conflict as error:
+            if error.details.get("reason") != "ECONNREFUSED":
+                raise
+            raise FailedPrecondition(
+                "the sandbox's code interpreter has ended; to get another, start the sandbox from its disk"
+            ) from None
+        await reply.ask(method, path, body)
+        yield reply
+
+
+@asynccontextmanager
+async def _promptly() -> AsyncIterator[None]:
+    try:
+        async with asyncio.timeout(_SILENCE_S):
+            yield
+    except TimeoutError:
+        raise GuestError(f"the sandbox's code interpreter did not answer within {_SILENCE_S} s") from None
+
+
+def _garbled() -> GuestError:
+    return GuestError("the sandbox's code interpreter sent no valid reply")

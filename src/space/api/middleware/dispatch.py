@@ -1,0 +1,86 @@
+"""What happens to every request before routing: whose it is, its id, its size, its other spellings."""
+
+import re
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from space.api.e2b.app import E2b
+from space.api.middleware.body_limits import bounded
+from space.api.middleware.metrics import measured
+from space.api.middleware.revocation import ActiveRequests
+from space.dataplane.ports import PortsApp
+from space.model import limits
+from space.model.ids import uuid7
+from space.model.limits import MAX_BODY_BYTES
+
+_ACTION = re.compile(
+    r"(/v1/sandboxes/[^/]+(?:/processes/[^/]+|/ports/[^/]+|/files)?|/v1/(?:volumes|template-builds|nodes)/[^/]+)"
+    r"/(attach|kill|signal|pause|suspend|wake|resume|restore|start|fork|checkpoint|rollback|set_timeout"
+    r"|open|close|release|cancel|stat|list|read|write|write_batch|mkdir|remove|rename|move|cordon|uncordon|drain)"
+)
+_STREAMED = re.compile(r"/v1/sandboxes/[^/]+/files(/archive)?|/v1/template-uploads")
+# Base64 makes four bytes of three.
+_LARGER = {
+    ":write": MAX_BODY_BYTES + limits.MAX_INLINE_FILE_BYTES * 4 // 3,
+    ":write_batch": MAX_BODY_BYTES + limits.MAX_BATCH_FILE_BYTES * 4 // 3,
+}
+
+
+class Dispatcher:
+    def __init__(self, app: ASGIApp, ports: PortsApp, e2b: E2b, under_way: ActiveRequests) -> None:
+        self._under_way = under_way
+        self._app = app
+        self._e2b = e2b
+        self._proxies = (ports, e2b.traffic)
+
+    def is_proxied(self, scope: Scope) -> bool:
+        return any(proxy.claims(scope) for proxy in self._proxies)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            with measured(scope, send, _request_id(Headers(scope=scope))) as noting:
+                await self._app(scope, receive, noting)
+            return
+        with self._under_way.holding(scope):
+            await self._route(scope, receive, send)
+
+    async def _route(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._e2b.addresses.take_key_from_path(scope)
+        for proxy in self._proxies:
+            if proxy.claims(scope):
+                with measured(scope, send, None, is_proxied=True) as noting:
+                    await proxy(scope, receive, noting)
+                return
+        headers = Headers(scope=scope)
+        request_id = _request_id(headers)
+        scope.setdefault("state", {})["request_id"] = request_id
+        scope["path"] = _usual_spelling(scope["path"])
+
+        async def send_with_id(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                added = [(b"x-request-id", request_id.encode()), (b"x-content-type-options", b"nosniff")]
+                message["headers"] = [*message.get("headers", ()), *added]
+            await send(message)
+
+        foreign = self._e2b.app_for(scope)
+        if most := (self._e2b.max_body_bytes if foreign else _max_body_bytes)(scope["path"]):
+            receive = bounded(receive, int(headers.get("content-length", 0)), most)
+        with measured(scope, send_with_id, request_id) as noting:
+            await (foreign or self._app)(scope, receive, noting)
+
+
+def _request_id(headers: Headers) -> str:
+    offered = headers.get("x-request-id") or headers.get("x-correlation-id") or ""
+    return offered if re.fullmatch("[ -~]{1,256}", offered) else str(uuid7())
+
+
+def _max_body_bytes(path: str) -> int | None:
+    return None if _STREAMED.fullmatch(path) else _LARGER.get(path[path.rfind(":") :], MAX_BODY_BYTES)
+
+
+def _usual_spelling(path: str) -> str:
+    if path.startswith("/api/v1/"):
+        path = path.removeprefix("/api")
+    match = _ACTION.fullmatch(path)
+    return f"{match[1]}:{match[2]}" if match else path

@@ -1,0 +1,1 @@
+"""The native API's routes, one module for each resource."""

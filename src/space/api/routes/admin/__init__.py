@@ -1,0 +1,1 @@
+"""Routes for an organization's admins and the installation's operator."""

@@ -1,0 +1,245 @@
+"""Routes that build templates."""
+
+import asyncio
+import json
+from binascii import a2b_base64
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from datetime import datetime
+from typing import Annotated, Any, ClassVar, Self
+
+from fastapi.responses import StreamingResponse
+from pydantic import BaseModel, Field
+
+from space.api.context import IdempotencyHeader, Managing, RequestContext, management_router
+from space.api.openapi import INCUBATING
+from space.api.pagination import Cursor, Limit, Paging
+from space.api.routes.events import LastEventId
+from space.api.schemas.fields import Argv, Body, Duration, Env, Port, text_up_to
+from space.api.schemas.requests import Login, Resources
+from space.api.schemas.responses import Page
+from space.builds.requests import BuildRequest, FromArchive, FromDockerfile, FromImage, FromSandbox
+from space.control.db import builds
+from space.dataplane.events import DESCRIPTION, MEDIA_TYPE
+from space.model import limits
+from space.model.durations import parse_duration
+from space.model.egress.destinations import Strict
+from space.model.egress.policy import Policy
+from space.model.environment import Digest
+from space.model.errors import InvalidRequest, ServiceUnavailable
+from space.model.ids import IdKind
+from space.model.template import tagged
+
+router = management_router("templates")
+
+_BUILD = "/template-builds/{build_id}"
+_SOURCES = ("dockerfile", "image", "archive", "sandbox_id")
+_OF_DOCKERFILES = ("context", "build_args", "build_secrets", "target", "platform")
+_REREAD_EVERY_S = 0.2
+_KEEP_ALIVE_AFTER_READS = 50
+_MAX_TIMEOUT_S = 24 * 3600
+
+Short = Annotated[str, text_up_to(1024)]
+
+
+class BuildSecret(Strict):
+    id: Short
+    data_base64: str = Field(repr=False, examples=["aGk="])
+
+    def data(self) -> bytes:
+        try:
+            data = a2b_base64("".join(self.data_base64.split()), strict_mode=True)
+        except ValueError:
+            raise InvalidRequest("a secret's data_base64 is not base64", field="build_secrets") from None
+        if len(data) > limits.MAX_BUILD_SECRET_BYTES:
+            raise InvalidRequest(
+                f"a secret exceeds {limits.MAX_BUILD_SECRET_BYTES} bytes", field="build_secrets"
+            )
+        return data
+
+
+class CreateBuild(Body):
+    """It has one source: `dockerfile`, `image`, `archive` or `sandbox_id`."""
+
+    synonyms: ClassVar = {
+        "name": "template",
+        "tag": "template",
+        "args": "build_args",
+        "secrets": "build_secrets",
+        "start": "start_command",
+    }
+    unsupported = ("env", "user")
+
+    template: Short = Field(description="The NAME or NAME:TAG to give it.")
+    dockerfile: Annotated[str, text_up_to(limits.MIB)] | None = Field(None, description="Its text.")
+    context: Digest | None = Field(None, description="An upload: a tar of the files that COPY takes.")
+    build_args: Env = Field({})
+    target: Short | None = None
+    platform: Short | None = Field(None, description="It must be the host's, such as `linux/amd64`.")
+    build_secrets: list[BuildSecret] = Field(
+        [],
+        max_length=limits.MAX_BUILD_SECRETS,
+        description="For `RUN --mount=type=secret`. They are never stored.",
+    )
+    image: Short | None = Field(None, description="In a registry.")
+    archive: Digest | None = Field(None, description="An upload: an image's archive, or a root's tar.")
+    sandbox_id: str | None = None
+    logins: list[Login] = Field([], max_length=16, description="For registries. They are never stored.")
+    network_policy: Policy | None = Field(None, description="For RUN. By default, the package mirrors.")
+    default_network_policy: Policy | None = Field(None, description="For the template's sandboxes.")
+    resources: Resources | None = Field(None, description="For the template's sandboxes, and RUN's least.")
+    start_command: Argv | Annotated[list[str], Field(max_length=0)] | None = Field(
+        None, description="By default, ENTRYPOINT and CMD. Empty: none."
+    )
+    ready_command: Argv | None = Field(None, description="Repeated until it succeeds.")
+    ready_port: Port | None = None
+    ready_timeout: Duration | None = Field(None, description="By default, 2 minutes.")
+    runtime: Short | None = None
+    no_cache: bool = False
+    timeout: Duration = "1h"
+
+    def parsed(self) -> BuildRequest:
+        return BuildRequest(
+            template=tagged(self.template),
+            source=self._source(),
+            logins={
+                login.registry.strip().lower(): (login.username, login.password) for login in self.logins
+            },
+            secrets={secret.id: secret.data() for secret in self.build_secrets},
+            policy=self.network_policy,
+            default_policy=self.default_network_policy,
+            resources=self.resources.model_dump(exclude_none=True) if self.resources else {},
+            start=self.start_command,
+            ready_command=self.ready_command or [],
+            ready_port=self.ready_port,
+            ready_timeout_s=_at_most(self.ready_timeout, limits.MAX_READY_TIMEOUT_S, "ready_timeout"),
+            runtime=self.runtime,
+            uses_cache=not self.no_cache,
+            timeout_s=_at_most(self.timeout, _MAX_TIMEOUT_S, "timeout") or _MAX_TIMEOUT_S,
+        )
+
+    def _source(self) -> FromDockerfile | FromImage | FromArchive | FromSandbox:
+        if sum(getattr(self, name) is not None for name in _SOURCES) != 1:
+            raise InvalidRequest(f"give exactly one of {', '.join(_SOURCES)}", field="body")
+        if self.dockerfile is not None:
+            return FromDockerfile(
+                self.dockerfile, self.context, self.build_args, self.target, self.platform or ""
+            )
+        if stray := [name for name in _OF_DOCKERFILES if getattr(self, name)]:
+            raise InvalidRequest(f"{stray[0]} goes only with dockerfile", field=stray[0])
+        if self.sandbox_id is not None:
+            return FromSandbox(IdKind.SANDBOX.parse(self.sandbox_id, "sandbox_id"))
+        return FromArchive(self.archive) if self.archive else FromImage(self.image or "")
+
+
+class Build(BaseModel):
+    id: str
+    template: str
+    state: str = Field(description="building, succeeded, failed or canceled.")
+    digest: str | None
+    error: dict[str, Any] | None
+    created_at: datetime
+    completed_at: datetime | None
+
+    @classmethod
+    def of(cls, row: builds.BuildRecord) -> Self:
+        return cls.model_validate(vars(row))
+
+
+class Upload(BaseModel):
+    digest: str
+
+
+@router.post(
+    "/template-uploads",
+    status_code=201,
+    openapi_extra=INCUBATING
+    | {
+        "requestBody": {
+            "content": {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
+        }
+    },
+)
+async def upload_for_build(context: Managing) -> Upload:
+    """Stream in a build's context or an image's archive. It is kept for a day after its last use."""
+    workbench = context.plane.workbench
+    return Upload(digest=await workbench.put_blob(context.caller.organization_id, context.request.stream()))
+
+
+@router.post("/template-builds", status_code=202, openapi_extra=INCUBATING)
+async def create_build(
+    context: Managing, body: CreateBuild, idempotency_key: IdempotencyHeader = None
+) -> Build:
+    """Start a build. The name moves to its template once that has been seen to start."""
+    # Not even a password's digest is stored.
+    key = context.key(idempotency_key, body.model_copy(update={"logins": [], "build_secrets": []}))
+    return Build.of(await context.builder.start(context.caller, body.parsed(), key))
+
+
+@router.get("/template-builds", openapi_extra=INCUBATING)
+async def list_builds(context: Managing, limit: Limit = 0, cursor: Cursor = None) -> Page[Build]:
+    """List the last week's builds, newest first."""
+    paging = Paging("builds", limit, cursor)
+    async with context.plane.database.connection() as connection:
+        rows = await builds.newest(
+            connection, context.caller.organization_id, paging.last_id, paging.to_fetch
+        )
+    return paging.page(list(map(Build.of, rows)), lambda build: build.id)
+
+
+@router.get(_BUILD, openapi_extra=INCUBATING)
+async def get_build(context: Managing, build_id: str) -> Build:
+    build_id = IdKind.BUILD.parse(build_id, "build_id")
+    async with context.plane.database.connection() as connection:
+        return Build.of(await builds.get(connection, context.caller.organization_id, build_id))
+
+
+@router.post(f"{_BUILD}:cancel", openapi_extra=INCUBATING)
+async def cancel_build(context: Managing, build_id: str) -> Build:
+    return Build.of(
+        await context.builder.cancel(context.caller.organization_id, IdKind.BUILD.parse(build_id, "build_id"))
+    )
+
+
+@router.get(
+    f"{_BUILD}/logs",
+    openapi_extra=INCUBATING,
+    response_class=StreamingResponse,
+    responses={200: DESCRIPTION},
+)
+async def follow_build(
+    context: Managing, build_id: str, last_event_id: LastEventId = None
+) -> StreamingResponse:
+    """Stream `log` events, from the first or after `Last-Event-ID`, and then one `completed`."""
+    build, headers = (
+        await get_build(context, build_id),
+        {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"},
+    )
+    after = min(int(last_event_id or 0), 2**31 - 1)
+    return StreamingResponse(_follow(context, build.id, after), headers=headers, media_type=MEDIA_TYPE)
+
+
+async def _follow(context: RequestContext, build_id: str, after: int) -> AsyncIterator[str]:
+    reads = 0
+    with suppress(ServiceUnavailable):  # The client goes on from where it was.
+        while True:
+            async with context.plane.database.connection() as connection:
+                build = await builds.get(connection, context.caller.organization_id, build_id)
+                entries = await builds.read_log(connection, build_id, after)
+            for after, text in entries:
+                yield f"id: {after}\nevent: log\ndata: {json.dumps({'type': 'log', 'text': text})}\n\n"
+            if entries:
+                continue
+            if build.completed_at:
+                ended = {"type": "completed", "build": Build.of(build).model_dump(mode="json")}
+                yield f"event: completed\ndata: {json.dumps(ended)}\n\n"
+                return
+            if not (reads := reads + 1) % _KEEP_ALIVE_AFTER_READS:
+                yield ": keep-alive\n\n"
+            await asyncio.sleep(_REREAD_EVERY_S)
+
+
+def _at_most(duration: str | None, most_s: int, field: str) -> float | None:
+    if duration and parse_duration(duration) > most_s:
+        raise InvalidRequest(f"{field} must be at most {most_s}s", field=field)
+    return parse_duration(duration) if duration else None

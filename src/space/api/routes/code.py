@@ -1,0 +1,153 @@
+"""Routes for the code interpreter: cells and their contexts."""
+
+import asyncio
+from contextlib import AbstractAsyncContextManager, suppress
+from typing import Annotated, ClassVar
+
+from fastapi import Path, Response
+from pydantic import BaseModel, Field, TypeAdapter
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
+
+from space.api import interpreter_client
+from space.api.context import Managing, RequestContext, management_router
+from space.api.openapi import INCUBATING
+from space.api.schemas import responses
+from space.api.schemas.fields import Body, Duration, Env, text_up_to
+from space.dataplane.disconnect import cut, while_connected
+from space.model import limits
+from space.model.durations import parse_duration
+from space.model.errors import GuestError, SpaceError
+from space.model.idle import Source
+from space.model.tenancy import Role
+
+router = management_router("code", reads=Role.MEMBER)
+
+_CONTEXTS = "/sandboxes/{sandbox_id}/code/contexts"
+_CONTEXT_ID = "^[A-Za-z0-9_-]{1,64}$"
+_MEDIA_TYPE = "application/x-ndjson"
+_HEADERS = [
+    (b"content-type", _MEDIA_TYPE.encode()),
+    (b"x-content-type-options", b"nosniff"),
+    (b"x-accel-buffering", b"no"),
+]
+# The guest enforces a timeout, and needs some seconds to kill a cell that ignores it.
+_OVERTIME_S = 30
+
+ContextId = Annotated[str, Path(pattern=_CONTEXT_ID)]
+Language = Annotated[str, text_up_to(64), Field(examples=["python"])]
+
+
+class RunCode(Body):
+    synonyms: ClassVar = {"context": "context_id", "env_vars": "env"}
+
+    code: Annotated[str, text_up_to(limits.MIB)]
+    language: Language | None = Field(None, description="Runs it in that language's default context.")
+    context_id: str | None = Field(None, pattern=_CONTEXT_ID)
+    env: Env | None = Field(None, description="For this cell only, over the sandbox's.")
+    timeout: Duration | None = Field(None, description="It includes the wait for earlier cells.")
+
+
+class CreateCodeContext(Body):
+    language: Language | None = None
+    cwd: Annotated[str, text_up_to(limits.MAX_PATH_BYTES)] | None = None
+
+
+class CodeContext(BaseModel):
+    id: str = Field(pattern=_CONTEXT_ID)
+    language: str = Field(max_length=64)
+    cwd: str = Field(max_length=2 * limits.MAX_PATH_BYTES)
+
+
+class CodeContexts(BaseModel):
+    contexts: list[CodeContext]
+
+
+_ONE, _MANY = TypeAdapter(CodeContext), TypeAdapter(list[CodeContext])
+
+
+class _Cell(Response):
+    """Passes the guest's lines on unread, so that a huge one costs the server no memory."""
+
+    def __init__(
+        self,
+        asking: AbstractAsyncContextManager[interpreter_client.InterpreterReply],
+        timeout_s: float | None,
+    ) -> None:
+        super().__init__()
+        self._asking = asking
+        self._within_s = timeout_s and timeout_s + _OVERTIME_S
+        self._has_begun = False
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with suppress(ClientDisconnect):
+            try:
+                await while_connected(receive, self._relay(send))
+            except SpaceError:
+                if not self._has_begun:
+                    raise
+                await cut(scope, receive)
+            else:
+                await send({"type": "http.response.body"})
+
+    async def _relay(self, send: Send) -> None:
+        try:
+            async with asyncio.timeout(self._within_s), self._asking as reply:
+                self._has_begun = True
+                await send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
+                while part := await reply.read():
+                    await send({"type": "http.response.body", "body": part, "more_body": True})
+        except TimeoutError:
+            raise GuestError("the sandbox's code interpreter ignored the timeout") from None
+
+
+@router.post(
+    "/sandboxes/{sandbox_id}/code",
+    response_class=Response,
+    responses={200: {"description": "The cell's events, one a line", "content": {_MEDIA_TYPE: {}}}},
+    openapi_extra=INCUBATING,
+)
+async def run_code(context: Managing, sandbox_id: str, body: RunCode) -> Response:
+    """Run a cell in a sandbox of `code-interpreter-v1`. Hanging up interrupts it."""
+    sandbox = await interpreter_client.reach(context.plane, await context.sandbox(sandbox_id), Source.COMMAND)
+    timeout_s = parse_duration(body.timeout) if body.timeout else None
+    cell = body.model_dump(include={"code", "language", "context_id"}) | {
+        # The kernel is older than the sandbox.
+        "env_vars": sandbox.variables(context.plane.database.keyring()) | (body.env or {}),
+        "timeout_s": timeout_s,
+    }
+    return _Cell(interpreter_client.asking(context.plane, sandbox, "POST", "/execute", cell), timeout_s)
+
+
+@router.post(_CONTEXTS, status_code=201, openapi_extra=INCUBATING)
+async def create_code_context(
+    context: Managing, sandbox_id: str, body: CreateCodeContext | None = None
+) -> CodeContext:
+    async with await _asking(context, sandbox_id, "POST", "", body and body.model_dump()) as reply:
+        return await reply.parsed(_ONE)
+
+
+@router.get(_CONTEXTS, openapi_extra=INCUBATING)
+async def list_code_contexts(context: Managing, sandbox_id: str) -> CodeContexts:
+    async with await _asking(context, sandbox_id, "GET", "") as reply:
+        return CodeContexts(contexts=await reply.parsed(_MANY))
+
+
+@router.post(f"{_CONTEXTS}/{{context_id}}:restart", openapi_extra=INCUBATING)
+async def restart_code_context(context: Managing, sandbox_id: str, context_id: ContextId) -> responses.Ok:
+    """End its cell and its processes, and forget its variables."""
+    async with await _asking(context, sandbox_id, "POST", f"/{context_id}/restart"):
+        return responses.Ok()
+
+
+@router.delete(f"{_CONTEXTS}/{{context_id}}", openapi_extra=INCUBATING)
+async def delete_code_context(context: Managing, sandbox_id: str, context_id: ContextId) -> responses.Ok:
+    async with await _asking(context, sandbox_id, "DELETE", f"/{context_id}"):
+        return responses.Ok()
+
+
+async def _asking(
+    context: RequestContext, sandbox_id: str, method: str, path: str, body: object = None
+) -> AbstractAsyncContextManager[interpreter_client.InterpreterReply]:
+    sandbox = await interpreter_client.reach(context.plane, await context.sandbox(sandbox_id), Source.ACCESS)
+    return interpreter_client.asking(context.plane, sandbox, method, f"/contexts{path}", body)

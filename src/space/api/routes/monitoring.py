@@ -1,0 +1,81 @@
+"""Routes for probes and scrapers, which are no part of the API."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import JSONResponse
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, Metric, generate_latest
+
+from space.api.context import Guarded, Managing
+from space.api.middleware.auth import Access
+from space.control import gauges
+from space.control.plane import ControlPlane
+from space.model.errors import SpaceError
+from space.model.tenancy import Role
+
+PATHS = ("/healthz", "/readyz", "/metrics")
+
+_ANSWER_WITHIN_S = 2
+_RECHECK_AFTER_S = 1
+
+
+class _ForOperators(Guarded):
+    reading = Access(Role.READ_ONLY, needs_operator=True, is_audited=False)
+
+
+router = APIRouter(route_class=_ForOperators, include_in_schema=False)
+
+
+class _Collected(list[Metric]):
+    def collect(self) -> list[Metric]:
+        return self
+
+
+@router.get("/metrics")
+async def get_metrics(context: Managing) -> Response:
+    text = generate_latest(_Collected(await gauges.read(context.plane)))
+    return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+
+class _Check:
+    """Anyone may ask, so callers share one attempt, and its answer for a moment."""
+
+    def __init__(self, attempt: Callable[[], Awaitable[object]]) -> None:
+        self._attempt = attempt
+        self._latest: asyncio.Future[bool] | None = None
+        self._began_at = 0.0
+
+    async def passes(self) -> bool:
+        if not self._latest or (self._latest.done() and time.monotonic() > self._began_at + _RECHECK_AFTER_S):
+            self._latest, self._began_at = asyncio.ensure_future(self._succeeds()), time.monotonic()
+        # Not cancelled when it is late: asyncpg would then wait for a silent server to confirm that.
+        done, _ = await asyncio.wait([self._latest], timeout=_ANSWER_WITHIN_S)
+        return any(attempt.result() for attempt in done)
+
+    async def _succeeds(self) -> bool:
+        with suppress(SpaceError):
+            await self._attempt()
+            return True
+        return False
+
+
+class Readiness:
+    def __init__(self, plane: ControlPlane) -> None:
+        self._checks = {"database": _Check(partial(_ask_database, plane))}
+        # A cluster's nodes do not count: they could not join through an api that waited for them.
+        if plane.fleet.sole_node:
+            self._checks["worker"] = _Check(plane.fleet.records)
+
+    async def answer(self, request: Request) -> JSONResponse:
+        passed = await asyncio.gather(*(check.passes() for check in self._checks.values()))
+        body = {"ok": all(passed), "checks": dict(zip(self._checks, passed, strict=True))}
+        return JSONResponse(body, 200 if all(passed) else 503)
+
+
+async def _ask_database(plane: ControlPlane) -> None:
+    async with plane.database.connection() as connection:
+        await connection.execute("SELECT 1")

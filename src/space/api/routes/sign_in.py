@@ -1,0 +1,81 @@
+"""Routes that say who a key is, and that sign a browser in with a key's rights."""
+
+from datetime import datetime
+from typing import Annotated
+
+from fastapi import APIRouter, Request, Response
+from pydantic import BaseModel, Field
+
+from space.api.context import ERRORS, Managing, management_router
+from space.api.middleware import csrf
+from space.api.openapi import INCUBATING
+from space.api.schemas.fields import Body, text_up_to
+from space.api.schemas.responses import Ok
+from space.control.db import api_keys
+from space.control.plane import ControlPlane
+from space.control.tenancy import callers
+from space.dataplane.tokens import bearer
+from space.model.tenancy import Role
+
+router = management_router("sign-in", writes=Role.READ_ONLY)
+open_router = APIRouter(prefix="/v1", tags=["sign-in"], responses=ERRORS)
+
+
+class Identity(BaseModel):
+    organization: str
+    project: str
+    key_name: str
+    role: Role
+    is_operator: bool
+
+
+class SignInLink(BaseModel):
+    url: str = Field(description="It works once.")
+    expires_at: datetime
+
+
+class SignIn(Body):
+    code: Annotated[str, text_up_to(256)] = Field(repr=False)
+
+
+class ConsoleToken(BaseModel):
+    token: str = Field(description="It stands in for the key that made the link.")
+    expires_at: datetime
+
+
+@router.get("/whoami", openapi_extra=INCUBATING)
+async def get_identity(context: Managing) -> Identity:
+    """Say whose key this is, and what it may do."""
+    return Identity.model_validate(vars(context.caller))
+
+
+@router.post("/sign-in-links", status_code=201, openapi_extra=INCUBATING)
+async def create_sign_in_link(context: Managing, response: Response) -> SignInLink:
+    """Make a link that signs a browser in to the console."""
+    context.require_key()
+    async with context.plane.database.connection() as connection:
+        code, expires_at = await api_keys.add_code(connection, context.caller)
+    origin = context.plane.settings.public_url or str(context.request.base_url).rstrip("/")
+    response.headers["Cache-Control"] = "no-store"
+    # A fragment reaches neither a server's log nor a Referer.
+    return SignInLink(url=f"{origin}/console/#code={code}", expires_at=expires_at)
+
+
+@open_router.post("/sign-in", openapi_extra=INCUBATING | {"security": []})
+async def sign_in(request: Request, body: SignIn, response: Response) -> ConsoleToken:
+    """Exchange a link's code for a token."""
+    csrf.check_own(request)
+    plane: ControlPlane = request.app.state.plane
+    async with plane.database.connection() as connection:
+        token, expires_at = await api_keys.sign_in(connection, body.code)
+        request.app.state.guard.record(request, await callers.authenticate(connection, token), 200)
+    response.headers["Cache-Control"] = "no-store"
+    return ConsoleToken(token=token, expires_at=expires_at)
+
+
+@router.post("/sign-out", openapi_extra=INCUBATING)
+async def sign_out(context: Managing) -> Ok:
+    """End the console's token that this is sent with."""
+    async with context.plane.database.connection() as connection:
+        await api_keys.sign_out(connection, str(bearer(context.request)))
+    return Ok()

@@ -1,0 +1,1 @@
+"""The native API's request and response bodies."""

@@ -1,0 +1,284 @@
+"""What clients send."""
+
+from typing import Annotated, Any, ClassVar, Literal
+
+from fastapi.exceptions import RequestValidationError
+from pydantic import Field, WithJsonSchema, model_validator
+
+from space.api.schemas.fields import (
+    Argv,
+    Body,
+    DiskMib,
+    Duration,
+    Env,
+    MemoryMib,
+    Metadata,
+    UserName,
+    Vcpu,
+    refuse_near_misses,
+    text_up_to,
+)
+from space.api.schemas.idle import ActionName, AutoLifecycle, AutoLifecycleChange
+from space.control.db.images import ImageRequest, Pull
+from space.control.db.sessions import CommandRequest
+from space.control.services.creation import SandboxRequest
+from space.control.services.lifecycle import THE_TEMPLATES, SandboxUpdate
+from space.model import limits, volumes
+from space.model.durations import parse_duration
+from space.model.egress.destinations import Strict
+from space.model.egress.policy import Policy
+from space.model.errors import InvalidRequest
+from space.model.idle import Action, IdlePolicy
+from space.model.ids import IdKind
+from space.model.images import MAX_NAME_CHARS, ImageName
+from space.model.template import REFERENCE_PATTERN
+
+
+class Resources(Body):
+    prefix = "resources."
+    synonyms: ClassVar = {
+        "cpu": "vcpu",
+        "cpu_count": "vcpu",
+        "cores": "vcpu",
+        "memory": "memory_mib",
+        "ram": "memory_mib",
+        "disk": "disk_mib",
+    }
+
+    vcpu: Vcpu | None = None
+    memory_mib: MemoryMib | None = None
+    disk_mib: DiskMib | None = None
+
+
+class VolumeMount(Strict):
+    volume: str = Field(pattern=volumes.NAME_PATTERN, description="Its name or id.")
+    mount: Annotated[str, text_up_to(limits.MAX_PATH_BYTES // 4)]
+    permissions: Literal["rw", "ro"] = "rw"
+
+
+class Login(Strict):
+    registry: Annotated[str, text_up_to(1024)]
+    username: Annotated[str, text_up_to(1024)]
+    password: Annotated[str, text_up_to(16_384)] = Field(repr=False)
+
+
+class CreateSandbox(Body):
+    synonyms: ClassVar = {
+        "docker_image": "image",
+        "pull_policy": "pull",
+        "cpu_count": "vcpu",
+        "cores": "vcpu",
+        "disk_mib": "resources.disk_mib",
+        "disk": "resources.disk_mib",
+        "env_vars": "env",
+        "environment": "env",
+        "labels": "metadata",
+        "snapshot_id": "snapshot",
+        "volumes": "volume_mounts",
+        "mounts": "volume_mounts",
+        "lifetime": "max_lifetime",
+        "queue": "queue_timeout",
+        "timeout": "timeout_seconds",
+        **dict.fromkeys(("network", "egress", "allow", "deny", "policy"), "network_policy"),
+    }
+
+    template: (
+        Annotated[
+            str,
+            text_up_to(512),
+            WithJsonSchema({"type": "string", "pattern": REFERENCE_PATTERN, "examples": ["base"]}),
+        ]
+        | None
+    ) = Field(None, description="Required, unless `image` or `snapshot` is given.")
+    image: Annotated[str, text_up_to(MAX_NAME_CHARS)] | None = Field(
+        None, description="In a registry. It is imported at its first use, and its CMD is not run."
+    )
+    pull: Pull | None = Field(
+        None, description="When to ask the registry for `image`. By default, `missing`."
+    )
+    logins: list[Login] = Field([], max_length=16, description="For `image`. They are never stored.")
+    snapshot: str | None = Field(None, description="A snapshot's id, to run on from.")
+    runtime: Annotated[str, text_up_to(64)] | None = Field(None, description="By default, the server's best.")
+    name: Annotated[str, text_up_to(limits.MAX_NAME_BYTES)] | None = None
+    env: Env = Field({}, description="Inherited by every command, and never echoed.")
+    metadata: Metadata = Field({}, description="Labels to filter lists by.")
+    network_policy: Policy | None = Field(None, description="By default the template's, or else no network.")
+    resources: Resources | None = None
+    volume_mounts: list[VolumeMount] | None = Field(None, max_length=limits.MAX_MOUNTS)
+    vcpu: Vcpu | None = Field(None, description="Short for `resources.vcpu`.")
+    memory_mb: MemoryMib | None = Field(None, description="Short for `resources.memory_mib`.")
+    timeout_seconds: int | None = Field(
+        None,
+        ge=1,
+        le=limits.MAX_DURATION_S,
+        description="Short for `idle_timeout`.",
+    )
+    idle_timeout: Duration | None = Field(
+        None, description="By default 6 hours. If given, an access also wakes it."
+    )
+    idle_action: ActionName | None = Field(None, description="By default, suspend.")
+    auto_lifecycle: AutoLifecycle | None = Field(None, description="The long form of those two.")
+    max_lifetime: Duration | None = Field(
+        None, description="It is deleted after this long, even if it is busy."
+    )
+    queue_timeout: Duration | None = Field(None, description="How long it may wait for room on a full host.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _needs_a_source(cls, body: Any) -> Any:
+        if isinstance(body, dict) and all(
+            body.get(name) is None for name in ("template", "image", "snapshot")
+        ):
+            refuse_near_misses(body, cls.model_fields, cls.synonyms)
+            raise RequestValidationError(
+                [{"type": "missing", "loc": ("body", "template"), "msg": "Field required"}]
+            )
+        return body
+
+    def parsed(self, default_registry: str | None) -> SandboxRequest:
+        resources = self.resources.model_dump(exclude_none=True) if self.resources else {}
+        for short, value, full in (("vcpu", self.vcpu, "vcpu"), ("memory_mb", self.memory_mb, "memory_mib")):
+            if value is not None and resources.setdefault(full, value) != value:
+                raise InvalidRequest(f"{short} and resources.{full} disagree", field=short)
+        for name in ("template", "runtime", "resources", "volume_mounts"):
+            if (resources if name == "resources" else getattr(self, name)) and self.snapshot is not None:
+                raise InvalidRequest(f"{name} cannot go with snapshot, which decides that", field=name)
+        return SandboxRequest(
+            self.template,
+            None if self.snapshot is None else IdKind.SNAPSHOT.parse(self.snapshot, "snapshot"),
+            self.runtime,
+            self.name,
+            resources,
+            self.env,
+            self.metadata,
+            self.network_policy,
+            self._idle_policy(),
+            parse_duration(self.max_lifetime) if self.max_lifetime else None,
+            parse_duration(self.queue_timeout) if self.queue_timeout else None,
+            volumes.tidied(
+                [
+                    volumes.MountRequest(each.volume, each.mount, each.permissions == "ro")
+                    for each in self.volume_mounts or ()
+                ]
+            ),
+            image=self._image(default_registry),
+        )
+
+    def _image(self, default_registry: str | None) -> ImageRequest | None:
+        if self.image is None:
+            if stray := [name for name in ("pull", "logins") if getattr(self, name)]:
+                raise InvalidRequest(f"{stray[0]} goes only with image", field=stray[0])
+            return None
+        if others := [name for name in ("template", "snapshot") if getattr(self, name) is not None]:
+            raise InvalidRequest(f"image cannot go with {others[0]}; give one of the two", field="image")
+        try:
+            name = ImageName.parse(self.image, default_registry)
+        except InvalidRequest as error:
+            raise InvalidRequest(error.message, field="image") from None
+        logins = {login.registry: (login.username, login.password) for login in self.logins}
+        return ImageRequest(self.image, name, self.pull or "missing", logins)
+
+    def _idle_policy(self) -> IdlePolicy | None:
+        seconds = parse_duration(self.idle_timeout) if self.idle_timeout else self.timeout_seconds
+        if self.timeout_seconds and self.timeout_seconds != seconds:
+            raise InvalidRequest("timeout_seconds and idle_timeout disagree", field="timeout_seconds")
+        if self.auto_lifecycle is not None:
+            if seconds or self.idle_action:
+                raise InvalidRequest(
+                    "auto_lifecycle cannot go with idle_timeout or idle_action", field="auto_lifecycle"
+                )
+            return self.auto_lifecycle.parsed()
+        if self.idle_action and not seconds:
+            raise InvalidRequest("idle_action needs idle_timeout", field="idle_action")
+        return IdlePolicy.after(seconds, Action(self.idle_action or Action.SUSPEND)) if seconds else None
+
+
+class PolicyChange(Strict):
+    mode: Literal["set", "inherit_template_default"]
+    policy: Policy | None = None
+
+
+class UpdateSandbox(Body):
+    unsupported = ("resources",)
+
+    metadata: Metadata | None = Field(None, description="Replaces all of it.")
+    network_policy: PolicyChange | None = None
+    auto_lifecycle: AutoLifecycleChange | None = None
+
+    def parsed(self) -> SandboxUpdate:
+        network, idle = self.network_policy, self.auto_lifecycle
+        if self.metadata is None and not network and not idle:
+            raise InvalidRequest("give metadata, network_policy or auto_lifecycle", field="body")
+        for name, change in (("network_policy", network), ("auto_lifecycle", idle)):
+            if change and (change.mode == "set") != (change.policy is not None):
+                raise InvalidRequest(
+                    "a policy goes with the mode set, and with no other", field=f"{name}.policy"
+                )
+        return SandboxUpdate(
+            self.metadata,
+            (network.policy or THE_TEMPLATES) if network else None,
+            (idle.policy.parsed() if idle.policy else THE_TEMPLATES) if idle else None,
+        )
+
+
+class TerminalSize(Body):
+    synonyms: ClassVar = {"columns": "cols", "width": "cols", "height": "rows"}
+
+    cols: int = Field(ge=1, le=65_535)
+    rows: int = Field(ge=1, le=65_535)
+
+
+class Launch(Body):
+    """What commands and terminals share."""
+
+    synonyms: ClassVar = {
+        "cmd": "command",
+        "args": "command",
+        "workdir": "cwd",
+        "working_directory": "cwd",
+        "env_vars": "env",
+        "environment": "env",
+        "timeout_seconds": "timeout",
+        "username": "user",
+    }
+
+    cwd: Annotated[str, text_up_to(limits.MAX_PATH_BYTES)] | None = Field(
+        None, description="By default the template's, or else the user's home."
+    )
+    env: Env = Field({}, description="Laid over the sandbox's.")
+    user: UserName | None = Field(None, description="By default, the template's.")
+    timeout: Duration | None = Field(
+        None, description="When it is up, the command and all its children are killed."
+    )
+
+    def running(self, argv: list[str], stdin: bool, size: TerminalSize | None) -> CommandRequest:
+        timeout_s = parse_duration(self.timeout) if self.timeout else None
+        return CommandRequest(
+            argv, self.env, self.cwd, self.user, timeout_s, stdin, [size.cols, size.rows] if size else None
+        )
+
+
+class CreateCommand(Launch):
+    command: Argv = Field(
+        description="The program and its arguments. No shell is implied.", examples=[["true"]]
+    )
+    stdin: bool | None = Field(
+        None, description="Input comes by WebSocket. If an event stream starts it, it has none."
+    )
+    pty: TerminalSize | None = Field(
+        None, description="Runs it on a terminal. It must be started by WebSocket."
+    )
+    stream: bool | None = Field(
+        None,
+        description="True: answer with the events. False: with the result. Absent: with a session.",
+    )
+
+    def parsed(self) -> CommandRequest:
+        for name in ("stdin", "pty"):
+            if getattr(self, name) and self.stream is not None:
+                raise InvalidRequest(f"{name} cannot go with stream, which carries no input", field=name)
+        return self.running(self.command, bool(self.stdin), self.pty)
+
+
+class SendSignal(Body):
+    signal: int = Field(ge=1, le=64)

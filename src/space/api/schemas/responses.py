@@ -1,0 +1,325 @@
+"""What the API answers with."""
+
+from datetime import UTC, datetime
+from typing import Any, Generic, Literal, Self, TypeVar
+
+from pydantic import BaseModel, Field
+
+from space.control.db import operations, sandboxes, sessions
+from space.dataplane.routes import attach_path, events_path
+from space.dataplane.schemas import ServerFrame
+from space.model.lifecycle import TRANSITIONS, OperationKind, State
+from space.model.runtimes import Isolation
+from space.rpc.agent.replies import ProcessInfo
+
+T = TypeVar("T")
+
+_FAIL_THE_SANDBOX = (OperationKind.CREATE, OperationKind.DELETE)
+_MEANWHILE = {
+    kind: next(iter(transition.during.values())).value for kind, transition in TRANSITIONS.items()
+} | {
+    OperationKind.UPDATE: "updating",
+    OperationKind.WAKE: State.RESTORING,
+    OperationKind.CHECKPOINT: "checkpointing",
+    OperationKind.FORK: "forking",
+}
+
+
+def _omitted_if_none() -> Any:
+    return Field(None, exclude_if=lambda value: value is None)
+
+
+class Detail(BaseModel):
+    key: str
+    value: str
+
+
+class Error(BaseModel):
+    code: str
+    message: str
+    request_id: str | None
+    retryable: bool
+    details: list[Detail]
+
+
+class Page(BaseModel, Generic[T]):
+    data: list[T]
+    next_cursor: str | None
+
+
+class Ok(BaseModel):
+    ok: bool = True
+
+
+class Condition(BaseModel):
+    condition_type: str
+    status: Literal["true", "false", "unknown"]
+    reason: str
+    message: str
+
+
+class RequestedResources(BaseModel):
+    vcpu: int | None = None
+    memory_mib: int | None = None
+    disk_mib: int | None = None
+
+
+class EffectiveResources(BaseModel):
+    vcpu: int
+    memory_mib: int
+    disk_mib: int
+
+
+class VolumeMount(BaseModel):
+    volume: str
+    mount: str
+    permissions: Literal["rw", "ro"] = Field(
+        description="Only the volume's `writer_id` has its changes saved."
+    )
+
+
+class Sandbox(BaseModel):
+    id: str
+    name: str | None
+    state: str
+    failure_code: str | None
+    conditions: list[Condition]
+    template: str
+    template_digest: str
+    resources: RequestedResources = Field(description="As requested; null where the default applies.")
+    effective_resources: EffectiveResources
+    runtime: str
+    isolation: str
+    isolation_description: str
+    environment: str
+    node: str | None = Field(description="Where its machine is.")
+    metadata: dict[str, str | bool | int]
+    helper_for: str | None = Field(description="The build or the volume that Space made it for, if any.")
+    volume_mounts: list[VolumeMount]
+    idle_timeout: str | None
+    idle_action: str | None
+    expires_at: datetime | None = Field(
+        description="When the idle policy, the lifetime or E2B's timeout next acts, if it is not used."
+    )
+    created_at: datetime
+    updated_at: datetime
+
+    @classmethod
+    def of(cls, row: sandboxes.SandboxRecord) -> Self:
+        status: Literal["true", "false"] = "true" if row.state == State.RUNNING else "false"
+        message = row.failure or f"the sandbox is {row.state}"
+        first, plan = row.idle.first, row.idle.next(row.state, row.active_at, row.created_at)
+        return cls(
+            id=row.id,
+            name=row.name,
+            state=row.state,
+            failure_code="runtime_failure" if row.state == State.FAILED else None,
+            conditions=[
+                Condition(condition_type=kind, status=status, reason=row.state, message=message)
+                for kind in ("ready", "network_ready")
+            ],
+            template=row.template,
+            template_digest=row.template_digest,
+            resources=RequestedResources(**row.requested),
+            effective_resources=EffectiveResources(
+                vcpu=row.vcpu, memory_mib=row.memory_mib, disk_mib=row.disk_mib
+            ),
+            runtime=row.runtime,
+            isolation=row.isolation,
+            isolation_description=Isolation(row.isolation).in_words,
+            environment=row.environment,
+            node=None if row.state == State.SUSPENDED else row.node,
+            metadata=row.metadata,
+            helper_for=row.helper_for,
+            volume_mounts=[
+                VolumeMount(
+                    volume=each["name"],
+                    mount=each["path"],
+                    permissions="ro" if each["is_read_only"] else "rw",
+                )
+                for each in row.mounts
+            ],
+            idle_timeout=f"{first.after_s:f}".rstrip("0").rstrip(".") + "s" if first else None,
+            idle_action=first.action if first else None,
+            expires_at=min(
+                filter(None, (plan and plan[0], row.ends_at, row.term_plan and row.term_plan[0])),
+                default=None,
+            ),
+            created_at=row.created_at,
+            updated_at=row.updated_at,
+        )
+
+
+class Timeout(BaseModel):
+    sandbox_id: str
+    idle_timeout: str | None
+    expires_at: datetime | None
+
+
+class OperationResult(BaseModel):
+    type: Literal["sandbox", "fork"] = "sandbox"
+    sandbox_id: str
+    sandbox_ids: list[str] | None = _omitted_if_none()
+    state: str
+    action: str | None
+    controller_response: dict[str, str] = Field(
+        description="A create's `start` is pool, restore or boot; a start's `disk` own, snapshot or template."
+    )
+
+
+class Operation(BaseModel):
+    id: str
+    kind: str
+    state: str
+    target_type: Literal["sandbox"] = "sandbox"
+    target_id: str
+    progress_message: str
+    terminal_error_code: str | None
+    terminal_error: dict[str, Any] | None
+    result: OperationResult | None
+    created_at: datetime
+    started_at: datetime | None
+    completed_at: datetime | None
+    updated_at: datetime
+
+    @classmethod
+    def of(cls, row: operations.OperationRecord) -> Self:
+        action = None if row.kind == OperationKind.CREATE else OperationKind(row.kind).verb
+        children = row.arguments.get("sandbox_ids")
+        return cls(
+            id=row.id,
+            kind=row.kind,
+            state=row.state,
+            target_id=row.sandbox_id,
+            progress_message=row.error["message"] if row.error else row.state,
+            terminal_error_code=row.error["code"] if row.error else None,
+            terminal_error=row.error,
+            result=OperationResult(
+                type="fork" if children else "sandbox",
+                sandbox_id=row.sandbox_id,
+                sandbox_ids=children,
+                action=action,
+                **row.result,
+            )
+            if row.result
+            else None,
+            created_at=row.created_at,
+            started_at=row.started_at,
+            completed_at=row.completed_at,
+            updated_at=row.completed_at or row.started_at or row.created_at,
+        )
+
+
+class Accepted(BaseModel):
+    operation_id: str
+    sandbox_id: str
+    status: str = Field(description="`ready` when the sandbox is running, and otherwise its state.")
+    sandbox_ids: list[str] | None = _omitted_if_none()
+    snapshot_id: str | None = _omitted_if_none()
+    build_id: str | None = _omitted_if_none()
+    operation: Operation | None = _omitted_if_none()
+
+    @classmethod
+    def of(cls, row: operations.OperationRecord) -> Self:
+        if row.result:
+            state = row.result["state"]
+        elif row.error:
+            state = State.FAILED if row.kind in _FAIL_THE_SANDBOX else row.from_state or State.FAILED
+        else:
+            state = _MEANWHILE[OperationKind(row.kind)]
+        return cls(
+            operation_id=row.id,
+            sandbox_id=row.sandbox_id,
+            status="ready" if state == State.RUNNING else state,
+            sandbox_ids=row.arguments.get("sandbox_ids"),
+            snapshot_id=row.snapshot_id if row.kind == OperationKind.CHECKPOINT else None,
+            build_id=row.arguments.get("build_id"),
+            operation=Operation.of(row) if row.completed_at else None,
+        )
+
+
+class Attach(BaseModel):
+    url: str
+    events_url: str
+    token: str
+    expires_at: datetime
+    token_transport: list[str] = ["first_frame", "sec_websocket_protocol", "authorization_header"]
+
+    @classmethod
+    def of(cls, row: sessions.SessionRecord, token: sessions.Token) -> Self:
+        return cls(
+            url=attach_path(row.id),
+            events_url=events_path(row.id),
+            token=token.secret,
+            expires_at=token.expires_at,
+        )
+
+
+class Command(BaseModel):
+    session_id: str
+    process_id: str
+    sandbox_id: str
+    state: str
+    attach: Attach
+    created_at: datetime
+    updated_at: datetime
+    expires_at: datetime | None
+
+    @classmethod
+    def of(cls, row: sessions.SessionRecord, token: sessions.Token) -> Self:
+        return cls(
+            session_id=row.id,
+            process_id=row.process_id,
+            sandbox_id=row.sandbox_id,
+            state=row.state,
+            attach=Attach.of(row, token),
+            created_at=row.created_at,
+            updated_at=row.updated_at,
+            expires_at=row.expires_at,
+        )
+
+
+class CommandFrame(ServerFrame):
+    """Leads the stream that answers a command's create."""
+
+    type: Literal["command"]
+    command: Command
+
+
+class CommandResult(BaseModel):
+    process_id: str
+    exit_code: int
+    status: str
+    reason: str | None = Field(description="`out_of_memory`, if that is why it was killed.")
+    stdout: str = Field(
+        description="Decoded as UTF-8, with U+FFFD for what is not. Stream to get exact bytes."
+    )
+    stderr: str
+    truncated: bool
+
+
+class Process(BaseModel):
+    process_id: str
+    pid: int
+    command: list[str] = Field(description="Cut after 4096 characters.")
+    cwd: str
+    user: str
+    tag: str | None = None
+    state: Literal["exited"] | None = _omitted_if_none()
+    exit_code: int | None = _omitted_if_none()
+    exit_status: str | None = _omitted_if_none()
+    signal: int | None = _omitted_if_none()
+    ended_at: datetime | None = _omitted_if_none()
+
+    @classmethod
+    def of(cls, info: ProcessInfo) -> Self:
+        process = cls(
+            process_id=info.process_id, pid=info.pid, command=info.command, cwd=info.cwd, user=info.user
+        )
+        if info.exit:
+            process.state = "exited"
+            process.exit_code = info.exit.exit_code
+            process.exit_status = info.exit.status
+            process.signal = info.exit.signal
+            process.ended_at = datetime.fromtimestamp(info.exit.ended_at, UTC)
+        return process

@@ -1,0 +1,100 @@
+"""The same work with no Space around it."""
+
+import json
+import subprocess
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from space.images.catalog import read_catalog
+from space.images.templates import TemplateStore
+from space.linux.commands import find, run
+from space.model.errors import HostError
+from space.model.ids import IdKind
+from space.rpc.agent.client import CommandSpec
+from space.rpc.agent.replies import OutputEvent, ProcessExit
+from space.rpc.worker.messages import MachineSpec
+from space.settings import Settings
+from space.tasks import Tasks
+from space.worker.machines.machine import Machine
+from space.worker.machines.manager import MachineManager
+from space.worker.node import reservations
+from space.worker.node.capacity import Capacity
+from space.worker.node.environments import Runtimes
+from space.worker.node.lease import NodeLease
+from space.worker.pool import base_snapshots
+from space.worker.storage import snapshots
+from space.worker.storage.local_store import LocalStore
+from space.worker.storage.template_files import TemplateFiles
+
+
+class Runc:
+    """`runc run` of `true`, with runc's default configuration."""
+
+    def __init__(self, bundle: Path, root: Path) -> None:
+        self._bundle = bundle
+        bundle.mkdir()
+        run(["runc", "spec"], cwd=bundle)
+        config = json.loads((bundle / "config.json").read_text())
+        config["root"]["path"] = str(root)
+        config["process"] |= {"terminal": False, "args": ["true"]}
+        (bundle / "config.json").write_text(json.dumps(config))
+
+    def run(self) -> None:
+        # With no timeout and no pipes: waiting for either would be charged to runc.
+        argv = [str(find("runc")), "--root", "state", "run", IdKind.SANDBOX.new()]
+        if code := subprocess.call(argv, cwd=self._bundle, stdin=subprocess.DEVNULL):
+            raise HostError(f"runc failed with exit code {code}")
+
+
+class BareRuntime:
+    """The runtime, started and spoken to directly: no jail, worker, database or HTTP."""
+
+    def __init__(self, settings: Settings, spec: MachineSpec, tasks: Tasks) -> None:
+        installation = settings.installation
+        store = LocalStore(installation)
+        reservation = reservations.reserve(installation)
+        reservation = replace(reservation, cgroup=reservation.cgroup.child("bare"))
+        reservation.cgroup.create()
+        directory = installation.store_dir / "bare"
+        directory.mkdir()
+        self.runtime = Runtimes(settings, read_catalog(installation)).get(spec.environment)
+        self.templates = TemplateFiles(TemplateStore(installation.templates_dir), store)
+        self._spec = spec
+        self._snapshot = store.bases_dir / base_snapshots.name_of(spec, installation.certificate())
+        self._machines = MachineManager(
+            directory, reservation, Capacity(settings, reservation.cgroup, store), NodeLease(), tasks
+        )
+
+    @asynccontextmanager
+    async def prepared(
+        self, *, boot: bool = False, snapshot: Path | None = None
+    ) -> AsyncIterator[tuple[Machine, Callable[[], Awaitable[None]]]]:
+        """A machine whose network and files are ready, and what takes it to its agent's first reply."""
+        spec = snapshots.spec_of(snapshot) if snapshot else self._spec
+        async with self._machines.starting(spec, self.runtime) as machine:
+            launch = await self.runtime.prepare_bare(
+                machine.slot, spec, self.templates, None if boot else snapshot or self._snapshot
+            )
+
+            async def start() -> None:
+                await launch()
+                await machine.agent.resume("bare")
+
+            yield machine, start
+        await self._machines.destroy(machine)
+
+
+async def run_in(machine: Machine, argv: list[str], *, until_output: bool = False) -> int:
+    """How many bytes it wrote."""
+    size = 0
+    async with machine.agent.attach(
+        IdKind.SESSION.new(), CommandSpec(argv, {}, None, "root", None)
+    ) as attachment:
+        while not isinstance(event := await attachment.next(), ProcessExit):
+            if isinstance(event, OutputEvent):
+                size += len(event.data)
+                if until_output:
+                    break
+    return size

@@ -1,0 +1,102 @@
+"""Many sandboxes at once, beside as many bare machines."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AsyncExitStack
+from typing import TypeVar
+
+from space.bench import usage
+from space.bench.baselines import BareRuntime, run_in
+from space.bench.report import Row, Series
+from space.client import Client, Sandbox
+from space.installation import Installation
+from space.linux import hardware
+from space.worker.machines.machine import Machine
+from space.worker.sandboxes.idle_throttle import IdleThrottle
+
+T = TypeVar("T")
+
+_LOOPS = 4
+_ROUNDS = 3
+
+
+class Concurrency:
+    """The pool must be empty. Both sides pay for networks and files here, since that takes the same cores."""
+
+    def __init__(self, client: Client, bare: BareRuntime, installation: Installation) -> None:
+        self._client = client
+        self._bare = bare
+        self._installation = installation
+
+    async def gather(self, size: int) -> list[Row]:
+        """Half of them are asked for at once and timed, and then the other half."""
+        half = size // 2
+        burst = Row(f"{half}_creates_at_once", Series("1/s"), Series("1/s"), least_of_bare=0.8)
+        memory = Row(f"memory_each_of_{2 * half}", Series("MiB"), Series("MiB"), most_of_bare=1.2)
+        sandboxes: list[Sandbox] = []
+        machines: list[Machine] = []
+
+        async def create() -> None:
+            sandboxes.append(await _in_a_thread(self._client.create))
+
+        burst.space.samples.append(await _rate(create, half, half))
+        await _rate(create, half, _LOOPS)
+        await asyncio.sleep(1)
+        pids = usage.pids_of(self._installation)
+        memory.space.samples.append(usage.memory_mib(pids) / len(sandboxes))
+        await _rate(lambda: _in_a_thread(sandboxes.pop().delete), len(sandboxes), _LOOPS)
+
+        pace = asyncio.Semaphore(2 * hardware.cores())  # The worker's: more at once only slow each other.
+        async with AsyncExitStack() as stack:
+
+            async def restore() -> None:
+                async with pace:
+                    machine, start = await stack.enter_async_context(self._bare.prepared())
+                    await start()
+                machines.append(machine)
+                # As ours do, or the floor would be slowed by the idle ones.
+                IdleThrottle(lambda: self._bare.runtime.restless_process(machine.slot)).begin()
+
+            burst.bare.samples.append(await _rate(restore, half, half))
+            await _rate(restore, half, _LOOPS)
+            await asyncio.sleep(1)
+            pids = {pid for machine in machines for pid in machine.slot.cgroup.pids()}
+            memory.bare.samples.append(usage.memory_mib(pids) / len(machines))
+        return [burst, memory]
+
+    async def churn(self, cycles: int) -> Row:
+        row = Row("create_run_delete", Series("1/s"), Series("1/s"), least_of_bare=0.8)
+
+        def cycle() -> None:
+            with self._client.create() as sandbox:
+                sandbox.run(["true"])
+
+        async def bare_cycle() -> None:
+            async with self._bare.prepared() as (machine, start):
+                await start()
+                await run_in(machine, ["true"])
+
+        for _ in range(_ROUNDS):
+            row.space.samples.append(await _rate(lambda: _in_a_thread(cycle), cycles, _LOOPS))
+            row.bare.samples.append(await _rate(bare_cycle, cycles, _LOOPS))
+        return row
+
+
+async def _in_a_thread(call: Callable[[], T]) -> T:
+    """Of its own: the loop's few would set the pace."""
+    with ThreadPoolExecutor(1) as thread:
+        return await asyncio.wrap_future(thread.submit(call))
+
+
+async def _rate(work: Callable[[], Awaitable[object]], times: int, at_once: int) -> float:
+    turns = iter(range(times))
+
+    async def take_turns() -> None:
+        for _ in turns:
+            await work()
+
+    began = time.perf_counter()
+    await asyncio.gather(*(take_turns() for _ in range(at_once)))
+    return times / (time.perf_counter() - began)

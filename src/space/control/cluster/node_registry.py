@@ -1,0 +1,163 @@
+"""A cluster's nodes as this process knows them: the database's list, and a link to each."""
+
+import asyncio
+import json
+import logging
+from contextlib import suppress
+from dataclasses import replace
+
+from pydantic import TypeAdapter
+
+from space.control.db import node_assignments, nodes
+from space.control.db.database import Database
+from space.control.fleet import ConnectedNode, Fleet, not_running
+from space.model.errors import ServiceUnavailable, SpaceError
+from space.model.nodes import HostPort, Peer, PeerRole
+from space.model.runtimes import AvailableRuntimes, RuntimeInfo
+from space.rpc.cluster.identity import ClusterIdentity
+from space.rpc.worker.messages import WorkerInfo
+from space.rpc.worker.remote import RemoteWorker
+from space.tasks import Tasks, first_of
+
+# Changes of state are announced. This is for how full each node is, and for a notice that was missed.
+_REREAD_EVERY_S = 5
+_AT_MOST_EVERY_S = 0.1
+_REDIAL_AFTER_S = 0.5
+
+DESCRIPTION = TypeAdapter(WorkerInfo)
+
+logger = logging.getLogger(__name__)
+
+
+class NodeRegistry(Fleet):
+    def __init__(self, database: Database, identity: ClusterIdentity, tasks: Tasks) -> None:
+        super().__init__(database)
+        self._identity = identity
+        self._tasks = tasks
+        self._watchers: dict[str, asyncio.Task[None]] = {}
+        self._reading = asyncio.Lock()
+        self._reads = 0
+        self._is_stale = asyncio.Event()
+
+    async def run(self) -> None:
+        await first_of(self._database.listen(nodes.CHANNEL, lambda _: self._is_stale.set()), self._follow())
+
+    async def get(self, name: str | None) -> ConnectedNode:
+        if not name:
+            raise not_running("the sandbox is not running: it has no machine")
+        if name not in self.nodes or self.nodes[name].record.is_lost:
+            await self.refresh()
+        if name not in self.nodes or self.nodes[name].record.is_lost:
+            raise not_running(f"the sandbox is not running: its node, {name}, is lost")
+        return self.nodes[name]
+
+    async def node_of(self, sandbox_id: str) -> ConnectedNode:
+        async with self._database.connection() as connection:
+            name = await node_assignments.node_of(connection, sandbox_id)
+        return await self.get(name)
+
+    async def records(self) -> list[nodes.NodeRecord]:
+        await self.refresh()
+        async with self._database.connection() as connection:
+            return [record for record, _ in await nodes.every(connection, self._incarnations())]
+
+    async def refresh(self) -> None:
+        """Afterwards it has all that was committed before the call."""
+        before = self._reads
+        async with self._reading:
+            if self._reads > before + 1:  # One has begun and ended while we waited.
+                return
+            async with self._database.connection() as connection:
+                rows = await nodes.every(connection, self._incarnations())
+            joined = {record.name: (record, description) for record, description in rows if record.address}
+            gone = self.nodes.keys() - joined.keys()
+            for name in gone:
+                self._let_go(self.nodes.pop(name))
+            for record, description in joined.values():
+                self._update(record, description)
+            if gone or any(description for _, description in rows):
+                self._combine_menus()
+            self._reads += 1
+
+    def _incarnations(self) -> list[str]:
+        return [str(node.record.incarnation) for node in self.nodes.values()]
+
+    async def _follow(self) -> None:
+        while True:
+            self._is_stale.clear()
+            try:
+                with suppress(ServiceUnavailable):
+                    await self.refresh()
+            except Exception:
+                logger.exception("cannot read the nodes")
+            await asyncio.sleep(_AT_MOST_EVERY_S)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_REREAD_EVERY_S):
+                    await self._is_stale.wait()
+
+    def _update(self, record: nodes.NodeRecord, stored: object) -> None:
+        node = self.nodes.get(record.name)
+        if node and not stored:
+            description = node.description
+        else:
+            description = DESCRIPTION.validate_json(json.dumps(stored))
+        if not node or (node.record.address, node.record.ticket) != (record.address, record.ticket):
+            peer, address = (
+                Peer(PeerRole.WORKER, record.name, record.ticket),
+                HostPort.parse(str(record.address)),
+            )
+            worker = RemoteWorker(self._identity, peer, address, self._tasks)
+            if node:
+                self._let_go(node)
+                node.worker, node.open_gateway = worker, worker.open_gateway
+            else:
+                node = self.nodes[record.name] = ConnectedNode(
+                    record, description, worker, worker.open_gateway
+                )
+        before, node.record, node.description = node.record, record, description
+        if record.is_lost:
+            self._let_go(node)
+        elif record.name not in self._watchers:
+            self._watchers[record.name] = self._tasks.start(self._keep_watching(node), f"node {record.name}")
+        if before != replace(record, heard_at=before.heard_at, committed_mib=before.committed_mib):
+            self._changed(node)
+
+    def _let_go(self, node: ConnectedNode) -> None:
+        if watcher := self._watchers.pop(node.name, None):
+            watcher.cancel()
+            assert isinstance(node.worker, RemoteWorker)
+            node.worker.hang_up()
+            _abort_calls(node)
+
+    async def _keep_watching(self, node: ConnectedNode) -> None:
+        while True:
+            try:
+                await self._watch(node)
+            except SpaceError as error:
+                logger.warning("cannot watch node %s: %s", node.name, error)
+            except Exception:
+                logger.exception("cannot watch node %s", node.name)
+            # A pause would go unannounced now, and its streams would hang.
+            _abort_calls(node)
+            await asyncio.sleep(_REDIAL_AFTER_S)
+
+    def _combine_menus(self) -> None:
+        """Each runtime at the weakest isolation that a node has for it: a sandbox gets at least that."""
+        descriptions = [node.description for node in self.nodes.values()]
+        offers: dict[str, RuntimeInfo] = {}
+        for offer in (offer for description in descriptions for offer in description.menu.offers):
+            if not offer.isolation.is_at_least(offers.setdefault(offer.runtime, offer).isolation):
+                offers[offer.runtime] = offer
+        reasons = {name: why for each in descriptions for name, why in each.menu.unavailable.items()}
+        self.menu = AvailableRuntimes(
+            list(offers.values()),
+            {name: reasons[name] for name in reasons.keys() - offers.keys()},
+            is_default_named=any(each.menu.is_default_named for each in descriptions[:1]),
+        )
+        by_digest = {status.digest: status for each in descriptions for status in each.environments}
+        self.environments = list(by_digest.values())
+
+
+def _abort_calls(node: ConnectedNode) -> None:
+    for agent in node.agents.values():
+        agent.abort(ServiceUnavailable(f"node {node.name} is not answering"))

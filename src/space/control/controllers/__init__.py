@@ -1,0 +1,1 @@
+"""Background loops that keep the database and the nodes in line."""

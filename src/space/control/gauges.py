@@ -1,0 +1,99 @@
+"""Gauges of the whole installation. They are read when someone asks, so they cost an idle server nothing."""
+
+import asyncio
+from collections.abc import Awaitable, Mapping
+from contextlib import suppress
+from typing import TypeVar
+
+from prometheus_client import Metric
+from prometheus_client.core import GaugeMetricFamily
+
+from space.control.plane import ControlPlane
+from space.control.scheduler import pools
+from space.model.errors import SpaceError
+from space.model.lifecycle import OperationState, State
+from space.model.limits import MIB
+from space.telemetry.metrics import REGISTRY
+
+Labels = TypeVar("Labels", bound=tuple[str, ...])
+
+_WITHIN_S = 5
+
+
+async def read(plane: ControlPlane) -> list[Metric]:
+    """With this process's own counts. A gauge that cannot be read is left out, and not given as zero."""
+    readers = (_sandboxes, _operations, _pools, _nodes) if plane.substrate else ()
+    gauges = await asyncio.gather(*(_if_it_answers(reader(plane)) for reader in readers))
+    return [*REGISTRY.collect(), *(gauge for group in gauges for gauge in group)]
+
+
+async def _if_it_answers(reading: Awaitable[list[Metric]]) -> list[Metric]:
+    with suppress(SpaceError, TimeoutError):
+        async with asyncio.timeout(_WITHIN_S):
+            return await reading
+    return []
+
+
+async def _sandboxes(plane: ControlPlane) -> list[Metric]:
+    async with plane.database.connection() as connection:
+        rows = await connection.fetch(
+            "SELECT state, count(*) FROM sandboxes WHERE state <> 'deleted' GROUP BY 1"
+        )
+    counts = {state.value: 0 for state in State if state != State.DELETED} | {row[0]: row[1] for row in rows}
+    return [_gauge("space_sandboxes", "Sandboxes in each state.", ["state"], _by_one(counts))]
+
+
+async def _operations(plane: ControlPlane) -> list[Metric]:
+    async with plane.database.connection() as connection:
+        rows = await connection.fetch(
+            """
+            SELECT state, count(*), extract(epoch FROM now() - min(created_at))::float
+            FROM operations WHERE completed_at IS NULL GROUP BY 1
+            """
+        )
+    none = {state.value: 0.0 for state in OperationState if not state.is_final}
+    counts, ages = (_by_one(none | {row[0]: row[column] for row in rows}) for column in (1, 2))
+    return [
+        _gauge("space_unfinished_operations", "Operations that wait or run.", ["state"], counts),
+        _gauge("space_oldest_operation_age_seconds", "Since the oldest was accepted.", ["state"], ages),
+    ]
+
+
+async def _pools(plane: ControlPlane) -> list[Metric]:
+    assert plane.substrate
+    wanted = await pools.wanted_pools(plane.database, plane.fleet, plane.settings)
+    sizes, ready = {}, {}
+    for pool, depth in zip(wanted, await plane.substrate.depths(wanted), strict=True):
+        # By its digest, since a template's name is a tenant's text.
+        digest, shape = pool.template.rpartition(":")[2][:12], pool.shape
+        which = (digest, pool.offer.runtime, *map(str, (shape.vcpu, shape.memory_mib, shape.disk_mib)))
+        sizes[which], ready[which] = pool.size, depth.ready
+    labels = ["template", "runtime", "vcpu", "memory_mib", "disk_mib"]
+    return [
+        _gauge("space_pool_size", "Machines that a pool should hold.", labels, sizes),
+        _gauge("space_pool_ready", "Machines that a pool holds, on all nodes.", labels, ready),
+    ]
+
+
+async def _nodes(plane: ControlPlane) -> list[Metric]:
+    records = [record for record in await plane.fleet.records() if record.heard_at]
+    reachable = {node.name for node in plane.fleet.within_reach()}
+    is_open = {(each.name,): each.is_open and each.name in reachable for each in records}
+    capacity = {(each.name,): each.capacity_mib * MIB for each in records if not each.is_lost}
+    committed = {(each.name,): each.committed_mib * MIB for each in records if not each.is_lost}
+    return [
+        _gauge("space_node_open", "1 if a node takes more sandboxes.", ["node"], is_open),
+        _gauge("space_node_memory_capacity_bytes", "Memory that machines may have.", ["node"], capacity),
+        _gauge("space_node_memory_committed_bytes", "Memory promised to machines.", ["node"], committed),
+    ]
+
+
+def _by_one(values: Mapping[str, float]) -> dict[tuple[str, ...], float]:
+    return {(label,): value for label, value in values.items()}
+
+
+def _gauge(name: str, meaning: str, labels: list[str], values: Mapping[Labels, float]) -> Metric:
+    gauge = GaugeMetricFamily(name, meaning, labels=labels)
+    for which, value in values.items():
+        gauge.add_metric(which, float(value))
+    return gauge

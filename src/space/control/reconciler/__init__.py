@@ -1,0 +1,1 @@
+"""Carries out operations: the loop, and what each kind of operation does."""

@@ -1,0 +1,45 @@
+"""An operation's span, its metrics and its line in the log."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from space.control.db.leases import OperationLease
+from space.control.db.operations import OperationRecord
+from space.telemetry import metrics, tracing
+
+logger = logging.getLogger(__name__)
+
+
+@contextmanager
+def traced(held: OperationLease) -> Iterator[tracing.Span]:
+    """Under the request that asked for it, if one did."""
+    operation = held.operation
+    cause = operation.arguments.get("trace", {}) | {
+        "operation_id": operation.id,
+        "sandbox_id": held.sandbox.id,
+    }
+    with tracing.entered(f"operation {held.kind.verb}", "consumer", cause, may_be_root=True) as span:
+        span.attributes |= {"space.runtime": held.sandbox.runtime, "space.is_retry": held.is_retry}
+        yield span
+
+
+def report(span: tracing.Span, held: OperationLease, ended: OperationRecord) -> None:
+    """By the database's clock, since another api may have accepted it."""
+    assert ended.started_at
+    assert ended.completed_at
+    kind, lag_s = held.kind.verb, max(0, (ended.started_at - ended.created_at).total_seconds())
+    took_s = max(0, (ended.completed_at - ended.started_at).total_seconds())
+    span.failure = ended.error["code"] if ended.error else None
+    if held.place.node:
+        span.attributes["space.node"] = held.place.node
+    if ended.result and (path := ended.result["controller_response"].get("start")):
+        span.attributes["space.path"] = path
+        metrics.CREATES.labels(path, held.sandbox.runtime).observe(lag_s + took_s)
+    metrics.OPERATIONS.labels(kind, ended.state).inc()
+    metrics.OPERATION_LAG.labels(kind).observe(lag_s)
+    metrics.OPERATION_TIME.labels(kind).observe(took_s)
+    if span.failure:  # Its message may quote a guest. The operation keeps that, for its owner.
+        logger.warning("%s failed after %.3f s: %s", kind, took_s, span.failure)
+    else:
+        logger.info("%s succeeded in %.3f s", kind, took_s)

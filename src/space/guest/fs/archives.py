@@ -1,0 +1,184 @@
+"""The errand that takes a tree in, as tar."""
+
+import errno
+import gzip
+import io
+import os
+import stat
+import tarfile
+import zlib
+from collections.abc import Callable
+from contextlib import suppress
+from decimal import Decimal
+from pathlib import Path
+from typing import IO, Any
+from urllib.parse import unquote
+
+from space.guest.accounts import find_account
+from space.guest.fs import attributes
+from space.guest.fs.host_connection import HostConnection
+from space.guest.fs.packing import ATTRIBUTE, PORTABLE_ATTRIBUTES, SOCKET, shortened
+from space.guest.fs.staging import Staging
+from space.guest.fs.writing import naming, os_error
+from space.guest.protocol import MAX_DATA_BYTES, OK, Message, Refusal
+
+_NODES = {tarfile.FIFOTYPE: stat.S_IFIFO, tarfile.CHRTYPE: stat.S_IFCHR, tarfile.BLKTYPE: stat.S_IFBLK}
+_BLOCK_BYTES = 64 * 1024
+_ZEROS = bytes(_BLOCK_BYTES)
+
+
+def unpack(request: Message, link: HostConnection) -> Message:
+    """`name` is a new name for the only member. Files belong to `owner`, if there is one.
+
+    With `restamps`, directories that exist also get the archive's owners and modes. `parents_mode` is for
+    those that are made to hold it.
+    """
+    staging = Staging()
+    try:
+        _unpack(request, link, staging)
+    except BaseException:
+        staging.undo()
+        raise
+    return OK
+
+
+def _unpack(request: Message, link: HostConnection, staging: Staging) -> None:
+    top = Path(request["path"])
+    new = [path for path in (top, *top.parents) if not path.is_dir()]
+    staging.make_directory(top)
+    keeps_owners, is_exact = request["keeps_owners"], request.get("is_exact")
+    account = find_account(request["owner"]) if request["owner"] else None
+    link.tell_host(OK)
+    directories: list[tuple[Path, tarfile.TarInfo]] = []
+
+    def finish(path: Path, member: tarfile.TarInfo) -> None:
+        if account or keeps_owners:
+            os.lchown(path, *((account.uid, account.gid) if account else (member.uid, member.gid)))
+        if not member.issym():
+            path.chmod(stat.S_IMODE(member.mode))
+        at_ns = int(Decimal(member.pax_headers.get("mtime", member.mtime)) * 10**9)
+        os.utime(path, ns=(at_ns, at_ns), follow_symlinks=False)
+        for key, value in member.pax_headers.items():
+            name = unquote(key.removeprefix(ATTRIBUTE), errors="surrogateescape")
+            if key.startswith(ATTRIBUTE) and (is_exact or name.startswith(PORTABLE_ATTRIBUTES)):
+                with suppress(OSError):
+                    attributes.write(path, {name: os.fsencode(value)})
+
+    for path in new:
+        if account:
+            os.chown(path, account.uid, account.gid)
+        if request["parents_mode"]:
+            path.chmod(request["parents_mode"])
+    stream = io.BufferedReader(link, MAX_DATA_BYTES)
+    try:
+        source: Any = _Forward(gzip.GzipFile(fileobj=stream) if stream.peek(1)[:1] == b"\x1f" else stream)
+        with tarfile.open(fileobj=source, mode="r:") as archive:
+            while member := archive.next():
+                archive.members.clear()  # type: ignore[attr-defined]
+                path = _inside(top, request["name"] or member.name)
+                with naming(path):
+                    if member.isdir():
+                        is_new = staging.make_directory(path, displaces=True) or path in new
+                        if is_new or (request["restamps"] and not path.is_symlink()):
+                            directories.append((path, member))
+                    elif is_exact or not (member.ischr() or member.isblk()):
+                        _stage(archive, member, path, top, staging, finish)
+        if source.last_read != bytes(tarfile.BLOCKSIZE):  # tarfile takes a bad header for the end.
+            raise EOFError("it is cut short, or damaged")
+        while stream.read(MAX_DATA_BYTES):
+            pass
+    except (tarfile.TarError, gzip.BadGzipFile, zlib.error, EOFError, ArithmeticError, ValueError) as error:
+        raise Refusal("invalid_request", f"the archive is not a whole tar, plain or gzip: {error}") from None
+    with link.busy():
+        staging.commit()
+        for path, member in reversed(directories):
+            finish(path, member)
+
+
+def write_sparsely(content: IO[bytes], file: IO[bytes]) -> None:
+    while block := content.read(_BLOCK_BYTES):
+        if block == _ZEROS:
+            file.seek(len(block), os.SEEK_CUR)
+        else:
+            file.write(block)
+    file.truncate()
+
+
+def _write_spans(archive: tarfile.TarFile, member: tarfile.TarInfo, file: IO[bytes]) -> None:
+    """Of a sparse member, whose holes tarfile would read out as zeros."""
+    source: Any = archive.fileobj
+    source.seek(member.offset_data)
+    spans: Any = member.sparse
+    for offset, size in spans:
+        for start in range(offset, offset + size, _BLOCK_BYTES):
+            if (block := source.read(min(_BLOCK_BYTES, offset + size - start))) != _ZEROS:
+                file.seek(start)
+                file.write(block)
+    file.truncate(int(member.pax_headers.get("GNU.sparse.realsize", member.size)))
+
+
+def _inside(top: Path, name: str) -> Path:
+    if ".." in name.split("/"):
+        raise Refusal("invalid_request", f"the archive's member {name[:200]} leaves its directory")
+    return shortened(top / name.lstrip("/"))
+
+
+def _stage(
+    archive: tarfile.TarFile,
+    member: tarfile.TarInfo,
+    path: Path,
+    top: Path,
+    staging: Staging,
+    finish: Callable[[Path, tarfile.TarInfo], None],
+) -> None:
+    """Any member but a directory."""
+    staging.make_directory(path.parent)
+    old = path.lstat() if os.path.lexists(path) else None
+    if old and stat.S_ISDIR(old.st_mode):
+        raise os_error(errno.EISDIR, path)
+    if not (member.isreg() or member.issym() or member.islnk() or member.isdev()):
+        return
+    linked = staging.find(_inside(top, member.linkname)) if member.islnk() else None
+    temporary = staging.add(path, bool(old))
+    if linked == temporary:
+        return
+    temporary.unlink(missing_ok=True)
+    if linked:
+        if not (old and os.path.samestat(old, linked.lstat())):  # A rename would then do nothing.
+            os.link(linked, temporary, follow_symlinks=False)
+    elif member.isreg() and (content := archive.extractfile(member)):
+        with os.fdopen(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+            _write_spans(archive, member, file) if member.issparse() else write_sparsely(content, file)
+            finish(temporary, member)
+            if old:  # gVisor's `sync` can miss a file that has been closed, and this one has more to lose.
+                os.fsync(file.fileno())
+    elif member.issym():
+        os.symlink(member.linkname, temporary)  # noqa: PTH211
+        finish(temporary, member)
+    else:
+        kind = stat.S_IFSOCK if SOCKET in member.pax_headers else _NODES[member.type]
+        os.mknod(temporary, kind | 0o600, os.makedev(member.devmajor, member.devminor))
+        finish(temporary, member)
+
+
+class _Forward:
+    """A stream that seeks by reading. tarfile's own copies its whole buffer for every header."""
+
+    def __init__(self, stream: io.BufferedIOBase) -> None:
+        self._stream = stream
+        self._position = 0
+        self.last_read = b""
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, position: int) -> None:
+        while self._position < position and self.read(min(position - self._position, MAX_DATA_BYTES)):
+            pass
+
+    def read(self, size: int) -> bytes:
+        if size > 16 * MAX_DATA_BYTES:
+            raise ValueError("a header is too large")
+        self.last_read = self._stream.read(size)
+        self._position += len(self.last_read)
+        return self.last_read

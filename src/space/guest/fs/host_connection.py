@@ -1,0 +1,185 @@
+"""The guest channel for a process that may block: an errand's."""
+
+import io
+import os
+import socket
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from space.guest.protocol import HEADER, HEARTBEAT_S, MAX_DATA_BYTES, OK, FrameKind, Message, encode_message
+from space.guest.replay import Frame, Replay, decode_count
+
+_FLUSH_AT_BYTES = 256 * 1024
+# Several fit in the window, so that the host takes one while the next is read.
+_FILE_FRAME_BYTES = 512 * 1024
+_MAX_NOTICE_BYTES = 32
+
+
+class HostConnection(io.RawIOBase):
+    """Reading gives the host's data. A call that is cut before its end is an error, never an end.
+
+    With `control`, a socket to the agent, it outlasts its connection: see `space.guest.fs.resumption`.
+    """
+
+    def __init__(self, connection: socket.socket, control: socket.socket | None = None) -> None:
+        self._socket = connection
+        self._control = control
+        self._replay = Replay()
+        # The first acknowledgement tells the host that this agent can resume a call.
+        self._queued: list[Frame] = [self._replay.acknowledgement()] if control else []
+        self._unsent = bytearray()
+        self._buffer = self._unread = memoryview(bytearray())
+        self._has_ended = False
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        self._unread = self._unread or self._next_part()
+        size = min(len(buffer), len(self._unread))
+        buffer[:size], self._unread = self._unread[:size], self._unread[size:]
+        return size
+
+    def parts(self) -> Iterator[memoryview]:
+        """Asks the host for its data. Each part is valid until the next."""
+        self.tell_host(OK)
+        while part := self._next_part():
+            yield part
+
+    def receive(self) -> memoryview | None:
+        """One frame's data, if it has any. Raises ConnectionError once the host has hung up for good."""
+        try:
+            kind, size = HEADER.unpack(self._read(HEADER.size))
+            payload = self._read(size)
+        except OSError:
+            self._reconnect()
+            return None
+        if kind == FrameKind.ACK:
+            self._replay.forget(decode_count(payload))
+            return None
+        if self._control and self._replay.take(size):
+            self._queued.append(self._replay.acknowledgement())
+            self._flush()
+        return payload
+
+    def tell_host(self, *messages: Message) -> None:
+        self._send_unsent()
+        self._send(map(encode_message, messages))
+
+    def send(self, data: bytes | memoryview) -> None:
+        self._unsent += data
+        if len(self._unsent) >= _FLUSH_AT_BYTES:
+            self._send_unsent()
+
+    def send_file(self, fd: int, offset: int, length: int) -> None:
+        """Raises EOFError if the file has shrunk."""
+        end = offset + length
+        while offset < end:
+            frame = bytearray(HEADER.size + min(end - offset, _FILE_FRAME_BYTES))
+            if not (size := os.preadv(fd, [memoryview(frame)[HEADER.size :]], offset)):
+                raise EOFError
+            offset += size
+            if size < _FLUSH_AT_BYTES:
+                self.send(memoryview(frame)[HEADER.size :][:size])
+            else:
+                self._send_unsent()
+                HEADER.pack_into(frame, 0, FrameKind.DATA, size)
+                del frame[HEADER.size + size :]
+                self._send([frame])
+
+    @contextmanager
+    def busy(self) -> Iterator[None]:
+        """Sends heartbeats through work that has nothing to say, and does not use the link."""
+        done = threading.Event()
+
+        def beat() -> None:
+            with suppress(OSError):
+                while not done.wait(HEARTBEAT_S):
+                    self.tell_host({"type": "heartbeat"})
+
+        (beating := threading.Thread(target=beat)).start()
+        try:
+            yield
+        finally:
+            done.set()
+            beating.join()
+
+    def wait_hang_up(self) -> None:
+        """Until then the host may yet ask for the last reply again."""
+        with suppress(ConnectionError):
+            while True:
+                self.receive()
+
+    def _next_part(self) -> memoryview:
+        while not self._has_ended:
+            if part := self.receive():
+                return part
+            self._has_ended = part is not None
+        return self._buffer[:0]
+
+    def _read(self, size: int) -> memoryview:
+        # One buffer for all frames, since fresh pages cost a guest more than a copy does.
+        if len(self._buffer) < size:
+            self._buffer = memoryview(bytearray(size))
+        rest = self._buffer[:size]
+        while rest:
+            if not (received := self._socket.recv_into(rest)):
+                raise ConnectionAbortedError
+            rest = rest[received:]
+        return self._buffer[:size]
+
+    def _send_unsent(self) -> None:
+        if self._unsent:
+            starts = range(0, len(self._unsent), MAX_DATA_BYTES)
+            parts = (self._unsent[start : start + MAX_DATA_BYTES] for start in starts)
+            self._send(HEADER.pack(FrameKind.DATA, len(part)) + part for part in parts)
+            self._unsent.clear()
+
+    def _send(self, frames: Iterable[Frame]) -> None:
+        for frame in frames:
+            if self._control:
+                if not self._replay.has_room:
+                    self._flush()
+                while not self._replay.has_room:
+                    self.receive()  # No call sends this much while the host has data for it.
+                self._replay.keep(frame)
+            self._queued.append(frame)
+        self._flush()
+
+    def _flush(self) -> None:
+        queued, self._queued = self._queued, []
+        try:
+            if queued:
+                self._socket.sendall(queued[0] if len(queued) == 1 else b"".join(queued))
+        except OSError:
+            self._reconnect()
+
+    def _reconnect(self) -> None:
+        while True:
+            connection, count = self._wait_connection()
+            os.dup2(connection, self.fileno(), inheritable=False)  # A watch polls that number.
+            os.close(connection)
+            self._socket.setblocking(True)
+            self._replay.forget(count)
+            with suppress(OSError):
+                for frame in (self._replay.acknowledgement(), *self._replay.unacknowledged):
+                    self._socket.sendall(frame)
+                return
+
+    def _wait_connection(self) -> tuple[int, int]:
+        """With how many frames the host has taken. It waits only if the agent has announced a save."""
+        is_announced = False
+        with suppress(OSError):
+            while self._control:
+                self._control.setblocking(is_announced)
+                notice, fds, _, _ = socket.recv_fds(self._control, _MAX_NOTICE_BYTES, 1)
+                if fds:
+                    return fds[0], int(notice)
+                if not (is_announced := bool(notice)):
+                    break
+        raise ConnectionAbortedError

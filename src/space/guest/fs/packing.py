@@ -1,0 +1,179 @@
+"""The errand that sends a tree, as tar."""
+
+import errno
+import os
+import re
+import stat
+import tarfile
+from collections.abc import Iterator
+from contextlib import nullcontext, suppress
+from decimal import Decimal
+from functools import cache
+from pathlib import Path
+from urllib.parse import quote
+
+from space.guest import trust
+from space.guest.fs import attributes, mounts
+from space.guest.fs.host_connection import HostConnection
+from space.guest.fs.writing import TEMPORARY_NAME
+from space.guest.protocol import MAX_DATA_BYTES, OK, Message, Refusal
+
+ATTRIBUTE = "SCHILY.xattr."
+PORTABLE_ATTRIBUTES = ("user.", "security.capability")
+SOCKET = "SPACE.socket"
+"""tar has no type for one, so it is a named pipe with this header."""
+
+_TYPES = {
+    stat.S_IFREG: tarfile.REGTYPE,
+    stat.S_IFDIR: tarfile.DIRTYPE,
+    stat.S_IFLNK: tarfile.SYMTYPE,
+    stat.S_IFIFO: tarfile.FIFOTYPE,
+}
+_EXACT_TYPES = {stat.S_IFCHR: tarfile.CHRTYPE, stat.S_IFBLK: tarfile.BLKTYPE, stat.S_IFSOCK: tarfile.FIFOTYPE}
+_UNFIT_IN_A_KEY = re.compile("[%=\udc80-\udcff]")
+_LONGEST_PATH_BYTES = 3500
+_PAGE_BYTES = 4096
+_MAX_SPANS = 400_000  # Their list must fit in a header.
+
+
+def pack(request: Message, link: HostConnection) -> Message:
+    """A directory is `.` and what it holds; anything else has its own name.
+
+    The system's mounts below are left empty, and in a template or with `is_exact` so are all others.
+    With `is_exact`, it has devices, sockets and all attributes too, and leaves holes out.
+    """
+    top = Path(request["path"])
+    real = top.resolve(strict=True)
+    # A template has nothing of the sandbox that it was saved from.
+    rewritten = trust.as_before_joining() if request["as_template"] else {}
+    link.tell_host(OK)
+    packer = _Packer(link, bool(request.get("is_exact")), keeps_fractions=not request["as_template"])
+    enters_mounts = not (request["as_template"] or request.get("is_exact"))
+    for path, name in walk(real, enters_mounts) if real.is_dir() else [(real, top.name)]:
+        if path not in rewritten or rewritten[path] is not None:
+            with suppress(FileNotFoundError):
+                packer.add(path, name, rewritten.get(path))
+    link.send(bytes(2 * tarfile.BLOCKSIZE))
+    return OK
+
+
+def walk(top: Path, enters_mounts: bool = False) -> Iterator[tuple[Path, str]]:
+    """Each path, and its name in an archive. Not the files of writes that have yet to finish."""
+    points = (mounts.system_points() if enters_mounts else mounts.points()) - {top}
+    waiting = [(top, ".")]
+    while waiting:
+        path, name = waiting.pop()
+        yield path, name
+        with suppress(FileNotFoundError):
+            if path not in points and stat.S_ISDIR(path.lstat().st_mode):
+                prefix = "" if name == "." else f"{name}/"
+                children = sorted(
+                    (child for child in path.iterdir() if not TEMPORARY_NAME.fullmatch(child.name)),
+                    reverse=True,
+                )
+                waiting += [(shortened(child), prefix + child.name) for child in children]
+
+
+def shortened(path: Path) -> Path:
+    """Another way to it that the kernel accepts, however deep it lies. Its directories must exist."""
+    while len(text := bytes(path)) > _LONGEST_PATH_BYTES:
+        if (end := text.rfind(b"/", 0, _LONGEST_PATH_BYTES)) < _LONGEST_PATH_BYTES // 2:
+            break  # A name is too long, which the kernel will say.
+        path = Path(f"/proc/self/fd/{_opened(text[:end])}{os.fsdecode(text[end:])}")
+    return path
+
+
+@cache
+def _opened(directory: bytes) -> int:
+    return os.open(directory, os.O_PATH | os.O_DIRECTORY)
+
+
+class _Packer:
+    def __init__(self, link: HostConnection, is_exact: bool, keeps_fractions: bool) -> None:
+        self._link = link
+        self._is_exact = is_exact
+        self._keeps_fractions = keeps_fractions
+        self._types = _TYPES | _EXACT_TYPES if is_exact else _TYPES
+        self._first_names: dict[tuple[int, int], str] = {}
+
+    def add(self, path: Path, name: str, content: bytes | None) -> None:
+        if stat.S_IFMT((status := path.lstat()).st_mode) not in self._types:
+            return
+        member, identity = self._member(path, name, status), (status.st_dev, status.st_ino)
+        may_be_linked = status.st_nlink > 1 and (member.isreg() or (self._is_exact and not member.isdir()))
+        if may_be_linked and identity in self._first_names:
+            member.type, member.linkname = tarfile.LNKTYPE, self._first_names[identity]
+        if not member.isreg():
+            self._link.send(member.tobuf(tarfile.PAX_FORMAT))
+        elif content is not None:
+            member.size = len(content)
+            self._link.send(member.tobuf(tarfile.PAX_FORMAT) + content)
+        else:
+            self._send_file(path, member)
+        self._link.send(bytes(-member.size % tarfile.BLOCKSIZE))
+        if may_be_linked:
+            self._first_names.setdefault(identity, name)
+
+    def _member(self, path: Path, name: str, status: os.stat_result) -> tarfile.TarInfo:
+        member = tarfile.TarInfo(name)
+        member.type, member.mode = self._types[stat.S_IFMT(status.st_mode)], stat.S_IMODE(status.st_mode)
+        member.uid, member.gid, member.mtime = status.st_uid, status.st_gid, int(status.st_mtime)
+        member.devmajor, member.devminor = os.major(status.st_rdev), os.minor(status.st_rdev)
+        if member.issym():
+            member.linkname = os.readlink(path)  # noqa: PTH115 - A Path would tidy the text.
+        headers = {
+            ATTRIBUTE + _UNFIT_IN_A_KEY.sub(lambda unfit: quote(os.fsencode(unfit[0])), key): os.fsdecode(
+                value
+            )
+            for key, value in attributes.read(path).items()
+            if self._is_exact or key.startswith(PORTABLE_ATTRIBUTES)
+        }
+        if self._keeps_fractions and status.st_mtime_ns % 10**9:  # It costs each file two more blocks.
+            headers["mtime"] = f"{Decimal(status.st_mtime_ns).scaleb(-9):f}"
+        member.pax_headers = headers | ({SOCKET: "1"} if stat.S_ISSOCK(status.st_mode) else {})
+        return member
+
+    def _send_file(self, path: Path, member: tarfile.TarInfo) -> None:
+        with path.open("rb", 0) as file:
+            status = os.fstat(file.fileno())
+            spans = [(0, status.st_size)]
+            if self._is_exact and status.st_size > 2 * _PAGE_BYTES:
+                with self._link.busy() if status.st_size > MAX_DATA_BYTES else nullcontext():
+                    spans = _spans_of_data(file.fileno(), status.st_size)
+            if spans != [(0, status.st_size)]:  # GNU tar's sparse format 0.1.
+                spans.append((status.st_size, 0))
+                member.pax_headers = {
+                    **member.pax_headers,
+                    "GNU.sparse.realsize": str(status.st_size),
+                    "GNU.sparse.numblocks": str(len(spans)),
+                    "GNU.sparse.map": ",".join(f"{offset},{size}" for offset, size in spans),
+                }
+            member.size = sum(size for _, size in spans)
+            self._link.send(member.tobuf(tarfile.PAX_FORMAT))
+            try:
+                for offset, size in spans:
+                    self._link.send_file(file.fileno(), offset, size)
+            except EOFError:
+                raise Refusal("conflict", f"{member.name[-300:]} shrank while it was being read") from None
+
+
+def _spans_of_data(fd: int, size: int) -> list[tuple[int, int]]:
+    """It reads them too, since gVisor says of every file that it has no holes."""
+    spans: list[tuple[int, int]] = []
+    offset, zeros = 0, bytes(MAX_DATA_BYTES)
+    while offset < size:
+        try:
+            offset = os.lseek(fd, offset, os.SEEK_DATA)
+        except OSError as error:
+            if error.errno != errno.ENXIO:
+                raise
+            break
+        if not (block := os.pread(fd, min(MAX_DATA_BYTES, max(size - offset, 0)), offset)):
+            break
+        for at in () if zeros.startswith(block) else range(0, len(block), _PAGE_BYTES):
+            if not zeros.startswith(page := block[at : at + _PAGE_BYTES]):
+                joins = spans and (sum(spans[-1]) == offset + at or len(spans) == _MAX_SPANS)
+                start = spans.pop()[0] if joins else offset + at
+                spans.append((start, offset + at + len(page) - start))
+        offset += len(block)
+    return spans

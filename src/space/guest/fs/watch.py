@@ -1,0 +1,180 @@
+"""The errands that report changes to files, through inotify."""
+
+import ctypes
+import errno
+import os
+import select
+import stat
+import struct
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from space.guest.fs import privileged
+from space.guest.fs.host_connection import HostConnection
+from space.guest.fs.writing import NEW_PREFIX, REPLACING_PREFIX, os_error
+from space.guest.protocol import (
+    HEARTBEAT_S,
+    MAX_COLLECTED_BYTES,
+    OK,
+    Message,
+    Refusal,
+    encode_message,
+    to_wire,
+)
+
+MAX_DIRECTORIES = 50_000
+
+# From <linux/inotify.h>.
+_MODIFY, _ATTRIB, _MOVED_FROM, _MOVED_TO, _CREATE, _DELETE = 0x2, 0x4, 0x40, 0x80, 0x100, 0x200
+_DELETE_SELF, _MOVE_SELF, _OVERFLOW, _IGNORED = 0x400, 0x800, 0x4000, 0x8000
+_IS_DIRECTORY = 0x40000000
+_KINDS = {
+    _CREATE: "created",
+    _MOVED_TO: "created",
+    _ATTRIB: "chmod",
+    _MODIFY: "modified",
+    _MOVED_FROM: "renamed",
+    _DELETE: "removed",
+}
+_TEMPORARY = (NEW_PREFIX, REPLACING_PREFIX)
+_EVENT = struct.Struct("iIII")
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def watch(request: Message, link: HostConnection) -> Message:
+    """Until the host hangs up, or the watched directory is removed or moved."""
+    watcher, poller = _begin(request, link)
+    beat_at = time.monotonic()
+    while watcher.paths:
+        if link.fileno() in (ready := dict(poller.poll(HEARTBEAT_S * 1000))):
+            link.receive()
+        if time.monotonic() >= beat_at + HEARTBEAT_S:  # Also while there are changes that are not reported.
+            beat_at = time.monotonic()
+            link.tell_host({"type": "heartbeat"})
+        if watcher.fd in ready:
+            link.tell_host(*_changes(watcher, request))
+    return OK
+
+
+def collect(request: Message, link: HostConnection) -> Message:
+    """Keeps the changes, and answers each byte that it is sent with all of them so far."""
+    watcher, poller = _begin(request, link)
+    kept: list[Message] = []
+    room, is_asked = MAX_COLLECTED_BYTES, False
+    while True:
+        ready = dict(poller.poll(0 if is_asked else None))
+        for change in _changes(watcher, request) if watcher.fd in ready else ():
+            if room > 0:
+                room -= len(encode_message(change))
+                kept.append(change if room > 0 else change | {"kind": "overflow"})
+        if is_asked and (watcher.fd not in ready or room <= 0):
+            link.tell_host(*kept, OK)
+            kept, room, is_asked = [], MAX_COLLECTED_BYTES, False
+        elif link.fileno() in ready and not (is_asked := bool(os.read(link.fileno(), 1))):
+            return OK
+
+
+def _begin(request: Message, link: HostConnection) -> tuple["_Watcher", "select.poll"]:
+    path = Path(request["path"]).absolute()
+    if request.get("is_privileged") and not stat.S_ISDIR(path.stat().st_mode):
+        raise os_error(errno.ENOTDIR, path)
+    # A file is watched through its directory, since a write may replace it.
+    only = None if stat.S_ISDIR(path.stat().st_mode) else path.resolve()
+    watcher = _Watcher(only.parent if only else path, only, request["recursive"] and not only)
+    watcher.reports_writes = bool(request.get("is_privileged"))
+    with link.busy():
+        watcher.add(watcher.top)
+    link.tell_host(OK)
+    (poller := select.poll()).register(link, select.POLLIN)
+    poller.register(watcher.fd, select.POLLIN)
+    return watcher, poller
+
+
+def _changes(watcher: "_Watcher", request: Message) -> Iterator[Message]:
+    for kind, path in watcher.changes():
+        if not watcher.only or path == watcher.only or kind == "overflow":
+            change: Message = {"type": "change", "kind": kind, "path": to_wire(str(path))}
+            if request.get("is_privileged"):
+                change["name"] = to_wire(str(path.relative_to(watcher.top)))
+            if request.get("with_entries") and kind not in ("removed", "renamed"):
+                with suppress(OSError):
+                    change["entry"] = privileged.detailed(path)
+            yield change
+
+
+class _Watcher:
+    def __init__(self, top: Path, only: Path | None, is_recursive: bool) -> None:
+        self.top = top
+        self.only = only
+        self.paths: dict[int, Path] = {}
+        self.reports_writes = False
+        """Whether a file that arrives whole is also `chmod` and `modified`, as E2B's clients expect."""
+        self.fd: int = _libc.inotify_init1(0)
+        if self.fd < 0:
+            raise os_error(ctypes.get_errno(), top)
+        self._is_recursive = is_recursive
+        self._arrivals: dict[int, int] = {}
+
+    def add(self, top: Path) -> list[Path]:
+        """All that is below it."""
+        self._add_one(top)
+        found: list[Path] = []
+        for parent, directories, others in os.walk(top) if self._is_recursive else ():
+            for path in (Path(parent, name) for name in directories):
+                with suppress(FileNotFoundError, PermissionError):
+                    if not path.is_symlink():
+                        self._add_one(path)
+            found += [
+                Path(parent, name) for name in (*directories, *others) if not name.startswith(_TEMPORARY)
+            ]
+        return found
+
+    def changes(self) -> Iterator[tuple[str, Path]]:
+        events, start = os.read(self.fd, 64 * 1024), 0
+        while start < len(events):
+            number, mask, cookie, size = _EVENT.unpack_from(events, start)
+            start += _EVENT.size + size
+            name = os.fsdecode(events[start - size : start].rstrip(b"\0"))
+            if mask & _OVERFLOW:
+                yield "overflow", self.top
+            elif mask & _IGNORED:
+                self.paths.pop(number, None)
+            elif name.startswith(_TEMPORARY):
+                if mask & _MOVED_FROM:
+                    steps = _ATTRIB | _MODIFY if self.reports_writes and not mask & _IS_DIRECTORY else 0
+                    self._arrivals[cookie] = steps | (
+                        _MODIFY if name.startswith(REPLACING_PREFIX) else _CREATE
+                    )
+            elif mask & (_DELETE_SELF | _MOVE_SELF):
+                if self.paths.get(number) == self.top:
+                    self.paths.clear()
+                    yield "removed" if mask & _DELETE_SELF else "renamed", self.top
+            # A directory's parent reports the same change.
+            elif (directory := self.paths.get(number)) and (name or directory == self.top):
+                yield from self._describe(directory / name, mask, cookie)
+
+    def _describe(self, path: Path, mask: int, cookie: int) -> Iterator[tuple[str, Path]]:
+        if mask & _MOVED_TO:
+            mask = self._arrivals.pop(cookie, mask)
+        yield from ((kind, path) for bit, kind in _KINDS.items() if mask & bit)
+        if mask & _MOVED_FROM:
+            for number in [number for number, watched in self.paths.items() if watched.is_relative_to(path)]:
+                _libc.inotify_rm_watch(self.fd, number)
+                del self.paths[number]
+        if self._is_recursive and mask & (_CREATE | _MOVED_TO):
+            with suppress(FileNotFoundError, PermissionError):
+                if path.is_dir() and not path.is_symlink():
+                    # These came before the watch on their directory.
+                    yield from (("created", below) for below in self.add(path))
+
+    def _add_one(self, path: Path) -> None:
+        number = _libc.inotify_add_watch(self.fd, bytes(path), sum(_KINDS) | _DELETE_SELF | _MOVE_SELF)
+        if len(self.paths) >= MAX_DIRECTORIES or (number < 0 and ctypes.get_errno() == errno.ENOSPC):
+            raise Refusal(
+                "failed_precondition", f"the sandbox cannot watch more than {len(self.paths)} directories"
+            )
+        if number < 0:
+            raise os_error(ctypes.get_errno(), path)
+        self.paths[number] = path

@@ -1,0 +1,1 @@
+"""Commands: starting them, their input and their output."""

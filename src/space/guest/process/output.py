@@ -1,0 +1,229 @@
+"""Each process's output, numbered and kept for replay.
+
+The fastest reader sets a process's pace and loses nothing. Whatever that reader has passed may leave memory
+to stay within the budget, so a stalled reader holds up no other. It goes to the disk, up to the limits of
+`space.guest.process.spool`. Where it is in neither place, a reader finds a gap.
+"""
+
+import asyncio
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from space.guest.process.spool import BLOCK_BYTES, Spool, SpooledEvent, Spools
+from space.guest.protocol import SEQUENCE_BITS, FrameKind
+
+MAX_UNREAD_BYTES = 128 * 1024
+BURST_BYTES = 512 * 1024
+"""A flood is read and sent this much at a time, since system calls are most of its cost."""
+MAX_BURSTING = 2
+"""Pipes that are read so, since their buffers lie outside the budget. The others go a chunk at a time."""
+# In a smaller budget, bursts on their way to a reader would leave too little to replay to it.
+_LEAST_BUDGET_FOR_BURSTS_BYTES = 16 * 1024 * 1024
+# What a chunk costs beyond its data, or a million one-byte writes would look small.
+_CHUNK_OVERHEAD_BYTES = 200
+
+
+class OutputChunk(NamedTuple):
+    event: SpooledEvent
+    cost_before: int
+
+
+class Gap(NamedTuple):
+    event_id: int
+    """The last event that was lost."""
+
+
+@dataclass(eq=False)
+class Reader:
+    position: int
+    """How many of the process's chunks lie behind this reader."""
+    ahead: deque[SpooledEvent] = field(default_factory=deque)
+    """Its next events, as read from the disk."""
+
+
+class Outputs:
+    """All the logs of one guest, which share one budget."""
+
+    def __init__(self, budget_bytes: int, spools: Spools | None = None) -> None:
+        self.epoch = 0
+        self.spools = spools
+        self.budget_bytes = budget_bytes
+        self.used_bytes = 0
+        self.bursting: set[int] = set()
+        # Only logs that hold something; the one written longest ago comes first.
+        self._holders: dict[OutputLog, None] = {}
+
+    @property
+    def allows_bursts(self) -> bool:
+        """Not while over the budget, which is when readers have stalled."""
+        return self.budget_bytes >= max(self.used_bytes, _LEAST_BUDGET_FOR_BURSTS_BYTES)
+
+    def charge(self, log: "OutputLog", cost: int) -> None:
+        self.used_bytes += cost
+        self._holders.pop(log, None)
+        self._holders[log] = None
+        # Half at most, so that one flood does not wipe out every other process's output.
+        log.drop(log.kept_bytes - self.budget_bytes // 2)
+        if self.used_bytes > self.budget_bytes:
+            for holder in list(self._holders):
+                holder.drop(self.used_bytes - self.budget_bytes)
+
+    def refund(self, log: "OutputLog", cost: int) -> None:
+        self.used_bytes -= cost
+        if not log.kept_bytes:
+            self._holders.pop(log, None)
+
+
+class OutputLog:
+    def __init__(self, outputs: Outputs) -> None:
+        self.is_closed = False
+        self.was_read = False
+        """To its end, by some reader."""
+        self.kept_bytes = 0
+        self.outputs = outputs
+        self._chunks: deque[OutputChunk] = deque()
+        self._spool = Spool(outputs.spools) if outputs.spools else None
+        self._dropped = 0
+        self._last_dropped_id = 0
+        self._total_cost = 0
+        self._readers: set[Reader] = set()
+        self._is_frozen = False
+        self._stand_in: Reader | None = None
+        self._changed = asyncio.Event()
+
+    def append(self, kind: FrameKind, data: bytes) -> None:
+        event_id = self.outputs.epoch << SEQUENCE_BITS | self._end + 1
+        self._chunks.append(OutputChunk(SpooledEvent(event_id, kind, data), self._total_cost))
+        cost = len(data) + _CHUNK_OVERHEAD_BYTES
+        self._total_cost += cost
+        self.kept_bytes += cost
+        self.outputs.charge(self, cost)
+        self._notify()
+
+    def close(self) -> None:
+        self.is_closed = True
+        self._notify()
+
+    def drop(self, wanted_bytes: int) -> None:
+        """Frees the oldest chunks, but none that the fastest reader has yet to see."""
+        while wanted_bytes > 0 and self._dropped < (lead := self._lead):
+            start, id_before, events, freed_bytes = self._dropped, self._last_dropped_id, [], 0
+            # A write for each small chunk would be dear.
+            while self._dropped < lead and freed_bytes < (BLOCK_BYTES if self._spool else 1):
+                events.append(self._chunks.popleft().event)
+                self._dropped += 1
+                freed_bytes += len(events[-1].data) + _CHUNK_OVERHEAD_BYTES
+            self._last_dropped_id = events[-1].event_id
+            wanted_bytes -= freed_bytes
+            self.kept_bytes -= freed_bytes
+            self.outputs.refund(self, freed_bytes)
+            if self._spool:
+                self._spool.add(start, id_before, events)
+
+    def forget(self) -> None:
+        spool, self._spool = self._spool, None
+        if spool:
+            spool.remove()
+        self.drop(self.kept_bytes)
+
+    @contextmanager
+    def reading(self, after_id: int) -> Iterator[Reader]:
+        self._readers.add(reader := Reader(self._position_after(after_id)))
+        if not self._is_frozen:
+            self.stop_waiting()
+        try:
+            yield reader
+        finally:
+            self._remove(reader)
+
+    def freeze(self) -> None:
+        """Takes no more output, and keeps the place of its readers, who are about to be cut off."""
+        self._is_frozen = True
+        if self._readers and not self._stand_in:
+            self._readers.add(stand_in := Reader(self._lead))
+            self._stand_in = stand_in
+
+    def thaw(self) -> None:
+        self._is_frozen = False
+        self._notify()
+
+    def stop_waiting(self) -> None:
+        """For the readers whose place it kept."""
+        if self._stand_in:
+            self._remove(self._stand_in)
+            self._stand_in = None
+
+    def take(self, reader: Reader) -> SpooledEvent | Gap | None:
+        """The reader's next event, or None when it has seen all there is."""
+        if reader.position < self._dropped:
+            return self._take_dropped(reader)
+        if reader.position == self._end:
+            return None
+        chunk = self._chunks[reader.position - self._dropped]
+        reader.position += 1
+        self._notify()
+        return chunk.event
+
+    def has_event(self, reader: Reader) -> bool:
+        return reader.position != self._end
+
+    @property
+    def has_room(self) -> bool:
+        lead = max(self._lead, self._dropped)
+        if lead == self._end or self._is_frozen:
+            return not self._is_frozen
+        return self._total_cost - self._chunks[lead - self._dropped].cost_before < MAX_UNREAD_BYTES
+
+    async def wait_room(self) -> None:
+        while not self.has_room:
+            await self._changed.wait()
+
+    async def wait_event(self, reader: Reader) -> None:
+        while reader.position == self._end and not self.is_closed:
+            await self._changed.wait()
+
+    @property
+    def _end(self) -> int:
+        return self._dropped + len(self._chunks)
+
+    @property
+    def _lead(self) -> int:
+        return max((reader.position for reader in self._readers), default=self._end)
+
+    def _position_after(self, event_id: int) -> int:
+        if event_id >= self._last_dropped_id:
+            return self._dropped + sum(chunk.event.event_id <= event_id for chunk in self._chunks)
+        if not (self._spool and (block := self._spool.block_after(event_id))):
+            return self._dropped - 1
+        if event_id < block.id_before:
+            return block.start - 1
+        return block.start + sum(event.event_id <= event_id for event in self._spool.read(block))
+
+    def _take_dropped(self, reader: Reader) -> SpooledEvent | Gap:
+        if not reader.ahead:
+            if not (self._spool and (block := self._spool.block_from(reader.position))):
+                reader.position = self._dropped
+                return Gap(self._last_dropped_id)
+            if reader.position < block.start:
+                reader.position = block.start
+                return Gap(block.id_before)
+            reader.ahead.extend(self._spool.read(block)[reader.position - block.start :])
+            if not reader.ahead:
+                reader.position = block.end
+                return Gap(block.last_id)
+        reader.position += 1
+        return reader.ahead.popleft()
+
+    def _remove(self, reader: Reader) -> None:
+        self._readers.remove(reader)
+        self.was_read |= self.is_closed and reader.position == self._end
+        if self.was_read and self._spool:
+            self._spool.mark_read()
+        self._notify()
+
+    def _notify(self) -> None:
+        self._changed.set()
+        self._changed.clear()

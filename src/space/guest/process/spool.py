@@ -1,0 +1,186 @@
+"""Output that memory has no room for, in a file for each command.
+
+The files lie on the disk beneath the mount at /.space, where no export sees them. None is kept open, since
+gVisor cannot save a process that holds a removed file.
+"""
+
+import os
+import struct
+from bisect import bisect_right
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from itertools import count
+from pathlib import Path
+from typing import NamedTuple
+
+from space.guest.fs import mounts
+from space.guest.protocol import FrameKind
+
+MAX_COMMAND_BYTES = 1024**3
+MAX_SANDBOX_BYTES = 4 * 1024**3
+BLOCK_BYTES = 256 * 1024
+
+BACKGROUND = Path("/.space/background")
+"""Where `space.guest.process.background` shows its files. The system image has the empty directory."""
+
+_PLACE = Path("/dev/.space/output")
+_RECORD = struct.Struct(">QBI")
+
+
+class SpooledEvent(NamedTuple):
+    event_id: int
+    kind: FrameKind
+    data: bytes
+
+
+class Block(NamedTuple):
+    """Events that follow one another. Those from `start` up to `end` of all that the command has had."""
+
+    start: int
+    end: int
+    id_before: int
+    last_id: int
+    offset: int
+    size: int
+
+
+class Spools:
+    """Those of one guest. Together they take at most half of what is free on its disk."""
+
+    def __init__(self, directory: Path | None = None) -> None:
+        self.used_bytes = 0
+        self.read: dict[Spool, None] = {}
+        """Of commands that were read to their end. They are the first to make room, the oldest first."""
+        self.ended: deque[Callable[[], None]] = deque()
+        """What removes each background log that has no writer left. They are the next."""
+        self._directory = directory
+        self._numbers = count()
+
+    def new_path(self) -> Path:
+        self._directory = self._directory or mounted(_PLACE, 0o700)
+        return self._directory / str(next(self._numbers))
+
+    def make_room(self, path: Path, size: int) -> bool:
+        while not self._has_room(path, size):
+            if self.read:
+                next(iter(self.read)).remove()
+            elif self.ended:
+                self.ended.popleft()()
+            else:
+                return False
+        return True
+
+    def _has_room(self, path: Path, size: int) -> bool:
+        disk = os.statvfs(path.parent)
+        return self.used_bytes + size <= min(MAX_SANDBOX_BYTES, disk.f_bavail * disk.f_frsize - size)
+
+
+class Spool:
+    """What it has no room for, or cannot read back, is missing from its blocks. It never fails."""
+
+    def __init__(self, spools: Spools) -> None:
+        self._spools = spools
+        self._path: Path | None = None
+        self._blocks: list[Block] = []
+        self._size = 0
+        self._was_read = False
+
+    def mark_read(self) -> None:
+        self._was_read = True
+        if self._size:
+            self._spools.read[self] = None
+
+    def add(self, start: int, id_before: int, events: list[SpooledEvent]) -> None:
+        size = sum(_RECORD.size + len(event.data) for event in events)
+        if self._size + size > MAX_COMMAND_BYTES:
+            return
+        with suppress(OSError):
+            self._path = self._path or self._spools.new_path()
+            if self._spools.make_room(self._path, size):
+                self._write(self._path, events)
+                self._note(
+                    Block(start, start + len(events), id_before, events[-1].event_id, self._size, size)
+                )
+
+    def block_from(self, position: int) -> Block | None:
+        """The one that has this event, or else the next."""
+        return self._block(bisect_right(self._blocks, position, key=lambda block: block.end))
+
+    def block_after(self, event_id: int) -> Block | None:
+        return self._block(bisect_right(self._blocks, event_id, key=lambda block: block.last_id))
+
+    def read(self, block: Block) -> list[SpooledEvent]:
+        """All of its events, or none."""
+        events, at = [], 0
+        with suppress(OSError, ValueError, struct.error), open(self._path or "", "rb") as file:  # noqa: PTH123
+            file.seek(block.offset)
+            records = file.read(block.size)
+            while at < block.size:
+                event_id, kind, size = _RECORD.unpack_from(records, at)
+                at += _RECORD.size + size
+                events.append(SpooledEvent(event_id, FrameKind(kind), records[at - size : at]))
+            if at == len(records) and len(events) == block.end - block.start:
+                return events
+        return []
+
+    def remove(self) -> None:
+        with suppress(OSError):
+            if self._path:
+                self._path.unlink()
+        self._spools.used_bytes -= self._size
+        self._spools.read.pop(self, None)
+        self._blocks, self._size = [], 0
+
+    def _block(self, index: int) -> Block | None:
+        return self._blocks[index] if index < len(self._blocks) else None
+
+    def _write(self, path: Path, events: list[SpooledEvent]) -> None:
+        records = (part for at, kind, data in events for part in (_RECORD.pack(at, kind, len(data)), data))
+        with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
+            file.seek(self._size)  # Over whatever a failed write has left.
+            file.write(b"".join(records))
+
+    def _note(self, block: Block) -> None:
+        self._size += block.size
+        self._spools.used_bytes += block.size
+        if self._was_read:
+            self._spools.read[self] = None
+        # Small ones are joined, or their list could outgrow the memory that they were to free.
+        if self._blocks and (last := self._blocks[-1]).end == block.start and last.size < BLOCK_BYTES // 2:
+            self._blocks[-1] = last._replace(
+                end=block.end, last_id=block.last_id, size=last.size + block.size
+            )
+        else:
+            self._blocks.append(block)
+
+
+def mounted(place: Path, mode: int) -> Path:
+    """`place`, which from now on shows the hidden directory of its name."""
+    place.mkdir(parents=True, exist_ok=True)
+    if place not in mounts.points():
+        with _hidden_directory() as hidden:
+            (hidden / place.name).mkdir(mode, exist_ok=True)
+            mounts.bind(hidden / place.name, place)
+    return place
+
+
+def remove_leftovers() -> None:
+    """Of an earlier agent on this disk."""
+    with suppress(OSError), _hidden_directory() as hidden:
+        for place in (_PLACE, BACKGROUND):
+            with suppress(OSError):
+                for path in (hidden / place.name).iterdir():
+                    path.unlink()
+
+
+@contextmanager
+def _hidden_directory() -> Iterator[Path]:
+    """For a moment only, since the way to it shows all of the disk a second time."""
+    (bare_root := _PLACE.with_name("bare")).mkdir(parents=True, exist_ok=True)
+    mounts.bind(Path("/"), bare_root)
+    try:
+        yield bare_root / ".space"
+    finally:
+        mounts.unmount(bare_root)
+        bare_root.rmdir()

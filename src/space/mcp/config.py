@@ -1,0 +1,28 @@
+"""All that the operator decides. No tool's argument changes any of it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from space.client.values import SandboxOptions
+
+
+@dataclass(frozen=True)
+class ServerConfig:
+    template: str | None
+    """None if the options name an image or a snapshot."""
+    options: SandboxOptions
+    given_id: str | None
+    """A sandbox to work in, which is never deleted. The two above then do not apply."""
+    user: str | None
+    keep: bool
+    orphan_timeout_s: float
+    timeout_s: float
+    max_output_bytes: int
+    max_image_bytes: int
+    """For all the images of one result."""
+    max_forks: int
+    max_checkpoints: int
+    ensure_server: Callable[[], None]
+    """It may block for minutes."""
+    patience_s: float = 25
+    """How long a call waits for the first sandbox. Many clients give a call up after a minute."""

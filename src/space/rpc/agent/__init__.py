@@ -1,0 +1,1 @@
+"""Calls from the host to the agent in a guest."""

@@ -1,0 +1,310 @@
+"""The client of a guest's agent. Every length has a cap and every wait a deadline."""
+
+import asyncio
+import dataclasses
+import json
+import secrets
+import socket
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import ExitStack, asynccontextmanager
+from dataclasses import dataclass
+from typing import TypeVar
+
+from space.guest import protocol
+from space.model.errors import GuestError, InvalidRequest, ServiceUnavailable, SpaceError
+from space.rpc.agent.calls import (
+    BUSY_WITHIN_S,
+    REPLY_WITHIN_S,
+    AgentTooOld,
+    BaseCall,
+    Call,
+    Interrupted,
+    out_of_turn,
+)
+from space.rpc.agent.replies import (
+    Activity,
+    Gap,
+    KeepAlive,
+    Ok,
+    OutputEvent,
+    Position,
+    ProcessExit,
+    ProcessInfo,
+    Sample,
+    Started,
+)
+from space.rpc.agent.resumption import ResumableCall
+from space.rpc.cluster.tunnel import TunnelledConnection
+from space.telemetry import tracing
+
+T = TypeVar("T")
+
+PAUSED = "sandbox_paused"
+"""The `reason` with which a worker gives up waiting for a sandbox to run."""
+
+_STALE_AFTER_S = 0.5
+# The agent lists at most this many, so a longer list is a lie that costs the host memory.
+_MAX_LISTED = 512
+# The rest of the frame is for its directory, its user and its note.
+_MAX_ENCODED_COMMAND_BYTES = protocol.MAX_REQUEST_BYTES * 3 // 4
+
+
+@dataclass(frozen=True)
+class CommandSpec:
+    argv: list[str]
+    env: dict[str, str]
+    cwd: str | None
+    user: str
+    timeout_s: float | None
+    stdin: bool = False
+    terminal: list[int] | None = None
+    """Its columns and rows."""
+    is_service: bool = False
+    """It does not keep the sandbox from being idle."""
+    note: str = ""
+    """Given back when it is listed."""
+    spares_descendants: bool = False
+    """When its time is up."""
+    is_in_workdir: bool = False
+    """Its directory and user are the template's, so as in Docker it starts there even with no right to."""
+    accepts_any_shell: bool = False
+    """Its program is a shell, and another may stand in for one that the template lacks."""
+
+    def __post_init__(self) -> None:
+        # The agent would hang up on it without a word.
+        if len(json.dumps([self.argv, self.env])) > _MAX_ENCODED_COMMAND_BYTES:
+            raise InvalidRequest(
+                f"the command and all its variables exceed {_MAX_ENCODED_COMMAND_BYTES} bytes as JSON",
+                field="env",
+            )
+
+
+class Attachment:
+    """A process's events, which end with its Exit."""
+
+    def __init__(self, call: Call, pid: int) -> None:
+        self.pid = pid
+        self._call = call
+
+    async def next(self) -> OutputEvent | Gap | KeepAlive | ProcessExit:
+        event = await self._call.receive()
+        if isinstance(event, OutputEvent | ProcessExit):
+            # Reading what is already buffered never yields, and a flood must not starve other requests.
+            await asyncio.sleep(0)
+        elif isinstance(event, Gap | KeepAlive):
+            await asyncio.sleep(0.01)  # Rare from an honest agent.
+        else:
+            raise out_of_turn()
+        return event
+
+    async def feed(self, data: bytes) -> None:
+        """At most MAX_CHUNK_BYTES of input; none is its end."""
+        await self._call.send(protocol.encode_input(data))
+
+    async def wait_exit(self) -> ProcessExit:
+        while not isinstance(event := await self.next(), ProcessExit):
+            pass
+        return event
+
+
+class InputWriter:
+    """Writes to a process's input."""
+
+    def __init__(self, call: Call, offset: int) -> None:
+        self.offset = offset
+        """How much of this writer's the process had taken when the call began."""
+        self._call = call
+
+    async def write(self, data: bytes) -> None:
+        """At most MAX_CHUNK_BYTES; none is the end. It returns once the process has taken them."""
+        await self._call.send(protocol.encode_input(data))
+        await self._call.wait_for(Ok, None)
+
+
+class AgentClient:
+    def __init__(
+        self,
+        connect: Callable[[], Awaitable[socket.socket]],
+        is_running: Callable[[], Awaitable[bool]] | None = None,
+    ) -> None:
+        """`is_running` tells a save, which calls wait through, from a pause, a suspension or a rollback."""
+        self._connect = connect
+        self._is_running = is_running or _never
+        self._calls: set[Call] = set()
+        self._last_failure: SpaceError | None = None
+
+    def abort(self, failure: SpaceError) -> None:
+        """Ends every open call. A machine that has died sends no reset that would."""
+        self._last_failure = failure
+        for call in self._calls:
+            call.abort(failure)
+
+    async def join(self, certificate: str) -> None:
+        await self._ask(Ok, "join", certificate=certificate)
+
+    async def freeze(self) -> None:
+        await self._ask(Ok, "freeze")
+
+    async def resume(self, hostname: str | None, epoch: int = 0, *, keeps_calls: bool = False) -> None:
+        """The handshake after a restore or a pause. A hostname makes it a new sandbox.
+
+        The file calls that were under way are undone, unless it `keeps_calls` for their callers to resume.
+        """
+        async with self.calling(
+            "resume", hostname=hostname, epoch=epoch, keeps_calls=keeps_calls, entropy=secrets.token_hex(64)
+        ) as call:
+            sent_at = time.monotonic()
+            await call.expect(Ok)
+        # A guest that has just been restored can be slow to read the time that it was sent.
+        if time.monotonic() - sent_at > _STALE_AFTER_S:
+            await self.correct_clock()
+
+    async def activity(self) -> Activity:
+        return await self._ask(Activity, "activity")
+
+    async def is_vacant(self) -> bool:
+        """Whether every command has ended, and all its descendants."""
+        return (await self.activity()).is_vacant
+
+    async def usage(self) -> list[Sample]:
+        """The last hour's, but none from before the first such call."""
+        async with self.calling("usage") as call:
+            return await call.gather(Sample, protocol.MAX_SAMPLES)
+
+    async def correct_clock(self) -> None:
+        await self._ask(Ok, "clock")
+
+    @asynccontextmanager
+    async def attach(
+        self, process_id: str, command: CommandSpec | None, after_id: int = 0, *, reports_end: bool = False
+    ) -> AsyncIterator[Attachment]:
+        """With a command, starts the process unless the agent already knows it.
+
+        With `reports_end`, a heartbeat comes at once if no event lies after `after_id`.
+        """
+        to_start = dataclasses.asdict(command) if command else None
+        async with self.calling(
+            "attach", process_id=process_id, command=to_start, after_id=after_id, reports_end=reports_end
+        ) as call:
+            yield Attachment(call, (await call.expect(Started)).pid)
+
+    async def processes(self, after: str, limit: int) -> list[ProcessInfo]:
+        listed: list[ProcessInfo] = []
+        async with self.calling("list", after=after, limit=limit) as call:
+            try:
+                async with asyncio.timeout(REPLY_WITHIN_S):
+                    while not isinstance(reply := await call.receive(), Ok):
+                        if not isinstance(reply, ProcessInfo) or len(listed) == min(limit, _MAX_LISTED):
+                            raise out_of_turn()
+                        listed.append(reply)
+            except TimeoutError:
+                raise GuestError("the sandbox's agent did not finish its list of processes") from None
+        return listed
+
+    async def process(self, process_id: str) -> ProcessInfo:
+        return await self._ask(ProcessInfo, "get", process_id=process_id)
+
+    async def signal(self, process_id: str, number: int) -> None:
+        await self._ask(Ok, "signal", process_id=process_id, signal=number)
+
+    async def kill(self, process_id: str) -> None:
+        await self._ask(Ok, "kill", process_id=process_id)
+
+    async def resize(self, process_id: str, columns: int, rows: int) -> None:
+        await self._ask(Ok, "resize", process_id=process_id, columns=columns, rows=rows)
+
+    async def hold(self, is_held: bool) -> None:
+        """Stops every command where it is, or lets them go on. Later calls are served as ever."""
+        await self._ask(Ok, "hold", is_held=is_held)
+
+    @asynccontextmanager
+    async def feeding(self, process_id: str, writer: str) -> AsyncIterator[InputWriter]:
+        async with self.calling("input", process_id=process_id, writer=writer) as call:
+            yield InputWriter(call, (await call.expect(Position)).offset)
+
+    @asynccontextmanager
+    async def tunnel(self, port: int, spares_loopback: bool = False) -> AsyncIterator[Call]:
+        """Its `reader` and `writer` are a connection to that port of the guest's."""
+        async with self.calling("tunnel", port=port, spares_loopback=spares_loopback) as call:
+            await call.expect(Ok)
+            yield call
+
+    async def _ask(self, kind: type[T], name: str, /, **arguments: object) -> T:
+        async with self.calling(name, **arguments) as call:
+            return await call.expect(kind)
+
+    @asynccontextmanager
+    async def calling(self, name: str, /, **arguments: object) -> AsyncIterator[Call]:
+        """Give a `version` if an agent before that one would get the call wrong. It raises AgentTooOld."""
+        # The span is the host's alone: a guest is told nothing of a trace.
+        with tracing.calling(f"guest {name}"):
+            async with self._requesting({"call": name, **arguments}) as call:
+                yield call
+
+    @asynccontextmanager
+    async def calling_resumably(self, name: str, /, **arguments: object) -> AsyncIterator[BaseCall]:
+        """For a file call, which waits through a checkpoint or a fork, and is carried out once."""
+        with tracing.calling(f"guest {name}"):
+            async with ResumableCall({"call": name, **arguments}, self._requesting, self._is_running) as call:
+                yield call
+
+    async def repeating(self, read: Callable[[Call], Awaitable[T]], name: str, /, **arguments: object) -> T:
+        """For a call that the agent answers the same way if a save has cut it, as it does from version 2."""
+        request, cut = arguments | {"call_id": secrets.token_hex(8)}, None
+        while True:
+            try:
+                async with self.calling(name, **request) as call:
+                    return await read(call)
+            except AgentTooOld as error:
+                raise cut or error from None
+            except Interrupted as error:
+                if not await self._is_running():
+                    raise
+                request, cut = request | {"version": 2, "is_repeat": True}, error
+
+    @asynccontextmanager
+    async def _requesting(self, request: protocol.Message) -> AsyncIterator[Call]:
+        while True:
+            earlier_failure = self._last_failure
+            async with _opened(await self._connect_after_save()) as call:
+                if (failure := self._last_failure) and failure is not earlier_failure:
+                    # It came while we were connecting, so the agent has heard nothing yet.
+                    if isinstance(failure, Interrupted) and await self._is_running():
+                        continue
+                    raise failure
+                self._calls.add(call)
+                try:
+                    # The time is read last, since connecting to a guest that has just been restored is slow.
+                    whole = {"version": 1, "now_ns": time.time_ns(), **request}
+                    call.writer.write(protocol.encode_message(whole))
+                    yield call
+                    return
+                finally:
+                    self._calls.discard(call)
+
+    async def _connect_after_save(self) -> socket.socket:
+        deadline = time.monotonic() + BUSY_WITHIN_S
+        while True:
+            try:
+                return await self._connect()
+            except ServiceUnavailable as error:
+                is_paused = error.details.get("reason") == PAUSED
+                if not (is_paused and time.monotonic() < deadline and await self._is_running()):
+                    raise
+
+
+@asynccontextmanager
+async def _opened(connection: socket.socket) -> AsyncIterator[Call]:
+    with ExitStack() as stack:
+        if isinstance(connection, TunnelledConnection):
+            stack.callback(connection.is_released.set)
+        call = Call(*await asyncio.open_connection(sock=connection, limit=protocol.MAX_DATA_BYTES // 2))
+        stack.callback(call.abort)
+        if isinstance(connection, TunnelledConnection):
+            connection.on_broken = call.abort
+        yield call
+
+
+async def _never() -> bool:
+    return False

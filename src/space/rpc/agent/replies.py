@@ -1,0 +1,208 @@
+"""All that an agent may say. Root in the guest can replace the agent, so every field has bounds."""
+
+from typing import Annotated, Literal, NamedTuple
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
+
+from space.guest.protocol import (
+    MAX_ATTRIBUTE_BYTES,
+    MAX_NOTE_CHARS,
+    FrameKind,
+    ProtocolError,
+    decode_output,
+    from_wire,
+)
+
+_MAX_TIMESTAMP = 2**35  # The year 3058; `datetime` ends in 9999.
+_MAX_EVENT_ID = 2**63 - 1
+
+Pid = Annotated[int, Field(ge=1, lt=2**31)]
+Size = Annotated[int, Field(ge=0, lt=2**63)]
+FileName = Annotated[str, Field(max_length=8192), AfterValidator(from_wire)]
+
+
+class _Reply(BaseModel):
+    model_config = ConfigDict(frozen=True, strict=True)
+
+
+class Ok(_Reply):
+    type: Literal["ok"]
+
+
+class KeepAlive(_Reply):
+    type: Literal["heartbeat"]
+
+
+class RefusalReply(_Reply):
+    type: Literal["error"]
+    code: str
+    message: str
+    field: Literal["cwd", "user"] | None
+    reason: str | None = Field(None, pattern="^E[A-Z0-9]{1,20}$")
+    """The name of an errno."""
+
+
+class Started(_Reply):
+    type: Literal["started"]
+    pid: Pid
+
+
+class Gap(_Reply):
+    type: Literal["gap"]
+    event_id: int = Field(ge=0, le=_MAX_EVENT_ID)
+
+
+class ProcessExit(_Reply):
+    type: Literal["exit"]
+    exit_code: int = Field(ge=0, le=255)
+    status: Literal["exited", "signaled", "timed_out"]
+    signal: int | None = Field(ge=1, le=64)
+    out_of_memory: bool
+    ended_at: float = Field(ge=0, le=_MAX_TIMESTAMP)
+
+    @property
+    def reason(self) -> Literal["out_of_memory"] | None:
+        return "out_of_memory" if self.out_of_memory else None
+
+
+class ProcessInfo(_Reply):
+    type: Literal["process"]
+    process_id: str = Field(pattern="^[a-z0-9_-]{1,128}$")
+    pid: Pid
+    command: list[str] = Field(max_length=4097)
+    cwd: str = Field(max_length=8192)
+    user: str = Field(max_length=256)
+    exit: ProcessExit | None
+    note: str = Field("", max_length=MAX_NOTE_CHARS)
+
+
+class Activity(_Reply):
+    type: Literal["activity"]
+    idle_s: float | None = Field(ge=0, le=_MAX_TIMESTAMP)
+    """Since its last command ended: 0 while one runs, and None if none has."""
+    quiet_s: float | None = Field(None, ge=0, le=_MAX_TIMESTAMP)
+    """Since any process was last seen at work. An agent of version 1 does not look."""
+    is_vacant: bool = False
+
+
+class Position(_Reply):
+    type: Literal["position"]
+    offset: Size
+
+
+class Sample(_Reply):
+    type: Literal["sample"]
+    at: float = Field(ge=0, le=_MAX_TIMESTAMP)
+    busy_cpus: float = Field(ge=0, allow_inf_nan=False)
+    memory_bytes: Size
+    used_memory_bytes: Size
+    cache_bytes: Size
+    used_disk_bytes: Size
+
+
+def _few(attributes: dict[str, str]) -> dict[str, str]:
+    if sum(len(name) + len(value) for name, value in attributes.items()) > MAX_ATTRIBUTE_BYTES:
+        raise ValueError("too many attributes")
+    return attributes
+
+
+class Details(_Reply):
+    owner: str = Field(max_length=256)
+    group: str = Field(max_length=256)
+    own_mode: int = Field(ge=0, le=0o177777)
+    followed_mode: int | None = Field(ge=0, le=0o177777)
+    """Both hold the file's type too. This is None for a link that leads nowhere."""
+    real_path: FileName | None
+    accessed_at: float = Field(allow_inf_nan=False)
+    changed_at: float = Field(allow_inf_nan=False)
+    attributes: Annotated[dict[str, str], AfterValidator(_few)]
+
+
+class FileEntry(_Reply):
+    type: Literal["entry"]
+    path: FileName
+    file_type: Literal["file", "directory", "symlink", "other"]
+    size_bytes: Size
+    mode: int = Field(ge=0, le=0o7777)
+    modified_at: float = Field(allow_inf_nan=False)
+    owner_uid: Size
+    owner_gid: Size
+    link_count: Size
+    symlink_target: FileName | None
+    leads_to_directory: bool
+
+
+class DetailedEntry(FileEntry):
+    type: Literal["detailed_entry"]  # type: ignore[assignment]
+    details: Details
+
+
+class ContentHeader(_Reply):
+    """Comes before a file's data."""
+
+    type: Literal["content"]
+    size: Size
+    offset: Size
+    length: Size
+    version: str = Field(pattern="^[0-9a-f-]{1,80}$")
+
+
+class FileChange(_Reply):
+    type: Literal["change"]
+    kind: Literal["created", "modified", "removed", "renamed", "chmod", "overflow"]
+    path: FileName
+    name: FileName = ""
+    """Its path from what is watched. This and the entry come only from a privileged watch."""
+    entry: DetailedEntry | None = None
+
+
+class VolumeDigest(_Reply):
+    type: Literal["digest"]
+    digest: Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
+
+
+class VolumeState(_Reply):
+    type: Literal["volume"]
+    is_filled: bool
+
+
+class OutputEvent(NamedTuple):
+    stream: Literal["stdout", "stderr"]
+    event_id: int
+    data: bytes
+
+
+Message = (
+    Ok
+    | KeepAlive
+    | RefusalReply
+    | Started
+    | Gap
+    | ProcessExit
+    | ProcessInfo
+    | Activity
+    | Position
+    | FileEntry
+    | DetailedEntry
+    | Sample
+    | ContentHeader
+    | FileChange
+    | VolumeState
+    | VolumeDigest
+)
+
+_MESSAGE: TypeAdapter[Message] = TypeAdapter(Annotated[Message, Field(discriminator="type")])
+
+
+def parse_reply(kind: FrameKind, payload: bytes) -> Message | OutputEvent:
+    if kind in (FrameKind.STDIN, FrameKind.DATA, FrameKind.ACK):
+        raise ProtocolError("input came from the guest")
+    if kind is not FrameKind.MESSAGE:
+        event_id, data = decode_output(payload)
+        if event_id > _MAX_EVENT_ID:
+            raise ProtocolError("an event id is out of range")
+        return OutputEvent("stdout" if kind is FrameKind.STDOUT else "stderr", event_id, data)
+    try:
+        return _MESSAGE.validate_json(payload)
+    except ValidationError:
+        raise ProtocolError("a reply has the wrong shape") from None

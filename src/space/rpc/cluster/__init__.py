@@ -1,0 +1,1 @@
+"""Mutual TLS between hosts, and calls from a node to the controller."""

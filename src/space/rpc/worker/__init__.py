@@ -1,0 +1,1 @@
+"""Calls from the control plane to a worker."""

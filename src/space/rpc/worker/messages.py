@@ -1,0 +1,212 @@
+"""What the control plane and a worker tell each other."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from space.model.environment import Digest, Environment
+from space.model.ids import UUID_PATTERN
+from space.model.object_keys import ObjectKeys
+from space.model.runtimes import AvailableRuntimes
+from space.model.shape import Shape
+from space.model.template import Manifest
+
+_ANY_UUID = "[0-9a-f-]{36}"
+
+SandboxId = Annotated[str, Field(pattern=f"^sbx_{UUID_PATTERN}$")]
+SnapshotId = Annotated[str, Field(pattern=f"^snap_{UUID_PATTERN}$")]
+VolumeId = Annotated[str, Field(pattern=f"^vol_{UUID_PATTERN}$")]
+
+
+@dataclass(frozen=True)
+class MachineSpec:
+    """Machines of one spec come from one base snapshot, and any of them serves a request for it."""
+
+    template: Digest
+    environment: Digest
+    shape: Shape
+
+
+@dataclass(frozen=True)
+class PodRef:
+    """A Kubernetes Pod on the worker's node, for a machine to run in."""
+
+    pod_uid: Annotated[str, Field(pattern=f"^{_ANY_UUID}$")]
+    container_id: Annotated[str, Field(pattern="^[0-9a-f]{32,64}$")]
+
+
+@dataclass(frozen=True)
+class FencingToken:
+    """Whose call it is. A worker refuses one from an earlier generation than the last that it saw."""
+
+    sandbox_id: SandboxId
+    generation: int
+    operation_id: str = ""
+    berth: PodRef | None = None
+    """For the machines that the call starts."""
+    keys: ObjectKeys | None = None
+    """Of the sandbox's organization, for whatever the call stores or fetches."""
+
+
+@dataclass(frozen=True)
+class SnapshotRef:
+    """A sandbox's snapshot."""
+
+    id: SnapshotId
+    spec: MachineSpec
+    digest: Digest | None
+    """Its manifest's. One that has none is only in its worker's cache."""
+
+
+@dataclass(frozen=True)
+class StoredSnapshot:
+    digest: str
+    size_bytes: int
+
+
+@dataclass(frozen=True)
+class VolumeAttachment:
+    index: int
+    """Its place in the shape's `volumes_mib`."""
+    volume_id: VolumeId
+    name: str
+    path: str
+    is_read_only: bool
+    is_saved: bool
+    mark: str = ""
+    """What the worker said of the working copy when it last saved it."""
+    is_outdated: bool = False
+    """The working copy is older than the last save, and is to be filled again."""
+    last_save: int = 0
+    """The number of the last save that the database knows. The store cannot pass off an earlier one."""
+
+
+@dataclass(frozen=True)
+class SavedVolume:
+    stored_bytes: int | None
+    failure: str | None = None
+    """Why it was not saved."""
+    mark: str = ""
+    took_s: float = 0
+    number: int | None = None
+
+
+Cause = Literal["idle", "timeout", "max_lifetime"] | None
+"""Why a sandbox is being deleted, if nobody asked."""
+
+
+@dataclass(frozen=True)
+class BuiltTemplate:
+    """A template that a build has added to the worker."""
+
+    digest: str
+    manifest: Manifest
+    image_config: dict[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class SelectedFiles:
+    """The files that one COPY takes."""
+
+    blob: str
+    content: str
+    """A digest that leaves their times out."""
+    is_single_file: bool
+    is_empty: bool
+    """Nothing matched."""
+
+
+@dataclass(frozen=True)
+class UnpackOptions:
+    """As `Files.unpack` takes them."""
+
+    path: str
+    owner: str | None
+    parents_mode: int | None
+    name: str | None
+
+
+class DiskSource(StrEnum):
+    """Where the files of a sandbox that was started anew came from."""
+
+    OWN = "own"
+    SNAPSHOT = "snapshot"
+    TEMPLATE = "template"
+
+
+class StartPath(StrEnum):
+    POOL = "pool"
+    RESTORE = "restore"
+    BOOT = "boot"
+
+
+@dataclass(frozen=True)
+class PoolState:
+    spec: MachineSpec
+    size: int
+    ready: int = 0
+    is_filling: bool = False
+    problem: str | None = None
+    """Why the last attempt to add a machine failed."""
+
+
+@dataclass(frozen=True)
+class EnvironmentStatus:
+    digest: str
+    environment: Environment | None
+    problem: dict[str, Any] | None
+    """The error of the check that it fails, as JSON."""
+
+
+@dataclass(frozen=True)
+class WorkerInfo:
+    menu: AvailableRuntimes
+    environments: list[EnvironmentStatus]
+    tags: dict[str, str]
+    templates: dict[str, Manifest]
+    pools: list[PoolState]
+
+
+@dataclass(frozen=True)
+class MachineStatus:
+    sandbox_id: str
+    generation: int
+    ended: str | None
+    """Why its machine no longer runs."""
+    is_paused: bool = False
+    was_stopped: bool = False
+    """It ended with its host or its server, and not of itself."""
+    has_disk: bool = False
+    paused_because: str | None = None
+    """If the worker paused it unasked."""
+
+
+@dataclass(frozen=True)
+class Heartbeat:
+    incarnation: Annotated[str, Field(max_length=64)]
+    """Another for each start of the worker."""
+    at_s: float
+    """By the host's own clock. A lease counts from here, so no delay on the way can lengthen it."""
+    capacity_mib: Annotated[int, Field(ge=0, lt=2**31)]
+    committed_mib: Annotated[int, Field(ge=0, lt=2**31)]
+    is_fenced: bool
+    """Its lease has run out, and its machines are frozen."""
+    is_leaving: bool
+
+
+@dataclass(frozen=True)
+class Lease:
+    length_s: float
+    keeps: list[str] | None
+    """For a fenced worker: the sandboxes that are still its own."""
+
+
+@dataclass(frozen=True)
+class NodeRegistration:
+    address: str
+    incarnation: Annotated[str, Field(max_length=64)]
+    description: WorkerInfo
+    shared_settings: dict[str, str]
+    """A digest of each that must be the same everywhere."""

@@ -1,0 +1,1 @@
+"""The steps of a template build that need the host's files."""

@@ -1,0 +1,1 @@
+"""Machines: one runtime process each, with its cgroup, uid and network namespace."""

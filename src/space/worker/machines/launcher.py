@@ -1,0 +1,149 @@
+"""The two ways in which a machine begins. A virtual machine serves a sandbox only once it is restored."""
+
+import asyncio
+import errno
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, asynccontextmanager, nullcontext, suppress
+from pathlib import Path
+
+from space.linux import hardware
+from space.model.errors import CapacityUnavailable, FailedPrecondition, InvalidRequest
+from space.rpc.worker.messages import MachineSpec
+from space.worker.machines import start_command
+from space.worker.machines.machine import Machine
+from space.worker.machines.manager import MachineManager
+from space.worker.node.environments import Runtimes
+from space.worker.runtimes.interface import Runtime
+from space.worker.storage import overlay, snapshots
+from space.worker.storage.template_files import TemplateFiles
+
+_SHORTAGES = (errno.ENOSPC, errno.ENOMEM, errno.EMFILE, errno.ENFILE, errno.EAGAIN)
+_PREPARE_WITHIN_S = 1500
+_BOOT_WITHIN_S = 300
+_RESTORE_WITHIN_S = 120
+# Where the runtime reads the whole snapshot before it runs.
+_SLOWEST_BYTES_PER_S = 10 * 1024 * 1024
+
+
+class Launcher:
+    def __init__(self, machines: MachineManager, runtimes: Runtimes, templates: TemplateFiles) -> None:
+        self._machines = machines
+        self._runtimes = runtimes
+        self._templates = templates
+        # More at once would only make each slower, until all of them missed their deadlines.
+        self._boots = asyncio.Semaphore(hardware.cores())
+        self._restores = asyncio.Semaphore(2 * hardware.cores())
+
+    async def restore(
+        self,
+        spec: MachineSpec,
+        snapshot: Path,
+        hostname: str | None,
+        epoch: int = 0,
+        *,
+        expecting_gateway: bool = False,
+        is_base: bool = False,
+    ) -> Machine:
+        """A running machine with its own entropy and the right time."""
+        runtime = self._runtimes.get(spec.environment)
+        snapshots.check(snapshot, spec)
+        if snapshots.has_only_files(snapshot):
+            return await self._boot_from(
+                spec, snapshot / overlay.DISK, hostname, epoch, expecting_gateway, is_base
+            )
+        if runtime.has_overlay:
+            await self._templates.root(spec.template)  # Before the deadline begins.
+        size_bytes = sum(path.stat().st_blocks for path in snapshot.iterdir()) * 512
+        async with self._restores, self._starting(spec) as machine:
+            snapshots.link(snapshot, machine.origin)
+            if expecting_gateway:
+                machine.slot.expect_gateway()
+            async with asyncio.timeout(_RESTORE_WITHIN_S + size_bytes / _SLOWEST_BYTES_PER_S):
+                await machine.unless_ended(
+                    runtime.restore(machine.slot, spec, self._templates, machine.origin)
+                )
+                await machine.unless_ended(machine.agent.resume(hostname, epoch))
+            machine.record.has_identity = hostname is not None
+            return machine
+
+    async def boot_and_save(
+        self,
+        spec: MachineSpec,
+        snapshot: Path,
+        *,
+        disk: Path | None = None,
+        prepare: Callable[[Machine], Awaitable[None]] | None = None,
+    ) -> None:
+        """Boots the template, or a copy of `disk`."""
+        runtime = self._runtimes.get(spec.environment)
+        if disk and not (runtime.has_disk_image or (runtime.has_overlay and disk.name == overlay.DISK)):
+            raise FailedPrecondition(
+                f"runtime {runtime.name} cannot start from a virtual machine's disk", field="runtime"
+            )
+        templates = self._templates.with_disk(disk) if disk else self._templates
+        async with AsyncExitStack() as stack:
+            # Not held while a template takes its time to get ready.
+            async with self._boots:
+                machine = await stack.enter_async_context(self._starting(spec))
+                await _boot(runtime, machine, templates)
+            await machine.agent.resume(None)
+            if prepare:
+                await prepare(machine)
+            await machine.agent.freeze()
+            machine.record.ended = "saved as a base snapshot"
+            async with asyncio.timeout(_BOOT_WITHIN_S):
+                names = await runtime.save(machine.slot, spec)
+            # The runtime must be gone before its files become everyone's.
+            machine.request_stop(machine.record.ended)
+            await machine.wait_ended()
+            await asyncio.to_thread(
+                snapshots.publish, [machine.directory / name for name in names], spec, snapshot
+            )
+        await self._machines.destroy(machine)
+
+    async def boot_reader(self, spec: MachineSpec, disk: Path) -> Machine:
+        """It saves volumes, so it starts even on a full host, from what the host keeps for itself."""
+        async with self._boots, self._starting(spec, needs_room=False) as machine:
+            await _boot(self._runtimes.get(spec.environment), machine, self._templates.with_disk(disk))
+            await machine.agent.resume(None)
+            return machine
+
+    async def _boot_from(
+        self,
+        spec: MachineSpec,
+        disk: Path,
+        hostname: str | None,
+        epoch: int,
+        expecting_gateway: bool,
+        is_base: bool,
+    ) -> Machine:
+        async with self._starting(spec) as machine:
+            if expecting_gateway:
+                machine.slot.expect_gateway()
+            async with self._boots:
+                await _boot(self._runtimes.get(spec.environment), machine, self._templates.with_disk(disk))
+            await machine.agent.resume(hostname, epoch)
+            machine.record.has_identity = hostname is not None
+            manifest = self._templates.manifest(spec.template)
+            # A sandbox's own files are wanted even if this fails.
+            with nullcontext() if is_base else suppress(InvalidRequest, FailedPrecondition):
+                await start_command.launch(machine.agent, manifest)
+                await machine.unless_ended(start_command.wait_ready(machine.agent, manifest))
+            return machine
+
+    @asynccontextmanager
+    async def _starting(self, spec: MachineSpec, *, needs_room: bool = True) -> AsyncIterator[Machine]:
+        runtime = self._runtimes.get(spec.environment)
+        try:
+            async with self._machines.starting(spec, runtime, needs_room=needs_room) as machine:
+                yield machine
+        except OSError as error:
+            if error.errno in _SHORTAGES:
+                raise CapacityUnavailable(f"the host is full: {error.strerror}") from error
+            raise
+
+
+async def _boot(runtime: Runtime, machine: Machine, templates: TemplateFiles) -> None:
+    async with asyncio.timeout(_PREPARE_WITHIN_S):
+        await machine.unless_ended(runtime.boot(machine.slot, machine.record.spec, templates))
+    (await machine.connect(_BOOT_WITHIN_S)).close()

@@ -1,0 +1,76 @@
+"""A template's start command, and the wait until what it serves is ready."""
+
+import asyncio
+import secrets
+from contextlib import suppress
+
+from space.model.errors import Conflict, FailedPrecondition
+from space.model.template import START_PROCESS_ID, Manifest, StartCommand
+from space.model.text import printable
+from space.rpc.agent.client import AgentClient, Attachment, CommandSpec
+from space.rpc.agent.replies import OutputEvent, ProcessExit
+
+_ASK_EVERY_S = 0.1
+_KEPT_BYTES = 400
+
+
+async def launch(agent: AgentClient, manifest: Manifest) -> None:
+    """Unless it has been started in this machine before."""
+    if manifest.start:
+        async with agent.attach(
+            START_PROCESS_ID, _command(manifest, manifest.start.command, is_service=True)
+        ):
+            pass
+
+
+async def wait_ready(agent: AgentClient, manifest: Manifest) -> None:
+    start = manifest.start
+    if not start or not (start.ready_command or start.ready_port):
+        return
+    said = bytearray()
+    async with agent.attach(START_PROCESS_ID, None) as attachment:
+        ended = asyncio.ensure_future(_follow(attachment, said))
+        try:
+            async with asyncio.timeout(start.ready_timeout_s):
+                while not await _is_ready(agent, manifest, start):
+                    # With 0, it may have left a server in the background.
+                    if ended.done() and (code := ended.result().exit_code):
+                        raise _failure(f"exited with code {code} before it was ready", said)
+                    await asyncio.sleep(_ASK_EVERY_S)
+        except TimeoutError:
+            raise _failure(f"was not ready within {start.ready_timeout_s:g} s", said) from None
+        finally:
+            ended.cancel()
+            await asyncio.gather(ended, return_exceptions=True)
+
+
+async def _is_ready(agent: AgentClient, manifest: Manifest, start: StartCommand) -> bool:
+    with suppress(Conflict):
+        if start.ready_port:
+            async with agent.tunnel(start.ready_port):
+                pass
+        if not start.ready_command:
+            return True
+        check = _command(manifest, start.ready_command)
+        async with agent.attach(f"ready-{secrets.token_hex(4)}", check) as attachment:
+            return (await attachment.wait_exit()).exit_code == 0
+    return False
+
+
+async def _follow(attachment: Attachment, said: bytearray) -> ProcessExit:
+    while not isinstance(event := await attachment.next(), ProcessExit):
+        if isinstance(event, OutputEvent):
+            said[:] = (said + event.data)[-_KEPT_BYTES:]
+    return event
+
+
+def _command(manifest: Manifest, argv: list[str], *, is_service: bool = False) -> CommandSpec:
+    cwd = manifest.cwd or "/"
+    return CommandSpec(
+        argv, manifest.env, cwd, manifest.user, None, is_service=is_service, is_in_workdir=True
+    )
+
+
+def _failure(what: str, said: bytearray) -> FailedPrecondition:
+    last_words = printable(said.decode(errors="replace").strip())
+    return FailedPrecondition(f"the template's start command {what}" + f": {last_words}" * bool(last_words))

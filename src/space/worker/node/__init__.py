@@ -1,0 +1,1 @@
+"""This host as a whole: its capacity, its environments and its lease in a cluster."""

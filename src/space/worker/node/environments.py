@@ -1,0 +1,94 @@
+"""The environments that this worker has: those that it offers, and older ones that snapshots still need."""
+
+import logging
+from collections.abc import Iterable
+from contextlib import suppress
+
+from space.images.artifacts import Artifacts
+from space.images.catalog import Catalog, Environments, read_catalog
+from space.installation import Installation
+from space.linux import files, hardware
+from space.model.environment import Environment, HostCapabilities, UnusableEnvironment
+from space.model.errors import HostError, SpaceError
+from space.model.runtimes import AvailableRuntimes, RuntimeInfo
+from space.rpc.worker.messages import EnvironmentStatus
+from space.settings import Settings
+from space.worker.runtimes.interface import Runtime
+from space.worker.runtimes.registry import known_runtimes
+
+logger = logging.getLogger(__name__)
+
+
+class Runtimes:
+    """A runtime for each environment that passes the three checks."""
+
+    def __init__(self, settings: Settings, catalog: Catalog) -> None:
+        self.statuses: list[EnvironmentStatus] = []
+        self._settings = settings
+        self._runtimes: dict[str, Runtime] = {}
+        self._problems: dict[str, SpaceError] = {}
+        stored = Environments(settings.installation.environments_dir)
+        self._adapters = {
+            name: runtime
+            for name, runtime in known_runtimes()[0].items()
+            if not settings.runtimes or name in settings.runtimes
+        }
+        formats = {name: runtime.snapshot_formats for name, runtime in self._adapters.items()}
+        self._node = HostCapabilities(
+            platform=hardware.host_platform(),
+            cpu_features=frozenset(hardware.cpu_features()),
+            snapshot_host=hardware.snapshot_host(),
+            min_isolation=settings.min_isolation,
+            snapshot_formats=formats,
+        )
+
+        menu = AvailableRuntimes(offers=[], unavailable=dict(catalog.unavailable))
+        for digest in dict.fromkeys([*catalog.environments, *stored.digests()]):
+            environment: Environment | None = None
+            try:
+                environment = stored.get(digest)
+                self.admit(environment)
+                if digest in catalog.environments:
+                    menu.offers.append(RuntimeInfo(environment.runtime.name, environment.isolation, digest))
+            except UnusableEnvironment as error:
+                logger.warning("environment %s cannot be used: %s", digest, error)
+                self._problems[digest] = error
+                if environment and digest in catalog.environments:
+                    menu.unavailable[environment.runtime.name] = error.message
+            problem = self._problems.get(digest)
+            self.statuses.append(
+                EnvironmentStatus(digest, environment, problem.to_json() if problem else None)
+            )
+        if not menu.offers:
+            raise HostError(
+                "; ".join(["no runtime can be used", *map(str, self._problems.values())]),
+                hint="Run `space setup`.",
+            )
+        self.menu = menu.preferring(settings.runtime, settings.runtime_alias)
+
+    def admit(self, environment: Environment) -> None:
+        """It blocks."""
+        Artifacts(self._settings.installation.artifacts_dir).check(environment)
+        self._node.authorize(environment)
+        adapter = self._adapters[environment.runtime.name]
+        self._runtimes[environment.digest] = adapter(environment, self._settings)
+
+    def get(self, digest: str) -> Runtime:
+        if digest not in self._runtimes:
+            raise self._problems.get(digest) or Environments.absent(digest)
+        return self._runtimes[digest]
+
+
+def collect(installation: Installation, needed: Iterable[str]) -> None:
+    """Removes the environments that neither the catalog nor `needed` names, and artifacts that none uses."""
+    stored = Environments(installation.environments_dir)
+    # Not while set-up is adding some; and not if one cannot be read, since it might need any of them.
+    with (
+        suppress(BlockingIOError, UnusableEnvironment),
+        files.locked(installation.artifacts_lock, wait=False),
+    ):
+        kept = {*read_catalog(installation).environments, *needed}
+        for digest in set(stored.digests()) - kept:
+            stored.remove(digest)
+        used = {artifact for digest in stored.digests() for artifact in stored.get(digest).artifacts}
+        Artifacts(installation.artifacts_dir).keep_only(used)

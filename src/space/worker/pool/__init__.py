@@ -1,0 +1,1 @@
+"""Base snapshots, and the warm pools that are restored from them."""

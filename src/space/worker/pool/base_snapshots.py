@@ -1,0 +1,149 @@
+"""Base snapshots: each spec boots once, and every machine of that spec is restored from the result."""
+
+import asyncio
+import dataclasses
+import logging
+import os
+import secrets
+import time
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+from weakref import WeakValueDictionary
+
+from space.linux import files
+from space.model.digests import digest_of, hex_of
+from space.model.errors import Conflict, GuestError, HostError, InvalidRequest
+from space.rpc.agent.client import CommandSpec
+from space.rpc.agent.files import FilesClient
+from space.rpc.worker.messages import MachineSpec, StartPath
+from space.worker.machines import start_command
+from space.worker.machines.launcher import Launcher
+from space.worker.machines.machine import Machine
+from space.worker.storage import snapshots
+from space.worker.storage.template_files import TemplateFiles
+
+_FORMAT = 1
+_KEPT = 16
+_OUTDATED_KEPT_S = 7 * 86_400
+_WARM_UP_WITHIN_S = 120
+
+logger = logging.getLogger(__name__)
+
+
+class BaseSnapshots:
+    def __init__(
+        self,
+        directory: Path,
+        launcher: Launcher,
+        templates: TemplateFiles,
+        certificate: str,
+    ) -> None:
+        """`certificate` is the gateway's authority, which every guest trusts."""
+        self._certificate = certificate
+        self._directory = directory
+        self._launcher = launcher
+        self._templates = templates
+        self._locks: WeakValueDictionary[MachineSpec, asyncio.Lock] = WeakValueDictionary()
+        self._in_use: Counter[Path] = Counter()
+
+    async def start(self, spec: MachineSpec, hostname: str | None) -> Machine:
+        """A running machine with its own entropy and the right time."""
+        base = self._directory / name_of(spec, self._certificate)
+        lock = self._locks.setdefault(spec, asyncio.Lock())
+        self._in_use += Counter([base])
+        try:
+            if base.exists() and (machine := await self._restore_or_discard(spec, base, hostname)):
+                return machine
+            async with lock:
+                if not base.exists():
+                    await self._build(spec, base)
+            machine = await self._restore(spec, base, hostname)
+            machine.record.start_path = StartPath.BOOT
+            return machine
+        finally:
+            self._in_use -= Counter([base])
+
+    async def warm_up(self, machine: Machine) -> None:
+        manifest = self._templates.manifest(machine.record.spec.template)
+        if manifest.warm_up:
+            command = CommandSpec(
+                manifest.warm_up,
+                manifest.env,
+                manifest.cwd,
+                manifest.user,
+                _WARM_UP_WITHIN_S,
+                is_in_workdir=True,
+            )
+            try:
+                async with (
+                    asyncio.timeout(2 * _WARM_UP_WITHIN_S),
+                    machine.agent.attach(f"warm-up-{secrets.token_hex(4)}", command) as attachment,
+                ):
+                    await machine.unless_ended(attachment.wait_exit())
+            except TimeoutError:
+                raise GuestError("the template's warm-up command did not end") from None
+
+    async def forget(self, template: str) -> None:
+        for base in list(self._directory.glob("[!.]*")):
+            with suppress(OSError, HostError):
+                if snapshots.spec_of(base).template == template:
+                    await _discard(base)
+
+    async def _restore_or_discard(
+        self, spec: MachineSpec, base: Path, hostname: str | None
+    ) -> Machine | None:
+        """One failure may be the host's; two are taken for the snapshot's."""
+        made_as = base.stat().st_ino
+        for _ in range(2):
+            try:
+                return await self._restore(spec, base, hostname)
+            except (GuestError, HostError, OSError) as error:
+                logger.warning("cannot restore from %s: %s", base, error)
+        if base.exists() and base.stat().st_ino == made_as:
+            await _discard(base)
+        return None
+
+    async def _restore(self, spec: MachineSpec, base: Path, hostname: str | None) -> Machine:
+        os.utime(base)
+        return await self._launcher.restore(spec, base, hostname, is_base=True)
+
+    async def _build(self, spec: MachineSpec, base: Path) -> None:
+        async def prepare(machine: Machine) -> None:
+            await machine.agent.join(self._certificate)
+            manifest = self._templates.manifest(spec.template)
+            if manifest.cwd:
+                with suppress(InvalidRequest, Conflict):  # An image need not hold its own working directory.
+                    await FilesClient(machine.agent).make_directory(manifest.cwd)
+            await start_command.launch(machine.agent, manifest)
+            await machine.unless_ended(start_command.wait_ready(machine.agent, manifest))
+            await self.warm_up(machine)
+
+        await self._launcher.boot_and_save(spec, base, prepare=prepare)
+        unused = [other for other in self._directory.glob("[!.]*") if other not in self._in_use]
+        for old in sorted(unused, key=lambda path: -path.stat().st_mtime)[_KEPT:]:
+            if old.exists() and old not in self._in_use:
+                await _discard(old)
+
+
+def name_of(spec: MachineSpec, certificate: str) -> str:
+    return hex_of(digest_of([_FORMAT, dataclasses.asdict(spec), certificate]))[:32]
+
+
+def sweep(directory: Path, current: set[str]) -> set[str]:
+    """Drops the unfinished, and those long unused since an upgrade. Returns the others' environments."""
+    kept = set()
+    for base in list(directory.iterdir()):
+        environment = None
+        with suppress(OSError, HostError):
+            environment = None if base.name.startswith(".") else snapshots.spec_of(base).environment
+        if environment and (environment in current or time.time() - base.stat().st_mtime < _OUTDATED_KEPT_S):
+            kept.add(environment)
+        else:
+            files.remove(base)
+    return kept
+
+
+async def _discard(base: Path) -> None:
+    """Machines that run from it keep the files that they have open."""
+    await asyncio.to_thread(files.remove, base.rename(base.with_name(f".{secrets.token_hex(8)}")))

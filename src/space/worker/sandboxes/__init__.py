@@ -1,0 +1,1 @@
+"""The sandboxes on this host, and the steps of their lifecycle."""

@@ -1,0 +1,1 @@
+"""Disks, snapshots and volumes, on this host and in the object store."""

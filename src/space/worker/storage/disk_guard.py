@@ -1,0 +1,94 @@
+"""Keeps sandboxes, whose disks are sparse, from filling the host and so taking the database down."""
+
+import asyncio
+import logging
+from contextlib import suppress
+from typing import NamedTuple
+
+from space.linux.cgroups import Cgroup
+from space.model.errors import HostError, SpaceError
+from space.model.limits import MIB
+from space.tasks import Tasks
+from space.worker.machines.machine import Machine, RunState
+from space.worker.sandboxes.registry import SandboxRegistry
+from space.worker.sandboxes.sandbox_machine import SandboxMachine
+from space.worker.storage.local_store import LocalStore
+from space.worker.storage.snapshot_cache import SnapshotCache
+
+_FASTEST_MIB_PER_S = 4000
+_CACHE_YIELDS_AT_MIB = 1024
+_SPARED_MIB = 16
+_WHY = "the host is short of disk, and the sandbox was writing; its files and processes are kept"
+
+logger = logging.getLogger(__name__)
+
+
+class _Usage(NamedTuple):
+    mib: int
+    written_at_ns: int
+    """Writing over blocks that are shared with a snapshot takes room, and leaves the size as it is."""
+
+
+class DiskGuard:
+    """Creates stop at the reserve. At half of it, those that grow are paused; at a quarter, all writers."""
+
+    def __init__(
+        self,
+        store: LocalStore,
+        cgroup: Cgroup,
+        sandboxes: SandboxRegistry,
+        cache: SnapshotCache,
+        reserve_mib: int,
+        tasks: Tasks,
+    ) -> None:
+        self._store = store
+        self._cgroup = cgroup
+        self._sandboxes = sandboxes
+        self._cache = cache
+        self._reserve_mib = reserve_mib
+        self._tasks = tasks
+        self._before: dict[SandboxMachine, _Usage] = {}
+        self._reclaiming: asyncio.Task[None] | None = None
+
+    async def run(self) -> None:
+        while True:
+            # What sandboxes still have in the page cache will need room too.
+            free_mib = self._store.free_mib() - self._cgroup.dirty_bytes() // MIB
+            spare_mib = free_mib - self._reserve_mib // 2
+            if spare_mib < _FASTEST_MIB_PER_S and (not self._reclaiming or self._reclaiming.done()):
+                self._reclaiming = self._tasks.start(self._reclaim(is_short=spare_mib < 0), "reclaiming disk")
+            if spare_mib < 0:
+                self._pause_writers(is_critical=free_mib < self._reserve_mib // 4)
+            else:
+                self._before = {}
+            await asyncio.sleep(min(max(spare_mib / _FASTEST_MIB_PER_S / 2, 0.05), 2))
+
+    async def _reclaim(self, *, is_short: bool) -> None:
+        """Cached snapshots go well before any sandbox is paused."""
+        await self._cache.trim(spare_mib=_CACHE_YIELDS_AT_MIB)
+        if is_short:
+            with suppress(HostError):
+                await asyncio.to_thread(self._store.give_back)
+            await asyncio.sleep(5)
+
+    def _pause_writers(self, *, is_critical: bool) -> None:
+        """By what each has written since the shortage began, or since it was last woken."""
+        before, self._before = self._before, {}
+        for resident in self._sandboxes.residents():
+            if resident.record.ended or resident.record.motion is not RunState.RUNNING:
+                continue
+            with suppress(SpaceError, OSError):  # It has just ended.
+                now = _usage_of(resident.machine)
+                first = before.get(resident, now)
+                if now.mib - first.mib > _SPARED_MIB or (is_critical and now != first):
+                    logger.warning(
+                        "sandbox %s is paused: %s", resident.id, _WHY, extra={"sandbox_id": resident.id}
+                    )
+                    resident.halt(_WHY)
+                else:
+                    self._before[resident] = _Usage(min(first.mib, now.mib), now.written_at_ns)
+
+
+def _usage_of(machine: Machine) -> _Usage:
+    mib = machine.size_mib() + machine.slot.cgroup.dirty_bytes() // MIB
+    return _Usage(mib, disk.stat().st_mtime_ns if (disk := machine.disk) else 0)

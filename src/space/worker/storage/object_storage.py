@@ -1,0 +1,334 @@
+"""What a worker keeps in the object store: snapshots, and the templates and environments that they need."""
+
+import asyncio
+import logging
+import math
+import time
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from functools import cached_property, partial
+from pathlib import Path
+from typing import TypeVar
+from weakref import WeakValueDictionary
+
+from space.images.artifacts import Artifacts
+from space.images.catalog import Environments
+from space.images.templates import TemplateStore
+from space.linux import files, hardware, libc
+from space.linux.processes import boot_id
+from space.model.buckets import Bucket
+from space.model.digests import digest_of, digest_of_bytes, hex_of
+from space.model.environment import Digest, Environment, MissingArtifacts
+from space.model.errors import (
+    CapacityUnavailable,
+    FailedPrecondition,
+    Forbidden,
+    HostError,
+    InvalidRequest,
+    NotFound,
+)
+from space.model.limits import MIB
+from space.model.object_keys import ObjectKeys
+from space.model.template import Manifest as Template
+from space.rpc.worker.messages import MachineSpec, SnapshotId, StoredSnapshot, VolumeId
+from space.settings import Settings
+from space.storage import garbage
+from space.storage.download import StoredDirectory, download_latest, read_manifest
+from space.storage.manifests import ENVIRONMENTS
+from space.storage.objects import Damaged, Missing, StoreError, Unreachable
+from space.storage.repository import Repository, published_keys, template_key
+from space.worker.node.environments import Runtimes
+from space.worker.storage import object_keys
+from space.worker.storage.local_store import LocalStore
+
+T = TypeVar("T")
+
+_COLLECT_AFTER_S = 5
+_COLLECT_EVERY_S = 3600
+_CHECK_EVERY_S = 3600
+_ENVIRONMENT = "environment.json"
+# A later format of volumes takes another number.
+_VOLUME = "files-1.tar"
+
+logger = logging.getLogger(__name__)
+
+
+class ObjectStorage:
+    """Snapshots and volumes are stored under the keys of the call in progress: see `object_keys`."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        store: LocalStore,
+        templates: TemplateStore,
+        runtimes: Runtimes,
+        own_templates: Collection[str],
+    ) -> None:
+        self.pool_keys: dict[str, ObjectKeys] = {}
+        """By template, since pools fill outside any call."""
+        self._own_templates = own_templates
+        self._settings = settings
+        self._store = store
+        self._templates = templates
+        self._runtimes = runtimes
+        self._artifacts = Artifacts(settings.installation.artifacts_dir)
+        self._environments = Environments(settings.installation.environments_dir)
+        self._transfers = asyncio.Semaphore(2 + hardware.cores() // 4)
+        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._has_garbage = asyncio.Event()
+        self._has_cleared = False
+        self._checked_at: dict[str, dict[str, float]] = {}
+        """By a template's digest or an environment's key, and then by the key of each copy."""
+        # Not from the data directory, which may have been copied to another host. The nodes of a
+        # cluster in containers share a kernel and have the same directory, but not the same /run.
+        run = settings.installation.runtime_dir.stat()
+        node = f"{run.st_dev:x}{run.st_ino:x}" * bool(settings.controller)
+        self._name = garbage.Name(f"{boot_id().replace('-', '')}{settings.installation.id}{node}")
+
+    async def store_snapshot(self, snapshot_id: str, snapshot: Path, spec: MachineSpec) -> StoredSnapshot:
+        keys = object_keys.required()
+        # A copy of a stored snapshot needs neither to be on this host.
+        if self._templates.has(spec.template):
+            await self._keep_template(spec.template, keys)
+        if self._environments.path(spec.environment).exists():
+            contents = partial(self._contents, spec.environment)
+            await self._keep_stored(_environment_key(spec.environment), None, contents)
+        paths = {path.name: path for path in snapshot.glob("[!.]*")}
+        uploaded = await self._transfer(lambda: self._repository.store_snapshot(snapshot_id, paths, keys))
+        return StoredSnapshot(uploaded.digest, uploaded.data_bytes)
+
+    async def manifest_of(self, snapshot_id: str, digest: str) -> StoredDirectory:
+        keys = object_keys.required()
+        return await asyncio.to_thread(lambda: self._repository.find_snapshot(snapshot_id, digest, keys))
+
+    async def fetch_snapshot(self, snapshot_id: str, found: StoredDirectory, target: Path) -> None:
+        find = partial(
+            self._repository.find_snapshot, snapshot_id, digest_of_bytes(found.plain), object_keys.required()
+        )
+        await self._download(found, find, target)
+
+    async def delete_snapshot(self, snapshot_id: str) -> None:
+        await self._delete(lambda: self._repository.delete_snapshot(snapshot_id))
+
+    async def store_volume(self, volume_id: str, tar: Path, as_of_ns: int | None = None) -> int:
+        """The save's number."""
+        keys = object_keys.required()
+        return await self._replace(
+            lambda: self._repository.store_volume(volume_id, {_VOLUME: tar}, keys, as_of_ns)
+        )
+
+    async def fetch_volume(self, volume_id: str, last_save: int, scratch: Path) -> Path:
+        find = partial(self._repository.find_volume, volume_id, object_keys.required(), last_save)
+        found = await asyncio.to_thread(find)
+        self._require_room(volume_id, found.data_bytes)
+        await self._download(found, find, scratch)
+        if not (scratch / _VOLUME).is_file():
+            raise Damaged(f"{volume_id} was stored by a later release; upgrade Space")
+        return scratch / _VOLUME
+
+    async def delete_volume(self, volume_id: str) -> None:
+        await self._delete(lambda: self._repository.delete_volume(volume_id))
+
+    async def reencrypt_snapshot(self, snapshot_id: SnapshotId, digest: Digest, keys: ObjectKeys) -> None:
+        await self._replace(lambda: self._repository.reencrypt_snapshot(snapshot_id, digest, keys))
+
+    async def reencrypt_volume(
+        self, volume_id: VolumeId, keys: ObjectKeys, may_be_plaintext: bool, is_saved: bool
+    ) -> None:
+        reencrypt = partial(self._repository.reencrypt_volume, volume_id, keys, may_be_plaintext)
+        with suppress(*([] if is_saved else [Missing])):
+            await self._replace(reencrypt)
+
+    async def reencrypt_template(self, digest: Digest, users: list[ObjectKeys]) -> None:
+        claims = await self._replace(
+            lambda: self._repository.reencrypt_template(digest, users, self._claimant())
+        )
+        if claims:
+            raise FailedPrecondition(
+                f"its plaintext stays in the object store for {', '.join(f'v1/{each}' for each in claims)}. "
+                "Each is another installation's claim, or this one's under an earlier authority.pem; "
+                "delete those that no other installation made",
+                reason="template_claimed",
+            )
+
+    async def delete_template(self, digest: str) -> None:
+        """Unless another installation that shares the store has the same one."""
+        self._checked_at.pop(digest, None)
+        await self._delete(lambda: self._repository.delete_template(digest, self._claimant()))
+
+    async def store_template(
+        self, digest: Digest, keys: ObjectKeys | None = None, is_published: bool = False
+    ) -> None:
+        await self.fetch_template(digest, keys)
+        self._checked_at.pop(digest, None)
+        await self._keep_template(digest, published_keys(digest) if is_published else keys)
+
+    async def import_template(self, digest: Digest, bucket: str, keys: ObjectKeys) -> Template:
+        try:
+            source = Bucket.parse(bucket)
+        except ValueError as error:
+            raise InvalidRequest(f"bucket: {error}", field="bucket") from None
+        if not any(Bucket.parse(url).holds(source) for url in self._settings.trusted_template_buckets):
+            raise Forbidden(f"the setting trusted_template_buckets does not list {source}", field="bucket")
+        find = partial(Repository(self._settings, self._name, str(source)).find_template, digest, None)
+        try:
+            # Even if it is here already, or a digest alone would open another organization's template.
+            await asyncio.to_thread(find)
+        except Missing:
+            raise NotFound(
+                f"{source} has no template {digest}; run `space template store` there first", field="digest"
+            ) from None
+        await self._fetch_template(digest, find)
+        if (manifest := self._templates.manifest(digest)).architecture != hardware.architecture():
+            raise FailedPrecondition("the template is for another architecture", field="digest")
+        await self.store_template(digest, keys)
+        return manifest
+
+    async def fetch_template(self, digest: str, keys: ObjectKeys | None = None) -> None:
+        if not self._templates.has(digest):
+            keys = keys or object_keys.current() or self.pool_keys.get(digest)
+            await self._fetch_template(digest, partial(self._repository.find_template, digest, keys))
+
+    async def fetch_needs(self, spec: MachineSpec) -> None:
+        """What a snapshot of this spec needs. The environment must pass the same checks as the host's own."""
+        await self.fetch_template(spec.template)
+        async with self._lock(key := _environment_key(spec.environment)):
+            with suppress(MissingArtifacts):
+                self._runtimes.get(spec.environment)
+                return
+            find = partial(read_manifest, self._repository.plaintext, key, None)
+            await self._fetch(find, partial(self._add_environment, spec.environment))
+
+    async def collect_garbage(self) -> None:
+        """Never returns."""
+        pause_s = float(_COLLECT_AFTER_S)
+        with suppress(StoreError):
+            await self._clear_earlier_runs()
+        while True:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_COLLECT_EVERY_S):
+                    await self._has_garbage.wait()
+            await asyncio.sleep(pause_s)
+            self._has_garbage.clear()
+            began = time.monotonic()
+            try:
+                await self.sweep()
+            except StoreError as error:
+                logger.warning("cannot collect the object store's garbage: %s", error)
+                if isinstance(error, Unreachable):
+                    self._has_garbage.set()
+            # It reads every manifest, so the larger the store, the less often.
+            pause_s = max(_COLLECT_AFTER_S, 50 * (time.monotonic() - began))
+
+    async def sweep(self) -> int:
+        """How many chunks it removed."""
+        async with self._lock("sweep"):  # They would share one name in the store.
+            await self._clear_earlier_runs()
+            return await asyncio.to_thread(lambda: self._repository.collect())
+
+    async def _clear_earlier_runs(self) -> None:
+        """Once, but the store may be away when the worker starts."""
+        if not self._has_cleared:
+            await asyncio.to_thread(lambda: self._repository.clear_earlier_runs())
+            self._has_cleared = True
+
+    @cached_property
+    def _repository(self) -> Repository:
+        """On first use: a store that is away must not keep sandboxes from running."""
+        return Repository(self._settings, self._name)
+
+    def _lock(self, key: str) -> asyncio.Lock:
+        return self._locks.setdefault(key, asyncio.Lock())
+
+    def _require_room(self, key: str, size_bytes: int) -> None:
+        if self._store.free_mib() < self._settings.disk_reserve_mib + size_bytes // MIB:
+            raise CapacityUnavailable(f"the host's disk has no room for {key}", resource="disk")
+
+    async def _delete(self, delete: Callable[[], None]) -> None:
+        await asyncio.to_thread(delete)
+        self._has_garbage.set()
+
+    async def _replace(self, write: Callable[[], T]) -> T:
+        written = await self._transfer(write)
+        self._has_garbage.set()
+        return written
+
+    def _claimant(self) -> str:
+        # By the authority, which is what an installation keeps when it is restored on another host.
+        return hex_of(digest_of(self._settings.installation.certificate()))[:16]
+
+    async def _keep_template(self, digest: str, keys: ObjectKeys | None) -> None:
+        if digest in self._own_templates:
+            keys = None  # It holds no organization's data, and all of them use it.
+        elif not keys:
+            raise HostError(f"template {digest} is not this host's own, and came without keys")
+
+        def claim_and_list() -> dict[str, Path]:
+            self._repository.claim_template(digest, keys, self._claimant())
+            return self._templates.contents(digest)
+
+        await self._keep_stored(template_key(digest, keys), keys, claim_and_list, digest)
+
+    async def _keep_stored(
+        self, key: str, keys: ObjectKeys | None, contents: Callable[[], dict[str, Path]], digest: str = ""
+    ) -> None:
+        """Now and then it goes over what is there, which mends any chunk that has been lost."""
+        async with self._lock(key):
+            checked_at = self._checked_at.setdefault(digest or key, {})
+            is_due = time.monotonic() > checked_at.get(key, -math.inf) + _CHECK_EVERY_S
+            if is_due or not await asyncio.to_thread(lambda: self._repository.has(key, keys)):
+                paths = await asyncio.to_thread(contents)
+                await self._transfer(lambda: self._repository.upload(key, paths, keys))
+                checked_at[key] = time.monotonic()
+
+    async def _fetch_template(self, digest: str, find: Callable[[], StoredDirectory]) -> None:
+        async with self._lock(digest):
+            if not self._templates.has(digest):
+                await self._fetch(find, partial(self._templates.add_from, digest))
+
+    async def _fetch(self, find: Callable[[], StoredDirectory], add: Callable[[Path], None]) -> None:
+        found = await asyncio.to_thread(find)
+        # Twice, and with the holes, since it is copied to its place.
+        self._require_room(found.key, 2 * sum(entry.size for entry in found.manifest.entries.values()))
+        async with self._store.scratch() as scratch:
+            await self._download(found, find, scratch)
+            try:
+                await asyncio.to_thread(add, scratch)
+            except (HostError, FileNotFoundError, IsADirectoryError):
+                raise Damaged(f"{found.key} in the object store does not hold what its name says") from None
+
+    async def _download(
+        self, found: StoredDirectory, find: Callable[[], StoredDirectory], target: Path
+    ) -> None:
+        await self._transfer(lambda: download_latest(found, find, target))
+
+    async def _transfer(self, move: Callable[[], T]) -> T:
+        def move_and_trim() -> T:
+            try:
+                return move()
+            finally:
+                libc.trim_heap()
+
+        async with self._transfers:
+            return await asyncio.to_thread(move_and_trim)
+
+    def _contents(self, digest: str) -> dict[str, Path]:
+        artifacts = self._environments.get(digest).artifacts
+        return {_ENVIRONMENT: self._environments.path(digest)} | {
+            hex_of(artifact): self._artifacts.path(artifact) for artifact in artifacts
+        }
+
+    def _add_environment(self, digest: str, found: Path) -> None:
+        environment = Environment.decode((found / _ENVIRONMENT).read_bytes())
+        paths = {artifact: found / hex_of(artifact) for artifact in environment.artifacts}
+        if environment.digest != digest:
+            raise HostError("it is another environment")
+        with files.locked(self._settings.installation.artifacts_lock):
+            if any(self._artifacts.add(path) != artifact for artifact, path in paths.items()):
+                raise HostError("an artifact has been altered")
+            self._environments.add(environment)
+        self._runtimes.admit(environment)
+
+
+def _environment_key(digest: str) -> str:
+    return f"{ENVIRONMENTS}/{hex_of(digest)}"

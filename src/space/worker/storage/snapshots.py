@@ -1,0 +1,64 @@
+"""A saved machine on disk: the runtime's files, and a record of what they can be restored into."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from space.linux import files
+from space.model.errors import HostError
+from space.rpc.worker.messages import MachineSpec
+from space.worker.storage import overlay
+
+RECORD_NAME = "snapshot.json"
+
+
+@dataclass(frozen=True)
+class SnapshotMetadata:
+    version: Literal[1]
+    spec: MachineSpec
+
+
+def publish(saved: list[Path], spec: MachineSpec, snapshot: Path) -> None:
+    """Moves the files, which become root's and read-only. Whatever wrote them must be gone."""
+    with files.building(snapshot) as partial:
+        partial.mkdir()
+        for path in saved:
+            if path.is_symlink() or not path.is_file():
+                raise HostError(f"the runtime saved no file {path.name}")
+            os.chown(path, 0, 0)
+            path.chmod(0o444)
+            path.rename(partial / path.name)
+        files.write_record(partial / RECORD_NAME, SnapshotMetadata(1, spec), durable=False)
+
+
+def seal(snapshot: Path, spec: MachineSpec) -> None:
+    """For a directory that a runtime's `capture` has filled."""
+    for path in snapshot.iterdir():
+        path.chmod(0o444)
+    files.write_record(snapshot / RECORD_NAME, SnapshotMetadata(1, spec), durable=False)
+
+
+def link(snapshot: Path, copy: Path) -> None:
+    """A copy that lasts when the original is removed, and shares its page cache."""
+    copy.mkdir(exist_ok=True)
+    for path in snapshot.glob("[!.]*"):
+        (copy / path.name).hardlink_to(path)
+
+
+def disk_of(snapshot: Path) -> Path | None:
+    return next((path for name in ("disk", overlay.DISK) if (path := snapshot / name).is_file()), None)
+
+
+def has_only_files(snapshot: Path) -> bool:
+    """Its runtime could not save the processes, so a machine boots from it."""
+    return {path.name for path in snapshot.glob("[!.]*")} == {overlay.DISK, RECORD_NAME}
+
+
+def spec_of(snapshot: Path) -> MachineSpec:
+    return files.read_record(snapshot / RECORD_NAME, SnapshotMetadata).spec
+
+
+def check(snapshot: Path, spec: MachineSpec) -> None:
+    if (taken_in := spec_of(snapshot)) != spec:
+        raise HostError(f"the snapshot restores only into {taken_in}")
