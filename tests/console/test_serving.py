@@ -42,8 +42,8 @@ def test_only_the_consoles_files_are_served(anyone):
     for path in (
         "missing.js",
         "xterm",
-        "%2e%2e/settings.py",
-        "..%2fsettings.py",
+        "%2e%2e/installation.py",
+        "..%2finstallation.py",
         "/etc/passwd",
         "%00",
         "x" * 300,

@@ -1,0 +1,302 @@
+"""Every setting, with its default and description, and the values that are derived from settings."""
+
+# ruff: noqa: RUF012 - pydantic copies defaults, and ruff cannot tell that SettingsSources is a model.
+
+import json
+from ipaddress import IPv4Address
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, SecretStr, model_validator
+from pydantic_settings import SettingsConfigDict
+
+from space.installation import DEFAULT_DATA_DIR, Installation
+from space.model import limits
+from space.model.digests import digest_of
+from space.model.egress.destinations import Destination
+from space.model.egress.policy import PolicyLimits
+from space.model.errors import HostError
+from space.model.images import DOCKER_HUB
+from space.model.proxies import NoProxy, Proxies, Proxy
+from space.model.runtimes import Isolation
+from space.model.template import DEFAULT_TEMPLATE, PACKAGES_PROFILE
+from space.settings import fields
+from space.settings.sources import SettingsSources
+
+# Where snapshots go, and the limits that each node's gateway enforces.
+_SHARED = (
+    "object_store",
+    "egress_private_cidr",
+    "egress_ceiling",
+    "egress_profiles",
+    "egress_permit_exemptions",
+    "min_isolation",
+)
+
+
+class PoolSetting(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    template: fields.TemplateReference = DEFAULT_TEMPLATE
+    runtime: str | None = None
+    vcpu: int | None = Field(None, ge=1, le=limits.MAX_VCPU)
+    memory_mib: int | None = Field(None, ge=limits.MIN_MEMORY_MIB, le=limits.MAX_MEMORY_MIB)
+    disk_mib: int | None = Field(None, ge=1, le=limits.MAX_DISK_MIB)
+    size: int = Field(ge=0, le=limits.MAX_POOL_SIZE)
+
+    @property
+    def resources(self) -> dict[str, int]:
+        """The sizes that this pool sets. The template supplies the rest."""
+        return self.model_dump(include={"vcpu", "memory_mib", "disk_mib"}, exclude_none=True)
+
+
+class Settings(SettingsSources):
+    """`bin/docs` writes docs/configuration.md from the docstrings and the `# ---` headings."""
+
+    model_config = SettingsConfigDict(env_prefix="SPACE_", env_ignore_empty=True, frozen=True)
+
+    # --- The server
+
+    data_dir: fields.ResolvedPath = DEFAULT_DATA_DIR
+    """All state. Installations with different directories and ports coexist."""
+    cache_dir: fields.ResolvedPath = Path("/var/cache/space")
+    """Build results, shared by installations. Safe to delete."""
+    listen: fields.ListenAddress = IPv4Address("127.0.0.1")
+    """The address of the API and the console. Beyond loopback, use TLS."""
+    port: int = Field(8080, ge=0, le=65535)
+    """Their port. 0 picks a free one."""
+    public_url: fields.Origin | None = None
+    """Where clients reach the server, such as `https://space.example.com`. The console answers to this
+    name."""
+    tls_certificate_file: fields.CertificatePath | None = None
+    """A certificate chain in PEM, with which the API serves TLS. A renewed one is used without a restart."""
+    tls_key_file: fields.CertificatePath | None = None
+    """Its private key, in PEM."""
+    requests_per_second: int = Field(1000, ge=1, le=10**6)
+    """For an organization that has no rate of its own, in each api process."""
+    audit_log_days: int = Field(365, ge=1, le=36_500)
+    """How long the audit trail of management actions is kept."""
+    log_format: Annotated[Literal["text", "json"], fields.ANY_CASE] = "text"
+    """Of the services' logs."""
+    database_url: SecretStr | None = None
+    """`postgresql://USER:PASSWORD@HOST:PORT/NAME`. By default the server runs a private PostgreSQL."""
+    debian_mirror: SecretStr | None = None
+    """Where guest packages come from, by default the host's mirror. It must carry trixie."""
+    pool_size: int = Field(2, ge=0, le=limits.MAX_POOL_SIZE)
+    """Warm sandboxes of the default template and size."""
+    pools: list[PoolSetting] = []
+    """More [pools](#pools). As a variable, JSON."""
+    memory_capacity_mib: int | None = Field(None, ge=limits.MIN_MEMORY_MIB)
+    """Memory for all sandboxes together. By default the host's, less a tenth or 512 MiB."""
+    disk_reserve_mib: int = Field(1024, ge=0)
+    """Disk that sandboxes must leave free; see [capacity](#capacity)."""
+    volume_save_interval_s: int = Field(60, ge=1, le=86_400)
+    """How often a writer's changes to a [volume](workspace.md#volumes) are saved to the object store."""
+    guest_silence_s: int = Field(30, ge=5, le=3600)
+    """How long a guest's kernel may fail to answer before its sandbox fails."""
+
+    # --- Runtimes
+    # [Runtimes](runtimes.md) explains the choices.
+
+    runtime: fields.RuntimeName = "auto"
+    """The runtime of a request that names none. `auto` is the strongest, and never an emulated one."""
+    runtime_alias: fields.RuntimeAliases = {}
+    """`["firecracker=qemu"]` serves requests for one runtime with another."""
+    runtimes: fields.RuntimeNames = None
+    """`["firecracker", "gvisor"]` builds and offers only these. By default all."""
+    min_isolation: fields.IsolationClass = Isolation.EMULATED_VM
+    """The weakest class to accept."""
+    # A guest on working KVM answers in well under a second, even on a busy host.
+    kvm_probe_s: int = Field(10, ge=1, le=3600)
+    """How long a test guest may take before KVM counts as not working."""
+    guest_kernel: fields.ResolvedPath | None = None
+    """A kernel for virtual machines, in place of Debian's."""
+    guest_kernel_modules: fields.ResolvedPath | None = None
+    """The directory of that kernel's modules."""
+    gvisor_dir: fields.ResolvedPath | None = None
+    """A directory with gVisor's programs, used instead of a download."""
+    gvisor_url: fields.DownloadUrl | None = SecretStr(
+        "https://storage.googleapis.com/gvisor/releases/release/20261109.0"
+    )
+    """Has `ARCH/gvisor.tar.bz2`. One that ends as the default does must match a pinned sum. `off` never
+    downloads."""
+    gvisor_sha512: fields.Sha512 | None = None
+    """Pins another release. Without it, that is checked only against the `.sha512` beside it."""
+    firecracker_dir: fields.ResolvedPath | None = None
+    """A directory with Firecracker's programs, used instead of a download."""
+    firecracker_url: fields.DownloadUrl | None = SecretStr(
+        "https://github.com/firecracker-microvm/firecracker/releases/download"
+    )
+    """Has `vVERSION/firecracker-vVERSION-ARCH.tgz`. `off` never downloads."""
+    firecracker_disk_mib_per_s: int = Field(1000, ge=1, le=10**6)
+    """For each sandbox."""
+    firecracker_disk_iops: int = Field(50_000, ge=1, le=10**9)
+    """For each sandbox."""
+    firecracker_network_mib_per_s: int = Field(1000, ge=1, le=10**6)
+    """For each sandbox, in each direction."""
+
+    # --- Storage
+    # [Storage](storage.md) explains these.
+
+    object_store: fields.ObjectStoreUrl | None = None
+    """A directory, by default `DATA/objects`, or `s3://BUCKET/PREFIX`. Copy its content when you change
+    it."""
+    s3_endpoint: fields.Origin | None = None
+    """Where the bucket is. By default at AWS."""
+    s3_region: str | None = None
+    """The bucket's region. By default `us-east-1`."""
+    s3_access_key_id: SecretStr | None = None
+    """By default from the `AWS_*` variables, or the instance's role."""
+    s3_secret_access_key: SecretStr | None = None
+    """Goes with `s3_access_key_id`."""
+    snapshot_cache_mib: int = Field(20_480, ge=0)
+    """Snapshots kept on the host. Blocks that clones share count for each."""
+    trusted_template_buckets: fields.Buckets = []
+    """Each `s3://BUCKET` or `s3://BUCKET/PREFIX` that templates may be registered from."""
+
+    # --- Templates and ports
+    # [Templates](templates.md), [images](images.md) and [workspace](workspace.md#ports) explain these.
+    # A registry is `HOST` or `HOST:PORT`.
+
+    default_registry: fields.Registry = DOCKER_HUB
+    """For an image whose name has none."""
+    registry_mirrors: fields.RegistryMirrors = []
+    """URLs of Docker Hub's mirrors, tried in order before the Hub. They do not get its login."""
+    registry_aliases: fields.RegistryAliases = {}
+    """A table of the host to ask in each registry's place, with its login. As a variable, JSON."""
+    trusted_registries: fields.Registries = []
+    """These may be at any address, and may speak plain HTTP."""
+    package_mirrors: fields.PackageMirrors = None
+    """`{pip = [URL], npm = [URL], others = [URL]}`, or `"off"`. By default the host's. As a variable,
+    JSON."""
+    max_template_mib: int = Field(16_384, ge=1, le=limits.MAX_DISK_MIB)
+    """For an upload, and for a template's unpacked layers."""
+    ports_url: fields.PortsUrl | None = None
+    """A port's URL is one label below this. By default `http://localhost:PORT`."""
+
+    # --- Egress
+    # [Egress](egress.md#for-operators) explains these. As a variable, a list is separated by commas.
+
+    egress_private_cidr: fields.Networks = []
+    """Private ranges that policies may allow."""
+    egress_ceiling: fields.Destinations = None
+    """Destinations beyond which no policy reaches."""
+    egress_profiles: dict[str, list[Destination]] = {}
+    """Named lists of destinations. As a variable, JSON."""
+    egress_permit_exemptions: bool = False
+    """Whether policies may pass TLS through unread."""
+    egress_resolvers: fields.Resolvers = []
+    """Each `ADDRESS` or `ADDRESS:PORT`. By default those of `/etc/resolv.conf`. `/etc/hosts` comes first."""
+    egress_ca_file: fields.ResolvedPath | None = None
+    """Authorities to trust for origins, beside the host's."""
+    egress_max_connections: int = Field(256, ge=1, le=100_000)
+    """For each sandbox."""
+    egress_log_days: int = Field(30, ge=1, le=36_500)
+    """How long the egress log is kept."""
+    gateway_processes: int = Field(2, ge=1, le=256)
+    """How many share the sandboxes."""
+    gateway_separates_organizations: bool = False
+    """Gives each organization that many of its own."""
+
+    # --- A company's proxy
+    # [Behind a proxy](proxy.md) explains these.
+
+    https_proxy: fields.ProxyUrl | None = None
+    """`http://USER:PASSWORD@HOST:PORT`, or `off`. By default the variable `https_proxy` or `HTTPS_PROXY`."""
+    http_proxy: fields.ProxyUrl | None = None
+    """The same for plain HTTP. By default `http_proxy` or `HTTP_PROXY`, or else the one above."""
+    no_proxy: fields.NoProxyList | None = None
+    """Names and ranges to dial directly, with commas. By default `no_proxy` or `NO_PROXY`."""
+    proxy_trusted_destinations: fields.TrustedNames = []
+    """Names that sandboxes may reach wherever the proxy finds them, with no proof by TLS. `*` is all."""
+
+    # --- Clusters
+    # [Several hosts](cluster.md) and [Kubernetes](kubernetes.md) explain these.
+    # The chart sets those that it needs.
+
+    controller: fields.ControllerAddresses = []
+    """Each `HOST[:7070]` at which nodes reach an api. With any, this is a cluster."""
+    controller_listen: fields.ControllerAddress | None = None
+    """Where this api listens for nodes. By default `0.0.0.0`, and the first controller's port."""
+    node_address: fields.NodeAddress | None = None
+    """Where this node listens, and apis reach it. By default the address that leads to the controller, port
+    7071."""
+    node_lease_s: int = Field(60, ge=3, le=3600)
+    """How long a node runs its sandboxes without hearing from an api."""
+    certificate_s: int = Field(30 * 86_400, ge=10, le=365 * 86_400)
+    """How long a member's certificate lasts."""
+    api_role: Annotated[Literal["all", "data"], fields.ANY_CASE] = "all"
+    """`data` serves only streams and ports."""
+    kubernetes_namespace: str | None = None
+    """Of the sandboxes' Pods."""
+    kubernetes_image: str | None = None
+    """Of the sandboxes' Pods."""
+    kubernetes_worker_account: str | None = None
+    """`NAMESPACE:NAME` of the only service account that may join."""
+    kubernetes_pod: dict[str, Any] = {}
+    """More of each Pod's `spec`, such as tolerations. As a variable, JSON."""
+    kubernetes_cpu_share: float = Field(1, gt=0, le=1)
+    """Cores requested for each vCPU."""
+    kubernetes_schedule_s: int = Field(180, ge=1, le=3600)
+    """How long a create waits for its Pod."""
+
+    @property
+    def shared(self) -> dict[str, str]:
+        """Digests of the settings that a cluster's nodes must agree on."""
+        values = self.model_dump(mode="json", include=set(_SHARED))
+        return {name: digest_of(value) for name, value in values.items()}
+
+    @property
+    def egress_bounds(self) -> PolicyLimits:
+        profiles = {name.lower(): allow for name, allow in self.egress_profiles.items()}
+        mirrors = self.package_mirrors.destinations if self.package_mirrors else []
+        profiles = ({PACKAGES_PROFILE: mirrors} if mirrors else {}) | profiles
+        return PolicyLimits(
+            self.egress_ceiling, self.egress_private_cidr, self.egress_permit_exemptions, profiles, mirrors
+        )
+
+    @property
+    def proxies(self) -> Proxies:
+        https, http = (
+            Proxy.parse(url.get_secret_value()) if url else None
+            for url in (self.https_proxy, self.http_proxy)
+        )
+        mirrors = self.package_mirrors.destinations if self.package_mirrors else []
+        return Proxies(
+            https, http, NoProxy.parse(self.no_proxy or ""), [*self.proxy_trusted_destinations, *mirrors]
+        )
+
+    @property
+    def tls_files(self) -> tuple[Path, Path] | None:
+        certificate, key = self.tls_certificate_file, self.tls_key_file
+        return (certificate, key) if certificate and key else None
+
+    @property
+    def has_own_database(self) -> bool:
+        return not self.database_url and not self.installation.is_joined
+
+    @property
+    def installation(self) -> Installation:
+        return Installation(self.data_dir)
+
+    def as_environment(self) -> dict[str, str]:
+        """Returns the variables from which a service loads these settings. Secrets are left out."""
+        secret = {name for name, value in self if isinstance(value, SecretStr)}
+        values = self.model_dump(mode="json", exclude=secret, exclude_none=True)
+        return {"SPACE_CONFIG": "/dev/null"} | {
+            f"SPACE_{name.upper()}": value if isinstance(value, str) else json.dumps(value)
+            for name, value in values.items()
+        }
+
+    def proxy_environment(self) -> dict[str, str]:
+        """Returns the proxies' URLs, which are secrets, for the services that dial out."""
+        urls = {"SPACE_HTTPS_PROXY": self.https_proxy, "SPACE_HTTP_PROXY": self.http_proxy}
+        return {name: url.get_secret_value() if url else "off" for name, url in urls.items()}
+
+    @model_validator(mode="after")
+    def _check_pairs(self) -> Self:
+        if bool(self.s3_access_key_id) != bool(self.s3_secret_access_key):
+            raise HostError("settings s3_access_key_id and s3_secret_access_key: give both, or neither")
+        if bool(self.tls_certificate_file) != bool(self.tls_key_file):
+            raise HostError("settings tls_certificate_file and tls_key_file: give both, or neither")
+        return self

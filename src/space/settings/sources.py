@@ -1,0 +1,34 @@
+"""Reads settings from their sources: flags, variables and the TOML file."""
+
+import os
+from typing import Any
+
+from pydantic import model_validator
+from pydantic_settings import BaseSettings, InitSettingsSource, PydanticBaseSettingsSource
+
+from space.installation import read_config
+from space.model import setting_names
+
+
+class SettingsSources(BaseSettings):
+    @classmethod
+    def settings_customise_sources(
+        cls,
+        settings_cls: type[BaseSettings],
+        init_settings: PydanticBaseSettingsSource,
+        env_settings: PydanticBaseSettingsSource,
+        dotenv_settings: PydanticBaseSettingsSource,
+        file_secret_settings: PydanticBaseSettingsSource,
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        setting_names.check_file(file := read_config(), cls.model_fields)
+        setting_names.check_variables(os.environ, cls.model_fields)
+        return init_settings, env_settings, InitSettingsSource(settings_cls, file)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _add_standard_proxy_variables(cls, given: dict[str, Any]) -> dict[str, Any]:
+        names = ("https_proxy", "http_proxy", "no_proxy")
+        standard = {name: os.environ.get(name) or os.environ.get(name.upper()) for name in names}
+        values = {name: value for name, value in standard.items() if value} | given
+        # Debian's mirrors speak plain HTTP, and many hosts set only HTTPS_PROXY.
+        return {"http_proxy": values.get("https_proxy")} | values
