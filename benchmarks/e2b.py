@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from space import Sandbox
-from space.cli.sandboxes import print_table
+from space.cli.output import print_table
 from tests.harness import e2b
 from tests.harness.server import installed
 

@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from space import policy
-from space.cli.sandboxes import print_table
+from space.cli.output import print_table
 from space.images.cache import ArtifactCache
 from space.images.programs import loader
 from space.linux import files, hardware

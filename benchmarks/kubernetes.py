@@ -7,7 +7,7 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
-from space.cli.sandboxes import print_table
+from space.cli.output import print_table
 from tests.harness.kubernetes import installation
 from tests.harness.server import installed
 

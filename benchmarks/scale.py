@@ -16,7 +16,7 @@ import httpx
 
 from space import Client
 from space.certificates import new_authority
-from space.cli.sandboxes import print_table
+from space.cli.output import print_table
 from space.control.egress.keyring import Keyring
 from space.model.credentials import Credential
 from space.model.errors import SpaceError

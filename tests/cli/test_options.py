@@ -8,7 +8,7 @@ import pytest
 from typer.testing import CliRunner
 
 from space.bench import run
-from space.cli import host, main, mcp, policies
+from space.cli import local_server, main, mcp, policies
 from space.host import server
 from space.settings import load_settings
 
@@ -22,7 +22,9 @@ def _no_installation(monkeypatch, tmp_path):
 @pytest.mark.parametrize("option", ["--policy", "--default-policy"])
 def test_a_bad_policy_is_reported_under_its_own_option(tmp_path, option):
     (file := tmp_path / "policy.json").write_text("[]")
-    done = CliRunner().invoke(main.app, ["template", "build", "mine", str(tmp_path), option, str(file)])
+    done = CliRunner().invoke(
+        main.build_app(), ["template", "build", "mine", str(tmp_path), option, str(file)]
+    )
     assert f"Invalid value for {option}: " in done.output
 
 
@@ -30,7 +32,7 @@ def test_a_bad_policy_is_reported_under_its_own_option(tmp_path, option):
 def test_bench_is_for_this_machine(monkeypatch, context, is_run):
     monkeypatch.setattr(run, "benchmark", benchmark := mock.Mock(side_effect=SystemExit(0)))
     monkeypatch.setattr(signal, "signal", mock.Mock())
-    done = CliRunner().invoke(main.app, ["--context", context, "bench"])
+    done = CliRunner().invoke(main.build_app(), ["--context", context, "bench"])
     assert benchmark.called == is_run
     assert ("for this machine's server" in done.output) != is_run
 
@@ -56,7 +58,7 @@ def test_up_warns_of_listening_beyond_loopback_without_tls(monkeypatch, capsys, 
     for name in ("up", "describe"):
         monkeypatch.setattr(server, name, mock.MagicMock())
     settings = mock.MagicMock(listen=load_settings(listen=listen).listen, tls_files=has_tls)
-    host.start(settings, assume_yes=True)
+    local_server.start(settings, assume_yes=True)
     assert ("without TLS" in "".join(capsys.readouterr())) == warns
 
 

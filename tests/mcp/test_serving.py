@@ -154,6 +154,7 @@ def test_flags_that_would_not_do_what_they_say_are_refused(shared_server, flags,
 
 def test_other_commands_do_not_load_it():
     script = (
-        "import sys; from space.cli.main import app; sys.exit(bool({'mcp', 'space.mcp'} & {*sys.modules}))"
+        "import sys; from space.cli.main import build_app; build_app(); "
+        "sys.exit(bool({'mcp', 'space.mcp'} & {*sys.modules}))"
     )
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0

@@ -109,7 +109,7 @@ def test_a_service_that_is_told_to_end_sends_its_last_spans(tmp_path):
 
 
 def test_the_sdk_and_the_command_line_import_no_telemetry():
-    code = "import sys, space, space.cli.main; space.cli.main.app; print(*sys.modules)"
+    code = "import sys, space, space.cli.main; space.cli.main.build_app(); print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout.split()
     assert "space.cli.main" in loaded
     assert [name for name in loaded if "telemetry" in name or "prometheus" in name] == []

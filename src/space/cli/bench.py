@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from space.cli.options import Json, Yes, mebibytes, require_local
-from space.cli.sandboxes import print_table
+from space.cli.output import print_table
 
 app = typer.Typer()
 

@@ -7,6 +7,7 @@ import typer
 from typer.core import TyperCommand, TyperOption
 
 from space.cli import options, policies
+from space.cli.local_server import ensure_server
 from space.cli.sandboxes import SANDBOX_HELP, id_of
 
 if TYPE_CHECKING:
@@ -91,7 +92,7 @@ def run(
     wanted["network_policy"] = policies.policy_from(allow, deny, profile, secret, policy_file)
     wanted["volumes"] = options.volumes(volume)
     how = _command_options(options.variables(env, env_file), cwd, user, timeout, tty, no_stdin)
-    options.ensure_server(yes)
+    ensure_server(yes)
     raise typer.Exit(foreground.in_fresh_sandbox(template, wanted, command, how))
 
 
@@ -137,7 +138,7 @@ def shell(
     how = _command_options(options.variables(env, env_file), cwd, user, None, os.isatty(0), False)
     if sandbox:
         raise typer.Exit(foreground.in_sandbox(id_of(sandbox), _SHELL, how))
-    options.ensure_server(yes)
+    ensure_server(yes)
     raise typer.Exit(foreground.in_fresh_sandbox(template or None, wanted, _SHELL, how))
 
 

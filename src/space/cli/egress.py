@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from space.cli import options, policies
-from space.cli.sandboxes import One, OneOrAll, id_of, json_of
+from space.cli.output import json_of
+from space.cli.sandboxes import One, OneOrAll, id_of
 from space.model.text import printable
 
 if TYPE_CHECKING:

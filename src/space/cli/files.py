@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from space.cli import options, progress
-from space.cli.sandboxes import connected, json_of, print_json, print_table
+from space.cli.output import json_of, print_json, print_table
+from space.cli.sandboxes import connected
 from space.model.errors import NotFound
 from space.model.limits import DEFAULT_MAX_DOWNLOAD_BYTES, MIB
 from space.model.text import printable

@@ -5,18 +5,14 @@ import json
 import shlex
 import signal
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
+from space.cli import local_server
 from space.cli.options import Json, Yes, require_local
 from space.installation import Installation
 from space.model.errors import HostError
-
-if TYPE_CHECKING:
-    from subprocess import Popen
-
-    from space.settings import Settings
 
 app = typer.Typer()
 
@@ -95,7 +91,7 @@ def up(
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:  # As it is under nohup.
             signal.signal(number, signal.default_int_handler)
-    supervisor = start(settings, yes, join)
+    supervisor = local_server.start(settings, yes, join)
     notify_ready()
     if supervisor and not detach:
         try:
@@ -160,32 +156,3 @@ def env(as_json: Json = False) -> None:
     }
     exports = "\n".join(f"export {name}={shlex.quote(value)}" for name, value in variables.items())
     print(json.dumps(variables, indent=2) if as_json else exports)
-
-
-def start(settings: "Settings", assume_yes: bool, invitation: Path | None = None) -> "Popen[bytes] | None":
-    from space.host import server
-    from space.host.terminal import Terminal
-
-    terminal = Terminal(assume_yes=assume_yes)
-    supervisor = server.up(settings, terminal, invitation)
-    url = settings.installation.url_file.read_text()
-    where = f"at {url}" if url else "as a node of its cluster"
-    terminal.say(
-        f"Space is up {where}" if supervisor else f"Space is already up {where}, with the settings it had"
-    )
-    menu = server.describe(settings.installation).menu
-    for offer in menu.offers:
-        terminal.say(f"Runtime {offer.runtime}, {offer.isolation}: {offer.isolation.in_words}")
-    if not menu.default:
-        terminal.say(
-            "Note: there is no default runtime, since `auto` never picks emulation. "
-            "Name one in each request, or with `space up --runtime`."
-        )
-    if supervisor and url and not (settings.listen.is_loopback or settings.tls_files):
-        terminal.say(
-            f"Warning: it listens on {settings.listen} without TLS, so keys cross the network in clear. "
-            "Set tls_certificate_file and tls_key_file, or put a TLS proxy in front of it."
-        )
-    if supervisor and url and settings.tls_files and not settings.public_url:
-        terminal.say(f"Note: commands here use {url}. If the certificate has another name, set public_url.")
-    return supervisor

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from space.cli import options
-from space.cli.sandboxes import SANDBOX_HELP, One, OneOrAll, connected, id_of, json_of
+from space.cli.output import json_of
+from space.cli.sandboxes import SANDBOX_HELP, One, OneOrAll, connected, id_of
 from space.model.errors import ServiceUnavailable, SpaceError
 from space.model.text import printable
 

@@ -47,8 +47,8 @@ def _root(
         os.environ["SPACE_DATA_DIR"] = str(data_dir)
 
 
-def _app(command: str = "") -> typer.Typer:
-    """With only that command's group, if there is one: Typer takes longer over them all than most run."""
+def build_app(command: str = "") -> typer.Typer:
+    """Builds only the group that has `command`, if any: building them all takes longer than most commands."""
     groups: list[typer.Typer] = []
     for module in _MODULES:
         groups.append(group := import_module(f"space.cli.{module}").app)
@@ -63,15 +63,9 @@ def _app(command: str = "") -> typer.Typer:
     return root
 
 
-def __getattr__(name: str) -> typer.Typer:
-    if name != "app":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return _app()
-
-
 def main() -> None:
     gc.set_threshold(_COLLECT_EVERY_OBJECTS)
-    _run(_app(*sys.argv[1:2]), "space")
+    _run(build_app(*sys.argv[1:2]), "space")
 
 
 def admin_main() -> None:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from space.cli import options, policies
+from space.cli.local_server import ensure_server
 from space.cli.sandboxes import connected, snapshot_id_of
 from space.model.errors import HostError
 from space.model.template import INTERPRETER_TEMPLATE
@@ -114,7 +115,7 @@ def mcp(
 
     # Otherwise on first use: a client would not wait through a first set-up for the handshake.
     if http or sandbox is not None or snapshot is not None:
-        options.ensure_server(yes)
+        ensure_server(yes)
     wanted["snapshot"] = None if snapshot is None else snapshot_id_of(snapshot)
 
     from space.mcp.config import ServerConfig
@@ -133,7 +134,7 @@ def mcp(
         max_image_bytes=MAX_IMAGE_BYTES if http else MAX_STDIO_IMAGE_BYTES,
         max_forks=max_forks,
         max_checkpoints=max_checkpoints,
-        ensure_server=partial(options.ensure_server, yes),
+        ensure_server=partial(ensure_server, yes),
     )
     _serve(plan, endpoint)
 

@@ -1,4 +1,4 @@
-"""Options that several commands share, and the server that they talk to."""
+"""Options that several commands share."""
 
 import os
 import re
@@ -186,23 +186,3 @@ def pairs(given: list[str] | None) -> dict[str, str]:
     if not all("=" in item for item in given or ()):
         raise typer.BadParameter("write it as KEY=VALUE", param_hint="--metadata")
     return dict(item.partition("=")[::2] for item in given or ())
-
-
-def ensure_server(assume_yes: bool) -> None:
-    """Brings the local server up, unless it is, or another is configured."""
-    from space.client.address import configured_url
-    from space.installation import Installation, read_config
-
-    if configured_url():
-        return
-    if not Installation.configured().is_up():
-        from space.cli.host import start
-        from space.settings import load_settings
-
-        start(load_settings(), assume_yes)
-        typer.echo("It stays up for the next command; `space down` stops it.", err=True)
-    elif os.environ.get("SPACE_MIN_ISOLATION") or "min_isolation" in read_config():
-        from space.host.server import require_isolation
-        from space.settings import load_settings
-
-        require_isolation(load_settings())

@@ -9,7 +9,8 @@ from typing import Annotated
 import typer
 
 from space.cli import options
-from space.cli.sandboxes import One, connected, print_json, print_table
+from space.cli.output import print_json, print_table
+from space.cli.sandboxes import One, connected
 from space.model.errors import SpaceError
 from space.model.text import printable
 

@@ -1,14 +1,13 @@
 """Commands that manage sandboxes."""
 
-import dataclasses
-import json
 from collections.abc import Callable, Sequence
-from datetime import datetime
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from space.cli import options, policies
+from space.cli.local_server import ensure_server
+from space.cli.output import print_json, print_table
 from space.model.errors import InvalidRequest, NotFound
 from space.model.idle import Action
 from space.model.ids import IdKind
@@ -80,7 +79,7 @@ def create(
     wanted["idle_action"] = idle_action.value if idle_action else None
     wanted["max_lifetime"] = options.seconds(max_lifetime, "--max-lifetime")
     wanted["queue_timeout"] = options.seconds(queue, "--queue")
-    options.ensure_server(yes)
+    ensure_server(yes)
     wanted["snapshot"] = None if snapshot is None else snapshot_id_of(snapshot)
     with Client() as client:
         made = (
@@ -182,24 +181,3 @@ def _id_of(
     if len(ids) > 1:
         raise InvalidRequest(f"{named!r} is the name of {len(ids)}; give an id from `{command}`")
     return ids[0]
-
-
-def print_json(value: object) -> None:
-    print(json_of(value, indent=2))
-
-
-def json_of(value: object, indent: int | None = None) -> str:
-    """Of the SDK's values."""
-
-    def plain(part: Any) -> object:
-        return part.isoformat() if isinstance(part, datetime) else dataclasses.asdict(part)
-
-    return json.dumps(value, indent=indent, default=plain)
-
-
-def print_table(rows: Sequence[Sequence[str]]) -> None:
-    """Cells cannot drive the terminal, whoever wrote them."""
-    rows = [[printable(cell, 2000) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())

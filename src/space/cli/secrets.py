@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from space.cli import options
+from space.cli.local_server import ensure_server
 from space.cli.options import require_local
-from space.cli.sandboxes import id_of, print_json, print_table
+from space.cli.output import print_json, print_table
+from space.cli.sandboxes import id_of
 from space.installation import decode_text
 from space.model import limits
 from space.model.errors import InvalidRequest
@@ -51,7 +53,7 @@ def store(
     except UnicodeDecodeError:
         raise InvalidRequest("the value is not text") from None
     value = getpass.getpass(f"Value of {name}: ") if piped is None else piped
-    options.ensure_server(assume_yes=False)
+    ensure_server(assume_yes=False)
     with Client() as client:
         client.set_secret(
             name,

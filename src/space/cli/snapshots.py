@@ -5,7 +5,8 @@ from typing import Annotated
 import typer
 
 from space.cli import options
-from space.cli.sandboxes import OneOrAll, id_of, print_json, print_table, snapshot_id_of
+from space.cli.output import print_json, print_table
+from space.cli.sandboxes import OneOrAll, id_of, snapshot_id_of
 from space.model.limits import MIB
 
 app = typer.Typer(

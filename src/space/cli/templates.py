@@ -11,7 +11,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from space.cli import build_secrets, options, policies, progress
-from space.cli.sandboxes import SANDBOX_HELP, id_of, print_json, print_table
+from space.cli.local_server import ensure_server
+from space.cli.output import print_json, print_table
+from space.cli.sandboxes import SANDBOX_HELP, id_of
 from space.model.errors import InvalidRequest
 from space.model.template import PACKAGES_PROFILE, names_template
 
@@ -80,7 +82,7 @@ def build(
     mounted, injected = build_secrets.split(secret or [])
     policy = policies.policy_from(allow, deny, profile, injected, policy_file)
     images = _images_of(read_dockerfile(context, file)[1], args, target)
-    options.ensure_server(yes)
+    ensure_server(yes)
     with Client() as client, progress.bar("Sending the context") as (on_progress, on_log):
         own = {info.name for info in client.templates.list()}
         pulled = [name for name in images if not names_template(name, own)]
@@ -126,7 +128,7 @@ def import_image(
     looks_local = bool(re.search(r"^[./]|\.(tar|tgz|gz|xz|zst|bz2)$", source))
     is_local = looks_local or Path(source).is_file() or Path(source, "oci-layout").is_file()
     how["logins"] = logins_for([] if is_local else [source]) | dict(how["logins"] or {})
-    options.ensure_server(yes)
+    ensure_server(yes)
     with Client() as client, progress.bar("Sending the archive") as (on_progress, on_log):
         how |= {"on_progress": on_progress, "on_log": on_log}
         digest = (

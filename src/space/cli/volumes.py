@@ -5,7 +5,8 @@ from typing import Annotated
 import typer
 
 from space.cli import options
-from space.cli.sandboxes import print_json, print_table
+from space.cli.local_server import ensure_server
+from space.cli.output import print_json, print_table
 from space.model.text import printable
 
 app = typer.Typer(
@@ -23,7 +24,7 @@ def create(
     from space.client import Client
 
     size_mib = options.mebibytes(size, "--size")
-    options.ensure_server(yes)
+    ensure_server(yes)
     with Client() as client:
         print(client.volumes.create(name, size_mib=size_mib).id)
 

@@ -7,7 +7,7 @@ import typer
 
 from space.cli import options
 from space.cli.admin import server
-from space.cli.sandboxes import print_json, print_table
+from space.cli.output import print_json, print_table
 from space.model.errors import OperationFailed
 from space.model.text import printable
 

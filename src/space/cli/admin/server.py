@@ -10,7 +10,7 @@ from urllib.parse import urlencode
 
 import typer
 
-from space.cli.sandboxes import print_table
+from space.cli.output import print_table
 
 if TYPE_CHECKING:
     from space.client.address import ServerAddress

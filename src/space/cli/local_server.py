@@ -1,0 +1,61 @@
+"""Starts the server on this machine, for `space up` and for the commands that need a server."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import typer
+
+from space.installation import Installation, read_config
+
+if TYPE_CHECKING:
+    from subprocess import Popen
+
+    from space.settings import Settings
+
+
+def ensure_server(assume_yes: bool) -> None:
+    """Starts the local server, unless it is already up or another server is configured."""
+    from space.client.address import configured_url
+
+    if configured_url():
+        return
+    if not Installation.configured().is_up():
+        from space.settings import load_settings
+
+        start(load_settings(), assume_yes)
+        typer.echo("It stays up for the next command; `space down` stops it.", err=True)
+    elif os.environ.get("SPACE_MIN_ISOLATION") or "min_isolation" in read_config():
+        from space.host.server import require_isolation
+        from space.settings import load_settings
+
+        require_isolation(load_settings())
+
+
+def start(settings: "Settings", assume_yes: bool, invitation: Path | None = None) -> "Popen[bytes] | None":
+    from space.host import server
+    from space.host.terminal import Terminal
+
+    terminal = Terminal(assume_yes=assume_yes)
+    supervisor = server.up(settings, terminal, invitation)
+    url = settings.installation.url_file.read_text()
+    where = f"at {url}" if url else "as a node of its cluster"
+    terminal.say(
+        f"Space is up {where}" if supervisor else f"Space is already up {where}, with the settings it had"
+    )
+    menu = server.describe(settings.installation).menu
+    for offer in menu.offers:
+        terminal.say(f"Runtime {offer.runtime}, {offer.isolation}: {offer.isolation.in_words}")
+    if not menu.default:
+        terminal.say(
+            "Note: there is no default runtime, since `auto` never picks emulation. "
+            "Name one in each request, or with `space up --runtime`."
+        )
+    if supervisor and url and not (settings.listen.is_loopback or settings.tls_files):
+        terminal.say(
+            f"Warning: it listens on {settings.listen} without TLS, so keys cross the network in clear. "
+            "Set tls_certificate_file and tls_key_file, or put a TLS proxy in front of it."
+        )
+    if supervisor and url and settings.tls_files and not settings.public_url:
+        terminal.say(f"Note: commands here use {url}. If the certificate has another name, set public_url.")
+    return supervisor
