@@ -56,7 +56,7 @@ def body_of(template: str | None, options: SandboxOptions) -> dict[str, Any]:
     body = given(options, SandboxOptions.__optional_keys__)
     if template is None and not body.keys() & {"snapshot", "image"}:
         template = DEFAULT_TEMPLATE
-    if template is not None and not ("snapshot" in body and template == DEFAULT_TEMPLATE):
+    if template is not None:
         body["template"] = template
     if logins := body.pop("logins", None):
         body["logins"] = [

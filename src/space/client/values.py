@@ -96,9 +96,9 @@ class SandboxInfo:
         return cls(
             **{name: body[name] for name in (*same, "resources", "metadata")},
             failure=message if state in ("failed", "stopped") or is_paused_by_host else None,
-            expires_at=datetime.fromisoformat(body["expires_at"]) if body.get("expires_at") else None,
+            expires_at=datetime.fromisoformat(body["expires_at"]) if body["expires_at"] else None,
             created_at=datetime.fromisoformat(body["created_at"]),
-            node=body.get("node"),
+            node=body["node"],
         )
 
 

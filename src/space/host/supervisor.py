@@ -173,7 +173,10 @@ def supervise(settings: Settings, listener: socket.socket | None) -> None:
 def _is_healthy(host: str, port: int, has_tls: bool) -> bool:
     connection = HTTPConnection(host, port, timeout=0.5)
     if has_tls:  # We hold the listener, and send no key.
-        connection = HTTPSConnection(host, port, timeout=0.5, context=ssl._create_unverified_context())
+        unverified = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        unverified.check_hostname = False
+        unverified.verify_mode = ssl.CERT_NONE
+        connection = HTTPSConnection(host, port, timeout=0.5, context=unverified)
     try:
         connection.request("GET", "/healthz")
         return connection.getresponse().status == 200

@@ -69,14 +69,12 @@ def syncfs(path: Path) -> None:
 
 def share_heaps() -> None:
     """Call it before any thread starts. glibc would make eight heaps for each core, and shrink only one."""
-    if mallopt := getattr(_libc, "mallopt", None):
-        mallopt(_M_ARENA_MAX, 2)
+    _libc.mallopt(_M_ARENA_MAX, 2)
 
 
 def trim_heap() -> None:
     """Gives freed memory back to the host."""
-    if trim := getattr(_libc, "malloc_trim", None):
-        trim(0)
+    _libc.malloc_trim(0)
 
 
 def _check(result: int, call: str | None = None) -> None:

@@ -114,5 +114,8 @@ def value_count(data):
         _, *values = _values(json.loads(document, object_pairs_hook=lambda pairs: [v for _, v in pairs]))
     except (ValueError, RecursionError):
         return None
-    assert len(values) + values.count([]) > limit if is_refused and values else len(values) <= limit
+    if not is_refused:
+        assert len(values) <= limit
+    elif values and b"\0" not in document:  # In UTF-16 and UTF-32, punctuation in strings counts too.
+        assert len(values) + values.count([]) > limit
     return values
