@@ -13,13 +13,9 @@ from tools.openapi import Json, name_of, routes
 
 _LOWER_BOUNDS = ("minimum", "exclusiveMinimum", "minLength", "minItems", "minProperties")
 _UPPER_BOUNDS = ("maximum", "exclusiveMaximum", "maxLength", "maxItems", "maxProperties")
-_UNDERSTOOD = {
-    *("title", "description", "examples", "deprecated", "default", "writeOnly", "readOnly"),
-    *("type", "enum", "const", "properties", "required", "items", "additionalProperties"),
-    "contentSchema",
-    *_LOWER_BOUNDS,
-    *_UPPER_BOUNDS,
-}
+_ANNOTATIONS = ("title", "description", "examples", "deprecated", "default", "writeOnly", "readOnly")
+_STRUCTURE = ("type", "enum", "const", "properties", "required", "items", "additionalProperties")
+_UNDERSTOOD = {*_ANNOTATIONS, *_STRUCTURE, "contentSchema", *_LOWER_BOUNDS, *_UPPER_BOUNDS}
 
 
 def breaks(old: Json, new: Json) -> list[str]:

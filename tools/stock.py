@@ -32,14 +32,10 @@ def lock(wanted: Path, options: list[str]) -> None:
 
 
 def _compile(source: Path, output: Path, machine: str, options: list[str]) -> None:
-    subprocess.run(
-        [
-            *(sys.executable, "-m", "uv", "pip", "compile", "--quiet", "--no-header", "--no-annotate"),
-            *("--python-version", _PYTHON, "--python-platform", f"{machine}-manylinux_2_39"),
-            *("--only-binary", ":all:", "--output-file", str(output), str(source), *options),
-        ],
-        check=True,
-    )
+    argv = [sys.executable, "-m", "uv", "pip", "compile", "--quiet", "--no-header", "--no-annotate"]
+    argv += ["--python-version", _PYTHON, "--python-platform", f"{machine}-manylinux_2_39"]
+    argv += ["--only-binary", ":all:", "--output-file", str(output), str(source), *options]
+    subprocess.run(argv, check=True)
 
 
 if __name__ == "__main__":

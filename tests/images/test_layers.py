@@ -259,7 +259,11 @@ def test_gnu_tar_extracts_all_that_is_kept(desk):
             member("bin/ping", "x", mode=0o6755, uid=3_000_000, gid=7, mtime=1234, pax_headers=pax),
             member("tmp/", mode=0o1777, mtime=99),
             member("tmp/pipe", type=tarfile.FIFOTYPE),
-            *("bin/pong => bin/ping", f"link -> /{odd[1]}", "same => link", longest, *odd),
+            "bin/pong => bin/ping",
+            f"link -> /{odd[1]}",
+            "same => link",
+            longest,
+            *odd,
         )
     )
     assert root == FlattenedRoot(4096, 30, None)
@@ -421,8 +425,14 @@ def test_a_bad_archive_is_refused_with_its_cause(desk, reason, archive):
 
 
 CONTEXT = layer(
-    *(("a.txt", "a"), ("b.txt", "b"), "current -> /src", "alias -> ../a.txt", "broken -> gone"),
-    *(("src/x", "x"), "src/y => src/x", "src/sub/up -> ../x"),
+    ("a.txt", "a"),
+    ("b.txt", "b"),
+    "current -> /src",
+    "alias -> ../a.txt",
+    "broken -> gone",
+    ("src/x", "x"),
+    "src/y => src/x",
+    "src/sub/up -> ../x",
 )
 SRC = ["sub/", "sub/up -> ../x", ("x", "x"), "y => x"]
 
@@ -479,8 +489,14 @@ def test_a_selections_digest_covers_all_but_times(desk):
     first, *others = (
         desk.select(layer(one), ".").digest
         for one in (
-            *(member("a", "1"), member("a", "1", mtime=5), member("b", "1"), member("a", "2")),
-            *(member("a", "1", mode=0o755), member("a", "1", uid=1), "a -> b", "a -> c"),
+            member("a", "1"),
+            member("a", "1", mtime=5),
+            member("b", "1"),
+            member("a", "2"),
+            member("a", "1", mode=0o755),
+            member("a", "1", uid=1),
+            "a -> b",
+            "a -> c",
         )
     )
     assert first == others[0]

@@ -50,11 +50,26 @@ async def test_tools_say_what_they_change_and_take_nothing_about_the_network(age
     tools = (await agent.client.list_tools()).tools
     assert {tool.name for tool in tools if tool.annotations.read_only_hint} == {"read_file", "list_files"}
     assert {tool.name for tool in tools if tool.annotations.destructive_hint} == {
-        *("run_command", "write_file", "rollback", "discard")
+        "run_command",
+        "write_file",
+        "rollback",
+        "discard",
     }
     assert {name for tool in tools for name in tool.input_schema["properties"]} == {
-        *("sandbox", "command", "cwd", "background", "timeout_seconds"),
-        *("path", "offset", "encoding", "content", "append", "depth", "name", "checkpoint", "count"),
+        "sandbox",
+        "command",
+        "cwd",
+        "background",
+        "timeout_seconds",
+        "path",
+        "offset",
+        "encoding",
+        "content",
+        "append",
+        "depth",
+        "name",
+        "checkpoint",
+        "count",
     }
     assert "network_policy" in await agent.refused("fork", network_policy={"default_action": "allow"})
     with pytest.raises(MCPError, match="run_command"):

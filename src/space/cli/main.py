@@ -21,8 +21,8 @@ FAILED = 125
 # Imports make no garbage, and Python's own 700 has them searched for it many times over.
 _COLLECT_EVERY_OBJECTS = 10_000
 _MODULES = (
-    *("commands", "sandboxes", "files", "ports", "lifecycle", "mcp", "snapshots", "templates", "volumes"),
-    *("egress", "secrets", "console", "host", "serve", "admin", "bench"),
+    "commands sandboxes files ports lifecycle mcp snapshots templates volumes "
+    "egress secrets console host serve admin bench"
 )
 
 
@@ -50,7 +50,7 @@ def _root(
 def build_app(command: str = "") -> typer.Typer:
     """Builds only the group that has `command`, if any: building them all takes longer than most commands."""
     groups: list[typer.Typer] = []
-    for module in _MODULES:
+    for module in _MODULES.split():
         groups.append(group := import_module(f"space.cli.{module}").app)
         names = (each.name or getattr(each.callback, "__name__", None) for each in group.registered_commands)
         if command == group.info.name or (not group.info.name and command in names):

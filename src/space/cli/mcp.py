@@ -22,11 +22,10 @@ app = typer.Typer()
 
 _MIN_TOKEN_CHARS = 16
 _FOR_NEW_SANDBOXES = (
-    *("template", "snapshot", "runtime", "vcpu", "memory", "disk", "volume", "env", "env_file", "metadata"),
-    *("image", "pull"),
-    *("allow", "deny", "profile", "secret", "policy_file", "max_lifetime", "orphan_timeout"),
+    "template snapshot runtime vcpu memory disk volume env env_file metadata image pull "
+    "allow deny profile secret policy_file max_lifetime orphan_timeout"
 )
-_FOR_HTTP = ("listen", "port", "token_file", "allowed_host")
+_FOR_HTTP = "listen port token_file allowed_host"
 
 
 @app.command()
@@ -95,7 +94,7 @@ def mcp(
     if sandbox is not None:
         _refuse(context, _FOR_NEW_SANDBOXES, "it cannot go with --sandbox, which stays as it was made")
     if keep:
-        _refuse(context, ("orphan_timeout",), "it cannot go with --keep")
+        _refuse(context, "orphan_timeout", "it cannot go with --keep")
     if not http:
         _refuse(context, _FOR_HTTP, "it needs --http")
         if str(policy_file) == "-":
@@ -154,10 +153,10 @@ def _serve(plan: "ServerConfig", endpoint: "HttpEndpoint | None") -> None:
             os._exit(128 + number)  # Process 1 of a container outlives its own signals.
 
 
-def _refuse(context: typer.Context, names: tuple[str, ...], why: str) -> None:
+def _refuse(context: typer.Context, names: str, why: str) -> None:
     """A flag that was ignored could leave the operator trusting a policy that is not in force."""
     for parameter in context.command.params:
-        if parameter.name in names and context.params[parameter.name] not in (None, (), []):
+        if parameter.name in names.split() and context.params[parameter.name] not in (None, (), []):
             raise typer.BadParameter(why, param_hint=parameter.opts[0])
 
 

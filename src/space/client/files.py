@@ -15,6 +15,7 @@ from urllib.parse import urlencode
 from space.client.http import Http, once
 from space.client.sandboxes import path_of
 from space.client.transport import Reply, finish
+from space.client.values import fields_of
 from space.client.watches import AsyncWatch, Watch
 from space.model.errors import Conflict, InvalidRequest, NotFound, ServiceUnavailable
 from space.model.limits import DEFAULT_MAX_DOWNLOAD_BYTES, MIB
@@ -47,11 +48,9 @@ class FileInfo:
 
     @classmethod
     def from_json(cls, body: dict[str, Any]) -> Self:
-        at = datetime.fromisoformat(body["modified_at"]) if body["modified_at"] else None
-        return cls(
-            *(body["path"], body["name"], body["file_type"], body["size_bytes"], body["mode"], at),
-            *(body["owner_uid"], body["owner_gid"], body["symlink_target"], body["leads_to_directory"]),
-        )
+        renamed = {"type": body["file_type"], "is_directory": body["leads_to_directory"]}
+        owner = {"uid": body["owner_uid"], "gid": body["owner_gid"]}
+        return cls(**fields_of(cls, body | renamed | owner, "modified_at"))
 
 
 class AsyncFiles:

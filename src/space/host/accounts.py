@@ -29,14 +29,6 @@ def account(name: str) -> pwd.struct_passwd:
         try:
             return pwd.getpwnam(name)
         except KeyError:
-            run(
-                [
-                    "useradd",
-                    "--system",
-                    "--user-group",
-                    "--home-dir=/nonexistent",
-                    "--shell=/usr/sbin/nologin",
-                    name,
-                ]
-            )
+            options = ["--system", "--user-group", "--home-dir=/nonexistent", "--shell=/usr/sbin/nologin"]
+            run(["useradd", *options, name])
             return pwd.getpwnam(name)

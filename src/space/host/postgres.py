@@ -1,6 +1,7 @@
 """The private PostgreSQL. It has no TCP port and no password: the kernel says who is at its socket."""
 
 import os
+import shlex
 from pathlib import Path
 
 from space.host.accounts import API_USER, DATABASE_USER, account
@@ -40,27 +41,11 @@ def initialize(installation: Installation) -> None:
     with files.building(installation.database_dir) as data:
         data.mkdir(mode=0o700)
         os.chown(data, owner.pw_uid, owner.pw_gid)
-        initdb: Argv = [
-            programs / "initdb",
-            "-D",
-            "/data",
-            "--encoding=UTF8",
-            "--locale=C",
-            "--data-checksums",
-            "--no-sync",
-        ]
-        run(_jailed(data, initdb), timeout_s=300, name="initdb")
+        options = shlex.split("-D /data --encoding=UTF8 --locale=C --data-checksums --no-sync")
+        run(_jailed(data, [programs / "initdb", *options]), timeout_s=300, name="initdb")
         # The api's role owns its database and nothing else.
         statements = b"CREATE ROLE space LOGIN\nCREATE DATABASE space OWNER space\n"
-        single: Argv = [
-            programs / "postgres",
-            "--single",
-            "-D",
-            "/data",
-            "-c",
-            "exit_on_error=on",
-            "postgres",
-        ]
+        single: Argv = [programs / "postgres", *shlex.split("--single -D /data -c exit_on_error=on postgres")]
         run(_jailed(data, single), stdin=statements, timeout_s=300, name="postgres")
         (data / "pg_hba.conf").write_text(
             f"local space space peer map=space\nlocal all {DATABASE_USER} peer\n"
@@ -81,17 +66,8 @@ def server(installation: Installation) -> tuple[Jail, Argv]:
 
 def is_ready(installation: Installation) -> bool:
     try:
-        run(
-            [
-                programs_for(installation) / "pg_isready",
-                "-h",
-                installation.database_socket_dir,
-                "-p",
-                "5432",
-                "-U",
-                "space",
-            ]
-        )
+        pg_isready = programs_for(installation) / "pg_isready"
+        run([pg_isready, "-h", installation.database_socket_dir, "-p", "5432", "-U", "space"])
     except HostError:
         return False
     return True

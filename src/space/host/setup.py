@@ -58,8 +58,13 @@ def _build(settings: Settings, terminal: Terminal, refresh: bool) -> Catalog:
         Environments(installation.environments_dir).add(environment)
     digests = [environment.digest for environment in environments]
     catalog = Catalog(
-        *(1, _recipe(settings), digests, unavailable, workshop.notes, dict.fromkeys(base.TAGS, digest)),
-        Mirrors() if settings.package_mirrors else mirrors.discover(rootfs),
+        version=1,
+        recipe=_recipe(settings),
+        environments=digests,
+        unavailable=unavailable,
+        notes=workshop.notes,
+        tags=dict.fromkeys(base.TAGS, digest),
+        mirrors=Mirrors() if settings.package_mirrors else mirrors.discover(rootfs),
     )
     files.write_record(installation.catalog_file, catalog)
     return catalog

@@ -93,8 +93,6 @@ def allowing_devices(directory: Path, argv: Argv) -> Argv:
 
 def as_user(uid: int, gid: int, argv: Argv) -> list[str | Path]:
     """Runs `argv` with no capabilities and no way to regain any."""
-    return [
-        *("/usr/bin/setpriv", f"--reuid={uid}", f"--regid={gid}", "--clear-groups"),
-        *("--inh-caps=-all", "--bounding-set=-all", "--no-new-privs", "--"),
-        *argv,
-    ]
+    identity = [f"--reuid={uid}", f"--regid={gid}", "--clear-groups"]
+    no_privileges = ["--inh-caps=-all", "--bounding-set=-all", "--no-new-privs"]
+    return ["/usr/bin/setpriv", *identity, *no_privileges, "--", *argv]

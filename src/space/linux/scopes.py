@@ -66,12 +66,7 @@ class SystemdScope:
             "TasksMax=infinity",
             *(f"Before={unit}" for unit in {_SERVICE, *own[:1]}),
         ]
-        run(
-            [
-                *("systemd-run", "--scope", "--quiet", "--collect", "--description=Space sandboxes"),
-                *(f"--unit={self.cgroup.name}", f"--slice={_SLICE}"),
-                *(f"--property={each}" for each in properties),
-                *_HOLDER,
-            ],
-            cwd=Path("/"),
-        )
+        argv = ["systemd-run", "--scope", "--quiet", "--collect", "--description=Space sandboxes"]
+        argv += [f"--unit={self.cgroup.name}", f"--slice={_SLICE}"]
+        argv += [f"--property={each}" for each in properties]
+        run([*argv, *_HOLDER], cwd=Path("/"))

@@ -7,17 +7,18 @@ from space.cli.admin import builds, certificates, keys, login, nodes, organizati
 
 app = typer.Typer(name="admin", no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for group in (
-    *(
-        login.app,
-        login.contexts,
-        nodes.app,
-        certificates.app,
-        certificates.authorities,
-        pools.app,
-        builds.app,
-        profiles.app,
-    ),
-    *(organizations.app, organizations.projects, keys.app, records.app),
+    login.app,
+    login.contexts,
+    nodes.app,
+    certificates.app,
+    certificates.authorities,
+    pools.app,
+    builds.app,
+    profiles.app,
+    organizations.app,
+    organizations.projects,
+    keys.app,
+    records.app,
 ):
     app.add_typer(group)
 

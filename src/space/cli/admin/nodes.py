@@ -28,8 +28,13 @@ def list_nodes(as_json: options.Json = False) -> None:
         return
     rows = [
         (
-            *(node.name, node.state, str(node.sandboxes), f"{node.committed_mib}/{node.capacity_mib} MiB"),
-            *(printable(",".join(node.runtimes)), node.address or "", printable(node.problem or "")),
+            node.name,
+            node.state,
+            str(node.sandboxes),
+            f"{node.committed_mib}/{node.capacity_mib} MiB",
+            printable(",".join(node.runtimes)),
+            node.address or "",
+            printable(node.problem or ""),
         )
         for node in listed
     ]

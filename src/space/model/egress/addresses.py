@@ -10,26 +10,19 @@ Network = IPv4Network | IPv6Network
 _SPECIAL = {
     ip_network(network): kind
     for kind, networks in {
-        "a loopback address": ("127.0.0.0/8", "::1/128"),
+        "a loopback address": "127.0.0.0/8 ::1/128",
         "a link-local or cloud metadata address": (
-            *("169.254.0.0/16", "168.63.129.16/32", "100.100.100.200/32", "fe80::/10", "fd00:ec2::/32"),
+            "169.254.0.0/16 168.63.129.16/32 100.100.100.200/32 fe80::/10 fd00:ec2::/32"
         ),
-        "a sandbox's own address": ("192.0.0.0/24", "0.0.0.0/8"),
-        "a private address": ("10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "100.64.0.0/10", "fc00::/7"),
+        "a sandbox's own address": "192.0.0.0/24 0.0.0.0/8",
+        "a private address": "10.0.0.0/8 172.16.0.0/12 192.168.0.0/16 100.64.0.0/10 fc00::/7",
         "a reserved address": (
-            *(
-                "192.0.2.0/24",
-                "192.88.99.0/24",
-                "198.18.0.0/15",
-                "198.51.100.0/24",
-                "203.0.113.0/24",
-                "224.0.0.0/3",
-            ),
+            "192.0.2.0/24 192.88.99.0/24 198.18.0.0/15 198.51.100.0/24 203.0.113.0/24 224.0.0.0/3 "
             # All but 2000::/3; then Teredo, documentation and 6to4. Tunnels can spell any address.
-            *("::/3", "4000::/2", "8000::/1", "2001::/23", "2001:db8::/32", "2002::/16", "3fff::/20"),
+            "::/3 4000::/2 8000::/1 2001::/23 2001:db8::/32 2002::/16 3fff::/20"
         ),
     }.items()
-    for network in networks
+    for network in networks.split()
 }
 _OPENED_ONLY_BY_NAME = ("a loopback address", "a link-local or cloud metadata address")
 
