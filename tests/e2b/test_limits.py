@@ -34,10 +34,10 @@ def test_an_upload_holds_only_so_many_files(monkeypatch):
     monkeypatch.setattr(transfers, "MAX_LISTED_FILES", 2)
     monkeypatch.setattr(transfers.uploads, "files_in", files_in)
     monkeypatch.setattr(transfers.entries, "path_of", str)
-    within = SimpleNamespace(path=str, files=mock.AsyncMock())
+    envd = SimpleNamespace(path=str, files=mock.AsyncMock())
     with pytest.raises(InvalidRequest, match="one upload may hold 2 files"):
-        asyncio.run(transfers.upload(within, SimpleNamespace(headers=Headers())))
-    assert [call.args[0] for call in within.files.put.await_args_list] == ["/a", "/b"]
+        asyncio.run(transfers.upload(envd, SimpleNamespace(headers=Headers())))
+    assert [call.args[0] for call in envd.files.write.await_args_list] == ["/a", "/b"]
 
 
 def test_only_so_many_signed_urls_wait_for_their_search(monkeypatch):
@@ -51,14 +51,14 @@ def test_only_so_many_signed_urls_wait_for_their_search(monkeypatch):
 
     async def search_in_vain(named=None):
         with pytest.raises(Unauthorized, match="invalid signature"):
-            await auth._signer(plane, request, named)
+            await auth._verify_signature(plane, request, named)
 
     async def check():
         async with state.searching:
             waiting = asyncio.gather(search_in_vain(), search_in_vain())
             await asyncio.sleep(0)
             with pytest.raises(RateLimited, match="2 signed URLs are being checked"):
-                await auth._signer(plane, request, None)
+                await auth._verify_signature(plane, request, None)
             await search_in_vain(named="sbx_1")  # One that names its sandbox does not wait.
         await waiting
         await search_in_vain()

@@ -1,7 +1,7 @@
 import pytest
 
 from space.guest.accounts import find_account
-from space.guest.protocol import Refusal
+from space.guest.protocol import CallError
 
 
 def test_a_change_to_the_users_counts_at_once(tmp_path):
@@ -11,5 +11,5 @@ def test_a_change_to_the_users_counts_at_once(tmp_path):
     (tmp_path / "new").replace(passwd)
     assert find_account("a", tmp_path).uid == 2
     passwd.unlink()
-    with pytest.raises(Refusal, match="no user"):
+    with pytest.raises(CallError, match="no user"):
         find_account("a", tmp_path)

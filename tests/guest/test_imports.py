@@ -1,6 +1,9 @@
 import ast
+import subprocess
 import sys
 
+from space.guest.fs.operations import load_handler
+from space.guest.protocol import FileOp
 from space.images.system import AGENT_SOURCE
 
 
@@ -14,3 +17,19 @@ def test_the_agent_needs_only_the_standard_library():
                 imported.add(node.module)
     foreign = {name for name in imported if name.split(".")[0] not in sys.stdlib_module_names}
     assert {".".join(name.split(".")[:2]) for name in foreign} == {"space.guest"}
+
+
+def test_every_file_call_has_a_handler_of_its_own():
+    assert len({load_handler(op) for op in FileOp}) == len(FileOp)
+
+
+def test_the_agent_leaves_large_modules_to_its_forks():
+    script = "import sys, space.guest.agent; print(*sys.modules)"
+    loaded = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
+    assert "space.guest.fs.files" in loaded
+    assert not loaded & {
+        "tarfile",
+        "space.guest.fs.packing",
+        "space.guest.fs.watch",
+        "space.guest.fs.volumes",
+    }

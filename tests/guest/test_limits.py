@@ -8,14 +8,14 @@ from unittest import mock
 
 import pytest
 
-from space.guest.fs import collectors, operations, watch
+from space.guest.fs import operations, polled_watchers, watch
 from space.guest.process import processes
 from space.guest.process.output import Outputs
-from space.guest.protocol import OK, Refusal, encode_message
+from space.guest.protocol import OK, CallError, encode_message
 
 
 def refused(code, words):
-    return pytest.raises(Refusal, match=words, check=lambda refusal: refusal.reply["code"] == code)
+    return pytest.raises(CallError, match=words, check=lambda error: error.reply["code"] == code)
 
 
 @pytest.fixture
@@ -89,7 +89,7 @@ def test_a_command_that_exited_long_ago_is_forgotten_at_the_next_exit_if_it_was_
 
 
 def test_file_calls_are_refused_until_one_ends(monkeypatch):
-    monkeypatch.setattr(operations, "MAX_ERRANDS", 2)
+    monkeypatch.setattr(operations, "MAX_FILE_CALLS", 2)
     monkeypatch.setattr(os, "fork", fork := mock.Mock(return_value=1))
     endings = []
     calls = operations.FileOperations(
@@ -105,19 +105,21 @@ def test_file_calls_are_refused_until_one_ends(monkeypatch):
 
 
 def test_polled_watchers_are_refused_until_one_is_closed(monkeypatch):
-    monkeypatch.setattr(collectors, "MAX_COLLECTORS", 2)
-    watchers = collectors.Collectors(SimpleNamespace(run=lambda _, fd: os.write(fd, encode_message(OK))))
+    monkeypatch.setattr(polled_watchers, "MAX_WATCHERS", 2)
+    watchers = polled_watchers.PolledWatchers(
+        SimpleNamespace(run=lambda _, fd: os.write(fd, encode_message(OK)))
+    )
 
     async def check():
-        opening = [watchers.open({"name": name}, None) for name in "abc"]
+        opening = [watchers.create({"name": name}, None) for name in "abc"]
         *opened, third = await asyncio.gather(*opening, return_exceptions=True)
         assert (opened, "already has 2 watchers" in str(third)) == ([OK, OK], True)
         with refused("rate_limited", "already has 2 watchers"):
-            await watchers.open({"name": "c"}, None)
-        await watchers.close({"name": "a"}, None)
-        assert await watchers.open({"name": "c"}, None) == OK
+            await watchers.create({"name": "c"}, None)
+        await watchers.remove({"name": "a"}, None)
+        assert await watchers.create({"name": "c"}, None) == OK
         for name in "bc":
-            await watchers.close({"name": name}, None)
+            await watchers.remove({"name": name}, None)
 
     asyncio.run(check())
 

@@ -14,7 +14,7 @@ BUDGET = 64 * 1024
 
 
 def rest(log, reader):
-    return list(iter(lambda: log.take(reader), None))
+    return list(iter(lambda: log.read_event(reader), None))
 
 
 @given(st.lists(st.integers(1, 65_536) | st.just("read"), max_size=200))
@@ -25,7 +25,7 @@ def test_an_attached_reader_loses_nothing_and_memory_stays_bounded(steps):
     with log.reading(0) as reader:
         for number, step in enumerate(steps):
             if step == "read":
-                read += filter(None, [log.take(reader)])
+                read += filter(None, [log.read_event(reader)])
             elif log.has_room:
                 written.append(bytes([number]) * step)
                 log.append(FrameKind.STDOUT, written[-1])
@@ -51,8 +51,8 @@ def test_a_stalled_reader_holds_up_no_other():
         for _ in range(1000):
             assert log.has_room
             log.append(FrameKind.STDOUT, bytes(1000))
-            assert isinstance(log.take(quick), SpooledEvent)
-        assert isinstance(log.take(stalled), Gap)
+            assert isinstance(log.read_event(quick), SpooledEvent)
+        assert isinstance(log.read_event(stalled), Gap)
 
 
 def test_one_flood_leaves_other_processes_their_output():
@@ -62,7 +62,7 @@ def test_one_flood_leaves_other_processes_their_output():
     for _ in range(1000):
         loud.append(FrameKind.STDOUT, bytes(1000))
     with quiet.reading(0) as reader:
-        assert quiet.take(reader).data == b"keep me"
+        assert quiet.read_event(reader).data == b"keep me"
 
 
 def test_bursts_need_a_large_budget_that_is_not_overdrawn():
@@ -107,7 +107,7 @@ def test_a_reader_gets_each_event_after_its_own_or_a_gap_for_just_those_that_had
                 assert (was_full and event.event_id > seen) if type(event) is Gap else event == written[seen]
                 seen = event.event_id
         assert seen == len(steps)
-        log.forget()
+        log.discard()
         assert (outputs.used_bytes, spools.used_bytes, list(Path(directory).iterdir())) == (0, 0, [])
 
 
@@ -116,7 +116,7 @@ def test_a_stalled_reader_gets_all_that_a_quick_one_has_passed(tmp_path):
     with log.reading(0) as stalled, log.reading(0) as quick:
         for _ in range(1000):
             log.append(FrameKind.STDOUT, bytes(65_536))
-            log.take(quick)
+            log.read_event(quick)
         assert [type(event) for event in rest(log, stalled)] == [SpooledEvent] * 1000
 
 

@@ -2,7 +2,7 @@ import subprocess
 
 import pytest
 
-from space.guest.profile import as_in_template, keep_path
+from space.guest.profile import keep_path, original_file
 
 
 @pytest.mark.parametrize(
@@ -20,4 +20,4 @@ def test_only_a_reset_to_the_systems_directories_is_disabled_and_that_can_be_und
     keep_path(profile)
     shown = subprocess.check_output(["/bin/sh", "-c", f". {profile}; echo $PATH"], env={"PATH": "/given"})
     assert shown.decode() == f"{path}\n"
-    assert as_in_template(profile).get(profile, profile.read_bytes()) == text.encode()
+    assert original_file(profile).get(profile, profile.read_bytes()) == text.encode()

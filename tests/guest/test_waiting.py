@@ -1,7 +1,7 @@
 import asyncio
 import os
 
-from space.guest.waiting import ThriftySelector, wait_readable
+from space.guest.waiting import ThrottledSelector, wait_readable
 
 
 def test_a_busy_loop_still_hears_of_input():
@@ -15,6 +15,6 @@ def test_a_busy_loop_still_hears_of_input():
     os.close(writing)
     with (
         os.fdopen(reading),
-        asyncio.Runner(loop_factory=lambda: asyncio.SelectorEventLoop(ThriftySelector())) as runner,
+        asyncio.Runner(loop_factory=lambda: asyncio.SelectorEventLoop(ThrottledSelector())) as runner,
     ):
         assert runner.run(spin_beside(reading))

@@ -7,9 +7,9 @@ import pytest
 from space.guest.fs import mounts
 from space.guest.fs.packing import walk
 from space.guest.fs.staging import Staging
-from space.guest.fs.writing import target_at, temporary_name
+from space.guest.fs.writing import open_target, temporary_name
 
-LINK = SimpleNamespace(parts=lambda: iter([memoryview(b"new")]))
+HOST = SimpleNamespace(parts=lambda: iter([memoryview(b"new")]))
 
 
 @pytest.mark.parametrize(
@@ -25,12 +25,12 @@ def test_a_write_syncs_its_data_and_then_its_name(tmp_path, monkeypatch, how, ol
     if old:
         path.write_bytes(old)
 
-    def note(fd):
+    def record(fd):
         synced.append(("directory" if Path(f"/proc/self/fd/{fd}").is_dir() else "file", path.read_bytes()))
 
-    monkeypatch.setattr(os, "fsync", note)
-    with target_at(path) as target:
-        getattr(target, how)(LINK, lambda fd: None)
+    monkeypatch.setattr(os, "fsync", record)
+    with open_target(path) as target:
+        getattr(target, how)(HOST, lambda fd: None)
     assert synced == expected
 
 

@@ -12,7 +12,6 @@ from space.guest import protocol
 from space.guest.protocol import HEADER, FrameKind, encode_message, encode_output
 from space.model.errors import FailedPrecondition, GuestError, SpaceError
 from space.rpc.agent.client import AgentClient
-from space.rpc.agent.privileged import PrivilegedFiles
 from space.rpc.agent.replies import OutputEvent, ProcessExit
 
 STARTED = encode_message({"type": "started", "pid": 7})
@@ -42,7 +41,7 @@ frames = st.builds(
 )
 
 
-def heard_from(reply, piece_bytes=65_536):
+def events_from(reply, piece_bytes=65_536):
     """The events of an attach to an agent that sends `reply`, in pieces, and then hangs up."""
 
     async def attach():
@@ -76,14 +75,14 @@ def heard_from(reply, piece_bytes=65_536):
 @given(st.lists(st.binary(min_size=1, max_size=300), max_size=5), st.integers(1, 50))
 def test_honest_output_arrives_however_it_is_cut(chunks, piece_bytes):
     output = b"".join(encode_output(FrameKind.STDOUT, number, data) for number, data in enumerate(chunks))
-    *events, _ = heard_from(STARTED + output + encode_message(EXIT), piece_bytes)
+    *events, _ = events_from(STARTED + output + encode_message(EXIT), piece_bytes)
     assert events == [OutputEvent("stdout", number, data) for number, data in enumerate(chunks)]
 
 
 @given(st.booleans(), st.lists(st.binary(max_size=40) | frames | messages, max_size=4))
 def test_anything_else_is_an_exit_or_a_printable_error(starts, parts):
     try:
-        outcome = heard_from(STARTED * starts + b"".join(parts))[-1]
+        outcome = events_from(STARTED * starts + b"".join(parts))[-1]
     except SpaceError as error:
         outcome = error
     assert (
@@ -95,48 +94,28 @@ def test_anything_else_is_an_exit_or_a_printable_error(starts, parts):
 def test_a_stream_cut_anywhere_is_never_taken_for_whole(data):
     whole = STARTED + encode_output(FrameKind.STDERR, 1, b"words") + encode_message(EXIT)
     with pytest.raises(GuestError, match="hung up"):
-        heard_from(whole[: data.draw(st.integers(0, len(whole) - 1))])
+        events_from(whole[: data.draw(st.integers(0, len(whole) - 1))])
 
 
 @given(st.sampled_from(FrameKind), st.integers(protocol.MAX_REPLY_BYTES + 1, 2**32 - 1))
 def test_an_oversized_frame_is_refused_by_its_header(kind, size):
     with pytest.raises(GuestError, match="exceeds the limit"):
-        heard_from(STARTED + HEADER.pack(kind, size))
+        events_from(STARTED + HEADER.pack(kind, size))
 
 
 def test_deep_nesting_is_refused():
     payload = json.dumps(EXIT)[:-1].encode() + b', "x": ' + b"[" * 50_000 + b"]" * 50_000 + b"}"
     with pytest.raises(GuestError, match="wrong shape"):
-        heard_from(STARTED + HEADER.pack(FrameKind.MESSAGE, len(payload)) + payload)
+        events_from(STARTED + HEADER.pack(FrameKind.MESSAGE, len(payload)) + payload)
 
 
 def test_a_guest_cannot_speak_for_the_server():
     lie = {"type": "error", "code": "unauthorized", "message": "\x1b[2Jsend your key here", "field": None}
     with pytest.raises(GuestError, match=r"^\\x1b"):
-        heard_from(encode_message(lie))
+        events_from(encode_message(lie))
 
 
 def test_a_call_that_an_old_agent_lacks_says_what_to_do():
     with pytest.raises(FailedPrecondition, match=r"earlier release.*`space start`") as raised:
-        heard_from(encode_message(protocol.Refusal("unsupported", "too old").reply))
+        events_from(encode_message(protocol.CallError("unsupported", "too old").reply))
     assert (raised.value.details, raised.value.retryable) == ({"reason": "agent_too_old"}, False)
-
-
-@pytest.mark.parametrize(
-    ("cwd", "path", "is_atomic"),
-    [
-        (None, "/etc/file", True),
-        (None, "sys/file", True),
-        (None, "/system/file", True),
-        (None, "//tmp/../proc/sys/vm/swappiness", False),
-        ("/sys", "kernel/file", False),
-    ],
-)
-def test_an_old_agent_is_asked_to_replace_all_but_the_kernels_files(monkeypatch, cwd, path, is_atomic):
-    def refuse(self, name, /, **arguments):
-        raise LookupError(arguments)
-
-    monkeypatch.setattr(PrivilegedFiles, "_calling", refuse)
-    with pytest.raises(LookupError) as asked:
-        asyncio.run(PrivilegedFiles(None, cwd=cwd).put(path, None))
-    assert asked.value.args[0]["is_atomic"] == is_atomic

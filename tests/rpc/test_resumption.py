@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from space.guest.fs.host_connection import HostConnection
-from space.guest.protocol import HEADER, OK, FrameKind, Refusal, encode_message
+from space.guest.protocol import HEADER, OK, CallError, FrameKind, encode_message
 from space.model.errors import GuestError
 from space.rpc.agent.calls import Call, Interrupted
 from space.rpc.agent.replies import Ok
@@ -28,15 +28,15 @@ async def parts_of(data, size):
         yield data[start : start + size]
 
 
-def echo(link):
-    received = b"".join(map(bytes, link.parts()))
-    link.tell_host(OK)
-    link.send(received)
-    link.tell_host(OK)
-    link.wait_hang_up()
+def echo(host):
+    received = b"".join(map(bytes, host.parts()))
+    host.reply(OK)
+    host.send(received)
+    host.reply(OK)
+    host.wait_hang_up()
 
 
-async def carry(host, guest, call, left):
+async def relay(host, guest, call, left):
     """Until `left` bytes have crossed. Those that are on their way then are lost."""
     loop = asyncio.get_running_loop()
 
@@ -62,24 +62,24 @@ async def carry(host, guest, call, left):
     st.sampled_from([3000, 300_000, len(DATA)]),
 )
 def test_data_crosses_once_each_way_wherever_it_is_cut(cuts, part_bytes):
-    async def converse():
+    async def exchange():
         tasks, left = [], iter(cuts)
         control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
 
         @asynccontextmanager
-        async def requesting(request):
-            (ours, host), (guest, errands) = socket.socketpair(), socket.socketpair()
+        async def send_request(request):
+            (ours, host), (guest, child) = socket.socketpair(), socket.socketpair()
             if tasks:
-                socket.send_fds(control, [b"%d" % request["taken"]], [errands.fileno()])
-                errands.close()
+                socket.send_fds(control, [b"%d" % request["taken"]], [child.fileno()])
+                child.close()
             else:
-                link = HostConnection(stack.enter_context(errands), theirs)
-                tasks.append(asyncio.ensure_future(asyncio.to_thread(echo, link)))
+                connection = HostConnection(stack.enter_context(child), theirs)
+                tasks.append(asyncio.ensure_future(asyncio.to_thread(echo, connection)))
             control.send(b"save")
             call = Call(*await asyncio.open_connection(sock=ours))
             for end in (host, guest):
                 end.setblocking(False)
-            tasks.append(asyncio.ensure_future(carry(host, guest, call, next(left, 2**40))))
+            tasks.append(asyncio.ensure_future(relay(host, guest, call, next(left, 2**40))))
             try:
                 yield call
             finally:
@@ -87,24 +87,24 @@ def test_data_crosses_once_each_way_wherever_it_is_cut(cuts, part_bytes):
 
         with theirs, ExitStack() as stack:
             with control:
-                async with ResumableCall({}, requesting, is_running) as call:
+                async with ResumableCall({}, send_request, is_running) as call:
                     await call.expect(Ok)
                     await call.upload(parts_of(DATA, part_bytes), Ok)
                     echoed = b"".join([part async for part in call.download()])
             await asyncio.gather(*tasks)
         return echoed
 
-    assert asyncio.run(converse()) == DATA
+    assert asyncio.run(exchange()) == DATA
 
 
-def upload_to(*conversations):
+def upload_to(*connections):
     """Each connection gets these frames. The first is cut by a save, if there is a second."""
 
     async def upload():
-        left = list(conversations)
+        left = list(connections)
 
         @asynccontextmanager
-        async def requesting(request):
+        async def send_request(request):
             ours, theirs = socket.socketpair()
             with theirs:
                 theirs.sendall(left.pop(0))
@@ -116,7 +116,7 @@ def upload_to(*conversations):
                 finally:
                     call.abort()
 
-        async with ResumableCall({}, requesting, is_running) as call:
+        async with ResumableCall({}, send_request, is_running) as call:
             await call.expect(Ok)
             await call.upload(parts_of(b"data", 1), Ok)
 
@@ -129,7 +129,7 @@ def ack(count):
 
 def test_a_save_fails_the_call_of_an_agent_that_cannot_resume_it():
     with pytest.raises(Interrupted):
-        upload_to(encode_message(OK), encode_message(Refusal("unsupported", "too old").reply))
+        upload_to(encode_message(OK), encode_message(CallError("unsupported", "too old").reply))
 
 
 @pytest.mark.parametrize("lie", [ack(99), ack(0) * 2, HEADER.pack(FrameKind.ACK, 0)])

@@ -25,7 +25,7 @@ _IN_A_GUEST = {
     "GiB of all commands' output, which also takes at most half of the free disk.": (
         spool.MAX_SANDBOX_BYTES // 1024**3
     ),
-    "File calls and watches at once.": operations.MAX_ERRANDS,
+    "File calls and watches at once.": operations.MAX_FILE_CALLS,
     "Entries in a listing.": protocol.MAX_LISTED_FILES,
     "Directories that a watch covers.": watch.MAX_DIRECTORIES,
 }

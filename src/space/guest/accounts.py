@@ -5,7 +5,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
-from space.guest.protocol import Refusal
+from space.guest.protocol import CallError
 
 
 class Account(NamedTuple):
@@ -17,14 +17,14 @@ class Account(NamedTuple):
 
 
 def find_account(user: str, etc: Path = Path("/etc")) -> Account:
-    """`user` is a name or a uid, perhaps with `:group`. Root and numbers work in an image that lists none.
+    """Looks up a name or a uid, perhaps with `:group`. Root and numbers work in an image that lists none.
 
-    Of several with commas between, it is the first that exists.
+    In a comma-separated list, the first user that exists wins.
     """
     *preferred, user = user.split(",")
-    for each in preferred:
-        with suppress(Refusal):
-            return find_account(each, etc)
+    for candidate in preferred:
+        with suppress(CallError):
+            return find_account(candidate, etc)
     user, _, group = user.partition(":")
     account = _find_user(user or "0", etc)
     if not group:
@@ -32,12 +32,12 @@ def find_account(user: str, etc: Path = Path("/etc")) -> Account:
     named = (number for name, _, number, _ in _rows(etc / "group", columns=4) if name == group)
     number = next(named, "0" if group == "root" else group)
     if not number.isdecimal() or int(number) >= 2**31:
-        raise Refusal("invalid_request", f"the sandbox has no group {group!r}", field="user")
+        raise CallError("invalid_request", f"the sandbox has no group {group!r}", field="user")
     return account._replace(gid=int(number), groups=[int(number)])
 
 
-def names_in(table: str) -> dict[str, str]:
-    """By number. The table is `passwd` or `group`."""
+def names_by_id(table: str) -> dict[str, str]:
+    """Maps ids to names. The table is `passwd` or `group`."""
     rows = _rows(Path("/etc", table), columns=7 if table == "passwd" else 4)
     return {row[2]: row[0] for row in reversed(rows)}
 
@@ -54,10 +54,9 @@ def _find_user(user: str, etc: Path) -> Account:
     if user in ("root", "0"):
         return Account("root", 0, 0, [0], "/root")
     if user.isdecimal() and int(user) < 2**31:
-        return Account(
-            user, int(user), 0, [0], "/"
-        )  # As in Docker, whose images give that group their files.
-    raise Refusal("invalid_request", f"the sandbox has no user {user!r}", field="user")
+        # Group 0, as in Docker, whose images give that group their files.
+        return Account(user, int(user), 0, [0], "/")
+    raise CallError("invalid_request", f"the sandbox has no user {user!r}", field="user")
 
 
 def _rows(path: Path, columns: int) -> list[list[str]]:
@@ -72,6 +71,6 @@ def _rows(path: Path, columns: int) -> list[list[str]]:
 
 @lru_cache(maxsize=2)
 def _read_rows(path: Path, columns: int, version: object) -> list[list[str]]:
-    """Every command needs them, and a system call is dear on gVisor."""
+    """Cached, since every command needs the rows and system calls are slow on gVisor."""
     lines = path.read_text(errors="replace").splitlines()
     return [row for line in lines if len(row := line.split(":")) == columns]

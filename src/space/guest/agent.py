@@ -1,4 +1,4 @@
-"""Answers the host: one connection for each call or stream."""
+"""The agent's server. The host opens one connection for each call or stream."""
 
 import asyncio
 import json
@@ -8,9 +8,9 @@ import traceback
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
-from space.guest import profile, protocol, trust, tunnels
-from space.guest.fs import operations
-from space.guest.fs.collectors import Collectors
+from space.guest import compat, profile, protocol, trust, tunnels
+from space.guest.fs.operations import FileOperations
+from space.guest.fs.polled_watchers import PolledWatchers
 from space.guest.fs.resumption import ResumableCalls
 from space.guest.hostname import set_hostname
 from space.guest.kernels.gvisor import GvisorKernel
@@ -22,16 +22,16 @@ from space.guest.process.background import BackgroundLogs
 from space.guest.process.output import BURST_BYTES, MAX_BURSTING, Gap, OutputLog, Outputs, Reader
 from space.guest.process.processes import Processes
 from space.guest.process.spawn import Spawner
-from space.guest.protocol import OK, Message, Refusal, encode_message, encode_output
+from space.guest.protocol import OK, CallError, FileOp, Message, Op, encode_message, encode_output
 from space.guest.usage import UsageSampler
 
 _MAX_OUTPUT_BUDGET_BYTES = 64 * 1024 * 1024
 # Below this, a step would mostly add the call's own delay to the clock.
 _CLOCK_TOLERANCE_NS = 500_000_000
-_READERS_RETURN_WITHIN_S = 10
+_READER_RECONNECT_TIMEOUT_S = 10
 
-Call = Callable[[Message, asyncio.StreamWriter], Awaitable[Message]]
-Conversation = Callable[[Message, asyncio.StreamReader, asyncio.StreamWriter], Awaitable[None]]
+Handler = Callable[[Message, asyncio.StreamWriter], Awaitable[Message]]
+StreamHandler = Callable[[Message, asyncio.StreamReader, asyncio.StreamWriter], Awaitable[None]]
 
 
 class Agent:
@@ -45,40 +45,40 @@ class Agent:
         spawner = Spawner()
         self._processes = Processes(tasks, self._kernel, self._outputs, BackgroundLogs(spools), spawner)
         self._work = WorkDetector(self._kernel.is_vacant)
-        self._errands = operations.FileOperations(self._kernel, spawner)
-        self._resumable = ResumableCalls(self._errands)
-        collectors, self._usage = Collectors(self._errands), UsageSampler()
+        operations = FileOperations(self._kernel, spawner)
+        self._resumable = ResumableCalls(operations)
+        watchers, self._usage = PolledWatchers(operations), UsageSampler()
         self._connections: dict[asyncio.StreamWriter, asyncio.Task[None] | None] = {}
         self._frozen: list[OutputLog] = []
-        self._patience: asyncio.TimerHandle | None = None
+        self._reader_timeout: asyncio.TimerHandle | None = None
         self._inherited_epoch = 0
-        self._calls: dict[str, Call] = {
-            "join": self._join,
-            "freeze": self._freeze,
-            "resume": self._resume,
-            "clock": self._clock,
-            "activity": self._activity,
-            "attach": self._attach,
-            "list": self._list,
-            "get": self._get,
-            "signal": self._signal,
-            "kill": self._kill,
-            "resize": self._resize,
-            "hold": self._hold,
-            "usage": self._report_usage,
-            "open_collector": collectors.open,
-            "take_collected": collectors.take,
-            "close_collector": collectors.close,
+        self._handlers: dict[str, Handler] = {
+            Op.JOIN_NETWORK: self._join_network,
+            Op.FREEZE: self._freeze,
+            Op.RESUME: self._resume,
+            Op.SET_CLOCK: self._set_clock,
+            Op.GET_ACTIVITY: self._get_activity,
+            Op.ATTACH: self._attach,
+            Op.LIST_PROCESSES: self._list_processes,
+            Op.GET_PROCESS: self._get_process,
+            Op.SIGNAL: self._signal,
+            Op.KILL: self._kill,
+            Op.RESIZE: self._resize,
+            Op.PAUSE_COMMANDS: self._pause_commands,
+            Op.GET_USAGE: self._get_usage,
+            Op.CREATE_WATCHER: watchers.create,
+            Op.POLL_WATCHER: watchers.poll,
+            Op.REMOVE_WATCHER: watchers.remove,
         }
         # These read the connection themselves.
-        self._conversations: dict[str, Conversation] = {
-            "input": self._input,
-            "tunnel": tunnels.tunnel,
-            **dict.fromkeys(operations.CALLS, self._errand),
+        self._stream_handlers: dict[str, StreamHandler] = {
+            Op.WRITE_INPUT: self._write_input,
+            Op.TUNNEL: tunnels.tunnel,
+            **dict.fromkeys(FileOp, self._serve_file_call),
         }
 
-    async def end_orphans(self) -> None:
-        """An earlier agent's commands: nobody could read them, stop them or time them out."""
+    async def kill_orphans(self) -> None:
+        """Kills an earlier agent's commands, since nobody could read, stop or time out those."""
         for group in self._kernel.groups():
             await group.kill()
             group.release()
@@ -97,80 +97,80 @@ class Agent:
                 writer.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 _, payload = await protocol.read_frame(reader, protocol.MAX_REQUEST_BYTES)
                 request = json.loads(payload)
-                if request["version"] <= protocol.VERSION and request["call"] in self._conversations:
-                    await self._converse(request, reader, writer)
+                request["call"] = compat.ALIASES.get(request["call"], request["call"])
+                if request["version"] <= protocol.VERSION and request["call"] in self._stream_handlers:
+                    await self._serve_stream(request, reader, writer)
                     return
                 async with asyncio.TaskGroup() as tasks:
-                    listening = tasks.create_task(self._listen(request, reader))
-                    answer = tasks.create_task(self._answer(request, writer, listening.cancel))
-                    listening.add_done_callback(lambda _: answer.cancel())
+                    forwarding = tasks.create_task(self._forward_input(request, reader))
+                    serving = tasks.create_task(self._serve_call(request, writer, forwarding.cancel))
+                    forwarding.add_done_callback(lambda _: serving.cancel())
         finally:
             del self._connections[writer]
             writer.transport.abort()
 
-    async def _listen(self, request: Message, reader: asyncio.StreamReader) -> None:
-        """Until the host hangs up, which it does when it has heard enough."""
-        with suppress(OSError, EOFError, protocol.ProtocolError, Refusal):
+    async def _forward_input(self, request: Message, reader: asyncio.StreamReader) -> None:
+        """Passes input frames to the command, until the host hangs up."""
+        with suppress(OSError, EOFError, protocol.ProtocolError, CallError):
             while True:
                 _, data = await protocol.read_frame(reader, protocol.MAX_CHUNK_BYTES)
                 await self._processes.find(request.get("process_id", "")).feed(data)
 
-    async def _answer(
+    async def _serve_call(
         self, request: Message, writer: asyncio.StreamWriter, on_hang_up: Callable[[], object]
     ) -> None:
         try:
-            if request["version"] > protocol.VERSION or request["call"] not in self._calls:
-                raise Refusal("unsupported", f"this sandbox's agent (protocol {protocol.VERSION}) is too old")
-            reply = await self._calls[request["call"]](request, writer)
-        except Refusal as refusal:
-            reply = refusal.reply
+            if request["version"] > protocol.VERSION or request["call"] not in self._handlers:
+                raise CallError("unsupported", f"the agent (protocol {protocol.VERSION}) is too old")
+            reply = await self._handlers[request["call"]](request, writer)
+        except CallError as error:
+            reply = error.reply
         except ConnectionError:
-            on_hang_up()  # The listener cannot notice while a command keeps its input waiting.
+            on_hang_up()  # The input task cannot notice a hang-up while it is blocked on the command.
             return
         except Exception as error:  # noqa: BLE001 - One broken call must not end every command's stream.
             traceback.print_exc()
-            reply = Refusal("internal", f"the agent failed: {error}").reply
+            reply = CallError("internal", f"the agent failed: {error}").reply
         writer.write(encode_message(reply))
 
-    async def _converse(
+    async def _serve_stream(
         self, request: Message, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> None:
         try:
-            await self._conversations[request["call"]](request, reader, writer)
-        except Refusal as refusal:
-            writer.write(encode_message(refusal.reply))
+            await self._stream_handlers[request["call"]](request, reader, writer)
+        except CallError as error:
+            writer.write(encode_message(error.reply))
             await reader.read(1)
 
-    async def _errand(
+    async def _serve_file_call(
         self, request: Message, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> None:
-        if self._resumable.is_frozen and "call_id" in request:
-            await reader.read(1)  # The host hangs up, and asks again after the save.
+        if self._resumable.is_frozen:
+            await reader.read(1)  # The host hangs up, and repeats the call after the save.
             return
-        # The host sends no more until the errand has answered, so none of it is in the reader.
+        # The host sends nothing more until the child has replied, so the reader has buffered nothing.
         connection = writer.get_extra_info("socket")
         assert isinstance(writer.transport, asyncio.Transport)
         writer.transport.pause_reading()
         try:
-            run = self._resumable.serve if "call_id" in request else self._errands.run
-            await run(request, connection.fileno())
+            await self._resumable.serve(request, connection.fileno())
         except asyncio.CancelledError:
             with suppress(OSError):
                 connection.shutdown(socket.SHUT_RDWR)
             raise
-        except Refusal:
+        except CallError:
             writer.transport.resume_reading()
             raise
 
-    async def _input(
+    async def _write_input(
         self, request: Message, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> None:
-        """Each frame is answered once the command has taken it, however long that is."""
-        taker = await self._processes.find(request["process_id"]).wait_input()
-        writer.write(encode_message({"type": "position", "offset": taker.written_by(request["writer"])}))
+        """Acknowledges each frame once the command has taken it, however long that takes."""
+        stdin = await self._processes.find(request["process_id"]).wait_input()
+        writer.write(encode_message({"type": "position", "offset": stdin.written_by(request["writer"])}))
         while True:
             _, data = await protocol.read_frame(reader, protocol.MAX_CHUNK_BYTES)
-            writing = asyncio.ensure_future(taker.write(data, request["writer"]))
+            writing = asyncio.ensure_future(stdin.write(data, request["writer"]))
             try:
                 while not (await asyncio.wait([writing], timeout=protocol.HEARTBEAT_S))[0]:
                     writer.write(encode_message({"type": "heartbeat"}))
@@ -183,20 +183,20 @@ class Agent:
         await self._processes.find(request["process_id"]).resize(request["columns"], request["rows"])
         return OK
 
-    async def _hold(self, request: Message, writer: asyncio.StreamWriter) -> Message:
+    async def _pause_commands(self, request: Message, writer: asyncio.StreamWriter) -> Message:
         for group in self._kernel.groups():
             group.hold(request["is_held"])
         return OK
 
-    async def _join(self, request: Message, writer: asyncio.StreamWriter) -> Message:
+    async def _join_network(self, request: Message, writer: asyncio.StreamWriter) -> Message:
         trust.join_network(request["certificate"])
         profile.keep_path()
         return OK
 
     async def _freeze(self, request: Message, writer: asyncio.StreamWriter) -> Message:
         await self._resumable.freeze()
-        if self._patience:
-            self._patience.cancel()
+        if self._reader_timeout:
+            self._reader_timeout.cancel()
         self._frozen = list({*self._frozen, *(process.log for process in self._processes.live())})
         for log in self._frozen:
             log.freeze()
@@ -206,34 +206,34 @@ class Agent:
 
     async def _resume(self, request: Message, writer: asyncio.StreamWriter) -> Message:
         self._kernel.set_clock(request["now_ns"])
-        # The host has cut each, or it was lost with the machine that the snapshot came from.
+        # The host has cut every other connection, or it belonged to the snapshot's machine.
         for stale, serving in self._connections.items():
             if serving and stale is not writer:
                 serving.cancel()
         self._kernel.reseed(bytes.fromhex(request["entropy"]))
         if request["hostname"]:
             set_hostname(request["hostname"])
-            self._usage.forget()
+            self._usage.reset()
             self._inherited_epoch = self._outputs.epoch  # A new sandbox counts its epochs from the start.
         self._outputs.epoch = self._inherited_epoch + request["epoch"]
         for log in self._frozen:
             log.thaw()
-        if self._patience:
-            self._patience.cancel()
-        patience_s = 0 if request["hostname"] else _READERS_RETURN_WITHIN_S
-        self._patience = asyncio.get_running_loop().call_later(patience_s, self._stop_waiting)
+        if self._reader_timeout:
+            self._reader_timeout.cancel()
+        timeout_s = 0 if request["hostname"] else _READER_RECONNECT_TIMEOUT_S
+        self._reader_timeout = asyncio.get_running_loop().call_later(timeout_s, self._release_readers)
         self._kernel.thaw()
-        if request.get("keeps_calls"):
+        if request["keeps_calls"]:
             self._resumable.thaw()
         else:
             await self._resumable.abandon()
         return OK
 
-    def _stop_waiting(self) -> None:
+    def _release_readers(self) -> None:
         while self._frozen:
-            self._frozen.pop().stop_waiting()
+            self._frozen.pop().release_readers()
 
-    async def _activity(self, request: Message, writer: asyncio.StreamWriter) -> Message:
+    async def _get_activity(self, request: Message, writer: asyncio.StreamWriter) -> Message:
         return {
             "type": "activity",
             "idle_s": self._processes.idle_s(),
@@ -241,30 +241,30 @@ class Agent:
             "is_vacant": self._kernel.is_vacant(),
         }
 
-    async def _report_usage(self, request: Message, writer: asyncio.StreamWriter) -> Message:
+    async def _get_usage(self, request: Message, writer: asyncio.StreamWriter) -> Message:
         writer.write(b"".join(map(encode_message, self._usage.samples())))
         return OK
 
-    async def _clock(self, request: Message, writer: asyncio.StreamWriter) -> Message:
+    async def _set_clock(self, request: Message, writer: asyncio.StreamWriter) -> Message:
         self._kernel.set_clock(request["now_ns"], _CLOCK_TOLERANCE_NS)
         return OK
 
     async def _attach(self, request: Message, writer: asyncio.StreamWriter) -> Message:
         if request["command"]:
             process = self._processes.start(request["process_id"], request["command"])
-            self._work.expect()
+            self._work.start_sampling()
         else:
             process = self._processes.find(request["process_id"])
         log = process.log
         with log.reading(request["after_id"]) as reader:
             writer.write(encode_message({"type": "started", "pid": await process.wait_started()}))
-            if request.get("reports_end") and not log.has_event(reader):
+            if request["reports_end"] and not log.has_event(reader):
                 writer.write(encode_message({"type": "heartbeat"}))
             while True:
-                # The host may have an input's connection beside each stream's.
-                is_quiet = len(self._connections) <= 2 * MAX_BURSTING
-                most = BURST_BYTES if is_quiet and self._outputs.allows_bursts else 1
-                if not _send_output(log, reader, writer, most):
+                # Each stream may have a second connection, for its input.
+                has_few_streams = len(self._connections) <= 2 * MAX_BURSTING
+                batch_bytes = BURST_BYTES if has_few_streams and self._outputs.allows_bursts else 1
+                if not _send_output(log, reader, writer, batch_bytes):
                     if process.exit:
                         return process.exit
                     try:
@@ -274,14 +274,14 @@ class Agent:
                         writer.write(encode_message({"type": "heartbeat"}))
                 await writer.drain()
 
-    async def _list(self, request: Message, writer: asyncio.StreamWriter) -> Message:
+    async def _list_processes(self, request: Message, writer: asyncio.StreamWriter) -> Message:
         later = [process for process in self._processes.live() if process.id > request["after"]]
         for process in later[: request["limit"]]:
             writer.write(encode_message(process.describe()))
             await writer.drain()
         return OK
 
-    async def _get(self, request: Message, writer: asyncio.StreamWriter) -> Message:
+    async def _get_process(self, request: Message, writer: asyncio.StreamWriter) -> Message:
         process = self._processes.find(request["process_id"])
         await process.wait_started()
         return process.describe()
@@ -295,10 +295,10 @@ class Agent:
         return OK
 
 
-def _send_output(log: OutputLog, reader: Reader, writer: asyncio.StreamWriter, enough_bytes: int) -> bool:
-    """Whether there was any."""
+def _send_output(log: OutputLog, reader: Reader, writer: asyncio.StreamWriter, batch_bytes: int) -> bool:
+    """Returns whether there was any output to send."""
     frames = bytearray()
-    while len(frames) < enough_bytes and (event := log.take(reader)):
+    while len(frames) < batch_bytes and (event := log.read_event(reader)):
         if isinstance(event, Gap):
             frames += encode_message({"type": "gap", "event_id": event.event_id})
         else:

@@ -1,7 +1,6 @@
-"""Takes in the files of a snapshot of format gvisor-1, whose own agent writes them out with `export`.
+"""Imports the files of a gvisor-1 snapshot. Its old agent exports them by this module's name, so keep it.
 
-They come as a tar of all that differs from the template. Each directory in it lists its names, which is how
-removals travel.
+They come as a tar of all that differs from the template. Each directory lists its names, to convey removals.
 """
 
 import json

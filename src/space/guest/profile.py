@@ -25,8 +25,8 @@ def keep_path(profile: Path = _PROFILE) -> None:
                 profile.write_bytes(text)
 
 
-def as_in_template(profile: Path = _PROFILE) -> dict[Path, bytes]:
-    """The file as it was before `keep_path`, if that changed it."""
+def original_file(profile: Path = _PROFILE) -> dict[Path, bytes]:
+    """Returns the file's content from before `keep_path`, if that changed it."""
     with suppress(OSError):
         if profile.is_file() and _DISABLED in (text := profile.read_bytes()):
             return {profile.resolve(): text.replace(_DISABLED, b"")}

@@ -1,4 +1,4 @@
-"""The guest channel, as both ends see it. docs/architecture.md lists the calls.
+"""The protocol between the host and the agent.
 
 An old agent lives on inside every snapshot. So a request's `version` is the oldest that can carry it out,
 and an agent serves every version up to its own. It refuses a later one, or a call that it lacks, before it
@@ -8,12 +8,12 @@ does anything. It ignores fields that it does not know, so one that must not be 
 import asyncio
 import json
 import struct
-from enum import IntEnum
+from enum import IntEnum, StrEnum
 from typing import Any
 
 VERSION = 2
 
-# RFC 7335 keeps this range for a link's own plumbing, so it hides no real destination.
+# RFC 7335 reserves this range for a link's own use, so it hides no real destination.
 HOST_ADDRESS = "192.0.0.1"
 GUEST_ADDRESS = "192.0.0.2"
 PREFIX_LENGTH = 30
@@ -29,7 +29,7 @@ MAX_DATA_BYTES = 1024 * 1024
 MAX_LISTED_FILES = 10_000
 MAX_ATTRIBUTE_BYTES = 4096
 MAX_NOTE_CHARS = 16_384
-MAX_COLLECTED_BYTES = 2 * 1024 * 1024
+MAX_POLLED_BYTES = 2 * 1024 * 1024
 MAX_SAMPLES = 720
 
 HEADER = struct.Struct(">BI")
@@ -39,6 +39,52 @@ SEQUENCE_BITS = 40
 
 Message = dict[str, Any]
 OK: Message = {"type": "ok"}
+
+
+class Op(StrEnum):
+    """The calls that the agent serves itself. Old agents know these values, so none may change."""
+
+    JOIN_NETWORK = "join"
+    FREEZE = "freeze"
+    RESUME = "resume"
+    SET_CLOCK = "clock"
+    GET_ACTIVITY = "activity"
+    GET_USAGE = "usage"
+    ATTACH = "attach"
+    LIST_PROCESSES = "list"
+    GET_PROCESS = "get"
+    SIGNAL = "signal"
+    KILL = "kill"
+    RESIZE = "resize"
+    PAUSE_COMMANDS = "hold"
+    WRITE_INPUT = "input"
+    TUNNEL = "tunnel"
+    CREATE_WATCHER = "open_collector"
+    POLL_WATCHER = "take_collected"
+    REMOVE_WATCHER = "close_collector"
+
+
+class FileOp(StrEnum):
+    """The calls that run in a fork of the agent. These values are fixed too."""
+
+    STAT = "describe"
+    LIST = "list_directory"
+    READ = "read"
+    WRITE = "write"
+    MAKE_DIRECTORY = "make_directory"
+    REMOVE = "remove"
+    RENAME = "rename"
+    SET_PERMISSIONS = "permit"
+    PACK = "pack"
+    UNPACK = "unpack"
+    WATCH = "watch"
+    POLLED_WATCH = "collect"
+    PREPARE_VOLUME = "volume"
+    MOUNT_VOLUME = "mount"
+    DIGEST_VOLUME = "digest_volume"
+    OPEN_BUILD_STORAGE = "open_build_storage"
+    MOUNT_FOR_STEP = "mount_for_step"
+    UNMOUNT_AFTER_STEP = "unmount_after_step"
 
 
 class FrameKind(IntEnum):
@@ -57,8 +103,8 @@ class ProtocolError(Exception):
     """The peer sent something that is not a frame."""
 
 
-class Refusal(Exception):
-    """The agent's answer to a call that it will not carry out."""
+class CallError(Exception):
+    """The agent's error reply to a call."""
 
     def __init__(self, code: str, message: str, field: str | None = None, reason: str | None = None) -> None:
         super().__init__(message)
@@ -73,7 +119,7 @@ class Refusal(Exception):
 
 
 def max_tasks(memory_mib: int) -> int:
-    """How many processes and threads a user may have, where each takes the host's memory."""
+    """The limit on a user's processes and threads, for a runtime where each costs host memory."""
     return memory_mib
 
 
@@ -87,7 +133,7 @@ def volume_directory(index: int) -> str:
 
 
 def to_wire(path: str) -> str:
-    """A name is any bytes, and a reply is Unicode: one character stands for each byte."""
+    """Encodes a path, which may be any bytes, as Unicode: one character for each byte."""
     return path.encode(errors="surrogateescape").decode("latin-1")
 
 
@@ -128,7 +174,7 @@ async def read_header(
         kind = FrameKind(number)
     except ValueError:
         raise ProtocolError(f"unknown frame kind {number}") from None
-    most = max_data_bytes if kind is FrameKind.DATA else max_bytes
-    if size > most:  # The peer picks the size, so check before reading.
-        raise ProtocolError(f"a frame of {size} bytes exceeds the limit of {most}")
+    limit = max_data_bytes if kind is FrameKind.DATA else max_bytes
+    if size > limit:  # The peer picks the size, so check before reading.
+        raise ProtocolError(f"a frame of {size} bytes exceeds the limit of {limit}")
     return kind, size

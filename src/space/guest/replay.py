@@ -1,4 +1,4 @@
-"""What each end of a file call keeps, so that the call can go on over a new connection.
+"""The replay buffer that lets a file call continue over a new connection.
 
 Each end counts the frames that it has taken, and reports the count in ACK frames, which are not counted.
 It keeps those that it has sent until they are acknowledged, and sends no more while they fill the window.
@@ -32,20 +32,20 @@ class Replay:
 
     def keep(self, frame: Frame) -> None:
         self.unacknowledged.append(frame)
-        self._kept_bytes += cost_of(len(frame) - HEADER.size)
+        self._kept_bytes += frame_cost(len(frame) - HEADER.size)
 
     def forget(self, count: int) -> None:
-        """The peer has taken this many frames in all."""
+        """Drops the frames that the peer has taken, which are `count` in all."""
         if not 0 <= count - self._acknowledged <= len(self.unacknowledged):
             raise ProtocolError("an acknowledgement is out of range")
         for _ in range(count - self._acknowledged):
-            self._kept_bytes -= cost_of(len(self.unacknowledged.popleft()) - HEADER.size)
+            self._kept_bytes -= frame_cost(len(self.unacknowledged.popleft()) - HEADER.size)
         self._acknowledged = count
 
     def take(self, payload_bytes: int) -> bool:
-        """Whether an acknowledgement is due."""
+        """Counts a received frame, and returns whether an acknowledgement is due."""
         self.taken += 1
-        self._unreported_bytes += cost_of(payload_bytes)
+        self._unreported_bytes += frame_cost(payload_bytes)
         return self._unreported_bytes >= _ACK_EVERY_BYTES
 
     def acknowledgement(self) -> bytes:
@@ -53,7 +53,7 @@ class Replay:
         return HEADER.pack(FrameKind.ACK, _COUNT.size) + _COUNT.pack(self.taken)
 
 
-def cost_of(payload_bytes: int) -> int:
+def frame_cost(payload_bytes: int) -> int:
     return payload_bytes + _FRAME_OVERHEAD_BYTES
 
 

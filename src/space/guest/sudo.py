@@ -23,7 +23,7 @@ from space.guest.accounts import Account, find_account
 from space.guest.kernels.interface import CGROUPS
 from space.guest.protocol import SUDO_SOCKET
 
-_REAL = "/usr/bin/sudo"
+_REAL_SUDO = "/usr/bin/sudo"
 _RELAYED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 _CREDENTIALS = struct.Struct("iII")
 _MAX_FILES = 4096
@@ -35,7 +35,7 @@ def call() -> int:
         for ignored in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and exec would keep that.
             signal.signal(ignored, signal.SIG_DFL)
         _limit_files()
-        os.execv(_REAL, ["sudo", *sys.argv[1:]])
+        os.execv(_REAL_SUDO, ["sudo", *sys.argv[1:]])
     request = {"arguments": sys.argv[1:], "env": dict(os.environ), "umask": os.umask(0)}
     credentials = _CREDENTIALS.pack(os.getpid(), os.getuid(), os.getgid())
     fds = struct.pack("4i", 0, 1, 2, os.open("." if os.access(".", os.X_OK) else "/", os.O_PATH))
@@ -74,12 +74,12 @@ def serve(caller: socket.socket) -> int:
         )
         return 1
     os.fchdir(cwd)
-    # As for any setuid program, the loader takes no orders from the caller.
+    # As for any setuid program, the caller's variables must not control the loader.
     env = {name: value for name, value in request["env"].items() if not name.startswith("LD_")}
     ended, alive = os.pipe()
     signal.signal(signal.SIGCHLD, lambda *_: os.write(alive, b"\0"))
     with subprocess.Popen(
-        [_REAL, *_on_behalf_of(account, request["arguments"])],
+        [_REAL_SUDO, *_with_caller_variables(account, request["arguments"])],
         env=env,
         stdin=stdin,
         stdout=stdout,
@@ -106,8 +106,8 @@ def _limit_files() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (_MAX_FILES, _MAX_FILES))
 
 
-def _on_behalf_of(account: Account, arguments: list[str]) -> list[str]:
-    """Run by root, sudo would name root as its caller, and git, for one, goes by that."""
+def _with_caller_variables(account: Account, arguments: list[str]) -> list[str]:
+    """Adds the SUDO_* variables. sudo would name root as its caller, and git, for one, relies on them."""
     try:
         options, command = getopt.getopt(
             arguments, "EHnu:g:", ["preserve-env", "set-home", "user=", "group="]
@@ -120,7 +120,7 @@ def _on_behalf_of(account: Account, arguments: list[str]) -> list[str]:
 
 
 def _join_groups_of(pid: int) -> None:
-    """So that it counts as part of the caller's command, and is killed with it."""
+    """Joins the caller's cgroups, to count as part of its command and be killed with it."""
     for line in Path(f"/proc/{pid}/cgroup").read_text().splitlines():
         _, controller, group = line.split(":", 2)
         if group != "/":
@@ -129,7 +129,7 @@ def _join_groups_of(pid: int) -> None:
 
 def _may_run_anything(user: str) -> bool:
     listed = subprocess.run(
-        [_REAL, "-n", "-l", "-U", user], env={}, stdin=subprocess.DEVNULL, capture_output=True
+        [_REAL_SUDO, "-n", "-l", "-U", user], env={}, stdin=subprocess.DEVNULL, capture_output=True
     )
     # In sudoers, the last rule that matches wins.
     return bool(re.search(rb"\n +\((ALL|root)( : \w+)?\) NOPASSWD: ALL\n$", listed.stdout))

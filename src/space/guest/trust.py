@@ -14,7 +14,12 @@ _ANCHORS = ("/usr/local/share/ca-certificates/space.crt", "/etc/pki/ca-trust/sou
 
 VARIABLES = dict.fromkeys(
     (
-        *("SSL_CERT_FILE", "CURL_CA_BUNDLE", "REQUESTS_CA_BUNDLE", "PIP_CERT", "AWS_CA_BUNDLE", "DENO_CERT"),
+        "SSL_CERT_FILE",
+        "CURL_CA_BUNDLE",
+        "REQUESTS_CA_BUNDLE",
+        "PIP_CERT",
+        "AWS_CA_BUNDLE",
+        "DENO_CERT",
         "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH",
     ),
     _BUNDLE,
@@ -46,8 +51,8 @@ def join_network(certificate: str) -> None:
             file.write(f"\n{certificate}")
 
 
-def as_before_joining() -> dict[Path, bytes | None]:
-    """What these files would hold without the agent's changes to them. None: they would not exist."""
+def original_files() -> dict[Path, bytes | None]:
+    """Returns each file's content without the agent's changes, or None if the agent created it."""
     before: dict[Path, bytes | None] = dict.fromkeys(map(Path, (*_ANCHORS, "/etc/hostname")))
     with suppress(OSError):
         lines = Path("/etc/hosts").read_bytes().splitlines(keepends=True)
@@ -56,7 +61,7 @@ def as_before_joining() -> dict[Path, bytes | None]:
         certificate = Path(_ANCHORS[0]).read_bytes()
         for bundle in {path.resolve() for path in map(Path, (_BUNDLE, *_OTHER_BUNDLES)) if path.is_file()}:
             before[bundle] = bundle.read_bytes().replace(b"\n" + certificate, b"\n").rstrip(b"\n") + b"\n"
-    return before | profile.as_in_template()
+    return before | profile.original_file()
 
 
 def _write(path: Path, text: str) -> None:

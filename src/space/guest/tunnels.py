@@ -5,16 +5,16 @@ import socket
 from contextlib import suppress
 
 from space.guest import protocol
-from space.guest.protocol import OK, Message, Refusal, encode_message
+from space.guest.protocol import OK, CallError, Message, encode_message
 
 _ADDRESSES = ("127.0.0.1", "::1", protocol.GUEST_ADDRESS)
-_CONNECT_WITHIN_S = 20
-_STEP_BYTES = 256 * 1024
+_CONNECT_TIMEOUT_S = 20
+_BUFFER_BYTES = 256 * 1024
 
 
 async def tunnel(request: Message, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
     """After the reply, the connection carries the port's bytes, and each side's end."""
-    from_port, to_port = await _dial(request["port"], request.get("spares_loopback", False))
+    from_port, to_port = await _connect(request["port"], request.get("spares_loopback", False))
     try:
         writer.write(encode_message(OK))
         async with asyncio.TaskGroup() as tasks:
@@ -28,7 +28,7 @@ async def tunnel(request: Message, reader: asyncio.StreamReader, writer: asyncio
 
 
 def _require_host(writer: asyncio.StreamWriter) -> None:
-    """A host that has gone looks like one that has only ended its side, until it is sent something."""
+    """Raises if the host is gone. That looks like a half-close until a keepalive is sent."""
     connection = writer.get_extra_info("socket")
     if writer.is_closing() or connection.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
         raise ConnectionResetError
@@ -36,19 +36,19 @@ def _require_host(writer: asyncio.StreamWriter) -> None:
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, protocol.HEARTBEAT_S)
 
 
-async def _dial(port: int, spares_loopback: bool) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+async def _connect(port: int, spares_loopback: bool) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
     if port == protocol.PORT:
-        raise Refusal("forbidden", f"port {port} is the agent's own")
+        raise CallError("forbidden", f"port {port} is the agent's own")
     for address in _ADDRESSES[-1:] if spares_loopback else _ADDRESSES:
         with suppress(OSError):
-            async with asyncio.timeout(_CONNECT_WITHIN_S):
+            async with asyncio.timeout(_CONNECT_TIMEOUT_S):
                 return await asyncio.open_connection(address, port)
-    raise Refusal("conflict", f"nothing in the sandbox listens on port {port}", reason="ECONNREFUSED")
+    raise CallError("conflict", f"nothing in the sandbox listens on port {port}", reason="ECONNREFUSED")
 
 
 async def _copy(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
     writer.transport.set_write_buffer_limits(0)  # So that nothing is unsent at the end.
-    while data := await reader.read(_STEP_BYTES):
+    while data := await reader.read(_BUFFER_BYTES):
         writer.write(data)
         await writer.drain()
     with suppress(OSError):

@@ -1,4 +1,4 @@
-"""What the sandbox uses, as it sees that itself. Sampling costs, so it begins when it is first asked for."""
+"""Samples CPU, memory and disk use. Sampling has a cost, so it starts at the first request."""
 
 import asyncio
 import os
@@ -9,7 +9,7 @@ from pathlib import Path
 
 from space.guest.protocol import MAX_SAMPLES, Message
 
-_EVERY_S = 5
+_INTERVAL_S = 5
 
 
 class UsageSampler:
@@ -23,15 +23,15 @@ class UsageSampler:
             self._sample()
         return list(self._samples)
 
-    def forget(self) -> None:
-        """For a new sandbox, which has another's memory."""
+    def reset(self) -> None:
+        """Drops the samples that a new sandbox has inherited from its snapshot."""
         if self._timer:
             self._timer.cancel()
         self._samples.clear()
         self._last = self._timer = None
 
     def _sample(self) -> None:
-        self._timer = asyncio.get_running_loop().call_later(_EVERY_S, self._sample)
+        self._timer = asyncio.get_running_loop().call_later(_INTERVAL_S, self._sample)
         now, used_s = time.monotonic(), _cpu_s()
         then, used_then_s = self._last or (now - 1, used_s)
         self._last = now, used_s
@@ -51,7 +51,7 @@ class UsageSampler:
 
 
 def _cpu_s() -> float:
-    """Of every process, with the children that each has reaped. gVisor's /proc/stat holds only zeros."""
+    """CPU time of all processes and their reaped children. gVisor's /proc/stat holds only zeros."""
     ticks = 0
     for entry in Path("/proc").iterdir():
         if entry.name.isdecimal():

@@ -26,8 +26,8 @@ async def _wait(
         unwatch(fd)
 
 
-class ThriftySelector(selectors.DefaultSelector):
-    """Asks the kernel at only every fourth turn of a busy loop, since asking is dear on gVisor."""
+class ThrottledSelector(selectors.DefaultSelector):
+    """Polls at only every fourth turn of a busy loop, since system calls are slow on gVisor."""
 
     _busy_turns = 0
 

@@ -315,7 +315,7 @@ async def _once(
     sandbox_id: str,
     text: str | None,
     body: OnFiles,
-    change: Callable[[FilesClient], Awaitable[None]],
+    change: Callable[[FilesClient], Awaitable[object]],
 ) -> None:
     """A repeat within a minute does nothing. No transaction is held while the guest works."""
     files, database = await _files(context, sandbox_id, body.user), context.plane.database

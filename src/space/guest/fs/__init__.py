@@ -1,1 +1,1 @@
-"""File operations. Each runs in a fork of the agent, as the user that it names."""
+"""File calls. Each runs in a fork of the agent, as the user that it names."""

@@ -1,4 +1,4 @@
-"""The errand that takes a tree in, as tar."""
+"""The call that unpacks a tar archive."""
 
 import errno
 import gzip
@@ -16,39 +16,41 @@ from urllib.parse import unquote
 
 from space.guest.accounts import find_account
 from space.guest.fs import attributes
+from space.guest.fs.handlers import handles
 from space.guest.fs.host_connection import HostConnection
-from space.guest.fs.packing import ATTRIBUTE, PORTABLE_ATTRIBUTES, SOCKET, shortened
+from space.guest.fs.packing import ATTRIBUTE, PORTABLE_ATTRIBUTES, SOCKET, shorten
 from space.guest.fs.staging import Staging
-from space.guest.fs.writing import naming, os_error
-from space.guest.protocol import MAX_DATA_BYTES, OK, Message, Refusal
+from space.guest.fs.writing import errors_for, os_error
+from space.guest.protocol import MAX_DATA_BYTES, OK, CallError, FileOp, Message
 
 _NODES = {tarfile.FIFOTYPE: stat.S_IFIFO, tarfile.CHRTYPE: stat.S_IFCHR, tarfile.BLKTYPE: stat.S_IFBLK}
 _BLOCK_BYTES = 64 * 1024
 _ZEROS = bytes(_BLOCK_BYTES)
 
 
-def unpack(request: Message, link: HostConnection) -> Message:
-    """`name` is a new name for the only member. Files belong to `owner`, if there is one.
+@handles(FileOp.UNPACK)
+def unpack(request: Message, host: HostConnection) -> Message:
+    """`name` renames the only member. Files belong to `owner`, if there is one.
 
-    With `restamps`, directories that exist also get the archive's owners and modes. `parents_mode` is for
-    those that are made to hold it.
+    With `restamps`, existing directories also get the archive's owners and modes. `parents_mode` is the mode
+    of the directories that are created to hold the archive.
     """
     staging = Staging()
     try:
-        _unpack(request, link, staging)
+        _unpack(request, host, staging)
     except BaseException:
         staging.undo()
         raise
     return OK
 
 
-def _unpack(request: Message, link: HostConnection, staging: Staging) -> None:
+def _unpack(request: Message, host: HostConnection, staging: Staging) -> None:
     top = Path(request["path"])
     new = [path for path in (top, *top.parents) if not path.is_dir()]
     staging.make_directory(top)
-    keeps_owners, is_exact = request["keeps_owners"], request.get("is_exact")
+    keeps_owners, is_exact = request["keeps_owners"], request["is_exact"]
     account = find_account(request["owner"]) if request["owner"] else None
-    link.tell_host(OK)
+    host.reply(OK)
     directories: list[tuple[Path, tarfile.TarInfo]] = []
 
     def finish(path: Path, member: tarfile.TarInfo) -> None:
@@ -69,14 +71,16 @@ def _unpack(request: Message, link: HostConnection, staging: Staging) -> None:
             os.chown(path, account.uid, account.gid)
         if request["parents_mode"]:
             path.chmod(request["parents_mode"])
-    stream = io.BufferedReader(link, MAX_DATA_BYTES)
+    stream = io.BufferedReader(host, MAX_DATA_BYTES)
     try:
-        source: Any = _Forward(gzip.GzipFile(fileobj=stream) if stream.peek(1)[:1] == b"\x1f" else stream)
+        source: Any = _ForwardReader(
+            gzip.GzipFile(fileobj=stream) if stream.peek(1)[:1] == b"\x1f" else stream
+        )
         with tarfile.open(fileobj=source, mode="r:") as archive:
             while member := archive.next():
                 archive.members.clear()  # type: ignore[attr-defined]
-                path = _inside(top, request["name"] or member.name)
-                with naming(path):
+                path = _member_path(top, request["name"] or member.name)
+                with errors_for(path):
                     if member.isdir():
                         is_new = staging.make_directory(path, displaces=True) or path in new
                         if is_new or (request["restamps"] and not path.is_symlink()):
@@ -88,8 +92,10 @@ def _unpack(request: Message, link: HostConnection, staging: Staging) -> None:
         while stream.read(MAX_DATA_BYTES):
             pass
     except (tarfile.TarError, gzip.BadGzipFile, zlib.error, EOFError, ArithmeticError, ValueError) as error:
-        raise Refusal("invalid_request", f"the archive is not a whole tar, plain or gzip: {error}") from None
-    with link.busy():
+        raise CallError(
+            "invalid_request", f"the archive is not a whole tar, plain or gzip: {error}"
+        ) from None
+    with host.heartbeats():
         staging.commit()
         for path, member in reversed(directories):
             finish(path, member)
@@ -105,7 +111,7 @@ def write_sparsely(content: IO[bytes], file: IO[bytes]) -> None:
 
 
 def _write_spans(archive: tarfile.TarFile, member: tarfile.TarInfo, file: IO[bytes]) -> None:
-    """Of a sparse member, whose holes tarfile would read out as zeros."""
+    """Writes a sparse member, whose holes tarfile would read out as zeros."""
     source: Any = archive.fileobj
     source.seek(member.offset_data)
     spans: Any = member.sparse
@@ -117,10 +123,10 @@ def _write_spans(archive: tarfile.TarFile, member: tarfile.TarInfo, file: IO[byt
     file.truncate(int(member.pax_headers.get("GNU.sparse.realsize", member.size)))
 
 
-def _inside(top: Path, name: str) -> Path:
+def _member_path(top: Path, name: str) -> Path:
     if ".." in name.split("/"):
-        raise Refusal("invalid_request", f"the archive's member {name[:200]} leaves its directory")
-    return shortened(top / name.lstrip("/"))
+        raise CallError("invalid_request", f"the archive's member {name[:200]} leaves its directory")
+    return shorten(top / name.lstrip("/"))
 
 
 def _stage(
@@ -131,14 +137,14 @@ def _stage(
     staging: Staging,
     finish: Callable[[Path, tarfile.TarInfo], None],
 ) -> None:
-    """Any member but a directory."""
+    """Creates any member but a directory, under a temporary name."""
     staging.make_directory(path.parent)
     old = path.lstat() if os.path.lexists(path) else None
     if old and stat.S_ISDIR(old.st_mode):
         raise os_error(errno.EISDIR, path)
     if not (member.isreg() or member.issym() or member.islnk() or member.isdev()):
         return
-    linked = staging.find(_inside(top, member.linkname)) if member.islnk() else None
+    linked = staging.find(_member_path(top, member.linkname)) if member.islnk() else None
     temporary = staging.add(path, bool(old))
     if linked == temporary:
         return
@@ -161,8 +167,8 @@ def _stage(
         finish(temporary, member)
 
 
-class _Forward:
-    """A stream that seeks by reading. tarfile's own copies its whole buffer for every header."""
+class _ForwardReader:
+    """A stream that seeks by reading. tarfile's stream mode copies its whole buffer for every header."""
 
     def __init__(self, stream: io.BufferedIOBase) -> None:
         self._stream = stream

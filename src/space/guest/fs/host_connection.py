@@ -1,4 +1,4 @@
-"""The guest channel for a process that may block: an errand's."""
+"""A blocking connection to the host, for the child that serves a file call."""
 
 import io
 import os
@@ -18,9 +18,9 @@ _MAX_NOTICE_BYTES = 32
 
 
 class HostConnection(io.RawIOBase):
-    """Reading gives the host's data. A call that is cut before its end is an error, never an end.
+    """Reads return the host's data. A connection that is cut early raises, and never looks like EOF.
 
-    With `control`, a socket to the agent, it outlasts its connection: see `space.guest.fs.resumption`.
+    With `control`, a socket to the agent, it can reconnect: see `space.guest.fs.resumption`.
     """
 
     def __init__(self, connection: socket.socket, control: socket.socket | None = None) -> None:
@@ -47,12 +47,12 @@ class HostConnection(io.RawIOBase):
 
     def parts(self) -> Iterator[memoryview]:
         """Asks the host for its data. Each part is valid until the next."""
-        self.tell_host(OK)
+        self.reply(OK)
         while part := self._next_part():
             yield part
 
     def receive(self) -> memoryview | None:
-        """One frame's data, if it has any. Raises ConnectionError once the host has hung up for good."""
+        """Returns one frame's data, if any. Raises ConnectionError once the host has hung up for good."""
         try:
             kind, size = HEADER.unpack(self._read(HEADER.size))
             payload = self._read(size)
@@ -67,7 +67,7 @@ class HostConnection(io.RawIOBase):
             self._flush()
         return payload
 
-    def tell_host(self, *messages: Message) -> None:
+    def reply(self, *messages: Message) -> None:
         self._send_unsent()
         self._send(map(encode_message, messages))
 
@@ -93,24 +93,24 @@ class HostConnection(io.RawIOBase):
                 self._send([frame])
 
     @contextmanager
-    def busy(self) -> Iterator[None]:
-        """Sends heartbeats through work that has nothing to say, and does not use the link."""
+    def heartbeats(self) -> Iterator[None]:
+        """Sends heartbeats during slow work, which must not use the connection itself."""
         done = threading.Event()
 
         def beat() -> None:
             with suppress(OSError):
                 while not done.wait(HEARTBEAT_S):
-                    self.tell_host({"type": "heartbeat"})
+                    self.reply({"type": "heartbeat"})
 
-        (beating := threading.Thread(target=beat)).start()
+        (thread := threading.Thread(target=beat)).start()
         try:
             yield
         finally:
             done.set()
-            beating.join()
+            thread.join()
 
     def wait_hang_up(self) -> None:
-        """Until then the host may yet ask for the last reply again."""
+        """Waits for the host to hang up. Until then it may ask for the last reply again."""
         with suppress(ConnectionError):
             while True:
                 self.receive()
@@ -172,7 +172,7 @@ class HostConnection(io.RawIOBase):
                 return
 
     def _wait_connection(self) -> tuple[int, int]:
-        """With how many frames the host has taken. It waits only if the agent has announced a save."""
+        """Returns a new connection and the host's frame count. Waits only if a save has been announced."""
         is_announced = False
         with suppress(OSError):
             while self._control:

@@ -13,38 +13,38 @@ _RDONLY, _REMOUNT, _BIND = 1, 32, 4096
 _DETACH = 2
 
 _SYSTEM_DIRECTORIES = ("/proc", "/sys", "/dev", "/.space")
-_KERNEL_KINDS = (b"proc", b"sysfs", b"devtmpfs", b"devpts", b"cgroup", b"cgroup2")
+_KERNEL_TYPES = (b"proc", b"sysfs", b"devtmpfs", b"devpts", b"cgroup", b"cgroup2")
 
 
 def points() -> set[Path]:
-    return set(_kinds())
+    return set(_filesystem_types())
 
 
 def system_points() -> set[Path]:
-    """Those that hold none of the user's files."""
+    """Returns the mount points that hold none of the user's files."""
     return {
         point
-        for point, kind in _kinds().items()
-        if kind in _KERNEL_KINDS or any(map(point.is_relative_to, _SYSTEM_DIRECTORIES))
+        for point, fs_type in _filesystem_types().items()
+        if fs_type in _KERNEL_TYPES or any(map(point.is_relative_to, _SYSTEM_DIRECTORIES))
     }
 
 
-def _kinds() -> dict[Path, bytes]:
+def _filesystem_types() -> dict[Path, bytes]:
     lines = Path("/proc/self/mounts").read_bytes().split(b"\n")[:-1]
     return {
-        Path(os.fsdecode(re.sub(rb"\\([0-7]{3})", lambda match: bytes([int(match[1], 8)]), point))): kind
-        for _, point, kind, *_ in (line.split(b" ") for line in lines)
+        Path(os.fsdecode(re.sub(rb"\\([0-7]{3})", lambda match: bytes([int(match[1], 8)]), point))): fs_type
+        for _, point, fs_type, *_ in (line.split(b" ") for line in lines)
     }
 
 
-def mount(source: str, target: Path, kind: str, flags: int, options: str = "") -> None:
-    arguments = (os.fsencode(source), bytes(target), kind.encode(), ctypes.c_ulong(flags))
+def mount(source: str, target: Path, fs_type: str, flags: int, options: str = "") -> None:
+    arguments = (os.fsencode(source), bytes(target), fs_type.encode(), ctypes.c_ulong(flags))
     if ctypes.CDLL(None, use_errno=True).mount(*arguments, options.encode() or None):
         raise os_error(ctypes.get_errno(), target)
 
 
 def bind(source: Path, target: Path) -> None:
-    """Without the mounts below the source."""
+    """Binds without the mounts below the source."""
     mount(str(source), target, "", _BIND)
 
 

@@ -1,4 +1,4 @@
-"""The errand that sends a tree, as tar."""
+"""The call that packs a file tree as tar."""
 
 import errno
 import os
@@ -14,14 +14,15 @@ from urllib.parse import quote
 
 from space.guest import trust
 from space.guest.fs import attributes, mounts
+from space.guest.fs.handlers import handles
 from space.guest.fs.host_connection import HostConnection
 from space.guest.fs.writing import TEMPORARY_NAME
-from space.guest.protocol import MAX_DATA_BYTES, OK, Message, Refusal
+from space.guest.protocol import MAX_DATA_BYTES, OK, CallError, FileOp, Message
 
 ATTRIBUTE = "SCHILY.xattr."
 PORTABLE_ATTRIBUTES = ("user.", "security.capability")
 SOCKET = "SPACE.socket"
-"""tar has no type for one, so it is a named pipe with this header."""
+"""tar has no type for a socket, so it is a named pipe with this header."""
 
 _TYPES = {
     stat.S_IFREG: tarfile.REGTYPE,
@@ -30,13 +31,13 @@ _TYPES = {
     stat.S_IFIFO: tarfile.FIFOTYPE,
 }
 _EXACT_TYPES = {stat.S_IFCHR: tarfile.CHRTYPE, stat.S_IFBLK: tarfile.BLKTYPE, stat.S_IFSOCK: tarfile.FIFOTYPE}
-_UNFIT_IN_A_KEY = re.compile("[%=\udc80-\udcff]")
 _LONGEST_PATH_BYTES = 3500
 _PAGE_BYTES = 4096
 _MAX_SPANS = 400_000  # Their list must fit in a header.
 
 
-def pack(request: Message, link: HostConnection) -> Message:
+@handles(FileOp.PACK)
+def pack(request: Message, host: HostConnection) -> Message:
     """A directory is `.` and what it holds; anything else has its own name.
 
     The system's mounts below are left empty, and in a template or with `is_exact` so are all others.
@@ -45,24 +46,24 @@ def pack(request: Message, link: HostConnection) -> Message:
     top = Path(request["path"])
     real = top.resolve(strict=True)
     # A template has nothing of the sandbox that it was saved from.
-    rewritten = trust.as_before_joining() if request["as_template"] else {}
-    link.tell_host(OK)
-    packer = _Packer(link, bool(request.get("is_exact")), keeps_fractions=not request["as_template"])
-    enters_mounts = not (request["as_template"] or request.get("is_exact"))
+    rewritten = trust.original_files() if request["as_template"] else {}
+    host.reply(OK)
+    packer = _Packer(host, request["is_exact"], keeps_fractions=not request["as_template"])
+    enters_mounts = not (request["as_template"] or request["is_exact"])
     for path, name in walk(real, enters_mounts) if real.is_dir() else [(real, top.name)]:
         if path not in rewritten or rewritten[path] is not None:
             with suppress(FileNotFoundError):
                 packer.add(path, name, rewritten.get(path))
-    link.send(bytes(2 * tarfile.BLOCKSIZE))
+    host.send(bytes(2 * tarfile.BLOCKSIZE))
     return OK
 
 
 def walk(top: Path, enters_mounts: bool = False) -> Iterator[tuple[Path, str]]:
-    """Each path, and its name in an archive. Not the files of writes that have yet to finish."""
+    """Yields each path and its name in an archive. Skips the temporary files of unfinished writes."""
     points = (mounts.system_points() if enters_mounts else mounts.points()) - {top}
-    waiting = [(top, ".")]
-    while waiting:
-        path, name = waiting.pop()
+    stack = [(top, ".")]
+    while stack:
+        path, name = stack.pop()
         yield path, name
         with suppress(FileNotFoundError):
             if path not in points and stat.S_ISDIR(path.lstat().st_mode):
@@ -71,26 +72,26 @@ def walk(top: Path, enters_mounts: bool = False) -> Iterator[tuple[Path, str]]:
                     (child for child in path.iterdir() if not TEMPORARY_NAME.fullmatch(child.name)),
                     reverse=True,
                 )
-                waiting += [(shortened(child), prefix + child.name) for child in children]
+                stack += [(shorten(child), prefix + child.name) for child in children]
 
 
-def shortened(path: Path) -> Path:
-    """Another way to it that the kernel accepts, however deep it lies. Its directories must exist."""
+def shorten(path: Path) -> Path:
+    """Returns an equivalent path that is short enough for the kernel. Its directories must exist."""
     while len(text := bytes(path)) > _LONGEST_PATH_BYTES:
         if (end := text.rfind(b"/", 0, _LONGEST_PATH_BYTES)) < _LONGEST_PATH_BYTES // 2:
             break  # A name is too long, which the kernel will say.
-        path = Path(f"/proc/self/fd/{_opened(text[:end])}{os.fsdecode(text[end:])}")
+        path = Path(f"/proc/self/fd/{_open_directory(text[:end])}{os.fsdecode(text[end:])}")
     return path
 
 
 @cache
-def _opened(directory: bytes) -> int:
+def _open_directory(directory: bytes) -> int:
     return os.open(directory, os.O_PATH | os.O_DIRECTORY)
 
 
 class _Packer:
-    def __init__(self, link: HostConnection, is_exact: bool, keeps_fractions: bool) -> None:
-        self._link = link
+    def __init__(self, host: HostConnection, is_exact: bool, keeps_fractions: bool) -> None:
+        self._host = host
         self._is_exact = is_exact
         self._keeps_fractions = keeps_fractions
         self._types = _TYPES | _EXACT_TYPES if is_exact else _TYPES
@@ -104,13 +105,13 @@ class _Packer:
         if may_be_linked and identity in self._first_names:
             member.type, member.linkname = tarfile.LNKTYPE, self._first_names[identity]
         if not member.isreg():
-            self._link.send(member.tobuf(tarfile.PAX_FORMAT))
+            self._host.send(member.tobuf(tarfile.PAX_FORMAT))
         elif content is not None:
             member.size = len(content)
-            self._link.send(member.tobuf(tarfile.PAX_FORMAT) + content)
+            self._host.send(member.tobuf(tarfile.PAX_FORMAT) + content)
         else:
             self._send_file(path, member)
-        self._link.send(bytes(-member.size % tarfile.BLOCKSIZE))
+        self._host.send(bytes(-member.size % tarfile.BLOCKSIZE))
         if may_be_linked:
             self._first_names.setdefault(identity, name)
 
@@ -122,9 +123,7 @@ class _Packer:
         if member.issym():
             member.linkname = os.readlink(path)  # noqa: PTH115 - A Path would tidy the text.
         headers = {
-            ATTRIBUTE + _UNFIT_IN_A_KEY.sub(lambda unfit: quote(os.fsencode(unfit[0])), key): os.fsdecode(
-                value
-            )
+            ATTRIBUTE + _escape_key(key): os.fsdecode(value)
             for key, value in attributes.read(path).items()
             if self._is_exact or key.startswith(PORTABLE_ATTRIBUTES)
         }
@@ -138,8 +137,8 @@ class _Packer:
             status = os.fstat(file.fileno())
             spans = [(0, status.st_size)]
             if self._is_exact and status.st_size > 2 * _PAGE_BYTES:
-                with self._link.busy() if status.st_size > MAX_DATA_BYTES else nullcontext():
-                    spans = _spans_of_data(file.fileno(), status.st_size)
+                with self._host.heartbeats() if status.st_size > MAX_DATA_BYTES else nullcontext():
+                    spans = _data_spans(file.fileno(), status.st_size)
             if spans != [(0, status.st_size)]:  # GNU tar's sparse format 0.1.
                 spans.append((status.st_size, 0))
                 member.pax_headers = {
@@ -149,16 +148,20 @@ class _Packer:
                     "GNU.sparse.map": ",".join(f"{offset},{size}" for offset, size in spans),
                 }
             member.size = sum(size for _, size in spans)
-            self._link.send(member.tobuf(tarfile.PAX_FORMAT))
+            self._host.send(member.tobuf(tarfile.PAX_FORMAT))
             try:
                 for offset, size in spans:
-                    self._link.send_file(file.fileno(), offset, size)
+                    self._host.send_file(file.fileno(), offset, size)
             except EOFError:
-                raise Refusal("conflict", f"{member.name[-300:]} shrank while it was being read") from None
+                raise CallError("conflict", f"{member.name[-300:]} shrank while it was being read") from None
 
 
-def _spans_of_data(fd: int, size: int) -> list[tuple[int, int]]:
-    """It reads them too, since gVisor says of every file that it has no holes."""
+def _escape_key(key: str) -> str:
+    return re.sub("[%=\udc80-\udcff]", lambda match: quote(os.fsencode(match[0])), key)
+
+
+def _data_spans(fd: int, size: int) -> list[tuple[int, int]]:
+    """Finds the spans that are not holes. It reads them too, since gVisor reports no file's holes."""
     spans: list[tuple[int, int]] = []
     offset, zeros = 0, bytes(MAX_DATA_BYTES)
     while offset < size:

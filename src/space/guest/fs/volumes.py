@@ -1,4 +1,4 @@
-"""Errands that give a volume's working copy its place. Each copy has a filesystem of its own.
+"""The calls that mount a volume's working copy. Each copy has a filesystem of its own.
 
 gVisor makes those itself. In a virtual machine they follow the root filesystem on its disk.
 """
@@ -15,9 +15,10 @@ from pathlib import Path
 
 from space.guest.accounts import find_account
 from space.guest.fs import mounts
+from space.guest.fs.handlers import handles
 from space.guest.fs.host_connection import HostConnection
 from space.guest.fs.packing import walk
-from space.guest.protocol import OK, Message, Refusal, volume_directory
+from space.guest.protocol import OK, CallError, FileOp, Message, volume_directory
 
 # From <linux/loop.h>.
 _LOOP_CTL_GET_FREE, _LOOP_CONFIGURE, _LO_FLAGS_DIRECT_IO = 0x4C82, 0x4C0A, 16
@@ -25,23 +26,28 @@ _CLOCK_TICK_NS = 10**8
 _LOOP_CONFIG = struct.Struct("II 24x QQ 12x I 240x")
 
 
-def volume(request: Message, link: HostConnection) -> Message:
-    """Makes its filesystem ready, and says whether it has been filled."""
+@handles(FileOp.PREPARE_VOLUME)
+def prepare_volume(request: Message, host: HostConnection) -> Message:
+    """Mounts the working copy's filesystem, and reports whether it has been filled."""
     data = Path(volume_directory(request["index"]))
     if data.parent not in mounts.points():
         data.parent.mkdir(parents=True, exist_ok=True)
         mounts.mount(
-            _loop(request["offset_bytes"], request["size_bytes"]), data.parent, "ext4", mounts.NOATIME
+            _attach_loop_device(request["offset_bytes"], request["size_bytes"]),
+            data.parent,
+            "ext4",
+            mounts.NOATIME,
         )
-    if request.get("empties"):
+    if request["empties"]:
         (data.parent / "filled").unlink(missing_ok=True)
-        with link.busy():
+        with host.heartbeats():
             for path in list(data.iterdir()) if data.exists() else ():
                 shutil.rmtree(path) if stat.S_ISDIR(path.lstat().st_mode) else path.unlink()
     return {"type": "volume", "is_filled": (data.parent / "filled").exists()}
 
 
-def mount(request: Message, link: HostConnection) -> Message:
+@handles(FileOp.MOUNT_VOLUME)
+def mount_volume(request: Message, host: HostConnection) -> Message:
     """A volume that has never been saved starts empty, and belongs to `owner`."""
     data, path = Path(volume_directory(request["index"])), Path(request["path"])
     if not data.exists():
@@ -53,16 +59,17 @@ def mount(request: Message, link: HostConnection) -> Message:
     if path.resolve() not in mounts.points():
         mounts.bind(data, path)
     elif not path.samefile(data):
-        raise Refusal("invalid_request", f"something else is mounted at {path}")
+        raise CallError("invalid_request", f"something else is mounted at {path}")
     if request["is_read_only"]:
         mounts.make_read_only(path)
     return OK
 
 
-def digest_volume(request: Message, link: HostConnection) -> Message:
-    """A digest that any change to the working copy changes. What it covers is then on the disk."""
+@handles(FileOp.DIGEST_VOLUME)
+def digest_volume(request: Message, host: HostConnection) -> Message:
+    """Hashes the working copy's names, sizes and change times, and then syncs it to the disk."""
     digest, recent_ns = hashlib.sha256(), time.time_ns() - _CLOCK_TICK_NS
-    with link.busy():
+    with host.heartbeats():
         for path, name in walk(Path(volume_directory(request["index"]))):
             with suppress(FileNotFoundError):
                 status = path.lstat()
@@ -73,9 +80,9 @@ def digest_volume(request: Message, link: HostConnection) -> Message:
     return {"type": "digest", "digest": digest.hexdigest()}
 
 
-def _loop(offset_bytes: int, size_bytes: int) -> str:
+def _attach_loop_device(offset_bytes: int, size_bytes: int) -> str:
     if not Path("/dev/loop-control").exists():
-        raise Refusal("failed_precondition", "volumes need a guest kernel with loop devices")
+        raise CallError("failed_precondition", "volumes need a guest kernel with loop devices")
     disk = next(path for path in Path("/dev").glob("vd?") if path.stat().st_rdev == Path("/").stat().st_dev)
     device = f"/dev/loop{fcntl.ioctl(os.open('/dev/loop-control', os.O_RDWR), _LOOP_CTL_GET_FREE)}"
     config = _LOOP_CONFIG.pack(os.open(disk, os.O_RDWR), 0, offset_bytes, size_bytes, _LO_FLAGS_DIRECT_IO)

@@ -1,4 +1,4 @@
-"""The errands that report changes to files, through inotify."""
+"""The calls that report changes to files, through inotify."""
 
 import ctypes
 import errno
@@ -11,15 +11,17 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from space.guest.fs import privileged
+from space.guest.fs.entries import describe
+from space.guest.fs.handlers import handles
 from space.guest.fs.host_connection import HostConnection
 from space.guest.fs.writing import NEW_PREFIX, REPLACING_PREFIX, os_error
 from space.guest.protocol import (
     HEARTBEAT_S,
-    MAX_COLLECTED_BYTES,
+    MAX_POLLED_BYTES,
     OK,
+    CallError,
+    FileOp,
     Message,
-    Refusal,
     encode_message,
     to_wire,
 )
@@ -43,82 +45,86 @@ _EVENT = struct.Struct("iIII")
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
-def watch(request: Message, link: HostConnection) -> Message:
-    """Until the host hangs up, or the watched directory is removed or moved."""
-    watcher, poller = _begin(request, link)
+@handles(FileOp.WATCH)
+def watch(request: Message, host: HostConnection) -> Message:
+    """Streams changes until the host hangs up, or the watched directory is removed or moved."""
+    watcher, poller = _start(request, host)
     beat_at = time.monotonic()
     while watcher.paths:
-        if link.fileno() in (ready := dict(poller.poll(HEARTBEAT_S * 1000))):
-            link.receive()
+        if host.fileno() in (ready := dict(poller.poll(HEARTBEAT_S * 1000))):
+            host.receive()
         if time.monotonic() >= beat_at + HEARTBEAT_S:  # Also while there are changes that are not reported.
             beat_at = time.monotonic()
-            link.tell_host({"type": "heartbeat"})
+            host.reply({"type": "heartbeat"})
         if watcher.fd in ready:
-            link.tell_host(*_changes(watcher, request))
+            host.reply(*_changes(watcher, request))
     return OK
 
 
-def collect(request: Message, link: HostConnection) -> Message:
-    """Keeps the changes, and answers each byte that it is sent with all of them so far."""
-    watcher, poller = _begin(request, link)
-    kept: list[Message] = []
-    room, is_asked = MAX_COLLECTED_BYTES, False
+@handles(FileOp.POLLED_WATCH)
+def polled_watch(request: Message, host: HostConnection) -> Message:
+    """Buffers changes, and answers each byte from the agent with all of them so far."""
+    watcher, poller = _start(request, host)
+    buffered: list[Message] = []
+    room, is_polled = MAX_POLLED_BYTES, False
     while True:
-        ready = dict(poller.poll(0 if is_asked else None))
+        ready = dict(poller.poll(0 if is_polled else None))
         for change in _changes(watcher, request) if watcher.fd in ready else ():
             if room > 0:
                 room -= len(encode_message(change))
-                kept.append(change if room > 0 else change | {"kind": "overflow"})
-        if is_asked and (watcher.fd not in ready or room <= 0):
-            link.tell_host(*kept, OK)
-            kept, room, is_asked = [], MAX_COLLECTED_BYTES, False
-        elif link.fileno() in ready and not (is_asked := bool(os.read(link.fileno(), 1))):
+                buffered.append(change if room > 0 else change | {"kind": "overflow"})
+        if is_polled and (watcher.fd not in ready or room <= 0):
+            host.reply(*buffered, OK)
+            buffered, room, is_polled = [], MAX_POLLED_BYTES, False
+        elif host.fileno() in ready and not (is_polled := bool(os.read(host.fileno(), 1))):
             return OK
 
 
-def _begin(request: Message, link: HostConnection) -> tuple["_Watcher", "select.poll"]:
+def _start(request: Message, host: HostConnection) -> tuple["_Watcher", "select.poll"]:
     path = Path(request["path"]).absolute()
-    if request.get("is_privileged") and not stat.S_ISDIR(path.stat().st_mode):
+    if request["is_privileged"] and not stat.S_ISDIR(path.stat().st_mode):
         raise os_error(errno.ENOTDIR, path)
     # A file is watched through its directory, since a write may replace it.
-    only = None if stat.S_ISDIR(path.stat().st_mode) else path.resolve()
-    watcher = _Watcher(only.parent if only else path, only, request["recursive"] and not only)
-    watcher.reports_writes = bool(request.get("is_privileged"))
-    with link.busy():
+    only_file = None if stat.S_ISDIR(path.stat().st_mode) else path.resolve()
+    watcher = _Watcher(
+        only_file.parent if only_file else path, only_file, request["recursive"] and not only_file
+    )
+    watcher.reports_writes = request["is_privileged"]
+    with host.heartbeats():
         watcher.add(watcher.top)
-    link.tell_host(OK)
-    (poller := select.poll()).register(link, select.POLLIN)
+    host.reply(OK)
+    (poller := select.poll()).register(host, select.POLLIN)
     poller.register(watcher.fd, select.POLLIN)
     return watcher, poller
 
 
 def _changes(watcher: "_Watcher", request: Message) -> Iterator[Message]:
     for kind, path in watcher.changes():
-        if not watcher.only or path == watcher.only or kind == "overflow":
+        if not watcher.only_file or path == watcher.only_file or kind == "overflow":
             change: Message = {"type": "change", "kind": kind, "path": to_wire(str(path))}
-            if request.get("is_privileged"):
+            if request["is_privileged"]:
                 change["name"] = to_wire(str(path.relative_to(watcher.top)))
-            if request.get("with_entries") and kind not in ("removed", "renamed"):
+            if request["with_entries"] and kind not in ("removed", "renamed"):
                 with suppress(OSError):
-                    change["entry"] = privileged.detailed(path)
+                    change["entry"] = describe(path, with_details=True)
             yield change
 
 
 class _Watcher:
-    def __init__(self, top: Path, only: Path | None, is_recursive: bool) -> None:
+    def __init__(self, top: Path, only_file: Path | None, is_recursive: bool) -> None:
         self.top = top
-        self.only = only
+        self.only_file = only_file
         self.paths: dict[int, Path] = {}
         self.reports_writes = False
-        """Whether a file that arrives whole is also `chmod` and `modified`, as E2B's clients expect."""
+        """Whether an atomic write also reports `chmod` and `modified`, as E2B's clients expect."""
         self.fd: int = _libc.inotify_init1(0)
         if self.fd < 0:
             raise os_error(ctypes.get_errno(), top)
         self._is_recursive = is_recursive
-        self._arrivals: dict[int, int] = {}
+        self._pending_renames: dict[int, int] = {}
 
     def add(self, top: Path) -> list[Path]:
-        """All that is below it."""
+        """Watches a directory, and returns the paths below it if the watch is recursive."""
         self._add_one(top)
         found: list[Path] = []
         for parent, directories, others in os.walk(top) if self._is_recursive else ():
@@ -144,7 +150,7 @@ class _Watcher:
             elif name.startswith(_TEMPORARY):
                 if mask & _MOVED_FROM:
                     steps = _ATTRIB | _MODIFY if self.reports_writes and not mask & _IS_DIRECTORY else 0
-                    self._arrivals[cookie] = steps | (
+                    self._pending_renames[cookie] = steps | (
                         _MODIFY if name.startswith(REPLACING_PREFIX) else _CREATE
                     )
             elif mask & (_DELETE_SELF | _MOVE_SELF):
@@ -153,11 +159,11 @@ class _Watcher:
                     yield "removed" if mask & _DELETE_SELF else "renamed", self.top
             # A directory's parent reports the same change.
             elif (directory := self.paths.get(number)) and (name or directory == self.top):
-                yield from self._describe(directory / name, mask, cookie)
+                yield from self._translate(directory / name, mask, cookie)
 
-    def _describe(self, path: Path, mask: int, cookie: int) -> Iterator[tuple[str, Path]]:
+    def _translate(self, path: Path, mask: int, cookie: int) -> Iterator[tuple[str, Path]]:
         if mask & _MOVED_TO:
-            mask = self._arrivals.pop(cookie, mask)
+            mask = self._pending_renames.pop(cookie, mask)
         yield from ((kind, path) for bit, kind in _KINDS.items() if mask & bit)
         if mask & _MOVED_FROM:
             for number in [number for number, watched in self.paths.items() if watched.is_relative_to(path)]:
@@ -172,7 +178,7 @@ class _Watcher:
     def _add_one(self, path: Path) -> None:
         number = _libc.inotify_add_watch(self.fd, bytes(path), sum(_KINDS) | _DELETE_SELF | _MOVE_SELF)
         if len(self.paths) >= MAX_DIRECTORIES or (number < 0 and ctypes.get_errno() == errno.ENOSPC):
-            raise Refusal(
+            raise CallError(
                 "failed_precondition", f"the sandbox cannot watch more than {len(self.paths)} directories"
             )
         if number < 0:

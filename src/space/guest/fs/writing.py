@@ -12,107 +12,108 @@ from typing import BinaryIO, NamedTuple
 
 from space.guest.fs import attributes
 from space.guest.fs.host_connection import HostConnection
-from space.guest.protocol import MAX_DATA_BYTES, Refusal
+from space.guest.protocol import MAX_DATA_BYTES, CallError
 
-# A file has one of these names until it is whole. A watch reports only its arrival.
+# A file has one of these names until it is complete. A watch reports only its final rename.
 NEW_PREFIX, REPLACING_PREFIX = ".space-new-", ".space-again-"
 TEMPORARY_NAME = re.compile(f"({re.escape(NEW_PREFIX)}|{re.escape(REPLACING_PREFIX)})[0-9a-f]{{12,16}}")
 
 _INHERITED = ("user.", "system.posix_acl_")
 _SET_ID = stat.S_ISUID | stat.S_ISGID
 
-Powers = Callable[[], AbstractContextManager[None]]
+Owner = tuple[int, int]
+Finish = Callable[[int], None]
+"""Called with the descriptor of the written file, to set its mode and attributes."""
 
 
-class Old(NamedTuple):
-    """The file that is being written over."""
-
+class OldFile(NamedTuple):
     status: os.stat_result
     attributes: dict[str, bytes]
 
 
 class WriteTarget:
-    """A file's place. It is held by its directory, so that no link can be swapped in on the way to it.
+    """A file to write. It is addressed through its open directory, so no link can be swapped into its path.
 
-    That also makes room for a temporary name which would not fit in a path where the real one does.
+    That also leaves room for a temporary name in a path that is near the length limit.
     """
 
-    def __init__(self, path: Path, directory: int) -> None:
+    def __init__(self, path: Path, directory: int, owner: Owner | None) -> None:
+        self._owner = owner
         self._path = path
         self._directory = directory
-        self._powers: Powers = nullcontext
-        self.old: Old | None = None
+        self._privileges: Callable[[], AbstractContextManager[None]] = nullcontext
+        self.old: OldFile | None = None
 
-    def examine(self) -> None:
-        """Opens the old file, since a rename would not ask whether the user may write to it."""
+    def open_old(self) -> None:
+        """Opens the old file for writing, since a rename would not check that permission."""
         try:
             require_regular(self._path, os.stat(self._name, dir_fd=self._directory))
         except FileNotFoundError:
             return
-        with self._opened(os.O_WRONLY) as fd:
-            self.old = Old(status := os.fstat(fd), _attributes_of(fd))
+        with self._open(os.O_WRONLY) as fd:
+            self.old = OldFile(status := os.fstat(fd), _inherited_attributes(fd))
         is_own = status.st_uid == os.getuid() and status.st_gid in (os.getgid(), *os.getgroups())
         if os.getuid() and not (is_own and os.access(".", os.W_OK, dir_fd=self._directory)):
-            self._powers = _as_root  # The user may change the file, but could not put its like in its place.
+            self._privileges = _as_root  # The user may change the file, but could not create an equal one.
 
-    def replace(
-        self, link: HostConnection, finish: Callable[[int], None], owner: tuple[int, int] | None = None
-    ) -> None:
-        """The new file is like the old, but for `owner` and what `finish` does to its descriptor."""
-        with self._temporary() as (name, file):
-            for part in link.parts():
+    def replace(self, host: HostConnection, finish: Finish) -> None:
+        """Replaces the file atomically. It keeps its mode, its attributes and, by default, its owner."""
+        with self._open_temporary() as (name, file):
+            for part in host.parts():
                 file.write(part)
             file.flush()
-            with self._powers():
-                self._inherit(file.fileno(), owner)
+            with self._privileges():
+                self._inherit(file.fileno())
             finish(file.fileno())
             os.fsync(file.fileno())
             try:
-                with self._powers():
+                with self._privileges():
                     os.replace(name, self._name, src_dir_fd=self._directory, dst_dir_fd=self._directory)
             except OSError as error:
                 if error.errno != errno.EBUSY:
                     raise
-                self._write_in_place(_parts_of(file), finish)  # It is a mount point.
+                self._write_in_place(_read_parts(file), finish)  # It is a mount point.
         self._sync_directory()
 
-    def append(self, link: HostConnection, finish: Callable[[int], None]) -> None:
-        """In place, since others may have the file open; but only once all the data has come."""
-        parts = link.parts()
-        if len(start := _start_of(parts)) <= MAX_DATA_BYTES:
-            self._append([start], finish)
+    def append(self, host: HostConnection, finish: Finish) -> None:
+        """Appends in place, since others may have the file open, but only once all the data has arrived."""
+        parts = host.parts()
+        if len(head := _read_head(parts)) <= MAX_DATA_BYTES:
+            self._append([head], finish)
             return
-        with self._temporary() as (_, file):
-            file.write(start)
+        with self._open_temporary() as (_, file):
+            file.write(head)
             for part in parts:
                 file.write(part)
-            self._append(_parts_of(file), finish)
+            self._append(_read_parts(file), finish)
 
-    def set_value(self, link: HostConnection, finish: Callable[[int], None]) -> None:
-        """For a file of the kernel's, which takes its value in one write."""
-        if len(value := _start_of(link.parts())) > MAX_DATA_BYTES:
-            raise Refusal("invalid_request", f"a file of the kernel's takes at most {MAX_DATA_BYTES} bytes")
+    def set_value(self, host: HostConnection, finish: Finish) -> None:
+        """Writes a file under /proc or /sys, which takes its value in one write."""
+        if len(value := _read_head(host.parts())) > MAX_DATA_BYTES:
+            raise CallError("invalid_request", f"a file of the kernel's takes at most {MAX_DATA_BYTES} bytes")
         self._write_in_place([value], finish)
 
     @property
-    def is_kernels(self) -> bool:
+    def is_kernel_file(self) -> bool:
         return bool(self.old) and self._path.parts[1] in ("proc", "sys")
 
     @property
     def _name(self) -> str:
         return self._path.name or "."
 
-    def _inherit(self, fd: int, owner: tuple[int, int] | None) -> None:
+    def _inherit(self, fd: int) -> None:
         old_owner = (self.old.status.st_uid, self.old.status.st_gid) if self.old else None
-        if new_owner := owner or old_owner:
+        if new_owner := self._owner or old_owner:
             os.fchown(fd, *new_owner)
         attributes.write(fd, self.old.attributes if self.old else {})
         mode = stat.S_IMODE(self.old.status.st_mode) if self.old else 0o644
-        # As after a write by another user, or a change of owner.
-        os.fchmod(fd, mode if self._powers is nullcontext and new_owner == old_owner else mode & ~_SET_ID)
+        # The kernel also clears the set-id bits after another user's write, or a change of owner.
+        os.fchmod(fd, mode if self._privileges is nullcontext and new_owner == old_owner else mode & ~_SET_ID)
 
-    def _append(self, parts: Iterable[bytes | bytearray], finish: Callable[[int], None]) -> None:
-        with self._opened(os.O_WRONLY | os.O_APPEND | (0 if self.old else os.O_CREAT)) as fd:
+    def _append(self, parts: Iterable[bytes | bytearray], finish: Finish) -> None:
+        with self._open(os.O_WRONLY | os.O_APPEND | (0 if self.old else os.O_CREAT)) as fd:
+            if self._owner and not self.old:
+                os.fchown(fd, *self._owner)
             finish(fd)
             size, written = os.fstat(fd).st_size, 0
             try:
@@ -129,7 +130,7 @@ class WriteTarget:
             self._sync_directory()
 
     def _sync_directory(self) -> None:
-        """Until then, a crash can take back the file's name."""
+        """Makes the file's name survive a crash."""
         try:
             fd = os.open(".", os.O_RDONLY | os.O_DIRECTORY, dir_fd=self._directory)
         except PermissionError:  # The user may write there, but not list it.
@@ -140,16 +141,16 @@ class WriteTarget:
         finally:
             os.close(fd)
 
-    def _write_in_place(self, parts: Iterable[bytes | bytearray], finish: Callable[[int], None]) -> None:
-        with self._opened(os.O_WRONLY | os.O_TRUNC) as fd, os.fdopen(fd, "wb", closefd=False) as file:
+    def _write_in_place(self, parts: Iterable[bytes | bytearray], finish: Finish) -> None:
+        with self._open(os.O_WRONLY | os.O_TRUNC) as fd, os.fdopen(fd, "wb", closefd=False) as file:
             file.writelines(parts)
             file.flush()
             finish(fd)
-            if not self.is_kernels:
+            if not self.is_kernel_file:
                 os.fsync(fd)
 
     @contextmanager
-    def _opened(self, flags: int) -> Iterator[int]:
+    def _open(self, flags: int) -> Iterator[int]:
         fd = os.open(self._name, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o666, dir_fd=self._directory)
         try:
             yield fd
@@ -157,34 +158,34 @@ class WriteTarget:
             os.close(fd)
 
     @contextmanager
-    def _temporary(self) -> Iterator[tuple[str, BinaryIO]]:
-        """Only its owner can read it. It loses its name after it is closed, which gVisor needs for a save."""
+    def _open_temporary(self) -> Iterator[tuple[str, BinaryIO]]:
+        """Opens a private temporary file. It is closed before it is unlinked, or gVisor could not save."""
         name = temporary_name(bool(self.old))
-        with self._powers():
+        with self._privileges():
             fd = os.open(name, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=self._directory)
         try:
             with os.fdopen(fd, "r+b") as file:
                 yield name, file
         finally:
-            with suppress(OSError), self._powers():
+            with suppress(OSError), self._privileges():
                 os.unlink(name, dir_fd=self._directory)
 
 
 @contextmanager
-def target_at(path: Path) -> Iterator[WriteTarget]:
-    """`path` has no links in it."""
-    with naming(path):
+def open_target(path: Path, owner: Owner | None = None) -> Iterator[WriteTarget]:
+    """`path` must have no symlinks in it."""
+    with errors_for(path):
         directory = os.open(path.parent, os.O_PATH | os.O_DIRECTORY)
         try:
-            (target := WriteTarget(path, directory)).examine()
+            (target := WriteTarget(path, directory, owner)).open_old()
             yield target
         finally:
             os.close(directory)
 
 
 @contextmanager
-def naming(path: object) -> Iterator[None]:
-    """So that an error speaks of this path, and not of a temporary one."""
+def errors_for(path: object) -> Iterator[None]:
+    """Makes an OSError name this path instead of a temporary one."""
     try:
         yield
     except OSError as error:
@@ -205,7 +206,7 @@ def require_regular(path: object, status: os.stat_result) -> None:
     if stat.S_ISDIR(status.st_mode):
         raise os_error(errno.EISDIR, path)
     if not stat.S_ISREG(status.st_mode):
-        raise Refusal("invalid_request", f"{path} is not a regular file")
+        raise CallError("invalid_request", f"{path} is not a regular file")
 
 
 @contextmanager
@@ -217,21 +218,21 @@ def _as_root() -> Iterator[None]:
         os.seteuid(os.getuid())
 
 
-def _attributes_of(fd: int) -> dict[str, bytes]:
-    """Not its capabilities, which any write removes."""
+def _inherited_attributes(fd: int) -> dict[str, bytes]:
+    """Leaves out the file's capabilities, which any write removes."""
     return {name: value for name, value in attributes.read(fd).items() if name.startswith(_INHERITED)}
 
 
-def _start_of(parts: Iterator[memoryview]) -> bytearray:
-    """All of them, unless that is more than MAX_DATA_BYTES."""
-    start = bytearray()
+def _read_head(parts: Iterator[memoryview]) -> bytearray:
+    """Joins the parts, stopping once they exceed MAX_DATA_BYTES."""
+    head = bytearray()
     for part in parts:
-        start += part
-        if len(start) > MAX_DATA_BYTES:
+        head += part
+        if len(head) > MAX_DATA_BYTES:
             break
-    return start
+    return head
 
 
-def _parts_of(file: BinaryIO) -> Iterator[bytes]:
+def _read_parts(file: BinaryIO) -> Iterator[bytes]:
     file.seek(0)
     return iter(partial(file.read, MAX_DATA_BYTES), b"")

@@ -1,4 +1,4 @@
-"""Notices work that no running command stands for: a server's, or that of a job left in the background."""
+"""Detects work outside any running command: a server's, or a background job's."""
 
 import asyncio
 import os
@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-_EVERY_S = 10
+_INTERVAL_S = 10
 # A server that waits for requests still wakes for its timers.
 _IDLE_SHARE_OF_A_CORE = 0.02
 _IDLE_TICKS = 2
@@ -19,7 +19,7 @@ _PF_KTHREAD = 0x200000  # From <linux/sched.h>.
 
 
 class Counters(NamedTuple):
-    """Of a process and the children that it has reaped."""
+    """Totals for a process and the children that it has reaped."""
 
     ticks: int = 0
     written_bytes: int = 0
@@ -27,35 +27,34 @@ class Counters(NamedTuple):
 
 
 class WorkDetector:
-    """It looks only while there are processes."""
+    """Samples the processes' counters, but only while there are processes."""
 
-    def __init__(self, is_vacant: Callable[[], bool]) -> None:
-        self._is_vacant = is_vacant
+    def __init__(self, is_empty: Callable[[], bool]) -> None:
+        self._is_empty = is_empty
         self._timer: asyncio.TimerHandle | None = None
         self._counters: dict[str, Counters] = {}
-        self._looked_at = 0.0
+        self._sampled_at = 0.0
         self._worked_at: float | None = None
 
-    def expect(self) -> None:
-        """A command has started."""
+    def start_sampling(self) -> None:
         if not self._timer:
-            self._looked_at = time.monotonic()
-            self._timer = asyncio.get_running_loop().call_later(_EVERY_S, self._look)
+            self._sampled_at = time.monotonic()
+            self._timer = asyncio.get_running_loop().call_later(_INTERVAL_S, self._sample)
 
     def quiet_s(self) -> float | None:
-        """Since a process was last seen at work, and None if none has been."""
+        """Seconds since a process was last seen working, or None if none has been."""
         if self._timer:
             self._timer.cancel()
-            self._look()
+            self._sample()
         return None if self._worked_at is None else time.monotonic() - self._worked_at
 
-    def _look(self) -> None:
+    def _sample(self) -> None:
         self._timer, before = None, self._counters
-        self._counters = _read_counters(has_workload := not self._is_vacant())
-        if has_worked(before, self._counters, time.monotonic() - self._looked_at):
+        self._counters = _read_counters(has_workload := not self._is_empty())
+        if has_worked(before, self._counters, time.monotonic() - self._sampled_at):
             self._worked_at = time.monotonic()
         if has_workload:
-            self.expect()
+            self.start_sampling()
 
 
 def has_worked(before: dict[str, Counters], after: dict[str, Counters], elapsed_s: float) -> bool:
@@ -70,7 +69,7 @@ def has_worked(before: dict[str, Counters], after: dict[str, Counters], elapsed_
 
 
 def _read_counters(has_workload: bool) -> dict[str, Counters]:
-    """Process 1 reaps the orphans, so it has the last of a job that has ended."""
+    """Always includes process 1, which reaps orphans and so has the totals of a job that has ended."""
     found = {}
     for pid in os.listdir("/proc") if has_workload else ["1"]:  # noqa: PTH208
         if pid.isdecimal() and int(pid) != os.getpid():

@@ -20,12 +20,12 @@ class BackgroundLogs:
         self._directory = directory
 
     def path_of(self, process_id: str) -> Path:
-        self._directory = self._directory or spool.mounted(spool.BACKGROUND, 0o755)
+        self._directory = self._directory or spool.mount_hidden(spool.BACKGROUND, 0o755)
         return self._directory / f"{process_id}.log"
 
 
 class BackgroundLog:
-    """It never fails. Its user may empty the file meanwhile, and root may remove it."""
+    """One command's log. It never raises, though its user may empty the file and root may remove it."""
 
     def __init__(self, logs: BackgroundLogs, process_id: str, uid: int) -> None:
         self._logs = logs
@@ -34,7 +34,7 @@ class BackgroundLog:
         self._uid = uid
         self._path: Path | None = None
         self._size = 0
-        self._has_noted_gap = False
+        self._has_marked_gap = False
         self._has_gap = False
 
     def append(self, data: bytes) -> None:
@@ -43,19 +43,19 @@ class BackgroundLog:
             # The agent must not block on whatever root has put there.
             fd = os.open(self._path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK, 0o600)
             with os.fdopen(fd, "ab") as file:
-                self._count((status := os.fstat(fd)).st_size)
+                self._set_size((status := os.fstat(fd)).st_size)
                 if status.st_uid != self._uid:
                     os.fchown(fd, self._uid, -1)
                 fits = self._size + len(data) <= spool.MAX_COMMAND_BYTES
                 fits = fits and self._spools.make_room(self._path, len(data))
-                note = DROPPED if (self._has_gap or not fits) and not self._has_noted_gap else b""
-                self._count(self._size + file.write(note + data if fits else note))
-            self._has_gap = self._has_noted_gap = not fits
+                marker = DROPPED if (self._has_gap or not fits) and not self._has_marked_gap else b""
+                self._set_size(self._size + file.write(marker + data if fits else marker))
+            self._has_gap = self._has_marked_gap = not fits
         except OSError:
             self._has_gap = True
 
     def close(self) -> None:
-        """Once nothing can print to it any more."""
+        """Called once the log has no writer left."""
         if self._path:
             self._spools.ended.append(self._remove)
             if len(self._spools.ended) > MAX_ENDED:
@@ -65,8 +65,8 @@ class BackgroundLog:
         with suppress(OSError):
             if self._path:
                 self._path.unlink()
-        self._count(0)
+        self._set_size(0)
 
-    def _count(self, size: int) -> None:
+    def _set_size(self, size: int) -> None:
         self._spools.used_bytes += size - self._size
         self._size = size

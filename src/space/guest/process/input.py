@@ -7,7 +7,7 @@ import select
 import struct
 import termios
 
-from space.guest.protocol import Refusal
+from space.guest.protocol import CallError
 
 _REMEMBERED_WRITERS = 64
 _RETRY_AFTER_S = 0.01
@@ -18,20 +18,20 @@ class Stdin:
         os.set_blocking(fd, False)
         self._file = os.fdopen(fd, "wb", 0)
         self._is_terminal = is_terminal
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
         self._may_write = asyncio.Event()
         self._written: dict[str, int] = {}
 
     def written_by(self, writer: str) -> int:
-        """So that one who was cut off can go on, and neither repeat nor lose a byte."""
+        """Returns the writer's byte count, so that it can reconnect without repeating or losing a byte."""
         self._written[writer] = self._written.pop(writer, 0)
         if len(self._written) > _REMEMBERED_WRITERS:
             del self._written[next(iter(self._written))]
         return self._written[writer]
 
     async def write(self, data: bytes, writer: str = "") -> None:
-        """No data is the end. What the command no longer reads is dropped."""
-        async with self._turn:
+        """Empty data means EOF. Data that the command no longer reads is dropped."""
+        async with self._lock:
             rest = memoryview(data or (b"\x04" if self._is_terminal else b""))
             has_waited = False
             try:
@@ -54,7 +54,7 @@ class Stdin:
 
     def resize(self, columns: int, rows: int) -> None:
         if not self._is_terminal:
-            raise Refusal("invalid_request", "the command has no terminal")
+            raise CallError("invalid_request", "the command has no terminal")
         if not self._file.closed:
             set_size(self._file.fileno(), columns, rows)
 

@@ -17,11 +17,11 @@ from space.guest.protocol import SEQUENCE_BITS, FrameKind
 
 MAX_UNREAD_BYTES = 128 * 1024
 BURST_BYTES = 512 * 1024
-"""A flood is read and sent this much at a time, since system calls are most of its cost."""
+"""Heavy output is read and sent this much at a time, since system calls are most of its cost."""
 MAX_BURSTING = 2
-"""Pipes that are read so, since their buffers lie outside the budget. The others go a chunk at a time."""
+"""How many pipes may burst at once, since their buffers lie outside the budget."""
 # In a smaller budget, bursts on their way to a reader would leave too little to replay to it.
-_LEAST_BUDGET_FOR_BURSTS_BYTES = 16 * 1024 * 1024
+_MIN_BURST_BUDGET_BYTES = 16 * 1024 * 1024
 # What a chunk costs beyond its data, or a million one-byte writes would look small.
 _CHUNK_OVERHEAD_BYTES = 200
 
@@ -40,7 +40,7 @@ class Gap(NamedTuple):
 class Reader:
     position: int
     """How many of the process's chunks lie behind this reader."""
-    ahead: deque[SpooledEvent] = field(default_factory=deque)
+    prefetched: deque[SpooledEvent] = field(default_factory=deque)
     """Its next events, as read from the disk."""
 
 
@@ -58,8 +58,8 @@ class Outputs:
 
     @property
     def allows_bursts(self) -> bool:
-        """Not while over the budget, which is when readers have stalled."""
-        return self.budget_bytes >= max(self.used_bytes, _LEAST_BUDGET_FOR_BURSTS_BYTES)
+        """False while over the budget, which is when readers have stalled."""
+        return self.budget_bytes >= max(self.used_bytes, _MIN_BURST_BUDGET_BYTES)
 
     def charge(self, log: "OutputLog", cost: int) -> None:
         self.used_bytes += cost
@@ -81,7 +81,7 @@ class OutputLog:
     def __init__(self, outputs: Outputs) -> None:
         self.is_closed = False
         self.was_read = False
-        """To its end, by some reader."""
+        """Whether some reader has reached its end."""
         self.kept_bytes = 0
         self.outputs = outputs
         self._chunks: deque[OutputChunk] = deque()
@@ -91,7 +91,7 @@ class OutputLog:
         self._total_cost = 0
         self._readers: set[Reader] = set()
         self._is_frozen = False
-        self._stand_in: Reader | None = None
+        self._placeholder: Reader | None = None
         self._changed = asyncio.Event()
 
     def append(self, kind: FrameKind, data: bytes) -> None:
@@ -111,7 +111,7 @@ class OutputLog:
         """Frees the oldest chunks, but none that the fastest reader has yet to see."""
         while wanted_bytes > 0 and self._dropped < (lead := self._lead):
             start, id_before, events, freed_bytes = self._dropped, self._last_dropped_id, [], 0
-            # A write for each small chunk would be dear.
+            # Batched, since a write for each small chunk would be slow.
             while self._dropped < lead and freed_bytes < (BLOCK_BYTES if self._spool else 1):
                 events.append(self._chunks.popleft().event)
                 self._dropped += 1
@@ -123,7 +123,7 @@ class OutputLog:
             if self._spool:
                 self._spool.add(start, id_before, events)
 
-    def forget(self) -> None:
+    def discard(self) -> None:
         spool, self._spool = self._spool, None
         if spool:
             spool.remove()
@@ -133,7 +133,7 @@ class OutputLog:
     def reading(self, after_id: int) -> Iterator[Reader]:
         self._readers.add(reader := Reader(self._position_after(after_id)))
         if not self._is_frozen:
-            self.stop_waiting()
+            self.release_readers()
         try:
             yield reader
         finally:
@@ -142,24 +142,24 @@ class OutputLog:
     def freeze(self) -> None:
         """Takes no more output, and keeps the place of its readers, who are about to be cut off."""
         self._is_frozen = True
-        if self._readers and not self._stand_in:
-            self._readers.add(stand_in := Reader(self._lead))
-            self._stand_in = stand_in
+        if self._readers and not self._placeholder:
+            self._readers.add(placeholder := Reader(self._lead))
+            self._placeholder = placeholder
 
     def thaw(self) -> None:
         self._is_frozen = False
         self._notify()
 
-    def stop_waiting(self) -> None:
-        """For the readers whose place it kept."""
-        if self._stand_in:
-            self._remove(self._stand_in)
-            self._stand_in = None
+    def release_readers(self) -> None:
+        """Stops keeping the place of the readers that `freeze` cut off."""
+        if self._placeholder:
+            self._remove(self._placeholder)
+            self._placeholder = None
 
-    def take(self, reader: Reader) -> SpooledEvent | Gap | None:
+    def read_event(self, reader: Reader) -> SpooledEvent | Gap | None:
         """The reader's next event, or None when it has seen all there is."""
         if reader.position < self._dropped:
-            return self._take_dropped(reader)
+            return self._read_dropped(reader)
         if reader.position == self._end:
             return None
         chunk = self._chunks[reader.position - self._dropped]
@@ -202,20 +202,20 @@ class OutputLog:
             return block.start - 1
         return block.start + sum(event.event_id <= event_id for event in self._spool.read(block))
 
-    def _take_dropped(self, reader: Reader) -> SpooledEvent | Gap:
-        if not reader.ahead:
+    def _read_dropped(self, reader: Reader) -> SpooledEvent | Gap:
+        if not reader.prefetched:
             if not (self._spool and (block := self._spool.block_from(reader.position))):
                 reader.position = self._dropped
                 return Gap(self._last_dropped_id)
             if reader.position < block.start:
                 reader.position = block.start
                 return Gap(block.id_before)
-            reader.ahead.extend(self._spool.read(block)[reader.position - block.start :])
-            if not reader.ahead:
+            reader.prefetched.extend(self._spool.read(block)[reader.position - block.start :])
+            if not reader.prefetched:
                 reader.position = block.end
                 return Gap(block.last_id)
         reader.position += 1
-        return reader.ahead.popleft()
+        return reader.prefetched.popleft()
 
     def _remove(self, reader: Reader) -> None:
         self._readers.remove(reader)

@@ -14,7 +14,7 @@ from space.guest.process.background import BackgroundLog, BackgroundLogs
 from space.guest.process.input import Stdin
 from space.guest.process.output import BURST_BYTES, MAX_BURSTING, OutputLog, Outputs
 from space.guest.process.spawn import SpawnedCommand, Spawner
-from space.guest.protocol import MAX_CHUNK_BYTES, FrameKind, Message, Refusal
+from space.guest.protocol import MAX_CHUNK_BYTES, CallError, FrameKind, Message
 from space.guest.waiting import wait_readable
 
 MAX_RUNNING = 512
@@ -24,7 +24,7 @@ _MAX_LISTED_CHARS = 4096
 # Lets a filter such as `> >(tee log)` finish, without waiting for a background server.
 _LATE_OUTPUT_S = 0.1
 _MAX_PIPE_BYTES = 1024 * 1024
-_BURST_OVER_AFTER_S = 1
+_BURST_IDLE_S = 1
 
 
 class GuestProcess:
@@ -46,17 +46,17 @@ class GuestProcess:
         return bool(self._listing)
 
     async def wait_started(self) -> int:
-        """The pid. Raises Refusal if the command could not be started."""
+        """Returns the pid. Raises CallError if the command could not be started."""
         return (await asyncio.shield(self._started)).pid
 
     def describe(self) -> Message:
         return {"type": "process", "process_id": self.id, "exit": self.exit, **self._listing}
 
     async def signal(self, number: int) -> None:
-        """To the whole process group, as a terminal does."""
+        """Signals the whole process group, as a terminal does."""
         pid = await self.wait_started()
         if self.exit:
-            raise Refusal("conflict", "the process has exited")
+            raise CallError("conflict", "the process has exited")
         with suppress(ProcessLookupError):
             os.killpg(pid, number)
 
@@ -71,15 +71,15 @@ class GuestProcess:
     async def wait_input(self) -> Stdin:
         await self.wait_started()
         if not self._input:
-            raise Refusal("invalid_request", "the command was started with no standard input")
+            raise CallError("invalid_request", "the command was started with no standard input")
         return self._input
 
     async def resize(self, columns: int, rows: int) -> None:
         (await self.wait_input()).resize(columns, rows)
         self._group.notice_resize()
 
-    def forget(self) -> None:
-        self.log.forget()
+    def discard(self) -> None:
+        self.log.discard()
         self._group.release()
 
     async def run(self, spawner: Spawner) -> list[int]:
@@ -87,14 +87,14 @@ class GuestProcess:
         command, self._command = self._command, {}
         try:
             child = await spawner.spawn(command, self._group)
-        except Refusal as refusal:
-            self._started.set_exception(refusal)
+        except CallError as error:
+            self._started.set_exception(error)
             self._group.release()
             return []
         self.uid = child.uid
         self._listing = {
             "pid": child.pid,
-            "command": _cut(command["argv"]),
+            "command": _truncate(command["argv"]),
             "cwd": child.cwd,
             "user": child.user,
             "note": command.get("note", ""),
@@ -134,7 +134,7 @@ class GuestProcess:
             while True:
                 await self.log.wait_room()
                 try:
-                    if not self._move(fd, pipes[fd]):
+                    if not self._read_pipe(fd, pipes[fd]):
                         break
                 except BlockingIOError:
                     await self._wait_output(fd)
@@ -146,17 +146,17 @@ class GuestProcess:
         os.close(fd)
 
     async def _wait_output(self, fd: int) -> None:
-        """A pipe that has gone quiet gives its place among the bursting to the next flood."""
+        """Waits for output. A bursting pipe that goes quiet gives its slot to the next busy one."""
         bursting = self.log.outputs.bursting
         try:
-            async with asyncio.timeout(_BURST_OVER_AFTER_S if fd in bursting else None):
+            async with asyncio.timeout(_BURST_IDLE_S if fd in bursting else None):
                 await wait_readable(fd)
         except TimeoutError:
             bursting.discard(fd)
             _resize_pipe(fd, MAX_CHUNK_BYTES)
 
-    def _move(self, fd: int, kind: FrameKind) -> bool:
-        """From the pipe to the log. False at its end."""
+    def _read_pipe(self, fd: int, kind: FrameKind) -> bool:
+        """Copies from the pipe to the log. Returns False at EOF."""
         bursting, may_burst = self.log.outputs.bursting, self.log.outputs.allows_bursts
         data = _read(fd, BURST_BYTES if may_burst and fd in bursting else MAX_CHUNK_BYTES)
         for start in range(0, len(data), MAX_CHUNK_BYTES):
@@ -202,61 +202,63 @@ class Processes:
         self._outputs = outputs
         self._background = background
         self._spawner = spawner
-        self._known: dict[str, GuestProcess] = {}
+        self._by_id: dict[str, GuestProcess] = {}
         self._exited: deque[GuestProcess] = deque()
 
     def start(self, process_id: str, command: Message) -> GuestProcess:
-        """Starts it once, however often it is asked."""
-        if process_id not in self._known:
-            if len(self._known) - len(self._exited) >= MAX_RUNNING:
-                raise Refusal("rate_limited", f"the sandbox already runs {MAX_RUNNING} commands")
+        """Starts the command once, however often it is requested."""
+        if process_id not in self._by_id:
+            if len(self._by_id) - len(self._exited) >= MAX_RUNNING:
+                raise CallError("rate_limited", f"the sandbox already runs {MAX_RUNNING} commands")
             process = GuestProcess(process_id, command, OutputLog(self._outputs), self._kernel.new_group())
-            self._known[process_id] = process
+            self._by_id[process_id] = process
             self._tasks.create_task(self._run(process))
-        return self._known[process_id]
+        return self._by_id[process_id]
 
     def find(self, process_id: str) -> GuestProcess:
-        if process_id not in self._known:
+        if process_id not in self._by_id:
             why = "it has not been attached to yet, it ended long ago, or the sandbox's agent was killed"
-            raise Refusal("not_found", f"no such process: {why}")
-        return self._known[process_id]
+            raise CallError("not_found", f"no such process: {why}")
+        return self._by_id[process_id]
 
     def live(self) -> list[GuestProcess]:
         return [
-            process for _, process in sorted(self._known.items()) if process.has_started and not process.exit
+            process for _, process in sorted(self._by_id.items()) if process.has_started and not process.exit
         ]
 
     def idle_s(self) -> float | None:
-        """Since the last command ended: 0 while one runs, and None if none has."""
-        if any(not process.ended_at and not process.is_service for process in self._known.values()):
+        """Seconds since the last command ended: 0 while one runs, and None if none has run."""
+        if any(not process.ended_at and not process.is_service for process in self._by_id.values()):
             return 0
         return time.monotonic() - self._exited[-1].ended_at if self._exited else None
 
     async def _run(self, process: GuestProcess) -> None:
         if pipes := await process.run(self._spawner):
-            self._tasks.create_task(_keep(pipes, BackgroundLog(self._background, process.id, process.uid)))
+            self._tasks.create_task(
+                _log_background(pipes, BackgroundLog(self._background, process.id, process.uid))
+            )
         process.ended_at = time.monotonic()
         self._exited.append(process)
-        # One that nobody has read to its end stays, however old, until there are no others to forget.
-        for read in [each for each in self._exited if each.log.was_read and each is not process]:
+        # A process whose output is unread stays, however old, until there are no others to evict.
+        for read in [other for other in self._exited if other.log.was_read and other is not process]:
             if len(self._exited) <= MAX_EXITED and read.ended_at >= process.ended_at - EXITED_KEPT_S:
                 break
-            self._forget(read)
+            self._evict(read)
         if len(self._exited) > MAX_EXITED:
-            self._forget(self._exited[0])
+            self._evict(self._exited[0])
 
-    def _forget(self, process: GuestProcess) -> None:
+    def _evict(self, process: GuestProcess) -> None:
         self._exited.remove(process)
-        self._known.pop(process.id).forget()
+        self._by_id.pop(process.id).discard()
 
 
-async def _keep(pipes: list[int], log: BackgroundLog) -> None:
+async def _log_background(pipes: list[int], log: BackgroundLog) -> None:
     await asyncio.gather(*(_copy(fd, log) for fd in pipes))
     log.close()
 
 
 async def _copy(fd: int, log: BackgroundLog) -> None:
-    """Even past the log's limit: closing the pipe would end a background process with SIGPIPE."""
+    """Reads even past the log's limit: closing the pipe would kill a background process with SIGPIPE."""
     while True:
         await wait_readable(fd)
         with suppress(BlockingIOError):
@@ -267,23 +269,23 @@ async def _copy(fd: int, log: BackgroundLog) -> None:
         await asyncio.sleep(0.01)  # The agent outranks the workload, so it must not spin for it.
 
 
-def _read(fd: int, most: int = MAX_CHUNK_BYTES) -> bytes:
+def _read(fd: int, max_bytes: int = MAX_CHUNK_BYTES) -> bytes:
     try:
-        return os.read(fd, most)
+        return os.read(fd, max_bytes)
     except OSError as error:
-        if error.errno != errno.EIO:  # Which is how a terminal ends.
+        if error.errno != errno.EIO:  # A terminal reports EOF as EIO.
             raise
         return b""
 
 
 def _resize_pipe(fd: int, size: int) -> None:
-    """Unless its writer has asked for more than a burst, or it is a terminal, or it holds more already."""
+    """Does nothing if the writer has made the pipe larger, it holds more already, or it is a terminal."""
     with suppress(OSError):
         if fcntl.fcntl(fd, fcntl.F_GETPIPE_SZ) <= BURST_BYTES:
             fcntl.fcntl(fd, fcntl.F_SETPIPE_SZ, size)
 
 
-def _cut(argv: list[str]) -> list[str]:
+def _truncate(argv: list[str]) -> list[str]:
     kept: list[str] = []
     room = _MAX_LISTED_CHARS
     for argument in argv:

@@ -14,12 +14,12 @@ from space.guest import trust
 from space.guest.accounts import Account, find_account
 from space.guest.kernels.interface import Group
 from space.guest.process.input import set_size
-from space.guest.protocol import Message, Refusal
+from space.guest.protocol import CallError, Message
 from space.guest.waiting import wait_readable
 
 _DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _DEFAULT_LOCALE = "C.UTF-8"
-_IGNORED = (signal.SIGPIPE, signal.SIGXFSZ)  # By Python, and exec would keep that.
+_IGNORED_SIGNALS = (signal.SIGPIPE, signal.SIGXFSZ)  # By Python, and exec would keep that.
 _IUTF8 = 0o40000  # From <termios.h>.
 
 
@@ -40,7 +40,7 @@ class Spawner:
         self._loop = asyncio.get_running_loop()
         self._exits: dict[int, asyncio.Future[int]] = {}
         self._loop.add_signal_handler(signal.SIGCHLD, self._reap)
-        os.setgroups([0])  # As root's commands have, which then need no change of identity.
+        os.setgroups([0])  # The same as a root command's, which then needs no change of identity.
         self._identity = (os.getuid(), os.getgid(), {0})
 
     async def spawn(self, command: Message, group: Group) -> SpawnedCommand:
@@ -51,8 +51,8 @@ class Spawner:
         env = _default_variables(account, has_terminal=bool(size)) | command["env"]
         argv = command["argv"]
         if command.get("accepts_any_shell"):
-            argv = [*_shell_for(argv[0], env["PATH"], cwd), *argv[1:]]
-        programs = [argv[0]] if "/" in argv[0] else _on_path(argv[0], env["PATH"], cwd)
+            argv = [*_find_shell(argv[0], env["PATH"], cwd), *argv[1:]]
+        programs = [argv[0]] if "/" in argv[0] else _search_path(argv[0], env["PATH"], cwd)
 
         pipes: list[tuple[int, int]] = []
         report = None
@@ -63,36 +63,38 @@ class Spawner:
                 pipes.append((os.dup(pipes[0][1]), os.dup(pipes[0][0])))
             else:
                 pipes.extend(os.pipe() for _ in range(3 if command.get("stdin") else 2))
-            is_plain = not size and (account.uid, account.gid, {*account.groups}) == self._identity
-            for _, fd in () if is_plain else pipes[:1] if size else pipes:
+            can_skip_fork = not size and (account.uid, account.gid, {*account.groups}) == self._identity
+            for _, fd in () if can_skip_fork else pipes[:1] if size else pipes:
                 os.fchown(fd, account.uid, account.gid)  # Or the command could not open /dev/stdout.
             # Each pair is a reading end and a writing end.
             stdout, *others = pipes
             stderr = None if size else others.pop(0)
             stdin = others[0] if others else None
-            theirs = {1: stdout[1], 2: (stderr or stdout)[1]} | ({0: stdin[0]} if stdin else {})
+            child_fds = {1: stdout[1], 2: (stderr or stdout)[1]} | ({0: stdin[0]} if stdin else {})
             pid = (
-                _spawn_plainly(programs[0], argv, env, cwd, group, theirs) if is_plain and programs else None
+                _posix_spawn(programs[0], argv, env, cwd, group, child_fds)
+                if can_skip_fork and programs
+                else None
             )
             if not pid:
                 pipes.append(report := os.pipe())
                 if not (pid := os.fork()):
                     is_in_workdir = bool(command.get("is_in_workdir"))
-                    _become(programs, argv, env, cwd, is_in_workdir, account, group, theirs, report[1])
+                    _exec(programs, argv, env, cwd, is_in_workdir, account, group, child_fds, report[1])
         except OSError as error:
             for pipe in pipes:
                 _close(*pipe)
-            raise Refusal("rate_limited", f"the sandbox cannot start a process: {error.strerror}") from None
-        ours = (stdin[1] if stdin else None, stdout[0], stderr[0] if stderr else None)
+            raise CallError("rate_limited", f"the sandbox cannot start a process: {error.strerror}") from None
+        own_fds = (stdin[1] if stdin else None, stdout[0], stderr[0] if stderr else None)
         exit_status = self._exits[pid] = self._loop.create_future()
-        _close(*set(theirs.values()))
+        _close(*set(child_fds.values()))
         if report and (problem := await _read_report(*report)):
-            _close(*filter(None, ours))
-            raise Refusal("invalid_request", f"cannot enter the directory {cwd!r}: {problem}", field="cwd")
-        return SpawnedCommand(pid, *ours, cwd, account.name, account.uid, exit_status)
+            _close(*filter(None, own_fds))
+            raise CallError("invalid_request", f"cannot enter the directory {cwd!r}: {problem}", field="cwd")
+        return SpawnedCommand(pid, *own_fds, cwd, account.name, account.uid, exit_status)
 
     def expect_exit(self, pid: int, on_exit: Callable[[], None]) -> "asyncio.Future[int]":
-        """For a child that was forked elsewhere. `on_exit` is called even if the wait is cancelled."""
+        """Tracks a child that was forked elsewhere. `on_exit` is called even if the wait is cancelled."""
         exit_status = self._exits[pid] = self._loop.create_future()
         exit_status.add_done_callback(lambda _: on_exit())
         return asyncio.shield(exit_status)
@@ -104,9 +106,9 @@ class Spawner:
                     exit_status.set_result(ended[1])
 
 
-def working_directory(asked: str | None, account: Account) -> str:
+def working_directory(requested: str | None, account: Account) -> str:
     home = account.home if os.path.isdir(account.home) else "/"  # noqa: PTH112
-    return os.path.join(home, asked) if asked else home  # noqa: PTH118
+    return os.path.join(home, requested) if requested else home  # noqa: PTH118
 
 
 def _default_variables(account: Account, has_terminal: bool) -> dict[str, str]:
@@ -116,19 +118,19 @@ def _default_variables(account: Account, has_terminal: bool) -> dict[str, str]:
     return {"PATH": _DEFAULT_PATH, "LANG": _DEFAULT_LOCALE} | own | trust.VARIABLES | terminal
 
 
-def _shell_for(wanted: str, path: str, cwd: str) -> list[str]:
-    """That shell, wherever the template has it, or else the template's sh, or else the agent's."""
+def _find_shell(wanted: str, path: str, cwd: str) -> list[str]:
+    """Finds that shell anywhere in the template, or else the template's sh, or else the agent's."""
     if os.path.isfile(wanted):  # noqa: PTH113
         return [wanted]
-    others = _on_path(wanted.rpartition("/")[2], path, cwd) or _on_path("sh", "/bin", cwd)
+    others = _search_path(wanted.rpartition("/")[2], path, cwd) or _search_path("sh", "/bin", cwd)
     return others[:1] or ["/.space/bin/busybox", "sh"]
 
 
-async def _read_report(ours: int, theirs: int) -> str:
-    os.close(theirs)
-    await wait_readable(ours)  # Closed by exec, or written to before it.
-    problem = os.read(ours, 1024).decode(errors="replace")
-    os.close(ours)
+async def _read_report(read_fd: int, write_fd: int) -> str:
+    os.close(write_fd)
+    await wait_readable(read_fd)  # Closed by exec, or written to before it.
+    problem = os.read(read_fd, 1024).decode(errors="replace")
+    os.close(read_fd)
     return problem
 
 
@@ -139,27 +141,29 @@ def _prepare_terminal(fd: int, columns: int, rows: int) -> None:
     termios.tcsetattr(fd, termios.TCSANOW, modes)
 
 
-def _on_path(name: str, path: str, cwd: str) -> list[str]:
+def _search_path(name: str, path: str, cwd: str) -> list[str]:
     candidates = (os.path.join(cwd, directory, name) for directory in path.split(":"))  # noqa: PTH118
     return [candidate for candidate in candidates if os.path.isfile(candidate)]  # noqa: PTH113
 
 
-def _spawn_plainly(
+def _posix_spawn(
     program: str, argv: list[str], env: dict[str, str], cwd: str, group: Group, streams: dict[int, int]
 ) -> int | None:
-    """Without a copy of the agent, which is most of a command's cost on gVisor. A fork explains a failure."""
+    """Avoids a fork, most of a command's cost on gVisor. On failure the caller forks, to learn why."""
 
     def spawn() -> int:
         actions = [(os.POSIX_SPAWN_DUP2, fd, number) for number, fd in streams.items()]
         with chdir(cwd):
-            return os.posix_spawn(program, argv, env, file_actions=actions, setsid=True, setsigdef=_IGNORED)
+            return os.posix_spawn(
+                program, argv, env, file_actions=actions, setsid=True, setsigdef=_IGNORED_SIGNALS
+            )
 
     with suppress(OSError, ValueError):
         return group.surround(spawn)
     return None
 
 
-def _become(
+def _exec(
     programs: list[str],
     argv: list[str],
     env: dict[str, str],
@@ -178,15 +182,15 @@ def _become(
         if streams[1] == streams[2]:
             fcntl.ioctl(0, termios.TIOCSCTTY, 0)
         group.enter()
-        for ignored in _IGNORED:
+        for ignored in _IGNORED_SIGNALS:
             signal.signal(ignored, signal.SIG_DFL)
         if is_in_workdir:
-            _enter(cwd, report_fd)
+            _chdir(cwd, report_fd)
         os.setgroups(account.groups)
         os.setgid(account.gid)
         os.setuid(account.uid)
         if not is_in_workdir:
-            _enter(cwd, report_fd)
+            _chdir(cwd, report_fd)
         for program in programs:
             try:
                 os.execve(program, argv, env)
@@ -201,7 +205,7 @@ def _become(
         os._exit(127 if failure == errno.ENOENT else 126)
 
 
-def _enter(cwd: str, report_fd: int) -> None:
+def _chdir(cwd: str, report_fd: int) -> None:
     try:
         os.chdir(cwd)
     except OSError as error:

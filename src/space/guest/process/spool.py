@@ -24,7 +24,7 @@ BLOCK_BYTES = 256 * 1024
 BACKGROUND = Path("/.space/background")
 """Where `space.guest.process.background` shows its files. The system image has the empty directory."""
 
-_PLACE = Path("/dev/.space/output")
+_DIRECTORY = Path("/dev/.space/output")
 _RECORD = struct.Struct(">QBI")
 
 
@@ -35,7 +35,7 @@ class SpooledEvent(NamedTuple):
 
 
 class Block(NamedTuple):
-    """Events that follow one another. Those from `start` up to `end` of all that the command has had."""
+    """Consecutive events: the command's events from `start` up to `end`."""
 
     start: int
     end: int
@@ -46,19 +46,19 @@ class Block(NamedTuple):
 
 
 class Spools:
-    """Those of one guest. Together they take at most half of what is free on its disk."""
+    """All the spools of one guest. Together they take at most half of its disk's free space."""
 
     def __init__(self, directory: Path | None = None) -> None:
         self.used_bytes = 0
         self.read: dict[Spool, None] = {}
-        """Of commands that were read to their end. They are the first to make room, the oldest first."""
+        """Spools that were read to their end. They are evicted first, oldest first."""
         self.ended: deque[Callable[[], None]] = deque()
-        """What removes each background log that has no writer left. They are the next."""
+        """A remover for each background log that has no writer left. They are evicted next."""
         self._directory = directory
         self._numbers = count()
 
     def new_path(self) -> Path:
-        self._directory = self._directory or mounted(_PLACE, 0o700)
+        self._directory = self._directory or mount_hidden(_DIRECTORY, 0o700)
         return self._directory / str(next(self._numbers))
 
     def make_room(self, path: Path, size: int) -> bool:
@@ -77,7 +77,7 @@ class Spools:
 
 
 class Spool:
-    """What it has no room for, or cannot read back, is missing from its blocks. It never fails."""
+    """One command's spool. It never raises: events that it cannot store or read back are just missing."""
 
     def __init__(self, spools: Spools) -> None:
         self._spools = spools
@@ -99,19 +99,19 @@ class Spool:
             self._path = self._path or self._spools.new_path()
             if self._spools.make_room(self._path, size):
                 self._write(self._path, events)
-                self._note(
+                self._index_block(
                     Block(start, start + len(events), id_before, events[-1].event_id, self._size, size)
                 )
 
     def block_from(self, position: int) -> Block | None:
-        """The one that has this event, or else the next."""
+        """Returns the block that has this event, or else the next block."""
         return self._block(bisect_right(self._blocks, position, key=lambda block: block.end))
 
     def block_after(self, event_id: int) -> Block | None:
         return self._block(bisect_right(self._blocks, event_id, key=lambda block: block.last_id))
 
     def read(self, block: Block) -> list[SpooledEvent]:
-        """All of its events, or none."""
+        """Returns all of the block's events, or none."""
         events, at = [], 0
         with suppress(OSError, ValueError, struct.error), open(self._path or "", "rb") as file:  # noqa: PTH123
             file.seek(block.offset)
@@ -141,7 +141,7 @@ class Spool:
             file.seek(self._size)  # Over whatever a failed write has left.
             file.write(b"".join(records))
 
-    def _note(self, block: Block) -> None:
+    def _index_block(self, block: Block) -> None:
         self._size += block.size
         self._spools.used_bytes += block.size
         if self._was_read:
@@ -155,29 +155,29 @@ class Spool:
             self._blocks.append(block)
 
 
-def mounted(place: Path, mode: int) -> Path:
-    """`place`, which from now on shows the hidden directory of its name."""
-    place.mkdir(parents=True, exist_ok=True)
-    if place not in mounts.points():
+def mount_hidden(target: Path, mode: int) -> Path:
+    """Bind-mounts the hidden directory of the same name at `target`, once."""
+    target.mkdir(parents=True, exist_ok=True)
+    if target not in mounts.points():
         with _hidden_directory() as hidden:
-            (hidden / place.name).mkdir(mode, exist_ok=True)
-            mounts.bind(hidden / place.name, place)
-    return place
+            (hidden / target.name).mkdir(mode, exist_ok=True)
+            mounts.bind(hidden / target.name, target)
+    return target
 
 
 def remove_leftovers() -> None:
-    """Of an earlier agent on this disk."""
+    """Removes the files of an earlier agent on this disk."""
     with suppress(OSError), _hidden_directory() as hidden:
-        for place in (_PLACE, BACKGROUND):
+        for target in (_DIRECTORY, BACKGROUND):
             with suppress(OSError):
-                for path in (hidden / place.name).iterdir():
+                for path in (hidden / target.name).iterdir():
                     path.unlink()
 
 
 @contextmanager
 def _hidden_directory() -> Iterator[Path]:
-    """For a moment only, since the way to it shows all of the disk a second time."""
-    (bare_root := _PLACE.with_name("bare")).mkdir(parents=True, exist_ok=True)
+    """Mounts the hidden directory only briefly, since that exposes the whole disk a second time."""
+    (bare_root := _DIRECTORY.with_name("bare")).mkdir(parents=True, exist_ok=True)
     mounts.bind(Path("/"), bare_root)
     try:
         yield bare_root / ".space"

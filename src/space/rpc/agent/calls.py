@@ -19,16 +19,25 @@ from space.model.errors import (
     SpaceError,
 )
 from space.model.text import printable
-from space.rpc.agent.replies import KeepAlive, Message, Ok, OutputEvent, RefusalReply, parse_reply
+from space.rpc.agent.replies import (
+    DetailedEntry,
+    ErrorReply,
+    FileEntry,
+    KeepAlive,
+    Message,
+    Ok,
+    OutputEvent,
+    parse_reply,
+)
 
 T = TypeVar("T")
 
-REPLY_WITHIN_S = 60
-BUSY_WITHIN_S = 3600
+REPLY_TIMEOUT_S = 60
+BUSY_TIMEOUT_S = 3600
 _MAX_GATHERED_BYTES = 32 * 1024 * 1024
 
-# Only these: a guest must not be able to tell a caller that, say, its API key is wrong.
-_REFUSALS: dict[str, type[SpaceError]] = {
+# Only these codes pass: a guest must not be able to tell a caller that, say, its API key is wrong.
+_ERRORS: dict[str, type[SpaceError]] = {
     kind.code: kind
     for kind in (InvalidRequest, NotFound, Conflict, RateLimited, Forbidden, FailedPrecondition)
 }
@@ -38,12 +47,12 @@ class Interrupted(ServiceUnavailable):
     """The sandbox was paused, saved or rolled back. Its processes can be attached to again once it runs."""
 
 
-class HungUp(GuestError):
-    """The connection has ended, and nobody has said why."""
+class Disconnected(GuestError):
+    """The connection closed for no known reason."""
 
 
 class AgentTooOld(FailedPrecondition):
-    """It has done nothing of the call."""
+    """The agent does not support the call, and has done none of it."""
 
 
 class BaseCall(ABC):
@@ -52,34 +61,34 @@ class BaseCall(ABC):
     _received_bytes = 0
 
     @abstractmethod
-    async def read_frame(self, within_s: float | None) -> tuple[FrameKind, bytes]: ...
+    async def read_frame(self, timeout_s: float | None) -> tuple[FrameKind, bytes]: ...
 
     @abstractmethod
     async def send(self, frame: bytes) -> None: ...
 
     async def receive(self) -> Message | OutputEvent:
-        return await self._receive(REPLY_WITHIN_S)
+        return await self._receive(REPLY_TIMEOUT_S)
 
     async def expect(self, kind: type[T]) -> T:
-        return _checked(await self.receive(), kind)
+        return _require_type(await self.receive(), kind)
 
-    async def wait_for(self, kind: type[T], within_s: float | None = BUSY_WITHIN_S) -> T:
-        """The next reply but heartbeats."""
+    async def wait_for(self, kind: type[T], timeout_s: float | None = BUSY_TIMEOUT_S) -> T:
+        """Returns the next reply that is not a heartbeat."""
         try:
-            async with asyncio.timeout(within_s):
-                return _checked(await self._next(REPLY_WITHIN_S), kind)
+            async with asyncio.timeout(timeout_s):
+                return _require_type(await self._skip_heartbeats(REPLY_TIMEOUT_S), kind)
         except TimeoutError:
-            raise GuestError(f"the sandbox's agent did not finish within {within_s} s") from None
+            raise GuestError(f"the sandbox's agent did not finish within {timeout_s} s") from None
 
-    async def gather(self, kind: type[T], most: int) -> list[T]:
-        """Replies of one kind, up to an Ok. They are all held at once, and the guest picks their sizes."""
+    async def gather(self, kind: type[T], max_count: int) -> list[T]:
+        """Collects replies of one type until an Ok. Their total size is capped, since the guest picks it."""
         gathered: list[T] = []
         reply, limit = await self.wait_for(object), self._received_bytes + _MAX_GATHERED_BYTES
         try:
-            async with asyncio.timeout(REPLY_WITHIN_S):
+            async with asyncio.timeout(REPLY_TIMEOUT_S):
                 while not isinstance(reply, Ok):
-                    if not isinstance(reply, kind) or len(gathered) == most:
-                        raise out_of_turn()
+                    if not isinstance(reply, kind) or len(gathered) == max_count:
+                        raise unexpected_reply()
                     if self._received_bytes > limit:
                         raise GuestError(f"the list exceeds {_MAX_GATHERED_BYTES} bytes")
                     gathered.append(reply)
@@ -89,72 +98,72 @@ class BaseCall(ABC):
         return gathered
 
     async def upload(self, parts: AsyncIterable[bytes], kind: type[T]) -> T:
-        """At the sender's pace, however slow. If `parts` fails, the guest never hears of an end."""
-        answer = asyncio.ensure_future(self._next(None))
+        """Uploads at the sender's pace, however slow. If `parts` raises, the guest never gets an EOF."""
+        reply = asyncio.ensure_future(self._skip_heartbeats(None))
         try:
             async for part in parts:
-                if answer.done():
+                if reply.done():
                     break
                 for start in range(0, len(part), MAX_DATA_BYTES):
                     data = memoryview(part)[start : start + MAX_DATA_BYTES]
                     await self.send(HEADER.pack(FrameKind.DATA, len(data)) + data)
             else:
                 await self.send(HEADER.pack(FrameKind.DATA, 0))
-            if not (await asyncio.wait([answer], timeout=BUSY_WITHIN_S))[0]:
-                raise silence(BUSY_WITHIN_S)
-            return _checked(answer.result(), kind)
+            if not (await asyncio.wait([reply], timeout=BUSY_TIMEOUT_S))[0]:
+                raise timeout_error(BUSY_TIMEOUT_S)
+            return _require_type(reply.result(), kind)
         finally:
-            answer.cancel()
-            await asyncio.gather(answer, return_exceptions=True)
+            reply.cancel()
+            await asyncio.gather(reply, return_exceptions=True)
 
     async def download(self) -> AsyncIterator[bytes]:
-        """At the reader's pace, however slow. It ends only where the guest says that that was all."""
+        """Downloads at the reader's pace, however slow. It ends only with the guest's Ok."""
         while True:
-            kind, payload = await self.read_frame(REPLY_WITHIN_S)
+            kind, payload = await self.read_frame(REPLY_TIMEOUT_S)
             if kind is not FrameKind.DATA or not payload:
-                _checked(accepted(kind, payload), Ok)
+                _require_type(_parse_or_raise(kind, payload), Ok)
                 return
             yield payload
             await asyncio.sleep(0)  # Reading what is buffered never yields to other requests.
 
-    async def _next(self, silence_s: float | None) -> Message | OutputEvent:
-        while isinstance(reply := await self._receive(silence_s), KeepAlive):  # noqa: ASYNC110
+    async def _skip_heartbeats(self, timeout_s: float | None) -> Message | OutputEvent:
+        while isinstance(reply := await self._receive(timeout_s), KeepAlive):  # noqa: ASYNC110
             await asyncio.sleep(0.01)  # Rare from an honest agent.
         return reply
 
-    async def _receive(self, within_s: float | None) -> Message | OutputEvent:
-        kind, payload = await self.read_frame(within_s)
+    async def _receive(self, timeout_s: float | None) -> Message | OutputEvent:
+        kind, payload = await self.read_frame(timeout_s)
         self._received_bytes += len(payload)
-        return accepted(kind, payload)
+        return _parse_or_raise(kind, payload)
 
 
 class Call(BaseCall):
-    """Over one connection."""
+    """A call over one connection."""
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self.reader = reader
         self.writer = writer
         self.failure: SpaceError | None = None
-        """Why it was cut, if it was."""
+        """Why the call was aborted, if it was."""
 
-    async def read_frame(self, within_s: float | None, max_data_bytes: int = 0) -> tuple[FrameKind, bytes]:
+    async def read_frame(self, timeout_s: float | None, max_data_bytes: int = 0) -> tuple[FrameKind, bytes]:
         try:
-            async with asyncio.timeout(within_s):
+            async with asyncio.timeout(timeout_s):
                 kind, size = await protocol.read_header(self.reader, MAX_REPLY_BYTES, max_data_bytes)
                 return kind, await self.reader.readexactly(size)
         except TimeoutError:
-            raise silence(within_s) from None
+            raise timeout_error(timeout_s) from None
         except (EOFError, OSError):
-            raise self.failure or HungUp("the sandbox's agent hung up") from None
+            raise self.failure or Disconnected("the sandbox's agent hung up") from None
         except protocol.ProtocolError as error:
-            raise broken(error) from None
+            raise protocol_error(error) from None
 
     async def send(self, frame: bytes) -> None:
         try:
             if self.writer.is_closing():
                 raise ConnectionResetError
             self.writer.write(frame)
-            async with asyncio.timeout(REPLY_WITHIN_S):
+            async with asyncio.timeout(REPLY_TIMEOUT_S):
                 await self.writer.drain()
         except OSError:
             raise self.failure or GuestError("the sandbox's agent takes no input") from None
@@ -164,25 +173,25 @@ class Call(BaseCall):
         self.writer.transport.abort()
 
 
-def silence(lasted_s: float | None) -> GuestError:
-    return GuestError(f"the sandbox's agent said nothing for {lasted_s} s")
+def timeout_error(timeout_s: float | None) -> GuestError:
+    return GuestError(f"the sandbox's agent said nothing for {timeout_s} s")
 
 
-def broken(how: object) -> GuestError:
+def protocol_error(how: object) -> GuestError:
     return GuestError(f"the sandbox's agent broke the protocol: {how}")
 
 
-def out_of_turn() -> GuestError:
-    return broken("a reply came out of turn")
+def unexpected_reply() -> GuestError:
+    return protocol_error("a reply came out of turn")
 
 
-def accepted(kind: FrameKind, payload: bytes) -> Message | OutputEvent:
-    """Raises a refusal as an error."""
+def _parse_or_raise(kind: FrameKind, payload: bytes) -> Message | OutputEvent:
+    """Parses a frame, and raises an error reply as the matching exception."""
     try:
         reply = parse_reply(kind, payload)
     except protocol.ProtocolError as error:
-        raise broken(error) from None
-    if not isinstance(reply, RefusalReply):
+        raise protocol_error(error) from None
+    if not isinstance(reply, ErrorReply):
         return reply
     if reply.code == "unsupported":
         raise AgentTooOld(
@@ -193,10 +202,15 @@ def accepted(kind: FrameKind, payload: bytes) -> Message | OutputEvent:
     details: dict[str, str] = {"field": reply.field} if reply.field else {}
     if reply.reason:
         details |= {"reason": reply.reason, "resource": "port" if reply.reason == "ECONNREFUSED" else "path"}
-    raise _REFUSALS.get(reply.code, GuestError)(printable(reply.message), **details)
+    raise _ERRORS.get(reply.code, GuestError)(printable(reply.message), **details)
 
 
-def _checked(reply: object, kind: type[T]) -> T:
+def require_details(entry: FileEntry | None) -> DetailedEntry:
+    """Checks the reply to a file call that was made `with_details`."""
+    return _require_type(entry, DetailedEntry)
+
+
+def _require_type(reply: object, kind: type[T]) -> T:
     if not isinstance(reply, kind):
-        raise out_of_turn()
+        raise unexpected_reply()
     return reply

@@ -12,15 +12,16 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from space.guest import protocol
+from space.guest.protocol import Op
 from space.model.errors import GuestError, InvalidRequest, ServiceUnavailable, SpaceError
 from space.rpc.agent.calls import (
-    BUSY_WITHIN_S,
-    REPLY_WITHIN_S,
+    BUSY_TIMEOUT_S,
+    REPLY_TIMEOUT_S,
     AgentTooOld,
     BaseCall,
     Call,
     Interrupted,
-    out_of_turn,
+    unexpected_reply,
 )
 from space.rpc.agent.replies import (
     Activity,
@@ -43,8 +44,8 @@ T = TypeVar("T")
 PAUSED = "sandbox_paused"
 """The `reason` with which a worker gives up waiting for a sandbox to run."""
 
-_STALE_AFTER_S = 0.5
-# The agent lists at most this many, so a longer list is a lie that costs the host memory.
+_CLOCK_STALE_AFTER_S = 0.5
+# An honest agent lists at most this many, and a longer list would cost the host memory.
 _MAX_LISTED = 512
 # The rest of the frame is for its directory, its user and its note.
 _MAX_ENCODED_COMMAND_BYTES = protocol.MAX_REQUEST_BYTES * 3 // 4
@@ -61,18 +62,18 @@ class CommandSpec:
     terminal: list[int] | None = None
     """Its columns and rows."""
     is_service: bool = False
-    """It does not keep the sandbox from being idle."""
+    """A service does not keep the sandbox from being idle."""
     note: str = ""
-    """Given back when it is listed."""
+    """Opaque text that a listing returns."""
     spares_descendants: bool = False
-    """When its time is up."""
+    """A timeout kills only the process itself."""
     is_in_workdir: bool = False
-    """Its directory and user are the template's, so as in Docker it starts there even with no right to."""
+    """`cwd` and `user` are the template's, so as in Docker it starts there even without permission."""
     accepts_any_shell: bool = False
     """Its program is a shell, and another may stand in for one that the template lacks."""
 
     def __post_init__(self) -> None:
-        # The agent would hang up on it without a word.
+        # The agent would hang up on a larger request without an error.
         if len(json.dumps([self.argv, self.env])) > _MAX_ENCODED_COMMAND_BYTES:
             raise InvalidRequest(
                 f"the command and all its variables exceed {_MAX_ENCODED_COMMAND_BYTES} bytes as JSON",
@@ -81,7 +82,7 @@ class CommandSpec:
 
 
 class Attachment:
-    """A process's events, which end with its Exit."""
+    """A process's events, which end with its ProcessExit."""
 
     def __init__(self, call: Call, pid: int) -> None:
         self.pid = pid
@@ -95,11 +96,11 @@ class Attachment:
         elif isinstance(event, Gap | KeepAlive):
             await asyncio.sleep(0.01)  # Rare from an honest agent.
         else:
-            raise out_of_turn()
+            raise unexpected_reply()
         return event
 
     async def feed(self, data: bytes) -> None:
-        """At most MAX_CHUNK_BYTES of input; none is its end."""
+        """Sends at most MAX_CHUNK_BYTES of input. Empty data means EOF."""
         await self._call.send(protocol.encode_input(data))
 
     async def wait_exit(self) -> ProcessExit:
@@ -113,11 +114,11 @@ class InputWriter:
 
     def __init__(self, call: Call, offset: int) -> None:
         self.offset = offset
-        """How much of this writer's the process had taken when the call began."""
+        """How many of this writer's bytes the process had taken when the call began."""
         self._call = call
 
     async def write(self, data: bytes) -> None:
-        """At most MAX_CHUNK_BYTES; none is the end. It returns once the process has taken them."""
+        """Returns once the process has taken the data: at most MAX_CHUNK_BYTES, or empty for EOF."""
         await self._call.send(protocol.encode_input(data))
         await self._call.wait_for(Ok, None)
 
@@ -128,7 +129,7 @@ class AgentClient:
         connect: Callable[[], Awaitable[socket.socket]],
         is_running: Callable[[], Awaitable[bool]] | None = None,
     ) -> None:
-        """`is_running` tells a save, which calls wait through, from a pause, a suspension or a rollback."""
+        """Calls wait through a save. `is_running` distinguishes that from a pause, suspension or rollback."""
         self._connect = connect
         self._is_running = is_running or _never
         self._calls: set[Call] = set()
@@ -141,39 +142,39 @@ class AgentClient:
             call.abort(failure)
 
     async def join(self, certificate: str) -> None:
-        await self._ask(Ok, "join", certificate=certificate)
+        await self._call(Op.JOIN_NETWORK, Ok, certificate=certificate)
 
     async def freeze(self) -> None:
-        await self._ask(Ok, "freeze")
+        await self._call(Op.FREEZE, Ok)
 
     async def resume(self, hostname: str | None, epoch: int = 0, *, keeps_calls: bool = False) -> None:
         """The handshake after a restore or a pause. A hostname makes it a new sandbox.
 
         The file calls that were under way are undone, unless it `keeps_calls` for their callers to resume.
         """
-        async with self.calling(
-            "resume", hostname=hostname, epoch=epoch, keeps_calls=keeps_calls, entropy=secrets.token_hex(64)
+        async with self._open(
+            Op.RESUME, hostname=hostname, epoch=epoch, keeps_calls=keeps_calls, entropy=secrets.token_hex(64)
         ) as call:
             sent_at = time.monotonic()
             await call.expect(Ok)
         # A guest that has just been restored can be slow to read the time that it was sent.
-        if time.monotonic() - sent_at > _STALE_AFTER_S:
+        if time.monotonic() - sent_at > _CLOCK_STALE_AFTER_S:
             await self.correct_clock()
 
     async def activity(self) -> Activity:
-        return await self._ask(Activity, "activity")
+        return await self._call(Op.GET_ACTIVITY, Activity)
 
     async def is_vacant(self) -> bool:
         """Whether every command has ended, and all its descendants."""
         return (await self.activity()).is_vacant
 
     async def usage(self) -> list[Sample]:
-        """The last hour's, but none from before the first such call."""
-        async with self.calling("usage") as call:
+        """Returns the last hour's samples. Sampling starts at the first such call."""
+        async with self._open(Op.GET_USAGE) as call:
             return await call.gather(Sample, protocol.MAX_SAMPLES)
 
     async def correct_clock(self) -> None:
-        await self._ask(Ok, "clock")
+        await self._call(Op.SET_CLOCK, Ok)
 
     @asynccontextmanager
     async def attach(
@@ -184,77 +185,78 @@ class AgentClient:
         With `reports_end`, a heartbeat comes at once if no event lies after `after_id`.
         """
         to_start = dataclasses.asdict(command) if command else None
-        async with self.calling(
-            "attach", process_id=process_id, command=to_start, after_id=after_id, reports_end=reports_end
+        async with self._open(
+            Op.ATTACH, process_id=process_id, command=to_start, after_id=after_id, reports_end=reports_end
         ) as call:
             yield Attachment(call, (await call.expect(Started)).pid)
 
     async def processes(self, after: str, limit: int) -> list[ProcessInfo]:
         listed: list[ProcessInfo] = []
-        async with self.calling("list", after=after, limit=limit) as call:
+        async with self._open(Op.LIST_PROCESSES, after=after, limit=limit) as call:
             try:
-                async with asyncio.timeout(REPLY_WITHIN_S):
+                async with asyncio.timeout(REPLY_TIMEOUT_S):
                     while not isinstance(reply := await call.receive(), Ok):
                         if not isinstance(reply, ProcessInfo) or len(listed) == min(limit, _MAX_LISTED):
-                            raise out_of_turn()
+                            raise unexpected_reply()
                         listed.append(reply)
             except TimeoutError:
                 raise GuestError("the sandbox's agent did not finish its list of processes") from None
         return listed
 
     async def process(self, process_id: str) -> ProcessInfo:
-        return await self._ask(ProcessInfo, "get", process_id=process_id)
+        return await self._call(Op.GET_PROCESS, ProcessInfo, process_id=process_id)
 
     async def signal(self, process_id: str, number: int) -> None:
-        await self._ask(Ok, "signal", process_id=process_id, signal=number)
+        await self._call(Op.SIGNAL, Ok, process_id=process_id, signal=number)
 
     async def kill(self, process_id: str) -> None:
-        await self._ask(Ok, "kill", process_id=process_id)
+        await self._call(Op.KILL, Ok, process_id=process_id)
 
     async def resize(self, process_id: str, columns: int, rows: int) -> None:
-        await self._ask(Ok, "resize", process_id=process_id, columns=columns, rows=rows)
+        await self._call(Op.RESIZE, Ok, process_id=process_id, columns=columns, rows=rows)
 
     async def hold(self, is_held: bool) -> None:
-        """Stops every command where it is, or lets them go on. Later calls are served as ever."""
-        await self._ask(Ok, "hold", is_held=is_held)
+        """Stops or continues every command. Later calls are served as usual."""
+        await self._call(Op.PAUSE_COMMANDS, Ok, is_held=is_held)
 
     @asynccontextmanager
     async def feeding(self, process_id: str, writer: str) -> AsyncIterator[InputWriter]:
-        async with self.calling("input", process_id=process_id, writer=writer) as call:
+        async with self._open(Op.WRITE_INPUT, process_id=process_id, writer=writer) as call:
             yield InputWriter(call, (await call.expect(Position)).offset)
 
     @asynccontextmanager
     async def tunnel(self, port: int, spares_loopback: bool = False) -> AsyncIterator[Call]:
         """Its `reader` and `writer` are a connection to that port of the guest's."""
-        async with self.calling("tunnel", port=port, spares_loopback=spares_loopback) as call:
+        async with self._open(Op.TUNNEL, port=port, spares_loopback=spares_loopback) as call:
             await call.expect(Ok)
             yield call
 
-    async def _ask(self, kind: type[T], name: str, /, **arguments: object) -> T:
-        async with self.calling(name, **arguments) as call:
-            return await call.expect(kind)
+    async def _call(self, op: Op, reply: type[T], /, **arguments: object) -> T:
+        async with self._open(op, **arguments) as call:
+            return await call.expect(reply)
 
     @asynccontextmanager
-    async def calling(self, name: str, /, **arguments: object) -> AsyncIterator[Call]:
-        """Give a `version` if an agent before that one would get the call wrong. It raises AgentTooOld."""
-        # The span is the host's alone: a guest is told nothing of a trace.
-        with tracing.calling(f"guest {name}"):
-            async with self._requesting({"call": name, **arguments}) as call:
+    async def _open(self, op: Op, /, **arguments: object) -> AsyncIterator[Call]:
+        """Pass a `version` if an older agent would get the call wrong. That one then raises AgentTooOld."""
+        with tracing.calling(f"guest {op}"):  # The trace is never passed on to the guest.
+            async with self._send_request({"call": op, **arguments}) as call:
                 yield call
 
     @asynccontextmanager
-    async def calling_resumably(self, name: str, /, **arguments: object) -> AsyncIterator[BaseCall]:
-        """For a file call, which waits through a checkpoint or a fork, and is carried out once."""
-        with tracing.calling(f"guest {name}"):
-            async with ResumableCall({"call": name, **arguments}, self._requesting, self._is_running) as call:
+    async def open_resumable(self, request: protocol.Message) -> AsyncIterator[BaseCall]:
+        """Opens a file call, which survives a checkpoint or a fork and runs only once."""
+        with tracing.calling(f"guest {request['call']}"):
+            async with ResumableCall(request, self._send_request, self._is_running) as call:
                 yield call
 
-    async def repeating(self, read: Callable[[Call], Awaitable[T]], name: str, /, **arguments: object) -> T:
-        """For a call that the agent answers the same way if a save has cut it, as it does from version 2."""
+    async def call_with_retry(
+        self, op: Op, read: Callable[[Call], Awaitable[T]], /, **arguments: object
+    ) -> T:
+        """Repeats the call if a save cuts it. From version 2, the agent gives a repeat the same reply."""
         request, cut = arguments | {"call_id": secrets.token_hex(8)}, None
         while True:
             try:
-                async with self.calling(name, **request) as call:
+                async with self._open(op, **request) as call:
                     return await read(call)
             except AgentTooOld as error:
                 raise cut or error from None
@@ -264,27 +266,27 @@ class AgentClient:
                 request, cut = request | {"version": 2, "is_repeat": True}, error
 
     @asynccontextmanager
-    async def _requesting(self, request: protocol.Message) -> AsyncIterator[Call]:
+    async def _send_request(self, request: protocol.Message) -> AsyncIterator[Call]:
         while True:
             earlier_failure = self._last_failure
-            async with _opened(await self._connect_after_save()) as call:
+            async with _wrap_socket(await self._connect_after_save()) as call:
                 if (failure := self._last_failure) and failure is not earlier_failure:
-                    # It came while we were connecting, so the agent has heard nothing yet.
+                    # The failure came while connecting, so the agent has received nothing yet.
                     if isinstance(failure, Interrupted) and await self._is_running():
                         continue
                     raise failure
                 self._calls.add(call)
                 try:
                     # The time is read last, since connecting to a guest that has just been restored is slow.
-                    whole = {"version": 1, "now_ns": time.time_ns(), **request}
-                    call.writer.write(protocol.encode_message(whole))
+                    message = {"version": 1, "now_ns": time.time_ns(), **request}
+                    call.writer.write(protocol.encode_message(message))
                     yield call
                     return
                 finally:
                     self._calls.discard(call)
 
     async def _connect_after_save(self) -> socket.socket:
-        deadline = time.monotonic() + BUSY_WITHIN_S
+        deadline = time.monotonic() + BUSY_TIMEOUT_S
         while True:
             try:
                 return await self._connect()
@@ -295,7 +297,7 @@ class AgentClient:
 
 
 @asynccontextmanager
-async def _opened(connection: socket.socket) -> AsyncIterator[Call]:
+async def _wrap_socket(connection: socket.socket) -> AsyncIterator[Call]:
     with ExitStack() as stack:
         if isinstance(connection, TunnelledConnection):
             stack.callback(connection.is_released.set)

@@ -1,15 +1,17 @@
-"""A guest's files, through its agent."""
+"""The client for a guest's files. `space.guest.fs` has the agent's side of each call."""
 
 import asyncio
 import dataclasses
-from collections.abc import AsyncIterable, AsyncIterator
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass
+from typing import TypeVar
 
-from space.guest.protocol import MAX_LISTED_FILES
+from space.guest import compat
+from space.guest.protocol import MAX_LISTED_FILES, MAX_POLLED_BYTES, FileOp, Message, Op
 from space.model.limits import MIB
 from space.model.shape import Shape
-from space.rpc.agent.calls import BaseCall, out_of_turn
+from space.rpc.agent.calls import BaseCall, Call, unexpected_reply
 from space.rpc.agent.client import AgentClient
 from space.rpc.agent.replies import (
     ContentHeader,
@@ -20,6 +22,10 @@ from space.rpc.agent.replies import (
     VolumeDigest,
     VolumeState,
 )
+
+T = TypeVar("T")
+
+_MAX_POLLED_CHANGES = MAX_POLLED_BYTES // 32  # No change takes fewer bytes.
 
 
 @dataclass(frozen=True)
@@ -37,25 +43,31 @@ class StepMount:
 
 @dataclass(frozen=True)
 class FilesClient:
-    """As one user sees them. Relative paths start in `cwd`, or else in that user's home."""
+    """Makes file calls as `user`. Relative paths start in `cwd`, or else in that user's home."""
 
     agent: AgentClient
     user: str = "root"
     cwd: str | None = None
+    is_privileged: bool = False
+    """Calls run as root, as in E2B's envd, and `user` owns what they create."""
+    with_details: bool = False
+    """Every entry is a `DetailedEntry`, and `make_directory` and `rename` return one too."""
+    root: str | None = None
+    """A directory that a privileged call is confined to, by chroot."""
 
     async def stat(self, path: str) -> FileEntry:
-        async with self._calling("describe", path=path) as call:
+        async with self._open(FileOp.STAT, path=path) as call:
             return await call.expect(FileEntry)
 
     async def entries(self, path: str, depth: int) -> list[FileEntry]:
-        async with self._calling("list_directory", path=path, depth=depth) as call:
+        async with self._open(FileOp.LIST, path=path, depth=depth) as call:
             return await call.gather(FileEntry, MAX_LISTED_FILES)
 
     @asynccontextmanager
     async def reading(
         self, path: str, offset: int = 0, length: int | None = None
     ) -> AsyncIterator[tuple[ContentHeader, AsyncIterator[bytes]]]:
-        """A negative offset counts from the end. There is exactly as much data as announced, or an error."""
+        """A negative offset counts from the end. Yields exactly as much data as announced, or raises."""
 
         async def parts(left: int) -> AsyncIterator[bytes]:
             async for part in call.download():
@@ -63,12 +75,12 @@ class FilesClient:
                     break
                 yield part
             if left:
-                raise out_of_turn()
+                raise unexpected_reply()
 
-        async with self._calling("read", path=path, offset=offset, length=length) as call:
+        async with self._open(FileOp.READ, path=path, offset=offset, length=length) as call:
             content = await call.expect(ContentHeader)
             if length is not None and content.length > length:
-                raise out_of_turn()
+                raise unexpected_reply()
             yield content, parts(content.length)
 
     async def write(
@@ -78,27 +90,49 @@ class FilesClient:
         *,
         append: bool = False,
         parents: bool = False,
+        only_new: bool = False,
         mode: int | None = None,
+        attribute_prefix: str = "",
+        attributes: Mapping[str, str] | None = None,
     ) -> FileEntry:
-        async with self._calling("write", path=path, append=append, parents=parents, mode=mode) as call:
+        """`attributes` replace all of the file's extended attributes that have the prefix."""
+        async with self._open(
+            FileOp.WRITE,
+            path=path,
+            append=append,
+            parents=parents,
+            only_new=only_new,
+            mode=mode,
+            attribute_prefix=attribute_prefix,
+            attributes=attributes or {},
+        ) as call:
             await call.expect(Ok)
             return await call.upload(parts, FileEntry)
 
-    async def make_directory(self, path: str, parents: bool = True, owner: str | None = None) -> None:
-        await self._do("make_directory", path=path, parents=parents, owner=owner)
+    async def make_directory(
+        self, path: str, parents: bool = True, owner: str | None = None, mode: int | None = None
+    ) -> FileEntry | None:
+        """With `parents`, an unprivileged call accepts a directory that exists, and leaves it unchanged."""
+        return await self._change(FileOp.MAKE_DIRECTORY, path=path, parents=parents, owner=owner, mode=mode)
 
     async def remove(self, path: str, recursive: bool) -> None:
-        await self._do("remove", path=path, recursive=recursive)
+        await self._call(FileOp.REMOVE, Ok, path=path, recursive=recursive)
 
-    async def rename(self, path: str, new_path: str) -> None:
-        await self._do("rename", path=path, new_path=new_path)
+    async def rename(self, path: str, new_path: str) -> FileEntry | None:
+        """A privileged call also creates the missing parents of `new_path`."""
+        return await self._change(FileOp.RENAME, path=path, new_path=new_path)
+
+    async def set_permissions(
+        self, path: str, uid: int | None = None, gid: int | None = None, mode: int | None = None
+    ) -> FileEntry:
+        return await self._call(FileOp.SET_PERMISSIONS, FileEntry, path=path, uid=uid, gid=gid, mode=mode)
 
     @asynccontextmanager
     async def packing(
         self, path: str, *, as_template: bool = False, is_exact: bool = False
     ) -> AsyncIterator[AsyncIterator[bytes]]:
-        """With `is_exact`, an agent that can also sends devices, sockets and every attribute."""
-        async with self._calling("pack", path=path, as_template=as_template, is_exact=is_exact) as call:
+        """Yields a tar. With `is_exact`, a version 2 agent adds devices, sockets and every attribute."""
+        async with self._open(FileOp.PACK, path=path, as_template=as_template, is_exact=is_exact) as call:
             await call.expect(Ok)
             yield call.download()
 
@@ -114,15 +148,13 @@ class FilesClient:
         name: str | None = None,
         is_exact: bool = False,
     ) -> None:
-        """Into a directory, which is made if need be. `name` renames the archive's only member."""
-        async with self._calling(
-            "unpack",
-            version=2 if parents_mode else 1,
+        """Unpacks a tar into a directory, which is created if need be. `name` renames its only member."""
+        async with self._open(
+            FileOp.UNPACK,
             path=path,
             keeps_owners=keeps_owners,
             restamps=restamps,
             owner=owner,
-            mode=None,  # Version 1 reads it.
             parents_mode=parents_mode,
             name=name,
             is_exact=is_exact,
@@ -134,47 +166,81 @@ class FilesClient:
     async def watching(
         self, path: str, recursive: bool, with_entries: bool = False
     ) -> AsyncIterator[AsyncIterator[FileChange | KeepAlive]]:
-        """They end when what is watched is removed."""
+        """Yields the changes, which end when the watched path is removed."""
 
         async def changes() -> AsyncIterator[FileChange | KeepAlive]:
             while not isinstance(reply := await call.receive(), Ok):
                 if not isinstance(reply, FileChange | KeepAlive):
-                    raise out_of_turn()
+                    raise unexpected_reply()
                 yield reply
                 await asyncio.sleep(0.01 if isinstance(reply, KeepAlive) else 0)
 
-        async with self._calling("watch", path=path, recursive=recursive, with_entries=with_entries) as call:
+        async with self._open(
+            FileOp.WATCH, path=path, recursive=recursive, with_entries=with_entries
+        ) as call:
             await call.wait_for(Ok)
             yield changes()
 
+    async def create_watcher(self, name: str, path: str, recursive: bool, with_entries: bool) -> None:
+        """Starts a watch that keeps its changes in the guest until they are polled."""
+        watch = {"name": name, "path": path, "recursive": recursive, "with_entries": with_entries}
+        await self._call_watcher(Op.CREATE_WATCHER, lambda call: call.wait_for(Ok), **watch)
+
+    async def poll_watcher(self, name: str) -> list[FileChange]:
+        return await self._call_watcher(
+            Op.POLL_WATCHER, lambda call: call.gather(FileChange, _MAX_POLLED_CHANGES), name=name
+        )
+
+    async def remove_watcher(self, name: str) -> None:
+        await self._call_watcher(Op.REMOVE_WATCHER, lambda call: call.wait_for(Ok), name=name)
+
     async def has_volume(self, shape: Shape, index: int, *, empties: bool = False) -> bool:
-        """Makes the working copy's filesystem ready, and says whether it has been filled."""
-        place = {"offset_bytes": shape.offset_mib(index) * MIB, "size_bytes": shape.volumes_mib[index] * MIB}
-        async with self._calling("volume", index=index, empties=empties, **place) as call:
-            return (await call.wait_for(VolumeState)).is_filled
+        """Mounts the working copy's filesystem, and returns whether it has been filled."""
+        span = {"offset_bytes": shape.offset_mib(index) * MIB, "size_bytes": shape.volumes_mib[index] * MIB}
+        state = await self._call(FileOp.PREPARE_VOLUME, VolumeState, index=index, empties=empties, **span)
+        return state.is_filled
 
     async def digest_volume(self, index: int) -> str:
-        """It changes with the working copy, which is then on the guest's disk."""
-        async with self._calling("digest_volume", index=index) as call:
-            return (await call.wait_for(VolumeDigest)).digest
+        """Syncs the working copy to the guest's disk, and returns a digest that changes with it."""
+        return (await self._call(FileOp.DIGEST_VOLUME, VolumeDigest, index=index)).digest
 
     async def mount(self, index: int, path: str, is_read_only: bool, owner: str) -> None:
-        await self._do("mount", index=index, path=path, is_read_only=is_read_only, owner=owner)
+        await self._call(
+            FileOp.MOUNT_VOLUME, Ok, index=index, path=path, is_read_only=is_read_only, owner=owner
+        )
 
     async def open_build_storage(self) -> None:
-        """Makes `BUILD_DISK` and `BUILD_MEMORY`, which are no part of a template."""
-        await self._do("open_build_storage")
+        """Creates `BUILD_DISK` and `BUILD_MEMORY`, which are no part of a template."""
+        await self._call(FileOp.OPEN_BUILD_STORAGE, Ok)
 
     async def mount_for_step(self, mounts: list[StepMount]) -> None:
-        await self._do("mount_for_step", mounts=[dataclasses.asdict(mount) for mount in mounts])
+        await self._call(FileOp.MOUNT_FOR_STEP, Ok, mounts=[dataclasses.asdict(mount) for mount in mounts])
 
     async def unmount_after_step(self) -> None:
-        """Also removes the mount points that were made, and whatever was there for this step alone."""
-        await self._do("unmount_after_step")
+        """Also removes the mount points that were created, and the step's own files."""
+        await self._call(FileOp.UNMOUNT_AFTER_STEP, Ok)
 
-    async def _do(self, name: str, /, **arguments: object) -> None:
-        async with self._calling(name, **arguments) as call:
-            await call.wait_for(Ok)
+    async def _change(self, op: FileOp, /, **arguments: object) -> FileEntry | None:
+        if self.with_details:
+            return await self._call(op, FileEntry, **arguments)
+        await self._call(op, Ok, **arguments)
+        return None
 
-    def _calling(self, name: str, /, **arguments: object) -> AbstractAsyncContextManager[BaseCall]:
-        return self.agent.calling_resumably(name, user=self.user, cwd=self.cwd, **arguments)
+    async def _call(self, op: FileOp, reply: type[T], /, **arguments: object) -> T:
+        async with self._open(op, **arguments) as call:
+            return await call.wait_for(reply)
+
+    async def _call_watcher(self, op: Op, read: Callable[[Call], Awaitable[T]], /, **arguments: object) -> T:
+        return await self.agent.call_with_retry(op, read, **self._options(), **arguments)
+
+    def _open(self, op: FileOp, /, **arguments: object) -> AbstractAsyncContextManager[BaseCall]:
+        return self.agent.open_resumable(compat.file_request(op, self._options() | arguments))
+
+    def _options(self) -> Message:
+        return {
+            "user": self.user,
+            "cwd": self.cwd,
+            "is_privileged": self.is_privileged,
+            "with_details": self.with_details,
+            "root": self.root,
+        }

@@ -1,4 +1,4 @@
-"""All that an agent may say. Root in the guest can replace the agent, so every field has bounds."""
+"""Every reply that an agent may send. Root in the guest can replace the agent, so each field has bounds."""
 
 from typing import Annotated, Literal, NamedTuple
 
@@ -33,7 +33,7 @@ class KeepAlive(_Reply):
     type: Literal["heartbeat"]
 
 
-class RefusalReply(_Reply):
+class ErrorReply(_Reply):
     type: Literal["error"]
     code: str
     message: str
@@ -79,9 +79,9 @@ class ProcessInfo(_Reply):
 class Activity(_Reply):
     type: Literal["activity"]
     idle_s: float | None = Field(ge=0, le=_MAX_TIMESTAMP)
-    """Since its last command ended: 0 while one runs, and None if none has."""
+    """Seconds since the last command ended: 0 while one runs, and None if none has run."""
     quiet_s: float | None = Field(None, ge=0, le=_MAX_TIMESTAMP)
-    """Since any process was last seen at work. An agent of version 1 does not look."""
+    """Seconds since any process was last seen working. A version 1 agent does not report it."""
     is_vacant: bool = False
 
 
@@ -100,7 +100,7 @@ class Sample(_Reply):
     used_disk_bytes: Size
 
 
-def _few(attributes: dict[str, str]) -> dict[str, str]:
+def _limit_attributes(attributes: dict[str, str]) -> dict[str, str]:
     if sum(len(name) + len(value) for name, value in attributes.items()) > MAX_ATTRIBUTE_BYTES:
         raise ValueError("too many attributes")
     return attributes
@@ -111,11 +111,11 @@ class Details(_Reply):
     group: str = Field(max_length=256)
     own_mode: int = Field(ge=0, le=0o177777)
     followed_mode: int | None = Field(ge=0, le=0o177777)
-    """Both hold the file's type too. This is None for a link that leads nowhere."""
+    """Both modes include the file's type. This one is None for a dangling symlink."""
     real_path: FileName | None
     accessed_at: float = Field(allow_inf_nan=False)
     changed_at: float = Field(allow_inf_nan=False)
-    attributes: Annotated[dict[str, str], AfterValidator(_few)]
+    attributes: Annotated[dict[str, str], AfterValidator(_limit_attributes)]
 
 
 class FileEntry(_Reply):
@@ -152,7 +152,7 @@ class FileChange(_Reply):
     kind: Literal["created", "modified", "removed", "renamed", "chmod", "overflow"]
     path: FileName
     name: FileName = ""
-    """Its path from what is watched. This and the entry come only from a privileged watch."""
+    """The path relative to the watched one. Only a privileged watch sends it."""
     entry: DetailedEntry | None = None
 
 
@@ -175,7 +175,7 @@ class OutputEvent(NamedTuple):
 Message = (
     Ok
     | KeepAlive
-    | RefusalReply
+    | ErrorReply
     | Started
     | Gap
     | ProcessExit

@@ -1,4 +1,4 @@
-"""A file call that goes on on a new connection after a save. The other end: `space.guest.fs.resumption`."""
+"""A file call that continues on a new connection after a save. See `space.guest.fs.resumption`."""
 
 import asyncio
 import secrets
@@ -8,36 +8,36 @@ from contextlib import AbstractAsyncContextManager, suppress
 from typing import NoReturn, Self
 
 from space.guest.protocol import MAX_DATA_BYTES, FrameKind, Message, ProtocolError
-from space.guest.replay import WINDOW_BYTES, Replay, cost_of, decode_count
+from space.guest.replay import WINDOW_BYTES, Replay, decode_count, frame_cost
 from space.model.errors import GuestError, SpaceError
 from space.rpc.agent.calls import (
-    BUSY_WITHIN_S,
-    REPLY_WITHIN_S,
+    BUSY_TIMEOUT_S,
+    REPLY_TIMEOUT_S,
     BaseCall,
     Call,
-    HungUp,
+    Disconnected,
     Interrupted,
-    broken,
-    silence,
+    protocol_error,
+    timeout_error,
 )
 
 # More than an agent that minds the window can have sent.
-_MAX_UNREAD_BYTES = WINDOW_BYTES + cost_of(MAX_DATA_BYTES)
-# The news of a save can come later than the cut. Beyond this, the agent is only hanging up.
+_MAX_UNREAD_BYTES = WINDOW_BYTES + frame_cost(MAX_DATA_BYTES)
+# A save may be announced after it cuts the connection. More cuts than this are real hang-ups.
 _MAX_UNEXPLAINED_CUTS = 8
 
 
 class ResumableCall(BaseCall):
-    """A task of its own reads the connection, so that it resumes at once however slow its caller is."""
+    """Reads the connection in its own task, so that it resumes at once however slow its caller is."""
 
     def __init__(
         self,
         request: Message,
-        requesting: Callable[[Message], AbstractAsyncContextManager[Call]],
+        send_request: Callable[[Message], AbstractAsyncContextManager[Call]],
         is_running: Callable[[], Awaitable[bool]],
     ) -> None:
         self._request = request | {"call_id": secrets.token_hex(8)}
-        self._requesting = requesting
+        self._send_request = send_request
         self._is_running = is_running
         self._replay = Replay()
         self._can_resume = False
@@ -56,10 +56,10 @@ class ResumableCall(BaseCall):
         self._reading.cancel()
         await asyncio.gather(self._reading, return_exceptions=True)
 
-    async def read_frame(self, within_s: float | None) -> tuple[FrameKind, bytes]:
-        await self._wait(lambda: bool(self._unread), within_s)
+    async def read_frame(self, timeout_s: float | None) -> tuple[FrameKind, bytes]:
+        await self._wait(lambda: bool(self._unread), timeout_s)
         kind, payload = self._unread.popleft()
-        self._unread_bytes -= cost_of(len(payload))
+        self._unread_bytes -= frame_cost(len(payload))
         if self._replay.take(len(payload)) and self._can_resume:
             self._write(self._replay.acknowledgement())
         self._notify()
@@ -69,7 +69,7 @@ class ResumableCall(BaseCall):
         if not self._can_resume and self._connection:
             await self._connection.send(frame)
             return
-        await self._wait(lambda: self._can_resume and self._replay.has_room, REPLY_WITHIN_S)
+        await self._wait(lambda: self._can_resume and self._replay.has_room, REPLY_TIMEOUT_S)
         self._replay.keep(frame)
         self._write(frame)
 
@@ -80,27 +80,27 @@ class ResumableCall(BaseCall):
             try:
                 await self._read_connection(cut)
             except ProtocolError as error:
-                raise broken(error) from None
-            except _Refused:
+                raise protocol_error(error) from None
+            except _CannotResume:
                 assert cut
                 raise cut from None
             except Interrupted as error:
                 if not await self._is_running():
                     raise
                 cut = error
-            except HungUp as error:
+            except Disconnected as error:
                 if not self._can_resume or (unexplained_cuts := unexplained_cuts + 1) > _MAX_UNEXPLAINED_CUTS:
                     raise
                 cut = error
 
     async def _read_connection(self, cut: SpaceError | None) -> NoReturn:
         taken = self._replay.taken
-        # A call that is not known may begin only if it cannot have: a save came before any answer.
-        again = {"version": 2, "taken": taken, "may_begin": not (self._can_resume or taken or self._unread)}
-        async with self._requesting(self._request | again if cut else self._request) as connection:
+        # The agent may start an unknown call only if it cannot have run: a save came before any reply.
+        resume = {"version": 2, "taken": taken, "may_begin": not (self._can_resume or taken or self._unread)}
+        async with self._send_request(self._request | resume if cut else self._request) as connection:
             try:
                 if cut:
-                    await self._rejoin(connection)
+                    await self._resume(connection)
                 else:
                     self._connection = connection
                 self._notify()
@@ -109,17 +109,17 @@ class ResumableCall(BaseCall):
                 self._connection = None
                 self._notify()
 
-    async def _rejoin(self, connection: Call) -> None:
-        kind, payload = await connection.read_frame(BUSY_WITHIN_S)  # The errand may be at work.
+    async def _resume(self, connection: Call) -> None:
+        kind, payload = await connection.read_frame(BUSY_TIMEOUT_S)  # The guest's child may be busy.
         if kind is not FrameKind.ACK:
-            raise _Refused
+            raise _CannotResume
         self._replay.forget(decode_count(payload))
         self._can_resume, self._connection = True, connection
         for frame in (self._replay.acknowledgement(), *self._replay.unacknowledged):
             self._write(frame)
 
     async def _read_frames(self, connection: Call, number: int) -> NoReturn:
-        """The agent sends those after `number`, and the first few may have come before."""
+        """The agent resends the frames after `number`, so the first few may be duplicates."""
         while True:
             kind, payload = await connection.read_frame(None, MAX_DATA_BYTES)
             if kind is FrameKind.ACK:
@@ -132,19 +132,19 @@ class ResumableCall(BaseCall):
                 while self._unread_bytes > _MAX_UNREAD_BYTES:
                     await self._changed.wait()
                 self._unread.append((kind, payload))
-                self._unread_bytes += cost_of(len(payload))
+                self._unread_bytes += frame_cost(len(payload))
             self._notify()
 
-    async def _wait(self, is_ready: Callable[[], bool], within_s: float | None) -> None:
-        """The time between two connections is no silence."""
+    async def _wait(self, is_ready: Callable[[], bool], timeout_s: float | None) -> None:
+        """The timeout does not run between two connections."""
         while not is_ready():
             if self._reading.done():
                 raise self._reading.exception() or GuestError("the call has ended")
             with suppress(TimeoutError):
-                async with asyncio.timeout(within_s if self._connection else None):
+                async with asyncio.timeout(timeout_s if self._connection else None):
                     await self._changed.wait()
                     continue
-            raise silence(within_s)
+            raise timeout_error(timeout_s)
 
     def _write(self, frame: bytes | bytearray) -> None:
         """The window bounds what piles up. What is lost is sent again over the next connection."""
@@ -156,5 +156,5 @@ class ResumableCall(BaseCall):
         self._changed.clear()
 
 
-class _Refused(Exception):
+class _CannotResume(Exception):
     """The agent cannot resume the call: it is too old, or the call has ended there."""

@@ -1,4 +1,4 @@
-"""Who may reach inside a sandbox, where E2B has its daemon: whoever has its access token, or a signed URL."""
+"""Authenticates envd requests, by the sandbox's access token or a signed URL."""
 
 import asyncio
 import base64
@@ -33,12 +33,12 @@ from space.model.ids import IdKind
 from space.model.lifecycle import State
 from space.model.template import Manifest
 from space.rpc.agent.client import AgentClient
-from space.rpc.agent.privileged import PrivilegedFiles
+from space.rpc.agent.files import FilesClient
 
 USER_VARIABLE = "E2B_DEFAULT_USER"
-"""In a template that was built through this edge."""
+"""Set in a template that was built through the E2B API."""
 IMAGE_WORKDIR_VARIABLE = "E2B_IMAGE_WORKDIR"
-"""In such a template, if its working directory is still its image's."""
+"""Set in such a template if its working directory is still its image's."""
 
 SHELL = "/bin/bash"
 """The SDKs run every command and terminal with it."""
@@ -48,7 +48,7 @@ _MAX_SEARCHES = 64
 
 @dataclass(frozen=True)
 class EnvdRequest:
-    """A sandbox that runs."""
+    """An authenticated request to a running sandbox."""
 
     request: Request
     plane: ControlPlane
@@ -65,7 +65,7 @@ class EnvdRequest:
 
     @property
     def named_user(self) -> str:
-        """Empty if the request names none."""
+        """The user that the request names, or an empty string."""
         scheme, _, encoded = self.request.headers.get("authorization", "").partition(" ")
         named = self.request.query_params.get("username", "")
         # A signature covers only the name in the query.
@@ -79,21 +79,21 @@ class EnvdRequest:
         return named
 
     @property
-    def files(self) -> PrivilegedFiles:
-        return PrivilegedFiles(self.agent, self.user)
+    def files(self) -> FilesClient:
+        return FilesClient(self.agent, self.user, is_privileged=True, with_details=True)
 
-    def path(self, asked: str) -> str:
-        """For the agent, where a relative path starts at the user's home."""
+    def path(self, path: str) -> str:
+        """Resolves a path as envd does. The agent starts a relative result at the user's home."""
         env, cwd = self.manifest.env, self.manifest.cwd
-        if re.match("~(/|$)", asked):
-            start, asked = home_of(env), f".{asked[1:]}"
+        if re.match("~(/|$)", path):
+            start, path = home_of(env), f".{path[1:]}"
         else:  # On E2B a relative path ignores `set_workdir`, and follows a user that the call names.
-            start = cwd if not asked or (has_image_workdir(env, cwd) and not self.named_user) else None
-        return posixpath.normpath(posixpath.join(start or ".", asked))
+            start = cwd if not path or (has_image_workdir(env, cwd) and not self.named_user) else None
+        return posixpath.normpath(posixpath.join(start or ".", path))
 
 
 def home_of(env: Mapping[str, str]) -> str | None:
-    """The home directory that these variables give, over the user's own."""
+    """Returns an absolute HOME from these variables, which overrides the user's own."""
     return env["HOME"] if env.get("HOME", "").startswith("/") else None
 
 
@@ -116,7 +116,7 @@ def variables_of(plane: ControlPlane, sandbox: SandboxRecord) -> dict[str, str]:
 
 
 async def reachable(plane: ControlPlane, sandbox_id: str | None) -> SandboxRecord:
-    """Traffic does not wake one that has to be rebooted."""
+    """Finds the sandbox. One that would need a reboot counts as gone, since traffic does not wake it."""
     async with plane.database.connection() as connection:
         sandbox = await sandboxes.find(connection, sandbox_id or "")
     if not sandbox or (sandbox.state == State.SUSPENDED and not has_memory(sandbox)):
@@ -124,47 +124,47 @@ async def reachable(plane: ControlPlane, sandbox_id: str | None) -> SandboxRecor
     return sandbox
 
 
-class _Admitted(APIRoute):
-    """Checks before the body is read, and on every route, so that none can forget to."""
+class _AuthenticatedRoute(APIRoute):
+    """Authenticates every route before its body is read, so that none can forget to."""
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
 
-        async def guarded(request: Request) -> Response:
+        async def authenticated_handler(request: Request) -> Response:
             plane: ControlPlane = request.app.state.plane
-            sandbox = await reachable(plane, await _admit(plane, request))
+            sandbox = await reachable(plane, await _authenticate(plane, request))
             try:
                 sandbox = await guest_access.running(plane, sandbox, Source.ACCESS)
             except NotFound:
                 raise gone() from None
             async with plane.database.connection() as connection:
                 manifest = await templates.manifest_of(connection, sandbox.template_digest)
-            request.state.inside = EnvdRequest(request, plane, sandbox, manifest)
+            request.state.envd = EnvdRequest(request, plane, sandbox, manifest)
             with plane.activity.streaming(sandbox.id):
                 return await handle(request)
 
-        return guarded
+        return authenticated_handler
 
 
-def inside_router(prefix: str = "") -> APIRouter:
-    return APIRouter(prefix=prefix, route_class=_Admitted)
+def envd_router(prefix: str = "") -> APIRouter:
+    return APIRouter(prefix=prefix, route_class=_AuthenticatedRoute)
 
 
-async def _inside(request: Request) -> EnvdRequest:
-    inside: EnvdRequest = request.state.inside
-    return inside
+async def _envd_request(request: Request) -> EnvdRequest:
+    envd: EnvdRequest = request.state.envd
+    return envd
 
 
-Within = Annotated[EnvdRequest, Depends(_inside)]
+Envd = Annotated[EnvdRequest, Depends(_envd_request)]
 
 
-async def _admit(plane: ControlPlane, request: Request) -> str:
-    """The sandbox's id. Some requests name none, and then the token or the signature has to."""
+async def _authenticate(plane: ControlPlane, request: Request) -> str:
+    """Returns the sandbox's id. If the request names none, the token or the signature identifies it."""
     address = request.app.state.addresses.of(request.scope)
     named = (find_id(IdKind.SANDBOX, address.sandbox) or "") if address else None
     token = request.headers.get("x-access-token")
     if not token and request.scope["path"] == "/files" and "signature" in request.query_params:
-        return await _signer(plane, request, named)
+        return await _verify_signature(plane, request, named)
     grant = await tokens.grant_of(plane, Credential.ACCESS_TOKEN, token)
     if not grant or named not in (None, sandbox_id := f"{IdKind.SANDBOX}_{grant.subject}"):
         raise Unauthorized("send this sandbox's access token as `X-Access-Token`")
@@ -172,7 +172,7 @@ async def _admit(plane: ControlPlane, request: Request) -> str:
     return sandbox_id
 
 
-async def _signer(plane: ControlPlane, request: Request, named: str | None) -> str:
+async def _verify_signature(plane: ControlPlane, request: Request, named: str | None) -> str:
     query, keyring, state = request.query_params, plane.gateways.keyring(), request.app.state
     signature, expiry = query["signature"].replace(" ", "+"), query.get("signature_expiration")
     if not re.fullmatch("v1_[A-Za-z0-9+/]{43}", signature) or not re.fullmatch(
@@ -182,25 +182,25 @@ async def _signer(plane: ControlPlane, request: Request, named: str | None) -> s
     if expiry and int(expiry) < time.time():
         raise Unauthorized("signature is already expired")
     operation = "write" if request.method == "POST" else "read"
-    # Colons part what is signed, so one in a name would let a path pass for part of it.
+    # Colons separate the signed fields, so one in a name would let a path pass for part of it.
     if ":" in (user := query.get("username", "")):
         raise Unauthorized("invalid signature")
-    begun = hashlib.sha256(f"{query.get('path', '')}:{operation}:{user}:".encode())
+    prefix = hashlib.sha256(f"{query.get('path', '')}:{operation}:{user}:".encode())
     digest = base64.b64decode(signature.removeprefix("v1_") + "=")
 
-    def signs(signer: tuple[str, UUID]) -> bool:
+    def matches(signer: tuple[str, UUID]) -> bool:
         for token in tokens.TokenClaims(uuid_of(signer[0]), signer[1]).tokens(
             keyring, Credential.ACCESS_TOKEN
         ):
-            (whole := begun.copy()).update(f"{token}:{expiry}".encode() if expiry else token.encode())
-            if hmac.compare_digest(whole.digest(), digest):
+            (candidate := prefix.copy()).update(f"{token}:{expiry}".encode() if expiry else token.encode())
+            if hmac.compare_digest(candidate.digest(), digest):
                 return True
         return False
 
     async def search() -> tuple[str, UUID] | None:
         async with plane.database.connection() as connection:
             candidates = await tokens.signers(connection, named)
-        return await asyncio.to_thread(next, filter(signs, candidates), None)
+        return await asyncio.to_thread(next, filter(matches, candidates), None)
 
     if named is not None:
         found = await search()

@@ -46,26 +46,26 @@ def timeout_s(request: Request) -> float | None:
 
 
 async def messages(request: Request, kind: type[M]) -> AsyncGenerator[M]:
-    """Those of a streaming call's request."""
+    """Yields the messages of a streaming request."""
     if not request.headers.get("content-type", "").startswith(errors.STREAM_TYPE):
         raise unsupported(f"a stream that is not {errors.STREAM_TYPE}")
-    held = bytearray()
+    buffer = bytearray()
     async for part in request.stream():
-        held += part
-        while len(held) >= _HEADER_BYTES:
-            if held[0]:
+        buffer += part
+        while len(buffer) >= _HEADER_BYTES:
+            if buffer[0]:
                 raise unsupported("a compressed message")
-            if (end := _HEADER_BYTES + int.from_bytes(held[1:_HEADER_BYTES], "big")) > MAX_MESSAGE_BYTES:
+            if (end := _HEADER_BYTES + int.from_bytes(buffer[1:_HEADER_BYTES], "big")) > MAX_MESSAGE_BYTES:
                 raise InvalidRequest(f"a message exceeds {MAX_MESSAGE_BYTES} bytes")
-            if len(held) < end:
+            if len(buffer) < end:
                 break
-            payload, held = held[_HEADER_BYTES:end], held[end:]
-            yield _parsed(payload, kind)
-    if held:
+            payload, buffer = buffer[_HEADER_BYTES:end], buffer[end:]
+            yield _parse(payload, kind)
+    if buffer:
         raise InvalidRequest("the stream ends inside a message")
 
 
-async def only_message(request: Request, kind: type[M]) -> M:
+async def read_one_message(request: Request, kind: type[M]) -> M:
     found = None
     async for message in messages(request, kind):
         if found:
@@ -76,7 +76,7 @@ async def only_message(request: Request, kind: type[M]) -> M:
     return found
 
 
-def _parsed(payload: bytearray, kind: type[M]) -> M:
+def _parse(payload: bytearray, kind: type[M]) -> M:
     if has_too_many_values(payload):
         raise InvalidRequest(TOO_MANY_VALUES)
     try:
@@ -90,24 +90,24 @@ def _parsed(payload: bytearray, kind: type[M]) -> M:
 
 
 class ConnectStream(Response):
-    """Its last frame says how it ended, so the status is always 200."""
+    """A streaming response. Its last frame carries any error, so the status is always 200."""
 
     def __init__(self, request: Request, source: AsyncGenerator[Json]) -> None:
         super().__init__()
         self._source = source
-        self._within_s = timeout_s(request)
+        self._timeout_s = timeout_s(request)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = [(b"content-type", errors.STREAM_TYPE.encode()), (b"x-accel-buffering", b"no")]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         with suppress(ClientDisconnect):
-            ending = await while_connected(receive, self._pass_on(send))
-            await send({"type": "http.response.body", "body": errors.frame(ending, is_last=True)})
+            trailer = await while_connected(receive, self._forward(send))
+            await send({"type": "http.response.body", "body": errors.frame(trailer, is_last=True)})
 
-    async def _pass_on(self, send: Send) -> Json:
-        within_s = self._within_s and self._within_s - min(_EARLY_S, self._within_s / 10)
+    async def _forward(self, send: Send) -> Json:
+        limit_s = self._timeout_s and self._timeout_s - min(_EARLY_S, self._timeout_s / 10)
         try:
-            async with aclosing(self._source) as source, asyncio.timeout(within_s):
+            async with aclosing(self._source) as source, asyncio.timeout(limit_s):
                 async for message in source:
                     await send(
                         {"type": "http.response.body", "body": errors.frame(message), "more_body": True}
@@ -115,6 +115,6 @@ class ConnectStream(Response):
         except (TimeoutError, DeadlineExceeded):
             return {"error": {"code": "deadline_exceeded", "message": "context deadline exceeded"}}
         except SpaceError as error:
-            _, code, why = errors.inside(error)
-            return {"error": {"code": code, "message": why}}
+            _, code, text = errors.inside(error)
+            return {"error": {"code": code, "message": text}}
         return {}

@@ -9,7 +9,7 @@ from fastapi import Request, Response
 from pydantic import Field
 
 from space.api.e2b.envd import connect, entries
-from space.api.e2b.envd.auth import EnvdRequest, Within, inside_router
+from space.api.e2b.envd.auth import Envd, EnvdRequest, envd_router
 from space.api.e2b.envd.connect import Message
 from space.api.e2b.management.routing import Json
 from space.api.schemas.fields import text_up_to
@@ -17,7 +17,7 @@ from space.model import limits
 from space.model.errors import InvalidRequest, NotFound, OperationFailed
 from space.rpc.agent.replies import FileChange
 
-router = inside_router("/filesystem.Filesystem")
+router = envd_router("/filesystem.Filesystem")
 
 _EVENT_TYPES = {
     "created": "CREATE",
@@ -30,95 +30,90 @@ _EVENT_TYPES = {
 Path = Annotated[str, text_up_to(limits.MAX_PATH_BYTES - 1)]
 
 
-class Located(Message):
+class PathRequest(Message):
     path: Path = ""
 
 
-class ListDir(Located):
+class ListDirRequest(PathRequest):
     depth: int = Field(0, ge=0)
 
 
-class Move(Message):
+class MoveRequest(Message):
     source: Path = Field(min_length=1)
     destination: Path = Field(min_length=1)
 
 
-class WatchRequest(Located):
+class WatchRequest(PathRequest):
     recursive: bool = False
     include_entry: bool = False
     allow_network_mounts: bool = False
-    """A sandbox has none."""
+    """Ignored: a sandbox has no network mounts."""
 
 
-class Watcher(Message):
+class WatcherRequest(Message):
     watcher_id: Annotated[str, text_up_to(limits.MAX_NAME_BYTES)] = ""
 
 
 @router.post("/Stat")
-async def stat(inside: Within, body: Located) -> Json:
+async def stat(envd: Envd, body: PathRequest) -> Json:
     try:
-        return {"entry": entries.view(await inside.files.inspect(inside.path(body.path)))}
+        return {"entry": entries.to_json(await envd.files.stat(envd.path(body.path)))}
     except InvalidRequest as error:
         raise NotFound(error.message) if error.details.get("reason") == "ENOTDIR" else error from None
 
 
 @router.post("/ListDir")
-async def list_directory(inside: Within, body: ListDir) -> Json:
+async def list_directory(envd: Envd, body: ListDirRequest) -> Json:
     depth = min(body.depth or 1, limits.MAX_LIST_DEPTH)
-    return {"entries": list(map(entries.view, await inside.files.inspect_all(inside.path(body.path), depth)))}
+    return {"entries": list(map(entries.to_json, await envd.files.entries(envd.path(body.path), depth)))}
 
 
 @router.post("/MakeDir")
-async def make_directory(inside: Within, body: Located) -> Json:
-    return {"entry": entries.view(await inside.files.put_directory(inside.path(body.path)))}
+async def make_directory(envd: Envd, body: PathRequest) -> Json:
+    return {"entry": entries.to_json(await envd.files.make_directory(envd.path(body.path)))}
 
 
 @router.post("/Move")
-async def move(inside: Within, body: Move) -> Json:
-    return {
-        "entry": entries.view(
-            await inside.files.move(inside.path(body.source), inside.path(body.destination))
-        )
-    }
+async def move(envd: Envd, body: MoveRequest) -> Json:
+    entry = await envd.files.rename(envd.path(body.source), envd.path(body.destination))
+    return {"entry": entries.to_json(entry)}
 
 
 @router.post("/Remove")
-async def remove(inside: Within, body: Located) -> Json:
+async def remove(envd: Envd, body: PathRequest) -> Json:
     if not body.path:  # It would stand for the working directory.
         raise InvalidRequest("path must not be empty")
     with suppress(NotFound):
-        await inside.files.remove(inside.path(body.path), recursive=True)
+        await envd.files.remove(envd.path(body.path), recursive=True)
     return {}
 
 
 @router.post("/WatchDir")
-async def watch(inside: Within, request: Request) -> Response:
-    return connect.ConnectStream(request, _watch(inside, await connect.only_message(request, WatchRequest)))
+async def watch(envd: Envd, request: Request) -> Response:
+    return connect.ConnectStream(request, _watch(envd, await connect.read_one_message(request, WatchRequest)))
 
 
 @router.post("/CreateWatcher")
-async def create_watcher(inside: Within, body: WatchRequest) -> Json:
+async def create_watcher(envd: Envd, body: WatchRequest) -> Json:
     name = secrets.token_hex(8)
-    await inside.files.open_collector(name, inside.path(body.path), body.recursive, body.include_entry)
+    await envd.files.create_watcher(name, envd.path(body.path), body.recursive, body.include_entry)
     return {"watcherId": name}
 
 
 @router.post("/GetWatcherEvents")
-async def get_watcher_events(inside: Within, body: Watcher) -> Json:
-    return {"events": list(map(_event, await inside.files.take_collected(body.watcher_id)))}
+async def get_watcher_events(envd: Envd, body: WatcherRequest) -> Json:
+    return {"events": list(map(_event, await envd.files.poll_watcher(body.watcher_id)))}
 
 
 @router.post("/RemoveWatcher")
-async def remove_watcher(inside: Within, body: Watcher) -> Json:
-    await inside.files.close_collector(body.watcher_id)
+async def remove_watcher(envd: Envd, body: WatcherRequest) -> Json:
+    await envd.files.remove_watcher(body.watcher_id)
     return {}
 
 
-async def _watch(inside: EnvdRequest, asked: WatchRequest) -> AsyncGenerator[Json]:
-    with inside.plane.activity.streaming(inside.sandbox.id):
-        async with inside.files.watching(
-            inside.path(asked.path), asked.recursive, asked.include_entry
-        ) as changes:
+async def _watch(envd: EnvdRequest, body: WatchRequest) -> AsyncGenerator[Json]:
+    with envd.plane.activity.streaming(envd.sandbox.id):
+        async with envd.files.watching(envd.path(body.path), body.recursive, body.include_entry) as changes:
             yield {"start": {}}
             async for change in changes:
                 yield {"filesystem": _event(change)} if isinstance(change, FileChange) else {"keepalive": {}}
@@ -127,5 +122,5 @@ async def _watch(inside: EnvdRequest, asked: WatchRequest) -> AsyncGenerator[Jso
 def _event(change: FileChange) -> Json:
     if change.kind == "overflow":
         raise OperationFailed("changes came faster than they were read, and some were lost")
-    event = {"name": entries.readable(change.name), "type": f"EVENT_TYPE_{_EVENT_TYPES[change.kind]}"}
-    return event | ({"entry": entries.view(change.entry)} if change.entry else {})
+    event = {"name": entries.to_unicode(change.name), "type": f"EVENT_TYPE_{_EVENT_TYPES[change.kind]}"}
+    return event | ({"entry": entries.to_json(change.entry)} if change.entry else {})

@@ -15,7 +15,7 @@ from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
 
 from space.api.e2b import errors
 from space.api.e2b.envd import connect
-from space.api.e2b.envd.auth import SHELL, EnvdRequest, Within, inside_router, variables_of
+from space.api.e2b.envd.auth import SHELL, Envd, EnvdRequest, envd_router, variables_of
 from space.api.e2b.envd.connect import Message
 from space.api.e2b.management.routing import Json
 from space.api.schemas.fields import Argv, Env, text_up_to
@@ -33,7 +33,7 @@ from space.model.template import START_PROCESS_ID
 from space.rpc.agent.client import CommandSpec
 from space.rpc.agent.replies import Gap, KeepAlive, OutputEvent, ProcessExit, ProcessInfo
 
-router = inside_router("/process.Process")
+router = envd_router("/process.Process")
 
 # Past every event that there can be, since a reader that connects gets no earlier output.
 _FROM_NOW = 2**62
@@ -69,8 +69,8 @@ class StartRequest(Message):
     stdin: bool = True
 
 
-class Note(Message):
-    """What the agent keeps for this service. The guest could forge it, and gains nothing by that."""
+class ProcessNote(Message):
+    """Metadata that the agent keeps with a process. The guest could forge it, but gains nothing."""
 
     envs: dict[str, str] = Field({})
     cwd: str | None = None
@@ -78,7 +78,7 @@ class Note(Message):
     is_pty: bool = False
 
     @classmethod
-    def of(cls, info: ProcessInfo) -> "Note":
+    def of(cls, info: ProcessInfo) -> "ProcessNote":
         with suppress(ValidationError, InvalidRequest):
             return cls.model_validate_json(info.note)
         return cls()
@@ -93,162 +93,162 @@ class SelectorRequest(Message):
     process: ProcessSelector = ProcessSelector()
 
 
-class Typed(Message):
+class ProcessInput(Message):
     stdin: Bytes = b""
     pty: Bytes = b""
 
 
-class SendInput(SelectorRequest):
-    input: Typed = Typed()
+class SendInputRequest(SelectorRequest):
+    input: ProcessInput = ProcessInput()
 
 
 class InputEvent(Message):
     start: SelectorRequest | None = None
-    data: SendInput | None = None
+    data: SendInputRequest | None = None
 
 
 class SignalRequest(SelectorRequest):
     signal: Literal["SIGNAL_SIGTERM", "SIGNAL_SIGKILL"]
 
 
-class Update(SelectorRequest):
+class UpdateRequest(SelectorRequest):
     pty: Pty | None = None
 
 
 @router.post("/Start")
-async def start(inside: Within, request: Request) -> Response:
-    asked = await connect.only_message(request, StartRequest)
-    config, manifest = asked.process, inside.manifest
+async def start(envd: Envd, request: Request) -> Response:
+    body = await connect.read_one_message(request, StartRequest)
+    config, manifest = body.process, envd.manifest
     try:
         argv = _ARGV.validate_python([config.cmd, *config.args])
     except ValidationError as invalid:
         raise InvalidRequest(
             f"the command: {invalid.errors()[0]['msg'].removeprefix('Value error, ')}"
         ) from None
-    note = {"cwd": config.cwd or None, "tag": asked.tag, "isPty": bool(asked.pty)}
-    # Variables too many for it go unlisted.
+    note = {"cwd": config.cwd or None, "tag": body.tag, "isPty": bool(body.pty)}
+    # If the variables do not fit in the note, listings leave them out.
     notes = (json.dumps(each) for each in (note | {"envs": config.envs}, note, note | {"cwd": None}))
     command = CommandSpec(
         argv=argv,
-        env=manifest.env | variables_of(inside.plane, inside.sandbox) | config.envs,
-        cwd=inside.path(config.cwd) if config.cwd else manifest.cwd,
-        user=inside.user,
+        env=manifest.env | variables_of(envd.plane, envd.sandbox) | config.envs,
+        cwd=envd.path(config.cwd) if config.cwd else manifest.cwd,
+        user=envd.user,
         timeout_s=connect.timeout_s(request),
-        stdin=asked.stdin,
-        terminal=[asked.pty.size.cols, asked.pty.size.rows] if asked.pty else None,
+        stdin=body.stdin,
+        terminal=[body.pty.size.cols, body.pty.size.rows] if body.pty else None,
         note=next(text for text in notes if len(text) <= MAX_NOTE_CHARS),
         spares_descendants=True,
-        is_in_workdir=not (config.cwd or inside.named_user),
+        is_in_workdir=not (config.cwd or envd.named_user),
         accepts_any_shell=config.cmd == SHELL,
     )
     return connect.ConnectStream(
-        request, _events(_target(inside, IdKind.SESSION.new(), command), 0, bool(asked.pty))
+        request, _events(_attach_target(envd, IdKind.SESSION.new(), command), 0, bool(body.pty))
     )
 
 
 @router.post("/Connect")
-async def reconnect(inside: Within, request: Request) -> Response:
-    info = await _find(inside, await connect.only_message(request, SelectorRequest))
+async def reconnect(envd: Envd, request: Request) -> Response:
+    info = await _find(envd, await connect.read_one_message(request, SelectorRequest))
     return connect.ConnectStream(
-        request, _events(_target(inside, info.process_id), _FROM_NOW, Note.of(info).is_pty)
+        request, _events(_attach_target(envd, info.process_id), _FROM_NOW, ProcessNote.of(info).is_pty)
     )
 
 
 @router.post("/List")
-async def list_processes(inside: Within) -> Json:
-    def view(info: ProcessInfo) -> Json:
-        note, (cmd, *args) = Note.of(info), info.command or [""]
+async def list_processes(envd: Envd) -> Json:
+    def to_json(info: ProcessInfo) -> Json:
+        note, (cmd, *args) = ProcessNote.of(info), info.command or [""]
         config = {"cmd": cmd, "args": args, "envs": note.envs} | ({"cwd": note.cwd} if note.cwd else {})
         return {"pid": info.pid, "config": config} | ({"tag": note.tag} if note.tag else {})
 
-    return {"processes": list(map(view, await _running(inside)))}
+    return {"processes": list(map(to_json, await _list_running(envd)))}
 
 
 @router.post("/SendSignal")
-async def send_signal(inside: Within, body: SignalRequest) -> Json:
-    info = await _find(inside, body)
+async def send_signal(envd: Envd, body: SignalRequest) -> Json:
+    info = await _find(envd, body)
     try:
-        await inside.agent.signal(info.process_id, _SIGNALS[body.signal])
+        await envd.agent.signal(info.process_id, _SIGNALS[body.signal])
     except Conflict as error:
         raise error if errors.is_gone(error) else NotFound(error.message) from None
     if body.signal == "SIGNAL_SIGKILL":  # So that the next list does not have it.
-        async with inside.agent.attach(info.process_id, None, _FROM_NOW) as attachment:
-            await while_connected(inside.request.receive, attachment.wait_exit())
+        async with envd.agent.attach(info.process_id, None, _FROM_NOW) as attachment:
+            await while_connected(envd.request.receive, attachment.wait_exit())
     return {}
 
 
 @router.post("/Update")
-async def update(inside: Within, body: Update) -> Json:
-    info = await _find(inside, body)
+async def update(envd: Envd, body: UpdateRequest) -> Json:
+    info = await _find(envd, body)
     if body.pty:
-        await inside.agent.resize(info.process_id, body.pty.size.cols, body.pty.size.rows)
+        await envd.agent.resize(info.process_id, body.pty.size.cols, body.pty.size.rows)
     return {}
 
 
 @router.post("/SendInput")
-async def send_input(inside: Within, body: SendInput) -> Json:
-    info = await _find(inside, body)
-    async with aclosing(InputForwarder(_target(inside, info.process_id))) as taker:
-        await while_connected(inside.request.receive, _feed(taker, info, body.input))
+async def send_input(envd: Envd, body: SendInputRequest) -> Json:
+    info = await _find(envd, body)
+    async with aclosing(InputForwarder(_attach_target(envd, info.process_id))) as stdin:
+        await while_connected(envd.request.receive, _feed(stdin, info, body.input))
     return {}
 
 
 @router.post("/CloseStdin")
-async def close_stdin(inside: Within, body: SelectorRequest) -> Json:
-    if Note.of(info := await _find(inside, body)).is_pty:
+async def close_stdin(envd: Envd, body: SelectorRequest) -> Json:
+    if ProcessNote.of(info := await _find(envd, body)).is_pty:
         raise InvalidRequest("a terminal's input cannot be closed; send it Ctrl-D")
-    async with aclosing(InputForwarder(_target(inside, info.process_id))) as taker:
-        await while_connected(inside.request.receive, taker.write(b""))
+    async with aclosing(InputForwarder(_attach_target(envd, info.process_id))) as stdin:
+        await while_connected(envd.request.receive, stdin.write(b""))
     return {}
 
 
 @router.post("/StreamInput")
-async def stream_input(inside: Within, request: Request) -> Response:
+async def stream_input(envd: Envd, request: Request) -> Response:
     async with aclosing(connect.messages(request, InputEvent)) as events:
         if not (first := await anext(events, None)) or not first.start:
             raise InvalidRequest("the first message must name the process")
-        info = await _find(inside, first.start)
-        async with aclosing(InputForwarder(_target(inside, info.process_id))) as taker:
+        info = await _find(envd, first.start)
+        async with aclosing(InputForwarder(_attach_target(envd, info.process_id))) as stdin:
             async for event in events:
                 if event.data:
-                    await _feed(taker, info, event.data.input)
+                    await _feed(stdin, info, event.data.input)
     return Response(errors.frame({}) + errors.frame({}, is_last=True), media_type=errors.STREAM_TYPE)
 
 
-async def _feed(taker: InputForwarder, info: ProcessInfo, typed: Typed) -> None:
-    is_pty = Note.of(info).is_pty
-    if typed.stdin if is_pty else typed.pty:
+async def _feed(stdin: InputForwarder, info: ProcessInfo, given: ProcessInput) -> None:
+    is_pty = ProcessNote.of(info).is_pty
+    if given.stdin if is_pty else given.pty:
         raise InvalidRequest(f"the process has {'a' if is_pty else 'no'} terminal, so it takes no such input")
-    if data := typed.stdin or typed.pty:  # None would be the end.
-        await taker.write(data)
+    if data := given.stdin or given.pty:  # Empty data would mean EOF.
+        await stdin.write(data)
 
 
-async def _running(inside: EnvdRequest) -> list[ProcessInfo]:
+async def _list_running(envd: EnvdRequest) -> list[ProcessInfo]:
     return [
-        info for info in await inside.agent.processes("", MAX_RUNNING) if info.process_id != START_PROCESS_ID
+        info for info in await envd.agent.processes("", MAX_RUNNING) if info.process_id != START_PROCESS_ID
     ]
 
 
-async def _find(inside: EnvdRequest, asked: SelectorRequest) -> ProcessInfo:
-    pid, tag = asked.process.pid, asked.process.tag
-    for info in await _running(inside):
-        if info.pid == pid or (tag and Note.of(info).tag == tag):
+async def _find(envd: EnvdRequest, body: SelectorRequest) -> ProcessInfo:
+    pid, tag = body.process.pid, body.process.tag
+    for info in await _list_running(envd):
+        if info.pid == pid or (tag and ProcessNote.of(info).tag == tag):
             return info
     raise NotFound(f"process with {'that tag' if tag else f'pid {pid or 0}'} not found")
 
 
-def _target(inside: EnvdRequest, process_id: str, command: CommandSpec | None = None) -> AttachTarget:
-    """Its session is not stored: the sandbox's token stands in for a session's own."""
+def _attach_target(envd: EnvdRequest, process_id: str, command: CommandSpec | None = None) -> AttachTarget:
+    """Builds a session that is not stored, since the sandbox's token replaces a session's own."""
     now = datetime.now(UTC)
     stored = asdict(command) if command else None
     session = SessionRecord(
-        IdKind.SESSION.new(), inside.sandbox.id, SessionState.OPEN, stored, now, now, None, process_id, {}
+        IdKind.SESSION.new(), envd.sandbox.id, SessionState.OPEN, stored, now, now, None, process_id, {}
     )
-    return AttachTarget(inside.plane, inside.sandbox, session, has_input=True)
+    return AttachTarget(envd.plane, envd.sandbox, session, has_input=True)
 
 
 async def _events(target: AttachTarget, after_id: int, is_pty: bool) -> AsyncGenerator[Json]:
-    held, has_started = {"stdout": b"", "stderr": b""}, False
+    partial, has_started = {"stdout": b"", "stderr": b""}, False
     async with aclosing(target.follow(after_id)) as events:
         async for event in events:
             match event:
@@ -256,11 +256,11 @@ async def _events(target: AttachTarget, after_id: int, is_pty: bool) -> AsyncGen
                     has_started = True
                     yield {"event": {"start": {"pid": pid}}}
                 case OutputEvent(_, _, data) if is_pty:
-                    yield _data("pty", data)
+                    yield _data_event("pty", data)
                 case OutputEvent(stream, _, data):
-                    whole, held[stream] = _cut_between_characters(held[stream] + data)
-                    if whole:
-                        yield _data(stream, whole)
+                    complete, partial[stream] = _split_utf8(partial[stream] + data)
+                    if complete:
+                        yield _data_event(stream, complete)
                 case Gap():
                     raise OperationFailed(
                         "some output was lost, since another reader was far ahead of this one"
@@ -270,25 +270,25 @@ async def _events(target: AttachTarget, after_id: int, is_pty: bool) -> AsyncGen
                 case KeepAlive():
                     yield {"event": {"keepalive": {}}}
                 case ProcessExit():
-                    for name, rest in held.items():
+                    for name, rest in partial.items():
                         if rest:
-                            yield _data(name, rest)
-                    yield {"event": {"end": _ending(event)}}
+                            yield _data_event(name, rest)
+                    yield {"event": {"end": _end_event(event)}}
                     return
 
 
-def _data(stream: str, data: bytes) -> Json:
+def _data_event(stream: str, data: bytes) -> Json:
     return {"event": {"data": {stream: base64.b64encode(data).decode()}}}
 
 
-def _cut_between_characters(data: bytes) -> tuple[bytes, bytes]:
-    """The oldest SDK decodes each chunk by itself."""
+def _split_utf8(data: bytes) -> tuple[bytes, bytes]:
+    """Splits off an incomplete last character, since the oldest SDK decodes each chunk by itself."""
     tail = data[-3:]
     end = len(data) - len(tail) + codecs.utf_8_decode(tail, "ignore", False)[1]
     return data[:end], data[end:]
 
 
-def _ending(ended: ProcessExit) -> Json:
+def _end_event(ended: ProcessExit) -> Json:
     if ended.status == "timed_out":
         raise connect.DeadlineExceeded
     if ended.signal:

@@ -1,4 +1,4 @@
-"""The files in an upload's body, as they stream in."""
+"""Parses the files out of an upload's body as it streams in."""
 
 import asyncio
 import re
@@ -19,11 +19,14 @@ _MAX_OTHER_PARTS = 100
 _MAX_PART_HEAD_BYTES = 32 * 1024
 
 File = tuple[str | None, AsyncIterator[bytes]]
-"""Its name, if the body gives one, and its data, which must be read before the next file is asked for."""
+"""A file's name, if the body gives one, and its data, which must be read before the next file."""
 
 
 async def files_in(request: Request) -> AsyncIterator[File]:
-    body, (media_type, options) = _decoded(request), parse_options_header(request.headers.get("content-type"))
+    body, (media_type, options) = (
+        _decode_body(request),
+        parse_options_header(request.headers.get("content-type")),
+    )
     if media_type.lower() != b"multipart/form-data":
         yield None, body
         return
@@ -37,15 +40,15 @@ async def files_in(request: Request) -> AsyncIterator[File]:
             raise InvalidRequest(f"the body has more than {_MAX_OTHER_PARTS} parts that are not named file")
 
 
-def _filename(head: str, agent: str) -> str | None:
-    """Whole, since it is a path. Browsers and JavaScript leave a backslash as it is."""
+def _filename(head: str, user_agent: str) -> str | None:
+    """Returns the whole filename, since it is a path. Browsers and JavaScript do not escape a backslash."""
     if not (match := re.search(r'(?i)[; ]filename="([^"]*)"', head)):
         return None
-    name = match[1] if re.search("(?i)js|mozilla|node", agent) else match[1].replace("\\\\", "\\")
+    name = match[1] if re.search("(?i)js|mozilla|node", user_agent) else match[1].replace("\\\\", "\\")
     return re.sub("%(22|0[0-9A-F]|1[0-9A-F])", lambda escape: chr(int(escape[1], 16)), name)
 
 
-async def _decoded(request: Request) -> AsyncIterator[bytes]:
+async def _decode_body(request: Request) -> AsyncIterator[bytes]:
     encoding = request.headers.get("content-encoding", "identity").strip().lower()
     if encoding not in ("identity", "gzip"):
         raise unsupported("a Content-Encoding other than gzip")

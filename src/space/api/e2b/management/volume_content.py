@@ -1,4 +1,4 @@
-"""Routes for a volume's files, which its own token opens."""
+"""Routes for a volume's files, authenticated by the volume's own token."""
 
 import posixpath
 from collections.abc import AsyncIterator
@@ -10,7 +10,7 @@ from fastapi import APIRouter, Depends, Query, Request, Response
 from pydantic import Field
 
 from space.api.e2b.addresses import find_id
-from space.api.e2b.envd.entries import moment, readable
+from space.api.e2b.envd.entries import to_timestamp, to_unicode
 from space.api.e2b.management import volume_helpers
 from space.api.e2b.management.routing import Json
 from space.api.e2b.requests import E2bBody
@@ -26,10 +26,11 @@ from space.model import limits
 from space.model.credentials import Credential
 from space.model.errors import Conflict, Unauthorized
 from space.model.ids import IdKind
-from space.rpc.agent.privileged import PrivilegedFiles
-from space.rpc.agent.replies import DetailedEntry
+from space.rpc.agent.calls import require_details
+from space.rpc.agent.files import FilesClient
+from space.rpc.agent.replies import FileEntry
 
-# That of `user`, so that a sandbox can change what was put here.
+# The uid and gid of `user`, so that a sandbox can change what is uploaded.
 _DEFAULT_ID = 1000
 
 Id = Annotated[int, Field(ge=0, lt=2**31)]
@@ -42,14 +43,14 @@ class _Volume:
     owner: Caller
     id: str
 
-    def reading(self) -> AbstractAsyncContextManager[PrivilegedFiles]:
+    def open_to_read(self) -> AbstractAsyncContextManager[FilesClient]:
         return volume_helpers.opened(self.plane, self.owner, self.id, "root", to_change=False)
 
-    def changing(self, owner: str = "root") -> AbstractAsyncContextManager[PrivilegedFiles]:
+    def open_to_write(self, owner: str = "root") -> AbstractAsyncContextManager[FilesClient]:
         return volume_helpers.opened(self.plane, self.owner, self.id, owner, to_change=True)
 
 
-async def _admit(request: Request, volume_id: str) -> _Volume:
+async def _authenticate(request: Request, volume_id: str) -> _Volume:
     plane: ControlPlane = request.app.state.plane
     grant = await tokens.grant_of(plane, Credential.VOLUME_TOKEN, bearer(request))
     if not grant or (own := f"{IdKind.VOLUME}_{grant.subject}") != find_id(IdKind.VOLUME, volume_id):
@@ -59,13 +60,13 @@ async def _admit(request: Request, volume_id: str) -> _Volume:
         return _Volume(plane, await volumes.owner_of(connection, own), own)
 
 
-router = APIRouter(prefix="/volumecontent/{volume_id}", dependencies=[Depends(_admit)])
+router = APIRouter(prefix="/volumecontent/{volume_id}", dependencies=[Depends(_authenticate)])
 
-Volume = Annotated[_Volume, Depends(_admit)]
+Volume = Annotated[_Volume, Depends(_authenticate)]
 
 
 @dataclass(frozen=True)
-class _Making:
+class _CreateQuery:
     path: GuestPath
     uid: Id = _DEFAULT_ID
     gid: Id = _DEFAULT_ID
@@ -73,7 +74,7 @@ class _Making:
     force: bool | None = None
 
 
-Making = Annotated[_Making, Depends()]
+CreateQuery = Annotated[_CreateQuery, Depends()]
 
 
 class Permissions(E2bBody):
@@ -84,19 +85,19 @@ class Permissions(E2bBody):
 
 @router.get("/path")
 async def stat(volume: Volume, path: GuestPath) -> Json:
-    async with volume.reading() as files:
-        return _view(await files.inspect(path))
+    async with volume.open_to_read() as files:
+        return _to_json(await files.stat(path))
 
 
 @router.patch("/path")
-async def permit(volume: Volume, path: GuestPath, body: Permissions) -> Json:
-    async with volume.changing() as files:
-        return _view(await files.permit(path, body.uid, body.gid, body.mode))
+async def set_permissions(volume: Volume, path: GuestPath, body: Permissions) -> Json:
+    async with volume.open_to_write() as files:
+        return _to_json(await files.set_permissions(path, body.uid, body.gid, body.mode))
 
 
 @router.delete("/path", status_code=204)
 async def remove(volume: Volume, path: GuestPath) -> None:
-    async with volume.changing() as files:
+    async with volume.open_to_write() as files:
         await files.remove(path, recursive=True)
 
 
@@ -104,42 +105,48 @@ async def remove(volume: Volume, path: GuestPath) -> None:
 async def list_directory(
     volume: Volume, path: GuestPath, depth: Annotated[int, Query(ge=1, le=limits.MAX_LIST_DEPTH)] = 1
 ) -> list[Json]:
-    async with volume.reading() as files:
-        return list(map(_view, await files.inspect_all(path, depth)))
+    async with volume.open_to_read() as files:
+        return list(map(_to_json, await files.entries(path, depth)))
 
 
 @router.post("/dir", status_code=201)
-async def make_directory(volume: Volume, asked: Making) -> Json:
-    async with volume.changing(f"{asked.uid}:{asked.gid}") as files:
+async def make_directory(volume: Volume, query: CreateQuery) -> Json:
+    async with volume.open_to_write(f"{query.uid}:{query.gid}") as files:
         try:
-            return _view(await files.put_directory(asked.path, bool(asked.force), asked.mode))
+            return _to_json(await files.make_directory(query.path, bool(query.force), mode=query.mode))
         except Conflict:
-            if not asked.force:
+            if not query.force:
                 raise
-            return _view(await files.inspect(asked.path))
+            return _to_json(await files.stat(query.path))
 
 
 @router.get("/file")
 async def read_file(volume: Volume, path: GuestPath, request: Request) -> Response:
     @asynccontextmanager
     async def source() -> AsyncIterator[transfers.Opened]:
-        wanted, if_range = request.headers.get("range"), request.headers.get("if-range")
-        async with volume.reading() as files, transfers.file(files, path, wanted, if_range) as opened:
+        byte_range, if_range = request.headers.get("range"), request.headers.get("if-range")
+        async with (
+            volume.open_to_read() as files,
+            transfers.file(files, path, byte_range, if_range) as opened,
+        ):
             yield opened
 
     return transfers.DownloadResponse(source(), nullcontext())
 
 
 @router.put("/file", status_code=201)
-async def write_file(volume: Volume, asked: Making, request: Request) -> Json:
-    async with volume.changing(f"{asked.uid}:{asked.gid}") as files:
-        return _view(
-            await files.put(asked.path, request.stream(), only_new=asked.force is False, mode=asked.mode)
+async def write_file(volume: Volume, query: CreateQuery, request: Request) -> Json:
+    async with volume.open_to_write(f"{query.uid}:{query.gid}") as files:
+        only_new = query.force is False
+        entry = await files.write(
+            query.path, request.stream(), parents=True, only_new=only_new, mode=query.mode
         )
+        return _to_json(entry)
 
 
-def _view(entry: DetailedEntry) -> Json:
-    path = readable(posixpath.normpath(entry.path))
+def _to_json(entry: FileEntry | None) -> Json:
+    entry = require_details(entry)
+    path = to_unicode(posixpath.normpath(entry.path))
     return {
         "name": posixpath.basename(path) or "/",
         "type": "unknown" if entry.file_type == "other" else entry.file_type,
@@ -148,7 +155,7 @@ def _view(entry: DetailedEntry) -> Json:
         "mode": entry.mode,
         "uid": entry.owner_uid,
         "gid": entry.owner_gid,
-        "atime": moment(entry.details.accessed_at),
-        "mtime": moment(entry.modified_at),
-        "ctime": moment(entry.details.changed_at),
-    } | ({"target": readable(entry.symlink_target)} if entry.symlink_target else {})
+        "atime": to_timestamp(entry.details.accessed_at),
+        "mtime": to_timestamp(entry.modified_at),
+        "ctime": to_timestamp(entry.details.changed_at),
+    } | ({"target": to_unicode(entry.symlink_target)} if entry.symlink_target else {})

@@ -20,7 +20,7 @@ from space.model.idle import Action, IdlePolicy, Source
 from space.model.lifecycle import RISING, OperationKind, State
 from space.model.template import DEFAULT_TEMPLATE
 from space.model.volumes import MountRequest
-from space.rpc.agent.privileged import PrivilegedFiles
+from space.rpc.agent.files import FilesClient
 
 # Its deletion is what saves the volume.
 _IDLE_S = 5
@@ -35,7 +35,7 @@ async def share_new(plane: ControlPlane, writer: SandboxRecord) -> None:
         async with plane.database.connection() as connection:
             mounts = await volumes.mounts_of(connection, writer, only_written=True)
         for mount in (each for each in mounts if not each.is_saved):
-            await _files(plane, writer, mount.volume_id, "root").permit("/", None, None, 0o777)
+            await _files(plane, writer, mount.volume_id, "root").set_permissions("/", mode=0o777)
 
 
 async def dismiss(plane: ControlPlane, caller: Caller, named: str) -> None:
@@ -72,7 +72,7 @@ async def create_in_their_place(
 @asynccontextmanager
 async def opened(
     plane: ControlPlane, caller: Caller, volume_id: str, owner: str, *, to_change: bool
-) -> AsyncIterator[PrivilegedFiles]:
+) -> AsyncIterator[FilesClient]:
     """Its files, with its top as their root. A change counts only if the save is known to come after it."""
     writer = await _running_writer(plane, caller, volume_id)
     again = ServiceUnavailable("the volume was being saved meanwhile; try again")
@@ -87,9 +87,10 @@ async def opened(
             raise again
 
 
-def _files(plane: ControlPlane, writer: SandboxRecord, volume_id: str, owner: str) -> PrivilegedFiles:
+def _files(plane: ControlPlane, writer: SandboxRecord, volume_id: str, owner: str) -> FilesClient:
     index = [mount["volume_id"] for mount in writer.mounts].index(volume_id)
-    return PrivilegedFiles(plane.fleet.agent(writer.id), owner, root=volume_directory(index))
+    agent = plane.fleet.agent(writer.id)
+    return FilesClient(agent, owner, is_privileged=True, with_details=True, root=volume_directory(index))
 
 
 async def _running_writer(plane: ControlPlane, caller: Caller, volume_id: str) -> SandboxRecord:
