@@ -21,7 +21,7 @@ def request_of(call, **options):
     ("call", "name", "privileged_name"),
     [
         (lambda files: files.stat("a"), "describe", "inspect"),
-        (lambda files: files.entries("a", 1), "list_directory", "inspect_all"),
+        (lambda files: files.list_directory("a", 1), "list_directory", "inspect_all"),
         (lambda files: files.write("a", None, parents=True, mode=0o600), "write", "put"),
         (lambda files: files.make_directory("a"), "make_directory", "put_directory"),
         (lambda files: files.rename("a", "b"), "rename", "move"),

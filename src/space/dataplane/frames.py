@@ -147,7 +147,7 @@ async def _of_watch(target: AttachTarget) -> AsyncGenerator[Batch]:
     while True:
         try:
             with target.plane.activity.streaming(target.sandbox.id):
-                async with files.watching(from_wire(asked["path"]), asked["recursive"]) as changes:
+                async with files.watch(from_wire(asked["path"]), asked["recursive"]) as changes:
                     yield [missed if has_attached else attached(target)]
                     has_attached = True
                     async for change in changes:

@@ -45,7 +45,7 @@ class InputForwarder:
         for attempts_left in reversed(range(_ATTEMPTS)):
             try:
                 if not self._feeder:
-                    feeding = (await self.agent()).feeding(self._target.session.process_id, self._name)
+                    feeding = (await self.agent()).open_input(self._target.session.process_id, self._name)
                     self._feeder = await self._stack.enter_async_context(feeding)
                     rest, self._taken = rest[max(self._feeder.offset - self._taken, 0) :], self._feeder.offset
                 if rest or not chunk:

@@ -60,7 +60,7 @@ class DownloadResponse(Response):
 
 @asynccontextmanager
 async def part_of_file(files: FilesClient, path: str, offset: int, length: int) -> AsyncIterator[Opened]:
-    async with files.reading(path, offset, length) as (content, parts):
+    async with files.read(path, offset, length) as (content, parts):
         yield 200, _BYTES | {"content-length": str(content.length)}, parts
 
 
@@ -70,7 +70,7 @@ async def file(
 ) -> AsyncIterator[Opened]:
     """By RFC 9110, which has a server ignore a Range that it does not understand."""
     span = _span(wanted)
-    async with files.reading(path, *(span or (0, None))) as (content, parts):
+    async with files.read(path, *(span or (0, None))) as (content, parts):
         tag = f'"{content.version}"'
         headers = _BYTES | {"content-length": str(content.length), "etag": tag, "accept-ranges": "bytes"}
         if not span:
@@ -90,7 +90,7 @@ async def file(
 
 @asynccontextmanager
 async def archive(files: FilesClient, path: str) -> AsyncIterator[Opened]:
-    async with files.packing(path) as parts:
+    async with files.pack(path) as parts:
         yield 200, {"content-type": "application/x-tar"}, parts
 
 

@@ -159,7 +159,7 @@ async def list_files(context: Managing, sandbox_id: str, body: List) -> Response
     files = await guest_access.files(
         context.plane, await context.sandbox(sandbox_id), body.user, is_passive=body.passive
     )
-    found = await files.entries(body.path, body.depth)
+    found = await files.list_directory(body.path, body.depth)
     return _with_any_names(entries=list(map(Entry.of, found)))
 
 

@@ -164,9 +164,9 @@ class AgentClient:
     async def activity(self) -> Activity:
         return await self._call(Op.GET_ACTIVITY, Activity)
 
-    async def is_vacant(self) -> bool:
+    async def is_empty(self) -> bool:
         """Whether every command has ended, and all its descendants."""
-        return (await self.activity()).is_vacant
+        return (await self.activity()).is_empty
 
     async def usage(self) -> list[Sample]:
         """Returns the last hour's samples. Sampling starts at the first such call."""
@@ -215,12 +215,12 @@ class AgentClient:
     async def resize(self, process_id: str, columns: int, rows: int) -> None:
         await self._call(Op.RESIZE, Ok, process_id=process_id, columns=columns, rows=rows)
 
-    async def hold(self, is_held: bool) -> None:
+    async def set_commands_paused(self, is_paused: bool) -> None:
         """Stops or continues every command. Later calls are served as usual."""
-        await self._call(Op.PAUSE_COMMANDS, Ok, is_held=is_held)
+        await self._call(Op.PAUSE_COMMANDS, Ok, is_held=is_paused)
 
     @asynccontextmanager
-    async def feeding(self, process_id: str, writer: str) -> AsyncIterator[InputWriter]:
+    async def open_input(self, process_id: str, writer: str) -> AsyncIterator[InputWriter]:
         async with self._open(Op.WRITE_INPUT, process_id=process_id, writer=writer) as call:
             yield InputWriter(call, (await call.expect(Position)).offset)
 

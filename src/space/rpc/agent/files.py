@@ -59,12 +59,12 @@ class FilesClient:
         async with self._open(FileOp.STAT, path=path) as call:
             return await call.expect(FileEntry)
 
-    async def entries(self, path: str, depth: int) -> list[FileEntry]:
+    async def list_directory(self, path: str, depth: int) -> list[FileEntry]:
         async with self._open(FileOp.LIST, path=path, depth=depth) as call:
             return await call.gather(FileEntry, MAX_LISTED_FILES)
 
     @asynccontextmanager
-    async def reading(
+    async def read(
         self, path: str, offset: int = 0, length: int | None = None
     ) -> AsyncIterator[tuple[ContentHeader, AsyncIterator[bytes]]]:
         """A negative offset counts from the end. Yields exactly as much data as announced, or raises."""
@@ -128,7 +128,7 @@ class FilesClient:
         return await self._call(FileOp.SET_PERMISSIONS, FileEntry, path=path, uid=uid, gid=gid, mode=mode)
 
     @asynccontextmanager
-    async def packing(
+    async def pack(
         self, path: str, *, as_template: bool = False, is_exact: bool = False
     ) -> AsyncIterator[AsyncIterator[bytes]]:
         """Yields a tar. With `is_exact`, a version 2 agent adds devices, sockets and every attribute."""
@@ -163,7 +163,7 @@ class FilesClient:
             await call.upload(parts, Ok)
 
     @asynccontextmanager
-    async def watching(
+    async def watch(
         self, path: str, recursive: bool, with_entries: bool = False
     ) -> AsyncIterator[AsyncIterator[FileChange | KeepAlive]]:
         """Yields the changes, which end when the watched path is removed."""
@@ -194,7 +194,7 @@ class FilesClient:
     async def remove_watcher(self, name: str) -> None:
         await self._call_watcher(Op.REMOVE_WATCHER, lambda call: call.wait_for(Ok), name=name)
 
-    async def has_volume(self, shape: Shape, index: int, *, empties: bool = False) -> bool:
+    async def prepare_volume(self, shape: Shape, index: int, *, empties: bool = False) -> bool:
         """Mounts the working copy's filesystem, and returns whether it has been filled."""
         span = {"offset_bytes": shape.offset_mib(index) * MIB, "size_bytes": shape.volumes_mib[index] * MIB}
         state = await self._call(FileOp.PREPARE_VOLUME, VolumeState, index=index, empties=empties, **span)

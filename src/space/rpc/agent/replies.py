@@ -82,7 +82,7 @@ class Activity(_Reply):
     """Seconds since the last command ended: 0 while one runs, and None if none has run."""
     quiet_s: float | None = Field(None, ge=0, le=_MAX_TIMESTAMP)
     """Seconds since any process was last seen working. A version 1 agent does not report it."""
-    is_vacant: bool = False
+    is_empty: bool = Field(False, validation_alias="is_vacant")
 
 
 class Position(_Reply):

@@ -132,7 +132,7 @@ class BuildSteps:
         await self._archive.delete_template(digest)
 
     async def _pack(self, agent: AgentClient, directory: str, tar: Path) -> None:
-        async with FilesClient(agent).packing(directory, as_template=True) as parts:
+        async with FilesClient(agent).pack(directory, as_template=True) as parts:
             await self._spool.keep(parts, tar, self._max_bytes, "a template (max_template_mib)")
 
     async def _make_from(self, owner: UUID, tar: Path) -> BuiltTemplate:

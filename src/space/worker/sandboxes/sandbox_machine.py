@@ -262,7 +262,7 @@ class SandboxMachine:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(liveness.watch(self.machine, self._silence_s, self._fence))
                 # By an agent of its own, whose calls do not stir it.
-                tasks.create_task(self._doze.watch(AgentClient(self.machine.connect).is_vacant))
+                tasks.create_task(self._doze.watch(AgentClient(self.machine.connect).is_empty))
 
         self._usable.set()
         self._watch(watch)

@@ -82,7 +82,7 @@ class VolumeManager:
             machine = self._sandboxes.get(turn.sandbox_id).machine
             # All before any is fetched, which may fail, and must leave no old copy that looks current.
             for mount in (each for each in mounts if each.is_outdated):
-                emptying = FilesClient(machine.agent).has_volume(
+                emptying = FilesClient(machine.agent).prepare_volume(
                     machine.record.spec.shape, mount.index, empties=True
                 )
                 await in_time(machine, mount, emptying)
@@ -107,7 +107,7 @@ class VolumeManager:
                 if own and not own.record.ended and cause != "max_lifetime":
                     with suppress(SpaceError):
                         await own.resume()
-                        await own.machine.agent.hold(False)
+                        await own.machine.agent.set_commands_paused(False)
                 raise
 
     async def forget_volume(self, volume_id: VolumeId) -> None:
@@ -115,7 +115,7 @@ class VolumeManager:
 
     async def _mount(self, machine: Machine, mount: VolumeAttachment, owner: str) -> None:
         files = FilesClient(machine.agent)
-        is_filled = await files.has_volume(machine.record.spec.shape, mount.index)
+        is_filled = await files.prepare_volume(machine.record.spec.shape, mount.index)
         if mount.is_saved and not is_filled:
             async with self._spool.store.scratch() as scratch:
                 saved = await self._archive.fetch_volume(mount.volume_id, mount.last_save, scratch)
@@ -213,7 +213,7 @@ class VolumeManager:
 
 async def _held(machine: Machine) -> Machine:
     try:
-        await machine.agent.hold(True)
+        await machine.agent.set_commands_paused(True)
     except _GUESTS_FAULTS as error:
         raise GuestError(error.message) from None
     return machine
@@ -222,10 +222,10 @@ async def _held(machine: Machine) -> Machine:
 async def pack(machine: Machine, mount: VolumeAttachment, spool: DiskBuffer, tar: Path) -> int | None:
     """The archive's size, or None if the machine has no working copy."""
     files, shape = FilesClient(machine.agent), machine.record.spec.shape
-    if not await files.has_volume(shape, mount.index):
+    if not await files.prepare_volume(shape, mount.index):
         return None
     most_bytes = (2 * shape.volumes_mib[mount.index] + _ARCHIVE_ROOM_MIB) * MIB
-    async with files.packing(volume_directory(mount.index), is_exact=True) as parts:
+    async with files.pack(volume_directory(mount.index), is_exact=True) as parts:
         return await spool.keep(parts, tar, most_bytes, "its files")
 
 

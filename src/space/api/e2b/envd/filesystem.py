@@ -65,7 +65,8 @@ async def stat(envd: Envd, body: PathRequest) -> Json:
 @router.post("/ListDir")
 async def list_directory(envd: Envd, body: ListDirRequest) -> Json:
     depth = min(body.depth or 1, limits.MAX_LIST_DEPTH)
-    return {"entries": list(map(entries.to_json, await envd.files.entries(envd.path(body.path), depth)))}
+    listed = await envd.files.list_directory(envd.path(body.path), depth)
+    return {"entries": list(map(entries.to_json, listed))}
 
 
 @router.post("/MakeDir")
@@ -113,7 +114,7 @@ async def remove_watcher(envd: Envd, body: WatcherRequest) -> Json:
 
 async def _watch(envd: EnvdRequest, body: WatchRequest) -> AsyncGenerator[Json]:
     with envd.plane.activity.streaming(envd.sandbox.id):
-        async with envd.files.watching(envd.path(body.path), body.recursive, body.include_entry) as changes:
+        async with envd.files.watch(envd.path(body.path), body.recursive, body.include_entry) as changes:
             yield {"start": {}}
             async for change in changes:
                 yield {"filesystem": _event(change)} if isinstance(change, FileChange) else {"keepalive": {}}

@@ -106,7 +106,7 @@ async def list_directory(
     volume: Volume, path: GuestPath, depth: Annotated[int, Query(ge=1, le=limits.MAX_LIST_DEPTH)] = 1
 ) -> list[Json]:
     async with volume.open_to_read() as files:
-        return list(map(_to_json, await files.entries(path, depth)))
+        return list(map(_to_json, await files.list_directory(path, depth)))
 
 
 @router.post("/dir", status_code=201)
