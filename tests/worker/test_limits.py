@@ -11,8 +11,8 @@ from space.model.limits import MIB
 from space.model.shape import Shape
 from space.worker.builds import blobs
 from space.worker.node.capacity import Capacity
+from space.worker.storage.disk_buffer import DiskBuffer
 from space.worker.storage.local_store import LocalStore
-from space.worker.storage.spool import DiskBuffer
 
 
 @pytest.fixture

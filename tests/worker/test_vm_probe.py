@@ -26,14 +26,14 @@ async def never():
     await asyncio.Event().wait()
 
 
-def probe(booting=BOOTS, save=done, restoring=OBEYS, load=done, within_s=240):
+def probe(booting=BOOTS, save=done, restoring=OBEYS, load=done, timeout_s=240):
     asyncio.run(
         vm_probe.expect_restore(
             booting=vm_probe.Vmm(["sh", "-c", booting]),
             save=save,
             restoring=vm_probe.Vmm(["sh", "-c", restoring]),
             load=load,
-            boot_within_s=within_s,
+            boot_timeout_s=timeout_s,
         )
     )
 
@@ -61,4 +61,4 @@ def test_a_failure_names_its_step_and_its_cause(fault, words):
 
 def test_a_silent_guest_is_given_up():
     with pytest.raises(TooSlow, match="did not boot within"):
-        probe(booting="sleep 3600", within_s=0.1)
+        probe(booting="sleep 3600", timeout_s=0.1)

@@ -1,1 +1,1 @@
-"""`space bench`: each figure beside its floor, measured in one run."""
+"""`space bench`: each figure beside its baseline, measured in one run."""

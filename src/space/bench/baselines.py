@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager
 from dataclasses import replace
 from pathlib import Path
 
+from space.bench import unconfined
 from space.images.catalog import read_catalog
 from space.images.templates import TemplateStore
 from space.linux.commands import find, run
@@ -18,11 +19,11 @@ from space.rpc.worker.messages import MachineSpec
 from space.settings import Settings
 from space.tasks import Tasks
 from space.worker.machines.machine import Machine
-from space.worker.machines.manager import MachineManager
 from space.worker.node import reservations
 from space.worker.node.capacity import Capacity
 from space.worker.node.environments import Runtimes
 from space.worker.node.lease import NodeLease
+from space.worker.node.machine_manager import MachineManager
 from space.worker.pool import base_snapshots
 from space.worker.storage import snapshots
 from space.worker.storage.local_store import LocalStore
@@ -71,11 +72,11 @@ class BareRuntime:
     async def prepared(
         self, *, boot: bool = False, snapshot: Path | None = None
     ) -> AsyncIterator[tuple[Machine, Callable[[], Awaitable[None]]]]:
-        """A machine whose network and files are ready, and what takes it to its agent's first reply."""
+        """Yields a machine whose network and files are ready, and a function that starts it."""
         spec = snapshots.spec_of(snapshot) if snapshot else self._spec
         async with self._machines.starting(spec, self.runtime) as machine:
-            launch = await self.runtime.prepare_bare(
-                machine.slot, spec, self.templates, None if boot else snapshot or self._snapshot
+            launch = await unconfined.prepare(
+                self.runtime, machine.slot, spec, self.templates, None if boot else snapshot or self._snapshot
             )
 
             async def start() -> None:
@@ -87,7 +88,7 @@ class BareRuntime:
 
 
 async def run_in(machine: Machine, argv: list[str], *, until_output: bool = False) -> int:
-    """How many bytes it wrote."""
+    """Runs a command in the machine, and returns how many bytes it wrote."""
     size = 0
     async with machine.agent.attach(
         IdKind.SESSION.new(), CommandSpec(argv, {}, None, "root", None)

@@ -23,7 +23,7 @@ _ROUNDS = 3
 
 
 class Concurrency:
-    """The pool must be empty. Both sides pay for networks and files here, since that takes the same cores."""
+    """The pool must be empty. Both sides include making networks and files, which takes the same cores."""
 
     def __init__(self, client: Client, bare: BareRuntime, installation: Installation) -> None:
         self._client = client
@@ -31,7 +31,7 @@ class Concurrency:
         self._installation = installation
 
     async def gather(self, size: int) -> list[Row]:
-        """Half of them are asked for at once and timed, and then the other half."""
+        """Times a burst of half the sandboxes, creates the rest, and measures the memory of all."""
         half = size // 2
         burst = Row(f"{half}_creates_at_once", Series("1/s"), Series("1/s"), least_of_bare=0.8)
         memory = Row(f"memory_each_of_{2 * half}", Series("MiB"), Series("MiB"), most_of_bare=1.2)
@@ -48,16 +48,18 @@ class Concurrency:
         memory.space.samples.append(usage.memory_mib(pids) / len(sandboxes))
         await _rate(lambda: _in_a_thread(sandboxes.pop().delete), len(sandboxes), _LOOPS)
 
-        pace = asyncio.Semaphore(2 * hardware.cores())  # The worker's: more at once only slow each other.
+        limit = asyncio.Semaphore(
+            2 * hardware.cores()
+        )  # As in the worker: more at once only slow each other.
         async with AsyncExitStack() as stack:
 
             async def restore() -> None:
-                async with pace:
+                async with limit:
                     machine, start = await stack.enter_async_context(self._bare.prepared())
                     await start()
                 machines.append(machine)
-                # As ours do, or the floor would be slowed by the idle ones.
-                IdleThrottle(lambda: self._bare.runtime.restless_process(machine.slot)).begin()
+                # As the worker does, or the idle machines would slow the baseline.
+                IdleThrottle(lambda: self._bare.runtime.restless_process(machine.slot)).throttle()
 
             burst.bare.samples.append(await _rate(restore, half, half))
             await _rate(restore, half, _LOOPS)
@@ -85,18 +87,18 @@ class Concurrency:
 
 
 async def _in_a_thread(call: Callable[[], T]) -> T:
-    """Of its own: the loop's few would set the pace."""
+    """Runs `call` in a new thread, since the loop's few threads would limit the rate."""
     with ThreadPoolExecutor(1) as thread:
         return await asyncio.wrap_future(thread.submit(call))
 
 
 async def _rate(work: Callable[[], Awaitable[object]], times: int, at_once: int) -> float:
-    turns = iter(range(times))
+    remaining = iter(range(times))
 
-    async def take_turns() -> None:
-        for _ in turns:
+    async def loop() -> None:
+        for _ in remaining:
             await work()
 
-    began = time.perf_counter()
-    await asyncio.gather(*(take_turns() for _ in range(at_once)))
-    return times / (time.perf_counter() - began)
+    started = time.perf_counter()
+    await asyncio.gather(*(loop() for _ in range(at_once)))
+    return times / (time.perf_counter() - started)

@@ -1,4 +1,4 @@
-"""The lifecycle's measures, on a sandbox that has filled a quarter of its memory with random bytes."""
+"""Measures the lifecycle, on a sandbox that has filled a quarter of its memory with random bytes."""
 
 from space.bench.baselines import BareRuntime
 from space.bench.report import Row, Series, timed
@@ -65,7 +65,7 @@ class Lifecycle:
 
     def _fork(self, sandbox: Sandbox, samples: int) -> list[Row]:
         one, ten = self._row("fork_of_1"), self._row("fork_of_10")
-        ten.bare, ten.floor, ten.most_of_bare = one.space, "a fork of 1", 5
+        ten.bare, ten.baseline, ten.most_of_bare = one.space, "a fork of 1", 5
         for _ in range(samples):
             for row, count in ((one, 1), (ten, 10)):
                 with timed(row.space):
@@ -83,7 +83,7 @@ class Lifecycle:
         return row
 
     async def _restore_beside(self, sandbox: Sandbox, snapshot_id: str, series: Series) -> None:
-        sandbox.pause()  # Or the floor alone would share the cores with it.
+        sandbox.pause()  # Or only the baseline would share the cores with it.
         await self._restore_bare(snapshot_id, series)
         sandbox.wake()
 

@@ -1,4 +1,4 @@
-"""What is measured. Space and its floors take turns, so that both meet the same conditions."""
+"""The main measurements. Space and its baselines alternate, so that both meet the same conditions."""
 
 import asyncio
 import os
@@ -16,6 +16,7 @@ from space.client import Client, Sandbox
 from space.installation import Installation
 from space.model.errors import HostError
 from space.model.limits import MIB
+from space.rpc.worker.calls import Describe, SetPools
 from space.rpc.worker.client import WorkerClient
 from space.rpc.worker.messages import MachineSpec, PoolState
 from space.settings import Settings
@@ -24,7 +25,7 @@ from space.worker.machines.machine import Machine
 _OUTPUT_MIB = 64
 _OUTPUT = ["dd", "if=/dev/zero", "bs=1M", f"count={_OUTPUT_MIB}", "status=none"]
 _ECHO = ["echo", "x"]
-_ELSEWHERE = ("SPACE_API_URL", "SPACE_API_KEY", "SPACE_API_TOKEN", "SPACE_CONTEXT")
+_REMOTE_SERVER_VARIABLES = ("SPACE_API_URL", "SPACE_API_KEY", "SPACE_API_TOKEN", "SPACE_CONTEXT")
 
 
 class Measurements:
@@ -49,7 +50,7 @@ class Measurements:
         self._bare_restore = Series("ms")
 
     async def cold_boot(self, samples: int) -> Row:
-        """Ours also warms the template up, saves the snapshot and restores it."""
+        """Space's side also warms the template up, saves the snapshot and restores it."""
         row = Row("cold_boot", Series("ms"), Series("ms"))
         await self.keep_pool(0)
         for number in range(1, samples + 1):
@@ -74,7 +75,7 @@ class Measurements:
         return row
 
     async def create_from_pool(self, samples: int) -> list[Row]:
-        """A runtime alone has no pool, so its floor is a restore."""
+        """A runtime alone has no pool, so the baseline is a restore."""
         row = Row("create_from_pool", Series("ms"), self._bare_restore, most_of_runc=0.25)
         for _ in range(samples):
             await self.keep_pool(1)
@@ -114,7 +115,7 @@ class Measurements:
         return row
 
     async def output_throughput(self, samples: int) -> list[Row]:
-        row = Row("output_over_sse", Series("ms"), Series("ms"), least_of_bare=0.5, floor="raw TCP")
+        row = Row("output_over_sse", Series("ms"), Series("ms"), least_of_bare=0.5, baseline="raw TCP")
         direct = Row("output_to_the_agents", row.space, Series("ms"))
         async with self._pair() as (sandbox, machine):
             await raw_tcp.start_peer(machine)
@@ -130,9 +131,9 @@ class Measurements:
         return [row.as_rate(_OUTPUT_MIB), direct.as_rate(_OUTPUT_MIB)]
 
     async def command_line(self, samples: int) -> Row:
-        row = Row("space_run_true", Series("ms"), Series("ms"), most_of_bare=3, floor="importing httpx")
+        row = Row("space_run_true", Series("ms"), Series("ms"), most_of_bare=3, baseline="importing httpx")
         env = os.environ | {"SPACE_DATA_DIR": str(self._installation.data_dir)}
-        env = {name: value for name, value in env.items() if name not in _ELSEWHERE}
+        env = {name: value for name, value in env.items() if name not in _REMOTE_SERVER_VARIABLES}
         programs = ((row.space, ["-m", "space", "run", "--", "true"]), (row.bare, ["-c", "import httpx"]))
         for _ in range(samples):
             await self.keep_pool(1)
@@ -153,7 +154,7 @@ class Measurements:
 
     @asynccontextmanager
     async def _pair(self) -> AsyncIterator[tuple[Sandbox, Machine]]:
-        """Each has run its first command."""
+        """Yields a sandbox and a bare machine, each of which has run its first command."""
         await self.keep_pool(0)
         with self._client.create() as sandbox:
             async with self._bare.prepared() as (machine, start):
@@ -163,10 +164,10 @@ class Measurements:
                 yield sandbox, machine
 
     async def keep_pool(self, size: int) -> None:
-        await self._worker.set_pools([PoolState(self._spec, size)])
+        await self._worker.call(SetPools([PoolState(self._spec, size)]))
         while True:
             await asyncio.sleep(SETTLE_S)
-            [pool] = (await self._worker.describe()).pools
+            [pool] = (await self._worker.call(Describe())).pools
             if pool.problem:
                 raise HostError(f"the pool cannot be filled: {pool.problem}")
             if pool.ready == size and not pool.is_filling:

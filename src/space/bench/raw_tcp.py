@@ -1,4 +1,4 @@
-"""Plain TCP over a machine's link: the floor of whatever moves bytes."""
+"""Plain TCP over a machine's link: the baseline for everything that moves bytes."""
 
 import socket
 from contextlib import closing
@@ -32,7 +32,7 @@ async def start_peer(machine: Machine) -> None:
 
 
 def exchange(machine: Machine, send_mib: int, receive_mib: int) -> int:
-    """How many bytes came."""
+    """Returns how many bytes it received."""
     received, buffer = 0, bytearray(MIB)
     with closing(network.new_socket(machine.slot.network)) as link:
         link.setblocking(True)

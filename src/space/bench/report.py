@@ -33,9 +33,9 @@ class Series:
 @contextmanager
 def timed(series: Series) -> Iterator[None]:
     time.sleep(SETTLE_S)
-    began = time.perf_counter()
+    started = time.perf_counter()
     yield
-    series.samples.append((time.perf_counter() - began) * 1000)
+    series.samples.append((time.perf_counter() - started) * 1000)
 
 
 @dataclass
@@ -48,13 +48,13 @@ class Row:
     least_of_bare: float | None = None
     most_of_runc: float | None = None
     under: float | None = None
-    floor: str = "bare"
-    """What stands in the place of `bare`."""
+    baseline: str = "bare"
+    """The name of what `bare` measures."""
     percent: int = 50
-    """Which of our percentiles is set against the floor's median."""
+    """Which of Space's percentiles is compared with the baseline's median."""
 
     def as_rate(self, size_mib: int) -> "Row":
-        """From the times that moving so much took."""
+        """Converts the times that it took to move `size_mib` into rates."""
         space, bare = (
             Series("MiB/s", [size_mib / ms * 1000 for ms in side.samples]) for side in (self.space, self.bare)
         )
@@ -72,22 +72,8 @@ class Report:
         return {**self.conditions, "runc_run_true": self.runc.to_json(), "measures": measures}
 
     def to_table(self) -> list[list[str]]:
-        table = [
-            [
-                "MEASURE",
-                "UNIT",
-                "N",
-                "P50",
-                "P90",
-                "P99",
-                "BARE P50",
-                "P90",
-                "P99",
-                "/BARE",
-                "/RUNC",
-                "TARGET",
-            ]
-        ]
+        figures = [f"P{percent}" for percent in PERCENTILES]
+        table = [["MEASURE", "UNIT", "N", *figures, "BARE P50", *figures[1:], "/BARE", "/RUNC", "TARGET"]]
         for row in self.rows:
             found = self._row_to_json(row)
             ratios = [f"{found[key]:.2f}" if found[key] else "" for key in ("ratio_to_bare", "ratio_to_runc")]
@@ -106,12 +92,12 @@ class Report:
         target = None
         if row.most_of_bare:
             target = {
-                "text": f"at most {row.most_of_bare} of {row.floor}",
+                "text": f"at most {row.most_of_bare} of {row.baseline}",
                 "met": to_bare <= row.most_of_bare,
             }
         elif row.least_of_bare:
             target = {
-                "text": f"at least {row.least_of_bare} of {row.floor}",
+                "text": f"at least {row.least_of_bare} of {row.baseline}",
                 "met": to_bare >= row.least_of_bare,
             }
         elif row.most_of_runc:

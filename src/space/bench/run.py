@@ -19,6 +19,7 @@ from space.host.accounts import require_root
 from space.host.terminal import Terminal
 from space.linux import commands, files, hardware
 from space.model.errors import HostError
+from space.rpc.worker.calls import Describe
 from space.rpc.worker.client import WorkerClient
 from space.settings import Settings
 from space.tasks import Tasks
@@ -68,21 +69,14 @@ async def _measure(
 ) -> Report:
     installation = settings.installation
     worker = WorkerClient(installation.worker_socket)
-    [pool] = (await worker.describe()).pools
+    [pool] = (await worker.call(Describe())).pools
     if pool.problem:
         raise HostError(f"cannot start a sandbox: {pool.problem}")
     tasks = Tasks()
     bare = BareRuntime(settings, pool.spec, tasks)
     # runc makes its mount points in the root, so it gets a copy.
-    commands.run(
-        [
-            "cp",
-            "-a",
-            "--reflink",
-            await bare.templates.root(pool.spec.template),
-            installation.store_dir / "runc",
-        ]
-    )
+    root = await bare.templates.root(pool.spec.template)
+    commands.run(["cp", "-a", "--reflink", root, installation.store_dir / "runc"])
     runc = Runc(installation.data_dir / "runc", installation.store_dir / "runc")
     runc.run()
     address = local_address(installation)

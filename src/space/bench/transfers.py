@@ -10,7 +10,7 @@ from space.client import Client
 from space.model.errors import HostError
 from space.model.limits import MIB
 
-_FLAT_MIB = 32
+_MAX_API_GROWTH_MIB = 32
 
 
 class Transfers:
@@ -22,16 +22,18 @@ class Transfers:
 
     async def measure(self, size_mib: int, samples: int) -> list[Row]:
         up, down = (
-            Row(f"{name}_of_{size_mib}_MiB", Series("ms"), Series("ms"), least_of_bare=0.5, floor="raw TCP")
+            Row(
+                f"{name}_of_{size_mib}_MiB", Series("ms"), Series("ms"), least_of_bare=0.5, baseline="raw TCP"
+            )
             for name in ("upload", "download")
         )
-        growth = Row(f"api_growth_at_{size_mib}_MiB", Series("MiB"), Series("MiB"), under=_FLAT_MIB)
+        growth = Row(f"api_growth_at_{size_mib}_MiB", Series("MiB"), Series("MiB"), under=_MAX_API_GROWTH_MIB)
         with self._client.create() as sandbox:
             async with self._bare.prepared() as (machine, start):
                 await start()
                 await raw_tcp.start_peer(machine)
                 for _ in range(samples):
-                    (self._api / "clear_refs").write_text("5")  # Which forgets its peak.
+                    (self._api / "clear_refs").write_text("5")  # This resets its peak.
                     before_mib, sizes = self._peak_mib(), list[int]()
                     with timed(up.space):
                         sandbox.files.write("data", (self._block for _ in range(size_mib)))

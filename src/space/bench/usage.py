@@ -1,4 +1,4 @@
-"""What processes take of the host."""
+"""Measures the memory and processor time of processes."""
 
 from collections.abc import Iterable
 from contextlib import suppress
@@ -11,7 +11,7 @@ from space.worker.node import reservations
 
 
 def pids_of(installation: Installation) -> set[int]:
-    """Of every service and every machine."""
+    """Returns the processes of every service and every machine."""
     pids = [int(entry.name) for entry in Path("/proc").iterdir() if entry.name.isdecimal()]
     parents = {pid: parent_of(pid) for pid in pids}
     top, worker = (services.running(installation, name) for name in ("supervisor", "worker"))
@@ -34,7 +34,7 @@ def memory_mib(pids: Iterable[int]) -> float:
 
 
 def processor_ns(pids: Iterable[int]) -> dict[Path, int]:
-    """Of each thread."""
+    """Returns the processor time of each thread."""
     used = {}
     for pid in pids:
         for thread in Path(f"/proc/{pid}").glob("task/*/schedstat"):

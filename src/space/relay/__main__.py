@@ -7,8 +7,8 @@ import sys
 import uvloop
 
 from space.linux import files
-from space.relay.calls import Calls
-from space.relay.heartbeat import keep_beating
+from space.relay.calls import CallForwarder
+from space.relay.heartbeat import send_heartbeats
 from space.rpc.cluster import tls
 from space.rpc.cluster.identity import ClusterCredentials, ClusterIdentity
 from space.rpc.cluster.renewal import Renewal
@@ -20,22 +20,20 @@ from space.tasks import first_of
 
 async def serve(settings: Settings, listener: socket.socket) -> None:
     installation = settings.installation
-    identity, worker = (
-        ClusterIdentity(ClusterCredentials.read(installation.membership_file)),
-        WorkerClient(installation.worker_socket),
-    )
+    identity = ClusterIdentity(ClusterCredentials.read(installation.membership_file))
+    worker = WorkerClient(installation.worker_socket)
 
     def save(renewed: ClusterCredentials) -> None:
         files.write_atomically(installation.membership_file, renewed.encode(), mode=0o600)
 
     renewal = Renewal(identity, settings.controller, save)
 
-    async def answer_calls() -> None:
+    async def serve_calls() -> None:
         await renewal.has_heard.wait()  # Until then, a caller may be one that was revoked meanwhile.
-        async with tls.serving(identity, listener, Calls(worker, installation.gateway_socket).answer):
+        async with tls.serving(identity, listener, CallForwarder(worker, installation.gateway_socket).serve):
             await asyncio.Event().wait()
 
-    await first_of(renewal.run(), answer_calls(), keep_beating(identity, worker, settings))
+    await first_of(renewal.run(), serve_calls(), send_heartbeats(identity, worker, settings))
 
 
 with as_service("relay", ends_at_once=True) as configured:

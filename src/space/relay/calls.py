@@ -1,103 +1,84 @@
-"""Passes the api's calls on to the worker and the gateway, if the caller's role allows them."""
+"""Forwards the api's calls to the worker and the gateway, if a call's `callers` have the api's role."""
 
-from collections.abc import Awaitable, Callable
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
-from pydantic import TypeAdapter
-
-from space.model.errors import Forbidden, SpaceError
-from space.model.nodes import PeerRole
+from space.model.errors import SpaceError
+from space.rpc.call import Request
 from space.rpc.channel import Frames
+from space.rpc.cluster import tunnel
 from space.rpc.cluster.tls import TlsConnection
-from space.rpc.cluster.tunnel import carry
-from space.rpc.gateway import ProcessClient, SandboxGrant
+from space.rpc.gateway import GatewayCall, Introduce, ProcessClient
+from space.rpc.worker.calls import Connect, OpenGateway, WorkerCall
 from space.rpc.worker.client import STREAMING_CALLS, WorkerClient
 from space.tasks import first_of
 from space.telemetry import tracing
 
-_DATA_PLANE_CALLS = ("connect", "watch")
-# A lease comes only in answer to a heartbeat, and listeners never leave their host.
-_OWN_CALLS = ("extend", "listen")
-_GRANT = TypeAdapter(SandboxGrant)
 
-
-class Calls:
+class CallForwarder:
     def __init__(self, worker: WorkerClient, gateway_socket: Path) -> None:
         self._worker = worker
         self._gateway_socket = gateway_socket
 
-    async def answer(self, link: TlsConnection) -> None:
-        """One after another, until one takes the link over."""
-        with suppress(ValueError, LookupError, TypeError):  # It does not speak our protocol.
+    async def serve(self, api: TlsConnection) -> None:
+        """Forwards one call after another, until one fails or takes the connection over."""
+        try:
             while True:
-                request = await link.receive()
-                method, arguments = request["method"], request["arguments"]
-                try:
-                    if not _may_call(link.peer.role, method):
-                        raise Forbidden(f"the role {link.peer.role} may not make that call to a node")
-                    # The link to a gateway lasts, and serves other requests than the one that opened it.
-                    with tracing.resumed(None if method == "gateway" else request.get("trace")):
-                        if not await self._pass_on(link, method, arguments):
-                            return
-                except SpaceError as error:
-                    await link.send({"error": error.to_json()})
-                    return
+                request = await Request.receive(api)
+                call: WorkerCall[Any] = WorkerCall.decode_from(api.peer.role, request)
+                # A gateway's connection lasts, and serves other requests than the one that opened it.
+                with tracing.resumed(None if isinstance(call, OpenGateway) else request.trace):
+                    if not await self._forward(api, call):
+                        return
+        except SpaceError as error:
+            await api.send({"error": error.to_json()})
 
-    async def _pass_on(self, link: TlsConnection, method: str, arguments: dict[str, Any]) -> bool:
-        """Whether the link can take another call."""
-        if method == "connect":
-            with await self._worker.connect(**arguments) as guest:
-                await link.send({"result": None})
-                await carry(link, guest)
-        elif method == "gateway":
-            process = await ProcessClient.open(self._gateway_socket, arguments["key"], self._worker.listen)
-            with closing(process), suppress(SpaceError):
-                await link.send({"result": None})
+    async def _forward(self, api: TlsConnection, call: WorkerCall[Any]) -> bool:
+        """Returns whether the connection can take another call."""
+        if isinstance(call, Connect):
+            with await self._worker.connect(call.sandbox_id) as guest:
+                await api.send({"result": None})
+                await tunnel.serve(api, guest)
+        elif isinstance(call, OpenGateway):
+            gateway = await ProcessClient.open(self._gateway_socket, call.key, self._worker.listen)
+            with closing(gateway), suppress(SpaceError):
+                await api.send({"result": None})
                 while True:
-                    await link.send(await _ask_gateway(process, **await link.receive()))
-        elif method in STREAMING_CALLS:
-            # The worker's refusal is its last frame, so a failure here needs no other.
+                    await api.send(await _call_gateway(gateway, await Request.receive(api)))
+        elif isinstance(call, STREAMING_CALLS):
+            # The worker's error is its last frame, so a failure here needs no other.
             with suppress(SpaceError):
-                async with self._worker.forwarding(method, arguments) as worker:
-                    await first_of(_copy(worker, link.send_frame), _copy(link, _quietly(worker)))
+                async with self._worker.open(call) as worker:
+                    await first_of(_copy_replies(worker, api), _copy_upload(api, worker))
         else:
-            async with self._worker.forwarding(method, arguments) as worker:
+            async with self._worker.open(call) as worker:
                 reply = await worker.receive_frame()
-            await link.send_frame(reply)
+            await api.send_frame(reply)
             return True
         return False
 
 
-def _may_call(role: PeerRole, method: str) -> bool:
-    if role is PeerRole.DATA_PLANE:
-        return method in _DATA_PLANE_CALLS
-    return role is PeerRole.CONTROLLER and method not in _OWN_CALLS
-
-
-async def _ask_gateway(process: ProcessClient, method: str, arguments: dict[str, Any]) -> object:
-    if method != "introduce":
-        return await process.forward(method, arguments)
+async def _call_gateway(gateway: ProcessClient, request: Request) -> object:
+    call: GatewayCall[Any] = GatewayCall.decode(request)
+    if not isinstance(call, Introduce):
+        return call.encode_reply(await gateway.call(call))
     try:
-        await process.introduce(_GRANT.validate_python(arguments["grant"]))
+        await gateway.introduce(call.grant)
     except SpaceError as error:
-        if process.is_closed:
+        if gateway.is_closed:
             raise
         return error.to_json()
     return None
 
 
-async def _copy(source: Frames, send: Callable[[bytes], Awaitable[None]]) -> None:
+async def _copy_replies(worker: Frames, api: Frames) -> None:
     while True:
-        await send(await source.receive_frame())
+        await api.send_frame(await worker.receive_frame())
 
 
-def _quietly(worker: Frames) -> Callable[[bytes], Awaitable[None]]:
-    """A worker that has stopped reading has yet to be heard out."""
-
-    async def send(frame: bytes) -> None:
-        with suppress(ConnectionError):
+async def _copy_upload(api: Frames, worker: Frames) -> None:
+    while True:
+        frame = await api.receive_frame()
+        with suppress(ConnectionError):  # A worker that has stopped reading may still have a reply to copy.
             await worker.send_frame(frame)
-
-    return send

@@ -1,4 +1,4 @@
-"""Length-prefixed JSON, and its form on a Unix socket, with room for descriptors beside a message."""
+"""Length-prefixed JSON messages, and a Unix socket that carries them along with file descriptors."""
 
 import asyncio
 import json
@@ -20,7 +20,7 @@ _MAX_MESSAGE_BYTES = 16 * 1024 * 1024
 
 
 class Frames(ABC):
-    """Whatever reads raises ConnectionError when the peer has hung up."""
+    """A connection that carries frames. Reading raises ConnectionError once the peer has hung up."""
 
     async def send(self, message: object) -> None:
         await self.send_frame(to_json(message))
@@ -28,7 +28,7 @@ class Frames(ABC):
     async def receive(self) -> Any:
         return json.loads(await self.receive_frame())
 
-    async def result(self) -> Any:
+    async def result(self) -> object:
         reply = await self.receive()
         if "error" in reply:
             raise SpaceError.from_json(reply["error"])
@@ -56,11 +56,11 @@ class Frames(ABC):
 
     @abstractmethod
     def close(self) -> None:
-        """After what has been written."""
+        """Closes after the pending writes."""
 
     @abstractmethod
     def hang_up(self) -> None:
-        """Safe while another task is waiting on it: that one gets ConnectionError."""
+        """Closes at once. A task that is waiting on the connection gets ConnectionError."""
 
     @abstractmethod
     async def _write(self, data: bytes) -> None: ...
@@ -86,8 +86,8 @@ class Channel(Frames):
         if data:
             await self._write(data)
 
-    def take_sockets(self, most: int = _MAX_ATTACHED) -> list[socket.socket]:
-        taken, self._received = self._received[:most], self._received[most:]
+    def take_sockets(self, limit: int = _MAX_ATTACHED) -> list[socket.socket]:
+        taken, self._received = self._received[:limit], self._received[limit:]
         return taken
 
     def hang_up(self) -> None:
@@ -95,8 +95,8 @@ class Channel(Frames):
             self._socket.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
-        for unclaimed in (self._socket, *self._received):
-            unclaimed.close()
+        for held in (self._socket, *self._received):
+            held.close()
 
     async def _write(self, data: bytes) -> None:
         await self._loop.sock_sendall(self._socket, data)

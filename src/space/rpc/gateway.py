@@ -1,4 +1,4 @@
-"""What the control plane tells the gateway, and what it hears back."""
+"""Every call to the egress gateway, and its client. Replies are bare JSON, with no envelope."""
 
 import asyncio
 import socket
@@ -6,17 +6,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, TypeAdapter, ValidationError
+from pydantic import Field, ValidationError
 
 from space.model.egress.decision import DecisionReason
 from space.model.errors import ServiceUnavailable
+from space.rpc.call import Call, Reply
 from space.rpc.channel import Channel, Frames
 
-_WITHIN_S = 15
+_TIMEOUT_S = 15
 _NOT_ANSWERING = "the egress gateway is not answering; it may be restarting"
 
 Text = Annotated[str, Field(max_length=1024, pattern=r"^[ -~]*$")]
@@ -28,9 +28,9 @@ class GrantedSecret:
     value: str = field(repr=False)
     rate_limit_per_minute: int | None
     hosts: tuple[str, ...] = ()
-    """It goes to no other, whatever a policy says."""
+    """The only hosts that it is sent to, whatever a policy says."""
     headers: tuple[str, ...] = ()
-    """Those that it may go in, besides the usual ones for credentials."""
+    """The headers that it may go in, besides the usual ones for credentials."""
 
 
 @dataclass(frozen=True)
@@ -39,16 +39,16 @@ class SandboxGrant:
 
     sandbox_id: str
     revision: int
-    """Grants may overtake each other, and the highest stands."""
+    """Grants may arrive out of order, and the highest revision wins."""
     policy: dict[str, Any] | None
     secrets: dict[str, GrantedSecret] = field(repr=False)
     profiles: dict[str, list[Any]] = field(default_factory=dict)
-    """The stored ones that its policy names."""
+    """The stored profiles that the policy names."""
 
 
 @dataclass(frozen=True)
 class GatewayEvent:
-    """A decision. The gateway reads what guests write, so its own words are checked too."""
+    """One egress decision. The gateway parses what guests write, so its output is validated too."""
 
     kind: Literal["dns", "tcp", "tls", "http"]
     is_allowed: bool
@@ -73,16 +73,60 @@ class Tally:
 
 @dataclass(frozen=True)
 class GatewayEventBatch:
-    """Several apis may read one. Its source and number tell them whether it has been written."""
+    """Several apis may read one batch. Its source and number show whether it is already stored."""
 
     source: Annotated[str, Field(pattern="^[0-9a-f]{32}$")]
     number: Annotated[int, Field(ge=0, lt=2**63)]
     tallies: list[Tally]
 
 
-Listen = Callable[[str], Awaitable[list[socket.socket]]]
+GetListeners = Callable[[str], Awaitable[list[socket.socket]]]
 
-_BATCH = TypeAdapter(GatewayEventBatch)
+
+class GatewayCall(Call[Reply]):
+    """Hosts of two releases meet during an upgrade, so no name on the wire may change."""
+
+
+@dataclass(frozen=True)
+class Grant(GatewayCall[bool], method="grant"):
+    """Returns False if the gateway lacks the sandbox's listeners, which `introduce` attaches to this call."""
+
+    grant: SandboxGrant
+
+
+@dataclass(frozen=True)
+class Introduce(GatewayCall[dict[str, Any] | None], method="introduce"):
+    """Served by the relay, which gets the listeners from its worker. Returns the error, if there is one."""
+
+    grant: SandboxGrant
+
+
+@dataclass(frozen=True)
+class Drop(GatewayCall[None], method="drop"):
+    """Stops serving the sandbox, unless its grant has the revision `before` or a later one."""
+
+    sandbox_id: str
+    before: int | None = None
+
+
+@dataclass(frozen=True)
+class ListSandboxes(GatewayCall[list[str]], method="sandboxes"):
+    pass
+
+
+@dataclass(frozen=True)
+class WaitEvents(GatewayCall[None], method="wait_events"):
+    """Returns when there are events, or after a few seconds."""
+
+
+@dataclass(frozen=True)
+class ReadEvents(GatewayCall[GatewayEventBatch], method="events"):
+    """Returns the same batch until it is acknowledged."""
+
+
+@dataclass(frozen=True)
+class AcknowledgeEvents(GatewayCall[None], method="acknowledge"):
+    number: int
 
 
 class GatewayUnreachable(ServiceUnavailable):
@@ -95,87 +139,81 @@ class GatewayClient(ABC):
     def __init__(self, channel: Frames) -> None:
         self.is_closed = False
         self._channel = channel
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
 
-    async def grant(self, grant: SandboxGrant) -> bool:
-        """False if it must be introduced to the sandbox first."""
-        return bool(await self._call("grant", grant=grant))
+    async def call(self, call: GatewayCall[Reply]) -> Reply:
+        return await self._exchange(call, lambda: self._channel.send(call.encode()))
 
     @abstractmethod
     async def introduce(self, grant: SandboxGrant) -> None:
-        """A grant, with the listeners of the sandbox's machine."""
+        """Sends a grant together with the listeners of the sandbox's machine."""
+
+    async def grant(self, grant: SandboxGrant) -> bool:
+        return await self.call(Grant(grant))
 
     async def drop(self, sandbox_id: str, before: int | None = None) -> None:
-        """Unless its grant has this revision or a later one."""
-        await self._call("drop", sandbox_id=sandbox_id, before=before)
+        await self.call(Drop(sandbox_id, before))
 
     async def sandboxes(self) -> list[str]:
-        return [str(sandbox_id) for sandbox_id in await self._call("sandboxes")]
+        return await self.call(ListSandboxes())
 
     async def events(self) -> GatewayEventBatch:
-        """The same batch until it is acknowledged."""
-        try:
-            return _BATCH.validate_python(await self._call("events"))
-        except ValidationError:
-            raise GatewayUnreachable("the egress gateway sent a malformed event") from None
+        return await self.call(ReadEvents())
 
     async def acknowledge(self, number: int) -> None:
-        await self._call("acknowledge", number=number)
+        await self.call(AcknowledgeEvents(number))
 
     async def wait_events(self) -> None:
-        """Returns when there are some, or after a few seconds."""
-        await self._call("wait_events")
-
-    async def forward(self, method: str, arguments: dict[str, object]) -> object:
-        return await self._call(method, **arguments)
+        await self.call(WaitEvents())
 
     def close(self) -> None:
         self.is_closed = True
         self._channel.hang_up()
 
-    async def _call(self, method: str, /, **arguments: object) -> Any:
-        return await self._exchange(partial(self._channel.send, {"method": method, "arguments": arguments}))
-
-    async def _exchange(self, send: Callable[[], Awaitable[None]]) -> Any:
-        async with self._turn:
+    async def _exchange(self, call: GatewayCall[Reply], send: Callable[[], Awaitable[None]]) -> Reply:
+        async with self._lock:
             try:
-                async with asyncio.timeout(_WITHIN_S):
+                async with asyncio.timeout(_TIMEOUT_S):
                     await send()
-                    return await self._channel.receive()
+                    reply = await self._channel.receive()
             except BaseException as error:
                 self.close()  # Its reply would be taken for the next call's.
                 if isinstance(error, OSError):
                     raise GatewayUnreachable(_NOT_ANSWERING) from error
                 raise
+        try:
+            return call.decode_reply(reply)
+        except ValidationError:
+            raise GatewayUnreachable("the egress gateway sent a malformed reply") from None
 
 
 class ProcessClient(GatewayClient):
-    """For the gateway of this host."""
+    """The client of a gateway process on this host."""
 
-    def __init__(self, channel: Channel, listen: Listen | None) -> None:
+    def __init__(self, channel: Channel, listen: GetListeners | None) -> None:
         super().__init__(channel)
         self._local = channel
         self._listen = listen
 
     @classmethod
-    async def open(cls, socket_path: Path, key: str, listen: Listen | None = None) -> Self:
+    async def open(cls, socket_path: Path, key: str, listen: GetListeners | None = None) -> Self:
         """Starts the process for this key if there is none."""
         connection = socket.socket(socket.AF_UNIX)
-        front = Channel(connection)
+        supervisor = Channel(connection)
         try:
-            async with asyncio.timeout(_WITHIN_S):
+            async with asyncio.timeout(_TIMEOUT_S):
                 connection.connect(str(socket_path))
-                await front.send({"key": key})
-                await front.receive()
-            return cls(Channel(front.take_sockets()[0]), listen)
+                await supervisor.send({"key": key})
+                await supervisor.receive()
+            return cls(Channel(supervisor.take_sockets()[0]), listen)
         except OSError as error:
             raise GatewayUnreachable(_NOT_ANSWERING) from error
         finally:
-            front.close()
+            supervisor.close()
 
     async def introduce(self, grant: SandboxGrant) -> None:
         assert self._listen
-        request = {"method": "grant", "arguments": {"grant": grant}}
+        call = Grant(grant)
         with ExitStack() as opened:
             sockets = map(opened.enter_context, await self._listen(grant.sandbox_id))
-            await self._exchange(partial(self._local.send, request, *sockets))
+            await self._exchange(call, lambda: self._local.send(call.encode(), *sockets))

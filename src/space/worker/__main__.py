@@ -17,28 +17,28 @@ from space.tasks import Tasks
 from space.telemetry import variables
 from space.worker.builds.blobs import Blobs
 from space.worker.builds.steps import BuildSteps
-from space.worker.machines.launcher import Launcher
-from space.worker.machines.manager import MachineManager
 from space.worker.node import reservations
 from space.worker.node.capacity import Capacity
-from space.worker.node.environments import Runtimes, collect
+from space.worker.node.environments import Runtimes, remove_unused_environments
+from space.worker.node.launcher import Launcher
 from space.worker.node.lease import ClusterNodeLease, NodeLease
-from space.worker.node.status import NodeStatus
+from space.worker.node.machine_manager import MachineManager
 from space.worker.pool import base_snapshots
 from space.worker.pool.base_snapshots import BaseSnapshots
 from space.worker.pool.warm_pools import WarmPools
 from space.worker.sandboxes.disk_boot import DiskBoot
+from space.worker.sandboxes.disk_guard import DiskGuard
 from space.worker.sandboxes.lifecycle import LifecycleSteps
 from space.worker.sandboxes.registry import SandboxRegistry
+from space.worker.sandboxes.volume_backups import VolumeBackups
+from space.worker.sandboxes.volumes import VolumeManager
 from space.worker.server import WorkerServer
-from space.worker.storage.disk_guard import DiskGuard
+from space.worker.status import NodeStatus
+from space.worker.storage.disk_buffer import DiskBuffer
 from space.worker.storage.local_store import LocalStore
 from space.worker.storage.object_storage import ObjectStorage
 from space.worker.storage.snapshot_cache import SnapshotCache
-from space.worker.storage.spool import DiskBuffer
 from space.worker.storage.template_files import TemplateFiles
-from space.worker.storage.volume_backups import VolumeBackups
-from space.worker.storage.volumes import VolumeManager
 
 
 async def serve(settings: Settings) -> None:
@@ -46,71 +46,80 @@ async def serve(settings: Settings) -> None:
     # The threads wait on other processes, so the number of cores is no guide.
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(64))
     installation = settings.installation
+    is_in_pod = bool(settings.kubernetes_namespace)
+    tasks = Tasks()
+
+    # Local files: what set-up built, and the filesystem for disks and snapshots.
     catalog = read_catalog(installation)
     store = LocalStore(installation)
     store.open()
-    for left in store.scratch_dir.iterdir():
-        files.remove(left)
-    reservation = reservations.reserve(installation, is_in_pod=bool(settings.kubernetes_namespace))
+    for leftover in store.scratch_dir.iterdir():
+        files.remove(leftover)
     templates = TemplateStore(installation.templates_dir)
+    template_files = TemplateFiles(templates, store)
+    buffer = DiskBuffer(store, settings.disk_reserve_mib)
 
-    tasks = Tasks()
+    # The node: its uids and cgroup, its lease in a cluster, and the machines that the last worker left.
+    reservation = reservations.reserve(installation, is_in_pod=is_in_pod)
     if settings.controller and not reservation.cgroup.can_freeze:
         raise HostError("a cluster's node needs the cgroup freezer, which is not mounted")
-    fence = ClusterNodeLease(installation, reservation.warden_cgroup) if settings.controller else NodeLease()
+    lease = (
+        ClusterNodeLease(installation, reservation.watchdog_cgroup) if settings.controller else NodeLease()
+    )
     capacity = Capacity(settings, reservation.cgroup, store)
-    machines = MachineManager(store.machines_dir, reservation, capacity, fence, tasks)
+    machines = MachineManager(store.machines_dir, reservation, capacity, lease, tasks)
     adopted = machines.adopt()
+
+    # A runtime for each environment that the catalog, a machine or a base snapshot still needs.
     in_use = {machine.record.spec.environment for machine in adopted}
-    collect(installation, in_use | base_snapshots.sweep(store.bases_dir, {*catalog.environments, *in_use}))
+    in_use |= base_snapshots.prune(store.bases_dir, {*catalog.environments, *in_use})
+    remove_unused_environments(installation, in_use)
     runtimes = Runtimes(settings, catalog)
-    template_files = TemplateFiles(templates, store)
+
+    # The object store, and this host's cache of its snapshots.
+    storage = ObjectStorage(settings, store, templates, runtimes, set(catalog.tags.values()))
+    cache = SnapshotCache(settings, store, storage)
+
+    # The ways to get a machine: from a base snapshot, a warm pool or a disk.
     launcher = Launcher(machines, runtimes, template_files)
     bases = BaseSnapshots(store.bases_dir, launcher, template_files, installation.certificate())
-    archive = ObjectStorage(settings, store, templates, runtimes, set(catalog.tags.values()))
-    pools = WarmPools(bases, machines, runtimes, archive.fetch_template, tasks)
-    cache = SnapshotCache(settings, store, archive)
+    pools = WarmPools(bases, machines, runtimes, storage, tasks)
+    disks = DiskBoot(machines, launcher, pools, storage, store, template_files)
+
+    # Sandboxes and their volumes.
     sandboxes = SandboxRegistry(adopted, machines, runtimes, tasks, settings.guest_silence_s)
-    disks = DiskBoot(machines, launcher, pools, archive, store, template_files)
-    moves = LifecycleSteps(sandboxes, pools, launcher, cache, archive, disks, installation)
-    spool, max_bytes = DiskBuffer(store, settings.disk_reserve_mib), settings.max_template_mib * MIB
-    volumes = VolumeManager(sandboxes, machines, launcher, pools, disks, cache, archive, spool)
-    backups = VolumeBackups(sandboxes, disks, cache, archive, spool)
-    blobs = Blobs(spool, max_bytes)
-    bench = BuildSteps(templates, template_files, bases, sandboxes, disks, archive, blobs, spool, max_bytes)
-    standing = NodeStatus(capacity, fence, sandboxes, pools, installation.is_stopping)
-    service = WorkerServer(
-        catalog,
-        templates,
-        runtimes,
-        pools,
-        sandboxes,
-        moves,
-        archive,
-        volumes,
-        backups,
-        blobs,
-        bench,
-        standing,
+    lifecycle = LifecycleSteps(sandboxes, pools, launcher, cache, storage, disks, installation)
+    volumes = VolumeManager(sandboxes, machines, launcher, pools, disks, cache, storage, buffer)
+    backups = VolumeBackups(sandboxes, disks, cache, storage, buffer)
+    all_machines = reservation.cgroup.parent if is_in_pod else reservation.cgroup
+    disk_guard = DiskGuard(store, all_machines, sandboxes, cache, settings.disk_reserve_mib, tasks)
+
+    # Template builds.
+    max_bytes = settings.max_template_mib * MIB
+    blobs = Blobs(buffer, max_bytes)
+    builds = BuildSteps(templates, template_files, bases, sandboxes, disks, storage, blobs, buffer, max_bytes)
+
+    # The server of the control plane's calls, and the background loops.
+    node = NodeStatus(
+        catalog.tags, templates, runtimes, capacity, lease, sandboxes, pools, installation.is_stopping
     )
-    writers = reservation.cgroup.parent if settings.kubernetes_namespace else reservation.cgroup
-    guard = DiskGuard(store, writers, sandboxes, cache, settings.disk_reserve_mib, tasks)
+    server = WorkerServer(node, pools, sandboxes, lifecycle, storage, volumes, backups, blobs, builds)
     with _listen(installation.worker_socket) as listener:
         loops = [
             tasks.start(pools.run(), "pools"),
-            tasks.start(fence.run(), "fence"),
-            tasks.start(guard.run(), "disk guard"),
-            tasks.start(archive.collect_garbage(), "garbage"),
+            tasks.start(lease.run(), "lease"),
+            tasks.start(disk_guard.run(), "disk guard"),
+            tasks.start(storage.run(), "garbage collector"),
             tasks.start(blobs.run(), "uploads"),
-            tasks.start(service.serve(listener, tasks), "service"),
+            tasks.start(server.serve(listener, tasks), "server"),
         ]
         await asyncio.wait(loops, return_when=asyncio.FIRST_COMPLETED)
-    # Only a bug ends one. Unwinding would tear down machines that the next worker can adopt.
+    # Only a bug ends a loop. Unwinding would tear down machines that the next worker can adopt.
     os._exit(1)
 
 
 def _listen(path: Path) -> socket.socket:
-    """For root, and for the group that owns the socket's directory."""
+    """Only root and the group that owns the socket's directory may connect."""
     path.unlink(missing_ok=True)
     listener = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
     listener.bind(str(path))

@@ -1,217 +1,156 @@
-"""The worker's RPC: see `space.rpc.worker.client` for the other end."""
+"""Serves the calls of `space.rpc.worker.calls` on the worker's Unix socket."""
 
 import asyncio
 import errno
 import logging
 import socket
-from collections.abc import Awaitable, Callable
-from contextlib import ExitStack, suppress
-from pathlib import Path
-from uuid import UUID
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from typing import Any, NoReturn
 
-from pydantic import ValidationError, validate_call
-
-from space.images.catalog import Catalog
-from space.images.templates import TemplateStore
-from space.model.environment import Digest
 from space.model.errors import CapacityUnavailable, InvalidRequest, SpaceError
-from space.model.object_keys import ObjectKeys
-from space.model.shape import Shape
+from space.rpc.call import Handler, Request
 from space.rpc.channel import Channel
-from space.rpc.worker.messages import (
-    FencingToken,
-    MachineSpec,
-    MachineStatus,
-    PodRef,
-    PoolState,
-    SandboxId,
-    StartPath,
-    WorkerInfo,
-)
+from space.rpc.worker import calls
+from space.rpc.worker.calls import WorkerCall
+from space.rpc.worker.messages import FencingToken, MachineStatus
 from space.tasks import Tasks
 from space.telemetry import tracing
 from space.worker.builds.blobs import Blobs
 from space.worker.builds.steps import BuildSteps
-from space.worker.node.environments import Runtimes
-from space.worker.node.status import NodeStatus
 from space.worker.pool.warm_pools import WarmPools
 from space.worker.sandboxes.lifecycle import LifecycleSteps
 from space.worker.sandboxes.registry import SandboxRegistry
-from space.worker.storage import object_keys
+from space.worker.sandboxes.volume_backups import VolumeBackups
+from space.worker.sandboxes.volumes import VolumeManager
+from space.worker.status import NodeStatus
+from space.worker.storage.disk_buffer import read_parts
 from space.worker.storage.object_storage import ObjectStorage
-from space.worker.storage.spool import parts_of
-from space.worker.storage.volume_backups import VolumeBackups
-from space.worker.storage.volumes import VolumeManager
 
 logger = logging.getLogger(__name__)
-
-
-class _Handover(list[socket.socket]):
-    """Sockets that become the caller's."""
 
 
 class WorkerServer:
     def __init__(
         self,
-        catalog: Catalog,
-        templates: TemplateStore,
-        runtimes: Runtimes,
+        node: NodeStatus,
         pools: WarmPools,
         sandboxes: SandboxRegistry,
-        moves: LifecycleSteps,
-        archive: ObjectStorage,
+        lifecycle: LifecycleSteps,
+        storage: ObjectStorage,
         volumes: VolumeManager,
         backups: VolumeBackups,
         blobs: Blobs,
-        bench: BuildSteps,
-        standing: NodeStatus,
+        builds: BuildSteps,
     ) -> None:
-        self._archive = archive
         self._blobs = blobs
-        self._catalog = catalog
-        self._templates = templates
-        self._runtimes = runtimes
-        self._pools = pools
         self._sandboxes = sandboxes
-        self._moves = moves
-        # The caller faces the internet and we are root, so its arguments are checked again.
-        methods = (
-            self.describe,
-            self.set_pools,
-            self.start,
-            self.remove,
-            self.statuses,
-            self.connect,
-            self.listen,
-            self.memory_mib,
-            self.warm,
-            *(standing.pulse, standing.extend),
-            *(
-                moves.pause,
-                moves.resume,
-                moves.capture,
-                moves.store,
-                moves.restore,
-                moves.start_from_disk,
-                moves.forget,
-            ),
-            *(archive.store_template, archive.import_template, archive.sweep),
-            archive.reencrypt_snapshot,
-            archive.reencrypt_volume,
-            archive.reencrypt_template,
-            *(volumes.mount_volumes, volumes.save_volumes, volumes.forget_volume),
-            backups.back_up_volumes,
-            *(blobs.has_blob, blobs.read_blob, blobs.forget_blobs),
-            *(bench.flatten, bench.import_archive, bench.export, bench.configure, bench.select, bench.place),
-            bench.export_clone,
-            bench.forget_template,
-        )
-        self._methods: dict[str, Callable[..., Awaitable[object]]] = {
-            method.__name__: validate_call(method) for method in methods
-        }
-
-    async def describe(self) -> WorkerInfo:
-        manifests = {digest: self._templates.manifest(digest) for digest in self._catalog.tags.values()}
-        return WorkerInfo(
-            self._runtimes.menu,
-            self._runtimes.statuses,
-            self._catalog.tags,
-            manifests,
-            self._pools.describe(),
-        )
-
-    async def set_pools(self, pools: list[PoolState], keys: dict[str, ObjectKeys] | None = None) -> None:
-        self._archive.pool_keys = keys or {}
-        self._pools.resize(pools)
-
-    async def warm(self, berth: PodRef, spec: MachineSpec, keys: ObjectKeys | None = None) -> None:
-        with object_keys.using(keys):
-            await self._pools.warm(berth, spec)
-
-    async def start(
-        self,
-        sandbox_id: SandboxId,
-        generation: int,
-        spec: MachineSpec,
-        berth: PodRef | None = None,
-        keys: ObjectKeys | None = None,
-    ) -> StartPath:
-        return await self._moves.start(FencingToken(sandbox_id, generation, berth=berth, keys=keys), spec)
-
-    async def memory_mib(self, environment: Digest, shape: Shape) -> int:
-        return self._runtimes.get(environment).memory_mib(shape)
-
-    async def remove(self, sandbox_id: SandboxId, generation: int) -> None:
-        await self._sandboxes.remove(FencingToken(sandbox_id, generation))
-
-    async def statuses(self) -> list[MachineStatus]:
-        return self._sandboxes.statuses()
-
-    async def connect(self, sandbox_id: SandboxId) -> _Handover:
-        return _Handover([await self._sandboxes.get(sandbox_id).connect()])
-
-    async def listen(self, sandbox_id: SandboxId) -> _Handover:
-        return _Handover(self._sandboxes.get(sandbox_id).listen())
+        handlers: list[tuple[type[WorkerCall[Any]], Handler]] = [
+            calls.Describe.handled_by(lambda _: node.describe()),
+            calls.ListMachines.handled_by(lambda _: node.list_machines()),
+            calls.GetHeartbeat.handled_by(lambda _: node.heartbeat()),
+            calls.ExtendLease.handled_by(node.extend_lease),
+            calls.GetMemoryMib.handled_by(node.memory_mib),
+            calls.SetPools.handled_by(pools.resize),
+            calls.WarmPod.handled_by(pools.warm_pod),
+            calls.Start.handled_by(lifecycle.start),
+            calls.StartFromDisk.handled_by(lifecycle.start_from_disk),
+            calls.Pause.handled_by(lifecycle.pause),
+            calls.Resume.handled_by(lifecycle.resume),
+            calls.Remove.handled_by(lambda c: sandboxes.remove(FencingToken(c.sandbox_id, c.generation))),
+            calls.CaptureSnapshot.handled_by(lifecycle.capture),
+            calls.StoreSnapshot.handled_by(lifecycle.store),
+            calls.RestoreSnapshot.handled_by(lifecycle.restore),
+            calls.DeleteSnapshot.handled_by(lifecycle.delete_snapshot),
+            calls.MountVolumes.handled_by(volumes.mount),
+            calls.SaveVolumes.handled_by(volumes.save),
+            calls.BackUpVolumes.handled_by(backups.back_up),
+            calls.DeleteVolume.handled_by(lambda call: storage.delete_volume(call.volume_id)),
+            calls.StoreTemplate.handled_by(storage.store_template),
+            calls.ImportTemplate.handled_by(storage.import_template),
+            calls.DeleteTemplate.handled_by(lambda call: builds.delete_template(call.digest)),
+            calls.ReencryptSnapshot.handled_by(storage.reencrypt_snapshot),
+            calls.ReencryptVolume.handled_by(storage.reencrypt_volume),
+            calls.ReencryptTemplate.handled_by(storage.reencrypt_template),
+            calls.CollectGarbage.handled_by(lambda _: storage.collect_garbage()),
+            calls.HasBlob.handled_by(lambda call: blobs.has(call.owner, call.digest)),
+            calls.DeleteBlobs.handled_by(lambda call: blobs.delete_all(call.owner)),
+            calls.FlattenLayers.handled_by(builds.flatten),
+            calls.ImportArchive.handled_by(builds.import_archive),
+            calls.ExportDirectory.handled_by(builds.export),
+            calls.ExportClone.handled_by(builds.export_clone),
+            calls.ConfigureTemplate.handled_by(builds.configure),
+            calls.SelectFiles.handled_by(builds.select),
+            calls.UnpackBlob.handled_by(builds.unpack),
+        ]
+        self._handlers = dict(handlers)
 
     async def serve(self, listener: socket.socket, tasks: Tasks) -> None:
         while True:
             try:
                 connection, _ = await asyncio.get_running_loop().sock_accept(listener)
-            except OSError as error:  # Out of descriptors, for one.
+            except OSError as error:  # Such as when it is out of descriptors.
                 logger.error("cannot accept a call: %s", error)
                 await asyncio.sleep(0.5)
             else:
-                tasks.start(self._answer(Channel(connection)), "call")
+                tasks.start(self._serve_call(Channel(connection)), "call")
 
-    async def _answer(self, channel: Channel) -> None:
+    async def _serve_call(self, channel: Channel) -> None:
         """A call runs to its end even if its caller goes away, so that a retry finds it done."""
-        try:
-            with suppress(ConnectionError):
-                request = await channel.receive()
-                if request["method"] == "watch":
-                    await self._watch(channel)
-                try:
-                    with tracing.entered(f"worker {request['method']}", "server", request.get("trace")):
-                        result = await self._call(request["method"], request["arguments"], channel)
-                except SpaceError as error:
-                    await channel.send({"error": error.to_json()})
-                    return
-                if isinstance(result, _Handover):
-                    with ExitStack() as held:
-                        await channel.send({"result": None}, *map(held.enter_context, result))
-                elif isinstance(result, Path):
-                    await channel.send({"result": None})
-                    await channel.send_stream(parts_of(result))
-                else:
-                    await channel.send({"result": result})
-        finally:
-            channel.close()
+        with closing(channel), suppress(ConnectionError), ExitStack() as handed_over:
+            result, sockets, blob = None, [], None
+            try:
+                request = await Request.receive(channel)
+                call: WorkerCall[Any] = WorkerCall.decode(request)
+                if isinstance(call, calls.Watch):
+                    await self._watch(call, channel)
+                with tracing.entered(f"worker {call.method}", "server", request.trace), _as_space_error(call):
+                    match call:
+                        case calls.Connect(sandbox_id):
+                            sockets = [await self._sandboxes.get(sandbox_id).connect()]
+                        case calls.Listen(sandbox_id):
+                            sockets = self._sandboxes.get(sandbox_id).listen()
+                        case calls.ReadBlob(owner, digest):
+                            blob = self._blobs.get(owner, digest)
+                        case calls.PutBlob(owner):
+                            result = call.encode_reply(
+                                await self._blobs.receive(owner, channel.receive_stream())
+                            )
+                        case _ if handler := self._handlers.get(type(call)):
+                            result = call.encode_reply(await handler(call))
+                        case _:
+                            raise InvalidRequest(f"the worker does not serve {call.method}")
+            except SpaceError as error:
+                await channel.send({"error": error.to_json()})
+                return
+            await channel.send({"result": result}, *map(handed_over.enter_context, sockets))
+            if blob:
+                await channel.send_stream(read_parts(blob))
 
-    async def _call(self, method: str, arguments: dict[str, object], channel: Channel) -> object:
-        try:
-            if method == "put_blob":
-                return await self._blobs.receive(UUID(str(arguments["owner"])), channel.receive_stream())
-            return await self._methods[method](**arguments)
-        except ValidationError as error:
-            raise InvalidRequest(f"the worker refused the arguments of {method}") from error
-        except SpaceError:
-            raise
-        except Exception as error:
-            if isinstance(error, ConnectionError) and method == "put_blob":
-                raise
-            if isinstance(error, OSError) and error.errno == errno.ENOSPC:
-                raise CapacityUnavailable("the host's disk is full", resource="disk") from error
-            logger.exception("%s failed", method)
-            why = error.strerror if isinstance(error, OSError) and error.strerror else type(error).__name__
-            raise SpaceError(f"the worker failed ({why}); its log has the details") from error
-
-    async def _watch(self, channel: Channel) -> None:
-        """Ends only by ConnectionError, at the first news after the watcher has gone."""
-        news: asyncio.Queue[MachineStatus] = asyncio.Queue()
-        self._sandboxes.watchers.add(news.put_nowait)
+    async def _watch(self, call: calls.Watch, channel: Channel) -> NoReturn:
+        """Ends only by ConnectionError, at the first change after the caller has gone."""
+        changes: asyncio.Queue[MachineStatus] = asyncio.Queue()
+        self._sandboxes.watchers.add(changes.put_nowait)
         try:
             await channel.send({"result": None})
             while True:
-                await channel.send({"result": await news.get()})
+                await channel.send({"result": call.encode_reply(await changes.get())})
         finally:
-            self._sandboxes.watchers.discard(news.put_nowait)
+            self._sandboxes.watchers.discard(changes.put_nowait)
+
+
+@contextmanager
+def _as_space_error(call: WorkerCall[Any]) -> Iterator[None]:
+    """Logs an unexpected exception, and raises in its place an error that the caller may see."""
+    try:
+        yield
+    except SpaceError:
+        raise
+    except Exception as error:
+        if isinstance(error, ConnectionError) and isinstance(call, calls.PutBlob):
+            raise  # The uploader has gone.
+        if isinstance(error, OSError) and error.errno == errno.ENOSPC:
+            raise CapacityUnavailable("the host's disk is full", resource="disk") from error
+        logger.exception("%s failed", call.method)
+        reason = error.strerror if isinstance(error, OSError) and error.strerror else type(error).__name__
+        raise SpaceError(f"the worker failed ({reason}); its log has the details") from error

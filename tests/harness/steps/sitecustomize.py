@@ -29,7 +29,7 @@ STEPS = {
         "space.rpc.agent.client:AgentClient.resume",
         "space.storage.garbage:wait_for_sweeps",
         "space.storage.objects:_Directory.settle",
-        "space.worker.machines.manager:MachineManager.destroy!",
+        "space.worker.node.machine_manager:MachineManager.destroy!",
         "space.worker.sandboxes.registry:SandboxRegistry.install",
         "space.worker.storage.snapshots:seal",
     ],

@@ -23,8 +23,8 @@ class Bound(qemu.Qemu):
     name = "bound"
 
     @classmethod
-    def install(cls, workshop, isolation):
-        made = super().install(workshop, isolation)
+    def install(cls, builder, isolation):
+        made = super().install(builder, isolation)
         snapshot = vm.kvm_snapshot_profile(made.snapshot.format)
         return made.model_copy(update={"schema_version": 2, "snapshot": snapshot})
 """

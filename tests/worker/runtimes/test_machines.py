@@ -53,9 +53,9 @@ def test_a_pooled_sandbox_has_the_time_and_its_own_name(pool, server, create):
     assert_is_its_own_machine(claimed)
 
 
-def test_a_pooled_machine_that_cannot_be_roused_is_passed_over(pool, server, create, runtime):
+def test_a_pooled_machine_that_cannot_be_thawed_is_passed_over(pool, server, create, runtime):
     if runtime == "gvisor":
-        pytest.skip("a signal rouses it, and it has no socket to lose")
+        pytest.skip("a signal thaws it, and it has no socket to lose")
     machines = (server.installation.store_dir / "machines").iterdir()
     [idle] = [directory for directory in machines if not (directory / RECORD_NAME).exists()]
     (idle / ("monitor" if runtime == "qemu" else "jail/api")).unlink()

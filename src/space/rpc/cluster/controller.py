@@ -1,4 +1,4 @@
-"""What a node asks of the controller, which is any api that manages."""
+"""Every call from a node to the controller, which is any api that serves management, and their client."""
 
 import asyncio
 import random
@@ -6,15 +6,19 @@ import ssl
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated
+
+from pydantic import Field
 
 from space.model.errors import ServiceUnavailable, Unauthorized
 from space.model.nodes import HostPort, PeerRole
+from space.rpc.call import Call, Reply
 from space.rpc.cluster.identity import ClusterIdentity
 from space.rpc.cluster.tls import TlsConnection
 from space.rpc.worker.messages import Heartbeat, Lease, NodeRegistration
 
-_WITHIN_S = 30
+_TIMEOUT_S = 30
+_MEMBERS = (PeerRole.WORKER, PeerRole.DATA_PLANE)
 # OpenSSL's codes for a signature that does not verify, and for the ways in which an issuer is unknown.
 _UNKNOWN_ISSUER = (2, 7, 18, 19, 20, 21)
 
@@ -32,71 +36,98 @@ class Trust:
     authority: str
     revoked: list[str]
     must_renew: bool
-    """A newer authority than the caller's own is signing."""
+    """Whether a newer authority than the caller's own is signing."""
+
+
+class ControllerCall(Call[Reply]):
+    """Hosts of two releases meet during an upgrade, so no name on the wire may change."""
+
+
+@dataclass(frozen=True)
+class Enrol(ControllerCall[Enrolment], method="enrol", callers=(PeerRole.INVITED,)):
+    public_key: str
+    token: str | None = field(repr=False)
+    """On Kubernetes, the token of the worker's Pod, which identifies its node."""
+
+
+@dataclass(frozen=True)
+class RenewCertificate(ControllerCall[str], method="renew", callers=_MEMBERS):
+    public_key: str
+
+
+@dataclass(frozen=True)
+class GetTrust(ControllerCall[Trust], method="trust", callers=_MEMBERS):
+    """Returns as soon as the trust differs from the known version, or else within a few seconds."""
+
+    known_version: str | None
+
+
+@dataclass(frozen=True)
+class RegisterNode(ControllerCall[None], method="greet", callers=(PeerRole.WORKER,)):
+    """Comes before the first heartbeat. That api manages the node for as long as the connection lasts."""
+
+    registration: Annotated[NodeRegistration, Field(alias="hello")]
+
+
+@dataclass(frozen=True)
+class SendHeartbeat(ControllerCall[Lease], method="beat", callers=(PeerRole.WORKER,)):
+    heartbeat: Annotated[Heartbeat, Field(alias="pulse")]
 
 
 class ControllerClient:
-    """One connection."""
+    def __init__(self, connection: TlsConnection) -> None:
+        self.timeout_s: float = _TIMEOUT_S
+        self._connection = connection
 
-    def __init__(self, link: TlsConnection) -> None:
-        self.within_s: float = _WITHIN_S
-        self._link = link
+    async def call(self, call: ControllerCall[Reply]) -> Reply:
+        async with asyncio.timeout(self.timeout_s):
+            await self._connection.send(call.encode())
+            return call.decode_reply(await self._connection.result())
 
     async def enrol(self, public_key: str, token: str | None) -> Enrolment:
-        """On Kubernetes, the token of the worker's Pod says which node it is."""
-        return Enrolment(**await self._call("enrol", public_key=public_key, token=token))
+        return await self.call(Enrol(public_key, token))
 
     async def renew(self, public_key: str) -> str:
-        return str(await self._call("renew", public_key=public_key))
+        return await self.call(RenewCertificate(public_key))
 
-    async def trust(self, known_version: str | None) -> Trust:
-        """Answered as soon as it differs from the version known, or else within a few seconds."""
-        return Trust(**await self._call("trust", known_version=known_version))
+    async def greet(self, registration: NodeRegistration) -> None:
+        await self.call(RegisterNode(registration))
 
-    async def greet(self, hello: NodeRegistration) -> None:
-        """Before the first heartbeat. That api looks after the node for as long as the connection lasts."""
-        await self._call("greet", hello=hello)
-
-    async def beat(self, pulse: Heartbeat) -> Lease:
-        return Lease(**await self._call("beat", pulse=pulse))
-
-    async def _call(self, method: str, /, **arguments: object) -> Any:
-        async with asyncio.timeout(self.within_s):
-            await self._link.send({"method": method, "arguments": arguments})
-            return await self._link.result()
+    async def beat(self, heartbeat: Heartbeat) -> Lease:
+        return await self.call(SendHeartbeat(heartbeat))
 
 
 @asynccontextmanager
 async def calling_controller(
     identity: ClusterIdentity, addresses: list[str]
 ) -> AsyncIterator[ControllerClient]:
-    """Whichever answers first, in an order of chance, so that they share the nodes."""
-    strangers = []
+    """Connects to the first controller that answers. The order is random, to spread the nodes."""
+    untrusted = []
     for address in random.sample(addresses, len(addresses)):
         try:
-            link = await TlsConnection.open(
+            connection = await TlsConnection.open(
                 identity, HostPort.parse(address), lambda peer: peer.role is PeerRole.CONTROLLER
             )
             break
         except OSError as error:
-            why = f"{address}: {str(error) or 'it did not answer'}"
+            reason = f"{address}: {str(error) or 'it did not answer'}"
             if isinstance(error, ssl.SSLCertVerificationError) and error.verify_code in _UNKNOWN_ISSUER:
-                strangers.append(address)
+                untrusted.append(address)
     else:
-        if strangers:
+        if untrusted:
             raise Unauthorized(
-                f"the controller at {min(strangers)} is from an authority that this host does not know: "
+                f"the controller at {min(untrusted)} is from an authority that this host does not know: "
                 "the host missed a rotation, or is of another cluster; it needs a new invitation"
             )
-        raise ServiceUnavailable(f"cannot reach the controller at {why}")
+        raise ServiceUnavailable(f"cannot reach the controller at {reason}")
     try:
-        yield ControllerClient(link)
+        yield ControllerClient(connection)
     except OSError as error:
         raise ServiceUnavailable(f"the controller at {address} hung up, or fell silent") from error
     finally:
-        link.hang_up()
+        connection.hang_up()
 
 
 async def renew(identity: ClusterIdentity, addresses: list[str], public_key: str) -> str:
     async with calling_controller(identity, addresses) as controller:
-        return await controller.renew(public_key)
+        return await controller.call(RenewCertificate(public_key))

@@ -19,19 +19,19 @@ from space.installation import decode_text
 from space.model.errors import HostError, InvalidRequest
 from space.model.nodes import Peer
 
-_MAX_PASS_BYTES = 16 * 1024 * 1024
+_MAX_FILE_BYTES = 16 * 1024 * 1024
 
 Certify = Callable[[str], Awaitable[str]]
-"""From a public key to its certificate, both in PEM."""
+"""Returns the certificate for a public key, both in PEM."""
 
 
 @dataclass(frozen=True)
 class ClusterCredentials:
-    """All that it takes to reach a cluster: an invitation, or a member's own."""
+    """What a process needs to reach a cluster: an invitation, or a member's own credentials."""
 
     controllers: list[str]
     authority: str
-    """The certificates of one or more, in PEM."""
+    """The certificates of one or more authorities, in PEM."""
     certificate: str
     key: str = field(repr=False)
     version: int = 1
@@ -49,7 +49,7 @@ class ClusterCredentials:
     def read(cls, path: Path) -> Self:
         try:
             with path.open("rb") as file:
-                stored = json.loads(decode_text(file.read(_MAX_PASS_BYTES)))
+                stored = json.loads(decode_text(file.read(_MAX_FILE_BYTES)))
             if stored["version"] != 1:
                 raise HostError(f"{path} was written by a later release", hint="Upgrade Space.")
             ClusterIdentity(found := cls(**stored))
@@ -71,16 +71,16 @@ class ClusterCredentials:
 
     @property
     def is_half_spent(self) -> bool:
-        began, ends = self.validity
-        return datetime.now(UTC) > began + (ends - began) / 2
+        starts, ends = self.validity
+        return datetime.now(UTC) > starts + (ends - starts) / 2
 
-    async def renewed(self, ask: Certify) -> Self:
-        """With a new key, which never leaves this process."""
+    async def renewed(self, request_certificate: Certify) -> Self:
+        """Returns a copy with a new certificate and key. The key never leaves this process."""
         key, public = new_pair()
-        return replace(self, certificate=await ask(public), key=key)
+        return replace(self, certificate=await request_certificate(public), key=key)
 
 
-class Open(Protocol):
+class Connection(Protocol):
     def recheck(self) -> None:
         """Hangs up if its peer is no longer trusted."""
 
@@ -95,18 +95,18 @@ class ClusterIdentity:
         for context in (self.client, self.server):
             context.minimum_version = ssl.TLSVersion.TLSv1_3
             context.verify_mode = ssl.CERT_REQUIRED
-        self.links: WeakSet[Open] = WeakSet()
+        self.connections: WeakSet[Connection] = WeakSet()
         self._load(held)
 
     def adopt(self, held: ClusterCredentials) -> None:
-        """Its certificate is for new connections. Open ones go on, unless it no longer trusts their peer."""
+        """Uses these credentials for new connections, and closes those whose peer is no longer trusted."""
         if held != self.held:
             self._load(held)
-            for link in list(self.links):
-                link.recheck()
+            for connection in list(self.connections):
+                connection.recheck()
 
     def issuer_of(self, certificate: x509.Certificate) -> str:
-        """The id of the authority whose signature it has; empty if that is none of ours."""
+        """Returns the id of the authority that signed the certificate; empty if it is none of ours."""
         for authority_id, authority in self._authorities.items():
             with suppress(ValueError, TypeError, InvalidSignature):
                 certificate.verify_directly_issued_by(authority)
@@ -114,7 +114,7 @@ class ClusterIdentity:
         return ""
 
     def refusal(self, peer: Peer, issuer: str) -> str | None:
-        """TLS does not decide this, since a context cannot be made to forget an authority."""
+        """Says why a peer is not trusted. TLS cannot decide that: a context never forgets an authority."""
         if issuer not in self._authorities or issuer in self._revoked:
             return peer.refusal("is from an authority that has been retired")
         return peer.refusal("has been revoked") if peer.id in self._revoked else None
@@ -131,7 +131,7 @@ class ClusterIdentity:
 
 
 def new_pair() -> tuple[str, str]:
-    """A private key and its public one, in PEM."""
+    """Returns a private key and its public key, in PEM."""
     key, formats = new_key(), (serialization.Encoding.PEM, serialization.PublicFormat.SubjectPublicKeyInfo)
     return key_pem(key).decode(), key.public_key().public_bytes(*formats).decode()
 

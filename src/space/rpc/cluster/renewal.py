@@ -1,4 +1,4 @@
-"""Keeps a node or a data plane up to date: whom it may trust, and its own certificate."""
+"""Keeps a node's or a data plane's certificate, trusted authorities and revocations up to date."""
 
 import asyncio
 import logging
@@ -6,10 +6,10 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from space.model.errors import SpaceError
-from space.rpc.cluster.controller import ControllerClient, calling_controller
+from space.rpc.cluster.controller import ControllerClient, GetTrust, RenewCertificate, calling_controller
 from space.rpc.cluster.identity import ClusterCredentials, ClusterIdentity
 
-_RETRY_AFTER_S = 0.5
+_RETRY_DELAY_S = 0.5
 
 logger = logging.getLogger(__name__)
 
@@ -22,37 +22,35 @@ class Renewal:
         save: Callable[[ClusterCredentials], None] = lambda _: None,
     ) -> None:
         self.has_heard = asyncio.Event()
-        """Set once it knows what has been revoked."""
+        """Set once the revocations have been fetched."""
         self._identity = identity
         self._controllers = controllers
         self._save = save
         self._saved = identity.held
 
     async def run(self) -> None:
-        """Never returns."""
-        complaint = None
+        last_error = None
         while True:
             try:
                 async with calling_controller(self._identity, self._controllers) as controller:
                     await self._follow(controller)
-                complaint = None
+                last_error = None
             except SpaceError as error:
-                if complaint != (complaint := error.message):
-                    logger.warning("no word of revocations: %s", complaint)
-                await asyncio.sleep(_RETRY_AFTER_S)
+                if last_error != (last_error := error.message):
+                    logger.warning("cannot fetch revocations: %s", last_error)
+                await asyncio.sleep(_RETRY_DELAY_S)
 
     async def _follow(self, controller: ControllerClient) -> None:
-        """Until it has a new certificate, which the controller then sees on a new connection."""
+        """Returns after a renewal, so that the controller sees the new certificate on a new connection."""
         version = None
         while True:
-            trust = await controller.trust(version)
-            self._adopt(
-                held := replace(self._identity.held, authority=trust.authority, revoked=trust.revoked)
-            )
+            trust = await controller.call(GetTrust(version))
+            held = replace(self._identity.held, authority=trust.authority, revoked=trust.revoked)
+            self._adopt(held)
             self.has_heard.set()
             # Not at the first answer, or a host whose clock is far ahead would renew without pause.
             if trust.must_renew or (version and held.is_half_spent):
-                self._adopt(await held.renewed(controller.renew))
+                self._adopt(await held.renewed(lambda key: controller.call(RenewCertificate(key))))
                 return
             version = trust.version
 

@@ -1,4 +1,4 @@
-"""Connections between hosts. Each end shows a certificate of the cluster's, which says what it may do."""
+"""Mutual TLS between hosts. Each end's certificate names its role, which decides what it may call."""
 
 import asyncio
 import socket
@@ -13,7 +13,7 @@ from space.rpc.channel import Frames
 from space.rpc.cluster.identity import ClusterIdentity
 from space.tasks import Tasks
 
-_CONNECT_WITHIN_S = 5
+_CONNECT_TIMEOUT_S = 5
 # A host that has vanished sends no reset. Three probes go unanswered in about 20 s.
 _KEEPALIVE = {socket.TCP_KEEPIDLE: 8, socket.TCP_KEEPINTVL: 4, socket.TCP_KEEPCNT: 3}
 _BUFFER_BYTES = 512 * 1024
@@ -34,37 +34,39 @@ class TlsConnection(Frames):
         certificate = x509.load_der_x509_certificate(writer.get_extra_info("ssl_object").getpeercert(True))
         self.issuer = identity.issuer_of(certificate)
         self.expires_at = certificate.not_valid_after_utc
-        self._is_cut = False
-        identity.links.add(self)
-        connection = writer.get_extra_info("socket")
-        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        self._is_distrusted = False
+        identity.connections.add(self)
+        tcp = writer.get_extra_info("socket")
+        tcp.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         for option, value in {socket.TCP_NODELAY: 1, **_KEEPALIVE}.items():
-            connection.setsockopt(socket.IPPROTO_TCP, option, value)
+            tcp.setsockopt(socket.IPPROTO_TCP, option, value)
 
     @classmethod
     async def open(
-        cls, identity: ClusterIdentity, address: HostPort, is_wanted: Callable[[Peer], bool]
+        cls, identity: ClusterIdentity, address: HostPort, is_expected: Callable[[Peer], bool]
     ) -> "TlsConnection":
-        """Nothing is sent to a peer that is not the one wanted."""
-        async with asyncio.timeout(_CONNECT_WITHIN_S):
-            link = cls(
+        """Connects, and sends nothing to a peer that is not the expected one."""
+        async with asyncio.timeout(_CONNECT_TIMEOUT_S):
+            connection = cls(
                 identity,
                 *await asyncio.open_connection(
                     address.host, address.port, ssl=identity.client, limit=_BUFFER_BYTES
                 ),
             )
-        if link.refusal or not is_wanted(link.peer):
-            link.hang_up()
-            raise ConnectionRefusedError(link.refusal or f"it is the {link.peer.role} {link.peer.name}")
-        return link
+        if connection.refusal or not is_expected(connection.peer):
+            connection.hang_up()
+            raise ConnectionRefusedError(
+                connection.refusal or f"it is the {connection.peer.role} {connection.peer.name}"
+            )
+        return connection
 
     @property
     def refusal(self) -> str | None:
         return self._identity.refusal(self.peer, self.issuer)
 
     def recheck(self) -> None:
-        if self.refusal and not self._is_cut:
-            self._is_cut = True
+        if self.refusal and not self._is_distrusted:
+            self._is_distrusted = True
             if not self._writer.is_closing():
                 self.hang_up()
 
@@ -92,40 +94,40 @@ class TlsConnection(Frames):
             data = await self._reader.readexactly(size)
         except (EOFError, OSError) as error:
             raise ConnectionResetError("the peer hung up") from error
-        if self._is_cut:  # What it sent ahead is still in the buffer.
+        if self._is_distrusted:  # What it sent ahead is still in the buffer.
             raise ConnectionResetError("the peer is no longer trusted")
         return data
 
 
-async def _refuse(link: TlsConnection, why: str) -> None:
-    """In answer to its first call, since closing with that unread could lose the reason."""
-    async with asyncio.timeout(_CONNECT_WITHIN_S):
-        await link.receive_frame()
-        await link.send({"error": Unauthorized(why).to_json()})
+async def _refuse(connection: TlsConnection, reason: str) -> None:
+    """Replies to the peer's first call, since closing with that unread could lose the reason."""
+    async with asyncio.timeout(_CONNECT_TIMEOUT_S):
+        await connection.receive_frame()
+        await connection.send({"error": Unauthorized(reason).to_json()})
 
 
 @asynccontextmanager
 async def serving(
-    identity: ClusterIdentity, listener: socket.socket, answer: Callable[[TlsConnection], Awaitable[None]]
+    identity: ClusterIdentity, listener: socket.socket, handle: Callable[[TlsConnection], Awaitable[None]]
 ) -> AsyncIterator[None]:
     tasks = Tasks()
 
-    async def attend(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         try:
             with suppress(ConnectionError, TimeoutError):
-                link = TlsConnection(identity, reader, writer)
-                await (_refuse(link, link.refusal) if link.refusal else answer(link))
+                connection = TlsConnection(identity, reader, writer)
+                await (_refuse(connection, connection.refusal) if connection.refusal else handle(connection))
         finally:
             writer.close()
 
     def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        tasks.start(attend(reader, writer), "link")
+        tasks.start(serve(reader, writer), "connection")
 
     server = await asyncio.start_server(
         accept,
         sock=listener,
         ssl=identity.server,
-        ssl_handshake_timeout=_CONNECT_WITHIN_S,
+        ssl_handshake_timeout=_CONNECT_TIMEOUT_S,
         limit=_BUFFER_BYTES,
         backlog=2048,
     )

@@ -1,4 +1,4 @@
-"""What the control plane and a worker tell each other."""
+"""The records in the arguments and replies of `space.rpc.worker.calls`."""
 
 from dataclasses import dataclass
 from enum import StrEnum
@@ -13,6 +13,7 @@ from space.model.runtimes import AvailableRuntimes
 from space.model.shape import Shape
 from space.model.template import Manifest
 
+MAX_REPORTED_MIB = 2**31 - 1
 _ANY_UUID = "[0-9a-f-]{36}"
 
 SandboxId = Annotated[str, Field(pattern=f"^sbx_{UUID_PATTERN}$")]
@@ -39,25 +40,23 @@ class PodRef:
 
 @dataclass(frozen=True)
 class FencingToken:
-    """Whose call it is. A worker refuses one from an earlier generation than the last that it saw."""
+    """Identifies the operation that makes a call. A worker refuses a generation below the highest seen."""
 
     sandbox_id: SandboxId
     generation: int
     operation_id: str = ""
     berth: PodRef | None = None
-    """For the machines that the call starts."""
+    """The Pod for any machine that the call starts."""
     keys: ObjectKeys | None = None
-    """Of the sandbox's organization, for whatever the call stores or fetches."""
+    """The organization's keys, for whatever the call stores or fetches."""
 
 
 @dataclass(frozen=True)
 class SnapshotRef:
-    """A sandbox's snapshot."""
-
     id: SnapshotId
     spec: MachineSpec
     digest: Digest | None
-    """Its manifest's. One that has none is only in its worker's cache."""
+    """The digest of its manifest. None if the snapshot is only in its worker's cache."""
 
 
 @dataclass(frozen=True)
@@ -69,18 +68,18 @@ class StoredSnapshot:
 @dataclass(frozen=True)
 class VolumeAttachment:
     index: int
-    """Its place in the shape's `volumes_mib`."""
+    """The index in the shape's `volumes_mib`."""
     volume_id: VolumeId
     name: str
     path: str
     is_read_only: bool
     is_saved: bool
     mark: str = ""
-    """What the worker said of the working copy when it last saved it."""
+    """The worker's fingerprint of the working copy at its last save."""
     is_outdated: bool = False
     """The working copy is older than the last save, and is to be filled again."""
     last_save: int = 0
-    """The number of the last save that the database knows. The store cannot pass off an earlier one."""
+    """The number of the last save that the database knows. An earlier one is refused."""
 
 
 @dataclass(frozen=True)
@@ -112,7 +111,7 @@ class SelectedFiles:
 
     blob: str
     content: str
-    """A digest that leaves their times out."""
+    """A digest of the files that ignores their times."""
     is_single_file: bool
     is_empty: bool
     """Nothing matched."""
@@ -120,7 +119,7 @@ class SelectedFiles:
 
 @dataclass(frozen=True)
 class UnpackOptions:
-    """As `Files.unpack` takes them."""
+    """The arguments of `FilesClient.unpack`."""
 
     path: str
     owner: str | None
@@ -129,7 +128,7 @@ class UnpackOptions:
 
 
 class DiskSource(StrEnum):
-    """Where the files of a sandbox that was started anew came from."""
+    """Where a sandbox's files came from, when it was booted again."""
 
     OWN = "own"
     SNAPSHOT = "snapshot"
@@ -177,20 +176,20 @@ class MachineStatus:
     """Why its machine no longer runs."""
     is_paused: bool = False
     was_stopped: bool = False
-    """It ended with its host or its server, and not of itself."""
+    """The machine ended because its host or server stopped."""
     has_disk: bool = False
     paused_because: str | None = None
-    """If the worker paused it unasked."""
+    """Set if the worker paused it on its own initiative."""
 
 
 @dataclass(frozen=True)
 class Heartbeat:
     incarnation: Annotated[str, Field(max_length=64)]
-    """Another for each start of the worker."""
+    """Changes at each start of the worker."""
     at_s: float
     """By the host's own clock. A lease counts from here, so no delay on the way can lengthen it."""
-    capacity_mib: Annotated[int, Field(ge=0, lt=2**31)]
-    committed_mib: Annotated[int, Field(ge=0, lt=2**31)]
+    capacity_mib: Annotated[int, Field(ge=0, le=MAX_REPORTED_MIB)]
+    committed_mib: Annotated[int, Field(ge=0, le=MAX_REPORTED_MIB)]
     is_fenced: bool
     """Its lease has run out, and its machines are frozen."""
     is_leaving: bool
@@ -209,4 +208,4 @@ class NodeRegistration:
     incarnation: Annotated[str, Field(max_length=64)]
     description: WorkerInfo
     shared_settings: dict[str, str]
-    """A digest of each that must be the same everywhere."""
+    """A digest of each setting that must be the same on every host."""

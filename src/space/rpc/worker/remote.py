@@ -5,16 +5,17 @@ import socket
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import Any
 
 from space.model.errors import SpaceError
 from space.model.nodes import HostPort, Peer
+from space.rpc.call import Reply
 from space.rpc.channel import Frames
 from space.rpc.cluster.identity import ClusterIdentity
 from space.rpc.cluster.tls import TlsConnection
 from space.rpc.cluster.tunnel import TunnelledConnection
-from space.rpc.gateway import GatewayClient, GatewayUnreachable, SandboxGrant
-from space.rpc.worker.client import CALL_WITHIN_S, STREAMING_CALLS, WorkerCalls, WorkerUnreachable, requesting
+from space.rpc.gateway import GatewayClient, GatewayUnreachable, Introduce, SandboxGrant
+from space.rpc.worker.calls import Connect, OpenGateway, WorkerCall
+from space.rpc.worker.client import STREAMING_CALLS, WorkerCalls, WorkerUnreachable, traced
 from space.tasks import Tasks
 
 _MAX_IDLE = 4
@@ -22,7 +23,7 @@ _MAX_IDLE_S = 300
 
 
 class RemoteWorker(WorkerCalls):
-    """A handshake costs more than most calls, so a few connections are kept for the next."""
+    """Keeps a few connections for reuse, since a TLS handshake costs more than most calls."""
 
     def __init__(self, identity: ClusterIdentity, peer: Peer, address: HostPort, tasks: Tasks) -> None:
         self._identity = identity
@@ -33,64 +34,60 @@ class RemoteWorker(WorkerCalls):
         self._busy: set[TlsConnection] = set()
 
     async def connect(self, sandbox_id: str) -> socket.socket:
-        async with self._asking("connect", CALL_WITHIN_S, {"sandbox_id": sandbox_id}) as link:
-            await link.result()
-            self._busy.discard(link)
-            return TunnelledConnection.over(link, self._tasks)
+        async with self._send(Connect(sandbox_id)) as connection:
+            await connection.result()
+            self._busy.discard(connection)
+            return TunnelledConnection.over(connection, self._tasks)
 
     async def open_gateway(self, key: str) -> GatewayClient:
         try:
-            async with self._asking("gateway", CALL_WITHIN_S, {"key": key}) as link:
-                await link.result()
-                self._busy.discard(link)
-                return _RemoteGateway(link)
+            async with self._send(OpenGateway(key)) as connection:
+                await connection.result()
+                self._busy.discard(connection)
+                return _RemoteGateway(connection)
         except SpaceError as error:
             raise GatewayUnreachable(error.message) from None
 
     def hang_up(self) -> None:
         """Fails the calls that are under way, which might otherwise wait long for a host that has gone."""
-        for link in (*self._busy, *(link for link, _ in self._idle)):
-            link.hang_up()
+        for connection in (*self._busy, *(connection for connection, _ in self._idle)):
+            connection.hang_up()
 
     @asynccontextmanager
-    async def _calling(
-        self, method: str, timeout_s: float | None, /, **arguments: object
-    ) -> AsyncIterator[Frames]:
-        async with self._asking(method, timeout_s, arguments) as link:
-            yield link
-            if method not in STREAMING_CALLS and len(self._idle) < _MAX_IDLE:
-                self._busy.discard(link)
-                self._idle.append((link, time.monotonic()))
+    async def open(self, call: WorkerCall[Reply]) -> AsyncIterator[Frames]:
+        async with self._send(call) as connection:
+            yield connection
+            if not isinstance(call, STREAMING_CALLS) and len(self._idle) < _MAX_IDLE:
+                self._busy.discard(connection)
+                self._idle.append((connection, time.monotonic()))
 
     @asynccontextmanager
-    async def _asking(
-        self, method: str, timeout_s: float | None, arguments: dict[str, Any]
-    ) -> AsyncIterator[TlsConnection]:
-        """The link is closed afterwards, unless the block takes it out of `_busy`."""
+    async def _send(self, call: WorkerCall[Reply]) -> AsyncIterator[TlsConnection]:
+        """Closes the connection afterwards, unless the block takes it out of `_busy`."""
         try:
-            with requesting(method, arguments) as request:
-                async with asyncio.timeout(timeout_s):
-                    self._busy.add(link := await self._link())
+            with traced(call) as request:
+                async with asyncio.timeout(call.timeout_s):
+                    self._busy.add(connection := await self._take_connection())
                     try:
-                        await link.send(request)
-                        yield link
+                        await connection.send(request)
+                        yield connection
                     finally:
-                        if link in self._busy:
-                            self._busy.remove(link)
-                            link.hang_up()
+                        if connection in self._busy:
+                            self._busy.remove(connection)
+                            connection.hang_up()
         except OSError as error:
             raise WorkerUnreachable(f"node {self._peer.name} is not answering") from error
 
-    async def _link(self) -> TlsConnection:
+    async def _take_connection(self) -> TlsConnection:
         while self._idle:
-            link, since = self._idle.pop()
-            if link.is_open and time.monotonic() < since + _MAX_IDLE_S:
-                return link
-            link.hang_up()
+            connection, since = self._idle.pop()
+            if connection.is_open and time.monotonic() < since + _MAX_IDLE_S:
+                return connection
+            connection.hang_up()
         return await TlsConnection.open(self._identity, self._address, self._peer.__eq__)
 
 
 class _RemoteGateway(GatewayClient):
     async def introduce(self, grant: SandboxGrant) -> None:
-        if refusal := await self._call("introduce", grant=grant):
-            raise SpaceError.from_json(refusal)
+        if error := await self.call(Introduce(grant)):
+            raise SpaceError.from_json(error)

@@ -1,4 +1,4 @@
-"""What builds are made from: contexts, archives and layers. Each organization sees only its own."""
+"""The inputs of builds: contexts, archives and layers. Each organization sees only its own."""
 
 import asyncio
 import os
@@ -11,54 +11,50 @@ from uuid import UUID
 
 from space.linux import files
 from space.model.digests import hex_of
-from space.model.environment import Digest
 from space.model.errors import NotFound, RateLimited
-from space.worker.storage.spool import DiskBuffer
+from space.worker.storage.disk_buffer import DiskBuffer
 
-_KEPT_S = 24 * 3600
-_SWEEP_EVERY_S = 600
+_RETENTION_S = 24 * 3600
+_SWEEP_INTERVAL_S = 600
 _MAX_AT_ONCE = 16
-# Times the largest: a context, and what is selected from it.
-_KEPT_PER_OWNER = 2
+# An organization may keep this many of the largest blob: a context, and the files selected from it.
+_QUOTA_FACTOR = 2
 
 
 class Blobs:
-    def __init__(self, spool: DiskBuffer, max_bytes: int) -> None:
-        self._spool = spool
+    def __init__(self, buffer: DiskBuffer, max_bytes: int) -> None:
+        self._buffer = buffer
         self._max_bytes = max_bytes
-        self._arriving: Counter[UUID] = Counter()
-        self._directory = spool.store.blobs_dir
+        self._uploading: Counter[UUID] = Counter()
+        self._directory = buffer.store.blobs_dir
 
     async def receive(self, owner: UUID, parts: AsyncIterable[bytes]) -> str:
-        if self._arriving[owner] >= _MAX_AT_ONCE:
+        if self._uploading[owner] >= _MAX_AT_ONCE:
             raise RateLimited(f"the organization already has {_MAX_AT_ONCE} uploads under way")
-        self._arriving[owner] += 1
+        self._uploading[owner] += 1
         try:
-            async with self._spool.store.scratch() as scratch:
-                await self._spool.keep(
+            async with self._buffer.store.scratch() as scratch:
+                await self._buffer.write(
                     parts, scratch / "blob", self._max_bytes, "an upload (max_template_mib)"
                 )
                 return await self.add(owner, scratch / "blob")
         finally:
-            self._arriving -= Counter([owner])
+            self._uploading -= Counter([owner])
 
     async def add(self, owner: UUID, path: Path) -> str:
-        """Moves it here, and returns its digest."""
+        """Moves the file into the store, and returns its digest."""
         digest = await asyncio.to_thread(files.digest_file, path)
         await asyncio.to_thread(files.sync, path)
         path.rename(self._path(owner, digest))
         await asyncio.to_thread(self._trim, owner)
         return digest
 
-    async def has_blob(self, owner: UUID, digest: Digest) -> bool:
+    async def has(self, owner: UUID, digest: str) -> bool:
         with suppress(NotFound):
             return bool(self.get(owner, digest))
         return False
 
-    async def read_blob(self, owner: UUID, digest: Digest) -> Path:
-        return self.get(owner, digest)
-
-    async def forget_blobs(self, owner: UUID) -> None:
+    async def delete_all(self, owner: UUID) -> None:
         for path in list(self._directory.glob(f"{owner}-*")):
             await asyncio.to_thread(path.unlink, missing_ok=True)
 
@@ -73,13 +69,13 @@ class Blobs:
         while True:
             for path in list(self._directory.iterdir()):
                 with suppress(FileNotFoundError):
-                    if path.stat().st_mtime < time.time() - _KEPT_S:
+                    if path.stat().st_mtime < time.time() - _RETENTION_S:
                         await asyncio.to_thread(path.unlink)
-            await asyncio.sleep(_SWEEP_EVERY_S)
+            await asyncio.sleep(_SWEEP_INTERVAL_S)
 
     def _trim(self, owner: UUID) -> None:
-        """Keeps the most recently used."""
-        room = _KEPT_PER_OWNER * self._max_bytes
+        """Removes the least recently used blobs that exceed the organization's quota."""
+        room = _QUOTA_FACTOR * self._max_bytes
         with suppress(FileNotFoundError):
             for path in sorted(self._directory.glob(f"{owner}-*"), key=lambda path: -path.stat().st_mtime):
                 if (room := room - path.stat().st_size) < 0:

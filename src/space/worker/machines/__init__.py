@@ -1,1 +1,1 @@
-"""Machines: one runtime process each, with its cgroup, uid and network namespace."""
+"""One machine: a runtime process with its cgroup, uid, network namespace and console."""

@@ -1,4 +1,4 @@
-"""The last words of a VMM and its guest, kept to explain an ending."""
+"""Keeps the last output of a VMM and its guest, to explain why the machine ended."""
 
 import asyncio
 import os
@@ -8,7 +8,7 @@ from pathlib import Path
 from space.guest.waiting import wait_readable
 from space.model.text import printable
 
-_KEPT_BYTES = 16 * 1024
+_TAIL_BYTES = 16 * 1024
 _PIPE_BYTES = 64 * 1024
 
 
@@ -33,7 +33,7 @@ class Console:
             await asyncio.sleep(0.1)  # A guest that floods its console slows only itself.
 
     def explain(self) -> str | None:
-        """What the guest's kernel said of its own end, if anything. A guest can lie, about itself."""
+        """Returns why the guest's kernel says that it stopped, if it does. A guest can lie about this."""
         for line in reversed(self._lines()):
             if "Kernel panic" in line:
                 return f"the guest's kernel panicked: {printable(line.rpartition('not syncing: ')[2], 200)}"
@@ -62,4 +62,4 @@ class Console:
     def _read(self) -> None:
         if self._fd >= 0:
             with suppress(BlockingIOError):
-                self._tail = (self._tail + os.read(self._fd, _PIPE_BYTES))[-_KEPT_BYTES:]
+                self._tail = (self._tail + os.read(self._fd, _PIPE_BYTES))[-_TAIL_BYTES:]

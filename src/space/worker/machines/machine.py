@@ -10,7 +10,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import Field, with_config
 
 from space.guest.protocol import GUEST_ADDRESS, PORT
 from space.guest.waiting import wait_readable
@@ -30,7 +32,7 @@ T = TypeVar("T")
 
 RECORD_NAME = "machine.json"
 CLAIM_NAME = "claim.json"
-_CONNECT_WITHIN_S = 30
+_CONNECT_TIMEOUT_S = 30
 _OUT_OF_MEMORY = "the sandbox exceeded its memory limit on the host"
 
 logger = logging.getLogger(__name__)
@@ -43,9 +45,10 @@ class RunState(StrEnum):
     PAUSED = "paused"
 
 
+@with_config(serialize_by_alias=True)
 @dataclass
 class MachineRecord:
-    """What the next worker needs in order to adopt the machine."""
+    """What the next worker needs to adopt the machine. Its stored form must not change."""
 
     version: Literal[1]
     spec: MachineSpec
@@ -58,7 +61,7 @@ class MachineRecord:
     has_identity: bool = False
     ended: str | None = None
     was_stopped: bool = False
-    motion: RunState = RunState.RUNNING
+    run_state: Annotated[RunState, Field(alias="motion")] = RunState.RUNNING
     is_frozen: bool = False
     """Whether the agent has made the paused guest ready to be saved."""
     made_by: str = ""
@@ -67,9 +70,9 @@ class MachineRecord:
     pod: PodSlot | None = None
     has_overlay: bool = False
     stalls: bool = False
-    """At its limit on memory; see `space.worker.machines.memory_guard`."""
+    """Whether it waits at its memory limit; see `space.worker.machines.memory_guard`."""
     paused_because: str | None = None
-    """If the worker paused it unasked."""
+    """Set if the worker paused it on its own initiative."""
 
 
 class Machine:
@@ -93,7 +96,7 @@ class Machine:
 
     @property
     def origin(self) -> Path:
-        """Links to the files of the snapshot that it was restored from."""
+        """The directory of links to the snapshot that the machine was restored from."""
         return self.directory / "origin"
 
     @property
@@ -103,7 +106,7 @@ class Machine:
         return path if path.is_file() else None
 
     def size_mib(self) -> int:
-        """Of its own files on the host."""
+        """Returns the size of the machine's own files on the host."""
         with suppress(FileNotFoundError):  # It is being deleted.
             own = (path for path in self.directory.rglob("*") if path.parent != self.origin)
             return sum(path.lstat().st_blocks for path in own) * 512 // MIB
@@ -113,21 +116,21 @@ class Machine:
         # Not synced: it describes a process, which a crash of the host would end too.
         files.write_record(self.directory / RECORD_NAME, self.record, durable=False)
 
-    def claim_disk(self) -> None:
-        """Blocks. A copy of the record that does survive a crash, so that the disk is not collected."""
+    def persist_record(self) -> None:
+        """Writes a copy of the record that survives a crash, so that the disk is not collected. It blocks."""
         if self.disk and not (self.directory / CLAIM_NAME).exists():
             files.write_record(self.directory / CLAIM_NAME, self.record)
 
-    async def connect(self, within_s: float = _CONNECT_WITHIN_S) -> socket.socket:
-        """A connection to the agent, which may still be starting."""
+    async def connect(self, timeout_s: float = _CONNECT_TIMEOUT_S) -> socket.socket:
+        """Connects to the agent, which may still be starting."""
         try:
-            async with asyncio.timeout(within_s):
+            async with asyncio.timeout(timeout_s):
                 return await self.unless_ended(self._dial())
         except TimeoutError:
-            raise GuestError(f"the sandbox's agent did not answer within {within_s:g} s") from None
+            raise GuestError(f"the sandbox's agent did not answer within {timeout_s:g} s") from None
 
     async def unless_ended(self, work: Coroutine[Any, Any, T]) -> T:
-        """The result of `work`, or as soon as the machine ends, a GuestError that says why it did."""
+        """Returns the result of `work`, or raises a GuestError with the reason once the machine ends."""
         task = asyncio.ensure_future(work)
         try:
             either: list[asyncio.Future[Any]] = [task, self._ended]
@@ -138,15 +141,15 @@ class Machine:
         finally:
             task.cancel()
 
-    def request_stop(self, why: str) -> None:
-        self.record.ended = self.record.ended or why
+    def request_stop(self, reason: str) -> None:
+        self.record.ended = self.record.ended or reason
         self._stop_requested.set()
 
     async def wait_ended(self) -> None:
         await asyncio.shield(self._ended)
 
     async def supervise(self, memory_guard: MemoryGuard) -> None:
-        """Returns once the runtime has ended, of itself or by request, and all but its files are freed."""
+        """Returns once the runtime has ended and everything but the machine's files is freed."""
         slot = self.slot
         async with asyncio.TaskGroup() as tasks:
             watchers = [
@@ -161,32 +164,32 @@ class Machine:
                 watcher.cancel()
         self._slot = None
         try:
-            await asyncio.to_thread(_vacate, slot)
+            await asyncio.to_thread(_release_slot, slot)
         finally:
             self._ended.set_result(None)
 
     async def _watch_process(self) -> None:
         slot = self.slot
         self.record.process = await asyncio.shield(slot.launched)
-        await _wait_gone(self.record.process)
+        await _wait_exit(self.record.process)
         if self.record.pod and not self.record.pod.shim.is_alive():
             return
-        unexpectedly = "the sandbox's runtime process ended unexpectedly"
+        fallback = "the sandbox's runtime process ended unexpectedly"
         if not self.record.ended:
             code = slot.child.poll() if slot.child else "unknown"
             if self.record.sandbox_id:  # Never its console, where it may have printed its owner's secrets.
                 logger.warning("the runtime of sandbox %s ended with code %s", self.record.sandbox_id, code)
             else:
-                unexpectedly += "; the worker's log has its last words"
-                name, words = self.directory.name, slot.console.last_lines()
-                logger.warning("machine %s ended with code %s; its console: %s", name, code, words)
+                fallback += "; the worker's log has its last output"
+                name, output = self.directory.name, slot.console.last_lines()
+                logger.warning("machine %s ended with code %s; its console: %s", name, code, output)
         if slot.cgroup.ran_out_of_memory():
             self.request_stop(_OUT_OF_MEMORY)
-        self.request_stop(slot.console.explain() or unexpectedly)
+        self.request_stop(slot.console.explain() or fallback)
 
     async def _watch_pod(self) -> None:
         if self.record.pod:
-            await _wait_gone(self.record.pod.shim)
+            await _wait_exit(self.record.pod.shim)
             self.record.was_stopped = not self.record.ended
             self.request_stop("its Pod ended before it could be suspended, and its memory is gone")
 
@@ -208,17 +211,17 @@ class Machine:
 
     async def _dial(self) -> socket.socket:
         loop = asyncio.get_running_loop()
-        patience_s = 1.0
+        timeout_s = 1.0
         while True:
             attempt = network.new_socket(self.slot.network)
             try:
-                # Anew each time: the kernel's own retries back off for longer than a boot takes.
-                async with asyncio.timeout(patience_s):
+                # A new socket each time: the kernel's own retries back off for longer than a boot takes.
+                async with asyncio.timeout(timeout_s):
                     await loop.sock_connect(attempt, (GUEST_ADDRESS, PORT))
                 return attempt
             except TimeoutError:
                 attempt.close()
-                patience_s *= 1.2
+                timeout_s *= 1.2
             except OSError:
                 attempt.close()
                 await asyncio.sleep(0.02)
@@ -227,7 +230,7 @@ class Machine:
                 raise
 
 
-async def _wait_gone(process: ProcessId) -> None:
+async def _wait_exit(process: ProcessId) -> None:
     if (pidfd := process.open()) is not None:
         try:
             await wait_readable(pidfd)
@@ -235,12 +238,12 @@ async def _wait_gone(process: ProcessId) -> None:
             os.close(pidfd)
 
 
-def _vacate(slot: Slot) -> None:
+def _release_slot(slot: Slot) -> None:
     try:
         if slot.child:
             slot.child.kill()  # It may not have joined the cgroup yet.
             while slot.child.returncode is None:
-                slot.cgroup.kill()  # The warden may have frozen it again.
+                slot.cgroup.kill()  # The lease watchdog may have frozen it again.
                 with suppress(subprocess.TimeoutExpired):
                     slot.child.wait(1)
         slot.cgroup.destroy()
@@ -248,6 +251,6 @@ def _vacate(slot: Slot) -> None:
         for listener in slot.listeners:
             listener.close()
         slot.network.close()
-        if slot.far_side:
-            slot.far_side.close()
+        if slot.guest_network:
+            slot.guest_network.close()
         slot.console.close()

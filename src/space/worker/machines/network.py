@@ -67,7 +67,7 @@ table arp space {{
 
 
 def seal(namespace: NetworkNamespace) -> None:
-    """Comes first, so that the rules are in force before the link exists. It blocks, as do the next two."""
+    """Installs the firewall rules, before the link exists. It blocks, as do `add_tap` and `add_veth`."""
     with namespace.entered():
         run(["nft", "-f", "-"], stdin=_RULES.encode())
 
@@ -77,19 +77,21 @@ def add_tap(namespace: NetworkNamespace, uid: int) -> None:
 
 
 def add_veth(namespace: NetworkNamespace) -> NetworkNamespace:
-    """For a runtime that takes a whole namespace over: a new one, which holds the link's other end."""
-    far_side = NetworkNamespace.create()
+    """Returns a new namespace with the link's other end, for a runtime that takes over a whole namespace."""
+    guest_network = NetworkNamespace.create()
     try:
-        _configure(namespace, f"link add {LINK} type veth peer name eth0 netns {far_side.path}", *_HOST_END)
-        _configure(far_side, *_GUEST_END)
+        _configure(
+            namespace, f"link add {LINK} type veth peer name eth0 netns {guest_network.path}", *_HOST_END
+        )
+        _configure(guest_network, *_GUEST_END)
     except BaseException:
-        far_side.close()
+        guest_network.close()
         raise
-    return far_side
+    return guest_network
 
 
 def listen(namespace: NetworkNamespace) -> list[socket.socket]:
-    """Whoever holds these is the guest's only way out. While nobody does, it has none."""
+    """Opens the listeners that are the guest's only way out. While nobody holds them, it has none."""
     with namespace.entered(), ExitStack() as undo:
         tcp = undo.enter_context(socket.create_server((HOST_ADDRESS, _GATEWAY_PORT), backlog=512))
         tcp.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -100,7 +102,7 @@ def listen(namespace: NetworkNamespace) -> list[socket.socket]:
 
 
 def open_tap(namespace: NetworkNamespace) -> int:
-    """For a VMM that takes a descriptor, and so needs no /dev/net/tun in its jail."""
+    """Opens the tap for a VMM that takes a descriptor, and so needs no /dev/net/tun in its jail."""
     with namespace.entered():
         fd = os.open("/dev/net/tun", os.O_RDWR | os.O_NONBLOCK)
     try:
@@ -112,11 +114,11 @@ def open_tap(namespace: NetworkNamespace) -> int:
 
 
 def new_socket(namespace: NetworkNamespace) -> socket.socket:
-    """A TCP socket that can reach this guest and nothing else."""
+    """Returns a TCP socket that can reach this guest and nothing else."""
     with namespace.entered():
-        made = socket.socket(socket.AF_INET, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
-    made.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return made
+        tcp = socket.socket(socket.AF_INET, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+    tcp.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return tcp
 
 
 def _configure(namespace: NetworkNamespace, *commands: str) -> None:

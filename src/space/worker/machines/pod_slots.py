@@ -1,4 +1,4 @@
-"""Kubernetes Pods as places for machines: a Pod lends its cgroup and its network, by way of its shim."""
+"""Runs machines in Kubernetes Pods. A machine uses the Pod's cgroup, and its network through its shim."""
 
 import socket
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ from space.rpc.worker.messages import PodRef
 _MAX_DEPTH = 4
 
 # One call can start several machines, by many paths, and all of them belong in its Pod.
-_current: ContextVar[PodRef | None] = ContextVar("berth", default=None)
+_current: ContextVar[PodRef | None] = ContextVar("pod", default=None)
 
 
 @dataclass(frozen=True)
@@ -27,25 +27,25 @@ class PodSlot:
     cgroup: Cgroup
 
     def connect(self) -> socket.socket:
-        """To its shim."""
+        """Connects to the Pod's shim."""
         try:
             namespace = NetworkNamespace.of_process(self.shim.pid)
             try:
                 with namespace.entered():
-                    made = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+                    connection = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
             finally:
                 namespace.close()
-            if self.shim.is_alive() and not made.connect_ex(shim.ADDRESS):
-                return made
-            made.close()
+            if self.shim.is_alive() and not connection.connect_ex(shim.ADDRESS):
+                return connection
+            connection.close()
         except (FileNotFoundError, ProcessLookupError):
             pass
         raise ServiceUnavailable("the shim of the sandbox's Pod is not answering")
 
 
 @contextmanager
-def using(berth: PodRef | None) -> Iterator[None]:
-    token = _current.set(berth)
+def using(pod: PodRef | None) -> Iterator[None]:
+    token = _current.set(pod)
     try:
         yield
     finally:
@@ -56,15 +56,18 @@ def current() -> PodRef | None:
     return _current.get()
 
 
-def find(berth: PodRef) -> PodSlot:
-    """Only a Pod that runs our shim, so that no caller can borrow another's network."""
+def find(pod: PodRef) -> PodSlot:
+    """Finds the Pod on this node.
+
+    It must run Space's shim, so that no caller can borrow another Pod's network.
+    """
     # The systemd driver writes a uid with underscores.
-    names = {f"pod{berth.pod_uid}", f"pod{berth.pod_uid.replace('-', '_')}.slice"}
+    names = {f"pod{pod.pod_uid}", f"pod{pod.pod_uid.replace('-', '_')}.slice"}
     level = [Cgroup.top().paths["pids"]]
     for depth in range(_MAX_DEPTH):
         level = [child for path in level for child in path.glob("*/") if "pod" in child.name or depth < 2]
         for directory in (path for path in level if path.name.endswith(tuple(names))):
-            for listing in directory.glob(f"*{berth.container_id}*/cgroup.procs"):
+            for listing in directory.glob(f"*{pod.container_id}*/cgroup.procs"):
                 with suppress(OSError):
                     for pid in map(int, listing.read_text().split()):
                         if Path(f"/proc/{pid}/cmdline").read_bytes().endswith(b"/space/shim.py\0"):

@@ -20,22 +20,22 @@ from space.worker.machines.console import Console
 @dataclass
 class Slot:
     directory: Path
-    """Its own, on a filesystem that can clone files."""
+    """Private to the machine, on a filesystem that can clone files."""
     uid: int
-    """Its own, and also its group."""
+    """Private to the machine, and also its gid."""
     cgroup: Cgroup
     network: NetworkNamespace
     console: Console
     launched: asyncio.Future[ProcessId] = field(default_factory=asyncio.Future)
     child: Process | None = None
     """The runtime's process, unless it was adopted from an earlier worker."""
-    far_side: NetworkNamespace | None = None
+    guest_network: NetworkNamespace | None = None
     """Where the guest's end of the link is, if that needs a namespace of its own."""
     listeners: list[socket.socket] = field(default_factory=list)
-    """Those that the gateway has yet to take."""
+    """The egress listeners, until the gateway takes them."""
 
     def expect_gateway(self) -> None:
-        """From now on the guest's connections are not refused: they wait for the gateway, which logs them."""
+        """Opens the listeners, so that the guest's connections wait for the gateway and get logged."""
         self.listeners = self.listeners or network.listen(self.network)
 
     def launch(self, argv: commands.Argv, *, max_file_bytes: int, pass_fds: Sequence[int] = ()) -> None:
@@ -81,7 +81,7 @@ class Slot:
 
 @contextmanager
 def short_path(path: Path) -> Iterator[str]:
-    """Another name for `path` that fits in a socket address, however deep the data directory is."""
+    """Yields a name for `path` that fits in a socket address, however deep the data directory is."""
     directory = os.open(path.parent, os.O_PATH)
     try:
         yield f"/proc/self/fd/{directory}/{path.name}"

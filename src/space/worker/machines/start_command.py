@@ -10,12 +10,12 @@ from space.model.text import printable
 from space.rpc.agent.client import AgentClient, Attachment, CommandSpec
 from space.rpc.agent.replies import OutputEvent, ProcessExit
 
-_ASK_EVERY_S = 0.1
-_KEPT_BYTES = 400
+_POLL_INTERVAL_S = 0.1
+_TAIL_BYTES = 400
 
 
 async def launch(agent: AgentClient, manifest: Manifest) -> None:
-    """Unless it has been started in this machine before."""
+    """Runs the start command, unless this machine has already run it."""
     if manifest.start:
         async with agent.attach(
             START_PROCESS_ID, _command(manifest, manifest.start.command, is_service=True)
@@ -27,18 +27,18 @@ async def wait_ready(agent: AgentClient, manifest: Manifest) -> None:
     start = manifest.start
     if not start or not (start.ready_command or start.ready_port):
         return
-    said = bytearray()
+    output = bytearray()
     async with agent.attach(START_PROCESS_ID, None) as attachment:
-        ended = asyncio.ensure_future(_follow(attachment, said))
+        ended = asyncio.ensure_future(_follow(attachment, output))
         try:
             async with asyncio.timeout(start.ready_timeout_s):
                 while not await _is_ready(agent, manifest, start):
                     # With 0, it may have left a server in the background.
                     if ended.done() and (code := ended.result().exit_code):
-                        raise _failure(f"exited with code {code} before it was ready", said)
-                    await asyncio.sleep(_ASK_EVERY_S)
+                        raise _failure(f"exited with code {code} before it was ready", output)
+                    await asyncio.sleep(_POLL_INTERVAL_S)
         except TimeoutError:
-            raise _failure(f"was not ready within {start.ready_timeout_s:g} s", said) from None
+            raise _failure(f"was not ready within {start.ready_timeout_s:g} s", output) from None
         finally:
             ended.cancel()
             await asyncio.gather(ended, return_exceptions=True)
@@ -57,10 +57,10 @@ async def _is_ready(agent: AgentClient, manifest: Manifest, start: StartCommand)
     return False
 
 
-async def _follow(attachment: Attachment, said: bytearray) -> ProcessExit:
+async def _follow(attachment: Attachment, output: bytearray) -> ProcessExit:
     while not isinstance(event := await attachment.next(), ProcessExit):
         if isinstance(event, OutputEvent):
-            said[:] = (said + event.data)[-_KEPT_BYTES:]
+            output[:] = (output + event.data)[-_TAIL_BYTES:]
     return event
 
 
@@ -71,6 +71,6 @@ def _command(manifest: Manifest, argv: list[str], *, is_service: bool = False) -
     )
 
 
-def _failure(what: str, said: bytearray) -> FailedPrecondition:
-    last_words = printable(said.decode(errors="replace").strip())
-    return FailedPrecondition(f"the template's start command {what}" + f": {last_words}" * bool(last_words))
+def _failure(what: str, output: bytearray) -> FailedPrecondition:
+    tail = printable(output.decode(errors="replace").strip())
+    return FailedPrecondition(f"the template's start command {what}" + f": {tail}" * bool(tail))

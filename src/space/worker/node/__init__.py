@@ -1,1 +1,1 @@
-"""This host as a whole: its capacity, its environments and its lease in a cluster."""
+"""This host as a whole: its capacity, its environments, its lease in a cluster, and the machines it runs."""

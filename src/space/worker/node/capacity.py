@@ -22,23 +22,23 @@ class Capacity:
         self._disk_reserve_mib = settings.disk_reserve_mib
         self._store = store
 
-    def check(self, shape: Shape, needs_mib: int) -> None:
-        if shape.vcpu > (most := _MAX_VCPU_PER_CORE * hardware.cores()):
+    def check(self, shape: Shape, required_mib: int) -> None:
+        if shape.vcpu > (max_vcpu := _MAX_VCPU_PER_CORE * hardware.cores()):
             raise FailedPrecondition(
-                f"this host gives a sandbox at most {most} vCPUs", field="resources.vcpu"
+                f"this host gives a sandbox at most {max_vcpu} vCPUs", field="resources.vcpu"
             )
-        if needs_mib > self.total_mib:
+        if required_mib > self.total_mib:
             raise FailedPrecondition(
-                f"with its runtime the sandbox needs {needs_mib} MiB, and this host has {self.total_mib}",
+                f"with its runtime the sandbox needs {required_mib} MiB, and this host has {self.total_mib}",
                 field="resources.memory_mib",
             )
         free_mib = min(self.total_mib - self.committed_mib, hardware.memory_mib("MemAvailable"))
-        if needs_mib > free_mib:
+        if required_mib > free_mib:
             raise CapacityUnavailable(
-                f"the host is full: the sandbox needs {needs_mib} MiB of memory with its runtime, "
+                f"the host is full: the sandbox needs {required_mib} MiB of memory with its runtime, "
                 f"and {max(free_mib, 0)} of {self.total_mib} MiB are free",
                 resource="memory",
-                short_mib=str(needs_mib - free_mib),
+                short_mib=str(required_mib - free_mib),
             )
         if self._store.free_mib() < self._disk_reserve_mib:
             raise CapacityUnavailable(

@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 
 class Runtimes:
-    """A runtime for each environment that passes the three checks."""
+    """Holds a runtime for each environment that is intact and that this host can run."""
 
     def __init__(self, settings: Settings, catalog: Catalog) -> None:
         self.statuses: list[EnvironmentStatus] = []
@@ -28,13 +28,13 @@ class Runtimes:
         self._runtimes: dict[str, Runtime] = {}
         self._problems: dict[str, SpaceError] = {}
         stored = Environments(settings.installation.environments_dir)
-        self._adapters = {
+        self._classes = {
             name: runtime
             for name, runtime in known_runtimes()[0].items()
             if not settings.runtimes or name in settings.runtimes
         }
-        formats = {name: runtime.snapshot_formats for name, runtime in self._adapters.items()}
-        self._node = HostCapabilities(
+        formats = {name: runtime.snapshot_formats for name, runtime in self._classes.items()}
+        self._host = HostCapabilities(
             platform=hardware.host_platform(),
             cpu_features=frozenset(hardware.cpu_features()),
             snapshot_host=hardware.snapshot_host(),
@@ -42,36 +42,38 @@ class Runtimes:
             snapshot_formats=formats,
         )
 
-        menu = AvailableRuntimes(offers=[], unavailable=dict(catalog.unavailable))
+        available = AvailableRuntimes(offers=[], unavailable=dict(catalog.unavailable))
         for digest in dict.fromkeys([*catalog.environments, *stored.digests()]):
             environment: Environment | None = None
             try:
                 environment = stored.get(digest)
                 self.admit(environment)
                 if digest in catalog.environments:
-                    menu.offers.append(RuntimeInfo(environment.runtime.name, environment.isolation, digest))
+                    available.offers.append(
+                        RuntimeInfo(environment.runtime.name, environment.isolation, digest)
+                    )
             except UnusableEnvironment as error:
                 logger.warning("environment %s cannot be used: %s", digest, error)
                 self._problems[digest] = error
                 if environment and digest in catalog.environments:
-                    menu.unavailable[environment.runtime.name] = error.message
+                    available.unavailable[environment.runtime.name] = error.message
             problem = self._problems.get(digest)
             self.statuses.append(
                 EnvironmentStatus(digest, environment, problem.to_json() if problem else None)
             )
-        if not menu.offers:
+        if not available.offers:
             raise HostError(
                 "; ".join(["no runtime can be used", *map(str, self._problems.values())]),
                 hint="Run `space setup`.",
             )
-        self.menu = menu.preferring(settings.runtime, settings.runtime_alias)
+        self.available = available.preferring(settings.runtime, settings.runtime_alias)
 
     def admit(self, environment: Environment) -> None:
-        """It blocks."""
+        """Checks an environment and adds its runtime. It blocks."""
         Artifacts(self._settings.installation.artifacts_dir).check(environment)
-        self._node.authorize(environment)
-        adapter = self._adapters[environment.runtime.name]
-        self._runtimes[environment.digest] = adapter(environment, self._settings)
+        self._host.authorize(environment)
+        runtime_class = self._classes[environment.runtime.name]
+        self._runtimes[environment.digest] = runtime_class(environment, self._settings)
 
     def get(self, digest: str) -> Runtime:
         if digest not in self._runtimes:
@@ -79,7 +81,7 @@ class Runtimes:
         return self._runtimes[digest]
 
 
-def collect(installation: Installation, needed: Iterable[str]) -> None:
+def remove_unused_environments(installation: Installation, needed: Iterable[str]) -> None:
     """Removes the environments that neither the catalog nor `needed` names, and artifacts that none uses."""
     stored = Environments(installation.environments_dir)
     # Not while set-up is adding some; and not if one cannot be read, since it might need any of them.

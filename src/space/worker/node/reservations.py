@@ -31,7 +31,7 @@ class Reservation:
         return range(first, first + _UIDS_PER_BLOCK)
 
     @property
-    def warden_cgroup(self) -> Cgroup:
+    def watchdog_cgroup(self) -> Cgroup:
         return replace(self.cgroup.parent.child(f"{self.cgroup.name}-warden"), others=self.cgroup.others)
 
 
@@ -40,13 +40,16 @@ def scope_of(installation: Installation) -> SystemdScope | None:
 
 
 def cgroup_for(installation: Installation) -> Cgroup:
-    """Where a new reservation outside Kubernetes has its machines."""
+    """Returns the cgroup for the machines of a new reservation outside Kubernetes."""
     scope = scope_of(installation)
     return (scope.cgroup if scope else Cgroup.parent_for_us()).child(f"space-{installation.id}")
 
 
 def reserve(installation: Installation, *, is_in_pod: bool = False) -> Reservation:
-    """A Pod's own cgroup goes with the Pod."""
+    """Returns the reservation, made if need be.
+
+    In a Pod it is outside the Pod's cgroup, which ends with it.
+    """
     if not is_in_pod and (scope := scope_of(installation)):
         scope.open()
     if not (reservation := reserved(installation)):
@@ -67,7 +70,7 @@ def reserved(installation: Installation) -> Reservation | None:
 def release(installation: Installation) -> None:
     """Ends every machine of the installation."""
     if reservation := reserved(installation):
-        reservation.warden_cgroup.destroy()
+        reservation.watchdog_cgroup.destroy()
         reservation.cgroup.destroy()
         _path(installation).unlink()
         (_BLOCKS_DIR / str(reservation.block)).unlink(missing_ok=True)

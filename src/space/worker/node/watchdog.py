@@ -11,17 +11,17 @@ from pathlib import Path
 from space.linux import files
 from space.linux.cgroups import Cgroup
 
-_LOOK_EVERY_S = 0.25
+_POLL_INTERVAL_S = 0.25
 _LINGER_S = 60
 
 
 def now_s() -> float:
-    """It counts the time that the host sleeps, too."""
+    """Reads a monotonic clock that also counts the time that the host sleeps."""
     return time.clock_gettime(time.CLOCK_BOOTTIME)
 
 
 class LeaseFiles:
-    """What the worker and the warden share: when the lease ends, and the cgroup of every machine."""
+    """What the worker and the watchdog share: when the lease ends, and the cgroup of every machine."""
 
     def __init__(self, directory: Path) -> None:
         self.directory = directory
@@ -39,7 +39,7 @@ class LeaseFiles:
         files.write_atomically(self._lease, str(until_s).encode(), durable=False)
 
     def freeze(self) -> bool:
-        """Unless the lease has just been extended. False if there is nothing to freeze."""
+        """Freezes the machines, unless the lease was just extended. Returns False if there are none."""
         with self.locked():
             return now_s() < self.until_s() or sum(cgroup.freeze() for cgroup in self.cgroups()) > 0
 
@@ -57,13 +57,13 @@ class LeaseFiles:
         return found
 
 
-def watch(ledger: LeaseFiles) -> None:
+def watch(lease: LeaseFiles) -> None:
     """Returns when the lease is over and no machine is left."""
     needed_at_s = now_s()
     while now_s() < needed_at_s + _LINGER_S:
-        time.sleep(_LOOK_EVERY_S)
-        # Again and again, for any that was just starting.
-        if now_s() < ledger.until_s() or ledger.freeze():
+        time.sleep(_POLL_INTERVAL_S)
+        # Repeatedly, to catch a machine that was just starting.
+        if now_s() < lease.until_s() or lease.freeze():
             needed_at_s = now_s()
 
 

@@ -18,15 +18,15 @@ from space.rpc.agent.client import CommandSpec
 from space.rpc.agent.files import FilesClient
 from space.rpc.worker.messages import MachineSpec, StartPath
 from space.worker.machines import start_command
-from space.worker.machines.launcher import Launcher
 from space.worker.machines.machine import Machine
+from space.worker.node.launcher import Launcher
 from space.worker.storage import snapshots
 from space.worker.storage.template_files import TemplateFiles
 
 _FORMAT = 1
-_KEPT = 16
-_OUTDATED_KEPT_S = 7 * 86_400
-_WARM_UP_WITHIN_S = 120
+_MAX_BASES = 16
+_OUTDATED_RETENTION_S = 7 * 86_400
+_WARM_UP_TIMEOUT_S = 120
 
 logger = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ class BaseSnapshots:
         self._in_use: Counter[Path] = Counter()
 
     async def start(self, spec: MachineSpec, hostname: str | None) -> Machine:
-        """A running machine with its own entropy and the right time."""
+        """Returns a running machine with its own entropy and the right time."""
         base = self._directory / name_of(spec, self._certificate)
         lock = self._locks.setdefault(spec, asyncio.Lock())
         self._in_use += Counter([base])
@@ -72,19 +72,19 @@ class BaseSnapshots:
                 manifest.env,
                 manifest.cwd,
                 manifest.user,
-                _WARM_UP_WITHIN_S,
+                _WARM_UP_TIMEOUT_S,
                 is_in_workdir=True,
             )
             try:
                 async with (
-                    asyncio.timeout(2 * _WARM_UP_WITHIN_S),
+                    asyncio.timeout(2 * _WARM_UP_TIMEOUT_S),
                     machine.agent.attach(f"warm-up-{secrets.token_hex(4)}", command) as attachment,
                 ):
                     await machine.unless_ended(attachment.wait_exit())
             except TimeoutError:
                 raise GuestError("the template's warm-up command did not end") from None
 
-    async def forget(self, template: str) -> None:
+    async def remove_for(self, template: str) -> None:
         for base in list(self._directory.glob("[!.]*")):
             with suppress(OSError, HostError):
                 if snapshots.spec_of(base).template == template:
@@ -93,14 +93,14 @@ class BaseSnapshots:
     async def _restore_or_discard(
         self, spec: MachineSpec, base: Path, hostname: str | None
     ) -> Machine | None:
-        """One failure may be the host's; two are taken for the snapshot's."""
-        made_as = base.stat().st_ino
+        """Tries twice: one failure may be the host's fault, but two are blamed on the snapshot."""
+        inode = base.stat().st_ino
         for _ in range(2):
             try:
                 return await self._restore(spec, base, hostname)
             except (GuestError, HostError, OSError) as error:
                 logger.warning("cannot restore from %s: %s", base, error)
-        if base.exists() and base.stat().st_ino == made_as:
+        if base.exists() and base.stat().st_ino == inode:
             await _discard(base)
         return None
 
@@ -121,7 +121,7 @@ class BaseSnapshots:
 
         await self._launcher.boot_and_save(spec, base, prepare=prepare)
         unused = [other for other in self._directory.glob("[!.]*") if other not in self._in_use]
-        for old in sorted(unused, key=lambda path: -path.stat().st_mtime)[_KEPT:]:
+        for old in sorted(unused, key=lambda path: -path.stat().st_mtime)[_MAX_BASES:]:
             if old.exists() and old not in self._in_use:
                 await _discard(old)
 
@@ -130,14 +130,16 @@ def name_of(spec: MachineSpec, certificate: str) -> str:
     return hex_of(digest_of([_FORMAT, dataclasses.asdict(spec), certificate]))[:32]
 
 
-def sweep(directory: Path, current: set[str]) -> set[str]:
-    """Drops the unfinished, and those long unused since an upgrade. Returns the others' environments."""
+def prune(directory: Path, current: set[str]) -> set[str]:
+    """Removes unfinished bases, and those long unused since an upgrade. Returns the others' environments."""
     kept = set()
     for base in list(directory.iterdir()):
         environment = None
         with suppress(OSError, HostError):
             environment = None if base.name.startswith(".") else snapshots.spec_of(base).environment
-        if environment and (environment in current or time.time() - base.stat().st_mtime < _OUTDATED_KEPT_S):
+        if environment and (
+            environment in current or time.time() - base.stat().st_mtime < _OUTDATED_RETENTION_S
+        ):
             kept.add(environment)
         else:
             files.remove(base)
@@ -145,5 +147,5 @@ def sweep(directory: Path, current: set[str]) -> set[str]:
 
 
 async def _discard(base: Path) -> None:
-    """Machines that run from it keep the files that they have open."""
+    """Removes a base. Machines that run from it keep the files that they have open."""
     await asyncio.to_thread(files.remove, base.rename(base.with_name(f".{secrets.token_hex(8)}")))

@@ -8,21 +8,24 @@ from contextlib import suppress
 from typing import TypeVar
 
 from space.model.errors import CapacityUnavailable, ServiceUnavailable, SpaceError
+from space.rpc.worker import calls
 from space.rpc.worker.messages import MachineSpec, PodRef, PoolState
 from space.tasks import Tasks
 from space.worker.machines import pod_slots
 from space.worker.machines.machine import Machine
-from space.worker.machines.manager import MachineManager
 from space.worker.node.environments import Runtimes
+from space.worker.node.machine_manager import MachineManager
 from space.worker.pool import freezing
 from space.worker.pool.base_snapshots import BaseSnapshots
+from space.worker.storage import object_keys
+from space.worker.storage.object_storage import ObjectStorage
 
 T = TypeVar("T")
 
-_REFILL_AFTER_S = 0.05
+_REFILL_DELAY_S = 0.05
 # Lets the request that took a machine, and its first command, finish before a refill takes the processor.
-_REFILL_AFTER_CLAIM_S = 0.2
-_RETRY_AFTER_S = 10
+_REFILL_DELAY_AFTER_CLAIM_S = 0.2
+_RETRY_DELAY_S = 10
 
 logger = logging.getLogger(__name__)
 
@@ -33,26 +36,27 @@ class WarmPools:
         bases: BaseSnapshots,
         machines: MachineManager,
         runtimes: Runtimes,
-        fetch_template: Callable[[str], Awaitable[None]],
+        storage: ObjectStorage,
         tasks: Tasks,
     ) -> None:
         self._bases = bases
-        self._fetch_template = fetch_template
+        self._storage = storage
         self._machines = machines
         self._runtimes = runtimes
         self._sizes: dict[MachineSpec, int] = {}
-        self._ready: defaultdict[MachineSpec, dict[Machine, freezing.Rouse]] = defaultdict(dict)
+        self._ready: defaultdict[MachineSpec, dict[Machine, freezing.Thaw]] = defaultdict(dict)
         self._tasks = tasks
-        self._berthed: dict[PodRef, asyncio.Task[Machine]] = {}
+        self._in_pods: dict[PodRef, asyncio.Task[Machine]] = {}
         self._problems: dict[MachineSpec, str] = {}
         self._changed = asyncio.Event()
         self._was_claimed = False
         self._filling = asyncio.Lock()
         self._retry = asyncio.get_running_loop().call_soon(self._changed.set)
-        machines.on_room = self._changed.set
+        machines.on_capacity_freed = self._changed.set
 
-    def resize(self, pools: list[PoolState]) -> None:
-        self._sizes = {pool.spec: pool.size for pool in pools}
+    async def resize(self, call: calls.SetPools) -> None:
+        self._storage.pool_keys = call.keys or {}
+        self._sizes = {pool.spec: pool.size for pool in call.pools}
         self._changed.set()
 
     def refill(self) -> None:
@@ -64,25 +68,26 @@ class WarmPools:
             for spec, size in self._sizes.items()
         ]
 
-    async def warm(self, berth: PodRef, spec: MachineSpec) -> None:
-        if not (warming := self._berthed.get(berth)):
-            with pod_slots.using(berth):
-                warming = self._berthed[berth] = self._tasks.start(self._warmed(spec), "warming a Pod")
-            self._tasks.start(self._attend(berth, warming), "warm Pod")
+    async def warm_pod(self, call: calls.WarmPod) -> None:
+        pod, spec = call.pod, call.spec
+        if not (warming := self._in_pods.get(pod)):
+            with pod_slots.using(pod), object_keys.using(call.keys):
+                warming = self._in_pods[pod] = self._tasks.start(self._start_warm(spec), "warming a Pod")
+            self._tasks.start(self._clean_up_pod(pod, warming), "warm Pod")
         await asyncio.shield(warming)
 
-    async def obtain(self, spec: MachineSpec, hostname: str) -> Machine:
-        """From the pool if it has one, and then it has no hostname yet."""
-        if berth := pod_slots.current():
-            return await self._claim_berthed(berth, spec) or await self._bases.start(spec, hostname)
+    async def acquire(self, spec: MachineSpec, hostname: str) -> Machine:
+        """Claims a pooled machine, which has no hostname yet, or else starts one."""
+        if pod := pod_slots.current():
+            return await self._claim_in_pod(pod, spec) or await self._bases.start(spec, hostname)
 
         async def claim_or_start() -> Machine:
             return await self._claim(spec) or await self._bases.start(spec, hostname)
 
-        return await self.making_room(claim_or_start)
+        return await self.with_eviction(claim_or_start)
 
-    async def making_room(self, start: Callable[[], Awaitable[T]]) -> T:
-        """If the host is full, idle machines give way to `start`, one at a time."""
+    async def with_eviction(self, start: Callable[[], Awaitable[T]]) -> T:
+        """Runs `start`. If the host is full, it evicts pooled machines, one at a time, and tries again."""
         with suppress(CapacityUnavailable):
             return await start()
         async with self._filling:
@@ -99,7 +104,7 @@ class WarmPools:
     async def run(self) -> None:
         while True:
             await self._changed.wait()
-            await asyncio.sleep(_REFILL_AFTER_CLAIM_S if self._was_claimed else _REFILL_AFTER_S)
+            await asyncio.sleep(_REFILL_DELAY_AFTER_CLAIM_S if self._was_claimed else _REFILL_DELAY_S)
             self._was_claimed = False
             self._changed.clear()
             await self._trim()
@@ -109,19 +114,19 @@ class WarmPools:
 
     async def _claim(self, spec: MachineSpec) -> Machine | None:
         while machine := next((each for each in self._ready.get(spec, ()) if not each.record.ended), None):
-            rouse = self._ready[spec].pop(machine)
+            thaw = self._ready[spec].pop(machine)
             self._was_claimed = True
             self._changed.set()
             try:
-                await rouse()
+                await thaw()
                 return machine
             except (SpaceError, OSError) as error:
-                logger.warning("cannot rouse machine %s of the pool: %r", machine.directory.name, error)
+                logger.warning("cannot thaw machine %s of the pool: %r", machine.directory.name, error)
                 await self._machines.destroy(machine)
         return None
 
-    async def _claim_berthed(self, berth: PodRef, spec: MachineSpec) -> Machine | None:
-        if warming := self._berthed.pop(berth, None):
+    async def _claim_in_pod(self, pod: PodRef, spec: MachineSpec) -> Machine | None:
+        if warming := self._in_pods.pop(pod, None):
             with suppress(SpaceError):
                 machine = await warming
                 if machine.record.spec == spec and not machine.record.ended:
@@ -129,13 +134,13 @@ class WarmPools:
                 await self._machines.destroy(machine)
         return None
 
-    async def _attend(self, berth: PodRef, warming: asyncio.Task[Machine]) -> None:
-        """A machine ends with its Pod, and if nobody has claimed it, so do its files."""
+    async def _clean_up_pod(self, pod: PodRef, warming: asyncio.Task[Machine]) -> None:
+        """Removes the files of a machine that ended with its Pod before anyone claimed it."""
         await asyncio.wait([warming])
         if machine := None if warming.exception() else warming.result():
             await machine.wait_ended()
-        if self._berthed.get(berth) is warming:
-            del self._berthed[berth]
+        if self._in_pods.get(pod) is warming:
+            del self._in_pods[pod]
             if machine:
                 await self._machines.destroy(machine)
 
@@ -151,28 +156,28 @@ class WarmPools:
     async def _try_to_add(self, spec: MachineSpec) -> None:
         try:
             async with self._filling:
-                machine = await self._warmed(spec)
+                machine = await self._start_warm(spec)
                 try:
-                    rouse = await freezing.rest(machine, self._runtimes.get(spec.environment))
+                    thaw = await freezing.freeze(machine, self._runtimes.get(spec.environment))
                 except BaseException:
                     await self._machines.destroy(machine)
                     raise
-                self._ready[spec][machine] = rouse
+                self._ready[spec][machine] = thaw
             self._problems.pop(spec, None)
             self._changed.set()
         except (CapacityUnavailable, ServiceUnavailable) as full:
             self._problems[spec] = full.message
             # Sooner if a machine ends; but other programs' memory and the disk free up unannounced.
             self._retry.cancel()
-            self._retry = asyncio.get_running_loop().call_later(_RETRY_AFTER_S, self._changed.set)
+            self._retry = asyncio.get_running_loop().call_later(_RETRY_DELAY_S, self._changed.set)
         except Exception as error:
             self._problems[spec] = str(error) or type(error).__name__
             logger.exception("cannot fill the pool of %s", spec)
-            await asyncio.sleep(_RETRY_AFTER_S)
+            await asyncio.sleep(_RETRY_DELAY_S)
             self._changed.set()
 
-    async def _warmed(self, spec: MachineSpec) -> Machine:
-        await self._fetch_template(spec.template)
+    async def _start_warm(self, spec: MachineSpec) -> Machine:
+        await self._storage.fetch_template(spec.template)
         machine = await self._bases.start(spec, None)
         try:
             # A restored machine starts with cold page tables and, under emulation, no translated code.

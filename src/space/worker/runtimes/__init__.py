@@ -1,1 +1,1 @@
-"""The runtimes. No code outside this package knows one from another."""
+"""The runtimes. Outside this package, only set-up and the benchmark know one from another."""

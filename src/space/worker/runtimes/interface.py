@@ -1,7 +1,7 @@
 """What a runtime must do. docs/runtimes.md is the guide to writing one."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable
+from functools import cached_property
 from pathlib import Path
 from typing import ClassVar
 
@@ -27,9 +27,9 @@ class Runtime(ABC):
 
     name: ClassVar[str]
     isolations: ClassVar[tuple[Isolation, ...]]
-    """The classes that it can provide, on a host that allows."""
+    """The isolation classes that it can provide, where the host allows."""
     snapshot_formats: ClassVar[tuple[str, ...]]
-    """Those that it can restore, oldest first. A change that an old snapshot would not survive adds one."""
+    """The formats that it can restore, oldest first. A change that breaks old snapshots adds one."""
     has_disk_image: ClassVar[bool] = False
     """Whether a machine's files are in an ext4 image named `disk`, which `boot` gets from `clone_disk`."""
     overruns_memory: ClassVar[bool] = False
@@ -40,6 +40,10 @@ class Runtime(ABC):
         self.settings = settings
         self.artifacts = Artifacts(settings.installation.artifacts_dir)
 
+    @cached_property
+    def binaries(self) -> Path:
+        return self.artifacts.path(self.environment.runtime.binaries)
+
     @property
     def has_overlay(self) -> bool:
         """Whether the host keeps a machine's files, as `space.worker.storage.overlay` does."""
@@ -47,12 +51,12 @@ class Runtime(ABC):
 
     @classmethod
     @abstractmethod
-    def install(cls, workshop: ImageBuilder, isolation: Isolation) -> Environment:
+    def install(cls, builder: ImageBuilder, isolation: Isolation) -> Environment:
         """Gathers its artifacts. Raises HostError, with the reason, if this host cannot have them."""
 
     @abstractmethod
     def probe(self) -> None:
-        """Really runs a guest, under a deadline. Raises HostError, with the reason, if it does not run."""
+        """Runs a real guest, under a deadline. Raises HostError, with the reason, if it does not run."""
 
     def advice(self) -> list[str]:
         """Warnings for `space doctor`."""
@@ -71,11 +75,11 @@ class Runtime(ABC):
         return 256
 
     def restless_process(self, slot: Slot) -> ProcessId | None:
-        """One that uses the processor while the guest is idle, and can be stopped or slowed then."""
+        """A process that polls while the guest is idle, which the worker may stop or throttle then."""
         return None
 
     def make_link(self, slot: Slot) -> None:
-        """Runs in a thread, once the slot's network is sealed."""
+        """Creates the guest's network link. It runs in a thread, once the slot's network is sealed."""
         network.add_tap(slot.network, slot.uid)
 
     @abstractmethod
@@ -108,14 +112,3 @@ class Runtime(ABC):
         to change the files afterwards. One that has an overlay may save only that, and return the reason.
         """
         raise FailedPrecondition(f"runtime {self.name} cannot save a sandbox")
-
-    async def prepare_bare(
-        self, slot: Slot, spec: MachineSpec, templates: TemplateFiles, snapshot: Path | None
-    ) -> Callable[[], Awaitable[None]]:
-        """For `space bench` alone: what starts the runtime with no jail and all its files ready.
-
-        It restores `snapshot`, or else boots. Without this, a runtime's floor is its confined start.
-        """
-        if snapshot:
-            return lambda: self.restore(slot, spec, templates, snapshot)
-        return lambda: self.boot(slot, spec, templates)

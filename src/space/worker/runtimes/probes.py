@@ -1,4 +1,4 @@
-"""Shows that a runtime works, by making a guest speak. Exit codes prove nothing."""
+"""Checks that a runtime works by reading a guest's output. Exit codes prove nothing."""
 
 import os
 import signal
@@ -15,7 +15,7 @@ class TooSlow(HostError):
     pass
 
 
-def expect_reply(argv: commands.Argv, within_s: float) -> None:
+def expect_reply(argv: commands.Argv, timeout_s: float) -> None:
     """`argv` runs a guest that prints PROBE_REPLY and ends."""
     with subprocess.Popen(
         argv,
@@ -27,15 +27,15 @@ def expect_reply(argv: commands.Argv, within_s: float) -> None:
     ) as vmm:
         try:
             with suppress(subprocess.TimeoutExpired):
-                vmm.communicate(timeout=within_s)
+                vmm.communicate(timeout=timeout_s)
             timed_out = vmm.poll() is None
         finally:
             # The whole group: a jailer that changes its user no longer dies with its parent.
             with suppress(ProcessLookupError):
                 os.killpg(vmm.pid, signal.SIGKILL)
-        said = vmm.communicate()[0].decode(errors="replace")
-    if kernel.PROBE_REPLY in said:
+        output = vmm.communicate()[0].decode(errors="replace")
+    if kernel.PROBE_REPLY in output:
         return
     if timed_out:
-        raise TooSlow(f"a test guest did not boot within {within_s:g} s")
-    raise HostError(f"a test guest did not boot: {printable(' '.join(said.strip().splitlines()[-2:]))}")
+        raise TooSlow(f"a test guest did not boot within {timeout_s:g} s")
+    raise HostError(f"a test guest did not boot: {printable(' '.join(output.strip().splitlines()[-2:]))}")

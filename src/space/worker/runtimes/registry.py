@@ -12,7 +12,7 @@ ENTRY_POINT_GROUP = "space.runtimes"
 
 
 def known_runtimes() -> tuple[dict[str, type[Runtime]], dict[str, str]]:
-    """In order of preference within an isolation class; and why each that is registered cannot be loaded."""
+    """Returns the runtimes, preferred first within an isolation class, and why any failed to load."""
     known: dict[str, type[Runtime]] = {runtime.name: runtime for runtime in (Firecracker, Qemu, Gvisor)}
     broken = {}
     for entry in sorted(entry_points(group=ENTRY_POINT_GROUP), key=lambda entry: entry.name):
@@ -29,6 +29,6 @@ def known_runtimes() -> tuple[dict[str, type[Runtime]], dict[str, str]]:
 
 
 def registered() -> list[object]:
-    """Changes when another package's runtime comes, goes or is upgraded."""
+    """Returns a value that changes when another package's runtime is added, removed or upgraded."""
     entries = entry_points(group=ENTRY_POINT_GROUP)
     return [*sorted((entry.name, entry.value, entry.dist.version if entry.dist else "") for entry in entries)]

@@ -16,7 +16,7 @@ from space.worker.runtimes.probes import TooSlow
 
 
 def conditions(settings: Settings) -> list[object]:
-    """While these stand, so does what `select` found."""
+    """Returns the inputs of `select`. Its result holds until they change."""
     supplied = (
         settings.firecracker_dir,
         settings.gvisor_dir,
@@ -33,11 +33,11 @@ def conditions(settings: Settings) -> list[object]:
     ]
 
 
-def select(workshop: ImageBuilder) -> tuple[list[Environment], dict[str, str]]:
-    """The best working environment of each runtime, strongest first; and why each other runtime has none."""
-    settings = workshop.settings
+def select(builder: ImageBuilder) -> tuple[list[Environment], dict[str, str]]:
+    """Returns each runtime's best working environment, strongest first, and why the others have none."""
+    settings = builder.settings
     runtimes, reasons = registry.known_runtimes()
-    workshop.notes += [f"{name} is not available: {why}" for name, why in reasons.items()]
+    builder.notes += [f"{name} is not available: {reason}" for name, reason in reasons.items()]
     if unknown := set(settings.runtimes or ()) - runtimes.keys() - reasons.keys():
         raise HostError(f"setting runtimes: there is no {min(unknown)}; there are {', '.join(runtimes)}")
     working: dict[str, Environment] = {}
@@ -49,14 +49,14 @@ def select(workshop: ImageBuilder) -> tuple[list[Environment], dict[str, str]]:
                 reasons[name] = "the runtimes setting leaves it out"
             elif not isolation.is_at_least(settings.min_isolation):
                 reasons[name] = f"here it would be {isolation}, and min_isolation is {settings.min_isolation}"
-                workshop.notes.append(f"{name} is not used: {reasons[name]}")
+                builder.notes.append(f"{name} is not used: {reasons[name]}")
             else:
                 try:
-                    working[name] = _working(workshop, runtime, isolation)
+                    working[name] = _install_and_probe(builder, runtime, isolation)
                 except HostError as error:
                     reasons[name] = f"{error.message} {error.hint}".strip().removesuffix(".")
-                    workshop.notes.append(f"{name} as {isolation} is not available: {reasons[name]}")
-    return list(working.values()), {name: why for name, why in reasons.items() if name not in working}
+                    builder.notes.append(f"{name} as {isolation} is not available: {reasons[name]}")
+    return list(working.values()), {name: reason for name, reason in reasons.items() if name not in working}
 
 
 def _host_fingerprint(settings: Settings) -> list[object]:
@@ -70,15 +70,15 @@ def _host_fingerprint(settings: Settings) -> list[object]:
     ]
 
 
-def _working(workshop: ImageBuilder, runtime: type[Runtime], isolation: Isolation) -> Environment:
-    environment = runtime.install(workshop, isolation)
+def _install_and_probe(builder: ImageBuilder, runtime: type[Runtime], isolation: Isolation) -> Environment:
+    environment = runtime.install(builder, isolation)
 
     def probe(verdict: Path) -> None:
         try:
-            runtime(environment, workshop.settings).probe()
+            runtime(environment, builder.settings).probe()
             verdict.write_text("")
         except TooSlow as error:
-            # Only KVM's is remembered. Other failures are quick to find again, and may have been mended.
+            # Only KVM's is remembered. Other failures are quick to find again, and may have been fixed.
             if isolation is not Isolation.HARDWARE_VM:
                 raise
             verdict.write_text(f"{error.message} (`space setup --refresh` tries again)")
@@ -86,8 +86,8 @@ def _working(workshop: ImageBuilder, runtime: type[Runtime], isolation: Isolatio
     # A virtual machine's probe ends before it needs the system image.
     boot = environment.boot
     tried = [environment.runtime.binaries, boot.kernel or boot.system_image, boot.initramfs]
-    inputs = [tried, boot.arguments, _host_fingerprint(workshop.settings)]
+    inputs = [tried, boot.arguments, _host_fingerprint(builder.settings)]
     step = f"Trying {runtime.name} as {isolation}"
-    if failure := workshop.cache.get(f"probe-{runtime.name}-{isolation}", inputs, step, probe).read_text():
+    if failure := builder.cache.get(f"probe-{runtime.name}-{isolation}", inputs, step, probe).read_text():
         raise HostError(failure)
     return environment

@@ -11,9 +11,7 @@ from space.model.environment import BootProfile, Environment, SnapshotProfile
 from space.model.errors import HostError
 from space.model.limits import MIB
 from space.model.shape import Shape
-from space.rpc.worker.messages import MachineSpec
 from space.worker.machines.slot import Slot
-from space.worker.storage.template_files import TemplateFiles
 
 NEXT_STATE = "next-state"
 """Where a restored VMM writes its devices' state."""
@@ -24,24 +22,27 @@ _ARGUMENTS = ("quiet", "panic=-1", "cryptomgr.notests", "net.ifnames=0")
 
 
 def require_kvm() -> None:
-    """That it opens proves little: only a probe shows that it works."""
+    """Checks that /dev/kvm opens. Only a probe shows that KVM works."""
     try:
         os.close(os.open(hardware.KVM_DEVICE, os.O_RDWR))
     except OSError as error:
         raise HostError(f"cannot open {hardware.KVM_DEVICE}: {error.strerror}") from None
 
 
-def boot_profile(workshop: ImageBuilder, *arguments: str) -> BootProfile:
+def boot_profile(builder: ImageBuilder, *arguments: str) -> BootProfile:
     return BootProfile(
-        kernel=workshop.kernel,
-        initramfs=workshop.initramfs,
-        system_image=workshop.system_image,
+        kernel=builder.kernel,
+        initramfs=builder.initramfs,
+        system_image=builder.system_image,
         arguments=(*_ARGUMENTS, *arguments),
     )
 
 
 def kvm_snapshot_profile(snapshot_format: str) -> SnapshotProfile:
-    """Firecracker's docs/snapshotting/versioning.md says why; QEMU with `-cpu host` saves the same state."""
+    """Binds a snapshot to this kind of host, as Firecracker's docs/snapshotting/versioning.md asks.
+
+    QEMU with `-cpu host` saves the same state.
+    """
     return SnapshotProfile(
         format=snapshot_format, cpu_features=hardware.cpu_features(), host=hardware.snapshot_host()
     )
@@ -59,7 +60,10 @@ def restore_files(environment: Environment, artifacts: Artifacts, snapshot: Path
 
 
 async def capture(slot: Slot, origin: Path, target: Path) -> None:
-    """Once the VMM has written its devices' state. Memory is the origin's, plus the pages written since."""
+    """Copies a machine whose VMM has saved its devices.
+
+    Memory is the origin's plus the pages written since.
+    """
 
     def copy() -> None:
         with (slot.directory / NEXT_STATE).open("rb") as state:
@@ -69,26 +73,6 @@ async def capture(slot: Slot, origin: Path, target: Path) -> None:
         memory.write_changes(slot.cgroup.pids(), origin / "memory", target / "memory")
 
     await asyncio.to_thread(copy)
-
-
-async def link_bare(
-    environment: Environment,
-    artifacts: Artifacts,
-    slot: Slot,
-    spec: MachineSpec,
-    templates: TemplateFiles,
-    snapshot: Path | None,
-) -> None:
-    """Puts in the slot's directory what a jail would have in its root."""
-    shared = (
-        restore_files(environment, artifacts, snapshot) if snapshot else boot_files(environment, artifacts)
-    )
-    for name, path in shared.items():
-        (slot.directory / name).symlink_to(path)
-    if snapshot:
-        files.clone(snapshot / "disk", slot.directory / "disk")
-    else:
-        await templates.clone_disk(spec.template, spec.shape, slot.directory / "disk")
 
 
 def page_tables_mib(shape: Shape) -> int:

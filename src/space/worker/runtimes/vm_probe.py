@@ -18,9 +18,9 @@ from space.worker.runtimes.probes import TooSlow
 # The console echoes the command, so the answer must not be a part of it.
 _COMMAND, _ANSWER = b'echo "the answer is $(/busybox expr 6 + 36)"\n', b"the answer is 42"
 # These steps wait for the host's disk, which says nothing about KVM.
-_LEAST_AFTER_BOOT_S = 60
-_LAST_WORDS_WITHIN_S = 1
-_KEPT_BYTES = 16 * 1024
+_MIN_STEP_TIMEOUT_S = 60
+_EXIT_TIMEOUT_S = 1
+_TAIL_BYTES = 16 * 1024
 
 
 @dataclass(frozen=True)
@@ -37,57 +37,57 @@ async def expect_restore(
     save: Callable[[], Awaitable[None]],
     restoring: Vmm,
     load: Callable[[], Awaitable[None]],
-    boot_within_s: float,
+    boot_timeout_s: float,
 ) -> None:
     """`save` makes the first VMM write a snapshot, and `load` makes the second run it."""
-    within_s = max(boot_within_s, _LEAST_AFTER_BOOT_S)
+    timeout_s = max(boot_timeout_s, _MIN_STEP_TIMEOUT_S)
     async with _running(booting) as guest:
-        await guest.step("boot", guest.wait_for(kernel.PROBE_REPLY.encode()), boot_within_s)
-        await guest.step("save a snapshot", save(), within_s)
+        await guest.step("boot", guest.wait_for(kernel.PROBE_REPLY.encode()), boot_timeout_s)
+        await guest.step("save a snapshot", save(), timeout_s)
     async with _running(restoring) as guest:
-        await guest.step("restore from its snapshot", load(), within_s)
-        guest.keyboard.write(_COMMAND)
-        await guest.step("run a command after a restore", guest.wait_for(_ANSWER), within_s)
+        await guest.step("restore from its snapshot", load(), timeout_s)
+        guest.console_input.write(_COMMAND)
+        await guest.step("run a command after a restore", guest.wait_for(_ANSWER), timeout_s)
 
 
 class _Guest(asyncio.SubprocessProtocol):
-    def __init__(self, keyboard: BinaryIO) -> None:
-        self.keyboard = keyboard
+    def __init__(self, console_input: BinaryIO) -> None:
+        self.console_input = console_input
         self.ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._said = b""
-        self._has_said_more = asyncio.Event()
+        self._output = b""
+        self._has_output = asyncio.Event()
 
     def pipe_data_received(self, fd: int, data: bytes) -> None:
-        self._said = self._said[-_KEPT_BYTES:] + data
-        self._has_said_more.set()
+        self._output = self._output[-_TAIL_BYTES:] + data
+        self._has_output.set()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.ended.set_result(None)
 
-    async def wait_for(self, words: bytes) -> None:
-        while words not in self._said:
-            self._has_said_more.clear()
-            await self._has_said_more.wait()
+    async def wait_for(self, expected: bytes) -> None:
+        while expected not in self._output:
+            self._has_output.clear()
+            await self._has_output.wait()
 
-    async def step(self, what: str, work: Awaitable[None], within_s: float) -> None:
+    async def step(self, what: str, work: Awaitable[None], timeout_s: float) -> None:
         task = asyncio.ensure_future(work)
         try:
-            await asyncio.wait([task, self.ended], timeout=within_s, return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([task, self.ended], timeout=timeout_s, return_when=asyncio.FIRST_COMPLETED)
             if not task.done() and not self.ended.done():
-                raise TooSlow(f"a test guest did not {what} within {within_s:g} s")
+                raise TooSlow(f"a test guest did not {what} within {timeout_s:g} s")
             if task.done():
                 try:
                     return task.result()
                 except (HostError, OSError) as error:
-                    await asyncio.wait([self.ended], timeout=_LAST_WORDS_WITHIN_S)
+                    await asyncio.wait([self.ended], timeout=_EXIT_TIMEOUT_S)
                     if not self.ended.done():
                         raise HostError(f"a test guest did not {what}: {error}") from None
-            raise HostError(f"a test guest did not {what}: {self._last_words()}")
+            raise HostError(f"a test guest did not {what}: {self._last_output()}")
         finally:
             task.cancel()
 
-    def _last_words(self) -> str:
-        lines = self._said.decode(errors="replace").strip().splitlines()
+    def _last_output(self) -> str:
+        lines = self._output.decode(errors="replace").strip().splitlines()
         panics = [line for line in lines if "Kernel panic" in line]
         return printable(" ".join(panics[:1] or lines[-2:])) or "it ended and said nothing"
 
@@ -95,10 +95,10 @@ class _Guest(asyncio.SubprocessProtocol):
 @asynccontextmanager
 async def _running(vmm: Vmm) -> AsyncIterator[_Guest]:
     # A real pipe, since Firecracker reads no socket, which is what asyncio gives on some Pythons.
-    reading, writing = os.pipe()
-    with os.fdopen(reading, "rb", 0) as stdin, os.fdopen(writing, "wb", 0) as keyboard:
+    read_fd, write_fd = os.pipe()
+    with os.fdopen(read_fd, "rb", 0) as stdin, os.fdopen(write_fd, "wb", 0) as console_input:
         process, guest = await asyncio.get_running_loop().subprocess_exec(
-            lambda: _Guest(keyboard),
+            lambda: _Guest(console_input),
             *vmm.argv,
             stdin=stdin,
             stderr=subprocess.STDOUT,

@@ -1,1 +1,1 @@
-"""The sandboxes on this host, and the steps of their lifecycle."""
+"""The sandboxes on this host: their lifecycle, their volumes and their use of the disk."""

@@ -1,4 +1,4 @@
-"""Starts a sandbox anew with the files that it had, in what may be another environment."""
+"""Boots a sandbox from the files that it had, possibly in another environment."""
 
 import asyncio
 import secrets
@@ -17,9 +17,9 @@ from space.rpc.agent.client import Attachment, CommandSpec
 from space.rpc.agent.replies import Gap, OutputEvent, ProcessExit
 from space.rpc.worker.messages import MachineSpec
 from space.worker.machines import start_command
-from space.worker.machines.launcher import Launcher
 from space.worker.machines.machine import Machine
-from space.worker.machines.manager import MachineManager
+from space.worker.node.launcher import Launcher
+from space.worker.node.machine_manager import MachineManager
 from space.worker.pool.warm_pools import WarmPools
 from space.worker.storage import overlay, snapshots
 from space.worker.storage.local_store import LocalStore
@@ -35,8 +35,8 @@ _PYTHON = [
     "-S",
     "-Xutf8",
 ]
-_WITHIN_S = 3600
-_ROOM_MIB = 1024
+_TIMEOUT_S = 3600
+_HEADROOM_MIB = 1024
 _READER_MIB = 256
 
 
@@ -46,7 +46,7 @@ class DiskBoot:
         machines: MachineManager,
         launcher: Launcher,
         pools: WarmPools,
-        archive: ObjectStorage,
+        storage: ObjectStorage,
         store: LocalStore,
         templates: TemplateFiles,
     ) -> None:
@@ -54,57 +54,57 @@ class DiskBoot:
         self._machines = machines
         self._launcher = launcher
         self._pools = pools
-        self._archive = archive
+        self._storage = storage
         self._store = store
 
     async def boot(self, spec: MachineSpec, disk: Path, hostname: str) -> Machine:
-        """The image itself is left as it is."""
+        """Boots from a copy of `disk`, which stays unchanged."""
 
         async def prepare(machine: Machine) -> None:
             manifest = self._templates.manifest(spec.template)
-            # Its user or its directory may be gone, and the files are still wanted.
+            # The start command's user or directory may be gone, and the files are still wanted.
             with suppress(InvalidRequest, FailedPrecondition):
                 await start_command.launch(machine.agent, manifest)
                 await machine.unless_ended(start_command.wait_ready(machine.agent, manifest))
 
         async with self._store.scratch() as scratch:
             booted = scratch / "booted"
-            disk = await _sound(disk, spec, scratch)
-            await self._pools.making_room(
+            disk = await _repaired(disk, spec, scratch)
+            await self._pools.with_eviction(
                 partial(self._launcher.boot_and_save, spec, booted, disk=disk, prepare=prepare)
             )
-            return await self._pools.making_room(partial(self._launcher.restore, spec, booted, hostname))
+            return await self._pools.with_eviction(partial(self._launcher.restore, spec, booted, hostname))
 
     @asynccontextmanager
-    async def reading(self, spec: MachineSpec, disk: Path) -> AsyncIterator[Machine]:
-        """A small machine with a copy of the disk, in which only the agent runs."""
+    async def reader(self, spec: MachineSpec, disk: Path) -> AsyncIterator[Machine]:
+        """Yields a small machine with a copy of the disk, in which only the agent runs."""
         small = replace(spec, shape=replace(spec.shape, vcpu=1, memory_mib=_READER_MIB))
         async with self._store.scratch() as scratch:
-            machine = await self._launcher.boot_reader(small, await _sound(disk, spec, scratch))
+            machine = await self._launcher.boot_reader(small, await _repaired(disk, spec, scratch))
         try:
             yield machine
         finally:
             await self._machines.destroy(machine)
 
-    async def take_over(self, spec: MachineSpec, snapshot: Path, hostname: str) -> Machine:
+    async def boot_from_snapshot(self, spec: MachineSpec, snapshot: Path, hostname: str) -> Machine:
         if disk := snapshots.disk_of(snapshot):
             return await self.boot(spec, disk, hostname)
         # Only the kernel that made a snapshot of format gvisor-1 can read its files.
-        earlier = snapshots.spec_of(snapshot)
-        await self._archive.fetch_needs(earlier)
-        async with self._store.scratch() as scratch, AsyncExitStack() as undo, asyncio.timeout(_WITHIN_S):
+        saved_spec = snapshots.spec_of(snapshot)
+        await self._storage.fetch_dependencies(saved_spec)
+        async with self._store.scratch() as scratch, AsyncExitStack() as undo, asyncio.timeout(_TIMEOUT_S):
             with (scratch / "changes").open("w+b") as changes:
-                source = await self._pools.making_room(
-                    partial(self._launcher.restore, earlier, snapshot, None)
+                source = await self._pools.with_eviction(
+                    partial(self._launcher.restore, saved_spec, snapshot, None)
                 )
                 try:
                     await source.unless_ended(self._export(source, changes))
                 finally:
                     await self._machines.destroy(source)
                 changes.seek(0)
-                machine = await self._pools.obtain(spec, hostname)
+                machine = await self._pools.acquire(spec, hostname)
                 undo.push_async_callback(self._machines.destroy, machine)
-                await machine.agent.correct_clock()  # It stood still in the pool.
+                await machine.agent.correct_clock()  # Its clock was stopped in the pool.
                 await machine.unless_ended(_import(machine, changes))
             await machine.agent.resume(hostname)
             undo.pop_all()
@@ -112,23 +112,23 @@ class DiskBoot:
 
     async def _export(self, machine: Machine, changes: BinaryIO) -> None:
         # Headers, and the holes of sparse files, take room in the archive that they do not on the disk.
-        most_bytes = (2 * machine.record.spec.shape.storage_mib + _ROOM_MIB) * MIB
+        max_bytes = (2 * machine.record.spec.shape.storage_mib + _HEADROOM_MIB) * MIB
 
-        def keep(data: bytes) -> None:
-            if changes.tell() > most_bytes:
-                raise GuestError(f"the sandbox's files, with their holes, exceed {most_bytes // MIB} MiB")
-            if self._store.free_mib() < _ROOM_MIB:
+        def write(data: bytes) -> None:
+            if changes.tell() > max_bytes:
+                raise GuestError(f"the sandbox's files, with their holes, exceed {max_bytes // MIB} MiB")
+            if self._store.free_mib() < _HEADROOM_MIB:
                 raise CapacityUnavailable(
                     "the host's disk has no room for the sandbox's files", resource="disk"
                 )
             changes.write(data)
 
-        async with machine.agent.attach(_name(), _command("export")) as attachment:
-            await _finish(attachment, keep)
+        async with machine.agent.attach(_process_id(), _command("export")) as attachment:
+            await _wait_success(attachment, write)
 
 
-async def _sound(disk: Path, spec: MachineSpec, scratch: Path) -> Path:
-    """A virtual machine's own kernel sees to its disk."""
+async def _repaired(disk: Path, spec: MachineSpec, scratch: Path) -> Path:
+    """Returns a disk that is safe to mount. A virtual machine's own kernel repairs its disk."""
     return await overlay.repaired_copy(disk, spec.shape, scratch) if disk.name == overlay.DISK else disk
 
 
@@ -138,26 +138,26 @@ async def _import(machine: Machine, changes: BinaryIO) -> None:
             await attachment.feed(data)
         await attachment.feed(b"")
 
-    async with machine.agent.attach(_name(), _command("import")) as attachment:
+    async with machine.agent.attach(_process_id(), _command("import")) as attachment:
         feeding = asyncio.ensure_future(feed())
         try:
-            await _finish(attachment, lambda _: None)
+            await _wait_success(attachment, lambda _: None)
         finally:
             feeding.cancel()
             await asyncio.gather(feeding, return_exceptions=True)
 
 
-async def _finish(attachment: Attachment, keep: Callable[[bytes], None]) -> None:
-    complaint = b""
+async def _wait_success(attachment: Attachment, on_stdout: Callable[[bytes], None]) -> None:
+    stderr = b""
     while not isinstance(event := await attachment.next(), ProcessExit):
         if isinstance(event, Gap):
             raise GuestError("some of the sandbox's files were lost on their way")
         if isinstance(event, OutputEvent) and event.stream == "stdout":
-            keep(event.data)
+            on_stdout(event.data)
         elif isinstance(event, OutputEvent):
-            complaint = (complaint + event.data)[-500:]
+            stderr = (stderr + event.data)[-500:]
     if event.exit_code:
-        last_line = complaint.decode(errors="replace").strip().rpartition("\n")[2]
+        last_line = stderr.decode(errors="replace").strip().rpartition("\n")[2]
         raise GuestError(
             f"the sandbox's files could not be carried over: {printable(last_line) or event.status}"
         )
@@ -169,5 +169,5 @@ def _command(verb: str) -> CommandSpec:
     )
 
 
-def _name() -> str:
+def _process_id() -> str:
     return f"changes-{secrets.token_hex(4)}"

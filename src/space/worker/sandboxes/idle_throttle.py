@@ -1,6 +1,6 @@
-"""Quietens a runtime that polls, while its guest has no process that could notice.
+"""Throttles a runtime that polls, while its guest has no process that could notice.
 
-Its timers are allowed to be late. Unlike a stopped process, it still answers whatever arrives.
+The runtime's timers are allowed to fire late. Unlike a stopped process, it still answers whatever arrives.
 """
 
 import asyncio
@@ -11,47 +11,47 @@ from pathlib import Path
 from space.linux.processes import ProcessId
 from space.model.errors import SpaceError
 
-_USUAL_SLACK_NS = 50_000
-_DOZING_SLACK_NS = 50_000_000
-_AFTER_S = 2
-_ASK_AT_LEAST_EVERY_S = 60
+_NORMAL_SLACK_NS = 50_000
+_THROTTLED_SLACK_NS = 50_000_000
+_IDLE_AFTER_S = 2
+_MAX_CHECK_INTERVAL_S = 60
 
 
 class IdleThrottle:
-    def __init__(self, find_restless: Callable[[], ProcessId | None]) -> None:
-        self._find_restless = find_restless
-        self._dozing: ProcessId | None = None
-        self._stirred = asyncio.Event()
+    def __init__(self, find_process: Callable[[], ProcessId | None]) -> None:
+        self._find_process = find_process
+        self._throttled: ProcessId | None = None
+        self._activity = asyncio.Event()
 
-    def begin(self) -> None:
-        self._dozing = self._find_restless()
-        _set_slack(self._dozing, _DOZING_SLACK_NS)
+    def throttle(self) -> None:
+        self._throttled = self._find_process()
+        _set_slack(self._throttled, _THROTTLED_SLACK_NS)
 
-    def stir(self) -> None:
-        self._stirred.set()
-        _set_slack(self._dozing, _USUAL_SLACK_NS)
-        self._dozing = None
+    def release(self) -> None:
+        self._activity.set()
+        _set_slack(self._throttled, _NORMAL_SLACK_NS)
+        self._throttled = None
 
-    def end_inherited(self) -> None:
-        """An earlier worker may have left it dozing."""
-        _set_slack(self._find_restless(), _USUAL_SLACK_NS)
+    def release_inherited(self) -> None:
+        """Ends any throttling that an earlier worker left in place."""
+        _set_slack(self._find_process(), _NORMAL_SLACK_NS)
 
-    async def watch(self, is_vacant: Callable[[], Awaitable[bool]]) -> None:
-        wait_s = _AFTER_S
+    async def watch(self, is_idle: Callable[[], Awaitable[bool]]) -> None:
+        wait_s = _IDLE_AFTER_S
         while True:
-            self._stirred.clear()
+            self._activity.clear()
             await asyncio.sleep(wait_s)
-            if self._stirred.is_set():
-                wait_s = _AFTER_S
+            if self._activity.is_set():
+                wait_s = _IDLE_AFTER_S
                 continue
-            if not self._find_restless():
+            if not self._find_process():
                 return
-            wait_s = min(2 * wait_s, _ASK_AT_LEAST_EVERY_S)
+            wait_s = min(2 * wait_s, _MAX_CHECK_INTERVAL_S)
             with suppress(SpaceError, OSError):
-                if await is_vacant() and not self._stirred.is_set():
-                    self.begin()
-                    await self._stirred.wait()
-                    wait_s = _AFTER_S
+                if await is_idle() and not self._activity.is_set():
+                    self.throttle()
+                    await self._activity.wait()
+                    wait_s = _IDLE_AFTER_S
 
 
 def _set_slack(process: ProcessId | None, slack_ns: int) -> None:

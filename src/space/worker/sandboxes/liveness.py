@@ -10,21 +10,21 @@ from space.worker.machines.machine import Machine
 from space.worker.node.lease import NodeLease
 from space.worker.node.watchdog import now_s
 
-_CORRECT_CLOCK_EVERY_S = 600
-_AGENT_RESTARTS_WITHIN_S = 30
+_CLOCK_INTERVAL_S = 600
+_AGENT_RESTART_TIMEOUT_S = 30
 
 
-async def watch(machine: Machine, silence_s: int, fence: NodeLease) -> None:
+async def watch(machine: Machine, silence_s: int, lease: NodeLease) -> None:
     """Holds one idle connection, whose keepalives the guest's kernel answers however busy the guest is."""
-    patience_s = silence_s
+    timeout_s = silence_s
     while True:
         try:
-            with await machine.connect(patience_s) as connection:
+            with await machine.connect(timeout_s) as connection:
                 await _wait_broken(machine, connection, silence_s)
-            patience_s = max(silence_s, _AGENT_RESTARTS_WITHIN_S)  # It was the kernel that hung up.
+            timeout_s = max(silence_s, _AGENT_RESTART_TIMEOUT_S)  # It was the kernel that hung up.
         except (SpaceError, TimeoutError):
-            # One that was frozen could not answer.
-            if not fence.is_closed and now_s() > fence.thawed_at_s + 2 * silence_s:
+            # A guest that the lease watchdog froze could not answer.
+            if not lease.is_expired and now_s() > lease.thawed_at_s + 2 * silence_s:
                 break
         await asyncio.sleep(1)  # The agent has hung up, so it may be restarting.
     with suppress(SpaceError):
@@ -38,7 +38,7 @@ async def _wait_broken(machine: Machine, connection: socket.socket, silence_s: i
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, silence_s * 1000)
     while True:
         try:
-            async with asyncio.timeout(_CORRECT_CLOCK_EVERY_S):
+            async with asyncio.timeout(_CLOCK_INTERVAL_S):
                 await wait_readable(connection.fileno())
             break
         except TimeoutError:

@@ -24,15 +24,15 @@ from space.worker.runtimes.interface import Runtime
 from space.worker.sandboxes import liveness
 from space.worker.sandboxes.idle_throttle import IdleThrottle
 
-_ORDER_WITHIN_S = 120
+_CONTROL_TIMEOUT_S = 120
 # A fork or a checkpoint pauses it for a moment, which a caller should not notice.
-_WAIT_RUNNING_S = 30
+_RESUME_TIMEOUT_S = 30
 
 logger = logging.getLogger(__name__)
 
 
 class SandboxMachine:
-    """The caller of `settle`, `pause`, `resume`, `capture` and `clone_disk` holds the sandbox's turn."""
+    """The caller of `initialize`, `pause`, `resume`, `capture` and `clone_disk` holds the sandbox's lock."""
 
     def __init__(
         self,
@@ -41,27 +41,27 @@ class SandboxMachine:
         runtimes: Runtimes,
         tasks: Tasks,
         silence_s: int,
-        fence: NodeLease,
-        tell: Callable[[MachineStatus], None],
+        lease: NodeLease,
+        notify: Callable[[MachineStatus], None],
     ) -> None:
         self.id = sandbox_id
         self.machine = machine
         self.record = machine.record
         self.agent = AgentClient(self.connect)
-        """For long calls that do not hold the turn. They are cut when the control plane's are."""
-        self.is_leaving = False
-        """The sandbox goes on without this machine, so its end is no news."""
+        """For long calls that do not hold the lock. They are cut when the control plane's are."""
+        self.is_being_replaced = False
+        """Whether watchers should not be told of this machine's end."""
         self._runtimes = runtimes
         self._tasks = tasks
         self._silence_s = silence_s
-        self._fence = fence
-        self._tell = tell
-        self._usable = asyncio.Event()
+        self._lease = lease
+        self._notify = notify
+        self._is_connectable = asyncio.Event()
         self._watcher: asyncio.Task[None] | None = None
-        self._doze = IdleThrottle(self._find_restless)
-        machine.on_call = self._doze.stir
+        self._throttle = IdleThrottle(self._find_polling_process)
+        machine.on_call = self._throttle.release
         self._is_capturing = False
-        self._halting: asyncio.Task[None] | None = None
+        self._forced_pause: asyncio.Task[None] | None = None
 
     @property
     def status(self) -> MachineStatus:
@@ -71,71 +71,75 @@ class SandboxMachine:
             self.id,
             record.generation,
             record.ended,
-            record.motion is RunState.PAUSED,
+            record.run_state is RunState.PAUSED,
             record.was_stopped,
             has_disk,
             record.paused_because,
         )
 
-    async def settle(self) -> None:
+    async def initialize(self) -> None:
         """Finishes what a claim from the pool, or a worker that died, left undone."""
         if self.record.has_identity:
-            self._doze.end_inherited()
+            self._throttle.release_inherited()
         if self.record.ended:
             return
-        if self.record.motion is RunState.PAUSED:
-            self._watch(lambda: self._doze.watch(self._lies_still))
+        if self.record.run_state is RunState.PAUSED:
+            self._watch(lambda: self._throttle.watch(self._is_paused_and_idle))
             return
         try:
             # Before any command, whose synced files would otherwise be collected after a crash of the host.
-            await asyncio.gather(asyncio.to_thread(self.machine.claim_disk), self._identify())
+            await asyncio.gather(asyncio.to_thread(self.machine.persist_record), self._set_identity())
         except (SpaceError, OSError) as error:
             self.machine.request_stop(f"the sandbox could not be given its identity: {error}")
             return
-        if self.record.motion is RunState.CHANGING:
+        if self.record.run_state is RunState.CHANGING:
             await self.resume()
         else:
-            self._open()
+            self._allow_connections()
 
-    def halt(self, why: str) -> None:
-        """Pauses a running machine at once, without its agent. The caller need not hold the turn."""
+    def force_pause(self, reason: str) -> None:
+        """Pauses a running machine at once, without its agent. The caller need not hold the lock."""
 
-        async def halt() -> None:
-            with suppress(SpaceError, OSError):  # It has ended, or the next operation mends it.
-                await self._stand_still()
-            self._tell(self.status)
+        async def force_pause() -> None:
+            with suppress(SpaceError, OSError):  # It has ended, or the next operation repairs it.
+                await self._pause_runtime()
+            self._notify(self.status)
 
-        self.record.motion, self.record.is_frozen, self.record.paused_because = RunState.CHANGING, False, why
-        self._close()
-        self._halting = self._tasks.start(halt(), f"pausing {self.id}")
+        self.record.run_state, self.record.is_frozen, self.record.paused_because = (
+            RunState.CHANGING,
+            False,
+            reason,
+        )
+        self._block_connections()
+        self._forced_pause = self._tasks.start(force_pause(), f"pausing {self.id}")
 
     async def pause(self) -> None:
         self._require_alive()
-        if self.record.motion is RunState.CHANGING or self.record.paused_because:
+        if self.record.run_state is RunState.CHANGING or self.record.paused_because:
             await self.resume()
-        if self.record.motion is RunState.PAUSED:
+        if self.record.run_state is RunState.PAUSED:
             return
-        self._note(RunState.CHANGING)
-        self._close()
+        self._set_run_state(RunState.CHANGING)
+        self._block_connections()
         try:
             await self.machine.unless_ended(self.machine.agent.freeze())
             self.record.is_frozen = True
         except SpaceError:  # A guest cannot refuse to be paused, though it can refuse to be saved.
             self.record.is_frozen = False
-        self._tell(MachineStatus(self.id, self.record.generation, None))
-        await self._stand_still()
+        self._notify(MachineStatus(self.id, self.record.generation, None))
+        await self._pause_runtime()
 
     async def resume(self) -> None:
-        if self._halting:
-            await asyncio.wait([self._halting])
+        if self._forced_pause:
+            await asyncio.wait([self._forced_pause])
         self._require_alive()
         self.record.paused_because = None
-        if self.record.motion is RunState.RUNNING:
+        if self.record.run_state is RunState.RUNNING:
             return
-        self._doze.stir()
+        self._throttle.release()
         with suppress(OSError):  # A full disk must not keep it from running on.
-            self._note(RunState.CHANGING)
-        async with asyncio.timeout(_ORDER_WITHIN_S):
+            self._set_run_state(RunState.CHANGING)
+        async with asyncio.timeout(_CONTROL_TIMEOUT_S):
             await self.machine.unless_ended(self._runtime.resume(self.machine.slot))
         try:
             await self.machine.unless_ended(
@@ -144,18 +148,18 @@ class SandboxMachine:
         except SpaceError as error:
             self._require_alive()
             logger.warning("sandbox %s runs on, but its agent has failed: %s", self.id, error)
-        self._open()
+        self._allow_connections()
         with suppress(OSError):
-            self._note(RunState.RUNNING)
+            self._set_run_state(RunState.RUNNING)
 
     async def capture(self, target: Path) -> str | None:
         self._require_alive()
-        if self.record.motion is not RunState.PAUSED:
+        if self.record.run_state is not RunState.PAUSED:
             raise ServiceUnavailable("the sandbox must be paused first")
         if not self.record.is_frozen:
             raise GuestError("the sandbox's agent did not answer, so a copy of it could not be woken")
         machine = self.machine
-        self._doze.stir()
+        self._throttle.release()
         self._is_capturing = True
         try:
             return await self._runtime.capture(machine.slot, self.record.spec, machine.origin, target)
@@ -163,12 +167,12 @@ class SandboxMachine:
             self._is_capturing = False
 
     async def clone_disk(self, directory: Path) -> Path:
-        """A copy that has the files of one moment, synced or not. It pauses the machine for that."""
-        if why := self.record.paused_because:
-            raise Conflict(f"the sandbox is paused: {why}")
+        """Pauses the machine and copies its disk, so that the copy has the files of one moment."""
+        if reason := self.record.paused_because:
+            raise Conflict(f"the sandbox is paused: {reason}")
         if not (disk := self.machine.disk):
             raise not_running("it has no disk")
-        was_paused = self.record.motion is RunState.PAUSED
+        was_paused = self.record.run_state is RunState.PAUSED
         try:
             await self.pause()
             if not self.record.is_frozen:
@@ -185,21 +189,21 @@ class SandboxMachine:
             await self._runtime.sync_disk(self.machine.slot, self.record.spec.shape)
 
     async def connect(self) -> socket.socket:
-        self._fence.require_open()
+        self._lease.require_valid()
         try:
             while not self.record.ended:
-                if not self._usable.is_set():
-                    async with asyncio.timeout(_WAIT_RUNNING_S):
-                        await self.machine.unless_ended(self._usable.wait())
-                self._doze.stir()
+                if not self._is_connectable.is_set():
+                    async with asyncio.timeout(_RESUME_TIMEOUT_S):
+                        await self.machine.unless_ended(self._is_connectable.wait())
+                self._throttle.release()
                 connection = await self.machine.connect()
-                if self._usable.is_set():
+                if self._is_connectable.is_set():
                     return connection
                 connection.close()
         except TimeoutError:
             pass
         except GuestError:
-            if not self.record.ended and self._usable.is_set():
+            if not self.record.ended and self._is_connectable.is_set():
                 raise
         if self.record.ended:
             raise not_running(self.record.ended)
@@ -224,58 +228,58 @@ class SandboxMachine:
     def _runtime(self) -> Runtime:
         return self._runtimes.get(self.record.spec.environment)
 
-    async def _identify(self) -> None:
+    async def _set_identity(self) -> None:
         if not self.record.has_identity:
             await self.machine.unless_ended(self.machine.agent.resume(hostname_of(self.id)))
             self.record.has_identity = True
             self.machine.save_record()
 
-    async def _stand_still(self) -> None:
-        async with asyncio.timeout(_ORDER_WITHIN_S):
+    async def _pause_runtime(self) -> None:
+        async with asyncio.timeout(_CONTROL_TIMEOUT_S):
             await self.machine.unless_ended(self._runtime.pause(self.machine.slot))
-        self._watch(lambda: self._doze.watch(self._lies_still))
-        self._note(RunState.PAUSED)
+        self._watch(lambda: self._throttle.watch(self._is_paused_and_idle))
+        self._set_run_state(RunState.PAUSED)
 
-    def _close(self) -> None:
-        self._usable.clear()
+    def _block_connections(self) -> None:
+        self._is_connectable.clear()
         if self._watcher:
             self._watcher.cancel()
 
-    def _find_restless(self) -> ProcessId | None:
+    def _find_polling_process(self) -> ProcessId | None:
         with suppress(SpaceError, OSError):  # It has ended, or cannot be looked at now.
             return self._runtime.restless_process(self.machine.slot)
         return None
 
-    async def _lies_still(self) -> bool:
-        return self.record.motion is RunState.PAUSED and not self._is_capturing
+    async def _is_paused_and_idle(self) -> bool:
+        return self.record.run_state is RunState.PAUSED and not self._is_capturing
 
     def _require_alive(self) -> None:
         if self.record.ended:
             raise not_running(self.record.ended)
 
-    def _note(self, motion: RunState) -> None:
-        self.record.motion = motion
+    def _set_run_state(self, run_state: RunState) -> None:
+        self.record.run_state = run_state
         self.machine.save_record()
 
-    def _open(self) -> None:
+    def _allow_connections(self) -> None:
         async def watch() -> None:
             async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(liveness.watch(self.machine, self._silence_s, self._fence))
-                # By an agent of its own, whose calls do not stir it.
-                tasks.create_task(self._doze.watch(AgentClient(self.machine.connect).is_empty))
+                tasks.create_task(liveness.watch(self.machine, self._silence_s, self._lease))
+                # Through a client of its own, whose calls do not release the throttle.
+                tasks.create_task(self._throttle.watch(AgentClient(self.machine.connect).is_empty))
 
-        self._usable.set()
+        self._is_connectable.set()
         self._watch(watch)
 
     def _watch(self, watch: Callable[[], Coroutine[Any, Any, None]]) -> None:
-        async def until_the_end() -> None:
+        async def until_ended() -> None:
             with suppress(GuestError):
                 await self.machine.unless_ended(watch())
 
         if self._watcher:
             self._watcher.cancel()
-        self._watcher = self._tasks.start(until_the_end(), f"watch on {self.id}")
+        self._watcher = self._tasks.start(until_ended(), f"watch on {self.id}")
 
 
-def not_running(why: str) -> Conflict:
-    return Conflict(f"the sandbox is not running: {why}", reason="sandbox_not_running")
+def not_running(reason: str) -> Conflict:
+    return Conflict(f"the sandbox is not running: {reason}", reason="sandbox_not_running")

@@ -1,1 +1,1 @@
-"""Disks, snapshots and volumes, on this host and in the object store."""
+"""Disks, templates and snapshots, on this host and in the object store."""

@@ -16,7 +16,7 @@ from space.model.errors import HostError
 from space.model.limits import MIB
 
 _MIN_IMAGE_MIB = 4096
-_UNMOUNT_WITHIN_S = 10
+_UNMOUNT_TIMEOUT_S = 10
 
 
 class LocalStore:
@@ -56,7 +56,7 @@ class LocalStore:
             directory.mkdir(exist_ok=True)
 
     def close(self) -> None:
-        deadline = time.monotonic() + _UNMOUNT_WITHIN_S
+        deadline = time.monotonic() + _UNMOUNT_TIMEOUT_S
         while self._root.is_mount() and self._is_attached():
             try:
                 run(["umount", self._root], timeout_s=300)
@@ -77,12 +77,12 @@ class LocalStore:
         store = shutil.disk_usage(self._root)
         if not self._image.exists():
             return store.free // MIB
-        # The image is sparse, so the filesystem beneath it fills first, and still owes it what is promised.
-        owed = max(store.used - self._image.stat().st_blocks * 512, 0)
-        return min(store.free, shutil.disk_usage(self._image).free - owed) // MIB
+        # The image is sparse, so the filesystem beneath it fills first, and may not have allocated all of it.
+        unallocated = max(store.used - self._image.stat().st_blocks * 512, 0)
+        return min(store.free, shutil.disk_usage(self._image).free - unallocated) // MIB
 
     def give_back(self) -> None:
-        """Returns the room of removed files to the host now, and not in a few minutes."""
+        """Returns the space of removed files to the host now, and not in a few minutes."""
         files.sync_tree(self._root)
         if self._image.exists():
             run(["fstrim", self._root], timeout_s=300)

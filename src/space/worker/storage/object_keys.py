@@ -1,4 +1,4 @@
-"""The keys of the organization that the call in progress is for. `Sandboxes.in_turn` sets them."""
+"""The keys of the organization that the call in progress is for. `SandboxRegistry.locked` sets them."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +12,7 @@ _CURRENT: ContextVar[ObjectKeys | None] = ContextVar("object_keys", default=None
 
 @contextmanager
 def using(keys: ObjectKeys | None) -> Iterator[None]:
-    """A task that is started in the block has them too."""
+    """Sets the keys for the block, and for any task that is started in it."""
     token = _CURRENT.set(keys)
     try:
         yield

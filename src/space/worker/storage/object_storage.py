@@ -5,10 +5,10 @@ import logging
 import math
 import time
 from collections.abc import Callable, Collection
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Protocol, TypeVar
 from weakref import WeakValueDictionary
 
 from space.images.artifacts import Artifacts
@@ -18,7 +18,7 @@ from space.linux import files, hardware, libc
 from space.linux.processes import boot_id
 from space.model.buckets import Bucket
 from space.model.digests import digest_of, digest_of_bytes, hex_of
-from space.model.environment import Digest, Environment, MissingArtifacts
+from space.model.environment import Environment, MissingArtifacts
 from space.model.errors import (
     CapacityUnavailable,
     FailedPrecondition,
@@ -29,28 +29,36 @@ from space.model.errors import (
 )
 from space.model.limits import MIB
 from space.model.object_keys import ObjectKeys
-from space.model.template import Manifest as Template
-from space.rpc.worker.messages import MachineSpec, SnapshotId, StoredSnapshot, VolumeId
+from space.model.template import Manifest
+from space.rpc.worker import calls
+from space.rpc.worker.messages import MachineSpec, StoredSnapshot
 from space.settings import Settings
 from space.storage import garbage
 from space.storage.download import StoredDirectory, download_latest, read_manifest
 from space.storage.manifests import ENVIRONMENTS
 from space.storage.objects import Damaged, Missing, StoreError, Unreachable
 from space.storage.repository import Repository, published_keys, template_key
-from space.worker.node.environments import Runtimes
 from space.worker.storage import object_keys
 from space.worker.storage.local_store import LocalStore
 
 T = TypeVar("T")
 
-_COLLECT_AFTER_S = 5
-_COLLECT_EVERY_S = 3600
-_CHECK_EVERY_S = 3600
+_COLLECT_DELAY_S = 5
+_COLLECT_INTERVAL_S = 3600
+_VERIFY_INTERVAL_S = 3600
 _ENVIRONMENT = "environment.json"
 # A later format of volumes takes another number.
 _VOLUME = "files-1.tar"
 
 logger = logging.getLogger(__name__)
+
+
+class EnvironmentRegistry(Protocol):
+    """The part of `space.worker.node.environments.Runtimes` that fetching an environment needs."""
+
+    def get(self, digest: str) -> object: ...
+
+    def admit(self, environment: Environment) -> None: ...
 
 
 class ObjectStorage:
@@ -61,11 +69,11 @@ class ObjectStorage:
         settings: Settings,
         store: LocalStore,
         templates: TemplateStore,
-        runtimes: Runtimes,
+        runtimes: EnvironmentRegistry,
         own_templates: Collection[str],
     ) -> None:
         self.pool_keys: dict[str, ObjectKeys] = {}
-        """By template, since pools fill outside any call."""
+        """The keys for each pool's template, since pools fill outside any call."""
         self._own_templates = own_templates
         self._settings = settings
         self._store = store
@@ -89,15 +97,15 @@ class ObjectStorage:
         keys = object_keys.required()
         # A copy of a stored snapshot needs neither to be on this host.
         if self._templates.has(spec.template):
-            await self._keep_template(spec.template, keys)
+            await self._ensure_template(spec.template, keys)
         if self._environments.path(spec.environment).exists():
             contents = partial(self._contents, spec.environment)
-            await self._keep_stored(_environment_key(spec.environment), None, contents)
+            await self._ensure_stored(_environment_key(spec.environment), None, contents)
         paths = {path.name: path for path in snapshot.glob("[!.]*")}
         uploaded = await self._transfer(lambda: self._repository.store_snapshot(snapshot_id, paths, keys))
         return StoredSnapshot(uploaded.digest, uploaded.data_bytes)
 
-    async def manifest_of(self, snapshot_id: str, digest: str) -> StoredDirectory:
+    async def find_snapshot(self, snapshot_id: str, digest: str) -> StoredDirectory:
         keys = object_keys.required()
         return await asyncio.to_thread(lambda: self._repository.find_snapshot(snapshot_id, digest, keys))
 
@@ -111,7 +119,7 @@ class ObjectStorage:
         await self._delete(lambda: self._repository.delete_snapshot(snapshot_id))
 
     async def store_volume(self, volume_id: str, tar: Path, as_of_ns: int | None = None) -> int:
-        """The save's number."""
+        """Returns the number of the save."""
         keys = object_keys.required()
         return await self._replace(
             lambda: self._repository.store_volume(volume_id, {_VOLUME: tar}, keys, as_of_ns)
@@ -129,19 +137,21 @@ class ObjectStorage:
     async def delete_volume(self, volume_id: str) -> None:
         await self._delete(lambda: self._repository.delete_volume(volume_id))
 
-    async def reencrypt_snapshot(self, snapshot_id: SnapshotId, digest: Digest, keys: ObjectKeys) -> None:
-        await self._replace(lambda: self._repository.reencrypt_snapshot(snapshot_id, digest, keys))
+    async def reencrypt_snapshot(self, call: calls.ReencryptSnapshot) -> None:
+        await self._replace(
+            lambda: self._repository.reencrypt_snapshot(call.snapshot_id, call.digest, call.keys)
+        )
 
-    async def reencrypt_volume(
-        self, volume_id: VolumeId, keys: ObjectKeys, may_be_plaintext: bool, is_saved: bool
-    ) -> None:
-        reencrypt = partial(self._repository.reencrypt_volume, volume_id, keys, may_be_plaintext)
-        with suppress(*([] if is_saved else [Missing])):
+    async def reencrypt_volume(self, call: calls.ReencryptVolume) -> None:
+        reencrypt = partial(
+            self._repository.reencrypt_volume, call.volume_id, call.keys, call.may_be_plaintext
+        )
+        with nullcontext() if call.is_saved else suppress(Missing):
             await self._replace(reencrypt)
 
-    async def reencrypt_template(self, digest: Digest, users: list[ObjectKeys]) -> None:
+    async def reencrypt_template(self, call: calls.ReencryptTemplate) -> None:
         claims = await self._replace(
-            lambda: self._repository.reencrypt_template(digest, users, self._claimant())
+            lambda: self._repository.reencrypt_template(call.digest, call.users, self._claimant())
         )
         if claims:
             raise FailedPrecondition(
@@ -152,20 +162,20 @@ class ObjectStorage:
             )
 
     async def delete_template(self, digest: str) -> None:
-        """Unless another installation that shares the store has the same one."""
+        """Deletes a template, unless another installation that shares the store has it too."""
         self._checked_at.pop(digest, None)
         await self._delete(lambda: self._repository.delete_template(digest, self._claimant()))
 
-    async def store_template(
-        self, digest: Digest, keys: ObjectKeys | None = None, is_published: bool = False
-    ) -> None:
+    async def store_template(self, call: calls.StoreTemplate) -> None:
+        digest, keys = call.digest, call.keys
         await self.fetch_template(digest, keys)
         self._checked_at.pop(digest, None)
-        await self._keep_template(digest, published_keys(digest) if is_published else keys)
+        await self._ensure_template(digest, published_keys(digest) if call.is_published else keys)
 
-    async def import_template(self, digest: Digest, bucket: str, keys: ObjectKeys) -> Template:
+    async def import_template(self, call: calls.ImportTemplate) -> Manifest:
+        digest = call.digest
         try:
-            source = Bucket.parse(bucket)
+            source = Bucket.parse(call.bucket)
         except ValueError as error:
             raise InvalidRequest(f"bucket: {error}", field="bucket") from None
         if not any(Bucket.parse(url).holds(source) for url in self._settings.trusted_template_buckets):
@@ -181,7 +191,7 @@ class ObjectStorage:
         await self._fetch_template(digest, find)
         if (manifest := self._templates.manifest(digest)).architecture != hardware.architecture():
             raise FailedPrecondition("the template is for another architecture", field="digest")
-        await self.store_template(digest, keys)
+        await self.store_template(calls.StoreTemplate(digest, call.keys))
         return manifest
 
     async def fetch_template(self, digest: str, keys: ObjectKeys | None = None) -> None:
@@ -189,8 +199,8 @@ class ObjectStorage:
             keys = keys or object_keys.current() or self.pool_keys.get(digest)
             await self._fetch_template(digest, partial(self._repository.find_template, digest, keys))
 
-    async def fetch_needs(self, spec: MachineSpec) -> None:
-        """What a snapshot of this spec needs. The environment must pass the same checks as the host's own."""
+    async def fetch_dependencies(self, spec: MachineSpec) -> None:
+        """Fetches the template and the environment, which must pass the same checks as the host's own."""
         await self.fetch_template(spec.template)
         async with self._lock(key := _environment_key(spec.environment)):
             with suppress(MissingArtifacts):
@@ -199,42 +209,42 @@ class ObjectStorage:
             find = partial(read_manifest, self._repository.plaintext, key, None)
             await self._fetch(find, partial(self._add_environment, spec.environment))
 
-    async def collect_garbage(self) -> None:
-        """Never returns."""
-        pause_s = float(_COLLECT_AFTER_S)
+    async def run(self) -> None:
+        """Collects garbage soon after a delete, and every hour."""
+        pause_s = float(_COLLECT_DELAY_S)
         with suppress(StoreError):
             await self._clear_earlier_runs()
         while True:
             with suppress(TimeoutError):
-                async with asyncio.timeout(_COLLECT_EVERY_S):
+                async with asyncio.timeout(_COLLECT_INTERVAL_S):
                     await self._has_garbage.wait()
             await asyncio.sleep(pause_s)
             self._has_garbage.clear()
-            began = time.monotonic()
+            started = time.monotonic()
             try:
-                await self.sweep()
+                await self.collect_garbage()
             except StoreError as error:
                 logger.warning("cannot collect the object store's garbage: %s", error)
                 if isinstance(error, Unreachable):
                     self._has_garbage.set()
             # It reads every manifest, so the larger the store, the less often.
-            pause_s = max(_COLLECT_AFTER_S, 50 * (time.monotonic() - began))
+            pause_s = max(_COLLECT_DELAY_S, 50 * (time.monotonic() - started))
 
-    async def sweep(self) -> int:
-        """How many chunks it removed."""
+    async def collect_garbage(self) -> int:
+        """Returns how many chunks it removed."""
         async with self._lock("sweep"):  # They would share one name in the store.
             await self._clear_earlier_runs()
             return await asyncio.to_thread(lambda: self._repository.collect())
 
     async def _clear_earlier_runs(self) -> None:
-        """Once, but the store may be away when the worker starts."""
+        """Runs once, but not only at the start, since the store may be unreachable then."""
         if not self._has_cleared:
             await asyncio.to_thread(lambda: self._repository.clear_earlier_runs())
             self._has_cleared = True
 
     @cached_property
     def _repository(self) -> Repository:
-        """On first use: a store that is away must not keep sandboxes from running."""
+        """Opened on first use: an unreachable store must not keep sandboxes from running."""
         return Repository(self._settings, self._name)
 
     def _lock(self, key: str) -> asyncio.Lock:
@@ -257,7 +267,7 @@ class ObjectStorage:
         # By the authority, which is what an installation keeps when it is restored on another host.
         return hex_of(digest_of(self._settings.installation.certificate()))[:16]
 
-    async def _keep_template(self, digest: str, keys: ObjectKeys | None) -> None:
+    async def _ensure_template(self, digest: str, keys: ObjectKeys | None) -> None:
         if digest in self._own_templates:
             keys = None  # It holds no organization's data, and all of them use it.
         elif not keys:
@@ -267,15 +277,15 @@ class ObjectStorage:
             self._repository.claim_template(digest, keys, self._claimant())
             return self._templates.contents(digest)
 
-        await self._keep_stored(template_key(digest, keys), keys, claim_and_list, digest)
+        await self._ensure_stored(template_key(digest, keys), keys, claim_and_list, digest)
 
-    async def _keep_stored(
+    async def _ensure_stored(
         self, key: str, keys: ObjectKeys | None, contents: Callable[[], dict[str, Path]], digest: str = ""
     ) -> None:
-        """Now and then it goes over what is there, which mends any chunk that has been lost."""
+        """Uploads what is missing. Now and then it verifies what is there, which repairs lost chunks."""
         async with self._lock(key):
             checked_at = self._checked_at.setdefault(digest or key, {})
-            is_due = time.monotonic() > checked_at.get(key, -math.inf) + _CHECK_EVERY_S
+            is_due = time.monotonic() > checked_at.get(key, -math.inf) + _VERIFY_INTERVAL_S
             if is_due or not await asyncio.to_thread(lambda: self._repository.has(key, keys)):
                 paths = await asyncio.to_thread(contents)
                 await self._transfer(lambda: self._repository.upload(key, paths, keys))
@@ -302,15 +312,15 @@ class ObjectStorage:
     ) -> None:
         await self._transfer(lambda: download_latest(found, find, target))
 
-    async def _transfer(self, move: Callable[[], T]) -> T:
-        def move_and_trim() -> T:
+    async def _transfer(self, transfer: Callable[[], T]) -> T:
+        def transfer_and_trim() -> T:
             try:
-                return move()
+                return transfer()
             finally:
                 libc.trim_heap()
 
         async with self._transfers:
-            return await asyncio.to_thread(move_and_trim)
+            return await asyncio.to_thread(transfer_and_trim)
 
     def _contents(self, digest: str) -> dict[str, Path]:
         artifacts = self._environments.get(digest).artifacts

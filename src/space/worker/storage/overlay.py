@@ -17,7 +17,7 @@ from space.model.limits import MIB
 from space.model.shape import Shape
 
 DISK = "overlay-disk"
-"""The image's name. A virtual machine's `disk` is its guest's work, and must never be mounted."""
+"""The image's name. A virtual machine's `disk` is written by its guest, and must never be mounted."""
 
 _HALF = 2**31
 _GUEST_IDS = _HALF - 2
@@ -34,12 +34,12 @@ def id_ranges(uid: int) -> list[IdRange]:
 
 
 def names(shape: Shape) -> list[str]:
-    """Of the directories that `mounted` makes."""
+    """Returns the names of the directories that `mounted` makes."""
     return ["root", *(f"volume{index}" for index in range(len(shape.volumes_mib)))]
 
 
 async def repaired_copy(image: Path, shape: Shape, directory: Path) -> Path:
-    """Of an image that may have been in use when its host went down, or ran out of disk."""
+    """Copies and repairs an image that may have been in use when its host crashed or ran out of disk."""
     copy, at = directory / DISK, directory / "devices"
 
     def repair() -> None:
@@ -59,7 +59,7 @@ async def repaired_copy(image: Path, shape: Shape, directory: Path) -> Path:
 async def mounted(
     template: Path | None, image: Path, shape: Shape, at: Path, uid: int | None
 ) -> AsyncIterator[MountNamespace]:
-    """A namespace in which `at` holds the files. With a uid, their owners are mapped by `id_ranges`."""
+    """Yields a mount namespace in which `at` holds the files. With a uid, `id_ranges` maps their owners."""
     at.mkdir(exist_ok=True)
     async with mounts.private() as namespace:
         await namespace.call(lambda: _mount(template, image, shape, at, uid))

@@ -20,7 +20,7 @@ class SnapshotMetadata:
 
 
 def publish(saved: list[Path], spec: MachineSpec, snapshot: Path) -> None:
-    """Moves the files, which become root's and read-only. Whatever wrote them must be gone."""
+    """Moves the files into a snapshot, as root's and read-only. Whatever wrote them must have ended."""
     with files.building(snapshot) as partial:
         partial.mkdir()
         for path in saved:
@@ -33,14 +33,14 @@ def publish(saved: list[Path], spec: MachineSpec, snapshot: Path) -> None:
 
 
 def seal(snapshot: Path, spec: MachineSpec) -> None:
-    """For a directory that a runtime's `capture` has filled."""
+    """Completes a directory that a runtime's `capture` has filled."""
     for path in snapshot.iterdir():
         path.chmod(0o444)
     files.write_record(snapshot / RECORD_NAME, SnapshotMetadata(1, spec), durable=False)
 
 
 def link(snapshot: Path, copy: Path) -> None:
-    """A copy that lasts when the original is removed, and shares its page cache."""
+    """Makes a copy of hard links, which outlasts the original and shares its page cache."""
     copy.mkdir(exist_ok=True)
     for path in snapshot.glob("[!.]*"):
         (copy / path.name).hardlink_to(path)
@@ -51,7 +51,7 @@ def disk_of(snapshot: Path) -> Path | None:
 
 
 def has_only_files(snapshot: Path) -> bool:
-    """Its runtime could not save the processes, so a machine boots from it."""
+    """Whether the runtime could not save the processes, so that a machine must boot from the disk."""
     return {path.name for path in snapshot.glob("[!.]*")} == {overlay.DISK, RECORD_NAME}
 
 

@@ -20,8 +20,8 @@ from space.model.template import Manifest
 from space.worker.storage import overlay
 from space.worker.storage.local_store import LocalStore
 
-_KEPT_DISKS = 16
-_KEPT_ROOTS = 16
+_MAX_DISKS = 16
+_MAX_ROOTS = 16
 
 
 class TemplateFiles:
@@ -35,13 +35,13 @@ class TemplateFiles:
         return self._templates.manifest(template)
 
     async def root(self, template: str) -> Path:
-        """The unpacked tree, which sandboxes share and none may write to."""
+        """Returns the unpacked tree, which sandboxes share and none may write to."""
         async with self._locks[self._name(template)]:
             return await self._root(template)
 
     @asynccontextmanager
     async def leased_root(self, template: str) -> AsyncIterator[tuple[Path, int]]:
-        """The tree, and a descriptor that keeps it from being removed while any process has that open."""
+        """Yields the tree, and a descriptor that keeps it from removal while any process has it open."""
         async with self._locks[name := self._name(template)]:
             is_new = not (self._store.roots_dir / name).exists()
             root = await self._root(template)
@@ -55,13 +55,13 @@ class TemplateFiles:
             os.close(lease)
 
     def with_disk(self, disk: Path) -> Self:
-        """The same, for a machine that boots from a disk of its own."""
+        """Returns a copy that clones `disk`, for a machine that boots from a disk of its own."""
         other = copy.copy(self)
         other._disk = disk
         return other
 
     async def clone_disk(self, template: str, shape: Shape, target: Path) -> None:
-        """An ext4 image of the template, followed by an empty one for each volume."""
+        """Makes an ext4 image of the template, followed by an empty one for each volume."""
         if not self._disk:
             await self.clone_image(
                 template,
@@ -85,7 +85,7 @@ class TemplateFiles:
     async def clone_image(
         self, template: str, key: str, make: Callable[[Path, Path], None], target: Path
     ) -> None:
-        """A copy of the file that `make(root, path)` makes, once for each root filesystem and key."""
+        """Clones the file that `make(root, path)` makes once for each root filesystem and key."""
         disk = self._store.disks_dir / f"{(name := self._name(template))}-{key}"
         async with self._locks[name]:
             if not disk.exists():
@@ -95,7 +95,7 @@ class TemplateFiles:
             files.clone(disk, target)
         await self._trim()
 
-    async def forget(self, rootfs: str) -> None:
+    async def remove_for(self, rootfs: str) -> None:
         for directory in (self._store.disks_dir, self._store.roots_dir):
             await self._discard(list(directory.glob(f"{hex_of(rootfs)}*")))
 
@@ -122,18 +122,18 @@ class TemplateFiles:
                 await namespace.call(lambda: make_ext4(at / "root", target, shape.disk_mib))
 
     async def _trim(self) -> None:
-        """Every template and size that a caller asks for would otherwise stay for good."""
-        for directory, kept in ((self._store.disks_dir, _KEPT_DISKS), (self._store.roots_dir, _KEPT_ROOTS)):
+        """Evicts the least recently used, or every template and size ever asked for would stay."""
+        for directory, kept in ((self._store.disks_dir, _MAX_DISKS), (self._store.roots_dir, _MAX_ROOTS)):
             await self._discard(
                 sorted(directory.glob("[!.]*"), key=lambda path: -path.stat().st_mtime)[kept:]
             )
 
     async def _discard(self, paths: list[Path]) -> None:
         if unused := [path for path in paths if not self._locks[path.name.partition("-")[0]].locked()]:
-            async with self._store.scratch() as doomed:
+            async with self._store.scratch() as trash:
                 for path in unused:
                     with suppress(BlockingIOError), files.locked(_lease_of(path), wait=False):
-                        path.rename(doomed / path.name)
+                        path.rename(trash / path.name)
                         _lease_of(path).unlink()
 
 

@@ -1,4 +1,4 @@
-"""Firecracker's API: HTTP on a Unix socket. A guest that has taken the process over picks the replies."""
+"""Firecracker's API: HTTP on a Unix socket. A guest that took the process over controls the replies."""
 
 import asyncio
 import json
@@ -25,14 +25,14 @@ class Api:
         try:
             head = await self._reader.readuntil(b"\r\n\r\n")
             if not head.startswith(b"HTTP/1.1 204"):
-                said = (
+                output = (
                     await self._reader.read(_MAX_REPLY_BYTES)
                     if re.search(rb"(?i)content-length", head)
                     else head
                 )
-                raise HostError(f"Firecracker refused {path}: {printable(said.decode(errors='replace'))}")
+                raise HostError(f"Firecracker refused {path}: {printable(output.decode(errors='replace'))}")
         except (OSError, EOFError, asyncio.LimitOverrunError):
-            raise HostError("Firecracker ended; the worker's log has its last words") from None
+            raise HostError("Firecracker ended; the worker's log has its last output") from None
 
 
 @asynccontextmanager

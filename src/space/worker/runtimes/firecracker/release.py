@@ -22,11 +22,11 @@ SHA256 = {
 _HINT = "The firecracker_dir setting names a directory with the release's firecracker and jailer."
 
 
-def programs(workshop: ImageBuilder) -> Path:
-    """A directory that holds `firecracker` and `jailer`."""
-    settings = workshop.settings
+def programs(builder: ImageBuilder) -> Path:
+    """Returns a directory that holds `firecracker` and `jailer`."""
+    settings = builder.settings
     if settings.firecracker_dir:
-        return workshop.copied("firecracker", settings.firecracker_dir, _name_for)
+        return builder.copied("firecracker", settings.firecracker_dir, _name_for)
     if not settings.firecracker_url:
         raise HostError("its download is turned off.", hint=_HINT)
     architecture = hardware.architecture()
@@ -35,7 +35,7 @@ def programs(workshop: ImageBuilder) -> Path:
     )
     digest = f"sha256:{SHA256[architecture]}"
     try:
-        return workshop.cache.get(
+        return builder.cache.get(
             "download-firecracker",
             digest,
             f"Downloading Firecracker {VERSION}",
@@ -46,16 +46,19 @@ def programs(workshop: ImageBuilder) -> Path:
 
 
 def version_of(directory: Path) -> str:
-    if lacking := [name for name in ("firecracker", "jailer") if not (directory / name).is_file()]:
-        raise HostError(f"its directory has no {lacking[0]}.", hint=_HINT)
+    if missing := [name for name in ("firecracker", "jailer") if not (directory / name).is_file()]:
+        raise HostError(f"its directory has no {missing[0]}.", hint=_HINT)
 
-    def ask(program: str, option: str) -> str:
+    def read_version(program: str, option: str) -> str:
         # Alone in a root, as under the jailer: a program that needs libraries fails here.
-        said = run(["chroot", directory, f"/{program}", option], name=f"{program} {option}")
-        return "".join(re.findall(r"\bv(\d\S+)", said.decode(errors="replace"))[:1])
+        output = run(["chroot", directory, f"/{program}", option], name=f"{program} {option}")
+        return "".join(re.findall(r"\bv(\d\S+)", output.decode(errors="replace"))[:1])
 
-    version = ask("firecracker", "--version")
-    if ask("jailer", "--version") != version or ask("firecracker", "--snapshot-version") != SNAPSHOT_VERSION:
+    version = read_version("firecracker", "--version")
+    if (
+        read_version("jailer", "--version") != version
+        or read_version("firecracker", "--snapshot-version") != SNAPSHOT_VERSION
+    ):
         raise HostError(
             f"Space needs Firecracker {VERSION} with its own jailer, and this is {version or 'not it'}"
         )

@@ -3,8 +3,9 @@
 import asyncio
 import json
 import os
+import shlex
 import tempfile
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
 
@@ -31,9 +32,9 @@ _KERNEL_ARGUMENTS = {
 }
 # The jailer's own scheme: BASE/PROGRAM/ID/root.
 _JAIL_ROOT = Path("/jails/firecracker/sandbox/root")
-_JAILERS_DIRECTORIES = (".", "dev", "dev/net", "run")
-_DIFFERENCE = "difference"
-_OWN_MEMORY_MIB = 48
+_JAILER_DIRECTORIES = (".", "dev", "dev/net", "run")
+_DIFF_FILE = "difference"
+_OVERHEAD_MIB = 48
 
 
 class Firecracker(Runtime):
@@ -43,17 +44,17 @@ class Firecracker(Runtime):
     has_disk_image = True
 
     @classmethod
-    def install(cls, workshop: ImageBuilder, isolation: Isolation) -> Environment:
+    def install(cls, builder: ImageBuilder, isolation: Isolation) -> Environment:
         vm.require_kvm()
-        programs = release.programs(workshop)
+        programs = release.programs(builder)
         return Environment(
             schema_version=2,
             host=hardware.host_platform(),
             runtime=RuntimeBinding(
-                name=cls.name, version=release.version_of(programs), binaries=workshop.artifacts.add(programs)
+                name=cls.name, version=release.version_of(programs), binaries=builder.artifacts.add(programs)
             ),
             guest=hardware.host_platform(),
-            boot=vm.boot_profile(workshop, *_KERNEL_ARGUMENTS[hardware.architecture()]),
+            boot=vm.boot_profile(builder, *_KERNEL_ARGUMENTS[hardware.architecture()]),
             isolation=isolation,
             snapshot=vm.kvm_snapshot_profile(release.SNAPSHOT_VERSION),
         )
@@ -76,11 +77,11 @@ class Firecracker(Runtime):
 
             asyncio.run(
                 vm_probe.expect_restore(
-                    booting=self._probing(first, self._boot_files(), "--config-file", "config"),
+                    booting=self._probe_vmm(first, self._boot_files(), "--config-file", "config"),
                     save=lambda: _save(first / "api"),
-                    restoring=self._probing(second, {name: first / name for name in ("state", "memory")}),
+                    restoring=self._probe_vmm(second, {name: first / name for name in ("state", "memory")}),
                     load=load,
-                    boot_within_s=self.settings.kvm_probe_s,
+                    boot_timeout_s=self.settings.kvm_probe_s,
                 )
             )
 
@@ -89,14 +90,14 @@ class Firecracker(Runtime):
         return "kvm"
 
     def memory_mib(self, shape: Shape) -> int:
-        return shape.memory_mib + vm.page_tables_mib(shape) + _OWN_MEMORY_MIB
+        return shape.memory_mib + vm.page_tables_mib(shape) + _OVERHEAD_MIB
 
     async def boot(self, slot: Slot, spec: MachineSpec, templates: TemplateFiles) -> None:
         await templates.clone_disk(spec.template, spec.shape, slot.directory / "disk")
         async with self._jailed(
             slot, spec.shape, self._boot_files(), ("disk", "memory", "state")
         ) as firecracker:
-            await self._boot(firecracker, spec.shape)
+            await self.boot_guest(firecracker, spec.shape)
 
     async def save(self, slot: Slot, spec: MachineSpec) -> list[str]:
         await _save(slot.directory / "jail/api")
@@ -107,10 +108,8 @@ class Firecracker(Runtime):
     async def restore(self, slot: Slot, spec: MachineSpec, templates: TemplateFiles, snapshot: Path) -> None:
         await asyncio.to_thread(files.clone, snapshot / "disk", slot.directory / "disk")
         shared = vm.restore_files(self.environment, self.artifacts, snapshot)
-        async with self._jailed(
-            slot, spec.shape, shared, ("disk", vm.NEXT_STATE, _DIFFERENCE)
-        ) as firecracker:
-            await self._load(firecracker)
+        async with self._jailed(slot, spec.shape, shared, ("disk", vm.NEXT_STATE, _DIFF_FILE)) as firecracker:
+            await self.load_guest(firecracker)
 
     async def pause(self, slot: Slot) -> None:
         async with api.connect(slot.directory / "jail/api") as firecracker:
@@ -121,28 +120,15 @@ class Firecracker(Runtime):
             await firecracker.call("PATCH", "/vm", state="Resumed")
 
     async def capture(self, slot: Slot, spec: MachineSpec, origin: Path, target: Path) -> None:
-        # It will not save its state without some memory. A difference is the least, and is not used:
+        # It will not save its state without some memory. A diff is the smallest, and is not used:
         # it counts from the last attempt, even one that failed.
         try:
             async with api.connect(slot.directory / "jail/api") as firecracker:
-                paths = {"snapshot_path": vm.NEXT_STATE, "mem_file_path": _DIFFERENCE}
+                paths = {"snapshot_path": vm.NEXT_STATE, "mem_file_path": _DIFF_FILE}
                 await firecracker.call("PUT", "/snapshot/create", snapshot_type="Diff", **paths)
         finally:
-            await asyncio.to_thread(os.truncate, slot.directory / _DIFFERENCE, 0)
+            await asyncio.to_thread(os.truncate, slot.directory / _DIFF_FILE, 0)
         await vm.capture(slot, origin, target)
-
-    async def prepare_bare(
-        self, slot: Slot, spec: MachineSpec, templates: TemplateFiles, snapshot: Path | None
-    ) -> Callable[[], Awaitable[None]]:
-        await vm.link_bare(self.environment, self.artifacts, slot, spec, templates, snapshot)
-
-        async def start() -> None:
-            program = self.artifacts.path(self.environment.runtime.binaries) / "firecracker"
-            slot.launch([program, "--api-sock", "api"], max_file_bytes=vm.max_file_bytes(spec.shape))
-            async with api.connect(slot.directory / "api") as firecracker:
-                await (self._load(firecracker) if snapshot else self._boot(firecracker, spec.shape))
-
-        return start
 
     def _boot_files(self) -> dict[str, Path]:
         return vm.boot_files(self.environment, self.artifacts)
@@ -152,39 +138,37 @@ class Firecracker(Runtime):
         return {"kernel_image_path": "kernel", "initrd_path": "initramfs", "boot_args": boot_args}
 
     def _jail(self, root: Path, read_only: dict[str, Path]) -> Jail:
-        """Around the jailer, so that shared files come into its root as read-only mounts."""
+        """Returns a jail around the jailer, so that shared files come into its root as read-only mounts."""
         jail = Jail().own_processes().options("--proc", "/proc").read(Path("/sys"))
-        jail.read(self.artifacts.path(self.environment.runtime.binaries), "/programs").device(
-            root, _JAIL_ROOT
-        )
+        jail.read(self.binaries, "/programs").device(root, _JAIL_ROOT)
         for name, path in read_only.items():
             jail.read(path, _JAIL_ROOT / name)
         return jail
 
-    def _probing(self, root: Path, read_only: dict[str, Path], *options: str) -> vm_probe.Vmm:
+    def _probe_vmm(self, root: Path, read_only: dict[str, Path], *options: str) -> vm_probe.Vmm:
         jail = self._jail(root, read_only).options("--die-with-parent", "--unshare-net")
-        argv = jail.command(_jailer(NOBODY, "--api-sock", "api", "--level", "Warning", *options))
+        argv = jail.command(_jailer(NOBODY, *options))
         return vm_probe.Vmm(allowing_devices(root, argv))
 
     @asynccontextmanager
     async def _jailed(
-        self, slot: Slot, shape: Shape, read_only: dict[str, Path], own: tuple[str, ...]
+        self, slot: Slot, shape: Shape, read_only: dict[str, Path], writable: tuple[str, ...]
     ) -> AsyncIterator[api.Api]:
         root = slot.directory / "jail"
         root.mkdir()
         jail = self._jail(root, read_only)
-        for name in own:
+        for name in writable:
             jail.write(slot.give(name), _JAIL_ROOT / name)
-        argv = jail.command(_jailer(slot.uid, "--api-sock", "api", "--level", "Warning"))
+        argv = jail.command(_jailer(slot.uid))
         slot.launch(allowing_devices(root, argv), max_file_bytes=vm.max_file_bytes(shape))
         async with api.connect(root / "api") as firecracker:
             # Before any guest runs: the VMM can then neither fill the host with files nor swap its socket.
-            for name in _JAILERS_DIRECTORIES:
+            for name in _JAILER_DIRECTORIES:
                 os.chown(root / name, 0, slot.uid)
                 (root / name).chmod(0o750)
             yield firecracker
 
-    async def _boot(self, firecracker: api.Api, shape: Shape) -> None:
+    async def boot_guest(self, firecracker: api.Api, shape: Shape) -> None:
         await firecracker.call("PUT", "/machine-config", vcpu_count=shape.vcpu, mem_size_mib=shape.memory_mib)
         await firecracker.call("PUT", "/boot-source", **self._boot_source())
         for name, options in (("system", {"is_read_only": True}), ("disk", {"cache_type": "Writeback"})):
@@ -200,15 +184,15 @@ class Firecracker(Runtime):
         )
         await firecracker.call("PUT", "/actions", action_type="InstanceStart")
 
-    async def _load(self, firecracker: api.Api) -> None:
-        """Rates are set anew, so no snapshot keeps an old setting."""
+    async def load_guest(self, firecracker: api.Api) -> None:
+        """Loads the snapshot and runs it. Rate limits are set again, so no snapshot keeps an old setting."""
         await _load_snapshot(firecracker)
         settings = self.settings
         disk = {
-            "bandwidth": _each_second(settings.firecracker_disk_mib_per_s * MIB),
-            "ops": _each_second(settings.firecracker_disk_iops),
+            "bandwidth": _token_bucket(settings.firecracker_disk_mib_per_s * MIB),
+            "ops": _token_bucket(settings.firecracker_disk_iops),
         }
-        link = {"bandwidth": _each_second(settings.firecracker_network_mib_per_s * MIB)}
+        link = {"bandwidth": _token_bucket(settings.firecracker_network_mib_per_s * MIB)}
         for name in ("system", "disk"):
             await firecracker.call("PATCH", f"/drives/{name}", drive_id=name, rate_limiter=disk)
         await firecracker.call(
@@ -232,14 +216,16 @@ async def _load_snapshot(firecracker: api.Api) -> None:
 
 
 def _jailer(uid: int, *options: str) -> Argv:
-    """With no cgroup or network options: the slot's are inherited."""
-    return [
-        "/programs/jailer",
-        *("--id", _JAIL_ROOT.parts[3], "--chroot-base-dir", _JAIL_ROOT.parents[2]),
-        *("--exec-file", "/programs/firecracker", "--uid", str(uid), "--gid", str(uid)),
-        *("--", *options),
-    ]
+    """Returns the jailer's command line.
+
+    It inherits the slot's cgroup and network, so needs no such options.
+    """
+    return shlex.split(
+        f"/programs/jailer --id {_JAIL_ROOT.parts[3]} --chroot-base-dir {_JAIL_ROOT.parents[2]} "
+        f"--exec-file /programs/firecracker --uid {uid} --gid {uid} "
+        f"-- --api-sock api --level Warning {shlex.join(options)}"
+    )
 
 
-def _each_second(size: int) -> dict[str, int]:
+def _token_bucket(size: int) -> dict[str, int]:
     return {"size": size, "refill_time": 1000}

@@ -10,23 +10,11 @@ from space.model.shape import Shape
 from space.worker.storage import overlay
 
 # In the guest. Its root has no power over the host either way; raw sockets stay off.
-_CAPABILITIES = [
-    f"CAP_{name}"
-    for name in (
-        *(
-            "AUDIT_WRITE",
-            "CHOWN",
-            "DAC_OVERRIDE",
-            "DAC_READ_SEARCH",
-            "FOWNER",
-            "FSETID",
-            "IPC_LOCK",
-            "IPC_OWNER",
-        ),
-        *("KILL", "MKNOD", "NET_ADMIN", "NET_BIND_SERVICE", "SETFCAP", "SETGID", "SETPCAP", "SETUID"),
-        *("SYS_ADMIN", "SYS_CHROOT", "SYS_NICE", "SYS_PTRACE", "SYS_RESOURCE"),
-    )
-]
+_CAPABILITY_NAMES = """
+    AUDIT_WRITE CHOWN DAC_OVERRIDE DAC_READ_SEARCH FOWNER FSETID IPC_LOCK IPC_OWNER KILL MKNOD NET_ADMIN
+    NET_BIND_SERVICE SETFCAP SETGID SETPCAP SETUID SYS_ADMIN SYS_CHROOT SYS_NICE SYS_PTRACE SYS_RESOURCE
+"""
+_CAPABILITIES = [f"CAP_{name}" for name in _CAPABILITY_NAMES.split()]
 
 
 DIRECTORY = Path("/machine")
@@ -46,7 +34,7 @@ class Storage:
     annotations: dict[str, str] = field(default_factory=dict)
 
 
-def on_the_host(shape: Shape, uid: int) -> Storage:
+def overlay_storage(shape: Shape, uid: int) -> Storage:
     _, *volumes = names = overlay.names(shape)
     mounts: list[object] = [
         {"destination": f"/{name}", "type": "bind", "source": str(FILES / name)} for name in names
@@ -54,7 +42,7 @@ def on_the_host(shape: Shape, uid: int) -> Storage:
     return Storage(mounts, overlay.id_ranges(uid), [f"space_volumes={' '.join(volumes)}"])
 
 
-def in_the_checkpoint(at: Path, shape: Shape, uid: int, *, gofer: bool) -> Storage:
+def tmpfs_storage(at: Path, shape: Shape, uid: int, *, gofer: bool) -> Storage:
     """Snapshots of format gvisor-1 hold their files in tmpfs. Later releases need a gofer to make that."""
     sizes_mib = {"disk": shape.disk_mib} | {f"volume{n}": size for n, size in enumerate(shape.volumes_mib)}
     mounts: list[object] = []
@@ -73,7 +61,7 @@ def in_the_checkpoint(at: Path, shape: Shape, uid: int, *, gofer: bool) -> Stora
 
 
 def write(at: Path, shape: Shape, storage: Storage, network: str | None, env: list[str]) -> None:
-    """`at` is the bundle's directory as we see it."""
+    """Writes the bundle to `at`, which is its directory as the worker sees it."""
     (at / "empty").mkdir()
     # Shown to runsc as the host's, which is how it learns the size of the guest's memory.
     (at / "meminfo").write_text(f"MemTotal: {shape.memory_mib * 1024} kB\n")

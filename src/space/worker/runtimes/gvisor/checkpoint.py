@@ -12,7 +12,7 @@ from space.model.text import printable
 T = TypeVar("T")
 
 ATTEMPTS = 3
-# Of any deleted file before release 20250304, and since then of a few kinds.
+# gVisor refuses any deleted file before release 20250304, and a few kinds since.
 _HOLDS_DELETED = re.compile(r'(?:gofer\.dentry\(|deleted file )\\?"(.*?)\\?"')
 # Go's stack traces follow this line, and a dump of the object, which may hold the guest's data.
 _ENCODING_ERROR = re.compile(r"encoding error: (.*?):?$", re.MULTILINE)
@@ -26,7 +26,7 @@ class HoldsDeletedFile(Exception):
 
 
 async def with_retries(checkpoint: Callable[[], Awaitable[T]]) -> T:
-    """A pause leaves gVisor's network stack and its timers running, so they can change under the encoder."""
+    """Retries a checkpoint: gVisor's network stack runs on in a pause, and can change under the encoder."""
     attempts_left = ATTEMPTS
     while True:
         try:

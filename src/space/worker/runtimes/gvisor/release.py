@@ -23,13 +23,13 @@ _OLD_AFTER = datetime.timedelta(days=180)
 _PROGRAMS = re.compile(r"runsc|gvisor-bin/\w[\w.-]*")
 
 
-def sources(workshop: ImageBuilder) -> list[Callable[[], Path]]:
-    """The best first."""
-    settings = workshop.settings
+def sources(builder: ImageBuilder) -> list[Callable[[], Path]]:
+    """Returns the sources to try, the best first."""
+    settings = builder.settings
     if directory := settings.gvisor_dir:
-        return [lambda: workshop.copied("gvisor", directory, _name_for)]
-    official = [lambda: _official(workshop, url.get_secret_value())] if (url := settings.gvisor_url) else []
-    return [*official, lambda: _debians(workshop)]
+        return [lambda: builder.copied("gvisor", directory, _name_for)]
+    official = [lambda: _official(builder, url.get_secret_value())] if (url := settings.gvisor_url) else []
+    return [*official, lambda: _from_debian(builder)]
 
 
 def advice_on(version: str, today: datetime.date) -> list[str]:
@@ -42,42 +42,42 @@ def advice_on(version: str, today: datetime.date) -> list[str]:
     ]
 
 
-def _official(workshop: ImageBuilder, release: str) -> Path:
+def _official(builder: ImageBuilder, release: str) -> Path:
     architecture = hardware.architecture()
     url = f"{release}/{architecture}/gvisor.tar.bz2"
     ours = SHA512[architecture] if release.endswith(f"/{VERSION}") else None
-    if pinned := workshop.settings.gvisor_sha512 or ours:
-        return _download(workshop, url, pinned)
+    if pinned := builder.settings.gvisor_sha512 or ours:
+        return _download(builder, url, pinned)
     try:
         if not (listed := re.match(r"[0-9a-f]{128}\b", downloads.read_text(f"{url}.sha512"))):
             raise HostError("gvisor.tar.bz2.sha512 holds no sum")
-        downloaded = _download(workshop, url, listed[0])
+        downloaded = _download(builder, url, listed[0])
     except HostError as error:
-        for earlier in workshop.cache.entries("download-gvisor"):
+        for earlier in builder.cache.entries("download-gvisor"):
             if (earlier / "source").read_text() == digest_of(url):
-                workshop.notes.append(f"using an earlier download of gVisor: {error.message}")
+                builder.notes.append(f"using an earlier download of gVisor: {error.message}")
                 return earlier / "programs"
         raise
-    workshop.notes.append("gVisor was checked only against the sum published with it; gvisor_sha512 pins one")
+    builder.notes.append("gVisor was checked only against the sum published with it; gvisor_sha512 pins one")
     return downloaded
 
 
-def _download(workshop: ImageBuilder, url: str, sha512: str) -> Path:
+def _download(builder: ImageBuilder, url: str, sha512: str) -> Path:
     def download(target: Path) -> None:
         target.mkdir()
         (target / "source").write_text(digest_of(url))
         downloads.unpack_programs(url, f"sha512:{sha512}", _name_for, target / "programs")
 
-    return workshop.cache.get("download-gvisor", [url, sha512], "Downloading gVisor", download) / "programs"
+    return builder.cache.get("download-gvisor", [url, sha512], "Downloading gVisor", download) / "programs"
 
 
 def _name_for(path: str) -> str | None:
     return path if _PROGRAMS.fullmatch(path) else None
 
 
-def _debians(workshop: ImageBuilder) -> Path:
-    return workshop.derive("gVisor", workshop.debian.unpacked("Debian's gVisor", ["runsc"]), _lift)
+def _from_debian(builder: ImageBuilder) -> Path:
+    return builder.derive("gVisor", builder.debian.unpacked("Debian's gVisor", ["runsc"]), _extract_runsc)
 
 
-def _lift(packages: Path, target: Path) -> None:
+def _extract_runsc(packages: Path, target: Path) -> None:
     programs.copy_out(packages, "/usr/bin/runsc", target / "runsc")

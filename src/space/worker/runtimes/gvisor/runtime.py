@@ -42,15 +42,15 @@ _FLAGS = (
     "--net-disconnect-ok",
 )
 # A clone's uid differs from its snapshot's, which releases since late 2024 would refuse.
-_LATER_FLAG = "--restore-spec-validation=ignore"
+_SKIP_VALIDATION_FLAG = "--restore-spec-validation=ignore"
 
 _CONTAINER = "sandbox"
 _FORMAT_1, _FORMAT_1_IMAGE = "gvisor-1", "image"
 _MOUNTS = "mounts"
-_PROBE_WITHIN_S = 120
-_ORDER_WITHIN_S = 1800
+_PROBE_TIMEOUT_S = 120
+_CONTROL_TIMEOUT_S = 1800
 # The kernel's own heap, and room for a memory hog's growth until the agent has killed it.
-_OWN_MEMORY_MIB = 160
+_OVERHEAD_MIB = 160
 _KIB_PER_TASK = 256
 
 logger = logging.getLogger(__name__)
@@ -63,36 +63,34 @@ class Gvisor(Runtime):
     overruns_memory = True
 
     @classmethod
-    def install(cls, workshop: ImageBuilder, isolation: Isolation) -> Environment:
-        *preferred, last = release.sources(workshop)
+    def install(cls, builder: ImageBuilder, isolation: Isolation) -> Environment:
+        *preferred, last = release.sources(builder)
         for source in preferred:
             try:
-                environment = cls._environment(workshop, source())
-                cls(environment, workshop.settings).probe()
+                environment = cls._environment(builder, source())
+                cls(environment, builder.settings).probe()
                 return environment
             except HostError as error:
-                workshop.notes.append(f"using Debian's gVisor, not the official release: {error.message}")
-        return cls._environment(workshop, last())
+                builder.notes.append(f"using Debian's gVisor, not the official release: {error.message}")
+        return cls._environment(builder, last())
 
     @classmethod
-    def _environment(cls, workshop: ImageBuilder, programs: Path) -> Environment:
+    def _environment(cls, builder: ImageBuilder, programs: Path) -> Environment:
         if not (programs / "runsc").is_file():
             raise HostError("gVisor's files include no runsc")
         version = run([programs / "runsc", "--version"]).decode(errors="replace").partition("\n")[0]
-        is_later = b"-restore-spec-validation" in run(["sh", "-c", '"$0" flags 2>&1', programs / "runsc"])
-        flags = (*_FLAGS, _LATER_FLAG) if is_later else _FLAGS
+        is_recent = b"-restore-spec-validation" in run(["sh", "-c", '"$0" flags 2>&1', programs / "runsc"])
+        flags = (*_FLAGS, _SKIP_VALIDATION_FLAG) if is_recent else _FLAGS
         return Environment(
             schema_version=1,
             host=hardware.host_platform(),
             runtime=RuntimeBinding(
                 name=cls.name,
                 version=version.removeprefix("runsc version "),
-                binaries=workshop.artifacts.add(programs),
+                binaries=builder.artifacts.add(programs),
             ),
             guest=hardware.host_platform(),
-            boot=BootProfile(
-                kernel=None, initramfs=None, system_image=workshop.system_erofs, arguments=flags
-            ),
+            boot=BootProfile(kernel=None, initramfs=None, system_image=builder.system_erofs, arguments=flags),
             isolation=Isolation.USERSPACE_KERNEL,
             snapshot=SnapshotProfile(format=cls.snapshot_formats[-1], cpu_features=hardware.cpu_features()),
         )
@@ -104,14 +102,14 @@ class Gvisor(Runtime):
     def probe(self) -> None:
         async def try_in(directory: Path) -> None:
             shape, image, at = Shape(1, 256, 16), directory / overlay.DISK, directory / _MOUNTS
-            storage = bundle.on_the_host(shape, NOBODY)
+            storage = bundle.overlay_storage(shape, NOBODY)
             bundle.write(directory, shape, storage, None, [f"space_probe={kernel.PROBE_REPLY}"])
             make_ext4(directory / "empty", image, shape.disk_mib)
             jail = self._jail(directory, self._system).write(at, bundle.FILES)
             jail.options("--die-with-parent", "--unshare-net")
             runsc = self._runsc("--network=none", "run", "--bundle", bundle.DIRECTORY)
             async with overlay.mounted(None, image, shape, at, NOBODY) as namespace:
-                await namespace.call(lambda: probes.expect_reply(jail.command(runsc), _PROBE_WITHIN_S))
+                await namespace.call(lambda: probes.expect_reply(jail.command(runsc), _PROBE_TIMEOUT_S))
 
         with tempfile.TemporaryDirectory(dir=self.settings.data_dir) as scratch:
             Path(scratch).chmod(0o755)
@@ -128,19 +126,17 @@ class Gvisor(Runtime):
         return "systrap"
 
     def memory_mib(self, shape: Shape) -> int:
-        return (
-            shape.memory_mib + _OWN_MEMORY_MIB + protocol.max_tasks(shape.memory_mib) * _KIB_PER_TASK // 1024
-        )
+        return shape.memory_mib + _OVERHEAD_MIB + protocol.max_tasks(shape.memory_mib) * _KIB_PER_TASK // 1024
 
     def max_host_pids(self, shape: Shape) -> int:
         # Each process of the guest's is one on the host, with a thread or two of its own.
         return 1024 + 4 * protocol.max_tasks(shape.memory_mib) + 8 * hardware.cores()
 
     def make_link(self, slot: Slot) -> None:
-        slot.far_side = network.add_veth(slot.network)
+        slot.guest_network = network.add_veth(slot.network)
 
     def restless_process(self, slot: Slot) -> ProcessId | None:
-        """Its kernel, which in some releases wakes 2,500 times a second."""
+        """Returns gVisor's kernel, which in some releases wakes 2,500 times a second."""
         for pid in slot.cgroup.pids():
             with suppress(FileNotFoundError, ProcessLookupError):
                 if Path(f"/proc/{pid}/cmdline").read_bytes().startswith(b"runsc-sandbox\0"):
@@ -154,8 +150,8 @@ class Gvisor(Runtime):
     async def save(self, slot: Slot, spec: MachineSpec) -> list[str]:
         before = set(slot.directory.iterdir())
         await self.pause(slot)
-        if why := await self._checkpoint(slot, slot.directory):
-            logger.warning("each sandbox of template %s will have to boot: %s", spec.template, why)
+        if reason := await self._checkpoint(slot, slot.directory):
+            logger.warning("each sandbox of template %s will have to boot: %s", spec.template, reason)
         await self.sync_disk(slot, spec.shape)
         return [overlay.DISK, *(path.name for path in set(slot.directory.iterdir()) - before)]
 
@@ -164,16 +160,16 @@ class Gvisor(Runtime):
             await asyncio.to_thread(files.clone, snapshot / overlay.DISK, slot.directory / overlay.DISK)
             await self._start(slot, spec, templates, snapshot)
         else:
-            is_later = _LATER_FLAG in self.environment.boot.arguments
-            storage = bundle.in_the_checkpoint(slot.directory, spec.shape, slot.uid, gofer=is_later)
+            is_recent = _SKIP_VALIDATION_FLAG in self.environment.boot.arguments
+            storage = bundle.tmpfs_storage(slot.directory, spec.shape, slot.uid, gofer=is_recent)
             jail = self._jail(slot.directory, snapshot / _FORMAT_1_IMAGE)
             await self._launch(slot, spec.shape, storage, jail, snapshot)
 
     async def pause(self, slot: Slot) -> None:
-        await self._order(slot, "pause", is_done_if="in state paused")
+        await self._control(slot, "pause", is_done_if="in state paused")
 
     async def resume(self, slot: Slot) -> None:
-        await self._order(slot, "resume", is_done_if="in state running")
+        await self._control(slot, "resume", is_done_if="in state running")
 
     async def sync_disk(self, slot: Slot, shape: Shape) -> None:
         for name in overlay.names(shape):
@@ -213,8 +209,8 @@ class Gvisor(Runtime):
 
     async def _write_checkpoint(self, slot: Slot, target: Path) -> None:
         with tempfile.TemporaryDirectory(prefix="capture-", dir=slot.directory) as scratch:
-            where = f"--image-path={bundle.DIRECTORY / Path(scratch).name}"
-            await self._order(slot, "checkpoint", "--leave-running", "--compression=none", where)
+            image_path = f"--image-path={bundle.DIRECTORY / Path(scratch).name}"
+            await self._control(slot, "checkpoint", "--leave-running", "--compression=none", image_path)
             for saved in Path(scratch).iterdir():
                 # A clone, since the sandbox lives on and may have kept the descriptor that it wrote to.
                 await asyncio.to_thread(files.clone, saved, target / saved.name)
@@ -231,12 +227,14 @@ class Gvisor(Runtime):
         return sum(sizes.values())
 
     def _jail(self, directory: Path, image: Path) -> Jail:
-        """For runsc itself. The sandbox goes on into an empty root and namespaces of its own."""
+        """Returns the jail for runsc itself.
+
+        The sandbox then enters an empty root and namespaces of its own.
+        """
         jail = Jail().host_programs().own_processes().scratch("/tmp").options("--proc", "/proc")
-        jail.read(self.artifacts.path(self.environment.runtime.binaries), "/gvisor").read(Path("/sys"))
-        jail.write(directory, bundle.DIRECTORY).read(image, bundle.IMAGE).read(
-            directory / "meminfo", "/proc/meminfo"
-        )
+        jail.read(self.binaries, "/gvisor").read(Path("/sys"))
+        jail.write(directory, bundle.DIRECTORY).read(image, bundle.IMAGE)
+        jail.read(directory / "meminfo", "/proc/meminfo")
         # Older releases take any namespace that has these files for the host's, and recent kernels' all do.
         return jail.options("--tmpfs", "/proc/sys/net")
 
@@ -251,7 +249,7 @@ class Gvisor(Runtime):
             _CONTAINER,
         ]
 
-    async def _order(self, slot: Slot, command: str, *options: str, is_done_if: str | None = None) -> None:
+    async def _control(self, slot: Slot, command: str, *options: str, is_done_if: str | None = None) -> None:
         """Runs runsc in the sandbox's jail."""
         argv = [
             "nsenter",
@@ -261,7 +259,7 @@ class Gvisor(Runtime):
             *self._runsc(command, *options),
         ]
         try:
-            await asyncio.to_thread(run, argv, timeout_s=_ORDER_WITHIN_S, name=f"runsc {command}")
+            await asyncio.to_thread(run, argv, timeout_s=_CONTROL_TIMEOUT_S, name=f"runsc {command}")
         except HostError as error:
             if not is_done_if or is_done_if not in error.message:
                 raise
@@ -270,7 +268,7 @@ class Gvisor(Runtime):
         self, slot: Slot, spec: MachineSpec, templates: TemplateFiles, snapshot: Path | None
     ) -> None:
         image, at = slot.directory / overlay.DISK, slot.directory / _MOUNTS
-        storage = bundle.on_the_host(spec.shape, slot.uid)
+        storage = bundle.overlay_storage(spec.shape, slot.uid)
         jail = self._jail(slot.directory, self._system).write(at, bundle.FILES)
         async with (
             templates.leased_root(spec.template) as (root, lease),
@@ -288,10 +286,10 @@ class Gvisor(Runtime):
         wrap: Callable[[Argv], Argv] = list,
         kept_open: tuple[int, ...] = (),
     ) -> None:
-        assert slot.far_side
-        bundle.write(slot.directory, shape, storage, f"/proc/self/fd/{slot.far_side.fileno()}", [])
-        how = ["restore", "--image-path=/snapshot"] if snapshot else ["run"]
-        runsc = self._runsc(*how, "--detach", "--bundle", bundle.DIRECTORY)
+        assert slot.guest_network
+        bundle.write(slot.directory, shape, storage, f"/proc/self/fd/{slot.guest_network.fileno()}", [])
+        action = ["restore", "--image-path=/snapshot"] if snapshot else ["run"]
+        runsc = self._runsc(*action, "--detach", "--bundle", bundle.DIRECTORY)
         if snapshot:
             jail.read(snapshot, "/snapshot")
         else:
@@ -311,9 +309,9 @@ class Gvisor(Runtime):
                 slot.launch(
                     wrap(jail.command(["bash", "-c", script, "bash", *runsc])),
                     max_file_bytes=max_file_mib * MIB,
-                    pass_fds=(report, slot.far_side.fileno(), *kept_open),
+                    pass_fds=(report, slot.guest_network.fileno(), *kept_open),
                 )
-            slot.far_side.close()
+            slot.guest_network.close()
             await wait_readable(started)
         finally:
             os.close(started)

@@ -1,5 +1,6 @@
 """The machine that QEMU presents, as command-line options. Files are named from its working directory."""
 
+import shlex
 from dataclasses import dataclass
 
 from space.linux import hardware
@@ -61,22 +62,21 @@ def kernel_arguments(kvm: bool) -> tuple[str, ...]:
 
 
 def machine(shape: Shape, kvm: bool) -> list[str]:
-    return [
-        board().program,
-        *("-nodefaults", "-no-user-config", "-no-reboot"),
-        *("-L", "firmware"),
-        *("-display", "none"),
-        *("-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"),
-        # A file of devices' state has neither of these sections.
-        *("-machine", f"{board().machine},suppress-vmdesc=on"),
-        *("-global", "migration.send-configuration=off"),
-        *("-accel", "kvm" if kvm else f"tcg,tb-size={TRANSLATION_CACHE_MIB}"),
-        *("-cpu", "host" if kvm else board().emulated_cpu),
-        *("-smp", str(shape.vcpu)),
-        *("-m", f"{shape.memory_mib}M"),
-        *("-chardev", "stdio,id=console,signal=off"),
-        *("-serial", "chardev:console"),
-    ]
+    # A file of devices' state has neither a vmdesc nor a configuration section.
+    return shlex.split(f"""
+        {board().program} -nodefaults -no-user-config -no-reboot
+        -L firmware
+        -display none
+        -sandbox on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny
+        -machine {board().machine},suppress-vmdesc=on
+        -global migration.send-configuration=off
+        -accel {"kvm" if kvm else f"tcg,tb-size={TRANSLATION_CACHE_MIB}"}
+        -cpu {"host" if kvm else board().emulated_cpu}
+        -smp {shape.vcpu}
+        -m {shape.memory_mib}M
+        -chardev stdio,id=console,signal=off
+        -serial chardev:console
+    """)
 
 
 def booting(arguments: tuple[str, ...]) -> list[str]:
@@ -84,31 +84,28 @@ def booting(arguments: tuple[str, ...]) -> list[str]:
 
 
 def memory(shape: Shape, *, restoring: bool) -> list[str]:
-    """A booting guest writes its memory to the file. Restored guests share that file's untouched pages."""
+    """Maps the memory file: shared for a boot, which writes it, and privately for a restore."""
     mapping = "share=off,readonly=on,rom=off" if restoring else "share=on"
-    return [
-        *("-object", f"memory-backend-file,id=ram,size={shape.memory_mib}M,mem-path=memory,{mapping}"),
-        *("-machine", "memory-backend=ram"),
-    ]
+    return shlex.split(f"""
+        -object memory-backend-file,id=ram,size={shape.memory_mib}M,mem-path=memory,{mapping}
+        -machine memory-backend=ram
+    """)
 
 
 def devices(tap_fd: int) -> list[str]:
-    return [
-        *("-drive", f"id=system,file=system,{_RAW},readonly=on"),
-        *("-device", "virtio-blk-device,drive=system"),
-        # Direct, since the guest has its own page cache. A full host is an I/O error, not a silent pause.
-        *(
-            "-drive",
-            f"id=root,file=disk,{_RAW},cache=none,discard=unmap,werror=report",
-        ),
-        *("-device", "virtio-blk-device,drive=root"),
-        *("-netdev", f"tap,id=link,fd={tap_fd}"),
-        *("-device", f"virtio-net-device,netdev=link,mac={GUEST_MAC}"),
-    ]
+    # No host cache, since the guest has its own. A full host is an I/O error, not a silent pause.
+    return shlex.split(f"""
+        -drive id=system,file=system,{_RAW},readonly=on
+        -device virtio-blk-device,drive=system
+        -drive id=root,file=disk,{_RAW},cache=none,discard=unmap,werror=report
+        -device virtio-blk-device,drive=root
+        -netdev tap,id=link,fd={tap_fd}
+        -device virtio-net-device,netdev=link,mac={GUEST_MAC}
+    """)
 
 
 def monitor(listener_fd: int) -> list[str]:
-    return [
-        *("-chardev", f"socket,id=monitor,fd={listener_fd},server=on,wait=off"),
-        *("-mon", "chardev=monitor,mode=control"),
-    ]
+    return shlex.split(f"""
+        -chardev socket,id=monitor,fd={listener_fd},server=on,wait=off
+        -mon chardev=monitor,mode=control
+    """)

@@ -1,4 +1,4 @@
-"""The little of QMP that snapshots need."""
+"""The part of QMP, QEMU's monitor protocol, that snapshots need."""
 
 import asyncio
 import json
@@ -44,7 +44,7 @@ class Monitor:
             if message.get("event") == "MIGRATION":
                 self._migration = message["data"]["status"]
         except (OSError, EOFError):
-            raise HostError("QEMU ended; the worker's log has its last words") from None
+            raise HostError("QEMU ended; the worker's log has its last output") from None
         except (ValueError, LookupError, TypeError, AttributeError, asyncio.LimitOverrunError):
             raise HostError("QEMU's monitor sent a malformed reply") from None
         return message

@@ -6,7 +6,7 @@ import re
 import socket
 import stat
 import tempfile
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -27,8 +27,8 @@ from space.worker.runtimes.interface import Runtime
 from space.worker.runtimes.qemu import board, monitor
 from space.worker.storage.template_files import TemplateFiles
 
-_OWN_MEMORY_MIB = 96
-_EMULATED_PROBE_WITHIN_S = 180
+_OVERHEAD_MIB = 96
+_EMULATED_PROBE_TIMEOUT_S = 180
 _PROBE_SHAPE = Shape(1, 256, 0)
 
 Wrapper = Callable[[list[str]], Argv]
@@ -42,13 +42,13 @@ class Qemu(Runtime):
     has_disk_image = True
 
     @classmethod
-    def install(cls, workshop: ImageBuilder, isolation: Isolation) -> Environment:
+    def install(cls, builder: ImageBuilder, isolation: Isolation) -> Environment:
         kvm = isolation is Isolation.HARDWARE_VM
         if kvm:
             vm.require_kvm()
         # Not the host's own QEMU: before 8.2 it cannot map a snapshot without the right to write to it.
-        packages = workshop.debian.unpacked("QEMU", [board.board().package, "util-linux"])
-        root = workshop.derive("QEMU jail", packages, _build_root, board.__file__)
+        packages = builder.debian.unpacked("QEMU", [board.board().package, "util-linux"])
+        root = builder.derive("QEMU jail", packages, _build_root, board.__file__)
         version = re.findall(
             r"version (\S+)", run(["chroot", root, board.board().program, "--version"]).decode()
         )[0]
@@ -56,9 +56,9 @@ class Qemu(Runtime):
         return Environment(
             schema_version=2 if kvm else 1,
             host=hardware.host_platform(),
-            runtime=RuntimeBinding(name=cls.name, version=version, binaries=workshop.artifacts.add(root)),
+            runtime=RuntimeBinding(name=cls.name, version=version, binaries=builder.artifacts.add(root)),
             guest=hardware.host_platform(),
-            boot=vm.boot_profile(workshop, *board.kernel_arguments(kvm)),
+            boot=vm.boot_profile(builder, *board.kernel_arguments(kvm)),
             isolation=isolation,
             snapshot=vm.kvm_snapshot_profile(cls.snapshot_formats[-1]) if kvm else portable,
         )
@@ -91,7 +91,7 @@ class Qemu(Runtime):
                     save=lambda: _save(directory / "first"),
                     restoring=vmm("second", restoring, _incoming(_PROBE_SHAPE)),
                     load=lambda: _load_snapshot(directory / "second"),
-                    boot_within_s=self.settings.kvm_probe_s if self._kvm else _EMULATED_PROBE_WITHIN_S,
+                    boot_timeout_s=self.settings.kvm_probe_s if self._kvm else _EMULATED_PROBE_TIMEOUT_S,
                 )
             )
 
@@ -101,7 +101,7 @@ class Qemu(Runtime):
 
     def memory_mib(self, shape: Shape) -> int:
         cache_mib = 0 if self._kvm else board.TRANSLATION_CACHE_MIB
-        return shape.memory_mib + vm.page_tables_mib(shape) + _OWN_MEMORY_MIB + cache_mib
+        return shape.memory_mib + vm.page_tables_mib(shape) + _OVERHEAD_MIB + cache_mib
 
     async def boot(self, slot: Slot, spec: MachineSpec, templates: TemplateFiles) -> None:
         await templates.clone_disk(spec.template, spec.shape, slot.directory / "disk")
@@ -109,7 +109,7 @@ class Qemu(Runtime):
         jail = self._jail(self._boot_files())
         jail.write(slot.give("memory"), "/memory").write(slot.give("state"), "/state")
         options = board.memory(spec.shape, restoring=False) + board.booting(self.environment.boot.arguments)
-        self._launch(slot, spec.shape, self._confining(slot, jail), options)
+        self.launch(slot, spec.shape, self._confinement(slot, jail), options)
 
     async def save(self, slot: Slot, spec: MachineSpec) -> list[str]:
         await _save(slot.directory / "monitor")
@@ -119,7 +119,7 @@ class Qemu(Runtime):
         await asyncio.to_thread(files.clone, snapshot / "disk", slot.directory / "disk")
         jail = self._jail(vm.restore_files(self.environment, self.artifacts, snapshot))
         jail.write(slot.give(vm.NEXT_STATE), f"/{vm.NEXT_STATE}")
-        await self._load(slot, spec.shape, self._confining(slot, jail))
+        await self.load_guest(slot, spec.shape, self._confinement(slot, jail))
 
     async def pause(self, slot: Slot) -> None:
         async with monitor.connect(slot.directory / "monitor") as qemu:
@@ -134,22 +134,6 @@ class Qemu(Runtime):
             await qemu.save_devices(vm.NEXT_STATE)
         await vm.capture(slot, origin, target)
 
-    async def prepare_bare(
-        self, slot: Slot, spec: MachineSpec, templates: TemplateFiles, snapshot: Path | None
-    ) -> Callable[[], Awaitable[None]]:
-        root = self.artifacts.path(self.environment.runtime.binaries)
-        await vm.link_bare(self.environment, self.artifacts, slot, spec, templates, snapshot)
-        (slot.directory / "firmware").symlink_to(root / "firmware")
-        program = programs.in_place(root, board.board().program)
-
-        def unconfined(argv: list[str]) -> Argv:
-            return [*program, *argv[1:]]
-
-        async def boot() -> None:
-            self._launch(slot, spec.shape, unconfined, board.booting(self.environment.boot.arguments))
-
-        return (lambda: self._load(slot, spec.shape, unconfined)) if snapshot else boot
-
     @property
     def _kvm(self) -> bool:
         return self.environment.isolation is Isolation.HARDWARE_VM
@@ -158,12 +142,12 @@ class Qemu(Runtime):
         return vm.boot_files(self.environment, self.artifacts)
 
     def _jail(self, read_only: dict[str, Path]) -> Jail:
-        jail = Jail().own_processes().tree(self.artifacts.path(self.environment.runtime.binaries))
+        jail = Jail().own_processes().tree(self.binaries)
         for name, path in read_only.items():
             jail.read(path, f"/{name}")
         return jail.device(Path("/dev/null"))
 
-    def _confining(self, slot: Slot, jail: Jail) -> Wrapper:
+    def _confinement(self, slot: Slot, jail: Jail) -> Wrapper:
         jail.write(slot.give("disk"), "/disk")
         if self._kvm:
             # A node of its own, so that the host's /dev/kvm need not be opened to anyone.
@@ -171,11 +155,11 @@ class Qemu(Runtime):
             jail.device(slot.give("kvm"), hardware.KVM_DEVICE)
         return lambda argv: allowing_devices(slot.directory, jail.command(as_user(slot.uid, slot.uid, argv)))
 
-    async def _load(self, slot: Slot, shape: Shape, wrap: Wrapper) -> None:
-        self._launch(slot, shape, wrap, _incoming(shape))
+    async def load_guest(self, slot: Slot, shape: Shape, wrap: Wrapper) -> None:
+        self.launch(slot, shape, wrap, _incoming(shape))
         await _load_snapshot(slot.directory / "monitor")
 
-    def _launch(self, slot: Slot, shape: Shape, wrap: Wrapper, options: list[str]) -> None:
+    def launch(self, slot: Slot, shape: Shape, wrap: Wrapper, options: list[str]) -> None:
         with slot.listen("monitor") as listener, os.fdopen(network.open_tap(slot.network), "rb", 0) as tap:
             fds = (tap.fileno(), listener.fileno())
             argv = board.machine(shape, self._kvm) + options

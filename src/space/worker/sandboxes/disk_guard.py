@@ -16,9 +16,9 @@ from space.worker.storage.local_store import LocalStore
 from space.worker.storage.snapshot_cache import SnapshotCache
 
 _FASTEST_MIB_PER_S = 4000
-_CACHE_YIELDS_AT_MIB = 1024
-_SPARED_MIB = 16
-_WHY = "the host is short of disk, and the sandbox was writing; its files and processes are kept"
+_CACHE_HEADROOM_MIB = 1024
+_ALLOWED_GROWTH_MIB = 16
+_PAUSE_REASON = "the host is short of disk, and the sandbox was writing; its files and processes are kept"
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ class _Usage(NamedTuple):
 
 
 class DiskGuard:
-    """Creates stop at the reserve. At half of it, those that grow are paused; at a quarter, all writers."""
+    """Creates stop at the reserve. At half of it, growing sandboxes are paused; at a quarter, all writers."""
 
     def __init__(
         self,
@@ -47,7 +47,7 @@ class DiskGuard:
         self._cache = cache
         self._reserve_mib = reserve_mib
         self._tasks = tasks
-        self._before: dict[SandboxMachine, _Usage] = {}
+        self._baselines: dict[SandboxMachine, _Usage] = {}
         self._reclaiming: asyncio.Task[None] | None = None
 
     async def run(self) -> None:
@@ -60,33 +60,36 @@ class DiskGuard:
             if spare_mib < 0:
                 self._pause_writers(is_critical=free_mib < self._reserve_mib // 4)
             else:
-                self._before = {}
+                self._baselines = {}
             await asyncio.sleep(min(max(spare_mib / _FASTEST_MIB_PER_S / 2, 0.05), 2))
 
     async def _reclaim(self, *, is_short: bool) -> None:
-        """Cached snapshots go well before any sandbox is paused."""
-        await self._cache.trim(spare_mib=_CACHE_YIELDS_AT_MIB)
+        """Evicts cached snapshots, well before any sandbox is paused."""
+        await self._cache.trim(spare_mib=_CACHE_HEADROOM_MIB)
         if is_short:
             with suppress(HostError):
                 await asyncio.to_thread(self._store.give_back)
             await asyncio.sleep(5)
 
     def _pause_writers(self, *, is_critical: bool) -> None:
-        """By what each has written since the shortage began, or since it was last woken."""
-        before, self._before = self._before, {}
-        for resident in self._sandboxes.residents():
-            if resident.record.ended or resident.record.motion is not RunState.RUNNING:
+        """Judges each sandbox by what it wrote since the shortage began, or since it was last woken."""
+        baselines, self._baselines = self._baselines, {}
+        for sandbox in self._sandboxes:
+            if sandbox.record.ended or sandbox.record.run_state is not RunState.RUNNING:
                 continue
             with suppress(SpaceError, OSError):  # It has just ended.
-                now = _usage_of(resident.machine)
-                first = before.get(resident, now)
-                if now.mib - first.mib > _SPARED_MIB or (is_critical and now != first):
+                now = _usage_of(sandbox.machine)
+                baseline = baselines.get(sandbox, now)
+                if now.mib - baseline.mib > _ALLOWED_GROWTH_MIB or (is_critical and now != baseline):
                     logger.warning(
-                        "sandbox %s is paused: %s", resident.id, _WHY, extra={"sandbox_id": resident.id}
+                        "sandbox %s is paused: %s",
+                        sandbox.id,
+                        _PAUSE_REASON,
+                        extra={"sandbox_id": sandbox.id},
                     )
-                    resident.halt(_WHY)
+                    sandbox.force_pause(_PAUSE_REASON)
                 else:
-                    self._before[resident] = _Usage(min(first.mib, now.mib), now.written_at_ns)
+                    self._baselines[sandbox] = _Usage(min(baseline.mib, now.mib), now.written_at_ns)
 
 
 def _usage_of(machine: Machine) -> _Usage:

@@ -1,4 +1,4 @@
-"""The two ways in which a machine begins. A virtual machine serves a sandbox only once it is restored."""
+"""Boots and restores machines. A virtual machine serves a sandbox only after a restore."""
 
 import asyncio
 import errno
@@ -11,16 +11,16 @@ from space.model.errors import CapacityUnavailable, FailedPrecondition, InvalidR
 from space.rpc.worker.messages import MachineSpec
 from space.worker.machines import start_command
 from space.worker.machines.machine import Machine
-from space.worker.machines.manager import MachineManager
 from space.worker.node.environments import Runtimes
+from space.worker.node.machine_manager import MachineManager
 from space.worker.runtimes.interface import Runtime
 from space.worker.storage import overlay, snapshots
 from space.worker.storage.template_files import TemplateFiles
 
-_SHORTAGES = (errno.ENOSPC, errno.ENOMEM, errno.EMFILE, errno.ENFILE, errno.EAGAIN)
-_PREPARE_WITHIN_S = 1500
-_BOOT_WITHIN_S = 300
-_RESTORE_WITHIN_S = 120
+_RESOURCE_ERRORS = (errno.ENOSPC, errno.ENOMEM, errno.EMFILE, errno.ENFILE, errno.EAGAIN)
+_PREPARE_TIMEOUT_S = 1500
+_BOOT_TIMEOUT_S = 300
+_RESTORE_TIMEOUT_S = 120
 # Where the runtime reads the whole snapshot before it runs.
 _SLOWEST_BYTES_PER_S = 10 * 1024 * 1024
 
@@ -41,24 +41,24 @@ class Launcher:
         hostname: str | None,
         epoch: int = 0,
         *,
-        expecting_gateway: bool = False,
+        expect_gateway: bool = False,
         is_base: bool = False,
     ) -> Machine:
-        """A running machine with its own entropy and the right time."""
+        """Returns a running machine with its own entropy and the right time."""
         runtime = self._runtimes.get(spec.environment)
         snapshots.check(snapshot, spec)
         if snapshots.has_only_files(snapshot):
             return await self._boot_from(
-                spec, snapshot / overlay.DISK, hostname, epoch, expecting_gateway, is_base
+                spec, snapshot / overlay.DISK, hostname, epoch, expect_gateway, is_base
             )
         if runtime.has_overlay:
             await self._templates.root(spec.template)  # Before the deadline begins.
         size_bytes = sum(path.stat().st_blocks for path in snapshot.iterdir()) * 512
         async with self._restores, self._starting(spec) as machine:
             snapshots.link(snapshot, machine.origin)
-            if expecting_gateway:
+            if expect_gateway:
                 machine.slot.expect_gateway()
-            async with asyncio.timeout(_RESTORE_WITHIN_S + size_bytes / _SLOWEST_BYTES_PER_S):
+            async with asyncio.timeout(_RESTORE_TIMEOUT_S + size_bytes / _SLOWEST_BYTES_PER_S):
                 await machine.unless_ended(
                     runtime.restore(machine.slot, spec, self._templates, machine.origin)
                 )
@@ -74,7 +74,7 @@ class Launcher:
         disk: Path | None = None,
         prepare: Callable[[Machine], Awaitable[None]] | None = None,
     ) -> None:
-        """Boots the template, or a copy of `disk`."""
+        """Boots the template, or a copy of `disk`, and saves the machine as `snapshot`."""
         runtime = self._runtimes.get(spec.environment)
         if disk and not (runtime.has_disk_image or (runtime.has_overlay and disk.name == overlay.DISK)):
             raise FailedPrecondition(
@@ -91,9 +91,9 @@ class Launcher:
                 await prepare(machine)
             await machine.agent.freeze()
             machine.record.ended = "saved as a base snapshot"
-            async with asyncio.timeout(_BOOT_WITHIN_S):
+            async with asyncio.timeout(_BOOT_TIMEOUT_S):
                 names = await runtime.save(machine.slot, spec)
-            # The runtime must be gone before its files become everyone's.
+            # The runtime must be gone before its files are shared.
             machine.request_stop(machine.record.ended)
             await machine.wait_ended()
             await asyncio.to_thread(
@@ -102,8 +102,8 @@ class Launcher:
         await self._machines.destroy(machine)
 
     async def boot_reader(self, spec: MachineSpec, disk: Path) -> Machine:
-        """It saves volumes, so it starts even on a full host, from what the host keeps for itself."""
-        async with self._boots, self._starting(spec, needs_room=False) as machine:
+        """Boots a machine that saves volumes. It starts even on a full host, from the host's reserve."""
+        async with self._boots, self._starting(spec, check_capacity=False) as machine:
             await _boot(self._runtimes.get(spec.environment), machine, self._templates.with_disk(disk))
             await machine.agent.resume(None)
             return machine
@@ -114,11 +114,11 @@ class Launcher:
         disk: Path,
         hostname: str | None,
         epoch: int,
-        expecting_gateway: bool,
+        expect_gateway: bool,
         is_base: bool,
     ) -> Machine:
         async with self._starting(spec) as machine:
-            if expecting_gateway:
+            if expect_gateway:
                 machine.slot.expect_gateway()
             async with self._boots:
                 await _boot(self._runtimes.get(spec.environment), machine, self._templates.with_disk(disk))
@@ -132,18 +132,18 @@ class Launcher:
             return machine
 
     @asynccontextmanager
-    async def _starting(self, spec: MachineSpec, *, needs_room: bool = True) -> AsyncIterator[Machine]:
+    async def _starting(self, spec: MachineSpec, *, check_capacity: bool = True) -> AsyncIterator[Machine]:
         runtime = self._runtimes.get(spec.environment)
         try:
-            async with self._machines.starting(spec, runtime, needs_room=needs_room) as machine:
+            async with self._machines.starting(spec, runtime, check_capacity=check_capacity) as machine:
                 yield machine
         except OSError as error:
-            if error.errno in _SHORTAGES:
+            if error.errno in _RESOURCE_ERRORS:
                 raise CapacityUnavailable(f"the host is full: {error.strerror}") from error
             raise
 
 
 async def _boot(runtime: Runtime, machine: Machine, templates: TemplateFiles) -> None:
-    async with asyncio.timeout(_PREPARE_WITHIN_S):
+    async with asyncio.timeout(_PREPARE_TIMEOUT_S):
         await machine.unless_ended(runtime.boot(machine.slot, machine.record.spec, templates))
-    (await machine.connect(_BOOT_WITHIN_S)).close()
+    (await machine.connect(_BOOT_TIMEOUT_S)).close()

@@ -11,20 +11,20 @@ from contextlib import suppress
 from space.model.errors import SpaceError
 from space.worker.sandboxes.sandbox_machine import SandboxMachine
 
-_EVERY_S = 1
+_INTERVAL_S = 1
 # Each takes a thread until the disk has answered, and the worker has other uses for most of them.
-_MAX_AT_ONCE = 16
+_MAX_CONCURRENT = 16
 
 
 class Writeback:
     def __init__(self) -> None:
-        self._threads = asyncio.Semaphore(_MAX_AT_ONCE)
+        self._threads = asyncio.Semaphore(_MAX_CONCURRENT)
 
-    async def run(self, resident: SandboxMachine) -> None:
-        """Until its machine ends. A paused one may have synced just before."""
-        while resident.record.has_overlay and not resident.record.ended:
-            await asyncio.sleep(_EVERY_S)
+    async def run(self, sandbox: SandboxMachine) -> None:
+        """Runs until the machine ends, and also while it is paused, since it may have synced just before."""
+        while sandbox.record.has_overlay and not sandbox.record.ended:
+            await asyncio.sleep(_INTERVAL_S)
             with suppress(SpaceError, OSError):  # It has just ended.
-                if resident.machine.slot.cgroup.dirty_bytes():
+                if sandbox.machine.slot.cgroup.dirty_bytes():
                     async with self._threads:
-                        await resident.sync_disk()
+                        await sandbox.sync_disk()

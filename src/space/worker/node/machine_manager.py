@@ -1,4 +1,4 @@
-"""Makes, adopts and destroys the host's machines, and keeps the account of what they hold."""
+"""Creates, adopts and destroys the host's machines, and accounts for their memory and uids."""
 
 import asyncio
 import logging
@@ -31,10 +31,10 @@ logger = logging.getLogger(__name__)
 
 class MachineManager:
     def __init__(
-        self, directory: Path, reservation: Reservation, capacity: Capacity, fence: NodeLease, tasks: Tasks
+        self, directory: Path, reservation: Reservation, capacity: Capacity, lease: NodeLease, tasks: Tasks
     ) -> None:
-        self.fence = fence
-        self.on_room: Callable[[], None] = lambda: None
+        self.lease = lease
+        self.on_capacity_freed: Callable[[], None] = lambda: None
         self._directory = directory
         self._reservation = reservation
         self._capacity = capacity
@@ -44,14 +44,14 @@ class MachineManager:
 
     @asynccontextmanager
     async def starting(
-        self, spec: MachineSpec, runtime: Runtime, *, needs_room: bool = True
+        self, spec: MachineSpec, runtime: Runtime, *, check_capacity: bool = True
     ) -> AsyncIterator[Machine]:
-        """A machine with an empty slot. If the block fails, nothing is left of it."""
-        needs_mib = runtime.memory_mib(spec.shape)
-        pod = await asyncio.to_thread(pod_slots.find, berth) if (berth := pod_slots.current()) else None
-        self.fence.require_open()
-        if needs_room:
-            self._capacity.check(spec.shape, needs_mib)
+        """Yields a machine with an empty slot. If the block fails, the machine is destroyed."""
+        required_mib = runtime.memory_mib(spec.shape)
+        pod = await asyncio.to_thread(pod_slots.find, pod_ref) if (pod_ref := pod_slots.current()) else None
+        self.lease.require_valid()
+        if check_capacity:
+            self._capacity.check(spec.shape, required_mib)
         uid = next(uid for uid in self._reservation.uids if uid not in self._uids)
         directory = self._directory / secrets.token_hex(8)
         with ExitStack() as undo:
@@ -63,25 +63,25 @@ class MachineManager:
                 1,
                 spec,
                 uid,
-                needs_mib,
+                required_mib,
                 pod=pod,
                 has_overlay=runtime.has_overlay,
                 stalls=runtime.overruns_memory,
             )
-            machine = self._supervised(directory, record, namespace)
+            machine = self._supervise(directory, record, namespace)
             undo.pop_all()
         try:
             limits = CgroupLimits(
-                needs_mib * MIB, spec.shape.vcpu + _EXTRA_CPUS, runtime.max_host_pids(spec.shape)
+                required_mib * MIB, spec.shape.vcpu + _EXTRA_CPUS, runtime.max_host_pids(spec.shape)
             )
-            await asyncio.to_thread(_furnish, machine.slot, limits, runtime)
+            await asyncio.to_thread(_prepare_slot, machine.slot, limits, runtime)
             yield machine
         except BaseException:
             await self.destroy(machine)
             raise
 
-    async def destroy(self, machine: Machine, why: str = "the sandbox was deleted") -> None:
-        machine.request_stop(why)
+    async def destroy(self, machine: Machine, reason: str = "the sandbox was deleted") -> None:
+        machine.request_stop(reason)
         await machine.wait_ended()
         # The record goes first: files with none are collected after a crash.
         for name in (CLAIM_NAME, RECORD_NAME):
@@ -89,19 +89,19 @@ class MachineManager:
         await asyncio.to_thread(files.remove, machine.directory)
 
     def adopt(self) -> list[Machine]:
-        """The sandboxes that an earlier worker left, running or not. All else of its making is removed."""
+        """Returns the sandboxes' machines that an earlier worker left, and removes all others."""
         adopted = [machine for directory in self._directory.iterdir() if (machine := self._adopt(directory))]
         running = {machine.directory.name for machine in adopted if not machine.record.ended}
-        for cgroup in (*self._reservation.cgroup.children(), *self.fence.cgroups()):
+        for cgroup in (*self._reservation.cgroup.children(), *self.lease.cgroups()):
             if cgroup.name not in running:
                 cgroup.destroy()
-                self.fence.remove(cgroup)
+                self.lease.remove(cgroup)
         for directory in set(self._directory.iterdir()) - {machine.directory for machine in adopted}:
             files.remove(directory)
         return adopted
 
     def _adopt(self, directory: Path) -> Machine | None:
-        if not (record := _read(directory / RECORD_NAME) or _read(directory / CLAIM_NAME)):
+        if not (record := _read_record(directory / RECORD_NAME) or _read_record(directory / CLAIM_NAME)):
             return None
         if not record.ended and record.process:
             try:
@@ -110,7 +110,7 @@ class MachineManager:
                 pass
             else:
                 if record.process.is_alive():  # Asked after opening, so the namespace is that process's.
-                    machine = self._supervised(directory, record, namespace)
+                    machine = self._supervise(directory, record, namespace)
                     machine.slot.launched.set_result(record.process)
                     return machine
                 namespace.close()
@@ -119,9 +119,9 @@ class MachineManager:
             record.was_stopped = True
         return Machine(directory, record, None)
 
-    def _supervised(self, directory: Path, record: MachineRecord, namespace: NetworkNamespace) -> Machine:
+    def _supervise(self, directory: Path, record: MachineRecord, namespace: NetworkNamespace) -> Machine:
         cgroup = (record.pod or self._reservation).cgroup.child(directory.name)
-        self.fence.add(cgroup)
+        self.lease.add(cgroup)
         machine = Machine(
             directory, record, Slot(directory, record.uid, cgroup, namespace, Console(directory / "console"))
         )
@@ -130,16 +130,16 @@ class MachineManager:
 
         async def supervise() -> None:
             await machine.supervise(self._memory_guard)
-            self.fence.remove(cgroup)
+            self.lease.remove(cgroup)
             self._uids.remove(record.uid)
             self._capacity.committed_mib -= record.memory_mib
-            self.on_room()
+            self.on_capacity_freed()
 
         self._tasks.start(supervise(), f"machine {directory.name}")
         return machine
 
 
-def _read(path: Path) -> MachineRecord | None:
+def _read_record(path: Path) -> MachineRecord | None:
     try:
         return files.read_record(path, MachineRecord)
     except files.DamagedRecord as error:
@@ -149,7 +149,7 @@ def _read(path: Path) -> MachineRecord | None:
     return None
 
 
-def _furnish(slot: Slot, limits: CgroupLimits, runtime: Runtime) -> None:
+def _prepare_slot(slot: Slot, limits: CgroupLimits, runtime: Runtime) -> None:
     slot.cgroup.create()
     slot.cgroup.limit(limits)
     if runtime.overruns_memory:

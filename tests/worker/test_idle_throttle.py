@@ -1,4 +1,4 @@
-"""gVisor's kernel polls, so the worker quietens it whenever nothing in the guest could notice."""
+"""gVisor's kernel polls, so the worker throttles it whenever nothing in the guest could notice."""
 
 import time
 from contextlib import suppress
@@ -7,7 +7,7 @@ from pathlib import Path
 from tests.harness import host
 from tests.harness.waiting import eventually
 
-AWAKE, DOZING = {50_000}, {50_000_000}
+NORMAL, THROTTLED = {50_000}, {50_000_000}
 
 
 def kernel_in(cgroup):
@@ -26,11 +26,11 @@ def slacks(pid):
     return found
 
 
-def wait_dozing(pid):
-    eventually(lambda: slacks(pid) == DOZING, "a doze")
+def wait_throttled(pid):
+    eventually(lambda: slacks(pid) == THROTTLED, "the throttle")
 
 
-def test_it_rests_in_the_pool_and_dozes_only_while_it_is_vacant_or_paused(own_server):
+def test_it_is_frozen_in_the_pool_and_throttled_only_while_idle_or_paused(own_server):
     own_server.configure(pool_size=1)
     own_server.up()
     own_server.wait_pools_full()
@@ -40,15 +40,15 @@ def test_it_rests_in_the_pool_and_dozes_only_while_it_is_vacant_or_paused(own_se
 
     sandbox = own_server.client.create()
     assert kernel_in(own_server.machine(sandbox)[1]) == kernel
-    wait_dozing(kernel)
+    wait_throttled(kernel)
     sandbox.run("setsid sleep 600 >/dev/null 2>&1 &").check()
-    time.sleep(5)  # It would doze again by now, but for that process.
-    assert slacks(kernel) == AWAKE
+    time.sleep(5)  # It would be throttled again by now, but for that process.
+    assert slacks(kernel) == NORMAL
 
     sandbox.pause()
-    wait_dozing(kernel)
+    wait_throttled(kernel)
     own_server.kill("worker")
-    eventually(lambda: slacks(kernel) == AWAKE, "its adoption")
-    wait_dozing(kernel)
+    eventually(lambda: slacks(kernel) == NORMAL, "its adoption")
+    wait_throttled(kernel)
     sandbox.wake()
-    assert slacks(kernel) == AWAKE
+    assert slacks(kernel) == NORMAL
