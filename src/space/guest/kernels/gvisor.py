@@ -85,8 +85,9 @@ class GvisorKernel:
                 self._busy.clear()
         elif spare_bytes < 0:
             self.oom_kills += 1
-            _signal([victim := max(members, key=_resident_pages)], signal.SIGKILL)
-            await _wait_freed(victim)
+            pages, victim = max((_resident_pages(pid), pid) for pid in members)
+            _signal([victim], signal.SIGKILL)
+            await _wait_freed(victim, pages * _PAGE_BYTES // 2**20)
 
 
 class _Group:
@@ -169,14 +170,17 @@ def _resident_pages(pid: int) -> int:
         return 0
 
 
-async def _wait_freed(pid: int) -> None:
+async def _wait_freed(pid: int, size_mib: int) -> None:
     """gVisor hands a dead process's memory back a little later, and no second one should die meanwhile."""
     while pid in _members(_WORKLOAD):  # noqa: ASYNC110 - It first ends the system call that it is in.
         await asyncio.sleep(0.005)
-    for _ in range(100):
+    # Half a second, and 5 ms more for each MiB. Free memory stays at 0 until the whole overrun is gone.
+    for look in range(1, 100 + size_mib):
         await asyncio.sleep(0.005)
         if os.sysconf("SC_AVPHYS_PAGES") * _PAGE_BYTES > _MIN_FREE_BYTES:
             return
+        if look % 100 == 0 and sum(map(_resident_pages, _members(_WORKLOAD))) > os.sysconf("SC_PHYS_PAGES"):
+            return  # Those that are left do not fit either.
 
 
 async def _serve_sudo() -> None:
