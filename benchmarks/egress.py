@@ -62,25 +62,19 @@ class Route:
 
 def requests_per_s(route: Route, h2load: list[str | Path], version: str) -> float:
     options = [f"--alpn-list={version}", f"--clients={CONNECTIONS}", f"--duration={SECONDS}"]
-    said = route.run(*h2load, *options, f"--connect-to={route.address}", f"https://{NAME}/small")
-    if f"Application protocol: {version}" not in said or " 0 failed, 0 errored" not in said:
-        sys.exit(f"{route.name} failed:\n{said}")
-    return float(re.findall(r"([\d.]+) req/s", said)[0])
+    output = route.run(*h2load, *options, f"--connect-to={route.address}", f"https://{NAME}/small")
+    if f"Application protocol: {version}" not in output or " 0 failed, 0 errored" not in output:
+        sys.exit(f"{route.name} failed:\n{output}")
+    return float(re.findall(r"([\d.]+) req/s", output)[0])
 
 
 def bulk_mb_per_s(route: Route, version: str) -> float:
     options = ["--http2" if version == "h2" else "--http1.1", "--connect-to", f"::{route.address}"]
-    said = route.run(
-        "curl",
-        "-sSfk",
-        *options,
-        "-o/dev/null",
-        "-w%{size_download} %{speed_download}",
-        f"https://{NAME}/large",
-    )
-    if int(said.split()[0]) != BULK_BYTES:
-        sys.exit(f"{route.name} delivered {said.split()[0]} bytes")
-    return float(said.split()[1]) / 1e6
+    options += ["-o/dev/null", "-w%{size_download} %{speed_download}"]
+    output = route.run("curl", "-sSfk", *options, f"https://{NAME}/large")
+    if int(output.split()[0]) != BULK_BYTES:
+        sys.exit(f"{route.name} delivered {output.split()[0]} bytes")
+    return float(output.split()[1]) / 1e6
 
 
 def measure(routes: list[Route], h2load: list[str | Path]) -> list[list[str]]:
@@ -120,23 +114,17 @@ def install_mitmproxy(cache: ArtifactCache) -> list[str | Path]:
     found = cache.get(
         "mitmproxy", [files.digest_file(requirements), sys.version], "Installing mitmproxy", build
     )
-    return [
-        "env",
-        f"PYTHONPATH={found}",
-        sys.executable,
-        "-S",
-        "-c",
-        "from mitmproxy.tools.main import mitmdump; mitmdump()",
-    ]
+    start = "from mitmproxy.tools.main import mitmdump; mitmdump()"
+    return ["env", f"PYTHONPATH={found}", sys.executable, "-S", "-c", start]
 
 
-def link_to_gateway(server: Server, held: ExitStack) -> NetworkNamespace:
+def link_to_gateway(server: Server, stack: ExitStack) -> NetworkNamespace:
     """The guest's end of a link that is sealed and served as a sandbox's is."""
     network.seal(near := NetworkNamespace.create())
-    held.callback(near.close)
-    held.callback((far := network.add_veth(near)).close)
+    stack.callback(near.close)
+    stack.callback((far := network.add_veth(near)).close)
     # The link takes the place of a real sandbox's, since the api drops a grant for any other id.
-    sandbox = held.enter_context(server.client.create(network_policy=policy([NAME])))
+    sandbox = stack.enter_context(server.client.create(network_policy=policy([NAME])))
 
     async def listen(_: str) -> list[socket.socket]:
         return network.listen(near)
@@ -152,27 +140,27 @@ def link_to_gateway(server: Server, held: ExitStack) -> NetworkNamespace:
 
 def main() -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that all is taken down.
-    with ExitStack() as held:
-        scratch = Path(held.enter_context(tempfile.TemporaryDirectory(dir="/var/tmp")))
-        server = held.enter_context(installed(scratch / "data", runtimes="gvisor", gateway_processes=1))
+    with ExitStack() as stack:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/var/tmp")))
+        server = stack.enter_context(installed(scratch / "data", runtimes="gvisor", gateway_processes=1))
         server.cli("setup")
-        workshop = server.workshop()
-        tree = workshop.debian.unpacked("nginx and h2load", ["nginx", "nghttp2-client"])
+        builder = server.workshop()
+        tree = builder.debian.unpacked("nginx and h2load", ["nginx", "nghttp2-client"])
         libraries = tree / f"usr/lib/{hardware.architecture()}-linux-gnu"
         unpacked = [libraries / Path(loader()).name, "--library-path", libraries]
-        mitmdump = install_mitmproxy(workshop.cache)
+        mitmdump = install_mitmproxy(builder.cache)
 
         (scratch / "nginx.conf").write_text(_NGINX)
         (scratch / "small").write_bytes(bytes(1024))
         with (scratch / "large").open("wb") as large:
             large.truncate(BULK_BYTES)
         nginx = [*unpacked, tree / "usr/sbin/nginx", "-p", scratch, "-c", "nginx.conf", "-e", "stderr"]
-        lab = held.enter_context(laboratory(scratch, sites=nginx))
+        lab = stack.enter_context(laboratory(scratch, sites=nginx))
 
-        held.enter_context(lab.host.entered())
+        stack.enter_context(lab.host.entered())
         server.configure(egress_ca_file=lab.authority, egress_resolvers=RESOLVER)
         server.up()
-        held.callback(server.down)
+        stack.callback(server.down)
         settings = [
             f"confdir={scratch}",
             "ssl_insecure=true",
@@ -180,15 +168,15 @@ def main() -> int:
             "stream_large_bodies=1m",
         ]
         mode = f"--mode=reverse:https://{OTHER}@127.0.0.1:{_MITMPROXY_PORT}"
-        mitmproxy = held.enter_context(
+        mitmproxy = stack.enter_context(
             subprocess.Popen([*mitmdump, "-q", mode, *(f"--set={each}" for each in settings)])
         )
-        held.callback(mitmproxy.terminate)
+        stack.callback(mitmproxy.terminate)
         eventually(
             lambda: f":{_MITMPROXY_PORT:04X}" in Path("/proc/thread-self/net/tcp").read_text(), "mitmproxy"
         )
 
-        guest = link_to_gateway(server, held)
+        guest = link_to_gateway(server, stack)
         routes = [
             Route("direct", lab.host, f"{OTHER}:443", None),
             Route("mitmproxy", lab.host, f"127.0.0.1:{_MITMPROXY_PORT}", mitmproxy.pid),

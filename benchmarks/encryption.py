@@ -15,7 +15,7 @@ from space.storage.download import download, read_manifest
 from space.storage.repository import Repository
 
 ROUNDS = 7
-MOST = 1.15
+MAX_RATIO = 1.15
 
 
 def seconds(contents, keys):
@@ -44,7 +44,7 @@ def main(snapshot):
             ratios[name].append(taken[keys][name] / plain_s)
     for name, each in ratios.items():
         print(f"{name}: {statistics.median(each):.2f} times plaintext's ({min(each):.2f} to {max(each):.2f})")
-    return int(any(statistics.median(each) > MOST for each in ratios.values()))
+    return int(any(statistics.median(each) > MAX_RATIO for each in ratios.values()))
 
 
 if __name__ == "__main__":

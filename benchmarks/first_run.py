@@ -13,10 +13,10 @@ TARGET = 1.5
 _FETCHING = re.compile("Downloading|Installing|Building the template base")
 
 
-def fetching_seconds(said):
+def fetching_seconds(output):
     """A step that fails announces no end, and counts for nothing."""
     spans = []
-    for (at_s, line), (next_s, _) in pairwise(said):
+    for (at_s, line), (next_s, _) in pairwise(output):
         if line.startswith("Installing the Python packages"):  # Nor does pip's, which runs alone.
             spans.append((at_s, next_s))
         elif _FETCHING.match(line) and (done := re.search(r": done in ([\d.]+) s$", line)):
@@ -35,7 +35,7 @@ def main():
         space = f"{scratch}/clone/bin/space"
         env = os.environ | {"SPACE_DATA_DIR": f"{scratch}/data", "SPACE_CACHE_DIR": f"{scratch}/cache"}
         env |= {"SPACE_PORT": "0", "PIP_NO_CACHE_DIR": "1"}
-        began, said = time.monotonic(), []
+        began, output = time.monotonic(), []
         try:
             with subprocess.Popen(
                 [space, "run", "--", "true"],
@@ -45,12 +45,12 @@ def main():
                 text=True,
             ) as run:
                 for line in run.stderr:
-                    said.append((at_s := time.monotonic() - began, line.strip()))
+                    output.append((at_s := time.monotonic() - began, line.strip()))
                     print(f"{at_s:6.1f} {line}", end="")
             whole_s = time.monotonic() - began
         finally:
             subprocess.run([space, "down"], env=env, check=True)
-    fetching_s = fetching_seconds(said)
+    fetching_s = fetching_seconds(output)
     print(f"{whole_s:.1f} s, {fetching_s:.1f} s of them with a download or an install under way")
     print(f"A ratio of {whole_s / fetching_s:.2f}; the target is {TARGET}")
     return run.returncode or whole_s > TARGET * fetching_s

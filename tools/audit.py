@@ -12,7 +12,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="bin/audit", description=__doc__, allow_abbrev=False)
     parser.add_argument("--lock", type=Path, action="append", help="only this lock file; by default all")
     options, others = parser.parse_known_args()
-    # With no pip, nothing is downloaded, built or run. A package that cannot be judged is a failure.
+    # With no pip, nothing is downloaded, built or run. A package that cannot be audited is a failure.
     command = [sys.executable, "-m", "pip_audit", "--disable-pip", "--require-hashes", "--strict"]
     command += ["--progress-spinner=off", "--vulnerability-service=osv", *others]
     failed = []

@@ -19,7 +19,7 @@ _UNDERSTOOD = {*_ANNOTATIONS, *_STRUCTURE, "contentSchema", *_LOWER_BOUNDS, *_UP
 
 
 def breaks(old: Json, new: Json) -> list[str]:
-    requests, answers = _Schemas(old, new, is_request=True), _Schemas(new, old, is_request=False)
+    requests, responses = _Schemas(old, new, is_request=True), _Schemas(new, old, is_request=False)
     found, now = [], routes(new)
     for name, before in routes(old).items():
         if (after := now.get(name)) is None:
@@ -29,7 +29,7 @@ def breaks(old: Json, new: Json) -> list[str]:
             *_access(old, before, new, after),
             *_parameters(requests, before, after),
             *_body(requests, before.get("requestBody", {}), after.get("requestBody", {})),
-            *_answers(answers, before["responses"], after["responses"]),
+            *_responses(responses, before["responses"], after["responses"]),
         ]
         if before.get("operationId") != after.get("operationId"):
             problems.append("its operationId, which generated clients call it by, has changed")
@@ -49,7 +49,7 @@ def _access(old: Json, before: Json, new: Json, after: Json) -> Iterator[str]:
 
 
 def _credentials(document: Json, route: Json) -> list[list[Json]]:
-    """Each way to be let in."""
+    """Returns each accepted combination of security schemes."""
     schemes = document["components"]["securitySchemes"]
     ways = route.get("security", document.get("security")) or [{}]
     return [[schemes[name] | {"description": name} for name in sorted(way)] for way in ways]
@@ -65,7 +65,7 @@ def _parameters(schemas: "_Schemas", before: Json, after: Json) -> Iterator[str]
         if parameter.get("required") and not was.get(name, {}).get("required"):
             yield f"{name} is now required"
         if name in was:
-            yield from schemas.misfits(was[name]["schema"], parameter["schema"], name)
+            yield from schemas.incompatibilities(was[name]["schema"], parameter["schema"], name)
 
 
 def _body(schemas: "_Schemas", before: Json, after: Json) -> Iterator[str]:
@@ -75,10 +75,10 @@ def _body(schemas: "_Schemas", before: Json, after: Json) -> Iterator[str]:
         if (now := after.get("content", {}).get(media_type)) is None:
             yield f"a body of {media_type} is no longer taken"
         else:
-            yield from schemas.misfits(content.get("schema", {}), now.get("schema", {}), "body")
+            yield from schemas.incompatibilities(content.get("schema", {}), now.get("schema", {}), "body")
 
 
-def _answers(schemas: "_Schemas", before: Json, after: Json) -> Iterator[str]:
+def _responses(schemas: "_Schemas", before: Json, after: Json) -> Iterator[str]:
     for status, answer in before.items():
         if status not in after:
             yield f"answer {status} is gone"
@@ -87,7 +87,7 @@ def _answers(schemas: "_Schemas", before: Json, after: Json) -> Iterator[str]:
             if (now := after[status].get("content", {}).get(media_type)) is None:
                 yield f"answer {status} is no longer {media_type}"
             else:
-                yield from schemas.misfits(
+                yield from schemas.incompatibilities(
                     now.get("schema", {}), content.get("schema", {}), f"answer {status}"
                 )
 
@@ -99,12 +99,12 @@ class _Schemas:
     is_request: bool
 
     def __post_init__(self) -> None:
-        self._under_way: set[tuple[int, int]] = set()
+        self._visiting: set[tuple[int, int]] = set()
 
-    def misfits(self, sent: Json | bool, accepted: Json | bool, where: str) -> list[str]:
-        if (pair := (id(sent), id(accepted))) in self._under_way:  # A schema may contain itself.
+    def incompatibilities(self, sent: Json | bool, accepted: Json | bool, where: str) -> list[str]:
+        if (pair := (id(sent), id(accepted))) in self._visiting:  # A schema may contain itself.
             return []
-        self._under_way.add(pair)
+        self._visiting.add(pair)
         found = []
         if self.is_request and _default(sent) not in (None, _default(accepted)):
             found.append(f"{where} has another default")
@@ -114,7 +114,7 @@ class _Schemas:
             change = "no longer takes" if self.is_request else "may now be"
             closest = min(tried, key=len) if tried else [f"{where} {change} {one.get('type', 'any type')}"]
             found += closest
-        self._under_way.remove(pair)
+        self._visiting.remove(pair)
         return found
 
     def _compare(self, sent: Json, accepted: Json, where: str) -> Iterator[str]:
@@ -132,14 +132,14 @@ class _Schemas:
         yield from self._fields(sent, accepted, where)
         for key, suffix in (("items", "[]"), ("additionalProperties", ".*"), ("contentSchema", "")):
             if key in accepted:
-                yield from self.misfits(sent.get(key, True), accepted[key], where + suffix)
+                yield from self.incompatibilities(sent.get(key, True), accepted[key], where + suffix)
 
     def _fields(self, sent: Json, accepted: Json, where: str) -> Iterator[str]:
         offered, known = sent.get("properties", {}), accepted.get("properties", {})
         was, now = (offered, known) if self.is_request else (known, offered)
         for name in was:
             if name in now:
-                yield from self.misfits(offered[name], known[name], f"{where}.{name}")
+                yield from self.incompatibilities(offered[name], known[name], f"{where}.{name}")
             else:
                 yield f"{where}.{name} is gone"
         for name in accepted.get("required", []):
@@ -148,7 +148,7 @@ class _Schemas:
 
 
 def _alternatives(document: Json, schema: Json | bool) -> list[Json]:
-    """Plain schemas, of which a value must match one."""
+    """Flattens a schema into plain schemas, of which a value must match one."""
     if isinstance(schema, bool):
         return [{}] if schema else []
     rest = {key: value for key, value in schema.items() if key not in ("$ref", "anyOf")}

@@ -44,13 +44,13 @@ def install(pins: Pins, prefix: Path) -> None:
     subprocess.run([*_CREATE, "--prefix", prefix, *specs], check=True)
     # Older releases of micromamba ignore what is in brackets.
     installed = _pins([json.loads(record.read_bytes()) for record in prefix.glob("conda-meta/*.json")])
-    if strangers := sorted(dict(installed.items() - pins.items())):
+    if unexpected := sorted(dict(installed.items() - pins.items())):
         shutil.rmtree(prefix)
-        raise ValueError(f"not as pinned in {LOCK.name}: {', '.join(strangers)}")
+        raise ValueError(f"not as pinned in {LOCK.name}: {', '.join(unexpected)}")
 
 
 def lock(*, upgrade: bool) -> None:
-    """Without `upgrade`, only what has no pins for this machine's architecture, or is wanted anew."""
+    """Pins the programs. Without `upgrade`, only those that changed or lack pins for this architecture."""
     old = json.loads(LOCK.read_bytes())["programs"] if LOCK.exists() else {}
     programs = {}
     for name, wanted in WANTED.items():

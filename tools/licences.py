@@ -25,7 +25,7 @@ _spdx = functools.cache(get_spdx_licensing)
 
 
 def licence_of(package: Distribution) -> str | None:
-    """As an SPDX expression."""
+    """Returns a package's licence as an SPDX expression."""
     metadata = package.metadata
     if expression := metadata.get_all("License-Expression"):
         return str(expression[0])

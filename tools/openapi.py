@@ -15,7 +15,7 @@ Json = dict[str, Any]
 
 
 def current(*, stable_only: bool) -> Json:
-    """As it is served, less the schemas that none of its routes use."""
+    """Returns the document as it is served, without the schemas that none of its routes use."""
     described = describe(_app(), stable_only=stable_only)
     document: Json = json.loads(json.dumps(described))
     schemas = document["components"]["schemas"]
@@ -29,7 +29,7 @@ def current(*, stable_only: bool) -> Json:
 
 
 def routes(document: Json) -> dict[str, Json]:
-    """By `METHOD PATH`."""
+    """Returns the routes, keyed by `METHOD PATH`."""
     return {
         f"{method.upper()} {path}": route
         for path, methods in document["paths"].items()

@@ -14,7 +14,7 @@ _PYTHON = "3.13"  # Debian trixie's.
 
 
 def lock(wanted: Path, options: list[str]) -> None:
-    """With the sums of only the wheels that a guest can use: a step's script must fit in one argument."""
+    """Pins only the wheels that a guest can use, since a step's script must fit in one argument."""
     target = wanted.with_suffix(".txt")
     sums: defaultdict[str, set[str]] = defaultdict(set)
     with tempfile.TemporaryDirectory() as scratch:

@@ -1,4 +1,4 @@
-"""X.509, as the gateway and a cluster's own connections both use it."""
+"""X.509 keys and certificates, for the gateway and for a cluster's connections."""
 
 import datetime
 import os
@@ -29,7 +29,7 @@ def key_pem(key: Key) -> bytes:
 
 
 def new_authority(name: str) -> tuple[bytes, bytes]:
-    """Its key and its certificate, in PEM."""
+    """Creates a certificate authority. Returns its key and its certificate, in PEM."""
     key, subject, now = new_key(), _name(name), datetime.datetime.now(datetime.UTC)
     builder = _builder(subject, subject, key.public_key(), now, _ROOT_LIFETIME, is_authority=True)
     return key_pem(key), builder.sign(key, hashes.SHA256()).public_bytes(_PEM)
@@ -67,7 +67,7 @@ class Authority:
 
 
 def read_authorities(pem: bytes) -> list[Authority]:
-    """In the order of their certificates. A ValueError if one lacks its key."""
+    """Returns the authorities in the order of their certificates. Raises ValueError if one has no key."""
     keys = {}
     for block in re.findall(rb"-----BEGIN [A-Z ]*PRIVATE KEY-----.*?PRIVATE KEY-----", pem, re.DOTALL):
         try:
@@ -89,7 +89,7 @@ def id_of(authority: x509.Certificate) -> str:
 
 
 def load_chain(context: ssl.SSLContext, pem: bytes) -> None:
-    """`ssl` loads keys only from files, and this one is in memory."""
+    """Loads a certificate and key from memory, though `ssl` reads only files."""
     with os.fdopen(os.memfd_create("certificate"), "wb", 0) as file:
         file.write(pem)
         context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
@@ -108,7 +108,7 @@ def _builder(
     *,
     is_authority: bool,
 ) -> x509.CertificateBuilder:
-    """With all the extensions that strict verifiers, such as Python 3.13's, demand."""
+    """Starts a certificate with all the extensions that strict verifiers, such as Python 3.13's, demand."""
     unused = (
         "content_commitment",
         "key_encipherment",

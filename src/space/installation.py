@@ -16,12 +16,12 @@ RUNTIME_ROOT = Path("/run/space")
 
 
 def decode_text(raw: bytes) -> str:
-    """A file as editors and shells save them."""
+    """Decodes a file as editors and shells save it: UTF-8, with or without a BOM, or UTF-16."""
     return raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
 
 
 def read_config() -> dict[str, Any]:
-    """The settings file: `SPACE_CONFIG`, or the default one if it exists."""
+    """Reads the settings file: `SPACE_CONFIG`, or the default one if it exists."""
     named = os.environ.get("SPACE_CONFIG")
     path = Path(named) if named else DEFAULT_CONFIG_FILE
     if not named and not os.access(path, os.R_OK):
@@ -35,8 +35,8 @@ def read_config() -> dict[str, Any]:
     except tomllib.TOMLDecodeError as error:
         raise HostError(f"{path} is not valid TOML: {error}") from None
     names = list(map(normalized, table))
-    if twice := next((name for name in names if names.count(name) > 1), None):
-        raise HostError(f"setting {twice} is given twice in {path}, in different spellings")
+    if duplicate := next((name for name in names if names.count(name) > 1), None):
+        raise HostError(f"setting {duplicate} is given twice in {path}, in different spellings")
     return dict(zip(names, table.values(), strict=True))
 
 
@@ -55,12 +55,12 @@ class Installation:
 
     @property
     def runtime_dir(self) -> Path:
-        """What lasts only until `space down`. Not under the data directory, as socket paths must be short."""
+        """State that lasts until `space down`. It is not under `data_dir`, as socket paths must be short."""
         return RUNTIME_ROOT / self.id
 
     @property
     def url_file(self) -> Path:
-        """Exists once the server is ready. It is empty on a host that has no api."""
+        """The server's URL. It exists once the server is ready, and is empty on a host that has no api."""
         return self.runtime_dir / "url"
 
     def is_up(self) -> bool:
@@ -94,7 +94,7 @@ class Installation:
 
     @property
     def database_url_file(self) -> Path:
-        """For root's commands, which may not have the settings that the server was started with."""
+        """The database's URL, for root's commands, which may not have the server's settings."""
         return self.runtime_dir / "database-url"
 
     @property
@@ -107,7 +107,7 @@ class Installation:
 
     @property
     def authority_file(self) -> Path:
-        """The gateway's key, and then its certificate."""
+        """The key and the certificate of the gateway's authority."""
         return self.data_dir / "authority.pem"
 
     def certificate(self) -> str:
@@ -125,12 +125,12 @@ class Installation:
 
     @property
     def is_joined(self) -> bool:
-        """Whether it is only a node, of a cluster whose api is elsewhere."""
+        """Whether this host is only a node, in a cluster whose api is elsewhere."""
         return self.cluster_file.exists()
 
     @property
     def cluster_file(self) -> Path:
-        """Which cluster it has joined."""
+        """Records which cluster this host has joined."""
         return self.data_dir / "cluster.json"
 
     @property

@@ -1,4 +1,4 @@
-"""What each long-running process does around its own work."""
+"""The start-up and shutdown that every service shares: settings, logs, telemetry and signals."""
 
 import logging
 import os
@@ -20,16 +20,16 @@ logger = logging.getLogger(__name__)
 
 @contextmanager
 def as_service(name: str, *, ends_at_once: bool = False) -> Iterator[Settings]:
-    """With `ends_at_once`, SIGTERM does so even to process 1 of a jail, which gets no unhandled signal."""
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    """With `ends_at_once`, SIGTERM exits at once, even in a jail's process 1, which ignores it by default."""
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
     as_json = False
     try:
         settings = load_settings()
-        logs.begin(name, as_json=(as_json := settings.log_format == "json"))
+        logs.configure(name, as_json=(as_json := settings.log_format == "json"))
         flush = _export_spans(name) if name in _EXPORTERS else None
         if ends_at_once or flush:
-            signal.signal(signal.SIGTERM, lambda *_: _end(flush))
+            signal.signal(signal.SIGTERM, lambda *_: _exit(flush))
         yield settings
     except SpaceError as error:
         # One line, since `space up` shows the log's last.
@@ -42,7 +42,7 @@ def as_service(name: str, *, ends_at_once: bool = False) -> Iterator[Settings]:
 def _export_spans(name: str) -> Callable[[], None] | None:
     export = variables.Export.of()
     variables.forget()
-    os.environ.update(export.variables)  # As they were tidied, since the SDK reads them there.
+    os.environ.update(export.variables)  # The SDK reads the normalized values from there.
     if not export.has_traces:
         return None
     from space.telemetry.otlp import Spans
@@ -50,7 +50,7 @@ def _export_spans(name: str) -> Callable[[], None] | None:
     return Spans(name).flush
 
 
-def _end(flush: Callable[[], None] | None) -> None:
+def _exit(flush: Callable[[], None] | None) -> None:
     try:
         if flush:
             flush()

@@ -34,7 +34,7 @@ class Tasks:
 
 
 async def first_of(work: Coroutine[Any, Any, T], *others: Coroutine[Any, Any, T]) -> T:
-    """The outcome of whichever ends first. The rest are cancelled."""
+    """Returns the result of the coroutine that finishes first, and cancels the others."""
     tasks = [asyncio.ensure_future(each) for each in (work, *others)]
     try:
         await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)

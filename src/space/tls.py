@@ -1,4 +1,4 @@
-"""The certificate that the api shows its clients."""
+"""The api's TLS certificate, which is reloaded when its files change."""
 
 import asyncio
 import logging
@@ -7,7 +7,7 @@ from pathlib import Path
 
 from space.model.errors import HostError
 
-_LOOK_EVERY_S = 2
+_POLL_INTERVAL_S = 2
 
 logger = logging.getLogger(__name__)
 
@@ -15,15 +15,15 @@ logger = logging.getLogger(__name__)
 class Tls:
     def __init__(self, certificate_file: Path, key_file: Path) -> None:
         self._files = (certificate_file, key_file)
-        self._seen = stamps(self._files)
+        self._versions = file_versions(self._files)
         self.context = _load(ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), *self._files)
 
     async def keep_fresh(self) -> None:
-        """New connections get a renewed certificate."""
+        """Polls the files, so that new connections get a renewed certificate."""
         while True:
-            await asyncio.sleep(_LOOK_EVERY_S)
-            if self._seen != (seen := stamps(self._files)):
-                self._seen = seen
+            await asyncio.sleep(_POLL_INTERVAL_S)
+            if self._versions != (versions := file_versions(self._files)):
+                self._versions = versions
                 try:
                     Tls(*self._files)  # A load that fails half way would spoil the context in use.
                     _load(self.context, *self._files)
@@ -31,8 +31,8 @@ class Tls:
                     logger.warning("keeping the certificate in use: %s", error)
 
 
-def stamps(paths: tuple[Path, ...]) -> list[tuple[int, int]] | None:
-    """They change when one of the files does."""
+def file_versions(paths: tuple[Path, ...]) -> list[tuple[int, int]] | None:
+    """Returns a value that changes when one of the files does."""
     try:
         return [(found.st_ino, found.st_mtime_ns) for found in map(Path.stat, paths)]
     except OSError:

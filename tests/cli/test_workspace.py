@@ -45,9 +45,9 @@ def test_a_shell_follows_its_window_and_gives_the_terminal_back(server, sandbox)
 
 def test_the_escape_hangs_up(server, sandbox):
     escape = Escape()
-    assert escape.screen(b"a~.\r~~.\r~x\r~") == b"a~.\r~.\r~x\r"
+    assert escape.filter(b"a~.\r~~.\r~x\r~") == b"a~.\r~.\r~x\r"
     with pytest.raises(TerminalClosed):
-        escape.screen(b".")
+        escape.filter(b".")
     with Window(server, "shell", sandbox.id) as window:
         window.until("# ")
         window.type("~.")

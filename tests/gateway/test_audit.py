@@ -1,6 +1,6 @@
 import asyncio
 
-from space.gateway.audit import MAX_PENDING_PER_SANDBOX, Audit
+from space.gateway.audit import MAX_PENDING_PER_SANDBOX, AuditQueue
 from space.model.egress.decision import DecisionReason
 from space.rpc.gateway import GatewayEvent
 
@@ -10,7 +10,7 @@ def test_a_sandbox_that_outruns_the_audit_log_waits_and_no_other_does():
         return GatewayEvent("dns", False, DecisionReason.DEFAULT, "", None, f"n{number}.test", None, None)
 
     async def flood():
-        audit = Audit()
+        audit = AuditQueue()
         for number in (0, *range(MAX_PENDING_PER_SANDBOX)):
             await audit.record("loud", event(number))
         waiting = asyncio.ensure_future(audit.record("loud", event(-1)))

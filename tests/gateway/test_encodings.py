@@ -24,7 +24,7 @@ def mask_of(secret):
 
 def screen(name, value):
     guard = RequestFilter(mock.Mock(), mock.Mock(), mock.Mock(), is_verified=True)
-    return guard.screen([(name, value)], Mask([b"a-secret-value"]))
+    return guard.mask_headers([(name, value)], Mask([b"a-secret-value"]))
 
 
 @pytest.mark.parametrize("name", [b"grpc-encoding", b"Grpc-Encoding", b"GRPC-ENCODING"])

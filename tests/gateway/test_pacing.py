@@ -16,7 +16,7 @@ def test_a_bucket_refills_at_its_rate_up_to_its_burst():
 
 def test_lookups_over_tcp_keep_to_the_sandboxs_pace():
     query = dns.message.make_query("example.com", "A", "CH").to_wire()  # Answered without the policy.
-    sandbox = SimpleNamespace(lookup_pace=TokenBucket(0.001, 2), lookups=asyncio.Semaphore())
+    sandbox = SimpleNamespace(lookup_rate_limit=TokenBucket(0.001, 2), lookups=asyncio.Semaphore())
     guest = SimpleNamespace(read=AsyncMock(return_value=len(query).to_bytes(2) + query), write=AsyncMock())
 
     async def serve_for_a_hundred_turns():

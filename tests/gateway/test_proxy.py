@@ -250,7 +250,7 @@ def test_why_the_proxy_failed_is_said_without_its_password(lab):
 
 
 def test_a_resolver_that_drops_queries_is_waited_for_once(monkeypatch):
-    monkeypatch.setattr("space.gateway.proxy._RESOLVE_WITHIN_S", 0.2)
+    monkeypatch.setattr("space.gateway.proxy._RESOLVE_TIMEOUT_S", 0.2)
 
     async def run(port):
         resolver = Resolver.of_host([f"127.0.0.1:{port}"])

@@ -111,7 +111,7 @@ async def test_it_starts_the_local_server_and_writes_only_protocol(own_server):
 
 
 async def test_a_slow_start_reports_progress_and_then_asks_for_another_call(monkeypatch):
-    monkeypatch.setattr("space.mcp.server._PROGRESS_EVERY_S", 0.1)
+    monkeypatch.setattr("space.mcp.server._PROGRESS_INTERVAL_S", 0.1)
     released, starts, messages = threading.Event(), [], []
 
     def ensure_server():
@@ -123,7 +123,7 @@ async def test_a_slow_start_reports_progress_and_then_asks_for_another_call(monk
         messages.append(message)
 
     plan = ServerConfig(
-        "base", {}, None, None, False, 60, 60, 1000, 1000, 0, 0, ensure_server, patience_s=2.3
+        "base", {}, None, None, False, 60, 60, 1000, 1000, 0, 0, ensure_server, startup_wait_s=2.3
     )
     async with Workspace(plan) as workspace, Client(create_server(workspace, Tasks())) as client:
         first = await client.call_tool("list_files", progress_callback=on_progress)

@@ -23,14 +23,14 @@ from space.model.ids import uuid7
 from space.settings import Settings
 from space.storage import garbage
 from space.storage.chunking import MAX_CHUNK_BYTES, cut
-from space.storage.chunks import SoundChunks
+from space.storage.chunks import VerifiedChunks
 from space.storage.download import download, read_manifest
 from space.storage.manifests import DirectoryManifest
 from space.storage.objects import Damaged, Unreachable, open_objects
 from space.storage.upload import upload
 
 CHUNK_BYTES = 64 * 1024
-NAME, SOUND = garbage.Name("tests"), SoundChunks()
+NAME, SOUND = garbage.Name("tests"), VerifiedChunks()
 KEYS = Keyring().with_new_key().object_keys(uuid7())
 
 

@@ -18,11 +18,11 @@ from space.images.debian import SUITE
 from space.model.errors import HostError
 
 
-def bill(workshop: ImageBuilder) -> Bom:
-    """From set-up's cache, which this fills if need be."""
-    manifest, rootfs = base.build_base(workshop.cache, workshop.debian)
+def bill(builder: ImageBuilder) -> Bom:
+    """Builds the bill from set-up's cache, which this fills if needed."""
+    manifest, rootfs = base.build_base(builder.cache, builder.debian)
     parts = {
-        ("system", __version__): set(_unpacked(workshop.guest_packages)),
+        ("system", __version__): set(_unpacked(builder.guest_packages)),
         ("template-base", manifest.rootfs): set(_installed(rootfs)),
     }
     root = Component(name="space-guest", version=__version__, type=ComponentType.PLATFORM, bom_ref="guest")

@@ -87,13 +87,13 @@ def run(
     """Run one command in a fresh sandbox. Starts the local server if none is configured."""
     from space.cli import foreground
 
-    wanted = options.sandbox_options(runtime, vcpu, memory, disk)
-    wanted.update(options.image_options(image, pull, template))
-    wanted["network_policy"] = policies.policy_from(allow, deny, profile, secret, policy_file)
-    wanted["volumes"] = options.volumes(volume)
-    how = _command_options(options.variables(env, env_file), cwd, user, timeout, tty, no_stdin)
+    sandbox_options = options.sandbox_options(runtime, vcpu, memory, disk)
+    sandbox_options.update(options.image_options(image, pull, template))
+    sandbox_options["network_policy"] = policies.policy_from(allow, deny, profile, secret, policy_file)
+    sandbox_options["volumes"] = options.volumes(volume)
+    command_options = _command_options(options.variables(env, env_file), cwd, user, timeout, tty, no_stdin)
     ensure_server(yes)
-    raise typer.Exit(foreground.in_fresh_sandbox(template, wanted, command, how))
+    raise typer.Exit(foreground.in_fresh_sandbox(template, sandbox_options, command, command_options))
 
 
 @app.command("exec", cls=_Wrapper)
@@ -111,8 +111,8 @@ def execute(
     """Run a command in a sandbox."""
     from space.cli import foreground
 
-    how = _command_options(options.variables(env, env_file), cwd, user, timeout, tty, no_stdin)
-    raise typer.Exit(foreground.in_sandbox(id_of(sandbox), command, how))
+    command_options = _command_options(options.variables(env, env_file), cwd, user, timeout, tty, no_stdin)
+    raise typer.Exit(foreground.in_sandbox(id_of(sandbox), command, command_options))
 
 
 @app.command()
@@ -134,12 +134,12 @@ def shell(
         raise typer.BadParameter(
             "it cannot go with a sandbox", param_hint="--template" if template else "--image"
         )
-    wanted = options.image_options(image, pull, template)
-    how = _command_options(options.variables(env, env_file), cwd, user, None, os.isatty(0), False)
+    sandbox_options = options.image_options(image, pull, template)
+    command_options = _command_options(options.variables(env, env_file), cwd, user, None, os.isatty(0), False)
     if sandbox:
-        raise typer.Exit(foreground.in_sandbox(id_of(sandbox), _SHELL, how))
+        raise typer.Exit(foreground.in_sandbox(id_of(sandbox), _SHELL, command_options))
     ensure_server(yes)
-    raise typer.Exit(foreground.in_fresh_sandbox(template or None, wanted, _SHELL, how))
+    raise typer.Exit(foreground.in_fresh_sandbox(template or None, sandbox_options, _SHELL, command_options))
 
 
 def _command_options(
@@ -149,5 +149,11 @@ def _command_options(
 
     if tty and "TERM" in os.environ:
         env = {"TERM": os.environ["TERM"]} | env
-    how: CommandOptions = {"env": env, "cwd": cwd, "user": user, "timeout": options.seconds(timeout)}
-    return {**how, "stdin": not no_stdin and keyboard.has_input(), "pty": keyboard.size() if tty else None}
+    return {
+        "env": env,
+        "cwd": cwd,
+        "user": user,
+        "timeout": options.seconds(timeout),
+        "stdin": not no_stdin and keyboard.has_input(),
+        "pty": keyboard.size() if tty else None,
+    }

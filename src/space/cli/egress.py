@@ -8,7 +8,7 @@ import typer
 
 from space.cli import options, policies
 from space.cli.output import json_of
-from space.cli.sandboxes import One, OneOrAll, id_of
+from space.cli.sandboxes import One, OneOrAll, id_of, open_client
 from space.model.text import printable
 
 if TYPE_CHECKING:
@@ -16,16 +16,16 @@ if TYPE_CHECKING:
 
 app = typer.Typer(name="egress", help="What sandboxes may reach, and what they did.", no_args_is_help=True)
 
-_FOLLOW_EVERY_S = 0.5
+_FOLLOW_INTERVAL_S = 0.5
 _PAGE = 1000
 
 
 @app.command()
 def show(sandbox: One) -> None:
     """Print a sandbox's policy as JSON."""
-    from space.client import Client, Sandbox, policy
+    from space.client import Sandbox, policy
 
-    with Client() as client:
+    with open_client() as client:
         print(json.dumps(Sandbox(id_of(sandbox), client).network_policy() or policy(), indent=2))
 
 
@@ -39,19 +39,19 @@ def replace(
     policy_file: policies.PolicyFile = None,
 ) -> None:
     """Replace a sandbox's policy, and cut the connections that it forbids. With no options, allow nothing."""
-    from space.client import Client, Sandbox, policy
+    from space.client import Sandbox, policy
 
     wanted = policies.policy_from(allow, deny, profile, secret, policy_file)
-    with Client() as client:
+    with open_client() as client:
         Sandbox(id_of(sandbox), client).set_network_policy(policy() if wanted is None else wanted)
 
 
 @app.command()
 def suggest(sandbox: One) -> None:
     """Print a sandbox's policy plus what it was denied. The guest chose those names: review them."""
-    from space.client import Client, Sandbox
+    from space.client import Sandbox
 
-    with Client() as client:
+    with open_client() as client:
         print(json.dumps(Sandbox(id_of(sandbox), client).suggest_network_policy(), indent=2))
 
 
@@ -63,10 +63,8 @@ def log(
     as_json: options.JsonLines = False,
 ) -> None:
     """Print the gateway's decisions, oldest first."""
-    from space.client import Client
-
     sandbox_id, after = sandbox and id_of(sandbox), 0
-    with Client() as client:
+    with open_client() as client:
         while True:
             events = client.egress_events(
                 sandbox_id, decision="deny" if denied else None, after=after, limit=_PAGE
@@ -77,15 +75,13 @@ def log(
             if len(events) < _PAGE:
                 if not follow:
                     return
-                time.sleep(_FOLLOW_EVERY_S)
+                time.sleep(_FOLLOW_INTERVAL_S)
 
 
 @app.command()
 def profiles(as_json: options.Json = False) -> None:
     """List the operator's named allow lists."""
-    from space.client import Client
-
-    with Client() as client:
+    with open_client() as client:
         listed = client.egress_profiles()
     if as_json:
         print(json.dumps(listed, indent=2))

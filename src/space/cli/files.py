@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from space.cli import options, progress
-from space.cli.output import json_of, print_json, print_table
+from space.cli.output import json_of, local_time, print_json, print_table
 from space.cli.sandboxes import connected
 from space.model.errors import NotFound
 from space.model.limits import DEFAULT_MAX_DOWNLOAD_BYTES, MIB
@@ -24,7 +24,7 @@ app = typer.Typer()
 group = typer.Typer(name="file", help="A sandbox's files, with no need of its tools.", no_args_is_help=True)
 app.add_typer(group)
 
-Place = Annotated[str, typer.Argument(metavar="SANDBOX:PATH")]
+Location = Annotated[str, typer.Argument(metavar="SANDBOX:PATH")]
 
 _KINDS = {"file": stat.S_IFREG, "directory": stat.S_IFDIR, "symlink": stat.S_IFLNK}
 # Not a path such as ./a:b, nor C:\ on Windows.
@@ -61,13 +61,13 @@ def cp(
 
 @group.command()
 def ls(
-    place: Place,
+    location: Location,
     depth: Annotated[int, typer.Option(help="How many levels to list.")] = 1,
     user: options.User = None,
     as_json: options.Json = False,
 ) -> None:
     """List a directory, or describe a file."""
-    files, path = _open(place, user)
+    files, path = _open(location, user)
     listed = files.list(path, depth=depth) if (info := files.stat(path)).is_directory else [info]
     if as_json:
         print_json(listed)
@@ -76,41 +76,41 @@ def ls(
 
 
 @group.command()
-def mkdir(place: Place, user: options.User = None) -> None:
+def mkdir(location: Location, user: options.User = None) -> None:
     """Make a directory, and its parents."""
-    files, path = _open(place, user)
+    files, path = _open(location, user)
     files.mkdir(path)
 
 
 @group.command()
-def mv(place: Place, new_path: str, user: options.User = None) -> None:
+def mv(location: Location, new_path: str, user: options.User = None) -> None:
     """Give a file or a directory another path in its sandbox."""
-    files, path = _open(place, user)
-    files.move(path, new_path.removeprefix(place.partition(":")[0] + ":"))
+    files, path = _open(location, user)
+    files.move(path, new_path.removeprefix(location.partition(":")[0] + ":"))
 
 
 @group.command()
 def rm(
-    place: Place,
+    location: Location,
     recursive: Annotated[bool, typer.Option("--recursive", "-r", help="With all that it holds.")] = False,
     user: options.User = None,
 ) -> None:
     """Remove a file or a directory."""
-    if place.endswith(":"):
+    if location.endswith(":"):
         raise typer.BadParameter("give the path to remove")
-    files, path = _open(place, user)
+    files, path = _open(location, user)
     files.remove(path, recursive=recursive)
 
 
 @group.command()
 def watch(
-    place: Place,
+    location: Location,
     recursive: Annotated[bool, typer.Option("--recursive", "-r", help="Its subdirectories too.")] = False,
     user: options.User = None,
     as_json: options.JsonLines = False,
 ) -> None:
     """Print changes as they happen, until interrupted."""
-    files, path = _open(place, user)
+    files, path = _open(location, user)
     with files.watch(path, recursive=recursive) as events:
         typer.echo("Watching. Press Ctrl-C to stop.", err=True)
         for event in events:
@@ -120,8 +120,8 @@ def watch(
             )
 
 
-def _open(place: str, user: str | None) -> tuple["Files", str]:
-    if not (match := _REMOTE.fullmatch(place)):
+def _open(location: str, user: str | None) -> tuple["Files", str]:
+    if not (match := _REMOTE.fullmatch(location)):
         raise typer.BadParameter("write it as SANDBOX:PATH")
     return connected(match[1]).files.as_user(user), match[2] or "."
 
@@ -153,13 +153,13 @@ def _download(files: "Files", path: str, destination: str, max_bytes: int) -> No
 
 
 def _name(path: str) -> str:
-    """What a copy of it is called inside a directory. Nothing, where it stands for what it holds."""
+    """Returns the name of a copy inside a directory, or "" where the path stands for its contents."""
     name = posixpath.basename(path.rstrip("/"))
     return "" if name in (".", "..") else name
 
 
 def _row(info: "FileInfo") -> tuple[str, ...]:
-    at = f"{info.modified_at.astimezone():%Y-%m-%d %H:%M}" if info.modified_at else ""
+    at = local_time(info.modified_at)
     name = info.path + (f" -> {info.symlink_target}" if info.symlink_target else "")
     mode = stat.filemode(_KINDS.get(info.type, 0) | info.mode)
     return mode, f"{info.uid}:{info.gid}", str(info.size_bytes), at, printable(name, 5000)

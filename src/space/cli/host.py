@@ -40,12 +40,12 @@ def setup(
 
 @app.command()
 def doctor(as_json: Json = False) -> None:
-    """Say what works here and how to mend the rest. Exits with 1 if something needs mending."""
-    from space.host.doctor import examine
+    """Say what works here and how to fix the rest. Exits with 1 if something needs fixing."""
+    from space.host.doctor import run_checks
     from space.settings import load_settings
 
     require_local()
-    findings = examine(load_settings())
+    findings = run_checks(load_settings())
     if as_json:
         print(json.dumps([dataclasses.asdict(finding) for finding in findings], indent=2))
     else:

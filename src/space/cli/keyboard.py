@@ -7,7 +7,7 @@ import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-_STEP_BYTES = 512 * 1024
+_CHUNK_BYTES = 512 * 1024
 
 
 class TerminalClosed(Exception):
@@ -15,13 +15,13 @@ class TerminalClosed(Exception):
 
 
 class Escape:
-    """ssh's: at the start of a line, `~.` hangs up and `~~` is one `~`."""
+    """ssh's escape sequences: at the start of a line, `~.` hangs up and `~~` is one `~`."""
 
     def __init__(self) -> None:
         self._is_at_start = True
         self._is_escaped = False
 
-    def screen(self, typed: bytes) -> bytes:
+    def filter(self, typed: bytes) -> bytes:
         kept = bytearray()
         for byte in typed:
             was_escaped, self._is_escaped = self._is_escaped, self._is_at_start and byte == ord("~")
@@ -44,11 +44,11 @@ def has_input() -> bool:
 
 
 def read() -> bytes:
-    """Blocks. What cannot be read counts as the end."""
+    """Blocks until there is input. An error counts as the end of the input."""
     while True:
         try:
             select.select([0], [], [])  # Whoever shares the descriptor may have made it non-blocking.
-            return os.read(0, _STEP_BYTES)
+            return os.read(0, _CHUNK_BYTES)
         except BlockingIOError:
             continue
         except OSError:
@@ -56,7 +56,7 @@ def read() -> bytes:
 
 
 def size() -> tuple[int, int]:
-    """Columns and rows."""
+    """Returns the terminal's columns and rows."""
     for fd in (0, 1):
         with suppress(OSError):
             if all(found := os.get_terminal_size(fd)):
@@ -66,7 +66,7 @@ def size() -> tuple[int, int]:
 
 @contextmanager
 def raw(on_resize: Callable[[], object]) -> Iterator[None]:
-    """Every key goes to the command, Ctrl-C too."""
+    """Puts the terminal in raw mode, so that every key goes to the command, Ctrl-C too."""
     import termios
     import tty
 

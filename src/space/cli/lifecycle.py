@@ -8,7 +8,7 @@ import typer
 
 from space.cli import options
 from space.cli.output import json_of
-from space.cli.sandboxes import SANDBOX_HELP, One, OneOrAll, connected, id_of
+from space.cli.sandboxes import SANDBOX_HELP, One, OneOrAll, connected, id_of, open_client
 from space.model.errors import ServiceUnavailable, SpaceError
 from space.model.text import printable
 
@@ -101,11 +101,11 @@ def events(
     as_json: options.JsonLines = False,
 ) -> None:
     """Print what happens to sandboxes from now on, until interrupted."""
-    from space.client import Client, Sandbox
+    from space.client import Sandbox
 
     if sandbox and metadata:
         raise typer.BadParameter("it cannot go with a sandbox", param_hint="--metadata")
-    with Client() as client:
+    with open_client() as client:
         stream = (
             Sandbox(id_of(sandbox), client).events(after=after)
             if sandbox
@@ -127,7 +127,7 @@ def events(
 
 
 def _for_each(sandboxes: list[str], act: Callable[["Sandbox"], None]) -> None:
-    """One that fails does not keep the rest from their turn."""
+    """Acts on each sandbox. One failure does not stop the rest."""
     failed = False
     for named in sandboxes:
         try:

@@ -43,10 +43,10 @@ def start(settings: "Settings", assume_yes: bool, invitation: Path | None = None
     terminal.say(
         f"Space is up {where}" if supervisor else f"Space is already up {where}, with the settings it had"
     )
-    menu = server.describe(settings.installation).menu
-    for offer in menu.offers:
-        terminal.say(f"Runtime {offer.runtime}, {offer.isolation}: {offer.isolation.in_words}")
-    if not menu.default:
+    available = server.describe(settings.installation).menu
+    for info in available.offers:
+        terminal.say(f"Runtime {info.runtime}, {info.isolation}: {info.isolation.in_words}")
+    if not available.default:
         terminal.say(
             "Note: there is no default runtime, since `auto` never picks emulation. "
             "Name one in each request, or with `space up --runtime`."

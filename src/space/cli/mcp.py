@@ -101,13 +101,13 @@ def mcp(
             raise typer.BadParameter(
                 "standard input carries the protocol; give a file", param_hint="--policy"
             )
-    wanted = options.sandbox_options(runtime, vcpu, memory, disk)
-    wanted.update(options.image_options(image, pull, template, snapshot))
-    wanted["network_policy"] = policies.policy_from(allow, deny, profile, secret, policy_file)
-    wanted["env"] = options.variables(env, env_file)
-    wanted["volumes"] = options.volumes(volume)
-    wanted["metadata"] = options.pairs(metadata)
-    wanted["max_lifetime"] = options.seconds(max_lifetime, "--max-lifetime")
+    sandbox_options = options.sandbox_options(runtime, vcpu, memory, disk)
+    sandbox_options.update(options.image_options(image, pull, template, snapshot))
+    sandbox_options["network_policy"] = policies.policy_from(allow, deny, profile, secret, policy_file)
+    sandbox_options["env"] = options.variables(env, env_file)
+    sandbox_options["volumes"] = options.volumes(volume)
+    sandbox_options["metadata"] = options.pairs(metadata)
+    sandbox_options["max_lifetime"] = options.seconds(max_lifetime, "--max-lifetime")
     timeout_s = _at_least_a_second(timeout, "--timeout")
     orphan_timeout_s = _at_least_a_second(orphan_timeout or "24h", "--orphan-timeout")
     endpoint = _endpoint(listen, port, _token(token_file), allowed_host or []) if http else None
@@ -115,16 +115,16 @@ def mcp(
     # Otherwise on first use: a client would not wait through a first set-up for the handshake.
     if http or sandbox is not None or snapshot is not None:
         ensure_server(yes)
-    wanted["snapshot"] = None if snapshot is None else snapshot_id_of(snapshot)
+    sandbox_options["snapshot"] = None if snapshot is None else snapshot_id_of(snapshot)
 
     from space.mcp.config import ServerConfig
     from space.mcp.http import MAX_IMAGE_BYTES
     from space.mcp.serving import MAX_STDIO_IMAGE_BYTES
 
-    plan = ServerConfig(
+    config = ServerConfig(
         template=template or (None if snapshot or image else INTERPRETER_TEMPLATE),
-        options=wanted,
-        given_id=None if sandbox is None else connected(sandbox).id,
+        options=sandbox_options,
+        sandbox_id=None if sandbox is None else connected(sandbox).id,
         user=user,
         keep=keep,
         orphan_timeout_s=orphan_timeout_s,
@@ -135,10 +135,10 @@ def mcp(
         max_checkpoints=max_checkpoints,
         ensure_server=partial(ensure_server, yes),
     )
-    _serve(plan, endpoint)
+    _serve(config, endpoint)
 
 
-def _serve(plan: "ServerConfig", endpoint: "HttpEndpoint | None") -> None:
+def _serve(config: "ServerConfig", endpoint: "HttpEndpoint | None") -> None:
     import asyncio
     import logging
 
@@ -147,14 +147,14 @@ def _serve(plan: "ServerConfig", endpoint: "HttpEndpoint | None") -> None:
     logging.basicConfig(format="%(message)s", level=logging.WARNING)
     logging.getLogger("space").setLevel(logging.INFO)
     with asyncio.Runner() as runner:
-        if number := runner.run(serve(plan, endpoint)):
+        if number := runner.run(serve(config, endpoint)):
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
             os._exit(128 + number)  # Process 1 of a container outlives its own signals.
 
 
 def _refuse(context: typer.Context, names: str, why: str) -> None:
-    """A flag that was ignored could leave the operator trusting a policy that is not in force."""
+    """Rejects flags that do not apply. An ignored one could leave the operator trusting the wrong policy."""
     for parameter in context.command.params:
         if parameter.name in names.split() and context.params[parameter.name] not in (None, (), []):
             raise typer.BadParameter(why, param_hint=parameter.opts[0])

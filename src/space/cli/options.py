@@ -106,7 +106,7 @@ def sandbox_options(
 def image_options(
     image: str | None, pull: PullPolicy | None, template: str | None, snapshot: str | None = None
 ) -> "SandboxOptions":
-    """With the login that `docker login` has stored for its registry."""
+    """Returns the options for `--image`, with the login that `docker login` stored for its registry."""
     if image is None:
         if pull:
             raise typer.BadParameter("it needs --image", param_hint="--pull")
@@ -152,7 +152,7 @@ def variables(
 
 
 def _env_file(path: Path) -> dict[str, str]:
-    """A name alone takes this process's value, if it has one."""
+    """Reads a file of variables. A name alone takes this process's value, if it has one."""
     from space.installation import decode_text
     from space.model.env_files import parse_env_file
     from space.model.limits import MIB

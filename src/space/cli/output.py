@@ -14,16 +14,20 @@ def print_json(value: object) -> None:
 
 
 def json_of(value: object, indent: int | None = None) -> str:
-    """Of the SDK's values."""
+    """Serializes the SDK's values."""
 
-    def plain(part: Any) -> object:
+    def encode(part: Any) -> object:
         return part.isoformat() if isinstance(part, datetime) else dataclasses.asdict(part)
 
-    return json.dumps(value, indent=indent, default=plain)
+    return json.dumps(value, indent=indent, default=encode)
+
+
+def local_time(moment: datetime | None) -> str:
+    return f"{moment.astimezone():%Y-%m-%d %H:%M}" if moment else ""
 
 
 def print_table(rows: Sequence[Sequence[str]]) -> None:
-    """Cells cannot drive the terminal, whoever wrote them."""
+    """Prints aligned columns. Control characters are escaped, whoever wrote the cells."""
     rows = [[printable(cell, 2000) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:

@@ -32,7 +32,7 @@ def port_forward(
     if not all(matches):
         raise typer.BadParameter("write each as 8000, or as 9000:8000")
 
-    def complain(error: SpaceError) -> None:
+    def report(error: SpaceError) -> None:
         typer.echo(f"space: {printable(error.message)}", err=True)
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -41,7 +41,7 @@ def port_forward(
         for local, port in (match.groups() for match in matches if match):
             local_port = int(port if local is None else local or 0)
             forward = stack.enter_context(
-                target.ports.forward(int(port), local_port=local_port, host=address, on_error=complain)
+                target.ports.forward(int(port), local_port=local_port, host=address, on_error=report)
             )
             print(f"{forward.host}:{forward.port} -> {port}", flush=True)
         threading.Event().wait()
@@ -64,7 +64,7 @@ def open_port(
 
 @group.command()
 def close(sandbox: One, port: int) -> None:
-    """Void a port's tokens, and cut its connections."""
+    """Revoke a port's tokens, and cut its connections."""
     connected(sandbox).ports.close(port)
 
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def bar(label: str) -> Iterator[tuple[Callable[[int, int | None], None], Callable[[str], None]]]:
-    """What moves it, and what prints a line of the log that follows it."""
+    """Yields a function that advances the bar, and one that ends it and prints a line of the log."""
     from rich import progress
     from rich.console import Console
 

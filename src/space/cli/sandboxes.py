@@ -7,7 +7,7 @@ import typer
 
 from space.cli import options, policies
 from space.cli.local_server import ensure_server
-from space.cli.output import print_json, print_table
+from space.cli.output import local_time, print_json, print_table
 from space.model.errors import InvalidRequest, NotFound
 from space.model.idle import Action
 from space.model.ids import IdKind
@@ -62,30 +62,24 @@ def create(
     yes: options.Yes = False,
 ) -> None:
     """Create a sandbox and print its id."""
-    from space.client import Client
-
-    wanted = options.sandbox_options(runtime, vcpu, memory, disk)
-    wanted.update(options.image_options(image, pull, template, snapshot))
-    wanted["network_policy"] = policies.policy_from(allow, deny, profile, secret, policy_file)
-    wanted.update(
-        {
-            "name": name,
-            "env": options.variables(env, env_file),
-            "volumes": options.volumes(volume),
-            "metadata": options.pairs(metadata),
-        }
-    )
-    wanted["idle_timeout"] = options.seconds(idle_timeout, "--idle-timeout")
-    wanted["idle_action"] = idle_action.value if idle_action else None
-    wanted["max_lifetime"] = options.seconds(max_lifetime, "--max-lifetime")
-    wanted["queue_timeout"] = options.seconds(queue, "--queue")
+    sandbox_options = options.sandbox_options(runtime, vcpu, memory, disk)
+    sandbox_options.update(options.image_options(image, pull, template, snapshot))
+    sandbox_options["network_policy"] = policies.policy_from(allow, deny, profile, secret, policy_file)
+    sandbox_options["name"] = name
+    sandbox_options["env"] = options.variables(env, env_file)
+    sandbox_options["volumes"] = options.volumes(volume)
+    sandbox_options["metadata"] = options.pairs(metadata)
+    sandbox_options["idle_timeout"] = options.seconds(idle_timeout, "--idle-timeout")
+    sandbox_options["idle_action"] = idle_action.value if idle_action else None
+    sandbox_options["max_lifetime"] = options.seconds(max_lifetime, "--max-lifetime")
+    sandbox_options["queue_timeout"] = options.seconds(queue, "--queue")
     ensure_server(yes)
-    wanted["snapshot"] = None if snapshot is None else snapshot_id_of(snapshot)
-    with Client() as client:
+    sandbox_options["snapshot"] = None if snapshot is None else snapshot_id_of(snapshot)
+    with open_client() as client:
         made = (
-            [client.create(template, **wanted)]
+            [client.create(template, **sandbox_options)]
             if count is None
-            else client.create_many(count, template, **wanted)
+            else client.create_many(count, template, **sandbox_options)
         )
         if as_json:
             print_json(made[0].info() if count is None else [sandbox.info() for sandbox in made])
@@ -103,9 +97,7 @@ def ls(
     as_json: options.Json = False,
 ) -> None:
     """List sandboxes, newest first."""
-    from space.client import Client
-
-    with Client() as client:
+    with open_client() as client:
         listed = client.list(state=state, metadata=options.pairs(metadata))
     if as_json:
         print_json(listed)
@@ -114,7 +106,7 @@ def ls(
     else:
         rows = [("ID", "STATE", "TEMPLATE", "ISOLATION", "CREATED", "NAME")]
         for info in listed:
-            created = f"{info.created_at.astimezone():%Y-%m-%d %H:%M}"
+            created = local_time(info.created_at)
             rows.append(
                 (info.id, info.state, info.template, info.isolation, created, printable(info.name or ""))
             )
@@ -130,12 +122,12 @@ def rm(
     metadata: options.Metadata = None,
 ) -> None:
     """Delete sandboxes, by name or by metadata. Exits with 1 if any could not be found."""
-    from space.client import Client, Sandbox
+    from space.client import Sandbox
 
     if bool(sandboxes) == bool(metadata):
         raise typer.BadParameter("give sandboxes or --metadata, one of the two")
     failed = False
-    with Client() as client:
+    with open_client() as client:
         for deleted in client.delete_many(metadata=options.pairs(metadata)) if metadata else ():
             print(deleted)
         for named in sandboxes or ():
@@ -146,6 +138,12 @@ def rm(
                     typer.echo(f"space: {printable(error.message)}", err=True)
                     failed = True
     raise typer.Exit(int(failed))
+
+
+def open_client() -> "Client":
+    from space.client import Client
+
+    return Client()
 
 
 def connected(sandbox: str) -> "Sandbox":
@@ -168,13 +166,11 @@ def _id_of(
     listing: "Callable[[Client], Sequence[SandboxInfo | SnapshotInfo]]",
     command: str,
 ) -> str:
-    from space.client import Client
-
     noun = kind.name.lower()
     try:
         return kind.parse(named.strip(), noun)
     except InvalidRequest:
-        with Client() as client:
+        with open_client() as client:
             ids = [info.id for info in listing(client) if info.name == named]
     if not ids:
         raise NotFound(f"no {noun} has the id or name {named!r}")

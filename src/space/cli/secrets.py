@@ -10,8 +10,8 @@ import typer
 from space.cli import options
 from space.cli.local_server import ensure_server
 from space.cli.options import require_local
-from space.cli.output import print_json, print_table
-from space.cli.sandboxes import id_of
+from space.cli.output import local_time, print_json, print_table
+from space.cli.sandboxes import id_of, open_client
 from space.installation import decode_text
 from space.model import limits
 from space.model.errors import InvalidRequest
@@ -43,8 +43,6 @@ def store(
     ] = None,
 ) -> None:
     """Store a secret for its hosts, or give it a new value, from standard input or a prompt."""
-    from space.client import Client
-
     scope = _scope(organization, sandbox)
     try:
         piped = (
@@ -54,7 +52,7 @@ def store(
         raise InvalidRequest("the value is not text") from None
     value = getpass.getpass(f"Value of {name}: ") if piped is None else piped
     ensure_server(assume_yes=False)
-    with Client() as client:
+    with open_client() as client:
         client.set_secret(
             name,
             value,
@@ -74,18 +72,14 @@ def bind(
     sandbox: OfSandbox = None,
 ) -> None:
     """Replace a secret's hosts and headers, and keep its value. It needs an admin's key."""
-    from space.client import Client
-
-    with Client() as client:
+    with open_client() as client:
         client.bind_secret(name, _split(hosts), headers=headers or None, **_scope(organization, sandbox))
 
 
 @app.command()
 def ls(as_json: options.Json = False) -> None:
     """List secrets. Nothing shows their values."""
-    from space.client import Client
-
-    with Client() as client:
+    with open_client() as client:
         listed = client.secrets()
     if as_json:
         print_json(listed)
@@ -97,7 +91,7 @@ def ls(as_json: options.Json = False) -> None:
             " ".join(info.hosts) or "none",
             " ".join(info.headers),
             str(info.rate_limit_per_minute or ""),
-            f"{info.updated_at.astimezone():%Y-%m-%d %H:%M}",
+            local_time(info.updated_at),
         )
         for info in listed
     ]
@@ -107,9 +101,7 @@ def ls(as_json: options.Json = False) -> None:
 @app.command()
 def rm(name: str, organization: Organization = False, sandbox: OfSandbox = None) -> None:
     """Revoke a secret, also for running sandboxes."""
-    from space.client import Client
-
-    with Client() as client:
+    with open_client() as client:
         client.delete_secret(name, **_scope(organization, sandbox))
 
 

@@ -5,8 +5,8 @@ from typing import Annotated
 import typer
 
 from space.cli import options
-from space.cli.output import print_json, print_table
-from space.cli.sandboxes import OneOrAll, id_of, snapshot_id_of
+from space.cli.output import local_time, print_json, print_table
+from space.cli.sandboxes import OneOrAll, id_of, open_client, snapshot_id_of
 from space.model.limits import MIB
 
 app = typer.Typer(
@@ -20,9 +20,7 @@ def ls(
     as_json: options.Json = False,
 ) -> None:
     """List snapshots, newest first."""
-    from space.client import Client
-
-    with Client() as client:
+    with open_client() as client:
         listed = client.snapshots(sandbox and id_of(sandbox))
     if as_json:
         print_json(listed)
@@ -32,7 +30,7 @@ def ls(
             info.id,
             info.sandbox_id,
             f"{info.size_bytes // MIB} MiB",
-            f"{info.created_at.astimezone():%Y-%m-%d %H:%M}",
+            local_time(info.created_at),
             info.name or "(last suspend)",
         )
         for info in listed
@@ -45,8 +43,6 @@ def rm(
     snapshots: Annotated[list[str], typer.Argument(metavar="SNAPSHOT...", help="Its id or its name.")],
 ) -> None:
     """Delete named snapshots."""
-    from space.client import Client
-
-    with Client() as client:
+    with open_client() as client:
         for snapshot_id in [snapshot_id_of(named) for named in snapshots]:
             client.delete_snapshot(snapshot_id)

@@ -12,8 +12,8 @@ import typer
 
 from space.cli import build_secrets, options, policies, progress
 from space.cli.local_server import ensure_server
-from space.cli.output import print_json, print_table
-from space.cli.sandboxes import SANDBOX_HELP, id_of
+from space.cli.output import local_time, print_json, print_table
+from space.cli.sandboxes import SANDBOX_HELP, id_of, open_client
 from space.model.errors import InvalidRequest
 from space.model.template import PACKAGES_PROFILE, names_template
 
@@ -72,24 +72,25 @@ def build(
     yes: options.Yes = False,
 ) -> None:
     """Build a template from a Dockerfile; print its digest. RUN reaches the package mirrors and --allow."""
-    from space.client import Client
     from space.client.docker_config import logins_for
     from space.client.templates import read_dockerfile
 
-    how = _options(start, ready, ready_port, ready_timeout, default_policy, vcpu, memory, disk, login)
-    how |= {"runtime": runtime, "no_cache": no_cache, "timeout": options.seconds(timeout)}
+    template_options = _options(
+        start, ready, ready_port, ready_timeout, default_policy, vcpu, memory, disk, login
+    )
+    template_options |= {"runtime": runtime, "no_cache": no_cache, "timeout": options.seconds(timeout)}
     args = options.variables(build_arg, option="--build-arg")
     mounted, injected = build_secrets.split(secret or [])
     policy = policies.policy_from(allow, deny, profile, injected, policy_file)
     images = _images_of(read_dockerfile(context, file)[1], args, target)
     ensure_server(yes)
-    with Client() as client, progress.bar("Sending the context") as (on_progress, on_log):
+    with open_client() as client, progress.bar("Sending the context") as (on_progress, on_log):
         own = {info.name for info in client.templates.list()}
         pulled = [name for name in images if not names_template(name, own)]
-        how["logins"] = logins_for(pulled) | dict(how["logins"] or {})
+        template_options["logins"] = logins_for(pulled) | dict(template_options["logins"] or {})
         if policy and not policy_file and PACKAGES_PROFILE in client.egress_profiles():
             policy["egress"]["profiles"].append(PACKAGES_PROFILE)
-        how |= {"network_policy": policy, "on_progress": on_progress, "on_log": on_log}
+        template_options |= {"network_policy": policy, "on_progress": on_progress, "on_log": on_log}
         digest = client.templates.build(
             name,
             context,
@@ -98,7 +99,7 @@ def build(
             target=target,
             platform=platform,
             secrets=mounted,
-            **how,
+            **template_options,
         )
     print(digest)
 
@@ -121,21 +122,21 @@ def import_image(
     yes: options.Yes = False,
 ) -> None:
     """Make a template of a container image, and print its digest."""
-    from space.client import Client
     from space.client.docker_config import logins_for
 
-    how = _options(start, ready, ready_port, ready_timeout, default_policy, vcpu, memory, disk, login)
+    template_options = _options(
+        start, ready, ready_port, ready_timeout, default_policy, vcpu, memory, disk, login
+    )
     looks_local = bool(re.search(r"^[./]|\.(tar|tgz|gz|xz|zst|bz2)$", source))
     is_local = looks_local or Path(source).is_file() or Path(source, "oci-layout").is_file()
-    how["logins"] = logins_for([] if is_local else [source]) | dict(how["logins"] or {})
+    template_options["logins"] = logins_for([] if is_local else [source]) | dict(
+        template_options["logins"] or {}
+    )
     ensure_server(yes)
-    with Client() as client, progress.bar("Sending the archive") as (on_progress, on_log):
-        how |= {"on_progress": on_progress, "on_log": on_log}
-        digest = (
-            client.templates.load(name, source, **how)
-            if is_local
-            else client.templates.pull(name, source, **how)
-        )
+    with open_client() as client, progress.bar("Sending the archive") as (on_progress, on_log):
+        template_options |= {"on_progress": on_progress, "on_log": on_log}
+        make = client.templates.load if is_local else client.templates.pull
+        digest = make(name, source, **template_options)
     print(digest)
 
 
@@ -153,19 +154,17 @@ def save(
     disk: options.Disk = None,
 ) -> None:
     """Make a template of a sandbox's files, and print its digest."""
-    from space.client import Client
-
-    how = _options(start, ready, ready_port, ready_timeout, default_policy, vcpu, memory, disk, None)
-    with Client() as client:
-        print(client.templates.save(name, id_of(sandbox), **how))
+    template_options = _options(
+        start, ready, ready_port, ready_timeout, default_policy, vcpu, memory, disk, None
+    )
+    with open_client() as client:
+        print(client.templates.save(name, id_of(sandbox), **template_options))
 
 
 @app.command()
 def ls(as_json: options.Json = False) -> None:
     """List templates."""
-    from space.client import Client
-
-    with Client() as client:
+    with open_client() as client:
         listed = client.templates.list()
     if as_json:
         print_json(listed)
@@ -176,7 +175,7 @@ def ls(as_json: options.Json = False) -> None:
             ",".join(info.tags) or "(none)",
             info.digest[:19] if info.digest else "(built on first use)",
             f"{info.size_mib} MiB" if info.size_mib else "",
-            f"{info.created_at.astimezone():%Y-%m-%d %H:%M}" if info.created_at else "",
+            local_time(info.created_at),
         )
         for info in listed
     ]
@@ -186,9 +185,7 @@ def ls(as_json: options.Json = False) -> None:
 @app.command()
 def tag(template: options.TemplateName, name: Name) -> None:
     """Give a template one more name."""
-    from space.client import Client
-
-    with Client() as client:
+    with open_client() as client:
         client.templates.tag(template, name)
 
 
@@ -199,9 +196,7 @@ def rm(
     ],
 ) -> None:
     """Remove templates. Sandboxes and snapshots keep what they use."""
-    from space.client import Client
-
-    with Client() as client:
+    with open_client() as client:
         for template in templates:
             client.templates.delete(template)
 
@@ -209,18 +204,14 @@ def rm(
 @app.command()
 def prune() -> None:
     """Remove the templates that have lost their tags, and the build cache."""
-    from space.client import Client
-
-    with Client() as client:
+    with open_client() as client:
         client.templates.prune()
 
 
 @app.command()
 def store(template: options.TemplateName) -> None:
     """Put a template in the object store for other installations, and print the digest that opens it."""
-    from space.client import Client
-
-    with Client() as client:
+    with open_client() as client:
         print(client.store_template(template))
 
 
@@ -231,9 +222,7 @@ def register(
     digest: Annotated[str, typer.Argument(help="As `space template store` printed it there.")],
 ) -> None:
     """Copy a template from a bucket that the operator trusts."""
-    from space.client import Client
-
-    with Client() as client:
+    with open_client() as client:
         client.register_template(template, bucket=bucket, digest=digest.strip().lower())
 
 
@@ -264,7 +253,7 @@ def _options(
 
 
 def _images_of(text: str, args: dict[str, str], target: str | None) -> list[str]:
-    """Only the server knows its architecture, and so only it can say that a Dockerfile is wrong."""
+    """Lists the images for every architecture. Only the server knows its own, so errors are left to it."""
     from space.model import dockerfile
 
     images = []
@@ -275,7 +264,7 @@ def _images_of(text: str, args: dict[str, str], target: str | None) -> list[str]
 
 
 def _command(text: str | None) -> str | list[str] | None:
-    """As in a Dockerfile, a JSON list needs no shell."""
+    """Parses a command. As in a Dockerfile, a JSON list needs no shell."""
     with suppress(ValueError):
         if isinstance(words := json.loads(text or ""), list):
             return list(map(str, words))

@@ -6,7 +6,8 @@ import typer
 
 from space.cli import options
 from space.cli.local_server import ensure_server
-from space.cli.output import print_json, print_table
+from space.cli.output import local_time, print_json, print_table
+from space.cli.sandboxes import open_client
 from space.model.text import printable
 
 app = typer.Typer(
@@ -21,20 +22,16 @@ def create(
     yes: options.Yes = False,
 ) -> None:
     """Create an empty volume and print its id."""
-    from space.client import Client
-
     size_mib = options.mebibytes(size, "--size")
     ensure_server(yes)
-    with Client() as client:
+    with open_client() as client:
         print(client.volumes.create(name, size_mib=size_mib).id)
 
 
 @app.command()
 def ls(as_json: options.Json = False) -> None:
     """List volumes, newest first."""
-    from space.client import Client
-
-    with Client() as client:
+    with open_client() as client:
         listed = client.volumes.list()
     if as_json:
         print_json(listed)
@@ -43,7 +40,7 @@ def ls(as_json: options.Json = False) -> None:
         (
             info.name,
             f"{info.size_mib} MiB",
-            f"{info.saved_at.astimezone():%Y-%m-%d %H:%M}" if info.saved_at else "",
+            local_time(info.saved_at),
             info.writer_id or "",
             printable(info.failure or ""),
         )
@@ -55,9 +52,7 @@ def ls(as_json: options.Json = False) -> None:
 @app.command()
 def grow(name: str, size: Annotated[str, typer.Argument(help="MiB, or a size such as 20G.")]) -> None:
     """Make a volume larger, while it has no writer."""
-    from space.client import Client
-
-    with Client() as client:
+    with open_client() as client:
         client.volumes.grow(name, size_mib=options.mebibytes(size, "SIZE") or 0)
 
 
@@ -67,19 +62,15 @@ def release(
     discard: Annotated[bool, typer.Option("--discard", help="Confirms that its changes are lost.")] = False,
 ) -> None:
     """Take a volume from its writer and keep its last save. To save the rest, delete that sandbox."""
-    from space.client import Client
-
     if not discard:
         raise typer.BadParameter("this loses the writer's changes, so add --discard; `space rm` saves them")
-    with Client() as client:
+    with open_client() as client:
         client.volumes.release(name)
 
 
 @app.command()
 def rm(names: list[str]) -> None:
     """Delete volumes."""
-    from space.client import Client
-
-    with Client() as client:
+    with open_client() as client:
         for name in names:
             client.volumes.delete(name)

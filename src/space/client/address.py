@@ -17,7 +17,7 @@ class ServerAddress:
 
 
 def configured_url() -> str | None:
-    """Of a server other than the one on this machine."""
+    """Returns the URL of a configured server, or None to use the one on this machine."""
     return login.url if (login := logins.chosen()) else _url_of_environment()
 
 
@@ -30,7 +30,7 @@ def _has_context() -> bool:
 
 
 def find_address(url: str | None = None, api_key: str | None = None) -> ServerAddress:
-    """From the arguments, then the environment or a context, then the installation on this machine."""
+    """Looks in the arguments, then the environment or a context, then this machine's installation."""
     if not url and (login := logins.chosen()):
         url, api_key = login.url, api_key or login.api_key
     data_plane_url = None if url else _url_of_environment() and os.environ.get("SPACE_DATA_PLANE_URL")

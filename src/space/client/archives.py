@@ -36,7 +36,7 @@ class _Entry:
 
 
 def pack(source: Path, keep: Filter | None = None) -> Iterator[bytes]:
-    """A directory as "." and its contents, or a file under its own name. Times are in whole seconds."""
+    """Packs a directory as "." and its contents, or a file under its own name. Times are in whole seconds."""
     piece = bytearray()
     with _reading(source):
         for entry, member in _members(source, keep):
@@ -49,7 +49,7 @@ def pack(source: Path, keep: Filter | None = None) -> Iterator[bytes]:
 
 
 def size_of(source: Path, keep: Filter | None = None) -> int:
-    """How many bytes `pack` yields, if nothing changes meanwhile."""
+    """Returns how many bytes `pack` yields, if nothing changes meanwhile."""
     with _reading(source):
         sizes = (len(_header(member)) + _padded(member.size) for _, member in _members(source, keep))
         return sum(sizes) + len(END_MARKER)
@@ -126,8 +126,8 @@ def _blocks(entry: _Entry, member: tarfile.TarInfo) -> Iterator[bytes]:
     if not (left := member.size):
         return
     # It may have become a link or a FIFO since it was listed.
-    careful = getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_NONBLOCK", 0)
-    with open(entry.path, "rb", 0, opener=lambda path, flags: os.open(path, flags | careful)) as file:
+    safe_flags = getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_NONBLOCK", 0)
+    with open(entry.path, "rb", 0, opener=lambda path, flags: os.open(path, flags | safe_flags)) as file:
         while left:
             if not (data := file.read(min(left, PIECE_BYTES))):
                 raise InvalidRequest(f"{printable(str(entry.path))} shrank while it was read")
@@ -141,7 +141,7 @@ def _header(member: tarfile.TarInfo) -> bytes:
 
 
 def _archived(name: str) -> str:
-    """The same bytes, whatever the locale."""
+    """Returns a name as the archive has it: the same bytes, whatever the locale."""
     return os.fsencode(name).decode("utf-8", "surrogateescape")
 
 

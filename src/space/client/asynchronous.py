@@ -9,7 +9,7 @@ from space.client.address import find_address
 from space.client.code import AsyncCodeContexts, CodeContext, Execution, OnText, cell_of, execute
 from space.client.commands import RunningCommand
 from space.client.egress import BindOptions, EgressEvent, Policy, SecretInfo, SecretOptions, SecretScope
-from space.client.events import Follower, LifecycleEvent
+from space.client.events import EventReader, LifecycleEvent
 from space.client.files import AsyncFiles
 from space.client.http import Http
 from space.client.lifecycle import SnapshotInfo
@@ -67,17 +67,17 @@ class AsyncProcess:
 
 
 class AsyncEventStream:
-    def __init__(self, follower: Follower) -> None:
-        self._follower = follower
+    def __init__(self, reader: EventReader) -> None:
+        self._reader = reader
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> LifecycleEvent:
-        return await self._follower.next()
+        return await self._reader.next()
 
     async def close(self) -> None:
-        await self._follower.close()
+        await self._reader.close()
 
     async def __aenter__(self) -> Self:
         return self
@@ -182,7 +182,7 @@ class AsyncSandbox:
         return self
 
     async def events(self, *, after: int | None = None) -> AsyncEventStream:
-        return AsyncEventStream(await Follower(self._http, self.id, None, after).open())
+        return AsyncEventStream(await EventReader(self._http, self.id, None, after).open())
 
     async def network_policy(self) -> dict[str, Any] | None:
         return await egress.get_policy(self._http, self.id)
@@ -258,7 +258,7 @@ class AsyncClient:
         return await lifecycle.delete_many(self._http, metadata)
 
     async def events(self, *, metadata: Metadata | None = None, after: int | None = None) -> AsyncEventStream:
-        return AsyncEventStream(await Follower(self._http, None, metadata, after).open())
+        return AsyncEventStream(await EventReader(self._http, None, metadata, after).open())
 
     async def snapshots(self, sandbox_id: str | None = None) -> builtins.list[SnapshotInfo]:
         return await lifecycle.snapshots(self._http, sandbox_id)

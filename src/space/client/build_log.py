@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from space.client.http import OUTLAST_OUTAGE_S, Http, error_from
+from space.client.http import MAX_OUTAGE_S, Http, error_from
 from space.client.sse import Events
 from space.model.errors import OperationFailed, ServiceUnavailable
 
@@ -18,14 +18,14 @@ def to_stderr(line: str) -> None:
 
 
 async def follow(http: Http, build_id: str, on_log: OnLog) -> dict[str, Any]:
-    """The build, once it has ended."""
+    """Passes the log's lines to `on_log`, and returns the build once it has ended."""
     url, after, deadline = f"{http.address.url}/v1/template-builds/{build_id}/logs", "0", None
     while True:
         try:
             events, deadline = Events(await http.open("GET", url, headers={"Last-Event-ID": after})), None
             try:
                 while True:
-                    with http.reaching():
+                    with http.translate_errors():
                         event = await events.next()
                     if not event:
                         break
@@ -37,7 +37,7 @@ async def follow(http: Http, build_id: str, on_log: OnLog) -> dict[str, Any]:
             finally:
                 await events.close()
         except ServiceUnavailable:
-            deadline = deadline or time.monotonic() + OUTLAST_OUTAGE_S
+            deadline = deadline or time.monotonic() + MAX_OUTAGE_S
             if time.monotonic() > deadline:
                 raise
         await http.transport.sleep(0.2)

@@ -1,4 +1,4 @@
-"""The SDK's code interpreter. The events of a cell are the guest's own words, so each is checked."""
+"""The SDK's code interpreter. A cell's events come from the guest, so each is validated."""
 
 import builtins
 import inspect
@@ -87,7 +87,7 @@ class Execution:
 
     @property
     def text(self) -> str | None:
-        """Of the cell's last expression."""
+        """The value of the cell's last expression, as text."""
         return next((result.text for result in self.results if result.is_main_result), None)
 
 
@@ -112,15 +112,15 @@ async def execute(
 ) -> Execution:
     # Never repeated: the cell may have run.
     reply = await http.open("POST", f"{http.address.url}{path_of(sandbox_id)}/code", cell, retry=False)
-    lines, gathered, listeners = _Lines(reply), _Gathered(), {"stdout": on_stdout, "stderr": on_stderr}
+    lines, builder, listeners = _Lines(reply), _ExecutionBuilder(), {"stdout": on_stdout, "stderr": on_stderr}
     try:
-        while not gathered.has_ended:
-            kind, text = gathered.add(await lines.next())
+        while not builder.has_ended:
+            kind, text = builder.add(await lines.next())
             if (listener := listeners.get(kind)) and inspect.isawaitable(answer := listener(text)):
                 await answer
     finally:
         await reply.close()  # If the cell still runs, this interrupts it.
-    return gathered.execution()
+    return builder.execution()
 
 
 class _Lines:
@@ -148,17 +148,17 @@ class _Lines:
         return line
 
 
-class _Gathered:
+class _ExecutionBuilder:
     def __init__(self) -> None:
         self.has_ended = False
         self._streams: dict[str, list[str]] = {"stdout": [], "stderr": []}
         self._results: list[CodeResult] = []
         self._error: CodeError | None = None
         self._count: int | None = None
-        self._room = _MAX_KEPT_BYTES
+        self._bytes_left = _MAX_KEPT_BYTES
 
     def add(self, line: bytearray) -> tuple[str, str]:
-        """The event's type, and its text if it is output."""
+        """Records an event. Returns its type, and its text if it is output."""
         try:
             event, text = json.loads(line), ""
             match kind := _checked(event["type"], str):
@@ -177,16 +177,16 @@ class _Gathered:
                 case "end_of_execution":
                     self.has_ended = True
         except (ValueError, LookupError, TypeError, RecursionError):
-            raise _garbled() from None
+            raise _malformed_event() from None
         return kind, text
 
     def execution(self) -> Execution:
         stdout, stderr = map("".join, self._streams.values())
-        return Execution(stdout, stderr, self._results, self._error, self._count, self._room < 0)
+        return Execution(stdout, stderr, self._results, self._error, self._count, self._bytes_left < 0)
 
     def _fits(self, line: bytearray) -> bool:
-        self._room -= len(line) + _EVENT_OVERHEAD_BYTES
-        return self._room >= 0
+        self._bytes_left -= len(line) + _EVENT_OVERHEAD_BYTES
+        return self._bytes_left >= 0
 
 
 class AsyncCodeContexts:
@@ -195,8 +195,8 @@ class AsyncCodeContexts:
         self._path = f"{path_of(sandbox_id)}/code/contexts"
 
     async def create(self, language: str | None = None, *, cwd: str | None = None) -> CodeContext:
-        asked = {"language": language, "cwd": cwd}
-        return _context_of(await self._http.call("POST", self._path, asked, retry=False))
+        body = {"language": language, "cwd": cwd}
+        return _context_of(await self._http.call("POST", self._path, body, retry=False))
 
     async def list(self) -> builtins.list[CodeContext]:
         return [_context_of(each) for each in (await self._http.call("GET", self._path))["contexts"]]
@@ -209,17 +209,17 @@ class AsyncCodeContexts:
 
 
 class CodeContexts:
-    """Each is a process with its own variables and working directory."""
+    """A sandbox's code contexts. Each is a process with its own variables and working directory."""
 
     def __init__(self, http: Http, sandbox_id: str) -> None:
         self._contexts = AsyncCodeContexts(http, sandbox_id)
 
     def create(self, language: str | None = None, *, cwd: str | None = None) -> CodeContext:
-        """By default Python, in the user's home."""
+        """Starts a context, by default for Python and in the user's home."""
         return finish(self._contexts.create(language, cwd=cwd))
 
     def list(self) -> builtins.list[CodeContext]:
-        """Oldest first, with the default one of each language that has been used."""
+        """Lists contexts, oldest first, with the default one of each language that has been used."""
         return finish(self._contexts.list())
 
     def restart(self, context: CodeContext | str) -> None:
@@ -244,5 +244,5 @@ def _checked(value: Any, kind: type) -> Any:
     return value
 
 
-def _garbled() -> ServiceUnavailable:
+def _malformed_event() -> ServiceUnavailable:
     return ServiceUnavailable("the sandbox's interpreter sent something that is not an event")

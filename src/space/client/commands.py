@@ -8,17 +8,17 @@ from urllib.parse import quote
 
 from pybase64 import b64decode
 
-from space.client.http import OUTLAST_OUTAGE_S, Http, error_from, once
+from space.client.http import MAX_OUTAGE_S, Http, error_from, once
 from space.client.input import InputSocket
 from space.client.sandboxes import given, path_of
 from space.client.sse import Events
-from space.client.values import Argv, CommandOptions, Output, Result, words_of
+from space.client.values import Argv, CommandOptions, Output, Result, to_argv
 from space.model.errors import Conflict, NotFound, ServiceUnavailable, SpaceError, Unauthorized
 from space.model.lifecycle import DORMANT
 from space.model.limits import MIB
 
 MAX_RESULT_BYTES = 256 * MIB
-"""For each stream. A guest chooses how much it writes, and must not be able to fill the caller's memory."""
+"""The limit for each stream. A guest must not be able to fill the caller's memory with output."""
 
 
 class RunningCommand:
@@ -33,15 +33,15 @@ class RunningCommand:
         self._result: Result | None = None
         self._truncated = False
         self._input = InputSocket(http, self._new_attach)
-        # Apart, so that it does not wait behind input that the command is not reading.
-        self._sizes = InputSocket(http, self._new_attach)
+        # A socket of its own, so that a resize does not wait behind input that the command is not reading.
+        self._resizes = InputSocket(http, self._new_attach)
 
     @classmethod
     async def start(
         cls, http: Http, sandbox_id: str, argv: Argv, options: CommandOptions, *, attached: bool
     ) -> Self:
         body = given(options, CommandOptions.__optional_keys__)
-        body["command"] = words_of(argv)
+        body["command"] = to_argv(argv)
         if "cwd" in body:
             body["cwd"] = os.fspath(body["cwd"])
         if isinstance(body.get("timeout"), int | float):
@@ -54,7 +54,7 @@ class RunningCommand:
         url = f"{http.address.url}{path_of(sandbox_id)}/commands"
         events = Events(await http.open("POST", url, body | {"stream": True}, once()))
         try:
-            with http.reaching():
+            with http.translate_errors():
                 if not (first := await events.next()):
                     raise ServiceUnavailable("the server hung up before it named the command")
         except BaseException:
@@ -85,10 +85,10 @@ class RunningCommand:
             http, sandbox_id, argv, {**options, "stdin": data is not None}, attached=True
         )
         try:
-            fed = None if data is None else http.transport.spawn(command._feed(data))
+            wait_fed = None if data is None else http.transport.spawn(command._feed(data))
             result = await command.wait()
-            if fed:
-                await fed()
+            if wait_fed:
+                await wait_fed()
             return result
         except BaseException as error:
             await command.detach()
@@ -98,7 +98,7 @@ class RunningCommand:
             raise
 
     async def read(self) -> Output | None:
-        """The next piece of output, or None once the process has exited."""
+        """Returns the next piece of output, or None once the process has exited."""
         while not self._exit:
             event = await self._next_event()
             self._last_event_id = event.get("id", self._last_event_id)
@@ -116,7 +116,7 @@ class RunningCommand:
         return None
 
     async def wait(self) -> Result:
-        """With whatever output has not been read."""
+        """Waits for the exit. The result has whatever output has not been read."""
         kept = {"stdout": bytearray(), "stderr": bytearray()}
         while output := await self.read():
             room = MAX_RESULT_BYTES - len(kept[output.stream])
@@ -146,12 +146,12 @@ class RunningCommand:
         await self._input.control(type="close_stdin")
 
     async def resize(self, columns: int, rows: int) -> None:
-        await self._sizes.control(type="resize", cols=columns, rows=rows)
+        await self._resizes.control(type="resize", cols=columns, rows=rows)
 
     async def detach(self) -> None:
         await self._stop_reading()
         await self._input.close()
-        await self._sizes.close()
+        await self._resizes.close()
 
     async def _feed(self, data: str | bytes) -> None:
         try:
@@ -174,7 +174,7 @@ class RunningCommand:
         while True:
             try:
                 self._events = self._events or await self._attach()
-                with self._http.reaching():
+                with self._http.translate_errors():
                     event = await self._events.next()
                 if not event:
                     raise ServiceUnavailable("the server ended the stream early")
@@ -183,7 +183,7 @@ class RunningCommand:
                 return event
             except ServiceUnavailable:
                 await self._stop_reading()
-                deadline, has_broken = deadline or time.monotonic() + OUTLAST_OUTAGE_S, True
+                deadline, has_broken = deadline or time.monotonic() + MAX_OUTAGE_S, True
                 if time.monotonic() > deadline:
                     raise
                 await self._http.transport.sleep(0.2)
@@ -198,7 +198,7 @@ class RunningCommand:
                 raise
 
     async def _wait_awake(self, state: str) -> None:
-        """As an unbroken stream would. It only looks, since each attach counts as activity."""
+        """Waits for a wake, as an unbroken stream would. It polls, since each attach counts as activity."""
         with suppress(NotFound, ServiceUnavailable):
             while state in DORMANT:
                 await self._http.transport.sleep(1)
@@ -212,7 +212,7 @@ class RunningCommand:
 
     async def _finish_reading(self) -> None:
         """A response that is read to its end leaves its connection fit for the next request."""
-        with suppress(ServiceUnavailable), self._http.reaching():
+        with suppress(ServiceUnavailable), self._http.translate_errors():
             while self._events and await self._events.next():
                 pass
         await self.detach()

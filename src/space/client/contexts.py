@@ -11,7 +11,7 @@ from space.model.text import printable
 
 
 def pack_context(directory: Path, dockerfile: Path | None) -> Iterator[bytes]:
-    """A tar of what is not ignored. A bad directory or ignore file is refused at once, not on first read."""
+    """Packs what is not ignored. A bad directory or ignore file is refused at once, not on first read."""
     if not directory.is_dir():
         raise InvalidRequest(f"the build context {printable(str(directory))} is not a directory")
     ignore = _read_ignore(directory, dockerfile)

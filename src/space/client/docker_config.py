@@ -20,7 +20,7 @@ from space.model.limits import MIB
 from space.model.text import printable
 
 MAX_FILE_BYTES = 4 * MIB
-HELPER_WITHIN_S = 120  # One may ask for a passphrase.
+HELPER_TIMEOUT_S = 120  # One may ask for a passphrase.
 
 _HUB_KEY = "https://index.docker.io/v1/"
 # A login through the browser keeps these beside the Hub's own entry. They are for Docker's website.
@@ -30,8 +30,8 @@ _HELPER_HAS_NONE = b"credentials not found"
 logger = logging.getLogger(__name__)
 
 
-class _Unusable(Exception):
-    """Its text quotes nothing that could be a password."""
+class _UnusableLogin(Exception):
+    """A stored login cannot be used. The message quotes nothing that could be a password."""
 
 
 class _Entry(BaseModel):
@@ -47,7 +47,7 @@ class _Config(BaseModel):
     helpers: dict[str, str] | None = Field(None, alias="credHelpers")
 
 
-class _Answer(BaseModel):
+class _HelperResponse(BaseModel):
     username: str = Field("", alias="Username")
     secret: str = Field("", alias="Secret")
 
@@ -57,11 +57,11 @@ class _Source:
     name: str
     config: _Config
     user: pwd.struct_passwd | None = None
-    """Whom its helpers run as, if not as us."""
+    """The user that its credential helpers run as, if not the current one."""
 
 
 def logins_for(images: Iterable[str]) -> dict[str, tuple[str, str]]:
-    """A user and password for each registry that these names name, if one is stored.
+    """Returns the stored user and password for each registry that these images are in.
 
     What cannot be read is a warning and no more, since a public image needs no login.
     """
@@ -75,13 +75,13 @@ def logins_for(images: Iterable[str]) -> dict[str, tuple[str, str]]:
             try:
                 if login := _login(source, registry):
                     logins[registry] = login
-            except _Unusable as problem:
+            except _UnusableLogin as problem:
                 logger.warning("Not using the login for %s in %s: %s", registry, source.name, problem)
     return logins
 
 
 def _sources() -> Iterator[_Source]:
-    """In order of precedence."""
+    """Yields Docker's configurations, in order of precedence."""
     if text := os.environ.get("DOCKER_AUTH_CONFIG"):
         yield _Source(
             "DOCKER_AUTH_CONFIG", _Config(auths=_parse("DOCKER_AUTH_CONFIG", os.fsencode(text)).auths)
@@ -100,7 +100,7 @@ def _sources() -> Iterator[_Source]:
 
 
 def _directories() -> dict[Path, pwd.struct_passwd | None]:
-    """Space often runs under sudo, and `docker login` often does not."""
+    """Returns root's and the sudo user's directories, since `docker login` often runs without sudo."""
     if named := os.environ.get("DOCKER_CONFIG"):
         return {Path(named): None}
     directories: dict[Path, pwd.struct_passwd | None] = {}
@@ -128,9 +128,9 @@ def _login(source: _Source, registry: str) -> tuple[str, str] | None:
     """A helper for the registry comes first, then the store for all. With either, `auths` has no password."""
     config, usual = source.config, _HUB_KEY if registry == DOCKER_HUB else registry
     helpers, auths = config.helpers or {}, config.auths or {}
-    helped, stored = _key(helpers, registry, usual), _key(auths, registry, usual)
-    if helper := helpers[helped] if helped else config.store:
-        return _ask(helper, helped or stored or usual, source.user)
+    helper_key, stored = _key(helpers, registry, usual), _key(auths, registry, usual)
+    if helper := helpers[helper_key] if helper_key else config.store:
+        return _run_helper(helper, helper_key or stored or usual, source.user)
     if not stored:
         return None
     entry = auths[stored]
@@ -141,42 +141,46 @@ def _login(source: _Source, registry: str) -> tuple[str, str] | None:
         try:
             username, password = base64.b64decode(entry.auth).decode().split(":", 1)
         except ValueError:
-            raise _Unusable("its auth is not USER:PASSWORD in Base64") from None
+            raise _UnusableLogin("its auth is not USER:PASSWORD in Base64") from None
     return (username, password.strip("\0")) if username and password else None
 
 
 def _key(keys: Iterable[str], registry: str, usual: str) -> str | None:
-    """Older clients wrote a URL."""
+    """Finds a registry's key. Older Docker clients wrote it as a URL."""
     found = [key for key in keys if registry_of(key) == registry and key not in _NOT_LOGINS]
     return usual if usual in found else next(iter(found), None)
 
 
-def _ask(helper: str, key: str, user: pwd.struct_passwd | None) -> tuple[str, str] | None:
+def _run_helper(helper: str, key: str, user: pwd.struct_passwd | None) -> tuple[str, str] | None:
     program = f"docker-credential-{helper}"
     shown = printable(program)
     if "/" in helper or "\0" in helper:
-        raise _Unusable(f"{shown} is not a program's name")
+        raise _UnusableLogin(f"{shown} is not a program's name")
     try:
         done = subprocess.run(
-            [program, "get"], input=key.encode(), capture_output=True, timeout=HELPER_WITHIN_S, **_as(user)
+            [program, "get"],
+            input=key.encode(),
+            capture_output=True,
+            timeout=HELPER_TIMEOUT_S,
+            **_run_as(user),
         )
     except OSError as error:
-        raise _Unusable(f"cannot run {shown}: {error.strerror}") from None
+        raise _UnusableLogin(f"cannot run {shown}: {error.strerror}") from None
     except subprocess.TimeoutExpired:
-        raise _Unusable(f"{shown} did not answer within {HELPER_WITHIN_S} s") from None
+        raise _UnusableLogin(f"{shown} did not answer within {HELPER_TIMEOUT_S} s") from None
     if done.returncode:
         if _HELPER_HAS_NONE in done.stdout + done.stderr:
             return None
-        raise _Unusable(f"{shown} failed with exit code {done.returncode}")
+        raise _UnusableLogin(f"{shown} failed with exit code {done.returncode}")
     try:
-        answer = _Answer.model_validate_json(done.stdout)
+        answer = _HelperResponse.model_validate_json(done.stdout)
     except ValidationError:
-        raise _Unusable(f"{shown} did not answer in JSON") from None
+        raise _UnusableLogin(f"{shown} did not answer in JSON") from None
     return (answer.username, answer.secret) if answer.username and answer.secret else None
 
 
-def _as(user: pwd.struct_passwd | None) -> dict[str, Any]:
-    """A program that a user's file names must not run as root, and it needs that user's keyring."""
+def _run_as(user: pwd.struct_passwd | None) -> dict[str, Any]:
+    """Returns options to run a helper as the user whose file named it, with their keyring. Never as root."""
     if not user:
         return {}
     runtime_dir = f"/run/user/{user.pw_uid}"

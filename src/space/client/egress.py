@@ -12,7 +12,7 @@ from space.client.values import fields_of
 from space.model.errors import NotFound
 
 Policy = Mapping[str, Any]
-"""As the API has it: see docs/egress.md."""
+"""A network policy, as the API has it: see docs/egress.md."""
 
 
 class SecretScope(TypedDict, total=False):

@@ -6,7 +6,7 @@ from datetime import datetime
 from typing import Any, Self
 from urllib.parse import urlencode
 
-from space.client.http import OUTLAST_OUTAGE_S, Http
+from space.client.http import MAX_OUTAGE_S, Http
 from space.client.sandboxes import filters_of, path_of
 from space.client.sse import Events
 from space.client.values import Metadata
@@ -20,9 +20,9 @@ class LifecycleEvent:
     type: str
     """`sandbox.` and its new state, or `operation.completed`."""
     state: str
-    """The sandbox's, or the operation's."""
+    """The state of the sandbox, or of the operation."""
     operation: str | None
-    """Its kind, such as `suspend_sandbox`."""
+    """The operation's kind, such as `suspend_sandbox`."""
     reason: str | None
     at: datetime
 
@@ -40,8 +40,8 @@ class LifecycleEvent:
         )
 
 
-class Follower:
-    """Reads on across broken connections, and misses nothing."""
+class EventReader:
+    """Reads lifecycle events, and resumes after a broken connection without missing any."""
 
     def __init__(
         self, http: Http, sandbox_id: str | None, metadata: Metadata | None, after: int | None
@@ -65,12 +65,12 @@ class Follower:
                 if not self._events:
                     await self.open()
                     deadline = None
-                with self._http.reaching():
+                with self._http.translate_errors():
                     if self._events and (body := await self._events.next()):
                         self._after = body["id"]
                         return LifecycleEvent.from_json(body)
             except ServiceUnavailable:
-                deadline = deadline or time.monotonic() + OUTLAST_OUTAGE_S
+                deadline = deadline or time.monotonic() + MAX_OUTAGE_S
                 if time.monotonic() > deadline:
                     raise
             await self.close()

@@ -28,8 +28,8 @@ Progress = Callable[[int, int | None], object]
 MAX_READ_BYTES = 1024 * MIB
 """A guest chooses how large a file is, and must not be able to fill the caller's memory."""
 
-_STEP_BYTES = MIB
-_RESUMES = 5
+_CHUNK_BYTES = MIB
+_MAX_RESUMES = 5
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class FileInfo:
     gid: int
     symlink_target: str | None
     is_directory: bool
-    """Also for a link to one."""
+    """True also for a link to a directory."""
 
     @classmethod
     def from_json(cls, body: dict[str, Any]) -> Self:
@@ -127,7 +127,7 @@ class AsyncFiles:
                     offset += len(part)
                 return
             except ServiceUnavailable:
-                if (resumes := resumes + 1) > _RESUMES:
+                if (resumes := resumes + 1) > _MAX_RESUMES:
                     raise
             finally:
                 await reply.close()
@@ -138,7 +138,7 @@ class AsyncFiles:
         whole = data.encode() if isinstance(data, str) else data
         if isinstance(whole, bytes | bytearray | memoryview):
             return await self._put(path, lambda: [bytes(whole)], mode, append, retry=not append)
-        parts = iter(partial(whole.read, _STEP_BYTES), b"") if hasattr(whole, "read") else whole
+        parts = iter(partial(whole.read, _CHUNK_BYTES), b"") if hasattr(whole, "read") else whole
         return await self._put(path, lambda: parts, mode, append, retry=False)
 
     async def upload(
@@ -153,10 +153,10 @@ class AsyncFiles:
             await self._http.send("PUT", url, lambda: counted(archives.pack(local), total, on_progress))
             return
         status = local.stat()
-        is_plain = stat.S_ISREG(status.st_mode)
-        total, mode = (status.st_size, status.st_mode & 0o777) if is_plain else (None, None)
+        is_regular = stat.S_ISREG(status.st_mode)
+        total, mode = (status.st_size, status.st_mode & 0o777) if is_regular else (None, None)
         await self._put(
-            destination, lambda: counted(parts_of(local), total, on_progress), mode, False, retry=is_plain
+            destination, lambda: counted(parts_of(local), total, on_progress), mode, False, retry=is_regular
         )
 
     async def download(
@@ -173,7 +173,7 @@ class AsyncFiles:
             raise InvalidRequest("max_bytes must not be negative")
         info, local, done = await self.stat(source), Path(destination), 0
 
-        def taking(take: Callable[[bytes], object], part: bytes) -> None:
+        def write_counted(take: Callable[[bytes], object], part: bytes) -> None:
             nonlocal done
             take(part)
             done += len(part)
@@ -185,13 +185,13 @@ class AsyncFiles:
                 raise too_large(max_bytes)
 
         if info.is_directory:
-            await self._download_directory(source, local, taking, max_bytes)
+            await self._download_directory(source, local, write_counted, max_bytes)
             return
         if local.is_dir():
             raise InvalidRequest(f"{local} is a directory")
         if local.is_char_device() or local.is_fifo():
             with local.open("wb") as stream:  # noqa: ASYNC230
-                await self.read_into(source, partial(taking, stream.write))
+                await self.read_into(source, partial(write_counted, stream.write))
             return
         require_room(info.size_bytes if info.type == "file" else 0)
         local.parent.mkdir(parents=True, exist_ok=True)
@@ -205,20 +205,20 @@ class AsyncFiles:
                     require_room(done + len(part))  # The guest chose both the type and the size it reported.
                     file.write(part)
 
-                await self.read_into(source, partial(taking, write))
+                await self.read_into(source, partial(write_counted, write))
             temporary.replace(local)
         finally:
             temporary.unlink(missing_ok=True)
 
     async def watch(self, path: AnyPath, *, recursive: bool = False) -> AsyncWatch:
-        asked = {"path": os.fspath(path), "recursive": recursive, "user": self._user}
-        return await AsyncWatch(self._http, self._sandbox_id, asked).open()
+        body = {"path": os.fspath(path), "recursive": recursive, "user": self._user}
+        return await AsyncWatch(self._http, self._sandbox_id, body).open()
 
     async def _download_directory(
         self,
         source: AnyPath,
         local: Path,
-        taking: Callable[[Callable[[bytes], object], bytes], None],
+        write_counted: Callable[[Callable[[bytes], object], bytes], None],
         max_bytes: int | None,
     ) -> None:
         from space.client.unpacking import Unpacker
@@ -227,7 +227,7 @@ class AsyncFiles:
         try:
             with Unpacker(local, max_bytes=max_bytes) as unpacker:
                 while part := await self._next(reply):
-                    taking(unpacker.feed, part)
+                    write_counted(unpacker.feed, part)
                 unpacker.finish()
         finally:
             await reply.close()
@@ -248,7 +248,7 @@ class AsyncFiles:
 
     async def _next(self, reply: Reply) -> bytes:
         try:
-            with self._http.reaching():
+            with self._http.translate_errors():
                 return await reply.read()
         except ServiceUnavailable as error:
             raise ServiceUnavailable(
@@ -278,7 +278,7 @@ class Files:
         return Files(self._files.as_user(user))
 
     def stat(self, path: AnyPath) -> FileInfo:
-        """A link is described, not followed."""
+        """Describes a file. A link is described, not followed."""
         return finish(self._files.stat(path))
 
     def exists(self, path: AnyPath) -> bool:
@@ -325,14 +325,14 @@ class Files:
         on_progress: Progress | None = None,
         max_bytes: int | None = DEFAULT_MAX_DOWNLOAD_BYTES,
     ) -> None:
-        """The reverse. Whatever the guest sends, nothing is written outside `destination`.
+        """Copies a file or directory out. Whatever the guest sends, nothing lands outside `destination`.
 
         It raises GuestError rather than put more than `max_bytes` of content on disk. None is no limit.
         """
         finish(self._files.download(source, destination, on_progress=on_progress, max_bytes=max_bytes))
 
     def watch(self, path: AnyPath, *, recursive: bool = False) -> Watch:
-        """Every change from now on."""
+        """Reports every change from now on."""
         return Watch(finish(self._files.watch(path, recursive=recursive)))
 
 
@@ -342,7 +342,7 @@ def _created(path: Path, mode: int) -> IO[bytes]:
 
 def parts_of(path: Path) -> Iterator[bytes]:
     with path.open("rb", 0) as file:
-        yield from iter(partial(file.read, _STEP_BYTES), b"")
+        yield from iter(partial(file.read, _CHUNK_BYTES), b"")
 
 
 def counted(parts: Iterable[bytes], total: int | None, on_progress: Progress | None) -> Iterator[bytes]:

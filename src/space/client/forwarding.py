@@ -17,11 +17,11 @@ from space.model.errors import HostError, SpaceError
 from space.tasks import Tasks, first_of
 
 OnError = Callable[[SpaceError], object]
-"""Hears why a connection failed. By default that is logged."""
+"""Gets the error of a connection that failed. By default it is logged."""
 
 # A token opens connections for five minutes.
 _RENEW_AFTER_S = 200
-_STEP_BYTES = 256 * 1024
+_CHUNK_BYTES = 256 * 1024
 
 logger = logging.getLogger("space")
 
@@ -40,22 +40,22 @@ class Forward:
 async def forwarding(
     http: Http, sandbox_id: str, port: int, local: tuple[str, int], on_error: OnError | None
 ) -> AsyncIterator[Forward]:
-    tasks, attach, made_at = Tasks(), dict[str, Any](), 0.0
+    tasks, attach, renewed_at = Tasks(), dict[str, Any](), 0.0
 
     async def renew() -> None:
-        nonlocal attach, made_at
+        nonlocal attach, renewed_at
         session = await http.call("POST", f"{path_of(sandbox_id)}/port-sessions", {"port": port}, once())
-        attach, made_at = session["attach"], time.time()
+        attach, renewed_at = session["attach"], time.time()
 
     async def serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         try:
-            if time.time() > made_at + _RENEW_AFTER_S:
+            if time.time() > renewed_at + _RENEW_AFTER_S:
                 await renew()
             socket = await http.socket(attach)
             try:
                 await wait_for(socket, "attached")
                 with suppress(OSError):
-                    await first_of(_outward(socket, writer), _inward(reader, socket))
+                    await first_of(_from_guest(socket, writer), _to_guest(reader, socket))
                 writer.close()
             finally:
                 await socket.close()
@@ -80,16 +80,16 @@ async def forwarding(
         await tasks.aclose()
 
 
-async def _inward(reader: asyncio.StreamReader, socket: Socket) -> None:
+async def _to_guest(reader: asyncio.StreamReader, socket: Socket) -> None:
     # If the guest has hung up, what it sent before that is still on its way.
     with suppress(SpaceError):
-        while data := await reader.read(_STEP_BYTES):
+        while data := await reader.read(_CHUNK_BYTES):
             await socket.send(data)
         await socket.send('{"type": "close_stdin"}')
     await asyncio.Event().wait()
 
 
-async def _outward(socket: Socket, writer: asyncio.StreamWriter) -> None:
+async def _from_guest(socket: Socket, writer: asyncio.StreamWriter) -> None:
     writer.transport.set_write_buffer_limits(0)  # So that nothing is unsent at the end.
     while isinstance(message := await socket.receive(), bytes):
         writer.write(message)

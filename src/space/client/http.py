@@ -22,7 +22,7 @@ _TIMEOUT = httpx.Timeout(100, connect=10).as_dict()
 _RETRY_AFTER_S = (0.1, 0.5, 1.5)
 _NEVER_SENT = (httpx.ConnectError, httpx.ConnectTimeout, httpx.PoolTimeout)
 
-OUTLAST_OUTAGE_S = 60
+MAX_OUTAGE_S = 60
 
 
 class Http:
@@ -42,8 +42,10 @@ class Http:
         reply = await self.open(method, self.address.url + path, body, headers, retry=retry)
         return json.loads(await self._read_all(reply))
 
-    async def delete(self, path: str, says_gone: Callable[[SpaceError], bool] = lambda _: False) -> None:
-        """For routes that take no idempotency key. `says_gone` knows a route's other words for NotFound."""
+    async def delete(
+        self, path: str, means_not_found: Callable[[SpaceError], bool] = lambda _: False
+    ) -> None:
+        """For routes with no idempotency key. `means_not_found` recognizes their other NotFound errors."""
         may_be_done = False
 
         async def attempt() -> None:
@@ -55,10 +57,10 @@ class Http:
                 may_be_done |= not isinstance(error.__cause__, _NEVER_SENT)
                 raise
             except SpaceError as error:
-                if not (may_be_done and (isinstance(error, NotFound) or says_gone(error))):
+                if not (may_be_done and (isinstance(error, NotFound) or means_not_found(error))):
                     raise
 
-        await self._persist(attempt, retry=True)
+        await self._with_retries(attempt, retry=True)
 
     async def open(
         self,
@@ -69,7 +71,7 @@ class Http:
         *,
         retry: bool = True,
     ) -> Reply:
-        """A successful reply, whose body the caller reads and closes."""
+        """Returns a successful reply, whose body the caller reads and closes."""
         headers = {"Authorization": f"Bearer {self.address.api_key}", **(headers or {})}
         if body is not None:
             headers["Content-Type"] = "application/json"
@@ -77,7 +79,7 @@ class Http:
         request = httpx.Request(
             method, url, headers=headers, content=content, extensions={"timeout": _TIMEOUT}
         )
-        return await self._persist(lambda: self._attempt(request), retry)
+        return await self._with_retries(lambda: self._attempt(request), retry)
 
     async def send(
         self, method: str, url: str, parts: Callable[[], Iterable[bytes]], *, retry: bool = True
@@ -94,7 +96,9 @@ class Http:
                 method, url, headers=headers, content=content, extensions={"timeout": _TIMEOUT}
             )
 
-        return json.loads(await self._read_all(await self._persist(lambda: self._attempt(request()), retry)))
+        return json.loads(
+            await self._read_all(await self._with_retries(lambda: self._attempt(request()), retry))
+        )
 
     async def events(self, attach: dict[str, Any], after: str | None = None) -> Reply:
         headers = {"Authorization": f"Bearer {attach['token']}"} | ({"Last-Event-ID": after} if after else {})
@@ -105,7 +109,7 @@ class Http:
         return await self.transport.connect(url + query, attach["token"])
 
     @contextmanager
-    def reaching(self) -> Iterator[None]:
+    def translate_errors(self) -> Iterator[None]:
         try:
             yield
         except httpx.TransportError as error:
@@ -115,7 +119,7 @@ class Http:
     def _on_data_plane(self, url: str) -> str:
         return self.address.data_plane_url + url if url.startswith("/") else url
 
-    async def _persist(self, attempt: Callable[[], Awaitable[T]], retry: bool) -> T:
+    async def _with_retries(self, attempt: Callable[[], Awaitable[T]], retry: bool) -> T:
         for pause_s in _RETRY_AFTER_S if retry else ():
             try:
                 return await attempt()
@@ -128,7 +132,7 @@ class Http:
         return await attempt()
 
     async def _attempt(self, request: httpx.Request) -> Reply:
-        with self.reaching():
+        with self.translate_errors():
             reply = await self.transport.send(request)
         if 200 <= reply.status < 300:
             return reply
@@ -143,7 +147,7 @@ class Http:
     async def _read_all(self, reply: Reply) -> bytes:
         body = bytearray()
         try:
-            with self.reaching():
+            with self.translate_errors():
                 while part := await reply.read():
                     body += part
         finally:
@@ -152,17 +156,17 @@ class Http:
 
 
 def error_from(body: dict[str, Any]) -> SpaceError:
-    """Of an answer's envelope, or of an error frame."""
+    """Builds the error in a response's envelope or in an error frame."""
     error = SpaceError.from_json(body | {"code": body.get("cause", body["code"])})
     # The management routes report both as this, so that callers have one kind to catch.
     return ServiceUnavailable(error.message) if isinstance(error, GuestError | NotReady) else error
 
 
 def segment(name: str) -> str:
-    """For a path. A slash or a dot segment would name another route, when the name should be refused."""
+    """Quotes a name for a path. A slash or a dot segment would reach another route, not be refused."""
     return quote(name.replace("/", " ") if name.strip(".") else "-", safe="")
 
 
 def once() -> dict[str, str]:
-    """Headers that make a request safe to retry."""
+    """Returns headers that make a request safe to retry."""
     return {"Idempotency-Key": secrets.token_hex(16)}

@@ -18,11 +18,11 @@ class InputSocket:
     def __init__(self, http: Http, attach: Callable[[], Awaitable[dict[str, Any]]]) -> None:
         self._http = http
         self._attach = attach
-        self._turn = http.transport.lock()
+        self._lock = http.transport.lock()
         self._socket: Socket | None = None
 
     async def open(self, attach: dict[str, Any]) -> Socket:
-        """It starts the command, if nothing has yet."""
+        """Connects, which starts the command if nothing has yet."""
         self._socket = socket = await self._http.socket(attach, "?output=false")
         try:
             await wait_for(socket, "process_started")
@@ -32,13 +32,13 @@ class InputSocket:
         return socket
 
     async def write(self, data: bytes) -> None:
-        async with self._turn:
+        async with self._lock:
             for start in range(0, len(data), _FRAME_BYTES):
                 encoded = b2a_base64(data[start : start + _FRAME_BYTES], newline=False).decode()
                 await self._send("input_accepted", type="input", data_base64=encoded)
 
     async def control(self, **fields: object) -> None:
-        async with self._turn:
+        async with self._lock:
             await self._send("control_accepted", **fields)
 
     async def close(self) -> None:

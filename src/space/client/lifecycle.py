@@ -7,7 +7,7 @@ from typing import Any, Self
 from urllib.parse import quote
 
 from space.client.http import Http, once
-from space.client.sandboxes import HURRY, all_pages, body_of, duration, path_of, show_build, wait
+from space.client.sandboxes import RESPOND_ASYNC, all_pages, body_of, duration, path_of, show_build, wait
 from space.client.values import Duration, Metadata, SandboxOptions
 from space.model.errors import SpaceError
 from space.model.limits import MAX_BATCH
@@ -17,7 +17,7 @@ from space.model.limits import MAX_BATCH
 class SnapshotInfo:
     id: str
     name: str | None
-    """None for the one that its sandbox was last suspended in."""
+    """None for the snapshot that its sandbox was last suspended in."""
     sandbox_id: str
     template: str
     runtime: str
@@ -31,7 +31,7 @@ class SnapshotInfo:
 
 
 async def act(http: Http, sandbox_id: str, action: str, body: object = None) -> dict[str, Any]:
-    """The operation's result."""
+    """Runs a lifecycle action, and returns the operation's result."""
     return await wait(http, await http.call("POST", f"{path_of(sandbox_id)}:{action}", body, once()))
 
 
@@ -43,7 +43,7 @@ async def start_from_disk(http: Http, sandbox_id: str, runtime: str | None) -> s
 async def fork(http: Http, sandbox_id: str, count: int, metadata: Metadata | None) -> list[str]:
     """If this is interrupted, no child is left behind."""
     body = {"count": count, "metadata": dict(metadata or {})}
-    accepted = await http.call("POST", f"{path_of(sandbox_id)}:fork", body, once() | HURRY)
+    accepted = await http.call("POST", f"{path_of(sandbox_id)}:fork", body, once() | RESPOND_ASYNC)
     try:
         await wait(http, accepted)
     except BaseException:
@@ -60,12 +60,8 @@ async def checkpoint(http: Http, sandbox_id: str, name: str | None, temporary: b
 
 
 async def rollback(http: Http, sandbox_id: str, snapshot: str | SnapshotInfo) -> None:
-    await act(
-        http,
-        sandbox_id,
-        "rollback",
-        {"snapshot_name": snapshot if isinstance(snapshot, str) else snapshot.id},
-    )
+    name = snapshot if isinstance(snapshot, str) else snapshot.id
+    await act(http, sandbox_id, "rollback", {"snapshot_name": name})
 
 
 async def set_timeout(http: Http, sandbox_id: str, idle_timeout: Duration) -> None:
@@ -84,9 +80,9 @@ async def delete_snapshot(http: Http, snapshot: str | SnapshotInfo) -> None:
 async def create_many(
     http: Http, count: int, template: str | None, options: SandboxOptions, *, waiting: bool
 ) -> list[dict[str, Any]]:
-    """What the server accepted, for each. If it waits and any fails, none is left behind."""
+    """Returns the server's reply for each sandbox. If it waits and any fails, none is left behind."""
     body = body_of(template, options) | {"count": count}
-    batch = await http.call("POST", "/v1/sandboxes:batch_create", body, once() | HURRY)
+    batch = await http.call("POST", "/v1/sandboxes:batch_create", body, once() | RESPOND_ASYNC)
     try:
         if waiting:
             await show_build(http, batch["data"][0], options)
@@ -122,7 +118,7 @@ async def register_template(http: Http, template: str, digest: str, bucket: str)
 async def _abandon(http: Http, sandbox_ids: list[str]) -> None:
     for sandbox_id in sandbox_ids:
         with suppress(SpaceError):
-            await http.call("DELETE", path_of(sandbox_id), headers=HURRY, retry=False)
+            await http.call("DELETE", path_of(sandbox_id), headers=RESPOND_ASYNC, retry=False)
 
 
 def _path_of(snapshot_id: str) -> str:

@@ -45,14 +45,14 @@ class Logins:
             raise HostError(f"{_path()} is damaged", hint="Remove it, and log in again.") from None
 
     def get(self, name: str) -> SavedLogin | None:
-        """None for the local server."""
+        """Returns a saved login, or None for the local server."""
         if name != LOCAL and name not in self.contexts:
             known = printable(", ".join([LOCAL, *self.contexts]))
             raise NotFound(f"there is no context {printable(name)}; there are {known}")
         return self.contexts.get(name)
 
     def write(self) -> None:
-        """Whole or not at all, and for its owner's eyes only."""
+        """Saves atomically, in a file that only its owner can read."""
         _path().parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile("w", dir=_path().parent, delete=False) as file:
             json.dump({"version": _VERSION, **asdict(self)}, file, indent=2)
@@ -62,7 +62,7 @@ class Logins:
 
 
 def chosen() -> SavedLogin | None:
-    """The one that `SPACE_CONTEXT` names; or the current one, unless a variable says where to go."""
+    """Returns the login that `SPACE_CONTEXT` names, or the current one unless a variable overrides it."""
     if named := os.environ.get("SPACE_CONTEXT", "").strip().lower():
         return Logins.read().get(named)
     if overriding_variable():
@@ -71,7 +71,7 @@ def chosen() -> SavedLogin | None:
 
 
 def overriding_variable() -> str | None:
-    """One that is set, and beats the current context."""
+    """Returns the name of a variable that is set and overrides the current context."""
     names = (f"SPACE_{name}" for name in ("API_URL", "API_KEY", "API_TOKEN", "DATA_DIR"))
     return next(filter(os.environ.get, names), None)
 

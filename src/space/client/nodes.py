@@ -89,5 +89,5 @@ class Nodes:
         return finish(self._nodes.drain(name))
 
     def remove(self, name: str) -> None:
-        """One that is lost, or has never joined."""
+        """Removes a node that is lost, or has never joined."""
         finish(self._nodes.remove(name))

@@ -21,16 +21,16 @@ class Port:
     url: str
     is_public: bool
     token: str | None = field(repr=False)
-    """Only from `open`."""
+    """Set only in what `open` returns."""
 
     @property
     def headers(self) -> dict[str, str]:
-        """What a request to a private port needs."""
+        """The headers that a request to a private port needs."""
         return {"X-Space-Token": self.token} if self.token else {}
 
     @property
     def link(self) -> str:
-        """For a browser. Unless the port is public, it holds the token."""
+        """A URL for a browser. Unless the port is public, it holds the token."""
         return self.url if self.is_public or not self.token else f"{self.url}/?space_token={self.token}"
 
     @classmethod
@@ -63,7 +63,7 @@ class AsyncPorts:
 
 
 class Ports:
-    """Ways to a server in the sandbox, even one that listens only on its localhost."""
+    """Reaches a server in the sandbox, even one that listens only on its localhost."""
 
     def __init__(self, http: Http, sandbox_id: str) -> None:
         self._address = http.address
@@ -71,11 +71,11 @@ class Ports:
         self._ports = AsyncPorts(http, sandbox_id)
 
     def open(self, port: int, *, public: bool = False) -> Port:
-        """Gives it a URL for HTTP and WebSockets, and one more token."""
+        """Gives a port a URL for HTTP and WebSockets, and one more token."""
         return finish(self._ports.open(port, public=public))
 
     def close(self, port: int) -> None:
-        """Voids its tokens and cuts its connections."""
+        """Revokes a port's tokens and cuts its connections."""
         finish(self._ports.close(port))
 
     def list(self) -> builtins.list[Port]:

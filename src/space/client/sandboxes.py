@@ -10,7 +10,7 @@ from typing import Any
 from urllib.parse import quote, urlencode
 
 from space.client import build_log
-from space.client.http import OUTLAST_OUTAGE_S, Http, once
+from space.client.http import MAX_OUTAGE_S, Http, once
 from space.client.values import Duration, Metadata, ProcessInfo, SandboxInfo, SandboxOptions
 from space.model.errors import (
     CapacityUnavailable,
@@ -23,7 +23,7 @@ from space.model.errors import (
 )
 from space.model.template import DEFAULT_TEMPLATE
 
-HURRY = {"Prefer": "respond-async"}
+RESPOND_ASYNC = {"Prefer": "respond-async"}
 ON_WARNING: ContextVar[Callable[[str], None] | None] = ContextVar("on_warning", default=None)
 """Takes the warnings of one task's operations. `warnings.catch_warnings` would take every task's."""
 
@@ -36,7 +36,7 @@ def path_of(sandbox_id: str) -> str:
 
 
 def given(options: Mapping[str, object], known: frozenset[str]) -> dict[str, Any]:
-    """The options that were set. One that is misspelt fails as a misspelt argument would."""
+    """Returns the options that were set. A misspelt one raises TypeError, as a misspelt argument would."""
     if unknown := options.keys() - known:
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}; there are {', '.join(sorted(known))}")
     return {
@@ -52,6 +52,10 @@ def duration(length: Duration) -> str:
     return f"{length.total_seconds() if isinstance(length, timedelta) else length:.6f}s"
 
 
+def logins_of(logins: Mapping[str, tuple[str, str]]) -> list[dict[str, str]]:
+    return [{"registry": host, "username": user, "password": key} for host, (user, key) in logins.items()]
+
+
 def body_of(template: str | None, options: SandboxOptions) -> dict[str, Any]:
     body = given(options, SandboxOptions.__optional_keys__)
     if template is None and not body.keys() & {"snapshot", "image"}:
@@ -59,10 +63,7 @@ def body_of(template: str | None, options: SandboxOptions) -> dict[str, Any]:
     if template is not None:
         body["template"] = template
     if logins := body.pop("logins", None):
-        body["logins"] = [
-            {"registry": registry, "username": user, "password": password}
-            for registry, (user, password) in logins.items()
-        ]
+        body["logins"] = logins_of(logins)
     body.pop("on_build_log", None)
     if volumes := body.pop("volumes", None):
         body["volume_mounts"] = [
@@ -81,7 +82,7 @@ def filters_of(metadata: Metadata | None) -> list[tuple[str, str]]:
 
 
 async def create(http: Http, template: str | None, options: SandboxOptions) -> str:
-    """The id of a running sandbox. If this fails or is interrupted, no sandbox is left behind."""
+    """Returns the id of a running sandbox. If this fails or is interrupted, no sandbox is left behind."""
     body, key, accepted = body_of(template, options), once(), None
     try:
         accepted = await http.call("POST", "/v1/sandboxes", body, key)
@@ -92,9 +93,9 @@ async def create(http: Http, template: str | None, options: SandboxOptions) -> s
             with suppress(SpaceError):
                 # Interrupted before the reply, so only a replay can tell which sandbox is ours.
                 accepted = accepted or await http.call(
-                    "POST", "/v1/sandboxes", body, key | HURRY, retry=False
+                    "POST", "/v1/sandboxes", body, key | RESPOND_ASYNC, retry=False
                 )
-                await http.call("DELETE", path_of(accepted["sandbox_id"]), headers=HURRY, retry=False)
+                await http.call("DELETE", path_of(accepted["sandbox_id"]), headers=RESPOND_ASYNC, retry=False)
         raise
     return str(accepted["sandbox_id"])
 
@@ -155,7 +156,7 @@ async def all_pages(
 
 
 async def wait(http: Http, accepted: dict[str, Any]) -> dict[str, Any]:
-    """The operation's result. It goes on through a restart of the server, and so does this."""
+    """Returns an operation's result. Like the operation, it goes on through a restart of the server."""
     operation, deadline = accepted.get("operation"), None
     while not operation or not operation["completed_at"]:
         try:
@@ -164,7 +165,7 @@ async def wait(http: Http, accepted: dict[str, Any]) -> dict[str, Any]:
             )
             deadline = None
         except ServiceUnavailable:
-            deadline = deadline or time.monotonic() + OUTLAST_OUTAGE_S
+            deadline = deadline or time.monotonic() + MAX_OUTAGE_S
             if time.monotonic() > deadline:
                 raise
     if not operation["terminal_error"]:

@@ -25,16 +25,16 @@ class BlockingSocket:
         from websockets.sync.client import connect
 
         self._stack = ExitStack()
-        with _translating():
+        with _translate_errors():
             self._connection = self._stack.enter_context(connect(url, **_options(token, may_use_proxy)))
 
     async def send(self, message: str | bytes) -> None:
         _require_open(self._connection)
-        with _translating():
+        with _translate_errors():
             self._connection.send(message)
 
     async def receive(self) -> str | bytes:
-        with _translating():
+        with _translate_errors():
             message: str | bytes = self._connection.recv()
         return message
 
@@ -50,16 +50,16 @@ class AsyncSocket:
     async def open(cls, url: str, token: str, may_use_proxy: bool) -> "AsyncSocket":
         from websockets.asyncio.client import connect
 
-        with _translating():
+        with _translate_errors():
             return cls(await connect(url, **_options(token, may_use_proxy)))
 
     async def send(self, message: str | bytes) -> None:
         _require_open(self._connection)
-        with _translating():
+        with _translate_errors():
             await self._connection.send(message)
 
     async def receive(self) -> str | bytes:
-        with _translating():
+        with _translate_errors():
             message: str | bytes = await self._connection.recv()
         return message
 
@@ -86,7 +86,7 @@ def _require_open(connection: Any) -> None:
 
 
 @contextmanager
-def _translating() -> Iterator[None]:
+def _translate_errors() -> Iterator[None]:
     from websockets.exceptions import WebSocketException
 
     try:

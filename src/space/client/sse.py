@@ -22,7 +22,7 @@ class Events:
         self._fields: dict[bytes, bytes] = {}
 
     async def next(self) -> dict[str, Any] | None:
-        """The event's data, with its `id` if it has one; None at the end of the response."""
+        """Returns the next event's data, with its `id` if it has one, or None at the end of the response."""
         while True:
             while self._lines:
                 name, _, value = self._lines.popleft().partition(b": ")

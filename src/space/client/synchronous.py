@@ -11,7 +11,7 @@ from space.client.address import ServerAddress, find_address
 from space.client.code import CodeContext, CodeContexts, Execution, OnText, cell_of, execute
 from space.client.commands import RunningCommand
 from space.client.egress import BindOptions, EgressEvent, Policy, SecretInfo, SecretOptions, SecretScope
-from space.client.events import Follower, LifecycleEvent
+from space.client.events import EventReader, LifecycleEvent
 from space.client.files import AsyncFiles, Files
 from space.client.http import Http
 from space.client.lifecycle import SnapshotInfo
@@ -49,11 +49,11 @@ class Process:
         return finish(self._command.wait())
 
     def signal(self, number: int) -> None:
-        """Signals its process group."""
+        """Sends a signal to the command's process group."""
         finish(self._command.signal(number))
 
     def kill(self) -> None:
-        """Kills it and all its descendants."""
+        """Kills the command and all its descendants."""
         finish(self._command.kill())
 
     def write(self, data: str | bytes) -> None:
@@ -61,7 +61,7 @@ class Process:
         finish(self._command.write(data))
 
     def close_stdin(self) -> None:
-        """On a terminal, this is Ctrl-D."""
+        """Ends the command's input. On a terminal, this is Ctrl-D."""
         finish(self._command.close_stdin())
 
     def resize(self, columns: int, rows: int) -> None:
@@ -75,17 +75,17 @@ class Process:
 class EventStream:
     """Lifecycle events, without end. As a context manager, it hangs up on the way out."""
 
-    def __init__(self, follower: Follower) -> None:
-        self._follower = follower
+    def __init__(self, reader: EventReader) -> None:
+        self._reader = reader
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> LifecycleEvent:
-        return finish(self._follower.next())
+        return finish(self._reader.next())
 
     def close(self) -> None:
-        finish(self._follower.close())
+        finish(self._reader.close())
 
     def __enter__(self) -> Self:
         return self
@@ -95,7 +95,7 @@ class EventStream:
 
 
 class Sandbox:
-    """As a context manager, it deletes the sandbox on the way out."""
+    """One sandbox. As a context manager, it deletes the sandbox on the way out."""
 
     def __init__(self, sandbox_id: str, client: "Client") -> None:
         self.id = sandbox_id
@@ -108,7 +108,7 @@ class Sandbox:
 
     @staticmethod
     def create(template: str | None = None, **options: Unpack[SandboxOptions]) -> "Sandbox":
-        """A running sandbox, on the server that `Client()` finds. By default, of `base`."""
+        """Creates a running sandbox, by default of `base`, on the server that `Client()` finds."""
         return _default_client().create(template, **options)
 
     @staticmethod
@@ -152,18 +152,18 @@ class Sandbox:
         return finish(execute(self._http, self.id, cell, on_stdout, on_stderr))
 
     def process(self, process_id: str) -> Process:
-        """A command that was started earlier, by any client."""
+        """Returns a command that was started earlier, by any client."""
         return Process(RunningCommand(self._http, self.id, process_id))
 
     def processes(self) -> list[ProcessInfo]:
         return finish(sandboxes.processes(self._http, self.id))
 
     def pause(self) -> None:
-        """Freezes it in the host's memory. That is quick, and not durable."""
+        """Freezes the sandbox in the host's memory. That is quick, and not durable."""
         finish(lifecycle.act(self._http, self.id, "pause"))
 
     def suspend(self) -> None:
-        """Returns once its memory and disk are stored durably, and its room on the host is free."""
+        """Stores the sandbox's memory and disk durably, and frees its room on the host."""
         finish(lifecycle.act(self._http, self.id, "suspend"))
 
     def wake(self) -> None:
@@ -171,11 +171,11 @@ class Sandbox:
         finish(lifecycle.act(self._http, self.id, "wake"))
 
     def start_from_disk(self, *, runtime: str | None = None) -> str:
-        """Boots it anew, with no processes. Says whose files it has: `own`, `snapshot` or `template`."""
+        """Boots the sandbox anew. Returns where its files came from: `own`, `snapshot` or `template`."""
         return finish(lifecycle.start_from_disk(self._http, self.id, runtime))
 
     def fork(self, count: int = 1, *, metadata: Metadata | None = None) -> list["Sandbox"]:
-        """Running copies, with its memory and processes."""
+        """Returns running copies of the sandbox, with its memory and processes."""
         ids = finish(lifecycle.fork(self._http, self.id, count, metadata))
         return [Sandbox(child_id, self._client) for child_id in ids]
 
@@ -184,14 +184,14 @@ class Sandbox:
         return finish(lifecycle.checkpoint(self._http, self.id, name, temporary))
 
     def rollback(self, snapshot: str | SnapshotInfo) -> None:
-        """Runs on from one of its snapshots, by name or id. All that it has done since is lost."""
+        """Restores one of the sandbox's snapshots, by name or id. All that it has done since is lost."""
         finish(lifecycle.rollback(self._http, self.id, snapshot))
 
     def snapshots(self) -> list[SnapshotInfo]:
         return finish(lifecycle.snapshots(self._http, self.id))
 
     def set_timeout(self, idle_timeout: Duration) -> None:
-        """Sets how long it may be idle, counting from now."""
+        """Sets how long the sandbox may be idle, counting from now."""
         finish(lifecycle.set_timeout(self._http, self.id, idle_timeout))
 
     def wait_ready(self) -> Self:
@@ -201,25 +201,25 @@ class Sandbox:
         return self
 
     def events(self, *, after: int | None = None) -> EventStream:
-        """What happens to it from now on, or after the event with that sequence."""
-        return EventStream(finish(Follower(self._http, self.id, None, after).open()))
+        """Streams the sandbox's lifecycle events from now on, or after the event with that sequence."""
+        return EventStream(finish(EventReader(self._http, self.id, None, after).open()))
 
     def network_policy(self) -> dict[str, Any] | None:
-        """None if it has none, and so no network."""
+        """Returns the sandbox's policy, or None if it has none, and so no network."""
         return finish(egress.get_policy(self._http, self.id))
 
     def set_network_policy(self, policy: Policy | None) -> None:
-        """Replaces it, and cuts the connections that it forbids. None goes back to the template's."""
+        """Replaces the policy, and cuts the connections that it forbids. None restores the template's."""
         finish(egress.set_policy(self._http, self.id, policy))
 
     def suggest_network_policy(self) -> dict[str, Any]:
-        """Its policy, plus what it was denied for want of a rule. The guest chose those, so review them."""
+        """Returns the policy, plus what was denied for want of a rule. The guest chose those: review them."""
         return finish(egress.suggest_policy(self._http, self.id))
 
     def egress_events(
         self, *, decision: str | None = None, after: int = 0, limit: int | None = None
     ) -> list[EgressEvent]:
-        """The gateway's decisions, oldest first. `after` is an event's id."""
+        """Lists the gateway's decisions, oldest first. `after` is an event's id."""
         return finish(egress.events(self._http, self.id, decision, after, limit))
 
     def delete(self, *, missing_ok: bool = False) -> None:
@@ -255,7 +255,7 @@ class Client:
     def list(
         self, *, state: str | Sequence[str] | None = None, metadata: Metadata | None = None
     ) -> builtins.list[SandboxInfo]:
-        """Newest first."""
+        """Lists sandboxes, newest first."""
         return finish(sandboxes.matching(self._http, state, metadata))
 
     def create_many(
@@ -266,7 +266,7 @@ class Client:
         wait: bool = True,
         **options: Unpack[SandboxOptions],
     ) -> builtins.list[Sandbox]:
-        """All of them running, or none left. Without `wait`, each comes up or fails by itself."""
+        """Creates all the sandboxes, or leaves none. Without `wait`, each starts or fails by itself."""
         batch = finish(lifecycle.create_many(self._http, count, template, options, waiting=wait))
         made = [Sandbox(accepted["sandbox_id"], self) for accepted in batch]
         for sandbox, accepted in zip(made, batch, strict=True):
@@ -278,36 +278,36 @@ class Client:
         return finish(lifecycle.delete_many(self._http, metadata))
 
     def events(self, *, metadata: Metadata | None = None, after: int | None = None) -> EventStream:
-        """What happens to the sandboxes from now on, or after the event with that sequence."""
-        return EventStream(finish(Follower(self._http, None, metadata, after).open()))
+        """Streams all sandboxes' lifecycle events from now on, or after the event with that sequence."""
+        return EventStream(finish(EventReader(self._http, None, metadata, after).open()))
 
     def snapshots(self, sandbox_id: str | None = None) -> builtins.list[SnapshotInfo]:
-        """Newest first; also those of deleted sandboxes."""
+        """Lists snapshots, newest first, including those of deleted sandboxes."""
         return finish(lifecycle.snapshots(self._http, sandbox_id))
 
     def delete_snapshot(self, snapshot: str | SnapshotInfo) -> None:
         finish(lifecycle.delete_snapshot(self._http, snapshot))
 
     def store_template(self, template: str) -> str:
-        """Puts it in the object store, and returns its digest."""
+        """Puts a template in the object store, and returns its digest."""
         return finish(lifecycle.store_template(self._http, template))
 
     def register_template(self, template: str, *, bucket: str, digest: str) -> None:
-        """Copies it from a bucket that the operator trusts, and names it for this organization."""
+        """Copies a template from a bucket that the operator trusts, and names it for this organization."""
         finish(lifecycle.register_template(self._http, template, digest, bucket))
 
     def set_secret(self, name: str, value: str, **options: Unpack[SecretOptions]) -> SecretInfo:
-        """Stores it for its `hosts`, or gives it a new value. By default it is the project's."""
+        """Stores a secret for its `hosts`, or gives it a new value. By default it is the project's."""
         return finish(egress.set_secret(self._http, name, value, options))
 
     def bind_secret(
         self, name: str, hosts: str | Sequence[str], **options: Unpack[BindOptions]
     ) -> SecretInfo:
-        """Replaces the hosts that it may be sent to. It needs an admin's key."""
+        """Replaces the hosts that a secret may be sent to. It needs an admin's key."""
         return finish(egress.bind_secret(self._http, name, hosts, options))
 
     def delete_secret(self, name: str, **options: Unpack[SecretScope]) -> None:
-        """Revokes it, also for running sandboxes."""
+        """Revokes a secret, also for running sandboxes."""
         finish(egress.delete_secret(self._http, name, options))
 
     def secrets(self) -> builtins.list[SecretInfo]:
@@ -321,7 +321,7 @@ class Client:
         after: int = 0,
         limit: int | None = None,
     ) -> builtins.list[EgressEvent]:
-        """Of one sandbox, even a deleted one, or of all; oldest first."""
+        """Lists the gateway's decisions for one sandbox, even a deleted one, or for all; oldest first."""
         return finish(egress.events(self._http, sandbox_id, decision, after, limit))
 
     def egress_profiles(self) -> dict[str, builtins.list[dict[str, Any]]]:

@@ -15,9 +15,9 @@ from urllib.parse import quote
 from space.client import build_log
 from space.client.files import AnyPath, Progress, counted, parts_of
 from space.client.http import Http, once, segment
-from space.client.sandboxes import RESOURCES, all_pages, duration, given
+from space.client.sandboxes import RESOURCES, all_pages, duration, given, logins_of
 from space.client.transport import finish
-from space.client.values import Argv, Duration, words_of
+from space.client.values import Argv, Duration, to_argv
 from space.installation import decode_text
 from space.model.errors import InvalidRequest, OperationFailed, SpaceError
 from space.model.limits import MAX_BUILD_SECRET_BYTES, MIB
@@ -147,7 +147,7 @@ class AsyncTemplates:
         return str(sent["digest"])
 
     async def _run(self, body: dict[str, Any], options: TemplateOptions) -> str:
-        """If this is interrupted, the build is canceled."""
+        """Starts a build and waits for it. If this is interrupted, the build is canceled."""
         build_id = (await self._http.call("POST", "/v1/template-builds", body, once()))["id"]
         try:
             build = await build_log.follow(self._http, build_id, options.get("on_log") or build_log.to_stderr)
@@ -159,7 +159,7 @@ class AsyncTemplates:
 
 
 class Templates:
-    """Those that make one give it `name`, return its digest, and log to `on_log` or standard error."""
+    """Templates. A method that makes one returns its digest, and logs to `on_log` or standard error."""
 
     def __init__(self, http: Http) -> None:
         self._templates = AsyncTemplates(http)
@@ -176,7 +176,7 @@ class Templates:
         secrets: Mapping[str, str | bytes] | None = None,
         **options: Unpack[TemplateOptions],
     ) -> str:
-        """From a Dockerfile, by default the one in `context`. `secrets` are for `RUN --mount=type=secret`."""
+        """Builds a Dockerfile, by default the one in `context`. `secrets` are for `RUN --mount`."""
         return finish(
             self._templates.build(
                 name,
@@ -191,26 +191,26 @@ class Templates:
         )
 
     def pull(self, name: str, image: str, **options: Unpack[TemplateOptions]) -> str:
-        """From an image in a registry."""
+        """Makes a template from an image in a registry."""
         return finish(self._templates.pull(name, image, **options))
 
     def load(self, name: str, archive: AnyPath, **options: Unpack[TemplateOptions]) -> str:
-        """From an image's archive or directory, or from a tar of a root filesystem."""
+        """Makes a template from an image's archive or directory, or from a tar of a root filesystem."""
         return finish(self._templates.load(name, archive, **options))
 
     def save(self, name: str, sandbox_id: str, **options: Unpack[TemplateOptions]) -> str:
-        """From a sandbox's files. Its processes, variables and volumes are no part of it."""
+        """Makes a template from a sandbox's files, without its processes, variables and volumes."""
         return finish(self._templates.save(name, sandbox_id, **options))
 
     def list(self) -> builtins.list[TemplateInfo]:
         return finish(self._templates.list())
 
     def tag(self, template: str, name: str) -> None:
-        """Gives it one more name."""
+        """Gives a template one more name."""
         finish(self._templates.tag(template, name))
 
     def delete(self, template: str) -> None:
-        """`NAME:TAG`, `NAME@DIGEST`, or all of `NAME`. Sandboxes and snapshots keep what they use."""
+        """Removes `NAME:TAG`, `NAME@DIGEST`, or all of `NAME`. Sandboxes and snapshots keep what they use."""
         finish(self._templates.delete(template))
 
     def prune(self) -> None:
@@ -223,20 +223,12 @@ def _body(name: str, options: TemplateOptions) -> dict[str, Any]:
     made = {"template": tagged(name), "resources": {key: body.pop(key) for key in RESOURCES if key in body}}
     made |= {key: duration(body[key]) for key in ("ready_timeout", "timeout") if key in body}
     commands = {
-        key: words_of(body[key]) if body[key] else []
+        key: to_argv(body[key]) if body[key] else []
         for key in ("start_command", "ready_command")
         if key in body
     }
-    logins = [
-        {"registry": registry, "username": user, "password": password}
-        for registry, (user, password) in body.get("logins", {}).items()
-    ]
-    return (
-        {key: value for key, value in body.items() if not key.startswith("on_")}
-        | made
-        | commands
-        | {"logins": logins}
-    )
+    sent = {key: value for key, value in body.items() if not key.startswith("on_")}
+    return sent | made | commands | {"logins": logins_of(body.get("logins", {}))}
 
 
 def _secret(name: str, value: str | bytes) -> dict[str, str]:
@@ -247,7 +239,7 @@ def _secret(name: str, value: str | bytes) -> dict[str, str]:
 
 
 def read_dockerfile(directory: Path, given: AnyPath | None) -> tuple[Path, str]:
-    """Its path and its text."""
+    """Returns the Dockerfile's path and its text."""
     if not directory.is_dir():
         raise InvalidRequest(f"the context {directory} is not a directory")
     path = _find_dockerfile(directory) if given is None else Path(given)

@@ -39,7 +39,7 @@ T = TypeVar("T")
 class Reply:
     status: int
     read: Callable[[], Awaitable[bytes]]
-    """The next part of the body, or nothing at its end."""
+    """Returns the next part of the body, or b"" at its end."""
     close: Callable[[], Awaitable[None]]
     headers: Mapping[str, str]
 
@@ -50,10 +50,10 @@ class Transport(Protocol):
     async def connect(self, url: str, token: str) -> Socket: ...
 
     def body(self, parts: Iterable[bytes]) -> Iterable[bytes] | AsyncIterable[bytes]:
-        """Making a part may block."""
+        """Adapts `parts` to a request's body. Producing a part may block."""
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> Callable[[], Awaitable[None]]:
-        """Runs it beside the caller. What is returned waits for it."""
+        """Runs `work` concurrently, and returns a function that waits for it."""
 
     def lock(self) -> AbstractAsyncContextManager[object]: ...
 

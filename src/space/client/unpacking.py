@@ -31,7 +31,7 @@ MAX_TRAILER_BYTES = MIB
 _MAX_MTIME_S = 2**33
 _ON_WINDOWS = os.name == "nt"
 # Separators, drives and streams; endings that Windows drops; devices.
-_UNFIT_FOR_WINDOWS = re.compile(
+_INVALID_ON_WINDOWS = re.compile(
     r'[\x00-\x1f\\:<>"|?*]|[. ]\Z|\A(con|conin\$|conout\$|prn|aux|nul|(com|lpt)[0-9¹²³]) *(\.|\Z)', re.I
 )
 _LONG_NAMES = {tarfile.GNUTYPE_LONGNAME: b"path", tarfile.GNUTYPE_LONGLINK: b"linkpath"}
@@ -95,7 +95,7 @@ class Unpacker:
             raise kind(f"cannot write {shown}: {error.strerror}") from None
 
     def _advance(self) -> bool:
-        """False if that needs more bytes."""
+        """Processes the next part of the buffer. Returns False if that needs more bytes."""
         if self._content_left:
             data = self._take(self._content_left)
             self._content_left -= len(data)
@@ -103,7 +103,7 @@ class Unpacker:
         elif self._padding_left:
             self._padding_left -= len(self._take(self._padding_left))
         elif self._trailer_bytes:
-            self._trail(self._take(len(self._buffer)))
+            self._read_trailer(self._take(len(self._buffer)))
         elif len(self._buffer) < (self._extension.size if self._extension else BLOCK):
             return False
         elif self._extension:
@@ -112,7 +112,7 @@ class Unpacker:
         elif any(block := self._take(BLOCK)):
             self._start(block)
         else:
-            self._trail(block)
+            self._read_trailer(block)
         return True
 
     def _take(self, size: int) -> bytes:
@@ -120,7 +120,7 @@ class Unpacker:
         del self._buffer[:size]
         return data
 
-    def _trail(self, data: bytes) -> None:
+    def _read_trailer(self, data: bytes) -> None:
         self._trailer_bytes += len(data)
         if self._trailer_bytes > MAX_TRAILER_BYTES or data.strip(b"\0"):
             raise GuestError("the archive goes on after its end")
@@ -166,7 +166,7 @@ def too_large(max_bytes: int) -> GuestError:
 
 
 def _records(body: bytes) -> Iterator[tuple[bytes, bytes]]:
-    """Each is "LENGTH KEY=VALUE" and a newline, where the length counts it all."""
+    """Parses PAX records. Each is "LENGTH KEY=VALUE" and a newline, where the length counts it all."""
     at = 0
     while at < len(body):
         found = _RECORD.match(body, at)
@@ -204,13 +204,13 @@ def _local(name: str) -> str:
 
 
 def _relative(name: str) -> str:
-    """A name that stays within the destination, which itself is the empty one."""
+    """Returns a name that stays within the destination. The destination's own name is empty."""
     parts = [part for part in _local(name).split("/") if part not in ("", ".")]
     if name.startswith("/") or ".." in parts:
         raise GuestError(f"{printable(name)} is outside the destination")
     if len(parts) > MAX_DEPTH:
         raise GuestError(f"the archive is more than {MAX_DEPTH} directories deep")
-    if _ON_WINDOWS and any(map(_UNFIT_FOR_WINDOWS.search, parts)):
+    if _ON_WINDOWS and any(map(_INVALID_ON_WINDOWS.search, parts)):
         raise GuestError(f"{printable(name)} cannot be a name on Windows")
     return "/".join(parts)
 
@@ -302,7 +302,7 @@ class _Tree:
             self._top.mkdir(parents=True, exist_ok=True)
 
     def _place(self, name: str) -> Path:
-        """Where a name goes, once all above it are real directories."""
+        """Returns the path for a name, after ensuring that all its parents are real directories."""
         *parents, last = name.split("/")
         path = self._top
         for parent in parents:
@@ -329,7 +329,7 @@ class _Tree:
     def _file(self, name: str, member: tarfile.TarInfo) -> None:
         path = self._place(name)
         # Private until it has its mode. The file is closed by `write` or `discard`.
-        file = open(self._beside(path), "xb", opener=lambda at, flags: os.open(at, flags, 0o600))  # noqa: SIM115
+        file = open(self._temporary_beside(path), "xb", opener=lambda at, flags: os.open(at, flags, 0o600))  # noqa: SIM115
         self._open = (file, path, member)
         self._files.add(name)
         self.write(b"", is_last=not member.size)
@@ -340,7 +340,7 @@ class _Tree:
             # Merely making the link has Windows log in to that host.
             raise GuestError(f"{printable(name)} is a link to another machine or a device")
         path = self._place(name)
-        temporary = self._beside(path)
+        temporary = self._temporary_beside(path)
         temporary.symlink_to(target)
         if os.utime in os.supports_follow_symlinks:
             os.utime(temporary, (member.mtime, member.mtime), follow_symlinks=False)
@@ -352,11 +352,11 @@ class _Tree:
         if original not in self._files or not stat.S_ISREG(self._place(original).lstat().st_mode):
             raise GuestError(f"{printable(name)} is a hard link to what is not a file of this archive")
         path = self._place(name)
-        self._beside(path).hardlink_to(self._top / original)
+        self._temporary_beside(path).hardlink_to(self._top / original)
         self._install(path)
         self._files.add(name)
 
-    def _beside(self, path: Path) -> Path:
+    def _temporary_beside(self, path: Path) -> Path:
         self._temporary = path.with_name(f".space-{secrets.token_hex(12)}")
         return self._temporary
 

@@ -61,12 +61,12 @@ class CommandOptions(TypedDict, total=False):
 
 
 def fields_of(kind: type[Any], body: dict[str, Any], *times: str) -> dict[str, Any]:
-    """For a dataclass whose fields have the API's names. `times` are those to parse, unless they are null."""
+    """Picks a dataclass's fields from a response. `times` names the timestamps to parse, unless null."""
     parsed = {name: body[name] and datetime.fromisoformat(body[name]) for name in times}
     return {each.name: body[each.name] for each in fields(kind)} | parsed
 
 
-def words_of(argv: Argv) -> list[str]:
+def to_argv(argv: Argv) -> list[str]:
     return ["/bin/sh", "-c", argv] if isinstance(argv, str) else [fspath(word) for word in argv]
 
 
@@ -153,8 +153,8 @@ class CommandFailed(SpaceError):
     code, retryable = "command_failed", False
 
     def __init__(self, result: Result) -> None:
-        last_words = printable(result.stderr_bytes[-500:].decode(errors="replace").strip())
-        super().__init__(f"exit code {result.exit_code} ({result.reason or result.status}): {last_words}")
+        tail = printable(result.stderr_bytes[-500:].decode(errors="replace").strip())
+        super().__init__(f"exit code {result.exit_code} ({result.reason or result.status}): {tail}")
         self.result = result
 
     def __reduce__(self) -> tuple[type[Self], tuple[Result]]:

@@ -62,7 +62,7 @@ class Volumes:
         self._volumes = AsyncVolumes(http)
 
     def create(self, name: str, *, size_mib: int | None = None) -> VolumeInfo:
-        """An empty one, by default of 10 GiB."""
+        """Creates an empty volume, by default of 10 GiB."""
         return finish(self._volumes.create(name, size_mib=size_mib))
 
     def get(self, name: str) -> VolumeInfo:
@@ -75,7 +75,7 @@ class Volumes:
         return finish(self._volumes.grow(name, size_mib=size_mib))
 
     def release(self, name: str) -> VolumeInfo:
-        """Takes it from its writer, and keeps its last save. Deleting the writer saves the rest."""
+        """Takes a volume from its writer, and keeps its last save. Deleting the writer saves the rest."""
         return finish(self._volumes.release(name))
 
     def delete(self, name: str) -> None:

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
-from space.client.http import OUTLAST_OUTAGE_S, Http, error_from, once
+from space.client.http import MAX_OUTAGE_S, Http, error_from, once
 from space.client.sandboxes import path_of
 from space.client.sse import Events
 from space.client.transport import finish
@@ -20,23 +20,23 @@ class FileEvent:
 
 
 class AsyncWatch:
-    def __init__(self, http: Http, sandbox_id: str, asked: dict[str, Any]) -> None:
+    def __init__(self, http: Http, sandbox_id: str, request: dict[str, Any]) -> None:
         self._http = http
         self._path = f"{path_of(sandbox_id)}/file-watch-sessions"
-        self._asked = asked
+        self._request = request
         self._events: Events | None = None
 
     async def open(self) -> Self:
-        attach = (await self._http.call("POST", self._path, self._asked, once()))["attach"]
+        attach = (await self._http.call("POST", self._path, self._request, once()))["attach"]
         self._events = Events(await self._http.events(attach))
         return self
 
     async def next(self) -> FileEvent | None:
-        """None once it is closed, or what it watches has been removed."""
-        missed = FileEvent("missed", self._asked["path"])
+        """Returns the next event, or None once the watch is closed or its path has been removed."""
+        missed = FileEvent("missed", self._request["path"])
         while self._events:
             event = None
-            with suppress(ServiceUnavailable), self._http.reaching():
+            with suppress(ServiceUnavailable), self._http.translate_errors():
                 event = await self._events.next()
             if event and event["type"] == "file_event":
                 return FileEvent(event["kind"], event["path"])
@@ -72,7 +72,7 @@ class AsyncWatch:
 
     async def _reopen(self) -> None:
         await self.close()
-        deadline = time.monotonic() + OUTLAST_OUTAGE_S
+        deadline = time.monotonic() + MAX_OUTAGE_S
         while not self._events:
             try:
                 await self.open()

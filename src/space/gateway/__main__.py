@@ -10,14 +10,14 @@ from space.linux.libc import forbid_tracing
 from space.service import as_service
 
 with as_service("gateway", ends_at_once=True) as settings:
-    # They share a user, and none may read another's secrets.
+    # The gateway's processes share a user, and none may read another's secrets.
     forbid_tracing()
-    given = socket.socket(fileno=int(sys.argv[-1]))
+    inherited = socket.socket(fileno=int(sys.argv[-1]))
     if "--process" in sys.argv:
         from space.gateway.process import serve
 
-        uvloop.run(serve(settings, given))
+        uvloop.run(serve(settings, inherited))
     else:
         from space.gateway.supervisor import GatewaySupervisor
 
-        uvloop.run(GatewaySupervisor(api_uid=int(os.environ["SPACE_API_UID"])).serve(given))
+        uvloop.run(GatewaySupervisor(api_uid=int(os.environ["SPACE_API_UID"])).serve(inherited))

@@ -1,4 +1,4 @@
-"""Decisions on their way to the api. Equal ones are counted, and none is dropped."""
+"""Queues decisions until the api fetches them. Equal ones are counted, and none is dropped."""
 
 import asyncio
 import secrets
@@ -13,7 +13,7 @@ MAX_PENDING_PER_SANDBOX = 500
 _MAX_BATCH = 2000
 
 
-class Audit:
+class AuditQueue:
     def __init__(self) -> None:
         self._pending: dict[tuple[str, GatewayEvent], Tally] = {}
         self._batch = GatewayEventBatch(secrets.token_hex(16), 0, [])
@@ -21,7 +21,7 @@ class Audit:
         self._changed = asyncio.Event()
 
     async def record(self, sandbox_id: str, event: GatewayEvent) -> None:
-        """Waits while too many of the sandbox's are unwritten: a guest cannot hide one among many."""
+        """Blocks while the sandbox has too many unwritten events, so a guest cannot hide one in a flood."""
         key = (sandbox_id, event)
         while key not in self._pending and self._unwritten[sandbox_id] >= MAX_PENDING_PER_SANDBOX:
             await self._changed.wait()

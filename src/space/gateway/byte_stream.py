@@ -1,4 +1,4 @@
-"""A connection as a stream of bytes, with or without TLS, that holds little of them."""
+"""A connection as a stream of bytes, with or without TLS, and with small buffers."""
 
 import asyncio
 import socket
@@ -7,13 +7,13 @@ from collections.abc import Callable
 from typing import Any, Self, cast
 
 _MAX_UNREAD_BYTES = 128 * 1024
-_HANDSHAKE_WITHIN_S = 30
-_FLUSH_WITHIN_S = 60
+_HANDSHAKE_TIMEOUT_S = 30
+_FLUSH_TIMEOUT_S = 60
 
 
 class ByteStream(asyncio.Protocol):
     def __init__(self) -> None:
-        self.on_end: Callable[[bool], object] = lambda may_read_on: None
+        self.on_end: Callable[[bool], object] = lambda is_half_closed: None
         self._unread: list[bytes] = []
         self._unread_bytes = 0
         self._is_paused = False
@@ -28,14 +28,14 @@ class ByteStream(asyncio.Protocol):
     async def over(
         cls, connection: socket.socket, tls: ssl.SSLContext | None = None, host: str | None = None
     ) -> Self:
-        """Takes the socket over. With `host`, we are the client, and that is whom we expect."""
-        loop, wire = asyncio.get_running_loop(), cls()
-        options: dict[str, Any] = {"ssl": tls, "ssl_handshake_timeout": _HANDSHAKE_WITHIN_S} if tls else {}
+        """Takes ownership of the socket. With `host`, acts as a TLS client that expects that host."""
+        loop, stream = asyncio.get_running_loop(), cls()
+        options: dict[str, Any] = {"ssl": tls, "ssl_handshake_timeout": _HANDSHAKE_TIMEOUT_S} if tls else {}
         if host and tls:
-            await loop.create_connection(lambda: wire, sock=connection, server_hostname=host, **options)
+            await loop.create_connection(lambda: stream, sock=connection, server_hostname=host, **options)
         else:
-            await loop.connect_accepted_socket(lambda: wire, connection, **options)
-        return wire
+            await loop.connect_accepted_socket(lambda: stream, connection, **options)
+        return stream
 
     @property
     def speaks_http2(self) -> bool:
@@ -43,12 +43,12 @@ class ByteStream(asyncio.Protocol):
         return bool(tls and tls.selected_alpn_protocol() == "h2")
 
     @property
-    def is_spent(self) -> bool:
-        """Between exchanges, a peer that has hung up or spoken out of turn is of no more use."""
+    def is_stale(self) -> bool:
+        """Whether the peer has closed or sent data between requests, so that it cannot be reused."""
         return self._has_ended or bool(self._unread)
 
     async def read(self) -> bytes:
-        """Empty at the end."""
+        """Returns what has arrived, or b"" at the end of the stream."""
         if self._unread:
             await asyncio.sleep(0)  # A peer that always has more must not starve the others.
         await self._readable.wait()
@@ -78,9 +78,9 @@ class ByteStream(asyncio.Protocol):
             raise ConnectionResetError("the peer has hung up")
 
     async def finish(self) -> None:
-        """Closes it once what has been written is sent."""
+        """Closes the connection once all written data has been sent."""
         self._transport.close()
-        async with asyncio.timeout(_FLUSH_WITHIN_S):
+        async with asyncio.timeout(_FLUSH_TIMEOUT_S):
             await self._lost.wait()
 
     def abort(self) -> None:
@@ -101,7 +101,7 @@ class ByteStream(asyncio.Protocol):
     def eof_received(self) -> bool:
         self._has_ended = True
         self._readable.set()
-        # A plain client may stop sending and still wait for its answer. TLS has no such half.
+        # A plain client may stop sending and still wait for its response. TLS has no half-close.
         is_plain = self._transport.get_extra_info("ssl_object") is None
         self.on_end(is_plain)
         return is_plain

@@ -1,4 +1,4 @@
-"""The certificates that guests are shown."""
+"""Issues and caches the certificates that the gateway presents to guests."""
 
 import datetime
 import ssl
@@ -26,7 +26,7 @@ class Certificates:
         self._cached: dict[tuple[str, str], tuple[ssl.SSLContext, datetime.datetime]] = {}
 
     def context(self, host: str, protocol: str) -> ssl.SSLContext:
-        """For a server that is `host`, a name or an address, and speaks `protocol`."""
+        """Returns a server context for `host`, a name or an address, that negotiates `protocol`."""
         now = self._clock()
         cached = self._cached.pop((host, protocol), None)
         if not cached or not cached[1] <= now < cached[1] + LIFETIME / 2:

@@ -20,37 +20,37 @@ class ClientHello:
 class _Reader:
     def __init__(self, data: bytes) -> None:
         self._data = data
-        self._at = 0
+        self._offset = 0
 
     def __bool__(self) -> bool:
-        return self._at < len(self._data)
+        return self._offset < len(self._data)
 
     def take(self, size: int) -> bytes:
-        self._at += size
-        if self._at > len(self._data):
+        self._offset += size
+        if self._offset > len(self._data):
             raise ValueError("a field runs past its end")
-        return self._data[self._at - size : self._at]
+        return self._data[self._offset - size : self._offset]
 
     def vector(self, length_bytes: int) -> bytes:
         return self.take(int.from_bytes(self.take(length_bytes)))
 
 
 def parse(data: bytes) -> ClientHello | int:
-    """The hello that `data` starts with; or how many bytes it must have first. Raises ValueError."""
-    message, at = b"", 0
+    """Returns the ClientHello that `data` starts with, or the length that it needs. Raises ValueError."""
+    message, offset = b"", 0
     for _ in range(_MAX_RECORDS):
-        end = at + 5 + (int.from_bytes(data[at + 3 : at + 5]) if len(data) >= at + 5 else 0)
-        if end > MAX_BYTES or data[at : at + 1] not in (HANDSHAKE, b""):
+        end = offset + 5 + (int.from_bytes(data[offset + 3 : offset + 5]) if len(data) >= offset + 5 else 0)
+        if end > MAX_BYTES or data[offset : offset + 1] not in (HANDSHAKE, b""):
             break
         if len(data) < end:
             return end
-        message, at = message + data[at + 5 : end], end
+        message, offset = message + data[offset + 5 : end], end
         if len(message) >= 4 + int.from_bytes(message[1:4]):
-            return _hello(_Reader(message))
+            return _parse_message(_Reader(message))
     raise ValueError("it is not a ClientHello of a usual size")
 
 
-def _hello(message: _Reader) -> ClientHello:
+def _parse_message(message: _Reader) -> ClientHello:
     if message.take(1) != b"\x01":
         raise ValueError("it is not a ClientHello")
     body = _Reader(message.vector(3))

@@ -32,7 +32,7 @@ _IDLE_S = 30
 
 
 async def answer(sandbox: GatewaySandbox, query_bytes: bytes, *, by_datagram: bool) -> bytes | None:
-    """None for what is not a query."""
+    """Returns the reply to a query, or None if the bytes are not a query."""
     try:
         query = dns.message.from_wire(query_bytes)
         [question] = query.question
@@ -45,11 +45,11 @@ async def answer(sandbox: GatewaySandbox, query_bytes: bytes, *, by_datagram: bo
     try:
         if records := await _look_up(sandbox, question.name.to_text(), question.rdtype):
             reply.answer.append(dns.rrset.from_rdata_list(question.name, _TTL_S, records))
-    except Denied as refused:
-        await sandbox.record("dns", refused.goal, refused.decision)
+    except Denied as denial:
+        await sandbox.record("dns", denial.target, denial.decision)
         reply.set_rcode(Rcode.NXDOMAIN)
         if reply.edns >= 0:
-            why = dns.edns.EDEOption(dns.edns.EDECode.BLOCKED, refused.decision.reason[:150])
+            why = dns.edns.EDEOption(dns.edns.EDECode.BLOCKED, denial.decision.reason[:150])
             reply.use_edns(0, reply.ednsflags, MAX_QUERY_BYTES, options=[why])
     except NoSuchName:
         reply.set_rcode(Rcode.NXDOMAIN)
@@ -69,38 +69,40 @@ async def serve_stream(sandbox: GatewaySandbox, guest: ByteStream) -> None:
                         return
                 received += more
                 continue
-            await sandbox.lookup_pace.wait_token()
+            await sandbox.lookup_rate_limit.wait_token()
             async with sandbox.lookups:
                 if not (reply := await answer(sandbox, received[2 : 2 + size], by_datagram=False)):
                     return
             await guest.write(len(reply).to_bytes(2) + reply)
             received = received[2 + size :]
-            await asyncio.sleep(0)  # A refusal waits for nothing, and others are to be served too.
+            await asyncio.sleep(0)  # A denial never blocks, so yield to the other connections.
 
 
 async def _look_up(sandbox: GatewaySandbox, text: str, kind: RdataType) -> list[dns.rdata.Rdata]:
     try:
-        goal = ConnectionTarget(normal_name(text), None)
+        target = ConnectionTarget(normal_name(text), None)
     except ValueError:
         raise Denied(
             Decision(False, DecisionReason.PROTOCOL, "the query is not for a host name"),
             ConnectionTarget(None, None),
         ) from None
-    assert goal.name
-    if not (decision := sandbox.judge(goal)).is_allowed:
-        raise Denied(decision, goal)
+    assert target.name
+    if not (decision := sandbox.decide(target)).is_allowed:
+        raise Denied(decision, target)
     if kind != RdataType.A and kind not in _FORWARDED:
         return []
-    await sandbox.record("dns", goal, decision)
+    await sandbox.record("dns", target, decision)
     if kind != RdataType.A:
-        return await sandbox.shared.resolver.records(goal.name, kind)
+        return await sandbox.shared.resolver.records(target.name, kind)
 
-    found = await sandbox.shared.proxy.resolve(goal.name, None)
-    allowed = [each.address or placeholder_for(goal.name) for each in found if sandbox.judge(each).is_allowed]
+    found = await sandbox.shared.proxy.resolve(target.name, None)
+    allowed = [
+        each.address or placeholder_for(target.name) for each in found if sandbox.decide(each).is_allowed
+    ]
     if found and not allowed:
-        raise Denied(sandbox.judge(found[0]), found[0])
+        raise Denied(sandbox.decide(found[0]), found[0])
     # The guest's own loopback would never bring it to the gateway.
-    given = [IPv4Address(HOST_ADDRESS) if address.is_loopback else address for address in allowed]
-    for address in given:
-        sandbox.remember(goal.name, address)
-    return [dns.rdata.from_text(RdataClass.IN, RdataType.A, str(address)) for address in given]
+    answers = [IPv4Address(HOST_ADDRESS) if address.is_loopback else address for address in allowed]
+    for address in answers:
+        sandbox.record_answer(target.name, address)
+    return [dns.rdata.from_text(RdataClass.IN, RdataType.A, str(address)) for address in answers]

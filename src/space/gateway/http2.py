@@ -24,7 +24,7 @@ MAX_STREAMS = 100
 
 _STREAM_WINDOW_BYTES = 256 * 1024
 _CONNECTION_WINDOW_BYTES = 1024 * 1024
-_STEP_BYTES = 16 * 1024
+_CHUNK_BYTES = 16 * 1024
 # An origin that rewrites requests as HTTP/1.1 would take a line break for the start of another.
 _TOKEN = re.compile(rb":?[a-z0-9!#$%&'*+.^_`|~-]+")
 _LINE_BREAK = re.compile(rb"[\0\r\n]")
@@ -39,14 +39,14 @@ class _Encoder(hpack.Encoder):
 
 class _State(h2.connection.H2Connection):
     def _receive_goaway_frame(self, frame: GoAwayFrame) -> Any:
-        """h2 would close at once, but a peer that leaves in good order still finishes its streams."""
+        """h2 would close at once, but a peer that shuts down gracefully still finishes its streams."""
         event = events.ConnectionTerminated()
         event.error_code, event.last_stream_id = frame.error_code, frame.last_stream_id
         return [], [event]
 
 
 class _Stream:
-    """One side of an exchange."""
+    """The guest's or the origin's side of one request."""
 
     def __init__(self, peer: "_Peer", stream_id: int) -> None:
         self.id = stream_id
@@ -55,26 +55,26 @@ class _Stream:
         self.has_ended = False
         self.has_answered = False
         self.unread = bytearray()
-        self.owed_bytes = 0
+        self.unacknowledged_bytes = 0
         self.changed = asyncio.Event()
         self.task: asyncio.Task[None] | None = None
         self.reset_with: int | None = None
         self._peer = peer
 
     async def read(self) -> bytes:
-        """Empty at the end."""
+        """Returns the data that has arrived, or b"" at the end of the stream."""
         self.acknowledge()  # For what was read last, which has been passed on by now.
         while not self.unread and not self.has_ended:
             self.changed.clear()
             await self.changed.wait()
         data, self.unread = bytes(self.unread), bytearray()
-        self.owed_bytes = len(data)
+        self.unacknowledged_bytes = len(data)
         return data
 
     def acknowledge(self) -> None:
-        if self.owed_bytes:
-            self._peer.state.acknowledge_received_data(self.owed_bytes, self.id)
-            self.owed_bytes = 0
+        if self.unacknowledged_bytes:
+            self._peer.state.acknowledge_received_data(self.unacknowledged_bytes, self.id)
+            self.unacknowledged_bytes = 0
             self._peer.flush()
 
     async def send_head(self, headers: Headers, *, end: bool = False) -> None:
@@ -100,9 +100,9 @@ class _Stream:
         await self._peer.drain()
 
     def close(self, code: int) -> None:
-        """Resets it, unless it has ended in both directions."""
+        """Resets the stream, unless it has ended in both directions."""
         del self._peer.streams[self.id]
-        self.owed_bytes += len(self.unread)
+        self.unacknowledged_bytes += len(self.unread)
         with suppress(h2.exceptions.H2Error):
             self.acknowledge()
             self._peer.state.reset_stream(self.id, code)
@@ -111,8 +111,8 @@ class _Stream:
 
 
 class _Peer:
-    def __init__(self, wire: ByteStream, *, is_origin: bool) -> None:
-        self.wire = wire
+    def __init__(self, transport: ByteStream, *, is_origin: bool) -> None:
+        self.transport = transport
         self.streams: dict[int, _Stream] = {}
         self.changed = asyncio.Event()
         self._is_flushing = False
@@ -136,7 +136,7 @@ class _Peer:
         return self.streams.setdefault(stream_id, _Stream(self, stream_id))
 
     def flush(self) -> None:
-        """After this turn of the loop, so that a small response is one write and not three."""
+        """Writes at the end of this loop iteration, so that a small response is one write and not three."""
         if not self._is_flushing:
             self._is_flushing = True
             asyncio.get_running_loop().call_soon(self.flush_now)
@@ -145,11 +145,11 @@ class _Peer:
         self._is_flushing = False
         with suppress(ConnectionError):
             if data := self.state.data_to_send():
-                self.wire.send(data)
+                self.transport.send(data)
 
     async def drain(self) -> None:
         self.flush()
-        await self.wire.wait_writable()
+        await self.transport.wait_writable()
 
     def notify(self) -> None:
         self.changed.set()
@@ -181,21 +181,21 @@ class _Peer:
         stream.changed.set()
 
 
-async def relay(guest: ByteStream, origin: ByteStream, guard: RequestFilter) -> None:
-    await _Relay(guest, origin, guard).run()
+async def relay(guest: ByteStream, origin: ByteStream, request_filter: RequestFilter) -> None:
+    await _Relay(guest, origin, request_filter).run()
 
 
 class _Relay:
-    def __init__(self, guest: ByteStream, origin: ByteStream, guard: RequestFilter) -> None:
+    def __init__(self, guest: ByteStream, origin: ByteStream, request_filter: RequestFilter) -> None:
         self._guest = _Peer(guest, is_origin=False)
         self._origin = _Peer(origin, is_origin=True)
-        self._guard = guard
-        self._is_winding_down = False
+        self._filter = request_filter
+        self._is_going_away = False
         self._exchanges: set[asyncio.Task[None]] = set()
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as self._tasks:
-            from_origin = self._tasks.create_task(self._outlast_origin())
+            from_origin = self._tasks.create_task(self._serve_origin())
             try:
                 await self._receive(self._guest)
             except h2.exceptions.H2Error:
@@ -204,11 +204,11 @@ class _Relay:
             for task in (from_origin, *self._exchanges):
                 task.cancel()
 
-    async def _outlast_origin(self) -> None:
-        """When the origin has gone, what it answered in full is still delivered."""
+    async def _serve_origin(self) -> None:
+        """Reads from the origin. Once it has gone, the responses that it completed are still delivered."""
         with suppress(OSError, h2.exceptions.H2Error):
             await self._receive(self._origin)
-        self._origin.wire.abort()
+        self._origin.transport.abort()
         for stream in self._origin.streams.values():
             if stream.task and not stream.has_ended:
                 stream.task.cancel()
@@ -217,17 +217,17 @@ class _Relay:
             await asyncio.wait(self._exchanges)
         self._guest.state.close_connection()
         self._guest.flush_now()
-        await self._guest.wire.finish()
+        await self._guest.transport.finish()
 
     async def _receive(self, peer: _Peer) -> None:
-        while data := await peer.wire.read():
-            for start in range(0, len(data), _STEP_BYTES):  # Small frames cost much for their size.
-                for event in peer.state.receive_data(data[start : start + _STEP_BYTES]):
+        while data := await peer.transport.read():
+            for start in range(0, len(data), _CHUNK_BYTES):  # Small frames cost much for their size.
+                for event in peer.state.receive_data(data[start : start + _CHUNK_BYTES]):
                     if isinstance(event, events.ConnectionTerminated):
                         if event.error_code:
                             return
                         if peer is self._origin:
-                            self._wind_down(event.last_stream_id or 0)
+                            self._go_away(event.last_stream_id or 0)
                     if isinstance(event, events.RequestReceived):
                         self._begin(event)
                     peer.deliver(event)
@@ -235,20 +235,20 @@ class _Relay:
                 await asyncio.sleep(0)
             # Before reading on, so that a peer that sends pings and reads nothing holds up only itself.
             if reply := peer.state.data_to_send():
-                await peer.wire.write(reply)
+                await peer.transport.write(reply)
             if peer is self._guest:
-                await peer.wire.wait_writable()
+                await peer.transport.wait_writable()
 
-    def _wind_down(self, last_stream_id: int) -> None:
-        """The guest takes its new requests, and those that the origin will not serve, to a new connection."""
+    def _go_away(self, last_stream_id: int) -> None:
+        """Makes the guest send new requests, and those that the origin won't serve, on a new connection."""
         for stream in self._origin.streams.values():
             if stream.task and stream.id > last_stream_id:
                 stream.reset_with = ErrorCodes.REFUSED_STREAM
                 stream.task.cancel()
-        if not self._is_winding_down:
-            self._is_winding_down = True
+        if not self._is_going_away:
+            self._is_going_away = True
             self._guest.flush_now()
-            self._guest.wire.send(
+            self._guest.transport.send(
                 GoAwayFrame(last_stream_id=self._guest.state.highest_inbound_stream_id).serialize()
             )
 
@@ -257,58 +257,60 @@ class _Relay:
             self._guest.state.close_connection(ErrorCodes.ENHANCE_YOUR_CALM)
             raise h2.exceptions.TooManyStreamsError("streams are reset faster than they end")
         stream = self._guest.open(event.stream_id)
-        dialled: list[_Stream] = []
-        stream.task = self._tasks.create_task(self._exchange(stream, _pairs(event.headers), dialled))
+        origin_streams: list[_Stream] = []
+        stream.task = self._tasks.create_task(self._exchange(stream, _pairs(event.headers), origin_streams))
         self._exchanges.add(stream.task)
 
         def ended(task: "asyncio.Task[None]") -> None:
             self._exchanges.discard(task)
-            code = dialled[0].reset_with if dialled else ErrorCodes.REFUSED_STREAM
-            is_whole = not task.cancelled() and stream.has_answered
-            stream.close(ErrorCodes.NO_ERROR if is_whole else code or ErrorCodes.INTERNAL_ERROR)
-            for upstream in dialled:
+            code = origin_streams[0].reset_with if origin_streams else ErrorCodes.REFUSED_STREAM
+            is_complete = not task.cancelled() and stream.has_answered
+            stream.close(ErrorCodes.NO_ERROR if is_complete else code or ErrorCodes.INTERNAL_ERROR)
+            for upstream in origin_streams:
                 upstream.close(ErrorCodes.CANCEL)
 
         stream.task.add_done_callback(ended)
 
-    async def _exchange(self, guest: _Stream, headers: Headers, dialled: list[_Stream]) -> None:
+    async def _exchange(self, guest: _Stream, headers: Headers, origin_streams: list[_Stream]) -> None:
         with suppress(OSError, h2.exceptions.H2Error, masking.Unmaskable):
             try:
-                await self._forward(guest, headers, dialled)
-            except Denied as refused:
-                await self._guard.record(refused)
-                page, body = requests.page(refused)
-                await guest.send_head([(b":status", b"%d" % refused.status), *page])
+                await self._forward(guest, headers, origin_streams)
+            except Denied as denial:
+                await self._filter.record(denial)
+                error_headers, body = requests.error_response(denial)
+                await guest.send_head([(b":status", b"%d" % denial.status), *error_headers])
                 await guest.send(b"" if (b":method", b"HEAD") in headers else body)
                 await guest.end([])
             guest.has_answered = True
 
-    async def _forward(self, guest: _Stream, headers: Headers, dialled: list[_Stream]) -> None:
-        guard, state, given = self._guard, self._origin.state, dict(headers)
-        method, target = given.get(b":method", b""), given.get(b":path", b"")
-        guard.check(method, [value for name, value in headers if name in (b":authority", b"host")], target)
+    async def _forward(self, guest: _Stream, headers: Headers, origin_streams: list[_Stream]) -> None:
+        request_filter, state, header_values = self._filter, self._origin.state, dict(headers)
+        method, target = header_values.get(b":method", b""), header_values.get(b":path", b"")
+        request_filter.check(
+            method, [value for name, value in headers if name in (b":authority", b"host")], target
+        )
         if (
-            not _is_plain(headers)
+            not _are_well_formed(headers)
             or not _REQUEST_LINE.fullmatch(b"%b %b" % (method, target))
-            or given.get(b":scheme") != b"https"
+            or header_values.get(b":scheme") != b"https"
         ):
-            raise guard.malformed("the request is not well-formed HTTP/2")
-        if guest.has_ended and not guest.unread and given.get(b"content-length", b"0") != b"0":
-            raise guard.malformed("the request's length is ambiguous")
-        approved = await guard.approve(method, target, headers)
+            raise request_filter.malformed("the request is not well-formed HTTP/2")
+        if guest.has_ended and not guest.unread and header_values.get(b"content-length", b"0") != b"0":
+            raise request_filter.malformed("the request's length is ambiguous")
+        approved = await request_filter.approve(method, target, headers)
         while (
             self._origin.streams
             and state.open_outbound_streams >= state.remote_settings.max_concurrent_streams
         ):
             await self._origin.changed.wait()
-        if self._is_winding_down:
+        if self._is_going_away:
             raise ConnectionRefusedError
 
-        dialled.append(origin := self._origin.open(state.get_next_available_stream_id()))
+        origin_streams.append(origin := self._origin.open(state.get_next_available_stream_id()))
         origin.task = guest.task
-        is_whole = guest.has_ended and not guest.unread
-        await origin.send_head(approved.headers, end=is_whole)
-        upload = None if is_whole else self._tasks.create_task(_upload(guest, origin))
+        is_complete = guest.has_ended and not guest.unread
+        await origin.send_head(approved.headers, end=is_complete)
+        upload = None if is_complete else self._tasks.create_task(_upload(guest, origin))
         try:
             await self._respond(guest, origin, approved.mask)
         finally:
@@ -319,14 +321,14 @@ class _Relay:
         while True:
             headers, inflate = await origin.heads.get(), False
             if mask:
-                headers, inflate = self._guard.screen(headers, mask)
+                headers, inflate = self._filter.mask_headers(headers, mask)
             if not dict(headers)[b":status"].startswith(b"1"):
                 break
             await guest.send_head(headers)
         # gRPC tells a failure from a success by whether the head also ends the stream.
-        is_whole = origin.has_ended and not origin.unread and not origin.trailers
-        await guest.send_head(headers, end=is_whole)
-        if is_whole:
+        is_complete = origin.has_ended and not origin.unread and not origin.trailers
+        await guest.send_head(headers, end=is_complete)
+        if is_complete:
             return
         if mask:
             is_grpc = dict(headers).get(b"content-type", b"").startswith(b"application/grpc")
@@ -336,11 +338,11 @@ class _Relay:
         else:
             while data := await origin.read():
                 await guest.send(data)
-        await guest.end(self._guard.screen(origin.trailers, mask)[0] if mask else origin.trailers)
+        await guest.end(self._filter.mask_headers(origin.trailers, mask)[0] if mask else origin.trailers)
 
 
 async def _upload(guest: _Stream, origin: _Stream) -> None:
-    """A request's trailers are dropped: they would reach the origin past the guard."""
+    """A request's trailers are dropped: they would reach the origin past the filter."""
     with suppress(OSError, h2.exceptions.H2Error):
         while data := await guest.read():
             await origin.send(data)
@@ -352,5 +354,5 @@ def _pairs(headers: object) -> Headers:
     return [(bytes(name), bytes(value)) for name, value in headers]
 
 
-def _is_plain(headers: Headers) -> bool:
+def _are_well_formed(headers: Headers) -> bool:
     return all(_TOKEN.fullmatch(name) and not _LINE_BREAK.search(value) for name, value in headers)

@@ -34,13 +34,13 @@ class Listeners:
         await self._tasks.aclose()
         self._tcp.close()
         self._udp.close()
-        self._sandbox.exit.close()
+        self._sandbox.network.close()
 
     async def _accept(self) -> None:
-        # Past its pace, a sandbox's connections wait in its own kernel queue and cost the others nothing.
-        pace = TokenBucket(CONNECTIONS_PER_S, CONNECTIONS_PER_S)
+        # Above the limit, a sandbox's connections wait in its own kernel queue and cost others nothing.
+        rate_limit = TokenBucket(CONNECTIONS_PER_S, CONNECTIONS_PER_S)
         while True:
-            await pace.wait_token()
+            await rate_limit.wait_token()
             await wait_readable(self._tcp.fileno())
             try:
                 guest, _ = self._tcp.accept()
@@ -57,9 +57,9 @@ class Listeners:
 
     async def _admit(self, guest: socket.socket, address: IPv4Address, port: int) -> None:
         sandbox = self._sandbox
-        if len(sandbox.flows) >= (most := sandbox.shared.max_connections):
+        if len(sandbox.flows) >= (limit := sandbox.shared.max_connections):
             reset(guest)
-            full = Decision(False, DecisionReason.LIMIT, f"the sandbox already has {most} connections open")
+            full = Decision(False, DecisionReason.LIMIT, f"the sandbox already has {limit} connections open")
             await sandbox.record("tcp", ConnectionTarget(None, port, address), full)
             return
         guest.setblocking(False)
@@ -71,13 +71,13 @@ class Listeners:
 
         def ended(task: "asyncio.Task[None]") -> None:
             sandbox.flows.discard(flow)
-            reset(guest)  # Unless it was closed in good order.
+            reset(guest)  # Unless it was closed cleanly.
 
         flow.task.add_done_callback(ended)
 
     async def _receive(self) -> None:
         while True:
-            await self._sandbox.lookup_pace.wait_token()
+            await self._sandbox.lookup_rate_limit.wait_token()
             await wait_readable(self._udp.fileno())
             with suppress(OSError):
                 query, sender = self._udp.recvfrom(dns_server.MAX_QUERY_BYTES)

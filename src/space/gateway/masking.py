@@ -1,4 +1,4 @@
-"""Keeps a secret that a server echoes out of the guest."""
+"""Masks secrets that a server echoes, so that they never reach the guest."""
 
 import asyncio
 import re
@@ -6,10 +6,10 @@ import zlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 
 _PRINTABLE = bytes(range(0x20, 0x7F))
-_STEP_BYTES = 256 * 1024
+_CHUNK_BYTES = 256 * 1024
 _CHARSET = re.compile(rb"""charset\s*=[\s"']*([^\s"';,]+)""")
-# Those that write ASCII as itself. UTF-16, UTF-7 and EBCDIC do not.
-_LIKE_ASCII = re.compile(
+# Charsets that encode ASCII as itself. UTF-16, UTF-7 and EBCDIC do not.
+_ASCII_COMPATIBLE = re.compile(
     rb"utf[-_]?8.*|(us-)?ascii|iso[-_]?8859.*|latin-?\d+|(windows|cp)-?(125\d|874|93[26]|949|950|31j)"
     rb"|gb.*|big5.*|shift.jis|(x-)?sjis|euc.*|ks_c.*|koi8.*|tis-620|binary|none"
 )
@@ -20,7 +20,7 @@ class Unmaskable(Exception):
 
 
 class Mask:
-    """Replaces each of some texts by as many asterisks, so that lengths and frames stay true."""
+    """Replaces each of the given strings with as many asterisks, so that lengths and framing stay valid."""
 
     def __init__(self, texts: Iterable[bytes]) -> None:
         self._texts = sorted(texts, key=len, reverse=True)
@@ -34,7 +34,7 @@ class Mask:
 
 
 Framing = Callable[[bytes], int | None]
-"""The whole size of the message that starts with these bytes, or None if it takes more to tell."""
+"""Returns the size of the message that starts with these bytes, or None if it needs more of them."""
 
 
 def grpc_message(start: bytes) -> int | None:
@@ -91,21 +91,21 @@ class StreamMasker:
 async def masked(
     read: Callable[[], Awaitable[bytes]], mask: Mask, *, inflate: bool = False, framing: Framing | None = None
 ) -> AsyncIterator[bytes]:
-    """What `read` gives until it gives nothing."""
+    """Yields what `read` returns, masked, until it returns b""."""
     stream, inflater = StreamMasker(mask, framing), _Inflater()
     while data := await read():
         for piece in inflater.feed(data) if inflate else [data]:
             if passed := stream.feed(piece):
                 yield passed
             await asyncio.sleep(0)
-    if inflater.is_midway:
+    if inflater.is_incomplete:
         raise Unmaskable
     if rest := stream.finish():
         yield rest
 
 
 def is_compressed(encodings: list[bytes]) -> bool:
-    """From the values of Content-Encoding."""
+    """Takes the values of Content-Encoding. Raises Unmaskable for one that cannot be inflated."""
     named = [
         name for name in re.split(rb"[,\s]+", b",".join(encodings).lower()) if name not in (b"", b"identity")
     ]
@@ -114,28 +114,28 @@ def is_compressed(encodings: list[bytes]) -> bool:
     return bool(named)
 
 
-def require_plain_charset(content_types: list[bytes]) -> None:
-    """Many servers answer in whichever the request asks for."""
-    if not all(map(_LIKE_ASCII.fullmatch, _CHARSET.findall(b",".join(content_types).lower()))):
+def require_ascii_charset(content_types: list[bytes]) -> None:
+    """Raises Unmaskable unless the charset is ASCII-compatible. A request can often pick it."""
+    if not all(map(_ASCII_COMPATIBLE.fullmatch, _CHARSET.findall(b",".join(content_types).lower()))):
         raise Unmaskable
 
 
 class _Inflater:
     def __init__(self) -> None:
-        self.is_midway = False
+        self.is_incomplete = False
         self._state = zlib.decompressobj(32 + zlib.MAX_WBITS)
 
     def feed(self, data: bytes) -> Iterator[bytes]:
-        """In steps, since a little may inflate to a lot."""
+        """Inflates in bounded chunks, since a small input can expand enormously."""
         while True:
             if self._state.eof and data:
                 self._state = zlib.decompressobj(32 + zlib.MAX_WBITS)
             try:
-                piece = self._state.decompress(data, _STEP_BYTES)
+                piece = self._state.decompress(data, _CHUNK_BYTES)
             except zlib.error:
                 raise Unmaskable from None
             data = self._state.unused_data if self._state.eof else self._state.unconsumed_tail
-            self.is_midway = not self._state.eof
+            self.is_incomplete = not self._state.eof
             yield piece
-            if not data and (len(piece) < _STEP_BYTES or self._state.eof):
+            if not data and (len(piece) < _CHUNK_BYTES or self._state.eof):
                 return

@@ -9,13 +9,13 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from space.gateway.audit import Audit
+from space.gateway.audit import AuditQueue
 from space.gateway.certificates import Certificates
 from space.gateway.egress_networks import EgressNetwork
 from space.gateway.listeners import Listeners
 from space.gateway.proxy import ProxyClient
 from space.gateway.resolver import Resolver
-from space.gateway.sandbox import GatewaySandbox, Shared
+from space.gateway.sandbox import GatewaySandbox, SharedState
 from space.gateway.upstream import Upstream
 from space.rpc.channel import Channel
 from space.rpc.gateway import GrantedSecret, SandboxGrant
@@ -23,46 +23,46 @@ from space.settings import Settings
 from space.tasks import Tasks
 
 _GRANT = TypeAdapter(SandboxGrant)
-_UNWANTED_FOR_S = 30
+_IDLE_EXIT_S = 30
 
 
 class GatewayProcess:
-    def __init__(self, settings: Settings, front: Channel) -> None:
-        self._front = front
-        self._metered: deque[asyncio.Future[float]] = deque()
+    def __init__(self, settings: Settings, supervisor: Channel) -> None:
+        self._supervisor = supervisor
+        self._rate_limit_waiters: deque[asyncio.Future[float]] = deque()
         self._tasks = Tasks()
-        self._callers = 0
+        self._api_connections = 0
         self._served: dict[str, tuple[GatewaySandbox, Listeners]] = {}
         resolver = Resolver.of_host(settings.egress_resolvers)
-        outside = Upstream(settings.egress_ca_file, os.environ["SPACE_OWN_ENDPOINTS"].split())
-        self._shared = Shared(
+        upstream = Upstream(settings.egress_ca_file, os.environ["SPACE_OWN_ENDPOINTS"].split())
+        self._shared = SharedState(
             settings.egress_bounds,
-            Audit(),
+            AuditQueue(),
             Certificates(os.environ.pop("SPACE_AUTHORITY").encode()),
             resolver,
-            outside,
-            ProxyClient(settings.proxies, resolver, outside),
-            self._meter,
+            upstream,
+            ProxyClient(settings.proxies, resolver, upstream),
+            self._take_secret_token,
             settings.egress_max_connections,
         )
 
     async def run(self) -> None:
-        """Until the front has gone."""
+        """Runs until the supervisor's channel closes."""
         with suppress(ConnectionError):
             while True:
-                if (wait_s := await self._front.receive()) is None:
-                    self._tasks.start(self._answer(Channel(self._front.take_sockets(1)[0])), "api")
-                elif not (waiter := self._metered.popleft()).done():
+                if (wait_s := await self._supervisor.receive()) is None:
+                    self._tasks.start(self._serve_api(Channel(self._supervisor.take_sockets(1)[0])), "api")
+                elif not (waiter := self._rate_limit_waiters.popleft()).done():
                     waiter.set_result(wait_s)
 
-    async def _meter(self, secret: GrantedSecret) -> float:
+    async def _take_secret_token(self, secret: GrantedSecret) -> float:
         waiter: asyncio.Future[float] = asyncio.Future()
-        self._metered.append(waiter)
-        await asyncio.shield(self._front.send([secret.id, secret.rate_limit_per_minute]))
+        self._rate_limit_waiters.append(waiter)
+        await asyncio.shield(self._supervisor.send([secret.id, secret.rate_limit_per_minute]))
         return await waiter
 
-    async def _answer(self, api: Channel) -> None:
-        self._callers += 1
+    async def _serve_api(self, api: Channel) -> None:
+        self._api_connections += 1
         try:
             with suppress(ConnectionError):
                 while True:
@@ -72,9 +72,9 @@ class GatewayProcess:
                     )
         finally:
             api.close()
-            self._callers -= 1
-        await asyncio.sleep(_UNWANTED_FOR_S)
-        if not self._callers and not self._served and not self._shared.audit.batch().tallies:
+            self._api_connections -= 1
+        await asyncio.sleep(_IDLE_EXIT_S)
+        if not self._api_connections and not self._served and not self._shared.audit.batch().tallies:
             os._exit(0)
 
     async def _call(self, method: str, arguments: dict[str, Any], attached: list[socket.socket]) -> object:
@@ -112,6 +112,6 @@ class GatewayProcess:
         return grant.sandbox_id in self._served
 
 
-async def serve(settings: Settings, front: socket.socket) -> None:
-    await GatewayProcess(settings, Channel(front)).run()
+async def serve(settings: Settings, supervisor: socket.socket) -> None:
+    await GatewayProcess(settings, Channel(supervisor)).run()
     os._exit(0)

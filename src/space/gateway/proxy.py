@@ -17,101 +17,101 @@ from space.model.egress.decision import ConnectionTarget
 from space.model.proxies import Proxies, Proxy, refusal_by_proxy
 
 _HTTP_PORT = 80
-_ANSWER_WITHIN_S = 30
+_ANSWER_TIMEOUT_S = 30
 _MAX_HEAD_BYTES = 16 * 1024
-# Such a host's resolver may drop queries for outside names, and a guest's own gives up after 5 s.
-_RESOLVE_WITHIN_S = 3
-_REMEMBERED_S = 30
-_MAX_REMEMBERED = 4096
+# Such a host's resolver may drop queries for external names, and a guest's own gives up after 5 s.
+_RESOLVE_TIMEOUT_S = 3
+_CACHE_TTL_S = 30
+_MAX_CACHED = 4096
 _PLACEHOLDERS = IPv4Network("198.18.0.0/15")  # Reserved for benchmarks, so no policy allows it.
 
 
 def placeholder_for(name: str) -> IPv4Address:
-    """What a guest is told of a name that only the proxy resolves. Any address brings it to the gateway."""
+    """The address that a guest gets for a name that only the proxy resolves. Any reaches the gateway."""
     return _PLACEHOLDERS[1 + zlib.crc32(name.encode()) % (_PLACEHOLDERS.num_addresses - 2)]
 
 
 class ProxyClient:
-    def __init__(self, proxies: Proxies, resolver: Resolver, outside: Upstream) -> None:
+    def __init__(self, proxies: Proxies, resolver: Resolver, upstream: Upstream) -> None:
         self._proxies = proxies
         self._resolver = resolver
-        self._outside = outside
-        self._unanswered: dict[str, float] = {}
-        self._located: dict[str, tuple[float, list[IPv4Address]]] = {}
+        self._upstream = upstream
+        self._timed_out: dict[str, float] = {}
+        self._proxy_addresses: dict[str, tuple[float, list[IPv4Address]]] = {}
 
     @property
     def is_configured(self) -> bool:
         return bool(self._proxies.https or self._proxies.http)
 
-    def choose(self, goal: ConnectionTarget) -> Proxy | None:
-        if goal.is_this_host or not self.is_configured:
+    def choose(self, target: ConnectionTarget) -> Proxy | None:
+        if target.is_this_host or not self.is_configured:
             return None
-        is_plain_http = goal.port == _HTTP_PORT or (goal.port is None and not self._proxies.https)
-        return self._proxies.choose(goal.name, goal.port, goal.address, is_plain_http=is_plain_http)
+        is_plain_http = target.port == _HTTP_PORT or (target.port is None and not self._proxies.https)
+        return self._proxies.choose(target.name, target.port, target.address, is_plain_http=is_plain_http)
 
-    def trusts(self, goal: ConnectionTarget) -> bool:
-        return self._proxies.trusts(goal.name, goal.port)
+    def trusts(self, target: ConnectionTarget) -> bool:
+        return self._proxies.trusts(target.name, target.port)
 
     async def resolve(self, name: str, port: int | None) -> list[ConnectionTarget]:
-        """One for each of the name's addresses; or, if only the proxy can find them, one with no address."""
+        """Returns a target for each address, or one without an address if only the proxy can resolve it."""
         if not self.choose(by_name := ConnectionTarget(name, port, is_left_to_proxy=True)):
             addresses = await self._resolver.addresses(name)
-        elif not (addresses := await self._addresses_if_any(name)):
+        elif not (addresses := await self._try_resolve(name)):
             return [by_name]
-        return [self._outside.goal(name, port, address) for address in addresses]
+        return [self._upstream.classify(name, port, address) for address in addresses]
 
-    async def is_proxy(self, goal: ConnectionTarget) -> bool:
-        """A proxy often takes any request from this host or from itself, and those would not be judged."""
+    async def is_proxy(self, target: ConnectionTarget) -> bool:
+        """Whether the target is the proxy itself, which would relay requests that the policy never saw."""
         for proxy in (self._proxies.https, self._proxies.http):
-            if proxy and goal.port == proxy.port:
-                addresses = await self._locate(proxy)
-                is_here = goal.is_this_host and any(map(is_local, addresses))
-                if is_here or goal.name == proxy.host or goal.address in addresses:
+            if proxy and target.port == proxy.port:
+                addresses = await self._resolve_proxy(proxy)
+                is_here = target.is_this_host and any(map(is_local, addresses))
+                if is_here or target.name == proxy.host or target.address in addresses:
                     return True
         return False
 
     async def dial(
-        self, proxy: Proxy, goal: ConnectionTarget, connection: socket.socket, *, tunnels: bool
+        self, proxy: Proxy, target: ConnectionTarget, connection: socket.socket, *, tunnels: bool
     ) -> socket.socket:
-        """A connection to the proxy, which with `tunnels` leads on to the goal."""
+        """Connects to the proxy and, with `tunnels`, through it to the target."""
         try:
-            addresses = await self._locate(proxy)
+            addresses = await self._resolve_proxy(proxy)
             address = addresses[0]
             try:
-                await self._outside.dial(ConnectionTarget(None, proxy.port, address), connection)
+                await self._upstream.dial(ConnectionTarget(None, proxy.port, address), connection)
             except OSError as error:
                 if addresses[0] == address:  # The next connection tries its next address.
                     addresses.append(addresses.pop(0))
                 why = f"cannot reach the proxy ({error.strerror or 'it did not answer'})"
                 raise OSError(errno.EHOSTUNREACH, why) from None
             if tunnels:
-                async with asyncio.timeout(_ANSWER_WITHIN_S):
-                    await _open_tunnel(connection, proxy, f"{goal.address or goal.name}:{goal.port}")
+                async with asyncio.timeout(_ANSWER_TIMEOUT_S):
+                    await _open_tunnel(connection, proxy, f"{target.address or target.name}:{target.port}")
         except BaseException:
             connection.close()
             raise
         return connection
 
-    async def _addresses_if_any(self, name: str) -> list[IPv4Address]:
-        if self._unanswered.get(name, 0) > time.monotonic():
+    async def _try_resolve(self, name: str) -> list[IPv4Address]:
+        if self._timed_out.get(name, 0) > time.monotonic():
             return []
         try:
             with suppress(NoSuchName, LookupFailed):
-                async with asyncio.timeout(_RESOLVE_WITHIN_S):
+                async with asyncio.timeout(_RESOLVE_TIMEOUT_S):
                     return await self._resolver.addresses(name)
         except TimeoutError:
-            self._unanswered.pop(name, None)
-            self._unanswered[name] = time.monotonic() + _REMEMBERED_S
-            if len(self._unanswered) > _MAX_REMEMBERED:
-                del self._unanswered[next(iter(self._unanswered))]
+            self._timed_out.pop(name, None)
+            self._timed_out[name] = time.monotonic() + _CACHE_TTL_S
+            if len(self._timed_out) > _MAX_CACHED:
+                del self._timed_out[next(iter(self._timed_out))]
         return []
 
-    async def _locate(self, proxy: Proxy) -> list[IPv4Address]:
-        """By the C library, as other programs on the host do: the name may need a search domain."""
-        until, addresses = self._located.get(proxy.host, (0, []))
+    async def _resolve_proxy(self, proxy: Proxy) -> list[IPv4Address]:
+        """Resolves with the C library, as the host's other programs do: the name may need a search domain."""
+        until, addresses = self._proxy_addresses.get(proxy.host, (0, []))
         if until < time.monotonic():
             with suppress(OSError):
-                async with asyncio.timeout(_ANSWER_WITHIN_S):
+                async with asyncio.timeout(_ANSWER_TIMEOUT_S):
                     found = await asyncio.get_running_loop().getaddrinfo(
                         proxy.host, None, family=socket.AF_INET, type=socket.SOCK_STREAM
                     )
@@ -119,12 +119,12 @@ class ProxyClient:
                 addresses = addresses if set(latest) == set(addresses) else latest
             if not addresses:
                 raise OSError(errno.EHOSTUNREACH, "cannot find the proxy's address")
-            self._located[proxy.host] = time.monotonic() + _REMEMBERED_S, addresses
+            self._proxy_addresses[proxy.host] = time.monotonic() + _CACHE_TTL_S, addresses
         return addresses
 
 
 class TunnelRefused(OSError):
-    """The proxy's own rules forbid it."""
+    """The proxy's own rules forbid the tunnel."""
 
 
 async def _open_tunnel(connection: socket.socket, proxy: Proxy, authority: str) -> None:

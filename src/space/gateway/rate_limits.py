@@ -1,10 +1,10 @@
-"""Rates."""
+"""Rate limits for connections, lookups and uses of secrets."""
 
 import asyncio
 import time
 from collections.abc import Callable
 
-_MAX_METERED = 100_000
+_MAX_BUCKETS = 100_000
 
 
 class TokenBucket:
@@ -12,13 +12,13 @@ class TokenBucket:
         self.per_s = per_s
         self._burst = self._tokens = burst
         self._clock = clock
-        self._at = clock()
+        self._updated_at = clock()
 
     def take(self) -> float:
-        """0 if there was a token, and otherwise the seconds until there is one."""
+        """Takes a token and returns 0, or returns the seconds until there is one."""
         now = self._clock()
-        self._tokens = min(self._tokens + (now - self._at) * self.per_s, self._burst)
-        self._at = now
+        self._tokens = min(self._tokens + (now - self._updated_at) * self.per_s, self._burst)
+        self._updated_at = now
         if self._tokens < 1:
             return (1 - self._tokens) / self.per_s
         self._tokens -= 1
@@ -29,8 +29,8 @@ class TokenBucket:
             await asyncio.sleep(wait_s)
 
 
-class Meter:
-    """The uses of each secret. A minute's worth may go at once."""
+class SecretRateLimiter:
+    """Limits the uses of each secret. The burst is a minute's worth."""
 
     def __init__(self) -> None:
         self._buckets: dict[tuple[str, int], TokenBucket] = {}
@@ -38,6 +38,6 @@ class Meter:
     def take(self, secret_id: str, per_minute: int) -> float:
         key = (secret_id, per_minute)
         self._buckets[key] = self._buckets.pop(key, TokenBucket(per_minute / 60, per_minute))
-        if len(self._buckets) > _MAX_METERED:
+        if len(self._buckets) > _MAX_BUCKETS:
             del self._buckets[next(iter(self._buckets))]
         return self._buckets[key].take()

@@ -43,7 +43,7 @@ class Approved:
 
 
 class RequestFilter:
-    """Stands over one connection, which is for one host."""
+    """Checks and rewrites the requests of one connection, which is pinned to one host."""
 
     def __init__(
         self, sandbox: GatewaySandbox, flow: Flow, dialled: ConnectionTarget, *, is_verified: bool
@@ -59,12 +59,12 @@ class RequestFilter:
         self._checked_headers: set[tuple[str, str]] = set()
 
     @property
-    def goal(self) -> ConnectionTarget:
-        return self._flow.goal or replace(self._dialled, name=self.name)
+    def target(self) -> ConnectionTarget:
+        return self._flow.target or replace(self._dialled, name=self.name)
 
     @property
     def denials(self) -> list[str] | None:
-        """The sandbox's latest, if the guest has asked the gateway itself."""
+        """The sandbox's latest denials, if the request is addressed to the gateway itself."""
         return list(self._sandbox.denials) if self.host == HOST_ADDRESS else None
 
     @property
@@ -74,11 +74,11 @@ class RequestFilter:
     def pin(self, name: str | None) -> None:
         self.name, self.host = name, name or str(self._dialled.address)
 
-    def check(self, method: bytes, authorities: list[bytes], target: bytes) -> None:
-        """Every authority given must be the connection's. Without TLS, the first says which that is."""
+    def check(self, method: bytes, authorities: list[bytes], request_target: bytes) -> None:
+        """Requires every authority to be the connection's host. Without TLS, the first one sets that host."""
         if method.upper() == b"CONNECT":
             raise self.malformed("CONNECT is refused; connect to the host directly")
-        if not target.startswith(b"/") and target != b"*":
+        if not request_target.startswith(b"/") and request_target != b"*":
             raise self.malformed(
                 "the request's target must be a path; the gateway is not a proxy to configure"
             )
@@ -94,20 +94,20 @@ class RequestFilter:
             if host != self.host or port not in (None, self._dialled.port):
                 why = f"the connection is for {self.host}:{self._dialled.port}, "
                 why += f"but a request named {authority.decode()}"
-                raise Denied(Decision(False, DecisionReason.PROTOCOL, why), self.goal)
+                raise Denied(Decision(False, DecisionReason.PROTOCOL, why), self.target)
 
-    async def approve(self, method: bytes, target: bytes, headers: Headers) -> Approved:
-        """For a request that has been checked, once its origin is dialled."""
-        sandbox, goal = self._sandbox, self.goal
-        if not (decision := sandbox.judge(goal)).is_allowed:
-            raise Denied(decision, goal)
-        verb, path = method.decode("latin-1"), target.decode("latin-1")
+    async def approve(self, method: bytes, request_target: bytes, headers: Headers) -> Approved:
+        """Applies the policy and adds secrets. Call it after `check`, once the origin is connected."""
+        sandbox, target = self._sandbox, self.target
+        if not (decision := sandbox.decide(target)).is_allowed:
+            raise Denied(decision, target)
+        verb, path = method.decode("latin-1"), request_target.decode("latin-1")
         bindings = self._bindings(verb, path)
         names = tuple(dict.fromkeys(binding.credential_reference_id for binding in bindings))
         try:
-            values = {name: await self._use(name, bindings) for name in names}
-        except Denied as refused:
-            refused.asked = verb, path.partition("?")[0]
+            values = {name: await self._use_secret(name, bindings) for name in names}
+        except Denied as denial:
+            denial.request = verb, path.partition("?")[0]
             raise
         injected = {}
         for binding in bindings:
@@ -115,7 +115,7 @@ class RequestFilter:
             injected[binding.header_name.encode()] = binding.render(value).encode()
             self._masked |= {spelling.encode() for spelling in binding.spellings(value)}  # It may be new.
         # A query may hold the guest's own secrets, and paths would make every request a new row.
-        await sandbox.record("http", goal, decision, verb, path.partition("?")[0] if names else None, names)
+        await sandbox.record("http", target, decision, verb, path.partition("?")[0] if names else None, names)
 
         dropped = _REROUTING
         if self._masked:
@@ -129,21 +129,21 @@ class RequestFilter:
         ]
         return Approved([*kept, *injected.items()], Mask(self._masked) if self._masked else None)
 
-    async def record(self, refused: Denied) -> None:
-        await self._sandbox.record("http", refused.goal, refused.decision, *refused.asked)
+    async def record(self, denial: Denied) -> None:
+        await self._sandbox.record("http", denial.target, denial.decision, *denial.request)
 
     def malformed(self, why: str) -> Denied:
-        return Denied(Decision(False, DecisionReason.PROTOCOL, why), self.goal, 400)
+        return Denied(Decision(False, DecisionReason.PROTOCOL, why), self.target, 400)
 
     def bad_origin(self, why: str) -> Denied:
-        return Denied(Decision(False, DecisionReason.ORIGIN, f"{self.goal} {why}"), self.goal, 502)
+        return Denied(Decision(False, DecisionReason.ORIGIN, f"{self.target} {why}"), self.target, 502)
 
-    def screen(self, headers: Headers, mask: Mask) -> tuple[Headers, bool]:
-        """A response's headers, masked; and whether its body must be inflated, as they then say it is."""
+    def mask_headers(self, headers: Headers, mask: Mask) -> tuple[Headers, bool]:
+        """Returns a response's masked headers, and whether to inflate its body, as they then assume."""
         try:
             if any(name.lower() == b"grpc-encoding" and value != b"identity" for name, value in headers):
                 raise masking.Unmaskable
-            masking.require_plain_charset(
+            masking.require_ascii_charset(
                 [value for name, value in headers if name.lower() == b"content-type"]
             )
             inflate = masking.is_compressed(
@@ -156,7 +156,7 @@ class RequestFilter:
             (mask.apply(name), mask.apply(value)) for name, value in headers if name.lower() not in dropped
         ], inflate
 
-    def _bindings(self, method: str, target: str) -> list[Binding]:
+    def _bindings(self, method: str, request_target: str) -> list[Binding]:
         """The first rule wins for each header. All the host's secrets are masked, applied or not."""
         bindings: dict[str, Binding] = {}
         for rule in self._sandbox.policy.network_credential_rules:
@@ -164,7 +164,7 @@ class RequestFilter:
                 applies = (
                     self._is_verified
                     and rule.is_for(self.host, self._dialled.port or 0)
-                    and rule.applies_to(method, target)
+                    and rule.applies_to(method, request_target)
                 )
                 if applies and rule not in self._flow.rules:
                     self._flow.rules.append(rule)
@@ -193,39 +193,39 @@ class RequestFilter:
 
         if not is_allowed():
             why = f"the secret {name} may not go in the header {header}; store it with --header {header}"
-            raise Denied(Decision(False, DecisionReason.SECRET, why), self.goal)
+            raise Denied(Decision(False, DecisionReason.SECRET, why), self.target)
         if (name, header) not in self._checked_headers:
             self._checked_headers.add((name, header))
             self._flow.conditions.append(is_allowed)
 
-    async def _use(self, name: str, bindings: list[Binding]) -> str:
+    async def _use_secret(self, name: str, bindings: list[Binding]) -> str:
         if not (secret := self._sandbox.secrets.get(name)):
             why = f"the secret {name} does not exist or has been revoked"
-            raise Denied(Decision(False, DecisionReason.SECRET, why), self.goal)
+            raise Denied(Decision(False, DecisionReason.SECRET, why), self.target)
         if not self._is_bound(name, port := self._dialled.port or 0):
             why = f"the secret {name} is not bound to {self.host}:{port}; `space secret ls` shows its hosts"
-            raise Denied(Decision(False, DecisionReason.SECRET, why), self.goal)
+            raise Denied(Decision(False, DecisionReason.SECRET, why), self.target)
         for binding in bindings:
             if binding.credential_reference_id == name:
                 self._check_header(name, binding.header_name)
         if secret.id not in self._flow.secret_ids:
             self._flow.conditions.append(lambda: self._is_bound(name, port))
         self._flow.secret_ids.add(secret.id)
-        if secret.rate_limit_per_minute and (wait_s := await self._sandbox.shared.meter(secret)):
+        if secret.rate_limit_per_minute and (wait_s := await self._sandbox.shared.take_secret_token(secret)):
             why = f"the secret {name} may be used {secret.rate_limit_per_minute} times a minute"
-            raise Denied(Decision(False, DecisionReason.LIMIT, why), self.goal, 429, wait_s)
+            raise Denied(Decision(False, DecisionReason.LIMIT, why), self.target, 429, wait_s)
         return secret.value
 
 
-def page(refused: Denied) -> tuple[Headers, bytes]:
-    """The response that tells a guest why."""
-    body = f"Space's egress gateway refused this request: {refused.decision.reason}.\n".encode()
+def error_response(denial: Denied) -> tuple[Headers, bytes]:
+    """Returns the headers and body that tell a guest why it was refused."""
+    body = f"Space's egress gateway refused this request: {denial.decision.reason}.\n".encode()
     headers = [
         (b"content-type", b"text/plain; charset=utf-8"),
         (b"content-length", b"%d" % len(body)),
         (b"x-content-type-options", b"nosniff"),
-        (b"x-space-egress", refused.decision.ground.encode()),
+        (b"x-space-egress", denial.decision.ground.encode()),
     ]
-    if refused.retry_after_s:
-        headers.append((b"retry-after", b"%d" % math.ceil(refused.retry_after_s)))
+    if denial.retry_after_s:
+        headers.append((b"retry-after", b"%d" % math.ceil(denial.retry_after_s)))
     return headers, body

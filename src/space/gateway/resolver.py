@@ -1,4 +1,4 @@
-"""The gateway's own lookups. Not the C library's, whose few threads one sandbox could hold up."""
+"""The gateway's DNS client. It avoids the C library's, whose few threads one sandbox could block."""
 
 from contextlib import suppress
 from ipaddress import IPv4Address
@@ -13,7 +13,7 @@ import dns.rdata
 import dns.resolver
 from dns.rdatatype import RdataType
 
-_WITHIN_S = 8
+_TIMEOUT_S = 8
 _MAX_RECORDS = 32
 
 
@@ -26,11 +26,11 @@ class LookupFailed(Exception):
 
 
 class Resolver:
-    def __init__(self, upstream: dns.asyncresolver.Resolver, listed: dict[str, list[IPv4Address]]) -> None:
+    def __init__(self, upstream: dns.asyncresolver.Resolver, hosts: dict[str, list[IPv4Address]]) -> None:
         upstream.cache = dns.resolver.LRUCache(4096)
-        upstream.lifetime = _WITHIN_S
+        upstream.lifetime = _TIMEOUT_S
         self._upstream = upstream
-        self._listed = listed
+        self._hosts = hosts
 
     @classmethod
     def of_host(cls, servers: list[str]) -> Self:
@@ -44,22 +44,22 @@ class Resolver:
         else:
             with suppress(dns.resolver.NoResolverConfiguration):
                 upstream.read_resolv_conf("/etc/resolv.conf")
-        listed: dict[str, list[IPv4Address]] = {}
+        hosts: dict[str, list[IPv4Address]] = {}
         with suppress(OSError):
             for line in Path("/etc/hosts").read_text(errors="replace").lower().splitlines():
                 with suppress(ValueError):
                     address, *names = line.partition("#")[0].split()
                     for name in names:
-                        listed[name] = [*listed.get(name, ()), IPv4Address(address)]
-        return cls(upstream, listed)
+                        hosts[name] = [*hosts.get(name, ()), IPv4Address(address)]
+        return cls(upstream, hosts)
 
     async def addresses(self, name: str) -> list[IPv4Address]:
-        return self._listed.get(name) or [
+        return self._hosts.get(name) or [
             IPv4Address(str(record)) for record in await self.records(name, RdataType.A)
         ]
 
     async def records(self, name: str, kind: RdataType) -> list[dns.rdata.Rdata]:
-        """The query is built anew, so that the name and kind are all of the guest's that it carries."""
+        """Builds a new query, so that only the name and the type come from the guest."""
         try:
             answer = await self._upstream.resolve(
                 dns.name.from_text(name), kind, raise_on_no_answer=False, search=False

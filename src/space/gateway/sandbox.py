@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from space.gateway.audit import Audit
+from space.gateway.audit import AuditQueue
 from space.gateway.certificates import Certificates
 from space.gateway.egress_networks import EgressNetwork
 from space.gateway.proxy import ProxyClient
@@ -25,21 +25,21 @@ Kind = Literal["dns", "tcp", "tls", "http"]
 LOOKUPS_PER_S = 500
 MAX_LOOKUPS = 128
 
-_MAX_REMEMBERED = 4096
+_MAX_ANSWERS = 4096
 
 
 @dataclass(frozen=True)
-class Shared:
-    """What all the sandboxes of one process have in common."""
+class SharedState:
+    """The state that all the sandboxes of one gateway process share."""
 
-    bounds: PolicyLimits
-    audit: Audit
+    policy_limits: PolicyLimits
+    audit: AuditQueue
     certificates: Certificates
     resolver: Resolver
-    outside: Upstream
+    upstream: Upstream
     proxy: ProxyClient
-    meter: Callable[[GrantedSecret], Awaitable[float]]
-    """Counts a use of the secret; or says in how many seconds its rate limit allows one."""
+    take_secret_token: Callable[[GrantedSecret], Awaitable[float]]
+    """Counts a use of the secret, or returns the seconds until its rate limit allows one."""
     max_connections: int
 
 
@@ -47,13 +47,13 @@ class Denied(Exception):
     """Ends a connection or a request. The guest is told why, in the protocol that it speaks."""
 
     def __init__(
-        self, decision: Decision, goal: ConnectionTarget, status: int = 403, retry_after_s: float = 0
+        self, decision: Decision, target: ConnectionTarget, status: int = 403, retry_after_s: float = 0
     ) -> None:
         self.decision = decision
-        self.goal = goal
+        self.target = target
         self.status = status
         self.retry_after_s = retry_after_s
-        self.asked: tuple[str, str] | tuple[None, None] = None, None
+        self.request: tuple[str, str] | tuple[None, None] = None, None
         """The method and path of a request that was refused a secret."""
 
 
@@ -61,10 +61,10 @@ class Denied(Exception):
 class Flow:
     """An open connection, and what must stay true for it to stay open."""
 
-    goal: ConnectionTarget | None = None
+    target: ConnectionTarget | None = None
     conditions: list[Callable[[], bool]] = field(default_factory=list)
     secret_ids: set[str] = field(default_factory=set)
-    """Of those that it has carried, by these rules."""
+    """The secrets that it has carried, and below, the rules that added them."""
     rules: list[CredentialRule] = field(default_factory=list)
     forwarder: Proxy | None = None
     """The proxy that reads its requests, if they do not go through a tunnel."""
@@ -72,9 +72,9 @@ class Flow:
 
 
 class GatewaySandbox:
-    def __init__(self, grant: SandboxGrant, shared: Shared, way_out: EgressNetwork) -> None:
+    def __init__(self, grant: SandboxGrant, shared: SharedState, network: EgressNetwork) -> None:
         self.id = grant.sandbox_id
-        self.exit = way_out
+        self.network = network
         self.shared = shared
         self.policy = CLOSED
         self.secrets: dict[str, GrantedSecret] = {}
@@ -82,18 +82,18 @@ class GatewaySandbox:
         self.denials: deque[str] = deque(maxlen=20)
         self.revision = -1
         # Over UDP and TCP together.
-        self.lookup_pace = TokenBucket(LOOKUPS_PER_S, LOOKUPS_PER_S)
+        self.lookup_rate_limit = TokenBucket(LOOKUPS_PER_S, LOOKUPS_PER_S)
         self.lookups = asyncio.Semaphore(MAX_LOOKUPS)
         self._answers: dict[tuple[object, str], None] = {}
         self.update(grant)
 
     def update(self, grant: SandboxGrant) -> None:
-        """Cuts the connections that it forbids, and those that carried a secret that it revokes."""
+        """Applies a grant. Cuts the connections that it forbids, or that carried a secret that it revokes."""
         if grant.revision < self.revision:
             return
         self.revision = grant.revision
-        bounds = self.shared.bounds.with_profiles(grant.profiles)
-        self.policy = bounds.in_force(Policy.model_validate(grant.policy)) if grant.policy else CLOSED
+        policy_limits = self.shared.policy_limits.with_profiles(grant.profiles)
+        self.policy = policy_limits.in_force(Policy.model_validate(grant.policy)) if grant.policy else CLOSED
         self.secrets = grant.secrets
         secret_ids, rules = (
             {secret.id for secret in grant.secrets.values()},
@@ -101,29 +101,29 @@ class GatewaySandbox:
         )
         for flow in self.flows:
             is_entitled = flow.secret_ids <= secret_ids and all(rule in rules for rule in flow.rules)
-            is_allowed = not flow.goal or self.judge(flow.goal).is_allowed
-            stands = is_allowed and is_entitled and all(holds() for holds in flow.conditions)
-            if flow.task and not stands:
+            is_allowed = not flow.target or self.decide(flow.target).is_allowed
+            may_stay_open = is_allowed and is_entitled and all(condition() for condition in flow.conditions)
+            if flow.task and not may_stay_open:
                 flow.task.cancel()
 
-    def judge(self, goal: ConnectionTarget) -> Decision:
-        return judge(self.policy, self.shared.bounds, goal)
+    def decide(self, target: ConnectionTarget) -> Decision:
+        return judge(self.policy, self.shared.policy_limits, target)
 
-    def remember(self, name: str, address: object) -> None:
-        """Only a hint of which name to resolve again when the guest dials that address."""
+    def record_answer(self, name: str, address: object) -> None:
+        """Records a DNS answer. It is only a hint of which name to resolve when the guest dials there."""
         self._answers.pop((address, name), None)
         self._answers[address, name] = None
-        if len(self._answers) > _MAX_REMEMBERED:
+        if len(self._answers) > _MAX_ANSWERS:
             del self._answers[next(iter(self._answers))]
 
-    def names_given(self, address: object) -> list[str]:
-        """The latest first."""
+    def names_for(self, address: object) -> list[str]:
+        """Returns the names that were answered with this address, the latest first."""
         return [name for given, name in reversed(self._answers) if given == address]
 
     async def record(
         self,
         kind: Kind,
-        goal: ConnectionTarget,
+        target: ConnectionTarget,
         decision: Decision,
         method: str | None = None,
         path: str | None = None,
@@ -138,9 +138,9 @@ class GatewaySandbox:
             decision.ground,
             reason,
             decision.rule and decision.rule[:1024],
-            goal.name,
-            str(goal.address) if goal.address else None,
-            goal.port,
+            target.name,
+            str(target.address) if target.address else None,
+            target.port,
         )
         if method:
             event = replace(event, method=_ascii(method)[:32], path=path and _ascii(path), secrets=secrets)

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from space.guest.waiting import wait_readable, wait_writable
 
-_STEP_BYTES = 64 * 1024
+_CHUNK_BYTES = 64 * 1024
 _STEPS_PER_TURN = 8
 
 
@@ -27,20 +27,20 @@ async def _pump(source: socket.socket, sink: socket.socket) -> None:
     while True:
         await wait_readable(source.fileno())
         # Only for this turn, so that an idle connection holds no descriptors for it.
-        outlet, inlet = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        pipe_out, pipe_in = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         try:
             with suppress(BlockingIOError):
                 for _ in range(_STEPS_PER_TURN):
-                    if not (size := os.splice(source.fileno(), inlet, _STEP_BYTES)):
+                    if not (size := os.splice(source.fileno(), pipe_in, _CHUNK_BYTES)):
                         sink.shutdown(socket.SHUT_WR)
                         return
-                    await _empty(outlet, size, sink)
+                    await _drain(pipe_out, size, sink)
         finally:
-            os.close(outlet)
-            os.close(inlet)
+            os.close(pipe_out)
+            os.close(pipe_in)
 
 
-async def _empty(pipe: int, size: int, sink: socket.socket) -> None:
+async def _drain(pipe: int, size: int, sink: socket.socket) -> None:
     while size:
         try:
             size -= os.splice(pipe, sink.fileno(), size)

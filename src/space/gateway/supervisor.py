@@ -1,4 +1,4 @@
-"""Starts the gateway's processes, and introduces the api to them. It sees no secret and no guest."""
+"""Starts the gateway's processes and connects the api to them. It sees no secret and no guest."""
 
 import asyncio
 import logging
@@ -9,19 +9,19 @@ import sys
 from contextlib import suppress
 from dataclasses import dataclass
 
-from space.gateway.rate_limits import Meter
+from space.gateway.rate_limits import SecretRateLimiter
 from space.rpc.channel import Channel
 from space.tasks import Tasks
 
-_PEER = struct.Struct("iII")
+_UCRED = struct.Struct("iII")
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass
 class _Process:
-    introductions: Channel
-    turn: asyncio.Lock
+    channel: Channel
+    lock: asyncio.Lock
 
 
 class GatewaySupervisor:
@@ -30,26 +30,28 @@ class GatewaySupervisor:
         self._processes: dict[str, _Process] = {}
         self._tasks = Tasks()
         # Here, because one secret may be in use in several processes.
-        self._meter = Meter()
+        self._rate_limiter = SecretRateLimiter()
 
     async def serve(self, listener: socket.socket) -> None:
         listener.setblocking(False)
         while True:
             connection, _ = await asyncio.get_running_loop().sock_accept(listener)
-            _, uid, _ = _PEER.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _PEER.size))
+            _, uid, _ = _UCRED.unpack(
+                connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _UCRED.size)
+            )
             if uid in (0, self._api_uid):
-                self._tasks.start(self._introduce(Channel(connection)), "introduction")
+                self._tasks.start(self._connect_api(Channel(connection)), "api connection")
             else:
                 connection.close()
 
-    async def _introduce(self, api: Channel) -> None:
+    async def _connect_api(self, api: Channel) -> None:
         ours, theirs = socket.socketpair()
         try:
             with suppress(ConnectionError), ours, theirs:
                 key = (await api.receive())["key"]
                 process = self._processes.get(key) or self._start(key)
-                async with process.turn:
-                    await process.introductions.send(None, ours)
+                async with process.lock:
+                    await process.channel.send(None, ours)
                 await api.send(None, theirs)
         finally:
             api.close()
@@ -60,19 +62,19 @@ class GatewaySupervisor:
             argv = [sys.executable, "-P", "-m", "space.gateway", "--process", str(theirs.fileno())]
             child = subprocess.Popen(argv, pass_fds=[theirs.fileno()])
         process = self._processes[key] = _Process(Channel(ours), asyncio.Lock())
-        self._tasks.start(self._attend(key, process, child), f"process {key}")
+        self._tasks.start(self._supervise(key, process, child), f"process {key}")
         return process
 
-    async def _attend(self, key: str, process: _Process, child: subprocess.Popen[bytes]) -> None:
+    async def _supervise(self, key: str, process: _Process, child: subprocess.Popen[bytes]) -> None:
         try:
             with suppress(ConnectionError):
                 while True:
-                    secret_id, per_minute = await process.introductions.receive()
-                    async with process.turn:
-                        await process.introductions.send(self._meter.take(secret_id, per_minute))
+                    secret_id, per_minute = await process.channel.receive()
+                    async with process.lock:
+                        await process.channel.send(self._rate_limiter.take(secret_id, per_minute))
         finally:
             del self._processes[key]
-            process.introductions.close()
+            process.channel.close()
             child.kill()
             if await asyncio.to_thread(child.wait) > 0:
                 logger.error("process %s ended with code %d", key, child.returncode)

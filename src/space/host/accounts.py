@@ -24,7 +24,7 @@ def require_root(action: str) -> None:
 
 
 def account(name: str) -> pwd.struct_passwd:
-    """Made if it does not exist."""
+    """Returns a system user, and creates it if it does not exist."""
     with files.locked(RUNTIME_ROOT / "accounts.lock"):
         try:
             return pwd.getpwnam(name)

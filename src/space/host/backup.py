@@ -1,4 +1,4 @@
-"""Writes the archive that restores an installation, and takes up the disks that a restored one holds."""
+"""Writes a backup of an installation, and imports the disks of one that has been restored."""
 
 import os
 from pathlib import Path
@@ -14,11 +14,11 @@ from space.worker.storage.local_store import LocalStore
 # Not under the store, which on the next host may be a mount point.
 _RESTORED = "restored-disks"
 _MACHINE_FILES = (RECORD_NAME, CLAIM_NAME, "disk", overlay.DISK)
-_WITHIN_S = 7 * 86_400
+_TIMEOUT_S = 7 * 86_400
 
 
 def write(installation: Installation, target: Path) -> None:
-    """The caller keeps the server from starting meanwhile."""
+    """Writes the archive. The caller keeps the server from starting meanwhile."""
     if installation.runtime_dir.exists():
         raise HostError("the server must be down for a backup", hint="Run `space down` first.")
     if target.exists() or not target.parent.is_dir():
@@ -55,14 +55,14 @@ def write(installation: Installation, target: Path) -> None:
                 ["tar", "--create", "--sparse", f"--file={partial}", renaming, "--null", "--files-from=-"],
                 stdin=b"\0".join(map(os.fsencode, paths)),
                 cwd=data_dir,
-                timeout_s=_WITHIN_S,
+                timeout_s=_TIMEOUT_S,
             )
     finally:
         store.close()
 
 
 def restore_disks(installation: Installation) -> None:
-    """Moves them into the store, before a worker starts. It can be interrupted and run again."""
+    """Moves restored disks into the store, before a worker starts. It is safe to interrupt and repeat."""
     if not (restored := installation.data_dir / _RESTORED).exists():
         return
     (store := LocalStore(installation)).open()
@@ -70,6 +70,8 @@ def restore_disks(installation: Installation) -> None:
         if not (target := store.machines_dir / machine.name).exists():
             with files.building(target) as partial:
                 # Never a clone: on btrfs, a file must be written in the store to be cloned there later.
-                run(["cp", "-R", "--sparse=always", "--reflink=never", machine, partial], timeout_s=_WITHIN_S)
+                run(
+                    ["cp", "-R", "--sparse=always", "--reflink=never", machine, partial], timeout_s=_TIMEOUT_S
+                )
         files.remove(machine)
     restored.rmdir()

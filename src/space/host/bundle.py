@@ -39,7 +39,7 @@ def gather(settings: Settings, terminal: Terminal, directory: Path) -> None:
         )
     os.environ.update(settings.proxies.variables)
     packages.install([name for name in packages.missing(settings) if name != "postgresql"], terminal)
-    workshop, guest = ImageBuilder(settings, terminal.step), directory / "guest"
+    builder, guest = ImageBuilder(settings, terminal.step), directory / "guest"
     # Nodes that each fetched their own release could not wake each other's sandboxes.
     config: dict[str, object] = {"gvisor_url": "off", "firecracker_url": "off"}
     included = []
@@ -47,48 +47,46 @@ def gather(settings: Settings, terminal: Terminal, directory: Path) -> None:
         try:
             if name not in _RUNTIMES:
                 raise HostError(f"the image can hold only {', '.join(_RUNTIMES)}")
-            if programs := _RUNTIMES[name](workshop):
-                shutil.copytree(programs, _below(guest, _PROGRAMS_DIR / name))
+            if programs := _RUNTIMES[name](builder):
+                shutil.copytree(programs, _path_under(guest, _PROGRAMS_DIR / name))
                 config[f"{name}_dir"] = str(_PROGRAMS_DIR / name)
             included.append(name)
         except HostError as error:
             if settings.runtimes:
                 raise HostError(f"cannot include {name}: {error.message}", hint=error.hint) from None
-            workshop.notes.append(f"{name} is left out: {error.message}")
+            builder.notes.append(f"{name} is left out: {error.message}")
     if not included:
-        raise HostError("\n  ".join(["no runtime could be installed:", *workshop.notes]))
-    for note in workshop.notes:
+        raise HostError("\n  ".join(["no runtime could be installed:", *builder.notes]))
+    for note in builder.notes:
         terminal.say(note)
-    for entry in workshop.cache.used:
+    for entry in builder.cache.used:
         _copy_entry(entry, settings.cache_dir, guest)
-    _copy_entry(
-        base.build_base(workshop.cache, workshop.debian)[1], settings.cache_dir, directory / "template"
-    )
-    xterm.fetch(_aside(workshop), directory / "xterm")
+    _copy_entry(base.build_base(builder.cache, builder.debian)[1], settings.cache_dir, directory / "template")
+    xterm.fetch(_untracked(builder), directory / "xterm")
     lines = (f"{key} = {json.dumps(value)}\n" for key, value in (config | {"runtimes": included}).items())
-    _below(guest, DEFAULT_CONFIG_FILE).write_text("".join(lines))
+    _path_under(guest, DEFAULT_CONFIG_FILE).write_text("".join(lines))
 
 
-def _firecracker(workshop: ImageBuilder) -> Path:
-    """Not `install`, which wants KVM on this host."""
-    firecracker.version_of(programs := firecracker.programs(_aside(workshop)))
-    vm.boot_profile(workshop)
+def _firecracker(builder: ImageBuilder) -> Path:
+    """Avoids the runtime's `install`, which needs KVM on this host."""
+    firecracker.version_of(programs := firecracker.programs(_untracked(builder)))
+    vm.boot_profile(builder)
     return programs
 
 
-def _qemu(workshop: ImageBuilder) -> None:
-    Qemu.install(workshop, Isolation.EMULATED_VM)  # The same files serve with KVM.
+def _qemu(builder: ImageBuilder) -> None:
+    Qemu.install(builder, Isolation.EMULATED_VM)  # The same files serve with KVM.
 
 
-def _gvisor(workshop: ImageBuilder) -> Path:
-    """Not `install`, which would choose by what runs on this host."""
-    _ = workshop.system_erofs
-    *preferred, last = gvisor.sources(_aside(workshop))
+def _gvisor(builder: ImageBuilder) -> Path:
+    """Avoids the runtime's `install`, which would choose by what runs on this host."""
+    _ = builder.system_erofs
+    *preferred, last = gvisor.sources(_untracked(builder))
     for source in preferred:
         try:
             return source()
         except HostError as error:
-            workshop.notes.append(f"using Debian's gVisor, not the official release: {error.message}")
+            builder.notes.append(f"using Debian's gVisor, not the official release: {error.message}")
     return last()
 
 
@@ -96,27 +94,27 @@ def _gvisor(workshop: ImageBuilder) -> Path:
 _RUNTIMES = {"firecracker": _firecracker, "qemu": _qemu, "gvisor": _gvisor}
 
 
-def _aside(workshop: ImageBuilder) -> ImageBuilder:
-    """One whose cache entries stay out of the image."""
-    other = ImageBuilder(workshop.settings, workshop.progress)
-    other.notes = workshop.notes
+def _untracked(builder: ImageBuilder) -> ImageBuilder:
+    """Returns a builder whose cache entries stay out of the image."""
+    other = ImageBuilder(builder.settings, builder.progress)
+    other.notes = builder.notes
     return other
 
 
 def _copy_entry(entry: Path, cache_dir: Path, root: Path) -> None:
-    target = _below(root, _CACHE_DIR / entry.relative_to(cache_dir))
+    target = _path_under(root, _CACHE_DIR / entry.relative_to(cache_dir))
     if entry.parent.name.startswith("packages-"):
         # What is derived from packages needs only their entry's name; an operator's kernel needs busybox.
         target.mkdir()
         if (entry / _BUSYBOX).exists():
-            shutil.copy(entry / _BUSYBOX, _below(target, Path("/", _BUSYBOX)))
+            shutil.copy(entry / _BUSYBOX, _path_under(target, Path("/", _BUSYBOX)))
     elif entry.is_dir():
         shutil.copytree(entry, target, symlinks=True, copy_function=files.link_or_copy)
     else:
         files.link_or_copy(entry, target)
 
 
-def _below(root: Path, path: Path) -> Path:
+def _path_under(root: Path, path: Path) -> Path:
     (target := root / path.relative_to("/")).parent.mkdir(parents=True, exist_ok=True)
     return target
 

@@ -14,7 +14,7 @@ from space.settings import Settings
 
 
 def for_jail(installation: Installation, user: pwd.struct_passwd, url: str) -> tuple[str, list[Path]]:
-    """The URL with copies of its files, which that user may not be able to read, and what it must see."""
+    """Copies the URL's files, which the user may not be able to read. Returns the new URL and its paths."""
     parsed, directory = DatabaseUrl.parse(url), installation.runtime_dir / "database-files"
     files.remove(directory)
     copies = {name: directory / name for name in parsed.files}
@@ -29,7 +29,7 @@ def for_jail(installation: Installation, user: pwd.struct_passwd, url: str) -> t
 
 
 def endpoints(settings: Settings) -> list[str]:
-    """Those of an external database, which no sandbox may reach."""
+    """Returns the addresses of an external database, which no sandbox may reach."""
     if not settings.database_url:
         return []
     found = set()

@@ -1,4 +1,4 @@
-"""Says what works on this host, and how to mend the rest. It changes nothing."""
+"""Reports what works on this host, and how to fix the rest. It changes nothing."""
 
 import os
 import shutil
@@ -21,7 +21,7 @@ from space.worker.node import reservations
 from space.worker.node.capacity import default_memory_mib
 from space.worker.runtimes.registry import known_runtimes
 
-_COMFORTABLE_DISK_MIB = 4096
+_RECOMMENDED_DISK_MIB = 4096
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Finding:
     text: str
 
 
-def examine(settings: Settings) -> list[Finding]:
+def run_checks(settings: Settings) -> list[Finding]:
     checks = [_packages, _devices, _cgroups, _disk]
     if os.geteuid() == 0:
         checks += [_runtimes, _database, _server]
@@ -48,8 +48,8 @@ def examine(settings: Settings) -> list[Finding]:
 
 
 def _packages(settings: Settings) -> Iterator[Finding]:
-    if lacking := packages.missing(settings):
-        yield Finding("packages", "problem", f"missing {' '.join(lacking)}; `space setup` installs them")
+    if missing := packages.missing(settings):
+        yield Finding("packages", "problem", f"missing {' '.join(missing)}; `space setup` installs them")
     else:
         yield Finding("packages", "ok", "all installed")
 
@@ -81,7 +81,7 @@ def _disk(settings: Settings) -> Iterator[Finding]:
     )
     free_mib = shutil.disk_usage(existing).free // MIB
     text = f"{free_mib} MiB free for {settings.data_dir}"
-    if free_mib < settings.disk_reserve_mib + _COMFORTABLE_DISK_MIB:
+    if free_mib < settings.disk_reserve_mib + _RECOMMENDED_DISK_MIB:
         yield Finding(
             "disk", "problem", f"only {text}; free some, or choose another place with SPACE_DATA_DIR"
         )
@@ -109,8 +109,10 @@ def _runtimes(settings: Settings) -> Iterator[Finding]:
 
 
 def kvm_host(host: kvm_advice.Host) -> list[Finding]:
-    """Notes, since sandboxes run without any of it."""
-    notes = [Finding(each.check, "note", f"{each.risk}; {each.cure}") for each in kvm_advice.advice_for(host)]
+    """Reports the advice as notes, since sandboxes run without it."""
+    notes = [
+        Finding(each.check, "note", f"{each.risk}; {each.remedy}") for each in kvm_advice.advice_for(host)
+    ]
     return notes or [Finding("kvm", "ok", "the host follows Firecracker's advice, as far as can be seen")]
 
 
@@ -131,8 +133,8 @@ def _server(settings: Settings) -> Iterator[Finding]:
     where = "as a node" if installation.is_joined else f"at {installation.url_file.read_text()}"
     yield Finding("server", "ok", f"up {where}; logs are in {installation.log_dir}")
     if services.running(installation, "relay") and server.is_fenced(installation):
-        said = last_words(log) if (log := installation.log_dir / "relay.log").exists() else ""
-        yield Finding("cluster", "problem", f"it has no lease, and is frozen; see {log}. {said}".strip())
+        last_line = last_words(log) if (log := installation.log_dir / "relay.log").exists() else ""
+        yield Finding("cluster", "problem", f"it has no lease, and is frozen; see {log}. {last_line}".strip())
     for name in ("relay" if installation.is_joined else "api", "worker", "gateway"):
         if not services.running(installation, name):
             yield Finding(name, "problem", f"not running; see {installation.log_dir}/{name}.log")

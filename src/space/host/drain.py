@@ -18,16 +18,16 @@ from space.worker.machines.machine import RECORD_NAME
 from space.worker.node import reservations
 from space.worker.storage.local_store import LocalStore
 
-_OR_ELSE = "`space down --no-suspend` stops anyway, and they lose their memory."
-_HINT = f"Mend that and try again; {_OR_ELSE}"
-_RESTART_WITHIN_S = 20
-_NEXT_WITHIN_S = 600
+_NO_SUSPEND_HINT = "`space down --no-suspend` stops anyway, and they lose their memory."
+_HINT = f"Fix that and try again; {_NO_SUSPEND_HINT}"
+_RESTART_TIMEOUT_S = 20
+_PROGRESS_TIMEOUT_S = 600
 # The second is for a queued create that was just getting its room.
 _ROUNDS = 2
 
 
 def suspend_all(installation: Installation, terminal: Terminal) -> None:
-    """The caller holds the stopping lock, so that none is woken again."""
+    """The caller holds the stopping lock, so that no sandbox is woken again."""
     if installation.is_joined:
         try:
             _wait_drained(installation, terminal)
@@ -60,7 +60,7 @@ def _wait_drained(installation: Installation, terminal: Terminal) -> None:
             if asyncio.run(worker.pulse()).is_fenced:
                 raise HostError("the controller is out of reach, so no sandbox can be suspended", hint=_HINT)
             if left != (left := alive):
-                deadline = time.monotonic() + _NEXT_WITHIN_S
+                deadline = time.monotonic() + _PROGRESS_TIMEOUT_S
             if time.monotonic() > deadline:
                 raise HostError(f"{alive} sandboxes could not be suspended", hint=_HINT)
             time.sleep(0.2)
@@ -86,7 +86,7 @@ async def _suspend_all(installation: Installation, terminal: Terminal) -> None:
 
 
 async def _request(connection: Connection, failed_builds: list[str]) -> list[OperationRecord]:
-    """The api's sweep takes them up. A create that is waiting for room or a build is left to wait."""
+    """Queues the suspends, which the api's sweep runs. A create that waits for room or a build is skipped."""
     requested = []
     for sandbox in await sandboxes.lock_all(
         connection, [live.id for live in await sandboxes.live(connection)]
@@ -105,7 +105,7 @@ async def _request(connection: Connection, failed_builds: list[str]) -> list[Ope
 
 
 async def _wait(installation: Installation, database: Database, operation: OperationRecord) -> str | None:
-    """Its warning, if it has one."""
+    """Waits for the operation, and returns its warning if it has one."""
     while not operation.completed_at:
         await _require_services(installation)
         async with database.connection() as connection:
@@ -119,11 +119,11 @@ async def _wait(installation: Installation, database: Database, operation: Opera
 
 
 async def _require_services(installation: Installation) -> None:
-    deadline = time.monotonic() + _RESTART_WITHIN_S
+    deadline = time.monotonic() + _RESTART_TIMEOUT_S
     while missing := [name for name in ("api", "worker") if not services.running(installation, name)]:
         if time.monotonic() > deadline or not services.running(installation, "supervisor"):
             raise HostError(
                 f"sandboxes are running, and the {missing[0]} is not",
-                hint=f"Run `space up --detach` first; {_OR_ELSE}",
+                hint=f"Run `space up --detach` first; {_NO_SUSPEND_HINT}",
             )
         await asyncio.sleep(0.1)

@@ -1,4 +1,4 @@
-"""The parts of a cluster, each as a container's one program."""
+"""Runs one part of a cluster as a container's only program."""
 
 import asyncio
 import logging
@@ -43,7 +43,7 @@ def serve_api() -> None:
         key_file = settings.installation.keyring_file.with_name("api-key")
         key = fingerprint(services.read_api_key(key_file)) if key_file.exists() else None
         Keyring.read(settings.installation.keyring_file)  # Found out now, and not at the first secret.
-        _wait_database(settings)
+        _migrate_database(settings)
         uvloop.run(serve(settings, listeners.for_clients(settings), key))
 
 
@@ -57,12 +57,12 @@ def serve_node(invitation: Path, token_file: Path) -> None:
         installation.runtime_dir.mkdir(parents=True, exist_ok=True)
         try:
             services.stop_all(installation)
-            _patiently(
+            _retry(
                 lambda: joining.join(
                     settings, ClusterCredentials.read(invitation), token_file.read_text().strip()
                 )
             )
-            settings = joining.completed(settings)
+            settings = joining.with_cluster_defaults(settings)
             _set_up_from_image(settings)
             supervisor = Supervisor(settings, None, shares_output=True)
             supervisor.start()
@@ -75,7 +75,7 @@ def serve_node(invitation: Path, token_file: Path) -> None:
 
 def migrate() -> None:
     with as_service("migration") as settings:
-        _wait_database(settings)
+        _migrate_database(settings)
 
 
 def create_secrets(prefix: str) -> None:
@@ -85,10 +85,10 @@ def create_secrets(prefix: str) -> None:
         cluster_pem = b"".join(new_authority("Space cluster"))
 
         def invitation(role: PeerRole) -> dict[str, str]:
-            held = ClusterCredentials.issue(
+            credentials = ClusterCredentials.issue(
                 Authority(cluster_pem), Peer(role), STANDING_INVITATION_LASTS, settings.controller
             )
-            return {"invitation": held.encode().decode()}
+            return {"invitation": credentials.encode().decode()}
 
         keys = {
             "secrets.json": Keyring().with_new_key().encode().decode(),
@@ -117,7 +117,7 @@ def create_secrets(prefix: str) -> None:
 
 
 def _set_up_from_image(settings: Settings) -> None:
-    """Only after the image has changed, since a restart should take less than a lease."""
+    """Rebuilds only when the image has changed, since a restart should take less than a lease."""
     record = settings.installation.data_dir / "image"
     image = digest_of(sorted(map(str, settings.cache_dir.glob("*/*/*"))))
     is_new = not record.exists() or record.read_text() != image
@@ -130,8 +130,8 @@ def _require_cluster(settings: Settings) -> None:
         raise HostError("setting controller: a cluster's parts need the address at which nodes reach the api")
 
 
-def _wait_database(settings: Settings) -> None:
-    """And migrates it."""
+def _migrate_database(settings: Settings) -> None:
+    """Waits until the database is reachable, and migrates it."""
 
     async def attempt(url: str) -> None:
         async with Database.open(url) as database:
@@ -139,18 +139,18 @@ def _wait_database(settings: Settings) -> None:
 
     if not (url := settings.database_url):
         raise HostError("setting database_url: it is needed")
-    _patiently(lambda: asyncio.run(attempt(url.get_secret_value())))
+    _retry(lambda: asyncio.run(attempt(url.get_secret_value())))
 
 
-def _patiently(attempt: Callable[[], None]) -> None:
-    """A cluster's parts start in no order."""
-    deadline, complaint = time.monotonic() + _WAIT_S, None
+def _retry(attempt: Callable[[], None]) -> None:
+    """Retries while another service is unavailable, since a cluster's parts start in any order."""
+    deadline, last_error = time.monotonic() + _WAIT_S, None
     while True:
         try:
             return attempt()
         except (ServiceUnavailable, DatabaseAway) as error:
             if time.monotonic() > deadline:
                 raise
-            if complaint != (complaint := error.message):
-                logger.warning("waiting: %s", complaint)
+            if last_error != (last_error := error.message):
+                logger.warning("waiting: %s", last_error)
         time.sleep(0.5)

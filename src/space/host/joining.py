@@ -21,16 +21,16 @@ from space.settings import Settings
 
 
 @dataclass(frozen=True)
-class Joined:
-    """Root's own record, since the relay can change the membership."""
+class ClusterRecord:
+    """Root's own record of the cluster, since the relay can change the membership file."""
 
     version: Literal[1]
     controllers: list[str]
     authority: str
 
 
-def joined(installation: Installation) -> Joined | None:
-    return files.read_record(installation.cluster_file, Joined) if installation.is_joined else None
+def read_cluster_record(installation: Installation) -> ClusterRecord | None:
+    return files.read_record(installation.cluster_file, ClusterRecord) if installation.is_joined else None
 
 
 def join(settings: Settings, invitation: ClusterCredentials, token: str | None = None) -> None:
@@ -50,16 +50,16 @@ def join(settings: Settings, invitation: ClusterCredentials, token: str | None =
             return await controller.enrol(public_key, token)
 
     enrolment = asyncio.run(enrol())
-    files.write_record(installation.cluster_file, Joined(1, controllers, invitation.authority))
+    files.write_record(installation.cluster_file, ClusterRecord(1, controllers, invitation.authority))
     files.write_atomically(installation.authority_file, enrolment.gateway_authority.encode(), mode=0o600)
-    _keep(
+    _save_credentials(
         installation, replace(invitation, controllers=controllers, certificate=enrolment.certificate, key=key)
     )
 
 
-def completed(settings: Settings) -> Settings:
-    """For a host in a cluster: with the controller that it joined, and its own address."""
-    if not settings.controller and (cluster := joined(settings.installation)):
+def with_cluster_defaults(settings: Settings) -> Settings:
+    """Fills in the controller that this host joined and its own address, if it is in a cluster."""
+    if not settings.controller and (cluster := read_cluster_record(settings.installation)):
         settings = settings.model_copy(update={"controller": cluster.controllers})
     if settings.controller and not settings.object_store:
         raise HostError("setting object_store: a cluster needs one that all of its nodes share")
@@ -69,8 +69,8 @@ def completed(settings: Settings) -> Settings:
     return settings
 
 
-def found_cluster(settings: Settings) -> None:
-    """For the host that has the api too. Its node needs no invitation."""
+def create_cluster(settings: Settings) -> None:
+    """Creates the cluster's authority on the api's host, whose own node needs no invitation."""
     installation = settings.installation
     path = installation.cluster_authority_file
     if not path.exists():
@@ -78,32 +78,32 @@ def found_cluster(settings: Settings) -> None:
     files.write_atomically(path.with_name("authority.pem"), installation.authority_file.read_bytes())
     lifetime = timedelta(seconds=settings.certificate_s)
     known, peer = authorities.read_file(path), Peer(PeerRole.WORKER, LOCAL, new_ticket())
-    held = ClusterCredentials.issue(known[-1], peer, lifetime, settings.controller)
-    _keep(installation, replace(held, authority=authorities.Authorities(known).bundle))
+    credentials = ClusterCredentials.issue(known[-1], peer, lifetime, settings.controller)
+    _save_credentials(installation, replace(credentials, authority=authorities.Authorities(known).bundle))
 
 
 def add_authority(path: Path) -> str:
-    """Its id."""
+    """Appends a new authority to the file, and returns its id."""
     if not path.exists():
         raise HostError(f"there is no {path}", hint="Run this on a cluster's first host, or name the file.")
     authorities.read_file(path := path.resolve())
     # Each has a name of its own, since verifiers look an issuer up by name.
     added, before = b"".join(new_authority(f"Space cluster {new_ticket()}")), path.stat()
-    with files.building(path) as longer:
-        longer.touch(0o600)
-        longer.write_bytes(path.read_bytes().rstrip() + b"\n" + added)
-        os.chown(longer, before.st_uid, before.st_gid)
-        longer.chmod(before.st_mode)
+    with files.building(path) as partial:
+        partial.touch(0o600)
+        partial.write_bytes(path.read_bytes().rstrip() + b"\n" + added)
+        os.chown(partial, before.st_uid, before.st_gid)
+        partial.chmod(before.st_mode)
     return read_authorities(added)[0].id
 
 
-def _keep(installation: Installation, held: ClusterCredentials) -> None:
+def _save_credentials(installation: Installation, credentials: ClusterCredentials) -> None:
     path, owner = installation.membership_file, account(RELAY_USER)
-    # Anew, since the relay could have left a link there for root to write through.
+    # Recreated, since the relay could have left a link there for root to write through.
     files.remove(path.parent)
     with files.building(path.parent) as directory:
         directory.mkdir(mode=0o700)
-        files.write_atomically(directory / path.name, held.encode(), mode=0o600)
+        files.write_atomically(directory / path.name, credentials.encode(), mode=0o600)
         for owned in (directory / path.name, directory):
             os.chown(owned, owner.pw_uid, owner.pw_gid)
 

@@ -17,7 +17,7 @@ from space.settings import Settings
 
 
 def ensure(installation: Installation) -> None:
-    """Makes those that are missing. A joined host has been given all that it needs."""
+    """Creates the keys that are missing. A joined host has been given all that it needs."""
     if installation.is_joined:
         return
     if not installation.api_key_file.exists():
@@ -56,7 +56,7 @@ def rotate(settings: Settings) -> tuple[int, int]:
 
 
 def add_to_file(path: Path) -> str:
-    """Its id. It comes first, so every api can be given it before any encrypts with it."""
+    """Adds a key and returns its id. It is not current, so every api can get it before any uses it."""
     added = Keyring().with_new_key()
     _rewrite(path, Keyring(added.keys | Keyring.read(path).keys))
     return added.current
@@ -78,5 +78,5 @@ def _rewrite(path: Path, keyring: Keyring) -> None:
 
 
 def _write(installation: Installation, keyring: Keyring) -> None:
-    """Its directory admits only root and the api."""
+    """Writes the keyring, whose directory admits only root and the api."""
     files.write_atomically(installation.keyring_file, keyring.encode())

@@ -1,4 +1,4 @@
-"""Holds this host against Firecracker's advice for production, its docs/prod-host-setup.md.
+"""Checks this host against Firecracker's advice for production, its docs/prod-host-setup.md.
 
 The jailer, seccomp, cgroups, rate limits and the filtering of traffic are Space's own work. This is the rest.
 """
@@ -22,7 +22,7 @@ _HIGHEST_QUIET_LOG_LEVEL = 4
 class Advice:
     check: str
     risk: str
-    cure: str
+    remedy: str
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Host:
     data_dir: Path
 
     def read(self, name: str) -> str:
-        """Empty if the kernel lacks the feature."""
+        """Returns a file's text, or "" if the kernel lacks the feature."""
         with suppress(OSError):
             return (self.root / name).read_text(errors="replace").strip()
         return ""
@@ -156,9 +156,9 @@ def _slow_starts(host: Host) -> Iterator[Advice]:
     if "favordynmods" in mounts or host.read(f"{_KVM}/nx_huge_pages") == "never":
         return
     if host.read(f"{_VULNERABILITIES}/itlb_multihit") == "Not affected":
-        cure = "put `options kvm nx_huge_pages=never` in /etc/modprobe.d/kvm.conf and reboot"
+        remedy = "put `options kvm nx_huge_pages=never` in /etc/modprobe.d/kvm.conf and reboot"
     elif " /sys/fs/cgroup cgroup2 " in mounts:
-        cure = "run `mount -o remount,favordynmods /sys/fs/cgroup` at each boot"
+        remedy = "run `mount -o remount,favordynmods /sys/fs/cgroup` at each boot"
     else:
-        cure = "add `cgroup_favordynmods=true` to the kernel's command line and reboot"
-    yield Advice("kvm", "Linux 6.1 is slow to create each virtual machine", cure)
+        remedy = "add `cgroup_favordynmods=true` to the kernel's command line and reboot"
+    yield Advice("kvm", "Linux 6.1 is slow to create each virtual machine", remedy)

@@ -24,8 +24,8 @@ _APT_SOURCES = ("./etc/apt/sources.list", f"./etc/apt/{LISTS}/")
 _PIP_DEFAULTS = "./usr/lib/python3/dist-packages/pip/_internal/models/index.py"
 
 
-def conditions() -> list[object]:
-    """While these stand, so does what `discover` found."""
+def inputs() -> list[object]:
+    """Returns the inputs of `discover`. Its result is valid until they change."""
     paths = (Path(name).expanduser() for name in (*_PIP_FILES, "~/.npmrc"))
     return [[stamp(path) for path in paths], [os.environ.get(name) for name in _VARIABLES]]
 
@@ -50,13 +50,13 @@ def discover(base_rootfs: Path) -> Mirrors:
     return Mirrors(pip=_usable([index, *extra]), npm=_usable([_npm_registry()]), others=_usable(others))
 
 
-def completed(settings: Settings, found: Mirrors) -> Settings:
-    """With the host's choices where the operator made none."""
+def with_defaults(settings: Settings, found: Mirrors) -> Settings:
+    """Uses the host's mirrors where the operator named none."""
     return settings.model_copy(update={"package_mirrors": settings.package_mirrors or found})
 
 
 def pip_indexes() -> list[str]:
-    """The main one, which may be empty, and then the extra ones."""
+    """Returns pip's main index, which may be empty, and then its extra ones."""
     parser = configparser.RawConfigParser(strict=False)
     for name in _PIP_FILES:
         with suppress(OSError, ValueError, configparser.Error):
@@ -78,6 +78,6 @@ def _npm_registry() -> str:
 
 
 def _usable(urls: list[str]) -> list[str]:
-    """Without their logins."""
+    """Returns the valid URLs, without their logins."""
     bare = (re.sub(r"(?<=://)[^/]*@", "", url) for url in urls)
     return [url for url in dict.fromkeys(bare) if re.fullmatch(URL_PATTERN, url)][:64]

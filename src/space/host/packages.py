@@ -26,7 +26,7 @@ _PROGRAMS = {
     "zstd": "zstd",
 }
 _NO_CLUSTER_FILE = Path("/etc/postgresql-common/createcluster.d/space.conf")
-_WITHIN_S = 3600
+_TIMEOUT_S = 3600
 
 
 def missing(settings: Settings) -> list[str]:
@@ -55,8 +55,8 @@ def install(packages: list[str], terminal: Terminal) -> None:
         # An interrupted install must be finished first. A broken third-party source need not stop us.
         for preparation in (["dpkg", "--configure", "--pending"], [*apt, "update"]):
             with suppress(HostError):
-                commands.run(preparation, env=env, timeout_s=_WITHIN_S)
-        commands.run([*apt, "install", "--no-install-recommends", *packages], env=env, timeout_s=_WITHIN_S)
+                commands.run(preparation, env=env, timeout_s=_TIMEOUT_S)
+        commands.run([*apt, "install", "--no-install-recommends", *packages], env=env, timeout_s=_TIMEOUT_S)
 
 
 @contextmanager

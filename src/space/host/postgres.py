@@ -23,7 +23,7 @@ _OPTIONS = {
 
 
 def installed_versions() -> dict[int, Path]:
-    """The directory of each major version's programs."""
+    """Returns the directory of each major version's programs."""
     found = Path("/usr/lib/postgresql").glob("*/bin/postgres")
     versions = {int(path.parts[-3]): path.parent for path in found if path.parts[-3].isdigit()}
     if not versions and (program := find("postgres")):

@@ -31,13 +31,13 @@ from space.worker.node import reservations
 
 OUTDATED = "the server still has its earlier runtimes; run `space down` and `space up`"
 
-_STOP_WITHIN_S = 600
-_LEASE_WITHIN_S = 15
+_STOP_TIMEOUT_S = 600
+_LEASE_TIMEOUT_S = 15
 
 
 def prepare(settings: Settings, terminal: Terminal, *, refresh: bool = False) -> Catalog:
     require_root("set-up")
-    with _exclusively(settings.installation, terminal):
+    with _installation_lock(settings.installation, terminal):
         catalog = set_up(settings, terminal, refresh=refresh)
         if not settings.installation.is_joined:
             xterm.provide(settings, terminal, again=True)
@@ -47,32 +47,32 @@ def prepare(settings: Settings, terminal: Terminal, *, refresh: bool = False) ->
 def up(
     settings: Settings, terminal: Terminal, invitation: Path | None = None
 ) -> subprocess.Popen[bytes] | None:
-    """The new supervisor, once the server is ready; None if one was already up."""
+    """Returns the new supervisor once the server is ready, or None if one was already up."""
     require_root("starting the server")
     installation = settings.installation
-    with _exclusively(installation, terminal):
+    with _installation_lock(installation, terminal):
         if installation.is_up():
             require_isolation(settings)
             if services.running(installation, "relay") and is_fenced(installation):
                 _rejoin(settings, invitation, terminal)
             return None
         if unready := services.running(installation, "supervisor"):
-            unready.stop(signal.SIGTERM, _STOP_WITHIN_S)
+            unready.stop(signal.SIGTERM, _STOP_TIMEOUT_S)
         services.stop_all(installation)  # An api that has lost its supervisor still holds the port.
         if invitation:
             _join(settings, ClusterCredentials.read(invitation), terminal)
-        settings = joining.completed(settings)
+        settings = joining.with_cluster_defaults(settings)
         if settings.tls_files:
             Tls(*settings.tls_files)
         export = Export.of()
         # First, so that a taken port is not found after a long set-up.
         with nullcontext() if installation.is_joined else listeners.for_clients(settings) as listener:
-            settings = mirrors.completed(settings, set_up(settings, terminal).mirrors)
+            settings = mirrors.with_defaults(settings, set_up(settings, terminal).mirrors)
             backup.restore_disks(installation)
             if listener:
                 xterm.provide(settings, terminal)
             if settings.controller and listener:
-                joining.found_cluster(settings)
+                joining.create_cluster(settings)
             with terminal.step("Starting the server"):
                 supervisor = _start_supervisor(settings, listener, export)
     if settings.controller:
@@ -82,18 +82,18 @@ def up(
 
 
 def down(installation: Installation, terminal: Terminal, *, suspend: bool = True) -> bool:
-    """Whether anything was up. If a sandbox cannot be suspended, the server stays up."""
+    """Returns whether anything was up. If a sandbox cannot be suspended, the server stays up."""
     require_root("stopping the server")
     if not installation.runtime_dir.exists() and not installation.store_dir.is_mount():
         return False
     with ExitStack() as stack:
         if installation.data_dir.exists():
-            stack.enter_context(_exclusively(installation, terminal))
+            stack.enter_context(_installation_lock(installation, terminal))
             if suspend:
                 stack.enter_context(files.locked(installation.stopping_lock))
                 drain.suspend_all(installation, terminal)
         if supervisor := services.running(installation, "supervisor"):
-            supervisor.stop(signal.SIGTERM, _STOP_WITHIN_S)
+            supervisor.stop(signal.SIGTERM, _STOP_TIMEOUT_S)
         tear_down(installation)  # All that is left if the supervisor was killed.
     return True
 
@@ -102,7 +102,7 @@ def back_up(installation: Installation, terminal: Terminal, target: Path) -> Non
     require_root("a backup")
     if not installation.templates_dir.exists():
         raise HostError(f"there is no installation in {installation.data_dir}")
-    with _exclusively(installation, terminal), terminal.step("Writing the backup"):
+    with _installation_lock(installation, terminal), terminal.step("Writing the backup"):
         backup.write(installation, target)
 
 
@@ -121,7 +121,7 @@ def is_outdated(installation: Installation) -> bool:
 
 
 def require_isolation(settings: Settings) -> None:
-    """A server that is already up has the settings that it was started with."""
+    """Checks `min_isolation` against a running server, which has the settings that it started with."""
     for offer in describe(settings.installation).menu.offers:
         if not offer.isolation.is_at_least(settings.min_isolation):
             raise HostError(
@@ -132,7 +132,7 @@ def require_isolation(settings: Settings) -> None:
 
 
 @contextmanager
-def _exclusively(installation: Installation, terminal: Terminal) -> Iterator[None]:
+def _installation_lock(installation: Installation, terminal: Terminal) -> Iterator[None]:
     lock = installation.data_dir / "lock"
     with ExitStack() as stack:
         try:
@@ -150,7 +150,7 @@ def _exclusively(installation: Installation, terminal: Terminal) -> Iterator[Non
 
 
 def _join(settings: Settings, invitation: ClusterCredentials, terminal: Terminal) -> None:
-    joining.completed(
+    joining.with_cluster_defaults(
         settings.model_copy(update={"controller": settings.controller or invitation.controllers})
     )
     try:
@@ -159,7 +159,7 @@ def _join(settings: Settings, invitation: ClusterCredentials, terminal: Terminal
     except Unauthorized:
         # The same command must work the second time, after a restart or a set-up that failed.
         if (
-            not (cluster := joining.joined(settings.installation))
+            not (cluster := joining.read_cluster_record(settings.installation))
             or cluster.authority != invitation.authority
         ):
             raise
@@ -169,22 +169,22 @@ def _rejoin(settings: Settings, invitation: Path | None, terminal: Terminal) -> 
     """Gives a frozen node a new certificate. Only its relay restarts, so its sandboxes can thaw."""
     installation = settings.installation
     if not installation.is_joined:
-        joining.found_cluster(settings)
+        joining.create_cluster(settings)
     elif invitation:
         _join(settings, ClusterCredentials.read(invitation), terminal)
     else:
         return
     if relay := services.running(installation, "relay"):
-        relay.stop(signal.SIGTERM, _STOP_WITHIN_S)
+        relay.stop(signal.SIGTERM, _STOP_TIMEOUT_S)
     _wait_lease(installation, terminal)
 
 
 def _wait_lease(installation: Installation, terminal: Terminal) -> None:
-    deadline = time.monotonic() + _LEASE_WITHIN_S
+    deadline = time.monotonic() + _LEASE_TIMEOUT_S
     while is_fenced(installation):
         if time.monotonic() > deadline:
-            said = last_words(services.log_file(installation, "relay"))
-            terminal.say(f"Warning: it has no lease yet, and keeps trying. {said}")
+            last_line = last_words(services.log_file(installation, "relay"))
+            terminal.say(f"Warning: it has no lease yet, and keeps trying. {last_line}")
             return
         time.sleep(0.1)
 
@@ -217,7 +217,7 @@ def _start_supervisor(
 
 
 def _warm_pools(installation: Installation, terminal: Terminal) -> None:
-    """So that the first create is as fast as the rest."""
+    """Waits for the pools' first sandboxes, so that the first create is as fast as the rest."""
     if any(pool.size for pool in describe(installation).pools):
         with terminal.step("Warming the first sandbox"):
             while any(

@@ -47,12 +47,13 @@ class ServiceSpec:
     jail: Jail | None = None
     env: dict[str, str] = field(default_factory=dict, repr=False)
     listener: socket.socket | None = None
-    """Held here, so that callers wait through a restart."""
+    """The supervisor holds it, so that clients wait through a restart."""
 
     def start(self, installation: Installation, *, shares_output: bool = False) -> subprocess.Popen[bytes]:
         report, reporter = os.pipe()
         # bubblewrap stays behind as a parent that passes on no signals, so it must say whom to send them to.
         argv = self.jail.command(self.argv, info_fd=reporter) if self.jail else self.argv
+        fds = [self.listener.fileno()] if self.listener else []
         output = nullcontext() if shares_output else log_file(installation, self.name).open("ab")
         with os.fdopen(report, "rb") as reported, output as log:
             try:
@@ -63,16 +64,13 @@ class ServiceSpec:
                     stderr=log,
                     env={"PATH": commands.PATH, "LC_ALL": "C.UTF-8", **self.env},
                     cwd="/",
-                    pass_fds=(
-                        *([self.listener.fileno()] if self.listener else []),
-                        *([reporter] if self.jail else []),
-                    ),
+                    pass_fds=[*fds, reporter] if self.jail else fds,
                     start_new_session=True,
                 )
             finally:
                 os.close(reporter)
             report_text = reported.read()
-        remember(
+        write_pid_file(
             installation, self.name, json.loads(report_text)["child-pid"] if report_text else process.pid
         )
         return process
@@ -83,7 +81,7 @@ def log_file(installation: Installation, name: str) -> Path:
     return installation.log_dir / f"{name}.log"
 
 
-def remember(installation: Installation, name: str, pid: int) -> None:
+def write_pid_file(installation: Installation, name: str, pid: int) -> None:
     try:
         process = ProcessId.of(pid)
     except (FileNotFoundError, ProcessLookupError):
@@ -100,19 +98,19 @@ def running(installation: Installation, name: str) -> ProcessId | None:
 
 
 def stop_all(installation: Installation) -> None:
-    """Sandboxes run on."""
-    for name, politely in STOP_SIGNALS.items():
+    """Stops the services. Sandboxes keep running."""
+    for name, stop_signal in STOP_SIGNALS.items():
         if process := running(installation, name):
-            process.stop(politely, _GRACE_S)
+            process.stop(stop_signal, _GRACE_S)
 
 
 def python_environment() -> dict[str, str]:
-    """So that a service imports what we import, however Space was installed."""
+    """Returns variables that make a service import what we import, however Space was installed."""
     return {"PYTHONPATH": os.pathsep.join(filter(os.path.isabs, sys.path))}
 
 
 def store_credentials(settings: Settings) -> dict[str, str]:
-    """For the worker alone. The usual AWS variables count too."""
+    """Returns the object store's credentials, for the worker alone. The usual AWS variables count too."""
     keys = {"ACCESS_KEY_ID": settings.s3_access_key_id, "SECRET_ACCESS_KEY": settings.s3_secret_access_key}
     ours = {f"SPACE_S3_{name}": key.get_secret_value() for name, key in keys.items() if key}
     return ours or {name: value for name, value in os.environ.items() if name.startswith("AWS_")}
@@ -134,7 +132,7 @@ def worker(settings: Settings) -> ServiceSpec:
 
 
 def api(settings: Settings, listener: socket.socket) -> ServiceSpec:
-    """It sees its sockets and the keys that encrypt secrets, and nothing else of the data directory."""
+    """The api sees its sockets and the keyring, and nothing else of the data directory."""
     installation = settings.installation
     url = settings.database_url.get_secret_value() if settings.database_url else postgres.url(installation)
     files.write_atomically(installation.database_url_file, url.encode(), mode=0o600, durable=False)
@@ -161,7 +159,7 @@ def api(settings: Settings, listener: socket.socket) -> ServiceSpec:
 
 
 def relay(settings: Settings, listener: socket.socket) -> ServiceSpec:
-    """It sees the two sockets that it leads to, and its own certificate."""
+    """The relay sees the worker's and the gateway's sockets, and its own certificate."""
     installation = settings.installation
     sockets = [installation.worker_socket.parent, installation.gateway_socket.parent]
     service = _unprivileged("relay", settings, RELAY_USER, listener, sockets, {})
@@ -171,7 +169,7 @@ def relay(settings: Settings, listener: socket.socket) -> ServiceSpec:
 
 
 def gateway(settings: Settings, ports: list[int]) -> ServiceSpec:
-    """It can reach neither the worker nor the database."""
+    """The gateway can reach neither the worker nor the database."""
     installation = settings.installation
     path, api_user = installation.gateway_socket, _caller(settings)
     path.parent.mkdir(mode=0o750, exist_ok=True)
@@ -206,7 +204,7 @@ def _roots_file(installation: Installation) -> Path:
 
 
 def _caller(settings: Settings) -> pwd.struct_passwd:
-    """Who may call the worker and the gateway."""
+    """Returns the user that may call the worker and the gateway."""
     return account(RELAY_USER if settings.controller else API_USER)
 
 
@@ -218,7 +216,7 @@ def _unprivileged(
     needed: list[Path],
     env: dict[str, str],
 ) -> ServiceSpec:
-    """It sees the system, its own code and what it needs: not the data directory, nor anyone's home."""
+    """Jails a service. It sees the system, its code and `needed`, but no data directory and no home."""
     user = account(user_name)
     # PYTHONPATH may name a directory as wide as /.
     libraries = [path for path in map(Path, sys.path) if path.is_absolute()]
@@ -239,7 +237,7 @@ def _unprivileged(
 
 @cache
 def _copy_of_code(installation: Installation) -> Path:
-    """A checkout may be readable by root alone."""
+    """Copies Space's code for the jails, since a checkout may be readable by root alone."""
     copy = installation.runtime_dir / "code"
     files.remove(copy)
     source = Path(space.__file__).parent

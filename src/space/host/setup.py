@@ -41,19 +41,19 @@ def set_up(
 
 def _build(settings: Settings, terminal: Terminal, refresh: bool) -> Catalog:
     installation = settings.installation
-    workshop = ImageBuilder(settings, terminal.step)
+    builder = ImageBuilder(settings, terminal.step)
     if refresh:
-        workshop.cache.clear()
-    template = in_background(lambda: base.build_base(workshop.cache, workshop.debian))
+        builder.cache.clear()
+    template = in_background(lambda: base.build_base(builder.cache, builder.debian))
     try:
-        environments, unavailable = selection.select(workshop)
+        environments, unavailable = selection.select(builder)
     except Exception:
         template.exception()  # Waits, so that the build is not orphaned and the next run finds it done.
         raise
     manifest, rootfs = template.result()
     digest = TemplateStore(installation.templates_dir).add(manifest, rootfs)
     if not environments:
-        raise HostError("\n  ".join(["no runtime works on this host:", *workshop.notes]))
+        raise HostError("\n  ".join(["no runtime works on this host:", *builder.notes]))
     for environment in environments:
         Environments(installation.environments_dir).add(environment)
     digests = [environment.digest for environment in environments]
@@ -62,7 +62,7 @@ def _build(settings: Settings, terminal: Terminal, refresh: bool) -> Catalog:
         recipe=_recipe(settings),
         environments=digests,
         unavailable=unavailable,
-        notes=workshop.notes,
+        notes=builder.notes,
         tags=dict.fromkeys(base.TAGS, digest),
         mirrors=Mirrors() if settings.package_mirrors else mirrors.discover(rootfs),
     )
@@ -71,7 +71,7 @@ def _build(settings: Settings, terminal: Terminal, refresh: bool) -> Catalog:
 
 
 def current_catalog(settings: Settings) -> Catalog | None:
-    """None if set-up has work to do."""
+    """Returns the catalog, or None if set-up has work to do."""
     installation = settings.installation
     if not installation.catalog_file.exists():
         return None
@@ -94,5 +94,5 @@ def current_catalog(settings: Settings) -> Catalog | None:
 def _recipe(settings: Settings) -> str:
     sources = source_digest(IMAGES_SOURCE, system.AGENT_SOURCE, Path(space.worker.runtimes.__file__).parent)
     return digest_of(
-        [sources, selection.conditions(settings), not settings.package_mirrors and mirrors.conditions()]
+        [sources, selection.conditions(settings), not settings.package_mirrors and mirrors.inputs()]
     )

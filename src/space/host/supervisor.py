@@ -1,4 +1,4 @@
-"""Starts the services, starts again any that ends, and ends them all on SIGTERM."""
+"""Starts the services, restarts any that exits, and stops them all on SIGTERM."""
 
 import asyncio
 import logging
@@ -28,7 +28,7 @@ from space.telemetry.logs import last_words
 from space.worker.node import reservations
 from space.worker.storage.local_store import LocalStore
 
-_READY_WITHIN_S = 300
+_READY_TIMEOUT_S = 300
 _MAX_LOG_BYTES = 32 * MIB
 
 logger = logging.getLogger(__name__)
@@ -38,7 +38,7 @@ class Supervisor:
     def __init__(
         self, settings: Settings, listener: socket.socket | None, *, shares_output: bool = False
     ) -> None:
-        """It holds the listener, so clients wait through a restart of the api. With none, there is no api."""
+        """Holds the listener, so clients wait through a restart of the api. Without one, there is no api."""
         self._shares_output = shares_output
         self._settings = settings
         self._installation = settings.installation
@@ -57,11 +57,11 @@ class Supervisor:
             self._start(services.relay(settings, for_relay))
         url = self._start_api(self._listener) if self._listener else ""
         if for_relay:
-            self._wait_until(self._has_answered, "worker")
+            self._wait_until(self._is_worker_ready, "worker")
         files.write_atomically(self._installation.url_file, url.encode(), durable=False)
 
     def _start_api(self, listener: socket.socket) -> str:
-        """Its URL."""
+        """Starts the database and the api, and returns the api's URL."""
         if not self._settings.database_url:
             self._start(services.database(self._settings))
             self._wait_until(partial(postgres.is_ready, self._installation), "postgres")
@@ -75,13 +75,13 @@ class Supervisor:
             return self._settings.public_url or f"https://{HostPort(host, port)}"
         return f"http://{HostPort(host, port)}"
 
-    def _has_answered(self) -> bool:
+    def _is_worker_ready(self) -> bool:
         with suppress(ServiceUnavailable):
             return bool(asyncio.run(WorkerClient(self._installation.worker_socket).pulse()))
         return False
 
     def watch(self) -> None:
-        """Never returns."""
+        """Restarts services and rotates their logs. It never returns."""
         with files.locked(self._installation.url_file):
             while True:
                 time.sleep(0.5)  # Also the pace at which a service that keeps failing is restarted.
@@ -116,13 +116,13 @@ class Supervisor:
             logger.error("cannot restart %s: %s", service.name, error)
 
     def _wait_until(self, is_ready: Callable[[], bool], name: str) -> None:
-        deadline = time.monotonic() + _READY_WITHIN_S
+        deadline = time.monotonic() + _READY_TIMEOUT_S
         while not is_ready():
             for other, (_, process) in self._children.items():
                 if process.poll() is not None:
                     raise self._failure(other, "did not start")
             if time.monotonic() > deadline:
-                raise self._failure(name, f"was not ready within {_READY_WITHIN_S} s")
+                raise self._failure(name, f"was not ready within {_READY_TIMEOUT_S} s")
             time.sleep(0.05)
 
     def _failure(self, name: str, what: str) -> HostError:

@@ -9,7 +9,7 @@ from space.telemetry.variables import Export
 
 
 def for_jail(installation: Installation, user: pwd.struct_passwd) -> Export:
-    """With copies of the certificates and the key, since that user may not be able to read the files."""
+    """Copies the exporter's certificates and key, which the user may not be able to read."""
     export, directory = Export.of(), installation.runtime_dir / "otlp"
     files.remove(directory)
     for name, original in export.files.items():

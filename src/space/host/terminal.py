@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-_REMIND_EVERY_S = 20
+_REMIND_INTERVAL_S = 20
 
 
 class Terminal:
@@ -31,7 +31,7 @@ class Terminal:
         self._console.print(line)
 
     def confirm(self, question: str) -> bool:
-        """True without asking when there is nobody to ask."""
+        """Asks a yes-or-no question. Without a terminal, the answer is yes."""
         if self._assume_yes or not sys.stdin.isatty():
             return True
         print(f"{question} [Y/n] ", end="", file=sys.stderr, flush=True)
@@ -39,7 +39,7 @@ class Terminal:
 
     @contextmanager
     def step(self, what: str) -> Iterator[None]:
-        """Several may be under way at once, in different threads."""
+        """Shows a step's progress. Several may run at once, in different threads."""
         began = time.monotonic()
         with self._spinning(what) if self._console.is_terminal else self._reminding(what):
             yield
@@ -63,7 +63,7 @@ class Terminal:
         ended = threading.Event()
 
         def remind() -> None:
-            while not ended.wait(_REMIND_EVERY_S):
+            while not ended.wait(_REMIND_INTERVAL_S):
                 self.say(f"{what}: still working")
 
         self.say(f"{what} ...")

@@ -5,20 +5,20 @@ import os
 from space.host.accounts import API_USER, account
 from space.linux import files
 from space.settings import Settings
-from space.tls import Tls, stamps
+from space.tls import Tls, file_versions
 
 
 class TlsCopy:
     def __init__(self, settings: Settings) -> None:
         self.path = settings.installation.runtime_dir / "tls" / "api.pem"
         self._files = settings.tls_files
-        self._seen: object = ()
+        self._versions: object = ()
 
     def refresh(self) -> None:
-        """A pair that does not load leaves the last copy as it is."""
-        if not self._files or self._seen == (seen := stamps(self._files)):
+        """Copies the files if they have changed. A pair that does not load leaves the last copy as it is."""
+        if not self._files or self._versions == (versions := file_versions(self._files)):
             return
-        self._seen = seen
+        self._versions = versions
         Tls(*self._files)
         self.path.parent.mkdir(mode=0o750, exist_ok=True)
         os.chown(self.path.parent, 0, account(API_USER).pw_gid)

@@ -18,8 +18,8 @@ _FILES = {
 }
 
 
-def fetch(workshop: ImageBuilder, target: Path) -> None:
-    tree = workshop.debian.unpacked("the console's terminal", [PACKAGE])
+def fetch(builder: ImageBuilder, target: Path) -> None:
+    tree = builder.debian.unpacked("the console's terminal", [PACKAGE])
     with files.building(target) as partial:
         partial.mkdir()
         for name, path in _FILES.items():
@@ -29,7 +29,7 @@ def fetch(workshop: ImageBuilder, target: Path) -> None:
 
 
 def provide(settings: Settings, terminal: Terminal, *, again: bool = False) -> None:
-    """A failure costs only the terminal. It leaves an empty directory, so that no later start waits."""
+    """Fetches the terminal. A failure is a warning, and leaves an empty directory so no later start waits."""
     target = settings.installation.xterm_dir
     if target.exists() and not again:
         return

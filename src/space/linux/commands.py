@@ -19,7 +19,7 @@ Argv = Sequence[str | Path]
 
 
 class ToolFailed(HostError):
-    """Its message has only the tool's last words."""
+    """A tool exited with an error. The message has its last lines, and `output` has all of it."""
 
     output = ""
 
@@ -37,10 +37,10 @@ def run(
     timeout_s: float = 60,
     name: str | None = None,
 ) -> bytes:
-    """The tool's output. Errors quote its last words and never its arguments, which may hold a password."""
+    """Returns the tool's output. Errors quote its last lines, not its arguments, which may be secret."""
     name = name or Path(argv[0]).name
     try:
-        done = subprocess.run(
+        result = subprocess.run(
             argv,
             input=stdin,
             cwd=cwd,
@@ -54,10 +54,10 @@ def run(
         raise HostError(f"cannot run {name}: {error.strerror}") from None
     except subprocess.TimeoutExpired:
         raise HostError(f"{name} did not finish within {timeout_s:g} s") from None
-    if done.returncode:
-        output = _LOGIN.sub("", (done.stderr or done.stdout).decode(errors="replace"))
-        said = "".join(f"\n  {printable(line)}" for line in output.strip().splitlines()[-8:])
-        failure = ToolFailed(f"{name} failed with exit code {done.returncode}{said}")
+    if result.returncode:
+        output = _LOGIN.sub("", (result.stderr or result.stdout).decode(errors="replace"))
+        tail = "".join(f"\n  {printable(line)}" for line in output.strip().splitlines()[-8:])
+        failure = ToolFailed(f"{name} failed with exit code {result.returncode}{tail}")
         failure.output = output
         raise failure
-    return done.stdout
+    return result.stdout

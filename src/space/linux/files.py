@@ -1,4 +1,4 @@
-"""File operations that leave nothing half done."""
+"""Atomic and durable file operations."""
 
 import fcntl
 import hashlib
@@ -55,7 +55,7 @@ class DamagedRecord(HostError):
 
 @contextmanager
 def building(target: Path) -> Iterator[Path]:
-    """A path to make a file or tree at. It becomes `target`, whole and on disk, or nothing."""
+    """Yields a path to build a file or tree at. On success it is synced and renamed to `target`."""
     partial = target.with_name(f".{target.name}.partial")
     target.parent.mkdir(parents=True, exist_ok=True)
     remove(partial)
@@ -91,13 +91,13 @@ def remove(path: Path) -> None:
 
 
 def clone(source: Path, target: Path) -> None:
-    """A copy that shares its blocks with the source until either is written."""
+    """Makes a reflink: a copy that shares its blocks with the source until either is written."""
     with source.open("rb") as original, target.open("xb") as copy:
         fcntl.ioctl(copy, _FICLONE, original.fileno())
 
 
 def link_or_copy(source: str | Path, target: str | Path) -> None:
-    """For files that never change."""
+    """Hard-links a file that never changes, or copies it if that fails."""
     try:
         os.link(source, target)
     except OSError:
@@ -111,7 +111,7 @@ def digest_file(path: Path) -> str:
 
 @contextmanager
 def locked(path: Path, *, wait: bool = True) -> Iterator[None]:
-    """Raises BlockingIOError when another process holds it and `wait` is false."""
+    """Holds an exclusive lock on a file. Without `wait`, raises BlockingIOError if another holds it."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT, 0o600)) as file:
         fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))

@@ -44,7 +44,7 @@ def cores() -> int:
 
 
 def cpu_features() -> tuple[str, ...]:
-    """Only instruction sets. x86's other flags come and go with the kernel and the microcode."""
+    """Returns only instruction sets. x86's other flags vary with the kernel and the microcode."""
     x86 = filter(_X86_INSTRUCTIONS.fullmatch, _field("/proc/cpuinfo", "flags").split())
     return tuple(sorted([*x86, *_field("/proc/cpuinfo", "Features").split()]))
 

@@ -16,7 +16,7 @@ _HOST_PROGRAMS = ("/usr", "/bin", "/sbin", "/lib", "/lib64")
 
 
 class Jail:
-    """Starts as an empty, read-only root."""
+    """Builds a bubblewrap command line, starting from an empty, read-only root."""
 
     def __init__(self) -> None:
         self._options: list[str | Path] = []
@@ -32,7 +32,7 @@ class Jail:
         return self._mount("--dev-bind", source, target or source)
 
     def tree(self, root: Path) -> Self:
-        """Everything at the top of `root`, at the top of the jail."""
+        """Mounts each entry of `root` at the top of the jail."""
         return self._mirror(root.iterdir())
 
     def host_programs(self) -> Self:
@@ -43,7 +43,7 @@ class Jail:
         return self.options("--perms", "1777", "--tmpfs", target)
 
     def own_processes(self) -> Self:
-        """The program is process 1 of its own namespace, and sees no other."""
+        """Runs the program as process 1 of its own PID namespace."""
         return self.options("--unshare-pid", "--as-pid-1", "--unshare-ipc", "--unshare-uts")
 
     def options(self, *options: str | Path) -> Self:
@@ -63,17 +63,17 @@ class Jail:
                 self.read(entry, f"/{entry.name}")
         return self
 
-    def _mount(self, how: str, source: Path, target: str | Path) -> Self:
+    def _mount(self, option: str, source: Path, target: str | Path) -> Self:
         # Left to itself, bubblewrap makes parents that only root can enter.
         for parent in reversed(PurePosixPath(target).parents):
             if parent not in self._directories:
                 self._directories.add(parent)
                 self.options("--dir", str(parent))
-        return self.options(how, source, target)
+        return self.options(option, source, target)
 
 
 def _bubblewrap() -> list[str]:
-    """Started through the dynamic loader, so that it keeps the AppArmor label of its caller, which is root.
+    """Starts bwrap through the dynamic loader, so that it keeps the AppArmor label of its caller, root.
 
     Ubuntu attaches a profile to the path of bwrap that denies every capability to what bwrap starts. It is
     there to keep capabilities from unprivileged users' namespaces, but it also stops root from changing user.

@@ -39,7 +39,7 @@ def mount(source: str, target: Path, kind: str, flags: int, options: str = "") -
 
 
 def unmount(target: Path) -> None:
-    """With all that is below it. Whoever has a file open there keeps it."""
+    """Lazily unmounts `target` and all below it. Open files stay usable."""
     _check(_libc.umount2(bytes(target), _MNT_DETACH))
 
 
@@ -55,7 +55,7 @@ def bind_idmapped(point: Path, user_namespace: int) -> None:
 
 
 def forbid_tracing() -> None:
-    """No other process of the same user can then read this one's memory, and it leaves no core file."""
+    """Stops other processes of the same user from reading this one's memory, and disables core files."""
     _check(_libc.prctl(_PR_SET_DUMPABLE, 0, 0, 0, 0))
 
 
@@ -68,7 +68,7 @@ def syncfs(path: Path) -> None:
 
 
 def share_heaps() -> None:
-    """Call it before any thread starts. glibc would make eight heaps for each core, and shrink only one."""
+    """Limits malloc's arenas. Call it before threads start: glibc makes eight per core, and shrinks one."""
     _libc.mallopt(_M_ARENA_MAX, 2)
 
 

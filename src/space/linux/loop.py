@@ -36,7 +36,7 @@ def attached(image: Path, offset: int, size: int, node: Path) -> Iterator[None]:
 
 
 def _configure(node: Path, config: bytes) -> int | None:
-    """The open device, or None if another process has taken it first."""
+    """Returns the open device, or None if another process has taken it first."""
     device = None
     try:
         fcntl.ioctl(device := os.open(node, os.O_RDWR), _CONFIGURE, config)

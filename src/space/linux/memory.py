@@ -1,4 +1,4 @@
-"""What a process has written to its private mapping of a file."""
+"""Copies out the pages that a process has written in its private mapping of a file."""
 
 import os
 import re
@@ -16,7 +16,7 @@ _MAPPING = re.compile(r"(\w+)-(\w+) rw.p (\w+) \S+ (\d+) +(.*)")
 
 
 def write_changes(pids: Iterable[int], mapped: Path, copy: Path) -> None:
-    """Makes `copy`, a copy of `mapped`, the same as what one of `pids` sees there. It must hold still."""
+    """Updates `copy`, a copy of `mapped`, to what one of `pids` sees there. The process must be paused."""
     status = mapped.stat()
     for pid in pids:
         mappings = sorted(_mappings(pid, mapped.name, status.st_ino))
@@ -38,7 +38,7 @@ def write_changes(pids: Iterable[int], mapped: Path, copy: Path) -> None:
 
 
 def _mappings(pid: int, name: str, inode: int) -> Iterator[tuple[int, int, int]]:
-    """The offset in the file, address and size of each."""
+    """Yields the file offset, address and size of each mapping of the file."""
     for line in Path(f"/proc/{pid}/maps").read_text(errors="replace").splitlines():
         match = _MAPPING.fullmatch(line)
         if match and int(match[4]) == inode and match[5].removesuffix(" (deleted)").endswith(f"/{name}"):

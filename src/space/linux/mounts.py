@@ -25,14 +25,14 @@ class IdRange(NamedTuple):
 
 
 class MountNamespace:
-    """One thread's own."""
+    """A mount namespace that belongs to one thread."""
 
     def __init__(self, thread: ThreadPoolExecutor, thread_id: int) -> None:
         self._thread = thread
         self._thread_id = thread_id
 
     async def call(self, work: Callable[[], T]) -> T:
-        """Runs it in the namespace, as are the programs that it starts."""
+        """Runs `work` in the namespace. The programs that it starts inherit the namespace."""
         return await asyncio.wrap_future(self._thread.submit(work))
 
     def command(self, argv: commands.Argv) -> commands.Argv:
@@ -41,13 +41,13 @@ class MountNamespace:
 
 @asynccontextmanager
 async def private() -> AsyncIterator[MountNamespace]:
-    """Emptied afterwards, so that a process left in it keeps none of the host's filesystems mounted.
+    """Yields a new namespace. It is emptied afterwards, so that a leftover process pins no host mount.
 
     What a jail has bound from it lasts as long as the jail.
     """
     thread = ThreadPoolExecutor(1)
     try:
-        namespace = MountNamespace(thread, await asyncio.wrap_future(thread.submit(_separate)))
+        namespace = MountNamespace(thread, await asyncio.wrap_future(thread.submit(_unshare_mounts)))
         try:
             yield namespace
         finally:
@@ -56,7 +56,7 @@ async def private() -> AsyncIterator[MountNamespace]:
         thread.shutdown(wait=False)
 
 
-def _separate() -> int:
+def _unshare_mounts() -> int:
     libc.unshare(libc.CLONE_NEWNS)
     libc.mount("", Path("/"), "", libc.MS_REC | libc.MS_PRIVATE)
     return threading.get_native_id()
@@ -64,7 +64,7 @@ def _separate() -> int:
 
 @contextmanager
 def id_mapping(ranges: Sequence[IdRange]) -> Iterator[int]:
-    """A user namespace's descriptor, for `libc.bind_idmapped`."""
+    """Yields the descriptor of a new user namespace, for `libc.bind_idmapped`."""
     with subprocess.Popen(
         ["unshare", "--user", "sh", "-c", "echo; read line"],
         stdin=subprocess.PIPE,

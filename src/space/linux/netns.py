@@ -16,7 +16,7 @@ class NetworkNamespace:
 
     @classmethod
     def create(cls) -> Self:
-        with _returning():
+        with _restoring_namespace():
             unshare(CLONE_NEWNET)
             return cls(os.open(_CURRENT, os.O_RDONLY))
 
@@ -26,7 +26,7 @@ class NetworkNamespace:
 
     @property
     def path(self) -> str:
-        """How another of root's processes can open it."""
+        """A path at which another root process can open the namespace."""
         return f"/proc/{os.getpid()}/fd/{self._fd}"
 
     def fileno(self) -> int:
@@ -34,8 +34,8 @@ class NetworkNamespace:
 
     @contextmanager
     def entered(self) -> Iterator[None]:
-        """Sockets and children made in the block belong here. It moves the thread: never await in it."""
-        with _returning():
+        """Moves this thread into the namespace, for new sockets and children. Never await in the block."""
+        with _restoring_namespace():
             setns(self._fd, CLONE_NEWNET)
             yield
 
@@ -46,10 +46,10 @@ class NetworkNamespace:
 
 
 @contextmanager
-def _returning() -> Iterator[None]:
-    home = os.open(_CURRENT, os.O_RDONLY)
+def _restoring_namespace() -> Iterator[None]:
+    original = os.open(_CURRENT, os.O_RDONLY)
     try:
         yield
     finally:
-        setns(home, CLONE_NEWNET)
-        os.close(home)
+        setns(original, CLONE_NEWNET)
+        os.close(original)

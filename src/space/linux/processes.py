@@ -21,7 +21,7 @@ class ProcessId:
         return cls(pid, int(_stat(pid)[19]), boot_id())
 
     def open(self) -> int | None:
-        """A pidfd, which is readable once the process has ended; None if it is gone."""
+        """Returns a pidfd, which becomes readable when the process ends, or None if it is gone."""
         try:
             pidfd = os.pidfd_open(self.pid)
         except OSError:
@@ -41,21 +41,21 @@ class ProcessId:
             os.close(pidfd)
 
     def send(self, number: signal.Signals) -> bool:
-        """Whether it could be reached."""
+        """Sends a signal, and returns whether the process still existed."""
         if (pidfd := self.open()) is not None:
             with suppress(ProcessLookupError):
                 signal.pidfd_send_signal(pidfd, number)
             os.close(pidfd)
         return pidfd is not None
 
-    def stop(self, politely: signal.Signals, grace_s: int) -> None:
+    def stop(self, stop_signal: signal.Signals, grace_s: int) -> None:
         if (pidfd := self.open()) is None:
             return
         try:
             with suppress(ProcessLookupError):
                 # Repeated, since a jail's process 1 misses a signal that comes before its handler.
-                for how in (*[politely] * grace_s, *[signal.SIGKILL] * grace_s):
-                    signal.pidfd_send_signal(pidfd, how)
+                for number in (*[stop_signal] * grace_s, *[signal.SIGKILL] * grace_s):
+                    signal.pidfd_send_signal(pidfd, number)
                     if _wait_ended(pidfd, 1):
                         return
         finally:
@@ -69,7 +69,7 @@ def parent_of(pid: int) -> int | None:
 
 
 def _stat(pid: int) -> list[bytes]:
-    """The fields after the name."""
+    """Returns the fields of /proc/PID/stat that follow the name."""
     return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
 
 

@@ -1,4 +1,4 @@
-"""Questions for the kernel's routing table."""
+"""Queries the kernel's routing table."""
 
 import socket
 import struct
@@ -11,7 +11,7 @@ _TYPE_OFFSET = 23
 
 
 def is_local(address: IPv4Address) -> bool:
-    """Whether this host itself would receive what is sent there. Asked anew, since addresses come and go."""
+    """Whether the address is routed to this host itself. It is never cached, since addresses change."""
     header = (_REQUEST.size, _RTM_GETROUTE, _NLM_F_REQUEST, 0, 0)
     request = _REQUEST.pack(*header, socket.AF_INET, 32, *[0] * 7, 8, _RTA_DST, address.packed)
     with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE) as kernel:

@@ -28,14 +28,14 @@ class SystemdScope:
 
     @classmethod
     def named(cls, name: str) -> Self | None:
-        """None where systemd does not manage cgroup v2."""
+        """Returns None where systemd does not manage cgroup v2."""
         if not _BOOTED_BY_SYSTEMD.is_dir() or not Cgroup.top().is_v2:
             return None
         # systemd itself is in init.scope, at the top of its tree.
         return cls(Cgroup.of_process(1).parent.child(_SLICE).child(f"{name}.scope"))
 
     def open(self) -> None:
-        """Does nothing if it is open."""
+        """Starts the scope, unless it is running."""
         if self._holder.pids():
             return
         if not self.cgroup.is_populated():
@@ -47,7 +47,7 @@ class SystemdScope:
             run(self._holder.joined_by(_HOLDER), cwd=Path("/"))
 
     def close(self) -> None:
-        """systemd removes it when its last process has ended."""
+        """Ends the holder. systemd removes the scope when its last process has ended."""
         self._holder.destroy()
 
     @property

@@ -69,7 +69,7 @@ def spawn(
     cwd: Path,
     pass_fds: Sequence[int] = (),
 ) -> Process:
-    """In a new session, so that it outlives us. On v1 it joins the group just before `argv` runs."""
+    """Starts `argv` in a new session, so that it outlives us. On v1 it joins the group just before exec."""
 
     def start(command: Argv, *fds: int) -> subprocess.Popen[bytes]:
         return subprocess.Popen(

@@ -24,11 +24,15 @@ class RunCodeArguments(TimedArguments):
     language: Literal["python", "javascript", "bash"] = Field("python", description="Each has its own state.")
 
 
-def tools(plan: ServerConfig) -> list[Tool[Any]]:
-    """Whether another template has the interpreter shows only once it runs. A call then says so."""
-    if plan.options.get("image"):
+def tools(config: ServerConfig) -> list[Tool[Any]]:
+    """Offers `run_code` unless the template is known to lack the interpreter. A call then finds out."""
+    if config.options.get("image"):
         return []
-    if not plan.given_id and not plan.options.get("snapshot") and plan.template in _WITHOUT_INTERPRETER:
+    if (
+        not config.sandbox_id
+        and not config.options.get("snapshot")
+        and config.template in _WITHOUT_INTERPRETER
+    ):
         return []
     run_code = Tool(
         "run_code",
@@ -36,7 +40,7 @@ def tools(plan: ServerConfig) -> list[Tool[Any]]:
         "Runs code in the sandbox, as a cell of a notebook: variables and imports last between calls. "
         "Returns what it printed, the value of its last expression, and any plots as images. "
         "Python has numpy, pandas, scipy and matplotlib. It sees the same files as the other tools. "
-        f"It is interrupted after {plan.timeout_s:g} seconds unless you give timeout_seconds.",
+        f"It is interrupted after {config.timeout_s:g} seconds unless you give timeout_seconds.",
         RunCodeArguments,
         _run,
         destructive=True,
@@ -45,12 +49,12 @@ def tools(plan: ServerConfig) -> list[Tool[Any]]:
     return [run_code]
 
 
-async def _run(workspace: Workspace, asked: RunCodeArguments) -> types.CallToolResult:
-    plan, sandbox = workspace.plan, await workspace.sandbox(asked.sandbox)
-    timeout_s = asked.timeout_seconds or plan.timeout_s
-    execution = await sandbox.run_code(asked.code, language=asked.language, timeout=timeout_s)
-    files, error = sandbox.files.as_user(plan.user), execution.error
-    images, notes = await _images(execution.results, files, plan.max_image_bytes)
+async def _run(workspace: Workspace, arguments: RunCodeArguments) -> types.CallToolResult:
+    config, sandbox = workspace.config, await workspace.sandbox(arguments.sandbox)
+    timeout_s = arguments.timeout_seconds or config.timeout_s
+    execution = await sandbox.run_code(arguments.code, language=arguments.language, timeout=timeout_s)
+    files, error = sandbox.files.as_user(config.user), execution.error
+    images, notes = await _images(execution.results, files, config.max_image_bytes)
     texts = {
         "stdout": execution.stdout,
         "stderr": execution.stderr,
@@ -60,7 +64,9 @@ async def _run(workspace: Workspace, asked: RunCodeArguments) -> types.CallToolR
     sections = []
     for name, text in texts.items():
         if text:
-            shown = await Capture(plan.max_output_bytes, text.encode(errors="backslashreplace")).shown(files)
+            shown = await Capture(config.max_output_bytes, text.encode(errors="backslashreplace")).shown(
+                files
+            )
             sections.append(f"{name}:\n" + shown.removesuffix("\n"))
     if execution.truncated:
         sections.append("[Some output was too large to keep. Write it to a file instead.]")
@@ -69,7 +75,7 @@ async def _run(workspace: Workspace, asked: RunCodeArguments) -> types.CallToolR
 
 
 def _text(result: CodeResult) -> str | None:
-    """The text beside a richer form is often no more than the object's type."""
+    """Picks a result's best text. The plain text beside a richer form is often only the object's type."""
     if result.text and not result.text.startswith("<IPython.core.display."):
         return result.text
     as_json = None if result.json is None else json.dumps(result.json, ensure_ascii=False)
@@ -79,7 +85,7 @@ def _text(result: CodeResult) -> str | None:
 async def _images(
     results: list[CodeResult], files: AsyncFiles, room_bytes: int
 ) -> tuple[list[types.ImageContent], list[str]]:
-    """Those that fit in one result, and notes on the rest."""
+    """Returns the images that fit in one result, and notes on the rest."""
     shown: list[types.ImageContent] = []
     notes: list[str] = []
     for result in results:
@@ -91,8 +97,8 @@ async def _images(
             room_bytes -= len(data)
             continue
         try:
-            fate = f"It is in {(await files.write(scratch_path(kind), data)).path}"
+            outcome = f"It is in {(await files.write(scratch_path(kind), data)).path}"
         except SpaceError as error:
-            fate = f"It could not be saved: {error.message}"
-        notes.append(f"[An image of {len(data)} bytes did not fit in this result. {fate}]")
+            outcome = f"It could not be saved: {error.message}"
+        notes.append(f"[An image of {len(data)} bytes did not fit in this result. {outcome}]")
     return shown, notes

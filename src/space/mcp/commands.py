@@ -39,15 +39,15 @@ class RunCommandArguments(TimedArguments):
     )
 
 
-def tool(plan: ServerConfig) -> Tool[RunCommandArguments]:
+def tool(config: ServerConfig) -> Tool[RunCommandArguments]:
     return Tool(
         "run_command",
         "Run a command",
         "Runs a shell command in an isolated Linux sandbox, and returns its exit code and output. "
         "Files last between calls, but each call has a new shell (bash, if installed), so `cd` and "
-        f"variables do not. It gets no input, and is killed after {plan.timeout_s:g} seconds unless you "
+        f"variables do not. It gets no input, and is killed after {config.timeout_s:g} seconds unless you "
         "give timeout_seconds. For a server or a long job, set background. "
-        f"Output over {plan.max_output_bytes} bytes is cut in the middle, and saved to a file.",
+        f"Output over {config.max_output_bytes} bytes is cut in the middle, and saved to a file.",
         RunCommandArguments,
         _run,
         destructive=True,
@@ -55,37 +55,39 @@ def tool(plan: ServerConfig) -> Tool[RunCommandArguments]:
     )
 
 
-async def _run(workspace: Workspace, asked: RunCommandArguments) -> types.CallToolResult:
-    plan = workspace.plan
-    argv = [_BUSYBOX, "sh", "-c", _IN_BEST_SHELL, _BUSYBOX, asked.command]
-    timeout_s = asked.timeout_seconds or plan.timeout_s
-    if asked.background:
+async def _run(workspace: Workspace, arguments: RunCommandArguments) -> types.CallToolResult:
+    config = workspace.config
+    argv = [_BUSYBOX, "sh", "-c", _IN_BEST_SHELL, _BUSYBOX, arguments.command]
+    timeout_s = arguments.timeout_seconds or config.timeout_s
+    if arguments.background:
         argv, timeout_s = (
             [_BUSYBOX, "sh", "-c", _IN_BACKGROUND, _BUSYBOX, scratch_path("log"), *argv],
             _GRACE_S,
         )
-    sandbox = await workspace.sandbox(asked.sandbox)
-    captures = {name: Capture(plan.max_output_bytes) for name in ("stdout", "stderr")}
-    how: CommandOptions = {"cwd": asked.cwd, "user": plan.user, "timeout": timeout_s}
+    sandbox = await workspace.sandbox(arguments.sandbox)
+    captures = {name: Capture(config.max_output_bytes) for name in ("stdout", "stderr")}
+    command_options: CommandOptions = {"cwd": arguments.cwd, "user": config.user, "timeout": timeout_s}
     try:
         # The guest enforces the timeout, and may be paused or lying.
         async with asyncio.timeout(timeout_s + _GRACE_S):
-            result = await _capture(sandbox, argv, how, captures)
+            result = await _capture(sandbox, argv, command_options, captures)
     except TimeoutError:
         raise GuestError(f"the sandbox did not end the command after {timeout_s:g} seconds") from None
 
-    files = sandbox.files.as_user(plan.user)
+    files = sandbox.files.as_user(config.user)
     shown = {name: await capture.shown(files) for name, capture in captures.items() if capture.size_bytes}
-    if asked.background and not result.exit_code:
+    if arguments.background and not result.exit_code:
         return reply("".join(shown.values()))
     sections = [f"{name}:\n{text.removesuffix(chr(10))}" for name, text in shown.items()]
-    return reply("\n".join([_ending(result, timeout_s), *sections]), is_error=result.status == "timed_out")
+    return reply(
+        "\n".join([_exit_summary(result, timeout_s), *sections]), is_error=result.status == "timed_out"
+    )
 
 
 async def _capture(
-    sandbox: AsyncSandbox, argv: list[str], how: CommandOptions, captures: dict[str, Capture]
+    sandbox: AsyncSandbox, argv: list[str], command_options: CommandOptions, captures: dict[str, Capture]
 ) -> Result:
-    process = await sandbox.stream(argv, **how)
+    process = await sandbox.stream(argv, **command_options)
     try:
         async for output in process:
             captures[output.stream].add(output.data)
@@ -97,7 +99,7 @@ async def _capture(
         raise
 
 
-def _ending(result: Result, timeout_s: float) -> str:
+def _exit_summary(result: Result, timeout_s: float) -> str:
     if result.status == "timed_out":
         return f"Killed after {timeout_s:g} seconds. Give a larger timeout_seconds, or set background."
     why = " (the sandbox ran out of memory)" if result.reason == "out_of_memory" else ""

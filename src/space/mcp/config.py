@@ -1,4 +1,4 @@
-"""All that the operator decides. No tool's argument changes any of it."""
+"""The operator's configuration of an MCP server. No tool's argument changes any of it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ class ServerConfig:
     template: str | None
     """None if the options name an image or a snapshot."""
     options: SandboxOptions
-    given_id: str | None
+    sandbox_id: str | None
     """A sandbox to work in, which is never deleted. The two above then do not apply."""
     user: str | None
     keep: bool
@@ -19,10 +19,10 @@ class ServerConfig:
     timeout_s: float
     max_output_bytes: int
     max_image_bytes: int
-    """For all the images of one result."""
+    """The limit for all the images of one result."""
     max_forks: int
     max_checkpoints: int
     ensure_server: Callable[[], None]
-    """It may block for minutes."""
-    patience_s: float = 25
+    """Starts the local server if needed. It may block for minutes."""
+    startup_wait_s: float = 25
     """How long a call waits for the first sandbox. Many clients give a call up after a minute."""

@@ -45,27 +45,27 @@ class ListFilesArguments(Arguments):
     offset: int = Field(0, ge=0, description="How many entries to skip.")
 
 
-async def _files(workspace: Workspace, asked: Arguments) -> AsyncFiles:
-    return (await workspace.sandbox(asked.sandbox)).files.as_user(workspace.plan.user)
+async def _files(workspace: Workspace, arguments: Arguments) -> AsyncFiles:
+    return (await workspace.sandbox(arguments.sandbox)).files.as_user(workspace.config.user)
 
 
-async def _read(workspace: Workspace, asked: ReadFileArguments) -> types.CallToolResult:
-    files, page_bytes = await _files(workspace, asked), workspace.plan.max_output_bytes
-    if asked.encoding == "base64":
+async def _read(workspace: Workspace, arguments: ReadFileArguments) -> types.CallToolResult:
+    files, page_bytes = await _files(workspace, arguments), workspace.config.max_output_bytes
+    if arguments.encoding == "base64":
         page_bytes = page_bytes // 4 * 3
-    data = await files.read(asked.path, offset=asked.offset, length=page_bytes + 1)
+    data = await files.read(arguments.path, offset=arguments.offset, length=page_bytes + 1)
     page, has_more = data[:page_bytes], len(data) > page_bytes
     if not data:
         return reply(
-            f"[The file ends before byte {asked.offset}.]" if asked.offset else "[The file is empty.]"
+            f"[The file ends before byte {arguments.offset}.]" if arguments.offset else "[The file is empty.]"
         )
-    if asked.encoding == "base64":
+    if arguments.encoding == "base64":
         parts = [b64encode(page).decode()]
-    elif not asked.offset and (media_type := _image_type(data)):
-        return await _read_image(files, asked.path, media_type, workspace.plan.max_image_bytes)
+    elif not arguments.offset and (media_type := _image_type(data)):
+        return await _read_image(files, arguments.path, media_type, workspace.config.max_image_bytes)
     elif b"\0" in page:
         return reply(
-            f"[This is binary data{await _size(files, asked.path)}, which begins {page[:16].hex(' ')}. "
+            f"[This is binary data{await _size(files, arguments.path)}, which begins {page[:16].hex(' ')}. "
             'Inspect it with a command, or read it with encoding="base64".]'
         )
     else:
@@ -76,8 +76,8 @@ async def _read(workspace: Workspace, asked: ReadFileArguments) -> types.CallToo
                 '[Bytes that are not UTF-8 are shown as \ufffd; encoding="base64" gives them exactly.]'
             )
     if has_more:
-        size = await _size(files, asked.path)
-        parts.append(f"[The file{size} goes on: call read_file with offset={asked.offset + len(page)}.]")
+        size = await _size(files, arguments.path)
+        parts.append(f"[The file{size} goes on: call read_file with offset={arguments.offset + len(page)}.]")
     return reply(*parts)
 
 
@@ -92,28 +92,32 @@ async def _read_image(files: AsyncFiles, path: str, media_type: str, max_bytes: 
 
 
 async def _size(files: AsyncFiles, path: str) -> str:
-    """Nothing for a link or a file of the kernel's, whose stated size is not that of its content."""
+    """Describes a file's size, except for a link or a kernel file, whose stated size is not its content's."""
     info = await files.stat(path)
     return f" of {info.size_bytes} bytes" if info.type == "file" and info.size_bytes else ""
 
 
-async def _write(workspace: Workspace, asked: WriteFileArguments) -> types.CallToolResult:
+async def _write(workspace: Workspace, arguments: WriteFileArguments) -> types.CallToolResult:
     try:
-        is_text = asked.encoding == "utf-8"
-        data = asked.content.encode() if is_text else b64decode("".join(asked.content.split()), validate=True)
+        is_text = arguments.encoding == "utf-8"
+        data = (
+            arguments.content.encode()
+            if is_text
+            else b64decode("".join(arguments.content.split()), validate=True)
+        )
     except ValueError:
-        raise InvalidRequest(f"content is not valid {asked.encoding}") from None
-    info = await (await _files(workspace, asked)).write(asked.path, data, append=asked.append)
-    return reply(f"{'Appended' if asked.append else 'Wrote'} {len(data)} bytes to {info.path}")
+        raise InvalidRequest(f"content is not valid {arguments.encoding}") from None
+    info = await (await _files(workspace, arguments)).write(arguments.path, data, append=arguments.append)
+    return reply(f"{'Appended' if arguments.append else 'Wrote'} {len(data)} bytes to {info.path}")
 
 
-async def _list(workspace: Workspace, asked: ListFilesArguments) -> types.CallToolResult:
-    entries = await (await _files(workspace, asked)).list(asked.path, depth=asked.depth)
+async def _list(workspace: Workspace, arguments: ListFilesArguments) -> types.CallToolResult:
+    entries = await (await _files(workspace, arguments)).list(arguments.path, depth=arguments.depth)
     lines: list[str] = []
-    room = workspace.plan.max_output_bytes
-    for line in map(_line, entries[asked.offset :]):
+    room = workspace.config.max_output_bytes
+    for line in map(_line, entries[arguments.offset :]):
         if (room := room - len(line.encode()) - 1) < 0 and lines:
-            offset = asked.offset + len(lines)
+            offset = arguments.offset + len(lines)
             lines.append(f"[There are {len(entries) - offset} more: call list_files with offset={offset}.]")
             break
         lines.append(line)

@@ -23,7 +23,7 @@ class HttpEndpoint:
     listener: socket.socket
     token: str = field(repr=False)
     names: Sequence[str]
-    """What clients may call it, besides its address and loopback's names."""
+    """Host names that clients may use, besides its address and loopback's names."""
 
     @property
     def host(self) -> str:
@@ -38,7 +38,7 @@ class HttpEndpoint:
 class _Uvicorn(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """Its own handlers would end the process before the sandboxes are deleted."""
+        """Installs no handlers: uvicorn's would end the process before the sandboxes are deleted."""
         yield
 
 
@@ -51,7 +51,7 @@ async def serve(server: Server[Any], endpoint: HttpEndpoint) -> None:
         allowed_origins=[f"http://{name}:{endpoint.port}" for name in own],
     )
     config = uvicorn.Config(
-        _guarded(server.streamable_http_app(transport_security=security), endpoint.token),
+        _require_token(server.streamable_http_app(transport_security=security), endpoint.token),
         lifespan="off",
         ws="none",
         log_config=None,
@@ -65,15 +65,15 @@ async def serve(server: Server[Any], endpoint: HttpEndpoint) -> None:
         await _Uvicorn(config).serve([endpoint.listener])
 
 
-def _guarded(app: ASGIApp, token: str) -> ASGIApp:
-    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+def _require_token(app: ASGIApp, token: str) -> ASGIApp:
+    async def authenticated(scope: Scope, receive: Receive, send: Send) -> None:
         scheme, _, given = Headers(scope=scope).get("authorization", "").partition(" ")
         if scheme.lower() == "bearer" and hmac.compare_digest(given.strip().encode(), token.encode()):
             await app(scope, receive, send)
         else:
-            refusal = PlainTextResponse(
+            response = PlainTextResponse(
                 "Send the token as a Bearer token.\n", 401, {"WWW-Authenticate": "Bearer"}
             )
-            await refusal(scope, receive, send)
+            await response(scope, receive, send)
 
-    return guarded
+    return authenticated

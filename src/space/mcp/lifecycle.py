@@ -28,35 +28,35 @@ class DiscardArguments(Arguments):
     checkpoint: Name | None = Field(None, description="Delete only this checkpoint of the sandbox.")
 
 
-async def _checkpoint(workspace: Workspace, asked: CheckpointArguments) -> types.CallToolResult:
-    await workspace.checkpoint(asked.sandbox, asked.name)
-    return reply(f"Saved {asked.sandbox} as the checkpoint {asked.name}.")
+async def _checkpoint(workspace: Workspace, arguments: CheckpointArguments) -> types.CallToolResult:
+    await workspace.checkpoint(arguments.sandbox, arguments.name)
+    return reply(f"Saved {arguments.sandbox} as the checkpoint {arguments.name}.")
 
 
-async def _rollback(workspace: Workspace, asked: RollbackArguments) -> types.CallToolResult:
-    await workspace.rollback(asked.sandbox, asked.checkpoint)
-    return reply(f"{asked.sandbox} is as it was at the checkpoint {asked.checkpoint}.")
+async def _rollback(workspace: Workspace, arguments: RollbackArguments) -> types.CallToolResult:
+    await workspace.rollback(arguments.sandbox, arguments.checkpoint)
+    return reply(f"{arguments.sandbox} is as it was at the checkpoint {arguments.checkpoint}.")
 
 
-async def _fork(workspace: Workspace, asked: ForkArguments) -> types.CallToolResult:
-    names = await workspace.fork(asked.sandbox, asked.count)
+async def _fork(workspace: Workspace, arguments: ForkArguments) -> types.CallToolResult:
+    names = await workspace.fork(arguments.sandbox, arguments.count)
     return reply(f"Made {', '.join(names)}. To work in a fork, give its name to any tool as `sandbox`.")
 
 
-async def _discard(workspace: Workspace, asked: DiscardArguments) -> types.CallToolResult:
-    if asked.checkpoint:
-        await workspace.discard_checkpoint(asked.sandbox, asked.checkpoint)
-        return reply(f"Deleted the checkpoint {asked.checkpoint} of {asked.sandbox}.")
-    await workspace.discard_fork(asked.sandbox)
-    return reply(f"Deleted {asked.sandbox}, and its checkpoints.")
+async def _discard(workspace: Workspace, arguments: DiscardArguments) -> types.CallToolResult:
+    if arguments.checkpoint:
+        await workspace.discard_checkpoint(arguments.sandbox, arguments.checkpoint)
+        return reply(f"Deleted the checkpoint {arguments.checkpoint} of {arguments.sandbox}.")
+    await workspace.discard_fork(arguments.sandbox)
+    return reply(f"Deleted {arguments.sandbox}, and its checkpoints.")
 
 
-def tools(plan: ServerConfig) -> list[Tool[Any]]:
+def tools(config: ServerConfig) -> list[Tool[Any]]:
     checkpoint = Tool(
         "checkpoint",
         "Save a checkpoint",
         "Saves the sandbox's files, memory and running processes under a name, so that `rollback` can "
-        f"return to them. Use it before a risky step. There can be {plan.max_checkpoints} at once.",
+        f"return to them. Use it before a risky step. There can be {config.max_checkpoints} at once.",
         CheckpointArguments,
         _checkpoint,
         interruptible=False,
@@ -75,7 +75,7 @@ def tools(plan: ServerConfig) -> list[Tool[Any]]:
         "Fork the sandbox",
         "Makes independent copies of the sandbox, with its files, memory and running processes, to try "
         "several approaches side by side. Returns their names, which every tool takes as `sandbox`. "
-        f"There can be {plan.max_forks} at once.",
+        f"There can be {config.max_forks} at once.",
         ForkArguments,
         _fork,
         interruptible=False,
@@ -89,7 +89,7 @@ def tools(plan: ServerConfig) -> list[Tool[Any]]:
         destructive=True,
         interruptible=False,
     )
-    offered: list[Tool[Any]] = [checkpoint, rollback] if plan.max_checkpoints else []
-    if plan.max_forks:
+    offered: list[Tool[Any]] = [checkpoint, rollback] if config.max_checkpoints else []
+    if config.max_forks:
         offered.append(fork)
     return [*offered, discard] if offered else []

@@ -16,7 +16,7 @@ def scratch_path(suffix: str) -> str:
 
 
 def whole_characters(data: bytes) -> bytes:
-    """Without a character that the end cuts in two."""
+    """Drops an incomplete UTF-8 character at the end."""
     decoder = getincrementaldecoder("utf-8")("replace")
     decoder.decode(data)
     return data[: len(data) - len(decoder.getstate()[0])]

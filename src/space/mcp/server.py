@@ -19,18 +19,18 @@ from space.model.errors import NotReady, SpaceError
 from space.model.text import printable
 from space.tasks import Tasks
 
-_PROGRESS_EVERY_S = 2
+_PROGRESS_INTERVAL_S = 2
 
 
 def create_server(workspace: Workspace, calls: Tasks) -> Server[Any]:
-    plan = workspace.plan
+    config = workspace.config
     offered: list[Tool[Any]] = [
-        commands.tool(plan),
-        *code.tools(plan),
+        commands.tool(config),
+        *code.tools(config),
         files.READ,
         files.WRITE,
         files.LIST,
-        *lifecycle.tools(plan),
+        *lifecycle.tools(config),
     ]
     tools = {tool.name: tool for tool in offered}
 
@@ -45,7 +45,7 @@ def create_server(workspace: Workspace, calls: Tasks) -> Server[Any]:
         # A task of its own: anyio cancels every await of a handler, even those with which the SDK cleans up.
         call, began = calls.start(_call(workspace, tool, params.arguments or {}), tool.name), time.monotonic()
         try:
-            while not (await asyncio.wait([call], timeout=_PROGRESS_EVERY_S))[0]:
+            while not (await asyncio.wait([call], timeout=_PROGRESS_INTERVAL_S))[0]:
                 await context.session.report_progress(time.monotonic() - began, message=workspace.preparing)
         finally:
             if tool.interruptible:
@@ -55,7 +55,7 @@ def create_server(workspace: Workspace, calls: Tasks) -> Server[Any]:
     return Server(
         "space",
         version=__version__,
-        instructions=_instructions(plan),
+        instructions=_instructions(config),
         on_list_tools=list_tools,
         on_call_tool=call_tool,
     )
@@ -64,7 +64,7 @@ def create_server(workspace: Workspace, calls: Tasks) -> Server[Any]:
 async def _call(workspace: Workspace, tool: Tool[Any], given: dict[str, Any]) -> types.CallToolResult:
     try:
         # Some models send null for what they mean to leave out.
-        asked = tool.arguments.model_validate(
+        arguments = tool.arguments.model_validate(
             {name: value for name, value in given.items() if value is not None}
         )
     except ValidationError as error:
@@ -73,24 +73,26 @@ async def _call(workspace: Workspace, tool: Tool[Any], given: dict[str, Any]) ->
     warnings: list[str] = []
     ON_WARNING.set(warnings.append)  # Each call has a task, and so a context, of its own.
     try:
-        result = await tool.call(workspace, asked)
+        result = await tool.call(workspace, arguments)
     except NotReady as error:
         return reply(f"Not yet: {error.message}", is_error=True)
     except SpaceError as error:
         message = f"Failed: {printable(error.message.strip(), 2000)}"
         with suppress(SpaceError):
-            if outcome := await workspace.recover(asked.sandbox):
+            if outcome := await workspace.recover(arguments.sandbox):
                 message += f"\n{outcome}"
         return reply(message, is_error=True)
     result.content += reply(*(f"Warning: {printable(warning, 2000)}" for warning in warnings)).content
     return result
 
 
-def _instructions(plan: ServerConfig) -> str:
-    fate = "" if plan.keep or plan.given_id else " It is deleted, with its files, when this server exits."
+def _instructions(config: ServerConfig) -> str:
+    lifetime = (
+        "" if config.keep or config.sandbox_id else " It is deleted, with its files, when this server exits."
+    )
     return (
         "These tools work in a Linux sandbox that is isolated from the user's machine, and has none of its "
-        f"files unless they were put there.{fate} Its network reaches only what the operator has allowed, "
-        "which may be nothing. No tool or command can change that: if a host that you need is refused, "
-        "tell the user."
+        f"files unless they were put there.{lifetime} Its network reaches only what the operator has "
+        "allowed, which may be nothing. No tool or command can change that: if a host that you need is "
+        "refused, tell the user."
     )

@@ -1,4 +1,4 @@
-"""A server's life, from its first message to the deletion of what it made."""
+"""Runs an MCP server, from its first message to the deletion of what it made."""
 
 import asyncio
 import logging
@@ -17,13 +17,13 @@ from space.tasks import Tasks
 MAX_STDIO_IMAGE_BYTES = 3_750_000
 """Models' APIs commonly take 5 MB of base64."""
 
-_CANCEL_WITHIN_S = 5
+_CANCEL_TIMEOUT_S = 5
 
 logger = logging.getLogger(__name__)
 
 
-async def serve(plan: ServerConfig, endpoint: http.HttpEndpoint | None) -> signal.Signals | None:
-    """Until its input ends, or the signal that is returned comes.
+async def serve(config: ServerConfig, endpoint: http.HttpEndpoint | None) -> signal.Signals | None:
+    """Serves until the input ends or a signal arrives, and returns that signal.
 
     After a signal the transport is left running, and the caller must end the process: a thread that
     reads standard input cannot be cancelled.
@@ -33,7 +33,7 @@ async def serve(plan: ServerConfig, endpoint: http.HttpEndpoint | None) -> signa
         if signal.getsignal(number) != signal.SIG_IGN:  # As it is under nohup.
             asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
     tasks, calls = Tasks(), Tasks()
-    async with Workspace(plan) as workspace:
+    async with Workspace(config) as workspace:
         server = create_server(workspace, calls)
         serving = tasks.start(http.serve(server, endpoint) if endpoint else _over_stdio(server), "transport")
         signalled = tasks.start(signals.get(), "signals")
@@ -41,7 +41,7 @@ async def serve(plan: ServerConfig, endpoint: http.HttpEndpoint | None) -> signa
             logger.info("Serving MCP at http://%s:%d/mcp", endpoint.host, endpoint.port)
         await asyncio.wait([serving, signalled], return_when=asyncio.FIRST_COMPLETED)
     # Commands in a sandbox that stays are killed.
-    await asyncio.wait([tasks.start(calls.aclose(), "calls")], timeout=_CANCEL_WITHIN_S)
+    await asyncio.wait([tasks.start(calls.aclose(), "calls")], timeout=_CANCEL_TIMEOUT_S)
     if not serving.done():
         return signalled.result()
     await tasks.aclose()

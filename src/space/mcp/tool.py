@@ -1,4 +1,4 @@
-"""What a tool is made of."""
+"""The definition of a tool, and helpers for its arguments and results."""
 
 from base64 import b64encode
 from collections.abc import Awaitable, Callable
@@ -51,7 +51,7 @@ class Tool(Generic[A]):
             description=self.description,
             input_schema={
                 "type": "object",
-                "properties": {name: _plain(field) for name, field in fields},
+                "properties": {name: _without_null(field) for name, field in fields},
                 "required": schema.get("required", []),
                 "additionalProperties": False,
             },
@@ -65,8 +65,8 @@ class Tool(Generic[A]):
         )
 
 
-def _plain(field: dict[str, Any]) -> dict[str, Any]:
-    """Without the union with null of an optional field, which some models' APIs refuse."""
+def _without_null(field: dict[str, Any]) -> dict[str, Any]:
+    """Removes the union with null from an optional field, since some models' APIs refuse it."""
     merged = field.get("anyOf", [{}])[0] | field
     return {
         key: value for key, value in merged.items() if key not in ("anyOf", "title") and value is not None

@@ -22,14 +22,14 @@ from space.tasks import Tasks, in_background
 MAIN = "main"
 
 _MADE_BY = {"made_by": "space mcp"}
-_CLOSE_WITHIN_S = 60
+_CLOSE_TIMEOUT_S = 60
 
 logger = logging.getLogger(__name__)
 
 
 class Workspace:
-    def __init__(self, plan: ServerConfig) -> None:
-        self.plan = plan
+    def __init__(self, config: ServerConfig) -> None:
+        self.config = config
         self.preparing: str | None = None
         """What the first sandbox is waiting for, while it is."""
         self._client: AsyncClient | None = None
@@ -37,7 +37,7 @@ class Workspace:
         self._snapshot_ids: dict[tuple[str, str], str] = {}
         self._fork_numbers = count(1)
         self._opening: asyncio.Task[SpaceError | None] | None = None
-        self._changing = asyncio.Lock()
+        self._lock = asyncio.Lock()
         self._is_closed = False
         self._tasks = Tasks()
 
@@ -52,20 +52,20 @@ class Workspace:
 
     async def checkpoint(self, name: str, checkpoint: str) -> None:
         sandbox = await self.sandbox(name)
-        async with self._changing:
+        async with self._lock:
             self._require_open()
             if (name, checkpoint) in self._snapshot_ids:
                 raise InvalidRequest(f"{name} has a checkpoint {checkpoint!r}; discard it, or use a new name")
-            if len(self._snapshot_ids) >= self.plan.max_checkpoints:
+            if len(self._snapshot_ids) >= self.config.max_checkpoints:
                 held = _listed(f"{each} (of {owner})" for owner, each in self._snapshot_ids)
                 raise InvalidRequest(
-                    f"the limit is {self.plan.max_checkpoints} checkpoints; discard one of: {held}"
+                    f"the limit is {self.config.max_checkpoints} checkpoints; discard one of: {held}"
                 )
             snapshot = await sandbox.checkpoint(
-                orphans.snapshot_name(checkpoint), temporary=not self.plan.keep
+                orphans.snapshot_name(checkpoint), temporary=not self.config.keep
             )
             self._snapshot_ids[name, checkpoint] = snapshot.id
-            if self.plan.keep:
+            if self.config.keep:
                 logger.info("The checkpoint %s of %s is %s.", checkpoint, name, snapshot.id)
 
     async def rollback(self, name: str, checkpoint: str) -> None:
@@ -74,18 +74,18 @@ class Workspace:
 
     async def fork(self, name: str, copies: int) -> list[str]:
         sandbox = await self.sandbox(name)
-        async with self._changing:
+        async with self._lock:
             self._require_open()
             forks = [each for each in self._sandboxes if each != MAIN]
-            if len(forks) + copies > self.plan.max_forks:
+            if len(forks) + copies > self.config.max_forks:
                 raise InvalidRequest(
-                    f"the limit is {self.plan.max_forks} forks; those to discard are: {_listed(forks)}"
+                    f"the limit is {self.config.max_forks} forks; those to discard are: {_listed(forks)}"
                 )
             children = await sandbox.fork(copies, metadata={**_MADE_BY, **(await sandbox.info()).metadata})
             return [self._add(f"fork-{next(self._fork_numbers)}", child) for child in children]
 
     async def discard_checkpoint(self, name: str, checkpoint: str) -> None:
-        async with self._changing:
+        async with self._lock:
             self._snapshot_id(name, checkpoint)
             await self._delete_checkpoint(name, checkpoint)
 
@@ -93,13 +93,13 @@ class Workspace:
         # A new one would have the first policy again, though the operator may have narrowed it since.
         if name == MAIN:
             raise InvalidRequest(f"{MAIN} cannot be discarded; name a fork, or a checkpoint")
-        async with self._changing:
+        async with self._lock:
             await self.sandbox(name)
             await self._delete(name)
 
     async def recover(self, name: str) -> str | None:
-        """After a failed call: mends a sandbox that has ended, and says what became of it."""
-        async with self._changing:
+        """After a failed call, restarts a sandbox that has ended, and returns what happened to it."""
+        async with self._lock:
             if self._is_closed or not (sandbox := self._sandboxes.get(name)):
                 return None
             try:
@@ -107,9 +107,9 @@ class Workspace:
             except NotFound:
                 info = None
             if not info or info.state in ("deleting", "deleted"):
-                if sandbox.id == self.plan.given_id:
+                if sandbox.id == self.config.sandbox_id:
                     return f"{name} has been deleted from outside."
-                await self._delete(name, sparing_checkpoints=self.plan.keep)
+                await self._delete(name, keep_checkpoints=self.config.keep)
                 then = " The next call starts an empty one." if name == MAIN else ""
                 return f"{name} has been deleted from outside, with its files and checkpoints.{then}"
             if info.state not in ("failed", "stopped"):
@@ -127,26 +127,26 @@ class Workspace:
     async def __aexit__(self, *_: object) -> None:
         self._is_closed = True
         try:
-            async with asyncio.timeout(_CLOSE_WITHIN_S):
+            async with asyncio.timeout(_CLOSE_TIMEOUT_S):
                 await self._tasks.aclose()
-                async with self._changing:  # A fork under way must be known before it can be deleted.
-                    await self._leave()
+                async with self._lock:  # A fork under way must be known before it can be deleted.
+                    await self._clean_up()
         except TimeoutError:
             logger.warning("Space did not answer, so these may remain: %s", self._ids())
         if self._client:
             await self._client.close()
 
-    async def _leave(self) -> None:
-        if not self.plan.keep:
+    async def _clean_up(self) -> None:
+        if not self.config.keep:
             deletions = (_attempt(self._delete(name), f"delete {name}") for name in list(self._sandboxes))
             await asyncio.gather(*deletions)
         elif self._sandboxes:
             logger.info("Kept: %s", self._ids())
 
     async def _wait_opened(self) -> None:
-        """The opening goes on when its caller gives up, so that a build is not begun again and again."""
+        """Waits for the first sandbox. Its start goes on if the caller gives up, so no build is repeated."""
         opening = self._opening = self._opening or self._tasks.start(self._open(), "open")
-        if not (await asyncio.wait([opening], timeout=self.plan.patience_s))[0]:
+        if not (await asyncio.wait([opening], timeout=self.config.startup_wait_s))[0]:
             raise NotReady(
                 "the sandbox is still being prepared, which takes a few minutes the first time. "
                 f"Nothing was done: repeat this call. Now at: {self.preparing}"
@@ -161,13 +161,13 @@ class Workspace:
     async def _open(self) -> SpaceError | None:
         try:
             self.preparing = "starting Space"
-            await asyncio.wrap_future(in_background(self.plan.ensure_server))
+            await asyncio.wrap_future(in_background(self.config.ensure_server))
             if not self._client:
                 self._client = AsyncClient()
-                if not self.plan.keep and not self.plan.given_id:
+                if not self.config.keep and not self.config.sandbox_id:
                     self._tasks.start(self._renew(), "renew")
             self.preparing = "starting the sandbox"
-            self._add(MAIN, await self._first(self._client))
+            self._add(MAIN, await self._create_or_connect(self._client))
             self._opening = None
         except SpaceError as error:
             logger.warning("No sandbox could be had: %s", printable(error.message))
@@ -178,26 +178,26 @@ class Workspace:
             self.preparing = None
         return None
 
-    async def _first(self, client: AsyncClient) -> AsyncSandbox:
-        if self.plan.given_id:
-            sandbox = await client.connect(self.plan.given_id)
+    async def _create_or_connect(self, client: AsyncClient) -> AsyncSandbox:
+        if self.config.sandbox_id:
+            sandbox = await client.connect(self.config.sandbox_id)
             if (await sandbox.info()).state in ("paused", "suspended"):
                 await sandbox.wake()
             return sandbox
         options: SandboxOptions = {
-            **self.plan.options,
-            **orphans.idle_options(self.plan),
-            "metadata": {**_MADE_BY, **(self.plan.options.get("metadata") or {})},
+            **self.config.options,
+            **orphans.idle_options(self.config),
+            "metadata": {**_MADE_BY, **(self.config.options.get("metadata") or {})},
             "on_build_log": self._on_build_log,
         }
-        return await client.create(self.plan.template, **options)
+        return await client.create(self.config.template, **options)
 
     def _on_build_log(self, line: str) -> None:
         self.preparing = f"building its template: {printable(line, 200)}"
         logger.info("%s", printable(line))
 
     async def _renew(self) -> None:
-        lease_s = orphans.lease_s(self.plan)
+        lease_s = orphans.lease_s(self.config)
         while True:
             await asyncio.sleep(lease_s / 4)
             for sandbox in list(self._sandboxes.values()):
@@ -209,12 +209,12 @@ class Workspace:
         logger.info("%s is %s.", name, sandbox.id)
         return name
 
-    async def _delete(self, name: str, *, sparing_checkpoints: bool = False) -> None:
-        if sparing_checkpoints:
+    async def _delete(self, name: str, *, keep_checkpoints: bool = False) -> None:
+        if keep_checkpoints:
             self._snapshot_ids = {key: each for key, each in self._snapshot_ids.items() if key[0] != name}
         checkpoints = [each for owner, each in self._snapshot_ids if owner == name]
         await asyncio.gather(*(self._delete_checkpoint(name, each) for each in checkpoints))
-        if self._sandboxes[name].id != self.plan.given_id:
+        if self._sandboxes[name].id != self.config.sandbox_id:
             await self._sandboxes[name].delete(missing_ok=True)
         del self._sandboxes[name]
 

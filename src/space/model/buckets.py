@@ -1,4 +1,4 @@
-"""Places in S3."""
+"""S3 buckets and prefixes."""
 
 import re
 from dataclasses import dataclass

@@ -17,7 +17,7 @@ class Credential(StrEnum):
     ACCESS_TOKEN = "sat"
     TRAFFIC_TOKEN = "stt"
     PORTS_KEY = "ppk"
-    """Of a sandbox's public ports, in what E2B's `get_host` gives."""
+    """The key of a sandbox's public ports, in what E2B's `get_host` returns."""
     VOLUME_TOKEN = "vlt"
     UPLOAD_TOKEN = "upt"
 

@@ -6,20 +6,20 @@ from typing import Any, Self
 
 from space.model.lifecycle import OperationKind, State
 
-# Whatever woke it needs time to use it, however short its first term was.
-_LEAST_AFTER_WAKE_S = 300
+# Whatever woke it needs time to use it, however short its first deadline was.
+_MIN_AFTER_WAKE_S = 300
 
 
 @dataclass(frozen=True)
 class Deadline:
     length_s: float
-    """From when the sandbox is ready."""
+    """Counted from when the sandbox is ready."""
     suspends: bool = False
-    """At its end. Otherwise the sandbox is deleted."""
+    """Whether the sandbox is suspended when the deadline passes. Otherwise it is deleted."""
     kept_s: float | None = None
-    """How long it may stay suspended."""
+    """How long the sandbox may stay suspended."""
     runs_on: bool = False
-    """Through its present suspension, which nobody asked for."""
+    """Whether the deadline keeps running during the present suspension, which no user asked for."""
 
     @classmethod
     def decode(cls, stored: dict[str, Any]) -> Self:
@@ -29,14 +29,14 @@ class Deadline:
         return {"version": 1, **asdict(self)}
 
     def runs_on_after(self, from_state: State, cause: str | None) -> bool:
-        """After a suspension. A shutdown's must not keep for ever what was meant to last minutes."""
-        is_unasked = cause in ("shutdown", "drain", "eviction")
-        return is_unasked and not self.suspends and (self.runs_on or from_state is not State.SUSPENDED)
+        """Whether it keeps running after this suspend. A shutdown must not keep a short-lived sandbox."""
+        is_involuntary = cause in ("shutdown", "drain", "eviction")
+        return is_involuntary and not self.suspends and (self.runs_on or from_state is not State.SUSPENDED)
 
     def left_after(
         self, kind: OperationKind, from_state: State, cause: str | None = None
     ) -> timedelta | None:
-        """Once that operation has succeeded; None if it leaves the end where it is."""
+        """Returns the time left once that operation has succeeded, or None if the deadline is unchanged."""
         if kind is OperationKind.CREATE:
             return timedelta(seconds=self.length_s)
         if kind is OperationKind.SUSPEND:
@@ -44,7 +44,7 @@ class Deadline:
             return timedelta() if was_running and not self.runs_on_after(from_state, cause) else None
         was_down = from_state not in (State.RUNNING, State.PAUSED)
         if was_down and kind in (OperationKind.WAKE, OperationKind.START, OperationKind.ROLLBACK):
-            return timedelta(seconds=max(self.length_s, _LEAST_AFTER_WAKE_S))
+            return timedelta(seconds=max(self.length_s, _MIN_AFTER_WAKE_S))
         return None
 
     def next(self, state: str, ends_at: datetime) -> tuple[datetime, OperationKind] | None:

@@ -1,4 +1,4 @@
-"""Names made from content."""
+"""Content digests."""
 
 import hashlib
 import json
@@ -7,7 +7,7 @@ DIGEST_PATTERN = "^sha256:[0-9a-f]{64}$"
 
 
 def canonical(value: object) -> bytes:
-    """The one JSON spelling of a value. Stored digests depend on it, so it never changes."""
+    """Returns the canonical JSON of a value. Stored digests depend on it, so it never changes."""
     return json.dumps(value, sort_keys=True, separators=(",", ":"), allow_nan=False).encode()
 
 

@@ -9,7 +9,7 @@ _UNIT_S = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
 
 
 def parse_duration(text: str) -> float:
-    """The duration in seconds."""
+    """Returns the duration in seconds."""
     if len(text) > 24 or not re.fullmatch(DURATION_PATTERN, text):
         raise ValueError("must be a number followed by s, m, h or d, such as 30s or 1.5m")
     seconds = float(text[:-1]) * _UNIT_S[text[-1]]

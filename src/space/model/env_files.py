@@ -8,7 +8,7 @@ from space.model.text import printable
 
 MAX_ENV_FILE_BYTES = limits.MIB
 
-_NOTHING = re.compile(r"(?:[ \t]*+(?:#.*+)?(?:\n|\Z))")
+_BLANK = re.compile(r"(?:[ \t]*+(?:#.*+)?(?:\n|\Z))")
 _KEY = re.compile(r"[ \t]*+(?:export[ \t]++(?=\w))?([A-Za-z_][A-Za-z0-9_.-]*+)(?![^ \t\n=])")
 _EQUALS = re.compile(r"[ \t]*+=")
 _QUOTE = re.compile(r"""[ \t]*+(["'])""")
@@ -17,7 +17,7 @@ _UNQUOTED = re.compile(r"(.*?)(?:[ \t]#.*)?(?:\n|\Z)")
 
 
 def parse_env_file(text: str, name: str) -> dict[str, str | None]:
-    """A bare KEY gives None. Values are literal: there are no escapes and no variables in them."""
+    """Parses the file. A bare KEY gives None. Values are literal, with no escapes and no variables."""
     if _size(text) > MAX_ENV_FILE_BYTES:
         raise InvalidRequest(f"{printable(name)} is longer than {MAX_ENV_FILE_BYTES} bytes")
     text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
@@ -28,8 +28,8 @@ def parse_env_file(text: str, name: str) -> dict[str, str | None]:
             at = text.index("\0")
             raise InvalidRequest("there is a NUL character")
         while at < len(text):
-            if nothing := _NOTHING.match(text, at):
-                at = nothing.end()
+            if blank := _BLANK.match(text, at):
+                at = blank.end()
                 continue
             key, value, end = _entry(text, at)
             env[key] = value
@@ -44,12 +44,12 @@ def parse_env_file(text: str, name: str) -> dict[str, str | None]:
 
 
 def _entry(text: str, at: int) -> tuple[str, str | None, int]:
-    """The key, the value, and where the next line starts."""
+    """Returns the key, the value, and the offset of the next line."""
     if key := _KEY.match(text, at):
         if equals := _EQUALS.match(text, key.end()):
             return key[1], *_value(text, equals.end())
-        if nothing := _NOTHING.match(text, key.end()):
-            return key[1], None, nothing.end()
+        if blank := _BLANK.match(text, key.end()):
+            return key[1], None, blank.end()
     raise InvalidRequest(
         "expected KEY=VALUE, with a key of letters, digits and _.- that starts with a letter or _"
     )
@@ -63,11 +63,11 @@ def _value(text: str, at: int) -> tuple[str, int]:
     end = text.find(quote[1], quote.end())
     if end < 0:
         raise InvalidRequest(f"the value's closing {quote[1]} is missing")
-    if not (nothing := _NOTHING.match(text, end + 1)):
+    if not (blank := _BLANK.match(text, end + 1)):
         raise InvalidRequest(
             f"text follows the value's closing {quote[1]}: put the whole value in quotes of the other kind"
         )
-    return text[quote.end() : end], nothing.end()
+    return text[quote.end() : end], blank.end()
 
 
 def _check(env: dict[str, str | None], key: str) -> None:

@@ -24,7 +24,7 @@ class UnusableEnvironment(FailedPrecondition):
 
 
 class UndecodableEnvironment(UnusableEnvironment):
-    """It is not an environment that this release understands."""
+    """The document is not an environment that this release understands."""
 
     reason = "undecodable"
 
@@ -36,7 +36,7 @@ class MissingArtifacts(UnusableEnvironment):
 
 
 class UnauthorizedEnvironment(UnusableEnvironment):
-    """This node may not run it."""
+    """This node may not run the environment."""
 
     reason = "unauthorized"
 
@@ -144,7 +144,7 @@ class HostCapabilities:
     snapshot_host: SnapshotHost
     min_isolation: Isolation
     snapshot_formats: Mapping[str, tuple[str, ...]]
-    """For each runtime that it may run."""
+    """The formats of each runtime that the host may run."""
 
     def authorize(self, environment: Environment) -> None:
         host, name, snapshot = environment.host, environment.runtime.name, environment.snapshot
@@ -164,8 +164,8 @@ class HostCapabilities:
                 "`space start` boots a suspended sandbox here with its files and without its processes. "
                 "To restore the memory too, use a host with that kernel and processor"
             )
-        elif lacking := sorted(set(snapshot.cpu_features) - self.cpu_features):
-            why = f"the processor lacks {', '.join(lacking[:8])}"
+        elif missing := sorted(set(snapshot.cpu_features) - self.cpu_features):
+            why = f"the processor lacks {', '.join(missing[:8])}"
         else:
             return
         raise UnauthorizedEnvironment(f"this node may not run the environment: {why}")

@@ -92,14 +92,16 @@ class KeyMissing(OperationFailed):
 
     @classmethod
     def of(cls, what: str, key_id: str) -> Self:
-        return cls._saying(f"{what} is encrypted under key {key_id}, which is not in the server's keyring")
+        return cls._with_advice(
+            f"{what} is encrypted under key {key_id}, which is not in the server's keyring"
+        )
 
     @classmethod
     def wrong(cls, what: str, key_id: str) -> Self:
-        return cls._saying(f"{what} does not open with key {key_id}, so one of the two has been altered")
+        return cls._with_advice(f"{what} does not open with key {key_id}, so one of the two has been altered")
 
     @classmethod
-    def _saying(cls, problem: str) -> Self:
+    def _with_advice(cls, problem: str) -> Self:
         return cls(f"{problem}; restore keys/secrets.json from a backup", reason="key_missing")
 
 

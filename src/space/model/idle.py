@@ -46,7 +46,7 @@ class IdlePolicy:
 
     @classmethod
     def after(cls, seconds: float, action: Action = Action.SUSPEND) -> Self:
-        """The short form, which also wakes on access."""
+        """Builds the short form: one stage, and a wake on access."""
         return cls((PolicyStage(Source.ACCESS, seconds, action),), (Source.ACCESS,))
 
     @classmethod
@@ -69,7 +69,7 @@ class IdlePolicy:
         return min(self.stages, key=lambda stage: stage.after_s, default=None)
 
     def with_timeout(self, seconds: float) -> "IdlePolicy":
-        """The first stage comes after this long, and later ones keep their distance from it."""
+        """Moves the first stage to `seconds`. Later stages keep their distance from it."""
         if self is DEFAULT_IDLE_POLICY or not self.first:
             return self.after(seconds)
         shift_s = seconds - self.first.after_s
@@ -83,7 +83,7 @@ class IdlePolicy:
     def next(
         self, state: str, active_at: Mapping[Source, datetime], now: datetime
     ) -> tuple[datetime, Action] | None:
-        """The strongest action that is due, or else the one that will be due first; and when."""
+        """Returns the strongest action that is due, or else the one that will be due first, with its time."""
         planned = [
             (active_at[stage.source] + timedelta(seconds=stage.after_s), stage.action)
             for stage in self.stages

@@ -27,7 +27,7 @@ class IdKind(StrEnum):
         return f"{self}_{uuid7()}"
 
     def least_at(self, moment: datetime) -> str:
-        """Ids that are made later sort after it."""
+        """Returns an id that sorts before all those made after `moment`."""
         return f"{self}_{UUID(int=int(moment.timestamp() * 1000) << 80)}"
 
     def parse(self, text: str, field: str) -> str:

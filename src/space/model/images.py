@@ -28,13 +28,13 @@ _REGISTRY = re.compile(rf"(?P<host>{_LABEL}(?:\.{_LABEL})*)(?::(?P<port>[1-9][0-
 
 
 def registry_of(address: str) -> str:
-    """The registry that a login's address means, such as `docker.io` for `https://index.docker.io/v1/`."""
+    """Returns the registry of a login's address, such as `docker.io` for `https://index.docker.io/v1/`."""
     host = re.sub("^https?://", "", address.strip().lower()).partition("/")[0]
     return DOCKER_HUB if host.removesuffix(":443") in _DOCKER_HUB_NAMES else host
 
 
 def login_for(address: str, logins: Mapping[str, tuple[str, str]]) -> tuple[str, str] | None:
-    """Of two for one registry, the later wins."""
+    """Returns the login for a registry. Of two for one registry, the later wins."""
     return {registry_of(key): login for key, login in logins.items()}.get(registry_of(address))
 
 
@@ -46,7 +46,7 @@ class ImageName:
     tag: str | None
     """`latest` if the name has neither a tag nor a digest."""
     digest: str | None
-    """With one, the tag is only a remark."""
+    """If it is set, the tag is ignored."""
 
     @classmethod
     def parse(cls, text: str, default_registry: str | None = None) -> Self:
@@ -60,29 +60,29 @@ class ImageName:
                 "a login does not go in the name"
             )
 
-        def refusal(reason: str) -> InvalidRequest:
+        def invalid(reason: str) -> InvalidRequest:
             return InvalidRequest(f"'{printable(text)}' is not an image's name: {reason}")
 
         if "://" in rest:
-            raise refusal("write it as HOST/REPOSITORY:TAG, with no scheme")
+            raise invalid("write it as HOST/REPOSITORY:TAG, with no scheme")
         first, slash, path = rest.partition("/")
         has_registry = bool(slash) and ("." in first or ":" in first or first.lower() == "localhost")
         repository, colon, tag = (path if has_registry else rest).partition(":")
         if len(repository) > MAX_REPOSITORY_CHARS or not _REPOSITORY.fullmatch(repository):
-            raise refusal(
+            raise invalid(
                 f"a repository is up to {MAX_REPOSITORY_CHARS} lower-case letters and digits, "
                 "with . _ - or / between them"
             )
         if colon and not _TAG.fullmatch(tag):
-            raise refusal("a tag is up to 128 letters, digits and . _ -, and starts with neither . nor -")
+            raise invalid("a tag is up to 128 letters, digits and . _ -, and starts with neither . nor -")
         if re.fullmatch("(sha256:)?[0-9a-f]{64}", rest):
-            raise refusal("it is an image's ID, which no registry can look up; write REPOSITORY:TAG")
+            raise invalid("it is an image's ID, which no registry can look up; write REPOSITORY:TAG")
         registry = registry_of(first if has_registry else default_registry or DOCKER_HUB)
         if "/" not in repository and (registry == DOCKER_HUB or not has_registry):
             repository = f"library/{repository}"
         parts = _REGISTRY.fullmatch(registry)
         if not parts or len(parts["host"]) > 253 or int(parts["port"] or 0) > 65_535:
-            raise refusal(f"its registry, '{printable(registry)}', is not HOST[:PORT]")
+            raise invalid(f"its registry, '{printable(registry)}', is not HOST[:PORT]")
         return cls(registry, repository, tag or (None if digest else "latest"), digest or None)
 
     def __str__(self) -> str:

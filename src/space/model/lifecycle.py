@@ -1,4 +1,4 @@
-"""States of sandboxes and operations, and the legal moves between them. docs/lifecycle.md explains them."""
+"""States of sandboxes and operations, and the legal transitions. docs/lifecycle.md explains them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -104,7 +104,7 @@ def files_only_warning(why: str) -> str:
 
 
 def refusal(message: str, reason: str, state: str, sandbox_id: str) -> Conflict:
-    """It names the request that would make the sandbox run, if there is one."""
+    """Builds a Conflict that names the request that would make the sandbox run, if there is one."""
     action = "wake" if state in DORMANT else "start" if state == State.STOPPED else None
     if not action:
         return Conflict(message, reason=reason, state=str(state))

@@ -4,5 +4,5 @@ import re
 
 
 def split_at_commas(text: str) -> list[str]:
-    """But not at those between ports, as in `example.com:80,443`. Empty entries are kept."""
+    """Splits at commas, except between ports as in `example.com:80,443`. Empty entries are kept."""
     return [entry.strip() for entry in re.split(r",(?![0-9]+(?:,|$))", text.strip())]

@@ -32,7 +32,7 @@ class Peer:
     role: PeerRole
     name: str = "any"
     ticket: str = "none"
-    """A node's is also in its row. When that changes, every earlier certificate of the node is void."""
+    """A node's ticket is also in its row. Changing it there revokes all the node's earlier certificates."""
 
     @classmethod
     def parse(cls, uri: str) -> Self | None:
@@ -46,7 +46,7 @@ class Peer:
 
     @property
     def id(self) -> str:
-        """What a revocation names. It stays the same through renewals."""
+        """The id that a revocation names. It stays the same through renewals."""
         return f"{self.role}_{self.name}_{self.ticket}"
 
     def refusal(self, why: str) -> str:

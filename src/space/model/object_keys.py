@@ -6,11 +6,11 @@ from uuid import UUID
 
 @dataclass(frozen=True)
 class ObjectKeys:
-    """A worker gets them with each call that needs them, and never writes them down."""
+    """One organization's keys. A worker gets them with each call that needs them, and never stores them."""
 
     owner: UUID
     by_id: dict[str, str] = field(repr=False, hash=False)
-    """In hex. The last one encrypts."""
+    """The keys, in hex. The last one encrypts."""
 
     @property
     def current(self) -> str:

@@ -37,7 +37,7 @@ class Proxy:
 
     @property
     def url(self) -> str:
-        """With the password."""
+        """The proxy's URL, including the password."""
         login = ":".join(quote(part, safe="") for part in self.login) + "@" if self.login else ""
         return f"http://{login}{self.host}:{self.port}"
 
@@ -49,7 +49,7 @@ class Proxy:
 
 
 def refusal_by_proxy(status: int) -> str:
-    """Never the proxy's own words, which may quote the request, login and all."""
+    """Describes a proxy's refusal without its own text, which may quote the request and the login."""
     if status in (401, 407):
         return f"the proxy wants a login, or refused the one in the proxy's URL ({status})"
     return f"the proxy answered {status}"
@@ -65,7 +65,7 @@ class NoProxy:
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        """Like other programs, it skips an entry that it has no use for, such as an IPv6 address."""
+        """Like other programs, skips an entry that it cannot use, such as an IPv6 address."""
         entries = text.lower().replace(",", " ").split()
         names: list[tuple[str, int | None]] = []
         networks: list[tuple[IPv4Network, int | None]] = []
@@ -83,7 +83,7 @@ class NoProxy:
         return self.is_everything or None in ports or port in ports
 
     def __str__(self) -> str:
-        """In the spelling that apt, pip and httpx all read."""
+        """Formats the list as apt, pip and httpx all read it."""
         networks = [(str(network).removesuffix("/32"), port) for network, port in self.networks]
         return ",".join(f"{host}:{port}" if port else host for host, port in (*self.names, *networks))
 
@@ -91,16 +91,16 @@ class NoProxy:
 @dataclass(frozen=True)
 class Proxies:
     https: Proxy | None = None
-    """For all but plain HTTP."""
+    """The proxy for everything but plain HTTP."""
     http: Proxy | None = None
     exceptions: NoProxy = NoProxy()
     trusted: Sequence[Destination | Literal["*"]] = ()
-    """The operator takes the proxy's word for where these are."""
+    """Names whose addresses the operator trusts the proxy to resolve."""
 
     def choose(
         self, name: str | None, port: int | None, address: Address | None, *, is_plain_http: bool = False
     ) -> Proxy | None:
-        """None to dial directly. With no address, the host could not resolve the name.
+        """Returns the proxy to use, or None to dial directly. No address means that the name did not resolve.
 
         No private address is ever asked of the proxy: there it could mean another machine than the one that
         the operator opened.
@@ -117,7 +117,7 @@ class Proxies:
 
     @property
     def variables(self) -> dict[str, str]:
-        """For the programs of set-up. apt reads only lower case."""
+        """The proxy variables for set-up's programs. apt reads only lower case."""
         urls = {"https_proxy": self.https, "http_proxy": self.http}
         values = {name: proxy.url for name, proxy in urls.items() if proxy}
         if not values:

@@ -53,7 +53,7 @@ class RuntimeInfo:
 
 @dataclass(frozen=True)
 class AvailableRuntimes:
-    """A worker's offers, the preferred one first, and why it lacks each other runtime."""
+    """The runtimes that a worker offers, the preferred one first, and why it lacks each other one."""
 
     offers: list[RuntimeInfo]
     unavailable: dict[str, str]
@@ -62,7 +62,7 @@ class AvailableRuntimes:
 
     @property
     def default(self) -> RuntimeInfo | None:
-        """What `auto` gets. Emulation is no security boundary, so someone has to name it."""
+        """The runtime that `auto` gets. Emulation is no security boundary, so someone has to name it."""
         allowed = (
             offer
             for offer in self.offers
@@ -79,7 +79,7 @@ class AvailableRuntimes:
         )
 
     def choose(self, asked: str | None, aliases: Mapping[str, str]) -> RuntimeInfo:
-        """Never another runtime than the one asked for, unless the operator made it an alias."""
+        """Returns the runtime that was asked for. It gives another only where the operator made an alias."""
         name = _resolved(asked, aliases)
         for offer in self.offers:
             if name == offer.runtime or (name == "auto" and offer == self.default):

@@ -10,7 +10,7 @@ _PREFIX = "space_"
 # Space's variables that are no settings.
 _OTHER_VARIABLES = ("api_key", "api_token", "api_uid", "api_url", "config", "context", "data_plane_url")
 # Other programs also have variables that begin with SPACE_, but none that goes on like these.
-_OUR_BEGINNINGS = ("egress_", "config_")
+_OUR_PREFIXES = ("egress_", "config_")
 _SIMILAR = 0.8
 
 
@@ -19,10 +19,12 @@ def normalized(name: str) -> str:
 
 
 def check_file(file: Mapping[str, Any], settings: Collection[str]) -> None:
-    """In TOML, every line below a `[table]` belongs to it, and several of the tables take any key."""
+    """Rejects unknown and misplaced settings. In TOML, every line below a `[table]` belongs to it."""
     for name, value in file.items():
         for table, key in _nested_keys(name, value):
-            if (table, key) != ("pools", "runtime") and (setting := _meant(normalized(key), settings)):
+            if (table, key) != ("pools", "runtime") and (
+                setting := _intended_setting(normalized(key), settings)
+            ):
                 hint = f"Write {setting} above the first [table] of the file."
                 if isinstance(value, dict) and name in settings:
                     hint += f" If the key does belong to the table, rename it or use SPACE_{name.upper()}."
@@ -37,7 +39,7 @@ def check_variables(variables: Mapping[str, str], settings: Collection[str]) -> 
         name = variable.lower().removeprefix(_PREFIX)
         if not value or name == variable.lower() or name in known:
             continue
-        is_ours = name.startswith(_OUR_BEGINNINGS)
+        is_ours = name.startswith(_OUR_PREFIXES)
         close = _closest(name, {*settings, "config"}, 0.6 if is_ours else _SIMILAR)
         if close or is_ours:
             raise HostError(
@@ -55,8 +57,8 @@ def _nested_keys(table: str, value: Any) -> Iterator[tuple[str, str]]:
             yield from _nested_keys(f"{table}.{key}", item)
 
 
-def _meant(key: str, settings: Collection[str]) -> str | None:
-    """A single word is too often like another by chance, as a destination's `ports` is like `port`."""
+def _intended_setting(key: str, settings: Collection[str]) -> str | None:
+    """Finds the setting that a key resembles. One-word settings must match exactly: `ports` is not `port`."""
     if key in settings:
         return key
     return _closest(key, [name for name in settings if "_" in name], 0.85)

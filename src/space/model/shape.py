@@ -22,14 +22,14 @@ class Shape:
 
     @property
     def filesystems_mib(self) -> list[tuple[int, int]]:
-        """The offset and the size of each on a disk image: the root's, then the volumes'."""
+        """The offset and size of each filesystem on a disk image: the root's, then the volumes'."""
         return [
             (0, self.disk_mib),
             *((self.offset_mib(at), size) for at, size in enumerate(self.volumes_mib)),
         ]
 
     def offset_mib(self, volume: int) -> int:
-        """On a disk image, where the working copies follow the root filesystem."""
+        """Returns a volume's offset on a disk image, where the working copies follow the root filesystem."""
         return self.disk_mib + sum(self.volumes_mib[:volume])
 
 

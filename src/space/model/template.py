@@ -12,7 +12,7 @@ INTERPRETER_TEMPLATE = "code-interpreter-v1"
 INTERPRETER_PORT = 49999
 """A template has the code interpreter if this is the port that its start command is ready on."""
 STOCK_NAMES = ("browser", INTERPRETER_TEMPLATE, "node", "python", "python-data-science")
-"""Built on first use."""
+"""The stock templates, which are built on first use."""
 STOCK_NAMESPACE = "space/"
 """In a FROM, what follows it is a template, and never an image."""
 PACKAGES_PROFILE = "packages"
@@ -20,7 +20,7 @@ PACKAGES_PROFILE = "packages"
 NO_CONTEXT = "this build has no context to copy from"
 """A client that could not tell that a Dockerfile needs one then sends it."""
 START_PROCESS_ID = "proc_00000000-0000-0000-0000-000000000000"
-"""The start command's, in every sandbox."""
+"""The process id of the start command, in every sandbox."""
 
 REFERENCE_PATTERN = (
     r"^([A-Za-z0-9._-]{1,255})(?::([A-Za-z0-9_][A-Za-z0-9_.-]{0,127})|@(sha256:[0-9a-f]{12,64}))?$"
@@ -59,7 +59,7 @@ def names_image(text: str) -> bool:
 
 
 def tagged(text: str, field: str = "template") -> str:
-    """`NAME:TAG`, for a name that is to be given."""
+    """Normalizes the name for a new template to `NAME:TAG`."""
     if not (reference := Reference.parse(text)).tag:
         raise InvalidRequest(f"{field} must be NAME or NAME:TAG", field=field)
     return f"{reference.name}:{reference.tag}"

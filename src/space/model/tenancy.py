@@ -53,7 +53,7 @@ class RateLimit:
         self._at_s = 0.0
 
     def take(self, per_second: int, now_s: float) -> float:
-        """0 if the request may go ahead; or else the seconds until one may."""
+        """Returns 0 if the request may go ahead, or else the seconds until one may."""
         burst = 2 * per_second
         self._spent = max(0.0, min(self._spent, burst) - (now_s - self._at_s) * per_second)
         self._at_s = now_s

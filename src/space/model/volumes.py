@@ -10,33 +10,37 @@ from space.model.text import printable
 
 NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$"
 
-_TAKEN = ("/.space", "/dev", "/proc", "/sys", "/etc")
+_RESERVED = ("/.space", "/dev", "/proc", "/sys", "/etc")
 
 
 @dataclass(frozen=True)
 class MountRequest:
     volume: str
-    """Its name or id."""
+    """The volume's name or id."""
     path: str
     is_read_only: bool
 
 
 def tidied(mounts: Sequence[MountRequest]) -> list[MountRequest]:
-    tidy = []
+    normalized = []
     for mount in mounts:
         path = "/" + posixpath.normpath(mount.path).lstrip("/")
-        if not mount.path.startswith("/") or path == "/" or any(_holds(taken, path) for taken in _TAKEN):
-            raise _refusal(f"mount must be an absolute path, other than / and outside {', '.join(_TAKEN)}")
-        tidy.append(MountRequest(mount.volume, path, mount.is_read_only))
-    for outer, inner in permutations(tidy, 2):
-        if _holds(outer.path, inner.path):
-            raise _refusal(f"{printable(inner.path)} is at or inside another mount")
-    return tidy
+        if (
+            not mount.path.startswith("/")
+            or path == "/"
+            or any(_contains(reserved, path) for reserved in _RESERVED)
+        ):
+            raise _invalid(f"mount must be an absolute path, other than / and outside {', '.join(_RESERVED)}")
+        normalized.append(MountRequest(mount.volume, path, mount.is_read_only))
+    for outer, inner in permutations(normalized, 2):
+        if _contains(outer.path, inner.path):
+            raise _invalid(f"{printable(inner.path)} is at or inside another mount")
+    return normalized
 
 
-def _holds(directory: str, path: str) -> bool:
+def _contains(directory: str, path: str) -> bool:
     return f"{path}/".startswith(f"{directory}/")
 
 
-def _refusal(why: str) -> InvalidRequest:
+def _invalid(why: str) -> InvalidRequest:
     return InvalidRequest(f"volume_mounts: {why}", field="volume_mounts")

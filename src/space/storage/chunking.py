@@ -19,7 +19,7 @@ _BEGINS_CHUNK = bytes(int(value % 64 == 37) for value in range(256))
 
 
 def cut(path: Path) -> Iterator[tuple[int, int]]:
-    """The offset and size of each chunk that is not in a hole."""
+    """Yields the offset and size of each chunk that is not in a hole."""
     with path.open("rb", 0) as file:
         for start, end in _runs_with_data(file.fileno()):
             if path.name == "memory":
@@ -29,7 +29,7 @@ def cut(path: Path) -> Iterator[tuple[int, int]]:
 
 
 def _runs_with_data(fd: int) -> Iterator[tuple[int, int]]:
-    """Widened to whole small chunks, and joined where they then meet."""
+    """Yields the ranges that hold data, widened to whole small chunks and merged where they meet."""
     size, start, end = os.fstat(fd).st_size, 0, 0
     while end < size:
         try:
@@ -46,7 +46,7 @@ def _runs_with_data(fd: int) -> Iterator[tuple[int, int]]:
 
 
 def _cut_by_content(fd: int, start: int, end: int) -> Iterator[tuple[int, int]]:
-    """So that a page more or less changes one chunk, and not all that follow it. gVisor packs its pages."""
+    """Content-defined chunking, so that an inserted page changes one chunk. gVisor packs its pages."""
     while start < end:
         size = min(_READ_BYTES, end - start)
         marks, at = _marks(os.pread(fd, size, start)), 0
@@ -59,7 +59,7 @@ def _cut_by_content(fd: int, start: int, end: int) -> Iterator[tuple[int, int]]:
 
 
 def _marks(block: bytes) -> bytes:
-    """For each whole page, whether it begins a chunk. A few of its bytes decide, all pages at once."""
+    """Returns, for each whole page, whether it begins a chunk. A few of its bytes decide."""
     pages, mixed = len(block) // _PAGE, 0
     for offset in _SAMPLED:
         mixed ^= int.from_bytes(block[offset : pages * _PAGE : _PAGE])

@@ -10,7 +10,7 @@ from space.storage.encryption import Codec
 from space.storage.manifests import CHUNKS, Chunk
 from space.storage.objects import Damaged, Objects
 
-_MAX_REMEMBERED = 500_000
+_MAX_CACHED = 500_000
 
 
 def key_of(chunk: Chunk, codec: Codec) -> str:
@@ -22,7 +22,7 @@ def max_packed_bytes(chunk: Chunk) -> int:
 
 
 def unpack(stored: bytes, chunk: Chunk, codec: Codec) -> bytes | None:
-    """None if it is corrupt. The sum is checked too, since any node that has had the key can encrypt."""
+    """Returns a chunk's data, or None if it is corrupt. It checks the sum too: any node may have the key."""
     if not (packed := codec.decode_chunk(chunk, stored)):
         return None
     with suppress(zstandard.ZstdError):
@@ -33,8 +33,8 @@ def unpack(stored: bytes, chunk: Chunk, codec: Codec) -> bytes | None:
     return None
 
 
-class SoundChunks:
-    """Nothing is built on a chunk until this writer has written or read that very version of it."""
+class VerifiedChunks:
+    """Reuses a stored chunk only after this writer has written or read that very version of it."""
 
     def __init__(self) -> None:
         self._seen: set[int] = set()
@@ -55,6 +55,6 @@ class SoundChunks:
         self._remember(key, objects.put(key, codec.encode_chunk(chunk, zstandard.compress(data, 1))))
 
     def _remember(self, key: str, version: str | None) -> None:
-        if len(self._seen) >= _MAX_REMEMBERED:
+        if len(self._seen) >= _MAX_CACHED:
             self._seen.clear()
         self._seen.add(hash((key, version)))

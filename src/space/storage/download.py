@@ -1,4 +1,4 @@
-"""Makes a stored directory again, checking every byte."""
+"""Downloads a stored directory, and verifies every byte."""
 
 import os
 from collections.abc import Callable
@@ -47,18 +47,18 @@ class StoredDirectory:
 def read_manifest(
     objects: Objects, key: str, keys: ObjectKeys | None, digest: str | None = None
 ) -> StoredDirectory:
-    """Without keys, it reads plaintext."""
+    """Reads a stored directory's manifest. Without keys, it reads plaintext."""
     if (stored := objects.get(key, MAX_MANIFEST_BYTES)) is None:
         raise Missing(f"the object store has no {key}")
-    plain, codec = decode_manifest(key, stored, keys)
-    manifest = DirectoryManifest.decode(plain, key)
-    if digest and digest_of_bytes(plain) != digest:
+    plaintext, codec = decode_manifest(key, stored, keys)
+    manifest = DirectoryManifest.decode(plaintext, key)
+    if digest and digest_of_bytes(plaintext) != digest:
         raise Damaged(f"the manifest of {key} is damaged: it does not match its digest")
-    return StoredDirectory(objects, key, codec, manifest, plain)
+    return StoredDirectory(objects, key, codec, manifest, plaintext)
 
 
 def download_latest(found: StoredDirectory, find: Callable[[], StoredDirectory], target: Path) -> None:
-    """Its chunks can go meanwhile, if it is saved anew or re-encrypted. `find` then gives its successor."""
+    """Downloads `found`. If a new save or re-encryption removes its chunks, goes on with `find()`."""
     while True:
         try:
             return download(found, target)
@@ -70,7 +70,7 @@ def download_latest(found: StoredDirectory, find: Callable[[], StoredDirectory],
 
 
 def download(found: StoredDirectory, target: Path) -> None:
-    """Into an empty directory, which the caller removes after a failure."""
+    """Downloads into an empty directory, which the caller removes after a failure."""
     manifest = found.manifest
     for name, entry in sorted(manifest.entries.items()):
         path = target / name
@@ -88,5 +88,5 @@ def download(found: StoredDirectory, target: Path) -> None:
             file.seek(chunk.offset)
             file.write(found.read(chunk))
 
-    plain = ((name, entry) for name, entry in manifest.entries.items() if entry.kind in ("file", "program"))
-    for_each(fetch, ((name, chunk) for name, entry in plain for chunk in entry.chunks))
+    regular = ((name, entry) for name, entry in manifest.entries.items() if entry.kind in ("file", "program"))
+    for_each(fetch, ((name, chunk) for name, entry in regular for chunk in entry.chunks))

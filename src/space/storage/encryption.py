@@ -30,11 +30,11 @@ class Codec:
         return packed
 
     def decode_chunk(self, chunk: Chunk, stored: bytes) -> bytes | None:
-        """None if it has been altered."""
+        """Returns None if the chunk has been altered."""
         return stored
 
-    def encode_manifest(self, key: str, plain: bytes, chunk_names: set[str]) -> bytes:
-        return plain
+    def encode_manifest(self, key: str, plaintext: bytes, chunk_names: set[str]) -> bytes:
+        return plaintext
 
 
 class _Cipher(Codec):
@@ -51,9 +51,9 @@ class _Cipher(Codec):
     def decode_chunk(self, chunk: Chunk, stored: bytes) -> bytes | None:
         return self.decrypt(f"chunk {chunk.sha256}", stored, b"")
 
-    def encode_manifest(self, key: str, plain: bytes, chunk_names: set[str]) -> bytes:
+    def encode_manifest(self, key: str, plaintext: bytes, chunk_names: set[str]) -> bytes:
         header = f"{_VERSION} {self.key_id}\n{' '.join(sorted(chunk_names))}\n".encode()
-        return header + self._encrypt(f"manifest {key}", plain, header)
+        return header + self._encrypt(f"manifest {key}", plaintext, header)
 
     def decrypt(self, label: str, stored: bytes, header: bytes) -> bytes | None:
         view = memoryview(stored)
@@ -72,25 +72,25 @@ class _Cipher(Codec):
 
 
 def codec_for(keys: ObjectKeys | None) -> Codec:
-    """For writing."""
+    """Returns the codec for writing, which uses the current key."""
     return _Cipher(keys, keys.current) if keys else Codec()
 
 
 def decode_manifest(key: str, stored: bytes, keys: ObjectKeys | None) -> tuple[bytes, Codec]:
-    """Its plaintext, and the codec of its chunks. With keys, nothing passes that they did not encrypt."""
+    """Returns the plaintext and its chunks' codec. With keys, it accepts only what they encrypted."""
     if not keys:
         return stored, Codec()
     header = _header(key, stored)
     if (key_id := header[2].decode()) not in keys.by_id:
         raise KeyMissing.of(key, printable(key_id))
     cipher = _Cipher(keys, key_id)
-    if (plain := cipher.decrypt(f"manifest {key}", stored[header.end() :], header[0])) is None:
+    if (plaintext := cipher.decrypt(f"manifest {key}", stored[header.end() :], header[0])) is None:
         raise Damaged(f"the manifest of {key} is damaged: it does not open with its organization's key")
-    return plain, cipher
+    return plaintext, cipher
 
 
 def chunks_named_by(key: str, stored: bytes) -> set[str]:
-    """It takes no keys, so that any host of any installation can collect garbage."""
+    """Returns a manifest's chunk names. It needs no keys, so that any host can collect garbage."""
     if stored.startswith(b"{"):
         return DirectoryManifest.decode(stored, key).chunks
     return set(_header(key, stored)[3].decode().split())

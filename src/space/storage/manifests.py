@@ -8,7 +8,8 @@ from space.model.limits import MIB
 from space.storage.objects import Damaged
 
 CHUNKS, PENDING, SWEEPS = "chunks", "pending", "sweeps"
-SNAPSHOTS, TEMPLATES, ENVIRONMENTS, VOLUMES = SHELVES = ("snapshots", "templates", "environments", "volumes")
+MANIFEST_FOLDERS = ("snapshots", "templates", "environments", "volumes")
+SNAPSHOTS, TEMPLATES, ENVIRONMENTS, VOLUMES = MANIFEST_FOLDERS
 
 # The largest disk, full, with the largest memory takes about half of this.
 MAX_MANIFEST_BYTES = 128 * MIB

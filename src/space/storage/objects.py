@@ -71,13 +71,13 @@ class Objects:
         return self._get_store()
 
     def find(self, key: str) -> ObjectInfo | None:
-        with _unless_absent():
+        with _ignore_missing():
             found = self._store.head(self._prefix + key)
             return ObjectInfo(key, found["last_modified"], found["e_tag"])
         return None
 
     def get(self, key: str, max_bytes: int) -> bytes | None:
-        with _unless_absent():
+        with _ignore_missing():
             reply = self._store.get(self._prefix + key)
             if reply.meta["size"] > max_bytes:
                 raise Damaged(f"{key} in the object store exceeds {max_bytes} bytes")
@@ -85,7 +85,7 @@ class Objects:
         return None
 
     def listing(self, folder: str) -> Iterator[ObjectInfo]:
-        with _translating():
+        with _translate_errors():
             for page in self._store.list(self._prefix + folder, chunk_size=1000):
                 for found in page:
                     yield ObjectInfo(
@@ -93,23 +93,23 @@ class Objects:
                     )
 
     def put(self, key: str, data: bytes) -> str | None:
-        """Its version."""
-        with _translating():
+        """Writes an object, and returns its version."""
+        with _translate_errors():
             return self._store.put(self._prefix + key, data, use_multipart=False)["e_tag"]
 
     def settle(self, folder: str) -> None:
-        """A bucket has nothing left to do."""
+        """Makes a folder's new objects durable. In a bucket they already are."""
 
     def delete(self, key: str) -> None:
-        with _unless_absent():
+        with _ignore_missing():
             self._store.delete(self._prefix + key)
 
 
 class _Directory(Objects):
-    """obstore syncs nothing, and a chunk torn by a power cut would be trusted by every later writer."""
+    """A local store that syncs. obstore does not, and every later writer would trust a torn chunk."""
 
     def __init__(self, root: Path, reserve_mib: int) -> None:
-        with _translating():
+        with _translate_errors():
             root.mkdir(mode=0o700, parents=True, exist_ok=True)
             store = LocalStore(root)
         super().__init__(lambda: store)
@@ -119,7 +119,7 @@ class _Directory(Objects):
     def put(self, key: str, data: bytes) -> str | None:
         staged = f"{STAGING}/{secrets.token_hex(16)}"
         try:
-            with _translating():
+            with _translate_errors():
                 # The database may be on the same disk.
                 if data and shutil.disk_usage(self._root).free - len(data) < self._reserve_mib * MIB:
                     raise Full(f"the object store is full: its disk has under {self._reserve_mib} MiB free")
@@ -132,7 +132,7 @@ class _Directory(Objects):
             raise
 
     def settle(self, folder: str) -> None:
-        with _unless_absent():
+        with _ignore_missing():
             for directory in (Path(folder), *Path(folder).parents, Path("..")):
                 files.sync(self._root / directory)
 
@@ -144,14 +144,14 @@ class _Directory(Objects):
 
 
 class Parts(NamedTuple):
-    """They share no object, so a release that knows only the first harms neither."""
+    """A store's two parts. They share no object, so a release that knows only the first harms neither."""
 
     plaintext: Objects
     encrypted: Objects
 
 
 def open_objects(settings: Settings, url: str | None = None) -> Parts:
-    """The installation's own; or with `url`, another that the same credentials open."""
+    """Opens the installation's store or, with `url`, another that the same credentials open."""
     url = url or settings.object_store or str(settings.installation.objects_dir)
     if not url.startswith("s3://"):
         return Parts(*(_Directory(Path(url) / part, settings.disk_reserve_mib) for part in _PARTS))
@@ -161,8 +161,8 @@ def open_objects(settings: Settings, url: str | None = None) -> Parts:
 
 
 @contextmanager
-def _unless_absent() -> Iterator[None]:
-    with _translating():
+def _ignore_missing() -> Iterator[None]:
+    with _translate_errors():
         try:
             yield
         except FileNotFoundError as error:
@@ -171,8 +171,8 @@ def _unless_absent() -> Iterator[None]:
 
 
 @contextmanager
-def _translating() -> Iterator[None]:
-    """Tenants read these messages, so the store's address is only in the log."""
+def _translate_errors() -> Iterator[None]:
+    """Maps failures to StoreError. Tenants read these messages, so the address is only in the log."""
     try:
         yield
     except (BaseError, OSError) as error:

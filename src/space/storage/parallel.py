@@ -11,8 +11,8 @@ R = TypeVar("R")
 _THREADS = 12
 
 
-def each(work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
-    """As `map`, with only a few items in hand at a time. The first failure stops the rest."""
+def parallel_map(work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+    """Like `map` in threads, with only a few items in flight. The first failure stops the rest."""
     with ThreadPoolExecutor(_THREADS) as pool:
         running: deque[Future[R]] = deque()
         try:
@@ -27,4 +27,4 @@ def each(work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
 
 
 def for_each(work: Callable[[T], object], items: Iterable[T]) -> None:
-    deque(each(work, items), maxlen=0)
+    deque(parallel_map(work, items), maxlen=0)

@@ -1,4 +1,4 @@
-"""Where snapshots, volumes and templates lie in the object store, and their move to the current key.
+"""The keys of snapshots, volumes and templates in the object store, and their re-encryption.
 
 Re-encryption takes no lock. A snapshot or a template never changes, so two writers write the same. A volume
 does, so each save is a new version, the highest counts, and a re-encrypted copy ranks just above its source.
@@ -17,7 +17,7 @@ from space.model.errors import Conflict
 from space.model.object_keys import ObjectKeys
 from space.settings import Settings
 from space.storage import garbage
-from space.storage.chunks import SoundChunks
+from space.storage.chunks import VerifiedChunks
 from space.storage.download import StoredDirectory, read_manifest
 from space.storage.manifests import SNAPSHOTS, TEMPLATES, VOLUMES
 from space.storage.objects import Damaged, Missing, Objects, open_objects
@@ -33,10 +33,10 @@ class Repository:
     def __init__(self, settings: Settings, writer: garbage.Name, url: str | None = None) -> None:
         self.plaintext, self.encrypted = open_objects(settings, url)
         self._writer = writer
-        self._sound = SoundChunks()
+        self._verified = VerifiedChunks()
 
     def upload(self, key: str, contents: Contents, keys: ObjectKeys | None) -> Uploaded:
-        return upload(self._part(keys), key, contents, keys, self._writer, self._sound)
+        return upload(self._part(keys), key, contents, keys, self._writer, self._verified)
 
     def has(self, key: str, keys: ObjectKeys | None) -> bool:
         return bool(self._part(keys).find(key))
@@ -45,7 +45,7 @@ class Repository:
         return self.upload(f"{SNAPSHOTS}/{snapshot_id}", contents, keys)
 
     def find_snapshot(self, snapshot_id: str, digest: str, keys: ObjectKeys) -> StoredDirectory:
-        """The digest vouches for plaintext too."""
+        """Finds a snapshot, encrypted or not. The digest authenticates plaintext too."""
         key = f"{SNAPSHOTS}/{snapshot_id}"
         return self._first([(key, keys), (key, None)], digest)
 
@@ -61,7 +61,7 @@ class Repository:
     def store_volume(
         self, volume_id: str, contents: Contents, keys: ObjectKeys, as_of_ns: int | None = None
     ) -> int:
-        """The save's number.
+        """Stores a save of a volume, and returns its number.
 
         It takes the place of the last, whole or not at all; with `as_of_ns`, of none that began later.
         """
@@ -75,7 +75,7 @@ class Repository:
         return save
 
     def find_volume(self, volume_id: str, keys: ObjectKeys, last_save: int = 0) -> StoredDirectory:
-        """Never in plaintext, for which nothing would vouch, and never from before `last_save`."""
+        """Finds the newest save. Refuses plaintext, which is unauthenticated, and any before `last_save`."""
         found, (save, _) = self._newest(volume_id, keys)
         if save < last_save:
             raise Damaged(
@@ -98,11 +98,11 @@ class Repository:
         self._delete_versions(volume_id, self._versions(volume_id))
 
     def claim_template(self, digest: str, keys: ObjectKeys | None, claimant: str) -> None:
-        """So that no other installation that shares the store removes it."""
+        """Marks a template as used, so that no other installation that shares the store removes it."""
         self._part(keys).put(f"{_CLAIMS}/{_name(digest) if keys else hex_of(digest)}-{claimant}", b"")
 
     def find_template(self, digest: str, keys: ObjectKeys | None) -> StoredDirectory:
-        """The organization's own, or one that is open to all. The caller checks it against the digest."""
+        """Finds the organization's copy, or a public one. The caller checks it against the digest."""
         tried = [*([keys] if keys else []), None, published_keys(digest)]
         try:
             return self._first([(template_key(digest, each), each) for each in tried])
@@ -134,12 +134,12 @@ class Repository:
             garbage.clear_earlier_runs(objects, self._writer)
 
     def collect(self) -> int:
-        """How many chunks it removed."""
+        """Removes unreferenced chunks, and returns how many."""
         try:
             removed = garbage.collect(self.encrypted, self._writer)
         finally:  # A damaged manifest there must not keep plaintext here.
-            plain = garbage.collect(self.plaintext, self._writer)
-        return removed + plain
+            removed_plaintext = garbage.collect(self.plaintext, self._writer)
+        return removed + removed_plaintext
 
     def _part(self, keys: ObjectKeys | None) -> Objects:
         return self.encrypted if keys else self.plaintext
@@ -157,7 +157,7 @@ class Repository:
 
     def _reencrypt(self, found: StoredDirectory, key: str, keys: ObjectKeys) -> None:
         if found.codec.key_id != keys.current:
-            copy(found, self.encrypted, key, keys, self._writer, self._sound)
+            copy(found, self.encrypted, key, keys, self._writer, self._verified)
         else:  # Whoever wrote it may have died before it was durable, and its source is about to go.
             self.encrypted.settle(found.key.rpartition("/")[0])
 
@@ -166,7 +166,7 @@ class Repository:
         self.plaintext.settle(key.rpartition("/")[0])
 
     def _release(self, objects: Objects, name: str, claimant: str) -> list[str]:
-        """The claims on the template that remain."""
+        """Removes this claim on a template, and returns the claims that remain."""
         objects.delete(f"{_CLAIMS}/{name}-{claimant}")
         return [claim.key for claim in objects.listing(_CLAIMS) if claim.key.startswith(f"{_CLAIMS}/{name}")]
 
@@ -178,7 +178,7 @@ class Repository:
         raise Missing(f"the object store has no {VOLUMES}/{volume_id}")
 
     def _versions(self, volume_id: str) -> list[tuple[int, int]]:
-        """Oldest first. Each is the number of a save, and how often that has been re-encrypted."""
+        """Returns each save's number and how often it has been re-encrypted, oldest first."""
         folder = f"{VOLUMES}/{volume_id}"
         names = (listed.key.removeprefix(f"{folder}/") for listed in self.encrypted.listing(folder))
         return sorted((int(match[1]), int(match[2])) for match in map(_VERSION.fullmatch, names) if match)
@@ -193,12 +193,12 @@ def template_key(digest: str, keys: ObjectKeys | None) -> str:
 
 
 def published_keys(digest: str) -> ObjectKeys:
-    """For the copy that another installation can register: the digest is all that it is given."""
+    """Derives the keys of the copy that another installation can register, given only the digest."""
     return ObjectKeys(UUID(int=0), {"digest": hmac.digest(digest.encode(), b"key", "sha256").hex()})
 
 
 def _name(digest: str) -> str:
-    """Not the digest itself, which opens the published copy."""
+    """Derives an object name from a digest. The digest itself would open the published copy."""
     return hmac.digest(digest.encode(), b"name", "sha256").hex()
 
 

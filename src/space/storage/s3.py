@@ -14,7 +14,7 @@ from obstore.store import S3Store
 from space.model.text import printable
 from space.settings import Settings
 
-_ASK_WITHIN_S = 5
+_REGION_TIMEOUT_S = 5
 _ASK_AGAIN_AFTER_S = 10
 _REGION = re.compile(r"[A-Za-z0-9_-]{1,64}")
 
@@ -34,7 +34,7 @@ class S3Client:
         self._lock = threading.Lock()
 
     def store(self) -> S3Store:
-        """It may block. Until the service has answered, it goes by the settings."""
+        """Returns the store, and may block. Until the service has named a region, it uses the settings'."""
         with self._lock:
             if self._ask_at is not None and time.monotonic() >= self._ask_at:
                 if region := self._ask_region():
@@ -45,13 +45,13 @@ class S3Client:
             return self._store
 
     def _ask_region(self) -> str | None:
-        """S3 names it in its reply to HeadBucket, even in a refusal, so this needs no credentials."""
+        """Asks HeadBucket for the region. S3 names it even in a refusal, so this needs no credentials."""
         own = self._settings.s3_endpoint
         endpoint = _variable("AWS_ENDPOINT_URL_S3") or own or _variable("AWS_ENDPOINT_URL", "AWS_ENDPOINT")
         url = f"{(endpoint or f'https://s3.{self._region}.amazonaws.com').rstrip('/')}/{self._bucket}"
         try:
             # The system's authorities, as obstore has.
-            reply = httpx.head(url, timeout=_ASK_WITHIN_S, verify=ssl.create_default_context())
+            reply = httpx.head(url, timeout=_REGION_TIMEOUT_S, verify=ssl.create_default_context())
         except (httpx.HTTPError, httpx.InvalidURL) as error:
             logger.warning("cannot ask for the bucket's region: %s", printable(str(error)))
             return None

@@ -12,12 +12,12 @@ from space.model.digests import digest_of_bytes
 from space.model.object_keys import ObjectKeys
 from space.storage import garbage
 from space.storage.chunking import MAX_CHUNK_BYTES, cut
-from space.storage.chunks import SoundChunks
+from space.storage.chunks import VerifiedChunks
 from space.storage.download import StoredDirectory
 from space.storage.encryption import codec_for
 from space.storage.manifests import CHUNKS, Chunk, DirectoryManifest, ManifestEntry
 from space.storage.objects import Damaged, Objects, StoreError, Unreachable
-from space.storage.parallel import each, for_each
+from space.storage.parallel import for_each, parallel_map
 
 _ZEROS = bytes(MAX_CHUNK_BYTES)
 
@@ -35,7 +35,7 @@ def upload(
     contents: Mapping[str, Path],
     keys: ObjectKeys | None,
     writer: garbage.Name,
-    sound: SoundChunks,
+    verified: VerifiedChunks,
 ) -> Uploaded:
     """`contents` names files and whole directories, none of which may change meanwhile.
 
@@ -53,8 +53,8 @@ def upload(
             raise Damaged(f"{paths[name].name} changed while it was being stored")
         return data
 
-    _write(objects, key, manifest, plain := manifest.encode(), read, keys, writer, sound)
-    return Uploaded(digest_of_bytes(plain), manifest.data_bytes)
+    _write(objects, key, manifest, plaintext := manifest.encode(), read, keys, writer, verified)
+    return Uploaded(digest_of_bytes(plaintext), manifest.data_bytes)
 
 
 def copy(
@@ -63,46 +63,48 @@ def copy(
     key: str,
     keys: ObjectKeys,
     writer: garbage.Name,
-    sound: SoundChunks,
+    verified: VerifiedChunks,
 ) -> None:
-    """Under the current one of these keys, a chunk at a time. It takes no room on the host."""
-    _write(
-        objects, key, source.manifest, source.plain, lambda _, chunk: source.read(chunk), keys, writer, sound
-    )
+    """Copies a directory under the current key, a chunk at a time, and takes no disk on the host."""
+
+    def read(_: str, chunk: Chunk) -> bytes:
+        return source.read(chunk)
+
+    _write(objects, key, source.manifest, source.plain, read, keys, writer, verified)
 
 
 def _write(
     objects: Objects,
     key: str,
     manifest: DirectoryManifest,
-    plain: bytes,
+    plaintext: bytes,
     read: Callable[[str, Chunk], bytes],
     keys: ObjectKeys | None,
     writer: garbage.Name,
-    sound: SoundChunks,
+    verified: VerifiedChunks,
 ) -> None:
     codec, entries = codec_for(keys), manifest.entries.items()
     places = {codec.name_of(chunk): (name, chunk) for name, entry in entries for chunk in entry.chunks}
 
     def store(place: tuple[str, Chunk]) -> None:
         name, chunk = place
-        if not sound.is_stored(objects, chunk, codec):
-            sound.store(objects, chunk, codec, read(name, chunk))
+        if not verified.is_stored(objects, chunk, codec):
+            verified.store(objects, chunk, codec, read(name, chunk))
 
     # See `garbage` for why these steps come in this order.
-    with writer.uploading() as notice:
-        objects.put(notice, raw := codec.encode_manifest(key, plain, set(places)))
+    with writer.uploading() as pending_key:
+        objects.put(pending_key, raw := codec.encode_manifest(key, plaintext, set(places)))
         try:
-            garbage.wait_for_sweeps(objects, notice, set(places))
+            garbage.wait_for_sweeps(objects, pending_key, set(places))
             for_each(store, places.values())
             objects.settle(CHUNKS)
-            if not objects.find(notice):
+            if not objects.find(pending_key):
                 raise Unreachable("the upload took so long that its chunks may have been collected")
             objects.put(key, raw)
             objects.settle(key.rpartition("/")[0])
         finally:
             with suppress(StoreError):  # The next collection removes it, then.
-                objects.delete(notice)
+                objects.delete(pending_key)
 
 
 def _describe(path: Path) -> ManifestEntry:
@@ -122,7 +124,7 @@ def _describe(path: Path) -> ManifestEntry:
     status, pieces = path.stat(), cut(path)
     # In runs, since a thread for each chunk would cost more than hashing it.
     runs = iter(lambda: list(islice(pieces, 32)), [])
-    chunks = [chunk for named in each(name, runs) for chunk in named]
+    chunks = [chunk for named in parallel_map(name, runs) for chunk in named]
     return ManifestEntry(
         kind="program" if status.st_mode & 0o100 else "file", size=status.st_size, chunks=chunks
     )

@@ -1,4 +1,4 @@
-"""Sends a collector what `/metrics` shows, so that there is one set of metrics and it needs no SDK."""
+"""Exports what `/metrics` shows to a collector, so that there is only one set of metrics."""
 
 import asyncio
 import time
@@ -23,7 +23,7 @@ _UNITS = {"seconds": "s", "bytes": "By"}
 
 
 def export_metrics(service: str, read: Read) -> None:
-    """From now on. `read` runs on the caller's loop."""
+    """Starts the periodic export. `read` runs on the caller's event loop."""
     with configuring():
         reader = export.PeriodicExportingMetricReader(
             OTLPMetricExporter(), metric_producers=[_Producer(read)]

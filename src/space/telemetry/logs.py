@@ -18,23 +18,23 @@ from space.telemetry.redaction import redacted
 MAX_MESSAGE_CHARS = 8192
 MAX_EXCEPTION_CHARS = 32_768
 
-_EXPORT_TROUBLE_EVERY_S = 60
+_EXPORT_ERROR_INTERVAL_S = 60
 
 logger = logging.getLogger(__name__)
 
 
-class Text(logging.Formatter):
+class TextFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        ids = " ".join(f"{name}={_word(value)}" for name, value in _ids(record).items())
+        ids = " ".join(f"{name}={_quote_if_needed(value)}" for name, value in _ids(record).items())
         source = f"{record.name} [{ids}]" if ids else record.name
         message = printable(redacted(record.getMessage()), MAX_MESSAGE_CHARS)
-        below = (
+        traceback = (
             f"    {printable(line, MAX_MESSAGE_CHARS)}" for line in _exception(self, record).splitlines()
         )
-        return "\n".join([f"{self.formatTime(record)} {record.levelname} {source}: {message}", *below])
+        return "\n".join([f"{self.formatTime(record)} {record.levelname} {source}: {message}", *traceback])
 
 
-class Json(logging.Formatter):
+class JsonFormatter(logging.Formatter):
     def __init__(self, service: str) -> None:
         super().__init__()
         self._service = service
@@ -53,23 +53,23 @@ class Json(logging.Formatter):
         return json.dumps(fields)
 
 
-class _ExportTrouble(logging.Filter):
-    """The exporter complains of each attempt for as long as a collector is away."""
+class _ExportErrorFilter(logging.Filter):
+    """Rate-limits the exporter's errors, which it repeats for as long as a collector is unreachable."""
 
     _last = -math.inf
 
     def filter(self, record: logging.LogRecord) -> bool:
         if not record.name.startswith("opentelemetry."):
             return True
-        if is_due := time.monotonic() > self._last + _EXPORT_TROUBLE_EVERY_S:
+        if is_due := time.monotonic() > self._last + _EXPORT_ERROR_INTERVAL_S:
             self._last = time.monotonic()
         return is_due
 
 
-def begin(service: str, *, as_json: bool) -> None:
+def configure(service: str, *, as_json: bool) -> None:
     handler = logging.StreamHandler()
-    handler.setFormatter(Json(service) if as_json else Text())
-    handler.addFilter(_ExportTrouble())
+    handler.setFormatter(JsonFormatter(service) if as_json else TextFormatter())
+    handler.addFilter(_ExportErrorFilter())
     logging.basicConfig(level=logging.INFO, handlers=[handler])
     logging.getLogger("httpx2").setLevel(logging.WARNING)  # Below that it logs each call to Kubernetes.
     logging.captureWarnings(True)
@@ -78,7 +78,7 @@ def begin(service: str, *, as_json: bool) -> None:
 
 
 def last_words(log: Path) -> str:
-    """Its last line, for a person to read."""
+    """Returns the last line of a log, in a form that is fit to show."""
     line = log.read_text(errors="replace").strip().rpartition("\n")[2]
     with suppress(ValueError, LookupError, TypeError):
         record = json.loads(line)
@@ -102,5 +102,5 @@ def _exception(formatter: logging.Formatter, record: logging.LogRecord) -> str:
     return text if len(text) <= MAX_EXCEPTION_CHARS else f"{text[:half]}...{text[-half:]}"
 
 
-def _word(text: str) -> str:
+def _quote_if_needed(text: str) -> str:
     return text if re.fullmatch(r"[\w.-]+", text, re.ASCII) else json.dumps(text)

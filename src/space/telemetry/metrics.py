@@ -1,4 +1,4 @@
-"""What an api counts. Every label comes from a fixed set, and none from a tenant or a guest."""
+"""The api's Prometheus metrics. Every label comes from a fixed set, and none from a tenant or a guest."""
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, disable_created_metrics
 
@@ -9,12 +9,12 @@ REGISTRY = CollectorRegistry()
 ProcessCollector(registry=REGISTRY)
 
 
-def _counter(name: str, meaning: str, *labels: str) -> Counter:
-    return Counter(name, meaning, labels, registry=REGISTRY)
+def _counter(name: str, description: str, *labels: str) -> Counter:
+    return Counter(name, description, labels, registry=REGISTRY)
 
 
-def _timer(name: str, meaning: str, *labels: str) -> Histogram:
-    return Histogram(name, meaning, labels, registry=REGISTRY, buckets=_SECONDS)
+def _timer(name: str, description: str, *labels: str) -> Histogram:
+    return Histogram(name, description, labels, registry=REGISTRY, buckets=_SECONDS)
 
 
 CREATES = _timer(

@@ -19,7 +19,7 @@ from space.model.errors import HostError
 from space.telemetry import tracing
 from space.telemetry.redaction import redacted
 
-_FLUSH_WITHIN_S = 0.5
+_FLUSH_TIMEOUT_S = 0.5
 
 
 class Spans:
@@ -30,7 +30,7 @@ class Spans:
         tracing.record_with(partial(_Recording, self._provider.get_tracer("space", __version__)))
 
     def flush(self) -> None:
-        """The SDK's own ignores its timeout. This one is safe in a signal's handler, as a Thread is not."""
+        """Flushes with a timeout, which the SDK ignores. Unlike a Thread, `_thread` is safe in a handler."""
         (unfinished := _thread.allocate_lock()).acquire()
 
         def flush() -> None:
@@ -38,7 +38,7 @@ class Spans:
             unfinished.release()
 
         _thread.start_new_thread(flush, ())
-        unfinished.acquire(timeout=_FLUSH_WITHIN_S)
+        unfinished.acquire(timeout=_FLUSH_TIMEOUT_S)
 
 
 class _Recording:
@@ -46,8 +46,8 @@ class _Recording:
         context = Context()
         if parent:
             trace_id, span_id, flags = (int(part, 16) for part in parent.split("-")[1:])
-            above = trace.SpanContext(trace_id, span_id, kind != "client", trace.TraceFlags(flags))
-            context = trace.set_span_in_context(trace.NonRecordingSpan(above), context)
+            parent_context = trace.SpanContext(trace_id, span_id, kind != "client", trace.TraceFlags(flags))
+            context = trace.set_span_in_context(trace.NonRecordingSpan(parent_context), context)
         self._span = tracer.start_span(name, context, trace.SpanKind[kind.upper()])
         own = self._span.get_span_context()
         self.traceparent = f"00-{own.trace_id:032x}-{own.span_id:016x}-{own.trace_flags:02x}"

@@ -1,4 +1,4 @@
-"""What the running code is part of: ids for its log records and, if export is on, spans.
+"""Tracks the current request or operation: its ids for log records and, if export is on, its spans.
 
 Tasks inherit the current span, and some that a request starts never end. So a span that has ended is nobody's
 parent, and work that outlives its cause takes a `carrier` along, as a call to another process does.
@@ -34,7 +34,7 @@ class Recording(Protocol):
 
 
 Recorder = Callable[[str, Kind, str | None], Recording]
-"""Takes a name, a kind and the parent."""
+"""Starts a recording, given the span's name, its kind and its parent's traceparent."""
 
 
 @dataclass(slots=True)
@@ -71,19 +71,19 @@ def current() -> Span | None:
 
 
 def carrier() -> dict[str, str]:
-    """For `entered` or `resumed`, in another task or process."""
+    """Returns the context to pass to `entered` or `resumed` in another task or process."""
     return span.carrier() if (span := current()) else {}
 
 
 def note(**ids: str) -> None:
-    """What the current span turned out to be about. The first word counts."""
+    """Adds ids to the current span. An id that is already set keeps its value."""
     if span := current():
         span.ids = ids | span.ids
 
 
 @contextmanager
 def entered(name: str, kind: Kind, carried: object, *, may_be_root: bool = False) -> Iterator[Span]:
-    """A span for the block, as the child of the one that the carrier names."""
+    """Runs the block in a new span, a child of the one that the carrier names."""
     with resumed(carried) as span:
         span.name = name
         with _recorded(span, kind, may_be_root):
@@ -92,10 +92,10 @@ def entered(name: str, kind: Kind, carried: object, *, may_be_root: bool = False
 
 @contextmanager
 def resumed(carried: object) -> Iterator[Span]:
-    """The block is part of the span that the carrier names. What is not valid in a carrier is ignored."""
+    """Runs the block in the span that the carrier names. Invalid parts of a carrier are ignored."""
     given = carried if isinstance(carried, dict) else {}
     ids = {name: value[:_MAX_ID_CHARS] for name in IDS if isinstance(value := given.get(name), str)}
-    span = Span("", ids, _parsed(given.get("traceparent")), {})
+    span = Span("", ids, _parse_traceparent(given.get("traceparent")), {})
     token = _current.set(span)
     try:
         yield span
@@ -110,7 +110,7 @@ def resumed(carried: object) -> Iterator[Span]:
 
 @contextmanager
 def calling(name: str) -> Iterator[Span]:
-    """A span for a call out. It does not become the current one, so a generator may hold it."""
+    """Opens a span for an outgoing call. It does not become the current one, so a generator may hold it."""
     parent = current()
     span = Span(name, parent.ids if parent else {}, parent.traceparent if parent else None, {})
     with _recorded(span, "client", False):
@@ -134,7 +134,7 @@ def _recorded(span: Span, kind: Kind, may_be_root: bool) -> Iterator[None]:
         recording.end(span)
 
 
-def _parsed(traceparent: object) -> str | None:
+def _parse_traceparent(traceparent: object) -> str | None:
     if not isinstance(traceparent, str) or not (match := _TRACEPARENT.fullmatch(traceparent.strip().lower())):
         return None
     return None if match[1] == "00" and match[3] else f"00-{match[2]}"

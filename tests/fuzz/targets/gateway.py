@@ -112,7 +112,7 @@ def inflated_masks(data):
     members = gzip.compress(plain[:size], mtime=0) + zlib.compress(plain[size:])
     for sent in (members, body):
         passed, whole = None, _inflated(sent)
-        with patch.object(masking, "_STEP_BYTES", 64), suppress(masking.Unmaskable):
+        with patch.object(masking, "_CHUNK_BYTES", 64), suppress(masking.Unmaskable):
             passed = _masked(sent, size, inflate=True)
         assert passed == (whole and whole.replace(_SECRET, _STARS))
     return passed

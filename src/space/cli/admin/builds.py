@@ -25,7 +25,7 @@ _COLUMNS: server.Columns = {
 @app.command("list")
 def list_builds(limit: Annotated[int, typer.Option(min=1)] = 50, as_json: options.Json = False) -> None:
     """List builds, newest first."""
-    server.show(server.listed("template-builds", limit), _COLUMNS, as_json)
+    server.show(server.list_all("template-builds", limit), _COLUMNS, as_json)
 
 
 @app.command()

@@ -29,7 +29,7 @@ _COLUMNS: server.Columns = {
 @app.command("list")
 def list_keys(organization: server.Organization = None, as_json: options.Json = False) -> None:
     """List keys, without their secrets."""
-    server.show(server.listed("api-keys", organization=organization), _COLUMNS, as_json)
+    server.show(server.list_all("api-keys", organization=organization), _COLUMNS, as_json)
 
 
 @app.command()
@@ -61,7 +61,7 @@ def revoke(
         raise InvalidRequest("give the key's name or id, not its secret; `space admin whoami` says the name")
     ids = [key]
     if not re.fullmatch(UUID_PATTERN, key):
-        listed = server.listed("api-keys", organization=organization)
+        listed = server.list_all("api-keys", organization=organization)
         ids = [
             each["id"]
             for each in listed

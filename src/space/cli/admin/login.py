@@ -49,8 +49,8 @@ def login(
         who = finish(http.call("GET", "/v1/whoami"))
     logins.contexts[name], logins.current = SavedLogin(address.url, address.api_key), name
     logins.write()
-    said = f"Context {name} is now current: {who['role']} of {who['organization']} at {address.url}"
-    typer.echo(printable(said), err=True)
+    message = f"Context {name} is now current: {who['role']} of {who['organization']} at {address.url}"
+    typer.echo(printable(message), err=True)
     _warn_if_overridden()
 
 
@@ -106,7 +106,7 @@ def _warn_if_overridden() -> None:
 
 
 def _ask_key() -> str:
-    """Never an argument, which other users could see."""
+    """Prompts for the key or reads it. It is never an argument, which other users could see."""
     if sys.stdin.isatty():
         key = str(typer.prompt("API key", hide_input=True, err=True))
     else:

@@ -8,20 +8,19 @@ import typer
 from space.cli import options
 from space.cli.admin import server
 from space.cli.output import print_json, print_table
+from space.cli.sandboxes import open_client
 from space.model.errors import OperationFailed
 from space.model.text import printable
 
 app = typer.Typer(name="nodes", help="The hosts that run sandboxes.", no_args_is_help=True)
 
-_LOOK_EVERY_S = 0.5
+_POLL_INTERVAL_S = 0.5
 
 
 @app.command("list")
 def list_nodes(as_json: options.Json = False) -> None:
     """List the nodes."""
-    from space.client import Client
-
-    with Client() as client:
+    with open_client() as client:
         listed = client.nodes.list()
     if as_json:
         print_json(listed)
@@ -58,18 +57,14 @@ def invite(
 @app.command()
 def cordon(name: str) -> None:
     """Keep new sandboxes off a node."""
-    from space.client import Client
-
-    with Client() as client:
+    with open_client() as client:
         client.nodes.cordon(name.lower())
 
 
 @app.command()
 def uncordon(name: str) -> None:
     """End a cordon or a drain."""
-    from space.client import Client
-
-    with Client() as client:
+    with open_client() as client:
         client.nodes.uncordon(name.lower())
 
 
@@ -79,10 +74,8 @@ def drain(
     timeout: Annotated[float, typer.Option(min=0, help="Seconds to wait; 0 returns at once.")] = 1800,
 ) -> None:
     """Cordon a node, and suspend its sandboxes. Each can then wake on another."""
-    from space.client import Client
-
     deadline = time.monotonic() + timeout
-    with Client() as client:
+    with open_client() as client:
         node = client.nodes.drain(name.lower())
         while timeout and node.sandboxes:
             if time.monotonic() > deadline:
@@ -90,7 +83,7 @@ def drain(
                     f"{node.name} still has {node.sandboxes} sandboxes, and the drain goes on",
                     hint="GET /v1/lifecycle-events says why a suspend failed.",
                 )
-            time.sleep(_LOOK_EVERY_S)
+            time.sleep(_POLL_INTERVAL_S)
             node = next((each for each in client.nodes.list() if each.name == node.name), node)
     if node.state == "lost":
         raise OperationFailed(f"{node.name} is lost, so its sandboxes are stopped and not suspended")
@@ -98,8 +91,6 @@ def drain(
 
 @app.command()
 def remove(name: str) -> None:
-    """Forget a node that is lost or has never joined. Its certificates are void from then on."""
-    from space.client import Client
-
-    with Client() as client:
+    """Forget a node that is lost or has never joined. Its certificates are invalid from then on."""
+    with open_client() as client:
         client.nodes.remove(name.lower())

@@ -30,7 +30,7 @@ _PROJECT_COLUMNS: server.Columns = {"NAME": "name", "ORGANIZATION": "organizatio
 @app.command("list")
 def list_organizations(as_json: options.Json = False) -> None:
     """List organizations, with their quotas."""
-    server.show(server.listed("organizations"), _COLUMNS, as_json)
+    server.show(server.list_all("organizations"), _COLUMNS, as_json)
 
 
 @app.command()
@@ -72,7 +72,7 @@ def delete(name: str) -> None:
 @projects.command("list")
 def list_projects(organization: server.Organization = None, as_json: options.Json = False) -> None:
     """List projects."""
-    server.show(server.listed("projects", organization=organization), _PROJECT_COLUMNS, as_json)
+    server.show(server.list_all("projects", organization=organization), _PROJECT_COLUMNS, as_json)
 
 
 @projects.command("create")

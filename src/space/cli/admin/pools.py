@@ -30,7 +30,7 @@ _COLUMNS: server.Columns = {
 @app.command("list")
 def list_pools(as_json: options.Json = False) -> None:
     """List the pools, with their hit rates over the last hour."""
-    server.show(server.listed("pools"), _COLUMNS, as_json)
+    server.show(server.list_all("pools"), _COLUMNS, as_json)
 
 
 @app.command("set")

@@ -38,7 +38,7 @@ def usage(
     """Show what an organization holds now, and has used; by default this month."""
     query = {"organization": organization, "since": since, "until": until}
     if by_sandbox:
-        rows = server.listed("usage/sandboxes", None, **query)
+        rows = server.list_all("usage/sandboxes", None, **query)
         server.show(rows, {"SANDBOX": "sandbox_id", **_TOTALS}, as_json)
         return
     used = server.call("GET", "usage", query=query)
@@ -54,7 +54,7 @@ def usage(
 @app.command()
 def audit(organization: server.Organization = None, limit: Limit = 50, as_json: options.Json = False) -> None:
     """List what keys have changed or been forbidden, newest first. Without --org, an operator sees all."""
-    server.show(server.listed("audit-events", limit, organization=organization), _EVENT, as_json)
+    server.show(server.list_all("audit-events", limit, organization=organization), _EVENT, as_json)
 
 
 @app.command()

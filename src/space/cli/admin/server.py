@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 Json = dict[str, Any]
 Columns = Mapping[str, str | Callable[[Json], object]]
-"""By heading, a field's name or what makes the cell."""
+"""For each heading, a field's name or a function that makes the cell."""
 
 Organization = Annotated[
     str | None, typer.Option("--org", "--organization", help="By default your own. Others are for operators.")
@@ -40,7 +40,7 @@ def connected(address: "ServerAddress | None" = None) -> "Iterator[Http]":
 
 
 def call(method: str, *path: str, body: object = None, query: Json | None = None) -> Any:
-    """The path's first part is ours, and the rest are names."""
+    """Calls the API. The first part of `path` is a route, and the rest are names to quote."""
     from space.client.http import segment
     from space.client.transport import finish
 
@@ -54,7 +54,7 @@ def call(method: str, *path: str, body: object = None, query: Json | None = None
         return finish(http.call(method, target, body, retry=method != "POST"))
 
 
-def listed(path: str, limit: int | None = None, **query: object) -> list[Json]:
+def list_all(path: str, limit: int | None = None, **query: object) -> list[Json]:
     from space.client.sandboxes import all_pages
     from space.client.transport import finish
 
@@ -62,13 +62,13 @@ def listed(path: str, limit: int | None = None, **query: object) -> list[Json]:
         return finish(all_pages(http, f"/v1/{path}", _given(query), limit))
 
 
-def show(shown: Json | list[Json], columns: Columns, as_json: bool) -> None:
+def show(value: Json | list[Json], columns: Columns, as_json: bool) -> None:
     if as_json:
-        print(json.dumps(shown, indent=2))
+        print(json.dumps(value, indent=2))
         return
     rows = [
         [_cell(each[column] if isinstance(column, str) else column(each)) for column in columns.values()]
-        for each in (shown if isinstance(shown, list) else [shown])
+        for each in (value if isinstance(value, list) else [value])
     ]
     print_table([list(columns), *rows])
 

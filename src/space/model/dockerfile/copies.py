@@ -19,7 +19,7 @@ MAX_SOURCES = 1024
 
 
 def copy_steps(scope: Scope) -> list[CopyStep]:
-    """One for each URL, repository, here-document, and run of other sources."""
+    """Returns a step for each URL, repository and here-document, and for each run of other sources."""
     instruction = scope.instruction
     *words, destination = _words(scope)
     markers = {heredoc.marker for heredoc in instruction.heredocs}

@@ -13,7 +13,7 @@ MAX_PATTERN_CHARS = 256
 @dataclass(frozen=True)
 class Glob:
     runs: list[list[str]]
-    """What stands between its stars, with a regular expression for each character."""
+    """The parts between the stars, with a regular expression for each character."""
 
     @classmethod
     def parse(cls, pattern: str) -> Self:
@@ -40,7 +40,7 @@ class Glob:
         return backwards.without_prefix(value[::-1], longest)[::-1]
 
     def split(self, value: str, everywhere: bool) -> list[str]:
-        """What lies around its longest matches."""
+        """Splits `value` at the pattern's longest matches."""
         if len(self.runs) == 1:
             return self._compiled(longest=True).split(value, maxsplit=0 if everywhere else 1)
         # A star takes all that it can, so there is one match at most, and it is where the first run first is.

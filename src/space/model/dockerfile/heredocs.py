@@ -23,25 +23,25 @@ class Heredoc:
 
 
 def words_with_markers(command: str, escape: str = "\\") -> Iterator[str]:
-    """`<< EOF` comes as one word, `<<EOF`."""
+    """Splits a command into words. `<< EOF` comes as one word, `<<EOF`."""
     words = split_words(command, escape)
     for word in words:
         yield word + next(words, "") if _OPERATOR.fullmatch(word) else word
 
 
 def read_heredocs(command: str, lines: Iterator[str]) -> list[Heredoc]:
-    """Takes their bodies from `lines`."""
+    """Finds a command's here-documents, and takes their bodies from `lines`."""
     heredocs: list[Heredoc] = []
-    sums = 0
+    arithmetic_depth = 0
     for word in words_with_markers(command) if "<<" in command else ():
-        if not sums and (marker := _MARKER.fullmatch(word)):
+        if not arithmetic_depth and (marker := _MARKER.fullmatch(word)):
             if len(heredocs) == MAX_HEREDOCS:
                 raise InvalidRequest(f"an instruction may have at most {MAX_HEREDOCS} here-documents")
             name, indent = unquoted(marker[2], "\\"), "\t" if marker[1] else ""
             is_quoted = bool(re.search("['\"]", marker[2]))
             heredocs.append(Heredoc(word, name, _body(name, indent, lines), is_quoted))
         # Within $(( )), << shifts bits.
-        sums = max(0, sums + word.count("((") - word.count("))"))
+        arithmetic_depth = max(0, arithmetic_depth + word.count("((") - word.count("))"))
     return heredocs
 
 

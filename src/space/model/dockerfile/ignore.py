@@ -39,7 +39,7 @@ class _Progress:
 
 
 class Ignore:
-    """Paths are relative to the build context, with / between their names."""
+    """A list of ignore patterns. Paths are relative to the build context, with / between their names."""
 
     def __init__(self, text: str, name: str = ".dockerignore") -> None:
         if len(text.encode(errors="replace")) > MAX_IGNORE_BYTES:
@@ -57,13 +57,13 @@ class Ignore:
                 self._add(line.strip())
             except InvalidRequest as error:
                 raise InvalidRequest(f"{printable(name)}, line {number}: {error.message}") from None
-        self._top = self._settled(starts, -1)
+        self._top = self._closure(starts, -1)
         # A walk asks about all the entries of one directory.
         self._within = lru_cache(maxsize=64)(self._follow)
 
     @classmethod
     def of(cls, patterns: Iterable[str], name: str) -> Self:
-        """Patterns that are not from a file, so that none is a comment."""
+        """Takes patterns that are not from a file, so that none is a comment."""
         return cls("\n".join(re.sub("^#", r"\\#", pattern) for pattern in patterns), name)
 
     def excludes(self, path: str) -> bool:
@@ -109,9 +109,9 @@ class Ignore:
                 reached.append(at)
             elif segment.fullmatch(name):
                 reached.append(at + 1)
-        return self._settled(reached, progress.matched)
+        return self._closure(reached, progress.matched)
 
-    def _settled(self, reached: Iterable[int], matched: int) -> _Progress:
+    def _closure(self, reached: Iterable[int], matched: int) -> _Progress:
         positions = set()
         for at in reached:
             while self._segments[at] is _Mark.ANY_DIRECTORIES and at not in positions:

@@ -13,7 +13,7 @@ def is_symbolic(text: str) -> bool:
 
 
 def changed(mode: int, symbols: str, is_directory: bool) -> int:
-    """`symbols` has passed `is_symbolic`."""
+    """Applies `symbols`, which has passed `is_symbolic`, to a mode."""
     bits_of = _BITS | {"X": 0o111 if is_directory or mode & 0o111 else 0}
     for who, actions in _CLAUSE.findall(symbols):
         mask = sum(_WHO[each] for each in ({"a"} if "a" in who or not who else set(who)))

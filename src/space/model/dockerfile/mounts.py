@@ -28,7 +28,7 @@ Options = dict[str, str]
 
 
 def read_mounts(scope: Scope) -> tuple[list[Mount], list[str]]:
-    """Also what the log should say of them."""
+    """Returns a RUN's mounts, and notes about them for the log."""
     mounts, notes = [], []
     for text in scope.instruction.flags.get("mount", ()):
         options = _options(scope, text)
@@ -63,8 +63,8 @@ def _options(scope: Scope, text: str) -> Options:
             options[key] = value.lower() if key in ("type", "sharing") else value
     if (kind := options["type"]) not in _OF_TYPE:
         raise InvalidRequest(f"a mount's type is one of {', '.join(_OF_TYPE)}, not '{printable(kind, 60)}'")
-    if stray := sorted(options.keys() - {*_OF_ANY_TYPE, *_OF_TYPE[kind]}):
-        raise InvalidRequest(f"a {kind} mount has no option '{printable(stray[0], 60)}'")
+    if unknown := sorted(options.keys() - {*_OF_ANY_TYPE, *_OF_TYPE[kind]}):
+        raise InvalidRequest(f"a {kind} mount has no option '{printable(unknown[0], 60)}'")
     return options
 
 
@@ -108,7 +108,7 @@ def _target(scope: Scope, written: str) -> str:
 
 
 def _access(options: Options, default_mode: int) -> tuple[int, int, int]:
-    """The mode, uid and gid."""
+    """Returns the mode, uid and gid."""
     if not re.fullmatch("0{0,4}[0-7]{1,4}", mode := options.get("mode", f"{default_mode:o}")):
         raise InvalidRequest(f"a mount's mode must be octal, such as 0755, not '{printable(mode, 60)}'")
     uid, gid = options.get("uid", "0"), options.get("gid", "0")

@@ -20,19 +20,19 @@ def absolute(path: str, cwd: str) -> str:
 
 
 def destination(path: str, cwd: str, sources: int) -> str:
-    """It ends with / if it must be a directory."""
+    """Returns an absolute path, which ends with / if it must be a directory."""
     normal = absolute(path, cwd)
     is_directory = sources > 1 or path.rpartition("/")[2] in ("", ".", "..")
     return normal.rstrip("/") + "/" if is_directory else normal
 
 
 def source(path: str) -> str:
-    """Relative to the top of its origin, above which `..` does not lead."""
+    """Returns a path relative to the top of its origin, above which `..` does not lead."""
     return absolute(path, "/").removeprefix("/") or "."
 
 
 def literal(path: str) -> str:
-    """The pattern that matches this alone."""
+    """Escapes a path, so that as a pattern it matches only itself."""
     return re.sub(r"[\\*?\[]", r"\\\g<0>", path)
 
 

@@ -30,7 +30,7 @@ _RUN_FLAGS = {"network": ("default", "none"), "security": ("sandbox",), "device"
 
 
 class Planner:
-    """For one use."""
+    """Turns one stage's instructions into steps. Use an instance only once."""
 
     def __init__(self, inherited: ImageConfig, variables: Variables, stages: StageNames) -> None:
         self._config = replace(inherited, onbuild=[])
@@ -44,14 +44,14 @@ class Planner:
     def plan(self, instructions: list[Instruction]) -> Plan:
         for instruction in instructions:
             with at_line(instruction.line):
-                self._follow(Scope(instruction, self._variables, self._stages, self._config.cwd or "/"))
+                self._apply(Scope(instruction, self._variables, self._stages, self._config.cwd or "/"))
                 if len(self._steps) > MAX_STEPS:
                     raise InvalidRequest(f"a stage may have at most {MAX_STEPS} steps, counting each URL")
         cmd = [] if self._ignores_cmd else self._config.cmd
         config = replace(self._config, env=self._variables.env, cmd=cmd)
         return Plan(self._steps, config, self._notes, self._variables.args)
 
-    def _follow(self, scope: Scope) -> None:
+    def _apply(self, scope: Scope) -> None:
         instruction = scope.instruction
         match instruction.keyword:
             case "ARG":
@@ -130,7 +130,7 @@ class Planner:
 
 
 def _script(instruction: Instruction) -> tuple[str, InlineFile | None]:
-    """What the shell gets. A here-document by itself is the script, or with a #!, a file for it to run."""
+    """Returns the shell's script. A lone here-document is the script or, with a #!, a file to run."""
     command, heredocs = instruction.rest, instruction.heredocs
     if not heredocs or list(words_with_markers(command)) != [heredocs[0].marker]:
         return "\n".join([command, *(heredoc.text + heredoc.name for heredoc in heredocs)]), None

@@ -39,7 +39,7 @@ def remote(source: str, checksum: str, keeps_git_directory: bool) -> Download | 
 
 
 def _checkout(url: SplitResult, checksum: str, keeps_git_directory: bool) -> GitCheckout:
-    """Its options are written `#REF:DIRECTORY`, or as a query."""
+    """Parses a git URL. Its options are written `#REF:DIRECTORY`, or as a query."""
     ref, _, directory = unquote(url.fragment).partition(":")
     options = {"ref": ref, "subdir": directory, "checksum": checksum}
     switches = {"keep-git-dir": keeps_git_directory, "submodules": True, "fetch-by-commit": False}

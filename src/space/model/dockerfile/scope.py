@@ -14,19 +14,19 @@ MAX_IMAGE_BYTES = 1024
 
 @dataclass(frozen=True)
 class StageNames:
-    """As one stage sees them."""
+    """The names of the stages, as one stage sees them."""
 
     names: list[str | None]  # Of all stages, in lower case.
     index: int
 
     def base(self, name: str) -> int | str:
-        """The latest stage of that name before this one, or else an image."""
+        """Resolves a FROM: the latest earlier stage of that name, or else an image."""
         check_size(name, "an image's name", MAX_IMAGE_BYTES)
         earlier = [at for at in range(self.index) if self.names[at] == name.lower()]
         return earlier[-1] if earlier else name
 
     def origin(self, name: str) -> int | str | None:
-        """What a `from` names."""
+        """Resolves the value of `--from`, or of a mount's `from`."""
         if "$" in name:
             raise InvalidRequest(
                 "`from` cannot hold a variable: name a stage that starts with FROM $VARIABLE"

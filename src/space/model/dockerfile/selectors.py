@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 @dataclass(frozen=True)
 class Selector:
     patterns: list[str]
-    """Of a directory, its contents are taken."""
+    """If one matches a directory, its contents are taken."""
     keeps_owners: bool = True
-    """If not, they are root's. What is unpacked keeps its own, as it does its modes."""
+    """If false, files belong to root. Unpacked files keep their owners and modes."""
     unpack: bool = False
     excludes: list[str] = field(default_factory=list)
     keeps_parents: bool = False

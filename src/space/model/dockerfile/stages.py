@@ -1,7 +1,7 @@
 """A whole Dockerfile: its stages, and how they refer to each other.
 
 A stage that the target needs is planned twice. `parse` does so without the base image, with UNKNOWN for
-whatever that may set, so that a bad file fails before anything runs. `Stage.plan` then does so in earnest.
+whatever that may set, so that a bad file fails before anything runs. `Stage.plan` then plans it for real.
 Of the other stages, only the syntax counts.
 """
 
@@ -94,14 +94,14 @@ def parse(text: str, args: Mapping[str, str], architecture: str, target: str | N
         stages.append(
             Stage(index, names[index], start.line, start.text, base, group, seen, top, architecture)
         )
-    rehearsal = _Rehearsal(stages, top.budget)
-    rehearsal.check(chosen := _target(stages, target))
+    dry_run = _DryRun(stages, top.budget)
+    dry_run.check(chosen := _target(stages, target))
     known = {*automatic, *_declared(instructions)}
     unused = sorted(name for name in args if name not in known and name.lower() not in PROXY_NAMES)
-    return Dockerfile(stages, chosen, list(dict.fromkeys(rehearsal.images)), unused)
+    return Dockerfile(stages, chosen, list(dict.fromkeys(dry_run.images)), unused)
 
 
-class _Rehearsal:
+class _DryRun:
     """Plans a stage and those that it needs, without their images."""
 
     def __init__(self, stages: list[Stage], budget: Budget) -> None:
@@ -111,7 +111,7 @@ class _Rehearsal:
         self._plans: dict[int, tuple[Plan, bool]] = {}
 
     def check(self, stage: Stage) -> tuple[Plan, bool]:
-        """Also whether its variables owe nothing to an image."""
+        """Returns the stage's plan, and whether its variables are independent of any image."""
         if stage.index not in self._plans:
             below, is_known = self._visit(stage.base)
             fallback = _KNOWN_BASE if is_known else lambda name: UNKNOWN
@@ -131,7 +131,7 @@ class _Rehearsal:
 
 
 def _grouped(instructions: list[Instruction]) -> list[list[Instruction]]:
-    """What comes before the first FROM, and then each stage."""
+    """Groups instructions: those before the first FROM, and then each stage's."""
     groups: list[list[Instruction]] = [[]]
     for instruction in instructions:
         if instruction.keyword == "FROM":

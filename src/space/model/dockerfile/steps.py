@@ -1,4 +1,4 @@
-"""What a stage of a Dockerfile comes to. A step's `text` is for logs: it may be cut short."""
+"""The steps that a stage of a Dockerfile becomes. A step's `text` is for logs: it may be cut short."""
 
 from dataclasses import dataclass, field
 

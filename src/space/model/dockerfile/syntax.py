@@ -48,7 +48,7 @@ class Instruction:
     escape: str
 
     def flag(self, name: str) -> str:
-        """Empty if it is not given."""
+        """Returns a flag's value, or "" if it is not given."""
         return "".join(self.flags.get(name, ()))
 
     def boolean(self, name: str) -> bool | None:
@@ -57,7 +57,7 @@ class Instruction:
 
 @contextmanager
 def at_line(line: int) -> Iterator[None]:
-    """Gives a refusal its place in the file."""
+    """Adds the line number to an InvalidRequest."""
     try:
         yield
     except InvalidRequest as error:
@@ -85,9 +85,9 @@ def _lines(text: str) -> list[str]:
             raise InvalidRequest(f"a Dockerfile may have at most {MAX_DOCKERFILE_BYTES} bytes")
     # Not splitlines(), which also breaks at characters that a command may hold.
     text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-    if unfit := re.search("[\0\ud800-\udfff]", text):
-        with at_line(text.count("\n", 0, unfit.start()) + 1):
-            check_text(unfit[0], "the line")
+    if invalid := re.search("[\0\ud800-\udfff]", text):
+        with at_line(text.count("\n", 0, invalid.start()) + 1):
+            check_text(invalid[0], "the line")
     return text.split("\n")
 
 

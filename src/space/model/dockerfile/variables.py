@@ -64,7 +64,7 @@ class Variables:
         self._check()
 
     def proxies(self) -> dict[str, str]:
-        """These reach RUN without an ARG, in both cases."""
+        """Returns the proxy arguments, which reach RUN without an ARG, in upper and lower case."""
         found: dict[str, str] = {}
         for name, value in sorted(self.given.items()):
             if name.lower() in PROXY_NAMES:

@@ -74,7 +74,7 @@ def split_words(text: str, escape: str) -> Iterator[str]:
 
 
 def unquoted(word: str, escape: str) -> str:
-    """Without its quotes and escapes, as a flag or a here-document's name is read. Variables stay."""
+    """Removes quotes and escapes, as for a flag or a here-document's name. Variables stay."""
     kept, quote, escaped = [], "", False
     for char in word:
         if char == escape and not escaped:
@@ -89,7 +89,7 @@ def unquoted(word: str, escape: str) -> str:
 
 @dataclass
 class Budget:
-    """Shared by many words, since each may be within its limit while together they fill the memory."""
+    """A limit that many words share, since each may be small while together they fill the memory."""
 
     chars: int = MAX_SUBSTITUTED_CHARS
 
@@ -152,13 +152,13 @@ class _Reader:
     def _variable(self, depth: int, used: bool) -> str:
         if not self.word.startswith("{", self.at):
             name = self._take(_NAME)
-            return self._spent(self.lookup(name), used) if name else "$"
+            return self._charge(self.lookup(name), used) if name else "$"
         if depth == MAX_NESTING:
             raise InvalidRequest(f"variables are nested more than {MAX_NESTING} deep")
         self.at += 1
         name, modifier = self._take(_NAME), self._take(_MODIFIER)
         if name and modifier:
-            modify = self._edited if modifier[0] in "#%/" else self._chosen
+            modify = self._expand_pattern if modifier[0] in "#%/" else self._expand_conditional
             return modify(name, modifier, depth, used)
         char = self._next()
         if not char:
@@ -168,13 +168,13 @@ class _Reader:
                 f"unsupported substitution in {printable(self.word, 100)}: "
                 "write ${NAME}, or follow the name with one of :- - :+ + :? ? # ## % %% / //"
             )
-        return self._spent(self.lookup(name), used)
+        return self._charge(self.lookup(name), used)
 
-    def _edited(self, name: str, modifier: str, depth: int, used: bool) -> str:
+    def _expand_pattern(self, name: str, modifier: str, depth: int, used: bool) -> str:
         replaces = modifier[0] == "/"
         pattern = self.until("/" if replaces else "}", depth + 1, used, keeps_escapes=True)
         replacement = self.until("}", depth + 1, used, keeps_escapes=True) if replaces else ""
-        value = self._spent(self.lookup(name), used)
+        value = self._charge(self.lookup(name), used)
         if UNKNOWN in value + pattern:
             return UNKNOWN
         glob, is_doubled = Glob.parse(pattern), len(modifier) == 2
@@ -185,7 +185,7 @@ class _Reader:
         trim = glob.without_prefix if modifier[0] == "#" else glob.without_suffix
         return trim(value, longest=is_doubled)
 
-    def _chosen(self, name: str, modifier: str, depth: int, used: bool) -> str:
+    def _expand_conditional(self, name: str, modifier: str, depth: int, used: bool) -> str:
         value = self.lookup(name)
         if value == UNKNOWN:
             self.until("}", depth + 1, used=False)
@@ -194,13 +194,13 @@ class _Reader:
         taken = is_set == (modifier[-1] == "+")
         other = self.until("}", depth + 1, used and taken)
         if not taken:
-            return self._spent(value, used)
+            return self._charge(value, used)
         if modifier[-1] == "?" and used:
             reason = other.replace(UNKNOWN, "...") or "must be set"
             raise InvalidRequest(f"{printable(name)}: {printable(reason)}")
         return other
 
-    def _spent(self, value: str | None, used: bool) -> str:
+    def _charge(self, value: str | None, used: bool) -> str:
         if not value or not used:
             return ""
         self.budget.spend(len(value))

@@ -32,7 +32,7 @@ def is_private(address: Address) -> bool:
 
 
 def is_special(network: Network) -> bool:
-    """Whether none of it is on the public internet."""
+    """Whether no part of the network is on the public internet."""
     return any(network[0] in special and network[-1] in special for special in _SPECIAL)
 
 
@@ -41,13 +41,13 @@ def unmapped(address: Address) -> Address:
 
 
 def special_kind(address: Address) -> str | None:
-    """None for an address of the public internet."""
+    """Describes a special-purpose address. Returns None for one on the public internet."""
     address = unmapped(address)
     return next((kind for network, kind in _SPECIAL.items() if address in network), None)
 
 
 def is_opened(address: Address, opened: Iterable[Network]) -> bool:
-    """A wide range such as 0.0.0.0/0 opens neither loopback nor metadata: that takes one inside them."""
+    """Whether the operator opened an address. Loopback and metadata need a range that lies inside them."""
     address = unmapped(address)
     kind = special_kind(address)
     return kind != "a sandbox's own address" and any(

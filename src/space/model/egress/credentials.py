@@ -51,7 +51,7 @@ Method = Annotated[
 
 
 def secret_host(text: str) -> str:
-    """A host that a secret is bound to, in its usual spelling."""
+    """Validates and normalizes a host that a secret is bound to."""
     try:
         entry = Destination.model_validate(text)
     except ValidationError as invalid:
@@ -78,12 +78,12 @@ def may_go_in(own_headers: Collection[str], header: str) -> bool:
 
 
 def _is_plain_path(path: str) -> bool:
-    """Servers disagree on what the others mean, and some would step out of the prefix."""
+    """Whether a path is unambiguous. Servers disagree on the others, and some would leave the prefix."""
     return path.startswith("/") and not re.search(r"[%\\;]|//|/\.\.?([/?#]|$)|[^!-~]", path)
 
 
 def _in_base64(value: bytes) -> Iterator[str]:
-    """At each of the three offsets that the text before it can give: the characters that it alone decides."""
+    """Yields the base64 characters that `value` alone decides, at each of its three possible offsets."""
     for offset in range(3):
         start, end = math.ceil(offset * 8 / 6), (offset + len(value)) * 8 // 6
         for encode in (base64.b64encode, base64.urlsafe_b64encode):
@@ -91,7 +91,7 @@ def _in_base64(value: bytes) -> Iterator[str]:
 
 
 def _escapes(text: str) -> set[str]:
-    """As it is, and as the usual libraries write it in JSON, a URL and HTML."""
+    """Returns the text as it is, and as the usual libraries write it in JSON, a URL and HTML."""
     if not re.search(r"[^\w.~-]", text):
         return {text}
     in_json, in_html = json.dumps(text)[1:-1], html.escape(text)
@@ -125,7 +125,7 @@ class Binding(Strict):
         return self.format.replace("{}", secret).strip()
 
     def spellings(self, secret: str) -> set[str]:
-        """The forms in which a server is likely to echo it.
+        """Returns the forms in which a server is likely to echo the secret.
 
         Never a part of it: a guest could then guess the rest a character at a time, by what is masked.
         """

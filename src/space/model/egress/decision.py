@@ -33,12 +33,12 @@ class Decision:
 
 @dataclass(frozen=True)
 class ConnectionTarget:
-    """Where a guest wants to go. With no port, it only wants to look the name up."""
+    """Where a guest wants to connect. With no port, it only wants to look the name up."""
 
     name: str | None
     port: int | None
     address: Address | None = None
-    """The one that would be dialled; None before the name is resolved."""
+    """The address that would be dialled, or None before the name is resolved."""
     is_resolved: bool = True
     """False if the guest picked the address. The name, being only its claim, can then deny but not allow."""
     is_this_host: bool = False
@@ -48,43 +48,48 @@ class ConnectionTarget:
     """A proxy resolves the name, so the address is never known."""
 
     def __str__(self) -> str:
-        """As an allow list would have it."""
+        """Formats it as an entry of an allow list."""
         if self.name:
             return self.name if self.port in (None, *WEB_PORTS) else f"{self.name}:{self.port}"
         return f"{self.address}:{self.port}"
 
 
-def judge(policy: Policy, bounds: PolicyLimits, goal: ConnectionTarget) -> Decision:
-    """`policy` is the one in force."""
-    kind = goal.address and (
-        special_kind(goal.address) or ("this host's address" if goal.is_this_host else None)
+def judge(policy: Policy, limits: PolicyLimits, target: ConnectionTarget) -> Decision:
+    """Allows or denies a target. `policy` is the effective one, with its profiles expanded."""
+    kind = target.address and (
+        special_kind(target.address) or ("this host's address" if target.is_this_host else None)
     )
-    if goal.is_space:
-        return Decision(False, DecisionReason.PLATFORM, f"{goal} is one of Space's own ports")
-    if goal.address and kind and not is_opened(goal.address, bounds.opened) and not _is_mirror(bounds, goal):
+    if target.is_space:
+        return Decision(False, DecisionReason.PLATFORM, f"{target} is one of Space's own ports")
+    if (
+        target.address
+        and kind
+        and not is_opened(target.address, limits.opened)
+        and not _is_mirror(limits, target)
+    ):
         return Decision(
-            False, DecisionReason.PLATFORM, f"{goal} is at {kind}, which only the operator can open"
+            False, DecisionReason.PLATFORM, f"{target} is at {kind}, which only the operator can open"
         )
 
-    is_excepted = policy.egress.allow_wins and any(_allows(entry, goal) for entry in policy.egress.allow)
+    is_excepted = policy.egress.allow_wins and any(_allows(entry, target) for entry in policy.egress.allow)
     for entry in () if is_excepted else policy.egress.deny:
-        is_named = (goal.name and entry.has_name(goal.name)) or (
-            goal.address and entry.has_address(goal.address)
+        is_named = (target.name and entry.has_name(target.name)) or (
+            target.address and entry.has_address(target.address)
         )
-        if is_named and (not entry.ports or goal.port in entry.ports):
+        if is_named and (not entry.ports or target.port in entry.ports):
             return Decision(
-                False, DecisionReason.DENY_RULE, f"{goal} is denied by the rule {entry}", str(entry)
+                False, DecisionReason.DENY_RULE, f"{target} is denied by the rule {entry}", str(entry)
             )
-        if goal.is_left_to_proxy and _may_hold(entry, goal):
-            why = f"only the proxy knows the address of {goal}, so the rule {entry} may deny it"
+        if target.is_left_to_proxy and _may_contain(entry, target):
+            why = f"only the proxy knows the address of {target}, so the rule {entry} may deny it"
             return Decision(False, DecisionReason.DENY_RULE, why, str(entry))
 
-    if bounds.ceiling is not None and not any(_allows(limit, goal) for limit in bounds.ceiling):
-        return Decision(False, DecisionReason.CEILING, f"{goal} is beyond the operator's egress ceiling")
+    if limits.ceiling is not None and not any(_allows(limit, target) for limit in limits.ceiling):
+        return Decision(False, DecisionReason.CEILING, f"{target} is beyond the operator's egress ceiling")
 
     for entry in policy.egress.allow:
         # "Everything" means the public internet, however it is spelt.
-        if _allows(entry, goal) and not (kind and entry.network and entry.network.prefixlen == 0):
+        if _allows(entry, target) and not (kind and entry.network and entry.network.prefixlen == 0):
             return Decision(True, DecisionReason.ALLOW_RULE, f"allowed by the rule {entry}", str(entry))
 
     if policy.egress.default_action == "allow" and not kind:
@@ -92,25 +97,25 @@ def judge(policy: Policy, bounds: PolicyLimits, goal: ConnectionTarget) -> Decis
     return Decision(
         False,
         DecisionReason.DEFAULT,
-        f"{goal} is not in the sandbox's egress policy; add it to the allow list",
+        f"{target} is not in the sandbox's egress policy; add it to the allow list",
     )
 
 
-def _may_hold(entry: Destination, goal: ConnectionTarget) -> bool:
-    """Whether it could be the goal's, if the goal is on the public internet."""
-    if not entry.network or entry.network.version != 4 or (entry.ports and goal.port not in entry.ports):
+def _may_contain(entry: Destination, target: ConnectionTarget) -> bool:
+    """Whether a range could hold the target's unknown address, if that is on the public internet."""
+    if not entry.network or entry.network.version != 4 or (entry.ports and target.port not in entry.ports):
         return False
     return not is_special(entry.network)
 
 
-def _is_mirror(bounds: PolicyLimits, goal: ConnectionTarget) -> bool:
-    by_name = ConnectionTarget(goal.name, goal.port, None, goal.is_resolved)
-    return bool(goal.address and is_private(goal.address)) and any(
-        _allows(mirror, by_name) for mirror in bounds.mirrors
+def _is_mirror(limits: PolicyLimits, target: ConnectionTarget) -> bool:
+    by_name = ConnectionTarget(target.name, target.port, None, target.is_resolved)
+    return bool(target.address and is_private(target.address)) and any(
+        _allows(mirror, by_name) for mirror in limits.mirrors
     )
 
 
-def _allows(entry: Destination, goal: ConnectionTarget) -> bool:
-    by_name = goal.name and goal.is_resolved and entry.has_name(goal.name)
-    by_address = goal.address and entry.has_address(goal.address)
-    return bool(by_name or by_address) and (goal.port is None or entry.allows_port(goal.port))
+def _allows(entry: Destination, target: ConnectionTarget) -> bool:
+    by_name = target.name and target.is_resolved and entry.has_name(target.name)
+    by_address = target.address and entry.has_address(target.address)
+    return bool(by_name or by_address) and (target.port is None or entry.allows_port(target.port))

@@ -27,7 +27,7 @@ def _unless_empty(default: Any) -> Any:
 
 
 def host_name(text: str) -> str:
-    """As someone typed it."""
+    """Validates and normalizes a host name that a person typed."""
     if url := re.fullmatch(
         r"(?:[A-Za-z][\w+.-]*://(?:[^/]*@)?([^/?#@]*).*|([^/?#@]+)/.*)", text.strip(), re.DOTALL
     ):
@@ -64,7 +64,7 @@ class Destination(Strict):
         return port in (self.ports or WEB_PORTS) or (not self.ports and self.network is not None)
 
     def covers(self, other: "Destination") -> bool:
-        """Whether this, as an allow, allows all that `other` would."""
+        """Whether this entry of an allow list allows all that `other` would."""
         if other.network:
             same = self.has_address(other.network[0]) and self.has_address(other.network[-1])
             return same and (not self.ports or (bool(other.ports) and set(other.ports) <= set(self.ports)))
@@ -89,7 +89,7 @@ class Destination(Strict):
         return {"wildcard_domain" if host.startswith("*") else "domain": host, "ports": ports}
 
     @model_validator(mode="after")
-    def _is_one_thing(self) -> Self:
+    def _check_exactly_one(self) -> Self:
         if sum(text is not None for text in (self.ip, self.cidr, self.domain, self.wildcard_domain)) != 1:
             raise ValueError("give exactly one of ip, cidr, domain and wildcard_domain")
         return self

@@ -11,7 +11,7 @@ _MAX_CHARS = 253
 
 
 def normal_name(text: str) -> str:
-    """Lower case, in ASCII, with no trailing dot. Raises ValueError for what is not a name."""
+    """Returns a name in lower-case ASCII, with no trailing dot. Raises ValueError if it is not a name."""
     name = text.removesuffix(".")
     if not name.isascii() and len(name) <= _MAX_CHARS:
         try:
@@ -26,7 +26,7 @@ def normal_name(text: str) -> str:
 
 
 def split_authority(text: str) -> tuple[str, int | None]:
-    """A Host header's name or IPv4 address, and its port. Raises ValueError."""
+    """Splits a Host header into its name or IPv4 address and its port. Raises ValueError."""
     if not (match := re.fullmatch(r"([!-9;-~]+)(?::([0-9]{1,5}))?", text)):
         raise ValueError("is not a host and port")
     host = match[1] if re.fullmatch(r"([0-9]{1,3}\.){3}[0-9]{1,3}", match[1]) else normal_name(match[1])

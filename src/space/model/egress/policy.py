@@ -1,4 +1,4 @@
-"""A sandbox's network policy, and the bounds that the operator sets on every policy."""
+"""A sandbox's network policy, and the limits that the operator sets on every policy."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -43,7 +43,7 @@ class Policy(Strict):
         }
 
     def hosts_of(self, secret: str) -> list[str]:
-        """Where its rules send that secret."""
+        """Returns the hosts that the policy's rules send a secret to."""
         return sorted(
             {
                 str(rule.destination)
@@ -80,7 +80,7 @@ CLOSED = Policy()
 
 @dataclass(frozen=True)
 class PolicyLimits:
-    """The operator's. They apply at each decision, so they also hold for policies stored before a change."""
+    """The operator's limits. They apply at each decision, so also to policies stored before a change."""
 
     ceiling: list[Destination] | None = None
     opened: list[Network] = field(default_factory=list)
@@ -90,12 +90,12 @@ class PolicyLimits:
     """Names that a policy may allow even though they lead to a private address."""
 
     def with_profiles(self, stored: Mapping[str, list[Any]]) -> "PolicyLimits":
-        """Its own come first."""
+        """Adds stored profiles. Those from the settings take precedence."""
         parsed = {name: list(map(Destination.model_validate, allow)) for name, allow in stored.items()}
         return replace(self, profiles={**parsed, **self.profiles})
 
     def in_force(self, policy: Policy) -> Policy:
-        """With its profiles written out, and without what the operator no longer permits."""
+        """Returns the policy with its profiles expanded, and without what the operator no longer permits."""
         policy = policy.with_allowed(
             [entry for name in policy.egress.profiles for entry in self.profiles.get(name, ())]
         )
@@ -108,7 +108,8 @@ class PolicyLimits:
         if unknown := set(policy.egress.profiles) - self.profiles.keys():
             known = ", ".join(self.profiles) or "none"
             raise InvalidRequest(
-                f"there is no egress profile {min(unknown)}; there are {known}", field=_at("egress.profiles")
+                f"there is no egress profile {min(unknown)}; there are {known}",
+                field=_field("egress.profiles"),
             )
         if (
             policy.tls_interception == "off" or policy.tls_interception_exemptions
@@ -116,12 +117,12 @@ class PolicyLimits:
             raise Forbidden(
                 "passing TLS through lets a guest reach other sites on an allowed address; "
                 "the operator can permit it with egress_permit_exemptions",
-                field=_at(
+                field=_field(
                     "tls_interception" if policy.tls_interception == "off" else "tls_interception_exemptions"
                 ),
             )
         if any(exempt.network for exempt in policy.tls_interception_exemptions):
-            raise InvalidRequest("an exemption must be a name", field=_at("tls_interception_exemptions"))
+            raise InvalidRequest("an exemption must be a name", field=_field("tls_interception_exemptions"))
         for entry in policy.egress.allow:
             self._admit_allow(entry)
         allowed = self.in_force(policy).egress
@@ -130,7 +131,7 @@ class PolicyLimits:
             if port == 80 or policy.is_exempt(host, port):
                 raise InvalidRequest(
                     f"a secret goes only over intercepted TLS, which {host}:{port} would not be",
-                    field=_at("network_credential_rules"),
+                    field=_field("network_credential_rules"),
                 )
             if allowed.default_action == "deny" and not any(
                 entry.has_name(host) and entry.allows_port(port) for entry in allowed.allow
@@ -138,12 +139,12 @@ class PolicyLimits:
                 raise InvalidRequest(
                     f"a credential rule grants no access; "
                     f"add {host}{'' if port == 443 else f':{port}'} to egress.allow",
-                    field=_at("network_credential_rules"),
+                    field=_field("network_credential_rules"),
                 )
 
     def _admit_allow(self, entry: Destination) -> None:
         if self.ceiling is not None and not any(limit.covers(entry) for limit in self.ceiling):
-            raise Forbidden(f"{entry} is beyond the operator's egress ceiling", field=_at("egress.allow"))
+            raise Forbidden(f"{entry} is beyond the operator's egress ceiling", field=_field("egress.allow"))
         if (
             entry.network
             and (kind := special_kind(entry.network[0]))
@@ -153,9 +154,9 @@ class PolicyLimits:
             if not any(is_opened(address, self.opened) for address in (entry.network[0], *inside)):
                 raise Forbidden(
                     f"{entry} is {kind}; only the operator can open it, with --egress-private-cidr",
-                    field=_at("egress.allow"),
+                    field=_field("egress.allow"),
                 )
 
 
-def _at(path: str) -> str:
+def _field(path: str) -> str:
     return f"network_policy.{path}"
