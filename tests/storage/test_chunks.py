@@ -18,7 +18,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from space.control.egress.keyring import Keyring
-from space.images.artifacts import measure
+from space.images.artifacts import digest_path
 from space.model.ids import uuid7
 from space.settings import Settings
 from space.storage import garbage
@@ -68,7 +68,7 @@ def test_a_tree_comes_back_as_it_was(objects, tmp_path):
             sparse.write(b"across")
     digest = put(objects, "snapshots/a", tree).digest
     copy = get(objects, "snapshots/a", tmp_path / "copy", digest)
-    assert measure(copy) == measure(tree)
+    assert digest_path(copy) == digest_path(tree)
     assert len(chunks(objects)) == 3
     assert (copy / "sparse").stat().st_blocks * 512 < 4 * CHUNK_BYTES
 

@@ -18,14 +18,14 @@ LISTS = "mirrors"
 _LOGIN = re.compile(r"(?<=://)[^/\s]*@")
 _MIRROR_LIST = re.compile(r"mirror(?:\+([^:]+))?:(.*)")
 _HELPER = "/usr/lib/apt/apt-helper"
-_WITHIN_S = 600
+_TIMEOUT_S = 600
 
 
 @dataclass(frozen=True)
 class Mirror:
     url: str
     metadata: str = ""
-    """Its priority and its limits, as in apt-transport-mirror(1)."""
+    """The mirror's priority and limits, as in apt-transport-mirror(1)."""
 
     @property
     def is_for_guests(self) -> bool:
@@ -46,7 +46,7 @@ def without_logins(text: str) -> str:
 
 
 def of_host(label: str) -> list[Mirror]:
-    """Of the host's archives with this label, the first that guests can use too, or else the first."""
+    """Returns the host's first archive with this label that guests can use too, or else its first."""
     listed = run(["apt-get", "indextargets", "--format", "$(REPO_URI)", f"Label: {label}"]).decode()
     first: list[Mirror] = []
     for uri in dict.fromkeys(listed.splitlines()):
@@ -58,7 +58,7 @@ def of_host(label: str) -> list[Mirror]:
 
 
 def resolved(uri: str) -> list[Mirror]:
-    """The mirrors that the address in a source stands for."""
+    """Returns the mirrors that a source's address stands for."""
     found = [Mirror(uri)]
     if named := _MIRROR_LIST.fullmatch(uri):
         scheme = named[1] or "http"
@@ -71,18 +71,18 @@ def resolved(uri: str) -> list[Mirror]:
 
 
 def for_guests(mirrors: Iterable[Mirror]) -> list[Mirror]:
-    """Without logins. Empty if what a guest can reach has only indexes, or only packages."""
+    """Returns the mirrors that guests can reach, without logins; none if they lack indexes or packages."""
     found = [replace(mirror, url=without_logins(mirror.url)) for mirror in mirrors if mirror.is_for_guests]
     return found if any("type:" not in mirror.metadata for mirror in found) else []
 
 
 def defaults(suite: str) -> Sources:
-    """Debian's own, as mmdebstrap knows them. This downloads nothing."""
+    """Returns Debian's default sources, as mmdebstrap knows them. This downloads nothing."""
     options = ["--mode=root", "--variant=custom", "--format=null", "--skip=update,check/signed-by"]
     show = '--setup-hook=cat "$1/etc/apt/sources.list" >"$LISTED"'
     with tempfile.NamedTemporaryFile("r") as listed:
         argv = ["unshare", "--mount", "mmdebstrap", *options, show, suite, "/dev/null"]
-        run(argv, env={"LISTED": listed.name}, timeout_s=_WITHIN_S, name="mmdebstrap")
+        run(argv, env={"LISTED": listed.name}, timeout_s=_TIMEOUT_S, name="mmdebstrap")
         return {name: [Mirror(url)] for url, name in re.findall(r"(\S+://\S+) (\S+)", listed.read())}
 
 
@@ -102,7 +102,7 @@ def write(sources: Sources, directory: Path, seen_as: Path) -> None:
 
 
 def _fetch(url: str) -> str:
-    """Through apt, for its proxies, logins and decompression."""
+    """Fetches through apt, for its proxies, logins and decompression."""
     parts = urlsplit(url)
     if parts.scheme in ("file", "copy"):
         return decode_text(run([_HELPER, "cat-file", unquote(parts.path)]))
@@ -112,5 +112,5 @@ def _fetch(url: str) -> str:
             login = f"login {unquote(parts.username)} password {unquote(parts.password or '')}"
             (netrc := Path(scratch, "netrc")).write_text(f"machine {without_logins(url)} {login}\n")
             options.append(f"-oDir::Etc::netrc={netrc}")
-        run([_HELPER, *options, "download-file", without_logins(url), target], timeout_s=_WITHIN_S)
+        run([_HELPER, *options, "download-file", without_logins(url), target], timeout_s=_TIMEOUT_S)
         return decode_text(run([_HELPER, "cat-file", target]))

@@ -16,9 +16,9 @@ class Artifacts:
         return self._directory / hex_of(digest)
 
     def add(self, source: Path) -> str:
-        digest = measure(source)
+        digest = digest_path(source)
         target = self.path(digest)
-        if target.exists() and measure(target) != digest:
+        if target.exists() and digest_path(target) != digest:
             files.remove(target)
         if not target.exists():
             # A copy, not a link: damage to the cache must not reach an installation, nor the reverse.
@@ -37,14 +37,14 @@ class Artifacts:
         for digest in environment.artifacts:
             if not self.path(digest).exists():
                 raise MissingArtifacts(f"artifact {digest} of runtime {environment.runtime.name} is missing")
-            if measure(self.path(digest)) != digest:
+            if digest_path(self.path(digest)) != digest:
                 raise MissingArtifacts(
                     f"artifact {digest} of runtime {environment.runtime.name} has been altered"
                 )
 
 
-def measure(path: Path) -> str:
-    """A file's sha256, or that of a tree's listing. Stored names depend on it, so it never changes."""
+def digest_path(path: Path) -> str:
+    """Returns the digest of a file or a tree's listing. Stored names depend on it, so it never changes."""
     if not path.is_dir():
         return files.digest_file(path)
     return digest_of({entry.relative_to(path).as_posix(): _describe(entry) for entry in path.rglob("*")})

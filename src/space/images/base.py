@@ -28,7 +28,7 @@ _OPTIONS = (
 
 
 def build_base(cache: ArtifactCache, debian: Debian) -> tuple[Manifest, Path]:
-    """Its manifest and its root filesystem."""
+    """Builds the default template. Returns its manifest and the tar of its root filesystem."""
     rootfs = cache.get(
         "template-base",
         [_REVISION, SUITE, architecture(), _OPTIONS, source_digest(_FINISH)],

@@ -1,4 +1,4 @@
-"""What set-up lends a runtime so that it can assemble its environments."""
+"""Builds the kernel, initramfs and system images from which a runtime assembles its environments."""
 
 import shutil
 from collections.abc import Callable
@@ -23,7 +23,7 @@ class ImageBuilder:
         self.settings = settings
         self.progress = progress
         self.notes: list[str] = []
-        """What the operator should know of the choices made."""
+        """Messages for the operator about the choices that were made."""
         self.cache = ArtifactCache(settings.cache_dir, progress)
         self.debian = Debian(self.cache, mirror.get_secret_value() if mirror else None)
         self.artifacts = Artifacts(settings.installation.artifacts_dir)
@@ -40,7 +40,7 @@ class ImageBuilder:
 
     @cached_property
     def kernel(self) -> str:
-        """An artifact's digest, as are the next three."""
+        """The digest of the kernel's artifact. The next three properties are such digests too."""
         if image := self.settings.guest_kernel:
             return self.artifacts.add(self._derive_from_files("kernel", image, kernel.build_kernel))
         return self.artifacts.add(self.derive("kernel", self.guest_packages, _build_debians_kernel))
@@ -69,12 +69,12 @@ class ImageBuilder:
     def derive(
         self, name: str, origin: Path, build: Callable[[Path, Path], None], *sources: Path | str
     ) -> Path:
-        """`build(origin, target)`, run again when that cache entry or the building code changes."""
+        """Caches the result of `build(origin, target)` until `origin` or the building code changes."""
         inputs = [origin.name, source_digest(IMAGES_SOURCE, build.__code__.co_filename, *sources)]
         return self.cache.get(name, inputs, f"Building the {name}", lambda target: build(origin, target))
 
     def copied(self, name: str, directory: Path, name_for: Callable[[str], str | None]) -> Path:
-        """Of the programs in an operator's directory, those that `name_for` has a name for."""
+        """Copies the programs in an operator's directory that `name_for` gives a name."""
 
         def build(origin: Path, target: Path) -> None:
             target.mkdir()

@@ -22,7 +22,7 @@ class ArtifactCache:
         """The entries that `get` has returned."""
 
     def get(self, name: str, inputs: object, step: str, build: Callable[[Path], object]) -> Path:
-        """`build` makes a file or a tree at the path that it is given."""
+        """Returns a cached entry. If it is missing, `build` makes a file or a tree at the given path."""
         # Trees hold setuid programs, which are for guests only.
         self._directory.mkdir(mode=0o700, parents=True, exist_ok=True)
         entry = self._directory / name / hex_of(digest_of(inputs))[:32]
@@ -41,11 +41,11 @@ class ArtifactCache:
         return entry
 
     def entries(self, name: str) -> list[Path]:
-        """The latest used first."""
+        """Returns the entries of one name, the most recently used first."""
         return sorted((self._directory / name).glob("[!.]*"), key=lambda path: -path.stat().st_mtime)
 
     def clear(self) -> None:
-        """All but downloads, which might not be had again."""
+        """Removes every entry except downloads, which might not be available again."""
         for lock in set(self._directory.glob("*.lock")) - set(self._directory.glob("download-*")):
             with files.locked(lock):
                 for entry in list(lock.with_suffix("").glob("*")):
@@ -53,13 +53,13 @@ class ArtifactCache:
 
 
 def source_digest(*sources: Path | str) -> str:
-    """Changes when any of these source files does, or any file in these directories."""
+    """Returns a digest of these source files, and of those in these directories."""
     found = [file for source in map(Path, sources) for file in sorted([source, *source.rglob("*")])]
     return digest_of([files.digest_file(file) for file in found if file.suffix in (".py", ".sh")])
 
 
 def stamp(path: Path) -> list[object]:
-    """Changes when the file does, or anything in the directory, and reads none of it."""
+    """Returns the sizes and times of a file or a tree, which change when it does. It reads no content."""
     found = sorted([path, *path.rglob("*")])
     return [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in found if file.exists()]
 

@@ -16,16 +16,16 @@ from space.model.mirrors import Mirrors
 class Catalog:
     version: Literal[1]
     recipe: str
-    """The digest of all that set-up depends on. While it stands, set-up has nothing to do."""
+    """The digest of all of set-up's inputs. Until it changes, set-up has nothing to do."""
     environments: list[str]
     """One for each runtime that works here, the best first."""
     unavailable: dict[str, str]
-    """Why each other runtime does not."""
+    """For each other runtime, why it does not work."""
     notes: list[str]
     tags: dict[str, str]
     """Template digests by `name:tag`."""
     mirrors: Mirrors = field(default_factory=Mirrors)
-    """The host's own, unless the settings name some."""
+    """The host's package mirrors, unless the settings name some."""
 
 
 def read_catalog(installation: Installation) -> Catalog:

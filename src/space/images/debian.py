@@ -17,7 +17,7 @@ from space.model.errors import HostError
 SUITE = "trixie"
 KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
 
-_BUILD_WITHIN_S = 3600
+_BUILD_TIMEOUT_S = 3600
 
 
 def debian_architecture() -> str:
@@ -29,11 +29,11 @@ class Debian:
         self._cache = cache
         self._mirror = mirror
         self._suite = suite
-        self._finding = threading.Lock()
-        self._found: Sources = {}
+        self._sources_lock = threading.Lock()
+        self._cached_sources: Sources = {}
 
     def unpacked(self, what: str, packages: Sequence[str]) -> Path:
-        """A tree of these packages and their dependencies. Nothing in it has been run or installed."""
+        """Returns a tree of these packages and their dependencies. Nothing in it is run or installed."""
 
         def build(tree: Path) -> None:
             self.bootstrap(
@@ -67,21 +67,17 @@ class Debian:
                 '--customize-hook=cd "$1/etc" && rm -f apt/apt.conf.d/99mmdebstrap resolv.conf hostname && '
                 f"cp -R {shlex.quote(str(guest))}/. apt && chmod -R go+rX apt"
             )
-        argv: Argv = [
-            # In namespaces of its own, so that no mount or process survives an interruption.
-            *("unshare", "--mount", "--pid", "--kill-child", "--mount-proc"),
-            *("mmdebstrap", "--mode=root", f"--aptopt={apt_options}", f"--keyring={KEYRING}"),
-            *("--skip=check/signed-by", '--aptopt=APT::Sandbox::User "root"'),
-            *options,
-            *hooks,
-            *(self._suite, target, "-"),
-        ]
+        # In namespaces of its own, so that no mount or process survives an interruption.
+        argv: list[str | Path] = ["unshare", "--mount", "--pid", "--kill-child", "--mount-proc"]
+        argv += ["mmdebstrap", "--mode=root", f"--aptopt={apt_options}", f"--keyring={KEYRING}"]
+        argv += ["--skip=check/signed-by", '--aptopt=APT::Sandbox::User "root"']
+        argv += [*options, *hooks, self._suite, target, "-"]
         # The sources go by stdin, since a mirror's address may hold a password.
         sources = (host / "sources.list").read_bytes()
-        run(argv, stdin=sources, env={"TMPDIR": str(scratch)}, timeout_s=_BUILD_WITHIN_S, name="mmdebstrap")
+        run(argv, stdin=sources, env={"TMPDIR": str(scratch)}, timeout_s=_BUILD_TIMEOUT_S, name="mmdebstrap")
 
     def guest_sources(self) -> Sources:
-        """The host's as far as a guest can reach them, and for the rest Debian's own."""
+        """Returns the host's sources where a guest can reach them, and Debian's defaults for the rest."""
         usable = {suite: apt_sources.for_guests(mirrors) for suite, mirrors in self._sources().items()}
         if all(usable.values()):
             return usable
@@ -89,9 +85,9 @@ class Debian:
         return {suite: found for suite in usable if (found := usable[suite] or defaults.get(suite))}
 
     def _sources(self) -> Sources:
-        with self._finding:
-            self._found = self._found or self._find_sources()
-            return self._found
+        with self._sources_lock:
+            self._cached_sources = self._cached_sources or self._find_sources()
+            return self._cached_sources
 
     def _find_sources(self) -> Sources:
         if self._mirror:
@@ -108,7 +104,7 @@ class Debian:
 
 
 def _host_apt_options() -> bytes:
-    """Proxies, certificates and logins; not the host's choice of indexes or languages."""
+    """Returns apt's proxies, certificates and logins, but not its choice of indexes or languages."""
     dumped = run(["apt-config", "dump", "--no-empty", "Acquire"]).splitlines()
     kept = [line for line in dumped if not re.match(rb"Acquire::(IndexTargets|Languages|Compression)", line)]
     logins = run(

@@ -17,7 +17,7 @@ from space.model.limits import MIB
 from space.model.proxies import refusal_by_proxy
 
 _MAX_BYTES = 1024 * MIB
-_WITHIN_S = 1800
+_TIMEOUT_S = 1800
 
 
 def read_text(url: str) -> str:
@@ -27,12 +27,12 @@ def read_text(url: str) -> str:
 
 
 def unpack_programs(url: str, digest: str, name_for: Callable[[str], str | None], target: Path) -> None:
-    """Takes from the archive the files that `name_for` has a name for, once it matches `ALGORITHM:HEX`."""
+    """Checks an archive against `ALGORITHM:HEX`, and extracts the files that `name_for` gives a name."""
     algorithm, _, expected = digest.partition(":")
     with tempfile.TemporaryFile(dir=target.parent) as file:
         _download(url, file, _MAX_BYTES)
         if hashlib.file_digest(file, algorithm).hexdigest() != expected:
-            raise HostError(f"{_shown(url)} does not match its {algorithm} sum")
+            raise HostError(f"{_redact(url)} does not match its {algorithm} sum")
         file.seek(0)
         target.mkdir()
         try:
@@ -45,11 +45,11 @@ def unpack_programs(url: str, digest: str, name_for: Callable[[str], str | None]
                             shutil.copyfileobj(content, program)
                         (target / name).chmod(0o755)
         except (tarfile.TarError, EOFError):
-            raise HostError(f"{_shown(url)} is not a tar archive") from None
+            raise HostError(f"{_redact(url)} is not a tar archive") from None
 
 
 def _download(url: str, file: IO[bytes], max_bytes: int) -> None:
-    deadline = time.monotonic() + _WITHIN_S
+    deadline = time.monotonic() + _TIMEOUT_S
     try:
         # The host's own certificates, since many companies put a proxy in between.
         with httpx.stream(
@@ -60,17 +60,17 @@ def _download(url: str, file: IO[bytes], max_bytes: int) -> None:
             timeout=httpx.Timeout(60, connect=10),
         ) as response:
             if not response.is_success:
-                raise HostError(f"cannot download {_shown(url)}: status {response.status_code}")
+                raise HostError(f"cannot download {_redact(url)}: status {response.status_code}")
             for part in response.iter_bytes():
                 if file.write(part) and (file.tell() > max_bytes or time.monotonic() > deadline):
-                    raise HostError(f"{_shown(url)} exceeds {max_bytes} bytes or {_WITHIN_S} s")
+                    raise HostError(f"{_redact(url)} exceeds {max_bytes} bytes or {_TIMEOUT_S} s")
     except httpx.ProxyError as error:  # Its text starts with the status.
-        raise HostError(f"cannot download {_shown(url)}: {refusal_by_proxy(int(str(error)[:3]))}") from None
+        raise HostError(f"cannot download {_redact(url)}: {refusal_by_proxy(int(str(error)[:3]))}") from None
     except httpx.HTTPError as error:
-        raise HostError(f"cannot download {_shown(url)}: {str(error) or type(error).__name__}") from None
+        raise HostError(f"cannot download {_redact(url)}: {str(error) or type(error).__name__}") from None
     file.seek(0)
 
 
-def _shown(url: str) -> str:
-    """A mirror's address may hold a password."""
+def _redact(url: str) -> str:
+    """Removes the login and the query, since a mirror's address may hold a password."""
     return str(httpx.URL(url).copy_with(username=None, password=None, query=None))

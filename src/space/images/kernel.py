@@ -24,7 +24,7 @@ _GZIP = b"\x1f\x8b"
 
 
 def build_kernel(source: Path, target: Path) -> None:
-    """Uncompressed, since a microVM has no firmware to run the kernel's own decompressor."""
+    """Writes the kernel uncompressed, since a microVM has no firmware to run its decompressor."""
     image = source.read_bytes() if source.is_file() else b""
     if image[0x202:0x206] == b"HdrS":
         # Documentation/arch/x86/boot.rst.
@@ -63,7 +63,7 @@ def pack_initramfs(root: Path) -> bytes:
 
 
 def unpack_modules(modules_dir: Path, wanted: tuple[str, ...], directory: Path) -> list[str]:
-    """Those that are not built in and all that they need, in the order in which they load."""
+    """Unpacks the wanted modules that are not built in, and their dependencies. Returns the load order."""
     available = {path.name.partition(".")[0].replace("-", "_"): path for path in modules_dir.rglob("*.ko*")}
     order: list[str] = []
 

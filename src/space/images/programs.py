@@ -1,4 +1,4 @@
-"""Lifts programs out of a tree of packages, with the shared libraries that they need."""
+"""Copies programs out of a tree of packages, with the shared libraries that they need."""
 
 import re
 import shutil
@@ -10,7 +10,7 @@ from space.linux.libc import loader
 
 
 def libraries(tree: Path, programs: Iterable[str]) -> set[str]:
-    """Paths inside `tree`, the loader's among them."""
+    """Returns the paths inside `tree` of the programs' libraries, the loader included."""
     listing = b"".join(run(["chroot", tree, loader(), "--list", program]) for program in programs)
     return {loader(), *re.findall(r"=> (/\S+)", listing.decode())}
 
@@ -32,6 +32,6 @@ def copy_programs(tree: Path, programs: list[str], root: Path) -> None:
 
 
 def in_place(root: Path, program: str) -> list[str | Path]:
-    """Runs one of those programs on its own libraries, without entering `root`."""
+    """Returns a command that runs a program of `root` on its own libraries, without entering `root`."""
     directories = sorted({str(library.parent) for library in root.rglob("*.so*")})
     return [root / loader().lstrip("/"), "--library-path", ":".join(directories), root / program.lstrip("/")]

@@ -16,30 +16,17 @@ AGENT_SOURCE = Path(space.guest.__file__).parent
 
 # Large, or they would bring in large libraries. Without `_ssl`, asyncio also loads faster.
 _LEFT_OUT = (
-    *(
-        "test",
-        "unittest",
-        "pydoc_data",
-        "email",
-        "xml",
-        "xmlrpc",
-        "sqlite3",
-        "curses",
-        "dbm",
-        "venv",
-        "config-*",
-    ),
-    *("_ssl.*", "_hashlib.*", "_sqlite3.*", "_curses*", "_dbm.*", "readline.*", "_uuid.*", "_test*", "xx*"),
-    *("sitecustomize.py", "_sysconfigdata*", "__pycache__"),
+    "test unittest pydoc_data email xml xmlrpc sqlite3 curses dbm venv config-* "
+    "_ssl.* _hashlib.* _sqlite3.* _curses* _dbm.* readline.* _uuid.* _test* xx* "
+    "sitecustomize.py _sysconfigdata* __pycache__"
 )
 
 
 def build_system(packages: Path, root: Path) -> None:
     python = (packages / "usr/bin/python3").readlink().name
     standard = root / "lib" / python
-    shutil.copytree(
-        packages / "usr/lib" / python, standard, symlinks=True, ignore=shutil.ignore_patterns(*_LEFT_OUT)
-    )
+    ignore = shutil.ignore_patterns(*_LEFT_OUT.split())
+    shutil.copytree(packages / "usr/lib" / python, standard, symlinks=True, ignore=ignore)
     shutil.copytree(AGENT_SOURCE, standard / "space/guest", ignore=shutil.ignore_patterns("__pycache__"))
     (standard / "space/__init__.py").touch()
     shutil.copyfile(SCRIPTS / "init.sh", root / "init")
@@ -55,23 +42,9 @@ def build_system(packages: Path, root: Path) -> None:
     for library in libraries(packages, ["/usr/bin/python3", *extensions]):
         copy_out(packages, library, root / "lib" / ("loader" if library == loader() else Path(library).name))
 
-    run(
-        [
-            *(
-                root / "lib/loader",
-                "--library-path",
-                root / "lib",
-                root / "bin/interpreter",
-                "-I",
-                "-S",
-                "-B",
-            ),
-            *("-m", "compileall", "-q", "-f", "--invalidation-mode=unchecked-hash"),
-            *("-s", root, "-p", "/.space", standard),
-        ],
-        timeout_s=300,
-        name="compileall",
-    )
+    argv: list[str | Path] = [root / "lib/loader", "--library-path", root / "lib", root / "bin/interpreter"]
+    argv += ["-I", "-S", "-B", "-m", "compileall", "-q", "-f", "--invalidation-mode=unchecked-hash"]
+    run([*argv, "-s", root, "-p", "/.space", standard], timeout_s=300, name="compileall")
     run(["chmod", "-R", "u=rwX,go=rX", root])
 
 

@@ -1,6 +1,7 @@
 """Templates on disk: `<digest>/manifest.json` and `<digest>/rootfs.tar`."""
 
 import dataclasses
+import shlex
 from contextlib import suppress
 from pathlib import Path
 
@@ -32,7 +33,7 @@ class TemplateStore:
         return digest
 
     def add_from(self, digest: str, directory: Path) -> None:
-        """`directory` claims to hold that template's two files."""
+        """Adds a template from the two files in `directory`, after checking their digests."""
         if files.digest_file(directory / "manifest.json") != digest:
             raise HostError(f"manifest.json of template {digest} does not match its digest")
         manifest = files.read_record(directory / "manifest.json", Manifest)
@@ -51,7 +52,7 @@ class TemplateStore:
         return self._path(digest) / "rootfs.tar"
 
     def with_rootfs(self, rootfs: str) -> str | None:
-        """Any template that has these files, and so can share them."""
+        """Returns any template that has this root filesystem, and so can share it."""
         for path in self._directory.glob("[!.]*/manifest.json"):
             with suppress(OSError, HostError):
                 if files.read_record(path, Manifest).rootfs == rootfs:
@@ -60,8 +61,8 @@ class TemplateStore:
 
     def remove(self, digest: str) -> None:
         # Renamed first, so that an interruption leaves no half of it under its own name.
-        files.remove(doomed := self._directory / ".removed")
-        files.remove(self._path(digest).rename(doomed))
+        files.remove(trash := self._directory / ".removed")
+        files.remove(self._path(digest).rename(trash))
 
     def has(self, digest: str) -> bool:
         return self._path(digest).exists()
@@ -77,18 +78,11 @@ class TemplateStore:
         # Whatever the archive's paths and links say, `target` is all that tar can write to.
         jail = Jail().host_programs().own_processes().options("--unshare-net")
         jail.read(rootfs, "/rootfs.tar").write(target, "/tree")
-        tar = [
-            *(
-                "tar",
-                "--extract",
-                "--file=/rootfs.tar",
-                "--directory=/tree",
-                "--numeric-owner",
-                "--same-permissions",
-            ),
-            *("--xattrs", "--xattrs-include=user.*", "--xattrs-include=security.capability"),
-            *("--anchored", "--exclude=./dev/*", "--exclude=dev/*"),
-        ]
+        tar = shlex.split(
+            "tar --extract --file=/rootfs.tar --directory=/tree --numeric-owner --same-permissions "
+            "--xattrs --xattrs-include=user.* --xattrs-include=security.capability "
+            "--anchored --exclude=./dev/* --exclude=dev/*"
+        )
         run(jail.command(tar), timeout_s=1800, name="tar")
 
     def _path(self, digest: str) -> Path:

@@ -1,4 +1,4 @@
-"""Runs the tool where a flaw in a parser gains nothing, and believes none of what comes back."""
+"""Runs the archive tool in a jail, where a flaw in a parser gains nothing, and validates its output."""
 
 import json
 import os
@@ -24,7 +24,7 @@ T = TypeVar("T")
 TIMEOUT_S = 1800
 MAX_MEMORY_BYTES = 2048 * MIB
 # A configuration grows when it is written again with escapes.
-MAX_ANSWER_BYTES = 4 * MAX_DOCUMENT_BYTES
+MAX_RESPONSE_BYTES = 4 * MAX_DOCUMENT_BYTES
 
 _TIMED_OUT = 124
 _TOOL = Path(__file__).with_name("tool")
@@ -34,7 +34,7 @@ _MODEL_MODULES = ("errors", "limits", "text", "dockerfile/ignore", "dockerfile/m
 _START = "import sys; sys.path.insert(0, '/code'); from tool.main import main; main()"
 
 
-def ask(
+def run_tool(
     request: Mapping[str, object], inputs: Sequence[Path], target: Path, max_bytes: int, kind: type[T]
 ) -> T:
     with tempfile.TemporaryDirectory(prefix=".layers-", dir=target.absolute().parent) as name:
@@ -45,8 +45,8 @@ def ask(
         for path, place in zip(inputs, places, strict=True):
             jail.read(path.absolute(), place)
         _run(jail, {**request, "inputs": places, "max_bytes": max_bytes}, private, max_bytes)
-        answer = _answer(private / "answer", kind)
-        _adopt(private / "scratch/output", target, max_bytes)
+        answer = _read_response(private / "answer", kind)
+        _install_output(private / "scratch/output", target, max_bytes)
         return answer
 
 
@@ -85,7 +85,7 @@ def _jail(private: Path) -> Jail:
 
 def _run(jail: Jail, request: Mapping[str, object], private: Path, max_bytes: int) -> None:
     python = [str(Path(sys.executable).resolve()), "-I", "-S", "-B", "-c", _START]
-    limits = [f"--as={MAX_MEMORY_BYTES}", f"--fsize={max(max_bytes, MAX_ANSWER_BYTES)}", "--core=0"]
+    limits = [f"--as={MAX_MEMORY_BYTES}", f"--fsize={max(max_bytes, MAX_RESPONSE_BYTES)}", "--core=0"]
     # As process 1, `timeout` takes every other with it. It stays root, out of the tool's reach.
     deadline = ["timeout", "--foreground", "--kill-after=1", str(TIMEOUT_S)]
     argv = jail.command([*deadline, *as_user(NOBODY, NOBODY, ["prlimit", *limits, "--", *python])])
@@ -112,9 +112,9 @@ def _run(jail: Jail, request: Mapping[str, object], private: Path, max_bytes: in
             raise HostError(f"the archive reader failed with exit code {code}: {printable(last_line)}")
 
 
-def _answer(path: Path, kind: type[T]) -> T:
+def _read_response(path: Path, kind: type[T]) -> T:
     with path.open("rb") as file:
-        text = file.read(MAX_ANSWER_BYTES)
+        text = file.read(MAX_RESPONSE_BYTES)
     try:
         if text.startswith(b'"'):
             raise InvalidRequest(printable(TypeAdapter(str).validate_json(text), 1000))
@@ -123,8 +123,8 @@ def _answer(path: Path, kind: type[T]) -> T:
         raise HostError("the archive reader's answer is malformed") from None
 
 
-def _adopt(output: Path, target: Path, max_bytes: int) -> None:
-    """No process of the jail is left, so nothing changes between the check and the move."""
+def _install_output(output: Path, target: Path, max_bytes: int) -> None:
+    """Moves the output into place. No jailed process is left, so it cannot change after the check."""
     found = output.lstat()
     if not stat.S_ISREG(found.st_mode) or found.st_nlink != 1 or found.st_size > max_bytes:
         raise HostError("the archive reader's output is not a plain file within the limit")

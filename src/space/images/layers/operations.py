@@ -1,4 +1,4 @@
-"""What the tool can be asked. Each call blocks, and makes `target` only if it succeeds.
+"""The archive tool's operations. Each call blocks, and makes `target` only if it succeeds.
 
 Inputs must be readable by everyone. `max_bytes` bounds all that is decompressed, and also `target`.
 """
@@ -30,31 +30,31 @@ class FlattenedRoot:
 @dataclass(frozen=True)
 class Selection:
     digest: Annotated[str, Field(pattern=DIGEST_PATTERN)]
-    """Of everything but modification times."""
+    """The digest of everything but modification times."""
     is_single_file: bool
     is_empty: bool
     """Nothing matched."""
 
 
 def flatten(layers: Sequence[Path], target: Path, max_bytes: int, *, whiteouts: bool = True) -> FlattenedRoot:
-    """The root that `layers` make, lowest first."""
+    """Writes the root filesystem that `layers` make, lowest first."""
     if len(layers) > MAX_LAYERS:
         raise InvalidRequest(f"the image has {len(layers)} layers; the limit is {MAX_LAYERS}")
     request = {"operation": "flatten", "whiteouts": whiteouts}
-    return confinement.ask(request, layers, target, max_bytes, FlattenedRoot)
+    return confinement.run_tool(request, layers, target, max_bytes, FlattenedRoot)
 
 
 def import_archive(archive: Path, target: Path, max_bytes: int, architecture: str) -> FlattenedRoot:
-    """The root in an OCI layout archive, in what `docker save` wrote, or in a tar of a root filesystem."""
+    """Writes the root filesystem in an OCI layout archive, a `docker save` archive, or a plain tar."""
     request = {"operation": "import", "architecture": architecture}
-    return confinement.ask(request, [archive], target, max_bytes, FlattenedRoot)
+    return confinement.run_tool(request, [archive], target, max_bytes, FlattenedRoot)
 
 
 def select(source: Path, selector: Selector, target: Path, max_bytes: int) -> Selection:
-    """What a Dockerfile's COPY, ADD or mount takes from the tar `source`."""
+    """Writes what a Dockerfile's COPY, ADD or mount takes from the tar `source`."""
     if not 1 <= len(selector.patterns) <= MAX_PATTERNS:
         raise InvalidRequest(f"give between 1 and {MAX_PATTERNS} paths to copy")
     if any(len(pattern) > MAX_PATH_BYTES for pattern in selector.patterns):
         raise InvalidRequest(f"a path to copy is longer than the limit of {MAX_PATH_BYTES} bytes")
     request = {"operation": "select", "selector": asdict(selector)}
-    return confinement.ask(request, [source], target, max_bytes, Selection)
+    return confinement.run_tool(request, [source], target, max_bytes, Selection)

@@ -15,10 +15,10 @@ from .limits import (
     MAX_INDEX_DEPTH,
     MAX_LAYERS,
     MAX_MANIFESTS,
-    Allowance,
     BadArchive,
-    in_units,
-    shown,
+    Budget,
+    format_size,
+    quoted,
 )
 from .spans import FileSpan
 from .tree import Tree
@@ -35,9 +35,9 @@ _BASELINES = (None, "", "v1", "v8")
 class ArchivedLayer:
     content: FileSpan
     digest: str | None
-    """Of the bytes as they are stored."""
+    """The digest of the bytes as they are stored."""
     diff_id: str | None
-    """Of the tar, which is all that an old `docker save` gives."""
+    """The digest of the uncompressed tar, which is all that an old `docker save` gives."""
 
 
 @dataclass(frozen=True)
@@ -47,15 +47,15 @@ class ArchivedImage:
 
 
 def image_in(tree: Tree, architecture: str) -> ArchivedImage | None:
-    """None for a tar that is no image archive."""
+    """Returns the image in an archive, or None for a tar that is not an image archive."""
     if _file(tree, "oci-layout") and (index := _file(tree, "index.json")):
         # Docker leaves the index empty for an image that was saved by its id.
         if listed := _object(_parse(index, "index.json"), "index.json").get("manifests"):
             return _Layout(tree, architecture).image(_objects(listed, "index.json"))
-        if not _saved(tree):
+        if not _docker_manifests(tree):
             raise BadArchive("the archive's index.json lists no image")
-    if saved := _saved(tree):
-        return _saved_image(tree, saved, architecture)
+    if saved := _docker_manifests(tree):
+        return _docker_image(tree, saved, architecture)
     if b"repositories" in tree.top and any(
         b"layer.tar" in (node.children or ()) for node in tree.top.values()
     ):
@@ -76,8 +76,8 @@ class _Layout:
     def __init__(self, tree: Tree, architecture: str) -> None:
         self._tree = tree
         self._architecture = architecture
-        self._passed_over: set[str] = set()
-        self._manifests = Allowance(
+        self._other_platforms: set[str] = set()
+        self._manifests = Budget(
             MAX_MANIFESTS, f"the archive has over the limit of {MAX_MANIFESTS} manifests"
         )
 
@@ -88,10 +88,10 @@ class _Layout:
         names = {digest: _name(entry) for digest, entry in distinct.items()}
         platforms = {json.dumps(entry.get("platform"), sort_keys=True) for entry in distinct.values()}
         if len(set(names.values())) > 1 or len(platforms) < len(distinct):
-            raise _several([name or digest for digest, name in names.items()])
+            raise _several_images([name or digest for digest, name in names.items()])
         if image := self._first(list(distinct.values()), 0):
             return image
-        raise _unsuited(self._passed_over, self._architecture)
+        raise _no_matching_image(self._other_platforms, self._architecture)
 
     def _first(self, listed: list[Document], depth: int) -> ArchivedImage | None:
         if depth > MAX_INDEX_DEPTH:
@@ -99,7 +99,7 @@ class _Layout:
         for entry in sorted(
             listed, key=lambda entry: _part(entry, "platform").get("variant") not in _BASELINES
         ):
-            if _is_attestation(entry) or not self._suits(_part(entry, "platform")):
+            if _is_attestation(entry) or not self._matches_platform(_part(entry, "platform")):
                 continue
             self._manifests.spend()
             manifest = self._document(entry)
@@ -115,52 +115,53 @@ class _Layout:
         described = _object(manifest.get("config"), "a manifest")
         if described.get("mediaType", _CONFIGS[0]) not in _CONFIGS:
             return None
-        if not self._suits(config := self._document(described)):
+        if not self._matches_platform(config := self._document(described)):
             return None
-        layers = _few(_objects(manifest.get("layers") or [], "a manifest"))
+        layers = _check_layer_count(_objects(manifest.get("layers") or [], "a manifest"))
         return ArchivedImage(
             config, [ArchivedLayer(self._blob(layer), layer["digest"], None) for layer in layers]
         )
 
-    def _suits(self, platform: Document) -> bool:
+    def _matches_platform(self, platform: Document) -> bool:
         if other := _other_platform(platform, self._architecture):
-            self._passed_over.add(other)
+            self._other_platforms.add(other)
         return not other
 
     def _blob(self, descriptor: Document) -> FileSpan:
-        return _needed(self._tree, "blobs/" + _digest(descriptor.get("digest")).replace(":", "/"))
+        return _require_file(self._tree, "blobs/" + _digest(descriptor.get("digest")).replace(":", "/"))
 
     def _document(self, descriptor: Document) -> Document:
         blob = self._blob(descriptor)
         return _object(_parse(blob, descriptor["digest"], descriptor["digest"]), descriptor["digest"])
 
 
-def _saved(tree: Tree) -> list[Document]:
-    """A root filesystem may have a manifest.json of its own."""
+def _docker_manifests(tree: Tree) -> list[Document]:
+    """Returns the entries of `docker save`'s manifest.json. A root filesystem may have an unrelated one."""
     with suppress(BadArchive):
-        listed = _objects(_parse(_needed(tree, "manifest.json"), "manifest.json"), "manifest.json")
+        listed = _objects(_parse(_require_file(tree, "manifest.json"), "manifest.json"), "manifest.json")
         if all(isinstance(entry.get("Config"), str) and "Layers" in entry for entry in listed):
             return listed
     return []
 
 
-def _saved_image(tree: Tree, saved: list[Document], architecture: str) -> ArchivedImage:
+def _docker_image(tree: Tree, saved: list[Document], architecture: str) -> ArchivedImage:
     if len({entry["Config"] for entry in saved}) > 1:
         tags = [(entry.get("RepoTags"), entry["Config"]) for entry in saved]
-        raise _several(
+        raise _several_images(
             [str(names[0]) if isinstance(names, list) and names else config for names, config in tags]
         )
     path, paths = saved[0]["Config"], saved[0]["Layers"] or []
     named = re.search(r"(?:^|sha256[:/])([0-9a-f]{64})(?:\.json)?$", path)
-    config = _object(_parse(_needed(tree, path), path, f"sha256:{named[1]}" if named else None), path)
+    config = _object(_parse(_require_file(tree, path), path, f"sha256:{named[1]}" if named else None), path)
     if other := _other_platform(config, architecture):
-        raise _unsuited({other}, architecture)
+        raise _no_matching_image({other}, architecture)
     diff_ids = _part(config, "rootfs").get("diff_ids") or []
     if not isinstance(paths, list) or not isinstance(diff_ids, list) or len(paths) != len(diff_ids):
         raise BadArchive("the archive's manifest.json and the image's configuration list different layers")
-    pairs = zip(_few(paths), diff_ids, strict=True)
+    pairs = zip(_check_layer_count(paths), diff_ids, strict=True)
     return ArchivedImage(
-        config, [ArchivedLayer(_needed(tree, str(path)), None, _digest(diff_id)) for path, diff_id in pairs]
+        config,
+        [ArchivedLayer(_require_file(tree, str(path)), None, _digest(diff_id)) for path, diff_id in pairs],
     )
 
 
@@ -182,16 +183,18 @@ def _other_platform(platform: Document, architecture: str) -> str | None:
     return None if found == f"linux/{architecture}" else found
 
 
-def _several(names: list[str]) -> BadArchive:
-    return BadArchive(f"the archive holds several images ({', '.join(map(shown, names[:8]))}); save only one")
+def _several_images(names: list[str]) -> BadArchive:
+    return BadArchive(
+        f"the archive holds several images ({', '.join(map(quoted, names[:8]))}); save only one"
+    )
 
 
-def _unsuited(platforms: set[str], architecture: str) -> BadArchive:
-    others = f", only for {', '.join(map(shown, sorted(platforms)[:8]))}" if platforms else ""
+def _no_matching_image(platforms: set[str], architecture: str) -> BadArchive:
+    others = f", only for {', '.join(map(quoted, sorted(platforms)[:8]))}" if platforms else ""
     return BadArchive(f"the archive has no image for linux/{architecture}{others}")
 
 
-def _few(layers: list[Any]) -> list[Any]:
+def _check_layer_count(layers: list[Any]) -> list[Any]:
     if len(layers) > MAX_LAYERS:
         raise BadArchive(f"the image has {len(layers)} layers; the limit is {MAX_LAYERS}")
     return layers
@@ -202,25 +205,25 @@ def _file(tree: Tree, path: str) -> FileSpan | None:
     return found.node.content if found and found.node.kind is MemberType.FILE else None
 
 
-def _needed(tree: Tree, path: str) -> FileSpan:
+def _require_file(tree: Tree, path: str) -> FileSpan:
     if (content := _file(tree, path)) is None:
-        raise BadArchive(f"the archive lacks {shown(path)}")
+        raise BadArchive(f"the archive lacks {quoted(path)}")
     return content
 
 
 def _parse(content: FileSpan, name: str, digest: str | None = None) -> object:
     if content.size > MAX_DOCUMENT_BYTES:
-        raise BadArchive(f"{shown(name)} is larger than the limit of {in_units(MAX_DOCUMENT_BYTES)}")
+        raise BadArchive(f"{quoted(name)} is larger than the limit of {format_size(MAX_DOCUMENT_BYTES)}")
     if digest:
         verify(content, digest)
     with suppress(ValueError, RecursionError):
         _check(value := json.loads(content.read(0, content.size)), 0)
         return value
-    raise BadArchive(f"{shown(name)} is not valid JSON, or nests deeper than {MAX_DOCUMENT_DEPTH}")
+    raise BadArchive(f"{quoted(name)} is not valid JSON, or nests deeper than {MAX_DOCUMENT_DEPTH}")
 
 
 def _check(value: object, depth: int) -> None:
-    """Python's parser accepts what stricter ones further on would not."""
+    """Rejects JSON that Python's parser accepts and stricter ones further on would not."""
     if depth > MAX_DOCUMENT_DEPTH or (isinstance(value, int | float) and not -math.inf < value < math.inf):
         raise ValueError
     if isinstance(value, str):
@@ -232,7 +235,7 @@ def _check(value: object, depth: int) -> None:
 
 def _digest(value: object) -> str:
     if not isinstance(value, str) or not _DIGEST.fullmatch(value):
-        raise BadArchive(f"{shown(value)} is not a SHA-256 or SHA-512 digest")
+        raise BadArchive(f"{quoted(value)} is not a SHA-256 or SHA-512 digest")
     return value
 
 

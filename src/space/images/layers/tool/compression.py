@@ -11,7 +11,7 @@ from contextlib import closing, suppress
 from typing import IO, Any
 
 from .headers import BLOCK, is_header
-from .limits import MAX_WINDOW_BYTES, BadArchive, in_units
+from .limits import MAX_WINDOW_BYTES, BadArchive, format_size
 from .spans import CHUNK_BYTES, FileSpan, Scratch
 
 Pieces = Generator[bytes, None, None]
@@ -25,7 +25,7 @@ _DECODERS: dict[bytes, tuple[str, Callable[[], Any]]] = {
 
 
 def decompressed(span: FileSpan, scratch: Scratch) -> FileSpan:
-    """`span` itself if it is not compressed."""
+    """Decompresses into the scratch file. Returns `span` itself if it is not compressed."""
     if (pieces := _pieces(span)) is None:
         return span
     with closing(pieces):
@@ -54,7 +54,7 @@ def _pieces(span: FileSpan) -> Pieces | None:
 
 
 def _streams(span: FileSpan, name: str, new_decoder: Callable[[], Any]) -> Pieces:
-    """Not through `lzma.open` and `bz2.open`, which take a damaged later stream for the end."""
+    """Avoids `lzma.open` and `bz2.open`, which take a damaged later stream for the end."""
     decoder = None
     for data in span.chunks(64 * 1024):
         while True:
@@ -88,7 +88,8 @@ def _through_zstd(span: FileSpan) -> Pieces:
                 yield piece
             if zstd.wait():
                 raise BadArchive(
-                    f"the zstd data is truncated, corrupt or has a window over {in_units(MAX_WINDOW_BYTES)}"
+                    f"the zstd data is truncated, corrupt "
+                    f"or has a window over {format_size(MAX_WINDOW_BYTES)}"
                 )
         finally:
             zstd.kill()

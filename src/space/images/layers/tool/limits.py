@@ -1,4 +1,4 @@
-"""Bounds on what an archive may hold, and how it is turned down."""
+"""Limits on what an archive may hold, and the error that rejects one."""
 
 MIB = 1024 * 1024
 
@@ -34,22 +34,22 @@ class BadArchive(Exception):
     """The input is at fault."""
 
 
-class Allowance:
-    def __init__(self, limit: int, refusal: str) -> None:
+class Budget:
+    def __init__(self, limit: int, message: str) -> None:
         self._left = limit
-        self._refusal = refusal
+        self._message = message
 
     def spend(self, amount: int = 1) -> None:
         self._left -= amount
         if self._left < 0:
-            raise BadArchive(self._refusal)
+            raise BadArchive(self._message)
 
 
-def shown(name: object) -> str:
+def quoted(name: object) -> str:
     text = name.decode(errors="backslashreplace") if isinstance(name, bytes) else str(name)
     text = text.encode(errors="backslashreplace").decode()
     return f"'{text[:200]}...'" if len(text) > 200 else f"'{text}'"
 
 
-def in_units(size: int) -> str:
+def format_size(size: int) -> str:
     return f"{size} bytes" if size % MIB else f"{size // MIB} MiB"

@@ -26,8 +26,8 @@ def main() -> None:
     try:
         with Path("/scratch/output").open("wb") as output:
             answer = _perform(request, Scratch("/scratch/decompressed", request["max_bytes"]), output)
-    except BadArchive as refusal:
-        answer = str(refusal)
+    except BadArchive as error:
+        answer = str(error)
     except MemoryError:
         answer = "the archive has too many entries, or too long names, to fit in the memory limit"
     json.dump(answer, sys.stdout, separators=(",", ":"))
@@ -70,6 +70,6 @@ def _stacked(layers: list[ArchivedLayer], scratch: Scratch, *, whiteouts: bool) 
                 verify(content := decompressed(content, scratch), layer.diff_id)
             is_whole = bool(layer.digest or layer.diff_id)
             stack.add(members(content, scratch, is_whole=is_whole), whiteouts=whiteouts)
-        except BadArchive as refusal:
-            raise BadArchive(f"layer {number}: {refusal}") from None
+        except BadArchive as error:
+            raise BadArchive(f"layer {number}: {error}") from None
     return stack.finish()

@@ -2,7 +2,7 @@
 
 import re
 
-from .limits import BadArchive, shown
+from .limits import BadArchive, quoted
 
 _CHARACTER = r"(?:\\.|[^\\\]-])"
 _RANGE = re.compile(rf"({_CHARACTER})(?:-({_CHARACTER}))?", re.DOTALL)
@@ -21,7 +21,7 @@ class Wildcard:
     def __init__(self, pattern: bytes) -> None:
         tokens = _TOKEN.findall(text := _characters(pattern))
         if "".join(tokens) != text:
-            raise BadArchive(f"{shown(pattern)} is not a valid pattern")
+            raise BadArchive(f"{quoted(pattern)} is not a valid pattern")
         runs = [""]
         for token in tokens:
             if token == "*":

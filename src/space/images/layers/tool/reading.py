@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from . import headers, limits, sparse
 from .compression import decompressed
 from .headers import BLOCK, XATTR, MemberType, decimal, number, padded, text
-from .limits import BadArchive, in_units, shown
+from .limits import BadArchive, format_size, quoted
 from .spans import NOTHING, FileSpan, Scratch
 
 Records = list[tuple[bytes, bytes]]
@@ -40,20 +40,20 @@ class Inode:
 
 
 def clean(name: bytes) -> bytes:
-    """Relative, with no empty, `.` or `..` part. The top is empty."""
+    """Normalizes a name: relative, with no empty, `.` or `..` part. The root's name is empty."""
     if b"\0" in name:
-        raise BadArchive(f"the name {shown(name)} holds a NUL")
+        raise BadArchive(f"the name {quoted(name)} holds a NUL")
     parts: list[bytes] = []
     for part in name.split(b"/"):
         if part == b"..":
             if not parts:
-                raise BadArchive(f"{shown(name)} climbs out of the root")
+                raise BadArchive(f"{quoted(name)} climbs out of the root")
             parts.pop()
         elif part not in (b"", b"."):
             parts.append(part)
     path = b"/".join(parts)
     if len(path) > limits.MAX_PATH_BYTES:
-        raise BadArchive(f"{shown(name)} is longer than the limit of {limits.MAX_PATH_BYTES} bytes")
+        raise BadArchive(f"{quoted(name)} is longer than the limit of {limits.MAX_PATH_BYTES} bytes")
     return path
 
 
@@ -88,7 +88,7 @@ def members(source: FileSpan, scratch: Scratch, *, is_whole: bool = False) -> It
 
 def _extension(tar: FileSpan, flag: bytes, start: int, size: int, count: int) -> Records:
     if size > limits.MAX_HEADER_BYTES:
-        raise BadArchive(f"an extended header exceeds the limit of {in_units(limits.MAX_HEADER_BYTES)}")
+        raise BadArchive(f"an extended header exceeds the limit of {format_size(limits.MAX_HEADER_BYTES)}")
     if count > limits.MAX_HEADERS_PER_MEMBER:
         raise BadArchive(
             f"a member has more than the limit of {limits.MAX_HEADERS_PER_MEMBER} extended headers"
@@ -102,7 +102,7 @@ def _extension(tar: FileSpan, flag: bytes, start: int, size: int, count: int) ->
 def _member(
     tar: FileSpan, header: bytes, records: Records, start: int, scratch: Scratch
 ) -> tuple[bytes, Inode, int]:
-    """Also where the next header starts."""
+    """Returns a member's name, its inode, and the offset of the next header."""
     name, mode, uid, gid, size, mtime, _, flag, target, magic, prefix = headers.LAYOUT.unpack(header)
     pax = dict(records)
 
@@ -112,11 +112,11 @@ def _member(
     name = text(prefix) + b"/" + text(name) if magic == headers.USTAR and prefix[0] else text(name)
     name = pax.get(b"GNU.sparse.name") or pax.get(b"path") or name
     if flag not in _KINDS:
-        raise BadArchive(f"{shown(name)} has the unknown type {shown(flag)}")
+        raise BadArchive(f"{quoted(name)} has the unknown type {quoted(flag)}")
     kind = MemberType.DIRECTORY if flag in b"0\0" and name.endswith(b"/") else _KINDS[flag]
     node = Inode(kind, number(mode) & 0o7777, integer(b"uid", uid), integer(b"gid", gid), _mtime(pax, mtime))
     if max(node.uid, node.gid) > limits.MAX_ID:
-        raise BadArchive(f"the owner of {shown(name)} is above the limit of {limits.MAX_ID}")
+        raise BadArchive(f"the owner of {quoted(name)} is above the limit of {limits.MAX_ID}")
     if pax and kind in (MemberType.FILE, MemberType.DIRECTORY):  # Linux allows user.* on nothing else.
         node.xattrs = _xattrs(name, pax)
     if kind in (MemberType.HARD_LINK, MemberType.SYMLINK):
@@ -134,7 +134,7 @@ def _member(
 
 
 def _mtime(pax: dict[bytes, bytes], field: bytes) -> int:
-    """Whole seconds, between 1970 and the last that a plain header can hold."""
+    """Returns whole seconds, clamped between 1970 and the most that a plain header can hold."""
     if seconds := pax.get(b"mtime", b"").partition(b".")[0]:
         return 0 if seconds.startswith(b"-") else min(decimal(seconds), headers.MAX_MTIME)
     return 0 if field[0] == 0xFF else min(number(field), headers.MAX_MTIME)
@@ -143,7 +143,7 @@ def _mtime(pax: dict[bytes, bytes], field: bytes) -> int:
 def _target(name: bytes, kind: MemberType, target: bytes) -> bytes:
     if not 0 < len(target) <= limits.MAX_TARGET_BYTES or b"\0" in target:
         raise BadArchive(
-            f"the link {shown(name)} needs a target of 1 to {limits.MAX_TARGET_BYTES} bytes and no NUL"
+            f"the link {quoted(name)} needs a target of 1 to {limits.MAX_TARGET_BYTES} bytes and no NUL"
         )
     return clean(target) if kind is MemberType.HARD_LINK else target
 
@@ -153,9 +153,9 @@ def _xattrs(name: bytes, pax: dict[bytes, bytes]) -> bytes:
         key for key in pax if key.startswith(XATTR + b"user.") or key == XATTR + b"security.capability"
     )
     if any(len(key) - len(XATTR) > limits.MAX_NAME_BYTES for key in kept):
-        raise BadArchive(f"an attribute of {shown(name)} has a name of over {limits.MAX_NAME_BYTES} bytes")
+        raise BadArchive(f"an attribute of {quoted(name)} has a name of over {limits.MAX_NAME_BYTES} bytes")
     if sum(len(key) - len(XATTR) + len(pax[key]) for key in kept) > limits.MAX_XATTR_BYTES:
         raise BadArchive(
-            f"the attributes of {shown(name)} exceed the limit of {limits.MAX_XATTR_BYTES} bytes"
+            f"the attributes of {quoted(name)} exceed the limit of {limits.MAX_XATTR_BYTES} bytes"
         )
     return b"".join(headers.record(key, pax[key]) for key in kept)

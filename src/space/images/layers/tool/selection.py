@@ -10,7 +10,7 @@ from space.model.errors import InvalidRequest
 
 from .compression import holds_tar
 from .headers import MemberType
-from .limits import MAX_ENTRIES, BadArchive, shown
+from .limits import MAX_ENTRIES, BadArchive, quoted
 from .patterns import Wildcard, has_wildcard, unescaped
 from .reading import Inode, clean, members
 from .spans import Scratch
@@ -32,7 +32,7 @@ def _matches(source: Tree, pattern: str, scratch: Scratch) -> list[bytes]:
     try:
         cleaned = clean(pattern.encode(errors="surrogateescape"))
     except UnicodeEncodeError:
-        raise BadArchive(f"{shown(pattern)} is not a valid pattern") from None
+        raise BadArchive(f"{quoted(pattern)} is not a valid pattern") from None
     paths = [b""]
     for part in filter(None, cleaned.split(b"/")):
         wildcard = Wildcard(part) if has_wildcard(part) else None
@@ -47,12 +47,12 @@ def _matches(source: Tree, pattern: str, scratch: Scratch) -> list[bytes]:
             scratch.metadata.spend(len(names) * len(path))
             paths += (path + b"/" + name if path else name for name in names)
             if len(paths) > MAX_ENTRIES:
-                raise BadArchive(f"{shown(pattern)} matches more than the limit of {MAX_ENTRIES} entries")
+                raise BadArchive(f"{quoted(pattern)} matches more than the limit of {MAX_ENTRIES} entries")
     paths = [
         path for path in paths if (found := source.find(path)) and found.node.kind is not MemberType.DEVICE
     ]
     if not paths and not has_wildcard(cleaned):
-        raise BadArchive(f"there is no file or directory {shown(pattern)} to copy")
+        raise BadArchive(f"there is no file or directory {quoted(pattern)} to copy")
     return paths
 
 
@@ -98,14 +98,14 @@ class SelectionResult:
             ):
                 try:
                     add_all(self.tree, members(found.node.content, self._scratch))
-                except BadArchive as refusal:
-                    raise BadArchive(f"cannot unpack {shown(path)}: {refusal}") from None
+                except BadArchive as error:
+                    raise BadArchive(f"cannot unpack {quoted(path)}: {error}") from None
             else:
                 self._take(found, self.tree.top, name)
                 self.files_matched += 1
 
     def _split_at_parents(self, pattern: str) -> tuple[str, Ignore | None]:
-        """The directories to start from, and what is wanted below them."""
+        """Returns the directories to start from, and a matcher for what is wanted below them."""
         above, pivot, below = pattern.partition("/./")
         if not pivot:
             above, below = ".", pattern
@@ -140,9 +140,9 @@ class SelectionResult:
         return visit.copy
 
     def _take(self, found: Lookup, into: Directory, name: bytes) -> Directory | None:
-        """The copy's own entries, if it is a directory."""
+        """Copies a node into `into`. Returns the copy's entries, if it is a directory."""
         self.tree.entries.spend()
-        node = self._stamped(found.node)
+        node = self._with_owner_and_mode(found.node)
         # Two names of one file stay linked. One name that is taken twice makes two files.
         if node.is_shared and (place := (id(found.parent), found.name)) not in self._taken:
             self._taken.add(place)
@@ -152,7 +152,7 @@ class SelectionResult:
         put(into, name, node)
         return node.children
 
-    def _stamped(self, original: Inode) -> Inode:
+    def _with_owner_and_mode(self, original: Inode) -> Inode:
         node = replace(original) if self._selector.keeps_owners else replace(original, uid=0, gid=0)
         if (mode := self._selector.mode) is not None and node.kind is not MemberType.SYMLINK:
             is_directory = node.kind is MemberType.DIRECTORY
@@ -162,4 +162,4 @@ class SelectionResult:
 
 def _require(source: Tree, path: bytes) -> None:
     if not source.find(path, follow=False):
-        raise BadArchive(f"there is no file or directory {shown(path)} to copy")
+        raise BadArchive(f"there is no file or directory {quoted(path)} to copy")

@@ -1,10 +1,10 @@
-"""Stretches of files. Content stays where it is until the output is written."""
+"""Byte ranges of files. Content stays where it is until the output is written."""
 
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from .limits import MAX_METADATA_BYTES, MIB, Allowance, BadArchive, in_units
+from .limits import MAX_METADATA_BYTES, MIB, BadArchive, Budget, format_size
 
 CHUNK_BYTES = MIB
 
@@ -26,7 +26,7 @@ class FileSpan:
         return FileSpan(self.fd, self.offset + start, size)
 
     def read(self, start: int, size: int) -> bytes:
-        """Fewer bytes at the end."""
+        """Returns fewer bytes at the end of the span."""
         return os.pread(self.fd, max(0, min(size, self.size - start)), self.offset + start)
 
     def chunks(self, size: int = CHUNK_BYTES) -> Iterator[bytes]:
@@ -42,9 +42,9 @@ class Scratch:
     def __init__(self, path: str, max_bytes: int) -> None:
         self._fd = os.open(path, os.O_RDWR)
         self._end = 0
-        self._disk = Allowance(max_bytes, f"the content expands past the limit of {in_units(max_bytes)}")
-        self.metadata = Allowance(
-            MAX_METADATA_BYTES, f"names and attributes exceed the limit of {in_units(MAX_METADATA_BYTES)}"
+        self._disk = Budget(max_bytes, f"the content expands past the limit of {format_size(max_bytes)}")
+        self.metadata = Budget(
+            MAX_METADATA_BYTES, f"names and attributes exceed the limit of {format_size(MAX_METADATA_BYTES)}"
         )
 
     def store(self, chunks: Iterable[bytes]) -> FileSpan:

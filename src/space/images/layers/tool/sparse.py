@@ -1,15 +1,15 @@
 """GNU's four ways to store a file with holes. Each comes down to offsets and lengths in turn."""
 
 from .headers import BLOCK, decimal, number, padded
-from .limits import MAX_HEADER_BYTES, BadArchive, in_units
+from .limits import MAX_HEADER_BYTES, BadArchive, format_size
 from .spans import FileSpan, Scratch
 
-_TOO_LONG = f"a sparse file's map exceeds the limit of {in_units(MAX_HEADER_BYTES)}"
+_TOO_LONG = f"a sparse file's map exceeds the limit of {format_size(MAX_HEADER_BYTES)}"
 _CORRUPT = "a sparse file's map is corrupt"
 
 
 def old_map(tar: FileSpan, header: bytes, start: int) -> tuple[list[int], int]:
-    """The map in and after a header of type S, and where the data starts."""
+    """Returns the map in and after a header of type S, and the offset of the data."""
     fields, has_more, end = bytearray(header[386:482]), header[482], start
     while has_more:
         if end - start >= MAX_HEADER_BYTES:

@@ -16,7 +16,7 @@ _OPAQUE = b".wh..wh..opq"
 
 
 def add_all(tree: Tree, members: Members) -> None:
-    """With no name treated specially."""
+    """Adds members without treating whiteouts or reserved names specially."""
     for path, node in members:
         tree.entries.spend()
         tree.add(path, node)
@@ -58,7 +58,7 @@ class Stack:
                 self._dropped[path] = node
 
     def finish(self) -> Tree:
-        """Symlinks can lead into a reserved directory, so going by members' names is not enough."""
+        """Empties the reserved directories. Members' names are not enough, since symlinks can lead there."""
         top = self._tree.top
         for name in top.keys() & _RESERVED:
             if top[name].kind is MemberType.DIRECTORY:

@@ -11,9 +11,9 @@ from .limits import (
     MAX_PATH_BYTES,
     MAX_STEPS,
     MAX_SYMLINK_HOPS,
-    Allowance,
     BadArchive,
-    shown,
+    Budget,
+    quoted,
 )
 from .reading import Inode
 
@@ -30,21 +30,22 @@ class Tree:
     def __init__(self) -> None:
         self.top: Directory = {}
         self.root = Inode(children=self.top)
-        self.entries = Allowance(MAX_ENTRIES, f"there are more entries than the limit of {MAX_ENTRIES}")
-        self.steps = Allowance(
+        self.entries = Budget(MAX_ENTRIES, f"there are more entries than the limit of {MAX_ENTRIES}")
+        self.steps = Budget(
             MAX_STEPS, f"symlinks and wildcards take more than the limit of {MAX_STEPS} steps"
         )
 
     def find(self, path: bytes, *, follow: bool = True) -> Lookup | None:
-        """`follow` is about the last part only."""
+        """Looks a path up. `follow` applies to its last part only."""
         return self._resolve(path, follow=follow, make=False)
 
     def add(self, path: bytes, node: Inode) -> None:
-        """The caller has counted it among the entries."""
+        """Adds a node, which the caller has counted against `entries`."""
         if node.kind is MemberType.HARD_LINK:
             if (shared := self.linked(node.target)) is None:
                 raise BadArchive(
-                    f"the hard link {shown(path)} is to {shown(node.target)}, which is missing or a directory"
+                    f"the hard link {quoted(path)} is to {quoted(node.target)}, "
+                    "which is missing or a directory"
                 )
             node = shared
         if not path:
@@ -55,11 +56,11 @@ class Tree:
         above, _, name = path.rpartition(b"/")
         parent = self._resolve(above, follow=True, make=True)
         if parent is None or parent.node.children is None:
-            raise BadArchive(f"{shown(path)} is beneath something that is not a directory")
+            raise BadArchive(f"{quoted(path)} is beneath something that is not a directory")
         put(parent.node.children, name, node)
 
     def linked(self, target: bytes) -> Inode | None:
-        """What a hard link to `target` would share."""
+        """Returns the inode that a hard link to `target` would share."""
         found = self.find(target, follow=False)
         if found is None or found.node.kind is MemberType.DIRECTORY:
             return None
@@ -67,7 +68,7 @@ class Tree:
         return found.node
 
     def walk(self) -> Iterator[tuple[bytes, Inode]]:
-        """Sorted, parents first, and without devices. Paths are checked here, with symlinks resolved."""
+        """Yields all but devices, sorted, parents first. Paths are checked here, with symlinks resolved."""
         stack = [(b"", self.top, iter(sorted(self.top)))]
         while stack:
             prefix, directory, names = stack[-1]
@@ -80,34 +81,34 @@ class Tree:
                     stack.append((path + b"/", node.children, iter(sorted(node.children))))
 
     def _resolve(self, path: bytes, *, follow: bool, make: bool) -> Lookup | None:
-        trail = [Lookup({}, b"", self.root)]
+        ancestors = [Lookup({}, b"", self.root)]
         pending, hops = path.split(b"/")[::-1], 0
         while pending:
-            name, directory = pending.pop(), trail[-1].node.children
+            name, directory = pending.pop(), ancestors[-1].node.children
             if directory is None:
                 return None
             if name == b"..":
-                del trail[max(1, len(trail) - 1) :]
+                del ancestors[max(1, len(ancestors) - 1) :]
             elif name not in (b"", b"."):
                 if (node := directory.get(name)) is None:
                     if not make:
                         return None
-                    _check(path, name, len(trail))
+                    _check(path, name, len(ancestors))
                     self.entries.spend()
                     node = directory[name] = Inode(children={})
                 if node.kind is MemberType.SYMLINK and (follow or pending):
                     if (hops := hops + 1) > MAX_SYMLINK_HOPS:
                         raise BadArchive(
-                            f"{shown(path)} passes more symlinks than the limit of {MAX_SYMLINK_HOPS}"
+                            f"{quoted(path)} passes more symlinks than the limit of {MAX_SYMLINK_HOPS}"
                         )
                     parts = node.target.split(b"/")
                     self.steps.spend(len(parts))
                     pending += reversed(parts)
                     if node.target.startswith(b"/"):
-                        del trail[1:]
+                        del ancestors[1:]
                 else:
-                    trail.append(Lookup(directory, name, node))
-        return trail[-1]
+                    ancestors.append(Lookup(directory, name, node))
+        return ancestors[-1]
 
 
 def put(directory: Directory, name: bytes, node: Inode) -> None:
@@ -120,8 +121,8 @@ def put(directory: Directory, name: bytes, node: Inode) -> None:
 
 def _check(path: bytes, name: bytes, depth: int) -> None:
     if len(name) > MAX_NAME_BYTES:
-        raise BadArchive(f"the name {shown(name)} is longer than the limit of {MAX_NAME_BYTES} bytes")
+        raise BadArchive(f"the name {quoted(name)} is longer than the limit of {MAX_NAME_BYTES} bytes")
     if len(path) > MAX_PATH_BYTES:
-        raise BadArchive(f"{shown(path)} is longer than the limit of {MAX_PATH_BYTES} bytes")
+        raise BadArchive(f"{quoted(path)} is longer than the limit of {MAX_PATH_BYTES} bytes")
     if depth > MAX_DEPTH:
-        raise BadArchive(f"{shown(path)} is deeper than the limit of {MAX_DEPTH} directories")
+        raise BadArchive(f"{quoted(path)} is deeper than the limit of {MAX_DEPTH} directories")

@@ -8,7 +8,7 @@ from typing import BinaryIO
 
 from . import headers
 from .headers import BLOCK, MemberType, padded
-from .limits import Allowance, in_units
+from .limits import Budget, format_size
 from .reading import Inode
 from .tree import Tree
 
@@ -19,9 +19,9 @@ _END = bytes(2 * BLOCK)
 
 
 def write_root(tree: Tree, output: BinaryIO, max_bytes: int) -> tuple[int, int]:
-    """The bytes that its content takes on a disk, and the number of its entries."""
+    """Writes a root filesystem. Returns its content's size on a disk, and its number of entries."""
     disk_bytes, entries = 0, -1
-    for name, node in _within(max_bytes, tree, b"./"):
+    for name, node in _members_within_limit(max_bytes, tree, b"./"):
         output.writelines(chain([_header(name, node)], _data(node)))
         disk_bytes += node.content.size + -node.content.size % _DISK_BLOCK
         entries += 1
@@ -30,9 +30,9 @@ def write_root(tree: Tree, output: BinaryIO, max_bytes: int) -> tuple[int, int]:
 
 
 def write_selection(tree: Tree, output: BinaryIO, max_bytes: int) -> str:
-    """The digest that its members would have with no modification times."""
+    """Writes a selection. Returns the digest that it would have with no modification times."""
     digest = hashlib.sha256()
-    for name, node in _within(max_bytes, tree, b""):
+    for name, node in _members_within_limit(max_bytes, tree, b""):
         output.write(_header(name, node))
         digest.update(_header(name, replace(node, mtime=0)))
         for chunk in _data(node):
@@ -42,13 +42,13 @@ def write_selection(tree: Tree, output: BinaryIO, max_bytes: int) -> str:
     return f"sha256:{digest.hexdigest()}"
 
 
-def _within(max_bytes: int, tree: Tree, prefix: bytes) -> Members:
+def _members_within_limit(max_bytes: int, tree: Tree, prefix: bytes) -> Members:
     """Measures first, so that a refusal comes before any content is copied."""
-    room = Allowance(max_bytes, f"the result is larger than the limit of {in_units(max_bytes)}")
-    room.spend(len(_END))
+    budget = Budget(max_bytes, f"the result is larger than the limit of {format_size(max_bytes)}")
+    budget.spend(len(_END))
     for name, node in _members(tree, prefix):
         extension = len(_extension(name, node))
-        room.spend((BLOCK + padded(extension) if extension else 0) + BLOCK + padded(node.content.size))
+        budget.spend((BLOCK + padded(extension) if extension else 0) + BLOCK + padded(node.content.size))
     return _members(tree, prefix)
 
 
@@ -63,12 +63,8 @@ def _members(tree: Tree, prefix: bytes) -> Members:
         elif not node.is_shared or first_names.setdefault(node, name) is name:
             yield name, node
         else:
-            yield (
-                name,
-                Inode(
-                    MemberType.HARD_LINK, node.mode, node.uid, node.gid, node.mtime, target=first_names[node]
-                ),
-            )
+            target = first_names[node]
+            yield name, Inode(MemberType.HARD_LINK, node.mode, node.uid, node.gid, node.mtime, target=target)
 
 
 def _extension(name: bytes, node: Inode) -> bytes:
@@ -101,7 +97,11 @@ def _block(name: bytes, flag: bytes, size: int, node: Inode) -> bytes:
         b"%07o" % min(node.gid, headers.MAX_OCTAL_ID),
         b"%011o" % (size if size <= headers.MAX_OCTAL_SIZE else 0),
         b"%011o" % node.mtime,
-        *(b"", flag, node.target, headers.USTAR, b""),
+        b"",
+        flag,
+        node.target,
+        headers.USTAR,
+        b"",
     )
     return b"%s%06o\0 %s" % (block[:148], headers.checksum(block), block[156:])
 
