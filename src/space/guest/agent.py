@@ -44,7 +44,7 @@ class Agent:
         )
         spawner = Spawner()
         self._processes = Processes(tasks, self._kernel, self._outputs, BackgroundLogs(spools), spawner)
-        self._work = WorkDetector(self._kernel.is_vacant)
+        self._work = WorkDetector(self._kernel.is_empty)
         operations = FileOperations(self._kernel, spawner)
         self._resumable = ResumableCalls(operations)
         watchers, self._usage = PolledWatchers(operations), UsageSampler()
@@ -185,7 +185,7 @@ class Agent:
 
     async def _pause_commands(self, request: Message, writer: asyncio.StreamWriter) -> Message:
         for group in self._kernel.groups():
-            group.hold(request["is_held"])
+            group.set_paused(request["is_held"])
         return OK
 
     async def _join_network(self, request: Message, writer: asyncio.StreamWriter) -> Message:
@@ -238,7 +238,7 @@ class Agent:
             "type": "activity",
             "idle_s": self._processes.idle_s(),
             "quiet_s": self._work.quiet_s(),
-            "is_vacant": self._kernel.is_vacant(),
+            "is_vacant": self._kernel.is_empty(),
         }
 
     async def _get_usage(self, request: Message, writer: asyncio.StreamWriter) -> Message:

@@ -24,8 +24,8 @@ _COMMANDS = CGROUPS / "cpu"
 _PR_CAPBSET_DROP, _CAP_IPC_LOCK, _CAP_SYS_ADMIN, _CAP_SYS_RESOURCE = 24, 14, 21, 24
 
 _MIN_FREE_BYTES = 4 * 1024 * 1024
-_FASTEST_HOG_BYTES_PER_S = 2 * 1024**3
-_STARTS_WITHIN_S = 5
+_MAX_ALLOCATION_BYTES_PER_S = 2 * 1024**3
+_START_GRACE_S = 5
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 
 
@@ -36,9 +36,11 @@ class GvisorKernel:
         self._last_start = 0.0
         _WORKLOAD.mkdir(exist_ok=True)
         # Kept open, so that the agent can leave a command's group even with no descriptor to spare.
-        self.exits = [os.open(top / "cgroup.procs", os.O_WRONLY) for top in (_WORKLOAD.parent, _COMMANDS)]
+        self.root_procs_fds = [
+            os.open(top / "cgroup.procs", os.O_WRONLY) for top in (_WORKLOAD.parent, _COMMANDS)
+        ]
         _limit_commands(memory_bytes("MemTotal"))
-        seccomp.refuse_to_populate_more_than(memory_bytes("MemTotal"))
+        seccomp.limit_populate(memory_bytes("MemTotal"))
         # gVisor's sync() reaches only open files. With a directory among them, the host commits its journal.
         for top in (Path("/"), *Path("/dev/.space").glob("volume*")):
             os.open(top, os.O_RDONLY | os.O_DIRECTORY)
@@ -53,7 +55,7 @@ class GvisorKernel:
     def groups(self) -> list["_Group"]:
         return [_Group(self, path) for path in _COMMANDS.iterdir() if path.is_dir()]
 
-    def is_vacant(self) -> bool:
+    def is_empty(self) -> bool:
         return not _members(_WORKLOAD)
 
     # A clone's time and randomness come straight from the host, so it is its own from its first instruction.
@@ -75,13 +77,13 @@ class GvisorKernel:
         while await self._busy.wait():
             spare_bytes = os.sysconf("SC_AVPHYS_PAGES") * _PAGE_BYTES - _MIN_FREE_BYTES
             with suppress(OSError):  # At the host's limit, any call can fail.
-                await self._look_at_memory(spare_bytes)
+                await self._check_memory(spare_bytes)
             # The nearer the limit, the more often it looks; and not at all while nothing runs.
-            await asyncio.sleep(min(max(spare_bytes / _FASTEST_HOG_BYTES_PER_S, 0.005), 0.25))
+            await asyncio.sleep(min(max(spare_bytes / _MAX_ALLOCATION_BYTES_PER_S, 0.005), 0.25))
 
-    async def _look_at_memory(self, spare_bytes: int) -> None:
+    async def _check_memory(self, spare_bytes: int) -> None:
         if not (members := _members(_WORKLOAD)):
-            if time.monotonic() > self._last_start + _STARTS_WITHIN_S:
+            if time.monotonic() > self._last_start + _START_GRACE_S:
                 self._busy.clear()
         elif spare_bytes < 0:
             self.oom_kills += 1
@@ -94,24 +96,24 @@ class _Group:
     def __init__(self, kernel: GvisorKernel, path: Path) -> None:
         self._kernel = kernel
         self._path = path
-        self._entrances = (f"{_WORKLOAD}/cgroup.procs", f"{self._path}/cgroup.procs")
+        self._procs_paths = (f"{_WORKLOAD}/cgroup.procs", f"{self._path}/cgroup.procs")
         self._oom_kills_before = kernel.oom_kills
 
     def enter(self) -> None:
-        for path in self._entrances:
+        for path in self._procs_paths:
             fd = os.open(path, os.O_WRONLY)
             try:
                 os.write(fd, b"0")
             finally:
                 os.close(fd)
 
-    def surround(self, spawn: Callable[[], int]) -> int:
-        # Here a group is only a list, and the agent that would act on it is busy with this.
+    def spawn_in(self, spawn: Callable[[], int]) -> int:
+        # Safe here: a group is only a list, and the agent that would act on it is busy with this call.
         try:
             self.enter()
             return spawn()
         finally:
-            for fd in self._kernel.exits:
+            for fd in self._kernel.root_procs_fds:
                 os.pwrite(fd, b"0", 0)
 
     async def kill(self) -> None:
@@ -123,12 +125,12 @@ class _Group:
                     _signal(_members(self._path), signal.SIGKILL)
                     await asyncio.sleep(0.005)
 
-    def hold(self, is_held: bool) -> None:
+    def set_paused(self, is_paused: bool) -> None:
         with suppress(FileNotFoundError):
-            for _ in range(2):  # The second is for any that was being born.
-                _signal(_members(self._path), signal.SIGSTOP if is_held else signal.SIGCONT)
+            for _ in range(2):  # The second pass catches any process that was being forked.
+                _signal(_members(self._path), signal.SIGSTOP if is_paused else signal.SIGCONT)
 
-    def notice_resize(self) -> None:
+    def notify_resize(self) -> None:
         with suppress(FileNotFoundError):  # Older releases send no signal of their own.
             _signal(_members(self._path), signal.SIGWINCH)
 
@@ -141,7 +143,7 @@ class _Group:
 
 
 def _limit_commands(memory: int) -> None:
-    """Their tasks, and not by pids.max, which gVisor consults for only some forks; and their locked memory.
+    """Limits tasks and locked memory by rlimits, since gVisor consults pids.max for only some forks.
 
     The agent keeps the capabilities that lift these limits, and whatever it runs has none of them.
     """

@@ -12,19 +12,19 @@ class Group(Protocol):
     """One command and all its descendants, even those that left its session."""
 
     def enter(self) -> None:
-        """Called after a fork, where every page touched is a page copied."""
+        """Moves this process into the group. It runs after a fork, where every page touched is copied."""
 
-    def surround(self, spawn: Callable[[], int]) -> int | None:
-        """The pid from `spawn`, whose child is born in the group. None where that cannot be done."""
+    def spawn_in(self, spawn: Callable[[], int]) -> int | None:
+        """Calls `spawn` so that its child starts in the group. Returns the pid, or None if unsupported."""
 
     async def kill(self) -> None:
-        """Returns once they are gone, so that their ports and locks are free."""
+        """Kills the processes and waits until they are gone, so that their ports and locks are free."""
 
-    def hold(self, is_held: bool) -> None:
-        """Stops them all where they are, or lets them go on."""
+    def set_paused(self, is_paused: bool) -> None:
+        """Stops or continues every process."""
 
-    def notice_resize(self) -> None:
-        """Called when their terminal has changed its size."""
+    def notify_resize(self) -> None:
+        """Tells the processes that their terminal has been resized."""
 
     def ran_out_of_memory(self) -> bool: ...
 
@@ -32,17 +32,17 @@ class Group(Protocol):
 
 
 class GuestKernel(Protocol):
-    """It keeps the commands, all together, from taking the memory and processes that the agent needs."""
+    """Keeps the commands, all together, from taking the memory and processes that the agent needs."""
 
     def new_group(self) -> Group: ...
 
     def groups(self) -> Sequence[Group]: ...
 
-    def is_vacant(self) -> bool:
+    def is_empty(self) -> bool:
         """Whether every command has ended, and all its descendants."""
 
     async def freeze(self) -> None:
-        """So that no command runs between a restore and `thaw`, on another clone's entropy and time."""
+        """Stops commands from running between a restore and `thaw`, on another clone's entropy and time."""
 
     def thaw(self) -> None: ...
 

@@ -39,7 +39,7 @@ class LinuxKernel:
     def groups(self) -> list["_Group"]:
         return [_Group(path) for path in _WORKLOAD.iterdir() if path.is_dir()]
 
-    def is_vacant(self) -> bool:
+    def is_empty(self) -> bool:
         return "populated 0" in (_WORKLOAD / "cgroup.events").read_text()
 
     async def freeze(self) -> None:
@@ -73,7 +73,7 @@ class _Group:
         for path, value in self._settings:
             os.write(os.open(path, os.O_WRONLY), value)
 
-    def surround(self, spawn: Callable[[], int]) -> int | None:
+    def spawn_in(self, spawn: Callable[[], int]) -> int | None:
         return None  # In the group, the agent could be frozen, or killed for the commands' memory.
 
     async def kill(self) -> None:
@@ -82,11 +82,11 @@ class _Group:
             async with asyncio.timeout(KILL_WAIT_S):
                 await _wait_event(self._path, "populated 0")
 
-    def hold(self, is_held: bool) -> None:
+    def set_paused(self, is_paused: bool) -> None:
         with suppress(FileNotFoundError):
-            (self._path / "cgroup.freeze").write_text(str(int(is_held)))
+            (self._path / "cgroup.freeze").write_text(str(int(is_paused)))
 
-    def notice_resize(self) -> None:
+    def notify_resize(self) -> None:
         pass
 
     def ran_out_of_memory(self) -> bool:

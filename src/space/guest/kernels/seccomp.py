@@ -15,9 +15,9 @@ _NUMBER, _LENGTH_LOW, _LENGTH_HIGH, _FLAGS = 0, 24, 28, 40
 _MMAP = {"x86_64": 9, "aarch64": 222}
 
 
-def refuse_to_populate_more_than(most_bytes: int) -> None:
-    """Such a call fails with ENOMEM, here and in every descendant. A file may be mapped whole."""
-    flags, (high, low) = mmap.MAP_ANONYMOUS | mmap.MAP_POPULATE, divmod(most_bytes, 2**32)
+def limit_populate(max_bytes: int) -> None:
+    """Makes a larger anonymous MAP_POPULATE fail with ENOMEM, here and in every descendant."""
+    flags, (high, low) = mmap.MAP_ANONYMOUS | mmap.MAP_POPULATE, divmod(max_bytes, 2**32)
     # An operation, how many to skip if it is true and if it is false, and its operand.
     steps = [
         (_LOAD, 0, 0, _NUMBER),

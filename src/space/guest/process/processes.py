@@ -76,7 +76,7 @@ class GuestProcess:
 
     async def resize(self, columns: int, rows: int) -> None:
         (await self.wait_input()).resize(columns, rows)
-        self._group.notice_resize()
+        self._group.notify_resize()
 
     def discard(self) -> None:
         self.log.discard()

@@ -159,7 +159,7 @@ def _posix_spawn(
             )
 
     with suppress(OSError, ValueError):
-        return group.surround(spawn)
+        return group.spawn_in(spawn)
     return None
 
 
