@@ -222,17 +222,19 @@ def test_a_download_goes_through_it(lab, password, words):
     assert "hunter" not in done.stdout + done.stderr
 
 
-def dial(url, goal):
+def dial(url, target):
     async def run():
         client = ProxyClient(Proxies(), Resolver.of_host([RESOLVER]), Upstream(None, []))
-        (await client.dial(Proxy.parse(url), goal, await EgressNetwork().new_socket(), tunnels=True)).close()
+        (
+            await client.dial(Proxy.parse(url), target, await EgressNetwork().new_socket(), tunnels=True)
+        ).close()
 
     asyncio.run(run())
 
 
 def test_why_the_proxy_failed_is_said_without_its_password(lab):
     dial(proxy.URL, ConnectionTarget("allowed.test", 443))
-    for url, goal, words in (
+    for url, target, words in (
         (
             proxy.URL.replace(proxy.PASSWORD, "hunter3"),
             ConnectionTarget("allowed.test", 443),
@@ -245,7 +247,7 @@ def test_why_the_proxy_failed_is_said_without_its_password(lab):
         ),
     ):
         with pytest.raises(OSError, match=words) as failed:
-            dial(url, goal)
+            dial(url, target)
         assert "hunter" not in str(failed.value)
 
 

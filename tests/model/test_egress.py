@@ -72,8 +72,8 @@ def made(allow=(), **rules):
     return Policy.model_validate(policy(allow, **rules))
 
 
-def is_allowed(allow, goal, deny=(), **bounds):
-    return judge(made(allow, deny=deny), PolicyLimits(**bounds), goal).is_allowed
+def is_allowed(allow, target, deny=(), **policy_limits):
+    return judge(made(allow, deny=deny), PolicyLimits(**policy_limits), target).is_allowed
 
 
 @pytest.mark.parametrize("address", SPECIAL)
@@ -84,7 +84,7 @@ def test_no_policy_opens_a_special_address(address, allow):
         PolicyLimits(),
         ConnectionTarget("a.test", 443, ip_address(address)),
     )
-    assert (decision.is_allowed, decision.ground) == (False, "platform")
+    assert (decision.is_allowed, decision.code) == (False, "platform")
 
 
 @pytest.mark.parametrize("address", ["11.22.0.10", "::ffff:11.22.0.10", "2a00::1", "172.32.0.1"])
@@ -107,10 +107,12 @@ def test_a_public_address_can_be_allowed(address):
     ],
 )
 def test_what_the_operator_opens(opened, address, expected):
-    bounds, address = {"opened": [ip_network(opened)]}, ip_address(address)
-    assert is_allowed(["a.test"], ConnectionTarget("a.test", 443, address), **bounds) == expected
-    assert not is_allowed(["*", "0.0.0.0/0"], ConnectionTarget("a.test", 443, address), **bounds)
-    assert not is_allowed(["a.test"], ConnectionTarget("a.test", 443, address, is_space=True), **bounds)
+    policy_limits, address = {"opened": [ip_network(opened)]}, ip_address(address)
+    assert is_allowed(["a.test"], ConnectionTarget("a.test", 443, address), **policy_limits) == expected
+    assert not is_allowed(["*", "0.0.0.0/0"], ConnectionTarget("a.test", 443, address), **policy_limits)
+    assert not is_allowed(
+        ["a.test"], ConnectionTarget("a.test", 443, address, is_space=True), **policy_limits
+    )
 
 
 @pytest.mark.parametrize(
@@ -132,27 +134,29 @@ def test_names_and_ports(rule, name, port, expected):
 
 
 @given(lists, lists, entries, goals)
-def test_a_deny_never_opens_and_an_allow_never_shuts(allow, deny, entry, goal):
-    before = is_allowed(allow, goal, deny)
-    assert is_allowed(allow, goal, [*deny, entry]) <= before <= is_allowed([*allow, entry], goal, deny)
-    assert is_allowed(allow[::-1], goal, deny[::-1]) == before
+def test_a_deny_never_opens_and_an_allow_never_shuts(allow, deny, entry, target):
+    before = is_allowed(allow, target, deny)
+    assert is_allowed(allow, target, [*deny, entry]) <= before <= is_allowed([*allow, entry], target, deny)
+    assert is_allowed(allow[::-1], target, deny[::-1]) == before
 
 
-@given(lists, goals.filter(lambda goal: goal.name))
-def test_a_denied_name_is_always_denied(allow, goal):
-    assert not is_allowed(["*", *allow], goal, [goal.name])
+@given(lists, goals.filter(lambda target: target.name))
+def test_a_denied_name_is_always_denied(allow, target):
+    assert not is_allowed(["*", *allow], target, [target.name])
 
 
 @given(lists, lists, goals)
-def test_nothing_exceeds_the_ceiling(allow, ceiling, goal):
-    capped = is_allowed(["*", *allow], goal, ceiling=[Destination.model_validate(entry) for entry in ceiling])
-    assert capped == is_allowed(ceiling, goal)
+def test_nothing_exceeds_the_ceiling(allow, ceiling, target):
+    capped = is_allowed(
+        ["*", *allow], target, ceiling=[Destination.model_validate(entry) for entry in ceiling]
+    )
+    assert capped == is_allowed(ceiling, target)
 
 
 @given(entries, entries, goals)
-def test_an_entry_covers_another_only_if_it_allows_all_that_does(wide, narrow, goal):
+def test_an_entry_covers_another_only_if_it_allows_all_that_does(wide, narrow, target):
     if Destination.model_validate(wide).covers(Destination.model_validate(narrow)):
-        assert is_allowed([narrow], goal) <= is_allowed([wide], goal)
+        assert is_allowed([narrow], target) <= is_allowed([wide], target)
 
 
 @pytest.mark.parametrize(
@@ -260,7 +264,10 @@ def test_an_exemption_lapses_when_the_operator_withdraws_leave():
 
 
 @given(lists, lists, st.none() | lists, goals)
-def test_where_allow_wins_it_beats_the_deny_list_and_nothing_else(allow, deny, ceiling, goal):
-    bounds = PolicyLimits(ceiling and [Destination.model_validate(entry) for entry in ceiling])
+def test_where_allow_wins_it_beats_the_deny_list_and_nothing_else(allow, deny, ceiling, target):
+    policy_limits = PolicyLimits(ceiling and [Destination.model_validate(entry) for entry in ceiling])
     winning = Policy.model_validate({"egress": {"allow": allow, "deny": deny, "allow_wins": True}})
-    assert judge(winning, bounds, goal).is_allowed == judge(made(allow), bounds, goal).is_allowed
+    assert (
+        judge(winning, policy_limits, target).is_allowed
+        == judge(made(allow), policy_limits, target).is_allowed
+    )

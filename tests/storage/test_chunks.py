@@ -30,12 +30,12 @@ from space.storage.objects import Damaged, Unreachable, open_objects
 from space.storage.upload import upload
 
 CHUNK_BYTES = 64 * 1024
-NAME, SOUND = garbage.Name("tests"), VerifiedChunks()
+NAME, VERIFIED = garbage.Name("tests"), VerifiedChunks()
 KEYS = Keyring().with_new_key().object_keys(uuid7())
 
 
 def put(objects, key, path):
-    return upload(objects, key, {"top": path}, KEYS, NAME, SOUND)
+    return upload(objects, key, {"top": path}, KEYS, NAME, VERIFIED)
 
 
 def get(objects, key, target, digest=None, keys=KEYS):
@@ -173,7 +173,7 @@ def test_a_manifest_cannot_reach_outside(entries):
 def test_a_manifest_must_match_its_digest_and_its_version(objects, file):
     digest = put(objects, "snapshots/a", file).digest
     raw = objects.get("snapshots/a", 2**20)
-    upload(objects, "snapshots/a", {"toq": file}, KEYS, NAME, SOUND)
+    upload(objects, "snapshots/a", {"toq": file}, KEYS, NAME, VERIFIED)
     with pytest.raises(Damaged, match="does not match its digest"):
         read_manifest(objects, "snapshots/a", KEYS, digest)
     objects.put("snapshots/a", b"3" + raw[1:])

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from space.telemetry.logs import MAX_MESSAGE_CHARS, last_words
+from space.telemetry.logs import MAX_MESSAGE_CHARS, last_line
 from space.telemetry.redaction import redacted
 from tests.harness.collector import collecting
 
@@ -41,7 +41,7 @@ def run(tmp_path):
         assert "hunter2" not in log.read_text()
         assert TOKEN[4:] not in log.read_text()
         assert all(line.isprintable() for line in log.read_bytes().decode().split("\n"))
-        return log.read_text().splitlines(), last_words(log)
+        return log.read_text().splitlines(), last_line(log)
 
     return run
 

@@ -224,7 +224,7 @@ def error_response(denial: Denied) -> tuple[Headers, bytes]:
         (b"content-type", b"text/plain; charset=utf-8"),
         (b"content-length", b"%d" % len(body)),
         (b"x-content-type-options", b"nosniff"),
-        (b"x-space-egress", denial.decision.ground.encode()),
+        (b"x-space-egress", denial.decision.code.encode()),
     ]
     if denial.retry_after_s:
         headers.append((b"retry-after", b"%d" % math.ceil(denial.retry_after_s)))

@@ -135,7 +135,7 @@ class GatewaySandbox:
         event = GatewayEvent(
             kind,
             decision.is_allowed,
-            decision.ground,
+            decision.code,
             reason,
             decision.rule and decision.rule[:1024],
             target.name,

@@ -16,7 +16,7 @@ from space.model.errors import SpaceError
 from space.model.limits import MIB
 from space.model.runtimes import Isolation
 from space.settings import Settings
-from space.telemetry.logs import last_words
+from space.telemetry.logs import last_line
 from space.worker.node import reservations
 from space.worker.node.capacity import default_memory_mib
 from space.worker.runtimes.registry import known_runtimes
@@ -133,8 +133,8 @@ def _server(settings: Settings) -> Iterator[Finding]:
     where = "as a node" if installation.is_joined else f"at {installation.url_file.read_text()}"
     yield Finding("server", "ok", f"up {where}; logs are in {installation.log_dir}")
     if services.running(installation, "relay") and server.is_fenced(installation):
-        last_line = last_words(log) if (log := installation.log_dir / "relay.log").exists() else ""
-        yield Finding("cluster", "problem", f"it has no lease, and is frozen; see {log}. {last_line}".strip())
+        reason = last_line(log) if (log := installation.log_dir / "relay.log").exists() else ""
+        yield Finding("cluster", "problem", f"it has no lease, and is frozen; see {log}. {reason}".strip())
     for name in ("relay" if installation.is_joined else "api", "worker", "gateway"):
         if not services.running(installation, name):
             yield Finding(name, "problem", f"not running; see {installation.log_dir}/{name}.log")

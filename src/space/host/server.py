@@ -24,7 +24,7 @@ from space.rpc.cluster.identity import ClusterCredentials
 from space.rpc.worker.client import WorkerClient
 from space.rpc.worker.messages import WorkerInfo
 from space.settings import Settings
-from space.telemetry.logs import last_words
+from space.telemetry.logs import last_line
 from space.telemetry.variables import Export
 from space.tls import Tls
 from space.worker.node import reservations
@@ -183,8 +183,8 @@ def _wait_lease(installation: Installation, terminal: Terminal) -> None:
     deadline = time.monotonic() + _LEASE_TIMEOUT_S
     while is_fenced(installation):
         if time.monotonic() > deadline:
-            last_line = last_words(services.log_file(installation, "relay"))
-            terminal.say(f"Warning: it has no lease yet, and keeps trying. {last_line}")
+            reason = last_line(services.log_file(installation, "relay"))
+            terminal.say(f"Warning: it has no lease yet, and keeps trying. {reason}")
             return
         time.sleep(0.1)
 
@@ -210,7 +210,7 @@ def _start_supervisor(
     while not installation.is_up():
         if supervisor.poll() is not None:
             raise HostError(
-                last_words(services.log_file(installation, "supervisor")) or "the supervisor ended"
+                last_line(services.log_file(installation, "supervisor")) or "the supervisor ended"
             )
         time.sleep(0.02)
     return supervisor

@@ -24,7 +24,7 @@ from space.model.limits import MIB
 from space.model.nodes import HostPort
 from space.rpc.worker.client import WorkerClient
 from space.settings import Settings
-from space.telemetry.logs import last_words
+from space.telemetry.logs import last_line
 from space.worker.node import reservations
 from space.worker.storage.local_store import LocalStore
 
@@ -129,7 +129,7 @@ class Supervisor:
         if self._shares_output:
             return HostError(f"{name} {what}")
         log = services.log_file(self._installation, name)
-        return HostError(f"{name} {what}: {last_words(log)}", hint=f"Its log is {log}.")
+        return HostError(f"{name} {what}: {last_line(log)}", hint=f"Its log is {log}.")
 
     def _rotate_log(self, name: str) -> None:
         log = self._installation.log_dir / f"{name}.log"

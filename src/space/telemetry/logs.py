@@ -77,7 +77,7 @@ def configure(service: str, *, as_json: bool) -> None:
     threading.excepthook = lambda failure: logger.error("a thread failed", exc_info=failure.exc_value)
 
 
-def last_words(log: Path) -> str:
+def last_line(log: Path) -> str:
     """Returns the last line of a log, in a form that is fit to show."""
     line = log.read_text(errors="replace").strip().rpartition("\n")[2]
     with suppress(ValueError, LookupError, TypeError):

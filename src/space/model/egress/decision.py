@@ -26,7 +26,8 @@ class DecisionReason(StrEnum):
 @dataclass(frozen=True)
 class Decision:
     is_allowed: bool
-    ground: DecisionReason
+    code: DecisionReason
+    """The API and the metrics call this `ground`."""
     reason: str
     rule: str | None = None
 
