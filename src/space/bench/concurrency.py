@@ -30,7 +30,7 @@ class Concurrency:
         self._bare = bare
         self._installation = installation
 
-    async def gather(self, size: int) -> list[Row]:
+    async def measure_burst(self, size: int) -> list[Row]:
         """Times a burst of half the sandboxes, creates the rest, and measures the memory of all."""
         half = size // 2
         burst = Row(f"{half}_creates_at_once", Series("1/s"), Series("1/s"), least_of_bare=0.8)

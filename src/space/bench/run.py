@@ -102,7 +102,7 @@ async def _measure(
         if crowd:
             with terminal.step(f"Measuring a crowd of {crowd}"):
                 crowds = Concurrency(client, bare, installation)
-                rows += [await crowds.churn(samples), *await crowds.gather(crowd)]
+                rows += [await crowds.churn(samples), *await crowds.measure_burst(crowd)]
         api = services.running(installation, "api")
         assert api
         for size_mib in transfers_mib:

@@ -24,7 +24,7 @@ def pids_of(installation: Installation) -> set[int]:
 
 
 def memory_mib(pids: Iterable[int]) -> float:
-    """Proportional set size, so pages that they share count once among them."""
+    """Returns the proportional set size, so pages that the processes share count once."""
     total_kib = 0
     for pid in pids:
         with suppress(FileNotFoundError, ProcessLookupError):

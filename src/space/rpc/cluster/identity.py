@@ -12,7 +12,7 @@ from weakref import WeakSet
 
 from cryptography import x509
 from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
-from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat, load_pem_public_key
 
 from space.certificates import BACKDATED, Authority, PublicKey, id_of, key_pem, load_chain, new_key
 from space.installation import decode_text
@@ -132,13 +132,14 @@ class ClusterIdentity:
 
 def new_pair() -> tuple[str, str]:
     """Returns a private key and its public key, in PEM."""
-    key, formats = new_key(), (serialization.Encoding.PEM, serialization.PublicFormat.SubjectPublicKeyInfo)
-    return key_pem(key).decode(), key.public_key().public_bytes(*formats).decode()
+    key = new_key()
+    public = key.public_key().public_bytes(Encoding.PEM, PublicFormat.SubjectPublicKeyInfo)
+    return key_pem(key).decode(), public.decode()
 
 
 def certify(authority: Authority, public_key: str, peer: Peer, lifetime: timedelta) -> str:
     try:
-        key = serialization.load_pem_public_key(public_key.encode())
+        key = load_pem_public_key(public_key.encode())
     except (ValueError, UnsupportedAlgorithm):
         key = None
     if not isinstance(key, PublicKey):

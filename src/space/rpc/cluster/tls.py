@@ -47,17 +47,14 @@ class TlsConnection(Frames):
     ) -> "TlsConnection":
         """Connects, and sends nothing to a peer that is not the expected one."""
         async with asyncio.timeout(_CONNECT_TIMEOUT_S):
-            connection = cls(
-                identity,
-                *await asyncio.open_connection(
-                    address.host, address.port, ssl=identity.client, limit=_BUFFER_BYTES
-                ),
+            reader, writer = await asyncio.open_connection(
+                address.host, address.port, ssl=identity.client, limit=_BUFFER_BYTES
             )
-        if connection.refusal or not is_expected(connection.peer):
+        connection = cls(identity, reader, writer)
+        peer = connection.peer
+        if connection.refusal or not is_expected(peer):
             connection.hang_up()
-            raise ConnectionRefusedError(
-                connection.refusal or f"it is the {connection.peer.role} {connection.peer.name}"
-            )
+            raise ConnectionRefusedError(connection.refusal or f"it is the {peer.role} {peer.name}")
         return connection
 
     @property

@@ -84,7 +84,7 @@ class RemoteWorker(WorkerCalls):
             if connection.is_open and time.monotonic() < since + _MAX_IDLE_S:
                 return connection
             connection.hang_up()
-        return await TlsConnection.open(self._identity, self._address, self._peer.__eq__)
+        return await TlsConnection.open(self._identity, self._address, lambda peer: peer == self._peer)
 
 
 class _RemoteGateway(GatewayClient):

@@ -13,7 +13,7 @@ _PIPE_BYTES = 64 * 1024
 
 
 class Console:
-    """A named pipe: it holds a bounded amount, and the next worker can open it again."""
+    """Reads a named pipe, which holds a bounded amount, and which the next worker can open again."""
 
     def __init__(self, path: Path) -> None:
         self._path = path

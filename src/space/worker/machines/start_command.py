@@ -9,24 +9,22 @@ from space.model.template import START_PROCESS_ID, Manifest, StartCommand
 from space.model.text import printable
 from space.rpc.agent.client import AgentClient, Attachment, CommandSpec
 from space.rpc.agent.replies import OutputEvent, ProcessExit
+from space.worker.machines.machine import Machine
 
 _POLL_INTERVAL_S = 0.1
 _TAIL_BYTES = 400
 
 
-async def launch(agent: AgentClient, manifest: Manifest) -> None:
-    """Runs the start command, unless this machine has already run it."""
-    if manifest.start:
-        async with agent.attach(
-            START_PROCESS_ID, _command(manifest, manifest.start.command, is_service=True)
-        ):
+async def run(machine: Machine, manifest: Manifest) -> None:
+    """Starts the command, unless this machine has already started it, and waits until it is ready."""
+    if start := manifest.start:
+        async with machine.agent.attach(START_PROCESS_ID, _command(manifest, start.command, is_service=True)):
             pass
+        if start.ready_command or start.ready_port:
+            await machine.unless_ended(_wait_ready(machine.agent, manifest, start))
 
 
-async def wait_ready(agent: AgentClient, manifest: Manifest) -> None:
-    start = manifest.start
-    if not start or not (start.ready_command or start.ready_port):
-        return
+async def _wait_ready(agent: AgentClient, manifest: Manifest, start: StartCommand) -> None:
     output = bytearray()
     async with agent.attach(START_PROCESS_ID, None) as attachment:
         ended = asyncio.ensure_future(_follow(attachment, output))

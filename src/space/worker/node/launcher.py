@@ -127,8 +127,7 @@ class Launcher:
             manifest = self._templates.manifest(spec.template)
             # A sandbox's own files are wanted even if this fails.
             with nullcontext() if is_base else suppress(InvalidRequest, FailedPrecondition):
-                await start_command.launch(machine.agent, manifest)
-                await machine.unless_ended(start_command.wait_ready(machine.agent, manifest))
+                await start_command.run(machine, manifest)
             return machine
 
     @asynccontextmanager

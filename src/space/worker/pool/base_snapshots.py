@@ -115,8 +115,7 @@ class BaseSnapshots:
             if manifest.cwd:
                 with suppress(InvalidRequest, Conflict):  # An image need not hold its own working directory.
                     await FilesClient(machine.agent).make_directory(manifest.cwd)
-            await start_command.launch(machine.agent, manifest)
-            await machine.unless_ended(start_command.wait_ready(machine.agent, manifest))
+            await start_command.run(machine, manifest)
             await self.warm_up(machine)
 
         await self._launcher.boot_and_save(spec, base, prepare=prepare)

@@ -64,8 +64,7 @@ class DiskBoot:
             manifest = self._templates.manifest(spec.template)
             # The start command's user or directory may be gone, and the files are still wanted.
             with suppress(InvalidRequest, FailedPrecondition):
-                await start_command.launch(machine.agent, manifest)
-                await machine.unless_ended(start_command.wait_ready(machine.agent, manifest))
+                await start_command.run(machine, manifest)
 
         async with self._store.scratch() as scratch:
             booted = scratch / "booted"

@@ -9,12 +9,7 @@ from space.linux import files, hardware
 from space.model.errors import CapacityUnavailable, GuestError, HostError
 from space.model.ids import hostname_of
 from space.rpc.worker import calls
-from space.rpc.worker.messages import (
-    DiskSource,
-    FencingToken,
-    StartPath,
-    StoredSnapshot,
-)
+from space.rpc.worker.messages import DiskSource, FencingToken, StartPath, StoredSnapshot
 from space.worker.machines.machine import Machine
 from space.worker.node.launcher import Launcher
 from space.worker.pool.warm_pools import WarmPools
@@ -163,12 +158,7 @@ class LifecycleSteps:
             has_only_files = snapshots.has_only_files(snapshot)
             hostname = hostname_of(token.sandbox_id) if call.is_new or has_only_files else None
             restore = partial(
-                self._launcher.restore,
-                saved.spec,
-                snapshot,
-                hostname,
-                token.generation,
-                expect_gateway=True,
+                self._launcher.restore, saved.spec, snapshot, hostname, token.generation, expect_gateway=True
             )
             machine = await self._pools.with_eviction(restore)
             machine.record.disk_source = DiskSource.SNAPSHOT if has_only_files else None

@@ -102,7 +102,7 @@ class SandboxRegistry:
     async def stop(self, sandbox: SandboxMachine, reason: str) -> None:
         """Ends a machine that is about to be replaced, and keeps its files. Needs the lock."""
         if not sandbox.record.ended:
-            sandbox.is_being_replaced = True
+            sandbox.is_end_silent = True
             self._notify(MachineStatus(sandbox.id, sandbox.record.generation, None))
             sandbox.machine.request_stop(reason)
             sandbox.machine.save_record()
@@ -117,7 +117,7 @@ class SandboxRegistry:
     async def remove(self, token: FencingToken) -> None:
         async with self.locked(token) as sandbox:
             if sandbox:
-                sandbox.is_being_replaced = sandbox.status.is_paused  # Its connections have been cut already.
+                sandbox.is_end_silent = sandbox.status.is_paused  # Its connections have been cut already.
                 await self._machines.destroy(sandbox.machine)
                 del self._by_id[token.sandbox_id]
 
@@ -176,7 +176,7 @@ class SandboxRegistry:
 
     async def _report_end(self, sandbox: SandboxMachine) -> None:
         await sandbox.machine.wait_ended()
-        if not sandbox.is_being_replaced:
+        if not sandbox.is_end_silent:
             self._notify(sandbox.status)
         # Under the lock, or the record could reappear in a directory that is being removed.
         async with self._lock(sandbox.id):

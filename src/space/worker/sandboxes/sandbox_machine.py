@@ -49,7 +49,7 @@ class SandboxMachine:
         self.record = machine.record
         self.agent = AgentClient(self.connect)
         """For long calls that do not hold the lock. They are cut when the control plane's are."""
-        self.is_being_replaced = False
+        self.is_end_silent = False
         """Whether watchers should not be told of this machine's end."""
         self._runtimes = runtimes
         self._tasks = tasks
@@ -100,18 +100,16 @@ class SandboxMachine:
     def force_pause(self, reason: str) -> None:
         """Pauses a running machine at once, without its agent. The caller need not hold the lock."""
 
-        async def force_pause() -> None:
+        async def pause() -> None:
             with suppress(SpaceError, OSError):  # It has ended, or the next operation repairs it.
                 await self._pause_runtime()
             self._notify(self.status)
 
-        self.record.run_state, self.record.is_frozen, self.record.paused_because = (
-            RunState.CHANGING,
-            False,
-            reason,
-        )
+        self.record.run_state = RunState.CHANGING
+        self.record.is_frozen = False
+        self.record.paused_because = reason
         self._block_connections()
-        self._forced_pause = self._tasks.start(force_pause(), f"pausing {self.id}")
+        self._forced_pause = self._tasks.start(pause(), f"pausing {self.id}")
 
     async def pause(self) -> None:
         self._require_alive()
@@ -167,7 +165,7 @@ class SandboxMachine:
             self._is_capturing = False
 
     async def clone_disk(self, directory: Path) -> Path:
-        """Pauses the machine and copies its disk, so that the copy has the files of one moment."""
+        """Pauses the machine and copies its disk, with the files of one moment, synced or not."""
         if reason := self.record.paused_because:
             raise Conflict(f"the sandbox is paused: {reason}")
         if not (disk := self.machine.disk):

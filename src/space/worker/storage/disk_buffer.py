@@ -29,10 +29,10 @@ class DiskBuffer:
             async for part in parts:
                 if (size := size + len(part)) > max_bytes:
                     raise InvalidRequest(f"{what} must be at most {max_bytes // MIB} MiB")
-                if (allowance := allowance - len(part)) < 0 and (
-                    allowance := min(self.free_bytes(), _SPACE_CHECK_BYTES)
-                ) <= 0:
-                    raise CapacityUnavailable(f"the host's disk has no room for {what}", resource="disk")
+                if (allowance := allowance - len(part)) < 0:
+                    allowance = min(self.free_bytes(), _SPACE_CHECK_BYTES)
+                    if allowance <= 0:
+                        raise CapacityUnavailable(f"the host's disk has no room for {what}", resource="disk")
                 unwritten += part
                 if len(unwritten) >= _CHUNK_BYTES:
                     await asyncio.to_thread(_write_sparsely, file, unwritten)

@@ -27,7 +27,7 @@ class Monitor:
                 raise HostError(f"QEMU refused {command}: {printable(str(message['error']))}")
 
     async def save_devices(self, path: str) -> None:
-        """Despite its name it needs no Xen. Unlike a migration, it leaves out privately mapped memory."""
+        """This command needs no Xen. Unlike a migration, it leaves out privately mapped memory."""
         await self.execute("xen-save-devices-state", filename=path, live=False)
 
     async def load_devices(self, path: str) -> None:
