@@ -7,8 +7,6 @@ from collections import deque
 from contextlib import suppress
 from typing import Any
 
-from pydantic import TypeAdapter
-
 from space.gateway.audit import AuditQueue
 from space.gateway.certificates import Certificates
 from space.gateway.egress_networks import EgressNetwork
@@ -17,12 +15,14 @@ from space.gateway.proxy import ProxyClient
 from space.gateway.resolver import Resolver
 from space.gateway.sandbox import GatewaySandbox, SharedState
 from space.gateway.upstream import Upstream
+from space.model.errors import InvalidRequest
+from space.rpc import gateway as calls
+from space.rpc.call import Request
 from space.rpc.channel import Channel
-from space.rpc.gateway import GrantedSecret, SandboxGrant
+from space.rpc.gateway import GatewayCall, GrantedSecret, SandboxGrant
 from space.settings import Settings
 from space.tasks import Tasks
 
-_GRANT = TypeAdapter(SandboxGrant)
 _IDLE_EXIT_S = 30
 
 
@@ -66,10 +66,8 @@ class GatewayProcess:
         try:
             with suppress(ConnectionError):
                 while True:
-                    request = await api.receive()
-                    await api.send(
-                        await self._call(request["method"], request["arguments"], api.take_sockets())
-                    )
+                    call: GatewayCall[Any] = GatewayCall.decode(await Request.receive(api))
+                    await api.send(await self._call(call, api.take_sockets()))
         finally:
             api.close()
             self._api_connections -= 1
@@ -77,21 +75,23 @@ class GatewayProcess:
         if not self._api_connections and not self._served and not self._shared.audit.batch().tallies:
             os._exit(0)
 
-    async def _call(self, method: str, arguments: dict[str, Any], attached: list[socket.socket]) -> object:
+    async def _call(self, call: GatewayCall[Any], attached: list[socket.socket]) -> object:
         audit = self._shared.audit
-        match method:
-            case "grant":
-                return self._grant(_GRANT.validate_python(arguments["grant"]), attached)
-            case "drop":
-                await self._drop(**arguments)
-            case "sandboxes":
-                return list(self._served)
-            case "events":
-                return audit.batch()
-            case "acknowledge":
-                audit.acknowledge(arguments["number"])
-            case "wait_events":
+        match call:
+            case calls.Grant(grant):
+                return call.encode_reply(self._grant(grant, attached))
+            case calls.ListSandboxes():
+                return call.encode_reply(list(self._served))
+            case calls.ReadEvents():
+                return call.encode_reply(audit.batch())
+            case calls.Drop(sandbox_id, before):
+                await self._drop(sandbox_id, before)
+            case calls.AcknowledgeEvents(number):
+                audit.acknowledge(number)
+            case calls.WaitEvents():
                 await audit.wait_events(5)
+            case _:
+                raise InvalidRequest(f"the gateway does not serve {call.method}")
         return None
 
     async def _drop(self, sandbox_id: str, before: int | None) -> None:

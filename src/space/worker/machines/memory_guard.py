@@ -13,18 +13,18 @@ from space.model.limits import MIB
 from space.model.runtimes import most_overrun_mib
 
 MARGIN_BYTES = 128 * MIB
-"""Above a machine's share, for what it takes before the guard next looks."""
+"""The limit is this far above a machine's share, for what it takes before the guard's next check."""
 
 _STEP_BYTES = 256 * MIB
 _FASTEST_BYTES_PER_S = 2048 * MIB
-_LOOK_EVERY_S = 0.02
-_WITHIN_S = 20
-_HOST_KEEPS_MIB = 1024
+_POLL_INTERVAL_S = 0.02
+_RELEASE_TIMEOUT_S = 20
+_HOST_RESERVE_MIB = 1024
 
 
 class MemoryGuard:
     def __init__(self) -> None:
-        self._one_at_a_time = asyncio.Lock()
+        self._lock = asyncio.Lock()
 
     async def watch(self, cgroup: Cgroup, share_bytes: int) -> None:
         """Returns if the machine cannot be brought back within its share."""
@@ -34,17 +34,17 @@ class MemoryGuard:
             if (spare_bytes := share_bytes - cgroup.used_bytes()) < _STEP_BYTES:
                 spare_bytes = 0 if cgroup.is_stalled() else share_bytes - cgroup.held_bytes()
             if spare_bytes <= 0 or is_raised:
-                async with self._one_at_a_time:
+                async with self._lock:
                     if not await _wait_for_release(cgroup, share_bytes):
                         return
                 is_raised = False
-            await asyncio.sleep(min(max(spare_bytes / _FASTEST_BYTES_PER_S, _LOOK_EVERY_S), 1))
+            await asyncio.sleep(min(max(spare_bytes / _FASTEST_BYTES_PER_S, _POLL_INTERVAL_S), 1))
 
 
 async def _wait_for_release(cgroup: Cgroup, share_bytes: int) -> bool:
     """Whether the machine is back within its share."""
-    deadline = time.monotonic() + _WITHIN_S
-    most_bytes = share_bytes + most_overrun_mib(share_bytes // MIB) * MIB
+    deadline = time.monotonic() + _RELEASE_TIMEOUT_S
+    max_bytes = share_bytes + most_overrun_mib(share_bytes // MIB) * MIB
     while time.monotonic() < deadline:
         held_bytes, limit_bytes = cgroup.held_bytes(), cgroup.stall_limit_bytes()
         if held_bytes < share_bytes and not cgroup.is_stalled():
@@ -52,9 +52,9 @@ async def _wait_for_release(cgroup: Cgroup, share_bytes: int) -> bool:
                 return True
         elif (
             (held_bytes + _STEP_BYTES > limit_bytes or cgroup.is_stalled())
-            and limit_bytes + _STEP_BYTES <= most_bytes
-            and hardware.memory_mib("MemAvailable") > _HOST_KEEPS_MIB
+            and limit_bytes + _STEP_BYTES <= max_bytes
+            and hardware.memory_mib("MemAvailable") > _HOST_RESERVE_MIB
         ):
             cgroup.stall_at(limit_bytes + _STEP_BYTES)
-        await asyncio.sleep(_LOOK_EVERY_S)
+        await asyncio.sleep(_POLL_INTERVAL_S)
     return False
