@@ -45,8 +45,10 @@ async def _wait_for_release(cgroup: Cgroup, share_bytes: int) -> bool:
     """Whether the machine is back within its share."""
     deadline = time.monotonic() + _RELEASE_TIMEOUT_S
     max_bytes = share_bytes + most_overrun_mib(share_bytes // MIB) * MIB
-    while time.monotonic() < deadline:
+    while time.monotonic() < min(progressed + _PROGRESS_WITHIN_S, started + _RELEASE_WITHIN_S):
         held_bytes, limit_bytes = cgroup.held_bytes(), cgroup.stall_limit_bytes()
+        if abs(held_bytes - held_at_progress) >= _PROGRESS_BYTES:
+            progressed, held_at_progress = time.monotonic(), held_bytes
         if held_bytes < share_bytes and not cgroup.is_stalled():
             if await asyncio.to_thread(cgroup.stall_at, share_bytes + MARGIN_BYTES):
                 return True
