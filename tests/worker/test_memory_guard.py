@@ -42,6 +42,6 @@ class ScriptedCgroup:
 def test_a_hog_has_more_time_only_while_it_progresses(monkeypatch, held_mib_at, is_released, ends_at_s):
     cgroup = ScriptedCgroup(held_mib_at)
     monkeypatch.setattr(memory_guard, "time", SimpleNamespace(monotonic=lambda: cgroup.now_s))
-    monkeypatch.setattr(memory_guard, "_LOOK_EVERY_S", 0)
+    monkeypatch.setattr(memory_guard, "_POLL_INTERVAL_S", 0)
     assert asyncio.run(memory_guard._wait_for_release(cgroup, SHARE_MIB * MIB)) is is_released
     assert cgroup.now_s == ends_at_s

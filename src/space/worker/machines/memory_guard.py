@@ -18,7 +18,10 @@ MARGIN_BYTES = 128 * MIB
 _STEP_BYTES = 256 * MIB
 _FASTEST_BYTES_PER_S = 2048 * MIB
 _POLL_INTERVAL_S = 0.02
-_RELEASE_TIMEOUT_S = 20
+# On a busy host a hog fills and frees its buffer slowly, so only the time without such progress is short.
+_PROGRESS_BYTES = 4 * MIB
+_PROGRESS_TIMEOUT_S = 20
+_RELEASE_TIMEOUT_S = 180
 _HOST_RESERVE_MIB = 1024
 
 
@@ -43,9 +46,10 @@ class MemoryGuard:
 
 async def _wait_for_release(cgroup: Cgroup, share_bytes: int) -> bool:
     """Whether the machine is back within its share."""
-    deadline = time.monotonic() + _RELEASE_TIMEOUT_S
+    started = progressed = time.monotonic()
+    held_at_progress = 0
     max_bytes = share_bytes + most_overrun_mib(share_bytes // MIB) * MIB
-    while time.monotonic() < min(progressed + _PROGRESS_WITHIN_S, started + _RELEASE_WITHIN_S):
+    while time.monotonic() < min(progressed + _PROGRESS_TIMEOUT_S, started + _RELEASE_TIMEOUT_S):
         held_bytes, limit_bytes = cgroup.held_bytes(), cgroup.stall_limit_bytes()
         if abs(held_bytes - held_at_progress) >= _PROGRESS_BYTES:
             progressed, held_at_progress = time.monotonic(), held_bytes
