@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 
 from space.builds.log import BuildLog
-from space.control.db import builds
+from space.control.db import build_logs
 from space.model import limits
 
 LINE = b"x" * 1021 + b"\n"  # With its indent, 1 KiB of the log.
@@ -18,7 +18,7 @@ LINE = b"x" * 1021 + b"\n"  # With its indent, 1 KiB of the log.
 )
 def test_a_full_log_says_so_and_keeps_only_the_builds_own_words(monkeypatch, lines, kept, notes):
     monkeypatch.setattr(limits, "MAX_BUILD_LOG_BYTES", limits.MIB)
-    monkeypatch.setattr(builds, "write_log", write_log := mock.AsyncMock())
+    monkeypatch.setattr(build_logs, "append", write_log := mock.AsyncMock())
     log = BuildLog(SimpleNamespace(connection=nullcontext), "build")
     for _ in range(lines):
         log.relay(LINE)

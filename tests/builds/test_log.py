@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from space.builds.log import BuildLog
-from space.control.db import builds
+from space.control.db import build_logs
 from space.model.errors import ServiceUnavailable
 
 
@@ -31,6 +31,6 @@ def test_a_follower_gets_each_line_once_after_an_unanswered_write(monkeypatch, f
         assert "".join(followed.values()) == "before\nafter\n"
         assert await log.write()
 
-    monkeypatch.setattr(builds, "write_log", write_log)
+    monkeypatch.setattr(build_logs, "append", write_log)
     asyncio.run(build())
     assert "".join(followed.values()) == "before\nafter\n"

@@ -64,9 +64,9 @@ def test_another_apis_build_is_failed_once_that_has_gone_and_not_before(server):
         return server.http.get(f"/v1/template-builds/{build_id}").json()["state"]
 
     async def other_api(connection):
-        await builds.hold_runner_lock(connection, 1)
+        await builds.lock_runner(connection, 1)
         for build_id, runner in ((living, 1), (dead, 2)):
-            await builds.add(connection, organization_id, build_id, "other:latest", False, runner)
+            await builds.insert(connection, organization_id, build_id, "other:latest", False, runner)
         await connection.execute("UPDATE builds SET alive_at = now() + '1 day' WHERE runner IN (1, 2)")
         eventually(lambda: state(dead) == "failed", "the build whose lock nobody holds to fail")
         assert state(living) == "building"
@@ -82,7 +82,7 @@ def test_after_an_outage_of_the_database_other_apis_get_time_to_come_back(monkey
     async def connection():
         yield None
 
-    async def without_runner(connection, runner):
+    async def list_orphaned(connection, runner):
         sweeps.append("look")
         if len(sweeps) == 3:
             raise ServiceUnavailable("the database is unavailable")
@@ -96,9 +96,9 @@ def test_after_an_outage_of_the_database_other_apis_get_time_to_come_back(monkey
         sweeps.append("fail")
 
     monkeypatch.setattr(recovery, "_SWEEP_EVERY_S", 0)
-    monkeypatch.setattr(builds, "without_runner", without_runner)
+    monkeypatch.setattr(builds, "list_orphaned", list_orphaned)
     monkeypatch.setattr(builds, "fail_abandoned", fail_abandoned)
-    for name in ("hold_runner_lock", "uncleared"):
+    for name in ("lock_runner", "list_needing_cleanup"):
         monkeypatch.setattr(builds, name, AsyncMock(return_value=[]))
     with pytest.raises(asyncio.CancelledError):
         asyncio.run(recovery.Recovery(SimpleNamespace(database=SimpleNamespace(connection=connection))).run())

@@ -60,7 +60,7 @@ class Cluster:
         self.file.write_bytes(b"".join(new_authority("Cluster")))
         self.file.with_name("authority.pem").write_text("the gateways'")
 
-    async def api(self, name="first", vouch=None):
+    async def api(self, name="first", review_token=None):
         """Its membership. Any but the first has a copy of the first's keys."""
         if not (self.directory / name).exists():
             shutil.copytree(self.directory / "first", self.directory / name)
@@ -68,13 +68,13 @@ class Cluster:
         listener = socket.create_server(("127.0.0.1", 0))
         address = f"127.0.0.1:{listener.getsockname()[1]}"
         settings = Settings(data_dir=self.directory / name, controller=[address], node_lease_s=3)
-        await (membership := Membership(self.database, settings, vouch)).begin()
-        roster = NodeRegistry(self.database, membership.identity, self.tasks)
-        steward = HeartbeatHandler(
-            self.database, roster, membership, None, Notifications(self.database), settings
+        await (membership := Membership(self.database, settings, review_token)).start()
+        registry = NodeRegistry(self.database, membership.identity, self.tasks)
+        heartbeats = HeartbeatHandler(
+            self.database, registry, membership, None, Notifications(self.database), settings
         )
         self.tasks.start(membership.run(), "membership")
-        self.tasks.start(steward.run(listener), "steward")
+        self.tasks.start(heartbeats.run(listener), "steward")
         membership.address = address
         return membership
 
@@ -91,7 +91,7 @@ class Cluster:
 
     async def listed(self):
         async with self.database.connection() as connection:
-            return {each.peer.id: each for each in await certificates.unexpired(connection)}
+            return {each.peer.id: each for each in await certificates.list_unexpired(connection)}
 
 
 class Member:
@@ -269,7 +269,7 @@ def test_the_charts_invitations_can_be_revoked_and_replaced(run, monkeypatch):
         return token
 
     async def scenario(cluster):
-        api = await cluster.api(vouch=node_of_token)
+        api = await cluster.api(review_token=node_of_token)
         charts = cluster.signed(Peer(PeerRole.INVITED), api)
         joined = await enrol(charts, "a")
         for name in ("invited_any_none", "data-plane_any_none"):  # The second has never been used.

@@ -5,11 +5,11 @@ import shutil
 import asyncpg
 import pytest
 
-from space.control.db import lineage, sandboxes, templates
+from space.control.db import api_keys, lineage, sandboxes, templates
 from space.control.db.database import Database
 from space.control.db.schema import MIGRATIONS_DIR, migrate
-from space.control.db.templates import EVERYONE
-from space.control.tenancy import callers
+from space.control.records.callers import Caller
+from space.control.records.encryption import EVERYONE
 from space.model.errors import HostError
 from space.model.idle import IdlePolicy
 from space.model.ids import uuid7
@@ -61,14 +61,14 @@ def test_a_page_of_a_list_reads_only_its_own_rows(url):
     """
     read = "SELECT seq_tup_read + idx_tup_fetch FROM pg_stat_xact_user_tables WHERE relname = 'sandboxes'"
     as_e2b = {
-        "beyond": None,
+        "last_id": None,
         "oldest_first": False,
         "since": None,
         "templates": None,
     }
     lists = {
-        sandboxes.newest: {"before": None, "states": [], "name": None},
-        sandboxes.wanted: {"states": ["running"], **as_e2b},
+        sandboxes.list_page: {"before": None, "states": [], "name": None},
+        sandboxes.list_page_for_e2b: {"states": ["running"], **as_e2b},
     }
 
     async def check(database):
@@ -104,20 +104,21 @@ def test_a_database_from_before_snapshots_opens_whole(url, tmp_path):
                 INSERT INTO template_names VALUES ('base', 'd');
                 INSERT INTO template_tags VALUES ('base', 'latest', 'd');
                 INSERT INTO sandboxes VALUES (
-                    'sbx', '{EVERYONE}', '{EVERYONE}', 'kept', 'base', 'd', 'r', 'i', 'e', '{{}}', 1, 1, 1,
+                    'sbx', '{EVERYONE}', '{EVERYONE}', 'kept', 'base', 'd', 'r', 'hardware-vm',
+                    'e', '{{}}', 1, 1, 1,
                     '{{}}', '{{}}', 300, 'running', 'running', NULL, 1
                 );
                 """
             )
         await migrate(database)
         async with database.connection() as connection:
-            sandbox = await sandboxes.get(connection, callers.Caller(EVERYONE, EVERYONE), "sbx")
-            assert (sandbox.name, sandbox.idle) == ("kept", IdlePolicy.after(300))
+            sandbox = await sandboxes.get(connection, Caller(EVERYONE, EVERYONE), "sbx")
+            assert (sandbox.name, sandbox.idle_policy) == ("kept", IdlePolicy.after(300))
             assert (sandbox.node, await connection.fetchval("SELECT sandbox_id FROM usage_spans")) == (
                 "local",
                 "sbx",
             )
-            caller = await callers.authenticate(connection, key)
+            caller = await api_keys.authenticate(connection, key)
             assert (caller.role, caller.is_operator) == ("admin", False)
             assert (await templates.resolve(connection, "base", uuid7()))[0] == "d"
 
@@ -142,7 +143,10 @@ def test_an_upgrade_finds_families_in_the_operations(url, tmp_path):
             )
         await migrate(database)
         async with database.connection() as connection:
-            found = [(each.sandbox_id, each.parent_id) for each in await lineage.of(connection, "c", None, 9)]
+            found = [
+                (each.sandbox_id, each.parent_id)
+                for each in await lineage.list_page(connection, "c", None, 9)
+            ]
         assert found == [("a", None), ("b", "a"), ("c", "b")]
 
     with_database(url, upgrade)

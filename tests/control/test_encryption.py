@@ -8,10 +8,23 @@ import shutil
 import pytest
 
 from space import credential, policy
-from space.control.db import builds, encryption, idempotency, sandboxes, sessions, snapshots, templates
+from space.control.db import (
+    build_logs,
+    builds,
+    encryption,
+    idempotency,
+    sandboxes,
+    sessions,
+    snapshots,
+    templates,
+)
 from space.control.db.database import Database
 from space.control.db.schema import MIGRATIONS_DIR, migrate
 from space.control.egress.keyring import Keyring
+from space.control.records import encryption as fields
+from space.control.records.callers import IdempotencyKey
+from space.control.records.encryption import EVERYONE
+from space.control.records.sessions import CommandRequest
 from space.host.postgres import installed_versions
 from space.model.digests import digest_of
 from space.model.errors import IdempotencyConflict, KeyMissing
@@ -25,6 +38,7 @@ ENV = {"TOKEN": "hunter2"}
 MANIFEST = Manifest(1, "x86_64", DIGEST, 7, env=ENV, start=StartCommand(["env", "TOKEN=hunter2"]))
 LOG = "ENV TOKEN=hunter2\nsecond\n"
 POLICY = policy(credentials=[credential("token", "a.test", header="X-Own")])
+STORED_COMMAND = {"argv": ["true"], "env": ENV, "cwd": None, "user": "root", "timeout_s": None}
 REQUEST = digest_of(ENV)
 
 
@@ -61,17 +75,17 @@ async def dump(connection):
 async def fill(connection):
     owner = (caller := await new_caller(connection)).organization_id
     sandbox = await new_sandbox(connection, caller, ENV)
-    await snapshots.add(connection, sandbox, OperationKind.CHECKPOINT, "named")
-    asked = sessions.CommandRequest(["true"], {}, None, None, None)
-    await sessions.create(
+    await snapshots.insert(connection, sandbox, OperationKind.CHECKPOINT, "named")
+    asked = CommandRequest(["true"], {}, None, None, None)
+    await sessions.insert_command(
         connection,
         sandbox,
         asked,
-        idempotency.IdempotencyKey(owner, caller.project_id, "route", "key", REQUEST),
+        IdempotencyKey(owner, caller.project_id, "route", "key", REQUEST),
     )
     await templates.register(connection, {"mine:latest": "d"}, {"d": MANIFEST}, owner)
-    await builds.add(connection, owner, "build", "mine:latest", False)
-    await builds.write_log(connection, "build", 1, LOG)
+    await builds.insert(connection, owner, "build", "mine:latest", False)
+    await build_logs.append(connection, "build", 1, LOG)
     return sandbox
 
 
@@ -82,18 +96,16 @@ async def assert_opens_and_is_hidden(database, connection, sandbox):
     assert REQUEST not in stored
     owner, keyring = sandbox.organization_id, database.keyring()
     assert (await sandboxes.get(connection, sandbox.owner, sandbox.id)).variables(keyring) == ENV
-    assert (
-        encryption.ENV.decrypt(keyring, owner, await connection.fetchval("SELECT env FROM snapshots")) == ENV
-    )
-    key = idempotency.IdempotencyKey(owner, sandbox.project_id, "route", "key", REQUEST)
-    session_id = await idempotency.earlier(connection, key, "new")
-    assert (await sessions.get(connection, sandbox, session_id)).command["env"] == ENV
+    assert fields.ENV.decrypt(keyring, owner, await connection.fetchval("SELECT env FROM snapshots")) == ENV
+    key = IdempotencyKey(owner, sandbox.project_id, "route", "key", REQUEST)
+    session_id = await idempotency.claim(connection, key, "new")
+    assert (await sessions.get(connection, sandbox, session_id)).command.env == ENV
     with pytest.raises(IdempotencyConflict):
-        await idempotency.earlier(connection, dataclasses.replace(key, request_digest=digest_of({})), "new")
+        await idempotency.claim(connection, dataclasses.replace(key, request_digest=digest_of({})), "new")
     assert await templates.resolve(connection, "mine", owner) == ("d", MANIFEST)
     assert await connection.fetchval("SELECT min_disk_mib FROM templates WHERE digest = 'd'") == 7
-    assert await builds.read_log(connection, "build", 0) == [(1, LOG)]
-    assert [line for _, line in await builds.read_lines(connection, "build", 1, 5)] == ["second"]
+    assert await build_logs.list_entries(connection, "build", 0) == [(1, LOG)]
+    assert [line for _, line in await build_logs.list_lines(connection, "build", 1, 5)] == ["second"]
 
 
 def test_variables_are_encrypted_and_a_rotation_leaves_none_under_the_old_key(run, keyring_file):
@@ -116,7 +128,7 @@ def test_an_upgrade_encrypts_the_rows_that_it_finds(run, tmp_path, monkeypatch):
     monkeypatch.setattr(encryption, "_ROWS_AT_A_TIME", 1)
     for path in MIGRATIONS_DIR.glob("000*"):
         shutil.copy(path, tmp_path)
-    nil = f"'{templates.EVERYONE}'"
+    nil = f"'{EVERYONE}'"
 
     async def work(database, connection):
         await migrate(database, tmp_path)
@@ -130,17 +142,18 @@ def test_an_upgrade_encrypts_the_rows_that_it_finds(run, tmp_path, monkeypatch):
             INSERT INTO template_names VALUES ('mine', 'd', '{owner}');
             INSERT INTO template_tags VALUES ('mine', 'latest', 'd', '{owner}');
             INSERT INTO sandboxes SELECT
-                id, '{owner}', {nil}, NULL, 'mine', 'd', 'r', 'i', 'e', '{{}}', 1, 1, 1,
+                id, '{owner}', {nil}, NULL, 'mine', 'd', 'r', 'hardware-vm', 'e', '{{}}', 1, 1, 1,
                 '{{"TOKEN": "hunter2"}}', '{{}}', 'running', 'running', NULL, 1
             FROM unnest(ARRAY['first', 'second']) AS id;
             UPDATE sandboxes SET network_policy = '{json.dumps(POLICY)}';
             INSERT INTO secrets (id, organization_id, name, key_id, sealed)
             SELECT gen_random_uuid(), '{owner}', name, '', '' FROM unnest(ARRAY['token', 'unused']) AS name;
             INSERT INTO snapshots VALUES (
-                'snap', '{owner}', 'first', 'checkpoint', 'named', 'ready', 'mine', 'd', 'r', 'i', 'e',
+                'snap', '{owner}', 'first', 'checkpoint', 'named', 'ready', 'mine', 'd', 'r',
+                'hardware-vm', 'e',
                 '{{}}', 1, 1, 1, '{{"TOKEN": "hunter2"}}'
             );
-            INSERT INTO sessions VALUES ('proc_1', 'first', 'pending', '{{"env": {{"TOKEN": "hunter2"}}}}');
+            INSERT INTO sessions VALUES ('proc_1', 'first', 'pending', '{json.dumps(STORED_COMMAND)}');
             INSERT INTO idempotency_keys
             VALUES ('{owner}', 'route', 'key', '{REQUEST}', 'proc_1', 'infinity');
             INSERT INTO builds VALUES ('build', '{owner}', 'mine:latest', false, 'succeeded');
@@ -152,7 +165,7 @@ def test_an_upgrade_encrypts_the_rows_that_it_finds(run, tmp_path, monkeypatch):
         assert list(map(tuple, bound)) == [(["a.test"], ["x-own"]), ([], [])]
         sandbox = await sandboxes.find(connection, "first")
         assert sandbox.variables(database.keyring()) == ENV
-        assert await builds.read_log(connection, "build", 0) == [(1, LOG)]
+        assert await build_logs.list_entries(connection, "build", 0) == [(1, LOG)]
         assert await encryption.reencrypt_rows(database) == 0
         await idempotency.sign_plain_digests(connection)
         await assert_opens_and_is_hidden(database, connection, sandbox)
@@ -165,12 +178,12 @@ def test_a_lost_key_is_named_and_destroys_nothing(run, keyring_file):
         await migrate(database)
         sandbox, lost = await fill(connection), database.keyring()
         await templates.register(connection, {"base:latest": "b"}, {"b": Manifest(1, "x86_64", DIGEST, 1)})
-        await templates.tag(connection, sandbox.organization_id, "alias:latest", "b")
+        await templates.add_tag(connection, sandbox.organization_id, "alias:latest", "b")
         keyring_file.write_bytes(Keyring().with_new_key().encode())
         with pytest.raises(KeyMissing, match=f"key {lost.current}, which is not in the server's keyring"):
             sandbox.variables(database.keyring())
         assert (await templates.resolve(connection, "base"))[0] == "b"
-        listed = await templates.variants(connection, sandbox.organization_id, limit=9)
+        listed = await templates.list_variants(connection, sandbox.organization_id, limit=9)
         assert [variant.name for variant in listed] == ["alias", "base", "mine"]
         assert await encryption.reencrypt_rows(database) == 5
         keyring_file.write_bytes(Keyring(lost.keys | database.keyring().keys).encode())
@@ -181,8 +194,8 @@ def test_a_lost_key_is_named_and_destroys_nothing(run, keyring_file):
 
 def test_a_value_opens_only_for_its_organization_and_purpose():
     keyring, ours, theirs = Keyring().with_new_key(), uuid7(), uuid7()
-    stored = encryption.ENV.encrypt(keyring, ours, ENV)
-    assert encryption.ENV.decrypt(keyring, ours, stored) == ENV
-    for column, owner in ((encryption.ENV, theirs), (encryption.COMMAND, ours)):
+    stored = fields.ENV.encrypt(keyring, ours, ENV)
+    assert fields.ENV.decrypt(keyring, ours, stored) == ENV
+    for column, owner in ((fields.ENV, theirs), (fields.COMMAND, ours)):
         with pytest.raises(KeyMissing, match="does not open"):
             column.decrypt(keyring, owner, stored)

@@ -26,6 +26,7 @@ from space.control.db import (
 from space.control.db.database import Database
 from space.control.db.schema import migrate
 from space.control.notifications import Notifications
+from space.control.records.builds import BuildState
 from space.control.scheduler import pools
 from space.control.scheduler.queue import Queue
 from space.control.tenancy.audit_log import AuditLog
@@ -92,31 +93,31 @@ def other(call):
 def test_a_sandbox_with_too_many_unfinished_operations_can_still_be_deleted(call, caller, monkeypatch):
     monkeypatch.setattr(limits, "MAX_UNFINISHED_OPERATIONS", 2)
     busy = call(new_sandbox, caller)
-    call(operations.request, busy, OperationKind.PAUSE)
-    call(operations.request, busy, OperationKind.WAKE)
+    call(operations.enqueue, busy, OperationKind.PAUSE)
+    call(operations.enqueue, busy, OperationKind.WAKE)
     with pytest.raises(RateLimited, match="already has 2 unfinished operations"):
-        call(operations.request, busy, OperationKind.PAUSE)
-    call(operations.request, call(new_sandbox, caller), OperationKind.PAUSE)
-    call(operations.request, busy, OperationKind.DELETE)
+        call(operations.enqueue, busy, OperationKind.PAUSE)
+    call(operations.enqueue, call(new_sandbox, caller), OperationKind.PAUSE)
+    call(operations.enqueue, busy, OperationKind.DELETE)
 
 
 def test_only_named_snapshots_count(call, caller, other, monkeypatch):
     monkeypatch.setattr(limits, "MAX_SNAPSHOTS", 2)
     first, second = call(new_sandbox, caller), call(new_sandbox, caller)
-    call(snapshots.add, first, OperationKind.SUSPEND)
+    call(snapshots.insert, first, OperationKind.SUSPEND)
     for name in "ab":
-        call(snapshots.add, first, OperationKind.CHECKPOINT, name)
+        call(snapshots.insert, first, OperationKind.CHECKPOINT, name)
     with pytest.raises(FailedPrecondition, match="may have 2 named snapshots"):
-        call(snapshots.add, second, OperationKind.CHECKPOINT, "c")
-    call(snapshots.add, second, OperationKind.SUSPEND)
-    call(snapshots.add, call(new_sandbox, other), OperationKind.CHECKPOINT, "c")
+        call(snapshots.insert, second, OperationKind.CHECKPOINT, "c")
+    call(snapshots.insert, second, OperationKind.SUSPEND)
+    call(snapshots.insert, call(new_sandbox, other), OperationKind.CHECKPOINT, "c")
 
 
 def test_volumes_are_refused_until_one_is_deleted(call, caller, other, monkeypatch):
     monkeypatch.setattr(limits, "MAX_VOLUMES", 2)
 
     def add(owner, name):
-        call(volumes.add, owner, IdKind.VOLUME.new(), name, 16)
+        call(volumes.insert, owner, IdKind.VOLUME.new(), name, 16)
 
     add(caller, "a")
     add(caller, "b")
@@ -132,7 +133,7 @@ def test_imports_have_a_limit_of_their_own(call, caller, other, monkeypatch):
     monkeypatch.setattr(limits, "MAX_IMPORTS_UNDER_WAY", 2)
 
     def add(owner, template):
-        return call(builds.add, owner.organization_id, IdKind.BUILD.new(), template, False)
+        return call(builds.insert, owner.organization_id, IdKind.BUILD.new(), template, False)
 
     for template in ("docker.io/a/b:1", "own:latest", "docker.io/a/b:2"):
         add(caller, template)
@@ -145,7 +146,7 @@ def test_builds_at_once_leave_out_stock_and_finished_ones(call, caller, other, m
     monkeypatch.setattr(limits, "MAX_BUILDS_AT_ONCE", 2)
 
     def add(owner, template, is_stock=False):
-        return call(builds.add, owner.organization_id, IdKind.BUILD.new(), template, is_stock)
+        return call(builds.insert, owner.organization_id, IdKind.BUILD.new(), template, is_stock)
 
     add(caller, "python", is_stock=True)
     first, _ = add(caller, "a"), add(caller, "b")
@@ -153,13 +154,13 @@ def test_builds_at_once_leave_out_stock_and_finished_ones(call, caller, other, m
         add(caller, "c")
     add(caller, "browser", is_stock=True)
     add(other, "c")
-    call(builds.finish, first.id, builds.BuildState.CANCELED, None, None)
+    call(builds.finish, first.id, BuildState.CANCELED, None, None)
     add(caller, "c")
 
 
 @pytest.mark.parametrize(
     ("what", "announce", "rest"),
-    [("builds", pending_uploads.add, ([], {})), ("uploads", pending_uploads.announce, ())],
+    [("builds", pending_uploads.insert_build, ([], {})), ("uploads", pending_uploads.upsert_upload, ())],
 )
 def test_what_an_organization_announces_is_limited(call, caller, other, monkeypatch, what, announce, rest):
     monkeypatch.setattr(limits, "MAX_DRAFTS", 2)
@@ -172,8 +173,8 @@ def test_what_an_organization_announces_is_limited(call, caller, other, monkeypa
 
 def test_an_upload_may_be_announced_again_at_the_limit(call, caller, monkeypatch):
     monkeypatch.setattr(limits, "MAX_DRAFTS", 1)
-    first = call(pending_uploads.announce, caller.organization_id, "a")
-    assert call(pending_uploads.announce, caller.organization_id, "a") == first
+    first = call(pending_uploads.upsert_upload, caller.organization_id, "a")
+    assert call(pending_uploads.upsert_upload, caller.organization_id, "a") == first
 
 
 def test_a_full_cluster_may_invite_a_node_again_but_no_new_one(call, monkeypatch):
@@ -187,12 +188,12 @@ def test_a_full_cluster_may_invite_a_node_again_but_no_new_one(call, monkeypatch
 def test_a_port_keeps_its_latest_tokens(call, caller, monkeypatch):
     monkeypatch.setattr(limits, "MAX_PORT_TOKENS", 2)
     sandbox_id = call(new_sandbox, caller).id
-    opened = [call(ports.open_port, sandbox_id, port, False, caller.key_id) for port in (81, 80, 80, 80)]
+    opened = [call(ports.upsert, sandbox_id, port, False, caller.key_id) for port in (81, 80, 80, 80)]
     _, oldest = opened.pop(1)
     with pytest.raises(Unauthorized, match="needs its token"):
-        call(ports.admit, sandbox_id, 80, oldest)
+        call(ports.authenticate, sandbox_id, 80, oldest)
     for exposure, token in opened:
-        assert call(ports.admit, sandbox_id, exposure.port, token).id == sandbox_id
+        assert call(ports.authenticate, sandbox_id, exposure.port, token).id == sandbox_id
 
 
 def test_an_egress_log_keeps_the_latest_of_each_sort_while_they_are_young(call, caller, monkeypatch):
@@ -213,7 +214,7 @@ def test_an_egress_log_keeps_the_latest_of_each_sort_while_they_are_young(call, 
     latest = [call(add, "busy", *sort) for sort in sorts * 3][len(sorts) :]
     call(egress_events.prune, timedelta(days=1))
     kept = call(
-        egress_events.read,
+        egress_events.list_page,
         replace(caller, role=Role.ADMIN),
         sandbox_id=None,
         is_allowed=None,
@@ -226,43 +227,45 @@ def test_an_egress_log_keeps_the_latest_of_each_sort_while_they_are_young(call, 
 def test_organizations_are_limited(call, monkeypatch):
     most = call(lambda connection: connection.fetchval("SELECT count(*) FROM organizations")) + 1
     monkeypatch.setattr(tenancy, "MAX_ORGANIZATIONS", most)
-    call(organizations.add, "last")
+    call(organizations.insert, "last")
     with pytest.raises(FailedPrecondition, match=f"may be {most} organizations"):
-        call(organizations.add, "excess")
+        call(organizations.insert, "excess")
 
 
 def test_an_organizations_projects_are_limited(call, caller, other, monkeypatch):
     monkeypatch.setattr(tenancy, "MAX_PROJECTS", 2)
-    call(organizations.add_project, caller.organization_id, "second")
+    call(organizations.insert_project, caller.organization_id, "second")
     with pytest.raises(FailedPrecondition, match="may have 2 projects"):
-        call(organizations.add_project, caller.organization_id, "third")
-    call(organizations.add_project, other.organization_id, "second")
+        call(organizations.insert_project, caller.organization_id, "third")
+    call(organizations.insert_project, other.organization_id, "second")
 
 
 def test_keys_count_across_an_organizations_projects(call, caller, other, monkeypatch):
     monkeypatch.setattr(tenancy, "MAX_KEYS", 2)
-    project = call(organizations.add_project, caller.organization_id, "second")
-    call(api_keys.add, project.id, "second", Role.MEMBER, False, None)
+    project = call(organizations.insert_project, caller.organization_id, "second")
+    call(api_keys.insert, project.id, "second", Role.MEMBER, False, None)
     with pytest.raises(FailedPrecondition, match="may have 2 API keys"):
-        call(api_keys.add, project.id, "third", Role.MEMBER, False, None)
-    call(api_keys.add, other.project_id, "second", Role.MEMBER, False, None)
+        call(api_keys.insert, project.id, "third", Role.MEMBER, False, None)
+    call(api_keys.insert, other.project_id, "second", Role.MEMBER, False, None)
 
 
 def test_a_key_keeps_its_latest_sign_ins(call, caller, other, monkeypatch):
     monkeypatch.setattr(tenancy, "MAX_SIGN_INS", 2)
-    others, oldest, *latest = [call(api_keys.add_code, owner)[0] for owner in (other, caller, caller, caller)]
+    others, oldest, *latest = [
+        call(api_keys.insert_sign_in_code, owner)[0] for owner in (other, caller, caller, caller)
+    ]
     with pytest.raises(Unauthorized, match="has expired"):
-        call(api_keys.sign_in, oldest)
+        call(api_keys.redeem_sign_in_code, oldest)
     for code in (others, *latest):
-        call(api_keys.sign_in, code)
+        call(api_keys.redeem_sign_in_code, code)
 
 
 def test_at_the_limit_a_profile_may_be_replaced_but_not_added(call, monkeypatch):
     monkeypatch.setattr(tenancy, "MAX_STORED_PROFILES", 2)
     for name in "abb":
-        call(egress_profiles.put, name, [])
+        call(egress_profiles.upsert, name, [])
     with pytest.raises(FailedPrecondition, match="may be 2 egress profiles"):
-        call(egress_profiles.put, "c", [])
+        call(egress_profiles.upsert, "c", [])
 
 
 def test_at_the_limit_a_pool_may_be_replaced_but_not_added(run, database, caller, monkeypatch):
@@ -282,14 +285,14 @@ def test_at_the_limit_a_pool_may_be_replaced_but_not_added(run, database, caller
 
 def test_a_full_audit_trail_refuses_until_it_is_written(run, database, monkeypatch):
     monkeypatch.setattr(tenancy, "MAX_UNWRITTEN_AUDIT_EVENTS", 2)
-    trail = AuditLog(database)
+    audit_log = AuditLog(database)
     for _ in range(2):
-        trail.require_room()
-        trail.note(uuid7(), {})
+        audit_log.require_room()
+        audit_log.record(uuid7(), {})
     with pytest.raises(ServiceUnavailable, match="audit trail"):
-        trail.require_room()
-    run(trail.write())
-    trail.require_room()
+        audit_log.require_room()
+    run(audit_log.flush())
+    audit_log.require_room()
 
 
 def test_a_full_queue_refuses_a_create_and_still_serves_those_in_it(run, monkeypatch):

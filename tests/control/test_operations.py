@@ -2,7 +2,7 @@ import asyncio
 
 from space.control.db import leases, operations, sandboxes
 from space.control.db.database import Database
-from space.control.db.leases import Outcome
+from space.control.records.leases import Outcome
 from space.host import postgres
 from space.model.ids import IdKind
 from space.model.lifecycle import OperationKind, OperationState, State
@@ -19,7 +19,7 @@ def test_a_controller_whose_lease_ran_out_cannot_finish(server, sandbox):
             await transaction.start()
             owner = (await sandboxes.find(connection, sandbox.id)).owner
             row = await sandboxes.get(connection, owner, sandbox.id, lock=True)
-            operation = await operations.add(
+            operation = await operations.insert(
                 connection, IdKind.OPERATION.new(), row, OperationKind.DELETE, OperationState.QUEUED
             )
             stale = await leases.claim(connection, operation)
@@ -27,7 +27,7 @@ def test_a_controller_whose_lease_ran_out_cannot_finish(server, sandbox):
             await connection.execute(
                 "UPDATE sandboxes SET lease_expires_at = '-infinity' WHERE id = $1", sandbox.id
             )
-            assert await leases.neglected(connection) == [sandbox.id]
+            assert await leases.list_unclaimed(connection) == [sandbox.id]
             current = await leases.claim(connection, operation)
             assert await leases.finish(connection, stale, State.DELETED, Outcome(), None) is None
             assert (

@@ -86,28 +86,28 @@ def test_a_watch_goes_on_from_its_bookmark_and_lists_anew_only_when_that_expires
 def test_a_lost_node_is_excluded_only_once_a_pod_has_gone_there():
     """Karpenter ignores a Pod that requires `matchFields`, and each scale-down leaves a lost node."""
 
-    def node(*, is_open):
+    def node(*, is_schedulable):
         worker = Mock(memory_mib=AsyncMock(return_value=512))
-        return Mock(is_open=is_open, record=Mock(is_lost=False), worker=worker)
+        return Mock(is_schedulable=is_schedulable, record=Mock(is_lost=False), worker=worker)
 
     def order():
-        asyncio.run(orders.place({}, need, ()))
+        asyncio.run(pod_requests.create({}, request, ()))
         manifest = kubernetes.create.call_args.args[0]
         manifest["metadata"] |= {"name": "p", "resourceVersion": "1"}
         return Pod.of(manifest), json.dumps(manifest["spec"]["affinity"])
 
-    nodes = {"open": node(is_open=True), "going": node(is_open=False)}
-    fleet, kubernetes = SimpleNamespace(nodes=nodes, within_reach=nodes.values), AsyncMock()
-    orders = PodRequests(kubernetes, fleet, Settings())
-    need = PlacementRequest(Mock(shape=Mock(vcpu=1)), Mock(), False, None, ["going"])
+    nodes = {"open": node(is_schedulable=True), "going": node(is_schedulable=False)}
+    fleet, kubernetes = SimpleNamespace(nodes=nodes, reachable_nodes=nodes.values), AsyncMock()
+    pod_requests = PodRequests(kubernetes, fleet, Settings())
+    request = PlacementRequest(Mock(shape=Mock(vcpu=1)), Mock(), False, None, ["going"])
     waiting, _ = order()
-    assert (waiting.excluded, orders.is_outdated(waiting, need)) == ({"going"}, False)
+    assert (waiting.excluded, pod_requests.is_outdated(waiting, request)) == ({"going"}, False)
 
     nodes["going"].record.is_lost = True
-    assert orders.is_outdated(waiting, need)
+    assert pod_requests.is_outdated(waiting, request)
     assert "matchFields" not in order()[1]
 
-    orders.note(stray := Pod.of(pod("q", "2", nodeName="going")))
-    assert orders.is_outdated(stray, need)
+    pod_requests.observe(stray := Pod.of(pod("q", "2", nodeName="going")))
+    assert pod_requests.is_outdated(stray, request)
     waiting, _ = order()
-    assert (waiting.excluded, orders.is_outdated(waiting, need)) == ({"going"}, False)
+    assert (waiting.excluded, pod_requests.is_outdated(waiting, request)) == ({"going"}, False)

@@ -10,6 +10,7 @@ from space.control.db import secrets, volumes
 from space.control.db.database import Database
 from space.control.db.schema import migrate
 from space.control.egress.keyring import Keyring
+from space.control.records.secrets import SecretLocation
 from space.host import keys
 from space.model.errors import FailedPrecondition, HostError
 from tests.control.test_encryption import keyring_file, run, url  # noqa: F401
@@ -47,9 +48,9 @@ async def let_time_pass(connection):
 async def rotated(database, connection, keyring_file):
     await migrate(database)
     caller = await new_caller(connection)
-    await volumes.add(connection, caller, "vol_1", "data", 64)
-    place = secrets.SecretLocation(caller.organization_id, None, None, "token")
-    await secrets.put(connection, database.keyring(), place, "value", hosts=["a.test"], key_id=None)
+    await volumes.insert(connection, caller, "vol_1", "data", 64)
+    place = SecretLocation(caller.organization_id, None, None, "token")
+    await secrets.upsert(connection, database.keyring(), place, "value", hosts=["a.test"], key_id=None)
     added = keys.add_to_file(keyring_file)
     return caller, added
 

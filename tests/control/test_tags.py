@@ -40,17 +40,17 @@ def test_an_organization_at_its_limit_may_move_a_tag_but_not_add_one(monkeypatch
         async with Database.open(url, new_keyring(tmp_path)) as database:
             await migrate(database)
             async with database.connection() as connection:
-                await templates.hold(connection, DIGEST, Manifest(1, "x86_64", DIGEST, 1))
+                await templates.upsert_unnamed(connection, DIGEST, Manifest(1, "x86_64", DIGEST, 1))
                 for name in ("mine:a", "mine:b", "mine:b"):
-                    await templates.tag(connection, full, name, DIGEST)
+                    await templates.add_tag(connection, full, name, DIGEST)
                 with pytest.raises(FailedPrecondition, match="may have 2 tags"):
-                    await templates.tag(connection, full, "mine:c", DIGEST)
-                await templates.tag(connection, other, "mine:c", DIGEST)
-                await templates.remove(connection, full, "mine:a")
+                    await templates.add_tag(connection, full, "mine:c", DIGEST)
+                await templates.add_tag(connection, other, "mine:c", DIGEST)
+                await templates.delete(connection, full, "mine:a")
                 # The SDK knows a repeated delete by these words.
                 with pytest.raises(InvalidRequest, match=r"^there is no template "):
-                    await templates.remove(connection, full, "mine:a")
-                await templates.tag(connection, full, "mine:c", DIGEST)
+                    await templates.delete(connection, full, "mine:a")
+                await templates.add_tag(connection, full, "mine:c", DIGEST)
 
     with external_database() as url:
         asyncio.run(check(url))

@@ -4,8 +4,10 @@ import dataclasses
 
 from space.control.db import api_keys, organizations, sandboxes
 from space.control.egress.keyring import Keyring
-from space.control.tenancy.callers import Caller
+from space.control.records.callers import Caller
+from space.control.records.sandboxes import NewSandboxRecord, SandboxConfig
 from space.model.ids import uuid7
+from space.model.runtimes import Isolation
 from space.model.template import Manifest
 from space.model.tenancy import Role
 
@@ -20,18 +22,18 @@ def new_keyring(directory):
 
 async def new_caller(connection):
     """In an organization of its own, with one project and one key."""
-    organization = await organizations.add(connection, uuid7().hex)
-    [project] = await organizations.projects(connection, organization.id)
-    key, _ = await api_keys.add(connection, project.id, "first", Role.ADMIN, False, None)
+    organization = await organizations.insert(connection, uuid7().hex)
+    [project] = await organizations.list_projects(connection, organization.id)
+    key, _ = await api_keys.insert(connection, project.id, "first", Role.ADMIN, False, None)
     return Caller(organization.id, project.id, key_id=key.id)
 
 
 async def new_sandbox(connection, owner, env=None):
     manifest = dataclasses.asdict(Manifest(1, "x86_64", DIGEST, 1))
     await connection.execute("INSERT INTO templates VALUES ($1, $2) ON CONFLICT DO NOTHING", DIGEST, manifest)
-    lineage = sandboxes.Lineage("base", DIGEST, "gvisor", "", "", {}, 1, 128, 1, env or {}, [])
-    added = await sandboxes.add(
-        connection, sandboxes.NewSandboxRecord(owner, lineage, None, {}, None, None, None), None, None
+    lineage = SandboxConfig(
+        "base", DIGEST, "gvisor", Isolation.USERSPACE_KERNEL, "", {}, 1, 128, 1, env or {}, []
     )
+    added = await sandboxes.insert(connection, NewSandboxRecord(owner, lineage), None, None)
     await connection.execute("UPDATE sandboxes SET state = 'running' WHERE id = $1", added.id)
     return await sandboxes.get(connection, owner, added.id)

@@ -15,7 +15,7 @@ import asyncpg
 import httpx
 
 from space import Client
-from space.control.tenancy import callers
+from space.control.db import api_keys
 from space.host import postgres, services
 from space.host.terminal import Terminal
 from space.images.builder import ImageBuilder
@@ -188,7 +188,7 @@ class Server:
     def key_for(self, organization):
         key = Credential.API_KEY.new()
         self.with_database(
-            lambda connection: callers.set_key(connection, organization, "default", "test", fingerprint(key))
+            lambda connection: api_keys.upsert(connection, organization, "default", "test", fingerprint(key))
         )
         return key
 

@@ -15,17 +15,16 @@ from space.api.middleware import revocation
 from space.api.middleware.auth import Access, Authorizer, Subject
 from space.api.schemas import responses
 from space.builds.builder import Builder
-from space.control.db import idempotency
-from space.control.db.operations import OperationRecord
-from space.control.db.sandboxes import SandboxRecord
 from space.control.plane import ControlPlane
 from space.control.reconciler.loop import REFUSALS
+from space.control.records.callers import Caller, IdempotencyKey
+from space.control.records.operations import OperationRecord
+from space.control.records.sandboxes import SandboxRecord
 from space.control.services import creation, lifecycle
-from space.control.tenancy import callers
 from space.dataplane.tokens import bearer
 from space.model import limits
 from space.model.digests import digest_of
-from space.model.errors import Forbidden, InvalidRequest, SpaceError, Unauthorized
+from space.model.errors import Forbidden, InvalidRequest, Unauthorized
 from space.model.ids import IdKind
 from space.model.tenancy import Role
 
@@ -41,7 +40,7 @@ FOR_MEMBERS = {"x-role": Role.MEMBER}
 class RequestContext:
     request: Request
     plane: ControlPlane
-    caller: callers.Caller
+    caller: Caller
 
     @property
     def builder(self) -> Builder:
@@ -49,7 +48,7 @@ class RequestContext:
         return builder
 
     async def create(
-        self, asked: creation.SandboxRequest, count: int | None, key: idempotency.IdempotencyKey | None
+        self, asked: creation.SandboxRequest, count: int | None, key: IdempotencyKey | None
     ) -> list[OperationRecord]:
         created = await self.builder.create(self.caller, asked, count, key)
         self.is_about(created[0].batch_id or created[0].sandbox_id)
@@ -71,7 +70,7 @@ class RequestContext:
     async def sandbox(self, sandbox_id: str) -> SandboxRecord:
         return await self.plane.sandbox(self.caller, IdKind.SANDBOX.parse(sandbox_id, "sandbox_id"))
 
-    def key(self, text: str | None, body: BaseModel | None = None) -> idempotency.IdempotencyKey | None:
+    def key(self, text: str | None, body: BaseModel | None = None) -> IdempotencyKey | None:
         if text is None:
             return None
         if not re.fullmatch(rf"[\t -~]{{1,{limits.MAX_IDEMPOTENCY_KEY_CHARS}}}", text):
@@ -84,11 +83,11 @@ class RequestContext:
         # Without logins, since not even a password's digest is stored.
         given = body.model_dump(exclude_defaults=True, exclude={"logins"}) if body else None
         asked = [self.request.path_params, given]
-        return idempotency.IdempotencyKey(
+        return IdempotencyKey(
             self.caller.organization_id, self.caller.project_id, route, text, digest_of(asked)
         )
 
-    def asking(
+    def lifecycle_request(
         self, sandbox_id: str, key: str | None, body: BaseModel | None = None
     ) -> lifecycle.LifecycleRequest:
         return lifecycle.LifecycleRequest(
@@ -97,9 +96,9 @@ class RequestContext:
 
     async def accepted(self, operation: OperationRecord, prefer: str | None) -> responses.Accepted:
         # A build takes minutes, and the answer says where to follow it.
-        default_s = 0 if "build_id" in operation.arguments else limits.DEFAULT_WAIT_S
-        operation = await self.plane.news.wait(operation, wait_s(prefer, default_s))
-        if operation.error and isinstance(error := SpaceError.from_json(operation.error), REFUSALS):
+        default_s = 0 if operation.arguments.build_id else limits.DEFAULT_WAIT_S
+        operation = await self.plane.notifications.wait(operation, wait_s(prefer, default_s))
+        if operation.error and isinstance(error := operation.error.to_exception(), REFUSALS):
             raise error
         return responses.Accepted.of(operation)
 
@@ -141,7 +140,7 @@ class Guarded(APIRoute):
         handle = super().get_route_handler()
 
         async def guarded(request: Request) -> Response:
-            async def admitted(caller: callers.Caller) -> Response:
+            async def admitted(caller: Caller) -> Response:
                 request.state.context = RequestContext(request, request.app.state.plane, caller)
                 self.check_head(request)
                 return await handle(request)

@@ -10,8 +10,8 @@ import h11
 from pydantic import TypeAdapter, ValidationError
 
 from space.control.db import templates
-from space.control.db.sandboxes import SandboxRecord
 from space.control.plane import ControlPlane
+from space.control.records.sandboxes import SandboxRecord
 from space.control.services import guest_access
 from space.dataplane.tunnels import Tunnel, dialled
 from space.model.errors import Conflict, FailedPrecondition, GuestError, InvalidRequest, NotFound, RateLimited
@@ -86,7 +86,7 @@ async def reach(plane: ControlPlane, sandbox: SandboxRecord, source: Source) -> 
     # First, since the template is not known while its first build goes on.
     sandbox = await guest_access.running(plane, sandbox, source)
     async with plane.database.connection() as connection:
-        start = (await templates.manifest_of(connection, sandbox.template_digest)).start
+        start = (await templates.get_manifest(connection, sandbox.template_digest)).start
     if not start or start.ready_port != INTERPRETER_PORT:
         raise FailedPrecondition(
             f"the sandbox's template, {sandbox.template}, has no code interpreter; "

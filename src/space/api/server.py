@@ -12,9 +12,8 @@ from space.api.http_protocol import ApiServer, BoundedProtocol
 from space.api.middleware.auth import Authorizer
 from space.builds.builder import Builder
 from space.control import bootstrap, gauges
-from space.control.db import schema
+from space.control.db import api_keys, schema
 from space.control.db.database import Database
-from space.control.tenancy import callers
 from space.model.errors import HostError
 from space.model.limits import MAX_SOCKET_MESSAGE_BYTES
 from space.model.tenancy import DEFAULT, LOCAL_KEY
@@ -36,7 +35,7 @@ async def serve(settings: Settings, listener: socket.socket, operator_key: bytes
         await schema.migrate(database)
         if operator_key:
             async with database.connection() as connection:
-                await callers.set_key(connection, DEFAULT, DEFAULT, LOCAL_KEY, operator_key, is_operator=True)
+                await api_keys.upsert(connection, DEFAULT, DEFAULT, LOCAL_KEY, operator_key, is_operator=True)
         plane = await stack.enter_async_context(bootstrap.running(database, settings))
         builder, guard = await stack.enter_async_context(Builder.running(plane, settings)), Authorizer(plane)
         app = create_app(plane, builder, guard, settings)

@@ -17,12 +17,12 @@ from space.builds.recovery import Recovery
 from space.builds.requests import BuildRequest, FromArchive, FromDockerfile, FromImage, FromSandbox, FromSteps
 from space.builds.workspace import BuildWorkspace
 from space.control.db import builds, idempotency, images, quotas, templates
-from space.control.db.builds import BuildRecord, BuildState
-from space.control.db.operations import OperationRecord
 from space.control.plane import ControlPlane
+from space.control.records.builds import BuildRecord, BuildState
+from space.control.records.callers import Caller, IdempotencyKey
+from space.control.records.operations import OperationRecord
 from space.control.services import creation, lifecycle
 from space.control.services.creation import AwaitedBuild, NewBuild, SandboxRequest
-from space.control.tenancy.callers import Caller
 from space.model import dockerfile, limits
 from space.model.dockerfile.platforms import check_platform
 from space.model.errors import Conflict, InvalidRequest, OperationFailed, ServiceUnavailable, SpaceError
@@ -49,7 +49,7 @@ class Builder:
         self._jobs = Tasks()
         self._recovery = Recovery(plane)
         self._sweeps = Tasks()
-        self._import_turns: defaultdict[UUID, asyncio.Semaphore] = defaultdict(
+        self._import_slots: defaultdict[UUID, asyncio.Semaphore] = defaultdict(
             partial(asyncio.Semaphore, limits.MAX_BUILDS_AT_ONCE)
         )
 
@@ -57,7 +57,7 @@ class Builder:
     @asynccontextmanager
     async def running(cls, plane: ControlPlane, settings: Settings) -> AsyncIterator[Self]:
         builder = cls(plane, settings)
-        if plane.fleet.sole_node:
+        if plane.fleet.single_node:
             await builder._recovery.fail_predecessors()
         if settings.api_role == "all":
             builder._sweeps.start(builder._recovery.run(), "abandoned builds")
@@ -74,14 +74,14 @@ class Builder:
                 await self._jobs.aclose()
                 async with self._plane.database.connection() as connection:
                     await builds.fail_abandoned(
-                        connection, await builds.of_runner(connection, self._recovery.runner)
+                        connection, await builds.list_ids_for_runner(connection, self._recovery.runner)
                     )
 
     async def start(
         self,
         caller: Caller,
         request: BuildRequest,
-        key: idempotency.IdempotencyKey | None,
+        key: IdempotencyKey | None,
         *,
         is_stock: bool = False,
         build_id: str | None = None,
@@ -89,9 +89,9 @@ class Builder:
         """Whatever can be refused at once is."""
         parsed, build_id = await self._check(caller, request), build_id or IdKind.BUILD.new()
         async with self._plane.database.transaction() as connection:
-            if first_id := await idempotency.earlier(connection, key, build_id):
+            if first_id := await idempotency.claim(connection, key, build_id):
                 return await builds.get(connection, caller.organization_id, first_id)
-            build = await builds.add(
+            build = await builds.insert(
                 connection,
                 caller.organization_id,
                 build_id,
@@ -105,25 +105,25 @@ class Builder:
         return build
 
     async def create(
-        self, caller: Caller, asked: SandboxRequest, count: int | None, key: idempotency.IdempotencyKey | None
+        self, caller: Caller, request: SandboxRequest, count: int | None, key: IdempotencyKey | None
     ) -> list[OperationRecord]:
         """Sandboxes, which wait for a build if this is the first use of their stock template or image."""
-        if not asked.image:
-            awaited = await self.stock_build(caller, asked.template or "")
-            return await creation.create(self._plane, caller, replace(asked, awaited=awaited), count, key)
+        if not request.image:
+            awaited = await self.stock_build(caller, request.template or "")
+            return await creation.create(self._plane, caller, replace(request, awaited=awaited), count, key)
         new = NewBuild(IdKind.BUILD.new(), self._recovery.runner)
-        created = await creation.create(self._plane, caller, replace(asked, new_build=new), count, key)
-        if created[0].arguments.get("build_id") == new.id:
-            request = BuildRequest(
-                images.reference_of(asked.image.name),
-                FromImage(asked.image.text),
-                logins=asked.image.logins,
+        created = await creation.create(self._plane, caller, replace(request, new_build=new), count, key)
+        if created[0].arguments.build_id == new.id:
+            build = BuildRequest(
+                request.image.reference,
+                FromImage(request.image.text),
+                logins=request.image.logins,
                 # Its CMD is often a shell or a server, and the sandbox is for the caller's own commands.
                 start=[],
-                runtime=asked.runtime,
+                runtime=request.runtime,
                 timeout_s=_IMPORT_WITHIN_S,
             )
-            self._launch(caller, new.id, request, None)
+            self._launch(caller, new.id, build, None)
         return created
 
     async def stock_build(self, caller: Caller, template: str) -> AwaitedBuild | None:
@@ -162,7 +162,7 @@ class Builder:
         for policy in filter(None, (request.policy, request.default_policy)):
             async with plane.database.connection() as connection:
                 await plane.admit(connection, policy)
-        plane.fleet.choose(request.runtime, plane.runtime_aliases)
+        plane.fleet.choose_runtime(request.runtime, plane.runtime_aliases)
         match request.source:
             case FromDockerfile(text, upload, args, target, platform):
                 check_platform(platform, self._architecture)
@@ -173,7 +173,7 @@ class Builder:
                 ImageName.parse(name, self._settings.default_registry)
             case FromSandbox(sandbox_id):
                 await plane.sandbox(caller, sandbox_id)
-        if upload and not await plane.workbench.has_blob(caller.organization_id, upload):
+        if upload and not await plane.build_steps.has_blob(caller.organization_id, upload):
             raise InvalidRequest(f"there is no upload {upload}; one is kept for a day")
         return parsed
 
@@ -185,63 +185,65 @@ class Builder:
     def _launch(
         self, caller: Caller, build_id: str, request: BuildRequest, parsed: dockerfile.Dockerfile | None
     ) -> None:
-        site = BuildWorkspace(
+        workspace = BuildWorkspace(
             self._plane, caller, build_id, request, BuildLog(self._plane.database, build_id)
         )
-        self._jobs.start(self._run(site, parsed), f"build {build_id}")
+        self._jobs.start(self._run(workspace, parsed), f"build {build_id}")
 
-    async def _in_turn(self, site: BuildWorkspace, work: Callable[[], Awaitable[str]]) -> str:
+    async def _with_import_slot(self, workspace: BuildWorkspace, work: Callable[[], Awaitable[str]]) -> str:
         """Other builds are refused beyond the limit. Creates of many different images wait instead."""
-        if not names_image(site.request.template):
+        if not names_image(workspace.request.template):
             return await work()
-        if (turns := self._import_turns[site.caller.organization_id]).locked():
-            site.log.say("Waiting for other imports to end")
-        async with turns:
+        if (slots := self._import_slots[workspace.caller.organization_id]).locked():
+            workspace.log.say("Waiting for other imports to end")
+        async with slots:
             return await work()
 
-    async def _run(self, site: BuildWorkspace, parsed: dockerfile.Dockerfile | None) -> None:
-        job = Job(site, self._settings, self._architecture, partial(self._wait_stock, site))
+    async def _run(self, workspace: BuildWorkspace, parsed: dockerfile.Dockerfile | None) -> None:
+        job = Job(workspace, self._settings, self._architecture, partial(self._wait_stock, workspace))
         digest, error = None, None
         try:
-            async with asyncio.timeout(site.request.timeout_s):
-                digest = await first_of(self._in_turn(site, partial(job.run, parsed)), site.log.run())
+            async with asyncio.timeout(workspace.request.timeout_s):
+                digest = await first_of(
+                    self._with_import_slot(workspace, partial(job.run, parsed)), workspace.log.run()
+                )
         except SpaceError as failure:
             error = failure
         except TimeoutError:
-            error = OperationFailed(f"the build did not finish within {site.request.timeout_s:g} s")
+            error = OperationFailed(f"the build did not finish within {workspace.request.timeout_s:g} s")
         except Exception:
-            logger.exception("build %s failed", site.build_id)
+            logger.exception("build %s failed", workspace.build_id)
             error = SpaceError("the build failed; the api's log has the details")
         # If the database is away, the sweep fails the build.
         with suppress(ServiceUnavailable):
-            deletions = await lifecycle.delete_helpers(self._plane, site.build_id)
-            await self._plane.news.wait_all(deletions, _DELETED_WITHIN_S)
-            await site.log.write()
+            deletions = await lifecycle.delete_helpers(self._plane, workspace.build_id)
+            await self._plane.notifications.wait_all(deletions, _DELETED_WITHIN_S)
+            await workspace.log.write()
             try:
-                await self._finish(site, digest, error)
+                await self._finish(workspace, digest, error)
             except SpaceError as failure:
-                await self._finish(site, None, failure)
-        self._plane.news.tell()
+                await self._finish(workspace, None, failure)
+        self._plane.notifications.publish()
 
-    async def _finish(self, site: BuildWorkspace, digest: str | None, error: SpaceError | None) -> None:
+    async def _finish(self, workspace: BuildWorkspace, digest: str | None, error: SpaceError | None) -> None:
         state = BuildState.SUCCEEDED if digest else BuildState.FAILED
         async with self._plane.database.transaction() as connection:
-            if not await builds.finish(connection, site.build_id, state, digest, error):
+            if not await builds.finish(connection, workspace.build_id, state, digest, error):
                 return
-            await builds.mark_cleared(connection, site.build_id)
+            await builds.mark_cleaned_up(connection, workspace.build_id)
             if not digest:
                 return
-            owner, template = site.caller.organization_id, site.request.template
-            if names_image(template) and isinstance(source := site.request.source, FromImage):
+            owner, template = workspace.caller.organization_id, workspace.request.template
+            if names_image(template) and isinstance(source := workspace.request.source, FromImage):
                 image = ImageName.parse(source.name, self._settings.default_registry)
-                await images.record(connection, owner, image, digest)
+                await images.upsert(connection, owner, image, digest)
             else:
                 name = template.partition(":")[0]
-                for tagged in (template, *(f"{name}:{tag}" for tag in site.request.more_tags)):
-                    await templates.tag(connection, owner, tagged, digest)
+                for tagged in (template, *(f"{name}:{tag}" for tag in workspace.request.more_tags)):
+                    await templates.add_tag(connection, owner, tagged, digest)
             await quotas.enforce(connection, owner, Quota.STORAGE)
 
-    async def _wait_stock(self, site: BuildWorkspace, template: str) -> None:
-        if awaited := await self.stock_build(site.caller, template):
-            site.log.say(f"  waiting for {awaited.build_id}, the first build of {template}")
-            await self.wait_built(site.caller, awaited.build_id)
+    async def _wait_stock(self, workspace: BuildWorkspace, template: str) -> None:
+        if awaited := await self.stock_build(workspace.caller, template):
+            workspace.log.say(f"  waiting for {awaited.build_id}, the first build of {template}")
+            await self.wait_built(workspace.caller, awaited.build_id)

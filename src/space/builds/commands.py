@@ -3,6 +3,7 @@
 import re
 import shlex
 from collections.abc import Iterable
+from dataclasses import astuple
 
 from space.builds.workspace import BuildWorkspace
 from space.control.db import egress_events
@@ -19,24 +20,26 @@ _LEAST_MASKED_VALUE_BYTES = 8
 
 
 async def run_command(
-    site: BuildWorkspace, sandbox_id: str, command: CommandSpec, name: str, secrets: Iterable[bytes] = ()
+    workspace: BuildWorkspace, sandbox_id: str, command: CommandSpec, name: str, secrets: Iterable[bytes] = ()
 ) -> None:
     """Raises OperationFailed, which calls it `name`, unless it succeeds. What it leaves running is killed."""
-    agent, process_id = site.plane.fleet.agent(sandbox_id), IdKind.SESSION.new()
+    agent, process_id = workspace.plane.fleet.agent(sandbox_id), IdKind.SESSION.new()
     lines = {line.strip() for secret in secrets for line in secret.splitlines()}
     if is_withheld := len(lines) > MAX_MASKED_LINES:
-        site.log.say(f"Note: the output is left out, since the secrets have over {MAX_MASKED_LINES} lines")
+        workspace.log.say(
+            f"Note: the output is left out, since the secrets have over {MAX_MASKED_LINES} lines"
+        )
     mask = None if is_withheld else _mask_of(lines)
     streams = {stream: StreamMasker(mask) for stream in ("stdout", "stderr")} if mask else {}
     async with agent.attach(process_id, command) as attachment:
         while not isinstance(event := await attachment.next(), ProcessExit):
-            if isinstance(event, OutputEvent) and not (is_withheld or site.log.is_full):
-                site.log.relay(streams[event.stream].feed(event.data) if streams else event.data)
+            if isinstance(event, OutputEvent) and not (is_withheld or workspace.log.is_full):
+                workspace.log.relay(streams[event.stream].feed(event.data) if streams else event.data)
     for stream in streams.values():
-        site.log.relay(stream.finish())
+        workspace.log.relay(stream.finish())
     await agent.kill(process_id)
     if event.exit_code:
-        await _repeat_denials(site, sandbox_id)
+        await _repeat_denials(workspace, sandbox_id)
         why = "; it ran out of memory" if event.out_of_memory else ""
         raise OperationFailed(f"{name} exited with code {event.exit_code}{why}")
 
@@ -49,15 +52,17 @@ def _mask_of(lines: set[bytes]) -> Mask | None:
     return Mask(texts) if texts else None
 
 
-async def _repeat_denials(site: BuildWorkspace, sandbox_id: str) -> None:
+async def _repeat_denials(workspace: BuildWorkspace, sandbox_id: str) -> None:
     """Most programs report only that a name did not resolve."""
-    await site.plane.gateways.collect(sandbox_id)
-    async with site.plane.database.connection() as connection:
-        denied = await egress_events.unlisted(connection, site.caller.organization_id, sandbox_id)
+    await workspace.plane.gateways.collect(sandbox_id)
+    async with workspace.plane.database.connection() as connection:
+        denied = await egress_events.list_denied_by_default(
+            connection, workspace.caller.organization_id, sandbox_id
+        )
     hosts = (
         # A name alone allows those two ports, but an address alone allows all.
         (name or address) if port is None or (name and port in (80, 443)) else f"{name or address}:{port}"
-        for name, address, port in denied
+        for name, address, port in map(astuple, denied)
     )
     for host in list(dict.fromkeys(map(str, hosts)))[:_MAX_DENIALS]:
-        site.log.say(f"Egress to {host} was refused; to allow it, add --allow {shlex.quote(host)}")
+        workspace.log.say(f"Egress to {host} was refused; to allow it, add --allow {shlex.quote(host)}")

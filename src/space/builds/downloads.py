@@ -6,7 +6,7 @@ from importlib.resources import files
 from space.builds.commands import run_command
 from space.builds.workspace import BuildWorkspace, StageRoot
 from space.control.db import templates
-from space.control.db.builds import CachedStep
+from space.control.records.builds import CachedStep
 from space.model.digests import digest_of
 from space.model.dockerfile.steps import Download, GitCheckout
 from space.model.egress.policy import Policy
@@ -20,20 +20,20 @@ FETCHED = "fetched"
 _TOP = "/var/tmp/add"
 
 
-async def fetch(site: BuildWorkspace, remote: Download | GitCheckout, policy: Policy) -> StageRoot:
+async def fetch(workspace: BuildWorkspace, remote: Download | GitCheckout, policy: Policy) -> StageRoot:
     """Anew each time, unless a checksum says what it must be."""
     is_pinned = remote.sha256 if isinstance(remote, Download) else len(remote.commit_prefix) >= 40
     key = digest_of(["fetched", dataclasses.asdict(remote)])
-    if is_pinned and (cached := await site.recall(key)) and cached.digest:
-        return await site.root(cached.digest)
-    async with site.plane.database.connection() as connection:
+    if is_pinned and (cached := await workspace.find_cached(key)) and cached.digest:
+        return await workspace.root(cached.digest)
+    async with workspace.plane.database.connection() as connection:
         base, _ = await templates.resolve(connection, DEFAULT_TEMPLATE)
-    async with site.sandbox(CachedStep(digest=base), {}, policy) as sandbox_id:
-        await FilesClient(site.plane.fleet.agent(sandbox_id)).make_directory(f"{_TOP}/{FETCHED}")
-        await run_command(site, sandbox_id, _command(remote), "ADD's download")
-        root = await site.export(sandbox_id, _TOP)
+    async with workspace.sandbox(CachedStep(digest=base), {}, policy) as sandbox_id:
+        await FilesClient(workspace.plane.fleet.agent(sandbox_id)).make_directory(f"{_TOP}/{FETCHED}")
+        await run_command(workspace, sandbox_id, _command(remote), "ADD's download")
+        root = await workspace.export(sandbox_id, _TOP)
     if is_pinned:
-        await site.remember(key, CachedStep(digest=root.digest))
+        await workspace.cache(key, CachedStep(digest=root.digest))
     return root
 
 

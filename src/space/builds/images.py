@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field, ValidationError
 from space.builds.http_client import AllowedAddresses
 from space.builds.registry import Registry
 from space.builds.workspace import BuildWorkspace, StageRoot
-from space.control.db.builds import CachedStep
+from space.control.records.builds import CachedStep
 from space.model import limits
 from space.model.digests import digest_of, hex_of
 from space.model.dockerfile import ImageConfig
@@ -38,18 +38,18 @@ class _ImageConfig(BaseModel):
 
 
 class Images:
-    def __init__(self, site: BuildWorkspace, settings: Settings, architecture: str) -> None:
-        self._site = site
+    def __init__(self, workspace: BuildWorkspace, settings: Settings, architecture: str) -> None:
+        self._workspace = workspace
         self._settings = settings
         self._architecture = architecture
 
     async def pull(self, text: str) -> StageRoot:
         """From the first of Docker Hub's mirrors that can give the whole image, or else from its registry."""
-        site, settings = self._site, self._settings
+        workspace, settings = self._workspace, self._settings
         name = ImageName.parse(text, settings.default_registry)
-        logins = site.request.logins
+        logins = workspace.request.logins
         reach = AllowedAddresses(
-            site.plane.bounds,
+            workspace.plane.policy_limits,
             settings.trusted_registries,
             settings.registry_aliases,
             settings.egress_ca_file,
@@ -63,7 +63,7 @@ class Images:
             except _Unusable:
                 raise
             except _PULL_ERRORS as error:
-                site.log.say(f"  not from the mirror {host}: {error.message}")
+                workspace.log.say(f"  not from the mirror {host}: {error.message}")
                 passed_over = f" (the mirror {host} failed too: {error.message.partition('; ')[0]})"
         try:
             return await self._pull(name, Registry(name, reach, login_for(name.registry, logins)))
@@ -76,34 +76,38 @@ class Images:
             ) from None
 
     async def _pull(self, name: ImageName, registry: Registry) -> StageRoot:
-        site, settings, owner = self._site, self._settings, self._site.caller.organization_id
+        workspace, settings, owner = self._workspace, self._settings, self._workspace.caller.organization_id
         async with registry:
             image = await registry.image(self._architecture)
-            site.log.say(f"  {name} is {image.digest}")
+            workspace.log.say(f"  {name} is {image.digest}")
             config = _config_of(image.config)
             key = digest_of(["layers", [layer.digest for layer in image.layers]])
-            if (cached := await site.recall(key)) and cached.digest:
-                site.log.say("  cached")
-                return dataclasses.replace(await site.root(cached.digest), config=config)
+            if (cached := await workspace.find_cached(key)) and cached.digest:
+                workspace.log.say("  cached")
+                return dataclasses.replace(await workspace.root(cached.digest), config=config)
             if sum(layer.size for layer in image.layers) > settings.max_template_mib * limits.MIB:
                 raise _Unusable(f"{name} exceeds {settings.max_template_mib} MiB (max_template_mib)")
             for layer in image.layers:
-                if not await site.workbench.has_blob(owner, layer.digest):
-                    site.log.say(f"  pulling {hex_of(layer.digest)[:12]}, {layer.size / 1e6:.1f} MB")
-                    await site.workbench.put_blob(owner, registry.blob(layer))
+                if not await workspace.build_steps.has_blob(owner, layer.digest):
+                    workspace.log.say(f"  pulling {hex_of(layer.digest)[:12]}, {layer.size / 1e6:.1f} MB")
+                    await workspace.build_steps.put_blob(owner, registry.blob(layer))
         try:
-            made = await site.workbench.flatten(owner, [layer.digest for layer in image.layers])
+            made = await workspace.build_steps.flatten(owner, [layer.digest for layer in image.layers])
         except InvalidRequest as error:
             raise _Unusable(
                 f"cannot unpack {name}: {error.message}; build and push the image again, or use another tag"
             ) from None
-        root = await site.keep(made)
-        await site.remember(key, CachedStep(digest=root.digest))
+        root = await workspace.keep(made)
+        await workspace.cache(key, CachedStep(digest=root.digest))
         return dataclasses.replace(root, config=config)
 
     async def unpack(self, upload: str) -> StageRoot:
-        made = await self._site.workbench.import_archive(self._site.caller.organization_id, upload)
-        return dataclasses.replace(await self._site.keep(made), config=_config_of(made.image_config or {}))
+        made = await self._workspace.build_steps.import_archive(
+            self._workspace.caller.organization_id, upload
+        )
+        return dataclasses.replace(
+            await self._workspace.keep(made), config=_config_of(made.image_config or {})
+        )
 
 
 def _config_of(document: dict[str, Any]) -> ImageConfig:

@@ -6,7 +6,7 @@ import time
 from contextlib import suppress
 from typing import NoReturn
 
-from space.control.db import builds
+from space.control.db import build_logs
 from space.control.db.database import Database
 from space.model import limits
 from space.model.errors import Conflict, ServiceUnavailable
@@ -74,7 +74,7 @@ class BuildLog:
 
     async def _write_entry(self) -> bool:
         async with self._database.connection() as connection:
-            is_wanted = await builds.write_log(connection, self._build_id, self._sequence, self._unconfirmed)
+            is_wanted = await build_logs.append(connection, self._build_id, self._sequence, self._unconfirmed)
         self._sequence += bool(self._unconfirmed)
         self._unconfirmed = ""
         return is_wanted

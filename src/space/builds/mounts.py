@@ -10,7 +10,7 @@ from contextlib import asynccontextmanager, suppress
 
 from space.builds.sources import MOUNTED, Sources
 from space.builds.workspace import BuildWorkspace
-from space.control.db.builds import CachedStep
+from space.control.records.builds import CachedStep
 from space.guest.protocol import BUILD_DISK, BUILD_MEMORY
 from space.model.digests import digest_of, hex_of
 from space.model.dockerfile import RunStep
@@ -42,17 +42,17 @@ def _can_be_variable(name: str, value: bytes) -> bool:
 class StepMounts:
     def __init__(
         self,
-        site: BuildWorkspace,
+        workspace: BuildWorkspace,
         sources: Sources,
         sandbox_id: str,
         disk_mib: int,
         saved_caches: dict[str, str],
     ) -> None:
         """`saved_caches` has what this build has saved, by key, which holds even if it takes no cache."""
-        self._site = site
+        self._workspace = workspace
         self._sources = sources
         self._sandbox_id = sandbox_id
-        self._files = FilesClient(site.plane.fleet.agent(sandbox_id))
+        self._files = FilesClient(workspace.plane.fleet.agent(sandbox_id))
         self._saved_caches = saved_caches
         # Caches only grow, so with no bound they would one day fail every build that mounts them.
         self._cache_room_mib = disk_mib // 2
@@ -66,7 +66,7 @@ class StepMounts:
             yield {}
             return
         await self._files.open_build_storage()
-        secrets, selections = given_secrets(step, values := self._site.request.secrets), iter(bound)
+        secrets, selections = given_secrets(step, values := self._workspace.request.secrets), iter(bound)
         prepared = []
         for number, mount in enumerate(step.mounts):
             match mount:
@@ -91,14 +91,14 @@ class StepMounts:
     async def save_caches(self) -> None:
         """A build does not fail for want of this."""
         for key, mount in self._written_caches.items():
-            self._site.log.say(f"Saving the cache {mount.id}")
+            self._workspace.log.say(f"Saving the cache {mount.id}")
             try:
-                saved = await self._site.export(self._sandbox_id, _directory_of(key))
+                saved = await self._workspace.export(self._sandbox_id, _directory_of(key))
             except SpaceError as error:
-                self._site.log.say(f"Note: it could not be saved: {error.message}")
+                self._workspace.log.say(f"Note: it could not be saved: {error.message}")
             else:
                 self._saved_caches[key] = saved.digest
-                await self._site.remember(key, CachedStep(digest=saved.digest))
+                await self._workspace.cache(key, CachedStep(digest=saved.digest))
 
     async def _cache(self, mount: CacheMount) -> StepMount:
         # As in BuildKit, caches that start differently are different, whatever their id.
@@ -121,19 +121,23 @@ class StepMounts:
         return StepMount(mount.target, source, mount.is_read_only, access=access)
 
     async def _saved_cache(self, key: str, mount: CacheMount) -> SelectedFiles | None:
-        digest = self._saved_caches.get(key) or ((cached := await self._site.recall(key)) and cached.digest)
+        digest = self._saved_caches.get(key) or (
+            (cached := await self._workspace.find_cached(key)) and cached.digest
+        )
         if not digest:
             return None
-        if (size_mib := (await self._site.root(digest)).manifest.min_disk_mib) > self._cache_room_mib:
-            self._site.log.say(f"Note: the cache {mount.id} starts anew; caches get half of the build's disk")
+        if (size_mib := (await self._workspace.root(digest)).manifest.min_disk_mib) > self._cache_room_mib:
+            self._workspace.log.say(
+                f"Note: the cache {mount.id} starts anew; caches get half of the build's disk"
+            )
             return None
         self._cache_room_mib -= size_mib
         return await self._sources.of_root(digest, Selector(["."]))
 
     async def _place(self, selected: SelectedFiles, directory: str) -> str:
         how = UnpackOptions(directory, None, None, None)
-        await self._site.workbench.place(
-            self._sandbox_id, self._site.caller.organization_id, selected.blob, how
+        await self._workspace.build_steps.place(
+            self._sandbox_id, self._workspace.caller.organization_id, selected.blob, how
         )
         return f"{directory}/{MOUNTED}"
 

@@ -14,6 +14,7 @@ from datetime import datetime
 from space.control.db import builds
 from space.control.db.database import Connection
 from space.control.plane import ControlPlane
+from space.control.records.builds import BuildRecord
 from space.control.services import lifecycle
 from space.model.errors import ServiceUnavailable
 
@@ -35,18 +36,18 @@ class Recovery:
     async def fail_predecessors(self) -> None:
         """For a host's only api, which need not wait for another to take its lock again."""
         async with self._plane.database.connection() as connection:
-            unlocked = await builds.without_runner(connection, self.runner)
+            unlocked = await builds.list_orphaned(connection, self.runner)
             await builds.fail_abandoned(connection, [build_id for build_id, _ in unlocked])
 
     async def run(self) -> None:
-        patience_s = 0.0
+        grace_s = 0.0
         while True:
             try:
                 async with self._plane.database.connection() as connection:
-                    await builds.hold_runner_lock(connection, self.runner)
-                    await self._keep_sweeping(connection, time.monotonic() + patience_s)
+                    await builds.lock_runner(connection, self.runner)
+                    await self._keep_sweeping(connection, time.monotonic() + grace_s)
             except ServiceUnavailable:
-                patience_s = _RECONNECTS_WITHIN_S
+                grace_s = _RECONNECTS_WITHIN_S
             except Exception:
                 logger.exception("cannot look for abandoned builds")
             await asyncio.sleep(_SWEEP_EVERY_S / 2)
@@ -55,19 +56,19 @@ class Recovery:
         """On the lock's connection, so that its loss shows."""
         first_seen: dict[tuple[str, datetime], float] = {}
         while True:
-            unlocked, now = await builds.without_runner(connection, self.runner), time.monotonic()
+            unlocked, now = await builds.list_orphaned(connection, self.runner), time.monotonic()
             first_seen = {build: first_seen.get(build, now) for build in unlocked}
             gone = [build_id for (build_id, _), at in first_seen.items() if now - at >= _RELOCKS_WITHIN_S]
             if now >= fails_from:
                 await builds.fail_abandoned(connection, gone)
-            for build in await builds.uncleared(connection):
+            for build in await builds.list_needing_cleanup(connection):
                 with suppress(ServiceUnavailable):
                     await self._clear(connection, build)
             await asyncio.sleep(_SWEEP_EVERY_S / 2 if first_seen else _SWEEP_EVERY_S)
 
-    async def _clear(self, connection: Connection, build: builds.BuildRecord) -> None:
+    async def _clear(self, connection: Connection, build: BuildRecord) -> None:
         if build.error:
-            for sandbox_id in await builds.release_waiting(connection, build.id):
+            for sandbox_id in await builds.release_waiting_sandboxes(connection, build.id):
                 self._plane.reconciler.drive(sandbox_id)
         await lifecycle.delete_helpers(self._plane, build.id)
-        await builds.mark_cleared(connection, build.id)
+        await builds.mark_cleaned_up(connection, build.id)

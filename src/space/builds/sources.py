@@ -22,7 +22,7 @@ MOUNTED = "mounted"
 
 @dataclasses.dataclass(frozen=True)
 class Sources:
-    site: BuildWorkspace
+    workspace: BuildWorkspace
     context: str | None
     root: Callable[[int | str], Awaitable[StageRoot]]
     """Of a stage or an image."""
@@ -38,7 +38,7 @@ class Sources:
         )
         if not isinstance(step.origin, Download | GitCheckout):
             return await self._select(step.origin, selector, step.context)
-        fetched = await fetch(self.site, step.origin, self.policy)
+        fetched = await fetch(self.workspace, step.origin, self.policy)
         patterns = [f"{FETCHED}/{source}" for source in step.sources]
         return await self.of_root(fetched.digest, dataclasses.replace(selector, patterns=patterns))
 
@@ -46,18 +46,22 @@ class Sources:
         return await self._select(mount.origin, Selector([paths.literal(mount.source)], name=MOUNTED), None)
 
     async def of_root(self, digest: str, selector: Selector) -> SelectedFiles:
-        return await self.site.workbench.select(self.site.caller.organization_id, digest, True, selector)
+        return await self.workspace.build_steps.select(
+            self.workspace.caller.organization_id, digest, True, selector
+        )
 
     async def _select(
         self, origin: Origin | InlineFile, selector: Selector, context: str | None
     ) -> SelectedFiles:
         if isinstance(origin, int | str):
             return await self.of_root((await self.root(origin)).digest, selector)
-        workbench, owner = self.site.workbench, self.site.caller.organization_id
-        upload = await workbench.put_blob(owner, _tar_of(origin)) if origin else context or self.context
+        build_steps, owner = self.workspace.build_steps, self.workspace.caller.organization_id
+        upload = await build_steps.put_blob(owner, _tar_of(origin)) if origin else context or self.context
         if not upload:
             raise InvalidRequest(NO_CONTEXT)
-        return await workbench.select(owner, upload, False, dataclasses.replace(selector, keeps_owners=False))
+        return await build_steps.select(
+            owner, upload, False, dataclasses.replace(selector, keeps_owners=False)
+        )
 
 
 async def _tar_of(file: InlineFile) -> AsyncIterator[bytes]:

@@ -14,7 +14,7 @@ from space.builds.mounts import StepMounts, given_secrets
 from space.builds.sources import Sources
 from space.builds.steps import Steps, at_line
 from space.builds.workspace import BuildWorkspace, StageRoot
-from space.control.db.builds import CachedStep
+from space.control.records.builds import CachedStep
 from space.model.digests import digest_of, hex_of
 from space.model.dockerfile import CopyStep, Plan, RunStep, Stage, Step
 from space.model.dockerfile.steps import BindMount
@@ -39,25 +39,27 @@ class _Keyed:
 class Stages:
     def __init__(
         self,
-        site: BuildWorkspace,
+        workspace: BuildWorkspace,
         stages: Sequence[Stage],
         context: str | None,
         find: Callable[[str], Awaitable[StageRoot]],
         policy: Policy,
     ) -> None:
         """`find` gives the root that a FROM names."""
-        self._site = site
+        self._workspace = workspace
         self._stages = stages
-        self._sources = Sources(site, context, self.root, policy)
+        self._sources = Sources(workspace, context, self.root, policy)
         self._find = find
         self._policy = policy
         self._built: dict[int | str, StageRoot] = {}
         self._args: dict[int | str, dict[str, str]] = {}
         self._saved_caches: dict[str, str] = {}
-        asked = site.request.resources
-        self._resources = asked | {name: max(least, asked.get(name, 0)) for name, least in _LEAST.items()}
-        offer = site.plane.fleet.choose(site.request.runtime, site.plane.runtime_aliases)
-        self._machine = [offer.environment, self._resources]
+        request = workspace.request.resources
+        self._resources = request | {name: max(least, request.get(name, 0)) for name, least in _LEAST.items()}
+        runtime_info = workspace.plane.fleet.choose_runtime(
+            workspace.request.runtime, workspace.plane.runtime_aliases
+        )
+        self._machine = [runtime_info.environment, self._resources]
 
     async def root(self, origin: int | str) -> StageRoot:
         """Of a stage, by its index, or of an image. A stage that nothing needs is never built."""
@@ -68,7 +70,7 @@ class Stages:
         return self._built[origin]
 
     async def _build(self, stage: Stage) -> StageRoot:
-        log = self._site.log
+        log = self._workspace.log
         if isinstance(stage.base, int):
             await self.root(stage.base)
         log.say(f"[line {stage.line}] {stage.text}")
@@ -80,7 +82,7 @@ class Stages:
 
     async def follow(self, base: StageRoot, plan: Plan, fresh_from: int | None = None) -> StageRoot:
         for note in plan.notes:
-            self._site.log.say(f"Note: {note}")
+            self._workspace.log.say(f"Note: {note}")
         keyed: list[_Keyed] = []
         for step in plan.steps:
             with at_line(step.line):
@@ -94,7 +96,7 @@ class Stages:
         if isinstance(step, CopyStep):
             selected = [await self._sources.of_copy(step)]
         elif isinstance(step, RunStep):
-            secrets = [mount.id for mount in given_secrets(step, self._site.request.secrets)]
+            secrets = [mount.id for mount in given_secrets(step, self._workspace.request.secrets)]
             selected = [
                 await self._sources.of_mount(each) for each in step.mounts if isinstance(each, BindMount)
             ]
@@ -109,26 +111,26 @@ class Stages:
         reusable = [each for each in keyed if fresh_from is None or each.step.line < fresh_from]
         done, origin = await self._furthest(reusable) or (0, CachedStep(digest=base.digest))
         for each in keyed[:done]:
-            self._site.log.say(f"[line {each.step.line}] {each.step.text} (cached)")
+            self._workspace.log.say(f"[line {each.step.line}] {each.step.text} (cached)")
         while done < len(keyed) or not origin.digest:
             end = next((at + 1 for at in range(done, len(keyed)) if keyed[at].has_secrets), len(keyed))
             root = await self._take_in_one_sandbox(origin, keyed[done:end])
             done, origin = end, CachedStep(digest=root.digest)
-            await self._site.remember(keyed[end - 1].key, origin)
-        return await self._site.root(origin.digest)
+            await self._workspace.cache(keyed[end - 1].key, origin)
+        return await self._workspace.root(origin.digest)
 
     async def _take_in_one_sandbox(self, origin: CachedStep, keyed: list[_Keyed]) -> StageRoot:
-        site = self._site
-        if origin.digest and (root := await site.root(origin.digest)).manifest.start:
+        workspace = self._workspace
+        if origin.digest and (root := await workspace.root(origin.digest)).manifest.start:
             quiet = dataclasses.replace(root.manifest, start=None)  # It must not run, or write, in a build.
-            made = await site.workbench.configure(site.caller.organization_id, root.digest, quiet)
-            origin = CachedStep(digest=(await site.keep(made)).digest)
-        async with site.sandbox(origin, self._resources, self._policy) as sandbox_id:
+            made = await workspace.build_steps.configure(workspace.caller.organization_id, root.digest, quiet)
+            origin = CachedStep(digest=(await workspace.keep(made)).digest)
+        async with workspace.sandbox(origin, self._resources, self._policy) as sandbox_id:
             disk_mib = self._resources.get("disk_mib", DEFAULT_SHAPE.disk_mib)
-            mounts = StepMounts(site, self._sources, sandbox_id, disk_mib, self._saved_caches)
-            steps = Steps(site, sandbox_id, self._policy, mounts)
+            mounts = StepMounts(workspace, self._sources, sandbox_id, disk_mib, self._saved_caches)
+            steps = Steps(workspace, sandbox_id, self._policy, mounts)
             for each in keyed:
-                site.log.say(f"[line {each.step.line}] {each.step.text}")
+                workspace.log.say(f"[line {each.step.line}] {each.step.text}")
                 try:
                     with at_line(each.step.line):
                         await steps.take(each.step, each.selected)
@@ -138,13 +140,13 @@ class Stages:
                 if isinstance(each.step, RunStep) and each is not keyed[-1]:
                     await self._save(sandbox_id, each.key)
             await mounts.save_caches()
-            site.log.say("Exporting the files")
-            return await site.export(sandbox_id)
+            workspace.log.say("Exporting the files")
+            return await workspace.export(sandbox_id)
 
     async def _furthest(self, keyed: list[_Keyed]) -> tuple[int, CachedStep] | None:
         for done in range(len(keyed), 0, -1):
             key = keyed[done - 1].key
-            if cached := await self._site.recall(key) or await self._site.recall(
+            if cached := await self._workspace.find_cached(key) or await self._workspace.find_cached(
                 digest_of([key, self._machine])
             ):
                 return done, cached
@@ -152,8 +154,8 @@ class Stages:
 
     async def _save(self, sandbox_id: str, key: str) -> None:
         try:
-            snapshot_id = await self._site.checkpoint(sandbox_id, f"build-step-{hex_of(key)[:12]}")
+            snapshot_id = await self._workspace.checkpoint(sandbox_id, f"build-step-{hex_of(key)[:12]}")
         except SpaceError as error:
-            self._site.log.say(f"Note: this step could not be cached: {error.message}")
+            self._workspace.log.say(f"Note: this step could not be cached: {error.message}")
         else:
-            await self._site.remember(digest_of([key, self._machine]), CachedStep(snapshot_id=snapshot_id))
+            await self._workspace.cache(digest_of([key, self._machine]), CachedStep(snapshot_id=snapshot_id))

@@ -16,12 +16,14 @@ from space.rpc.worker.messages import SelectedFiles, UnpackOptions
 
 
 class Steps:
-    def __init__(self, site: BuildWorkspace, sandbox_id: str, policy: Policy, mounts: StepMounts) -> None:
-        self._site = site
+    def __init__(
+        self, workspace: BuildWorkspace, sandbox_id: str, policy: Policy, mounts: StepMounts
+    ) -> None:
+        self._workspace = workspace
         self._sandbox_id = sandbox_id
         self._policy = policy
         self._mounts = mounts
-        self._files = FilesClient(site.plane.fleet.agent(sandbox_id))
+        self._files = FilesClient(workspace.plane.fleet.agent(sandbox_id))
 
     async def take(self, step: Step, selected: list[SelectedFiles]) -> None:
         """`selected` has the files that it copies or mounts."""
@@ -34,19 +36,21 @@ class Steps:
                 await self._copy(step, *selected)
 
     async def _run(self, step: RunStep, bound: list[SelectedFiles]) -> None:
-        site = self._site
+        workspace = self._workspace
         # An image need not hold its working directory, and an earlier step may have removed it.
         if step.cwd not in ("/", "."):
             await self._files.make_directory(step.cwd)
         if not step.has_network:
-            await site.set_policy(self._sandbox_id, CLOSED)
+            await workspace.set_policy(self._sandbox_id, CLOSED)
         async with self._mounts.around(step, bound) as secret_env:
-            env = site.plane.mirrors.variables | step.proxy_env | step.env | secret_env
+            env = workspace.plane.mirrors.variables | step.proxy_env | step.env | secret_env
             command = CommandSpec(step.argv, env, step.cwd, step.user, None, is_in_workdir=True)
-            secrets = [site.request.secrets[each.id] for each in given_secrets(step, site.request.secrets)]
-            await run_command(site, self._sandbox_id, command, "RUN", secrets)
+            secrets = [
+                workspace.request.secrets[each.id] for each in given_secrets(step, workspace.request.secrets)
+            ]
+            await run_command(workspace, self._sandbox_id, command, "RUN", secrets)
         if not step.has_network:
-            await site.set_policy(self._sandbox_id, self._policy)
+            await workspace.set_policy(self._sandbox_id, self._policy)
 
     async def _copy(self, step: CopyStep, selected: SelectedFiles) -> None:
         if selected.is_empty:
@@ -59,8 +63,8 @@ class Steps:
         # BuildKit gives the directories that it makes the files' mode, even if nobody can then enter them.
         parents_mode = step.mode | 0o755 if isinstance(step.mode, int) else None
         how = UnpackOptions(path, owner, parents_mode, name)
-        await self._site.workbench.place(
-            self._sandbox_id, self._site.caller.organization_id, selected.blob, how
+        await self._workspace.build_steps.place(
+            self._sandbox_id, self._workspace.caller.organization_id, selected.blob, how
         )
 
     async def _is_directory(self, path: str) -> bool:

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 from space.builds.log import BuildLog
 from space.builds.requests import BuildRequest
-from space.control.db import builds, templates
-from space.control.db.builds import CachedStep
-from space.control.db.operations import OperationRecord
+from space.control.db import build_cache, templates
 from space.control.plane import ControlPlane
+from space.control.records.builds import CachedStep
+from space.control.records.callers import Caller
+from space.control.records.operations import OperationRecord
 from space.control.services import creation, lifecycle
 from space.control.services.build_steps import BuildStepRouter
-from space.control.tenancy.callers import Caller
 from space.model.dockerfile import ImageConfig
 from space.model.egress.policy import Policy
 from space.model.errors import SpaceError
@@ -53,40 +53,40 @@ class BuildWorkspace:
     log: BuildLog
 
     @property
-    def workbench(self) -> BuildStepRouter:
-        return self.plane.workbench
+    def build_steps(self) -> BuildStepRouter:
+        return self.plane.build_steps
 
     async def keep(self, made: BuiltTemplate) -> StageRoot:
         async with self.plane.database.connection() as connection:
-            await templates.hold(connection, made.digest, made.manifest)
+            await templates.upsert_unnamed(connection, made.digest, made.manifest)
         return StageRoot.of(made.digest, made.manifest)
 
     async def export(self, sandbox_id: str, directory: str = "/") -> StageRoot:
         return await self.keep(
-            await self.workbench.export(self.caller.organization_id, sandbox_id, directory)
+            await self.build_steps.export(self.caller.organization_id, sandbox_id, directory)
         )
 
     async def root(self, digest: str) -> StageRoot:
         async with self.plane.database.connection() as connection:
-            manifest = await templates.manifest_of(connection, digest)
+            manifest = await templates.get_manifest(connection, digest)
         return await self.keep(BuiltTemplate(digest, manifest))
 
-    async def recall(self, key: str) -> CachedStep | None:
+    async def find_cached(self, key: str) -> CachedStep | None:
         if not self.request.uses_cache:
             return None
         async with self.plane.database.connection() as connection:
-            return await builds.recall(connection, self.caller.organization_id, key)
+            return await build_cache.find(connection, self.caller.organization_id, key)
 
-    async def remember(self, key: str, result: CachedStep) -> None:
+    async def cache(self, key: str, result: CachedStep) -> None:
         async with self.plane.database.connection() as connection:
-            await builds.remember(connection, self.caller.organization_id, key, result)
+            await build_cache.upsert(connection, self.caller.organization_id, key, result)
 
     @asynccontextmanager
     async def sandbox(
         self, origin: CachedStep, resources: dict[str, int], policy: Policy
     ) -> AsyncIterator[str]:
         """An ordinary one, of the caller's: its network is the gateway's, and is logged."""
-        asked = creation.SandboxRequest(
+        request = creation.SandboxRequest(
             template=None if origin.snapshot_id else self.request.template,
             snapshot=origin.snapshot_id,
             digest=origin.digest,
@@ -102,28 +102,30 @@ class BuildWorkspace:
             purpose="building a template",
             helper_for=self.build_id,
         )
-        [operation] = await creation.create(self.plane, self.caller, asked, None, None)
+        [operation] = await creation.create(self.plane, self.caller, request, None, None)
         await self._succeeded(operation)
         yield operation.sandbox_id
         # After a failure, the builder deletes all of the build's sandboxes.
         with suppress(SpaceError):
-            await self._succeeded(await self._asking(operation.sandbox_id).plain(OperationKind.DELETE))
+            await self._succeeded(
+                await self._lifecycle_request(operation.sandbox_id).submit(OperationKind.DELETE)
+            )
 
     async def checkpoint(self, sandbox_id: str, name: str) -> str | None:
-        operation = await self._asking(sandbox_id).plain(OperationKind.CHECKPOINT, name)
+        operation = await self._lifecycle_request(sandbox_id).submit(OperationKind.CHECKPOINT, name)
         return (await self._succeeded(operation)).snapshot_id
 
     async def set_policy(self, sandbox_id: str, policy: Policy) -> None:
         await self._succeeded(
-            await self._asking(sandbox_id).update(lifecycle.SandboxUpdate(None, policy, None))
+            await self._lifecycle_request(sandbox_id).update(lifecycle.SandboxUpdate(None, policy, None))
         )
 
-    def _asking(self, sandbox_id: str) -> lifecycle.LifecycleRequest:
+    def _lifecycle_request(self, sandbox_id: str) -> lifecycle.LifecycleRequest:
         return lifecycle.LifecycleRequest(self.plane, self.caller, sandbox_id, None)
 
     async def _succeeded(self, operation: OperationRecord) -> OperationRecord:
         while not operation.completed_at:
-            operation = await self.plane.news.wait(operation, None)
+            operation = await self.plane.notifications.wait(operation, None)
         if operation.error:
-            raise SpaceError.from_json(operation.error)
+            raise operation.error.to_exception()
         return operation

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime, timedelta
 
+from space.control.db import sandboxes
 from space.control.db.database import Connection, Database
 from space.model.errors import ServiceUnavailable
 from space.model.idle import Source
@@ -22,14 +23,14 @@ class ActivityTracker:
     def __init__(self, *, is_shared: bool) -> None:
         """If it is shared, other apis judge idleness too, and cannot see our open streams."""
         self._is_shared = is_shared
-        self._noted: dict[str, dict[Source, datetime]] = {}
+        self._times: dict[str, dict[Source, datetime]] = {}
         self._unwritten: set[str] = set()
         self._streams: Counter[str] = Counter()
 
-    def note(self, sandbox_id: str, source: Source, at: datetime | None = None) -> None:
-        noted = self._noted.setdefault(sandbox_id, dict.fromkeys(Source, _NEVER))
+    def record(self, sandbox_id: str, source: Source, at: datetime | None = None) -> None:
+        times = self._times.setdefault(sandbox_id, dict.fromkeys(Source, _NEVER))
         for counted in (source, Source.ACCESS):
-            noted[counted] = max(noted[counted], at or datetime.now(UTC))
+            times[counted] = max(times[counted], at or datetime.now(UTC))
         self._unwritten.add(sandbox_id)
 
     @contextmanager
@@ -41,25 +42,25 @@ class ActivityTracker:
             self._streams[sandbox_id] -= 1
             if not self._streams[sandbox_id]:
                 del self._streams[sandbox_id]
-            self.note(sandbox_id, Source.ACCESS)
+            self.record(sandbox_id, Source.ACCESS)
 
     def streams_of(self, sandbox_id: str) -> int:
         return self._streams[sandbox_id]
 
     def latest(self, sandbox_id: str, stored: dict[Source, datetime]) -> dict[Source, datetime]:
         if sandbox_id in self._streams:
-            self.note(sandbox_id, Source.ACCESS)
-        noted = self._noted.get(sandbox_id, stored)
-        return {source: max(at, noted[source]) for source, at in stored.items()}
+            self.record(sandbox_id, Source.ACCESS)
+        times = self._times.get(sandbox_id, stored)
+        return {source: max(at, times[source]) for source, at in stored.items()}
 
     def was_commanded_since(self, sandbox_id: str, start: datetime) -> bool:
-        return sandbox_id in self._noted and self._noted[sandbox_id][Source.COMMAND] >= start
+        return sandbox_id in self._times and self._times[sandbox_id][Source.COMMAND] >= start
 
     async def run(self, database: Database) -> None:
         while True:
             await asyncio.sleep(_WRITE_EVERY_S)
             for sandbox_id in self._streams if self._is_shared else ():
-                self.note(sandbox_id, Source.ACCESS)
+                self.record(sandbox_id, Source.ACCESS)
             try:
                 with suppress(ServiceUnavailable):
                     async with database.connection() as connection:
@@ -69,30 +70,16 @@ class ActivityTracker:
 
     async def _write(self, connection: Connection) -> None:
         """A row that is locked keeps its note for the next time."""
-        notes = {sandbox_id: dict(self._noted[sandbox_id]) for sandbox_id in self._unwritten}
-        if notes:
-            skipped = await connection.fetch(
-                """
-                WITH free AS (
-                    SELECT id FROM sandboxes WHERE id = ANY ($1) FOR NO KEY UPDATE SKIP LOCKED
-                ), written AS (
-                    UPDATE sandboxes
-                    SET accessed_at = greatest(accessed_at, accessed),
-                        commanded_at = greatest(commanded_at, commanded)
-                    FROM unnest($1::text[], $2::timestamptz[], $3::timestamptz[])
-                        AS noted (id, accessed, commanded)
-                    WHERE sandboxes.id = noted.id AND noted.id IN (SELECT id FROM free)
-                )
-                SELECT id FROM sandboxes WHERE id = ANY ($1) AND id NOT IN (SELECT id FROM free)
-                """,
-                list(notes),
-                *([noted[source] for noted in notes.values()] for source in (Source.ACCESS, Source.COMMAND)),
-            )
-            written = {sandbox_id for sandbox_id, noted in notes.items() if self._noted[sandbox_id] == noted}
-            self._unwritten -= written - {row[0] for row in skipped}
+        pending = {sandbox_id: dict(self._times[sandbox_id]) for sandbox_id in self._unwritten}
+        if pending:
+            skipped = await sandboxes.update_activity(connection, pending)
+            written = {
+                sandbox_id for sandbox_id, times in pending.items() if self._times[sandbox_id] == times
+            }
+            self._unwritten -= written - set(skipped)
         long_ago = datetime.now(UTC) - _REMEMBERED
-        self._noted = {
-            sandbox_id: noted
-            for sandbox_id, noted in self._noted.items()
-            if sandbox_id in self._unwritten or noted[Source.ACCESS] > long_ago
+        self._times = {
+            sandbox_id: times
+            for sandbox_id, times in self._times.items()
+            if sandbox_id in self._unwritten or times[Source.ACCESS] > long_ago
         }

@@ -40,32 +40,32 @@ from space.tasks import Tasks
 @asynccontextmanager
 async def running(database: Database, settings: Settings) -> AsyncIterator[ControlPlane]:
     async with AsyncExitStack() as stack:
-        assembly = _Assembly(database, settings, stack)
+        bootstrap = _Bootstrap(database, settings, stack)
         try:
             if settings.api_role == "data":
-                yield await assembly.data_plane()
+                yield await bootstrap.data_plane()
             else:
-                yield await (assembly.cluster() if settings.controller else assembly.one_host())
+                yield await (bootstrap.cluster() if settings.controller else bootstrap.one_host())
         finally:
-            await assembly.tasks.aclose()
+            await bootstrap.tasks.aclose()
 
 
-class _Assembly:
+class _Bootstrap:
     def __init__(self, database: Database, settings: Settings, stack: AsyncExitStack) -> None:
         self.tasks = Tasks()
         self._database = database
         self._settings = settings
         self._stack = stack
-        self._news = Notifications(database)
+        self._notifications = Notifications(database)
         self._activity = ActivityTracker(is_shared=bool(settings.controller))
 
     async def one_host(self) -> ControlPlane:
         fleet = OneHost(self._database, self._settings)
         await fleet.wait_worker()
-        substrate = DirectScheduler(self._database, fleet, self._settings)
-        await substrate.begin()
-        plane = self._managing(fleet, substrate, None)
-        self._start(plane.gateways.of(await fleet.get(None)).look_after())
+        scheduler = DirectScheduler(self._database, fleet, self._settings)
+        await scheduler.start()
+        plane = self._start_controllers(fleet, scheduler, None)
+        self._start(plane.gateways.of(await fleet.get(None)).run())
         return plane
 
     async def cluster(self) -> ControlPlane:
@@ -78,77 +78,90 @@ class _Assembly:
 
             kubernetes = await self._stack.enter_async_context(Kubernetes.open(settings))
         membership = Membership(database, settings, kubernetes.node_of_token if kubernetes else None)
-        await membership.begin()
-        roster = NodeRegistry(database, membership.identity, self.tasks)
-        await roster.refresh()
-        substrate: Scheduler = DirectScheduler(database, roster, settings)
+        await membership.start()
+        registry = NodeRegistry(database, membership.identity, self.tasks)
+        await registry.refresh()
+        scheduler: Scheduler = DirectScheduler(database, registry, settings)
         if kubernetes:
             from space.control.scheduler.kubernetes.scheduler import KubernetesScheduler
 
-            substrate = KubernetesScheduler(kubernetes, database, roster, settings, self.tasks)
-        plane = self._managing(roster, substrate, membership)
-        steward = HeartbeatHandler(database, roster, membership, plane.gateways, self._news, settings)
-        self._start(membership.run(), steward.run(self._stack.enter_context(_listen(settings))))
+            scheduler = KubernetesScheduler(kubernetes, database, registry, settings, self.tasks)
+        plane = self._start_controllers(registry, scheduler, membership)
+        heartbeats = HeartbeatHandler(
+            database, registry, membership, plane.gateways, self._notifications, settings
+        )
+        self._start(membership.run(), heartbeats.run(self._stack.enter_context(_listen(settings))))
         return plane
 
     async def data_plane(self) -> ControlPlane:
         settings = self._settings
-        held = ClusterCredentials.read(settings.installation.keyring_file.with_name("invitation"))
-        identity = ClusterIdentity(held)
-        controllers = settings.controller or held.controllers
+        credentials = ClusterCredentials.read(settings.installation.keyring_file.with_name("invitation"))
+        identity = ClusterIdentity(credentials)
+        controllers = settings.controller or credentials.controllers
         with suppress(SpaceError):  # The invitation itself serves, so that streams need no controller.
-            identity.adopt(await held.renewed(partial(controller.renew, identity, controllers)))
-        roster = NodeRegistry(self._database, identity, self.tasks)
-        await roster.refresh()
+            identity.adopt(await credentials.renewed(partial(controller.renew, identity, controllers)))
+        registry = NodeRegistry(self._database, identity, self.tasks)
+        await registry.refresh()
         self._start(Renewal(identity, controllers).run())
-        gateways = Gateways(settings, self._database, roster, self.tasks)
-        return self._plane(roster, RemoteDriver(self._database, self.tasks), gateways)
+        gateways = Gateways(settings, self._database, registry, self.tasks)
+        return self._build_plane(registry, RemoteDriver(self._database, self.tasks), gateways)
 
-    def _managing(self, fleet: Fleet, substrate: Scheduler, membership: Membership | None) -> ControlPlane:
-        database, news, activity, tasks = self._database, self._news, self._activity, self.tasks
-        gateways, placement = (
-            Gateways(self._settings, database, fleet, tasks),
-            Placer(database, fleet, substrate),
+    def _start_controllers(
+        self, fleet: Fleet, scheduler: Scheduler, membership: Membership | None
+    ) -> ControlPlane:
+        database, notifications, activity, tasks = (
+            self._database,
+            self._notifications,
+            self._activity,
+            self.tasks,
         )
-        reconciler = Reconciler(database, fleet, placement, gateways, news, activity, tasks)
+        gateways, placer = (
+            Gateways(self._settings, database, fleet, tasks),
+            Placer(database, fleet, scheduler),
+        )
+        reconciler = Reconciler(database, fleet, placer, gateways, notifications, activity, tasks)
         self._start(
             reconciler.run(),
-            substrate.run(reconciler.drive),
-            Observer(database, fleet, gateways, news, reconciler.drive, tasks).run(),
+            scheduler.run(reconciler.drive),
+            Observer(database, fleet, gateways, notifications, reconciler.drive, tasks).run(),
             IdleController(database, fleet, activity, reconciler.drive, tasks).run(),
-            (collector := GarbageCollector(database, fleet, placement, news)).run(),
-            Reencryption(database, placement).run(),
+            (collector := GarbageCollector(database, fleet, placer, notifications)).run(),
+            Reencryption(database, placer).run(),
             VolumeBackupController(
-                database, fleet, placement, tasks, self._settings.volume_save_interval_s
+                database, fleet, placer, tasks, self._settings.volume_save_interval_s
             ).run(),
-            expiry.keep_pruning(database, self._settings),
+            expiry.run(database, self._settings),
         )
-        return self._plane(fleet, reconciler, gateways, membership, substrate, collector)
+        return self._build_plane(fleet, reconciler, gateways, membership, scheduler, collector)
 
-    def _plane(
+    def _build_plane(
         self,
         fleet: Fleet,
         driver: Driver,
         gateways: Gateways,
         membership: Membership | None = None,
-        substrate: Scheduler | None = None,
+        scheduler: Scheduler | None = None,
         collector: GarbageCollector | None = None,
     ) -> ControlPlane:
         settings = self._settings
-        self._start(fleet.run(), self._news.run(), self._activity.run(self._database))
-        self._start((trail := AuditLog(self._database)).run())
+        self._start(fleet.run(), self._notifications.run(), self._activity.run(self._database))
+        self._start((audit_log := AuditLog(self._database)).run())
         return ControlPlane(
-            *(
-                self._database,
-                fleet,
-                BuildStepRouter(self._database, fleet),
-                driver,
-                gateways,
-                self._news,
-                self._activity,
-            ),
-            *(membership, substrate, collector, trail, settings),
-            *(settings.runtime_alias, settings.egress_bounds, settings.package_mirrors or Mirrors()),
+            database=self._database,
+            fleet=fleet,
+            build_steps=BuildStepRouter(self._database, fleet),
+            reconciler=driver,
+            gateways=gateways,
+            notifications=self._notifications,
+            activity=self._activity,
+            membership=membership,
+            scheduler=scheduler,
+            collector=collector,
+            audit_log=audit_log,
+            settings=settings,
+            runtime_aliases=settings.runtime_alias,
+            policy_limits=settings.egress_bounds,
+            mirrors=settings.package_mirrors or Mirrors(),
         )
 
     def _start(self, *loops: Coroutine[Any, Any, None]) -> None:

@@ -11,8 +11,9 @@ from datetime import UTC, datetime
 from functools import partial
 from weakref import WeakValueDictionary
 
-from space.control.db import nodes, sandboxes, templates
+from space.control.db import sandboxes, templates
 from space.control.db.database import Database
+from space.control.records.nodes import NodeRecord
 from space.model.errors import CapacityUnavailable, Conflict, ServiceUnavailable, SpaceError
 from space.model.lifecycle import State
 from space.model.nodes import LOCAL
@@ -30,7 +31,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(eq=False)
 class ConnectedNode:
-    record: nodes.NodeRecord
+    record: NodeRecord
     description: WorkerInfo
     worker: WorkerCalls
     open_gateway: Callable[[str], Awaitable[GatewayClient]]
@@ -43,27 +44,38 @@ class ConnectedNode:
         return self.record.name
 
     @property
-    def is_open(self) -> bool:
+    def is_schedulable(self) -> bool:
         """To more sandboxes."""
-        return self.is_reachable and self.record.is_open
+        return self.is_reachable and self.record.is_schedulable
 
-    def offer_like(self, wanted: RuntimeInfo) -> RuntimeInfo | None:
+    def find_runtime(self, wanted: RuntimeInfo) -> RuntimeInfo | None:
         """Hosts that were set up apart have different environments for one runtime."""
-        alike = (offer for offer in self.description.menu.offers if offer.runtime == wanted.runtime)
-        return next((offer for offer in alike if offer.isolation.is_at_least(wanted.isolation)), None)
+        candidates = (
+            runtime_info
+            for runtime_info in self.description.menu.offers
+            if runtime_info.runtime == wanted.runtime
+        )
+        return next(
+            (
+                runtime_info
+                for runtime_info in candidates
+                if runtime_info.isolation.is_at_least(wanted.isolation)
+            ),
+            None,
+        )
 
 
 class Fleet(ABC):
-    sole_node: str | None = None
+    single_node: str | None = None
     """Its name, if this is no cluster."""
 
     def __init__(self, database: Database) -> None:
         self.nodes: dict[str, ConnectedNode] = {}
-        self.ours: set[str] = set()
+        self.owned_nodes: set[str] = set()
         """The nodes that this process looks after."""
         self.on_change: Callable[[str], None] = lambda _: None
         """Called for a node whose `statuses` may hold news."""
-        self.menu = AvailableRuntimes([], {})
+        self.runtimes = AvailableRuntimes([], {})
         self.environments: list[EnvironmentStatus] = []
         self._database = database
         self._agents: WeakValueDictionary[str, AgentClient] = WeakValueDictionary()
@@ -80,15 +92,15 @@ class Fleet(ABC):
     async def node_of(self, sandbox_id: str) -> ConnectedNode: ...
 
     @abstractmethod
-    async def records(self) -> list[nodes.NodeRecord]:
+    async def records(self) -> list[NodeRecord]:
         """As they are at this moment, with those that have yet to join."""
 
-    def choose(self, asked: str | None, aliases: dict[str, str]) -> RuntimeInfo:
-        if not self.menu.offers:
+    def choose_runtime(self, name: str | None, aliases: dict[str, str]) -> RuntimeInfo:
+        if not self.runtimes.offers:
             raise CapacityUnavailable("no node has joined the cluster yet")
-        return self.menu.choose(asked, aliases)
+        return self.runtimes.choose(name, aliases)
 
-    def within_reach(self) -> list[ConnectedNode]:
+    def reachable_nodes(self) -> list[ConnectedNode]:
         return [node for node in self.nodes.values() if node.is_reachable and not node.record.is_lost]
 
     def agent(self, sandbox_id: str) -> AgentClient:
@@ -110,21 +122,21 @@ class Fleet(ABC):
     async def _watch(self, node: ConnectedNode) -> None:
         """Until the node's worker goes away."""
 
-        def watching() -> None:
+        def on_connected() -> None:
             node.is_reachable = True
             self._changed(node)
 
         try:
             with suppress(ServiceUnavailable):
-                await node.worker.watch(watching, partial(self._heard, node))
+                await node.worker.watch(on_connected, partial(self._on_status, node))
         finally:
             node.is_reachable = False
 
     def _changed(self, node: ConnectedNode) -> None:
-        if node.name in self.ours:
+        if node.name in self.owned_nodes:
             self.on_change(node.name)
 
-    def _heard(self, node: ConnectedNode, status: MachineStatus) -> None:
+    def _on_status(self, node: ConnectedNode, status: MachineStatus) -> None:
         failure: SpaceError = Interrupted("the sandbox was paused, saved or rolled back meanwhile")
         if status.ended:
             failure = not_running(f"the sandbox has ended: {status.ended}")
@@ -137,11 +149,11 @@ class Fleet(ABC):
 class OneHost(Fleet):
     """The worker and the gateway are behind Unix sockets, and cannot be lost."""
 
-    sole_node = LOCAL
+    single_node = LOCAL
 
     def __init__(self, database: Database, settings: Settings) -> None:
         super().__init__(database)
-        self.ours.add(LOCAL)
+        self.owned_nodes.add(LOCAL)
         self._worker = WorkerClient(settings.installation.worker_socket)
         self._gateway_socket = settings.installation.gateway_socket
 
@@ -149,7 +161,7 @@ class OneHost(Fleet):
         """Learns its runtimes and templates."""
         while True:
             with suppress(ServiceUnavailable):
-                return await self._introduce()
+                return await self._register_worker()
             await asyncio.sleep(0.1)
 
     async def run(self) -> None:
@@ -169,23 +181,23 @@ class OneHost(Fleet):
     async def node_of(self, sandbox_id: str) -> ConnectedNode:
         return self.nodes[LOCAL]
 
-    async def records(self) -> list[nodes.NodeRecord]:
+    async def records(self) -> list[NodeRecord]:
         pulse = await self._worker.pulse()
         memory = {"capacity_mib": pulse.capacity_mib, "committed_mib": pulse.committed_mib}
         return [replace(self.nodes[LOCAL].record, heard_at=datetime.now(UTC), **memory)]  # type: ignore[arg-type]
 
-    def within_reach(self) -> list[ConnectedNode]:
+    def reachable_nodes(self) -> list[ConnectedNode]:
         return [self.nodes[LOCAL]]  # Its calls say so if it is restarting.
 
-    async def _introduce(self) -> None:
+    async def _register_worker(self) -> None:
         incarnation, description = (await self._worker.pulse()).incarnation, await self._worker.describe()
         async with self._database.transaction() as connection:
             await templates.register(connection, description.tags, description.templates)
-        record = nodes.NodeRecord(LOCAL, incarnation=incarnation)
+        record = NodeRecord(LOCAL, incarnation=incarnation)
         open_gateway = partial(ProcessClient.open, self._gateway_socket, listen=self._worker.listen)
         node = self.nodes.setdefault(LOCAL, ConnectedNode(record, description, self._worker, open_gateway))
         node.record, node.description = record, description
-        self.menu, self.environments = description.menu, description.environments
+        self.runtimes, self.environments = description.menu, description.environments
 
 
 def not_running(message: str) -> Conflict:

@@ -8,6 +8,7 @@ from typing import TypeVar
 from prometheus_client import Metric
 from prometheus_client.core import GaugeMetricFamily
 
+from space.control.db import operations, sandboxes
 from space.control.plane import ControlPlane
 from space.control.scheduler import pools
 from space.model.errors import SpaceError
@@ -22,12 +23,12 @@ _WITHIN_S = 5
 
 async def read(plane: ControlPlane) -> list[Metric]:
     """With this process's own counts. A gauge that cannot be read is left out, and not given as zero."""
-    readers = (_sandboxes, _operations, _pools, _nodes) if plane.substrate else ()
-    gauges = await asyncio.gather(*(_if_it_answers(reader(plane)) for reader in readers))
+    readers = (_sandboxes, _operations, _pools, _nodes) if plane.scheduler else ()
+    gauges = await asyncio.gather(*(_or_nothing(reader(plane)) for reader in readers))
     return [*REGISTRY.collect(), *(gauge for group in gauges for gauge in group)]
 
 
-async def _if_it_answers(reading: Awaitable[list[Metric]]) -> list[Metric]:
+async def _or_nothing(reading: Awaitable[list[Metric]]) -> list[Metric]:
     with suppress(SpaceError, TimeoutError):
         async with asyncio.timeout(_WITHIN_S):
             return await reading
@@ -36,23 +37,17 @@ async def _if_it_answers(reading: Awaitable[list[Metric]]) -> list[Metric]:
 
 async def _sandboxes(plane: ControlPlane) -> list[Metric]:
     async with plane.database.connection() as connection:
-        rows = await connection.fetch(
-            "SELECT state, count(*) FROM sandboxes WHERE state <> 'deleted' GROUP BY 1"
-        )
-    counts = {state.value: 0 for state in State if state != State.DELETED} | {row[0]: row[1] for row in rows}
+        found = await sandboxes.count_by_state(connection)
+    counts = {state.value: found.get(state, 0) for state in State if state != State.DELETED}
     return [_gauge("space_sandboxes", "Sandboxes in each state.", ["state"], _by_one(counts))]
 
 
 async def _operations(plane: ControlPlane) -> list[Metric]:
     async with plane.database.connection() as connection:
-        rows = await connection.fetch(
-            """
-            SELECT state, count(*), extract(epoch FROM now() - min(created_at))::float
-            FROM operations WHERE completed_at IS NULL GROUP BY 1
-            """
-        )
-    none = {state.value: 0.0 for state in OperationState if not state.is_final}
-    counts, ages = (_by_one(none | {row[0]: row[column] for row in rows}) for column in (1, 2))
+        found = await operations.summarize_unfinished(connection)
+    by_state = {state.value: found.get(state, (0, 0.0)) for state in OperationState if not state.is_final}
+    counts = {(state,): count for state, (count, _) in by_state.items()}
+    ages = {(state,): age_s for state, (_, age_s) in by_state.items()}
     return [
         _gauge("space_unfinished_operations", "Operations that wait or run.", ["state"], counts),
         _gauge("space_oldest_operation_age_seconds", "Since the oldest was accepted.", ["state"], ages),
@@ -60,14 +55,14 @@ async def _operations(plane: ControlPlane) -> list[Metric]:
 
 
 async def _pools(plane: ControlPlane) -> list[Metric]:
-    assert plane.substrate
+    assert plane.scheduler
     wanted = await pools.wanted_pools(plane.database, plane.fleet, plane.settings)
     sizes, ready = {}, {}
-    for pool, depth in zip(wanted, await plane.substrate.depths(wanted), strict=True):
+    for pool, depth in zip(wanted, await plane.scheduler.depths(wanted), strict=True):
         # By its digest, since a template's name is a tenant's text.
         digest, shape = pool.template.rpartition(":")[2][:12], pool.shape
-        which = (digest, pool.offer.runtime, *map(str, (shape.vcpu, shape.memory_mib, shape.disk_mib)))
-        sizes[which], ready[which] = pool.size, depth.ready
+        key = (digest, pool.runtime_info.runtime, *map(str, (shape.vcpu, shape.memory_mib, shape.disk_mib)))
+        sizes[key], ready[key] = pool.size, depth.ready
     labels = ["template", "runtime", "vcpu", "memory_mib", "disk_mib"]
     return [
         _gauge("space_pool_size", "Machines that a pool should hold.", labels, sizes),
@@ -77,12 +72,12 @@ async def _pools(plane: ControlPlane) -> list[Metric]:
 
 async def _nodes(plane: ControlPlane) -> list[Metric]:
     records = [record for record in await plane.fleet.records() if record.heard_at]
-    reachable = {node.name for node in plane.fleet.within_reach()}
-    is_open = {(each.name,): each.is_open and each.name in reachable for each in records}
+    reachable = {node.name for node in plane.fleet.reachable_nodes()}
+    is_schedulable = {(each.name,): each.is_schedulable and each.name in reachable for each in records}
     capacity = {(each.name,): each.capacity_mib * MIB for each in records if not each.is_lost}
     committed = {(each.name,): each.committed_mib * MIB for each in records if not each.is_lost}
     return [
-        _gauge("space_node_open", "1 if a node takes more sandboxes.", ["node"], is_open),
+        _gauge("space_node_open", "1 if a node takes more sandboxes.", ["node"], is_schedulable),
         _gauge("space_node_memory_capacity_bytes", "Memory that machines may have.", ["node"], capacity),
         _gauge("space_node_memory_committed_bytes", "Memory promised to machines.", ["node"], committed),
     ]
@@ -94,6 +89,6 @@ def _by_one(values: Mapping[str, float]) -> dict[tuple[str, ...], float]:
 
 def _gauge(name: str, meaning: str, labels: list[str], values: Mapping[Labels, float]) -> Metric:
     gauge = GaugeMetricFamily(name, meaning, labels=labels)
-    for which, value in values.items():
-        gauge.add_metric(which, float(value))
+    for key, value in values.items():
+        gauge.add_metric(key, float(value))
     return gauge

@@ -9,10 +9,10 @@ from typing import NoReturn
 from uuid import UUID
 
 from space.control.db import sessions
-from space.control.db.sandboxes import SandboxRecord
-from space.control.db.sessions import SessionRecord
 from space.control.fleet import not_running
 from space.control.plane import ControlPlane
+from space.control.records.sandboxes import SandboxRecord
+from space.control.records.sessions import SessionRecord
 from space.control.services import guest_access
 from space.dataplane.disconnect import wait_revoked
 from space.dataplane.schemas import ReconnectReason
@@ -65,7 +65,7 @@ class AttachTarget:
         No agent says where its output ends. So `checks_cursor` asks for the event `after_id` once more:
         if the first thing to come is neither that nor a later one, the output ends before it.
         """
-        command = CommandSpec(**self.session.command) if self.session.command else None
+        command = self.session.command
         if command and not self.has_input:
             if command.terminal:
                 raise InvalidRequest("a command with a terminal must be started by WebSocket", field="pty")
@@ -159,14 +159,14 @@ class AttachTarget:
             yield attachment
 
     async def wait_running(self) -> AsyncGenerator[KeepAlive]:
-        with self.plane.news.of(self.sandbox.id) as news:
+        with self.plane.notifications.subscribe(self.sandbox.id) as subscription:
             while True:
                 yield KeepAlive(type="heartbeat")
                 await self._reread()
                 self.sandbox.require(State.RUNNING, *RISING, *DORMANT)
                 if self.sandbox.state == State.RUNNING:
                     return
-                await news.wait(HEARTBEAT_S)
+                await subscription.wait(HEARTBEAT_S)
 
     async def _reread(self) -> None:
         try:

@@ -7,9 +7,9 @@ from typing import Any, NoReturn, TypeVar
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope
 
-from space.control.db.api_keys import REVOKED
 from space.control.db.database import Connection
 from space.control.plane import ControlPlane
+from space.control.records.tenancy import KEY_REVOKED
 from space.model.errors import ServiceUnavailable, Unauthorized
 from space.tasks import first_of
 
@@ -42,9 +42,9 @@ async def wait_revoked(
     plane: ControlPlane, topic: str, check: Callable[[Connection], Awaitable[object]]
 ) -> NoReturn:
     """Until `check` raises Unauthorized. It runs at news of the topic or a key, and now and then."""
-    with plane.news.of(topic, REVOKED) as news:
+    with plane.notifications.subscribe(topic, KEY_REVOKED) as subscription:
         while True:
-            await news.wait(_RECHECK_EVERY_S)
+            await subscription.wait(_RECHECK_EVERY_S)
             try:
                 with suppress(ServiceUnavailable):
                     async with plane.database.connection() as connection:

@@ -141,13 +141,14 @@ async def _of_process(target: AttachTarget, after_id: int) -> AsyncGenerator[Bat
 
 
 async def _of_watch(target: AttachTarget) -> AsyncGenerator[Batch]:
-    asked, numbers, has_attached = target.session.arguments, count(1), False
+    watch, numbers, has_attached = target.session.watch, count(1), False
+    assert watch
     missed = frame(schemas.ResyncRequiredFrame(type="resync_required", reason="file_watch_restarted"))
-    files = await guest_access.files(target.plane, target.sandbox, asked["user"])
+    files = await guest_access.files(target.plane, target.sandbox, watch.user)
     while True:
         try:
             with target.plane.activity.streaming(target.sandbox.id):
-                async with files.watch(from_wire(asked["path"]), asked["recursive"]) as changes:
+                async with files.watch(from_wire(watch.path), watch.recursive) as changes:
                     yield [missed if has_attached else attached(target)]
                     has_attached = True
                     async for change in changes:

@@ -27,7 +27,7 @@ class InputForwarder:
 
     async def write(self, data: bytes) -> None:
         """No data is the end. It returns once the process has taken it."""
-        self._target.plane.activity.note(self._target.sandbox.id, Source.ACCESS)
+        self._target.plane.activity.record(self._target.sandbox.id, Source.ACCESS)
         for start in range(0, max(len(data), 1), MAX_CHUNK_BYTES):
             await self._write(data[start : start + MAX_CHUNK_BYTES])
 

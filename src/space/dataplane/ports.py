@@ -14,8 +14,8 @@ from starlette.types import Receive, Scope, Send
 
 from space.control.db import ports, sessions
 from space.control.db.database import Connection
-from space.control.db.sandboxes import SandboxRecord
 from space.control.plane import ControlPlane
+from space.control.records.sandboxes import SandboxRecord
 from space.dataplane import header_filters, tokens, tunnels
 from space.dataplane.disconnect import cut, wait_revoked
 from space.dataplane.proxy import Headers, ProxyExchange
@@ -89,7 +89,7 @@ class PortsApp:
         )
         in_url = request.query_params.get(QUERY_KEY)
         token = in_header or in_url or (request.cookies.get(COOKIE) if is_own_doing(request) else None)
-        admit = partial(ports.admit, sandbox_id=sandbox_id, port=port, token=token)
+        admit = partial(ports.authenticate, sandbox_id=sandbox_id, port=port, token=token)
         async with self._plane.database.connection() as connection:
             sandbox = await admit(connection)
         target = _target(request.scope["raw_path"], request.scope["query_string"])
@@ -113,18 +113,18 @@ class PortsApp:
         async with self._plane.database.connection() as connection:
             token = tokens.required(request)
             session, sandbox, key_id = await sessions.authenticate(connection, token, session_id)
-        if session.kind is not IdKind.PORT:
+        if not session.tunnel:
             raise InvalidRequest("only a port's session has a proxy")
-        port = session.arguments["port"]
+        port = session.tunnel.port
         kept = [(name, value) for name, value in request.scope["headers"] if name not in (b"host", b"cookie")]
         return _Permit(
-            *(sandbox, port, _target(match[2] or b"/", request.scope["query_string"])),
-            [(b"host", b"localhost:%d" % port), *header_filters.without_credentials(kept)],
-            *(
-                header_filters.disarm,
-                session.id,
-                partial(sessions.require_unrevoked, session_id=session.id, key_id=key_id),
-            ),
+            sandbox=sandbox,
+            port=port,
+            target=_target(match[2] or b"/", request.scope["query_string"]),
+            headers=[(b"host", b"localhost:%d" % port), *header_filters.without_credentials(kept)],
+            screen=header_filters.disarm,
+            topic=session.id,
+            recheck=partial(sessions.require_unrevoked, session_id=session.id, key_id=key_id),
         )
 
 

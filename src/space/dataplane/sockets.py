@@ -27,7 +27,6 @@ from space.dataplane.schemas import (
 )
 from space.model.documents import TOO_MANY_VALUES, has_too_many_values
 from space.model.errors import Conflict, InvalidRequest, RateLimited, SpaceError
-from space.model.ids import IdKind
 from space.tasks import first_of
 
 _ATTACH_WITHIN_S = 10
@@ -44,7 +43,7 @@ _ATTACH_CODES: dict[type[SpaceError], ErrorCode] = {
 }
 
 
-class _Misuse(InvalidRequest):
+class _ProtocolError(InvalidRequest):
     def __init__(self, message: str, frame_code: ErrorCode) -> None:
         super().__init__(message)
         self.frame_code = frame_code
@@ -82,15 +81,15 @@ class Conversation:
                 message = await self._receive()
                 if len(message) <= _MAX_ATTACH_CHARS and isinstance(first := _parse(message), AttachFrame):
                     return first.token
-        raise _Misuse("the first frame must be attach, with the session's token", "attach_required")
+        raise _ProtocolError("the first frame must be attach, with the session's token", "attach_required")
 
     async def _serve(self, target: AttachTarget, after_id: int, has_output: bool) -> None:
-        if target.session.kind is IdKind.PORT:
-            await self._carry_port(target)
+        if target.session.tunnel:
+            await self._forward_port(target, target.session.tunnel.port)
             return
         waiting: asyncio.Queue[InputFrame | ControlFrame] = asyncio.Queue(_MAX_WAITING_INPUTS)
         async with (
-            aclosing(InputForwarder(target)) as taker,
+            aclosing(InputForwarder(target)) as forwarder,
             aclosing(frames.of_session(target, after_id)) as batches,
         ):
             await self._send(await anext(batches))
@@ -98,53 +97,61 @@ class Conversation:
             if not has_output:
                 await batches.aclose()
 
-            async def speak() -> None:
+            async def send_output() -> None:
                 async for batch in batches:
                     await self._send(batch)
                 if not has_output:
                     await asyncio.Event().wait()
 
-            await first_of(speak(), self._listen(target, taker, waiting), self._feed(taker, waiting))
+            await first_of(
+                send_output(), self._listen(target, forwarder, waiting), self._feed(forwarder, waiting)
+            )
 
     async def _listen(
-        self, target: AttachTarget, taker: InputForwarder, waiting: asyncio.Queue[InputFrame | ControlFrame]
+        self,
+        target: AttachTarget,
+        forwarder: InputForwarder,
+        waiting: asyncio.Queue[InputFrame | ControlFrame],
     ) -> NoReturn:
         """A signal overtakes input that the process is not reading."""
         process_id = target.session.process_id
         while True:
-            asked = None
+            received = None
             try:
-                match asked := _parse(await self._receive()):
+                match received := _parse(await self._receive()):
                     case InputFrame() | ControlFrame(type="close_stdin" | "close"):
-                        await waiting.put(asked)
+                        await waiting.put(received)
                     case SignalFrame():
-                        await (await taker.agent()).signal(process_id, asked.signal)
+                        await (await forwarder.agent()).signal(process_id, received.signal)
                     case ResizeFrame():
-                        await (await taker.agent()).resize(process_id, asked.cols, asked.rows)
-                is_done = asked and asked.type in ("signal", "resize", "heartbeat")
-                if is_done and (seq := getattr(asked, "seq", None)) is not None:
+                        await (await forwarder.agent()).resize(process_id, received.cols, received.rows)
+                is_done = received and received.type in ("signal", "resize", "heartbeat")
+                if is_done and (seq := getattr(received, "seq", None)) is not None:
                     await self._send([frame(AcceptedFrame(type="control_accepted", seq=seq))])
             except SpaceError as error:
-                is_unsized = isinstance(asked, ResizeFrame) and isinstance(error, InvalidRequest)
+                is_unsized = isinstance(received, ResizeFrame) and isinstance(error, InvalidRequest)
                 await self._send([_failure(error, "resize_not_supported" if is_unsized else None)])
 
-    async def _feed(self, taker: InputForwarder, waiting: asyncio.Queue[InputFrame | ControlFrame]) -> None:
-        while (asked := await waiting.get()).type != "close":
+    async def _feed(
+        self, forwarder: InputForwarder, waiting: asyncio.Queue[InputFrame | ControlFrame]
+    ) -> None:
+        while (received := await waiting.get()).type != "close":
             try:
-                if not isinstance(asked, InputFrame):
-                    await taker.write(b"")
-                elif data := _decoded(asked.data_base64):
-                    await taker.write(data)
+                if not isinstance(received, InputFrame):
+                    await forwarder.write(b"")
+                elif data := _decoded(received.data_base64):
+                    await forwarder.write(data)
                 accepted = AcceptedFrame(
-                    type="input_accepted" if asked.type == "input" else "control_accepted", seq=asked.seq
+                    type="input_accepted" if received.type == "input" else "control_accepted",
+                    seq=received.seq,
                 )
                 await self._send([frame(accepted)])
             except SpaceError as error:
                 await self._send([_failure(error)])
         await self._send([frames.closed("client_closed")])
 
-    async def _carry_port(self, target: AttachTarget) -> None:
-        async with tunnels.dialled(target.plane, target.sandbox, target.session.arguments["port"]) as tunnel:
+    async def _forward_port(self, target: AttachTarget, port: int) -> None:
+        async with tunnels.dialled(target.plane, target.sandbox, port) as tunnel:
             await self._send([frames.attached(target)])
             self._has_attached = True
 
@@ -152,9 +159,9 @@ class Conversation:
                 while True:
                     if isinstance(message := await self._receive(), bytes):
                         await tunnel.write(message)
-                    elif (asked := _parse(message)).type == "close_stdin":
+                    elif (received := _parse(message)).type == "close_stdin":
                         tunnel.write_eof()
-                    elif asked.type == "close":
+                    elif received.type == "close":
                         return "client_closed"
 
             async def outward() -> CloseReason:
@@ -185,9 +192,9 @@ class Conversation:
 
 def _parse(message: str | bytes) -> ClientFrame:
     if isinstance(message, bytes):
-        raise _Misuse("send JSON in text frames", "binary_client_frames_not_supported")
+        raise _ProtocolError("send JSON in text frames", "binary_client_frames_not_supported")
     if has_too_many_values(document := message.encode()):
-        raise _Misuse(TOO_MANY_VALUES, "attach_frame_invalid")
+        raise _ProtocolError(TOO_MANY_VALUES, "attach_frame_invalid")
     try:
         return _FRAME.validate_json(document)
     except ValidationError as invalid:
@@ -195,7 +202,7 @@ def _parse(message: str | bytes) -> ClientFrame:
         where = ".".join(map(str, problem["loc"]))
         # Not pydantic's words for an unknown type, which quote it.
         why = f"{where}: {problem['msg']}" if where else "it is not JSON with a known type"
-        raise _Misuse(
+        raise _ProtocolError(
             why, "invalid_resize" if where.startswith("resize") else "attach_frame_invalid"
         ) from None
 
@@ -204,8 +211,8 @@ def _decoded(text: str) -> bytes:
     try:
         return a2b_base64(text, strict_mode=True)
     except ValueError:
-        raise _Misuse("data_base64 is not base64", "attach_frame_invalid") from None
+        raise _ProtocolError("data_base64 is not base64", "attach_frame_invalid") from None
 
 
 def _failure(error: SpaceError, code: ErrorCode | None = None) -> frames.Frame:
-    return frames.failure(error, error.frame_code if isinstance(error, _Misuse) else code)
+    return frames.failure(error, error.frame_code if isinstance(error, _ProtocolError) else code)

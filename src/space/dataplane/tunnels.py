@@ -4,8 +4,8 @@ import ssl
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
-from space.control.db.sandboxes import SandboxRecord
 from space.control.plane import ControlPlane
+from space.control.records.sandboxes import SandboxRecord
 from space.control.services import guest_access
 from space.model import limits
 from space.model.errors import GuestError, RateLimited, SpaceError

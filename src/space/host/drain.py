@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from space.control.db import builds, operations, sandboxes
 from space.control.db.database import Connection, Database
-from space.control.db.operations import OperationRecord
+from space.control.records.operations import OperationArguments, OperationCause, OperationRecord
 from space.host import services
 from space.host.terminal import Terminal
 from space.installation import Installation
@@ -88,17 +88,18 @@ async def _suspend_all(installation: Installation, terminal: Terminal) -> None:
 async def _request(connection: Connection, failed_builds: list[str]) -> list[OperationRecord]:
     """Queues the suspends, which the api's sweep runs. A create that waits for room or a build is skipped."""
     requested = []
-    for sandbox in await sandboxes.lock_all(
-        connection, [live.id for live in await sandboxes.live(connection)]
-    ):
+    for sandbox in await sandboxes.lock_for_shutdown(connection):
         if sandbox.helper_for in failed_builds:
             continue
-        ahead = await operations.unfinished(connection, sandbox.id)
-        if not any(operation.arguments.keys() & {"queue_timeout_s", "build_id"} for operation in ahead):
+        ahead = await operations.list_unfinished(connection, sandbox.id)
+        if not any(each.arguments.queue_timeout_s or each.arguments.build_id for each in ahead):
             with suppress(Conflict):
                 requested.append(
-                    await operations.request(
-                        connection, sandbox, OperationKind.SUSPEND, {"cause": "shutdown"}
+                    await operations.enqueue(
+                        connection,
+                        sandbox,
+                        OperationKind.SUSPEND,
+                        OperationArguments(OperationCause.SHUTDOWN),
                     )
                 )
     return requested
@@ -109,13 +110,12 @@ async def _wait(installation: Installation, database: Database, operation: Opera
     while not operation.completed_at:
         await _require_services(installation)
         async with database.connection() as connection:
-            operation = await operations.reread(connection, operation)
+            operation = await operations.reload(connection, operation)
         await asyncio.sleep(0 if operation.completed_at else 0.1)
     # A conflict means that it has ended meanwhile, and then there is nothing to lose.
-    if operation.error and operation.error["code"] != Conflict.code:
-        raise HostError(f"{operation.sandbox_id}: {operation.error['message']}")
-    warning: str | None = (operation.result or {}).get("controller_response", {}).get("warning")
-    return warning
+    if operation.error and operation.error.code != Conflict.code:
+        raise HostError(f"{operation.sandbox_id}: {operation.error.message}")
+    return operation.result.details.warning if operation.result else None
 
 
 async def _require_services(installation: Installation) -> None:

@@ -45,8 +45,8 @@ def rotate(settings: Settings) -> tuple[int, int]:
         async with Database.open(url, installation.keyring_file) as database:
             async with database.transaction() as connection:
                 # Waits for any write that read the keyring before the new key was in it.
-                await connection.execute("LOCK TABLE secrets IN EXCLUSIVE MODE")
-                done, unopened = await secrets.reseal(connection, keyring)
+                await secrets.lock_table(connection)
+                done, unopened = await secrets.reencrypt(connection, keyring)
             return done, unopened + await encryption.reencrypt_rows(database)
 
     with files.locked(installation.data_dir / "keys.lock"):

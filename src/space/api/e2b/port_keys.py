@@ -14,9 +14,9 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from space.api.e2b.addresses import SandboxAddress, uuid_of
+from space.control.db import url_signers
 from space.control.egress.keyring import Keyring
 from space.control.plane import ControlPlane
-from space.control.tenancy import tokens
 from space.dataplane.header_filters import COOKIE
 from space.dataplane.ports import is_own_doing
 from space.dataplane.proxy import Headers
@@ -37,7 +37,7 @@ async def issued_to(
     if not (shown := address.key or (may_use_cookie and request.cookies.get(COOKIE))):
         return None
     async with plane.database.connection() as connection:
-        holders = await tokens.signers(connection, sandbox_id)
+        holders = await url_signers.list_valid(connection, sandbox_id)
     keyring = plane.gateways.keyring()
     for _, key_id in holders:
         if any(

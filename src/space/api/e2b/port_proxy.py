@@ -13,8 +13,8 @@ from space.api.e2b.addresses import ENVD_PORT, SandboxAddress, SandboxAddresses,
 from space.api.e2b.envd.auth import reachable, variables_of
 from space.api.e2b.management.network import InboundOptions
 from space.api.middleware import revocation
-from space.control.db.sandboxes import SandboxRecord
 from space.control.plane import ControlPlane
+from space.control.records.sandboxes import SandboxRecord
 from space.control.tenancy import tokens
 from space.dataplane import header_filters, tunnels
 from space.dataplane.disconnect import cut
@@ -82,7 +82,7 @@ class PortProxy:
             revocation.tie(request, key_id)
             return sandbox
         for header, kind in _TOKEN_HEADERS.items():
-            grant = await tokens.grant_of(self._plane, kind, request.headers.get(header))
+            grant = await tokens.verify(self._plane, kind, request.headers.get(header))
             if grant and grant.subject == uuid_of(sandbox.id):
                 revocation.tie(request, grant.key_id)
                 return sandbox

@@ -13,9 +13,9 @@ from fastapi import Request, Response
 
 from space.api import errors
 from space.api.middleware import csrf, revocation
+from space.control.db import api_keys
 from space.control.plane import ControlPlane
-from space.control.tenancy import callers
-from space.control.tenancy.callers import Caller
+from space.control.records.callers import Caller
 from space.model.credentials import Credential
 from space.model.errors import Forbidden, RateLimited, ServiceUnavailable
 from space.model.tenancy import RateLimit, Role
@@ -54,10 +54,10 @@ class Authorizer:
         if Credential.CONSOLE_TOKEN.matches(key):
             csrf.check_own(request)
         async with self._plane.database.connection() as connection:
-            caller = await callers.authenticate(connection, key)
+            caller = await api_keys.authenticate(connection, key)
         self._pace(caller, access)
         if access.is_audited:
-            self._plane.trail.require_room()
+            self._plane.audit_log.require_room()
         request.state.subject = Subject(caller.organization_id)
         revocation.tie(request, caller.key_id)
         try:
@@ -74,7 +74,7 @@ class Authorizer:
         finally:
             if access.is_grave:
                 with suppress(ServiceUnavailable):
-                    await self._plane.trail.write()
+                    await self._plane.audit_log.flush()
 
     def record(self, request: Request, caller: Caller, status: int) -> None:
         """Never the body or the query, which may hold secrets."""
@@ -91,7 +91,7 @@ class Authorizer:
             "address": request.client and request.client.host,
             "request_id": request.state.request_id,
         }
-        self._plane.trail.note(subject.organization_id, event)
+        self._plane.audit_log.record(subject.organization_id, event)
 
     def _pace(self, caller: Caller, access: Access) -> None:
         per_second = caller.requests_per_second or self._plane.settings.requests_per_second

@@ -9,7 +9,7 @@ from starlette.types import Scope
 
 from space.control.db import api_keys
 from space.control.plane import ControlPlane
-from space.control.tenancy import callers
+from space.control.records.tenancy import KEY_REVOKED
 from space.dataplane.disconnect import ABORT
 from space.model.errors import ServiceUnavailable, Unauthorized
 
@@ -36,14 +36,14 @@ class ActiveRequests:
             del self._scopes[id(scope)]
 
     async def run(self) -> None:
-        with self._plane.news.of(api_keys.REVOKED) as news:
+        with self._plane.notifications.subscribe(KEY_REVOKED) as subscription:
             while True:
-                await news.wait(_RECHECK_EVERY_S)
+                await subscription.wait(_RECHECK_EVERY_S)
                 for key_id in {scope.get(_KEY_ID) for scope in self._scopes.values()} - {None}:
                     try:
                         with suppress(ServiceUnavailable):
                             async with self._plane.database.connection() as connection:
-                                await callers.require_valid(connection, key_id)
+                                await api_keys.require_valid(connection, key_id)
                     except Unauthorized:
                         for scope in list(self._scopes.values()):
                             if scope.get(_KEY_ID) == key_id:

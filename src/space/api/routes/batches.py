@@ -9,8 +9,8 @@ from space.api.openapi import INCUBATING
 from space.api.schemas import responses
 from space.api.schemas.fields import Body, Count, Metadata
 from space.api.schemas.requests import CreateSandbox
-from space.control.db.operations import OperationRecord
-from space.control.db.sandboxes import as_text
+from space.control.records.operations import OperationRecord
+from space.control.records.sandboxes import metadata_as_text
 from space.control.services import lifecycle
 from space.model import limits
 
@@ -54,7 +54,7 @@ async def delete_sandboxes(
     context: Managing, body: BatchDelete, idempotency_key: IdempotencyHeader = None, prefer: Prefer = None
 ) -> Batch:
     """Delete the sandboxes that have this metadata. A full batch may have left some, so repeat it then."""
-    pairs = list(as_text(body.metadata).items())
+    pairs = list(metadata_as_text(body.metadata).items())
     key = context.key(idempotency_key, body)
     return await _accepted(
         context, await lifecycle.delete_matching(context.plane, context.caller, pairs, key), prefer
@@ -62,7 +62,7 @@ async def delete_sandboxes(
 
 
 async def _accepted(context: RequestContext, batch: list[OperationRecord], prefer: str | None) -> Batch:
-    batch = await context.plane.news.wait_all(batch, wait_s(prefer, limits.DEFAULT_WAIT_S))
+    batch = await context.plane.notifications.wait_all(batch, wait_s(prefer, limits.DEFAULT_WAIT_S))
     return Batch(
         sandbox_ids=[operation.sandbox_id for operation in batch],
         data=list(map(responses.Accepted.of, batch)),

@@ -19,7 +19,8 @@ from space.api.schemas.fields import Argv, Body, Duration, Env, Port, text_up_to
 from space.api.schemas.requests import Login, Resources
 from space.api.schemas.responses import Page
 from space.builds.requests import BuildRequest, FromArchive, FromDockerfile, FromImage, FromSandbox
-from space.control.db import builds
+from space.control.db import build_logs, builds
+from space.control.records.builds import BuildRecord
 from space.dataplane.events import DESCRIPTION, MEDIA_TYPE
 from space.model import limits
 from space.model.durations import parse_duration
@@ -142,8 +143,8 @@ class Build(BaseModel):
     completed_at: datetime | None
 
     @classmethod
-    def of(cls, row: builds.BuildRecord) -> Self:
-        return cls.model_validate(vars(row))
+    def of(cls, row: BuildRecord) -> Self:
+        return cls.model_validate(vars(row) | {"error": row.error and row.error.encode()})
 
 
 class Upload(BaseModel):
@@ -162,7 +163,7 @@ class Upload(BaseModel):
 )
 async def upload_for_build(context: Managing) -> Upload:
     """Stream in a build's context or an image's archive. It is kept for a day after its last use."""
-    workbench = context.plane.workbench
+    workbench = context.plane.build_steps
     return Upload(digest=await workbench.put_blob(context.caller.organization_id, context.request.stream()))
 
 
@@ -181,7 +182,7 @@ async def list_builds(context: Managing, limit: Limit = 0, cursor: Cursor = None
     """List the last week's builds, newest first."""
     paging = Paging("builds", limit, cursor)
     async with context.plane.database.connection() as connection:
-        rows = await builds.newest(
+        rows = await builds.list_page(
             connection, context.caller.organization_id, paging.last_id, paging.to_fetch
         )
     return paging.page(list(map(Build.of, rows)), lambda build: build.id)
@@ -225,7 +226,7 @@ async def _follow(context: RequestContext, build_id: str, after: int) -> AsyncIt
         while True:
             async with context.plane.database.connection() as connection:
                 build = await builds.get(connection, context.caller.organization_id, build_id)
-                entries = await builds.read_log(connection, build_id, after)
+                entries = await build_logs.list_entries(connection, build_id, after)
             for after, text in entries:
                 yield f"id: {after}\nevent: log\ndata: {json.dumps({'type': 'log', 'text': text})}\n\n"
             if entries:

@@ -41,11 +41,11 @@ async def create_command(
 ) -> responses.Command | Response:
     """Create a command. It runs at once if `stream` is given, and otherwise at the first attach."""
     key, asked = context.key(idempotency_key, body), body.parsed()
-    sandbox = await guest_access.rouse(context.plane, await context.sandbox(sandbox_id), Source.COMMAND)
+    sandbox = await guest_access.wake_on_use(context.plane, await context.sandbox(sandbox_id), Source.COMMAND)
     async with context.plane.database.transaction() as connection:
-        session = await sessions.create(connection, sandbox, asked, key)
+        session = await sessions.insert_command(connection, sandbox, asked, key)
         token = (
-            None if body.stream is False else await sessions.issue_token(connection, session, context.caller)
+            None if body.stream is False else await sessions.insert_token(connection, session, context.caller)
         )
     target = AttachTarget(context.plane, sandbox, session)
     if not token:
@@ -101,7 +101,7 @@ async def signal_process(
 async def attach_process(context: Managing, sandbox_id: str, process_id: str) -> responses.Command:
     """Get a fresh attachment token for a command. Earlier tokens stay valid."""
     process_id = IdKind.SESSION.parse(process_id, "process_id")
-    sandbox = await guest_access.rouse(context.plane, await context.sandbox(sandbox_id), Source.ACCESS)
+    sandbox = await guest_access.wake_on_use(context.plane, await context.sandbox(sandbox_id), Source.ACCESS)
     session = None
     with suppress(NotFound):
         async with context.plane.database.connection() as connection:
@@ -109,8 +109,8 @@ async def attach_process(context: Managing, sandbox_id: str, process_id: str) ->
     if not session:
         await (await _agent(context, sandbox_id)).process(process_id)
     async with context.plane.database.connection() as connection:
-        session = session or await sessions.inherit(connection, sandbox, process_id)
-        return responses.Command.of(session, await sessions.issue_token(connection, session, context.caller))
+        session = session or await sessions.upsert_inherited(connection, sandbox, process_id)
+        return responses.Command.of(session, await sessions.insert_token(connection, session, context.caller))
 
 
 @router.post(f"{_PROCESS}:{{action}}", include_in_schema=False)

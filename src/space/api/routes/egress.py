@@ -1,6 +1,7 @@
 """Routes for network policies and the audit log."""
 
 from contextlib import suppress
+from dataclasses import astuple
 from datetime import datetime
 from ipaddress import ip_address
 from typing import Annotated, Literal, Self
@@ -14,6 +15,7 @@ from space.api.pagination import Cursor, Limit, Paging
 from space.api.schemas.fields import refuse_near_misses
 from space.api.schemas.responses import Page
 from space.control.db import egress_events, sandboxes
+from space.control.records.events import EgressEventRecord
 from space.model import limits
 from space.model.digests import digest_of, hex_of
 from space.model.egress.decision import ConnectionTarget, DecisionReason, judge
@@ -43,7 +45,7 @@ class EgressEvent(BaseModel):
     secrets: list[str] = Field(description="The names of those that the request carried.")
 
     @classmethod
-    def of(cls, row: egress_events.EgressEventRecord) -> Self:
+    def of(cls, row: EgressEventRecord) -> Self:
         known = {"id": row.id, "sandbox_id": row.sandbox_id, "at": row.at, "count": row.count}
         return cls.model_validate(row.event | known | {"decision": "allow" if row.is_allowed else "deny"})
 
@@ -58,8 +60,8 @@ async def get_network_policy(context: Managing, sandbox_id: str, response: Respo
     """Read a sandbox's policy. With none, it has no network, and this is a 404."""
     if not (stored := (await context.sandbox(sandbox_id)).network_policy):
         raise NotFound("the sandbox has no network policy, and so no network", reason="no_policy")
-    response.headers["ETag"] = f'"{hex_of(digest_of(stored))[:32]}"'
-    return Policy.model_validate(stored)
+    response.headers["ETag"] = f'"{hex_of(digest_of(stored.document))[:32]}"'
+    return stored.parse()
 
 
 @router.get("/sandboxes/{sandbox_id}/network-policy/suggestion", openapi_extra=INCUBATING)
@@ -69,21 +71,21 @@ async def suggest_network_policy(context: Managing, sandbox_id: str) -> Policy:
     sandbox_id = IdKind.SANDBOX.parse(sandbox_id, "sandbox_id")
     await plane.gateways.collect(sandbox_id)
     async with plane.database.connection() as connection:
-        stored = await sandboxes.policy_of(connection, caller, sandbox_id)
-        denied = await egress_events.unlisted(connection, caller.organization_id, sandbox_id)
-        bounds = await plane.current_bounds(connection)
-    policy = Policy.model_validate(stored) if stored else CLOSED
+        stored = await sandboxes.get_policy(connection, caller, sandbox_id)
+        denied = await egress_events.list_denied_by_default(connection, caller.organization_id, sandbox_id)
+        bounds = await plane.current_policy_limits(connection)
+    policy = stored.parse() if stored else CLOSED
     in_force, added = bounds.in_force(policy), dict[str, Destination]()
-    for name, address, port in denied:
+    for name, address, port in map(astuple, denied):
         goal = (
             ConnectionTarget(name, port)
             if name
             else ConnectionTarget(None, port, ip_address(address or "0.0.0.0"))
         )
-        if not judge(in_force, plane.bounds, goal).is_allowed:
+        if not judge(in_force, plane.policy_limits, goal).is_allowed:
             with suppress(ValueError, SpaceError):
                 entry = Destination.model_validate(str(goal))
-                plane.bounds.admit(CLOSED.with_allowed([entry]))
+                plane.policy_limits.admit(CLOSED.with_allowed([entry]))
                 added[str(entry)] = entry
     return policy.with_allowed(list(added.values())[: limits.MAX_DESTINATIONS - len(policy.egress.allow)])
 
@@ -106,7 +108,7 @@ async def list_egress_events(
     sandbox_id = None if sandbox_id is None else IdKind.SANDBOX.parse(sandbox_id, "sandbox_id")
     await context.plane.gateways.collect(sandbox_id)
     async with context.plane.database.connection() as connection:
-        rows = await egress_events.read(
+        rows = await egress_events.list_page(
             connection,
             context.caller,
             sandbox_id=sandbox_id,
@@ -123,5 +125,5 @@ async def list_egress_events(
 async def list_egress_profiles(context: Managing) -> Page[Profile]:
     """List the operator's named allow lists, all on one page."""
     async with context.plane.database.connection() as connection:
-        profiles = (await context.plane.current_bounds(connection)).profiles
+        profiles = (await context.plane.current_policy_limits(connection)).profiles
     return Page(data=[Profile(name=name, allow=allow) for name, allow in profiles.items()], next_cursor=None)

@@ -47,6 +47,6 @@ async def list_environments(context: Managing) -> Page[ListedEnvironment]:
     """List the environments that sandboxes can run in, all on one page."""
     fleet = context.plane.fleet
     return Page(
-        data=[ListedEnvironment.of(status, fleet.menu) for status in fleet.environments],
+        data=[ListedEnvironment.of(status, fleet.runtimes) for status in fleet.environments],
         next_cursor=None,
     )

@@ -16,9 +16,9 @@ from space.api.openapi import INCUBATING
 from space.api.pagination import Cursor, Limit, Paging
 from space.api.schemas.fields import MetadataFilter, pairs_of, refuse_near_misses
 from space.api.schemas.responses import Page
-from space.control.db import events, operations, sandboxes
+from space.control.db import api_keys, events, operations, sandboxes
 from space.control.notifications import ANYTHING
-from space.control.tenancy import callers
+from space.control.records.events import EventFilter, EventRecord
 from space.dataplane.events import DESCRIPTION, MEDIA_TYPE
 from space.dataplane.tokens import bearer
 from space.model import limits
@@ -64,7 +64,7 @@ async def list_lifecycle_events(
     last_event_id: LastEventId = None,
 ) -> Answer:
     """List what happened to sandboxes, oldest first; with `Accept: text/event-stream`, follow it."""
-    wanted = events.EventFilter(context.caller, metadata=pairs_of(metadata or []))
+    wanted = EventFilter(context.caller, metadata=pairs_of(metadata or []))
     return await _answer(context, wanted, last_event_id or after, Paging("lifecycle events", limit, cursor))
 
 
@@ -78,9 +78,9 @@ async def list_sandbox_events(
     last_event_id: LastEventId = None,
 ) -> Answer:
     """The same for one sandbox, even a deleted one."""
-    wanted = events.EventFilter(context.caller, IdKind.SANDBOX.parse(sandbox_id, "sandbox_id"))
+    wanted = EventFilter(context.caller, IdKind.SANDBOX.parse(sandbox_id, "sandbox_id"))
     async with context.plane.database.connection() as connection:
-        await sandboxes.policy_of(connection, context.caller, str(wanted.sandbox_id))
+        await sandboxes.get_policy(connection, context.caller, str(wanted.sandbox_id))
     return await _answer(context, wanted, last_event_id or after, Paging("lifecycle events", limit, cursor))
 
 
@@ -90,40 +90,42 @@ async def list_operation_events(context: Managing, operation_id: str) -> Answer:
     operation_id = IdKind.OPERATION.parse(operation_id, "operation_id")
     async with context.plane.database.connection() as connection:
         operation = await operations.get(connection, context.caller, operation_id)
-    wanted = events.EventFilter(context.caller, operation.sandbox_id, operation.id)
+    wanted = EventFilter(context.caller, operation.sandbox_id, operation.id)
     return await _answer(context, wanted, None, Paging("lifecycle events", 0, None))
 
 
-async def _answer(
-    context: RequestContext, wanted: events.EventFilter, after: str | None, paging: Paging
-) -> Answer:
+async def _answer(context: RequestContext, wanted: EventFilter, after: str | None, paging: Paging) -> Answer:
     refuse_near_misses(context.request.query_params, ("metadata", "after", "limit", "cursor"), {})
     async with context.plane.database.connection() as connection:
         sequence = (
-            await events.number(connection) if after == "now" else max(int(after or 0), paging.last_number)
+            await events.assign_sequences(connection)
+            if after == "now"
+            else max(int(after or 0), paging.last_number)
         )
         if MEDIA_TYPE in context.request.headers.get("accept", "").lower():
             headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no", "X-After": str(sequence)}
             return StreamingResponse(
                 _follow(context, wanted, sequence), headers=headers, media_type=MEDIA_TYPE
             )
-        found, _ = await events.read(connection, wanted, sequence, paging.to_fetch)
+        found, _ = await events.list_page(connection, wanted, sequence, paging.to_fetch)
     return paging.page([LifecycleEvent(**vars(event)) for event in found], lambda event: str(event.sequence))
 
 
-async def _follow(context: RequestContext, wanted: events.EventFilter, sequence: int) -> AsyncIterator[str]:
+async def _follow(context: RequestContext, wanted: EventFilter, sequence: int) -> AsyncIterator[str]:
     plane, key, spoke_at = context.plane, str(bearer(context.request)), 0.0
     # A stream must not outlive its key.
-    with plane.news.of(wanted.sandbox_id or ANYTHING) as news, suppress(Unauthorized):
+    with plane.notifications.subscribe(wanted.sandbox_id or ANYTHING) as subscription, suppress(Unauthorized):
         while True:
             if time.monotonic() > spoke_at + _KEEP_ALIVE_S:
                 spoke_at = time.monotonic()
                 yield ": keep-alive\n\n"
-            found: list[events.EventRecord] = []
+            found: list[EventRecord] = []
             with suppress(ServiceUnavailable):
                 async with plane.database.connection() as connection:
-                    await callers.authenticate(connection, key)
-                    found, sequence = await events.read(connection, wanted, sequence, limits.MAX_PAGE_SIZE)
+                    await api_keys.authenticate(connection, key)
+                    found, sequence = await events.list_page(
+                        connection, wanted, sequence, limits.MAX_PAGE_SIZE
+                    )
             for event in found:
                 data = LifecycleEvent(**vars(event)).model_dump_json()
                 yield f"id: {event.sequence}\nevent: {event.event_type}\ndata: {data}\n\n"
@@ -131,4 +133,4 @@ async def _follow(context: RequestContext, wanted: events.EventFilter, sequence:
                 return
             if len(found) < limits.MAX_PAGE_SIZE:
                 await asyncio.sleep(_AT_MOST_EVERY_S)
-                await news.wait(_REREAD_EVERY_S)
+                await subscription.wait(_REREAD_EVERY_S)

@@ -324,10 +324,10 @@ async def _once(
         return
     async with database.transaction() as connection:
         attempt = secrets.token_hex(16)
-        earlier = await idempotency.earlier(
+        earlier = await idempotency.claim(
             connection, replace(key, route=f"{key.route} {sandbox_id}"), attempt
         )
-        await idempotency.settle(connection, attempt, attempt)
+        await idempotency.update_outcome(connection, attempt, attempt)
     if earlier not in (None, "done"):
         raise Conflict("the first request with this Idempotency-Key has not finished")
     is_done = False
@@ -338,9 +338,9 @@ async def _once(
     finally:
         async with database.connection() as connection:
             await (
-                idempotency.settle(connection, attempt, "done")
+                idempotency.update_outcome(connection, attempt, "done")
                 if is_done
-                else idempotency.forget(connection, attempt)
+                else idempotency.delete(connection, attempt)
             )
 
 

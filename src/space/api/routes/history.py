@@ -1,6 +1,7 @@
 """Routes for what sandboxes have done: their operations, their families and their use of resources."""
 
 from contextlib import suppress
+from dataclasses import asdict
 from datetime import UTC, datetime
 from typing import Annotated
 
@@ -13,6 +14,7 @@ from space.api.pagination import Cursor, Limit, Paging
 from space.api.schemas import responses
 from space.api.schemas.fields import refuse_near_misses
 from space.control.db import lineage, operations
+from space.control.records.snapshots import MAX_LINEAGE_CHECKPOINTS
 from space.model import limits
 from space.model.ids import IdKind
 from space.model.lifecycle import OperationKind, State
@@ -49,7 +51,7 @@ class Relative(BaseModel):
     parent_id: str | None = Field(description="The sandbox that it was made from. Null for the first.")
     checkpoint_id: str | None = Field(description="The parent's, if it was made from one. Null for a fork.")
     created_at: datetime | None = Field(description="Null, like the name, a week after its deletion.")
-    checkpoints: list[FamilyCheckpoint] = Field(description=f"Its latest {lineage.MAX_CHECKPOINTS}.")
+    checkpoints: list[FamilyCheckpoint] = Field(description=f"Its latest {MAX_LINEAGE_CHECKPOINTS}.")
 
 
 @router.get("/operations", openapi_extra=INCUBATING)
@@ -64,7 +66,7 @@ async def list_operations(
     refuse_near_misses(context.request.query_params, ("sandbox_id", "kind", "limit", "cursor"), {})
     paging = Paging("operations", limit, cursor)
     async with context.plane.database.connection() as connection:
-        rows = await operations.newest(
+        rows = await operations.list_page(
             connection,
             context.caller,
             sandbox_id=None if sandbox_id is None else IdKind.SANDBOX.parse(sandbox_id, "sandbox_id"),
@@ -82,8 +84,8 @@ async def list_family(
     """List a sandbox and all that forks and checkpoints relate it to, oldest first."""
     sandbox, paging = await context.sandbox(sandbox_id), Paging("family", limit, cursor)
     async with context.plane.database.connection() as connection:
-        rows = await lineage.of(connection, sandbox.id, paging.last_id, paging.to_fetch)
-    return paging.page([Relative(**vars(row)) for row in rows], lambda relative: relative.sandbox_id)
+        rows = await lineage.list_page(connection, sandbox.id, paging.last_id, paging.to_fetch)
+    return paging.page([Relative(**asdict(row)) for row in rows], lambda relative: relative.sandbox_id)
 
 
 @router.get("/sandboxes/{sandbox_id}/stats", openapi_extra=INCUBATING)

@@ -68,7 +68,7 @@ async def pause_sandbox(
 ) -> responses.Accepted:
     """Freeze a sandbox in the host's memory. That is quick, and not durable."""
     return await context.accepted(
-        await context.asking(sandbox_id, idempotency_key).plain(OperationKind.PAUSE), prefer
+        await context.lifecycle_request(sandbox_id, idempotency_key).submit(OperationKind.PAUSE), prefer
     )
 
 
@@ -78,7 +78,7 @@ async def suspend_sandbox(
 ) -> responses.Accepted:
     """Store a sandbox's memory and disk durably, and free its host."""
     return await context.accepted(
-        await context.asking(sandbox_id, idempotency_key).plain(OperationKind.SUSPEND), prefer
+        await context.lifecycle_request(sandbox_id, idempotency_key).submit(OperationKind.SUSPEND), prefer
     )
 
 
@@ -90,7 +90,7 @@ async def wake_sandbox(
 ) -> responses.Accepted:
     """Undo a pause or a suspend."""
     return await context.accepted(
-        await context.asking(sandbox_id, idempotency_key).plain(OperationKind.WAKE), prefer
+        await context.lifecycle_request(sandbox_id, idempotency_key).submit(OperationKind.WAKE), prefer
     )
 
 
@@ -103,7 +103,7 @@ async def start_sandbox(
     prefer: Prefer = None,
 ) -> responses.Accepted:
     """Boot a stopped, failed or suspended sandbox from its disk alone, in today's environment."""
-    request = context.asking(sandbox_id, idempotency_key, body := body or Start())
+    request = context.lifecycle_request(sandbox_id, idempotency_key, body := body or Start())
     return await context.accepted(await request.start(body.runtime), prefer)
 
 
@@ -132,8 +132,8 @@ async def checkpoint_sandbox(
     prefer: Prefer = None,
 ) -> responses.Accepted:
     """Store a named snapshot, which stays until it is deleted. The sandbox goes on."""
-    request = context.asking(sandbox_id, idempotency_key, body := body or Checkpoint())
-    operation = await request.plain(OperationKind.CHECKPOINT, body.name, is_temporary=body.temporary)
+    request = context.lifecycle_request(sandbox_id, idempotency_key, body := body or Checkpoint())
+    operation = await request.submit(OperationKind.CHECKPOINT, body.name, is_temporary=body.temporary)
     return await context.accepted(operation, prefer)
 
 
@@ -147,7 +147,8 @@ async def rollback_sandbox(
 ) -> responses.Accepted:
     """Run a sandbox on from one of its snapshots. All that it has done since is lost."""
     return await context.accepted(
-        await context.asking(sandbox_id, idempotency_key, body).rollback(body.snapshot_name), prefer
+        await context.lifecycle_request(sandbox_id, idempotency_key, body).rollback(body.snapshot_name),
+        prefer,
     )
 
 
@@ -157,7 +158,9 @@ async def set_timeout(
 ) -> responses.Timeout:
     """Set the idle timeout, which counts from now."""
     sandbox = responses.Sandbox.of(
-        await context.asking(sandbox_id, idempotency_key, body).set_timeout(parse_duration(body.timeout))
+        await context.lifecycle_request(sandbox_id, idempotency_key, body).set_timeout(
+            parse_duration(body.timeout)
+        )
     )
     return responses.Timeout(
         sandbox_id=sandbox.id, idle_timeout=sandbox.idle_timeout, expires_at=sandbox.expires_at

@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from functools import partial
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
@@ -65,17 +64,12 @@ class _Check:
 
 class Readiness:
     def __init__(self, plane: ControlPlane) -> None:
-        self._checks = {"database": _Check(partial(_ask_database, plane))}
+        self._checks = {"database": _Check(plane.database.now)}
         # A cluster's nodes do not count: they could not join through an api that waited for them.
-        if plane.fleet.sole_node:
+        if plane.fleet.single_node:
             self._checks["worker"] = _Check(plane.fleet.records)
 
     async def answer(self, request: Request) -> JSONResponse:
         passed = await asyncio.gather(*(check.passes() for check in self._checks.values()))
         body = {"ok": all(passed), "checks": dict(zip(self._checks, passed, strict=True))}
         return JSONResponse(body, 200 if all(passed) else 503)
-
-
-async def _ask_database(plane: ControlPlane) -> None:
-    async with plane.database.connection() as connection:
-        await connection.execute("SELECT 1")

@@ -9,6 +9,7 @@ from space.api.context import Managing, RequestContext, management_router
 from space.api.openapi import INCUBATING
 from space.api.schemas.fields import Body
 from space.control.db import ports
+from space.control.records.sessions import PortRecord
 from space.dataplane.ports import PortsApp
 from space.guest import protocol
 from space.model.errors import InvalidRequest
@@ -48,7 +49,7 @@ async def list_ports(context: Managing, sandbox_id: str) -> Exposures:
     sandbox = await context.sandbox(sandbox_id)
     async with context.plane.database.connection() as connection:
         return Exposures(
-            exposures=[_view(context, row) for row in await ports.of_sandbox(connection, sandbox.id)]
+            exposures=[_view(context, row) for row in await ports.list_for_sandbox(connection, sandbox.id)]
         )
 
 
@@ -59,8 +60,8 @@ async def open_port(context: Managing, sandbox_id: str, port: Number, body: Open
         raise InvalidRequest(f"port {port} is the agent's own", field="port")
     sandbox, is_public = await context.sandbox(sandbox_id), bool(body and body.visibility == "public")
     async with context.plane.database.transaction() as connection:
-        row, token = await ports.open_port(connection, sandbox.id, port, is_public, context.caller.key_id)
-    context.plane.news.tell(f"{sandbox.id}:{port}")
+        row, token = await ports.upsert(connection, sandbox.id, port, is_public, context.caller.key_id)
+    context.plane.notifications.publish(f"{sandbox.id}:{port}")
     return Opened(exposure=_view(context, row, token))
 
 
@@ -69,12 +70,12 @@ async def close_port(context: Managing, sandbox_id: str, port: Number) -> Exposu
     """Void its tokens and cut its connections. It answers with those that are still open."""
     sandbox = await context.sandbox(sandbox_id)
     async with context.plane.database.connection() as connection:
-        await ports.close_port(connection, sandbox.id, port)
-    context.plane.news.tell(f"{sandbox.id}:{port}")
+        await ports.delete(connection, sandbox.id, port)
+    context.plane.notifications.publish(f"{sandbox.id}:{port}")
     return await list_ports(context, sandbox_id)
 
 
-def _view(context: RequestContext, row: ports.PortRecord, token: str | None = None) -> Exposure:
+def _view(context: RequestContext, row: PortRecord, token: str | None = None) -> Exposure:
     origins: PortsApp = context.request.app.state.ports
     url = origins.url_of(row.sandbox_id, row.port, context.request)
     return Exposure(port=row.port, visibility="public" if row.is_public else "private", url=url, token=token)

@@ -47,7 +47,7 @@ async def list_sandboxes(
     )
     paging = Paging("sandboxes", limit, cursor)
     async with context.plane.database.connection() as connection:
-        rows = await sandboxes.newest(
+        rows = await sandboxes.list_page(
             connection,
             context.caller,
             before=paging.last_id,
@@ -73,7 +73,7 @@ async def update_sandbox(
     prefer: Prefer = None,
 ) -> responses.Accepted:
     """Change a sandbox. Once the operation has succeeded, connections that a new policy forbids are cut."""
-    operation = await context.asking(sandbox_id, idempotency_key, body).update(body.parsed())
+    operation = await context.lifecycle_request(sandbox_id, idempotency_key, body).update(body.parsed())
     return await context.accepted(operation, prefer)
 
 
@@ -82,7 +82,7 @@ async def delete_sandbox(
     context: Managing, sandbox_id: str, idempotency_key: IdempotencyHeader = None, prefer: Prefer = None
 ) -> responses.Accepted:
     """End a sandbox and remove its disk. Its named snapshots stay."""
-    operation = await context.asking(sandbox_id, idempotency_key).plain(OperationKind.DELETE)
+    operation = await context.lifecycle_request(sandbox_id, idempotency_key).submit(OperationKind.DELETE)
     return await context.accepted(operation, prefer)
 
 
@@ -97,7 +97,7 @@ async def get_operation(context: Managing, operation_id: str, prefer: Prefer = N
     operation_id = IdKind.OPERATION.parse(operation_id, "operation_id")
     async with context.plane.database.connection() as connection:
         operation = await operations.get(connection, context.caller, operation_id)
-    return responses.Operation.of(await context.plane.news.wait(operation, wait_s(prefer, 0)))
+    return responses.Operation.of(await context.plane.notifications.wait(operation, wait_s(prefer, 0)))
 
 
 def _states(filters: list[str]) -> list[State]:

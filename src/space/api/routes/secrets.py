@@ -13,6 +13,7 @@ from space.api.pagination import Cursor, Limit, Paging
 from space.api.schemas.fields import refuse_near_misses
 from space.api.schemas.responses import Ok, Page
 from space.control.db import secrets
+from space.control.records.secrets import SecretLocation, SecretRecord
 from space.model import limits
 from space.model.egress.credentials import (
     HEADER_NAME_PATTERN,
@@ -90,7 +91,7 @@ class Secret(BaseModel):
     updated_at: datetime
 
     @classmethod
-    def of(cls, row: secrets.SecretRecord) -> Self:
+    def of(cls, row: SecretRecord) -> Self:
         return cls(
             id=str(row.id),
             name=row.name,
@@ -109,7 +110,7 @@ async def put_secret(context: Managing, name: Name, body: PutSecret) -> Secret:
     """Store a secret, or give it a new value. Running sandboxes use that from their next request."""
     place, gateways = await _place(context, name, body.scope, body.sandbox_id), context.plane.gateways
     async with context.plane.database.transaction() as connection:
-        stored = await secrets.put(
+        stored = await secrets.upsert(
             connection,
             gateways.keyring(),
             place,
@@ -157,13 +158,13 @@ async def list_secrets(context: Managing, limit: Limit = 0, cursor: Cursor = Non
     """List the secrets of the organization, the project and its sandboxes, oldest first."""
     paging = Paging("secrets", limit, cursor)
     async with context.plane.database.connection() as connection:
-        rows = await secrets.visible(connection, context.caller, paging.last_id, paging.to_fetch)
+        rows = await secrets.list_page(connection, context.caller, paging.last_id, paging.to_fetch)
     return paging.page([Secret.of(row) for row in rows], lambda secret: secret.id)
 
 
 async def _place(
     context: RequestContext, name: str, scope: Scope | None, sandbox_id: str | None
-) -> secrets.SecretLocation:
+) -> SecretLocation:
     caller = context.caller
     if scope and (scope == "sandbox") != (sandbox_id is not None):
         raise InvalidRequest("sandbox_id goes with the scope sandbox, and with no other", field="sandbox_id")
@@ -171,7 +172,7 @@ async def _place(
         raise Forbidden("every project uses the organization's secrets, so changing one needs the role admin")
     if sandbox_id is not None:
         sandbox = await context.sandbox(sandbox_id)
-        return secrets.SecretLocation(caller.organization_id, sandbox.project_id, sandbox.id, name)
-    return secrets.SecretLocation(
+        return SecretLocation(caller.organization_id, sandbox.project_id, sandbox.id, name)
+    return SecretLocation(
         caller.organization_id, None if scope == "organization" else caller.project_id, None, name
     )

@@ -14,7 +14,13 @@ from space.api.schemas import responses
 from space.api.schemas.fields import Argv, Body, GuestPath, Port, UserName, refuse_near_misses
 from space.api.schemas.requests import CreateCommand, Launch, TerminalSize
 from space.control.db import sessions
-from space.control.db.sessions import CommandRequest
+from space.control.records.sessions import (
+    AttachmentToken,
+    CommandRequest,
+    PortArguments,
+    SessionRecord,
+    WatchArguments,
+)
 from space.control.services import guest_access
 from space.guest.protocol import to_wire
 from space.model.errors import InvalidRequest, SpaceError
@@ -62,7 +68,7 @@ class Session(BaseModel):
     expires_at: datetime | None
 
     @classmethod
-    def of(cls, row: sessions.SessionRecord, token: sessions.Token | None = None) -> Self:
+    def of(cls, row: SessionRecord, token: AttachmentToken | None = None) -> Self:
         known = {
             name: getattr(row, name)
             for name in ("id", "sandbox_id", "state", "created_at", "updated_at", "expires_at")
@@ -123,7 +129,7 @@ async def list_sessions(
     sandbox, paging = await context.sandbox(sandbox_id), Paging("sessions", limit, cursor)
     wanted = next((each for each, name in _NAMES.items() if name == kind), None)
     async with context.plane.database.connection() as connection:
-        rows = await sessions.of_sandbox(connection, sandbox.id, wanted, paging.last_id, paging.to_fetch)
+        rows = await sessions.list_page(connection, sandbox.id, wanted, paging.last_id, paging.to_fetch)
     return paging.page(list(map(Session.of, rows)), lambda session: session.id)
 
 
@@ -141,7 +147,7 @@ async def revoke_session(context: Managing, sandbox_id: str, session_id: str) ->
     async with context.plane.database.connection() as connection:
         session = await sessions.get(connection, sandbox, session_id)
         await sessions.revoke(connection, session.id)
-    context.plane.news.tell(session.id)
+    context.plane.notifications.publish(session.id)
     if session.kind is IdKind.TERMINAL and sandbox.state == State.RUNNING:
         with suppress(SpaceError):  # It may never have started.
             await context.plane.fleet.agent(sandbox.id).kill(session.process_id)
@@ -157,11 +163,16 @@ async def _create(
     asked: CommandRequest | None,
 ) -> Session:
     key, source = context.key(key_text, body), Source.COMMAND if asked else Source.ACCESS
-    sandbox = await guest_access.rouse(context.plane, await context.sandbox(sandbox_id), source)
+    sandbox = await guest_access.wake_on_use(context.plane, await context.sandbox(sandbox_id), source)
     async with context.plane.database.transaction() as connection:
         if asked:
-            session = await sessions.create(connection, sandbox, asked, key, kind)
+            session = await sessions.insert_command(connection, sandbox, asked, key, kind)
         else:
-            arguments = dict(body) | ({"path": to_wire(body.path)} if isinstance(body, CreateWatch) else {})
-            session = await sessions.add(connection, sandbox, kind, key, arguments=arguments)
-        return Session.of(session, await sessions.issue_token(connection, session, context.caller))
+            arguments: WatchArguments | PortArguments
+            if isinstance(body, CreateWatch):
+                arguments = WatchArguments(to_wire(body.path), body.recursive, body.user)
+            else:
+                assert isinstance(body, CreatePortSession)
+                arguments = PortArguments(body.port, body.protocol)
+            session = await sessions.insert(connection, sandbox, kind, key, arguments=arguments)
+        return Session.of(session, await sessions.insert_token(connection, session, context.caller))

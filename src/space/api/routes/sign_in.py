@@ -13,7 +13,6 @@ from space.api.schemas.fields import Body, text_up_to
 from space.api.schemas.responses import Ok
 from space.control.db import api_keys
 from space.control.plane import ControlPlane
-from space.control.tenancy import callers
 from space.dataplane.tokens import bearer
 from space.model.tenancy import Role
 
@@ -54,7 +53,7 @@ async def create_sign_in_link(context: Managing, response: Response) -> SignInLi
     """Make a link that signs a browser in to the console."""
     context.require_key()
     async with context.plane.database.connection() as connection:
-        code, expires_at = await api_keys.add_code(connection, context.caller)
+        code, expires_at = await api_keys.insert_sign_in_code(connection, context.caller)
     origin = context.plane.settings.public_url or str(context.request.base_url).rstrip("/")
     response.headers["Cache-Control"] = "no-store"
     # A fragment reaches neither a server's log nor a Referer.
@@ -67,8 +66,8 @@ async def sign_in(request: Request, body: SignIn, response: Response) -> Console
     csrf.check_own(request)
     plane: ControlPlane = request.app.state.plane
     async with plane.database.connection() as connection:
-        token, expires_at = await api_keys.sign_in(connection, body.code)
-        request.app.state.guard.record(request, await callers.authenticate(connection, token), 200)
+        token, expires_at = await api_keys.redeem_sign_in_code(connection, body.code)
+        request.app.state.guard.record(request, await api_keys.authenticate(connection, token), 200)
     response.headers["Cache-Control"] = "no-store"
     return ConsoleToken(token=token, expires_at=expires_at)
 
@@ -77,5 +76,5 @@ async def sign_in(request: Request, body: SignIn, response: Response) -> Console
 async def sign_out(context: Managing) -> Ok:
     """End the console's token that this is sent with."""
     async with context.plane.database.connection() as connection:
-        await api_keys.sign_out(connection, str(bearer(context.request)))
+        await api_keys.delete_sign_in(connection, str(bearer(context.request)))
     return Ok()

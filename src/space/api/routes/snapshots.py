@@ -11,6 +11,7 @@ from space.api.pagination import Cursor, Limit, Paging
 from space.api.schemas.fields import refuse_near_misses
 from space.api.schemas.responses import Ok, Page
 from space.control.db import snapshots
+from space.control.records.snapshots import SnapshotRecord
 from space.model.ids import IdKind
 
 router = management_router("snapshots")
@@ -29,7 +30,7 @@ class Snapshot(BaseModel):
     created_at: datetime
 
     @classmethod
-    def of(cls, row: snapshots.SnapshotRecord) -> Self:
+    def of(cls, row: SnapshotRecord) -> Self:
         return cls.model_validate(vars(row) | {"label": row.name})
 
 
@@ -42,7 +43,9 @@ async def list_snapshots(
     paging = Paging("snapshots", limit, cursor)
     sandbox_id = None if sandbox_id is None else IdKind.SANDBOX.parse(sandbox_id, "sandbox_id")
     async with context.plane.database.connection() as connection:
-        rows = await snapshots.newest(connection, context.caller, sandbox_id, paging.last_id, paging.to_fetch)
+        rows = await snapshots.list_page(
+            connection, context.caller, sandbox_id, paging.last_id, paging.to_fetch
+        )
     return paging.page([Snapshot.of(row) for row in rows], lambda snapshot: snapshot.id)
 
 
@@ -69,7 +72,7 @@ async def delete_snapshot(context: Managing, snapshot_id: str) -> Ok:
     snapshot_id = IdKind.SNAPSHOT.parse(snapshot_id, "snapshot_id")
     async with context.plane.database.transaction() as connection:
         await snapshots.delete(connection, context.caller, snapshot_id)
-    context.plane.news.tell()
+    context.plane.notifications.publish()
     return Ok()
 
 

@@ -11,8 +11,9 @@ from space.api.pagination import Cursor, Limit, Paging, id_of_name
 from space.api.schemas.fields import Body, text_up_to
 from space.api.schemas.responses import Ok, Page
 from space.builds import stock
-from space.control.db import builds, images, quotas, templates
+from space.control.db import build_cache, builds, images, quotas, templates
 from space.control.db.database import Connection
+from space.control.records.templates import VariantRecord, format_reference
 from space.model.environment import Digest
 from space.model.errors import Conflict, InvalidRequest, NotFound
 from space.model.images import ImageName
@@ -55,10 +56,10 @@ class Variant(BaseModel):
     created_at: datetime
 
     @classmethod
-    def of(cls, row: templates.VariantRecord) -> Self:
+    def of(cls, row: VariantRecord) -> Self:
         manifest = row.manifest
         return cls(
-            reference=templates.joined(row.name, row.tags[0]) if row.tags else f"{row.name}@{row.digest}",
+            reference=format_reference(row.name, row.tags[0]) if row.tags else f"{row.name}@{row.digest}",
             content_hash=row.digest,
             tags=row.tags,
             size_mib=manifest.min_disk_mib,
@@ -80,7 +81,7 @@ class NamedTemplate(BaseModel):
     updated_at: datetime | None
 
     @classmethod
-    def of(cls, name: str, rows: list[templates.VariantRecord]) -> Self:
+    def of(cls, name: str, rows: list[VariantRecord]) -> Self:
         variants = [Variant.of(row) for row in rows if row.name == name and (row.is_own or row.tags)]
         times = [variant.created_at for variant in variants]
         return cls(
@@ -98,7 +99,7 @@ async def list_templates(context: Managing, limit: Limit = 0, cursor: Cursor = N
     paging = Paging("templates", limit, cursor)
     after = paging.last_name
     async with context.plane.database.connection() as connection:
-        rows = await templates.variants(
+        rows = await templates.list_variants(
             connection, context.caller.organization_id, after=after, limit=paging.to_fetch
         )
     names = sorted({*(row.name for row in rows), *(name for name in stock.DESCRIPTIONS if name > after)})
@@ -113,7 +114,7 @@ async def get_template(context: Managing, name: str) -> NamedTemplate:
     else:
         name = Reference.parse(name).name
     async with context.plane.database.connection() as connection:
-        rows = await templates.variants(connection, context.caller.organization_id, name=name)
+        rows = await templates.list_variants(connection, context.caller.organization_id, name=name)
     if not rows and name not in stock.DESCRIPTIONS:
         raise NotFound(f"there is no template {name}")
     return NamedTemplate.of(name, rows)
@@ -129,12 +130,12 @@ async def delete_template(context: Managing, name: str) -> Ok:
         try:
             if names_image(name):
                 raise NotFound(f"there is no template {printable(name.partition('@')[0])}")
-            await templates.remove(connection, context.caller.organization_id, name)
+            await templates.delete(connection, context.caller.organization_id, name)
         except (NotFound, InvalidRequest):
             # `python` alone means the stock template, built or not.
             if name in stock.DESCRIPTIONS or not await _remove_image(context, connection, name):
                 raise
-    context.plane.news.tell()
+    context.plane.notifications.publish()
     return Ok()
 
 
@@ -144,7 +145,7 @@ async def _remove_image(context: RequestContext, connection: Connection, text: s
     except InvalidRequest:
         return False
     all_tags = ":" not in text.rpartition("/")[2]
-    return await images.remove(connection, context.caller.organization_id, image, all_tags=all_tags)
+    return await images.delete(connection, context.caller.organization_id, image, all_tags=all_tags)
 
 
 @router.post("/templates:tag", openapi_extra=INCUBATING)
@@ -152,7 +153,7 @@ async def tag_template(context: Managing, body: TagTemplate) -> Template:
     name = tagged(body.to, "to")
     async with context.plane.database.transaction() as connection:
         digest, _ = await templates.resolve(connection, body.template, context.caller.organization_id)
-        await templates.tag(connection, context.caller.organization_id, name, digest)
+        await templates.add_tag(connection, context.caller.organization_id, name, digest)
         await quotas.enforce(connection, context.caller.organization_id, Quota.STORAGE)
     return Template(template=name, digest=digest)
 
@@ -162,12 +163,12 @@ async def prune_templates(context: Managing) -> Ok:
     """Remove the variants that have no tag, the build cache and the uploads."""
     organization_id = context.caller.organization_id
     async with context.plane.database.transaction() as connection:
-        if running := await builds.unfinished(connection, organization_id):
+        if running := await builds.list_unfinished(connection, organization_id):
             raise Conflict(f"{running[0].template} is being built, and may need what this would remove")
-        await templates.remove_untagged(connection, organization_id)
-        await builds.drop_cache(connection, organization_id)
-    await context.plane.workbench.forget_blobs(organization_id)
-    context.plane.news.tell()
+        await templates.delete_untagged(connection, organization_id)
+        await build_cache.delete(connection, organization_id)
+    await context.plane.build_steps.forget_blobs(organization_id)
+    context.plane.notifications.publish()
     return Ok()
 
 
@@ -176,7 +177,7 @@ async def store_template(context: Managing, body: StoreTemplate) -> Template:
     """Put a copy of a template in the object store for other installations. Its digest opens it."""
     async with context.plane.database.connection() as connection:
         digest, _ = await templates.resolve(connection, body.template, context.caller.organization_id)
-    await context.plane.workbench.publish_template(context.caller.organization_id, digest)
+    await context.plane.build_steps.publish_template(context.caller.organization_id, digest)
     return Template(template=body.template, digest=digest)
 
 
@@ -184,7 +185,7 @@ async def store_template(context: Managing, body: StoreTemplate) -> Template:
 async def register_template(context: Managing, body: RegisterTemplate) -> Template:
     """Copy a template from a bucket that the operator trusts, and name it for this organization."""
     name = tagged(body.template)
-    manifest = await context.plane.workbench.import_template(
+    manifest = await context.plane.build_steps.import_template(
         context.caller.organization_id, body.digest, body.bucket
     )
     async with context.plane.database.transaction() as connection:

@@ -13,6 +13,7 @@ from space.api.pagination import Cursor, Limit, Paging
 from space.api.schemas.fields import Body
 from space.api.schemas.responses import Ok, Page
 from space.control.db import idempotency, volumes
+from space.control.records.volumes import VolumeRecord
 from space.model import limits
 from space.model.errors import InvalidRequest
 from space.model.ids import IdKind
@@ -53,7 +54,7 @@ class Volume(BaseModel):
     created_at: datetime
 
     @classmethod
-    def of(cls, row: volumes.VolumeRecord) -> Self:
+    def of(cls, row: VolumeRecord) -> Self:
         return cls.model_validate(vars(row))
 
 
@@ -66,10 +67,10 @@ async def create_volume(
         raise InvalidRequest(f"name must not begin with {IdKind.VOLUME}_", field="name")
     caller, volume_id, size_mib = context.caller, IdKind.VOLUME.new(), body.mebibytes()
     async with context.plane.database.transaction() as connection:
-        if first_id := await idempotency.earlier(connection, context.key(idempotency_key, body), volume_id):
+        if first_id := await idempotency.claim(connection, context.key(idempotency_key, body), volume_id):
             return Volume.of(await volumes.get(connection, caller, first_id))
         return Volume.of(
-            await volumes.add(connection, caller, volume_id, body.name, size_mib or _DEFAULT_MIB)
+            await volumes.insert(connection, caller, volume_id, body.name, size_mib or _DEFAULT_MIB)
         )
 
 
@@ -78,7 +79,7 @@ async def list_volumes(context: Managing, limit: Limit = 0, cursor: Cursor = Non
     """List volumes, newest first."""
     paging = Paging("volumes", limit, cursor)
     async with context.plane.database.connection() as connection:
-        rows = await volumes.newest(connection, context.caller, paging.last_id, paging.to_fetch)
+        rows = await volumes.list_page(connection, context.caller, paging.last_id, paging.to_fetch)
     return paging.page(list(map(Volume.of, rows)), lambda volume: volume.id)
 
 
@@ -94,14 +95,14 @@ async def grow_volume(context: Managing, name: Named, body: Size) -> Volume:
     if not (size_mib := body.mebibytes()):
         raise InvalidRequest("give size_mib or size_gib", field="size_mib")
     async with context.plane.database.transaction() as connection:
-        return Volume.of(await volumes.grow(connection, context.caller, name, size_mib))
+        return Volume.of(await volumes.update_size(connection, context.caller, name, size_mib))
 
 
 @router.post("/volumes/{name}:release", openapi_extra=INCUBATING)
 async def release_volume(context: Managing, name: Named) -> Volume:
     """Take a volume from its writer without saving again. It keeps its last save."""
     async with context.plane.database.transaction() as connection:
-        return Volume.of(await volumes.take_away(connection, context.caller, name))
+        return Volume.of(await volumes.detach_writer(connection, context.caller, name))
 
 
 @router.delete("/volumes/{name}", openapi_extra=INCUBATING)
@@ -109,5 +110,5 @@ async def delete_volume(context: Managing, name: Named) -> Ok:
     """Delete a volume that has no writer. Readers keep their copies."""
     async with context.plane.database.transaction() as connection:
         await volumes.delete(connection, context.caller, name)
-    context.plane.news.tell()
+    context.plane.notifications.publish()
     return Ok()

@@ -19,10 +19,10 @@ from space.api.schemas.fields import (
     text_up_to,
 )
 from space.api.schemas.idle import ActionName, AutoLifecycle, AutoLifecycleChange
-from space.control.db.images import ImageRequest, Pull
-from space.control.db.sessions import CommandRequest
+from space.control.records.sessions import CommandRequest
+from space.control.records.templates import ImageRequest, Pull
 from space.control.services.creation import SandboxRequest
-from space.control.services.lifecycle import THE_TEMPLATES, SandboxUpdate
+from space.control.services.lifecycle import TEMPLATE_DEFAULT, SandboxUpdate
 from space.model import limits, volumes
 from space.model.durations import parse_duration
 from space.model.egress.destinations import Strict
@@ -216,8 +216,8 @@ class UpdateSandbox(Body):
                 )
         return SandboxUpdate(
             self.metadata,
-            (network.policy or THE_TEMPLATES) if network else None,
-            (idle.policy.parsed() if idle.policy else THE_TEMPLATES) if idle else None,
+            (network.policy or TEMPLATE_DEFAULT) if network else None,
+            (idle.policy.parsed() if idle.policy else TEMPLATE_DEFAULT) if idle else None,
         )
 
 

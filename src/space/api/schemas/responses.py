@@ -5,11 +5,12 @@ from typing import Any, Generic, Literal, Self, TypeVar
 
 from pydantic import BaseModel, Field
 
-from space.control.db import operations, sandboxes, sessions
+from space.control.records.operations import OperationRecord
+from space.control.records.sandboxes import SandboxRecord
+from space.control.records.sessions import AttachmentToken, SessionRecord
 from space.dataplane.routes import attach_path, events_path
 from space.dataplane.schemas import ServerFrame
 from space.model.lifecycle import TRANSITIONS, OperationKind, State
-from space.model.runtimes import Isolation
 from space.rpc.agent.replies import ProcessInfo
 
 T = TypeVar("T")
@@ -105,10 +106,13 @@ class Sandbox(BaseModel):
     updated_at: datetime
 
     @classmethod
-    def of(cls, row: sandboxes.SandboxRecord) -> Self:
+    def of(cls, row: SandboxRecord) -> Self:
         status: Literal["true", "false"] = "true" if row.state == State.RUNNING else "false"
         message = row.failure or f"the sandbox is {row.state}"
-        first, plan = row.idle.first, row.idle.next(row.state, row.active_at, row.created_at)
+        first, plan = (
+            row.effective_idle_policy.first,
+            row.effective_idle_policy.next(row.state, row.active_at, row.created_at),
+        )
         return cls(
             id=row.id,
             name=row.name,
@@ -126,23 +130,23 @@ class Sandbox(BaseModel):
             ),
             runtime=row.runtime,
             isolation=row.isolation,
-            isolation_description=Isolation(row.isolation).in_words,
+            isolation_description=row.isolation.in_words,
             environment=row.environment,
             node=None if row.state == State.SUSPENDED else row.node,
             metadata=row.metadata,
             helper_for=row.helper_for,
             volume_mounts=[
                 VolumeMount(
-                    volume=each["name"],
-                    mount=each["path"],
-                    permissions="ro" if each["is_read_only"] else "rw",
+                    volume=each.name,
+                    mount=each.path,
+                    permissions="ro" if each.is_read_only else "rw",
                 )
                 for each in row.mounts
             ],
             idle_timeout=f"{first.after_s:f}".rstrip("0").rstrip(".") + "s" if first else None,
             idle_action=first.action if first else None,
             expires_at=min(
-                filter(None, (plan and plan[0], row.ends_at, row.term_plan and row.term_plan[0])),
+                filter(None, (plan and plan[0], row.ends_at, row.deadline_action and row.deadline_action[0])),
                 default=None,
             ),
             created_at=row.created_at,
@@ -183,23 +187,23 @@ class Operation(BaseModel):
     updated_at: datetime
 
     @classmethod
-    def of(cls, row: operations.OperationRecord) -> Self:
-        action = None if row.kind == OperationKind.CREATE else OperationKind(row.kind).verb
-        children = row.arguments.get("sandbox_ids")
+    def of(cls, row: OperationRecord) -> Self:
+        action = None if row.kind == OperationKind.CREATE else row.kind.verb
+        children = list(row.arguments.sandbox_ids) or None
         return cls(
             id=row.id,
             kind=row.kind,
             state=row.state,
             target_id=row.sandbox_id,
-            progress_message=row.error["message"] if row.error else row.state,
-            terminal_error_code=row.error["code"] if row.error else None,
-            terminal_error=row.error,
+            progress_message=row.error.message if row.error else row.state,
+            terminal_error_code=row.error.code if row.error else None,
+            terminal_error=row.error.encode() if row.error else None,
             result=OperationResult(
                 type="fork" if children else "sandbox",
                 sandbox_id=row.sandbox_id,
                 sandbox_ids=children,
                 action=action,
-                **row.result,
+                **row.result.encode(),
             )
             if row.result
             else None,
@@ -220,20 +224,20 @@ class Accepted(BaseModel):
     operation: Operation | None = _omitted_if_none()
 
     @classmethod
-    def of(cls, row: operations.OperationRecord) -> Self:
+    def of(cls, row: OperationRecord) -> Self:
         if row.result:
-            state = row.result["state"]
+            state: str = row.result.state
         elif row.error:
             state = State.FAILED if row.kind in _FAIL_THE_SANDBOX else row.from_state or State.FAILED
         else:
-            state = _MEANWHILE[OperationKind(row.kind)]
+            state = _MEANWHILE[row.kind]
         return cls(
             operation_id=row.id,
             sandbox_id=row.sandbox_id,
             status="ready" if state == State.RUNNING else state,
-            sandbox_ids=row.arguments.get("sandbox_ids"),
+            sandbox_ids=list(row.arguments.sandbox_ids) or None,
             snapshot_id=row.snapshot_id if row.kind == OperationKind.CHECKPOINT else None,
-            build_id=row.arguments.get("build_id"),
+            build_id=row.arguments.build_id,
             operation=Operation.of(row) if row.completed_at else None,
         )
 
@@ -246,7 +250,7 @@ class Attach(BaseModel):
     token_transport: list[str] = ["first_frame", "sec_websocket_protocol", "authorization_header"]
 
     @classmethod
-    def of(cls, row: sessions.SessionRecord, token: sessions.Token) -> Self:
+    def of(cls, row: SessionRecord, token: AttachmentToken) -> Self:
         return cls(
             url=attach_path(row.id),
             events_url=events_path(row.id),
@@ -266,7 +270,7 @@ class Command(BaseModel):
     expires_at: datetime | None
 
     @classmethod
-    def of(cls, row: sessions.SessionRecord, token: sessions.Token) -> Self:
+    def of(cls, row: SessionRecord, token: AttachmentToken) -> Self:
         return cls(
             session_id=row.id,
             process_id=row.process_id,

@@ -25,29 +25,17 @@ class Authorities:
     async def reconcile(cls, connection: Connection, every: list[Authority], notice: timedelta) -> Self:
         """A new one signs once no api has lacked it for as long as `notice`."""
         ids = [authority.id for authority in every]
-        query = """
-            SELECT id, signs_from > now() AS is_pending, retired_at FROM cluster_authorities
-            ORDER BY signs_from
-        """
-        rows = await connection.fetch(query)
-        lacking = [row for row in rows if row["id"] not in ids and not row["retired_at"]]
-        if any(row["is_pending"] for row in lacking):
-            query = """
-                UPDATE cluster_authorities SET signs_from = now() + $2
-                WHERE signs_from > now() AND id <> ALL ($1)
-            """
-            await connection.execute(query, ids, notice)
-        if new := set(ids) - {row["id"] for row in rows}:
-            query = """
-                INSERT INTO cluster_authorities SELECT unnest($1::text[]), now() + $2 ON CONFLICT DO NOTHING
-            """
-            await connection.execute(query, sorted(new), notice)
-            await certificates.announce(connection)
+        stored = await certificates.list_authorities(connection)
+        lacking = [each for each in stored if each.id not in ids and not each.is_retired]
+        if any(each.is_pending for each in lacking):
+            await certificates.postpone_other_authorities(connection, ids, notice)
+        if new := set(ids) - {each.id for each in stored}:
+            await certificates.insert_authorities(connection, sorted(new), notice)
         return cls(
             every,
-            frozenset(new | {row["id"] for row in rows if row["is_pending"]}),
-            frozenset(row["id"] for row in rows if row["retired_at"]),
-            rows[-1]["id"] if not new and rows[-1] in lacking else None,
+            frozenset(new | {each.id for each in stored if each.is_pending}),
+            frozenset(each.id for each in stored if each.is_retired),
+            stored[-1].id if not new and stored[-1] in lacking else None,
         )
 
     @property
@@ -86,11 +74,3 @@ def read_file(path: Path) -> list[Authority]:
         raise HostError(
             f"{path} must hold the key and the certificate of each of the cluster's authorities"
         ) from None
-
-
-async def retire(connection: Connection, ids: list[str]) -> None:
-    query = "UPDATE cluster_authorities SET retired_at = now() WHERE id = ANY ($1) AND retired_at IS NULL"
-    await connection.execute(query, ids)
-    # Those that have not been heard from since before the list was kept.
-    await connection.execute("UPDATE cluster_certificates SET authority = $1 WHERE authority IS NULL", ids[0])
-    await certificates.announce(connection)

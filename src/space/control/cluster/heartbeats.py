@@ -32,10 +32,10 @@ _CALLS = {
     PeerRole.WORKER: ("renew", "trust", "greet", "beat"),
 }
 # Each with whether the node has greeted us on this connection.
-_OUT_OF_TURN = (("greet", True), ("beat", False))
-_HELLO = TypeAdapter(NodeRegistration)
-_PULSE = TypeAdapter(Heartbeat)
-_LOOK_EVERY_S = 2
+_OUT_OF_ORDER = (("greet", True), ("beat", False))
+_REGISTRATION = TypeAdapter(NodeRegistration)
+_HEARTBEAT = TypeAdapter(Heartbeat)
+_CHECK_EVERY_S = 2
 
 logger = logging.getLogger(__name__)
 
@@ -44,17 +44,17 @@ class HeartbeatHandler:
     def __init__(
         self,
         database: Database,
-        roster: NodeRegistry,
+        registry: NodeRegistry,
         membership: Membership,
         gateways: Gateways,
-        news: Notifications,
+        notifications: Notifications,
         settings: Settings,
     ) -> None:
         self._database = database
-        self._roster = roster
+        self._registry = registry
         self._membership = membership
         self._gateways = gateways
-        self._news = news
+        self._notifications = notifications
         self._shared = settings.shared
         self._is_one_image = bool(settings.kubernetes_namespace)
         self._lease_s = settings.node_lease_s
@@ -63,41 +63,43 @@ class HeartbeatHandler:
         self._sessions: Counter[str] = Counter()
 
     async def run(self, listener: socket.socket) -> None:
-        async with tls.serving(self._membership.identity, listener, self._answer):
-            await self._look_for_losses()
+        async with tls.serving(self._membership.identity, listener, self._serve):
+            await self._detect_lost_nodes()
 
-    async def _look_for_losses(self) -> None:
+    async def _detect_lost_nodes(self) -> None:
         """After an outage of our own, every node first gets the time to be heard again."""
-        able_since = time.monotonic()
+        healthy_since = time.monotonic()
         while True:
-            await asyncio.sleep(_LOOK_EVERY_S)
+            await asyncio.sleep(_CHECK_EVERY_S)
             try:
                 async with self._database.connection() as connection:
-                    if time.monotonic() > able_since + self._lease_s:
+                    if time.monotonic() > healthy_since + self._lease_s:
                         for name in await nodes.mark_lost(connection):
                             logger.warning("node %s is lost", name)
-                    if stopped := await node_assignments.stop_those_on_lost_nodes(connection):
-                        self._news.tell(*stopped)
+                    if stopped := await node_assignments.stop_all_on_lost_nodes(connection):
+                        self._notifications.publish(*stopped)
             except ServiceUnavailable:
-                able_since = time.monotonic()
+                healthy_since = time.monotonic()
             except Exception:
                 logger.exception("cannot look for lost nodes")
 
-    async def _answer(self, link: tls.TlsConnection) -> None:
-        peer, chores, node, is_admitted = link.peer, Tasks(), None, False
+    async def _serve(self, link: tls.TlsConnection) -> None:
+        peer, tasks, node, is_admitted = link.peer, Tasks(), None, False
         try:
             while True:
                 async with asyncio.timeout(self._lease_s):
                     request = await link.receive()
                 method, arguments = request["method"], request["arguments"]
-                if method not in _CALLS.get(peer.role, ()) or (method, bool(node)) in _OUT_OF_TURN:
+                if method not in _CALLS.get(peer.role, ()) or (method, bool(node)) in _OUT_OF_ORDER:
                     raise Forbidden(f"the role {peer.role} may not make that call to the controller")
                 if not is_admitted:
                     await self._membership.admit(link)
                     is_admitted = True
                 if method == "greet":
-                    node = await self._greet(peer, _HELLO.validate_json(json.dumps(arguments["hello"])))
-                    self._take_on(node, chores)
+                    node = await self._register(
+                        peer, _REGISTRATION.validate_json(json.dumps(arguments["hello"]))
+                    )
+                    self._adopt(node, tasks)
                     await link.send({"result": None})
                 else:
                     await link.send({"result": await self._call(link, method, arguments)})
@@ -108,66 +110,68 @@ class HeartbeatHandler:
         finally:
             if node:
                 self._sessions -= Counter([node.name])
-                self._roster.ours.intersection_update(self._sessions)
-            await chores.aclose()
+                self._registry.owned_nodes.intersection_update(self._sessions)
+            await tasks.aclose()
 
     async def _call(self, link: tls.TlsConnection, method: str, arguments: dict[str, Any]) -> object:
         if method == "beat":
-            return await self._beat(link.peer, _PULSE.validate_python(arguments["pulse"]))
+            return await self._renew_lease(link.peer, _HEARTBEAT.validate_python(arguments["pulse"]))
         if method == "trust":
             return await self._membership.trust(link, arguments["known_version"])
         if method == "renew":
             return await self._membership.renew(link, arguments["public_key"])
         return await self._membership.enrol(link.peer, arguments["public_key"], arguments["token"])
 
-    async def _greet(self, peer: Peer, hello: NodeRegistration) -> ConnectedNode:
+    async def _register(self, peer: Peer, registration: NodeRegistration) -> ConnectedNode:
         differing = [
-            name for name, digest in self._shared.items() if hello.shared_settings.get(name) != digest
+            name for name, digest in self._shared.items() if registration.shared_settings.get(name) != digest
         ]
         problem = f"these settings differ from the api's: {', '.join(differing)}" if differing else None
-        described = DESCRIPTION.dump_python(hello.description, mode="json")
+        described = DESCRIPTION.dump_python(registration.description, mode="json")
         async with self._database.connection() as connection:
-            address = str(HostPort.parse(hello.address))
-            await nodes.greet(connection, peer, address, hello.incarnation, described, problem)
-        await self._roster.refresh()
-        return self._roster.nodes[peer.name]
+            address = str(HostPort.parse(registration.address))
+            await nodes.update_registration(
+                connection, peer, address, registration.incarnation, described, problem
+            )
+        await self._registry.refresh()
+        return self._registry.nodes[peer.name]
 
-    async def _beat(self, peer: Peer, pulse: Heartbeat) -> Lease:
-        gateway = self._gateways.of(self._roster.nodes[peer.name])
-        if pulse.is_fenced:
+    async def _renew_lease(self, peer: Peer, heartbeat: Heartbeat) -> Lease:
+        gateway = self._gateways.of(self._registry.nodes[peer.name])
+        if heartbeat.is_fenced:
             # One that we cannot call gets no lease, and so it is lost in the end, and its sandboxes can move.
-            await gateway.square(set())
+            await gateway.drop_ended(set())
         async with self._database.connection() as connection:
-            await nodes.beat(connection, peer, pulse, self._lost_after)
+            await nodes.update_heartbeat(connection, peer, heartbeat, self._lost_after)
             # Read after the node is no longer lost, since until then its sandboxes can leave it.
-            keeps = await node_assignments.ids_on(connection, peer.name) if pulse.is_fenced else None
+            keeps = await node_assignments.list_ids(connection, peer.name) if heartbeat.is_fenced else None
         if keeps:
             # A policy may have changed or a secret been revoked while it was away.
             await gateway.reconcile(or_drop=True)
         return Lease(self._lease_s, keeps)
 
-    def _take_on(self, node: ConnectedNode, chores: Tasks) -> None:
+    def _adopt(self, node: ConnectedNode, tasks: Tasks) -> None:
         self._sessions[node.name] += 1
-        self._roster.ours.add(node.name)
-        self._roster.on_change(node.name)
-        chores.start(self._gateways.of(node).look_after(), f"gateway of {node.name}")
+        self._registry.owned_nodes.add(node.name)
+        self._registry.on_change(node.name)
+        tasks.start(self._gateways.of(node).run(), f"gateway of {node.name}")
         if not node.record.problem:
-            chores.start(self._register_templates(node), f"templates of {node.name}")
+            tasks.start(self._register_templates(node), f"templates of {node.name}")
 
     async def _register_templates(self, node: ConnectedNode) -> None:
         """A tag moves only to a template that is new, or nodes with different ones would take turns.
 
         A joined host moves none: it must not choose what runs on the others.
         """
-        tags, manifests, complaint = node.description.tags, node.description.templates, None
+        tags, manifests, last_error = node.description.tags, node.description.templates, None
         while True:
             try:
                 async with self._database.connection() as connection:
-                    known = await templates.stored_among(connection, list(manifests))
+                    known = await templates.filter_stored(connection, list(manifests))
                     if not await templates.has_any(connection):  # So that the first create need not wait.
                         await templates.register(connection, tags, manifests)
                     elif node.name != LOCAL and not self._is_one_image:
-                        tagged = await templates.tagged_among(connection, list(manifests))
+                        tagged = await templates.filter_shared(connection, list(manifests))
                         known |= manifests.keys() - tagged
                 for digest in manifests.keys() - known:
                     await node.worker.store_template(digest)
@@ -177,6 +181,6 @@ class HeartbeatHandler:
                     await templates.mark_stored(connection, list(new.values()))
                 return
             except SpaceError as error:
-                if complaint != (complaint := printable(error.message)):
-                    logger.warning("cannot register the templates of node %s: %s", node.name, complaint)
+                if last_error != (last_error := printable(error.message)):
+                    logger.warning("cannot register the templates of node %s: %s", node.name, last_error)
             await asyncio.sleep(1)

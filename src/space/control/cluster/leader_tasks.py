@@ -3,10 +3,11 @@
 import time
 from datetime import timedelta
 
+from space.control.db import leader_leases
 from space.control.db.database import Database
 from space.model.ids import uuid7
 
-_LASTS = timedelta(seconds=10)
+_LEASE = timedelta(seconds=10)
 
 
 class LeaderTask:
@@ -14,23 +15,14 @@ class LeaderTask:
         self._database = database
         self._name = name
         self._holder = uuid7()
-        self._ask_at = 0.0
-        self._is_ours = False
+        self._renew_at = 0.0
+        self._is_leader = False
 
-    async def is_ours(self) -> bool:
+    async def is_leader(self) -> bool:
         """It stays ours for as long as we keep asking."""
-        if time.monotonic() > self._ask_at:
-            self._is_ours = False
+        if time.monotonic() > self._renew_at:
+            self._is_leader = False
             async with self._database.connection() as connection:
-                self._is_ours = bool(
-                    await connection.fetchval(
-                        """
-                        INSERT INTO duties VALUES ($1, $2, now() + $3)
-                        ON CONFLICT (name) DO UPDATE SET holder = $2, expires_at = excluded.expires_at
-                        WHERE duties.holder = $2 OR duties.expires_at < now() RETURNING true
-                        """,
-                        *(self._name, self._holder, _LASTS),
-                    )
-                )
-            self._ask_at = time.monotonic() + _LASTS.total_seconds() / 3
-        return self._is_ours
+                self._is_leader = await leader_leases.acquire(connection, self._name, self._holder, _LEASE)
+            self._renew_at = time.monotonic() + _LEASE.total_seconds() / 3
+        return self._is_leader

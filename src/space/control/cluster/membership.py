@@ -12,8 +12,9 @@ from datetime import UTC, datetime, timedelta
 from space.certificates import Authority
 from space.control.cluster import authorities
 from space.control.cluster.authorities import Authorities
-from space.control.db import certificates, nodes
+from space.control.db import certificates, nodes, notify
 from space.control.db.database import Connection, Database
+from space.control.records.nodes import CertificateRecord
 from space.model import limits
 from space.model.digests import digest_of
 from space.model.errors import Conflict, FailedPrecondition, Forbidden, HostError, NotFound, SpaceError
@@ -28,14 +29,14 @@ _INVITATION_LASTS = timedelta(days=1)
 STANDING_INVITATION_LASTS = timedelta(days=10 * 365)
 _MAX_NAMED = 10
 
-Vouch = Callable[[str], Awaitable[str]]
+TokenReviewer = Callable[[str], Awaitable[str]]
 """From a Pod's token to the name of its node."""
 
 logger = logging.getLogger(__name__)
 
 
 class Membership:
-    def __init__(self, database: Database, settings: Settings, vouch: Vouch | None) -> None:
+    def __init__(self, database: Database, settings: Settings, review_token: TokenReviewer | None) -> None:
         """`begin` comes next."""
         self._path = settings.installation.cluster_authority_file
         try:
@@ -49,20 +50,20 @@ class Membership:
         self._controllers = settings.controller
         self._lifetime = timedelta(seconds=settings.certificate_s)
         self._reread_every_s = min(5, settings.node_lease_s / 6, settings.certificate_s / 10)
-        self._vouch = vouch
+        self._review_token = review_token
         self._peer, self._issuer = _new_controller(), ""
         self._reading = asyncio.Lock()
         self._version, self._has_changed = "", asyncio.Event()
-        self._complaint: str | None = None
+        self._last_error: str | None = None
         self.identity = ClusterIdentity(
             ClusterCredentials.issue(self.authorities.signing, self._peer, self._lifetime, [])
         )
 
-    async def begin(self) -> None:
-        if self._vouch:  # The chart's Job signs these, and has no database to tell.
+    async def start(self) -> None:
+        if self._review_token:  # The chart's Job signs these, and has no database to tell.
             async with self._database.connection() as connection:
                 for role in (PeerRole.INVITED, PeerRole.DATA_PLANE):
-                    await certificates.note_unless_known(
+                    await certificates.insert_if_absent(
                         connection, Peer(role), _after(STANDING_INVITATION_LASTS)
                     )
         await self.refresh()
@@ -71,7 +72,7 @@ class Membership:
         is_stale = asyncio.Event()
 
         async def follow() -> None:
-            complaint = None
+            last_error = None
             while True:
                 with suppress(TimeoutError):
                     async with asyncio.timeout(self._reread_every_s):
@@ -79,14 +80,14 @@ class Membership:
                 is_stale.clear()
                 try:
                     await self.refresh()
-                    complaint = None
+                    last_error = None
                 except SpaceError as error:
-                    if complaint != (complaint := error.message):
-                        logger.warning("cannot read the cluster's certificates: %s", complaint)
+                    if last_error != (last_error := error.message):
+                        logger.warning("cannot read the cluster's certificates: %s", last_error)
                 except Exception:
                     logger.exception("cannot read the cluster's certificates")
 
-        await first_of(self._database.listen(certificates.CHANNEL, lambda _: is_stale.set()), follow())
+        await first_of(self._database.listen(notify.CERTIFICATES_CHANGED, lambda _: is_stale.set()), follow())
 
     async def refresh(self) -> None:
         """Afterwards this api refuses all that was revoked or retired before the call."""
@@ -97,26 +98,26 @@ class Membership:
                 logger.warning(
                     "keys/cluster.pem lacks the authority %s, which another api has", current.missing
                 )
-            revoked = [*sorted(current.retired), *await certificates.revoked_ids(connection)]
-            held = replace(self.identity.held, authority=current.bundle, revoked=revoked)
+            revoked = [*sorted(current.retired), *await certificates.list_revoked_ids(connection)]
+            credentials = replace(self.identity.held, authority=current.bundle, revoked=revoked)
             try:
-                held = await self._with_own_certificate(connection, held, current)
+                credentials = await self._with_own_certificate(connection, credentials, current)
             finally:
                 self.authorities = current
-                self.identity.adopt(held)
-            if self._version != (version := digest_of([held.authority, revoked, current.signing.id])):
+                self.identity.adopt(credentials)
+            if self._version != (version := digest_of([credentials.authority, revoked, current.signing.id])):
                 self._has_changed.set()
                 self._version, self._has_changed = version, asyncio.Event()
 
     async def invite(self, name: str) -> ClusterCredentials:
         async with self._database.transaction() as connection:
             peer = Peer(PeerRole.INVITED, name, await nodes.invite(connection, name))
-            await certificates.forget_of_node(connection, name)
+            await certificates.delete_for_node(connection, name)
             return await self._invitation(connection, peer, _INVITATION_LASTS, name)
 
     async def invite_many(self, role: PeerRole) -> ClusterCredentials:
         """A standing invitation: for data planes, or for all of a DaemonSet's Pods."""
-        if role is PeerRole.INVITED and not self._vouch:
+        if role is PeerRole.INVITED and not self._review_token:
             raise FailedPrecondition("this cluster is not on Kubernetes; invite each node by its name")
         async with self._database.transaction() as connection:
             standing = [each for each in await self._valid(connection) if not each.node]
@@ -131,33 +132,33 @@ class Membership:
     async def admit(self, link: TlsConnection) -> None:
         """Before a connection's first call. Unlike the link's own check, this one cannot lag the database."""
         peer = link.peer
-        if peer.role is PeerRole.INVITED and not self._vouch:
+        if peer.role is PeerRole.INVITED and not self._review_token:
             return  # It is checked as it is redeemed.
         async with self._database.transaction() as connection:
             if (peer.role, peer.name) == (PeerRole.WORKER, LOCAL):
                 # Each `space up` signs one with the authority's key. It replaces those before it.
-                for earlier in set(await certificates.of_node(connection, LOCAL)) - {peer}:
+                for earlier in set(await certificates.list_peers_for_node(connection, LOCAL)) - {peer}:
                     await certificates.revoke(connection, earlier.id)
-                await nodes.set_ticket(connection, LOCAL, peer.ticket)
+                await nodes.upsert_ticket(connection, LOCAL, peer.ticket)
             if peer.role is PeerRole.WORKER:
                 await nodes.require_member(connection, peer)
             node = peer.name if peer.role is PeerRole.WORKER else None
-            await certificates.note(connection, peer, None, link.expires_at, node)
+            await certificates.upsert(connection, peer, None, link.expires_at, node)
 
     async def enrol(self, invited: Peer, public_key: str, token: str | None) -> Enrolment:
         """All of a DaemonSet's Pods share one invitation, which counts only with a Pod's own token."""
-        if bool(token) != bool(self._vouch):
+        if bool(token) != bool(self._review_token):
             raise Forbidden("a worker shows its Pod's token on Kubernetes, and nowhere else")
-        name = await self._vouch(token) if self._vouch and token else invited.name
+        name = await self._review_token(token) if self._review_token and token else invited.name
         async with self._database.transaction() as connection:
             if token:
-                await nodes.set_ticket(connection, name, ticket := new_ticket())
+                await nodes.upsert_ticket(connection, name, ticket := new_ticket())
             else:
-                ticket = await nodes.redeem(connection, invited)
+                ticket = await nodes.redeem_invitation(connection, invited)
             peer, authority = Peer(PeerRole.WORKER, name, ticket), self.authorities.signing
             certificate = certify(authority, public_key, peer, self._lifetime)
-            await certificates.forget_of_node(connection, name)
-            await certificates.note(connection, peer, authority.id, _after(self._lifetime), name)
+            await certificates.delete_for_node(connection, name)
+            await certificates.upsert(connection, peer, authority.id, _after(self._lifetime), name)
         return Enrolment(certificate, self._gateway_authority)
 
     async def renew(self, link: TlsConnection, public_key: str) -> str:
@@ -166,20 +167,25 @@ class Membership:
         async with self._database.transaction() as connection:
             if peer.role is PeerRole.WORKER:
                 await nodes.require_member(connection, peer)
-            await certificates.note(connection, peer, link.issuer, _after(self._lifetime))
+            await certificates.upsert(connection, peer, link.issuer, _after(self._lifetime))
         return certificate
 
     async def trust(self, link: TlsConnection, known_version: str | None) -> Trust:
         """If the caller is up to date, this first waits a few seconds for a change."""
         if not known_version:
             async with self._database.connection() as connection:
-                await certificates.note(connection, link.peer, link.issuer, link.expires_at)
+                await certificates.upsert(connection, link.peer, link.issuer, link.expires_at)
         elif known_version == self._version:
             with suppress(TimeoutError):
                 async with asyncio.timeout(2 * self._reread_every_s):
                     await self._has_changed.wait()
-        held = self.identity.held
-        return Trust(self._version, held.authority, held.revoked, self._next_issuer(link).id != link.issuer)
+        credentials = self.identity.held
+        return Trust(
+            self._version,
+            credentials.authority,
+            credentials.revoked,
+            self._next_issuer(link).id != link.issuer,
+        )
 
     async def revoke(self, name_or_id: str) -> None:
         async with self._database.transaction() as connection:
@@ -192,7 +198,7 @@ class Membership:
     async def remove_node(self, name: str) -> None:
         async with self._database.transaction() as connection:
             await self._revoke_node(connection, name)
-            await nodes.remove(connection, name)
+            await nodes.delete(connection, name)
 
     async def retire(self, *, force: bool) -> None:
         """Every authority but the newest."""
@@ -212,33 +218,33 @@ class Membership:
                     f"{', '.join(left[:_MAX_NAMED])}{', ...' * (len(left) > _MAX_NAMED)}",
                     hint="A node that is up renews by itself. Invitations must be replaced and revoked.",
                 )
-            await authorities.retire(connection, [authority.id for authority in older])
+            await certificates.retire_authorities(connection, [authority.id for authority in older])
         await self.refresh()
 
     def is_retired(self, authority_id: str | None) -> bool:
         """Or gone from the file."""
         return authority_id not in (None, *(authority.id for authority in self.authorities.in_use))
 
-    async def _valid(self, connection: Connection) -> list[certificates.CertificateRecord]:
+    async def _valid(self, connection: Connection) -> list[CertificateRecord]:
         """Without the apis', which sign their own."""
         return [
             each
-            for each in await certificates.unexpired(connection)
+            for each in await certificates.list_unexpired(connection)
             if not (
                 each.revoked_at or self.is_retired(each.authority) or each.peer.role is PeerRole.CONTROLLER
             )
         ]
 
     async def _revoke_node(self, connection: Connection, name: str) -> bool:
-        for peer in (held := await certificates.of_node(connection, name)):
+        for peer in (credentials := await certificates.list_peers_for_node(connection, name)):
             await certificates.revoke(connection, peer.id)
-        return bool(held)
+        return bool(credentials)
 
     async def _invitation(
         self, connection: Connection, peer: Peer, lifetime: timedelta, node: str | None = None
     ) -> ClusterCredentials:
         current = self.authorities
-        await certificates.note(connection, peer, current.signing.id, _after(lifetime), node)
+        await certificates.upsert(connection, peer, current.signing.id, _after(lifetime), node)
         invitation = ClusterCredentials.issue(current.signing, peer, lifetime, self._controllers)
         return replace(invitation, authority=current.bundle, revoked=sorted(current.retired))
 
@@ -249,27 +255,27 @@ class Membership:
         return self.authorities.get(link.issuer)
 
     async def _with_own_certificate(
-        self, connection: Connection, held: ClusterCredentials, current: Authorities
+        self, connection: Connection, credentials: ClusterCredentials, current: Authorities
     ) -> ClusterCredentials:
         """From the oldest authority in use, which even a node that has been away trusts."""
-        authority, is_revoked = current.in_use[0], self._peer.id in held.revoked
-        if authority.id == self._issuer and not is_revoked and not held.is_half_spent:
-            return held
+        authority, is_revoked = current.in_use[0], self._peer.id in credentials.revoked
+        if authority.id == self._issuer and not is_revoked and not credentials.is_half_spent:
+            return credentials
         peer = _new_controller() if is_revoked else self._peer
         issued = ClusterCredentials.issue(authority, peer, self._lifetime, [])
-        await certificates.forget_expired(connection)
-        await certificates.note(connection, peer, authority.id, _after(self._lifetime))
+        await certificates.delete_expired(connection)
+        await certificates.upsert(connection, peer, authority.id, _after(self._lifetime))
         self._peer, self._issuer = peer, authority.id
-        return replace(held, certificate=issued.certificate, key=issued.key)
+        return replace(credentials, certificate=issued.certificate, key=issued.key)
 
     def _read_file(self) -> list[Authority]:
         """A damaged file must not hold up a revocation."""
         try:
-            found, self._complaint = authorities.read_file(self._path), None
+            found, self._last_error = authorities.read_file(self._path), None
         except HostError as error:
-            if self._complaint != error.message:
+            if self._last_error != error.message:
                 logger.warning("keeping the authorities in use: %s", error.message)
-            found, self._complaint = self.authorities.every, error.message
+            found, self._last_error = self.authorities.every, error.message
         return found
 
 

@@ -8,9 +8,10 @@ from dataclasses import replace
 
 from pydantic import TypeAdapter
 
-from space.control.db import node_assignments, nodes
+from space.control.db import node_assignments, nodes, notify
 from space.control.db.database import Database
 from space.control.fleet import ConnectedNode, Fleet, not_running
+from space.control.records.nodes import NodeRecord
 from space.model.errors import ServiceUnavailable, SpaceError
 from space.model.nodes import HostPort, Peer, PeerRole
 from space.model.runtimes import AvailableRuntimes, RuntimeInfo
@@ -40,7 +41,9 @@ class NodeRegistry(Fleet):
         self._is_stale = asyncio.Event()
 
     async def run(self) -> None:
-        await first_of(self._database.listen(nodes.CHANNEL, lambda _: self._is_stale.set()), self._follow())
+        await first_of(
+            self._database.listen(notify.NODES_CHANGED, lambda _: self._is_stale.set()), self._follow()
+        )
 
     async def get(self, name: str | None) -> ConnectedNode:
         if not name:
@@ -53,13 +56,13 @@ class NodeRegistry(Fleet):
 
     async def node_of(self, sandbox_id: str) -> ConnectedNode:
         async with self._database.connection() as connection:
-            name = await node_assignments.node_of(connection, sandbox_id)
+            name = await node_assignments.find_node(connection, sandbox_id)
         return await self.get(name)
 
-    async def records(self) -> list[nodes.NodeRecord]:
+    async def records(self) -> list[NodeRecord]:
         await self.refresh()
         async with self._database.connection() as connection:
-            return [record for record, _ in await nodes.every(connection, self._incarnations())]
+            return [record for record, _ in await nodes.list_all(connection, self._incarnations())]
 
     async def refresh(self) -> None:
         """Afterwards it has all that was committed before the call."""
@@ -68,15 +71,15 @@ class NodeRegistry(Fleet):
             if self._reads > before + 1:  # One has begun and ended while we waited.
                 return
             async with self._database.connection() as connection:
-                rows = await nodes.every(connection, self._incarnations())
+                rows = await nodes.list_all(connection, self._incarnations())
             joined = {record.name: (record, description) for record, description in rows if record.address}
             gone = self.nodes.keys() - joined.keys()
             for name in gone:
-                self._let_go(self.nodes.pop(name))
+                self._disconnect(self.nodes.pop(name))
             for record, description in joined.values():
                 self._update(record, description)
             if gone or any(description for _, description in rows):
-                self._combine_menus()
+                self._merge_runtimes()
             self._reads += 1
 
     def _incarnations(self) -> list[str]:
@@ -95,7 +98,7 @@ class NodeRegistry(Fleet):
                 async with asyncio.timeout(_REREAD_EVERY_S):
                     await self._is_stale.wait()
 
-    def _update(self, record: nodes.NodeRecord, stored: object) -> None:
+    def _update(self, record: NodeRecord, stored: object) -> None:
         node = self.nodes.get(record.name)
         if node and not stored:
             description = node.description
@@ -108,7 +111,7 @@ class NodeRegistry(Fleet):
             )
             worker = RemoteWorker(self._identity, peer, address, self._tasks)
             if node:
-                self._let_go(node)
+                self._disconnect(node)
                 node.worker, node.open_gateway = worker, worker.open_gateway
             else:
                 node = self.nodes[record.name] = ConnectedNode(
@@ -116,13 +119,13 @@ class NodeRegistry(Fleet):
                 )
         before, node.record, node.description = node.record, record, description
         if record.is_lost:
-            self._let_go(node)
+            self._disconnect(node)
         elif record.name not in self._watchers:
             self._watchers[record.name] = self._tasks.start(self._keep_watching(node), f"node {record.name}")
         if before != replace(record, heard_at=before.heard_at, committed_mib=before.committed_mib):
             self._changed(node)
 
-    def _let_go(self, node: ConnectedNode) -> None:
+    def _disconnect(self, node: ConnectedNode) -> None:
         if watcher := self._watchers.pop(node.name, None):
             watcher.cancel()
             assert isinstance(node.worker, RemoteWorker)
@@ -141,15 +144,19 @@ class NodeRegistry(Fleet):
             _abort_calls(node)
             await asyncio.sleep(_REDIAL_AFTER_S)
 
-    def _combine_menus(self) -> None:
+    def _merge_runtimes(self) -> None:
         """Each runtime at the weakest isolation that a node has for it: a sandbox gets at least that."""
         descriptions = [node.description for node in self.nodes.values()]
         offers: dict[str, RuntimeInfo] = {}
-        for offer in (offer for description in descriptions for offer in description.menu.offers):
-            if not offer.isolation.is_at_least(offers.setdefault(offer.runtime, offer).isolation):
-                offers[offer.runtime] = offer
+        for runtime_info in (
+            runtime_info for description in descriptions for runtime_info in description.menu.offers
+        ):
+            if not runtime_info.isolation.is_at_least(
+                offers.setdefault(runtime_info.runtime, runtime_info).isolation
+            ):
+                offers[runtime_info.runtime] = runtime_info
         reasons = {name: why for each in descriptions for name, why in each.menu.unavailable.items()}
-        self.menu = AvailableRuntimes(
+        self.runtimes = AvailableRuntimes(
             list(offers.values()),
             {name: reasons[name] for name in reasons.keys() - offers.keys()},
             is_default_named=any(each.menu.is_default_named for each in descriptions[:1]),

@@ -22,25 +22,27 @@ logger = logging.getLogger(__name__)
 class GarbageCollector:
     """Apart from the observer, which a store that is away must not hold up."""
 
-    def __init__(self, database: Database, fleet: Fleet, placement: Placer, news: Notifications) -> None:
+    def __init__(
+        self, database: Database, fleet: Fleet, placer: Placer, notifications: Notifications
+    ) -> None:
         self._database = database
-        self._placement = placement
+        self._placer = placer
         self._fleet = fleet
-        self._news = news
+        self._notifications = notifications
         self._collecting = asyncio.Lock()
 
     async def run(self) -> None:
-        with self._news.of(ANYTHING) as news:
+        with self._notifications.subscribe(ANYTHING) as subscription:
             while True:
                 await asyncio.sleep(_AT_MOST_EVERY_S)
                 try:
                     await self.collect()
                 except SpaceError:
-                    await news.wait(_RETRY_AFTER_S)
+                    await subscription.wait(_RETRY_AFTER_S)
                     continue
                 except Exception:
                     logger.exception("cannot collect unneeded data")
-                await news.wait(_EVERY_S)
+                await subscription.wait(_EVERY_S)
 
     async def collect(self) -> dict[str, int]:
         """How many of each it removed."""
@@ -53,31 +55,31 @@ class GarbageCollector:
 
     async def sweep(self) -> int:
         """Has a node remove the object store's chunks that nothing names. Each also does that by itself."""
-        return await self._placement.any_node([]).worker.sweep()
+        return await self._placer.any_node([]).worker.sweep()
 
     async def _snapshots(self) -> int:
         async with self._database.connection() as connection:
-            unneeded = await snapshots.unneeded(connection)
+            unneeded = await snapshots.mark_garbage(connection)
         # The host's copies first: while the store is away, each failed save leaves one.
         for snapshot in unneeded:
             # A node that is away keeps its copy until its cache needs the room.
-            for node in self._fleet.within_reach():
-                if node.name in snapshot.nodes or self._fleet.sole_node:
+            for node in self._fleet.reachable_nodes():
+                if node.name in snapshot.nodes or self._fleet.single_node:
                     await node.worker.forget(snapshot.id, False)
         for snapshot in unneeded:
             if snapshot.made_by != OperationKind.FORK:
-                await self._placement.any_node(snapshot.nodes).worker.forget(snapshot.id, True)
+                await self._placer.any_node(snapshot.nodes).worker.forget(snapshot.id, True)
             async with self._database.connection() as connection:
-                await snapshots.forget(connection, snapshot.id)
+                await snapshots.purge(connection, snapshot.id)
         return len(unneeded)
 
     async def _volumes(self) -> int:
         async with self._database.connection() as connection:
-            deleted = await volumes.deleted(connection)
+            deleted = await volumes.list_deleted_ids(connection)
         for volume_id in deleted:
-            await self._placement.any_node([]).worker.forget_volume(volume_id)
+            await self._placer.any_node([]).worker.forget_volume(volume_id)
             async with self._database.connection() as connection:
-                await volumes.forget(connection, volume_id)
+                await volumes.purge(connection, volume_id)
         return len(deleted)
 
     async def _templates(self) -> int:
@@ -85,7 +87,7 @@ class GarbageCollector:
         while True:
             # The row stays locked until the files are gone, so a build that makes them anew comes after.
             async with self._database.transaction() as connection:
-                if not (digest := await templates.take_unneeded(connection)):
+                if not (digest := await templates.claim_garbage(connection)):
                     return removed
                 await BuildStepRouter(self._database, self._fleet).forget_template(digest)
             removed += 1

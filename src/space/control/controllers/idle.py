@@ -9,8 +9,9 @@ from datetime import UTC, datetime, timedelta
 from space.control.activity import ActivityTracker
 from space.control.db import leases, operations, sandboxes
 from space.control.db.database import Database
-from space.control.db.sandboxes import SandboxRecord
 from space.control.fleet import Fleet
+from space.control.records.operations import OperationArguments, OperationCause
+from space.control.records.sandboxes import SandboxRecord
 from space.model.errors import ServiceUnavailable, SpaceError
 from space.model.idle import Action, Source
 from space.model.lifecycle import OperationKind, State
@@ -49,10 +50,10 @@ class IdleController:
             await asyncio.sleep(_WITH_NONE_EVERY_S if left is None else _EVERY_S)
             try:
                 async with self._database.connection() as connection:
-                    left = await sandboxes.next_review(connection)
+                    left = await sandboxes.time_until_next_review(connection)
                     if left is None or left > timedelta(0):
                         continue
-                    due = await sandboxes.take_due(connection, leases.REVIEW_AGAIN_AFTER)
+                    due = await sandboxes.claim_due_reviews(connection, leases.REVIEW_AGAIN_AFTER)
                 for sandbox in due:
                     self._tasks.start(self._review(sandbox), f"review of {sandbox.id}")
             except ServiceUnavailable:
@@ -63,52 +64,58 @@ class IdleController:
     async def _review(self, sandbox: SandboxRecord) -> None:
         with suppress(ServiceUnavailable):
             plan = self._plan(sandbox)
-            if plan and plan[0] <= datetime.now(UTC) and plan[2] == "idle" and sandbox.state == State.RUNNING:
-                await self._ask_guest(sandbox)
+            if (
+                plan
+                and plan[0] <= datetime.now(UTC)
+                and plan[2] is OperationCause.IDLE
+                and sandbox.state == State.RUNNING
+            ):
+                await self._read_guest_activity(sandbox)
             async with self._database.transaction() as connection:
                 if not (locked := await sandboxes.lock_all(connection, [sandbox.id])):
                     return
                 plan = self._plan(current := locked[0])
                 if not plan or plan[0] > datetime.now(UTC):
-                    await sandboxes.review_at(connection, sandbox.id, plan and plan[0])
+                    await sandboxes.update_review_time(connection, sandbox.id, plan and plan[0])
                     return
                 _, kind, cause = plan
-                is_settled = current.generation == sandbox.generation and not await operations.unfinished(
-                    connection, sandbox.id
+                is_settled = (
+                    current.generation == sandbox.generation
+                    and not await operations.list_unfinished(connection, sandbox.id)
                 )
-                if cause != "max_lifetime" and not is_settled:
-                    await sandboxes.review_at(
+                if cause != OperationCause.MAX_LIFETIME and not is_settled:
+                    await sandboxes.update_review_time(
                         connection, sandbox.id, datetime.now(UTC) + timedelta(seconds=2)
                     )
                     return
-                await operations.request(connection, current, kind, {"cause": cause})
+                await operations.enqueue(connection, current, kind, OperationArguments(cause))
             self._drive(sandbox.id)
 
-    def _plan(self, sandbox: SandboxRecord) -> tuple[datetime, OperationKind, str] | None:
+    def _plan(self, sandbox: SandboxRecord) -> tuple[datetime, OperationKind, OperationCause] | None:
         """When, what and why."""
         now, plans = datetime.now(UTC), []
         if sandbox.ends_at:
-            plans.append((sandbox.ends_at, OperationKind.DELETE, "max_lifetime"))
+            plans.append((sandbox.ends_at, OperationKind.DELETE, OperationCause.MAX_LIFETIME))
             if sandbox.ends_at <= now:
                 return plans[0]
-        if due := sandbox.term_plan:
-            plans.append((*due, "timeout"))
-        if idle := sandbox.idle.next(
+        if due := sandbox.deadline_action:
+            plans.append((*due, OperationCause.TIMEOUT))
+        if idle := sandbox.effective_idle_policy.next(
             sandbox.state, self._activity.latest(sandbox.id, sandbox.active_at), now
         ):
-            plans.append((idle[0], _KINDS[idle[1]], "idle"))
+            plans.append((idle[0], _KINDS[idle[1]], OperationCause.IDLE))
         return min(plans, default=None)
 
-    async def _ask_guest(self, sandbox: SandboxRecord) -> None:
+    async def _read_guest_activity(self, sandbox: SandboxRecord) -> None:
         """Only its agent knows of work that no client follows. One that does not answer is idle."""
         try:
             async with asyncio.timeout(_ASK_WITHIN_S):
-                heard = await self._fleet.agent(sandbox.id).activity()
+                activity = await self._fleet.agent(sandbox.id).activity()
         except ServiceUnavailable:
             raise
         except (SpaceError, TimeoutError):
             return
-        quiet_s = None if sandbox.idle.ignores_background_work else heard.quiet_s
-        for source, ago_s in ((Source.COMMAND, heard.idle_s), (Source.ACCESS, quiet_s)):
+        quiet_s = None if sandbox.effective_idle_policy.ignores_background_work else activity.quiet_s
+        for source, ago_s in ((Source.COMMAND, activity.idle_s), (Source.ACCESS, quiet_s)):
             if ago_s is not None:
-                self._activity.note(sandbox.id, source, datetime.now(UTC) - timedelta(seconds=ago_s))
+                self._activity.record(sandbox.id, source, datetime.now(UTC) - timedelta(seconds=ago_s))

@@ -8,10 +8,11 @@ from contextlib import suppress
 from space.control.controllers import evacuation
 from space.control.db import node_assignments
 from space.control.db.database import Database
-from space.control.db.node_assignments import AtRest
 from space.control.egress.gateways import Gateways
 from space.control.fleet import ConnectedNode, Fleet
 from space.control.notifications import Notifications
+from space.control.records.nodes import ExpectedMachine
+from space.control.records.operations import OperationCause
 from space.model.errors import ServiceUnavailable, SpaceError
 from space.model.lifecycle import State
 from space.rpc.worker.messages import FencingToken, MachineStatus
@@ -32,44 +33,48 @@ class Observer:
         database: Database,
         fleet: Fleet,
         gateways: Gateways,
-        news: Notifications,
+        notifications: Notifications,
         drive: Callable[[str], None],
         tasks: Tasks,
     ) -> None:
         self._database = database
         self._fleet = fleet
         self._gateways = gateways
-        self._news = news
+        self._notifications = notifications
         self._drive = drive
         self._tasks = tasks
         self._due: set[str] = set()
         self._busy: set[str] = set()
         self._sizes: dict[str, int] = {}
-        fleet.on_change = self.look_at
+        fleet.on_change = self.schedule
 
-    def look_at(self, name: str) -> None:
+    def schedule(self, name: str) -> None:
         self._due.add(name)
         if name not in self._busy:
             self._busy.add(name)
-            self._tasks.start(self._attend(name), f"observing {name}")
+            self._tasks.start(self._observe_while_due(name), f"observing {name}")
 
     async def run(self) -> None:
         while True:
             await asyncio.sleep(1)
-            ours = list(self._fleet.ours)
-            self._sizes = {name: self._sizes.get(name, 0) for name in ours}
-            for name in ours:
-                await asyncio.sleep(max(_ROUND_AT_LEAST_S / len(ours), self._sizes[name] / _SANDBOXES_PER_S))
-                self.look_at(name)
+            owned = list(self._fleet.owned_nodes)
+            self._sizes = {name: self._sizes.get(name, 0) for name in owned}
+            for name in owned:
+                await asyncio.sleep(max(_ROUND_AT_LEAST_S / len(owned), self._sizes[name] / _SANDBOXES_PER_S))
+                self.schedule(name)
 
-    async def _attend(self, name: str) -> None:
+    async def _observe_while_due(self, name: str) -> None:
         while name in self._due:
             self._due.remove(name)
             node, pause_s = self._fleet.nodes.get(name), 0.2  # One pass then covers a burst of endings.
             try:
                 if node and not (node.record.is_lost or node.record.is_fenced):
                     await self._observe(node)
-                    if node.record.is_emptying and self._sizes.get(name) and name in self._fleet.ours:
+                    if (
+                        node.record.is_evacuating
+                        and self._sizes.get(name)
+                        and name in self._fleet.owned_nodes
+                    ):
                         self._due.add(name)
                         pause_s = _LOOK_AT_DRAIN_EVERY_S
             except ServiceUnavailable:
@@ -83,65 +88,67 @@ class Observer:
     async def _observe(self, node: ConnectedNode) -> None:
         # Read first: whatever is running by then was started before the worker makes its list.
         async with self._database.connection() as connection:
-            expected = await node_assignments.at_rest(connection, node.name)
+            expected = await node_assignments.list_expected_machines(connection, node.name)
         actual = {status.sandbox_id: status for status in await node.worker.statuses()}
         self._sizes[node.name] = sum(not status.ended for status in actual.values())
         running = set()
-        for seen in expected:
-            status = actual.get(seen.id) or MachineStatus(
-                seen.id, 0, "its host has lost its machine, and its memory is gone", was_stopped=True
+        for machine in expected:
+            status = actual.get(machine.id) or MachineStatus(
+                machine.id, 0, "its host has lost its machine, and its memory is gone", was_stopped=True
             )
             if status.ended:
-                await self._report_end(seen, status)
-            elif seen.frozen_from:
-                await self._revive(node, seen)
-            elif status.paused_because and seen.state == State.RUNNING:
-                running.add(seen.id)
-                await self._report_pause(seen, status)
+                await self._report_end(machine, status)
+            elif machine.frozen_from:
+                await self._unfreeze(node, machine)
+            elif status.paused_because and machine.state == State.RUNNING:
+                running.add(machine.id)
+                await self._report_pause(machine, status)
             else:
-                running.add(seen.id)
-                await self._mend_pause(node, seen, status)
-        if unexpected := list(actual.keys() - {seen.id for seen in expected}):
+                running.add(machine.id)
+                await self._repair_pause(node, machine, status)
+        if unexpected := list(actual.keys() - {machine.id for machine in expected}):
             async with self._database.connection() as connection:
-                orphans = await node_assignments.unwanted(connection, node.name, unexpected)
+                orphans = await node_assignments.filter_orphans(connection, node.name, unexpected)
             for sandbox_id in orphans:
                 with suppress(SpaceError):  # It will still be an orphan next time.
                     await node.worker.remove(sandbox_id, actual[sandbox_id].generation)
-        if node.record.is_emptying and running:
-            for sandbox_id in await evacuation.request(self._database, list(running), "drain"):
+        if node.record.is_evacuating and running:
+            for sandbox_id in await evacuation.request(self._database, list(running), OperationCause.DRAIN):
                 self._drive(sandbox_id)
-        await self._gateways.of(node).square(running)
+        await self._gateways.of(node).drop_ended(running)
 
-    async def _mend_pause(self, node: ConnectedNode, seen: AtRest, status: MachineStatus) -> None:
+    async def _repair_pause(
+        self, node: ConnectedNode, machine: ExpectedMachine, status: MachineStatus
+    ) -> None:
         """After an operation that failed half way. A later one has a later generation, and overrules this."""
-        if status.is_paused != (seen.state == State.PAUSED) and status.generation <= seen.generation:
-            mend = node.worker.resume if status.is_paused else node.worker.pause
+        if status.is_paused != (machine.state == State.PAUSED) and status.generation <= machine.generation:
+            repair = node.worker.resume if status.is_paused else node.worker.pause
             with suppress(SpaceError):
-                await mend(FencingToken(seen.id, seen.generation))
+                await repair(FencingToken(machine.id, machine.generation))
 
-    async def _report_pause(self, seen: AtRest, status: MachineStatus) -> None:
+    async def _report_pause(self, machine: ExpectedMachine, status: MachineStatus) -> None:
         async with self._database.connection() as connection:
-            await node_assignments.mark_state(
-                connection, seen, State.PAUSED, str(status.paused_because), was_lost=False
+            await node_assignments.update_state(
+                connection, machine, State.PAUSED, str(status.paused_because), was_lost=False
             )
-        self._news.tell(seen.id)
+        self._notifications.publish(machine.id)
 
-    async def _report_end(self, seen: AtRest, status: MachineStatus) -> None:
+    async def _report_end(self, machine: ExpectedMachine, status: MachineStatus) -> None:
         state, why = State.FAILED, str(status.ended)
         if status.was_stopped:
             files = (
                 "its disk is kept" if status.has_disk else "so are the files written since its last snapshot"
             )
             state, why = State.STOPPED, f"{why}; {files}"
-        was_lost = status.was_stopped and not status.has_disk and not self._fleet.sole_node
+        was_lost = status.was_stopped and not status.has_disk and not self._fleet.single_node
         async with self._database.connection() as connection:
-            await node_assignments.mark_state(connection, seen, state, why, was_lost=was_lost)
-        self._news.tell(seen.id)
+            await node_assignments.update_state(connection, machine, state, why, was_lost=was_lost)
+        self._notifications.publish(machine.id)
 
-    async def _revive(self, node: ConnectedNode, seen: AtRest) -> None:
+    async def _unfreeze(self, node: ConnectedNode, machine: ExpectedMachine) -> None:
         async with self._database.connection() as connection:
-            sandbox = await node_assignments.revive(connection, seen)
+            sandbox = await node_assignments.unfreeze(connection, machine)
         if sandbox:
-            self._news.tell(seen.id)
+            self._notifications.publish(machine.id)
             self._due.add(node.name)
             await self._gateways.of(node).grant(sandbox)

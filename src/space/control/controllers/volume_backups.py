@@ -7,8 +7,8 @@ from datetime import timedelta
 
 from space.control.db import snapshots, volumes
 from space.control.db.database import Database
-from space.control.db.sandboxes import SandboxRecord
 from space.control.fleet import Fleet
+from space.control.records.sandboxes import SandboxRecord
 from space.control.scheduler.placer import Placer
 from space.model.errors import ServiceUnavailable, SpaceError
 from space.model.lifecycle import State
@@ -17,18 +17,18 @@ from space.rpc.worker.messages import SavedVolume, VolumeAttachment
 from space.tasks import Tasks
 
 # A save copies the whole volume, so a large one gets at most a quarter of the time.
-_REST_PER_SECOND_OF_SAVING = 3
+_DELAY_PER_SECOND_OF_SAVING = 3
 
 logger = logging.getLogger(__name__)
 
 
 class VolumeBackupController:
     def __init__(
-        self, database: Database, fleet: Fleet, placement: Placer, tasks: Tasks, interval_s: int
+        self, database: Database, fleet: Fleet, placer: Placer, tasks: Tasks, interval_s: int
     ) -> None:
         self._database = database
         self._fleet = fleet
-        self._placement = placement
+        self._placer = placer
         self._tasks = tasks
         self._interval = timedelta(seconds=interval_s)
 
@@ -37,7 +37,7 @@ class VolumeBackupController:
             await asyncio.sleep(self._interval.total_seconds() / 10)
             try:
                 async with self._database.connection() as connection:
-                    for writer in await volumes.take_due_writers(connection, self._interval):
+                    for writer in await volumes.claim_due_writers(connection, self._interval):
                         self._tasks.start(self._back_up(writer), f"saving the volumes of {writer.id}")
             except ServiceUnavailable:
                 pass
@@ -47,8 +47,8 @@ class VolumeBackupController:
     async def _back_up(self, writer: SandboxRecord) -> None:
         with suppress(ServiceUnavailable):
             async with self._database.connection() as connection:
-                mounts = await volumes.mounts_of(connection, writer, only_written=True)
-                began_at = await connection.fetchval("SELECT now()")
+                mounts = await volumes.list_attachments(connection, writer, only_written=True)
+            began_at = await self._database.now()
             try:
                 with self._database.saving(writer.organization_id) as keys:
                     outcomes = await self._save(writer, mounts, keys)
@@ -56,13 +56,13 @@ class VolumeBackupController:
                 logger.warning("cannot save the volumes of %s: %s", writer.id, error.message)
                 outcomes = {mount.volume_id: SavedVolume(None, error.message, mount.mark) for mount in mounts}
             for volume_id, outcome in outcomes.items():
-                rest = timedelta(seconds=_REST_PER_SECOND_OF_SAVING * outcome.took_s)
+                delay = timedelta(seconds=_DELAY_PER_SECOND_OF_SAVING * outcome.took_s)
                 async with self._database.connection() as connection:
-                    exists = await volumes.note_backup(
-                        connection, writer.id, volume_id, outcome, began_at, rest
+                    exists = await volumes.update_after_backup(
+                        connection, writer.id, volume_id, outcome, began_at, delay
                     )
                 if not exists:  # It was released and deleted meanwhile.
-                    await self._placement.any_node([]).worker.forget_volume(volume_id)
+                    await self._placer.any_node([]).worker.forget_volume(volume_id)
 
     async def _save(
         self, writer: SandboxRecord, mounts: list[VolumeAttachment], keys: ObjectKeys
@@ -74,6 +74,6 @@ class VolumeBackupController:
             snapshot = await snapshots.find(connection, writer.snapshot_id)
         if not snapshot or not (unsaved := [mount for mount in mounts if mount.mark != snapshot.id]):
             return {}
-        node = self._placement.any_node(snapshot.nodes)
-        await self._placement.note_copy(snapshot, node)
-        return await node.worker.back_up_volumes(writer.id, unsaved, snapshot.saved, keys)
+        node = self._placer.any_node(snapshot.nodes)
+        await self._placer.record_copy(snapshot, node)
+        return await node.worker.back_up_volumes(writer.id, unsaved, snapshot.ref, keys)

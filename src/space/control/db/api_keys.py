@@ -1,145 +1,252 @@
-"""API keys, and the console's sign-ins that stand for them."""
+"""Queries for API keys, and for the console's sign-ins that stand for them."""
 
-from dataclasses import dataclass
 from datetime import datetime, timedelta
 from uuid import UUID
 
 import asyncpg
 
+from space.control.db import notify, sql
 from space.control.db.database import Connection
-from space.control.db.leases import ENDED_CHANNEL
-from space.control.tenancy.callers import KEY_IS_VALID, Caller
+from space.control.db.filters import KEY_IS_VALID
+from space.control.db.sql import RowMapper
+from space.control.records.callers import Caller
+from space.control.records.tenancy import KEY_REVOKED, ApiKeyRecord
 from space.model import tenancy
 from space.model.credentials import Credential, fingerprint
 from space.model.errors import Conflict, FailedPrecondition, Forbidden, NotFound, Unauthorized
-from space.model.ids import uuid7
+from space.model.ids import IdKind, uuid7
 from space.model.tenancy import DEFAULT, LOCAL_KEY, Role
 
-REVOKED = "revoked"
-"""The news's topic for any key. Each key's id is one too."""
+_CODE_LIFETIME = timedelta(minutes=5)
+_SIGN_IN_LIFETIME = timedelta(hours=12)
 
-_CODE_LIFE = timedelta(minutes=5)
-_SIGN_IN_LIFE = timedelta(hours=12)
-_KEYS = """
-    SELECT api_keys.id, api_keys.name, organization_id, organizations.name AS organization,
-        projects.name AS project, role, is_operator, api_keys.created_at, expires_at
-    FROM api_keys JOIN projects ON projects.id = project_id
+_KEY = RowMapper(
+    ApiKeyRecord,
+    "api_keys",
+    organization_id="projects.organization_id",
+    organization="organizations.name",
+    project="projects.name",
+)
+_CALLER = RowMapper(
+    Caller,
+    "api_keys",
+    organization_id="projects.organization_id",
+    key_id="api_keys.id",
+    key_name="api_keys.name",
+    organization="organizations.name",
+    project="projects.name",
+    requests_per_second="organizations.requests_per_second",
+    is_console="$is_console::boolean",
+)
+_TABLES = """
+    api_keys JOIN projects ON projects.id = project_id
     JOIN organizations ON organizations.id = organization_id
 """
+_SELECT = f"SELECT {_KEY.columns} FROM {_TABLES}"
+_BY_SIGN_IN = (
+    "api_keys.id = (SELECT key_id FROM sign_ins WHERE fingerprint = $fingerprint AND expires_at > now())"
+)
 
 
-@dataclass(frozen=True)
-class ApiKeyRecord:
-    id: UUID
-    name: str
-    organization_id: UUID
-    organization: str
-    project: str
-    role: str
-    is_operator: bool
-    created_at: datetime
-    expires_at: datetime | None
-
-
-async def add(
-    connection: Connection, project_id: UUID, name: str, role: Role, is_operator: bool, life_s: float | None
-) -> tuple[ApiKeyRecord, str]:
-    """With its secret, which is not stored."""
-    query = """
-        SELECT count(*) FROM api_keys JOIN projects ON projects.id = project_id
-        WHERE organization_id = (SELECT organization_id FROM projects WHERE id = $1)
+async def authenticate(connection: Connection, key: str) -> Caller:
+    """Returns the caller that an API key or a console token stands for."""
+    if Credential.ATTACHMENT_TOKEN.matches(key):
+        raise Unauthorized("this route needs an API key, not an attachment token")
+    is_console = Credential.CONSOLE_TOKEN.matches(key)
+    query = f"""
+        SELECT {_CALLER.columns}, {KEY_IS_VALID} AS is_valid FROM {_TABLES}
+        WHERE {_BY_SIGN_IN if is_console else "fingerprint = $fingerprint"}
+          AND projects.name IS NOT NULL AND organizations.name IS NOT NULL
     """
-    if await connection.fetchval(query, project_id) >= tenancy.MAX_KEYS:
-        raise FailedPrecondition(f"an organization may have {tenancy.MAX_KEYS} API keys")
-    key_id, secret = uuid7(), Credential.API_KEY.new()
-    try:
-        await connection.execute(
-            """
-            INSERT INTO api_keys (id, project_id, name, fingerprint, role, is_operator, expires_at)
-            VALUES ($1, $2, $3, $4, $5, $6, now() + $7)
-            """,
-            *(key_id, project_id, name, fingerprint(secret), role, is_operator),
-            timedelta(seconds=life_s) if life_s else None,
-        )
-    except asyncpg.UniqueViolationError:
-        raise Conflict(f"the project already has a key named {name}", field="name") from None
-    [row] = await connection.fetch(f"{_KEYS} WHERE api_keys.id = $1", key_id)
-    return ApiKeyRecord(**row), secret
+    row = (is_console or Credential.API_KEY.matches(key)) and await sql.fetch_row(
+        connection, query, fingerprint=fingerprint(key), is_console=is_console
+    )
+    if not row:
+        raise Unauthorized("this sign-in has ended" if is_console else "the API key is not valid")
+    if not row["is_valid"]:
+        raise Unauthorized("the API key has expired")
+    return _CALLER.decode(row)
 
 
-async def hold(connection: Connection, caller: Caller) -> None:
-    """A revocation of the caller's key comes before this transaction, which then fails, or after it."""
-    query = f"SELECT {KEY_IS_VALID} FROM api_keys WHERE id = $1 FOR KEY SHARE"
-    if not await connection.fetchval(query, caller.key_id):
+async def require_valid(connection: Connection, key_id: UUID | None) -> None:
+    """Checks the key that a token was issued to, since a token lasts no longer than its key."""
+    query = f"SELECT {KEY_IS_VALID} FROM api_keys WHERE id = $id"
+    if key_id and not await sql.fetch_bool(connection, query, id=key_id):
+        raise Unauthorized("the API key that got this token has been revoked, or has expired")
+
+
+async def has_access(connection: Connection, key_id: UUID, subject: UUID) -> bool:
+    """Whether the key is valid, and has access to the sandbox or volume whose id ends in `subject`."""
+    query = f"""
+        SELECT {KEY_IS_VALID} AND (role = '{Role.ADMIN}' OR project_id = ALL (
+            SELECT project_id FROM sandboxes WHERE id = $sandbox_id
+            UNION ALL SELECT project_id FROM volumes WHERE id = $volume_id
+        )) FROM api_keys WHERE id = $id
+    """
+    sandbox_id, volume_id = f"{IdKind.SANDBOX}_{subject}", f"{IdKind.VOLUME}_{subject}"
+    return await sql.fetch_bool(connection, query, id=key_id, sandbox_id=sandbox_id, volume_id=volume_id)
+
+
+async def lock_valid(connection: Connection, caller: Caller) -> None:
+    """Makes a revocation of the caller's key wait for this transaction. Raises if one came first."""
+    query = f"SELECT {KEY_IS_VALID} FROM api_keys WHERE id = $id FOR KEY SHARE"
+    if not await sql.fetch_bool(connection, query, id=caller.key_id):
         raise Unauthorized("the API key is not valid")
 
 
-async def listed(
+async def insert(
+    connection: Connection,
+    project_id: UUID,
+    name: str,
+    role: Role,
+    is_operator: bool,
+    lifetime_s: float | None,
+) -> tuple[ApiKeyRecord, str]:
+    """Returns the new key and its secret, which is not stored."""
+    query = """
+        SELECT count(*) FROM api_keys JOIN projects ON projects.id = project_id
+        WHERE organization_id = (SELECT organization_id FROM projects WHERE id = $project_id)
+    """
+    if await sql.fetch_int(connection, query, project_id=project_id) >= tenancy.MAX_KEYS:
+        raise FailedPrecondition(f"an organization may have {tenancy.MAX_KEYS} API keys")
+    key_id, secret = uuid7(), Credential.API_KEY.new()
+    try:
+        await sql.execute(
+            connection,
+            """
+            INSERT INTO api_keys (id, project_id, name, fingerprint, role, is_operator, expires_at)
+            VALUES ($id, $project_id, $name, $fingerprint, $role, $is_operator, now() + $lifetime)
+            """,
+            id=key_id,
+            project_id=project_id,
+            name=name,
+            fingerprint=fingerprint(secret),
+            role=role,
+            is_operator=is_operator,
+            lifetime=timedelta(seconds=lifetime_s) if lifetime_s else None,
+        )
+    except asyncpg.UniqueViolationError:
+        raise Conflict(f"the project already has a key named {name}", field="name") from None
+    return await _KEY.fetch_one(connection, f"{_SELECT} WHERE api_keys.id = $id", id=key_id), secret
+
+
+async def upsert(
+    connection: Connection,
+    organization: str,
+    project: str,
+    name: str,
+    key_fingerprint: bytes,
+    *,
+    is_operator: bool = False,
+) -> None:
+    """Creates the organization and project if need be, and revokes any other key of that name."""
+    project_id = await sql.fetch_value(
+        connection,
+        """
+        WITH organization AS (
+            INSERT INTO organizations (id, name) VALUES ($organization_id, $organization)
+            ON CONFLICT (name) DO UPDATE SET name = excluded.name RETURNING id
+        )
+        INSERT INTO projects (id, organization_id, name) SELECT $project_id, id, $project FROM organization
+        ON CONFLICT (organization_id, name) DO UPDATE SET name = excluded.name RETURNING id
+        """,
+        organization_id=uuid7(),
+        organization=organization,
+        project_id=uuid7(),
+        project=project,
+    )
+    query = "DELETE FROM api_keys WHERE (project_id, name) = ($project_id, $name) AND fingerprint <> $kept"
+    await sql.execute(connection, query, project_id=project_id, name=name, kept=key_fingerprint)
+    await sql.execute(
+        connection,
+        """
+        INSERT INTO api_keys (id, project_id, name, fingerprint, is_operator)
+        VALUES ($id, $project_id, $name, $fingerprint, $is_operator)
+        ON CONFLICT (project_id, name) DO UPDATE SET fingerprint = $fingerprint, is_operator = $is_operator
+        """,
+        id=uuid7(),
+        project_id=project_id,
+        name=name,
+        fingerprint=key_fingerprint,
+        is_operator=is_operator,
+    )
+
+
+async def list_page(
     connection: Connection, organization_id: UUID, after: UUID, limit: int
 ) -> list[ApiKeyRecord]:
-    query = f"{_KEYS} WHERE organization_id = $1 AND api_keys.id > $2 ORDER BY api_keys.id LIMIT $3"
-    return [ApiKeyRecord(**row) for row in await connection.fetch(query, organization_id, after, limit)]
+    query = f"""
+        {_SELECT} WHERE organization_id = $owner AND api_keys.id > $after ORDER BY api_keys.id LIMIT $limit
+    """
+    return await _KEY.fetch_all(connection, query, owner=organization_id, after=after, limit=limit)
 
 
-async def of_project(connection: Connection, project_id: UUID) -> list[ApiKeyRecord]:
-    return [
-        ApiKeyRecord(**row) for row in await connection.fetch(f"{_KEYS} WHERE project_id = $1", project_id)
-    ]
+async def list_for_project(connection: Connection, project_id: UUID) -> list[ApiKeyRecord]:
+    return await _KEY.fetch_all(connection, f"{_SELECT} WHERE project_id = $id", id=project_id)
 
 
 async def get(connection: Connection, caller: Caller, key_id: UUID) -> ApiKeyRecord:
-    query = f"{_KEYS} WHERE api_keys.id = $1 AND ($2 OR organization_id = $3)"
-    if not (row := await connection.fetchrow(query, key_id, caller.is_operator, caller.organization_id)):
+    query = f"{_SELECT} WHERE api_keys.id = $id AND ($is_operator OR organization_id = $owner)"
+    key = await _KEY.fetch_optional(
+        connection, query, id=key_id, is_operator=caller.is_operator, owner=caller.organization_id
+    )
+    if not key:
         raise NotFound(f"there is no API key {key_id}")
-    return ApiKeyRecord(**row)
+    return key
 
 
 async def revoke(connection: Connection, caller: Caller, key: ApiKeyRecord) -> None:
-    """Every api hears of it at the commit, and cuts what the key has open."""
+    """Deletes the key. At the commit, every api closes the key's open requests."""
     if key.is_operator and not caller.is_operator:
         raise Forbidden(f"only an operator may revoke {key.name}, which is an operator's key")
     if (key.organization, key.project, key.name) == (DEFAULT, DEFAULT, LOCAL_KEY):
         raise Conflict("this is the installation's own key; replace its file and restart the server")
-    await connection.execute("DELETE FROM api_keys WHERE id = $1", key.id)
-    await connection.execute("SELECT pg_notify($1, $2)", ENDED_CHANNEL, f"{key.id} {REVOKED}")
+    await sql.execute(connection, "DELETE FROM api_keys WHERE id = $id", id=key.id)
+    await notify.send(connection, notify.OPERATION_ENDED, f"{key.id} {KEY_REVOKED}")
 
 
-async def add_code(connection: Connection, caller: Caller) -> tuple[str, datetime]:
-    """The key's sign-ins that expire first make way."""
-    expires_at = await connection.fetchval(
+async def insert_sign_in_code(connection: Connection, caller: Caller) -> tuple[str, datetime]:
+    """Returns the code and its expiry. At the limit, the key's sign-ins that expire first are deleted."""
+    code = Credential.SIGN_IN_CODE.new()
+    expires_at = await sql.fetch_value(
+        connection,
         """
         WITH oldest AS (
             DELETE FROM sign_ins WHERE fingerprint IN (
-                SELECT fingerprint FROM sign_ins WHERE key_id = $2 ORDER BY expires_at DESC OFFSET $4 - 1
+                SELECT fingerprint FROM sign_ins WHERE key_id = $key_id
+                ORDER BY expires_at DESC OFFSET $limit - 1
             )
         )
-        INSERT INTO sign_ins SELECT $1, id, now() + $3 FROM api_keys WHERE id = $2 FOR KEY SHARE
+        INSERT INTO sign_ins SELECT $code, id, now() + $lifetime FROM api_keys WHERE id = $key_id
+        FOR KEY SHARE
         RETURNING expires_at
         """,
-        *(fingerprint(code := Credential.SIGN_IN_CODE.new()), caller.key_id),
-        *(_CODE_LIFE, tenancy.MAX_SIGN_INS),
+        code=fingerprint(code),
+        key_id=caller.key_id,
+        lifetime=_CODE_LIFETIME,
+        limit=tenancy.MAX_SIGN_INS,
     )
     if not expires_at:
         raise Unauthorized("the API key is not valid")
     return code, expires_at
 
 
-async def sign_in(connection: Connection, code: str) -> tuple[str, datetime]:
-    """One statement, so a code works once."""
+async def redeem_sign_in_code(connection: Connection, code: str) -> tuple[str, datetime]:
+    """Returns a console token and its expiry. It takes one statement, so a code works only once."""
     token = Credential.CONSOLE_TOKEN.new()
-    expires_at = Credential.SIGN_IN_CODE.matches(code) and await connection.fetchval(
-        f"""
-        UPDATE sign_ins SET fingerprint = $2, expires_at = least(now() + $3, api_keys.expires_at)
+    query = f"""
+        UPDATE sign_ins SET fingerprint = $token, expires_at = least(now() + $lifetime, api_keys.expires_at)
         FROM api_keys
-        WHERE sign_ins.fingerprint = $1 AND sign_ins.expires_at > now() AND id = key_id AND {KEY_IS_VALID}
+        WHERE sign_ins.fingerprint = $code AND sign_ins.expires_at > now() AND id = key_id AND {KEY_IS_VALID}
         RETURNING sign_ins.expires_at
-        """,
-        *(fingerprint(code), fingerprint(token), _SIGN_IN_LIFE),
+    """
+    expires_at = Credential.SIGN_IN_CODE.matches(code) and await sql.fetch_value(
+        connection, query, code=fingerprint(code), token=fingerprint(token), lifetime=_SIGN_IN_LIFETIME
     )
     if not expires_at:
         raise Unauthorized("this link has been used, or has expired; `space console` prints another")
     return token, expires_at
 
 
-async def sign_out(connection: Connection, token: str) -> None:
-    await connection.execute("DELETE FROM sign_ins WHERE fingerprint = $1", fingerprint(token))
+async def delete_sign_in(connection: Connection, token: str) -> None:
+    await sql.execute(connection, "DELETE FROM sign_ins WHERE fingerprint = $token", token=fingerprint(token))

@@ -5,6 +5,7 @@ import json
 import logging
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
+from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeAlias, cast
 from uuid import UUID
@@ -129,6 +130,12 @@ class Database:
     async def transaction(self) -> AsyncIterator[Connection]:
         async with self.connection() as connection, connection.transaction():
             yield connection
+
+    async def now(self) -> datetime:
+        """Returns the time by the database's clock."""
+        async with self.connection() as connection:
+            now: datetime = await connection.fetchval("SELECT now()")
+        return now
 
     async def listen(self, channel: str, on_notice: Callable[[str], None]) -> None:
         """Runs until cancelled. Notices are lost while the database is away, so they can only be hints."""

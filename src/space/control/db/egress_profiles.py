@@ -1,45 +1,37 @@
-"""The named allow lists that an operator has stored, beside those of the settings."""
+"""Queries for the named allow lists that an operator has stored, besides those in the settings."""
 
 from collections.abc import Collection
 from typing import Any
 
+from space.control.db import sql
 from space.control.db.database import Connection
-from space.control.db.sandboxes import SandboxRecord
 from space.model import tenancy
 from space.model.egress.destinations import Destination
 from space.model.errors import FailedPrecondition, NotFound
-from space.model.lifecycle import WITHOUT_MACHINE
 
 
-async def stored(connection: Connection, names: Collection[str] | None = None) -> dict[str, list[Any]]:
-    query = (
-        "SELECT name, allow FROM egress_profiles WHERE coalesce(name = ANY ($1), $1 IS NULL) ORDER BY name"
-    )
-    return {row[0]: row[1] for row in await connection.fetch(query, names)}
+async def get_allow_lists(
+    connection: Connection, names: Collection[str] | None = None
+) -> dict[str, list[Any]]:
+    """Returns the stored JSON of the named profiles, or by default of all."""
+    query = """
+        SELECT name, allow FROM egress_profiles WHERE coalesce(name = ANY ($names), $names IS NULL)
+        ORDER BY name
+    """
+    return {row[0]: row[1] for row in await sql.fetch_rows(connection, query, names=names)}
 
 
-async def put(connection: Connection, name: str, allow: list[Destination]) -> None:
-    query = "SELECT count(*) FROM egress_profiles WHERE name <> $1"
-    if await connection.fetchval(query, name) >= tenancy.MAX_STORED_PROFILES:
+async def upsert(connection: Connection, name: str, allow: list[Destination]) -> None:
+    query = "SELECT count(*) FROM egress_profiles WHERE name <> $name"
+    if await sql.fetch_int(connection, query, name=name) >= tenancy.MAX_STORED_PROFILES:
         raise FailedPrecondition(f"there may be {tenancy.MAX_STORED_PROFILES} egress profiles")
-    await connection.execute(
-        "INSERT INTO egress_profiles VALUES ($1, $2) ON CONFLICT (name) DO UPDATE SET allow = $2",
-        *(name, [entry.model_dump() for entry in allow]),
+    query = (
+        "INSERT INTO egress_profiles VALUES ($name, $allow) ON CONFLICT (name) DO UPDATE SET allow = $allow"
     )
+    await sql.execute(connection, query, name=name, allow=[entry.model_dump() for entry in allow])
 
 
 async def delete(connection: Connection, name: str) -> None:
-    if not await connection.fetchval("DELETE FROM egress_profiles WHERE name = $1 RETURNING true", name):
+    query = "DELETE FROM egress_profiles WHERE name = $name RETURNING true"
+    if not await sql.fetch_bool(connection, query, name=name):
         raise NotFound(f"there is no egress profile {name}")
-
-
-async def users(connection: Connection, name: str) -> list[SandboxRecord]:
-    """Those that have a machine."""
-    rows = await connection.fetch(
-        """
-        SELECT * FROM sandboxes
-        WHERE (state <> ALL ($2) OR frozen_from IS NOT NULL) AND state <> 'deleting' AND network_policy @> $1
-        """,
-        *({"egress": {"profiles": [name]}}, WITHOUT_MACHINE),
-    )
-    return [SandboxRecord(**row) for row in rows]

@@ -1,68 +1,50 @@
-"""Lifecycle events, which the database's triggers write."""
+"""Queries for lifecycle events, which the database's triggers write."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from datetime import datetime
-from typing import Any
-
-from space.control.db import sandboxes
+from space.control.db import sql
 from space.control.db.database import Connection
-from space.control.tenancy.callers import Caller
+from space.control.db.filters import HAS_METADATA, metadata_filter, scope
+from space.control.db.sql import RowMapper
+from space.control.records.events import EventFilter, EventRecord
 
 _LOCK = 0x4C494645  # "LIFE"
+_EVENT = RowMapper(EventRecord, "events")
 
 
-@dataclass(frozen=True)
-class EventRecord:
-    sequence: int
-    sandbox_id: str
-    operation_id: str | None
-    event_type: str
-    event: dict[str, Any]
-    created_at: datetime
-
-
-@dataclass(frozen=True)
-class EventFilter:
-    caller: Caller
-    sandbox_id: str | None = None
-    operation_id: str | None = None
-    metadata: Sequence[tuple[str, str]] = ()
-
-
-async def number(connection: Connection) -> int:
-    """Gives the committed events their sequence, and returns the highest that there is."""
+async def assign_sequences(connection: Connection) -> int:
+    """Numbers the committed events that have no sequence number yet, and returns the highest."""
+    query = """
+        UPDATE lifecycle_events SET sequence = given.sequence FROM (
+            SELECT id, nextval('lifecycle_sequence') AS sequence
+            FROM (SELECT id FROM lifecycle_events WHERE sequence IS NULL ORDER BY id) AS unnumbered
+        ) AS given WHERE lifecycle_events.id = given.id
+    """
     async with connection.transaction():
-        await connection.execute("SELECT pg_advisory_xact_lock($1)", _LOCK)
-        await connection.execute(
-            """
-            UPDATE lifecycle_events SET sequence = given.sequence FROM (
-                SELECT id, nextval('lifecycle_sequence') AS sequence
-                FROM (SELECT id FROM lifecycle_events WHERE sequence IS NULL ORDER BY id) AS unnumbered
-            ) AS given WHERE lifecycle_events.id = given.id
-            """
-        )
-        return int(await connection.fetchval("SELECT last_value * is_called::int FROM lifecycle_sequence"))
+        await sql.execute(connection, "SELECT pg_advisory_xact_lock($lock)", lock=_LOCK)
+        await sql.execute(connection, query)
+        return await sql.fetch_int(connection, "SELECT last_value * is_called::int FROM lifecycle_sequence")
 
 
-async def read(
+async def list_page(
     connection: Connection, wanted: EventFilter, after: int, limit: int
 ) -> tuple[list[EventRecord], int]:
-    """Oldest first; and the sequence to read on from."""
-    highest = await number(connection)
-    rows = await connection.fetch(
+    """Returns events oldest first, and the sequence number to continue after."""
+    highest = await assign_sequences(connection)
+    found = await _EVENT.fetch_all(
+        connection,
         f"""
-        SELECT sequence, sandbox_id, operation_id, event_type, event, events.created_at
-        FROM lifecycle_events AS events JOIN sandboxes ON sandboxes.id = sandbox_id
-        WHERE events.organization_id = $3 AND sequence > $4 AND sequence <= $5 AND {sandboxes.HAS_METADATA}
-          AND {"sandbox_id = $6" if wanted.sandbox_id else "$6::text IS NULL"}
-          AND ($7::text IS NULL OR operation_id = $7) AND coalesce(project_id = $9, true)
-        ORDER BY sequence LIMIT $8
+        SELECT {_EVENT.columns} FROM lifecycle_events AS events JOIN sandboxes ON sandboxes.id = sandbox_id
+        WHERE events.organization_id = $organization_id AND sequence > $after AND sequence <= $highest
+          AND {HAS_METADATA} AND {"sandbox_id = $sandbox_id" if wanted.sandbox_id else "true"}
+          AND ($operation_id::text IS NULL OR operation_id = $operation_id)
+          AND coalesce(project_id = $only_project, true)
+        ORDER BY sequence LIMIT $limit
         """,
-        *sandboxes.columns_of(wanted.metadata),
-        *(wanted.caller.organization_id, after, highest, wanted.sandbox_id, wanted.operation_id, limit),
-        wanted.caller.only_project,
+        after=after,
+        highest=highest,
+        sandbox_id=wanted.sandbox_id,
+        operation_id=wanted.operation_id,
+        limit=limit,
+        **scope(wanted.caller),
+        **metadata_filter(wanted.metadata),
     )
-    return [EventRecord(**row) for row in rows], rows[-1]["sequence"] if len(rows) == limit else max(
-        highest, after
-    )
+    return found, found[-1].sequence if len(found) == limit else max(highest, after)

@@ -1,93 +1,86 @@
-"""Idempotency keys: a repeated request gets what the first one made."""
+"""Queries for idempotency keys: a repeated request gets what the first one created."""
 
-from dataclasses import dataclass
 from uuid import UUID
 
+from space.control.db import sql
 from space.control.db.database import Connection, keyring_of
 from space.control.egress.keyring import Keyring
+from space.control.records.callers import IdempotencyKey
 from space.model.errors import IdempotencyConflict
 
 
-@dataclass(frozen=True)
-class IdempotencyKey:
-    organization_id: UUID
-    project_id: UUID
-    route: str
-    text: str
-    request_digest: str
+async def claim(connection: Connection, key: IdempotencyKey | None, resource_id: str) -> str | None:
+    """Returns the id that the key already stands for. If there is none, it now stands for `resource_id`.
 
-
-async def earlier(connection: Connection, key: IdempotencyKey | None, resource_id: str) -> str | None:
-    """The id that this key already stands for; if None, it now stands for `resource_id`.
-
-    Call it first in the transaction that makes the resource: a twin request then waits for the outcome,
-    and a refusal frees the key.
+    Call it first in the transaction that creates the resource: a concurrent duplicate then waits for the
+    outcome, and a rollback frees the key.
     """
     if not key:
         return None
-    scope = (key.project_id, key.route, key.text)
     signatures = _signatures(keyring_of(connection), key.organization_id, key.request_digest)
-    taken = await connection.fetchval(
+    is_claimed = await sql.fetch_bool(
+        connection,
         """
         INSERT INTO idempotency_keys AS old
             (project_id, route, key, request_digest, resource_id, organization_id, expires_at)
-        VALUES ($1, $2, $3, $4, $5, $6, now() + interval '24 hours')
+        VALUES ($project_id, $route, $key, $digest, $resource_id, $owner, now() + interval '24 hours')
         ON CONFLICT (project_id, route, key) DO UPDATE
         SET request_digest = excluded.request_digest, resource_id = excluded.resource_id,
             expires_at = excluded.expires_at
         WHERE old.expires_at < now()
         RETURNING true
         """,
-        *(*scope, signatures[0], resource_id, key.organization_id),
+        project_id=key.project_id,
+        route=key.route,
+        key=key.text,
+        digest=signatures[0],
+        resource_id=resource_id,
+        owner=key.organization_id,
     )
-    if taken:
+    if is_claimed:
         return None
     # The statement above has locked the row, so it is still there.
-    [(request_digest, first_id)] = await connection.fetch(
-        """
+    query = """
         SELECT request_digest, resource_id FROM idempotency_keys
-        WHERE (project_id, route, key) = ($1, $2, $3)
-        """,
-        *scope,
-    )
-    if request_digest not in (*signatures, key.request_digest):
+        WHERE (project_id, route, key) = ($project_id, $route, $key)
+    """
+    [row] = await sql.fetch_rows(connection, query, project_id=key.project_id, route=key.route, key=key.text)
+    if row["request_digest"] not in (*signatures, key.request_digest):
         raise IdempotencyConflict("this Idempotency-Key was already used for a different request")
-    return str(first_id)
+    return str(row["resource_id"])
 
 
 async def sign_plain_digests(connection: Connection) -> None:
-    """Those that an earlier release stored."""
+    """Replaces the plain digests that an earlier release stored with signatures."""
     keyring = keyring_of(connection)
-    rows = await connection.fetch(
-        """
+    query = """
         SELECT project_id, route, key, request_digest, organization_id FROM idempotency_keys
         WHERE starts_with(request_digest, 'sha256:')
-        """
-    )
-    await connection.executemany(
-        """
-        UPDATE idempotency_keys SET request_digest = $5
-        WHERE (project_id, route, key, request_digest) = ($1, $2, $3, $4)
-        """,
-        [(*key, digest, _signatures(keyring, owner, digest)[0]) for *key, digest, owner in rows],
-    )
+    """
+    changes = [
+        dict(row) | {"signature": _signatures(keyring, row["organization_id"], row["request_digest"])[0]}
+        for row in await sql.fetch_rows(connection, query)
+    ]
+    query = """
+        UPDATE idempotency_keys SET request_digest = $signature
+        WHERE (project_id, route, key, request_digest) = ($project_id, $route, $key, $request_digest)
+    """
+    await sql.execute_many(connection, query, changes)
+
+
+async def update_outcome(connection: Connection, resource_id: str, outcome: str) -> None:
+    """For a request that creates no resource, makes the key stand for its outcome for a minute."""
+    query = """
+        UPDATE idempotency_keys SET resource_id = $outcome, expires_at = now() + interval '60 s'
+        WHERE resource_id = $id
+    """
+    await sql.execute(connection, query, id=resource_id, outcome=outcome)
+
+
+async def delete(connection: Connection, resource_id: str) -> None:
+    await sql.execute(connection, "DELETE FROM idempotency_keys WHERE resource_id = $id", id=resource_id)
 
 
 def _signatures(keyring: Keyring, organization_id: UUID, request_digest: str) -> list[str]:
     """A plain digest would let whoever reads the database test guesses at a request's variables."""
     return keyring.derive("requests", organization_id).signatures(request_digest)
-
-
-async def settle(connection: Connection, resource_id: str, outcome: str) -> None:
-    """For work that makes no resource: for a minute, the key stands for how it went."""
-    await connection.execute(
-        """
-        UPDATE idempotency_keys SET resource_id = $2, expires_at = now() + interval '60 s'
-        WHERE resource_id = $1
-        """,
-        *(resource_id, outcome),
-    )
-
-
-async def forget(connection: Connection, resource_id: str) -> None:
-    await connection.execute("DELETE FROM idempotency_keys WHERE resource_id = $1", resource_id)

@@ -1,62 +1,40 @@
-"""Container images that an organization has imported by using them.
+"""Queries for the container images that an organization has imported as templates by using them."""
 
-Each is a template under the image's full name. That holds a `/`, which no other template's name can.
-"""
-
-from dataclasses import dataclass, field
-from typing import Literal
 from uuid import UUID
 
-from space.control.db import templates
+from space.control.db import sql, templates
 from space.control.db.database import Connection
+from space.control.records.templates import image_name_and_tag
 from space.model.images import ImageName
 
-Pull = Literal["missing", "always", "never"]
 
-
-@dataclass(frozen=True)
-class ImageRequest:
-    text: str
-    """As the caller wrote it."""
-    name: ImageName
-    pull: Pull = "missing"
-    logins: dict[str, tuple[str, str]] = field(default_factory=dict, repr=False)
-    """By registry. They are never stored."""
-
-
-def reference_of(image: ImageName) -> str:
-    """The same for all of an image's spellings. Beside a digest, a tag says nothing."""
-    return templates.joined(*_name_and_tag(image))
-
-
-async def digest_of(connection: Connection, organization_id: UUID, image: ImageName) -> str | None:
-    """Of its template, if the organization has one."""
-    query = "SELECT digest FROM template_tags WHERE (organization_id, name, tag) = ($1, $2, $3)"
-    digest: str | None = await connection.fetchval(query, organization_id, *_name_and_tag(image))
+async def find_digest(connection: Connection, organization_id: UUID, image: ImageName) -> str | None:
+    """Returns the digest of the image's template, if the organization has imported the image."""
+    name, tag = image_name_and_tag(image)
+    query = "SELECT digest FROM template_tags WHERE (organization_id, name, tag) = ($owner, $name, $tag)"
+    digest: str | None = await sql.fetch_value(connection, query, owner=organization_id, name=name, tag=tag)
     return digest
 
 
-async def record(connection: Connection, organization_id: UUID, image: ImageName, digest: str) -> None:
-    """What the tag stood for until now is dropped, since nothing could name it. Needs a transaction."""
-    name, tag = _name_and_tag(image)
-    manifest = await templates.manifest_of(connection, digest)
+async def upsert(connection: Connection, organization_id: UUID, image: ImageName, digest: str) -> None:
+    """Drops what the tag stood for until now, since nothing could name that. Needs a transaction."""
+    name, tag = image_name_and_tag(image)
+    manifest = await templates.get_manifest(connection, digest)
     await templates.require_room_for_tag(connection, organization_id, f"{name}:{tag}")
-    await templates.set_tag(connection, organization_id, name, tag, digest, manifest)
-    await templates.remove_untagged(connection, organization_id, name)
+    await templates.upsert_tag(connection, organization_id, name, tag, digest, manifest)
+    await templates.delete_untagged(connection, organization_id, name)
 
 
-async def remove(connection: Connection, organization_id: UUID, image: ImageName, *, all_tags: bool) -> bool:
-    """Whether there was any. Needs a transaction."""
-    name, tag = _name_and_tag(image)
-    removed = await connection.fetch(
-        """
-        DELETE FROM template_tags WHERE organization_id = $1 AND name = $2 AND (tag = $3 OR $4) RETURNING tag
-        """,
-        *(organization_id, name, tag, all_tags),
+async def delete(connection: Connection, organization_id: UUID, image: ImageName, *, all_tags: bool) -> bool:
+    """Returns whether there was anything to delete. Needs a transaction."""
+    name, tag = image_name_and_tag(image)
+    query = """
+        DELETE FROM template_tags WHERE organization_id = $owner AND name = $name
+        AND (tag = $tag OR $all_tags)
+        RETURNING tag
+    """
+    deleted = await sql.fetch_column(
+        connection, query, owner=organization_id, name=name, tag=tag, all_tags=all_tags
     )
-    await templates.remove_untagged(connection, organization_id, name)
-    return bool(removed)
-
-
-def _name_and_tag(image: ImageName) -> tuple[str, str]:
-    return f"{image.registry}/{image.repository}", image.digest or image.tag or "latest"
+    await templates.delete_untagged(connection, organization_id, name)
+    return bool(deleted)

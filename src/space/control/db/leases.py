@@ -1,226 +1,193 @@
-"""Taking an operation up and finishing it, under a lease on its sandbox."""
+"""Queries that start and finish an operation, under a lease on its sandbox."""
 
-from dataclasses import dataclass, field
 from datetime import timedelta
 
+from space.control.db import notify, sql
 from space.control.db.database import Connection
-from space.control.db.operations import SAVES, OperationRecord
-from space.control.db.sandboxes import SandboxRecord
+from space.control.db.operations import OPERATION
+from space.control.db.sandboxes import SANDBOX
+from space.control.records.leases import OperationLease, Outcome, SandboxLocation
+from space.control.records.operations import SNAPSHOTTING_KINDS, OperationCause, OperationRecord, ResultRecord
 from space.model.errors import SpaceError
 from space.model.lifecycle import TRANSITIONS, OperationKind, OperationState, State
-from space.model.object_keys import ObjectKeys
-from space.model.runtimes import RuntimeInfo
-from space.rpc.worker.messages import FencingToken
 
-ENDED_CHANNEL = "operation_ended"
-WANTED_CHANNEL = "operation_wanted"
 LEASE = timedelta(seconds=10)
 REVIEW_AGAIN_AFTER = timedelta(minutes=1)
-"""If an idle review is cut short, or the action that it took fails."""
+"""The delay until the next idle review, if one is cut short or the operation that it requested fails."""
 
-# A fork's children wait for their parent to be saved.
-_CAN_BEGIN = f"""NOT (operations.kind = '{OperationKind.CREATE}' AND EXISTS (
+# A fork's children wait for their parent's snapshot.
+_CAN_START = f"""NOT (operations.kind = '{OperationKind.CREATE}' AND EXISTS (
     SELECT FROM snapshots WHERE snapshots.id = operations.snapshot_id AND snapshots.state = 'creating'
 ))"""
 
 
-@dataclass
-class SandboxLocation:
-    """Where a sandbox is. An operation changes it as it goes, and its next attempt goes on from there."""
-
-    node: str | None
-    pod: str | None
-
-
-@dataclass(frozen=True)
-class OperationLease:
-    """The right to carry out an operation, for as long as the sandbox stays at this generation."""
-
-    operation: OperationRecord
-    sandbox: SandboxRecord
-    place: SandboxLocation
-    is_retry: bool = False
-    """Whether some of it may have been done already."""
-    keys: ObjectKeys | None = None
-
-    @property
-    def kind(self) -> OperationKind:
-        return OperationKind(self.operation.kind)
-
-    @property
-    def from_state(self) -> State:
-        return State(self.operation.from_state or self.sandbox.state)
-
-    @property
-    def turn(self) -> FencingToken:
-        return FencingToken(self.sandbox.id, self.sandbox.generation, self.operation.id, keys=self.keys)
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """What an operation that succeeds reports, and changes besides the state."""
-
-    response: dict[str, str] = field(default_factory=dict)
-    snapshot_id: str | None = None
-    offer: RuntimeInfo | None = None
-
-
-async def next_of(connection: Connection, sandbox_id: str) -> OperationRecord | None:
-    row = await connection.fetchrow(
-        f"""
-        SELECT * FROM (
-            SELECT * FROM operations WHERE sandbox_id = $1 AND completed_at IS NULL ORDER BY position LIMIT 1
-        ) AS operations WHERE {_CAN_BEGIN}
-        """,
-        sandbox_id,
-    )
-    return OperationRecord(**row) if row else None
+async def find_next_operation(connection: Connection, sandbox_id: str) -> OperationRecord | None:
+    """Returns the sandbox's oldest unfinished operation, if that can start."""
+    query = f"""
+        SELECT {OPERATION.columns} FROM (
+            SELECT {OPERATION.columns} FROM operations WHERE sandbox_id = $sandbox_id AND completed_at IS NULL
+            ORDER BY position LIMIT 1
+        ) AS operations WHERE {_CAN_START}
+    """
+    return await OPERATION.fetch_optional(connection, query, sandbox_id=sandbox_id)
 
 
 async def claim(connection: Connection, operation: OperationRecord) -> OperationLease | None:
-    """None if another controller holds the sandbox, or has finished the operation. Needs a transaction."""
-    found = await connection.fetchrow(
-        """
+    """Returns None if another reconciler has the lease, or has finished the operation. Needs a
+    transaction.
+    """
+    query = """
         SELECT state, coalesce(lease_expires_at < now(), true) AS is_free FROM sandboxes
-        WHERE id = $1 FOR NO KEY UPDATE
-        """,
-        operation.sandbox_id,
-    )
-    if not found or not found["is_free"]:
+        WHERE id = $id FOR NO KEY UPDATE
+    """
+    row = await sql.fetch_row(connection, query, id=operation.sandbox_id)
+    if not row or not row["is_free"]:
         return None
-    started = await connection.fetchrow(
-        """
-        UPDATE operations
-        SET state = 'running', started_at = coalesce(started_at, now()), from_state = coalesce(from_state, $2)
-        WHERE id = $1 AND completed_at IS NULL RETURNING *
-        """,
-        *(operation.id, found["state"]),
-    )
-    if not started:
+    query = f"""
+        UPDATE operations SET state = 'running', started_at = coalesce(started_at, now()),
+            from_state = coalesce(from_state, $state)
+        WHERE id = $id AND completed_at IS NULL RETURNING {OPERATION.columns}
+    """
+    if not (
+        started := await OPERATION.fetch_optional(connection, query, id=operation.id, state=row["state"])
+    ):
         return None
-    [sandbox] = await connection.fetch(
-        """
+    assert started.from_state
+    query = f"""
         UPDATE sandboxes
-        SET generation = generation + 1, lease_expires_at = now() + $2, updated_at = now(),
-            state = coalesce($3, state)
-        WHERE id = $1 RETURNING *
-        """,
-        *(
-            operation.sandbox_id,
-            LEASE,
-            TRANSITIONS[OperationKind(operation.kind)].during.get(started["from_state"]),
-        ),
-    )
-    place = SandboxLocation(sandbox["node"], sandbox["pod"])
-    return OperationLease(
-        OperationRecord(**started), SandboxRecord(**sandbox), place, is_retry=operation.started_at is not None
-    )
+        SET generation = generation + 1, lease_expires_at = now() + $lease, updated_at = now(),
+            state = coalesce($state, state)
+        WHERE id = $id RETURNING {SANDBOX.columns}
+    """
+    state = TRANSITIONS[operation.kind].during.get(started.from_state)
+    sandbox = await SANDBOX.fetch_one(connection, query, id=operation.sandbox_id, lease=LEASE, state=state)
+    location = SandboxLocation(sandbox.node, sandbox.pod)
+    return OperationLease(started, sandbox, location, is_retry=operation.started_at is not None)
 
 
-async def renew(connection: Connection, claims: list[OperationLease]) -> list[str]:
-    """Returns those of the sandboxes that are to be deleted."""
-    rows = await connection.fetch(
+async def renew(connection: Connection, leases: list[OperationLease]) -> list[str]:
+    """Returns the ids of those of their sandboxes that are to be deleted."""
+    rows = await sql.fetch_rows(
+        connection,
         """
-        UPDATE sandboxes SET lease_expires_at = now() + $3 WHERE id IN (
+        UPDATE sandboxes SET lease_expires_at = now() + $lease WHERE id IN (
             SELECT id FROM sandboxes
-            JOIN unnest($1::text[], $2::bigint[]) AS held (id, generation) USING (id, generation)
+            JOIN unnest($ids::text[], $generations::bigint[]) AS held (id, generation) USING (id, generation)
             WHERE lease_expires_at IS NOT NULL ORDER BY id FOR NO KEY UPDATE OF sandboxes
         ) RETURNING id, desired_state
         """,
-        *([held.sandbox.id for held in claims], [held.sandbox.generation for held in claims], LEASE),
+        ids=[lease.sandbox.id for lease in leases],
+        generations=[lease.sandbox.generation for lease in leases],
+        lease=LEASE,
     )
     return [row["id"] for row in rows if row["desired_state"] == State.DELETED]
 
 
+_FINISH = f"""
+    WITH sandbox AS (
+        UPDATE sandboxes
+        SET state = $state, lease_expires_at = NULL, updated_at = now(),
+            failure = CASE WHEN $has_new_state THEN $failure ELSE failure END,
+            was_lost = was_lost AND NOT $has_new_state OR $is_unplaced,
+            frozen_from = CASE WHEN NOT $has_new_state AND node IS NOT NULL THEN frozen_from END,
+            env = CASE $state WHEN 'deleted' THEN '{{}}' ELSE env END,
+            snapshot_id = CASE WHEN $state <> 'deleted' THEN coalesce($snapshot_id, snapshot_id) END,
+            runtime = coalesce($runtime, runtime), isolation = coalesce($isolation, isolation),
+            environment = coalesce($environment, environment),
+            accessed_at = CASE WHEN $is_activity THEN now() ELSE accessed_at END,
+            commanded_at = CASE WHEN $is_activity THEN now() ELSE commanded_at END,
+            review_at = least(review_at, now() + $review_within, now() + $deadline_in),
+            term_ends_at = coalesce(now() + $deadline_in, term_ends_at), term = term || $deadline_changes
+        WHERE id = $sandbox_id AND generation = $generation RETURNING id, state
+    ), deleted AS (
+        -- Tests the row, since a test of the parameter would make PostgreSQL plan all of this each time.
+        SELECT id FROM sandbox WHERE state = 'deleted'
+    ), deleted_sessions AS (
+        DELETE FROM sessions WHERE sandbox_id = (SELECT id FROM deleted)
+    ), deleted_secrets AS (
+        DELETE FROM secrets WHERE sandbox_id = (SELECT id FROM deleted)
+    ), released_volumes AS (
+        UPDATE volumes SET writer_id = NULL WHERE writer_id = (SELECT id FROM deleted)
+    ), abandoned_snapshot AS (
+        UPDATE snapshots SET state = 'deleted'
+        WHERE id = (SELECT $new_snapshot_id::text) AND state = 'creating' AND EXISTS (SELECT FROM sandbox)
+    ), finished AS (
+        UPDATE operations SET state = $operation_state, result = $result, error = $error, completed_at = now()
+        WHERE id = $operation_id AND EXISTS (SELECT FROM sandbox) RETURNING {OPERATION.columns}
+    )
+    SELECT {OPERATION.columns}
+    FROM finished AS operations, pg_notify('{notify.OPERATION_ENDED}', id || ' ' || sandbox_id)
+"""
+
+
 async def finish(
     connection: Connection,
-    held: OperationLease,
+    lease: OperationLease,
     state: State | None,
     outcome: Outcome,
     error: SpaceError | None,
 ) -> OperationRecord | None:
-    """One statement, so one commit. With no state, it is as before. None if the claim has been overtaken."""
-    offer, final, failure = outcome.offer, state or held.from_state, error.message if error else None
-    # It left a lost node, and found no other.
-    if is_homeless := final in (State.RUNNING, State.PAUSED) and not held.place.node:
-        final, failure = State.STOPPED, "its node was lost, and its memory is gone"
-    # Only the idle policy's own actions leave its clock running.
-    is_activity = not error and state is not None and held.operation.arguments.get("cause") != "idle"
-    row = await connection.fetchrow(
-        f"""
-        WITH sandbox AS (
-            UPDATE sandboxes
-            SET state = $3, lease_expires_at = NULL, updated_at = now(),
-                failure = CASE WHEN $9 THEN $4 ELSE failure END, was_lost = was_lost AND NOT $9 OR $19,
-                frozen_from = CASE WHEN NOT $9 AND node IS NOT NULL THEN frozen_from END,
-                env = CASE $3 WHEN 'deleted' THEN '{{}}' ELSE env END,
-                snapshot_id = CASE WHEN $3 <> 'deleted' THEN coalesce($10, snapshot_id) END,
-                runtime = coalesce($11, runtime), isolation = coalesce($12, isolation),
-                environment = coalesce($13, environment),
-                accessed_at = CASE WHEN $14 THEN now() ELSE accessed_at END,
-                commanded_at = CASE WHEN $14 THEN now() ELSE commanded_at END,
-                review_at = least(review_at, now() + $15, now() + $17),
-                term_ends_at = coalesce(now() + $17, term_ends_at), term = term || $18
-            WHERE id = $1 AND generation = $2 RETURNING id, state
-        ), gone AS (
-            -- By the row: a test of $3 would have PostgreSQL plan all of this anew each time.
-            SELECT id FROM sandbox WHERE state = 'deleted'
-        ), ended_sessions AS (
-            DELETE FROM sessions WHERE sandbox_id = (SELECT id FROM gone)
-        ), ended_secrets AS (
-            DELETE FROM secrets WHERE sandbox_id = (SELECT id FROM gone)
-        ), released AS (
-            UPDATE volumes SET writer_id = NULL WHERE writer_id = (SELECT id FROM gone)
-        ), unmade AS (
-            UPDATE snapshots SET state = 'deleted'
-            WHERE id = (SELECT $16::text) AND state = 'creating' AND EXISTS (SELECT FROM sandbox)
-        ), operation AS (
-            UPDATE operations SET state = $6, result = $7, error = $8, completed_at = now()
-            WHERE id = $5 AND EXISTS (SELECT FROM sandbox) RETURNING *
-        )
-        SELECT operation.* FROM operation, pg_notify('{ENDED_CHANNEL}', id || ' ' || sandbox_id)
-        """,
-        *(held.sandbox.id, held.sandbox.generation, final, failure),
-        *(held.operation.id, OperationState.FAILED if error else OperationState.SUCCEEDED),
-        None if error else {"state": final, "controller_response": outcome.response},
-        error.to_json() if error else None,
-        *(state is not None or is_homeless, outcome.snapshot_id),
-        *(offer and offer.runtime, offer and offer.isolation, offer and offer.environment),
-        *(is_activity, _review_within(held, error)),
-        held.operation.snapshot_id if held.kind in SAVES else None,
-        *_term_after(held, state, error),
-        is_homeless,
+    """Ends the operation and the lease in one statement. Returns None if the lease has been taken over.
+
+    With no `state`, the sandbox returns to the one that it had before the operation.
+    """
+    final_state, failure = state or lease.from_state, error.message if error else None
+    # The sandbox left a lost node, and found no other.
+    if is_unplaced := final_state in (State.RUNNING, State.PAUSED) and not lease.location.node:
+        final_state, failure = State.STOPPED, "its node was lost, and its memory is gone"
+    deadline_in, deadline_changes = _next_deadline(lease, state, error)
+    runtime_info = outcome.runtime_info
+    return await OPERATION.fetch_optional(
+        connection,
+        _FINISH,
+        sandbox_id=lease.sandbox.id,
+        generation=lease.sandbox.generation,
+        state=final_state,
+        has_new_state=state is not None or is_unplaced,
+        is_unplaced=is_unplaced,
+        failure=failure,
+        snapshot_id=outcome.snapshot_id,
+        runtime=runtime_info and runtime_info.runtime,
+        isolation=runtime_info and runtime_info.isolation,
+        environment=runtime_info and runtime_info.environment,
+        # Only the idle policy's own operations leave its clock running.
+        is_activity=not error and state is not None and lease.cause is not OperationCause.IDLE,
+        review_within=_review_within(lease, error),
+        deadline_in=deadline_in,
+        deadline_changes=deadline_changes,
+        new_snapshot_id=lease.operation.snapshot_id if lease.kind in SNAPSHOTTING_KINDS else None,
+        operation_id=lease.operation.id,
+        operation_state=OperationState.FAILED if error else OperationState.SUCCEEDED,
+        result=None if error else ResultRecord(final_state, outcome.details).encode(),
+        error=error.to_json() if error else None,
     )
-    return OperationRecord(**row) if row else None
 
 
-def _term_after(
-    held: OperationLease, state: State | None, error: SpaceError | None
+def _next_deadline(
+    lease: OperationLease, state: State | None, error: SpaceError | None
 ) -> tuple[timedelta | None, dict[str, bool]]:
-    """How long it has left, if that changes; and what else changes."""
-    term, cause = held.sandbox.its_term, held.operation.arguments.get("cause")
-    if not term or (error and state != State.FAILED):
+    """Returns the time until the deadline, if that changes, and the stored fields that change."""
+    deadline = lease.sandbox.deadline
+    if not deadline or (error and state != State.FAILED):
         return None, {}
-    is_suspension = held.kind == OperationKind.SUSPEND
-    changes = {"runs_on": term.runs_on_after(held.from_state, cause)} if is_suspension else {}
-    return term.left_after(held.kind, held.from_state, cause), changes
+    is_suspend = lease.kind == OperationKind.SUSPEND
+    changes = {"runs_on": deadline.runs_on_after(lease.from_state, lease.cause)} if is_suspend else {}
+    return deadline.left_after(lease.kind, lease.from_state, lease.cause), changes
 
 
-def _review_within(held: OperationLease, error: SpaceError | None) -> timedelta | None:
-    """What is due depends on the state, so a review made meanwhile may have looked too far ahead."""
-    if held.kind == OperationKind.CREATE:
-        first = held.sandbox.idle.first
+def _review_within(lease: OperationLease, error: SpaceError | None) -> timedelta | None:
+    """What is due depends on the state, so a review during the operation may have looked too far ahead."""
+    if lease.kind == OperationKind.CREATE:
+        first = lease.sandbox.effective_idle_policy.first
         return timedelta(seconds=first.after_s) if first else None
     return REVIEW_AGAIN_AFTER if error else timedelta()
 
 
-async def neglected(connection: Connection) -> list[str]:
-    """Sandboxes with work to do and no controller."""
-    rows = await connection.fetch(
-        f"""
+async def list_unclaimed(connection: Connection) -> list[str]:
+    """Returns the ids of the sandboxes that have an operation to run, and no lease."""
+    query = f"""
         SELECT sandbox_id FROM operations JOIN sandboxes ON sandboxes.id = sandbox_id
-        WHERE completed_at IS NULL AND coalesce(lease_expires_at < now(), true) AND {_CAN_BEGIN}
+        WHERE completed_at IS NULL AND coalesce(lease_expires_at < now(), true) AND {_CAN_START}
         GROUP BY sandbox_id ORDER BY min(position) LIMIT 5000
-        """
-    )
-    return [row[0] for row in rows]
+    """
+    return await sql.fetch_column(connection, query)

@@ -1,118 +1,121 @@
-"""Which node each sandbox is on, as the database holds it."""
+"""Queries for the node, and on Kubernetes the Pod, that each sandbox is assigned to."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 
+from space.control.db import sql
 from space.control.db.database import Connection
-from space.control.db.sandboxes import SandboxRecord
+from space.control.db.sandboxes import IS_LIVE, SANDBOX
+from space.control.db.sql import RowMapper
+from space.control.records.nodes import ExpectedMachine
+from space.control.records.sandboxes import SandboxRecord
 from space.model.errors import Conflict, ServiceUnavailable
 from space.model.lifecycle import WITHOUT_MACHINE, State
 
-_ON_NODE = "node = $1 AND state <> 'deleted'"
-_IS_LOST = "SELECT is_lost FROM nodes WHERE name = $1 FOR SHARE"
+_ON_NODE = "node = $node AND state <> 'deleted'"
+_IS_LOST = "SELECT is_lost FROM nodes WHERE name = $node FOR SHARE"
+_EXPECTED = RowMapper(ExpectedMachine, "sandboxes")
 
 
-@dataclass(frozen=True)
-class AtRest:
-    """A sandbox that no controller holds, and that has a machine unless its node has been lost."""
-
-    id: str
-    generation: int
-    state: str
-    frozen_from: str | None
-
-
-async def settle(connection: Connection, sandbox: SandboxRecord, node: str | None, pod: str | None) -> None:
-    query = "UPDATE sandboxes SET node = $3, pod = $4 WHERE (id, generation) = ($1, $2) RETURNING true"
-    if not await connection.fetchval(query, sandbox.id, sandbox.generation, node, pod):
+async def assign(connection: Connection, sandbox: SandboxRecord, node: str | None, pod: str | None) -> None:
+    query = """
+        UPDATE sandboxes SET node = $node, pod = $pod WHERE (id, generation) = ($id, $generation)
+        RETURNING true
+    """
+    if not await sql.fetch_bool(
+        connection, query, id=sandbox.id, generation=sandbox.generation, node=node, pod=pod
+    ):
         raise Conflict("a later operation on the sandbox has overtaken this one")
 
 
-async def abandon(connection: Connection, sandbox: SandboxRecord, node: str) -> None:
-    """Leaves a lost node. Its row is held, so that the node cannot be told meanwhile to thaw the sandbox."""
+async def unassign_from_lost(connection: Connection, sandbox: SandboxRecord, node: str) -> None:
+    """Locks the node's row, so that the node cannot be told meanwhile to thaw the sandbox."""
     async with connection.transaction():
-        if await connection.fetchval(_IS_LOST, node) is False:
+        if await sql.fetch_value(connection, _IS_LOST, node=node) is False:
             raise ServiceUnavailable(f"node {node} is coming back")
-        await settle(connection, sandbox, None, None)
+        await assign(connection, sandbox, None, None)
 
 
-async def return_to(connection: Connection, sandbox: SandboxRecord, node: str) -> bool:
-    """Undoes `abandon`, if the node is still lost."""
+async def reassign_to_lost(connection: Connection, sandbox: SandboxRecord, node: str) -> bool:
+    """Undoes `unassign_from_lost` if the node is still lost, and returns whether it is."""
     async with connection.transaction():
-        if is_lost := await connection.fetchval(_IS_LOST, node):
-            await settle(connection, sandbox, node, None)
-    return bool(is_lost)
+        if is_lost := await sql.fetch_bool(connection, _IS_LOST, node=node):
+            await assign(connection, sandbox, node, None)
+    return is_lost
 
 
-async def node_of(connection: Connection, sandbox_id: str) -> str | None:
-    node: str | None = await connection.fetchval("SELECT node FROM sandboxes WHERE id = $1", sandbox_id)
+async def find_node(connection: Connection, sandbox_id: str) -> str | None:
+    query = "SELECT node FROM sandboxes WHERE id = $id"
+    node: str | None = await sql.fetch_value(connection, query, id=sandbox_id)
     return node
 
 
-async def ids_on(connection: Connection, node: str) -> list[str]:
-    return [row[0] for row in await connection.fetch(f"SELECT id FROM sandboxes WHERE {_ON_NODE}", node)]
+async def list_ids(connection: Connection, node: str) -> list[str]:
+    return await sql.fetch_column(connection, f"SELECT id FROM sandboxes WHERE {_ON_NODE}", node=node)
 
 
-async def counts(connection: Connection) -> dict[str, int]:
-    """Of those with a machine, by node."""
-    query = "SELECT node, count(*) FROM sandboxes WHERE node IS NOT NULL AND state <> ALL ($1) GROUP BY node"
-    return {row[0]: row[1] for row in await connection.fetch(query, WITHOUT_MACHINE)}
+async def count_machines(connection: Connection) -> dict[str, int]:
+    """Counts the sandboxes that have a machine, by node."""
+    query = (
+        "SELECT node, count(*) FROM sandboxes WHERE node IS NOT NULL AND state <> ALL ($states) GROUP BY node"
+    )
+    return {row[0]: row[1] for row in await sql.fetch_rows(connection, query, states=WITHOUT_MACHINE)}
 
 
-async def at_rest(connection: Connection, node: str) -> list[AtRest]:
+async def list_expected_machines(connection: Connection, node: str) -> list[ExpectedMachine]:
     query = f"""
-        SELECT id, generation, state, frozen_from FROM sandboxes
+        SELECT {_EXPECTED.columns} FROM sandboxes
         WHERE {_ON_NODE} AND (state IN ('running', 'paused') OR frozen_from IS NOT NULL)
           AND lease_expires_at IS NULL
     """
-    return [AtRest(*row) for row in await connection.fetch(query, node)]
+    return await _EXPECTED.fetch_all(connection, query, node=node)
 
 
-async def live(connection: Connection, node: str) -> list[SandboxRecord]:
-    query = f"""
-        SELECT * FROM sandboxes
-        WHERE {_ON_NODE} AND (state <> ALL ($2) OR frozen_from IS NOT NULL) AND state <> 'deleting'
-    """
-    return [SandboxRecord(**row) for row in await connection.fetch(query, node, WITHOUT_MACHINE)]
+async def list_live(connection: Connection, node: str) -> list[SandboxRecord]:
+    query = f"SELECT {SANDBOX.columns} FROM sandboxes WHERE {_ON_NODE} AND {IS_LIVE}"
+    return await SANDBOX.fetch_all(connection, query, node=node, without_machine=WITHOUT_MACHINE)
 
 
-async def ended(connection: Connection, node: str, sandbox_ids: Sequence[str]) -> list[str]:
-    """Those that should have no machine there."""
-    return await _except(connection, node, sandbox_ids, WITHOUT_MACHINE)
+async def filter_ended(connection: Connection, node: str, sandbox_ids: Sequence[str]) -> list[str]:
+    """Returns those of the sandboxes that should have no machine on the node."""
+    return await _filter(connection, node, sandbox_ids, WITHOUT_MACHINE)
 
 
-async def unwanted(connection: Connection, node: str, sandbox_ids: Sequence[str]) -> list[str]:
-    """Those that should have neither a machine nor a disk there."""
-    return await _except(connection, node, sandbox_ids, (State.SUSPENDED, State.DELETED))
+async def filter_orphans(connection: Connection, node: str, sandbox_ids: Sequence[str]) -> list[str]:
+    """Returns those of the sandboxes that should have neither a machine nor a disk on the node."""
+    return await _filter(connection, node, sandbox_ids, (State.SUSPENDED, State.DELETED))
 
 
-async def _except(
+async def _filter(
     connection: Connection, node: str, sandbox_ids: Sequence[str], states: Sequence[State]
 ) -> list[str]:
-    rows = await connection.fetch(
+    query = """
+        SELECT listed FROM unnest($ids::text[]) AS listed LEFT JOIN sandboxes ON id = listed
+        WHERE node IS DISTINCT FROM $node OR state = ANY ($states) AND frozen_from IS NULL
+    """
+    return await sql.fetch_column(connection, query, node=node, ids=sandbox_ids, states=states)
+
+
+async def update_state(
+    connection: Connection, machine: ExpectedMachine, state: State, failure: str, *, was_lost: bool
+) -> None:
+    """Does nothing if an operation has started since the sandbox was read."""
+    await sql.execute(
+        connection,
         """
-        SELECT listed FROM unnest($2::text[]) AS listed LEFT JOIN sandboxes ON id = listed
-        WHERE node IS DISTINCT FROM $1 OR state = ANY ($3) AND frozen_from IS NULL
+        UPDATE sandboxes
+        SET state = $state, failure = $failure, was_lost = $was_lost, frozen_from = NULL, updated_at = now()
+        WHERE id = $id AND generation = $generation
         """,
-        *(node, sandbox_ids, states),
-    )
-    return [row[0] for row in rows]
-
-
-async def mark_state(connection: Connection, seen: AtRest, state: State, why: str, *, was_lost: bool) -> None:
-    """Unless an operation has taken it over since it was seen."""
-    await connection.execute(
-        """
-        UPDATE sandboxes SET state = $4, failure = $3, was_lost = $5, frozen_from = NULL, updated_at = now()
-        WHERE id = $1 AND generation = $2
-        """,
-        *(seen.id, seen.generation, why, state, was_lost),
+        id=machine.id,
+        generation=machine.generation,
+        state=state,
+        failure=failure,
+        was_lost=was_lost,
     )
 
 
-async def stop_those_on_lost_nodes(connection: Connection) -> list[str]:
-    rows = await connection.fetch(
-        """
+async def stop_all_on_lost_nodes(connection: Connection) -> list[str]:
+    query = """
         WITH lost AS (SELECT name FROM nodes WHERE is_lost FOR SHARE)
         UPDATE sandboxes SET state = 'stopped', frozen_from = state, was_lost = true, updated_at = now(),
             failure = 'its node, ' || node || ', was lost. It runs on if the node comes back; ' || CASE
@@ -122,19 +125,48 @@ async def stop_those_on_lost_nodes(connection: Connection) -> list[str]:
             SELECT id FROM sandboxes WHERE node = ANY (ARRAY(SELECT name FROM lost)) AND state <> 'deleted'
               AND state IN ('running', 'paused') AND lease_expires_at IS NULL FOR NO KEY UPDATE SKIP LOCKED
         ) RETURNING id
-        """
-    )
-    return [row[0] for row in rows]
+    """
+    return await sql.fetch_column(connection, query)
 
 
-async def revive(connection: Connection, seen: AtRest) -> SandboxRecord | None:
-    row = await connection.fetchrow(
-        """
+async def unfreeze(connection: Connection, machine: ExpectedMachine) -> SandboxRecord | None:
+    """Gives a sandbox whose node has come back the state that it had before the node was lost."""
+    query = f"""
         UPDATE sandboxes
         SET state = frozen_from, frozen_from = NULL, was_lost = false, failure = NULL, updated_at = now(),
             review_at = now()
-        WHERE (id, generation) = ($1, $2) AND frozen_from IS NOT NULL RETURNING *
-        """,
-        *(seen.id, seen.generation),
-    )
-    return SandboxRecord(**row) if row else None
+        WHERE (id, generation) = ($id, $generation) AND frozen_from IS NOT NULL RETURNING {SANDBOX.columns}
+    """
+    return await SANDBOX.fetch_optional(connection, query, id=machine.id, generation=machine.generation)
+
+
+async def list_ids_in_pods(connection: Connection, pods: Mapping[str, str | None]) -> list[str]:
+    """Given the sandbox id that each Pod is labelled with, returns the ids that are assigned to that Pod."""
+    query = """
+        SELECT id FROM sandboxes JOIN unnest($ids::text[], $pods::text[]) AS listed (id, pod) USING (id, pod)
+    """
+    return await sql.fetch_column(connection, query, ids=list(pods.values()), pods=list(pods))
+
+
+async def filter_unassigned_pods(connection: Connection, pods: Mapping[str, str | None]) -> list[str]:
+    """Given the sandbox id that each Pod is labelled with, returns the Pods that their sandbox does
+    not use.
+    """
+    query = """
+        SELECT listed.pod FROM unnest($ids::text[], $pods::text[]) AS listed (id, pod)
+        LEFT JOIN sandboxes USING (id)
+        WHERE sandboxes.pod IS DISTINCT FROM listed.pod AND lease_expires_at IS NULL
+    """
+    return await sql.fetch_column(connection, query, ids=list(pods.values()), pods=list(pods))
+
+
+async def unassign_unused_pods(connection: Connection) -> list[str]:
+    """Takes their Pods from the sandboxes that have no machine, and returns the Pods' names."""
+    query = """
+        WITH unused AS (
+            SELECT id, pod FROM sandboxes
+            WHERE pod IS NOT NULL AND state IN ('suspended', 'stopped', 'failed', 'deleted')
+              AND lease_expires_at IS NULL AND frozen_from IS NULL FOR NO KEY UPDATE SKIP LOCKED
+        ) UPDATE sandboxes SET pod = NULL FROM unused WHERE sandboxes.id = unused.id RETURNING unused.pod
+    """
+    return await sql.fetch_column(connection, query)

@@ -1,14 +1,19 @@
-"""Operations as the database holds them."""
+"""Queries for operations."""
 
-from dataclasses import dataclass
-from datetime import datetime
-from typing import Any
-from uuid import UUID
+from dataclasses import replace
 
-from space.control.db import quotas, snapshots
+from space.control.db import quotas, sandboxes, snapshots, sql
 from space.control.db.database import Connection
-from space.control.db.sandboxes import SandboxRecord
-from space.control.tenancy.callers import Caller
+from space.control.db.filters import LAST_ID, scope
+from space.control.db.sql import RowMapper
+from space.control.records.callers import Caller
+from space.control.records.operations import (
+    SNAPSHOTTING_KINDS,
+    OperationArguments,
+    OperationRecord,
+    projected_state,
+)
+from space.control.records.sandboxes import SandboxRecord
 from space.model import lifecycle, limits
 from space.model.errors import NotFound, RateLimited
 from space.model.ids import IdKind
@@ -16,51 +21,31 @@ from space.model.lifecycle import TRANSITIONS, WITHOUT_MACHINE, OperationKind, O
 from space.model.tenancy import Quota
 from space.telemetry import tracing
 
-SAVES = (OperationKind.SUSPEND, OperationKind.CHECKPOINT, OperationKind.FORK)
+OPERATION = RowMapper(OperationRecord, "operations")
 
-_CARRIED = ("request_id", "traceparent")
-_IN_REACH = """organization_id = $1 AND (
-    $2::uuid IS NULL OR (SELECT project_id FROM sandboxes WHERE sandboxes.id = sandbox_id) = $2
+_SELECT = f"SELECT {OPERATION.columns} FROM operations"
+_IN_SCOPE = """organization_id = $organization_id AND (
+    $only_project::uuid IS NULL
+    OR (SELECT project_id FROM sandboxes WHERE sandboxes.id = sandbox_id) = $only_project
 )"""
-
-
-@dataclass(frozen=True)
-class OperationRecord:
-    """One row. Its kind is an `OperationKind`, and its state an `OperationState`."""
-
-    id: str
-    position: int
-    organization_id: UUID
-    sandbox_id: str
-    kind: str
-    state: str
-    arguments: dict[str, Any]
-    from_state: str | None
-    snapshot_id: str | None
-    batch_id: str | None
-    result: dict[str, Any] | None
-    error: dict[str, Any] | None
-    created_at: datetime
-    started_at: datetime | None
-    completed_at: datetime | None
+_TRACE_KEYS = ("request_id", "traceparent")
 
 
 async def get(connection: Connection, caller: Caller, operation_id: str) -> OperationRecord:
-    row = await connection.fetchrow(
-        f"SELECT * FROM operations WHERE {_IN_REACH} AND id = $3", *caller.reach, operation_id
-    )
-    if not row:
+    query = f"{_SELECT} WHERE {_IN_SCOPE} AND id = $id"
+    if not (operation := await OPERATION.fetch_optional(connection, query, id=operation_id, **scope(caller))):
         raise NotFound(f"there is no operation {operation_id}")
-    return OperationRecord(**row)
+    return operation
 
 
-async def reread(connection: Connection, operation: OperationRecord) -> OperationRecord:
-    if not (row := await connection.fetchrow("SELECT * FROM operations WHERE id = $1", operation.id)):
+async def reload(connection: Connection, operation: OperationRecord) -> OperationRecord:
+    query = f"{_SELECT} WHERE id = $id"
+    if not (current := await OPERATION.fetch_optional(connection, query, id=operation.id)):
         raise NotFound(f"there is no operation {operation.id}")
-    return OperationRecord(**row)
+    return current
 
 
-async def newest(
+async def list_page(
     connection: Connection,
     caller: Caller,
     *,
@@ -69,72 +54,87 @@ async def newest(
     before: str | None,
     limit: int,
 ) -> list[OperationRecord]:
-    # A statement for each combination, so that each has its own index.
-    whose = "sandbox_id = $3" if sandbox_id else "$3::text IS NULL"
-    which = "kind = $4" if kind else "$4::text IS NULL"
-    rows = await connection.fetch(
-        f"""
-        SELECT * FROM operations WHERE {_IN_REACH} AND {whose} AND {which} AND id < $5
-        ORDER BY id DESC LIMIT $6
-        """,
-        *(*caller.reach, sandbox_id, kind, before or "~", limit),
+    # Each combination of filters is a statement of its own, so that each can use its own index.
+    query = f"""
+        {_SELECT} WHERE {_IN_SCOPE} AND {"sandbox_id = $sandbox_id" if sandbox_id else "true"}
+          AND {"kind = $kind" if kind else "true"} AND id < $before
+        ORDER BY id DESC LIMIT $limit
+    """
+    return await OPERATION.fetch_all(
+        connection,
+        query,
+        sandbox_id=sandbox_id,
+        kind=kind,
+        before=before or LAST_ID,
+        limit=limit,
+        **scope(caller),
     )
-    return [OperationRecord(**row) for row in rows]
 
 
-async def of_batch(connection: Connection, batch_id: str | None) -> list[OperationRecord]:
-    rows = await connection.fetch("SELECT * FROM operations WHERE batch_id = $1 ORDER BY position", batch_id)
-    return [OperationRecord(**row) for row in rows]
+async def list_batch(connection: Connection, batch_id: str | None) -> list[OperationRecord]:
+    return await OPERATION.fetch_all(
+        connection, f"{_SELECT} WHERE batch_id = $id ORDER BY position", id=batch_id
+    )
 
 
-async def unfinished(connection: Connection, sandbox_id: str) -> list[OperationRecord]:
-    query = "SELECT * FROM operations WHERE sandbox_id = $1 AND completed_at IS NULL ORDER BY position"
-    return [OperationRecord(**row) for row in await connection.fetch(query, sandbox_id)]
+async def list_unfinished(connection: Connection, sandbox_id: str) -> list[OperationRecord]:
+    query = f"{_SELECT} WHERE sandbox_id = $sandbox_id AND completed_at IS NULL ORDER BY position"
+    return await OPERATION.fetch_all(connection, query, sandbox_id=sandbox_id)
 
 
-def projected(sandbox: SandboxRecord, ahead: list[OperationRecord]) -> str:
-    """Its state once these have succeeded."""
-    if sandbox.desired_state == State.DELETED:
-        return State.DELETING
-    targets = [TRANSITIONS[OperationKind(operation.kind)].target for operation in ahead]
-    return next(filter(None, reversed(targets)), sandbox.state)
+async def summarize_unfinished(connection: Connection) -> dict[OperationState, tuple[int, float]]:
+    """Returns, for each state, the number of operations and the age of the oldest in seconds."""
+    query = """
+        SELECT state, count(*), extract(epoch FROM now() - min(created_at))::float
+        FROM operations WHERE completed_at IS NULL GROUP BY 1
+    """
+    return {OperationState(row[0]): (row[1], row[2]) for row in await sql.fetch_rows(connection, query)}
 
 
-async def request(
+async def was_evacuated(connection: Connection, sandbox_id: str) -> bool:
+    """Whether a drain or an eviction, and not its owner or its policy, took the sandbox out of `running`."""
+    query = """
+        SELECT arguments ->> 'cause' IN ('drain', 'eviction') AND coalesce(from_state = 'running', true)
+        FROM operations WHERE sandbox_id = $sandbox_id AND kind = ANY ($kinds) AND state <> 'failed'
+        ORDER BY position DESC LIMIT 1
+    """
+    kinds = [OperationKind.SUSPEND, OperationKind.PAUSE]
+    return await sql.fetch_bool(connection, query, sandbox_id=sandbox_id, kinds=kinds)
+
+
+async def enqueue(
     connection: Connection,
     sandbox: SandboxRecord,
     kind: OperationKind,
-    arguments: dict[str, Any] | None = None,
+    arguments: OperationArguments | None = None,
     *,
     operation_id: str | None = None,
     snapshot_id: str | None = None,
-    name: str | None = None,
+    snapshot_name: str | None = None,
     batch_id: str | None = None,
 ) -> OperationRecord:
-    """Queues it, if it is legal after those ahead of it. The caller holds the sandbox's row."""
+    """Queues an operation, if it is legal after the pending ones. The caller has locked the sandbox."""
     grown = [Quota.STORAGE] if kind is OperationKind.CHECKPOINT else []
     if kind is OperationKind.DELETE:
-        await connection.execute("UPDATE sandboxes SET desired_state = 'deleted' WHERE id = $1", sandbox.id)
+        await sandboxes.update_desired_state(connection, sandbox.id, State.DELETED)
     else:
-        ahead = await unfinished(connection, sandbox.id)
-        lifecycle.check(kind, state := projected(sandbox, ahead), sandbox.id)
+        pending = await list_unfinished(connection, sandbox.id)
+        lifecycle.check(kind, state := projected_state(sandbox, pending), sandbox.id)
         if state in WITHOUT_MACHINE and TRANSITIONS[kind].target == State.RUNNING:
             grown += [Quota.VCPU, Quota.MEMORY]
-        if len(ahead) >= limits.MAX_UNFINISHED_OPERATIONS:
+        if len(pending) >= limits.MAX_UNFINISHED_OPERATIONS:
             raise RateLimited(
                 f"the sandbox already has {limits.MAX_UNFINISHED_OPERATIONS} unfinished operations"
             )
-    if kind in SAVES:
-        snapshot_id = await snapshots.add(connection, sandbox, kind, name)
-    operation = await add(
-        *(
-            connection,
-            operation_id or IdKind.OPERATION.new(),
-            sandbox,
-            kind,
-            OperationState.QUEUED,
-            arguments,
-        ),
+    if kind in SNAPSHOTTING_KINDS:
+        snapshot_id = await snapshots.insert(connection, sandbox, kind, snapshot_name)
+    operation = await insert(
+        connection,
+        operation_id or IdKind.OPERATION.new(),
+        sandbox,
+        kind,
+        OperationState.QUEUED,
+        arguments,
         snapshot_id=snapshot_id,
         batch_id=batch_id,
     )
@@ -143,51 +143,53 @@ async def request(
     return operation
 
 
-async def call_off_deletion(connection: Connection, sandbox_id: str) -> None:
-    """Unless another delete is waiting its turn."""
-    if not await unfinished(connection, sandbox_id):
-        await connection.execute("UPDATE sandboxes SET desired_state = 'running' WHERE id = $1", sandbox_id)
-
-
-async def add_deletes(
-    connection: Connection, doomed: list[SandboxRecord], batch_id: str | None = None
+async def enqueue_deletes(
+    connection: Connection, sandbox_ids: list[str], batch_id: str | None = None
 ) -> list[OperationRecord]:
+    """Locks the sandboxes, and queues their deletion as one batch. Needs a transaction."""
     batch_id = batch_id or IdKind.OPERATION.new()
-    return [await request(connection, sandbox, OperationKind.DELETE, batch_id=batch_id) for sandbox in doomed]
+    locked = await sandboxes.lock_all(connection, sandbox_ids)
+    return [await enqueue(connection, sandbox, OperationKind.DELETE, batch_id=batch_id) for sandbox in locked]
 
 
-async def add(
+async def cancel_deletion(connection: Connection, sandbox_id: str) -> None:
+    """Keeps a sandbox whose delete has failed, unless another delete is queued."""
+    if not await list_unfinished(connection, sandbox_id):
+        await sandboxes.update_desired_state(connection, sandbox_id, State.RUNNING)
+
+
+async def insert(
     connection: Connection,
     operation_id: str,
     sandbox: SandboxRecord,
     kind: OperationKind,
     state: OperationState,
-    arguments: dict[str, Any] | None = None,
+    arguments: OperationArguments | None = None,
     *,
     snapshot_id: str | None = None,
     batch_id: str | None = None,
 ) -> OperationRecord:
-    """The caller holds the sandbox's row, so positions are in the order of commits."""
+    """The caller has locked the sandbox, so positions are in the order of commits."""
     if not batch_id:
         tracing.note(operation_id=operation_id, sandbox_id=sandbox.id)
-    # With the operation, since another process may carry it out, and much later.
-    if cause := {name: value for name, value in tracing.carrier().items() if name in _CARRIED}:
-        arguments = (arguments or {}) | {"trace": cause}
-    [row] = await connection.fetch(
-        """
+    # The trace is stored, since another process may run the operation, and much later.
+    trace = {name: value for name, value in tracing.carrier().items() if name in _TRACE_KEYS}
+    return await OPERATION.fetch_one(
+        connection,
+        f"""
         INSERT INTO operations
             (id, organization_id, sandbox_id, kind, state, arguments, snapshot_id, batch_id, started_at)
-        VALUES ($1, $2, $3, $4, $5, $6, $7, $8, CASE WHEN $5 = 'running' THEN now() END) RETURNING *
+        VALUES (
+            $id, $organization_id, $sandbox_id, $kind, $state, $arguments, $snapshot_id, $batch_id,
+            CASE WHEN $state = 'running' THEN now() END
+        ) RETURNING {OPERATION.columns}
         """,
-        *(
-            operation_id,
-            sandbox.organization_id,
-            sandbox.id,
-            kind,
-            state,
-            arguments or {},
-            snapshot_id,
-            batch_id,
-        ),
+        id=operation_id,
+        organization_id=sandbox.organization_id,
+        sandbox_id=sandbox.id,
+        kind=kind,
+        state=state,
+        arguments=replace(arguments or OperationArguments(), trace=trace).encode(),
+        snapshot_id=snapshot_id,
+        batch_id=batch_id,
     )
-    return OperationRecord(**row)

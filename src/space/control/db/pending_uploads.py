@@ -1,103 +1,99 @@
-"""Builds and uploads that a client announces before it sends them."""
+"""Queries for the builds and uploads that a client announces before it sends them."""
 
-from dataclasses import dataclass
-from datetime import datetime, timedelta
+from datetime import timedelta
 from uuid import UUID
 
+from space.control.db import sql
 from space.control.db.database import Connection
+from space.control.db.sql import RowMapper
+from space.control.records.builds import PendingBuild, PendingUpload
 from space.model import limits
 from space.model.errors import RateLimited
 from space.model.ids import IdKind, uuid7
 
-_EXPECTED_FOR = timedelta(hours=1)
+_UPLOAD_LIFETIME = timedelta(hours=1)
+_BUILD = RowMapper(PendingBuild, "build_drafts")
+_UPLOAD = RowMapper(PendingUpload, "build_uploads")
 
 
-@dataclass(frozen=True)
-class PendingBuild:
-    """One row. Its build takes its id."""
-
-    id: str
-    organization_id: UUID
-    name: str
-    tags: list[str]
-    resources: dict[str, int]
-    created_at: datetime
-
-
-@dataclass(frozen=True)
-class PendingUpload:
-    """One row."""
-
-    id: UUID
-    organization_id: UUID
-    key: str
-    digest: str | None
-    asked_at: datetime
-
-
-async def add(
+async def insert_build(
     connection: Connection, organization_id: UUID, name: str, tags: list[str], resources: dict[str, int]
 ) -> PendingBuild:
-    await _require_room(connection, organization_id, "build_drafts", "builds")
-    [row] = await connection.fetch(
-        "INSERT INTO build_drafts VALUES ($1, $2, $3, $4, $5) RETURNING *",
-        *(IdKind.BUILD.new(), organization_id, name, tags, resources),
+    query = "SELECT count(*) FROM build_drafts WHERE organization_id = $owner"
+    _require_room(await sql.fetch_int(connection, query, owner=organization_id), "builds")
+    query = (
+        f"INSERT INTO build_drafts VALUES ($id, $owner, $name, $tags, $resources) RETURNING {_BUILD.columns}"
     )
-    return PendingBuild(**row)
+    return await _BUILD.fetch_one(
+        connection,
+        query,
+        id=IdKind.BUILD.new(),
+        owner=organization_id,
+        name=name,
+        tags=tags,
+        resources=resources,
+    )
 
 
-async def of_template(connection: Connection, organization_id: UUID, name: str) -> list[PendingBuild]:
-    """Newest first."""
-    query = "SELECT * FROM build_drafts WHERE (organization_id, name) = ($1, $2) ORDER BY id DESC"
-    return [PendingBuild(**row) for row in await connection.fetch(query, organization_id, name)]
+async def list_builds(connection: Connection, organization_id: UUID, name: str) -> list[PendingBuild]:
+    """Returns a template's pending builds, newest first."""
+    query = f"""
+        SELECT {_BUILD.columns} FROM build_drafts WHERE (organization_id, name) = ($owner, $name)
+        ORDER BY id DESC
+    """
+    return await _BUILD.fetch_all(connection, query, owner=organization_id, name=name)
 
 
-async def find(connection: Connection, organization_id: UUID, build_id: str) -> PendingBuild | None:
-    query = "SELECT * FROM build_drafts WHERE (organization_id, id) = ($1, $2)"
-    row = await connection.fetchrow(query, organization_id, build_id)
-    return PendingBuild(**row) if row else None
+async def find_build(connection: Connection, organization_id: UUID, build_id: str) -> PendingBuild | None:
+    query = f"SELECT {_BUILD.columns} FROM build_drafts WHERE (organization_id, id) = ($owner, $id)"
+    return await _BUILD.fetch_optional(connection, query, owner=organization_id, id=build_id)
 
 
-async def forget(connection: Connection, organization_id: UUID, name: str) -> bool:
-    query = "DELETE FROM build_drafts WHERE (organization_id, name) = ($1, $2) RETURNING true"
-    return bool(await connection.fetch(query, organization_id, name))
+async def delete_builds(connection: Connection, organization_id: UUID, name: str) -> bool:
+    """Returns whether the template had any pending build."""
+    query = "DELETE FROM build_drafts WHERE (organization_id, name) = ($owner, $name) RETURNING id"
+    return bool(await sql.fetch_column(connection, query, owner=organization_id, name=name))
 
 
-async def announce(connection: Connection, organization_id: UUID, key: str) -> PendingUpload:
-    """An id that is half spent gives way to a new one, so that none is ever renewed."""
-    known = "SELECT true FROM build_uploads WHERE (organization_id, key) = ($1, $2)"
-    if not await connection.fetchval(known, organization_id, key):
-        await _require_room(connection, organization_id, "build_uploads", "uploads")
-    [row] = await connection.fetch(
-        """
-        INSERT INTO build_uploads AS old (id, organization_id, key) VALUES ($1, $2, $3)
+async def upsert_upload(connection: Connection, organization_id: UUID, key: str) -> PendingUpload:
+    """An upload that is past half of its lifetime gets a new id, so that no id is ever renewed."""
+    query = "SELECT true FROM build_uploads WHERE (organization_id, key) = ($owner, $key)"
+    if not await sql.fetch_bool(connection, query, owner=organization_id, key=key):
+        query = "SELECT count(*) FROM build_uploads WHERE organization_id = $owner"
+        _require_room(await sql.fetch_int(connection, query, owner=organization_id), "uploads")
+    query = f"""
+        INSERT INTO build_uploads (id, organization_id, key) VALUES ($id, $owner, $key)
         ON CONFLICT (organization_id, key) DO UPDATE SET
-            id = CASE WHEN old.asked_at > now() - $4::interval THEN old.id ELSE excluded.id END,
-            asked_at = CASE WHEN old.asked_at > now() - $4::interval THEN old.asked_at ELSE now() END
-        RETURNING *
-        """,
-        *(uuid7(), organization_id, key, _EXPECTED_FOR / 2),
+            id = CASE WHEN build_uploads.asked_at > now() - $age::interval
+                THEN build_uploads.id ELSE excluded.id END,
+            asked_at = CASE WHEN build_uploads.asked_at > now() - $age::interval
+                THEN build_uploads.asked_at ELSE now() END
+        RETURNING {_UPLOAD.columns}
+    """
+    return await _UPLOAD.fetch_one(
+        connection, query, id=uuid7(), owner=organization_id, key=key, age=_UPLOAD_LIFETIME / 2
     )
-    return PendingUpload(**row)
 
 
-async def expected(connection: Connection, upload_id: UUID) -> PendingUpload | None:
-    query = "SELECT * FROM build_uploads WHERE id = $1 AND asked_at > now() - $2::interval"
-    row = await connection.fetchrow(query, upload_id, _EXPECTED_FOR)
-    return PendingUpload(**row) if row else None
+async def find_upload(connection: Connection, upload_id: UUID) -> PendingUpload | None:
+    query = (
+        f"SELECT {_UPLOAD.columns} FROM build_uploads WHERE id = $id AND asked_at > now() - $age::interval"
+    )
+    return await _UPLOAD.fetch_optional(connection, query, id=upload_id, age=_UPLOAD_LIFETIME)
 
 
-async def arrived(connection: Connection, upload: PendingUpload, digest: str) -> None:
-    query = "UPDATE build_uploads SET digest = $3 WHERE (organization_id, key) = ($1, $2)"
-    await connection.execute(query, upload.organization_id, upload.key, digest)
+async def update_digest(connection: Connection, upload: PendingUpload, digest: str) -> None:
+    query = "UPDATE build_uploads SET digest = $digest WHERE (organization_id, key) = ($owner, $key)"
+    await sql.execute(connection, query, owner=upload.organization_id, key=upload.key, digest=digest)
 
 
-async def digests(connection: Connection, organization_id: UUID, keys: list[str]) -> dict[str, str]:
-    query = "SELECT key, digest FROM build_uploads WHERE organization_id = $1 AND key = ANY ($2)"
-    return {key: digest for key, digest in await connection.fetch(query, organization_id, keys) if digest}
+async def get_digests(connection: Connection, organization_id: UUID, keys: list[str]) -> dict[str, str]:
+    """Returns the digests of the uploads that have arrived, by key."""
+    query = "SELECT key, digest FROM build_uploads WHERE organization_id = $owner AND key = ANY ($keys)"
+    rows = await sql.fetch_rows(connection, query, owner=organization_id, keys=keys)
+    return {key: digest for key, digest in rows if digest}
 
 
-async def _require_room(connection: Connection, organization_id: UUID, table: str, what: str) -> None:
-    query = f"SELECT count(*) FROM {table} WHERE organization_id = $1"
-    if await connection.fetchval(query, organization_id) >= limits.MAX_DRAFTS:
+def _require_room(count: int, what: str) -> None:
+    if count >= limits.MAX_DRAFTS:
         raise RateLimited(f"an organization may announce {limits.MAX_DRAFTS} {what} in a week")

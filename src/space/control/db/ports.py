@@ -1,76 +1,78 @@
-"""Guest ports that have been given an origin, and who may use each."""
+"""Queries for the guest ports that have an origin of their own, and for their tokens."""
 
-from dataclasses import dataclass
-from datetime import datetime
 from uuid import UUID
 
+from space.control.db import sql
 from space.control.db.database import Connection
-from space.control.db.sandboxes import SandboxRecord
-from space.control.tenancy.callers import KEY_IS_VALID
+from space.control.db.filters import KEY_IS_VALID
+from space.control.db.sandboxes import SANDBOX
+from space.control.db.sql import RowMapper
+from space.control.records.sandboxes import SandboxRecord
+from space.control.records.sessions import PortRecord
 from space.model import limits
 from space.model.credentials import Credential, fingerprint
 from space.model.errors import Unauthorized
 
-
-@dataclass(frozen=True)
-class PortRecord:
-    """One row."""
-
-    sandbox_id: str
-    port: int
-    is_public: bool
-    created_at: datetime
+_PORT = RowMapper(PortRecord, "ports")
 
 
-async def open_port(
+async def upsert(
     connection: Connection, sandbox_id: str, port: int, is_public: bool, key_id: UUID | None
 ) -> tuple[PortRecord, str]:
-    """With a new token. The latest few stay valid until the port is closed, or their key ends."""
-    [row] = await connection.fetch(
-        """
-        INSERT INTO ports (sandbox_id, port, is_public) VALUES ($1, $2, $3)
-        ON CONFLICT (sandbox_id, port) DO UPDATE SET is_public = $3 RETURNING *
-        """,
-        *(sandbox_id, port, is_public),
-    )
+    """Also returns a new token. The latest few stay valid until the port is closed, or their key ends."""
+    query = f"""
+        INSERT INTO ports (sandbox_id, port, is_public) VALUES ($sandbox_id, $port, $is_public)
+        ON CONFLICT (sandbox_id, port) DO UPDATE SET is_public = $is_public RETURNING {_PORT.columns}
+    """
+    record = await _PORT.fetch_one(connection, query, sandbox_id=sandbox_id, port=port, is_public=is_public)
     token = Credential.PORT_TOKEN.new()
-    await connection.execute(
+    await sql.execute(
+        connection,
         """
         WITH oldest AS (
             DELETE FROM port_tokens WHERE fingerprint IN (
-                SELECT fingerprint FROM port_tokens WHERE (sandbox_id, port) = ($2, $3)
-                ORDER BY created_at DESC OFFSET $4 - 1
+                SELECT fingerprint FROM port_tokens WHERE (sandbox_id, port) = ($sandbox_id, $port)
+                ORDER BY created_at DESC OFFSET $limit - 1
             )
         )
         INSERT INTO port_tokens (fingerprint, sandbox_id, port, key_id)
-        SELECT $1, $2, $3, id FROM api_keys WHERE id = $5 FOR KEY SHARE
+        SELECT $token, $sandbox_id, $port, id FROM api_keys WHERE id = $key_id FOR KEY SHARE
         """,
-        *(fingerprint(token), sandbox_id, port, limits.MAX_PORT_TOKENS, key_id),
+        token=fingerprint(token),
+        sandbox_id=sandbox_id,
+        port=port,
+        limit=limits.MAX_PORT_TOKENS,
+        key_id=key_id,
     )
-    return PortRecord(**row), token
+    return record, token
 
 
-async def close_port(connection: Connection, sandbox_id: str, port: int) -> None:
-    await connection.execute("DELETE FROM ports WHERE (sandbox_id, port) = ($1, $2)", sandbox_id, port)
+async def delete(connection: Connection, sandbox_id: str, port: int) -> None:
+    query = "DELETE FROM ports WHERE (sandbox_id, port) = ($sandbox_id, $port)"
+    await sql.execute(connection, query, sandbox_id=sandbox_id, port=port)
 
 
-async def of_sandbox(connection: Connection, sandbox_id: str) -> list[PortRecord]:
-    rows = await connection.fetch("SELECT * FROM ports WHERE sandbox_id = $1 ORDER BY port", sandbox_id)
-    return [PortRecord(**row) for row in rows]
+async def list_for_sandbox(connection: Connection, sandbox_id: str) -> list[PortRecord]:
+    query = f"SELECT {_PORT.columns} FROM ports WHERE sandbox_id = $sandbox_id ORDER BY port"
+    return await _PORT.fetch_all(connection, query, sandbox_id=sandbox_id)
 
 
-async def admit(connection: Connection, sandbox_id: str, port: int, token: str | None) -> SandboxRecord:
-    """A stranger learns nothing: not whether the port is open, nor whether there is such a sandbox."""
-    row = await connection.fetchrow(
-        f"""
-        SELECT sandboxes.* FROM ports JOIN sandboxes ON id = sandbox_id
-        WHERE (sandbox_id, port) = ($1, $2) AND state <> 'deleted' AND (is_public OR EXISTS (
+async def authenticate(
+    connection: Connection, sandbox_id: str, port: int, token: str | None
+) -> SandboxRecord:
+    """Returns the port's sandbox. The error shows neither whether the port is open nor whether that
+    exists.
+    """
+    query = f"""
+        SELECT {SANDBOX.columns} FROM ports JOIN sandboxes ON id = sandbox_id
+        WHERE (sandbox_id, port) = ($id, $port) AND state <> 'deleted' AND (is_public OR EXISTS (
             SELECT FROM port_tokens LEFT JOIN api_keys ON api_keys.id = key_id
-            WHERE port_tokens.fingerprint = $3 AND (sandbox_id, port) = ($1, $2) AND {KEY_IS_VALID}
+            WHERE port_tokens.fingerprint = $token AND (sandbox_id, port) = ($id, $port) AND {KEY_IS_VALID}
         ))
-        """,
-        *(sandbox_id, port, fingerprint(token or "")),
+    """
+    sandbox = await SANDBOX.fetch_optional(
+        connection, query, id=sandbox_id, port=port, token=fingerprint(token or "")
     )
-    if not row:
+    if not sandbox:
         raise Unauthorized("this port is not open to you; a private one needs its token, as `X-Space-Token`")
-    return SandboxRecord(**row)
+    return sandbox

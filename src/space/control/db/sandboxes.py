@@ -1,389 +1,379 @@
-"""Sandboxes as the database holds them."""
+"""Queries for sandboxes."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field, fields, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, fields
 from datetime import datetime, timedelta
-from typing import Any
 from uuid import UUID
 
+from space.control.db import sql
 from space.control.db.database import Connection, keyring_of
-from space.control.db.encryption import ENV, Encrypted
-from space.control.egress.keyring import Keyring
-from space.control.tenancy.callers import Caller, in_reach
-from space.model import lifecycle, limits
+from space.control.db.filters import HAS_METADATA, IN_SCOPE, LAST_ID, metadata_filter, scope
+from space.control.db.sql import RowMapper
+from space.control.records.callers import Caller
+from space.control.records.e2b import E2bEgress, E2bPause
+from space.control.records.encryption import ENV
+from space.control.records.sandboxes import (
+    Metadata,
+    NewSandboxRecord,
+    SandboxConfig,
+    SandboxRecord,
+    StoredPolicy,
+)
+from space.model import limits
 from space.model.deadlines import Deadline
 from space.model.errors import NotFound
 from space.model.idle import DEFAULT_IDLE_POLICY, IdlePolicy, Source
 from space.model.ids import IdKind
 from space.model.lifecycle import WITHOUT_MACHINE, OperationKind, State
-from space.model.runtimes import Isolation, RuntimeInfo
-from space.model.shape import Shape
-from space.rpc.worker.messages import MachineSpec
 from space.telemetry import tracing
 
-Metadata = dict[str, str | int | bool]
+_RENAMED = {"deadline": "sandboxes.term", "deadline_at": "sandboxes.term_ends_at"}
+SANDBOX = RowMapper(SandboxRecord, "sandboxes", **_RENAMED)
+# `space down` runs before an upgrade's migrations, so it reads a column that the last release lacks by way
+# of JSON, which gives NULL.
+_BEFORE_UPGRADE = RowMapper(
+    SandboxRecord, "sandboxes", **_RENAMED, helper_for="to_jsonb(sandboxes) ->> 'helper_for'"
+)
+
+CONFIG_COLUMNS = ", ".join(column.name for column in fields(SandboxConfig))
+"""The columns that sandboxes and snapshots both have."""
+IS_LIVE = "(state <> ALL ($without_machine) OR frozen_from IS NOT NULL) AND state <> 'deleting'"
+"""The sandbox has a machine, even a frozen one, and is not being deleted."""
+
+_SELECT = f"SELECT {SANDBOX.columns} FROM sandboxes"
+_IS_NOT_BEING_DELETED = "(desired_state <> 'deleted' OR state = 'failed')"
 
 
-HAS_METADATA = """NOT EXISTS (
-    SELECT FROM unnest($1::text[], $2::text[]) AS wanted (key, value)
-    WHERE metadata ->> wanted.key IS DISTINCT FROM wanted.value
-)"""
-"""A condition whose two parameters come from `columns_of`."""
-
-
-@dataclass(frozen=True)
-class Lineage:
-    """What a sandbox passes on, through a snapshot, to those made from it."""
-
-    template: str
-    template_digest: str
-    runtime: str
-    isolation: str
-    environment: str
-    requested: dict[str, int]
-    vcpu: int
-    memory_mib: int
-    disk_mib: int
-    env: Encrypted = field(repr=False)
-    """`add` encrypts one that is not yet."""
-    mounts: list[dict[str, Any]]
-    """It has a working copy of each of these volumes. Whether it is their writer, they say."""
-
-    @property
-    def spec(self) -> MachineSpec:
-        return MachineSpec(
-            self.template_digest,
-            self.environment,
-            Shape(
-                self.vcpu, self.memory_mib, self.disk_mib, tuple(mount["size_mib"] for mount in self.mounts)
-            ),
-        )
-
-    @property
-    def offer(self) -> RuntimeInfo:
-        return RuntimeInfo(self.runtime, Isolation(self.isolation), self.environment)
-
-
-LINEAGE = ", ".join(column.name for column in fields(Lineage))
-"""Its columns, which sandboxes and snapshots both have."""
-
-
-@dataclass(frozen=True)
-class NewSandboxRecord:
-    owner: Caller
-    lineage: Lineage
-    name: str | None
-    metadata: Metadata
-    network_policy: dict[str, Any] | None
-    idle_policy: IdlePolicy | None
-    ends_at: datetime | None
-    snapshot_id: str | None = None
-    term: Deadline | None = None
-    e2b: dict[str, Any] | None = None
-    helper_for: str | None = None
-
-
-@dataclass(frozen=True)
-class SandboxRecord(Lineage):
-    """One row. The states are those of `State`."""
-
-    id: str
-    organization_id: UUID
-    project_id: UUID
-    name: str | None
-    metadata: Metadata
-    network_policy: dict[str, Any] | None
-    idle_policy: dict[str, Any] | None
-    desired_state: str
-    state: str
-    failure: str | None
-    snapshot_id: str | None
-    generation: int
-    lease_expires_at: datetime | None
-    created_at: datetime
-    updated_at: datetime
-    accessed_at: datetime
-    commanded_at: datetime
-    review_at: datetime | None
-    ends_at: datetime | None
-    term: dict[str, Any] | None
-    term_ends_at: datetime | None
-    e2b: dict[str, Any] | None
-    # With defaults, since `space down` reads the rows of a server that is still of the release before.
-    node: str | None = None
-    pod: str | None = None
-    frozen_from: str | None = None
-    was_lost: bool = False
-    helper_for: str | None = None
-    """The id of the build or the volume that Space made it for."""
-
-    @property
-    def owner(self) -> Caller:
-        return Caller(self.organization_id, self.project_id)
-
-    @property
-    def its_term(self) -> Deadline | None:
-        return Deadline.decode(self.term) if self.term else None
-
-    @property
-    def term_plan(self) -> tuple[datetime, OperationKind] | None:
-        term = self.its_term
-        return term.next(self.state, self.term_ends_at) if term and self.term_ends_at else None
-
-    @property
-    def idle(self) -> IdlePolicy:
-        return IdlePolicy.decode(self.idle_policy)
-
-    @property
-    def active_at(self) -> dict[Source, datetime]:
-        return {Source.ACCESS: self.accessed_at, Source.COMMAND: self.commanded_at}
-
-    def variables(self, keyring: Keyring) -> dict[str, str]:
-        return dict(ENV.decrypt(keyring, self.organization_id, self.env))
-
-    def require(self, *states: State, why: str | None = None) -> None:
-        state = State.DELETING if self.desired_state == State.DELETED and not self.failure else self.state
-        if state not in states:
-            message = ": ".join(filter(None, (f"the sandbox is {state}", why or self.failure)))
-            raise lifecycle.refusal(message, "sandbox_not_running", state, self.id)
-
-
-def as_text(metadata: Metadata) -> dict[str, str]:
-    """As `HAS_METADATA` compares it."""
-    return {
-        key: str(value).lower() if isinstance(value, bool) else str(value) for key, value in metadata.items()
-    }
-
-
-def columns_of(pairs: Sequence[tuple[str, str]]) -> tuple[list[str], list[str]]:
-    return [key for key, _ in pairs], [value for _, value in pairs]
-
-
-async def add(
-    connection: Connection, draft: NewSandboxRecord, lease: timedelta | None, node: str | None
+async def insert(
+    connection: Connection, new: NewSandboxRecord, lease: timedelta | None, node: str | None
 ) -> SandboxRecord:
-    idle, lineage = draft.idle_policy or DEFAULT_IDLE_POLICY, draft.lineage
-    if lineage.env and not isinstance(lineage.env, str):
-        env = ENV.encrypt(keyring_of(connection), draft.owner.organization_id, lineage.env)
-        lineage = replace(lineage, env=env)
-    [row] = await connection.fetch(
+    config, env = new.config, new.config.env
+    if env and not isinstance(env, str):
+        env = ENV.encrypt(keyring_of(connection), new.owner.organization_id, env)
+    first_stage = (new.idle_policy or DEFAULT_IDLE_POLICY).first
+    return await SANDBOX.fetch_one(
+        connection,
         f"""
         INSERT INTO sandboxes (
             id, organization_id, project_id, name, metadata, network_policy, idle_policy, ends_at,
-            desired_state, state, generation, lease_expires_at, review_at, {LINEAGE}, snapshot_id, term, e2b,
-            node, helper_for
+            snapshot_id, term, e2b, node, helper_for,
+            template, template_digest, runtime, isolation, environment,
+            requested, vcpu, memory_mib, disk_mib, env, mounts,
+            desired_state, state, generation, lease_expires_at, review_at
         ) VALUES (
-            $1, $2, $3, $4, $5, $6, $7, $8, 'running', 'creating', 1, now() + $9, least($8, now() + $10),
-            $11, $12, $13, $14, $15, $16, $17, $18, $19, $20, $21, $22, $23, $24, $25, $26
-        ) RETURNING *
+            $id, $organization_id, $project_id, $name, $metadata, $network_policy, $idle_policy, $ends_at,
+            $snapshot_id, $deadline, $e2b, $node, $helper_for,
+            $template, $template_digest, $runtime, $isolation, $environment,
+            $requested, $vcpu, $memory_mib, $disk_mib, $env, $mounts,
+            'running', 'creating', 1, now() + $lease, least($ends_at, now() + $idle_after)
+        ) RETURNING {SANDBOX.columns}
         """,
-        *(
-            IdKind.SANDBOX.new(),
-            draft.owner.organization_id,
-            draft.owner.project_id,
-            draft.name,
-            draft.metadata,
-        ),
-        *(draft.network_policy, draft.idle_policy and idle.encode(), draft.ends_at, lease),
-        idle.first and timedelta(seconds=idle.first.after_s),
-        *(getattr(lineage, column.name) for column in fields(Lineage)),
-        *(draft.snapshot_id, draft.term and draft.term.encode(), draft.e2b, node, draft.helper_for),
+        id=IdKind.SANDBOX.new(),
+        organization_id=new.owner.organization_id,
+        project_id=new.owner.project_id,
+        name=new.name,
+        metadata=new.metadata,
+        network_policy=new.network_policy and new.network_policy.document,
+        idle_policy=new.idle_policy and new.idle_policy.encode(),
+        ends_at=new.ends_at,
+        snapshot_id=new.snapshot_id,
+        deadline=new.deadline and new.deadline.encode(),
+        e2b=new.e2b and new.e2b.encode(),
+        node=node,
+        helper_for=new.helper_for,
+        template=config.template,
+        template_digest=config.template_digest,
+        runtime=config.runtime,
+        isolation=config.isolation,
+        environment=config.environment,
+        requested=config.requested,
+        vcpu=config.vcpu,
+        memory_mib=config.memory_mib,
+        disk_mib=config.disk_mib,
+        env=env,
+        mounts=[asdict(mount) for mount in config.mounts],
+        lease=lease,
+        idle_after=first_stage and timedelta(seconds=first_stage.after_s),
     )
-    return SandboxRecord(**row)
 
 
 async def get(
     connection: Connection, caller: Caller, sandbox_id: str, *, lock: bool = False
 ) -> SandboxRecord:
-    """One that is out of the caller's reach looks the same as none."""
-    query = f"SELECT * FROM sandboxes WHERE id = $1 AND {in_reach(2)} AND state <> 'deleted'"
-    row = await connection.fetchrow(query + " FOR NO KEY UPDATE" * lock, sandbox_id, *caller.reach)
-    if not row:
+    """A sandbox that the caller has no access to gives the same error as one that does not exist."""
+    query = f"""
+        {_SELECT} WHERE id = $id AND {IN_SCOPE} AND state <> 'deleted' {"FOR NO KEY UPDATE" if lock else ""}
+    """
+    if not (sandbox := await SANDBOX.fetch_optional(connection, query, id=sandbox_id, **scope(caller))):
         raise NotFound(f"there is no sandbox {sandbox_id}")
     tracing.note(sandbox_id=sandbox_id)
-    return SandboxRecord(**row)
+    return sandbox
 
 
 async def find(connection: Connection, sandbox_id: str) -> SandboxRecord | None:
-    """Of any organization, so the caller must check who is asking."""
-    row = await connection.fetchrow(
-        "SELECT * FROM sandboxes WHERE id = $1 AND state <> 'deleted'", sandbox_id
+    """Looks in every organization, so the caller must check access."""
+    query = f"{_SELECT} WHERE id = $id AND state <> 'deleted'"
+    return await SANDBOX.fetch_optional(connection, query, id=sandbox_id)
+
+
+async def get_policy(connection: Connection, caller: Caller, sandbox_id: str) -> StoredPolicy | None:
+    """Also finds a deleted sandbox, for as long as its row is kept."""
+    query = f"SELECT network_policy FROM sandboxes WHERE id = $id AND {IN_SCOPE}"
+    if not (row := await sql.fetch_row(connection, query, id=sandbox_id, **scope(caller))):
+        raise NotFound(f"there is no sandbox {sandbox_id}")
+    return StoredPolicy(row[0]) if row[0] else None
+
+
+async def find_policy(connection: Connection, sandbox_id: str) -> StoredPolicy | None:
+    query = "SELECT network_policy FROM sandboxes WHERE id = $id"
+    return (
+        StoredPolicy(stored) if (stored := await sql.fetch_value(connection, query, id=sandbox_id)) else None
     )
-    return SandboxRecord(**row) if row else None
 
 
-async def wanted(
-    connection: Connection,
-    caller: Caller,
-    *,
-    beyond: str | None,
-    limit: int,
-    oldest_first: bool,
-    states: Sequence[str],
-    metadata: Sequence[tuple[str, str]],
-    since: datetime | None,
-    templates: list[str] | None,
-) -> list[SandboxRecord]:
-    """Users' own that are not being deleted. A template with no tag stands for any. CASE as in `newest`."""
-    further, direction, start = (">", "ASC", "") if oldest_first else ("<", "DESC", "~")
-    rows = await connection.fetch(
-        f"""
-        SELECT * FROM sandboxes
-        WHERE organization_id = $3 AND state <> 'deleted' AND id {further} $4 AND CASE WHEN
-          {HAS_METADATA} AND desired_state <> 'deleted' AND state = ANY ($5) AND helper_for IS NULL
-          AND coalesce(created_at >= $6, true) AND coalesce(project_id = $9, true)
-          AND ($7::text[] IS NULL OR $7 && ARRAY(
-              SELECT unnest(ARRAY[named, split_part(named, ':', 1), named || ':latest'])
-              FROM coalesce(e2b ->> 'snapshot', template) AS named
-          ))
-        THEN true END
-        ORDER BY id {direction} LIMIT $8
-        """,
-        *(*columns_of(metadata), caller.organization_id, beyond or start, states),
-        *(since, templates, limit, caller.only_project),
-    )
-    return [SandboxRecord(**row) for row in rows]
+async def next_grant_revision(connection: Connection) -> int:
+    """Returns a number that orders the policies which are sent to gateways."""
+    return await sql.fetch_int(connection, "SELECT nextval('grant_revisions')")
 
 
-async def newest(
+async def list_page(
     connection: Connection,
     caller: Caller,
     *,
     before: str | None,
     limit: int,
-    states: Sequence[str],
+    states: Sequence[State],
     name: str | None,
     metadata: Sequence[tuple[str, str]],
 ) -> list[SandboxRecord]:
-    """CASE hides the filters from the planner, which would expect few to pass and so sort every row."""
-    rows = await connection.fetch(
+    """Returns sandboxes newest first."""
+    # CASE hides the filters from the planner, which would expect few rows to pass and so sort them all.
+    return await SANDBOX.fetch_all(
+        connection,
         f"""
-        SELECT * FROM sandboxes
-        WHERE organization_id = $3 AND state <> 'deleted' AND id < $4 AND CASE WHEN
-          {HAS_METADATA} AND coalesce(project_id = $8, true)
-          AND (cardinality($5::text[]) = 0 OR state = ANY ($5)) AND ($6::text IS NULL OR name = $6)
+        {_SELECT} WHERE organization_id = $organization_id AND state <> 'deleted' AND id < $before
+        AND CASE WHEN
+          {HAS_METADATA} AND coalesce(project_id = $only_project, true)
+          AND (cardinality($states::text[]) = 0 OR state = ANY ($states))
+          AND ($name::text IS NULL OR name = $name)
         THEN true END
-        ORDER BY id DESC LIMIT $7
+        ORDER BY id DESC LIMIT $limit
         """,
-        *(*columns_of(metadata), caller.organization_id, before or "~", states, name, limit),
-        caller.only_project,
+        before=before or LAST_ID,
+        states=states,
+        name=name,
+        limit=limit,
+        **scope(caller),
+        **metadata_filter(metadata),
     )
-    return [SandboxRecord(**row) for row in rows]
 
 
-async def with_metadata(
+async def list_page_for_e2b(
+    connection: Connection,
+    caller: Caller,
+    *,
+    last_id: str | None,
+    limit: int,
+    oldest_first: bool,
+    states: Sequence[State],
+    metadata: Sequence[tuple[str, str]],
+    since: datetime | None,
+    templates: list[str] | None,
+) -> list[SandboxRecord]:
+    """Leaves out helpers, and sandboxes that are being deleted. A template with no tag matches any tag."""
+    # CASE is for the planner, as in `list_page`.
+    return await SANDBOX.fetch_all(
+        connection,
+        f"""
+        {_SELECT} WHERE organization_id = $organization_id AND state <> 'deleted'
+        AND id {">" if oldest_first else "<"} $last_id AND CASE WHEN
+          {HAS_METADATA} AND desired_state <> 'deleted' AND state = ANY ($states) AND helper_for IS NULL
+          AND coalesce(created_at >= $since, true) AND coalesce(project_id = $only_project, true)
+          AND ($templates::text[] IS NULL OR $templates && ARRAY(
+              SELECT unnest(ARRAY[named, split_part(named, ':', 1), named || ':latest'])
+              FROM coalesce(e2b ->> 'snapshot', template) AS named
+          ))
+        THEN true END
+        ORDER BY id {"ASC" if oldest_first else "DESC"} LIMIT $limit
+        """,
+        last_id=last_id or ("" if oldest_first else LAST_ID),
+        states=states,
+        since=since,
+        templates=templates,
+        limit=limit,
+        **scope(caller),
+        **metadata_filter(metadata),
+    )
+
+
+async def list_ids_by_metadata(
     connection: Connection, caller: Caller, metadata: Sequence[tuple[str, str]]
 ) -> list[str]:
-    """The oldest that one batch can hold, of those that are not being deleted."""
-    rows = await connection.fetch(
-        f"""
-        SELECT id FROM sandboxes WHERE {in_reach(3)} AND state <> 'deleted' AND {HAS_METADATA}
-          AND (desired_state <> 'deleted' OR state = 'failed')
-        ORDER BY id LIMIT $5
-        """,
-        *(*columns_of(metadata), *caller.reach, limits.MAX_BATCH),
+    """Returns the oldest matches that are not being deleted, up to the size of a batch."""
+    query = f"""
+        SELECT id FROM sandboxes
+        WHERE {IN_SCOPE} AND state <> 'deleted' AND {HAS_METADATA} AND {_IS_NOT_BEING_DELETED}
+        ORDER BY id LIMIT $limit
+    """
+    return await sql.fetch_column(
+        connection, query, limit=limits.MAX_BATCH, **scope(caller), **metadata_filter(metadata)
     )
-    return [row[0] for row in rows]
 
 
-async def helpers_for(connection: Connection, build_id: str) -> list[str]:
-    """Those that are not being deleted."""
-    rows = await connection.fetch(
-        "SELECT id FROM sandboxes WHERE helper_for = $1 AND (desired_state <> 'deleted' OR state = 'failed')",
-        build_id,
+async def list_helper_ids(connection: Connection, build_id: str) -> list[str]:
+    query = f"SELECT id FROM sandboxes WHERE helper_for = $build_id AND {_IS_NOT_BEING_DELETED}"
+    return await sql.fetch_column(connection, query, build_id=build_id)
+
+
+async def list_using_secret(connection: Connection, organization_id: UUID, name: str) -> list[SandboxRecord]:
+    """Returns the live sandboxes whose policy names the secret."""
+    query = f"{_SELECT} WHERE organization_id = $owner AND {IS_LIVE} AND network_policy @> $part"
+    part = {"network_credential_rules": [{"credential_header_bindings": [{"credential_reference_id": name}]}]}
+    return await SANDBOX.fetch_all(
+        connection, query, owner=organization_id, part=part, without_machine=WITHOUT_MACHINE
     )
-    return [row[0] for row in rows]
+
+
+async def list_using_profile(connection: Connection, name: str) -> list[SandboxRecord]:
+    """Returns the live sandboxes whose policy names the egress profile."""
+    query = f"{_SELECT} WHERE {IS_LIVE} AND network_policy @> $part"
+    part = {"egress": {"profiles": [name]}}
+    return await SANDBOX.fetch_all(connection, query, part=part, without_machine=WITHOUT_MACHINE)
+
+
+async def filter_evacuable(connection: Connection, sandbox_ids: list[str]) -> list[str]:
+    """Returns those that have a machine and no pending operation, and whose suspend has not just failed."""
+    query = """
+        SELECT id FROM sandboxes WHERE id = ANY ($ids) AND state IN ('running', 'paused') AND NOT EXISTS (
+            SELECT FROM operations WHERE sandbox_id = sandboxes.id AND (completed_at IS NULL OR (
+                kind = $suspend AND state = 'failed' AND completed_at > now() - interval '15 s'
+            ))
+        )
+    """
+    return await sql.fetch_column(connection, query, ids=sandbox_ids, suspend=OperationKind.SUSPEND)
+
+
+async def count_by_state(connection: Connection) -> dict[State, int]:
+    query = "SELECT state, count(*) FROM sandboxes WHERE state <> 'deleted' GROUP BY 1"
+    return {State(row[0]): row[1] for row in await sql.fetch_rows(connection, query)}
 
 
 async def lock_all(connection: Connection, sandbox_ids: list[str]) -> list[SandboxRecord]:
-    """In one order for everyone, so that two callers cannot deadlock."""
-    query = "SELECT * FROM sandboxes WHERE id = ANY ($1) AND state <> 'deleted' ORDER BY id FOR NO KEY UPDATE"
-    return [SandboxRecord(**row) for row in await connection.fetch(query, sandbox_ids)]
+    """Locks in the order of the ids, so that two callers cannot deadlock."""
+    query = f"{_SELECT} WHERE id = ANY ($ids) AND state <> 'deleted' ORDER BY id FOR NO KEY UPDATE"
+    return await SANDBOX.fetch_all(connection, query, ids=sandbox_ids)
 
 
-async def set_template(connection: Connection, sandbox_id: str, digest: str, disk_mib: int) -> SandboxRecord:
-    query = "UPDATE sandboxes SET template_digest = $2, disk_mib = $3 WHERE id = $1 RETURNING *"
-    [row] = await connection.fetch(query, sandbox_id, digest, disk_mib)
-    return SandboxRecord(**row)
+async def lock_for_shutdown(connection: Connection) -> list[SandboxRecord]:
+    """Locks every sandbox that has a machine. It also works on the schema of the last release."""
+    query = f"""
+        SELECT {_BEFORE_UPGRADE.columns} FROM sandboxes WHERE state <> ALL ($states) AND state <> 'deleting'
+        ORDER BY id FOR NO KEY UPDATE
+    """
+    return await _BEFORE_UPGRADE.fetch_all(connection, query, states=WITHOUT_MACHINE)
 
 
-async def set_idle_policy(
+async def update_desired_state(connection: Connection, sandbox_id: str, state: State) -> None:
+    query = "UPDATE sandboxes SET desired_state = $state WHERE id = $id"
+    await sql.execute(connection, query, id=sandbox_id, state=state)
+
+
+async def update_template(
+    connection: Connection, sandbox_id: str, digest: str, disk_mib: int
+) -> SandboxRecord:
+    query = f"""
+        UPDATE sandboxes SET template_digest = $digest, disk_mib = $disk_mib WHERE id = $id
+        RETURNING {SANDBOX.columns}
+    """
+    return await SANDBOX.fetch_one(connection, query, id=sandbox_id, digest=digest, disk_mib=disk_mib)
+
+
+async def update_metadata_and_policy(
+    connection: Connection, sandbox_id: str, metadata: Metadata | None, policy: StoredPolicy | None
+) -> None:
+    """A metadata of None is left as it is. A policy of None means no network."""
+    query = """
+        UPDATE sandboxes SET metadata = coalesce($metadata, metadata), network_policy = $policy WHERE id = $id
+    """
+    await sql.execute(connection, query, id=sandbox_id, metadata=metadata, policy=policy and policy.document)
+
+
+async def update_idle_policy(
     connection: Connection, sandbox_id: str, policy: IdlePolicy | None
 ) -> SandboxRecord:
-    """It counts from now."""
-    [row] = await connection.fetch(
-        """
-        UPDATE sandboxes SET idle_policy = $2, accessed_at = now(), commanded_at = now(), review_at = now()
-        WHERE id = $1 RETURNING *
-        """,
-        *(sandbox_id, policy and policy.encode()),
-    )
-    return SandboxRecord(**row)
+    """Also restarts the idle clock."""
+    query = f"""
+        UPDATE sandboxes SET idle_policy = $policy, accessed_at = now(), commanded_at = now(),
+        review_at = now()
+        WHERE id = $id RETURNING {SANDBOX.columns}
+    """
+    return await SANDBOX.fetch_one(connection, query, id=sandbox_id, policy=policy and policy.encode())
 
 
-async def set_term(connection: Connection, sandbox_id: str, term: Deadline, left_s: float | None) -> None:
-    await connection.execute(
-        """
+async def update_deadline(
+    connection: Connection, sandbox_id: str, deadline: Deadline, left_s: float | None
+) -> None:
+    """The deadline is `left_s` from now. With None, it stays when it was."""
+    query = """
         UPDATE sandboxes
-        SET term = $2, term_ends_at = coalesce(now() + $3, term_ends_at), review_at = now() WHERE id = $1
+        SET term = $deadline, term_ends_at = coalesce(now() + $left, term_ends_at), review_at = now()
+        WHERE id = $id
+    """
+    left = None if left_s is None else timedelta(seconds=left_s)
+    await sql.execute(connection, query, id=sandbox_id, deadline=deadline.encode(), left=left)
+
+
+async def update_e2b(connection: Connection, sandbox_id: str, change: E2bEgress | E2bPause) -> None:
+    """Replaces one part of the sandbox's E2B settings."""
+    stored = change.encode() if isinstance(change, E2bEgress) else {"version": 1, "paused": asdict(change)}
+    query = "UPDATE sandboxes SET e2b = coalesce(e2b, '{}') || $change WHERE id = $id"
+    await sql.execute(connection, query, id=sandbox_id, change=stored)
+
+
+async def update_activity(
+    connection: Connection, activity: Mapping[str, Mapping[Source, datetime]]
+) -> list[str]:
+    """Moves the sandboxes' times of last activity on. Skips the rows that are locked, and returns
+    their ids.
+    """
+    return await sql.fetch_column(
+        connection,
+        """
+        WITH free AS (
+            SELECT id FROM sandboxes WHERE id = ANY ($ids) FOR NO KEY UPDATE SKIP LOCKED
+        ), written AS (
+            UPDATE sandboxes
+            SET accessed_at = greatest(accessed_at, accessed),
+            commanded_at = greatest(commanded_at, commanded)
+            FROM unnest($ids::text[], $accessed::timestamptz[], $commanded::timestamptz[])
+                AS given (id, accessed, commanded)
+            WHERE sandboxes.id = given.id AND given.id IN (SELECT id FROM free)
+        )
+        SELECT id FROM sandboxes WHERE id = ANY ($ids) AND id NOT IN (SELECT id FROM free)
         """,
-        *(sandbox_id, term.encode(), None if left_s is None else timedelta(seconds=left_s)),
+        ids=list(activity),
+        accessed=[times[Source.ACCESS] for times in activity.values()],
+        commanded=[times[Source.COMMAND] for times in activity.values()],
     )
 
 
-async def set_e2b(connection: Connection, sandbox_id: str, changes: dict[str, Any]) -> None:
-    query = "UPDATE sandboxes SET e2b = coalesce(e2b, '{}') || $2 WHERE id = $1"
-    await connection.execute(query, sandbox_id, changes)
-
-
-async def next_review(connection: Connection) -> timedelta | None:
-    """From now."""
+async def time_until_next_review(connection: Connection) -> timedelta | None:
     query = "SELECT min(review_at) - now() FROM sandboxes WHERE state <> 'deleted'"
-    left: timedelta | None = await connection.fetchval(query)
+    left: timedelta | None = await sql.fetch_value(connection, query)
     return left
 
 
-async def take_due(connection: Connection, again_after: timedelta) -> list[SandboxRecord]:
-    rows = await connection.fetch(
-        """
-        UPDATE sandboxes SET review_at = least(now() + $1, CASE WHEN ends_at > now() THEN ends_at END)
+async def claim_due_reviews(connection: Connection, retry_after: timedelta) -> list[SandboxRecord]:
+    query = f"""
+        UPDATE sandboxes SET review_at = least(now() + $delay, CASE WHEN ends_at > now() THEN ends_at END)
         WHERE id IN (
             SELECT id FROM sandboxes
             WHERE review_at < now() AND state <> 'deleted' AND desired_state <> 'deleted'
             LIMIT 200 FOR NO KEY UPDATE SKIP LOCKED
-        ) RETURNING *
-        """,
-        again_after,
-    )
-    return [SandboxRecord(**row) for row in rows]
+        ) RETURNING {SANDBOX.columns}
+    """
+    return await SANDBOX.fetch_all(connection, query, delay=retry_after)
 
 
-async def review_at(connection: Connection, sandbox_id: str, moment: datetime | None) -> None:
-    await connection.execute("UPDATE sandboxes SET review_at = $2 WHERE id = $1", sandbox_id, moment)
-
-
-async def live(connection: Connection) -> list[SandboxRecord]:
-    query = "SELECT * FROM sandboxes WHERE state <> ALL ($1) AND state <> 'deleting'"
-    return [SandboxRecord(**row) for row in await connection.fetch(query, WITHOUT_MACHINE)]
-
-
-async def using_secret(connection: Connection, organization_id: UUID, name: str) -> list[SandboxRecord]:
-    rows = await connection.fetch(
-        """
-        SELECT * FROM sandboxes
-        WHERE organization_id = $1 AND (state <> ALL ($3) OR frozen_from IS NOT NULL) AND state <> 'deleting'
-          AND network_policy @> $2
-        """,
-        organization_id,
-        {"network_credential_rules": [{"credential_header_bindings": [{"credential_reference_id": name}]}]},
-        WITHOUT_MACHINE,
-    )
-    return [SandboxRecord(**row) for row in rows]
-
-
-async def policy_of(connection: Connection, caller: Caller, sandbox_id: str) -> dict[str, Any] | None:
-    """Even if it has been deleted, as long as its row is kept."""
-    query = f"SELECT network_policy FROM sandboxes WHERE id = $1 AND {in_reach(2)}"
-    if not (row := await connection.fetchrow(query, sandbox_id, *caller.reach)):
-        raise NotFound(f"there is no sandbox {sandbox_id}")
-    return dict(row[0]) if row[0] else None
+async def update_review_time(connection: Connection, sandbox_id: str, at: datetime | None) -> None:
+    await sql.execute(connection, "UPDATE sandboxes SET review_at = $at WHERE id = $id", id=sandbox_id, at=at)

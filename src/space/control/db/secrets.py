@@ -1,64 +1,46 @@
-"""Secrets as the database holds them. Only `of_sandbox` gives values out: for a gateway, or a fork."""
+"""Queries for secrets. Only `decrypt_for_sandbox` returns values: for a gateway, or a fork."""
 
 import logging
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
-from datetime import datetime
+from dataclasses import fields
 from uuid import UUID
 
+from space.control.db import sql
 from space.control.db.database import Connection
-from space.control.db.sandboxes import SandboxRecord
+from space.control.db.filters import LAST_ID
+from space.control.db.sql import RowMapper
 from space.control.egress.keyring import Keyring
-from space.control.tenancy.callers import Caller
+from space.control.records.callers import Caller
+from space.control.records.sandboxes import SandboxRecord
+from space.control.records.secrets import SecretLocation, SecretRecord
 from space.model import limits
 from space.model.errors import Conflict, FailedPrecondition, NotFound
 from space.model.ids import uuid7
 from space.model.tenancy import Role
 from space.rpc.gateway import GrantedSecret
 
-# Of the row `old`: whether the key in the parameter {0} may build on its hosts and headers.
+_SECRET = RowMapper(SecretRecord, "secrets")
+_SELECT = f"SELECT {_SECRET.columns} FROM secrets"
+_AT_LOCATION = """organization_id = $organization_id AND name = $name
+    AND (project_id, sandbox_id) IS NOT DISTINCT FROM ($project_id::uuid, $sandbox_id::text)"""
+_IS_VISIBLE = "organization_id = $owner AND coalesce(project_id = $project_id, true)"
+# Whether the API key `$api_key_id` may keep the hosts and headers that the stored row has.
 _IS_TRUSTED = f"""(
-    old.bound_by IS NULL OR old.bound_by = {{0}}
-    OR EXISTS (SELECT FROM api_keys WHERE id = old.bound_by AND role = '{Role.ADMIN}')
+    secrets.bound_by IS NULL OR secrets.bound_by = $api_key_id
+    OR EXISTS (SELECT FROM api_keys WHERE id = secrets.bound_by AND role = '{Role.ADMIN}')
 )"""
 
 logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class SecretLocation:
-    """A secret's name and scope. With no project and no sandbox, it is the whole organization's."""
-
-    organization_id: UUID
-    project_id: UUID | None
-    sandbox_id: str | None
-    name: str
-
-    @property
-    def context(self) -> str:
-        return f"{self.organization_id}/{self.project_id}/{self.sandbox_id}/{self.name}"
+def _at(location: SecretLocation) -> dict[str, object]:
+    return {column.name: getattr(location, column.name) for column in fields(SecretLocation)}
 
 
-@dataclass(frozen=True)
-class SecretRecord(SecretLocation):
-    id: UUID
-    key_id: str
-    sealed: bytes = field(repr=False)
-    rate_limit_per_minute: int | None
-    created_at: datetime
-    updated_at: datetime
-    version: int
-    metadata: dict[str, str]
-    hosts: list[str]
-    bound_by: UUID | None
-    is_inline: bool
-    headers: list[str]
-
-
-async def put(
+async def upsert(
     connection: Connection,
     keyring: Keyring,
-    place: SecretLocation,
+    location: SecretLocation,
     value: str,
     *,
     hosts: Sequence[str] | None,
@@ -68,191 +50,202 @@ async def put(
     metadata: dict[str, str] | None = None,
     is_inline: bool = False,
 ) -> SecretRecord:
-    """Needs a transaction. None keeps what was there; a rate limit of 0 removes it.
+    """An argument of None keeps what was stored; a rate limit of 0 removes it. Needs a transaction.
 
-    Hosts and headers that another member's key chose are not kept: it could have stored a stand-in with its
-    own, and would get the real value at the next rotation.
+    Hosts and headers that another member's key chose are not kept: that key could have stored a placeholder
+    with its own hosts, and would get the real value at the next rotation.
     """
-    is_trusted = _IS_TRUSTED.format("$11")
-    row = await connection.fetchrow(
+    secret = await _SECRET.fetch_optional(
+        connection,
         f"""
-        INSERT INTO secrets AS old (
+        INSERT INTO secrets (
             id, organization_id, project_id, sandbox_id, name, key_id, sealed, rate_limit_per_minute,
             metadata, hosts, bound_by, is_inline, headers
         ) VALUES (
-            $1, $2, $3, $4, $5, $6, $7, nullif($8::integer, 0),
-            coalesce($9::jsonb, '{{}}'), coalesce($10::text[], '{{}}'), $11, $12,
-            coalesce($13::text[], '{{}}')
+            $id, $organization_id, $project_id, $sandbox_id, $name, $key_id, $sealed,
+            nullif($per_minute::integer, 0), coalesce($metadata::jsonb, '{{}}'),
+            coalesce($hosts::text[], '{{}}'), $api_key_id, $is_inline, coalesce($headers::text[], '{{}}')
         )
         ON CONFLICT (organization_id, name, coalesce(sandbox_id, project_id::text, '')) DO UPDATE
         SET key_id = excluded.key_id, sealed = excluded.sealed, updated_at = now(),
-            version = old.version + 1, metadata = coalesce($9, old.metadata),
-            rate_limit_per_minute = nullif(coalesce($8, old.rate_limit_per_minute), 0),
-            hosts = coalesce($10, old.hosts), is_inline = $12,
-            headers = coalesce($13, CASE WHEN {is_trusted} THEN old.headers ELSE '{{}}' END),
-            bound_by = CASE WHEN coalesce($10, $13) IS NULL AND old.hosts <> '{{}}'
-                THEN old.bound_by ELSE $11 END
-        WHERE $10 IS NOT NULL OR old.hosts = '{{}}' OR {is_trusted}
-        RETURNING *
+            version = secrets.version + 1, metadata = coalesce($metadata, secrets.metadata),
+            rate_limit_per_minute = nullif(coalesce($per_minute, secrets.rate_limit_per_minute), 0),
+            hosts = coalesce($hosts, secrets.hosts), is_inline = $is_inline,
+            headers = coalesce($headers, CASE WHEN {_IS_TRUSTED} THEN secrets.headers ELSE '{{}}' END),
+            bound_by = CASE WHEN coalesce($hosts, $headers) IS NULL AND secrets.hosts <> '{{}}'
+                THEN secrets.bound_by ELSE $api_key_id END
+        WHERE $hosts IS NOT NULL OR secrets.hosts = '{{}}' OR {_IS_TRUSTED}
+        RETURNING {_SECRET.columns}
         """,
-        *(uuid7(), place.organization_id, place.project_id, place.sandbox_id, place.name),
-        *(keyring.current, keyring.seal(value, place.context), per_minute, metadata),
-        *(hosts, key_id, is_inline, headers),
+        id=uuid7(),
+        key_id=keyring.current,
+        sealed=keyring.seal(value, location.context),
+        per_minute=per_minute,
+        metadata=metadata,
+        hosts=hosts,
+        headers=headers,
+        api_key_id=key_id,
+        is_inline=is_inline,
+        **_at(location),
     )
-    if not row:
+    if not secret:
         raise Conflict(
-            f"another key chose the hosts of the secret {place.name}, so name them with its new value, "
-            f"as in `space secret set {place.name} --host HOST`",
+            f"another key chose the hosts of the secret {location.name}, so name them with its new value, "
+            f"as in `space secret set {location.name} --host HOST`",
             field="hosts",
         )
-    count = await connection.fetchval(
-        "SELECT count(*) FROM secrets WHERE organization_id = $1", place.organization_id
-    )
-    if count > limits.MAX_SECRETS:
+    query = "SELECT count(*) FROM secrets WHERE organization_id = $owner"
+    if await sql.fetch_int(connection, query, owner=location.organization_id) > limits.MAX_SECRETS:
         raise FailedPrecondition(f"an organization may have {limits.MAX_SECRETS} secrets")
-    return SecretRecord(**row)
+    return secret
 
 
 async def bind(
     connection: Connection,
-    place: SecretLocation,
+    location: SecretLocation,
     hosts: Sequence[str],
     headers: Sequence[str] | None,
     key_id: UUID | None,
 ) -> SecretRecord:
-    row = await connection.fetchrow(
-        f"""
-        UPDATE secrets AS old SET hosts = $5, bound_by = $6, updated_at = now(),
-            headers = coalesce($7, CASE WHEN {_IS_TRUSTED.format("$6")} THEN old.headers ELSE '{{}}' END)
-        WHERE organization_id = $1 AND name = $2
-          AND (project_id, sandbox_id) IS NOT DISTINCT FROM ($3::uuid, $4::text)
-        RETURNING *
-        """,
-        *(place.organization_id, place.name, place.project_id, place.sandbox_id, hosts, key_id, headers),
+    """Sets the hosts and headers that the secret may be sent in, and leaves its value."""
+    query = f"""
+        UPDATE secrets SET hosts = $hosts, bound_by = $api_key_id, updated_at = now(),
+            headers = coalesce($headers, CASE WHEN {_IS_TRUSTED} THEN secrets.headers ELSE '{{}}' END)
+        WHERE {_AT_LOCATION} RETURNING {_SECRET.columns}
+    """
+    secret = await _SECRET.fetch_optional(
+        connection, query, hosts=hosts, headers=headers, api_key_id=key_id, **_at(location)
     )
-    if not row:
-        raise NotFound(f"there is no secret {place.name} in that scope")
-    return SecretRecord(**row)
+    if not secret:
+        raise NotFound(f"there is no secret {location.name} in that scope")
+    return secret
 
 
 async def bind_if_own_and_unbound(
     connection: Connection, caller: Caller, secret_id: UUID, hosts: Sequence[str], headers: Sequence[str]
 ) -> None:
     """E2B's SDKs store a secret without hosts. Only the key that did so may choose them, and only once."""
-    query = "UPDATE secrets SET hosts = $3, headers = $4 WHERE (id, bound_by) = ($1, $2) AND hosts = '{}'"
-    await connection.execute(query, secret_id, caller.key_id, hosts, headers)
+    query = """
+        UPDATE secrets SET hosts = $hosts, headers = $headers
+        WHERE (id, bound_by) = ($id, $api_key_id) AND hosts = '{}'
+    """
+    await sql.execute(connection, query, id=secret_id, api_key_id=caller.key_id, hosts=hosts, headers=headers)
 
 
-async def delete(connection: Connection, place: SecretLocation) -> None:
-    found = await connection.fetchval(
-        """
-        DELETE FROM secrets
-        WHERE organization_id = $1 AND name = $2
-          AND (project_id, sandbox_id) IS NOT DISTINCT FROM ($3::uuid, $4::text)
-        RETURNING true
-        """,
-        *(place.organization_id, place.name, place.project_id, place.sandbox_id),
-    )
-    if not found:
-        raise NotFound(f"there is no secret {place.name} in that scope")
+async def delete(connection: Connection, location: SecretLocation) -> None:
+    query = f"DELETE FROM secrets WHERE {_AT_LOCATION} RETURNING true"
+    if not await sql.fetch_bool(connection, query, **_at(location)):
+        raise NotFound(f"there is no secret {location.name} in that scope")
 
 
-async def inline_names(connection: Connection, sandbox_id: str) -> set[str]:
-    query = "SELECT name FROM secrets WHERE sandbox_id = $1 AND is_inline"
-    return {row[0] for row in await connection.fetch(query, sandbox_id)}
+async def list_inline_names(connection: Connection, sandbox_id: str) -> set[str]:
+    """An inline secret holds a value that was written out in one of E2B's header rules."""
+    query = "SELECT name FROM secrets WHERE sandbox_id = $sandbox_id AND is_inline"
+    return set(await sql.fetch_column(connection, query, sandbox_id=sandbox_id))
 
 
-async def forget_inline(connection: Connection, sandbox_id: str, names: Collection[str]) -> None:
-    await connection.execute(
-        "DELETE FROM secrets WHERE sandbox_id = $1 AND is_inline AND name = ANY ($2)", sandbox_id, list(names)
-    )
+async def delete_inline(connection: Connection, sandbox_id: str, names: Collection[str]) -> None:
+    query = "DELETE FROM secrets WHERE sandbox_id = $sandbox_id AND is_inline AND name = ANY ($names)"
+    await sql.execute(connection, query, sandbox_id=sandbox_id, names=list(names))
 
 
-async def visible(
+async def list_page(
     connection: Connection, caller: Caller, after: str | None, limit: int
 ) -> list[SecretRecord]:
-    rows = await connection.fetch(
-        """
-        SELECT * FROM secrets
-        WHERE organization_id = $1 AND coalesce(project_id = $2, true) AND id::text > $3
-        ORDER BY id LIMIT $4
-        """,
-        *(caller.organization_id, caller.project_id, after or "", limit),
+    """Returns the secrets of the caller's organization, its project and that project's sandboxes."""
+    query = f"{_SELECT} WHERE {_IS_VISIBLE} AND id::text > $after ORDER BY id LIMIT $limit"
+    return await _SECRET.fetch_all(
+        connection,
+        query,
+        owner=caller.organization_id,
+        project_id=caller.project_id,
+        after=after or "",
+        limit=limit,
     )
-    return [SecretRecord(**row) for row in rows]
 
 
-async def names(connection: Connection, caller: Caller) -> set[str]:
-    query = "SELECT name FROM secrets WHERE organization_id = $1 AND coalesce(project_id = $2, true)"
-    return {row[0] for row in await connection.fetch(query, caller.organization_id, caller.project_id)}
+async def list_names(connection: Connection, caller: Caller) -> set[str]:
+    query = f"SELECT name FROM secrets WHERE {_IS_VISIBLE}"
+    return set(
+        await sql.fetch_column(connection, query, owner=caller.organization_id, project_id=caller.project_id)
+    )
 
 
-async def of_project(
+async def list_for_project(
     connection: Connection,
     caller: Caller,
     *,
-    named: str | None = None,
+    id_or_name: str | None = None,
     before: str | None = None,
     limit: int = 1,
 ) -> list[SecretRecord]:
-    """Newest first. `named` is an id or a name."""
-    rows = await connection.fetch(
-        """
-        SELECT * FROM secrets
-        WHERE (organization_id, project_id) = ($1, $2) AND sandbox_id IS NULL
-          AND coalesce($3 IN (id::text, name), true) AND id::text COLLATE "C" < $4
-        ORDER BY id DESC LIMIT $5
+    """Returns the secrets whose scope is the caller's project, newest first."""
+    return await _SECRET.fetch_all(
+        connection,
+        f"""
+        {_SELECT} WHERE (organization_id, project_id) = ($owner, $project_id) AND sandbox_id IS NULL
+          AND coalesce($id_or_name IN (id::text, name), true) AND id::text COLLATE "C" < $before
+        ORDER BY id DESC LIMIT $limit
         """,
-        *(caller.organization_id, caller.project_id, named, before or "~", limit),
+        owner=caller.organization_id,
+        project_id=caller.project_id,
+        id_or_name=id_or_name,
+        before=before or LAST_ID,
+        limit=limit,
     )
-    return [SecretRecord(**row) for row in rows]
 
 
-async def narrowest(
+async def resolve(
     connection: Connection, owner: Caller | SandboxRecord, names: Collection[str]
 ) -> list[SecretRecord]:
-    """For each name, the one that a sandbox gets, or that a caller's new sandbox would."""
-    rows = await connection.fetch(
-        """
-        SELECT DISTINCT ON (name) * FROM secrets
-        WHERE organization_id = $1 AND coalesce(project_id = $2, true)
-          AND (sandbox_id IS NULL OR sandbox_id = $3) AND name = ANY ($4)
+    """Returns, for each name, the secret of the narrowest scope: for a sandbox, or a caller's new one."""
+    return await _SECRET.fetch_all(
+        connection,
+        f"""
+        SELECT DISTINCT ON (name) {_SECRET.columns} FROM secrets
+        WHERE {_IS_VISIBLE} AND (sandbox_id IS NULL OR sandbox_id = $sandbox_id) AND name = ANY ($names)
         ORDER BY name, sandbox_id IS NULL, project_id IS NULL
         """,
-        owner.organization_id,
-        owner.project_id,
-        owner.id if isinstance(owner, SandboxRecord) else None,
-        list(names),
+        owner=owner.organization_id,
+        project_id=owner.project_id,
+        sandbox_id=owner.id if isinstance(owner, SandboxRecord) else None,
+        names=list(names),
     )
-    return [SecretRecord(**row) for row in rows]
 
 
-async def of_sandbox(
+async def decrypt_for_sandbox(
     connection: Connection, keyring: Keyring, sandbox: SandboxRecord, names: Collection[str]
 ) -> dict[str, GrantedSecret]:
-    """If the narrowest of a name does not open, no wider one stands in."""
-    opened = {}
-    for stored in await narrowest(connection, sandbox, names):
-        if (value := keyring.open(stored.key_id, stored.sealed, stored.context)) is None:
-            logger.error("secret %s does not open with key %s", stored.id, stored.key_id)
+    """A secret that cannot be decrypted is left out. No secret of a wider scope takes its place."""
+    granted = {}
+    for secret in await resolve(connection, sandbox, names):
+        if (value := keyring.open(secret.key_id, secret.sealed, secret.context)) is None:
+            logger.error("secret %s does not open with key %s", secret.id, secret.key_id)
         else:
-            opened[stored.name] = GrantedSecret(
-                str(stored.id),
+            granted[secret.name] = GrantedSecret(
+                str(secret.id),
                 value,
-                stored.rate_limit_per_minute,
-                tuple(stored.hosts),
-                tuple(stored.headers),
+                secret.rate_limit_per_minute,
+                tuple(secret.hosts),
+                tuple(secret.headers),
             )
-    return opened
+    return granted
 
 
-async def reseal(connection: Connection, keyring: Keyring) -> tuple[int, int]:
-    """Puts every secret under the current key. Returns how many were, and how many did not open."""
-    rows = await connection.fetch("SELECT * FROM secrets WHERE key_id <> $1 FOR UPDATE", keyring.current)
+async def lock_table(connection: Connection) -> None:
+    """Waits for every write in progress, and keeps others out until the transaction ends."""
+    await sql.execute(connection, "LOCK TABLE secrets IN EXCLUSIVE MODE")
+
+
+async def reencrypt(connection: Connection, keyring: Keyring) -> tuple[int, int]:
+    """Puts every secret under the current key. Returns how many it did, and how many it could not decrypt."""
+    query = f"{_SELECT} WHERE key_id <> $key_id FOR UPDATE"
+    stale = await _SECRET.fetch_all(connection, query, key_id=keyring.current)
     changes = [
-        (stored.id, keyring.current, keyring.seal(value, stored.context))
-        for stored in (SecretRecord(**row) for row in rows)
-        if (value := keyring.open(stored.key_id, stored.sealed, stored.context)) is not None
+        {"id": secret.id, "key_id": keyring.current, "sealed": keyring.seal(value, secret.context)}
+        for secret in stale
+        if (value := keyring.open(secret.key_id, secret.sealed, secret.context)) is not None
     ]
-    await connection.executemany("UPDATE secrets SET key_id = $2, sealed = $3 WHERE id = $1", changes)
-    return len(changes), len(rows) - len(changes)
+    query = "UPDATE secrets SET key_id = $key_id, sealed = $sealed WHERE id = $id"
+    await sql.execute_many(connection, query, changes)
+    return len(changes), len(stale) - len(changes)

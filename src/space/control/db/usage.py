@@ -1,41 +1,35 @@
-"""How long sandboxes have had machines. A trigger records that, so no change of state can go unmetered."""
+"""Queries for how long sandboxes have had machines. A trigger records that, so no time goes unmetered."""
 
-from dataclasses import dataclass
 from datetime import datetime
 from uuid import UUID
 
 from space.control.db.database import Connection
+from space.control.db.filters import LAST_ID
+from space.control.db.sql import RowMapper
+from space.control.records.tenancy import SandboxTotals, UsageTotals
 
-_SUMS = """
-    coalesce(sum(seconds), 0)::float AS running_seconds,
-    coalesce(sum(seconds * vcpu), 0)::float AS vcpu_seconds,
-    coalesce(sum(seconds * memory_mib), 0)::float AS memory_mib_seconds
-    FROM usage_spans,
-        greatest(0, extract(epoch FROM least(ended_at, $3, now()) - greatest(began_at, $2))) AS seconds
-    WHERE organization_id = $1 AND ended_at > $2 AND began_at < $3
+_SUMS = {
+    "running_seconds": "coalesce(sum(seconds), 0)::float",
+    "vcpu_seconds": "coalesce(sum(seconds * vcpu), 0)::float",
+    "memory_mib_seconds": "coalesce(sum(seconds * memory_mib), 0)::float",
+}
+_TOTALS = RowMapper(UsageTotals, "usage_spans", **_SUMS)
+_SANDBOX_TOTALS = RowMapper(SandboxTotals, "usage_spans", **_SUMS)
+_SPANS = """
+    usage_spans,
+    greatest(0, extract(epoch FROM least(ended_at, $until, now()) - greatest(began_at, $since))) AS seconds
+    WHERE organization_id = $owner AND ended_at > $since AND began_at < $until
 """
 
 
-@dataclass(frozen=True)
-class UsageTotals:
-    running_seconds: float
-    vcpu_seconds: float
-    memory_mib_seconds: float
-
-
-@dataclass(frozen=True)
-class SandboxTotals(UsageTotals):
-    sandbox_id: str
-
-
-async def total(
+async def get_totals(
     connection: Connection, organization_id: UUID, since: datetime, until: datetime
 ) -> UsageTotals:
-    [row] = await connection.fetch(f"SELECT {_SUMS}", organization_id, since, until)
-    return UsageTotals(**row)
+    query = f"SELECT {_TOTALS.columns} FROM {_SPANS}"
+    return await _TOTALS.fetch_one(connection, query, owner=organization_id, since=since, until=until)
 
 
-async def by_sandbox(
+async def list_by_sandbox(
     connection: Connection,
     organization_id: UUID,
     since: datetime,
@@ -46,14 +40,21 @@ async def by_sandbox(
     before: str | None,
     limit: int,
 ) -> list[SandboxTotals]:
-    """Newest first."""
-    rows = await connection.fetch(
+    """Returns the totals of each sandbox, newest first."""
+    return await _SANDBOX_TOTALS.fetch_all(
+        connection,
         f"""
-        SELECT sandbox_id, {_SUMS} AND sandbox_id BETWEEN $4 AND $5 AND sandbox_id < $6
-          AND ($8::uuid IS NULL OR project_id = $8)
-        GROUP BY sandbox_id ORDER BY sandbox_id DESC LIMIT $7
+        SELECT {_SANDBOX_TOTALS.columns} FROM {_SPANS}
+          AND sandbox_id BETWEEN $first_id AND $last_id AND sandbox_id < $before
+          AND ($project_id::uuid IS NULL OR project_id = $project_id)
+        GROUP BY sandbox_id ORDER BY sandbox_id DESC LIMIT $limit
         """,
-        *(organization_id, since, until, sandbox_id or "", sandbox_id or "~", before or "~", limit),
-        project_id,
+        owner=organization_id,
+        since=since,
+        until=until,
+        first_id=sandbox_id or "",
+        last_id=sandbox_id or LAST_ID,
+        before=before or LAST_ID,
+        project_id=project_id,
+        limit=limit,
     )
-    return [SandboxTotals(**row) for row in rows]

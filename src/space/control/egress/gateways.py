@@ -5,12 +5,12 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from uuid import UUID
 
-from space.control.db import egress_profiles, sandboxes
+from space.control.db import sandboxes
 from space.control.db.database import Connection, Database
-from space.control.db.sandboxes import SandboxRecord
 from space.control.egress.gateway import Gateway
 from space.control.egress.keyring import Keyring
 from space.control.fleet import ConnectedNode, Fleet
+from space.control.records.sandboxes import SandboxRecord
 from space.model.errors import Conflict, ServiceUnavailable
 from space.settings import Settings
 from space.tasks import Tasks
@@ -42,10 +42,12 @@ class Gateways:
 
     async def grant_users_of(self, organization_id: UUID, secret: str) -> None:
         """After a change to a secret."""
-        await self._grant_all(lambda connection: sandboxes.using_secret(connection, organization_id, secret))
+        await self._grant_all(
+            lambda connection: sandboxes.list_using_secret(connection, organization_id, secret)
+        )
 
     async def grant_users_of_profile(self, name: str) -> None:
-        await self._grant_all(lambda connection: egress_profiles.users(connection, name))
+        await self._grant_all(lambda connection: sandboxes.list_using_profile(connection, name))
 
     async def _grant_all(self, find: Callable[[Connection], Awaitable[list[SandboxRecord]]]) -> None:
         try:
@@ -55,14 +57,14 @@ class Gateways:
             for failure in filter(None, outcomes):
                 raise failure
         except ServiceUnavailable:
-            for node in self._fleet.within_reach():
-                self.of(node).mend_later()
+            for node in self._fleet.reachable_nodes():
+                self.of(node).resync_later()
             raise ServiceUnavailable(
                 "the change is stored, but has not yet reached every running sandbox"
             ) from None
 
     async def collect(self, sandbox_id: str | None) -> None:
         """Brings the audit log up to this moment: of the sandbox's node, or else of a host on its own."""
-        if sandbox_id or self._fleet.sole_node:
+        if sandbox_id or self._fleet.single_node:
             with suppress(Conflict):
                 await self.of(await self._fleet.node_of(sandbox_id or "")).collect()

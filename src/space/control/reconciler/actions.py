@@ -10,13 +10,14 @@ from space.control.activity import ActivityTracker
 from space.control.controllers.reencryption import Reencryption
 from space.control.db import builds, operations, quotas, sandboxes, snapshots, templates
 from space.control.db.database import Database
-from space.control.db.leases import OperationLease, Outcome
-from space.control.db.sandboxes import SandboxRecord
-from space.control.db.snapshots import SnapshotRecord
 from space.control.egress.gateways import Gateways
 from space.control.fleet import ConnectedNode, Fleet
 from space.control.notifications import Notifications
-from space.control.reconciler.volume_mounts import VolumeMounts, copies_of
+from space.control.reconciler.volume_mounts import VolumeMounts, copy_warning
+from space.control.records.leases import OperationLease, Outcome
+from space.control.records.operations import OperationCause, OperationDetails
+from space.control.records.sandboxes import SandboxRecord
+from space.control.records.snapshots import SnapshotRecord, SnapshotState
 from space.control.scheduler.interface import Placement, PlacementRequest
 from space.control.scheduler.placer import Placer
 from space.control.scheduler.queue import Queue
@@ -37,7 +38,7 @@ from space.model.tenancy import Quota
 from space.rpc.worker.messages import DiskSource, MachineSpec, StartPath
 from space.tasks import Tasks
 
-_LOOK_AT_BUILD_EVERY_S = 0.5
+_POLL_BUILD_EVERY_S = 0.5
 
 
 class Actions:
@@ -45,25 +46,25 @@ class Actions:
         self,
         database: Database,
         fleet: Fleet,
-        placement: Placer,
+        placer: Placer,
         gateways: Gateways,
-        news: Notifications,
+        notifications: Notifications,
         activity: ActivityTracker,
         tasks: Tasks,
         drive: Callable[[str], None],
     ) -> None:
-        self.queue = Queue(news)
-        self._mounts = VolumeMounts(database, placement)
-        self._reencryption = Reencryption(database, placement)
+        self.queue = Queue(notifications)
+        self._mounts = VolumeMounts(database, placer)
+        self._reencryption = Reencryption(database, placer)
         self._database = database
         self._fleet = fleet
-        self._placement = placement
+        self._placer = placer
         self._gateways = gateways
-        self._news = news
+        self._notifications = notifications
         self._activity = activity
         self._tasks = tasks
         self._drive = drive
-        self._by_kind: dict[str, Callable[[OperationLease], Awaitable[Outcome]]] = {
+        self._by_kind: dict[OperationKind, Callable[[OperationLease], Awaitable[Outcome]]] = {
             OperationKind.CREATE: self._create,
             OperationKind.UPDATE: self._update,
             OperationKind.PAUSE: self._pause,
@@ -76,37 +77,41 @@ class Actions:
             OperationKind.DELETE: self._delete,
         }
 
-    async def carry_out(self, held: OperationLease) -> Outcome:
+    async def execute(self, lease: OperationLease) -> Outcome:
         # It was legal when it was accepted, but an operation ahead of it may have failed.
-        lifecycle.check(held.kind, held.from_state, held.sandbox.id)
-        if held.from_state == TRANSITIONS[held.kind].target and held.kind != OperationKind.ROLLBACK:
+        lifecycle.check(lease.kind, lease.from_state, lease.sandbox.id)
+        if lease.from_state == TRANSITIONS[lease.kind].target and lease.kind != OperationKind.ROLLBACK:
             return Outcome()
-        if self._was_just_used(held):
+        if self._was_just_used(lease):
             raise Conflict("the sandbox was used at the last moment, so it stays as it is")
-        if held.sandbox.mounts and held.kind in (OperationKind.CREATE, OperationKind.START):
-            await self._reencryption.encrypt_volumes([mount["volume_id"] for mount in held.sandbox.mounts])
-        keys = self._database.keyring().object_keys(held.sandbox.organization_id)
-        return await self._by_kind[held.kind](replace(held, keys=keys))
+        if lease.sandbox.mounts and lease.kind in (OperationKind.CREATE, OperationKind.START):
+            await self._reencryption.encrypt_volumes([mount.volume_id for mount in lease.sandbox.mounts])
+        keys = self._database.keyring().object_keys(lease.sandbox.organization_id)
+        return await self._by_kind[lease.kind](replace(lease, keys=keys))
 
-    def _was_just_used(self, held: OperationLease) -> bool:
+    def _was_just_used(self, lease: OperationLease) -> bool:
         """Between an idle review and its operation's start. Any later request sees that operation."""
-        operation = held.operation
-        if operation.arguments.get("cause") != "idle" or held.kind == OperationKind.DELETE or held.is_retry:
+        operation = lease.operation
+        if (
+            operation.arguments.cause is not OperationCause.IDLE
+            or lease.kind == OperationKind.DELETE
+            or lease.is_retry
+        ):
             return False
-        return self._activity.was_commanded_since(held.sandbox.id, operation.created_at)
+        return self._activity.was_commanded_since(lease.sandbox.id, operation.created_at)
 
-    async def _create(self, held: OperationLease) -> Outcome:
-        if build_id := held.operation.arguments.get("build_id"):
-            held = replace(held, sandbox=await self._wait_built(held.sandbox, build_id))
-        start = partial(self._start_machine, held)
-        if queue_s := held.operation.arguments.get("queue_timeout_s"):
-            outcome = await self.queue.admit(held.operation, queue_s, start)
+    async def _create(self, lease: OperationLease) -> Outcome:
+        if build_id := lease.operation.arguments.build_id:
+            lease = replace(lease, sandbox=await self._wait_built(lease.sandbox, build_id))
+        start = partial(self._start_machine, lease)
+        if queue_s := lease.operation.arguments.queue_timeout_s:
+            outcome = await self.queue.admit(lease.operation, queue_s, start)
         else:
             outcome = await start()
-        if held.sandbox.network_policy:
-            await self._connect(held, is_new=True)
+        if lease.sandbox.network_policy:
+            await self._connect(lease, is_new=True)
         else:  # All that the gateway will do is refuse, and until then the guest's connections wait.
-            self._tasks.start(self._connect(held, is_new=True), f"network of {held.sandbox.id}")
+            self._tasks.start(self._connect(lease, is_new=True), f"network of {lease.sandbox.id}")
         return outcome
 
     async def _wait_built(self, sandbox: SandboxRecord, build_id: str) -> SandboxRecord:
@@ -116,208 +121,216 @@ class Actions:
                 build = await builds.get(connection, sandbox.organization_id, build_id)
                 current = await sandboxes.get(connection, sandbox.owner, sandbox.id)
             if build.digest:
-                return await self._take_template(sandbox, build.digest)
+                return await self._adopt_template(sandbox, build.digest)
             if build.failure:
                 raise FailedPrecondition(build.failure, build_id=build_id)
             if current.desired_state == State.DELETED:
                 raise FailedPrecondition("the sandbox was deleted while it waited for its template")
-            await asyncio.sleep(_LOOK_AT_BUILD_EVERY_S)
+            await asyncio.sleep(_POLL_BUILD_EVERY_S)
 
-    async def _take_template(self, sandbox: SandboxRecord, digest: str) -> SandboxRecord:
+    async def _adopt_template(self, sandbox: SandboxRecord, digest: str) -> SandboxRecord:
         """Only now is it known how large a disk its files need."""
         try:
             async with self._database.transaction() as connection:
-                shape = shape_for(await templates.manifest_of(connection, digest), sandbox.requested)
-                updated = await sandboxes.set_template(connection, sandbox.id, digest, shape.disk_mib)
+                shape = shape_for(await templates.get_manifest(connection, digest), sandbox.requested)
+                updated = await sandboxes.update_template(connection, sandbox.id, digest, shape.disk_mib)
                 if shape.disk_mib > sandbox.disk_mib:
                     await quotas.enforce(connection, sandbox.organization_id, Quota.STORAGE)
         except (InvalidRequest, QuotaExceeded) as error:
             raise FailedPrecondition(f"{sandbox.template}: {error.message}", **error.details) from None
         return updated
 
-    async def _start_machine(self, held: OperationLease) -> Outcome:
-        if not held.operation.snapshot_id:
-            return await self._start_afresh(held)
-        snapshot = await self._snapshot(held.operation.snapshot_id)
-        if not snapshot.digest and snapshot.state != "ready":
+    async def _start_machine(self, lease: OperationLease) -> Outcome:
+        if not lease.operation.snapshot_id:
+            return await self._start_from_template(lease)
+        snapshot = await self._snapshot(lease.operation.snapshot_id)
+        if not snapshot.digest and not snapshot.is_ready:
             raise OperationFailed("the sandbox that it is a fork of could not be saved")
-        warning = await self._restore_machine(held, snapshot, is_new=True)
-        response = {"start": StartPath.RESTORE, **_warnings(warning, copies_of(held.sandbox))}
-        return Outcome(response, snapshot.id if snapshot.digest else None, snapshot.offer)
+        warning = await self._restore_machine(lease, snapshot, is_new=True)
+        details = OperationDetails(StartPath.RESTORE, warning=_join(warning, copy_warning(lease.sandbox)))
+        return Outcome(details, snapshot.id if snapshot.digest else None, snapshot.runtime_info)
 
-    async def _start_afresh(self, held: OperationLease) -> Outcome:
-        sandbox = held.sandbox
-        need = PlacementRequest(sandbox.spec, sandbox.offer, is_fresh=True)
+    async def _start_from_template(self, lease: OperationLease) -> Outcome:
+        sandbox = lease.sandbox
+        request = PlacementRequest(sandbox.spec, sandbox.runtime_info, is_fresh=True)
 
-        async def start(seat: Placement) -> Outcome:
-            offer, spec = _on(seat, need)
-            path = await seat.node.worker.start(sandbox.id, sandbox.generation, spec, seat.berth, held.keys)
-            return Outcome({"start": path}, offer=offer)
+        async def start(placement: Placement) -> Outcome:
+            runtime_info, spec = _resolve_on_node(placement, request)
+            path = await placement.node.worker.start(
+                sandbox.id, sandbox.generation, spec, placement.berth, lease.keys
+            )
+            return Outcome(OperationDetails(start=path), runtime_info=runtime_info)
 
-        outcome = await self._placement.put(held, need, start)
-        await self._mounts.mount(held, await self._node(held))
+        outcome = await self._placer.place(lease, request, start)
+        await self._mounts.mount(lease, await self._node(lease))
         return outcome
 
     async def _restore_machine(
-        self, held: OperationLease, snapshot: SnapshotRecord, *, is_new: bool
+        self, lease: OperationLease, snapshot: SnapshotRecord, *, is_new: bool
     ) -> str | None:
         """What the caller should be warned of."""
 
-        async def restore(seat: Placement) -> bool:
-            await self._placement.note_copy(snapshot, seat.node)
-            return await seat.node.worker.restore(
-                replace(held.turn, berth=seat.berth), snapshot.saved, is_new
+        async def restore(placement: Placement) -> bool:
+            await self._placer.record_copy(snapshot, placement.node)
+            return await placement.node.worker.restore(
+                replace(lease.fencing_token, berth=placement.berth), snapshot.ref, is_new
             )
 
         # A fork's is not stored, so its children start beside it.
-        only_on = None if snapshot.digest or not snapshot.nodes else snapshot.nodes[-1]
-        need = PlacementRequest(snapshot.spec, snapshot.offer, False, only_on, snapshot.nodes)
-        if await self._placement.put(held, need, restore):
+        required_node = None if snapshot.digest or not snapshot.nodes else snapshot.nodes[-1]
+        request = PlacementRequest(snapshot.spec, snapshot.runtime_info, False, required_node, snapshot.nodes)
+        if await self._placer.place(lease, request, restore):
             return None
-        await self._mounts.mount(held, await self._node(held))
+        await self._mounts.mount(lease, await self._node(lease))
         return "the sandbox has its files, and its processes could not be saved"
 
-    async def _update(self, held: OperationLease) -> Outcome:
-        if held.from_state not in lifecycle.WITHOUT_MACHINE or held.sandbox.frozen_from:
-            await self._gateways.grant(held.sandbox)
+    async def _update(self, lease: OperationLease) -> Outcome:
+        if lease.from_state not in lifecycle.WITHOUT_MACHINE or lease.sandbox.frozen_from:
+            await self._gateways.grant(lease.sandbox)
         return Outcome()
 
-    async def _pause(self, held: OperationLease) -> Outcome:
-        await (await self._node(held)).worker.pause(held.turn)
+    async def _pause(self, lease: OperationLease) -> Outcome:
+        await (await self._node(lease)).worker.pause(lease.fencing_token)
         return Outcome()
 
-    async def _suspend(self, held: OperationLease) -> Outcome:
-        snapshot_id, warning = await self._save(held, stays_paused=True, is_durable=True)
+    async def _suspend(self, lease: OperationLease) -> Outcome:
+        snapshot_id, warning = await self._save(lease, stays_paused=True, is_durable=True)
         # It is safe now, so nothing may fail the operation. The observer removes whatever this leaves.
         with suppress(SpaceError):
-            await self._remove(held)
-        return Outcome(_warnings(warning), snapshot_id)
+            await self._remove(lease)
+        return Outcome(OperationDetails(warning=warning), snapshot_id)
 
-    async def _wake(self, held: OperationLease) -> Outcome:
-        if held.from_state == State.SUSPENDED:
-            return await self._restore(held)
-        node = await self._node(held)
-        await self._gateways.of(node).grant(held.sandbox)
-        await node.worker.resume(held.turn)
+    async def _wake(self, lease: OperationLease) -> Outcome:
+        if lease.from_state == State.SUSPENDED:
+            return await self._restore(lease)
+        node = await self._node(lease)
+        await self._gateways.of(node).grant(lease.sandbox)
+        await node.worker.resume(lease.fencing_token)
         return Outcome()
 
-    async def _restore(self, held: OperationLease) -> Outcome:
-        snapshot = await self._snapshot(held.operation.snapshot_id or held.sandbox.snapshot_id)
+    async def _restore(self, lease: OperationLease) -> Outcome:
+        snapshot = await self._snapshot(lease.operation.snapshot_id or lease.sandbox.snapshot_id)
         # Until the grant, the guest's connections wait unanswered: none is refused, and none gets through.
-        warning = await self._restore_machine(held, snapshot, is_new=False)
-        await self._connect(held, is_new=False)
-        return Outcome(_warnings(warning), snapshot.id, snapshot.offer)
+        warning = await self._restore_machine(lease, snapshot, is_new=False)
+        await self._connect(lease, is_new=False)
+        return Outcome(OperationDetails(warning=warning), snapshot.id, snapshot.runtime_info)
 
-    async def _start(self, held: OperationLease) -> Outcome:
-        sandbox, offer = held.sandbox, RuntimeInfo(**held.operation.arguments["offer"])
+    async def _start(self, lease: OperationLease) -> Outcome:
+        sandbox, runtime_info = lease.sandbox, lease.operation.arguments.runtime_info
+        assert runtime_info
         async with self._database.connection() as connection:
             last = await snapshots.find(connection, sandbox.snapshot_id)
-        usable = last if last and last.state == "ready" else None
-        need = PlacementRequest(replace(sandbox.spec, environment=offer.environment), offer, is_fresh=True)
-
-        async def start(seat: Placement) -> Outcome:
-            (given, spec), turn = _on(seat, need), replace(held.turn, berth=seat.berth)
-            if usable:
-                await self._placement.note_copy(usable, seat.node)
-            has_own = held.from_state != State.SUSPENDED
-            source = await seat.node.worker.start_from_disk(
-                turn, spec, usable.saved if usable else None, has_own
-            )
-            return Outcome(
-                {"disk": source, **_warnings(held.operation.arguments.get("warning"))}, offer=given
-            )
-
-        outcome = await self._placement.put(held, need, start)
-        has_gone_back = held.from_state != State.SUSPENDED and outcome.response["disk"] == DiskSource.SNAPSHOT
-        await self._mounts.mount(held, await self._node(held), usable if has_gone_back else None)
-        await self._connect(held, is_new=False)
-        return outcome
-
-    async def _checkpoint(self, held: OperationLease) -> Outcome:
-        snapshot_id, warning = await self._save(held, stays_paused=False, is_durable=True)
-        # A suspended sandbox stays in its own.
-        return Outcome(
-            {"snapshot_id": snapshot_id, **_warnings(warning)},
-            None if held.from_state == State.SUSPENDED else snapshot_id,
+        usable = last if last and last.is_ready else None
+        request = PlacementRequest(
+            replace(sandbox.spec, environment=runtime_info.environment), runtime_info, is_fresh=True
         )
 
-    async def _fork(self, held: OperationLease) -> Outcome:
+        async def start(placement: Placement) -> Outcome:
+            (given, spec), token = (
+                _resolve_on_node(placement, request),
+                replace(lease.fencing_token, berth=placement.berth),
+            )
+            if usable:
+                await self._placer.record_copy(usable, placement.node)
+            has_own = lease.from_state != State.SUSPENDED
+            source = await placement.node.worker.start_from_disk(
+                token, spec, usable.ref if usable else None, has_own
+            )
+            return Outcome(
+                OperationDetails(disk=source, warning=lease.operation.arguments.warning), runtime_info=given
+            )
+
+        outcome = await self._placer.place(lease, request, start)
+        has_gone_back = lease.from_state != State.SUSPENDED and outcome.details.disk == DiskSource.SNAPSHOT
+        await self._mounts.mount(lease, await self._node(lease), usable if has_gone_back else None)
+        await self._connect(lease, is_new=False)
+        return outcome
+
+    async def _checkpoint(self, lease: OperationLease) -> Outcome:
+        snapshot_id, warning = await self._save(lease, stays_paused=False, is_durable=True)
+        # A suspended sandbox stays in its own.
+        return Outcome(
+            OperationDetails(snapshot_id=snapshot_id, warning=warning),
+            None if lease.from_state == State.SUSPENDED else snapshot_id,
+        )
+
+    async def _fork(self, lease: OperationLease) -> Outcome:
         """All of the children run, or none is left."""
         async with self._database.connection() as connection:
-            children = await operations.of_batch(connection, held.operation.id)
-        _, warning = await self._save(held, stays_paused=False, is_durable=False)
+            children = await operations.list_batch(connection, lease.operation.id)
+        _, warning = await self._save(lease, stays_paused=False, is_durable=False)
         for child in children:
             self._drive(child.sandbox_id)
-        children = await self._news.wait_all(children, None)
+        children = await self._notifications.wait_all(children, None)
         if not all(child.completed_at for child in children):
             raise ServiceUnavailable("the database is unavailable")
         if not (error := next((child.error for child in children if child.error), None)):
-            return Outcome(_warnings(warning, copies_of(held.sandbox)))
+            return Outcome(OperationDetails(warning=_join(warning, copy_warning(lease.sandbox))))
         async with self._database.transaction() as connection:
             ids = [child.sandbox_id for child in children]
-            removals = await operations.add_deletes(connection, await sandboxes.lock_all(connection, ids))
+            removals = await operations.enqueue_deletes(connection, ids)
         for removal in removals:
             self._drive(removal.sandbox_id)
-        await self._news.wait_all(removals, None)
-        raise SpaceError.from_json(error)
+        await self._notifications.wait_all(removals, None)
+        raise error.to_exception()
 
-    async def _delete(self, held: OperationLease) -> Outcome:
-        await self._mounts.release(held)
-        await self._remove(held)
+    async def _delete(self, lease: OperationLease) -> Outcome:
+        await self._mounts.release(lease)
+        await self._remove(lease)
         return Outcome()
 
-    async def _remove(self, held: OperationLease) -> None:
-        if node := await self._placement.home(held):
-            await self._gateways.of(node).drop(held.sandbox)
-        await self._placement.vacate(held)
+    async def _remove(self, lease: OperationLease) -> None:
+        if node := await self._placer.current_node(lease):
+            await self._gateways.of(node).drop(lease.sandbox)
+        await self._placer.unplace(lease)
 
     async def _save(
-        self, held: OperationLease, *, stays_paused: bool, is_durable: bool
+        self, lease: OperationLease, *, stays_paused: bool, is_durable: bool
     ) -> tuple[str, str | None]:
         """The operation's snapshot once it is ready, and any warning. If it fails, the sandbox goes on."""
-        snapshot = await self._snapshot(held.operation.snapshot_id)
-        if snapshot.state != "creating":
+        snapshot = await self._snapshot(lease.operation.snapshot_id)
+        if snapshot.state is not SnapshotState.CREATING:
             return snapshot.id, None
         source = (
-            await self._snapshot(held.sandbox.snapshot_id) if held.from_state == State.SUSPENDED else None
+            await self._snapshot(lease.sandbox.snapshot_id) if lease.from_state == State.SUSPENDED else None
         )
-        node = self._placement.any_node(source.nodes) if source else await self._node(held)
-        await self._placement.note_copy(snapshot, node)
+        node = self._placer.any_node(source.nodes) if source else await self._node(lease)
+        await self._placer.record_copy(snapshot, node)
         try:
             if source:
-                await self._placement.note_copy(source, node)
+                await self._placer.record_copy(source, node)
             else:
-                await node.worker.pause(held.turn)
-            why = await node.worker.capture(held.turn, snapshot.id, source.saved if source else None)
-            if why and held.operation.arguments.get("cause") == "idle":
+                await node.worker.pause(lease.fencing_token)
+            why = await node.worker.capture(lease.fencing_token, snapshot.id, source.ref if source else None)
+            if why and lease.operation.arguments.cause is OperationCause.IDLE:
                 raise FailedPrecondition(f"an idle sandbox is not suspended without its processes: {why}")
-            if why and _needs_processes(held):
+            if why and _needs_processes(lease):
                 raise FailedPrecondition(f"the sandbox runs on, since its processes cannot be saved: {why}")
-            if not stays_paused and held.from_state == State.RUNNING:
-                await node.worker.resume(held.turn)
-            stored = await node.worker.store(held.turn, snapshot.id) if is_durable else None
+            if not stays_paused and lease.from_state == State.RUNNING:
+                await node.worker.resume(lease.fencing_token)
+            stored = await node.worker.store(lease.fencing_token, snapshot.id) if is_durable else None
         except ServiceUnavailable:
             raise
         except SpaceError:
-            await self._unpause(held, node)
+            await self._unpause(lease, node)
             raise
         async with self._database.connection() as connection:
-            await snapshots.mark_ready(connection, snapshot.id, held.sandbox, stored)
+            await snapshots.mark_ready(connection, snapshot.id, lease.sandbox, stored)
         return snapshot.id, why and lifecycle.files_only_warning(why)
 
-    async def _connect(self, held: OperationLease, *, is_new: bool) -> None:
+    async def _connect(self, lease: OperationLease, *, is_new: bool) -> None:
         """Gives a new machine its network. Without the gateway it has none, and gets it once that is back."""
         with suppress(ServiceUnavailable):
-            gateway = self._gateways.of(await self._node(held))
-            await gateway.grant(held.sandbox, is_new=is_new, has_moved=not is_new)
+            gateway = self._gateways.of(await self._node(lease))
+            await gateway.grant(lease.sandbox, is_new=is_new, has_moved=not is_new)
 
-    async def _node(self, held: OperationLease) -> ConnectedNode:
-        return await self._fleet.get(held.place.node)
+    async def _node(self, lease: OperationLease) -> ConnectedNode:
+        return await self._fleet.get(lease.location.node)
 
-    async def _unpause(self, held: OperationLease, node: ConnectedNode) -> None:
-        if held.from_state == State.RUNNING:
+    async def _unpause(self, lease: OperationLease, node: ConnectedNode) -> None:
+        if lease.from_state == State.RUNNING:
             with suppress(SpaceError):  # The observer tries again.
-                await node.worker.resume(held.turn)
+                await node.worker.resume(lease.fencing_token)
 
     async def _snapshot(self, snapshot_id: str | None) -> SnapshotRecord:
         async with self._database.connection() as connection:
@@ -326,19 +339,18 @@ class Actions:
         return snapshot
 
 
-def _needs_processes(held: OperationLease) -> bool:
+def _needs_processes(lease: OperationLease) -> bool:
     """E2B's API has no place for a warning. Only its sandboxes have a timeout that suspends them."""
-    if held.operation.arguments.get("cause") == "timeout":
-        return bool((held.sandbox.e2b or {}).get("pauses_with_memory", True))
-    return bool(held.operation.arguments.get("needs_processes"))
+    if lease.operation.arguments.cause is OperationCause.TIMEOUT:
+        return lease.sandbox.e2b_settings.pauses_with_memory
+    return lease.operation.arguments.needs_processes
 
 
-def _warnings(*warnings: str | None) -> dict[str, str]:
-    """For an operation's result."""
-    return {"warning": text} if (text := "; ".join(filter(None, warnings))) else {}
+def _join(*warnings: str | None) -> str | None:
+    return "; ".join(filter(None, warnings)) or None
 
 
-def _on(seat: Placement, need: PlacementRequest) -> tuple[RuntimeInfo, MachineSpec]:
+def _resolve_on_node(placement: Placement, request: PlacementRequest) -> tuple[RuntimeInfo, MachineSpec]:
     """With the node's own environment for the runtime."""
-    offer = seat.node.offer_like(need.offer) or need.offer
-    return offer, replace(need.spec, environment=offer.environment)
+    runtime_info = placement.node.find_runtime(request.runtime_info) or request.runtime_info
+    return runtime_info, replace(request.spec, environment=runtime_info.environment)

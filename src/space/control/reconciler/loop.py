@@ -12,23 +12,23 @@ from contextlib import suppress
 from dataclasses import replace
 
 from space.control.activity import ActivityTracker
-from space.control.db import idempotency, leases, operations
+from space.control.db import idempotency, leases, notify, operations
 from space.control.db.database import Database
-from space.control.db.leases import OperationLease, Outcome
-from space.control.db.operations import OperationRecord
-from space.control.db.volumes import Unsaved
 from space.control.egress.gateways import Gateways
 from space.control.fleet import Fleet
 from space.control.notifications import Notifications
 from space.control.reconciler import telemetry
 from space.control.reconciler.actions import Actions
+from space.control.records.leases import OperationLease, Outcome
+from space.control.records.operations import OperationRecord
+from space.control.records.volumes import VolumeUnsaved
 from space.control.scheduler.placer import Placer
 from space.model.errors import CapacityUnavailable, FailedPrecondition, ServiceUnavailable, SpaceError
 from space.model.lifecycle import TRANSITIONS, OperationKind, State
 from space.tasks import Tasks
 
 _SWEEP_EVERY_S = leases.LEASE.total_seconds() / 3
-_OUTLAST_OUTAGE_S = 120
+_RETRY_FOR_S = 120
 
 # The worker turned the operation down, and the sandbox is as it was.
 REFUSALS = (CapacityUnavailable, FailedPrecondition)
@@ -41,40 +41,42 @@ class Reconciler:
         self,
         database: Database,
         fleet: Fleet,
-        placement: Placer,
+        placer: Placer,
         gateways: Gateways,
-        news: Notifications,
+        notifications: Notifications,
         activity: ActivityTracker,
         tasks: Tasks,
     ) -> None:
         self._database = database
         self._fleet = fleet
-        self._news = news
+        self._notifications = notifications
         self._tasks = tasks
-        self._actions = Actions(database, fleet, placement, gateways, news, activity, tasks, self.drive)
-        self._held: dict[str, OperationLease] = {}
+        self._actions = Actions(database, fleet, placer, gateways, notifications, activity, tasks, self.drive)
+        self._leases: dict[str, OperationLease] = {}
 
-    def drive(self, sandbox_id: str, held: OperationLease | None = None) -> None:
+    def drive(self, sandbox_id: str, lease: OperationLease | None = None) -> None:
         """Works through the sandbox's operations in the background, unless another controller is at it."""
-        if held:
-            self._hold(held)
-        self._tasks.start(self._drive(sandbox_id, held), f"operations of {sandbox_id}")
+        if lease:
+            self._track(lease)
+        self._tasks.start(self._drive(sandbox_id, lease), f"operations of {sandbox_id}")
 
-    def take_up(self, operation: OperationRecord) -> None:
+    def dispatch(self, operation: OperationRecord) -> None:
         if operation.kind == OperationKind.DELETE:
             self._actions.queue.abandon(operation.sandbox_id)
         self.drive(operation.sandbox_id)
 
     async def run(self) -> None:
-        if not self._fleet.sole_node:
-            self._tasks.start(self._database.listen(leases.WANTED_CHANNEL, self.drive), "data planes' wakes")
+        if not self._fleet.single_node:
+            self._tasks.start(
+                self._database.listen(notify.OPERATION_WANTED, self.drive), "data planes' wakes"
+            )
         while True:
             try:
                 async with self._database.connection() as connection:
-                    if self._held:
-                        for unwanted in await leases.renew(connection, list(self._held.values())):
-                            self._actions.queue.abandon(unwanted)
-                    for sandbox_id in await leases.neglected(connection):
+                    if self._leases:
+                        for deleted_id in await leases.renew(connection, list(self._leases.values())):
+                            self._actions.queue.abandon(deleted_id)
+                    for sandbox_id in await leases.list_unclaimed(connection):
                         self.drive(sandbox_id)
             except ServiceUnavailable:
                 pass
@@ -82,77 +84,77 @@ class Reconciler:
                 logger.exception("the sweep failed")
             await asyncio.sleep(_SWEEP_EVERY_S)
 
-    def _hold(self, held: OperationLease) -> None:
-        self._held[held.operation.id] = held
-        self._news.ours.add(held.operation.id)
+    def _track(self, lease: OperationLease) -> None:
+        self._leases[lease.operation.id] = lease
+        self._notifications.local_operations.add(lease.operation.id)
 
-    async def _drive(self, sandbox_id: str, held: OperationLease | None) -> None:
+    async def _drive(self, sandbox_id: str, lease: OperationLease | None) -> None:
         # If the database goes away, the lease runs out and a sweep repeats the step.
         with suppress(ServiceUnavailable):
-            while held := held or await self._claim(sandbox_id):
-                self._hold(held)
+            while lease := lease or await self._claim(sandbox_id):
+                self._track(lease)
                 try:
-                    with telemetry.traced(held) as span:
-                        if ended := await self._carry_out(held):
-                            self._news.tell(ended.id, sandbox_id, ended=ended)
-                            telemetry.report(span, held, ended)
+                    with telemetry.traced(lease) as span:
+                        if ended := await self._execute(lease):
+                            self._notifications.publish(ended.id, sandbox_id, ended=ended)
+                            telemetry.report(span, lease, ended)
                 finally:
-                    if self._held.get(held.operation.id) is held:
-                        del self._held[held.operation.id]
-                        self._news.ours.remove(held.operation.id)
-                held = None
+                    if self._leases.get(lease.operation.id) is lease:
+                        del self._leases[lease.operation.id]
+                        self._notifications.local_operations.remove(lease.operation.id)
+                lease = None
 
     async def _claim(self, sandbox_id: str) -> OperationLease | None:
         async with self._database.connection() as connection:
-            if not (operation := await leases.next_of(connection, sandbox_id)):
+            if not (operation := await leases.find_next_operation(connection, sandbox_id)):
                 return None
             async with connection.transaction():
                 return await leases.claim(connection, operation)
 
-    async def _carry_out(self, held: OperationLease) -> OperationRecord | None:
+    async def _execute(self, lease: OperationLease) -> OperationRecord | None:
         try:
-            outcome = await self._outlasting_restarts(held)
+            outcome = await self._execute_with_retries(lease)
         except SpaceError as error:
-            return await self._fail(held, error)
+            return await self._fail(lease, error)
         except Exception:
-            logger.exception("operation %s failed", held.operation.id)
-            return await self._fail(held, SpaceError("the operation failed; the api's log has the details"))
+            logger.exception("operation %s failed", lease.operation.id)
+            return await self._fail(lease, SpaceError("the operation failed; the api's log has the details"))
         async with self._database.connection() as connection:
-            ended = await leases.finish(connection, held, TRANSITIONS[held.kind].target, outcome, None)
-        if held.kind != OperationKind.CREATE:
-            self._observe(held)
+            ended = await leases.finish(connection, lease, TRANSITIONS[lease.kind].target, outcome, None)
+        if lease.kind != OperationKind.CREATE:
+            self._observe(lease)
         return ended
 
-    def _observe(self, held: OperationLease) -> None:
+    def _observe(self, lease: OperationLease) -> None:
         """The observer keeps away from a sandbox while it has an operation."""
-        if node := held.place.node or self._fleet.sole_node:
+        if node := lease.location.node or self._fleet.single_node:
             self._fleet.on_change(node)
 
-    async def _outlasting_restarts(self, held: OperationLease) -> Outcome:
+    async def _execute_with_retries(self, lease: OperationLease) -> Outcome:
         deadline = math.inf
         while time.monotonic() < deadline:
             with suppress(ServiceUnavailable):
-                return await self._actions.carry_out(held)
-            deadline = min(deadline, time.monotonic() + _OUTLAST_OUTAGE_S)
+                return await self._actions.execute(lease)
+            deadline = min(deadline, time.monotonic() + _RETRY_FOR_S)
             await asyncio.sleep(0.25)
-            held = replace(held, is_retry=True)
-        return await self._actions.carry_out(held)
+            lease = replace(lease, is_retry=True)
+        return await self._actions.execute(lease)
 
-    async def _fail(self, held: OperationLease, error: SpaceError) -> OperationRecord | None:
+    async def _fail(self, lease: OperationLease, error: SpaceError) -> OperationRecord | None:
         """The sandbox goes back to its state. If that is no longer true, the observer says so."""
         is_refused, state = isinstance(error, REFUSALS), None
-        if held.kind == OperationKind.CREATE:
-            state = State.DELETED if is_refused or held.operation.snapshot_id else State.FAILED
-        elif held.kind == OperationKind.DELETE and not isinstance(error, Unsaved):
+        if lease.kind == OperationKind.CREATE:
+            state = State.DELETED if is_refused or lease.operation.snapshot_id else State.FAILED
+        elif lease.kind == OperationKind.DELETE and not isinstance(error, VolumeUnsaved):
             state = State.FAILED
         async with self._database.transaction() as connection:
-            ended = await leases.finish(connection, held, state, Outcome(), error)
-            if ended and isinstance(error, Unsaved):
-                await operations.call_off_deletion(connection, held.sandbox.id)
+            ended = await leases.finish(connection, lease, state, Outcome(), error)
+            if ended and isinstance(error, VolumeUnsaved):
+                await operations.cancel_deletion(connection, lease.sandbox.id)
             if ended and is_refused and not ended.batch_id:
-                await idempotency.forget(connection, ended.id)  # So that the retry is a new attempt.
-        self._observe(held)
-        for child_id in held.operation.arguments.get("sandbox_ids", ()):
+                await idempotency.delete(connection, ended.id)  # So that the retry is a new attempt.
+        self._observe(lease)
+        for child_id in lease.operation.arguments.sandbox_ids:
             self.drive(child_id)  # A fork's, which now fail in their turn.
         return ended
 
@@ -164,13 +166,13 @@ class RemoteDriver:
         self._database = database
         self._tasks = tasks
 
-    def drive(self, sandbox_id: str, held: OperationLease | None = None) -> None:
-        self._tasks.start(self._announce(sandbox_id), f"operations of {sandbox_id}")
+    def drive(self, sandbox_id: str, lease: OperationLease | None = None) -> None:
+        self._tasks.start(self._notify(sandbox_id), f"operations of {sandbox_id}")
 
-    def take_up(self, operation: OperationRecord) -> None:
+    def dispatch(self, operation: OperationRecord) -> None:
         self.drive(operation.sandbox_id)
 
-    async def _announce(self, sandbox_id: str) -> None:
+    async def _notify(self, sandbox_id: str) -> None:
         with suppress(ServiceUnavailable):
             async with self._database.connection() as connection:
-                await connection.execute("SELECT pg_notify($1, $2)", leases.WANTED_CHANNEL, sandbox_id)
+                await notify.send(connection, notify.OPERATION_WANTED, sandbox_id)

@@ -4,38 +4,38 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from space.control.db.leases import OperationLease
-from space.control.db.operations import OperationRecord
+from space.control.records.leases import OperationLease
+from space.control.records.operations import OperationRecord
 from space.telemetry import metrics, tracing
 
 logger = logging.getLogger(__name__)
 
 
 @contextmanager
-def traced(held: OperationLease) -> Iterator[tracing.Span]:
+def traced(lease: OperationLease) -> Iterator[tracing.Span]:
     """Under the request that asked for it, if one did."""
-    operation = held.operation
-    cause = operation.arguments.get("trace", {}) | {
+    operation = lease.operation
+    carrier = operation.arguments.trace | {
         "operation_id": operation.id,
-        "sandbox_id": held.sandbox.id,
+        "sandbox_id": lease.sandbox.id,
     }
-    with tracing.entered(f"operation {held.kind.verb}", "consumer", cause, may_be_root=True) as span:
-        span.attributes |= {"space.runtime": held.sandbox.runtime, "space.is_retry": held.is_retry}
+    with tracing.entered(f"operation {lease.kind.verb}", "consumer", carrier, may_be_root=True) as span:
+        span.attributes |= {"space.runtime": lease.sandbox.runtime, "space.is_retry": lease.is_retry}
         yield span
 
 
-def report(span: tracing.Span, held: OperationLease, ended: OperationRecord) -> None:
+def report(span: tracing.Span, lease: OperationLease, ended: OperationRecord) -> None:
     """By the database's clock, since another api may have accepted it."""
     assert ended.started_at
     assert ended.completed_at
-    kind, lag_s = held.kind.verb, max(0, (ended.started_at - ended.created_at).total_seconds())
+    kind, lag_s = lease.kind.verb, max(0, (ended.started_at - ended.created_at).total_seconds())
     took_s = max(0, (ended.completed_at - ended.started_at).total_seconds())
-    span.failure = ended.error["code"] if ended.error else None
-    if held.place.node:
-        span.attributes["space.node"] = held.place.node
-    if ended.result and (path := ended.result["controller_response"].get("start")):
-        span.attributes["space.path"] = path
-        metrics.CREATES.labels(path, held.sandbox.runtime).observe(lag_s + took_s)
+    span.failure = ended.error.code if ended.error else None
+    if lease.location.node:
+        span.attributes["space.node"] = lease.location.node
+    if ended.result and (path := ended.result.details.start):
+        span.attributes["space.path"] = path.value
+        metrics.CREATES.labels(path, lease.sandbox.runtime).observe(lag_s + took_s)
     metrics.OPERATIONS.labels(kind, ended.state).inc()
     metrics.OPERATION_LAG.labels(kind).observe(lag_s)
     metrics.OPERATION_TIME.labels(kind).observe(took_s)

@@ -13,11 +13,11 @@ from space.rpc.worker.messages import MachineSpec, PodRef
 @dataclass(frozen=True)
 class PlacementRequest:
     spec: MachineSpec
-    offer: RuntimeInfo
+    runtime_info: RuntimeInfo
     is_fresh: bool
     """It has no memory to restore, so any environment of its runtime will do, and a pool's machine too."""
-    only_on: str | None = None
-    better_on: Sequence[str] = ()
+    required_node: str | None = None
+    preferred_nodes: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -31,8 +31,8 @@ class Scheduler(Protocol):
     async def run(self, drive: Callable[[str], None]) -> None:
         """Until it is cancelled. `drive` takes up a sandbox's operations."""
 
-    async def seat(
-        self, sandbox_id: str, need: PlacementRequest, pod: str | None, not_on: Collection[str]
+    async def schedule(
+        self, sandbox_id: str, request: PlacementRequest, pod: str | None, excluded_nodes: Collection[str]
     ) -> Placement:
         """In the Pod that it has, if that is still of use. Raises CapacityUnavailable if there is no room."""
 

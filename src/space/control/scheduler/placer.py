@@ -7,9 +7,9 @@ from typing import TypeVar
 
 from space.control.db import node_assignments, snapshots
 from space.control.db.database import Database
-from space.control.db.leases import OperationLease
-from space.control.db.snapshots import SnapshotRecord
 from space.control.fleet import ConnectedNode, Fleet
+from space.control.records.leases import OperationLease
+from space.control.records.snapshots import SnapshotRecord
 from space.control.scheduler.interface import Placement, PlacementRequest, Scheduler
 from space.model.errors import CapacityUnavailable, Conflict, FailedPrecondition, SpaceError
 from space.model.lifecycle import State
@@ -20,102 +20,102 @@ _MAX_NODES_TRIED = 8
 
 
 class Placer:
-    def __init__(self, database: Database, fleet: Fleet, substrate: Scheduler) -> None:
+    def __init__(self, database: Database, fleet: Fleet, scheduler: Scheduler) -> None:
         self._database = database
         self._fleet = fleet
-        self._substrate = substrate
+        self._scheduler = scheduler
 
-    async def put(
-        self, held: OperationLease, need: PlacementRequest, start: Callable[[Placement], Awaitable[T]]
+    async def place(
+        self, lease: OperationLease, request: PlacementRequest, start: Callable[[Placement], Awaitable[T]]
     ) -> T:
         """If a node turns it down, another is tried."""
-        place, node = held.place, await self.home(held)
-        if node and held.from_state not in (State.CREATING, State.SUSPENDED) and not held.sandbox.was_lost:
-            need = replace(need, only_on=node.name)  # Its machine or its disk is there.
+        location, node = lease.location, await self.current_node(lease)
+        if node and lease.from_state not in (State.CREATING, State.SUSPENDED) and not lease.sandbox.was_lost:
+            request = replace(request, required_node=node.name)  # Its machine or its disk is there.
         # An earlier attempt may have got as far as starting it.
-        stays = bool(node and (held.is_retry or need.only_on == node.name))
-        lost = place.node if not node and not place.pod else None
+        stays = bool(node and (lease.is_retry or request.required_node == node.name))
+        lost = location.node if not node and not location.pod else None
         refusals: dict[str, SpaceError] = {}
         while len(refusals) < _MAX_NODES_TRIED:
             try:
-                wanted = replace(need, only_on=place.node) if stays else need
-                seat = await self._substrate.seat(
-                    held.sandbox.id, wanted, place.pod if stays else None, refusals
+                wanted = replace(request, required_node=location.node) if stays else request
+                placement = await self._scheduler.schedule(
+                    lease.sandbox.id, wanted, location.pod if stays else None, refusals
                 )
             except CapacityUnavailable as full:
-                if stays and not need.only_on:
+                if stays and not request.required_node:
                     stays = False
                     continue
                 refusals = refusals or {"": full}
                 break
-            await self._take(held, seat)
+            await self._assign(lease, placement)
             try:
-                return await start(seat)
+                return await start(placement)
             except (CapacityUnavailable, FailedPrecondition) as refusal:
-                if need.only_on or self._fleet.sole_node or not _is_the_nodes(refusal):
+                if request.required_node or self._fleet.single_node or not _is_node_specific(refusal):
                     raise
-                refusals[seat.node.name], stays = refusal, False
-            await self.vacate(held)
-        if lost and not place.node:  # So that its frozen machine still counts, if that node comes back.
+                refusals[placement.node.name], stays = refusal, False
+            await self.unplace(lease)
+        if lost and not location.node:  # So that its frozen machine still counts, if that node comes back.
             async with self._database.connection() as connection:
-                place.node = (
-                    lost if await node_assignments.return_to(connection, held.sandbox, lost) else None
+                location.node = (
+                    lost if await node_assignments.reassign_to_lost(connection, lease.sandbox, lost) else None
                 )
         raise max(refusals.values(), key=lambda refusal: refusal.retryable)
 
-    async def home(self, held: OperationLease) -> ConnectedNode | None:
+    async def current_node(self, lease: OperationLease) -> ConnectedNode | None:
         """The node that it is on, unless that is lost."""
         try:
-            return await self._fleet.get(held.place.node)
+            return await self._fleet.get(lease.location.node)
         except Conflict:
-            if self._fleet.sole_node:  # Nothing here can tell whether that node still runs it.
+            if self._fleet.single_node:  # Nothing here can tell whether that node still runs it.
                 raise
             return None
 
-    async def vacate(self, held: OperationLease) -> None:
+    async def unplace(self, lease: OperationLease) -> None:
         """Removes its machine and its disk; or, on a lost node, gives them up."""
-        place, node = held.place, await self.home(held)
+        location, node = lease.location, await self.current_node(lease)
         if node:
-            await node.worker.remove(held.sandbox.id, held.sandbox.generation)
-        if self._fleet.sole_node or not (name := place.node):
+            await node.worker.remove(lease.sandbox.id, lease.sandbox.generation)
+        if self._fleet.single_node or not (name := location.node):
             return
-        pod = place.pod
+        pod = location.pod
         async with self._database.connection() as connection:
             if not node:
-                await node_assignments.abandon(connection, held.sandbox, name)
-            place.node = place.pod = None
-            await node_assignments.settle(connection, held.sandbox, None, None)
+                await node_assignments.unassign_from_lost(connection, lease.sandbox, name)
+            location.node = location.pod = None
+            await node_assignments.assign(connection, lease.sandbox, None, None)
         if pod:
-            await self._substrate.release(pod)
+            await self._scheduler.release(pod)
 
-    def any_node(self, better: list[str]) -> ConnectedNode:
+    def any_node(self, preferred: list[str]) -> ConnectedNode:
         """For work on a snapshot that needs no room of its own."""
-        within_reach = self._fleet.within_reach()
-        usable = [node for node in within_reach if node.record.is_open] or within_reach
+        reachable_nodes = self._fleet.reachable_nodes()
+        usable = [node for node in reachable_nodes if node.record.is_schedulable] or reachable_nodes
         if not usable:
             raise CapacityUnavailable("no node is within reach")
-        return random.choice([node for node in usable if node.name in better] or usable)
+        return random.choice([node for node in usable if node.name in preferred] or usable)
 
-    async def note_copy(self, snapshot: SnapshotRecord, node: ConnectedNode) -> None:
+    async def record_copy(self, snapshot: SnapshotRecord, node: ConnectedNode) -> None:
         """Before the node has it, so that no copy is overlooked when the snapshot is deleted."""
         known = snapshot.nodes if snapshot.digest else snapshot.nodes[-1:]
-        if node.name not in known and not self._fleet.sole_node:
+        if node.name not in known and not self._fleet.single_node:
             async with self._database.connection() as connection:
                 await snapshots.add_node(connection, snapshot.id, node.name)
 
-    async def _take(self, held: OperationLease, seat: Placement) -> None:
+    async def _assign(self, lease: OperationLease, placement: Placement) -> None:
         """Only now that it has somewhere to go does it leave where it was."""
-        place = held.place
-        if place.node not in (None, seat.node.name):
-            await self.vacate(held)
+        location = lease.location
+        if location.node not in (None, placement.node.name):
+            await self.unplace(lease)
         # In a cluster even if nothing changes: that node may never hear that we have been overtaken.
-        if not self._fleet.sole_node or not place.node:
+        if not self._fleet.single_node or not location.node:
             async with self._database.connection() as connection:
-                await node_assignments.settle(connection, held.sandbox, seat.node.name, seat.pod)
-            place.node, place.pod = seat.node.name, seat.pod
+                await node_assignments.assign(connection, lease.sandbox, placement.node.name, placement.pod)
+            location.node, location.pod = placement.node.name, placement.pod
 
 
-def _is_the_nodes(refusal: SpaceError) -> bool:
+def _is_node_specific(refusal: SpaceError) -> bool:
     """And not the sandbox's own fault, which every node would take as long to find."""
     is_too_large = refusal.details.get("field", "").startswith("resources.")
     return isinstance(refusal, CapacityUnavailable) or is_too_large or "reason" in refusal.details

@@ -7,13 +7,13 @@ from functools import lru_cache
 from typing import TYPE_CHECKING, Literal
 from uuid import UUID
 
-from space.control.db import templates
+from space.control.db import organizations, pools, templates
 from space.control.db.database import Connection, Database, keyring_of
 from space.control.fleet import Fleet
-from space.control.tenancy import callers
+from space.control.records.encryption import EVERYONE
+from space.control.records.pools import PoolRecord
 from space.model import tenancy
-from space.model.errors import FailedPrecondition, HostError, NotFound, ServiceUnavailable, SpaceError
-from space.model.ids import IdKind, uuid7
+from space.model.errors import HostError, NotFound, ServiceUnavailable, SpaceError
 from space.model.object_keys import ObjectKeys
 from space.model.runtimes import RuntimeInfo
 from space.model.shape import Shape, shape_for
@@ -30,7 +30,7 @@ logger = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class WantedPool:
     template: str
-    offer: RuntimeInfo
+    runtime_info: RuntimeInfo
     shape: Shape
     size: int
     keys: ObjectKeys | None = field(default=None, compare=False)
@@ -38,7 +38,7 @@ class WantedPool:
 
     @property
     def key(self) -> tuple[str, str, Shape]:
-        return self.template, self.offer.runtime, self.shape
+        return self.template, self.runtime_info.runtime, self.shape
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class PoolStatus:
 
 
 @dataclass(frozen=True)
-class _Asked:
+class _PoolEntry:
     id: UUID | None
     """None for the settings' own."""
     setting: PoolSetting
@@ -77,57 +77,57 @@ async def wanted_pools(
 ) -> list[WantedPool]:
     """It leaves out those whose template or runtime is not there. If it is strict, the settings have none."""
     async with database.connection() as connection:
-        every = _in_force(await _asked(connection, fleet, settings))
-    for asked in every:
-        if isinstance(error := asked.outcome, SpaceError):
-            if is_strict and not asked.id:
+        entries = _deduplicate(await _list_entries(connection, fleet, settings))
+    for entry in entries:
+        if isinstance(error := entry.outcome, SpaceError):
+            if is_strict and not entry.id:
                 raise HostError(f"setting pools: {error.message}")
-            _warn_once(f"there is no pool of {asked.setting.template} yet: {error.message}")
-    return [asked.outcome for asked in every if isinstance(asked.outcome, WantedPool)]
+            _warn_once(f"there is no pool of {entry.setting.template} yet: {error.message}")
+    return [entry.outcome for entry in entries if isinstance(entry.outcome, WantedPool)]
 
 
 async def status(plane: "ControlPlane") -> list[PoolStatus]:
     """A hit is a create of the last hour that got a pool's machine, and a miss one that could have."""
     async with plane.database.connection() as connection:
-        every = _in_force(await _asked(connection, plane.fleet, plane.settings))
-        rows = await connection.fetch(
-            """
-            SELECT template_digest, runtime, vcpu, memory_mib, disk_mib, count(*) AS creates,
-                count(*) FILTER (WHERE result #>> '{controller_response,start}' = 'pool') AS hits
-            FROM operations JOIN sandboxes ON sandboxes.id = sandbox_id
-            WHERE operations.id > $1 AND kind = 'create_sandbox' AND operations.state = 'succeeded'
-              AND operations.snapshot_id IS NULL AND mounts = '[]'
-            GROUP BY 1, 2, 3, 4, 5
-            """,
-            IdKind.OPERATION.least_at(datetime.now(UTC) - _HITS_WITHIN),
+        entries = _deduplicate(await _list_entries(connection, plane.fleet, plane.settings))
+        found = await pools.count_creates(connection, datetime.now(UTC) - _HITS_WITHIN)
+    counts = {
+        (each.template_digest, each.runtime, Shape(each.vcpu, each.memory_mib, each.disk_mib)): (
+            each.hits,
+            each.creates - each.hits,
         )
-    counts = {(row[0], row[1], Shape(*row[2:5])): (row["hits"], row["creates"] - row["hits"]) for row in rows}
-    wanted = [asked.outcome for asked in every if isinstance(asked.outcome, WantedPool)]
-    depths = dict(zip(wanted, await plane.substrate.depths(wanted), strict=True)) if plane.substrate else {}
+        for each in found
+    }
+    wanted = [entry.outcome for entry in entries if isinstance(entry.outcome, WantedPool)]
+    depths = dict(zip(wanted, await plane.scheduler.depths(wanted), strict=True)) if plane.scheduler else {}
 
-    def of(asked: _Asked) -> PoolStatus:
-        source: Literal["settings", "api"] = "api" if asked.id else "settings"
-        if isinstance(pool := asked.outcome, SpaceError):
+    def status_of(entry: _PoolEntry) -> PoolStatus:
+        source: Literal["settings", "api"] = "api" if entry.id else "settings"
+        if isinstance(pool := entry.outcome, SpaceError):
             return PoolStatus(
-                **asked.setting.model_dump(),
+                **entry.setting.model_dump(),
                 source=source,
-                organization=asked.organization,
+                organization=entry.organization,
                 problem=pool.message,
             )
         shape, depth = pool.shape, depths.get(pool, Depth(0))
         hits, misses = counts.get(pool.key, (0, 0))
         return PoolStatus(
-            *(asked.setting.template, pool.offer.runtime, shape.vcpu, shape.memory_mib, shape.disk_mib),
+            template=entry.setting.template,
+            runtime=pool.runtime_info.runtime,
+            vcpu=shape.vcpu,
+            memory_mib=shape.memory_mib,
+            disk_mib=shape.disk_mib,
             size=pool.size,
             source=source,
-            organization=asked.organization,
+            organization=entry.organization,
             ready=depth.ready,
             hits=hits,
             misses=misses,
             problem=depth.problem,
         )
 
-    return list(map(of, every))
+    return list(map(status_of, entries))
 
 
 async def put(plane: "ControlPlane", owner: UUID, setting: PoolSetting) -> None:
@@ -135,11 +135,7 @@ async def put(plane: "ControlPlane", owner: UUID, setting: PoolSetting) -> None:
     async with plane.database.transaction() as connection:
         await _resolve(connection, plane.fleet, plane.settings, owner, setting)
         await _remove(connection, plane, owner, setting)
-        if await connection.fetchval("SELECT count(*) FROM pools") >= tenancy.MAX_POOLS:
-            raise FailedPrecondition(f"there may be {tenancy.MAX_POOLS} pools")
-        await connection.execute(
-            "INSERT INTO pools VALUES ($1, $2, $3)", uuid7(), owner, setting.model_dump()
-        )
+        await pools.insert(connection, owner, setting)
 
 
 async def delete(plane: "ControlPlane", owner: UUID, setting: PoolSetting) -> None:
@@ -152,45 +148,45 @@ async def delete(plane: "ControlPlane", owner: UUID, setting: PoolSetting) -> No
 
 
 async def _remove(connection: Connection, plane: "ControlPlane", owner: UUID, setting: PoolSetting) -> bool:
-    await connection.execute("LOCK TABLE pools IN SHARE ROW EXCLUSIVE MODE")
-    given = _Asked(None, setting, await _outcome(connection, plane.fleet, plane.settings, owner, setting))
-    every = await _asked(connection, plane.fleet, plane.settings)
-    same = [asked.id for asked in every if asked.id and _identity(asked) == _identity(given)]
-    await connection.execute("DELETE FROM pools WHERE id = ANY ($1)", same)
+    await pools.lock_table(connection)
+    given = _PoolEntry(
+        None, setting, await _try_resolve(connection, plane.fleet, plane.settings, owner, setting)
+    )
+    entries = await _list_entries(connection, plane.fleet, plane.settings)
+    same = [entry.id for entry in entries if entry.id and _identity(entry) == _identity(given)]
+    await pools.delete(connection, same)
     return bool(same)
 
 
-async def _asked(connection: Connection, fleet: Fleet, settings: Settings) -> list[_Asked]:
-    default = await callers.id_of(connection, tenancy.DEFAULT)
-    own = [
-        (None, default, tenancy.DEFAULT, each)
-        for each in (PoolSetting(size=settings.pool_size), *settings.pools)
+async def _list_entries(connection: Connection, fleet: Fleet, settings: Settings) -> list[_PoolEntry]:
+    default = await organizations.find(connection, tenancy.DEFAULT)
+    configured = [
+        PoolRecord(None, default.id if default else EVERYONE, tenancy.DEFAULT, setting)
+        for setting in (PoolSetting(size=settings.pool_size), *settings.pools)
     ]
-    rows = await connection.fetch("""
-        SELECT pools.id, organization_id, name, setting
-        FROM pools JOIN organizations ON organizations.id = organization_id ORDER BY pools.id
-        """)
     return [
-        _Asked(pool_id, setting, await _outcome(connection, fleet, settings, owner, setting), name)
-        for pool_id, owner, name, setting in (
-            *own,
-            *((row[0], row[1], row[2], PoolSetting(**row[3])) for row in rows),
+        _PoolEntry(
+            pool.id,
+            pool.setting,
+            await _try_resolve(connection, fleet, settings, pool.organization_id, pool.setting),
+            pool.organization,
         )
+        for pool in (*configured, *await pools.list_all(connection))
     ]
 
 
-def _in_force(every: list[_Asked]) -> list[_Asked]:
+def _deduplicate(entries: list[_PoolEntry]) -> list[_PoolEntry]:
     """Of several for the same machines, the last."""
-    return list({_identity(asked): asked for asked in every}.values())
+    return list({_identity(entry): entry for entry in entries}.values())
 
 
-def _identity(asked: _Asked) -> object:
-    if isinstance(asked.outcome, WantedPool):
-        return asked.outcome.key
-    return asked.setting.model_copy(update={"size": 0})
+def _identity(entry: _PoolEntry) -> object:
+    if isinstance(entry.outcome, WantedPool):
+        return entry.outcome.key
+    return entry.setting.model_copy(update={"size": 0})
 
 
-async def _outcome(
+async def _try_resolve(
     connection: Connection, fleet: Fleet, settings: Settings, owner: UUID, setting: PoolSetting
 ) -> WantedPool | SpaceError:
     try:
@@ -204,11 +200,11 @@ async def _outcome(
 async def _resolve(
     connection: Connection, fleet: Fleet, settings: Settings, owner: UUID, setting: PoolSetting
 ) -> WantedPool:
-    offer = fleet.choose(setting.runtime, settings.runtime_alias)
+    runtime_info = fleet.choose_runtime(setting.runtime, settings.runtime_alias)
     digest, manifest = await templates.resolve(connection, setting.template, owner)
-    is_own = not await templates.tagged_among(connection, [digest])
+    is_own = not await templates.filter_shared(connection, [digest])
     keys = keyring_of(connection).object_keys(owner) if is_own else None
-    return WantedPool(digest, offer, shape_for(manifest, setting.resources), setting.size, keys)
+    return WantedPool(digest, runtime_info, shape_for(manifest, setting.resources), setting.size, keys)
 
 
 @lru_cache(maxsize=64)

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from typing import TypeVar
 
-from space.control.db.operations import OperationRecord
 from space.control.notifications import ANYTHING, Notifications
+from space.control.records.operations import OperationRecord
 from space.model import limits
 from space.model.errors import CapacityUnavailable
 
@@ -19,57 +19,57 @@ _RETRY_EVERY_S = 1
 
 
 @dataclass
-class _Place:
+class _Waiter:
     position: int
     is_abandoned: bool = False
-    called: asyncio.Event = field(default_factory=asyncio.Event)
+    is_first: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class Queue:
-    def __init__(self, news: Notifications) -> None:
-        self._news = news
-        self._places: dict[str, _Place] = {}
+    def __init__(self, notifications: Notifications) -> None:
+        self._notifications = notifications
+        self._waiters: dict[str, _Waiter] = {}
         self._attempting = asyncio.Lock()
 
     async def admit(
-        self, operation: OperationRecord, patience_s: float, start: Callable[[], Awaitable[T]]
+        self, operation: OperationRecord, timeout_s: float, start: Callable[[], Awaitable[T]]
     ) -> T:
         """Only the first in line tries. An attempt that has begun is never cut short."""
-        if len(self._places) >= limits.MAX_QUEUED_CREATES:
+        if len(self._waiters) >= limits.MAX_QUEUED_CREATES:
             raise CapacityUnavailable(f"{limits.MAX_QUEUED_CREATES} creates are already waiting for room")
-        place = self._places[operation.sandbox_id] = _Place(operation.position)
-        deadline, why = operation.created_at + timedelta(seconds=patience_s), "others were ahead of it"
+        waiter = self._waiters[operation.sandbox_id] = _Waiter(operation.position)
+        deadline, why = operation.created_at + timedelta(seconds=timeout_s), "others were ahead of it"
         try:
-            while not place.is_abandoned:
-                if place is self._first():
-                    with self._news.of(ANYTHING) as news:
+            while not waiter.is_abandoned:
+                if waiter is self._first():
+                    with self._notifications.subscribe(ANYTHING) as subscription:
                         try:
                             async with self._attempting:
                                 return await start()
                         except CapacityUnavailable as full:
                             why = full.message
-                        await news.wait(min(_RETRY_EVERY_S, _left_s(deadline)))
+                        await subscription.wait(min(_RETRY_EVERY_S, _left_s(deadline)))
                 else:
-                    place.called.clear()
+                    waiter.is_first.clear()
                     with suppress(TimeoutError):
                         async with asyncio.timeout(_left_s(deadline)):
-                            await place.called.wait()
+                            await waiter.is_first.wait()
                 if _left_s(deadline) <= 0:
                     raise CapacityUnavailable(f"there was no room within queue_timeout: {why}")
             raise CapacityUnavailable("the sandbox was deleted while it waited for room")
         finally:
-            if self._places.get(operation.sandbox_id) is place:
-                del self._places[operation.sandbox_id]
+            if self._waiters.get(operation.sandbox_id) is waiter:
+                del self._waiters[operation.sandbox_id]
             if first := self._first():
-                first.called.set()
+                first.is_first.set()
 
     def abandon(self, sandbox_id: str) -> None:
-        if place := self._places.get(sandbox_id):
-            place.is_abandoned = True
-            place.called.set()
+        if waiter := self._waiters.get(sandbox_id):
+            waiter.is_abandoned = True
+            waiter.is_first.set()
 
-    def _first(self) -> _Place | None:
-        return min(self._places.values(), key=lambda place: place.position, default=None)
+    def _first(self) -> _Waiter | None:
+        return min(self._waiters.values(), key=lambda waiter: waiter.position, default=None)
 
 
 def _left_s(deadline: datetime) -> float:

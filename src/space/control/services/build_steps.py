@@ -30,7 +30,7 @@ class BuildStepRouter:
         return bool(await self._holder(owner, digest))
 
     async def forget_blobs(self, owner: UUID) -> None:
-        await asyncio.gather(*(node.worker.forget_blobs(owner) for node in self._fleet.within_reach()))
+        await asyncio.gather(*(node.worker.forget_blobs(owner) for node in self._fleet.reachable_nodes()))
 
     async def flatten(self, owner: UUID, stack: list[str]) -> BuiltTemplate:
         node = await self._with(self._ranked(owner)[0], owner, stack)
@@ -77,7 +77,7 @@ class BuildStepRouter:
 
     def _ranked(self, key: object) -> list[ConnectedNode]:
         """In the same order for every api, which a node that comes or goes hardly changes."""
-        if not (usable := [node for node in self._fleet.within_reach() if not node.record.problem]):
+        if not (usable := [node for node in self._fleet.reachable_nodes() if not node.record.problem]):
             raise CapacityUnavailable("no node is within reach")
         return sorted(usable, key=lambda node: zlib.crc32(f"{node.name} {key}".encode()))
 
@@ -89,7 +89,7 @@ class BuildStepRouter:
 
     async def _with(self, node: ConnectedNode, owner: UUID, blobs: list[str]) -> ConnectedNode:
         """Copies there those that it lacks. One that no node has is left for the call to complain of."""
-        for digest in () if self._fleet.sole_node else blobs:
+        for digest in () if self._fleet.single_node else blobs:
             if not await node.worker.has_blob(owner, digest) and (
                 holder := await self._holder(owner, digest)
             ):
@@ -98,6 +98,6 @@ class BuildStepRouter:
         return node
 
     async def _shared(self, node: ConnectedNode, owner: UUID, made: BuiltTemplate) -> BuiltTemplate:
-        if not self._fleet.sole_node:
+        if not self._fleet.single_node:
             await node.worker.store_template(made.digest, self._keys(owner))
         return made

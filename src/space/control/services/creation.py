@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
-from typing import Any
 
 from space.control.db import (
     builds,
@@ -17,13 +16,14 @@ from space.control.db import (
     volumes,
 )
 from space.control.db.database import Connection, keyring_of
-from space.control.db.encryption import ENV
-from space.control.db.images import ImageRequest
-from space.control.db.leases import OperationLease, SandboxLocation
-from space.control.db.operations import OperationRecord
-from space.control.db.sandboxes import Lineage, Metadata, NewSandboxRecord
 from space.control.plane import ControlPlane
-from space.control.tenancy.callers import Caller
+from space.control.records.callers import Caller, IdempotencyKey
+from space.control.records.e2b import E2bSettings
+from space.control.records.encryption import ENV
+from space.control.records.leases import OperationLease, SandboxLocation
+from space.control.records.operations import OperationArguments, OperationRecord
+from space.control.records.sandboxes import Metadata, NewSandboxRecord, SandboxConfig
+from space.control.records.templates import ImageRequest
 from space.model import limits
 from space.model.deadlines import Deadline
 from space.model.egress.policy import Policy
@@ -72,8 +72,8 @@ class SandboxRequest:
     digest: str | None = None
     """For a build's own sandboxes: the template, which need not have a name."""
     awaited: AwaitedBuild | None = None
-    term: Deadline | None = None
-    e2b: dict[str, Any] | None = None
+    deadline: Deadline | None = None
+    e2b: E2bSettings | None = None
     purpose: str | None = None
     """Of one that Space makes for the caller, who could otherwise not tell what passed a quota."""
     helper_for: str | None = None
@@ -86,64 +86,70 @@ class SandboxRequest:
 async def create(
     plane: ControlPlane,
     caller: Caller,
-    asked: SandboxRequest,
+    request: SandboxRequest,
     count: int | None,
-    key: idempotency.IdempotencyKey | None,
+    key: IdempotencyKey | None,
 ) -> list[OperationRecord]:
     """With a count, they are a batch."""
     first_id = IdKind.OPERATION.new()
     async with plane.database.transaction() as connection:
-        if earlier_id := await idempotency.earlier(connection, key, first_id):
+        if earlier_id := await idempotency.claim(connection, key, first_id):
             if count:
-                return await operations.of_batch(connection, earlier_id)
+                return await operations.list_batch(connection, earlier_id)
             return [await operations.get(connection, caller, earlier_id)]
-        if count and count > 1 and not all(mount.is_read_only for mount in asked.mounts):
+        if count and count > 1 and not all(mount.is_read_only for mount in request.mounts):
             raise InvalidRequest(
                 "a volume has one writer, so a batch can only read it", field="volume_mounts"
             )
-        if asked.image:
-            asked = await _with_image(connection, caller, asked)
-        lineage, manifest = await _lineage(plane, connection, caller, asked)
+        if request.image:
+            request = await _with_image(connection, caller, request)
+        config, manifest = await _resolve_config(plane, connection, caller, request)
         ends_at = (
-            datetime.now(UTC) + timedelta(seconds=asked.max_lifetime_s) if asked.max_lifetime_s else None
+            datetime.now(UTC) + timedelta(seconds=request.max_lifetime_s) if request.max_lifetime_s else None
         )
-        policy = await plane.policy_to_store(connection, asked.network_policy, manifest)
-        env = ENV.decrypt(keyring_of(connection), caller.organization_id, lineage.env) | asked.env
-        if policy and PACKAGES_PROFILE in policy["egress"]["profiles"]:
+        policy = await plane.policy_to_store(connection, request.network_policy, manifest)
+        env = ENV.decrypt(keyring_of(connection), caller.organization_id, config.env) | request.env
+        if policy and PACKAGES_PROFILE in policy.parse().egress.profiles:
             env = plane.mirrors.variables | env
-        lineage = replace(lineage, env=env)
-        draft = NewSandboxRecord(
-            caller, lineage, asked.name, asked.metadata, policy, asked.idle_policy, ends_at
+        new = NewSandboxRecord(
+            caller,
+            replace(config, env=env),
+            name=request.name,
+            metadata=request.metadata,
+            network_policy=policy,
+            idle_policy=request.idle_policy,
+            ends_at=ends_at,
+            deadline=request.deadline,
+            e2b=request.e2b,
+            helper_for=request.helper_for,
         )
-        draft = replace(draft, term=asked.term, e2b=asked.e2b, helper_for=asked.helper_for)
-        given = {
-            "queue_timeout_s": asked.queue_timeout_s,
-            "build_id": asked.awaited and asked.awaited.build_id,
-        }
-        arguments = {name: value for name, value in given.items() if value}
-        claims = []
+        arguments = OperationArguments(
+            queue_timeout_s=request.queue_timeout_s,
+            build_id=request.awaited.build_id if request.awaited else None,
+        )
+        created = []
         for number in range(count or 1):
             # One alone is born claimed, so that the request that made it can drive it with no second commit.
-            sandbox = await sandboxes.add(
-                connection, draft, None if count else leases.LEASE, plane.fleet.sole_node
+            sandbox = await sandboxes.insert(
+                connection, new, None if count else leases.LEASE, plane.fleet.single_node
             )
-            if asked.mounts:
-                await volumes.claim(connection, sandbox)
-            operation = await operations.add(
+            if request.mounts:
+                await volumes.set_writer(connection, sandbox)
+            operation = await operations.insert(
                 connection,
                 IdKind.OPERATION.new() if number else first_id,
                 sandbox,
                 OperationKind.CREATE,
                 OperationState.QUEUED if count else OperationState.RUNNING,
                 arguments,
-                snapshot_id=asked.snapshot,
+                snapshot_id=request.snapshot,
                 batch_id=first_id if count else None,
             )
-            claims.append(OperationLease(operation, sandbox, SandboxLocation(sandbox.node, None)))
-        await quotas.enforce(connection, caller.organization_id, *Quota, purpose=asked.purpose)
-    for claim in claims:
-        plane.reconciler.drive(claim.sandbox.id, None if count else claim)
-    return [claim.operation for claim in claims]
+            created.append(OperationLease(operation, sandbox, SandboxLocation(sandbox.node, None)))
+        await quotas.enforce(connection, caller.organization_id, *Quota, purpose=request.purpose)
+    for lease in created:
+        plane.reconciler.drive(lease.sandbox.id, None if count else lease)
+    return [lease.operation for lease in created]
 
 
 async def fork(
@@ -152,15 +158,15 @@ async def fork(
     sandbox_id: str,
     count: int,
     metadata: Metadata,
-    key: idempotency.IdempotencyKey | None,
-    term: Deadline | None = None,
+    key: IdempotencyKey | None,
+    deadline: Deadline | None = None,
     *,
     needs_processes: bool = False,
 ) -> OperationRecord:
     """Only with a term do the children get their parent's E2B options, public ports among them."""
     fork_id = IdKind.OPERATION.new()
     async with plane.database.transaction() as connection:
-        if earlier_id := await idempotency.earlier(connection, key, fork_id):
+        if earlier_id := await idempotency.claim(connection, key, fork_id):
             return await operations.get(connection, caller, earlier_id)
         parent = await sandboxes.get(connection, caller, sandbox_id, lock=True)
         if len(metadata := parent.metadata | metadata) > limits.MAX_METADATA_ENTRIES:
@@ -168,31 +174,42 @@ async def fork(
                 f"metadata: with the parent's, it exceeds {limits.MAX_METADATA_ENTRIES} entries",
                 field="metadata",
             )
-        if any("build_id" in ahead.arguments for ahead in await operations.unfinished(connection, parent.id)):
+        if any(
+            pending.arguments.build_id for pending in await operations.list_unfinished(connection, parent.id)
+        ):
             raise Conflict("cannot fork a sandbox that still waits for its template", state=parent.state)
         # The parent's project, since that decides which secrets its policy names.
         owner = parent.owner
         # One with a term has no other end, so its children need that or the default policy.
-        idle = None if parent.idle_policy is None or (parent.term and not term) else parent.idle
-        draft = NewSandboxRecord(
-            owner, parent, None, metadata, parent.network_policy, idle, parent.ends_at, parent.snapshot_id
+        idle = None if parent.deadline and not deadline else parent.idle_policy
+        new = NewSandboxRecord(
+            owner,
+            parent,
+            metadata=metadata,
+            network_policy=parent.network_policy,
+            idle_policy=idle,
+            ends_at=parent.ends_at,
+            snapshot_id=parent.snapshot_id,
+            deadline=deadline,
+            e2b=parent.e2b if deadline else None,
         )
-        draft = replace(draft, term=term, e2b=parent.e2b if term else None)
-        children = [await sandboxes.add(connection, draft, None, plane.fleet.sole_node) for _ in range(count)]
-        arguments: dict[str, Any] = {"sandbox_ids": [child.id for child in children]}
-        if needs_processes:
-            arguments["needs_processes"] = True
-        operation = await operations.request(
+        children = [
+            await sandboxes.insert(connection, new, None, plane.fleet.single_node) for _ in range(count)
+        ]
+        arguments = OperationArguments(
+            sandbox_ids=[child.id for child in children], needs_processes=needs_processes
+        )
+        operation = await operations.enqueue(
             connection, parent, OperationKind.FORK, arguments, operation_id=fork_id
         )
         for child in children:
-            await operations.add(
+            await operations.insert(
                 connection,
                 IdKind.OPERATION.new(),
                 child,
                 OperationKind.CREATE,
                 OperationState.QUEUED,
-                {"forked_from": parent.id},
+                OperationArguments(forked_from=parent.id),
                 snapshot_id=operation.snapshot_id,
                 batch_id=fork_id,
             )
@@ -201,14 +218,14 @@ async def fork(
     return operation
 
 
-async def _with_image(connection: Connection, caller: Caller, asked: SandboxRequest) -> SandboxRequest:
+async def _with_image(connection: Connection, caller: Caller, request: SandboxRequest) -> SandboxRequest:
     """With the image's template, or its import. A create that is refused takes that back."""
-    assert asked.image
-    owner, name, pull = caller.organization_id, asked.image.name, asked.image.pull
-    reference = images.reference_of(name)
-    asked = replace(asked, template=reference)
-    if pull != "always" and (digest := await images.digest_of(connection, owner, name)):
-        return replace(asked, digest=digest)
+    assert request.image
+    owner, name, pull = caller.organization_id, request.image.name, request.image.pull
+    reference = request.image.reference
+    request = replace(request, template=reference)
+    if pull != "always" and (digest := await images.find_digest(connection, owner, name)):
+        return replace(request, digest=digest)
     if pull == "never":
         raise FailedPrecondition(
             f"{reference} has not been imported, and pull is never; leave pull out to import it",
@@ -216,44 +233,54 @@ async def _with_image(connection: Connection, caller: Caller, asked: SandboxRequ
         )
     running = await builds.lock_unfinished(connection, owner)
     if under_way := [build for build in running if build.template == reference]:
-        return replace(asked, awaited=AwaitedBuild(under_way[0].id, {}))
+        return replace(request, awaited=AwaitedBuild(under_way[0].id, {}))
     # An import may have ended since the first look.
-    if pull != "always" and (digest := await images.digest_of(connection, owner, name)):
-        return replace(asked, digest=digest)
-    assert asked.new_build
-    build = await builds.add(connection, owner, asked.new_build.id, reference, False, asked.new_build.runner)
-    return replace(asked, awaited=AwaitedBuild(build.id, {}))
+    if pull != "always" and (digest := await images.find_digest(connection, owner, name)):
+        return replace(request, digest=digest)
+    assert request.new_build
+    build = await builds.insert(
+        connection, owner, request.new_build.id, reference, False, request.new_build.runner
+    )
+    return replace(request, awaited=AwaitedBuild(build.id, {}))
 
 
-async def _lineage(
-    plane: ControlPlane, connection: Connection, caller: Caller, asked: SandboxRequest
-) -> tuple[Lineage, Manifest]:
-    if asked.snapshot:
+async def _resolve_config(
+    plane: ControlPlane, connection: Connection, caller: Caller, request: SandboxRequest
+) -> tuple[SandboxConfig, Manifest]:
+    if request.snapshot:
         # The build cache is the whole organization's, like its templates.
-        reader = replace(caller, role=Role.ADMIN) if asked.helper_for else caller
-        snapshot = await snapshots.get(connection, reader, asked.snapshot)
+        reader = replace(caller, role=Role.ADMIN) if request.helper_for else caller
+        snapshot = await snapshots.get(connection, reader, request.snapshot)
         if snapshot.name is None:
             raise InvalidRequest(
                 "this is where a sandbox was last suspended; fork or checkpoint that sandbox",
                 field="snapshot",
             )
-        manifest = await templates.manifest_of(connection, snapshot.template_digest)
+        manifest = await templates.get_manifest(connection, snapshot.template_digest)
         return snapshot, manifest
-    offer = plane.fleet.choose(asked.runtime, plane.runtime_aliases)
-    named = asked.template or ""
-    if asked.digest:
-        digest, manifest = asked.digest, await templates.manifest_of(connection, asked.digest)
-    elif asked.awaited:
+    runtime_info = plane.fleet.choose_runtime(request.runtime, plane.runtime_aliases)
+    named = request.template or ""
+    if request.digest:
+        digest, manifest = request.digest, await templates.get_manifest(connection, request.digest)
+    elif request.awaited:
         digest, manifest = await templates.resolve(connection, DEFAULT_TEMPLATE)
-        manifest = replace(manifest, resources=asked.awaited.resources)
-        if asked.image:
+        manifest = replace(manifest, resources=request.awaited.resources)
+        if request.image:
             manifest = replace(manifest, min_disk_mib=0, network_policy=None)
     else:
         digest, manifest = await templates.resolve(connection, named, caller.organization_id)
-    shape = shape_for(manifest, asked.resources)
-    lineage = Lineage(
-        *(named, digest, offer.runtime, offer.isolation, offer.environment),
-        *(asked.resources, shape.vcpu, shape.memory_mib, shape.disk_mib, {}),
-        await volumes.reserve(connection, caller, asked.mounts),
+    shape = shape_for(manifest, request.resources)
+    config = SandboxConfig(
+        template=named,
+        template_digest=digest,
+        runtime=runtime_info.runtime,
+        isolation=runtime_info.isolation,
+        environment=runtime_info.environment,
+        requested=request.resources,
+        vcpu=shape.vcpu,
+        memory_mib=shape.memory_mib,
+        disk_mib=shape.disk_mib,
+        env={},
+        mounts=await volumes.lock_for_mounts(connection, caller, request.mounts),
     )
-    return lineage, manifest
+    return config, manifest

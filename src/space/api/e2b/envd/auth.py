@@ -20,9 +20,9 @@ from space.api.e2b.addresses import find_id, shown, uuid_of
 from space.api.e2b.errors import gone
 from space.api.e2b.management.responses import has_memory, template_id
 from space.api.middleware import revocation
-from space.control.db import sandboxes, templates
-from space.control.db.sandboxes import SandboxRecord
+from space.control.db import sandboxes, templates, url_signers
 from space.control.plane import ControlPlane
+from space.control.records.sandboxes import SandboxRecord
 from space.control.services import guest_access
 from space.control.tenancy import tokens
 from space.model import limits
@@ -138,7 +138,7 @@ class _AuthenticatedRoute(APIRoute):
             except NotFound:
                 raise gone() from None
             async with plane.database.connection() as connection:
-                manifest = await templates.manifest_of(connection, sandbox.template_digest)
+                manifest = await templates.get_manifest(connection, sandbox.template_digest)
             request.state.envd = EnvdRequest(request, plane, sandbox, manifest)
             with plane.activity.streaming(sandbox.id):
                 return await handle(request)
@@ -165,7 +165,7 @@ async def _authenticate(plane: ControlPlane, request: Request) -> str:
     token = request.headers.get("x-access-token")
     if not token and request.scope["path"] == "/files" and "signature" in request.query_params:
         return await _verify_signature(plane, request, named)
-    grant = await tokens.grant_of(plane, Credential.ACCESS_TOKEN, token)
+    grant = await tokens.verify(plane, Credential.ACCESS_TOKEN, token)
     if not grant or named not in (None, sandbox_id := f"{IdKind.SANDBOX}_{grant.subject}"):
         raise Unauthorized("send this sandbox's access token as `X-Access-Token`")
     revocation.tie(request, grant.key_id)
@@ -199,7 +199,7 @@ async def _verify_signature(plane: ControlPlane, request: Request, named: str | 
 
     async def search() -> tuple[str, UUID] | None:
         async with plane.database.connection() as connection:
-            candidates = await tokens.signers(connection, named)
+            candidates = await url_signers.list_valid(connection, named)
         return await asyncio.to_thread(next, filter(matches, candidates), None)
 
     if named is not None:

@@ -6,7 +6,6 @@ import json
 import signal
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
-from dataclasses import asdict
 from datetime import UTC, datetime
 from typing import Annotated, Literal
 
@@ -19,7 +18,7 @@ from space.api.e2b.envd.auth import SHELL, Envd, EnvdRequest, envd_router, varia
 from space.api.e2b.envd.connect import Message
 from space.api.e2b.management.routing import Json
 from space.api.schemas.fields import Argv, Env, text_up_to
-from space.control.db.sessions import SessionRecord, SessionState
+from space.control.records.sessions import SessionRecord, SessionState
 from space.dataplane.attachment import Attached, AttachTarget
 from space.dataplane.disconnect import while_connected
 from space.dataplane.input import InputForwarder
@@ -240,9 +239,8 @@ async def _find(envd: EnvdRequest, body: SelectorRequest) -> ProcessInfo:
 def _attach_target(envd: EnvdRequest, process_id: str, command: CommandSpec | None = None) -> AttachTarget:
     """Builds a session that is not stored, since the sandbox's token replaces a session's own."""
     now = datetime.now(UTC)
-    stored = asdict(command) if command else None
     session = SessionRecord(
-        IdKind.SESSION.new(), envd.sandbox.id, SessionState.OPEN, stored, now, now, None, process_id, {}
+        IdKind.SESSION.new(), envd.sandbox.id, SessionState.OPEN, command, now, now, None, process_id
     )
     return AttachTarget(envd.plane, envd.sandbox, session, has_input=True)
 

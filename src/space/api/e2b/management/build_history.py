@@ -9,8 +9,8 @@ from space.api.e2b.management import template_names
 from space.api.e2b.management.responses import ENVD_VERSION
 from space.api.e2b.management.routing import Json
 from space.control.db import builds, pending_uploads, templates
-from space.control.db.builds import BuildState
 from space.control.db.database import Connection
+from space.control.records.builds import BuildState
 from space.model.digests import hex_of
 from space.model.shape import DEFAULT_SHAPE, shape_for
 from space.model.template import Manifest
@@ -53,12 +53,12 @@ class E2bBuild:
 
 async def of_template(connection: Connection, owner: UUID, name: str) -> list[E2bBuild]:
     """Newest first. Builds are kept for a week; after that, a digest stands in for the one that made it."""
-    variants = await templates.variants(connection, owner, name=name)
+    variants = await templates.list_variants(connection, owner, name=name)
     records = {
         draft.id: E2bBuild(uuid_of(draft.id), "waiting", draft.created_at, None, draft.resources, draft.tags)
-        for draft in await pending_uploads.of_template(connection, owner, name)
+        for draft in await pending_uploads.list_builds(connection, owner, name)
     }
-    for build in await builds.of_template(connection, owner, name):
+    for build in await builds.list_for_template(connection, owner, name):
         # One that is neither announced nor named belongs to a template that has been deleted.
         if build.id in records or any(variant.digest == build.digest for variant in variants):
             record = records.setdefault(build.id, E2bBuild(uuid_of(build.id), "", build.created_at))

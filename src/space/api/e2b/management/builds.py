@@ -19,9 +19,9 @@ from space.api.middleware import revocation
 from space.api.schemas.fields import MemoryMib, Vcpu, text_up_to
 from space.builds import stock
 from space.builds.requests import BuildRequest, FromSteps
-from space.control.db import builds, pending_uploads, snapshots, templates
-from space.control.db.builds import BuildRecord
+from space.control.db import build_logs, builds, pending_uploads, snapshots, templates
 from space.control.plane import ControlPlane
+from space.control.records.builds import BuildRecord, PendingBuild
 from space.control.tenancy import tokens
 from space.model import limits
 from space.model.credentials import Credential
@@ -78,9 +78,9 @@ async def announce_build(context: Managing, body: AnnounceBuild) -> Json:
     sizes = {"vcpu": body.cpu_count, "memory_mib": body.memory_mb, "free_mib": body.min_free_disk_mb}
     resources = {what: size for what, size in sizes.items() if size}
     async with context.plane.database.connection() as connection:
-        if await snapshots.checkpoints(connection, context.caller, named=name, limit=1):
+        if await snapshots.list_checkpoints(connection, context.caller, id_or_alias=name, limit=1):
             raise InvalidRequest(f"{name} is a snapshot's name; delete that first")
-        draft = await pending_uploads.add(
+        draft = await pending_uploads.insert_build(
             connection,
             context.caller.organization_id,
             name,
@@ -97,10 +97,10 @@ async def announce_upload(
 ) -> Json:
     plane, owner = context.plane, context.caller.organization_id
     async with plane.database.connection() as connection:
-        upload = await pending_uploads.announce(connection, owner, key)
+        upload = await pending_uploads.upsert_upload(connection, owner, key)
     # Some SDKs send no key with the upload, so its URL has to open it.
     token = tokens.issue(plane, context.caller, Credential.UPLOAD_TOKEN, upload.id)
-    is_present = bool(upload.digest and await plane.workbench.has_blob(owner, upload.digest))
+    is_present = bool(upload.digest and await plane.build_steps.has_blob(owner, upload.digest))
     is_proxied = context.request.headers.get("x-forwarded-proto") == "https"
     scheme = "https" if is_proxied else context.request.url.scheme
     return {"present": is_present, "url": f"{scheme}://{context.request.url.netloc}/template-uploads/{token}"}
@@ -109,15 +109,15 @@ async def announce_upload(
 @upload_router.put("/template-uploads/{token}")
 async def upload_files(request: Request, token: str) -> None:
     plane: ControlPlane = request.app.state.plane
-    grant = await tokens.grant_of(plane, Credential.UPLOAD_TOKEN, token)
+    grant = await tokens.verify(plane, Credential.UPLOAD_TOKEN, token)
     async with plane.database.connection() as connection:
-        upload = await pending_uploads.expected(connection, grant.subject) if grant else None
+        upload = await pending_uploads.find_upload(connection, grant.subject) if grant else None
     if not (grant and upload):
         raise Unauthorized("this upload's URL is not valid, or has expired")
     revocation.tie(request, grant.key_id)
-    digest = await plane.workbench.put_blob(upload.organization_id, request.stream())
+    digest = await plane.build_steps.put_blob(upload.organization_id, request.stream())
     async with plane.database.connection() as connection:
-        await pending_uploads.arrived(connection, upload, digest)
+        await pending_uploads.update_digest(connection, upload, digest)
 
 
 @router.post(f"/v2{_BUILD}", status_code=202)
@@ -134,7 +134,7 @@ async def start_build(context: Managing, build_id: str, body: StartBuild) -> Non
     template = template or _OURS.get(image.removesuffix(":latest"))
     keys = [step.files_hash for step in body.steps if step.files_hash]
     async with context.plane.database.connection() as connection:
-        uploads = await pending_uploads.digests(connection, context.caller.organization_id, keys)
+        uploads = await pending_uploads.get_digests(connection, context.caller.organization_id, keys)
     keeps_start = bool(template and not body.start_cmd and await _has_start(context, template))
     recipe = Recipe(body.steps, uploads, not template, keeps_start)
     recipe.check()
@@ -167,7 +167,7 @@ async def get_status(
 ) -> Json:
     _, build = await _find(context, build_id)
     async with context.plane.database.connection() as connection:
-        lines = await builds.read_lines(connection, build.id, offset, limit) if build else []
+        lines = await build_logs.list_lines(connection, build.id, offset, limit) if build else []
     # The oldest SDK stops reading at the first answer that is final.
     status = "waiting" if not build else "building" if len(lines) == limit else STATUSES[build.state]
     entries = [
@@ -185,15 +185,13 @@ async def get_status(
         "logs": [],
         "logEntries": entries,
     }
-    return answer | ({"reason": _reason(build.error["message"])} if build and build.error else {})
+    return answer | ({"reason": _reason(build.error.message)} if build and build.error else {})
 
 
-async def _find(
-    context: RequestContext, build_id: str
-) -> tuple[pending_uploads.PendingBuild | None, BuildRecord | None]:
+async def _find(context: RequestContext, build_id: str) -> tuple[PendingBuild | None, BuildRecord | None]:
     owner, build_id = context.caller.organization_id, own_id(IdKind.BUILD, build_id)
     async with context.plane.database.connection() as connection:
-        draft = await pending_uploads.find(connection, owner, build_id)
+        draft = await pending_uploads.find_build(connection, owner, build_id)
         try:
             return draft, await builds.get(connection, owner, build_id)
         except NotFound:

@@ -15,7 +15,8 @@ from space.api.e2b.management.network import EgressSetup, Network
 from space.api.e2b.management.routing import Json, management_router, succeeded
 from space.api.e2b.requests import E2bBody, Seconds, unsupported
 from space.api.schemas.fields import Env, MemoryMib, Metadata, Vcpu, text_up_to
-from space.control.db.sandboxes import Lineage, SandboxRecord
+from space.control.records.e2b import E2bEgress, E2bSettings
+from space.control.records.sandboxes import SandboxConfig, SandboxRecord
 from space.control.services import creation
 from space.control.services.creation import SandboxRequest
 from space.model import limits, volumes
@@ -84,14 +85,12 @@ class NewSandbox(E2bBody):
             mounts=volumes.tidied(
                 [volumes.MountRequest(each.name, each.path, False) for each in self.volume_mounts]
             ),
-            term=Deadline(self.timeout, self.auto_pause, self.paused_retention_seconds),
-            e2b={
-                "version": 1,
-                "has_internet": self.allow_internet_access,
-                "outward": self.network.shown(),
-                "inward": self.network.kept(),
-                "pauses_with_memory": self.auto_pause_memory,
-            },
+            deadline=Deadline(self.timeout, self.auto_pause, self.paused_retention_seconds),
+            e2b=E2bSettings(
+                E2bEgress(self.allow_internet_access, self.network.shown()),
+                self.network.kept(),
+                self.auto_pause_memory,
+            ),
         )
 
 
@@ -129,26 +128,26 @@ async def fork_sandbox(context: Managing, sandbox_id: str, body: ForkRequest | N
         raise Conflict(f"sandbox {shown(parent.id)} is paused; resume it before you fork it")
     parent.require(*responses.STATES["running"])
     _refuse_copies(parent, "forked")
-    term = replace(parent.its_term or Deadline(0, suspends=True), length_s=body.timeout)
+    deadline = replace(parent.deadline or Deadline(0, suspends=True), length_s=body.timeout)
     values = await network.values_of(plane, parent)
     operation = await creation.fork(
-        plane, context.caller, parent.id, body.count, {}, None, term, needs_processes=True
+        plane, context.caller, parent.id, body.count, {}, None, deadline, needs_processes=True
     )
     try:
         await succeeded(plane, operation)
     except SpaceError as error:  # All of them come up, or none.
-        for child_id in operation.arguments["sandbox_ids"]:  # Those of a save that failed are still there.
+        for child_id in operation.arguments.sandbox_ids:  # Those of a save that failed are still there.
             with suppress(SpaceError):
-                await context.asking(child_id, None).plain(OperationKind.DELETE)
+                await context.lifecycle_request(child_id, None).submit(OperationKind.DELETE)
         return [{"error": {"code": error.status, "message": error.message}}] * body.count
-    children = [await context.sandbox(child_id) for child_id in operation.arguments["sandbox_ids"]]
+    children = [await context.sandbox(child_id) for child_id in operation.arguments.sandbox_ids]
     async with _deleted_if_refused(context, children):
         return [{"sandbox": await _settled(context, child, values)} for child in children]
 
 
-def _refuse_copies(source: Lineage, how: str) -> None:
+def _refuse_copies(source: SandboxConfig, how: str) -> None:
     """The native API warns of this, for which E2B's has no place."""
-    if written := [mount["name"] for mount in source.mounts if not mount["is_read_only"]]:
+    if written := [mount.name for mount in source.writable_mounts]:
         raise InvalidRequest(
             f"a sandbox that mounts volume {', '.join(written)} cannot be {how}, since the copy's writes "
             "there would never be saved; fork or snapshot a sandbox that has no volume"
@@ -163,7 +162,7 @@ async def _deleted_if_refused(context: RequestContext, made: list[SandboxRecord]
     except SpaceError as error:
         if not error.retryable:  # A repeat with the same key would find them.
             for sandbox in made:
-                await context.asking(sandbox.id, None).plain(OperationKind.DELETE)
+                await context.lifecycle_request(sandbox.id, None).submit(OperationKind.DELETE)
         raise
 
 
@@ -177,7 +176,7 @@ async def _with_source(context: RequestContext, asked: SandboxRequest) -> Sandbo
         _refuse_copies(snapshot, "copied from its snapshot")
         if any(getattr(snapshot, name) != size for name, size in asked.resources.items()):
             raise unsupported("a cpuCount or memoryMB other than the snapshot's own")
-        kept = (asked.e2b or {}) | {"snapshot": snapshot.alias or shown(snapshot.id)}
+        kept = replace(asked.e2b or E2bSettings(), snapshot=snapshot.alias or shown(snapshot.id))
         return replace(asked, template=None, snapshot=snapshot.id, e2b=kept)
     template = await template_names.own_template(context, named)
     # Before the sandbox is made, or a client that gave up would leave one behind.

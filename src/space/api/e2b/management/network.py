@@ -12,8 +12,9 @@ from space.api.e2b.addresses import ENVD_PORT
 from space.api.e2b.requests import E2bBody, unsupported
 from space.api.schemas.fields import Port, text_up_to
 from space.control.db import secrets
-from space.control.db.sandboxes import SandboxRecord
 from space.control.plane import ControlPlane
+from space.control.records.sandboxes import SandboxRecord
+from space.control.records.secrets import SecretLocation, SecretRecord
 from space.model import limits
 from space.model.egress.credentials import is_bound_to, may_go_in
 from space.model.egress.destinations import Destination, host_name
@@ -75,7 +76,8 @@ class InboundOptions(E2bBody):
     @classmethod
     def of(cls, sandbox: SandboxRecord) -> "InboundOptions":
         """One that was not made through this edge has no public port."""
-        return cls.model_validate((sandbox.e2b or {}).get("inward", {"allowPublicTraffic": False}))
+        inbound = sandbox.e2b_settings.inbound
+        return cls.model_validate({"allowPublicTraffic": False} if inbound is None else inbound)
 
     def kept(self) -> dict[str, Any]:
         if ENVD_PORT in (self.https_ports or ()):
@@ -168,12 +170,12 @@ async def egress_of(
     """Refuses rules whose requests the gateway would refuse. It binds nothing."""
     plane, caller = context.plane, context.caller
     if not asked.rules:
-        return EgressSetup.of(asked, has_internet, plane.bounds, edition, set())
+        return EgressSetup.of(asked, has_internet, plane.policy_limits, edition, set())
     async with plane.database.connection() as connection:
         egress = EgressSetup.of(
-            asked, has_internet, plane.bounds, edition, await secrets.names(connection, caller)
+            asked, has_internet, plane.policy_limits, edition, await secrets.list_names(connection, caller)
         )
-        for secret in await secrets.narrowest(connection, sandbox or caller, egress.named_secrets):
+        for secret in await secrets.resolve(connection, sandbox or caller, egress.named_secrets):
             if secret.hosts or secret.bound_by != caller.key_id:
                 _require_bound(secret, egress.policy)
     return egress
@@ -185,7 +187,7 @@ async def bind_secrets(context: RequestContext, sandbox: SandboxRecord, egress: 
         return
     policy = egress.policy
     async with context.plane.database.transaction() as connection:
-        unbound = [each for each in await secrets.narrowest(connection, sandbox, names) if not each.hosts]
+        unbound = [each for each in await secrets.resolve(connection, sandbox, names) if not each.hosts]
         for secret in unbound:
             await secrets.bind_if_own_and_unbound(
                 connection,
@@ -195,13 +197,13 @@ async def bind_secrets(context: RequestContext, sandbox: SandboxRecord, egress: 
                 policy.headers_of(secret.name),
             )
         # Another request may have bound one meanwhile.
-        for secret in await secrets.narrowest(connection, sandbox, names):
+        for secret in await secrets.resolve(connection, sandbox, names):
             _require_bound(secret, policy)
     for secret in unbound:
         await context.plane.gateways.grant_users_of(sandbox.organization_id, secret.name)
 
 
-def _require_bound(secret: secrets.SecretRecord, policy: Policy) -> None:
+def _require_bound(secret: SecretRecord, policy: Policy) -> None:
     name = secret.name
     missing = [
         *(
@@ -228,7 +230,7 @@ async def store_values(plane: ControlPlane, sandbox: SandboxRecord, values: dict
     if values:
         async with plane.database.transaction() as connection:
             for name, value in values.items():
-                await secrets.put(
+                await secrets.upsert(
                     connection,
                     plane.gateways.keyring(),
                     _place(sandbox, name),
@@ -244,25 +246,25 @@ async def values_of(plane: ControlPlane, sandbox: SandboxRecord) -> dict[str, He
     if not (names := _secret_names(sandbox)):
         return {}
     async with plane.database.connection() as connection:
-        names &= await secrets.inline_names(connection, sandbox.id)
-        opened = await secrets.of_sandbox(connection, plane.gateways.keyring(), sandbox, names)
+        names &= await secrets.list_inline_names(connection, sandbox.id)
+        opened = await secrets.decrypt_for_sandbox(connection, plane.gateways.keyring(), sandbox, names)
     return {name: HeaderValue(secret.value, secret.hosts, secret.headers) for name, secret in opened.items()}
 
 
 async def forget_values(plane: ControlPlane, sandbox: SandboxRecord, names: list[str] | None = None) -> None:
     """By default, those of the policy that this row has."""
     async with plane.database.connection() as connection:
-        await secrets.forget_inline(
+        await secrets.delete_inline(
             connection, sandbox.id, _secret_names(sandbox) if names is None else names
         )
 
 
 def _secret_names(sandbox: SandboxRecord) -> set[str]:
-    return Policy.model_validate(sandbox.network_policy).secret_names if sandbox.network_policy else set()
+    return sandbox.network_policy.parse().secret_names if sandbox.network_policy else set()
 
 
-def _place(sandbox: SandboxRecord, name: str) -> secrets.SecretLocation:
-    return secrets.SecretLocation(sandbox.organization_id, sandbox.project_id, sandbox.id, name)
+def _place(sandbox: SandboxRecord, name: str) -> SecretLocation:
+    return SecretLocation(sandbox.organization_id, sandbox.project_id, sandbox.id, name)
 
 
 def _destinations(listed: list[str] | None, name: str) -> list[Destination]:

@@ -9,12 +9,12 @@ from fastapi.responses import JSONResponse
 
 from space.api.context import Guarded
 from space.api.pagination import Paging
-from space.control.db.operations import OperationRecord
 from space.control.plane import ControlPlane
+from space.control.records.operations import OperationRecord
 from space.dataplane.tokens import bearer
 from space.model import limits
 from space.model.credentials import Credential
-from space.model.errors import ServiceUnavailable, SpaceError, Unauthorized
+from space.model.errors import ServiceUnavailable, Unauthorized
 
 T = TypeVar("T")
 
@@ -41,9 +41,9 @@ def management_router(*, is_grave: bool = False) -> APIRouter:
 
 async def succeeded(plane: ControlPlane, operation: OperationRecord) -> OperationRecord:
     """These SDKs know nothing of operations, so each request waits for its own."""
-    operation = await plane.news.wait(operation, limits.MAX_WAIT_S)
+    operation = await plane.notifications.wait(operation, limits.MAX_WAIT_S)
     if operation.error:
-        error = SpaceError.from_json(operation.error)
+        error = operation.error.to_exception()
         if error.details.get("reason") in ("store_unreachable", "store_full"):  # It changed nothing.
             raise ServiceUnavailable(error.message, **error.details)
         raise error

@@ -17,7 +17,8 @@ from space.api.e2b.management.routing import Json, Paged, management_router, suc
 from space.api.e2b.requests import E2bBody, Seconds, unsupported
 from space.api.schemas.fields import size_of, text_up_to
 from space.control.db import operations, sandboxes
-from space.control.db.sandboxes import SandboxRecord
+from space.control.records.e2b import E2bEgress, E2bPause
+from space.control.records.sandboxes import SandboxRecord
 from space.control.services import lifecycle
 from space.model import limits
 from space.model.errors import Conflict, InvalidRequest, ServiceUnavailable, SpaceError
@@ -73,10 +74,10 @@ async def list_sandboxes(
         raise InvalidRequest("state must be running or paused")
     name, _, tag = (template or "").partition(":")
     async with context.plane.database.connection() as connection:
-        rows = await sandboxes.wanted(
+        rows = await sandboxes.list_page_for_e2b(
             connection,
             context.caller,
-            beyond=pages.last_id,
+            last_id=pages.last_id,
             limit=pages.to_fetch,
             oldest_first=order == "asc",
             states=[each for name in wanted for each in responses.STATES[name]],
@@ -94,34 +95,36 @@ async def get_sandbox(context: Managing, sandbox_id: str) -> Json:
 
 @router.delete(_SANDBOX, status_code=204)
 async def kill_sandbox(context: Managing, sandbox_id: str) -> None:
-    asking = context.asking(own_id(IdKind.SANDBOX, sandbox_id), None)
-    await succeeded(context.plane, await asking.plain(OperationKind.DELETE))
+    request = context.lifecycle_request(own_id(IdKind.SANDBOX, sandbox_id), None)
+    await succeeded(context.plane, await request.submit(OperationKind.DELETE))
 
 
 @router.post(f"{_SANDBOX}/timeout", status_code=204)
 async def set_timeout(context: Managing, sandbox_id: str, body: TimeoutRequest) -> None:
-    await context.asking(own_id(IdKind.SANDBOX, sandbox_id), None).renew(body.timeout)
+    await context.lifecycle_request(own_id(IdKind.SANDBOX, sandbox_id), None).renew(body.timeout)
 
 
 @router.put(f"{_SANDBOX}/paused-retention", status_code=204)
 async def set_retention(context: Managing, sandbox_id: str, body: PausedRetention) -> None:
-    await context.asking((await present(context, sandbox_id)).id, None).retain(body.paused_retention_seconds)
+    await context.lifecycle_request((await present(context, sandbox_id)).id, None).retain(
+        body.paused_retention_seconds
+    )
 
 
 @router.post(f"{_SANDBOX}/pause", status_code=204)
 async def pause_sandbox(context: Managing, sandbox_id: str, body: Pause | None = None) -> None:
     sandbox = await present(context, sandbox_id)
-    term = sandbox.its_term
-    if sandbox.state == State.SUSPENDED and not (term and term.runs_on):
+    deadline = sandbox.deadline
+    if sandbox.state == State.SUSPENDED and not (deadline and deadline.runs_on):
         raise Conflict("the sandbox is already paused")
     try:
         memory = (body or Pause()).memory
-        operation = await context.asking(sandbox.id, None).plain(
+        operation = await context.lifecycle_request(sandbox.id, None).submit(
             OperationKind.SUSPEND, needs_processes=memory
         )
-        paused = {"snapshot_id": operation.snapshot_id, "has_memory": memory}
+        paused = E2bPause(operation.snapshot_id, memory)
         async with context.plane.database.connection() as connection:
-            await sandboxes.set_e2b(connection, sandbox.id, {"version": 1, "paused": paused})
+            await sandboxes.update_e2b(connection, sandbox.id, paused)
         await succeeded(context.plane, operation)
     except Conflict as error:  # The SDKs would take a 409 for "already paused".
         raise InvalidRequest(error.message) from None
@@ -139,8 +142,10 @@ async def connect(
             await _resume(context, sandbox, body)
             response.status_code = 201
         with suppress(Conflict):  # Its timeout has come between.
-            if sandbox.term:
-                await context.asking(sandbox.id, None).renew(body.timeout, only_later=not is_dormant)
+            if sandbox.deadline:
+                await context.lifecycle_request(sandbox.id, None).renew(
+                    body.timeout, only_later=not is_dormant
+                )
             return await responses.opened(context, sandbox)
     raise ServiceUnavailable("the sandbox keeps being paused")
 
@@ -149,10 +154,10 @@ async def connect(
 async def update_network(context: Managing, sandbox_id: str, body: NetworkUpdate) -> None:
     plane, sandbox = context.plane, await present(context, sandbox_id)
     egress = await network.egress_of(context, body, body.allow_internet_access, secrets.token_hex(8), sandbox)
-    kept = {"has_internet": body.allow_internet_access, "outward": body.shown()}
+    kept = E2bEgress(body.allow_internet_access, body.shown())
     await network.store_values(plane, sandbox, egress.values)
     try:
-        operation = await context.asking(sandbox.id, None).update(
+        operation = await context.lifecycle_request(sandbox.id, None).update(
             lifecycle.SandboxUpdate(None, egress.policy, None, kept)
         )
     except SpaceError:
@@ -199,19 +204,19 @@ async def _at_rest(context: RequestContext, sandbox_id: str) -> SandboxRecord:
     """Once the operations that change its state have ended."""
     sandbox = await present(context, sandbox_id)
     async with context.plane.database.connection() as connection:
-        ahead = await operations.unfinished(connection, sandbox.id)
-    if moves := [each for each in ahead if TRANSITIONS[OperationKind(each.kind)].target]:
-        await context.plane.news.wait(moves[-1], limits.MAX_WAIT_S)
+        ahead = await operations.list_unfinished(connection, sandbox.id)
+    if moves := [each for each in ahead if TRANSITIONS[each.kind].target]:
+        await context.plane.notifications.wait(moves[-1], limits.MAX_WAIT_S)
     return await present(context, sandbox_id)
 
 
 async def _resume(context: RequestContext, sandbox: SandboxRecord, body: Connect) -> None:
     if body.cpu_count not in (None, sandbox.vcpu) or body.memory_mb not in (None, sandbox.memory_mib):
         raise unsupported("resuming with another cpuCount or memoryMB")
-    asking = context.asking(sandbox.id, None)
+    request = context.lifecycle_request(sandbox.id, None)
     reboots = sandbox.state == State.SUSPENDED and not (body.memory and responses.has_memory(sandbox))
     await succeeded(
-        context.plane, await (asking.start(None) if reboots else asking.plain(OperationKind.WAKE))
+        context.plane, await (request.start(None) if reboots else request.submit(OperationKind.WAKE))
     )
     with suppress(SpaceError):  # After a reboot, its metrics begin again.
         await context.plane.fleet.agent(sandbox.id).usage()

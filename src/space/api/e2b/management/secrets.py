@@ -15,6 +15,7 @@ from space.api.routes.secrets import secret_value
 from space.api.schemas.fields import Metadata
 from space.control.db import secrets
 from space.control.db.database import Connection
+from space.control.records.secrets import SecretLocation, SecretRecord
 from space.model.egress.credentials import SECRET_NAME_PATTERN
 from space.model.errors import Conflict, InvalidRequest, NotFound
 from space.model.text import printable
@@ -29,10 +30,10 @@ class SecretUpdate(E2bBody):
     metadata: Metadata | None = None
 
     async def put(
-        self, context: RequestContext, connection: Connection, place: secrets.SecretLocation
-    ) -> secrets.SecretRecord:
+        self, context: RequestContext, connection: Connection, place: SecretLocation
+    ) -> SecretRecord:
         metadata = None if self.metadata is None else {k: str(v) for k, v in self.metadata.items()}
-        return await secrets.put(
+        return await secrets.upsert(
             connection,
             context.plane.gateways.keyring(),
             place,
@@ -54,7 +55,7 @@ async def create_secret(context: Managing, body: NewSecret) -> Json:
         raise unsupported("randomizedPlaceholder")
     if (name := body.name.lower()).startswith(_ID_PREFIX):
         raise InvalidRequest(f"name must not begin with {_ID_PREFIX}")
-    place = secrets.SecretLocation(context.caller.organization_id, context.caller.project_id, None, name)
+    place = SecretLocation(context.caller.organization_id, context.caller.project_id, None, name)
     async with context.plane.database.transaction() as connection:
         if (stored := await body.put(context, connection, place)).version > 1:
             raise Conflict(f"there is already a secret named {name}")
@@ -65,7 +66,7 @@ async def create_secret(context: Managing, body: NewSecret) -> Json:
 @router.get("/secrets")
 async def list_secrets(context: Managing, pages: Paged) -> Response:
     async with context.plane.database.connection() as connection:
-        rows = await secrets.of_project(
+        rows = await secrets.list_for_project(
             connection, context.caller, before=pages.last_id, limit=pages.to_fetch
         )
     return pages.reply(rows, lambda secret: str(secret.id), _view)
@@ -94,17 +95,17 @@ async def delete_secret(context: Managing, named: str) -> None:
     await context.plane.gateways.grant_users_of(stored.organization_id, stored.name)
 
 
-async def _find(context: RequestContext, connection: Connection, named: str) -> secrets.SecretRecord:
+async def _find(context: RequestContext, connection: Connection, named: str) -> SecretRecord:
     keys = [named, named.lower()] if re.fullmatch(SECRET_NAME_PATTERN, named) else []
     with suppress(ValueError):
         keys = [str(UUID(named.removeprefix(_ID_PREFIX)))] if named.startswith(_ID_PREFIX) else keys
     for key in keys:
-        if found := await secrets.of_project(connection, context.caller, named=key):
+        if found := await secrets.list_for_project(connection, context.caller, id_or_name=key):
             return found[0]
     raise NotFound(f"there is no secret {printable(named, 200)}")
 
 
-def _view(secret: secrets.SecretRecord, with_placeholder: bool = True) -> Json:
+def _view(secret: SecretRecord, with_placeholder: bool = True) -> Json:
     return {
         "secretID": _ID_PREFIX + secret.id.hex,
         "name": secret.name,

@@ -12,7 +12,7 @@ from space.api.e2b.management.routing import Json, Paged, management_router, suc
 from space.api.e2b.management.sandboxes import present
 from space.api.e2b.requests import E2bBody, unsupported
 from space.control.db import snapshots, templates
-from space.control.db.snapshots import SnapshotRecord
+from space.control.records.snapshots import SnapshotRecord
 from space.model.errors import InvalidRequest
 from space.model.ids import IdKind
 from space.model.lifecycle import OperationKind
@@ -36,20 +36,20 @@ async def create_snapshot(context: Managing, sandbox_id: str, body: NewSnapshot 
         if find_id(IdKind.SNAPSHOT, name):
             raise InvalidRequest("a snapshot's name must not look like an id")
         async with context.plane.database.connection() as connection:
-            if name in STOCK_NAMES or await templates.variants(
+            if name in STOCK_NAMES or await templates.list_variants(
                 connection, context.caller.organization_id, name=name
             ):
                 raise InvalidRequest(f"{name} is a template's name, and a snapshot would hide that")
         alias = f"{name}:{tag or template_names.DEFAULT_TAG}"
-    asking = context.asking((await present(context, sandbox_id)).id, None)
+    asking = context.lifecycle_request((await present(context, sandbox_id)).id, None)
     operation = await succeeded(
-        context.plane, await asking.plain(OperationKind.CHECKPOINT, needs_processes=True)
+        context.plane, await asking.submit(OperationKind.CHECKPOINT, needs_processes=True)
     )
     async with context.plane.database.transaction() as connection:
         snapshot = await snapshots.get(connection, context.caller, operation.snapshot_id or "")
         if alias:
             await snapshots.move_alias(connection, snapshot, alias)
-    context.plane.news.tell()
+    context.plane.notifications.publish()
     return _view(replace(snapshot, alias=alias))
 
 
@@ -61,10 +61,10 @@ async def list_snapshots(
     name: str | None = None,
 ) -> Response:
     async with context.plane.database.connection() as connection:
-        rows = await snapshots.checkpoints(
+        rows = await snapshots.list_checkpoints(
             connection,
             context.caller,
-            named=template_names.snapshot_key(name) if name else None,
+            id_or_alias=template_names.snapshot_key(name) if name else None,
             sandbox_id=(find_id(IdKind.SANDBOX, sandbox_id) or "") if sandbox_id else None,
             before=pages.last_id,
             limit=pages.to_fetch,

@@ -7,8 +7,8 @@ from space.api.context import RequestContext
 from space.api.e2b.addresses import find_id
 from space.control.db import builds, snapshots, templates
 from space.control.db.database import Connection
-from space.control.db.snapshots import SnapshotRecord
-from space.control.tenancy.callers import Caller
+from space.control.records.callers import Caller
+from space.control.records.snapshots import SnapshotRecord
 from space.model.errors import InvalidRequest, NotFound
 from space.model.ids import UUID_PATTERN, IdKind
 from space.model.template import Reference
@@ -35,7 +35,7 @@ def missing(text: str) -> NotFound:
 
 
 def snapshot_key(text: str) -> str:
-    """What `snapshots.checkpoints` finds it by."""
+    """What `snapshots.list_checkpoints` finds it by."""
     name, tag = split(text)
     return find_id(IdKind.SNAPSHOT, name) or (f"{name}:{tag}" if tag else name)
 
@@ -43,7 +43,9 @@ def snapshot_key(text: str) -> str:
 async def find_snapshot(connection: Connection, caller: Caller, text: str) -> SnapshotRecord | None:
     with suppress(InvalidRequest):
         key = snapshot_key(text if ":" in text else f"{text}:{DEFAULT_TAG}")
-        return next(iter(await snapshots.checkpoints(connection, caller, named=key, limit=1)), None)
+        return next(
+            iter(await snapshots.list_checkpoints(connection, caller, id_or_alias=key, limit=1)), None
+        )
     return None
 
 

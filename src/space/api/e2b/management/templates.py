@@ -58,7 +58,9 @@ async def assign_tags(context: Managing, body: AssignTags) -> Json:
         raise template_names.missing(body.target)
     async with context.plane.database.transaction() as connection:
         for each in tags:
-            await templates.tag(connection, owner, f"{name}:{template_names.swapped(each)}", record.digest)
+            await templates.add_tag(
+                connection, owner, f"{name}:{template_names.swapped(each)}", record.digest
+            )
         await quotas.enforce(connection, owner, Quota.STORAGE)
     return {"tags": tags, "buildID": str(record.id)}
 
@@ -69,10 +71,10 @@ async def remove_tags(context: Managing, body: RemoveTags) -> None:
     held = {tag for record in await _records(context, name) for tag in record.tags}
     async with context.plane.database.transaction() as connection:
         for tag in held.intersection(body.tags):
-            await templates.remove(
+            await templates.delete(
                 connection, context.caller.organization_id, f"{name}:{template_names.swapped(tag)}"
             )
-    context.plane.news.tell()
+    context.plane.notifications.publish()
 
 
 @router.get("/templates/{named}/tags")
@@ -103,7 +105,7 @@ async def list_builds(
 async def list_templates(context: Managing, pages: Paged) -> Response:
     owner = context.caller.organization_id
     async with context.plane.database.connection() as connection:
-        own = await templates.own_names(connection, owner, pages.last_name, pages.to_fetch)
+        own = await templates.list_own_names(connection, owner, pages.last_name, pages.to_fetch)
         found = [_view(name, await build_history.of_template(connection, owner, name)) for name in own]
     return pages.reply(found, lambda template: id_of_name(template["templateID"]), dict)
 
@@ -118,21 +120,21 @@ async def delete_template(context: Managing, named: str) -> None:
     """Or a snapshot."""
     (name, tag), owner = _split(named), context.caller.organization_id
     async with context.plane.database.transaction() as connection:
-        if saved := await snapshots.checkpoints(
-            connection, context.caller, named=template_names.snapshot_key(named)
+        if saved := await snapshots.list_checkpoints(
+            connection, context.caller, id_or_alias=template_names.snapshot_key(named)
         ):
             for snapshot in saved:
                 await snapshots.delete(connection, context.caller, snapshot.id)
         else:
-            had_drafts = not tag and await pending_uploads.forget(connection, owner, name)
+            had_drafts = not tag and await pending_uploads.delete_builds(connection, owner, name)
             try:
-                await templates.remove(
+                await templates.delete(
                     connection, owner, f"{name}:{template_names.swapped(tag)}" if tag else name
                 )
             except (NotFound, InvalidRequest):
                 if not had_drafts:
                     raise template_names.missing(named) from None
-    context.plane.news.tell()
+    context.plane.notifications.publish()
 
 
 def _split(named: str) -> tuple[str, str | None]:

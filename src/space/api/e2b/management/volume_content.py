@@ -18,8 +18,8 @@ from space.api.middleware import revocation
 from space.api.schemas.fields import GuestPath
 from space.control.db import volumes
 from space.control.plane import ControlPlane
+from space.control.records.callers import Caller
 from space.control.tenancy import tokens
-from space.control.tenancy.callers import Caller
 from space.dataplane import transfers
 from space.dataplane.tokens import bearer
 from space.model import limits
@@ -52,12 +52,12 @@ class _Volume:
 
 async def _authenticate(request: Request, volume_id: str) -> _Volume:
     plane: ControlPlane = request.app.state.plane
-    grant = await tokens.grant_of(plane, Credential.VOLUME_TOKEN, bearer(request))
+    grant = await tokens.verify(plane, Credential.VOLUME_TOKEN, bearer(request))
     if not grant or (own := f"{IdKind.VOLUME}_{grant.subject}") != find_id(IdKind.VOLUME, volume_id):
         raise Unauthorized("send this volume's token as `Authorization: Bearer TOKEN`")
     revocation.tie(request, grant.key_id)
     async with plane.database.connection() as connection:
-        return _Volume(plane, await volumes.owner_of(connection, own), own)
+        return _Volume(plane, await volumes.get_owner(connection, own), own)
 
 
 router = APIRouter(prefix="/volumecontent/{volume_id}", dependencies=[Depends(_authenticate)])

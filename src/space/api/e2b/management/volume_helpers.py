@@ -7,12 +7,12 @@ from contextlib import asynccontextmanager, suppress
 from space.api.e2b.addresses import shown
 from space.api.e2b.errors import is_gone
 from space.api.e2b.management.routing import succeeded
-from space.control.db import idempotency, operations, sandboxes, volumes
-from space.control.db.operations import OperationRecord
-from space.control.db.sandboxes import SandboxRecord
+from space.control.db import operations, sandboxes, volumes
 from space.control.plane import ControlPlane
+from space.control.records.callers import Caller, IdempotencyKey
+from space.control.records.operations import OperationRecord
+from space.control.records.sandboxes import SandboxRecord
 from space.control.services import creation, guest_access, lifecycle
-from space.control.tenancy.callers import Caller
 from space.guest.protocol import volume_directory
 from space.model.egress.policy import CLOSED
 from space.model.errors import Conflict, NotFound, ServiceUnavailable
@@ -33,7 +33,7 @@ async def share_new(plane: ControlPlane, writer: SandboxRecord) -> None:
     """E2B lets every user write to the top of a volume, where Space gives a new one to the template's."""
     if writer.mounts:
         async with plane.database.connection() as connection:
-            mounts = await volumes.mounts_of(connection, writer, only_written=True)
+            mounts = await volumes.list_attachments(connection, writer, only_written=True)
         for mount in (each for each in mounts if not each.is_saved):
             await _files(plane, writer, mount.volume_id, "root").set_permissions("/", mode=0o777)
 
@@ -45,7 +45,7 @@ async def dismiss(plane: ControlPlane, caller: Caller, named: str) -> None:
             for _ in range(_AWAIT_TRANSFERS_S * 20):
                 if not plane.activity.streams_of(writer.id):
                     asking = lifecycle.LifecycleRequest(plane, caller, writer.id, None)
-                    await succeeded(plane, await asking.plain(OperationKind.DELETE))
+                    await succeeded(plane, await asking.submit(OperationKind.DELETE))
                     return
                 await asyncio.sleep(0.05)
             raise Conflict(f"files of volume {named} are being transferred; try again once that is over")
@@ -55,7 +55,7 @@ async def create_in_their_place(
     plane: ControlPlane,
     caller: Caller,
     asked: creation.SandboxRequest,
-    key: idempotency.IdempotencyKey | None,
+    key: IdempotencyKey | None,
 ) -> OperationRecord:
     attempts_left = _ATTEMPTS
     while True:
@@ -88,7 +88,7 @@ async def opened(
 
 
 def _files(plane: ControlPlane, writer: SandboxRecord, volume_id: str, owner: str) -> FilesClient:
-    index = [mount["volume_id"] for mount in writer.mounts].index(volume_id)
+    index = [mount.volume_id for mount in writer.mounts].index(volume_id)
     agent = plane.fleet.agent(writer.id)
     return FilesClient(agent, owner, is_privileged=True, with_details=True, root=volume_directory(index))
 
@@ -100,7 +100,7 @@ async def _running_writer(plane: ControlPlane, caller: Caller, volume_id: str) -
                 await _hire(plane, caller, volume_id)
         elif writer.desired_state == State.DELETED:
             async with plane.database.connection() as connection:
-                ahead = await operations.unfinished(connection, writer.id)
+                ahead = await operations.list_unfinished(connection, writer.id)
             if ahead:
                 await succeeded(plane, ahead[-1])
             await asyncio.sleep(0.2)  # Whoever dismissed it gets the volume first.

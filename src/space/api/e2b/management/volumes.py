@@ -30,7 +30,7 @@ async def create_volume(context: Managing, body: NewVolume) -> Json:
 @router.get("/volumes")
 async def list_volumes(context: Managing) -> list[Json]:
     async with context.plane.database.connection() as connection:
-        rows = await volumes.newest(connection, context.caller, None, limits.MAX_VOLUMES)
+        rows = await volumes.list_page(connection, context.caller, None, limits.MAX_VOLUMES)
     return [{"volumeID": str(uuid_of(row.id)), "name": row.name} for row in rows]
 
 

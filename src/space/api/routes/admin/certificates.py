@@ -42,7 +42,7 @@ async def list_cluster_certificates(context: Managing) -> Page[ClusterCertificat
     """List the cluster's certificates and invitations that have not expired, all on one page."""
     membership = membership_of(context)
     async with context.plane.database.connection() as connection:
-        records = await certificates.unexpired(connection)
+        records = await certificates.list_unexpired(connection)
     listed = [
         ClusterCertificate(
             id=each.peer.id,

@@ -21,9 +21,9 @@ class SetProfile(Body):
 async def set_egress_profile(context: Managing, name: Name, body: SetProfile) -> Profile:
     """Store a named allow list. Once this answers, it is in force for the sandboxes that name it."""
     _require_not_a_setting(context, name)
-    context.plane.bounds.admit(CLOSED.with_allowed(body.allow))
+    context.plane.policy_limits.admit(CLOSED.with_allowed(body.allow))
     async with context.plane.database.connection() as connection:
-        await egress_profiles.put(connection, name, body.allow)
+        await egress_profiles.upsert(connection, name, body.allow)
     await context.plane.gateways.grant_users_of_profile(name)
     return Profile(name=name, allow=body.allow)
 
@@ -39,5 +39,5 @@ async def delete_egress_profile(context: Managing, name: Name) -> Ok:
 
 
 def _require_not_a_setting(context: RequestContext, name: str) -> None:
-    if name in context.plane.bounds.profiles:
+    if name in context.plane.policy_limits.profiles:
         raise Conflict(f"the profile {name} comes from the server's settings; change it there")

@@ -12,6 +12,7 @@ from space.api.schemas.fields import Body
 from space.api.schemas.responses import Ok, Page
 from space.control.cluster.membership import Membership
 from space.control.db import node_assignments, nodes
+from space.control.records.nodes import NodeRecord
 from space.model.errors import FailedPrecondition, InvalidRequest, NotFound
 from space.model.nodes import NAME_PATTERN, PeerRole
 
@@ -55,13 +56,13 @@ async def list_nodes(context: Managing) -> Page[Node]:
     fleet = context.plane.fleet
     records = await fleet.records()
     async with context.plane.database.connection() as connection:
-        counts = await node_assignments.counts(connection)
+        counts = await node_assignments.count_machines(connection)
     listed = []
     for record in records:
         node, count = fleet.nodes.get(record.name), counts.get(record.name, 0)
         offers = node.description.menu.offers if node else []
         derived: dict[str, Any] = {
-            "state": _state(record, count, is_reachable=node in fleet.within_reach()),
+            "state": _state(record, count, is_reachable=node in fleet.reachable_nodes()),
             "runtimes": [offer.runtime for offer in offers],
             "environments": [offer.environment for offer in offers],
         }
@@ -111,7 +112,7 @@ async def remove_node(context: Managing, name: Named) -> Ok:
 async def _set_use(context: RequestContext, name: str, *, is_cordoned: bool, is_draining: bool) -> Node:
     membership_of(context)
     async with context.plane.database.connection() as connection:
-        await nodes.set_use(connection, name, is_cordoned=is_cordoned, is_draining=is_draining)
+        await nodes.update_scheduling(connection, name, is_cordoned=is_cordoned, is_draining=is_draining)
     for node in (await list_nodes(context)).data:
         if node.name == name:
             return node
@@ -124,14 +125,14 @@ def membership_of(context: RequestContext) -> Membership:
     return context.plane.membership
 
 
-def _state(record: nodes.NodeRecord, sandboxes: int, *, is_reachable: bool) -> State:
+def _state(record: NodeRecord, sandboxes: int, *, is_reachable: bool) -> State:
     """The first that applies."""
     states: list[tuple[object, State]] = [
         (record.is_lost, "lost"),
         (not record.heard_at, "invited"),
         (not is_reachable, "unreachable"),
         (record.is_fenced, "frozen"),
-        (record.is_emptying, "draining" if sandboxes else "drained"),
+        (record.is_evacuating, "draining" if sandboxes else "drained"),
         (record.problem, "unfit"),
         (record.is_cordoned, "cordoned"),
     ]

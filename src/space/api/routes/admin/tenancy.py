@@ -13,6 +13,7 @@ from space.api.pagination import Cursor, Limit, Paging
 from space.api.schemas.fields import Body, Duration, refuse_near_misses
 from space.api.schemas.responses import Ok, Page
 from space.control.db import api_keys, organizations
+from space.control.records.tenancy import OrganizationRecord
 from space.model import tenancy
 from space.model.durations import parse_duration
 from space.model.errors import Forbidden
@@ -61,7 +62,7 @@ class Organization(BaseModel):
     created_at: datetime
 
     @classmethod
-    def of(cls, row: organizations.OrganizationRecord) -> Self:
+    def of(cls, row: OrganizationRecord) -> Self:
         return cls.model_validate(vars(row))
 
 
@@ -100,17 +101,17 @@ class NewKey(Key):
     key: str = Field(description="The secret. It is not stored, and never shown again.")
 
 
-async def organization_of(context: RequestContext, name: str | None) -> organizations.OrganizationRecord:
+async def organization_of(context: RequestContext, name: str | None) -> OrganizationRecord:
     async with context.plane.database.connection() as connection:
-        return await organizations.named_by(connection, context.caller, name)
+        return await organizations.get_for_caller(connection, context.caller, name)
 
 
 @organizations_router.post("/organizations", status_code=201, openapi_extra=INCUBATING)
 async def create_organization(context: Managing, body: CreateOrganization) -> Organization:
     """Create an organization, with a project named default."""
     async with context.plane.database.transaction() as connection:
-        await organizations.add(connection, body.name)
-        created = await organizations.set_limits(connection, body.name, body.given())
+        await organizations.insert(connection, body.name)
+        created = await organizations.update_limits(connection, body.name, body.given())
     context.is_about(created.name, created.id)
     return Organization.of(created)
 
@@ -122,7 +123,7 @@ async def list_organizations(
     """List organizations, oldest first."""
     paging = Paging("organizations", limit, cursor)
     async with context.plane.database.connection() as connection:
-        rows = await organizations.listed(connection, paging.last_uuid or UUID(int=0), paging.to_fetch)
+        rows = await organizations.list_page(connection, paging.last_uuid or UUID(int=0), paging.to_fetch)
     ids = {row.name: str(row.id) for row in rows}
     return paging.page(list(map(Organization.of, rows)), lambda shown: ids[shown.name])
 
@@ -131,7 +132,7 @@ async def list_organizations(
 async def limit_organization(context: Managing, name: Name, body: Limits) -> Organization:
     """Change the limits that are given. What it holds already is left alone."""
     async with context.plane.database.connection() as connection:
-        changed = await organizations.set_limits(connection, name, body.given())
+        changed = await organizations.update_limits(connection, name, body.given())
     context.is_about(" ".join(f"{what}={most}" for what, most in body.given().items()), changed.id)
     return Organization.of(changed)
 
@@ -150,7 +151,7 @@ async def create_project(context: Managing, body: CreateProject) -> Project:
     owner = await organization_of(context, body.organization)
     context.is_about(body.name, owner.id)
     async with context.plane.database.connection() as connection:
-        created = await organizations.add_project(connection, owner.id, body.name)
+        created = await organizations.insert_project(connection, owner.id, body.name)
     return Project(**vars(created), organization=owner.name)
 
 
@@ -160,7 +161,7 @@ async def list_projects(context: Managing, organization: Whose = None) -> Page[P
     refuse_near_misses(context.request.query_params, ("organization",), {})
     owner = await organization_of(context, organization)
     async with context.plane.database.connection() as connection:
-        rows = await organizations.projects(connection, owner.id)
+        rows = await organizations.list_projects(connection, owner.id)
     return Page(data=[Project(**vars(row), organization=owner.name) for row in rows], next_cursor=None)
 
 
@@ -186,9 +187,9 @@ async def create_api_key(context: Managing, body: CreateKey, response: Response)
     context.is_about(f"{body.project}/{body.name}: {body.role}{', operator' * body.is_operator}", owner.id)
     life_s = parse_duration(body.expires_in) if body.expires_in else None
     async with context.plane.database.transaction() as connection:
-        await api_keys.hold(connection, context.caller)
+        await api_keys.lock_valid(connection, context.caller)
         project = await organizations.get_project(connection, owner.id, body.project)
-        key, secret = await api_keys.add(
+        key, secret = await api_keys.insert(
             connection, project.id, body.name, body.role, body.is_operator, life_s
         )
     response.headers["Cache-Control"] = "no-store"
@@ -203,7 +204,9 @@ async def list_api_keys(
     refuse_near_misses(context.request.query_params, ("organization", "limit", "cursor"), {})
     owner, paging = await organization_of(context, organization), Paging("keys", limit, cursor)
     async with context.plane.database.connection() as connection:
-        rows = await api_keys.listed(connection, owner.id, paging.last_uuid or UUID(int=0), paging.to_fetch)
+        rows = await api_keys.list_page(
+            connection, owner.id, paging.last_uuid or UUID(int=0), paging.to_fetch
+        )
     return paging.page([Key(**vars(row)) for row in rows], lambda key: str(key.id))
 
 

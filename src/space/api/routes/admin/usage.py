@@ -14,8 +14,7 @@ from space.api.pagination import Cursor, Limit, Paging
 from space.api.routes.admin.tenancy import Quotas, Whose, organization_of
 from space.api.schemas.fields import refuse_near_misses
 from space.api.schemas.responses import Page
-from space.control.db import quotas, usage
-from space.control.tenancy import audit_log
+from space.control.db import audit_events, quotas, usage
 from space.model.errors import InvalidRequest
 from space.model.ids import IdKind
 from space.model.tenancy import Role
@@ -84,8 +83,8 @@ async def get_usage(
     refuse_near_misses(context.request.query_params, _KNOWN[:3], {})
     owner = await organization_of(context, organization)
     async with context.plane.database.connection() as connection:
-        held = await quotas.in_use(connection, owner.id)
-        totals = asdict(await usage.total(connection, owner.id, period.since, period.until))
+        held = await quotas.get_usage(connection, owner.id)
+        totals = asdict(await usage.get_totals(connection, owner.id, period.since, period.until))
     known = {"organization": owner.name, "quotas": owner.quotas, "in_use": held, "totals": totals}
     return Usage.model_validate(known | vars(period))
 
@@ -103,8 +102,11 @@ async def list_sandbox_usage(
     refuse_near_misses(context.request.query_params, _KNOWN, {})
     owner, paging = await organization_of(context, organization), Paging("usage", limit, cursor)
     async with context.plane.database.connection() as connection:
-        rows = await usage.by_sandbox(
-            *(connection, owner.id, period.since, period.until),
+        rows = await usage.list_by_sandbox(
+            connection,
+            owner.id,
+            period.since,
+            period.until,
             project_id=None if context.caller.is_operator else context.caller.only_project,
             sandbox_id=None if sandbox_id is None else IdKind.SANDBOX.parse(sandbox_id, "sandbox_id"),
             before=paging.last_id,
@@ -124,9 +126,9 @@ async def list_audit_events(
     refuse_near_misses(context.request.query_params, ("organization", "limit", "cursor"), {})
     paging, is_all = Paging("audit events", limit, cursor), context.caller.is_operator and not organization
     owner = None if is_all else (await organization_of(context, organization)).id
-    await context.plane.trail.write()
+    await context.plane.audit_log.flush()
     async with context.plane.database.connection() as connection:
-        rows = await audit_log.newest(connection, owner, paging.last_uuid, paging.to_fetch)
+        rows = await audit_events.list_page(connection, owner, paging.last_uuid, paging.to_fetch)
     shown = [AuditEvent(id=row.id, at=row.at, **row.event) for row in rows]
     return paging.page(shown, lambda event: str(event.id))
 

@@ -10,9 +10,10 @@ from itertools import islice
 
 from space.control.cluster.leader_tasks import LeaderTask
 from space.control.controllers import evacuation
-from space.control.db import nodes
+from space.control.db import node_assignments, nodes
 from space.control.db.database import Database
 from space.control.fleet import ConnectedNode, Fleet
+from space.control.records.operations import OperationCause
 from space.control.scheduler.interface import PlacementRequest
 from space.control.scheduler.kubernetes.client import Kubernetes
 from space.control.scheduler.kubernetes.informer import Informer
@@ -36,8 +37,8 @@ logger = logging.getLogger(__name__)
 
 
 def is_warm(pod: Pod, node: ConnectedNode) -> bool:
-    is_sound = pod.berth and not pod.is_leaving and node.is_open
-    return bool(is_sound and pod.labels.get(WARM_LABEL) == node.record.incarnation)
+    is_healthy = pod.berth and not pod.is_leaving and node.is_schedulable
+    return bool(is_healthy and pod.labels.get(WARM_LABEL) == node.record.incarnation)
 
 
 class PodController:
@@ -45,7 +46,7 @@ class PodController:
         self,
         kubernetes: Kubernetes,
         informer: Informer,
-        orders: PodRequests,
+        pod_requests: PodRequests,
         database: Database,
         fleet: Fleet,
         settings: Settings,
@@ -53,22 +54,22 @@ class PodController:
     ) -> None:
         self._kubernetes = kubernetes
         self._informer = informer
-        self._orders = orders
+        self._pod_requests = pod_requests
         self._database = database
         self._fleet = fleet
         self._settings = settings
         self._tasks = tasks
-        self._duty = LeaderTask(database, "pods")
+        self._leader = LeaderTask(database, "pods")
         self._changed = asyncio.Event()
         self._leaving: set[str] = set()
         self._unowned: set[str] = set()
         self._unchecked: list[str] = []
-        self._ordered: dict[str, tuple[str, float]] = {}
+        self._requested: dict[str, tuple[str, float]] = {}
         """By name, the pool and the time of each that the informer has yet to show."""
         self._warming: set[str] = set()
-        self._order_at = 0.0
-        self._complaint = ""
-        informer.on_change = self._heard
+        self._create_at = 0.0
+        self._last_error = ""
+        informer.on_change = self._on_pod_change
 
     async def run(self, drive: Callable[[str], None]) -> None:
         while True:
@@ -78,20 +79,20 @@ class PodController:
             await asyncio.sleep(_SETTLE_S)
             self._changed.clear()
             try:
-                if self._informer.is_current and await self._duty.is_ours():
-                    await self._answer_evictions(drive)
+                if self._informer.is_current and await self._leader.is_leader():
+                    await self._handle_evictions(drive)
                     await self._delete_unneeded()
                     await self._adopt()
-                    await self._keep_pools()
+                    await self._reconcile_pools()
             except SpaceError as error:
-                if self._complaint != error.message:
+                if self._last_error != error.message:
                     logger.warning("cannot keep the Pods: %s", error)
-                self._complaint = error.message
+                self._last_error = error.message
             except Exception:
                 logger.exception("cannot keep the Pods")
 
-    def _heard(self, pod: Pod) -> None:
-        self._ordered.pop(pod.name, None)
+    def _on_pod_change(self, pod: Pod) -> None:
+        self._requested.pop(pod.name, None)
         if pod.is_leaving and pod.name in self._informer.pods:
             self._leaving.add(pod.name)
         else:
@@ -100,7 +101,7 @@ class PodController:
             self._unowned.add(pod.name)
         else:
             self._unowned.discard(pod.name)
-        self._orders.note(pod)
+        self._pod_requests.observe(pod)
         self._changed.set()
 
     async def _adopt(self) -> None:
@@ -108,16 +109,15 @@ class PodController:
         for pod in [self._informer.pods[name] for name in islice(self._unowned, _CHECKED_AT_ONCE)]:
             await self._kubernetes.adopt(pod)
 
-    async def _answer_evictions(self, drive: Callable[[str], None]) -> None:
+    async def _handle_evictions(self, drive: Callable[[str], None]) -> None:
         if not self._leaving:
             return
         leaving = [self._informer.pods[name] for name in self._leaving]
         async with self._database.connection() as connection:
-            rows = await connection.fetch(
-                "SELECT id FROM sandboxes JOIN unnest($1::text[], $2::text[]) AS l (id, pod) USING (id, pod)",
-                *([pod.sandbox_id for pod in leaving], [pod.name for pod in leaving]),
+            evicted = await node_assignments.list_ids_in_pods(
+                connection, {pod.name: pod.sandbox_id for pod in leaving}
             )
-        for sandbox_id in await evacuation.request(self._database, [row[0] for row in rows], "eviction"):
+        for sandbox_id in await evacuation.request(self._database, evicted, OperationCause.EVICTION):
             drive(sandbox_id)
 
     async def _delete_unneeded(self) -> None:
@@ -127,75 +127,70 @@ class PodController:
         names, self._unchecked = self._unchecked[:_CHECKED_AT_ONCE], self._unchecked[_CHECKED_AT_ONCE:]
         checked = [pods[name] for name in {*names, *self._leaving} if name in pods and not pods[name].pool]
         async with self._database.connection() as connection:
-            spare = await connection.fetch(
-                """
-                WITH spare AS (
-                    SELECT id, pod FROM sandboxes
-                    WHERE pod IS NOT NULL AND state IN ('suspended', 'stopped', 'failed', 'deleted')
-                      AND lease_expires_at IS NULL AND frozen_from IS NULL FOR NO KEY UPDATE SKIP LOCKED
-                ) UPDATE sandboxes SET pod = NULL FROM spare WHERE sandboxes.id = spare.id RETURNING spare.pod
-                """
+            unused = await node_assignments.unassign_unused_pods(connection)
+            unused += await node_assignments.filter_unassigned_pods(
+                connection, {pod.name: pod.sandbox_id for pod in checked}
             )
-            stray = await connection.fetch(
-                """
-                SELECT listed.pod FROM unnest($1::text[], $2::text[]) AS listed (id, pod)
-                LEFT JOIN sandboxes USING (id)
-                WHERE sandboxes.pod IS DISTINCT FROM listed.pod AND lease_expires_at IS NULL
-                """,
-                *([pod.sandbox_id for pod in checked], [pod.name for pod in checked]),
-            )
-            await nodes.forget_long_lost(connection)
-        for row in (*spare, *stray):
-            await self._kubernetes.delete(row[0])
+            await nodes.delete_long_lost(connection)
+        for name in unused:
+            await self._kubernetes.delete(name)
 
-    async def _keep_pools(self) -> None:
+    async def _reconcile_pools(self) -> None:
         wanted = {
             pool_key(*pool.key): pool
             for pool in await wanted_pools(self._database, self._fleet, self._settings)
         }
         now = time.monotonic()
-        self._ordered = {
-            name: order for name, order in self._ordered.items() if now < order[1] + _UNSEEN_FOR_S
+        self._requested = {
+            name: entry for name, entry in self._requested.items() if now < entry[1] + _UNSEEN_FOR_S
         }
         # While no node is open, its menu may be empty too, and that is no reason to empty the pools.
-        for key in self._informer.pooled.keys() - wanted.keys() if self._fleet.menu.offers else ():
+        for key in self._informer.pooled.keys() - wanted.keys() if self._fleet.runtimes.offers else ():
             await self._retire(list(self._informer.pooled.get(key, {}).values()))
         for key, pool in wanted.items():
-            await self._keep_pool(key, pool)
+            await self._reconcile_pool(key, pool)
 
-    async def _keep_pool(self, key: str, pool: WantedPool) -> None:
+    async def _reconcile_pool(self, key: str, pool: WantedPool) -> None:
         members = list(self._informer.pooled.get(key, {}).values())
-        need = PlacementRequest(
-            MachineSpec(pool.template, pool.offer.environment, pool.shape), pool.offer, is_fresh=True
+        request = PlacementRequest(
+            MachineSpec(pool.template, pool.runtime_info.environment, pool.shape),
+            pool.runtime_info,
+            is_fresh=True,
         )
-        usable = (pod for pod in members if self._is_sound(pod) and not self._orders.is_outdated(pod, need))
-        sound = sorted(usable, key=lambda pod: WARM_LABEL not in pod.labels)[: pool.size]
+        usable = (
+            pod
+            for pod in members
+            if self._is_healthy(pod) and not self._pod_requests.is_outdated(pod, request)
+        )
+        kept = sorted(usable, key=lambda pod: WARM_LABEL not in pod.labels)[: pool.size]
         if any(pod.is_over for pod in members):  # The next would probably fail as fast.
-            self._order_at = time.monotonic() + _RETRY_AFTER_S
-        await self._retire([pod for pod in members if pod not in sound])
-        for pod in sound:
+            self._create_at = time.monotonic() + _RETRY_AFTER_S
+        await self._retire([pod for pod in members if pod not in kept])
+        for pod in kept:
             node = self._fleet.nodes.get(pod.node or "")
             if (
                 pod.berth
                 and node
-                and node.is_open
+                and node.is_schedulable
                 and not is_warm(pod, node)
                 and pod.name not in self._warming
             ):
                 self._warming.add(pod.name)
-                self._tasks.start(self._warm(pod, node, need, pool.keys), f"warming {pod.name}")
-        if time.monotonic() < self._order_at:
+                self._tasks.start(self._warm(pod, node, request, pool.keys), f"warming {pod.name}")
+        if time.monotonic() < self._create_at:
             return
-        for _ in range(pool.size - len(sound) - sum(order[0] == key for order in self._ordered.values())):
-            ordered = await self._orders.place({POOL_LABEL: key}, need, ())
-            if ordered.name not in self._informer.pods:
-                self._ordered[ordered.name] = (key, time.monotonic())
+        for _ in range(pool.size - len(kept) - sum(entry[0] == key for entry in self._requested.values())):
+            created = await self._pod_requests.create({POOL_LABEL: key}, request, ())
+            if created.name not in self._informer.pods:
+                self._requested[created.name] = (key, time.monotonic())
 
-    def _is_sound(self, pod: Pod) -> bool:
+    def _is_healthy(self, pod: Pod) -> bool:
         """A node whose worker is only restarting keeps its Pods."""
         record = node.record if (node := self._fleet.nodes.get(pod.node or "")) else None
-        is_shut = record and (record.is_lost or record.is_cordoned or record.is_emptying or record.problem)
-        return not (pod.is_leaving or pod.is_over or is_shut)
+        is_unschedulable = record and (
+            record.is_lost or record.is_cordoned or record.is_evacuating or record.problem
+        )
+        return not (pod.is_leaving or pod.is_over or is_unschedulable)
 
     async def _retire(self, pods: list[Pod]) -> None:
         for pod in pods:
@@ -204,12 +199,17 @@ class PodController:
                 await self._kubernetes.delete(pod.name)
 
     async def _warm(
-        self, pod: Pod, node: ConnectedNode, need: PlacementRequest, keys: ObjectKeys | None
+        self, pod: Pod, node: ConnectedNode, request: PlacementRequest, keys: ObjectKeys | None
     ) -> None:
         assert pod.berth
-        incarnation, offer = node.record.incarnation, node.offer_like(need.offer) or need.offer
+        incarnation, runtime_info = (
+            node.record.incarnation,
+            node.find_runtime(request.runtime_info) or request.runtime_info,
+        )
         try:
-            await node.worker.warm(pod.berth, replace(need.spec, environment=offer.environment), keys)
+            await node.worker.warm(
+                pod.berth, replace(request.spec, environment=runtime_info.environment), keys
+            )
             if (latest := self._informer.pods.get(pod.name)) and latest.pool:
                 await self._kubernetes.relabel(latest, {WARM_LABEL: incarnation})
         except ServiceUnavailable:

@@ -42,18 +42,18 @@ class Informer:
     async def _follow(self) -> None:
         listed, version = await self._kubernetes.every_pod()
         for gone in self.pods.keys() - {pod.name for pod in listed}:
-            self._note(self.pods[gone], exists=False)
+            self._update(self.pods[gone], exists=False)
         for pod in listed:
-            self._note(pod, exists=True)
+            self._update(pod, exists=True)
         self.is_current = True
         while True:
             # Without bookmarks, a quiet watch's version would expire, and every Pod be listed again.
             async for change in self._kubernetes.changes(version, _WATCH_FOR_S):
                 if change.pod:
-                    self._note(change.pod, exists=change.exists)
+                    self._update(change.pod, exists=change.exists)
                 version = change.version
 
-    def _note(self, pod: Pod, *, exists: bool) -> None:
+    def _update(self, pod: Pod, *, exists: bool) -> None:
         if (before := self.pods.pop(pod.name, None)) and before.pool:
             del self.pooled[before.pool][pod.name]
             if not self.pooled[before.pool]:

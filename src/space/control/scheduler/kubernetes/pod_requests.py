@@ -25,56 +25,69 @@ class PodRequests:
         self._used_until: dict[str, float] = {}
         """By lost node, until when it is taken to be in the cluster still."""
 
-    async def place(
-        self, labels: dict[str, str], need: PlacementRequest, not_on: Collection[str]
+    async def create(
+        self, labels: dict[str, str], request: PlacementRequest, excluded_nodes: Collection[str]
     ) -> pods.Pod:
-        memory_mib = await self._memory_for(need)
-        overruns = need.offer.isolation == Isolation.USERSPACE_KERNEL
+        memory_mib = await self._memory_for(request)
+        overruns = request.runtime_info.isolation == Isolation.USERSPACE_KERNEL
         manifest = pods.manifest(
             self._settings,
             labels,
-            need.spec.shape.vcpu,
+            request.spec.shape.vcpu,
             memory_mib,
             overrun_mib=most_overrun_mib(memory_mib) if overruns else 0,
-            only_on=need.only_on,
-            not_on={*not_on, *(name for name in self._fleet.nodes if self._must_exclude(name, need.offer))},
-            better_on=[name for name in need.better_on if not self._is_lost(name)],
+            required_node=request.required_node,
+            excluded_nodes={
+                *excluded_nodes,
+                *(name for name in self._fleet.nodes if self._must_exclude(name, request.runtime_info)),
+            },
+            preferred_nodes=[name for name in request.preferred_nodes if not self._is_lost(name)],
         )
         return await self._kubernetes.create(manifest)
 
-    def note(self, pod: pods.Pod) -> None:
+    def observe(self, pod: pods.Pod) -> None:
         """Of each change: a Pod that has just gone to a lost node shows that Kubernetes still uses it."""
         if pod.node and self._is_lost(pod.node) and not pod.is_leaving:
             now = time.monotonic()
             self._used_until = {name: until for name, until in self._used_until.items() if until > now}
             self._used_until[pod.node] = now + _STILL_USED_FOR_S
 
-    def is_outdated(self, pod: pods.Pod, need: PlacementRequest, not_on: Collection[str] = ()) -> bool:
+    def is_outdated(
+        self, pod: pods.Pod, request: PlacementRequest, excluded_nodes: Collection[str] = ()
+    ) -> bool:
         """It went to a lost node, or waits with an exclusion that is no longer needed. Neither can change."""
         if pod.node:
-            return self._is_lost(pod.node) and not need.only_on
-        return not all(self._must_exclude(name, need.offer) for name in pod.excluded.difference(not_on))
+            return self._is_lost(pod.node) and not request.required_node
+        return not all(
+            self._must_exclude(name, request.runtime_info) for name in pod.excluded.difference(excluded_nodes)
+        )
 
-    def _must_exclude(self, name: str, offer: RuntimeInfo) -> bool:
+    def _must_exclude(self, name: str, runtime_info: RuntimeInfo) -> bool:
         """Karpenter adds no node for a Pod that excludes one by name, and most lost nodes it has removed."""
         if not (node := self._fleet.nodes.get(name)):
             return False
         if node.record.is_lost:
             return time.monotonic() < self._used_until.get(name, 0)
-        return not (node.is_open and node.offer_like(offer))
+        return not (node.is_schedulable and node.find_runtime(runtime_info))
 
     def _is_lost(self, name: str) -> bool:
         return name in self._fleet.nodes and self._fleet.nodes[name].record.is_lost
 
-    async def _memory_for(self, need: PlacementRequest) -> int:
+    async def _memory_for(self, request: PlacementRequest) -> int:
         """Only a runtime's adapter knows, and only workers have those."""
-        key = (need.offer.environment, need.spec.shape)
+        key = (request.runtime_info.environment, request.spec.shape)
         if key not in self._memory_mib:
-            offering = ((node, node.offer_like(need.offer)) for node in self._fleet.within_reach())
-            node, offer = next(((node, offer) for node, offer in offering if offer), (None, None))
-            if not node or not offer:
-                raise CapacityUnavailable(f"no node within reach has the runtime {need.offer.runtime}")
+            offering = (
+                (node, node.find_runtime(request.runtime_info)) for node in self._fleet.reachable_nodes()
+            )
+            node, runtime_info = next(
+                ((node, runtime_info) for node, runtime_info in offering if runtime_info), (None, None)
+            )
+            if not node or not runtime_info:
+                raise CapacityUnavailable(
+                    f"no node within reach has the runtime {request.runtime_info.runtime}"
+                )
             if len(self._memory_mib) > _MAX_SIZES:
                 self._memory_mib.clear()
-            self._memory_mib[key] = await node.worker.memory_mib(offer.environment, need.spec.shape)
+            self._memory_mib[key] = await node.worker.memory_mib(runtime_info.environment, request.spec.shape)
         return self._memory_mib[key]

@@ -54,7 +54,7 @@ class Pod:
         unscheduled = [
             each for each in conditions if (each["type"], each["status"]) == ("PodScheduled", "False")
         ]
-        said = (each.get("message") for each in (status, state.get("waiting", {}), *unscheduled))
+        messages = (each.get("message") for each in (status, state.get("waiting", {}), *unscheduled))
         return cls(
             metadata["name"],
             metadata["resourceVersion"],
@@ -63,7 +63,7 @@ class Pod:
             PodRef(metadata["uid"], container["containerID"].rpartition("/")[2]) if is_running else None,
             is_leaving="deletionTimestamp" in metadata or is_disrupted,
             is_over=status.get("phase") in ("Failed", "Succeeded"),
-            trouble=next(filter(None, said), None),
+            trouble=next(filter(None, messages), None),
             excluded=frozenset(metadata.get("annotations", {}).get(_EXCLUDED, "").split()),
             has_owner=bool(metadata.get("ownerReferences")),
         )
@@ -88,9 +88,9 @@ def manifest(
     memory_mib: int,
     *,
     overrun_mib: int = 0,
-    only_on: str | None = None,
-    not_on: Collection[str] = (),
-    better_on: Sequence[str] = (),
+    required_node: str | None = None,
+    excluded_nodes: Collection[str] = (),
+    preferred_nodes: Sequence[str] = (),
 ) -> dict[str, Any]:
     """`memory_mib` includes the runtime's own. It passes the Pod Security Standard `restricted`."""
     memory = f"{memory_mib + _SHIM_MIB}Mi"
@@ -127,19 +127,23 @@ def manifest(
         },
     }
     # By exclusion, so that a node which the autoscaler has yet to make would do.
-    required = [_named("In", only_on)] if only_on else [_named("NotIn", name) for name in sorted(not_on)]
+    required = (
+        [_named("In", required_node)]
+        if required_node
+        else [_named("NotIn", name) for name in sorted(excluded_nodes)]
+    )
     affinity = spec.setdefault("affinity", {}).setdefault("nodeAffinity", {})
     if required:
         selector = affinity.setdefault("requiredDuringSchedulingIgnoredDuringExecution", {})
         for term in selector.setdefault("nodeSelectorTerms", [{}]):
             term.setdefault("matchFields", []).extend(required)
     affinity.setdefault("preferredDuringSchedulingIgnoredDuringExecution", []).extend(
-        {"weight": 100, "preference": {"matchFields": [_named("In", name)]}} for name in better_on
+        {"weight": 100, "preference": {"matchFields": [_named("In", name)]}} for name in preferred_nodes
     )
     # Its eviction suspends the sandbox, so the autoscaler may empty a node.
     annotations = {"cluster-autoscaler.kubernetes.io/safe-to-evict": "true"}
-    if not_on and not only_on:
-        annotations[_EXCLUDED] = " ".join(sorted(not_on))
+    if excluded_nodes and not required_node:
+        annotations[_EXCLUDED] = " ".join(sorted(excluded_nodes))
     return {
         "apiVersion": "v1",
         "kind": "Pod",

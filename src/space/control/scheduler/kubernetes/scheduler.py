@@ -34,34 +34,40 @@ class KubernetesScheduler:
         self._fleet = fleet
         self._within_s = settings.kubernetes_schedule_s
         self._informer = Informer(kubernetes)
-        self._orders = PodRequests(kubernetes, fleet, settings)
-        self._keeper = PodController(
-            kubernetes, self._informer, self._orders, database, fleet, settings, tasks
+        self._pod_requests = PodRequests(kubernetes, fleet, settings)
+        self._controller = PodController(
+            kubernetes, self._informer, self._pod_requests, database, fleet, settings, tasks
         )
         self._tried: set[tuple[str, str]] = set()
 
     async def run(self, drive: Callable[[str], None]) -> None:
-        await first_of(self._informer.run(), self._keeper.run(drive))
+        await first_of(self._informer.run(), self._controller.run(drive))
 
-    async def seat(
-        self, sandbox_id: str, need: PlacementRequest, pod: str | None, not_on: Collection[str]
+    async def schedule(
+        self, sandbox_id: str, request: PlacementRequest, pod: str | None, excluded_nodes: Collection[str]
     ) -> Placement:
         # Not from the informer: if that lags, a Pod with a machine in it would be given up.
         if pod and (own := await self._kubernetes.find(pod)) and own.berth:
             return Placement(await self._fleet.get(own.node), own.name, own.berth)
-        if need.is_fresh and not need.only_on and (seat := await self._claim(sandbox_id, need, not_on)):
-            return seat
+        if (
+            request.is_fresh
+            and not request.required_node
+            and (placement := await self._claim(sandbox_id, request, excluded_nodes))
+        ):
+            return placement
         deadline = asyncio.get_running_loop().time() + self._within_s
         while True:
-            ordered = await self._orders.place({SANDBOX_LABEL: sandbox_id}, need, not_on)
+            created = await self._pod_requests.create({SANDBOX_LABEL: sandbox_id}, request, excluded_nodes)
             try:
-                is_outdated = partial(self._orders.is_outdated, need=need, not_on=not_on)
-                if seat := await self._wait_running(ordered, deadline, is_outdated):
-                    return seat
+                is_outdated = partial(
+                    self._pod_requests.is_outdated, request=request, excluded_nodes=excluded_nodes
+                )
+                if placement := await self._wait_running(created, deadline, is_outdated):
+                    return placement
             except SpaceError:
-                await self.release(ordered.name)
+                await self.release(created.name)
                 raise
-            await self.release(ordered.name)
+            await self.release(created.name)
 
     async def depths(self, pools: list[WantedPool]) -> list[Depth]:
         def depth(pool: WantedPool) -> Depth:
@@ -76,10 +82,10 @@ class KubernetesScheduler:
             await self._kubernetes.delete(pod)
 
     async def _claim(
-        self, sandbox_id: str, need: PlacementRequest, not_on: Collection[str]
+        self, sandbox_id: str, request: PlacementRequest, excluded_nodes: Collection[str]
     ) -> Placement | None:
         pool = self._informer.pooled.get(
-            pool_key(need.spec.template, need.offer.runtime, need.spec.shape), {}
+            pool_key(request.spec.template, request.runtime_info.runtime, request.spec.shape), {}
         )
         for _ in range(_MAX_CLAIMS_TRIED):
             # Until the informer catches up, one that we have claimed still looks free.
@@ -87,9 +93,9 @@ class KubernetesScheduler:
             free = [
                 (pod, node)
                 for pod in pool.values()
-                if (node := self._fleet.nodes.get(pod.node or "")) and node.name not in not_on
+                if (node := self._fleet.nodes.get(pod.node or "")) and node.name not in excluded_nodes
                 if is_warm(pod, node)
-                and node.offer_like(need.offer)
+                and node.find_runtime(request.runtime_info)
                 and (pod.name, pod.version) not in self._tried
             ]
             if not free:

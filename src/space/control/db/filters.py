@@ -1,0 +1,28 @@
+"""Conditions that several tables' queries share, each with the function that gives its parameters."""
+
+from collections.abc import Sequence
+
+from space.control.records.callers import Caller
+
+IN_SCOPE = (
+    "organization_id = $organization_id AND ($only_project::uuid IS NULL OR project_id = $only_project)"
+)
+"""The caller has access to the row."""
+
+HAS_METADATA = """NOT EXISTS (
+    SELECT FROM unnest($metadata_keys::text[], $metadata_values::text[]) AS wanted (key, value)
+    WHERE metadata ->> wanted.key IS DISTINCT FROM wanted.value
+)"""
+
+KEY_IS_VALID = "coalesce(api_keys.expires_at > now(), true)"
+
+LAST_ID = "~"
+"""Sorts after every id, so a listing that goes from newest to oldest starts here."""
+
+
+def scope(caller: Caller) -> dict[str, object]:
+    return {"organization_id": caller.organization_id, "only_project": caller.only_project}
+
+
+def metadata_filter(pairs: Sequence[tuple[str, str]]) -> dict[str, object]:
+    return {"metadata_keys": [key for key, _ in pairs], "metadata_values": [value for _, value in pairs]}

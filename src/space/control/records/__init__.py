@@ -1,0 +1,1 @@
+"""The control plane's typed records. They hold no SQL, so any layer may import them."""

@@ -1,0 +1,37 @@
+"""The identity that a request acts for."""
+
+from dataclasses import dataclass
+from uuid import UUID
+
+from space.model.tenancy import Role
+
+
+@dataclass(frozen=True)
+class Caller:
+    """Space's own background work sets only the organization and the project."""
+
+    organization_id: UUID
+    project_id: UUID
+    is_operator: bool = False
+    """An operator may also manage what all organizations share."""
+    role: Role = Role.MEMBER
+    key_id: UUID | None = None
+    key_name: str = ""
+    organization: str = ""
+    project: str = ""
+    requests_per_second: int | None = None
+    is_console: bool = False
+
+    @property
+    def only_project(self) -> UUID | None:
+        """The project that the caller is limited to. None for an admin, who has access to all."""
+        return None if self.role is Role.ADMIN else self.project_id
+
+
+@dataclass(frozen=True)
+class IdempotencyKey:
+    organization_id: UUID
+    project_id: UUID
+    route: str
+    text: str
+    request_digest: str

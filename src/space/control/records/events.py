@@ -1,0 +1,52 @@
+"""Entries of the lifecycle, egress and audit logs. Each `event` is JSON that the API passes on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+from uuid import UUID
+
+from space.control.records.callers import Caller
+
+
+@dataclass(frozen=True)
+class EventRecord:
+    sequence: int
+    sandbox_id: str
+    operation_id: str | None
+    event_type: str
+    event: dict[str, Any]
+    created_at: datetime
+
+
+@dataclass(frozen=True)
+class EventFilter:
+    caller: Caller
+    sandbox_id: str | None = None
+    operation_id: str | None = None
+    metadata: Sequence[tuple[str, str]] = ()
+
+
+@dataclass(frozen=True)
+class EgressEventRecord:
+    id: int
+    sandbox_id: str
+    at: datetime
+    count: int
+    is_allowed: bool
+    event: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class DeniedDestination:
+    name: str | None
+    address: str | None
+    port: int | None
+
+
+@dataclass(frozen=True)
+class AuditEntry:
+    id: UUID
+    organization_id: UUID
+    at: datetime
+    event: dict[str, Any]

@@ -1,0 +1,166 @@
+"""Sandboxes."""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any, Self
+from uuid import UUID
+
+from space.control.egress.keyring import Keyring
+from space.control.records.callers import Caller
+from space.control.records.e2b import E2bSettings
+from space.control.records.encryption import ENV, Encrypted
+from space.model import lifecycle
+from space.model.deadlines import Deadline
+from space.model.egress.policy import Policy
+from space.model.idle import DEFAULT_IDLE_POLICY, IdlePolicy, Source
+from space.model.lifecycle import OperationKind, State
+from space.model.runtimes import Isolation, RuntimeInfo
+from space.model.shape import Shape
+from space.rpc.worker.messages import MachineSpec
+
+Metadata = dict[str, str | int | bool]
+
+
+@dataclass(frozen=True)
+class MountRecord:
+    """A sandbox's working copy of a volume. The volume's own record says which sandbox is its writer."""
+
+    volume_id: str
+    name: str
+    size_mib: int
+    path: str
+    is_read_only: bool
+
+
+@dataclass(frozen=True)
+class StoredPolicy:
+    """A network policy. It is parsed on demand, since it can be large and most requests do not need it."""
+
+    document: dict[str, Any]
+
+    @classmethod
+    def decode(cls, stored: dict[str, Any]) -> Self:
+        return cls(stored)
+
+    def parse(self) -> Policy:
+        return Policy.model_validate(self.document)
+
+
+@dataclass(frozen=True)
+class SandboxConfig:
+    """The settings that a snapshot copies from its sandbox, and passes on to sandboxes created from it."""
+
+    template: str
+    template_digest: str
+    runtime: str
+    isolation: Isolation
+    environment: str
+    requested: dict[str, int]
+    """The fields of a Shape that the caller gave."""
+    vcpu: int
+    memory_mib: int
+    disk_mib: int
+    env: Encrypted = field(repr=False)
+    """A plaintext value is encrypted when the sandbox is inserted."""
+    mounts: list[MountRecord]
+
+    @property
+    def spec(self) -> MachineSpec:
+        volumes_mib = tuple(mount.size_mib for mount in self.mounts)
+        shape = Shape(self.vcpu, self.memory_mib, self.disk_mib, volumes_mib)
+        return MachineSpec(self.template_digest, self.environment, shape)
+
+    @property
+    def runtime_info(self) -> RuntimeInfo:
+        return RuntimeInfo(self.runtime, self.isolation, self.environment)
+
+    @property
+    def writable_mounts(self) -> list[MountRecord]:
+        return [mount for mount in self.mounts if not mount.is_read_only]
+
+
+@dataclass(frozen=True)
+class NewSandboxRecord:
+    owner: Caller
+    config: SandboxConfig
+    name: str | None = None
+    metadata: Metadata = field(default_factory=dict)
+    network_policy: StoredPolicy | None = None
+    idle_policy: IdlePolicy | None = None
+    ends_at: datetime | None = None
+    snapshot_id: str | None = None
+    deadline: Deadline | None = None
+    e2b: E2bSettings | None = None
+    helper_for: str | None = None
+
+
+@dataclass(frozen=True)
+class SandboxRecord(SandboxConfig):
+    id: str
+    organization_id: UUID
+    project_id: UUID
+    name: str | None
+    metadata: Metadata
+    network_policy: StoredPolicy | None
+    idle_policy: IdlePolicy | None
+    desired_state: State
+    state: State
+    failure: str | None
+    snapshot_id: str | None
+    generation: int
+    created_at: datetime
+    updated_at: datetime
+    accessed_at: datetime
+    commanded_at: datetime
+    ends_at: datetime | None
+    """The end of its maximum lifetime."""
+    deadline: Deadline | None
+    deadline_at: datetime | None
+    e2b: E2bSettings | None
+    node: str | None
+    pod: str | None
+    frozen_from: State | None
+    """The state when its node was lost, to which it returns if the node does."""
+    was_lost: bool
+    helper_for: str | None
+    """The id of the build or the volume that Space created it for."""
+
+    @property
+    def owner(self) -> Caller:
+        return Caller(self.organization_id, self.project_id)
+
+    @property
+    def deadline_action(self) -> tuple[datetime, OperationKind] | None:
+        """When the deadline next acts, and with which operation."""
+        if not self.deadline or not self.deadline_at:
+            return None
+        return self.deadline.next(self.state, self.deadline_at)
+
+    @property
+    def effective_idle_policy(self) -> IdlePolicy:
+        return self.idle_policy or DEFAULT_IDLE_POLICY
+
+    @property
+    def e2b_settings(self) -> E2bSettings:
+        return self.e2b or E2bSettings()
+
+    @property
+    def active_at(self) -> dict[Source, datetime]:
+        return {Source.ACCESS: self.accessed_at, Source.COMMAND: self.commanded_at}
+
+    def variables(self, keyring: Keyring) -> dict[str, str]:
+        return dict(ENV.decrypt(keyring, self.organization_id, self.env))
+
+    def require(self, *states: State, why: str | None = None) -> None:
+        """Raises Conflict unless the sandbox is in one of these states."""
+        state = State.DELETING if self.desired_state == State.DELETED and not self.failure else self.state
+        if state not in states:
+            message = ": ".join(filter(None, (f"the sandbox is {state}", why or self.failure)))
+            raise lifecycle.refusal(message, "sandbox_not_running", state, self.id)
+
+
+def metadata_as_text(metadata: Metadata) -> dict[str, str]:
+    """Returns the values in the form that metadata filters compare."""
+    return {
+        key: str(value).lower() if isinstance(value, bool) else str(value) for key, value in metadata.items()
+    }
