@@ -1,9 +1,8 @@
-"""The examples of the README and the first-sandbox page, as typed but for the site that they name."""
+"""Runs the manual's examples as written, with local servers in place of example.com and Docker Hub."""
 
 import doctest
 import re
 import subprocess
-import sys
 
 import pytest
 
@@ -22,6 +21,9 @@ def reader(shared_lab, data_dirs):
     settings = {"runtimes": "gvisor", "egress_resolvers": RESOLVER, "egress_ca_file": shared_lab.authority}
     with installed(data_dirs(), registry_aliases=hub_at(HUB), trusted_registries=HUB, **settings) as server:
         server.cli("setup", program=[ROOT / "bin/space"])
+        layers = python_layers(server)
+        for tag in ("3.12-slim", "3.13-slim"):
+            shared_lab.serve_image("library/python", tag, layers)
         yield server
 
 
@@ -33,7 +35,7 @@ def follow(reader, shared_lab, tmp_path):
     env = reader.env | {"PATH": f"{tmp_path}/bin:{reader.env['PATH']}"}
 
     def follow(language, text):
-        program = {"sh": ["bash", "-e", "-o", "pipefail"], "python": [sys.executable]}[language]
+        program = {"sh": ["bash", "-e", "-o", "pipefail"], "python": [ROOT / ".venv/bin/python"]}[language]
         with shared_lab.host.entered():
             done = subprocess.run(
                 [*program, "-c", text.replace("example.com", SITE)],
@@ -44,32 +46,37 @@ def follow(reader, shared_lab, tmp_path):
                 text=True,
             )
         assert done.returncode == 0, text + done.stderr
-        return done.stdout
+        return done.stdout.replace(SITE, "example.com")
 
     shared_lab.forget()
     return follow
 
 
 def blocks(page):
-    return re.findall(r"(?ms)^```(\w*)\n(.*?)^```$", (ROOT / page).read_text())
+    """The language and text of each code block that is not marked `<!-- not run -->`."""
+    found = re.findall(r"(?ms)^(<!-- not run -->\n\n)?```(\w*)\n(.*?)^```$", (ROOT / page).read_text())
+    return [(language, text) for is_skipped, language, text in found if not is_skipped]
 
 
-def test_the_first_sandbox_page(follow, reader, shared_lab):
+def follow_page(follow, page):
+    """A `text` block is the expected output of the example before it."""
+    flags = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
     printed, compared = None, 0
-    for language, text in blocks("docs/first-sandbox.md"):
+    for language, text in blocks(page):
         if language == "text":
-            assert doctest.OutputChecker().check_output(text, printed, doctest.ELLIPSIS), (text, printed)
+            assert doctest.OutputChecker().check_output(text, printed, flags), (text, printed)
             compared += 1
-        else:
+        elif language in ("sh", "python"):
             printed = follow(language, text)
     assert compared
-    sent = [request["headers"].get("authorization") for request in shared_lab.seen("http")]
-    assert sent == [None, "Bearer not-a-real-token"]
+
+
+def test_getting_started(follow, reader):
+    follow_page(follow, "docs/getting-started.md")
     assert not reader.installation.is_up()
 
 
-def test_the_readme(follow, reader, shared_lab, tmp_path):
-    shared_lab.serve_image("library/python", "3.12-slim", python_layers(reader))
+def test_the_readme(follow, tmp_path):
     for name, content in {
         "bin/test": "#!/bin/sh\n",  # The real one would run this test again.
         "app/Dockerfile": "FROM base\nENV BUILT=yes\n",
@@ -81,9 +88,22 @@ def test_the_readme(follow, reader, shared_lab, tmp_path):
 
     first, python, images, workspace = (follow(*block) for block in blocks("README.md"))
     assert first == "42\n"
+    assert python.split() == ["hello"]
     assert re.fullmatch(r"42\nsha256:\w+\n", images)
-    assert re.match(r"\d+\.\d+", python)
+    assert re.search(r"(?m)^example\.com$", workspace)
     assert re.search(r"(?m)^http://\S+localhost:\d+/", workspace)
     assert follow("sh", "space exec work -- sh -c 'echo $BUILT; cat /srv/project/notes'") == "yes\ncopied\n"
-    [inline] = re.findall(r"`(bin/space run [^`]+)`", (ROOT / "README.md").read_text())
-    assert follow("sh", inline) == f"{SITE}\n"
+
+
+def test_the_credentials_guide(follow, shared_lab):
+    follow("sh", "space up --detach")
+    follow_page(follow, "docs/credentials.md")
+    sent = [request["headers"].get("authorization") for request in shared_lab.seen("http")]
+    assert sent == ["Bearer not-a-real-token", "Bearer another-fake-token"]
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("guide", ["agents", "evaluations", "rollouts"])
+def test_the_other_guides(follow, guide):
+    follow("sh", "space up --detach")
+    follow_page(follow, f"docs/{guide}.md")

@@ -1,4 +1,4 @@
-"""Space on freshly installed hosts, used as the README and docs/systemd.md say."""
+"""Space on freshly installed hosts, used as the README and docs/production.md say."""
 
 import pytest
 

@@ -76,7 +76,7 @@ def test_the_chart_lints(variant):
 
 
 def test_the_manuals_install_command_renders():
-    options = re.findall(r"(?m)^ +(--set\S*) (\S+)", (ROOT / "docs/kubernetes.md").read_text())
+    options = re.findall(r"(?m)^ +(--set\S*) (\S+)", (ROOT / "docs/cluster.md").read_text())
     done = helm({}, "template", "space", *map("=".join, options))
     assert done.returncode == 0, done.stderr
 

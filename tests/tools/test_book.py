@@ -29,7 +29,7 @@ def test_the_book_builds_and_its_links_lead_somewhere(built):
     assert [name for name in PAGES if not (target / name).with_suffix(".html").exists()] == []
 
 
-@pytest.mark.parametrize("name", ["README.md", "CONTRIBUTING.md", "SECURITY.md"])
+@pytest.mark.parametrize("name", ["README.md", "CHANGELOG.md", "CONTRIBUTING.md", "SECURITY.md"])
 def test_links_from_the_top_of_the_repository(built, name):
     links = re.findall(r"\]\((?!https?:)([^)#]+)#?([^)]*)\)", (ROOT / name).read_text())
     assert links

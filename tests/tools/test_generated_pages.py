@@ -5,6 +5,7 @@ import pytest
 
 from space.model import limits
 from space.settings import Settings
+from tools import openapi
 from tools.manual import pages, source
 
 
@@ -25,6 +26,20 @@ def test_every_setting_has_a_row():
     page = (pages.DOCS / "configuration.md").read_text()
     assert [name for name in Settings.model_fields if f"\n| `{name}` |" not in page] == []
     assert "| `port` | `8080` | from 0 to 65,535 |" in page
+
+
+def test_commands_are_listed_with_their_arguments_and_options():
+    page = (pages.DOCS / "cli.md").read_text()
+    assert "\n| `space fork SANDBOX` | `--count/-n` " in page
+    assert "\n| `space admin nodes invite [NAME]` | `--data-plane` " in page
+
+
+def test_every_websocket_has_a_row():
+    routes = openapi.routes(openapi.current(stable_only=False)).values()
+    paths = [route["x-websocket"]["path"] for route in routes if "x-websocket" in route]
+    assert paths
+    page = (pages.DOCS / "routes.md").read_text()
+    assert [path for path in paths if f"\n| `GET {path}` |" not in page] == []
 
 
 @pytest.mark.parametrize("text", ["# --- Sizes\nMAX_NEW = 1\n", 'MAX_NEW = 1\n"""New."""\n'])

@@ -26,7 +26,7 @@ from tests.upgrade.release import Release
     ],
 )
 def upgraded(request, data_dirs, tmp_path_factory):
-    """The steps of docs/upgrading.md. Set-up runs apart, since the lab reaches no mirror."""
+    """The upgrade steps of docs/production.md. Set-up runs apart, since the lab reaches no mirror."""
     runtime = request.param
     with (
         laboratory(tmp_path_factory.mktemp("lab")) as lab,

@@ -9,26 +9,25 @@ from space.model import limits, tenancy
 from tools.manual import source
 from tools.manual.markdown import blocks, table
 
-_BYTES = {"GiB": 1024**3, "MiB": 1024**2, "KiB": 1024, "B": 1}
+_GIB = 1024**3
+_BYTES = {"GiB": _GIB, "MiB": 1024**2, "KiB": 1024, "B": 1}
 _SECONDS = {"days": 86_400, "minutes": 60, "s": 1}
 _KEPT_MINUTES = processes.EXITED_KEPT_S // 60
 
-# The agent imports nothing of the model, so these are not there.
-_IN_A_GUEST = {
-    "Commands that are running.": processes.MAX_RUNNING,
-    f"Exited commands that stay known. One read to its end may go after {_KEPT_MINUTES} minutes.": (
-        processes.MAX_EXITED
+# The guest agent does not import the model, so its limits are not in model/limits.py.
+_IN_A_GUEST = [
+    ("Running commands", f"{processes.MAX_RUNNING:,}"),
+    (
+        f"Exited commands that are kept. A fully read one may be dropped after {_KEPT_MINUTES} minutes",
+        f"{processes.MAX_EXITED:,}",
     ),
-    "GiB of one command's output that are kept on disk.": spool.MAX_COMMAND_BYTES // 1024**3,
-    "GiB of one command's background log.": spool.MAX_COMMAND_BYTES // 1024**3,
-    "Background logs that are kept once their writers have ended.": background.MAX_ENDED,
-    "GiB of all commands' output, which also takes at most half of the free disk.": (
-        spool.MAX_SANDBOX_BYTES // 1024**3
-    ),
-    "File calls and watches at once.": operations.MAX_FILE_CALLS,
-    "Entries in a listing.": protocol.MAX_LISTED_FILES,
-    "Directories that a watch covers.": watch.MAX_DIRECTORIES,
-}
+    ("One command's output on disk, or its background log", f"{spool.MAX_COMMAND_BYTES // _GIB} GiB"),
+    ("All output on disk, and never over half of the free disk", f"{spool.MAX_SANDBOX_BYTES // _GIB} GiB"),
+    ("Background logs that are kept after their writers have ended", f"{background.MAX_ENDED:,}"),
+    ("Concurrent file calls and watches", f"{operations.MAX_FILE_CALLS:,}"),
+    ("Entries in a directory listing", f"{protocol.MAX_LISTED_FILES:,}"),
+    ("Directories in one watch", f"{watch.MAX_DIRECTORIES:,}"),
+]
 
 
 def render() -> str:
@@ -38,11 +37,11 @@ def render() -> str:
         for section in source.sections(module, set(values)):
             rows = [(what, _quantity(name, values[name])) for name, what in section.descriptions.items()]
             parts += [f"## {section.title}", section.introduction, _table(rows)]
-    return blocks(*parts, "## In a guest", _table([(what, f"{n:,}") for what, n in _IN_A_GUEST.items()]))
+    return blocks(*parts, "## In a guest", _table(_IN_A_GUEST))
 
 
 def _table(rows: list[tuple[str, str]]) -> str:
-    return table(("What", "Limit"), [(what.removesuffix("."), limit) for what, limit in rows])
+    return table(("Item", "Limit"), [(what.removesuffix("."), limit) for what, limit in rows])
 
 
 def _quantity(name: str, value: int) -> str:

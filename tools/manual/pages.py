@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from tools import ROOT, openapi
-from tools.manual import api, limits, settings
+from tools.manual import api, cli, limits, settings
 
 DOCS = ROOT / "docs"
 BEGIN, END = "<!-- bin/docs writes from here. -->", "<!-- bin/docs writes to here. -->"
@@ -13,10 +13,10 @@ def stale(docs: Path = DOCS) -> dict[Path, str]:
     """The pages that differ from the code, each with the text that it should have."""
     document = openapi.current(stable_only=False)
     parts = {
+        "cli.md": cli.render(),
         "configuration.md": settings.render(),
         "limits.md": limits.render(),
-        "routes.md": api.routes(document),
-        "schemas.md": api.schemas(document),
+        "routes.md": api.render(document),
     }
     found = {}
     for name, part in parts.items():

@@ -19,7 +19,7 @@ def render() -> str:
             (f"`{name}`", _default(field := Settings.model_fields[name]), _range(field), description)
             for name, description in section.descriptions.items()
         ]
-        head = ("Setting", "Default", "Range", "Means")
+        head = ("Setting", "Default", "Range", "Description")
         parts += [f"## {section.title}", section.introduction, table(head, rows)]
     return blocks(*parts)
 

@@ -11,7 +11,7 @@ image:
 # `pool_size: 4` or `runtimes: [gvisor]`. They go in a ConfigMap: give secret ones through extraEnv.
 settings: {}
 
-# OpenTelemetry's standard variables, for the api, the data plane and the workers. See docs/telemetry.md.
+# OpenTelemetry's standard variables, for the api, the data plane and the workers. See docs/monitoring.md.
 telemetry:
   # Such as `OTEL_EXPORTER_OTLP_ENDPOINT: http://collector.example.com:4318`. They go in a ConfigMap.
   variables: {}

@@ -1,4 +1,4 @@
-"""States of sandboxes and operations, and the legal transitions. docs/lifecycle.md explains them."""
+"""States of sandboxes and operations, and the legal transitions. docs/sandboxes.md explains them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

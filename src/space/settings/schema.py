@@ -91,7 +91,7 @@ class Settings(SettingsSources):
     disk_reserve_mib: int = Field(1024, ge=0)
     """Disk that sandboxes must leave free; see [capacity](#capacity)."""
     volume_save_interval_s: int = Field(60, ge=1, le=86_400)
-    """How often a writer's changes to a [volume](workspace.md#volumes) are saved to the object store."""
+    """How often a writer's changes to a [volume](sandboxes.md#volumes) are saved to the object store."""
     guest_silence_s: int = Field(30, ge=5, le=3600)
     """How long a guest's kernel may fail to answer before its sandbox fails."""
 
@@ -155,7 +155,7 @@ class Settings(SettingsSources):
     """Each `s3://BUCKET` or `s3://BUCKET/PREFIX` that templates may be registered from."""
 
     # --- Templates and ports
-    # [Templates](templates.md), [images](images.md) and [workspace](workspace.md#ports) explain these.
+    # [Templates and images](templates.md) and [ports](sandboxes.md#ports) explain these.
     # A registry is `HOST` or `HOST:PORT`.
 
     default_registry: fields.Registry = DOCKER_HUB
@@ -199,7 +199,7 @@ class Settings(SettingsSources):
     """Gives each organization that many of its own."""
 
     # --- A company's proxy
-    # [Behind a proxy](proxy.md) explains these.
+    # [Behind an HTTP proxy](production.md#behind-an-http-proxy) explains these.
 
     https_proxy: fields.ProxyUrl | None = None
     """`http://USER:PASSWORD@HOST:PORT`, or `off`. By default the variable `https_proxy` or `HTTPS_PROXY`."""
@@ -211,7 +211,7 @@ class Settings(SettingsSources):
     """Names that sandboxes may reach wherever the proxy finds them, with no proof by TLS. `*` is all."""
 
     # --- Clusters
-    # [Several hosts](cluster.md) and [Kubernetes](kubernetes.md) explain these.
+    # [Run a cluster](cluster.md) explains these.
     # The chart sets those that it needs.
 
     controller: fields.ControllerAddresses = []

@@ -1,4 +1,4 @@
-"""The interpreter's bounds. docs/interpreter.md lists them for users."""
+"""The interpreter's bounds. docs/limits.md lists them for users."""
 
 MIB = 1024 * 1024
 
