@@ -325,12 +325,12 @@ def test_connections_to_a_sandboxs_ports_are_refused_until_one_closes(run, monke
     busy, quiet = SimpleNamespace(id="busy"), SimpleNamespace(id="quiet")
 
     async def dial(sandbox):
-        async with tunnels.dialled(plane, sandbox, 82):
+        async with tunnels.open_tunnel(plane, sandbox, 82):
             pass
 
     async def check():
-        async with tunnels.dialled(plane, busy, 80):
-            async with tunnels.dialled(plane, busy, 81):
+        async with tunnels.open_tunnel(plane, busy, 80):
+            async with tunnels.open_tunnel(plane, busy, 81):
                 with pytest.raises(RateLimited, match="already has 2 connections"):
                     await dial(busy)
                 await dial(quiet)

@@ -78,8 +78,16 @@ def native_app(settings: Settings) -> FastAPI:
         egress.router,
         secrets.router,
         environments.router,
-        *(nodes.router, certificates.router, pools.router, egress_profiles.router, garbage.router),
-        *(tenancy.organizations_router, tenancy.router, usage.router, sign_in.router, sign_in.open_router),
+        nodes.router,
+        certificates.router,
+        pools.router,
+        egress_profiles.router,
+        garbage.router,
+        tenancy.organizations_router,
+        tenancy.router,
+        usage.router,
+        sign_in.router,
+        sign_in.open_router,
         console.router,
     )
     is_data_plane = settings.api_role == "data"

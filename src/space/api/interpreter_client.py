@@ -13,7 +13,7 @@ from space.control.db import templates
 from space.control.plane import ControlPlane
 from space.control.records.sandboxes import SandboxRecord
 from space.control.services import guest_access
-from space.dataplane.tunnels import Tunnel, dialled
+from space.dataplane.tunnels import Tunnel, open_tunnel
 from space.model.errors import Conflict, FailedPrecondition, GuestError, InvalidRequest, NotFound, RateLimited
 from space.model.idle import Source
 from space.model.limits import MAX_HEAD_BYTES
@@ -103,7 +103,7 @@ async def asking(
     async with AsyncExitStack() as stack:
         try:
             reply = InterpreterReply(
-                await stack.enter_async_context(dialled(plane, sandbox, INTERPRETER_PORT))
+                await stack.enter_async_context(open_tunnel(plane, sandbox, INTERPRETER_PORT))
             )
         except Conflict as error:
             if error.details.get("reason") != "ECONNREFUSED":

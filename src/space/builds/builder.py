@@ -36,7 +36,7 @@ from space.tasks import Tasks, first_of
 _DELETED_WITHIN_S = 10
 _STOP_WITHIN_S = 5
 _IMPORT_WITHIN_S = 6 * 3600  # With its wait for a turn.
-_LOOK_EVERY_S = 0.5
+_CHECK_EVERY_S = 0.5
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 
 logger = logging.getLogger(__name__)
@@ -67,7 +67,9 @@ class Builder:
             await builder.stop()
 
     async def stop(self) -> None:
-        """Fails its builds while their followers can still hear. The next api deletes their sandboxes."""
+        """Fails this api's builds while their followers are still connected. The next api deletes their
+        sandboxes.
+        """
         with suppress(ServiceUnavailable, TimeoutError):
             async with asyncio.timeout(_STOP_WITHIN_S):
                 await self._sweeps.aclose()
@@ -86,7 +88,7 @@ class Builder:
         is_stock: bool = False,
         build_id: str | None = None,
     ) -> BuildRecord:
-        """Whatever can be refused at once is."""
+        """Checks the request as far as is possible at once, and starts the build in the background."""
         parsed, build_id = await self._check(caller, request), build_id or IdKind.BUILD.new()
         async with self._plane.database.transaction() as connection:
             if first_id := await idempotency.claim(connection, key, build_id):
@@ -107,7 +109,9 @@ class Builder:
     async def create(
         self, caller: Caller, request: SandboxRequest, count: int | None, key: IdempotencyKey | None
     ) -> list[OperationRecord]:
-        """Sandboxes, which wait for a build if this is the first use of their stock template or image."""
+        """Creates sandboxes, which wait for a build if this is the first use of their stock template or
+        image.
+        """
         if not request.image:
             awaited = await self.stock_build(caller, request.template or "")
             return await creation.create(self._plane, caller, replace(request, awaited=awaited), count, key)
@@ -145,10 +149,10 @@ class Builder:
                 raise OperationFailed(build.failure)
             if build.digest:
                 return
-            await asyncio.sleep(_LOOK_EVERY_S)
+            await asyncio.sleep(_CHECK_EVERY_S)
 
     async def cancel(self, organization_id: UUID, build_id: str) -> BuildRecord:
-        """Its server notices within a second or so."""
+        """Marks the build as canceled. The api that runs it notices within about a second."""
         async with self._plane.database.connection() as connection:
             await builds.get(connection, organization_id, build_id)
             await builds.finish(
@@ -191,7 +195,7 @@ class Builder:
         self._jobs.start(self._run(workspace, parsed), f"build {build_id}")
 
     async def _with_import_slot(self, workspace: BuildWorkspace, work: Callable[[], Awaitable[str]]) -> str:
-        """Other builds are refused beyond the limit. Creates of many different images wait instead."""
+        """Makes an import wait for a free slot. Other builds are refused at the limit instead."""
         if not names_image(workspace.request.template):
             return await work()
         if (slots := self._import_slots[workspace.caller.organization_id]).locked():
@@ -214,7 +218,7 @@ class Builder:
         except Exception:
             logger.exception("build %s failed", workspace.build_id)
             error = SpaceError("the build failed; the api's log has the details")
-        # If the database is away, the sweep fails the build.
+        # If the database is unavailable, the sweep fails the build.
         with suppress(ServiceUnavailable):
             deletions = await lifecycle.delete_helpers(self._plane, workspace.build_id)
             await self._plane.notifications.wait_all(deletions, _DELETED_WITHIN_S)

@@ -21,7 +21,7 @@ _TOP = "/var/tmp/add"
 
 
 async def fetch(workspace: BuildWorkspace, remote: Download | GitCheckout, policy: Policy) -> StageRoot:
-    """Anew each time, unless a checksum says what it must be."""
+    """Downloads again in each build, unless a checksum pins the content."""
     is_pinned = remote.sha256 if isinstance(remote, Download) else len(remote.commit_prefix) >= 40
     key = digest_of(["fetched", dataclasses.asdict(remote)])
     if is_pinned and (cached := await workspace.find_cached(key)) and cached.digest:

@@ -60,7 +60,7 @@ class Transient(FailedPrecondition):
     """A fault that may be gone at the next attempt."""
 
     retry_after_s = 0
-    cure = "try again later"
+    advice = "try again later"
 
 
 class SpeaksNoTls(Exception):
@@ -72,7 +72,7 @@ def origin(url: httpx.URL) -> tuple[str, str, int]:
     return url.scheme, url.raw_host.decode("ascii", "replace").lower(), port
 
 
-def place(url: httpx.URL) -> str:
+def display_host(url: httpx.URL) -> str:
     """All of a URL that a message may show: the rest can hold a signature."""
     return printable(url.netloc.decode("ascii", "replace"), 260)
 
@@ -91,8 +91,8 @@ def refusal(
 
 
 class GuardedHttpClient:
-    def __init__(self, reach: AllowedAddresses) -> None:
-        self._reach = reach
+    def __init__(self, allowed_addresses: AllowedAddresses) -> None:
+        self._allowed = allowed_addresses
         self._tls: ssl.SSLContext | None = None
         self._transports: set[httpx.AsyncHTTPTransport] = set()
         self._answered: set[tuple[str, str, int]] = set()
@@ -104,7 +104,7 @@ class GuardedHttpClient:
     ) -> AsyncIterator[httpx.Response]:
         """A GET, or with `form` a POST. Follows no redirect. The answer is to be read with `body`."""
         route = await self._route(url)
-        self._tls = self._tls or await asyncio.to_thread(_tls_context, self._reach.ca_file)
+        self._tls = self._tls or await asyncio.to_thread(_tls_context, self._allowed.ca_file)
         proxy = None
         if isinstance(route, Proxy):
             proxy = httpx.Proxy(f"http://{route.host}:{route.port}", auth=route.login)
@@ -130,13 +130,13 @@ class GuardedHttpClient:
             raise FailedPrecondition(
                 "the registry points to a URL that is not HTTP to a name or IPv4 address"
             )
-        mirror = self._reach.mirror
-        if self._reach.trusts(url) or (mirror and origin(mirror) == origin(url)):
+        mirror = self._allowed.mirror
+        if self._allowed.trusts(url) or (mirror and origin(mirror) == origin(url)):
             found = await self._look_up(url)
             return self._proxy(url, found) or found
         if scheme != "https":
-            raise _forbidden(url, f"{place(url)} would be asked in plain HTTP")
-        bounds = self._reach.bounds
+            raise _forbidden(url, f"{display_host(url)} would be asked in plain HTTP")
+        bounds = self._allowed.bounds
         # A look-up carries data out too, so it is not made for a name that no address could redeem.
         goes_by_name = not any(limit.network for limit in bounds.ceiling or ())
         if goes_by_name and not _is_address(host) and (reason := refusal(bounds, host, port, None, False)):
@@ -168,7 +168,7 @@ class GuardedHttpClient:
     def _proxy(self, url: httpx.URL, found: list[IPv4Address]) -> Proxy | None:
         scheme, host, port = origin(url)
         address = IPv4Address(host) if _is_address(host) else next(iter(found), None)
-        proxy = self._reach.proxies.choose(host, port, address, is_plain_http=scheme == "http")
+        proxy = self._allowed.proxies.choose(host, port, address, is_plain_http=scheme == "http")
         return None if proxy and address and _is_own(address) else proxy
 
     async def _send(
@@ -201,13 +201,13 @@ class GuardedHttpClient:
             except httpx.ProxyError as error:
                 status = int(str(error)[:3])  # Its text starts with the status.
                 kind = Transient if status >= 500 else FailedPrecondition
-                raise kind(f"cannot reach {place(url)}: {refusal_by_proxy(status)}") from None
+                raise kind(f"cannot reach {display_host(url)}: {refusal_by_proxy(status)}") from None
             except (httpx.ConnectError, httpx.ConnectTimeout) as error:
                 causes = list(_causes(error))
             except TimeoutError:
-                raise Transient(f"{place(url)} did not answer within {ANSWER_WITHIN_S} s") from None
+                raise Transient(f"{display_host(url)} did not answer within {ANSWER_WITHIN_S} s") from None
             except (httpx.TransportError, OSError):  # Its text can quote what was sent or received.
-                raise Transient(f"{place(url)} hung up, or did not answer in HTTP") from None
+                raise Transient(f"{display_host(url)} hung up, or did not answer in HTTP") from None
         raise self._unreachable(url, causes, is_proxied)
 
     def _unreachable(self, url: httpx.URL, causes: list[BaseException], is_proxied: bool) -> Exception:
@@ -218,9 +218,9 @@ class GuardedHttpClient:
         is_plain = getattr(tls, "reason", None) in _NOT_TLS
         is_closed = any(isinstance(cause, ConnectionRefusedError) for cause in causes)
         has_no_tls = is_plain or (is_closed and not url.port and not is_proxied)
-        if url.scheme == "https" and self._reach.trusts(url) and has_no_tls:
+        if url.scheme == "https" and self._allowed.trusts(url) and has_no_tls:
             if origin(url) in self._answered:
-                return FailedPrecondition(f"cannot reach {place(url)}: it no longer answers in TLS")
+                return FailedPrecondition(f"cannot reach {display_host(url)}: it no longer answers in TLS")
             return SpeaksNoTls()
         if isinstance(tls, ssl.SSLCertVerificationError):
             reason = f"its certificate is not trusted ({printable(tls.verify_message)})"
@@ -233,7 +233,7 @@ class GuardedHttpClient:
             reason = "the connection was refused"
         elif isinstance(causes[0], httpx.ConnectTimeout):
             reason = f"no connection within {CONNECT_WITHIN_S} s"
-        message = f"cannot reach {place(url)}{' through the proxy' if is_proxied else ''}: {reason}"
+        message = f"cannot reach {display_host(url)}{' through the proxy' if is_proxied else ''}: {reason}"
         if tls:
             return FailedPrecondition(message)
         # A host that has never taken a connection is more likely misnamed, or behind a firewall, than busy.
@@ -243,13 +243,13 @@ class GuardedHttpClient:
 
 
 async def body(response: httpx.Response, sender: str) -> AsyncIterator[bytes]:
-    """As it was sent, so nothing expands. Waiting spends patience and bytes earn it, so a trickle ends."""
+    """Yields the raw body, so nothing expands. Bytes extend the time allowed, so a trickle times out."""
     chunks = response.aiter_raw()
-    patience_s: float = ANSWER_WITHIN_S
+    budget_s: float = ANSWER_WITHIN_S
     while True:
         started = time.monotonic()
         try:
-            async with asyncio.timeout(patience_s):
+            async with asyncio.timeout(budget_s):
                 chunk = await anext(chunks, None)
         except TimeoutError:
             raise Transient(f"{sender} stalled, or sent under {MIN_BYTES_PER_S} bytes a second") from None
@@ -257,13 +257,13 @@ async def body(response: httpx.Response, sender: str) -> AsyncIterator[bytes]:
             raise Transient(f"{sender} broke off its answer") from None
         if chunk is None:
             return
-        patience_s -= time.monotonic() - started
-        patience_s = min(ANSWER_WITHIN_S, patience_s + len(chunk) / MIN_BYTES_PER_S)
+        budget_s -= time.monotonic() - started
+        budget_s = min(ANSWER_WITHIN_S, budget_s + len(chunk) / MIN_BYTES_PER_S)
         yield chunk
 
 
 def _forbidden(url: httpx.URL, reason: str) -> Forbidden:
-    return Forbidden(f"{reason}; the operator can list {place(url)} in `trusted_registries`")
+    return Forbidden(f"{reason}; the operator can list {display_host(url)} in `trusted_registries`")
 
 
 def _tls_context(ca_file: Path | None) -> ssl.SSLContext:
@@ -287,7 +287,7 @@ async def _resolve(host: str) -> list[IPv4Address]:
         message = f"cannot find an IPv4 address for {printable(host, 260)}"
         if isinstance(error, socket.gaierror) and error.errno == socket.EAI_AGAIN:
             fault = Transient(message)
-            fault.cure = _NO_WAY_OUT
+            fault.advice = _NO_WAY_OUT
             raise fault from None
         raise FailedPrecondition(f"{message}; {_NO_WAY_OUT}") from None
     return list(dict.fromkeys(IPv4Address(info[4][0]) for info in found))

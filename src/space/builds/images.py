@@ -48,7 +48,7 @@ class Images:
         workspace, settings = self._workspace, self._settings
         name = ImageName.parse(text, settings.default_registry)
         logins = workspace.request.logins
-        reach = AllowedAddresses(
+        allowed = AllowedAddresses(
             workspace.plane.policy_limits,
             settings.trusted_registries,
             settings.registry_aliases,
@@ -57,7 +57,7 @@ class Images:
         )
         passed_over = ""
         for mirror in settings.registry_mirrors if name.registry == DOCKER_HUB else ():
-            host, through = registry_of(mirror), dataclasses.replace(reach, mirror=httpx.URL(mirror))
+            host, through = registry_of(mirror), dataclasses.replace(allowed, mirror=httpx.URL(mirror))
             try:
                 return await self._pull(name, Registry(name, through, login_for(host, logins)))
             except _Unusable:
@@ -66,7 +66,7 @@ class Images:
                 workspace.log.say(f"  not from the mirror {host}: {error.message}")
                 passed_over = f" (the mirror {host} failed too: {error.message.partition('; ')[0]})"
         try:
-            return await self._pull(name, Registry(name, reach, login_for(name.registry, logins)))
+            return await self._pull(name, Registry(name, allowed, login_for(name.registry, logins)))
         except _PULL_ERRORS as error:
             if isinstance(error, InvalidRequest):  # The registry has answered, and its word is the last.
                 passed_over = ""

@@ -42,7 +42,7 @@ class Job:
         self._wait_stock = wait_stock
 
     async def run(self, dockerfile: Dockerfile | None) -> str:
-        """The template's digest."""
+        """Runs the build, and returns the template's digest."""
         workspace, root = self._workspace, await self._root(dockerfile)
         made = await workspace.keep(
             await workspace.build_steps.configure(

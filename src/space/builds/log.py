@@ -29,7 +29,7 @@ class BuildLog:
         self._sequence = 1
 
     def say(self, text: str) -> None:
-        """The build's own words, which are kept however long the log is."""
+        """Adds a line of the builder's own, which is kept even if the log is full."""
         self.relay(b"\n")
         self._unwritten.append(printable(text, _MAX_LINE_BYTES) + "\n")
 
@@ -64,7 +64,7 @@ class BuildLog:
                         raise Conflict("the build was canceled")
 
     async def write(self) -> bool:
-        """Whether the build is still wanted."""
+        """Writes the buffered lines. Returns False if the build has been canceled."""
         # A write that failed may have been committed and read, and no follower reads an entry twice.
         # So it is repeated as it was, and later lines go in the next.
         if self._unconfirmed:

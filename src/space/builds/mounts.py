@@ -24,7 +24,7 @@ from space.rpc.worker.messages import SelectedFiles, UnpackOptions
 
 
 def given_secrets(step: RunStep, secrets: Mapping[str, bytes]) -> list[SecretMount]:
-    """Those of its secret mounts that the build has a value for."""
+    """Returns the step's secret mounts that the build has a value for."""
     mounts = [mount for mount in step.mounts if isinstance(mount, SecretMount)]
     for mount in mounts:
         name = printable(mount.id, 100)
@@ -89,7 +89,7 @@ class StepMounts:
         await self._files.unmount_after_step()
 
     async def save_caches(self) -> None:
-        """A build does not fail for want of this."""
+        """Saves the caches that steps wrote to. A failure is logged, and does not fail the build."""
         for key, mount in self._written_caches.items():
             self._workspace.log.say(f"Saving the cache {mount.id}")
             try:

@@ -1,4 +1,4 @@
-"""Fails the builds of an api that has gone, and clears up after them.
+"""Fails the builds of an api that has gone, and cleans up after them.
 
 A build lives in one api's memory, with logins that are never stored, so no other api can take it over.
 Each api holds an advisory lock, which PostgreSQL releases as soon as the process ends.
@@ -34,7 +34,9 @@ class Recovery:
         self._plane = plane
 
     async def fail_predecessors(self) -> None:
-        """For a host's only api, which need not wait for another to take its lock again."""
+        """Fails orphaned builds at once. Only for a host's single api, since no other can take its lock
+        again.
+        """
         async with self._plane.database.connection() as connection:
             unlocked = await builds.list_orphaned(connection, self.runner)
             await builds.fail_abandoned(connection, [build_id for build_id, _ in unlocked])
@@ -53,7 +55,7 @@ class Recovery:
             await asyncio.sleep(_SWEEP_EVERY_S / 2)
 
     async def _keep_sweeping(self, connection: Connection, fails_from: float) -> None:
-        """On the lock's connection, so that its loss shows."""
+        """Runs on the lock's own connection, so that the loss of the lock raises here."""
         first_seen: dict[tuple[str, datetime], float] = {}
         while True:
             unlocked, now = await builds.list_orphaned(connection, self.runner), time.monotonic()
@@ -63,10 +65,10 @@ class Recovery:
                 await builds.fail_abandoned(connection, gone)
             for build in await builds.list_needing_cleanup(connection):
                 with suppress(ServiceUnavailable):
-                    await self._clear(connection, build)
+                    await self._clean_up(connection, build)
             await asyncio.sleep(_SWEEP_EVERY_S / 2 if first_seen else _SWEEP_EVERY_S)
 
-    async def _clear(self, connection: Connection, build: BuildRecord) -> None:
+    async def _clean_up(self, connection: Connection, build: BuildRecord) -> None:
         if build.error:
             for sandbox_id in await builds.release_waiting_sandboxes(connection, build.id):
                 self._plane.reconciler.drive(sandbox_id)

@@ -87,9 +87,9 @@ class _Manifest(BaseModel):
 
 
 class Registry:
-    def __init__(self, name: ImageName, reach: AllowedAddresses, login: tuple[str, str] | None) -> None:
+    def __init__(self, name: ImageName, allowed: AllowedAddresses, login: tuple[str, str] | None) -> None:
         self._name = name
-        self._endpoint = RegistryEndpoint(name, reach, login)
+        self._endpoint = RegistryEndpoint(name, allowed, login)
 
     async def __aenter__(self) -> Self:
         return self

@@ -15,8 +15,8 @@ from space.builds.http_client import (
     SpeaksNoTls,
     Transient,
     body,
+    display_host,
     origin,
-    place,
 )
 from space.model.documents import has_too_many_values
 from space.model.errors import FailedPrecondition, InvalidRequest
@@ -41,23 +41,23 @@ class _Grant(BaseModel):
 
 
 class RegistryEndpoint:
-    def __init__(self, name: ImageName, reach: AllowedAddresses, login: tuple[str, str] | None) -> None:
+    def __init__(self, name: ImageName, allowed: AllowedAddresses, login: tuple[str, str] | None) -> None:
         self._name = name
-        self._dialler = GuardedHttpClient(reach)
-        self._is_mirror = reach.mirror is not None
-        hosts = {DOCKER_HUB: DOCKER_HUB_API, **reach.aliases}
+        self._http = GuardedHttpClient(allowed)
+        self._is_mirror = allowed.mirror is not None
+        hosts = {DOCKER_HUB: DOCKER_HUB_API, **allowed.aliases}
         try:
-            self._base = reach.mirror or httpx.URL(f"https://{hosts.get(name.registry, name.registry)}")
+            self._base = allowed.mirror or httpx.URL(f"https://{hosts.get(name.registry, name.registry)}")
         except httpx.InvalidURL:
             raise InvalidRequest(f"{name.registry}, or its alias, is not a valid HOST[:PORT]") from None
         self._login = login
         self._authorization: str | None = None
 
     def __str__(self) -> str:
-        return place(self._base)
+        return display_host(self._base)
 
     async def close(self) -> None:
-        await self._dialler.close()
+        await self._http.close()
 
     async def document(
         self, path: str, what: str, headers: Mapping[str, str], max_bytes: int
@@ -74,25 +74,25 @@ class RegistryEndpoint:
         """Before another attempt. Raises the fault if there is to be none."""
         pause_s = max(FIRST_PAUSE_S * 2 ** (failures - 1), fault.retry_after_s)
         if failures >= (MAX_MIRROR_ATTEMPTS if self._is_mirror else MAX_ATTEMPTS) or pause_s > MAX_PAUSE_S:
-            raise FailedPrecondition(f"{fault.message}; {fault.cure}") from None
+            raise FailedPrecondition(f"{fault.message}; {fault.advice}") from None
         await asyncio.sleep(pause_s)
 
     @asynccontextmanager
     async def get(self, path: str, what: str, headers: Mapping[str, str]) -> AsyncIterator[httpx.Response]:
         """A successful answer. Each request may log in once, which also renews a token that has expired."""
         async with AsyncExitStack() as stack:
-            url, response = await self._ask(stack, path, headers)
+            url, response = await self._request(stack, path, headers)
             # Only the registry itself may say where the login goes.
             if response.status_code == 401 and origin(url) == origin(self._base):
                 await stack.aclose()
                 self._authorization = await self._log_in(response)
-                url, response = await self._ask(stack, path, headers)
+                url, response = await self._request(stack, path, headers)
             status = response.status_code
             if status in (401, 403) and origin(url) == origin(self._base):
                 raise self._denied()
             if status == 404:
-                cure = "check its name and tag" if path.startswith("manifests/") else "push the image again"
-                raise InvalidRequest(f"{what} does not exist; {cure}")
+                advice = "check its name and tag" if path.startswith("manifests/") else "push the image again"
+                raise InvalidRequest(f"{what} does not exist; {advice}")
             if status != 200 and not (status == 206 and "Range" in headers):
                 raise self._failed(url, response, what)
             yield response
@@ -107,7 +107,7 @@ class RegistryEndpoint:
             raise InvalidRequest(f"the answer for {what} holds more than {MAX_BODY_VALUES} values")
         return bytes(data)
 
-    async def _ask(
+    async def _request(
         self, stack: AsyncExitStack, path: str, headers: Mapping[str, str]
     ) -> tuple[httpx.URL, httpx.Response]:
         url = self._base.copy_with(path=f"{self._base.path.rstrip('/')}/v2/{self._name.repository}/{path}")
@@ -125,12 +125,12 @@ class RegistryEndpoint:
         for _ in range(MAX_REDIRECTS + 1):
             sent = {**headers, "Authorization": authorization} if authorization else headers
             try:
-                response = await stack.enter_async_context(self._dialler.request(url, sent, form))
+                response = await stack.enter_async_context(self._http.request(url, sent, form))
             except SpeaksNoTls:
                 if origin(url) == origin(self._base):
                     self._base = self._base.copy_with(scheme="http")
                 url = url.copy_with(scheme="http")
-                response = await stack.enter_async_context(self._dialler.request(url, sent, form))
+                response = await stack.enter_async_context(self._http.request(url, sent, form))
             if not response.has_redirect_location:
                 return url, response
             await stack.aclose()
@@ -175,7 +175,9 @@ class RegistryEndpoint:
             except (ValidationError, InvalidRequest):
                 grant = _Grant()
         if not re.fullmatch(r"[!-~]+", token := grant.token or grant.access_token or ""):
-            raise FailedPrecondition(f"{place(url)} gave no usable token of up to {MAX_TOKEN_BYTES} bytes")
+            raise FailedPrecondition(
+                f"{display_host(url)} gave no usable token of up to {MAX_TOKEN_BYTES} bytes"
+            )
         return token
 
     @property
@@ -198,7 +200,7 @@ class RegistryEndpoint:
         """Without the answer's text, which may echo a credential."""
         status = response.status_code
         meaning = f"{status} {httpx.codes.get_reason_phrase(status)}".strip()
-        message = f"{place(url)} answered {meaning} when asked for {what}"
+        message = f"{display_host(url)} answered {meaning} when asked for {what}"
         if status not in _TRANSIENT_STATUSES:
             return FailedPrecondition(message)
         fault = Transient(message)
@@ -207,7 +209,7 @@ class RegistryEndpoint:
         if status == 429 and not self._is_mirror:
             setting = "registry_mirrors" if self._name.registry == DOCKER_HUB else "registry_aliases"
             first = "try again later" if self._login else f"for a higher limit, {self._how_to_log_in}"
-            fault.cure = f"{first}, or have the operator name a mirror in `{setting}`"
+            fault.advice = f"{first}, or have the operator name a mirror in `{setting}`"
         return fault
 
 
@@ -216,7 +218,7 @@ def _joined(base: httpx.URL, reference: str) -> httpx.URL:
         url = base.join(reference)
         _ = url.host  # Decoding it fails on bad Punycode.
     except (httpx.InvalidURL, ValueError):
-        raise FailedPrecondition(f"{place(base)} points to a malformed URL") from None
+        raise FailedPrecondition(f"{display_host(base)} points to a malformed URL") from None
     return url
 
 

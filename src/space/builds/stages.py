@@ -23,13 +23,13 @@ from space.model.errors import OperationFailed, SpaceError
 from space.model.shape import DEFAULT_SHAPE
 from space.rpc.worker.messages import SelectedFiles
 
-_LEAST = {"vcpu": 2, "memory_mib": 2048}
+_MIN_RESOURCES = {"vcpu": 2, "memory_mib": 2048}
 # Fields that say how a step was written or where its files are, and not what it does.
 _NOT_IN_KEY = ("line", "text", "context", "origin", "proxy_env")
 
 
 @dataclass(frozen=True)
-class _Keyed:
+class _KeyedStep:
     step: Step
     key: str
     selected: list[SelectedFiles]
@@ -55,7 +55,9 @@ class Stages:
         self._args: dict[int | str, dict[str, str]] = {}
         self._saved_caches: dict[str, str] = {}
         request = workspace.request.resources
-        self._resources = request | {name: max(least, request.get(name, 0)) for name, least in _LEAST.items()}
+        self._resources = request | {
+            name: max(least, request.get(name, 0)) for name, least in _MIN_RESOURCES.items()
+        }
         runtime_info = workspace.plane.fleet.choose_runtime(
             workspace.request.runtime, workspace.plane.runtime_aliases
         )
@@ -83,15 +85,15 @@ class Stages:
     async def follow(self, base: StageRoot, plan: Plan, fresh_from: int | None = None) -> StageRoot:
         for note in plan.notes:
             self._workspace.log.say(f"Note: {note}")
-        keyed: list[_Keyed] = []
+        keyed: list[_KeyedStep] = []
         for step in plan.steps:
             with at_line(step.line):
                 keyed.append(await self._keyed(step, keyed[-1].key if keyed else base.manifest.rootfs))
         return dataclasses.replace(
-            base.with_files_of(await self._take(base, keyed, fresh_from)), config=plan.config
+            base.with_files_of(await self._run_steps(base, keyed, fresh_from)), config=plan.config
         )
 
-    async def _keyed(self, step: Step, last_key: str) -> _Keyed:
+    async def _keyed(self, step: Step, last_key: str) -> _KeyedStep:
         selected, secrets = [], []
         if isinstance(step, CopyStep):
             selected = [await self._sources.of_copy(step)]
@@ -105,21 +107,21 @@ class Stages:
             dict_factory=lambda fields: {name: value for name, value in fields if name not in _NOT_IN_KEY},
         )
         files = [(each.content, each.is_single_file, each.is_empty) for each in selected]
-        return _Keyed(step, digest_of([last_key, meaning, files, secrets]), selected, bool(secrets))
+        return _KeyedStep(step, digest_of([last_key, meaning, files, secrets]), selected, bool(secrets))
 
-    async def _take(self, base: StageRoot, keyed: list[_Keyed], fresh_from: int | None) -> StageRoot:
+    async def _run_steps(self, base: StageRoot, keyed: list[_KeyedStep], fresh_from: int | None) -> StageRoot:
         reusable = [each for each in keyed if fresh_from is None or each.step.line < fresh_from]
-        done, origin = await self._furthest(reusable) or (0, CachedStep(digest=base.digest))
+        done, origin = await self._find_last_cached(reusable) or (0, CachedStep(digest=base.digest))
         for each in keyed[:done]:
             self._workspace.log.say(f"[line {each.step.line}] {each.step.text} (cached)")
         while done < len(keyed) or not origin.digest:
             end = next((at + 1 for at in range(done, len(keyed)) if keyed[at].has_secrets), len(keyed))
-            root = await self._take_in_one_sandbox(origin, keyed[done:end])
+            root = await self._run_in_one_sandbox(origin, keyed[done:end])
             done, origin = end, CachedStep(digest=root.digest)
             await self._workspace.cache(keyed[end - 1].key, origin)
         return await self._workspace.root(origin.digest)
 
-    async def _take_in_one_sandbox(self, origin: CachedStep, keyed: list[_Keyed]) -> StageRoot:
+    async def _run_in_one_sandbox(self, origin: CachedStep, keyed: list[_KeyedStep]) -> StageRoot:
         workspace = self._workspace
         if origin.digest and (root := await workspace.root(origin.digest)).manifest.start:
             quiet = dataclasses.replace(root.manifest, start=None)  # It must not run, or write, in a build.
@@ -133,7 +135,7 @@ class Stages:
                 workspace.log.say(f"[line {each.step.line}] {each.step.text}")
                 try:
                     with at_line(each.step.line):
-                        await steps.take(each.step, each.selected)
+                        await steps.run(each.step, each.selected)
                 except OperationFailed:
                     await mounts.save_caches()  # The next try need not fetch it all again.
                     raise
@@ -143,7 +145,7 @@ class Stages:
             workspace.log.say("Exporting the files")
             return await workspace.export(sandbox_id)
 
-    async def _furthest(self, keyed: list[_Keyed]) -> tuple[int, CachedStep] | None:
+    async def _find_last_cached(self, keyed: list[_KeyedStep]) -> tuple[int, CachedStep] | None:
         for done in range(len(keyed), 0, -1):
             key = keyed[done - 1].key
             if cached := await self._workspace.find_cached(key) or await self._workspace.find_cached(

@@ -25,7 +25,7 @@ class Steps:
         self._mounts = mounts
         self._files = FilesClient(workspace.plane.fleet.agent(sandbox_id))
 
-    async def take(self, step: Step, selected: list[SelectedFiles]) -> None:
+    async def run(self, step: Step, selected: list[SelectedFiles]) -> None:
         """`selected` has the files that it copies or mounts."""
         match step:
             case RunStep():

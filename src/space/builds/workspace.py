@@ -1,4 +1,4 @@
-"""What one build has to work with: its sandboxes, its cache and the worker's workbench."""
+"""The resources of one build: its sandboxes, its cache and the workers' build steps."""
 
 import dataclasses
 from collections.abc import AsyncIterator
@@ -28,7 +28,7 @@ _OUTLIVES_BUILD_S = 600
 
 @dataclass(frozen=True)
 class StageRoot:
-    """A template's files and configuration, on the way to another."""
+    """An intermediate template: its files and configuration."""
 
     digest: str
     manifest: Manifest
@@ -85,7 +85,7 @@ class BuildWorkspace:
     async def sandbox(
         self, origin: CachedStep, resources: dict[str, int], policy: Policy
     ) -> AsyncIterator[str]:
-        """An ordinary one, of the caller's: its network is the gateway's, and is logged."""
+        """Gives an ordinary sandbox of the caller's, whose traffic goes through the gateway and is logged."""
         request = creation.SandboxRequest(
             template=None if origin.snapshot_id else self.request.template,
             snapshot=origin.snapshot_id,

@@ -1,4 +1,4 @@
-"""When each sandbox was last used. Requests only note it here; one statement writes many notes."""
+"""Tracks when each sandbox was last used. Requests record that in memory, and one statement writes it."""
 
 import asyncio
 import logging
@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 class ActivityTracker:
     def __init__(self, *, is_shared: bool) -> None:
-        """If it is shared, other apis judge idleness too, and cannot see our open streams."""
+        """`is_shared` means that other apis judge idleness too, and cannot see this one's streams."""
         self._is_shared = is_shared
         self._times: dict[str, dict[Source, datetime]] = {}
         self._unwritten: set[str] = set()
@@ -66,10 +66,10 @@ class ActivityTracker:
                     async with database.connection() as connection:
                         await self._write(connection)
             except Exception:
-                logger.exception("cannot note the sandboxes' activity")
+                logger.exception("cannot write the sandboxes' activity")
 
     async def _write(self, connection: Connection) -> None:
-        """A row that is locked keeps its note for the next time."""
+        """Writes the recorded times. Those of a locked row are kept for the next write."""
         pending = {sandbox_id: dict(self._times[sandbox_id]) for sandbox_id in self._unwritten}
         if pending:
             skipped = await sandboxes.update_activity(connection, pending)

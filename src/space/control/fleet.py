@@ -1,4 +1,4 @@
-"""The nodes that this process can reach, and the way to each sandbox's agent."""
+"""The nodes that this process can reach, and the connections to each sandbox's agent."""
 
 import asyncio
 import logging
@@ -37,7 +37,7 @@ class ConnectedNode:
     open_gateway: Callable[[str], Awaitable[GatewayClient]]
     is_reachable: bool = False
     agents: WeakValueDictionary[str, AgentClient] = field(default_factory=WeakValueDictionary)
-    """Of the sandboxes that some call of ours is connected to."""
+    """The agents that some call of this process is connected to."""
 
     @property
     def name(self) -> str:
@@ -45,11 +45,11 @@ class ConnectedNode:
 
     @property
     def is_schedulable(self) -> bool:
-        """To more sandboxes."""
+        """Whether the node takes more sandboxes."""
         return self.is_reachable and self.record.is_schedulable
 
     def find_runtime(self, wanted: RuntimeInfo) -> RuntimeInfo | None:
-        """Hosts that were set up apart have different environments for one runtime."""
+        """Returns the node's own version of a runtime, whose environment differs if it was set up apart."""
         candidates = (
             runtime_info
             for runtime_info in self.description.menu.offers
@@ -67,14 +67,14 @@ class ConnectedNode:
 
 class Fleet(ABC):
     single_node: str | None = None
-    """Its name, if this is no cluster."""
+    """The node's name, if this is a single host and no cluster."""
 
     def __init__(self, database: Database) -> None:
         self.nodes: dict[str, ConnectedNode] = {}
         self.owned_nodes: set[str] = set()
-        """The nodes that this process looks after."""
+        """The nodes that this process observes and keeps up to date."""
         self.on_change: Callable[[str], None] = lambda _: None
-        """Called for a node whose `statuses` may hold news."""
+        """Called for a node whose `statuses` may have changed."""
         self.runtimes = AvailableRuntimes([], {})
         self.environments: list[EnvironmentStatus] = []
         self._database = database
@@ -82,18 +82,18 @@ class Fleet(ABC):
 
     @abstractmethod
     async def run(self) -> None:
-        """Keeps it current until it is cancelled."""
+        """Keeps the list of nodes current until it is cancelled."""
 
     @abstractmethod
     async def get(self, name: str | None) -> ConnectedNode:
-        """The node that a sandbox's row names. A Conflict if there is none, or it is lost."""
+        """Returns the node that a sandbox's row names. Raises Conflict if there is none, or it is lost."""
 
     @abstractmethod
     async def node_of(self, sandbox_id: str) -> ConnectedNode: ...
 
     @abstractmethod
     async def records(self) -> list[NodeRecord]:
-        """As they are at this moment, with those that have yet to join."""
+        """Returns the nodes' current records, including those that have yet to join."""
 
     def choose_runtime(self, name: str | None, aliases: dict[str, str]) -> RuntimeInfo:
         if not self.runtimes.offers:
@@ -108,7 +108,7 @@ class Fleet(ABC):
         return self._agents.setdefault(sandbox_id, agent)
 
     async def _is_running(self, sandbox_id: str) -> bool:
-        """As it is all through a checkpoint or a fork."""
+        """A sandbox counts as running all through a checkpoint or a fork."""
         async with self._database.connection() as connection:
             sandbox = await sandboxes.find(connection, sandbox_id)
         return bool(sandbox and sandbox.state == State.RUNNING)
@@ -120,7 +120,7 @@ class Fleet(ABC):
         return await node.worker.connect(sandbox_id)
 
     async def _watch(self, node: ConnectedNode) -> None:
-        """Until the node's worker goes away."""
+        """Follows the worker's machine statuses until the worker goes away."""
 
         def on_connected() -> None:
             node.is_reachable = True
@@ -158,7 +158,7 @@ class OneHost(Fleet):
         self._gateway_socket = settings.installation.gateway_socket
 
     async def wait_worker(self) -> None:
-        """Learns its runtimes and templates."""
+        """Waits until the worker answers, and registers its runtimes and templates."""
         while True:
             with suppress(ServiceUnavailable):
                 return await self._register_worker()

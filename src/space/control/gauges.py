@@ -1,4 +1,4 @@
-"""Gauges of the whole installation. They are read when someone asks, so they cost an idle server nothing."""
+"""Gauges of the whole installation. They are read at each scrape, so they cost an idle server nothing."""
 
 import asyncio
 from collections.abc import Awaitable, Mapping
@@ -22,7 +22,7 @@ _WITHIN_S = 5
 
 
 async def read(plane: ControlPlane) -> list[Metric]:
-    """With this process's own counts. A gauge that cannot be read is left out, and not given as zero."""
+    """Returns the gauges and this process's metrics. A gauge that cannot be read is left out."""
     readers = (_sandboxes, _operations, _pools, _nodes) if plane.scheduler else ()
     gauges = await asyncio.gather(*(_or_nothing(reader(plane)) for reader in readers))
     return [*REGISTRY.collect(), *(gauge for group in gauges for gauge in group)]

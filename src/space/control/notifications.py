@@ -1,4 +1,4 @@
-"""Lets requests wait for operations, and for whatever changes a sandbox. Notices are only hints."""
+"""Lets requests wait for operations, and for changes to a sandbox. A notification is only a hint."""
 
 import asyncio
 from collections import defaultdict
@@ -21,7 +21,7 @@ class Subscription:
         self.notified = asyncio.Event()
 
     async def wait(self, timeout_s: float) -> None:
-        """Until there has been news since the last call."""
+        """Waits until there has been a notification since the last call, or the timeout."""
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout_s):
                 await self.notified.wait()
@@ -31,7 +31,7 @@ class Subscription:
 class Notifications:
     def __init__(self, database: Database) -> None:
         self.local_operations: set[str] = set()
-        """The operations that this process is carrying out, whose waiters need no read."""
+        """The operations that this process is running, whose waiters need no read."""
         self._database = database
         self._subscriptions: defaultdict[str, set[Subscription]] = defaultdict(set)
 
@@ -40,7 +40,7 @@ class Notifications:
 
     @contextmanager
     def subscribe(self, *topics: str) -> Iterator[Subscription]:
-        """Each is the id of an operation, sandbox or session, SANDBOX:PORT, KEY_REVOKED or ANYTHING."""
+        """A topic is the id of an operation, sandbox or session, SANDBOX:PORT, KEY_REVOKED or ANYTHING."""
         subscription = Subscription()
         for topic in topics:
             self._subscriptions[topic].add(subscription)
@@ -53,7 +53,7 @@ class Notifications:
                     del self._subscriptions[topic]
 
     async def wait(self, operation: OperationRecord, timeout_s: float | None) -> OperationRecord:
-        """The operation once it has ended, or as it stands when the time is up."""
+        """Returns the operation once it has ended, or its current state at the timeout."""
         # The operation is on record, so an outage now must not look like a refusal.
         with self.subscribe(operation.id) as subscription, suppress(TimeoutError, ServiceUnavailable):
             if operation.id not in self.local_operations:
@@ -65,7 +65,7 @@ class Notifications:
         return operation
 
     async def wait_all(self, batch: list[OperationRecord], timeout_s: float | None) -> list[OperationRecord]:
-        """One at a time, so that a thousand do not each keep reading."""
+        """Waits for one operation at a time, so that a large batch does not multiply the reads."""
         with suppress(TimeoutError, ServiceUnavailable):
             async with asyncio.timeout(timeout_s):
                 while unfinished := [operation for operation in batch if not operation.completed_at]:

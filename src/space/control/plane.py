@@ -26,7 +26,7 @@ from space.settings import Settings
 
 class Driver(Protocol):
     def drive(self, sandbox_id: str, lease: OperationLease | None = None) -> None:
-        """Has the sandbox's operations worked through in the background."""
+        """Runs the sandbox's queued operations in the background."""
 
     def dispatch(self, operation: OperationRecord) -> None: ...
 
@@ -59,7 +59,7 @@ class ControlPlane:
         return await self.sandbox(sandbox.owner, sandbox.id)
 
     async def current_policy_limits(self, connection: Connection) -> PolicyLimits:
-        """With the stored profiles."""
+        """Returns the policy limits with the stored egress profiles added."""
         return self.policy_limits.with_profiles(await egress_profiles.get_allow_lists(connection))
 
     async def admit(self, connection: Connection, policy: Policy) -> None:
@@ -69,7 +69,7 @@ class ControlPlane:
     async def policy_to_store(
         self, connection: Connection, requested: Policy | None, template: Manifest
     ) -> StoredPolicy | None:
-        """A template's default is not refused: the gateway holds it to the operator's bounds all the same."""
+        """A template's default policy is never refused: the gateway applies the operator's limits anyway."""
         if not requested:
             default = template.network_policy
             return StoredPolicy(Policy.model_validate(default).model_dump()) if default else None

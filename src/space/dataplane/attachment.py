@@ -49,7 +49,7 @@ Event = Attached | Detached | PastEnd | OutputEvent | Gap | KeepAlive | ProcessE
 
 @dataclass
 class AttachTarget:
-    """A session that the caller has been found to have a right to."""
+    """A session that the caller is authorized to attach to."""
 
     plane: ControlPlane
     sandbox: SandboxRecord

@@ -1,4 +1,4 @@
-"""Stops work whose client has gone, or has lost its right to it."""
+"""Cancels work whose client has disconnected, or is no longer authorized."""
 
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
@@ -41,7 +41,7 @@ async def wait_gone(receive: Receive) -> NoReturn:
 async def wait_revoked(
     plane: ControlPlane, topic: str, check: Callable[[Connection], Awaitable[object]]
 ) -> NoReturn:
-    """Until `check` raises Unauthorized. It runs at news of the topic or a key, and now and then."""
+    """Raises Revoked once `check` raises Unauthorized. It checks at each notification, and periodically."""
     with plane.notifications.subscribe(topic, KEY_REVOKED) as subscription:
         while True:
             await subscription.wait(_RECHECK_EVERY_S)
@@ -54,7 +54,9 @@ async def wait_revoked(
 
 
 async def cut(scope: Scope, receive: Receive) -> None:
-    """For a reply that has begun and cannot be finished: its client must not take it for whole."""
+    """Resets the connection of a reply that cannot be finished, so that its client does not take it as
+    whole.
+    """
     scope[ABORT]()
     with suppress(ClientDisconnect):
         await wait_gone(receive)

@@ -1,4 +1,4 @@
-"""What a session tells its client. An event stream and a WebSocket carry the same frames."""
+"""The frames that a session sends its client, over an event stream or a WebSocket."""
 
 import asyncio
 import json
@@ -81,7 +81,7 @@ def attached(target: AttachTarget) -> Frame:
 
 
 async def of_session(target: AttachTarget, after_id: int) -> AsyncGenerator[Batch]:
-    """A failure to attach is raised. A later one is told in frames."""
+    """Yields a session's frames. A failure to attach is raised; a later one is sent as frames."""
     source = _of_watch(target) if target.session.kind is IdKind.WATCH else _of_process(target, after_id)
     async with aclosing(source) as batches:
         yield await anext(batches)

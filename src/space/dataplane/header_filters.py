@@ -44,7 +44,10 @@ def disarm(headers: Headers) -> Headers:
         b"alt-svc",
         b"service-worker-allowed",
         # Or a cache in front of the server could keep it as one of the console's scripts.
-        *(b"cache-control", b"expires", b"cdn-cache-control", b"surrogate-control"),
+        b"cache-control",
+        b"expires",
+        b"cdn-cache-control",
+        b"surrogate-control",
     )
     kept = [
         (name, value)

@@ -26,7 +26,7 @@ class InputForwarder:
         self._taken = 0
 
     async def write(self, data: bytes) -> None:
-        """No data is the end. It returns once the process has taken it."""
+        """Returns once the process has taken the data. Empty data closes its input."""
         self._target.plane.activity.record(self._target.sandbox.id, Source.ACCESS)
         for start in range(0, max(len(data), 1), MAX_CHUNK_BYTES):
             await self._write(data[start : start + MAX_CHUNK_BYTES])

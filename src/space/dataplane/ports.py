@@ -30,12 +30,12 @@ _PROXY_PATH = re.compile(rb"(?:/api)?/v1/sessions/([^/]+)/proxy(/.*)?")
 
 
 @dataclass(frozen=True)
-class _Permit:
+class _ProxyTarget:
     sandbox: SandboxRecord
     port: int
     target: bytes
     headers: Headers
-    screen: Callable[[Headers], Headers]
+    filter_headers: Callable[[Headers], Headers]
     topic: str
     recheck: Callable[[Connection], Awaitable[object]]
 
@@ -49,12 +49,12 @@ class PortsApp:
         domain = re.escape(self._base.hostname or "" if self._base else "localhost")
         self._host = re.compile(rf"([0-9]{{1,5}})-({UUID_PATTERN})\.{domain}\.?(:[0-9]*)?", re.IGNORECASE)
 
-    def url_of(self, sandbox_id: str, port: int, asked_at: HTTPConnection) -> str:
+    def url_of(self, sandbox_id: str, port: int, request: HTTPConnection) -> str:
         label = f"{port}-{sandbox_id.partition('_')[2]}"
         if self._base:
             return f"{self._base.scheme}://{label}.{self._base.netloc}"
-        own_port = re.search(r":[0-9]{1,5}$", asked_at.headers.get("host", ""))
-        return f"{asked_at.scope['scheme']}://{label}.localhost{own_port[0] if own_port else ''}"
+        own_port = re.search(r":[0-9]{1,5}$", request.headers.get("host", ""))
+        return f"{request.scope['scheme']}://{label}.localhost{own_port[0] if own_port else ''}"
 
     def claims(self, scope: Scope) -> bool:
         return bool(self._origin(scope) or _PROXY_PATH.fullmatch(scope["raw_path"]))
@@ -62,18 +62,20 @@ class PortsApp:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = ProxyExchange(scope, receive, send)
 
-        async def carry(permit: _Permit) -> None:
-            async with tunnels.dialled(self._plane, permit.sandbox, permit.port) as tunnel:
-                await exchange.run(tunnel, permit.target, permit.headers, permit.screen)
+        async def forward(proxied: _ProxyTarget) -> None:
+            async with tunnels.open_tunnel(self._plane, proxied.sandbox, proxied.port) as tunnel:
+                await exchange.run(tunnel, proxied.target, proxied.headers, proxied.filter_headers)
 
         with suppress(ClientDisconnect):
             try:
                 request, origin = HTTPConnection(scope), self._origin(scope)
-                permit = await (self._at_origin(request, *origin) if origin else self._by_session(request))
-                if isinstance(permit, Response):
-                    await permit(scope, receive, send)
+                proxied = await (self._at_origin(request, *origin) if origin else self._by_session(request))
+                if isinstance(proxied, Response):
+                    await proxied(scope, receive, send)
                 else:
-                    await first_of(carry(permit), wait_revoked(self._plane, permit.topic, permit.recheck))
+                    await first_of(
+                        forward(proxied), wait_revoked(self._plane, proxied.topic, proxied.recheck)
+                    )
             except SpaceError as error:
                 await (cut(scope, receive) if exchange.has_begun else _refusal(error)(scope, receive, send))
 
@@ -82,7 +84,9 @@ class PortsApp:
         match = self._host.fullmatch(host.decode("latin-1").strip())
         return (f"{IdKind.SANDBOX}_{match[2].lower()}", int(match[1])) if match else None
 
-    async def _at_origin(self, request: HTTPConnection, sandbox_id: str, port: int) -> _Permit | Response:
+    async def _at_origin(
+        self, request: HTTPConnection, sandbox_id: str, port: int
+    ) -> _ProxyTarget | Response:
         bearer = tokens.bearer(request) or ""
         in_header = request.headers.get("x-space-token") or (
             bearer if Credential.PORT_TOKEN.matches(bearer) else None
@@ -102,11 +106,11 @@ class PortsApp:
             moved.set_cookie(COOKIE, in_url, httponly=True, samesite="lax", secure=is_secure)
             return moved
         headers = header_filters.without_credentials(request.scope["headers"])
-        return _Permit(
+        return _ProxyTarget(
             sandbox, port, target, headers, header_filters.confine_cookies, f"{sandbox_id}:{port}", admit
         )
 
-    async def _by_session(self, request: HTTPConnection) -> _Permit:
+    async def _by_session(self, request: HTTPConnection) -> _ProxyTarget:
         match = _PROXY_PATH.fullmatch(request.scope["raw_path"])
         assert match
         session_id = parse_session_id(match[1].decode("latin-1"))
@@ -117,12 +121,12 @@ class PortsApp:
             raise InvalidRequest("only a port's session has a proxy")
         port = session.tunnel.port
         kept = [(name, value) for name, value in request.scope["headers"] if name not in (b"host", b"cookie")]
-        return _Permit(
+        return _ProxyTarget(
             sandbox=sandbox,
             port=port,
             target=_target(match[2] or b"/", request.scope["query_string"]),
             headers=[(b"host", b"localhost:%d" % port), *header_filters.without_credentials(kept)],
-            screen=header_filters.disarm,
+            filter_headers=header_filters.disarm,
             topic=session.id,
             recheck=partial(sessions.require_unrevoked, session_id=session.id, key_id=key_id),
         )

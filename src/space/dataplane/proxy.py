@@ -22,8 +22,16 @@ UPGRADE = "space.upgrade"
 """In the scope of a WebSocket's request: the reader and writer of its connection."""
 
 _HOP_BY_HOP = {
-    *(b"connection", b"keep-alive", b"proxy-connection", b"proxy-authorization", b"te", b"trailer"),
-    *(b"transfer-encoding", b"upgrade", b"expect", b"http2-settings"),
+    b"connection",
+    b"keep-alive",
+    b"proxy-connection",
+    b"proxy-authorization",
+    b"te",
+    b"trailer",
+    b"transfer-encoding",
+    b"upgrade",
+    b"expect",
+    b"http2-settings",
 }
 _CONTROL = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
 _MAX_INTERIM_REPLIES = 16
@@ -40,9 +48,9 @@ class ProxyExchange:
         self._http = h11.Connection(h11.CLIENT, MAX_HEAD_BYTES)
 
     async def run(
-        self, tunnel: Tunnel, target: bytes, headers: Headers, screen: Callable[[Headers], Headers]
+        self, tunnel: Tunnel, target: bytes, headers: Headers, filter_headers: Callable[[Headers], Headers]
     ) -> None:
-        """`screen` has the last word on the reply's headers."""
+        """`filter_headers` is applied to the reply's headers."""
         own = (
             [(b"connection", b"upgrade"), (b"upgrade", b"websocket")]
             if UPGRADE in self._scope
@@ -58,8 +66,8 @@ class ProxyExchange:
         except h11.LocalProtocolError:
             raise InvalidRequest("the request's line or headers are not valid HTTP") from None
         await tunnel.write(head)
-        if upgrade := await first_of(self._answer(tunnel, screen), self._pass_body(tunnel)):
-            await self._splice(tunnel, screen(_end_to_end(list(upgrade.headers))))
+        if upgrade := await first_of(self._answer(tunnel, filter_headers), self._pass_body(tunnel)):
+            await self._splice(tunnel, filter_headers(_end_to_end(list(upgrade.headers))))
 
     async def _pass_body(self, tunnel: Tunnel) -> NoReturn:
         # A server may answer and hang up without reading it all. Its answer still counts.
@@ -76,7 +84,7 @@ class ProxyExchange:
         await wait_gone(self._receive)
 
     async def _answer(
-        self, tunnel: Tunnel, screen: Callable[[Headers], Headers]
+        self, tunnel: Tunnel, filter_headers: Callable[[Headers], Headers]
     ) -> h11.InformationalResponse | None:
         for _ in range(_MAX_INTERIM_REPLIES):
             if not isinstance(head := await self._next(tunnel), h11.InformationalResponse):
@@ -89,7 +97,7 @@ class ProxyExchange:
         headers = [(name, value) for name, value in _end_to_end(list(head.headers)) if name not in dropped]
         self.has_begun = True
         await self._send(
-            {"type": "http.response.start", "status": head.status_code, "headers": screen(headers)}
+            {"type": "http.response.start", "status": head.status_code, "headers": filter_headers(headers)}
         )
         while isinstance(event := await self._next(tunnel), h11.Data):
             await self._send({"type": "http.response.body", "body": bytes(event.data), "more_body": True})
@@ -110,11 +118,11 @@ class ProxyExchange:
         writer: asyncio.StreamWriter
         reader, writer = self._scope[UPGRADE]
 
-        async def inward() -> None:
+        async def to_guest() -> None:
             while data := await reader.read(_STEP_BYTES):
                 await tunnel.write(data)
 
-        async def outward() -> None:
+        async def to_client() -> None:
             while (data := await tunnel.read()) and not writer.is_closing():
                 writer.write(data)
                 await writer.drain()
@@ -129,7 +137,7 @@ class ProxyExchange:
         with suppress(OSError):
             if not writer.is_closing():
                 writer.write(b"\r\n".join(lines) + b"\r\n\r\n" + self._http.trailing_data[0])
-                await first_of(inward(), outward())
+                await first_of(to_guest(), to_client())
 
 
 def _end_to_end(headers: Headers) -> Headers:

@@ -21,7 +21,7 @@ _SLICE_BYTES = 64 * 1024
 
 
 class ResultResponse(Response):
-    """Runs the command to its end, keeping the start of each stream. Its shape is `views.CommandResult`."""
+    """Runs the command to its end, and sends the start of each stream as a `responses.CommandResult`."""
 
     def __init__(self, target: AttachTarget, held_bytes: Counter[UUID]) -> None:
         """`held_bytes` is shared: it counts what each organization's unfinished results hold."""

@@ -13,7 +13,7 @@ from space.control.plane import ControlPlane
 from space.dataplane import tokens
 from space.dataplane.attachment import AttachTarget
 from space.dataplane.events import EventStreamResponse, description_with
-from space.dataplane.sockets import Conversation
+from space.dataplane.sockets import SocketSession
 from space.model.credentials import Credential
 from space.model.errors import InvalidRequest
 from space.model.ids import IdKind, parse_session_id
@@ -87,7 +87,7 @@ async def attach(socket: WebSocket, session_id: str) -> None:
         min(socket.scope["subprotocols"], key=Credential.ATTACHMENT_TOKEN.matches, default=None)
     )
     admit = partial(_admit, socket, session_id)
-    await Conversation(socket).hold(token, admit, after_id, query.get("output", "").lower() != "false")
+    await SocketSession(socket).serve(token, admit, after_id, query.get("output", "").lower() != "false")
 
 
 async def _admit(request: HTTPConnection, session_id: str, token: str) -> AttachTarget:

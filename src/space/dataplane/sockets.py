@@ -49,12 +49,12 @@ class _ProtocolError(InvalidRequest):
         self.frame_code = frame_code
 
 
-class Conversation:
+class SocketSession:
     def __init__(self, socket: WebSocket) -> None:
         self._socket = socket
         self._has_attached = False
 
-    async def hold(
+    async def serve(
         self,
         token: str | None,
         admit: Callable[[str], Awaitable[AttachTarget]],
@@ -151,11 +151,11 @@ class Conversation:
         await self._send([frames.closed("client_closed")])
 
     async def _forward_port(self, target: AttachTarget, port: int) -> None:
-        async with tunnels.dialled(target.plane, target.sandbox, port) as tunnel:
+        async with tunnels.open_tunnel(target.plane, target.sandbox, port) as tunnel:
             await self._send([frames.attached(target)])
             self._has_attached = True
 
-            async def inward() -> CloseReason:
+            async def to_guest() -> CloseReason:
                 while True:
                     if isinstance(message := await self._receive(), bytes):
                         await tunnel.write(message)
@@ -164,12 +164,12 @@ class Conversation:
                     elif received.type == "close":
                         return "client_closed"
 
-            async def outward() -> CloseReason:
+            async def to_client() -> CloseReason:
                 while data := await tunnel.read():
                     await self._raw_send({"type": "websocket.send", "bytes": data})
                 return "backend_closed"
 
-            await self._send([frames.closed(await first_of(outward(), inward()))])
+            await self._send([frames.closed(await first_of(to_client(), to_guest()))])
 
     async def _receive(self) -> str | bytes:
         message = await self._socket.receive()

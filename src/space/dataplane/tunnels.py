@@ -59,10 +59,12 @@ class Tunnel:
 
 
 @asynccontextmanager
-async def dialled(
+async def open_tunnel(
     plane: ControlPlane, sandbox: SandboxRecord, port: int, *, spares_loopback: bool = False
 ) -> AsyncIterator[Tunnel]:
-    """It counts as an access for as long as it is open, and wakes the sandbox if its policy says so."""
+    """Opens a tunnel, which counts as activity while it is open, and wakes the sandbox if its policy says
+    so.
+    """
     if plane.activity.streams_of(sandbox.id) >= limits.MAX_PORT_CONNECTIONS:
         raise RateLimited(f"the sandbox already has {limits.MAX_PORT_CONNECTIONS} connections")
     with plane.activity.streaming(sandbox.id):

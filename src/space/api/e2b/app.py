@@ -29,8 +29,15 @@ from space.model.limits import MAX_BODY_BYTES
 from space.settings import Settings
 
 MANAGEMENT = (
-    *(creation.router, sandboxes.router, snapshots.router, secrets.router, volumes.router),
-    *(volume_content.router, builds.router, builds.upload_router, templates.router),
+    creation.router,
+    sandboxes.router,
+    snapshots.router,
+    secrets.router,
+    volumes.router,
+    volume_content.router,
+    builds.router,
+    builds.upload_router,
+    templates.router,
 )
 INSIDE = (transfers.router, processes.router, filesystem.router)
 

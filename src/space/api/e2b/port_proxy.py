@@ -62,7 +62,7 @@ class PortProxy:
                     )
                 exchange = ProxyExchange(scope, body, send)
                 spares_loopback = not inward.expose_localhost_ports and address.port != INTERPRETER_PORT
-                async with tunnels.dialled(
+                async with tunnels.open_tunnel(
                     self._plane, sandbox, address.port, spares_loopback=spares_loopback
                 ) as tunnel:
                     if address.port in (inward.https_ports or ()):

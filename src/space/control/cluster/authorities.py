@@ -1,4 +1,4 @@
-"""A cluster's certificate authorities: the keys in an api's file, and how far a rotation has come."""
+"""A cluster's certificate authorities: the keys in an api's file, and the state of their rotation."""
 
 from dataclasses import dataclass
 from datetime import timedelta
@@ -23,7 +23,9 @@ class Authorities:
 
     @classmethod
     async def reconcile(cls, connection: Connection, every: list[Authority], notice: timedelta) -> Self:
-        """A new one signs once no api has lacked it for as long as `notice`."""
+        """Compares the file with the database. A new authority signs once every api has had it for
+        `notice`.
+        """
         ids = [authority.id for authority in every]
         stored = await certificates.list_authorities(connection)
         lacking = [each for each in stored if each.id not in ids and not each.is_retired]
@@ -54,7 +56,7 @@ class Authorities:
 
     @property
     def bundle(self) -> str:
-        """With the retired ones, so that their holders can be told why they are refused."""
+        """All the authorities' certificates. Retired ones are included, so a refusal can say why."""
         return b"".join(authority.certificate for authority in self.every).decode()
 
     def get(self, authority_id: str) -> Authority:
@@ -63,7 +65,7 @@ class Authorities:
         raise Unauthorized(f"the authority {authority_id} is no longer in keys/cluster.pem")
 
     def successor_of(self, authority_id: str) -> Authority:
-        """The one that a node's next certificate is from. It never goes back to an older one."""
+        """Returns the authority for a node's next certificate, which is never an older one."""
         return max(self.get(authority_id), self.signing, key=self.every.index)
 
 

@@ -1,4 +1,4 @@
-"""Answers nodes. The api that takes a node's heartbeats looks after it, so replicas share the nodes."""
+"""Serves the nodes' calls. The api that gets a node's heartbeats owns it, so replicas share the nodes."""
 
 import asyncio
 import json
@@ -31,7 +31,7 @@ _CALLS = {
     PeerRole.DATA_PLANE: ("renew", "trust"),
     PeerRole.WORKER: ("renew", "trust", "greet", "beat"),
 }
-# Each with whether the node has greeted us on this connection.
+# Each with whether the node has registered on this connection.
 _OUT_OF_ORDER = (("greet", True), ("beat", False))
 _REGISTRATION = TypeAdapter(NodeRegistration)
 _HEARTBEAT = TypeAdapter(Heartbeat)
@@ -58,7 +58,7 @@ class HeartbeatHandler:
         self._shared = settings.shared
         self._is_one_image = bool(settings.kubernetes_namespace)
         self._lease_s = settings.node_lease_s
-        # Room for the warden to act, and for clocks that run at different rates.
+        # Room for the node's lease watchdog to act, and for clocks that run at different rates.
         self._lost_after = timedelta(seconds=1.1 * settings.node_lease_s + 2)
         self._sessions: Counter[str] = Counter()
 
@@ -67,7 +67,7 @@ class HeartbeatHandler:
             await self._detect_lost_nodes()
 
     async def _detect_lost_nodes(self) -> None:
-        """After an outage of our own, every node first gets the time to be heard again."""
+        """After a database outage, every node first gets a full lease period to send a heartbeat."""
         healthy_since = time.monotonic()
         while True:
             await asyncio.sleep(_CHECK_EVERY_S)

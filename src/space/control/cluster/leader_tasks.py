@@ -1,4 +1,4 @@
-"""Work that one api does for all. Two may overlap for a moment, so the work must be safe to repeat."""
+"""Elects one api to run a background task. Two may overlap briefly, so the task must be idempotent."""
 
 import time
 from datetime import timedelta
@@ -19,7 +19,7 @@ class LeaderTask:
         self._is_leader = False
 
     async def is_leader(self) -> bool:
-        """It stays ours for as long as we keep asking."""
+        """This api stays the leader for as long as it keeps calling this."""
         if time.monotonic() > self._renew_at:
             self._is_leader = False
             async with self._database.connection() as connection:

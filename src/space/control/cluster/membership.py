@@ -1,4 +1,4 @@
-"""Gives out a cluster's certificates, and takes them back."""
+"""Issues and revokes a cluster's certificates."""
 
 import asyncio
 import logging
@@ -37,7 +37,7 @@ logger = logging.getLogger(__name__)
 
 class Membership:
     def __init__(self, database: Database, settings: Settings, review_token: TokenReviewer | None) -> None:
-        """`begin` comes next."""
+        """Call `start` next."""
         self._path = settings.installation.cluster_authority_file
         try:
             self._gateway_authority = self._path.with_name("authority.pem").read_text()
@@ -90,7 +90,7 @@ class Membership:
         await first_of(self._database.listen(notify.CERTIFICATES_CHANGED, lambda _: is_stale.set()), follow())
 
     async def refresh(self) -> None:
-        """Afterwards this api refuses all that was revoked or retired before the call."""
+        """Afterwards this api refuses every certificate that was revoked or retired before the call."""
         async with self._reading, self._database.connection() as connection:
             notice = timedelta(seconds=3 * self._reread_every_s)
             current = await Authorities.reconcile(connection, self._read_file(), notice)
@@ -116,7 +116,7 @@ class Membership:
             return await self._invitation(connection, peer, _INVITATION_LASTS, name)
 
     async def invite_many(self, role: PeerRole) -> ClusterCredentials:
-        """A standing invitation: for data planes, or for all of a DaemonSet's Pods."""
+        """Returns a reusable invitation: for data planes, or for all of a DaemonSet's Pods."""
         if role is PeerRole.INVITED and not self._review_token:
             raise FailedPrecondition("this cluster is not on Kubernetes; invite each node by its name")
         async with self._database.transaction() as connection:
@@ -130,7 +130,7 @@ class Membership:
             )
 
     async def admit(self, link: TlsConnection) -> None:
-        """Before a connection's first call. Unlike the link's own check, this one cannot lag the database."""
+        """Checks a peer before its first call. Unlike the TLS check, this cannot lag behind the database."""
         peer = link.peer
         if peer.role is PeerRole.INVITED and not self._review_token:
             return  # It is checked as it is redeemed.
@@ -201,7 +201,7 @@ class Membership:
             await nodes.delete(connection, name)
 
     async def retire(self, *, force: bool) -> None:
-        """Every authority but the newest."""
+        """Retires every authority but the newest."""
         await self.refresh()
         *older, newest = self.authorities.in_use
         if not older:
@@ -222,11 +222,11 @@ class Membership:
         await self.refresh()
 
     def is_retired(self, authority_id: str | None) -> bool:
-        """Or gone from the file."""
+        """Whether the authority is retired, or missing from the file."""
         return authority_id not in (None, *(authority.id for authority in self.authorities.in_use))
 
     async def _valid(self, connection: Connection) -> list[CertificateRecord]:
-        """Without the apis', which sign their own."""
+        """Returns the valid certificates, except those of apis, which sign their own."""
         return [
             each
             for each in await certificates.list_unexpired(connection)
@@ -249,7 +249,7 @@ class Membership:
         return replace(invitation, authority=current.bundle, revoked=sorted(current.retired))
 
     def _next_issuer(self, link: TlsConnection) -> Authority:
-        """A data plane keeps its invitation's, so that retiring that ends all that came of the invitation."""
+        """A data plane keeps its invitation's authority, so retiring that ends all of its certificates."""
         if link.peer.role is PeerRole.WORKER:
             return self.authorities.successor_of(link.issuer)
         return self.authorities.get(link.issuer)
@@ -257,7 +257,7 @@ class Membership:
     async def _with_own_certificate(
         self, connection: Connection, credentials: ClusterCredentials, current: Authorities
     ) -> ClusterCredentials:
-        """From the oldest authority in use, which even a node that has been away trusts."""
+        """Renews this api's certificate from the oldest authority in use, which every node trusts."""
         authority, is_revoked = current.in_use[0], self._peer.id in credentials.revoked
         if authority.id == self._issuer and not is_revoked and not credentials.is_half_spent:
             return credentials
@@ -269,7 +269,7 @@ class Membership:
         return replace(credentials, certificate=issued.certificate, key=issued.key)
 
     def _read_file(self) -> list[Authority]:
-        """A damaged file must not hold up a revocation."""
+        """Keeps the last good authorities if the file is damaged, so that revocations still work."""
         try:
             found, self._last_error = authorities.read_file(self._path), None
         except HostError as error:

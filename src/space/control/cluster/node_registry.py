@@ -1,4 +1,4 @@
-"""A cluster's nodes as this process knows them: the database's list, and a link to each."""
+"""A cluster's nodes as this process knows them: the database's list, and a connection to each."""
 
 import asyncio
 import json
@@ -20,7 +20,7 @@ from space.rpc.worker.messages import WorkerInfo
 from space.rpc.worker.remote import RemoteWorker
 from space.tasks import Tasks, first_of
 
-# Changes of state are announced. This is for how full each node is, and for a notice that was missed.
+# Changes of state are announced. This is for how full each node is, and for a notification that was missed.
 _REREAD_EVERY_S = 5
 _AT_MOST_EVERY_S = 0.1
 _REDIAL_AFTER_S = 0.5
@@ -65,7 +65,7 @@ class NodeRegistry(Fleet):
             return [record for record, _ in await nodes.list_all(connection, self._incarnations())]
 
     async def refresh(self) -> None:
-        """Afterwards it has all that was committed before the call."""
+        """Rereads the nodes. Afterwards the registry has all that was committed before the call."""
         before = self._reads
         async with self._reading:
             if self._reads > before + 1:  # One has begun and ended while we waited.
@@ -145,7 +145,9 @@ class NodeRegistry(Fleet):
             await asyncio.sleep(_REDIAL_AFTER_S)
 
     def _merge_runtimes(self) -> None:
-        """Each runtime at the weakest isolation that a node has for it: a sandbox gets at least that."""
+        """Lists each runtime at the weakest isolation that any node has for it. A sandbox gets at least
+        that.
+        """
         descriptions = [node.description for node in self.nodes.values()]
         offers: dict[str, RuntimeInfo] = {}
         for runtime_info in (

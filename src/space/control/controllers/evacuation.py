@@ -10,7 +10,9 @@ from space.model.lifecycle import OperationKind
 
 
 async def request(database: Database, sandbox_ids: list[str], cause: OperationCause) -> list[str]:
-    """Those that now have an operation to drive. One that is busy, or has just failed, is left for later."""
+    """Queues suspends, and returns their sandboxes' ids. A sandbox that is busy or has just failed is
+    skipped.
+    """
     requested = []
     async with database.transaction() as connection:
         evacuable = await sandboxes.filter_evacuable(connection, sandbox_ids)

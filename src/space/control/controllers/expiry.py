@@ -1,4 +1,4 @@
-"""Drops the rows that have expired."""
+"""Periodically deletes the rows that have expired."""
 
 import asyncio
 import logging
@@ -26,7 +26,7 @@ async def run(database: Database, settings: Settings) -> None:
 
 
 async def prune(database: Database, settings: Settings) -> int:
-    """How many rows it dropped, apart from the build cache's and the egress log's."""
+    """Returns how many rows it deleted, apart from the build cache's and the egress log's."""
     async with database.connection() as connection:
         await events.assign_sequences(connection)
         deleted = await expiry.delete_expired(connection, timedelta(days=settings.audit_log_days))

@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 
 class GarbageCollector:
-    """Apart from the observer, which a store that is away must not hold up."""
+    """Runs apart from the observer, so that an unavailable object store cannot block that."""
 
     def __init__(
         self, database: Database, fleet: Fleet, placer: Placer, notifications: Notifications
@@ -45,7 +45,7 @@ class GarbageCollector:
                 await subscription.wait(_EVERY_S)
 
     async def collect(self) -> dict[str, int]:
-        """How many of each it removed."""
+        """Returns how many snapshots, volumes and templates it removed."""
         async with self._collecting:
             return {
                 "snapshots": await self._snapshots(),
@@ -54,15 +54,15 @@ class GarbageCollector:
             }
 
     async def sweep(self) -> int:
-        """Has a node remove the object store's chunks that nothing names. Each also does that by itself."""
+        """Has a node remove unreferenced chunks from the object store. Nodes also do that by themselves."""
         return await self._placer.any_node([]).worker.sweep()
 
     async def _snapshots(self) -> int:
         async with self._database.connection() as connection:
             unneeded = await snapshots.mark_garbage(connection)
-        # The host's copies first: while the store is away, each failed save leaves one.
+        # The host's copies first: while the store is unavailable, each failed save leaves one.
         for snapshot in unneeded:
-            # A node that is away keeps its copy until its cache needs the room.
+            # An unreachable node keeps its copy until its cache needs the room.
             for node in self._fleet.reachable_nodes():
                 if node.name in snapshot.nodes or self._fleet.single_node:
                     await node.worker.forget(snapshot.id, False)

@@ -1,4 +1,4 @@
-"""Applies idle policies, terms and lifetimes."""
+"""Applies idle policies, deadlines and maximum lifetimes."""
 
 import asyncio
 import logging
@@ -92,7 +92,7 @@ class IdleController:
             self._drive(sandbox.id)
 
     def _plan(self, sandbox: SandboxRecord) -> tuple[datetime, OperationKind, OperationCause] | None:
-        """When, what and why."""
+        """Returns the time, the kind and the cause of the sandbox's next automatic operation."""
         now, plans = datetime.now(UTC), []
         if sandbox.ends_at:
             plans.append((sandbox.ends_at, OperationKind.DELETE, OperationCause.MAX_LIFETIME))
@@ -107,7 +107,7 @@ class IdleController:
         return min(plans, default=None)
 
     async def _read_guest_activity(self, sandbox: SandboxRecord) -> None:
-        """Only its agent knows of work that no client follows. One that does not answer is idle."""
+        """Only the agent knows of work that no client follows. A guest that does not answer is idle."""
         try:
             async with asyncio.timeout(_ASK_WITHIN_S):
                 activity = await self._fleet.agent(sandbox.id).activity()

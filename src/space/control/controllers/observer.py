@@ -1,4 +1,4 @@
-"""Squares the database with what really runs on each node."""
+"""Compares the database with the machines that really run on each node, and repairs the differences."""
 
 import asyncio
 import logging
@@ -22,7 +22,7 @@ from space.tasks import Tasks
 # which keeps an idle controller's load the same however many sandboxes there are.
 _ROUND_AT_LEAST_S = 30
 _SANDBOXES_PER_S = 30
-_LOOK_AT_DRAIN_EVERY_S = 2
+_CHECK_DRAIN_EVERY_S = 2
 
 logger = logging.getLogger(__name__)
 
@@ -76,7 +76,7 @@ class Observer:
                         and name in self._fleet.owned_nodes
                     ):
                         self._due.add(name)
-                        pause_s = _LOOK_AT_DRAIN_EVERY_S
+                        pause_s = _CHECK_DRAIN_EVERY_S
             except ServiceUnavailable:
                 self._due.add(name)
                 pause_s = 1
@@ -120,7 +120,7 @@ class Observer:
     async def _repair_pause(
         self, node: ConnectedNode, machine: ExpectedMachine, status: MachineStatus
     ) -> None:
-        """After an operation that failed half way. A later one has a later generation, and overrules this."""
+        """Repairs an operation that failed halfway. A later operation has a later generation, and wins."""
         if status.is_paused != (machine.state == State.PAUSED) and status.generation <= machine.generation:
             repair = node.worker.resume if status.is_paused else node.worker.pause
             with suppress(SpaceError):

@@ -19,11 +19,11 @@ from space.model.errors import CapacityUnavailable, ServiceUnavailable, SpaceErr
 from space.model.ids import IdKind
 from space.rpc.worker.client import WorkerCalls
 
-_LOOK_EVERY_S = 5
+_CHECK_EVERY_S = 5
 # For rows that a request wrote with the key that it had read just before a rotation.
 _ROWS_EVERY_S = 3600
 # Long enough for every api to have said that it still uses another key.
-_QUIET_FOR = timedelta(seconds=3 * _LOOK_EVERY_S)
+_QUIET_FOR = timedelta(seconds=3 * _CHECK_EVERY_S)
 _RETRY_AFTER = timedelta(seconds=30)
 _RETRY_DAMAGED_AFTER = timedelta(minutes=10)
 
@@ -45,13 +45,13 @@ class Reencryption:
                 group.create_task(_repeat(step), name=f"re-encryption's {step.__name__}")
 
     async def report_keys(self) -> None:
-        """Puts off the later pass of each key but the one that this api encrypts everything with."""
+        """Postpones the later pass of every key but the one that this api encrypts everything with."""
         in_use = {self._database.keyring().current, *self._database.keys_in_use}
         async with self._database.connection() as connection:
             await reencryptions.postpone_later_passes(connection, in_use)
 
     async def catch_up(self) -> None:
-        """Does all that is due."""
+        """Re-encrypts all that is due."""
         keyring = self._database.keyring()
         if keyring.current != self._key_id or time.monotonic() > self._rows_due_at:
             await self._reencrypt_rows()
@@ -82,7 +82,7 @@ class Reencryption:
             await idempotency.sign_plain_digests(connection)
 
     async def _begin_later_pass(self, keyring: Keyring) -> None:
-        """If nothing can be encrypting under another key any more."""
+        """Lists every object again, if nothing can be encrypting under another key any more."""
         async with self._database.connection() as connection:
             if not (
                 used_at := await reencryptions.find_due_later_pass(connection, keyring.current, _QUIET_FOR)
@@ -95,14 +95,14 @@ class Reencryption:
             await reencryptions.begin_later_pass(connection, keyring.current, used_at)
 
     async def encrypt_volumes(self, volume_ids: list[str]) -> None:
-        """Before they are mounted, since a worker mounts no plaintext."""
+        """Encrypts volumes before they are mounted, since a worker mounts no plaintext."""
         async with self._database.connection() as connection:
             tasks = await reencryptions.list_plaintext(connection, volume_ids)
         for task in tasks:
             await self._reencrypt(self._placer.any_node([]).worker, task)
 
     async def _reencrypt_next(self) -> bool:
-        """False if none is due."""
+        """Returns False if no object is due."""
         worker, key_id = self._placer.any_node([]).worker, self._database.keyring().current
         async with self._database.connection() as connection:
             if not (task := await reencryptions.claim_next(connection, key_id, _RETRY_AFTER)):
@@ -118,7 +118,9 @@ class Reencryption:
         return True
 
     async def _reencrypt(self, worker: WorkerCalls, task: ReencryptionTask) -> None:
-        """The collector may delete it meanwhile, so each kind looks afterwards for a copy left behind."""
+        """The garbage collector may delete the object meanwhile, so each kind then checks for a leftover
+        copy.
+        """
         keyring, name = self._database.keyring(), task.name
         if name.startswith(IdKind.VOLUME):
             await self._reencrypt_volume(worker, keyring, name, task.is_plaintext)
@@ -130,7 +132,7 @@ class Reencryption:
             await reencryptions.finish(connection, task, keyring.current)
 
     async def _reencrypt_snapshot(self, worker: WorkerCalls, keyring: Keyring, snapshot_id: str) -> bool:
-        """False if it is being made or deleted."""
+        """Returns False if the snapshot is being created or deleted."""
         async with self._database.connection() as connection:
             before = await snapshots.find(connection, snapshot_id)
         if before and not before.is_ready:
@@ -174,4 +176,4 @@ async def _repeat(step: Callable[[], Awaitable[None]]) -> None:
             pass
         except Exception:
             logger.exception("cannot re-encrypt stored data")
-        await asyncio.sleep(_LOOK_EVERY_S)
+        await asyncio.sleep(_CHECK_EVERY_S)

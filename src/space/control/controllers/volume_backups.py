@@ -1,4 +1,4 @@
-"""Has each volume that a sandbox writes to saved to the object store, at intervals."""
+"""Periodically saves each volume that a sandbox writes to, to the object store."""
 
 import asyncio
 import logging

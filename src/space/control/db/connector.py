@@ -31,7 +31,7 @@ class Connector:
         self._url = url
         self._servers = list(url.servers)
         """The last that took writes is first."""
-        self._made: WeakSet[Session] = WeakSet()
+        self._sessions: WeakSet[Session] = WeakSet()
 
     async def connect(self, **options: Any) -> Session:
         tls = await asyncio.to_thread(self._url.tls)  # The system's authorities take a while to parse.
@@ -44,21 +44,21 @@ class Connector:
                 failures.append(error)
             else:
                 self._servers.sort(key=lambda each: each != server)
-                self._made.add(session)
+                self._sessions.add(session)
                 return session
-        said = "; ".join(dict.fromkeys(str(error) or "it did not answer" for error in failures))
+        reasons = "; ".join(dict.fromkeys(str(error) or "it did not answer" for error in failures))
         is_unverified = any(isinstance(error, ssl.SSLCertVerificationError) for error in failures)
         raise DatabaseAway(
-            f"cannot connect to the database: {said}", hint=self._how_to_verify() if is_unverified else ""
+            f"cannot connect to the database: {reasons}", hint=self._how_to_verify() if is_unverified else ""
         )
 
     def end_all(self) -> None:
-        """Their server may have been replaced, and a new connection goes wherever the address leads now."""
-        for session in list(self._made):
+        """Closes every connection, since its server may have been replaced by another at the same address."""
+        for session in list(self._sessions):
             session.terminate()
 
     async def refuse_transaction_pooling(self) -> None:
-        """Behind it, notices are lost and prepared statements go astray, and only under load."""
+        """Behind such a pooler, notifications are lost and prepared statements fail, but only under load."""
         with ExitStack() as stack:
             sessions = []
             for _ in range(2):
@@ -95,19 +95,19 @@ class Connector:
         return session
 
     def _how_to_verify(self) -> str:
-        cure = (
+        hint = (
             "Use the host name in its certificate, and give your provider's authorities as sslrootcert=FILE."
         )
         if self._url.asks_for_channel_binding:
-            return f"In place of channel_binding, Space checks the server's certificate. {cure}"
-        return cure
+            return f"In place of channel_binding, Space checks the server's certificate. {hint}"
+        return hint
 
 
 async def takes_writes(session: Session) -> bool:
-    """By a query: what a pooler reports at login may be true only of an earlier server."""
+    """Asks by a query, since what a pooler reports at login may be true only of an earlier server."""
     # With no arguments this prepares no statement, which a pooler in transaction mode might not survive.
-    asking = "SELECT WHERE current_setting('transaction_read_only') = 'off'"
-    return await session.execute(asking, timeout=_ANSWER_WITHIN_S) == "SELECT 1"
+    query = "SELECT WHERE current_setting('transaction_read_only') = 'off'"
+    return await session.execute(query, timeout=_ANSWER_WITHIN_S) == "SELECT 1"
 
 
 async def _backend(session: Session) -> int:

@@ -34,7 +34,7 @@ _OUTAGES = (
     asyncpg.InsufficientResourcesError,
     asyncpg.ReadOnlySQLTransactionError,
     asyncpg.InterfaceError,
-    asyncpg.InternalClientError,  # From an idle connection on which the server has said its last words.
+    asyncpg.InternalClientError,  # From an idle connection on which the server has sent a fatal error.
 )
 
 logger = logging.getLogger(__name__)
@@ -45,12 +45,12 @@ class _PooledSession(Session):
 
 
 def keyring_of(connection: Connection) -> Keyring:
-    """For the columns that are encrypted."""
+    """Returns the keyring for the encrypted columns."""
     return _read_keyring(cast(_PooledSession, connection).keyring_file)
 
 
 def _read_keyring(path: Path | None) -> Keyring:
-    """Anew each time, so that a rotation needs no restart."""
+    """Reads the file each time, so that a rotation needs no restart."""
     if not path:
         raise HostError("the database was opened without its keyring")
     return Keyring.read(path)
@@ -93,7 +93,7 @@ class Database:
             connect=connect,
             connection_class=_PooledSession,
             init=_use_json,
-            reset=_keep_as_is,
+            reset=_skip_reset,
         )
         try:
             yield cls(connector, pool, keyring_file)
@@ -105,7 +105,9 @@ class Database:
 
     @contextmanager
     def saving(self, owner: UUID) -> Iterator[ObjectKeys]:
-        """The keys for a write to the object store outside an operation or a build. A rotation awaits it."""
+        """Gives the keys for a write to the object store outside an operation or a build. A rotation waits
+        for it.
+        """
         keys = self.keyring().object_keys(owner)
         self.keys_in_use.append(keys.current)
         try:
@@ -137,21 +139,25 @@ class Database:
             now: datetime = await connection.fetchval("SELECT now()")
         return now
 
-    async def listen(self, channel: str, on_notice: Callable[[str], None]) -> None:
-        """Runs until cancelled. Notices are lost while the database is away, so they can only be hints."""
+    async def listen(self, channel: str, on_notification: Callable[[str], None]) -> None:
+        """Runs until cancelled. Notifications are lost while the database is unavailable, so they are only
+        hints.
+        """
         while True:
             try:
-                await self._listen_until_lost(channel, on_notice)
+                await self._listen_until_lost(channel, on_notification)
             except (*_OUTAGES, asyncpg.PostgresError, HostError) as error:
                 logger.warning("cannot listen to the database: %r", error)
             await asyncio.sleep(1)
 
-    async def _listen_until_lost(self, channel: str, on_notice: Callable[[str], None]) -> None:
+    async def _listen_until_lost(self, channel: str, on_notification: Callable[[str], None]) -> None:
         session = await self._connector.connect()
         try:
             lost = asyncio.Event()
             session.add_termination_listener(lambda _: lost.set())
-            await session.add_listener(channel, lambda _, _pid, _channel, payload: on_notice(str(payload)))
+            await session.add_listener(
+                channel, lambda _, _pid, _channel, payload: on_notification(str(payload))
+            )
             while not lost.is_set():
                 await first_of(lost.wait(), asyncio.sleep(_CHECK_EVERY_S))
                 # A server that has been demoted, or has vanished, need not close its connections.
@@ -180,5 +186,5 @@ async def _use_json(connection: Any) -> None:
     )
 
 
-async def _keep_as_is(connection: Any) -> None:
+async def _skip_reset(connection: Any) -> None:
     """No query here changes a session's state, so the usual reset would be a wasted round trip."""

@@ -1,1 +1,1 @@
-"""The control plane's side of egress: secrets, the audit log, and keeping the gateway informed."""
+"""The control plane's side of egress: the keyring, and keeping the gateways up to date."""

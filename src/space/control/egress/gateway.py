@@ -1,4 +1,4 @@
-"""Keeps one node's gateway told what its sandboxes may do, and collects what they did."""
+"""Sends one node's gateway its sandboxes' policies and secrets, and collects its egress log."""
 
 import asyncio
 import logging
@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 
 
 class Gateway:
-    """Any api may tell it of a change. It remembers nothing across a restart, so one api looks after it."""
+    """Any api may send it a change. It loses its state at a restart, so the node's api resends that."""
 
     def __init__(
         self,
@@ -51,7 +51,7 @@ class Gateway:
         self._sandbox_locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     async def run(self) -> None:
-        """Tells it everything, now and whenever it restarts, and collects its log, until cancelled."""
+        """Sends every grant, now and whenever the gateway restarts, and collects its log."""
         self._owners += 1
         try:
             self.resync_later()
@@ -62,7 +62,7 @@ class Gateway:
                 follower.cancel()
 
     async def grant(self, sandbox: SandboxRecord, *, is_new: bool = False, has_moved: bool = False) -> None:
-        """One that has moved has another machine, and the gateway may still hold the last one's listeners."""
+        """`has_moved` means a new machine: the gateway may still hold the previous machine's listeners."""
         if has_moved:
             self._moved.add(sandbox.id)
         try:
@@ -82,7 +82,9 @@ class Gateway:
                 await self._collect(await self._connect(key))
 
     async def reconcile(self, *, or_drop: bool = False) -> None:
-        """With `or_drop`, a sandbox whose grant fails has no network until that is mended."""
+        """Sends every grant. With `or_drop`, a sandbox whose grant fails has no network until a retry
+        works.
+        """
         for key in self._keys():
             await self._connect(key)
         async with self._database.connection() as connection:
@@ -95,7 +97,7 @@ class Gateway:
                 raise
             except SpaceError as error:  # One must not keep the rest from their network.
                 logger.warning(
-                    "cannot tell the gateway of %s: %s",
+                    "cannot send the gateway the grant of %s: %s",
                     sandbox.id,
                     failure := error,
                     extra={"sandbox_id": sandbox.id},
@@ -107,7 +109,9 @@ class Gateway:
             self.resync_later()
 
     async def drop_ended(self, running: set[str]) -> None:
-        """Drops those that have ended, since their listeners keep a namespace and their grants secrets."""
+        """Drops the sandboxes that have ended, since their listeners hold a namespace and their grants
+        secrets.
+        """
         clients = [await self._connect(key) for key in self._keys()]
         served = {sandbox_id: client for client in clients for sandbox_id in await client.sandboxes()}
         if running - served.keys():
@@ -211,7 +215,9 @@ class Gateway:
                         await self._collect(client)
                     except GatewayUnreachable:
                         raise
-                    except ServiceUnavailable:  # The database is away, and the gateway keeps the batch.
+                    except (
+                        ServiceUnavailable
+                    ):  # The database is unavailable, and the gateway keeps the batch.
                         await asyncio.sleep(1)
                     if self._settings.gateway_separates_organizations and not await client.sandboxes():
                         break  # An organization's process ends once nobody wants it.

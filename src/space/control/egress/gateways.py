@@ -25,7 +25,7 @@ class Gateways:
         self._of_node: dict[ConnectedNode, Gateway] = {}
 
     def keyring(self) -> Keyring:
-        """Read anew each time, so that a rotation needs no restart."""
+        """Reads the file each time, so that a rotation needs no restart."""
         return Keyring.read(self._settings.installation.keyring_file)
 
     def of(self, node: ConnectedNode) -> Gateway:
@@ -41,7 +41,7 @@ class Gateways:
             await self.of(await self._fleet.node_of(sandbox.id)).grant(sandbox)
 
     async def grant_users_of(self, organization_id: UUID, secret: str) -> None:
-        """After a change to a secret."""
+        """Updates the grants of the sandboxes that use a secret which has changed."""
         await self._grant_all(
             lambda connection: sandboxes.list_using_secret(connection, organization_id, secret)
         )
@@ -64,7 +64,7 @@ class Gateways:
             ) from None
 
     async def collect(self, sandbox_id: str | None) -> None:
-        """Brings the audit log up to this moment: of the sandbox's node, or else of a host on its own."""
+        """Brings the egress log up to date: that of the sandbox's node, or of the only host."""
         if sandbox_id or self._fleet.single_node:
             with suppress(Conflict):
                 await self.of(await self._fleet.node_of(sandbox_id or "")).collect()

@@ -20,7 +20,7 @@ _NONCE_BYTES = 12
 
 @dataclass(frozen=True)
 class Keyring:
-    """The last key seals. Earlier ones are kept, since backups of the database still need them."""
+    """The last key encrypts. Earlier ones are kept, since backups of the database still need them."""
 
     keys: dict[str, bytes] = field(default_factory=dict, repr=False)
 
@@ -46,29 +46,31 @@ class Keyring:
         return next(reversed(self.keys))
 
     def derive(self, purpose: Literal["database", "objects", "requests"], owner: UUID) -> "Keyring":
-        """An organization's keys for one purpose, under the same ids. They reveal no other key."""
+        """Derives an organization's keys for one purpose, under the same ids. They reveal no other key."""
         label = f"{purpose} of {owner}".encode()
         return Keyring({key_id: hmac.digest(key, label, "sha256") for key_id, key in self.keys.items()})
 
     def object_keys(self, owner: UUID) -> ObjectKeys:
-        """All that a worker is given. They open nothing in the database, and nothing of another's."""
+        """Returns a worker's keys. They decrypt nothing in the database, and nothing of another owner's."""
         derived = self.derive("objects", owner).keys
         return ObjectKeys(owner, {key_id: key.hex() for key_id, key in derived.items()})
 
     def signatures(self, text: str) -> list[str]:
-        """One under each key, the current one's first. Each has 128 bits, in hex."""
+        """Returns a 128-bit hex signature under each key, the current key's first."""
         subkeys = (hmac.digest(key, b"tokens", "sha256") for key in reversed(self.keys.values()))
         return [hmac.digest(subkey, text.encode(), "sha256")[:16].hex() for subkey in subkeys]
 
     def seal(self, value: str, context: str) -> bytes:
-        """It opens only in the same context, so that a row cannot be passed off as another."""
+        """Encrypts a value that decrypts only in the same context, so a row cannot be passed off as
+        another.
+        """
         nonce = secrets.token_bytes(_NONCE_BYTES)
         return (
             _FORMAT + nonce + AESGCM(self.keys[self.current]).encrypt(nonce, value.encode(), context.encode())
         )
 
     def open(self, key_id: str, sealed: bytes, context: str) -> str | None:
-        """None if its key is missing, or it has been altered."""
+        """Decrypts a value. Returns None if its key is missing, or it has been altered."""
         if key_id not in self.keys or not sealed.startswith(_FORMAT):
             return None
         nonce, text = sealed[1 : 1 + _NONCE_BYTES], sealed[1 + _NONCE_BYTES :]

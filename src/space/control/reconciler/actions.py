@@ -1,4 +1,4 @@
-"""What each operation does. A crash can come between any two steps, so each starts over safely."""
+"""The steps of each kind of operation. A crash can come between any two, so each is safe to repeat."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -90,7 +90,9 @@ class Actions:
         return await self._by_kind[lease.kind](replace(lease, keys=keys))
 
     def _was_just_used(self, lease: OperationLease) -> bool:
-        """Between an idle review and its operation's start. Any later request sees that operation."""
+        """Whether a command came between an idle review and its operation's start. Later ones see the
+        operation.
+        """
         operation = lease.operation
         if (
             operation.arguments.cause is not OperationCause.IDLE
@@ -115,7 +117,7 @@ class Actions:
         return outcome
 
     async def _wait_built(self, sandbox: SandboxRecord, build_id: str) -> SandboxRecord:
-        """The sandbox with its own template, in place of the one that stood in for it."""
+        """Waits for the build, and returns the sandbox with the real template in place of the placeholder."""
         while True:
             async with self._database.connection() as connection:
                 build = await builds.get(connection, sandbox.organization_id, build_id)
@@ -129,7 +131,7 @@ class Actions:
             await asyncio.sleep(_POLL_BUILD_EVERY_S)
 
     async def _adopt_template(self, sandbox: SandboxRecord, digest: str) -> SandboxRecord:
-        """Only now is it known how large a disk its files need."""
+        """Sets the sandbox's template and its disk size, which is known only now."""
         try:
             async with self._database.transaction() as connection:
                 shape = shape_for(await templates.get_manifest(connection, digest), sandbox.requested)
@@ -168,7 +170,7 @@ class Actions:
     async def _restore_machine(
         self, lease: OperationLease, snapshot: SnapshotRecord, *, is_new: bool
     ) -> str | None:
-        """What the caller should be warned of."""
+        """Returns a warning for the caller, if there is one."""
 
         async def restore(placement: Placement) -> bool:
             await self._placer.record_copy(snapshot, placement.node)
@@ -287,7 +289,9 @@ class Actions:
     async def _save(
         self, lease: OperationLease, *, stays_paused: bool, is_durable: bool
     ) -> tuple[str, str | None]:
-        """The operation's snapshot once it is ready, and any warning. If it fails, the sandbox goes on."""
+        """Makes the operation's snapshot, and returns its id and any warning. After a failure the sandbox
+        runs on.
+        """
         snapshot = await self._snapshot(lease.operation.snapshot_id)
         if snapshot.state is not SnapshotState.CREATING:
             return snapshot.id, None
@@ -351,6 +355,6 @@ def _join(*warnings: str | None) -> str | None:
 
 
 def _resolve_on_node(placement: Placement, request: PlacementRequest) -> tuple[RuntimeInfo, MachineSpec]:
-    """With the node's own environment for the runtime."""
+    """Returns the runtime and the spec with the node's own environment."""
     runtime_info = placement.node.find_runtime(request.runtime_info) or request.runtime_info
     return runtime_info, replace(request.spec, environment=runtime_info.environment)

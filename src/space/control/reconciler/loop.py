@@ -1,7 +1,7 @@
 """Carries out operations, each sandbox's in order.
 
 The request that records an operation also starts it. The sweep renews this process's leases, and picks
-up what a crash or a lost notice left behind.
+up what a crash or a lost notification left behind.
 """
 
 import asyncio
@@ -55,7 +55,7 @@ class Reconciler:
         self._leases: dict[str, OperationLease] = {}
 
     def drive(self, sandbox_id: str, lease: OperationLease | None = None) -> None:
-        """Works through the sandbox's operations in the background, unless another controller is at it."""
+        """Runs the sandbox's operations in the background, unless another reconciler has its lease."""
         if lease:
             self._track(lease)
         self._tasks.start(self._drive(sandbox_id, lease), f"operations of {sandbox_id}")
@@ -126,7 +126,7 @@ class Reconciler:
         return ended
 
     def _observe(self, lease: OperationLease) -> None:
-        """The observer keeps away from a sandbox while it has an operation."""
+        """Has the observer check the node, since it skips a sandbox while that has an operation."""
         if node := lease.location.node or self._fleet.single_node:
             self._fleet.on_change(node)
 
@@ -141,7 +141,9 @@ class Reconciler:
         return await self._actions.execute(lease)
 
     async def _fail(self, lease: OperationLease, error: SpaceError) -> OperationRecord | None:
-        """The sandbox goes back to its state. If that is no longer true, the observer says so."""
+        """Fails the operation. The sandbox returns to its earlier state; the observer corrects that if need
+        be.
+        """
         is_refused, state = isinstance(error, REFUSALS), None
         if lease.kind == OperationKind.CREATE:
             state = State.DELETED if is_refused or lease.operation.snapshot_id else State.FAILED
@@ -160,7 +162,7 @@ class Reconciler:
 
 
 class RemoteDriver:
-    """For an api that manages nothing: it asks those that do. If none hears, their sweep finds the work."""
+    """For a data plane: it notifies the apis that reconcile. If that is lost, their sweep finds the work."""
 
     def __init__(self, database: Database, tasks: Tasks) -> None:
         self._database = database

@@ -13,7 +13,7 @@ logger = logging.getLogger(__name__)
 
 @contextmanager
 def traced(lease: OperationLease) -> Iterator[tracing.Span]:
-    """Under the request that asked for it, if one did."""
+    """Opens the operation's span, as a child of the request that asked for it, if one did."""
     operation = lease.operation
     carrier = operation.arguments.trace | {
         "operation_id": operation.id,
@@ -25,7 +25,7 @@ def traced(lease: OperationLease) -> Iterator[tracing.Span]:
 
 
 def report(span: tracing.Span, lease: OperationLease, ended: OperationRecord) -> None:
-    """By the database's clock, since another api may have accepted it."""
+    """Records metrics and logs the outcome. Times are by the database's clock, which all apis share."""
     assert ended.started_at
     assert ended.completed_at
     kind, lag_s = lease.kind.verb, max(0, (ended.started_at - ended.created_at).total_seconds())

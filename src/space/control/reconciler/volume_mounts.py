@@ -23,7 +23,9 @@ class VolumeMounts:
     async def mount(
         self, lease: OperationLease, node: ConnectedNode, gone_back_to: SnapshotRecord | None = None
     ) -> None:
-        """Those that the machine lacks. After a crash, a later save replaces the copy in its snapshot."""
+        """Mounts the volumes that the machine lacks. After a crash, a later save replaces the snapshot's
+        copy.
+        """
         if lease.sandbox.mounts:
             async with self._database.connection() as connection:
                 mounts = await volumes.list_attachments(
@@ -33,7 +35,7 @@ class VolumeMounts:
             await node.worker.mount_volumes(lease.fencing_token, mounts, manifest.user)
 
     async def release(self, lease: OperationLease) -> None:
-        """Saves the volumes that it writes to, before it is deleted."""
+        """Saves the volumes that the sandbox writes to, before it is deleted."""
         if not lease.sandbox.mounts:
             return
         async with self._database.connection() as connection:
@@ -72,7 +74,7 @@ class VolumeMounts:
 
 
 def copy_warning(sandbox: SandboxRecord) -> str | None:
-    """A warning for whoever forks it, or creates a sandbox from its snapshot."""
+    """Returns the warning for a fork of the sandbox, or a create from its snapshot."""
     if names := [mount.name for mount in sandbox.writable_mounts]:
         return f"a new sandbox has only a copy of volume {', '.join(names)}: its writes there are never saved"
     return None

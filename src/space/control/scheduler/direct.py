@@ -1,4 +1,4 @@
-"""The substrate that picks a node itself, for one host or a handful."""
+"""The scheduler that picks a node itself, for one host or a small cluster."""
 
 import asyncio
 import logging
@@ -30,7 +30,9 @@ class DirectScheduler:
         self._sent: dict[str, tuple[str | None, list[PoolState], object]] = {}
 
     async def start(self) -> None:
-        """For one host, where a pool that cannot be had should stop the server from starting."""
+        """Sets the pools on a single host, where a pool that cannot be had should stop the server from
+        starting.
+        """
         self._wanted = await wanted_pools(self._database, self._fleet, self._settings, is_strict=True)
         await self._update_nodes()
 
@@ -43,7 +45,7 @@ class DirectScheduler:
                     await self._update_nodes()
                     await asyncio.sleep(_UPDATE_EVERY_S)
             except Exception:
-                logger.exception("cannot keep the pools")
+                logger.exception("cannot update the pools")
                 await asyncio.sleep(5)
 
     async def schedule(

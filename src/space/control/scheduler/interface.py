@@ -1,4 +1,4 @@
-"""What decides where a machine goes, and keeps the warm pools."""
+"""The interface of a scheduler, which picks the node for a machine and keeps the warm pools full."""
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
@@ -29,14 +29,14 @@ class Placement:
 
 class Scheduler(Protocol):
     async def run(self, drive: Callable[[str], None]) -> None:
-        """Until it is cancelled. `drive` takes up a sandbox's operations."""
+        """Runs until it is cancelled. `drive` starts a sandbox's queued operations."""
 
     async def schedule(
         self, sandbox_id: str, request: PlacementRequest, pod: str | None, excluded_nodes: Collection[str]
     ) -> Placement:
-        """In the Pod that it has, if that is still of use. Raises CapacityUnavailable if there is no room."""
+        """Picks a node, reusing `pod` if that still runs. Raises CapacityUnavailable if there is no room."""
 
     async def depths(self, pools: list[WantedPool]) -> list[Depth]: ...
 
     async def release(self, pod: str) -> None:
-        """No machine runs in it. If this fails, the substrate sees to it later."""
+        """Deletes a Pod that has no machine. If this fails, the scheduler retries later."""

@@ -1,4 +1,4 @@
-"""Puts a sandbox's machine on a node, and takes it off. No sandbox ever has one running on two."""
+"""Places a sandbox's machine on a node, and removes it. No sandbox ever has a machine running on two."""
 
 import random
 from collections.abc import Awaitable, Callable
@@ -28,7 +28,7 @@ class Placer:
     async def place(
         self, lease: OperationLease, request: PlacementRequest, start: Callable[[Placement], Awaitable[T]]
     ) -> T:
-        """If a node turns it down, another is tried."""
+        """Picks a node and calls `start`. If a node refuses, another is tried."""
         location, node = lease.location, await self.current_node(lease)
         if node and lease.from_state not in (State.CREATING, State.SUSPENDED) and not lease.sandbox.was_lost:
             request = replace(request, required_node=node.name)  # Its machine or its disk is there.
@@ -64,7 +64,7 @@ class Placer:
         raise max(refusals.values(), key=lambda refusal: refusal.retryable)
 
     async def current_node(self, lease: OperationLease) -> ConnectedNode | None:
-        """The node that it is on, unless that is lost."""
+        """Returns the node that the sandbox is on, or None if that is lost."""
         try:
             return await self._fleet.get(lease.location.node)
         except Conflict:
@@ -73,7 +73,7 @@ class Placer:
             return None
 
     async def unplace(self, lease: OperationLease) -> None:
-        """Removes its machine and its disk; or, on a lost node, gives them up."""
+        """Removes the sandbox's machine and disk; or, on a lost node, gives them up."""
         location, node = lease.location, await self.current_node(lease)
         if node:
             await node.worker.remove(lease.sandbox.id, lease.sandbox.generation)
@@ -89,7 +89,7 @@ class Placer:
             await self._scheduler.release(pod)
 
     def any_node(self, preferred: list[str]) -> ConnectedNode:
-        """For work on a snapshot that needs no room of its own."""
+        """Picks a node for work on stored data, which needs no capacity of its own."""
         reachable_nodes = self._fleet.reachable_nodes()
         usable = [node for node in reachable_nodes if node.record.is_schedulable] or reachable_nodes
         if not usable:
@@ -97,14 +97,16 @@ class Placer:
         return random.choice([node for node in usable if node.name in preferred] or usable)
 
     async def record_copy(self, snapshot: SnapshotRecord, node: ConnectedNode) -> None:
-        """Before the node has it, so that no copy is overlooked when the snapshot is deleted."""
+        """Call it before the node gets the snapshot, so that no copy is missed when that is deleted."""
         known = snapshot.nodes if snapshot.digest else snapshot.nodes[-1:]
         if node.name not in known and not self._fleet.single_node:
             async with self._database.connection() as connection:
                 await snapshots.add_node(connection, snapshot.id, node.name)
 
     async def _assign(self, lease: OperationLease, placement: Placement) -> None:
-        """Only now that it has somewhere to go does it leave where it was."""
+        """Assigns the sandbox to its new node. It leaves the previous one only now that it has somewhere to
+        go.
+        """
         location = lease.location
         if location.node not in (None, placement.node.name):
             await self.unplace(lease)
@@ -116,6 +118,6 @@ class Placer:
 
 
 def _is_node_specific(refusal: SpaceError) -> bool:
-    """And not the sandbox's own fault, which every node would take as long to find."""
+    """Whether another node might succeed. The sandbox's own fault would fail on every node."""
     is_too_large = refusal.details.get("field", "").startswith("resources.")
     return isinstance(refusal, CapacityUnavailable) or is_too_large or "reason" in refusal.details

@@ -1,4 +1,4 @@
-"""The warm pools that the settings and the operator ask for, with their tags as they stand."""
+"""The warm pools that the settings and the operator ask for, with their templates' tags resolved."""
 
 import logging
 from dataclasses import dataclass, field
@@ -75,7 +75,7 @@ class _PoolEntry:
 async def wanted_pools(
     database: Database, fleet: Fleet, settings: Settings, *, is_strict: bool = False
 ) -> list[WantedPool]:
-    """It leaves out those whose template or runtime is not there. If it is strict, the settings have none."""
+    """Skips pools whose template or runtime is missing. With `is_strict`, one from the settings raises."""
     async with database.connection() as connection:
         entries = _deduplicate(await _list_entries(connection, fleet, settings))
     for entry in entries:
@@ -131,7 +131,7 @@ async def status(plane: "ControlPlane") -> list[PoolStatus]:
 
 
 async def put(plane: "ControlPlane", owner: UUID, setting: PoolSetting) -> None:
-    """In place of any for the same machines."""
+    """Stores a pool, replacing any for the same kind of machine."""
     async with plane.database.transaction() as connection:
         await _resolve(connection, plane.fleet, plane.settings, owner, setting)
         await _remove(connection, plane, owner, setting)
@@ -176,7 +176,7 @@ async def _list_entries(connection: Connection, fleet: Fleet, settings: Settings
 
 
 def _deduplicate(entries: list[_PoolEntry]) -> list[_PoolEntry]:
-    """Of several for the same machines, the last."""
+    """Keeps the last of several pools for the same kind of machine."""
     return list({_identity(entry): entry for entry in entries}.values())
 
 

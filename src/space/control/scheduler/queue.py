@@ -34,7 +34,9 @@ class Queue:
     async def admit(
         self, operation: OperationRecord, timeout_s: float, start: Callable[[], Awaitable[T]]
     ) -> T:
-        """Only the first in line tries. An attempt that has begun is never cut short."""
+        """Retries `start` while this create is first in the queue. An attempt that has begun is never
+        cancelled.
+        """
         if len(self._waiters) >= limits.MAX_QUEUED_CREATES:
             raise CapacityUnavailable(f"{limits.MAX_QUEUED_CREATES} creates are already waiting for room")
         waiter = self._waiters[operation.sandbox_id] = _Waiter(operation.position)

@@ -76,7 +76,9 @@ class BuildStepRouter:
         return self._database.keyring().object_keys(owner)
 
     def _ranked(self, key: object) -> list[ConnectedNode]:
-        """In the same order for every api, which a node that comes or goes hardly changes."""
+        """Ranks nodes by rendezvous hashing, so all apis agree, and a node that comes or goes changes
+        little.
+        """
         if not (usable := [node for node in self._fleet.reachable_nodes() if not node.record.problem]):
             raise CapacityUnavailable("no node is within reach")
         return sorted(usable, key=lambda node: zlib.crc32(f"{node.name} {key}".encode()))
@@ -88,7 +90,7 @@ class BuildStepRouter:
         return None
 
     async def _with(self, node: ConnectedNode, owner: UUID, blobs: list[str]) -> ConnectedNode:
-        """Copies there those that it lacks. One that no node has is left for the call to complain of."""
+        """Copies to the node the blobs that it lacks. If no node has one, the call that needs it fails."""
         for digest in () if self._fleet.single_node else blobs:
             if not await node.worker.has_blob(owner, digest) and (
                 holder := await self._holder(owner, digest)

@@ -39,7 +39,7 @@ from space.model.volumes import MountRequest
 
 @dataclass(frozen=True)
 class AwaitedBuild:
-    """Of a stock template or an image. Until it ends, the default template stands in."""
+    """The build of a stock template or an image. Until it ends, the default template is a placeholder."""
 
     build_id: str
     resources: dict[str, int]
@@ -47,7 +47,7 @@ class AwaitedBuild:
 
 @dataclass(frozen=True)
 class NewBuild:
-    """What to record if the image must be imported. Whoever asked then runs the build."""
+    """The build to insert if the image must be imported. The caller then runs it."""
 
     id: str
     runner: int
@@ -90,7 +90,7 @@ async def create(
     count: int | None,
     key: IdempotencyKey | None,
 ) -> list[OperationRecord]:
-    """With a count, they are a batch."""
+    """Creates a sandbox; or, with a count, a batch of them."""
     first_id = IdKind.OPERATION.new()
     async with plane.database.transaction() as connection:
         if earlier_id := await idempotency.claim(connection, key, first_id):
@@ -129,7 +129,7 @@ async def create(
         )
         created = []
         for number in range(count or 1):
-            # One alone is born claimed, so that the request that made it can drive it with no second commit.
+            # A single sandbox is inserted with its lease, so that starting it needs no second commit.
             sandbox = await sandboxes.insert(
                 connection, new, None if count else leases.LEASE, plane.fleet.single_node
             )
@@ -163,7 +163,7 @@ async def fork(
     *,
     needs_processes: bool = False,
 ) -> OperationRecord:
-    """Only with a term do the children get their parent's E2B options, public ports among them."""
+    """The children get their parent's E2B options, public ports among them, only if they get a deadline."""
     fork_id = IdKind.OPERATION.new()
     async with plane.database.transaction() as connection:
         if earlier_id := await idempotency.claim(connection, key, fork_id):
@@ -219,7 +219,7 @@ async def fork(
 
 
 async def _with_image(connection: Connection, caller: Caller, request: SandboxRequest) -> SandboxRequest:
-    """With the image's template, or its import. A create that is refused takes that back."""
+    """Returns the request with the image's template or import. A refused create rolls that back."""
     assert request.image
     owner, name, pull = caller.organization_id, request.image.name, request.image.pull
     reference = request.image.reference

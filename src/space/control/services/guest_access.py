@@ -1,4 +1,4 @@
-"""The way to a sandbox's guest: it counts as activity, and wakes the sandbox if its policy says so."""
+"""Access to a sandbox's guest. It counts as activity, and wakes the sandbox if its policy says so."""
 
 import asyncio
 from contextlib import suppress
@@ -18,7 +18,7 @@ _REREAD_EVERY_S = 2
 
 
 async def wake_on_use(plane: ControlPlane, sandbox: SandboxRecord, source: Source) -> SandboxRecord:
-    """The sandbox, running or on its way up; or else a refusal."""
+    """Returns the sandbox, running or starting. Raises Conflict if it is neither, and cannot be woken."""
     plane.activity.record(sandbox.id, source)
     if sandbox.state in DORMANT and sandbox.desired_state != State.DELETED:
         async with plane.database.transaction() as connection:
@@ -60,7 +60,7 @@ async def files(
 
 
 async def running(plane: ControlPlane, sandbox: SandboxRecord, source: Source | None) -> SandboxRecord:
-    """With no source it is only a look, which wakes nothing and is no activity."""
+    """Waits until the sandbox runs. With no source the access is passive: no activity, and no wake."""
     if source:
         sandbox = await wake_on_use(plane, sandbox, source)
     sandbox = await _wait_up(plane, sandbox)

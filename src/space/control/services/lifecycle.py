@@ -1,4 +1,4 @@
-"""Requests for a sandbox that exists: each is checked, recorded as an operation, and set going."""
+"""Requests for an existing sandbox. Each is checked, stored as an operation, and dispatched."""
 
 import dataclasses
 from collections.abc import Awaitable, Callable, Sequence
@@ -80,7 +80,7 @@ class LifecycleRequest:
     async def _recover(
         self, connection: Connection, sandbox: SandboxRecord, operation_id: str
     ) -> OperationRecord:
-        """To its last snapshot. Processes from then must not write to a volume that has moved on since."""
+        """Rolls back to the last snapshot, unless its processes would write to a volume that is newer."""
         last = await snapshots.find(connection, sandbox.snapshot_id)
         mounts = await volumes.list_attachments(
             connection, sandbox, copied_at=last.created_at if last else None
@@ -162,7 +162,7 @@ class LifecycleRequest:
         return await self._enqueue(record)
 
     async def set_timeout(self, seconds: float) -> SandboxRecord:
-        """It needs no worker, and so no operation."""
+        """Sets the idle timeout. That needs no worker, and so no operation."""
         async with self.plane.database.transaction() as connection:
             is_replay = await idempotency.claim(connection, self.key, self.sandbox_id)
             sandbox = await sandboxes.get(connection, self.caller, self.sandbox_id, lock=True)
@@ -175,7 +175,7 @@ class LifecycleRequest:
             )
 
     async def renew(self, seconds: float, *, only_later: bool = False) -> None:
-        """Its term ends this long from now. With `only_later`, one that has no term is left without."""
+        """Sets the deadline to this long from now. With `only_later`, a sandbox that has none gets none."""
         async with self.plane.database.transaction() as connection:
             sandbox = await sandboxes.get(connection, self.caller, self.sandbox_id, lock=True)
             pending = await operations.list_unfinished(connection, sandbox.id)
@@ -190,7 +190,7 @@ class LifecycleRequest:
             )
 
     async def retain(self, kept_s: float | None) -> None:
-        """For one that is suspended, it counts from now."""
+        """Sets how long the sandbox may stay suspended. If it is suspended already, that counts from now."""
         async with self.plane.database.transaction() as connection:
             sandbox = await sandboxes.get(connection, self.caller, self.sandbox_id, lock=True)
             if not (deadline := sandbox.deadline):

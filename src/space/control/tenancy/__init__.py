@@ -1,1 +1,1 @@
-"""Organizations, their keys, what they may use, and the record of what they did."""
+"""Derived tokens, and the audit log."""

@@ -1,4 +1,4 @@
-"""The audit trail. Requests note their entries here, and one statement writes many."""
+"""The audit log. Requests record their entries in memory, and one statement writes many."""
 
 import asyncio
 import logging
@@ -27,7 +27,7 @@ class AuditLog:
         self._writing = asyncio.Lock()
 
     def require_room(self) -> None:
-        """Nothing is done that could not be recorded."""
+        """Refuses a request whose entry could not be recorded."""
         if len(self._unwritten) >= tenancy.MAX_UNWRITTEN_AUDIT_EVENTS:
             raise ServiceUnavailable("the audit trail cannot be written")
 
@@ -36,7 +36,7 @@ class AuditLog:
         self._has_unwritten.set()
 
     async def flush(self) -> None:
-        """All that has been noted so far. What fails is kept for the next time."""
+        """Writes all entries recorded so far. After a failure they are kept for the next attempt."""
         async with self._writing:
             if not (batch := self._unwritten[:]):
                 return
@@ -53,6 +53,6 @@ class AuditLog:
                 await self.flush()
             except Exception as error:
                 if not isinstance(error, ServiceUnavailable):
-                    logger.exception("cannot write the audit trail")
+                    logger.exception("cannot write the audit log")
                 await asyncio.sleep(_RETRY_AFTER_S)
                 self._has_unwritten.set()

@@ -20,7 +20,9 @@ class TokenClaims:
     key_id: UUID
 
     def tokens(self, keyring: Keyring, kind: Credential) -> list[str]:
-        """The current one first. Those from before a rotation stay valid for as long as their key is kept."""
+        """Returns the valid tokens, the current key's first. Earlier ones last as long as their key is
+        kept.
+        """
         signed = f"{kind}_{self.subject.hex}{self.key_id.hex}"
         return [signed + signature for signature in keyring.signatures(signed)]
 
@@ -31,7 +33,9 @@ def issue(plane: ControlPlane, caller: Caller, kind: Credential, subject: UUID) 
 
 
 async def verify(plane: ControlPlane, kind: Credential, token: str | None) -> TokenClaims | None:
-    """None unless it is a token of this kind. Raises Unauthorized if its API key is no longer valid."""
+    """Returns None unless it is a token of this kind. Raises Unauthorized if its API key is no longer
+    valid.
+    """
     if not token or not (parts := re.fullmatch(f"{kind}_{'([0-9a-f]{32})' * 3}", token)):
         return None
     claims = TokenClaims(UUID(parts[1]), UUID(parts[2]))

@@ -1,4 +1,4 @@
-"""A volume's files are reached in its writer. One that has none gets a caretaker: a sandbox made for that."""
+"""A volume's files are reached in its writer. One that has none gets a helper: a sandbox made for that."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -39,13 +39,13 @@ async def share_new(plane: ControlPlane, writer: SandboxRecord) -> None:
 
 
 async def dismiss(plane: ControlPlane, caller: Caller, named: str) -> None:
-    """Ends the volume's caretaker, once its transfers have ended."""
+    """Ends the volume's helper, once its transfers have ended."""
     with suppress(NotFound):
         if (writer := await _writer(plane, caller, named)) and writer.helper_for:
             for _ in range(_AWAIT_TRANSFERS_S * 20):
                 if not plane.activity.streams_of(writer.id):
-                    asking = lifecycle.LifecycleRequest(plane, caller, writer.id, None)
-                    await succeeded(plane, await asking.submit(OperationKind.DELETE))
+                    request = lifecycle.LifecycleRequest(plane, caller, writer.id, None)
+                    await succeeded(plane, await request.submit(OperationKind.DELETE))
                     return
                 await asyncio.sleep(0.05)
             raise Conflict(f"files of volume {named} are being transferred; try again once that is over")
@@ -97,7 +97,7 @@ async def _running_writer(plane: ControlPlane, caller: Caller, volume_id: str) -
     for _ in range(_ATTEMPTS):
         if not (writer := await _writer(plane, caller, volume_id)):
             with suppress(Conflict):  # Another request was first.
-                await _hire(plane, caller, volume_id)
+                await _create_helper(plane, caller, volume_id)
         elif writer.desired_state == State.DELETED:
             async with plane.database.connection() as connection:
                 ahead = await operations.list_unfinished(connection, writer.id)
@@ -123,7 +123,7 @@ async def _writer(plane: ControlPlane, caller: Caller, named: str) -> SandboxRec
         return await sandboxes.find(connection, writer_id) if writer_id else None
 
 
-async def _hire(plane: ControlPlane, caller: Caller, volume_id: str) -> None:
+async def _create_helper(plane: ControlPlane, caller: Caller, volume_id: str) -> None:
     asked = creation.SandboxRequest(
         template=DEFAULT_TEMPLATE,
         snapshot=None,

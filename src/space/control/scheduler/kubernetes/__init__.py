@@ -1,1 +1,1 @@
-"""The substrate that gives each sandbox a Pod, and leaves the choice of node to Kubernetes."""
+"""The scheduler that gives each sandbox a Pod, and leaves the choice of node to Kubernetes."""

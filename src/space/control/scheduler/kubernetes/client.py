@@ -51,7 +51,7 @@ class Kubernetes:
     @classmethod
     @asynccontextmanager
     async def open(cls, settings: Settings) -> AsyncIterator[Self]:
-        """In the sandboxes' namespace, or else in our own."""
+        """Connects to the sandboxes' namespace, or by default to this process's own."""
         try:
             client = AsyncClient(KubeConfig.from_env(), settings.kubernetes_namespace, trust_env=False)
             # For watches, since lightkube's own cannot ask for bookmarks.
@@ -83,7 +83,9 @@ class Kubernetes:
         return None
 
     async def relabel(self, pod: Pod, labels: dict[str, str | None]) -> bool:
-        """False if it has changed since it was read. Of two that try at once, only one succeeds."""
+        """Returns False if the Pod has changed since it was read, so only one of two concurrent calls
+        succeeds.
+        """
         patch = {"metadata": {"resourceVersion": pod.version, "labels": labels}}
         with suppress(Conflict, NotFound), _translated():
             await self._client.patch(core_v1.Pod, pod.name, patch, patch_type=PatchType.MERGE)
@@ -91,12 +93,12 @@ class Kubernetes:
         return False
 
     async def delete(self, name: str) -> None:
-        """At once: its shim would wait out any grace."""
+        """Deletes with no grace period, since the shim would wait all of it out."""
         with suppress(NotFound), _translated():
             await self._client.delete(core_v1.Pod, name, grace_period=0)
 
     async def every_pod(self) -> tuple[list[Pod], str]:
-        """With the version to watch from."""
+        """Returns the sandboxes' Pods, and the resource version to watch from."""
         with _translated():
             listing = self._client.list(core_v1.Pod, labels=dict(OURS), chunk_size=_PAGE)
             return [Pod.of(each.to_dict()) async for each in listing], listing.resourceVersion
@@ -139,7 +141,7 @@ class Kubernetes:
         return str(names[0])
 
     async def add_secret(self, name: str, values: dict[str, str], *, is_trial: bool = False) -> bool:
-        """False if it exists."""
+        """Returns False if the Secret exists."""
         secret = core_v1.Secret(metadata=ObjectMeta(name=name), stringData=values)
         with suppress(Conflict), _translated():
             await self._client.create(secret, dry_run=is_trial)
@@ -168,11 +170,11 @@ def _translated() -> Iterator[None]:
     try:
         yield
     except ApiError as error:
-        code, said = error.status.code or 500, printable(error.status.message or "")
-        if code == 403 and "exceeded quota" in said:
-            raise CapacityUnavailable(f"the namespace is full: {said}", resource="quota") from None
+        code, message = error.status.code or 500, printable(error.status.message or "")
+        if code == 403 and "exceeded quota" in message:
+            raise CapacityUnavailable(f"the namespace is full: {message}", resource="quota") from None
         if code in (410, 429) or code >= 500:
-            raise ServiceUnavailable(f"Kubernetes is unavailable: {said}") from None
-        raise {404: NotFound, 409: Conflict}.get(code, HostError)(f"Kubernetes refused: {said}") from None
+            raise ServiceUnavailable(f"Kubernetes is unavailable: {message}") from None
+        raise {404: NotFound, 409: Conflict}.get(code, HostError)(f"Kubernetes refused: {message}") from None
     except httpx2.HTTPError as error:
         raise ServiceUnavailable(f"Kubernetes is not answering ({type(error).__name__})") from None

@@ -1,4 +1,4 @@
-"""What one api does for all: it fills the pools, answers evictions, and deletes Pods that nothing needs."""
+"""The leader's loop: it fills the pools, handles evictions, and deletes Pods that nothing needs."""
 
 import asyncio
 import logging
@@ -86,10 +86,10 @@ class PodController:
                     await self._reconcile_pools()
             except SpaceError as error:
                 if self._last_error != error.message:
-                    logger.warning("cannot keep the Pods: %s", error)
+                    logger.warning("cannot reconcile the Pods: %s", error)
                 self._last_error = error.message
             except Exception:
-                logger.exception("cannot keep the Pods")
+                logger.exception("cannot reconcile the Pods")
 
     def _on_pod_change(self, pod: Pod) -> None:
         self._requested.pop(pod.name, None)
@@ -121,7 +121,7 @@ class PodController:
             drive(sandbox_id)
 
     async def _delete_unneeded(self) -> None:
-        """Operations delete their own. This is for what a crash left, so it goes round a few at a time."""
+        """Deletes the Pods that a crash left behind, a few at a time. Operations delete their own."""
         pods = self._informer.pods
         self._unchecked = self._unchecked or list(pods)
         names, self._unchecked = self._unchecked[:_CHECKED_AT_ONCE], self._unchecked[_CHECKED_AT_ONCE:]
@@ -144,7 +144,7 @@ class PodController:
         self._requested = {
             name: entry for name, entry in self._requested.items() if now < entry[1] + _UNSEEN_FOR_S
         }
-        # While no node is open, its menu may be empty too, and that is no reason to empty the pools.
+        # While no node is schedulable, there may be no runtimes, which is no reason to empty the pools.
         for key in self._informer.pooled.keys() - wanted.keys() if self._fleet.runtimes.offers else ():
             await self._retire(list(self._informer.pooled.get(key, {}).values()))
         for key, pool in wanted.items():
@@ -163,7 +163,7 @@ class PodController:
             if self._is_healthy(pod) and not self._pod_requests.is_outdated(pod, request)
         )
         kept = sorted(usable, key=lambda pod: WARM_LABEL not in pod.labels)[: pool.size]
-        if any(pod.is_over for pod in members):  # The next would probably fail as fast.
+        if any(pod.has_ended for pod in members):  # The next would probably fail as fast.
             self._create_at = time.monotonic() + _RETRY_AFTER_S
         await self._retire([pod for pod in members if pod not in kept])
         for pod in kept:
@@ -190,7 +190,7 @@ class PodController:
         is_unschedulable = record and (
             record.is_lost or record.is_cordoned or record.is_evacuating or record.problem
         )
-        return not (pod.is_leaving or pod.is_over or is_unschedulable)
+        return not (pod.is_leaving or pod.has_ended or is_unschedulable)
 
     async def _retire(self, pods: list[Pod]) -> None:
         for pod in pods:

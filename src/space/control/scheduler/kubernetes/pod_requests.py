@@ -46,7 +46,9 @@ class PodRequests:
         return await self._kubernetes.create(manifest)
 
     def observe(self, pod: pods.Pod) -> None:
-        """Of each change: a Pod that has just gone to a lost node shows that Kubernetes still uses it."""
+        """Takes each Pod change. A Pod that has just gone to a lost node shows that Kubernetes still uses
+        that.
+        """
         if pod.node and self._is_lost(pod.node) and not pod.is_leaving:
             now = time.monotonic()
             self._used_until = {name: until for name, until in self._used_until.items() if until > now}
@@ -55,7 +57,9 @@ class PodRequests:
     def is_outdated(
         self, pod: pods.Pod, request: PlacementRequest, excluded_nodes: Collection[str] = ()
     ) -> bool:
-        """It went to a lost node, or waits with an exclusion that is no longer needed. Neither can change."""
+        """Whether the Pod went to a lost node, or is pending with a needless exclusion. Neither can be
+        changed.
+        """
         if pod.node:
             return self._is_lost(pod.node) and not request.required_node
         return not all(
@@ -74,7 +78,7 @@ class PodRequests:
         return name in self._fleet.nodes and self._fleet.nodes[name].record.is_lost
 
     async def _memory_for(self, request: PlacementRequest) -> int:
-        """Only a runtime's adapter knows, and only workers have those."""
+        """Asks a worker for the machine's total memory, which only the runtime's adapter knows."""
         key = (request.runtime_info.environment, request.spec.shape)
         if key not in self._memory_mib:
             offering = (

@@ -35,8 +35,8 @@ class Pod:
     berth: PodRef | None
     """While its shim runs."""
     is_leaving: bool
-    is_over: bool
-    trouble: str | None
+    has_ended: bool
+    problem: str | None
     """Why it does not run yet, or any more."""
     excluded: frozenset[str]
     """The nodes that it may not go to."""
@@ -62,8 +62,8 @@ class Pod:
             document["spec"].get("nodeName"),
             PodRef(metadata["uid"], container["containerID"].rpartition("/")[2]) if is_running else None,
             is_leaving="deletionTimestamp" in metadata or is_disrupted,
-            is_over=status.get("phase") in ("Failed", "Succeeded"),
-            trouble=next(filter(None, messages), None),
+            has_ended=status.get("phase") in ("Failed", "Succeeded"),
+            problem=next(filter(None, messages), None),
             excluded=frozenset(metadata.get("annotations", {}).get(_EXCLUDED, "").split()),
             has_owner=bool(metadata.get("ownerReferences")),
         )

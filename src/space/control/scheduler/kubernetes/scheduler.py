@@ -21,7 +21,7 @@ from space.settings import Settings
 from space.tasks import Tasks, first_of
 
 _MAX_CLAIMS_TRIED = 8
-_LOOK_AT_NODES_EVERY_S = 0.5
+_CHECK_NODES_EVERY_S = 0.5
 
 
 class KubernetesScheduler:
@@ -73,7 +73,7 @@ class KubernetesScheduler:
         def depth(pool: WantedPool) -> Depth:
             pods, nodes = self._informer.pooled.get(pool_key(*pool.key), {}).values(), self._fleet.nodes
             ready = sum(pod.node in nodes and is_warm(pod, nodes[pod.node]) for pod in pods)
-            return Depth(ready, next((pod.trouble for pod in pods if pod.trouble), None))
+            return Depth(ready, next((pod.problem for pod in pods if pod.problem), None))
 
         return list(map(depth, pools))
 
@@ -119,15 +119,15 @@ class KubernetesScheduler:
         while asyncio.get_running_loop().time() < deadline:
             latest = self._informer.pods.get(pod.name)
             pod, is_gone, was_seen = latest or pod, was_seen and not latest, was_seen or bool(latest)
-            if is_gone or pod.is_over or pod.is_leaving:
-                raise CapacityUnavailable(f"the sandbox's Pod ended: {printable(pod.trouble or 'deleted')}")
+            if is_gone or pod.has_ended or pod.is_leaving:
+                raise CapacityUnavailable(f"the sandbox's Pod ended: {printable(pod.problem or 'deleted')}")
             if is_outdated(pod):
                 return None
             node = self._fleet.nodes.get(pod.node or "")
             if pod.berth and node and node.is_reachable and not node.record.is_fenced:
                 return Placement(node, pod.name, pod.berth)
-            await first_of(self._informer.wait_change(pod.name), asyncio.sleep(_LOOK_AT_NODES_EVERY_S))
+            await first_of(self._informer.wait_change(pod.name), asyncio.sleep(_CHECK_NODES_EVERY_S))
         why = (
-            f"node {pod.node} has no worker" if pod.berth else printable(pod.trouble or "it is still pending")
+            f"node {pod.node} has no worker" if pod.berth else printable(pod.problem or "it is still pending")
         )
         raise CapacityUnavailable(f"the sandbox's Pod did not run within {self._within_s} s: {why}")
