@@ -79,7 +79,7 @@ def download(found: StoredDirectory, target: Path) -> None:
         elif entry.kind == "link":
             path.symlink_to(entry.target or ".")
         else:
-            path.touch(0o555 if entry.kind == "program" else 0o444, exist_ok=False)
+            path.touch(0o755 if entry.kind == "program" else 0o644, exist_ok=False)
             os.truncate(path, entry.size)
 
     def fetch(place: tuple[str, Chunk]) -> None:
@@ -88,5 +88,7 @@ def download(found: StoredDirectory, target: Path) -> None:
             file.seek(chunk.offset)
             file.write(found.read(chunk))
 
-    regular = ((name, entry) for name, entry in manifest.entries.items() if entry.kind in ("file", "program"))
+    regular = [(name, entry) for name, entry in manifest.entries.items() if entry.kind in ("file", "program")]
     for_each(fetch, ((name, chunk) for name, entry in regular for chunk in entry.chunks))
+    for name, _ in regular:  # Read-only at the end, since only root can write to such a file.
+        (target / name).chmod((target / name).stat().st_mode & 0o555)
