@@ -1,12 +1,8 @@
 import os
-import re
 import shutil
-import tempfile
-from pathlib import Path
 
 import pytest
 from hypothesis import settings
-from xdist.scheduler import LoadFileScheduling
 
 from space.host import packages
 from space.host.terminal import Terminal
@@ -14,7 +10,9 @@ from space.worker.runtimes.gvisor import release as gvisor
 
 pytest.register_assert_rewrite("tests.harness")
 
-from tests.harness import emulated_host  # noqa: E402
+from tests.harness import emulated_host, postgres, unit  # noqa: E402
+from tests.harness.host_setup import set_up_host  # noqa: E402
+from tests.harness.scheduling import LongestFirst  # noqa: E402
 from tests.harness.server import installed  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -37,7 +35,23 @@ def pytest_cmdline_main(config):
         return emulated_host.run_tests(["-n0", *arguments], "gvisor")
     if config.option.markexpr == "firecracker" and emulated_host.is_needed():
         return emulated_host.run_tests(arguments, "firecracker")
+    if config.option.markexpr == "unit" and os.geteuid() == 0:
+        postgres.programs_dir()  # Installs it while that is still possible.
+        unit.restart_without_root(arguments)
     return None
+
+
+def pytest_itemcollected(item):
+    if unit.is_unit_test(item):
+        item.add_marker("unit")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.failed and item.get_closest_marker("unit") and os.geteuid() != 0:
+        report.sections.append(("Unit test", unit.HINT))
+    return report
 
 
 def pytest_runtest_logreport(report):
@@ -46,56 +60,11 @@ def pytest_runtest_logreport(report):
 
 
 def pytest_xdist_auto_num_workers(config):
-    """Several for a whole suite, since most tests spend much of their time waiting."""
-    if config.option.file_or_dir or config.option.keyword:
+    """Three workers keep two cores busy, since tests spend part of their time waiting."""
+    is_serial = config.option.markexpr in ("browser", "exhaustive", "firecracker", "hosts", "soak")
+    if is_serial or config.option.file_or_dir or config.option.keyword:
         return 0
-    return {"browser": 0, "firecracker": 0, "hosts": 0, "slow": 3, "exhaustive": 0, "soak": 0}.get(
-        config.option.markexpr, 2
-    )
-
-
-# Tests that share something costly, and so one process. Any other file is a scope of its own.
-SHARING = {
-    "builds": r"builds/test_(copies|dockerfiles|environment|image_option|imports|mounts|recovery)\.py",
-    "cluster": r"cluster/",
-    "gateway": r"gateway/",
-    "gvisor": r"worker/runtimes/[^[]*\[gvisor",
-    "qemu": r"worker/runtimes/[^[]*\[qemu",
-    "stock": r"interpreter/|builds/test_stock\.py",
-}
-# Of the default suite and the slow one. They start first, so that no process ends alone on one of them.
-LONGEST = (
-    "stock",
-    "qemu",
-    "e2b/test_python.py",
-    "gateway",
-    "cluster",
-    "recovery/test_state_machine.py",
-    "upgrade/test_upgrade.py",
-    "storage/test_hosts.py",
-    "recovery/test_steps.py",
-    "storage/test_faults.py",
-    "bench/test_bench.py",
-    "host/test_host_crash.py",
-    "api/test_files.py",
-    "e2b/test_javascript.py",
-    "gvisor",
-    "api/test_openapi.py",
-)
-
-
-class LongestFirst(LoadFileScheduling):
-    """xdist queues scopes by their number of tests, and gives a process its next when it has two left."""
-
-    def _split_scope(self, nodeid):
-        name = nodeid.removeprefix("tests/")
-        shared = (scope for scope, pattern in SHARING.items() if re.match(pattern, name))
-        return next(shared, name.partition("::")[0])
-
-    def _assign_work_unit(self, node):
-        if longest := next((scope for scope in LONGEST if scope in self.workqueue), None):
-            self.workqueue.move_to_end(longest, last=False)
-        super()._assign_work_unit(node)
+    return 2 if config.option.markexpr == "kubernetes" else 3
 
 
 def pytest_xdist_make_scheduler(config, log):
@@ -104,16 +73,20 @@ def pytest_xdist_make_scheduler(config, log):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_sessionstart(session):
-    """Once before the workers start, or on a fresh host each would install the same packages and users."""
+    """Runs once before the workers start, or on a fresh host each would install the same packages."""
     if session.config.pluginmanager.hasplugin("dsession") and os.geteuid() == 0:
-        with tempfile.TemporaryDirectory() as scratch, installed(Path(scratch, "data")) as server:
-            server.up()
+        set_up_host()
 
 
 @pytest.fixture(scope="session")
-def data_dirs(tmp_path_factory):
+def requires_root():
+    """A test that uses this, even through another fixture, is not a unit test."""
     if os.geteuid() != 0:
-        pytest.fail("these tests run real sandboxes, which needs root", pytrace=False)
+        pytest.fail("this test needs root; `bin/test -m unit` runs those that do not", pytrace=False)
+
+
+@pytest.fixture(scope="session")
+def data_dirs(requires_root, tmp_path_factory):
     return lambda: tmp_path_factory.mktemp("space") / "data"
 
 
@@ -140,14 +113,14 @@ def server(shared_server):
 
 @pytest.fixture
 def own_server(data_dirs):
-    """An installation that has not even been set up, with the one runtime that is quick everywhere."""
-    with installed(data_dirs(), runtimes="gvisor") as server:
+    """An installation that has not even been set up, with only what starts quickly everywhere."""
+    with installed(data_dirs(), runtimes="gvisor", gateway_processes=1) as server:
         yield server
 
 
 @pytest.fixture(scope="session")
 def builder(data_dirs):
-    """It builds stock templates, which install real packages from the host's own mirrors."""
+    """A server that builds stock templates, which install real packages from the host's own mirrors."""
     with installed(data_dirs(), runtimes="gvisor") as server:
         del server.env["SPACE_PACKAGE_MIRRORS"]
         server.up()

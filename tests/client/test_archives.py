@@ -186,6 +186,7 @@ def test_names_that_windows_reads_differently_are_refused_there(inside, monkeypa
         unpack(inside, member(name) + END)
 
 
+@pytest.mark.usefixtures("requires_root")  # Only root could keep the owner.
 def test_privileges_are_dropped_and_the_destination_keeps_its_mode(inside):
     inside.chmod(0o750)
     directories = member(".", DIRTYPE, mode=0o777) + member("d", DIRTYPE, mode=0o3755)

@@ -110,6 +110,7 @@ def test_what_cannot_be_read_is_a_warning_without_the_password(config, tmp_path,
     assert "hunter2" not in caplog.text
 
 
+@pytest.mark.usefixtures("requires_root")
 def test_under_sudo_the_callers_logins_count_and_their_helper_runs_as_them(config, monkeypatch):
     nobody = pwd.getpwnam("nobody")
     with tempfile.TemporaryDirectory() as home:

@@ -19,7 +19,15 @@ from space.control.db.database import Database
 from space.control.notifications import Notifications
 from space.host.joining import add_authority
 from space.model import limits
-from space.model.errors import Conflict, FailedPrecondition, HostError, InvalidRequest, NotFound, Unauthorized
+from space.model.errors import (
+    Conflict,
+    FailedPrecondition,
+    HostError,
+    InvalidRequest,
+    NotFound,
+    ServiceUnavailable,
+    Unauthorized,
+)
 from space.model.nodes import LOCAL, HostPort, Peer, PeerRole
 from space.rpc.cluster import tls
 from space.rpc.cluster.controller import calling_controller
@@ -32,7 +40,7 @@ from tests.harness.waiting import PATIENCE_S
 
 
 @pytest.fixture(scope="module")
-def database_server(shared_server):  # That server's set-up installs PostgreSQL.
+def database_server():
     with postgres("-c fsync=off") as server:
         yield server
 
@@ -300,7 +308,10 @@ def test_each_certificate_of_the_first_hosts_node_revokes_the_one_before(run):
         await renew(first, api)
         await renew(second, api)
         with pytest.raises(Unauthorized, match="worker_local_1 has been revoked"):
-            await renew(first, api)
+            try:
+                await renew(first, api)
+            except ServiceUnavailable:  # The api learnt of the revocation during the call, and hung up.
+                await renew(first, api)
         await renew(second, api)
         await api.revoke(LOCAL)
         with pytest.raises(Unauthorized, match="`space up` there"):

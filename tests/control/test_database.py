@@ -18,7 +18,7 @@ from tests.harness.rows import new_caller, new_sandbox
 
 
 @pytest.fixture
-def url(shared_server):  # That server's set-up installs PostgreSQL.
+def url():
     with external_database() as made:
         yield made
 

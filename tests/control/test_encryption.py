@@ -25,7 +25,6 @@ from space.control.records import encryption as fields
 from space.control.records.callers import IdempotencyKey
 from space.control.records.encryption import EVERYONE
 from space.control.records.sessions import CommandRequest
-from space.host.postgres import installed_versions
 from space.model.digests import digest_of
 from space.model.errors import IdempotencyConflict, KeyMissing
 from space.model.ids import uuid7
@@ -44,8 +43,6 @@ REQUEST = digest_of(ENV)
 
 @pytest.fixture(scope="module")
 def url():
-    if not installed_versions():
-        pytest.skip("it needs the PostgreSQL that a server's set-up installs")
     with external_database() as made:
         yield made
 

@@ -31,7 +31,6 @@ from space.control.scheduler import pools
 from space.control.scheduler.queue import Queue
 from space.control.tenancy.audit_log import AuditLog
 from space.dataplane import tunnels
-from space.host.postgres import installed_versions
 from space.model import limits, tenancy
 from space.model.errors import (
     CapacityUnavailable,
@@ -57,8 +56,6 @@ def run():
 
 @pytest.fixture(scope="module")
 def database(run, tmp_path_factory):
-    if not installed_versions():
-        pytest.skip("it needs the PostgreSQL that a server's set-up installs")
     with external_database() as url:
         stack = AsyncExitStack()
         opened = run(

@@ -20,8 +20,6 @@ from space.model.errors import HostError, ServiceUnavailable
 from tests.harness.postgres import PASSWORD, endpoint, pgbouncer, postgres, url_of
 from tests.harness.waiting import PATIENCE_S, eventually
 
-pytestmark = pytest.mark.usefixtures("shared_server")  # Its set-up installs PostgreSQL.
-
 RULES = b"""
 hostssl all by_certificate all cert map=names
 host all,replication tests all scram-sha-256
@@ -61,7 +59,7 @@ def with_tls(keys):
 
 
 @pytest.fixture(scope="module")
-def managed(shared_server, keys):
+def managed(keys):
     with with_tls(keys) as server:
         server.sql("CREATE ROLE by_certificate LOGIN")
         yield server

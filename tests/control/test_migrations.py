@@ -34,7 +34,7 @@ def sandbox(name, project=DEFAULT, **columns):
 
 
 @pytest.fixture
-def upgraded(shared_server, tmp_path):  # That server's set-up installs PostgreSQL.
+def upgraded(tmp_path):
     """Stores the rows, migrates, and gives each query's two columns as a dictionary."""
     for path in MIGRATIONS_DIR.glob("000*"):
         shutil.copy(path, tmp_path)

@@ -7,7 +7,6 @@ from space.api.e2b.management.builds import AnnounceBuild
 from space.control.db import templates
 from space.control.db.database import Database
 from space.control.db.schema import migrate
-from space.host.postgres import installed_versions
 from space.model import limits
 from space.model.errors import FailedPrecondition, InvalidRequest
 from space.model.ids import uuid7
@@ -31,8 +30,6 @@ def test_an_e2b_build_has_at_most_100_tags():
 
 
 def test_an_organization_at_its_limit_may_move_a_tag_but_not_add_one(monkeypatch, tmp_path):
-    if not installed_versions():
-        pytest.skip("it needs the PostgreSQL that a server's set-up installs")
     monkeypatch.setattr(limits, "MAX_TEMPLATE_TAGS", 2)
     full, other = uuid7(), uuid7()
 

@@ -42,7 +42,7 @@ def test_an_upload_holds_only_so_many_files(monkeypatch):
 
 def test_only_so_many_signed_urls_wait_for_their_search(monkeypatch):
     monkeypatch.setattr(auth, "_MAX_SEARCHES", 2)
-    monkeypatch.setattr(auth.tokens, "signers", mock.AsyncMock(return_value=[]))
+    monkeypatch.setattr(auth.url_signers, "list_valid", mock.AsyncMock(return_value=[]))
     plane = SimpleNamespace(gateways=mock.Mock(), database=SimpleNamespace(connection=nullcontext))
     state = SimpleNamespace(searches=0, searching=asyncio.Lock())
     request = SimpleNamespace(

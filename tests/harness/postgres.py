@@ -1,4 +1,4 @@
-"""A PostgreSQL that Space did not start, and what stands in front of a managed one."""
+"""A PostgreSQL in a temporary directory, and the pooler and the proxy that a managed one has."""
 
 import asyncio
 import os
@@ -10,12 +10,30 @@ import threading
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import pytest
+
+from space.host import packages
 from space.host.postgres import installed_versions
+from space.host.terminal import Terminal
 from tests.harness.cache import host_cache
 from tests.harness.loopback import free_port
 from tests.harness.waiting import eventually
 
 PASSWORD = "hunter2"
+_USER = "nobody" if os.geteuid() == 0 else None  # PostgreSQL refuses to run as root.
+
+
+def programs_dir():
+    if not installed_versions():
+        if os.geteuid() != 0:
+            pytest.fail("this test needs PostgreSQL: apt-get install postgresql", pytrace=False)
+        packages.install(["postgresql"], Terminal(assume_yes=True))
+    return max(installed_versions().items())[1]
+
+
+def _give_to_user(path):
+    if _USER:
+        shutil.chown(path, _USER)
 
 
 def url_of(port, host="127.0.0.1", user="tests"):
@@ -30,7 +48,7 @@ class Postgres:
     def write(self, name, content):
         (path := self.directory / name).write_bytes(content)
         path.chmod(0o600)
-        shutil.chown(path, "nobody")
+        _give_to_user(path)
 
     def sql(self, statement):
         return self._run("psql", "--no-psqlrc", "-At", self.url, "--command", statement).strip()
@@ -43,16 +61,16 @@ class Postgres:
             self._run("pg_ctl", "-D", "data", "stop", "--mode=immediate")
 
     def _run(self, program, *arguments):
-        argv = [max(installed_versions().items())[1] / program, *arguments]
+        argv = [programs_dir() / program, *arguments]
         env = {"HOME": str(self.directory), "LC_ALL": "C.UTF-8"}
-        return subprocess.check_output(argv, cwd=self.directory, user="nobody", env=env, text=True)
+        return subprocess.check_output(argv, cwd=self.directory, user=_USER, env=env, text=True)
 
 
 @contextmanager
 def postgres(*options, files=None, standby_of=None):
     """`files` go in its data directory."""
     with tempfile.TemporaryDirectory(dir="/tmp") as scratch:
-        shutil.chown(scratch, "nobody")
+        _give_to_user(scratch)
         server = Postgres(Path(scratch))
         if standby_of:
             source = f"--dbname={standby_of.url}"
@@ -73,13 +91,13 @@ def postgres(*options, files=None, standby_of=None):
 
 @contextmanager
 def external_database():
-    """Its URL."""
+    """Yields the URL of an empty database."""
     with postgres() as server:
         yield server.url
 
 
 def _unpack_pgbouncer(target):
-    """Not installed, since that would start a service."""
+    """It is not installed, since that would start a service."""
     with tempfile.TemporaryDirectory() as scratch:
         # Its libraries' packages have other names in each release, so apt is asked for them.
         plan = ["apt-get", "install", "--simulate", "--no-install-recommends", "pgbouncer"]
@@ -94,10 +112,12 @@ def _unpack_pgbouncer(target):
 
 @contextmanager
 def pgbouncer(server, **settings):
-    """Its URL."""
+    """Yields the URL of a pooler in front of `server`."""
     root = host_cache().get("download-pgbouncer", [], "Unpacking pgbouncer", _unpack_pgbouncer)
     settings |= {"listen_addr": "127.0.0.1", "listen_port": (port := free_port()), "unix_socket_dir": ""}
-    settings |= {"auth_type": "scram-sha-256", "auth_file": server.directory / "users", "user": "nobody"}
+    settings |= {"auth_type": "scram-sha-256", "auth_file": server.directory / "users"}
+    if _USER:
+        settings["user"] = _USER
     lines = ["[databases]", f"* = host=127.0.0.1 port={server.port}", "[pgbouncer]"]
     server.write("users", f'"tests" "{PASSWORD}"\n'.encode())
     server.write("pgbouncer.ini", "\n".join([*lines, *(f"{k} = {v}" for k, v in settings.items())]).encode())
@@ -136,31 +156,31 @@ class Endpoint:
 
         server = self.server
         try:
-            far_reader, far_writer = await asyncio.open_connection("127.0.0.1", server.port)
+            upstream_reader, upstream_writer = await asyncio.open_connection("127.0.0.1", server.port)
         except OSError:
             writer.close()
             return
         try:
             with suppress(asyncio.CancelledError):
-                await asyncio.gather(copy(reader, far_writer), copy(far_reader, writer))
+                await asyncio.gather(copy(reader, upstream_writer), copy(upstream_reader, writer))
         finally:
             writer.close()
-            far_writer.close()
+            upstream_writer.close()
 
 
 @contextmanager
 def endpoint(server):
-    listener, is_over = socket.create_server(("127.0.0.1", 0)), threading.Event()
+    listener, stop = socket.create_server(("127.0.0.1", 0)), threading.Event()
     made = Endpoint(server, listener.getsockname()[1])
 
     async def serve():
         serving = await asyncio.start_server(made._forward, sock=listener)
-        await asyncio.to_thread(is_over.wait)
+        await asyncio.to_thread(stop.wait)
         serving.close()
 
     (thread := threading.Thread(target=lambda: asyncio.run(serve()))).start()
     try:
         yield made
     finally:
-        is_over.set()
+        stop.set()
         thread.join()

@@ -1,13 +1,14 @@
 import time
 
 PATIENCE_S = 240
-"""Only ever reached by a failure, so it can allow for a guest in an emulated host."""
+"""Only a failing test waits this long, so it can allow for a guest in an emulated host."""
 
 
 def eventually(condition, what):
-    """The first true result of `condition`."""
-    deadline = time.monotonic() + PATIENCE_S
+    """Polls `condition`, and returns its first true result."""
+    began = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < deadline, f"waited in vain for {what}"
-        time.sleep(0.05)
+        waited_s = time.monotonic() - began
+        assert waited_s < PATIENCE_S, f"timed out waiting for {what}"
+        time.sleep(min(0.05 + waited_s / 50, 0.2))  # Most conditions cost the server a request.
     return result

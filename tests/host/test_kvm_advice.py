@@ -8,6 +8,8 @@ import pytest
 from space.host.doctor import kvm_host
 from space.host.kvm_advice import Host
 
+pytestmark = pytest.mark.usefixtures("requires_root")  # A sound host's directories belong to root.
+
 CPU, KVM = "sys/devices/system/cpu", "sys/module/kvm/parameters"
 FLAWS, RELEASE, SWAPS = f"{CPU}/vulnerabilities", "proc/sys/kernel/osrelease", "proc/swaps"
 EDAC = "sys/devices/system/edac/mc/mc0/mc_name"

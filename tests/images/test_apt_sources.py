@@ -24,7 +24,7 @@ UNSIGNED = "--aptopt=APT::Get::AllowUnauthenticated true"
 
 
 @pytest.fixture(scope="module")
-def archives(tmp_path_factory):
+def archives(requires_root, tmp_path_factory):
     """Each has the one package `tiny`."""
     packages.install(
         [] if find("mmdebstrap") else ["mmdebstrap", "debian-archive-keyring"], Terminal(assume_yes=True)

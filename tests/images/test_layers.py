@@ -41,6 +41,8 @@ from tests.harness.oci import (
 MIB = 1024 * 1024
 AMD64 = {"architecture": "amd64"}
 
+jailed = pytest.mark.usefixtures("requires_root")
+
 
 def zstd(data):
     return subprocess.run(["zstd", "-c"], input=data, capture_output=True, check=True).stdout
@@ -212,6 +214,7 @@ def test_damaged_headers_are_refused_or_give_a_readable_tar(desk):
 
 
 @pytest.mark.parametrize("compress", COMPRESSORS)
+@jailed
 def test_compression_is_recognised_and_checked(desk, compress):
     tar = layer(("a", "x" * 3 * MIB))
     whole = compress(tar[:1000]) + compress(tar[1000:])
@@ -223,6 +226,7 @@ def test_compression_is_recognised_and_checked(desk, compress):
         desk.stack(whole, whole, whole)
 
 
+@jailed
 def test_the_size_limit_is_exact_and_a_refusal_leaves_nothing(desk):
     tar = layer(("n" * 150, "x" * 5000))
     desk.flatten(tar)
@@ -248,6 +252,7 @@ def test_sparse_files_are_expanded_and_count_in_full(desk, how):
         desk.stack(archived(1024 * MIB))
 
 
+@jailed
 def test_gnu_tar_extracts_all_that_is_kept(desk):
     capability = struct.pack("<5I", 0x02000001, 1 << 13, 0, 0, 0)
     xattrs = {"user.a": b"\xff\n=", "security.capability": capability, "trusted.overlay.opaque": b"y"}
@@ -289,6 +294,7 @@ def test_gnu_tar_extracts_all_that_is_kept(desk):
     assert str((top / "link").readlink()) == str((top / "same").readlink()) == f"/{odd[1]}"
 
 
+@jailed
 def test_the_output_depends_only_on_the_tree(desk):
     desk.flatten(layer("d/b", "a"))
     first = desk.target.read_bytes()
@@ -297,6 +303,7 @@ def test_the_output_depends_only_on_the_tree(desk):
     assert tarfile.open(fileobj=io.BytesIO(first)).getnames() == [".", "./a", "./d", "./d/b"]  # noqa: SIM115
 
 
+@jailed
 def test_from_no_layers_to_the_limit(desk):
     assert desk.flatten() == FlattenedRoot(0, 0, None)
     desk.flatten(*[layer("a", ".wh.a")] * 256, whiteouts=False)
@@ -305,11 +312,13 @@ def test_from_no_layers_to_the_limit(desk):
         desk.flatten(*[layer()] * 257)
 
 
+@jailed
 def test_a_refusal_names_the_layer_and_cannot_drive_a_terminal(desk):
     with pytest.raises(InvalidRequest, match=r"layer 2: '../\\x1b\[2J\\xff' climbs out"):
         desk.flatten(layer(), layer("../\x1b[2J\udcff"))
 
 
+@jailed
 def test_the_tool_is_confined(desk, monkeypatch):
     monkeypatch.setenv("SECRET", "1")
     probe = """
@@ -342,6 +351,7 @@ print(json.dumps({"disk_bytes": 0, "entries": 0, "config": {"seen": seen}}))
         ("import time; time.sleep(60)", InvalidRequest, "took longer than the limit"),
     ],
 )
+@jailed
 def test_a_tool_that_misbehaves_is_not_believed(desk, monkeypatch, program, error, reason):
     monkeypatch.setattr(confinement, "_START", program)
     if "sleep" in program:
@@ -361,6 +371,7 @@ def saved(*tags, architecture="amd64", second=None):
     return layer(*files, (f"{tags[0]}.json", config), ("manifest.json", json.dumps(listed)))
 
 
+@jailed
 def test_an_oci_archive_gives_its_root_and_configuration(desk):
     archive = oci_archive(
         [gzip.compress(layer("a", "b")), layer(".wh.a")], AMD64 | {"config": {"Cmd": ["é"]}}
@@ -369,6 +380,7 @@ def test_an_oci_archive_gives_its_root_and_configuration(desk):
     assert desk.listing() == ["b"]
 
 
+@jailed
 def test_the_platform_is_picked_from_a_nested_index(desk):
     listed, blobs = [], []
     for name, platform in {
@@ -386,11 +398,13 @@ def test_the_platform_is_picked_from_a_nested_index(desk):
         assert desk.listing() == [name]
 
 
+@jailed
 def test_a_saved_image_may_symlink_its_layers(desk):
     assert desk.load(saved("app:1")).config["os"] == "linux"
     assert desk.listing() == ["a", "b", "d"]
 
 
+@jailed
 def test_any_other_tar_is_a_root_filesystem(desk):
     assert desk.load(gzip.compress(layer(("manifest.json", "[1]"), ".wh.a", "dev/", "dev/a"))).config is None
     assert desk.listing() == [".wh.a", "dev/", ("manifest.json", "[1]")]
@@ -419,6 +433,7 @@ BAD_ARCHIVES = [
 
 
 @pytest.mark.parametrize(("reason", "archive"), BAD_ARCHIVES, ids=[reason for reason, _ in BAD_ARCHIVES])
+@jailed
 def test_a_bad_archive_is_refused_with_its_cause(desk, reason, archive):
     with pytest.raises(InvalidRequest, match=reason):
         desk.load(archive)
@@ -448,6 +463,7 @@ SRC = ["sub/", "sub/up -> ../x", ("x", "x"), "y => x"]
         (["alias", "a.txt"], [("a.txt", "a"), ("alias", "a")], False),
     ],
 )
+@jailed
 def test_selection_follows_docker(desk, patterns, expected, is_single_file):
     assert desk.select(CONTEXT, *patterns).is_single_file == is_single_file
     assert desk.listing() == expected
@@ -461,22 +477,26 @@ def test_selection_follows_docker(desk, patterns, expected, is_single_file):
         (["../a.txt"], "climbs out"),
     ],
 )
+@jailed
 def test_a_selection_that_finds_nothing_is_refused(desk, patterns, reason):
     with pytest.raises(InvalidRequest, match=reason):
         desk.select(CONTEXT, *patterns)
 
 
+@jailed
 def test_a_wildcard_may_match_nothing(desk):
     assert desk.select(CONTEXT, "*.none").is_empty
     assert not desk.select(layer("empty/"), "empty").is_empty
 
 
+@jailed
 def test_a_context_has_no_special_names(desk):
     desk.select(gzip.compress(layer("./", ".wh.a", "dev/a", "sys")), ".")
     with tarfile.open(desk.target) as tar:
         assert tar.getnames() == [".wh.a", "dev", "dev/a", "sys"]
 
 
+@jailed
 def test_only_tars_are_unpacked(desk):
     source = layer(("a.bin", zstd(layer("./", ("d/a", "1")))), ("b.gz", gzip.compress(b"text" * MIB)))
     assert not desk.select(source, "a.bin", unpack=True).is_single_file
@@ -485,6 +505,7 @@ def test_only_tars_are_unpacked(desk):
     assert desk.select(source, "a.bin").is_single_file
 
 
+@jailed
 def test_a_selections_digest_covers_all_but_times(desk):
     first, *others = (
         desk.select(layer(one), ".").digest

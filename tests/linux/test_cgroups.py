@@ -24,7 +24,7 @@ input()
 
 
 @pytest.fixture
-def cgroup():
+def cgroup(requires_root):
     group = Cgroup.parent_for_us().child(f"space-test-stall-{os.getpid()}")
     group.create()
     yield group

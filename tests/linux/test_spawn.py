@@ -14,7 +14,7 @@ from tests.harness import host
 
 
 @pytest.fixture
-def cgroup():
+def cgroup(requires_root):
     mounted = (
         commands.run(["findmnt", "--noheadings", "--types=cgroup2", "--output=TARGET"]).decode().split()[0]
     )

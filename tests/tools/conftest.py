@@ -6,7 +6,7 @@ from space.linux.netns import NetworkNamespace
 
 
 @pytest.fixture
-def offline():
+def offline(requires_root):
     """In a namespace that has only loopback."""
     namespace = NetworkNamespace.create()
     with namespace.entered():

@@ -69,6 +69,7 @@ def test_the_disk_has_its_size_and_a_full_one_still_wakes_and_starts(create):
     assert sandbox.run("rm /more && echo fine >/note && cat /note").stdout == "fine\n"
 
 
+@pytest.mark.usefixtures("requires_root")
 def test_a_disk_with_no_inode_left_can_be_mounted_again(tmp_path):
     shape, image, at = Shape(1, 128, 16), tmp_path / overlay.DISK, tmp_path / "mounts"
     (empty := tmp_path / "empty").mkdir()
