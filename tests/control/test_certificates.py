@@ -173,6 +173,14 @@ async def renew(held, api):
         return await held.renewed(controller.renew)
 
 
+async def renew_with_retry(held, api):
+    """An api that learns of a revocation during the call hangs up, and gives its reason to the next."""
+    try:
+        return await renew(held, api)
+    except ServiceUnavailable:
+        return await renew(held, api)
+
+
 async def id_of(cluster, role):
     [found] = [name for name, each in (await cluster.listed()).items() if each.peer.role is role]
     return found
@@ -308,10 +316,7 @@ def test_each_certificate_of_the_first_hosts_node_revokes_the_one_before(run):
         await renew(first, api)
         await renew(second, api)
         with pytest.raises(Unauthorized, match="worker_local_1 has been revoked"):
-            try:
-                await renew(first, api)
-            except ServiceUnavailable:  # The api learnt of the revocation during the call, and hung up.
-                await renew(first, api)
+            await renew_with_retry(first, api)
         await renew(second, api)
         await api.revoke(LOCAL)
         with pytest.raises(Unauthorized, match="`space up` there"):
