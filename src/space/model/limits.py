@@ -11,7 +11,7 @@ MAX_BODY_VALUES = 20_000
 MAX_HEAD_BYTES = 128 * 1024
 """A request's line and headers."""
 HEAD_WITHIN_S = 75
-"""The time to send those."""
+"""The time to send a request's line and headers."""
 DEFAULT_PAGE_SIZE = 100
 """Items in a page of a list, by default."""
 MAX_PAGE_SIZE = 1000
@@ -40,13 +40,13 @@ MAX_DISK_MIB = 131_072
 MAX_NAME_BYTES = 256
 """The name of a sandbox or a user."""
 MAX_KEY_BYTES = 128
-"""A key of `metadata`, or a variable's name in a file."""
+"""A `metadata` key, or a variable's name in an env file or a Dockerfile."""
 MAX_ENV_ENTRIES = 4096
 """Variables in `env`."""
 MAX_VARIABLE_BYTES = 131_071  # The kernel's.
-"""One variable, written as `NAME=VALUE`."""
+"""One environment variable, written as `NAME=VALUE`."""
 MAX_ENV_VALUE_BYTES = MAX_VARIABLE_BYTES - 2
-"""A variable's value."""
+"""An environment variable's value."""
 MAX_ENV_BYTES = 262_144
 """All of `env`."""
 MAX_METADATA_ENTRIES = 64
@@ -61,11 +61,11 @@ MAX_METADATA_BYTES = 16_384
 MAX_BATCH = 1000
 """Sandboxes in a fork or a batch."""
 MAX_QUEUED_CREATES = 5000
-"""Creates that wait for room."""
+"""Queued creates."""
 MAX_UNFINISHED_OPERATIONS = 100
 """A sandbox's unfinished operations."""
 MAX_SNAPSHOTS = 10_000
-"""An organization's named snapshots, those of its build cache among them."""
+"""An organization's named snapshots, including its build cache."""
 MAX_IDLE_STAGES = 8
 """Stages of an idle policy."""
 
@@ -78,30 +78,30 @@ MAX_ARGUMENT_BYTES = 131_071  # The kernel's.
 MAX_COMMAND_BYTES = 262_144
 """All arguments."""
 MAX_COLLECTED_BYTES = 8 * MIB
-"""What `stream: false` returns of each stream: its start."""
+"""Output that `stream: false` returns from the start of each stream."""
 MAX_HELD_BYTES = 128 * MIB
-"""Such output in an organization's unfinished replies. Past it, a 429 names the `process_id`."""
+"""Output buffered for an organization's `stream: false` requests. Beyond it, a 429 names the `process_id`."""
 MAX_SOCKET_MESSAGE_BYTES = MIB
-"""A WebSocket's message to a session."""
+"""A WebSocket message to a session."""
 
 # --- Files, ports and volumes
 
 MAX_PATH_BYTES = 4096
-"""A `cwd`. A file's path is one byte less."""
+"""A `cwd`. A file's path can be one byte less."""
 MAX_INLINE_FILE_BYTES = 16 * MIB
 """A read or a write of a file in JSON. A stream has no limit."""
 MAX_BATCH_FILES = 256
 """Files in a batch of writes."""
 MAX_BATCH_FILE_BYTES = 3 * MIB
-"""Their content."""
+"""The total size of a batch of writes."""
 DEFAULT_MAX_DOWNLOAD_BYTES = 128 * 1024 * MIB
 """What the SDK or `space cp` downloads to disk, by default. `max_bytes` and `--max-size` change it."""
 MAX_LIST_DEPTH = 64
-"""Levels of a listing."""
+"""The depth of a directory listing."""
 MAX_PORT_CONNECTIONS = 512
-"""Connections and streams to a sandbox's ports, in each api process."""
+"""Connections and streams to a sandbox's ports, per API server."""
 MAX_PORT_TOKENS = 64
-"""A port's tokens. The latest are kept."""
+"""A port's tokens. The newest are kept."""
 MAX_VOLUMES = 10_000
 """An organization's volumes."""
 MAX_MOUNTS = 8
@@ -112,21 +112,21 @@ MIN_VOLUME_MIB = 16
 # --- Templates
 
 MAX_TEMPLATE_TAGS = 10_000
-"""An organization's tags."""
+"""An organization's template tags."""
 MAX_BUILDS_AT_ONCE = 8
-"""An organization's builds under way, stock templates and first uses of images aside."""
+"""An organization's concurrent builds, excluding stock templates and imports for a create."""
 MAX_IMPORTS_UNDER_WAY = 128
-"""The images that an organization's creates wait for. Beyond the limit on builds, they take turns."""
+"""Image imports that an organization's creates wait for. Those beyond the limit on builds are queued."""
 MAX_DRAFTS = 100_000
-"""Builds, and uploads, that an organization announces through E2B's SDKs in a week."""
+"""Builds, and uploads, that an organization requests through E2B's SDKs in a week."""
 MAX_BUILD_LOG_BYTES = 8 * MIB
 """The output in a build's log."""
 MAX_BUILD_SECRETS = 64
 """The secrets given to one build, for `RUN --mount=type=secret`."""
 MAX_BUILD_SECRET_BYTES = 512_000  # As in BuildKit.
-"""One of those."""
+"""One build secret."""
 MAX_MASKED_LINES = 256  # Each costs a pass over the output.
-"""Lines in one step's secrets, beyond which the log leaves its output out."""
+"""Lines in one step's secrets. Beyond it, the log omits the step's output."""
 MAX_READY_TIMEOUT_S = 900
 """The wait for a start command to be ready."""
 
@@ -139,11 +139,11 @@ MAX_PROFILES = 32
 MAX_CREDENTIAL_RULES = 64
 """Credential rules in a policy."""
 MAX_BINDINGS = 8
-"""Headers in such a rule."""
+"""Headers in a credential rule."""
 MAX_SECRET_HOSTS = 256
 """Hosts that a secret is bound to."""
 MAX_SECRET_HEADERS = 256
-"""Headers that a secret may go in, besides the usual ones."""
+"""Extra headers that a secret is bound to."""
 MAX_SECRETS = 10_000
 """An organization's secrets."""
 # A shorter one would be masked wherever it turned up by chance.
@@ -152,7 +152,7 @@ MIN_SECRET_CHARS = 8
 MAX_SECRET_CHARS = 8192
 """A secret."""
 MAX_EVENTS_PER_SANDBOX = 100_000
-"""Entries of each sort that are kept of a sandbox's egress log."""
+"""A sandbox's egress log events of each kind."""
 
 # --- Pools and nodes
 
@@ -161,4 +161,4 @@ MAX_POOL_SIZE = 1000
 MAX_NODES = 5000
 """A cluster's invited nodes."""
 MAX_STANDING_INVITATIONS = 1000
-"""A cluster's invitations for data planes and for Kubernetes' workers, not counting revoked ones."""
+"""A cluster's unrevoked invitations for data planes and Kubernetes workers."""

@@ -19,13 +19,13 @@ MAX_PROJECTS = 1000
 MAX_KEYS = 10_000
 """An organization's API keys."""
 MAX_SIGN_INS = 100
-"""A key's sign-ins to the console. Those that expire first make way."""
+"""A key's console sign-ins. Those that expire soonest are dropped first."""
 MAX_POOLS = 256
 """Pools set through the API."""
 MAX_STORED_PROFILES = 1000
 """Egress profiles set through the API."""
 MAX_UNWRITTEN_AUDIT_EVENTS = 100_000
-"""Audit entries that wait for the database, in each api process. Past it, audited requests are refused."""
+"""Unwritten audit log entries, per API server. Beyond it, audited requests are rejected."""
 
 
 class Role(StrEnum):

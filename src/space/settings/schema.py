@@ -58,99 +58,99 @@ class Settings(SettingsSources):
     # --- The server
 
     data_dir: fields.ResolvedPath = DEFAULT_DATA_DIR
-    """All state. Installations with different directories and ports coexist."""
+    """The directory for all state. Installations with different directories and ports can share a host."""
     cache_dir: fields.ResolvedPath = Path("/var/cache/space")
     """Build results, shared by installations. Safe to delete."""
     listen: fields.ListenAddress = IPv4Address("127.0.0.1")
-    """The address of the API and the console. Beyond loopback, use TLS."""
+    """The address that the API and the console listen on. Use TLS for anything but loopback."""
     port: int = Field(8080, ge=0, le=65535)
-    """Their port. 0 picks a free one."""
+    """The port of the API and the console. 0 picks a free one."""
     public_url: fields.Origin | None = None
-    """Where clients reach the server, such as `https://space.example.com`. The console answers to this
+    """The server's URL for clients, such as `https://space.example.com`. The console accepts this host
     name."""
     tls_certificate_file: fields.CertificatePath | None = None
-    """A certificate chain in PEM, with which the API serves TLS. A renewed one is used without a restart."""
+    """The API's TLS certificate chain, in PEM. A renewed one is loaded without a restart."""
     tls_key_file: fields.CertificatePath | None = None
-    """Its private key, in PEM."""
+    """The certificate's private key, in PEM."""
     requests_per_second: int = Field(1000, ge=1, le=10**6)
-    """For an organization that has no rate of its own, in each api process."""
+    """The default request rate limit of an organization, per API server."""
     audit_log_days: int = Field(365, ge=1, le=36_500)
-    """How long the audit trail of management actions is kept."""
+    """How long the audit log and usage records are kept."""
     log_format: Annotated[Literal["text", "json"], fields.ANY_CASE] = "text"
-    """Of the services' logs."""
+    """The format of the services' logs."""
     database_url: SecretStr | None = None
     """`postgresql://USER:PASSWORD@HOST:PORT/NAME`. By default the server runs a private PostgreSQL."""
     debian_mirror: SecretStr | None = None
-    """Where guest packages come from, by default the host's mirror. It must carry trixie."""
+    """The apt mirror for guest packages, by default the host's. It must carry trixie."""
     pool_size: int = Field(2, ge=0, le=limits.MAX_POOL_SIZE)
-    """Warm sandboxes of the default template and size."""
+    """The size of the warm pool for the default template and size."""
     pools: list[PoolSetting] = []
-    """More [pools](#pools). As a variable, JSON."""
+    """More [warm pools](#pools). JSON in an environment variable."""
     memory_capacity_mib: int | None = Field(None, ge=limits.MIN_MEMORY_MIB)
-    """Memory for all sandboxes together. By default the host's, less a tenth or 512 MiB."""
+    """Total memory for sandboxes. By default the host's, less a tenth or 512 MiB."""
     disk_reserve_mib: int = Field(1024, ge=0)
     """Disk that sandboxes must leave free; see [capacity](#capacity)."""
     volume_save_interval_s: int = Field(60, ge=1, le=86_400)
     """How often a writer's changes to a [volume](sandboxes.md#volumes) are saved to the object store."""
     guest_silence_s: int = Field(30, ge=5, le=3600)
-    """How long a guest's kernel may fail to answer before its sandbox fails."""
+    """How long a guest's kernel may be unresponsive before its sandbox is marked failed."""
 
     # --- Runtimes
     # [Runtimes](runtimes.md) explains the choices.
 
     runtime: fields.RuntimeName = "auto"
-    """The runtime of a request that names none. `auto` is the strongest, and never an emulated one."""
+    """The default runtime. `auto` picks the strongest isolation, but never emulation."""
     runtime_alias: fields.RuntimeAliases = {}
     """`["firecracker=qemu"]` serves requests for one runtime with another."""
     runtimes: fields.RuntimeNames = None
-    """`["firecracker", "gvisor"]` builds and offers only these. By default all."""
+    """The runtimes to build and offer, such as `["firecracker", "gvisor"]`. By default all."""
     min_isolation: fields.IsolationClass = Isolation.EMULATED_VM
-    """The weakest class to accept."""
+    """The weakest isolation class that the server offers."""
     # A guest on working KVM answers in well under a second, even on a busy host.
     kvm_probe_s: int = Field(10, ge=1, le=3600)
     """How long a test guest may take before KVM counts as not working."""
     guest_kernel: fields.ResolvedPath | None = None
     """A kernel for virtual machines, in place of Debian's."""
     guest_kernel_modules: fields.ResolvedPath | None = None
-    """The directory of that kernel's modules."""
+    """The directory of the modules for `guest_kernel`."""
     gvisor_dir: fields.ResolvedPath | None = None
     """A directory with gVisor's programs, used instead of a download."""
     gvisor_url: fields.DownloadUrl | None = SecretStr(
         "https://storage.googleapis.com/gvisor/releases/release/20261109.0"
     )
-    """Has `ARCH/gvisor.tar.bz2`. One that ends as the default does must match a pinned sum. `off` never
-    downloads."""
+    """The URL that has `ARCH/gvisor.tar.bz2`. If it names the default release, the file must match the pinned
+    checksum. `off` disables the download."""
     gvisor_sha512: fields.Sha512 | None = None
-    """Pins another release. Without it, that is checked only against the `.sha512` beside it."""
+    """The checksum of another gVisor release. By default, the `.sha512` file next to the download."""
     firecracker_dir: fields.ResolvedPath | None = None
     """A directory with Firecracker's programs, used instead of a download."""
     firecracker_url: fields.DownloadUrl | None = SecretStr(
         "https://github.com/firecracker-microvm/firecracker/releases/download"
     )
-    """Has `vVERSION/firecracker-vVERSION-ARCH.tgz`. `off` never downloads."""
+    """The URL that has `vVERSION/firecracker-vVERSION-ARCH.tgz`. `off` disables the download."""
     firecracker_disk_mib_per_s: int = Field(1000, ge=1, le=10**6)
-    """For each sandbox."""
+    """The disk bandwidth limit of each Firecracker sandbox."""
     firecracker_disk_iops: int = Field(50_000, ge=1, le=10**9)
-    """For each sandbox."""
+    """The disk operation limit of each Firecracker sandbox."""
     firecracker_network_mib_per_s: int = Field(1000, ge=1, le=10**6)
-    """For each sandbox, in each direction."""
+    """The network bandwidth limit of each Firecracker sandbox, in each direction."""
 
     # --- Storage
     # [Storage](storage.md) explains these.
 
     object_store: fields.ObjectStoreUrl | None = None
-    """A directory, by default `DATA/objects`, or `s3://BUCKET/PREFIX`. Copy its content when you change
-    it."""
+    """A directory, by default `DATA/objects`, or `s3://BUCKET/PREFIX`. If you change it, copy its
+    contents."""
     s3_endpoint: fields.Origin | None = None
-    """Where the bucket is. By default at AWS."""
+    """The URL of the S3 service. By default AWS."""
     s3_region: str | None = None
-    """The bucket's region. By default `us-east-1`."""
+    """The bucket's region. By default Space asks the service."""
     s3_access_key_id: SecretStr | None = None
-    """By default from the `AWS_*` variables, or the instance's role."""
+    """The S3 access key. By default from the `AWS_*` variables or the instance role."""
     s3_secret_access_key: SecretStr | None = None
-    """Goes with `s3_access_key_id`."""
+    """The secret for `s3_access_key_id`."""
     snapshot_cache_mib: int = Field(20_480, ge=0)
-    """Snapshots kept on the host. Blocks that clones share count for each."""
+    """The size of the host's snapshot cache. A block that snapshots share counts once for each."""
     trusted_template_buckets: fields.Buckets = []
     """Each `s3://BUCKET` or `s3://BUCKET/PREFIX` that templates may be registered from."""
 
@@ -159,82 +159,87 @@ class Settings(SettingsSources):
     # A registry is `HOST` or `HOST:PORT`.
 
     default_registry: fields.Registry = DOCKER_HUB
-    """For an image whose name has none."""
+    """The registry for image names that have none."""
     registry_mirrors: fields.RegistryMirrors = []
-    """URLs of Docker Hub's mirrors, tried in order before the Hub. They do not get its login."""
+    """URLs of Docker Hub mirrors, tried in order before Docker Hub. They do not get its login."""
     registry_aliases: fields.RegistryAliases = {}
-    """A table of the host to ask in each registry's place, with its login. As a variable, JSON."""
+    """Maps a registry to the host to use instead, with the same login. JSON in an environment variable."""
     trusted_registries: fields.Registries = []
-    """These may be at any address, and may speak plain HTTP."""
+    """Registries that may have a private address or use plain HTTP."""
     package_mirrors: fields.PackageMirrors = None
-    """`{pip = [URL], npm = [URL], others = [URL]}`, or `"off"`. By default the host's. As a variable,
-    JSON."""
+    """`{pip = [URL], npm = [URL], others = [URL]}`, or `"off"`. By default the host's. JSON in an environment
+    variable."""
     max_template_mib: int = Field(16_384, ge=1, le=limits.MAX_DISK_MIB)
-    """For an upload, and for a template's unpacked layers."""
+    """The size limit of an upload, and of a template's unpacked layers."""
     ports_url: fields.PortsUrl | None = None
-    """A port's URL is one label below this. By default `http://localhost:PORT`."""
+    """The base URL for sandbox ports, each of which gets a subdomain. By default `http://localhost:PORT`."""
 
     # --- Egress
-    # [Egress](egress.md#for-operators) explains these. As a variable, a list is separated by commas.
+    # [Egress](egress.md#for-operators) explains these. In an environment variable, separate list items
+    # with commas.
 
     egress_private_cidr: fields.Networks = []
     """Private ranges that policies may allow."""
     egress_ceiling: fields.Destinations = None
-    """Destinations beyond which no policy reaches."""
+    """If set, no policy can reach a destination outside this list."""
     egress_profiles: dict[str, list[Destination]] = {}
-    """Named lists of destinations. As a variable, JSON."""
+    """Named lists of destinations. JSON in an environment variable."""
     egress_permit_exemptions: bool = False
-    """Whether policies may pass TLS through unread."""
+    """Whether policies may exempt hosts from TLS interception."""
     egress_resolvers: fields.Resolvers = []
-    """Each `ADDRESS` or `ADDRESS:PORT`. By default those of `/etc/resolv.conf`. `/etc/hosts` comes first."""
+    """DNS servers, each `ADDRESS` or `ADDRESS:PORT`. By default those in `/etc/resolv.conf`. `/etc/hosts`
+    comes first."""
     egress_ca_file: fields.ResolvedPath | None = None
-    """Authorities to trust for origins, beside the host's."""
+    """CA certificates to trust for origin servers, in addition to the host's."""
     egress_max_connections: int = Field(256, ge=1, le=100_000)
-    """For each sandbox."""
+    """The limit on each sandbox's open connections."""
     egress_log_days: int = Field(30, ge=1, le=36_500)
     """How long the egress log is kept."""
     gateway_processes: int = Field(2, ge=1, le=256)
-    """How many share the sandboxes."""
+    """The number of gateway processes that share the sandboxes."""
     gateway_separates_organizations: bool = False
-    """Gives each organization that many of its own."""
+    """Whether each organization gets its own `gateway_processes` processes."""
 
-    # --- A company's proxy
+    # --- HTTP proxy
     # [Behind an HTTP proxy](production.md#behind-an-http-proxy) explains these.
 
     https_proxy: fields.ProxyUrl | None = None
     """`http://USER:PASSWORD@HOST:PORT`, or `off`. By default the variable `https_proxy` or `HTTPS_PROXY`."""
     http_proxy: fields.ProxyUrl | None = None
-    """The same for plain HTTP. By default `http_proxy` or `HTTP_PROXY`, or else the one above."""
+    """The proxy for plain HTTP. By default the variable `http_proxy` or `HTTP_PROXY`, or else the HTTPS
+    proxy."""
     no_proxy: fields.NoProxyList | None = None
-    """Names and ranges to dial directly, with commas. By default `no_proxy` or `NO_PROXY`."""
+    """Comma-separated names and ranges to connect to directly. By default the variable `no_proxy` or
+    `NO_PROXY`."""
     proxy_trusted_destinations: fields.TrustedNames = []
-    """Names that sandboxes may reach wherever the proxy finds them, with no proof by TLS. `*` is all."""
+    """Names that the proxy may resolve for sandboxes even if TLS does not verify the origin. `*` means
+    all."""
 
     # --- Clusters
     # [Run a cluster](cluster.md) explains these.
-    # The chart sets those that it needs.
+    # The Helm chart sets those that it needs.
 
     controller: fields.ControllerAddresses = []
-    """Each `HOST[:7070]` at which nodes reach an api. With any, this is a cluster."""
+    """The addresses (`HOST[:7070]`) at which nodes reach the API servers. Setting it makes a cluster."""
     controller_listen: fields.ControllerAddress | None = None
-    """Where this api listens for nodes. By default `0.0.0.0`, and the first controller's port."""
+    """Where this API server listens for nodes. By default `0.0.0.0`, on the first `controller`'s port."""
     node_address: fields.NodeAddress | None = None
-    """Where this node listens, and apis reach it. By default the address that leads to the controller, port
+    """Where this node listens for API servers. By default its address on the route to the controller, port
     7071."""
     node_lease_s: int = Field(60, ge=3, le=3600)
-    """How long a node runs its sandboxes without hearing from an api."""
+    """How long a node keeps its sandboxes running without reaching an API server."""
     certificate_s: int = Field(30 * 86_400, ge=10, le=365 * 86_400)
-    """How long a member's certificate lasts."""
+    """How long a cluster certificate is valid."""
     api_role: Annotated[Literal["all", "data"], fields.ANY_CASE] = "all"
-    """`data` serves only streams and ports."""
+    """`data` makes this API server a data plane, which serves only streams and ports."""
     kubernetes_namespace: str | None = None
-    """Of the sandboxes' Pods."""
+    """The namespace of the sandboxes' Pods."""
     kubernetes_image: str | None = None
-    """Of the sandboxes' Pods."""
+    """The container image of the sandboxes' Pods."""
     kubernetes_worker_account: str | None = None
     """`NAMESPACE:NAME` of the only service account that may join."""
     kubernetes_pod: dict[str, Any] = {}
-    """More of each Pod's `spec`, such as tolerations. As a variable, JSON."""
+    """Extra fields for each sandbox Pod's `spec`, such as tolerations. JSON in an environment variable."""
     kubernetes_cpu_share: float = Field(1, gt=0, le=1)
     """Cores requested for each vCPU."""
     kubernetes_schedule_s: int = Field(180, ge=1, le=3600)
