@@ -180,7 +180,7 @@ async def fork(
             raise Conflict("cannot fork a sandbox that still waits for its template", state=parent.state)
         # The parent's project, since that decides which secrets its policy names.
         owner = parent.owner
-        # One with a term has no other end, so its children need that or the default policy.
+        # A sandbox with a deadline has no other end, so its children need one or the default policy.
         idle = None if parent.deadline and not deadline else parent.idle_policy
         new = NewSandboxRecord(
             owner,
