@@ -30,13 +30,11 @@ def repository(tmp_path_factory):
     return copy
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_space_runs_a_command(source, repository, own_server, tmp_path):
+def test_an_installed_space_runs_a_command(repository, own_server, tmp_path):
+    """Installing from git builds this same wheel, so one test covers both ways."""
     pip = (sys.executable, "-m", "pip", "-q")
-    package = f"git+{repository.as_uri()}"
-    if source == "wheel":
-        run(*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, repository)
-        [package] = tmp_path.glob("*.whl")
+    run(*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, f"git+{repository.as_uri()}")
+    [package] = tmp_path.glob("*.whl")
     run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv")
     run(*pip, "--python", tmp_path / "venv/bin/python", "install", "--no-compile", package)
     done = own_server.cli("run", "--", "python3", "-c", "print(6*7)", program=[tmp_path / "venv/bin/space"])

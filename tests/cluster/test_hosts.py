@@ -19,6 +19,7 @@ from space.rpc.cluster.tls import TlsConnection
 from tests.harness.cluster import CONTROLLER, FAR
 from tests.harness.counter import Counter
 from tests.harness.guest import curl
+from tests.harness.images import busybox_layer, load
 from tests.harness.waiting import eventually
 
 pytestmark = pytest.mark.slow
@@ -75,12 +76,20 @@ def test_a_drained_sandbox_wakes_on_the_other_host_with_its_process_stream_and_n
 
 
 @pytest.mark.parametrize("node", ["local", "far"])
-def test_a_template_and_a_volume_made_on_one_host_work_on_the_other(cluster, tmp_path, node):
+def test_a_template_and_a_volume_made_on_one_host_work_on_the_other(
+    cluster, tmp_path, tmp_path_factory, node
+):
     """Both ways round, so that once the upload is on another host than the build's sandbox."""
-    (tmp_path / "Dockerfile").write_text("FROM base\nCOPY note /note\nRUN echo built >>/note\n")
+    (tmp_path / "Dockerfile").write_text("FROM tiny\nCOPY note /note\nRUN echo built >>/note\n")
     (tmp_path / "note").write_text(f"{node}\n")
     cluster.client.volumes.create(node, size_mib=64)
     with cluster.only_on(node):
+        load(
+            cluster.local,
+            tmp_path_factory.mktemp("tiny"),
+            "tiny",
+            busybox_layer(cluster.local, "sh", "cat", "cp"),
+        )
         cluster.local.cli("template", "build", node, tmp_path)
         with cluster.client.create(node, volumes={"/data": node}) as writer:
             writer.run("cp /note /data/").check()

@@ -18,7 +18,7 @@ from hypothesis.stateful import (
 
 from tests.harness.requests import delete_all, request, run, state_of
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
+pytestmark = pytest.mark.timeout(1800)
 
 MOST = 4
 # Written apart from the product's table, which it checks. None: the sandbox stays as it is.
@@ -148,9 +148,12 @@ class Lifecycle(RuleBasedStateMachine):
             delete_all(self.server)
 
 
-def test_the_lifecycle(crashes):
+@pytest.mark.parametrize(
+    "sequences", [pytest.param(8, marks=pytest.mark.slow), pytest.param(24, marks=pytest.mark.exhaustive)]
+)
+def test_the_lifecycle(crashes, sequences):
     chosen = settings(
-        max_examples=12,
+        max_examples=sequences,
         stateful_step_count=14,
         phases=[Phase.generate],
         suppress_health_check=list(HealthCheck),

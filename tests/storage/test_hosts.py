@@ -11,11 +11,14 @@ from tests.harness.s3 import SECRET_KEY, serving
 from tests.harness.server import installed
 from tests.harness.waiting import eventually
 
-pytestmark = pytest.mark.slow
-
 
 @pytest.mark.parametrize(
-    "runtime", ["gvisor", "qemu", pytest.param("firecracker", marks=pytest.mark.firecracker)]
+    "runtime",
+    [
+        pytest.param("gvisor", marks=pytest.mark.slow),
+        pytest.param("qemu", marks=pytest.mark.exhaustive),
+        pytest.param("firecracker", marks=pytest.mark.firecracker),
+    ],
 )
 def test_a_wake_on_a_worker_that_has_only_s3(data_dirs, s3, runtime):
     with installed(data_dirs(), runtimes=runtime, **s3.settings("s3://ours/hosts")) as server:
@@ -48,6 +51,7 @@ def test_a_wake_on_a_worker_that_has_only_s3(data_dirs, s3, runtime):
         assert SECRET_KEY not in server.logs()
 
 
+@pytest.mark.slow
 def test_a_retired_environment_is_fetched_or_left_behind(own_server, gvisor_copy, s3):
     own_server.configure(gvisor_dir=gvisor_copy, **s3.settings("s3://ours/hosts"))
     own_server.up()
@@ -76,6 +80,7 @@ def test_a_retired_environment_is_fetched_or_left_behind(own_server, gvisor_copy
     assert moves.run("cat /root/file").stdout == "kept\n"
 
 
+@pytest.mark.slow
 def test_a_store_that_is_away_loses_nothing(own_server, tmp_path):
     own_server.may_log_tracebacks = True
     with serving(tmp_path / "s3", "ours") as s3:
@@ -105,6 +110,7 @@ def test_a_store_that_is_away_loses_nothing(own_server, tmp_path):
     assert SECRET_KEY not in own_server.logs()
 
 
+@pytest.mark.slow
 def test_a_template_is_registered_only_from_a_trusted_bucket(data_dirs, own_server, s3, tmp_path):
     with installed(data_dirs(), runtimes="gvisor", **s3.settings("s3://theirs/public")) as theirs:
         theirs.cli("setup")

@@ -22,11 +22,21 @@ _REPETITIVE = {
     "test_the_disk_has_its_size_and_a_full_one_still_wakes_and_starts",
     "test_the_exit_never_overtakes_short_output",
 }
+# These test the server, or a weakness of gVisor's. CI has other tests for the little that QEMU adds to them.
+_NOT_ABOUT_VIRTUAL_MACHINES = {
+    "test_a_file_larger_than_memory_goes_in_and_out_and_the_server_stays_flat",
+    "test_a_hog_that_takes_all_at_once_costs_only_its_own_command",
+    "test_a_hostile_agent_costs_only_its_own_sandbox",
+    "test_a_process_that_holds_a_deleted_file_costs_no_file",
+    "test_a_reader_loses_nothing_of_a_flood",
+    "test_a_writers_changes_reach_the_object_store_while_it_lives",
+}
 
 
 def pytest_itemcollected(item):
     if "[qemu" in item.name:
-        item.add_marker("exhaustive" if item.originalname in _REPETITIVE else "slow")
+        is_left_out = item.originalname in _REPETITIVE | _NOT_ABOUT_VIRTUAL_MACHINES
+        item.add_marker("exhaustive" if is_left_out else "slow")
 
 
 @pytest.fixture(

@@ -30,7 +30,7 @@ print(*(file.read() for file in held))
 
 def test_synced_files_survive_the_runtimes_death(server, create):
     volume = server.client.volumes.create("survivor", size_mib=64)
-    sandbox = create(memory_mib=256, volumes={"/data": volume.name})
+    sandbox = create(volumes={"/data": volume.name})  # The shape that test_volumes.py boots too.
     sandbox.run("for each in /root /tmp /data; do echo kept >$each/note; done; sync").check()
     server.machine(sandbox)[1].kill()
     eventually(lambda: sandbox.info().state == "failed", "the news")
@@ -129,7 +129,7 @@ def test_none_of_its_files_is_mounted_on_the_host(server, sandbox):
 
 def test_a_process_that_holds_a_deleted_file_costs_no_file(server, create, is_debians_gvisor):
     volume = server.client.volumes.create("held", size_mib=64)
-    parent = create(memory_mib=256, volumes={"/data": volume.name})
+    parent = create(volumes={"/data": volume.name})
     parent.run("echo kept >/data/note").check()
     holder = parent.stream(["python3", "-c", HOLDS_DELETED])
     next(iter(holder))
