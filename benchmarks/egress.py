@@ -25,7 +25,7 @@ from space.linux.netns import NetworkNamespace
 from space.rpc.gateway import ProcessClient, SandboxGrant
 from space.worker.machines import network
 from tests.harness import host
-from tests.harness.lab import OTHER, RESOLVER, laboratory
+from tests.harness.lab import OTHER, RESOLVER, running_lab
 from tests.harness.server import Server, installed
 from tests.harness.waiting import eventually
 
@@ -144,7 +144,7 @@ def main() -> int:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/var/tmp")))
         server = stack.enter_context(installed(scratch / "data", runtimes="gvisor", gateway_processes=1))
         server.cli("setup")
-        builder = server.workshop()
+        builder = server.image_builder()
         tree = builder.debian.unpacked("nginx and h2load", ["nginx", "nghttp2-client"])
         libraries = tree / f"usr/lib/{hardware.architecture()}-linux-gnu"
         unpacked = [libraries / Path(loader()).name, "--library-path", libraries]
@@ -155,7 +155,7 @@ def main() -> int:
         with (scratch / "large").open("wb") as large:
             large.truncate(BULK_BYTES)
         nginx = [*unpacked, tree / "usr/sbin/nginx", "-p", scratch, "-c", "nginx.conf", "-e", "stderr"]
-        lab = stack.enter_context(laboratory(scratch, sites=nginx))
+        lab = stack.enter_context(running_lab(scratch, sites=nginx))
 
         stack.enter_context(lab.host.entered())
         server.configure(egress_ca_file=lab.authority, egress_resolvers=RESOLVER)

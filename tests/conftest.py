@@ -108,7 +108,7 @@ def server(shared_server):
     for snapshot in shared_server.client.snapshots():
         if snapshot.name:
             shared_server.client.delete_snapshot(snapshot)
-    shared_server.assert_holds_only_what_is_wanted()
+    shared_server.assert_no_leaks()
 
 
 @pytest.fixture
@@ -130,9 +130,9 @@ def builder(data_dirs):
 @pytest.fixture
 def gvisor_copy(own_server, tmp_path):
     """The programs that set-up would choose, in a directory that the test may change."""
-    workshop = own_server.workshop()
-    packages.install(packages.missing(workshop.settings), Terminal(assume_yes=True))
-    return shutil.copytree(gvisor.sources(workshop)[0](), tmp_path / "gvisor")
+    image_builder = own_server.image_builder()
+    packages.install(packages.missing(image_builder.settings), Terminal(assume_yes=True))
+    return shutil.copytree(gvisor.sources(image_builder)[0](), tmp_path / "gvisor")
 
 
 @pytest.fixture(scope="module")

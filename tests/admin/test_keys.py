@@ -11,7 +11,7 @@ from space import Client, Unauthorized
 from tests.harness import sites
 from tests.harness.e2b_box import Box
 from tests.harness.http import events, refusal
-from tests.harness.waiting import PATIENCE_S, eventually
+from tests.harness.waiting import WAIT_TIMEOUT_S, eventually
 
 CUT = (httpx.ReadError, httpx.RemoteProtocolError)
 
@@ -39,14 +39,14 @@ def test_revoking_a_key_cuts_all_that_it_has_open(server, tenant):
         ) as shell,
         http.stream("POST", f"{at}/commands", json={"command": ["sleep", "600"], "stream": True}) as stream,
     ):
-        assert "attached" in shell.recv(PATIENCE_S)
+        assert "attached" in shell.recv(WAIT_TIMEOUT_S)
         heard = events(stream)
         assert [next(heard)["type"] for _ in range(3)][-1] == "process_started"
         assert tenant.http.delete(f"/v1/api-keys/{key['id']}").status_code == 200
         with pytest.raises(CUT):
             list(heard)
         with pytest.raises(ConnectionClosed):
-            [shell.recv(PATIENCE_S) for _ in range(20)]
+            [shell.recv(WAIT_TIMEOUT_S) for _ in range(20)]
 
     assert http.get(at).status_code == console.get(at).status_code == 401
     assert http.get(terminal["events_url"], headers=token).status_code == 401
@@ -104,17 +104,17 @@ def test_revoking_a_key_ends_the_addresses_that_get_host_gave_it_and_no_other(se
         socket.create_connection(("127.0.0.1", httpx.URL(server.url).port)) as raw,
         connect(f"ws://{hosts[0]['Host']}/socket", sock=raw) as chat,
     ):
-        assert chat.recv(PATIENCE_S) == "hi"
+        assert chat.recv(WAIT_TIMEOUT_S) == "hi"
         assert tenant.http.delete(f"/v1/api-keys/{key['id']}").status_code == 200
         with pytest.raises(ConnectionClosed):
-            chat.recv(PATIENCE_S)
+            chat.recv(WAIT_TIMEOUT_S)
     assert [box.http.get("/", headers=host).status_code for host in hosts] == [403, 200]
 
 
 def test_a_request_that_began_before_its_keys_revocation_makes_no_key(server, tenant):
     key, body = tenant.key("admin"), b'{"name": "heir"}'
     head = f"Authorization: Bearer {key['key']}\r\nContent-Type: application/json\r\nExpect: 100-continue"
-    with socket.create_connection(("127.0.0.1", httpx.URL(server.url).port), PATIENCE_S) as raw:
+    with socket.create_connection(("127.0.0.1", httpx.URL(server.url).port), WAIT_TIMEOUT_S) as raw:
         raw.sendall(f"POST /v1/api-keys HTTP/1.1\r\n{head}\r\nContent-Length: {len(body)}\r\n\r\n".encode())
         assert b" 100 " in raw.recv(100)  # So it has been admitted.
         assert tenant.http.delete(f"/v1/api-keys/{key['id']}").status_code == 200

@@ -23,7 +23,7 @@ def test_a_quota_holds_under_concurrent_creates(tenant, quota):
     assert refusal(refused)[1] == "quota_exceeded"
     assert (refused.json()["retryable"], refused.headers.get("retry-after")) == (False, None)
     assert f"quota for {next(iter(quota))}" in refused.text
-    assert tenant.held() == {"sandboxes": 2, "vcpu": 2, "memory_mib": 512, "storage_mib": 2048}
+    assert tenant.usage() == {"sandboxes": 2, "vcpu": 2, "memory_mib": 512, "storage_mib": 2048}
 
 
 def test_every_way_to_a_machine_counts(tenant):
@@ -33,7 +33,7 @@ def test_every_way_to_a_machine_counts(tenant):
     first.wake()  # It has kept its machine, so it takes nothing more.
     for sandbox in (first, second):
         sandbox.suspend()
-    assert tenant.held()["vcpu"] == 0
+    assert tenant.usage()["vcpu"] == 0
     wakes = at_once(lambda each: tenant.http.post(f"/v1/sandboxes/{each.id}:wake"), [first, second])
     assert sorted(answer.status_code for answer in wakes) == [202, 429]
     awake, asleep = (first, second) if wakes[0].is_success else (second, first)
@@ -63,7 +63,7 @@ def test_storage_counts_volumes_and_snapshots_and_never_refuses_a_suspend(tenant
             attempt()
     tenant.limit(storage_mib=None)
     sandbox.checkpoint()
-    assert tenant.held()["storage_mib"] > 1024 + 64
+    assert tenant.usage()["storage_mib"] > 1024 + 64
     tenant.limit(storage_mib=0)
     sandbox.suspend()
     sandbox.wake()
@@ -74,7 +74,7 @@ def test_checkpoints_that_wait_their_turn_count_in_full(tenant):
     sandbox = tenant.client.create(memory_mib=256, disk_mib=1024)
     sandbox.run("head -c 300M /dev/urandom >/root/data").check()
     at_once(lambda _: tenant.http.post(f"/v1/sandboxes/{sandbox.id}:checkpoint"), range(6))
-    assert 1024 + 300 < tenant.held()["storage_mib"] <= 2500
+    assert 1024 + 300 < tenant.usage()["storage_mib"] <= 2500
 
 
 def test_a_refusal_says_when_the_sandbox_was_spaces_own(tenant):

@@ -18,7 +18,7 @@ from space.model.template import INTERPRETER_PORT
 from tests.harness import host
 from tests.harness.e2b_box import Box
 from tests.harness.http import new_command, refusal
-from tests.harness.waiting import PATIENCE_S
+from tests.harness.waiting import WAIT_TIMEOUT_S
 
 JSON = {"Content-Type": "application/json"}
 ROOM_MIB = 128
@@ -59,7 +59,7 @@ def floods(schema, document):
 
 def answer_to_endless(server, start, part):
     """Its status. It must come long before the api could have run out of memory."""
-    with socket.create_connection(("127.0.0.1", server.http.base_url.port), PATIENCE_S) as connection:
+    with socket.create_connection(("127.0.0.1", server.http.base_url.port), WAIT_TIMEOUT_S) as connection:
         connection.sendall(start.encode())
         sent = 0
         with suppress(ConnectionError):

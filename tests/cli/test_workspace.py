@@ -9,12 +9,12 @@ import pytest
 from space.cli.keyboard import Escape, TerminalClosed
 from tests.harness import sites
 from tests.harness.terminal import Window
-from tests.harness.waiting import PATIENCE_S, eventually
+from tests.harness.waiting import WAIT_TIMEOUT_S, eventually
 
 
 def piped(server, data, *arguments):
     with server.spawn(*arguments, stdin=subprocess.PIPE) as process:
-        return process.communicate(data, PATIENCE_S)[0], process.returncode
+        return process.communicate(data, WAIT_TIMEOUT_S)[0], process.returncode
 
 
 def test_input_is_passed_on_unless_it_is_declined(server, sandbox):
@@ -23,7 +23,7 @@ def test_input_is_passed_on_unless_it_is_declined(server, sandbox):
     assert piped(server, b"x\n", "exec", "-n", sandbox.id, "--", "cat") == (b"", 0)
     assert piped(server, b"echo $((6 * 7)); exit 3\n", "shell", sandbox.id) == (b"42\n", 3)
     with server.spawn("exec", sandbox.id, "--", "true", stdin=subprocess.PIPE) as still_open:
-        assert still_open.wait(PATIENCE_S) == 0
+        assert still_open.wait(WAIT_TIMEOUT_S) == 0
 
 
 def test_a_shell_follows_its_window_and_gives_the_terminal_back(server, sandbox):
@@ -39,7 +39,7 @@ def test_a_shell_follows_its_window_and_gives_the_terminal_back(server, sandbox)
         window.type("\x03")
         window.until("# ")
         window.type("exit 3\r")
-        assert window.process.wait(PATIENCE_S) == 3
+        assert window.process.wait(WAIT_TIMEOUT_S) == 3
         assert termios.tcgetattr(window.fd) == window.modes_before
 
 
@@ -51,7 +51,7 @@ def test_the_escape_hangs_up(server, sandbox):
     with Window(server, "shell", sandbox.id) as window:
         window.until("# ")
         window.type("~.")
-        assert window.process.wait(PATIENCE_S) == 128 + signal.SIGHUP
+        assert window.process.wait(WAIT_TIMEOUT_S) == 128 + signal.SIGHUP
     eventually(lambda: not sandbox.processes(), "the shell to end")
 
 
@@ -70,7 +70,7 @@ def test_cp_places_things_as_cp_does(server, sandbox, tmp_path):
     assert server.cli("cp", f"{sandbox.id}:/cp/in", "-").stdout == "piped"
     with Window(server, "cp", f"{sandbox.id}:/cp", str(tmp_path)) as window:
         window.until("━")
-        assert window.process.wait(PATIENCE_S) == 0
+        assert window.process.wait(WAIT_TIMEOUT_S) == 0
     found = sorted(
         str(path.relative_to(tmp_path / "cp")) for path in (tmp_path / "cp").rglob("*") if path.is_file()
     )

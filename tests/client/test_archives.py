@@ -52,7 +52,9 @@ def source(tmp_path):
     (top / "link").symlink_to("../" + "x" * 200)
     (top / "loop").symlink_to(".")
     (top / "read-only").chmod(0o555)
-    return top
+    yield top
+    for directory in tmp_path.glob("*/read-only"):  # Or pytest could not remove it without root.
+        directory.chmod(0o755)
 
 
 @pytest.fixture

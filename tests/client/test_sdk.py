@@ -14,7 +14,7 @@ import pytest
 import space
 from space import AsyncClient, AsyncProcess, AsyncSandbox, Client, Process, Sandbox
 from space.tasks import in_background
-from tests.harness.waiting import PATIENCE_S, eventually
+from tests.harness.waiting import WAIT_TIMEOUT_S, eventually
 
 
 @pytest.fixture
@@ -149,7 +149,7 @@ def test_an_abandoned_stream_can_be_collected_in_the_middle_of_a_request(server,
             with client._http.transport._client._transport._pool._optional_thread_lock:
                 gc.collect()
 
-        in_background(collect_under_the_pools_lock).result(PATIENCE_S)
+        in_background(collect_under_the_pools_lock).result(WAIT_TIMEOUT_S)
     finally:
         gc.enable()
     # A reader that was still there would hold the command up.

@@ -15,7 +15,7 @@ def shared_cluster(tmp_path_factory, data_dirs):
 
 @pytest.fixture
 def cluster(shared_cluster):
-    shared_cluster.lab.forget()
+    shared_cluster.lab.reset()
     yield shared_cluster
     for name in ("local", "far"):
         shared_cluster.client.nodes.uncordon(name)
@@ -23,4 +23,4 @@ def cluster(shared_cluster):
     for info in shared_cluster.client.list():
         shared_cluster.client.connect(info.id).delete()
     for host in (shared_cluster.local, shared_cluster.far):
-        host.assert_holds_only_what_is_wanted()
+        host.assert_no_leaks()

@@ -65,7 +65,7 @@ def test_a_drained_sandbox_wakes_on_the_other_host_with_its_process_stream_and_n
     assert sandbox.info().node == "local"
     counter.assert_counts_on(sandbox)
     curl(sandbox, "https://allowed.test/")
-    assert cluster.lab.hosts_asked() == {"allowed.test"}
+    assert cluster.lab.hosts_requested() == {"allowed.test"}
 
     cluster.client.nodes.cordon("local")
     with pytest.raises(CapacityUnavailable, match="no node"):

@@ -9,7 +9,7 @@ from playwright.sync_api import Error, expect
 from space import credential, policy
 from tests.harness.browser import chromium, install_chromium, watched_page
 from tests.harness.guest import curl
-from tests.harness.lab import RESOLVER, laboratory
+from tests.harness.lab import RESOLVER, running_lab
 from tests.harness.server import installed
 from tests.harness.tenants import tenant_of
 from tests.harness.waiting import eventually
@@ -24,7 +24,7 @@ def server(tmp_path_factory, data_dirs):
     with installed(data_dirs(), runtimes="gvisor", egress_resolvers=RESOLVER) as server:
         server.cli("setup")
         install_chromium()
-        with laboratory(tmp_path_factory.mktemp("lab")) as lab, lab.host.entered():
+        with running_lab(tmp_path_factory.mktemp("lab")) as lab, lab.host.entered():
             server.configure(egress_ca_file=lab.authority)
             server.up()
             yield server

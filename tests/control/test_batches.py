@@ -25,7 +25,7 @@ def client(small_server):
     yield small_server.client
     for info in small_server.client.list():
         small_server.http.delete(f"/v1/sandboxes/{info.id}")
-    small_server.assert_holds_only_what_is_wanted()
+    small_server.assert_no_leaks()
 
 
 def test_a_batch_is_deleted_by_its_metadata(small_server, client):

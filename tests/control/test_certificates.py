@@ -36,7 +36,7 @@ from space.rpc.cluster.renewal import Renewal
 from space.settings import Settings
 from space.tasks import Tasks
 from tests.harness.postgres import postgres
-from tests.harness.waiting import PATIENCE_S
+from tests.harness.waiting import WAIT_TIMEOUT_S
 
 
 @pytest.fixture(scope="module")
@@ -52,7 +52,7 @@ def run(database_server, tmp_path, caplog):
 
     async def with_cluster(scenario):
         url = f"{database_server.url.rpartition('/')[0]}/{name}"
-        async with asyncio.timeout(PATIENCE_S), Database.open(url) as database, AsyncExitStack() as stack:
+        async with asyncio.timeout(WAIT_TIMEOUT_S), Database.open(url) as database, AsyncExitStack() as stack:
             stack.push_async_callback((tasks := Tasks()).aclose)
             await scenario(Cluster(database, tasks, tmp_path))
 

@@ -18,7 +18,7 @@ from space.control.db.database import Database
 from space.control.db.schema import migrate
 from space.model.errors import HostError, ServiceUnavailable
 from tests.harness.postgres import PASSWORD, endpoint, pgbouncer, postgres, url_of
-from tests.harness.waiting import PATIENCE_S, eventually
+from tests.harness.waiting import WAIT_TIMEOUT_S, eventually
 
 RULES = b"""
 hostssl all by_certificate all cert map=names
@@ -154,7 +154,7 @@ async def listening(url):
 
     async def wait_served_by(server):
         heard.clear()
-        async with asyncio.timeout(PATIENCE_S):
+        async with asyncio.timeout(WAIT_TIMEOUT_S):
             while str(server.port) not in heard:
                 with suppress(ServiceUnavailable):
                     await write(database)
@@ -213,7 +213,7 @@ def test_writes_and_notices_follow_a_failover(fate, monkeypatch, caplog):
             else:
                 monkeypatch.setattr(connector, "_ANSWER_WITHIN_S", 1)
                 address.silent.add(old)
-            async with asyncio.timeout(PATIENCE_S):
+            async with asyncio.timeout(WAIT_TIMEOUT_S):
                 while "it is read-only" not in caplog.text:
                     with suppress(ServiceUnavailable):
                         await write(database)

@@ -16,7 +16,7 @@ from space.control.scheduler.kubernetes.informer import Informer
 from space.control.scheduler.kubernetes.pod_requests import PodRequests
 from space.control.scheduler.kubernetes.pods import Pod
 from space.settings import Settings
-from tests.harness.waiting import PATIENCE_S
+from tests.harness.waiting import WAIT_TIMEOUT_S
 
 
 def pod(name, version, **spec):
@@ -58,7 +58,7 @@ def test_a_watch_goes_on_from_its_bookmark_and_lists_anew_only_when_that_expires
         async with Kubernetes.open(Settings(kubernetes_namespace="sandboxes")) as kubernetes:
             informer = Informer(kubernetes)
             informer.on_change = lambda _: states.append("".join(informer.pods))
-            async with asyncio.timeout(PATIENCE_S), asyncio.TaskGroup() as tasks:
+            async with asyncio.timeout(WAIT_TIMEOUT_S), asyncio.TaskGroup() as tasks:
                 running = tasks.create_task(informer.run())
                 await informer.wait_change("c")
                 running.cancel()

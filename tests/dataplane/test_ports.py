@@ -9,7 +9,7 @@ from websockets.sync.client import connect
 from space import InvalidRequest
 from tests.harness import sites
 from tests.harness.sites import HTTP_PORT, visit
-from tests.harness.waiting import PATIENCE_S, eventually
+from tests.harness.waiting import WAIT_TIMEOUT_S, eventually
 
 
 @pytest.fixture(scope="module")
@@ -56,12 +56,12 @@ def test_making_a_port_private_or_closing_it_cuts_those_who_lose_their_right(ser
         assert stranger.recv() == owner.recv() == "hi"
         served.ports.open(HTTP_PORT)
         with pytest.raises(ConnectionClosed):
-            stranger.recv(PATIENCE_S)
+            stranger.recv(WAIT_TIMEOUT_S)
         owner.send("still")
         assert owner.recv() == "STILL"
         served.ports.close(HTTP_PORT)
         with pytest.raises(ConnectionClosed):
-            owner.recv(PATIENCE_S)
+            owner.recv(WAIT_TIMEOUT_S)
     served.ports.open(HTTP_PORT)
     assert visit(server, port, headers=port.headers).status_code == 401
 

@@ -6,7 +6,7 @@ import pytest
 from websockets.sync.client import connect
 
 from tests.harness.http import attach, events, new_command, output_of
-from tests.harness.waiting import PATIENCE_S, eventually
+from tests.harness.waiting import WAIT_TIMEOUT_S, eventually
 
 
 class Talk:
@@ -18,7 +18,7 @@ class Talk:
         self.socket.send(json.dumps({"type": kind, **fields}))
 
     def hear_next(self):
-        self.heard.append(frame := json.loads(self.socket.recv(PATIENCE_S)))
+        self.heard.append(frame := json.loads(self.socket.recv(WAIT_TIMEOUT_S)))
         return frame
 
     def hear(self, kind):

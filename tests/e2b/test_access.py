@@ -14,7 +14,7 @@ from space.api.e2b.port_keys import with_key_in_location
 from tests.harness import sites
 from tests.harness.e2b_box import Box
 from tests.harness.server import installed
-from tests.harness.waiting import PATIENCE_S, eventually
+from tests.harness.waiting import WAIT_TIMEOUT_S, eventually
 
 
 @pytest.fixture
@@ -115,7 +115,7 @@ def test_ports_keep_credentials_from_the_guest_and_pages_from_the_apis_origin(se
         socket.create_connection(("127.0.0.1", httpx.URL(server.url).port)) as raw,
         connect(f"ws://{box.host(sites.HTTP_PORT)['Host']}/socket", sock=raw) as chat,
     ):
-        assert chat.recv(PATIENCE_S) == "hi"
+        assert chat.recv(WAIT_TIMEOUT_S) == "hi"
 
     assert box.http.get("/", headers=box.host(999)).status_code == 403
     assert box.http.get("/", headers=box.host("00999")).status_code == 403

@@ -10,7 +10,7 @@ from space import NotFound, credential, policy
 from tests.harness import sites
 from tests.harness.e2b_box import Box
 from tests.harness.tenants import tenant_of
-from tests.harness.waiting import PATIENCE_S, eventually
+from tests.harness.waiting import WAIT_TIMEOUT_S, eventually
 
 
 def refused(answer, status=400):
@@ -63,7 +63,7 @@ def test_a_mount_waits_for_a_write_and_one_that_is_cut_changes_nothing(server):
     def slowly():
         yield b"new"
         has_begun.set()
-        assert may_end.wait(PATIENCE_S)
+        assert may_end.wait(WAIT_TIMEOUT_S)
         yield b"er"
 
     def broken():
@@ -77,7 +77,7 @@ def test_a_mount_waits_for_a_write_and_one_that_is_cut_changes_nothing(server):
     assert (holder.get(url).text, holder.get(url.replace("/file", "/path")).json()["uid"]) == ("old", 7)
     with ThreadPoolExecutor() as pool:
         writing = pool.submit(holder.put, url, content=slowly())
-        assert has_begun.wait(PATIENCE_S)
+        assert has_begun.wait(WAIT_TIMEOUT_S)
         listing = url.replace("/file?path=/f", "/dir?path=/")
         eventually(
             lambda: len(server.http_with(volume["token"]).get(listing).json()) > 1, "the write to begin"

@@ -8,7 +8,7 @@ import pytest
 from space import policy
 from space.images.catalog import read_catalog
 from space.images.templates import TemplateStore
-from tests.harness.lab import RESOLVER, laboratory
+from tests.harness.lab import RESOLVER, running_lab
 from tests.harness.server import installed
 
 TOOLS = ["nodejs", "npm", "python3-grpcio", "python3-websockets"]
@@ -16,9 +16,9 @@ TOOLS = ["nodejs", "npm", "python3-grpcio", "python3-websockets"]
 
 def add_tools_template(server):
     """`tools`: the default template with more clients, and with a default policy."""
-    installation, workshop = server.installation, server.workshop()
+    installation, image_builder = server.installation, server.image_builder()
     base = TemplateStore(installation.templates_dir).manifest(read_catalog(installation).tags["base:latest"])
-    packages = workshop.debian.unpacked("test clients", TOOLS)
+    packages = image_builder.debian.unpacked("test clients", TOOLS)
 
     def build(target):
         shutil.copy(next(installation.templates_dir.glob("*/rootfs.tar")), target)
@@ -28,7 +28,7 @@ def add_tools_template(server):
                 if (name := f"./{path.relative_to(packages)}") not in present and "/share/doc/" not in name:
                     tar.add(path, name, recursive=False)
 
-    rootfs = workshop.cache.get(
+    rootfs = image_builder.cache.get(
         "template-tools", [base.rootfs, packages.name], "Building the tools template", build
     )
     server.add_template("tools:latest", rootfs, network_policy=policy(["allowed.test"]))
@@ -36,7 +36,7 @@ def add_tools_template(server):
 
 @pytest.fixture(scope="session")
 def shared_lab(tmp_path_factory, data_dirs):
-    with laboratory(tmp_path_factory.mktemp("lab")) as made:
+    with running_lab(tmp_path_factory.mktemp("lab")) as made:
         yield made
 
 
@@ -62,7 +62,7 @@ def lab_server(shared_lab, data_dirs):
 
 @pytest.fixture
 def lab(shared_lab, lab_server):
-    shared_lab.forget()
+    shared_lab.reset()
     with shared_lab.host.entered():
         yield shared_lab
 
@@ -74,7 +74,7 @@ def server(lab, lab_server):
         lab_server.client.connect(info.id).delete()
     for secret in lab_server.client.secrets():
         lab_server.client.delete_secret(secret.name, scope=secret.scope)
-    lab_server.assert_holds_only_what_is_wanted()
+    lab_server.assert_no_leaks()
 
 
 @pytest.fixture

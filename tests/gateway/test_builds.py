@@ -43,7 +43,7 @@ def test_add_downloads_under_the_builds_policy(lab, server, build):
     with pytest.raises(OperationFailed, match=r"^line 2: ADD's download exited with code 6$"):
         build(steps)
     assert "Egress to allowed.test was refused; to allow it, add --allow allowed.test" in build.log
-    assert lab.hosts_asked() == set()
+    assert lab.hosts_requested() == set()
 
     build(steps, "allowed.test")
     assert "hunter2" not in str(build.log)

@@ -150,7 +150,7 @@ def test_a_large_download_to_a_slow_reader_takes_no_memory(server, create, name)
     sandbox = create(name)
     curl(sandbox, f"https://{name}")
     [process] = host.children(server.pid("gateway"))
-    host.forget_peak_memory(process)
+    host.reset_peak_memory(process)
     before = host.resident_mib(process, "VmHWM")
     assert (
         sandbox.run(f"curl -sS 'https://{name}/zeros?mib=200' | (sleep 3; wc -c)").stdout

@@ -38,7 +38,7 @@ def test_one_name_is_allowed_and_another_refused_by_name_and_by_address(lab, cre
         assert curl(sandbox, f"{scheme}://allowed.test") == "allowed.test\n"
         assert "Could not resolve host" in curl(sandbox, f"{scheme}://other.test")
         assert f"{OTHER}:" in curl(sandbox, f"{scheme}://{OTHER}")
-    assert lab.hosts_asked() == {"allowed.test"}
+    assert lab.hosts_requested() == {"allowed.test"}
     assert "other.test is not in the sandbox's egress policy" in curl(sandbox, "http://192.0.0.1")
 
 
@@ -68,7 +68,7 @@ def test_another_site_on_an_allowed_address(lab, create):
     other_port = create("allowed.test:8443")
     assert talk(other_port, SHARED, 8443, get("forbidden.test"), sni="forbidden.test")[0].endswith("Error")
     assert status_of(talk(other_port, SHARED, 8443, get("allowed.test"), sni="allowed.test")[0]) == 200
-    assert lab.hosts_asked() == {"allowed.test"}
+    assert lab.hosts_requested() == {"allowed.test"}
 
 
 @pytest.mark.parametrize("version", ["--http1.1", "--http2"])
@@ -89,7 +89,7 @@ def test_a_host_that_differs_from_the_name_in_tls(lab, create, version):
 def test_a_plain_connection_stays_with_its_first_host(lab, create):
     replies = talk(create("allowed.test"), SHARED, 80, get("ALLOWED.test."), get("forbidden.test"))
     assert list(map(status_of, replies)) == [200, 403]
-    assert lab.hosts_asked() == {"ALLOWED.test."}
+    assert lab.hosts_requested() == {"ALLOWED.test."}
 
 
 def test_tls_with_no_name_needs_an_address_rule(lab, create):
@@ -167,7 +167,7 @@ def test_a_denied_name_stays_denied_when_all_else_is_allowed(lab, create):
     assert talk(sandbox, SHARED, 8443, get("forbidden.test"), sni="forbidden.test")[0].endswith("Error")
     assert talk(sandbox, OTHER, 5432, "") in CUT
     assert talk(sandbox, SHARED, 5432, "") == [f"{SHARED}\n"]
-    assert lab.hosts_asked() == {"other.test"}
+    assert lab.hosts_requested() == {"other.test"}
 
 
 def test_allowing_everything_opens_neither_the_host_nor_a_private_range(lab, server, create):

@@ -48,7 +48,7 @@ def follow(reader, shared_lab, tmp_path):
         assert done.returncode == 0, text + done.stderr
         return done.stdout.replace(SITE, "example.com")
 
-    shared_lab.forget()
+    shared_lab.reset()
     return follow
 
 

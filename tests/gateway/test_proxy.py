@@ -63,8 +63,8 @@ def use_proxy(server, url):
 
 @pytest.fixture
 def lab(shared_lab, company):
-    shared_lab.forget()
-    company.forget()
+    shared_lab.reset()
+    company.reset()
     with company.host.entered():
         yield shared_lab
 
@@ -107,14 +107,14 @@ def test_the_policy_is_judged_here_and_a_secret_is_added(lab, company, server, c
     fronted = f"{CURL} --connect-to ::allowed.test: https://forbidden.test/"
     assert "forbidden.test is not in the sandbox's egress policy" in said(sandbox, fronted)
     assert "proxy" not in said(sandbox, "env").lower()
-    assert company.asked() == {"CONNECT other.test:443", "CONNECT allowed.test:443"}
+    assert company.requests() == {"CONNECT other.test:443", "CONNECT allowed.test:443"}
     assert not any("proxy-authorization" in request["headers"] for request in lab.seen("http"))
 
 
 def test_with_everything_allowed_an_unresolved_name_must_prove_itself(without_dns, lab, company, create):
     sandbox = create("*")
     assert said(sandbox, f"{CURL} https://allowed.test/") == "allowed.test\n"
-    lab.forget()
+    lab.reset()
     lab.set_zone(**dict.fromkeys(ZONE))
     # The proxy finds each of these at a private address.
     assert "certificate of inside.example is not valid" in said(sandbox, f"{CURL} https://inside.example/")
@@ -124,13 +124,13 @@ def test_with_everything_allowed_an_unresolved_name_must_prove_itself(without_dn
     unread = create("inside.example", more={"tls_interception": "off"})
     assert "`proxy_trusted_destinations`" in said(unread, f"{CURL} -k https://inside.example/")
     assert lab.seen("http") == lab.seen("tcp") == []
-    assert company.asked() == {"CONNECT allowed.test:443", "CONNECT inside.example:443"}
+    assert company.requests() == {"CONNECT allowed.test:443", "CONNECT inside.example:443"}
 
 
 def test_no_policy_lets_a_guest_speak_to_the_proxy(company, create):
     sandbox = create(f"{proxy.PROXY}:{proxy.PORT}")
     said(sandbox, f"{CURL} --proxy {proxy.PROXY}:{proxy.PORT} https://forbidden.test/")
-    assert company.asked() == set()
+    assert company.requests() == set()
     eventually(lambda: "is the company's proxy" in str(sandbox.egress_events()), "the refusal's record")
 
 
@@ -142,14 +142,14 @@ def test_what_is_not_verified_goes_to_the_address_that_was_judged(lab, company, 
     assert said(sandbox, f"{CURL} -k https://{OTHER}/") == f"{OTHER}\n"
     for url in ("https://private.test/", f"http://{PRIVATE}/", f"http://{proxy.PROXY}:{proxy.PORT}/"):
         said(sandbox, f"{CURL} {url}")
-    assert company.asked() == {f"CONNECT {SHARED}:5432", f"CONNECT {SHARED}:80", f"CONNECT {OTHER}:443"}
+    assert company.requests() == {f"CONNECT {SHARED}:5432", f"CONNECT {SHARED}:80", f"CONNECT {OTHER}:443"}
 
 
 def test_a_denied_range_holds_when_the_address_is_unknown(without_dns, company, create):
     sandbox = create("allowed.test", deny=["11.22.0.0/24"])
     assert "Could not resolve" in said(sandbox, f"{CURL} https://allowed.test/")
     assert "the rule 11.22.0.0/24 may deny it" in said(sandbox, "curl -s http://192.0.0.1")
-    assert company.asked() == set()
+    assert company.requests() == set()
     sandbox.set_network_policy(policy(["allowed.test"], deny=["10.0.0.0/8"]))
     assert said(sandbox, f"{CURL} https://allowed.test/") == "allowed.test\n"
 
@@ -166,7 +166,7 @@ def test_mirrors_and_trusted_names_are_left_to_the_proxy(lab, company, create, r
     assert "proxy-authorization" not in said(named, f"{CURL} http://api.allowed.test/echo")
     assert "not sent through the proxy" in said(named, f"{CURL} -X TRACE http://api.allowed.test/")
     requests = {f"GET http://api.allowed.test/{path}" for path in ("a?b", "c", "echo")}
-    assert company.asked() == {"CONNECT other.test:5432", *requests}
+    assert company.requests() == {"CONNECT other.test:5432", *requests}
 
 
 def test_an_error_page_that_may_be_the_proxys_is_left_out(create):
@@ -178,7 +178,7 @@ def test_no_proxy_and_opened_ranges_are_dialled_directly(company, create):
     sandbox = create("grpc.test:5432", "mirror.test:5432")
     assert said(sandbox, first_line("grpc.test", 5432)) == f"{GRPC}\n"
     assert said(sandbox, first_line("mirror.test", 5432)) == f"{OPENED}\n"
-    assert company.asked() == set()
+    assert company.requests() == set()
 
 
 def test_an_image_is_pulled_through_it_and_the_command_line_goes_round_it(lab, company, server):
@@ -193,7 +193,7 @@ def test_an_image_is_pulled_through_it_and_the_command_line_goes_round_it(lab, c
     ):
         with pytest.raises(SpaceError, match=f"cannot pull {name}:latest: .*{words}"):
             server.client.templates.pull("refused", name, on_log=print)
-    assert company.asked() == {
+    assert company.requests() == {
         f"CONNECT {to}" for to in ("allowed.test:443", "inside.example:443", "other.test:8443")
     }
 
@@ -207,8 +207,8 @@ def test_set_up_fetches_packages_through_it(lab, company, proxied_server, data_d
     done = server.cli("setup", check=False)
     assert "mmdebstrap failed" in done.stderr
     assert proxy.PASSWORD not in done.stdout + done.stderr
-    assert f"GET {mirror}/dists/trixie/InRelease" in company.asked()
-    assert "allowed.test" in lab.hosts_asked()
+    assert f"GET {mirror}/dists/trixie/InRelease" in company.requests()
+    assert "allowed.test" in lab.hosts_requested()
 
 
 @pytest.mark.parametrize(

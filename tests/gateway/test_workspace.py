@@ -49,7 +49,7 @@ def test_run_reaches_the_mirrors_and_what_it_is_allowed_through_the_gateway(lab,
         refused = server.cli("template", "build", "made", tmp_path, check=False)
         assert "add --allow other.test" in refused.stderr
         assert refused.stderr.endswith("space: line 3: RUN exited with code 6\n")
-        assert lab.hosts_asked() == {"private.test"}
+        assert lab.hosts_requested() == {"private.test"}
 
         server.client.set_secret("token", SECRET, hosts="other.test")
         server.cli("template", "build", "made", tmp_path, "--secret", "token@other.test")

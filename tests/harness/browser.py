@@ -8,9 +8,9 @@ from playwright.sync_api import expect, sync_playwright
 from space.host import packages
 from space.host.terminal import Terminal
 from space.linux import commands
-from tests.harness.waiting import PATIENCE_S
+from tests.harness.waiting import WAIT_TIMEOUT_S
 
-_PATIENCE_MS = PATIENCE_S * 1000
+_TIMEOUT_MS = WAIT_TIMEOUT_S * 1000
 _REPORT_VIOLATIONS = """
 addEventListener("securitypolicyviolation", (event) => console.error("violation of", event.violatedDirective))
 """
@@ -25,7 +25,7 @@ def install_chromium():
 
 @contextmanager
 def chromium():
-    expect.set_options(timeout=_PATIENCE_MS)
+    expect.set_options(timeout=_TIMEOUT_MS)
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=commands.find("chromium"))
 
@@ -42,7 +42,7 @@ def watched_page(browser, **options):
             page.problems.append(message.text)
 
     with browser.new_context(viewport={"width": 1280, "height": 800}, **options) as context:
-        context.set_default_timeout(_PATIENCE_MS)
+        context.set_default_timeout(_TIMEOUT_MS)
         context.add_init_script(_REPORT_VIOLATIONS)
         page = context.new_page()
         page.problems = []

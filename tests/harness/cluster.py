@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from space import Client
 from space.host import postgres
 from space.linux.netns import NetworkNamespace
-from tests.harness.lab import HOST, RESOLVER, ip, laboratory
+from tests.harness.lab import HOST, RESOLVER, ip, running_lab
 from tests.harness.loopback import wait_answering
 from tests.harness.server import SPACE, installed
 from tests.harness.waiting import eventually
@@ -100,7 +100,7 @@ def two_hosts(directory, data_dirs, **settings):
     """The caller is inside the lab for as long as it lasts."""
     settings |= {"runtimes": "gvisor", "egress_resolvers": RESOLVER, "object_store": directory / "objects"}
     with ExitStack() as stack:
-        lab = stack.enter_context(laboratory(directory))
+        lab = stack.enter_context(running_lab(directory))
         stack.callback((network := NetworkNamespace.create()).close)
         ip(lab.host, f"link add far up type veth peer name near netns {network.path}")
         ip(lab.host, f"address add {NEAR}/24 dev far")

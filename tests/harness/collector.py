@@ -39,7 +39,7 @@ class Collector:
         self.is_answering, self.is_holding_one = threading.Event(), threading.Event()
         self.is_answering.set()
 
-    def take(self, path, body):
+    def receive(self, path, body):
         self.bodies.append(body)
         if path == "/v1/metrics":
             for source in ExportMetricsServiceRequest.FromString(body).resource_metrics:
@@ -60,7 +60,7 @@ class Collector:
         )[0]
 
     def ancestry(self, span, up_to=""):
-        """From the root down to it, once all have arrived."""
+        """The spans from the trace's root down to this one, once all have arrived."""
         if span.parent_id == up_to:
             return [span]
         [parent] = eventually(
@@ -104,7 +104,7 @@ def collecting(directory):
                 collector.is_holding_one.set()
                 collector.is_answering.wait()
             if is_admitted := self.headers["Authorization"] == f"Bearer {PASSWORD}":
-                collector.take(self.path, body)
+                collector.receive(self.path, body)
             self.send_response_only(200 if is_admitted else 401)
             self.send_header("Content-Length", "0")
             self.end_headers()

@@ -20,19 +20,19 @@ class Crashes:
         self.server = server
         self.most_machines = 0
         """No more than this may be alive at any step."""
-        self.faults = []
+        self.errors = []
         self.crashed_at = None
         self._plan = None
 
     @contextmanager
     def at(self, nth, victim):
         """The worker's steps count if it is the victim, and otherwise the api's."""
-        self.faults, self.crashed_at, self._plan = [], None, [nth, victim]
+        self.errors, self.crashed_at, self._plan = [], None, [nth, victim]
         try:
             yield
         finally:
             self._plan = None
-        assert self.faults == []
+        assert self.errors == []
 
     def serve(self, listener):
         with suppress(OSError):
@@ -40,10 +40,10 @@ class Crashes:
                 with listener.accept()[0] as stopped:
                     service, _, step = stopped.recv(256).decode().partition(" ")
                     try:
-                        self._check_copies(step)
+                        self._check_no_duplicates(step)
                         self._count(service, step)
                     except Exception as error:  # noqa: BLE001
-                        self.faults.append(error)
+                        self.errors.append(error)
 
     def _count(self, service, step):
         if (plan := self._plan) and (service == "worker") == (plan[1] == "worker"):
@@ -57,7 +57,7 @@ class Crashes:
                         "UPDATE sandboxes SET lease_expires_at = now() WHERE lease_expires_at > now()"
                     )
 
-    def _check_copies(self, step):
+    def _check_no_duplicates(self, step):
         alive, owners = [group.name for group in self.server.cgroup.children() if group.pids()], []
         for name in alive:
             with suppress(FileNotFoundError):

@@ -23,26 +23,14 @@ from tests.harness.server import Server
 
 OPTION = "--emulated-host"
 _INSIDE = "SPACE_TESTS_EMULATED"
-_MODULES = (
-    *("virtio_pci", "virtio_blk", "9pnet_virtio", "9p", "overlay", "crc32c_generic", "btrfs"),
-    *("loop", "ext4"),
-    *(
-        "kvm_amd",
-        "tun",
-        "veth",
-        "nf_tables",
-        "nft_reject_inet",
-        "nft_ct",
-        "nft_limit",
-        "nft_chain_nat",
-        "nft_redir",
-    ),
+_MODULES = shlex.split("""
+    virtio_pci virtio_blk 9pnet_virtio 9p overlay crc32c_generic btrfs loop ext4
+    kvm_amd tun veth nf_tables nft_reject_inet nft_ct nft_limit nft_chain_nat nft_redir
+""")
+_KERNEL_ARGUMENTS = shlex.split(
+    "console=ttyS0 reboot=t loglevel=2 panic=-1 cryptomgr.notests mitigations=off tsc=reliable no_timer_check"
 )
-_KERNEL_ARGUMENTS = (
-    *("console=ttyS0", "reboot=t", "loglevel=2", "panic=-1", "cryptomgr.notests", "mitigations=off"),
-    *("tsc=reliable", "no_timer_check"),
-)
-_VERDICT = "pytest ended with code"
+_RESULT_LINE = "pytest ended with code"
 _INIT = """#!/busybox sh
 set -e
 /busybox mount -t devtmpfs dev /dev
@@ -74,7 +62,7 @@ def is_inside():
 
 
 def rounds(usual):
-    """Fewer in here, where everything takes fifty times as long."""
+    """How often to repeat: less inside the emulated host, where everything takes fifty times as long."""
     return max(usual // 10, 3) if is_inside() else usual
 
 
@@ -86,7 +74,7 @@ def is_needed():
 
 
 def set_up(runtimes):
-    """The catalog. This also builds all that the emulated host will need, since that cannot download."""
+    """Builds all that the emulated host will need, since it cannot download. Returns the catalog."""
     with tempfile.TemporaryDirectory() as scratch:
         server = Server(Path(scratch), runtimes=runtimes)
         subprocess.run([sys.executable, "-m", "space", "setup", "--yes"], env=server.env, check=True)
@@ -94,9 +82,9 @@ def set_up(runtimes):
 
 
 def run_tests(arguments, runtime):
-    """pytest's exit code."""
+    """Runs pytest in the emulated host, and returns its exit code."""
     with tempfile.TemporaryDirectory(dir="/var/tmp") as scratch:
-        debian = Server(Path(scratch)).workshop().debian
+        debian = Server(Path(scratch)).image_builder().debian
         # Not the guests' cloud kernel, which has no 9p.
         linux = debian.unpacked("the emulated host's kernel", ["linux-image-amd64", "busybox-static"])
         qemu = debian.unpacked("QEMU", [board.board().package, "util-linux"])
@@ -113,7 +101,7 @@ def run_tests(arguments, runtime):
                 code = 1
                 for line in host.stdout:
                     print(text := line.decode(errors="replace").rstrip(), flush=True)
-                    if text.startswith(_VERDICT):
+                    if text.startswith(_RESULT_LINE):
                         code = int(text.split()[-1])
             finally:
                 host.kill()
@@ -121,7 +109,7 @@ def run_tests(arguments, runtime):
 
 
 def _test_files(arguments):
-    """Found out here, where importing every test takes seconds, not minutes."""
+    """Collected outside the emulated host, where importing every test takes seconds, not minutes."""
     listed = subprocess.run(
         [sys.executable, "-m", "pytest", *arguments, "--collect-only", "--verbosity=-1"],
         env=os.environ | {"SPACE_FIRECRACKER_DIR": ""},
@@ -139,18 +127,13 @@ def _prepare(scratch, linux, arguments, runtime):
         "env",
         *variables,
         sys.executable,
-        "-m",
-        "pytest",
-        "-v",
-        "--color=no",
-        "--timeout=1800",
-        *("--disable-plugin-autoload", "-p", "xdist.plugin", "-p", "pytest_timeout"),
+        *shlex.split("-m pytest -v --color=no --timeout=1800"),
+        *shlex.split("--disable-plugin-autoload -p xdist.plugin -p pytest_timeout"),
         f"--override-ini=testpaths={shlex.join(_test_files(arguments))}",
         *arguments,
     ]
-    script = (
-        f"cd {shlex.quote(str(Path.cwd()))}; {shlex.join(pytest)}; echo {_VERDICT} $?; /run/busybox reboot -f"
-    )
+    script = f"cd {shlex.quote(str(Path.cwd()))}; {shlex.join(pytest)}; "
+    script += f"echo {_RESULT_LINE} $?; /run/busybox reboot -f"
 
     (root := scratch / "root").mkdir()
     for name in ("dev", "proc", "root"):
@@ -173,17 +156,27 @@ def _command(qemu):
     clock, counter_mhz = (), hardware.timestamp_counter_mhz()
     # QEMU delivers an interrupt that KVM injects a second time if its processor is disturbed just then.
     # A second processor does that at times, and a clock that counts instructions does it all the time.
-    if mended := os.environ.get("SPACE_TESTS_QEMU"):
-        program, clock, counter_mhz = mended, ("-icount", "shift=1,sleep=on"), 1000
+    if patched_qemu := os.environ.get("SPACE_TESTS_QEMU"):
+        program, clock, counter_mhz = patched_qemu, ("-icount", "shift=1,sleep=on"), 1000
     return [
-        *(libraries / "ld-linux-x86-64.so.2", "--library-path", libraries, program),
-        *("-L", qemu / "usr/share/qemu", "-L", qemu / "usr/share/seabios"),
-        *("-nodefaults", "-no-user-config", "-no-reboot", "-display", "none", "-serial", "stdio"),
-        *("-machine", "q35", "-accel", "tcg", "-cpu", board.board().emulated_cpu),
-        *("-smp", "1", "-m", "6G", *clock),
+        libraries / "ld-linux-x86-64.so.2",
+        "--library-path",
+        libraries,
+        program,
+        "-L",
+        qemu / "usr/share/qemu",
+        "-L",
+        qemu / "usr/share/seabios",
+        *shlex.split(f"""
+            -nodefaults -no-user-config -no-reboot -display none -serial stdio
+            -machine q35 -accel tcg -cpu {board.board().emulated_cpu} -smp 1 -m 6G
+        """),
+        *clock,
         *board.booting((*_KERNEL_ARGUMENTS, f"tsc_early_khz={counter_mhz * 1000}")),
-        *("-fsdev", "local,id=host,path=/,security_model=none,readonly=on,multidevs=remap"),
-        *("-device", "virtio-9p-pci,fsdev=host,mount_tag=host"),
-        *("-drive", "id=scratch,file=disk,format=raw,if=none,cache=unsafe"),
-        *("-device", "virtio-blk-pci,drive=scratch"),
+        *shlex.split("""
+            -fsdev local,id=host,path=/,security_model=none,readonly=on,multidevs=remap
+            -device virtio-9p-pci,fsdev=host,mount_tag=host
+            -drive id=scratch,file=disk,format=raw,if=none,cache=unsafe
+            -device virtio-blk-pci,drive=scratch
+        """),
     ]

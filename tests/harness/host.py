@@ -66,7 +66,7 @@ def resident_mib(pid, field="VmRSS"):
     return int(status(pid)[field][0]) / 1024
 
 
-def forget_peak_memory(pid):
+def reset_peak_memory(pid):
     """VmHWM starts again from what it holds now."""
     Path(f"/proc/{pid}/clear_refs").write_text("5")
 

@@ -8,7 +8,7 @@ from tests.harness.oci import layer, member
 
 def busybox_layer(server, *applets):
     """It has no Python and no C library; without `sh` among the applets, no shell."""
-    program = (server.workshop().guest_packages / "usr/bin/busybox").read_bytes()
+    program = (server.image_builder().guest_packages / "usr/bin/busybox").read_bytes()
     return layer(
         member("bin/busybox", program, mode=0o755),
         *(f"bin/{applet} -> busybox" for applet in applets),
@@ -19,7 +19,7 @@ def busybox_layer(server, *applets):
 
 def python_layers(server):
     """Debian's Python, where Docker's image has its own, and a shell."""
-    tree = server.workshop().debian.unpacked("Python", ["python3-minimal", "busybox-static"])
+    tree = server.image_builder().debian.unpacked("Python", ["python3-minimal", "busybox-static"])
     root = commands.run(["tar", "--create", "--exclude=./usr/share", "."], cwd=tree, timeout_s=600)
     links = layer("usr/local/bin/python -> /usr/bin/python3", "usr/bin/sh -> busybox")
     return [gzip.compress(root, compresslevel=1), links]

@@ -54,14 +54,14 @@ class Lab:
         self._add(self.host, HOST, OPENED_HOST, "10.8.0.1")
         self._add(self.internet, SHARED, OTHER, GRPC, RESOLVER, OPENED, PRIVATE)
         self._issue(set(ZONE) - {"impostor.test"})
-        self.forget()
+        self.reset()
 
-    def forget(self):
+    def reset(self):
         self.set_zone()
         (self.directory / "seen").write_text("")
 
     def serve_image(self, repository, tag, layers):
-        """Each origin is then a registry that has it."""
+        """Makes each origin a registry that has this image."""
         manifest, blobs = oci.image(layers, {})
         served = {f"manifests/{tag}": manifest} | {f"blobs/{oci.digest(blob)}": blob for blob in blobs}
         for path, content in served.items():
@@ -75,11 +75,11 @@ class Lab:
         (self.directory / "zone.new").rename(self.directory / "zone")
 
     def seen(self, kind):
-        """What the origins and the resolver have received since `forget`: `http`, `dns`, `tcp` or `udp`."""
+        """What the origins and the resolver have received since `reset`: `http`, `dns`, `tcp` or `udp`."""
         entries = map(json.loads, (self.directory / "seen").read_text().splitlines())
         return [entry for entry in entries if entry["kind"] == kind]
 
-    def hosts_asked(self):
+    def hosts_requested(self):
         return {request["headers"]["host"] for request in self.seen("http")}
 
     def _add(self, namespace, *addresses):
@@ -105,7 +105,7 @@ class Lab:
 
 
 @contextmanager
-def laboratory(directory, sites=None):
+def running_lab(directory, sites=None):
     """`sites` is a command to serve port 443 in place of the usual origins."""
     lab = Lab(directory)
 

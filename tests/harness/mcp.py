@@ -8,7 +8,7 @@ from mcp import Client, StdioServerParameters
 from mcp.client.streamable_http import streamable_http_client
 
 from tests.harness.server import SPACE
-from tests.harness.waiting import PATIENCE_S
+from tests.harness.waiting import WAIT_TIMEOUT_S
 
 TOKEN = "a-token-for-the-tests"
 
@@ -57,7 +57,7 @@ async def over_stdio(server, *flags, **options):
 async def over_http(url, **options):
     headers = {"Authorization": f"Bearer {TOKEN}"}
     async with (
-        httpx2.AsyncClient(headers=headers, timeout=PATIENCE_S, trust_env=False) as http,
+        httpx2.AsyncClient(headers=headers, timeout=WAIT_TIMEOUT_S, trust_env=False) as http,
         Client(streamable_http_client(url, http_client=http), **options) as client,
     ):
         yield Agent(client)

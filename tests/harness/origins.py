@@ -1,4 +1,4 @@
-"""The lab's servers. Each notes what it receives in the file `seen`."""
+"""The lab's servers. Each records what it receives in the file `seen`."""
 
 import asyncio
 import gzip
@@ -25,9 +25,9 @@ from hyperframe.frame import GoAwayFrame
 from tests.harness import lab
 
 
-def note(kind, **facts):
+def record(kind, **fields):
     with Path("seen").open("a") as seen:
-        seen.write(json.dumps({"kind": kind, **facts}) + "\n")
+        seen.write(json.dumps({"kind": kind, **fields}) + "\n")
 
 
 async def site(scope, receive, send):
@@ -39,7 +39,7 @@ async def site(scope, receive, send):
     request = {"method": scope.get("method"), "path": scope["raw_path"].decode(), "headers": headers}
     request |= {"version": scope["http_version"], "address": scope["server"][0]}
     if scope["type"] == "websocket":
-        note("http", **request)
+        record("http", **request)
         await receive()
         await send({"type": "websocket.accept"})
         while text := (await receive()).get("text"):
@@ -51,7 +51,7 @@ async def site(scope, receive, send):
         body += message.get("body", b"")
         if not message.get("more_body"):
             break
-    note("http", **request, sha256=hashlib.sha256(body).hexdigest())
+    record("http", **request, sha256=hashlib.sha256(body).hexdigest())
     status, extra, pieces = await answer(request, scope["query_string"].decode(), body)
     await send(
         {
@@ -121,11 +121,11 @@ class Datagrams(asyncio.DatagramProtocol):
 
     def datagram_received(self, data, sender):
         if self.transport.get_extra_info("sockname")[1] != 53:
-            note("udp")
+            record("udp")
             return
         reply = dns.message.make_response(query := dns.message.from_wire(data))
         name = query.question[0].name
-        note(
+        record(
             "dns",
             name=(text := name.to_text(omit_final_dot=True)),
             address=self.transport.get_extra_info("sockname")[0],
@@ -137,9 +137,9 @@ class Datagrams(asyncio.DatagramProtocol):
         self.transport.sendto(reply.to_wire(), sender)
 
 
-async def speak_first(reader, writer):
+async def greet_and_echo(reader, writer):
     address = writer.get_extra_info("sockname")[0]
-    note("tcp", address=address)
+    record("tcp", address=address)
     writer.write(f"{address}\n".encode())
     while data := await reader.read(65_536):
         writer.write(data)
@@ -147,7 +147,7 @@ async def speak_first(reader, writer):
     writer.close()
 
 
-async def leave_gracefully(reader, writer):
+async def send_goaway(reader, writer):
     """Announces in mid-response that it is going, as a server does that is being replaced."""
     state = h2.connection.H2Connection(h2.config.H2Configuration(client_side=False))
     state.initiate_connection()
@@ -190,10 +190,10 @@ async def main():
         await loop.create_datagram_endpoint(Datagrams, address)
     if "resolver" in sys.argv:
         await asyncio.Event().wait()
-    await asyncio.start_server(speak_first, "0.0.0.0", 5432)
+    await asyncio.start_server(greet_and_echo, "0.0.0.0", 5432)
     (tls := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain("origin.crt", "origin.key")
     tls.set_alpn_protocols(["h2"])
-    await asyncio.start_server(leave_gracefully, lab.SHARED, 9443, ssl=tls)
+    await asyncio.start_server(send_goaway, lab.SHARED, 9443, ssl=tls)
     rpc = grpc.aio.server(
         handlers=[
             grpc.method_handlers_generic_handler("lab", {"Chat": grpc.stream_stream_rpc_method_handler(chat)})

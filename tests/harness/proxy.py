@@ -25,11 +25,11 @@ class Company:
         self._log = log
         self._skipped = 0
 
-    def forget(self):
+    def reset(self):
         self._skipped = len(self._log.read_text())
 
-    def asked(self):
-        """Each `METHOD TARGET` that the proxy has received since `forget`."""
+    def requests(self):
+        """Each `METHOD TARGET` that the proxy has received since `reset`."""
         return set(re.findall(r"Request \(.*?\): (\S+ \S+) HTTP", self._log.read_text()[self._skipped :]))
 
 

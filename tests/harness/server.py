@@ -29,7 +29,7 @@ from space.rpc.worker.client import WorkerClient
 from space.settings import load_settings
 from space.worker.node import reservations
 from tests.harness import host
-from tests.harness.waiting import PATIENCE_S, eventually
+from tests.harness.waiting import WAIT_TIMEOUT_S, eventually
 
 SPACE = (sys.executable, "-P", "-m", "space")
 # Where a host gets its programs, and how slow it is, apply to the tests too; its other settings do not.
@@ -120,14 +120,14 @@ class Server:
 
     def http_with(self, secret):
         headers = {"Authorization": f"Bearer {secret}"} if secret else {}
-        return httpx.Client(base_url=self.url, headers=headers, timeout=PATIENCE_S, trust_env=False)
+        return httpx.Client(base_url=self.url, headers=headers, timeout=WAIT_TIMEOUT_S, trust_env=False)
 
     def pid(self, service):
         process = services.running(self.installation, service)
         return process and process.pid
 
     def kill(self, service):
-        """Returns once the supervisor has started another."""
+        """Kills a service, and returns once the supervisor has restarted it."""
         old = self.pid(service)
         os.kill(old, signal.SIGKILL)
         eventually(lambda: self.pid(service) not in (None, old), f"a new {service}")
@@ -141,7 +141,7 @@ class Server:
             os.kill(pid, signal.SIGCONT)
 
     def add_template(self, tag, rootfs=None, **changes):
-        """`base`, with these changes to its manifest. It is offered from the next `up`."""
+        """Adds a copy of `base` with these changes to its manifest. It is available from the next `up`."""
         catalog, templates = read_catalog(self.installation), TemplateStore(self.installation.templates_dir)
         base = catalog.tags["base:latest"]
         if rootfs:
@@ -150,11 +150,11 @@ class Server:
         catalog.tags[tag] = templates.add(manifest, rootfs or templates.rootfs(base))
         files.write_record(self.installation.catalog_file, catalog)
 
-    def workshop(self):
+    def image_builder(self):
         with mock.patch.dict(os.environ, self.env, clear=True):
             return ImageBuilder(load_settings(), Terminal().step)
 
-    def menu(self):
+    def runtimes(self):
         return asyncio.run(self.worker.describe()).menu
 
     def pools(self):
@@ -202,10 +202,10 @@ class Server:
         found = re.search('File ".*/space/' if has_database_died else "Traceback", logs)
         assert not found, logs[max(found.start() - 500, 0) :][:5000]
 
-    def assert_holds_only_what_is_wanted(self):
+    def assert_no_leaks(self):
         """Every machine's directory, cgroup and network namespace belongs to a sandbox or a pool."""
 
-        def balances():
+        def worker_is_clean():
             statuses = asyncio.run(self.worker.statuses())
             idle = sum(pool.ready for pool in self.pools())
             running = idle + sum(not status.ended for status in statuses)
@@ -216,9 +216,9 @@ class Server:
                 and len(self.cgroup.children()) == len(namespaces) == running
             )
 
-        eventually(balances, "the worker to let go of what no sandbox holds")
+        eventually(worker_is_clean, "the worker to release what no sandbox uses")
 
-        async def gateway_balances():
+        async def gateway_is_clean():
             running = {status.sandbox_id for status in await self.worker.statuses() if not status.ended}
             served = set()
             for key in range(int(self.env.get("SPACE_GATEWAY_PROCESSES", 2))):
@@ -227,7 +227,7 @@ class Server:
                 process.close()
             return served <= running
 
-        eventually(lambda: asyncio.run(gateway_balances()), "the gateway to let go of ended sandboxes")
+        eventually(lambda: asyncio.run(gateway_is_clean()), "the gateway to release ended sandboxes")
 
     def cached(self):
         """The snapshots in the worker's cache."""
@@ -240,10 +240,10 @@ class Server:
                 files.remove(snapshot.rename(snapshot.with_name(f".{snapshot.name}")))
 
     def stored(self, folder):
-        """In the default object store, encrypted or not."""
+        """The objects in this folder of the default object store, encrypted or not."""
         return list(self.installation.objects_dir.glob(f"v[12]/{folder}/*"))
 
-    def assert_keeps_no_snapshot(self):
+    def assert_no_snapshots(self):
         def is_clean():
             on_disk = [*self.cached(), *self.installation.store_dir.glob("scratch/*")]
             in_store = [*self.stored("snapshots"), *self.stored("pending")]
@@ -270,12 +270,12 @@ class Server:
 
 @contextmanager
 def installed(data_dir, **settings):
-    """A server that is not up yet. Afterwards it is down, with no traceback logged and nothing left."""
+    """Yields a server that is not up yet. Afterwards, stops it and checks for tracebacks and leaks."""
     server = Server(data_dir, **settings)
     try:
         yield server
         if server.installation.is_up():
-            server.assert_holds_only_what_is_wanted()
+            server.assert_no_leaks()
         if not server.may_log_tracebacks:
             server.assert_logged_no_traceback()
     except Exception:

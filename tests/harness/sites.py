@@ -3,7 +3,7 @@
 import httpx
 
 from tests.harness.terminal import until
-from tests.harness.waiting import PATIENCE_S
+from tests.harness.waiting import WAIT_TIMEOUT_S
 
 HTTP_PORT, ECHO_PORT = 8000, 7000
 
@@ -63,5 +63,5 @@ def visit(server, port, path="/", method="GET", headers=None, **options):
     """As a browser would, which takes any name under localhost for this machine."""
     headers = {"Host": httpx.URL(port.url).netloc.decode(), **(headers or {})}
     return httpx.request(
-        method, server.url + path, headers=headers, timeout=PATIENCE_S, trust_env=False, **options
+        method, server.url + path, headers=headers, timeout=WAIT_TIMEOUT_S, trust_env=False, **options
     )

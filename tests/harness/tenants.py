@@ -23,7 +23,7 @@ class Tenant:
         body = {"quotas": quotas, "requests_per_second": requests_per_second}
         assert self.server.http.patch(f"/v1/organizations/{self.name}", json=body).status_code == 200
 
-    def held(self):
+    def usage(self):
         return self.http.get("/v1/usage").json()["in_use"]
 
 

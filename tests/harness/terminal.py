@@ -6,11 +6,11 @@ import select
 import struct
 import termios
 
-from tests.harness.waiting import PATIENCE_S
+from tests.harness.waiting import WAIT_TIMEOUT_S
 
 
 def until(process, text):
-    """What a process of the SDK's prints from now until it has printed this."""
+    """Reads an SDK process's output until it contains `text`, and returns what was read."""
     seen = b""
     for output in process:
         if text in (seen := seen + output.data):
@@ -43,7 +43,7 @@ class Window:
     def until(self, text):
         seen = b""
         while text.encode() not in seen:
-            assert select.select([self._master], [], [], PATIENCE_S)[0], f"no {text!r} in {seen}"
+            assert select.select([self._master], [], [], WAIT_TIMEOUT_S)[0], f"no {text!r} in {seen}"
             seen += os.read(self._master, 65_536)
         return seen
 

@@ -1,6 +1,6 @@
 import time
 
-PATIENCE_S = 240
+WAIT_TIMEOUT_S = 240
 """Only a failing test waits this long, so it can allow for a guest in an emulated host."""
 
 
@@ -9,6 +9,6 @@ def eventually(condition, what):
     began = time.monotonic()
     while not (result := condition()):
         waited_s = time.monotonic() - began
-        assert waited_s < PATIENCE_S, f"timed out waiting for {what}"
+        assert waited_s < WAIT_TIMEOUT_S, f"timed out waiting for {what}"
         time.sleep(min(0.05 + waited_s / 50, 0.2))  # Most conditions cost the server a request.
     return result

@@ -137,7 +137,7 @@ def test_an_alias_serves_one_runtime_with_another_and_a_wide_pythonpath_opens_no
     own_server.configure(runtimes="gvisor,qemu")
     own_server.env["PYTHONPATH"] = "/"
     assert "Runtime qemu, " in own_server.up("--runtime", "qemu", "--runtime-alias", "ch=gvisor").stderr
-    assert own_server.menu().choose(None, {}).runtime == "qemu"
+    assert own_server.runtimes().choose(None, {}).runtime == "qemu"
     assert own_server.client.create(runtime="ch").info().runtime == "gvisor"
 
     process = eventually(lambda: host.children(own_server.pid("gateway")), "a process of the gateway's")[0]

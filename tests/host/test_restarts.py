@@ -32,7 +32,7 @@ def test_a_stream_outlives_a_killed_service(server, service):
         eventually(lambda: server.http.get(f"/v1/sandboxes/{sandbox.id}/processes").is_success, "the server")
         sandbox.run("touch /tmp/go")
         assert (process.wait().stdout, process.wait().truncated) == ("after\n", False)
-    server.assert_holds_only_what_is_wanted()
+    server.assert_no_leaks()
 
 
 def test_a_stream_that_breaks_while_its_sandbox_sleeps_waits_for_the_wake(server):
@@ -80,7 +80,7 @@ def test_a_create_that_a_crash_cut_short_is_finished(server, service, memory_mib
     assert operation["state"] == "succeeded"
     with server.client.connect(accepted["sandbox_id"]) as sandbox:
         assert sandbox.run("echo made").stdout == "made\n"
-    server.assert_holds_only_what_is_wanted()
+    server.assert_no_leaks()
 
 
 def test_up_after_a_killed_supervisor_adopts_the_sandboxes(server):

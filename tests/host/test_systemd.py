@@ -12,7 +12,7 @@ from contextlib import ExitStack
 import pytest
 
 from space import Client
-from tests.harness.waiting import PATIENCE_S
+from tests.harness.waiting import WAIT_TIMEOUT_S
 from tools import ROOT
 
 UNIT = ROOT / "deploy/systemd/space.service"
@@ -42,7 +42,7 @@ def test_sandboxes_outlive_the_units_crash_and_its_restart(own_server):
     with ExitStack() as stack:
         notified = stack.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM))
         notified.bind(f"\0{own_server.installation.id}")
-        notified.settimeout(PATIENCE_S)
+        notified.settimeout(WAIT_TIMEOUT_S)
         own_server.env["NOTIFY_SOCKET"] = f"@{own_server.installation.id}"
 
         def started():
@@ -58,12 +58,12 @@ def test_sandboxes_outlive_the_units_crash_and_its_restart(own_server):
         pid = sandbox.run("sleep 9999 >/dev/null 2>&1 & echo $!").stdout.strip()
 
         os.kill(own_server.pid("supervisor"), signal.SIGKILL)
-        assert main.wait(PATIENCE_S) != 0
+        assert main.wait(WAIT_TIMEOUT_S) != 0
         main, client = started()
         assert [info.id for info in client.list(state="running")] == [sandbox.id]
 
         own_server.cli(*stop)
-        assert main.wait(PATIENCE_S) == 0
+        assert main.wait(WAIT_TIMEOUT_S) == 0
         main, client = started()
         assert [info.id for info in client.list(state="suspended")] == [sandbox.id]
         assert client.connect(sandbox.id).run(f"cat /proc/{pid}/comm").stdout == "sleep\n"

@@ -25,30 +25,30 @@ def host(request, data_dirs, tmp_path_factory):
     )
     with installed(data_dirs(), runtimes="gvisor") as server:
         server.cli("setup", "--yes")  # The host's disk is made with the same tools.
-        workshop = server.workshop()
+        image_builder = server.image_builder()
     is_ubuntu = request.param == "ubuntu-policy"
-    files = _SETTINGS | ({f"/etc/apparmor.d/{_PROFILE}": _profile(workshop)} if is_ubuntu else {})
+    files = _SETTINGS | ({f"/etc/apparmor.d/{_PROFILE}": _profile(image_builder)} if is_ubuntu else {})
     try:
-        with machine.booted(workshop, directory, files) as booted:
+        with machine.booted(image_builder, directory, files) as booted:
             booted.confines_bubblewrap = is_ubuntu
             if is_ubuntu:
-                _lend_template(workshop, booted)
+                _lend_template(image_builder, booted)
             yield booted
     finally:
         if not kept:
             (directory / "disk").unlink(missing_ok=True)
 
 
-def _profile(workshop):
+def _profile(image_builder):
     """AppArmor's own, which Ubuntu loads and Debian only ships."""
-    tree = workshop.debian.unpacked("AppArmor's profiles", ["apparmor-profiles"])
+    tree = image_builder.debian.unpacked("AppArmor's profiles", ["apparmor-profiles"])
     return (tree / "usr/share/apparmor/extra-profiles" / _PROFILE).read_text()
 
 
-def _lend_template(workshop, host):
+def _lend_template(image_builder, host):
     """Building it is half of a host's time, and uses no jail. The first host does it with the same tools."""
-    rootfs = base.build_base(workshop.cache, workshop.debian)[1]
-    target = Path("/var/cache/space") / rootfs.relative_to(workshop.settings.cache_dir)
+    rootfs = base.build_base(image_builder.cache, image_builder.debian)[1]
+    target = Path("/var/cache/space") / rootfs.relative_to(image_builder.settings.cache_dir)
     if not host.run(f"ls {target}", check=False):
         host.receive(rootfs.parent, [rootfs.name], target.parent)
         host.run("chmod 700 /var/cache/space/v1")

@@ -46,7 +46,7 @@ def test_firecracker_must_match_its_pinned_sum(own_server, mirror, tmp_path, mon
     served, url = mirror
     own_server.configure(firecracker_url=url, firecracker_dir="", cache_dir=tmp_path / "cache")
     with pytest.raises(HostError, match="status 404") as failed:
-        firecracker.programs(own_server.workshop())
+        firecracker.programs(own_server.image_builder())
     assert "hunter2" not in failed.value.message
 
     suffix = f"v1.16.1-{architecture()}"
@@ -56,10 +56,12 @@ def test_firecracker_must_match_its_pinned_sum(own_server, mirror, tmp_path, mon
         {f"release-{suffix}/{name}": name.encode() for name in names},
     )
     with pytest.raises(HostError, match="does not match its sha256 sum"):
-        firecracker.programs(own_server.workshop())
+        firecracker.programs(own_server.image_builder())
 
     monkeypatch.setitem(firecracker.SHA256, architecture(), hashlib.sha256(archive).hexdigest())
-    unpacked = {path.name: path.read_text() for path in firecracker.programs(own_server.workshop()).iterdir()}
+    unpacked = {
+        path.name: path.read_text() for path in firecracker.programs(own_server.image_builder()).iterdir()
+    }
     assert unpacked == {"firecracker": f"firecracker-{suffix}", "jailer": f"jailer-{suffix}"}
 
 
@@ -74,9 +76,9 @@ def test_gvisor_must_match_its_pinned_sum_whatever_is_published(own_server, mirr
 
     def fetch(release, pin=""):
         own_server.configure(gvisor_url=f"{url}/{release}", gvisor_sha512=pin)
-        workshop = own_server.workshop()
-        assert (gvisor.sources(workshop)[0]() / "runsc").read_text() == release
-        return workshop.notes
+        image_builder = own_server.image_builder()
+        assert (gvisor.sources(image_builder)[0]() / "runsc").read_text() == release
+        return image_builder.notes
 
     own_server.configure(gvisor_dir="", cache_dir=tmp_path / "cache")
     with pytest.raises(HostError, match="does not match its sha512 sum"):

@@ -2,7 +2,7 @@ import httpx
 import pytest
 
 from space.model.template import INTERPRETER_PORT, INTERPRETER_TEMPLATE
-from tests.harness.waiting import PATIENCE_S
+from tests.harness.waiting import WAIT_TIMEOUT_S
 
 
 @pytest.fixture(scope="module")
@@ -21,6 +21,6 @@ def direct(sandbox):
     """The guest's own server, as E2B's SDKs see it."""
     with (
         sandbox.ports.forward(INTERPRETER_PORT) as forward,
-        httpx.Client(base_url=forward.url, timeout=PATIENCE_S, trust_env=False) as client,
+        httpx.Client(base_url=forward.url, timeout=WAIT_TIMEOUT_S, trust_env=False) as client,
     ):
         yield client

@@ -20,7 +20,7 @@ from tests.harness.counter import Counter
 from tests.harness.kubernetes import installation
 from tests.harness.kubernetes.cluster import RELEASE, SANDBOXES
 from tests.harness.postgres import PASSWORD
-from tests.harness.waiting import PATIENCE_S, eventually
+from tests.harness.waiting import WAIT_TIMEOUT_S, eventually
 
 pytestmark = pytest.mark.kubernetes
 
@@ -133,7 +133,7 @@ def test_a_sandbox_suspends_on_one_node_and_wakes_on_the_other_and_a_drain_bring
     counter.assert_counts_on(sandbox)
 
     with lab.cordoned(second):
-        usual = ("--ignore-daemonsets", "--delete-emptydir-data", f"--timeout={PATIENCE_S}s")
+        usual = ("--ignore-daemonsets", "--delete-emptydir-data", f"--timeout={WAIT_TIMEOUT_S}s")
         lab.cluster.kubectl("drain", second, *usual)
         lab.cluster.kubectl("rollout", "status", "deployment/space-api")
         eventually(lambda: sandbox.info().state == "suspended", "the suspension")

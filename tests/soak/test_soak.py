@@ -12,10 +12,10 @@ import pytest
 
 from tests.harness import s3
 from tests.harness.disks import mounted
-from tests.harness.lab import RESOLVER, laboratory
+from tests.harness.lab import RESOLVER, running_lab
 from tests.harness.power import cut_power
 from tests.harness.server import installed
-from tests.harness.soak import holdings, outages
+from tests.harness.soak import outages, resources
 from tests.harness.soak.calls import SHAPE, Calls
 from tests.harness.soak.users import Listener, User
 from tests.harness.waiting import eventually
@@ -41,7 +41,7 @@ def site(tmp_path, data_dirs):
     s3.program()  # Before the lab, which has no route to the packages.
     with ExitStack() as stack:
         (tmp_path / "lab").mkdir()
-        lab = stack.enter_context(laboratory(tmp_path / "lab"))
+        lab = stack.enter_context(running_lab(tmp_path / "lab"))
         disk = stack.enter_context(mounted(tmp_path / "host", "24G"))
         stack.enter_context(lab.host.entered())
         (store := outages.Store(tmp_path / "s3/data")).start()
@@ -86,7 +86,7 @@ def keep_busy(server, users, is_enough, *meanwhile):
     def watch():
         began, live = time.monotonic(), []
         while not over.wait(0.5):
-            copies = holdings.live_copies(server)
+            copies = resources.live_copies(server)
             assert set(copies.values()) == {1}, f"in two places: {copies.most_common(1)}"
             live.append(len(copies))
             if is_enough(time.monotonic() - began):
@@ -112,10 +112,10 @@ def assert_all_is_over(server, calls):
     eventually(lambda: not server.sql("SELECT FROM operations WHERE completed_at IS NULL"), "every end")
     recorded = {row["id"]: row["state"] for row in server.sql("SELECT id, state FROM operations")}
     assert calls.acknowledged.items() <= recorded.items()
-    server.assert_keeps_no_snapshot()
+    server.assert_no_snapshots()
     eventually(lambda: not server.cgroup.children(), "the pool to go")
     calls.ok("POST", "/v1/garbage:collect")
-    server.assert_holds_only_what_is_wanted()
+    server.assert_no_leaks()
 
 
 @pytest.mark.soak
@@ -138,8 +138,8 @@ def test_nothing_is_lost(site, plan, capsys):
 
     def assert_nothing_has_grown(when):
         assert_all_is_over(server, calls)
-        assert holdings.counted(server, store) == counted
-        grown = {name: now - measured[name] for name, now in holdings.measured(server, store).items()}
+        assert resources.counted(server, store) == counted
+        grown = {name: now - measured[name] for name, now in resources.measured(server, store).items()}
         say(f"grown {when}: {grown}")
         assert not {name: amount for name, amount in grown.items() if amount > SLACK[name]}
 
@@ -158,7 +158,7 @@ def test_nothing_is_lost(site, plan, capsys):
     for api in (calls, first.e2b):  # Their disks differ in size, so each has a base of its own.
         api.operate("delete", api.create(["allowed.test"]))
     assert_all_is_over(server, calls)
-    counted, measured = holdings.counted(server, store), holdings.measured(server, store)
+    counted, measured = resources.counted(server, store), resources.measured(server, store)
 
     # First with no kill, since a kill would wipe out whatever a service has leaked.
     calm = [User(calls, seed - number, 1) for number in (1, 2, 3)]
@@ -180,7 +180,7 @@ def test_nothing_is_lost(site, plan, capsys):
         say(*(f"{count:7} {name}" for name, count in sorted(calls.counts.items())))
     say(f"{least_live} sandboxes or more were live")
     assert least_live >= plan.users * plan.sandboxes_each
-    assert lab.hosts_asked() <= {"allowed.test"}
+    assert lab.hosts_requested() <= {"allowed.test"}
     assert_nothing_has_grown("in all")
     # asyncpg logs tracebacks of its own while the database is away.
     assert not re.search('File ".*/space/', server.logs())

@@ -51,12 +51,12 @@ class Release:
 
     def _seed_cache(self, done):
         """With Debian's packages as the checkout fetched them, which saves minutes. It builds the rest."""
-        workshop = self._server.workshop()
+        image_builder = self._server.image_builder()
         for entry in CACHE_DIR.glob("v1/packages-*/[!.]*"):
             if re.match("packages-(linux-image|runsc|qemu|node-xterm)", entry.parent.name):
                 files.remove(target := _CACHE_DIR / entry.relative_to(CACHE_DIR))
                 shutil.copytree(entry, target, symlinks=True, copy_function=files.link_or_copy)
-        _copy_without_unused(build_base(workshop.cache, workshop.debian)[1], done)
+        _copy_without_unused(build_base(image_builder.cache, image_builder.debian)[1], done)
         self.python("-c", _ADOPT_BASE, _CACHE_DIR, done)
         done.write_bytes(b"")
 

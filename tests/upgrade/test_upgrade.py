@@ -11,7 +11,7 @@ import pytest
 import zstandard
 
 from tests.harness.guest import curl
-from tests.harness.lab import RESOLVER, laboratory
+from tests.harness.lab import RESOLVER, running_lab
 from tests.harness.server import installed
 from tests.harness.waiting import eventually
 from tests.upgrade.file_calls import check_envd_calls, check_native_calls, check_volume_calls
@@ -29,7 +29,7 @@ def upgraded(request, data_dirs, tmp_path_factory):
     """The upgrade steps of docs/production.md. Set-up runs apart, since the lab reaches no mirror."""
     runtime = request.param
     with (
-        laboratory(tmp_path_factory.mktemp("lab")) as lab,
+        running_lab(tmp_path_factory.mktemp("lab")) as lab,
         installed(data_dirs(), runtimes=runtime, runtime=runtime, gateway_processes=1) as server,
     ):
         server.configure(egress_resolvers=RESOLVER, egress_ca_file=lab.authority)
@@ -92,7 +92,7 @@ def assert_runs_on(upgraded, sandbox, made):
 
 
 def assert_sends_the_secret(upgraded, sandbox):
-    upgraded.lab.forget()
+    upgraded.lab.reset()
     assert curl(sandbox, "https://allowed.test") == "allowed.test\n"
     [request] = upgraded.lab.seen("http")
     assert request["headers"]["authorization"] == f"Bearer {upgraded.markers['secret']}"

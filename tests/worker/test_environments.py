@@ -127,7 +127,9 @@ def test_the_operator_sets_the_least_isolation(own_server):
     own_server.up()
     late = own_server.cli("run", "true", check=False, SPACE_MIN_ISOLATION="hardware-vm")
     assert (late.returncode, "Run `space down` first" in late.stderr) == (125, True)
-    assert {offer.isolation for offer in own_server.menu().offers} - {"hardware-vm"} == {"userspace-kernel"}
+    assert {offer.isolation for offer in own_server.runtimes().offers} - {"hardware-vm"} == {
+        "userspace-kernel"
+    }
 
 
 def test_another_package_can_add_a_runtime(own_server, tmp_path):
@@ -150,9 +152,9 @@ def test_the_operator_can_supply_the_guest_kernel(own_server, tmp_path):
     (tmp_path / "vmlinux").write_text("not one")
     assert "vmlinux is not a Linux kernel" in own_server.cli("setup", check=False).stderr
 
-    workshop = own_server.workshop()
-    build_kernel(next(workshop.guest_packages.glob("boot/vmlinuz-*")), tmp_path / "vmlinux")
+    image_builder = own_server.image_builder()
+    build_kernel(next(image_builder.guest_packages.glob("boot/vmlinuz-*")), tmp_path / "vmlinux")
     (tmp_path / "vmlinux").write_bytes((tmp_path / "vmlinux").read_bytes().replace(b"#1 SMP", b"#7 SMP"))
-    own_server.configure(guest_kernel_modules=workshop.guest_packages / "usr/lib/modules")
+    own_server.configure(guest_kernel_modules=image_builder.guest_packages / "usr/lib/modules")
     own_server.up()
     assert own_server.client.create().run("uname -v").stdout.startswith("#7 SMP")

@@ -12,7 +12,7 @@ from space.worker.machines.slot import short_path
 
 @pytest.mark.firecracker
 def test_a_restored_machine_has_the_operators_rate_limits(server):
-    if why := server.menu().unavailable.get("firecracker"):
+    if why := server.runtimes().unavailable.get("firecracker"):
         pytest.skip(f"`bin/test -m firecracker` with SPACE_FIRECRACKER_DIR set runs it; here {why}")
     directory, _ = server.machine(server.client.create(runtime="firecracker"))
     with (
@@ -32,7 +32,7 @@ def test_a_restored_machine_has_the_operators_rate_limits(server):
 
 @pytest.mark.firecracker
 def test_doctor_holds_a_host_with_kvm_against_firecrackers_advice(server):
-    if why := server.menu().unavailable.get("firecracker"):
+    if why := server.runtimes().unavailable.get("firecracker"):
         pytest.skip(f"`bin/test -m firecracker` with SPACE_FIRECRACKER_DIR set runs it; here {why}")
     found = json.loads(server.cli("doctor", "--json", check=False).stdout)
     host = kvm_advice.Host(Path("/"), hardware.architecture(), server.installation.data_dir)

@@ -1,4 +1,4 @@
-"""Boots a blank host, and is the tests' handle on it."""
+"""Boots a blank host, and runs commands in it over SSH."""
 
 import shlex
 import subprocess
@@ -19,8 +19,8 @@ from tools import ROOT
 CHECKOUT = "/opt/space"
 
 _KERNEL_ARGUMENTS = (
-    *("root=/dev/vda", "rw", "console=ttyS0", "panic=-1", "cryptomgr.notests", "mitigations=off"),
-    *("tsc_early_khz=1000000", "tsc=reliable", "no_timer_check"),
+    "root=/dev/vda rw console=ttyS0 panic=-1 cryptomgr.notests mitigations=off "
+    "tsc_early_khz=1000000 tsc=reliable no_timer_check"
 )
 
 
@@ -35,7 +35,7 @@ class Host:
         self._login = None
 
     def run(self, script, *, stdin=b"", check=True):
-        """Its output. It runs in the checkout, as root, in the session of one login."""
+        """Runs a script in the checkout, as root, in the session of one login. Returns its output."""
         print(f"{time.strftime('%T')} {self.directory.name}# {script}", flush=True)
         done = subprocess.run(
             [*self._ssh, f"set -eo pipefail; cd {CHECKOUT}; {script}"],
@@ -102,21 +102,21 @@ class Host:
 
 
 @contextmanager
-def booted(workshop, directory, files):
-    """With this checkout in it. A disk that is already in `directory` is booted as it was left."""
+def booted(image_builder, directory, files):
+    """Yields a host that has this checkout. A disk that is already in `directory` is booted unchanged."""
     packages.install([] if commands.find("ssh") else ["openssh-client"], Terminal(assume_yes=True))
-    tree = system.installed(workshop)
-    network = Network(mirrors.discover(base.build_base(workshop.cache, workshop.debian)[1]))
+    tree = system.installed(image_builder)
+    network = Network(mirrors.discover(base.build_base(image_builder.cache, image_builder.debian)[1]))
     if not (disk := directory / "disk").exists():
         (directory / "key").unlink(missing_ok=True)
         commands.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", directory / "key"])
         usual = system.configuration(tree, network, (directory / "key.pub").read_text())
         system.make_disk(tree, disk, usual | {f"{CHECKOUT}/README.md": ""} | files)
     port = free_port()
-    netdev = network.netdev(workshop.guest_packages / "usr/bin/busybox", port)
+    netdev = network.netdev(image_builder.guest_packages / "usr/bin/busybox", port)
     with ExitStack() as stack:
         log = stack.enter_context((directory / "console.log").open("ab"))
-        argv = _command(workshop, tree, netdev)
+        argv = _command(image_builder, tree, netdev)
         emulator = stack.enter_context(
             subprocess.Popen(argv, cwd=directory, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
         )
@@ -131,25 +131,34 @@ def booted(workshop, directory, files):
         host.run("sync")
 
 
-def _command(workshop, tree, netdev):
-    qemu = workshop.debian.unpacked("QEMU", [board.board().package, "util-linux"])
+def _command(image_builder, tree, netdev):
+    qemu = image_builder.debian.unpacked("QEMU", [board.board().package, "util-linux"])
     libraries = qemu / "usr/lib/x86_64-linux-gnu"
-    return [
-        *("setpriv", "--pdeathsig=KILL", "nice", "-n", "10"),
-        *(libraries / "ld-linux-x86-64.so.2", "--library-path", libraries),
-        qemu / "usr/bin/qemu-system-x86_64",
-        *("-L", qemu / "usr/share/qemu", "-L", qemu / "usr/share/seabios"),
-        *("-nodefaults", "-no-user-config", "-display", "none", "-serial", "stdio"),
-        *("-machine", "q35", "-accel", "tcg", "-smp", "1", "-m", "4G"),
+    options = f"""
+        -nodefaults -no-user-config -display none -serial stdio
+        -machine q35 -accel tcg -smp 1 -m 4G
         # Like most clouds' servers, it has no KVM.
-        *("-cpu", f"{board.board().emulated_cpu},svm=off"),
+        -cpu {board.board().emulated_cpu},svm=off
         # Its clock counts instructions, one a nanosecond, so its deadlines hold under any load here.
-        *("-icount", "shift=0"),
-        *("-kernel", next(tree.glob("boot/vmlinuz-*")), "-initrd", next(tree.glob("boot/initrd.img-*"))),
-        *("-append", " ".join(_KERNEL_ARGUMENTS)),
-        *("-drive", "id=root,file=disk,format=raw,if=none,cache=unsafe"),
-        *("-device", "virtio-blk-pci,drive=root"),
-        *("-netdev", netdev),
-        *("-device", "virtio-net-pci,netdev=link,romfile="),
-        *("-device", "virtio-rng-pci"),
+        -icount shift=0
+        -kernel {shlex.quote(str(next(tree.glob("boot/vmlinuz-*"))))}
+        -initrd {shlex.quote(str(next(tree.glob("boot/initrd.img-*"))))}
+        -append {shlex.quote(_KERNEL_ARGUMENTS)}
+        -drive id=root,file=disk,format=raw,if=none,cache=unsafe
+        -device virtio-blk-pci,drive=root
+        -netdev {shlex.quote(netdev)}
+        -device virtio-net-pci,netdev=link,romfile=
+        -device virtio-rng-pci
+    """
+    return [
+        *shlex.split("setpriv --pdeathsig=KILL nice -n 10"),
+        libraries / "ld-linux-x86-64.so.2",
+        "--library-path",
+        libraries,
+        qemu / "usr/bin/qemu-system-x86_64",
+        "-L",
+        qemu / "usr/share/qemu",
+        "-L",
+        qemu / "usr/share/seabios",
+        *shlex.split(options, comments=True),
     ]

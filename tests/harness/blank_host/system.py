@@ -7,35 +7,46 @@ from space.images.debian import KEYRING, SUITE, debian_architecture
 from space.images.ext4 import make_ext4
 from space.linux.commands import run
 from space.linux.files import building
-from tests.harness.waiting import PATIENCE_S
+from tests.harness.waiting import WAIT_TIMEOUT_S
 
 # What Debian's cloud images have, of all that bears on Space: Python, but not its venv module.
 _PACKAGES = (
     f"linux-image-cloud-{debian_architecture()}",
-    *("systemd-sysv", "systemd-resolved", "udev", "dbus", "libpam-systemd", "apparmor"),
-    *("openssh-server", "sudo", "ca-certificates", "iproute2", "procps", "e2fsprogs", "python3"),
+    "systemd-sysv",
+    "systemd-resolved",
+    "udev",
+    "dbus",
+    "libpam-systemd",
+    "apparmor",
+    "openssh-server",
+    "sudo",
+    "ca-certificates",
+    "iproute2",
+    "procps",
+    "e2fsprogs",
+    "python3",
 )
 _TIMERS = ("apt-daily", "apt-daily-upgrade", "fstrim", "e2scrub_all")
 _CERTIFICATES = "/etc/ssl/certs/ca-certificates.crt"
 _DISK_MIB = 20 * 1024
 
 
-def installed(workshop):
-    """Its tree, which all hosts share."""
+def installed(image_builder):
+    """Returns its root filesystem, which all hosts share."""
     options = ["--variant=minbase", "--format=directory", "--dpkgopt=force-unsafe-io"]
     options.append(f"--include={','.join(_PACKAGES)}")
-    return workshop.cache.get(
+    return image_builder.cache.get(
         "blank-host",
         [SUITE, options],
         f"Installing Debian {SUITE}",
-        lambda tree: workshop.debian.bootstrap(tree, options),
+        lambda tree: image_builder.debian.bootstrap(tree, options),
     )
 
 
 def make_disk(tree, disk, files):
     """`files` has the text of each file that is to differ from `tree`. A Path is a link, and None no file."""
     with tempfile.TemporaryDirectory(dir=disk.parent) as scratch:
-        run(["cp", "--archive", tree, root := Path(scratch, "root")], timeout_s=PATIENCE_S)
+        run(["cp", "--archive", tree, root := Path(scratch, "root")], timeout_s=WAIT_TIMEOUT_S)
         for name, text in files.items():
             (path := root / name.lstrip("/")).parent.mkdir(parents=True, exist_ok=True)
             path.unlink(missing_ok=True)

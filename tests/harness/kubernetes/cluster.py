@@ -1,4 +1,4 @@
-"""Starts the cluster, and is the tests' handle on it."""
+"""Starts the cluster, and runs kubectl and helm against it."""
 
 import base64
 import json
@@ -18,7 +18,7 @@ from tests.harness.kubernetes import image, members, network, tools
 from tests.harness.kubernetes.network import CONTROL, NODES, ORIGIN, POD_RANGES, PODS, SERVICES
 from tests.harness.lab import RESOLVER, ip
 from tests.harness.postgres import PASSWORD
-from tests.harness.waiting import PATIENCE_S, eventually
+from tests.harness.waiting import WAIT_TIMEOUT_S, eventually
 
 CHART = image.ROOT / "deploy/helm/space"
 RELEASE = NAMESPACE = "space"
@@ -62,7 +62,7 @@ class Cluster:
         return self._control.entered()
 
     def kubectl(self, *arguments, stdin=None, check=True):
-        """Its output. The default namespace is the release's."""
+        """Returns kubectl's output. The default namespace is the release's."""
         with self.entered():
             return self._run(["kubectl", *arguments], stdin, check)
 
@@ -87,7 +87,7 @@ class Cluster:
         (path := self.directory / "values.json").write_text(json.dumps(self.values))
         argv = ["upgrade", "--install", RELEASE, CHART, f"--values={path}", "--values=-"]
         try:
-            self.helm(*argv, "--wait", f"--timeout={PATIENCE_S}s", *options, stdin=json.dumps(values))
+            self.helm(*argv, "--wait", f"--timeout={WAIT_TIMEOUT_S}s", *options, stdin=json.dumps(values))
         except AssertionError as error:
             error.add_note(self.report())
             raise
@@ -109,17 +109,17 @@ class Cluster:
         return [json.loads(line) for line in (self.directory / "control/seen").read_text().splitlines()]
 
     def report(self):
-        """For a failure's message."""
+        """Describes the Pods, warnings and logs, for a failure's message."""
         logs = ("logs", "--selector=app.kubernetes.io/name=space", "--prefix", "--tail=60", "--ignore-errors")
         warnings = ("get", "events", "--all-namespaces", "--field-selector=type=Warning")
-        asked = [("get", "pods", "--all-namespaces", "--output=wide"), warnings, logs]
+        queries = [("get", "pods", "--all-namespaces", "--output=wide"), warnings, logs]
         return "\n".join(
-            self.kubectl(*arguments, "--request-timeout=20s", check=False) for arguments in asked
+            self.kubectl(*arguments, "--request-timeout=20s", check=False) for arguments in queries
         )
 
     def _run(self, argv, stdin, check):
         done = subprocess.run(
-            argv, input=stdin or "", env=self._env, text=True, capture_output=True, timeout=3 * PATIENCE_S
+            argv, input=stdin or "", env=self._env, text=True, capture_output=True, timeout=3 * WAIT_TIMEOUT_S
         )
         assert not (check and done.returncode), f"{argv} failed:\n{done.stdout}{done.stderr}"
         return done.stdout
@@ -156,15 +156,17 @@ def running(directory):
     (control / "seen").touch()
     _write_credentials(directory)
     with ExitStack() as stack:
-        spaces, pids = network.wire(stack), {}
-        stack.enter_context(members.member("control.sh", control, spaces["control"], env | services))
+        namespaces, pids = network.wire(stack), {}
+        stack.enter_context(members.member("control.sh", control, namespaces["control"], env | services))
         for name, address in NODES.items():
             (lib := directory / name / "lib").mkdir(parents=True)
-            stack.callback(commands.run, ["rm", "-rf", "--one-file-system", lib], timeout_s=PATIENCE_S)
+            stack.callback(commands.run, ["rm", "-rf", "--one-file-system", lib], timeout_s=WAIT_TIMEOUT_S)
             image.clone(images, lib / "containerd")
             own = {"ADDRESS": address, "POD_RANGE": POD_RANGES[name], "PAUSE": image.PAUSE}
-            pids[name] = stack.enter_context(members.member("node.sh", lib.parent, spaces[name], env | own))
-        cluster = Cluster(directory, spaces["control"], pids, env)
+            pids[name] = stack.enter_context(
+                members.member("node.sh", lib.parent, namespaces[name], env | own)
+            )
+        cluster = Cluster(directory, namespaces["control"], pids, env)
         _wait_ready(cluster)
         yield cluster
 
@@ -201,7 +203,7 @@ def _wait_ready(cluster):
     for address in ((CONTROL, 5432), (CONTROL, 9000), (ORIGIN, 80), ("10.79.0.1", 443)):
         eventually(lambda address=address: is_listening(*address), f"{address}; see {cluster.directory}")
     cluster.kubectl("create", "namespace", NAMESPACE)
-    waiting = ("wait", "--for=create", f"--timeout={PATIENCE_S}s")
+    waiting = ("wait", "--for=create", f"--timeout={WAIT_TIMEOUT_S}s")
     cluster.kubectl(*waiting, "serviceaccount/default")
     for node in NODES:
         cluster.kubectl(*waiting, "--for=condition=Ready", f"node/{node}")

@@ -6,7 +6,7 @@ import httpx
 
 from space import Client
 from tests.harness import kubernetes
-from tests.harness.waiting import PATIENCE_S, eventually
+from tests.harness.waiting import WAIT_TIMEOUT_S, eventually
 
 
 class Installation:
@@ -74,7 +74,7 @@ def running(directory, **settings):
             cluster.entered(),
             Client(cluster.api_url, key) as client,
             httpx.Client(
-                base_url=cluster.api_url, headers=headers, timeout=PATIENCE_S, trust_env=False
+                base_url=cluster.api_url, headers=headers, timeout=WAIT_TIMEOUT_S, trust_env=False
             ) as http,
         ):
             installation = Installation(cluster, client, http)

@@ -14,15 +14,15 @@ ORIGIN = SHARED
 
 def wire(stack):
     """The network namespace of `control` and of each node."""
-    spaces = {}
+    namespaces = {}
     for name in ("control", *NODES):
-        spaces[name] = NetworkNamespace.create()
-        stack.callback(spaces[name].close)
-        with spaces[name].entered():
+        namespaces[name] = NetworkNamespace.create()
+        stack.callback(namespaces[name].close)
+        with namespaces[name].entered():
             subprocess.run(["sh", "-c", "echo 1 >/proc/sys/net/ipv4/ip_forward"], check=True)
-        ip(spaces[name], "link set lo up")
+        ip(namespaces[name], "link set lo up")
     ip(
-        spaces["control"],
+        namespaces["control"],
         "link add br0 address 02:00:00:00:00:01 up type bridge",
         f"address add {CONTROL}/24 dev br0",
         *(f"address add {address}/32 dev lo" for address in (ORIGIN, RESOLVER)),
@@ -30,15 +30,15 @@ def wire(stack):
     )
     for name, address in NODES.items():
         ip(
-            spaces["control"],
-            f"link add {name} up master br0 type veth peer name eth0 netns {spaces[name].path}",
+            namespaces["control"],
+            f"link add {name} up master br0 type veth peer name eth0 netns {namespaces[name].path}",
             f"route add {POD_RANGES[name]} via {address}",
         )
         ip(
-            spaces[name],
+            namespaces[name],
             f"address add {address}/24 dev eth0",
             "link set eth0 up",
             f"route add default via {CONTROL}",
             *(f"route add {POD_RANGES[other]} via {NODES[other]}" for other in NODES if other != name),
         )
-    return spaces
+    return namespaces

@@ -11,32 +11,32 @@ from uuid import UUID
 import httpx
 
 from space import policy
-from tests.harness.waiting import PATIENCE_S
+from tests.harness.waiting import WAIT_TIMEOUT_S
 
 SHAPE = {"template": "base", "resources": {"memory_mib": 128, "disk_mib": 1024}}
 # An operation may fail for these, and must then have changed nothing.
-_EXCUSES = {"capacity_unavailable", "store_unreachable", "store_full"}
+_ALLOWED_FAILURES = {"capacity_unavailable", "store_unreachable", "store_full"}
 
 
 class Calls:
     def __init__(self, server):
         self.server = server
         self.http = server.http_with(server.api_key)
-        self.counts, self._counting = Counter(), threading.Lock()
+        self.counts, self._lock = Counter(), threading.Lock()
         self.acknowledged = {}
-        """How each operation was said to have ended."""
+        """The final state that the api reported for each operation."""
 
     def count(self, what):
-        with self._counting:
+        with self._lock:
             self.counts[what] += 1
 
-    def answer(self, method, path, *, unsure=lambda response: False, **options):
-        deadline = time.monotonic() + PATIENCE_S
+    def request(self, method, path, *, retry_if=lambda response: False, **options):
+        deadline = time.monotonic() + WAIT_TIMEOUT_S
         while True:
             try:
                 response = self.http.request(method, path, **options)
                 assert response.status_code != 500, f"{method} {path}: {response.text}"
-                if response.status_code not in (502, 503) and not unsure(response):
+                if response.status_code not in (502, 503) and not retry_if(response):
                     return response
                 last = response.text
             except (httpx.NetworkError, httpx.RemoteProtocolError) as error:
@@ -46,19 +46,19 @@ class Calls:
             time.sleep(0.5)
 
     def ok(self, method, path, **options):
-        response = self.answer(method, path, **options)
+        response = self.request(method, path, **options)
         assert response.is_success, f"{method} {path}: {response.text}"
         return response
 
     def state_of(self, sandbox_id):
-        return self.answer("GET", f"/v1/sandboxes/{sandbox_id}").json().get("state", "deleted")
+        return self.request("GET", f"/v1/sandboxes/{sandbox_id}").json().get("state", "deleted")
 
     def create(self, allowed):
         reply = self.operate("create", None, SHAPE | {"network_policy": policy(allowed)})
         return reply and reply["sandbox_id"]
 
     def operate(self, action, sandbox_id, body=None):
-        """The reply, or None if the operation failed with an excuse."""
+        """The reply, or None if the operation failed for an allowed reason."""
         method, path = "POST", f"/v1/sandboxes/{sandbox_id}:{action}"
         if action == "create":
             path = "/v1/sandboxes"
@@ -69,13 +69,14 @@ class Calls:
         operation = self.ok(
             "GET",
             f"/v1/operations/{reply['operation_id']}",
-            unsure=lambda response: response.is_success and not response.json()["completed_at"],
+            retry_if=lambda response: response.is_success and not response.json()["completed_at"],
         ).json()
         self.acknowledged[operation["id"]] = operation["state"]
         if error := operation["terminal_error"]:
-            assert {error["code"], *(each["value"] for each in error.get("details", ()))} & _EXCUSES, (
-                operation
-            )
+            assert {
+                error["code"],
+                *(each["value"] for each in error.get("details", ())),
+            } & _ALLOWED_FAILURES, operation
         self.count("operations refused" if error else action)
         return None if error else reply
 
@@ -118,17 +119,20 @@ class E2bCalls:
             "delete": ("DELETE", "", (204, 404)),
         }[action]
         body = {"timeout": 3600} if action == "wake" else None
-        response = self._calls.answer(method, f"/sandboxes/{_shown(sandbox_id)}{path}", json=body)
+        response = self._calls.request(method, f"/sandboxes/{_e2b_id(sandbox_id)}{path}", json=body)
         assert response.status_code in done, f"E2B's {action}: {response.text}"
         self._calls.count(f"{action}, E2B")
         return response
 
     def run(self, sandbox_id, script):
         start = json.dumps({"process": {"cmd": "sh", "args": ["-c", script]}}).encode()
-        response = self._inside(
-            *(sandbox_id, "POST", "/process.Process/Start", {"Content-Type": "application/connect+json"}),
+        response = self._call_envd(
+            sandbox_id,
+            "POST",
+            "/process.Process/Start",
+            {"Content-Type": "application/connect+json"},
             content=len(start).to_bytes(5, "big") + start,
-            unsure=lambda response: b'"code":"unavailable"' in response.content,
+            retry_if=lambda response: b'"code":"unavailable"' in response.content,
         )
         rest, output = response.content, b""
         while rest:
@@ -139,13 +143,13 @@ class E2bCalls:
         return output.decode()
 
     def write(self, sandbox_id, path, data):
-        self._inside(sandbox_id, "POST", "/files", {}, params={"path": path}, files={"file": data})
+        self._call_envd(sandbox_id, "POST", "/files", {}, params={"path": path}, files={"file": data})
 
     def read(self, sandbox_id, path):
-        return self._inside(sandbox_id, "GET", "/files", {}, params={"path": path}).content
+        return self._call_envd(sandbox_id, "GET", "/files", {}, params={"path": path}).content
 
-    def _inside(self, sandbox_id, method, path, headers, **options):
-        opened = self._calls.ok("POST", f"/sandboxes/{_shown(sandbox_id)}/connect", json={"timeout": 3600})
+    def _call_envd(self, sandbox_id, method, path, headers, **options):
+        opened = self._calls.ok("POST", f"/sandboxes/{_e2b_id(sandbox_id)}/connect", json={"timeout": 3600})
         as_root = {"Authorization": "Basic cm9vdDo=", "X-Access-Token": opened.json()["envdAccessToken"]}
         self._calls.count("commands and files, E2B")
         return self._calls.ok(method, path, headers=headers | as_root, **options)
@@ -155,5 +159,5 @@ def _idempotent():
     return {"Idempotency-Key": secrets.token_hex(8)}
 
 
-def _shown(sandbox_id):
+def _e2b_id(sandbox_id):
     return UUID(sandbox_id.removeprefix("sbx_")).hex

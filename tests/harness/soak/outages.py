@@ -1,4 +1,4 @@
-"""What goes wrong meanwhile."""
+"""The outages that the soak test causes."""
 
 import os
 import random
@@ -33,21 +33,21 @@ class Store:
         return len(list(self._directory.glob(f"{BUCKET}/v[12]/{folder}/*/xl.meta")))
 
 
-def cause(server, store, disk, seed, longest_calm_s, over, count):
-    """Each kind in turn, in a random order and at random times, until `over` is set."""
-    chance = random.Random(seed)
+def cause(server, store, disk, seed, longest_calm_s, stop, count):
+    """Causes each kind in turn, in a random order and at random times, until `stop` is set."""
+    rng = random.Random(seed)
     while True:
-        for kind in chance.sample(KINDS, len(KINDS)):
-            if over.wait(chance.uniform(1, longest_calm_s)):
+        for kind in rng.sample(KINDS, len(KINDS)):
+            if stop.wait(rng.uniform(1, longest_calm_s)):
                 return
             if kind == "object store":
                 store.kill()
-                over.wait(chance.uniform(1, 8))
+                stop.wait(rng.uniform(1, 8))
                 store.start()
             elif kind == "disk":
                 # Past the reserve. At half of it the worker would pause sandboxes.
                 with filled(disk, leaving_mib=RESERVE_MIB * 7 // 8):
-                    over.wait(chance.uniform(1, 8))
+                    stop.wait(rng.uniform(1, 8))
             else:
                 os.kill(eventually(lambda kind=kind: server.pid(kind), kind), signal.SIGKILL)
             count(f"outages: {kind}")

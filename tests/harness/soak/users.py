@@ -5,13 +5,13 @@ import time
 from dataclasses import dataclass, field, replace
 
 from tests.harness.counter import SCRIPT
-from tests.harness.soak import holdings
+from tests.harness.soak import resources
 from tests.harness.soak.calls import SHAPE, E2bCalls
 from tests.harness.waiting import eventually
 
 _FETCH = "curl -sS --max-time 20 --retry 30 --retry-delay 1 --retry-all-errors https://allowed.test/"
 _DENIED = "curl -sS --max-time 20 https://forbidden.test/"
-_LEADS_TO = {"pause": "paused", "suspend": "suspended", "wake": "running"}
+_STATE_AFTER = {"pause": "paused", "suspend": "suspended", "wake": "running"}
 
 
 @dataclass
@@ -23,14 +23,19 @@ class Model:
 
 
 class User:
-    def __init__(self, calls, seed, least):
-        """`least` of its sandboxes always have a machine."""
-        self.calls, self.e2b, self.random, self.least = calls, E2bCalls(calls), random.Random(seed), least
+    def __init__(self, calls, seed, min_live):
+        """`min_live` of its sandboxes always have a machine."""
+        self.calls, self.e2b, self.random, self.min_live = (
+            calls,
+            E2bCalls(calls),
+            random.Random(seed),
+            min_live,
+        )
         self.sandboxes = {}
 
     def fill(self):
-        while len(self._live()) <= self.least:
-            if sandbox_id := self._either().create(["allowed.test"]):
+        while len(self._live()) <= self.min_live:
+            if sandbox_id := self._random_api().create(["allowed.test"]):
                 self.sandboxes[sandbox_id] = Model()
                 self._change(sandbox_id)
 
@@ -38,15 +43,15 @@ class User:
         self.fill()
         sandbox_id = self.random.choice(list(self.sandboxes))
         state = self.sandboxes[sandbox_id].state
-        if len(self.sandboxes) > self.least + 3:
+        if len(self.sandboxes) > self.min_live + 3:
             self.delete(sandbox_id)
         elif state != "running":
-            self._go("wake", sandbox_id)
+            self._transition("wake", sandbox_id)
             self.check(sandbox_id)
         else:
             weights = {
-                lambda each: self._go("pause", each): 20,
-                lambda each: self._go("suspend", each): 3,
+                lambda each: self._transition("pause", each): 20,
+                lambda each: self._transition("suspend", each): 3,
                 self._change: 2,
                 self._fetch: 1,
                 self._fork: 1,
@@ -58,22 +63,27 @@ class User:
             self.random.choices(list(weights), list(weights.values()))[0](sandbox_id)
 
     def tour(self, creates):
-        """Every operation, and so many creates."""
+        """Does every operation once, and then this many creates."""
         self.fill()
         [sandbox_id] = self.sandboxes
         for action in ("pause", "wake", "suspend", "wake"):
-            self._go(action, sandbox_id)
-        for visit in (self._fetch, self._fork, self._checkpoint_or_roll_back, self._checkpoint_or_roll_back):
-            visit(sandbox_id)
-        for visit in (self._hog, self._kill_runtime):
-            visit(sandbox_id)
+            self._transition(action, sandbox_id)
+        for operation in (
+            self._fetch,
+            self._fork,
+            self._checkpoint_or_roll_back,
+            self._checkpoint_or_roll_back,
+        ):
+            operation(sandbox_id)
+        for operation in (self._hog, self._kill_runtime):
+            operation(sandbox_id)
         for _ in range(creates):
             self.leave()
             self.fill()
         self.leave()
 
     def check(self, sandbox_id):
-        model, api = self.sandboxes[sandbox_id], self._either()
+        model, api = self.sandboxes[sandbox_id], self._random_api()
         assert self.calls.state_of(sandbox_id) == model.state, sandbox_id
         if model.state == "running":
             assert api.run(sandbox_id, "cat /dev/shm/value || true") == model.memory, sandbox_id
@@ -81,14 +91,14 @@ class User:
 
     def delete(self, sandbox_id):
         self._drop_checkpoint(self.sandboxes.pop(sandbox_id))
-        assert self._either().operate("delete", sandbox_id)
-        self.calls.answer(
-            "GET", f"/v1/sandboxes/{sandbox_id}", unsure=lambda response: response.status_code != 404
+        assert self._random_api().operate("delete", sandbox_id)
+        self.calls.request(
+            "GET", f"/v1/sandboxes/{sandbox_id}", retry_if=lambda response: response.status_code != 404
         )
 
     def leave(self):
         for sandbox_id in list(self.sandboxes):
-            self._go("wake", sandbox_id)
+            self._transition("wake", sandbox_id)
             assert self.sandboxes[sandbox_id].state == "running"
             self.check(sandbox_id)
             self.delete(sandbox_id)
@@ -100,7 +110,7 @@ class User:
                 self.calls.run(sandbox_id, "sync")
 
     def recover(self):
-        """After a power cut."""
+        """Starts its sandboxes again after a power cut."""
         for sandbox_id, model in self.sandboxes.items():
             if model.state != "suspended":
                 self._start_again(sandbox_id)
@@ -112,7 +122,7 @@ class User:
         self.check(sandbox_id)
 
     def _kill_runtime(self, sandbox_id):
-        holdings.cgroup_of(self.calls.server, sandbox_id).kill()
+        resources.cgroup_of(self.calls.server, sandbox_id).kill()
         self._start_again(sandbox_id)
         self.calls.count("runtimes killed")
 
@@ -129,23 +139,23 @@ class User:
     def _live(self):
         return [model for model in self.sandboxes.values() if model.state != "suspended"]
 
-    def _either(self):
+    def _random_api(self):
         return self.random.choice((self.calls, self.calls, self.e2b))
 
-    def _go(self, action, sandbox_id):
+    def _transition(self, action, sandbox_id):
         model = self.sandboxes[sandbox_id]
-        if (self.calls if action == "pause" else self._either()).operate(action, sandbox_id):
-            model.state = _LEADS_TO[action]
+        if (self.calls if action == "pause" else self._random_api()).operate(action, sandbox_id):
+            model.state = _STATE_AFTER[action]
         assert self.calls.state_of(sandbox_id) == model.state, f"{sandbox_id} after {action}"
 
     def _change(self, sandbox_id):
-        model, api = self.sandboxes[sandbox_id], self._either()
+        model, api = self.sandboxes[sandbox_id], self._random_api()
         model.memory, model.file = self.random.randbytes(8).hex(), self.random.randbytes(100_000)
         api.run(sandbox_id, f"printf {model.memory} >/dev/shm/value")
         api.write(sandbox_id, "/root/file", model.file)
 
     def _fetch(self, sandbox_id):
-        assert self._either().run(sandbox_id, f"{_FETCH}; {_DENIED}") == "allowed.test\n", sandbox_id
+        assert self._random_api().run(sandbox_id, f"{_FETCH}; {_DENIED}") == "allowed.test\n", sandbox_id
         self.calls.count("egress")
 
     def _fork(self, sandbox_id):
@@ -167,7 +177,7 @@ class User:
 
     def _drop_checkpoint(self, model):
         if model.checkpoint:
-            assert self.calls.answer("DELETE", f"/v1/snapshots/{model.checkpoint[0]}").status_code in (
+            assert self.calls.request("DELETE", f"/v1/snapshots/{model.checkpoint[0]}").status_code in (
                 200,
                 404,
             )

@@ -43,7 +43,7 @@ def pytest_itemcollected(item):
     scope="session", params=["gvisor", "qemu", pytest.param("firecracker", marks=pytest.mark.firecracker)]
 )
 def runtime(request, shared_server):
-    if request.param == "firecracker" and (why := shared_server.menu().unavailable.get("firecracker")):
+    if request.param == "firecracker" and (why := shared_server.runtimes().unavailable.get("firecracker")):
         pytest.skip(f"`bin/test -m firecracker` with SPACE_FIRECRACKER_DIR set runs it; here {why}")
     return request.param
 
@@ -67,6 +67,6 @@ def is_debians_gvisor(runtime):
 
 @pytest.fixture
 def virtual_machine(server, runtime, create):
-    if server.menu().choose(runtime, {}).isolation == Isolation.USERSPACE_KERNEL:
+    if server.runtimes().choose(runtime, {}).isolation == Isolation.USERSPACE_KERNEL:
         pytest.skip("only a virtual machine has a Linux kernel of its own")
     return create()

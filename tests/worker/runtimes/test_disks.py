@@ -48,7 +48,7 @@ def test_an_overwrite_reaches_the_disk_before_the_hosts_kernel_would_write_it(
     sandbox.run("echo old >/root/overwritten; sync").check()
     sandbox.run("echo new | dd of=/root/overwritten conv=notrunc").check()
     read = ["debugfs", "-c", "-R", "cat /upper/root/overwritten", server.machine(sandbox)[0] / overlay.DISK]
-    monkeypatch.setattr(waiting, "PATIENCE_S", 25)  # The kernel waits for 30.
+    monkeypatch.setattr(waiting, "WAIT_TIMEOUT_S", 25)  # The kernel waits for 30.
     eventually(lambda: subprocess.run(read, capture_output=True, check=False).stdout == b"new\n", "the write")
 
 

@@ -39,7 +39,7 @@ def vmm(runtime):
 
 def test_the_probe_fails_if_a_guest_boots_and_cannot_be_restored(server, vmm, monkeypatch):
     adapter = known_runtimes()[0][vmm]
-    digest = server.menu().choose(vmm, {}).environment
+    digest = server.runtimes().choose(vmm, {}).environment
     environment = Environments(server.installation.environments_dir).get(digest)
     module = sys.modules[adapter.__module__]
     save = module._save
@@ -51,7 +51,7 @@ def test_the_probe_fails_if_a_guest_boots_and_cannot_be_restored(server, vmm, mo
     monkeypatch.setattr(module, "_save", save_badly)
     before = set(server.installation.data_dir.iterdir())
     with pytest.raises(HostError, match=r"a test guest did not restore from its snapshot: \S"):
-        adapter(environment, server.workshop().settings).probe()
+        adapter(environment, server.image_builder().settings).probe()
     assert set(server.installation.data_dir.iterdir()) == before
 
 

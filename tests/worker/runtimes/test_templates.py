@@ -5,7 +5,7 @@ from tests.harness.oci import layer, member, oci_archive
 
 
 def test_an_image_with_musl_and_no_shell_serves_from_its_first_moment(server, runtime, create, tmp_path):
-    musl = next(server.workshop().debian.unpacked("musl", ["musl"]).rglob("libc.so")).read_bytes()
+    musl = next(server.image_builder().debian.unpacked("musl", ["musl"]).rglob("libc.so")).read_bytes()
     layers = [
         busybox_layer(server),
         layer(member("lib/ld-musl.so.1", musl, mode=0o755), ("www/index.html", "up")),

@@ -9,7 +9,7 @@ from threading import Event
 import pytest
 
 from space import Conflict, FileEvent, Forbidden, InvalidRequest, ServiceUnavailable
-from tests.harness.waiting import PATIENCE_S, eventually
+from tests.harness.waiting import WAIT_TIMEOUT_S, eventually
 
 DATA = random.Random(0).randbytes(3_000_000)
 
@@ -141,7 +141,7 @@ def test_transfers_wait_through_saves_and_no_copy_has_half_of_one(server, create
     def put(route, data):
         def halves():
             yield data[: len(data) // 2]
-            assert may_end.wait(PATIENCE_S)
+            assert may_end.wait(WAIT_TIMEOUT_S)
             yield data[len(data) // 2 :]
 
         server.http.put(url + route, content=halves()).raise_for_status()

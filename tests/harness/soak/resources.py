@@ -1,4 +1,4 @@
-"""What an installation holds of its host, as the kernel tells it."""
+"""The host's resources that an installation uses, as the kernel reports them."""
 
 import json
 from collections import Counter
@@ -32,7 +32,7 @@ def cgroup_of(server, sandbox_id):
 
 
 def counted(server, objects):
-    """With no sandbox, each of these must be what it was."""
+    """The counts that must be back at their first values once no sandbox is left."""
     data_dir, store = server.installation.data_dir, server.installation.store_dir
     held = [name for pid in _services(server) for name in host.descriptors(pid)]
     found = host.processes_that_mention(f"{data_dir}\0", f"{data_dir}/", server.installation.id)
@@ -50,7 +50,7 @@ def counted(server, objects):
 
 
 def measured(server, objects):
-    """These may differ a little."""
+    """The amounts that may grow a little."""
     pids, store = _services(server), server.installation.store_dir
     connections = [ports for pid in pids for ports in host.tcp_connections(pid)]
     to_the_store = sum(remote == objects.port for _, remote in connections)
