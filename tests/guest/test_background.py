@@ -46,3 +46,15 @@ def test_the_oldest_log_that_has_no_writer_makes_room(new_log, spools, tmp_path,
         log.close()
     assert sorted(path.stem for path in tmp_path.iterdir()) == ["b", "c", "live"]
     assert spools.used_bytes == 300
+
+
+def test_an_earlier_agents_logs_are_kept_until_their_room_is_needed(new_log, spools, tmp_path, monkeypatch):
+    monkeypatch.setattr(spool, "MAX_SANDBOX_BYTES", 350)
+    for time_s, name in enumerate(["start", "older", "newer"]):
+        (path := tmp_path / f"{name}.log").write_bytes(bytes(100))
+        os.utime(path, (time_s, time_s))
+    BackgroundLogs(spools, tmp_path).adopt_leftovers()
+    assert spools.used_bytes == 300
+    new_log("start").append(bytes(100))
+    assert {path.stem: path.stat().st_size for path in tmp_path.iterdir()} == {"start": 200, "newer": 100}
+    assert spools.used_bytes == 300

@@ -43,7 +43,8 @@ class Agent:
             LinuxKernel(self._outputs.budget_bytes) if has_cgroup_v2 else GvisorKernel(tasks)
         )
         spawner = Spawner()
-        self._processes = Processes(tasks, self._kernel, self._outputs, BackgroundLogs(spools), spawner)
+        self._background = BackgroundLogs(spools)
+        self._processes = Processes(tasks, self._kernel, self._outputs, self._background, spawner)
         self._work = WorkDetector(self._kernel.is_empty)
         operations = FileOperations(self._kernel, spawner)
         self._resumable = ResumableCalls(operations)
@@ -83,6 +84,7 @@ class Agent:
             await group.kill()
             group.release()
         spool.remove_leftovers()
+        self._background.adopt_leftovers()
 
     async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         peer = writer.get_extra_info("peername")

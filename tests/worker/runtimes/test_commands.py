@@ -42,6 +42,17 @@ def test_a_background_process_outlives_its_command(sandbox):
     assert sandbox.run(["cat", f"/proc/{pid}/cmdline"]).stdout == "sleep\x003600\x00"
 
 
+def test_a_background_log_outlasts_a_start_from_the_disk(create):
+    with create() as sandbox:
+        process = sandbox.start("(until [ -e /go ]; do sleep 0.1; done; echo last words) &")
+        process.wait()
+        path = f"/.space/background/{process.id}.log"
+        sandbox.run(f"touch /go; until [ -s {path} ]; do sleep 0.1; done", timeout=60).check()
+        sandbox.suspend()
+        sandbox.start_from_disk()
+        assert sandbox.files.read_text(path) == "last words\n"
+
+
 def test_what_a_background_process_prints_later_is_in_its_commands_log(sandbox):
     later = "until [ -e /tmp/write ]; do sleep 0.1; done; seq 50000; echo oops >&2"
     process = sandbox.start(f"echo early; ({later}) &", user="user")

@@ -20,8 +20,26 @@ class BackgroundLogs:
         self._directory = directory
 
     def path_of(self, process_id: str) -> Path:
+        return self._mount() / f"{process_id}.log"
+
+    def adopt_leftovers(self) -> None:
+        """Keeps the logs of an earlier agent on this disk, which may tell why the sandbox stopped."""
+        with suppress(OSError):
+            if self._directory or spool.has_hidden(spool.BACKGROUND):
+                for path in sorted(self._mount().iterdir(), key=lambda path: path.lstat().st_mtime_ns):
+                    self.spools.used_bytes += (size := path.lstat().st_size)
+                    self.mark_ended(path, size)
+
+    def mark_ended(self, path: Path, size: int) -> None:
+        """Lets a log be evicted. Its size is counted already."""
+        self.spools.used_bytes -= self.spools.ended.pop(path, 0)  # Two commands with one id counted it twice.
+        self.spools.ended[path] = size
+        if len(self.spools.ended) > MAX_ENDED:
+            self.spools.evict_oldest_log()
+
+    def _mount(self) -> Path:
         self._directory = self._directory or spool.mount_hidden(spool.BACKGROUND, 0o755)
-        return self._directory / f"{process_id}.log"
+        return self._directory
 
 
 class BackgroundLog:
@@ -40,6 +58,8 @@ class BackgroundLog:
     def append(self, data: bytes) -> None:
         try:
             self._path = self._path or self._logs.path_of(self._process_id)
+            # A template's start command has the same id after each boot, and so continues its old log.
+            self._size += self._spools.ended.pop(self._path, 0)
             # The agent must not block on whatever root has put there.
             fd = os.open(self._path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK, 0o600)
             with os.fdopen(fd, "ab") as file:
@@ -57,15 +77,7 @@ class BackgroundLog:
     def close(self) -> None:
         """Called once the log has no writer left."""
         if self._path:
-            self._spools.ended.append(self._remove)
-            if len(self._spools.ended) > MAX_ENDED:
-                self._spools.ended.popleft()()
-
-    def _remove(self) -> None:
-        with suppress(OSError):
-            if self._path:
-                self._path.unlink()
-        self._set_size(0)
+            self._logs.mark_ended(self._path, self._size)
 
     def _set_size(self, size: int) -> None:
         self._spools.used_bytes += size - self._size

@@ -7,8 +7,7 @@ gVisor cannot save a process that holds a removed file.
 import os
 import struct
 from bisect import bisect_right
-from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
@@ -52,8 +51,8 @@ class Spools:
         self.used_bytes = 0
         self.read: dict[Spool, None] = {}
         """Spools that were read to their end. They are evicted first, oldest first."""
-        self.ended: deque[Callable[[], None]] = deque()
-        """A remover for each background log that has no writer left. They are evicted next."""
+        self.ended: dict[Path, int] = {}
+        """The size of each background log that has no writer left. They are evicted next, oldest first."""
         self._directory = directory
         self._numbers = count()
 
@@ -66,10 +65,15 @@ class Spools:
             if self.read:
                 next(iter(self.read)).remove()
             elif self.ended:
-                self.ended.popleft()()
+                self.evict_oldest_log()
             else:
                 return False
         return True
+
+    def evict_oldest_log(self) -> None:
+        self.used_bytes -= self.ended.pop(path := next(iter(self.ended)))
+        with suppress(OSError):
+            path.unlink()
 
     def _has_room(self, path: Path, size: int) -> bool:
         disk = os.statvfs(path.parent)
@@ -165,13 +169,17 @@ def mount_hidden(target: Path, mode: int) -> Path:
     return target
 
 
+def has_hidden(target: Path) -> bool:
+    """Whether any agent on this disk has called `mount_hidden` for `target`."""
+    with _hidden_directory() as hidden:
+        return (hidden / target.name).is_dir()
+
+
 def remove_leftovers() -> None:
-    """Removes the files of an earlier agent on this disk."""
+    """Removes the spools of an earlier agent on this disk, which nobody can read any more."""
     with suppress(OSError), _hidden_directory() as hidden:
-        for target in (_DIRECTORY, BACKGROUND):
-            with suppress(OSError):
-                for path in (hidden / target.name).iterdir():
-                    path.unlink()
+        for path in (hidden / _DIRECTORY.name).iterdir():
+            path.unlink()
 
 
 @contextmanager
