@@ -1,13 +1,18 @@
+import io
 import os
+import tarfile
+import tracemalloc
+from collections import defaultdict
+from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
-from space.guest.fs import mounts
+from space.guest.fs import archives, files, mounts
 from space.guest.fs.packing import walk
 from space.guest.fs.staging import Staging
-from space.guest.fs.writing import open_target, temporary_name
+from space.guest.fs.writing import open_target, sync_path, temporary_name
 
 HOST = SimpleNamespace(parts=lambda: iter([memoryview(b"new")]))
 
@@ -34,12 +39,89 @@ def test_a_write_syncs_its_data_and_then_its_name(tmp_path, monkeypatch, how, ol
     assert synced == expected
 
 
-def test_an_upload_syncs_its_data_and_then_its_names(tmp_path, monkeypatch):
-    path, staging, synced = tmp_path / "file", Staging(), []
-    monkeypatch.setattr(os, "sync", lambda: synced.append(path.exists()))
-    staging.add(path, False).touch()
-    staging.commit()
-    assert synced == [False, True]
+class Upload(io.BytesIO):
+    heartbeats = nullcontext
+
+    def reply(self, message):
+        pass
+
+
+def request(**fields):
+    return defaultdict(lambda: None, fields)
+
+
+def test_an_upload_syncs_its_data_and_then_its_names_and_modes(tmp_path, monkeypatch):
+    upload, directory, synced = Upload(), tarfile.TarInfo("dir"), []
+    directory.type, directory.mode = tarfile.DIRTYPE, 0o710
+    with tarfile.open(fileobj=upload, mode="w") as archive:
+        archive.addfile(directory)
+        archive.addfile(tarfile.TarInfo("dir/file"))
+    upload.seek(0)
+
+    def record():
+        synced.append(((tmp_path / "dir/file").exists(), (tmp_path / "dir").stat().st_mode & 0o777 == 0o710))
+
+    monkeypatch.setattr(os, "sync", record)
+    archives.unpack(request(path=str(tmp_path)), upload)
+    assert synced == [(False, False), (True, True)]
+
+
+@pytest.mark.parametrize(
+    ("call", "fields", "expected"),
+    [
+        (files.remove, {"path": "a/file"}, {"a": []}),
+        (files.remove, {"path": "a", "recursive": True}, {".": ["b"]}),
+        (files.rename, {"path": "a/file", "new_path": "b/moved"}, {"a": [], "b": ["moved"]}),
+        (files.make_directory, {"path": "b/c/d", "parents": True}, {"b": ["c"], "b/c": ["d"], "b/c/d": []}),
+        (files.set_permissions, {"path": "a", "mode": 0o700}, {"a": ["file"]}),
+    ],
+)
+def test_a_change_syncs_each_directory_that_it_touched(tmp_path, monkeypatch, call, fields, expected):
+    monkeypatch.chdir(tmp_path)
+    for name in "ab":
+        Path(name).mkdir()
+    Path("a/file").touch()
+    synced = {}
+
+    def record(fd):
+        path = Path(f"/proc/self/fd/{fd}").resolve().relative_to(tmp_path)
+        synced[str(path)] = sorted(child.name for child in path.iterdir())
+
+    monkeypatch.setattr(os, "fsync", record)
+    call(request(**fields), Upload())
+    assert synced == expected
+
+
+def test_a_path_that_cannot_be_opened_is_synced_with_everything_else(tmp_path, monkeypatch):
+    synced = []
+    monkeypatch.setattr(os, "sync", lambda: synced.append("all"))
+    sync_path("/proc")
+    assert synced == []
+    sync_path(tmp_path / "gone")
+    assert synced == ["all"]
+
+
+def test_a_walk_is_sorted_and_depth_first(tmp_path):
+    names = ["a", "a/b", "a/b/c", "a/d", "a-", "e"]
+    for name in reversed(names):
+        (tmp_path / name).mkdir(parents=True, exist_ok=True)
+    assert list(walk(tmp_path)) == [(tmp_path / name, name) for name in (".", *names)]
+
+
+def test_a_walk_holds_only_the_names_of_a_large_directory(tmp_path):
+    count = 5000
+    for number in range(count):
+        (tmp_path / f"{number:020}").touch()
+    paths = walk(tmp_path)
+    next(paths)
+    tracemalloc.start()
+    try:
+        next(paths)
+        held_bytes, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert held_bytes < 150 * count
+    assert sum(1 for _ in paths) == count - 1
 
 
 def test_a_walk_skips_unfinished_writes_and_nothing_else(tmp_path):

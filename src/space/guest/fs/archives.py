@@ -99,6 +99,7 @@ def _unpack(request: Message, host: HostConnection, staging: Staging) -> None:
         staging.commit()
         for path, member in reversed(directories):
             finish(path, member)
+        os.sync()  # The names, and the directories' modes and owners.
 
 
 def write_sparsely(content: IO[bytes], file: IO[bytes]) -> None:

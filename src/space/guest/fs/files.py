@@ -15,7 +15,15 @@ from space.guest.fs import attributes
 from space.guest.fs.entries import describe
 from space.guest.fs.handlers import handles
 from space.guest.fs.host_connection import HostConnection
-from space.guest.fs.writing import Owner, errors_for, open_target, os_error, require_regular, temporary_name
+from space.guest.fs.writing import (
+    Owner,
+    errors_for,
+    open_target,
+    os_error,
+    require_regular,
+    sync_path,
+    temporary_name,
+)
 from space.guest.protocol import MAX_LISTED_FILES, OK, CallError, FileOp, Message
 
 _MAX_UNSIZED_BYTES = 64 * 1024 * 1024
@@ -105,6 +113,8 @@ def make_directory(request: Message, host: HostConnection) -> Message:
             os.chown(path, account.uid, account.gid)
         if request["mode"] is not None:
             path.chmod(request["mode"])
+        sync_path(path)
+        sync_path(path.parent)
     return describe(path.absolute(), True) if request["with_details"] else OK
 
 
@@ -122,6 +132,7 @@ def remove(request: Message, host: HostConnection) -> Message:
 
         with host.heartbeats():
             shutil.rmtree(path)
+    sync_path(path.parent)
     return OK
 
 
@@ -138,6 +149,8 @@ def rename(request: Message, host: HostConnection) -> Message:
             raise
         with host.heartbeats():
             _move_by_copying(source.absolute(), target.absolute())
+    for directory in dict.fromkeys((target.parent, source.parent)):
+        sync_path(directory)
     return describe(target.absolute(), True) if request["with_details"] else OK
 
 
@@ -147,6 +160,9 @@ def set_permissions(request: Message, host: HostConnection) -> Message:
     os.chown(path, -1 if uid is None else uid, -1 if gid is None else gid)
     if request["mode"] is not None:
         path.chmod(request["mode"])
+    if path.is_file() or path.is_dir():  # Opening a device or a pipe has effects of its own.
+        with host.heartbeats():
+            sync_path(path)
     return describe(path, request["with_details"])
 
 
@@ -178,13 +194,16 @@ def _read_unsized(fd: int) -> bytes:
 
 
 def _make_parents(path: Path, owner: Owner | None) -> None:
-    if not owner:
+    missing = [parent for parent in reversed(path.parents) if not parent.exists()]
+    if owner:
+        for directory in missing:
+            with suppress(FileExistsError):
+                directory.mkdir()
+                _set_owner(directory, owner)
+    else:
         path.parent.mkdir(parents=True, exist_ok=True)
-        return
-    for directory in reversed([parent for parent in path.parents if not parent.exists()]):
-        with suppress(FileExistsError):
-            directory.mkdir()
-            _set_owner(directory, owner)
+    for directory in missing:
+        sync_path(directory.parent)
 
 
 def _set_owner(path: Path, owner: Owner | None) -> None:

@@ -61,18 +61,24 @@ def pack(request: Message, host: HostConnection) -> Message:
 def walk(top: Path, enters_mounts: bool = False) -> Iterator[tuple[Path, str]]:
     """Yields each path and its name in an archive. Skips the temporary files of unfinished writes."""
     points = (mounts.system_points() if enters_mounts else mounts.points()) - {top}
-    stack = [(top, ".")]
-    while stack:
-        path, name = stack.pop()
-        yield path, name
+
+    def children(directory: Path, prefix: str) -> Iterator[tuple[Path, str]]:
         with suppress(FileNotFoundError):
-            if path not in points and stat.S_ISDIR(path.lstat().st_mode):
-                prefix = "" if name == "." else f"{name}/"
-                children = sorted(
-                    (child for child in path.iterdir() if not TEMPORARY_NAME.fullmatch(child.name)),
-                    reverse=True,
-                )
-                stack += [(shorten(child), prefix + child.name) for child in children]
+            if directory not in points and stat.S_ISDIR(directory.lstat().st_mode):
+                # Only names are held: a Path for each of 250,000 children would take 285 MiB.
+                for name in sorted(os.listdir(directory)):  # noqa: PTH208
+                    if not TEMPORARY_NAME.fullmatch(name):
+                        yield shorten(directory / name), prefix + name
+
+    yield top, "."
+    stack = [children(top, "")]
+    while stack:
+        if child := next(stack[-1], None):
+            yield child
+            path, name = child
+            stack.append(children(path, f"{name}/"))
+        else:
+            stack.pop()
 
 
 def shorten(path: Path) -> Path:

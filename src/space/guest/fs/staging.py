@@ -50,13 +50,13 @@ class Staging:
         return is_new
 
     def commit(self) -> None:
+        """Syncs the files and gives them their names, which the caller must then sync."""
         os.sync()  # Once for all, where a sync of each file would take most of the time.
         for temporary, path in self._pairs():
             with errors_for(path), suppress(FileNotFoundError):  # It is listed twice, or was needed early.
                 temporary.replace(path)
         for moved, _ in self._displaced:
             moved.unlink(missing_ok=True)
-        os.sync()  # The names.
 
     def undo(self) -> None:
         for temporary, _ in self._pairs():

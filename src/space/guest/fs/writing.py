@@ -73,7 +73,7 @@ class WriteTarget:
                 if error.errno != errno.EBUSY:
                     raise
                 self._write_in_place(_read_parts(file), finish)  # It is a mount point.
-        self._sync_directory()
+        sync_path(".", self._directory)
 
     def append(self, host: HostConnection, finish: Finish) -> None:
         """Appends in place, since others may have the file open, but only once all the data has arrived."""
@@ -127,19 +127,7 @@ class WriteTarget:
                     os.ftruncate(fd, size)
                 raise
         if not self.old:
-            self._sync_directory()
-
-    def _sync_directory(self) -> None:
-        """Makes the file's name survive a crash."""
-        try:
-            fd = os.open(".", os.O_RDONLY | os.O_DIRECTORY, dir_fd=self._directory)
-        except PermissionError:  # The user may write there, but not list it.
-            os.sync()
-            return
-        try:
-            os.fsync(fd)
-        finally:
-            os.close(fd)
+            sync_path(".", self._directory)
 
     def _write_in_place(self, parts: Iterable[bytes | bytearray], finish: Finish) -> None:
         with self._open(os.O_WRONLY | os.O_TRUNC) as fd, os.fdopen(fd, "wb", closefd=False) as file:
@@ -192,6 +180,22 @@ def errors_for(path: object) -> Iterator[None]:
         if error.errno:
             raise os_error(error.errno, path) from None
         raise
+
+
+def sync_path(path: Path | str, dir_fd: int | None = None) -> None:
+    """Makes a regular file, or a directory and the names in it, survive a crash."""
+    try:
+        fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY, dir_fd=dir_fd)
+    except OSError:  # The user may not read it, or the change itself has cut the path to it.
+        os.sync()
+        return
+    try:
+        os.fsync(fd)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # Under /proc and /sys there is nothing to sync.
+            raise
+    finally:
+        os.close(fd)
 
 
 def temporary_name(is_replacing: bool) -> str:
