@@ -5,7 +5,25 @@ import subprocess
 import pytest
 
 from space.linux import files
+from space.worker.storage.local_store import LocalStore
 from tests.harness.waiting import eventually
+
+
+def test_restored_disks_reach_the_store_without_a_start(own_server):
+    """That is where an older release looks for them."""
+    installation = own_server.installation
+    assert "no backup has been unpacked" in own_server.cli("restore-disks", check=False).stderr
+    installation.templates_dir.mkdir(parents=True)
+    (machine := installation.data_dir / "restored-disks/machine").mkdir(parents=True)
+    (machine / "disk").write_text("files")
+    own_server.cli("restore-disks")
+    own_server.assert_nothing_left()
+    assert not installation.database_dir.exists()
+    (store := LocalStore(installation)).open()
+    try:
+        assert (store.machines_dir / "machine/disk").read_text() == "files"
+    finally:
+        store.close()
 
 
 @pytest.mark.exhaustive

@@ -134,6 +134,16 @@ def backup(file: Annotated[Path, typer.Argument(help="The tar to write. It holds
 
 
 @app.command()
+def restore_disks() -> None:
+    """Import the disks of an unpacked backup without starting the server. Run it before a downgrade."""
+    from space.host import server
+    from space.host.terminal import Terminal
+
+    require_local()
+    server.restore_disks(Installation.configured(), Terminal())
+
+
+@app.command()
 def env(as_json: Json = False) -> None:
     """Print the variables that point clients at this server: eval "$(space env)"."""
     from urllib.parse import urlsplit

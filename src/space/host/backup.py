@@ -19,8 +19,7 @@ _TIMEOUT_S = 7 * 86_400
 
 def write(installation: Installation, target: Path) -> None:
     """Writes the archive. The caller keeps the server from starting meanwhile."""
-    if installation.runtime_dir.exists():
-        raise HostError("the server must be down for a backup", hint="Run `space down` first.")
+    _require_down(installation, "for a backup")
     if target.exists() or not target.parent.is_dir():
         raise HostError(f"{target} must be a new file in a directory that exists")
     store, data_dir = LocalStore(installation), installation.data_dir
@@ -61,6 +60,15 @@ def write(installation: Installation, target: Path) -> None:
         store.close()
 
 
+def restore_disks_offline(installation: Installation) -> None:
+    """Imports the disks without a start, which would migrate a database that an older release is to open."""
+    _require_down(installation, "to restore disks")
+    try:
+        restore_disks(installation)
+    finally:
+        LocalStore(installation).close()
+
+
 def restore_disks(installation: Installation) -> None:
     """Moves restored disks into the store, before a worker starts. It is safe to interrupt and repeat."""
     if not (restored := installation.data_dir / _RESTORED).exists():
@@ -75,3 +83,8 @@ def restore_disks(installation: Installation) -> None:
                 )
         files.remove(machine)
     restored.rmdir()
+
+
+def _require_down(installation: Installation, purpose: str) -> None:
+    if installation.runtime_dir.exists():
+        raise HostError(f"the server must be down {purpose}", hint="Run `space down` first.")

@@ -106,6 +106,14 @@ def back_up(installation: Installation, terminal: Terminal, target: Path) -> Non
         backup.write(installation, target)
 
 
+def restore_disks(installation: Installation, terminal: Terminal) -> None:
+    require_root("restoring disks")
+    if not installation.templates_dir.exists():
+        raise HostError(f"no backup has been unpacked in {installation.data_dir}")
+    with _installation_lock(installation, terminal), terminal.step("Restoring the disks"):
+        backup.restore_disks_offline(installation)
+
+
 def describe(installation: Installation) -> WorkerInfo:
     return asyncio.run(WorkerClient(installation.worker_socket).describe())
 
