@@ -122,3 +122,18 @@ def test_a_follower_misses_no_event_across_a_restart(small_server, client):
     with small_server.http_with(small_server.key_for("another")) as another:
         assert another.get("/v1/lifecycle-events").json()["data"] == []
         assert another.get(f"/v1/sandboxes/{sandbox.id}/lifecycle-events").status_code == 404
+
+
+def test_a_suspended_writer_is_deleted_and_its_volume_saved_on_a_full_host(client):
+    client.volumes.create("data", size_mib=16)
+    writer = client.create(volumes={"/data": "data"}, **SMALL)
+    writer.run("echo kept >/data/file").check()
+    writer.suspend()
+    filler = client.create()
+    with pytest.raises(CapacityUnavailable, match="the host is full"):
+        writer.wake()
+    writer.delete()
+    filler.delete()
+    with client.create(volumes={"/data": "data:ro"}, **SMALL) as reader:
+        assert reader.files.read_text("/data/file") == "kept\n"
+    client.volumes.delete("data")

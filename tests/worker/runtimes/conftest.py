@@ -18,6 +18,8 @@ _REPETITIVE = {
     "test_output_that_nobody_reads_is_kept_whole_and_is_no_part_of_the_files",
     "test_an_image_with_musl_and_no_shell_serves_from_its_first_moment",
     "test_a_saved_template_has_the_files_of_one_moment",
+    "test_a_mount_over_what_the_start_command_uses_is_warned_of",
+    "test_a_background_log_outlasts_a_start_from_the_disk",
     "test_a_steps_mounts_are_gone_after_it",
     "test_the_disk_has_its_size_and_a_full_one_still_wakes_and_starts",
     "test_the_exit_never_overtakes_short_output",

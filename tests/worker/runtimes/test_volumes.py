@@ -1,5 +1,9 @@
+import warnings
+
 import pytest
 
+from tests.harness.images import busybox_layer, load
+from tests.harness.oci import oci_archive
 from tests.harness.waiting import eventually
 
 FILL = """
@@ -134,3 +138,23 @@ def test_a_last_save_that_the_guest_fails_is_made_from_its_disk(server, create, 
     assert server.client.volumes.get(volume).failure is None
     with create(volumes={"/data": f"{volume}:ro"}) as reader:
         assert reader.files.read_text("/data/log") == "unsynced\n"
+
+
+def test_a_mount_over_what_the_start_command_uses_is_warned_of(server, runtime, create, volume, tmp_path):
+    script = "busybox mkdir -p /data /data2 /logs; cd /data2; exec 3>>/logs/log; >/dev/ready; exec sleep 3600"
+    config = {"Cmd": ["sh", "-c", script], "Env": ["PATH=/bin"]}
+    archive = oci_archive([busybox_layer(server, "sh", "sleep")], {"config": config})
+    load(server, tmp_path, "early", archive, ready_command="test -e /dev/ready", runtime=runtime)
+    try:
+        with warnings.catch_warnings(action="error", category=RuntimeWarning):
+            create(template="early", volumes={"/data": volume}).delete()
+        with pytest.warns(RuntimeWarning, match=r"process \d+ \(\w+\) was using /data2 before volume data"):
+            create(template="early", volumes={"/data2": volume}).delete()
+        with pytest.warns(RuntimeWarning, match="was using /logs"):
+            writer = create(template="early", volumes={"/logs": volume})
+        with writer:
+            writer.suspend()
+            with pytest.warns(RuntimeWarning, match="was using /logs"):
+                writer.start_from_disk()
+    finally:
+        server.client.templates.delete("early")

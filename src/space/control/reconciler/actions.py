@@ -164,8 +164,7 @@ class Actions:
             return Outcome(OperationDetails(start=path), runtime_info=runtime_info)
 
         outcome = await self._placer.place(lease, request, start)
-        await self._mounts.mount(lease, await self._node(lease))
-        return outcome
+        return _with_warning(outcome, await self._mounts.mount(lease, await self._node(lease)))
 
     async def _restore_machine(
         self, lease: OperationLease, snapshot: SnapshotRecord, *, is_new: bool
@@ -183,8 +182,8 @@ class Actions:
         request = PlacementRequest(snapshot.spec, snapshot.runtime_info, False, required_node, snapshot.nodes)
         if await self._placer.place(lease, request, restore):
             return None
-        await self._mounts.mount(lease, await self._node(lease))
-        return "the sandbox has its files, and its processes could not be saved"
+        warning = await self._mounts.mount(lease, await self._node(lease))
+        return _join("the sandbox has its files, and its processes could not be saved", warning)
 
     async def _update(self, lease: OperationLease) -> Outcome:
         if lease.from_state not in lifecycle.WITHOUT_MACHINE or lease.sandbox.frozen_from:
@@ -244,9 +243,9 @@ class Actions:
 
         outcome = await self._placer.place(lease, request, start)
         has_gone_back = lease.from_state != State.SUSPENDED and outcome.details.disk == DiskSource.SNAPSHOT
-        await self._mounts.mount(lease, await self._node(lease), usable if has_gone_back else None)
+        warning = await self._mounts.mount(lease, await self._node(lease), usable if has_gone_back else None)
         await self._connect(lease, is_new=False)
-        return outcome
+        return _with_warning(outcome, warning)
 
     async def _checkpoint(self, lease: OperationLease) -> Outcome:
         snapshot_id, warning = await self._save(lease, stays_paused=False, is_durable=True)
@@ -352,6 +351,11 @@ def _needs_processes(lease: OperationLease) -> bool:
 
 def _join(*warnings: str | None) -> str | None:
     return "; ".join(filter(None, warnings)) or None
+
+
+def _with_warning(outcome: Outcome, warning: str | None) -> Outcome:
+    details = replace(outcome.details, warning=_join(outcome.details.warning, warning))
+    return replace(outcome, details=details)
 
 
 def _resolve_on_node(placement: Placement, request: PlacementRequest) -> tuple[RuntimeInfo, MachineSpec]:

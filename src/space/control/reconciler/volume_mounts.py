@@ -22,17 +22,19 @@ class VolumeMounts:
 
     async def mount(
         self, lease: OperationLease, node: ConnectedNode, gone_back_to: SnapshotRecord | None = None
-    ) -> None:
-        """Mounts the volumes that the machine lacks. After a crash, a later save replaces the snapshot's
-        copy.
+    ) -> str | None:
+        """Mounts the volumes that the machine lacks, and returns any warning.
+
+        After a crash, a later save replaces the copy in its snapshot.
         """
-        if lease.sandbox.mounts:
-            async with self._database.connection() as connection:
-                mounts = await volumes.list_attachments(
-                    connection, lease.sandbox, copied_at=gone_back_to.created_at if gone_back_to else None
-                )
-                manifest = await templates.get_manifest(connection, lease.sandbox.template_digest)
-            await node.worker.mount_volumes(lease.fencing_token, mounts, manifest.user)
+        if not lease.sandbox.mounts:
+            return None
+        async with self._database.connection() as connection:
+            mounts = await volumes.list_attachments(
+                connection, lease.sandbox, copied_at=gone_back_to.created_at if gone_back_to else None
+            )
+            manifest = await templates.get_manifest(connection, lease.sandbox.template_digest)
+        return await node.worker.mount_volumes(lease.fencing_token, mounts, manifest.user)
 
     async def release(self, lease: OperationLease) -> None:
         """Saves the volumes that the sandbox writes to, before it is deleted."""

@@ -62,7 +62,8 @@ def mount_volume(request: Message, host: HostConnection) -> Message:
         raise CallError("invalid_request", f"something else is mounted at {path}")
     if request["is_read_only"]:
         mounts.make_read_only(path)
-    return OK
+    process = _find_process_beneath(path.resolve())
+    return OK if process is None else {"type": "shadowed", "process": process}
 
 
 @handles(FileOp.DIGEST_VOLUME)
@@ -78,6 +79,21 @@ def digest_volume(request: Message, host: HostConnection) -> Message:
                 digest.update(b"%b\0%d %d\0" % (os.fsencode(name), changed, status.st_size))
         os.sync()
     return {"type": "digest", "digest": digest.hexdigest()}
+
+
+def _find_process_beneath(point: Path) -> str | None:
+    """Names a process whose working directory or open file is hidden by the mount at `point`."""
+    device = point.stat().st_dev
+    for process in Path("/proc").glob("[0-9]*"):
+        links = []
+        with suppress(OSError):  # It has ended.
+            links = [process / "cwd", *(process / "fd").iterdir()]
+        for link in links if int(process.name) != os.getpid() else ():
+            with suppress(OSError):
+                if link.readlink().is_relative_to(point) and link.stat().st_dev != device:
+                    name = (process / "comm").read_text(errors="replace").strip()
+                    return f"{process.name} ({name[:64]})"
+    return None
 
 
 def _attach_loop_device(offset_bytes: int, size_bytes: int) -> str:

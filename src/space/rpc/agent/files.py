@@ -19,6 +19,7 @@ from space.rpc.agent.replies import (
     FileEntry,
     KeepAlive,
     Ok,
+    Shadowed,
     VolumeDigest,
     VolumeState,
 )
@@ -204,10 +205,12 @@ class FilesClient:
         """Syncs the working copy to the guest's disk, and returns a digest that changes with it."""
         return (await self._call(FileOp.DIGEST_VOLUME, VolumeDigest, index=index)).digest
 
-    async def mount(self, index: int, path: str, is_read_only: bool, owner: str) -> None:
-        await self._call(
+    async def mount(self, index: int, path: str, is_read_only: bool, owner: str) -> str | None:
+        """Returns the name of a process that still uses the files which the mount hides, if there is one."""
+        reply = await self._call(
             FileOp.MOUNT_VOLUME, Ok, index=index, path=path, is_read_only=is_read_only, owner=owner
         )
+        return reply.process if isinstance(reply, Shadowed) else None
 
     async def open_build_storage(self) -> None:
         """Creates `BUILD_DISK` and `BUILD_MEMORY`, which are no part of a template."""

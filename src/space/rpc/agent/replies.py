@@ -166,6 +166,13 @@ class VolumeState(_Reply):
     is_filled: bool
 
 
+class Shadowed(Ok):
+    """A volume was mounted over files that a process is using."""
+
+    type: Literal["shadowed"]  # type: ignore[assignment]
+    process: str = Field(max_length=128)
+
+
 class OutputEvent(NamedTuple):
     stream: Literal["stdout", "stderr"]
     event_id: int
@@ -189,6 +196,7 @@ Message = (
     | FileChange
     | VolumeState
     | VolumeDigest
+    | Shadowed
 )
 
 _MESSAGE: TypeAdapter[Message] = TypeAdapter(Annotated[Message, Field(discriminator="type")])

@@ -186,8 +186,11 @@ class DeleteSnapshot(WorkerCall[None], method="forget", timeout_s=_START_S):
 
 
 @dataclass(frozen=True)
-class MountVolumes(WorkerCall[None], method="mount_volumes", timeout_s=None):
-    """Fills each working copy that is not filled yet. A volume that was never saved belongs to `owner`."""
+class MountVolumes(WorkerCall[str | None], method="mount_volumes", timeout_s=None):
+    """Fills each working copy that is not filled yet. A volume that was never saved belongs to `owner`.
+
+    Returns a warning if a mount hides files that a process is using.
+    """
 
     token: _Token
     mounts: list[VolumeAttachment]

@@ -131,8 +131,10 @@ class WorkerCalls(ABC):
     async def forget_template(self, digest: str) -> None:
         await self.call(calls.DeleteTemplate(digest))
 
-    async def mount_volumes(self, turn: FencingToken, mounts: list[VolumeAttachment], owner: str) -> None:
-        await self.call(calls.MountVolumes(turn, mounts, owner))
+    async def mount_volumes(
+        self, turn: FencingToken, mounts: list[VolumeAttachment], owner: str
+    ) -> str | None:
+        return await self.call(calls.MountVolumes(turn, mounts, owner))
 
     async def save_volumes(
         self, turn: FencingToken, mounts: list[VolumeAttachment], fallback: SnapshotRef | None, cause: Cause

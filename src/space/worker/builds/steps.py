@@ -7,7 +7,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 from uuid import UUID
-from weakref import WeakValueDictionary
 
 from space.images import layers
 from space.images.debian import debian_architecture
@@ -21,8 +20,9 @@ from space.rpc.agent.files import FilesClient
 from space.rpc.worker import calls
 from space.rpc.worker.messages import BuiltTemplate, SelectedFiles
 from space.worker.builds.blobs import Blobs
+from space.worker.node.fair_semaphore import FairSemaphore
 from space.worker.pool.base_snapshots import BaseSnapshots
-from space.worker.sandboxes.disk_boot import DiskBoot
+from space.worker.sandboxes.disk_boot import DiskBoot, reader_limit
 from space.worker.sandboxes.registry import SandboxRegistry
 from space.worker.storage.disk_buffer import DiskBuffer, read_parts
 from space.worker.storage.object_storage import ObjectStorage
@@ -58,9 +58,8 @@ class BuildSteps:
         self._blobs = blobs
         self._buffer = buffer
         self._max_bytes = max_bytes
-        # One at a time for each organization, so that none can take them all.
-        self._jails = asyncio.Semaphore(hardware.cores() + 1)
-        self._owner_locks: WeakValueDictionary[UUID, asyncio.Lock] = WeakValueDictionary()
+        self._jails = FairSemaphore(hardware.cores() + 1)
+        self._readers = reader_limit()
         self._just_added: Counter[str] = Counter()
         self._templates_lock = asyncio.Lock()
 
@@ -86,9 +85,13 @@ class BuildSteps:
         if not sandbox.machine.disk:  # It was woken from a snapshot that has its files in memory.
             return await self.export(calls.ExportDirectory(call.owner, call.sandbox_id, "/"))
         async with self._buffer.store.scratch() as scratch:
-            clone, tar = await self._sandboxes.clone_disk(call.sandbox_id, scratch), scratch / "exported"
-            async with self._disks.reader(sandbox.record.spec, clone) as reader:
-                await reader.unless_ended(self._pack(reader.agent, "/", tar))
+            tar = scratch / "exported"
+            async with self._readers.hold(call.owner):
+                # It may have been started in another environment during the wait.
+                spec = self._sandboxes.get(call.sandbox_id).record.spec
+                clone = await self._sandboxes.clone_disk(call.sandbox_id, scratch)
+                async with self._disks.reader(spec, clone) as reader:
+                    await reader.unless_ended(self._pack(reader.agent, "/", tar))
             return await self._make_from(call.owner, tar)
 
     async def configure(self, call: calls.ConfigureTemplate) -> BuiltTemplate:
@@ -166,7 +169,7 @@ class BuildSteps:
 
     async def _jailed(self, owner: UUID, work: Callable[[int], T]) -> T:
         """Runs `work` in a thread, and passes it the most bytes that it may unpack."""
-        async with self._owner_locks.setdefault(owner, asyncio.Lock()), self._jails:
+        async with self._jails.hold(owner):
             max_bytes = min(self._max_bytes, self._buffer.free_bytes() // _COPIES)
             if max_bytes < MIB:
                 raise CapacityUnavailable("the host's disk has no room for a build", resource="disk")

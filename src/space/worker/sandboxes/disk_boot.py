@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from space.guest.protocol import MAX_CHUNK_BYTES
+from space.linux import hardware
 from space.model.errors import CapacityUnavailable, FailedPrecondition, GuestError, InvalidRequest
 from space.model.limits import MIB
 from space.model.text import printable
@@ -18,6 +19,7 @@ from space.rpc.agent.replies import Gap, OutputEvent, ProcessExit
 from space.rpc.worker.messages import MachineSpec
 from space.worker.machines import start_command
 from space.worker.machines.machine import Machine
+from space.worker.node.fair_semaphore import FairSemaphore
 from space.worker.node.launcher import Launcher
 from space.worker.node.machine_manager import MachineManager
 from space.worker.pool.warm_pools import WarmPools
@@ -37,7 +39,7 @@ _PYTHON = [
 ]
 _TIMEOUT_S = 3600
 _HEADROOM_MIB = 1024
-_READER_MIB = 256
+_MIN_READER_MIB, _MAX_READER_MIB = 256, 1024
 
 
 class DiskBoot:
@@ -76,8 +78,13 @@ class DiskBoot:
 
     @asynccontextmanager
     async def reader(self, spec: MachineSpec, disk: Path) -> AsyncIterator[Machine]:
-        """Yields a small machine with a copy of the disk, in which only the agent runs."""
-        small = replace(spec, shape=replace(spec.shape, vcpu=1, memory_mib=_READER_MIB))
+        """Yields a small machine with a copy of the disk, in which only the agent runs.
+
+        It bypasses admission, so the caller must hold a `reader_limit`.
+        """
+        # Packing keeps the name of every file that has hard links, and a larger sandbox tends to have more.
+        memory_mib = min(max(spec.shape.memory_mib // 2, _MIN_READER_MIB), _MAX_READER_MIB)
+        small = replace(spec, shape=replace(spec.shape, vcpu=1, memory_mib=memory_mib))
         async with self._store.scratch() as scratch:
             machine = await self._launcher.boot_reader(small, await _repaired(disk, spec, scratch))
         try:
@@ -124,6 +131,11 @@ class DiskBoot:
 
         async with machine.agent.attach(_process_id(), _command("export")) as attachment:
             await _wait_success(attachment, write)
+
+
+def reader_limit() -> FairSemaphore:
+    """Returns a new limit on reader machines. Each use has its own, so that it delays no other."""
+    return FairSemaphore(2 + hardware.cores() // 4)
 
 
 async def _repaired(disk: Path, spec: MachineSpec, scratch: Path) -> Path:

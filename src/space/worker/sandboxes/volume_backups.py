@@ -6,15 +6,13 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from uuid import UUID
-from weakref import WeakValueDictionary
 
-from space.linux import files, hardware
+from space.linux import files
 from space.model.errors import ServiceUnavailable, SpaceError
 from space.rpc.agent.files import FilesClient
 from space.rpc.worker import calls
 from space.rpc.worker.messages import MachineSpec, SavedVolume, SnapshotRef, VolumeAttachment
-from space.worker.sandboxes.disk_boot import DiskBoot
+from space.worker.sandboxes.disk_boot import DiskBoot, reader_limit
 from space.worker.sandboxes.registry import SandboxRegistry
 from space.worker.sandboxes.sandbox_machine import SandboxMachine
 from space.worker.sandboxes.volumes import pack, with_deadline
@@ -41,9 +39,7 @@ class VolumeBackups:
         self._storage = storage
         self._buffer = buffer
         self._busy: set[str] = set()
-        self._readers = asyncio.Semaphore(2 + hardware.cores() // 4)
-        # One at a time for each organization, so that none can take them all.
-        self._owner_locks: WeakValueDictionary[UUID, asyncio.Lock] = WeakValueDictionary()
+        self._readers = reader_limit()
 
     async def back_up(self, call: calls.BackUpVolumes) -> dict[str, SavedVolume]:
         sandbox_id, mounts = call.sandbox_id, call.mounts
@@ -93,11 +89,10 @@ class VolumeBackups:
     async def _save(
         self, spec: MachineSpec, disk: Path, mounts: list[VolumeAttachment], started_ns: int
     ) -> dict[str, SavedVolume]:
-        saved, owner_lock = {}, self._owner_locks.setdefault(object_keys.required().owner, asyncio.Lock())
+        saved = {}
         async with (
             self._cloned(disk) as clone,
-            owner_lock,
-            self._readers,
+            self._readers.hold(object_keys.required().owner),
             self._disks.reader(spec, clone) as machine,
         ):
             for mount in mounts:

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from space.guest.protocol import volume_directory
 from space.model.errors import (
+    CapacityUnavailable,
     Conflict,
     FailedPrecondition,
     Forbidden,
@@ -20,6 +21,7 @@ from space.model.errors import (
     SpaceError,
 )
 from space.model.limits import MIB
+from space.model.text import printable
 from space.rpc.agent.files import FilesClient
 from space.rpc.worker import calls
 from space.rpc.worker.messages import SavedVolume, SnapshotRef, VolumeAttachment
@@ -27,10 +29,10 @@ from space.worker.machines.machine import Machine
 from space.worker.node.launcher import Launcher
 from space.worker.node.machine_manager import MachineManager
 from space.worker.pool.warm_pools import WarmPools
-from space.worker.sandboxes.disk_boot import DiskBoot
+from space.worker.sandboxes.disk_boot import DiskBoot, reader_limit
 from space.worker.sandboxes.registry import SandboxRegistry
 from space.worker.sandboxes.sandbox_machine import SandboxMachine
-from space.worker.storage import snapshots
+from space.worker.storage import object_keys, snapshots
 from space.worker.storage.disk_buffer import DiskBuffer, read_parts
 from space.worker.storage.object_storage import ObjectStorage
 from space.worker.storage.snapshot_cache import SnapshotCache
@@ -68,8 +70,9 @@ class VolumeManager:
         self._cache = cache
         self._storage = storage
         self._buffer = buffer
+        self._readers = reader_limit()
 
-    async def mount(self, call: calls.MountVolumes) -> None:
+    async def mount(self, call: calls.MountVolumes) -> str | None:
         token, mounts = call.token, call.mounts
         async with self._sandboxes.locked(token):
             machine = self._sandboxes.get(token.sandbox_id).machine
@@ -79,8 +82,11 @@ class VolumeManager:
                     machine.record.spec.shape, mount.index, empties=True
                 )
                 await with_deadline(machine, mount, emptying)
-            for mount in mounts:
+            warnings = [
                 await with_deadline(machine, mount, self._mount(machine, mount, call.owner))
+                for mount in mounts
+            ]
+            return "; ".join(filter(None, warnings)) or None
 
     async def save(self, call: calls.SaveVolumes) -> list[SavedVolume]:
         mounts, cause = call.mounts, call.cause
@@ -102,7 +108,7 @@ class VolumeManager:
                         await sandbox.machine.agent.set_commands_paused(False)
                 raise
 
-    async def _mount(self, machine: Machine, mount: VolumeAttachment, owner: str) -> None:
+    async def _mount(self, machine: Machine, mount: VolumeAttachment, owner: str) -> str | None:
         files = FilesClient(machine.agent)
         is_filled = await files.prepare_volume(machine.record.spec.shape, mount.index)
         if mount.is_saved and not is_filled:
@@ -124,7 +130,13 @@ class VolumeManager:
                     raise FailedPrecondition(
                         f"this runtime cannot hold volume {mount.name}: {error.message}"
                     ) from None
-        await files.mount(mount.index, mount.path, mount.is_read_only, owner)
+        if (process := await files.mount(mount.index, mount.path, mount.is_read_only, owner)) is None:
+            return None
+        return (
+            f"process {printable(process)} was using {mount.path} before volume {mount.name} was mounted "
+            "there, so what it writes may go to the sandbox's own disk and be lost with it. "
+            "Restart that process, or mount the volume elsewhere"
+        )
 
     async def _read_all(
         self,
@@ -134,7 +146,7 @@ class VolumeManager:
         scratch: Path,
     ) -> dict[VolumeAttachment, SavedVolume]:
         """The guest is asked first, which is faster. What it does not give is read from its disk."""
-        found = dict.fromkeys(mounts, _GONE)
+        found, no_room = dict.fromkeys(mounts, _GONE), None
         for source in (self._from_guest, self._from_disk):
             if not (unread := [mount for mount in mounts if found[mount].failure]):
                 break
@@ -145,6 +157,12 @@ class VolumeManager:
                             found[mount] = outcome
             except GuestError as error:
                 found |= dict.fromkeys(unread, SavedVolume(None, error.message))
+            except CapacityUnavailable as error:
+                if not fallback:
+                    raise
+                no_room = error  # The snapshot cannot be restored now, but a reader needs no admission.
+        if no_room and any(outcome.failure for outcome in found.values()):
+            raise no_room  # The guest may yet give what the disk did not.
         return found
 
     async def _read(self, machine: Machine, mount: VolumeAttachment, scratch: Path) -> SavedVolume | None:
@@ -190,6 +208,7 @@ class VolumeManager:
         """Yields a small machine with a copy of the sandbox's disk, and a kernel and an agent of its own."""
         async with AsyncExitStack() as stack:
             if sandbox and (disk := sandbox.machine.disk):
+                await stack.enter_async_context(self._readers.hold(object_keys.required().owner))
                 with suppress(Conflict, GuestError):  # It has ended, and writes no more.
                     await sandbox.pause()  # It syncs first, if its agent still can.
                     await sandbox.sync_disk()
@@ -197,6 +216,7 @@ class VolumeManager:
             elif fallback and (
                 disk := snapshots.disk_of(await stack.enter_async_context(self._cache.use(fallback)))
             ):
+                await stack.enter_async_context(self._readers.hold(object_keys.required().owner))
                 yield await stack.enter_async_context(self._disks.reader(fallback.spec, disk))
             else:
                 yield None
