@@ -22,7 +22,7 @@ from space.images.cache import ArtifactCache
 from space.images.programs import loader
 from space.linux import files, hardware
 from space.linux.netns import NetworkNamespace
-from space.rpc.gateway import ProcessClient, SandboxGrant
+from space.rpc.gateway import Drop, LocalGatewayClient, SandboxGrant
 from space.worker.machines import network
 from tests.harness import host
 from tests.harness.lab import OTHER, RESOLVER, running_lab
@@ -130,8 +130,10 @@ def link_to_gateway(server: Server, stack: ExitStack) -> NetworkNamespace:
         return network.listen(near)
 
     async def replace_link() -> None:
-        with closing(await ProcessClient.open(server.installation.gateway_socket, "0", listen)) as process:
-            await process.drop(sandbox.id)
+        with closing(
+            await LocalGatewayClient.open(server.installation.gateway_socket, "0", listen)
+        ) as process:
+            await process.call(Drop(sandbox.id))
             await process.introduce(SandboxGrant(sandbox.id, 0, policy([NAME]), {}))
 
     asyncio.run(replace_link())

@@ -13,7 +13,7 @@ from space.model.digests import digest_of
 from space.model.runtimes import AvailableRuntimes, Isolation, RuntimeInfo
 from space.model.template import Manifest
 from space.rpc.cluster import tls
-from space.rpc.cluster.controller import calling_controller
+from space.rpc.cluster.controller import Enrol, RegisterNode, SendHeartbeat, calling_controller
 from space.rpc.cluster.identity import ClusterCredentials, ClusterIdentity, new_pair
 from space.rpc.gateway import GatewayEventBatch
 from space.rpc.worker.messages import Heartbeat, MachineStatus, NodeRegistration, WorkerInfo
@@ -38,7 +38,7 @@ class Node:
     async def run(self, invitation: ClusterCredentials) -> None:
         key, public_key = new_pair()
         async with calling_controller(ClusterIdentity(invitation), invitation.controllers) as controller:
-            certificate = (await controller.enrol(public_key, None)).certificate
+            certificate = (await controller.call(Enrol(public_key, None))).certificate
         identity, incarnation = (
             ClusterIdentity(replace(invitation, certificate=certificate, key=key)),
             secrets.token_hex(8),
@@ -51,10 +51,10 @@ class Node:
             tls.serving(identity, listener, self._answer),
             calling_controller(identity, invitation.controllers) as controller,
         ):
-            await controller.greet(hello)
+            await controller.call(RegisterNode(hello))
             while True:
-                lease = await controller.beat(
-                    Heartbeat(incarnation, 0, 2**20, 512 * len(self.sandboxes), False, False)
+                lease = await controller.call(
+                    SendHeartbeat(Heartbeat(incarnation, 0, 2**20, 512 * len(self.sandboxes), False, False))
                 )
                 await asyncio.sleep(lease.length_s / 6)
 

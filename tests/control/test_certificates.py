@@ -30,7 +30,7 @@ from space.model.errors import (
 )
 from space.model.nodes import LOCAL, HostPort, Peer, PeerRole
 from space.rpc.cluster import tls
-from space.rpc.cluster.controller import calling_controller
+from space.rpc.cluster.controller import Enrol, RenewCertificate, calling_controller
 from space.rpc.cluster.identity import ClusterCredentials, ClusterIdentity, new_pair
 from space.rpc.cluster.renewal import Renewal
 from space.settings import Settings
@@ -114,7 +114,7 @@ class Member:
     async def start(self):
         renewal = Renewal(self.identity, self.saved.controllers, lambda held: setattr(self, "saved", held))
         self.following = self._tasks.start(renewal.run(), "renewal")
-        await renewal.has_heard.wait()
+        await renewal.has_revocations.wait()
 
     @asynccontextmanager
     async def called_by(self, caller):
@@ -164,13 +164,13 @@ async def enrol(invitation, token=None):
     key, public_key = new_pair()
     async with calling_controller(ClusterIdentity(invitation), invitation.controllers) as controller:
         return replace(
-            invitation, certificate=(await controller.enrol(public_key, token)).certificate, key=key
+            invitation, certificate=(await controller.call(Enrol(public_key, token))).certificate, key=key
         )
 
 
 async def renew(held, api):
     async with calling_controller(ClusterIdentity(held), [api.address]) as controller:
-        return await held.renewed(controller.renew)
+        return await held.renewed(lambda key: controller.call(RenewCertificate(key)))
 
 
 async def renew_with_retry(held, api):
@@ -216,7 +216,7 @@ def test_a_revoked_node_is_cut_off_by_every_api_and_data_plane_until_it_is_invit
             await node.answers(plane)
         async with cluster.database.connection() as connection:
             with pytest.raises(Unauthorized):  # So it gets no lease, even from an api that has not heard.
-                await nodes.require_member(connection, Peer.from_id(first.identity.held.revoked[0]))
+                await nodes.require_member(connection, Peer.from_id(first.identity.credentials.revoked[0]))
 
         await (await cluster.node(first, "a")).answers(second)
         for unknown in ("c", "worker_c_0", "_"):
@@ -251,7 +251,7 @@ def test_a_revoked_invitation_of_a_data_plane_takes_its_renewals_and_their_conne
 def test_an_api_whose_certificate_is_revoked_goes_on_with_another(run):
     async def scenario(cluster):
         api = await cluster.api()
-        node, copy = await cluster.node(api, "a"), Holder(api.identity.held)
+        node, copy = await cluster.node(api, "a"), Holder(api.identity.credentials)
         async with node.called_by(copy) as link:
             await api.revoke(await id_of(cluster, PeerRole.CONTROLLER))
             await assert_ends(link)
@@ -272,7 +272,7 @@ def test_an_unused_invitation_can_be_revoked_and_a_bad_key_does_not_use_one_up(r
             await enrol(revoked)
         async with calling_controller(ClusterIdentity(kept), kept.controllers) as controller:
             with pytest.raises(InvalidRequest, match="elliptic curve"):
-                await controller.enrol("not a key", None)
+                await controller.call(Enrol("not a key", None))
         await enrol(kept)
         with pytest.raises(FailedPrecondition, match="not on Kubernetes"):
             await api.invite_many(PeerRole.INVITED)
@@ -351,12 +351,12 @@ def test_a_rotation_waits_for_every_api_and_member_and_then_shuts_the_old_key_ou
         plane = await cluster.member(await first.invite_many(PeerRole.DATA_PLANE))
         await first.revoke(old_invitation)
         await away.start()
-        forged.identity.adopt(replace(forged.identity.held, authority=first.authorities.bundle))
+        forged.identity.update(replace(forged.identity.credentials, authority=first.authorities.bundle))
         async with node.called_by(forged) as link:
             await retire_when_ready(first)
             await assert_ends(link)
 
-        await until(lambda: all(old in each.identity.held.revoked for each in (second, away, plane)))
+        await until(lambda: all(old in each.identity.credentials.revoked for each in (second, away, plane)))
         with pytest.raises(Unauthorized, match="authority that has been retired"):
             await node.answers(forged)
         restarted = await cluster.member(away.saved)
@@ -401,7 +401,7 @@ def test_a_damaged_file_of_authorities_is_not_added_to_and_holds_up_no_revocatio
                 add_authority(cluster.file)
             assert cluster.file.read_bytes() == damaged
         await api.revoke("a")
-        assert len(api.identity.held.revoked) == 1
+        assert len(api.identity.credentials.revoked) == 1
         with pytest.raises(Unauthorized, match="has been revoked"):
             await renew(held, api)
 

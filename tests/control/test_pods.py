@@ -87,7 +87,7 @@ def test_a_lost_node_is_excluded_only_once_a_pod_has_gone_there():
     """Karpenter ignores a Pod that requires `matchFields`, and each scale-down leaves a lost node."""
 
     def node(*, is_schedulable):
-        worker = Mock(memory_mib=AsyncMock(return_value=512))
+        worker = Mock(call=AsyncMock(return_value=512))
         return Mock(is_schedulable=is_schedulable, record=Mock(is_lost=False), worker=worker)
 
     def order():

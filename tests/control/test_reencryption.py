@@ -13,6 +13,7 @@ from space.control.egress.keyring import Keyring
 from space.control.records.secrets import SecretLocation
 from space.host import keys
 from space.model.errors import FailedPrecondition, HostError
+from space.rpc.worker import calls
 from tests.control.test_encryption import keyring_file, run, url  # noqa: F401
 from tests.harness.rows import new_caller, new_sandbox
 
@@ -24,14 +25,13 @@ class Api:
         self.done, self.during, self.claims = [], None, False
         self.loop = Reencryption(database, SimpleNamespace(any_node=lambda _: SimpleNamespace(worker=self)))
 
-    async def reencrypt_volume(self, volume_id, keys, *_):
-        self.done.append(keys.current)
-        if during := self.during:
-            self.during = None
-            await during()
-
-    async def reencrypt_template(self, digest, users):
-        if self.claims:
+    async def call(self, call):
+        if isinstance(call, calls.ReencryptVolume):
+            self.done.append(call.keys.current)
+            if during := self.during:
+                self.during = None
+                await during()
+        elif isinstance(call, calls.ReencryptTemplate) and self.claims:
             raise FailedPrecondition("v1/claims/theirs", reason="template_claimed")
 
 

@@ -24,7 +24,8 @@ from space.images.templates import TemplateStore
 from space.installation import Installation
 from space.linux import files
 from space.model.credentials import Credential, fingerprint
-from space.rpc.gateway import ProcessClient
+from space.rpc.gateway import ListSandboxes, LocalGatewayClient
+from space.rpc.worker import calls
 from space.rpc.worker.client import WorkerClient
 from space.settings import load_settings
 from space.worker.node import reservations
@@ -155,10 +156,10 @@ class Server:
             return ImageBuilder(load_settings(), Terminal().step)
 
     def runtimes(self):
-        return asyncio.run(self.worker.describe()).menu
+        return asyncio.run(self.worker.call(calls.Describe())).runtimes
 
     def pools(self):
-        return asyncio.run(self.worker.describe()).pools
+        return asyncio.run(self.worker.call(calls.Describe())).pools
 
     def wait_pools_full(self):
         eventually(
@@ -206,7 +207,7 @@ class Server:
         """Every machine's directory, cgroup and network namespace belongs to a sandbox or a pool."""
 
         def worker_is_clean():
-            statuses = asyncio.run(self.worker.statuses())
+            statuses = asyncio.run(self.worker.call(calls.ListMachines()))
             idle = sum(pool.ready for pool in self.pools())
             running = idle + sum(not status.ended for status in statuses)
             namespaces = [name for name in host.descriptors(self.pid("worker")) if name.startswith("net:")]
@@ -219,11 +220,15 @@ class Server:
         eventually(worker_is_clean, "the worker to release what no sandbox uses")
 
         async def gateway_is_clean():
-            running = {status.sandbox_id for status in await self.worker.statuses() if not status.ended}
+            running = {
+                status.sandbox_id
+                for status in await self.worker.call(calls.ListMachines())
+                if not status.ended
+            }
             served = set()
             for key in range(int(self.env.get("SPACE_GATEWAY_PROCESSES", 2))):
-                process = await ProcessClient.open(self.installation.gateway_socket, str(key))
-                served |= set(await process.sandboxes())
+                process = await LocalGatewayClient.open(self.installation.gateway_socket, str(key))
+                served |= set(await process.call(ListSandboxes()))
                 process.close()
             return served <= running
 

@@ -12,7 +12,7 @@ from space import Client, policy
 from space.control.scheduler.kubernetes.client import Kubernetes
 from space.host.postgres import installed_versions
 from space.model.errors import CapacityUnavailable, SpaceError
-from space.rpc.cluster.controller import calling_controller
+from space.rpc.cluster.controller import Enrol, calling_controller
 from space.rpc.cluster.identity import ClusterCredentials, ClusterIdentity, new_pair
 from space.settings import Settings
 from space.worker.machines.memory_guard import MARGIN_BYTES
@@ -105,8 +105,8 @@ def test_only_a_workers_token_joins_a_node(lab):
     identity = ClusterIdentity(ClusterCredentials(**json.loads(base64.b64decode(secret))))
 
     async def enrol(token):
-        async with calling_controller(identity, identity.held.controllers) as controller:
-            await controller.enrol(new_pair()[1], token)
+        async with calling_controller(identity, identity.credentials.controllers) as controller:
+            await controller.call(Enrol(new_pair()[1], token))
 
     def token(account, audience):
         return lab.cluster.kubectl("create", "token", account, f"--audience={audience}").strip()

@@ -12,13 +12,14 @@ from pydantic import TypeAdapter
 from space.model.errors import Forbidden, InvalidRequest
 from space.model.ids import IdKind
 from space.model.nodes import PeerRole
+from space.model.runtimes import AvailableRuntimes
 from space.rpc.call import Request
 from space.rpc.channel import Channel
-from space.rpc.cluster.controller import ControllerCall
+from space.rpc.cluster.controller import ControllerCall, SendHeartbeat
 from space.rpc.gateway import GatewayCall
 from space.rpc.worker import calls
 from space.rpc.worker.calls import WorkerCall
-from space.rpc.worker.messages import FencingToken, PodRef
+from space.rpc.worker.messages import FencingToken, Lease, PodRef, WorkerInfo
 from space.worker.server import WorkerServer
 
 # Hosts of two releases meet during an upgrade. Add to these, and change none.
@@ -60,6 +61,13 @@ def test_a_call_keeps_its_value_across_the_wire():
     call = calls.Pause(FencingToken(IdKind.SANDBOX.new(), 1, "operation", pod))
     assert call.encode()["arguments"]["turn"]["berth"] == dataclasses.asdict(pod)
     assert WorkerCall.decode(Request(**call.encode())) == call
+
+
+def test_renamed_fields_keep_their_stored_and_sent_names():
+    assert SendHeartbeat(None).encode_reply(Lease(1, ["a"])) == {"length_s": 1, "keeps": ["a"]}
+    assert "menu" in TypeAdapter(WorkerInfo).dump_python(
+        WorkerInfo(AvailableRuntimes([], {}), [], {}, {}, [])
+    )
 
 
 def allowed(service, role):

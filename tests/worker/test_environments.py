@@ -12,6 +12,7 @@ from space.images.catalog import Environments
 from space.images.kernel import build_kernel
 from space.model.environment import Environment, OperatingSystem
 from space.model.ids import IdKind
+from space.rpc.worker import calls
 from space.worker.pool import base_snapshots
 from space.worker.storage import snapshots
 from tests.harness.waiting import eventually
@@ -26,8 +27,8 @@ def listed(server):
 def start_in(server, spec):
     """As a controller would, for a snapshot that it had on record."""
     sandbox_id = IdKind.SANDBOX.new()
-    path = asyncio.run(server.worker.start(sandbox_id, 1, spec))
-    asyncio.run(server.worker.remove(sandbox_id, 1))
+    path = asyncio.run(server.worker.call(calls.Start(sandbox_id, 1, spec)))
+    asyncio.run(server.worker.call(calls.Remove(sandbox_id, 1)))
     return path
 
 

@@ -43,7 +43,7 @@ def start(settings: "Settings", assume_yes: bool, invitation: Path | None = None
     terminal.say(
         f"Space is up {where}" if supervisor else f"Space is already up {where}, with the settings it had"
     )
-    available = server.describe(settings.installation).menu
+    available = server.describe(settings.installation).runtimes
     for info in available.offers:
         terminal.say(f"Runtime {info.runtime}, {info.isolation}: {info.isolation.in_words}")
     if not available.default:

@@ -99,7 +99,7 @@ class _Bootstrap:
         identity = ClusterIdentity(credentials)
         controllers = settings.controller or credentials.controllers
         with suppress(SpaceError):  # The invitation itself serves, so that streams need no controller.
-            identity.adopt(await credentials.renewed(partial(controller.renew, identity, controllers)))
+            identity.update(await credentials.renewed(partial(controller.renew, identity, controllers)))
         registry = NodeRegistry(self._database, identity, self.tasks)
         await registry.refresh()
         self._start(Renewal(identity, controllers).run())

@@ -20,8 +20,9 @@ from space.model.nodes import LOCAL
 from space.model.runtimes import AvailableRuntimes, RuntimeInfo
 from space.rpc.agent.calls import Interrupted
 from space.rpc.agent.client import AgentClient
-from space.rpc.gateway import GatewayClient, ProcessClient
-from space.rpc.worker.client import WorkerCalls, WorkerClient
+from space.rpc.gateway import GatewayClient, LocalGatewayClient
+from space.rpc.worker import calls
+from space.rpc.worker.client import BaseWorkerClient, WorkerClient
 from space.rpc.worker.messages import EnvironmentStatus, MachineStatus, WorkerInfo
 from space.settings import Settings
 from space.telemetry import tracing
@@ -33,7 +34,7 @@ logger = logging.getLogger(__name__)
 class ConnectedNode:
     record: NodeRecord
     description: WorkerInfo
-    worker: WorkerCalls
+    worker: BaseWorkerClient
     open_gateway: Callable[[str], Awaitable[GatewayClient]]
     is_reachable: bool = False
     agents: WeakValueDictionary[str, AgentClient] = field(default_factory=WeakValueDictionary)
@@ -52,7 +53,7 @@ class ConnectedNode:
         """Returns the node's own version of a runtime, whose environment differs if it was set up apart."""
         candidates = (
             runtime_info
-            for runtime_info in self.description.menu.offers
+            for runtime_info in self.description.runtimes.offers
             if runtime_info.runtime == wanted.runtime
         )
         return next(
@@ -182,7 +183,7 @@ class OneHost(Fleet):
         return self.nodes[LOCAL]
 
     async def records(self) -> list[NodeRecord]:
-        pulse = await self._worker.pulse()
+        pulse = await self._worker.call(calls.GetHeartbeat())
         memory = {"capacity_mib": pulse.capacity_mib, "committed_mib": pulse.committed_mib}
         return [replace(self.nodes[LOCAL].record, heard_at=datetime.now(UTC), **memory)]  # type: ignore[arg-type]
 
@@ -190,14 +191,17 @@ class OneHost(Fleet):
         return [self.nodes[LOCAL]]  # Its calls say so if it is restarting.
 
     async def _register_worker(self) -> None:
-        incarnation, description = (await self._worker.pulse()).incarnation, await self._worker.describe()
+        incarnation, description = (
+            (await self._worker.call(calls.GetHeartbeat())).incarnation,
+            await self._worker.call(calls.Describe()),
+        )
         async with self._database.transaction() as connection:
             await templates.register(connection, description.tags, description.templates)
         record = NodeRecord(LOCAL, incarnation=incarnation)
-        open_gateway = partial(ProcessClient.open, self._gateway_socket, listen=self._worker.listen)
+        open_gateway = partial(LocalGatewayClient.open, self._gateway_socket, listen=self._worker.listen)
         node = self.nodes.setdefault(LOCAL, ConnectedNode(record, description, self._worker, open_gateway))
         node.record, node.description = record, description
-        self.runtimes, self.environments = description.menu, description.environments
+        self.runtimes, self.environments = description.runtimes, description.environments
 
 
 def not_running(message: str) -> Conflict:

@@ -13,6 +13,7 @@ from space.installation import Installation
 from space.model.errors import Conflict, HostError, SpaceError
 from space.model.lifecycle import OperationKind, files_only_warning
 from space.model.text import printable
+from space.rpc.worker import calls
 from space.rpc.worker.client import WorkerClient
 from space.worker.machines.machine import RECORD_NAME
 from space.worker.node import reservations
@@ -56,8 +57,8 @@ def _wait_drained(installation: Installation, terminal: Terminal) -> None:
         return
     worker, left, deadline = WorkerClient(installation.worker_socket), None, 0.0
     with terminal.step("Suspending the sandboxes"):
-        while alive := sum(not status.ended for status in asyncio.run(worker.statuses())):
-            if asyncio.run(worker.pulse()).is_fenced:
+        while alive := sum(not status.ended for status in asyncio.run(worker.call(calls.ListMachines()))):
+            if asyncio.run(worker.call(calls.GetHeartbeat())).is_fenced:
                 raise HostError("the controller is out of reach, so no sandbox can be suspended", hint=_HINT)
             if left != (left := alive):
                 deadline = time.monotonic() + _PROGRESS_TIMEOUT_S

@@ -15,7 +15,7 @@ from space.installation import Installation
 from space.linux import files
 from space.model.errors import HostError, ServiceUnavailable
 from space.model.nodes import LOCAL, NODE_PORT, HostPort, Peer, PeerRole, new_ticket
-from space.rpc.cluster.controller import Enrolment, calling_controller
+from space.rpc.cluster.controller import Enrol, Enrolment, calling_controller
 from space.rpc.cluster.identity import ClusterCredentials, ClusterIdentity, new_pair
 from space.settings import Settings
 
@@ -47,7 +47,7 @@ def join(settings: Settings, invitation: ClusterCredentials, token: str | None =
 
     async def enrol() -> Enrolment:
         async with calling_controller(ClusterIdentity(invitation), controllers) as controller:
-            return await controller.enrol(public_key, token)
+            return await controller.call(Enrol(public_key, token))
 
     enrolment = asyncio.run(enrol())
     files.write_record(installation.cluster_file, ClusterRecord(1, controllers, invitation.authority))

@@ -21,6 +21,7 @@ from space.linux import files
 from space.linux.commands import Argv
 from space.model.errors import HostError, Unauthorized
 from space.rpc.cluster.identity import ClusterCredentials
+from space.rpc.worker import calls
 from space.rpc.worker.client import WorkerClient
 from space.rpc.worker.messages import WorkerInfo
 from space.settings import Settings
@@ -115,11 +116,11 @@ def restore_disks(installation: Installation, terminal: Terminal) -> None:
 
 
 def describe(installation: Installation) -> WorkerInfo:
-    return asyncio.run(WorkerClient(installation.worker_socket).describe())
+    return asyncio.run(WorkerClient(installation.worker_socket).call(calls.Describe()))
 
 
 def is_fenced(installation: Installation) -> bool:
-    return asyncio.run(WorkerClient(installation.worker_socket).pulse()).is_fenced
+    return asyncio.run(WorkerClient(installation.worker_socket).call(calls.GetHeartbeat())).is_fenced
 
 
 def is_outdated(installation: Installation) -> bool:
@@ -130,7 +131,7 @@ def is_outdated(installation: Installation) -> bool:
 
 def require_isolation(settings: Settings) -> None:
     """Checks `min_isolation` against a running server, which has the settings that it started with."""
-    for offer in describe(settings.installation).menu.offers:
+    for offer in describe(settings.installation).runtimes.offers:
         if not offer.isolation.is_at_least(settings.min_isolation):
             raise HostError(
                 f"min_isolation is {settings.min_isolation}, "

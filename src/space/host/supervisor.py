@@ -22,6 +22,7 @@ from space.linux import files
 from space.model.errors import HostError, ServiceUnavailable
 from space.model.limits import MIB
 from space.model.nodes import HostPort
+from space.rpc.worker import calls
 from space.rpc.worker.client import WorkerClient
 from space.settings import Settings
 from space.telemetry.logs import last_line
@@ -77,7 +78,9 @@ class Supervisor:
 
     def _is_worker_ready(self) -> bool:
         with suppress(ServiceUnavailable):
-            return bool(asyncio.run(WorkerClient(self._installation.worker_socket).pulse()))
+            return bool(
+                asyncio.run(WorkerClient(self._installation.worker_socket).call(calls.GetHeartbeat()))
+            )
         return False
 
     def watch(self) -> None:

@@ -29,7 +29,7 @@ async def serve(settings: Settings, listener: socket.socket) -> None:
     renewal = Renewal(identity, settings.controller, save)
 
     async def serve_calls() -> None:
-        await renewal.has_heard.wait()  # Until then, a caller may be one that was revoked meanwhile.
+        await renewal.has_revocations.wait()  # Until then, a caller may be one that was revoked meanwhile.
         async with tls.serving(identity, listener, CallForwarder(worker, installation.gateway_socket).serve):
             await asyncio.Event().wait()
 

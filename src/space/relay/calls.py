@@ -9,7 +9,7 @@ from space.rpc.call import Request
 from space.rpc.channel import Frames
 from space.rpc.cluster import tunnel
 from space.rpc.cluster.tls import TlsConnection
-from space.rpc.gateway import GatewayCall, Introduce, ProcessClient
+from space.rpc.gateway import GatewayCall, Introduce, LocalGatewayClient
 from space.rpc.worker.calls import Connect, OpenGateway, WorkerCall
 from space.rpc.worker.client import STREAMING_CALLS, WorkerClient
 from space.tasks import first_of
@@ -41,7 +41,7 @@ class CallForwarder:
                 await api.send({"result": None})
                 await tunnel.serve(api, guest)
         elif isinstance(call, OpenGateway):
-            gateway = await ProcessClient.open(self._gateway_socket, call.key, self._worker.listen)
+            gateway = await LocalGatewayClient.open(self._gateway_socket, call.key, self._worker.listen)
             with closing(gateway), suppress(SpaceError):
                 await api.send({"result": None})
                 while True:
@@ -59,7 +59,7 @@ class CallForwarder:
         return False
 
 
-async def _call_gateway(gateway: ProcessClient, request: Request) -> object:
+async def _call_gateway(gateway: LocalGatewayClient, request: Request) -> object:
     call: GatewayCall[Any] = GatewayCall.decode(request)
     if not isinstance(call, Introduce):
         return call.encode_reply(await gateway.call(call))

@@ -43,7 +43,7 @@ async def _send_until_restart(controller: ControllerClient, worker: WorkerClient
     while (heartbeat := await worker.call(GetHeartbeat())).incarnation == incarnation:
         if heartbeat.at_s >= due_s or heartbeat.is_fenced or heartbeat.is_leaving != was_leaving:
             lease = await controller.call(SendHeartbeat(heartbeat))
-            await worker.call(ExtendLease(heartbeat.at_s + lease.length_s, lease.keeps))
+            await worker.call(ExtendLease(heartbeat.at_s + lease.length_s, lease.sandbox_ids))
             controller.timeout_s = lease.length_s / 3
             was_leaving = heartbeat.is_leaving
             # After a thaw, the controller is told so at once.

@@ -148,24 +148,6 @@ class GatewayClient(ABC):
     async def introduce(self, grant: SandboxGrant) -> None:
         """Sends a grant together with the listeners of the sandbox's machine."""
 
-    async def grant(self, grant: SandboxGrant) -> bool:
-        return await self.call(Grant(grant))
-
-    async def drop(self, sandbox_id: str, before: int | None = None) -> None:
-        await self.call(Drop(sandbox_id, before))
-
-    async def sandboxes(self) -> list[str]:
-        return await self.call(ListSandboxes())
-
-    async def events(self) -> GatewayEventBatch:
-        return await self.call(ReadEvents())
-
-    async def acknowledge(self, number: int) -> None:
-        await self.call(AcknowledgeEvents(number))
-
-    async def wait_events(self) -> None:
-        await self.call(WaitEvents())
-
     def close(self) -> None:
         self.is_closed = True
         self._channel.hang_up()
@@ -187,7 +169,7 @@ class GatewayClient(ABC):
             raise GatewayUnreachable("the egress gateway sent a malformed reply") from None
 
 
-class ProcessClient(GatewayClient):
+class LocalGatewayClient(GatewayClient):
     """The client of a gateway process on this host."""
 
     def __init__(self, channel: Channel, listen: GetListeners | None) -> None:

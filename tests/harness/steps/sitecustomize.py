@@ -8,11 +8,12 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-_CALLS = ("start", "pause", "resume", "capture", "store", "restore")
+_CALLS = ("Start", "Pause", "Resume", "CaptureSnapshot", "StoreSnapshot", "RestoreSnapshot", "Remove")
+_HANDLERS = ("start", "pause", "resume", "capture", "store", "restore")
 # Before each, and with a ! after it too.
 STEPS = {
     "space.api": [
-        *(f"space.rpc.worker.client:WorkerClient.{name}" for name in (*_CALLS, "remove")),
+        *(f"space.rpc.worker.calls:{name}.encode" for name in _CALLS),
         "space.control.egress.gateway:Gateway.grant",
         "space.control.egress.gateway:Gateway.drop",
         "space.control.db.leases:claim",
@@ -20,7 +21,7 @@ STEPS = {
         "space.control.db.snapshots:mark_ready",
     ],
     "space.worker": [
-        *(f"space.worker.sandboxes.lifecycle:LifecycleSteps.{name}!" for name in _CALLS),
+        *(f"space.worker.sandboxes.lifecycle:LifecycleSteps.{name}!" for name in _HANDLERS),
         *(
             f"space.worker.runtimes.gvisor:Gvisor.{name}"
             for name in ("pause", "resume", "capture", "restore")

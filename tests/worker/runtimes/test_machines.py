@@ -8,6 +8,7 @@ import pytest
 
 from space import Conflict, NotFound
 from space.linux.files import read_record
+from space.rpc.worker import calls
 from space.rpc.worker.messages import MachineSpec, PoolState
 from space.worker.machines.machine import RECORD_NAME, MachineRecord
 from tests.harness import host
@@ -22,10 +23,10 @@ def failure_of(sandbox):
 def pool(server, sandbox):
     """Keeps one machine ready, and lets it grow a little old."""
     spec: MachineSpec = read_record(server.machine(sandbox)[0] / RECORD_NAME, MachineRecord).spec
-    asyncio.run(server.worker.set_pools([PoolState(spec, 1)]))
+    asyncio.run(server.worker.call(calls.SetPools([PoolState(spec, 1)])))
     server.wait_pools_full()
     yield
-    asyncio.run(server.worker.set_pools([PoolState(spec, 0)]))
+    asyncio.run(server.worker.call(calls.SetPools([PoolState(spec, 0)])))
     server.wait_pools_full()
 
 

@@ -1,15 +1,12 @@
 """Serves the nodes' calls. The api that gets a node's heartbeats owns it, so replicas share the nodes."""
 
 import asyncio
-import json
 import logging
 import socket
 import time
 from collections import Counter
 from datetime import timedelta
 from typing import Any
-
-from pydantic import TypeAdapter
 
 from space.control.cluster.membership import Membership
 from space.control.cluster.node_registry import DESCRIPTION, NodeRegistry
@@ -19,22 +16,23 @@ from space.control.egress.gateways import Gateways
 from space.control.fleet import ConnectedNode
 from space.control.notifications import Notifications
 from space.model.errors import Forbidden, InvalidRequest, ServiceUnavailable, SpaceError
-from space.model.nodes import LOCAL, HostPort, Peer, PeerRole
+from space.model.nodes import LOCAL, HostPort, Peer
 from space.model.text import printable
+from space.rpc.call import Request
 from space.rpc.cluster import tls
+from space.rpc.cluster.controller import (
+    ControllerCall,
+    Enrol,
+    GetTrust,
+    RegisterNode,
+    RenewCertificate,
+    SendHeartbeat,
+)
+from space.rpc.worker import calls
 from space.rpc.worker.messages import Heartbeat, Lease, NodeRegistration
 from space.settings import Settings
 from space.tasks import Tasks
 
-_CALLS = {
-    PeerRole.INVITED: ("enrol",),
-    PeerRole.DATA_PLANE: ("renew", "trust"),
-    PeerRole.WORKER: ("renew", "trust", "greet", "beat"),
-}
-# Each with whether the node has registered on this connection.
-_OUT_OF_ORDER = (("greet", True), ("beat", False))
-_REGISTRATION = TypeAdapter(NodeRegistration)
-_HEARTBEAT = TypeAdapter(Heartbeat)
 _CHECK_EVERY_S = 2
 
 logger = logging.getLogger(__name__)
@@ -88,22 +86,21 @@ class HeartbeatHandler:
         try:
             while True:
                 async with asyncio.timeout(self._lease_s):
-                    request = await link.receive()
-                method, arguments = request["method"], request["arguments"]
-                if method not in _CALLS.get(peer.role, ()) or (method, bool(node)) in _OUT_OF_ORDER:
-                    raise Forbidden(f"the role {peer.role} may not make that call to the controller")
+                    request = await Request.receive(link)
+                call: ControllerCall[Any] = ControllerCall.decode_from(peer.role, request)
+                # A node registers once on each connection, before its first heartbeat.
+                if isinstance(call, RegisterNode if node else SendHeartbeat):
+                    raise Forbidden(f"the role {peer.role} may not make that call at this point")
                 if not is_admitted:
                     await self._membership.admit(link)
                     is_admitted = True
-                if method == "greet":
-                    node = await self._register(
-                        peer, _REGISTRATION.validate_json(json.dumps(arguments["hello"]))
-                    )
+                if isinstance(call, RegisterNode):
+                    node = await self._register(peer, call.registration)
                     self._adopt(node, tasks)
                     await link.send({"result": None})
                 else:
-                    await link.send({"result": await self._call(link, method, arguments)})
-        except (ValueError, LookupError, TypeError, AttributeError):
+                    await link.send({"result": await self._call(link, call)})
+        except (ValueError, LookupError):  # Such as an address that does not parse.
             await link.send({"error": InvalidRequest("the call is malformed").to_json()})
         except SpaceError as error:
             await link.send({"error": error.to_json()})
@@ -113,14 +110,17 @@ class HeartbeatHandler:
                 self._registry.owned_nodes.intersection_update(self._sessions)
             await tasks.aclose()
 
-    async def _call(self, link: tls.TlsConnection, method: str, arguments: dict[str, Any]) -> object:
-        if method == "beat":
-            return await self._renew_lease(link.peer, _HEARTBEAT.validate_python(arguments["pulse"]))
-        if method == "trust":
-            return await self._membership.trust(link, arguments["known_version"])
-        if method == "renew":
-            return await self._membership.renew(link, arguments["public_key"])
-        return await self._membership.enrol(link.peer, arguments["public_key"], arguments["token"])
+    async def _call(self, link: tls.TlsConnection, call: ControllerCall[Any]) -> object:
+        match call:
+            case SendHeartbeat(heartbeat):
+                return call.encode_reply(await self._renew_lease(link.peer, heartbeat))
+            case GetTrust(known_version):
+                return call.encode_reply(await self._membership.trust(link, known_version))
+            case RenewCertificate(public_key):
+                return call.encode_reply(await self._membership.renew(link, public_key))
+            case Enrol(public_key, token):
+                return call.encode_reply(await self._membership.enrol(link.peer, public_key, token))
+        raise InvalidRequest(f"the controller does not serve {call.method}")
 
     async def _register(self, peer: Peer, registration: NodeRegistration) -> ConnectedNode:
         differing = [
@@ -174,7 +174,7 @@ class HeartbeatHandler:
                         tagged = await templates.filter_shared(connection, list(manifests))
                         known |= manifests.keys() - tagged
                 for digest in manifests.keys() - known:
-                    await node.worker.store_template(digest)
+                    await node.worker.call(calls.StoreTemplate(digest))
                 new = {name: digest for name, digest in tags.items() if digest not in known}
                 async with self._database.transaction() as connection:
                     await templates.register(connection, new, manifests)

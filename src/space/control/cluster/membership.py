@@ -99,12 +99,12 @@ class Membership:
                     "keys/cluster.pem lacks the authority %s, which another api has", current.missing
                 )
             revoked = [*sorted(current.retired), *await certificates.list_revoked_ids(connection)]
-            credentials = replace(self.identity.held, authority=current.bundle, revoked=revoked)
+            credentials = replace(self.identity.credentials, authority=current.bundle, revoked=revoked)
             try:
                 credentials = await self._with_own_certificate(connection, credentials, current)
             finally:
                 self.authorities = current
-                self.identity.adopt(credentials)
+                self.identity.update(credentials)
             if self._version != (version := digest_of([credentials.authority, revoked, current.signing.id])):
                 self._has_changed.set()
                 self._version, self._has_changed = version, asyncio.Event()
@@ -179,7 +179,7 @@ class Membership:
             with suppress(TimeoutError):
                 async with asyncio.timeout(2 * self._reread_every_s):
                     await self._has_changed.wait()
-        credentials = self.identity.held
+        credentials = self.identity.credentials
         return Trust(
             self._version,
             credentials.authority,
@@ -259,7 +259,7 @@ class Membership:
     ) -> ClusterCredentials:
         """Renews this api's certificate from the oldest authority in use, which every node trusts."""
         authority, is_revoked = current.in_use[0], self._peer.id in credentials.revoked
-        if authority.id == self._issuer and not is_revoked and not credentials.is_half_spent:
+        if authority.id == self._issuer and not is_revoked and not credentials.needs_renewal:
             return credentials
         peer = _new_controller() if is_revoked else self._peer
         issued = ClusterCredentials.issue(authority, peer, self._lifetime, [])

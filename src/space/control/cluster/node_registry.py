@@ -151,17 +151,17 @@ class NodeRegistry(Fleet):
         descriptions = [node.description for node in self.nodes.values()]
         offers: dict[str, RuntimeInfo] = {}
         for runtime_info in (
-            runtime_info for description in descriptions for runtime_info in description.menu.offers
+            runtime_info for description in descriptions for runtime_info in description.runtimes.offers
         ):
             if not runtime_info.isolation.is_at_least(
                 offers.setdefault(runtime_info.runtime, runtime_info).isolation
             ):
                 offers[runtime_info.runtime] = runtime_info
-        reasons = {name: why for each in descriptions for name, why in each.menu.unavailable.items()}
+        reasons = {name: why for each in descriptions for name, why in each.runtimes.unavailable.items()}
         self.runtimes = AvailableRuntimes(
             list(offers.values()),
             {name: reasons[name] for name in reasons.keys() - offers.keys()},
-            is_default_named=any(each.menu.is_default_named for each in descriptions[:1]),
+            is_default_named=any(each.runtimes.is_default_named for each in descriptions[:1]),
         )
         by_digest = {status.digest: status for each in descriptions for status in each.environments}
         self.environments = list(by_digest.values())

@@ -11,6 +11,7 @@ from space.control.scheduler.placer import Placer
 from space.control.services.build_steps import BuildStepRouter
 from space.model.errors import SpaceError
 from space.model.lifecycle import OperationKind
+from space.rpc.worker import calls
 
 _AT_MOST_EVERY_S = 1
 _RETRY_AFTER_S = 5
@@ -55,7 +56,7 @@ class GarbageCollector:
 
     async def sweep(self) -> int:
         """Has a node remove unreferenced chunks from the object store. Nodes also do that by themselves."""
-        return await self._placer.any_node([]).worker.sweep()
+        return await self._placer.any_node([]).worker.call(calls.CollectGarbage())
 
     async def _snapshots(self) -> int:
         async with self._database.connection() as connection:
@@ -65,10 +66,12 @@ class GarbageCollector:
             # An unreachable node keeps its copy until its cache needs the room.
             for node in self._fleet.reachable_nodes():
                 if node.name in snapshot.nodes or self._fleet.single_node:
-                    await node.worker.forget(snapshot.id, False)
+                    await node.worker.call(calls.DeleteSnapshot(snapshot.id, False))
         for snapshot in unneeded:
             if snapshot.made_by != OperationKind.FORK:
-                await self._placer.any_node(snapshot.nodes).worker.forget(snapshot.id, True)
+                await self._placer.any_node(snapshot.nodes).worker.call(
+                    calls.DeleteSnapshot(snapshot.id, True)
+                )
             async with self._database.connection() as connection:
                 await snapshots.purge(connection, snapshot.id)
         return len(unneeded)
@@ -77,7 +80,7 @@ class GarbageCollector:
         async with self._database.connection() as connection:
             deleted = await volumes.list_deleted_ids(connection)
         for volume_id in deleted:
-            await self._placer.any_node([]).worker.forget_volume(volume_id)
+            await self._placer.any_node([]).worker.call(calls.DeleteVolume(volume_id))
             async with self._database.connection() as connection:
                 await volumes.purge(connection, volume_id)
         return len(deleted)

@@ -15,6 +15,7 @@ from space.control.records.nodes import ExpectedMachine
 from space.control.records.operations import OperationCause
 from space.model.errors import ServiceUnavailable, SpaceError
 from space.model.lifecycle import State
+from space.rpc.worker import calls
 from space.rpc.worker.messages import FencingToken, MachineStatus
 from space.tasks import Tasks
 
@@ -89,7 +90,7 @@ class Observer:
         # Read first: whatever is running by then was started before the worker makes its list.
         async with self._database.connection() as connection:
             expected = await node_assignments.list_expected_machines(connection, node.name)
-        actual = {status.sandbox_id: status for status in await node.worker.statuses()}
+        actual = {status.sandbox_id: status for status in await node.worker.call(calls.ListMachines())}
         self._sizes[node.name] = sum(not status.ended for status in actual.values())
         running = set()
         for machine in expected:
@@ -111,7 +112,7 @@ class Observer:
                 orphans = await node_assignments.filter_orphans(connection, node.name, unexpected)
             for sandbox_id in orphans:
                 with suppress(SpaceError):  # It will still be an orphan next time.
-                    await node.worker.remove(sandbox_id, actual[sandbox_id].generation)
+                    await node.worker.call(calls.Remove(sandbox_id, actual[sandbox_id].generation))
         if node.record.is_evacuating and running:
             for sandbox_id in await evacuation.request(self._database, list(running), OperationCause.DRAIN):
                 self._drive(sandbox_id)
@@ -122,9 +123,9 @@ class Observer:
     ) -> None:
         """Repairs an operation that failed halfway. A later operation has a later generation, and wins."""
         if status.is_paused != (machine.state == State.PAUSED) and status.generation <= machine.generation:
-            repair = node.worker.resume if status.is_paused else node.worker.pause
+            repair = calls.Resume if status.is_paused else calls.Pause
             with suppress(SpaceError):
-                await repair(FencingToken(machine.id, machine.generation))
+                await node.worker.call(repair(FencingToken(machine.id, machine.generation)))
 
     async def _report_pause(self, machine: ExpectedMachine, status: MachineStatus) -> None:
         async with self._database.connection() as connection:

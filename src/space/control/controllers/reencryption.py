@@ -17,7 +17,8 @@ from space.control.records.encryption import EVERYONE, ReencryptionTask
 from space.control.scheduler.placer import Placer
 from space.model.errors import CapacityUnavailable, ServiceUnavailable, SpaceError
 from space.model.ids import IdKind
-from space.rpc.worker.client import WorkerCalls
+from space.rpc.worker import calls
+from space.rpc.worker.client import BaseWorkerClient
 
 _CHECK_EVERY_S = 5
 # For rows that a request wrote with the key that it had read just before a rotation.
@@ -117,7 +118,7 @@ class Reencryption:
                 await reencryptions.postpone(connection, task, _RETRY_DAMAGED_AFTER)
         return True
 
-    async def _reencrypt(self, worker: WorkerCalls, task: ReencryptionTask) -> None:
+    async def _reencrypt(self, worker: BaseWorkerClient, task: ReencryptionTask) -> None:
         """The garbage collector may delete the object meanwhile, so each kind then checks for a leftover
         copy.
         """
@@ -131,7 +132,7 @@ class Reencryption:
         async with self._database.transaction() as connection:
             await reencryptions.finish(connection, task, keyring.current)
 
-    async def _reencrypt_snapshot(self, worker: WorkerCalls, keyring: Keyring, snapshot_id: str) -> bool:
+    async def _reencrypt_snapshot(self, worker: BaseWorkerClient, keyring: Keyring, snapshot_id: str) -> bool:
         """Returns False if the snapshot is being created or deleted."""
         async with self._database.connection() as connection:
             before = await snapshots.find(connection, snapshot_id)
@@ -139,31 +140,31 @@ class Reencryption:
             return False
         if before and before.digest:
             keys = keyring.object_keys(before.organization_id)
-            await worker.reencrypt_snapshot(snapshot_id, before.digest, keys)
+            await worker.call(calls.ReencryptSnapshot(snapshot_id, before.digest, keys))
         async with self._database.connection() as connection:
             after = await snapshots.find(connection, snapshot_id)
         if not after:
-            await worker.forget(snapshot_id, True)
+            await worker.call(calls.DeleteSnapshot(snapshot_id, True))
         return not after or after.is_ready
 
     async def _reencrypt_volume(
-        self, worker: WorkerCalls, keyring: Keyring, volume_id: str, is_plaintext: bool
+        self, worker: BaseWorkerClient, keyring: Keyring, volume_id: str, is_plaintext: bool
     ) -> None:
         async with self._database.connection() as connection:
             before = await volumes.find(connection, volume_id)
         if before:
             keys = keyring.object_keys(before.organization_id)
-            await worker.reencrypt_volume(volume_id, keys, is_plaintext, bool(before.saved_at))
+            await worker.call(calls.ReencryptVolume(volume_id, keys, is_plaintext, bool(before.saved_at)))
         async with self._database.connection() as connection:
             after = await volumes.find(connection, volume_id)
         if not after:
-            await worker.forget_volume(volume_id)
+            await worker.call(calls.DeleteVolume(volume_id))
 
-    async def _reencrypt_template(self, worker: WorkerCalls, keyring: Keyring, digest: str) -> None:
+    async def _reencrypt_template(self, worker: BaseWorkerClient, keyring: Keyring, digest: str) -> None:
         async with self._database.connection() as connection:
             users = await templates.list_users(connection, digest)
         if EVERYONE not in users:
-            await worker.reencrypt_template(digest, [keyring.object_keys(user) for user in users])
+            await worker.call(calls.ReencryptTemplate(digest, [keyring.object_keys(user) for user in users]))
         async with self._database.connection() as connection:
             await templates.mark_has_files(connection, digest)
 

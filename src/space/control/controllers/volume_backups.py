@@ -13,6 +13,7 @@ from space.control.scheduler.placer import Placer
 from space.model.errors import ServiceUnavailable, SpaceError
 from space.model.lifecycle import State
 from space.model.object_keys import ObjectKeys
+from space.rpc.worker import calls
 from space.rpc.worker.messages import SavedVolume, VolumeAttachment
 from space.tasks import Tasks
 
@@ -62,18 +63,18 @@ class VolumeBackupController:
                         connection, writer.id, volume_id, outcome, began_at, delay
                     )
                 if not exists:  # It was released and deleted meanwhile.
-                    await self._placer.any_node([]).worker.forget_volume(volume_id)
+                    await self._placer.any_node([]).worker.call(calls.DeleteVolume(volume_id))
 
     async def _save(
         self, writer: SandboxRecord, mounts: list[VolumeAttachment], keys: ObjectKeys
     ) -> dict[str, SavedVolume]:
         if writer.state != State.SUSPENDED:
             node = await self._fleet.get(writer.node)
-            return await node.worker.back_up_volumes(writer.id, mounts, None, keys)
+            return await node.worker.call(calls.BackUpVolumes(writer.id, mounts, None, keys))
         async with self._database.connection() as connection:
             snapshot = await snapshots.find(connection, writer.snapshot_id)
         if not snapshot or not (unsaved := [mount for mount in mounts if mount.mark != snapshot.id]):
             return {}
         node = self._placer.any_node(snapshot.nodes)
         await self._placer.record_copy(snapshot, node)
-        return await node.worker.back_up_volumes(writer.id, unsaved, snapshot.ref, keys)
+        return await node.worker.call(calls.BackUpVolumes(writer.id, unsaved, snapshot.ref, keys))

@@ -14,7 +14,18 @@ from space.control.fleet import ConnectedNode
 from space.control.records.sandboxes import SandboxRecord
 from space.model.egress.policy import CLOSED
 from space.model.errors import Conflict, ServiceUnavailable, SpaceError
-from space.rpc.gateway import GatewayClient, GatewayEventBatch, GatewayUnreachable, SandboxGrant
+from space.rpc.gateway import (
+    AcknowledgeEvents,
+    Drop,
+    GatewayClient,
+    GatewayEventBatch,
+    GatewayUnreachable,
+    Grant,
+    ListSandboxes,
+    ReadEvents,
+    SandboxGrant,
+    WaitEvents,
+)
 from space.settings import Settings
 from space.tasks import Tasks
 from space.telemetry import metrics
@@ -74,7 +85,7 @@ class Gateway:
     async def drop(self, sandbox: SandboxRecord) -> None:
         async with self._sandbox_locks.setdefault(sandbox.id, asyncio.Lock()):
             with suppress(ServiceUnavailable):  # The observer drops it, then.
-                await (await self._connect(self._key(sandbox))).drop(sandbox.id)
+                await (await self._connect(self._key(sandbox))).call(Drop(sandbox.id))
 
     async def collect(self) -> None:
         with suppress(GatewayUnreachable):
@@ -103,7 +114,7 @@ class Gateway:
                     extra={"sandbox_id": sandbox.id},
                 )
                 if or_drop:
-                    await (await self._connect(self._key(sandbox))).drop(sandbox.id)
+                    await (await self._connect(self._key(sandbox))).call(Drop(sandbox.id))
         await self.drop_ended(set())
         if failure:
             self.resync_later()
@@ -113,7 +124,9 @@ class Gateway:
         secrets.
         """
         clients = [await self._connect(key) for key in self._keys()]
-        served = {sandbox_id: client for client in clients for sandbox_id in await client.sandboxes()}
+        served = {
+            sandbox_id: client for client in clients for sandbox_id in await client.call(ListSandboxes())
+        }
         if running - served.keys():
             self.resync_later()
         if not served:
@@ -125,7 +138,7 @@ class Gateway:
             revision = await sandboxes.next_grant_revision(connection)
             ended = await node_assignments.filter_ended(connection, self._node.name, ended)
         for sandbox_id in ended:
-            await served[sandbox_id].drop(sandbox_id, revision)
+            await served[sandbox_id].call(Drop(sandbox_id, revision))
 
     def resync_later(self) -> None:
         self._is_stale = True
@@ -154,13 +167,13 @@ class Gateway:
         # One at a time, since a sandbox's listeners can be had only once.
         async with self._sandbox_locks.setdefault(sandbox.id, asyncio.Lock()):
             if has_moved := sandbox.id in self._moved:
-                await client.drop(sandbox.id)
+                await client.call(Drop(sandbox.id))
             self._moved.discard(sandbox.id)
             # Most sandboxes have no policy, and then their create need not wait for the database.
             # The rest read in turn: after a drop, the gateway has no later grant to prefer to a stale one.
             is_closed = is_new and not sandbox.network_policy
             grant = SandboxGrant(sandbox.id, 0, None, {}) if is_closed else await self._read(sandbox)
-            if is_new or has_moved or not await client.grant(grant):
+            if is_new or has_moved or not await client.call(Grant(grant)):
                 with suppress(Conflict):  # It has ended, or has yet to start.
                     await client.introduce(grant)
 
@@ -209,7 +222,7 @@ class Gateway:
         try:
             with suppress(GatewayUnreachable), closing(await self._node.open_gateway(key)) as waits:
                 while True:
-                    await waits.wait_events()
+                    await waits.call(WaitEvents())
                     await asyncio.sleep(_BATCH_EVERY_S)
                     try:
                         await self._collect(client)
@@ -219,7 +232,9 @@ class Gateway:
                         ServiceUnavailable
                     ):  # The database is unavailable, and the gateway keeps the batch.
                         await asyncio.sleep(1)
-                    if self._settings.gateway_separates_organizations and not await client.sandboxes():
+                    if self._settings.gateway_separates_organizations and not await client.call(
+                        ListSandboxes()
+                    ):
                         break  # An organization's process ends once nobody wants it.
             client.close()
             self.resync_later()
@@ -227,12 +242,12 @@ class Gateway:
             del self._followers[key]
 
     async def _collect(self, client: GatewayClient) -> None:
-        if (batch := await client.events()).tallies:
+        if (batch := await client.call(ReadEvents())).tallies:
             async with self._database.transaction() as connection:
                 is_new = await egress_events.insert_batch(connection, batch)
             if is_new:
                 _count_in_metrics(batch)
-            await client.acknowledge(batch.number)
+            await client.call(AcknowledgeEvents(batch.number))
 
 
 def _count_in_metrics(batch: GatewayEventBatch) -> None:

@@ -35,6 +35,7 @@ from space.model.lifecycle import TRANSITIONS, OperationKind, State
 from space.model.runtimes import RuntimeInfo
 from space.model.shape import shape_for
 from space.model.tenancy import Quota
+from space.rpc.worker import calls
 from space.rpc.worker.messages import DiskSource, MachineSpec, StartPath
 from space.tasks import Tasks
 
@@ -158,8 +159,8 @@ class Actions:
 
         async def start(placement: Placement) -> Outcome:
             runtime_info, spec = _resolve_on_node(placement, request)
-            path = await placement.node.worker.start(
-                sandbox.id, sandbox.generation, spec, placement.berth, lease.keys
+            path = await placement.node.worker.call(
+                calls.Start(sandbox.id, sandbox.generation, spec, placement.pod_ref, lease.keys)
             )
             return Outcome(OperationDetails(start=path), runtime_info=runtime_info)
 
@@ -173,9 +174,8 @@ class Actions:
 
         async def restore(placement: Placement) -> bool:
             await self._placer.record_copy(snapshot, placement.node)
-            return await placement.node.worker.restore(
-                replace(lease.fencing_token, berth=placement.berth), snapshot.ref, is_new
-            )
+            token = replace(lease.fencing_token, pod_ref=placement.pod_ref)
+            return bool(await placement.node.worker.call(calls.RestoreSnapshot(token, snapshot.ref, is_new)))
 
         # A fork's is not stored, so its children start beside it.
         required_node = None if snapshot.digest or not snapshot.nodes else snapshot.nodes[-1]
@@ -191,7 +191,7 @@ class Actions:
         return Outcome()
 
     async def _pause(self, lease: OperationLease) -> Outcome:
-        await (await self._node(lease)).worker.pause(lease.fencing_token)
+        await (await self._node(lease)).worker.call(calls.Pause(lease.fencing_token))
         return Outcome()
 
     async def _suspend(self, lease: OperationLease) -> Outcome:
@@ -206,7 +206,7 @@ class Actions:
             return await self._restore(lease)
         node = await self._node(lease)
         await self._gateways.of(node).grant(lease.sandbox)
-        await node.worker.resume(lease.fencing_token)
+        await node.worker.call(calls.Resume(lease.fencing_token))
         return Outcome()
 
     async def _restore(self, lease: OperationLease) -> Outcome:
@@ -229,13 +229,13 @@ class Actions:
         async def start(placement: Placement) -> Outcome:
             (given, spec), token = (
                 _resolve_on_node(placement, request),
-                replace(lease.fencing_token, berth=placement.berth),
+                replace(lease.fencing_token, pod_ref=placement.pod_ref),
             )
             if usable:
                 await self._placer.record_copy(usable, placement.node)
             has_own = lease.from_state != State.SUSPENDED
-            source = await placement.node.worker.start_from_disk(
-                token, spec, usable.ref if usable else None, has_own
+            source = await placement.node.worker.call(
+                calls.StartFromDisk(token, spec, usable.ref if usable else None, has_own)
             )
             return Outcome(
                 OperationDetails(disk=source, warning=lease.operation.arguments.warning), runtime_info=given
@@ -303,15 +303,21 @@ class Actions:
             if source:
                 await self._placer.record_copy(source, node)
             else:
-                await node.worker.pause(lease.fencing_token)
-            why = await node.worker.capture(lease.fencing_token, snapshot.id, source.ref if source else None)
+                await node.worker.call(calls.Pause(lease.fencing_token))
+            why = await node.worker.call(
+                calls.CaptureSnapshot(lease.fencing_token, snapshot.id, source.ref if source else None)
+            )
             if why and lease.operation.arguments.cause is OperationCause.IDLE:
                 raise FailedPrecondition(f"an idle sandbox is not suspended without its processes: {why}")
             if why and _needs_processes(lease):
                 raise FailedPrecondition(f"the sandbox runs on, since its processes cannot be saved: {why}")
             if not stays_paused and lease.from_state == State.RUNNING:
-                await node.worker.resume(lease.fencing_token)
-            stored = await node.worker.store(lease.fencing_token, snapshot.id) if is_durable else None
+                await node.worker.call(calls.Resume(lease.fencing_token))
+            stored = (
+                await node.worker.call(calls.StoreSnapshot(lease.fencing_token, snapshot.id))
+                if is_durable
+                else None
+            )
         except ServiceUnavailable:
             raise
         except SpaceError:
@@ -333,7 +339,7 @@ class Actions:
     async def _unpause(self, lease: OperationLease, node: ConnectedNode) -> None:
         if lease.from_state == State.RUNNING:
             with suppress(SpaceError):  # The observer tries again.
-                await node.worker.resume(lease.fencing_token)
+                await node.worker.call(calls.Resume(lease.fencing_token))
 
     async def _snapshot(self, snapshot_id: str | None) -> SnapshotRecord:
         async with self._database.connection() as connection:

@@ -12,6 +12,7 @@ from space.control.records.volumes import VolumeUnsaved
 from space.control.scheduler.placer import Placer
 from space.model.errors import Conflict, ServiceUnavailable, SpaceError
 from space.model.lifecycle import State
+from space.rpc.worker import calls
 from space.rpc.worker.messages import Cause, SavedVolume
 
 
@@ -34,7 +35,7 @@ class VolumeMounts:
                 connection, lease.sandbox, copied_at=gone_back_to.created_at if gone_back_to else None
             )
             manifest = await templates.get_manifest(connection, lease.sandbox.template_digest)
-        return await node.worker.mount_volumes(lease.fencing_token, mounts, manifest.user)
+        return await node.worker.call(calls.MountVolumes(lease.fencing_token, mounts, manifest.user))
 
     async def release(self, lease: OperationLease) -> None:
         """Saves the volumes that the sandbox writes to, before it is deleted."""
@@ -55,8 +56,8 @@ class VolumeMounts:
         try:
             if node or not lease.location.node:
                 node = node or self._placer.any_node(last.nodes if last else [])
-                saved = await node.worker.save_volumes(
-                    lease.fencing_token, written, fallback, cast(Cause, cause)
+                saved = await node.worker.call(
+                    calls.SaveVolumes(lease.fencing_token, written, fallback, cast(Cause, cause))
                 )
             elif cause:
                 saved = [lost for _ in written]

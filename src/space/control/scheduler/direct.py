@@ -12,6 +12,7 @@ from space.control.fleet import ConnectedNode, Fleet
 from space.control.scheduler.interface import Placement, PlacementRequest
 from space.control.scheduler.pools import Depth, WantedPool, wanted_pools
 from space.model.errors import CapacityUnavailable, ServiceUnavailable, SpaceError
+from space.rpc.worker import calls
 from space.rpc.worker.messages import MachineSpec, PoolState
 from space.settings import Settings
 
@@ -72,9 +73,10 @@ class DirectScheduler:
     async def depths(self, pools: list[WantedPool]) -> list[Depth]:
         async def pools_on(node: ConnectedNode) -> list[tuple[object, PoolState]]:
             with suppress(SpaceError):
-                described = await node.worker.describe()
+                described = await node.worker.call(calls.Describe())
                 runtimes = {
-                    runtime_info.environment: runtime_info.runtime for runtime_info in described.menu.offers
+                    runtime_info.environment: runtime_info.runtime
+                    for runtime_info in described.runtimes.offers
                 }
                 return [
                     ((state.spec.template, runtimes.get(state.spec.environment), state.spec.shape), state)
@@ -108,5 +110,5 @@ class DirectScheduler:
         keys = {pool.template: pool.keys for pool in self._wanted if pools and pool.keys}
         if self._sent.get(node.name) != (update := (node.record.incarnation, pools, keys)):
             with suppress(SpaceError):
-                await node.worker.set_pools(pools, keys)
+                await node.worker.call(calls.SetPools(pools, keys))
                 self._sent[node.name] = update

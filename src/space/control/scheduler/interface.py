@@ -24,7 +24,7 @@ class PlacementRequest:
 class Placement:
     node: ConnectedNode
     pod: str | None = None
-    berth: PodRef | None = None
+    pod_ref: PodRef | None = None
 
 
 class Scheduler(Protocol):

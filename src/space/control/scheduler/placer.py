@@ -13,6 +13,7 @@ from space.control.records.snapshots import SnapshotRecord
 from space.control.scheduler.interface import Placement, PlacementRequest, Scheduler
 from space.model.errors import CapacityUnavailable, Conflict, FailedPrecondition, SpaceError
 from space.model.lifecycle import State
+from space.rpc.worker import calls
 
 T = TypeVar("T")
 
@@ -76,7 +77,7 @@ class Placer:
         """Removes the sandbox's machine and disk; or, on a lost node, gives them up."""
         location, node = lease.location, await self.current_node(lease)
         if node:
-            await node.worker.remove(lease.sandbox.id, lease.sandbox.generation)
+            await node.worker.call(calls.Remove(lease.sandbox.id, lease.sandbox.generation))
         if self._fleet.single_node or not (name := location.node):
             return
         pod = location.pod

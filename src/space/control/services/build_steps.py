@@ -12,6 +12,7 @@ from space.model.dockerfile.selectors import Selector
 from space.model.errors import CapacityUnavailable
 from space.model.object_keys import ObjectKeys
 from space.model.template import Manifest
+from space.rpc.worker import calls
 from space.rpc.worker.messages import BuiltTemplate, SelectedFiles, UnpackOptions
 
 # An organization's uploads go to one node. The next in line have them if that one was away for a time.
@@ -30,47 +31,59 @@ class BuildStepRouter:
         return bool(await self._holder(owner, digest))
 
     async def forget_blobs(self, owner: UUID) -> None:
-        await asyncio.gather(*(node.worker.forget_blobs(owner) for node in self._fleet.reachable_nodes()))
+        await asyncio.gather(
+            *(node.worker.call(calls.DeleteBlobs(owner)) for node in self._fleet.reachable_nodes())
+        )
 
     async def flatten(self, owner: UUID, stack: list[str]) -> BuiltTemplate:
         node = await self._with(self._ranked(owner)[0], owner, stack)
-        return await self._shared(node, owner, await node.worker.flatten(owner, stack))
+        return await self._shared(node, owner, await node.worker.call(calls.FlattenLayers(owner, stack)))
 
     async def import_archive(self, owner: UUID, blob: str) -> BuiltTemplate:
         node = await self._with(self._ranked(owner)[0], owner, [blob])
-        return await self._shared(node, owner, await node.worker.import_archive(owner, blob))
+        return await self._shared(node, owner, await node.worker.call(calls.ImportArchive(owner, blob)))
 
     async def export(self, owner: UUID, sandbox_id: str, directory: str) -> BuiltTemplate:
         node = await self._fleet.node_of(sandbox_id)
-        return await self._shared(node, owner, await node.worker.export(owner, sandbox_id, directory))
+        return await self._shared(
+            node, owner, await node.worker.call(calls.ExportDirectory(owner, sandbox_id, directory))
+        )
 
     async def export_clone(self, owner: UUID, sandbox_id: str) -> BuiltTemplate:
         node = await self._fleet.node_of(sandbox_id)
-        return await self._shared(node, owner, await node.worker.export_clone(owner, sandbox_id))
+        return await self._shared(node, owner, await node.worker.call(calls.ExportClone(owner, sandbox_id)))
 
     async def configure(self, owner: UUID, template: str, manifest: Manifest) -> BuiltTemplate:
         node = self._ranked(template)[0]
         return await self._shared(
-            node, owner, await node.worker.configure(template, manifest, self._keys(owner))
+            node,
+            owner,
+            await node.worker.call(calls.ConfigureTemplate(template, manifest, self._keys(owner))),
         )
 
     async def select(self, owner: UUID, source: str, is_template: bool, selector: Selector) -> SelectedFiles:
         node = await self._with(self._ranked(owner)[0], owner, [] if is_template else [source])
-        return await node.worker.select(owner, source, is_template, selector, self._keys(owner))
+        return await node.worker.call(
+            calls.SelectFiles(owner, source, is_template, selector, self._keys(owner))
+        )
 
     async def place(self, sandbox_id: str, owner: UUID, blob: str, how: UnpackOptions) -> None:
         node = await self._with(await self._fleet.node_of(sandbox_id), owner, [blob])
-        await node.worker.place(sandbox_id, owner, blob, how)
+        await node.worker.call(calls.UnpackBlob(sandbox_id, owner, blob, how))
 
     async def publish_template(self, owner: UUID, digest: str) -> None:
-        await self._ranked(digest)[0].worker.store_template(digest, self._keys(owner), is_published=True)
+        await self._ranked(digest)[0].worker.call(
+            calls.StoreTemplate(digest, self._keys(owner), is_published=True)
+        )
 
     async def import_template(self, owner: UUID, digest: str, bucket: str) -> Manifest:
         with self._database.saving(owner) as keys:
-            return await self._ranked(digest)[0].worker.import_template(digest, bucket, keys)
+            return await self._ranked(digest)[0].worker.call(calls.ImportTemplate(digest, bucket, keys))
 
     async def forget_template(self, digest: str) -> None:
-        await asyncio.gather(*(node.worker.forget_template(digest) for node in self._ranked(digest)))
+        await asyncio.gather(
+            *(node.worker.call(calls.DeleteTemplate(digest)) for node in self._ranked(digest))
+        )
 
     def _keys(self, owner: UUID) -> ObjectKeys:
         return self._database.keyring().object_keys(owner)
@@ -85,14 +98,14 @@ class BuildStepRouter:
 
     async def _holder(self, owner: UUID, digest: str) -> ConnectedNode | None:
         for node in self._ranked(owner)[:_SEARCHED]:
-            if await node.worker.has_blob(owner, digest):
+            if await node.worker.call(calls.HasBlob(owner, digest)):
                 return node
         return None
 
     async def _with(self, node: ConnectedNode, owner: UUID, blobs: list[str]) -> ConnectedNode:
         """Copies to the node the blobs that it lacks. If no node has one, the call that needs it fails."""
         for digest in () if self._fleet.single_node else blobs:
-            if not await node.worker.has_blob(owner, digest) and (
+            if not await node.worker.call(calls.HasBlob(owner, digest)) and (
                 holder := await self._holder(owner, digest)
             ):
                 async with aclosing(holder.worker.read_blob(owner, digest)) as parts:
@@ -101,5 +114,5 @@ class BuildStepRouter:
 
     async def _shared(self, node: ConnectedNode, owner: UUID, made: BuiltTemplate) -> BuiltTemplate:
         if not self._fleet.single_node:
-            await node.worker.store_template(made.digest, self._keys(owner))
+            await node.worker.call(calls.StoreTemplate(made.digest, self._keys(owner)))
         return made

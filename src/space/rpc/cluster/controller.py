@@ -84,18 +84,6 @@ class ControllerClient:
             await self._connection.send(call.encode())
             return call.decode_reply(await self._connection.result())
 
-    async def enrol(self, public_key: str, token: str | None) -> Enrolment:
-        return await self.call(Enrol(public_key, token))
-
-    async def renew(self, public_key: str) -> str:
-        return await self.call(RenewCertificate(public_key))
-
-    async def greet(self, registration: NodeRegistration) -> None:
-        await self.call(RegisterNode(registration))
-
-    async def beat(self, heartbeat: Heartbeat) -> Lease:
-        return await self.call(SendHeartbeat(heartbeat))
-
 
 @asynccontextmanager
 async def calling_controller(

@@ -70,7 +70,8 @@ class ClusterCredentials:
         return parsed.not_valid_before_utc + BACKDATED, parsed.not_valid_after_utc
 
     @property
-    def is_half_spent(self) -> bool:
+    def needs_renewal(self) -> bool:
+        """Whether half of the certificate's lifetime has passed."""
         starts, ends = self.validity
         return datetime.now(UTC) > starts + (ends - starts) / 2
 
@@ -86,7 +87,7 @@ class Connection(Protocol):
 
 
 class ClusterIdentity:
-    def __init__(self, held: ClusterCredentials) -> None:
+    def __init__(self, credentials: ClusterCredentials) -> None:
         self.client, self.server = map(ssl.SSLContext, (ssl.PROTOCOL_TLS_CLIENT, ssl.PROTOCOL_TLS_SERVER))
         # Addresses come and go. `space.rpc.cluster.tls` checks the role and the name instead.
         self.client.check_hostname = False
@@ -96,12 +97,12 @@ class ClusterIdentity:
             context.minimum_version = ssl.TLSVersion.TLSv1_3
             context.verify_mode = ssl.CERT_REQUIRED
         self.connections: WeakSet[Connection] = WeakSet()
-        self._load(held)
+        self._load(credentials)
 
-    def adopt(self, held: ClusterCredentials) -> None:
+    def update(self, credentials: ClusterCredentials) -> None:
         """Uses these credentials for new connections, and closes those whose peer is no longer trusted."""
-        if held != self.held:
-            self._load(held)
+        if credentials != self.credentials:
+            self._load(credentials)
             for connection in list(self.connections):
                 connection.recheck()
 
@@ -119,15 +120,15 @@ class ClusterIdentity:
             return peer.refusal("is from an authority that has been retired")
         return peer.refusal("has been revoked") if peer.id in self._revoked else None
 
-    def _load(self, held: ClusterCredentials) -> None:
+    def _load(self, credentials: ClusterCredentials) -> None:
         for context in (self.client, self.server):
-            context.load_verify_locations(cadata=held.authority)
-            load_chain(context, (held.certificate + held.key).encode())
+            context.load_verify_locations(cadata=credentials.authority)
+            load_chain(context, (credentials.certificate + credentials.key).encode())
         self._authorities = {
-            id_of(each): each for each in x509.load_pem_x509_certificates(held.authority.encode())
+            id_of(each): each for each in x509.load_pem_x509_certificates(credentials.authority.encode())
         }
-        self._revoked = frozenset(held.revoked)
-        self.held = held
+        self._revoked = frozenset(credentials.revoked)
+        self.credentials = credentials
 
 
 def new_pair() -> tuple[str, str]:

@@ -21,12 +21,12 @@ class Renewal:
         controllers: list[str],
         save: Callable[[ClusterCredentials], None] = lambda _: None,
     ) -> None:
-        self.has_heard = asyncio.Event()
+        self.has_revocations = asyncio.Event()
         """Set once the revocations have been fetched."""
         self._identity = identity
         self._controllers = controllers
         self._save = save
-        self._saved = identity.held
+        self._saved = identity.credentials
 
     async def run(self) -> None:
         last_error = None
@@ -45,20 +45,22 @@ class Renewal:
         version = None
         while True:
             trust = await controller.call(GetTrust(version))
-            held = replace(self._identity.held, authority=trust.authority, revoked=trust.revoked)
-            self._adopt(held)
-            self.has_heard.set()
+            credentials = replace(
+                self._identity.credentials, authority=trust.authority, revoked=trust.revoked
+            )
+            self._update(credentials)
+            self.has_revocations.set()
             # Not at the first answer, or a host whose clock is far ahead would renew without pause.
-            if trust.must_renew or (version and held.is_half_spent):
-                self._adopt(await held.renewed(lambda key: controller.call(RenewCertificate(key))))
+            if trust.must_renew or (version and credentials.needs_renewal):
+                self._update(await credentials.renewed(lambda key: controller.call(RenewCertificate(key))))
                 return
             version = trust.version
 
-    def _adopt(self, held: ClusterCredentials) -> None:
-        self._identity.adopt(held)
-        if held != self._saved:
+    def _update(self, credentials: ClusterCredentials) -> None:
+        self._identity.update(credentials)
+        if credentials != self._saved:
             try:
-                self._save(held)
-                self._saved = held
+                self._save(credentials)
+                self._saved = credentials
             except OSError as error:
                 logger.warning("cannot save the certificate: %s", error)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, with_config
 
 from space.model.environment import Digest, Environment
 from space.model.ids import UUID_PATTERN
@@ -45,7 +45,7 @@ class FencingToken:
     sandbox_id: SandboxId
     generation: int
     operation_id: str = ""
-    berth: PodRef | None = None
+    pod_ref: Annotated[PodRef | None, Field(alias="berth")] = None
     """The Pod for any machine that the call starts."""
     keys: ObjectKeys | None = None
     """The organization's keys, for whatever the call stores or fetches."""
@@ -159,9 +159,10 @@ class EnvironmentStatus:
     """The error of the check that it fails, as JSON."""
 
 
+@with_config(serialize_by_alias=True)  # The database stores it too.
 @dataclass(frozen=True)
 class WorkerInfo:
-    menu: AvailableRuntimes
+    runtimes: Annotated[AvailableRuntimes, Field(alias="menu")]
     environments: list[EnvironmentStatus]
     tags: dict[str, str]
     templates: dict[str, Manifest]
@@ -198,7 +199,7 @@ class Heartbeat:
 @dataclass(frozen=True)
 class Lease:
     length_s: float
-    keeps: list[str] | None
+    sandbox_ids: Annotated[list[str] | None, Field(alias="keeps")]
     """For a fenced worker: the sandboxes that are still its own."""
 
 

@@ -15,14 +15,14 @@ from space.rpc.cluster.tls import TlsConnection
 from space.rpc.cluster.tunnel import TunnelledConnection
 from space.rpc.gateway import GatewayClient, GatewayUnreachable, Introduce, SandboxGrant
 from space.rpc.worker.calls import Connect, OpenGateway, WorkerCall
-from space.rpc.worker.client import STREAMING_CALLS, WorkerCalls, WorkerUnreachable, traced
+from space.rpc.worker.client import STREAMING_CALLS, BaseWorkerClient, WorkerUnreachable, traced
 from space.tasks import Tasks
 
 _MAX_IDLE = 4
 _MAX_IDLE_S = 300
 
 
-class RemoteWorker(WorkerCalls):
+class RemoteWorker(BaseWorkerClient):
     """Keeps a few connections for reuse, since a TLS handshake costs more than most calls."""
 
     def __init__(self, identity: ClusterIdentity, peer: Peer, address: HostPort, tasks: Tasks) -> None:

@@ -44,7 +44,7 @@ class LifecycleSteps:
         self._installation = installation
 
     async def start(self, call: calls.Start) -> StartPath:
-        token = FencingToken(call.sandbox_id, call.generation, berth=call.pod, keys=call.keys)
+        token = FencingToken(call.sandbox_id, call.generation, pod_ref=call.pod, keys=call.keys)
         spec = call.spec
         async with self._sandboxes.locked(token) as sandbox:
             if sandbox:

@@ -77,7 +77,7 @@ class SandboxRegistry:
                 del self._generations[next(iter(self._generations))]
             if sandbox:
                 sandbox.record.generation = token.generation
-            with pod_slots.using(token.berth), object_keys.using(token.keys):
+            with pod_slots.using(token.pod_ref), object_keys.using(token.keys):
                 yield sandbox
 
     async def install(self, token: FencingToken, machine: Machine) -> None:

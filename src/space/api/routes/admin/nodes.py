@@ -60,7 +60,7 @@ async def list_nodes(context: Managing) -> Page[Node]:
     listed = []
     for record in records:
         node, count = fleet.nodes.get(record.name), counts.get(record.name, 0)
-        offers = node.description.menu.offers if node else []
+        offers = node.description.runtimes.offers if node else []
         derived: dict[str, Any] = {
             "state": _state(record, count, is_reachable=node in fleet.reachable_nodes()),
             "runtimes": [offer.runtime for offer in offers],

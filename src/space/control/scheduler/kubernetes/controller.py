@@ -22,6 +22,7 @@ from space.control.scheduler.kubernetes.pods import POOL_LABEL, WARM_LABEL, Pod,
 from space.control.scheduler.pools import WantedPool, wanted_pools
 from space.model.errors import ServiceUnavailable, SpaceError
 from space.model.object_keys import ObjectKeys
+from space.rpc.worker import calls
 from space.rpc.worker.messages import MachineSpec
 from space.settings import Settings
 from space.tasks import Tasks
@@ -37,7 +38,7 @@ logger = logging.getLogger(__name__)
 
 
 def is_warm(pod: Pod, node: ConnectedNode) -> bool:
-    is_healthy = pod.berth and not pod.is_leaving and node.is_schedulable
+    is_healthy = pod.pod_ref and not pod.is_leaving and node.is_schedulable
     return bool(is_healthy and pod.labels.get(WARM_LABEL) == node.record.incarnation)
 
 
@@ -169,7 +170,7 @@ class PodController:
         for pod in kept:
             node = self._fleet.nodes.get(pod.node or "")
             if (
-                pod.berth
+                pod.pod_ref
                 and node
                 and node.is_schedulable
                 and not is_warm(pod, node)
@@ -201,14 +202,14 @@ class PodController:
     async def _warm(
         self, pod: Pod, node: ConnectedNode, request: PlacementRequest, keys: ObjectKeys | None
     ) -> None:
-        assert pod.berth
+        assert pod.pod_ref
         incarnation, runtime_info = (
             node.record.incarnation,
             node.find_runtime(request.runtime_info) or request.runtime_info,
         )
         try:
-            await node.worker.warm(
-                pod.berth, replace(request.spec, environment=runtime_info.environment), keys
+            await node.worker.call(
+                calls.WarmPod(pod.pod_ref, replace(request.spec, environment=runtime_info.environment), keys)
             )
             if (latest := self._informer.pods.get(pod.name)) and latest.pool:
                 await self._kubernetes.relabel(latest, {WARM_LABEL: incarnation})

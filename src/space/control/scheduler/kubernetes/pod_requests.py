@@ -10,6 +10,7 @@ from space.control.scheduler.kubernetes.client import Kubernetes
 from space.model.errors import CapacityUnavailable
 from space.model.runtimes import Isolation, RuntimeInfo, most_overrun_mib
 from space.model.shape import Shape
+from space.rpc.worker import calls
 from space.settings import Settings
 
 _MAX_SIZES = 4096
@@ -93,5 +94,7 @@ class PodRequests:
                 )
             if len(self._memory_mib) > _MAX_SIZES:
                 self._memory_mib.clear()
-            self._memory_mib[key] = await node.worker.memory_mib(runtime_info.environment, request.spec.shape)
+            self._memory_mib[key] = await node.worker.call(
+                calls.GetMemoryMib(runtime_info.environment, request.spec.shape)
+            )
         return self._memory_mib[key]

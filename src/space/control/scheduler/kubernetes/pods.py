@@ -32,7 +32,7 @@ class Pod:
     version: str
     labels: dict[str, str]
     node: str | None
-    berth: PodRef | None
+    pod_ref: PodRef | None
     """While its shim runs."""
     is_leaving: bool
     has_ended: bool

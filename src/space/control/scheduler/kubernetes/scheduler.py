@@ -47,8 +47,8 @@ class KubernetesScheduler:
         self, sandbox_id: str, request: PlacementRequest, pod: str | None, excluded_nodes: Collection[str]
     ) -> Placement:
         # Not from the informer: if that lags, a Pod with a machine in it would be given up.
-        if pod and (own := await self._kubernetes.find(pod)) and own.berth:
-            return Placement(await self._fleet.get(own.node), own.name, own.berth)
+        if pod and (own := await self._kubernetes.find(pod)) and own.pod_ref:
+            return Placement(await self._fleet.get(own.node), own.name, own.pod_ref)
         if (
             request.is_fresh
             and not request.required_node
@@ -105,7 +105,7 @@ class KubernetesScheduler:
             if await self._kubernetes.relabel(
                 pod, {SANDBOX_LABEL: sandbox_id, POOL_LABEL: None, WARM_LABEL: None}
             ):
-                return Placement(node, pod.name, pod.berth)
+                return Placement(node, pod.name, pod.pod_ref)
         return None
 
     def _is_at(self, name: str, version: str) -> bool:
@@ -124,10 +124,12 @@ class KubernetesScheduler:
             if is_outdated(pod):
                 return None
             node = self._fleet.nodes.get(pod.node or "")
-            if pod.berth and node and node.is_reachable and not node.record.is_fenced:
-                return Placement(node, pod.name, pod.berth)
+            if pod.pod_ref and node and node.is_reachable and not node.record.is_fenced:
+                return Placement(node, pod.name, pod.pod_ref)
             await first_of(self._informer.wait_change(pod.name), asyncio.sleep(_CHECK_NODES_EVERY_S))
         why = (
-            f"node {pod.node} has no worker" if pod.berth else printable(pod.problem or "it is still pending")
+            f"node {pod.node} has no worker"
+            if pod.pod_ref
+            else printable(pod.problem or "it is still pending")
         )
         raise CapacityUnavailable(f"the sandbox's Pod did not run within {self._within_s} s: {why}")
