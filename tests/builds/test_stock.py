@@ -44,6 +44,10 @@ def test_the_documented_requests_work_as_typed(server):
         "run", "-t", "python-data-science", "--", "python3", "-c", "import pandas, scipy, matplotlib"
     )
     assert "Successfully installed" in shown.stderr
+    with server.client.create("python-data-science") as sandbox:
+        compiled = sandbox.run("find /usr/local/lib -name '*.pyc'").check().stdout
+    assert "/scipy/cluster/__pycache__/" in compiled  # Nothing has imported it.
+    assert "/tests/" not in compiled
     assert build_ids(server) - earlier == {first["build_id"]}
 
     manual = (Path(__file__).parents[2] / "docs/api.md").read_text()

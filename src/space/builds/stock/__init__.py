@@ -47,8 +47,11 @@ def _installing_packages(name: str) -> str:
     return (
         f"cat >/tmp/packages.txt <<'END_OF_LOCK'\n{lock}END_OF_LOCK\n"
         # pip cannot remove Debian's own copy of a package, so the pinned one goes in front of it.
-        "pip install --no-cache-dir --ignore-installed --require-hashes --no-deps -r /tmp/packages.txt\n"
+        "pip install --no-cache-dir --no-compile --ignore-installed --require-hashes --no-deps"
+        " -r /tmp/packages.txt\n"
         "rm /tmp/packages.txt\n"
+        # pip would also compile the packages' own tests. Like pip, this skips a file that does not compile.
+        "python3 -m compileall -qq -x /tests/ /usr/local/lib || true\n"
     )
 
 
