@@ -17,6 +17,7 @@ import httpx
 from space import Client
 from space.control.db import api_keys
 from space.host import postgres, services
+from space.host.server import down
 from space.host.terminal import Terminal
 from space.images.builder import ImageBuilder
 from space.images.catalog import read_catalog
@@ -118,6 +119,12 @@ class Server:
         done = self.cli("down", *arguments)
         self.assert_nothing_left()
         return done
+
+    def shut_down(self):
+        """Does what `down("--no-suspend")` does, without the cost of starting the command line."""
+        self._close_clients()
+        down(self.installation, Terminal(), suspend=False)
+        self.assert_nothing_left()
 
     def http_with(self, secret):
         headers = {"Authorization": f"Bearer {secret}"} if secret else {}
@@ -287,7 +294,7 @@ def installed(data_dir, **settings):
         print(server.logs()[-20_000:])  # They may be on a disk that goes with the test.
         raise
     finally:
-        server.down("--no-suspend")
+        server.shut_down()
         # The logs stay, for whoever has a failure to explain.
         for entry in set(data_dir.glob("*")) - {server.installation.log_dir}:
             files.remove(entry)
