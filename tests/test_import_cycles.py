@@ -4,12 +4,9 @@ from graphlib import CycleError, TopologicalSorter
 
 import grimp
 
-# Modules whose cycles are still to be removed.
-EXEMPT = {"space.control.plane"}
-
 
 def find_cycle(graph):
-    imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules - EXEMPT}
+    imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
     try:
         TopologicalSorter(imports).prepare()
     except CycleError as error:

@@ -8,7 +8,7 @@ import pytest
 
 from space.api.e2b.app import MANAGEMENT
 from space.control.egress.keyring import Keyring
-from space.control.tenancy.tokens import TokenClaims
+from space.control.services.tokens import TokenClaims
 from space.model.credentials import Credential
 from tests.harness.e2b_box import Box
 from tests.harness.http import new_command

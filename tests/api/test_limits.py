@@ -4,7 +4,7 @@ import base64
 
 import pytest
 
-from space.api.context import wait_s
+from space.api.dependencies import wait_s
 from space.api.pagination import Paging
 from space.model import limits
 from space.model.ids import IdKind

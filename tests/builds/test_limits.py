@@ -1,12 +1,10 @@
 import asyncio
-from contextlib import nullcontext
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 
 from space.builds.log import BuildLog
-from space.control.db import build_logs
 from space.model import limits
 
 LINE = b"x" * 1021 + b"\n"  # With its indent, 1 KiB of the log.
@@ -18,11 +16,11 @@ LINE = b"x" * 1021 + b"\n"  # With its indent, 1 KiB of the log.
 )
 def test_a_full_log_says_so_and_keeps_only_the_builds_own_words(monkeypatch, lines, kept, notes):
     monkeypatch.setattr(limits, "MAX_BUILD_LOG_BYTES", limits.MIB)
-    monkeypatch.setattr(build_logs, "append", write_log := mock.AsyncMock())
-    log = BuildLog(SimpleNamespace(connection=nullcontext), "build")
+    write_log = mock.AsyncMock()
+    log = BuildLog(SimpleNamespace(append_log=write_log), "build")
     for _ in range(lines):
-        log.relay(LINE)
-    log.say("Done.")
+        log.add_output(LINE)
+    log.note("Done.")
     asyncio.run(log.write())
     written = write_log.call_args.args[-1].splitlines()
     assert written[kept:] == [*notes, "Done."]

@@ -1,20 +1,18 @@
 import asyncio
-from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
 
 from space.builds.log import BuildLog
-from space.control.db import build_logs
 from space.model.errors import ServiceUnavailable
 
 
 @pytest.mark.parametrize("was_committed", [True, False])
 @pytest.mark.parametrize("failure", [ServiceUnavailable("away"), asyncio.CancelledError()], ids=repr)
-def test_a_follower_gets_each_line_once_after_an_unanswered_write(monkeypatch, failure, was_committed):
+def test_a_follower_gets_each_line_once_after_an_unanswered_write(failure, was_committed):
     followed, failures = {}, [failure]
 
-    async def write_log(connection, build_id, sequence, text):
+    async def write_log(build_id, sequence, text):
         if text and (was_committed or not failures):
             followed.setdefault(sequence, text)  # A follower never reads an entry again.
         if failures:
@@ -22,15 +20,14 @@ def test_a_follower_gets_each_line_once_after_an_unanswered_write(monkeypatch, f
         return True
 
     async def build():
-        log = BuildLog(SimpleNamespace(connection=nullcontext), "build")
-        log.say("before")
+        log = BuildLog(SimpleNamespace(append_log=write_log), "build")
+        log.note("before")
         with pytest.raises(type(failure)):
             await log.write()
-        log.say("after")
+        log.note("after")
         assert await log.write()
         assert "".join(followed.values()) == "before\nafter\n"
         assert await log.write()
 
-    monkeypatch.setattr(build_logs, "append", write_log)
     asyncio.run(build())
     assert "".join(followed.values()) == "before\nafter\n"

@@ -10,11 +10,10 @@ from unittest.mock import AsyncMock
 
 import pytest
 
-from space.api.e2b.addresses import uuid_of
-from space.builds import recovery
+from space.control.controllers import build_recovery
 from space.control.db import builds
 from space.model.errors import ServiceUnavailable
-from space.model.ids import IdKind
+from space.model.ids import IdKind, uuid_of
 from tests.harness.http import events
 from tests.harness.waiting import eventually
 
@@ -87,7 +86,9 @@ def test_after_an_outage_of_the_database_other_apis_get_time_to_come_back(monkey
         if len(sweeps) == 3:
             raise ServiceUnavailable("the database is unavailable")
         if len(sweeps) == 6:
-            monkeypatch.setattr(recovery, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + 31))
+            monkeypatch.setattr(
+                build_recovery, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + 31)
+            )
         if len(sweeps) == 8:
             raise asyncio.CancelledError
         return []
@@ -95,11 +96,11 @@ def test_after_an_outage_of_the_database_other_apis_get_time_to_come_back(monkey
     async def fail_abandoned(connection, build_ids):
         sweeps.append("fail")
 
-    monkeypatch.setattr(recovery, "_SWEEP_EVERY_S", 0)
+    monkeypatch.setattr(build_recovery, "_SWEEP_EVERY_S", 0)
     monkeypatch.setattr(builds, "list_orphaned", list_orphaned)
     monkeypatch.setattr(builds, "fail_abandoned", fail_abandoned)
     for name in ("lock_runner", "list_needing_cleanup"):
         monkeypatch.setattr(builds, name, AsyncMock(return_value=[]))
     with pytest.raises(asyncio.CancelledError):
-        asyncio.run(recovery.Recovery(SimpleNamespace(database=SimpleNamespace(connection=connection))).run())
+        asyncio.run(build_recovery.BuildRecovery(SimpleNamespace(connection=connection), None, None).run())
     assert sweeps == ["look", "fail", "look", "look", "look", "look", "fail", "look"]

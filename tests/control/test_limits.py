@@ -29,6 +29,8 @@ from space.control.notifications import Notifications
 from space.control.records.builds import BuildState
 from space.control.scheduler import pools
 from space.control.scheduler.queue import Queue
+from space.control.services import pools as pool_service
+from space.control.services.guests import GuestService
 from space.control.tenancy.audit_log import AuditLog
 from space.dataplane import tunnels
 from space.model import limits, tenancy
@@ -121,7 +123,7 @@ def test_volumes_are_refused_until_one_is_deleted(call, caller, other, monkeypat
     with pytest.raises(FailedPrecondition, match="may have 2 volumes"):
         add(caller, "c")
     add(other, "c")
-    call(volumes.delete, caller, "a")
+    call(volumes.delete, call(volumes.get, caller, "a").id)
     add(caller, "c")
 
 
@@ -272,12 +274,13 @@ def test_at_the_limit_a_pool_may_be_replaced_but_not_added(run, database, caller
         )
 
     monkeypatch.setattr(tenancy, "MAX_POOLS", 2)
-    monkeypatch.setattr(pools, "_resolve", resolve)  # It would ask a worker what it offers.
-    plane = SimpleNamespace(database=database, fleet=None, settings=SimpleNamespace(pool_size=0, pools=[]))
+    for module in (pools, pool_service):
+        monkeypatch.setattr(module, "resolve", resolve)  # It would ask a worker what it offers.
+    service = pool_service.PoolService(database, None, None, SimpleNamespace(pool_size=0, pools=[]))
     for name in "abb":
-        run(pools.put(plane, caller.organization_id, PoolSetting(template=name, size=1)))
+        run(service.put(caller.organization_id, PoolSetting(template=name, size=1)))
     with pytest.raises(FailedPrecondition, match="may be 2 pools"):
-        run(pools.put(plane, caller.organization_id, PoolSetting(template="c", size=1)))
+        run(service.put(caller.organization_id, PoolSetting(template="c", size=1)))
 
 
 def test_a_full_audit_trail_refuses_until_it_is_written(run, database, monkeypatch):
@@ -314,20 +317,18 @@ def test_a_full_queue_refuses_a_create_and_still_serves_those_in_it(run, monkeyp
 
 def test_connections_to_a_sandboxs_ports_are_refused_until_one_closes(run, monkeypatch):
     monkeypatch.setattr(limits, "MAX_PORT_CONNECTIONS", 2)
-    monkeypatch.setattr(tunnels.guest_access, "running", mock.AsyncMock())
     agent = SimpleNamespace(tunnel=lambda *_: nullcontext())
-    plane = SimpleNamespace(
-        activity=ActivityTracker(is_shared=False), fleet=SimpleNamespace(agent=lambda _: agent)
-    )
+    guests = GuestService(None, None, None, None, ActivityTracker(is_shared=False))
+    guests.running_agent = mock.AsyncMock(return_value=agent)
     busy, quiet = SimpleNamespace(id="busy"), SimpleNamespace(id="quiet")
 
     async def dial(sandbox):
-        async with tunnels.open_tunnel(plane, sandbox, 82):
+        async with tunnels.open_tunnel(guests, sandbox, 82):
             pass
 
     async def check():
-        async with tunnels.open_tunnel(plane, busy, 80):
-            async with tunnels.open_tunnel(plane, busy, 81):
+        async with tunnels.open_tunnel(guests, busy, 80):
+            async with tunnels.open_tunnel(guests, busy, 81):
                 with pytest.raises(RateLimited, match="already has 2 connections"):
                     await dial(busy)
                 await dial(quiet)

@@ -30,7 +30,7 @@ BUILT_IN_A_LOOP = {
     "encryption._reencrypt_page",
     "expiry.delete_expired",
     "organizations.delete",
-    "organizations.delete_project",
+    "organizations.require_empty",
 }
 
 

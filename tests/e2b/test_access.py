@@ -9,7 +9,7 @@ import pytest
 from websockets.sync.client import connect
 
 from space.api.e2b.addresses import SandboxAddresses
-from space.api.e2b.app import INSIDE, MANAGEMENT
+from space.api.e2b.app import ENVD, MANAGEMENT
 from space.api.e2b.port_keys import with_key_in_location
 from tests.harness import sites
 from tests.harness.e2b_box import Box
@@ -38,7 +38,7 @@ def test_no_route_opens_without_its_own_credential(server, box):
     second = server.http.post("/volumes", json={"name": "another"}).json()
     tokens = [box.token, other.made["trafficAccessToken"], second["token"], box.token[:-1] + "x", ""]
     management = list(every(MANAGEMENT, sandbox_id=box.id, volume_id=volume["volumeID"]))
-    inside = list(every(INSIDE))
+    inside = list(every(ENVD))
     assert len(management) > 40
     assert len(inside) > 15
     for secret in tokens:

@@ -7,9 +7,11 @@ import pytest
 from pydantic import ValidationError
 from starlette.datastructures import Headers
 
+from space.api.e2b.app import E2b
 from space.api.e2b.envd import auth, transfers
 from space.api.e2b.management.builds import StartBuild
 from space.api.e2b.management.creation import ForkRequest
+from space.control.services import tokens
 from space.model.errors import InvalidRequest, RateLimited, Unauthorized
 
 
@@ -41,26 +43,36 @@ def test_an_upload_holds_only_so_many_files(monkeypatch):
 
 
 def test_only_so_many_signed_urls_wait_for_their_search(monkeypatch):
-    monkeypatch.setattr(auth, "_MAX_SEARCHES", 2)
-    monkeypatch.setattr(auth.url_signers, "list_valid", mock.AsyncMock(return_value=[]))
-    plane = SimpleNamespace(gateways=mock.Mock(), database=SimpleNamespace(connection=nullcontext))
-    state = SimpleNamespace(searches=0, searching=asyncio.Lock())
-    request = SimpleNamespace(
-        method="GET", query_params={"signature": "v1_" + "A" * 43}, app=SimpleNamespace(state=state)
-    )
+    monkeypatch.setattr(tokens, "_MAX_SEARCHES", 2)
+    monkeypatch.setattr(tokens.url_signers, "list_valid", mock.AsyncMock(return_value=[]))
+    service = tokens.TokenService(SimpleNamespace(connection=nullcontext, keyring=mock.Mock()))
+    request = SimpleNamespace(method="GET", query_params={"signature": "v1_" + "A" * 43})
 
     async def search_in_vain(named=None):
         with pytest.raises(Unauthorized, match="invalid signature"):
-            await auth._verify_signature(plane, request, named)
+            await auth._verify_signature(service, request, named)
 
     async def check():
-        async with state.searching:
+        async with service._search_lock:
             waiting = asyncio.gather(search_in_vain(), search_in_vain())
             await asyncio.sleep(0)
             with pytest.raises(RateLimited, match="2 signed URLs are being checked"):
-                await auth._verify_signature(plane, request, None)
+                await auth._verify_signature(service, request, None)
             await search_in_vain(named="sbx_1")  # One that names its sandbox does not wait.
         await waiting
         await search_in_vain()
 
     asyncio.run(check())
+
+
+@pytest.mark.parametrize(
+    ("path", "content_type", "is_stream"),
+    [
+        ("/process.Process/Start", "application/connect+json", True),
+        ("/process.Process/Start", "application/json", False),
+        ("/process.Process/SendInput", "application/connect+json", False),
+        ("/sandboxes", "application/connect+json", False),
+    ],
+)
+def test_only_a_streaming_call_leaves_its_values_to_be_counted_by_message(path, content_type, is_stream):
+    assert E2b.is_connect_stream(path, Headers({"content-type": content_type})) is is_stream

@@ -3,7 +3,7 @@
 import pytest
 
 from space import Client, Forbidden, InvalidRequest, NotFound, OperationFailed
-from space.api.e2b.addresses import shown
+from space.api.e2b.addresses import e2b_id
 from space.linux import files
 from tests.harness.counter import Counter
 from tests.harness.images import busybox_layer, load
@@ -94,7 +94,7 @@ def test_a_store_that_is_away_loses_nothing(own_server, tmp_path):
     for attempt in (running.suspend, running.checkpoint, suspended.wake):
         with pytest.raises(OperationFailed, match="the object store cannot be reached"):
             attempt()
-    connect = f"/sandboxes/{shown(suspended.id)}/connect"
+    connect = f"/sandboxes/{e2b_id(suspended.id)}/connect"
     assert own_server.http.post(connect, json={"timeout": 600}).status_code == 503
     assert [running.info().state, suspended.info().state, running.snapshots()] == ["running", "suspended", []]
     assert running.fork()[0].run("true").exit_code == 0

@@ -10,6 +10,7 @@ from space.api.e2b.app import E2b
 from space.api.errors import handle_errors
 from space.api.middleware.auth import Authorizer
 from space.api.middleware.dispatch import Dispatcher
+from space.api.middleware.revocation import ActiveRequests
 from space.api.openapi import NO_TELEMETRY, describe
 from space.api.routes import (
     batches,
@@ -35,23 +36,27 @@ from space.api.routes import (
 )
 from space.api.routes.admin import certificates, egress_profiles, garbage, nodes, pools, tenancy, usage
 from space.builds.builder import Builder
-from space.control.plane import ControlPlane
+from space.control.services.container import Services
 from space.dataplane import routes as dataplane
 from space.dataplane.ports import PortsApp
 from space.settings import Settings
 
 
-def create_app(plane: ControlPlane, builder: Builder, guard: Authorizer, settings: Settings) -> Dispatcher:
-    app = native_app(settings)
-    origins = PortsApp(plane, settings.ports_url)
-    app.state.plane, app.state.builder, app.state.ports = plane, builder, origins
-    app.state.guard, app.state.settings, app.state.held_bytes = guard, settings, Counter()
-    app.add_route("/readyz", monitoring.Readiness(plane).answer, include_in_schema=False)
-    return Dispatcher(app, origins, E2b(plane, builder, guard, settings), guard.under_way)
+def create_app(services: Services, builder: Builder, settings: Settings) -> Dispatcher:
+    native, e2b = native_app(settings), E2b(services, settings)
+    ports = PortsApp(services.guests, services.sessions, services.ports, settings.ports_url)
+    authorizer = Authorizer(services.api_keys, services.audit_log, settings.requests_per_second)
+    for state in (native.state, e2b.management.state, e2b.envd.state):
+        state.services, state.builder, state.settings = services, builder, settings
+        state.authorizer, state.addresses = authorizer, e2b.addresses
+    native.state.ports, native.state.held_bytes = ports, Counter()
+    readiness = monitoring.Readiness(services.readiness_checks)
+    native.add_route("/readyz", readiness.respond, include_in_schema=False)
+    return Dispatcher(native, ports, e2b, ActiveRequests(services.api_keys))
 
 
 def native_app(settings: Settings) -> FastAPI:
-    """Its routes, with no database behind them yet. `bin/docs` describes this."""
+    """Returns the native API with no services behind it yet, which is enough for `bin/docs`."""
     app = FastAPI(
         title="Space",
         version=__version__,
@@ -60,7 +65,7 @@ def native_app(settings: Settings) -> FastAPI:
         generate_unique_id_function=lambda route: route.name,
         telemetry=NO_TELEMETRY,
     )
-    managing = (
+    management = (
         lifecycle.router,
         batches.router,
         sandboxes.router,
@@ -91,7 +96,7 @@ def native_app(settings: Settings) -> FastAPI:
         console.router,
     )
     is_data_plane = settings.api_role == "data"
-    for router in (*(() if is_data_plane else managing), dataplane.router, monitoring.router):
+    for router in (*(() if is_data_plane else management), dataplane.router, monitoring.router):
         app.include_router(router)
     handle_errors(app)
 

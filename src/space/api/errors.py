@@ -20,7 +20,7 @@ def handle_errors(app: FastAPI) -> None:
 
 
 def explain(request: Request, exception: Exception) -> tuple[SpaceError, int]:
-    """With its status."""
+    """Returns the error and the HTTP status for an exception."""
     match exception:
         case SpaceError():
             return exception, exception.status
@@ -37,8 +37,8 @@ def explain(request: Request, exception: Exception) -> tuple[SpaceError, int]:
 
 
 def retry_after(error: SpaceError, status: int) -> dict[str, str]:
-    is_worth_it = status in (429, 503) and error.retryable
-    return {"Retry-After": error.details.get("retry_after", "2")} if is_worth_it else {}
+    is_retryable = status in (429, 503) and error.retryable
+    return {"Retry-After": error.details.get("retry_after", "2")} if is_retryable else {}
 
 
 async def _handle(request: Request, exception: Exception) -> Response:

@@ -1,4 +1,4 @@
-"""What uvicorn's HTTP lacks: bounds on a request's head, a way to pass a WebSocket on unread, and rest."""
+"""Extends uvicorn with limits on a request's head, WebSocket pass-through, and a quiet idle loop."""
 
 import asyncio
 import sys
@@ -20,12 +20,12 @@ _STEP_BYTES = 16 * 1024
 
 
 class BoundedProtocol(HttpToolsProtocol):
-    """Anyone can send a head without a key."""
+    """Limits the size and the duration of a request's head, which anyone can send without a key."""
 
     _head_bytes = 0
     _head_timer: asyncio.TimerHandle | None = None
     _is_upgraded = False
-    _plain_head = b""
+    _head_to_reparse = b""
     """A head to read again, without the upgrade that it offered."""
     _upgraded_at = 0
 
@@ -42,11 +42,11 @@ class BoundedProtocol(HttpToolsProtocol):
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        is_between = not self.cycle or self.cycle.response_complete
-        if is_between:
+        is_between_requests = not self.cycle or self.cycle.response_complete
+        if is_between_requests:
             self._await_head()
         # In steps, since one read may hold a small head and much of a large body.
-        size = _STEP_BYTES if is_between or not self.cycle.more_body else len(data)
+        size = _STEP_BYTES if is_between_requests or not self.cycle.more_body else len(data)
         for start in range(0, len(data), size):
             step = data[start : start + size]
             self._head_bytes += min(len(step), _STEP_BYTES)
@@ -55,8 +55,8 @@ class BoundedProtocol(HttpToolsProtocol):
             if self.transport.is_closing() or self._is_upgraded:
                 return
             super().data_received(step)
-            while (head := self._plain_head) and not self.transport.is_closing():
-                self._plain_head, self.parser = b"", httptools.HttpRequestParser(self)
+            while (head := self._head_to_reparse) and not self.transport.is_closing():
+                self._head_to_reparse, self.parser = b"", httptools.HttpRequestParser(self)
                 self.parser.set_dangerous_leniencies(lenient_data_after_close=True)
                 step = head + step[self._upgraded_at :]
                 super().data_received(step)
@@ -66,7 +66,7 @@ class BoundedProtocol(HttpToolsProtocol):
         # The parser would skip the body, and Java's client for one offers HTTP/2 with every request.
         if (
             self.parser.should_upgrade()
-            and not self._should_upgrade()
+            and not self._is_websocket()
             and self.parser.get_method() != b"CONNECT"
         ):
             line = b"%b %b HTTP/%b" % (
@@ -75,7 +75,7 @@ class BoundedProtocol(HttpToolsProtocol):
                 self.parser.get_http_version().encode(),
             )
             kept = (b": ".join(header) for header in self.headers if header[0] != b"upgrade")
-            self._plain_head = b"\r\n".join([line, *kept, b"", b""])
+            self._head_to_reparse = b"\r\n".join([line, *kept, b"", b""])
             return
         self._stop_timer()
         self.scope[ABORT] = self.transport.abort  # type: ignore[literal-required]
@@ -86,7 +86,7 @@ class BoundedProtocol(HttpToolsProtocol):
         super().on_body(body)
 
     def on_message_complete(self) -> None:
-        if not self._plain_head:
+        if not self._head_to_reparse:
             super().on_message_complete()
 
     def _unsupported_upgrade_warning(self) -> None:
@@ -136,6 +136,11 @@ class BoundedProtocol(HttpToolsProtocol):
         finally:
             writer.close()
 
+    def _is_websocket(self) -> bool:
+        headers = dict(self.headers)
+        options = [option.strip() for option in headers.get(b"connection", b"").lower().split(b",")]
+        return b"upgrade" in options and headers.get(b"upgrade", b"").lower() == b"websocket"
+
     def _await_head(self) -> None:
         self._head_timer = self._head_timer or self.loop.call_later(HEAD_WITHIN_S, self.transport.abort)
 
@@ -146,7 +151,7 @@ class BoundedProtocol(HttpToolsProtocol):
 
 
 class ApiServer(uvicorn.Server):
-    """uvicorn's own looks for a signal ten times a second, which is much of an idle server's work."""
+    """Waits for signals. uvicorn polls for them ten times a second, much of an idle server's work."""
 
     def __init__(self, config: uvicorn.Config, before_shutdown: Callable[[], Awaitable[None]]) -> None:
         super().__init__(config)

@@ -9,10 +9,8 @@ from typing import TypeVar
 import h11
 from pydantic import TypeAdapter, ValidationError
 
-from space.control.db import templates
-from space.control.plane import ControlPlane
 from space.control.records.sandboxes import SandboxRecord
-from space.control.services import guest_access
+from space.control.services.guests import GuestService
 from space.dataplane.tunnels import Tunnel, open_tunnel
 from space.model.errors import Conflict, FailedPrecondition, GuestError, InvalidRequest, NotFound, RateLimited
 from space.model.idle import Source
@@ -23,9 +21,9 @@ from space.model.text import printable
 T = TypeVar("T")
 
 # While a cell runs, the interpreter sends a line every few seconds.
-_SILENCE_S = 60
+_READ_TIMEOUT_S = 60
 _MAX_REPLY_BYTES = 256 * 1024
-_REFUSALS = {400: InvalidRequest, 404: NotFound, 409: Conflict, 413: InvalidRequest, 429: RateLimited}
+_ERRORS = {400: InvalidRequest, 404: NotFound, 409: Conflict, 413: InvalidRequest, 429: RateLimited}
 
 
 class InterpreterReply:
@@ -33,7 +31,7 @@ class InterpreterReply:
         self._tunnel = tunnel
         self._http = h11.Connection(h11.CLIENT, MAX_HEAD_BYTES)
 
-    async def ask(self, method: str, path: str, body: object) -> None:
+    async def send_request(self, method: str, path: str, body: object) -> None:
         data = b"" if body is None else json.dumps(body, ensure_ascii=False).encode()
         headers = [("host", "localhost"), ("connection", "close"), ("content-length", str(len(data)))]
         events = (
@@ -41,34 +39,34 @@ class InterpreterReply:
             h11.Data(data),
             h11.EndOfMessage(),
         )
-        async with _promptly():
+        async with _read_timeout():
             await self._tunnel.write(b"".join(self._http.send(event) or b"" for event in events))
             if not isinstance(head := await self._next(), h11.Response):
-                raise _garbled()
-        if head.status_code in _REFUSALS:
-            raise _REFUSALS[head.status_code](printable((await self._whole()).decode(errors="replace")))
+                raise _invalid_reply()
+        if head.status_code in _ERRORS:
+            raise _ERRORS[head.status_code](printable((await self._read_all()).decode(errors="replace")))
         if head.status_code != 200:
-            raise _garbled()
+            raise _invalid_reply()
 
     async def read(self) -> bytes:
-        """The next part of the body, or nothing at its end."""
-        async with _promptly():
+        """Returns the next part of the body, or no bytes at its end."""
+        async with _read_timeout():
             event = await self._next()
         return bytes(event.data) if isinstance(event, h11.Data) else b""
 
-    async def parsed(self, shape: TypeAdapter[T]) -> T:
+    async def parse(self, adapter: TypeAdapter[T]) -> T:
         try:
-            return shape.validate_json(await self._whole())
+            return adapter.validate_json(await self._read_all())
         except ValidationError:
-            raise _garbled() from None
+            raise _invalid_reply() from None
 
-    async def _whole(self) -> bytes:
+    async def _read_all(self) -> bytes:
         body = bytearray()
-        async with _promptly():
+        async with _read_timeout():
             while part := await self.read():
                 body += part
                 if len(body) > _MAX_REPLY_BYTES:
-                    raise _garbled()
+                    raise _invalid_reply()
         return bytes(body)
 
     async def _next(self) -> object:
@@ -76,17 +74,16 @@ class InterpreterReply:
             while (event := self._http.next_event()) is h11.NEED_DATA:
                 self._http.receive_data(await self._tunnel.read())
         except h11.RemoteProtocolError:
-            raise _garbled() from None
+            raise _invalid_reply() from None
         await asyncio.sleep(0)  # Reading what is buffered never yields to other requests.
         return event
 
 
-async def reach(plane: ControlPlane, sandbox: SandboxRecord, source: Source) -> SandboxRecord:
-    """The sandbox, running, if its template has the interpreter."""
+async def require_interpreter(guests: GuestService, sandbox: SandboxRecord, source: Source) -> SandboxRecord:
+    """Returns the running sandbox, or raises FailedPrecondition if its template has no interpreter."""
     # First, since the template is not known while its first build goes on.
-    sandbox = await guest_access.running(plane, sandbox, source)
-    async with plane.database.connection() as connection:
-        start = (await templates.get_manifest(connection, sandbox.template_digest)).start
+    sandbox = await guests.wait_running(sandbox, source)
+    start = (await guests.manifest(sandbox)).start
     if not start or start.ready_port != INTERPRETER_PORT:
         raise FailedPrecondition(
             f"the sandbox's template, {sandbox.template}, has no code interpreter; "
@@ -96,14 +93,14 @@ async def reach(plane: ControlPlane, sandbox: SandboxRecord, source: Source) -> 
 
 
 @asynccontextmanager
-async def asking(
-    plane: ControlPlane, sandbox: SandboxRecord, method: str, path: str, body: object = None
+async def request(
+    guests: GuestService, sandbox: SandboxRecord, method: str, path: str, body: object = None
 ) -> AsyncIterator[InterpreterReply]:
-    """A successful reply. Leaving hangs up, which interrupts a cell."""
+    """Yields a successful reply. Leaving the block closes the connection, which interrupts a cell."""
     async with AsyncExitStack() as stack:
         try:
             reply = InterpreterReply(
-                await stack.enter_async_context(open_tunnel(plane, sandbox, INTERPRETER_PORT))
+                await stack.enter_async_context(open_tunnel(guests, sandbox, INTERPRETER_PORT))
             )
         except Conflict as error:
             if error.details.get("reason") != "ECONNREFUSED":
@@ -111,18 +108,20 @@ async def asking(
             raise FailedPrecondition(
                 "the sandbox's code interpreter has ended; to get another, start the sandbox from its disk"
             ) from None
-        await reply.ask(method, path, body)
+        await reply.send_request(method, path, body)
         yield reply
 
 
 @asynccontextmanager
-async def _promptly() -> AsyncIterator[None]:
+async def _read_timeout() -> AsyncIterator[None]:
     try:
-        async with asyncio.timeout(_SILENCE_S):
+        async with asyncio.timeout(_READ_TIMEOUT_S):
             yield
     except TimeoutError:
-        raise GuestError(f"the sandbox's code interpreter did not answer within {_SILENCE_S} s") from None
+        raise GuestError(
+            f"the sandbox's code interpreter did not answer within {_READ_TIMEOUT_S} s"
+        ) from None
 
 
-def _garbled() -> GuestError:
+def _invalid_reply() -> GuestError:
     return GuestError("the sandbox's code interpreter sent no valid reply")

@@ -1,4 +1,4 @@
-"""The API's two descriptions: all of it, and the stable part."""
+"""The two OpenAPI documents: the whole API, and its stable part."""
 
 from functools import cache
 from typing import Any
@@ -45,7 +45,7 @@ def describe(app: FastAPI, *, stable_only: bool) -> dict[str, Any]:
 
 @cache
 def _frame_schemas() -> dict[str, Any]:
-    """FastAPI finds none of these, since no route returns one as JSON."""
+    """Returns the schemas of stream frames. FastAPI finds none, since no route returns one as JSON."""
     unions: dict[str, tuple[Any, str]] = {
         "StreamFrame": (schemas.StreamFrame, "The data of an event in a session's stream."),
         "CommandStreamFrame": (CommandFrame | schemas.StreamFrame, "The same, where a create is the stream."),

@@ -24,7 +24,7 @@ Cursor = Annotated[str | None, Query(max_length=limits.MAX_CURSOR_CHARS)]
 
 
 def id_of_name(name: str) -> str:
-    """In hex, since a cursor cannot hold a dot."""
+    """Encodes a name in hex, since a cursor cannot hold a dot."""
     return name.encode().hex()
 
 
@@ -46,7 +46,7 @@ class Paging:
 
     @property
     def last_name(self) -> str:
-        """For a listing whose ids come from `id_of_name`."""
+        """The last name, in a listing whose ids come from `id_of_name`."""
         with suppress(ValueError):
             return bytes.fromhex(self.last_id or "").decode().replace("\0", "")
         return ""

@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from dataclasses import astuple
 
 from space.builds.workspace import BuildWorkspace
-from space.control.db import egress_events
 from space.gateway.masking import Mask, StreamMasker
 from space.model.errors import OperationFailed
 from space.model.ids import IdKind
@@ -15,18 +14,18 @@ from space.rpc.agent.client import CommandSpec
 from space.rpc.agent.replies import OutputEvent, ProcessExit
 
 _MAX_DENIALS = 10
-_LEAST_MASKED_LINE_BYTES = 4
-_LEAST_MASKED_VALUE_BYTES = 8
+_MIN_MASKED_LINE_BYTES = 4
+_MIN_MASKED_VALUE_BYTES = 8
 
 
 async def run_command(
     workspace: BuildWorkspace, sandbox_id: str, command: CommandSpec, name: str, secrets: Iterable[bytes] = ()
 ) -> None:
-    """Raises OperationFailed, which calls it `name`, unless it succeeds. What it leaves running is killed."""
-    agent, process_id = workspace.plane.fleet.agent(sandbox_id), IdKind.SESSION.new()
+    """Runs a command, and kills what it leaves running. Raises OperationFailed, with `name`, if it fails."""
+    agent, process_id = workspace.services.guests.agent(sandbox_id), IdKind.SESSION.new()
     lines = {line.strip() for secret in secrets for line in secret.splitlines()}
     if is_withheld := len(lines) > MAX_MASKED_LINES:
-        workspace.log.say(
+        workspace.log.note(
             f"Note: the output is left out, since the secrets have over {MAX_MASKED_LINES} lines"
         )
     mask = None if is_withheld else _mask_of(lines)
@@ -34,35 +33,31 @@ async def run_command(
     async with agent.attach(process_id, command) as attachment:
         while not isinstance(event := await attachment.next(), ProcessExit):
             if isinstance(event, OutputEvent) and not (is_withheld or workspace.log.is_full):
-                workspace.log.relay(streams[event.stream].feed(event.data) if streams else event.data)
+                workspace.log.add_output(streams[event.stream].feed(event.data) if streams else event.data)
     for stream in streams.values():
-        workspace.log.relay(stream.finish())
+        workspace.log.add_output(stream.finish())
     await agent.kill(process_id)
     if event.exit_code:
-        await _repeat_denials(workspace, sandbox_id)
+        await _log_denials(workspace, sandbox_id)
         why = "; it ran out of memory" if event.out_of_memory else ""
         raise OperationFailed(f"{name} exited with code {event.exit_code}{why}")
 
 
 def _mask_of(lines: set[bytes]) -> Mask | None:
-    """For each line, and for a value that a line gives after = or :."""
+    """Returns a mask for each line, and for the value that a line has after = or :."""
     values = (re.split(rb"[=:]\s*", line.rstrip(b"="))[-1].strip(b"\"',") for line in lines)
-    texts = {line for line in lines if len(line) >= _LEAST_MASKED_LINE_BYTES}
-    texts |= {value for value in values if len(value) >= _LEAST_MASKED_VALUE_BYTES}
+    texts = {line for line in lines if len(line) >= _MIN_MASKED_LINE_BYTES}
+    texts |= {value for value in values if len(value) >= _MIN_MASKED_VALUE_BYTES}
     return Mask(texts) if texts else None
 
 
-async def _repeat_denials(workspace: BuildWorkspace, sandbox_id: str) -> None:
-    """Most programs report only that a name did not resolve."""
-    await workspace.plane.gateways.collect(sandbox_id)
-    async with workspace.plane.database.connection() as connection:
-        denied = await egress_events.list_denied_by_default(
-            connection, workspace.caller.organization_id, sandbox_id
-        )
+async def _log_denials(workspace: BuildWorkspace, sandbox_id: str) -> None:
+    """Logs the denied hosts, since most programs report only that a name did not resolve."""
+    denied = await workspace.services.egress.list_denied(workspace.caller, sandbox_id)
     hosts = (
         # A name alone allows those two ports, but an address alone allows all.
         (name or address) if port is None or (name and port in (80, 443)) else f"{name or address}:{port}"
         for name, address, port in map(astuple, denied)
     )
     for host in list(dict.fromkeys(map(str, hosts)))[:_MAX_DENIALS]:
-        workspace.log.say(f"Egress to {host} was refused; to allow it, add --allow {shlex.quote(host)}")
+        workspace.log.note(f"Egress to {host} was refused; to allow it, add --allow {shlex.quote(host)}")

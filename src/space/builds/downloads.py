@@ -1,11 +1,10 @@
-"""What ADD fetches. A sandbox does it, so the build's policy judges it and the egress log has it."""
+"""Fetches the URLs of ADD. A sandbox does it, so the build's policy applies and the egress log has it."""
 
 import dataclasses
 from importlib.resources import files
 
 from space.builds.commands import run_command
 from space.builds.workspace import BuildWorkspace, StageRoot
-from space.control.db import templates
 from space.control.records.builds import CachedStep
 from space.model.digests import digest_of
 from space.model.dockerfile.steps import Download, GitCheckout
@@ -26,10 +25,9 @@ async def fetch(workspace: BuildWorkspace, remote: Download | GitCheckout, polic
     key = digest_of(["fetched", dataclasses.asdict(remote)])
     if is_pinned and (cached := await workspace.find_cached(key)) and cached.digest:
         return await workspace.root(cached.digest)
-    async with workspace.plane.database.connection() as connection:
-        base, _ = await templates.resolve(connection, DEFAULT_TEMPLATE)
+    base, _ = await workspace.services.templates.resolve(DEFAULT_TEMPLATE)
     async with workspace.sandbox(CachedStep(digest=base), {}, policy) as sandbox_id:
-        await FilesClient(workspace.plane.fleet.agent(sandbox_id)).make_directory(f"{_TOP}/{FETCHED}")
+        await FilesClient(workspace.services.guests.agent(sandbox_id)).make_directory(f"{_TOP}/{FETCHED}")
         await run_command(workspace, sandbox_id, _command(remote), "ADD's download")
         root = await workspace.export(sandbox_id, _TOP)
     if is_pinned:

@@ -1,4 +1,4 @@
-"""Requests to addresses that a user chose. Each is judged, then sent to the very address that was judged.
+"""HTTP requests to addresses that a user chose. Each goes to the very address that the policy allowed.
 
 A proxy is given the name instead, which it resolves itself. The origin must then prove that name by TLS.
 """
@@ -33,14 +33,14 @@ MAX_ADDRESSES = 4
 _PORTS = {"https": 443, "http": 80}
 # What OpenSSL's releases make of an answer in plain HTTP.
 _NOT_TLS = ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE", "UNKNOWN_PROTOCOL", "PACKET_LENGTH_TOO_LONG")
-_NO_WAY_OUT = "check the name, and that the server has a way out or a proxy (`https_proxy`)"
+_CONNECTIVITY_HINT = "check the name, and that the server has a way out or a proxy (`https_proxy`)"
 
 
 @dataclass(frozen=True)
 class AllowedAddresses:
-    """The operator's rules."""
+    """The operator's rules for which hosts a pull may connect to."""
 
-    bounds: PolicyLimits
+    policy_limits: PolicyLimits
     trusted: Sequence[str]
     """Each HOST[:PORT] is not judged, and may use plain HTTP. With no port it stands for 443 and 80."""
     aliases: Mapping[str, str]
@@ -64,7 +64,7 @@ class Transient(FailedPrecondition):
 
 
 class SpeaksNoTls(Exception):
-    """A trusted host does not, so it may be asked again in plain HTTP."""
+    """A trusted host has no TLS, so the request may be repeated in plain HTTP."""
 
 
 def origin(url: httpx.URL) -> tuple[str, str, int]:
@@ -73,20 +73,20 @@ def origin(url: httpx.URL) -> tuple[str, str, int]:
 
 
 def display_host(url: httpx.URL) -> str:
-    """All of a URL that a message may show: the rest can hold a signature."""
+    """Returns the only part of a URL that a message may show, since the rest can hold a signature."""
     return printable(url.netloc.decode("ascii", "replace"), 260)
 
 
 def refusal(
-    bounds: PolicyLimits, host: str, port: int, address: IPv4Address | None, is_own: bool
+    policy_limits: PolicyLimits, host: str, port: int, address: IPv4Address | None, is_own: bool
 ) -> str | None:
-    """Why `host` may not be dialled at `address`."""
+    """Returns why a connection to `host` at `address` is denied, or None if it is allowed."""
     try:
         wanted = Destination.model_validate(f"{host}:{port}")
     except ValueError:
         return f"{printable(host, 260)} is not a valid host"
-    goal = ConnectionTarget(wanted.domain, port, address, is_this_host=is_own)
-    decision = judge(Policy(egress=Egress(allow=[wanted])), bounds, goal)
+    target = ConnectionTarget(wanted.domain, port, address, is_this_host=is_own)
+    decision = judge(Policy(egress=Egress(allow=[wanted])), policy_limits, target)
     return None if decision.is_allowed else decision.reason
 
 
@@ -102,7 +102,7 @@ class GuardedHttpClient:
     async def request(
         self, url: httpx.URL, headers: Mapping[str, str], form: Mapping[str, str] | None = None
     ) -> AsyncIterator[httpx.Response]:
-        """A GET, or with `form` a POST. Follows no redirect. The answer is to be read with `body`."""
+        """Sends a GET, or with `form` a POST, and follows no redirect. Read the response with `body`."""
         route = await self._route(url)
         self._tls = self._tls or await asyncio.to_thread(_tls_context, self._allowed.ca_file)
         proxy = None
@@ -120,7 +120,7 @@ class GuardedHttpClient:
             await transport.aclose()
 
     async def close(self) -> None:
-        """Hangs up on answers that were left half read."""
+        """Closes the responses that were left half read."""
         while self._transports:
             await self._transports.pop().aclose()
 
@@ -136,25 +136,31 @@ class GuardedHttpClient:
             return self._proxy(url, found) or found
         if scheme != "https":
             raise _forbidden(url, f"{display_host(url)} would be asked in plain HTTP")
-        bounds = self._allowed.bounds
-        # A look-up carries data out too, so it is not made for a name that no address could redeem.
-        goes_by_name = not any(limit.network for limit in bounds.ceiling or ())
-        if goes_by_name and not _is_address(host) and (reason := refusal(bounds, host, port, None, False)):
+        policy_limits = self._allowed.policy_limits
+        # A look-up carries data out too, so it is not made for a name that is denied at any address.
+        has_only_names = not any(limit.network for limit in policy_limits.ceiling or ())
+        if (
+            has_only_names
+            and not _is_address(host)
+            and (reason := refusal(policy_limits, host, port, None, False))
+        ):
             raise _forbidden(url, reason)
         found = await self._look_up(url)
-        reasons = {address: refusal(bounds, host, port, address, _is_own(address)) for address in found}
+        reasons = {
+            address: refusal(policy_limits, host, port, address, _is_own(address)) for address in found
+        }
         allowed = [address for address, reason in reasons.items() if reason is None]
         if found and not allowed:
             raise _forbidden(url, str(next(iter(reasons.values()))))
         if not (proxy := self._proxy(url, allowed)):
             return allowed
         # The proxy picks the address, so the name alone must be within the ceiling.
-        if not _is_address(host) and (reason := refusal(bounds, host, port, None, False)):
+        if not _is_address(host) and (reason := refusal(policy_limits, host, port, None, False)):
             raise _forbidden(url, reason)
         return proxy
 
     async def _look_up(self, url: httpx.URL) -> list[IPv4Address]:
-        """Empty for a name that only the proxy can resolve."""
+        """Returns the host's addresses, or none for a name that only the proxy can resolve."""
         host = origin(url)[1]
         if not self._proxy(url, []):
             return await _resolve(host)
@@ -189,9 +195,9 @@ class GuardedHttpClient:
         causes: list[BaseException] = []
         is_proxied = isinstance(route, Proxy)
         for host in [origin(url)[1]] if isinstance(route, Proxy) else route[:MAX_ADDRESSES]:
-            dialled = url.copy_with(host=str(host), userinfo=b"")
+            request_url = url.copy_with(host=str(host), userinfo=b"")
             method = "POST" if form else "GET"
-            request = httpx.Request(method, dialled, headers=headers, data=form, extensions=extensions)
+            request = httpx.Request(method, request_url, headers=headers, data=form, extensions=extensions)
             try:
                 async with asyncio.timeout(ANSWER_WITHIN_S):
                     response = await transport.handle_async_request(request)
@@ -239,7 +245,7 @@ class GuardedHttpClient:
         # A host that has never taken a connection is more likely misnamed, or behind a firewall, than busy.
         if origin(url) in self._answered or not (is_closed or isinstance(causes[0], httpx.ConnectTimeout)):
             return Transient(message)
-        return FailedPrecondition(f"{message}; {'check `https_proxy`' if is_proxied else _NO_WAY_OUT}")
+        return FailedPrecondition(f"{message}; {'check `https_proxy`' if is_proxied else _CONNECTIVITY_HINT}")
 
 
 async def body(response: httpx.Response, sender: str) -> AsyncIterator[bytes]:
@@ -287,9 +293,9 @@ async def _resolve(host: str) -> list[IPv4Address]:
         message = f"cannot find an IPv4 address for {printable(host, 260)}"
         if isinstance(error, socket.gaierror) and error.errno == socket.EAI_AGAIN:
             fault = Transient(message)
-            fault.advice = _NO_WAY_OUT
+            fault.advice = _CONNECTIVITY_HINT
             raise fault from None
-        raise FailedPrecondition(f"{message}; {_NO_WAY_OUT}") from None
+        raise FailedPrecondition(f"{message}; {_CONNECTIVITY_HINT}") from None
     return list(dict.fromkeys(IPv4Address(info[4][0]) for info in found))
 
 

@@ -23,7 +23,7 @@ Text = Annotated[str, Field(max_length=limits.MAX_ARGUMENT_BYTES, pattern=r"^[^\
 Texts = Annotated[list[Text], Field(max_length=limits.MAX_ENV_ENTRIES)]
 
 
-class _Unusable(InvalidRequest):
+class _BadImage(InvalidRequest):
     """The image itself is at fault, so no other host has a better copy."""
 
 
@@ -44,88 +44,86 @@ class Images:
         self._architecture = architecture
 
     async def pull(self, text: str) -> StageRoot:
-        """From the first of Docker Hub's mirrors that can give the whole image, or else from its registry."""
+        """Pulls from the first of Docker Hub's mirrors that has the whole image, or else its registry."""
         workspace, settings = self._workspace, self._settings
         name = ImageName.parse(text, settings.default_registry)
         logins = workspace.request.logins
         allowed = AllowedAddresses(
-            workspace.plane.policy_limits,
+            workspace.services.egress.limits,
             settings.trusted_registries,
             settings.registry_aliases,
             settings.egress_ca_file,
             settings.proxies,
         )
-        passed_over = ""
+        mirror_failure = ""
         for mirror in settings.registry_mirrors if name.registry == DOCKER_HUB else ():
-            host, through = registry_of(mirror), dataclasses.replace(allowed, mirror=httpx.URL(mirror))
+            host, via_mirror = registry_of(mirror), dataclasses.replace(allowed, mirror=httpx.URL(mirror))
             try:
-                return await self._pull(name, Registry(name, through, login_for(host, logins)))
-            except _Unusable:
+                return await self._pull(name, Registry(name, via_mirror, login_for(host, logins)))
+            except _BadImage:
                 raise
             except _PULL_ERRORS as error:
-                workspace.log.say(f"  not from the mirror {host}: {error.message}")
-                passed_over = f" (the mirror {host} failed too: {error.message.partition('; ')[0]})"
+                workspace.log.note(f"  not from the mirror {host}: {error.message}")
+                mirror_failure = f" (the mirror {host} failed too: {error.message.partition('; ')[0]})"
         try:
             return await self._pull(name, Registry(name, allowed, login_for(name.registry, logins)))
         except _PULL_ERRORS as error:
-            if isinstance(error, InvalidRequest):  # The registry has answered, and its word is the last.
-                passed_over = ""
+            if isinstance(error, InvalidRequest):  # The registry's own answer is final.
+                mirror_failure = ""
             subject = "" if str(name) in error.message else f"cannot pull {name}: "
             raise SpaceError.from_json(
-                error.to_json() | {"message": f"{subject}{error.message}{passed_over}"}
+                error.to_json() | {"message": f"{subject}{error.message}{mirror_failure}"}
             ) from None
 
     async def _pull(self, name: ImageName, registry: Registry) -> StageRoot:
-        workspace, settings, owner = self._workspace, self._settings, self._workspace.caller.organization_id
+        workspace, settings, owner = self._workspace, self._settings, self._workspace.owner
         async with registry:
             image = await registry.image(self._architecture)
-            workspace.log.say(f"  {name} is {image.digest}")
+            workspace.log.note(f"  {name} is {image.digest}")
             config = _config_of(image.config)
             key = digest_of(["layers", [layer.digest for layer in image.layers]])
             if (cached := await workspace.find_cached(key)) and cached.digest:
-                workspace.log.say("  cached")
+                workspace.log.note("  cached")
                 return dataclasses.replace(await workspace.root(cached.digest), config=config)
             if sum(layer.size for layer in image.layers) > settings.max_template_mib * limits.MIB:
-                raise _Unusable(f"{name} exceeds {settings.max_template_mib} MiB (max_template_mib)")
+                raise _BadImage(f"{name} exceeds {settings.max_template_mib} MiB (max_template_mib)")
             for layer in image.layers:
                 if not await workspace.build_steps.has_blob(owner, layer.digest):
-                    workspace.log.say(f"  pulling {hex_of(layer.digest)[:12]}, {layer.size / 1e6:.1f} MB")
+                    workspace.log.note(f"  pulling {hex_of(layer.digest)[:12]}, {layer.size / 1e6:.1f} MB")
                     await workspace.build_steps.put_blob(owner, registry.blob(layer))
         try:
-            made = await workspace.build_steps.flatten(owner, [layer.digest for layer in image.layers])
+            built = await workspace.build_steps.flatten(owner, [layer.digest for layer in image.layers])
         except InvalidRequest as error:
-            raise _Unusable(
+            raise _BadImage(
                 f"cannot unpack {name}: {error.message}; build and push the image again, or use another tag"
             ) from None
-        root = await workspace.keep(made)
+        root = await workspace.keep(built)
         await workspace.cache(key, CachedStep(digest=root.digest))
         return dataclasses.replace(root, config=config)
 
     async def unpack(self, upload: str) -> StageRoot:
-        made = await self._workspace.build_steps.import_archive(
-            self._workspace.caller.organization_id, upload
-        )
+        built = await self._workspace.build_steps.import_archive(self._workspace.owner, upload)
         return dataclasses.replace(
-            await self._workspace.keep(made), config=_config_of(made.image_config or {})
+            await self._workspace.keep(built), config=_config_of(built.image_config or {})
         )
 
 
 def _config_of(document: dict[str, Any]) -> ImageConfig:
     try:
-        given = _ImageConfig.model_validate(document.get("config") or {})
+        image = _ImageConfig.model_validate(document.get("config") or {})
     except ValidationError as invalid:
         problem = invalid.errors()[0]
         raise InvalidRequest(
             f"the image's {''.join(map(str, problem['loc'][:1])) or 'config'}: {problem['msg']}"
         ) from None
     config = ImageConfig(
-        user=given.User or "root",
-        cwd="/" + given.WorkingDir.lstrip("/") if given.WorkingDir else None,
-        env={name: value for name, _, value in (entry.partition("=") for entry in given.Env or ()) if name},
-        shell=given.Shell or ImageConfig().shell,
-        entrypoint=given.Entrypoint or [],
-        cmd=given.Cmd or [],
-        onbuild=given.OnBuild or [],
+        user=image.User or "root",
+        cwd="/" + image.WorkingDir.lstrip("/") if image.WorkingDir else None,
+        env={name: value for name, _, value in (entry.partition("=") for entry in image.Env or ()) if name},
+        shell=image.Shell or ImageConfig().shell,
+        entrypoint=image.Entrypoint or [],
+        cmd=image.Cmd or [],
+        onbuild=image.OnBuild or [],
     )
     if len(str(config)) > limits.MAX_COMMAND_BYTES:
         raise InvalidRequest(f"the image's config exceeds {limits.MAX_COMMAND_BYTES} characters")

@@ -1,4 +1,4 @@
-"""One build, from its source to a template that has been seen to start."""
+"""Runs one build, from its source to a template that has started once."""
 
 import dataclasses
 from collections.abc import Awaitable, Callable
@@ -9,13 +9,10 @@ from space.builds.requests import FromArchive, FromDockerfile, FromImage, FromSa
 from space.builds.stages import Stages
 from space.builds.steps import at_line
 from space.builds.workspace import BuildWorkspace, StageRoot
-from space.control.db import templates
 from space.control.records.builds import CachedStep
-from space.control.services import guest_access
 from space.model.dockerfile import Dockerfile
 from space.model.egress.policy import CLOSED, Policy
 from space.model.errors import InvalidRequest, NotFound
-from space.model.idle import Source
 from space.model.limits import MAX_DISK_MIB
 from space.model.shape import shape_for
 from space.model.template import (
@@ -44,20 +41,18 @@ class Job:
     async def run(self, dockerfile: Dockerfile | None) -> str:
         """Runs the build, and returns the template's digest."""
         workspace, root = self._workspace, await self._root(dockerfile)
-        made = await workspace.keep(
-            await workspace.build_steps.configure(
-                workspace.caller.organization_id, root.digest, self._manifest(root)
-            )
+        built = await workspace.keep(
+            await workspace.build_steps.configure(workspace.owner, root.digest, self._manifest(root))
         )
-        workspace.log.say(
-            "Starting it once" + (", and waiting until it is ready" if _has_check(made.manifest) else "")
+        workspace.log.note(
+            "Starting it once" + (", and waiting until it is ready" if _has_check(built.manifest) else "")
         )
-        async with workspace.sandbox(CachedStep(digest=made.digest), {}, CLOSED) as sandbox_id:
+        async with workspace.sandbox(CachedStep(digest=built.digest), {}, CLOSED) as sandbox_id:
             with suppress(NotFound):
-                ended = (await workspace.plane.fleet.agent(sandbox_id).process(START_PROCESS_ID)).exit
+                ended = (await workspace.services.guests.agent(sandbox_id).process(START_PROCESS_ID)).exit
                 if ended and ended.exit_code:
-                    workspace.log.say(f"Note: the start command exited with code {ended.exit_code}")
-        return made.digest
+                    workspace.log.note(f"Note: the start command exited with code {ended.exit_code}")
+        return built.digest
 
     async def _root(self, dockerfile: Dockerfile | None) -> StageRoot:
         workspace = self._workspace
@@ -65,44 +60,42 @@ class Job:
             case FromDockerfile(context=context):
                 assert dockerfile
                 for name in dockerfile.unused_args:
-                    workspace.log.say(f"Note: no ARG is named {name}")
+                    workspace.log.note(f"Note: no ARG is named {name}")
                 stages = Stages(workspace, dockerfile.stages, context, self._find, self._policy())
                 return await stages.root(dockerfile.target.index)
             case FromSteps(name, is_template, plan, fresh_from):
-                workspace.log.say(f"[line 0] FROM {name}")
+                workspace.log.note(f"[line 0] FROM {name}")
                 with at_line(0):
                     base = await (self._template(name) if is_template else self._images.pull(name))
                 stages = Stages(workspace, [], None, self._find, self._policy())
                 return await stages.follow(base, plan(base.config), fresh_from)
             case FromImage(name):
-                workspace.log.say("Pulling the image")
+                workspace.log.note("Pulling the image")
                 return await self._images.pull(name)
             case FromArchive(upload):
-                workspace.log.say("Unpacking the archive")
+                workspace.log.note("Unpacking the archive")
                 return await self._images.unpack(upload)
             case FromSandbox(sandbox_id):
-                sandbox = await guest_access.running(
-                    workspace.plane,
-                    await workspace.plane.sandbox(workspace.caller, sandbox_id),
-                    Source.ACCESS,
+                sandbox = await workspace.services.guests.wait_running(
+                    await workspace.services.sandboxes.get(workspace.caller, sandbox_id)
                 )
                 base = await workspace.root(sandbox.template_digest)
-                workspace.log.say("Exporting the files")
-                with workspace.plane.activity.streaming(sandbox.id):
-                    made = await workspace.build_steps.export_clone(
-                        workspace.caller.organization_id, sandbox.id
-                    )
-                    return base.with_files_of(await workspace.keep(made))
+                workspace.log.note("Exporting the files")
+                with workspace.services.guests.streaming(sandbox.id):
+                    built = await workspace.build_steps.export_clone(workspace.owner, sandbox.id)
+                    return base.with_files_of(await workspace.keep(built))
 
     async def _find(self, name: str) -> StageRoot:
-        """A template of that name, or else an image. A stock template goes only by `space/NAME`."""
-        workspace, owner = self._workspace, self._workspace.caller.organization_id
+        """Returns the template of that name, or else the image. A stock template is named `space/NAME`."""
+        workspace, owner = self._workspace, self._workspace.owner
         if name.lower() == "scratch":
             return await workspace.keep(await workspace.build_steps.flatten(owner, []))
         if name.startswith(STOCK_NAMESPACE):
             return await self._template(name.removeprefix(STOCK_NAMESPACE))
         if (bare := name.removesuffix(":latest")) in STOCK_NAMES:
-            workspace.log.say(f"  {name} is an image's name; Space's own template is {STOCK_NAMESPACE}{bare}")
+            workspace.log.note(
+                f"  {name} is an image's name; Space's own template is {STOCK_NAMESPACE}{bare}"
+            )
         else:
             with suppress(InvalidRequest):
                 return await self._template(name)
@@ -111,25 +104,24 @@ class Job:
     async def _template(self, name: str) -> StageRoot:
         workspace = self._workspace
         await self._wait_stock(name)
-        async with workspace.plane.database.connection() as connection:
-            digest, _ = await templates.resolve(connection, name, workspace.caller.organization_id)
-        workspace.log.say(f"  the template {name} is {digest}")
+        digest, _ = await workspace.services.templates.resolve(name, workspace.owner)
+        workspace.log.note(f"  the template {name} is {digest}")
         return await workspace.root(digest)
 
     def _policy(self) -> Policy:
-        has_mirrors = PACKAGES_PROFILE in self._workspace.plane.policy_limits.profiles
+        has_mirrors = PACKAGES_PROFILE in self._workspace.services.egress.limits.profiles
         mirrors = Policy.model_validate({"egress": {"profiles": [PACKAGES_PROFILE] * has_mirrors}})
         return self._workspace.request.policy or mirrors
 
     def _manifest(self, root: StageRoot) -> Manifest:
         request, inherited = self._workspace.request, root.manifest
         disk_mib = min(inherited.min_disk_mib + request.least_free_mib, MAX_DISK_MIB)
-        room = {"disk_mib": disk_mib} if disk_mib > shape_for(inherited, {}).disk_mib else {}
+        disk = {"disk_mib": disk_mib} if disk_mib > shape_for(inherited, {}).disk_mib else {}
         return dataclasses.replace(
             inherited,
             **dataclasses.asdict(root.config),
             start=self._start(root),
-            resources=inherited.resources | room | request.resources,
+            resources=inherited.resources | disk | request.resources,
             network_policy=request.default_policy.model_dump()
             if request.default_policy
             else inherited.network_policy,

@@ -21,6 +21,7 @@ from space.model.limits import MAX_ARGUMENT_BYTES
 from space.model.text import printable
 from space.rpc.agent.files import FilesClient, StepMount
 from space.rpc.worker.messages import SelectedFiles, UnpackOptions
+from space.tasks import as_stream
 
 
 def given_secrets(step: RunStep, secrets: Mapping[str, bytes]) -> list[SecretMount]:
@@ -52,10 +53,10 @@ class StepMounts:
         self._workspace = workspace
         self._sources = sources
         self._sandbox_id = sandbox_id
-        self._files = FilesClient(workspace.plane.fleet.agent(sandbox_id))
+        self._files = FilesClient(workspace.services.guests.agent(sandbox_id))
         self._saved_caches = saved_caches
         # Caches only grow, so with no bound they would one day fail every build that mounts them.
-        self._cache_room_mib = disk_mib // 2
+        self._cache_budget_mib = disk_mib // 2
         self._placed_caches: set[str] = set()
         self._written_caches: dict[str, CacheMount] = {}
 
@@ -79,7 +80,7 @@ class StepMounts:
                     prepared.append(StepMount(mount.target, None, mount.is_read_only, mount.size_bytes))
                 case SecretMount(str(target)) if mount in secrets:
                     await self._files.write(
-                        source := f"{BUILD_MEMORY}/step/{number}", _once(values[mount.id])
+                        source := f"{BUILD_MEMORY}/step/{number}", as_stream(values[mount.id])
                     )
                     prepared.append(
                         StepMount(target, source, True, access=(mount.mode, mount.uid, mount.gid))
@@ -91,11 +92,11 @@ class StepMounts:
     async def save_caches(self) -> None:
         """Saves the caches that steps wrote to. A failure is logged, and does not fail the build."""
         for key, mount in self._written_caches.items():
-            self._workspace.log.say(f"Saving the cache {mount.id}")
+            self._workspace.log.note(f"Saving the cache {mount.id}")
             try:
                 saved = await self._workspace.export(self._sandbox_id, _directory_of(key))
             except SpaceError as error:
-                self._workspace.log.say(f"Note: it could not be saved: {error.message}")
+                self._workspace.log.note(f"Note: it could not be saved: {error.message}")
             else:
                 self._saved_caches[key] = saved.digest
                 await self._workspace.cache(key, CachedStep(digest=saved.digest))
@@ -126,25 +127,21 @@ class StepMounts:
         )
         if not digest:
             return None
-        if (size_mib := (await self._workspace.root(digest)).manifest.min_disk_mib) > self._cache_room_mib:
-            self._workspace.log.say(
+        if (size_mib := (await self._workspace.root(digest)).manifest.min_disk_mib) > self._cache_budget_mib:
+            self._workspace.log.note(
                 f"Note: the cache {mount.id} starts anew; caches get half of the build's disk"
             )
             return None
-        self._cache_room_mib -= size_mib
+        self._cache_budget_mib -= size_mib
         return await self._sources.of_root(digest, Selector(["."]))
 
     async def _place(self, selected: SelectedFiles, directory: str) -> str:
-        how = UnpackOptions(directory, None, None, None)
+        options = UnpackOptions(directory, None, None, None)
         await self._workspace.build_steps.place(
-            self._sandbox_id, self._workspace.caller.organization_id, selected.blob, how
+            self._sandbox_id, self._workspace.owner, selected.blob, options
         )
         return f"{directory}/{MOUNTED}"
 
 
 def _directory_of(cache_key: str) -> str:
     return f"{BUILD_DISK}/{hex_of(cache_key)}"
-
-
-async def _once(data: bytes) -> AsyncIterator[bytes]:
-    yield data

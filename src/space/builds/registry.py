@@ -69,7 +69,7 @@ def _platform(system: object, architecture: object) -> str:
 
 
 class _Descriptor(BaseModel):
-    """Without `urls`: a foreign layer is asked of the registry like any other."""
+    """It omits `urls`, so a foreign layer is requested from the registry like any other."""
 
     digest: str = Field(pattern=DIGEST_PATTERN)
     size: int = Field(ge=0, le=MAX_LAYER_BYTES)
@@ -78,7 +78,7 @@ class _Descriptor(BaseModel):
 
 
 class _Manifest(BaseModel):
-    """Or an index."""
+    """An image manifest or an index."""
 
     version: int = Field(alias="schemaVersion")
     manifests: list[_Descriptor] | None = Field(None, max_length=MAX_INDEX_ENTRIES)
@@ -118,7 +118,7 @@ class Registry:
         )
 
     async def blob(self, layer: RemoteLayer) -> AsyncIterator[bytes]:
-        """What it yields is unverified until it ends without an error."""
+        """Yields a layer's bytes, which are unverified until it ends without an error."""
         what = f"the layer {layer.digest} of {self._name}"
         size, digest = 0, hashlib.sha256()
         failures = size_at_failure = 0
@@ -140,7 +140,7 @@ class Registry:
                 # A large layer on a poor link may break off often, and still arrive.
                 failures = 1 if size - size_at_failure >= PROGRESS_BYTES else failures + 1
                 size_at_failure = size
-                await self._endpoint.pause(fault, failures)
+                await self._endpoint.back_off(fault, failures)
         if f"sha256:{digest.hexdigest()}" != layer.digest:
             raise FailedPrecondition(f"{what} does not match its digest; {_BROKEN}")
 
@@ -154,14 +154,14 @@ class Registry:
                 unwanted = max(unwanted - len(chunk), 0)
 
     def _choose(self, listed: list[_Descriptor], wanted: str) -> str:
-        """Of several variants, the one that asks least of the processor."""
-        suited = [
+        """Returns the digest for the platform. Of several variants, it takes the most basic."""
+        matching = [
             ("" if entry.platform.variant in _BASELINES else entry.platform.variant, position, entry.digest)
             for position, entry in enumerate(listed)
             if entry.platform and str(entry.platform) == wanted
         ]
-        if suited:
-            return min(suited)[-1]
+        if matching:
+            return min(matching)[-1]
         if unmarked := [entry.digest for entry in listed if entry.platform is None]:
             return unmarked[0]
         others = sorted({str(entry.platform) for entry in listed} - {"unknown/unknown"})  # Attestations.
@@ -190,10 +190,10 @@ class Registry:
             raise InvalidRequest(f"{what} does not match its digest; {_BROKEN}")
         return actual, manifest
 
-    async def _config(self, described: _Descriptor) -> dict[str, Any]:
+    async def _config(self, descriptor: _Descriptor) -> dict[str, Any]:
         what = f"the configuration of {self._name}"
-        data, _ = await self._endpoint.document(f"blobs/{described.digest}", what, {}, MAX_DOCUMENT_BYTES)
-        if digest_of_bytes(data) != described.digest:
+        data, _ = await self._endpoint.document(f"blobs/{descriptor.digest}", what, {}, MAX_DOCUMENT_BYTES)
+        if digest_of_bytes(data) != descriptor.digest:
             raise InvalidRequest(f"{what} does not match its digest; {_BROKEN}")
         try:
             canonical(config := _OBJECT.validate_json(data))  # Which refuses NaN.

@@ -35,7 +35,7 @@ _CHALLENGE_PART = re.compile(r'([\w-]+)(?:\s*=\s*(?:"((?:\\.|[^"\\])*)"|([^\s,]*
 _TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504, *range(520, 530))  # The last are Cloudflare's.
 
 
-class _Grant(BaseModel):
+class _TokenResponse(BaseModel):
     token: str | None = None
     access_token: str | None = None
 
@@ -68,10 +68,10 @@ class RegistryEndpoint:
                 async with self.get(path, what, headers) as response:
                     return await self._read(response, what, max_bytes), response.headers
             except Transient as fault:
-                await self.pause(fault, failures := failures + 1)
+                await self.back_off(fault, failures := failures + 1)
 
-    async def pause(self, fault: Transient, failures: int) -> None:
-        """Before another attempt. Raises the fault if there is to be none."""
+    async def back_off(self, fault: Transient, failures: int) -> None:
+        """Waits before another attempt, or raises the fault if there is to be none."""
         pause_s = max(FIRST_PAUSE_S * 2 ** (failures - 1), fault.retry_after_s)
         if failures >= (MAX_MIRROR_ATTEMPTS if self._is_mirror else MAX_ATTEMPTS) or pause_s > MAX_PAUSE_S:
             raise FailedPrecondition(f"{fault.message}; {fault.advice}") from None
@@ -79,7 +79,7 @@ class RegistryEndpoint:
 
     @asynccontextmanager
     async def get(self, path: str, what: str, headers: Mapping[str, str]) -> AsyncIterator[httpx.Response]:
-        """A successful answer. Each request may log in once, which also renews a token that has expired."""
+        """Yields a successful response. Each request may log in once, which also renews an expired token."""
         async with AsyncExitStack() as stack:
             url, response = await self._request(stack, path, headers)
             # Only the registry itself may say where the login goes.
@@ -121,7 +121,7 @@ class RegistryEndpoint:
         authorization: str | None,
         form: Mapping[str, str] | None = None,
     ) -> tuple[httpx.URL, httpx.Response]:
-        """The answer at the end of the redirects, open until `stack` closes, and who gave it."""
+        """Follows redirects, and returns the last URL and its response, open until `stack` closes."""
         for _ in range(MAX_REDIRECTS + 1):
             sent = {**headers, "Authorization": authorization} if authorization else headers
             try:
@@ -144,8 +144,8 @@ class RegistryEndpoint:
         pair = ":".join(self._login or ()).encode(errors="replace")
         return f"Basic {base64.b64encode(pair).decode()}" if self._login else None
 
-    async def _log_in(self, refused: httpx.Response) -> str:
-        challenges = _challenges(refused.headers.get("WWW-Authenticate", "")[:MAX_CHALLENGE_CHARS])
+    async def _log_in(self, response: httpx.Response) -> str:
+        challenges = _challenges(response.headers.get("WWW-Authenticate", "")[:MAX_CHALLENGE_CHARS])
         if realm := challenges.get("bearer", {}).get("realm"):
             return "Bearer " + await self._token(
                 _joined(self._base, realm), challenges["bearer"].get("service")
@@ -171,10 +171,10 @@ class RegistryEndpoint:
             if response.status_code != 200:
                 raise self._failed(url, response, what)
             try:
-                grant = _Grant.model_validate_json(await self._read(response, what, MAX_TOKEN_BYTES))
+                issued = _TokenResponse.model_validate_json(await self._read(response, what, MAX_TOKEN_BYTES))
             except (ValidationError, InvalidRequest):
-                grant = _Grant()
-        if not re.fullmatch(r"[!-~]+", token := grant.token or grant.access_token or ""):
+                issued = _TokenResponse()
+        if not re.fullmatch(r"[!-~]+", token := issued.token or issued.access_token or ""):
             raise FailedPrecondition(
                 f"{display_host(url)} gave no usable token of up to {MAX_TOKEN_BYTES} bytes"
             )
@@ -197,15 +197,15 @@ class RegistryEndpoint:
         return InvalidRequest(f"{problem}; check the name, or {self._how_to_log_in}")
 
     def _failed(self, url: httpx.URL, response: httpx.Response, what: str) -> FailedPrecondition:
-        """Without the answer's text, which may echo a credential."""
+        """Returns the error for a status. It omits the response's text, which may echo a credential."""
         status = response.status_code
         meaning = f"{status} {httpx.codes.get_reason_phrase(status)}".strip()
         message = f"{display_host(url)} answered {meaning} when asked for {what}"
         if status not in _TRANSIENT_STATUSES:
             return FailedPrecondition(message)
         fault = Transient(message)
-        if re.fullmatch("[0-9]{1,9}", asked := response.headers.get("Retry-After", "")):
-            fault.retry_after_s = int(asked)
+        if re.fullmatch("[0-9]{1,9}", retry_after := response.headers.get("Retry-After", "")):
+            fault.retry_after_s = int(retry_after)
         if status == 429 and not self._is_mirror:
             setting = "registry_mirrors" if self._name.registry == DOCKER_HUB else "registry_aliases"
             first = "try again later" if self._login else f"for a higher limit, {self._how_to_log_in}"
@@ -223,7 +223,7 @@ def _joined(base: httpx.URL, reference: str) -> httpx.URL:
 
 
 def _challenges(header: str) -> dict[str, dict[str, str]]:
-    """Each scheme's parameters."""
+    """Parses WWW-Authenticate into each scheme's parameters."""
     challenges: dict[str, dict[str, str]] = {}
     parameters: dict[str, str] = {}
     for part in _CHALLENGE_PART.finditer(header):

@@ -25,7 +25,7 @@ class Sources:
     workspace: BuildWorkspace
     context: str | None
     root: Callable[[int | str], Awaitable[StageRoot]]
-    """Of a stage or an image."""
+    """Returns the root of a stage or an image."""
     policy: Policy
 
     async def of_copy(self, step: CopyStep) -> SelectedFiles:
@@ -46,16 +46,14 @@ class Sources:
         return await self._select(mount.origin, Selector([paths.literal(mount.source)], name=MOUNTED), None)
 
     async def of_root(self, digest: str, selector: Selector) -> SelectedFiles:
-        return await self.workspace.build_steps.select(
-            self.workspace.caller.organization_id, digest, True, selector
-        )
+        return await self.workspace.build_steps.select(self.workspace.owner, digest, True, selector)
 
     async def _select(
         self, origin: Origin | InlineFile, selector: Selector, context: str | None
     ) -> SelectedFiles:
         if isinstance(origin, int | str):
             return await self.of_root((await self.root(origin)).digest, selector)
-        build_steps, owner = self.workspace.build_steps, self.workspace.caller.organization_id
+        build_steps, owner = self.workspace.build_steps, self.workspace.owner
         upload = await build_steps.put_blob(owner, _tar_of(origin)) if origin else context or self.context
         if not upload:
             raise InvalidRequest(NO_CONTEXT)

@@ -58,13 +58,11 @@ class Stages:
         self._resources = request | {
             name: max(least, request.get(name, 0)) for name, least in _MIN_RESOURCES.items()
         }
-        runtime_info = workspace.plane.fleet.choose_runtime(
-            workspace.request.runtime, workspace.plane.runtime_aliases
-        )
+        runtime_info = workspace.services.sandboxes.choose_runtime(workspace.request.runtime)
         self._machine = [runtime_info.environment, self._resources]
 
     async def root(self, origin: int | str) -> StageRoot:
-        """Of a stage, by its index, or of an image. A stage that nothing needs is never built."""
+        """Returns the root of a stage, by its index, or of an image. An unused stage is never built."""
         if origin not in self._built:
             self._built[origin] = await (
                 self._find(origin) if isinstance(origin, str) else self._build(self._stages[origin])
@@ -75,7 +73,7 @@ class Stages:
         log = self._workspace.log
         if isinstance(stage.base, int):
             await self.root(stage.base)
-        log.say(f"[line {stage.line}] {stage.text}")
+        log.note(f"[line {stage.line}] {stage.text}")
         with at_line(stage.line):
             base = await self.root(stage.base)
         plan = await asyncio.to_thread(stage.plan, base.config, self._args.get(stage.base))
@@ -84,7 +82,7 @@ class Stages:
 
     async def follow(self, base: StageRoot, plan: Plan, fresh_from: int | None = None) -> StageRoot:
         for note in plan.notes:
-            self._workspace.log.say(f"Note: {note}")
+            self._workspace.log.note(f"Note: {note}")
         keyed: list[_KeyedStep] = []
         for step in plan.steps:
             with at_line(step.line):
@@ -102,18 +100,18 @@ class Stages:
             selected = [
                 await self._sources.of_mount(each) for each in step.mounts if isinstance(each, BindMount)
             ]
-        meaning = dataclasses.asdict(
+        fields_in_key = dataclasses.asdict(
             step,
             dict_factory=lambda fields: {name: value for name, value in fields if name not in _NOT_IN_KEY},
         )
         files = [(each.content, each.is_single_file, each.is_empty) for each in selected]
-        return _KeyedStep(step, digest_of([last_key, meaning, files, secrets]), selected, bool(secrets))
+        return _KeyedStep(step, digest_of([last_key, fields_in_key, files, secrets]), selected, bool(secrets))
 
     async def _run_steps(self, base: StageRoot, keyed: list[_KeyedStep], fresh_from: int | None) -> StageRoot:
         reusable = [each for each in keyed if fresh_from is None or each.step.line < fresh_from]
         done, origin = await self._find_last_cached(reusable) or (0, CachedStep(digest=base.digest))
         for each in keyed[:done]:
-            self._workspace.log.say(f"[line {each.step.line}] {each.step.text} (cached)")
+            self._workspace.log.note(f"[line {each.step.line}] {each.step.text} (cached)")
         while done < len(keyed) or not origin.digest:
             end = next((at + 1 for at in range(done, len(keyed)) if keyed[at].has_secrets), len(keyed))
             root = await self._run_in_one_sandbox(origin, keyed[done:end])
@@ -124,15 +122,16 @@ class Stages:
     async def _run_in_one_sandbox(self, origin: CachedStep, keyed: list[_KeyedStep]) -> StageRoot:
         workspace = self._workspace
         if origin.digest and (root := await workspace.root(origin.digest)).manifest.start:
-            quiet = dataclasses.replace(root.manifest, start=None)  # It must not run, or write, in a build.
-            made = await workspace.build_steps.configure(workspace.caller.organization_id, root.digest, quiet)
-            origin = CachedStep(digest=(await workspace.keep(made)).digest)
+            # The start command must not run, or write files, during a build.
+            without_start = dataclasses.replace(root.manifest, start=None)
+            built = await workspace.build_steps.configure(workspace.owner, root.digest, without_start)
+            origin = CachedStep(digest=(await workspace.keep(built)).digest)
         async with workspace.sandbox(origin, self._resources, self._policy) as sandbox_id:
             disk_mib = self._resources.get("disk_mib", DEFAULT_SHAPE.disk_mib)
             mounts = StepMounts(workspace, self._sources, sandbox_id, disk_mib, self._saved_caches)
             steps = Steps(workspace, sandbox_id, self._policy, mounts)
             for each in keyed:
-                workspace.log.say(f"[line {each.step.line}] {each.step.text}")
+                workspace.log.note(f"[line {each.step.line}] {each.step.text}")
                 try:
                     with at_line(each.step.line):
                         await steps.run(each.step, each.selected)
@@ -142,7 +141,7 @@ class Stages:
                 if isinstance(each.step, RunStep) and each is not keyed[-1]:
                     await self._save(sandbox_id, each.key)
             await mounts.save_caches()
-            workspace.log.say("Exporting the files")
+            workspace.log.note("Exporting the files")
             return await workspace.export(sandbox_id)
 
     async def _find_last_cached(self, keyed: list[_KeyedStep]) -> tuple[int, CachedStep] | None:
@@ -158,6 +157,6 @@ class Stages:
         try:
             snapshot_id = await self._workspace.checkpoint(sandbox_id, f"build-step-{hex_of(key)[:12]}")
         except SpaceError as error:
-            self._workspace.log.say(f"Note: this step could not be cached: {error.message}")
+            self._workspace.log.note(f"Note: this step could not be cached: {error.message}")
         else:
             await self._workspace.cache(digest_of([key, self._machine]), CachedStep(snapshot_id=snapshot_id))

@@ -1,4 +1,4 @@
-"""Takes a Dockerfile's steps in a sandbox."""
+"""Runs a Dockerfile's steps in a sandbox."""
 
 import posixpath
 from collections.abc import Iterator
@@ -23,10 +23,10 @@ class Steps:
         self._sandbox_id = sandbox_id
         self._policy = policy
         self._mounts = mounts
-        self._files = FilesClient(workspace.plane.fleet.agent(sandbox_id))
+        self._files = FilesClient(workspace.services.guests.agent(sandbox_id))
 
     async def run(self, step: Step, selected: list[SelectedFiles]) -> None:
-        """`selected` has the files that it copies or mounts."""
+        """Runs one step. `selected` has the files that it copies or mounts."""
         match step:
             case RunStep():
                 await self._run(step, selected)
@@ -43,7 +43,7 @@ class Steps:
         if not step.has_network:
             await workspace.set_policy(self._sandbox_id, CLOSED)
         async with self._mounts.around(step, bound) as secret_env:
-            env = workspace.plane.mirrors.variables | step.proxy_env | step.env | secret_env
+            env = workspace.services.egress.mirrors.variables | step.proxy_env | step.env | secret_env
             command = CommandSpec(step.argv, env, step.cwd, step.user, None, is_in_workdir=True)
             secrets = [
                 workspace.request.secrets[each.id] for each in given_secrets(step, workspace.request.secrets)
@@ -62,9 +62,9 @@ class Steps:
         owner = f"{step.owner}:{step.owner}" if step.owner and step.owner.isdecimal() else step.owner
         # BuildKit gives the directories that it makes the files' mode, even if nobody can then enter them.
         parents_mode = step.mode | 0o755 if isinstance(step.mode, int) else None
-        how = UnpackOptions(path, owner, parents_mode, name)
+        options = UnpackOptions(path, owner, parents_mode, name)
         await self._workspace.build_steps.place(
-            self._sandbox_id, self._workspace.caller.organization_id, selected.blob, how
+            self._sandbox_id, self._workspace.owner, selected.blob, options
         )
 
     async def _is_directory(self, path: str) -> bool:

@@ -1,7 +1,7 @@
 """Starts the control plane in one of its forms: for one host, for a cluster, or as a data plane alone."""
 
 import socket
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
 from typing import Any
@@ -11,25 +11,50 @@ from space.control.cluster.heartbeats import HeartbeatHandler
 from space.control.cluster.membership import Membership
 from space.control.cluster.node_registry import NodeRegistry
 from space.control.controllers import expiry
+from space.control.controllers.build_recovery import BuildRecovery
 from space.control.controllers.garbage import GarbageCollector
 from space.control.controllers.idle import IdleController
 from space.control.controllers.observer import Observer
 from space.control.controllers.reencryption import Reencryption
 from space.control.controllers.volume_backups import VolumeBackupController
+from space.control.db import api_keys, schema
 from space.control.db.database import Database
 from space.control.egress.gateways import Gateways
 from space.control.fleet import Fleet, OneHost
+from space.control.gauges import Gauges
 from space.control.notifications import Notifications
-from space.control.plane import ControlPlane, Driver
 from space.control.reconciler.loop import Reconciler, RemoteDriver
 from space.control.scheduler.direct import DirectScheduler
 from space.control.scheduler.interface import Scheduler
 from space.control.scheduler.placer import Placer
+from space.control.services.api_keys import ApiKeyService
+from space.control.services.base import Driver
 from space.control.services.build_steps import BuildStepRouter
+from space.control.services.builds import BuildService
+from space.control.services.container import Services
+from space.control.services.egress import EgressService
+from space.control.services.events import EventService
+from space.control.services.garbage import GarbageService
+from space.control.services.guests import GuestService
+from space.control.services.lifecycle import LifecycleService
+from space.control.services.nodes import NodeService
+from space.control.services.operations import OperationService
+from space.control.services.pools import PoolService
+from space.control.services.ports import PortService
+from space.control.services.sandboxes import SandboxService
+from space.control.services.secrets import SecretService
+from space.control.services.sessions import SessionService
+from space.control.services.snapshots import SnapshotService
+from space.control.services.templates import TemplateService
+from space.control.services.tenancy import TenancyService
+from space.control.services.tokens import TokenService
+from space.control.services.volume_files import VolumeFileService
+from space.control.services.volumes import VolumeService
 from space.control.tenancy.audit_log import AuditLog
 from space.model.errors import HostError, SpaceError
 from space.model.mirrors import Mirrors
 from space.model.nodes import HostPort
+from space.model.tenancy import DEFAULT, LOCAL_KEY
 from space.rpc.cluster import controller
 from space.rpc.cluster.identity import ClusterCredentials, ClusterIdentity
 from space.rpc.cluster.renewal import Renewal
@@ -38,8 +63,17 @@ from space.tasks import Tasks
 
 
 @asynccontextmanager
-async def running(database: Database, settings: Settings) -> AsyncIterator[ControlPlane]:
+async def running(settings: Settings, operator_key: bytes | None) -> AsyncIterator[Services]:
+    """Opens and migrates the database, and runs the control plane. `operator_key` is a fingerprint."""
+    if not settings.database_url:
+        raise HostError("setting database_url: an api needs one")
     async with AsyncExitStack() as stack:
+        url = settings.database_url.get_secret_value()
+        database = await stack.enter_async_context(Database.open(url, settings.installation.keyring_file))
+        await schema.migrate(database)
+        if operator_key:
+            async with database.connection() as connection:
+                await api_keys.upsert(connection, DEFAULT, DEFAULT, LOCAL_KEY, operator_key, is_operator=True)
         bootstrap = _Bootstrap(database, settings, stack)
         try:
             if settings.api_role == "data":
@@ -59,16 +93,18 @@ class _Bootstrap:
         self._notifications = Notifications(database)
         self._activity = ActivityTracker(is_shared=bool(settings.controller))
 
-    async def one_host(self) -> ControlPlane:
+    async def one_host(self) -> Services:
         fleet = OneHost(self._database, self._settings)
         await fleet.wait_worker()
         scheduler = DirectScheduler(self._database, fleet, self._settings)
         await scheduler.start()
-        plane = self._start_controllers(fleet, scheduler, None)
-        self._start(plane.gateways.of(await fleet.get(None)).run())
-        return plane
+        gateways = Gateways(self._settings, self._database, fleet, self.tasks)
+        services = self._start_controllers(fleet, gateways, scheduler, None)
+        self._start(gateways.of(await fleet.get(None)).run())
+        await services.build_recovery.fail_predecessors()
+        return services
 
-    async def cluster(self) -> ControlPlane:
+    async def cluster(self) -> Services:
         database, settings, kubernetes = self._database, self._settings, None
         if not settings.object_store:
             raise HostError("setting object_store: a cluster needs one that all of its nodes share")
@@ -86,14 +122,13 @@ class _Bootstrap:
             from space.control.scheduler.kubernetes.scheduler import KubernetesScheduler
 
             scheduler = KubernetesScheduler(kubernetes, database, registry, settings, self.tasks)
-        plane = self._start_controllers(registry, scheduler, membership)
-        heartbeats = HeartbeatHandler(
-            database, registry, membership, plane.gateways, self._notifications, settings
-        )
+        gateways = Gateways(settings, database, registry, self.tasks)
+        services = self._start_controllers(registry, gateways, scheduler, membership)
+        heartbeats = HeartbeatHandler(database, registry, membership, gateways, self._notifications, settings)
         self._start(membership.run(), heartbeats.run(self._stack.enter_context(_listen(settings))))
-        return plane
+        return services
 
-    async def data_plane(self) -> ControlPlane:
+    async def data_plane(self) -> Services:
         settings = self._settings
         credentials = ClusterCredentials.read(settings.installation.keyring_file.with_name("invitation"))
         identity = ClusterIdentity(credentials)
@@ -104,21 +139,13 @@ class _Bootstrap:
         await registry.refresh()
         self._start(Renewal(identity, controllers).run())
         gateways = Gateways(settings, self._database, registry, self.tasks)
-        return self._build_plane(registry, RemoteDriver(self._database, self.tasks), gateways)
+        return self._build_services(registry, RemoteDriver(self._database, self.tasks), gateways)
 
     def _start_controllers(
-        self, fleet: Fleet, scheduler: Scheduler, membership: Membership | None
-    ) -> ControlPlane:
-        database, notifications, activity, tasks = (
-            self._database,
-            self._notifications,
-            self._activity,
-            self.tasks,
-        )
-        gateways, placer = (
-            Gateways(self._settings, database, fleet, tasks),
-            Placer(database, fleet, scheduler),
-        )
+        self, fleet: Fleet, gateways: Gateways, scheduler: Scheduler, membership: Membership | None
+    ) -> Services:
+        database, notifications, activity = self._database, self._notifications, self._activity
+        tasks, placer = self.tasks, Placer(database, fleet, scheduler)
         reconciler = Reconciler(database, fleet, placer, gateways, notifications, activity, tasks)
         self._start(
             reconciler.run(),
@@ -132,9 +159,9 @@ class _Bootstrap:
             ).run(),
             expiry.run(database, self._settings),
         )
-        return self._build_plane(fleet, reconciler, gateways, membership, scheduler, collector)
+        return self._build_services(fleet, reconciler, gateways, membership, scheduler, collector)
 
-    def _build_plane(
+    def _build_services(
         self,
         fleet: Fleet,
         driver: Driver,
@@ -142,26 +169,49 @@ class _Bootstrap:
         membership: Membership | None = None,
         scheduler: Scheduler | None = None,
         collector: GarbageCollector | None = None,
-    ) -> ControlPlane:
-        settings = self._settings
-        self._start(fleet.run(), self._notifications.run(), self._activity.run(self._database))
-        self._start((audit_log := AuditLog(self._database)).run())
-        return ControlPlane(
-            database=self._database,
-            fleet=fleet,
-            build_steps=BuildStepRouter(self._database, fleet),
-            reconciler=driver,
-            gateways=gateways,
-            notifications=self._notifications,
-            activity=self._activity,
-            membership=membership,
-            scheduler=scheduler,
-            collector=collector,
+    ) -> Services:
+        """A data plane has none of the last three, and a single host no membership."""
+        database, settings, notifications = self._database, self._settings, self._notifications
+        audit_log, build_steps = AuditLog(database), BuildStepRouter(database, fleet)
+        self._start(fleet.run(), notifications.run(), self._activity.run(database), audit_log.run())
+        egress = EgressService(
+            database, gateways, settings.egress_bounds, settings.package_mirrors or Mirrors()
+        )
+        sandboxes = SandboxService(database, fleet, driver, egress, settings.runtime_alias)
+        lifecycle = LifecycleService(database, fleet, driver, egress, settings.runtime_alias)
+        operations = OperationService(database, notifications)
+        guests = GuestService(database, fleet, driver, notifications, self._activity)
+        tenancy = TenancyService(database, audit_log)
+        checks: dict[str, Callable[[], Awaitable[object]]] = {"database": database.now}
+        # A cluster's nodes do not count: they could not join through an api that waited for them.
+        if fleet.single_node:
+            checks["worker"] = fleet.records
+        return Services(
+            sandboxes=sandboxes,
+            lifecycle=lifecycle,
+            operations=operations,
+            events=EventService(database, notifications),
+            guests=guests,
+            sessions=SessionService(database, notifications, sandboxes, guests),
+            ports=PortService(database, notifications, sandboxes),
+            snapshots=SnapshotService(database, notifications),
+            volumes=VolumeService(database, notifications),
+            volume_files=VolumeFileService(database, sandboxes, lifecycle, operations, guests),
+            templates=TemplateService(database, notifications, build_steps, settings.default_registry),
+            builds=BuildService(database, notifications, build_steps),
+            build_steps=build_steps,
+            build_recovery=BuildRecovery(database, lifecycle, driver.drive),
+            secrets=SecretService(database, gateways, sandboxes),
+            egress=egress,
+            tenancy=tenancy,
+            api_keys=ApiKeyService(database, notifications, tenancy),
+            tokens=TokenService(database),
             audit_log=audit_log,
-            settings=settings,
-            runtime_aliases=settings.runtime_alias,
-            policy_limits=settings.egress_bounds,
-            mirrors=settings.package_mirrors or Mirrors(),
+            nodes=NodeService(database, fleet, membership),
+            pools=PoolService(database, fleet, scheduler, settings),
+            garbage=GarbageService(database, collector, settings),
+            gauges=Gauges(database, fleet, scheduler, settings),
+            readiness_checks=checks,
         )
 
     def _start(self, *loops: Coroutine[Any, Any, None]) -> None:

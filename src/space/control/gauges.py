@@ -3,17 +3,21 @@
 import asyncio
 from collections.abc import Awaitable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import TypeVar
 
 from prometheus_client import Metric
 from prometheus_client.core import GaugeMetricFamily
 
 from space.control.db import operations, sandboxes
-from space.control.plane import ControlPlane
+from space.control.db.database import Database
+from space.control.fleet import Fleet
 from space.control.scheduler import pools
+from space.control.scheduler.interface import Scheduler
 from space.model.errors import SpaceError
 from space.model.lifecycle import OperationState, State
 from space.model.limits import MIB
+from space.settings import Settings
 from space.telemetry.metrics import REGISTRY
 
 Labels = TypeVar("Labels", bound=tuple[str, ...])
@@ -21,11 +25,66 @@ Labels = TypeVar("Labels", bound=tuple[str, ...])
 _WITHIN_S = 5
 
 
-async def read(plane: ControlPlane) -> list[Metric]:
-    """Returns the gauges and this process's metrics. A gauge that cannot be read is left out."""
-    readers = (_sandboxes, _operations, _pools, _nodes) if plane.scheduler else ()
-    gauges = await asyncio.gather(*(_or_nothing(reader(plane)) for reader in readers))
-    return [*REGISTRY.collect(), *(gauge for group in gauges for gauge in group)]
+@dataclass
+class Gauges:
+    _database: Database
+    _fleet: Fleet
+    _scheduler: Scheduler | None
+    _settings: Settings
+
+    async def read(self) -> list[Metric]:
+        """Returns the gauges and this process's metrics. A gauge that cannot be read is left out."""
+        readers = (self._sandboxes, self._operations, self._pools, self._nodes) if self._scheduler else ()
+        gauges = await asyncio.gather(*(_or_nothing(reader()) for reader in readers))
+        return [*REGISTRY.collect(), *(gauge for group in gauges for gauge in group)]
+
+    async def _sandboxes(self) -> list[Metric]:
+        async with self._database.connection() as connection:
+            found = await sandboxes.count_by_state(connection)
+        counts = {state.value: found.get(state, 0) for state in State if state != State.DELETED}
+        return [_gauge("space_sandboxes", "Sandboxes in each state.", ["state"], _by_one(counts))]
+
+    async def _operations(self) -> list[Metric]:
+        async with self._database.connection() as connection:
+            found = await operations.summarize_unfinished(connection)
+        by_state = {state.value: found.get(state, (0, 0.0)) for state in OperationState if not state.is_final}
+        counts = {(state,): count for state, (count, _) in by_state.items()}
+        ages = {(state,): age_s for state, (_, age_s) in by_state.items()}
+        return [
+            _gauge("space_unfinished_operations", "Operations that wait or run.", ["state"], counts),
+            _gauge("space_oldest_operation_age_seconds", "Since the oldest was accepted.", ["state"], ages),
+        ]
+
+    async def _pools(self) -> list[Metric]:
+        assert self._scheduler
+        wanted = await pools.wanted_pools(self._database, self._fleet, self._settings)
+        sizes, ready = {}, {}
+        for pool, depth in zip(wanted, await self._scheduler.depths(wanted), strict=True):
+            # By its digest, since a template's name is a tenant's text.
+            digest, shape = pool.template.rpartition(":")[2][:12], pool.shape
+            key = (
+                digest,
+                pool.runtime_info.runtime,
+                *map(str, (shape.vcpu, shape.memory_mib, shape.disk_mib)),
+            )
+            sizes[key], ready[key] = pool.size, depth.ready
+        labels = ["template", "runtime", "vcpu", "memory_mib", "disk_mib"]
+        return [
+            _gauge("space_pool_size", "Machines that a pool should hold.", labels, sizes),
+            _gauge("space_pool_ready", "Machines that a pool holds, on all nodes.", labels, ready),
+        ]
+
+    async def _nodes(self) -> list[Metric]:
+        records = [record for record in await self._fleet.records() if record.heard_at]
+        reachable = {node.name for node in self._fleet.reachable_nodes()}
+        is_schedulable = {(each.name,): each.is_schedulable and each.name in reachable for each in records}
+        capacity = {(each.name,): each.capacity_mib * MIB for each in records if not each.is_lost}
+        committed = {(each.name,): each.committed_mib * MIB for each in records if not each.is_lost}
+        return [
+            _gauge("space_node_open", "1 if a node takes more sandboxes.", ["node"], is_schedulable),
+            _gauge("space_node_memory_capacity_bytes", "Memory that machines may have.", ["node"], capacity),
+            _gauge("space_node_memory_committed_bytes", "Memory promised to machines.", ["node"], committed),
+        ]
 
 
 async def _or_nothing(reading: Awaitable[list[Metric]]) -> list[Metric]:
@@ -33,54 +92,6 @@ async def _or_nothing(reading: Awaitable[list[Metric]]) -> list[Metric]:
         async with asyncio.timeout(_WITHIN_S):
             return await reading
     return []
-
-
-async def _sandboxes(plane: ControlPlane) -> list[Metric]:
-    async with plane.database.connection() as connection:
-        found = await sandboxes.count_by_state(connection)
-    counts = {state.value: found.get(state, 0) for state in State if state != State.DELETED}
-    return [_gauge("space_sandboxes", "Sandboxes in each state.", ["state"], _by_one(counts))]
-
-
-async def _operations(plane: ControlPlane) -> list[Metric]:
-    async with plane.database.connection() as connection:
-        found = await operations.summarize_unfinished(connection)
-    by_state = {state.value: found.get(state, (0, 0.0)) for state in OperationState if not state.is_final}
-    counts = {(state,): count for state, (count, _) in by_state.items()}
-    ages = {(state,): age_s for state, (_, age_s) in by_state.items()}
-    return [
-        _gauge("space_unfinished_operations", "Operations that wait or run.", ["state"], counts),
-        _gauge("space_oldest_operation_age_seconds", "Since the oldest was accepted.", ["state"], ages),
-    ]
-
-
-async def _pools(plane: ControlPlane) -> list[Metric]:
-    assert plane.scheduler
-    wanted = await pools.wanted_pools(plane.database, plane.fleet, plane.settings)
-    sizes, ready = {}, {}
-    for pool, depth in zip(wanted, await plane.scheduler.depths(wanted), strict=True):
-        # By its digest, since a template's name is a tenant's text.
-        digest, shape = pool.template.rpartition(":")[2][:12], pool.shape
-        key = (digest, pool.runtime_info.runtime, *map(str, (shape.vcpu, shape.memory_mib, shape.disk_mib)))
-        sizes[key], ready[key] = pool.size, depth.ready
-    labels = ["template", "runtime", "vcpu", "memory_mib", "disk_mib"]
-    return [
-        _gauge("space_pool_size", "Machines that a pool should hold.", labels, sizes),
-        _gauge("space_pool_ready", "Machines that a pool holds, on all nodes.", labels, ready),
-    ]
-
-
-async def _nodes(plane: ControlPlane) -> list[Metric]:
-    records = [record for record in await plane.fleet.records() if record.heard_at]
-    reachable = {node.name for node in plane.fleet.reachable_nodes()}
-    is_schedulable = {(each.name,): each.is_schedulable and each.name in reachable for each in records}
-    capacity = {(each.name,): each.capacity_mib * MIB for each in records if not each.is_lost}
-    committed = {(each.name,): each.committed_mib * MIB for each in records if not each.is_lost}
-    return [
-        _gauge("space_node_open", "1 if a node takes more sandboxes.", ["node"], is_schedulable),
-        _gauge("space_node_memory_capacity_bytes", "Memory that machines may have.", ["node"], capacity),
-        _gauge("space_node_memory_committed_bytes", "Memory promised to machines.", ["node"], committed),
-    ]
 
 
 def _by_one(values: Mapping[str, float]) -> dict[tuple[str, ...], float]:

@@ -4,17 +4,14 @@ import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import NoReturn
 from uuid import UUID
 
-from space.control.db import sessions
 from space.control.fleet import not_running
-from space.control.plane import ControlPlane
 from space.control.records.sandboxes import SandboxRecord
 from space.control.records.sessions import SessionRecord
-from space.control.services import guest_access
-from space.dataplane.disconnect import wait_revoked
+from space.control.services.guests import GuestService
+from space.control.services.sessions import SessionService
 from space.dataplane.schemas import ReconnectReason
 from space.guest.protocol import HEARTBEAT_S
 from space.model.errors import Conflict, InvalidRequest, NotFound, ServiceUnavailable
@@ -41,7 +38,7 @@ class Detached:
 
 @dataclass(frozen=True)
 class PastEnd:
-    """The reader asked to go on after an event that the process has not come to."""
+    """The client asked to resume after an event that the process has not produced."""
 
 
 Event = Attached | Detached | PastEnd | OutputEvent | Gap | KeepAlive | ProcessExit
@@ -51,19 +48,20 @@ Event = Attached | Detached | PastEnd | OutputEvent | Gap | KeepAlive | ProcessE
 class AttachTarget:
     """A session that the caller is authorized to attach to."""
 
-    plane: ControlPlane
+    guests: GuestService
+    sessions: SessionService
     sandbox: SandboxRecord
     session: SessionRecord
     has_input: bool = False
-    """Whether the client can send any. If not, a command that it starts sees the end of its input."""
+    """Whether the client can send input. If not, a command that it starts reads EOF."""
     key_id: UUID | None = None
-    """That got the token which opened it."""
+    """The API key that the attachment token was issued to."""
 
     async def follow(self, after_id: int = 0, *, checks_cursor: bool = False) -> AsyncGenerator[Event]:
-        """From Attached to Exit. Once attached, it waits out a pause or a suspension, and wakes nothing.
+        """Yields events from Attached to ProcessExit. Once attached, it waits out a pause or a suspension.
 
-        No agent says where its output ends. So `checks_cursor` asks for the event `after_id` once more:
-        if the first thing to come is neither that nor a later one, the output ends before it.
+        The agent does not say where its output ends. So `checks_cursor` asks for the event `after_id` again:
+        if the first event is neither that nor a later one, the output ends before it.
         """
         command = self.session.command
         if command and not self.has_input:
@@ -71,7 +69,7 @@ class AttachTarget:
                 raise InvalidRequest("a command with a terminal must be started by WebSocket", field="pty")
             command = replace(command, stdin=False)
         source = Source.COMMAND if command else Source.ACCESS
-        self.sandbox = await guest_access.running(self.plane, self.sandbox, source)
+        self.sandbox = await self.guests.wait_running(self.sandbox, source)
         has_attached, is_attached, must_check = False, False, checks_cursor and after_id > 0
         if is_early := bool(must_check and command):  # It has not even started.
             after_id, must_check = 0, False
@@ -113,37 +111,33 @@ class AttachTarget:
                     yield Detached(self.sandbox.generation, "worker_unavailable")
                 await asyncio.sleep(_RETRY_AFTER_S)
             except Conflict:
-                # It has no machine: that is its end, unless an operation has come between.
+                # The sandbox has no machine. That is final, unless an operation has started meanwhile.
                 generation = self.sandbox.generation
-                await self._reread()
+                await self._reload()
                 if self.sandbox.generation == generation or self.sandbox.desired_state == State.DELETED:
                     raise
             if not has_attached:
-                self.sandbox = await guest_access.running(
-                    self.plane, await self.plane.reread(self.sandbox), source
-                )
+                self.sandbox = await self.guests.wait_running(await self.guests.reload(self.sandbox), source)
                 continue
-            async with aclosing(self.wait_running()) as beats:
-                async for beat in beats:
-                    yield beat
+            async with aclosing(self.wait_running()) as heartbeats:
+                async for heartbeat in heartbeats:
+                    yield heartbeat
 
     async def wait_revoked(self) -> NoReturn:
-        check = partial(sessions.require_unrevoked, session_id=self.session.id, key_id=self.key_id)
-        await wait_revoked(self.plane, self.session.id, check)
+        await self.sessions.wait_revoked(self.session.id, self.key_id)
 
     async def close(self) -> None:
         """Lets the session expire, now that its process has ended."""
         with suppress(ServiceUnavailable):
-            async with self.plane.database.connection() as connection:
-                await sessions.mark_closed(connection, self.session.id)
+            await self.sessions.mark_closed(self.session.id)
 
     @asynccontextmanager
     async def _attach(
         self, command: CommandSpec | None, after_id: int, checks: bool
     ) -> AsyncIterator[Attachment]:
         async with AsyncExitStack() as stack:
-            stack.enter_context(self.plane.activity.streaming(self.sandbox.id))
-            agent = self.plane.fleet.agent(self.sandbox.id)
+            stack.enter_context(self.guests.streaming(self.sandbox.id))
+            agent = self.guests.agent(self.sandbox.id)
             try:
                 attachment = await stack.enter_async_context(
                     agent.attach(self.session.process_id, command, after_id - checks, reports_end=checks)
@@ -154,23 +148,22 @@ class AttachTarget:
             if command:
                 # If this is lost, the agent still refuses to start a process that it knows.
                 with suppress(ServiceUnavailable):
-                    async with self.plane.database.connection() as connection:
-                        await sessions.mark_open(connection, self.session.id)
+                    await self.sessions.mark_open(self.session.id)
             yield attachment
 
     async def wait_running(self) -> AsyncGenerator[KeepAlive]:
-        with self.plane.notifications.subscribe(self.sandbox.id) as subscription:
+        with self.guests.subscribe(self.sandbox.id) as subscription:
             while True:
                 yield KeepAlive(type="heartbeat")
-                await self._reread()
+                await self._reload()
                 self.sandbox.require(State.RUNNING, *RISING, *DORMANT)
                 if self.sandbox.state == State.RUNNING:
                     return
                 await subscription.wait(HEARTBEAT_S)
 
-    async def _reread(self) -> None:
+    async def _reload(self) -> None:
         try:
             with suppress(ServiceUnavailable):
-                self.sandbox = await self.plane.reread(self.sandbox)
+                self.sandbox = await self.guests.reload(self.sandbox)
         except NotFound:
             raise not_running("the sandbox was deleted") from None

@@ -3,23 +3,26 @@
 from contextlib import aclosing, suppress
 from typing import Any
 
+from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from space.control.services.sessions import Revoked
 from space.dataplane import frames
 from space.dataplane.attachment import AttachTarget
-from space.dataplane.disconnect import Revoked, while_connected
+from space.dataplane.disconnect import while_connected
 from space.dataplane.frames import Batch
 
 MEDIA_TYPE = "text/event-stream"
 _EVENT = {"type": "object", "properties": {name: {"type": "string"} for name in ("id", "event", "data")}}
 DESCRIPTION = {"content": {MEDIA_TYPE: {"schema": _EVENT}}}
-"""Of such a stream, for an OpenAPI document, where the schema is that of one event."""
+"""The OpenAPI description of an event stream. Its schema is that of one event."""
+HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 
 def description_with(schema_name: str) -> dict[str, Any]:
-    """Of one whose events' data is JSON of that schema, which `space.api.openapi` defines."""
+    """The same for events whose data is JSON of a schema that `space.api.openapi` defines."""
     data = {
         "type": "string",
         "contentMediaType": "application/json",
@@ -29,11 +32,7 @@ def description_with(schema_name: str) -> dict[str, Any]:
     return {"content": {MEDIA_TYPE: {"schema": {"type": "object", "properties": fields}}}}
 
 
-_HEADERS = [
-    (b"content-type", MEDIA_TYPE.encode()),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-]
+_HEADERS = Headers({"Content-Type": MEDIA_TYPE, **HEADERS}).raw
 
 
 class EventStreamResponse(Response):
@@ -46,13 +45,13 @@ class EventStreamResponse(Response):
     media_type = MEDIA_TYPE
 
     def __init__(
-        self, target: AttachTarget, *, after_id: int = 0, status_code: int = 200, lead: Batch = ()
+        self, target: AttachTarget, *, after_id: int = 0, status_code: int = 200, first_frames: Batch = ()
     ) -> None:
         super().__init__(status_code=status_code)
         self._target = target
         self._after_id = after_id
-        self._lead = lead
-        self._has_begun = False
+        self._first_frames = first_frames
+        self._has_started = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with suppress(ClientDisconnect):
@@ -60,18 +59,22 @@ class EventStreamResponse(Response):
             try:
                 await while_connected(receive, self._stream(send), self._target.wait_revoked())
             except Revoked:
-                if not self._has_begun:
+                if not self._has_started:
                     raise
                 last = _encode([frames.closed("revoked")])
             await send({"type": "http.response.body", "body": last})
 
     async def _stream(self, send: Send) -> None:
-        async with aclosing(frames.of_session(self._target, self._after_id)) as batches:
+        async with aclosing(frames.session_frames(self._target, self._after_id)) as batches:
             first = await anext(batches)
-            self._has_begun = True
+            self._has_started = True
             await send({"type": "http.response.start", "status": self.status_code, "headers": _HEADERS})
             await send(
-                {"type": "http.response.body", "body": _encode([*self._lead, *first]), "more_body": True}
+                {
+                    "type": "http.response.body",
+                    "body": _encode([*self._first_frames, *first]),
+                    "more_body": True,
+                }
             )
             async for batch in batches:
                 await send({"type": "http.response.body", "body": _encode(batch), "more_body": True})

@@ -10,7 +10,6 @@ from typing import NamedTuple
 from pybase64 import b64encode
 from pydantic_core import to_jsonable_python
 
-from space.control.services import guest_access
 from space.dataplane import schemas
 from space.dataplane.attachment import Attached, AttachTarget, Detached, PastEnd
 from space.guest.protocol import SEQUENCE_BITS, from_wire
@@ -80,9 +79,11 @@ def attached(target: AttachTarget) -> Frame:
     )
 
 
-async def of_session(target: AttachTarget, after_id: int) -> AsyncGenerator[Batch]:
+async def session_frames(target: AttachTarget, after_id: int) -> AsyncGenerator[Batch]:
     """Yields a session's frames. A failure to attach is raised; a later one is sent as frames."""
-    source = _of_watch(target) if target.session.kind is IdKind.WATCH else _of_process(target, after_id)
+    source = (
+        _watch_frames(target) if target.session.kind is IdKind.WATCH else _process_frames(target, after_id)
+    )
     async with aclosing(source) as batches:
         yield await anext(batches)
         try:
@@ -92,7 +93,7 @@ async def of_session(target: AttachTarget, after_id: int) -> AsyncGenerator[Batc
             yield failure(error), closed("error")
 
 
-async def _of_process(target: AttachTarget, after_id: int) -> AsyncGenerator[Batch]:
+async def _process_frames(target: AttachTarget, after_id: int) -> AsyncGenerator[Batch]:
     process_id, truncated = target.session.process_id, False
     async with aclosing(target.follow(after_id, checks_cursor=True)) as followed:
         started = await anext(followed)
@@ -140,14 +141,14 @@ async def _of_process(target: AttachTarget, after_id: int) -> AsyncGenerator[Bat
     yield frame(exited), closed("backend_closed")
 
 
-async def _of_watch(target: AttachTarget) -> AsyncGenerator[Batch]:
+async def _watch_frames(target: AttachTarget) -> AsyncGenerator[Batch]:
     watch, numbers, has_attached = target.session.watch, count(1), False
     assert watch
     missed = frame(schemas.ResyncRequiredFrame(type="resync_required", reason="file_watch_restarted"))
-    files = await guest_access.files(target.plane, target.sandbox, watch.user)
+    files = await target.guests.files(target.sandbox, watch.user)
     while True:
         try:
-            with target.plane.activity.streaming(target.sandbox.id):
+            with target.guests.streaming(target.sandbox.id):
                 async with files.watch(from_wire(watch.path), watch.recursive) as changes:
                     yield [missed if has_attached else attached(target)]
                     has_attached = True
@@ -167,8 +168,8 @@ async def _of_watch(target: AttachTarget) -> AsyncGenerator[Batch]:
             if not has_attached:
                 raise
         await asyncio.sleep(_RETRY_AFTER_S)
-        async with aclosing(target.wait_running()) as beats:
-            async for _ in beats:
+        async with aclosing(target.wait_running()) as heartbeats:
+            async for _ in heartbeats:
                 yield ()
 
 

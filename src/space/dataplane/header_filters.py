@@ -1,4 +1,4 @@
-"""The headers that may not pass between a client and a guest's port."""
+"""Filters the headers that pass between a client and a guest's port."""
 
 import re
 
@@ -7,36 +7,36 @@ from space.model.credentials import Credential
 
 COOKIE = "space_token"
 
-_OURS = re.compile(rb"(?:%b)_[0-9a-f]{64}" % "|".join(Credential).encode())
+_CREDENTIAL = re.compile(rb"(?:%b)_[0-9a-f]{64}" % "|".join(Credential).encode())
 # A browser returns a nameless cookie as its value, and Starlette strips any Unicode space from a name.
-_SETS_OURS = re.compile(rf"[=\s]*{COOKIE}")
+_SETS_TOKEN_COOKIE = re.compile(rf"[=\s]*{COOKIE}")
 
 
 def without_credentials(headers: Headers) -> Headers:
-    """No key or token of Space's reaches a guest, even one that was sent by mistake."""
+    """Removes Space's keys and tokens, so that none reaches a guest even if it was sent by mistake."""
     kept = []
     for name, value in headers:
         if separator := {b"cookie": b";", b"sec-websocket-protocol": b","}.get(name):
             if rest := separator.join(
-                part for part in value.split(separator) if not _OURS.search(part)
+                part for part in value.split(separator) if not _CREDENTIAL.search(part)
             ).strip():
                 kept.append((name, rest))
-        elif not _OURS.search(value):
+        elif not _CREDENTIAL.search(value):
             kept.append((name, value))
     return kept
 
 
 def confine_cookies(headers: Headers) -> Headers:
-    """A guest's cookies are for its own origin."""
+    """Limits a guest's cookies to its own origin."""
     return [
         (name, re.sub(rb"(?i);\s*domain\s*=[^;]*", b"", value) if name == b"set-cookie" else value)
         for name, value in headers
-        if not (name == b"set-cookie" and _SETS_OURS.match(value.decode("latin-1")))
+        if not (name == b"set-cookie" and _SETS_TOKEN_COOKIE.match(value.decode("latin-1")))
     ]
 
 
-def disarm(headers: Headers) -> Headers:
-    """On the API's origin, a guest's reply may not act as a page of it."""
+def sandbox_response(headers: Headers) -> Headers:
+    """Keeps a guest's reply on the API's origin from acting as a page of that origin."""
     dropped = (
         b"set-cookie",
         b"clear-site-data",

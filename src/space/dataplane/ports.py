@@ -1,23 +1,24 @@
-"""Who may send HTTP to a guest's port: at the port's own origin, or through a session on the API's."""
+"""Authenticates HTTP to a guest's port: at the port's own origin, or through a session on the API's."""
 
 import json
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from typing import Any, NoReturn
 from urllib.parse import unquote_to_bytes, urlsplit
 
 from starlette.requests import ClientDisconnect, HTTPConnection
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from space.control.db import ports, sessions
-from space.control.db.database import Connection
-from space.control.plane import ControlPlane
 from space.control.records.sandboxes import SandboxRecord
+from space.control.services.guests import GuestService
+from space.control.services.ports import PortService
+from space.control.services.sessions import SessionService
 from space.dataplane import header_filters, tokens, tunnels
-from space.dataplane.disconnect import cut, wait_revoked
+from space.dataplane.disconnect import abort_response
 from space.dataplane.proxy import Headers, ProxyExchange
 from space.model.credentials import Credential
 from space.model.errors import GuestError, InvalidRequest, SpaceError
@@ -36,15 +37,18 @@ class _ProxyTarget:
     target: bytes
     headers: Headers
     filter_headers: Callable[[Headers], Headers]
-    topic: str
-    recheck: Callable[[Connection], Awaitable[object]]
+    wait_revoked: Callable[[], Coroutine[Any, Any, NoReturn]]
 
 
 class PortsApp:
-    """An application of its own. Nothing that it claims ever reaches the API's routes."""
+    """An ASGI application of its own. A request that it handles never reaches the API's routes."""
 
-    def __init__(self, plane: ControlPlane, ports_url: str | None) -> None:
-        self._plane = plane
+    def __init__(
+        self, guests: GuestService, sessions: SessionService, ports: PortService, ports_url: str | None
+    ) -> None:
+        self._guests = guests
+        self._sessions = sessions
+        self._ports = ports
         self._base = urlsplit(ports_url) if ports_url else None
         domain = re.escape(self._base.hostname or "" if self._base else "localhost")
         self._host = re.compile(rf"([0-9]{{1,5}})-({UUID_PATTERN})\.{domain}\.?(:[0-9]*)?", re.IGNORECASE)
@@ -53,17 +57,17 @@ class PortsApp:
         label = f"{port}-{sandbox_id.partition('_')[2]}"
         if self._base:
             return f"{self._base.scheme}://{label}.{self._base.netloc}"
-        own_port = re.search(r":[0-9]{1,5}$", request.headers.get("host", ""))
-        return f"{request.scope['scheme']}://{label}.localhost{own_port[0] if own_port else ''}"
+        api_port = re.search(r":[0-9]{1,5}$", request.headers.get("host", ""))
+        return f"{request.scope['scheme']}://{label}.localhost{api_port[0] if api_port else ''}"
 
-    def claims(self, scope: Scope) -> bool:
+    def handles(self, scope: Scope) -> bool:
         return bool(self._origin(scope) or _PROXY_PATH.fullmatch(scope["raw_path"]))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = ProxyExchange(scope, receive, send)
 
         async def forward(proxied: _ProxyTarget) -> None:
-            async with tunnels.open_tunnel(self._plane, proxied.sandbox, proxied.port) as tunnel:
+            async with tunnels.open_tunnel(self._guests, proxied.sandbox, proxied.port) as tunnel:
                 await exchange.run(tunnel, proxied.target, proxied.headers, proxied.filter_headers)
 
         with suppress(ClientDisconnect):
@@ -73,11 +77,13 @@ class PortsApp:
                 if isinstance(proxied, Response):
                     await proxied(scope, receive, send)
                 else:
-                    await first_of(
-                        forward(proxied), wait_revoked(self._plane, proxied.topic, proxied.recheck)
-                    )
+                    await first_of(forward(proxied), proxied.wait_revoked())
             except SpaceError as error:
-                await (cut(scope, receive) if exchange.has_begun else _refusal(error)(scope, receive, send))
+                await (
+                    abort_response(scope, receive)
+                    if exchange.has_started
+                    else _error_response(error)(scope, receive, send)
+                )
 
     def _origin(self, scope: Scope) -> tuple[str, int] | None:
         host = next((value for name, value in scope["headers"] if name == b"host"), b"")
@@ -92,31 +98,26 @@ class PortsApp:
             bearer if Credential.PORT_TOKEN.matches(bearer) else None
         )
         in_url = request.query_params.get(QUERY_KEY)
-        token = in_header or in_url or (request.cookies.get(COOKIE) if is_own_doing(request) else None)
-        admit = partial(ports.authenticate, sandbox_id=sandbox_id, port=port, token=token)
-        async with self._plane.database.connection() as connection:
-            sandbox = await admit(connection)
+        token = in_header or in_url or (request.cookies.get(COOKIE) if is_same_origin(request) else None)
+        sandbox = await self._ports.authenticate(sandbox_id, port, token)
         target = _target(request.scope["raw_path"], request.scope["query_string"])
         if in_url and Credential.PORT_TOKEN.matches(in_url) and _is_navigation(request):
             # The page's own scripts could read it in the address.
-            moved = Response(
+            redirect = Response(
                 status_code=303, headers={"location": "/" + target.decode("latin-1").lstrip("/\\")}
             )
             is_secure = (self._base.scheme if self._base else request.scope["scheme"]) == "https"
-            moved.set_cookie(COOKIE, in_url, httponly=True, samesite="lax", secure=is_secure)
-            return moved
+            redirect.set_cookie(COOKIE, in_url, httponly=True, samesite="lax", secure=is_secure)
+            return redirect
         headers = header_filters.without_credentials(request.scope["headers"])
-        return _ProxyTarget(
-            sandbox, port, target, headers, header_filters.confine_cookies, f"{sandbox_id}:{port}", admit
-        )
+        wait_revoked = partial(self._ports.wait_revoked, sandbox_id, port, token)
+        return _ProxyTarget(sandbox, port, target, headers, header_filters.confine_cookies, wait_revoked)
 
     async def _by_session(self, request: HTTPConnection) -> _ProxyTarget:
         match = _PROXY_PATH.fullmatch(request.scope["raw_path"])
         assert match
         session_id = parse_session_id(match[1].decode("latin-1"))
-        async with self._plane.database.connection() as connection:
-            token = tokens.required(request)
-            session, sandbox, key_id = await sessions.authenticate(connection, token, session_id)
+        session, sandbox, key_id = await self._sessions.authenticate(tokens.required(request), session_id)
         if not session.tunnel:
             raise InvalidRequest("only a port's session has a proxy")
         port = session.tunnel.port
@@ -126,9 +127,8 @@ class PortsApp:
             port=port,
             target=_target(match[2] or b"/", request.scope["query_string"]),
             headers=[(b"host", b"localhost:%d" % port), *header_filters.without_credentials(kept)],
-            filter_headers=header_filters.disarm,
-            topic=session.id,
-            recheck=partial(sessions.require_unrevoked, session_id=session.id, key_id=key_id),
+            filter_headers=header_filters.sandbox_response,
+            wait_revoked=partial(self._sessions.wait_revoked, session.id, key_id),
         )
 
 
@@ -138,8 +138,8 @@ def _is_navigation(request: HTTPConnection) -> bool:
     return request.scope["method"] == "GET" and is_page
 
 
-def is_own_doing(request: HTTPConnection) -> bool:
-    """Sandboxes under one domain are one site to a browser, which would send the cookie for any of them."""
+def is_same_origin(request: HTTPConnection) -> bool:
+    """Refuses requests from another sandbox's page. To a browser, sandboxes share a site, and so cookies."""
     origin, site = request.headers.get("origin"), request.headers.get("sec-fetch-site", "none")
     if origin is not None:
         return origin.partition("://")[2].lower() == request.headers["host"].lower()
@@ -153,8 +153,8 @@ def _target(path: bytes, query: bytes) -> bytes:
     return path + b"?" + kept if kept else path
 
 
-def _refusal(error: SpaceError) -> Response:
-    """`X-Space-Error` tells it from the guest's own replies, which cannot have that header."""
+def _error_response(error: SpaceError) -> Response:
+    """`X-Space-Error` distinguishes this from a guest's replies, which cannot have that header."""
     is_upstream = isinstance(error, GuestError) or error.details.get("resource") == "port"
     body = {name: value for name, value in error.to_json().items() if value != []}
     body |= {"code": GuestError.code, "retryable": True} if is_upstream else {}

@@ -10,7 +10,7 @@ import h11
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from space.dataplane.disconnect import wait_gone
+from space.dataplane.disconnect import wait_disconnected
 from space.dataplane.tunnels import Tunnel
 from space.model.errors import GuestError, InvalidRequest, SpaceError
 from space.model.limits import MAX_HEAD_BYTES
@@ -40,7 +40,7 @@ _STEP_BYTES = 256 * 1024
 
 class ProxyExchange:
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self.has_begun = False
+        self.has_started = False
         """Whether the client has been sent any of the reply."""
         self._scope = scope
         self._receive = receive
@@ -51,25 +51,27 @@ class ProxyExchange:
         self, tunnel: Tunnel, target: bytes, headers: Headers, filter_headers: Callable[[Headers], Headers]
     ) -> None:
         """`filter_headers` is applied to the reply's headers."""
-        own = (
+        hop_headers = (
             [(b"connection", b"upgrade"), (b"upgrade", b"websocket")]
             if UPGRADE in self._scope
             else [(b"connection", b"close")]
         )
         if any(name == b"transfer-encoding" for name, _ in headers):
-            own.append((b"transfer-encoding", b"chunked"))
+            hop_headers.append((b"transfer-encoding", b"chunked"))
         try:
             request = h11.Request(
-                method=self._scope["method"], target=target, headers=_end_to_end(headers) + own
+                method=self._scope["method"], target=target, headers=_end_to_end(headers) + hop_headers
             )
             head = self._http.send(request)
         except h11.LocalProtocolError:
             raise InvalidRequest("the request's line or headers are not valid HTTP") from None
         await tunnel.write(head)
-        if upgrade := await first_of(self._answer(tunnel, filter_headers), self._pass_body(tunnel)):
+        if upgrade := await first_of(
+            self._forward_response(tunnel, filter_headers), self._forward_body(tunnel)
+        ):
             await self._splice(tunnel, filter_headers(_end_to_end(list(upgrade.headers))))
 
-    async def _pass_body(self, tunnel: Tunnel) -> NoReturn:
+    async def _forward_body(self, tunnel: Tunnel) -> NoReturn:
         # A server may answer and hang up without reading it all. Its answer still counts.
         with suppress(SpaceError, h11.LocalProtocolError):
             while True:
@@ -81,9 +83,9 @@ class ProxyExchange:
                 if not message.get("more_body"):
                     await tunnel.write(self._http.send(h11.EndOfMessage()))
                     break
-        await wait_gone(self._receive)
+        await wait_disconnected(self._receive)
 
-    async def _answer(
+    async def _forward_response(
         self, tunnel: Tunnel, filter_headers: Callable[[Headers], Headers]
     ) -> h11.InformationalResponse | None:
         for _ in range(_MAX_INTERIM_REPLIES):
@@ -95,7 +97,7 @@ class ProxyExchange:
             raise _not_http()
         dropped = (b"date", b"content-length") if head.status_code in (204, 304) else (b"date",)
         headers = [(name, value) for name, value in _end_to_end(list(head.headers)) if name not in dropped]
-        self.has_begun = True
+        self.has_started = True
         await self._send(
             {"type": "http.response.start", "status": head.status_code, "headers": filter_headers(headers)}
         )
@@ -127,7 +129,7 @@ class ProxyExchange:
                 writer.write(data)
                 await writer.drain()
 
-        self.has_begun = True
+        self.has_started = True
         lines = [
             b"HTTP/1.1 101 Switching Protocols",
             b"connection: upgrade",

@@ -1,4 +1,4 @@
-"""A command's whole result in one reply, within a budget for the memory that takes."""
+"""Sends a command's whole result in one reply, within a memory budget."""
 
 import codecs
 import json
@@ -28,22 +28,22 @@ class ResultResponse(Response):
         super().__init__()
         self._target = target
         self._held_bytes = held_bytes
-        self._kept = {"stdout": bytearray(), "stderr": bytearray()}
+        self._output = {"stdout": bytearray(), "stderr": bytearray()}
         self._truncated = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             with suppress(ClientDisconnect):
-                await while_connected(receive, self._answer(send))
+                await while_connected(receive, self._respond(send))
                 await send({"type": "http.response.body"})
         finally:
-            self._held_bytes -= {self._target.sandbox.organization_id: sum(map(len, self._kept.values()))}
+            self._held_bytes -= {self._target.sandbox.organization_id: sum(map(len, self._output.values()))}
 
-    async def _answer(self, send: Send) -> None:
+    async def _respond(self, send: Send) -> None:
         async with aclosing(self._target.follow()) as followed:
             while not isinstance(event := await anext(followed), ProcessExit):
                 if isinstance(event, OutputEvent):
-                    self._keep(event)
+                    self._collect(event)
                 self._truncated |= isinstance(event, Gap)
         await self._target.close()
         await send(
@@ -56,9 +56,9 @@ class ResultResponse(Response):
         for part in self._encode(event):
             await send({"type": "http.response.body", "body": part.encode(), "more_body": True})
 
-    def _keep(self, output: OutputEvent) -> None:
+    def _collect(self, output: OutputEvent) -> None:
         organization_id = self._target.sandbox.organization_id
-        data = output.data[: limits.MAX_COLLECTED_BYTES - len(self._kept[output.stream])]
+        data = output.data[: limits.MAX_COLLECTED_BYTES - len(self._output[output.stream])]
         if self._held_bytes[organization_id] + len(data) > limits.MAX_HELD_BYTES:
             raise RateLimited(
                 f"this organization's unfinished results hold {limits.MAX_HELD_BYTES // limits.MIB} MiB; "
@@ -66,14 +66,14 @@ class ResultResponse(Response):
                 process_id=self._target.session.id,
             )
         self._held_bytes[organization_id] += len(data)
-        self._kept[output.stream] += data
+        self._output[output.stream] += data
         self._truncated |= len(data) < len(output.data)
 
     def _encode(self, ended: ProcessExit) -> Iterator[str]:
-        """In slices, since JSON makes a control character six times its size."""
+        """Encodes the result in slices, since JSON makes a control character six times its size."""
         fields = {"exit_code": ended.exit_code, "status": ended.status, "reason": ended.reason}
         yield json.dumps({"process_id": self._target.session.id, **fields, "truncated": self._truncated})[:-1]
-        for stream, data in self._kept.items():
+        for stream, data in self._output.items():
             yield f', "{stream}": "'
             slices = (
                 bytes(data[start : start + _SLICE_BYTES]) for start in range(0, len(data), _SLICE_BYTES)

@@ -8,8 +8,7 @@ from fastapi import APIRouter, Header, Request, WebSocket
 from pydantic import BaseModel
 from starlette.requests import HTTPConnection
 
-from space.control.db import sessions
-from space.control.plane import ControlPlane
+from space.control.services.container import Services
 from space.dataplane import tokens
 from space.dataplane.attachment import AttachTarget
 from space.dataplane.events import EventStreamResponse, description_with
@@ -58,7 +57,7 @@ def events_path(session_id: str) -> str:
     responses=_RESPONSES,
     openapi_extra={
         "security": [{SECURITY_SCHEME: []}],
-        # OpenAPI has no words for a WebSocket.
+        # OpenAPI cannot describe a WebSocket.
         "x-websocket": {
             "path": attach_path("{session_id}"),
             "client": {"$ref": "#/components/schemas/ClientFrame"},
@@ -71,7 +70,7 @@ async def stream_events(
 ) -> EventStreamResponse:
     """Attach to a command. The first attach starts it; later ones replay, or resume after `Last-Event-ID`."""
     token, after_id = tokens.required(request), _event_id(last_event_id, "Last-Event-ID")
-    target = await _admit(request, session_id, token)
+    target = await _authenticate(request, session_id, token)
     if target.session.kind is IdKind.PORT:
         raise InvalidRequest("a port's session has no events; attach by WebSocket, or use its proxy")
     return EventStreamResponse(target, after_id=after_id)
@@ -82,20 +81,21 @@ async def attach(socket: WebSocket, session_id: str) -> None:
     """`after` is the id of the last event seen. With `output=false`, the socket only takes input."""
     token, query = tokens.offered(socket), socket.query_params
     after_id = _event_id(query.get("after"), "after")
-    # A browser insists that one of those that it offered is chosen.
+    # A browser requires the server to choose one of the subprotocols that it offered.
     await socket.accept(
         min(socket.scope["subprotocols"], key=Credential.ATTACHMENT_TOKEN.matches, default=None)
     )
-    admit = partial(_admit, socket, session_id)
-    await SocketSession(socket).serve(token, admit, after_id, query.get("output", "").lower() != "false")
+    authenticate = partial(_authenticate, socket, session_id)
+    await SocketSession(socket).serve(
+        token, authenticate, after_id, query.get("output", "").lower() != "false"
+    )
 
 
-async def _admit(request: HTTPConnection, session_id: str, token: str) -> AttachTarget:
-    plane: ControlPlane = request.app.state.plane
-    session_id = parse_session_id(session_id)
-    async with plane.database.connection() as connection:
-        session, sandbox, key_id = await sessions.authenticate(connection, token, session_id)
-    return AttachTarget(plane, sandbox, session, has_input=isinstance(request, WebSocket), key_id=key_id)
+async def _authenticate(request: HTTPConnection, session_id: str, token: str) -> AttachTarget:
+    services: Services = request.app.state.services
+    session, sandbox, key_id = await services.sessions.authenticate(token, parse_session_id(session_id))
+    has_input = isinstance(request, WebSocket)
+    return AttachTarget(services.guests, services.sessions, sandbox, session, has_input, key_id)
 
 
 def _event_id(text: str | None, field: str) -> int:

@@ -46,7 +46,7 @@ class AttachedFrame(ServerFrame):
 
 
 class ProcessStartedFrame(ServerFrame):
-    """Repeated at each attach."""
+    """The process is running. This frame is repeated at each attach."""
 
     type: Literal["process_started"]
     process_id: str

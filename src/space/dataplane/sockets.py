@@ -9,9 +9,9 @@ from typing import Annotated, NoReturn
 from pydantic import Field, TypeAdapter, ValidationError
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
+from space.control.services.sessions import Revoked
 from space.dataplane import frames, tunnels
 from space.dataplane.attachment import AttachTarget
-from space.dataplane.disconnect import Revoked
 from space.dataplane.frames import Batch, frame
 from space.dataplane.input import InputForwarder
 from space.dataplane.schemas import (
@@ -35,7 +35,7 @@ _MAX_ATTACH_CHARS = 4096
 _MAX_WAITING_INPUTS = 8
 
 _FRAME: TypeAdapter[ClientFrame] = TypeAdapter(Annotated[ClientFrame, Field(discriminator="type")])
-# What these mean while a process is being attached to.
+# The frame codes of errors that occur during the attach.
 _ATTACH_CODES: dict[type[SpaceError], ErrorCode] = {
     InvalidRequest: "process_not_started",
     RateLimited: "process_not_started",
@@ -57,14 +57,14 @@ class SocketSession:
     async def serve(
         self,
         token: str | None,
-        admit: Callable[[str], Awaitable[AttachTarget]],
+        authenticate: Callable[[str], Awaitable[AttachTarget]],
         after_id: int,
         has_output: bool,
     ) -> None:
         """With no token, the first frame must bring one."""
         with suppress(WebSocketDisconnect):
             try:
-                target = await admit(token or await self._first_token())
+                target = await authenticate(token or await self._first_token())
                 await first_of(self._serve(target, after_id, has_output), target.wait_revoked())
             except Revoked:
                 await self._send([frames.closed("revoked")])
@@ -90,7 +90,7 @@ class SocketSession:
         waiting: asyncio.Queue[InputFrame | ControlFrame] = asyncio.Queue(_MAX_WAITING_INPUTS)
         async with (
             aclosing(InputForwarder(target)) as forwarder,
-            aclosing(frames.of_session(target, after_id)) as batches,
+            aclosing(frames.session_frames(target, after_id)) as batches,
         ):
             await self._send(await anext(batches))
             self._has_attached = True
@@ -104,16 +104,18 @@ class SocketSession:
                     await asyncio.Event().wait()
 
             await first_of(
-                send_output(), self._listen(target, forwarder, waiting), self._feed(forwarder, waiting)
+                send_output(),
+                self._read_frames(target, forwarder, waiting),
+                self._forward_input(forwarder, waiting),
             )
 
-    async def _listen(
+    async def _read_frames(
         self,
         target: AttachTarget,
         forwarder: InputForwarder,
         waiting: asyncio.Queue[InputFrame | ControlFrame],
     ) -> NoReturn:
-        """A signal overtakes input that the process is not reading."""
+        """Handles the client's frames. Input is queued, so that a signal can overtake it."""
         process_id = target.session.process_id
         while True:
             received = None
@@ -129,17 +131,17 @@ class SocketSession:
                 if is_done and (seq := getattr(received, "seq", None)) is not None:
                     await self._send([frame(AcceptedFrame(type="control_accepted", seq=seq))])
             except SpaceError as error:
-                is_unsized = isinstance(received, ResizeFrame) and isinstance(error, InvalidRequest)
-                await self._send([_failure(error, "resize_not_supported" if is_unsized else None)])
+                has_no_terminal = isinstance(received, ResizeFrame) and isinstance(error, InvalidRequest)
+                await self._send([_failure(error, "resize_not_supported" if has_no_terminal else None)])
 
-    async def _feed(
+    async def _forward_input(
         self, forwarder: InputForwarder, waiting: asyncio.Queue[InputFrame | ControlFrame]
     ) -> None:
         while (received := await waiting.get()).type != "close":
             try:
                 if not isinstance(received, InputFrame):
                     await forwarder.write(b"")
-                elif data := _decoded(received.data_base64):
+                elif data := _decode_base64(received.data_base64):
                     await forwarder.write(data)
                 accepted = AcceptedFrame(
                     type="input_accepted" if received.type == "input" else "control_accepted",
@@ -151,7 +153,7 @@ class SocketSession:
         await self._send([frames.closed("client_closed")])
 
     async def _forward_port(self, target: AttachTarget, port: int) -> None:
-        async with tunnels.open_tunnel(target.plane, target.sandbox, port) as tunnel:
+        async with tunnels.open_tunnel(target.guests, target.sandbox, port) as tunnel:
             await self._send([frames.attached(target)])
             self._has_attached = True
 
@@ -186,7 +188,7 @@ class SocketSession:
     async def _raw_send(self, message: dict[str, object]) -> None:
         try:
             await self._socket.send(message)
-        except RuntimeError:  # The client's close has come between.
+        except RuntimeError:  # The client has closed the socket meanwhile.
             raise WebSocketDisconnect from None
 
 
@@ -207,7 +209,7 @@ def _parse(message: str | bytes) -> ClientFrame:
         ) from None
 
 
-def _decoded(text: str) -> bytes:
+def _decode_base64(text: str) -> bytes:
     try:
         return a2b_base64(text, strict_mode=True)
     except ValueError:

@@ -1,4 +1,4 @@
-"""Where a request may carry its credential."""
+"""Reads credentials from a request."""
 
 from starlette.requests import HTTPConnection
 
@@ -12,7 +12,7 @@ def bearer(request: HTTPConnection) -> str | None:
 
 
 def offered(request: HTTPConnection) -> str | None:
-    """A session's attachment token."""
+    """Returns the request's attachment token, if it has one."""
     if in_url := {"token", "access_token", "data_plane_token"} & request.query_params.keys():
         raise InvalidRequest(
             "a token in a URL ends up in logs; send it as a Bearer token", field=in_url.pop()

@@ -8,7 +8,7 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from space.dataplane.disconnect import cut, while_connected
+from space.dataplane.disconnect import abort_response, while_connected
 from space.model.errors import InvalidRequest, SpaceError
 from space.rpc.agent.files import FilesClient
 
@@ -16,7 +16,7 @@ Opened = tuple[int, dict[str, str], AsyncIterator[bytes]]
 """A status, headers and a body."""
 
 # A guest wrote it, so a browser must never show it as a page of this origin.
-_INERT = {
+_DOWNLOAD_HEADERS = {
     "content-disposition": "attachment",
     "content-security-policy": "sandbox",
     "cache-control": "no-store",
@@ -32,27 +32,29 @@ class DownloadResponse(Response):
     """Opens its source before it sends a status, so that a missing file is an ordinary HTTP error."""
 
     def __init__(
-        self, source: AbstractAsyncContextManager[Opened], meanwhile: AbstractContextManager[None]
+        self, source: AbstractAsyncContextManager[Opened], activity: AbstractContextManager[None]
     ) -> None:
         super().__init__()
         self._source = source
-        self._meanwhile = meanwhile
-        self._has_begun = False
+        self._activity = activity
+        self._has_started = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with suppress(ClientDisconnect), self._meanwhile:
+        with suppress(ClientDisconnect), self._activity:
             try:
                 await while_connected(receive, self._stream(send))
                 await send({"type": "http.response.body"})
             except SpaceError:
-                if not self._has_begun:
+                if not self._has_started:
                     raise
-                await cut(scope, receive)
+                await abort_response(scope, receive)
 
     async def _stream(self, send: Send) -> None:
         async with self._source as (status, headers, parts):
-            encoded = [(name.encode(), value.encode()) for name, value in (_INERT | headers).items()]
-            self._has_begun = True
+            encoded = [
+                (name.encode(), value.encode()) for name, value in (_DOWNLOAD_HEADERS | headers).items()
+            ]
+            self._has_started = True
             await send({"type": "http.response.start", "status": status, "headers": encoded})
             async for part in parts:
                 await send({"type": "http.response.body", "body": part, "more_body": True})
@@ -66,10 +68,10 @@ async def part_of_file(files: FilesClient, path: str, offset: int, length: int) 
 
 @asynccontextmanager
 async def file(
-    files: FilesClient, path: str, wanted: str | None, if_range: str | None
+    files: FilesClient, path: str, byte_range: str | None, if_range: str | None
 ) -> AsyncIterator[Opened]:
-    """By RFC 9110, which has a server ignore a Range that it does not understand."""
-    span = _span(wanted)
+    """Opens a file, or a range of it. By RFC 9110, a Range header that is not understood is ignored."""
+    span = _span(byte_range)
     async with files.read(path, *(span or (0, None))) as (content, parts):
         tag = f'"{content.version}"'
         headers = _BYTES | {"content-length": str(content.length), "etag": tag, "accept-ranges": "bytes"}

@@ -4,19 +4,17 @@ import ssl
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
-from space.control.plane import ControlPlane
 from space.control.records.sandboxes import SandboxRecord
-from space.control.services import guest_access
+from space.control.services.guests import GuestService
 from space.model import limits
 from space.model.errors import GuestError, RateLimited, SpaceError
-from space.model.idle import Source
 from space.rpc.agent.calls import Call
 
 _STEP_BYTES = 256 * 1024
 
 
 class Tunnel:
-    """It has no deadline of its own: it lasts as long as its client waits."""
+    """A connection to a guest's port. It has no deadline, and lasts as long as its client waits."""
 
     def __init__(self, call: Call) -> None:
         self._call = call
@@ -60,14 +58,11 @@ class Tunnel:
 
 @asynccontextmanager
 async def open_tunnel(
-    plane: ControlPlane, sandbox: SandboxRecord, port: int, *, spares_loopback: bool = False
+    guests: GuestService, sandbox: SandboxRecord, port: int, *, spares_loopback: bool = False
 ) -> AsyncIterator[Tunnel]:
-    """Opens a tunnel, which counts as activity while it is open, and wakes the sandbox if its policy says
-    so.
-    """
-    if plane.activity.streams_of(sandbox.id) >= limits.MAX_PORT_CONNECTIONS:
+    """Opens a tunnel, which counts as activity. It wakes the sandbox if its idle policy says so."""
+    if guests.count_streams(sandbox.id) >= limits.MAX_PORT_CONNECTIONS:
         raise RateLimited(f"the sandbox already has {limits.MAX_PORT_CONNECTIONS} connections")
-    with plane.activity.streaming(sandbox.id):
-        await guest_access.running(plane, sandbox, Source.ACCESS)
-        async with plane.fleet.agent(sandbox.id).tunnel(port, spares_loopback) as call:
+    with guests.streaming(sandbox.id):
+        async with (await guests.running_agent(sandbox)).tunnel(port, spares_loopback) as call:
             yield Tunnel(call)

@@ -48,5 +48,9 @@ def uuid7() -> UUID:
     return UUID(int=milliseconds << 80 | 7 << 76 | fraction << 64 | 2 << 62 | secrets.randbits(62))
 
 
+def uuid_of(resource_id: str) -> UUID:
+    return UUID(resource_id.partition("_")[2])
+
+
 def hostname_of(sandbox_id: str) -> str:
     return f"sbx-{sandbox_id[-12:]}"

@@ -1,1 +1,1 @@
-"""What E2B's SDKs expect, translated onto Space's own services. docs/e2b.md has the differences."""
+"""The E2B-compatible API, on top of Space's services. docs/e2b.md lists the differences."""

@@ -11,7 +11,7 @@ from starlette.types import Scope
 
 from space.model.credentials import Credential
 from space.model.errors import NotFound
-from space.model.ids import IdKind
+from space.model.ids import IdKind, uuid_of
 from space.model.text import printable
 
 ENVD_PORT = 49_983
@@ -20,23 +20,19 @@ _KEY_IN_PATH = re.compile(rf"/({Credential.PORTS_KEY}_[0-9a-f]{{64}})(?=/|$)".en
 _LABEL_CHARS = 32
 
 
-def uuid_of(own_id: str) -> UUID:
-    return UUID(own_id.partition("_")[2])
-
-
-def shown(own_id: str) -> str:
-    """Valid in a DNS label, and with no dash, at which some programs cut an id."""
-    return uuid_of(own_id).hex
+def e2b_id(native_id: str) -> str:
+    """Returns an id in E2B's form: valid in a DNS label, and with no dash, at which some programs cut it."""
+    return uuid_of(native_id).hex
 
 
 def find_id(kind: IdKind, text: str) -> str | None:
-    """From either spelling."""
+    """Returns the native id for either form of an id, or None if it is malformed."""
     with suppress(ValueError):
         return f"{kind}_{UUID(text.removeprefix(f'{kind}_'))}"
     return None
 
 
-def own_id(kind: IdKind, text: str) -> str:
+def native_id(kind: IdKind, text: str) -> str:
     if not (found := find_id(kind, text)):
         raise NotFound(f"there is no {kind.name.lower()} {printable(text, 100)}")
     return found
@@ -49,7 +45,7 @@ class SandboxAddress:
     is_own_origin: bool
     """Named by Host. If not, it was named by headers, on the API's origin."""
     key: str | None = field(default=None, repr=False)
-    """What it shows as the key of the sandbox's public ports."""
+    """The ports key that the request carries."""
     is_key_in_path: bool = False
 
 
@@ -63,8 +59,8 @@ class SandboxAddresses:
         )
 
     def domain(self, scope: Scope, key: str | None = None) -> str:
-        own_port = re.search(r":[0-9]{1,5}$", Headers(scope=scope).get("host", ""))
-        domain = self._base.netloc if self._base else f"localhost{own_port[0] if own_port else ''}"
+        api_port = re.search(r":[0-9]{1,5}$", Headers(scope=scope).get("host", ""))
+        domain = self._base.netloc if self._base else f"localhost{api_port[0] if api_port else ''}"
         if not key:
             return domain
         # A wildcard certificate covers only one label, which the port and the id take.
@@ -72,7 +68,7 @@ class SandboxAddresses:
         return f"{domain}/{key}" if is_tls else f"{key[-_LABEL_CHARS:]}.{domain}"
 
     def take_key_from_path(self, scope: Scope) -> None:
-        """Before the request is routed, so that nothing else sees the key there."""
+        """Removes a ports key from the path before routing, so that nothing else sees it there."""
         match = _KEY_IN_PATH.match(scope["raw_path"])
         if match and (address := self.of(scope)) and address.is_own_origin:
             scope["ports_key"] = match[1].decode()

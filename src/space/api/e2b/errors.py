@@ -9,6 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from space.api import errors
+from space.control.services.guests import is_not_running
 from space.model.errors import (
     Conflict,
     FailedPrecondition,
@@ -24,10 +25,10 @@ from space.model.errors import (
     Unauthorized,
 )
 
-GONE = "The sandbox was not found"
+NOT_FOUND_MESSAGE = "The sandbox was not found"
 STREAM_TYPE = "application/connect+json"
 
-_INSIDE: dict[type[SpaceError], tuple[int, str]] = {
+_ENVD_ERRORS: dict[type[SpaceError], tuple[int, str]] = {
     InvalidRequest: (400, "invalid_argument"),
     Unauthorized: (401, "unauthenticated"),
     Forbidden: (403, "permission_denied"),
@@ -39,30 +40,24 @@ _INSIDE: dict[type[SpaceError], tuple[int, str]] = {
 }
 
 
-def gone(why: str | None = None) -> Conflict:
-    return Conflict(why or "", reason="sandbox_not_running")
-
-
-def is_gone(error: SpaceError) -> bool:
-    return error.details.get("reason") == "sandbox_not_running"
-
-
-def inside(error: SpaceError) -> tuple[int, str, str]:
-    """The status, Connect code and message for what went wrong inside a sandbox."""
-    if is_gone(error):
-        return 502, "unavailable", ": ".join(filter(None, (GONE, error.message)))
+def to_envd_error(error: SpaceError) -> tuple[int, str, str]:
+    """Returns the status, Connect code and message that envd would give for an error."""
+    if is_not_running(error):
+        return 502, "unavailable", ": ".join(filter(None, (NOT_FOUND_MESSAGE, error.message)))
     if error.details.get("field") == "user":
         return 401, "unauthenticated", error.message
     if error.details.get("reason") in ("ENOSPC", "EDQUOT"):
         return 507, "failed_precondition", error.message
     if error.details.get("reason") == "EEXIST":
         return 409, "already_exists", error.message
-    status, code = next((_INSIDE[kind] for kind in _INSIDE if isinstance(error, kind)), (500, "internal"))
+    status, code = next(
+        (_ENVD_ERRORS[kind] for kind in _ENVD_ERRORS if isinstance(error, kind)), (500, "internal")
+    )
     return status, code, error.message
 
 
 def frame(message: Any, *, is_last: bool = False) -> bytes:
-    """Of a Connect stream."""
+    """Encodes a message as a frame of a Connect stream."""
     payload = json.dumps(message, separators=(",", ":")).encode()
     return bytes([2 * is_last]) + len(payload).to_bytes(4, "big") + payload
 
@@ -73,22 +68,22 @@ def reply(status: int, message: str, **more: object) -> Response:
     return Response(body, status, headers, "application/json")
 
 
-def handle_errors(app: FastAPI, *, is_inside: bool) -> None:
+def handle_errors(app: FastAPI, *, is_envd: bool) -> None:
     async def handle(request: Request, exception: Exception) -> Response:
         if isinstance(exception, ClientDisconnect):
             return Response(status_code=499)
         error, status = errors.explain(request, exception)
-        if not is_inside:
+        if not is_envd:
             # To these SDKs, a sandbox that does not run is not there.
-            status = 404 if is_gone(error) else 400 if status in (412, 422) else status
+            status = 404 if is_not_running(error) else 400 if status in (412, 422) else status
             response = reply(status, error.message, error_code=error.code)
             response.headers.update(errors.retry_after(error, status))
             return response
-        own_status, code, message = inside(error)
+        envd_status, code, message = to_envd_error(error)
         if request.headers.get("content-type", "").startswith(STREAM_TYPE):
             ending = frame({"error": {"code": code, "message": message}}, is_last=True)
             return Response(ending, media_type=STREAM_TYPE)
-        status = status if status in (405, 413, 416) else own_status
+        status = status if status in (405, 413, 416) else envd_status
         return reply(status, message, **({"code": code} if "." in request.scope["path"] else {}))
 
     for kind in (SpaceError, RequestValidationError, HTTPException, ClientDisconnect, Exception):

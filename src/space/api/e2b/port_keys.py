@@ -5,50 +5,30 @@ So the key goes into the domain: as a label, or as a path where a wildcard certi
 Each API key gets another, which lasts no longer than it does.
 """
 
-import hmac
 from contextlib import suppress
 from urllib.parse import urljoin, urlsplit
-from uuid import UUID
 
 from starlette.requests import Request
 from starlette.responses import Response
 
-from space.api.e2b.addresses import SandboxAddress, uuid_of
-from space.control.db import url_signers
-from space.control.egress.keyring import Keyring
-from space.control.plane import ControlPlane
+from space.api.e2b.addresses import SandboxAddress
+from space.control.services.tokens import TokenClaims, TokenService
 from space.dataplane.header_filters import COOKIE
-from space.dataplane.ports import is_own_doing
+from space.dataplane.ports import is_same_origin
 from space.dataplane.proxy import Headers
-from space.model.credentials import Credential
 
 
-def keys_of(keyring: Keyring, sandbox_id: str, key_id: UUID) -> list[str]:
-    """The current one first. Each ends in its signature, which is all that a label holds."""
-    named = f"{Credential.PORTS_KEY}_{uuid_of(sandbox_id).hex}"
-    return [named + signature for signature in keyring.signatures(named + key_id.hex)]
-
-
-async def issued_to(
-    plane: ControlPlane, request: Request, address: SandboxAddress, sandbox_id: str
-) -> UUID | None:
-    """The API key that got the key which the request shows, if that API key is still valid."""
-    may_use_cookie = address.is_own_origin and (_is_navigation(request) or is_own_doing(request))
-    if not (shown := address.key or (may_use_cookie and request.cookies.get(COOKIE))):
-        return None
-    async with plane.database.connection() as connection:
-        holders = await url_signers.list_valid(connection, sandbox_id)
-    keyring = plane.gateways.keyring()
-    for _, key_id in holders:
-        if any(
-            hmac.compare_digest(shown.encode(), key.encode()) for key in keys_of(keyring, sandbox_id, key_id)
-        ):
-            return key_id
-    return None
+async def verify(
+    tokens: TokenService, request: Request, address: SandboxAddress, sandbox_id: str
+) -> TokenClaims | None:
+    """Returns the claims of the ports key that the request carries, if that is valid."""
+    may_use_cookie = address.is_own_origin and (_is_navigation(request) or is_same_origin(request))
+    key = address.key or (may_use_cookie and request.cookies.get(COOKIE))
+    return await tokens.verify_ports_key(sandbox_id, key) if key else None
 
 
 def redirect(request: Request, address: SandboxAddress, target: bytes) -> Response | None:
-    """A page's links leave a path out, so a browser gets the key as a cookie, and is sent on without it."""
+    """Moves the key from a browser's path to a cookie, since a page's own links would omit it."""
     if not (address.is_key_in_path and _is_navigation(request)):
         return None
     headers = {
@@ -60,7 +40,7 @@ def redirect(request: Request, address: SandboxAddress, target: bytes) -> Respon
 
 
 def with_key_in_location(headers: Headers, key: str, host: str, target: bytes) -> Headers:
-    """The guest knows nothing of the key in the path, so its redirects to its own origin would lose it."""
+    """Adds the key to a guest's redirects to its own origin, which would otherwise lose it."""
 
     def keyed(location: bytes) -> bytes:
         with suppress(ValueError):

@@ -9,21 +9,22 @@ from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from space.api.e2b import errors, port_keys
-from space.api.e2b.addresses import ENVD_PORT, SandboxAddress, SandboxAddresses, find_id, uuid_of
-from space.api.e2b.envd.auth import reachable, variables_of
+from space.api.e2b.addresses import ENVD_PORT, SandboxAddress, SandboxAddresses, find_id
+from space.api.e2b.envd.auth import get_reachable, variables_of
 from space.api.e2b.management.network import InboundOptions
 from space.api.middleware import revocation
-from space.control.plane import ControlPlane
 from space.control.records.sandboxes import SandboxRecord
-from space.control.tenancy import tokens
+from space.control.services.guests import GuestService, is_not_running
+from space.control.services.sandboxes import SandboxService
+from space.control.services.tokens import TokenService
 from space.dataplane import header_filters, tunnels
-from space.dataplane.disconnect import cut
+from space.dataplane.disconnect import abort_response
 from space.dataplane.proxy import Headers, ProxyExchange
 from space.model import limits
 from space.model.credentials import Credential
 from space.model.documents import TOO_MANY_VALUES, has_too_many_values
 from space.model.errors import Forbidden, InvalidRequest, NotFound, SpaceError
-from space.model.ids import IdKind
+from space.model.ids import IdKind, uuid_of
 from space.model.template import INTERPRETER_PORT
 from space.model.text import printable
 
@@ -35,13 +36,21 @@ _MAX_CELL_BYTES = 4 * limits.MIB
 
 
 class PortProxy:
-    """An application of its own. Nothing that it claims ever reaches the API's routes."""
+    """An ASGI application of its own. A request that it handles never reaches the API's routes."""
 
-    def __init__(self, plane: ControlPlane, addresses: SandboxAddresses) -> None:
-        self._plane = plane
+    def __init__(
+        self,
+        sandboxes: SandboxService,
+        guests: GuestService,
+        tokens: TokenService,
+        addresses: SandboxAddresses,
+    ) -> None:
+        self._sandboxes = sandboxes
+        self._guests = guests
+        self._tokens = tokens
         self._addresses = addresses
 
-    def claims(self, scope: Scope) -> bool:
+    def handles(self, scope: Scope) -> bool:
         return bool((address := self._addresses.of(scope)) and address.port != ENVD_PORT)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -49,56 +58,62 @@ class PortProxy:
         assert address
         with suppress(ClientDisconnect):
             try:
-                sandbox = await self._admit(request := Request(scope, receive), address)
+                sandbox = await self._authenticate(request := Request(scope, receive), address)
                 target = b"?".join(filter(None, (scope["raw_path"], scope["query_string"])))
-                if moved := port_keys.redirect(request, address, target):
-                    await moved(scope, receive, send)
+                if redirect := port_keys.redirect(request, address, target):
+                    await redirect(scope, receive, send)
                     return
-                inward = InboundOptions.of(sandbox)
-                headers, body = _headers(scope, address, inward), receive
+                inbound = InboundOptions.of(sandbox)
+                headers, body = _request_headers(scope, address, inbound), receive
                 if (address.port, request.method, scope["path"]) == (INTERPRETER_PORT, "POST", "/execute"):
                     headers, body = await _with_variables(
-                        request, headers, variables_of(self._plane, sandbox)
+                        request, headers, variables_of(self._guests, sandbox)
                     )
                 exchange = ProxyExchange(scope, body, send)
-                spares_loopback = not inward.expose_localhost_ports and address.port != INTERPRETER_PORT
+                spares_loopback = not inbound.expose_localhost_ports and address.port != INTERPRETER_PORT
                 async with tunnels.open_tunnel(
-                    self._plane, sandbox, address.port, spares_loopback=spares_loopback
+                    self._guests, sandbox, address.port, spares_loopback=spares_loopback
                 ) as tunnel:
-                    if address.port in (inward.https_ports or ()):
+                    if address.port in (inbound.https_ports or ()):
                         await tunnel.start_tls()
-                    await exchange.run(tunnel, target, headers, partial(_screen, request, address, target))
+                    await exchange.run(
+                        tunnel, target, headers, partial(_filter_response_headers, request, address, target)
+                    )
             except SpaceError as error:
-                has_begun = exchange and exchange.has_begun
-                await (cut(scope, receive) if has_begun else _refusal(error, address)(scope, receive, send))
+                has_started = exchange and exchange.has_started
+                await (
+                    abort_response(scope, receive)
+                    if has_started
+                    else _error_response(error, address)(scope, receive, send)
+                )
 
-    async def _admit(self, request: Request, address: SandboxAddress) -> SandboxRecord:
+    async def _authenticate(self, request: Request, address: SandboxAddress) -> SandboxRecord:
         if not 0 < address.port < 2**16:
             raise InvalidRequest("a port is a number from 1 to 65535")
-        sandbox = await reachable(self._plane, find_id(IdKind.SANDBOX, address.sandbox))
+        sandbox = await get_reachable(self._sandboxes, find_id(IdKind.SANDBOX, address.sandbox))
         # The interpreter runs whatever it is sent, so it is never public.
         is_public = InboundOptions.of(sandbox).allow_public_traffic and address.port != INTERPRETER_PORT
-        if is_public and (key_id := await port_keys.issued_to(self._plane, request, address, sandbox.id)):
-            revocation.tie(request, key_id)
+        if is_public and (claims := await port_keys.verify(self._tokens, request, address, sandbox.id)):
+            revocation.bind_to_key(request, claims.key_id)
             return sandbox
         for header, kind in _TOKEN_HEADERS.items():
-            grant = await tokens.verify(self._plane, kind, request.headers.get(header))
-            if grant and grant.subject == uuid_of(sandbox.id):
-                revocation.tie(request, grant.key_id)
+            claims = await self._tokens.verify(kind, request.headers.get(header))
+            if claims and claims.subject == uuid_of(sandbox.id):
+                revocation.bind_to_key(request, claims.key_id)
                 return sandbox
         either = "all of the address that `get_host` gives, or " * is_public
         raise Forbidden(f"this port needs {either}the sandbox's traffic token, as `E2B-Traffic-Access-Token`")
 
 
-def _headers(scope: Scope, address: SandboxAddress, inward: InboundOptions) -> Headers:
+def _request_headers(scope: Scope, address: SandboxAddress, inbound: InboundOptions) -> Headers:
     # On the API's origin, the cookies are the API's.
     dropped = (b"e2b-sandbox-id", b"e2b-sandbox-port", *(() if address.is_own_origin else (b"cookie",)))
     kept = header_filters.without_credentials(
         [header for header in scope["headers"] if header[0] not in dropped]
     )
-    if not inward.mask_request_host:
+    if not inbound.mask_request_host:
         return kept
-    mask = inward.mask_request_host.replace("${PORT}", str(address.port)).encode()
+    mask = inbound.mask_request_host.replace("${PORT}", str(address.port)).encode()
     kept = [header for header in kept if header[0] != b"x-forwarded-host"]
     return [
         (b"host", mask),
@@ -106,18 +121,22 @@ def _headers(scope: Scope, address: SandboxAddress, inward: InboundOptions) -> H
     ]
 
 
-def _screen(request: Request, address: SandboxAddress, target: bytes, headers: Headers) -> Headers:
+def _filter_response_headers(
+    request: Request, address: SandboxAddress, target: bytes, headers: Headers
+) -> Headers:
     if address.key and address.is_key_in_path:
         headers = port_keys.with_key_in_location(headers, address.key, request.headers["host"], target)
     return (
-        header_filters.confine_cookies(headers) if address.is_own_origin else header_filters.disarm(headers)
+        header_filters.confine_cookies(headers)
+        if address.is_own_origin
+        else header_filters.sandbox_response(headers)
     )
 
 
 async def _with_variables(
     request: Request, headers: Headers, variables: dict[str, str]
 ) -> tuple[Headers, Receive]:
-    """The kernel was started before the sandbox was made, so it gets the sandbox's with each cell."""
+    """Adds the sandbox's variables to a cell, since the kernel started before the sandbox was created."""
     body = bytearray()
     async for part in request.stream():
         body += part
@@ -125,9 +144,11 @@ async def _with_variables(
             raise InvalidRequest(f"the body exceeds {_MAX_CELL_BYTES} bytes")
     if has_too_many_values(body):
         raise InvalidRequest(TOO_MANY_VALUES)
-    with suppress(ValueError, TypeError, AttributeError):  # The interpreter says what is wrong with it.
+    # A malformed body is passed on as it is, and the interpreter says what is wrong with it.
+    with suppress(ValueError):
         cell = from_json(body)
-        body[:] = to_json(cell | {"env_vars": variables | (cell.get("env_vars") or {})})
+        if isinstance(cell, dict) and isinstance(cell_variables := cell.get("env_vars") or {}, dict):
+            body[:] = to_json(cell | {"env_vars": variables | cell_variables})
     waiting: list[Message] = [{"type": "http.request", "body": bytes(body)}]
 
     async def receive() -> Message:
@@ -137,10 +158,10 @@ async def _with_variables(
     return [*kept, (b"content-length", b"%d" % len(body))], receive
 
 
-def _refusal(error: SpaceError, address: SandboxAddress) -> Response:
+def _error_response(error: SpaceError, address: SandboxAddress) -> Response:
     where = {"sandboxId": printable(address.sandbox, 64), "port": address.port}
-    if errors.is_gone(error) or isinstance(error, NotFound):
-        return errors.reply(502, errors.GONE, **where)
+    if is_not_running(error) or isinstance(error, NotFound):
+        return errors.reply(502, errors.NOT_FOUND_MESSAGE, **where)
     if error.details.get("resource") == "port":
         return errors.reply(502, "The sandbox is running but port is not open", **where)
-    return errors.reply(errors.inside(error)[0], error.message, **where)
+    return errors.reply(errors.to_envd_error(error)[0], error.message, **where)

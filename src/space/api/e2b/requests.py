@@ -1,4 +1,4 @@
-"""What every body from these SDKs shares."""
+"""The base of E2B's request bodies."""
 
 from typing import Annotated, Any, ClassVar
 
@@ -17,7 +17,7 @@ def _alias(name: str) -> str:
 
 
 class E2bBody(BaseModel):
-    """An option that is not known here is refused by name: to ignore it would be to pretend."""
+    """Rejects unknown options by name, since ignoring one would look like supporting it."""
 
     model_config = ConfigDict(strict=True, alias_generator=_alias)
 

@@ -1,1 +1,1 @@
-"""What happens to a request before and around its route."""
+"""Code that runs before and around every route."""

@@ -1,4 +1,4 @@
-"""A request's span and its metrics. They name its route's template, and never its path or its query."""
+"""Records a request's span and metrics. They name its route's template, and never its path or query."""
 
 import time
 from collections.abc import Iterator
@@ -17,12 +17,14 @@ _NO_ROUTE = "(none)"
 
 
 @contextmanager
-def measured(scope: Scope, send: Send, request_id: str | None, *, is_proxied: bool = False) -> Iterator[Send]:
-    """The answer must go through what it yields."""
+def measure_request(
+    scope: Scope, send: Send, request_id: str | None, *, is_proxied: bool = False
+) -> Iterator[Send]:
+    """Yields the `send` that the response must go through."""
     began, is_answered = time.perf_counter(), False
-    method = asked if (asked := scope.get("method", "GET")) in _METHODS else "_OTHER"
+    method = requested if (requested := scope.get("method", "GET")) in _METHODS else "_OTHER"
     # Two would be joined, and are then not valid.
-    carried = {"request_id": request_id, "traceparent": ",".join(Headers(scope=scope).getlist("traceparent"))}
+    carrier = {"request_id": request_id, "traceparent": ",".join(Headers(scope=scope).getlist("traceparent"))}
 
     def describe(status: int | None) -> str:
         route = _TO_A_PORT if is_proxied else _template(scope, status)
@@ -30,7 +32,7 @@ def measured(scope: Scope, send: Send, request_id: str | None, *, is_proxied: bo
         span.attributes |= {"http.request.method": method, "http.route": route, "url.scheme": scope["scheme"]}
         return route
 
-    async def noting(message: Message) -> None:
+    async def measured_send(message: Message) -> None:
         nonlocal is_answered
         if not is_answered and (status := message.get("status") or _STATUS_OF.get(message["type"])):
             is_answered, route = True, describe(status)
@@ -42,17 +44,17 @@ def measured(scope: Scope, send: Send, request_id: str | None, *, is_proxied: bo
         await send(message)
 
     with (
-        tracing.resumed(carried)
+        tracing.resumed(carrier)
         if not is_proxied and scope["path"] in UNTRACED
-        else tracing.entered(method, "server", carried, may_be_root=True)
+        else tracing.entered(method, "server", carrier, may_be_root=True)
     ) as span:
         try:
-            yield noting
+            yield measured_send
         finally:
             if not is_answered:
                 describe(None)
 
 
 def _template(scope: Scope, status: int | None) -> str:
-    """Anyone can try each method on each route, and that must not multiply the series."""
+    """Returns the route's label. Anyone can try each method on each route, so a 405 has none."""
     return _NO_ROUTE if status == 405 else getattr(scope.get("route"), "path", _NO_ROUTE)

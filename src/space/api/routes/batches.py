@@ -1,18 +1,18 @@
 """Routes that create or delete many sandboxes at once."""
 
-from typing import ClassVar
+from typing import ClassVar, Self
 
 from pydantic import BaseModel, Field
 
-from space.api.context import IdempotencyHeader, Managing, Prefer, RequestContext, management_router, wait_s
+from space.api.dependencies import CurrentCaller, Idempotency, Lifecycle, Prefer
+from space.api.middleware.auth import management_router
 from space.api.openapi import INCUBATING
+from space.api.routes.sandboxes import Creator
 from space.api.schemas import responses
 from space.api.schemas.fields import Body, Count, Metadata
 from space.api.schemas.requests import CreateSandbox
 from space.control.records.operations import OperationRecord
 from space.control.records.sandboxes import metadata_as_text
-from space.control.services import lifecycle
-from space.model import limits
 
 router = management_router("sandboxes")
 
@@ -35,35 +35,25 @@ class Batch(BaseModel):
         description="Each has an operation of its own, and can fail alone."
     )
 
+    @classmethod
+    def of(cls, batch: list[OperationRecord]) -> Self:
+        ids = [operation.sandbox_id for operation in batch]
+        return cls(sandbox_ids=ids, data=list(map(responses.Accepted.of, batch)))
+
 
 @router.post("/sandboxes:batch_create", status_code=202, openapi_extra=INCUBATING)
 async def create_sandboxes(
-    context: Managing, body: BatchCreate, idempotency_key: IdempotencyHeader = None, prefer: Prefer = None
+    creator: Creator, body: BatchCreate, idempotency: Idempotency, prefer: Prefer
 ) -> Batch:
-    """Create several sandboxes that are alike."""
-    key = context.key(idempotency_key, body)
-    return await _accepted(
-        context,
-        await context.create(body.parsed(context.plane.settings.default_registry), body.count, key),
-        prefer,
-    )
+    """Create several sandboxes with the same settings."""
+    return Batch.of(await prefer.wait_all(await creator.create(body, body.count, idempotency.key(body))))
 
 
 @router.post("/sandboxes:batch_delete", status_code=202, openapi_extra=INCUBATING)
 async def delete_sandboxes(
-    context: Managing, body: BatchDelete, idempotency_key: IdempotencyHeader = None, prefer: Prefer = None
+    lifecycle: Lifecycle, caller: CurrentCaller, body: BatchDelete, idempotency: Idempotency, prefer: Prefer
 ) -> Batch:
-    """Delete the sandboxes that have this metadata. A full batch may have left some, so repeat it then."""
+    """Delete the sandboxes that have this metadata. If the batch is full, repeat the call for the rest."""
     pairs = list(metadata_as_text(body.metadata).items())
-    key = context.key(idempotency_key, body)
-    return await _accepted(
-        context, await lifecycle.delete_matching(context.plane, context.caller, pairs, key), prefer
-    )
-
-
-async def _accepted(context: RequestContext, batch: list[OperationRecord], prefer: str | None) -> Batch:
-    batch = await context.plane.notifications.wait_all(batch, wait_s(prefer, limits.DEFAULT_WAIT_S))
-    return Batch(
-        sandbox_ids=[operation.sandbox_id for operation in batch],
-        data=list(map(responses.Accepted.of, batch)),
-    )
+    batch = await lifecycle.delete_matching(caller, pairs, idempotency.key(body))
+    return Batch.of(await prefer.wait_all(batch))

@@ -8,10 +8,12 @@ from contextlib import suppress
 from datetime import datetime
 from typing import Annotated, Any, ClassVar, Self
 
+from fastapi import Request
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, Field
 
-from space.api.context import IdempotencyHeader, Managing, RequestContext, management_router
+from space.api.dependencies import Builds, CurrentCaller, Idempotency, TemplateBuilder
+from space.api.middleware.auth import management_router
 from space.api.openapi import INCUBATING
 from space.api.pagination import Cursor, Limit, Paging
 from space.api.routes.events import LastEventId
@@ -19,9 +21,10 @@ from space.api.schemas.fields import Argv, Body, Duration, Env, Port, text_up_to
 from space.api.schemas.requests import Login, Resources
 from space.api.schemas.responses import Page
 from space.builds.requests import BuildRequest, FromArchive, FromDockerfile, FromImage, FromSandbox
-from space.control.db import build_logs, builds
 from space.control.records.builds import BuildRecord
-from space.dataplane.events import DESCRIPTION, MEDIA_TYPE
+from space.control.records.callers import Caller
+from space.control.services.builds import BuildService
+from space.dataplane.events import DESCRIPTION, HEADERS, MEDIA_TYPE
 from space.model import limits
 from space.model.durations import parse_duration
 from space.model.egress.destinations import Strict
@@ -35,7 +38,7 @@ router = management_router("templates")
 
 _BUILD = "/template-builds/{build_id}"
 _SOURCES = ("dockerfile", "image", "archive", "sandbox_id")
-_OF_DOCKERFILES = ("context", "build_args", "build_secrets", "target", "platform")
+_DOCKERFILE_FIELDS = ("context", "build_args", "build_secrets", "target", "platform")
 _REREAD_EVERY_S = 0.2
 _KEEP_ALIVE_AFTER_READS = 50
 _MAX_TIMEOUT_S = 24 * 3600
@@ -72,7 +75,9 @@ class CreateBuild(Body):
     unsupported = ("env", "user")
 
     template: Short = Field(description="The NAME or NAME:TAG to give it.")
-    dockerfile: Annotated[str, text_up_to(limits.MIB)] | None = Field(None, description="Its text.")
+    dockerfile: Annotated[str, text_up_to(limits.MIB)] | None = Field(
+        None, description="The text of a Dockerfile."
+    )
     context: Digest | None = Field(None, description="An upload: a tar of the files that COPY takes.")
     build_args: Env = Field({})
     target: Short | None = None
@@ -82,13 +87,13 @@ class CreateBuild(Body):
         max_length=limits.MAX_BUILD_SECRETS,
         description="For `RUN --mount=type=secret`. They are never stored.",
     )
-    image: Short | None = Field(None, description="In a registry.")
+    image: Short | None = Field(None, description="The name of an image in a registry.")
     archive: Digest | None = Field(None, description="An upload: an image's archive, or a root's tar.")
     sandbox_id: str | None = None
     logins: list[Login] = Field([], max_length=16, description="For registries. They are never stored.")
     network_policy: Policy | None = Field(None, description="For RUN. By default, the package mirrors.")
     default_network_policy: Policy | None = Field(None, description="For the template's sandboxes.")
-    resources: Resources | None = Field(None, description="For the template's sandboxes, and RUN's least.")
+    resources: Resources | None = Field(None, description="For the template's sandboxes; also RUN's minimum.")
     start_command: Argv | Annotated[list[str], Field(max_length=0)] | None = Field(
         None, description="By default, ENTRYPOINT and CMD. Empty: none."
     )
@@ -113,10 +118,10 @@ class CreateBuild(Body):
             start=self.start_command,
             ready_command=self.ready_command or [],
             ready_port=self.ready_port,
-            ready_timeout_s=_at_most(self.ready_timeout, limits.MAX_READY_TIMEOUT_S, "ready_timeout"),
+            ready_timeout_s=_parse_timeout(self.ready_timeout, limits.MAX_READY_TIMEOUT_S, "ready_timeout"),
             runtime=self.runtime,
             uses_cache=not self.no_cache,
-            timeout_s=_at_most(self.timeout, _MAX_TIMEOUT_S, "timeout") or _MAX_TIMEOUT_S,
+            timeout_s=_parse_timeout(self.timeout, _MAX_TIMEOUT_S, "timeout") or _MAX_TIMEOUT_S,
         )
 
     def _source(self) -> FromDockerfile | FromImage | FromArchive | FromSandbox:
@@ -126,7 +131,7 @@ class CreateBuild(Body):
             return FromDockerfile(
                 self.dockerfile, self.context, self.build_args, self.target, self.platform or ""
             )
-        if stray := [name for name in _OF_DOCKERFILES if getattr(self, name)]:
+        if stray := [name for name in _DOCKERFILE_FIELDS if getattr(self, name)]:
             raise InvalidRequest(f"{stray[0]} goes only with dockerfile", field=stray[0])
         if self.sandbox_id is not None:
             return FromSandbox(IdKind.SANDBOX.parse(self.sandbox_id, "sandbox_id"))
@@ -161,45 +166,39 @@ class Upload(BaseModel):
         }
     },
 )
-async def upload_for_build(context: Managing) -> Upload:
-    """Stream in a build's context or an image's archive. It is kept for a day after its last use."""
-    workbench = context.plane.build_steps
-    return Upload(digest=await workbench.put_blob(context.caller.organization_id, context.request.stream()))
+async def upload_for_build(request: Request, builds: Builds, caller: CurrentCaller) -> Upload:
+    """Upload a build context or an image archive. It is kept for a day after its last use."""
+    return Upload(digest=await builds.upload(caller, request.stream()))
 
 
 @router.post("/template-builds", status_code=202, openapi_extra=INCUBATING)
 async def create_build(
-    context: Managing, body: CreateBuild, idempotency_key: IdempotencyHeader = None
+    caller: CurrentCaller, builder: TemplateBuilder, body: CreateBuild, idempotency: Idempotency
 ) -> Build:
-    """Start a build. The name moves to its template once that has been seen to start."""
+    """Start a build. The template gets its name after a sandbox has started from it once."""
     # Not even a password's digest is stored.
-    key = context.key(idempotency_key, body.model_copy(update={"logins": [], "build_secrets": []}))
-    return Build.of(await context.builder.start(context.caller, body.parsed(), key))
+    key = idempotency.key(body.model_copy(update={"logins": [], "build_secrets": []}))
+    return Build.of(await builder.start(caller, body.parsed(), key))
 
 
 @router.get("/template-builds", openapi_extra=INCUBATING)
-async def list_builds(context: Managing, limit: Limit = 0, cursor: Cursor = None) -> Page[Build]:
+async def list_builds(
+    builds: Builds, caller: CurrentCaller, limit: Limit = 0, cursor: Cursor = None
+) -> Page[Build]:
     """List the last week's builds, newest first."""
     paging = Paging("builds", limit, cursor)
-    async with context.plane.database.connection() as connection:
-        rows = await builds.list_page(
-            connection, context.caller.organization_id, paging.last_id, paging.to_fetch
-        )
+    rows = await builds.list_page(caller.organization_id, paging.last_id, paging.to_fetch)
     return paging.page(list(map(Build.of, rows)), lambda build: build.id)
 
 
 @router.get(_BUILD, openapi_extra=INCUBATING)
-async def get_build(context: Managing, build_id: str) -> Build:
-    build_id = IdKind.BUILD.parse(build_id, "build_id")
-    async with context.plane.database.connection() as connection:
-        return Build.of(await builds.get(connection, context.caller.organization_id, build_id))
+async def get_build(builds: Builds, caller: CurrentCaller, build_id: str) -> Build:
+    return Build.of(await builds.get(caller, build_id))
 
 
 @router.post(f"{_BUILD}:cancel", openapi_extra=INCUBATING)
-async def cancel_build(context: Managing, build_id: str) -> Build:
-    return Build.of(
-        await context.builder.cancel(context.caller.organization_id, IdKind.BUILD.parse(build_id, "build_id"))
-    )
+async def cancel_build(builds: Builds, caller: CurrentCaller, build_id: str) -> Build:
+    return Build.of(await builds.cancel(caller, build_id))
 
 
 @router.get(
@@ -209,24 +208,18 @@ async def cancel_build(context: Managing, build_id: str) -> Build:
     responses={200: DESCRIPTION},
 )
 async def follow_build(
-    context: Managing, build_id: str, last_event_id: LastEventId = None
+    builds: Builds, caller: CurrentCaller, build_id: str, last_event_id: LastEventId = None
 ) -> StreamingResponse:
-    """Stream `log` events, from the first or after `Last-Event-ID`, and then one `completed`."""
-    build, headers = (
-        await get_build(context, build_id),
-        {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"},
-    )
-    after = min(int(last_event_id or 0), 2**31 - 1)
-    return StreamingResponse(_follow(context, build.id, after), headers=headers, media_type=MEDIA_TYPE)
+    """Stream a build's `log` events, from the start or after `Last-Event-ID`, and then `completed`."""
+    build, after = await builds.get(caller, build_id), min(int(last_event_id or 0), 2**31 - 1)
+    return StreamingResponse(_follow(builds, caller, build.id, after), headers=HEADERS, media_type=MEDIA_TYPE)
 
 
-async def _follow(context: RequestContext, build_id: str, after: int) -> AsyncIterator[str]:
+async def _follow(builds: BuildService, caller: Caller, build_id: str, after: int) -> AsyncIterator[str]:
     reads = 0
     with suppress(ServiceUnavailable):  # The client goes on from where it was.
         while True:
-            async with context.plane.database.connection() as connection:
-                build = await builds.get(connection, context.caller.organization_id, build_id)
-                entries = await build_logs.list_entries(connection, build_id, after)
+            build, entries = await builds.read_log(caller, build_id, after)
             for after, text in entries:
                 yield f"id: {after}\nevent: log\ndata: {json.dumps({'type': 'log', 'text': text})}\n\n"
             if entries:
@@ -240,7 +233,7 @@ async def _follow(context: RequestContext, build_id: str, after: int) -> AsyncIt
             await asyncio.sleep(_REREAD_EVERY_S)
 
 
-def _at_most(duration: str | None, most_s: int, field: str) -> float | None:
-    if duration and parse_duration(duration) > most_s:
-        raise InvalidRequest(f"{field} must be at most {most_s}s", field=field)
+def _parse_timeout(duration: str | None, max_s: int, field: str) -> float | None:
+    if duration and parse_duration(duration) > max_s:
+        raise InvalidRequest(f"{field} must be at most {max_s}s", field=field)
     return parse_duration(duration) if duration else None

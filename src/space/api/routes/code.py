@@ -1,7 +1,9 @@
 """Routes for the code interpreter: cells and their contexts."""
 
 import asyncio
-from contextlib import AbstractAsyncContextManager, suppress
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from dataclasses import dataclass
 from typing import Annotated, ClassVar
 
 from fastapi import Path, Response
@@ -10,11 +12,14 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from space.api import interpreter_client
-from space.api.context import Managing, RequestContext, management_router
+from space.api.dependencies import CurrentCaller, Guests, Sandboxes, construct
+from space.api.interpreter_client import InterpreterReply
+from space.api.middleware.auth import management_router
 from space.api.openapi import INCUBATING
 from space.api.schemas import responses
 from space.api.schemas.fields import Body, Duration, Env, text_up_to
-from space.dataplane.disconnect import cut, while_connected
+from space.control.records.sandboxes import SandboxRecord
+from space.dataplane.disconnect import abort_response, while_connected
 from space.model import limits
 from space.model.durations import parse_duration
 from space.model.errors import GuestError, SpaceError
@@ -32,7 +37,7 @@ _HEADERS = [
     (b"x-accel-buffering", b"no"),
 ]
 # The guest enforces a timeout, and needs some seconds to kill a cell that ignores it.
-_OVERTIME_S = 30
+_GRACE_S = 30
 
 ContextId = Annotated[str, Path(pattern=_CONTEXT_ID)]
 Language = Annotated[str, text_up_to(64), Field(examples=["python"])]
@@ -66,39 +71,60 @@ class CodeContexts(BaseModel):
 _ONE, _MANY = TypeAdapter(CodeContext), TypeAdapter(list[CodeContext])
 
 
-class _Cell(Response):
+class _CellResponse(Response):
     """Passes the guest's lines on unread, so that a huge one costs the server no memory."""
 
-    def __init__(
-        self,
-        asking: AbstractAsyncContextManager[interpreter_client.InterpreterReply],
-        timeout_s: float | None,
-    ) -> None:
+    def __init__(self, reply: AbstractAsyncContextManager[InterpreterReply], timeout_s: float | None) -> None:
         super().__init__()
-        self._asking = asking
-        self._within_s = timeout_s and timeout_s + _OVERTIME_S
-        self._has_begun = False
+        self._reply = reply
+        self._within_s = timeout_s and timeout_s + _GRACE_S
+        self._has_started = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with suppress(ClientDisconnect):
             try:
                 await while_connected(receive, self._relay(send))
             except SpaceError:
-                if not self._has_begun:
+                if not self._has_started:
                     raise
-                await cut(scope, receive)
+                await abort_response(scope, receive)
             else:
                 await send({"type": "http.response.body"})
 
     async def _relay(self, send: Send) -> None:
         try:
-            async with asyncio.timeout(self._within_s), self._asking as reply:
-                self._has_begun = True
+            async with asyncio.timeout(self._within_s), self._reply as reply:
+                self._has_started = True
                 await send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
                 while part := await reply.read():
                     await send({"type": "http.response.body", "body": part, "more_body": True})
         except TimeoutError:
             raise GuestError("the sandbox's code interpreter ignored the timeout") from None
+
+
+@dataclass
+class SandboxInterpreter:
+    sandboxes: Sandboxes
+    guests: Guests
+    caller: CurrentCaller
+
+    async def get_sandbox(self, sandbox_id: str, source: Source) -> SandboxRecord:
+        sandbox = await self.sandboxes.get(self.caller, sandbox_id)
+        return await interpreter_client.require_interpreter(self.guests, sandbox, source)
+
+    @asynccontextmanager
+    async def contexts(
+        self, sandbox_id: str, method: str, path: str, body: object = None
+    ) -> AsyncIterator[InterpreterReply]:
+        """Sends a request to the interpreter's routes for contexts."""
+        sandbox = await self.get_sandbox(sandbox_id, Source.ACCESS)
+        async with interpreter_client.request(
+            self.guests, sandbox, method, f"/contexts{path}", body
+        ) as reply:
+            yield reply
+
+
+Interpreter = Annotated[SandboxInterpreter, construct(SandboxInterpreter)]
 
 
 @router.post(
@@ -107,47 +133,44 @@ class _Cell(Response):
     responses={200: {"description": "The cell's events, one a line", "content": {_MEDIA_TYPE: {}}}},
     openapi_extra=INCUBATING,
 )
-async def run_code(context: Managing, sandbox_id: str, body: RunCode) -> Response:
-    """Run a cell in a sandbox of `code-interpreter-v1`. Hanging up interrupts it."""
-    sandbox = await interpreter_client.reach(context.plane, await context.sandbox(sandbox_id), Source.COMMAND)
+async def run_code(interpreter: Interpreter, guests: Guests, sandbox_id: str, body: RunCode) -> Response:
+    """Run a cell in a `code-interpreter-v1` sandbox. Closing the connection interrupts it."""
+    sandbox = await interpreter.get_sandbox(sandbox_id, Source.COMMAND)
     timeout_s = parse_duration(body.timeout) if body.timeout else None
     cell = body.model_dump(include={"code", "language", "context_id"}) | {
         # The kernel is older than the sandbox.
-        "env_vars": sandbox.variables(context.plane.database.keyring()) | (body.env or {}),
+        "env_vars": guests.variables(sandbox) | (body.env or {}),
         "timeout_s": timeout_s,
     }
-    return _Cell(interpreter_client.asking(context.plane, sandbox, "POST", "/execute", cell), timeout_s)
+    return _CellResponse(interpreter_client.request(guests, sandbox, "POST", "/execute", cell), timeout_s)
 
 
 @router.post(_CONTEXTS, status_code=201, openapi_extra=INCUBATING)
 async def create_code_context(
-    context: Managing, sandbox_id: str, body: CreateCodeContext | None = None
+    interpreter: Interpreter, sandbox_id: str, body: CreateCodeContext | None = None
 ) -> CodeContext:
-    async with await _asking(context, sandbox_id, "POST", "", body and body.model_dump()) as reply:
-        return await reply.parsed(_ONE)
+    async with interpreter.contexts(sandbox_id, "POST", "", body and body.model_dump()) as reply:
+        return await reply.parse(_ONE)
 
 
 @router.get(_CONTEXTS, openapi_extra=INCUBATING)
-async def list_code_contexts(context: Managing, sandbox_id: str) -> CodeContexts:
-    async with await _asking(context, sandbox_id, "GET", "") as reply:
-        return CodeContexts(contexts=await reply.parsed(_MANY))
+async def list_code_contexts(interpreter: Interpreter, sandbox_id: str) -> CodeContexts:
+    async with interpreter.contexts(sandbox_id, "GET", "") as reply:
+        return CodeContexts(contexts=await reply.parse(_MANY))
 
 
 @router.post(f"{_CONTEXTS}/{{context_id}}:restart", openapi_extra=INCUBATING)
-async def restart_code_context(context: Managing, sandbox_id: str, context_id: ContextId) -> responses.Ok:
-    """End its cell and its processes, and forget its variables."""
-    async with await _asking(context, sandbox_id, "POST", f"/{context_id}/restart"):
+async def restart_code_context(
+    interpreter: Interpreter, sandbox_id: str, context_id: ContextId
+) -> responses.Ok:
+    """Restart a context. This ends its running cell and its processes, and clears its variables."""
+    async with interpreter.contexts(sandbox_id, "POST", f"/{context_id}/restart"):
         return responses.Ok()
 
 
 @router.delete(f"{_CONTEXTS}/{{context_id}}", openapi_extra=INCUBATING)
-async def delete_code_context(context: Managing, sandbox_id: str, context_id: ContextId) -> responses.Ok:
-    async with await _asking(context, sandbox_id, "DELETE", f"/{context_id}"):
+async def delete_code_context(
+    interpreter: Interpreter, sandbox_id: str, context_id: ContextId
+) -> responses.Ok:
+    async with interpreter.contexts(sandbox_id, "DELETE", f"/{context_id}"):
         return responses.Ok()
-
-
-async def _asking(
-    context: RequestContext, sandbox_id: str, method: str, path: str, body: object = None
-) -> AbstractAsyncContextManager[interpreter_client.InterpreterReply]:
-    sandbox = await interpreter_client.reach(context.plane, await context.sandbox(sandbox_id), Source.ACCESS)
-    return interpreter_client.asking(context.plane, sandbox, method, f"/contexts{path}", body)

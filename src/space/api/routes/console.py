@@ -35,13 +35,13 @@ _TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css", ".
 @router.get("/")
 @router.get("/console")
 async def find_console(request: Request) -> Response:
-    csrf.check_own(request)
+    csrf.require_same_origin(request)
     return RedirectResponse("/console/")
 
 
 @router.api_route("/console/{path:path}", methods=["GET", "HEAD"])
 async def get_console_file(request: Request, path: str) -> Response:
-    csrf.check_own(request)
+    csrf.require_same_origin(request)
     path = posixpath.normpath(path or "index.html")
     response = await _FILES.get_response(path, request.scope)
     media_type = _TYPES.get(posixpath.splitext(path)[1], "text/plain")

@@ -1,28 +1,24 @@
-"""Routes for network policies and the audit log."""
+"""Routes for network policies and the egress log."""
 
-from contextlib import suppress
-from dataclasses import astuple
 from datetime import datetime
-from ipaddress import ip_address
 from typing import Annotated, Literal, Self
 
-from fastapi import Query, Response
+from fastapi import Query, Request, Response
 from pydantic import BaseModel, Field
 
-from space.api.context import Managing, management_router
+from space.api.dependencies import CurrentCaller, Egress, Sandboxes
+from space.api.middleware.auth import management_router
 from space.api.openapi import INCUBATING
 from space.api.pagination import Cursor, Limit, Paging
-from space.api.schemas.fields import refuse_near_misses
+from space.api.schemas.fields import reject_misspelt_query
 from space.api.schemas.responses import Page
-from space.control.db import egress_events, sandboxes
 from space.control.records.events import EgressEventRecord
-from space.model import limits
+from space.control.services.sandboxes import parse_sandbox_id
 from space.model.digests import digest_of, hex_of
-from space.model.egress.decision import ConnectionTarget, DecisionReason, judge
+from space.model.egress.decision import DecisionReason
 from space.model.egress.destinations import Destination
-from space.model.egress.policy import CLOSED, Policy
-from space.model.errors import NotFound, SpaceError
-from space.model.ids import IdKind
+from space.model.egress.policy import Policy
+from space.model.errors import NotFound
 
 router = management_router("egress")
 
@@ -56,43 +52,27 @@ class Profile(BaseModel):
 
 
 @router.get("/sandboxes/{sandbox_id}/network-policy", openapi_extra=INCUBATING)
-async def get_network_policy(context: Managing, sandbox_id: str, response: Response) -> Policy:
-    """Read a sandbox's policy. With none, it has no network, and this is a 404."""
-    if not (stored := (await context.sandbox(sandbox_id)).network_policy):
+async def get_network_policy(
+    sandboxes: Sandboxes, caller: CurrentCaller, sandbox_id: str, response: Response
+) -> Policy:
+    """Get a sandbox's network policy. A sandbox with none has no network, and this fails with 404."""
+    if not (stored := (await sandboxes.get(caller, sandbox_id)).network_policy):
         raise NotFound("the sandbox has no network policy, and so no network", reason="no_policy")
     response.headers["ETag"] = f'"{hex_of(digest_of(stored.document))[:32]}"'
     return stored.parse()
 
 
 @router.get("/sandboxes/{sandbox_id}/network-policy/suggestion", openapi_extra=INCUBATING)
-async def suggest_network_policy(context: Managing, sandbox_id: str) -> Policy:
-    """Its policy, plus what it was denied for want of a rule. The guest chose those, so review them."""
-    plane, caller = context.plane, context.caller
-    sandbox_id = IdKind.SANDBOX.parse(sandbox_id, "sandbox_id")
-    await plane.gateways.collect(sandbox_id)
-    async with plane.database.connection() as connection:
-        stored = await sandboxes.get_policy(connection, caller, sandbox_id)
-        denied = await egress_events.list_denied_by_default(connection, caller.organization_id, sandbox_id)
-        bounds = await plane.current_policy_limits(connection)
-    policy = stored.parse() if stored else CLOSED
-    in_force, added = bounds.in_force(policy), dict[str, Destination]()
-    for name, address, port in map(astuple, denied):
-        goal = (
-            ConnectionTarget(name, port)
-            if name
-            else ConnectionTarget(None, port, ip_address(address or "0.0.0.0"))
-        )
-        if not judge(in_force, plane.policy_limits, goal).is_allowed:
-            with suppress(ValueError, SpaceError):
-                entry = Destination.model_validate(str(goal))
-                plane.policy_limits.admit(CLOSED.with_allowed([entry]))
-                added[str(entry)] = entry
-    return policy.with_allowed(list(added.values())[: limits.MAX_DESTINATIONS - len(policy.egress.allow)])
+async def suggest_network_policy(egress: Egress, caller: CurrentCaller, sandbox_id: str) -> Policy:
+    """Suggest a policy that also allows the sandbox's denied hosts. The guest chose those, so review them."""
+    return await egress.suggest_policy(caller, parse_sandbox_id(sandbox_id))
 
 
 @router.get("/egress-events", openapi_extra=INCUBATING)
 async def list_egress_events(
-    context: Managing,
+    request: Request,
+    egress: Egress,
+    caller: CurrentCaller,
     sandbox_id: str | None = None,
     decision: Literal["allow", "deny"] | None = None,
     after: Annotated[int, Query(ge=0, lt=2**63, description="An event's id, to follow on from.")] = 0,
@@ -101,29 +81,23 @@ async def list_egress_events(
     cursor: Cursor = None,
 ) -> Page[EgressEvent]:
     """List the gateway's decisions, by default oldest first. A deleted sandbox's are kept too."""
-    known = ("sandbox_id", "decision", "after", "order", "limit", "cursor")
-    refuse_near_misses(context.request.query_params, known, {})
+    reject_misspelt_query(request, "sandbox_id", "decision", "after", "order", "limit", "cursor")
     is_newest_first = order == "newest"
     paging = Paging("newest egress events" if is_newest_first else "egress events", limit, cursor)
-    sandbox_id = None if sandbox_id is None else IdKind.SANDBOX.parse(sandbox_id, "sandbox_id")
-    await context.plane.gateways.collect(sandbox_id)
-    async with context.plane.database.connection() as connection:
-        rows = await egress_events.list_page(
-            connection,
-            context.caller,
-            sandbox_id=sandbox_id,
-            is_allowed=None if decision is None else decision == "allow",
-            after=after if is_newest_first else max(after, paging.last_number),
-            before=paging.last_number if is_newest_first else 0,
-            is_newest_first=is_newest_first,
-            limit=paging.to_fetch,
-        )
+    rows = await egress.list_events(
+        caller,
+        None if sandbox_id is None else parse_sandbox_id(sandbox_id),
+        is_allowed=None if decision is None else decision == "allow",
+        after=after,
+        last_id=paging.last_number,
+        is_newest_first=is_newest_first,
+        limit=paging.to_fetch,
+    )
     return paging.page([EgressEvent.of(row) for row in rows], lambda event: str(event.id))
 
 
 @router.get("/egress-profiles", openapi_extra=INCUBATING)
-async def list_egress_profiles(context: Managing) -> Page[Profile]:
+async def list_egress_profiles(egress: Egress) -> Page[Profile]:
     """List the operator's named allow lists, all on one page."""
-    async with context.plane.database.connection() as connection:
-        profiles = (await context.plane.current_policy_limits(connection)).profiles
-    return Page(data=[Profile(name=name, allow=allow) for name, allow in profiles.items()], next_cursor=None)
+    profiles = [Profile(name=name, allow=allow) for name, allow in (await egress.list_profiles()).items()]
+    return Page(data=profiles, next_cursor=None)

@@ -4,7 +4,8 @@ from typing import Self
 
 from pydantic import BaseModel, Field
 
-from space.api.context import Managing, management_router
+from space.api.dependencies import Nodes
+from space.api.middleware.auth import management_router
 from space.api.openapi import INCUBATING
 from space.api.schemas.responses import Page
 from space.model.environment import Environment
@@ -29,13 +30,13 @@ class ListedEnvironment(BaseModel):
     environment: Environment | None = Field(description="Null if it cannot be decoded.")
 
     @classmethod
-    def of(cls, status: EnvironmentStatus, menu: AvailableRuntimes) -> Self:
-        offered = [offer.environment for offer in menu.offers]
+    def of(cls, status: EnvironmentStatus, runtimes: AvailableRuntimes) -> Self:
+        offered = [offer.environment for offer in runtimes.offers]
         error = SpaceError.from_json(status.problem) if status.problem else None
         return cls(
             digest=status.digest,
             offered=status.digest in offered,
-            default=bool(menu.default and menu.default.environment == status.digest),
+            default=bool(runtimes.default and runtimes.default.environment == status.digest),
             isolation_description=status.environment.isolation.in_words if status.environment else None,
             problem=Problem(reason=error.details["reason"], message=error.message) if error else None,
             environment=status.environment,
@@ -43,10 +44,9 @@ class ListedEnvironment(BaseModel):
 
 
 @router.get("/environments", openapi_extra=INCUBATING)
-async def list_environments(context: Managing) -> Page[ListedEnvironment]:
+async def list_environments(nodes: Nodes) -> Page[ListedEnvironment]:
     """List the environments that sandboxes can run in, all on one page."""
-    fleet = context.plane.fleet
     return Page(
-        data=[ListedEnvironment.of(status, fleet.runtimes) for status in fleet.environments],
+        data=[ListedEnvironment.of(status, nodes.runtimes) for status in nodes.environments],
         next_cursor=None,
     )

@@ -2,30 +2,37 @@
 
 import json
 import posixpath
-import secrets
 from binascii import a2b_base64
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
-from dataclasses import replace
+from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import partial
 from typing import Annotated, Any, ClassVar, Literal
 from urllib.parse import parse_qsl
 
-from fastapi import Header, Query, Response
+from fastapi import Header, Query, Request, Response
 from pydantic import BaseModel, Field
 
-from space.api.context import IdempotencyHeader, Managing, RequestContext, management_router
+from space.api.dependencies import CurrentCaller, Guests, Idempotency, IdempotencyHeader, Sandboxes, construct
+from space.api.middleware.auth import management_router
 from space.api.openapi import INCUBATING
-from space.api.schemas.fields import PASSIVE, Body, GuestPath, UserName, guest_path, refuse_near_misses
+from space.api.schemas.fields import (
+    PASSIVE,
+    Body,
+    GuestPath,
+    UserName,
+    guest_path,
+    reject_misspelt_query,
+)
 from space.api.schemas.responses import Ok
-from space.control.db import idempotency
-from space.control.services import guest_access
 from space.dataplane import transfers
 from space.model import limits
-from space.model.errors import Conflict, InvalidRequest
+from space.model.errors import InvalidRequest
 from space.model.tenancy import Role
 from space.rpc.agent import replies
 from space.rpc.agent.files import FilesClient
+from space.tasks import as_stream
 
 router = management_router("files", reads=Role.MEMBER, is_audited=False)
 
@@ -39,17 +46,17 @@ _DOWNLOAD: dict[str, Any] = {
 }
 _UPLOAD = INCUBATING | {"requestBody": {"content": {"application/octet-stream": _RAW}}}
 
-InQuery = Annotated[str, Query(description="Any bytes, percent-encoded.", examples=["notes.txt"])]
+PathInQuery = Annotated[str, Query(description="Any bytes, percent-encoded.", examples=["notes.txt"])]
 UserInQuery = Annotated[UserName | None, Query(description="By default, the template's.")]
 
 
-class OnFiles(Body):
+class FileRequest(Body):
     synonyms: ClassVar = {"username": "user"}
 
     user: UserName | None = Field(None, description="By default, the template's.")
 
 
-class Stat(OnFiles):
+class Stat(FileRequest):
     path: GuestPath
 
 
@@ -83,24 +90,24 @@ class Content(Body):
         return data
 
 
-class Write(Content, OnFiles):
+class Write(Content, FileRequest):
     parents: bool = False
 
 
-class WriteBatch(OnFiles):
+class WriteBatch(FileRequest):
     entries: list[Content] = Field(max_length=limits.MAX_BATCH_FILES)
     parents: bool = False
 
 
 class MakeDirectory(Stat):
-    parents: bool = Field(True, description="With it, one that exists is no error.")
+    parents: bool = Field(True, description="Create missing parents, and accept an existing directory.")
 
 
 class Remove(Stat):
     recursive: bool = False
 
 
-class Rename(OnFiles):
+class Rename(FileRequest):
     old_path: GuestPath
     new_path: GuestPath
 
@@ -125,8 +132,8 @@ class Entry(BaseModel):
             if abs(found.modified_at) < _MAX_TIMESTAMP
             else None
         )
-        known: dict[str, Any] = dict(found) | {"name": posixpath.basename(found.path), "modified_at": at}
-        return cls.model_construct(**known)
+        fields: dict[str, Any] = dict(found) | {"name": posixpath.basename(found.path), "modified_at": at}
+        return cls.model_construct(**fields)
 
 
 class Described(BaseModel):
@@ -145,47 +152,71 @@ class BatchWritten(BaseModel):
     files_written: int
 
 
+@dataclass
+class SandboxFiles:
+    """The files of the sandbox in the request's path."""
+
+    sandboxes: Sandboxes
+    guests: Guests
+    caller: CurrentCaller
+    sandbox_id: str
+
+    async def open(self, user: str | None, *, is_passive: bool = False) -> FilesClient:
+        sandbox = await self.sandboxes.get(self.caller, self.sandbox_id)
+        return await self.guests.files(sandbox, user, is_passive=is_passive)
+
+    def streaming(self) -> AbstractContextManager[None]:
+        return self.guests.streaming(self.sandbox_id.lower())
+
+    def download(self, source: AbstractAsyncContextManager[transfers.Opened]) -> Response:
+        return transfers.DownloadResponse(source, self.streaming())
+
+    async def change(
+        self,
+        idempotency: IdempotencyHeader,
+        body: FileRequest,
+        change: Callable[[FilesClient], Awaitable[object]],
+    ) -> None:
+        files = await self.open(body.user)
+        await self.guests.run_once(self.sandbox_id, idempotency.key(body), partial(change, files))
+
+
+Files = Annotated[SandboxFiles, construct(SandboxFiles)]
+
+
 @router.post(f"{_FILES}:stat", response_model=Described, openapi_extra=INCUBATING)
-async def stat_file(context: Managing, sandbox_id: str, body: Stat) -> Response:
-    """Describe a path. A link is described, not followed."""
-    return _with_any_names(
-        entry=Entry.of(await (await _files(context, sandbox_id, body.user)).stat(body.path))
-    )
+async def stat_file(sandbox: Files, body: Stat) -> Response:
+    """Get the attributes of a path. A symbolic link is not followed."""
+    return _json_response(entry=Entry.of(await (await sandbox.open(body.user)).stat(body.path)))
 
 
 @router.post(f"{_FILES}:list", response_model=Listed, openapi_extra=INCUBATING)
-async def list_files(context: Managing, sandbox_id: str, body: List) -> Response:
-    """List a directory in order of names, each subdirectory followed by what it holds."""
-    files = await guest_access.files(
-        context.plane, await context.sandbox(sandbox_id), body.user, is_passive=body.passive
-    )
+async def list_files(sandbox: Files, body: List) -> Response:
+    """List a directory by name. Each subdirectory is followed by its entries, down to `depth`."""
+    files = await sandbox.open(body.user, is_passive=body.passive)
     found = await files.list_directory(body.path, body.depth)
-    return _with_any_names(entries=list(map(Entry.of, found)))
+    return _json_response(entries=list(map(Entry.of, found)))
 
 
 @router.post(f"{_FILES}:read", **_DOWNLOAD)
-async def read_file(context: Managing, sandbox_id: str, body: Read) -> Response:
-    files = await _files(context, sandbox_id, body.user)
-    return _download(context, sandbox_id, transfers.part_of_file(files, body.path, body.offset, body.length))
+async def read_file(sandbox: Files, body: Read) -> Response:
+    files = await sandbox.open(body.user)
+    return sandbox.download(transfers.part_of_file(files, body.path, body.offset, body.length))
 
 
 @router.post(f"{_FILES}:write", openapi_extra=INCUBATING)
-async def write_file(
-    context: Managing, sandbox_id: str, body: Write, idempotency_key: IdempotencyHeader = None
-) -> Written:
+async def write_file(sandbox: Files, body: Write, idempotency: Idempotency) -> Written:
     data = body.data(limits.MAX_INLINE_FILE_BYTES)
 
     async def write(files: FilesClient) -> None:
-        await files.write(body.path, _just(data), append=body.append, parents=body.parents)
+        await files.write(body.path, as_stream(data), append=body.append, parents=body.parents)
 
-    await _once(context, sandbox_id, idempotency_key, body, write)
+    await sandbox.change(idempotency, body, write)
     return Written(bytes_written=len(data))
 
 
 @router.post(f"{_FILES}:write_batch", openapi_extra=INCUBATING)
-async def write_files(
-    context: Managing, sandbox_id: str, body: WriteBatch, idempotency_key: IdempotencyHeader = None
-) -> BatchWritten:
+async def write_files(sandbox: Files, body: WriteBatch, idempotency: Idempotency) -> BatchWritten:
     """Write small files in order. It stops at the first that fails."""
     contents: list[bytes] = []
     for entry in body.entries:
@@ -193,169 +224,101 @@ async def write_files(
 
     async def write(files: FilesClient) -> None:
         for entry, data in zip(body.entries, contents, strict=True):
-            await files.write(entry.path, _just(data), append=entry.append, parents=body.parents)
+            await files.write(entry.path, as_stream(data), append=entry.append, parents=body.parents)
 
-    await _once(context, sandbox_id, idempotency_key, body, write)
+    await sandbox.change(idempotency, body, write)
     return BatchWritten(files_written=len(contents))
 
 
 @router.post(f"{_FILES}:mkdir", openapi_extra=INCUBATING)
-async def make_directory(
-    context: Managing, sandbox_id: str, body: MakeDirectory, idempotency_key: IdempotencyHeader = None
-) -> Ok:
-    await _once(
-        context,
-        sandbox_id,
-        idempotency_key,
-        body,
-        lambda files: files.make_directory(body.path, body.parents),
-    )
+async def make_directory(sandbox: Files, body: MakeDirectory, idempotency: Idempotency) -> Ok:
+    await sandbox.change(idempotency, body, lambda files: files.make_directory(body.path, body.parents))
     return Ok()
 
 
 @router.post(f"{_FILES}:remove", openapi_extra=INCUBATING)
-async def remove_file(
-    context: Managing, sandbox_id: str, body: Remove, idempotency_key: IdempotencyHeader = None
-) -> Ok:
-    await _once(
-        context, sandbox_id, idempotency_key, body, lambda files: files.remove(body.path, body.recursive)
-    )
+async def remove_file(sandbox: Files, body: Remove, idempotency: Idempotency) -> Ok:
+    await sandbox.change(idempotency, body, lambda files: files.remove(body.path, body.recursive))
     return Ok()
 
 
 @router.post(f"{_FILES}:rename", openapi_extra=INCUBATING)
 @router.post(f"{_FILES}:move", include_in_schema=False)
-async def rename_file(
-    context: Managing, sandbox_id: str, body: Rename, idempotency_key: IdempotencyHeader = None
-) -> Ok:
-    await _once(
-        context, sandbox_id, idempotency_key, body, lambda files: files.rename(body.old_path, body.new_path)
-    )
+async def rename_file(sandbox: Files, body: Rename, idempotency: Idempotency) -> Ok:
+    await sandbox.change(idempotency, body, lambda files: files.rename(body.old_path, body.new_path))
     return Ok()
 
 
 @router.get(_FILES, **_DOWNLOAD)
 async def download_file(
-    context: Managing,
-    sandbox_id: str,
-    path: InQuery,
+    request: Request,
+    sandbox: Files,
+    path: PathInQuery,
     user: UserInQuery = None,
-    wanted: Annotated[str | None, Header(alias="Range")] = None,
+    byte_range: Annotated[str | None, Header(alias="Range")] = None,
     if_range: Annotated[str | None, Header()] = None,
 ) -> Response:
-    """Stream a file of any size, or one range of it."""
-    path = _exact_path(context)
-    files = await _files(context, sandbox_id, user)
-    return _download(context, sandbox_id, transfers.file(files, path, wanted, if_range))
+    """Download a file of any size, or one range of it."""
+    path = _exact_path(request)
+    files = await sandbox.open(user)
+    return sandbox.download(transfers.file(files, path, byte_range, if_range))
 
 
 @router.put(_FILES, response_model=Described, openapi_extra=_UPLOAD)
 async def upload_file(
-    context: Managing,
-    sandbox_id: str,
-    path: InQuery,
+    request: Request,
+    sandbox: Files,
+    path: PathInQuery,
     user: UserInQuery = None,
     mode: Annotated[str | None, Query(pattern="^0?[0-7]{3,4}$", description="In octal.")] = None,
     parents: bool = True,
     append: bool = False,
 ) -> Response:
-    """Stream a file of any size in. It replaces the old one whole, or not at all."""
-    path = _exact_path(context, "mode", "parents", "append")
-    files, bits = await _files(context, sandbox_id, user), None if mode is None else int(mode, 8)
-    with _busy(context, sandbox_id):
-        written = await files.write(path, context.request.stream(), append=append, parents=parents, mode=bits)
-    return _with_any_names(entry=Entry.of(written))
+    """Upload a file of any size. It replaces an existing file atomically."""
+    path = _exact_path(request, "mode", "parents", "append")
+    files, bits = await sandbox.open(user), None if mode is None else int(mode, 8)
+    with sandbox.streaming():
+        written = await files.write(path, request.stream(), append=append, parents=parents, mode=bits)
+    return _json_response(entry=Entry.of(written))
 
 
 @router.get(f"{_FILES}/archive", **_DOWNLOAD)
 async def download_archive(
-    context: Managing, sandbox_id: str, path: InQuery, user: UserInQuery = None
+    request: Request, sandbox: Files, path: PathInQuery, user: UserInQuery = None
 ) -> Response:
-    """Stream a directory as a tar. The guest makes it, so unpack it as you would a stranger's."""
-    path = _exact_path(context)
-    return _download(context, sandbox_id, transfers.archive(await _files(context, sandbox_id, user), path))
+    """Download a directory as a tar. The guest creates it, so treat it as untrusted."""
+    path = _exact_path(request)
+    return sandbox.download(transfers.archive(await sandbox.open(user), path))
 
 
 @router.put(f"{_FILES}/archive", openapi_extra=_UPLOAD)
-async def upload_archive(context: Managing, sandbox_id: str, path: InQuery, user: UserInQuery = None) -> Ok:
-    """Unpack a tar, plain or gzip, into a directory. Its files become the user's."""
-    path = _exact_path(context)
-    files = await _files(context, sandbox_id, user)
-    with _busy(context, sandbox_id):
-        await files.unpack(path, context.request.stream())
+async def upload_archive(request: Request, sandbox: Files, path: PathInQuery, user: UserInQuery = None) -> Ok:
+    """Unpack a tar, plain or gzip, into a directory. The user owns the new files."""
+    path = _exact_path(request)
+    files = await sandbox.open(user)
+    with sandbox.streaming():
+        await files.unpack(path, request.stream())
     return Ok()
 
 
-async def _files(context: RequestContext, sandbox_id: str, user: str | None) -> FilesClient:
-    return await guest_access.files(context.plane, await context.sandbox(sandbox_id), user)
-
-
-def _busy(context: RequestContext, sandbox_id: str) -> AbstractContextManager[None]:
-    return context.plane.activity.streaming(sandbox_id.lower())
-
-
-def _download(
-    context: RequestContext, sandbox_id: str, source: AbstractAsyncContextManager[transfers.Opened]
-) -> Response:
-    return transfers.DownloadResponse(source, _busy(context, sandbox_id))
-
-
-def _exact_path(context: RequestContext, *others: str) -> str:
-    """The framework would replace the bytes that are not UTF-8."""
-    refuse_near_misses(context.request.query_params, ("path", "user", *others), {"username": "user"})
-    query = dict(parse_qsl(context.request.scope["query_string"].decode("latin-1"), True, encoding="latin-1"))
+def _exact_path(request: Request, *others: str) -> str:
+    """Reads `path` from the raw query, since Starlette would replace bytes that are not UTF-8."""
+    reject_misspelt_query(request, "path", "user", *others, username="user")
+    query = dict(parse_qsl(request.scope["query_string"].decode("latin-1"), True, encoding="latin-1"))
     try:
         return guest_path(query.get("path", "").encode("latin-1").decode(errors="surrogateescape"))
     except ValueError as error:
         raise InvalidRequest(f"path: {error}", field="path") from None
 
 
-async def _once(
-    context: RequestContext,
-    sandbox_id: str,
-    text: str | None,
-    body: OnFiles,
-    change: Callable[[FilesClient], Awaitable[object]],
-) -> None:
-    """A repeat within a minute does nothing. No transaction is held while the guest works."""
-    files, database = await _files(context, sandbox_id, body.user), context.plane.database
-    if not (key := context.key(text, body)):
-        await change(files)
-        return
-    async with database.transaction() as connection:
-        attempt = secrets.token_hex(16)
-        earlier = await idempotency.claim(
-            connection, replace(key, route=f"{key.route} {sandbox_id}"), attempt
-        )
-        await idempotency.update_outcome(connection, attempt, attempt)
-    if earlier not in (None, "done"):
-        raise Conflict("the first request with this Idempotency-Key has not finished")
-    is_done = False
-    try:
-        if not earlier:
-            await change(files)
-            is_done = True
-    finally:
-        async with database.connection() as connection:
-            await (
-                idempotency.update_outcome(connection, attempt, "done")
-                if is_done
-                else idempotency.delete(connection, attempt)
-            )
+def _json_response(**fields: object) -> Response:
+    """Encodes the response by hand, since pydantic refuses the lone surrogates in some file names."""
 
-
-async def _just(data: bytes) -> AsyncIterator[bytes]:
-    yield data
-
-
-def _with_any_names(**fields: object) -> Response:
-    """pydantic will not write a lone surrogate."""
-
-    def plain(value: Entry | datetime) -> object:
+    def encode(value: Entry | datetime) -> object:
         return (
             value.isoformat()
             if isinstance(value, datetime)
             else {name: getattr(value, name) for name in Entry.model_fields}
         )
 
-    return Response(json.dumps(fields, default=plain), media_type="application/json")
+    return Response(json.dumps(fields, default=encode), media_type="application/json")

@@ -1,24 +1,22 @@
-"""Routes for what sandboxes have done: their operations, their families and their use of resources."""
+"""Routes for sandboxes' past operations, lineage and resource use."""
 
-from contextlib import suppress
 from dataclasses import asdict
 from datetime import UTC, datetime
 from typing import Annotated
 
-from fastapi import Query
+from fastapi import Query, Request
 from pydantic import BaseModel, Field
 
-from space.api.context import Managing, management_router
+from space.api.dependencies import CurrentCaller, Guests, Operations, Sandboxes
+from space.api.middleware.auth import management_router
 from space.api.openapi import INCUBATING
 from space.api.pagination import Cursor, Limit, Paging
 from space.api.schemas import responses
-from space.api.schemas.fields import refuse_near_misses
-from space.control.db import lineage, operations
+from space.api.schemas.fields import reject_misspelt_query
 from space.control.records.snapshots import MAX_LINEAGE_CHECKPOINTS
+from space.control.services.sandboxes import parse_sandbox_id
 from space.model import limits
-from space.model.ids import IdKind
-from space.model.lifecycle import OperationKind, State
-from space.rpc.agent.calls import Interrupted
+from space.model.lifecycle import OperationKind
 
 router = management_router("sandboxes")
 
@@ -56,48 +54,44 @@ class Relative(BaseModel):
 
 @router.get("/operations", openapi_extra=INCUBATING)
 async def list_operations(
-    context: Managing,
+    request: Request,
+    operations: Operations,
+    caller: CurrentCaller,
     sandbox_id: Annotated[str | None, Query(description="Only this one's, even if it is deleted.")] = None,
     kind: OperationKind | None = None,
     limit: Limit = 0,
     cursor: Cursor = None,
 ) -> responses.Page[responses.Operation]:
     """List the operations of the last week, newest first."""
-    refuse_near_misses(context.request.query_params, ("sandbox_id", "kind", "limit", "cursor"), {})
+    reject_misspelt_query(request, "sandbox_id", "kind", "limit", "cursor")
     paging = Paging("operations", limit, cursor)
-    async with context.plane.database.connection() as connection:
-        rows = await operations.list_page(
-            connection,
-            context.caller,
-            sandbox_id=None if sandbox_id is None else IdKind.SANDBOX.parse(sandbox_id, "sandbox_id"),
-            kind=kind,
-            before=paging.last_id,
-            limit=paging.to_fetch,
-        )
+    rows = await operations.list_page(
+        caller,
+        sandbox_id=None if sandbox_id is None else parse_sandbox_id(sandbox_id),
+        kind=kind,
+        before=paging.last_id,
+        limit=paging.to_fetch,
+    )
     return paging.page(list(map(responses.Operation.of, rows)), lambda operation: operation.id)
 
 
 @router.get("/sandboxes/{sandbox_id}/family", openapi_extra=INCUBATING)
 async def list_family(
-    context: Managing, sandbox_id: str, limit: Limit = 0, cursor: Cursor = None
+    sandboxes: Sandboxes, caller: CurrentCaller, sandbox_id: str, limit: Limit = 0, cursor: Cursor = None
 ) -> responses.Page[Relative]:
-    """List a sandbox and all that forks and checkpoints relate it to, oldest first."""
-    sandbox, paging = await context.sandbox(sandbox_id), Paging("family", limit, cursor)
-    async with context.plane.database.connection() as connection:
-        rows = await lineage.list_page(connection, sandbox.id, paging.last_id, paging.to_fetch)
+    """List a sandbox and its relatives by fork or checkpoint, oldest first."""
+    sandbox, paging = await sandboxes.get(caller, sandbox_id), Paging("family", limit, cursor)
+    rows = await sandboxes.list_relatives(sandbox.id, paging.last_id, paging.to_fetch)
     return paging.page([Relative(**asdict(row)) for row in rows], lambda relative: relative.sandbox_id)
 
 
 @router.get("/sandboxes/{sandbox_id}/stats", openapi_extra=INCUBATING)
-async def get_stats(context: Managing, sandbox_id: str) -> Stats:
-    """Read a running sandbox's CPU, memory and disk use: up to an hour of it, since the first such call.
+async def get_stats(sandboxes: Sandboxes, guests: Guests, caller: CurrentCaller, sandbox_id: str) -> Stats:
+    """Get a running sandbox's CPU, memory and disk use, for up to an hour since the first such call.
 
-    It neither wakes a sandbox nor counts as activity. One that does not run has no samples.
+    This neither wakes the sandbox nor counts as activity. A sandbox that is not running has no samples.
     """
-    sandbox, samples = await context.sandbox(sandbox_id), []
-    if sandbox.state == State.RUNNING:
-        with suppress(Interrupted):
-            samples = await context.plane.fleet.agent(sandbox.id).usage()
+    sandbox = await sandboxes.get(caller, sandbox_id)
     return Stats(
         vcpu=sandbox.vcpu,
         memory_bytes=sandbox.memory_mib * limits.MIB,
@@ -109,6 +103,6 @@ async def get_stats(context: Managing, sandbox_id: str) -> Stats:
                 used_memory_bytes=sample.used_memory_bytes,
                 used_disk_bytes=sample.used_disk_bytes,
             )
-            for sample in samples
+            for sample in await guests.usage(sandbox)
         ],
     )

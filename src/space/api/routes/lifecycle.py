@@ -4,14 +4,12 @@ from typing import Annotated, ClassVar
 
 from pydantic import Field
 
-from space.api.context import IdempotencyHeader, Managing, Prefer, management_router
+from space.api.dependencies import CurrentCaller, Idempotency, Lifecycle, Prefer, Sandboxes
+from space.api.middleware.auth import management_router
 from space.api.openapi import INCUBATING
 from space.api.schemas import responses
 from space.api.schemas.fields import Body, Count, Duration, Metadata, SnapshotName, text_up_to
-from space.control.services import creation
 from space.model.durations import parse_duration
-from space.model.ids import IdKind
-from space.model.lifecycle import OperationKind
 
 router = management_router("lifecycle")
 
@@ -20,7 +18,7 @@ _SANDBOX = "/sandboxes/{sandbox_id}"
 
 class Start(Body):
     runtime: Annotated[str, text_up_to(64)] | None = Field(
-        None, description="By default, the one that it had."
+        None, description="By default, the sandbox's last runtime."
     )
 
 
@@ -29,16 +27,16 @@ class Fork(Body):
     unsupported = ("env", "network_policy", "resources", "queue_timeout")
 
     count: Count = 1
-    metadata: Metadata = Field({}, description="Laid over the parent's.")
+    metadata: Metadata = Field({}, description="Merged into the parent's metadata.")
 
 
 class Checkpoint(Body):
     synonyms: ClassVar = {"label": "name", "snapshot_name": "name"}
 
     name: SnapshotName | None = Field(
-        None, description="Unique among the sandbox's snapshots. By default, one is made up."
+        None, description="Unique among the sandbox's snapshots. By default, it is generated."
     )
-    temporary: bool = Field(False, description="With it, the snapshot is deleted once its sandbox is.")
+    temporary: bool = Field(False, description="If true, the snapshot is deleted with its sandbox.")
 
 
 class Rollback(Body):
@@ -52,7 +50,7 @@ class Rollback(Body):
         description="The name or id of one of its snapshots."
     )
     auto_restart: bool = Field(
-        False, description="Changes nothing: memory is restored too, so it always runs on."
+        False, description="Ignored: memory is restored too, so the sandbox always keeps running."
     )
 
 
@@ -64,104 +62,94 @@ class SetTimeout(Body):
 
 @router.post(f"{_SANDBOX}:pause", status_code=202)
 async def pause_sandbox(
-    context: Managing, sandbox_id: str, idempotency_key: IdempotencyHeader = None, prefer: Prefer = None
+    lifecycle: Lifecycle, caller: CurrentCaller, sandbox_id: str, idempotency: Idempotency, prefer: Prefer
 ) -> responses.Accepted:
-    """Freeze a sandbox in the host's memory. That is quick, and not durable."""
-    return await context.accepted(
-        await context.lifecycle_request(sandbox_id, idempotency_key).submit(OperationKind.PAUSE), prefer
-    )
+    """Freeze a sandbox in its host's memory. This is quick, but does not survive the host."""
+    return await prefer.accepted(await lifecycle.pause(caller, sandbox_id, idempotency.key()))
 
 
 @router.post(f"{_SANDBOX}:suspend", status_code=202)
 async def suspend_sandbox(
-    context: Managing, sandbox_id: str, idempotency_key: IdempotencyHeader = None, prefer: Prefer = None
+    lifecycle: Lifecycle, caller: CurrentCaller, sandbox_id: str, idempotency: Idempotency, prefer: Prefer
 ) -> responses.Accepted:
-    """Store a sandbox's memory and disk durably, and free its host."""
-    return await context.accepted(
-        await context.lifecycle_request(sandbox_id, idempotency_key).submit(OperationKind.SUSPEND), prefer
-    )
+    """Save a sandbox's memory and disk to the object store, and free its host's resources."""
+    return await prefer.accepted(await lifecycle.suspend(caller, sandbox_id, idempotency.key()))
 
 
 @router.post(f"{_SANDBOX}:wake", status_code=202)
 @router.post(f"{_SANDBOX}:resume", status_code=202, include_in_schema=False)
 @router.post(f"{_SANDBOX}:restore", status_code=202, include_in_schema=False)
 async def wake_sandbox(
-    context: Managing, sandbox_id: str, idempotency_key: IdempotencyHeader = None, prefer: Prefer = None
+    lifecycle: Lifecycle, caller: CurrentCaller, sandbox_id: str, idempotency: Idempotency, prefer: Prefer
 ) -> responses.Accepted:
-    """Undo a pause or a suspend."""
-    return await context.accepted(
-        await context.lifecycle_request(sandbox_id, idempotency_key).submit(OperationKind.WAKE), prefer
-    )
+    """Resume a paused or suspended sandbox."""
+    return await prefer.accepted(await lifecycle.wake(caller, sandbox_id, idempotency.key()))
 
 
 @router.post(f"{_SANDBOX}:start", status_code=202, openapi_extra=INCUBATING)
 async def start_sandbox(
-    context: Managing,
+    lifecycle: Lifecycle,
+    caller: CurrentCaller,
     sandbox_id: str,
+    idempotency: Idempotency,
+    prefer: Prefer,
     body: Start | None = None,
-    idempotency_key: IdempotencyHeader = None,
-    prefer: Prefer = None,
 ) -> responses.Accepted:
-    """Boot a stopped, failed or suspended sandbox from its disk alone, in today's environment."""
-    request = context.lifecycle_request(sandbox_id, idempotency_key, body := body or Start())
-    return await context.accepted(await request.start(body.runtime), prefer)
+    """Boot a stopped, failed or suspended sandbox from its disk, without its memory or processes."""
+    key = idempotency.key(body := body or Start())
+    return await prefer.accepted(await lifecycle.start(caller, sandbox_id, body.runtime, key))
 
 
 @router.post(f"{_SANDBOX}:fork", status_code=202, openapi_extra=INCUBATING)
 async def fork_sandbox(
-    context: Managing,
+    sandboxes: Sandboxes,
+    caller: CurrentCaller,
     sandbox_id: str,
+    idempotency: Idempotency,
+    prefer: Prefer,
     body: Fork | None = None,
-    idempotency_key: IdempotencyHeader = None,
-    prefer: Prefer = None,
 ) -> responses.Accepted:
-    """Make running copies of a sandbox, with its memory and processes. All of them come up, or none."""
-    key = context.key(idempotency_key, body := body or Fork())
-    sandbox_id = IdKind.SANDBOX.parse(sandbox_id, "sandbox_id")
-    return await context.accepted(
-        await creation.fork(context.plane, context.caller, sandbox_id, body.count, body.metadata, key), prefer
-    )
+    """Create running copies of a sandbox, with its memory and processes. Either all start, or none."""
+    key = idempotency.key(body := body or Fork())
+    return await prefer.accepted(await sandboxes.fork(caller, sandbox_id, body.count, body.metadata, key))
 
 
 @router.post(f"{_SANDBOX}:checkpoint", status_code=202, openapi_extra=INCUBATING)
 async def checkpoint_sandbox(
-    context: Managing,
+    lifecycle: Lifecycle,
+    caller: CurrentCaller,
     sandbox_id: str,
+    idempotency: Idempotency,
+    prefer: Prefer,
     body: Checkpoint | None = None,
-    idempotency_key: IdempotencyHeader = None,
-    prefer: Prefer = None,
 ) -> responses.Accepted:
-    """Store a named snapshot, which stays until it is deleted. The sandbox goes on."""
-    request = context.lifecycle_request(sandbox_id, idempotency_key, body := body or Checkpoint())
-    operation = await request.submit(OperationKind.CHECKPOINT, body.name, is_temporary=body.temporary)
-    return await context.accepted(operation, prefer)
+    """Save a named snapshot, which is kept until it is deleted. The sandbox keeps running."""
+    key = idempotency.key(body := body or Checkpoint())
+    operation = await lifecycle.checkpoint(caller, sandbox_id, body.name, key, is_temporary=body.temporary)
+    return await prefer.accepted(operation)
 
 
 @router.post(f"{_SANDBOX}:rollback", status_code=202, openapi_extra=INCUBATING)
 async def rollback_sandbox(
-    context: Managing,
+    lifecycle: Lifecycle,
+    caller: CurrentCaller,
     sandbox_id: str,
     body: Rollback,
-    idempotency_key: IdempotencyHeader = None,
-    prefer: Prefer = None,
+    idempotency: Idempotency,
+    prefer: Prefer,
 ) -> responses.Accepted:
-    """Run a sandbox on from one of its snapshots. All that it has done since is lost."""
-    return await context.accepted(
-        await context.lifecycle_request(sandbox_id, idempotency_key, body).rollback(body.snapshot_name),
-        prefer,
-    )
+    """Restore a sandbox to one of its snapshots. Everything since that snapshot is lost."""
+    key = idempotency.key(body)
+    return await prefer.accepted(await lifecycle.rollback(caller, sandbox_id, body.snapshot_name, key))
 
 
 @router.post(f"{_SANDBOX}:set_timeout", openapi_extra=INCUBATING)
 async def set_timeout(
-    context: Managing, sandbox_id: str, body: SetTimeout, idempotency_key: IdempotencyHeader = None
+    lifecycle: Lifecycle, caller: CurrentCaller, sandbox_id: str, body: SetTimeout, idempotency: Idempotency
 ) -> responses.Timeout:
     """Set the idle timeout, which counts from now."""
-    sandbox = responses.Sandbox.of(
-        await context.lifecycle_request(sandbox_id, idempotency_key, body).set_timeout(
-            parse_duration(body.timeout)
-        )
-    )
+    seconds, key = parse_duration(body.timeout), idempotency.key(body)
+    sandbox = responses.Sandbox.of(await lifecycle.set_idle_timeout(caller, sandbox_id, seconds, key))
     return responses.Timeout(
         sandbox_id=sandbox.id, idle_timeout=sandbox.idle_timeout, expires_at=sandbox.expires_at
     )

@@ -9,10 +9,8 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, Metric, generate_latest
 
-from space.api.context import Guarded, Managing
-from space.api.middleware.auth import Access
-from space.control import gauges
-from space.control.plane import ControlPlane
+from space.api.middleware.auth import Access, AuthenticatedRoute
+from space.control.gauges import Gauges
 from space.model.errors import SpaceError
 from space.model.tenancy import Role
 
@@ -22,11 +20,11 @@ _ANSWER_WITHIN_S = 2
 _RECHECK_AFTER_S = 1
 
 
-class _ForOperators(Guarded):
-    reading = Access(Role.READ_ONLY, needs_operator=True, is_audited=False)
+class _OperatorRoute(AuthenticatedRoute):
+    read_access = Access(Role.READ_ONLY, needs_operator=True, is_audited=False)
 
 
-router = APIRouter(route_class=_ForOperators, include_in_schema=False)
+router = APIRouter(route_class=_OperatorRoute, include_in_schema=False)
 
 
 class _Collected(list[Metric]):
@@ -35,13 +33,14 @@ class _Collected(list[Metric]):
 
 
 @router.get("/metrics")
-async def get_metrics(context: Managing) -> Response:
-    text = generate_latest(_Collected(await gauges.read(context.plane)))
+async def get_metrics(request: Request) -> Response:
+    gauges: Gauges = request.app.state.services.gauges
+    text = generate_latest(_Collected(await gauges.read()))
     return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
 class _Check:
-    """Anyone may ask, so callers share one attempt, and its answer for a moment."""
+    """Anyone can call /readyz, so callers share one attempt, and its result is cached briefly."""
 
     def __init__(self, attempt: Callable[[], Awaitable[object]]) -> None:
         self._attempt = attempt
@@ -63,13 +62,10 @@ class _Check:
 
 
 class Readiness:
-    def __init__(self, plane: ControlPlane) -> None:
-        self._checks = {"database": _Check(plane.database.now)}
-        # A cluster's nodes do not count: they could not join through an api that waited for them.
-        if plane.fleet.single_node:
-            self._checks["worker"] = _Check(plane.fleet.records)
+    def __init__(self, checks: dict[str, Callable[[], Awaitable[object]]]) -> None:
+        self._checks = {name: _Check(attempt) for name, attempt in checks.items()}
 
-    async def answer(self, request: Request) -> JSONResponse:
+    async def respond(self, request: Request) -> JSONResponse:
         passed = await asyncio.gather(*(check.passes() for check in self._checks.values()))
         body = {"ok": all(passed), "checks": dict(zip(self._checks, passed, strict=True))}
         return JSONResponse(body, 200 if all(passed) else 503)

@@ -2,23 +2,21 @@
 
 from typing import Annotated, ClassVar, Literal
 
-from fastapi import Path
+from fastapi import Path, Request
 from pydantic import BaseModel, Field
 
-from space.api.context import Managing, RequestContext, management_router
+from space.api.dependencies import CurrentCaller, Ports
+from space.api.middleware.auth import management_router
 from space.api.openapi import INCUBATING
 from space.api.schemas.fields import Body
-from space.control.db import ports
 from space.control.records.sessions import PortRecord
 from space.dataplane.ports import PortsApp
-from space.guest import protocol
-from space.model.errors import InvalidRequest
 
 router = management_router("ports")
 
 _PORTS = "/sandboxes/{sandbox_id}/ports"
 
-Number = Annotated[int, Path(ge=1, le=65_535)]
+PortNumber = Annotated[int, Path(ge=1, le=65_535)]
 
 
 class OpenPort(Body):
@@ -45,37 +43,34 @@ class Exposures(BaseModel):
 
 
 @router.get(_PORTS, openapi_extra=INCUBATING)
-async def list_ports(context: Managing, sandbox_id: str) -> Exposures:
-    sandbox = await context.sandbox(sandbox_id)
-    async with context.plane.database.connection() as connection:
-        return Exposures(
-            exposures=[_view(context, row) for row in await ports.list_for_sandbox(connection, sandbox.id)]
-        )
+async def list_ports(request: Request, ports: Ports, caller: CurrentCaller, sandbox_id: str) -> Exposures:
+    return Exposures(exposures=[_exposure(request, row) for row in await ports.list_open(caller, sandbox_id)])
 
 
 @router.post(f"{_PORTS}/{{port}}:open", openapi_extra=INCUBATING)
-async def open_port(context: Managing, sandbox_id: str, port: Number, body: OpenPort | None = None) -> Opened:
-    """Open a port, or change who may use it. Each call gives one more token."""
-    if port == protocol.PORT:
-        raise InvalidRequest(f"port {port} is the agent's own", field="port")
-    sandbox, is_public = await context.sandbox(sandbox_id), bool(body and body.visibility == "public")
-    async with context.plane.database.transaction() as connection:
-        row, token = await ports.upsert(connection, sandbox.id, port, is_public, context.caller.key_id)
-    context.plane.notifications.publish(f"{sandbox.id}:{port}")
-    return Opened(exposure=_view(context, row, token))
+async def open_port(
+    request: Request,
+    ports: Ports,
+    caller: CurrentCaller,
+    sandbox_id: str,
+    port: PortNumber,
+    body: OpenPort | None = None,
+) -> Opened:
+    """Open a port, or change its visibility. Each call returns another token."""
+    row, token = await ports.open(caller, sandbox_id, port, bool(body and body.visibility == "public"))
+    return Opened(exposure=_exposure(request, row, token))
 
 
 @router.post(f"{_PORTS}/{{port}}:close", openapi_extra=INCUBATING)
-async def close_port(context: Managing, sandbox_id: str, port: Number) -> Exposures:
-    """Void its tokens and cut its connections. It answers with those that are still open."""
-    sandbox = await context.sandbox(sandbox_id)
-    async with context.plane.database.connection() as connection:
-        await ports.delete(connection, sandbox.id, port)
-    context.plane.notifications.publish(f"{sandbox.id}:{port}")
-    return await list_ports(context, sandbox_id)
+async def close_port(
+    request: Request, ports: Ports, caller: CurrentCaller, sandbox_id: str, port: PortNumber
+) -> Exposures:
+    """Close a port, revoke its tokens and end its connections. Returns the ports that are still open."""
+    await ports.close(caller, sandbox_id, port)
+    return await list_ports(request, ports, caller, sandbox_id)
 
 
-def _view(context: RequestContext, row: PortRecord, token: str | None = None) -> Exposure:
-    origins: PortsApp = context.request.app.state.ports
-    url = origins.url_of(row.sandbox_id, row.port, context.request)
+def _exposure(request: Request, row: PortRecord, token: str | None = None) -> Exposure:
+    proxy: PortsApp = request.app.state.ports
+    url = proxy.url_of(row.sandbox_id, row.port, request)
     return Exposure(port=row.port, visibility="public" if row.is_public else "private", url=url, token=token)

@@ -1,37 +1,79 @@
 """Routes for sandboxes and their operations."""
 
+from dataclasses import dataclass
 from typing import Annotated
 
-from fastapi import Query
+from fastapi import Query, Request
 
-from space.api.context import IdempotencyHeader, Managing, Prefer, management_router, wait_s
+from space.api.dependencies import (
+    CurrentCaller,
+    CurrentSettings,
+    Idempotency,
+    Lifecycle,
+    Operations,
+    Prefer,
+    Sandboxes,
+    Subject,
+    TemplateBuilder,
+    construct,
+)
+from space.api.middleware.auth import management_router
 from space.api.openapi import INCUBATING
 from space.api.pagination import Cursor, Limit, Paging
 from space.api.schemas import responses
-from space.api.schemas.fields import MetadataFilter, pairs_of, refuse_near_misses, text_up_to
+from space.api.schemas.fields import (
+    MetadataFilter,
+    parse_pairs,
+    reject_misspelt_query,
+    text_up_to,
+)
 from space.api.schemas.requests import CreateSandbox, UpdateSandbox
-from space.control.db import operations, sandboxes
+from space.control.records.callers import IdempotencyKey
+from space.control.records.operations import OperationRecord
 from space.model import limits
 from space.model.errors import InvalidRequest
-from space.model.ids import IdKind
-from space.model.lifecycle import OperationKind, State
+from space.model.lifecycle import State
 
 router = management_router("sandboxes")
 
 
+@dataclass
+class SandboxCreator:
+    """Handles a single create and a batch alike."""
+
+    sandboxes: Sandboxes
+    builder: TemplateBuilder
+    settings: CurrentSettings
+    caller: CurrentCaller
+    subject: Subject
+
+    async def create(
+        self, body: CreateSandbox, count: int | None, key: IdempotencyKey | None
+    ) -> list[OperationRecord]:
+        request = body.parsed(self.settings.default_registry)
+        create = self.builder.create if request.may_need_build else self.sandboxes.create
+        created = await create(self.caller, request, count, key)
+        self.subject.set(created[0].batch_id or created[0].sandbox_id)
+        return created
+
+
+Creator = Annotated[SandboxCreator, construct(SandboxCreator)]
+
+
 @router.post("/sandboxes", status_code=202)
 async def create_sandbox(
-    context: Managing, body: CreateSandbox, idempotency_key: IdempotencyHeader = None, prefer: Prefer = None
+    creator: Creator, body: CreateSandbox, idempotency: Idempotency, prefer: Prefer
 ) -> responses.Accepted:
     """Create a sandbox, waiting up to 10 seconds for it to run."""
-    key = context.key(idempotency_key, body)
-    [operation] = await context.create(body.parsed(context.plane.settings.default_registry), None, key)
-    return await context.accepted(operation, prefer)
+    [operation] = await creator.create(body, None, idempotency.key(body))
+    return await prefer.accepted(operation)
 
 
 @router.get("/sandboxes")
 async def list_sandboxes(
-    context: Managing,
+    request: Request,
+    sandboxes: Sandboxes,
+    caller: CurrentCaller,
     limit: Limit = 0,
     cursor: Cursor = None,
     state: Annotated[
@@ -41,49 +83,44 @@ async def list_sandboxes(
     name: Annotated[Annotated[str, text_up_to(limits.MAX_NAME_BYTES)] | None, Query()] = None,
 ) -> responses.Page[responses.Sandbox]:
     """List the project's sandboxes, or for an admin the organization's, newest first."""
-    # A misspelt filter would list everything, and the caller may be about to delete what it gets.
-    refuse_near_misses(
-        context.request.query_params, ("limit", "cursor", "state", "metadata", "name"), {"status": "state"}
-    )
+    reject_misspelt_query(request, "limit", "cursor", "state", "metadata", "name", status="state")
     paging = Paging("sandboxes", limit, cursor)
-    async with context.plane.database.connection() as connection:
-        rows = await sandboxes.list_page(
-            connection,
-            context.caller,
-            before=paging.last_id,
-            limit=paging.to_fetch,
-            states=_states(state or []),
-            name=name,
-            metadata=pairs_of(metadata or []),
-        )
+    rows = await sandboxes.list_page(
+        caller,
+        before=paging.last_id,
+        limit=paging.to_fetch,
+        states=_states(state or []),
+        name=name,
+        metadata=parse_pairs(metadata or []),
+    )
     return paging.page([responses.Sandbox.of(row) for row in rows], lambda sandbox: sandbox.id)
 
 
 @router.get("/sandboxes/{sandbox_id}")
-async def get_sandbox(context: Managing, sandbox_id: str) -> responses.Sandbox:
-    return responses.Sandbox.of(await context.sandbox(sandbox_id))
+async def get_sandbox(sandboxes: Sandboxes, caller: CurrentCaller, sandbox_id: str) -> responses.Sandbox:
+    return responses.Sandbox.of(await sandboxes.get(caller, sandbox_id))
 
 
 @router.patch("/sandboxes/{sandbox_id}", status_code=202, openapi_extra=INCUBATING)
 async def update_sandbox(
-    context: Managing,
+    lifecycle: Lifecycle,
+    caller: CurrentCaller,
     sandbox_id: str,
     body: UpdateSandbox,
-    idempotency_key: IdempotencyHeader = None,
-    prefer: Prefer = None,
+    idempotency: Idempotency,
+    prefer: Prefer,
 ) -> responses.Accepted:
-    """Change a sandbox. Once the operation has succeeded, connections that a new policy forbids are cut."""
-    operation = await context.lifecycle_request(sandbox_id, idempotency_key, body).update(body.parsed())
-    return await context.accepted(operation, prefer)
+    """Update a sandbox. When the operation succeeds, connections that a new policy forbids are closed."""
+    key = idempotency.key(body)
+    return await prefer.accepted(await lifecycle.update(caller, sandbox_id, body.parsed(), key))
 
 
 @router.delete("/sandboxes/{sandbox_id}", status_code=202)
 async def delete_sandbox(
-    context: Managing, sandbox_id: str, idempotency_key: IdempotencyHeader = None, prefer: Prefer = None
+    lifecycle: Lifecycle, caller: CurrentCaller, sandbox_id: str, idempotency: Idempotency, prefer: Prefer
 ) -> responses.Accepted:
-    """End a sandbox and remove its disk. Its named snapshots stay."""
-    operation = await context.lifecycle_request(sandbox_id, idempotency_key).submit(OperationKind.DELETE)
-    return await context.accepted(operation, prefer)
+    """Delete a sandbox and its disk. Its named snapshots are kept."""
+    return await prefer.accepted(await lifecycle.delete(caller, sandbox_id, idempotency.key()))
 
 
 @router.post("/sandboxes/{sandbox_id}:{action}", include_in_schema=False)
@@ -92,12 +129,11 @@ async def unknown_action() -> None:
 
 
 @router.get("/operations/{operation_id}")
-async def get_operation(context: Managing, operation_id: str, prefer: Prefer = None) -> responses.Operation:
-    """Read an operation; with `Prefer: wait=SECONDS`, once it has ended."""
-    operation_id = IdKind.OPERATION.parse(operation_id, "operation_id")
-    async with context.plane.database.connection() as connection:
-        operation = await operations.get(connection, context.caller, operation_id)
-    return responses.Operation.of(await context.plane.notifications.wait(operation, wait_s(prefer, 0)))
+async def get_operation(
+    operations: Operations, caller: CurrentCaller, operation_id: str, prefer: Prefer
+) -> responses.Operation:
+    """Get an operation. With `Prefer: wait=SECONDS`, wait for it to end first."""
+    return responses.Operation.of(await prefer.wait(await operations.get(caller, operation_id), 0))
 
 
 def _states(filters: list[str]) -> list[State]:

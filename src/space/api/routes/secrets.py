@@ -1,19 +1,19 @@
 """Routes for secrets. None of them gives a value back."""
 
-import re
 from datetime import datetime
-from typing import Annotated, Literal, Self
+from typing import Annotated, Self
 
-from fastapi import Path
+from fastapi import Path, Request
 from pydantic import AfterValidator, BaseModel, Field
 
-from space.api.context import Managing, RequestContext, management_router
+from space.api.dependencies import CurrentCaller, Secrets
+from space.api.middleware.auth import management_router
 from space.api.openapi import INCUBATING
 from space.api.pagination import Cursor, Limit, Paging
-from space.api.schemas.fields import refuse_near_misses
+from space.api.schemas.fields import reject_misspelt_query, secret_value
 from space.api.schemas.responses import Ok, Page
-from space.control.db import secrets
-from space.control.records.secrets import SecretLocation, SecretRecord
+from space.control.records.secrets import SecretRecord
+from space.control.services.secrets import SecretRef, SecretScope
 from space.model import limits
 from space.model.egress.credentials import (
     HEADER_NAME_PATTERN,
@@ -22,13 +22,11 @@ from space.model.egress.credentials import (
     secret_host,
 )
 from space.model.egress.destinations import Strict
-from space.model.errors import Forbidden, InvalidRequest
 from space.model.tenancy import Role
 
-router = management_router("secrets", is_grave=True)
+router = management_router("secrets", is_sensitive=True)
 
 Name = Annotated[str, Path(pattern=SECRET_NAME_PATTERN)]
-Scope = Literal["organization", "project", "sandbox"]
 Hosts = Annotated[
     list[Annotated[str, Field(max_length=1024), AfterValidator(secret_host)]],
     Field(min_length=1, max_length=limits.MAX_SECRET_HOSTS, examples=[["api.example.com"]]),
@@ -41,18 +39,10 @@ Headers = Annotated[
 ]
 
 
-def secret_value(text: str) -> str:
-    # Files and shells add a line ending, and editors a byte order mark.
-    text = text.removeprefix("\ufeff").strip()
-    if not re.fullmatch(r"[ -~]*", text):
-        raise ValueError("must be one line of printable ASCII, since it goes in a header")
-    if not limits.MIN_SECRET_CHARS <= len(text) <= limits.MAX_SECRET_CHARS:
-        raise ValueError(f"must be {limits.MIN_SECRET_CHARS} to {limits.MAX_SECRET_CHARS} characters")
-    return text
-
-
 class _Scoped(Strict):
-    scope: Scope | None = Field(None, description="By default the project; with `sandbox_id`, that sandbox.")
+    scope: SecretScope | None = Field(
+        None, description="By default the project; with `sandbox_id`, that sandbox."
+    )
     sandbox_id: str | None = None
     headers: Headers | None = Field(
         None,
@@ -62,7 +52,7 @@ class _Scoped(Strict):
 
 
 class BindSecret(_Scoped):
-    hosts: Hosts = Field(description="Replaces all of them.")
+    hosts: Hosts = Field(description="Replaces the existing hosts.")
 
 
 class PutSecret(_Scoped):
@@ -82,7 +72,7 @@ class PutSecret(_Scoped):
 class Secret(BaseModel):
     id: str
     name: str
-    scope: Scope
+    scope: SecretScope
     sandbox_id: str | None
     hosts: list[str]
     headers: list[str]
@@ -106,73 +96,42 @@ class Secret(BaseModel):
 
 
 @router.put("/secrets/{name}", openapi_extra=INCUBATING)
-async def put_secret(context: Managing, name: Name, body: PutSecret) -> Secret:
+async def put_secret(secrets: Secrets, caller: CurrentCaller, name: Name, body: PutSecret) -> Secret:
     """Store a secret, or give it a new value. Running sandboxes use that from their next request."""
-    place, gateways = await _place(context, name, body.scope, body.sandbox_id), context.plane.gateways
-    async with context.plane.database.transaction() as connection:
-        stored = await secrets.upsert(
-            connection,
-            gateways.keyring(),
-            place,
-            body.value,
-            hosts=body.hosts,
-            headers=body.headers,
-            key_id=context.caller.key_id,
-            per_minute=body.rate_limit_per_minute,
-        )
-        if not stored.hosts:
-            raise InvalidRequest(
-                "give the hosts that the secret may be sent to, as `hosts` or with --host", field="hosts"
-            )
-    await gateways.grant_users_of(place.organization_id, name)
+    ref, per_minute = SecretRef(name, body.scope, body.sandbox_id), body.rate_limit_per_minute
+    stored = await secrets.put(
+        caller, ref, body.value, hosts=body.hosts, headers=body.headers, per_minute=per_minute
+    )
     return Secret.of(stored)
 
 
 @router.patch("/secrets/{name}", openapi_extra=INCUBATING | {"x-role": Role.ADMIN})
-async def bind_secret(context: Managing, name: Name, body: BindSecret) -> Secret:
-    """Change a secret's hosts and headers without knowing its value. Connections beyond them are cut."""
-    place = await _place(context, name, body.scope, body.sandbox_id)
-    async with context.plane.database.connection() as connection:
-        stored = await secrets.bind(connection, place, body.hosts, body.headers, context.caller.key_id)
-    await context.plane.gateways.grant_users_of(place.organization_id, name)
-    return Secret.of(stored)
+async def bind_secret(secrets: Secrets, caller: CurrentCaller, name: Name, body: BindSecret) -> Secret:
+    """Change a secret's hosts and headers, and keep its value. Connections to other hosts are closed."""
+    ref = SecretRef(name, body.scope, body.sandbox_id)
+    return Secret.of(await secrets.bind(caller, ref, body.hosts, body.headers))
 
 
 @router.delete("/secrets/{name}", openapi_extra=INCUBATING)
 async def delete_secret(
-    context: Managing, name: Name, scope: Scope | None = None, sandbox_id: str | None = None
+    request: Request,
+    secrets: Secrets,
+    caller: CurrentCaller,
+    name: Name,
+    scope: SecretScope | None = None,
+    sandbox_id: str | None = None,
 ) -> Ok:
-    """Revoke a secret, and cut the connections that have carried it."""
-    refuse_near_misses(context.request.query_params, ("scope", "sandbox_id"), {})
-    place = await _place(context, name, scope, sandbox_id)
-    try:
-        async with context.plane.database.connection() as connection:
-            await secrets.delete(connection, place)
-    finally:  # Also when it is already gone, since this may be a retry.
-        await context.plane.gateways.grant_users_of(place.organization_id, name)
+    """Delete a secret, and close the connections that have carried it."""
+    reject_misspelt_query(request, "scope", "sandbox_id")
+    await secrets.delete(caller, SecretRef(name, scope, sandbox_id))
     return Ok()
 
 
 @router.get("/secrets", openapi_extra=INCUBATING)
-async def list_secrets(context: Managing, limit: Limit = 0, cursor: Cursor = None) -> Page[Secret]:
+async def list_secrets(
+    secrets: Secrets, caller: CurrentCaller, limit: Limit = 0, cursor: Cursor = None
+) -> Page[Secret]:
     """List the secrets of the organization, the project and its sandboxes, oldest first."""
     paging = Paging("secrets", limit, cursor)
-    async with context.plane.database.connection() as connection:
-        rows = await secrets.list_page(connection, context.caller, paging.last_id, paging.to_fetch)
+    rows = await secrets.list_page(caller, paging.last_id, paging.to_fetch)
     return paging.page([Secret.of(row) for row in rows], lambda secret: secret.id)
-
-
-async def _place(
-    context: RequestContext, name: str, scope: Scope | None, sandbox_id: str | None
-) -> SecretLocation:
-    caller = context.caller
-    if scope and (scope == "sandbox") != (sandbox_id is not None):
-        raise InvalidRequest("sandbox_id goes with the scope sandbox, and with no other", field="sandbox_id")
-    if scope == "organization" and caller.role is not Role.ADMIN:
-        raise Forbidden("every project uses the organization's secrets, so changing one needs the role admin")
-    if sandbox_id is not None:
-        sandbox = await context.sandbox(sandbox_id)
-        return SecretLocation(caller.organization_id, sandbox.project_id, sandbox.id, name)
-    return SecretLocation(
-        caller.organization_id, None if scope == "organization" else caller.project_id, None, name
-    )

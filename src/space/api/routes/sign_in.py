@@ -6,13 +6,12 @@ from typing import Annotated
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, Field
 
-from space.api.context import ERRORS, Managing, management_router
+from space.api.dependencies import ApiKeys, CurrentCaller, CurrentSettings
 from space.api.middleware import csrf
+from space.api.middleware.auth import ERRORS, management_router
 from space.api.openapi import INCUBATING
 from space.api.schemas.fields import Body, text_up_to
 from space.api.schemas.responses import Ok
-from space.control.db import api_keys
-from space.control.plane import ControlPlane
 from space.dataplane.tokens import bearer
 from space.model.tenancy import Role
 
@@ -43,38 +42,35 @@ class ConsoleToken(BaseModel):
 
 
 @router.get("/whoami", openapi_extra=INCUBATING)
-async def get_identity(context: Managing) -> Identity:
-    """Say whose key this is, and what it may do."""
-    return Identity.model_validate(vars(context.caller))
+async def get_identity(caller: CurrentCaller) -> Identity:
+    """Get the API key's organization, project, name and role."""
+    return Identity.model_validate(vars(caller))
 
 
 @router.post("/sign-in-links", status_code=201, openapi_extra=INCUBATING)
-async def create_sign_in_link(context: Managing, response: Response) -> SignInLink:
+async def create_sign_in_link(
+    request: Request, api_keys: ApiKeys, caller: CurrentCaller, settings: CurrentSettings, response: Response
+) -> SignInLink:
     """Make a link that signs a browser in to the console."""
-    context.require_key()
-    async with context.plane.database.connection() as connection:
-        code, expires_at = await api_keys.insert_sign_in_code(connection, context.caller)
-    origin = context.plane.settings.public_url or str(context.request.base_url).rstrip("/")
+    code, expires_at = await api_keys.create_sign_in_code(caller)
+    origin = settings.public_url or str(request.base_url).rstrip("/")
     response.headers["Cache-Control"] = "no-store"
     # A fragment reaches neither a server's log nor a Referer.
     return SignInLink(url=f"{origin}/console/#code={code}", expires_at=expires_at)
 
 
 @open_router.post("/sign-in", openapi_extra=INCUBATING | {"security": []})
-async def sign_in(request: Request, body: SignIn, response: Response) -> ConsoleToken:
+async def sign_in(request: Request, api_keys: ApiKeys, body: SignIn, response: Response) -> ConsoleToken:
     """Exchange a link's code for a token."""
-    csrf.check_own(request)
-    plane: ControlPlane = request.app.state.plane
-    async with plane.database.connection() as connection:
-        token, expires_at = await api_keys.redeem_sign_in_code(connection, body.code)
-        request.app.state.guard.record(request, await api_keys.authenticate(connection, token), 200)
+    csrf.require_same_origin(request)
+    token, expires_at = await api_keys.redeem_sign_in_code(body.code)
+    request.app.state.authorizer.record(request, await api_keys.authenticate(token), 200)
     response.headers["Cache-Control"] = "no-store"
     return ConsoleToken(token=token, expires_at=expires_at)
 
 
 @router.post("/sign-out", openapi_extra=INCUBATING)
-async def sign_out(context: Managing) -> Ok:
-    """End the console's token that this is sent with."""
-    async with context.plane.database.connection() as connection:
-        await api_keys.delete_sign_in(connection, str(bearer(context.request)))
+async def sign_out(request: Request, api_keys: ApiKeys) -> Ok:
+    """Revoke the console token that the request carries."""
+    await api_keys.sign_out(str(bearer(request)))
     return Ok()

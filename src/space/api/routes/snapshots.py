@@ -3,15 +3,17 @@
 from datetime import datetime
 from typing import Literal, Self
 
+from fastapi import Request
 from pydantic import BaseModel, Field
 
-from space.api.context import Managing, management_router
+from space.api.dependencies import CurrentCaller, Sandboxes, Snapshots
+from space.api.middleware.auth import management_router
 from space.api.openapi import INCUBATING
 from space.api.pagination import Cursor, Limit, Paging
-from space.api.schemas.fields import refuse_near_misses
+from space.api.schemas.fields import reject_misspelt_query
 from space.api.schemas.responses import Ok, Page
-from space.control.db import snapshots
 from space.control.records.snapshots import SnapshotRecord
+from space.control.services.sandboxes import parse_sandbox_id
 from space.model.ids import IdKind
 
 router = management_router("snapshots")
@@ -36,47 +38,54 @@ class Snapshot(BaseModel):
 
 @router.get("/snapshots", openapi_extra=INCUBATING)
 async def list_snapshots(
-    context: Managing, sandbox_id: str | None = None, limit: Limit = 0, cursor: Cursor = None
+    request: Request,
+    snapshots: Snapshots,
+    caller: CurrentCaller,
+    sandbox_id: str | None = None,
+    limit: Limit = 0,
+    cursor: Cursor = None,
 ) -> Page[Snapshot]:
-    """List snapshots, newest first; also those of deleted sandboxes."""
-    refuse_near_misses(context.request.query_params, ("sandbox_id", "limit", "cursor"), {})
+    """List snapshots, newest first, including those of deleted sandboxes."""
+    reject_misspelt_query(request, "sandbox_id", "limit", "cursor")
     paging = Paging("snapshots", limit, cursor)
-    sandbox_id = None if sandbox_id is None else IdKind.SANDBOX.parse(sandbox_id, "sandbox_id")
-    async with context.plane.database.connection() as connection:
-        rows = await snapshots.list_page(
-            connection, context.caller, sandbox_id, paging.last_id, paging.to_fetch
-        )
+    sandbox_id = None if sandbox_id is None else parse_sandbox_id(sandbox_id)
+    rows = await snapshots.list_page(caller, sandbox_id, paging.last_id, paging.to_fetch)
     return paging.page([Snapshot.of(row) for row in rows], lambda snapshot: snapshot.id)
 
 
 @router.get("/sandboxes/{sandbox_id}/snapshots", openapi_extra=INCUBATING)
 async def list_sandbox_snapshots(
-    context: Managing, sandbox_id: str, limit: Limit = 0, cursor: Cursor = None
+    request: Request,
+    sandboxes: Sandboxes,
+    snapshots: Snapshots,
+    caller: CurrentCaller,
+    sandbox_id: str,
+    limit: Limit = 0,
+    cursor: Cursor = None,
 ) -> Page[Snapshot]:
-    return await list_snapshots(context, (await context.sandbox(sandbox_id)).id, limit, cursor)
+    sandbox = await sandboxes.get(caller, sandbox_id)
+    return await list_snapshots(request, snapshots, caller, sandbox.id, limit, cursor)
 
 
 @router.get("/snapshots/{snapshot_id}", openapi_extra=INCUBATING)
-async def get_snapshot(context: Managing, snapshot_id: str) -> Snapshot:
-    return await _get(context, snapshot_id, None)
+async def get_snapshot(snapshots: Snapshots, caller: CurrentCaller, snapshot_id: str) -> Snapshot:
+    return Snapshot.of(await snapshots.get(caller, _parse_id(snapshot_id)))
 
 
 @router.get("/sandboxes/{sandbox_id}/snapshots/{snapshot_id}", openapi_extra=INCUBATING)
-async def get_sandbox_snapshot(context: Managing, sandbox_id: str, snapshot_id: str) -> Snapshot:
-    return await _get(context, snapshot_id, IdKind.SANDBOX.parse(sandbox_id, "sandbox_id"))
+async def get_sandbox_snapshot(
+    snapshots: Snapshots, caller: CurrentCaller, sandbox_id: str, snapshot_id: str
+) -> Snapshot:
+    sandbox_id = parse_sandbox_id(sandbox_id)
+    return Snapshot.of(await snapshots.get(caller, _parse_id(snapshot_id), sandbox_id))
 
 
 @router.delete("/snapshots/{snapshot_id}", openapi_extra=INCUBATING)
-async def delete_snapshot(context: Managing, snapshot_id: str) -> Ok:
+async def delete_snapshot(snapshots: Snapshots, caller: CurrentCaller, snapshot_id: str) -> Ok:
     """Delete a named snapshot. Sandboxes that were made from it are not affected."""
-    snapshot_id = IdKind.SNAPSHOT.parse(snapshot_id, "snapshot_id")
-    async with context.plane.database.transaction() as connection:
-        await snapshots.delete(connection, context.caller, snapshot_id)
-    context.plane.notifications.publish()
+    await snapshots.delete(caller, _parse_id(snapshot_id))
     return Ok()
 
 
-async def _get(context: Managing, snapshot_id: str, sandbox_id: str | None) -> Snapshot:
-    snapshot_id = IdKind.SNAPSHOT.parse(snapshot_id, "snapshot_id")
-    async with context.plane.database.connection() as connection:
-        return Snapshot.of(await snapshots.get(connection, context.caller, snapshot_id, sandbox_id))
+def _parse_id(text: str) -> str:
+    return IdKind.SNAPSHOT.parse(text, "snapshot_id")

@@ -5,21 +5,16 @@ from typing import Annotated, Self
 
 from pydantic import BaseModel, Field
 
-from space.api.context import Managing, RequestContext, management_router
+from space.api.dependencies import CurrentCaller, Templates
+from space.api.middleware.auth import management_router
 from space.api.openapi import INCUBATING
 from space.api.pagination import Cursor, Limit, Paging, id_of_name
 from space.api.schemas.fields import Body, text_up_to
 from space.api.schemas.responses import Ok, Page
 from space.builds import stock
-from space.control.db import build_cache, builds, images, quotas, templates
-from space.control.db.database import Connection
 from space.control.records.templates import VariantRecord, format_reference
 from space.model.environment import Digest
-from space.model.errors import Conflict, InvalidRequest, NotFound
-from space.model.images import ImageName
-from space.model.template import Reference, names_image, tagged
-from space.model.tenancy import Quota
-from space.model.text import printable
+from space.model.template import names_image, tagged
 
 router = management_router("templates")
 
@@ -94,104 +89,54 @@ class NamedTemplate(BaseModel):
 
 
 @router.get("/templates", openapi_extra=INCUBATING)
-async def list_templates(context: Managing, limit: Limit = 0, cursor: Cursor = None) -> Page[NamedTemplate]:
+async def list_templates(
+    templates: Templates, caller: CurrentCaller, limit: Limit = 0, cursor: Cursor = None
+) -> Page[NamedTemplate]:
     """List templates by name."""
     paging = Paging("templates", limit, cursor)
     after = paging.last_name
-    async with context.plane.database.connection() as connection:
-        rows = await templates.list_variants(
-            connection, context.caller.organization_id, after=after, limit=paging.to_fetch
-        )
+    rows = await templates.list_variants(caller.organization_id, after=after, limit=paging.to_fetch)
     names = sorted({*(row.name for row in rows), *(name for name in stock.DESCRIPTIONS if name > after)})
     return paging.page([NamedTemplate.of(name, rows) for name in names], lambda found: id_of_name(found.name))
 
 
 @router.get("/templates/{name:path}", openapi_extra=INCUBATING)
-async def get_template(context: Managing, name: str) -> NamedTemplate:
-    if names_image(name):
-        image = ImageName.parse(name, context.plane.settings.default_registry)
-        name = f"{image.registry}/{image.repository}"
-    else:
-        name = Reference.parse(name).name
-    async with context.plane.database.connection() as connection:
-        rows = await templates.list_variants(connection, context.caller.organization_id, name=name)
-    if not rows and name not in stock.DESCRIPTIONS:
-        raise NotFound(f"there is no template {name}")
-    return NamedTemplate.of(name, rows)
+async def get_template(templates: Templates, caller: CurrentCaller, name: str) -> NamedTemplate:
+    return NamedTemplate.of(*await templates.get_variants(caller, name))
 
 
 @router.delete("/templates/{name:path}", openapi_extra=INCUBATING)
-async def delete_template(context: Managing, name: str) -> Ok:
+async def delete_template(templates: Templates, caller: CurrentCaller, name: str) -> Ok:
     """Remove `NAME:TAG`, `NAME@DIGEST`, or all of `NAME`; or else the imported image of that name.
 
     Sandboxes and snapshots keep what they use.
     """
-    async with context.plane.database.transaction() as connection:
-        try:
-            if names_image(name):
-                raise NotFound(f"there is no template {printable(name.partition('@')[0])}")
-            await templates.delete(connection, context.caller.organization_id, name)
-        except (NotFound, InvalidRequest):
-            # `python` alone means the stock template, built or not.
-            if name in stock.DESCRIPTIONS or not await _remove_image(context, connection, name):
-                raise
-    context.plane.notifications.publish()
+    await templates.delete(caller, name)
     return Ok()
 
 
-async def _remove_image(context: RequestContext, connection: Connection, text: str) -> bool:
-    try:
-        image = ImageName.parse(text, context.plane.settings.default_registry)
-    except InvalidRequest:
-        return False
-    all_tags = ":" not in text.rpartition("/")[2]
-    return await images.delete(connection, context.caller.organization_id, image, all_tags=all_tags)
-
-
 @router.post("/templates:tag", openapi_extra=INCUBATING)
-async def tag_template(context: Managing, body: TagTemplate) -> Template:
+async def tag_template(templates: Templates, caller: CurrentCaller, body: TagTemplate) -> Template:
     name = tagged(body.to, "to")
-    async with context.plane.database.transaction() as connection:
-        digest, _ = await templates.resolve(connection, body.template, context.caller.organization_id)
-        await templates.add_tag(connection, context.caller.organization_id, name, digest)
-        await quotas.enforce(connection, context.caller.organization_id, Quota.STORAGE)
-    return Template(template=name, digest=digest)
+    return Template(template=name, digest=await templates.tag(caller, body.template, name))
 
 
 @router.post("/templates:prune", openapi_extra=INCUBATING)
-async def prune_templates(context: Managing) -> Ok:
+async def prune_templates(templates: Templates, caller: CurrentCaller) -> Ok:
     """Remove the variants that have no tag, the build cache and the uploads."""
-    organization_id = context.caller.organization_id
-    async with context.plane.database.transaction() as connection:
-        if running := await builds.list_unfinished(connection, organization_id):
-            raise Conflict(f"{running[0].template} is being built, and may need what this would remove")
-        await templates.delete_untagged(connection, organization_id)
-        await build_cache.delete(connection, organization_id)
-    await context.plane.build_steps.forget_blobs(organization_id)
-    context.plane.notifications.publish()
+    await templates.prune(caller)
     return Ok()
 
 
 @router.post("/templates:store", openapi_extra=INCUBATING)
-async def store_template(context: Managing, body: StoreTemplate) -> Template:
-    """Put a copy of a template in the object store for other installations. Its digest opens it."""
-    async with context.plane.database.connection() as connection:
-        digest, _ = await templates.resolve(connection, body.template, context.caller.organization_id)
-    await context.plane.build_steps.publish_template(context.caller.organization_id, digest)
-    return Template(template=body.template, digest=digest)
+async def store_template(templates: Templates, caller: CurrentCaller, body: StoreTemplate) -> Template:
+    """Copy a template to the object store, where other installations can register it by its digest."""
+    return Template(template=body.template, digest=await templates.publish(caller, body.template))
 
 
 @router.post("/templates:register", openapi_extra=INCUBATING)
-async def register_template(context: Managing, body: RegisterTemplate) -> Template:
+async def register_template(templates: Templates, caller: CurrentCaller, body: RegisterTemplate) -> Template:
     """Copy a template from a bucket that the operator trusts, and name it for this organization."""
     name = tagged(body.template)
-    manifest = await context.plane.build_steps.import_template(
-        context.caller.organization_id, body.digest, body.bucket
-    )
-    async with context.plane.database.transaction() as connection:
-        await templates.require_room_for_tag(connection, context.caller.organization_id, name)
-        await templates.register(
-            connection, {name: body.digest}, {body.digest: manifest}, context.caller.organization_id
-        )
-        await quotas.enforce(connection, context.caller.organization_id, Quota.STORAGE)
+    await templates.register(caller, name, body.digest, body.bucket)
     return Template(template=name, digest=body.digest)

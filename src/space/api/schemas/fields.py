@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Iterable
 from typing import Annotated, Any, ClassVar
 
-from fastapi import Query
+from fastapi import Query, Request
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, WithJsonSchema, model_validator
 
 from space.model import limits
@@ -37,7 +37,7 @@ def text_up_to(max_bytes: int) -> AfterValidator:
 
 
 def guest_path(text: str) -> str:
-    """A lone surrogate from U+DC80 to U+DCFF stands for a byte that is not UTF-8."""
+    """Validates a path. A lone surrogate from U+DC80 to U+DCFF stands for a byte that is not UTF-8."""
     try:
         raw = text.encode(errors="surrogateescape")
     except UnicodeEncodeError:
@@ -53,8 +53,8 @@ def _env(env: dict[str, str]) -> dict[str, str]:
         name_bytes = size_of(name, "a name", limits.MAX_VARIABLE_BYTES - 1)
         if not name or "=" in name:
             raise ValueError("a name must not be empty or contain =")
-        room_bytes = limits.MAX_VARIABLE_BYTES - 1 - name_bytes
-        total += name_bytes + size_of(value, f"the value of {printable(name, 60)}", room_bytes)
+        max_bytes = limits.MAX_VARIABLE_BYTES - 1 - name_bytes
+        total += name_bytes + size_of(value, f"the value of {printable(name, 60)}", max_bytes)
     if total > limits.MAX_ENV_BYTES:
         raise ValueError(f"must be at most {limits.MAX_ENV_BYTES} bytes in all")
     return env
@@ -85,6 +85,16 @@ def _argv(argv: list[str]) -> list[str]:
     return argv
 
 
+def secret_value(text: str) -> str:
+    # Files and shells add a line ending, and editors a byte order mark.
+    text = text.removeprefix("\ufeff").strip()
+    if not re.fullmatch(r"[ -~]*", text):
+        raise ValueError("must be one line of printable ASCII, since it goes in a header")
+    if not limits.MIN_SECRET_CHARS <= len(text) <= limits.MAX_SECRET_CHARS:
+        raise ValueError(f"must be {limits.MIN_SECRET_CHARS} to {limits.MAX_SECRET_CHARS} characters")
+    return text
+
+
 def _snapshot_name(text: str) -> str:
     if not re.fullmatch(_SNAPSHOT_NAME, text) or text.lower().startswith("snap_"):
         raise ValueError(
@@ -93,7 +103,7 @@ def _snapshot_name(text: str) -> str:
     return text
 
 
-def pairs_of(filters: list[str]) -> list[tuple[str, str]]:
+def parse_pairs(filters: list[str]) -> list[tuple[str, str]]:
     try:
         for pair in filters:
             size_of(pair, "a filter", limits.MAX_METADATA_BYTES)
@@ -133,11 +143,11 @@ MemoryMib = Annotated[int, Field(ge=limits.MIN_MEMORY_MIB, le=limits.MAX_MEMORY_
 DiskMib = Annotated[int, Field(ge=1, le=limits.MAX_DISK_MIB)]
 
 
-PASSIVE = "Neither wake the sandbox, nor count as activity. One that does not run is a 409."
+PASSIVE = "Do not wake the sandbox or count as activity. If it is not running, the call fails with 409."
 
 
 class Body(BaseModel):
-    """Ignores unknown fields, as the contract asks, except those that the caller is surely counting on."""
+    """Ignores unknown fields, as the contract asks, but rejects misspelt and unsupported ones."""
 
     model_config = ConfigDict(strict=True)
 
@@ -149,19 +159,19 @@ class Body(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _refuse_misunderstandings(cls, body: Any) -> Any:
+    def _reject_unsupported(cls, body: Any) -> Any:
         if isinstance(body, dict):
             for name in cls.unsupported:
                 if body.get(name) is not None:
                     raise InvalidRequest(f"{name} is not supported by this server", field=name)
-            refuse_near_misses(body, [*cls.model_fields, *cls.unsupported], cls.synonyms, cls.prefix)
+            reject_misspelt_fields(body, [*cls.model_fields, *cls.unsupported], cls.synonyms, cls.prefix)
         return body
 
 
 _MAX_UNKNOWN = 64
 
 
-def refuse_near_misses(
+def reject_misspelt_fields(
     given: Iterable[str], known: Collection[str], synonyms: dict[str, str], prefix: str = ""
 ) -> None:
     unknown = [name for name in given if name not in known]
@@ -169,12 +179,12 @@ def refuse_near_misses(
         raise InvalidRequest(
             f"more than {_MAX_UNKNOWN} unknown fields", field=prefix + printable(unknown[0], 64)
         )
-    spellings = {_squash(name): name for name in known} | {
-        _squash(name): meant for name, meant in synonyms.items()
+    spellings = {_normalize(name): name for name in known} | {
+        _normalize(name): intended for name, intended in synonyms.items()
     }
     for name in unknown:
         if close := difflib.get_close_matches(
-            _squash(name[:64].partition(".")[0]), spellings, n=1, cutoff=0.75
+            _normalize(name[:64].partition(".")[0]), spellings, n=1, cutoff=0.75
         ):
             field = prefix + printable(name, 64)
             raise InvalidRequest(
@@ -182,5 +192,10 @@ def refuse_near_misses(
             )
 
 
-def _squash(name: str) -> str:
+def reject_misspelt_query(request: Request, *known: str, **synonyms: str) -> None:
+    """A misspelt filter would match everything, and the caller may be about to delete what it gets."""
+    reject_misspelt_fields(request.query_params, known, synonyms)
+
+
+def _normalize(name: str) -> str:
     return re.sub(r"[\W_]", "", name.lower())

@@ -37,13 +37,13 @@ class IdleStage(Strict):
 
 
 class AutoLifecycle(Strict):
-    """With no stages, an idle sandbox is left alone."""
+    """An idle policy. With no stages, nothing happens to an idle sandbox."""
 
     wake: Wake = Wake()
     condition_sets: dict[str, ConditionSet] = Field({}, max_length=limits.MAX_IDLE_STAGES)
     stages: list[IdleStage] = Field([], max_length=limits.MAX_IDLE_STAGES)
     ignore_background_work: bool = Field(
-        False, description="With it, a process that no running command stands for is never activity."
+        False, description="If true, processes that outlive their command do not count as activity."
     )
 
     def parsed(self) -> IdlePolicy:

@@ -1,4 +1,4 @@
-"""What clients send."""
+"""Request bodies for sandboxes and commands."""
 
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -15,14 +15,14 @@ from space.api.schemas.fields import (
     Metadata,
     UserName,
     Vcpu,
-    refuse_near_misses,
+    reject_misspelt_fields,
     text_up_to,
 )
 from space.api.schemas.idle import ActionName, AutoLifecycle, AutoLifecycleChange
 from space.control.records.sessions import CommandRequest
 from space.control.records.templates import ImageRequest, Pull
-from space.control.services.creation import SandboxRequest
 from space.control.services.lifecycle import TEMPLATE_DEFAULT, SandboxUpdate
+from space.control.services.sandboxes import SandboxRequest
 from space.model import limits, volumes
 from space.model.durations import parse_duration
 from space.model.egress.destinations import Strict
@@ -91,13 +91,13 @@ class CreateSandbox(Body):
         | None
     ) = Field(None, description="Required, unless `image` or `snapshot` is given.")
     image: Annotated[str, text_up_to(MAX_NAME_CHARS)] | None = Field(
-        None, description="In a registry. It is imported at its first use, and its CMD is not run."
+        None, description="An image in a registry. It is imported at its first use. Its CMD is not run."
     )
     pull: Pull | None = Field(
         None, description="When to ask the registry for `image`. By default, `missing`."
     )
     logins: list[Login] = Field([], max_length=16, description="For `image`. They are never stored.")
-    snapshot: str | None = Field(None, description="A snapshot's id, to run on from.")
+    snapshot: str | None = Field(None, description="The id of a snapshot to restore.")
     runtime: Annotated[str, text_up_to(64)] | None = Field(None, description="By default, the server's best.")
     name: Annotated[str, text_up_to(limits.MAX_NAME_BYTES)] | None = None
     env: Env = Field({}, description="Inherited by every command, and never echoed.")
@@ -117,7 +117,9 @@ class CreateSandbox(Body):
         None, description="By default 6 hours. If given, an access also wakes it."
     )
     idle_action: ActionName | None = Field(None, description="By default, suspend.")
-    auto_lifecycle: AutoLifecycle | None = Field(None, description="The long form of those two.")
+    auto_lifecycle: AutoLifecycle | None = Field(
+        None, description="The long form of `idle_timeout` and `idle_action`."
+    )
     max_lifetime: Duration | None = Field(
         None, description="It is deleted after this long, even if it is busy."
     )
@@ -129,7 +131,7 @@ class CreateSandbox(Body):
         if isinstance(body, dict) and all(
             body.get(name) is None for name in ("template", "image", "snapshot")
         ):
-            refuse_near_misses(body, cls.model_fields, cls.synonyms)
+            reject_misspelt_fields(body, cls.model_fields, cls.synonyms)
             raise RequestValidationError(
                 [{"type": "missing", "loc": ("body", "template"), "msg": "Field required"}]
             )
@@ -143,24 +145,23 @@ class CreateSandbox(Body):
         for name in ("template", "runtime", "resources", "volume_mounts"):
             if (resources if name == "resources" else getattr(self, name)) and self.snapshot is not None:
                 raise InvalidRequest(f"{name} cannot go with snapshot, which decides that", field=name)
+        mounts = [
+            volumes.MountRequest(each.volume, each.mount, each.permissions == "ro")
+            for each in self.volume_mounts or ()
+        ]
         return SandboxRequest(
-            self.template,
-            None if self.snapshot is None else IdKind.SNAPSHOT.parse(self.snapshot, "snapshot"),
-            self.runtime,
-            self.name,
-            resources,
-            self.env,
-            self.metadata,
-            self.network_policy,
-            self._idle_policy(),
-            parse_duration(self.max_lifetime) if self.max_lifetime else None,
-            parse_duration(self.queue_timeout) if self.queue_timeout else None,
-            volumes.tidied(
-                [
-                    volumes.MountRequest(each.volume, each.mount, each.permissions == "ro")
-                    for each in self.volume_mounts or ()
-                ]
-            ),
+            template=self.template,
+            snapshot=None if self.snapshot is None else IdKind.SNAPSHOT.parse(self.snapshot, "snapshot"),
+            runtime=self.runtime,
+            name=self.name,
+            resources=resources,
+            env=self.env,
+            metadata=self.metadata,
+            network_policy=self.network_policy,
+            idle_policy=self._idle_policy(),
+            max_lifetime_s=parse_duration(self.max_lifetime) if self.max_lifetime else None,
+            queue_timeout_s=parse_duration(self.queue_timeout) if self.queue_timeout else None,
+            mounts=volumes.tidied(mounts),
             image=self._image(default_registry),
         )
 
@@ -201,7 +202,7 @@ class PolicyChange(Strict):
 class UpdateSandbox(Body):
     unsupported = ("resources",)
 
-    metadata: Metadata | None = Field(None, description="Replaces all of it.")
+    metadata: Metadata | None = Field(None, description="Replaces all the existing metadata.")
     network_policy: PolicyChange | None = None
     auto_lifecycle: AutoLifecycleChange | None = None
 
@@ -228,8 +229,8 @@ class TerminalSize(Body):
     rows: int = Field(ge=1, le=65_535)
 
 
-class Launch(Body):
-    """What commands and terminals share."""
+class ProcessOptions(Body):
+    """The options that commands and terminals share."""
 
     synonyms: ClassVar = {
         "cmd": "command",
@@ -245,20 +246,20 @@ class Launch(Body):
     cwd: Annotated[str, text_up_to(limits.MAX_PATH_BYTES)] | None = Field(
         None, description="By default the template's, or else the user's home."
     )
-    env: Env = Field({}, description="Laid over the sandbox's.")
+    env: Env = Field({}, description="Added to the sandbox's variables.")
     user: UserName | None = Field(None, description="By default, the template's.")
     timeout: Duration | None = Field(
-        None, description="When it is up, the command and all its children are killed."
+        None, description="After this long, the command and all its children are killed."
     )
 
-    def running(self, argv: list[str], stdin: bool, size: TerminalSize | None) -> CommandRequest:
+    def to_request(self, argv: list[str], stdin: bool, size: TerminalSize | None) -> CommandRequest:
         timeout_s = parse_duration(self.timeout) if self.timeout else None
         return CommandRequest(
             argv, self.env, self.cwd, self.user, timeout_s, stdin, [size.cols, size.rows] if size else None
         )
 
 
-class CreateCommand(Launch):
+class CreateCommand(ProcessOptions):
     command: Argv = Field(
         description="The program and its arguments. No shell is implied.", examples=[["true"]]
     )
@@ -277,7 +278,7 @@ class CreateCommand(Launch):
         for name in ("stdin", "pty"):
             if getattr(self, name) and self.stream is not None:
                 raise InvalidRequest(f"{name} cannot go with stream, which carries no input", field=name)
-        return self.running(self.command, bool(self.stdin), self.pty)
+        return self.to_request(self.command, bool(self.stdin), self.pty)
 
 
 class SendSignal(Body):

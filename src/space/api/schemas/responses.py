@@ -1,4 +1,4 @@
-"""What the API answers with."""
+"""Response bodies for sandboxes, operations and commands."""
 
 from datetime import UTC, datetime
 from typing import Any, Generic, Literal, Self, TypeVar
@@ -16,7 +16,7 @@ from space.rpc.agent.replies import ProcessInfo
 T = TypeVar("T")
 
 _FAIL_THE_SANDBOX = (OperationKind.CREATE, OperationKind.DELETE)
-_MEANWHILE = {
+_STATUS_WHILE_PENDING = {
     kind: next(iter(transition.during.values())).value for kind, transition in TRANSITIONS.items()
 } | {
     OperationKind.UPDATE: "updating",
@@ -93,7 +93,7 @@ class Sandbox(BaseModel):
     isolation: str
     isolation_description: str
     environment: str
-    node: str | None = Field(description="Where its machine is.")
+    node: str | None = Field(description="The node that the sandbox runs on.")
     metadata: dict[str, str | bool | int]
     helper_for: str | None = Field(description="The build or the volume that Space made it for, if any.")
     volume_mounts: list[VolumeMount]
@@ -106,51 +106,54 @@ class Sandbox(BaseModel):
     updated_at: datetime
 
     @classmethod
-    def of(cls, row: SandboxRecord) -> Self:
-        status: Literal["true", "false"] = "true" if row.state == State.RUNNING else "false"
-        message = row.failure or f"the sandbox is {row.state}"
+    def of(cls, record: SandboxRecord) -> Self:
+        status: Literal["true", "false"] = "true" if record.state == State.RUNNING else "false"
+        message = record.failure or f"the sandbox is {record.state}"
         first, plan = (
-            row.effective_idle_policy.first,
-            row.effective_idle_policy.next(row.state, row.active_at, row.created_at),
+            record.effective_idle_policy.first,
+            record.effective_idle_policy.next(record.state, record.active_at, record.created_at),
         )
         return cls(
-            id=row.id,
-            name=row.name,
-            state=row.state,
-            failure_code="runtime_failure" if row.state == State.FAILED else None,
+            id=record.id,
+            name=record.name,
+            state=record.state,
+            failure_code="runtime_failure" if record.state == State.FAILED else None,
             conditions=[
-                Condition(condition_type=kind, status=status, reason=row.state, message=message)
+                Condition(condition_type=kind, status=status, reason=record.state, message=message)
                 for kind in ("ready", "network_ready")
             ],
-            template=row.template,
-            template_digest=row.template_digest,
-            resources=RequestedResources(**row.requested),
+            template=record.template,
+            template_digest=record.template_digest,
+            resources=RequestedResources(**record.requested),
             effective_resources=EffectiveResources(
-                vcpu=row.vcpu, memory_mib=row.memory_mib, disk_mib=row.disk_mib
+                vcpu=record.vcpu, memory_mib=record.memory_mib, disk_mib=record.disk_mib
             ),
-            runtime=row.runtime,
-            isolation=row.isolation,
-            isolation_description=row.isolation.in_words,
-            environment=row.environment,
-            node=None if row.state == State.SUSPENDED else row.node,
-            metadata=row.metadata,
-            helper_for=row.helper_for,
+            runtime=record.runtime,
+            isolation=record.isolation,
+            isolation_description=record.isolation.in_words,
+            environment=record.environment,
+            node=None if record.state == State.SUSPENDED else record.node,
+            metadata=record.metadata,
+            helper_for=record.helper_for,
             volume_mounts=[
                 VolumeMount(
                     volume=each.name,
                     mount=each.path,
                     permissions="ro" if each.is_read_only else "rw",
                 )
-                for each in row.mounts
+                for each in record.mounts
             ],
             idle_timeout=f"{first.after_s:f}".rstrip("0").rstrip(".") + "s" if first else None,
             idle_action=first.action if first else None,
             expires_at=min(
-                filter(None, (plan and plan[0], row.ends_at, row.deadline_action and row.deadline_action[0])),
+                filter(
+                    None,
+                    (plan and plan[0], record.ends_at, record.deadline_action and record.deadline_action[0]),
+                ),
                 default=None,
             ),
-            created_at=row.created_at,
-            updated_at=row.updated_at,
+            created_at=record.created_at,
+            updated_at=record.updated_at,
         )
 
 
@@ -187,30 +190,30 @@ class Operation(BaseModel):
     updated_at: datetime
 
     @classmethod
-    def of(cls, row: OperationRecord) -> Self:
-        action = None if row.kind == OperationKind.CREATE else row.kind.verb
-        children = list(row.arguments.sandbox_ids) or None
+    def of(cls, record: OperationRecord) -> Self:
+        action = None if record.kind == OperationKind.CREATE else record.kind.verb
+        children = list(record.arguments.sandbox_ids) or None
         return cls(
-            id=row.id,
-            kind=row.kind,
-            state=row.state,
-            target_id=row.sandbox_id,
-            progress_message=row.error.message if row.error else row.state,
-            terminal_error_code=row.error.code if row.error else None,
-            terminal_error=row.error.encode() if row.error else None,
+            id=record.id,
+            kind=record.kind,
+            state=record.state,
+            target_id=record.sandbox_id,
+            progress_message=record.error.message if record.error else record.state,
+            terminal_error_code=record.error.code if record.error else None,
+            terminal_error=record.error.encode() if record.error else None,
             result=OperationResult(
                 type="fork" if children else "sandbox",
-                sandbox_id=row.sandbox_id,
+                sandbox_id=record.sandbox_id,
                 sandbox_ids=children,
                 action=action,
-                **row.result.encode(),
+                **record.result.encode(),
             )
-            if row.result
+            if record.result
             else None,
-            created_at=row.created_at,
-            started_at=row.started_at,
-            completed_at=row.completed_at,
-            updated_at=row.completed_at or row.started_at or row.created_at,
+            created_at=record.created_at,
+            started_at=record.started_at,
+            completed_at=record.completed_at,
+            updated_at=record.completed_at or record.started_at or record.created_at,
         )
 
 
@@ -224,21 +227,21 @@ class Accepted(BaseModel):
     operation: Operation | None = _omitted_if_none()
 
     @classmethod
-    def of(cls, row: OperationRecord) -> Self:
-        if row.result:
-            state: str = row.result.state
-        elif row.error:
-            state = State.FAILED if row.kind in _FAIL_THE_SANDBOX else row.from_state or State.FAILED
+    def of(cls, record: OperationRecord) -> Self:
+        if record.result:
+            state: str = record.result.state
+        elif record.error:
+            state = State.FAILED if record.kind in _FAIL_THE_SANDBOX else record.from_state or State.FAILED
         else:
-            state = _MEANWHILE[row.kind]
+            state = _STATUS_WHILE_PENDING[record.kind]
         return cls(
-            operation_id=row.id,
-            sandbox_id=row.sandbox_id,
+            operation_id=record.id,
+            sandbox_id=record.sandbox_id,
             status="ready" if state == State.RUNNING else state,
-            sandbox_ids=list(row.arguments.sandbox_ids) or None,
-            snapshot_id=row.snapshot_id if row.kind == OperationKind.CHECKPOINT else None,
-            build_id=row.arguments.build_id,
-            operation=Operation.of(row) if row.completed_at else None,
+            sandbox_ids=list(record.arguments.sandbox_ids) or None,
+            snapshot_id=record.snapshot_id if record.kind == OperationKind.CHECKPOINT else None,
+            build_id=record.arguments.build_id,
+            operation=Operation.of(record) if record.completed_at else None,
         )
 
 
@@ -250,10 +253,10 @@ class Attach(BaseModel):
     token_transport: list[str] = ["first_frame", "sec_websocket_protocol", "authorization_header"]
 
     @classmethod
-    def of(cls, row: SessionRecord, token: AttachmentToken) -> Self:
+    def of(cls, record: SessionRecord, token: AttachmentToken) -> Self:
         return cls(
-            url=attach_path(row.id),
-            events_url=events_path(row.id),
+            url=attach_path(record.id),
+            events_url=events_path(record.id),
             token=token.secret,
             expires_at=token.expires_at,
         )
@@ -270,21 +273,21 @@ class Command(BaseModel):
     expires_at: datetime | None
 
     @classmethod
-    def of(cls, row: SessionRecord, token: AttachmentToken) -> Self:
+    def of(cls, record: SessionRecord, token: AttachmentToken) -> Self:
         return cls(
-            session_id=row.id,
-            process_id=row.process_id,
-            sandbox_id=row.sandbox_id,
-            state=row.state,
-            attach=Attach.of(row, token),
-            created_at=row.created_at,
-            updated_at=row.updated_at,
-            expires_at=row.expires_at,
+            session_id=record.id,
+            process_id=record.process_id,
+            sandbox_id=record.sandbox_id,
+            state=record.state,
+            attach=Attach.of(record, token),
+            created_at=record.created_at,
+            updated_at=record.updated_at,
+            expires_at=record.expires_at,
         )
 
 
 class CommandFrame(ServerFrame):
-    """Leads the stream that answers a command's create."""
+    """The first frame when a command is created with `stream: true`."""
 
     type: Literal["command"]
     command: Command

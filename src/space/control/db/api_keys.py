@@ -13,9 +13,9 @@ from space.control.records.callers import Caller
 from space.control.records.tenancy import KEY_REVOKED, ApiKeyRecord
 from space.model import tenancy
 from space.model.credentials import Credential, fingerprint
-from space.model.errors import Conflict, FailedPrecondition, Forbidden, NotFound, Unauthorized
+from space.model.errors import Conflict, FailedPrecondition, NotFound, Unauthorized
 from space.model.ids import IdKind, uuid7
-from space.model.tenancy import DEFAULT, LOCAL_KEY, Role
+from space.model.tenancy import Role
 
 _CODE_LIFETIME = timedelta(minutes=5)
 _SIGN_IN_LIFETIME = timedelta(hours=12)
@@ -195,14 +195,10 @@ async def get(connection: Connection, caller: Caller, key_id: UUID) -> ApiKeyRec
     return key
 
 
-async def revoke(connection: Connection, caller: Caller, key: ApiKeyRecord) -> None:
-    """Deletes the key. At the commit, every api closes the key's open requests."""
-    if key.is_operator and not caller.is_operator:
-        raise Forbidden(f"only an operator may revoke {key.name}, which is an operator's key")
-    if (key.organization, key.project, key.name) == (DEFAULT, DEFAULT, LOCAL_KEY):
-        raise Conflict("this is the installation's own key; replace its file and restart the server")
-    await sql.execute(connection, "DELETE FROM api_keys WHERE id = $id", id=key.id)
-    await notify.send(connection, notify.OPERATION_ENDED, f"{key.id} {KEY_REVOKED}")
+async def delete(connection: Connection, key_id: UUID) -> None:
+    """At the commit, every api closes the key's open requests."""
+    await sql.execute(connection, "DELETE FROM api_keys WHERE id = $id", id=key_id)
+    await notify.send(connection, notify.OPERATION_ENDED, f"{key_id} {KEY_REVOKED}")
 
 
 async def insert_sign_in_code(connection: Connection, caller: Caller) -> tuple[str, datetime]:

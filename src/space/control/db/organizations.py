@@ -4,10 +4,9 @@ from uuid import UUID
 
 import asyncpg
 
-from space.control.db import api_keys, build_cache, sql
+from space.control.db import build_cache, sql
 from space.control.db.database import Connection
 from space.control.db.sql import RowMapper
-from space.control.records.callers import Caller
 from space.control.records.tenancy import OrganizationRecord, ProjectRecord
 from space.model import tenancy
 from space.model.errors import Conflict, FailedPrecondition, NotFound
@@ -54,13 +53,6 @@ async def get(connection: Connection, name: str) -> OrganizationRecord:
     return organization
 
 
-async def get_for_caller(connection: Connection, caller: Caller, name: str | None) -> OrganizationRecord:
-    """By default, returns the caller's own. Only an operator learns whether another of that name exists."""
-    if name not in (None, caller.organization) and not caller.is_operator:
-        raise NotFound(f"there is no organization {name}")
-    return await get(connection, name or caller.organization)
-
-
 async def list_page(connection: Connection, after: UUID, limit: int) -> list[OrganizationRecord]:
     query = f"""
         SELECT {_ORGANIZATION.columns} FROM organizations WHERE name IS NOT NULL AND id > $after
@@ -84,22 +76,25 @@ async def update_limits(
     return await get(connection, name)
 
 
-async def delete(connection: Connection, caller: Caller, organization: OrganizationRecord) -> None:
-    """Deletes an organization that holds no data, with its keys and secrets. Needs a transaction."""
-    if organization.name == DEFAULT:
-        raise Conflict("the default organization cannot be deleted")
-    for what, rows in _RESOURCES.items():
-        query = f"SELECT true FROM {rows} AND organization_id = $id"
-        if await sql.fetch_bool(connection, query, id=organization.id):
-            raise Conflict(f"{organization.name} still has {what}; delete those first")
-    for project in await list_projects(connection, organization.id):
-        await _delete_project(connection, caller, project)
-    await build_cache.delete(connection, organization.id)
+async def delete(connection: Connection, organization_id: UUID) -> None:
+    """Deletes an organization whose projects have been deleted. Needs a transaction."""
+    await build_cache.delete(connection, organization_id)
     for table in ("secrets", "pools", "template_names"):
-        await sql.execute(connection, f"DELETE FROM {table} WHERE organization_id = $id", id=organization.id)
+        await sql.execute(connection, f"DELETE FROM {table} WHERE organization_id = $id", id=organization_id)
     # The quotas stop a create that was authenticated a moment before the keys were revoked.
     query = "UPDATE organizations SET name = NULL, quotas = $quotas WHERE id = $id"
-    await sql.execute(connection, query, id=organization.id, quotas=dict.fromkeys(tenancy.Quota, 0))
+    await sql.execute(connection, query, id=organization_id, quotas=dict.fromkeys(tenancy.Quota, 0))
+
+
+async def require_empty(
+    connection: Connection, name: str, organization_id: UUID, project_id: UUID | None = None
+) -> None:
+    """Raises Conflict if the organization, or that project of it, still holds data."""
+    for what, rows in (_PROJECT_RESOURCES if project_id else _RESOURCES).items():
+        query = f"SELECT true FROM {rows} AND organization_id = $owner"
+        query += " AND project_id = $project_id" if project_id else ""
+        if await sql.fetch_bool(connection, query, owner=organization_id, project_id=project_id):
+            raise Conflict(f"{name} still has {what}; delete those first")
 
 
 async def insert_project(connection: Connection, organization_id: UUID, name: str) -> ProjectRecord:
@@ -130,19 +125,7 @@ async def get_project(connection: Connection, organization_id: UUID, name: str) 
     return project
 
 
-async def delete_project(connection: Connection, caller: Caller, project: ProjectRecord) -> None:
-    """Deletes a project that holds no data, with its keys and secrets. Needs a transaction."""
-    if project.name == DEFAULT:
-        raise Conflict("the default project cannot be deleted")
-    for what, rows in _PROJECT_RESOURCES.items():
-        query = f"SELECT true FROM {rows} AND (organization_id, project_id) = ($owner, $id)"
-        if await sql.fetch_bool(connection, query, owner=project.organization_id, id=project.id):
-            raise Conflict(f"{project.name} still has {what}; delete those first")
-    await _delete_project(connection, caller, project)
-
-
-async def _delete_project(connection: Connection, caller: Caller, project: ProjectRecord) -> None:
-    for key in await api_keys.list_for_project(connection, project.id):
-        await api_keys.revoke(connection, caller, key)
-    await sql.execute(connection, "DELETE FROM secrets WHERE project_id = $id", id=project.id)
-    await sql.execute(connection, "UPDATE projects SET name = NULL WHERE id = $id", id=project.id)
+async def delete_project(connection: Connection, project_id: UUID) -> None:
+    """Also deletes its secrets. Needs a transaction."""
+    await sql.execute(connection, "DELETE FROM secrets WHERE project_id = $id", id=project_id)
+    await sql.execute(connection, "UPDATE projects SET name = NULL WHERE id = $id", id=project_id)

@@ -1,12 +1,11 @@
 """Queries for sessions, and for the tokens that attach to them."""
 
-import posixpath
 from contextlib import suppress
 from dataclasses import asdict, replace
 from datetime import UTC, datetime, timedelta
 from uuid import UUID
 
-from space.control.db import api_keys, idempotency, sql, templates
+from space.control.db import api_keys, idempotency, sql
 from space.control.db.database import Connection, keyring_of
 from space.control.db.filters import KEY_IS_VALID
 from space.control.db.sandboxes import SANDBOX
@@ -16,7 +15,6 @@ from space.control.records.encryption import COMMAND, Encrypted
 from space.control.records.sandboxes import SandboxRecord
 from space.control.records.sessions import (
     AttachmentToken,
-    CommandRequest,
     PortArguments,
     SessionRecord,
     SessionState,
@@ -39,28 +37,6 @@ _SESSION = RowMapper(
     tunnel=f"CASE WHEN starts_with(sessions.id, '{IdKind.PORT}_') THEN sessions.arguments END",
 )
 _IS_UNEXPIRED = "coalesce(expires_at > now(), true)"
-
-
-async def insert_command(
-    connection: Connection,
-    sandbox: SandboxRecord,
-    request: CommandRequest,
-    key: IdempotencyKey | None,
-    kind: IdKind = IdKind.SESSION,
-) -> SessionRecord:
-    """Stores a command with the template's and the sandbox's defaults applied. Needs a transaction."""
-    template = await templates.get_manifest(connection, sandbox.template_digest)
-    command = CommandSpec(
-        argv=request.argv,
-        env=template.env | sandbox.variables(keyring_of(connection)) | request.env,
-        cwd=posixpath.join(template.cwd or "", request.cwd) if request.cwd else template.cwd,
-        user=request.user or template.user,
-        timeout_s=request.timeout_s,
-        stdin=request.stdin,
-        terminal=request.terminal,
-        is_in_workdir=not (request.cwd or request.user),
-    )
-    return await insert(connection, sandbox, kind, key, command=command)
 
 
 async def insert(

@@ -1,23 +1,20 @@
 """Queries for volumes, and for the sandbox that writes to each."""
 
-from collections.abc import Sequence
 from datetime import datetime, timedelta
 
 import asyncpg
 
-from space.control.db import quotas, sql
+from space.control.db import sql
 from space.control.db.database import Connection
 from space.control.db.filters import IN_SCOPE, LAST_ID, scope
 from space.control.db.sandboxes import SANDBOX
 from space.control.db.sql import RowMapper
 from space.control.records.callers import Caller
-from space.control.records.sandboxes import MountRecord, SandboxRecord
+from space.control.records.sandboxes import SandboxRecord
 from space.control.records.volumes import VolumeRecord
 from space.model import limits
-from space.model.errors import Conflict, FailedPrecondition, InvalidRequest, NotFound
-from space.model.tenancy import Quota
+from space.model.errors import Conflict, FailedPrecondition, NotFound
 from space.model.text import printable
-from space.model.volumes import MountRequest
 from space.rpc.worker.messages import SavedVolume, VolumeAttachment
 
 _VOLUME = RowMapper(VolumeRecord, "volumes")
@@ -36,7 +33,7 @@ async def insert(
         VALUES ($id, $owner, $project_id, $name, $size_mib) RETURNING {_VOLUME.columns}
     """
     try:
-        volume = await _VOLUME.fetch_one(
+        return await _VOLUME.fetch_one(
             connection,
             query,
             id=volume_id,
@@ -47,8 +44,6 @@ async def insert(
         )
     except asyncpg.UniqueViolationError:
         raise Conflict(f"there is already a volume named {name}", field="name") from None
-    await quotas.enforce(connection, owner, Quota.STORAGE)
-    return volume
 
 
 async def get(connection: Connection, caller: Caller, id_or_name: str, *, lock: bool = False) -> VolumeRecord:
@@ -88,56 +83,24 @@ async def list_page(
     return await _VOLUME.fetch_all(connection, query, before=before or LAST_ID, limit=limit, **scope(caller))
 
 
-async def update_size(connection: Connection, caller: Caller, id_or_name: str, size_mib: int) -> VolumeRecord:
-    volume = await get(connection, caller, id_or_name, lock=True)
-    if size_mib < volume.size_mib:
-        raise InvalidRequest(f"a volume cannot shrink, and this has {volume.size_mib} MiB", field="size_mib")
-    _require_no_writer(volume)
-    await sql.execute(
-        connection, "UPDATE volumes SET size_mib = $size WHERE id = $id", id=volume.id, size=size_mib
-    )
-    await quotas.enforce(connection, caller.organization_id, Quota.STORAGE)
-    return await get(connection, caller, volume.id)
+async def update_size(connection: Connection, volume_id: str, size_mib: int) -> None:
+    query = "UPDATE volumes SET size_mib = $size WHERE id = $id"
+    await sql.execute(connection, query, id=volume_id, size=size_mib)
 
 
-async def delete(connection: Connection, caller: Caller, id_or_name: str) -> None:
+async def delete(connection: Connection, volume_id: str) -> None:
     """Removes the volume's name. The garbage collector removes its data, and then its row."""
-    _require_no_writer(volume := await get(connection, caller, id_or_name, lock=True))
-    await sql.execute(connection, "UPDATE volumes SET name = NULL WHERE id = $id", id=volume.id)
+    await sql.execute(connection, "UPDATE volumes SET name = NULL WHERE id = $id", id=volume_id)
 
 
-async def detach_writer(connection: Connection, caller: Caller, id_or_name: str) -> VolumeRecord:
+async def detach_writer(connection: Connection, volume: VolumeRecord) -> None:
     """The writer's further changes will never be saved. Needs a transaction."""
-    volume = await get(connection, caller, id_or_name)
     # Locks the writer's row first, as a delete does. A delete in progress may be saving the volume.
     query = "SELECT desired_state = 'deleted' AND state <> 'failed' FROM sandboxes WHERE id = $id FOR SHARE"
     if await sql.fetch_bool(connection, query, id=volume.writer_id):
         raise Conflict(f"its writer {volume.writer_id} is being deleted, which releases it")
     query = "UPDATE volumes SET writer_id = NULL WHERE id = $id AND writer_id = $writer_id"
     await sql.execute(connection, query, id=volume.id, writer_id=volume.writer_id)
-    return await get(connection, caller, volume.id)
-
-
-async def lock_for_mounts(
-    connection: Connection, caller: Caller, requests: Sequence[MountRequest]
-) -> list[MountRecord]:
-    """Returns a new sandbox's mounts. The volumes stay locked for `set_writer`, in the same transaction."""
-    try:
-        ids = [(await get(connection, caller, request.volume)).id for request in requests]
-        # In the order of the ids, so that two creates cannot deadlock.
-        locked = {each: await get(connection, caller, each, lock=True) for each in sorted(ids)}
-    except NotFound as error:
-        raise InvalidRequest(error.message, field="volume_mounts") from None
-    if len(locked) < len(ids):
-        raise InvalidRequest("volume_mounts: a volume is mounted twice", field="volume_mounts")
-    mounts = []
-    for request, volume in zip(requests, (locked[each] for each in ids), strict=True):
-        if not request.is_read_only:
-            _require_no_writer(volume)
-        mounts.append(
-            MountRecord(volume.id, volume.name, volume.size_mib, request.path, request.is_read_only)
-        )
-    return mounts
 
 
 async def set_writer(connection: Connection, sandbox: SandboxRecord) -> None:
@@ -252,12 +215,3 @@ async def list_deleted_ids(connection: Connection) -> list[str]:
 async def purge(connection: Connection, volume_id: str) -> None:
     """Removes the row of a volume whose data is gone."""
     await sql.execute(connection, "DELETE FROM volumes WHERE id = $id", id=volume_id)
-
-
-def _require_no_writer(volume: VolumeRecord) -> None:
-    if volume.writer_id:
-        raise Conflict(
-            f"{volume.writer_id} writes to volume {volume.name}; deleting that sandbox saves and releases it",
-            reason="volume_in_use",
-            sandbox_id=volume.writer_id,
-        )

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from uuid import UUID
 
+from space.model.errors import Forbidden
 from space.model.tenancy import Role
 
 
@@ -26,6 +27,11 @@ class Caller:
     def only_project(self) -> UUID | None:
         """The project that the caller is limited to. None for an admin, who has access to all."""
         return None if self.role is Role.ADMIN else self.project_id
+
+    def require_api_key(self) -> None:
+        """Refuses a console token, so that a sign-in cannot be turned into something that outlasts it."""
+        if self.is_console:
+            raise Forbidden("this needs an API key, not the console's token")
 
 
 @dataclass(frozen=True)

@@ -145,6 +145,11 @@ class SandboxRecord(SandboxConfig):
         return self.e2b or E2bSettings()
 
     @property
+    def secret_names(self) -> set[str]:
+        """The secrets that its network policy names."""
+        return self.network_policy.parse().secret_names if self.network_policy else set()
+
+    @property
     def active_at(self) -> dict[Source, datetime]:
         return {Source.ACCESS: self.accessed_at, Source.COMMAND: self.commanded_at}
 

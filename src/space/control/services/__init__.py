@@ -1,1 +1,1 @@
-"""The rules for each resource, shared by the native API, the E2B edge and builds."""
+"""One service for each resource. Its methods are the use cases that both APIs and builds share."""

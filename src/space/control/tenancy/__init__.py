@@ -1,1 +1,1 @@
-"""Derived tokens, and the audit log."""
+"""The audit log."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 from uuid import UUID
@@ -17,6 +18,17 @@ _BATCH_EVERY_S = 0.1
 _RETRY_AFTER_S = 1
 
 logger = logging.getLogger(__name__)
+
+
+@dataclass
+class AuditSubject:
+    """The resource that a request made or changed, and the organization whose log gets its entry."""
+
+    organization_id: UUID
+    name: str | None = None
+
+    def set(self, name: str, organization_id: UUID | None = None) -> None:
+        self.name, self.organization_id = name, organization_id or self.organization_id
 
 
 class AuditLog:

@@ -1,6 +1,5 @@
 """Authenticates envd requests, by the sandbox's access token or a signed URL."""
 
-import asyncio
 import base64
 import binascii
 import hashlib
@@ -11,24 +10,24 @@ import time
 from collections.abc import Callable, Coroutine, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any
-from uuid import UUID
 
-from fastapi import APIRouter, Depends, Request, Response
+from fastapi import APIRouter, Request, Response
 from fastapi.routing import APIRoute
 
-from space.api.e2b.addresses import find_id, shown, uuid_of
-from space.api.e2b.errors import gone
+from space.api.dependencies import provide
+from space.api.e2b.addresses import e2b_id, find_id
 from space.api.e2b.management.responses import has_memory, template_id
 from space.api.middleware import revocation
-from space.control.db import sandboxes, templates, url_signers
-from space.control.plane import ControlPlane
+from space.control.fleet import not_running
 from space.control.records.sandboxes import SandboxRecord
-from space.control.services import guest_access
-from space.control.tenancy import tokens
+from space.control.services.container import Services
+from space.control.services.guests import GuestService
+from space.control.services.sandboxes import SandboxService
+from space.control.services.sessions import SessionService
+from space.control.services.tokens import TokenService
 from space.model import limits
 from space.model.credentials import Credential
-from space.model.errors import NotFound, RateLimited, Unauthorized
-from space.model.idle import Source
+from space.model.errors import NotFound, Unauthorized
 from space.model.ids import IdKind
 from space.model.lifecycle import State
 from space.model.template import Manifest
@@ -43,21 +42,20 @@ IMAGE_WORKDIR_VARIABLE = "E2B_IMAGE_WORKDIR"
 SHELL = "/bin/bash"
 """The SDKs run every command and terminal with it."""
 
-_MAX_SEARCHES = 64
-
 
 @dataclass(frozen=True)
 class EnvdRequest:
     """An authenticated request to a running sandbox."""
 
     request: Request
-    plane: ControlPlane
+    guests: GuestService
+    sessions: SessionService
     sandbox: SandboxRecord
     manifest: Manifest
 
     @property
     def agent(self) -> AgentClient:
-        return self.plane.fleet.agent(self.sandbox.id)
+        return self.guests.agent(self.sandbox.id)
 
     @property
     def user(self) -> str:
@@ -106,21 +104,20 @@ def default_user(manifest: Manifest) -> str:
     return manifest.env.get(USER_VARIABLE) or ("user,root" if manifest.user == "root" else manifest.user)
 
 
-def variables_of(plane: ControlPlane, sandbox: SandboxRecord) -> dict[str, str]:
+def variables_of(guests: GuestService, sandbox: SandboxRecord) -> dict[str, str]:
     own = {
         "E2B_SANDBOX": "true",
-        "E2B_SANDBOX_ID": shown(sandbox.id),
+        "E2B_SANDBOX_ID": e2b_id(sandbox.id),
         "E2B_TEMPLATE_ID": template_id(sandbox),
     }
-    return own | sandbox.variables(plane.database.keyring())
+    return own | guests.variables(sandbox)
 
 
-async def reachable(plane: ControlPlane, sandbox_id: str | None) -> SandboxRecord:
-    """Finds the sandbox. One that would need a reboot counts as gone, since traffic does not wake it."""
-    async with plane.database.connection() as connection:
-        sandbox = await sandboxes.find(connection, sandbox_id or "")
+async def get_reachable(sandboxes: SandboxService, sandbox_id: str | None) -> SandboxRecord:
+    """Returns the sandbox. One that would need a reboot counts as missing, since traffic does not wake it."""
+    sandbox = await sandboxes.find(sandbox_id or "")
     if not sandbox or (sandbox.state == State.SUSPENDED and not has_memory(sandbox)):
-        raise gone()
+        raise not_running("")
     return sandbox
 
 
@@ -131,16 +128,15 @@ class _AuthenticatedRoute(APIRoute):
         handle = super().get_route_handler()
 
         async def authenticated_handler(request: Request) -> Response:
-            plane: ControlPlane = request.app.state.plane
-            sandbox = await reachable(plane, await _authenticate(plane, request))
+            services: Services = request.app.state.services
+            sandbox = await get_reachable(services.sandboxes, await _authenticate(services.tokens, request))
             try:
-                sandbox = await guest_access.running(plane, sandbox, Source.ACCESS)
+                sandbox = await services.guests.wait_running(sandbox)
             except NotFound:
-                raise gone() from None
-            async with plane.database.connection() as connection:
-                manifest = await templates.get_manifest(connection, sandbox.template_digest)
-            request.state.envd = EnvdRequest(request, plane, sandbox, manifest)
-            with plane.activity.streaming(sandbox.id):
+                raise not_running("") from None
+            manifest = await services.guests.manifest(sandbox)
+            request.state.envd = EnvdRequest(request, services.guests, services.sessions, sandbox, manifest)
+            with services.guests.streaming(sandbox.id):
                 return await handle(request)
 
         return authenticated_handler
@@ -150,30 +146,25 @@ def envd_router(prefix: str = "") -> APIRouter:
     return APIRouter(prefix=prefix, route_class=_AuthenticatedRoute)
 
 
-async def _envd_request(request: Request) -> EnvdRequest:
-    envd: EnvdRequest = request.state.envd
-    return envd
+Envd = Annotated[EnvdRequest, provide(lambda request: request.state.envd)]
 
 
-Envd = Annotated[EnvdRequest, Depends(_envd_request)]
-
-
-async def _authenticate(plane: ControlPlane, request: Request) -> str:
+async def _authenticate(tokens: TokenService, request: Request) -> str:
     """Returns the sandbox's id. If the request names none, the token or the signature identifies it."""
     address = request.app.state.addresses.of(request.scope)
     named = (find_id(IdKind.SANDBOX, address.sandbox) or "") if address else None
     token = request.headers.get("x-access-token")
     if not token and request.scope["path"] == "/files" and "signature" in request.query_params:
-        return await _verify_signature(plane, request, named)
-    grant = await tokens.verify(plane, Credential.ACCESS_TOKEN, token)
-    if not grant or named not in (None, sandbox_id := f"{IdKind.SANDBOX}_{grant.subject}"):
+        return await _verify_signature(tokens, request, named)
+    claims = await tokens.verify(Credential.ACCESS_TOKEN, token)
+    if not claims or named not in (None, sandbox_id := f"{IdKind.SANDBOX}_{claims.subject}"):
         raise Unauthorized("send this sandbox's access token as `X-Access-Token`")
-    revocation.tie(request, grant.key_id)
+    revocation.bind_to_key(request, claims.key_id)
     return sandbox_id
 
 
-async def _verify_signature(plane: ControlPlane, request: Request, named: str | None) -> str:
-    query, keyring, state = request.query_params, plane.gateways.keyring(), request.app.state
+async def _verify_signature(tokens: TokenService, request: Request, named: str | None) -> str:
+    query = request.query_params
     signature, expiry = query["signature"].replace(" ", "+"), query.get("signature_expiration")
     if not re.fullmatch("v1_[A-Za-z0-9+/]{43}", signature) or not re.fullmatch(
         "-?[0-9]{1,18}", expiry or "0"
@@ -188,33 +179,11 @@ async def _verify_signature(plane: ControlPlane, request: Request, named: str | 
     prefix = hashlib.sha256(f"{query.get('path', '')}:{operation}:{user}:".encode())
     digest = base64.b64decode(signature.removeprefix("v1_") + "=")
 
-    def matches(signer: tuple[str, UUID]) -> bool:
-        for token in tokens.TokenClaims(uuid_of(signer[0]), signer[1]).tokens(
-            keyring, Credential.ACCESS_TOKEN
-        ):
-            (candidate := prefix.copy()).update(f"{token}:{expiry}".encode() if expiry else token.encode())
-            if hmac.compare_digest(candidate.digest(), digest):
-                return True
-        return False
+    def has_signed(token: str) -> bool:
+        (candidate := prefix.copy()).update(f"{token}:{expiry}".encode() if expiry else token.encode())
+        return hmac.compare_digest(candidate.digest(), digest)
 
-    async def search() -> tuple[str, UUID] | None:
-        async with plane.database.connection() as connection:
-            candidates = await url_signers.list_valid(connection, named)
-        return await asyncio.to_thread(next, filter(matches, candidates), None)
-
-    if named is not None:
-        found = await search()
-    else:
-        # Anyone can ask for this search, so one runs at a time, and few wait.
-        if state.searches >= _MAX_SEARCHES:
-            raise RateLimited(f"{_MAX_SEARCHES} signed URLs are being checked")
-        state.searches += 1
-        try:
-            async with state.searching:
-                found = await search()
-        finally:
-            state.searches -= 1
-    if not found:
+    if not (claims := await tokens.find_signer(named, has_signed)):
         raise Unauthorized("invalid signature")
-    revocation.tie(request, found[1])
-    return found[0]
+    revocation.bind_to_key(request, claims.key_id)
+    return f"{IdKind.SANDBOX}_{claims.subject}"

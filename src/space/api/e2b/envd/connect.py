@@ -115,6 +115,6 @@ class ConnectStream(Response):
         except (TimeoutError, DeadlineExceeded):
             return {"error": {"code": "deadline_exceeded", "message": "context deadline exceeded"}}
         except SpaceError as error:
-            _, code, text = errors.inside(error)
+            _, code, text = errors.to_envd_error(error)
             return {"error": {"code": code, "message": text}}
         return {}

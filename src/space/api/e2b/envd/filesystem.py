@@ -113,7 +113,7 @@ async def remove_watcher(envd: Envd, body: WatcherRequest) -> Json:
 
 
 async def _watch(envd: EnvdRequest, body: WatchRequest) -> AsyncGenerator[Json]:
-    with envd.plane.activity.streaming(envd.sandbox.id):
+    with envd.guests.streaming(envd.sandbox.id):
         async with envd.files.watch(envd.path(body.path), body.recursive, body.include_entry) as changes:
             yield {"start": {}}
             async for change in changes:

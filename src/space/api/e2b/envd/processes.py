@@ -18,7 +18,9 @@ from space.api.e2b.envd.auth import SHELL, Envd, EnvdRequest, envd_router, varia
 from space.api.e2b.envd.connect import Message
 from space.api.e2b.management.routing import Json
 from space.api.schemas.fields import Argv, Env, text_up_to
+from space.control.fleet import not_running
 from space.control.records.sessions import SessionRecord, SessionState
+from space.control.services.guests import is_not_running
 from space.dataplane.attachment import Attached, AttachTarget
 from space.dataplane.disconnect import while_connected
 from space.dataplane.input import InputForwarder
@@ -129,7 +131,7 @@ async def start(envd: Envd, request: Request) -> Response:
     notes = (json.dumps(each) for each in (note | {"envs": config.envs}, note, note | {"cwd": None}))
     command = CommandSpec(
         argv=argv,
-        env=manifest.env | variables_of(envd.plane, envd.sandbox) | config.envs,
+        env=manifest.env | variables_of(envd.guests, envd.sandbox) | config.envs,
         cwd=envd.path(config.cwd) if config.cwd else manifest.cwd,
         user=envd.user,
         timeout_s=connect.timeout_s(request),
@@ -169,7 +171,7 @@ async def send_signal(envd: Envd, body: SignalRequest) -> Json:
     try:
         await envd.agent.signal(info.process_id, _SIGNALS[body.signal])
     except Conflict as error:
-        raise error if errors.is_gone(error) else NotFound(error.message) from None
+        raise error if is_not_running(error) else NotFound(error.message) from None
     if body.signal == "SIGNAL_SIGKILL":  # So that the next list does not have it.
         async with envd.agent.attach(info.process_id, None, _FROM_NOW) as attachment:
             await while_connected(envd.request.receive, attachment.wait_exit())
@@ -242,7 +244,7 @@ def _attach_target(envd: EnvdRequest, process_id: str, command: CommandSpec | No
     session = SessionRecord(
         IdKind.SESSION.new(), envd.sandbox.id, SessionState.OPEN, command, now, now, None, process_id
     )
-    return AttachTarget(envd.plane, envd.sandbox, session, has_input=True)
+    return AttachTarget(envd.guests, envd.sessions, envd.sandbox, session, has_input=True)
 
 
 async def _events(target: AttachTarget, after_id: int, is_pty: bool) -> AsyncGenerator[Json]:
@@ -264,7 +266,7 @@ async def _events(target: AttachTarget, after_id: int, is_pty: bool) -> AsyncGen
                         "some output was lost, since another reader was far ahead of this one"
                     )
                 case KeepAlive() if target.sandbox.state in DORMANT:
-                    raise errors.gone("it was paused")
+                    raise not_running("it was paused")
                 case KeepAlive():
                     yield {"event": {"keepalive": {}}}
                 case ProcessExit():

@@ -39,7 +39,7 @@ async def download(envd: Envd, request: Request, path: str = "") -> Response:
             disposition = {"content-disposition": f"attachment; filename*=UTF-8''{name}"}
             yield status, headers | disposition | _CORS_HEADERS, parts
 
-    return transfers.DownloadResponse(source(), envd.plane.activity.streaming(envd.sandbox.id))
+    return transfers.DownloadResponse(source(), envd.guests.streaming(envd.sandbox.id))
 
 
 @router.post("/files")

@@ -4,14 +4,14 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from uuid import UUID
 
-from space.api.e2b.addresses import uuid_of
 from space.api.e2b.management import template_names
 from space.api.e2b.management.responses import ENVD_VERSION
 from space.api.e2b.management.routing import Json
-from space.control.db import builds, pending_uploads, templates
-from space.control.db.database import Connection
 from space.control.records.builds import BuildState
+from space.control.records.callers import Caller
+from space.control.services.builds import BuildService
 from space.model.digests import hex_of
+from space.model.ids import uuid_of
 from space.model.shape import DEFAULT_SHAPE, shape_for
 from space.model.template import Manifest
 
@@ -30,13 +30,13 @@ class E2bBuild:
     created_at: datetime
     finished_at: datetime | None = None
     resources: dict[str, int] = field(default_factory=dict)
-    asked_tags: list[str] = field(default_factory=list)
+    requested_tags: list[str] = field(default_factory=list)
     digest: str | None = None
     manifest: Manifest | None = None
     tags: list[str] = field(default_factory=list)
     """Those that point at it now, in E2B's spelling."""
 
-    def view(self) -> Json:
+    def to_json(self) -> Json:
         shape = shape_for(self.manifest, {}) if self.manifest else DEFAULT_SHAPE
         return {
             "buildID": str(self.id),
@@ -51,14 +51,14 @@ class E2bBuild:
         } | ({"finishedAt": self.finished_at.isoformat()} if self.finished_at else {})
 
 
-async def of_template(connection: Connection, owner: UUID, name: str) -> list[E2bBuild]:
-    """Newest first. Builds are kept for a week; after that, a digest stands in for the one that made it."""
-    variants = await templates.list_variants(connection, owner, name=name)
+async def of_template(service: BuildService, caller: Caller, name: str) -> list[E2bBuild]:
+    """Returns builds newest first. After a week a build's record is gone, and its digest stands in."""
+    variants, pending, builds = await service.get_history(caller, name)
     records = {
-        draft.id: E2bBuild(uuid_of(draft.id), "waiting", draft.created_at, None, draft.resources, draft.tags)
-        for draft in await pending_uploads.list_builds(connection, owner, name)
+        each.id: E2bBuild(uuid_of(each.id), "waiting", each.created_at, None, each.resources, each.tags)
+        for each in pending
     }
-    for build in await builds.list_for_template(connection, owner, name):
+    for build in builds:
         # One that is neither announced nor named belongs to a template that has been deleted.
         if build.id in records or any(variant.digest == build.digest for variant in variants):
             record = records.setdefault(build.id, E2bBuild(uuid_of(build.id), "", build.created_at))
@@ -69,14 +69,14 @@ async def of_template(connection: Connection, owner: UUID, name: str) -> list[E2
             )
     listed = sorted(records.values(), key=lambda record: record.created_at, reverse=True)
     for variant in (each for each in variants if each.is_own or each.tags):
-        if not (makers := [record for record in listed if record.digest == variant.digest]):
+        if not (producers := [record for record in listed if record.digest == variant.digest]):
             at = variant.created_at
-            makers = [E2bBuild(UUID(hex_of(variant.digest)[:32]), "ready", at, at, digest=variant.digest)]
-            listed += makers
-        for maker in makers:
-            maker.manifest = variant.manifest
+            producers = [E2bBuild(UUID(hex_of(variant.digest)[:32]), "ready", at, at, digest=variant.digest)]
+            listed += producers
+        for producer in producers:
+            producer.manifest = variant.manifest
         for tag in variant.tags:
-            next((each for each in makers if tag in each.asked_tags), makers[0]).tags.append(
-                template_names.swapped(tag)
+            next((each for each in producers if tag in each.requested_tags), producers[0]).tags.append(
+                template_names.translate_tag(tag)
             )
     return sorted(listed, key=lambda record: record.created_at, reverse=True)

@@ -27,7 +27,7 @@ class BuildVariables:
         self._budget = Budget()
 
     def assign(self, arguments: Sequence[str], implied: Mapping[str, str]) -> None:
-        for name, value in pairs_of(arguments):
+        for name, value in parse_pairs(arguments):
             self.env[name] = self.expand(value, implied)
             if len(f"{name}={self.env[name]}".encode()) > limits.MAX_VARIABLE_BYTES:
                 raise InvalidRequest(f"{printable(name, 60)} exceeds {limits.MAX_VARIABLE_BYTES} bytes")
@@ -46,7 +46,7 @@ class BuildVariables:
         return _REFERENCE.sub(lambda found: expand(found[0], "\\", value_of, self._budget), text)
 
 
-def pairs_of(arguments: Sequence[str]) -> Iterator[tuple[str, str]]:
+def parse_pairs(arguments: Sequence[str]) -> Iterator[tuple[str, str]]:
     if len(arguments) % 2:
         raise InvalidRequest("ENV needs a value for each name")
     for name, value in zip(arguments[::2], arguments[1::2], strict=True):
@@ -56,7 +56,7 @@ def pairs_of(arguments: Sequence[str]) -> Iterator[tuple[str, str]]:
 
 
 def with_variables(pairs: Sequence[tuple[str, str]], argv: list[str]) -> list[str]:
-    """For a command that is fixed before the base is known, so a shell has to expand the values."""
+    """Wraps a command in a shell that expands the variables, since it is fixed before the base is known."""
     if not pairs:
         return argv
     exports, others = [], []

@@ -1,30 +1,47 @@
-"""Routes that make sandboxes."""
+"""Routes that create and fork sandboxes."""
 
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Annotated
 
 from pydantic import Field
 
-from space.api.context import IdempotencyHeader, Managing, RequestContext
-from space.api.e2b.addresses import own_id, shown
-from space.api.e2b.management import network, responses, template_names, volume_helpers
-from space.api.e2b.management.network import EgressSetup, Network
-from space.api.e2b.management.routing import Json, management_router, succeeded
+from space.api.dependencies import (
+    Builds,
+    CurrentCaller,
+    Guests,
+    Idempotency,
+    Lifecycle,
+    Operations,
+    Sandboxes,
+    Secrets,
+    TemplateBuilder,
+    VolumeFiles,
+    construct,
+)
+from space.api.e2b.addresses import e2b_id, native_id
+from space.api.e2b.management import responses, template_names
+from space.api.e2b.management.network import EgressSetup, Network, Planner
+from space.api.e2b.management.responses import Presenter
+from space.api.e2b.management.routing import Json, management_router
+from space.api.e2b.management.template_names import NameResolver, Names
 from space.api.e2b.requests import E2bBody, Seconds, unsupported
 from space.api.schemas.fields import Env, MemoryMib, Metadata, Vcpu, text_up_to
+from space.builds.builder import Builder
+from space.control.records.callers import Caller
 from space.control.records.e2b import E2bEgress, E2bSettings
 from space.control.records.sandboxes import SandboxConfig, SandboxRecord
-from space.control.services import creation
-from space.control.services.creation import SandboxRequest
+from space.control.services.builds import BuildService
+from space.control.services.sandboxes import SandboxRequest
+from space.control.services.secrets import InlineSecret
 from space.model import limits, volumes
 from space.model.deadlines import Deadline
 from space.model.errors import Conflict, InvalidRequest, ServiceUnavailable, SpaceError
 from space.model.idle import IdlePolicy, Source
 from space.model.ids import IdKind
-from space.model.lifecycle import DORMANT, OperationKind
+from space.model.lifecycle import DORMANT
 
 router = management_router()
 
@@ -59,7 +76,7 @@ class NewSandbox(E2bBody):
     auto_resume: AutoResume = AutoResume()
     paused_retention_seconds: Retention | None = None
     secure: bool = True
-    """Every sandbox is."""
+    """Ignored: every sandbox is secure."""
     allow_internet_access: bool | None = Field(None, alias="allow_internet_access")
     network: Network = Network()
     metadata: Metadata = Field({})
@@ -72,23 +89,18 @@ class NewSandbox(E2bBody):
         sizes = {"vcpu": self.cpu_count, "memory_mib": self.memory_mb}
         return SandboxRequest(
             template=self.template_id,
-            snapshot=None,
-            runtime=None,
-            name=None,
             resources={name: size for name, size in sizes.items() if size},
             env=self.env_vars,
             metadata=self.metadata,
             network_policy=egress.policy,
             idle_policy=IdlePolicy((), (Source.ACCESS,) * self.auto_resume.enabled),
-            max_lifetime_s=None,
-            queue_timeout_s=None,
             mounts=volumes.tidied(
                 [volumes.MountRequest(each.name, each.path, False) for each in self.volume_mounts]
             ),
             deadline=Deadline(self.timeout, self.auto_pause, self.paused_retention_seconds),
             e2b=E2bSettings(
-                E2bEgress(self.allow_internet_access, self.network.shown()),
-                self.network.kept(),
+                E2bEgress(self.allow_internet_access, self.network.redacted()),
+                self.network.to_stored(),
                 self.auto_pause_memory,
             ),
         )
@@ -99,54 +111,102 @@ class ForkRequest(E2bBody):
     count: int = Field(1, ge=1, le=_MAX_FORKS)
 
 
+@dataclass
+class SandboxSetup:
+    """The steps that follow both a create and a fork."""
+
+    lifecycle: Lifecycle
+    secrets: Secrets
+    guests: Guests
+    presenter: Presenter
+    caller: CurrentCaller
+
+    @asynccontextmanager
+    async def deleting_on_error(self, created: list[SandboxRecord]) -> AsyncIterator[None]:
+        """A caller who gets an error learns no id, and so could not delete the sandboxes."""
+        try:
+            yield
+        except SpaceError as error:
+            if not error.retryable:  # A repeat with the same key would find them.
+                for sandbox in created:
+                    await self.lifecycle.delete(self.caller, sandbox.id)
+            raise
+
+    async def finish(self, sandbox: SandboxRecord, inline: dict[str, InlineSecret]) -> Json:
+        await self.secrets.store_inline(sandbox, inline, is_in_policy=True)
+        await self.guests.start_sampling(sandbox.id)
+        return await self.presenter.with_tokens(sandbox)
+
+
+Setup = Annotated[SandboxSetup, construct(SandboxSetup)]
+
+
 @router.post("/sandboxes", status_code=201)
 @router.post("/v2/sandboxes", status_code=201)
 async def create_sandbox(
-    context: Managing, body: NewSandbox, idempotency_key: IdempotencyHeader = None
+    planner: Planner,
+    names: Names,
+    setup: Setup,
+    sandboxes: Sandboxes,
+    operations: Operations,
+    volume_files: VolumeFiles,
+    builds: Builds,
+    secrets: Secrets,
+    caller: CurrentCaller,
+    builder: TemplateBuilder,
+    body: NewSandbox,
+    idempotency: Idempotency,
 ) -> Json:
-    plane, key = context.plane, context.key(idempotency_key, body)
-    egress = await network.egress_of(context, body.network, body.allow_internet_access, "first")
+    key = idempotency.key(body)
+    egress = await planner.plan(body.network, body.allow_internet_access, "first")
     try:
-        asked = await _with_source(context, body.parsed(egress))
-        operation = await volume_helpers.create_in_their_place(plane, context.caller, asked, key)
+        request = await _with_source(names, builder, builds, caller, body.parsed(egress))
+        operation = await volume_files.create_sandbox(caller, request, key)
     except InvalidRequest as error:
         if error.details.get("field") != "template":
             raise
         raise template_names.missing(body.template_id) from None
-    sandbox = await context.sandbox((await succeeded(plane, operation)).sandbox_id)
-    async with _deleted_if_refused(context, [sandbox]):
-        await volume_helpers.share_new(plane, sandbox)
-        await network.bind_secrets(context, sandbox, egress)
-        return await _settled(context, sandbox, egress.values)
+    sandbox = await sandboxes.get(caller, (await operations.wait_succeeded(operation)).sandbox_id)
+    async with setup.deleting_on_error([sandbox]):
+        await volume_files.make_world_writable(sandbox)
+        await secrets.bind_own(caller, sandbox, egress.policy, egress.named_secrets)
+        return await setup.finish(sandbox, egress.inline)
 
 
 @router.post("/sandboxes/{sandbox_id}/fork", status_code=201)
-async def fork_sandbox(context: Managing, sandbox_id: str, body: ForkRequest | None = None) -> list[Json]:
-    plane, body = context.plane, body or ForkRequest()
-    parent = await context.sandbox(own_id(IdKind.SANDBOX, sandbox_id))
+async def fork_sandbox(
+    setup: Setup,
+    sandboxes: Sandboxes,
+    lifecycle: Lifecycle,
+    operations: Operations,
+    secrets: Secrets,
+    caller: CurrentCaller,
+    sandbox_id: str,
+    body: ForkRequest | None = None,
+) -> list[Json]:
+    body = body or ForkRequest()
+    parent = await sandboxes.get(caller, native_id(IdKind.SANDBOX, sandbox_id))
     if parent.state in DORMANT:
-        raise Conflict(f"sandbox {shown(parent.id)} is paused; resume it before you fork it")
+        raise Conflict(f"sandbox {e2b_id(parent.id)} is paused; resume it before you fork it")
     parent.require(*responses.STATES["running"])
-    _refuse_copies(parent, "forked")
+    _require_no_writable_volume(parent, "forked")
     deadline = replace(parent.deadline or Deadline(0, suspends=True), length_s=body.timeout)
-    values = await network.values_of(plane, parent)
-    operation = await creation.fork(
-        plane, context.caller, parent.id, body.count, {}, None, deadline, needs_processes=True
-    )
+    inline = await secrets.read_inline(parent)
+    operation = await sandboxes.fork(caller, parent.id, body.count, {}, None, deadline, needs_processes=True)
     try:
-        await succeeded(plane, operation)
+        await operations.wait_succeeded(operation)
     except SpaceError as error:  # All of them come up, or none.
         for child_id in operation.arguments.sandbox_ids:  # Those of a save that failed are still there.
             with suppress(SpaceError):
-                await context.lifecycle_request(child_id, None).submit(OperationKind.DELETE)
+                await lifecycle.delete(caller, child_id)
         return [{"error": {"code": error.status, "message": error.message}}] * body.count
-    children = [await context.sandbox(child_id) for child_id in operation.arguments.sandbox_ids]
-    async with _deleted_if_refused(context, children):
-        return [{"sandbox": await _settled(context, child, values)} for child in children]
+    children = [await sandboxes.get(caller, child_id) for child_id in operation.arguments.sandbox_ids]
+    async with setup.deleting_on_error(children):
+        return [{"sandbox": await setup.finish(child, inline)} for child in children]
 
 
-def _refuse_copies(source: SandboxConfig, how: str) -> None:
-    """The native API warns of this, for which E2B's has no place."""
+def _require_no_writable_volume(source: SandboxConfig, how: str) -> None:
+    """The native API only warns of such a copy, but E2B's responses have no place for a warning."""
     if written := [mount.name for mount in source.writable_mounts]:
         raise InvalidRequest(
             f"a sandbox that mounts volume {', '.join(written)} cannot be {how}, since the copy's writes "
@@ -154,51 +214,25 @@ def _refuse_copies(source: SandboxConfig, how: str) -> None:
         )
 
 
-@asynccontextmanager
-async def _deleted_if_refused(context: RequestContext, made: list[SandboxRecord]) -> AsyncIterator[None]:
-    """A caller who gets an error learns no id, and so could not delete them."""
-    try:
-        yield
-    except SpaceError as error:
-        if not error.retryable:  # A repeat with the same key would find them.
-            for sandbox in made:
-                await context.lifecycle_request(sandbox.id, None).submit(OperationKind.DELETE)
-        raise
-
-
-async def _with_source(context: RequestContext, asked: SandboxRequest) -> SandboxRequest:
-    named = asked.template or ""
-    async with context.plane.database.connection() as connection:
-        snapshot = await template_names.find_snapshot(connection, context.caller, named)
-    if snapshot:
-        if asked.mounts:
+async def _with_source(
+    names: NameResolver, builder: Builder, builds: BuildService, caller: Caller, request: SandboxRequest
+) -> SandboxRequest:
+    name = request.template or ""
+    if snapshot := await names.find_snapshot(name):
+        if request.mounts:
             raise unsupported("volumeMounts on a sandbox that is made from a snapshot")
-        _refuse_copies(snapshot, "copied from its snapshot")
-        if any(getattr(snapshot, name) != size for name, size in asked.resources.items()):
+        _require_no_writable_volume(snapshot, "copied from its snapshot")
+        if any(getattr(snapshot, field) != size for field, size in request.resources.items()):
             raise unsupported("a cpuCount or memoryMB other than the snapshot's own")
-        kept = replace(asked.e2b or E2bSettings(), snapshot=snapshot.alias or shown(snapshot.id))
-        return replace(asked, template=None, snapshot=snapshot.id, e2b=kept)
-    template = await template_names.own_template(context, named)
+        settings = replace(request.e2b or E2bSettings(), snapshot=snapshot.alias or e2b_id(snapshot.id))
+        return replace(request, template=None, snapshot=snapshot.id, e2b=settings)
+    template = await names.to_reference(name)
     # Before the sandbox is made, or a client that gave up would leave one behind.
-    if awaited := await context.builder.stock_build(context.caller, template):
+    if awaited := await builder.stock_build(caller, template):
         try:
-            await asyncio.wait_for(
-                context.builder.wait_built(context.caller, awaited.build_id), _AWAIT_BUILD_S
-            )
+            await asyncio.wait_for(builds.wait_succeeded(caller, awaited.build_id), _AWAIT_BUILD_S)
         except TimeoutError:
             raise ServiceUnavailable(
                 f"{template} is being built for its first use; `space run -t {template} -- true` waits"
             ) from None
-    return replace(asked, template=template)
-
-
-async def _settled(
-    context: RequestContext, sandbox: SandboxRecord, values: dict[str, network.HeaderValue]
-) -> Json:
-    if values:
-        await network.store_values(context.plane, sandbox, values)
-        await context.plane.gateways.grant(sandbox)
-    # Its metrics begin now. It is made, whatever its agent says to that.
-    with suppress(SpaceError):
-        await context.plane.fleet.agent(sandbox.id).usage()
-    return await responses.opened(context, sandbox)
+    return replace(request, template=template)

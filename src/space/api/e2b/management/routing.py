@@ -1,55 +1,42 @@
-"""What the routes that take an API key share."""
+"""Authentication and pagination for E2B's management routes."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Annotated, Any, TypeVar
 
-from fastapi import APIRouter, Depends, Query, Request, Response
+from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import JSONResponse
 
-from space.api.context import Guarded
+from space.api.dependencies import construct
+from space.api.middleware.auth import AuthenticatedRoute
 from space.api.pagination import Paging
-from space.control.plane import ControlPlane
-from space.control.records.operations import OperationRecord
+from space.control.records.callers import Caller
 from space.dataplane.tokens import bearer
 from space.model import limits
 from space.model.credentials import Credential
-from space.model.errors import ServiceUnavailable, Unauthorized
+from space.model.errors import Unauthorized
 
 T = TypeVar("T")
 
 Json = dict[str, Any]
 
 
-class _Authenticated(Guarded):
-    def key_of(self, request: Request) -> str:
+class _E2bRoute(AuthenticatedRoute):
+    def read_key(self, request: Request) -> str:
         if not (key := request.headers.get("x-api-key") or bearer(request)):
             raise Unauthorized("send an API key as `X-API-Key`")
         return Credential.API_KEY.respelling(key) if Credential.E2B_API_KEY.matches(key) else key
 
-    def check_head(self, request: Request) -> None:
-        request.state.context.require_key()  # These routes give out tokens that last as long as the key.
+    def check_request(self, request: Request, caller: Caller) -> None:
+        caller.require_api_key()  # These routes give out tokens that last as long as the key.
 
 
-class _Grave(_Authenticated):
-    writing = replace(Guarded.writing, is_grave=True)
+class _SensitiveRoute(_E2bRoute):
+    write_access = replace(AuthenticatedRoute.write_access, is_sensitive=True)
 
 
-def management_router(*, is_grave: bool = False) -> APIRouter:
-    return APIRouter(route_class=_Grave if is_grave else _Authenticated)
-
-
-async def succeeded(plane: ControlPlane, operation: OperationRecord) -> OperationRecord:
-    """These SDKs know nothing of operations, so each request waits for its own."""
-    operation = await plane.notifications.wait(operation, limits.MAX_WAIT_S)
-    if operation.error:
-        error = operation.error.to_exception()
-        if error.details.get("reason") in ("store_unreachable", "store_full"):  # It changed nothing.
-            raise ServiceUnavailable(error.message, **error.details)
-        raise error
-    if not operation.completed_at:
-        raise ServiceUnavailable(f"{operation.id} is still under way")
-    return operation
+def management_router(*, is_sensitive: bool = False) -> APIRouter:
+    return APIRouter(route_class=_SensitiveRoute if is_sensitive else _E2bRoute)
 
 
 class Pages(Paging):
@@ -61,10 +48,12 @@ class Pages(Paging):
     ) -> None:
         super().__init__(request.scope["path"], limit, token)
 
-    def reply(self, fetched: Sequence[T], id_of: Callable[[T], str], view: Callable[[T], Json]) -> Response:
-        page = self.page([(id_of(each), view(each)) for each in fetched], lambda pair: pair[0])
+    def reply(
+        self, fetched: Sequence[T], id_of: Callable[[T], str], to_json: Callable[[T], Json]
+    ) -> Response:
+        page = self.page([(id_of(each), to_json(each)) for each in fetched], lambda pair: pair[0])
         headers = {"x-next-token": page.next_cursor} if page.next_cursor else {}
-        return JSONResponse([shown for _, shown in page.data], headers=headers)
+        return JSONResponse([item for _, item in page.data], headers=headers)
 
 
-Paged = Annotated[Pages, Depends()]
+Paged = Annotated[Pages, construct(Pages)]

@@ -1,37 +1,40 @@
 """Routes that read, change and end sandboxes."""
 
-import secrets
 from contextlib import suppress
 from datetime import UTC, datetime
+from secrets import token_hex
 from typing import Annotated, Literal
 from urllib.parse import parse_qsl, unquote
 
 from fastapi import Query, Response
 from pydantic import AwareDatetime, Field
 
-from space.api.context import Managing, RequestContext
-from space.api.e2b.addresses import own_id
+from space.api.dependencies import CurrentCaller, Guests, Lifecycle, Operations, Sandboxes, Secrets
+from space.api.e2b.addresses import native_id
 from space.api.e2b.management import network, responses, template_names
 from space.api.e2b.management.creation import DEFAULT_TIMEOUT_S, Retention
-from space.api.e2b.management.routing import Json, Paged, management_router, succeeded
+from space.api.e2b.management.network import Planner
+from space.api.e2b.management.responses import Presenter
+from space.api.e2b.management.routing import Json, Paged, management_router
 from space.api.e2b.requests import E2bBody, Seconds, unsupported
 from space.api.schemas.fields import size_of, text_up_to
-from space.control.db import operations, sandboxes
+from space.control.records.callers import Caller
 from space.control.records.e2b import E2bEgress, E2bPause
+from space.control.records.operations import OperationRecord
 from space.control.records.sandboxes import SandboxRecord
-from space.control.services import lifecycle
+from space.control.services.lifecycle import LifecycleService, SandboxUpdate
+from space.control.services.sandboxes import SandboxService
 from space.model import limits
 from space.model.errors import Conflict, InvalidRequest, ServiceUnavailable, SpaceError
 from space.model.ids import IdKind
-from space.model.lifecycle import DORMANT, TRANSITIONS, OperationKind, State
-from space.rpc.agent.calls import Interrupted
+from space.model.lifecycle import DORMANT, State
 
 router = management_router()
 
 _SANDBOX = "/sandboxes/{sandbox_id}"
 _ATTEMPTS = 5
 _EARLIEST, _LATEST = datetime(1970, 1, 1, tzinfo=UTC), datetime(9999, 1, 1, tzinfo=UTC)
-_PRESENT = [state for states in responses.STATES.values() for state in states]
+_LIVE_STATES = [state for states in responses.STATES.values() for state in states]
 
 
 class TimeoutRequest(E2bBody):
@@ -48,7 +51,7 @@ class Connect(E2bBody):
 class Pause(E2bBody):
     memory: bool = True
     require_healthy_guest: bool = False
-    """A suspension always does."""
+    """Ignored: a suspension always requires that."""
 
 
 class PausedRetention(E2bBody):
@@ -61,7 +64,8 @@ class NetworkUpdate(network.OutboundOptions):
 
 @router.get("/v2/sandboxes")
 async def list_sandboxes(
-    context: Managing,
+    sandboxes: Sandboxes,
+    caller: CurrentCaller,
     pages: Paged,
     state: Annotated[list[str] | None, Query()] = None,
     metadata: str = "",
@@ -73,59 +77,67 @@ async def list_sandboxes(
     if set(wanted) - responses.STATES.keys():
         raise InvalidRequest("state must be running or paused")
     name, _, tag = (template or "").partition(":")
-    async with context.plane.database.connection() as connection:
-        rows = await sandboxes.list_page_for_e2b(
-            connection,
-            context.caller,
-            last_id=pages.last_id,
-            limit=pages.to_fetch,
-            oldest_first=order == "asc",
-            states=[each for name in wanted for each in responses.STATES[name]],
-            metadata=_pairs(metadata),
-            since=since and max(min(since, _LATEST), _EARLIEST),
-            templates=[template, f"{name}:{template_names.swapped(tag)}"] if template else None,
-        )
-    return pages.reply(rows, lambda sandbox: sandbox.id, responses.listed)
+    rows = await sandboxes.list_page_for_e2b(
+        caller,
+        last_id=pages.last_id,
+        limit=pages.to_fetch,
+        oldest_first=order == "asc",
+        states=[each for name in wanted for each in responses.STATES[name]],
+        metadata=_parse_metadata(metadata),
+        since=since and max(min(since, _LATEST), _EARLIEST),
+        templates=[template, f"{name}:{template_names.translate_tag(tag)}"] if template else None,
+    )
+    return pages.reply(rows, lambda sandbox: sandbox.id, responses.summary)
 
 
 @router.get(_SANDBOX)
-async def get_sandbox(context: Managing, sandbox_id: str) -> Json:
-    return responses.detail(context, await present(context, sandbox_id))
+async def get_sandbox(
+    presenter: Presenter, sandboxes: Sandboxes, caller: CurrentCaller, sandbox_id: str
+) -> Json:
+    return presenter.detail(await get_live(sandboxes, caller, sandbox_id))
 
 
 @router.delete(_SANDBOX, status_code=204)
-async def kill_sandbox(context: Managing, sandbox_id: str) -> None:
-    request = context.lifecycle_request(own_id(IdKind.SANDBOX, sandbox_id), None)
-    await succeeded(context.plane, await request.submit(OperationKind.DELETE))
+async def kill_sandbox(
+    lifecycle: Lifecycle, operations: Operations, caller: CurrentCaller, sandbox_id: str
+) -> None:
+    await operations.wait_succeeded(await lifecycle.delete(caller, native_id(IdKind.SANDBOX, sandbox_id)))
 
 
 @router.post(f"{_SANDBOX}/timeout", status_code=204)
-async def set_timeout(context: Managing, sandbox_id: str, body: TimeoutRequest) -> None:
-    await context.lifecycle_request(own_id(IdKind.SANDBOX, sandbox_id), None).renew(body.timeout)
+async def set_timeout(
+    lifecycle: Lifecycle, caller: CurrentCaller, sandbox_id: str, body: TimeoutRequest
+) -> None:
+    await lifecycle.set_deadline(caller, native_id(IdKind.SANDBOX, sandbox_id), body.timeout)
 
 
 @router.put(f"{_SANDBOX}/paused-retention", status_code=204)
-async def set_retention(context: Managing, sandbox_id: str, body: PausedRetention) -> None:
-    await context.lifecycle_request((await present(context, sandbox_id)).id, None).retain(
-        body.paused_retention_seconds
-    )
+async def set_retention(
+    sandboxes: Sandboxes, lifecycle: Lifecycle, caller: CurrentCaller, sandbox_id: str, body: PausedRetention
+) -> None:
+    sandbox = await get_live(sandboxes, caller, sandbox_id)
+    await lifecycle.set_retention(caller, sandbox.id, body.paused_retention_seconds)
 
 
 @router.post(f"{_SANDBOX}/pause", status_code=204)
-async def pause_sandbox(context: Managing, sandbox_id: str, body: Pause | None = None) -> None:
-    sandbox = await present(context, sandbox_id)
+async def pause_sandbox(
+    sandboxes: Sandboxes,
+    lifecycle: Lifecycle,
+    operations: Operations,
+    caller: CurrentCaller,
+    sandbox_id: str,
+    body: Pause | None = None,
+) -> None:
+    sandbox = await get_live(sandboxes, caller, sandbox_id)
     deadline = sandbox.deadline
     if sandbox.state == State.SUSPENDED and not (deadline and deadline.runs_on):
         raise Conflict("the sandbox is already paused")
     try:
         memory = (body or Pause()).memory
-        operation = await context.lifecycle_request(sandbox.id, None).submit(
-            OperationKind.SUSPEND, needs_processes=memory
-        )
+        operation = await lifecycle.suspend(caller, sandbox.id, None, needs_processes=memory)
         paused = E2bPause(operation.snapshot_id, memory)
-        async with context.plane.database.connection() as connection:
-            await sandboxes.update_e2b(connection, sandbox.id, paused)
-        await succeeded(context.plane, operation)
+        await sandboxes.update_e2b(sandbox.id, paused)
+        await operations.wait_succeeded(operation)
     except Conflict as error:  # The SDKs would take a 409 for "already paused".
         raise InvalidRequest(error.message) from None
 
@@ -133,49 +145,68 @@ async def pause_sandbox(context: Managing, sandbox_id: str, body: Pause | None =
 @router.post(f"{_SANDBOX}/connect")
 @router.post(f"/v2{_SANDBOX}/connect")
 async def connect(
-    context: Managing, sandbox_id: str, response: Response, body: Connect | None = None
+    presenter: Presenter,
+    sandboxes: Sandboxes,
+    lifecycle: Lifecycle,
+    operations: Operations,
+    guests: Guests,
+    caller: CurrentCaller,
+    sandbox_id: str,
+    response: Response,
+    body: Connect | None = None,
 ) -> Json:
     body = body or Connect()
     for _ in range(_ATTEMPTS):
-        sandbox = await _at_rest(context, sandbox_id)
+        await operations.wait_settled(await get_live(sandboxes, caller, sandbox_id))
+        sandbox = await get_live(sandboxes, caller, sandbox_id)
         if is_dormant := sandbox.state in DORMANT:
-            await _resume(context, sandbox, body)
+            await operations.wait_succeeded(await _resume(lifecycle, caller, sandbox, body))
+            await guests.start_sampling(sandbox.id)  # After a reboot, its metrics begin again.
             response.status_code = 201
-        with suppress(Conflict):  # Its timeout has come between.
+        with suppress(Conflict):  # Its timeout has paused it meanwhile.
             if sandbox.deadline:
-                await context.lifecycle_request(sandbox.id, None).renew(
-                    body.timeout, only_later=not is_dormant
-                )
-            return await responses.opened(context, sandbox)
+                await lifecycle.set_deadline(caller, sandbox.id, body.timeout, only_later=not is_dormant)
+            return await presenter.with_tokens(sandbox)
     raise ServiceUnavailable("the sandbox keeps being paused")
 
 
 @router.put(f"{_SANDBOX}/network", status_code=204)
-async def update_network(context: Managing, sandbox_id: str, body: NetworkUpdate) -> None:
-    plane, sandbox = context.plane, await present(context, sandbox_id)
-    egress = await network.egress_of(context, body, body.allow_internet_access, secrets.token_hex(8), sandbox)
-    kept = E2bEgress(body.allow_internet_access, body.shown())
-    await network.store_values(plane, sandbox, egress.values)
+async def update_network(
+    planner: Planner,
+    sandboxes: Sandboxes,
+    lifecycle: Lifecycle,
+    operations: Operations,
+    secrets: Secrets,
+    caller: CurrentCaller,
+    sandbox_id: str,
+    body: NetworkUpdate,
+) -> None:
+    sandbox = await get_live(sandboxes, caller, sandbox_id)
+    setup = await planner.plan(body, body.allow_internet_access, token_hex(8), sandbox)
+    change = SandboxUpdate(
+        network_policy=setup.policy, e2b=E2bEgress(body.allow_internet_access, body.redacted())
+    )
+    await secrets.store_inline(sandbox, setup.inline, is_in_policy=False)
     try:
-        operation = await context.lifecycle_request(sandbox.id, None).update(
-            lifecycle.SandboxUpdate(None, egress.policy, None, kept)
-        )
+        operation = await lifecycle.update(caller, sandbox.id, change)
     except SpaceError:
-        await network.forget_values(plane, sandbox, list(egress.values))
+        await secrets.delete_inline(sandbox.id, setup.inline)
         raise
-    await network.forget_values(plane, sandbox)
-    await succeeded(plane, operation)
-    await network.bind_secrets(context, sandbox, egress)
+    await secrets.delete_inline(sandbox.id, sandbox.secret_names)  # Those of the previous policy.
+    await operations.wait_succeeded(operation)
+    await secrets.bind_own(caller, sandbox, setup.policy, setup.named_secrets)
 
 
 @router.get(f"{_SANDBOX}/metrics")
 async def get_metrics(
-    context: Managing, sandbox_id: str, start: int = 0, end: int | None = None
+    sandboxes: Sandboxes,
+    guests: Guests,
+    caller: CurrentCaller,
+    sandbox_id: str,
+    start: int = 0,
+    end: int | None = None,
 ) -> list[Json]:
-    sandbox, samples = await present(context, sandbox_id), []
-    if sandbox.state == State.RUNNING:
-        with suppress(Interrupted):
-            samples = await context.plane.fleet.agent(sandbox.id).usage()
+    sandbox = await get_live(sandboxes, caller, sandbox_id)
     return [
         {
             "timestamp": datetime.fromtimestamp(int(sample.at), UTC).isoformat(),
@@ -188,41 +219,29 @@ async def get_metrics(
             "diskUsed": sample.used_disk_bytes,
             "diskTotal": sandbox.disk_mib * limits.MIB,
         }
-        for sample in samples
+        for sample in await guests.usage(sandbox)
         if start <= int(sample.at) and (end is None or int(sample.at) <= end)
     ]
 
 
-async def present(context: RequestContext, sandbox_id: str) -> SandboxRecord:
-    """To these SDKs, one that has stopped or failed is gone."""
-    sandbox = await context.sandbox(own_id(IdKind.SANDBOX, sandbox_id))
-    sandbox.require(*_PRESENT)
+async def get_live(sandboxes: SandboxService, caller: Caller, sandbox_id: str) -> SandboxRecord:
+    """Returns a running or paused sandbox. To these SDKs, one that has stopped or failed does not exist."""
+    sandbox = await sandboxes.get(caller, native_id(IdKind.SANDBOX, sandbox_id))
+    sandbox.require(*_LIVE_STATES)
     return sandbox
 
 
-async def _at_rest(context: RequestContext, sandbox_id: str) -> SandboxRecord:
-    """Once the operations that change its state have ended."""
-    sandbox = await present(context, sandbox_id)
-    async with context.plane.database.connection() as connection:
-        ahead = await operations.list_unfinished(connection, sandbox.id)
-    if moves := [each for each in ahead if TRANSITIONS[each.kind].target]:
-        await context.plane.notifications.wait(moves[-1], limits.MAX_WAIT_S)
-    return await present(context, sandbox_id)
-
-
-async def _resume(context: RequestContext, sandbox: SandboxRecord, body: Connect) -> None:
+async def _resume(
+    lifecycle: LifecycleService, caller: Caller, sandbox: SandboxRecord, body: Connect
+) -> OperationRecord:
     if body.cpu_count not in (None, sandbox.vcpu) or body.memory_mb not in (None, sandbox.memory_mib):
         raise unsupported("resuming with another cpuCount or memoryMB")
-    request = context.lifecycle_request(sandbox.id, None)
-    reboots = sandbox.state == State.SUSPENDED and not (body.memory and responses.has_memory(sandbox))
-    await succeeded(
-        context.plane, await (request.start(None) if reboots else request.submit(OperationKind.WAKE))
-    )
-    with suppress(SpaceError):  # After a reboot, its metrics begin again.
-        await context.plane.fleet.agent(sandbox.id).usage()
+    if sandbox.state == State.SUSPENDED and not (body.memory and responses.has_memory(sandbox)):
+        return await lifecycle.start(caller, sandbox.id)
+    return await lifecycle.wake(caller, sandbox.id)
 
 
-def _pairs(text: str) -> list[tuple[str, str]]:
+def _parse_metadata(text: str) -> list[tuple[str, str]]:
     """The SDKs quote each part, make a form of those, and put that in the query."""
     try:
         form = parse_qsl(text, keep_blank_values=True, max_num_fields=limits.MAX_METADATA_ENTRIES)

@@ -1,47 +1,29 @@
 """Routes for secrets, which are those of the caller's project."""
 
-import re
-from contextlib import suppress
 from typing import Annotated
-from uuid import UUID
 
 from fastapi import Query, Response
 from pydantic import AfterValidator, Field
 
-from space.api.context import Managing, RequestContext
+from space.api.dependencies import CurrentCaller, Secrets
 from space.api.e2b.management.routing import Json, Paged, management_router
 from space.api.e2b.requests import E2bBody, unsupported
-from space.api.routes.secrets import secret_value
-from space.api.schemas.fields import Metadata
-from space.control.db import secrets
-from space.control.db.database import Connection
-from space.control.records.secrets import SecretLocation, SecretRecord
+from space.api.schemas.fields import Metadata, secret_value
+from space.control.records.secrets import SecretRecord
+from space.control.services.secrets import E2B_ID_PREFIX
 from space.model.egress.credentials import SECRET_NAME_PATTERN
-from space.model.errors import Conflict, InvalidRequest, NotFound
-from space.model.text import printable
+from space.model.errors import InvalidRequest
 
-router = management_router(is_grave=True)
-
-_ID_PREFIX = "sec_"
+router = management_router(is_sensitive=True)
 
 
 class SecretUpdate(E2bBody):
     value: Annotated[str, AfterValidator(secret_value)] = Field(repr=False)
     metadata: Metadata | None = None
 
-    async def put(
-        self, context: RequestContext, connection: Connection, place: SecretLocation
-    ) -> SecretRecord:
-        metadata = None if self.metadata is None else {k: str(v) for k, v in self.metadata.items()}
-        return await secrets.upsert(
-            connection,
-            context.plane.gateways.keyring(),
-            place,
-            self.value,
-            hosts=None,
-            key_id=context.caller.key_id,
-            metadata=metadata,
-        )
+    @property
+    def text_metadata(self) -> dict[str, str] | None:
+        return None if self.metadata is None else {key: str(value) for key, value in self.metadata.items()}
 
 
 class NewSecret(SecretUpdate):
@@ -50,64 +32,44 @@ class NewSecret(SecretUpdate):
 
 
 @router.post("/secrets", status_code=201)
-async def create_secret(context: Managing, body: NewSecret) -> Json:
+async def create_secret(secrets: Secrets, caller: CurrentCaller, body: NewSecret) -> Json:
     if body.randomized_placeholder:
         raise unsupported("randomizedPlaceholder")
-    if (name := body.name.lower()).startswith(_ID_PREFIX):
-        raise InvalidRequest(f"name must not begin with {_ID_PREFIX}")
-    place = SecretLocation(context.caller.organization_id, context.caller.project_id, None, name)
-    async with context.plane.database.transaction() as connection:
-        if (stored := await body.put(context, connection, place)).version > 1:
-            raise Conflict(f"there is already a secret named {name}")
-    await context.plane.gateways.grant_users_of(place.organization_id, name)
-    return _view(stored)
+    if (name := body.name.lower()).startswith(E2B_ID_PREFIX):
+        raise InvalidRequest(f"name must not begin with {E2B_ID_PREFIX}")
+    return _to_json(await secrets.put_in_project(caller, name, body.value, body.text_metadata, is_new=True))
 
 
 @router.get("/secrets")
-async def list_secrets(context: Managing, pages: Paged) -> Response:
-    async with context.plane.database.connection() as connection:
-        rows = await secrets.list_for_project(
-            connection, context.caller, before=pages.last_id, limit=pages.to_fetch
-        )
-    return pages.reply(rows, lambda secret: str(secret.id), _view)
+async def list_secrets(secrets: Secrets, caller: CurrentCaller, pages: Paged) -> Response:
+    rows = await secrets.list_for_project(caller, before=pages.last_id, limit=pages.to_fetch)
+    return pages.reply(rows, lambda secret: str(secret.id), _to_json)
 
 
 @router.get("/secrets/{named}")
 async def get_secret(
-    context: Managing, named: str, with_placeholder: Annotated[bool, Query(alias="includePlaceholder")] = True
+    secrets: Secrets,
+    caller: CurrentCaller,
+    named: str,
+    with_placeholder: Annotated[bool, Query(alias="includePlaceholder")] = True,
 ) -> Json:
-    async with context.plane.database.connection() as connection:
-        return _view(await _find(context, connection, named), with_placeholder)
+    return _to_json(await secrets.get_in_project(caller, named), with_placeholder)
 
 
 @router.post("/secrets/{named}")
-async def update_secret(context: Managing, named: str, body: SecretUpdate) -> Json:
-    async with context.plane.database.transaction() as connection:
-        stored = await body.put(context, connection, await _find(context, connection, named))
-    await context.plane.gateways.grant_users_of(stored.organization_id, stored.name)
-    return _view(stored, with_placeholder=False)
+async def update_secret(secrets: Secrets, caller: CurrentCaller, named: str, body: SecretUpdate) -> Json:
+    stored = await secrets.put_in_project(caller, named, body.value, body.text_metadata, is_new=False)
+    return _to_json(stored, with_placeholder=False)
 
 
 @router.delete("/secrets/{named}", status_code=204)
-async def delete_secret(context: Managing, named: str) -> None:
-    async with context.plane.database.connection() as connection:
-        await secrets.delete(connection, stored := await _find(context, connection, named))
-    await context.plane.gateways.grant_users_of(stored.organization_id, stored.name)
+async def delete_secret(secrets: Secrets, caller: CurrentCaller, named: str) -> None:
+    await secrets.delete_in_project(caller, named)
 
 
-async def _find(context: RequestContext, connection: Connection, named: str) -> SecretRecord:
-    keys = [named, named.lower()] if re.fullmatch(SECRET_NAME_PATTERN, named) else []
-    with suppress(ValueError):
-        keys = [str(UUID(named.removeprefix(_ID_PREFIX)))] if named.startswith(_ID_PREFIX) else keys
-    for key in keys:
-        if found := await secrets.list_for_project(connection, context.caller, id_or_name=key):
-            return found[0]
-    raise NotFound(f"there is no secret {printable(named, 200)}")
-
-
-def _view(secret: SecretRecord, with_placeholder: bool = True) -> Json:
+def _to_json(secret: SecretRecord, with_placeholder: bool = True) -> Json:
     return {
-        "secretID": _ID_PREFIX + secret.id.hex,
+        "secretID": E2B_ID_PREFIX + secret.id.hex,
         "name": secret.name,
         "currentVersion": secret.version,
         "metadata": secret.metadata,

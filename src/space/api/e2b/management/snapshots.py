@@ -1,22 +1,18 @@
 """Routes for snapshots, which are Space's checkpoints."""
 
-from dataclasses import replace
 from typing import Annotated
 
 from fastapi import Query, Response
 
-from space.api.context import Managing
-from space.api.e2b.addresses import find_id, shown
+from space.api.dependencies import CurrentCaller, Lifecycle, Operations, Sandboxes, Snapshots
+from space.api.e2b.addresses import e2b_id, find_id
 from space.api.e2b.management import template_names
-from space.api.e2b.management.routing import Json, Paged, management_router, succeeded
-from space.api.e2b.management.sandboxes import present
+from space.api.e2b.management.routing import Json, Paged, management_router
+from space.api.e2b.management.sandboxes import get_live
 from space.api.e2b.requests import E2bBody, unsupported
-from space.control.db import snapshots, templates
 from space.control.records.snapshots import SnapshotRecord
 from space.model.errors import InvalidRequest
 from space.model.ids import IdKind
-from space.model.lifecycle import OperationKind
-from space.model.template import STOCK_NAMES
 
 router = management_router()
 
@@ -27,7 +23,15 @@ class NewSnapshot(E2bBody):
 
 
 @router.post("/sandboxes/{sandbox_id}/snapshots", status_code=201)
-async def create_snapshot(context: Managing, sandbox_id: str, body: NewSnapshot | None = None) -> Json:
+async def create_snapshot(
+    sandboxes: Sandboxes,
+    lifecycle: Lifecycle,
+    operations: Operations,
+    snapshots: Snapshots,
+    caller: CurrentCaller,
+    sandbox_id: str,
+    body: NewSnapshot | None = None,
+) -> Json:
     body, alias = body or NewSnapshot(), None
     if not body.memory:
         raise unsupported("a snapshot with memory: false (mode filesystem)")
@@ -35,45 +39,34 @@ async def create_snapshot(context: Managing, sandbox_id: str, body: NewSnapshot 
         name, tag = template_names.split(body.name)
         if find_id(IdKind.SNAPSHOT, name):
             raise InvalidRequest("a snapshot's name must not look like an id")
-        async with context.plane.database.connection() as connection:
-            if name in STOCK_NAMES or await templates.list_variants(
-                connection, context.caller.organization_id, name=name
-            ):
-                raise InvalidRequest(f"{name} is a template's name, and a snapshot would hide that")
+        await snapshots.require_no_template(caller, name)
         alias = f"{name}:{tag or template_names.DEFAULT_TAG}"
-    asking = context.lifecycle_request((await present(context, sandbox_id)).id, None)
-    operation = await succeeded(
-        context.plane, await asking.submit(OperationKind.CHECKPOINT, needs_processes=True)
-    )
-    async with context.plane.database.transaction() as connection:
-        snapshot = await snapshots.get(connection, context.caller, operation.snapshot_id or "")
-        if alias:
-            await snapshots.move_alias(connection, snapshot, alias)
-    context.plane.notifications.publish()
-    return _view(replace(snapshot, alias=alias))
+    sandbox = await get_live(sandboxes, caller, sandbox_id)
+    operation = await lifecycle.checkpoint(caller, sandbox.id, needs_processes=True)
+    await operations.wait_succeeded(operation)
+    return _to_json(await snapshots.set_alias(caller, operation.snapshot_id or "", alias))
 
 
 @router.get("/snapshots")
 async def list_snapshots(
-    context: Managing,
+    snapshots: Snapshots,
+    caller: CurrentCaller,
     pages: Paged,
     sandbox_id: Annotated[str | None, Query(alias="sandboxID")] = None,
     name: str | None = None,
 ) -> Response:
-    async with context.plane.database.connection() as connection:
-        rows = await snapshots.list_checkpoints(
-            connection,
-            context.caller,
-            id_or_alias=template_names.snapshot_key(name) if name else None,
-            sandbox_id=(find_id(IdKind.SANDBOX, sandbox_id) or "") if sandbox_id else None,
-            before=pages.last_id,
-            limit=pages.to_fetch,
-        )
-    return pages.reply(rows, lambda snapshot: snapshot.id, _view)
+    rows = await snapshots.list_checkpoints(
+        caller,
+        id_or_alias=template_names.snapshot_key(name) if name else None,
+        sandbox_id=(find_id(IdKind.SANDBOX, sandbox_id) or "") if sandbox_id else None,
+        before=pages.last_id,
+        limit=pages.to_fetch,
+    )
+    return pages.reply(rows, lambda snapshot: snapshot.id, _to_json)
 
 
-def _view(snapshot: SnapshotRecord) -> Json:
+def _to_json(snapshot: SnapshotRecord) -> Json:
     return {
-        "snapshotID": snapshot.alias or f"{shown(snapshot.id)}:{template_names.DEFAULT_TAG}",
+        "snapshotID": snapshot.alias or f"{e2b_id(snapshot.id)}:{template_names.DEFAULT_TAG}",
         "names": [snapshot.alias] if snapshot.alias else [],
     }

@@ -1,13 +1,11 @@
 """E2B's names for templates and snapshots, which are one kind of thing there."""
 
 import re
-from contextlib import suppress
+from dataclasses import dataclass
+from typing import Annotated
 
-from space.api.context import RequestContext
+from space.api.dependencies import Builds, CurrentCaller, Snapshots, Templates, construct
 from space.api.e2b.addresses import find_id
-from space.control.db import builds, snapshots, templates
-from space.control.db.database import Connection
-from space.control.records.callers import Caller
 from space.control.records.snapshots import SnapshotRecord
 from space.model.errors import InvalidRequest, NotFound
 from space.model.ids import UUID_PATTERN, IdKind
@@ -17,13 +15,13 @@ from space.model.text import printable
 DEFAULT_TAG = "default"
 
 
-def swapped(tag: str) -> str:
-    """Its spelling on the other side. Each has its word for the default, and lets users take the other."""
+def translate_tag(tag: str) -> str:
+    """Translates a tag in either direction. E2B's default is `default`, Space's is `latest`."""
     return {DEFAULT_TAG: "latest", "latest": DEFAULT_TAG}.get(tag, tag)
 
 
 def split(text: str) -> tuple[str, str | None]:
-    """A valid name, and the tag if it has one."""
+    """Returns the validated name, and the tag if there is one."""
     if "@" in text:
         raise InvalidRequest("a template is named NAME or NAME:TAG")
     reference = Reference.parse(text)
@@ -35,35 +33,41 @@ def missing(text: str) -> NotFound:
 
 
 def snapshot_key(text: str) -> str:
-    """What `snapshots.list_checkpoints` finds it by."""
+    """Returns the id or the alias by which to look a snapshot up."""
     name, tag = split(text)
     return find_id(IdKind.SNAPSHOT, name) or (f"{name}:{tag}" if tag else name)
 
 
-async def find_snapshot(connection: Connection, caller: Caller, text: str) -> SnapshotRecord | None:
-    with suppress(InvalidRequest):
-        key = snapshot_key(text if ":" in text else f"{text}:{DEFAULT_TAG}")
-        return next(
-            iter(await snapshots.list_checkpoints(connection, caller, id_or_alias=key, limit=1)), None
-        )
-    return None
+@dataclass
+class NameResolver:
+    templates: Templates
+    snapshots: Snapshots
+    builds: Builds
+    caller: CurrentCaller
 
+    async def find_snapshot(self, text: str) -> SnapshotRecord | None:
+        try:
+            key = snapshot_key(text if ":" in text else f"{text}:{DEFAULT_TAG}")
+        except InvalidRequest:
+            return None
+        found = await self.snapshots.list_checkpoints(self.caller, id_or_alias=key, limit=1)
+        return found[0] if found else None
 
-async def own_template(context: RequestContext, text: str) -> str:
-    """Space's reference for it. A tag may also be the id of a build."""
-    if "@" in text:
-        return text
-    name, tag = split(text)
-    if not tag:
-        return name
-    owner = context.caller.organization_id
-    async with context.plane.database.connection() as connection:
+    async def to_reference(self, text: str) -> str:
+        """Returns the native reference for a template's name, whose tag may be the id of a build."""
+        if "@" in text:
+            return text
+        name, tag = split(text)
+        if not tag:
+            return name
         if re.fullmatch(UUID_PATTERN, tag):
-            if not (digest := (await builds.get(connection, owner, f"{IdKind.BUILD}_{tag.lower()}")).digest):
+            if not (digest := (await self.builds.get(self.caller, f"{IdKind.BUILD}_{tag}")).digest):
                 raise missing(text)
             return f"{name}@{digest}"
-        try:
-            await templates.resolve(connection, own := f"{name}:{swapped(tag)}", owner)
-        except InvalidRequest:
-            return text if tag == "latest" else own  # For one that was not built through this edge.
-    return own
+        reference = f"{name}:{translate_tag(tag)}"
+        # A template that was built through the native API has its `latest` untranslated.
+        is_native = tag == "latest" and not await self.templates.find_manifest(self.caller, reference)
+        return text if is_native else reference
+
+
+Names = Annotated[NameResolver, construct(NameResolver)]

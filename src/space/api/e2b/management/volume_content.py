@@ -9,17 +9,15 @@ from typing import Annotated
 from fastapi import APIRouter, Depends, Query, Request, Response
 from pydantic import Field
 
+from space.api.dependencies import Tokens, VolumeFiles
 from space.api.e2b.addresses import find_id
 from space.api.e2b.envd.entries import to_timestamp, to_unicode
-from space.api.e2b.management import volume_helpers
 from space.api.e2b.management.routing import Json
 from space.api.e2b.requests import E2bBody
 from space.api.middleware import revocation
 from space.api.schemas.fields import GuestPath
-from space.control.db import volumes
-from space.control.plane import ControlPlane
 from space.control.records.callers import Caller
-from space.control.tenancy import tokens
+from space.control.services.volume_files import VolumeFileService
 from space.dataplane import transfers
 from space.dataplane.tokens import bearer
 from space.model import limits
@@ -39,25 +37,23 @@ Mode = Annotated[int, Field(ge=0, le=0o7777)]
 
 @dataclass(frozen=True)
 class _Volume:
-    plane: ControlPlane
+    files: VolumeFileService
     owner: Caller
     id: str
 
     def open_to_read(self) -> AbstractAsyncContextManager[FilesClient]:
-        return volume_helpers.opened(self.plane, self.owner, self.id, "root", to_change=False)
+        return self.files.open(self.owner, self.id, "root", to_write=False)
 
     def open_to_write(self, owner: str = "root") -> AbstractAsyncContextManager[FilesClient]:
-        return volume_helpers.opened(self.plane, self.owner, self.id, owner, to_change=True)
+        return self.files.open(self.owner, self.id, owner, to_write=True)
 
 
-async def _authenticate(request: Request, volume_id: str) -> _Volume:
-    plane: ControlPlane = request.app.state.plane
-    grant = await tokens.verify(plane, Credential.VOLUME_TOKEN, bearer(request))
-    if not grant or (own := f"{IdKind.VOLUME}_{grant.subject}") != find_id(IdKind.VOLUME, volume_id):
+async def _authenticate(request: Request, tokens: Tokens, files: VolumeFiles, volume_id: str) -> _Volume:
+    claims = await tokens.verify(Credential.VOLUME_TOKEN, bearer(request))
+    if not claims or (subject_id := f"{IdKind.VOLUME}_{claims.subject}") != find_id(IdKind.VOLUME, volume_id):
         raise Unauthorized("send this volume's token as `Authorization: Bearer TOKEN`")
-    revocation.tie(request, grant.key_id)
-    async with plane.database.connection() as connection:
-        return _Volume(plane, await volumes.get_owner(connection, own), own)
+    revocation.bind_to_key(request, claims.key_id)
+    return _Volume(files, await files.get_owner(subject_id), subject_id)
 
 
 router = APIRouter(prefix="/volumecontent/{volume_id}", dependencies=[Depends(_authenticate)])

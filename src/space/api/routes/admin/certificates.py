@@ -6,12 +6,11 @@ from typing import Annotated, Literal
 from fastapi import Path
 from pydantic import BaseModel, Field
 
-from space.api.context import Managing, operator_router
+from space.api.dependencies import Nodes, Subject
+from space.api.middleware.auth import operator_router
 from space.api.openapi import INCUBATING
-from space.api.routes.admin.nodes import membership_of
 from space.api.schemas.fields import Body
 from space.api.schemas.responses import Ok, Page
-from space.control.db import certificates
 from space.model.nodes import PeerRole
 
 router = operator_router("nodes")
@@ -38,11 +37,10 @@ class Retire(Body):
 
 
 @router.get("/cluster-certificates", openapi_extra=INCUBATING)
-async def list_cluster_certificates(context: Managing) -> Page[ClusterCertificate]:
+async def list_cluster_certificates(nodes: Nodes) -> Page[ClusterCertificate]:
     """List the cluster's certificates and invitations that have not expired, all on one page."""
-    membership = membership_of(context)
-    async with context.plane.database.connection() as connection:
-        records = await certificates.list_unexpired(connection)
+    membership = nodes.require_cluster()
+    records = await nodes.list_certificates()
     listed = [
         ClusterCertificate(
             id=each.peer.id,
@@ -64,19 +62,20 @@ async def list_cluster_certificates(context: Managing) -> Page[ClusterCertificat
 
 @router.post("/cluster-certificates/{name}:revoke", openapi_extra=INCUBATING)
 async def revoke_cluster_certificate(
-    context: Managing,
+    nodes: Nodes,
+    subject: Subject,
     name: Annotated[str, Path(pattern="^[a-z0-9._-]{1,300}$", description="Its id, or its node's name.")],
 ) -> Ok:
     """Revoke a certificate or an invitation, with all its renewals. Its open connections end."""
-    await membership_of(context).revoke(name)
-    context.is_about(name)
+    await nodes.require_cluster().revoke(name)
+    subject.set(name)
     return Ok()
 
 
 @router.get("/cluster-authorities", openapi_extra=INCUBATING)
-async def list_cluster_authorities(context: Managing) -> Page[ClusterAuthority]:
+async def list_cluster_authorities(nodes: Nodes) -> Page[ClusterAuthority]:
     """List the cluster's certificate authorities, the oldest first."""
-    await (membership := membership_of(context)).refresh()
+    await (membership := nodes.require_cluster()).refresh()
     current = membership.authorities
     states = dict.fromkeys(current.pending, "pending") | dict.fromkeys(current.retired, "retired")
     states |= {current.in_use[0].id: "trusted", current.signing.id: "signing"}
@@ -90,7 +89,7 @@ async def list_cluster_authorities(context: Managing) -> Page[ClusterAuthority]:
 
 
 @router.post("/cluster-authorities:retire", openapi_extra=INCUBATING)
-async def retire_cluster_authorities(context: Managing, body: Retire) -> Ok:
-    """End a rotation: stop trusting every authority but the newest. A 409 names those that still need one."""
-    await membership_of(context).retire(force=body.force)
+async def retire_cluster_authorities(nodes: Nodes, body: Retire) -> Ok:
+    """Finish a rotation by retiring all authorities but the newest. A 409 names members that need them."""
+    await nodes.require_cluster().retire(force=body.force)
     return Ok()

@@ -2,9 +2,9 @@
 
 from pydantic import BaseModel, Field
 
-from space.api.context import Managing, operator_router
+from space.api.dependencies import Garbage
+from space.api.middleware.auth import operator_router
 from space.api.openapi import INCUBATING
-from space.control.controllers import expiry
 
 router = operator_router("garbage")
 
@@ -18,9 +18,6 @@ class Collected(BaseModel):
 
 
 @router.post("/garbage:collect", openapi_extra=INCUBATING)
-async def collect_garbage(context: Managing) -> Collected:
-    """Remove now what nothing needs any more, and count it. The server also does so by itself."""
-    plane = context.plane
-    assert plane.collector
-    records = await expiry.prune(plane.database, plane.settings)
-    return Collected(records=records, **await plane.collector.collect(), chunks=await plane.collector.sweep())
+async def collect_garbage(garbage: Garbage) -> Collected:
+    """Collect garbage now, and count what was removed. The server also does this periodically."""
+    return Collected(**await garbage.collect())

@@ -1,17 +1,17 @@
 """An operator's routes for warm pools."""
 
 from typing import Annotated, ClassVar, Literal, Self
-from uuid import UUID
 
 from fastapi import Query
 from pydantic import BaseModel, ConfigDict, Field
 
-from space.api.context import Managing, RequestContext, operator_router
+from space.api.dependencies import CurrentCaller, Pools, Subject, TemplateBuilder, Tenancy
+from space.api.middleware.auth import operator_router
 from space.api.openapi import INCUBATING
-from space.api.routes.admin.tenancy import Name, organization_of
+from space.api.routes.admin.tenancy import Name
 from space.api.schemas.fields import Body, DiskMib, MemoryMib, Vcpu, text_up_to
 from space.api.schemas.responses import Ok, Page
-from space.control.scheduler import pools
+from space.control.services.pools import PoolStatus
 from space.model import limits
 from space.model.errors import FailedPrecondition
 from space.model.template import DEFAULT_TEMPLATE, Reference
@@ -20,7 +20,7 @@ from space.settings import PoolSetting
 router = operator_router("pools")
 
 
-class WhichPool(Body):
+class PoolSelector(Body):
     model_config = ConfigDict(strict=False)  # In a query, its numbers are text.
     synonyms: ClassVar = {"memory_mb": "memory_mib"}
 
@@ -29,19 +29,19 @@ class WhichPool(Body):
     vcpu: Vcpu | None = None
     memory_mib: MemoryMib | None = None
     disk_mib: DiskMib | None = None
-    organization: Name | None = Field(None, description="Whose template it is; by default the key's.")
+    organization: Name | None = Field(None, description="The template's organization. By default, the key's.")
 
     def setting(self, size: int) -> PoolSetting:
         Reference.parse(self.template)
         return PoolSetting(**self.model_dump(exclude={"organization", "size"}), size=size)
 
 
-class SetPool(WhichPool):
+class SetPool(PoolSelector):
     size: int = Field(ge=0, le=limits.MAX_POOL_SIZE, description="On each host; on Kubernetes, in all.")
 
 
 class Pool(BaseModel):
-    organization: str | None = Field(description="Whose name for the template it is.")
+    organization: str | None = Field(description="The organization that the template's name belongs to.")
     template: str
     runtime: str | None
     vcpu: int | None
@@ -56,39 +56,48 @@ class Pool(BaseModel):
     problem: str | None
 
     @classmethod
-    def of(cls, status: pools.PoolStatus) -> Self:
+    def of(cls, status: PoolStatus) -> Self:
         creates = status.hits + status.misses
         return cls(**vars(status), hit_rate=status.hits / creates if creates else None)
 
 
 @router.get("/pools", openapi_extra=INCUBATING)
-async def list_pools(context: Managing) -> Page[Pool]:
+async def list_pools(pools: Pools) -> Page[Pool]:
     """List the warm pools, all on one page."""
-    return Page(data=list(map(Pool.of, await pools.status(context.plane))), next_cursor=None)
+    return Page(data=list(map(Pool.of, await pools.list_statuses())), next_cursor=None)
 
 
 @router.put("/pools", openapi_extra=INCUBATING)
-async def set_pool(context: Managing, body: SetPool) -> Ok:
+async def set_pool(
+    tenancy: Tenancy,
+    pools: Pools,
+    caller: CurrentCaller,
+    subject: Subject,
+    builder: TemplateBuilder,
+    body: SetPool,
+) -> Ok:
     """Set a pool's size, over any that the settings give it. It begins to fill within seconds."""
-    owner = await _owner(context, body)
-    if owner == context.caller.organization_id and (
-        awaited := await context.builder.stock_build(context.caller, body.template)
-    ):
+    subject.set(body.template)
+    owner = (await tenancy.get_organization(caller, body.organization)).id
+    if owner == caller.organization_id and (awaited := await builder.stock_build(caller, body.template)):
         raise FailedPrecondition(
             f"{body.template} is being built first; set its pool when {awaited.build_id} has ended",
             build_id=awaited.build_id,
         )
-    await pools.put(context.plane, owner, body.setting(body.size))
+    await pools.put(owner, body.setting(body.size))
     return Ok()
 
 
 @router.delete("/pools", openapi_extra=INCUBATING)
-async def delete_pool(context: Managing, which: Annotated[WhichPool, Query()]) -> Ok:
-    """Undo a PUT: the pool goes, or has the settings' size again."""
-    await pools.delete(context.plane, await _owner(context, which), which.setting(0))
+async def delete_pool(
+    tenancy: Tenancy,
+    pools: Pools,
+    caller: CurrentCaller,
+    subject: Subject,
+    selector: Annotated[PoolSelector, Query()],
+) -> Ok:
+    """Delete a pool that was set through the API. If the settings have one, their size applies again."""
+    subject.set(selector.template)
+    owner = await tenancy.get_organization(caller, selector.organization)
+    await pools.delete(owner.id, selector.setting(0))
     return Ok()
-
-
-async def _owner(context: RequestContext, which: WhichPool) -> UUID:
-    context.is_about(which.template)
-    return (await organization_of(context, which.organization)).id

@@ -1,27 +1,25 @@
-"""Routes for what an organization has used, and what its keys have done."""
+"""Routes for an organization's usage and audit log."""
 
 from dataclasses import asdict
 from datetime import UTC, datetime, timedelta
 from typing import Annotated
 from uuid import UUID
 
-from fastapi import Depends, Query
+from fastapi import Depends, Query, Request
 from pydantic import BaseModel, Field
 
-from space.api.context import Managing, management_router
+from space.api.dependencies import CurrentCaller, Tenancy
+from space.api.middleware.auth import management_router
 from space.api.openapi import INCUBATING
 from space.api.pagination import Cursor, Limit, Paging
-from space.api.routes.admin.tenancy import Quotas, Whose, organization_of
-from space.api.schemas.fields import refuse_near_misses
+from space.api.routes.admin.tenancy import OrganizationName, Quotas
+from space.api.schemas.fields import reject_misspelt_query
 from space.api.schemas.responses import Page
-from space.control.db import audit_events, quotas, usage
+from space.control.services.sandboxes import parse_sandbox_id
 from space.model.errors import InvalidRequest
-from space.model.ids import IdKind
 from space.model.tenancy import Role
 
 router = management_router("usage")
-
-_KNOWN = ("organization", "since", "until", "sandbox_id", "limit", "cursor")
 
 
 class Period:
@@ -77,60 +75,64 @@ class AuditEvent(BaseModel):
 
 @router.get("/usage", openapi_extra=INCUBATING)
 async def get_usage(
-    context: Managing, period: Annotated[Period, Depends()], organization: Whose = None
+    request: Request,
+    tenancy: Tenancy,
+    caller: CurrentCaller,
+    period: Annotated[Period, Depends()],
+    organization: OrganizationName = None,
 ) -> Usage:
-    """Read an organization's quotas, what it holds now, and its totals over a period."""
-    refuse_near_misses(context.request.query_params, _KNOWN[:3], {})
-    owner = await organization_of(context, organization)
-    async with context.plane.database.connection() as connection:
-        held = await quotas.get_usage(connection, owner.id)
-        totals = asdict(await usage.get_totals(connection, owner.id, period.since, period.until))
-    known = {"organization": owner.name, "quotas": owner.quotas, "in_use": held, "totals": totals}
-    return Usage.model_validate(known | vars(period))
+    """Get an organization's quotas, current usage, and totals over a period."""
+    reject_misspelt_query(request, "organization", "since", "until")
+    owner = await tenancy.get_organization(caller, organization)
+    in_use = await tenancy.get_current_usage(owner.id)
+    totals = asdict(await tenancy.get_usage_totals(owner.id, period.since, period.until))
+    fields = {"organization": owner.name, "quotas": owner.quotas, "in_use": in_use, "totals": totals}
+    return Usage.model_validate(fields | vars(period))
 
 
 @router.get("/usage/sandboxes", openapi_extra=INCUBATING)
 async def list_sandbox_usage(
-    context: Managing,
+    request: Request,
+    tenancy: Tenancy,
+    caller: CurrentCaller,
     period: Annotated[Period, Depends()],
-    organization: Whose = None,
+    organization: OrganizationName = None,
     sandbox_id: str | None = None,
     limit: Limit = 0,
     cursor: Cursor = None,
 ) -> Page[SandboxUsage]:
     """List the totals of each sandbox that ran in a period, newest first. Deleted ones are kept."""
-    refuse_near_misses(context.request.query_params, _KNOWN, {})
-    owner, paging = await organization_of(context, organization), Paging("usage", limit, cursor)
-    async with context.plane.database.connection() as connection:
-        rows = await usage.list_by_sandbox(
-            connection,
-            owner.id,
-            period.since,
-            period.until,
-            project_id=None if context.caller.is_operator else context.caller.only_project,
-            sandbox_id=None if sandbox_id is None else IdKind.SANDBOX.parse(sandbox_id, "sandbox_id"),
-            before=paging.last_id,
-            limit=paging.to_fetch,
-        )
+    reject_misspelt_query(request, "organization", "since", "until", "sandbox_id", "limit", "cursor")
+    owner, paging = await tenancy.get_organization(caller, organization), Paging("usage", limit, cursor)
+    rows = await tenancy.list_usage_by_sandbox(
+        owner.id,
+        period.since,
+        period.until,
+        project_id=None if caller.is_operator else caller.only_project,
+        sandbox_id=None if sandbox_id is None else parse_sandbox_id(sandbox_id),
+        before=paging.last_id,
+        limit=paging.to_fetch,
+    )
     return paging.page([SandboxUsage(**vars(row)) for row in rows], lambda each: each.sandbox_id)
 
 
 @router.get("/audit-events", openapi_extra=INCUBATING | {"x-role": Role.ADMIN})
 async def list_audit_events(
-    context: Managing,
-    organization: Annotated[Whose, Query(description="By default the key's; for an operator, all.")] = None,
+    request: Request,
+    tenancy: Tenancy,
+    caller: CurrentCaller,
+    organization: Annotated[
+        OrganizationName, Query(description="By default the key's; for an operator, all.")
+    ] = None,
     limit: Limit = 0,
     cursor: Cursor = None,
 ) -> Page[AuditEvent]:
     """List the requests that changed something or were forbidden, newest first."""
-    refuse_near_misses(context.request.query_params, ("organization", "limit", "cursor"), {})
-    paging, is_all = Paging("audit events", limit, cursor), context.caller.is_operator and not organization
-    owner = None if is_all else (await organization_of(context, organization)).id
-    await context.plane.audit_log.flush()
-    async with context.plane.database.connection() as connection:
-        rows = await audit_events.list_page(connection, owner, paging.last_uuid, paging.to_fetch)
-    shown = [AuditEvent(id=row.id, at=row.at, **row.event) for row in rows]
-    return paging.page(shown, lambda event: str(event.id))
+    reject_misspelt_query(request, "organization", "limit", "cursor")
+    paging = Paging("audit events", limit, cursor)
+    rows = await tenancy.list_audit_events(caller, organization, paging.last_uuid, paging.to_fetch)
+    events = [AuditEvent(id=row.id, at=row.at, **row.event) for row in rows]
+    return paging.page(events, lambda event: str(event.id))
 
 
 def _in_utc(moment: datetime, field: str) -> datetime:

@@ -8,14 +8,14 @@ import asyncio
 import logging
 import secrets
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime
 
 from space.control.db import builds
-from space.control.db.database import Connection
-from space.control.plane import ControlPlane
+from space.control.db.database import Connection, Database
 from space.control.records.builds import BuildRecord
-from space.control.services import lifecycle
+from space.control.services.lifecycle import LifecycleService
 from space.model.errors import ServiceUnavailable
 
 _SWEEP_EVERY_S = 2
@@ -27,25 +27,29 @@ _RECONNECTS_WITHIN_S = 30
 logger = logging.getLogger(__name__)
 
 
-class Recovery:
-    def __init__(self, plane: ControlPlane) -> None:
+class BuildRecovery:
+    def __init__(self, database: Database, lifecycle: LifecycleService, drive: Callable[[str], None]) -> None:
         self.runner = secrets.randbits(63)
         """Names this api in its builds' rows, and is its lock's key."""
-        self._plane = plane
+        self._database = database
+        self._lifecycle = lifecycle
+        self._drive = drive
 
     async def fail_predecessors(self) -> None:
-        """Fails orphaned builds at once. Only for a host's single api, since no other can take its lock
-        again.
-        """
-        async with self._plane.database.connection() as connection:
+        """Fails orphaned builds at once. Only a host's single api may: no other can take its lock again."""
+        async with self._database.connection() as connection:
             unlocked = await builds.list_orphaned(connection, self.runner)
             await builds.fail_abandoned(connection, [build_id for build_id, _ in unlocked])
+
+    async def fail_own(self) -> None:
+        async with self._database.connection() as connection:
+            await builds.fail_abandoned(connection, await builds.list_ids_for_runner(connection, self.runner))
 
     async def run(self) -> None:
         grace_s = 0.0
         while True:
             try:
-                async with self._plane.database.connection() as connection:
+                async with self._database.connection() as connection:
                     await builds.lock_runner(connection, self.runner)
                     await self._keep_sweeping(connection, time.monotonic() + grace_s)
             except ServiceUnavailable:
@@ -60,9 +64,11 @@ class Recovery:
         while True:
             unlocked, now = await builds.list_orphaned(connection, self.runner), time.monotonic()
             first_seen = {build: first_seen.get(build, now) for build in unlocked}
-            gone = [build_id for (build_id, _), at in first_seen.items() if now - at >= _RELOCKS_WITHIN_S]
+            abandoned = [
+                build_id for (build_id, _), at in first_seen.items() if now - at >= _RELOCKS_WITHIN_S
+            ]
             if now >= fails_from:
-                await builds.fail_abandoned(connection, gone)
+                await builds.fail_abandoned(connection, abandoned)
             for build in await builds.list_needing_cleanup(connection):
                 with suppress(ServiceUnavailable):
                     await self._clean_up(connection, build)
@@ -71,6 +77,6 @@ class Recovery:
     async def _clean_up(self, connection: Connection, build: BuildRecord) -> None:
         if build.error:
             for sandbox_id in await builds.release_waiting_sandboxes(connection, build.id):
-                self._plane.reconciler.drive(sandbox_id)
-        await lifecycle.delete_helpers(self._plane, build.id)
+                self._drive(sandbox_id)
+        await self._lifecycle.delete_helpers(build.id)
         await builds.mark_cleaned_up(connection, build.id)

@@ -1,0 +1,151 @@
+"""The FastAPI dependencies that give a route its caller, its services and the headers that routes share."""
+
+import inspect
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated
+
+from fastapi import Header, Request, params
+from pydantic import BaseModel
+
+from space.api.schemas import responses
+from space.builds.builder import Builder
+from space.control.reconciler.loop import REFUSALS
+from space.control.records.callers import Caller, IdempotencyKey
+from space.control.records.operations import OperationRecord
+from space.control.services.api_keys import ApiKeyService
+from space.control.services.builds import BuildService
+from space.control.services.container import Services
+from space.control.services.egress import EgressService
+from space.control.services.events import EventService
+from space.control.services.garbage import GarbageService
+from space.control.services.guests import GuestService
+from space.control.services.lifecycle import LifecycleService
+from space.control.services.nodes import NodeService
+from space.control.services.operations import OperationService
+from space.control.services.pools import PoolService
+from space.control.services.ports import PortService
+from space.control.services.sandboxes import SandboxService
+from space.control.services.secrets import SecretService
+from space.control.services.sessions import SessionService
+from space.control.services.snapshots import SnapshotService
+from space.control.services.templates import TemplateService
+from space.control.services.tenancy import TenancyService
+from space.control.services.tokens import TokenService
+from space.control.services.volume_files import VolumeFileService
+from space.control.services.volumes import VolumeService
+from space.control.tenancy.audit_log import AuditSubject
+from space.model import limits
+from space.model.digests import digest_of
+from space.model.errors import InvalidRequest
+from space.settings import Settings
+
+
+def provide(read: Callable[[Request], object]) -> params.Depends:
+    """Makes a dependency that runs on the event loop. FastAPI would give a plain function a thread."""
+
+    async def dependency(request: Request) -> object:
+        return read(request)
+
+    return params.Depends(dependency)
+
+
+def construct(cls: type) -> params.Depends:
+    """The same for a class whose constructor's parameters are dependencies."""
+
+    async def dependency(**arguments: object) -> object:
+        return cls(**arguments)
+
+    dependency.__signature__ = inspect.signature(cls)  # type: ignore[attr-defined]
+    return params.Depends(dependency)
+
+
+def _service(select: Callable[[Services], object]) -> params.Depends:
+    return provide(lambda request: select(request.app.state.services))
+
+
+CurrentCaller = Annotated[Caller, provide(lambda request: request.state.caller)]
+Subject = Annotated[AuditSubject, provide(lambda request: request.state.subject)]
+CurrentSettings = Annotated[Settings, provide(lambda request: request.app.state.settings)]
+TemplateBuilder = Annotated[Builder, provide(lambda request: request.app.state.builder)]
+
+Sandboxes = Annotated[SandboxService, _service(lambda services: services.sandboxes)]
+Lifecycle = Annotated[LifecycleService, _service(lambda services: services.lifecycle)]
+Operations = Annotated[OperationService, _service(lambda services: services.operations)]
+Events = Annotated[EventService, _service(lambda services: services.events)]
+Guests = Annotated[GuestService, _service(lambda services: services.guests)]
+Sessions = Annotated[SessionService, _service(lambda services: services.sessions)]
+Ports = Annotated[PortService, _service(lambda services: services.ports)]
+Snapshots = Annotated[SnapshotService, _service(lambda services: services.snapshots)]
+Volumes = Annotated[VolumeService, _service(lambda services: services.volumes)]
+VolumeFiles = Annotated[VolumeFileService, _service(lambda services: services.volume_files)]
+Templates = Annotated[TemplateService, _service(lambda services: services.templates)]
+Builds = Annotated[BuildService, _service(lambda services: services.builds)]
+Secrets = Annotated[SecretService, _service(lambda services: services.secrets)]
+Egress = Annotated[EgressService, _service(lambda services: services.egress)]
+Tenancy = Annotated[TenancyService, _service(lambda services: services.tenancy)]
+ApiKeys = Annotated[ApiKeyService, _service(lambda services: services.api_keys)]
+Tokens = Annotated[TokenService, _service(lambda services: services.tokens)]
+Nodes = Annotated[NodeService, _service(lambda services: services.nodes)]
+Pools = Annotated[PoolService, _service(lambda services: services.pools)]
+Garbage = Annotated[GarbageService, _service(lambda services: services.garbage)]
+
+
+@dataclass
+class IdempotencyHeader:
+    request: Request
+    idempotency_key: Annotated[
+        str | None, Header(description="A repeat within 24 hours gets the first request's ids.")
+    ] = None
+
+    def key(self, body: BaseModel | None = None) -> IdempotencyKey | None:
+        request, text = self.request, self.idempotency_key
+        if text is None:
+            return None
+        if not re.fullmatch(rf"[\t -~]{{1,{limits.MAX_IDEMPOTENCY_KEY_CHARS}}}", text):
+            raise InvalidRequest(
+                f"Idempotency-Key must be 1 to {limits.MAX_IDEMPOTENCY_KEY_CHARS} printable ASCII characters",
+                field="Idempotency-Key",
+            )
+        caller, route = request.state.caller, f"{request.method} {request.scope['route'].path}"
+        # Without defaults, so that a field added in a later release changes no stored digest.
+        # Without logins, since not even a password's digest is stored.
+        fields = body.model_dump(exclude_defaults=True, exclude={"logins"}) if body else None
+        digest = digest_of([request.path_params, fields])
+        return IdempotencyKey(caller.organization_id, caller.project_id, route, text, digest)
+
+
+@dataclass
+class PreferHeader:
+    """Waits for operations for as long as the request prefers."""
+
+    operations: Operations
+    prefer: Annotated[
+        str | None, Header(description="`wait=SECONDS` for the operation to end, or `respond-async`.")
+    ] = None
+
+    async def wait(self, operation: OperationRecord, default_s: int) -> OperationRecord:
+        return await self.operations.wait(operation, wait_s(self.prefer, default_s))
+
+    async def wait_all(self, batch: list[OperationRecord]) -> list[OperationRecord]:
+        return await self.operations.wait_all(batch, wait_s(self.prefer, limits.DEFAULT_WAIT_S))
+
+    async def accepted(self, operation: OperationRecord) -> responses.Accepted:
+        """Returns the 202 response, or raises the error of an operation that the worker refused."""
+        # A build takes minutes, and the response says where to follow it.
+        operation = await self.wait(operation, 0 if operation.arguments.build_id else limits.DEFAULT_WAIT_S)
+        if operation.error and isinstance(error := operation.error.to_exception(), REFUSALS):
+            raise error
+        return responses.Accepted.of(operation)
+
+
+Idempotency = Annotated[IdempotencyHeader, construct(IdempotencyHeader)]
+Prefer = Annotated[PreferHeader, construct(PreferHeader)]
+
+
+def wait_s(prefer: str | None, default_s: int) -> int:
+    """Parses a Prefer header. By RFC 7240, preferences that are not understood are ignored."""
+    if match := re.search(r'\bwait\s*=\s*"?([0-9]{1,9})\b', prefer or "", re.IGNORECASE):
+        return min(int(match[1]), limits.MAX_WAIT_S)
+    return 0 if "respond-async" in (prefer or "").lower() else default_s

@@ -1,0 +1,140 @@
+"""Builds' records, logs, cache and uploads. `space.builds` runs the builds."""
+
+import asyncio
+from collections.abc import AsyncIterable
+from dataclasses import dataclass
+
+from space.control.db import (
+    build_cache,
+    build_logs,
+    builds,
+    idempotency,
+    images,
+    pending_uploads,
+    quotas,
+    snapshots,
+    templates,
+)
+from space.control.notifications import Notifications
+from space.control.records.builds import BuildRecord, BuildState, PendingBuild, PendingUpload
+from space.control.records.callers import Caller, IdempotencyKey
+from space.control.records.templates import VariantRecord
+from space.control.services.base import Service, query
+from space.control.services.build_steps import BuildStepRouter
+from space.control.services.sandboxes import NewBuild
+from space.control.services.templates import add_tags
+from space.model.errors import Conflict, InvalidRequest, OperationFailed, SpaceError
+from space.model.ids import IdKind
+from space.model.images import ImageName
+from space.model.tenancy import Quota
+
+_CHECK_EVERY_S = 0.5
+
+
+@dataclass
+class BuildService(Service):
+    _notifications: Notifications
+    _build_steps: BuildStepRouter
+
+    list_page = query(builds.list_page)
+    append_log = query(build_logs.append)
+    list_log_lines = query(build_logs.list_lines)
+    find_cached = query(build_cache.find)
+    cache = query(build_cache.upsert)
+    find_pending = query(pending_uploads.find_build)
+    find_upload = query(pending_uploads.find_upload)
+    get_upload_digests = query(pending_uploads.get_digests)
+
+    async def get(self, caller: Caller, build_id: str) -> BuildRecord:
+        build_id = IdKind.BUILD.parse(build_id, "build_id")
+        async with self._database.connection() as connection:
+            return await builds.get(connection, caller.organization_id, build_id)
+
+    async def create(
+        self, caller: Caller, new: NewBuild, template: str, is_stock: bool, key: IdempotencyKey | None
+    ) -> BuildRecord:
+        """Returns an earlier build if the request is a repeat, or the stock template is being built."""
+        owner = caller.organization_id
+        async with self._database.transaction() as connection:
+            if earlier_id := await idempotency.claim(connection, key, new.id):
+                return await builds.get(connection, owner, earlier_id)
+            build = await builds.insert(connection, owner, new.id, template, is_stock, new.runner)
+            await quotas.enforce(connection, owner, Quota.STORAGE)
+        return build
+
+    async def succeed(self, caller: Caller, build_id: str, digest: str, names: list[str] | ImageName) -> None:
+        """Ends the build and names its template, unless the build has been canceled."""
+        async with self._database.transaction() as connection:
+            if await builds.finish(connection, build_id, BuildState.SUCCEEDED, digest, None):
+                await builds.mark_cleaned_up(connection, build_id)
+                if isinstance(names, ImageName):
+                    await images.upsert(connection, caller.organization_id, names, digest)
+                    await quotas.enforce(connection, caller.organization_id, Quota.STORAGE)
+                else:
+                    await add_tags(connection, caller, names, digest)
+        self._notifications.publish()
+
+    async def fail(self, build_id: str, error: SpaceError) -> None:
+        async with self._database.transaction() as connection:
+            if await builds.finish(connection, build_id, BuildState.FAILED, None, error):
+                await builds.mark_cleaned_up(connection, build_id)
+        self._notifications.publish()
+
+    async def cancel(self, caller: Caller, build_id: str) -> BuildRecord:
+        """Marks the build as canceled. The api that runs it notices within about a second."""
+        build, error = await self.get(caller, build_id), Conflict("the build was canceled")
+        async with self._database.connection() as connection:
+            await builds.finish(connection, build.id, BuildState.CANCELED, None, error)
+            return await builds.get(connection, caller.organization_id, build.id)
+
+    async def wait_succeeded(self, caller: Caller, build_id: str) -> None:
+        while not (build := await self.get(caller, build_id)).digest:
+            if build.failure:
+                raise OperationFailed(build.failure)
+            await asyncio.sleep(_CHECK_EVERY_S)
+
+    async def read_log(
+        self, caller: Caller, build_id: str, after: int
+    ) -> tuple[BuildRecord, list[tuple[int, str]]]:
+        """Reads the build before its next log entries, so that one which has ended lacks none."""
+        async with self._database.connection() as connection:
+            build = await builds.get(connection, caller.organization_id, build_id)
+            return build, await build_logs.list_entries(connection, build_id, after)
+
+    async def get_history(
+        self, caller: Caller, name: str
+    ) -> tuple[list[VariantRecord], list[PendingBuild], list[BuildRecord]]:
+        owner = caller.organization_id
+        async with self._database.connection() as connection:
+            return (
+                await templates.list_variants(connection, owner, name=name),
+                await pending_uploads.list_builds(connection, owner, name),
+                await builds.list_for_template(connection, owner, name),
+            )
+
+    async def announce(
+        self, caller: Caller, name: str, tags: list[str], resources: dict[str, int]
+    ) -> PendingBuild:
+        """Records a build that starts once its files have been uploaded."""
+        async with self._database.connection() as connection:
+            if await snapshots.list_checkpoints(connection, caller, id_or_alias=name, limit=1):
+                raise InvalidRequest(f"{name} is a snapshot's name; delete that first")
+            return await pending_uploads.insert_build(
+                connection, caller.organization_id, name, tags, resources
+            )
+
+    async def announce_upload(self, caller: Caller, key: str) -> tuple[PendingUpload, bool]:
+        """Returns the upload, and whether a node has its content already."""
+        owner = caller.organization_id
+        async with self._database.connection() as connection:
+            upload = await pending_uploads.upsert_upload(connection, owner, key)
+        return upload, bool(upload.digest and await self._build_steps.has_blob(owner, upload.digest))
+
+    async def upload(self, caller: Caller, parts: AsyncIterable[bytes]) -> str:
+        """Stores a build context or an archive, and returns its digest."""
+        return await self._build_steps.put_blob(caller.organization_id, parts)
+
+    async def upload_announced(self, upload: PendingUpload, parts: AsyncIterable[bytes]) -> None:
+        digest = await self._build_steps.put_blob(upload.organization_id, parts)
+        async with self._database.connection() as connection:
+            await pending_uploads.update_digest(connection, upload, digest)

@@ -1,0 +1,177 @@
+"""Access to a sandbox's guest. It counts as activity, and wakes the sandbox if its policy says so."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass, replace
+from secrets import token_hex
+
+from space.control.activity import ActivityTracker
+from space.control.db import idempotency, operations, sandboxes, templates
+from space.control.fleet import Fleet
+from space.control.notifications import Notifications, Subscription
+from space.control.records.callers import IdempotencyKey
+from space.control.records.operations import OperationArguments, OperationCause, projected_state
+from space.control.records.sandboxes import SandboxRecord
+from space.control.services.base import Driver, Service
+from space.model import limits
+from space.model.errors import Conflict, NotReady, SpaceError
+from space.model.idle import Source
+from space.model.lifecycle import DORMANT, RISING, OperationKind, State
+from space.model.template import Manifest, names_image
+from space.rpc.agent.calls import Interrupted
+from space.rpc.agent.client import AgentClient
+from space.rpc.agent.files import FilesClient
+from space.rpc.agent.replies import Sample
+
+_REREAD_EVERY_S = 2
+_DONE = "done"
+
+
+@dataclass
+class GuestService(Service):
+    """Its methods take a sandbox that the caller has been authorized for."""
+
+    _fleet: Fleet
+    _reconciler: Driver
+    _notifications: Notifications
+    _activity: ActivityTracker
+
+    def agent(self, sandbox_id: str) -> AgentClient:
+        return self._fleet.agent(sandbox_id)
+
+    def streaming(self, sandbox_id: str) -> AbstractContextManager[None]:
+        """Counts as activity for as long as the block lasts."""
+        return self._activity.streaming(sandbox_id)
+
+    def count_streams(self, sandbox_id: str) -> int:
+        return self._activity.streams_of(sandbox_id)
+
+    def record_access(self, sandbox_id: str) -> None:
+        self._activity.record(sandbox_id, Source.ACCESS)
+
+    def subscribe(self, sandbox_id: str) -> AbstractContextManager[Subscription]:
+        return self._notifications.subscribe(sandbox_id)
+
+    def variables(self, sandbox: SandboxRecord) -> dict[str, str]:
+        return sandbox.variables(self._database.keyring())
+
+    async def reload(self, sandbox: SandboxRecord) -> SandboxRecord:
+        async with self._database.connection() as connection:
+            return await sandboxes.get(connection, sandbox.owner, sandbox.id)
+
+    async def manifest(self, sandbox: SandboxRecord) -> Manifest:
+        async with self._database.connection() as connection:
+            return await templates.get_manifest(connection, sandbox.template_digest)
+
+    async def wake_on_use(self, sandbox: SandboxRecord, source: Source) -> SandboxRecord:
+        """Returns the sandbox, running or starting. Raises Conflict if it is neither, and cannot be woken."""
+        self._activity.record(sandbox.id, source)
+        if sandbox.state in DORMANT and sandbox.desired_state != State.DELETED:
+            async with self._database.transaction() as connection:
+                sandbox = await sandboxes.get(connection, sandbox.owner, sandbox.id, lock=True)
+                pending = await operations.list_unfinished(connection, sandbox.id)
+                stays_dormant = projected_state(sandbox, pending) in DORMANT
+                if stays_dormant and (
+                    sandbox.effective_idle_policy.wakes_on(source)
+                    or await operations.was_evacuated(connection, sandbox.id)
+                ):
+                    pending.append(
+                        await operations.enqueue(
+                            connection,
+                            sandbox,
+                            OperationKind.WAKE,
+                            OperationArguments(OperationCause(source)),
+                        )
+                    )
+            if sandbox.state in DORMANT and projected_state(sandbox, pending) == State.RUNNING:
+                self._reconciler.drive(sandbox.id)
+                last = await self._notifications.wait(pending[-1], limits.DEFAULT_WAIT_S)
+                sandbox = await self.reload(sandbox)
+                if sandbox.state in DORMANT and not last.completed_at:
+                    raise NotReady("the sandbox is being woken")
+                if last.error:
+                    sandbox.require(
+                        State.RUNNING, *RISING, why=f"it could not be woken: {last.error.message}"
+                    )
+        if sandbox.state == State.CREATING and names_image(sandbox.template):
+            # Its user, directory and variables are not known while the image is being imported.
+            sandbox = await self._wait_started(sandbox)
+        sandbox.require(State.RUNNING, *RISING)
+        return sandbox
+
+    async def wait_running(
+        self, sandbox: SandboxRecord, source: Source | None = Source.ACCESS
+    ) -> SandboxRecord:
+        """Waits until the sandbox runs. With no source the access is passive: no activity, and no wake."""
+        if source:
+            sandbox = await self.wake_on_use(sandbox, source)
+        sandbox = await self._wait_started(sandbox)
+        sandbox.require(State.RUNNING)
+        return sandbox
+
+    async def running_agent(
+        self, sandbox: SandboxRecord, source: Source | None = Source.ACCESS
+    ) -> AgentClient:
+        return self.agent((await self.wait_running(sandbox, source)).id)
+
+    async def files(
+        self, sandbox: SandboxRecord, user: str | None, *, is_passive: bool = False
+    ) -> FilesClient:
+        """Returns the sandbox's files as a command of that user would see them."""
+        template = await self.manifest(
+            await self.wait_running(sandbox, None if is_passive else Source.ACCESS)
+        )
+        return FilesClient(self.agent(sandbox.id), user or template.user, template.cwd)
+
+    async def usage(self, sandbox: SandboxRecord) -> list[Sample]:
+        """Returns the guest's resource samples, without waking it. One that does not run has none."""
+        if sandbox.state == State.RUNNING:
+            with suppress(Interrupted):
+                return await self.agent(sandbox.id).usage()
+        return []
+
+    async def start_sampling(self, sandbox_id: str) -> None:
+        """The agent samples resources from its first `usage` call on. A failure here does not matter."""
+        with suppress(SpaceError):
+            await self.agent(sandbox_id).usage()
+
+    async def run_once(
+        self, sandbox_id: str, key: IdempotencyKey | None, change: Callable[[], Awaitable[object]]
+    ) -> None:
+        """Skips a change that is repeated within a minute. No transaction is held while the guest works."""
+        if not key:
+            await change()
+            return
+        key, attempt = replace(key, route=f"{key.route} {sandbox_id}"), token_hex(16)
+        async with self._database.transaction() as connection:
+            earlier = await idempotency.claim(connection, key, attempt)
+            await idempotency.update_outcome(connection, attempt, attempt)
+        if earlier not in (None, _DONE):
+            raise Conflict("the first request with this Idempotency-Key has not finished")
+        is_done = False
+        try:
+            if not earlier:
+                await change()
+                is_done = True
+        finally:
+            async with self._database.connection() as connection:
+                if is_done:
+                    await idempotency.update_outcome(connection, attempt, _DONE)
+                else:
+                    await idempotency.delete(connection, attempt)
+
+    async def _wait_started(self, sandbox: SandboxRecord) -> SandboxRecord:
+        if sandbox.state in RISING:
+            with self._notifications.subscribe(sandbox.id) as subscription, suppress(TimeoutError):
+                async with asyncio.timeout(limits.DEFAULT_WAIT_S):
+                    while (sandbox := await self.reload(sandbox)).state in RISING:
+                        await subscription.wait(_REREAD_EVERY_S)
+        if sandbox.state in RISING:
+            state = "being created" if sandbox.state == State.CREATING else sandbox.state
+            raise NotReady(f"the sandbox is still {state}")
+        return sandbox
+
+
+def is_not_running(error: SpaceError) -> bool:
+    return error.details.get("reason") == "sandbox_not_running"
