@@ -55,7 +55,9 @@ class NodeService(Service):
         for record in records:
             node, count = self._fleet.nodes.get(record.name), counts.get(record.name, 0)
             state = _state(record, count, is_reachable=node in self._fleet.reachable_nodes())
-            statuses.append(NodeStatus(record, state, node.description.menu.offers if node else [], count))
+            statuses.append(
+                NodeStatus(record, state, node.description.runtimes.offers if node else [], count)
+            )
         return statuses
 
     async def set_scheduling(self, name: str, *, is_cordoned: bool, is_draining: bool) -> NodeStatus:
