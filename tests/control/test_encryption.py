@@ -24,12 +24,12 @@ from space.control.egress.keyring import Keyring
 from space.control.records import encryption as fields
 from space.control.records.callers import IdempotencyKey
 from space.control.records.encryption import EVERYONE
-from space.control.records.sessions import CommandRequest
 from space.model.digests import digest_of
 from space.model.errors import IdempotencyConflict, KeyMissing
-from space.model.ids import uuid7
+from space.model.ids import IdKind, uuid7
 from space.model.lifecycle import OperationKind
 from space.model.template import Manifest, StartCommand
+from space.rpc.agent.client import CommandSpec
 from tests.harness.postgres import external_database
 from tests.harness.rows import DIGEST, new_caller, new_keyring, new_sandbox
 
@@ -73,13 +73,9 @@ async def fill(connection):
     owner = (caller := await new_caller(connection)).organization_id
     sandbox = await new_sandbox(connection, caller, ENV)
     await snapshots.insert(connection, sandbox, OperationKind.CHECKPOINT, "named")
-    asked = CommandRequest(["true"], {}, None, None, None)
-    await sessions.insert_command(
-        connection,
-        sandbox,
-        asked,
-        IdempotencyKey(owner, caller.project_id, "route", "key", REQUEST),
-    )
+    key = IdempotencyKey(owner, caller.project_id, "route", "key", REQUEST)
+    command = CommandSpec(["true"], ENV, None, "root", None)
+    await sessions.insert(connection, sandbox, IdKind.SESSION, key, command=command)
     await templates.register(connection, {"mine:latest": "d"}, {"d": MANIFEST}, owner)
     await builds.insert(connection, owner, "build", "mine:latest", False)
     await build_logs.append(connection, "build", 1, LOG)
