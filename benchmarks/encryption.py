@@ -20,7 +20,7 @@ MAX_RATIO = 1.15
 
 def seconds(contents, keys):
     with tempfile.TemporaryDirectory() as scratch:
-        store = Repository(Settings(object_store=scratch, disk_reserve_mib=0), garbage.Name("benchmark"))
+        store = Repository(Settings(object_store=scratch, disk_reserve_mib=0), garbage.RunId("benchmark"))
         (target := Path(scratch, "fetched")).mkdir()
         part = store.encrypted if keys else store.plaintext
         for name, step in {

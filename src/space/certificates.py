@@ -52,9 +52,9 @@ class Authority:
         now: datetime.datetime,
         lifetime: datetime.timedelta,
         *,
-        is_client_too: bool = False,
+        client_auth: bool = False,
     ) -> bytes:
-        uses = [ExtendedKeyUsageOID.SERVER_AUTH, *[ExtendedKeyUsageOID.CLIENT_AUTH] * is_client_too]
+        uses = [ExtendedKeyUsageOID.SERVER_AUTH, *[ExtendedKeyUsageOID.CLIENT_AUTH] * client_auth]
         issuer_key = x509.AuthorityKeyIdentifier.from_issuer_public_key(self._key.public_key())
         return (
             _builder(_name(str(name.value)[-64:]), self._root.subject, key, now, lifetime, is_authority=False)

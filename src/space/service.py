@@ -19,8 +19,8 @@ logger = logging.getLogger(__name__)
 
 
 @contextmanager
-def as_service(name: str, *, ends_at_once: bool = False) -> Iterator[Settings]:
-    """With `ends_at_once`, SIGTERM exits at once, even in a jail's process 1, which ignores it by default."""
+def as_service(name: str, *, exit_on_sigterm: bool = False) -> Iterator[Settings]:
+    """With `exit_on_sigterm`, SIGTERM exits at once, even in a jail's process 1, which would ignore it."""
     _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
     as_json = False
@@ -28,7 +28,7 @@ def as_service(name: str, *, ends_at_once: bool = False) -> Iterator[Settings]:
         settings = load_settings()
         logs.configure(name, as_json=(as_json := settings.log_format == "json"))
         flush = _export_spans(name) if name in _EXPORTERS else None
-        if ends_at_once or flush:
+        if exit_on_sigterm or flush:
             signal.signal(signal.SIGTERM, lambda *_: _exit(flush))
         yield settings
     except SpaceError as error:
@@ -41,7 +41,7 @@ def as_service(name: str, *, ends_at_once: bool = False) -> Iterator[Settings]:
 
 def _export_spans(name: str) -> Callable[[], None] | None:
     export = variables.Export.of()
-    variables.forget()
+    variables.unset_all()
     os.environ.update(export.variables)  # The SDK reads the normalized values from there.
     if not export.has_traces:
         return None

@@ -12,20 +12,22 @@ _POLL_INTERVAL_S = 2
 logger = logging.getLogger(__name__)
 
 
-class Tls:
+class ServerCertificate:
     def __init__(self, certificate_file: Path, key_file: Path) -> None:
         self._files = (certificate_file, key_file)
         self._versions = file_versions(self._files)
         self.context = _load(ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), *self._files)
 
-    async def keep_fresh(self) -> None:
+    async def watch_files(self) -> None:
         """Polls the files, so that new connections get a renewed certificate."""
         while True:
             await asyncio.sleep(_POLL_INTERVAL_S)
             if self._versions != (versions := file_versions(self._files)):
                 self._versions = versions
                 try:
-                    Tls(*self._files)  # A load that fails half way would spoil the context in use.
+                    ServerCertificate(
+                        *self._files
+                    )  # A load that fails half way would spoil the context in use.
                     _load(self.context, *self._files)
                 except HostError as error:
                     logger.warning("keeping the certificate in use: %s", error)

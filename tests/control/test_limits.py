@@ -162,7 +162,7 @@ def test_builds_at_once_leave_out_stock_and_finished_ones(call, caller, other, m
     [("builds", pending_uploads.insert_build, ([], {})), ("uploads", pending_uploads.upsert_upload, ())],
 )
 def test_what_an_organization_announces_is_limited(call, caller, other, monkeypatch, what, announce, rest):
-    monkeypatch.setattr(limits, "MAX_DRAFTS", 2)
+    monkeypatch.setattr(limits, "MAX_PENDING_UPLOADS", 2)
     for name in "ab":
         call(announce, caller.organization_id, name, *rest)
     with pytest.raises(RateLimited, match=f"may announce 2 {what} in a week"):
@@ -171,7 +171,7 @@ def test_what_an_organization_announces_is_limited(call, caller, other, monkeypa
 
 
 def test_an_upload_may_be_announced_again_at_the_limit(call, caller, monkeypatch):
-    monkeypatch.setattr(limits, "MAX_DRAFTS", 1)
+    monkeypatch.setattr(limits, "MAX_PENDING_UPLOADS", 1)
     first = call(pending_uploads.upsert_upload, caller.organization_id, "a")
     assert call(pending_uploads.upsert_upload, caller.organization_id, "a") == first
 

@@ -37,9 +37,7 @@ def keys(tmp_path_factory):
     for who, name in (("server", "localhost"), ("client", "client")):
         key = new_key()
         made[f"{who}.key"] = key_pem(key)
-        made[f"{who}.crt"] = authority.issue(
-            key.public_key(), x509.DNSName(name), now, day, is_client_too=True
-        )
+        made[f"{who}.crt"] = authority.issue(key.public_key(), x509.DNSName(name), now, day, client_auth=True)
     served = x509.load_pem_x509_certificate(made["server.crt"])
     revoked = x509.RevokedCertificateBuilder(served.serial_number, now - day).build()
     for name, listed in (("revoked.crl", [revoked]), ("empty.crl", [])):

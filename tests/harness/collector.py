@@ -78,7 +78,7 @@ def collecting(directory):
     collector, authority = Collector(), Authority(b"".join(new_authority("Collector's authority")))
     key = new_key()
     name, day = x509.IPAddress(ip_address("127.0.0.1")), timedelta(days=1)
-    certificate = authority.issue(key.public_key(), name, datetime.now(UTC), day, is_client_too=True)
+    certificate = authority.issue(key.public_key(), name, datetime.now(UTC), day, client_auth=True)
     files = {
         "CERTIFICATE": authority.certificate,
         "CLIENT_CERTIFICATE": certificate,

@@ -33,4 +33,4 @@ def test_what_a_snapshot_records_of_its_host(tmp_path, monkeypatch, machine, cpu
     (tmp_path / "cpuinfo").write_text(cpuinfo)
     monkeypatch.setattr(platform, "machine", lambda: machine)
     monkeypatch.setattr(platform, "release", lambda: release)
-    assert hardware.snapshot_host(str(tmp_path / "cpuinfo")).in_words == words
+    assert hardware.snapshot_host(str(tmp_path / "cpuinfo")).description == words

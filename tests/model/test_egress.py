@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from space import credential, policy
 from space.model.egress.credentials import Endpoint
-from space.model.egress.decision import ConnectionTarget, judge
+from space.model.egress.decision import ConnectionTarget, decide
 from space.model.egress.destinations import Destination
 from space.model.egress.names import normal_name, split_authority
 from space.model.egress.policy import Policy, PolicyLimits
@@ -73,13 +73,13 @@ def made(allow=(), **rules):
 
 
 def is_allowed(allow, target, deny=(), **policy_limits):
-    return judge(made(allow, deny=deny), PolicyLimits(**policy_limits), target).is_allowed
+    return decide(made(allow, deny=deny), PolicyLimits(**policy_limits), target).is_allowed
 
 
 @pytest.mark.parametrize("address", SPECIAL)
 @given(lists)
 def test_no_policy_opens_a_special_address(address, allow):
-    decision = judge(
+    decision = decide(
         made(["*", "a.test", address, *allow]),
         PolicyLimits(),
         ConnectionTarget("a.test", 443, ip_address(address)),
@@ -258,7 +258,7 @@ def test_a_policy_that_would_not_do_what_it_says_is_refused(document, words):
 def test_an_exemption_lapses_when_the_operator_withdraws_leave():
     stored = Policy.model_validate(policy(["a.test"]) | {"tls_interception": "off"})
     assert [
-        PolicyLimits(permits_exemptions=leave).in_force(stored).is_exempt("a.test", 443)
+        PolicyLimits(permits_exemptions=leave).effective(stored).is_exempt("a.test", 443)
         for leave in (True, False)
     ] == [True, False]
 
@@ -268,6 +268,6 @@ def test_where_allow_wins_it_beats_the_deny_list_and_nothing_else(allow, deny, c
     policy_limits = PolicyLimits(ceiling and [Destination.model_validate(entry) for entry in ceiling])
     winning = Policy.model_validate({"egress": {"allow": allow, "deny": deny, "allow_wins": True}})
     assert (
-        judge(winning, policy_limits, target).is_allowed
-        == judge(made(allow), policy_limits, target).is_allowed
+        decide(winning, policy_limits, target).is_allowed
+        == decide(made(allow), policy_limits, target).is_allowed
     )

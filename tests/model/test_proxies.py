@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from space.model.egress.addresses import special_kind
-from space.model.egress.decision import ConnectionTarget, judge
+from space.model.egress.decision import ConnectionTarget, decide
 from space.model.egress.destinations import Destination
 from space.model.egress.policy import Policy, PolicyLimits
 from space.model.proxies import NoProxy, Proxies, Proxy
@@ -78,6 +78,6 @@ def test_a_private_name_is_asked_of_the_proxy_only_if_it_is_listed(name):
 def test_a_name_with_no_known_address_is_denied_if_an_address_rule_could_deny_it(egress, is_allowed):
     policy = Policy.model_validate({"egress": {"allow": ["a.example"], **egress}})
     assert (
-        judge(policy, PolicyLimits(), ConnectionTarget("a.example", 443, is_left_to_proxy=True)).is_allowed
+        decide(policy, PolicyLimits(), ConnectionTarget("a.example", 443, is_left_to_proxy=True)).is_allowed
         == is_allowed
     )

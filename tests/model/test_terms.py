@@ -41,12 +41,12 @@ def test_what_comes_at_the_end(term, state, after_s, action):
 )
 def test_what_moves_the_end(length_s, kind, from_state, left_s):
     expected = None if left_s is None else timedelta(seconds=left_s)
-    assert Deadline(length_s).left_after(kind, from_state) == expected
+    assert Deadline(length_s).remaining_after(kind, from_state) == expected
 
 
 def test_a_shutdown_stops_only_the_clock_of_one_that_would_be_suspended_anyway():
     assert Deadline(5).runs_on_after(State.RUNNING, "shutdown")
-    assert Deadline(5).left_after(Kind.SUSPEND, State.RUNNING, "shutdown") is None
+    assert Deadline(5).remaining_after(Kind.SUSPEND, State.RUNNING, "shutdown") is None
     assert not Deadline(5).runs_on_after(State.SUSPENDED, "shutdown")
     assert not Deadline(5, suspends=True).runs_on_after(State.RUNNING, "shutdown")
-    assert Deadline(5, runs_on=True).left_after(Kind.SUSPEND, State.SUSPENDED) == timedelta()
+    assert Deadline(5, runs_on=True).remaining_after(Kind.SUSPEND, State.SUSPENDED) == timedelta()

@@ -30,7 +30,7 @@ from space.storage.objects import Damaged, Unreachable, open_objects
 from space.storage.upload import upload
 
 CHUNK_BYTES = 64 * 1024
-NAME, VERIFIED = garbage.Name("tests"), VerifiedChunks()
+NAME, VERIFIED = garbage.RunId("tests"), VerifiedChunks()
 KEYS = Keyring().with_new_key().object_keys(uuid7())
 
 
@@ -207,10 +207,10 @@ def test_collection_removes_only_what_nothing_names(objects, file, tmp_path):
 
 def test_an_upload_that_lost_its_store_is_collected_by_its_writer_alone(objects, file):
     away = Mock(wraps=objects)
-    away.settle.side_effect = away.delete.side_effect = Unreachable("away")
+    away.sync.side_effect = away.delete.side_effect = Unreachable("away")
     with pytest.raises(Unreachable):
         put(away, "snapshots/a", file)
-    assert garbage.collect(objects, garbage.Name("another")) == 0
+    assert garbage.collect(objects, garbage.RunId("another")) == 0
     assert garbage.collect(objects, NAME) > 0
     assert [*objects.listing("pending"), *chunks(objects)] == []
 
@@ -264,7 +264,7 @@ def test_many_writers_beside_two_collectors(objects, tmp_path):
 
     def collect():
         while not done.is_set():
-            garbage.collect(objects, garbage.Name("collector"))
+            garbage.collect(objects, garbage.RunId("collector"))
 
     with ThreadPoolExecutor(5) as pool:
         collectors = [pool.submit(collect) for _ in range(2)]

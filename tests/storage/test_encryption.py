@@ -32,7 +32,7 @@ OURS, THEIRS, ROTATED = (
 
 def opened(tmp_path):
     settings = Settings(object_store=tempfile.mkdtemp(dir=tmp_path), disk_reserve_mib=0)
-    return Repository(settings, garbage.Name("tests"))
+    return Repository(settings, garbage.RunId("tests"))
 
 
 @pytest.fixture(params=["directory", "s3"])
@@ -40,7 +40,7 @@ def store(request, tmp_path):
     if request.param == "directory":
         return opened(tmp_path)
     settings = request.getfixturevalue("s3").settings(f"s3://ours/{secrets.token_hex(8)}")
-    return Repository(Settings(**settings), garbage.Name("tests"))
+    return Repository(Settings(**settings), garbage.RunId("tests"))
 
 
 @pytest.fixture

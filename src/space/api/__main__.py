@@ -9,6 +9,6 @@ import uvloop
 from space.api.server import serve
 from space.service import as_service
 
-with as_service("api", ends_at_once=True) as settings:
+with as_service("api", exit_on_sigterm=True) as settings:
     operator_key = bytes.fromhex(os.environ["SPACE_LOCAL_KEY_FINGERPRINT"])
     uvloop.run(serve(settings, socket.socket(fileno=int(sys.argv[1])), operator_key))

@@ -14,7 +14,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from space.dataplane.disconnect import ABORT
 from space.dataplane.proxy import UPGRADE
-from space.model.limits import HEAD_WITHIN_S, MAX_HEAD_BYTES
+from space.model.limits import HEAD_TIMEOUT_S, MAX_HEAD_BYTES
 
 _STEP_BYTES = 16 * 1024
 
@@ -142,7 +142,7 @@ class BoundedProtocol(HttpToolsProtocol):
         return b"upgrade" in options and headers.get(b"upgrade", b"").lower() == b"websocket"
 
     def _await_head(self) -> None:
-        self._head_timer = self._head_timer or self.loop.call_later(HEAD_WITHIN_S, self.transport.abort)
+        self._head_timer = self._head_timer or self.loop.call_later(HEAD_TIMEOUT_S, self.transport.abort)
 
     def _stop_timer(self) -> None:
         if self._head_timer:

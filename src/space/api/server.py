@@ -14,7 +14,7 @@ from space.model.limits import MAX_SOCKET_MESSAGE_BYTES
 from space.settings import Settings
 from space.tasks import first_of
 from space.telemetry.variables import Export
-from space.tls import Tls
+from space.tls import ServerCertificate
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ async def serve(settings: Settings, listener: socket.socket, operator_key: bytes
             from space.telemetry.bridge import export_metrics
 
             export_metrics("api", services.gauges.read)
-        tls = settings.tls_files and Tls(*settings.tls_files)
+        tls = settings.tls_files and ServerCertificate(*settings.tls_files)
         config = uvicorn.Config(
             app,
             http=partial(BoundedProtocol, app.is_proxied),  # type: ignore[arg-type]
@@ -53,7 +53,7 @@ async def serve(settings: Settings, listener: socket.socket, operator_key: bytes
         )
         loops = [app.active_requests.run()]
         if tls:
-            loops.append(tls.keep_fresh())
+            loops.append(tls.watch_files())
         elif not settings.listen.is_loopback:
             logger.warning("listening on %s without TLS, so keys cross the network in clear", settings.listen)
         await first_of(ApiServer(config, builder.stop).serve([listener]), *loops)

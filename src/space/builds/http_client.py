@@ -16,11 +16,11 @@ from pathlib import Path
 
 import httpx
 
-from space.model.egress.decision import ConnectionTarget, judge
+from space.model.egress.decision import ConnectionTarget, decide
 from space.model.egress.destinations import Destination
 from space.model.egress.policy import Egress, Policy, PolicyLimits
 from space.model.errors import FailedPrecondition, Forbidden
-from space.model.proxies import Proxies, Proxy, refusal_by_proxy
+from space.model.proxies import Proxies, Proxy, describe_proxy_error
 from space.model.text import printable
 
 RESOLVE_WITHIN_S = 15
@@ -86,7 +86,7 @@ def refusal(
     except ValueError:
         return f"{printable(host, 260)} is not a valid host"
     target = ConnectionTarget(wanted.domain, port, address, is_this_host=is_own)
-    decision = judge(Policy(egress=Egress(allow=[wanted])), policy_limits, target)
+    decision = decide(Policy(egress=Egress(allow=[wanted])), policy_limits, target)
     return None if decision.is_allowed else decision.reason
 
 
@@ -207,7 +207,7 @@ class GuardedHttpClient:
             except httpx.ProxyError as error:
                 status = int(str(error)[:3])  # Its text starts with the status.
                 kind = Transient if status >= 500 else FailedPrecondition
-                raise kind(f"cannot reach {display_host(url)}: {refusal_by_proxy(status)}") from None
+                raise kind(f"cannot reach {display_host(url)}: {describe_proxy_error(status)}") from None
             except (httpx.ConnectError, httpx.ConnectTimeout) as error:
                 causes = list(_causes(error))
             except TimeoutError:

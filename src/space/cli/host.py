@@ -162,7 +162,7 @@ def env(as_json: Json = False) -> None:
         # All four, or E2B's SDKs would send some requests to E2B.
         **dict.fromkeys(("E2B_API_URL", "E2B_SANDBOX_URL", "E2B_VOLUME_API_URL"), address.url),
         "E2B_DOMAIN": f"localhost:{parts.port or (443 if parts.scheme == 'https' else 80)}",
-        "E2B_API_KEY": Credential.E2B_API_KEY.respelling(address.api_key),
+        "E2B_API_KEY": Credential.E2B_API_KEY.with_prefix(address.api_key),
     }
     exports = "\n".join(f"export {name}={shlex.quote(value)}" for name, value in variables.items())
     print(json.dumps(variables, indent=2) if as_json else exports)

@@ -45,7 +45,7 @@ def start(settings: "Settings", assume_yes: bool, invitation: Path | None = None
     )
     available = server.describe(settings.installation).runtimes
     for info in available.offers:
-        terminal.say(f"Runtime {info.runtime}, {info.isolation}: {info.isolation.in_words}")
+        terminal.say(f"Runtime {info.runtime}, {info.isolation}: {info.isolation.description}")
     if not available.default:
         terminal.say(
             "Note: there is no default runtime, since `auto` never picks emulation. "

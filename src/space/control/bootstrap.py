@@ -175,7 +175,7 @@ class _Bootstrap:
         audit_log, build_steps = AuditLog(database), BuildStepRouter(database, fleet)
         self._start(fleet.run(), notifications.run(), self._activity.run(database), audit_log.run())
         egress = EgressService(
-            database, gateways, settings.egress_bounds, settings.package_mirrors or Mirrors()
+            database, gateways, settings.egress_limits, settings.package_mirrors or Mirrors()
         )
         sandboxes = SandboxService(database, fleet, driver, egress, settings.runtime_alias)
         lifecycle = LifecycleService(database, fleet, driver, egress, settings.runtime_alias)

@@ -115,7 +115,7 @@ class Fleet(ABC):
         return bool(sandbox and sandbox.state == State.RUNNING)
 
     async def _connect(self, sandbox_id: str) -> socket.socket:
-        tracing.note(sandbox_id=sandbox_id)
+        tracing.add_ids(sandbox_id=sandbox_id)
         node = await self.node_of(sandbox_id)
         node.agents[sandbox_id] = self._agents[sandbox_id]
         return await node.worker.connect(sandbox_id)

@@ -16,7 +16,7 @@ from space.dataplane.schemas import ReconnectReason
 from space.guest.protocol import HEARTBEAT_S
 from space.model.errors import Conflict, InvalidRequest, NotFound, ServiceUnavailable
 from space.model.idle import Source
-from space.model.lifecycle import DORMANT, RISING, State
+from space.model.lifecycle import DORMANT, STARTING_STATES, State
 from space.rpc.agent.calls import Interrupted
 from space.rpc.agent.client import Attachment, CommandSpec
 from space.rpc.agent.replies import Gap, KeepAlive, OutputEvent, ProcessExit
@@ -156,7 +156,7 @@ class AttachTarget:
             while True:
                 yield KeepAlive(type="heartbeat")
                 await self._reload()
-                self.sandbox.require(State.RUNNING, *RISING, *DORMANT)
+                self.sandbox.require(State.RUNNING, *STARTING_STATES, *DORMANT)
                 if self.sandbox.state == State.RUNNING:
                     return
                 await subscription.wait(HEARTBEAT_S)

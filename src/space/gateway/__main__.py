@@ -9,7 +9,7 @@ import uvloop
 from space.linux.libc import forbid_tracing
 from space.service import as_service
 
-with as_service("gateway", ends_at_once=True) as settings:
+with as_service("gateway", exit_on_sigterm=True) as settings:
     # The gateway's processes share a user, and none may read another's secrets.
     forbid_tracing()
     inherited = socket.socket(fileno=int(sys.argv[-1]))

@@ -11,7 +11,7 @@ from space.gateway.byte_stream import ByteStream
 from space.gateway.masking import Mask
 from space.gateway.requests import MAX_HEAD_BYTES, Headers, RequestFilter
 from space.gateway.sandbox import Denied
-from space.model.proxies import refusal_by_proxy
+from space.model.proxies import describe_proxy_error
 
 _HEAD_TIMEOUT_S = 120
 _LINGER_S = 2
@@ -195,7 +195,7 @@ async def _respond(guest: _Peer, origin: _Peer, request_filter: RequestFilter, m
             return
 
     if request_filter.forwarder and head.status_code == 407:
-        raise request_filter.bad_origin(f"cannot be reached: {refusal_by_proxy(head.status_code)}")
+        raise request_filter.bad_origin(f"cannot be reached: {describe_proxy_error(head.status_code)}")
     if request_filter.forwarder and request_filter.forwarder.login and head.status_code >= 400:
         # It may be the proxy's own error page, and Squid's can quote the request, login and all.
         kept = [pair for pair in headers if not pair[0].lower().startswith((b"content-", b"transfer-"))]

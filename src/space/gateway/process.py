@@ -36,7 +36,7 @@ class GatewayProcess:
         resolver = Resolver.of_host(settings.egress_resolvers)
         upstream = Upstream(settings.egress_ca_file, os.environ["SPACE_OWN_ENDPOINTS"].split())
         self._shared = SharedState(
-            settings.egress_bounds,
+            settings.egress_limits,
             AuditQueue(),
             Certificates(os.environ.pop("SPACE_AUTHORITY").encode()),
             resolver,

@@ -14,7 +14,7 @@ from space.gateway.upstream import Upstream
 from space.guest.waiting import wait_readable
 from space.linux.routes import is_local
 from space.model.egress.decision import ConnectionTarget
-from space.model.proxies import Proxies, Proxy, refusal_by_proxy
+from space.model.proxies import Proxies, Proxy, describe_proxy_error
 
 _HTTP_PORT = 80
 _ANSWER_TIMEOUT_S = 30
@@ -144,4 +144,4 @@ async def _open_tunnel(connection: socket.socket, proxy: Proxy, authority: str) 
     if not (answer := re.fullmatch(rb"HTTP/1\.[01] ([0-9]{3})\b.*\n\r?\n", head, re.DOTALL)):
         raise OSError(errno.EPROTO, "the proxy hung up, or did not answer in HTTP")
     if not 200 <= (status := int(answer[1])) < 300:
-        raise (TunnelRefused if status == 403 else OSError)(errno.EPROTO, refusal_by_proxy(status))
+        raise (TunnelRefused if status == 403 else OSError)(errno.EPROTO, describe_proxy_error(status))

@@ -14,7 +14,7 @@ from space.gateway.rate_limits import TokenBucket
 from space.gateway.resolver import Resolver
 from space.gateway.upstream import Upstream
 from space.model.egress.credentials import CredentialRule
-from space.model.egress.decision import ConnectionTarget, Decision, judge
+from space.model.egress.decision import ConnectionTarget, Decision, decide
 from space.model.egress.policy import CLOSED, Policy, PolicyLimits
 from space.model.proxies import Proxy
 from space.model.text import printable
@@ -93,7 +93,7 @@ class GatewaySandbox:
             return
         self.revision = grant.revision
         policy_limits = self.shared.policy_limits.with_profiles(grant.profiles)
-        self.policy = policy_limits.in_force(Policy.model_validate(grant.policy)) if grant.policy else CLOSED
+        self.policy = policy_limits.effective(Policy.model_validate(grant.policy)) if grant.policy else CLOSED
         self.secrets = grant.secrets
         secret_ids, rules = (
             {secret.id for secret in grant.secrets.values()},
@@ -107,7 +107,7 @@ class GatewaySandbox:
                 flow.task.cancel()
 
     def decide(self, target: ConnectionTarget) -> Decision:
-        return judge(self.policy, self.shared.policy_limits, target)
+        return decide(self.policy, self.shared.policy_limits, target)
 
     def record_answer(self, name: str, address: object) -> None:
         """Records a DNS answer. It is only a hint of which name to resolve when the guest dials there."""

@@ -98,7 +98,7 @@ def _runtimes(settings: Settings) -> Iterator[Finding]:
         runtime, isolation = environment.runtime, environment.isolation
         level: Literal["ok", "note"] = "note" if isolation is Isolation.EMULATED_VM else "ok"
         yield Finding(
-            "runtime", level, f"{runtime.name} {runtime.version}, {isolation}: {isolation.in_words}"
+            "runtime", level, f"{runtime.name} {runtime.version}, {isolation}: {isolation.description}"
         )
         for warning in known_runtimes()[0][runtime.name](environment, settings).advice():
             yield Finding("runtime", "note", warning)

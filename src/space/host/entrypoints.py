@@ -38,7 +38,7 @@ def serve_api() -> None:
 
     from space.api.server import serve
 
-    with as_service("api", ends_at_once=True) as settings:
+    with as_service("api", exit_on_sigterm=True) as settings:
         _require_cluster(settings)
         key_file = settings.installation.keyring_file.with_name("api-key")
         key = fingerprint(services.read_api_key(key_file)) if key_file.exists() else None

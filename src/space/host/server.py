@@ -27,7 +27,7 @@ from space.rpc.worker.messages import WorkerInfo
 from space.settings import Settings
 from space.telemetry.logs import last_line
 from space.telemetry.variables import Export
-from space.tls import Tls
+from space.tls import ServerCertificate
 from space.worker.node import reservations
 
 OUTDATED = "the server still has its earlier runtimes; run `space down` and `space up`"
@@ -64,7 +64,7 @@ def up(
             _join(settings, ClusterCredentials.read(invitation), terminal)
         settings = joining.with_cluster_defaults(settings)
         if settings.tls_files:
-            Tls(*settings.tls_files)
+            ServerCertificate(*settings.tls_files)
         export = Export.of()
         # First, so that a taken port is not found after a long set-up.
         with nullcontext() if installation.is_joined else listeners.for_clients(settings) as listener:

@@ -5,7 +5,7 @@ import os
 from space.host.accounts import API_USER, account
 from space.linux import files
 from space.settings import Settings
-from space.tls import Tls, file_versions
+from space.tls import ServerCertificate, file_versions
 
 
 class TlsCopy:
@@ -19,7 +19,7 @@ class TlsCopy:
         if not self._files or self._versions == (versions := file_versions(self._files)):
             return
         self._versions = versions
-        Tls(*self._files)
+        ServerCertificate(*self._files)
         self.path.parent.mkdir(mode=0o750, exist_ok=True)
         os.chown(self.path.parent, 0, account(API_USER).pw_gid)
         self.path.parent.chmod(0o2750)  # So that the copy is the api's group's from the start.

@@ -14,7 +14,7 @@ import httpx
 
 from space.model.errors import HostError
 from space.model.limits import MIB
-from space.model.proxies import refusal_by_proxy
+from space.model.proxies import describe_proxy_error
 
 _MAX_BYTES = 1024 * MIB
 _TIMEOUT_S = 1800
@@ -65,7 +65,9 @@ def _download(url: str, file: IO[bytes], max_bytes: int) -> None:
                 if file.write(part) and (file.tell() > max_bytes or time.monotonic() > deadline):
                     raise HostError(f"{_redact(url)} exceeds {max_bytes} bytes or {_TIMEOUT_S} s")
     except httpx.ProxyError as error:  # Its text starts with the status.
-        raise HostError(f"cannot download {_redact(url)}: {refusal_by_proxy(int(str(error)[:3]))}") from None
+        raise HostError(
+            f"cannot download {_redact(url)}: {describe_proxy_error(int(str(error)[:3]))}"
+        ) from None
     except httpx.HTTPError as error:
         raise HostError(f"cannot download {_redact(url)}: {str(error) or type(error).__name__}") from None
     file.seek(0)

@@ -67,7 +67,7 @@ def syncfs(path: Path) -> None:
         os.close(fd)
 
 
-def share_heaps() -> None:
+def limit_arenas() -> None:
     """Limits malloc's arenas. Call it before threads start: glibc makes eight per core, and shrinks one."""
     _libc.mallopt(_M_ARENA_MAX, 2)
 

@@ -27,7 +27,7 @@ class Credential(StrEnum):
     def matches(self, text: str) -> bool:
         return re.fullmatch(f"{self}_[0-9a-f]{{64}}", text) is not None
 
-    def respelling(self, secret: str) -> str:
+    def with_prefix(self, secret: str) -> str:
         return f"{self}_{secret.partition('_')[2]}"
 
 

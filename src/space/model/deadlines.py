@@ -33,7 +33,7 @@ class Deadline:
         is_involuntary = cause in ("shutdown", "drain", "eviction")
         return is_involuntary and not self.suspends and (self.runs_on or from_state is not State.SUSPENDED)
 
-    def left_after(
+    def remaining_after(
         self, kind: OperationKind, from_state: State, cause: str | None = None
     ) -> timedelta | None:
         """Returns the time left once that operation has succeeded, or None if the deadline is unchanged."""

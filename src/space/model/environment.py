@@ -81,7 +81,7 @@ class SnapshotHost(_Value):
     """The series, such as 6.12. Its updates do not count as another kernel."""
 
     @property
-    def in_words(self) -> str:
+    def description(self) -> str:
         return f"Linux {self.kernel} on {self.cpu_vendor} {self.cpu_model}"
 
 
@@ -160,7 +160,8 @@ class HostCapabilities:
             why = f"it is {environment.isolation}, and min_isolation is {self.min_isolation}"
         elif snapshot.host and snapshot.host != self.snapshot_host:
             why = (
-                f"its snapshots need {snapshot.host.in_words}, and this is {self.snapshot_host.in_words}. "
+                f"its snapshots need {snapshot.host.description}, "
+                f"and this is {self.snapshot_host.description}. "
                 "`space start` boots a suspended sandbox here with its files and without its processes. "
                 "To restore the memory too, use a host with that kernel and processor"
             )

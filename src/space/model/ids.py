@@ -26,7 +26,7 @@ class IdKind(StrEnum):
     def new(self) -> str:
         return f"{self}_{uuid7()}"
 
-    def least_at(self, moment: datetime) -> str:
+    def min_at(self, moment: datetime) -> str:
         """Returns an id that sorts before all those made after `moment`."""
         return f"{self}_{UUID(int=int(moment.timestamp() * 1000) << 80)}"
 

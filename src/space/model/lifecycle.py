@@ -23,7 +23,7 @@ class State(StrEnum):
     DELETED = "deleted"
 
 
-RISING = (State.CREATING, State.STARTING, State.RESUMING, State.RESTORING)
+STARTING_STATES = (State.CREATING, State.STARTING, State.RESUMING, State.RESTORING)
 DORMANT = (State.PAUSING, State.PAUSED, State.SUSPENDING, State.SUSPENDED)
 WITHOUT_MACHINE = (State.SUSPENDED, State.STOPPED, State.FAILED, State.DELETED)
 
@@ -94,7 +94,7 @@ TRANSITIONS = {
 
 def check(kind: OperationKind, state: str, sandbox_id: str) -> None:
     if state not in TRANSITIONS[kind].during:
-        raise refusal(
+        raise conflict(
             f"cannot {kind.verb} a sandbox that is {state}", "illegal_transition", state, sandbox_id
         )
 
@@ -103,7 +103,7 @@ def files_only_warning(why: str) -> str:
     return f"the files were saved, and not the processes: {why}"
 
 
-def refusal(message: str, reason: str, state: str, sandbox_id: str) -> Conflict:
+def conflict(message: str, reason: str, state: str, sandbox_id: str) -> Conflict:
     """Builds a Conflict that names the request that would make the sandbox run, if there is one."""
     action = "wake" if state in DORMANT else "start" if state == State.STOPPED else None
     if not action:

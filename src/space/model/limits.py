@@ -1,4 +1,4 @@
-"""Bounds on what a request may ask. `bin/docs` writes docs/limits.md from the docstrings and headings."""
+"""Limits on what a request may ask. `bin/docs` writes docs/limits.md from the docstrings and headings."""
 
 MIB = 1024 * 1024
 
@@ -10,7 +10,7 @@ MAX_BODY_VALUES = 20_000
 """Values in a JSON body."""
 MAX_HEAD_BYTES = 128 * 1024
 """A request's line and headers."""
-HEAD_WITHIN_S = 75
+HEAD_TIMEOUT_S = 75
 """The time to send a request's line and headers."""
 DEFAULT_PAGE_SIZE = 100
 """Items in a page of a list, by default."""
@@ -117,7 +117,7 @@ MAX_BUILDS_AT_ONCE = 8
 """An organization's concurrent builds, excluding stock templates and imports for a create."""
 MAX_IMPORTS_UNDER_WAY = 128
 """Image imports that an organization's creates wait for. Those beyond the limit on builds are queued."""
-MAX_DRAFTS = 100_000
+MAX_PENDING_UPLOADS = 100_000
 """Builds, and uploads, that an organization requests through E2B's SDKs in a week."""
 MAX_BUILD_LOG_BYTES = 8 * MIB
 """The output in a build's log."""

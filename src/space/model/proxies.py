@@ -48,7 +48,7 @@ class Proxy:
         return [(b"Proxy-Authorization", b"Basic " + base64.b64encode(":".join(self.login).encode()))]
 
 
-def refusal_by_proxy(status: int) -> str:
+def describe_proxy_error(status: int) -> str:
     """Describes a proxy's refusal without its own text, which may quote the request and the login."""
     if status in (401, 407):
         return f"the proxy wants a login, or refused the one in the proxy's URL ({status})"

@@ -21,11 +21,11 @@ class Isolation(StrEnum):
         return list(Isolation).index(self) <= list(Isolation).index(other)
 
     @property
-    def in_words(self) -> str:
-        return _IN_WORDS[self]
+    def description(self) -> str:
+        return _DESCRIPTIONS[self]
 
 
-_IN_WORDS = {
+_DESCRIPTIONS = {
     Isolation.HARDWARE_VM: "a virtual machine with its own kernel, confined by the processor",
     Isolation.USERSPACE_KERNEL: "its own kernel in user space, between the code and the host; not a VM",
     Isolation.EMULATED_VM: "an emulated VM with its own kernel; slow, and QEMU promises no security for it",
@@ -101,7 +101,7 @@ class AvailableRuntimes:
         )
 
 
-def most_overrun_mib(share_mib: int) -> int:
+def max_overrun_mib(share_mib: int) -> int:
     """How far past its share a kernel in user space may go, while a memory hog ends its last system call."""
     largest_read_mib, slack_mib = 2048, 512
     return max(share_mib, largest_read_mib) + slack_mib

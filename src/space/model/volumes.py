@@ -21,7 +21,7 @@ class MountRequest:
     is_read_only: bool
 
 
-def tidied(mounts: Sequence[MountRequest]) -> list[MountRequest]:
+def normalize_mounts(mounts: Sequence[MountRequest]) -> list[MountRequest]:
     normalized = []
     for mount in mounts:
         path = "/" + posixpath.normpath(mount.path).lstrip("/")

@@ -36,5 +36,5 @@ async def serve(settings: Settings, listener: socket.socket) -> None:
     await first_of(renewal.run(), serve_calls(), send_heartbeats(identity, worker, settings))
 
 
-with as_service("relay", ends_at_once=True) as configured:
+with as_service("relay", exit_on_sigterm=True) as configured:
     uvloop.run(serve(configured, socket.socket(fileno=int(sys.argv[1]))))

@@ -252,7 +252,7 @@ class Settings(SettingsSources):
         return {name: digest_of(value) for name, value in values.items()}
 
     @property
-    def egress_bounds(self) -> PolicyLimits:
+    def egress_limits(self) -> PolicyLimits:
         profiles = {name.lower(): allow for name, allow in self.egress_profiles.items()}
         mirrors = self.package_mirrors.destinations if self.package_mirrors else []
         profiles = ({PACKAGES_PROFILE: mirrors} if mirrors else {}) | profiles

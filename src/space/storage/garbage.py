@@ -26,7 +26,7 @@ _ABANDONED_AFTER = timedelta(hours=24)
 
 
 @dataclass(frozen=True)
-class Name:
+class RunId:
     """Identifies a writer or a collector. A host has one run at a time."""
 
     host: str
@@ -59,7 +59,7 @@ def wait_for_sweeps(objects: Objects, pending_key: str, chunks: set[str]) -> Non
                 time.sleep(0.1)
 
 
-def clear_earlier_runs(objects: Objects, name: Name) -> None:
+def clear_earlier_runs(objects: Objects, name: RunId) -> None:
     """Removes the markers of this host's dead runs, which others would otherwise wait out."""
     for folder in (PENDING, SWEEPS):
         for marker in list(objects.listing(folder)):
@@ -69,7 +69,7 @@ def clear_earlier_runs(objects: Objects, name: Name) -> None:
                 objects.delete(marker.key)
 
 
-def collect(objects: Objects, collector: Name) -> int:
+def collect(objects: Objects, collector: RunId) -> int:
     """Removes unreferenced chunks, and returns how many."""
     for folder in (PENDING, SWEEPS, STAGING):
         for marker in list(objects.listing(folder)):

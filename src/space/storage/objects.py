@@ -1,4 +1,4 @@
-"""The object store: a directory, or a bucket. An object is durable after `put` and then `settle`."""
+"""The object store: a directory, or a bucket. An object is durable after `put` and then `sync`."""
 
 import logging
 import re
@@ -97,7 +97,7 @@ class Objects:
         with _translate_errors():
             return self._store.put(self._prefix + key, data, use_multipart=False)["e_tag"]
 
-    def settle(self, folder: str) -> None:
+    def sync(self, folder: str) -> None:
         """Makes a folder's new objects durable. In a bucket they already are."""
 
     def delete(self, key: str) -> None:
@@ -131,7 +131,7 @@ class _Directory(Objects):
             self.delete(staged)
             raise
 
-    def settle(self, folder: str) -> None:
+    def sync(self, folder: str) -> None:
         with _ignore_missing():
             for directory in (Path(folder), *Path(folder).parents, Path("..")):
                 files.sync(self._root / directory)

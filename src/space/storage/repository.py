@@ -30,7 +30,7 @@ _VERSION = re.compile(r"(0|[1-9][0-9]*)-(0|[1-9][0-9]*)")
 
 
 class Repository:
-    def __init__(self, settings: Settings, writer: garbage.Name, url: str | None = None) -> None:
+    def __init__(self, settings: Settings, writer: garbage.RunId, url: str | None = None) -> None:
         self.plaintext, self.encrypted = open_objects(settings, url)
         self._writer = writer
         self._verified = VerifiedChunks()
@@ -159,11 +159,11 @@ class Repository:
         if found.codec.key_id != keys.current:
             copy(found, self.encrypted, key, keys, self._writer, self._verified)
         else:  # Whoever wrote it may have died before it was durable, and its source is about to go.
-            self.encrypted.settle(found.key.rpartition("/")[0])
+            self.encrypted.sync(found.key.rpartition("/")[0])
 
     def _delete_plaintext(self, key: str) -> None:
         self.plaintext.delete(key)
-        self.plaintext.settle(key.rpartition("/")[0])
+        self.plaintext.sync(key.rpartition("/")[0])
 
     def _release(self, objects: Objects, name: str, claimant: str) -> list[str]:
         """Removes this claim on a template, and returns the claims that remain."""

@@ -34,7 +34,7 @@ def upload(
     key: str,
     contents: Mapping[str, Path],
     keys: ObjectKeys | None,
-    writer: garbage.Name,
+    writer: garbage.RunId,
     verified: VerifiedChunks,
 ) -> Uploaded:
     """`contents` names files and whole directories, none of which may change meanwhile.
@@ -62,7 +62,7 @@ def copy(
     objects: Objects,
     key: str,
     keys: ObjectKeys,
-    writer: garbage.Name,
+    writer: garbage.RunId,
     verified: VerifiedChunks,
 ) -> None:
     """Copies a directory under the current key, a chunk at a time, and takes no disk on the host."""
@@ -80,7 +80,7 @@ def _write(
     plaintext: bytes,
     read: Callable[[str, Chunk], bytes],
     keys: ObjectKeys | None,
-    writer: garbage.Name,
+    writer: garbage.RunId,
     verified: VerifiedChunks,
 ) -> None:
     codec, entries = codec_for(keys), manifest.entries.items()
@@ -97,11 +97,11 @@ def _write(
         try:
             garbage.wait_for_sweeps(objects, pending_key, set(places))
             for_each(store, places.values())
-            objects.settle(CHUNKS)
+            objects.sync(CHUNKS)
             if not objects.find(pending_key):
                 raise Unreachable("the upload took so long that its chunks may have been collected")
             objects.put(key, raw)
-            objects.settle(key.rpartition("/")[0])
+            objects.sync(key.rpartition("/")[0])
         finally:
             with suppress(StoreError):  # The next collection removes it, then.
                 objects.delete(pending_key)

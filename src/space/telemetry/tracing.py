@@ -75,7 +75,7 @@ def carrier() -> dict[str, str]:
     return span.carrier() if (span := current()) else {}
 
 
-def note(**ids: str) -> None:
+def add_ids(**ids: str) -> None:
     """Adds ids to the current span. An id that is already set keeps its value."""
     if span := current():
         span.ids = ids | span.ids

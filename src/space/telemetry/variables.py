@@ -41,7 +41,7 @@ class Export:
         return {name: Path(value) for name, value in self.variables.items() if _FILE.fullmatch(name)}
 
 
-def forget() -> None:
+def unset_all() -> None:
     """Removes the variables, so that no child process inherits them."""
     for name in [name for name in os.environ if name.startswith(_PREFIX)]:
         del os.environ[name]

@@ -42,7 +42,7 @@ from space.worker.storage.template_files import TemplateFiles
 
 
 async def serve(settings: Settings) -> None:
-    libc.share_heaps()
+    libc.limit_arenas()
     # The threads wait on other processes, so the number of cores is no guide.
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(64))
     installation = settings.installation
@@ -130,6 +130,6 @@ def _listen(path: Path) -> socket.socket:
 
 
 with as_service("worker") as configured:
-    variables.forget()  # Some of the programs that it starts read what guests wrote.
+    variables.unset_all()  # Some of the programs that it starts read what guests wrote.
     with files.locked(configured.installation.runtime_dir / "worker.lock"):
         asyncio.run(serve(configured))

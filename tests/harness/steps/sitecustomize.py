@@ -29,7 +29,7 @@ STEPS = {
         "space.rpc.agent.client:AgentClient.freeze",
         "space.rpc.agent.client:AgentClient.resume",
         "space.storage.garbage:wait_for_sweeps",
-        "space.storage.objects:_Directory.settle",
+        "space.storage.objects:_Directory.sync",
         "space.worker.node.machine_manager:MachineManager.destroy!",
         "space.worker.sandboxes.registry:SandboxRegistry.install",
         "space.worker.storage.snapshots:seal",

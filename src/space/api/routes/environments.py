@@ -37,7 +37,7 @@ class ListedEnvironment(BaseModel):
             digest=status.digest,
             offered=status.digest in offered,
             default=bool(runtimes.default and runtimes.default.environment == status.digest),
-            isolation_description=status.environment.isolation.in_words if status.environment else None,
+            isolation_description=status.environment.isolation.description if status.environment else None,
             problem=Problem(reason=error.details["reason"], message=error.message) if error else None,
             environment=status.environment,
         )

@@ -161,7 +161,7 @@ class CreateSandbox(Body):
             idle_policy=self._idle_policy(),
             max_lifetime_s=parse_duration(self.max_lifetime) if self.max_lifetime else None,
             queue_timeout_s=parse_duration(self.queue_timeout) if self.queue_timeout else None,
-            mounts=volumes.tidied(mounts),
+            mounts=volumes.normalize_mounts(mounts),
             image=self._image(default_registry),
         )
 

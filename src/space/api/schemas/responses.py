@@ -130,7 +130,7 @@ class Sandbox(BaseModel):
             ),
             runtime=record.runtime,
             isolation=record.isolation,
-            isolation_description=record.isolation.in_words,
+            isolation_description=record.isolation.description,
             environment=record.environment,
             node=None if record.state == State.SUSPENDED else record.node,
             metadata=record.metadata,

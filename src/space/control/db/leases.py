@@ -172,7 +172,7 @@ def _next_deadline(
         return None, {}
     is_suspend = lease.kind == OperationKind.SUSPEND
     changes = {"runs_on": deadline.runs_on_after(lease.from_state, lease.cause)} if is_suspend else {}
-    return deadline.left_after(lease.kind, lease.from_state, lease.cause), changes
+    return deadline.remaining_after(lease.kind, lease.from_state, lease.cause), changes
 
 
 def _review_within(lease: OperationLease, error: SpaceError | None) -> timedelta | None:

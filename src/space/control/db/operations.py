@@ -171,7 +171,7 @@ async def insert(
 ) -> OperationRecord:
     """The caller has locked the sandbox, so positions are in the order of commits."""
     if not batch_id:
-        tracing.note(operation_id=operation_id, sandbox_id=sandbox.id)
+        tracing.add_ids(operation_id=operation_id, sandbox_id=sandbox.id)
     # The trace is stored, since another process may run the operation, and much later.
     trace = {name: value for name, value in tracing.carrier().items() if name in _TRACE_KEYS}
     return await OPERATION.fetch_one(

@@ -95,5 +95,5 @@ async def get_digests(connection: Connection, organization_id: UUID, keys: list[
 
 
 def _require_room(count: int, what: str) -> None:
-    if count >= limits.MAX_DRAFTS:
-        raise RateLimited(f"an organization may announce {limits.MAX_DRAFTS} {what} in a week")
+    if count >= limits.MAX_PENDING_UPLOADS:
+        raise RateLimited(f"an organization may announce {limits.MAX_PENDING_UPLOADS} {what} in a week")

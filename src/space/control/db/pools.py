@@ -53,4 +53,4 @@ async def count_creates(connection: Connection, since: datetime) -> list[CreateC
           AND operations.snapshot_id IS NULL AND mounts = '[]'
         GROUP BY 1, 2, 3, 4, 5
     """
-    return await _COUNTS.fetch_all(connection, query, after=IdKind.OPERATION.least_at(since))
+    return await _COUNTS.fetch_all(connection, query, after=IdKind.OPERATION.min_at(since))

@@ -106,7 +106,7 @@ async def get(
     """
     if not (sandbox := await SANDBOX.fetch_optional(connection, query, id=sandbox_id, **scope(caller))):
         raise NotFound(f"there is no sandbox {sandbox_id}")
-    tracing.note(sandbox_id=sandbox_id)
+    tracing.add_ids(sandbox_id=sandbox_id)
     return sandbox
 
 

@@ -161,7 +161,7 @@ class SandboxRecord(SandboxConfig):
         state = State.DELETING if self.desired_state == State.DELETED and not self.failure else self.state
         if state not in states:
             message = ": ".join(filter(None, (f"the sandbox is {state}", why or self.failure)))
-            raise lifecycle.refusal(message, "sandbox_not_running", state, self.id)
+            raise lifecycle.conflict(message, "sandbox_not_running", state, self.id)
 
 
 def metadata_as_text(metadata: Metadata) -> dict[str, str]:

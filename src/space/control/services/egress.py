@@ -11,7 +11,7 @@ from space.control.egress.gateways import Gateways
 from space.control.records.callers import Caller
 from space.control.records.events import DeniedDestination, EgressEventRecord
 from space.control.services.base import Service
-from space.model.egress.decision import ConnectionTarget, judge
+from space.model.egress.decision import ConnectionTarget, decide
 from space.model.egress.destinations import Destination
 from space.model.egress.policy import CLOSED, Policy, PolicyLimits
 from space.model.errors import Conflict, SpaceError
@@ -89,12 +89,12 @@ class EgressService(Service):
         async with self._database.connection() as connection:
             stored = await sandboxes.get_policy(connection, caller, sandbox_id)
             policy = stored.parse() if stored else CLOSED
-            in_force = (await self._read_limits(connection)).in_force(policy)
+            in_force = (await self._read_limits(connection)).effective(policy)
         added: dict[str, Destination] = {}
         for each in denied:
             address = None if each.name else ip_address(each.address or "0.0.0.0")
             target = ConnectionTarget(each.name or None, each.port, address)
-            if not judge(in_force, self.limits, target).is_allowed:
+            if not decide(in_force, self.limits, target).is_allowed:
                 with suppress(ValueError, SpaceError):
                     entry = Destination.model_validate(str(target))
                     self.limits.admit(CLOSED.with_allowed([entry]))

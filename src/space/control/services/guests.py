@@ -17,7 +17,7 @@ from space.control.services.base import Driver, Service
 from space.model import limits
 from space.model.errors import Conflict, NotReady, SpaceError
 from space.model.idle import Source
-from space.model.lifecycle import DORMANT, RISING, OperationKind, State
+from space.model.lifecycle import DORMANT, STARTING_STATES, OperationKind, State
 from space.model.template import Manifest, names_image
 from space.rpc.agent.calls import Interrupted
 from space.rpc.agent.client import AgentClient
@@ -92,12 +92,12 @@ class GuestService(Service):
                     raise NotReady("the sandbox is being woken")
                 if last.error:
                     sandbox.require(
-                        State.RUNNING, *RISING, why=f"it could not be woken: {last.error.message}"
+                        State.RUNNING, *STARTING_STATES, why=f"it could not be woken: {last.error.message}"
                     )
         if sandbox.state == State.CREATING and names_image(sandbox.template):
             # Its user, directory and variables are not known while the image is being imported.
             sandbox = await self._wait_started(sandbox)
-        sandbox.require(State.RUNNING, *RISING)
+        sandbox.require(State.RUNNING, *STARTING_STATES)
         return sandbox
 
     async def wait_running(
@@ -162,12 +162,12 @@ class GuestService(Service):
                     await idempotency.delete(connection, attempt)
 
     async def _wait_started(self, sandbox: SandboxRecord) -> SandboxRecord:
-        if sandbox.state in RISING:
+        if sandbox.state in STARTING_STATES:
             with self._notifications.subscribe(sandbox.id) as subscription, suppress(TimeoutError):
                 async with asyncio.timeout(limits.DEFAULT_WAIT_S):
-                    while (sandbox := await self.reload(sandbox)).state in RISING:
+                    while (sandbox := await self.reload(sandbox)).state in STARTING_STATES:
                         await subscription.wait(_REREAD_EVERY_S)
-        if sandbox.state in RISING:
+        if sandbox.state in STARTING_STATES:
             state = "being created" if sandbox.state == State.CREATING else sandbox.state
             raise NotReady(f"the sandbox is still {state}")
         return sandbox

@@ -19,7 +19,7 @@ from space.model.egress.policy import CLOSED
 from space.model.errors import Conflict, NotFound, ServiceUnavailable
 from space.model.idle import Action, IdlePolicy
 from space.model.ids import uuid_of
-from space.model.lifecycle import RISING, State
+from space.model.lifecycle import STARTING_STATES, State
 from space.model.template import DEFAULT_TEMPLATE
 from space.model.volumes import MountRequest
 from space.rpc.agent.files import FilesClient
@@ -107,7 +107,7 @@ class VolumeFileService(Service):
                 if pending := await self._operations.list_unfinished(writer.id):
                     await self._operations.wait_succeeded(pending[-1])
                 await asyncio.sleep(0.2)  # Whoever deleted it gets the volume first.
-            elif writer.helper_for and writer.state not in (State.RUNNING, *RISING):
+            elif writer.helper_for and writer.state not in (State.RUNNING, *STARTING_STATES):
                 await self.delete_helper(caller, volume_id)
             else:
                 try:

@@ -55,7 +55,7 @@ class ConnectionTarget:
         return f"{self.address}:{self.port}"
 
 
-def judge(policy: Policy, limits: PolicyLimits, target: ConnectionTarget) -> Decision:
+def decide(policy: Policy, limits: PolicyLimits, target: ConnectionTarget) -> Decision:
     """Allows or denies a target. `policy` is the effective one, with its profiles expanded."""
     kind = target.address and (
         special_kind(target.address) or ("this host's address" if target.is_this_host else None)

@@ -94,7 +94,7 @@ class PolicyLimits:
         parsed = {name: list(map(Destination.model_validate, allow)) for name, allow in stored.items()}
         return replace(self, profiles={**parsed, **self.profiles})
 
-    def in_force(self, policy: Policy) -> Policy:
+    def effective(self, policy: Policy) -> Policy:
         """Returns the policy with its profiles expanded, and without what the operator no longer permits."""
         policy = policy.with_allowed(
             [entry for name in policy.egress.profiles for entry in self.profiles.get(name, ())]
@@ -125,7 +125,7 @@ class PolicyLimits:
             raise InvalidRequest("an exemption must be a name", field=_field("tls_interception_exemptions"))
         for entry in policy.egress.allow:
             self._admit_allow(entry)
-        allowed = self.in_force(policy).egress
+        allowed = self.effective(policy).egress
         for rule in policy.network_credential_rules:
             host, port = rule.destination.exact_host, rule.destination.port
             if port == 80 or policy.is_exempt(host, port):

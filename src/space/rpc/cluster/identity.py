@@ -146,4 +146,4 @@ def certify(authority: Authority, public_key: str, peer: Peer, lifetime: timedel
     if not isinstance(key, PublicKey):
         raise InvalidRequest("the key must be an elliptic curve's, in PEM")
     name = x509.UniformResourceIdentifier(str(peer))
-    return authority.issue(key, name, datetime.now(UTC), lifetime, is_client_too=True).decode()
+    return authority.issue(key, name, datetime.now(UTC), lifetime, client_auth=True).decode()

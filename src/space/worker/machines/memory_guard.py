@@ -10,7 +10,7 @@ import time
 from space.linux import hardware
 from space.linux.cgroups import Cgroup
 from space.model.limits import MIB
-from space.model.runtimes import most_overrun_mib
+from space.model.runtimes import max_overrun_mib
 
 MARGIN_BYTES = 128 * MIB
 """The limit is this far above a machine's share, for what it takes before the guard's next check."""
@@ -48,7 +48,7 @@ async def _wait_for_release(cgroup: Cgroup, share_bytes: int) -> bool:
     """Whether the machine is back within its share."""
     started = progressed = time.monotonic()
     held_at_progress = 0
-    max_bytes = share_bytes + most_overrun_mib(share_bytes // MIB) * MIB
+    max_bytes = share_bytes + max_overrun_mib(share_bytes // MIB) * MIB
     while time.monotonic() < min(progressed + _PROGRESS_TIMEOUT_S, started + _RELEASE_TIMEOUT_S):
         held_bytes, limit_bytes = cgroup.held_bytes(), cgroup.stall_limit_bytes()
         if abs(held_bytes - held_at_progress) >= _PROGRESS_BYTES:

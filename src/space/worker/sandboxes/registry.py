@@ -62,7 +62,7 @@ class SandboxRegistry:
     @asynccontextmanager
     async def locked(self, token: FencingToken) -> AsyncIterator[SandboxMachine | None]:
         """Holds the sandbox's lock. Refuses a token from a controller that another has since replaced."""
-        tracing.note(sandbox_id=token.sandbox_id)
+        tracing.add_ids(sandbox_id=token.sandbox_id)
         async with self._lock(token.sandbox_id):
             self._machines.lease.require_valid()
             sandbox = self.find(token.sandbox_id)

@@ -91,7 +91,7 @@ class ObjectStorage:
         # cluster in containers share a kernel and have the same directory, but not the same /run.
         run = settings.installation.runtime_dir.stat()
         node = f"{run.st_dev:x}{run.st_ino:x}" * bool(settings.controller)
-        self._name = garbage.Name(f"{boot_id().replace('-', '')}{settings.installation.id}{node}")
+        self._name = garbage.RunId(f"{boot_id().replace('-', '')}{settings.installation.id}{node}")
 
     async def store_snapshot(self, snapshot_id: str, snapshot: Path, spec: MachineSpec) -> StoredSnapshot:
         keys = object_keys.required()

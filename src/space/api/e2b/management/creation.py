@@ -94,7 +94,7 @@ class NewSandbox(E2bBody):
             metadata=self.metadata,
             network_policy=egress.policy,
             idle_policy=IdlePolicy((), (Source.ACCESS,) * self.auto_resume.enabled),
-            mounts=volumes.tidied(
+            mounts=volumes.normalize_mounts(
                 [volumes.MountRequest(each.name, each.path, False) for each in self.volume_mounts]
             ),
             deadline=Deadline(self.timeout, self.auto_pause, self.paused_retention_seconds),

@@ -25,7 +25,7 @@ class _E2bRoute(AuthenticatedRoute):
     def read_key(self, request: Request) -> str:
         if not (key := request.headers.get("x-api-key") or bearer(request)):
             raise Unauthorized("send an API key as `X-API-Key`")
-        return Credential.API_KEY.respelling(key) if Credential.E2B_API_KEY.matches(key) else key
+        return Credential.API_KEY.with_prefix(key) if Credential.E2B_API_KEY.matches(key) else key
 
     def check_request(self, request: Request, caller: Caller) -> None:
         caller.require_api_key()  # These routes give out tokens that last as long as the key.

@@ -8,7 +8,7 @@ from space.control.scheduler.interface import PlacementRequest
 from space.control.scheduler.kubernetes import pods
 from space.control.scheduler.kubernetes.client import Kubernetes
 from space.model.errors import CapacityUnavailable
-from space.model.runtimes import Isolation, RuntimeInfo, most_overrun_mib
+from space.model.runtimes import Isolation, RuntimeInfo, max_overrun_mib
 from space.model.shape import Shape
 from space.rpc.worker import calls
 from space.settings import Settings
@@ -36,7 +36,7 @@ class PodRequests:
             labels,
             request.spec.shape.vcpu,
             memory_mib,
-            overrun_mib=most_overrun_mib(memory_mib) if overruns else 0,
+            overrun_mib=max_overrun_mib(memory_mib) if overruns else 0,
             required_node=request.required_node,
             excluded_nodes={
                 *excluded_nodes,
