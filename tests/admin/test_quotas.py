@@ -104,7 +104,9 @@ def test_usage_counts_the_time_with_a_machine_and_outlives_the_sandbox(server, t
                 ended_at = timestamptz '2020-01-01Z' + ($3 + 1) * interval '1 hour'
             WHERE (sandbox_id, began_at) = ($1, $2)
             """,
-            *(sandbox.id, began_at, hour),
+            sandbox.id,
+            began_at,
+            hour,
         )
     period = {"since": "2020-01-01", "until": "2020-01-01T06:30:00+01:00"}
     totals = {"running_seconds": 5400, "vcpu_seconds": 2 * 5400, "memory_mib_seconds": 256 * 5400}

@@ -110,9 +110,15 @@ def test_a_follower_misses_no_event_across_a_restart(small_server, client):
         sandbox.delete()
         seen += islice(events, 6)
     assert [event.operation or event.type for event in seen] == [
-        *("sandbox.creating", "sandbox.running", "create_sandbox"),
-        *("sandbox.suspending", "sandbox.suspended", "suspend_sandbox"),
-        *("sandbox.deleting", "sandbox.deleted", "delete_sandbox"),
+        "sandbox.creating",
+        "sandbox.running",
+        "create_sandbox",
+        "sandbox.suspending",
+        "sandbox.suspended",
+        "suspend_sandbox",
+        "sandbox.deleting",
+        "sandbox.deleted",
+        "delete_sandbox",
     ]
     with sandbox.events(after=seen[3].sequence) as again:
         assert list(islice(again, 5)) == seen[4:]

@@ -82,7 +82,7 @@ class Cluster:
             self.database, registry, membership, None, Notifications(self.database), settings
         )
         self.tasks.start(membership.run(), "membership")
-        self.tasks.start(heartbeats.run(listener), "steward")
+        self.tasks.start(heartbeats.run(listener), "heartbeats")
         membership.address = address
         return membership
 

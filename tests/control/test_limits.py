@@ -205,7 +205,11 @@ def test_an_egress_log_keeps_the_latest_of_each_sort_while_they_are_young(call, 
             INSERT INTO egress_events (organization_id, sandbox_id, at, count, is_allowed, event)
             VALUES ($1, $2, now() - $3::interval, 1, $4, $5) RETURNING id
             """,
-            *(caller.organization_id, sandbox_id, age, is_allowed, {"kind": kind, "secrets": secrets}),
+            caller.organization_id,
+            sandbox_id,
+            age,
+            is_allowed,
+            {"kind": kind, "secrets": secrets},
         )
 
     call(add, "quiet", *sorts[0], timedelta(days=2))

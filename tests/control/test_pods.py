@@ -1,4 +1,4 @@
-"""The Kubernetes substrate's watch and its choice of nodes, with no cluster."""
+"""The Kubernetes scheduler's watch and its choice of nodes, with no cluster."""
 
 import asyncio
 import json

@@ -43,7 +43,7 @@ def test_suspended_sandboxes_wake_and_running_ones_start_from_their_disks(tmp_pa
 
         found = {}
         for name, sandbox in made.items():
-            eventually(lambda: sandbox.info().state == "stopped", "the news")  # noqa: B023
+            eventually(lambda: sandbox.info().state == "stopped", "the new state")  # noqa: B023
             why = sandbox.info().failure
             assert "its memory is gone" in why
             with pytest.raises(Conflict, match="start it first"):

@@ -97,7 +97,7 @@ def test_down_suspends_the_sandboxes_unless_told_not_to(own_server):
     own_server.down("--no-suspend")
     own_server.up()
     sandbox = own_server.client.connect(paused.id)
-    assert "was stopped" in eventually(lambda: sandbox.info().failure, "the news")
+    assert "was stopped" in eventually(lambda: sandbox.info().failure, "the new state")
     sandbox.delete()
 
 

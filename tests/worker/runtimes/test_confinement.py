@@ -148,7 +148,7 @@ def test_a_guest_that_keeps_more_than_its_memory_is_ended_and_keeps_its_files(se
     hog = "import time; held = bytearray(b'x') * 420 * 2**20; time.sleep(3600)"
     with pytest.raises(Conflict, match="exceeded its memory limit on the host"):
         greedy.run(["sh", "-c", 'echo kept >/note; kill -STOP $PPID; exec python3 -c "$0"', hog])
-    eventually(lambda: greedy.info().state == "failed", "the news")
+    eventually(lambda: greedy.info().state == "failed", "the new state")
     assert (greedy.start_from_disk(), greedy.files.read_text("/note")) == ("own", "kept\n")
 
 

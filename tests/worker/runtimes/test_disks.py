@@ -33,7 +33,7 @@ def test_synced_files_survive_the_runtimes_death(server, create):
     sandbox = create(volumes={"/data": volume.name})  # The shape that test_volumes.py boots too.
     sandbox.run("for each in /root /tmp /data; do echo kept >$each/note; done; sync").check()
     server.machine(sandbox)[1].kill()
-    eventually(lambda: sandbox.info().state == "failed", "the news")
+    eventually(lambda: sandbox.info().state == "failed", "the new state")
     assert sandbox.start_from_disk() == "own"
     assert sandbox.run("cat /root/note /tmp/note /data/note").stdout == "kept\n" * 3
     sandbox.delete()

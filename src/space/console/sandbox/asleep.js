@@ -7,8 +7,8 @@ import { card } from "../ui/blocks.js";
 import { actionsFor } from "./actions.js";
 
 export function asleep(box, what) {
-  const rouse = actionsFor(box.sandbox, box.refresh).find(({ icon }) => icon === "play");
-  const action = rouse && button(`${rouse.label} it`, rouse.run, { icon: "play", look: "primary" });
+  const wake = actionsFor(box.sandbox, box.refresh).find(({ icon }) => icon === "play");
+  const action = wake && button(`${wake.label} it`, wake.run, { icon: "play", look: "primary" });
   return empty("moon", `The sandbox is ${box.sandbox.state}`, `${what} only while it runs.`, action);
 }
 
