@@ -18,6 +18,11 @@ def cut_power(server, disk):
     eventually(lambda: not host.processes_that_mention(f"{disk.path}/"), "every process to end")
     eventually(lambda: not host.loop_devices_under(disk.path), "the loop device to go")
     disk.unmount()
+    # A mount namespace that another test has just made holds a copy of the mount, and mounting again would
+    # give back that dead filesystem. Removing the mount point detaches every copy.
+    disk.path.rmdir()
+    eventually(lambda: not host.loop_devices_under(disk.image), "the disk's own loop device to go")
+    disk.path.mkdir()
     disk.mount()
     # The next boot would have another id.
     (store := LocalStore(server.installation)).open()
