@@ -42,13 +42,14 @@ def wait_blocked(sandbox, pid):
 
 def test_a_stalled_reader_holds_up_only_its_own_command(server, sandbox):
     grown = growth_mib(server)
-    stalled = sandbox.stream("exec head -c 40000000 /dev/zero")
+    # More than the two connections can buffer: each may grow to 32 MiB for receiving and 4 for sending.
+    stalled = sandbox.stream("exec head -c 100000000 /dev/zero")
     [info] = [process for process in sandbox.processes() if process.id == stalled.id]
     wait_blocked(sandbox, info.pid)
     assert sandbox.run("seq 100000").stdout.endswith("100000\n")
     assert grown() < FLAT_MIB
     result = stalled.wait()
-    assert (len(result.stdout_bytes), result.truncated) == (40_000_000, False)
+    assert (len(result.stdout_bytes), result.truncated) == (100_000_000, False)
 
 
 def test_a_stalled_reader_holds_up_no_other_reader_and_loses_nothing(server, sandbox):
