@@ -113,3 +113,13 @@ def test_the_sdk_and_the_command_line_import_no_telemetry():
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout.split()
     assert "space.cli.main" in loaded
     assert [name for name in loaded if "telemetry" in name or "prometheus" in name] == []
+
+
+def test_a_tls_connection_that_closes_under_a_write_is_no_error_but_other_tls_faults_are(run):
+    body = """
+    for cause in ("<TCPTransport first>; the handler is closed", "a second fault"):
+        logging.getLogger("asyncio").error("Fatal error on SSL protocol", exc_info=RuntimeError(cause))
+    raise SystemExit(1)
+"""
+    text = "\n".join(run(body, "text")[0])
+    assert ("first" in text, "a second fault" in text) == (False, True)

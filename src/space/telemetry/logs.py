@@ -66,12 +66,26 @@ class _ExportErrorFilter(logging.Filter):
         return is_due
 
 
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """False for uvloop's report that TLS wrote to a connection that had just closed.
+
+    uvloop is silent about a lost connection's OSError, but in that race it gets a RuntimeError.
+    """
+    error = record.exc_info[1] if record.exc_info else None
+    return not (
+        isinstance(error, RuntimeError)
+        and str(error).endswith("the handler is closed")
+        and record.getMessage().startswith("Fatal error on SSL protocol")
+    )
+
+
 def configure(service: str, *, as_json: bool) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(JsonFormatter(service) if as_json else TextFormatter())
     handler.addFilter(_ExportErrorFilter())
     logging.basicConfig(level=logging.INFO, handlers=[handler])
     logging.getLogger("httpx2").setLevel(logging.WARNING)  # Below that it logs each call to Kubernetes.
+    logging.getLogger("asyncio").addFilter(_is_worth_logging)
     logging.captureWarnings(True)
     sys.excepthook = lambda _, error, __: logger.critical("the %s failed", service, exc_info=error)
     threading.excepthook = lambda failure: logger.error("a thread failed", exc_info=failure.exc_value)
