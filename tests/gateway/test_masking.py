@@ -51,6 +51,17 @@ def test_a_whole_message_is_let_out_at_once_and_no_part_of_a_secret_before(messa
         assert b"".join(map(stream.feed, in_pieces(framed, size))) == MASK.apply(framed)
 
 
+@given(st.integers(1, 30))
+def test_a_string_that_contains_or_overlaps_another_is_masked_whole(size):
+    stream = masking.StreamMasker(masking.Mask([b"secret", b"my-secret=", b"ret=and-more"]))
+    body = b"<my-secret=> <my-secret=and-more> <secret>\n"
+    assert b"".join(map(stream.feed, in_pieces(body, size))) == b"<%s> <%s> <%s>\n" % (
+        b"*" * 10,
+        b"*" * 18,
+        b"*" * 6,
+    )
+
+
 def test_what_is_held_back_says_nothing_of_the_secret():
     assert len(masking.StreamMasker(MASK).feed(b"x" * 20 + SECRET[:4])) == len(
         masking.StreamMasker(MASK).feed(b"x" * 24)

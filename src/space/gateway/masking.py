@@ -23,14 +23,26 @@ class Mask:
     """Replaces each of the given strings with as many asterisks, so that lengths and framing stay valid."""
 
     def __init__(self, texts: Iterable[bytes]) -> None:
-        self._texts = sorted(texts, key=len, reverse=True)
-        self.overlap = len(self._texts[0]) - 1
+        self._texts = list(texts)
+        self.overlap = max(map(len, self._texts)) - 1
         self.alphabet = bytes({*_PRINTABLE, *b"".join(self._texts)})
 
-    def apply(self, data: bytes) -> bytes:
+    def apply(self, data: bytes, masked_start: bytes = b"") -> bytes:
+        """Searches `data` as it came, since one string may contain or overlap another.
+
+        `masked_start` is the start of `data` as an earlier call masked it.
+        """
+        masked = masked_start + data[len(masked_start) :]
         for text in self._texts:
-            data = data.replace(text, b"*" * len(text))
-        return data
+            if text in data:
+                # Merged as integers, since a loop over the matches would be slow for a body full of them.
+                original, replaced = (
+                    int.from_bytes(data),
+                    int.from_bytes(data.replace(text, b"*" * len(text))),
+                )
+                changes = (original ^ replaced) | (original ^ int.from_bytes(masked))
+                masked = (original ^ changes).to_bytes(len(data))
+        return masked
 
 
 Framing = Callable[[bytes], int | None]
@@ -58,17 +70,20 @@ class StreamMasker:
         self._mask = mask
         self._framing = framing
         self._held = b""
+        self._held_unmasked = b""
         self._head = b""
         self._left_bytes = 0
 
     def feed(self, data: bytes) -> bytes:
-        masked = self._mask.apply(self._held + data)
+        unmasked = self._held_unmasked + data
+        masked = self._mask.apply(unmasked, self._held)
         # A secret is one line, so a line's end lets out all that came before it.
         held_bytes = len(tail := masked[-self._mask.overlap :]) - len(tail.rstrip(self._mask.alphabet))
         if self._framing:
             held_bytes = min(held_bytes, self._since_message_end(data, self._framing))
-        self._held = masked[len(masked) - held_bytes :]
-        return masked[: len(masked) - held_bytes]
+        end = len(masked) - held_bytes
+        self._held, self._held_unmasked = masked[end:], unmasked[end:]
+        return masked[:end]
 
     def finish(self) -> bytes:
         return self._held
