@@ -11,9 +11,11 @@ from space.worker.runtimes.gvisor import release as gvisor
 pytest.register_assert_rewrite("tests.harness")
 
 from tests.harness import emulated_host, postgres, unit  # noqa: E402
+from tests.harness.api import running_api  # noqa: E402
 from tests.harness.host_setup import set_up_host  # noqa: E402
 from tests.harness.scheduling import LongestFirst  # noqa: E402
 from tests.harness.server import installed  # noqa: E402
+from tests.harness.tenants import Tenant  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -76,6 +78,29 @@ def pytest_sessionstart(session):
     """Runs once before the workers start, or on a fresh host each would install the same packages."""
     if session.config.pluginmanager.hasplugin("dsession") and os.geteuid() == 0:
         set_up_host()
+
+
+@pytest.fixture(scope="session")
+def shared_api(tmp_path_factory):
+    with running_api(tmp_path_factory.mktemp("api")) as api:
+        yield api
+
+
+@pytest.fixture
+def api(shared_api):
+    """The API server alone, for unit tests. A test that stores anything uses `organization` for that."""
+    logged_before = len(shared_api.logs())
+    yield shared_api
+    logged = shared_api.logs()[logged_before:]
+    assert "Traceback" not in logged, logged
+
+
+@pytest.fixture
+def organization(api):
+    """A new organization on `api`, with an admin's key."""
+    tenant = Tenant(api)
+    with tenant.http, tenant.client:
+        yield tenant
 
 
 @pytest.fixture(scope="session")

@@ -111,27 +111,27 @@ def test_revoking_a_key_ends_the_addresses_that_get_host_gave_it_and_no_other(se
     assert [box.http.get("/", headers=host).status_code for host in hosts] == [403, 200]
 
 
-def test_a_request_that_began_before_its_keys_revocation_makes_no_key(server, tenant):
-    key, body = tenant.key("admin"), b'{"name": "heir"}'
+def test_a_request_that_began_before_its_keys_revocation_makes_no_key(api, organization):
+    key, body = organization.key("admin"), b'{"name": "heir"}'
     head = f"Authorization: Bearer {key['key']}\r\nContent-Type: application/json\r\nExpect: 100-continue"
-    with socket.create_connection(("127.0.0.1", httpx.URL(server.url).port), WAIT_TIMEOUT_S) as raw:
+    with socket.create_connection(("127.0.0.1", httpx.URL(api.url).port), WAIT_TIMEOUT_S) as raw:
         raw.sendall(f"POST /v1/api-keys HTTP/1.1\r\n{head}\r\nContent-Length: {len(body)}\r\n\r\n".encode())
         assert b" 100 " in raw.recv(100)  # So it has been admitted.
-        assert tenant.http.delete(f"/v1/api-keys/{key['id']}").status_code == 200
+        assert organization.http.delete(f"/v1/api-keys/{key['id']}").status_code == 200
         with suppress(ConnectionError):
             raw.sendall(body)
             assert b" 201 " not in raw.recv(100)
-    assert "heir" not in tenant.http.get("/v1/api-keys").text
+    assert "heir" not in organization.http.get("/v1/api-keys").text
 
 
-def test_a_leaked_key_cannot_crowd_out_its_revocation_or_land_in_the_trail(server, tenant):
-    leaked = tenant.key("read-only")
-    tenant.limit(requests_per_second=2)
-    with server.http_with(leaked["key"]) as http:
+def test_a_leaked_key_cannot_crowd_out_its_revocation_or_land_in_the_trail(api, organization):
+    leaked = organization.key("read-only")
+    organization.limit(requests_per_second=2)
+    with api.http_with(leaked["key"]) as http:
         eventually(lambda: 429 in [http.get("/v1/whoami").status_code for _ in range(20)], "the limit")
-    assert tenant.http.delete(f"/v1/api-keys/{leaked['key']}").status_code == 400
-    assert tenant.http.delete(f"/v1/api-keys/{leaked['id']}").status_code == 200
-    trail = tenant.http.get("/v1/audit-events").text
+    assert organization.http.delete(f"/v1/api-keys/{leaked['key']}").status_code == 400
+    assert organization.http.delete(f"/v1/api-keys/{leaked['id']}").status_code == 200
+    trail = organization.http.get("/v1/audit-events").text
     assert ("spk_[redacted]" in trail, leaked["key"] in trail) == (True, False)
 
 
@@ -147,35 +147,35 @@ def test_a_keys_expiry_cuts_its_stream(server, tenant):
             list(heard)
 
 
-def test_an_operators_sign_in_gets_nothing_that_outlasts_it(server):
-    console = server.http_with(sign_in(server, server.http)[1].json()["token"])
+def test_an_operators_sign_in_gets_nothing_that_outlasts_it(api):
+    console = api.http_with(sign_in(api, api.http)[1].json()["token"])
     assert console.get("/v1/nodes").status_code == 200
     for path, body in (("api-keys", {"name": "heir"}), ("nodes:invite", {"role": "data-plane"})):
         assert "not the console's token" in console.post(f"/v1/{path}", json=body).text
     assert "not the console's token" in console.post("/sandboxes", json={"templateID": "base"}).text
 
 
-def test_a_key_expires(server, tenant):
-    key = tenant.key("Read_Only", expires_in="1h")
-    with Client(server.url, key["key"]) as client:
+def test_a_key_expires(api, organization):
+    key = organization.key("Read_Only", expires_in="1h")
+    with Client(api.url, key["key"]) as client:
         assert client.list() == []
-        server.sql("UPDATE api_keys SET expires_at = expires_at - interval '1 hour' WHERE id = $1", key["id"])
+        api.sql("UPDATE api_keys SET expires_at = expires_at - interval '1 hour' WHERE id = $1", key["id"])
         with pytest.raises(Unauthorized, match="has expired"):
             client.list()
-    stored = server.sql("SELECT t::text FROM api_keys t UNION ALL SELECT t::text FROM audit_events t")
-    assert key["key"][4:] not in f"{stored} {tenant.http.get('/v1/api-keys').text} {server.logs()}"
+    stored = api.sql("SELECT t::text FROM api_keys t UNION ALL SELECT t::text FROM audit_events t")
+    assert key["key"][4:] not in f"{stored} {organization.http.get('/v1/api-keys').text} {api.logs()}"
 
 
-def test_an_admin_cannot_rise_to_operator_or_unseat_one(server, tenant):
+def test_an_admin_cannot_rise_to_operator_or_unseat_one(api, organization):
     asked = {"name": "up", "role": "admin", "is_operator": True}
-    assert refusal(tenant.http.post("/v1/api-keys", json=asked)) == (403, "forbidden", "is_operator")
-    tenant.http.post("/v1/projects", json={"name": "Ops"}).raise_for_status()
-    operator = tenant.key("admin", is_operator=True, project="ops")
-    assert tenant.http.delete(f"/v1/api-keys/{operator['id']}").status_code == 403
-    assert tenant.http.delete("/v1/projects/ops").status_code == 403
-    [local] = [key for key in server.http.get("/v1/api-keys").json()["data"] if key["name"] == "local"]
-    assert server.http.delete(f"/v1/api-keys/{local['id']}").status_code == 409
-    assert server.http_with(operator["key"]).delete(f"/v1/api-keys/{operator['id']}").status_code == 200
+    assert refusal(organization.http.post("/v1/api-keys", json=asked)) == (403, "forbidden", "is_operator")
+    organization.http.post("/v1/projects", json={"name": "Ops"}).raise_for_status()
+    operator = organization.key("admin", is_operator=True, project="ops")
+    assert organization.http.delete(f"/v1/api-keys/{operator['id']}").status_code == 403
+    assert organization.http.delete("/v1/projects/ops").status_code == 403
+    [local] = [key for key in api.http.get("/v1/api-keys").json()["data"] if key["name"] == "local"]
+    assert api.http.delete(f"/v1/api-keys/{local['id']}").status_code == 409
+    assert api.http_with(operator["key"]).delete(f"/v1/api-keys/{operator['id']}").status_code == 200
 
 
 def test_what_holds_data_is_not_deleted(server, tenant):
@@ -192,21 +192,21 @@ def test_what_holds_data_is_not_deleted(server, tenant):
     assert server.http.delete("/v1/organizations/default").status_code == 409
 
 
-def test_a_link_signs_in_once_and_only_from_the_consoles_own_origin(server, tenant):
-    anyone, reader = server.http_with(None), server.http_with(tenant.key("read-only")["key"])
-    code, answer = sign_in(server, reader)
-    console = server.http_with(answer.json()["token"])
-    assert console.get("/v1/whoami", headers={"Origin": server.url}).json()["role"] == "read-only"
+def test_a_link_signs_in_once_and_only_from_the_consoles_own_origin(api, organization):
+    anyone, reader = api.http_with(None), api.http_with(organization.key("read-only")["key"])
+    code, answer = sign_in(api, reader)
+    console = api.http_with(answer.json()["token"])
+    assert console.get("/v1/whoami", headers={"Origin": api.url}).json()["role"] == "read-only"
     assert anyone.post("/v1/sign-in", json={"code": code}).status_code == 401
     assert anyone.post("/v1/sign-in", json={"code": answer.json()["token"]}).status_code == 401
     assert console.post("/v1/sign-in-links").status_code == 403
 
     code = reader.post("/v1/sign-in-links").json()["url"].partition("#code=")[2]
-    assert server.http_with(code).get("/v1/whoami").status_code == 401
+    assert api.http_with(code).get("/v1/whoami").status_code == 401
     for foreign in ({"Host": "rebound.example.com"}, {"Origin": "https://example.com"}, {"Origin": "null"}):
         assert anyone.post("/v1/sign-in", json={"code": code}, headers=foreign).status_code == 403
         assert console.get("/v1/whoami", headers=foreign).status_code == 403
-    server.sql("UPDATE sign_ins SET expires_at = expires_at - interval '5 minutes'")
+    api.sql("UPDATE sign_ins SET expires_at = expires_at - interval '5 minutes'")
     assert anyone.post("/v1/sign-in", json={"code": code}).status_code == 401
     assert console.post("/v1/sign-out").status_code == 200
     assert console.get("/v1/whoami").status_code == 401

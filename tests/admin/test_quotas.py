@@ -4,9 +4,10 @@ import pytest
 
 from space import QuotaExceeded
 from space.model.tenancy import RateLimit
+from tests.harness.api import queue_create
 from tests.harness.http import refusal
 
-SMALL = {"template": "base", "resources": {"vcpu": 1, "memory_mib": 256, "disk_mib": 1024}}
+SMALL = {"vcpu": 1, "memory_mib": 256, "disk_mib": 1024}
 
 
 def at_once(request, values):
@@ -15,19 +16,20 @@ def at_once(request, values):
 
 
 @pytest.mark.parametrize("quota", [{"sandboxes": 2}, {"vcpu": 2}, {"memory_mib": 600}, {"storage_mib": 3000}])
-def test_a_quota_holds_under_concurrent_creates(tenant, quota):
-    tenant.limit(**quota)
-    answers = at_once(lambda _: tenant.http.post("/v1/sandboxes", json=SMALL), range(24))
+def test_a_quota_holds_under_concurrent_creates(organization, quota):
+    organization.limit(**quota)
+    answers = at_once(lambda _: queue_create(organization.http, resources=SMALL), range(24))
     assert sorted(answer.status_code for answer in answers) == [202] * 2 + [429] * 22
     refused = max(answers, key=lambda answer: answer.status_code)
     assert refusal(refused)[1] == "quota_exceeded"
     assert (refused.json()["retryable"], refused.headers.get("retry-after")) == (False, None)
     assert f"quota for {next(iter(quota))}" in refused.text
-    assert tenant.usage() == {"sandboxes": 2, "vcpu": 2, "memory_mib": 512, "storage_mib": 2048}
+    assert organization.usage() == {"sandboxes": 2, "vcpu": 2, "memory_mib": 512, "storage_mib": 2048}
 
 
 def test_every_way_to_a_machine_counts(tenant):
-    first, second = tenant.client.create_many(2, memory_mib=256)
+    first, second = tenant.client.create_many(2, **SMALL)
+    assert tenant.usage() == {"sandboxes": 2, "vcpu": 2, "memory_mib": 512, "storage_mib": 2048}
     tenant.limit(vcpu=1)
     first.pause()
     first.wake()  # It has kept its machine, so it takes nothing more.
@@ -77,16 +79,16 @@ def test_checkpoints_that_wait_their_turn_count_in_full(tenant):
     assert 1024 + 300 < tenant.usage()["storage_mib"] <= 2500
 
 
-def test_a_refusal_says_when_the_sandbox_was_spaces_own(tenant):
-    volume = tenant.http.post("/volumes", json={"name": "data"}).json()
-    tenant.limit(sandboxes=0, storage_mib=0)
-    with tenant.server.http_with(volume["token"]) as holder:
+def test_a_refusal_says_when_the_sandbox_was_spaces_own(api, organization):
+    volume = organization.http.post("/volumes", json={"name": "data"}).json()
+    organization.limit(sandboxes=0, storage_mib=0)
+    with api.http_with(volume["token"]) as holder:
         assert (
             "a volume that is not mounted"
             in holder.get(f"/volumecontent/{volume['volumeID']}/dir?path=/").text
         )
     with pytest.raises(QuotaExceeded):
-        tenant.client.templates.tag("base", "mine")
+        organization.client.templates.tag("base", "mine")
 
 
 def test_usage_counts_the_time_with_a_machine_and_outlives_the_sandbox(server, tenant):
@@ -120,13 +122,13 @@ def test_usage_counts_the_time_with_a_machine_and_outlives_the_sandbox(server, t
     assert tenant.http.get("/v1/usage/sandboxes", params=period).json()["data"] == []
 
 
-def test_a_flood_is_told_when_to_come_back_and_slows_nobody_else(server, tenant):
-    tenant.limit(requests_per_second=1)
+def test_a_flood_is_told_when_to_come_back_and_slows_nobody_else(api, organization):
+    organization.limit(requests_per_second=1)
     for path in ("/v1/sandboxes", "/v2/sandboxes"):
-        answers = (tenant.http.get(path) for _ in range(200))
+        answers = (organization.http.get(path) for _ in range(200))
         assert next(answer for answer in answers if answer.status_code == 429).headers["retry-after"] == "1"
-    assert {server.http.get("/v1/sandboxes").status_code for _ in range(20)} == {200}
-    assert tenant.client.list() == []  # The SDK waits, and tries again.
+    assert {api.http.get("/v1/sandboxes").status_code for _ in range(20)} == {200}
+    assert organization.client.list() == []  # The SDK waits, and tries again.
 
 
 def test_a_rate_allows_a_burst_and_then_its_pace():

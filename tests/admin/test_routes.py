@@ -10,6 +10,7 @@ from space.api.e2b.app import MANAGEMENT
 from space.control.egress.keyring import Keyring
 from space.control.services.tokens import TokenClaims
 from space.model.credentials import Credential
+from space.model.ids import IdKind, uuid7
 from tests.harness.e2b_box import Box
 from tests.harness.http import new_command
 from tests.harness.tenants import tenant_of
@@ -90,9 +91,9 @@ def victim(shared_server):
         assert sandbox.info().state == "running"
 
 
-@pytest.fixture
-def walk(shared_server, victim):
-    document = shared_server.http.get("/openapi.json").json()
+def walker(server, known_ids):
+    """Returns a function that calls each wanted route with a secret, and gives the answers by route."""
+    document = server.http.get("/openapi.json").json()
 
     def body_of(route):
         schema = route.get("requestBody", {}).get("content", {}).get("application/json", {}).get("schema")
@@ -105,13 +106,13 @@ def walk(shared_server, victim):
 
     def walk(secret, wanted=lambda name: True, **ids):
         answers = {}
-        with shared_server.http_with(secret) as http:
+        with server.http_with(secret) as http:
             for path, methods in document["paths"].items():
                 for method, route in methods.items():
                     if wanted(name := f"{method.upper()} {path}"):
                         asked = [each for each in route.get("parameters", ()) if each["in"] == "query"]
                         query = {each["name"]: FIELDS[each["name"]] for each in asked if each.get("required")}
-                        url = path.format(**victim.ids | ids)
+                        url = path.format(**known_ids | ids)
                         answers[name] = http.request(method, url, params=query, json=body_of(route))
         return answers
 
@@ -119,14 +120,40 @@ def walk(shared_server, victim):
     return walk
 
 
+@pytest.fixture
+def walk(shared_server, victim):
+    return walker(shared_server, victim.ids)
+
+
+@pytest.fixture
+def walk_api(api):
+    """Its ids name nothing, so a request that gets past the check of its key is a 404."""
+    ids = {
+        "sandbox_id": IdKind.SANDBOX.new(),
+        **dict.fromkeys(("session_id", "process_id"), IdKind.SESSION.new()),
+        "operation_id": IdKind.OPERATION.new(),
+        "snapshot_id": IdKind.SNAPSHOT.new(),
+        "build_id": IdKind.BUILD.new(),
+        "key_id": str(uuid7()),
+        "name": "private",
+        "port": "80",
+        "context_id": "python",
+    }
+    return walker(api, ids)
+
+
 def statuses(answers, but=()):
     return {name: answer.status_code for name, answer in answers.items() if answer.status_code not in but}
 
 
-def test_no_route_opens_without_a_key(walk):
-    assert statuses(walk(None), but=[401]) == {}
-    assert statuses(walk("spk_" + "0" * 64), but=[401]) == {EVENTS: 400}
-    assert statuses(walk("nonsense", lambda name: name != EVENTS), but=[401]) == {}
+def test_no_route_opens_without_a_key(walk_api):
+    assert statuses(walk_api(None), but=[401]) == {}
+    assert statuses(walk_api("spk_" + "0" * 64), but=[401]) == {EVENTS: 400}
+    assert statuses(walk_api("nonsense", lambda name: name != EVENTS), but=[401]) == {}
+
+
+def test_a_sessions_events_need_its_token(walk):
+    assert statuses(walk(None, lambda name: name == EVENTS)) == {EVENTS: 401}
 
 
 def test_an_attachment_token_opens_no_management_route(walk, victim):
@@ -141,18 +168,22 @@ def test_a_read_only_key_only_reads(walk, victim):
     assert not [name for name in opened if re.search(r"\b(dpt|prt|spk)_", answers[name].text)]
 
 
-def test_each_role_stops_where_the_next_begins(walk, victim):
+def test_each_role_stops_where_the_next_begins(walk_api, organization):
     def forbidden(key, pattern):
-        answers = walk(key["key"], pattern.fullmatch)
+        answers = walk_api(key["key"], pattern.fullmatch)
         assert len(answers) > 5
         return statuses(answers, but=[403]) == {}
 
-    assert forbidden(victim.key("member"), FOR_ADMINS)
-    assert forbidden(victim.admin, FOR_OPERATORS)
-    watcher = walk(victim.key("read-only", is_operator=True)["key"], FOR_OPERATORS.fullmatch)
-    assert statuses(watcher, but=[403]) == {
-        f"GET /v1/{each}": 200 for each in ("nodes", "pools", "organizations")
-    } | {f"GET /v1/cluster-{each}": 412 for each in ("certificates", "authorities")}  # It is no cluster.
+    assert forbidden(organization.key("member"), FOR_ADMINS)
+    assert forbidden(organization.admin, FOR_OPERATORS)
+    watcher = walk_api(organization.key("read-only", is_operator=True)["key"], FOR_OPERATORS.fullmatch)
+    lists = ("nodes", "pools", "organizations", "cluster-certificates", "cluster-authorities")
+    assert statuses(watcher, but=[403]) == {f"GET /v1/{each}": 200 for each in lists}
+
+
+def test_one_host_lists_no_cluster_certificates(server):
+    for each in ("certificates", "authorities"):
+        assert server.http.get(f"/v1/cluster-{each}").status_code == 412
 
 
 def test_another_organizations_key_finds_nothing(walk, victim, tenant):

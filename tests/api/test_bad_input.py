@@ -5,6 +5,8 @@ from urllib.parse import urlsplit
 import pytest
 
 from space.model import limits
+from space.model.ids import IdKind
+from tests.harness.api import queue_create
 from tests.harness.http import refusal
 
 JSON = {"Content-Type": "application/json"}
@@ -54,14 +56,14 @@ def post(server, path, body):
         ({"volume_mounts": [{"volume": "a", "mount": "/data", "type": "ebs"}]}, 400, "volume_mounts.type"),
     ],
 )
-def test_a_bad_create_names_its_field(server, fields, status, field):
-    response = post(server, "/v1/sandboxes", {"template": "base", **fields})
+def test_a_bad_create_names_its_field(api, fields, status, field):
+    response = post(api, "/v1/sandboxes", {"template": "base", **fields})
     assert refusal(response)[::2] == (status, field)
     assert "hunter2" not in response.text
 
 
-def test_a_field_that_resembles_nothing_is_ignored_as_the_contract_says(server):
-    assert post(server, "/v1/sandboxes", {"template": "base", "x_trace": [1], "\ud800": 1}).status_code == 202
+def test_a_field_that_resembles_nothing_is_ignored_as_the_contract_says(organization):
+    assert queue_create(organization.http, **{"x_trace": [1], "\ud800": 1}).status_code == 202
 
 
 @pytest.mark.parametrize(
@@ -77,13 +79,17 @@ def test_a_field_that_resembles_nothing_is_ignored_as_the_contract_says(server):
         ({"timeout": "30"}, 400, "timeout"),
         ({"timeout": 30}, 422, "timeout"),
         ({"workdir": "/"}, 400, "workdir"),
-        ({"cwd": "/absent", "stream": False}, 400, "cwd"),
-        ({"cwd": "/absent", "stream": True}, 400, "cwd"),
     ],
 )
-def test_a_bad_command_names_its_field(server, sandbox, fields, status, field):
-    response = post(server, f"/v1/sandboxes/{sandbox.id}/commands", {"command": ["true"], **fields})
+def test_a_bad_command_names_its_field(api, fields, status, field):
+    response = post(api, f"/v1/sandboxes/{IdKind.SANDBOX.new()}/commands", {"command": ["true"], **fields})
     assert refusal(response)[::2] == (status, field)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_command_in_a_missing_directory_names_its_field(server, sandbox, stream):
+    body = {"command": ["true"], "cwd": "/absent", "stream": stream}
+    assert refusal(post(server, f"/v1/sandboxes/{sandbox.id}/commands", body))[::2] == (400, "cwd")
 
 
 @pytest.mark.parametrize(
@@ -101,20 +107,20 @@ def test_a_bad_command_names_its_field(server, sandbox, fields, status, field):
     ],
     ids=lambda value: str(value)[:20],
 )
-def test_a_body_that_cannot_be_read(server, content, headers, status):
-    response = server.http.post("/v1/sandboxes", content=content, headers=headers)
+def test_a_body_that_cannot_be_read(api, content, headers, status):
+    response = api.http.post("/v1/sandboxes", content=content, headers=headers)
     assert refusal(response) == (status, "invalid_request", "body")
 
 
-def test_an_endless_body_is_cut_off(server):
+def test_an_endless_body_is_cut_off(api):
     pieces = (b" " * 65_536 for _ in range(limits.MAX_BODY_BYTES // 65_536 + 1))
-    assert refusal(server.http.post("/v1/sandboxes", content=pieces, headers=JSON))[0] == 413
+    assert refusal(api.http.post("/v1/sandboxes", content=pieces, headers=JSON))[0] == 413
 
 
-def test_a_byte_order_mark_and_capitals_in_the_media_type_are_fine(server, sandbox):
-    response = server.http.post(
-        f"/api/v1/sandboxes/{sandbox.id}/commands",
-        content='{\r\n"command": ["true"]}'.encode("utf-8-sig"),
+def test_a_byte_order_mark_and_capitals_in_the_media_type_are_fine(organization):
+    response = organization.http.post(
+        "/api/v1/volumes",
+        content='{\r\n"name": "data"}'.encode("utf-8-sig"),
         headers={"Content-Type": "Application/JSON; charset=utf-8"},
     )
     assert response.status_code == 201
@@ -138,17 +144,17 @@ def test_a_byte_order_mark_and_capitals_in_the_media_type_are_fine(server, sandb
         ("GET", "/v2", 404, None),
     ],
 )
-def test_a_bad_url(server, sandbox, method, path, status, field):
-    assert refusal(server.http.request(method, path.format(sandbox.id)))[::2] == (status, field)
+def test_a_bad_url(api, method, path, status, field):
+    assert refusal(api.http.request(method, path.format(IdKind.SANDBOX.new())))[::2] == (status, field)
 
 
-def test_the_callers_request_id_comes_back(server):
-    assert server.http.get("/v2", headers={"X-Request-Id": "mine"}).json()["request_id"] == "mine"
+def test_the_callers_request_id_comes_back(api):
+    assert api.http.get("/v2", headers={"X-Request-Id": "mine"}).json()["request_id"] == "mine"
 
 
 @pytest.mark.parametrize(("size", "status"), [(60_000, b"200"), (limits.MAX_HEAD_BYTES, b"400")])
-def test_a_requests_head_has_a_limit(server, size, status):
-    url = urlsplit(server.url)
+def test_a_requests_head_has_a_limit(api, size, status):
+    url = urlsplit(api.url)
     with socket.create_connection((url.hostname, url.port)) as connection:
         connection.sendall(b"GET /healthz HTTP/1.1\r\nX: " + b"x" * size + b"\r\n\r\n")
         assert connection.recv(12).split()[1] == status

@@ -10,6 +10,7 @@ import pytest
 
 from space import Conflict
 from space.model import limits
+from space.model.ids import IdKind
 from tests.harness.http import refusal
 from tests.harness.oci import layer
 
@@ -72,8 +73,10 @@ def test_a_repeated_append_lands_once(call):
         (":remove", {"path": "a", "recursve": True}, "recursve"),
     ],
 )
-def test_a_bad_request_names_its_field(call, verb, body, field):
-    assert refusal(call(verb, **body)) == (400, "invalid_request", field)
+def test_a_bad_request_names_its_field(api, verb, body, field):
+    path, headers = f"/v1/sandboxes/{IdKind.SANDBOX.new()}/files{verb}", {"Content-Type": "application/json"}
+    response = api.http.post(path, content=json.dumps(body), headers=headers)
+    assert refusal(response) == (400, "invalid_request", field)
 
 
 def test_a_write_in_json_has_its_own_limit(call):

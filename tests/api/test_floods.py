@@ -5,7 +5,7 @@ import re
 import select
 import socket
 import subprocess
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from uuid import UUID
 
 import pytest
@@ -14,6 +14,7 @@ from websockets.sync.client import connect
 
 from space.api.e2b.app import MANAGEMENT, E2b
 from space.model import limits
+from space.model.ids import IdKind
 from space.model.template import INTERPRETER_PORT
 from tests.harness import host
 from tests.harness.e2b_box import Box
@@ -22,20 +23,35 @@ from tests.harness.waiting import WAIT_TIMEOUT_S
 
 JSON = {"Content-Type": "application/json"}
 ROOM_MIB = 128
+SANDBOX_ID = IdKind.SANDBOX.new()
+"""There is no such sandbox, so a flood that gets as far as looking for it is a 404."""
 
 
-@pytest.fixture
-def capped(server):
-    pid = server.pid("api")
+@contextmanager
+def memory_cap(pid):
+    """Leaves the process ROOM_MIB more than it has now."""
+    # Only its own user may set a process's limits, unless root has CAP_SYS_RESOURCE.
     owner = {"user": int(host.status(pid)["Uid"][0]), "group": int(host.status(pid)["Gid"][0])}
 
     def cap(size):
         subprocess.run(["prlimit", f"--pid={pid}", f"--data={size}:"], check=True, **owner)
 
     cap(round(host.resident_mib(pid, "VmData") + ROOM_MIB) * limits.MIB)
-    yield server
-    assert server.pid("api") == pid
+    yield
     cap("unlimited")
+
+
+@pytest.fixture
+def capped_api(api):
+    with memory_cap(api.pid):
+        yield api
+
+
+@pytest.fixture
+def capped(server):
+    with memory_cap(pid := server.pid("api")):
+        yield server
+        assert server.pid("api") == pid
 
 
 def floods(schema, document):
@@ -70,41 +86,41 @@ def answer_to_endless(server, start, part):
         return int(connection.recv(12)[9:])
 
 
-def test_every_field_refuses_a_flood(capped, sandbox):
-    document, tried = capped.http.get("/openapi.json").json(), 0
+def test_every_field_refuses_a_flood(capped_api):
+    document, tried = capped_api.http.get("/openapi.json").json(), 0
     for route, methods in document["paths"].items():
-        path = re.sub(r"\{\w+\}", "1", route.replace("{sandbox_id}", sandbox.id))
+        path = re.sub(r"\{\w+\}", "1", route.replace("{sandbox_id}", SANDBOX_ID))
         for method, operation in methods.items():
             content = operation.get("requestBody", {}).get("content", {})
             for body in floods(content.get("application/json", {}).get("schema", {}), document):
-                response = capped.http.request(method, path, content=body, headers=JSON)
+                response = capped_api.http.request(method, path, content=body, headers=JSON)
                 assert refusal(response)[0] in (400, 413, 422), f"{method} {route}: {body[:80]}"
                 assert len(response.content) < 2000
                 tried += 1
     assert tried > 200
 
 
-def test_every_route_that_reads_a_whole_body_cuts_off_an_endless_one(capped, sandbox):
+def test_every_route_that_reads_a_whole_body_cuts_off_an_endless_one(capped_api):
     native = [
-        (method.upper(), route.replace("{sandbox_id}", sandbox.id))
-        for route, methods in capped.http.get("/openapi.json").json()["paths"].items()
+        (method.upper(), route.replace("{sandbox_id}", SANDBOX_ID))
+        for route, methods in capped_api.http.get("/openapi.json").json()["paths"].items()
         for method, operation in methods.items()
         if "application/json" in operation.get("requestBody", {}).get("content", {})
     ]
     e2b = [
-        (min(route.methods), route.path.replace("{sandbox_id}", UUID(sandbox.id[4:]).hex))
+        (min(route.methods), route.path.replace("{sandbox_id}", UUID(SANDBOX_ID[4:]).hex))
         for router in MANAGEMENT
         for route in router.routes
         if route.body_field and E2b.max_body_bytes(route.path)
     ]
     assert len(native) > 30
     assert len(e2b) > 10
-    headers = {"Host": "localhost", "Transfer-Encoding": "chunked", "X-API-Key": capped.api_key}
-    headers |= JSON | {"Authorization": f"Bearer {capped.api_key}"}
+    headers = {"Host": "localhost", "Transfer-Encoding": "chunked", "X-API-Key": capped_api.api_key}
+    headers |= JSON | {"Authorization": f"Bearer {capped_api.api_key}"}
     lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
     for method, route in native + e2b:
         start = f"{method} {re.sub('{[^}]+}', '1', route)} HTTP/1.1\r\n{lines}\r\n"
-        assert answer_to_endless(capped, start, b"10000\r\n%b\r\n" % (b" " * 0x10000)) == 413, route
+        assert answer_to_endless(capped_api, start, b"10000\r\n%b\r\n" % (b" " * 0x10000)) == 413, route
 
 
 @pytest.mark.parametrize(
@@ -112,8 +128,8 @@ def test_every_route_that_reads_a_whole_body_cuts_off_an_endless_one(capped, san
     [("GET /", "x"), ("GET / HTTP/1.1\r\nA: ", "x"), ("GET / HTTP/1.1\r\n", "A: b\r\n")],
     ids=["its line", "a header", "its headers"],
 )
-def test_an_endless_head_is_cut_off(capped, start, part):
-    assert answer_to_endless(capped, start, part.encode() * 10_000) == 400
+def test_an_endless_head_is_cut_off(capped_api, start, part):
+    assert answer_to_endless(capped_api, start, part.encode() * 10_000) == 400
 
 
 def test_an_endless_message_closes_its_socket(capped, sandbox):
@@ -123,10 +139,10 @@ def test_an_endless_message_closes_its_socket(capped, sandbox):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-be", "utf-32"])
-def test_the_largest_body_cannot_be_all_values(capped, sandbox, encoding):
+def test_the_largest_body_cannot_be_all_values(capped_api, encoding):
     # In the wide encodings, the first character holds the byte of a quotation mark.
     body = f'["\u2200", {"[]," * 2_000_000}""]'.encode(encoding)[: 20 * limits.MIB]
-    response = capped.http.post(f"/v1/sandboxes/{sandbox.id}/files:write", content=body, headers=JSON)
+    response = capped_api.http.post(f"/v1/sandboxes/{SANDBOX_ID}/files:write", content=body, headers=JSON)
     assert refusal(response)[0] == 413
     assert f"{limits.MAX_BODY_VALUES} values" in response.text
 

@@ -162,9 +162,9 @@ STAGE = {"condition_set": "access_idle", "at": "1m", "action": "pause"}
         ("/ID:set_timeout", {"timeout": "5"}, "timeout"),
     ],
 )
-def test_bad_input_is_refused_by_name(server, route, body, field):
+def test_bad_input_is_refused_by_name(api, route, body, field):
     body = {"template": "base", **body} if route in ("", ":batch_create") else body
-    response = server.http.post(f"/v1/sandboxes{route.replace('ID', IdKind.SANDBOX.new())}", json=body)
+    response = api.http.post(f"/v1/sandboxes{route.replace('ID', IdKind.SANDBOX.new())}", json=body)
     assert refusal(response) == (400, "invalid_request", field)
 
 

@@ -1,4 +1,4 @@
-"""A request within its limit goes on to name something that does not exist, so no sandbox boots."""
+"""A request within its limit goes on to name something that does not exist."""
 
 import base64
 
@@ -11,9 +11,9 @@ from space.model.ids import IdKind
 from tests.harness.http import refusal
 
 
-def test_a_cursor_has_a_limit(server):
+def test_a_cursor_has_a_limit(api):
     def listed(chars):
-        return server.http.get("/v1/sandboxes", params={"cursor": "c" * chars})
+        return api.http.get("/v1/sandboxes", params={"cursor": "c" * chars})
 
     assert "did not come from this listing" in listed(limits.MAX_CURSOR_CHARS).text
     refused = listed(limits.MAX_CURSOR_CHARS + 1)
@@ -33,10 +33,10 @@ def test_a_longer_wait_is_cut_to_the_limit(asked_s):
     assert wait_s(f"wait={asked_s}", limits.DEFAULT_WAIT_S) == limits.MAX_WAIT_S
 
 
-def test_an_idempotency_key_has_a_limit(server):
+def test_an_idempotency_key_has_a_limit(api):
     def create(chars):
         headers = {"Idempotency-Key": "k" * chars}
-        return server.http.post("/v1/sandboxes", json={"template": "absent"}, headers=headers)
+        return api.http.post("/v1/sandboxes", json={"template": "absent"}, headers=headers)
 
     assert refusal(create(limits.MAX_IDEMPOTENCY_KEY_CHARS))[2] == "template"
     refused = create(limits.MAX_IDEMPOTENCY_KEY_CHARS + 1)
@@ -44,10 +44,10 @@ def test_an_idempotency_key_has_a_limit(server):
     assert f"1 to {limits.MAX_IDEMPOTENCY_KEY_CHARS} printable" in refused.text
 
 
-def test_a_batchs_content_has_a_limit_in_all(server):
+def test_a_batchs_content_has_a_limit_in_all(api):
     def write(*sizes):
         entries = [{"path": "it", "data_base64": base64.b64encode(bytes(size)).decode()} for size in sizes]
-        return server.http.post(
+        return api.http.post(
             f"/v1/sandboxes/{IdKind.SANDBOX.new()}/files:write_batch", json={"entries": entries}
         )
 
@@ -57,9 +57,9 @@ def test_a_batchs_content_has_a_limit_in_all(server):
     assert "too much data" in refused.text
 
 
-def test_all_of_metadata_has_a_limit(server):
+def test_all_of_metadata_has_a_limit(api):
     def create(metadata):
-        return server.http.post("/v1/sandboxes", json={"template": "absent", "metadata": metadata})
+        return api.http.post("/v1/sandboxes", json={"template": "absent", "metadata": metadata})
 
     most = {f"{number:02}": "x" * (limits.MAX_METADATA_BYTES // 32 - 2) for number in range(32)}
     assert refusal(create(most))[2] == "template"

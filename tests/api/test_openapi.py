@@ -12,9 +12,9 @@ def routes(server, name):
     return {f"{method.upper()} {path}" for path, methods in paths.items() for method in methods}
 
 
-def test_the_stable_document_holds_the_stable_routes(server):
+def test_the_stable_document_holds_the_stable_routes(api):
     sandbox = "/v1/sandboxes/{sandbox_id}"
-    assert routes(server, "/openapi-m1.json") == {
+    assert routes(api, "/openapi-m1.json") == {
         "POST /v1/sandboxes",
         "GET /v1/sandboxes",
         f"GET {sandbox}",
@@ -30,7 +30,7 @@ def test_the_stable_document_holds_the_stable_routes(server):
         "GET /v1/operations/{operation_id}",
         "GET /v1/sessions/{session_id}/events",
     }
-    assert routes(server, "/openapi.json") > routes(server, "/openapi-m1.json")
+    assert routes(api, "/openapi.json") > routes(api, "/openapi-m1.json")
 
 
 @pytest.mark.slow

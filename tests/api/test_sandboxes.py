@@ -1,6 +1,7 @@
 import re
 from concurrent.futures import ThreadPoolExecutor
 
+from tests.harness.api import queue_create
 from tests.harness.http import refusal
 
 WAIT = {"Prefer": "wait=300"}
@@ -55,24 +56,13 @@ def test_a_delete_waits_its_turn_behind_the_create(server):
     assert (created["state"], deleted["status"]) == ("succeeded", "deleted")
 
 
-def test_twin_requests_make_one_sandbox(server):
-    before = len(server.client.list())
+def test_twin_requests_make_one_sandbox(organization):
+    http, key = organization.http, {"Idempotency-Key": "twins"}
     with ThreadPoolExecutor(6) as threads:
-        replies = list(threads.map(lambda _: create(server, {"Idempotency-Key": "twins"}), range(6)))
-    assert (
-        len(
-            {
-                (reply.status_code, reply.json()["sandbox_id"], reply.json()["operation_id"])
-                for reply in replies
-            }
-        )
-        == 1
-    )
-    assert len(server.client.list()) == before + 1
-    assert refusal(create(server, {"Idempotency-Key": "twins"}, name="other"))[:2] == (
-        409,
-        "idempotency_conflict",
-    )
+        replies = list(threads.map(lambda _: queue_create(http, key), range(6)))
+    answers = {(each.status_code, each.json()["sandbox_id"], each.json()["operation_id"]) for each in replies}
+    assert len(answers) == len(organization.client.list()) == 1
+    assert refusal(queue_create(http, key, name="other"))[:2] == (409, "idempotency_conflict")
 
 
 def test_a_delete_can_be_replayed_after_its_sandbox_is_gone(server, sandbox):
@@ -83,25 +73,26 @@ def test_a_delete_can_be_replayed_after_its_sandbox_is_gone(server, sandbox):
     assert server.http.delete(f"/v1/sandboxes/{sandbox.id}", headers=headers).status_code == 409
 
 
-def test_a_refused_request_leaves_its_key_free(server):
-    assert create(server, {"Idempotency-Key": "free"}, template="absent").status_code == 400
-    assert create(server, {"Idempotency-Key": "free"}).status_code == 202
+def test_a_refused_request_leaves_its_key_free(organization):
+    assert queue_create(organization.http, {"Idempotency-Key": "free"}, template="absent").status_code == 400
+    assert queue_create(organization.http, {"Idempotency-Key": "free"}).status_code == 202
 
 
-def test_lists_are_paged_and_filtered(server):
-    ids = [server.client.create(metadata={"set": "a=b", "n": n, "odd": n % 2 == 1}).id for n in range(3)]
+def test_lists_are_paged_and_filtered(organization):
+    every = [{"set": "a=b", "n": n, "odd": n % 2 == 1} for n in range(3)]
+    ids = [queue_create(organization.http, metadata=metadata).json()["sandbox_id"] for metadata in every]
 
     def listed(**query):
-        page = server.http.get("/v1/sandboxes", params={"metadata": "set=a=b", **query}).json()
+        page = organization.http.get("/v1/sandboxes", params={"metadata": "set=a=b", **query}).json()
         return [item["id"] for item in page["data"]], page["next_cursor"]
 
     first, cursor = listed(limit=2)
     assert first == [ids[2], ids[1]]
     assert re.fullmatch(r"pc1_[\w-]+\.[\w-]+", cursor)
     assert listed(limit=2, cursor=cursor) == ([ids[0]], None)
-    assert listed(limit=10**30, state="Running,failed") == (ids[::-1], None)
+    assert listed(limit=10**30, state="Creating,failed") == (ids[::-1], None)
     assert listed(state="failed") == listed(name="other") == listed(metadata="set=' OR true --") == ([], None)
-    assert [info.id for info in server.client.list(metadata={"odd": False, "n": 2})] == [ids[2]]
+    assert [info.id for info in organization.client.list(metadata={"odd": False, "n": 2})] == [ids[2]]
 
 
 def test_another_organization_sees_nothing(server):

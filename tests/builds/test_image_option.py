@@ -225,7 +225,7 @@ def test_the_disk_is_checked_against_the_image(server, push):
     assert server.client.list() == []
 
 
-def test_what_cannot_go_with_an_image_is_refused_and_imports_nothing(server):
+def test_what_cannot_go_with_an_image_is_refused_and_imports_nothing(api):
     snapshot = "snap_00000000-0000-7000-8000-000000000000"
     for body, field in (
         ({"image": "unasked", "template": "base"}, "image"),
@@ -238,12 +238,12 @@ def test_what_cannot_go_with_an_image_is_refused_and_imports_nothing(server):
             "network_policy.egress.profiles",
         ),
     ):
-        assert refusal(post(server, **body)) == (400, "invalid_request", field)
+        assert refusal(post(api, **body)) == (400, "invalid_request", field)
     with pytest.raises(InvalidRequest, match="cannot go with template"):
-        server.client.create("base", image="unasked")
-    done = server.cli("run", "--image", "unasked", "-t", "base", "true", check=False)
+        api.client.create("base", image="unasked")
+    done = api.cli("run", "--image", "unasked", "-t", "base", "true")
     assert (done.returncode, "cannot go with --template" in done.stderr) == (2, True)
-    assert imports_of(server, "docker.io/library/unasked:latest") == []
+    assert imports_of(api, "docker.io/library/unasked:latest") == []
 
 
 def test_a_create_that_waits_fails_with_its_imports_api_whatever_its_lease(server, push):

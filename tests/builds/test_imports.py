@@ -106,13 +106,15 @@ def test_tags_and_removal(server, build, run):
     assert run("echo still", "tiny") == "still\n"
 
 
-def test_templates_are_listed_in_pages(server):
+def test_templates_are_listed_in_pages(organization):
+    for name in ("tiny", "another"):
+        organization.client.templates.tag("base", name)
     names, cursor = [], {}
     while cursor is not None:
-        page = server.http.get("/v1/templates", params={"limit": 2, **cursor}).json()
+        page = organization.http.get("/v1/templates", params={"limit": 2, **cursor}).json()
         names += [each["name"] for each in page["data"]]
         cursor = page["next_cursor"] and {"cursor": page["next_cursor"]}
-    assert names == sorted({info.name for info in server.client.templates.list()})
+    assert names == sorted({info.name for info in organization.client.templates.list()})
     assert {"base", "python", "tiny"} <= set(names)
 
 

@@ -32,13 +32,25 @@ def test_execs_options_may_stand_on_either_side_of_the_sandbox(server, sandbox, 
         (["--", "no-such-program"], 127, "command not found"),
         (["--timeout", "1", "--", "sleep", "30"], 124, "timed out"),
         (["--cwd", "/absent", "--", "true"], 125, "/absent"),
+    ],
+)
+def test_failures_have_their_own_codes(server, arguments, code, words):
+    done = server.cli("run", *arguments, check=False)
+    assert (done.returncode, done.stdout) == (code, "")
+    assert words in done.stderr
+    assert "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "code", "words"),
+    [
         (["--template", "absent", "--", "true"], 125, "there is no template absent"),
         (["--runtime", "ch", "--", "true"], 125, "cloud-hypervisor is not available"),
         (["--memory", "lots", "--", "true"], 2, "--memory"),
     ],
 )
-def test_failures_have_their_own_codes(server, arguments, code, words):
-    done = server.cli("run", *arguments, check=False)
+def test_refusals_have_their_own_codes(api, arguments, code, words):
+    done = api.cli("run", *arguments)
     assert (done.returncode, done.stdout) == (code, "")
     assert words in done.stderr
     assert "Traceback" not in done.stderr

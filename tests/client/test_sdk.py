@@ -108,11 +108,11 @@ def test_a_misspelt_option_is_refused(sandbox):
         sandbox.run("true", timeout_s=1)
 
 
-def test_errors_say_what_to_mend(server):
+def test_errors_say_what_to_mend(api):
     with pytest.raises(space.Unauthorized, match="not valid"):
-        Client(server.url, "spk_wrong").list()
+        Client(api.url, "spk_wrong").list()
     with pytest.raises(space.InvalidRequest, match="must look like"):
-        Client("localhost:8080", server.api_key)
+        Client("localhost:8080", api.api_key)
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         with pytest.raises(space.ServiceUnavailable, match="cannot reach Space"):

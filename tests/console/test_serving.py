@@ -14,12 +14,13 @@ SOURCE = Path(space.__file__).with_name("console")
 
 
 @pytest.fixture
-def anyone(shared_server):
-    with shared_server.http_with(None) as http:
+def anyone(api):
+    with api.http_with(None) as http:
         yield http
 
 
-def test_every_file_is_served_under_a_strict_policy(anyone):
+def test_every_file_is_served_under_a_strict_policy(shared_server):
+    anyone = shared_server.http_with(None)  # Only an installation has the terminal.
     assert anyone.get("/").headers["location"] == anyone.get("/console").headers["location"] == "/console/"
     own = [path.relative_to(SOURCE).as_posix() for path in SOURCE.rglob("*.*")]
     for name in ("", *own, "xterm/xterm.js"):
@@ -41,7 +42,7 @@ def test_every_file_is_served_under_a_strict_policy(anyone):
 def test_only_the_consoles_files_are_served(anyone):
     for path in (
         "missing.js",
-        "xterm",
+        "sandbox",  # A directory.
         "%2e%2e/installation.py",
         "..%2finstallation.py",
         "/etc/passwd",

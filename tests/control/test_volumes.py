@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import pytest
 
-from space import Client, Conflict, FailedPrecondition, InvalidRequest, NotFound, OperationFailed
+from space import Conflict, FailedPrecondition, OperationFailed
 from space.worker.storage import overlay
 from tests.harness.waiting import eventually
 
@@ -171,26 +171,3 @@ def test_an_earlier_save_that_is_put_back_in_the_store_is_refused(server, volume
         saved(server)
     aside.rename(last)
     assert saved(server) == "second"
-
-
-def test_names_sizes_and_mounts_are_checked(server, volumes):
-    assert volumes.grow("data", size_mib=64).size_mib == 64
-    for kind, words, attempt in (
-        (Conflict, "already a volume", lambda: volumes.create("data")),
-        (InvalidRequest, "name", lambda: volumes.create("../x")),
-        (InvalidRequest, "size_mib", lambda: volumes.create("tiny", size_mib=1)),
-        (InvalidRequest, "cannot shrink", lambda: volumes.grow("data", size_mib=32)),
-        (InvalidRequest, "absolute", lambda: server.client.create(volumes={"data": "data"})),
-        (InvalidRequest, "outside", lambda: server.client.create(volumes={"/a/../proc/x": "data"})),
-        (InvalidRequest, "inside another", lambda: server.client.create(volumes={"/a": "data", "/a/b": "x"})),
-        (InvalidRequest, "twice", lambda: server.client.create(volumes={"/a": "data", "/b": "data"})),
-        (InvalidRequest, "one writer", lambda: server.client.create_many(2, volumes=MOUNTED)),
-    ):
-        with pytest.raises(kind, match=words):
-            attempt()
-    with Client(server.url, server.key_for("strangers")) as stranger:
-        assert stranger.volumes.list() == []
-        with pytest.raises(NotFound):
-            stranger.volumes.release(volumes.get("data").id)
-        with pytest.raises(InvalidRequest, match="no volume"):
-            stranger.create(volumes=MOUNTED)

@@ -232,12 +232,10 @@ RULE = [{"transform": {"headers": {"X-Key": "value"}}}]
         ({"rules": {"example.com": [{"transform": {"headers": {"A": "b\r\nC: d"}}}]}}, "printable"),
     ],
 )
-def test_network_options_that_would_not_do_what_they_say(server, network, words):
-    assert words in refused(
-        server.http.post("/v2/sandboxes", json={"templateID": "base", "network": network})
-    )
+def test_network_options_that_would_not_do_what_they_say(api, network, words):
+    assert words in refused(api.http.post("/v2/sandboxes", json={"templateID": "base", "network": network}))
 
 
-def test_a_list_takes_any_date(server):
+def test_a_list_takes_any_date(api):
     for since in ("0001-01-01T00:00:00+23:00", "9999-12-31T23:59:59-23:00"):
-        assert server.http.get("/v2/sandboxes", params={"startedAfter": since}).status_code == 200
+        assert api.http.get("/v2/sandboxes", params={"startedAfter": since}).status_code == 200

@@ -7,11 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from space import Client, Conflict, Forbidden, InvalidRequest, NotFound, Sandbox, credential, policy
+from space import Client, NotFound, Sandbox, credential, policy
 from space.host import postgres
 from tests.harness import host
 from tests.harness.guest import curl
-from tests.harness.tenants import tenant_of
 
 SECRET = "s3cret/Token+0123456789"
 HOSTS = ["allowed.test:443,8443", "other.test", "impostor.test"]
@@ -144,50 +143,6 @@ def test_no_policy_puts_a_secret_in_a_header_that_is_not_its_own(lab, server, cr
     assert stream.wait().exit_code != 0
 
 
-def test_headers_that_a_member_chose_do_not_pass_to_anothers_value(server):
-    with tenant_of(server) as tenant, Client(server.url, tenant.key("member")["key"]) as member:
-        admin = tenant.client
-        admin.set_secret("token", SECRET, hosts=HOSTS, headers="X-Own")
-        assert member.set_secret("token", "a rotated value").headers == ["x-own"]
-        assert member.set_secret("token", "a stand-in", headers="x-kept").headers == ["x-kept"]
-        with pytest.raises(Conflict):
-            admin.set_secret("token", SECRET)
-        assert admin.set_secret("token", SECRET, hosts=HOSTS).headers == []
-        member.set_secret("token", "a stand-in", headers="x-kept")
-        assert admin.bind_secret("token", HOSTS).headers == []
-        for wrong in ("Host", "two words"):
-            with pytest.raises(InvalidRequest, match="headers"):
-                admin.set_secret("token", SECRET, headers=wrong)
-
-
-def test_a_member_can_choose_hosts_only_for_a_value_that_it_gives(server):
-    with tenant_of(server) as tenant, Client(server.url, tenant.key("member")["key"]) as member:
-        admin = tenant.client
-        admin.set_secret("token", SECRET, hosts=" Allowed.Test. ")
-        with pytest.raises(Forbidden):
-            member.bind_secret("token", "other.test")
-        assert member.set_secret("token", "a rotated value").hosts == ["allowed.test"]
-
-        member.set_secret("token", "a stand-in", hosts="other.test")
-        assert member.set_secret("token", "another stand-in").hosts == ["other.test"]
-        with pytest.raises(Conflict, match="another key chose the hosts"):
-            admin.set_secret("token", SECRET)
-        assert admin.set_secret("token", SECRET, hosts="allowed.test").hosts == ["allowed.test"]
-
-        admin.set_secret("shared", SECRET, hosts=HOSTS, scope="organization")
-        with pytest.raises(Forbidden):
-            member.set_secret("shared", "its own value", scope="organization")
-        with pytest.raises(Forbidden):
-            member.delete_secret("shared", scope="organization")
-
-
-@pytest.mark.parametrize("hosts", [None, [], "*", "192.0.2.1", "https://allowed.test/", ["a.test"] * 257])
-def test_a_secret_needs_hosts(server, hosts):
-    with pytest.raises(InvalidRequest) as refused:
-        server.client.set_secret("token", SECRET, hosts=hosts)
-    assert (refused.value.details["field"], server.client.secrets()) == ("hosts", [])
-
-
 def test_a_rate_limit_is_the_secrets_not_the_sandboxs(lab, server, create):
     server.client.set_secret("token", SECRET, rate_limit_per_minute=2, hosts=HOSTS)
     first, second = (
@@ -233,13 +188,6 @@ def test_the_key_can_be_rotated_under_a_running_sandbox(lab, server, create):
     assert "does not exist" in curl(
         create(credentials=[credential("renamed", "allowed.test")]), "https://allowed.test"
     )
-
-
-@pytest.mark.parametrize("value", ["short", "two\nlines of it", "é" * 20, "x" * 9000])
-def test_a_value_that_cannot_be_a_header_is_refused_unquoted(server, value):
-    with pytest.raises(InvalidRequest) as refused:
-        server.client.set_secret("token", value, hosts=HOSTS)
-    assert (refused.value.details["field"], value[:5] in refused.value.message) == ("value", False)
 
 
 def holds(pid, text):

@@ -146,8 +146,8 @@ async def test_a_slow_start_reports_progress_and_then_asks_for_another_call(monk
         ("--policy -", "", "carries the protocol"),
     ],
 )
-def test_flags_that_would_not_do_what_they_say_are_refused(shared_server, flags, token, complaint):
-    done = shared_server.cli("mcp", *flags.split(), check=False, SPACE_MCP_TOKEN=token)
+def test_flags_that_would_not_do_what_they_say_are_refused(api, flags, token, complaint):
+    done = api.cli("mcp", *flags.split(), SPACE_MCP_TOKEN=token)
     assert (done.returncode, done.stdout) == (2, "")
     assert complaint in done.stderr
 
