@@ -88,9 +88,12 @@ class Gateway:
                 await (await self._connect(self._key(sandbox))).call(Drop(sandbox.id))
 
     async def collect(self) -> None:
+        """Stores the events that the gateway has recorded so far."""
         with suppress(GatewayUnreachable):
             for key in self._keys():
-                await self._collect(await self._connect(key))
+                # The first batch may be one that another reader is still storing, without the latest events.
+                if await self._collect(client := await self._connect(key)):
+                    await self._collect(client)
 
     async def reconcile(self, *, or_drop: bool = False) -> None:
         """Sends every grant. With `or_drop`, a sandbox whose grant fails has no network until a retry
@@ -241,13 +244,15 @@ class Gateway:
         finally:
             del self._followers[key]
 
-    async def _collect(self, client: GatewayClient) -> None:
+    async def _collect(self, client: GatewayClient) -> bool:
+        """Stores one batch. Returns whether there was one."""
         if (batch := await client.call(ReadEvents())).tallies:
             async with self._database.transaction() as connection:
                 is_new = await egress_events.insert_batch(connection, batch)
             if is_new:
                 _count_in_metrics(batch)
             await client.call(AcknowledgeEvents(batch.number))
+        return bool(batch.tallies)
 
 
 def _count_in_metrics(batch: GatewayEventBatch) -> None:
