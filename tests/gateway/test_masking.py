@@ -62,6 +62,13 @@ def test_a_string_that_contains_or_overlaps_another_is_masked_whole(size):
     )
 
 
+@given(st.sampled_from([b"passpass", b"abababab", b"aaaaaaaa"]), st.integers(2, 4), st.integers(1, 20))
+def test_echoes_in_a_row_of_a_secret_that_repeats_itself_are_masked_whole(secret, count, size):
+    stream = masking.StreamMasker(masking.Mask([secret]))
+    masked = b"".join(map(stream.feed, in_pieces(secret * count + b"\n", size)))
+    assert masked == b"*" * len(secret) * count + b"\n"
+
+
 def test_what_is_held_back_says_nothing_of_the_secret():
     assert len(masking.StreamMasker(MASK).feed(b"x" * 20 + SECRET[:4])) == len(
         masking.StreamMasker(MASK).feed(b"x" * 24)

@@ -36,11 +36,10 @@ class Mask:
         for text in self._texts:
             if text in data:
                 # Merged as integers, since a loop over the matches would be slow for a body full of them.
-                original, replaced = (
-                    int.from_bytes(data),
-                    int.from_bytes(data.replace(text, b"*" * len(text))),
-                )
-                changes = (original ^ replaced) | (original ^ int.from_bytes(masked))
+                original, asterisks, changes = int.from_bytes(data), b"*" * len(text), 0
+                # From both ends: in a text that repeats itself, one match can hide the start of the next.
+                for version in (masked, data.replace(text, asterisks), asterisks.join(data.rsplit(text))):
+                    changes |= original ^ int.from_bytes(version)
                 masked = (original ^ changes).to_bytes(len(data))
         return masked
 
