@@ -1,21 +1,27 @@
 """Servers that a test starts on loopback."""
 
 import socket
-from contextlib import ExitStack
 
 import httpx
 
 from tests.harness.waiting import eventually
 
-
-def free_ports(count):
-    with ExitStack() as stack:
-        held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [each.getsockname()[1] for each in held]
+_reservations = []
 
 
 def free_port():
-    return free_ports(1)[0]
+    """Reserves a port until this process ends, for a server that binds it with SO_REUSEADDR, as most do.
+
+    The kernel gives a bound port to nobody who asks for any free one, however late that server starts.
+    """
+    _reservations.append(reservation := socket.socket())
+    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reservation.bind(("127.0.0.1", 0))
+    return reservation.getsockname()[1]
+
+
+def free_ports(count):
+    return [free_port() for _ in range(count)]
 
 
 def wait_answering(process, url, log=None, auth=None):
