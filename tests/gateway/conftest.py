@@ -5,7 +5,7 @@ import tarfile
 
 import pytest
 
-from space import policy
+from space import Sandbox, policy
 from space.images.catalog import read_catalog
 from space.images.templates import TemplateStore
 from tests.harness.lab import RESOLVER, running_lab
@@ -71,7 +71,7 @@ def lab(shared_lab, lab_server):
 def server(lab, lab_server):
     yield lab_server
     for info in lab_server.client.list():
-        lab_server.client.connect(info.id).delete()
+        Sandbox(info.id, lab_server.client).delete(missing_ok=True)
     for secret in lab_server.client.secrets():
         lab_server.client.delete_secret(secret.name, scope=secret.scope)
     lab_server.assert_no_leaks()

@@ -3,7 +3,7 @@
 import secrets
 from contextlib import contextmanager
 
-from space import Client
+from space import Client, Sandbox
 
 
 class Tenant:
@@ -35,7 +35,7 @@ def tenant_of(server):
         yield tenant
         tenant.limit()
         for info in client.list():
-            client.connect(info.id).delete()
+            Sandbox(info.id, client).delete(missing_ok=True)  # A volume's helper ends by itself.
         for snapshot in client.snapshots():
             client.delete_snapshot(snapshot)
         for volume in client.volumes.list():
