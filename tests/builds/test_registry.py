@@ -333,7 +333,7 @@ def endless():
 
 
 def trickle():
-    for _ in range(100):
+    while True:
         time.sleep(0.05)
         yield b" "
 
@@ -385,11 +385,16 @@ def test_a_foreign_layers_url_is_not_followed(mock):
 
 
 def test_every_wait_ends(mock, monkeypatch):
-    monkeypatch.setattr(http_client, "ANSWER_WITHIN_S", 0.5)
+    """The limit is short only for the wait that never ends, or it could cut off the steps before that."""
     monkeypatch.setattr(registry_endpoint, "MAX_ATTEMPTS", 1)
     server = mock()
-    server.guard = lambda request: (200, {}, trickle())
-    with pytest.raises(FailedPrecondition, match="stalled"):
+
+    def stall(request):
+        briefly.setattr(http_client, "ANSWER_WITHIN_S", 0.5)
+        return 200, {}, trickle()
+
+    server.guard = stall
+    with monkeypatch.context() as briefly, pytest.raises(FailedPrecondition, match="stalled"):
         pull(f"{server.host}/app", server.host)
     with socket.socket() as silent:
         silent.bind(("127.0.0.1", 0))
@@ -397,6 +402,7 @@ def test_every_wait_ends(mock, monkeypatch):
         with pytest.raises(FailedPrecondition, match="refused"):
             pull(f"{host}/app", host)
         silent.listen()
+        monkeypatch.setattr(http_client, "ANSWER_WITHIN_S", 0.5)
         with pytest.raises(FailedPrecondition, match="did not answer within"):
             pull(f"{host}/app", host)
 

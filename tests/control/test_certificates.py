@@ -1,4 +1,4 @@
-"""Revocation and rotation, with real apis' stewards, TLS over loopback and PostgreSQL, and no sandbox."""
+"""Revocation and rotation, with real apis' heartbeat handlers, TLS over loopback and PostgreSQL."""
 
 import asyncio
 import secrets
@@ -11,6 +11,7 @@ from datetime import timedelta
 import pytest
 
 from space.certificates import Authority, new_authority
+from space.control.cluster.authorities import Authorities
 from space.control.cluster.heartbeats import HeartbeatHandler
 from space.control.cluster.membership import Membership
 from space.control.cluster.node_registry import NodeRegistry
@@ -96,6 +97,16 @@ class Cluster:
     def signed(self, peer, api):
         """As `space up` and the chart's Job do, with the first authority's key."""
         return ClusterCredentials.issue(Authority(self.file.read_bytes()), peer, timedelta(1), [api.address])
+
+    async def notice_left(self):
+        """The time until the newest authority signs."""
+        async with self.database.connection() as connection:
+            return await connection.fetchval("SELECT max(signs_from) - now() FROM cluster_authorities")
+
+    async def set_notice_left(self, left):
+        query = "UPDATE cluster_authorities SET signs_from = now() + $1::interval WHERE signs_from > now()"
+        async with self.database.connection() as connection:
+            await connection.execute(query, left)
 
     async def listed(self):
         async with self.database.connection() as connection:
@@ -326,9 +337,18 @@ def test_each_certificate_of_the_first_hosts_node_revokes_the_one_before(run):
     run(scenario)
 
 
-def test_a_rotation_waits_for_every_api_and_member_and_then_shuts_the_old_key_out(run):
+def test_a_rotation_waits_for_every_api_and_member_and_then_shuts_the_old_key_out(run, monkeypatch):
+    # A notice of an hour, which only `set_notice_left` shortens. One of seconds would run out during a stall.
+    reconcile = Authorities.reconcile
+    monkeypatch.setattr(
+        Authorities,
+        "reconcile",
+        lambda connection, every, _: reconcile(connection, every, timedelta(hours=1)),
+    )
+
     async def scenario(cluster):
         first, second = await cluster.api(), await cluster.api("second")
+        await cluster.set_notice_left(timedelta(0))
         node, away = await cluster.node(first, "a"), await cluster.node(first, "away")
         away.following.cancel()
         await first.invite_many(PeerRole.DATA_PLANE)
@@ -339,12 +359,19 @@ def test_a_rotation_waits_for_every_api_and_member_and_then_shuts_the_old_key_ou
 
         new = add_authority(cluster.file)
         await until(lambda: second.authorities.missing == new)
-        await asyncio.sleep(2)  # Longer than the notice.
+        await cluster.set_notice_left(timedelta(minutes=10))
+        await second.refresh()  # It lacks the new authority, so the notice starts again.
+        assert await cluster.notice_left() > timedelta(minutes=50)
         with pytest.raises(Conflict, match="does not sign yet"):
             await first.retire(force=True)
         assert (await node.answers(second)).issuer == old
 
         shutil.copy(cluster.file, cluster.directory / "second/keys")
+        await second.refresh()
+        await cluster.set_notice_left(timedelta(minutes=10))
+        await second.refresh()
+        assert await cluster.notice_left() <= timedelta(minutes=10)
+        await cluster.set_notice_left(timedelta(0))
         await until(lambda: first.authorities.signing.id == new)
         with pytest.raises(Conflict, match=f"{old_invitation}.*worker_away_"):
             await first.retire(force=False)

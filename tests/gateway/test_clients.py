@@ -205,10 +205,10 @@ def test_a_request_that_the_guest_gave_up_on_is_let_go(lab, server, create):
     curl(sandbox, "https://other.test")
     [process] = host.children(server.pid("gateway"))
     before = len(host.descriptors(process))
-    assert "timed out" in curl(
-        sandbox, "-Z", "--parallel-immediate", "--max-time", "3", "https://other.test/silent?[1-10]"
-    )
-    assert len(lab.seen("http")) > 1
+    waiting = sandbox.start(["curl", "-sZ", "--parallel-immediate", "https://other.test/silent?[1-10]"])
+    eventually(lambda: len(lab.seen("http")) == 11, "its requests to reach the origin")
+    assert len(host.descriptors(process)) > before
+    waiting.kill()
     eventually(lambda: len(host.descriptors(process)) <= before, "its connections to close")
 
 

@@ -3,9 +3,9 @@
 import asyncio
 import base64
 import json
-import socket
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -252,19 +252,17 @@ def test_why_the_proxy_failed_is_said_without_its_password(lab):
 
 
 def test_a_resolver_that_drops_queries_is_waited_for_once(monkeypatch):
-    monkeypatch.setattr("space.gateway.proxy._RESOLVE_TIMEOUT_S", 0.2)
+    monkeypatch.setattr("space.gateway.proxy._RESOLVE_TIMEOUT_S", 0.01)
+    asked = []
 
-    async def run(port):
-        resolver = Resolver.of_host([f"127.0.0.1:{port}"])
+    async def never_answer(name):
+        asked.append(name)
+        await asyncio.Event().wait()
+
+    async def run():
+        resolver = SimpleNamespace(addresses=never_answer)
         client = ProxyClient(Proxies(Proxy.parse(proxy.URL)), resolver, Upstream(None, []))
         return [await client.resolve("allowed.test", 443) for _ in range(2)]
 
-    with socket.socket(type=socket.SOCK_DGRAM) as silent:
-        silent.bind(("127.0.0.1", 0))
-        assert (
-            asyncio.run(run(silent.getsockname()[1]))
-            == [[ConnectionTarget("allowed.test", 443, is_left_to_proxy=True)]] * 2
-        )
-        assert silent.recv(512, socket.MSG_DONTWAIT)
-        with pytest.raises(BlockingIOError):
-            silent.recv(512, socket.MSG_DONTWAIT)
+    assert asyncio.run(run()) == [[ConnectionTarget("allowed.test", 443, is_left_to_proxy=True)]] * 2
+    assert asked == ["allowed.test"]
