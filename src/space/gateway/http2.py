@@ -39,7 +39,11 @@ class _Encoder(hpack.Encoder):
 
 class _State(h2.connection.H2Connection):
     def _receive_goaway_frame(self, frame: GoAwayFrame) -> Any:
-        """h2 would close at once, but a peer that shuts down gracefully still finishes its streams."""
+        """h2 would close at once, but a peer that shuts down gracefully still finishes its streams.
+
+        This overrides a private method because h2 has no option for that: `receive_data` has closed the
+        connection and dropped its unsent frames before it returns the event.
+        """
         event = events.ConnectionTerminated()
         event.error_code, event.last_stream_id = frame.error_code, frame.last_stream_id
         return [], [event]

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 from IPython.core.displayhook import DisplayHook
 from IPython.core.displaypub import DisplayPublisher
-from IPython.core.formatters import BaseFormatter
+from IPython.core.formatters import JSONFormatter
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
@@ -30,7 +30,7 @@ class _LastValue(DisplayHook):
         self.shell.show(results.event_of(format_dict, is_main=True))
 
     def finish_displayhook(self) -> None:
-        self._is_active = False
+        pass
 
 
 class _Displays(DisplayPublisher):
@@ -58,8 +58,8 @@ class Shell(InteractiveShell):
         formatters = shell.display_formatter.formatters
         for media_type, by_type in results.EXTRACTORS.items():
             if media_type not in formatters:
-                formatter = formatters[media_type] = BaseFormatter(parent=shell.display_formatter)
-                formatter.print_method, formatter._return_type = "_repr_nothing_", dict
+                formatter = formatters[media_type] = JSONFormatter(parent=shell.display_formatter)
+                formatter.print_method = "_repr_nothing_"
                 shell.display_formatter.active_types += [media_type]
             for kind, extract in by_type.items():
                 formatters[media_type].for_type(kind, extract)
@@ -99,10 +99,11 @@ class Shell(InteractiveShell):
         pass
 
     def _showtraceback(self, kind: type, failure: BaseException, lines: list[str]) -> None:
+        """Private by name, but IPython documents it as the method for a subclass to override."""
         self._shown.append((failure, _COLOUR.sub("", self.InteractiveTB.stb2text(lines))))
 
     def _tee(self, channel: str) -> AbstractContextManager[None]:
-        """IPython would keep a copy of all output."""
+        """IPython would keep a copy of all output, and has no setting to stop that. Its version is pinned."""
         return nullcontext()
 
 
