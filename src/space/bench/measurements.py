@@ -7,7 +7,7 @@ import subprocess
 import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from space.bench import raw_tcp, usage
 from space.bench.baselines import BareRuntime, Runc, run_in
@@ -28,25 +28,19 @@ _ECHO = ["echo", "x"]
 _REMOTE_SERVER_VARIABLES = ("SPACE_API_URL", "SPACE_API_KEY", "SPACE_API_TOKEN", "SPACE_CONTEXT")
 
 
+@dataclass
 class Measurements:
     """The blocking SDK holds up the loop, which has nothing else to do meanwhile."""
 
-    def __init__(
-        self,
-        client: Client,
-        worker: WorkerClient,
-        bare: BareRuntime,
-        runc: Runc,
-        spec: MachineSpec,
-        installation: Installation,
-    ) -> None:
+    _client: Client
+    _worker: WorkerClient
+    _bare: BareRuntime
+    _runc: Runc
+    _spec: MachineSpec
+    _installation: Installation
+
+    def __post_init__(self) -> None:
         self.runc = Series("ms")
-        self._client = client
-        self._worker = worker
-        self._bare = bare
-        self._runc = runc
-        self._spec = spec
-        self._installation = installation
         self._bare_restore = Series("ms")
 
     async def cold_boot(self, samples: int) -> Row:

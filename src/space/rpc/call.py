@@ -4,7 +4,7 @@ import json
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any, ClassVar, Generic, Self, TypeVar, get_args
+from typing import Any, ClassVar, Generic, Self, TypeVar, dataclass_transform, get_args
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -33,8 +33,12 @@ class Request:
         return request
 
 
+@dataclass_transform(frozen_default=True, field_specifiers=(field,))
 class Call(Generic[Reply]):
-    """Each service has one subclass of this, and its calls are the direct subclasses of that."""
+    """Each service has one subclass of this, and its calls are the direct subclasses of that.
+
+    Every subclass is made a frozen dataclass.
+    """
 
     method: ClassVar[str]
     """The name on the wire and in spans."""
@@ -50,6 +54,7 @@ class Call(Generic[Reply]):
         callers: tuple[PeerRole, ...] = (PeerRole.CONTROLLER,),
     ) -> None:
         super().__init_subclass__()
+        dataclass(frozen=True)(cls)
         cls.method, cls.timeout_s, cls.callers = method, timeout_s, callers
         [cls._reply_type] = get_args(vars(cls)["__orig_bases__"][0])
 

@@ -87,21 +87,18 @@ class GatewayCall(Call[Reply]):
     """Hosts of two releases meet during an upgrade, so no name on the wire may change."""
 
 
-@dataclass(frozen=True)
 class Grant(GatewayCall[bool], method="grant"):
     """Returns False if the gateway lacks the sandbox's listeners, which `introduce` attaches to this call."""
 
     grant: SandboxGrant
 
 
-@dataclass(frozen=True)
 class Introduce(GatewayCall[dict[str, Any] | None], method="introduce"):
     """Served by the relay, which gets the listeners from its worker. Returns the error, if there is one."""
 
     grant: SandboxGrant
 
 
-@dataclass(frozen=True)
 class Drop(GatewayCall[None], method="drop"):
     """Stops serving the sandbox, unless its grant has the revision `before` or a later one."""
 
@@ -109,22 +106,18 @@ class Drop(GatewayCall[None], method="drop"):
     before: int | None = None
 
 
-@dataclass(frozen=True)
 class ListSandboxes(GatewayCall[list[str]], method="sandboxes"):
     pass
 
 
-@dataclass(frozen=True)
 class WaitEvents(GatewayCall[None], method="wait_events"):
     """Returns when there are events, or after a few seconds."""
 
 
-@dataclass(frozen=True)
 class ReadEvents(GatewayCall[GatewayEventBatch], method="events"):
     """Returns the same batch until it is acknowledged."""
 
 
-@dataclass(frozen=True)
 class AcknowledgeEvents(GatewayCall[None], method="acknowledge"):
     number: int
 

@@ -37,10 +37,8 @@ BUSY_TIMEOUT_S = 3600
 _MAX_GATHERED_BYTES = 32 * 1024 * 1024
 
 # Only these codes pass: a guest must not be able to tell a caller that, say, its API key is wrong.
-_ERRORS: dict[str, type[SpaceError]] = {
-    kind.code: kind
-    for kind in (InvalidRequest, NotFound, Conflict, RateLimited, Forbidden, FailedPrecondition)
-}
+REPLY_ERRORS = (InvalidRequest, NotFound, Conflict, RateLimited, Forbidden, FailedPrecondition)
+_ERRORS: dict[str, type[SpaceError]] = {kind.code: kind for kind in REPLY_ERRORS}
 
 
 class Interrupted(ServiceUnavailable):

@@ -43,33 +43,28 @@ class ControllerCall(Call[Reply]):
     """Hosts of two releases meet during an upgrade, so no name on the wire may change."""
 
 
-@dataclass(frozen=True)
 class Enrol(ControllerCall[Enrolment], method="enrol", callers=(PeerRole.INVITED,)):
     public_key: str
     token: str | None = field(repr=False)
     """On Kubernetes, the token of the worker's Pod, which identifies its node."""
 
 
-@dataclass(frozen=True)
 class RenewCertificate(ControllerCall[str], method="renew", callers=_MEMBERS):
     public_key: str
 
 
-@dataclass(frozen=True)
 class GetTrust(ControllerCall[Trust], method="trust", callers=_MEMBERS):
     """Returns as soon as the trust differs from the known version, or else within a few seconds."""
 
     known_version: str | None
 
 
-@dataclass(frozen=True)
 class RegisterNode(ControllerCall[None], method="greet", callers=(PeerRole.WORKER,)):
     """Comes before the first heartbeat. That api manages the node for as long as the connection lasts."""
 
     registration: Annotated[NodeRegistration, Field(alias="hello")]
 
 
-@dataclass(frozen=True)
 class SendHeartbeat(ControllerCall[Lease], method="beat", callers=(PeerRole.WORKER,)):
     heartbeat: Annotated[Heartbeat, Field(alias="pulse")]
 

@@ -4,7 +4,6 @@ The worker is root and its caller faces the internet, so the worker validates th
 Hosts of two releases meet during an upgrade, so no `method` or name on the wire (an `alias`) may change.
 """
 
-from dataclasses import dataclass
 from typing import Annotated
 from uuid import UUID
 
@@ -55,22 +54,18 @@ class WorkerCall(Call[Reply]):
 # The node
 
 
-@dataclass(frozen=True)
 class Describe(WorkerCall[WorkerInfo], method="describe"):
     pass
 
 
-@dataclass(frozen=True)
 class ListMachines(WorkerCall[list[MachineStatus]], method="statuses"):
     pass
 
 
-@dataclass(frozen=True)
 class GetHeartbeat(WorkerCall[Heartbeat], method="pulse"):
     pass
 
 
-@dataclass(frozen=True)
 class ExtendLease(WorkerCall[None], method="extend", callers=()):
     """Local only, since a lease comes only in reply to a heartbeat.
 
@@ -81,7 +76,6 @@ class ExtendLease(WorkerCall[None], method="extend", callers=()):
     sandbox_ids: Annotated[list[str] | None, Field(alias="keeps")]
 
 
-@dataclass(frozen=True)
 class GetMemoryMib(WorkerCall[int], method="memory_mib"):
     """Returns the most host memory that such a machine takes, its runtime included."""
 
@@ -89,14 +83,12 @@ class GetMemoryMib(WorkerCall[int], method="memory_mib"):
     shape: Shape
 
 
-@dataclass(frozen=True)
 class SetPools(WorkerCall[None], method="set_pools"):
     pools: list[PoolState]
     keys: dict[str, ObjectKeys] | None = None
     """For fetching their templates, by digest."""
 
 
-@dataclass(frozen=True)
 class WarmPod(WorkerCall[None], method="warm", timeout_s=_START_S):
     """Starts a machine in a Pod, for the first sandbox that is started there."""
 
@@ -108,7 +100,6 @@ class WarmPod(WorkerCall[None], method="warm", timeout_s=_START_S):
 # A sandbox's lifecycle
 
 
-@dataclass(frozen=True)
 class Start(WorkerCall[StartPath], method="start", timeout_s=_START_S):
     sandbox_id: SandboxId
     generation: int
@@ -117,7 +108,6 @@ class Start(WorkerCall[StartPath], method="start", timeout_s=_START_S):
     keys: ObjectKeys | None = None
 
 
-@dataclass(frozen=True)
 class StartFromDisk(WorkerCall[DiskSource], method="start_from_disk", timeout_s=_TRANSFER_S):
     """Boots from the disk that the sandbox's last machine left, or else `fallback`'s, or the template."""
 
@@ -127,17 +117,14 @@ class StartFromDisk(WorkerCall[DiskSource], method="start_from_disk", timeout_s=
     has_own_disk: Annotated[bool, Field(alias="has_own")]
 
 
-@dataclass(frozen=True)
 class Pause(WorkerCall[None], method="pause", timeout_s=_START_S):
     token: _Token
 
 
-@dataclass(frozen=True)
 class Resume(WorkerCall[None], method="resume", timeout_s=_START_S):
     token: _Token
 
 
-@dataclass(frozen=True)
 class Remove(WorkerCall[None], method="remove", timeout_s=_START_S):
     sandbox_id: SandboxId
     generation: int
@@ -146,7 +133,6 @@ class Remove(WorkerCall[None], method="remove", timeout_s=_START_S):
 # Snapshots
 
 
-@dataclass(frozen=True)
 class CaptureSnapshot(WorkerCall[str | None], method="capture", timeout_s=_TRANSFER_S):
     """Adds a snapshot to the worker's cache: a copy of `source`, or else one of the paused machine.
 
@@ -158,7 +144,6 @@ class CaptureSnapshot(WorkerCall[str | None], method="capture", timeout_s=_TRANS
     source: SnapshotRef | None
 
 
-@dataclass(frozen=True)
 class StoreSnapshot(WorkerCall[StoredSnapshot], method="store", timeout_s=_TRANSFER_S):
     """Returns once the snapshot, its template and its environment are durable in the object store."""
 
@@ -166,7 +151,6 @@ class StoreSnapshot(WorkerCall[StoredSnapshot], method="store", timeout_s=_TRANS
     snapshot_id: SnapshotId
 
 
-@dataclass(frozen=True)
 class RestoreSnapshot(WorkerCall[bool | None], method="restore", timeout_s=_TRANSFER_S):
     """Replaces the sandbox's machine. Returns whether the snapshot had its processes, if the worker says."""
 
@@ -176,7 +160,6 @@ class RestoreSnapshot(WorkerCall[bool | None], method="restore", timeout_s=_TRAN
     """A new sandbox gets its own hostname."""
 
 
-@dataclass(frozen=True)
 class DeleteSnapshot(WorkerCall[None], method="forget", timeout_s=_START_S):
     snapshot_id: SnapshotId
     may_be_stored: bool
@@ -185,7 +168,6 @@ class DeleteSnapshot(WorkerCall[None], method="forget", timeout_s=_START_S):
 # Volumes
 
 
-@dataclass(frozen=True)
 class MountVolumes(WorkerCall[str | None], method="mount_volumes", timeout_s=None):
     """Fills each working copy that is not filled yet. A volume that was never saved belongs to `owner`.
 
@@ -197,7 +179,6 @@ class MountVolumes(WorkerCall[str | None], method="mount_volumes", timeout_s=Non
     owner: str
 
 
-@dataclass(frozen=True)
 class SaveVolumes(WorkerCall[list[SavedVolume]], method="save_volumes", timeout_s=None):
     """Saves from the sandbox's machine, its disk or else `fallback`. On success its commands stay stopped.
 
@@ -211,7 +192,6 @@ class SaveVolumes(WorkerCall[list[SavedVolume]], method="save_volumes", timeout_
     cause: Cause
 
 
-@dataclass(frozen=True)
 class BackUpVolumes(WorkerCall[dict[str, SavedVolume]], method="back_up_volumes", timeout_s=None):
     """Saves the changed volumes from `snapshot`, or else the sandbox's disk, and leaves the sandbox running.
 
@@ -224,7 +204,6 @@ class BackUpVolumes(WorkerCall[dict[str, SavedVolume]], method="back_up_volumes"
     keys: ObjectKeys
 
 
-@dataclass(frozen=True)
 class DeleteVolume(WorkerCall[None], method="forget_volume", timeout_s=_START_S):
     volume_id: VolumeId
 
@@ -232,7 +211,6 @@ class DeleteVolume(WorkerCall[None], method="forget_volume", timeout_s=_START_S)
 # The object store. Re-encrypting puts the stored copy under the current key, and removes any plaintext.
 
 
-@dataclass(frozen=True)
 class StoreTemplate(WorkerCall[None], method="store_template", timeout_s=_TRANSFER_S):
     digest: Digest
     keys: ObjectKeys | None = None
@@ -241,26 +219,22 @@ class StoreTemplate(WorkerCall[None], method="store_template", timeout_s=_TRANSF
     """A published copy opens for anyone who knows the digest."""
 
 
-@dataclass(frozen=True)
 class ImportTemplate(WorkerCall[Manifest], method="import_template", timeout_s=_TRANSFER_S):
     digest: Digest
     bucket: str
     keys: ObjectKeys
 
 
-@dataclass(frozen=True)
 class DeleteTemplate(WorkerCall[None], method="forget_template", timeout_s=_START_S):
     digest: Digest
 
 
-@dataclass(frozen=True)
 class ReencryptSnapshot(WorkerCall[None], method="reencrypt_snapshot", timeout_s=_TRANSFER_S):
     snapshot_id: SnapshotId
     digest: Digest
     keys: ObjectKeys
 
 
-@dataclass(frozen=True)
 class ReencryptVolume(WorkerCall[None], method="reencrypt_volume", timeout_s=_TRANSFER_S):
     volume_id: VolumeId
     keys: ObjectKeys
@@ -268,13 +242,11 @@ class ReencryptVolume(WorkerCall[None], method="reencrypt_volume", timeout_s=_TR
     is_saved: bool
 
 
-@dataclass(frozen=True)
 class ReencryptTemplate(WorkerCall[None], method="reencrypt_template", timeout_s=_TRANSFER_S):
     digest: Digest
     users: list[ObjectKeys]
 
 
-@dataclass(frozen=True)
 class CollectGarbage(WorkerCall[int], method="sweep", timeout_s=_TRANSFER_S):
     """Returns how many chunks it removed."""
 
@@ -282,38 +254,32 @@ class CollectGarbage(WorkerCall[int], method="sweep", timeout_s=_TRANSFER_S):
 # Builds. `owner` is the organization. A new template has no configuration until ConfigureTemplate.
 
 
-@dataclass(frozen=True)
 class HasBlob(WorkerCall[bool], method="has_blob"):
     owner: UUID
     digest: Digest
 
 
-@dataclass(frozen=True)
 class DeleteBlobs(WorkerCall[None], method="forget_blobs", timeout_s=_START_S):
     owner: UUID
 
 
-@dataclass(frozen=True)
 class FlattenLayers(WorkerCall[BuiltTemplate], method="flatten", timeout_s=_TRANSFER_S):
     owner: UUID
     stack: list[Digest]
     """The lowest layer first."""
 
 
-@dataclass(frozen=True)
 class ImportArchive(WorkerCall[BuiltTemplate], method="import_archive", timeout_s=_TRANSFER_S):
     owner: UUID
     blob: Digest
 
 
-@dataclass(frozen=True)
 class ExportDirectory(WorkerCall[BuiltTemplate], method="export", timeout_s=_TRANSFER_S):
     owner: UUID
     sandbox_id: SandboxId
     directory: str
 
 
-@dataclass(frozen=True)
 class ExportClone(WorkerCall[BuiltTemplate], method="export_clone", timeout_s=_TRANSFER_S):
     """Exports the files of a sandbox that is in use, from a clone of its disk. It is paused for the clone."""
 
@@ -321,7 +287,6 @@ class ExportClone(WorkerCall[BuiltTemplate], method="export_clone", timeout_s=_T
     sandbox_id: SandboxId
 
 
-@dataclass(frozen=True)
 class ConfigureTemplate(WorkerCall[BuiltTemplate], method="configure", timeout_s=_TRANSFER_S):
     """Makes a template with the files of `template` and the configuration of `manifest`."""
 
@@ -330,7 +295,6 @@ class ConfigureTemplate(WorkerCall[BuiltTemplate], method="configure", timeout_s
     keys: ObjectKeys
 
 
-@dataclass(frozen=True)
 class SelectFiles(WorkerCall[SelectedFiles], method="select", timeout_s=_TRANSFER_S):
     """Makes a blob of the matching files of a blob or a template."""
 
@@ -341,7 +305,6 @@ class SelectFiles(WorkerCall[SelectedFiles], method="select", timeout_s=_TRANSFE
     keys: ObjectKeys
 
 
-@dataclass(frozen=True)
 class UnpackBlob(WorkerCall[None], method="place", timeout_s=_TRANSFER_S):
     sandbox_id: SandboxId
     owner: UUID
@@ -352,35 +315,29 @@ class UnpackBlob(WorkerCall[None], method="place", timeout_s=_TRANSFER_S):
 # Calls that carry a stream or sockets besides their reply. The client has a method for each.
 
 
-@dataclass(frozen=True)
 class PutBlob(WorkerCall[str], method="put_blob", timeout_s=None):
     owner: UUID
 
 
-@dataclass(frozen=True)
 class ReadBlob(WorkerCall[None], method="read_blob", timeout_s=None):
     owner: UUID
     digest: Digest
 
 
-@dataclass(frozen=True)
 class Watch(WorkerCall[MachineStatus], method="watch", timeout_s=None, callers=_ANY_API):
     """Gets an empty reply at once, and then a status for each change."""
 
 
-@dataclass(frozen=True)
 class Connect(WorkerCall[None], method="connect", callers=_ANY_API):
     sandbox_id: SandboxId
 
 
-@dataclass(frozen=True)
 class Listen(WorkerCall[None], method="listen", callers=()):
     """Local only, since listeners never leave their host."""
 
     sandbox_id: SandboxId
 
 
-@dataclass(frozen=True)
 class OpenGateway(WorkerCall[None], method="gateway"):
     """Served by the relay, which then passes the connection's calls to that gateway process."""
 

@@ -48,9 +48,18 @@ class Launcher:
         runtime = self._runtimes.get(spec.environment)
         snapshots.check(snapshot, spec)
         if snapshots.has_only_files(snapshot):
-            return await self._boot_from(
-                spec, snapshot / overlay.DISK, hostname, epoch, expect_gateway, is_base
-            )
+            async with self._starting(spec) as machine:
+                if expect_gateway:
+                    machine.slot.expect_gateway()
+                async with self._boots:
+                    await _boot(runtime, machine, self._templates.with_disk(snapshot / overlay.DISK))
+                await machine.agent.resume(hostname, epoch)
+                machine.record.has_identity = hostname is not None
+                manifest = self._templates.manifest(spec.template)
+                # A sandbox's own files are wanted even if this fails.
+                with nullcontext() if is_base else suppress(InvalidRequest, FailedPrecondition):
+                    await start_command.run(machine, manifest)
+                return machine
         if runtime.has_overlay:
             await self._templates.root(spec.template)  # Before the deadline begins.
         size_bytes = sum(path.stat().st_blocks for path in snapshot.iterdir()) * 512
@@ -106,28 +115,6 @@ class Launcher:
         async with self._boots, self._starting(spec, check_capacity=False) as machine:
             await _boot(self._runtimes.get(spec.environment), machine, self._templates.with_disk(disk))
             await machine.agent.resume(None)
-            return machine
-
-    async def _boot_from(
-        self,
-        spec: MachineSpec,
-        disk: Path,
-        hostname: str | None,
-        epoch: int,
-        expect_gateway: bool,
-        is_base: bool,
-    ) -> Machine:
-        async with self._starting(spec) as machine:
-            if expect_gateway:
-                machine.slot.expect_gateway()
-            async with self._boots:
-                await _boot(self._runtimes.get(spec.environment), machine, self._templates.with_disk(disk))
-            await machine.agent.resume(hostname, epoch)
-            machine.record.has_identity = hostname is not None
-            manifest = self._templates.manifest(spec.template)
-            # A sandbox's own files are wanted even if this fails.
-            with nullcontext() if is_base else suppress(InvalidRequest, FailedPrecondition):
-                await start_command.run(machine, manifest)
             return machine
 
     @asynccontextmanager

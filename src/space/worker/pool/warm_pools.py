@@ -5,6 +5,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import TypeVar
 
 from space.model.errors import CapacityUnavailable, ServiceUnavailable, SpaceError
@@ -30,29 +31,24 @@ _RETRY_DELAY_S = 10
 logger = logging.getLogger(__name__)
 
 
+@dataclass
 class WarmPools:
-    def __init__(
-        self,
-        bases: BaseSnapshots,
-        machines: MachineManager,
-        runtimes: Runtimes,
-        storage: ObjectStorage,
-        tasks: Tasks,
-    ) -> None:
-        self._bases = bases
-        self._storage = storage
-        self._machines = machines
-        self._runtimes = runtimes
+    _bases: BaseSnapshots
+    _machines: MachineManager
+    _runtimes: Runtimes
+    _storage: ObjectStorage
+    _tasks: Tasks
+
+    def __post_init__(self) -> None:
         self._sizes: dict[MachineSpec, int] = {}
         self._ready: defaultdict[MachineSpec, dict[Machine, freezing.Thaw]] = defaultdict(dict)
-        self._tasks = tasks
         self._in_pods: dict[PodRef, asyncio.Task[Machine]] = {}
         self._problems: dict[MachineSpec, str] = {}
         self._changed = asyncio.Event()
         self._was_claimed = False
         self._filling = asyncio.Lock()
         self._retry = asyncio.get_running_loop().call_soon(self._changed.set)
-        machines.on_capacity_freed = self._changed.set
+        self._machines.on_capacity_freed = self._changed.set
 
     async def resize(self, call: calls.SetPools) -> None:
         self._storage.pool_keys = call.keys or {}

@@ -4,7 +4,7 @@ import asyncio
 import secrets
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import BinaryIO
@@ -42,22 +42,14 @@ _HEADROOM_MIB = 1024
 _MIN_READER_MIB, _MAX_READER_MIB = 256, 1024
 
 
+@dataclass
 class DiskBoot:
-    def __init__(
-        self,
-        machines: MachineManager,
-        launcher: Launcher,
-        pools: WarmPools,
-        storage: ObjectStorage,
-        store: LocalStore,
-        templates: TemplateFiles,
-    ) -> None:
-        self._templates = templates
-        self._machines = machines
-        self._launcher = launcher
-        self._pools = pools
-        self._storage = storage
-        self._store = store
+    _machines: MachineManager
+    _launcher: Launcher
+    _pools: WarmPools
+    _storage: ObjectStorage
+    _store: LocalStore
+    _templates: TemplateFiles
 
     async def boot(self, spec: MachineSpec, disk: Path, hostname: str) -> Machine:
         """Boots from a copy of `disk`, which stays unchanged."""

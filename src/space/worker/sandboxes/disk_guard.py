@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from space.linux.cgroups import Cgroup
@@ -29,24 +30,18 @@ class _Usage(NamedTuple):
     """Writing over blocks that are shared with a snapshot takes room, and leaves the size as it is."""
 
 
+@dataclass
 class DiskGuard:
     """Creates stop at the reserve. At half of it, growing sandboxes are paused; at a quarter, all writers."""
 
-    def __init__(
-        self,
-        store: LocalStore,
-        cgroup: Cgroup,
-        sandboxes: SandboxRegistry,
-        cache: SnapshotCache,
-        reserve_mib: int,
-        tasks: Tasks,
-    ) -> None:
-        self._store = store
-        self._cgroup = cgroup
-        self._sandboxes = sandboxes
-        self._cache = cache
-        self._reserve_mib = reserve_mib
-        self._tasks = tasks
+    _store: LocalStore
+    _cgroup: Cgroup
+    _sandboxes: SandboxRegistry
+    _cache: SnapshotCache
+    _reserve_mib: int
+    _tasks: Tasks
+
+    def __post_init__(self) -> None:
         self._baselines: dict[SandboxMachine, _Usage] = {}
         self._reclaiming: asyncio.Task[None] | None = None
 

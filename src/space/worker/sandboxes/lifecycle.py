@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from dataclasses import dataclass
 from functools import partial
 
 from space.installation import Installation
@@ -23,25 +24,18 @@ from space.worker.storage.snapshot_cache import SnapshotCache
 logger = logging.getLogger(__name__)
 
 
+@dataclass
 class LifecycleSteps:
-    def __init__(
-        self,
-        sandboxes: SandboxRegistry,
-        pools: WarmPools,
-        launcher: Launcher,
-        cache: SnapshotCache,
-        storage: ObjectStorage,
-        disks: DiskBoot,
-        installation: Installation,
-    ) -> None:
-        self._sandboxes = sandboxes
-        self._pools = pools
-        self._launcher = launcher
-        self._cache = cache
-        self._storage = storage
-        self._disks = disks
+    _sandboxes: SandboxRegistry
+    _pools: WarmPools
+    _launcher: Launcher
+    _cache: SnapshotCache
+    _storage: ObjectStorage
+    _disks: DiskBoot
+    _installation: Installation
+
+    def __post_init__(self) -> None:
         self._captures = asyncio.Semaphore(hardware.cores())
-        self._installation = installation
 
     async def start(self, call: calls.Start) -> StartPath:
         token = FencingToken(call.sandbox_id, call.generation, pod_ref=call.pod, keys=call.keys)

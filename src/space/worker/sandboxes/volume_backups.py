@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from space.linux import files
@@ -24,20 +24,15 @@ from space.worker.storage.snapshot_cache import SnapshotCache
 _NO_DISK = SavedVolume(None, "its files are in its memory; suspend it, and start it from its disk")
 
 
+@dataclass
 class VolumeBackups:
-    def __init__(
-        self,
-        sandboxes: SandboxRegistry,
-        disks: DiskBoot,
-        cache: SnapshotCache,
-        storage: ObjectStorage,
-        buffer: DiskBuffer,
-    ) -> None:
-        self._sandboxes = sandboxes
-        self._disks = disks
-        self._cache = cache
-        self._storage = storage
-        self._buffer = buffer
+    _sandboxes: SandboxRegistry
+    _disks: DiskBoot
+    _cache: SnapshotCache
+    _storage: ObjectStorage
+    _buffer: DiskBuffer
+
+    def __post_init__(self) -> None:
         self._busy: set[str] = set()
         self._readers = reader_limit()
 

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Coroutine
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -15,13 +15,11 @@ from space.model.errors import (
     FailedPrecondition,
     Forbidden,
     GuestError,
-    InvalidRequest,
-    NotFound,
-    RateLimited,
     SpaceError,
 )
 from space.model.limits import MIB
 from space.model.text import printable
+from space.rpc.agent.calls import REPLY_ERRORS
 from space.rpc.agent.files import FilesClient
 from space.rpc.worker import calls
 from space.rpc.worker.messages import SavedVolume, SnapshotRef, VolumeAttachment
@@ -46,30 +44,22 @@ _SLOWEST_MIB_PER_S = 2
 _MIN_TIMEOUT_S = 600
 
 # Every error that a guest can cause. Any other is the host's, and loses no data.
-_GUEST_ERRORS = (GuestError, InvalidRequest, NotFound, Conflict, Forbidden, RateLimited, FailedPrecondition)
+_GUEST_ERRORS = (GuestError, *REPLY_ERRORS)
 _GONE = SavedVolume(None, "its working copy was gone")
 
 
+@dataclass
 class VolumeManager:
-    def __init__(
-        self,
-        sandboxes: SandboxRegistry,
-        machines: MachineManager,
-        launcher: Launcher,
-        pools: WarmPools,
-        disks: DiskBoot,
-        cache: SnapshotCache,
-        storage: ObjectStorage,
-        buffer: DiskBuffer,
-    ) -> None:
-        self._sandboxes = sandboxes
-        self._machines = machines
-        self._launcher = launcher
-        self._pools = pools
-        self._disks = disks
-        self._cache = cache
-        self._storage = storage
-        self._buffer = buffer
+    _sandboxes: SandboxRegistry
+    _machines: MachineManager
+    _launcher: Launcher
+    _pools: WarmPools
+    _disks: DiskBoot
+    _cache: SnapshotCache
+    _storage: ObjectStorage
+    _buffer: DiskBuffer
+
+    def __post_init__(self) -> None:
         self._readers = reader_limit()
 
     async def mount(self, call: calls.MountVolumes) -> str | None:
