@@ -1,6 +1,5 @@
 """How much a guest can make a download write."""
 
-import inspect
 import io
 import tarfile
 
@@ -10,7 +9,6 @@ from typer.testing import CliRunner
 
 from space import Client, InvalidRequest, Sandbox
 from space.cli import files as cli
-from space.client.files import AsyncFiles, Files
 from space.model.errors import GuestError
 from space.model.limits import DEFAULT_MAX_DOWNLOAD_BYTES, MIB
 
@@ -64,10 +62,6 @@ def test_what_is_past_the_default_is_refused_before_it_is_written(sending, tmp_p
     with pytest.raises(GuestError, match=f"more than {size - 1} bytes.*max_bytes.*--max-size"):
         sending(kind, header("large", size), size).files.download("it", tmp_path / "it")
     assert not list(tmp_path.iterdir())
-
-
-def test_both_sdks_have_the_same_default():
-    assert inspect.signature(Files.download) == inspect.signature(AsyncFiles.download)
 
 
 @pytest.mark.parametrize(("kind", "body"), [("directory", archive(2, 2)), ("file", b"1234")], ids=["d", "f"])

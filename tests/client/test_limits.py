@@ -9,7 +9,7 @@ import pytest
 
 from space import Client, InvalidRequest, Sandbox, ServiceUnavailable
 from space.client import code, commands, files, unpacking
-from space.client.contexts import pack_context
+from space.client.build_context import pack_context
 from space.model.dockerfile import ignore
 from space.model.errors import GuestError
 from space.model.limits import MIB

@@ -146,7 +146,7 @@ def test_an_abandoned_stream_can_be_collected_in_the_middle_of_a_request(server,
         del process, events, cycle
 
         def collect_under_the_pools_lock():
-            with client._http.transport._client._transport._pool._optional_thread_lock:
+            with client._twin._http.transport._client._transport._pool._optional_thread_lock:
                 gc.collect()
 
         in_background(collect_under_the_pools_lock).result(WAIT_TIMEOUT_S)

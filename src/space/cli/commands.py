@@ -11,7 +11,7 @@ from space.cli.local_server import ensure_server
 from space.cli.sandboxes import SANDBOX_HELP, id_of
 
 if TYPE_CHECKING:
-    from space.client.values import CommandOptions
+    from space.client.options import CommandOptions
 
 app = typer.Typer()
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from space.cli import keyboard
 from space.client import AsyncClient, AsyncProcess, AsyncSandbox, Result, SpaceError
-from space.client.values import CommandOptions, SandboxOptions
+from space.client.options import CommandOptions, SandboxOptions
 from space.model.text import printable
 from space.tasks import Tasks, first_of, in_background
 

@@ -11,7 +11,7 @@ import typer
 from space.model.durations import parse_duration
 
 if TYPE_CHECKING:
-    from space.client.values import SandboxOptions
+    from space.client.options import SandboxOptions
 
 
 class PullPolicy(StrEnum):
@@ -63,7 +63,7 @@ Yes = Annotated[bool, typer.Option("--yes", "-y", help="Install packages without
 
 
 def context_names() -> list[str]:
-    from space.client.logins import LOCAL, Logins
+    from space.client.saved_logins import LOCAL, Logins
 
     return [LOCAL, *Logins.read().contexts]
 

@@ -1,17 +1,18 @@
 """The Python SDK. `space` offers the same names."""
 
-from space.client.asynchronous import AsyncClient, AsyncEventStream, AsyncProcess, AsyncSandbox
+from space.client.asynchronous import AsyncClient, AsyncSandbox
 from space.client.code import CodeContext, CodeError, CodeResult, Execution
+from space.client.commands import AsyncProcess, Process
 from space.client.egress import EgressEvent, SecretInfo, credential, policy
-from space.client.events import LifecycleEvent
+from space.client.events import AsyncEventStream, EventStream, LifecycleEvent
 from space.client.files import FileInfo
 from space.client.forwarding import Forward
-from space.client.lifecycle import SnapshotInfo
 from space.client.nodes import NodeInfo
 from space.client.ports import Port
-from space.client.synchronous import Client, EventStream, Process, Sandbox
+from space.client.results import CommandFailed, Output, ProcessInfo, Result
+from space.client.sandboxes import SandboxInfo, SnapshotInfo
+from space.client.synchronous import Client, Sandbox
 from space.client.templates import TemplateInfo
-from space.client.values import CommandFailed, Output, ProcessInfo, Result, SandboxInfo
 from space.client.volumes import VolumeInfo
 from space.client.watches import FileEvent
 from space.model.errors import (

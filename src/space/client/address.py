@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
-from space.client import logins
+from space.client import saved_logins
 from space.installation import Installation
 from space.model.errors import HostError, InvalidRequest, ServiceUnavailable, Unauthorized
 
@@ -18,7 +18,7 @@ class ServerAddress:
 
 def configured_url() -> str | None:
     """Returns the URL of a configured server, or None to use the one on this machine."""
-    return login.url if (login := logins.chosen()) else _url_of_environment()
+    return login.url if (login := saved_logins.chosen()) else _url_of_environment()
 
 
 def _url_of_environment() -> str | None:
@@ -31,7 +31,7 @@ def _has_context() -> bool:
 
 def find_address(url: str | None = None, api_key: str | None = None) -> ServerAddress:
     """Looks in the arguments, then the environment or a context, then this machine's installation."""
-    if not url and (login := logins.chosen()):
+    if not url and (login := saved_logins.chosen()):
         url, api_key = login.url, api_key or login.api_key
     data_plane_url = None if url else _url_of_environment() and os.environ.get("SPACE_DATA_PLANE_URL")
     url = url or _url_of_environment()

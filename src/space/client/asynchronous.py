@@ -1,102 +1,61 @@
-"""The asyncio SDK. Each method is documented on its twin in `synchronous`."""
+"""The asyncio SDK. `synchronous` has its blocking twin."""
 
 import builtins
 from collections.abc import Awaitable, Mapping, Sequence
 from typing import Any, Self, Unpack
+from urllib.parse import urlencode
 
-from space.client import egress, lifecycle, sandboxes
+from space.client import commands, sandboxes
 from space.client.address import find_address
-from space.client.code import AsyncCodeContexts, CodeContext, Execution, OnText, cell_of, execute
-from space.client.commands import RunningCommand
-from space.client.egress import BindOptions, EgressEvent, Policy, SecretInfo, SecretOptions, SecretScope
-from space.client.events import EventReader, LifecycleEvent
+from space.client.code import AsyncCodeContexts, CodeContext, Execution, OnText, execute, id_of
+from space.client.commands import AsyncProcess
+from space.client.egress import (
+    BindOptions,
+    EgressEvent,
+    Policy,
+    SecretInfo,
+    SecretOptions,
+    SecretScope,
+    with_lists,
+)
+from space.client.events import AsyncEventStream
 from space.client.files import AsyncFiles
-from space.client.http import Http
-from space.client.lifecycle import SnapshotInfo
+from space.client.http import Http, once, segment
 from space.client.nodes import AsyncNodes
-from space.client.ports import AsyncPorts
-from space.client.templates import AsyncTemplates
-from space.client.transport import AsyncTransport
-from space.client.values import (
+from space.client.options import (
     Argv,
     CommandOptions,
     Duration,
     Metadata,
-    Output,
-    ProcessInfo,
-    Result,
-    SandboxInfo,
     SandboxOptions,
+    duration,
+    filters_of,
+    given,
 )
+from space.client.ports import AsyncPorts
+from space.client.results import ProcessInfo, Result
+from space.client.sandboxes import SandboxInfo, SnapshotInfo, all_pages, path_of, snapshot_path
+from space.client.templates import AsyncTemplates
+from space.client.transport import AsyncTransport, BlockingTransport
 from space.client.volumes import AsyncVolumes
-
-
-class AsyncProcess:
-    def __init__(self, command: RunningCommand) -> None:
-        self.id = command.id
-        self._command = command
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> Output:
-        if output := await self._command.read():
-            return output
-        raise StopAsyncIteration
-
-    async def wait(self) -> Result:
-        return await self._command.wait()
-
-    async def signal(self, number: int) -> None:
-        await self._command.signal(number)
-
-    async def kill(self) -> None:
-        await self._command.kill()
-
-    async def write(self, data: str | bytes) -> None:
-        await self._command.write(data)
-
-    async def close_stdin(self) -> None:
-        await self._command.close_stdin()
-
-    async def resize(self, columns: int, rows: int) -> None:
-        await self._command.resize(columns, rows)
-
-    async def detach(self) -> None:
-        await self._command.detach()
-
-
-class AsyncEventStream:
-    def __init__(self, reader: EventReader) -> None:
-        self._reader = reader
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> LifecycleEvent:
-        return await self._reader.next()
-
-    async def close(self) -> None:
-        await self._reader.close()
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await self.close()
+from space.model.errors import NotFound
 
 
 class AsyncSandbox:
     """`async with await AsyncSandbox.create() as sandbox:` deletes it on the way out."""
 
-    def __init__(self, sandbox_id: str, client: "AsyncClient") -> None:
+    def __init__(
+        self, sandbox_id: str, client: "AsyncClient", accepted: dict[str, Any] | None = None
+    ) -> None:
+        """`accepted` is the reply to a create that may still be under way."""
         self.id = sandbox_id
         self._client = client
         self._http = client._http
+        self._path = path_of(sandbox_id)
         self.files = AsyncFiles(self._http, sandbox_id)
         self.ports = AsyncPorts(self._http, sandbox_id)
         self.code_contexts = AsyncCodeContexts(self._http, sandbox_id)
-        self._accepted: dict[str, Any] | None = None
+        self._accepted = accepted
         # Connections belong to one event loop, so there can be no default client for all to share.
         self._own_client: AsyncClient | None = None
 
@@ -111,7 +70,7 @@ class AsyncSandbox:
         return await _owning(client, client.connect(sandbox_id))
 
     async def info(self) -> SandboxInfo:
-        return await sandboxes.info(self._http, self.id)
+        return SandboxInfo.from_json(await self._http.call("GET", self._path))
 
     async def run(
         self,
@@ -120,13 +79,14 @@ class AsyncSandbox:
         input: str | bytes | None = None,  # noqa: A002
         **options: Unpack[CommandOptions],
     ) -> Result:
-        return await RunningCommand.run(self._http, self.id, command, options, input)
+        """Runs a command to its end. A failing command is a result, not an exception: see `Result.check`."""
+        return await commands.run(self._http, self.id, command, options, input)
 
     async def stream(self, command: Argv, **options: Unpack[CommandOptions]) -> AsyncProcess:
-        return AsyncProcess(await RunningCommand.start(self._http, self.id, command, options, attached=True))
+        return await commands.start(self._http, self.id, command, options, attached=True)
 
     async def start(self, command: Argv, **options: Unpack[CommandOptions]) -> AsyncProcess:
-        return AsyncProcess(await RunningCommand.start(self._http, self.id, command, options, attached=False))
+        return await commands.start(self._http, self.id, command, options, attached=False)
 
     async def run_code(
         self,
@@ -139,42 +99,62 @@ class AsyncSandbox:
         on_stdout: OnText | None = None,
         on_stderr: OnText | None = None,
     ) -> Execution:
-        cell = cell_of(code, language, context, env, timeout)
+        """Runs a cell in a sandbox of `code-interpreter-v1`. A failure or a timeout is its `error`."""
+        cell = {
+            "code": code,
+            "language": language,
+            "context_id": None if context is None else id_of(context),
+            "env": dict(env or {}),
+            "timeout": None if timeout is None else duration(timeout),
+        }
         return await execute(self._http, self.id, cell, on_stdout, on_stderr)
 
     def process(self, process_id: str) -> AsyncProcess:
-        return AsyncProcess(RunningCommand(self._http, self.id, process_id))
+        return AsyncProcess(self._http, self.id, process_id)
 
     async def processes(self) -> list[ProcessInfo]:
-        return await sandboxes.processes(self._http, self.id)
+        return [
+            ProcessInfo.from_json(each) for each in await all_pages(self._http, f"{self._path}/processes")
+        ]
 
     async def pause(self) -> None:
-        await lifecycle.act(self._http, self.id, "pause")
+        """Freezes the sandbox in the host's memory. That is quick, and not durable."""
+        await self._act("pause")
 
     async def suspend(self) -> None:
-        await lifecycle.act(self._http, self.id, "suspend")
+        """Stores the sandbox's memory and disk durably, and frees its room on the host."""
+        await self._act("suspend")
 
     async def wake(self) -> None:
-        await lifecycle.act(self._http, self.id, "wake")
+        """Undoes a pause or a suspend."""
+        await self._act("wake")
 
     async def start_from_disk(self, *, runtime: str | None = None) -> str:
-        return await lifecycle.start_from_disk(self._http, self.id, runtime)
+        """Boots the sandbox anew. Returns where its files came from: `own`, `snapshot` or `template`."""
+        result = await self._act("start", {"runtime": runtime})
+        return str(result["controller_response"].get("disk", "own"))
 
     async def fork(self, count: int = 1, *, metadata: Metadata | None = None) -> list["AsyncSandbox"]:
-        ids = await lifecycle.fork(self._http, self.id, count, metadata)
-        return [self._child(child_id) for child_id in ids]
+        return [self._child(each) for each in await sandboxes.fork(self._http, self.id, count, metadata)]
 
     async def checkpoint(self, name: str | None = None, *, temporary: bool = False) -> SnapshotInfo:
-        return await lifecycle.checkpoint(self._http, self.id, name, temporary)
+        """Stores a snapshot, which stays until it is deleted, or if `temporary` until the sandbox is."""
+        result = await self._act("checkpoint", {"name": name, "temporary": temporary})
+        path = snapshot_path(result["controller_response"]["snapshot_id"])
+        return SnapshotInfo.from_json(await self._http.call("GET", path))
 
     async def rollback(self, snapshot: str | SnapshotInfo) -> None:
-        await lifecycle.rollback(self._http, self.id, snapshot)
+        """Restores one of the sandbox's snapshots, by name or id. All that it has done since is lost."""
+        await self._act("rollback", {"snapshot_name": snapshot if isinstance(snapshot, str) else snapshot.id})
 
     async def snapshots(self) -> list[SnapshotInfo]:
-        return await lifecycle.snapshots(self._http, self.id)
+        return await self._client.snapshots(self.id)
 
     async def set_timeout(self, idle_timeout: Duration) -> None:
-        await lifecycle.set_timeout(self._http, self.id, idle_timeout)
+        """Sets how long the sandbox may be idle, counting from now."""
+        await self._http.call(
+            "POST", f"{self._path}:set_timeout", {"timeout": duration(idle_timeout)}, once()
+        )
 
     async def wait_ready(self) -> Self:
         if self._accepted:
@@ -182,25 +162,43 @@ class AsyncSandbox:
         return self
 
     async def events(self, *, after: int | None = None) -> AsyncEventStream:
-        return AsyncEventStream(await EventReader(self._http, self.id, None, after).open())
+        return await AsyncEventStream(self._http, self.id, None, after).open()
 
     async def network_policy(self) -> dict[str, Any] | None:
-        return await egress.get_policy(self._http, self.id)
+        """Returns the sandbox's policy, or None if it has none, and so no network."""
+        try:
+            return dict(await self._http.call("GET", f"{self._path}/network-policy"))
+        except NotFound as error:
+            if error.details.get("reason") != "no_policy":
+                raise
+            return None
 
     async def set_network_policy(self, policy: Policy | None) -> None:
-        await egress.set_policy(self._http, self.id, policy)
+        """Replaces the policy, and cuts the connections that it forbids. None restores the template's."""
+        change = (
+            {"mode": "inherit_template_default"}
+            if policy is None
+            else {"mode": "set", "policy": dict(policy)}
+        )
+        accepted = await self._http.call("PATCH", self._path, {"network_policy": change}, once())
+        await sandboxes.wait(self._http, accepted)
 
     async def suggest_network_policy(self) -> dict[str, Any]:
-        return await egress.suggest_policy(self._http, self.id)
+        """Returns the policy, plus what was denied for want of a rule. The guest chose those: review them."""
+        return dict(await self._http.call("GET", f"{self._path}/network-policy/suggestion"))
 
     async def egress_events(
         self, *, decision: str | None = None, after: int = 0, limit: int | None = None
     ) -> list[EgressEvent]:
-        return await egress.events(self._http, self.id, decision, after, limit)
+        """Lists the gateway's decisions, oldest first. `after` is an event's id."""
+        return await self._client.egress_events(self.id, decision=decision, after=after, limit=limit)
 
     async def delete(self, *, missing_ok: bool = False) -> None:
         try:
-            await sandboxes.delete(self._http, self.id, missing_ok=missing_ok)
+            await sandboxes.wait(self._http, await self._http.call("DELETE", self._path, headers=once()))
+        except NotFound:
+            if not missing_ok:
+                raise
         finally:
             if self._own_client:
                 await self._own_client.close()
@@ -214,6 +212,11 @@ class AsyncSandbox:
     def __repr__(self) -> str:
         return f"<AsyncSandbox {self.id}>"
 
+    async def _act(self, action: str, body: object = None) -> dict[str, Any]:
+        """Runs a lifecycle action, and returns the operation's result."""
+        accepted = await self._http.call("POST", f"{self._path}:{action}", body, once())
+        return await sandboxes.wait(self._http, accepted)
+
     def _child(self, sandbox_id: str) -> "AsyncSandbox":
         own_client = self._own_client and AsyncClient()
         child = AsyncSandbox(sandbox_id, own_client or self._client)
@@ -222,9 +225,11 @@ class AsyncSandbox:
 
 
 class AsyncClient:
+    _make_transport: type[AsyncTransport | BlockingTransport] = AsyncTransport
+
     def __init__(self, url: str | None = None, api_key: str | None = None) -> None:
         address = find_address(url, api_key)
-        self._http = Http(address, AsyncTransport(address))
+        self._http = Http(address, self._make_transport(address))
         self.templates = AsyncTemplates(self._http)
         self.volumes = AsyncVolumes(self._http)
         self.nodes = AsyncNodes(self._http)
@@ -233,12 +238,15 @@ class AsyncClient:
         return AsyncSandbox(await sandboxes.create(self._http, template, options), self)
 
     async def connect(self, sandbox_id: str) -> AsyncSandbox:
-        return AsyncSandbox((await sandboxes.info(self._http, sandbox_id)).id, self)
+        return AsyncSandbox((await self._http.call("GET", path_of(sandbox_id)))["id"], self)
 
     async def list(
         self, *, state: str | Sequence[str] | None = None, metadata: Metadata | None = None
     ) -> builtins.list[SandboxInfo]:
-        return await sandboxes.matching(self._http, state, metadata)
+        """Lists sandboxes, newest first."""
+        query = [("state", name) for name in ([state] if isinstance(state, str) else state or ())]
+        query += filters_of(metadata)
+        return [SandboxInfo.from_json(each) for each in await all_pages(self._http, "/v1/sandboxes", query)]
 
     async def create_many(
         self,
@@ -248,43 +256,52 @@ class AsyncClient:
         wait: bool = True,
         **options: Unpack[SandboxOptions],
     ) -> builtins.list[AsyncSandbox]:
-        batch = await lifecycle.create_many(self._http, count, template, options, waiting=wait)
-        made = [AsyncSandbox(accepted["sandbox_id"], self) for accepted in batch]
-        for sandbox, accepted in zip(made, batch, strict=True):
-            sandbox._accepted = accepted
-        return made
+        batch = await sandboxes.create_many(self._http, count, template, options, waiting=wait)
+        return [AsyncSandbox(accepted["sandbox_id"], self, accepted) for accepted in batch]
 
     async def delete_many(self, *, metadata: Metadata) -> builtins.list[str]:
-        return await lifecycle.delete_many(self._http, metadata)
+        """Deletes the sandboxes that have all this metadata, and returns their ids."""
+        return await sandboxes.delete_many(self._http, metadata)
 
     async def events(self, *, metadata: Metadata | None = None, after: int | None = None) -> AsyncEventStream:
-        return AsyncEventStream(await EventReader(self._http, None, metadata, after).open())
+        return await AsyncEventStream(self._http, None, metadata, after).open()
 
     async def snapshots(self, sandbox_id: str | None = None) -> builtins.list[SnapshotInfo]:
-        return await lifecycle.snapshots(self._http, sandbox_id)
+        """Lists snapshots, newest first, including those of deleted sandboxes."""
+        query = [] if sandbox_id is None else [("sandbox_id", sandbox_id)]
+        return [SnapshotInfo.from_json(each) for each in await all_pages(self._http, "/v1/snapshots", query)]
 
     async def delete_snapshot(self, snapshot: str | SnapshotInfo) -> None:
-        await lifecycle.delete_snapshot(self._http, snapshot)
+        await self._http.delete(snapshot_path(snapshot if isinstance(snapshot, str) else snapshot.id))
 
     async def store_template(self, template: str) -> str:
-        return await lifecycle.store_template(self._http, template)
+        """Puts a template in the object store, and returns its digest."""
+        return str((await self._http.call("POST", "/v1/templates:store", {"template": template}))["digest"])
 
     async def register_template(self, template: str, *, bucket: str, digest: str) -> None:
-        await lifecycle.register_template(self._http, template, digest, bucket)
+        """Copies a template from a bucket that the operator trusts, and names it for this organization."""
+        body = {"template": template, "digest": digest, "bucket": bucket}
+        await self._http.call("POST", "/v1/templates:register", body)
 
     async def set_secret(self, name: str, value: str, **options: Unpack[SecretOptions]) -> SecretInfo:
-        return await egress.set_secret(self._http, name, value, options)
+        """Stores a secret for its `hosts`, or gives it a new value. By default it is the project's."""
+        body = with_lists({"value": value, **given(options, SecretOptions.__optional_keys__)})
+        return SecretInfo.from_json(await self._http.call("PUT", f"/v1/secrets/{segment(name)}", body))
 
     async def bind_secret(
         self, name: str, hosts: str | Sequence[str], **options: Unpack[BindOptions]
     ) -> SecretInfo:
-        return await egress.bind_secret(self._http, name, hosts, options)
+        """Replaces the hosts that a secret may be sent to. It needs an admin's key."""
+        body = with_lists({"hosts": hosts, **given(options, BindOptions.__optional_keys__)})
+        return SecretInfo.from_json(await self._http.call("PATCH", f"/v1/secrets/{segment(name)}", body))
 
     async def delete_secret(self, name: str, **options: Unpack[SecretScope]) -> None:
-        await egress.delete_secret(self._http, name, options)
+        """Revokes a secret, also for running sandboxes."""
+        query = urlencode(given(options, SecretScope.__optional_keys__))
+        await self._http.delete(f"/v1/secrets/{segment(name)}?{query}")
 
     async def secrets(self) -> builtins.list[SecretInfo]:
-        return await egress.secrets(self._http)
+        return [SecretInfo.from_json(each) for each in await all_pages(self._http, "/v1/secrets")]
 
     async def egress_events(
         self,
@@ -294,10 +311,14 @@ class AsyncClient:
         after: int = 0,
         limit: int | None = None,
     ) -> builtins.list[EgressEvent]:
-        return await egress.events(self._http, sandbox_id, decision, after, limit)
+        """Lists the gateway's decisions for one sandbox, even a deleted one, or for all; oldest first."""
+        wanted = {"sandbox_id": sandbox_id, "decision": decision, "after": after}
+        query = [(name, str(value)) for name, value in wanted.items() if value is not None]
+        events = await all_pages(self._http, "/v1/egress-events", query, limit)
+        return [EgressEvent.from_json(each) for each in events]
 
     async def egress_profiles(self) -> dict[str, builtins.list[dict[str, Any]]]:
-        return await egress.profiles(self._http)
+        return {each["name"]: each["allow"] for each in await all_pages(self._http, "/v1/egress-profiles")}
 
     async def close(self) -> None:
         await self._http.transport.close()

@@ -24,11 +24,7 @@ async def follow(http: Http, build_id: str, on_log: OnLog) -> dict[str, Any]:
         try:
             events, deadline = Events(await http.open("GET", url, headers={"Last-Event-ID": after})), None
             try:
-                while True:
-                    with http.translate_errors():
-                        event = await events.next()
-                    if not event:
-                        break
+                while event := await events.next():
                     if event["type"] == "completed":
                         return dict(event["build"])
                     after = event["id"]

@@ -4,16 +4,14 @@ import builtins
 import inspect
 import json
 from base64 import b64decode
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-import httpx
-
+from space.client.blocking import Blocking, blocking
 from space.client.http import Http, segment
-from space.client.sandboxes import duration, path_of
-from space.client.transport import Reply, finish
-from space.client.values import Duration
+from space.client.sandboxes import path_of
+from space.client.transport import Reply
 from space.model.errors import ServiceUnavailable
 from space.model.limits import MIB
 
@@ -91,22 +89,6 @@ class Execution:
         return next((result.text for result in self.results if result.is_main_result), None)
 
 
-def cell_of(
-    code: str,
-    language: str | None,
-    context: CodeContext | str | None,
-    env: Mapping[str, str] | None,
-    timeout: Duration | None,
-) -> dict[str, Any]:
-    return {
-        "code": code,
-        "language": language,
-        "context_id": None if context is None else _id_of(context),
-        "env": dict(env or {}),
-        "timeout": None if timeout is None else duration(timeout),
-    }
-
-
 async def execute(
     http: Http, sandbox_id: str, cell: dict[str, Any], on_stdout: OnText | None, on_stderr: OnText | None
 ) -> Execution:
@@ -135,7 +117,7 @@ class _Lines:
                 raise ServiceUnavailable(f"the interpreter sent an event of over {_MAX_LINE_BYTES} bytes")
             try:
                 part = await self._reply.read()
-            except httpx.TransportError:
+            except ServiceUnavailable:
                 part = b""
             if not part:
                 raise ServiceUnavailable(
@@ -195,46 +177,36 @@ class AsyncCodeContexts:
         self._path = f"{path_of(sandbox_id)}/code/contexts"
 
     async def create(self, language: str | None = None, *, cwd: str | None = None) -> CodeContext:
+        """Starts a context, by default for Python and in the user's home."""
         body = {"language": language, "cwd": cwd}
         return _context_of(await self._http.call("POST", self._path, body, retry=False))
 
     async def list(self) -> builtins.list[CodeContext]:
+        """Lists contexts, oldest first, with the default one of each language that has been used."""
         return [_context_of(each) for each in (await self._http.call("GET", self._path))["contexts"]]
 
     async def restart(self, context: CodeContext | str) -> None:
-        await self._http.call("POST", f"{self._path}/{segment(_id_of(context))}:restart")
+        """Ends its cell and its processes, and forgets its variables."""
+        await self._http.call("POST", f"{self._path}/{segment(id_of(context))}:restart")
 
     async def delete(self, context: CodeContext | str) -> None:
-        await self._http.delete(f"{self._path}/{segment(_id_of(context))}")
+        await self._http.delete(f"{self._path}/{segment(id_of(context))}")
 
 
-class CodeContexts:
+class CodeContexts(Blocking[AsyncCodeContexts]):
     """A sandbox's code contexts. Each is a process with its own variables and working directory."""
 
-    def __init__(self, http: Http, sandbox_id: str) -> None:
-        self._contexts = AsyncCodeContexts(http, sandbox_id)
-
-    def create(self, language: str | None = None, *, cwd: str | None = None) -> CodeContext:
-        """Starts a context, by default for Python and in the user's home."""
-        return finish(self._contexts.create(language, cwd=cwd))
-
-    def list(self) -> builtins.list[CodeContext]:
-        """Lists contexts, oldest first, with the default one of each language that has been used."""
-        return finish(self._contexts.list())
-
-    def restart(self, context: CodeContext | str) -> None:
-        """Ends its cell and its processes, and forgets its variables."""
-        finish(self._contexts.restart(context))
-
-    def delete(self, context: CodeContext | str) -> None:
-        finish(self._contexts.delete(context))
+    create = blocking(AsyncCodeContexts.create)
+    list = blocking(AsyncCodeContexts.list)
+    restart = blocking(AsyncCodeContexts.restart)
+    delete = blocking(AsyncCodeContexts.delete)
 
 
 def _context_of(body: dict[str, Any]) -> CodeContext:
     return CodeContext(body["id"], body["language"], body["cwd"])
 
 
-def _id_of(context: CodeContext | str) -> str:
+def id_of(context: CodeContext | str) -> str:
     return context if isinstance(context, str) else context.id
 
 

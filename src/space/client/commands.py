@@ -2,17 +2,21 @@
 
 import os
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, Self
 from urllib.parse import quote
 
 from pybase64 import b64decode
 
+from space.client.blocking import Blocking, blocking
 from space.client.http import MAX_OUTAGE_S, Http, error_from, once
 from space.client.input import InputSocket
-from space.client.sandboxes import given, path_of
+from space.client.options import Argv, CommandOptions, given, to_argv
+from space.client.results import Output, Result
+from space.client.sandboxes import path_of
 from space.client.sse import Events
-from space.client.values import Argv, CommandOptions, Output, Result, to_argv
+from space.client.transport import finish
 from space.model.errors import Conflict, NotFound, ServiceUnavailable, SpaceError, Unauthorized
 from space.model.lifecycle import DORMANT
 from space.model.limits import MIB
@@ -21,7 +25,7 @@ MAX_RESULT_BYTES = 256 * MIB
 """The limit for each stream. A guest must not be able to fill the caller's memory with output."""
 
 
-class RunningCommand:
+class AsyncProcess:
     def __init__(self, http: Http, sandbox_id: str, process_id: str) -> None:
         self.id = process_id
         self._http = http
@@ -36,68 +40,58 @@ class RunningCommand:
         # A socket of its own, so that a resize does not wait behind input that the command is not reading.
         self._resizes = InputSocket(http, self._new_attach)
 
-    @classmethod
-    async def start(
-        cls, http: Http, sandbox_id: str, argv: Argv, options: CommandOptions, *, attached: bool
-    ) -> Self:
-        body = given(options, CommandOptions.__optional_keys__)
-        body["command"] = to_argv(argv)
-        if "cwd" in body:
-            body["cwd"] = os.fspath(body["cwd"])
-        if isinstance(body.get("timeout"), int | float):
-            body["timeout"] = f"{body['timeout']:.6f}s"
-        if size := body.pop("pty", None):
-            columns, rows = (80, 24) if size is True else size
-            body["pty"] = {"cols": columns, "rows": rows}
-        if body.get("stdin") or size:
-            return await cls._start_with_input(http, sandbox_id, body, attached=attached)
-        url = f"{http.address.url}{path_of(sandbox_id)}/commands"
-        events = Events(await http.open("POST", url, body | {"stream": True}, once()))
-        try:
-            with http.translate_errors():
-                if not (first := await events.next()):
-                    raise ServiceUnavailable("the server hung up before it named the command")
-        except BaseException:
-            await events.close()
-            raise
-        command = cls(http, sandbox_id, first["command"]["process_id"])
-        command._events = events
-        if not attached:
-            await command.detach()
-        return command
+    def __aiter__(self) -> Self:
+        return self
 
-    @classmethod
-    async def _start_with_input(
-        cls, http: Http, sandbox_id: str, body: dict[str, Any], *, attached: bool
-    ) -> Self:
-        created = await http.call("POST", f"{path_of(sandbox_id)}/commands", body, once())
-        command = cls(http, sandbox_id, created["process_id"])
-        await command._input.open(created["attach"])
-        if attached:
-            command._events = Events(await http.events(created["attach"]))
-        return command
+    async def __anext__(self) -> Output:
+        if output := await self._read():
+            return output
+        raise StopAsyncIteration
 
-    @classmethod
-    async def run(
-        cls, http: Http, sandbox_id: str, argv: Argv, options: CommandOptions, data: str | bytes | None
-    ) -> Result:
-        command = await cls.start(
-            http, sandbox_id, argv, {**options, "stdin": data is not None}, attached=True
+    async def wait(self) -> Result:
+        """Waits for the exit. The result holds whatever output has not been iterated over."""
+        kept = {"stdout": bytearray(), "stderr": bytearray()}
+        while output := await self._read():
+            room = MAX_RESULT_BYTES - len(kept[output.stream])
+            kept[output.stream] += output.data[:room]
+            self._truncated |= len(output.data) > room
+        assert self._exit
+        self._result = self._result or Result(
+            self._exit["exit_code"],
+            self._exit["status"],
+            self._exit["reason"],
+            self._truncated,
+            bytes(kept["stdout"]),
+            bytes(kept["stderr"]),
         )
-        try:
-            wait_fed = None if data is None else http.transport.spawn(command._feed(data))
-            result = await command.wait()
-            if wait_fed:
-                await wait_fed()
-            return result
-        except BaseException as error:
-            await command.detach()
-            if not isinstance(error, Exception):  # Interrupted or cancelled: as subprocess.run does.
-                with suppress(SpaceError):
-                    await command.kill()
-            raise
+        return self._result
 
-    async def read(self) -> Output | None:
+    async def signal(self, number: int) -> None:
+        """Sends a signal to the command's process group."""
+        await self._http.call("POST", f"{self._path}:signal", {"signal": number}, retry=False)
+
+    async def kill(self) -> None:
+        """Kills the command and all its descendants."""
+        await self._http.call("POST", f"{self._path}:kill")
+
+    async def write(self, data: str | bytes) -> None:
+        """Returns once it has taken the data. As with a pipe, much input needs its output read meanwhile."""
+        await self._input.write(data.encode() if isinstance(data, str) else data)
+
+    async def close_stdin(self) -> None:
+        """Ends the command's input. On a terminal, this is Ctrl-D."""
+        await self._input.control(type="close_stdin")
+
+    async def resize(self, columns: int, rows: int) -> None:
+        await self._resizes.control(type="resize", cols=columns, rows=rows)
+
+    async def detach(self) -> None:
+        """Stops reading, so that the process is no longer held to this reader's pace."""
+        await self._stop_reading()
+        await self._input.close()
+        await self._resizes.close()
+
+    async def _read(self) -> Output | None:
         """Returns the next piece of output, or None once the process has exited."""
         while not self._exit:
             event = await self._next_event()
@@ -114,44 +108,6 @@ class RunningCommand:
                     await self.detach()
                     raise Unauthorized("the command's session has been revoked")
         return None
-
-    async def wait(self) -> Result:
-        """Waits for the exit. The result has whatever output has not been read."""
-        kept = {"stdout": bytearray(), "stderr": bytearray()}
-        while output := await self.read():
-            room = MAX_RESULT_BYTES - len(kept[output.stream])
-            kept[output.stream] += output.data[:room]
-            self._truncated |= len(output.data) > room
-        assert self._exit
-        self._result = self._result or Result(
-            self._exit["exit_code"],
-            self._exit["status"],
-            self._exit["reason"],
-            self._truncated,
-            bytes(kept["stdout"]),
-            bytes(kept["stderr"]),
-        )
-        return self._result
-
-    async def signal(self, number: int) -> None:
-        await self._http.call("POST", f"{self._path}:signal", {"signal": number}, retry=False)
-
-    async def kill(self) -> None:
-        await self._http.call("POST", f"{self._path}:kill")
-
-    async def write(self, data: str | bytes) -> None:
-        await self._input.write(data.encode() if isinstance(data, str) else data)
-
-    async def close_stdin(self) -> None:
-        await self._input.control(type="close_stdin")
-
-    async def resize(self, columns: int, rows: int) -> None:
-        await self._resizes.control(type="resize", cols=columns, rows=rows)
-
-    async def detach(self) -> None:
-        await self._stop_reading()
-        await self._input.close()
-        await self._resizes.close()
 
     async def _feed(self, data: str | bytes) -> None:
         try:
@@ -174,9 +130,7 @@ class RunningCommand:
         while True:
             try:
                 self._events = self._events or await self._attach()
-                with self._http.translate_errors():
-                    event = await self._events.next()
-                if not event:
+                if not (event := await self._events.next()):
                     raise ServiceUnavailable("the server ended the stream early")
                 if event["type"] == "error":
                     raise error_from(event)
@@ -212,7 +166,85 @@ class RunningCommand:
 
     async def _finish_reading(self) -> None:
         """A response that is read to its end leaves its connection fit for the next request."""
-        with suppress(ServiceUnavailable), self._http.translate_errors():
+        with suppress(ServiceUnavailable):
             while self._events and await self._events.next():
                 pass
         await self.detach()
+
+
+class Process(Blocking[AsyncProcess]):
+    """A command in a sandbox. Iterating gives its output as it comes."""
+
+    wait = blocking(AsyncProcess.wait)
+    signal = blocking(AsyncProcess.signal)
+    kill = blocking(AsyncProcess.kill)
+    write = blocking(AsyncProcess.write)
+    close_stdin = blocking(AsyncProcess.close_stdin)
+    resize = blocking(AsyncProcess.resize)
+    detach = blocking(AsyncProcess.detach)
+
+    def __init__(self, twin: AsyncProcess) -> None:
+        super().__init__(twin)
+        self.id = twin.id
+
+    def __iter__(self) -> Iterator[Output]:
+        while output := finish(self._twin._read()):
+            yield output
+
+
+async def start(
+    http: Http, sandbox_id: str, argv: Argv, options: CommandOptions, *, attached: bool
+) -> AsyncProcess:
+    body = given(options, CommandOptions.__optional_keys__)
+    body["command"] = to_argv(argv)
+    if "cwd" in body:
+        body["cwd"] = os.fspath(body["cwd"])
+    if isinstance(body.get("timeout"), int | float):
+        body["timeout"] = f"{body['timeout']:.6f}s"
+    if size := body.pop("pty", None):
+        columns, rows = (80, 24) if size is True else size
+        body["pty"] = {"cols": columns, "rows": rows}
+    if body.get("stdin") or size:
+        return await _start_with_input(http, sandbox_id, body, attached=attached)
+    url = f"{http.address.url}{path_of(sandbox_id)}/commands"
+    events = Events(await http.open("POST", url, body | {"stream": True}, once()))
+    try:
+        if not (first := await events.next()):
+            raise ServiceUnavailable("the server hung up before it named the command")
+    except BaseException:
+        await events.close()
+        raise
+    command = AsyncProcess(http, sandbox_id, first["command"]["process_id"])
+    command._events = events
+    if not attached:
+        await command.detach()
+    return command
+
+
+async def _start_with_input(
+    http: Http, sandbox_id: str, body: dict[str, Any], *, attached: bool
+) -> AsyncProcess:
+    created = await http.call("POST", f"{path_of(sandbox_id)}/commands", body, once())
+    command = AsyncProcess(http, sandbox_id, created["process_id"])
+    await command._input.open(created["attach"])
+    if attached:
+        command._events = Events(await http.events(created["attach"]))
+    return command
+
+
+async def run(
+    http: Http, sandbox_id: str, argv: Argv, options: CommandOptions, data: str | bytes | None
+) -> Result:
+    command = await start(http, sandbox_id, argv, {**options, "stdin": data is not None}, attached=True)
+    try:
+        wait_fed = None if data is None else http.transport.spawn(command._feed(data))
+        result = await command.wait()
+        if wait_fed:
+            await wait_fed()
+        return result
+    except BaseException as error:
+        await command.detach()
+        if not isinstance(error, Exception):  # Interrupted or cancelled: as subprocess.run does.
+            with suppress(SpaceError):
+                await command.kill()
+        raise

@@ -1,15 +1,11 @@
-"""The SDK's logic for network policies, secrets and the audit log."""
+"""Network policies, and the records of secrets and of the egress log."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Literal, Self, TypedDict
-from urllib.parse import urlencode
 
-from space.client.http import Http, once, segment
-from space.client.sandboxes import all_pages, given, path_of, wait
-from space.client.values import fields_of
-from space.model.errors import NotFound
+from space.client.http import fields_of
 
 Policy = Mapping[str, Any]
 """A network policy, as the API has it: see docs/egress.md."""
@@ -119,60 +115,8 @@ def policy(
     return {"egress": egress, "network_credential_rules": list(credentials)}
 
 
-async def get_policy(http: Http, sandbox_id: str) -> dict[str, Any] | None:
-    try:
-        return dict(await http.call("GET", f"{path_of(sandbox_id)}/network-policy"))
-    except NotFound as error:
-        if error.details.get("reason") != "no_policy":
-            raise
-        return None
-
-
-async def set_policy(http: Http, sandbox_id: str, wanted: Policy | None) -> None:
-    change = (
-        {"mode": "inherit_template_default"} if wanted is None else {"mode": "set", "policy": dict(wanted)}
-    )
-    await wait(http, await http.call("PATCH", path_of(sandbox_id), {"network_policy": change}, once()))
-
-
-async def suggest_policy(http: Http, sandbox_id: str) -> dict[str, Any]:
-    return dict(await http.call("GET", f"{path_of(sandbox_id)}/network-policy/suggestion"))
-
-
-async def events(
-    http: Http, sandbox_id: str | None, decision: str | None, after: int, limit: int | None
-) -> list[EgressEvent]:
-    wanted = {"sandbox_id": sandbox_id, "decision": decision, "after": after}
-    query = [(name, str(value)) for name, value in wanted.items() if value is not None]
-    return [EgressEvent.from_json(item) for item in await all_pages(http, "/v1/egress-events", query, limit)]
-
-
-async def profiles(http: Http) -> dict[str, list[dict[str, Any]]]:
-    return {item["name"]: item["allow"] for item in await all_pages(http, "/v1/egress-profiles", [])}
-
-
-async def set_secret(http: Http, name: str, value: str, options: SecretOptions) -> SecretInfo:
-    body = _with_lists({"value": value, **given(options, SecretOptions.__optional_keys__)})
-    return SecretInfo.from_json(await http.call("PUT", f"/v1/secrets/{segment(name)}", body))
-
-
-async def bind_secret(http: Http, name: str, hosts: str | Sequence[str], options: BindOptions) -> SecretInfo:
-    body = _with_lists({"hosts": hosts, **given(options, BindOptions.__optional_keys__)})
-    return SecretInfo.from_json(await http.call("PATCH", f"/v1/secrets/{segment(name)}", body))
-
-
-def _with_lists(body: dict[str, Any]) -> dict[str, Any]:
+def with_lists(body: dict[str, Any]) -> dict[str, Any]:
     return body | {name: _listed(body[name]) for name in ("hosts", "headers") if body.get(name) is not None}
-
-
-async def delete_secret(http: Http, name: str, options: SecretScope) -> None:
-    await http.delete(
-        f"/v1/secrets/{segment(name)}?{urlencode(given(options, SecretScope.__optional_keys__))}"
-    )
-
-
-async def secrets(http: Http) -> list[SecretInfo]:
-    return [SecretInfo.from_json(item) for item in await all_pages(http, "/v1/secrets", [])]
 
 
 def _listed(texts: Sequence[str]) -> list[str]:

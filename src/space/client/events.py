@@ -7,9 +7,10 @@ from typing import Any, Self
 from urllib.parse import urlencode
 
 from space.client.http import MAX_OUTAGE_S, Http
-from space.client.sandboxes import filters_of, path_of
+from space.client.options import Metadata, filters_of
+from space.client.sandboxes import path_of
 from space.client.sse import Events
-from space.client.values import Metadata
+from space.client.streams import AsyncStream, Stream
 from space.model.errors import ServiceUnavailable
 
 
@@ -40,7 +41,7 @@ class LifecycleEvent:
         )
 
 
-class EventReader:
+class AsyncEventStream(AsyncStream[LifecycleEvent]):
     """Reads lifecycle events, and resumes after a broken connection without missing any."""
 
     def __init__(
@@ -50,7 +51,6 @@ class EventReader:
         self._path = f"{'/v1' if sandbox_id is None else path_of(sandbox_id)}/lifecycle-events"
         self._query = filters_of(metadata)
         self._after = "now" if after is None else str(after)
-        self._events: Events | None = None
 
     async def open(self) -> Self:
         url = f"{self._http.address.url}{self._path}?{urlencode([*self._query, ('after', self._after)])}"
@@ -65,10 +65,9 @@ class EventReader:
                 if not self._events:
                     await self.open()
                     deadline = None
-                with self._http.translate_errors():
-                    if self._events and (body := await self._events.next()):
-                        self._after = body["id"]
-                        return LifecycleEvent.from_json(body)
+                if self._events and (body := await self._events.next()):
+                    self._after = body["id"]
+                    return LifecycleEvent.from_json(body)
             except ServiceUnavailable:
                 deadline = deadline or time.monotonic() + MAX_OUTAGE_S
                 if time.monotonic() > deadline:
@@ -76,7 +75,6 @@ class EventReader:
             await self.close()
             await self._http.transport.sleep(0.2)
 
-    async def close(self) -> None:
-        events, self._events = self._events, None
-        if events:
-            await events.close()
+
+class EventStream(Stream[LifecycleEvent]):
+    """Lifecycle events, without end. As a context manager, it hangs up on the way out."""

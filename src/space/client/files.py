@@ -1,4 +1,4 @@
-"""The SDK's files. The asyncio class holds the logic; the blocking one documents each method."""
+"""The SDK's files."""
 
 import builtins
 import os
@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import IO, Any, Literal, Self
 from urllib.parse import urlencode
 
-from space.client.http import Http, once
+from space.client.blocking import Blocking, blocking
+from space.client.http import Http, fields_of, once
 from space.client.sandboxes import path_of
 from space.client.transport import Reply, finish
-from space.client.values import fields_of
 from space.client.watches import AsyncWatch, Watch
 from space.model.errors import Conflict, InvalidRequest, NotFound, ServiceUnavailable
 from space.model.limits import DEFAULT_MAX_DOWNLOAD_BYTES, MIB
@@ -64,6 +64,7 @@ class AsyncFiles:
         return AsyncFiles(self._http, self._sandbox_id, user)
 
     async def stat(self, path: AnyPath) -> FileInfo:
+        """Describes a file. A link is described, not followed."""
         return FileInfo.from_json((await self._call("stat", path=os.fspath(path)))["entry"])
 
     async def exists(self, path: AnyPath) -> bool:
@@ -103,11 +104,13 @@ class AsyncFiles:
         return bytes(content)
 
     async def read_text(self, path: AnyPath) -> str:
+        """As UTF-8, with U+FFFD for what is not."""
         return (await self.read(path)).decode(errors="replace")
 
     async def read_into(
         self, path: AnyPath, take: Callable[[bytes], object], *, offset: int = 0, length: int | None = None
     ) -> None:
+        """Hands `take` a file of any size, piece by piece. It goes on after a broken connection."""
         if offset < 0 or (length or 0) < 0:
             raise InvalidRequest("offset and length must not be negative")
         last, version, resumes = "" if length is None else offset + length - 1, None, 0
@@ -135,6 +138,7 @@ class AsyncFiles:
     async def write(
         self, path: AnyPath, data: Data, *, mode: int | None = None, append: bool = False
     ) -> FileInfo:
+        """Replaces the file whole, or not at all. `data` may be an open file or an iterator of any length."""
         whole = data.encode() if isinstance(data, str) else data
         if isinstance(whole, bytes | bytearray | memoryview):
             return await self._put(path, lambda: [bytes(whole)], mode, append, retry=not append)
@@ -144,6 +148,7 @@ class AsyncFiles:
     async def upload(
         self, source: AnyPath, destination: AnyPath, *, on_progress: Progress | None = None
     ) -> None:
+        """Copies a local file or directory to that very path, with its modes and links."""
         from space.client import archives
 
         local = Path(source)
@@ -167,6 +172,10 @@ class AsyncFiles:
         on_progress: Progress | None = None,
         max_bytes: int | None = DEFAULT_MAX_DOWNLOAD_BYTES,
     ) -> None:
+        """Copies a file or directory out. Whatever the guest sends, nothing lands outside `destination`.
+
+        It raises GuestError rather than put more than `max_bytes` of content on disk. None is no limit.
+        """
         from space.client.unpacking import too_large
 
         if max_bytes is not None and max_bytes < 0:
@@ -248,8 +257,7 @@ class AsyncFiles:
 
     async def _next(self, reply: Reply) -> bytes:
         try:
-            with self._http.translate_errors():
-                return await reply.read()
+            return await reply.read()
         except ServiceUnavailable as error:
             raise ServiceUnavailable(
                 "the download was cut short: the sandbox was paused or ended, or a file could not be read"
@@ -267,73 +275,29 @@ class AsyncFiles:
         return f"{self._http.address.url}{self._path}{route}?{urlencode(query, errors='surrogateescape')}"
 
 
-class Files:
+class Files(Blocking[AsyncFiles]):
     """A sandbox's files. A relative path starts where its commands do; missing parents are made."""
 
-    def __init__(self, files: AsyncFiles) -> None:
-        self._files = files
+    stat = blocking(AsyncFiles.stat)
+    exists = blocking(AsyncFiles.exists)
+    list = blocking(AsyncFiles.list)
+    mkdir = blocking(AsyncFiles.mkdir)
+    move = blocking(AsyncFiles.move)
+    remove = blocking(AsyncFiles.remove)
+    read = blocking(AsyncFiles.read)
+    read_text = blocking(AsyncFiles.read_text)
+    read_into = blocking(AsyncFiles.read_into)
+    write = blocking(AsyncFiles.write)
+    upload = blocking(AsyncFiles.upload)
+    download = blocking(AsyncFiles.download)
 
     def as_user(self, user: str | None) -> "Files":
         """The same files, with that user's rights and home."""
-        return Files(self._files.as_user(user))
-
-    def stat(self, path: AnyPath) -> FileInfo:
-        """Describes a file. A link is described, not followed."""
-        return finish(self._files.stat(path))
-
-    def exists(self, path: AnyPath) -> bool:
-        return finish(self._files.exists(path))
-
-    def list(self, path: AnyPath = ".", *, depth: int = 1) -> builtins.list[FileInfo]:
-        return finish(self._files.list(path, depth=depth))
-
-    def mkdir(self, path: AnyPath, *, parents: bool = True) -> None:
-        finish(self._files.mkdir(path, parents=parents))
-
-    def move(self, path: AnyPath, new_path: AnyPath) -> None:
-        finish(self._files.move(path, new_path))
-
-    def remove(self, path: AnyPath, *, recursive: bool = False) -> None:
-        finish(self._files.remove(path, recursive=recursive))
-
-    def read(self, path: AnyPath, *, offset: int = 0, length: int | None = None) -> bytes:
-        return finish(self._files.read(path, offset=offset, length=length))
-
-    def read_text(self, path: AnyPath) -> str:
-        """As UTF-8, with U+FFFD for what is not."""
-        return finish(self._files.read_text(path))
-
-    def read_into(
-        self, path: AnyPath, take: Callable[[bytes], object], *, offset: int = 0, length: int | None = None
-    ) -> None:
-        """Hands `take` a file of any size, piece by piece. It goes on after a broken connection."""
-        finish(self._files.read_into(path, take, offset=offset, length=length))
-
-    def write(self, path: AnyPath, data: Data, *, mode: int | None = None, append: bool = False) -> FileInfo:
-        """Replaces the file whole, or not at all. `data` may be an open file or an iterator of any length."""
-        return finish(self._files.write(path, data, mode=mode, append=append))
-
-    def upload(self, source: AnyPath, destination: AnyPath, *, on_progress: Progress | None = None) -> None:
-        """Copies a local file or directory to that very path, with its modes and links."""
-        finish(self._files.upload(source, destination, on_progress=on_progress))
-
-    def download(
-        self,
-        source: AnyPath,
-        destination: AnyPath,
-        *,
-        on_progress: Progress | None = None,
-        max_bytes: int | None = DEFAULT_MAX_DOWNLOAD_BYTES,
-    ) -> None:
-        """Copies a file or directory out. Whatever the guest sends, nothing lands outside `destination`.
-
-        It raises GuestError rather than put more than `max_bytes` of content on disk. None is no limit.
-        """
-        finish(self._files.download(source, destination, on_progress=on_progress, max_bytes=max_bytes))
+        return Files(self._twin.as_user(user))
 
     def watch(self, path: AnyPath, *, recursive: bool = False) -> Watch:
         """Reports every change from now on."""
-        return Watch(finish(self._files.watch(path, recursive=recursive)))
+        return Watch(finish(self._twin.watch(path, recursive=recursive)))
 
 
 def _created(path: Path, mode: int) -> IO[bytes]:

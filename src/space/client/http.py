@@ -3,8 +3,10 @@
 import json
 import random
 import secrets
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import fields, replace
+from datetime import datetime
 from typing import Any, TypeVar
 from urllib.parse import quote
 
@@ -40,7 +42,7 @@ class Http:
         retry: bool = True,
     ) -> Any:
         reply = await self.open(method, self.address.url + path, body, headers, retry=retry)
-        return json.loads(await self._read_all(reply))
+        return await _read_json(reply)
 
     async def delete(
         self, path: str, means_not_found: Callable[[SpaceError], bool] = lambda _: False
@@ -72,33 +74,21 @@ class Http:
         retry: bool = True,
     ) -> Reply:
         """Returns a successful reply, whose body the caller reads and closes."""
-        headers = {"Authorization": f"Bearer {self.address.api_key}", **(headers or {})}
+        headers = dict(headers or {})
         if body is not None:
             headers["Content-Type"] = "application/json"
         content = None if body is None else json.dumps(body)
-        request = httpx.Request(
-            method, url, headers=headers, content=content, extensions={"timeout": _TIMEOUT}
-        )
-        return await self._with_retries(lambda: self._attempt(request), retry)
+        return await self._with_retries(lambda: self._attempt(method, url, headers, content), retry)
 
     async def send(
         self, method: str, url: str, parts: Callable[[], Iterable[bytes]], *, retry: bool = True
     ) -> Any:
         """Streams a body, which `parts` makes anew for each attempt."""
-        headers = {
-            "Authorization": f"Bearer {self.address.api_key}",
-            "Content-Type": "application/octet-stream",
-        }
-
-        def request() -> httpx.Request:
-            content = self.transport.body(parts())
-            return httpx.Request(
-                method, url, headers=headers, content=content, extensions={"timeout": _TIMEOUT}
-            )
-
-        return json.loads(
-            await self._read_all(await self._with_retries(lambda: self._attempt(request()), retry))
+        headers = {"Content-Type": "application/octet-stream"}
+        reply = await self._with_retries(
+            lambda: self._attempt(method, url, headers, self.transport.body(parts())), retry
         )
+        return await _read_json(reply)
 
     async def events(self, attach: dict[str, Any], after: str | None = None) -> Reply:
         headers = {"Authorization": f"Bearer {attach['token']}"} | ({"Last-Event-ID": after} if after else {})
@@ -109,7 +99,7 @@ class Http:
         return await self.transport.connect(url + query, attach["token"])
 
     @contextmanager
-    def translate_errors(self) -> Iterator[None]:
+    def _translate_errors(self) -> Iterator[None]:
         try:
             yield
         except httpx.TransportError as error:
@@ -131,28 +121,44 @@ class Http:
                 await self.transport.sleep(int(error.details["retry_after"]) + pause_s * random.random())
         return await attempt()
 
-    async def _attempt(self, request: httpx.Request) -> Reply:
-        with self.translate_errors():
-            reply = await self.transport.send(request)
+    async def _attempt(
+        self,
+        method: str,
+        url: str,
+        headers: dict[str, str],
+        content: str | Iterable[bytes] | AsyncIterable[bytes] | None,
+    ) -> Reply:
+        headers = {"Authorization": f"Bearer {self.address.api_key}", **headers}
+        request = httpx.Request(
+            method, url, headers=headers, content=content, extensions={"timeout": _TIMEOUT}
+        )
+        with self._translate_errors():
+            received = await self.transport.send(request)
+
+        async def read() -> bytes:
+            with self._translate_errors():
+                return await received.read()
+
+        reply = replace(received, read=read)
         if 200 <= reply.status < 300:
             return reply
         try:
-            body = json.loads(await self._read_all(reply))
+            body = await _read_json(reply)
             error = error_from(body.get("error", body))
         except (ValueError, LookupError, TypeError, AttributeError):
             kind = ServiceUnavailable if reply.status in (502, 503, 504) else SpaceError
             error = kind(f"{self.address.url} answered {reply.status}, and not in Space's words")
         raise error
 
-    async def _read_all(self, reply: Reply) -> bytes:
-        body = bytearray()
-        try:
-            with self.translate_errors():
-                while part := await reply.read():
-                    body += part
-        finally:
-            await reply.close()
-        return bytes(body)
+
+async def _read_json(reply: Reply) -> Any:
+    body = bytearray()
+    try:
+        while part := await reply.read():
+            body += part
+    finally:
+        await reply.close()
+    return json.loads(body)
 
 
 def error_from(body: dict[str, Any]) -> SpaceError:
@@ -170,3 +176,9 @@ def segment(name: str) -> str:
 def once() -> dict[str, str]:
     """Returns headers that make a request safe to retry."""
     return {"Idempotency-Key": secrets.token_hex(16)}
+
+
+def fields_of(kind: type[Any], body: dict[str, Any], *times: str) -> dict[str, Any]:
+    """Picks a dataclass's fields from a response. `times` names the timestamps to parse, unless null."""
+    parsed = {name: body[name] and datetime.fromisoformat(body[name]) for name in times}
+    return {each.name: body[each.name] for each in fields(kind)} | parsed

@@ -1,4 +1,4 @@
-"""The SDK's ports. The asyncio class holds the logic; the blocking one documents each method."""
+"""The SDK's ports."""
 
 import asyncio
 import builtins
@@ -8,10 +8,11 @@ from contextlib import AbstractAsyncContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+from space.client.blocking import Blocking, blocking
 from space.client.forwarding import Forward, OnError, forwarding
 from space.client.http import Http
 from space.client.sandboxes import path_of
-from space.client.transport import AsyncTransport, finish
+from space.client.transport import AsyncTransport
 from space.tasks import in_background
 
 
@@ -45,12 +46,14 @@ class AsyncPorts:
         self._path = f"{path_of(sandbox_id)}/ports"
 
     async def open(self, port: int, *, public: bool = False) -> Port:
+        """Gives a port a URL for HTTP and WebSockets, and one more token."""
         body = {"visibility": "public" if public else "private"}
         return Port.from_json(
             (await self._http.call("POST", f"{self._path}/{port:d}:open", body))["exposure"]
         )
 
     async def close(self, port: int) -> None:
+        """Revokes a port's tokens and cuts its connections."""
         await self._http.call("POST", f"{self._path}/{port:d}:close")
 
     async def list(self) -> builtins.list[Port]:
@@ -62,24 +65,12 @@ class AsyncPorts:
         return forwarding(self._http, self._sandbox_id, port, (host, local_port), on_error)
 
 
-class Ports:
+class Ports(Blocking[AsyncPorts]):
     """Reaches a server in the sandbox, even one that listens only on its localhost."""
 
-    def __init__(self, http: Http, sandbox_id: str) -> None:
-        self._address = http.address
-        self._sandbox_id = sandbox_id
-        self._ports = AsyncPorts(http, sandbox_id)
-
-    def open(self, port: int, *, public: bool = False) -> Port:
-        """Gives a port a URL for HTTP and WebSockets, and one more token."""
-        return finish(self._ports.open(port, public=public))
-
-    def close(self, port: int) -> None:
-        """Revokes a port's tokens and cuts its connections."""
-        finish(self._ports.close(port))
-
-    def list(self) -> builtins.list[Port]:
-        return finish(self._ports.list())
+    open = blocking(AsyncPorts.open)
+    close = blocking(AsyncPorts.close)
+    list = blocking(AsyncPorts.list)
 
     @contextmanager
     def forward(
@@ -89,9 +80,10 @@ class Ports:
         listening: Future[tuple[Forward, Callable[[], object]]] = Future()
 
         async def serve() -> None:
-            transport, loop, done = AsyncTransport(self._address), asyncio.get_running_loop(), asyncio.Event()
+            address = self._twin._http.address
+            transport, loop, done = AsyncTransport(address), asyncio.get_running_loop(), asyncio.Event()
             try:
-                ports = AsyncPorts(Http(self._address, transport), self._sandbox_id)
+                ports = AsyncPorts(Http(address, transport), self._twin._sandbox_id)
                 async with ports.forward(
                     port, local_port=local_port, host=host, on_error=on_error
                 ) as forward:

@@ -1,84 +1,88 @@
-"""The SDK's logic for sandboxes."""
+"""The records of sandboxes and snapshots, and the calls on them that take several requests."""
 
 import time
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
-from datetime import timedelta
-from typing import Any
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, Self
 from urllib.parse import quote, urlencode
 
 from space.client import build_log
 from space.client.http import MAX_OUTAGE_S, Http, once
-from space.client.values import Duration, Metadata, ProcessInfo, SandboxInfo, SandboxOptions
+from space.client.options import Metadata, SandboxOptions, body_of
 from space.model.errors import (
     CapacityUnavailable,
     Conflict,
     FailedPrecondition,
-    NotFound,
     OperationFailed,
     ServiceUnavailable,
     SpaceError,
 )
-from space.model.template import DEFAULT_TEMPLATE
+from space.model.limits import MAX_BATCH
 
-RESPOND_ASYNC = {"Prefer": "respond-async"}
+_RESPOND_ASYNC = {"Prefer": "respond-async"}
 ON_WARNING: ContextVar[Callable[[str], None] | None] = ContextVar("on_warning", default=None)
 """Takes the warnings of one task's operations. `warnings.catch_warnings` would take every task's."""
 
-_DURATIONS = ("idle_timeout", "max_lifetime", "queue_timeout")
-RESOURCES = ("vcpu", "memory_mib", "disk_mib")
+
+@dataclass(frozen=True)
+class SandboxInfo:
+    id: str
+    name: str | None
+    state: str
+    failure: str | None
+    template: str
+    template_digest: str
+    runtime: str
+    isolation: str
+    environment: str
+    resources: dict[str, int | None]
+    metadata: dict[str, str | int | bool]
+    created_at: datetime
+    expires_at: datetime | None = None
+    """When its idle policy or its lifetime next acts, if it is not used."""
+    node: str | None = None
+
+    @classmethod
+    def from_json(cls, body: dict[str, Any]) -> Self:
+        same = ("id", "name", "state", "template", "template_digest", "runtime", "isolation", "environment")
+        state, message = body["state"], body["conditions"][0]["message"]
+        is_paused_by_host = state == "paused" and message != "the sandbox is paused"
+        return cls(
+            **{name: body[name] for name in (*same, "resources", "metadata")},
+            failure=message if state in ("failed", "stopped") or is_paused_by_host else None,
+            expires_at=datetime.fromisoformat(body["expires_at"]) if body["expires_at"] else None,
+            created_at=datetime.fromisoformat(body["created_at"]),
+            node=body["node"],
+        )
+
+
+@dataclass(frozen=True)
+class SnapshotInfo:
+    id: str
+    name: str | None
+    """None for the snapshot that its sandbox was last suspended in."""
+    sandbox_id: str
+    template: str
+    runtime: str
+    size_bytes: int
+    created_at: datetime
+
+    @classmethod
+    def from_json(cls, body: dict[str, Any]) -> Self:
+        same = {name: body[name] for name in ("id", "sandbox_id", "template", "runtime", "size_bytes")}
+        return cls(**same, name=body["label"], created_at=datetime.fromisoformat(body["created_at"]))
 
 
 def path_of(sandbox_id: str) -> str:
     return f"/v1/sandboxes/{quote(sandbox_id or '-', safe='')}"
 
 
-def given(options: Mapping[str, object], known: frozenset[str]) -> dict[str, Any]:
-    """Returns the options that were set. A misspelt one raises TypeError, as a misspelt argument would."""
-    if unknown := options.keys() - known:
-        raise TypeError(f"unexpected keyword argument {min(unknown)!r}; there are {', '.join(sorted(known))}")
-    return {
-        name: dict(value) if isinstance(value, Mapping) else value
-        for name, value in options.items()
-        if value is not None
-    }
-
-
-def duration(length: Duration) -> str:
-    if isinstance(length, str):
-        return length
-    return f"{length.total_seconds() if isinstance(length, timedelta) else length:.6f}s"
-
-
-def logins_of(logins: Mapping[str, tuple[str, str]]) -> list[dict[str, str]]:
-    return [{"registry": host, "username": user, "password": key} for host, (user, key) in logins.items()]
-
-
-def body_of(template: str | None, options: SandboxOptions) -> dict[str, Any]:
-    body = given(options, SandboxOptions.__optional_keys__)
-    if template is None and not body.keys() & {"snapshot", "image"}:
-        template = DEFAULT_TEMPLATE
-    if template is not None:
-        body["template"] = template
-    if logins := body.pop("logins", None):
-        body["logins"] = logins_of(logins)
-    body.pop("on_build_log", None)
-    if volumes := body.pop("volumes", None):
-        body["volume_mounts"] = [
-            {"volume": name, "mount": path, "permissions": how or "rw"}
-            for path, (name, _, how) in ((path, text.partition(":")) for path, text in volumes.items())
-        ]
-    body["resources"] = {name: body.pop(name) for name in RESOURCES if name in body}
-    return body | {name: duration(body[name]) for name in _DURATIONS if name in body}
-
-
-def filters_of(metadata: Metadata | None) -> list[tuple[str, str]]:
-    return [
-        ("metadata", f"{key}={str(value).lower() if isinstance(value, bool) else value}")
-        for key, value in (metadata or {}).items()
-    ]
+def snapshot_path(snapshot_id: str) -> str:
+    return f"/v1/snapshots/{quote(snapshot_id.strip('.') or '-', safe='')}"
 
 
 async def create(http: Http, template: str | None, options: SandboxOptions) -> str:
@@ -86,21 +90,69 @@ async def create(http: Http, template: str | None, options: SandboxOptions) -> s
     body, key, accepted = body_of(template, options), once(), None
     try:
         accepted = await http.call("POST", "/v1/sandboxes", body, key)
-        await show_build(http, accepted, options)
+        await _show_build(http, accepted, options)
         await wait(http, accepted)
     except BaseException as error:
         if accepted or not isinstance(error, Exception):
             with suppress(SpaceError):
                 # Interrupted before the reply, so only a replay can tell which sandbox is ours.
                 accepted = accepted or await http.call(
-                    "POST", "/v1/sandboxes", body, key | RESPOND_ASYNC, retry=False
+                    "POST", "/v1/sandboxes", body, key | _RESPOND_ASYNC, retry=False
                 )
-                await http.call("DELETE", path_of(accepted["sandbox_id"]), headers=RESPOND_ASYNC, retry=False)
+                await http.call(
+                    "DELETE", path_of(accepted["sandbox_id"]), headers=_RESPOND_ASYNC, retry=False
+                )
         raise
     return str(accepted["sandbox_id"])
 
 
-async def show_build(http: Http, accepted: dict[str, Any], options: SandboxOptions) -> None:
+async def create_many(
+    http: Http, count: int, template: str | None, options: SandboxOptions, *, waiting: bool
+) -> list[dict[str, Any]]:
+    """Returns the server's reply for each sandbox. If it waits and any fails, none is left behind."""
+    body = body_of(template, options) | {"count": count}
+    batch = await http.call("POST", "/v1/sandboxes:batch_create", body, once() | _RESPOND_ASYNC)
+    try:
+        if waiting:
+            await _show_build(http, batch["data"][0], options)
+        for accepted in batch["data"] if waiting else ():
+            await wait(http, accepted)
+    except BaseException:
+        await _abandon(http, batch["sandbox_ids"])
+        raise
+    return list(batch["data"])
+
+
+async def fork(http: Http, sandbox_id: str, count: int, metadata: Metadata | None) -> list[str]:
+    """If this is interrupted, no child is left behind."""
+    body = {"count": count, "metadata": dict(metadata or {})}
+    accepted = await http.call("POST", f"{path_of(sandbox_id)}:fork", body, once() | _RESPOND_ASYNC)
+    try:
+        await wait(http, accepted)
+    except BaseException:
+        await _abandon(http, accepted["sandbox_ids"])
+        raise
+    return list(accepted["sandbox_ids"])
+
+
+async def delete_many(http: Http, metadata: Metadata) -> list[str]:
+    deleted: list[str] = []
+    while True:
+        batch = await http.call("POST", "/v1/sandboxes:batch_delete", {"metadata": dict(metadata)}, once())
+        for accepted in batch["data"]:
+            await wait(http, accepted)
+        deleted += batch["sandbox_ids"]
+        if len(batch["data"]) < MAX_BATCH:
+            return deleted
+
+
+async def _abandon(http: Http, sandbox_ids: list[str]) -> None:
+    for sandbox_id in sandbox_ids:
+        with suppress(SpaceError):
+            await http.call("DELETE", path_of(sandbox_id), headers=_RESPOND_ASYNC, retry=False)
+
+
+async def _show_build(http: Http, accepted: dict[str, Any], options: SandboxOptions) -> None:
     if build_id := accepted.get("build_id"):
         on_log = options.get("on_build_log") or build_log.to_stderr
         if image := options.get("image"):
@@ -114,34 +166,8 @@ async def show_build(http: Http, accepted: dict[str, Any], options: SandboxOptio
                 raise FailedPrecondition(build["error"]["message"], build_id=build_id) from None
 
 
-async def delete(http: Http, sandbox_id: str, *, missing_ok: bool) -> None:
-    try:
-        await wait(http, await http.call("DELETE", path_of(sandbox_id), headers=once()))
-    except NotFound:
-        if not missing_ok:
-            raise
-
-
-async def info(http: Http, sandbox_id: str) -> SandboxInfo:
-    return SandboxInfo.from_json(await http.call("GET", path_of(sandbox_id)))
-
-
-async def matching(
-    http: Http, state: str | Sequence[str] | None, metadata: Metadata | None
-) -> list[SandboxInfo]:
-    query = [("state", name) for name in ([state] if isinstance(state, str) else state or ())]
-    query += filters_of(metadata)
-    return [SandboxInfo.from_json(item) for item in await all_pages(http, "/v1/sandboxes", query)]
-
-
-async def processes(http: Http, sandbox_id: str) -> list[ProcessInfo]:
-    return [
-        ProcessInfo.from_json(item) for item in await all_pages(http, f"{path_of(sandbox_id)}/processes", [])
-    ]
-
-
 async def all_pages(
-    http: Http, path: str, query: list[tuple[str, str]], limit: int | None = None
+    http: Http, path: str, query: Sequence[tuple[str, str]] = (), limit: int | None = None
 ) -> list[Any]:
     items: list[Any] = []
     cursor: list[tuple[str, str]] = []

@@ -1,4 +1,4 @@
-"""The SDK's templates. The asyncio class holds the logic; the blocking one documents each method."""
+"""The SDK's templates."""
 
 import base64
 import builtins
@@ -13,11 +13,11 @@ from typing import Any, TypedDict, Unpack
 from urllib.parse import quote
 
 from space.client import build_log
+from space.client.blocking import Blocking, blocking
 from space.client.files import AnyPath, Progress, counted, parts_of
 from space.client.http import Http, once, segment
-from space.client.sandboxes import RESOURCES, all_pages, duration, given, logins_of
-from space.client.transport import finish
-from space.client.values import Argv, Duration, to_argv
+from space.client.options import RESOURCES, Argv, Duration, duration, given, logins_of, to_argv
+from space.client.sandboxes import all_pages
 from space.installation import decode_text
 from space.model.errors import InvalidRequest, OperationFailed, SpaceError
 from space.model.limits import MAX_BUILD_SECRET_BYTES, MIB
@@ -76,7 +76,8 @@ class AsyncTemplates:
         secrets: Mapping[str, str | bytes] | None = None,
         **options: Unpack[TemplateOptions],
     ) -> str:
-        from space.client.contexts import pack_context
+        """Builds a Dockerfile, by default the one in `context`. `secrets` are for `RUN --mount`."""
+        from space.client.build_context import pack_context
 
         body, directory = _body(name, options), Path(context)
         path, text = read_dockerfile(directory, dockerfile)
@@ -92,9 +93,11 @@ class AsyncTemplates:
         return await self._run(body, options)
 
     async def pull(self, name: str, image: str, **options: Unpack[TemplateOptions]) -> str:
+        """Makes a template from an image in a registry."""
         return await self._run(_body(name, options) | {"image": image}, options)
 
     async def load(self, name: str, archive: AnyPath, **options: Unpack[TemplateOptions]) -> str:
+        """Makes a template from an image's archive or directory, or from a tar of a root filesystem."""
         body, path = _body(name, options), Path(archive)
         if path.is_dir():
             from space.client.archives import pack
@@ -105,11 +108,12 @@ class AsyncTemplates:
         return await self._run(body | {"archive": upload}, options)
 
     async def save(self, name: str, sandbox_id: str, **options: Unpack[TemplateOptions]) -> str:
+        """Makes a template from a sandbox's files, without its processes, variables and volumes."""
         return await self._run(_body(name, options) | {"sandbox_id": sandbox_id}, options)
 
     async def list(self) -> builtins.list[TemplateInfo]:
         found = []
-        for named in await all_pages(self._http, "/v1/templates", []):
+        for named in await all_pages(self._http, "/v1/templates"):
             name, description = named["name"], named["description"]
             found += [
                 TemplateInfo(
@@ -125,9 +129,11 @@ class AsyncTemplates:
         return found
 
     async def tag(self, template: str, name: str) -> None:
+        """Gives a template one more name."""
         await self._http.call("POST", "/v1/templates:tag", {"template": template, "to": name})
 
     async def delete(self, template: str) -> None:
+        """Removes `NAME:TAG`, `NAME@DIGEST`, or all of `NAME`. Sandboxes and snapshots keep what they use."""
         await self._http.delete(
             f"/v1/templates/{quote(template, safe='') if names_image(template) else segment(template)}",
             # A missing tag or digest is an InvalidRequest, as a malformed one is.
@@ -135,6 +141,7 @@ class AsyncTemplates:
         )
 
     async def prune(self) -> None:
+        """Removes the variants that have no tag, and the build cache."""
         await self._http.call("POST", "/v1/templates:prune")
 
     async def _upload(
@@ -158,64 +165,17 @@ class AsyncTemplates:
         return build_log.digest_of(build)
 
 
-class Templates:
+class Templates(Blocking[AsyncTemplates]):
     """Templates. A method that makes one returns its digest, and logs to `on_log` or standard error."""
 
-    def __init__(self, http: Http) -> None:
-        self._templates = AsyncTemplates(http)
-
-    def build(
-        self,
-        name: str,
-        context: AnyPath = ".",
-        *,
-        dockerfile: AnyPath | None = None,
-        args: Mapping[str, str] | None = None,
-        target: str | None = None,
-        platform: str | None = None,
-        secrets: Mapping[str, str | bytes] | None = None,
-        **options: Unpack[TemplateOptions],
-    ) -> str:
-        """Builds a Dockerfile, by default the one in `context`. `secrets` are for `RUN --mount`."""
-        return finish(
-            self._templates.build(
-                name,
-                context,
-                dockerfile=dockerfile,
-                args=args,
-                target=target,
-                platform=platform,
-                secrets=secrets,
-                **options,
-            )
-        )
-
-    def pull(self, name: str, image: str, **options: Unpack[TemplateOptions]) -> str:
-        """Makes a template from an image in a registry."""
-        return finish(self._templates.pull(name, image, **options))
-
-    def load(self, name: str, archive: AnyPath, **options: Unpack[TemplateOptions]) -> str:
-        """Makes a template from an image's archive or directory, or from a tar of a root filesystem."""
-        return finish(self._templates.load(name, archive, **options))
-
-    def save(self, name: str, sandbox_id: str, **options: Unpack[TemplateOptions]) -> str:
-        """Makes a template from a sandbox's files, without its processes, variables and volumes."""
-        return finish(self._templates.save(name, sandbox_id, **options))
-
-    def list(self) -> builtins.list[TemplateInfo]:
-        return finish(self._templates.list())
-
-    def tag(self, template: str, name: str) -> None:
-        """Gives a template one more name."""
-        finish(self._templates.tag(template, name))
-
-    def delete(self, template: str) -> None:
-        """Removes `NAME:TAG`, `NAME@DIGEST`, or all of `NAME`. Sandboxes and snapshots keep what they use."""
-        finish(self._templates.delete(template))
-
-    def prune(self) -> None:
-        """Removes the variants that have no tag, and the build cache."""
-        finish(self._templates.prune())
+    build = blocking(AsyncTemplates.build)
+    pull = blocking(AsyncTemplates.pull)
+    load = blocking(AsyncTemplates.load)
+    save = blocking(AsyncTemplates.save)
+    list = blocking(AsyncTemplates.list)
+    tag = blocking(AsyncTemplates.tag)
+    delete = blocking(AsyncTemplates.delete)
+    prune = blocking(AsyncTemplates.prune)
 
 
 def _body(name: str, options: TemplateOptions) -> dict[str, Any]:

@@ -1,8 +1,4 @@
-"""The only code that differs between the synchronous SDK and the asynchronous one.
-
-All logic is written once, as coroutines. Over a BlockingTransport they never suspend, so `finish`
-runs them without an event loop, in any thread, even inside another loop.
-"""
+"""The only code that differs between the blocking SDK and the asyncio one."""
 
 import asyncio
 import socket
@@ -174,6 +170,7 @@ class _ThreadLock:
 
 
 def finish(work: Coroutine[Any, Any, T]) -> T:
+    """Runs a coroutine that never suspends, in any thread, even inside another event loop."""
     try:
         work.send(None)
     except StopIteration as done:

@@ -1,14 +1,13 @@
-"""The SDK's volumes. The asyncio class holds the logic; the blocking one documents each method."""
+"""The SDK's volumes."""
 
 import builtins
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Self
 
-from space.client.http import Http, once, segment
+from space.client.blocking import Blocking, blocking
+from space.client.http import Http, fields_of, once, segment
 from space.client.sandboxes import all_pages
-from space.client.transport import finish
-from space.client.values import fields_of
 
 
 @dataclass(frozen=True)
@@ -33,6 +32,7 @@ class AsyncVolumes:
         self._http = http
 
     async def create(self, name: str, *, size_mib: int | None = None) -> VolumeInfo:
+        """Creates an empty volume, by default of 10 GiB."""
         return VolumeInfo.from_json(
             await self._http.call("POST", "/v1/volumes", {"name": name, "size_mib": size_mib}, once())
         )
@@ -41,7 +41,7 @@ class AsyncVolumes:
         return VolumeInfo.from_json(await self._http.call("GET", f"/v1/volumes/{segment(name)}"))
 
     async def list(self) -> builtins.list[VolumeInfo]:
-        return [VolumeInfo.from_json(each) for each in await all_pages(self._http, "/v1/volumes", [])]
+        return [VolumeInfo.from_json(each) for each in await all_pages(self._http, "/v1/volumes")]
 
     async def grow(self, name: str, *, size_mib: int) -> VolumeInfo:
         return VolumeInfo.from_json(
@@ -49,34 +49,19 @@ class AsyncVolumes:
         )
 
     async def release(self, name: str) -> VolumeInfo:
+        """Takes a volume from its writer, and keeps its last save. Deleting the writer saves the rest."""
         return VolumeInfo.from_json(await self._http.call("POST", f"/v1/volumes/{segment(name)}:release"))
 
     async def delete(self, name: str) -> None:
         await self._http.delete(f"/v1/volumes/{segment(name)}")
 
 
-class Volumes:
+class Volumes(Blocking[AsyncVolumes]):
     """Named disks that outlive sandboxes. `create(volumes={"/data": NAME})` mounts one."""
 
-    def __init__(self, http: Http) -> None:
-        self._volumes = AsyncVolumes(http)
-
-    def create(self, name: str, *, size_mib: int | None = None) -> VolumeInfo:
-        """Creates an empty volume, by default of 10 GiB."""
-        return finish(self._volumes.create(name, size_mib=size_mib))
-
-    def get(self, name: str) -> VolumeInfo:
-        return finish(self._volumes.get(name))
-
-    def list(self) -> builtins.list[VolumeInfo]:
-        return finish(self._volumes.list())
-
-    def grow(self, name: str, *, size_mib: int) -> VolumeInfo:
-        return finish(self._volumes.grow(name, size_mib=size_mib))
-
-    def release(self, name: str) -> VolumeInfo:
-        """Takes a volume from its writer, and keeps its last save. Deleting the writer saves the rest."""
-        return finish(self._volumes.release(name))
-
-    def delete(self, name: str) -> None:
-        finish(self._volumes.delete(name))
+    create = blocking(AsyncVolumes.create)
+    get = blocking(AsyncVolumes.get)
+    list = blocking(AsyncVolumes.list)
+    grow = blocking(AsyncVolumes.grow)
+    release = blocking(AsyncVolumes.release)
+    delete = blocking(AsyncVolumes.delete)

@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 from space.client.http import MAX_OUTAGE_S, Http, error_from, once
 from space.client.sandboxes import path_of
 from space.client.sse import Events
-from space.client.transport import finish
+from space.client.streams import AsyncStream, Stream
 from space.model.errors import ServiceUnavailable
 
 
@@ -19,12 +19,11 @@ class FileEvent:
     path: str
 
 
-class AsyncWatch:
+class AsyncWatch(AsyncStream[FileEvent]):
     def __init__(self, http: Http, sandbox_id: str, request: dict[str, Any]) -> None:
         self._http = http
         self._path = f"{path_of(sandbox_id)}/file-watch-sessions"
         self._request = request
-        self._events: Events | None = None
 
     async def open(self) -> Self:
         attach = (await self._http.call("POST", self._path, self._request, once()))["attach"]
@@ -36,7 +35,7 @@ class AsyncWatch:
         missed = FileEvent("missed", self._request["path"])
         while self._events:
             event = None
-            with suppress(ServiceUnavailable), self._http.translate_errors():
+            with suppress(ServiceUnavailable):
                 event = await self._events.next()
             if event and event["type"] == "file_event":
                 return FileEvent(event["kind"], event["path"])
@@ -51,25 +50,6 @@ class AsyncWatch:
                     raise error_from(event)
         return None
 
-    async def close(self) -> None:
-        events, self._events = self._events, None
-        if events:
-            await events.close()
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> FileEvent:
-        if event := await self.next():
-            return event
-        raise StopAsyncIteration
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await self.close()
-
     async def _reopen(self) -> None:
         await self.close()
         deadline = time.monotonic() + MAX_OUTAGE_S
@@ -81,25 +61,5 @@ class AsyncWatch:
                     raise
 
 
-class Watch:
+class Watch(Stream[FileEvent]):
     """Changes to files. As a context manager, it hangs up on the way out."""
-
-    def __init__(self, watch: AsyncWatch) -> None:
-        self._watch = watch
-
-    def close(self) -> None:
-        finish(self._watch.close())
-
-    def __iter__(self) -> Self:
-        return self
-
-    def __next__(self) -> FileEvent:
-        if event := finish(self._watch.next()):
-            return event
-        raise StopIteration
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()

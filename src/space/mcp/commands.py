@@ -7,7 +7,7 @@ from mcp import types
 from pydantic import Field
 
 from space.client import AsyncSandbox, Result
-from space.client.values import CommandOptions
+from space.client.options import CommandOptions
 from space.mcp.config import ServerConfig
 from space.mcp.output import Capture, scratch_path
 from space.mcp.tool import TimedArguments, Tool, reply

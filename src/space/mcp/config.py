@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from space.client.values import SandboxOptions
+from space.client.options import SandboxOptions
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import secrets
 
-from space.client.values import SandboxOptions
+from space.client.options import SandboxOptions
 from space.mcp.config import ServerConfig
 from space.model.idle import DEFAULT_IDLE_POLICY
 

@@ -12,7 +12,7 @@ from itertools import count
 from typing import Self
 
 from space.client import AsyncClient, AsyncSandbox
-from space.client.values import SandboxOptions
+from space.client.options import SandboxOptions
 from space.mcp import orphans
 from space.mcp.config import ServerConfig
 from space.model.errors import FailedPrecondition, InvalidRequest, NotFound, NotReady, SpaceError

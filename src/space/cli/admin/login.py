@@ -34,7 +34,7 @@ def login(
     from urllib.parse import urlsplit
 
     from space.client.address import find_address, origin_of
-    from space.client.logins import LOCAL, Logins, SavedLogin
+    from space.client.saved_logins import LOCAL, Logins, SavedLogin
     from space.client.transport import finish
 
     logins, parts = Logins.read(), urlsplit(origin_of(url))
@@ -59,7 +59,7 @@ def logout(
     name: Annotated[str | None, typer.Argument(help="By default the current context.")] = None,
 ) -> None:
     """Forget a context. Its key stays valid until it is revoked."""
-    from space.client.logins import LOCAL, Logins
+    from space.client.saved_logins import LOCAL, Logins
 
     logins = Logins.read()
     if not logins.get(name := (name or options.named_context() or logins.current).lower()):
@@ -78,7 +78,7 @@ def whoami(as_json: options.Json = False) -> None:
 @contexts.command("list")
 def list_contexts(as_json: options.Json = False) -> None:
     """List the contexts, without their keys."""
-    from space.client.logins import LOCAL, Logins
+    from space.client.saved_logins import LOCAL, Logins
 
     logins = Logins.read()
     urls = {LOCAL: None} | {name: each.url for name, each in logins.contexts.items()}
@@ -90,7 +90,7 @@ def list_contexts(as_json: options.Json = False) -> None:
 @contexts.command()
 def use(name: Annotated[str, typer.Argument(autocompletion=options.context_names)]) -> None:
     """Make a context the current one; `local` is the server on this machine."""
-    from space.client.logins import Logins
+    from space.client.saved_logins import Logins
 
     (logins := Logins.read()).get(name.lower())
     logins.current = name.lower()
@@ -99,7 +99,7 @@ def use(name: Annotated[str, typer.Argument(autocompletion=options.context_names
 
 
 def _warn_if_overridden() -> None:
-    from space.client.logins import overriding_variable
+    from space.client.saved_logins import overriding_variable
 
     if name := overriding_variable():
         typer.echo(f"Warning: {name} is set, so the current context is not used.", err=True)

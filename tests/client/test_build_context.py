@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from space.client.contexts import pack_context
+from space.client.build_context import pack_context
 from space.model.dockerfile.ignore import Ignore
 from space.model.errors import InvalidRequest
 
