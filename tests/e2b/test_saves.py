@@ -30,13 +30,13 @@ def test_a_save_that_would_lose_the_processes_fails_unless_it_asks_only_for_file
     if box.native.info().runtime != "gvisor" or os.environ.get("SPACE_GVISOR_DIR"):
         pytest.skip("only Debian's gVisor cannot save a process that holds a deleted file")
     box.native.run(HOLDS).check()
-    url = f"/sandboxes/{box.id}"
+    url, before = f"/sandboxes/{box.id}", {info.id for info in server.client.list()}
     for route in ("pause", "snapshots"):
         refused = server.http.post(f"{url}/{route}")
         assert refused.is_client_error
         assert "tmp/held" in refused.json()["message"]
     assert "tmp/held" in server.http.post(f"{url}/fork").json()[0]["error"]["message"]
-    eventually(lambda: [info.id for info in server.client.list()] == [box.native_id], "its copy to go")
+    eventually(lambda: {info.id for info in server.client.list()} <= before, "its copy to go")
 
     server.http.post(f"{url}/timeout", json={"timeout": 1}).raise_for_status()
     query = "SELECT error FROM operations WHERE sandbox_id = $1 AND arguments->>'cause' = 'timeout'"
