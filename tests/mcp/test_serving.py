@@ -1,6 +1,5 @@
 """What the operator decides, and what is left afterwards."""
 
-import asyncio
 import signal
 import subprocess
 import sys
@@ -74,12 +73,19 @@ async def test_an_operations_warning_is_in_the_tools_result(server):
 async def test_what_a_killed_server_made_does_not_last(server):
     with server.client.create() as sandbox:
         own = sandbox.checkpoint("space-mcp-temporary.0123abcd.mine")
-    with listening(server, "-t", "base", "--orphan-timeout", "3s") as (process, url):
+    with listening(server, "-t", "base", "--orphan-timeout", "16s") as (process, url):
         async with over_http(url) as agent:
             await agent.call("run_command", command="sleep 1000", background=True)
             await agent.call("checkpoint", name="left")
-        await asyncio.sleep(5)
-        assert [info.state for info in server.client.list(metadata=OURS)] == ["running"]
+        deadlines = set()
+
+        def is_renewed_twice():
+            [info] = server.client.list(metadata=OURS)
+            assert info.state == "running"
+            deadlines.add(info.expires_at)
+            return len(deadlines) > 3  # One change may be the command's own activity, which is written late.
+
+        eventually(is_renewed_twice, "the server to renew its sandbox")
         assert len(checkpoints(server)) == 2
         process.kill()
     eventually(lambda: not server.client.list(metadata=OURS), "the orphan to go")
