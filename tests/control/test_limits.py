@@ -187,7 +187,7 @@ def test_a_full_cluster_may_invite_a_node_again_but_no_new_one(call, monkeypatch
 def test_a_port_keeps_its_latest_tokens(call, caller, monkeypatch):
     monkeypatch.setattr(limits, "MAX_PORT_TOKENS", 2)
     sandbox_id = call(new_sandbox, caller).id
-    opened = [call(ports.upsert, sandbox_id, port, False, caller.key_id) for port in (81, 80, 80, 80)]
+    opened = [call(ports.upsert, sandbox_id, port, False, caller.principal) for port in (81, 80, 80, 80)]
     _, oldest = opened.pop(1)
     with pytest.raises(Unauthorized, match="needs its token"):
         call(ports.authenticate, sandbox_id, 80, oldest)

@@ -5,9 +5,9 @@ from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import NoReturn
-from uuid import UUID
 
 from space.control.fleet import not_running
+from space.control.records.callers import Principal
 from space.control.records.sandboxes import SandboxRecord
 from space.control.records.sessions import SessionRecord
 from space.control.services.guests import GuestService
@@ -54,8 +54,8 @@ class AttachTarget:
     session: SessionRecord
     has_input: bool = False
     """Whether the client can send input. If not, a command that it starts reads EOF."""
-    key_id: UUID | None = None
-    """The API key that the attachment token was issued to."""
+    principal: Principal | None = None
+    """Whom the attachment token was issued to."""
 
     async def follow(self, after_id: int = 0, *, checks_cursor: bool = False) -> AsyncGenerator[Event]:
         """Yields events from Attached to ProcessExit. Once attached, it waits out a pause or a suspension.
@@ -124,7 +124,7 @@ class AttachTarget:
                     yield heartbeat
 
     async def wait_revoked(self) -> NoReturn:
-        await self.sessions.wait_revoked(self.session.id, self.key_id)
+        await self.sessions.wait_revoked(self.session.id, self.principal)
 
     async def close(self) -> None:
         """Lets the session expire, now that its process has ended."""

@@ -117,7 +117,7 @@ class PortsApp:
         match = _PROXY_PATH.fullmatch(request.scope["raw_path"])
         assert match
         session_id = parse_session_id(match[1].decode("latin-1"))
-        session, sandbox, key_id = await self._sessions.authenticate(tokens.required(request), session_id)
+        session, sandbox, principal = await self._sessions.authenticate(tokens.required(request), session_id)
         if not session.tunnel:
             raise InvalidRequest("only a port's session has a proxy")
         port = session.tunnel.port
@@ -128,7 +128,7 @@ class PortsApp:
             target=_target(match[2] or b"/", request.scope["query_string"]),
             headers=[(b"host", b"localhost:%d" % port), *header_filters.without_credentials(kept)],
             filter_headers=header_filters.sandbox_response,
-            wait_revoked=partial(self._sessions.wait_revoked, session.id, key_id),
+            wait_revoked=partial(self._sessions.wait_revoked, session.id, principal),
         )
 
 

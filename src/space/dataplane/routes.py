@@ -93,9 +93,9 @@ async def attach(socket: WebSocket, session_id: str) -> None:
 
 async def _authenticate(request: HTTPConnection, session_id: str, token: str) -> AttachTarget:
     services: Services = request.app.state.services
-    session, sandbox, key_id = await services.sessions.authenticate(token, parse_session_id(session_id))
+    session, sandbox, principal = await services.sessions.authenticate(token, parse_session_id(session_id))
     has_input = isinstance(request, WebSocket)
-    return AttachTarget(services.guests, services.sessions, sandbox, session, has_input, key_id)
+    return AttachTarget(services.guests, services.sessions, sandbox, session, has_input, principal)
 
 
 def _event_id(text: str | None, field: str) -> int:

@@ -62,7 +62,7 @@ class Authorizer:
         if access.is_audited:
             self._audit_log.require_room()
         request.state.caller, request.state.subject = caller, AuditSubject(caller.organization_id)
-        revocation.bind_to_key(request, caller.key_id)
+        revocation.bind_to_key(request, caller.key_id, caller.sign_in)
         try:
             _authorize(caller, access)
             response = await handle(caller)

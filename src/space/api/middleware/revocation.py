@@ -1,4 +1,4 @@
-"""Aborts the requests and streams of API keys that have been revoked or have expired."""
+"""Aborts the requests and streams of API keys and sign-ins that have been revoked or have expired."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -7,22 +7,23 @@ from uuid import UUID
 from starlette.requests import Request
 from starlette.types import Scope
 
+from space.control.records.callers import Principal
 from space.control.services.api_keys import ApiKeyService
 from space.dataplane.disconnect import ABORT
 from space.model.errors import ServiceUnavailable, Unauthorized
 
-_KEY_ID = "space.key_id"
+_PRINCIPAL = "space.principal"
 _RECHECK_EVERY_S = 5
 
 
-def bind_to_key(request: Request, key_id: UUID | None) -> None:
-    """Makes the request end when that key does."""
-    request.scope[_KEY_ID] = key_id
+def bind_to_key(request: Request, key_id: UUID | None, sign_in: bytes | None = None) -> None:
+    """Makes the request end when that key does, or that sign-in."""
+    request.scope[_PRINCIPAL] = Principal(key_id, sign_in)
 
 
 def unbind(request: Request) -> None:
-    """Lets a request that may revoke its own key get its response. It must have no body."""
-    request.scope[_KEY_ID] = None
+    """Lets a request that may revoke its own key or sign-in get its response. It must have no body."""
+    request.scope[_PRINCIPAL] = None
 
 
 class ActiveRequests:
@@ -42,11 +43,11 @@ class ActiveRequests:
         with self._api_keys.subscribe_to_revocations() as subscription:
             while True:
                 await subscription.wait(_RECHECK_EVERY_S)
-                for key_id in {scope.get(_KEY_ID) for scope in self._scopes.values()} - {None}:
+                for principal in {each for scope in self._scopes.values() if (each := scope.get(_PRINCIPAL))}:
                     try:
                         with suppress(ServiceUnavailable):
-                            await self._api_keys.require_valid(key_id)
+                            await self._api_keys.require_valid(principal)
                     except Unauthorized:
                         for scope in list(self._scopes.values()):
-                            if scope.get(_KEY_ID) == key_id:
+                            if scope.get(_PRINCIPAL) == principal:
                                 scope[ABORT]()

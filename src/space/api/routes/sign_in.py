@@ -7,12 +7,11 @@ from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, Field
 
 from space.api.dependencies import ApiKeys, CurrentCaller, CurrentSettings
-from space.api.middleware import csrf
+from space.api.middleware import csrf, revocation
 from space.api.middleware.auth import ERRORS, management_router
 from space.api.openapi import INCUBATING
 from space.api.schemas.fields import Body, text_up_to
 from space.api.schemas.responses import Ok
-from space.dataplane.tokens import bearer
 from space.model.tenancy import Role
 
 router = management_router("sign-in", writes=Role.READ_ONLY)
@@ -70,7 +69,8 @@ async def sign_in(request: Request, api_keys: ApiKeys, body: SignIn, response: R
 
 
 @router.post("/sign-out", openapi_extra=INCUBATING)
-async def sign_out(request: Request, api_keys: ApiKeys) -> Ok:
+async def sign_out(request: Request, api_keys: ApiKeys, caller: CurrentCaller) -> Ok:
     """Revoke the console token that the request carries."""
-    await api_keys.sign_out(str(bearer(request)))
+    revocation.unbind(request)
+    await api_keys.sign_out(caller)
     return Ok()

@@ -46,6 +46,8 @@ export async function signOut() {
   const closing = [];
   session.dispatchEvent(new CustomEvent("ending", { detail: closing }));
   await Promise.all(closing);
+  // It cuts the page's streams, and a request that follows may be refused before this one is answered.
+  credentials.onRefused = () => end();
   await call("POST", "sign-out");
   end();
 }

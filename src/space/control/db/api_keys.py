@@ -9,7 +9,7 @@ from space.control.db import notify, sql
 from space.control.db.database import Connection
 from space.control.db.filters import KEY_IS_VALID
 from space.control.db.sql import RowMapper
-from space.control.records.callers import Caller
+from space.control.records.callers import Caller, Principal
 from space.control.records.tenancy import KEY_REVOKED, ApiKeyRecord
 from space.model import tenancy
 from space.model.credentials import Credential, fingerprint
@@ -36,7 +36,7 @@ _CALLER = RowMapper(
     organization="organizations.name",
     project="projects.name",
     requests_per_second="organizations.requests_per_second",
-    is_console="$is_console::boolean",
+    sign_in="$sign_in::bytea",
 )
 _TABLES = """
     api_keys JOIN projects ON projects.id = project_id
@@ -59,7 +59,7 @@ async def authenticate(connection: Connection, key: str) -> Caller:
           AND projects.name IS NOT NULL AND organizations.name IS NOT NULL
     """
     row = (is_console or Credential.API_KEY.matches(key)) and await sql.fetch_row(
-        connection, query, fingerprint=fingerprint(key), is_console=is_console
+        connection, query, fingerprint=fingerprint(key), sign_in=fingerprint(key) if is_console else None
     )
     if not row:
         raise Unauthorized("this sign-in has ended" if is_console else "the API key is not valid")
@@ -68,11 +68,14 @@ async def authenticate(connection: Connection, key: str) -> Caller:
     return _CALLER.decode(row)
 
 
-async def require_valid(connection: Connection, key_id: UUID | None) -> None:
-    """Checks the key that a token was issued to, since a token lasts no longer than its key."""
+async def require_valid(connection: Connection, principal: Principal) -> None:
+    """Checks the key and the sign-in that a token was issued to, since a token lasts no longer than they."""
     query = f"SELECT {KEY_IS_VALID} FROM api_keys WHERE id = $id"
-    if key_id and not await sql.fetch_bool(connection, query, id=key_id):
+    if principal.key_id and not await sql.fetch_bool(connection, query, id=principal.key_id):
         raise Unauthorized("the API key that got this token has been revoked, or has expired")
+    query = "SELECT expires_at > now() FROM sign_ins WHERE fingerprint = $sign_in"
+    if principal.sign_in and not await sql.fetch_bool(connection, query, sign_in=principal.sign_in):
+        raise Unauthorized("the sign-in that got this token has ended")
 
 
 async def has_access(connection: Connection, key_id: UUID, subject: UUID) -> bool:
@@ -244,5 +247,7 @@ async def redeem_sign_in_code(connection: Connection, code: str) -> tuple[str, d
     return token, expires_at
 
 
-async def delete_sign_in(connection: Connection, token: str) -> None:
-    await sql.execute(connection, "DELETE FROM sign_ins WHERE fingerprint = $token", token=fingerprint(token))
+async def delete_sign_in(connection: Connection, caller: Caller) -> None:
+    """Every api then closes the sign-in's open requests, and those of the tokens that it got."""
+    await sql.execute(connection, "DELETE FROM sign_ins WHERE fingerprint = $sign_in", sign_in=caller.sign_in)
+    await notify.send(connection, notify.OPERATION_ENDED, f"{caller.key_id} {KEY_REVOKED}")

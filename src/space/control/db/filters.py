@@ -16,6 +16,11 @@ HAS_METADATA = """NOT EXISTS (
 
 KEY_IS_VALID = "coalesce(api_keys.expires_at > now(), true)"
 
+SIGN_IN_IS_VALID = """(token.sign_in IS NULL OR EXISTS (
+    SELECT FROM sign_ins WHERE sign_ins.fingerprint = token.sign_in AND sign_ins.expires_at > now()
+))"""
+"""The console's sign-in that got the row `token`, if one did, has not ended."""
+
 LAST_ID = "~"
 """Sorts after every id, so a listing that goes from newest to oldest starts here."""
 

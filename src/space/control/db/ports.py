@@ -1,12 +1,11 @@
 """Queries for the guest ports that have an origin of their own, and for their tokens."""
 
-from uuid import UUID
-
 from space.control.db import sql
 from space.control.db.database import Connection
-from space.control.db.filters import KEY_IS_VALID
+from space.control.db.filters import KEY_IS_VALID, SIGN_IN_IS_VALID
 from space.control.db.sandboxes import SANDBOX
 from space.control.db.sql import RowMapper
+from space.control.records.callers import Principal
 from space.control.records.sandboxes import SandboxRecord
 from space.control.records.sessions import PortRecord
 from space.model import limits
@@ -17,9 +16,9 @@ _PORT = RowMapper(PortRecord, "ports")
 
 
 async def upsert(
-    connection: Connection, sandbox_id: str, port: int, is_public: bool, key_id: UUID | None
+    connection: Connection, sandbox_id: str, port: int, is_public: bool, principal: Principal
 ) -> tuple[PortRecord, str]:
-    """Also returns a new token. The latest few stay valid until the port is closed, or their key ends."""
+    """Also returns a new token. The latest few stay valid until the port is closed, or `principal` ends."""
     query = f"""
         INSERT INTO ports (sandbox_id, port, is_public) VALUES ($sandbox_id, $port, $is_public)
         ON CONFLICT (sandbox_id, port) DO UPDATE SET is_public = $is_public RETURNING {_PORT.columns}
@@ -35,14 +34,15 @@ async def upsert(
                 ORDER BY created_at DESC OFFSET $limit - 1
             )
         )
-        INSERT INTO port_tokens (fingerprint, sandbox_id, port, key_id)
-        SELECT $token, $sandbox_id, $port, id FROM api_keys WHERE id = $key_id FOR KEY SHARE
+        INSERT INTO port_tokens (fingerprint, sandbox_id, port, key_id, sign_in)
+        SELECT $token, $sandbox_id, $port, id, $sign_in FROM api_keys WHERE id = $key_id FOR KEY SHARE
         """,
         token=fingerprint(token),
         sandbox_id=sandbox_id,
         port=port,
         limit=limits.MAX_PORT_TOKENS,
-        key_id=key_id,
+        key_id=principal.key_id,
+        sign_in=principal.sign_in,
     )
     return record, token
 
@@ -66,8 +66,9 @@ async def authenticate(
     query = f"""
         SELECT {SANDBOX.columns} FROM ports JOIN sandboxes ON id = sandbox_id
         WHERE (sandbox_id, port) = ($id, $port) AND state <> 'deleted' AND (is_public OR EXISTS (
-            SELECT FROM port_tokens LEFT JOIN api_keys ON api_keys.id = key_id
-            WHERE port_tokens.fingerprint = $token AND (sandbox_id, port) = ($id, $port) AND {KEY_IS_VALID}
+            SELECT FROM port_tokens AS token LEFT JOIN api_keys ON api_keys.id = key_id
+            WHERE token.fingerprint = $token AND (sandbox_id, port) = ($id, $port)
+              AND {KEY_IS_VALID} AND {SIGN_IN_IS_VALID}
         ))
     """
     sandbox = await SANDBOX.fetch_optional(

@@ -3,14 +3,13 @@
 from contextlib import suppress
 from dataclasses import asdict, replace
 from datetime import UTC, datetime, timedelta
-from uuid import UUID
 
 from space.control.db import api_keys, idempotency, sql
 from space.control.db.database import Connection, keyring_of
-from space.control.db.filters import KEY_IS_VALID
+from space.control.db.filters import KEY_IS_VALID, SIGN_IN_IS_VALID
 from space.control.db.sandboxes import SANDBOX
 from space.control.db.sql import RowMapper
-from space.control.records.callers import Caller, IdempotencyKey
+from space.control.records.callers import Caller, IdempotencyKey, Principal
 from space.control.records.encryption import COMMAND, Encrypted
 from space.control.records.sandboxes import SandboxRecord
 from space.control.records.sessions import (
@@ -122,39 +121,42 @@ async def insert_token(connection: Connection, session: SessionRecord, caller: C
     await sql.execute(
         connection,
         """
-        INSERT INTO attachment_tokens (fingerprint, session_id, expires_at, key_id)
-        SELECT $token, sessions.id, $expires_at, $key_id FROM sessions, api_keys
+        INSERT INTO attachment_tokens (fingerprint, session_id, expires_at, key_id, sign_in)
+        SELECT $token, sessions.id, $expires_at, $key_id, $sign_in FROM sessions, api_keys
         WHERE sessions.id = $session_id AND api_keys.id = $key_id FOR KEY SHARE
         """,
         token=fingerprint(token.secret),
         session_id=session.id,
         expires_at=token.expires_at,
         key_id=caller.key_id,
+        sign_in=caller.sign_in,
     )
     return token
 
 
 async def authenticate(
     connection: Connection, token: str, session_id: str
-) -> tuple[SessionRecord, SandboxRecord, UUID | None]:
-    """Returns the session that the token opens, its sandbox, and the API key that the token was issued to."""
+) -> tuple[SessionRecord, SandboxRecord, Principal]:
+    """Returns the session that the token opens, its sandbox, and whom the token was issued to."""
     query = f"""
-        SELECT {_SESSION.columns}, {SANDBOX.columns}, sessions.command AS stored_command, key_id
+        SELECT {_SESSION.columns}, {SANDBOX.columns}, sessions.command AS stored_command, key_id, sign_in
         FROM attachment_tokens AS token LEFT JOIN api_keys ON api_keys.id = key_id
         JOIN sessions ON sessions.id = token.session_id JOIN sandboxes ON sandboxes.id = sessions.sandbox_id
         WHERE token.fingerprint = $token AND token.expires_at > now() AND sessions.state <> 'revoked'
-          AND {KEY_IS_VALID}
+          AND {KEY_IS_VALID} AND {SIGN_IN_IS_VALID}
     """
     if not (row := await sql.fetch_row(connection, query, token=fingerprint(token))):
         raise Unauthorized("the attachment token is unknown or has expired")
     session, sandbox = _SESSION.decode(row), SANDBOX.decode(row, start=len(_SESSION.names))
     if session.id != session_id:
         raise Forbidden("the attachment token is for another session")
-    return _with_command(connection, sandbox, session, row["stored_command"]), sandbox, row["key_id"]
+    principal = Principal(row["key_id"], row["sign_in"])
+    return _with_command(connection, sandbox, session, row["stored_command"]), sandbox, principal
 
 
-async def require_unrevoked(connection: Connection, session_id: str, key_id: UUID | None) -> None:
-    await api_keys.require_valid(connection, key_id)
+async def require_unrevoked(connection: Connection, session_id: str, principal: Principal | None) -> None:
+    if principal:
+        await api_keys.require_valid(connection, principal)
     if await sql.fetch_bool(
         connection, "SELECT state = 'revoked' FROM sessions WHERE id = $id", id=session_id
     ):

@@ -8,6 +8,14 @@ from space.model.tenancy import Role
 
 
 @dataclass(frozen=True)
+class Principal:
+    """What a request or a token was authorized by. It lasts only while both parts are valid."""
+
+    key_id: UUID | None
+    sign_in: bytes | None = None
+
+
+@dataclass(frozen=True)
 class Caller:
     """Space's own background work sets only the organization and the project."""
 
@@ -21,7 +29,16 @@ class Caller:
     organization: str = ""
     project: str = ""
     requests_per_second: int | None = None
-    is_console: bool = False
+    sign_in: bytes | None = None
+    """The fingerprint of the console's token, if the request carried one."""
+
+    @property
+    def is_console(self) -> bool:
+        return self.sign_in is not None
+
+    @property
+    def principal(self) -> Principal:
+        return Principal(self.key_id, self.sign_in)
 
     @property
     def only_project(self) -> UUID | None:

@@ -35,7 +35,6 @@ class ApiKeyService(Service):
     require_valid = query(api_keys.require_valid)
     list_page = query(api_keys.list_page)
     redeem_sign_in_code = query(api_keys.redeem_sign_in_code)
-    sign_out = query(api_keys.delete_sign_in)
 
     async def create(
         self, caller: Caller, request: ApiKeyRequest, subject: AuditSubject
@@ -67,3 +66,8 @@ class ApiKeyService(Service):
         caller.require_api_key()
         async with self._database.connection() as connection:
             return await api_keys.insert_sign_in_code(connection, caller)
+
+    async def sign_out(self, caller: Caller) -> None:
+        if caller.is_console:
+            async with self._database.transaction() as connection:
+                await api_keys.delete_sign_in(connection, caller)

@@ -35,7 +35,7 @@ class PortService(Service):
             raise InvalidRequest(f"port {port} is the agent's own", field="port")
         sandbox = await self._sandboxes.get(caller, sandbox_id)
         async with self._database.transaction() as connection:
-            opened = await ports.upsert(connection, sandbox.id, port, is_public, caller.key_id)
+            opened = await ports.upsert(connection, sandbox.id, port, is_public, caller.principal)
         self._notifications.publish(f"{sandbox.id}:{port}")
         return opened
 

@@ -6,12 +6,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple, NoReturn
-from uuid import UUID
 
 from space.control.db import sessions, templates
 from space.control.db.database import Connection, keyring_of
 from space.control.notifications import Notifications
-from space.control.records.callers import Caller, IdempotencyKey
+from space.control.records.callers import Caller, IdempotencyKey, Principal
 from space.control.records.sandboxes import SandboxRecord
 from space.control.records.sessions import (
     AttachmentToken,
@@ -102,8 +101,8 @@ class SessionService(Service):
                 await self._guests.agent(sandbox.id).kill(session.process_id)
         return await self.get(sandbox, session_id)
 
-    async def wait_revoked(self, session_id: str, key_id: UUID | None) -> NoReturn:
-        check = partial(self._require_unrevoked, session_id, key_id)
+    async def wait_revoked(self, session_id: str, principal: Principal | None) -> NoReturn:
+        check = partial(self._require_unrevoked, session_id, principal)
         await wait_revoked(self._notifications, session_id, check)
 
 
