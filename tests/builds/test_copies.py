@@ -1,4 +1,4 @@
-"""COPY, ADD, variables and ONBUILD. Each expected text is also what BuildKit 0.32 gives."""
+"""COPY, ADD, variables and ONBUILD. Each expected text but LINKED is also what BuildKit 0.32 gave."""
 
 import gzip
 import os
@@ -92,6 +92,34 @@ COPIED = """\
 ./whole/packed.tgz 644 0:0
 """
 
+LINKS = """\
+WORKDIR /links
+RUN mkdir -p real/sub && for name in dir file parent sub plain chmod; do busybox ln -s real $name; done
+COPY --link a.txt dir/
+COPY --link a.txt file
+COPY --link a.txt parent/below/
+COPY --link a.txt sub/sub
+COPY --link=false a.txt plain/
+COPY --link --chmod=644 b.md chmod/
+"""
+# As Docker's reference describes `--link`. BuildKit's source ignores the flag beside `--chmod`.
+LINKED = """\
+./chmod symbolic link
+./dir directory
+./dir/a.txt regular file
+./file regular file
+./parent directory
+./parent/below directory
+./parent/below/a.txt regular file
+./plain symbolic link
+./real directory
+./real/a.txt regular file
+./real/b.md regular file
+./real/sub directory
+./sub directory
+./sub/sub regular file
+"""
+
 VARIABLES = r"""
 FROM tiny AS first
 ENV V=old KEPT=env
@@ -145,8 +173,8 @@ def write_context(directory):
 
 def test_every_form_of_copy(build, run, tmp_path):
     write_context(tmp_path)
-    build(COPIES)
-    assert run(LIST) == COPIED
+    build(COPIES + LINKS)
+    assert run(f"{LIST}; cd /links && stat -c '%n %F' $(find . -mindepth 1 | sort)") == COPIED + LINKED
 
 
 def test_variables_here_documents_and_triggers(build, run):

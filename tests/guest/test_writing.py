@@ -1,5 +1,6 @@
 import io
 import os
+import stat
 import tarfile
 import tracemalloc
 from collections import defaultdict
@@ -13,6 +14,8 @@ from space.guest.fs import archives, files, mounts
 from space.guest.fs.packing import walk
 from space.guest.fs.staging import Staging
 from space.guest.fs.writing import open_target, sync_path, temporary_name
+from space.guest.protocol import CallError
+from tests.harness.oci import layer, member
 
 HOST = SimpleNamespace(parts=lambda: iter([memoryview(b"new")]))
 
@@ -64,6 +67,49 @@ def test_an_upload_syncs_its_data_and_then_its_names_and_modes(tmp_path, monkeyp
     monkeypatch.setattr(os, "sync", record)
     archives.unpack(request(path=str(tmp_path)), upload)
     assert synced == [(False, False), (True, True)]
+
+
+def test_a_layer_replaces_what_is_in_its_way_or_changes_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "sync", lambda: None)
+    top = str(tmp_path / "top")
+
+    def listing():
+        return {name: stat.filemode(path.lstat().st_mode)[0] for path, name in walk(Path(top))}
+
+    old = layer("real/kept", "link -> real", "file", "tree/deep/gone", "merged/kept")
+    archives.unpack(request(path=top), Upload(old))
+    before, new = listing(), layer("link/", "link/new", "file/", "tree -> real", "merged/", "merged/new")
+    with pytest.raises(CallError, match="not a whole tar"):
+        archives.unpack(request(path=top, is_layer=True), Upload(new[: 6 * tarfile.BLOCKSIZE]))
+    assert listing() == before
+
+    archives.unpack(request(path=top, is_layer=True), Upload(new))
+    directories = dict.fromkeys([".", "real", "link", "file", "merged"], "d")
+    regular = dict.fromkeys(["real/kept", "link/new", "merged/kept", "merged/new"], "-")
+    assert listing() == directories | regular | {"tree": "l"}
+    assert len(list(Path(top).iterdir())) == 5
+
+
+def test_an_upload_holds_no_object_for_each_directory(tmp_path, monkeypatch):
+    count, objects_held = 3000, []
+    names = [f"directory-{number}\udcff" for number in range(count)]
+    members = [member(f"{name}/", mode=0o750, mtime=number) for number, name in enumerate(names)]
+    upload = Upload(layer(*members))
+
+    def measure():
+        if tracemalloc.is_tracing():
+            objects_held.append(len(tracemalloc.take_snapshot().traces))
+            tracemalloc.stop()
+
+    monkeypatch.setattr(os, "sync", measure)
+    tracemalloc.start()
+    try:
+        archives.unpack(request(path=str(tmp_path)), upload)
+    finally:
+        tracemalloc.stop()
+    assert objects_held[0] < count
+    statuses = [(tmp_path / name).stat() for name in names]
+    assert [(each.st_mode & 0o777, each.st_mtime) for each in statuses] == [(0o750, n) for n in range(count)]
 
 
 @pytest.mark.parametrize(

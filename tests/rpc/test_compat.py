@@ -43,6 +43,7 @@ def test_a_call_has_the_name_that_an_old_agent_knows(call, name, privileged_name
         (lambda files: files.write("a", None, append=True), PRIVILEGED),
         (lambda files: files.make_directory("a", mode=0o700), {}),
         (lambda files: files.unpack("a", None, parents_mode=0o700), {}),
+        (lambda files: files.unpack("a", None, is_layer=True), {}),
     ],
 )
 def test_an_option_that_an_old_agent_would_ignore_needs_version_2(call, options):

@@ -3,6 +3,7 @@
 import posixpath
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import PurePosixPath
 
 from space.builds.commands import run_command
 from space.builds.mounts import StepMounts, given_secrets
@@ -56,13 +57,14 @@ class Steps:
         if selected.is_empty:
             return
         path, name = step.destination, None
-        if selected.is_single_file and not path.endswith("/") and not await self._is_directory(path):
+        is_directory = self._is_real_directory if step.is_layer else self._is_directory
+        if selected.is_single_file and not path.endswith("/") and not await is_directory(path):
             path, name = posixpath.split(path)
         # A user with no group also names the group.
         owner = f"{step.owner}:{step.owner}" if step.owner and step.owner.isdecimal() else step.owner
         # BuildKit gives the directories that it makes the files' mode, even if nobody can then enter them.
         parents_mode = step.mode | 0o755 if isinstance(step.mode, int) else None
-        options = UnpackOptions(path, owner, parents_mode, name)
+        options = UnpackOptions(path, owner, parents_mode, name, step.is_layer)
         await self._workspace.build_steps.place(
             self._sandbox_id, self._workspace.owner, selected.blob, options
         )
@@ -70,6 +72,15 @@ class Steps:
     async def _is_directory(self, path: str) -> bool:
         with suppress(NotFound):
             return (await self._files.stat(path)).leads_to_directory
+        return False
+
+    async def _is_real_directory(self, path: str) -> bool:
+        """Whether it is a directory with no symbolic link in its path."""
+        with suppress(NotFound):
+            for prefix in (*reversed(PurePosixPath(path).parents), path):
+                if (await self._files.stat(str(prefix))).file_type != "directory":
+                    return False
+            return True
         return False
 
 

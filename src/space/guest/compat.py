@@ -26,7 +26,7 @@ _IGNORED_OPTIONS = {
     "rename": ["with_details"],
     "put": ["append"],
     "put_directory": ["owner"],
-    "unpack": ["parents_mode"],
+    "unpack": ["parents_mode", "is_layer"],
 }
 
 

@@ -7,15 +7,15 @@ import os
 import stat
 import tarfile
 import zlib
-from collections.abc import Callable
 from contextlib import suppress
 from decimal import Decimal
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 from urllib.parse import unquote
 
 from space.guest.accounts import find_account
 from space.guest.fs import attributes
+from space.guest.fs.compressed_list import CompressedList
 from space.guest.fs.handlers import handles
 from space.guest.fs.host_connection import HostConnection
 from space.guest.fs.packing import ATTRIBUTE, PORTABLE_ATTRIBUTES, SOCKET, shorten
@@ -28,12 +28,30 @@ _BLOCK_BYTES = 64 * 1024
 _ZEROS = bytes(_BLOCK_BYTES)
 
 
+class _Metadata(NamedTuple):
+    owner: tuple[int, int] | None
+    mode: int | None
+    modified_ns: int
+    attributes: dict[str, str]
+
+    def apply(self, path: Path) -> None:
+        if self.owner:
+            os.lchown(path, *self.owner)
+        if self.mode is not None:
+            path.chmod(self.mode)
+        os.utime(path, ns=(self.modified_ns, self.modified_ns), follow_symlinks=False)
+        for name, value in self.attributes.items():
+            with suppress(OSError):
+                attributes.write(path, {name: os.fsencode(value)})
+
+
 @handles(FileOp.UNPACK)
 def unpack(request: Message, host: HostConnection) -> Message:
     """`name` renames the only member. Files belong to `owner`, if there is one.
 
     With `restamps`, existing directories also get the archive's owners and modes. `parents_mode` is the mode
-    of the directories that are created to hold the archive.
+    of the directories that are created to hold the archive. With `is_layer`, the archive goes on top as an
+    image's layer would, so it must list every directory before its contents.
     """
     staging = Staging()
     try:
@@ -45,26 +63,33 @@ def unpack(request: Message, host: HostConnection) -> Message:
 
 
 def _unpack(request: Message, host: HostConnection, staging: Staging) -> None:
-    top = Path(request["path"])
+    top, is_layer = Path(request["path"]), request.get("is_layer")
+    for path in (*reversed(top.parents), top) if is_layer else ():
+        _make_way(staging, path, for_directory=True)
     new = [path for path in (top, *top.parents) if not path.is_dir()]
     staging.make_directory(top)
     keeps_owners, is_exact = request["keeps_owners"], request["is_exact"]
     account = find_account(request["owner"]) if request["owner"] else None
     host.reply(OK)
-    directories: list[tuple[Path, tarfile.TarInfo]] = []
+    directories = CompressedList()
 
-    def finish(path: Path, member: tarfile.TarInfo) -> None:
-        if account or keeps_owners:
-            os.lchown(path, *((account.uid, account.gid) if account else (member.uid, member.gid)))
-        if not member.issym():
-            path.chmod(stat.S_IMODE(member.mode))
-        at_ns = int(Decimal(member.pax_headers.get("mtime", member.mtime)) * 10**9)
-        os.utime(path, ns=(at_ns, at_ns), follow_symlinks=False)
-        for key, value in member.pax_headers.items():
-            name = unquote(key.removeprefix(ATTRIBUTE), errors="surrogateescape")
-            if key.startswith(ATTRIBUTE) and (is_exact or name.startswith(PORTABLE_ATTRIBUTES)):
-                with suppress(OSError):
-                    attributes.write(path, {name: os.fsencode(value)})
+    def metadata_of(member: tarfile.TarInfo) -> _Metadata:
+        owner = (member.uid, member.gid) if keeps_owners else None
+        named = {
+            unquote(key.removeprefix(ATTRIBUTE), errors="surrogateescape"): value
+            for key, value in member.pax_headers.items()
+            if key.startswith(ATTRIBUTE)
+        }
+        return _Metadata(
+            (account.uid, account.gid) if account else owner,
+            None if member.issym() else stat.S_IMODE(member.mode),
+            int(Decimal(member.pax_headers.get("mtime", member.mtime)) * 10**9),
+            {
+                name: value
+                for name, value in named.items()
+                if is_exact or name.startswith(PORTABLE_ATTRIBUTES)
+            },
+        )
 
     for path in new:
         if account:
@@ -81,12 +106,14 @@ def _unpack(request: Message, host: HostConnection, staging: Staging) -> None:
                 archive.members.clear()  # type: ignore[attr-defined]
                 path = _member_path(top, request["name"] or member.name)
                 with errors_for(path):
+                    if is_layer:
+                        _make_way(staging, path, for_directory=member.isdir())
                     if member.isdir():
                         is_new = staging.make_directory(path, displaces=True) or path in new
                         if is_new or (request["restamps"] and not path.is_symlink()):
-                            directories.append((path, member))
+                            directories.append((str(path), metadata_of(member)))
                     elif is_exact or not (member.ischr() or member.isblk()):
-                        _stage(archive, member, path, top, staging, finish)
+                        _stage(archive, member, path, top, staging, metadata_of(member))
         if source.last_read != bytes(tarfile.BLOCKSIZE):  # tarfile takes a bad header for the end.
             raise EOFError("it is cut short, or damaged")
         while stream.read(MAX_DATA_BYTES):
@@ -97,9 +124,15 @@ def _unpack(request: Message, host: HostConnection, staging: Staging) -> None:
         ) from None
     with host.heartbeats():
         staging.commit()
-        for path, member in reversed(directories):
-            finish(path, member)
+        for name, fields in reversed(directories):
+            _Metadata(*fields).apply(Path(name))
         os.sync()  # The names, and the directories' modes and owners.
+
+
+def _make_way(staging: Staging, path: Path, *, for_directory: bool) -> None:
+    """Only two directories merge, and a symbolic link to one is not a directory."""
+    if os.path.lexists(path) and stat.S_ISDIR(path.lstat().st_mode) != for_directory:
+        staging.displace(path)
 
 
 def write_sparsely(content: IO[bytes], file: IO[bytes]) -> None:
@@ -136,7 +169,7 @@ def _stage(
     path: Path,
     top: Path,
     staging: Staging,
-    finish: Callable[[Path, tarfile.TarInfo], None],
+    metadata: _Metadata,
 ) -> None:
     """Creates any member but a directory, under a temporary name."""
     staging.make_directory(path.parent)
@@ -156,16 +189,16 @@ def _stage(
     elif member.isreg() and (content := archive.extractfile(member)):
         with os.fdopen(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
             _write_spans(archive, member, file) if member.issparse() else write_sparsely(content, file)
-            finish(temporary, member)
+            metadata.apply(temporary)
             if old:  # gVisor's `sync` can miss a file that has been closed, and this one has more to lose.
                 os.fsync(file.fileno())
     elif member.issym():
         os.symlink(member.linkname, temporary)  # noqa: PTH211
-        finish(temporary, member)
+        metadata.apply(temporary)
     else:
         kind = stat.S_IFSOCK if SOCKET in member.pax_headers else _NODES[member.type]
         os.mknod(temporary, kind | 0o600, os.makedev(member.devmajor, member.devminor))
-        finish(temporary, member)
+        metadata.apply(temporary)
 
 
 class _ForwardReader:

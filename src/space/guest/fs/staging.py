@@ -1,11 +1,14 @@
 """Keeps an archive's files under temporary names until all have arrived, so a cut upload changes nothing."""
 
 import os
+import shutil
+import stat
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain, takewhile
 from pathlib import Path
 
+from space.guest.fs.compressed_list import CompressedList
 from space.guest.fs.writing import NEW_PREFIX, REPLACING_PREFIX, errors_for, temporary_name
 
 # In a deeper one, a temporary name may not fit in a path where the real one does.
@@ -13,17 +16,17 @@ _MAX_DIRECTORY_BYTES = 4096 - 32
 
 
 class Staging:
-    """Temporary names derive from the real ones, which share one buffer: there may be millions."""
+    """Temporary names derive from the real ones, so only those are kept."""
 
     def __init__(self) -> None:
         self._salt = os.urandom(8).hex()
-        self._staged = bytearray()
-        self._created: list[str] = []
+        self._staged = CompressedList()
+        self._created = CompressedList()
         self._displaced: list[tuple[Path, Path]] = []
 
     def add(self, path: Path, is_replacing: bool) -> Path:
         """Returns the temporary path for `path`. It exists already if the archive repeats a name."""
-        self._staged += b"%d%b\0" % (is_replacing, bytes(path))
+        self._staged.append((str(path), is_replacing))
         return self._temporary(path, is_replacing)
 
     def find(self, path: Path) -> Path:
@@ -39,15 +42,17 @@ class Staging:
         for directory in reversed(missing):
             staged = self.find(directory)
             if (staged != directory or (displaces and directory == path)) and os.path.lexists(directory):
-                self._displaced.append(
-                    (directory.rename(directory.with_name(temporary_name(False))), directory)
-                )
+                self.displace(directory)
             if staged != directory:  # The archive leads through a link of its own, or has the name twice.
                 staged.rename(directory) if staged.is_dir() else staged.unlink()
             if is_new := not directory.is_dir():
                 directory.mkdir(exist_ok=True)
             self._created.append(str(directory))
         return is_new
+
+    def displace(self, path: Path) -> None:
+        """Moves it out of the way. A commit deletes it, with all that it holds."""
+        self._displaced.append((path.rename(path.with_name(temporary_name(False))), path))
 
     def commit(self) -> None:
         """Syncs the files and gives them their names, which the caller must then sync."""
@@ -56,7 +61,8 @@ class Staging:
             with errors_for(path), suppress(FileNotFoundError):  # It is listed twice, or was needed early.
                 temporary.replace(path)
         for moved, _ in self._displaced:
-            moved.unlink(missing_ok=True)
+            with suppress(FileNotFoundError):
+                shutil.rmtree(moved) if stat.S_ISDIR(moved.lstat().st_mode) else moved.unlink()
 
     def undo(self) -> None:
         for temporary, _ in self._pairs():
@@ -77,8 +83,5 @@ class Staging:
         return directory / f"{prefix}{hash(self._salt + rest) % 2**64:016x}"
 
     def _pairs(self) -> Iterator[tuple[Path, Path]]:
-        start = 0
-        while (end := self._staged.find(0, start)) >= 0:
-            path = Path(os.fsdecode(bytes(self._staged[start + 1 : end])))
-            yield self._temporary(path, self._staged.startswith(b"1", start)), path
-            start = end + 1
+        for name, is_replacing in self._staged:
+            yield self._temporary(path := Path(name), is_replacing), path

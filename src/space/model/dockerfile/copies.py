@@ -67,6 +67,8 @@ def _from_flags(scope: Scope) -> CopyStep:
         unpack=instruction.keyword == "ADD" and instruction.boolean("unpack") is not False,
         excludes=excludes,
         keeps_parents=bool(instruction.boolean("parents")),
+        # BuildKit ignores `--link` if there is a `--chmod`.
+        is_layer=bool(instruction.boolean("link")) and not instruction.flag("chmod"),
     )
 
 

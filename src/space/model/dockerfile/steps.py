@@ -115,6 +115,7 @@ class CopyStep:
     context: str | None = None  # An upload of its own, in place of the build's.
     excludes: list[str] = field(default_factory=list)
     keeps_parents: bool = False  # Those after "/./", if a source has that.
+    is_layer: bool = False  # `--link`: it replaces what is in its way, and follows no symbolic link.
 
 
 @dataclass(frozen=True)

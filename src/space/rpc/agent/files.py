@@ -148,8 +148,12 @@ class FilesClient:
         parents_mode: int | None = None,
         name: str | None = None,
         is_exact: bool = False,
+        is_layer: bool = False,
     ) -> None:
-        """Unpacks a tar into a directory, which is created if need be. `name` renames its only member."""
+        """Unpacks a tar into a directory, which is created if need be. `name` renames its only member.
+
+        With `is_layer` it follows no symbolic link, and replaces whatever is in its way.
+        """
         async with self._open(
             FileOp.UNPACK,
             path=path,
@@ -159,6 +163,7 @@ class FilesClient:
             parents_mode=parents_mode,
             name=name,
             is_exact=is_exact,
+            is_layer=is_layer,
         ) as call:
             await call.expect(Ok)
             await call.upload(parts, Ok)

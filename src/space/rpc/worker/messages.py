@@ -125,6 +125,7 @@ class UnpackOptions:
     owner: str | None
     parents_mode: int | None
     name: str | None
+    is_layer: bool = False
 
 
 class DiskSource(StrEnum):

@@ -122,6 +122,7 @@ class BuildSteps:
             owner=call.options.owner,
             parents_mode=call.options.parents_mode,
             name=call.options.name,
+            is_layer=call.options.is_layer,
         )
 
     async def delete_template(self, digest: str) -> None:
