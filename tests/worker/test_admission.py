@@ -9,7 +9,7 @@ from tests.harness.http import refusal
 
 
 def test_a_full_host_refuses_for_now_and_pools_give_way(own_server):
-    own_server.configure(memory_capacity_mib=1700, pool_size=2)
+    own_server.configure(memory_capacity_mib=1800, pool_size=2)
     own_server.up()
     own_server.wait_pools_full()
     first, second = own_server.client.create(), own_server.client.create(memory_mib=514)
@@ -22,7 +22,7 @@ def test_a_full_host_refuses_for_now_and_pools_give_way(own_server):
     assert refusal(full)[:2] == (503, "capacity_unavailable")
     assert (full.json()["retryable"], full.headers["retry-after"]) == (True, "2")
     assert [info.id for info in own_server.client.list()] == [second.id, first.id]
-    with pytest.raises(FailedPrecondition, match="this host has 1700"):
+    with pytest.raises(FailedPrecondition, match="this host has 1800"):
         own_server.client.create(memory_mib=4096)
     first.delete()
     assert create().json()["status"] == "ready"

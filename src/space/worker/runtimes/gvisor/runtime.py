@@ -51,7 +51,8 @@ _PROBE_TIMEOUT_S = 120
 _CONTROL_TIMEOUT_S = 1800
 # The kernel's own heap, and room for a memory hog's growth until the agent has killed it.
 _OVERHEAD_MIB = 160
-_KIB_PER_TASK = 256
+# A guest's process takes about 350 KiB of the host's memory, as cgroup v2 counts it.
+_KIB_PER_TASK = 384
 
 logger = logging.getLogger(__name__)
 
