@@ -146,6 +146,10 @@ def test_a_mount_over_what_the_start_command_uses_is_warned_of(server, runtime, 
     archive = oci_archive([busybox_layer(server, "sh", "sleep")], {"config": config})
     load(server, tmp_path, "early", archive, ready_command="test -e /dev/ready", runtime=runtime)
     try:
+        mounts = [{"name": volume, "path": "/logs"}]
+        through_e2b = server.http.post("/sandboxes", json={"templateID": "early", "volumeMounts": mounts})
+        assert (through_e2b.status_code, "open file under /logs" in through_e2b.text) == (400, True)
+        assert server.client.volumes.get(volume).writer_id is None
         with warnings.catch_warnings(action="error", category=RuntimeWarning):
             create(template="early", volumes={"/data": volume}).delete()
         with pytest.warns(RuntimeWarning, match=r"process \d+ \(\w+\) was using /data2 before volume data"):

@@ -1,7 +1,7 @@
 """Routes that create and fork sandboxes."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Annotated
@@ -32,6 +32,7 @@ from space.api.schemas.fields import Env, MemoryMib, Metadata, Vcpu, text_up_to
 from space.builds.builder import Builder
 from space.control.records.callers import Caller
 from space.control.records.e2b import E2bEgress, E2bSettings
+from space.control.records.operations import OperationRecord
 from space.control.records.sandboxes import SandboxConfig, SandboxRecord
 from space.control.services.builds import BuildService
 from space.control.services.sandboxes import SandboxRequest
@@ -48,6 +49,7 @@ router = management_router()
 DEFAULT_TIMEOUT_S = 300
 # The SDKs give a request up after a minute.
 _AWAIT_BUILD_S = 50
+_AWAIT_DELETE_S = 30
 _MAX_FORKS = 20
 
 Retention = Annotated[int, Field(ge=3600, le=3_153_600_000)]
@@ -116,6 +118,7 @@ class SandboxSetup:
     """The steps that follow both a create and a fork."""
 
     lifecycle: Lifecycle
+    operations: Operations
     secrets: Secrets
     guests: Guests
     presenter: Presenter
@@ -128,8 +131,9 @@ class SandboxSetup:
             yield
         except SpaceError as error:
             if not error.retryable:  # A repeat with the same key would find them.
-                for sandbox in created:
-                    await self.lifecycle.delete(self.caller, sandbox.id)
+                deletes = [await self.lifecycle.delete(self.caller, sandbox.id) for sandbox in created]
+                # Until then they hold their volumes, which a corrected request would need.
+                await self.operations.wait_all(deletes, _AWAIT_DELETE_S)
             raise
 
     async def finish(self, sandbox: SandboxRecord, inline: dict[str, InlineSecret]) -> Json:
@@ -166,8 +170,10 @@ async def create_sandbox(
         if error.details.get("field") != "template":
             raise
         raise template_names.missing(body.template_id) from None
-    sandbox = await sandboxes.get(caller, (await operations.wait_succeeded(operation)).sandbox_id)
+    operation = await operations.wait_succeeded(operation)
+    sandbox = await sandboxes.get(caller, operation.sandbox_id)
     async with setup.deleting_on_error([sandbox]):
+        _require_no_hidden_files(operation, request.mounts)
         await volume_files.make_world_writable(sandbox)
         await secrets.bind_own(caller, sandbox, egress.policy, egress.named_secrets)
         return await setup.finish(sandbox, egress.inline)
@@ -211,6 +217,16 @@ def _require_no_writable_volume(source: SandboxConfig, how: str) -> None:
         raise InvalidRequest(
             f"a sandbox that mounts volume {', '.join(written)} cannot be {how}, since the copy's writes "
             "there would never be saved; fork or snapshot a sandbox that has no volume"
+        )
+
+
+def _require_no_hidden_files(create: OperationRecord, mounts: Sequence[volumes.MountRequest]) -> None:
+    """The native API only warns of it. A create that names volumes has no other warning."""
+    if mounts and create.result and create.result.details.warning:
+        raise InvalidRequest(
+            "the template's start command has its working directory or an open file under "
+            f"{' or '.join(mount.path for mount in mounts)}, so its writes there would never reach the "
+            "volume; mount the volume elsewhere, or change the start command"
         )
 
 
