@@ -1,8 +1,11 @@
 import asyncio
+from types import SimpleNamespace
 
 from space.gateway.audit import MAX_PENDING_PER_SANDBOX, AuditQueue
-from space.model.egress.decision import DecisionReason
-from space.rpc.gateway import GatewayEvent
+from space.gateway.sandbox import GatewaySandbox
+from space.model.egress.decision import ConnectionTarget, Decision, DecisionReason
+from space.model.egress.policy import PolicyLimits
+from space.rpc.gateway import GatewayEvent, SandboxGrant
 
 
 def test_a_sandbox_that_outruns_the_audit_log_waits_and_no_other_does():
@@ -26,3 +29,33 @@ def test_a_sandbox_that_outruns_the_audit_log_waits_and_no_other_does():
         assert [tally.event for tally in audit.batch().tallies] == [event(-1)]
 
     asyncio.run(flood())
+
+
+def test_only_the_first_use_of_a_secret_at_a_host_waits_for_its_commit():
+    async def check():
+        audit, grant = AuditQueue(), SandboxGrant("sbx", 0, None, {})
+        sandbox = GatewaySandbox(grant, SimpleNamespace(audit=audit, policy_limits=PolicyLimits()), None)
+
+        async def request(host, *secrets):
+            target, decision = ConnectionTarget(host, 443), Decision(True, DecisionReason.DEFAULT, "")
+            task = asyncio.ensure_future(sandbox.record("http", target, decision, "GET", "/", secrets))
+            await asyncio.sleep(0)
+            return task
+
+        assert (await request("a.test")).done()
+        earlier = audit.batch()
+        first, beside = await request("a.test", "token"), await request("a.test", "token")
+        audit.acknowledge(earlier.number)
+        own = audit.batch()
+        await asyncio.sleep(0)
+        assert (first.done(), beside.done()) == (False, False)
+        audit.acknowledge(own.number)
+        await asyncio.gather(first, beside)
+
+        assert (await request("a.test", "token")).done()
+        assert not (await request("b.test", "token")).done()
+        assert not (await request("a.test", "token", "other")).done()
+        sandbox.update(grant)  # The name may now have another value.
+        assert not (await request("a.test", "token")).done()
+
+    asyncio.run(check())

@@ -20,18 +20,25 @@ class AuditQueue:
         self._unwritten: Counter[str] = Counter()
         self._changed = asyncio.Event()
 
-    async def record(self, sandbox_id: str, event: GatewayEvent) -> None:
+    async def record(self, sandbox_id: str, event: GatewayEvent) -> Tally:
         """Blocks while the sandbox has too many unwritten events, so a guest cannot hide one in a flood."""
         key = (sandbox_id, event)
         while key not in self._pending and self._unwritten[sandbox_id] >= MAX_PENDING_PER_SANDBOX:
             await self._changed.wait()
         if tally := self._pending.get(key):
             tally.count += 1
-            return
+            return tally
         if not self._pending:
             self._notify()
-        self._pending[key] = Tally(sandbox_id, event, time.time(), 1)
+        tally = self._pending[key] = Tally(sandbox_id, event, time.time(), 1)
         self._unwritten[sandbox_id] += 1
+        return tally
+
+    async def wait_written(self, tally: Tally) -> None:
+        """Returns once the api has committed it."""
+        key = (tally.sandbox_id, tally.event)
+        while self._pending.get(key) is tally or any(each is tally for each in self._batch.tallies):
+            await self._changed.wait()
 
     def batch(self) -> GatewayEventBatch:
         if self._pending and not self._batch.tallies:

@@ -85,6 +85,8 @@ class GatewaySandbox:
         self.lookup_rate_limit = TokenBucket(LOOKUPS_PER_S, LOOKUPS_PER_S)
         self.lookups = asyncio.Semaphore(MAX_LOOKUPS)
         self._answers: dict[tuple[object, str], None] = {}
+        self._logged_uses: set[tuple[str, str | None]] = set()
+        """The secrets, each with a host, that the log in the database shows a use of under this grant."""
         self.update(grant)
 
     def update(self, grant: SandboxGrant) -> None:
@@ -95,6 +97,7 @@ class GatewaySandbox:
         policy_limits = self.shared.policy_limits.with_profiles(grant.profiles)
         self.policy = policy_limits.effective(Policy.model_validate(grant.policy)) if grant.policy else CLOSED
         self.secrets = grant.secrets
+        self._logged_uses = set()
         secret_ids, rules = (
             {secret.id for secret in grant.secrets.values()},
             self.policy.network_credential_rules,
@@ -129,6 +132,7 @@ class GatewaySandbox:
         path: str | None = None,
         secrets: tuple[str, ...] = (),
     ) -> None:
+        """The first use of a secret at a host waits for its commit, so that no crash can hide the use."""
         reason = _ascii(decision.reason)
         if not decision.is_allowed and reason not in self.denials:
             self.denials.append(reason)
@@ -144,7 +148,11 @@ class GatewaySandbox:
         )
         if method:
             event = replace(event, method=_ascii(method)[:32], path=path and _ascii(path), secrets=secrets)
-        await self.shared.audit.record(self.id, event)
+        logged, uses = self._logged_uses, {(name, target.name) for name in secrets}
+        tally = await self.shared.audit.record(self.id, event)
+        if not uses <= logged:
+            await self.shared.audit.wait_written(tally)
+            logged.update(uses)
 
 
 def _ascii(text: str) -> str:
