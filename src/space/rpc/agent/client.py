@@ -45,6 +45,7 @@ PAUSED = "sandbox_paused"
 """The `reason` with which a worker gives up waiting for a sandbox to run."""
 
 _CLOCK_STALE_AFTER_S = 0.5
+_CLOCK_ATTEMPTS = 3
 # An honest agent lists at most this many, and a longer list would cost the host memory.
 _MAX_LISTED = 512
 # The rest of the frame is for its directory, its user and its note.
@@ -174,7 +175,13 @@ class AgentClient:
             return await call.gather(Sample, protocol.MAX_SAMPLES)
 
     async def correct_clock(self) -> None:
-        await self._call(Op.SET_CLOCK, Ok)
+        """Repeats a slow call, which leaves the clock behind by as long as the guest took to read it."""
+        for _ in range(_CLOCK_ATTEMPTS):
+            async with self._open(Op.SET_CLOCK) as call:
+                sent_at = time.monotonic()
+                await call.expect(Ok)
+            if time.monotonic() - sent_at <= _CLOCK_STALE_AFTER_S:
+                return
 
     @asynccontextmanager
     async def attach(
