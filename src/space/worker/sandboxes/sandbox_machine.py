@@ -11,7 +11,7 @@ from typing import Any
 
 from space.linux import files
 from space.linux.processes import ProcessId
-from space.model.errors import Conflict, GuestError, ServiceUnavailable, SpaceError
+from space.model.errors import Conflict, GuestError, HostError, ServiceUnavailable, SpaceError
 from space.model.ids import hostname_of
 from space.rpc.agent.client import PAUSED, AgentClient
 from space.rpc.worker.messages import MachineStatus
@@ -183,8 +183,13 @@ class SandboxMachine:
         return directory / disk.name
 
     async def sync_disk(self) -> None:
-        if not self.record.ended:
+        if self.record.ended:
+            return
+        try:
             await self._runtime.sync_disk(self.machine.slot, self.record.spec.shape)
+        except (HostError, OSError):
+            self._require_alive()  # A backup holds no lock, so a suspend or a delete can end the machine.
+            raise
 
     async def connect(self) -> socket.socket:
         self._lease.require_valid()
