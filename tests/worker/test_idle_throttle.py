@@ -26,6 +26,12 @@ def slacks(pid):
     return found
 
 
+def set_slack(pid, slack_ns):
+    for thread in Path(f"/proc/{pid}/task").iterdir():
+        with suppress(FileNotFoundError, ProcessLookupError):
+            Path(f"/proc/{thread.name}/timerslack_ns").write_text(str(slack_ns))
+
+
 def wait_throttled(pid):
     eventually(lambda: slacks(pid) == THROTTLED, "the throttle")
 
@@ -45,10 +51,14 @@ def test_it_is_frozen_in_the_pool_and_throttled_only_while_idle_or_paused(own_se
     time.sleep(5)  # It would be throttled again by now, but for that process.
     assert slacks(kernel) == NORMAL
 
-    sandbox.pause()
-    wait_throttled(kernel)
+    set_slack(kernel, *THROTTLED)  # As a worker that died may have left it.
     own_server.kill("worker")
     eventually(lambda: slacks(kernel) == NORMAL, "its adoption")
+
+    sandbox.pause()
+    wait_throttled(kernel)
+    set_slack(kernel, *NORMAL)  # So that only the next worker can have throttled it.
+    own_server.kill("worker")
     wait_throttled(kernel)
     sandbox.wake()
     assert slacks(kernel) == NORMAL

@@ -15,6 +15,7 @@ _NORMAL_SLACK_NS = 50_000
 _THROTTLED_SLACK_NS = 50_000_000
 _IDLE_AFTER_S = 2
 _MAX_CHECK_INTERVAL_S = 60
+_PASSES = 2
 
 
 class IdleThrottle:
@@ -55,7 +56,19 @@ class IdleThrottle:
 
 
 def _set_slack(process: ProcessId | None, slack_ns: int) -> None:
-    if process and process.is_alive():
-        for thread in Path(f"/proc/{process.pid}").glob("task/*"):
+    if not (process and process.is_alive()):
+        return
+    done: set[str] = set()
+    # A thread that starts meanwhile inherits its parent's slack, which may still be the old one.
+    for _ in range(_PASSES):
+        threads = _threads_of(process) - done
+        for thread in threads:
             with suppress(OSError):  # It has ended.
-                Path(f"/proc/{thread.name}/timerslack_ns").write_text(str(slack_ns))
+                Path(f"/proc/{thread}/timerslack_ns").write_text(str(slack_ns))
+        done |= threads
+
+
+def _threads_of(process: ProcessId) -> set[str]:
+    with suppress(OSError):  # It has ended.
+        return {thread.name for thread in Path(f"/proc/{process.pid}/task").iterdir()}
+    return set()
