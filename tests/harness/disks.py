@@ -8,6 +8,8 @@ import struct
 import subprocess
 from contextlib import contextmanager, suppress
 
+from tests.harness.waiting import eventually
+
 # From <linux/ext4.h>: stop at once, and write nothing more, not even the journal.
 _SHUTDOWN, _NO_LOG_FLUSH = 0x8004587D, 2
 
@@ -21,7 +23,8 @@ class Disk:
         subprocess.run(["mount", "-o", "loop", self.image, self.path], check=True)
 
     def unmount(self):
-        subprocess.run(["umount", self.path], check=True)
+        # A loop device leaves /sys before it closes its file, so one that is gone may still hold the disk.
+        eventually(lambda: subprocess.run(["umount", self.path]).returncode == 0, "the disk to be unused")
 
     def cut_power(self):
         """What has not been synced is lost."""

@@ -2,6 +2,7 @@
 
 import os
 import signal
+from contextlib import suppress
 
 from space.host.supervisor import tear_down
 from space.worker.storage.local_store import LocalStore
@@ -12,8 +13,10 @@ from tests.harness.waiting import eventually
 def cut_power(server, disk):
     for service in ("supervisor", "api", "worker", "gateway"):
         os.kill(server.pid(service), signal.SIGKILL)
+    postgres = server.pid("postgres")
     disk.cut_power()
-    os.kill(server.pid("postgres"), signal.SIGKILL)
+    with suppress(ProcessLookupError):  # It ends by itself once a write has failed.
+        os.kill(postgres, signal.SIGKILL)
     tear_down(server.installation)
     eventually(lambda: not host.processes_that_mention(f"{disk.path}/"), "every process to end")
     eventually(lambda: not host.loop_devices_under(disk.path), "the loop device to go")

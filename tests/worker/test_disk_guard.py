@@ -25,7 +25,9 @@ def test_a_sandbox_that_would_fill_the_host_is_paused_and_nobody_loses_a_file(sm
         # All but a little of what may be written.
         size_mib = (shutil.disk_usage(small_disk).free // 2**20 - 512) * 2 // 3
         largest.run(f"dd if=/dev/zero of=/big bs=1M count={size_mib} conv=fsync").check()
-        writing = hog.start("echo kept >/note; dd if=/dev/zero of=/big bs=4M count=1000")
+        # All that is left, and so no more than fits once `largest` is gone, or it would be paused again.
+        blocks = shutil.disk_usage(small_disk).free // 2**22 + 1
+        writing = hog.start(f"echo kept >/note; dd if=/dev/zero of=/big bs=4M count={blocks}; sleep 3600")
         eventually(lambda: hog.info().state == "paused", "the pause")
         assert "the host is short of disk" in hog.info().failure
         assert shutil.disk_usage(small_disk).free > 0

@@ -45,11 +45,17 @@ def test_an_overwrite_reaches_the_disk_before_the_hosts_kernel_would_write_it(
 ):
     if runtime != "gvisor":
         pytest.skip("a virtual machine's sync is its kernel's own")
-    sandbox.run("echo old >/root/overwritten; sync").check()
-    sandbox.run("echo new | dd of=/root/overwritten conv=notrunc").check()
     read = ["debugfs", "-c", "-R", "cat /upper/root/overwritten", server.machine(sandbox)[0] / overlay.DISK]
+
+    def on_disk():
+        return subprocess.run(read, capture_output=True, check=False).stdout
+
+    sandbox.run("echo old >/root/overwritten; sync").check()
+    # debugfs does not read the journal, which is all that a sync puts the new file's name and inode in.
+    eventually(lambda: on_disk() == b"old\n", "the file")
+    sandbox.run("echo new | dd of=/root/overwritten conv=notrunc").check()
     monkeypatch.setattr(waiting, "WAIT_TIMEOUT_S", 25)  # The kernel waits for 30.
-    eventually(lambda: subprocess.run(read, capture_output=True, check=False).stdout == b"new\n", "the write")
+    eventually(lambda: on_disk() == b"new\n", "the write")
 
 
 def test_the_disk_has_its_size_and_a_full_one_still_wakes_and_starts(create):
@@ -104,7 +110,8 @@ def test_files_take_no_memory(server, create, runtime):
     sandbox.run(["python3", "-c", make, "warm", str(count // 5)]).check()
     before = held_mib()
     sandbox.run(["python3", "-c", make, "more", str(count)]).check()
-    assert held_mib() < before + 10
+    # gVisor hands back the memory of a process some time after its end.
+    eventually(lambda: held_mib() < before + 10, "the sandbox to hold no more than before")
 
 
 def test_owners_and_links_are_as_on_linux(sandbox):
