@@ -7,7 +7,7 @@ import time
 from collections import defaultdict
 from pathlib import Path
 
-from space.control.egress.keyring import Keyring
+from space.control.keyring import Keyring
 from space.model.ids import uuid7
 from space.settings import Settings
 from space.storage import garbage

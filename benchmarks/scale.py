@@ -17,7 +17,7 @@ import httpx
 from space import Client
 from space.certificates import new_authority
 from space.cli.output import print_table
-from space.control.egress.keyring import Keyring
+from space.control.keyring import Keyring
 from space.model.credentials import Credential
 from space.model.errors import SpaceError
 from tests.harness.loopback import free_port

@@ -7,7 +7,7 @@ from uuid import UUID
 import pytest
 
 from space.api.e2b.app import MANAGEMENT
-from space.control.egress.keyring import Keyring
+from space.control.keyring import Keyring
 from space.control.services.tokens import TokenClaims
 from space.model.credentials import Credential
 from space.model.ids import IdKind, uuid7

@@ -1,6 +1,8 @@
 import re
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from tests.harness.api import queue_create
 from tests.harness.http import refusal
 
@@ -76,6 +78,14 @@ def test_a_delete_can_be_replayed_after_its_sandbox_is_gone(server, sandbox):
 def test_a_refused_request_leaves_its_key_free(organization):
     assert queue_create(organization.http, {"Idempotency-Key": "free"}, template="absent").status_code == 400
     assert queue_create(organization.http, {"Idempotency-Key": "free"}).status_code == 202
+
+
+@pytest.mark.parametrize("failure", [None, "the host is short of disk"])
+def test_only_a_pause_by_the_host_is_a_failure(api, organization, failure):
+    sandbox_id = queue_create(organization.http).json()["sandbox_id"]
+    api.sql("UPDATE sandboxes SET state = 'paused', failure = $2 WHERE id = $1", sandbox_id, failure)
+    [info] = organization.client.list()
+    assert (info.state, info.failure) == ("paused", failure)
 
 
 def test_lists_are_paged_and_filtered(organization):

@@ -8,8 +8,9 @@ import pytest
 from space.control.db import api_keys, lineage, sandboxes, templates
 from space.control.db.database import Database
 from space.control.db.schema import MIGRATIONS_DIR, migrate
-from space.control.records.callers import Caller
+from space.control.records.callers import Caller, PageRequest
 from space.control.records.encryption import EVERYONE
+from space.control.records.sandboxes import SandboxFilter
 from space.model.errors import HostError
 from space.model.idle import IdlePolicy
 from space.model.ids import uuid7
@@ -60,26 +61,17 @@ def test_a_page_of_a_list_reads_only_its_own_rows(url):
         FROM sandboxes AS first, generate_series(1, 3000) AS number ORDER BY random()
     """
     read = "SELECT seq_tup_read + idx_tup_fetch FROM pg_stat_xact_user_tables WHERE relname = 'sandboxes'"
-    as_e2b = {
-        "last_id": None,
-        "oldest_first": False,
-        "since": None,
-        "templates": None,
-    }
-    lists = {
-        sandboxes.list_page: {"before": None, "states": [], "name": None},
-        sandboxes.list_page_for_e2b: {"states": ["running"], **as_e2b},
-    }
+    lists = {sandboxes.list_page: SandboxFilter(), sandboxes.list_page_for_e2b: SandboxFilter(["running"])}
 
     async def check(database):
         await migrate(database)
         async with database.transaction() as connection:
             await new_sandbox(connection, owner := await new_caller(connection))
             await connection.execute(f"{copy}; ANALYZE sandboxes")
-            for (function, options), plan in itertools.product(lists.items(), ("custom", "generic")):
+            for (function, wanted), plan in itertools.product(lists.items(), ("custom", "generic")):
                 await connection.execute(f"SET plan_cache_mode = force_{plan}_plan")
                 before = await connection.fetchval(read)
-                page = await function(connection, owner, limit=100, metadata=[], **options)
+                page = await function(connection, owner, PageRequest(100), wanted)
                 assert len(page) == 100
                 assert await connection.fetchval(read) - before < 200, (function, plan)
 
@@ -145,7 +137,7 @@ def test_an_upgrade_finds_families_in_the_operations(url, tmp_path):
         async with database.connection() as connection:
             found = [
                 (each.sandbox_id, each.parent_id)
-                for each in await lineage.list_page(connection, "c", None, 9)
+                for each in await lineage.list_page(connection, "c", PageRequest(9))
             ]
         assert found == [("a", None), ("b", "a"), ("c", "b")]
 

@@ -31,7 +31,7 @@ def test_a_reader_gets_the_latest_events_while_an_earlier_batch_is_being_stored(
         client = SimpleNamespace(call=answer, is_closed=False)
         node = SimpleNamespace(open_gateway=AsyncMock(return_value=client))
         database = SimpleNamespace(transaction=nullcontext)
-        await Gateway(node, Settings(gateway_processes=1), database, None, None).collect()
+        await Gateway(node, Settings(gateway_processes=1), database, None).collect()
 
     asyncio.run(collect())
     stored = [tally.event.name for call in insert_batch.await_args_list for tally in call.args[1].tallies]

@@ -20,7 +20,7 @@ from space.control.db import (
 )
 from space.control.db.database import Database
 from space.control.db.schema import MIGRATIONS_DIR, migrate
-from space.control.egress.keyring import Keyring
+from space.control.keyring import Keyring
 from space.control.records import encryption as fields
 from space.control.records.callers import IdempotencyKey
 from space.control.records.encryption import EVERYONE

@@ -10,6 +10,7 @@ from unittest import mock
 import pytest
 
 from space.control.activity import ActivityTracker
+from space.control.audit_log import AuditLog
 from space.control.db import (
     api_keys,
     builds,
@@ -27,11 +28,12 @@ from space.control.db.database import Database
 from space.control.db.schema import migrate
 from space.control.notifications import Notifications
 from space.control.records.builds import BuildState
+from space.control.records.events import EgressFilter
+from space.control.records.operations import NewOperation
 from space.control.scheduler import pools
 from space.control.scheduler.queue import Queue
 from space.control.services import pools as pool_service
 from space.control.services.guests import GuestService
-from space.control.tenancy.audit_log import AuditLog
 from space.dataplane import tunnels
 from space.model import limits, tenancy
 from space.model.errors import (
@@ -92,12 +94,12 @@ def other(call):
 def test_a_sandbox_with_too_many_unfinished_operations_can_still_be_deleted(call, caller, monkeypatch):
     monkeypatch.setattr(limits, "MAX_UNFINISHED_OPERATIONS", 2)
     busy = call(new_sandbox, caller)
-    call(operations.enqueue, busy, OperationKind.PAUSE)
-    call(operations.enqueue, busy, OperationKind.WAKE)
+    call(operations.enqueue, busy, NewOperation(OperationKind.PAUSE))
+    call(operations.enqueue, busy, NewOperation(OperationKind.WAKE))
     with pytest.raises(RateLimited, match="already has 2 unfinished operations"):
-        call(operations.enqueue, busy, OperationKind.PAUSE)
-    call(operations.enqueue, call(new_sandbox, caller), OperationKind.PAUSE)
-    call(operations.enqueue, busy, OperationKind.DELETE)
+        call(operations.enqueue, busy, NewOperation(OperationKind.PAUSE))
+    call(operations.enqueue, call(new_sandbox, caller), NewOperation(OperationKind.PAUSE))
+    call(operations.enqueue, busy, NewOperation(OperationKind.DELETE))
 
 
 def test_only_named_snapshots_count(call, caller, other, monkeypatch):
@@ -216,14 +218,7 @@ def test_an_egress_log_keeps_the_latest_of_each_sort_while_they_are_young(call, 
     quiet = call(add, "quiet", *sorts[0])
     latest = [call(add, "busy", *sort) for sort in sorts * 3][len(sorts) :]
     call(egress_events.prune, timedelta(days=1))
-    kept = call(
-        egress_events.list_page,
-        replace(caller, role=Role.ADMIN),
-        sandbox_id=None,
-        is_allowed=None,
-        after=0,
-        limit=100,
-    )
+    kept = call(egress_events.list_page, EgressFilter(replace(caller, role=Role.ADMIN)), 0, 100)
     assert [row.id for row in kept] == [quiet, *latest]
 
 

@@ -10,7 +10,7 @@ from space import credential, policy
 from space.control.db.database import Database
 from space.control.db.schema import MIGRATIONS_DIR, migrate
 from space.model.egress.policy import Policy
-from space.model.idle import Action, IdlePolicy
+from space.model.idle import IdleAction, IdlePolicy
 from space.model.ids import uuid7
 from tests.harness.postgres import external_database
 
@@ -64,7 +64,7 @@ def upgraded(tmp_path):
 def test_only_spaces_own_sandboxes_become_helpers(upgraded):
     of_build, of_volume = {"template_build": "bld"}, {"volume_caretaker": "vol"}
     mounts = [{"volume_id": "vol", "path": "/volume"}]
-    never, soon = IdlePolicy(()).encode(), IdlePolicy.after(5, Action.DELETE).encode()
+    never, soon = IdlePolicy(()).encode(), IdlePolicy.after(5, IdleAction.DELETE).encode()
     helpers, metadata = upgraded(
         [
             row("builds", id="bld", template="app", is_stock=False, state="building"),

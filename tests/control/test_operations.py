@@ -3,9 +3,9 @@ import asyncio
 from space.control.db import leases, operations, sandboxes
 from space.control.db.database import Database
 from space.control.records.leases import Outcome
+from space.control.records.operations import NewOperation
 from space.host import postgres
-from space.model.ids import IdKind
-from space.model.lifecycle import OperationKind, OperationState, State
+from space.model.lifecycle import OperationKind, State
 
 
 def test_a_controller_whose_lease_ran_out_cannot_finish(server, sandbox):
@@ -19,9 +19,7 @@ def test_a_controller_whose_lease_ran_out_cannot_finish(server, sandbox):
             await transaction.start()
             owner = (await sandboxes.find(connection, sandbox.id)).owner
             row = await sandboxes.get(connection, owner, sandbox.id, lock=True)
-            operation = await operations.insert(
-                connection, IdKind.OPERATION.new(), row, OperationKind.DELETE, OperationState.QUEUED
-            )
+            operation = await operations.insert(connection, row, NewOperation(OperationKind.DELETE))
             stale = await leases.claim(connection, operation)
             assert await leases.claim(connection, operation) is None
             await connection.execute(

@@ -7,6 +7,8 @@ import itertools
 import json
 import shutil
 from pathlib import Path
+from types import NoneType, UnionType
+from typing import get_args, get_type_hints
 from unittest.mock import MagicMock
 
 import asyncpg
@@ -14,14 +16,17 @@ import pytest
 
 from space.control import db
 from space.control.db import builds, operations, sandboxes, sql
-from space.control.db.database import Database
+from space.control.db.database import Database, record_to_json
 from space.control.db.schema import MIGRATIONS_DIR, migrate
 from space.control.records.e2b import E2bSettings
 from space.control.records.encryption import EVERYONE
 from space.control.records.errors import ErrorRecord
-from space.control.records.operations import OperationArguments, OperationCause, ResultRecord
+from space.control.records.leases import OperationLease
+from space.control.records.operations import NewOperation, OperationArguments, OperationCause, ResultRecord
+from space.control.records.sandboxes import StoredPolicy
 from space.model.errors import Conflict
 from space.model.lifecycle import OperationKind
+from space.model.shape import ResourceRequest
 from tests.harness.postgres import external_database
 
 LAST_RELEASES_MIGRATIONS = "000[1-8]_*"
@@ -81,16 +86,33 @@ def calls():
                             yield path.stem, function, call, names
 
 
+def check_fields(hint, path):
+    """Requires the type to have that field or property, and that the next, as in `$lease.sandbox.id`."""
+    for record in set(get_args(hint)) - {NoneType} if isinstance(hint, UnionType) else [hint]:
+        if path:
+            found = getattr(record, path[0], None)
+            hints = get_type_hints(found.fget if isinstance(found, property) else record)
+            field = "return" if isinstance(found, property) else path[0]
+            assert field in hints, f"{record} has no {path[0]}"
+            check_fields(hints[field], path[1:])
+
+
 async def check_call(connection, function, call, names):
-    given, used, runner = set(), set(), names[call.func.value.id]
+    given, used, runner = {}, set(), names[call.func.value.id]
     for keyword in call.keywords:
-        given |= {keyword.arg} if keyword.arg else set(names[keyword.value.func.id](MagicMock()))
+        keys = [keyword.arg] if keyword.arg else names[keyword.value.func.id](MagicMock())
+        given |= dict.fromkeys(keys, ast.unparse(keyword.value))
     for query in texts_of(call.args[1], function, names):
         text, parameters = sql.to_positional(query)
         columns = [column.name for column in (await connection.prepare(text)).get_attributes()]
         assert runner is sql or columns == runner.names
-        used |= set(parameters)
-    assert call.func.attr == "execute_many" or used == given - {"timeout_s"}
+        for name, *fields in (parameter.split(".") for parameter in parameters):
+            used.add(name)
+            if fields:
+                # So a record whose fields a statement names must come from the function's own arguments.
+                argument, *path = given[name].split(".")
+                check_fields(get_type_hints(names[function.name])[argument], [*path, *fields])
+    assert call.func.attr == "execute_many" or used == given.keys() - {"timeout_s"}
 
 
 def test_postgresql_accepts_every_statement_and_each_gets_its_parameters(run):
@@ -108,6 +130,12 @@ def test_postgresql_accepts_every_statement_and_each_gets_its_parameters(run):
         assert checked > 200
 
     run(work)
+
+
+def test_a_field_that_a_record_lacks_is_noticed():
+    check_fields(OperationLease | None, ["sandbox", "owner", "only_project"])
+    with pytest.raises(AssertionError, match="has no project"):
+        check_fields(OperationLease | None, ["sandbox", "project"])
 
 
 def test_a_shutdown_works_on_the_schema_of_the_last_release(run, tmp_path):
@@ -131,7 +159,9 @@ def test_a_shutdown_works_on_the_schema_of_the_last_release(run, tmp_path):
         [sandbox] = await sandboxes.lock_for_shutdown(connection)
         assert sandbox.helper_for is None
         arguments = OperationArguments(OperationCause.SHUTDOWN)
-        operation = await operations.enqueue(connection, sandbox, OperationKind.SUSPEND, arguments)
+        operation = await operations.enqueue(
+            connection, sandbox, NewOperation(OperationKind.SUSPEND, arguments)
+        )
         assert (await operations.reload(connection, operation)).arguments == arguments
 
     run(work)
@@ -153,9 +183,12 @@ E2B = {"version": 1, "has_internet": None, "outward": {}, "inward": {}, "pauses_
         (ResultRecord, {"state": "running", "controller_response": {"disk": "own", "warning": "w"}}),
         (ResultRecord, {"state": "paused", "controller_response": {"snapshot_id": "snap_1"}}),
         (ErrorRecord, Conflict("no", reason="volume_in_use").to_json()),
+        (ResourceRequest, {"memory_mib": 128}),
+        (StoredPolicy, {"egress": {}}),
         (E2bSettings, E2B),
         (E2bSettings, E2B | {"snapshot": "a:b", "paused": {"snapshot_id": "s", "has_memory": True}}),
     ],
 )
 def test_a_record_is_stored_as_the_json_that_it_was_read_from(record, stored):
-    assert json.loads(json.dumps(record.decode(stored).encode())) == stored
+    decoded = record.decode(stored) if hasattr(record, "decode") else record(**stored)
+    assert json.loads(json.dumps(decoded, default=record_to_json)) == stored

@@ -9,8 +9,8 @@ from space.control.controllers.reencryption import Reencryption
 from space.control.db import secrets, volumes
 from space.control.db.database import Database
 from space.control.db.schema import migrate
-from space.control.egress.keyring import Keyring
-from space.control.records.secrets import SecretLocation
+from space.control.keyring import Keyring
+from space.control.records.secrets import SecretLocation, SecretValue
 from space.host import keys
 from space.model.errors import FailedPrecondition, HostError
 from space.rpc.worker import calls
@@ -50,7 +50,7 @@ async def rotated(database, connection, keyring_file):
     caller = await new_caller(connection)
     await volumes.insert(connection, caller, "vol_1", "data", 64)
     place = SecretLocation(caller.organization_id, None, None, "token")
-    await secrets.upsert(connection, database.keyring(), place, "value", hosts=["a.test"], key_id=None)
+    await secrets.upsert(connection, place, SecretValue("value", ["a.test"]), None)
     added = keys.add_to_file(keyring_file)
     return caller, added
 

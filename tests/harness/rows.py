@@ -3,7 +3,7 @@
 import dataclasses
 
 from space.control.db import api_keys, organizations, sandboxes
-from space.control.egress.keyring import Keyring
+from space.control.keyring import Keyring
 from space.control.records.callers import Caller
 from space.control.records.sandboxes import NewSandboxRecord, SandboxConfig
 from space.model.ids import uuid7

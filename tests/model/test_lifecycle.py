@@ -4,15 +4,15 @@ import pytest
 
 from space.model import lifecycle
 from space.model.errors import Conflict
-from space.model.idle import DEFAULT_IDLE_POLICY, Action, IdlePolicy, PolicyStage, Source
+from space.model.idle import DEFAULT_IDLE_POLICY, ActivitySource, IdleAction, IdlePolicy, PolicyStage
 from space.model.lifecycle import TRANSITIONS, OperationKind, State
 
 NOW = datetime(2030, 1, 1, tzinfo=UTC)
 LADDER = IdlePolicy(
     (
-        PolicyStage(Source.COMMAND, 60, Action.PAUSE),
-        PolicyStage(Source.ACCESS, 600, Action.SUSPEND),
-        PolicyStage(Source.ACCESS, 6000, Action.DELETE),
+        PolicyStage(ActivitySource.COMMAND, 60, IdleAction.PAUSE),
+        PolicyStage(ActivitySource.ACCESS, 600, IdleAction.SUSPEND),
+        PolicyStage(ActivitySource.ACCESS, 6000, IdleAction.DELETE),
     )
 )
 
@@ -53,8 +53,8 @@ def test_a_stopped_sandbox_is_never_woken_as_if_it_had_its_memory():
 )
 def test_the_strongest_stage_that_is_due_wins(state, accessed_s, commanded_s, action, in_s):
     active_at = {
-        Source.ACCESS: NOW - timedelta(seconds=accessed_s),
-        Source.COMMAND: NOW - timedelta(seconds=commanded_s),
+        ActivitySource.ACCESS: NOW - timedelta(seconds=accessed_s),
+        ActivitySource.COMMAND: NOW - timedelta(seconds=commanded_s),
     }
     assert LADDER.next(state, active_at, NOW) == (NOW + timedelta(seconds=in_s), action)
 
@@ -70,5 +70,5 @@ def test_the_first_stored_form_still_opens():
         "wake_on": ["access"],
         "stages": [{"source": "access", "after_s": 5, "action": "delete"}],
     }
-    assert IdlePolicy.decode(stored) == IdlePolicy.after(5, Action.DELETE)
+    assert IdlePolicy.decode(stored) == IdlePolicy.after(5, IdleAction.DELETE)
     assert IdlePolicy.decode(LADDER.encode()) == LADDER

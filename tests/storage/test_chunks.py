@@ -17,7 +17,7 @@ import zstandard
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from space.control.egress.keyring import Keyring
+from space.control.keyring import Keyring
 from space.images.artifacts import digest_path
 from space.model.ids import uuid7
 from space.settings import Settings

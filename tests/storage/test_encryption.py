@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from space.control.egress.keyring import Keyring
+from space.control.keyring import Keyring
 from space.model.errors import KeyMissing
 from space.model.ids import uuid7
 from space.settings import Settings

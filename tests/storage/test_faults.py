@@ -6,7 +6,7 @@ import os
 import pytest
 
 from space import CapacityUnavailable, OperationFailed
-from space.control.egress.keyring import Keyring
+from space.control.keyring import Keyring
 from space.settings import Settings
 from space.storage.chunks import key_of
 from space.storage.download import read_manifest

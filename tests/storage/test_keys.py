@@ -3,7 +3,7 @@
 import pytest
 
 from space import OperationFailed
-from space.control.egress.keyring import Keyring
+from space.control.keyring import Keyring
 from space.linux import files
 from tests.harness.images import busybox_layer, load
 from tests.harness.waiting import eventually

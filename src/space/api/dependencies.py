@@ -11,6 +11,9 @@ from pydantic import BaseModel
 
 from space.api.schemas import responses
 from space.builds.builder import Builder
+from space.control.audit_log import AuditSubject
+from space.control.controllers.garbage import GarbageCollector
+from space.control.notifications import Notifications
 from space.control.reconciler.loop import REFUSALS
 from space.control.records.callers import Caller, IdempotencyKey
 from space.control.records.operations import OperationRecord
@@ -19,7 +22,6 @@ from space.control.services.builds import BuildService
 from space.control.services.container import Services
 from space.control.services.egress import EgressService
 from space.control.services.events import EventService
-from space.control.services.garbage import GarbageService
 from space.control.services.guests import GuestService
 from space.control.services.lifecycle import LifecycleService
 from space.control.services.nodes import NodeService
@@ -35,7 +37,6 @@ from space.control.services.tenancy import TenancyService
 from space.control.services.tokens import TokenService
 from space.control.services.volume_files import VolumeFileService
 from space.control.services.volumes import VolumeService
-from space.control.tenancy.audit_log import AuditSubject
 from space.model import limits
 from space.model.digests import digest_of
 from space.model.errors import InvalidRequest
@@ -73,6 +74,7 @@ TemplateBuilder = Annotated[Builder, provide(lambda request: request.app.state.b
 Sandboxes = Annotated[SandboxService, _service(lambda services: services.sandboxes)]
 Lifecycle = Annotated[LifecycleService, _service(lambda services: services.lifecycle)]
 Operations = Annotated[OperationService, _service(lambda services: services.operations)]
+Notifier = Annotated[Notifications, _service(lambda services: services.notifications)]
 Events = Annotated[EventService, _service(lambda services: services.events)]
 Guests = Annotated[GuestService, _service(lambda services: services.guests)]
 Sessions = Annotated[SessionService, _service(lambda services: services.sessions)]
@@ -89,7 +91,7 @@ ApiKeys = Annotated[ApiKeyService, _service(lambda services: services.api_keys)]
 Tokens = Annotated[TokenService, _service(lambda services: services.tokens)]
 Nodes = Annotated[NodeService, _service(lambda services: services.nodes)]
 Pools = Annotated[PoolService, _service(lambda services: services.pools)]
-Garbage = Annotated[GarbageService, _service(lambda services: services.garbage)]
+Garbage = Annotated[GarbageCollector, _service(lambda services: services.garbage)]
 
 
 @dataclass
@@ -120,16 +122,16 @@ class IdempotencyHeader:
 class PreferHeader:
     """Waits for operations for as long as the request prefers."""
 
-    operations: Operations
+    notifications: Notifier
     prefer: Annotated[
         str | None, Header(description="`wait=SECONDS` for the operation to end, or `respond-async`.")
     ] = None
 
     async def wait(self, operation: OperationRecord, default_s: int) -> OperationRecord:
-        return await self.operations.wait(operation, wait_s(self.prefer, default_s))
+        return await self.notifications.wait(operation, wait_s(self.prefer, default_s))
 
     async def wait_all(self, batch: list[OperationRecord]) -> list[OperationRecord]:
-        return await self.operations.wait_all(batch, wait_s(self.prefer, limits.DEFAULT_WAIT_S))
+        return await self.notifications.wait_all(batch, wait_s(self.prefer, limits.DEFAULT_WAIT_S))
 
     async def accepted(self, operation: OperationRecord) -> responses.Accepted:
         """Returns the 202 response, or raises the error of an operation that the worker refused."""

@@ -1,7 +1,6 @@
 """Extends uvicorn with limits on a request's head, WebSocket pass-through, and a quiet idle loop."""
 
 import asyncio
-import sys
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from types import FrameType
@@ -19,6 +18,25 @@ from space.model.limits import HEAD_TIMEOUT_S, MAX_HEAD_BYTES
 _STEP_BYTES = 16 * 1024
 
 
+class _Parser(httptools.HttpRequestParser):
+    """Tells uvicorn only of upgrades to WebSocket. Of any other, it keeps where the head ended."""
+
+    upgraded_at = 0
+
+    def __init__(self, protocol: "BoundedProtocol") -> None:
+        super().__init__(protocol)
+        self.set_dangerous_leniencies(lenient_data_after_close=True)  # As uvicorn's own parser has.
+        self._protocol = protocol
+
+    def feed_data(self, data: Any) -> None:
+        try:
+            super().feed_data(data)
+        except httptools.HttpParserUpgrade as upgrade:
+            if self._protocol.is_websocket():
+                raise
+            self.upgraded_at = upgrade.args[0]
+
+
 class BoundedProtocol(HttpToolsProtocol):
     """Limits the size and the duration of a request's head, which anyone can send without a key."""
 
@@ -27,11 +45,12 @@ class BoundedProtocol(HttpToolsProtocol):
     _is_upgraded = False
     _head_to_reparse = b""
     """A head to read again, without the upgrade that it offered."""
-    _upgraded_at = 0
+    parser: _Parser
 
     def __init__(self, is_proxied: Callable[[Scope], bool], **options: Any) -> None:
         super().__init__(**options)
         self._is_proxied = is_proxied
+        self.parser = _Parser(self)
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -56,9 +75,8 @@ class BoundedProtocol(HttpToolsProtocol):
                 return
             super().data_received(step)
             while (head := self._head_to_reparse) and not self.transport.is_closing():
-                self._head_to_reparse, self.parser = b"", httptools.HttpRequestParser(self)
-                self.parser.set_dangerous_leniencies(lenient_data_after_close=True)
-                step = head + step[self._upgraded_at :]
+                step = head + step[self.parser.upgraded_at :]
+                self._head_to_reparse, self.parser = b"", _Parser(self)
                 super().data_received(step)
 
     def on_headers_complete(self) -> None:
@@ -66,7 +84,7 @@ class BoundedProtocol(HttpToolsProtocol):
         # The parser would skip the body, and Java's client for one offers HTTP/2 with every request.
         if (
             self.parser.should_upgrade()
-            and not self._is_websocket()
+            and not self.is_websocket()
             and self.parser.get_method() != b"CONNECT"
         ):
             line = b"%b %b HTTP/%b" % (
@@ -88,11 +106,6 @@ class BoundedProtocol(HttpToolsProtocol):
     def on_message_complete(self) -> None:
         if not self._head_to_reparse:
             super().on_message_complete()
-
-    def _unsupported_upgrade_warning(self) -> None:
-        """Called while the parser's exception, which says where the head ended, is being handled."""
-        if isinstance(upgrade := sys.exception(), httptools.HttpParserUpgrade):
-            self._upgraded_at = upgrade.args[0]
 
     def handle_websocket_upgrade(self) -> None:
         self._is_upgraded = True
@@ -136,7 +149,7 @@ class BoundedProtocol(HttpToolsProtocol):
         finally:
             writer.close()
 
-    def _is_websocket(self) -> bool:
+    def is_websocket(self) -> bool:
         headers = dict(self.headers)
         options = [option.strip() for option in headers.get(b"connection", b"").lower().split(b",")]
         return b"upgrade" in options and headers.get(b"upgrade", b"").lower() == b"websocket"

@@ -13,7 +13,7 @@ from space.control.records.sandboxes import SandboxRecord
 from space.control.services.guests import GuestService
 from space.dataplane.tunnels import Tunnel, open_tunnel
 from space.model.errors import Conflict, FailedPrecondition, GuestError, InvalidRequest, NotFound, RateLimited
-from space.model.idle import Source
+from space.model.idle import ActivitySource
 from space.model.limits import MAX_HEAD_BYTES
 from space.model.template import INTERPRETER_PORT, INTERPRETER_TEMPLATE
 from space.model.text import printable
@@ -48,11 +48,14 @@ class InterpreterReply:
         if head.status_code != 200:
             raise _invalid_reply()
 
-    async def read(self) -> bytes:
-        """Returns the next part of the body, or no bytes at its end."""
-        async with _read_timeout():
-            event = await self._next()
-        return bytes(event.data) if isinstance(event, h11.Data) else b""
+    async def parts(self) -> AsyncIterator[bytes]:
+        """Yields the body as it arrives."""
+        while True:
+            async with _read_timeout():
+                event = await self._next()
+            if not isinstance(event, h11.Data):
+                return
+            yield bytes(event.data)
 
     async def parse(self, adapter: TypeAdapter[T]) -> T:
         try:
@@ -63,7 +66,7 @@ class InterpreterReply:
     async def _read_all(self) -> bytes:
         body = bytearray()
         async with _read_timeout():
-            while part := await self.read():
+            async for part in self.parts():
                 body += part
                 if len(body) > _MAX_REPLY_BYTES:
                     raise _invalid_reply()
@@ -79,7 +82,9 @@ class InterpreterReply:
         return event
 
 
-async def require_interpreter(guests: GuestService, sandbox: SandboxRecord, source: Source) -> SandboxRecord:
+async def require_interpreter(
+    guests: GuestService, sandbox: SandboxRecord, source: ActivitySource
+) -> SandboxRecord:
     """Returns the running sandbox, or raises FailedPrecondition if its template has no interpreter."""
     # First, since the template is not known while its first build goes on.
     sandbox = await guests.wait_running(sandbox, source)

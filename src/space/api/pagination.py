@@ -11,6 +11,7 @@ from uuid import UUID
 from fastapi import Query
 
 from space.api.schemas.responses import Page
+from space.control.records.callers import PageRequest
 from space.model import limits
 from space.model.errors import InvalidRequest
 from space.model.ids import UUID_PATTERN
@@ -28,13 +29,13 @@ def id_of_name(name: str) -> str:
     return name.encode().hex()
 
 
-class Paging:
+class Paging(PageRequest):
     def __init__(self, listing: str, limit: int, cursor: str | None) -> None:
         """A cursor works only for the `listing` that made it."""
         self._listing = listing
         self._size = min(limit or limits.DEFAULT_PAGE_SIZE, limits.MAX_PAGE_SIZE)
-        self.to_fetch = self._size + 1
-        self.last_id = None if cursor is None else self._decode(cursor)
+        # One more row than the page holds shows whether there is a next page.
+        super().__init__(self._size + 1, None if cursor is None else self._decode(cursor))
 
     @property
     def last_number(self) -> int:

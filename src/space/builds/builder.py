@@ -14,11 +14,10 @@ from space.builds import stock
 from space.builds.job import Job
 from space.builds.log import BuildLog
 from space.builds.requests import BuildRequest, FromArchive, FromDockerfile, FromImage, FromSandbox, FromSteps
-from space.builds.workspace import BuildWorkspace
+from space.builds.workspace import BuildServices, BuildWorkspace
 from space.control.records.builds import BuildRecord
 from space.control.records.callers import Caller, IdempotencyKey
 from space.control.records.operations import OperationRecord
-from space.control.services.container import Services
 from space.control.services.sandboxes import AwaitedBuild, NewBuild, SandboxRequest
 from space.model import dockerfile, limits
 from space.model.dockerfile.platforms import check_platform
@@ -31,6 +30,8 @@ from space.tasks import Tasks, first_of
 
 _DELETED_WITHIN_S = 10
 _STOP_WITHIN_S = 5
+_FINISH_ATTEMPTS = 30
+_RETRY_AFTER_S = 1
 _IMPORT_WITHIN_S = 6 * 3600  # With its wait for a turn.
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 
@@ -38,7 +39,7 @@ logger = logging.getLogger(__name__)
 
 
 class Builder:
-    def __init__(self, services: Services, settings: Settings) -> None:
+    def __init__(self, services: BuildServices, settings: Settings) -> None:
         self._services = services
         self._settings = settings
         self._jobs = Tasks()
@@ -50,7 +51,7 @@ class Builder:
 
     @classmethod
     @asynccontextmanager
-    async def running(cls, services: Services, settings: Settings) -> AsyncIterator[Self]:
+    async def running(cls, services: BuildServices, settings: Settings) -> AsyncIterator[Self]:
         builder = cls(services, settings)
         if settings.api_role == "all":
             builder._sweeps.start(builder._recovery.run(), "abandoned builds")
@@ -158,7 +159,6 @@ class Builder:
             return await work()
 
     async def _run(self, workspace: BuildWorkspace, parsed: dockerfile.Dockerfile | None) -> None:
-        services, build_id = self._services, workspace.build_id
         job = Job(workspace, self._settings, self._architecture, partial(self._wait_stock, workspace))
         outcome: str | SpaceError
         try:
@@ -171,21 +171,32 @@ class Builder:
         except TimeoutError:
             outcome = OperationFailed(f"the build did not finish within {workspace.request.timeout_s:g} s")
         except Exception:
-            logger.exception("build %s failed", build_id)
+            logger.exception("build %s failed", workspace.build_id)
             outcome = SpaceError("the build failed; the api's log has the details")
-        # If the database is unavailable, the sweep fails the build.
-        with suppress(ServiceUnavailable):
-            deletions = await services.lifecycle.delete_helpers(build_id)
-            await services.operations.wait_all(deletions, _DELETED_WITHIN_S)
-            await workspace.log.write()
+        # If the database stays unavailable, the sweep fails the build.
+        for _ in range(_FINISH_ATTEMPTS):
+            with suppress(ServiceUnavailable):
+                await self._finish(workspace, outcome)
+                return
+            await asyncio.sleep(_RETRY_AFTER_S)
+
+    async def _finish(self, workspace: BuildWorkspace, outcome: str | SpaceError) -> None:
+        """Records the template's digest, or the error. It is safe to repeat."""
+        services, build_id = self._services, workspace.build_id
+        deletions = await services.lifecycle.delete_helpers(build_id)
+        await services.notifications.wait_all(deletions, _DELETED_WITHIN_S)
+        await workspace.log.write()
+        if isinstance(outcome, str):
             try:
-                if isinstance(outcome, SpaceError):
-                    raise outcome
                 await services.builds.succeed(
                     workspace.caller, build_id, outcome, self._names(workspace.request)
                 )
+                return
+            except ServiceUnavailable:
+                raise
             except SpaceError as error:
-                await services.builds.fail(build_id, error)
+                outcome = error
+        await services.builds.fail(build_id, outcome)
 
     def _names(self, request: BuildRequest) -> list[str] | ImageName:
         if names_image(request.template) and isinstance(request.source, FromImage):

@@ -26,7 +26,7 @@ async def fetch(workspace: BuildWorkspace, remote: Download | GitCheckout, polic
     if is_pinned and (cached := await workspace.find_cached(key)) and cached.digest:
         return await workspace.root(cached.digest)
     base, _ = await workspace.services.templates.resolve(DEFAULT_TEMPLATE)
-    async with workspace.sandbox(CachedStep(digest=base), {}, policy) as sandbox_id:
+    async with workspace.sandbox(CachedStep(digest=base), policy) as sandbox_id:
         await FilesClient(workspace.services.guests.agent(sandbox_id)).make_directory(f"{_TOP}/{FETCHED}")
         await run_command(workspace, sandbox_id, _command(remote), "ADD's download")
         root = await workspace.export(sandbox_id, _TOP)

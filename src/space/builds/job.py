@@ -47,7 +47,7 @@ class Job:
         workspace.log.note(
             "Starting it once" + (", and waiting until it is ready" if _has_check(built.manifest) else "")
         )
-        async with workspace.sandbox(CachedStep(digest=built.digest), {}, CLOSED) as sandbox_id:
+        async with workspace.sandbox(CachedStep(digest=built.digest), CLOSED) as sandbox_id:
             with suppress(NotFound):
                 ended = (await workspace.services.guests.agent(sandbox_id).process(START_PROCESS_ID)).exit
                 if ended and ended.exit_code:
@@ -116,12 +116,12 @@ class Job:
     def _manifest(self, root: StageRoot) -> Manifest:
         request, inherited = self._workspace.request, root.manifest
         disk_mib = min(inherited.min_disk_mib + request.least_free_mib, MAX_DISK_MIB)
-        disk = {"disk_mib": disk_mib} if disk_mib > shape_for(inherited, {}).disk_mib else {}
+        disk = {"disk_mib": disk_mib} if disk_mib > shape_for(inherited).disk_mib else {}
         return dataclasses.replace(
             inherited,
             **dataclasses.asdict(root.config),
             start=self._start(root),
-            resources=inherited.resources | disk | request.resources,
+            resources=inherited.resources | disk | request.resources.encode(),
             network_policy=request.default_policy.model_dump()
             if request.default_policy
             else inherited.network_policy,
@@ -130,10 +130,8 @@ class Job:
     def _start(self, root: StageRoot) -> StartCommand | None:
         request, inherited, config = self._workspace.request, root.manifest, root.config
         start = inherited.start
-        if request.start is not None or (config.entrypoint, config.cmd) != (
-            inherited.entrypoint,
-            inherited.cmd,
-        ):
+        has_new_command = (config.entrypoint, config.cmd) != (inherited.entrypoint, inherited.cmd)
+        if request.start is not None or has_new_command:
             command = [*config.entrypoint, *config.cmd] if request.start is None else request.start
             start = StartCommand(command) if command else None
         if request.ready_command or request.ready_port:

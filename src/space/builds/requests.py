@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from space.model.dockerfile import ImageConfig, Plan
 from space.model.egress.policy import Policy
+from space.model.shape import ResourceRequest
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ class BuildRequest:
     policy: Policy | None = None
     """For the build's own sandboxes. By default, they reach the package mirrors."""
     default_policy: Policy | None = None
-    resources: dict[str, int] = field(default_factory=dict)
+    resources: ResourceRequest = field(default_factory=ResourceRequest)
     start: list[str] | None = None
     """By default the ENTRYPOINT and CMD. Empty: none."""
     ready_command: list[str] = field(default_factory=list)

@@ -20,10 +20,11 @@ from space.model.dockerfile import CopyStep, Plan, RunStep, Stage, Step
 from space.model.dockerfile.steps import BindMount
 from space.model.egress.policy import Policy
 from space.model.errors import OperationFailed, SpaceError
-from space.model.shape import DEFAULT_SHAPE
+from space.model.shape import DEFAULT_SHAPE, ResourceRequest
 from space.rpc.worker.messages import SelectedFiles
 
-_MIN_RESOURCES = {"vcpu": 2, "memory_mib": 2048}
+_MIN_VCPU = 2
+_MIN_MEMORY_MIB = 2048
 # Fields that say how a step was written or where its files are, and not what it does.
 _NOT_IN_KEY = ("line", "text", "context", "origin", "proxy_env")
 
@@ -55,11 +56,10 @@ class Stages:
         self._args: dict[int | str, dict[str, str]] = {}
         self._saved_caches: dict[str, str] = {}
         request = workspace.request.resources
-        self._resources = request | {
-            name: max(least, request.get(name, 0)) for name, least in _MIN_RESOURCES.items()
-        }
+        vcpu, memory_mib = max(request.vcpu or 0, _MIN_VCPU), max(request.memory_mib or 0, _MIN_MEMORY_MIB)
+        self._resources = ResourceRequest(vcpu, memory_mib, request.disk_mib)
         runtime_info = workspace.services.sandboxes.choose_runtime(workspace.request.runtime)
-        self._machine = [runtime_info.environment, self._resources]
+        self._machine = [runtime_info.environment, self._resources.encode()]
 
     async def root(self, origin: int | str) -> StageRoot:
         """Returns the root of a stage, by its index, or of an image. An unused stage is never built."""
@@ -126,8 +126,8 @@ class Stages:
             without_start = dataclasses.replace(root.manifest, start=None)
             built = await workspace.build_steps.configure(workspace.owner, root.digest, without_start)
             origin = CachedStep(digest=(await workspace.keep(built)).digest)
-        async with workspace.sandbox(origin, self._resources, self._policy) as sandbox_id:
-            disk_mib = self._resources.get("disk_mib", DEFAULT_SHAPE.disk_mib)
+        async with workspace.sandbox(origin, self._policy, self._resources) as sandbox_id:
+            disk_mib = self._resources.disk_mib or DEFAULT_SHAPE.disk_mib
             mounts = StepMounts(workspace, self._sources, sandbox_id, disk_mib, self._saved_caches)
             steps = Steps(workspace, sandbox_id, self._policy, mounts)
             for each in keyed:

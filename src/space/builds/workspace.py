@@ -4,26 +4,49 @@ import dataclasses
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
+from typing import Protocol
 from uuid import UUID
 
 from space.builds.log import BuildLog
 from space.builds.requests import BuildRequest
+from space.control.controllers.build_recovery import BuildRecovery
+from space.control.notifications import Notifications
 from space.control.records.builds import CachedStep
 from space.control.records.callers import Caller
 from space.control.records.operations import OperationRecord
 from space.control.services.build_steps import BuildStepRouter
-from space.control.services.container import Services
-from space.control.services.lifecycle import SandboxUpdate
-from space.control.services.sandboxes import SandboxRequest
+from space.control.services.builds import BuildService
+from space.control.services.egress import EgressService
+from space.control.services.guests import GuestService
+from space.control.services.lifecycle import LifecycleService, SandboxUpdate
+from space.control.services.nodes import NodeService
+from space.control.services.sandboxes import SandboxRequest, SandboxService
+from space.control.services.templates import TemplateService
 from space.model.dockerfile import ImageConfig
 from space.model.egress.policy import Policy
 from space.model.errors import SpaceError
 from space.model.idle import IdlePolicy
+from space.model.shape import ResourceRequest
 from space.model.template import Manifest
 from space.rpc.worker.messages import BuiltTemplate
 
 # If its server dies, the build is failed and its sandboxes deleted long before this.
 _OUTLIVES_BUILD_S = 600
+
+
+class BuildServices(Protocol):
+    """The part of the control plane that builds use."""
+
+    builds: BuildService
+    build_recovery: BuildRecovery
+    build_steps: BuildStepRouter
+    egress: EgressService
+    guests: GuestService
+    lifecycle: LifecycleService
+    nodes: NodeService
+    notifications: Notifications
+    sandboxes: SandboxService
+    templates: TemplateService
 
 
 @dataclass(frozen=True)
@@ -46,7 +69,7 @@ class StageRoot:
 
 @dataclass(frozen=True)
 class BuildWorkspace:
-    services: Services
+    services: BuildServices
     caller: Caller
     build_id: str
     request: BuildRequest
@@ -79,7 +102,7 @@ class BuildWorkspace:
 
     @asynccontextmanager
     async def sandbox(
-        self, origin: CachedStep, resources: dict[str, int], policy: Policy
+        self, origin: CachedStep, policy: Policy, resources: ResourceRequest | None = None
     ) -> AsyncIterator[str]:
         """Gives an ordinary sandbox of the caller's, whose traffic goes through the gateway and is logged."""
         request = SandboxRequest(
@@ -87,7 +110,7 @@ class BuildWorkspace:
             snapshot=origin.snapshot_id,
             digest=origin.digest,
             runtime=self.request.runtime,
-            resources=resources,
+            resources=resources or ResourceRequest(),
             network_policy=policy,
             idle_policy=IdlePolicy(()),
             max_lifetime_s=self.request.timeout_s + _OUTLIVES_BUILD_S,
@@ -113,7 +136,7 @@ class BuildWorkspace:
 
     async def _wait_succeeded(self, operation: OperationRecord) -> OperationRecord:
         while not operation.completed_at:
-            operation = await self.services.operations.wait(operation, None)
+            operation = await self.services.notifications.wait(operation, None)
         if operation.error:
             raise operation.error.to_exception()
         return operation

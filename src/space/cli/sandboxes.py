@@ -9,7 +9,7 @@ from space.cli import options, policies
 from space.cli.local_server import ensure_server
 from space.cli.output import local_time, print_json, print_table
 from space.model.errors import InvalidRequest, NotFound
-from space.model.idle import Action
+from space.model.idle import IdleAction
 from space.model.ids import IdKind
 from space.model.text import printable
 
@@ -50,7 +50,7 @@ def create(
         str | None, typer.Option(metavar="DURATION", help="If given, using it also wakes it.  [default: 6h]")
     ] = None,
     idle_action: Annotated[
-        Action | None, typer.Option(case_sensitive=False, help="[default: suspend]")
+        IdleAction | None, typer.Option(case_sensitive=False, help="[default: suspend]")
     ] = None,
     max_lifetime: Annotated[
         str | None, typer.Option(metavar="DURATION", help="Delete it after this long, even if it is busy.")

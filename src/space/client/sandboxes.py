@@ -50,7 +50,7 @@ class SandboxInfo:
     def from_json(cls, body: dict[str, Any]) -> Self:
         same = ("id", "name", "state", "template", "template_digest", "runtime", "isolation", "environment")
         state, message = body["state"], body["conditions"][0]["message"]
-        is_paused_by_host = state == "paused" and message != "the sandbox is paused"
+        is_paused_by_host = any(condition["reason"] == "paused_by_host" for condition in body["conditions"])
         return cls(
             **{name: body[name] for name in (*same, "resources", "metadata")},
             failure=message if state in ("failed", "stopped") or is_paused_by_host else None,

@@ -1,35 +1,32 @@
 """Tracks when each sandbox was last used. Requests record that in memory, and one statement writes it."""
 
 import asyncio
-import logging
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 
 from space.control.db import sandboxes
 from space.control.db.database import Connection, Database
-from space.model.errors import ServiceUnavailable
-from space.model.idle import Source
+from space.control.loops import logging_failure
+from space.model.idle import ActivitySource
 
 _WRITE_EVERY_S = 2
 _REMEMBERED = timedelta(minutes=1)
 _NEVER = datetime.fromtimestamp(0, UTC)
-
-logger = logging.getLogger(__name__)
 
 
 class ActivityTracker:
     def __init__(self, *, is_shared: bool) -> None:
         """`is_shared` means that other apis judge idleness too, and cannot see this one's streams."""
         self._is_shared = is_shared
-        self._times: dict[str, dict[Source, datetime]] = {}
+        self._times: dict[str, dict[ActivitySource, datetime]] = {}
         self._unwritten: set[str] = set()
         self._streams: Counter[str] = Counter()
 
-    def record(self, sandbox_id: str, source: Source, at: datetime | None = None) -> None:
-        times = self._times.setdefault(sandbox_id, dict.fromkeys(Source, _NEVER))
-        for counted in (source, Source.ACCESS):
+    def record(self, sandbox_id: str, source: ActivitySource, at: datetime | None = None) -> None:
+        times = self._times.setdefault(sandbox_id, dict.fromkeys(ActivitySource, _NEVER))
+        for counted in (source, ActivitySource.ACCESS):
             times[counted] = max(times[counted], at or datetime.now(UTC))
         self._unwritten.add(sandbox_id)
 
@@ -42,31 +39,29 @@ class ActivityTracker:
             self._streams[sandbox_id] -= 1
             if not self._streams[sandbox_id]:
                 del self._streams[sandbox_id]
-            self.record(sandbox_id, Source.ACCESS)
+            self.record(sandbox_id, ActivitySource.ACCESS)
 
     def streams_of(self, sandbox_id: str) -> int:
         return self._streams[sandbox_id]
 
-    def latest(self, sandbox_id: str, stored: dict[Source, datetime]) -> dict[Source, datetime]:
+    def latest(
+        self, sandbox_id: str, stored: dict[ActivitySource, datetime]
+    ) -> dict[ActivitySource, datetime]:
         if sandbox_id in self._streams:
-            self.record(sandbox_id, Source.ACCESS)
+            self.record(sandbox_id, ActivitySource.ACCESS)
         times = self._times.get(sandbox_id, stored)
         return {source: max(at, times[source]) for source, at in stored.items()}
 
     def was_commanded_since(self, sandbox_id: str, start: datetime) -> bool:
-        return sandbox_id in self._times and self._times[sandbox_id][Source.COMMAND] >= start
+        return sandbox_id in self._times and self._times[sandbox_id][ActivitySource.COMMAND] >= start
 
     async def run(self, database: Database) -> None:
         while True:
             await asyncio.sleep(_WRITE_EVERY_S)
             for sandbox_id in self._streams if self._is_shared else ():
-                self.record(sandbox_id, Source.ACCESS)
-            try:
-                with suppress(ServiceUnavailable):
-                    async with database.connection() as connection:
-                        await self._write(connection)
-            except Exception:
-                logger.exception("cannot write the sandboxes' activity")
+                self.record(sandbox_id, ActivitySource.ACCESS)
+            with logging_failure("cannot write the sandboxes' activity"):
+                await database.run(self._write)
 
     async def _write(self, connection: Connection) -> None:
         """Writes the recorded times. Those of a locked row are kept for the next write."""
@@ -81,5 +76,5 @@ class ActivityTracker:
         self._times = {
             sandbox_id: times
             for sandbox_id, times in self._times.items()
-            if sandbox_id in self._unwritten or times[Source.ACCESS] > long_ago
+            if sandbox_id in self._unwritten or times[ActivitySource.ACCESS] > long_ago
         }

@@ -1,7 +1,7 @@
 """Starts the control plane in one of its forms: for one host, for a cluster, or as a data plane alone."""
 
 import socket
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Coroutine
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
 from typing import Any
@@ -11,7 +11,6 @@ from space.control.cluster.heartbeats import HeartbeatHandler
 from space.control.cluster.membership import Membership
 from space.control.cluster.node_registry import NodeRegistry
 from space.control.controllers import expiry
-from space.control.controllers.build_recovery import BuildRecovery
 from space.control.controllers.garbage import GarbageCollector
 from space.control.controllers.idle import IdleController
 from space.control.controllers.observer import Observer
@@ -21,38 +20,14 @@ from space.control.db import api_keys, schema
 from space.control.db.database import Database
 from space.control.egress.gateways import Gateways
 from space.control.fleet import Fleet, OneHost
-from space.control.gauges import Gauges
 from space.control.notifications import Notifications
+from space.control.reconciler.executor import OperationExecutor
 from space.control.reconciler.loop import Reconciler, RemoteDriver
 from space.control.scheduler.direct import DirectScheduler
 from space.control.scheduler.interface import Scheduler
 from space.control.scheduler.placer import Placer
-from space.control.services.api_keys import ApiKeyService
-from space.control.services.base import Driver
-from space.control.services.build_steps import BuildStepRouter
-from space.control.services.builds import BuildService
 from space.control.services.container import Services
-from space.control.services.egress import EgressService
-from space.control.services.events import EventService
-from space.control.services.garbage import GarbageService
-from space.control.services.guests import GuestService
-from space.control.services.lifecycle import LifecycleService
-from space.control.services.nodes import NodeService
-from space.control.services.operations import OperationService
-from space.control.services.pools import PoolService
-from space.control.services.ports import PortService
-from space.control.services.sandboxes import SandboxService
-from space.control.services.secrets import SecretService
-from space.control.services.sessions import SessionService
-from space.control.services.snapshots import SnapshotService
-from space.control.services.templates import TemplateService
-from space.control.services.tenancy import TenancyService
-from space.control.services.tokens import TokenService
-from space.control.services.volume_files import VolumeFileService
-from space.control.services.volumes import VolumeService
-from space.control.tenancy.audit_log import AuditLog
 from space.model.errors import HostError, SpaceError
-from space.model.mirrors import Mirrors
 from space.model.nodes import HostPort
 from space.model.tenancy import DEFAULT, LOCAL_KEY
 from space.rpc.cluster import controller
@@ -72,8 +47,7 @@ async def running(settings: Settings, operator_key: bytes | None) -> AsyncIterat
         database = await stack.enter_async_context(Database.open(url, settings.installation.keyring_file))
         await schema.migrate(database)
         if operator_key:
-            async with database.connection() as connection:
-                await api_keys.upsert(connection, DEFAULT, DEFAULT, LOCAL_KEY, operator_key, is_operator=True)
+            await database.run(api_keys.upsert, DEFAULT, DEFAULT, LOCAL_KEY, operator_key, is_operator=True)
         bootstrap = _Bootstrap(database, settings, stack)
         try:
             if settings.api_role == "data":
@@ -139,80 +113,49 @@ class _Bootstrap:
         await registry.refresh()
         self._start(Renewal(identity, controllers).run())
         gateways = Gateways(settings, self._database, registry, self.tasks)
-        return self._build_services(registry, RemoteDriver(self._database, self.tasks), gateways)
+        driver = RemoteDriver(self._database, self.tasks)
+        services = Services(
+            self._database, settings, self._notifications, self._activity, registry, driver, gateways
+        )
+        return self._serving(services, registry)
 
     def _start_controllers(
         self, fleet: Fleet, gateways: Gateways, scheduler: Scheduler, membership: Membership | None
     ) -> Services:
         database, notifications, activity = self._database, self._notifications, self._activity
-        tasks, placer = self.tasks, Placer(database, fleet, scheduler)
-        reconciler = Reconciler(database, fleet, placer, gateways, notifications, activity, tasks)
+        settings, tasks, placer = self._settings, self.tasks, Placer(database, fleet, scheduler)
+        executor = OperationExecutor(database, fleet, placer, gateways, notifications, activity, tasks)
+        reconciler = Reconciler(database, fleet, executor, notifications, tasks)
+        collector = GarbageCollector(database, fleet, placer, notifications, settings)
         self._start(
             reconciler.run(),
             scheduler.run(reconciler.drive),
             Observer(database, fleet, gateways, notifications, reconciler.drive, tasks).run(),
             IdleController(database, fleet, activity, reconciler.drive, tasks).run(),
-            (collector := GarbageCollector(database, fleet, placer, notifications)).run(),
+            collector.run(),
             Reencryption(database, placer).run(),
-            VolumeBackupController(
-                database, fleet, placer, tasks, self._settings.volume_save_interval_s
-            ).run(),
-            expiry.run(database, self._settings),
+            VolumeBackupController(database, fleet, placer, tasks, settings.volume_save_interval_s).run(),
+            expiry.run(database, settings),
         )
-        return self._build_services(fleet, reconciler, gateways, membership, scheduler, collector)
+        services = Services(
+            database,
+            settings,
+            notifications,
+            activity,
+            fleet,
+            reconciler,
+            gateways,
+            membership,
+            scheduler,
+            collector,
+        )
+        return self._serving(services, fleet)
 
-    def _build_services(
-        self,
-        fleet: Fleet,
-        driver: Driver,
-        gateways: Gateways,
-        membership: Membership | None = None,
-        scheduler: Scheduler | None = None,
-        collector: GarbageCollector | None = None,
-    ) -> Services:
-        """A data plane has none of the last three, and a single host no membership."""
-        database, settings, notifications = self._database, self._settings, self._notifications
-        audit_log, build_steps = AuditLog(database), BuildStepRouter(database, fleet)
-        self._start(fleet.run(), notifications.run(), self._activity.run(database), audit_log.run())
-        egress = EgressService(
-            database, gateways, settings.egress_limits, settings.package_mirrors or Mirrors()
-        )
-        sandboxes = SandboxService(database, fleet, driver, egress, settings.runtime_alias)
-        lifecycle = LifecycleService(database, fleet, driver, egress, settings.runtime_alias)
-        operations = OperationService(database, notifications)
-        guests = GuestService(database, fleet, driver, notifications, self._activity)
-        tenancy = TenancyService(database, audit_log)
-        checks: dict[str, Callable[[], Awaitable[object]]] = {"database": database.now}
-        # A cluster's nodes do not count: they could not join through an api that waited for them.
-        if fleet.single_node:
-            checks["worker"] = fleet.records
-        return Services(
-            sandboxes=sandboxes,
-            lifecycle=lifecycle,
-            operations=operations,
-            events=EventService(database, notifications),
-            guests=guests,
-            sessions=SessionService(database, notifications, sandboxes, guests),
-            ports=PortService(database, notifications, sandboxes),
-            snapshots=SnapshotService(database, notifications),
-            volumes=VolumeService(database, notifications),
-            volume_files=VolumeFileService(database, sandboxes, lifecycle, operations, guests),
-            templates=TemplateService(database, notifications, build_steps, settings.default_registry),
-            builds=BuildService(database, notifications, build_steps),
-            build_steps=build_steps,
-            build_recovery=BuildRecovery(database, lifecycle, driver.drive),
-            secrets=SecretService(database, gateways, sandboxes),
-            egress=egress,
-            tenancy=tenancy,
-            api_keys=ApiKeyService(database, notifications, tenancy),
-            tokens=TokenService(database),
-            audit_log=audit_log,
-            nodes=NodeService(database, fleet, membership),
-            pools=PoolService(database, fleet, scheduler, settings),
-            garbage=GarbageService(database, collector, settings),
-            gauges=Gauges(database, fleet, scheduler, settings),
-            readiness_checks=checks,
-        )
+    def _serving(self, services: Services, fleet: Fleet) -> Services:
+        """Starts the loops that every form of the control plane needs."""
+        activity = self._activity.run(self._database)
+        self._start(fleet.run(), self._notifications.run(), activity, services.audit_log.run())
+        return services
 
     def _start(self, *loops: Coroutine[Any, Any, None]) -> None:
         for loop in loops:

@@ -51,19 +51,10 @@ class ConnectedNode:
 
     def find_runtime(self, wanted: RuntimeInfo) -> RuntimeInfo | None:
         """Returns the node's own version of a runtime, whose environment differs if it was set up apart."""
-        candidates = (
-            runtime_info
-            for runtime_info in self.description.runtimes.offers
-            if runtime_info.runtime == wanted.runtime
-        )
-        return next(
-            (
-                runtime_info
-                for runtime_info in candidates
-                if runtime_info.isolation.is_at_least(wanted.isolation)
-            ),
-            None,
-        )
+        for offer in self.description.runtimes.offers:
+            if offer.runtime == wanted.runtime and offer.isolation.is_at_least(wanted.isolation):
+                return offer
+        return None
 
 
 class Fleet(ABC):
@@ -110,8 +101,7 @@ class Fleet(ABC):
 
     async def _is_running(self, sandbox_id: str) -> bool:
         """A sandbox counts as running all through a checkpoint or a fork."""
-        async with self._database.connection() as connection:
-            sandbox = await sandboxes.find(connection, sandbox_id)
+        sandbox = await self._database.run(sandboxes.find, sandbox_id)
         return bool(sandbox and sandbox.state == State.RUNNING)
 
     async def _connect(self, sandbox_id: str) -> socket.socket:
@@ -183,18 +173,16 @@ class OneHost(Fleet):
         return self.nodes[LOCAL]
 
     async def records(self) -> list[NodeRecord]:
-        pulse = await self._worker.call(calls.GetHeartbeat())
-        memory = {"capacity_mib": pulse.capacity_mib, "committed_mib": pulse.committed_mib}
+        heartbeat = await self._worker.call(calls.GetHeartbeat())
+        memory = {"capacity_mib": heartbeat.capacity_mib, "committed_mib": heartbeat.committed_mib}
         return [replace(self.nodes[LOCAL].record, heard_at=datetime.now(UTC), **memory)]  # type: ignore[arg-type]
 
     def reachable_nodes(self) -> list[ConnectedNode]:
         return [self.nodes[LOCAL]]  # Its calls say so if it is restarting.
 
     async def _register_worker(self) -> None:
-        incarnation, description = (
-            (await self._worker.call(calls.GetHeartbeat())).incarnation,
-            await self._worker.call(calls.Describe()),
-        )
+        incarnation = (await self._worker.call(calls.GetHeartbeat())).incarnation
+        description = await self._worker.call(calls.Describe())
         async with self._database.transaction() as connection:
             await templates.register(connection, description.tags, description.templates)
         record = NodeRecord(LOCAL, incarnation=incarnation)

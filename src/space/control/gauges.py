@@ -39,14 +39,12 @@ class Gauges:
         return [*REGISTRY.collect(), *(gauge for group in gauges for gauge in group)]
 
     async def _sandboxes(self) -> list[Metric]:
-        async with self._database.connection() as connection:
-            found = await sandboxes.count_by_state(connection)
-        counts = {state.value: found.get(state, 0) for state in State if state != State.DELETED}
-        return [_gauge("space_sandboxes", "Sandboxes in each state.", ["state"], _by_one(counts))]
+        found = await self._database.run(sandboxes.count_by_state)
+        counts = {(state.value,): found.get(state, 0) for state in State if state != State.DELETED}
+        return [_gauge("space_sandboxes", "Sandboxes in each state.", ["state"], counts)]
 
     async def _operations(self) -> list[Metric]:
-        async with self._database.connection() as connection:
-            found = await operations.summarize_unfinished(connection)
+        found = await self._database.run(operations.summarize_unfinished)
         by_state = {state.value: found.get(state, (0, 0.0)) for state in OperationState if not state.is_final}
         counts = {(state,): count for state, (count, _) in by_state.items()}
         ages = {(state,): age_s for state, (_, age_s) in by_state.items()}
@@ -65,7 +63,9 @@ class Gauges:
             key = (
                 digest,
                 pool.runtime_info.runtime,
-                *map(str, (shape.vcpu, shape.memory_mib, shape.disk_mib)),
+                str(shape.vcpu),
+                str(shape.memory_mib),
+                str(shape.disk_mib),
             )
             sizes[key], ready[key] = pool.size, depth.ready
         labels = ["template", "runtime", "vcpu", "memory_mib", "disk_mib"]
@@ -92,10 +92,6 @@ async def _or_nothing(reading: Awaitable[list[Metric]]) -> list[Metric]:
         async with asyncio.timeout(_WITHIN_S):
             return await reading
     return []
-
-
-def _by_one(values: Mapping[str, float]) -> dict[tuple[str, ...], float]:
-    return {(label,): value for label, value in values.items()}
 
 
 def _gauge(name: str, meaning: str, labels: list[str], values: Mapping[Labels, float]) -> Metric:

@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 
 from space.control.db import notify, operations
 from space.control.db.database import Database
+from space.control.loops import wait_set
 from space.control.records.operations import OperationRecord
 from space.model.errors import ServiceUnavailable
 
@@ -22,9 +23,7 @@ class Subscription:
 
     async def wait(self, timeout_s: float) -> None:
         """Waits until there has been a notification since the last call, or the timeout."""
-        with suppress(TimeoutError):
-            async with asyncio.timeout(timeout_s):
-                await self.notified.wait()
+        await wait_set(self.notified, timeout_s)
         self.notified.clear()
 
 
@@ -61,7 +60,7 @@ class Notifications:
             async with asyncio.timeout(timeout_s):
                 while not operation.completed_at:
                     await subscription.wait(_REREAD_EVERY_S)
-                    operation = subscription.ended or await self._read(operation)
+                    operation = subscription.ended or await self._database.run(operations.reload, operation)
         return operation
 
     async def wait_all(self, batch: list[OperationRecord], timeout_s: float | None) -> list[OperationRecord]:
@@ -70,10 +69,10 @@ class Notifications:
             async with asyncio.timeout(timeout_s):
                 while unfinished := [operation for operation in batch if not operation.completed_at]:
                     await self.wait(unfinished[-1], None)
-                    batch = await self._read_batch(batch)
+                    batch = await self._database.run(operations.list_batch, batch[0].batch_id)
             return batch
         with suppress(ServiceUnavailable):
-            return await self._read_batch(batch)
+            return await self._database.run(operations.list_batch, batch[0].batch_id)
         return batch
 
     def publish(self, *topics: str, ended: OperationRecord | None = None) -> None:
@@ -86,11 +85,3 @@ class Notifications:
         operation_id, _, sandbox_id = payload.partition(" ")
         if operation_id not in self.local_operations:
             self.publish(operation_id, sandbox_id)
-
-    async def _read(self, operation: OperationRecord) -> OperationRecord:
-        async with self._database.connection() as connection:
-            return await operations.reload(connection, operation)
-
-    async def _read_batch(self, batch: list[OperationRecord]) -> list[OperationRecord]:
-        async with self._database.connection() as connection:
-            return await operations.list_batch(connection, batch[0].batch_id)

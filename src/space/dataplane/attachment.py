@@ -15,7 +15,7 @@ from space.control.services.sessions import SessionService
 from space.dataplane.schemas import ReconnectReason
 from space.guest.protocol import HEARTBEAT_S
 from space.model.errors import Conflict, InvalidRequest, NotFound, ServiceUnavailable
-from space.model.idle import Source
+from space.model.idle import ActivitySource
 from space.model.lifecycle import DORMANT, STARTING_STATES, State
 from space.rpc.agent.calls import Interrupted
 from space.rpc.agent.client import Attachment, CommandSpec
@@ -68,7 +68,7 @@ class AttachTarget:
             if command.terminal:
                 raise InvalidRequest("a command with a terminal must be started by WebSocket", field="pty")
             command = replace(command, stdin=False)
-        source = Source.COMMAND if command else Source.ACCESS
+        source = ActivitySource.COMMAND if command else ActivitySource.ACCESS
         self.sandbox = await self.guests.wait_running(self.sandbox, source)
         has_attached, is_attached, must_check = False, False, checks_cursor and after_id > 0
         if is_early := bool(must_check and command):  # It has not even started.

@@ -44,10 +44,8 @@ class InputForwarder:
                 if not self._writer:
                     opening = (await self.agent()).open_input(self._target.session.process_id, self._name)
                     self._writer = await self._stack.enter_async_context(opening)
-                    rest, self._offset = (
-                        rest[max(self._writer.offset - self._offset, 0) :],
-                        self._writer.offset,
-                    )
+                    rest = rest[max(self._writer.offset - self._offset, 0) :]
+                    self._offset = self._writer.offset
                 if rest or not chunk:
                     await self._writer.write(rest)
                 self._offset += len(rest)

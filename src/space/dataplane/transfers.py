@@ -1,7 +1,7 @@
 """Files and archives as HTTP replies. They go at the client's pace, so they cost the server no memory."""
 
 import re
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, asynccontextmanager, suppress
 
 from starlette.requests import ClientDisconnect
@@ -32,9 +32,13 @@ class DownloadResponse(Response):
     """Opens its source before it sends a status, so that a missing file is an ordinary HTTP error."""
 
     def __init__(
-        self, source: AbstractAsyncContextManager[Opened], activity: AbstractContextManager[None]
+        self,
+        source: AbstractAsyncContextManager[Opened],
+        activity: AbstractContextManager[None],
+        default_headers: Mapping[str, str] = _DOWNLOAD_HEADERS,
     ) -> None:
         super().__init__()
+        self._default_headers = dict(default_headers)
         self._source = source
         self._activity = activity
         self._has_started = False
@@ -52,7 +56,7 @@ class DownloadResponse(Response):
     async def _stream(self, send: Send) -> None:
         async with self._source as (status, headers, parts):
             encoded = [
-                (name.encode(), value.encode()) for name, value in (_DOWNLOAD_HEADERS | headers).items()
+                (name.encode(), value.encode()) for name, value in (self._default_headers | headers).items()
             ]
             self._has_started = True
             await send({"type": "http.response.start", "status": status, "headers": encoded})

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from space.control.db import builds, operations, sandboxes
 from space.control.db.database import Connection, Database
-from space.control.records.operations import OperationArguments, OperationCause, OperationRecord
+from space.control.records.operations import NewOperation, OperationArguments, OperationCause, OperationRecord
 from space.host import services
 from space.host.terminal import Terminal
 from space.installation import Installation
@@ -95,14 +95,8 @@ async def _request(connection: Connection, failed_builds: list[str]) -> list[Ope
         ahead = await operations.list_unfinished(connection, sandbox.id)
         if not any(each.arguments.queue_timeout_s or each.arguments.build_id for each in ahead):
             with suppress(Conflict):
-                requested.append(
-                    await operations.enqueue(
-                        connection,
-                        sandbox,
-                        OperationKind.SUSPEND,
-                        OperationArguments(OperationCause.SHUTDOWN),
-                    )
-                )
+                suspend = NewOperation(OperationKind.SUSPEND, OperationArguments(OperationCause.SHUTDOWN))
+                requested.append(await operations.enqueue(connection, sandbox, suspend))
     return requested
 
 

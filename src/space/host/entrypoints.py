@@ -13,7 +13,7 @@ from space.control.cluster.membership import STANDING_INVITATION_LASTS
 from space.control.db import schema
 from space.control.db.connector import DatabaseAway
 from space.control.db.database import Database
-from space.control.egress.keyring import Keyring
+from space.control.keyring import Keyring
 from space.host import joining, listeners, services
 from space.host.accounts import require_root
 from space.host.setup import set_up

@@ -7,7 +7,7 @@ from pathlib import Path
 from space.certificates import new_authority
 from space.control.db import encryption, secrets
 from space.control.db.database import Database
-from space.control.egress.keyring import Keyring
+from space.control.keyring import Keyring
 from space.host.accounts import API_USER, account
 from space.installation import Installation
 from space.linux import files

@@ -9,14 +9,14 @@ from typing import Any, Self
 from space.model.lifecycle import State
 
 
-class Source(StrEnum):
+class ActivitySource(StrEnum):
     ACCESS = "access"
     """Any request that reaches the guest, an attached stream, a running command, or a process at work."""
     COMMAND = "command"
     """A command that starts or runs."""
 
 
-class Action(StrEnum):
+class IdleAction(StrEnum):
     """Mildest first."""
 
     PAUSE = "pause"
@@ -25,40 +25,40 @@ class Action(StrEnum):
 
 
 _APPLIES_IN = {
-    Action.PAUSE: (State.RUNNING,),
-    Action.SUSPEND: (State.RUNNING, State.PAUSED),
-    Action.DELETE: tuple(State),
+    IdleAction.PAUSE: (State.RUNNING,),
+    IdleAction.SUSPEND: (State.RUNNING, State.PAUSED),
+    IdleAction.DELETE: tuple(State),
 }
 
 
 @dataclass(frozen=True)
 class PolicyStage:
-    source: Source
+    source: ActivitySource
     after_s: float
-    action: Action
+    action: IdleAction
 
 
 @dataclass(frozen=True)
 class IdlePolicy:
     stages: tuple[PolicyStage, ...]
-    wake_on: tuple[Source, ...] = ()
+    wake_on: tuple[ActivitySource, ...] = ()
     ignores_background_work: bool = False
 
     @classmethod
-    def after(cls, seconds: float, action: Action = Action.SUSPEND) -> Self:
+    def after(cls, seconds: float, action: IdleAction = IdleAction.SUSPEND) -> Self:
         """Builds the short form: one stage, and a wake on access."""
-        return cls((PolicyStage(Source.ACCESS, seconds, action),), (Source.ACCESS,))
+        return cls((PolicyStage(ActivitySource.ACCESS, seconds, action),), (ActivitySource.ACCESS,))
 
     @classmethod
-    def decode(cls, stored: Mapping[str, Any] | None) -> "IdlePolicy":
-        if stored is None:
-            return DEFAULT_IDLE_POLICY
+    def decode(cls, stored: Mapping[str, Any]) -> Self:
         stages = (
-            PolicyStage(Source(stage["source"]), stage["after_s"], Action(stage["action"]))
+            PolicyStage(ActivitySource(stage["source"]), stage["after_s"], IdleAction(stage["action"]))
             for stage in stored["stages"]
         )
         return cls(
-            tuple(stages), tuple(map(Source, stored["wake_on"])), stored.get("ignores_background_work", False)
+            tuple(stages),
+            tuple(map(ActivitySource, stored["wake_on"])),
+            stored.get("ignores_background_work", False),
         )
 
     def encode(self) -> dict[str, Any]:
@@ -77,12 +77,12 @@ class IdlePolicy:
             self, stages=tuple(replace(stage, after_s=stage.after_s + shift_s) for stage in self.stages)
         )
 
-    def wakes_on(self, source: Source) -> bool:
-        return source in self.wake_on or Source.ACCESS in self.wake_on
+    def wakes_on(self, source: ActivitySource) -> bool:
+        return source in self.wake_on or ActivitySource.ACCESS in self.wake_on
 
     def next(
-        self, state: str, active_at: Mapping[Source, datetime], now: datetime
-    ) -> tuple[datetime, Action] | None:
+        self, state: str, active_at: Mapping[ActivitySource, datetime], now: datetime
+    ) -> tuple[datetime, IdleAction] | None:
         """Returns the strongest action that is due, or else the one that will be due first, with its time."""
         planned = [
             (active_at[stage.source] + timedelta(seconds=stage.after_s), stage.action)
@@ -90,8 +90,8 @@ class IdlePolicy:
             if state in _APPLIES_IN[stage.action]
         ]
         if due := [plan for plan in planned if plan[0] <= now]:
-            return max(due, key=lambda plan: list(Action).index(plan[1]))
+            return max(due, key=lambda plan: list(IdleAction).index(plan[1]))
         return min(planned, default=None)
 
 
-DEFAULT_IDLE_POLICY = IdlePolicy((PolicyStage(Source.ACCESS, 6 * 3600, Action.SUSPEND),))
+DEFAULT_IDLE_POLICY = IdlePolicy((PolicyStage(ActivitySource.ACCESS, 6 * 3600, IdleAction.SUSPEND),))

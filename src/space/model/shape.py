@@ -1,6 +1,5 @@
 """The size of a sandbox."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 from space.model.errors import InvalidRequest
@@ -33,17 +32,29 @@ class Shape:
         return self.disk_mib + sum(self.volumes_mib[:volume])
 
 
+@dataclass(frozen=True)
+class ResourceRequest:
+    """The sizes that a caller gave. The template supplies the rest."""
+
+    vcpu: int | None = None
+    memory_mib: int | None = None
+    disk_mib: int | None = None
+
+    def encode(self) -> dict[str, int]:
+        return {name: size for name, size in vars(self).items() if size is not None}
+
+
 DEFAULT_SHAPE = Shape(vcpu=1, memory_mib=512, disk_mib=10_240)
 _SPARE_DISK_MIB = 4096
 
 
-def shape_for(template: Manifest, requested: Mapping[str, int]) -> Shape:
+def shape_for(template: Manifest, requested: ResourceRequest | None = None) -> Shape:
     roomy_mib = max(DEFAULT_SHAPE.disk_mib, template.min_disk_mib + _SPARE_DISK_MIB)
-    sizes = {"disk_mib": min(roomy_mib, MAX_DISK_MIB), **template.resources, **requested}
+    sizes = template.resources | (requested.encode() if requested else {})
     shape = Shape(
         sizes.get("vcpu", DEFAULT_SHAPE.vcpu),
         sizes.get("memory_mib", DEFAULT_SHAPE.memory_mib),
-        sizes["disk_mib"],
+        sizes.get("disk_mib", min(roomy_mib, MAX_DISK_MIB)),
     )
     if shape.disk_mib < template.min_disk_mib:
         raise InvalidRequest(

@@ -1,6 +1,7 @@
 """HTTP to a sandbox's own ports, by the host that `get_host` gives or by the two routing headers."""
 
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 
 from pydantic_core import from_json, to_json
@@ -35,20 +36,14 @@ _TOKEN_HEADERS = {
 _MAX_CELL_BYTES = 4 * limits.MIB
 
 
+@dataclass
 class PortProxy:
     """An ASGI application of its own. A request that it handles never reaches the API's routes."""
 
-    def __init__(
-        self,
-        sandboxes: SandboxService,
-        guests: GuestService,
-        tokens: TokenService,
-        addresses: SandboxAddresses,
-    ) -> None:
-        self._sandboxes = sandboxes
-        self._guests = guests
-        self._tokens = tokens
-        self._addresses = addresses
+    _sandboxes: SandboxService
+    _guests: GuestService
+    _tokens: TokenService
+    _addresses: SandboxAddresses
 
     def handles(self, scope: Scope) -> bool:
         return bool((address := self._addresses.of(scope)) and address.port != ENVD_PORT)

@@ -16,9 +16,9 @@ from starlette.exceptions import HTTPException
 from space.api import errors
 from space.api.middleware import csrf, revocation
 from space.api.schemas import responses
+from space.control.audit_log import AuditLog, AuditSubject
 from space.control.records.callers import Caller
 from space.control.services.api_keys import ApiKeyService
-from space.control.tenancy.audit_log import AuditLog, AuditSubject
 from space.dataplane.tokens import bearer
 from space.model.credentials import Credential
 from space.model.errors import Forbidden, RateLimited, ServiceUnavailable, Unauthorized

@@ -14,7 +14,7 @@ from space.model import limits
 from space.model.ids import uuid7
 from space.model.limits import MAX_BODY_BYTES
 
-_ACTION = re.compile(
+_VERB_AFTER_SLASH = re.compile(
     r"(/v1/sandboxes/[^/]+(?:/processes/[^/]+|/ports/[^/]+|/files)?|/v1/(?:volumes|template-builds|nodes)/[^/]+)"
     r"/(attach|kill|signal|pause|suspend|wake|resume|restore|start|fork|checkpoint|rollback|set_timeout"
     r"|open|close|release|cancel|stat|list|read|write|write_batch|mkdir|remove|rename|move|cordon|uncordon|drain)"
@@ -85,5 +85,5 @@ def _max_body_bytes(path: str) -> int | None:
 def _canonical_path(path: str) -> str:
     if path.startswith("/api/v1/"):
         path = path.removeprefix("/api")
-    match = _ACTION.fullmatch(path)
+    match = _VERB_AFTER_SLASH.fullmatch(path)
     return f"{match[1]}:{match[2]}" if match else path

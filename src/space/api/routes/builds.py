@@ -27,11 +27,12 @@ from space.control.services.builds import BuildService
 from space.dataplane.events import DESCRIPTION, HEADERS, MEDIA_TYPE
 from space.model import limits
 from space.model.durations import parse_duration
-from space.model.egress.destinations import Strict
+from space.model.egress.destinations import StrictModel
 from space.model.egress.policy import Policy
 from space.model.environment import Digest
 from space.model.errors import InvalidRequest, ServiceUnavailable
 from space.model.ids import IdKind
+from space.model.shape import ResourceRequest
 from space.model.template import tagged
 
 router = management_router("templates")
@@ -46,7 +47,7 @@ _MAX_TIMEOUT_S = 24 * 3600
 Short = Annotated[str, text_up_to(1024)]
 
 
-class BuildSecret(Strict):
+class BuildSecret(StrictModel):
     id: Short
     data_base64: str = Field(repr=False, examples=["aGk="])
 
@@ -114,7 +115,7 @@ class CreateBuild(Body):
             secrets={secret.id: secret.data() for secret in self.build_secrets},
             policy=self.network_policy,
             default_policy=self.default_network_policy,
-            resources=self.resources.model_dump(exclude_none=True) if self.resources else {},
+            resources=ResourceRequest(**dict(self.resources or Resources())),
             start=self.start_command,
             ready_command=self.ready_command or [],
             ready_port=self.ready_port,
@@ -149,7 +150,7 @@ class Build(BaseModel):
 
     @classmethod
     def of(cls, row: BuildRecord) -> Self:
-        return cls.model_validate(vars(row) | {"error": row.error and row.error.encode()})
+        return cls.model_validate(vars(row) | {"error": row.error and vars(row.error)})
 
 
 class Upload(BaseModel):
@@ -187,7 +188,7 @@ async def list_builds(
 ) -> Page[Build]:
     """List the last week's builds, newest first."""
     paging = Paging("builds", limit, cursor)
-    rows = await builds.list_page(caller.organization_id, paging.last_id, paging.to_fetch)
+    rows = await builds.list_page(caller.organization_id, paging)
     return paging.page(list(map(Build.of, rows)), lambda build: build.id)
 
 

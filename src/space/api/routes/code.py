@@ -2,14 +2,12 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Annotated, ClassVar
 
 from fastapi import Path, Response
 from pydantic import BaseModel, Field, TypeAdapter
-from starlette.requests import ClientDisconnect
-from starlette.types import Receive, Scope, Send
 
 from space.api import interpreter_client
 from space.api.dependencies import CurrentCaller, Guests, Sandboxes, construct
@@ -19,11 +17,11 @@ from space.api.openapi import INCUBATING
 from space.api.schemas import responses
 from space.api.schemas.fields import Body, Duration, Env, text_up_to
 from space.control.records.sandboxes import SandboxRecord
-from space.dataplane.disconnect import abort_response, while_connected
+from space.dataplane.transfers import DownloadResponse, Opened
 from space.model import limits
 from space.model.durations import parse_duration
-from space.model.errors import GuestError, SpaceError
-from space.model.idle import Source
+from space.model.errors import GuestError
+from space.model.idle import ActivitySource
 from space.model.tenancy import Role
 
 router = management_router("code", reads=Role.MEMBER)
@@ -31,11 +29,7 @@ router = management_router("code", reads=Role.MEMBER)
 _CONTEXTS = "/sandboxes/{sandbox_id}/code/contexts"
 _CONTEXT_ID = "^[A-Za-z0-9_-]{1,64}$"
 _MEDIA_TYPE = "application/x-ndjson"
-_HEADERS = [
-    (b"content-type", _MEDIA_TYPE.encode()),
-    (b"x-content-type-options", b"nosniff"),
-    (b"x-accel-buffering", b"no"),
-]
+_HEADERS = {"content-type": _MEDIA_TYPE, "x-content-type-options": "nosniff", "x-accel-buffering": "no"}
 # The guest enforces a timeout, and needs some seconds to kill a cell that ignores it.
 _GRACE_S = 30
 
@@ -71,35 +65,16 @@ class CodeContexts(BaseModel):
 _ONE, _MANY = TypeAdapter(CodeContext), TypeAdapter(list[CodeContext])
 
 
-class _CellResponse(Response):
+@asynccontextmanager
+async def _cell_events(
+    request: AbstractAsyncContextManager[InterpreterReply], timeout_s: float | None
+) -> AsyncIterator[Opened]:
     """Passes the guest's lines on unread, so that a huge one costs the server no memory."""
-
-    def __init__(self, reply: AbstractAsyncContextManager[InterpreterReply], timeout_s: float | None) -> None:
-        super().__init__()
-        self._reply = reply
-        self._within_s = timeout_s and timeout_s + _GRACE_S
-        self._has_started = False
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with suppress(ClientDisconnect):
-            try:
-                await while_connected(receive, self._relay(send))
-            except SpaceError:
-                if not self._has_started:
-                    raise
-                await abort_response(scope, receive)
-            else:
-                await send({"type": "http.response.body"})
-
-    async def _relay(self, send: Send) -> None:
-        try:
-            async with asyncio.timeout(self._within_s), self._reply as reply:
-                self._has_started = True
-                await send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
-                while part := await reply.read():
-                    await send({"type": "http.response.body", "body": part, "more_body": True})
-        except TimeoutError:
-            raise GuestError("the sandbox's code interpreter ignored the timeout") from None
+    try:
+        async with asyncio.timeout(timeout_s and timeout_s + _GRACE_S), request as reply:
+            yield 200, {}, reply.parts()
+    except TimeoutError:
+        raise GuestError("the sandbox's code interpreter ignored the timeout") from None
 
 
 @dataclass
@@ -108,7 +83,7 @@ class SandboxInterpreter:
     guests: Guests
     caller: CurrentCaller
 
-    async def get_sandbox(self, sandbox_id: str, source: Source) -> SandboxRecord:
+    async def get_sandbox(self, sandbox_id: str, source: ActivitySource) -> SandboxRecord:
         sandbox = await self.sandboxes.get(self.caller, sandbox_id)
         return await interpreter_client.require_interpreter(self.guests, sandbox, source)
 
@@ -117,7 +92,7 @@ class SandboxInterpreter:
         self, sandbox_id: str, method: str, path: str, body: object = None
     ) -> AsyncIterator[InterpreterReply]:
         """Sends a request to the interpreter's routes for contexts."""
-        sandbox = await self.get_sandbox(sandbox_id, Source.ACCESS)
+        sandbox = await self.get_sandbox(sandbox_id, ActivitySource.ACCESS)
         async with interpreter_client.request(
             self.guests, sandbox, method, f"/contexts{path}", body
         ) as reply:
@@ -135,14 +110,15 @@ Interpreter = Annotated[SandboxInterpreter, construct(SandboxInterpreter)]
 )
 async def run_code(interpreter: Interpreter, guests: Guests, sandbox_id: str, body: RunCode) -> Response:
     """Run a cell in a `code-interpreter-v1` sandbox. Closing the connection interrupts it."""
-    sandbox = await interpreter.get_sandbox(sandbox_id, Source.COMMAND)
+    sandbox = await interpreter.get_sandbox(sandbox_id, ActivitySource.COMMAND)
     timeout_s = parse_duration(body.timeout) if body.timeout else None
     cell = body.model_dump(include={"code", "language", "context_id"}) | {
         # The kernel is older than the sandbox.
         "env_vars": guests.variables(sandbox) | (body.env or {}),
         "timeout_s": timeout_s,
     }
-    return _CellResponse(interpreter_client.request(guests, sandbox, "POST", "/execute", cell), timeout_s)
+    request = interpreter_client.request(guests, sandbox, "POST", "/execute", cell)
+    return DownloadResponse(_cell_events(request, timeout_s), nullcontext(), _HEADERS)
 
 
 @router.post(_CONTEXTS, status_code=201, openapi_extra=INCUBATING)

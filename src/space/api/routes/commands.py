@@ -17,7 +17,7 @@ from space.dataplane.attachment import AttachTarget
 from space.dataplane.events import MEDIA_TYPE, EventStreamResponse, description_with
 from space.dataplane.results import ResultResponse
 from space.model.errors import InvalidRequest
-from space.model.idle import Source
+from space.model.idle import ActivitySource
 from space.model.ids import IdKind
 from space.model.tenancy import Role
 from space.rpc.agent.client import AgentClient
@@ -33,7 +33,9 @@ class GuestAgents:
     guests: Guests
     caller: CurrentCaller
 
-    async def get(self, sandbox_id: str, source: Source | None = Source.ACCESS) -> AgentClient:
+    async def get(
+        self, sandbox_id: str, source: ActivitySource | None = ActivitySource.ACCESS
+    ) -> AgentClient:
         return await self.guests.running_agent(await self.sandboxes.get(self.caller, sandbox_id), source)
 
 
@@ -83,8 +85,8 @@ async def list_processes(
 ) -> responses.Page[responses.Process]:
     """List the commands that are running, oldest first."""
     paging = Paging("processes", limit, cursor)
-    agent = await agents.get(sandbox_id, None if passive else Source.ACCESS)
-    listed = await agent.processes(paging.last_id or "", paging.to_fetch)
+    agent = await agents.get(sandbox_id, None if passive else ActivitySource.ACCESS)
+    listed = await agent.processes(paging.last_id or "", paging.limit)
     return paging.page([responses.Process.of(info) for info in listed], lambda process: process.process_id)
 
 

@@ -12,7 +12,7 @@ from space.api.openapi import INCUBATING
 from space.api.pagination import Cursor, Limit, Paging
 from space.api.schemas.fields import reject_misspelt_query
 from space.api.schemas.responses import Page
-from space.control.records.events import EgressEventRecord
+from space.control.records.events import EgressEventRecord, EgressFilter
 from space.control.services.sandboxes import parse_sandbox_id
 from space.model.digests import digest_of, hex_of
 from space.model.egress.decision import DecisionReason
@@ -84,15 +84,10 @@ async def list_egress_events(
     reject_misspelt_query(request, "sandbox_id", "decision", "after", "order", "limit", "cursor")
     is_newest_first = order == "newest"
     paging = Paging("newest egress events" if is_newest_first else "egress events", limit, cursor)
-    rows = await egress.list_events(
-        caller,
-        None if sandbox_id is None else parse_sandbox_id(sandbox_id),
-        is_allowed=None if decision is None else decision == "allow",
-        after=after,
-        last_id=paging.last_number,
-        is_newest_first=is_newest_first,
-        limit=paging.to_fetch,
-    )
+    sandbox_id = None if sandbox_id is None else parse_sandbox_id(sandbox_id)
+    is_allowed = None if decision is None else decision == "allow"
+    wanted = EgressFilter(caller, sandbox_id, is_allowed, after, is_newest_first)
+    rows = await egress.list_events(wanted, paging.last_number, paging.limit)
     return paging.page([EgressEvent.of(row) for row in rows], lambda event: str(event.id))
 
 

@@ -14,11 +14,7 @@ from space.api.dependencies import CurrentCaller, Events, Operations
 from space.api.middleware.auth import management_router
 from space.api.openapi import INCUBATING
 from space.api.pagination import Cursor, Limit, Paging
-from space.api.schemas.fields import (
-    MetadataFilter,
-    parse_pairs,
-    reject_misspelt_query,
-)
+from space.api.schemas.fields import MetadataFilter, parse_pairs, reject_misspelt_query
 from space.api.schemas.responses import Page
 from space.control.records.events import EventFilter, EventRecord
 from space.control.services.events import EventService
@@ -65,9 +61,7 @@ async def list_lifecycle_events(
 ) -> PageOrStream:
     """List lifecycle events, oldest first. With `Accept: text/event-stream`, stream them."""
     wanted = EventFilter(caller, metadata=parse_pairs(metadata or []))
-    return await _respond(
-        request, events, wanted, last_event_id or after, Paging("lifecycle events", limit, cursor)
-    )
+    return await _respond(request, events, wanted, last_event_id or after, limit, cursor)
 
 
 @router.get("/sandboxes/{sandbox_id}/lifecycle-events", **_ROUTE)
@@ -83,9 +77,7 @@ async def list_sandbox_events(
 ) -> PageOrStream:
     """List or stream one sandbox's lifecycle events, even after its deletion."""
     wanted = await events.filter_for_sandbox(caller, sandbox_id)
-    return await _respond(
-        request, events, wanted, last_event_id or after, Paging("lifecycle events", limit, cursor)
-    )
+    return await _respond(request, events, wanted, last_event_id or after, limit, cursor)
 
 
 @router.get("/operations/{operation_id}/events", **_ROUTE)
@@ -95,18 +87,24 @@ async def list_operation_events(
     """List or stream one operation's events. The stream ends with `operation.completed`."""
     operation = await operations.get(caller, operation_id)
     wanted = EventFilter(caller, operation.sandbox_id, operation.id)
-    return await _respond(request, events, wanted, None, Paging("lifecycle events", 0, None))
+    return await _respond(request, events, wanted, None, 0, None)
 
 
 async def _respond(
-    request: Request, events: EventService, wanted: EventFilter, after: str | None, paging: Paging
+    request: Request,
+    events: EventService,
+    wanted: EventFilter,
+    after: str | None,
+    limit: int,
+    cursor: str | None,
 ) -> PageOrStream:
+    paging = Paging("lifecycle events", limit, cursor)
     reject_misspelt_query(request, "metadata", "after", "limit", "cursor")
     sequence = await events.latest_sequence() if after == "now" else max(int(after or 0), paging.last_number)
     if MEDIA_TYPE in request.headers.get("accept", "").lower():
         stream = _encode(events.follow(wanted, sequence, str(bearer(request))))
         return StreamingResponse(stream, headers=HEADERS | {"X-After": str(sequence)}, media_type=MEDIA_TYPE)
-    found, _ = await events.list_page(wanted, sequence, paging.to_fetch)
+    found, _ = await events.list_page(wanted, sequence, paging.limit)
     return paging.page([LifecycleEvent(**vars(event)) for event in found], lambda event: str(event.sequence))
 
 

@@ -1,43 +1,33 @@
 """Routes for a sandbox's files."""
 
 import json
-import posixpath
-from binascii import a2b_base64
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import datetime
 from functools import partial
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any
 from urllib.parse import parse_qsl
 
 from fastapi import Header, Query, Request, Response
-from pydantic import BaseModel, Field
 
 from space.api.dependencies import CurrentCaller, Guests, Idempotency, IdempotencyHeader, Sandboxes, construct
 from space.api.middleware.auth import management_router
 from space.api.openapi import INCUBATING
-from space.api.schemas.fields import (
-    PASSIVE,
-    Body,
-    GuestPath,
-    UserName,
-    guest_path,
-    reject_misspelt_query,
-)
+from space.api.schemas import files as bodies
+from space.api.schemas.fields import UserName, guest_path, reject_misspelt_query
+from space.api.schemas.files import Entry
 from space.api.schemas.responses import Ok
 from space.dataplane import transfers
 from space.model import limits
 from space.model.errors import InvalidRequest
 from space.model.tenancy import Role
-from space.rpc.agent import replies
 from space.rpc.agent.files import FilesClient
 from space.tasks import as_stream
 
 router = management_router("files", reads=Role.MEMBER, is_audited=False)
 
 _FILES = "/sandboxes/{sandbox_id}/files"
-_MAX_TIMESTAMP = 2**35
 _RAW = {"schema": {"type": "string", "format": "binary"}}
 _DOWNLOAD: dict[str, Any] = {
     "openapi_extra": INCUBATING,
@@ -48,108 +38,6 @@ _UPLOAD = INCUBATING | {"requestBody": {"content": {"application/octet-stream": 
 
 PathInQuery = Annotated[str, Query(description="Any bytes, percent-encoded.", examples=["notes.txt"])]
 UserInQuery = Annotated[UserName | None, Query(description="By default, the template's.")]
-
-
-class FileRequest(Body):
-    synonyms: ClassVar = {"username": "user"}
-
-    user: UserName | None = Field(None, description="By default, the template's.")
-
-
-class Stat(FileRequest):
-    path: GuestPath
-
-
-class List(Stat):
-    unsupported = ("recursive",)
-
-    depth: int = Field(1, ge=1, le=limits.MAX_LIST_DEPTH)
-    passive: bool = Field(False, description=PASSIVE)
-
-
-class Read(Stat):
-    offset: int = Field(0, ge=0, lt=2**63)
-    length: int = Field(ge=0, le=limits.MAX_INLINE_FILE_BYTES)
-
-
-class Content(Body):
-    path: GuestPath
-    data_base64: str = Field(repr=False, examples=["aGk="])
-    append: bool = False
-
-    def data(self, max_bytes: int, used_bytes: int = 0) -> bytes:
-        try:
-            data = a2b_base64("".join(self.data_base64.split()), strict_mode=True)
-        except ValueError:
-            raise InvalidRequest("data_base64 is not base64", field="data_base64") from None
-        if used_bytes + len(data) > max_bytes:
-            raise InvalidRequest(
-                f"over {max_bytes} bytes is too much data for JSON; PUT each file instead",
-                field="data_base64",
-            )
-        return data
-
-
-class Write(Content, FileRequest):
-    parents: bool = False
-
-
-class WriteBatch(FileRequest):
-    entries: list[Content] = Field(max_length=limits.MAX_BATCH_FILES)
-    parents: bool = False
-
-
-class MakeDirectory(Stat):
-    parents: bool = Field(True, description="Create missing parents, and accept an existing directory.")
-
-
-class Remove(Stat):
-    recursive: bool = False
-
-
-class Rename(FileRequest):
-    old_path: GuestPath
-    new_path: GuestPath
-
-
-class Entry(BaseModel):
-    path: str = Field(description="A byte that is not UTF-8 shows as a lone surrogate, U+DC80 to U+DCFF.")
-    name: str
-    file_type: Literal["file", "directory", "symlink", "other"]
-    size_bytes: int
-    mode: int
-    modified_at: datetime | None
-    owner_uid: int
-    owner_gid: int
-    symlink_target: str | None
-    link_count: int
-    leads_to_directory: bool = Field(description="Whether it is a directory, or a link to one.")
-
-    @classmethod
-    def of(cls, found: replies.FileEntry) -> "Entry":
-        at = (
-            datetime.fromtimestamp(found.modified_at, UTC)
-            if abs(found.modified_at) < _MAX_TIMESTAMP
-            else None
-        )
-        fields: dict[str, Any] = dict(found) | {"name": posixpath.basename(found.path), "modified_at": at}
-        return cls.model_construct(**fields)
-
-
-class Described(BaseModel):
-    entry: Entry
-
-
-class Listed(BaseModel):
-    entries: list[Entry]
-
-
-class Written(BaseModel):
-    bytes_written: int
-
-
-class BatchWritten(BaseModel):
-    files_written: int
 
 
 @dataclass
@@ -174,7 +62,7 @@ class SandboxFiles:
     async def change(
         self,
         idempotency: IdempotencyHeader,
-        body: FileRequest,
+        body: bodies.FileRequest,
         change: Callable[[FilesClient], Awaitable[object]],
     ) -> None:
         files = await self.open(body.user)
@@ -184,14 +72,14 @@ class SandboxFiles:
 Files = Annotated[SandboxFiles, construct(SandboxFiles)]
 
 
-@router.post(f"{_FILES}:stat", response_model=Described, openapi_extra=INCUBATING)
-async def stat_file(sandbox: Files, body: Stat) -> Response:
+@router.post(f"{_FILES}:stat", response_model=bodies.Described, openapi_extra=INCUBATING)
+async def stat_file(sandbox: Files, body: bodies.Stat) -> Response:
     """Get the attributes of a path. A symbolic link is not followed."""
     return _json_response(entry=Entry.of(await (await sandbox.open(body.user)).stat(body.path)))
 
 
-@router.post(f"{_FILES}:list", response_model=Listed, openapi_extra=INCUBATING)
-async def list_files(sandbox: Files, body: List) -> Response:
+@router.post(f"{_FILES}:list", response_model=bodies.Listed, openapi_extra=INCUBATING)
+async def list_files(sandbox: Files, body: bodies.List) -> Response:
     """List a directory by name. Each subdirectory is followed by its entries, down to `depth`."""
     files = await sandbox.open(body.user, is_passive=body.passive)
     found = await files.list_directory(body.path, body.depth)
@@ -199,24 +87,26 @@ async def list_files(sandbox: Files, body: List) -> Response:
 
 
 @router.post(f"{_FILES}:read", **_DOWNLOAD)
-async def read_file(sandbox: Files, body: Read) -> Response:
+async def read_file(sandbox: Files, body: bodies.Read) -> Response:
     files = await sandbox.open(body.user)
     return sandbox.download(transfers.part_of_file(files, body.path, body.offset, body.length))
 
 
 @router.post(f"{_FILES}:write", openapi_extra=INCUBATING)
-async def write_file(sandbox: Files, body: Write, idempotency: Idempotency) -> Written:
+async def write_file(sandbox: Files, body: bodies.Write, idempotency: Idempotency) -> bodies.Written:
     data = body.data(limits.MAX_INLINE_FILE_BYTES)
 
     async def write(files: FilesClient) -> None:
         await files.write(body.path, as_stream(data), append=body.append, parents=body.parents)
 
     await sandbox.change(idempotency, body, write)
-    return Written(bytes_written=len(data))
+    return bodies.Written(bytes_written=len(data))
 
 
 @router.post(f"{_FILES}:write_batch", openapi_extra=INCUBATING)
-async def write_files(sandbox: Files, body: WriteBatch, idempotency: Idempotency) -> BatchWritten:
+async def write_files(
+    sandbox: Files, body: bodies.WriteBatch, idempotency: Idempotency
+) -> bodies.BatchWritten:
     """Write small files in order. It stops at the first that fails."""
     contents: list[bytes] = []
     for entry in body.entries:
@@ -227,24 +117,24 @@ async def write_files(sandbox: Files, body: WriteBatch, idempotency: Idempotency
             await files.write(entry.path, as_stream(data), append=entry.append, parents=body.parents)
 
     await sandbox.change(idempotency, body, write)
-    return BatchWritten(files_written=len(contents))
+    return bodies.BatchWritten(files_written=len(contents))
 
 
 @router.post(f"{_FILES}:mkdir", openapi_extra=INCUBATING)
-async def make_directory(sandbox: Files, body: MakeDirectory, idempotency: Idempotency) -> Ok:
+async def make_directory(sandbox: Files, body: bodies.MakeDirectory, idempotency: Idempotency) -> Ok:
     await sandbox.change(idempotency, body, lambda files: files.make_directory(body.path, body.parents))
     return Ok()
 
 
 @router.post(f"{_FILES}:remove", openapi_extra=INCUBATING)
-async def remove_file(sandbox: Files, body: Remove, idempotency: Idempotency) -> Ok:
+async def remove_file(sandbox: Files, body: bodies.Remove, idempotency: Idempotency) -> Ok:
     await sandbox.change(idempotency, body, lambda files: files.remove(body.path, body.recursive))
     return Ok()
 
 
 @router.post(f"{_FILES}:rename", openapi_extra=INCUBATING)
 @router.post(f"{_FILES}:move", include_in_schema=False)
-async def rename_file(sandbox: Files, body: Rename, idempotency: Idempotency) -> Ok:
+async def rename_file(sandbox: Files, body: bodies.Rename, idempotency: Idempotency) -> Ok:
     await sandbox.change(idempotency, body, lambda files: files.rename(body.old_path, body.new_path))
     return Ok()
 
@@ -264,7 +154,7 @@ async def download_file(
     return sandbox.download(transfers.file(files, path, byte_range, if_range))
 
 
-@router.put(_FILES, response_model=Described, openapi_extra=_UPLOAD)
+@router.put(_FILES, response_model=bodies.Described, openapi_extra=_UPLOAD)
 async def upload_file(
     request: Request,
     sandbox: Files,
@@ -315,10 +205,8 @@ def _json_response(**fields: object) -> Response:
     """Encodes the response by hand, since pydantic refuses the lone surrogates in some file names."""
 
     def encode(value: Entry | datetime) -> object:
-        return (
-            value.isoformat()
-            if isinstance(value, datetime)
-            else {name: getattr(value, name) for name in Entry.model_fields}
-        )
+        if isinstance(value, datetime):
+            return value.isoformat()
+        return {name: getattr(value, name) for name in Entry.model_fields}
 
     return Response(json.dumps(fields, default=encode), media_type="application/json")

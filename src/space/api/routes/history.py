@@ -65,13 +65,8 @@ async def list_operations(
     """List the operations of the last week, newest first."""
     reject_misspelt_query(request, "sandbox_id", "kind", "limit", "cursor")
     paging = Paging("operations", limit, cursor)
-    rows = await operations.list_page(
-        caller,
-        sandbox_id=None if sandbox_id is None else parse_sandbox_id(sandbox_id),
-        kind=kind,
-        before=paging.last_id,
-        limit=paging.to_fetch,
-    )
+    sandbox_id = None if sandbox_id is None else parse_sandbox_id(sandbox_id)
+    rows = await operations.list_page(caller, paging, sandbox_id, kind)
     return paging.page(list(map(responses.Operation.of, rows)), lambda operation: operation.id)
 
 
@@ -81,7 +76,7 @@ async def list_family(
 ) -> responses.Page[Relative]:
     """List a sandbox and its relatives by fork or checkpoint, oldest first."""
     sandbox, paging = await sandboxes.get(caller, sandbox_id), Paging("family", limit, cursor)
-    rows = await sandboxes.list_relatives(sandbox.id, paging.last_id, paging.to_fetch)
+    rows = await sandboxes.list_relatives(sandbox.id, paging)
     return paging.page([Relative(**asdict(row)) for row in rows], lambda relative: relative.sandbox_id)
 
 

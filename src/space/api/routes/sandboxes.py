@@ -21,15 +21,11 @@ from space.api.middleware.auth import management_router
 from space.api.openapi import INCUBATING
 from space.api.pagination import Cursor, Limit, Paging
 from space.api.schemas import responses
-from space.api.schemas.fields import (
-    MetadataFilter,
-    parse_pairs,
-    reject_misspelt_query,
-    text_up_to,
-)
+from space.api.schemas.fields import MetadataFilter, parse_pairs, reject_misspelt_query, text_up_to
 from space.api.schemas.requests import CreateSandbox, UpdateSandbox
 from space.control.records.callers import IdempotencyKey
 from space.control.records.operations import OperationRecord
+from space.control.records.sandboxes import SandboxFilter
 from space.model import limits
 from space.model.errors import InvalidRequest
 from space.model.lifecycle import State
@@ -85,14 +81,8 @@ async def list_sandboxes(
     """List the project's sandboxes, or for an admin the organization's, newest first."""
     reject_misspelt_query(request, "limit", "cursor", "state", "metadata", "name", status="state")
     paging = Paging("sandboxes", limit, cursor)
-    rows = await sandboxes.list_page(
-        caller,
-        before=paging.last_id,
-        limit=paging.to_fetch,
-        states=_states(state or []),
-        name=name,
-        metadata=parse_pairs(metadata or []),
-    )
+    wanted = SandboxFilter(_states(state or []), parse_pairs(metadata or []), name)
+    rows = await sandboxes.list_page(caller, paging, wanted)
     return paging.page([responses.Sandbox.of(row) for row in rows], lambda sandbox: sandbox.id)
 
 

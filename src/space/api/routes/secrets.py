@@ -12,7 +12,7 @@ from space.api.openapi import INCUBATING
 from space.api.pagination import Cursor, Limit, Paging
 from space.api.schemas.fields import reject_misspelt_query, secret_value
 from space.api.schemas.responses import Ok, Page
-from space.control.records.secrets import SecretRecord
+from space.control.records.secrets import SecretRecord, SecretValue
 from space.control.services.secrets import SecretRef, SecretScope
 from space.model import limits
 from space.model.egress.credentials import (
@@ -21,7 +21,7 @@ from space.model.egress.credentials import (
     secret_header,
     secret_host,
 )
-from space.model.egress.destinations import Strict
+from space.model.egress.destinations import StrictModel
 from space.model.tenancy import Role
 
 router = management_router("secrets", is_sensitive=True)
@@ -39,7 +39,7 @@ Headers = Annotated[
 ]
 
 
-class _Scoped(Strict):
+class _Scoped(StrictModel):
     scope: SecretScope | None = Field(
         None, description="By default the project; with `sandbox_id`, that sandbox."
     )
@@ -82,27 +82,15 @@ class Secret(BaseModel):
 
     @classmethod
     def of(cls, row: SecretRecord) -> Self:
-        return cls(
-            id=str(row.id),
-            name=row.name,
-            scope="sandbox" if row.sandbox_id else "project" if row.project_id else "organization",
-            sandbox_id=row.sandbox_id,
-            hosts=row.hosts,
-            headers=row.headers,
-            rate_limit_per_minute=row.rate_limit_per_minute,
-            created_at=row.created_at,
-            updated_at=row.updated_at,
-        )
+        scope = "sandbox" if row.sandbox_id else "project" if row.project_id else "organization"
+        return cls.model_validate(vars(row) | {"id": str(row.id), "scope": scope})
 
 
 @router.put("/secrets/{name}", openapi_extra=INCUBATING)
 async def put_secret(secrets: Secrets, caller: CurrentCaller, name: Name, body: PutSecret) -> Secret:
     """Store a secret, or give it a new value. Running sandboxes use that from their next request."""
-    ref, per_minute = SecretRef(name, body.scope, body.sandbox_id), body.rate_limit_per_minute
-    stored = await secrets.put(
-        caller, ref, body.value, hosts=body.hosts, headers=body.headers, per_minute=per_minute
-    )
-    return Secret.of(stored)
+    new = SecretValue(body.value, body.hosts, body.headers, body.rate_limit_per_minute)
+    return Secret.of(await secrets.put(caller, SecretRef(name, body.scope, body.sandbox_id), new))
 
 
 @router.patch("/secrets/{name}", openapi_extra=INCUBATING | {"x-role": Role.ADMIN})
@@ -133,5 +121,5 @@ async def list_secrets(
 ) -> Page[Secret]:
     """List the secrets of the organization, the project and its sandboxes, oldest first."""
     paging = Paging("secrets", limit, cursor)
-    rows = await secrets.list_page(caller, paging.last_id, paging.to_fetch)
+    rows = await secrets.list_page(caller, paging)
     return paging.page([Secret.of(row) for row in rows], lambda secret: secret.id)

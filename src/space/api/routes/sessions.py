@@ -11,21 +11,9 @@ from space.api.middleware.auth import management_router
 from space.api.openapi import INCUBATING
 from space.api.pagination import Cursor, Limit, Paging
 from space.api.schemas import responses
-from space.api.schemas.fields import (
-    Argv,
-    Body,
-    GuestPath,
-    Port,
-    UserName,
-    reject_misspelt_query,
-)
+from space.api.schemas.fields import Argv, Body, GuestPath, Port, UserName, reject_misspelt_query
 from space.api.schemas.requests import CreateCommand, ProcessOptions, TerminalSize
-from space.control.records.sessions import (
-    AttachmentToken,
-    PortArguments,
-    SessionRecord,
-    WatchArguments,
-)
+from space.control.records.sessions import AttachmentToken, PortArguments, SessionRecord, WatchArguments
 from space.guest.protocol import to_wire
 from space.model.errors import InvalidRequest
 from space.model.ids import IdKind, parse_session_id
@@ -73,16 +61,10 @@ class Session(BaseModel):
 
     @classmethod
     def of(cls, row: SessionRecord, token: AttachmentToken | None = None) -> Self:
-        known = {
-            name: getattr(row, name)
-            for name in ("id", "sandbox_id", "state", "created_at", "updated_at", "expires_at")
-        }
         process_id = row.process_id if row.kind in (IdKind.SESSION, IdKind.TERMINAL) else None
-        return cls(
-            **known,
-            kind=_NAMES[row.kind],
-            process_id=process_id,
-            attach=token and responses.Attach.of(row, token),
+        attach = token and responses.Attach.of(row, token)
+        return cls.model_validate(
+            vars(row) | {"kind": _NAMES[row.kind], "process_id": process_id, "attach": attach}
         )
 
 
@@ -145,7 +127,7 @@ async def list_sessions(
     reject_misspelt_query(request, "kind", "limit", "cursor")
     sandbox, paging = await sandboxes.get(caller, sandbox_id), Paging("sessions", limit, cursor)
     wanted = next((each for each, name in _NAMES.items() if name == kind), None)
-    rows = await sessions.list_page(sandbox.id, wanted, paging.last_id, paging.to_fetch)
+    rows = await sessions.list_page(sandbox.id, wanted, paging)
     return paging.page(list(map(Session.of, rows)), lambda session: session.id)
 
 

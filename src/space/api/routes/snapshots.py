@@ -49,7 +49,7 @@ async def list_snapshots(
     reject_misspelt_query(request, "sandbox_id", "limit", "cursor")
     paging = Paging("snapshots", limit, cursor)
     sandbox_id = None if sandbox_id is None else parse_sandbox_id(sandbox_id)
-    rows = await snapshots.list_page(caller, sandbox_id, paging.last_id, paging.to_fetch)
+    rows = await snapshots.list_page(caller, paging, sandbox_id)
     return paging.page([Snapshot.of(row) for row in rows], lambda snapshot: snapshot.id)
 
 

@@ -95,7 +95,7 @@ async def list_templates(
     """List templates by name."""
     paging = Paging("templates", limit, cursor)
     after = paging.last_name
-    rows = await templates.list_variants(caller.organization_id, after=after, limit=paging.to_fetch)
+    rows = await templates.list_variants(caller.organization_id, after=after, limit=paging.limit)
     names = sorted({*(row.name for row in rows), *(name for name in stock.DESCRIPTIONS if name > after)})
     return paging.page([NamedTemplate.of(name, rows) for name in names], lambda found: id_of_name(found.name))
 

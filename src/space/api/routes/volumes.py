@@ -69,7 +69,7 @@ async def list_volumes(
 ) -> Page[Volume]:
     """List volumes, newest first."""
     paging = Paging("volumes", limit, cursor)
-    rows = await volumes.list_page(caller, paging.last_id, paging.to_fetch)
+    rows = await volumes.list_page(caller, paging)
     return paging.page(list(map(Volume.of, rows)), lambda volume: volume.id)
 
 

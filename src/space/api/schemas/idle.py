@@ -7,27 +7,31 @@ from pydantic import Field
 from space.api.schemas.fields import Duration
 from space.model import limits
 from space.model.durations import parse_duration
-from space.model.egress.destinations import Strict
+from space.model.egress.destinations import StrictModel
 from space.model.errors import InvalidRequest
-from space.model.idle import Action, IdlePolicy, PolicyStage, Source
+from space.model.idle import ActivitySource, IdleAction, IdlePolicy, PolicyStage
 from space.model.text import printable
 
 ActionName = Literal["pause", "suspend", "delete"]
 SourceName = Literal["access", "command"]
 
-_BUILT_IN = {"access_idle": Source.ACCESS, "command_idle": Source.COMMAND, "guest_activity": Source.ACCESS}
+_BUILT_IN = {
+    "access_idle": ActivitySource.ACCESS,
+    "command_idle": ActivitySource.COMMAND,
+    "guest_activity": ActivitySource.ACCESS,
+}
 
 
-class Wake(Strict):
+class Wake(StrictModel):
     on: list[SourceName] = Field([], max_length=2)
 
 
-class ConditionSet(Strict):
+class ConditionSet(StrictModel):
     kind: Literal["inactivity"]
     activity_source: SourceName
 
 
-class IdleStage(Strict):
+class IdleStage(StrictModel):
     condition_set: str = Field(
         max_length=limits.MAX_KEY_BYTES,
         description="One of `condition_sets`, `access_idle`, `command_idle` or `guest_activity`.",
@@ -36,7 +40,7 @@ class IdleStage(Strict):
     action: ActionName
 
 
-class AutoLifecycle(Strict):
+class AutoLifecycle(StrictModel):
     """An idle policy. With no stages, nothing happens to an idle sandbox."""
 
     wake: Wake = Wake()
@@ -48,7 +52,7 @@ class AutoLifecycle(Strict):
 
     def parsed(self) -> IdlePolicy:
         sources = _BUILT_IN | {
-            name: Source(given.activity_source) for name, given in self.condition_sets.items()
+            name: ActivitySource(given.activity_source) for name, given in self.condition_sets.items()
         }
         for stage in self.stages:
             if stage.condition_set not in sources:
@@ -59,12 +63,14 @@ class AutoLifecycle(Strict):
                     field="auto_lifecycle.stages.condition_set",
                 )
         stages = (
-            PolicyStage(sources[stage.condition_set], parse_duration(stage.at), Action(stage.action))
+            PolicyStage(sources[stage.condition_set], parse_duration(stage.at), IdleAction(stage.action))
             for stage in self.stages
         )
-        return IdlePolicy(tuple(stages), tuple(map(Source, self.wake.on)), self.ignore_background_work)
+        return IdlePolicy(
+            tuple(stages), tuple(map(ActivitySource, self.wake.on)), self.ignore_background_work
+        )
 
 
-class AutoLifecycleChange(Strict):
+class AutoLifecycleChange(StrictModel):
     mode: Literal["set", "inherit_template_default"]
     policy: AutoLifecycle | None = None

@@ -25,12 +25,13 @@ from space.control.services.lifecycle import TEMPLATE_DEFAULT, SandboxUpdate
 from space.control.services.sandboxes import SandboxRequest
 from space.model import limits, volumes
 from space.model.durations import parse_duration
-from space.model.egress.destinations import Strict
+from space.model.egress.destinations import StrictModel
 from space.model.egress.policy import Policy
 from space.model.errors import InvalidRequest
-from space.model.idle import Action, IdlePolicy
+from space.model.idle import IdleAction, IdlePolicy
 from space.model.ids import IdKind
 from space.model.images import MAX_NAME_CHARS, ImageName
+from space.model.shape import ResourceRequest
 from space.model.template import REFERENCE_PATTERN
 
 
@@ -50,13 +51,13 @@ class Resources(Body):
     disk_mib: DiskMib | None = None
 
 
-class VolumeMount(Strict):
+class VolumeMount(StrictModel):
     volume: str = Field(pattern=volumes.NAME_PATTERN, description="Its name or id.")
     mount: Annotated[str, text_up_to(limits.MAX_PATH_BYTES // 4)]
     permissions: Literal["rw", "ro"] = "rw"
 
 
-class Login(Strict):
+class Login(StrictModel):
     registry: Annotated[str, text_up_to(1024)]
     username: Annotated[str, text_up_to(1024)]
     password: Annotated[str, text_up_to(16_384)] = Field(repr=False)
@@ -154,7 +155,7 @@ class CreateSandbox(Body):
             snapshot=None if self.snapshot is None else IdKind.SNAPSHOT.parse(self.snapshot, "snapshot"),
             runtime=self.runtime,
             name=self.name,
-            resources=resources,
+            resources=ResourceRequest(**resources),
             env=self.env,
             metadata=self.metadata,
             network_policy=self.network_policy,
@@ -191,10 +192,12 @@ class CreateSandbox(Body):
             return self.auto_lifecycle.parsed()
         if self.idle_action and not seconds:
             raise InvalidRequest("idle_action needs idle_timeout", field="idle_action")
-        return IdlePolicy.after(seconds, Action(self.idle_action or Action.SUSPEND)) if seconds else None
+        return (
+            IdlePolicy.after(seconds, IdleAction(self.idle_action or IdleAction.SUSPEND)) if seconds else None
+        )
 
 
-class PolicyChange(Strict):
+class PolicyChange(StrictModel):
     mode: Literal["set", "inherit_template_default"]
     policy: Policy | None = None
 

@@ -109,52 +109,35 @@ class Sandbox(BaseModel):
     def of(cls, record: SandboxRecord) -> Self:
         status: Literal["true", "false"] = "true" if record.state == State.RUNNING else "false"
         message = record.failure or f"the sandbox is {record.state}"
-        first, plan = (
-            record.effective_idle_policy.first,
-            record.effective_idle_policy.next(record.state, record.active_at, record.created_at),
-        )
-        return cls(
-            id=record.id,
-            name=record.name,
-            state=record.state,
-            failure_code="runtime_failure" if record.state == State.FAILED else None,
-            conditions=[
-                Condition(condition_type=kind, status=status, reason=record.state, message=message)
-                for kind in ("ready", "network_ready")
-            ],
-            template=record.template,
-            template_digest=record.template_digest,
-            resources=RequestedResources(**record.requested),
-            effective_resources=EffectiveResources(
-                vcpu=record.vcpu, memory_mib=record.memory_mib, disk_mib=record.disk_mib
-            ),
-            runtime=record.runtime,
-            isolation=record.isolation,
-            isolation_description=record.isolation.description,
-            environment=record.environment,
-            node=None if record.state == State.SUSPENDED else record.node,
-            metadata=record.metadata,
-            helper_for=record.helper_for,
-            volume_mounts=[
+        conditions = [
+            Condition(condition_type=kind, status=status, reason=record.state, message=message)
+            for kind in ("ready", "network_ready")
+        ]
+        if record.state == State.PAUSED and record.failure:
+            conditions.append(
+                Condition(condition_type="paused", status="true", reason="paused_by_host", message=message)
+            )
+        idle_policy = record.effective_idle_policy
+        first, idle = idle_policy.first, idle_policy.next(record.state, record.active_at, record.created_at)
+        due_at = [plan[0] for plan in (idle, record.deadline_action) if plan]
+        derived = {
+            "failure_code": "runtime_failure" if record.state == State.FAILED else None,
+            "conditions": conditions,
+            "resources": vars(record.requested),
+            "effective_resources": vars(record.spec.shape),
+            "isolation_description": record.isolation.description,
+            "node": None if record.state == State.SUSPENDED else record.node,
+            "volume_mounts": [
                 VolumeMount(
-                    volume=each.name,
-                    mount=each.path,
-                    permissions="ro" if each.is_read_only else "rw",
+                    volume=each.name, mount=each.path, permissions="ro" if each.is_read_only else "rw"
                 )
                 for each in record.mounts
             ],
-            idle_timeout=f"{first.after_s:f}".rstrip("0").rstrip(".") + "s" if first else None,
-            idle_action=first.action if first else None,
-            expires_at=min(
-                filter(
-                    None,
-                    (plan and plan[0], record.ends_at, record.deadline_action and record.deadline_action[0]),
-                ),
-                default=None,
-            ),
-            created_at=record.created_at,
-            updated_at=record.updated_at,
-        )
+            "idle_timeout": f"{first.after_s:f}".rstrip("0").rstrip(".") + "s" if first else None,
+            "idle_action": first.action if first else None,
+            "expires_at": min(filter(None, [*due_at, record.lifetime_ends_at]), default=None),
+        }
+        return cls.model_validate(vars(record) | derived)
 
 
 class Timeout(BaseModel):
@@ -193,28 +176,22 @@ class Operation(BaseModel):
     def of(cls, record: OperationRecord) -> Self:
         action = None if record.kind == OperationKind.CREATE else record.kind.verb
         children = list(record.arguments.sandbox_ids) or None
-        return cls(
-            id=record.id,
-            kind=record.kind,
-            state=record.state,
-            target_id=record.sandbox_id,
-            progress_message=record.error.message if record.error else record.state,
-            terminal_error_code=record.error.code if record.error else None,
-            terminal_error=record.error.encode() if record.error else None,
-            result=OperationResult(
-                type="fork" if children else "sandbox",
-                sandbox_id=record.sandbox_id,
-                sandbox_ids=children,
-                action=action,
-                **record.result.encode(),
-            )
-            if record.result
-            else None,
-            created_at=record.created_at,
-            started_at=record.started_at,
-            completed_at=record.completed_at,
-            updated_at=record.completed_at or record.started_at or record.created_at,
+        result = record.result and OperationResult(
+            type="fork" if children else "sandbox",
+            sandbox_id=record.sandbox_id,
+            sandbox_ids=children,
+            action=action,
+            **record.result.encode(),
         )
+        derived = {
+            "target_id": record.sandbox_id,
+            "progress_message": record.error.message if record.error else record.state,
+            "terminal_error_code": record.error and record.error.code,
+            "terminal_error": record.error and vars(record.error),
+            "result": result,
+            "updated_at": record.completed_at or record.started_at or record.created_at,
+        }
+        return cls.model_validate(vars(record) | derived)
 
 
 class Accepted(BaseModel):
@@ -274,16 +251,12 @@ class Command(BaseModel):
 
     @classmethod
     def of(cls, record: SessionRecord, token: AttachmentToken) -> Self:
-        return cls(
-            session_id=record.id,
-            process_id=record.process_id,
-            sandbox_id=record.sandbox_id,
-            state=record.state,
-            attach=Attach.of(record, token),
-            created_at=record.created_at,
-            updated_at=record.updated_at,
-            expires_at=record.expires_at,
-        )
+        derived = {
+            "session_id": record.id,
+            "process_id": record.process_id,
+            "attach": Attach.of(record, token),
+        }
+        return cls.model_validate(vars(record) | derived)
 
 
 class CommandFrame(ServerFrame):

@@ -4,6 +4,7 @@ from importlib.resources import files
 
 from space.builds.requests import BuildRequest, FromDockerfile
 from space.model.limits import MAX_READY_TIMEOUT_S
+from space.model.shape import ResourceRequest
 from space.model.template import INTERPRETER_PORT, INTERPRETER_TEMPLATE
 
 DESCRIPTIONS = {
@@ -15,8 +16,8 @@ DESCRIPTIONS = {
 }
 
 _RESOURCES = {
-    "browser": {"vcpu": 2, "memory_mib": 2048},
-    INTERPRETER_TEMPLATE: {"vcpu": 2, "memory_mib": 1024},
+    "browser": ResourceRequest(vcpu=2, memory_mib=2048),
+    INTERPRETER_TEMPLATE: ResourceRequest(vcpu=2, memory_mib=1024),
 }
 _PORTS = {"browser": 9222, INTERPRETER_TEMPLATE: INTERPRETER_PORT}
 # Under emulation, installing packages takes many times as long.
@@ -27,7 +28,7 @@ def request_for(name: str) -> BuildRequest:
     return BuildRequest(
         f"{name}:latest",
         FromDockerfile(_dockerfile(name)),
-        resources=_RESOURCES.get(name, {}),
+        resources=_RESOURCES.get(name, ResourceRequest()),
         ready_port=_PORTS.get(name),
         ready_timeout_s=MAX_READY_TIMEOUT_S,
         timeout_s=_WITHIN_S,

@@ -15,6 +15,7 @@ from space.control.db.database import Database
 from space.control.egress.gateways import Gateways
 from space.control.fleet import ConnectedNode
 from space.control.notifications import Notifications
+from space.control.records.nodes import NodeRecord
 from space.model.errors import Forbidden, InvalidRequest, ServiceUnavailable, SpaceError
 from space.model.nodes import LOCAL, HostPort, Peer
 from space.model.text import printable
@@ -128,11 +129,9 @@ class HeartbeatHandler:
         ]
         problem = f"these settings differ from the api's: {', '.join(differing)}" if differing else None
         described = DESCRIPTION.dump_python(registration.description, mode="json")
-        async with self._database.connection() as connection:
-            address = str(HostPort.parse(registration.address))
-            await nodes.update_registration(
-                connection, peer, address, registration.incarnation, described, problem
-            )
+        address = str(HostPort.parse(registration.address))
+        record = NodeRecord(peer.name, peer.ticket, address, registration.incarnation, problem)
+        await self._database.run(nodes.update_registration, record, described)
         await self._registry.refresh()
         return self._registry.nodes[peer.name]
 

@@ -22,7 +22,8 @@ class LeaderTask:
         """This api stays the leader for as long as it keeps calling this."""
         if time.monotonic() > self._renew_at:
             self._is_leader = False
-            async with self._database.connection() as connection:
-                self._is_leader = await leader_leases.acquire(connection, self._name, self._holder, _LEASE)
+            self._is_leader = await self._database.run(
+                leader_leases.acquire, self._name, self._holder, _LEASE
+            )
             self._renew_at = time.monotonic() + _LEASE.total_seconds() / 3
         return self._is_leader

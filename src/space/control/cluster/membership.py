@@ -5,7 +5,6 @@ import logging
 import re
 import socket
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
@@ -14,6 +13,7 @@ from space.control.cluster import authorities
 from space.control.cluster.authorities import Authorities
 from space.control.db import certificates, nodes, notify
 from space.control.db.database import Connection, Database
+from space.control.loops import wait_set
 from space.control.records.nodes import CertificateRecord
 from space.model import limits
 from space.model.digests import digest_of
@@ -74,9 +74,7 @@ class Membership:
         async def follow() -> None:
             last_error = None
             while True:
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(self._reread_every_s):
-                        await is_stale.wait()
+                await wait_set(is_stale, self._reread_every_s)
                 is_stale.clear()
                 try:
                     await self.refresh()
@@ -173,12 +171,9 @@ class Membership:
     async def trust(self, link: TlsConnection, known_version: str | None) -> Trust:
         """If the caller is up to date, this first waits a few seconds for a change."""
         if not known_version:
-            async with self._database.connection() as connection:
-                await certificates.upsert(connection, link.peer, link.issuer, link.expires_at)
+            await self._database.run(certificates.upsert, link.peer, link.issuer, link.expires_at)
         elif known_version == self._version:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(2 * self._reread_every_s):
-                    await self._has_changed.wait()
+            await wait_set(self._has_changed, 2 * self._reread_every_s)
         credentials = self.identity.credentials
         return Trust(
             self._version,

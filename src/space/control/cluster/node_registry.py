@@ -3,7 +3,6 @@
 import asyncio
 import json
 import logging
-from contextlib import suppress
 from dataclasses import replace
 
 from pydantic import TypeAdapter
@@ -11,6 +10,7 @@ from pydantic import TypeAdapter
 from space.control.db import node_assignments, nodes, notify
 from space.control.db.database import Database
 from space.control.fleet import ConnectedNode, Fleet, not_running
+from space.control.loops import logging_failure, wait_set
 from space.control.records.nodes import NodeRecord
 from space.model.errors import ServiceUnavailable, SpaceError
 from space.model.nodes import HostPort, Peer, PeerRole
@@ -55,14 +55,11 @@ class NodeRegistry(Fleet):
         return self.nodes[name]
 
     async def node_of(self, sandbox_id: str) -> ConnectedNode:
-        async with self._database.connection() as connection:
-            name = await node_assignments.find_node(connection, sandbox_id)
-        return await self.get(name)
+        return await self.get(await self._database.run(node_assignments.find_node, sandbox_id))
 
     async def records(self) -> list[NodeRecord]:
         await self.refresh()
-        async with self._database.connection() as connection:
-            return [record for record, _ in await nodes.list_all(connection, self._incarnations())]
+        return [record for record, _ in await self._database.run(nodes.list_all, self._incarnations())]
 
     async def refresh(self) -> None:
         """Rereads the nodes. Afterwards the registry has all that was committed before the call."""
@@ -70,8 +67,7 @@ class NodeRegistry(Fleet):
         async with self._reading:
             if self._reads > before + 1:  # One has begun and ended while we waited.
                 return
-            async with self._database.connection() as connection:
-                rows = await nodes.list_all(connection, self._incarnations())
+            rows = await self._database.run(nodes.list_all, self._incarnations())
             joined = {record.name: (record, description) for record, description in rows if record.address}
             gone = self.nodes.keys() - joined.keys()
             for name in gone:
@@ -88,15 +84,10 @@ class NodeRegistry(Fleet):
     async def _follow(self) -> None:
         while True:
             self._is_stale.clear()
-            try:
-                with suppress(ServiceUnavailable):
-                    await self.refresh()
-            except Exception:
-                logger.exception("cannot read the nodes")
+            with logging_failure("cannot read the nodes"):
+                await self.refresh()
             await asyncio.sleep(_AT_MOST_EVERY_S)
-            with suppress(TimeoutError):
-                async with asyncio.timeout(_REREAD_EVERY_S):
-                    await self._is_stale.wait()
+            await wait_set(self._is_stale, _REREAD_EVERY_S)
 
     def _update(self, record: NodeRecord, stored: object) -> None:
         node = self.nodes.get(record.name)
@@ -105,11 +96,8 @@ class NodeRegistry(Fleet):
         else:
             description = DESCRIPTION.validate_json(json.dumps(stored))
         if not node or (node.record.address, node.record.ticket) != (record.address, record.ticket):
-            peer, address = (
-                Peer(PeerRole.WORKER, record.name, record.ticket),
-                HostPort.parse(str(record.address)),
-            )
-            worker = RemoteWorker(self._identity, peer, address, self._tasks)
+            peer = Peer(PeerRole.WORKER, record.name, record.ticket)
+            worker = RemoteWorker(self._identity, peer, HostPort.parse(str(record.address)), self._tasks)
             if node:
                 self._disconnect(node)
                 node.worker, node.open_gateway = worker, worker.open_gateway
@@ -150,13 +138,9 @@ class NodeRegistry(Fleet):
         """
         descriptions = [node.description for node in self.nodes.values()]
         offers: dict[str, RuntimeInfo] = {}
-        for runtime_info in (
-            runtime_info for description in descriptions for runtime_info in description.runtimes.offers
-        ):
-            if not runtime_info.isolation.is_at_least(
-                offers.setdefault(runtime_info.runtime, runtime_info).isolation
-            ):
-                offers[runtime_info.runtime] = runtime_info
+        for offer in (offer for each in descriptions for offer in each.runtimes.offers):
+            if not offer.isolation.is_at_least(offers.setdefault(offer.runtime, offer).isolation):
+                offers[offer.runtime] = offer
         reasons = {name: why for each in descriptions for name, why in each.runtimes.unavailable.items()}
         self.runtimes = AvailableRuntimes(
             list(offers.values()),

@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from space.control.db import operations, sandboxes
 from space.control.db.database import Database
-from space.control.records.operations import OperationArguments, OperationCause
+from space.control.records.operations import NewOperation, OperationArguments, OperationCause
 from space.model.errors import Conflict
 from space.model.lifecycle import OperationKind
 
@@ -18,8 +18,7 @@ async def request(database: Database, sandbox_ids: list[str], cause: OperationCa
         evacuable = await sandboxes.filter_evacuable(connection, sandbox_ids)
         for sandbox in await sandboxes.lock_all(connection, evacuable):
             with suppress(Conflict):
-                await operations.enqueue(
-                    connection, sandbox, OperationKind.SUSPEND, OperationArguments(cause)
-                )
+                suspend = NewOperation(OperationKind.SUSPEND, OperationArguments(cause))
+                await operations.enqueue(connection, sandbox, suspend)
                 requested.append(sandbox.id)
     return requested

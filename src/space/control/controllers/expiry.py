@@ -1,27 +1,20 @@
 """Periodically deletes the rows that have expired."""
 
 import asyncio
-import logging
 from datetime import timedelta
 
 from space.control.db import build_cache, egress_events, events, expiry
 from space.control.db.database import Database
-from space.model.errors import ServiceUnavailable
+from space.control.loops import logging_failure
 from space.settings import Settings
 
 _EVERY_S = 300
 
-logger = logging.getLogger(__name__)
-
 
 async def run(database: Database, settings: Settings) -> None:
     while True:
-        try:
+        with logging_failure("cannot drop what has expired"):
             await prune(database, settings)
-        except ServiceUnavailable:
-            pass
-        except Exception:
-            logger.exception("cannot drop what has expired")
         await asyncio.sleep(_EVERY_S)
 
 

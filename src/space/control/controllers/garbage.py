@@ -2,7 +2,9 @@
 
 import asyncio
 import logging
+from dataclasses import dataclass, field
 
+from space.control.controllers import expiry
 from space.control.db import snapshots, templates, volumes
 from space.control.db.database import Database
 from space.control.fleet import Fleet
@@ -12,6 +14,7 @@ from space.control.services.build_steps import BuildStepRouter
 from space.model.errors import SpaceError
 from space.model.lifecycle import OperationKind
 from space.rpc.worker import calls
+from space.settings import Settings
 
 _AT_MOST_EVERY_S = 1
 _RETRY_AFTER_S = 5
@@ -20,17 +23,16 @@ _EVERY_S = 30
 logger = logging.getLogger(__name__)
 
 
+@dataclass
 class GarbageCollector:
     """Runs apart from the observer, so that an unavailable object store cannot block that."""
 
-    def __init__(
-        self, database: Database, fleet: Fleet, placer: Placer, notifications: Notifications
-    ) -> None:
-        self._database = database
-        self._placer = placer
-        self._fleet = fleet
-        self._notifications = notifications
-        self._collecting = asyncio.Lock()
+    _database: Database
+    _fleet: Fleet
+    _placer: Placer
+    _notifications: Notifications
+    _settings: Settings
+    _collecting: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     async def run(self) -> None:
         with self._notifications.subscribe(ANYTHING) as subscription:
@@ -54,13 +56,14 @@ class GarbageCollector:
                 "templates": await self._templates(),
             }
 
-    async def sweep(self) -> int:
-        """Has a node remove unreferenced chunks from the object store. Nodes also do that by themselves."""
-        return await self._placer.any_node([]).worker.call(calls.CollectGarbage())
+    async def collect_everything(self) -> dict[str, int]:
+        """For an operator: also removes expired rows, and the object store's unreferenced chunks."""
+        removed = {"records": await expiry.prune(self._database, self._settings)} | await self.collect()
+        # Nodes also do this by themselves.
+        return removed | {"chunks": await self._placer.any_node([]).worker.call(calls.CollectGarbage())}
 
     async def _snapshots(self) -> int:
-        async with self._database.connection() as connection:
-            unneeded = await snapshots.mark_garbage(connection)
+        unneeded = await self._database.run(snapshots.mark_garbage)
         # The host's copies first: while the store is unavailable, each failed save leaves one.
         for snapshot in unneeded:
             # An unreachable node keeps its copy until its cache needs the room.
@@ -72,17 +75,14 @@ class GarbageCollector:
                 await self._placer.any_node(snapshot.nodes).worker.call(
                     calls.DeleteSnapshot(snapshot.id, True)
                 )
-            async with self._database.connection() as connection:
-                await snapshots.purge(connection, snapshot.id)
+            await self._database.run(snapshots.purge, snapshot.id)
         return len(unneeded)
 
     async def _volumes(self) -> int:
-        async with self._database.connection() as connection:
-            deleted = await volumes.list_deleted_ids(connection)
+        deleted = await self._database.run(volumes.list_deleted_ids)
         for volume_id in deleted:
             await self._placer.any_node([]).worker.call(calls.DeleteVolume(volume_id))
-            async with self._database.connection() as connection:
-                await volumes.purge(connection, volume_id)
+            await self._database.run(volumes.purge, volume_id)
         return len(deleted)
 
     async def _templates(self) -> int:

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 
 from space.control.controllers import evacuation
 from space.control.db import node_assignments
@@ -28,26 +29,20 @@ _CHECK_DRAIN_EVERY_S = 2
 logger = logging.getLogger(__name__)
 
 
+@dataclass
 class Observer:
-    def __init__(
-        self,
-        database: Database,
-        fleet: Fleet,
-        gateways: Gateways,
-        notifications: Notifications,
-        drive: Callable[[str], None],
-        tasks: Tasks,
-    ) -> None:
-        self._database = database
-        self._fleet = fleet
-        self._gateways = gateways
-        self._notifications = notifications
-        self._drive = drive
-        self._tasks = tasks
+    _database: Database
+    _fleet: Fleet
+    _gateways: Gateways
+    _notifications: Notifications
+    _drive: Callable[[str], None]
+    _tasks: Tasks
+
+    def __post_init__(self) -> None:
         self._due: set[str] = set()
         self._busy: set[str] = set()
         self._sizes: dict[str, int] = {}
-        fleet.on_change = self.schedule
+        self._fleet.on_change = self.schedule
 
     def schedule(self, name: str) -> None:
         self._due.add(name)
@@ -71,11 +66,8 @@ class Observer:
             try:
                 if node and not (node.record.is_lost or node.record.is_fenced):
                     await self._observe(node)
-                    if (
-                        node.record.is_evacuating
-                        and self._sizes.get(name)
-                        and name in self._fleet.owned_nodes
-                    ):
+                    is_draining = node.record.is_evacuating and self._sizes.get(name)
+                    if is_draining and name in self._fleet.owned_nodes:
                         self._due.add(name)
                         pause_s = _CHECK_DRAIN_EVERY_S
             except ServiceUnavailable:
@@ -88,8 +80,7 @@ class Observer:
 
     async def _observe(self, node: ConnectedNode) -> None:
         # Read first: whatever is running by then was started before the worker makes its list.
-        async with self._database.connection() as connection:
-            expected = await node_assignments.list_expected_machines(connection, node.name)
+        expected = await self._database.run(node_assignments.list_expected_machines, node.name)
         actual = {status.sandbox_id: status for status in await node.worker.call(calls.ListMachines())}
         self._sizes[node.name] = sum(not status.ended for status in actual.values())
         running = set()
@@ -108,8 +99,7 @@ class Observer:
                 running.add(machine.id)
                 await self._repair_pause(node, machine, status)
         if unexpected := list(actual.keys() - {machine.id for machine in expected}):
-            async with self._database.connection() as connection:
-                orphans = await node_assignments.filter_orphans(connection, node.name, unexpected)
+            orphans = await self._database.run(node_assignments.filter_orphans, node.name, unexpected)
             for sandbox_id in orphans:
                 with suppress(SpaceError):  # It will still be an orphan next time.
                     await node.worker.call(calls.Remove(sandbox_id, actual[sandbox_id].generation))
@@ -128,10 +118,9 @@ class Observer:
                 await node.worker.call(repair(FencingToken(machine.id, machine.generation)))
 
     async def _report_pause(self, machine: ExpectedMachine, status: MachineStatus) -> None:
-        async with self._database.connection() as connection:
-            await node_assignments.update_state(
-                connection, machine, State.PAUSED, str(status.paused_because), was_lost=False
-            )
+        await self._database.run(
+            node_assignments.update_state, machine, State.PAUSED, str(status.paused_because), was_lost=False
+        )
         self._notifications.publish(machine.id)
 
     async def _report_end(self, machine: ExpectedMachine, status: MachineStatus) -> None:
@@ -142,13 +131,11 @@ class Observer:
             )
             state, why = State.STOPPED, f"{why}; {files}"
         was_lost = status.was_stopped and not status.has_disk and not self._fleet.single_node
-        async with self._database.connection() as connection:
-            await node_assignments.update_state(connection, machine, state, why, was_lost=was_lost)
+        await self._database.run(node_assignments.update_state, machine, state, why, was_lost=was_lost)
         self._notifications.publish(machine.id)
 
     async def _unfreeze(self, node: ConnectedNode, machine: ExpectedMachine) -> None:
-        async with self._database.connection() as connection:
-            sandbox = await node_assignments.unfreeze(connection, machine)
+        sandbox = await self._database.run(node_assignments.unfreeze, machine)
         if sandbox:
             self._notifications.publish(machine.id)
             self._due.add(node.name)

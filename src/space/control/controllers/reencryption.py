@@ -12,7 +12,7 @@ from datetime import timedelta
 
 from space.control.db import encryption, idempotency, reencryptions, secrets, snapshots, templates, volumes
 from space.control.db.database import Database
-from space.control.egress.keyring import Keyring
+from space.control.keyring import Keyring
 from space.control.records.encryption import EVERYONE, ReencryptionTask
 from space.control.scheduler.placer import Placer
 from space.model.errors import CapacityUnavailable, ServiceUnavailable, SpaceError
@@ -48,8 +48,7 @@ class Reencryption:
     async def report_keys(self) -> None:
         """Postpones the later pass of every key but the one that this api encrypts everything with."""
         in_use = {self._database.keyring().current, *self._database.keys_in_use}
-        async with self._database.connection() as connection:
-            await reencryptions.postpone_later_passes(connection, in_use)
+        await self._database.run(reencryptions.postpone_later_passes, in_use)
 
     async def catch_up(self) -> None:
         """Re-encrypts all that is due."""
@@ -69,8 +68,7 @@ class Reencryption:
         await self._has_work(keyring.current)
 
     async def _has_work(self, key_id: str) -> bool:
-        async with self._database.connection() as connection:
-            is_unfinished = await reencryptions.is_unfinished(connection, key_id)
+        is_unfinished = await self._database.run(reencryptions.is_unfinished, key_id)
         if self._is_unfinished and not is_unfinished:
             logger.info("every stored object is now encrypted under key %s", key_id)
         self._is_unfinished = is_unfinished
@@ -79,16 +77,13 @@ class Reencryption:
     async def _reencrypt_rows(self) -> None:
         if failures := await encryption.reencrypt_rows(self._database):
             logger.error("%d values in the database open with no key of the keyring", failures)
-        async with self._database.connection() as connection:
-            await idempotency.sign_plain_digests(connection)
+        await self._database.run(idempotency.sign_plain_digests)
 
     async def _begin_later_pass(self, keyring: Keyring) -> None:
         """Lists every object again, if nothing can be encrypting under another key any more."""
-        async with self._database.connection() as connection:
-            if not (
-                used_at := await reencryptions.find_due_later_pass(connection, keyring.current, _QUIET_FOR)
-            ):
-                return
+        used_at = await self._database.run(reencryptions.find_due_later_pass, keyring.current, _QUIET_FOR)
+        if not used_at:
+            return
         await self._reencrypt_rows()
         async with self._database.transaction() as connection:
             if failures := (await secrets.reencrypt(connection, keyring))[1]:
@@ -97,25 +92,22 @@ class Reencryption:
 
     async def encrypt_volumes(self, volume_ids: list[str]) -> None:
         """Encrypts volumes before they are mounted, since a worker mounts no plaintext."""
-        async with self._database.connection() as connection:
-            tasks = await reencryptions.list_plaintext(connection, volume_ids)
+        tasks = await self._database.run(reencryptions.list_plaintext, volume_ids)
         for task in tasks:
             await self._reencrypt(self._placer.any_node([]).worker, task)
 
     async def _reencrypt_next(self) -> bool:
         """Returns False if no object is due."""
         worker, key_id = self._placer.any_node([]).worker, self._database.keyring().current
-        async with self._database.connection() as connection:
-            if not (task := await reencryptions.claim_next(connection, key_id, _RETRY_AFTER)):
-                return False
+        if not (task := await self._database.run(reencryptions.claim_next, key_id, _RETRY_AFTER)):
+            return False
         try:
             await self._reencrypt(worker, task)
         except SpaceError as error:
             logger.warning("cannot re-encrypt %s yet: %s", task.name, error.message)
             if error.details.get("reason") not in ("store_damaged", "key_missing", "template_claimed"):
                 return False
-            async with self._database.connection() as connection:
-                await reencryptions.postpone(connection, task, _RETRY_DAMAGED_AFTER)
+            await self._database.run(reencryptions.postpone, task, _RETRY_DAMAGED_AFTER)
         return True
 
     async def _reencrypt(self, worker: BaseWorkerClient, task: ReencryptionTask) -> None:
@@ -134,15 +126,13 @@ class Reencryption:
 
     async def _reencrypt_snapshot(self, worker: BaseWorkerClient, keyring: Keyring, snapshot_id: str) -> bool:
         """Returns False if the snapshot is being created or deleted."""
-        async with self._database.connection() as connection:
-            before = await snapshots.find(connection, snapshot_id)
+        before = await self._database.run(snapshots.find, snapshot_id)
         if before and not before.is_ready:
             return False
         if before and before.digest:
             keys = keyring.object_keys(before.organization_id)
             await worker.call(calls.ReencryptSnapshot(snapshot_id, before.digest, keys))
-        async with self._database.connection() as connection:
-            after = await snapshots.find(connection, snapshot_id)
+        after = await self._database.run(snapshots.find, snapshot_id)
         if not after:
             await worker.call(calls.DeleteSnapshot(snapshot_id, True))
         return not after or after.is_ready
@@ -150,23 +140,17 @@ class Reencryption:
     async def _reencrypt_volume(
         self, worker: BaseWorkerClient, keyring: Keyring, volume_id: str, is_plaintext: bool
     ) -> None:
-        async with self._database.connection() as connection:
-            before = await volumes.find(connection, volume_id)
-        if before:
+        if before := await self._database.run(volumes.find, volume_id):
             keys = keyring.object_keys(before.organization_id)
             await worker.call(calls.ReencryptVolume(volume_id, keys, is_plaintext, bool(before.saved_at)))
-        async with self._database.connection() as connection:
-            after = await volumes.find(connection, volume_id)
-        if not after:
+        if not await self._database.run(volumes.find, volume_id):
             await worker.call(calls.DeleteVolume(volume_id))
 
     async def _reencrypt_template(self, worker: BaseWorkerClient, keyring: Keyring, digest: str) -> None:
-        async with self._database.connection() as connection:
-            users = await templates.list_users(connection, digest)
+        users = await self._database.run(templates.list_users, digest)
         if EVERYONE not in users:
             await worker.call(calls.ReencryptTemplate(digest, [keyring.object_keys(user) for user in users]))
-        async with self._database.connection() as connection:
-            await templates.mark_has_files(connection, digest)
+        await self._database.run(templates.mark_has_files, digest)
 
 
 async def _repeat(step: Callable[[], Awaitable[None]]) -> None:

@@ -3,11 +3,13 @@
 import asyncio
 import logging
 from contextlib import suppress
+from dataclasses import dataclass
 from datetime import timedelta
 
 from space.control.db import snapshots, volumes
 from space.control.db.database import Database
 from space.control.fleet import Fleet
+from space.control.loops import logging_failure
 from space.control.records.sandboxes import SandboxRecord
 from space.control.scheduler.placer import Placer
 from space.model.errors import ServiceUnavailable, SpaceError
@@ -23,32 +25,25 @@ _DELAY_PER_SECOND_OF_SAVING = 3
 logger = logging.getLogger(__name__)
 
 
+@dataclass
 class VolumeBackupController:
-    def __init__(
-        self, database: Database, fleet: Fleet, placer: Placer, tasks: Tasks, interval_s: int
-    ) -> None:
-        self._database = database
-        self._fleet = fleet
-        self._placer = placer
-        self._tasks = tasks
-        self._interval = timedelta(seconds=interval_s)
+    _database: Database
+    _fleet: Fleet
+    _placer: Placer
+    _tasks: Tasks
+    _interval_s: int
 
     async def run(self) -> None:
+        interval = timedelta(seconds=self._interval_s)
         while True:
-            await asyncio.sleep(self._interval.total_seconds() / 10)
-            try:
-                async with self._database.connection() as connection:
-                    for writer in await volumes.claim_due_writers(connection, self._interval):
-                        self._tasks.start(self._back_up(writer), f"saving the volumes of {writer.id}")
-            except ServiceUnavailable:
-                pass
-            except Exception:
-                logger.exception("cannot look for volumes to save")
+            await asyncio.sleep(self._interval_s / 10)
+            with logging_failure("cannot look for volumes to save"):
+                for writer in await self._database.run(volumes.claim_due_writers, interval):
+                    self._tasks.start(self._back_up(writer), f"saving the volumes of {writer.id}")
 
     async def _back_up(self, writer: SandboxRecord) -> None:
         with suppress(ServiceUnavailable):
-            async with self._database.connection() as connection:
-                mounts = await volumes.list_attachments(connection, writer, only_written=True)
+            mounts = await self._database.run(volumes.list_attachments, writer, only_written=True)
             began_at = await self._database.now()
             try:
                 with self._database.saving(writer.organization_id) as keys:
@@ -58,10 +53,9 @@ class VolumeBackupController:
                 outcomes = {mount.volume_id: SavedVolume(None, error.message, mount.mark) for mount in mounts}
             for volume_id, outcome in outcomes.items():
                 delay = timedelta(seconds=_DELAY_PER_SECOND_OF_SAVING * outcome.took_s)
-                async with self._database.connection() as connection:
-                    exists = await volumes.update_after_backup(
-                        connection, writer.id, volume_id, outcome, began_at, delay
-                    )
+                exists = await self._database.run(
+                    volumes.update_after_backup, writer.id, volume_id, outcome, began_at, delay
+                )
                 if not exists:  # It was released and deleted meanwhile.
                     await self._placer.any_node([]).worker.call(calls.DeleteVolume(volume_id))
 
@@ -71,8 +65,7 @@ class VolumeBackupController:
         if writer.state != State.SUSPENDED:
             node = await self._fleet.get(writer.node)
             return await node.worker.call(calls.BackUpVolumes(writer.id, mounts, None, keys))
-        async with self._database.connection() as connection:
-            snapshot = await snapshots.find(connection, writer.snapshot_id)
+        snapshot = await self._database.run(snapshots.find, writer.snapshot_id)
         if not snapshot or not (unsaved := [mount for mount in mounts if mount.mark != snapshot.id]):
             return {}
         node = self._placer.any_node(snapshot.nodes)

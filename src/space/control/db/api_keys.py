@@ -189,11 +189,11 @@ async def list_for_project(connection: Connection, project_id: UUID) -> list[Api
 
 
 async def get(connection: Connection, caller: Caller, key_id: UUID) -> ApiKeyRecord:
-    query = f"{_SELECT} WHERE api_keys.id = $id AND ($is_operator OR organization_id = $owner)"
-    key = await _KEY.fetch_optional(
-        connection, query, id=key_id, is_operator=caller.is_operator, owner=caller.organization_id
-    )
-    if not key:
+    query = f"""
+        {_SELECT} WHERE api_keys.id = $id
+          AND ($caller.is_operator OR organization_id = $caller.organization_id)
+    """
+    if not (key := await _KEY.fetch_optional(connection, query, id=key_id, caller=caller)):
         raise NotFound(f"there is no API key {key_id}")
     return key
 

@@ -35,17 +35,10 @@ async def upsert(connection: Connection, organization_id: UUID, key: str, result
             WHERE id IN (SELECT snapshot_id FROM build_cache WHERE (organization_id, key) = ($owner, $key))
         )
         INSERT INTO build_cache (organization_id, key, snapshot_id, digest)
-        VALUES ($owner, $key, $snapshot_id, $digest) ON CONFLICT (organization_id, key)
-        DO UPDATE SET snapshot_id = $snapshot_id, digest = $digest, used_at = now()
+        VALUES ($owner, $key, $result.snapshot_id, $result.digest) ON CONFLICT (organization_id, key)
+        DO UPDATE SET snapshot_id = $result.snapshot_id, digest = $result.digest, used_at = now()
     """
-    await sql.execute(
-        connection,
-        query,
-        owner=organization_id,
-        key=key,
-        snapshot_id=result.snapshot_id,
-        digest=result.digest,
-    )
+    await sql.execute(connection, query, owner=organization_id, key=key, result=result)
 
 
 async def delete(connection: Connection, organization_id: UUID | None) -> None:

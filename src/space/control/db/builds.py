@@ -5,9 +5,9 @@ from uuid import UUID
 
 from space.control.db import sql
 from space.control.db.database import Connection
-from space.control.db.filters import LAST_ID
 from space.control.db.sql import RowMapper
 from space.control.records.builds import BuildRecord, BuildState
+from space.control.records.callers import PageRequest
 from space.model import limits
 from space.model.errors import Conflict, NotFound, OperationFailed, RateLimited, SpaceError
 from space.model.template import names_image
@@ -76,13 +76,11 @@ async def get(connection: Connection, organization_id: UUID, build_id: str) -> B
     return build
 
 
-async def list_page(
-    connection: Connection, organization_id: UUID, before: str | None, limit: int
-) -> list[BuildRecord]:
-    query = f"{_SELECT} WHERE organization_id = $owner AND id < $before ORDER BY id DESC LIMIT $limit"
-    return await _BUILD.fetch_all(
-        connection, query, owner=organization_id, before=before or LAST_ID, limit=limit
-    )
+async def list_page(connection: Connection, organization_id: UUID, page: PageRequest) -> list[BuildRecord]:
+    query = f"""
+        {_SELECT} WHERE organization_id = $owner AND id < $page.before ORDER BY id DESC LIMIT $page.limit
+    """
+    return await _BUILD.fetch_all(connection, query, owner=organization_id, page=page)
 
 
 async def list_for_template(connection: Connection, organization_id: UUID, name: str) -> list[BuildRecord]:

@@ -3,18 +3,19 @@
 import asyncio
 import json
 import logging
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
+from dataclasses import asdict
 from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, TypeAlias, cast
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeAlias, TypeVar, cast
 from uuid import UUID
 
 import asyncpg
 
 from space.control.db.connector import Connector, DatabaseAway, Session, takes_writes
 from space.control.db.url import DatabaseUrl
-from space.control.egress.keyring import Keyring
+from space.control.keyring import Keyring
 from space.model.errors import HostError, ServiceUnavailable
 from space.model.object_keys import ObjectKeys
 from space.tasks import first_of
@@ -23,6 +24,9 @@ if TYPE_CHECKING:
     Connection: TypeAlias = asyncpg.pool.PoolConnectionProxy[asyncpg.Record]
 else:
     Connection = asyncpg.Connection
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 _POOL_SIZE = 16
 _WITHIN_S = 30
@@ -133,6 +137,13 @@ class Database:
         async with self.connection() as connection, connection.transaction():
             yield connection
 
+    async def run(
+        self, query: Callable[Concatenate[Connection, P], Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        """Calls one query function, outside a transaction."""
+        async with self.connection() as connection:
+            return await query(connection, *args, **kwargs)
+
     async def now(self) -> datetime:
         """Returns the time by the database's clock."""
         async with self.connection() as connection:
@@ -175,11 +186,16 @@ async def _is_primary(session: Session) -> bool:
     return False
 
 
+def record_to_json(record: Any) -> object:
+    """A record in a jsonb column is stored as its fields, unless it has an `encode` of its own."""
+    return record.encode() if hasattr(record, "encode") else asdict(record)
+
+
 async def _use_json(connection: Any) -> None:
     # Binary, which is the text after a version byte: asyncpg reads whole rows in no other format.
     await connection.set_type_codec(
         "jsonb",
-        encoder=lambda value: b"\x01" + json.dumps(value).encode(),
+        encoder=lambda value: b"\x01" + json.dumps(value, default=record_to_json).encode(),
         decoder=lambda raw: json.loads(raw[1:]),
         schema="pg_catalog",
         format="binary",

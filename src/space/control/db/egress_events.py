@@ -1,15 +1,13 @@
 """Queries for the egress log, which holds the gateway's decisions."""
 
-from dataclasses import asdict
 from datetime import UTC, datetime, timedelta
 from uuid import UUID
 
 from space.control.db import sql
 from space.control.db.database import Connection
-from space.control.db.filters import IN_SCOPE, scope
+from space.control.db.filters import IN_SCOPE
 from space.control.db.sql import RowMapper
-from space.control.records.callers import Caller
-from space.control.records.events import DeniedDestination, EgressEventRecord
+from space.control.records.events import DeniedDestination, EgressEventRecord, EgressFilter
 from space.model import limits
 from space.rpc.gateway import GatewayEventBatch
 
@@ -49,36 +47,25 @@ async def insert_batch(connection: Connection, batch: GatewayEventBatch) -> bool
         ids=[tally.sandbox_id for tally in batch.tallies],
         times=[datetime.fromtimestamp(tally.first_at, UTC) for tally in batch.tallies],
         counts=[tally.count for tally in batch.tallies],
-        events=[asdict(tally.event) for tally in batch.tallies],
+        events=[tally.event for tally in batch.tallies],
     )
     return True
 
 
 async def list_page(
-    connection: Connection,
-    caller: Caller,
-    *,
-    sandbox_id: str | None,
-    is_allowed: bool | None,
-    after: int,
-    limit: int,
-    before: int = 0,
-    is_newest_first: bool = False,
+    connection: Connection, wanted: EgressFilter, last_id: int, limit: int
 ) -> list[EgressEventRecord]:
-    return await _EVENT.fetch_all(
-        connection,
-        f"""
+    """`last_id` is that of the previous page's last event, or 0."""
+    query = f"""
         SELECT {_EVENT.columns} FROM egress_events
-        WHERE {IN_SCOPE} AND {"sandbox_id = $sandbox_id" if sandbox_id else "true"}
-          AND coalesce(is_allowed = $is_allowed, true) AND id > $after AND id < $before
-        ORDER BY id {"DESC" if is_newest_first else "ASC"} LIMIT $limit
-        """,
-        sandbox_id=sandbox_id,
-        is_allowed=is_allowed,
-        after=after,
-        before=before or 2**63 - 1,
-        limit=limit,
-        **scope(caller),
+        WHERE {IN_SCOPE} AND {"sandbox_id = $wanted.sandbox_id" if wanted.sandbox_id else "true"}
+          AND coalesce(is_allowed = $wanted.is_allowed, true) AND id > $after AND id < $before
+        ORDER BY id {"DESC" if wanted.is_newest_first else "ASC"} LIMIT $limit
+    """
+    after = wanted.after if wanted.is_newest_first else max(wanted.after, last_id)
+    before = last_id if wanted.is_newest_first and last_id else 2**63 - 1
+    return await _EVENT.fetch_all(
+        connection, query, caller=wanted.caller, wanted=wanted, after=after, before=before, limit=limit
     )
 
 

@@ -2,7 +2,7 @@
 
 from space.control.db import sql
 from space.control.db.database import Connection
-from space.control.db.filters import HAS_METADATA, metadata_filter, scope
+from space.control.db.filters import HAS_METADATA, metadata_filter
 from space.control.db.sql import RowMapper
 from space.control.records.events import EventFilter, EventRecord
 
@@ -29,22 +29,22 @@ async def list_page(
 ) -> tuple[list[EventRecord], int]:
     """Returns events oldest first, and the sequence number to continue after."""
     highest = await assign_sequences(connection)
+    query = f"""
+        SELECT {_EVENT.columns} FROM lifecycle_events AS events JOIN sandboxes ON sandboxes.id = sandbox_id
+        WHERE events.organization_id = $wanted.caller.organization_id
+          AND sequence > $after AND sequence <= $highest
+          AND {HAS_METADATA} AND {"sandbox_id = $wanted.sandbox_id" if wanted.sandbox_id else "true"}
+          AND ($wanted.operation_id::text IS NULL OR operation_id = $wanted.operation_id)
+          AND coalesce(project_id = $wanted.caller.only_project, true)
+        ORDER BY sequence LIMIT $limit
+    """
     found = await _EVENT.fetch_all(
         connection,
-        f"""
-        SELECT {_EVENT.columns} FROM lifecycle_events AS events JOIN sandboxes ON sandboxes.id = sandbox_id
-        WHERE events.organization_id = $organization_id AND sequence > $after AND sequence <= $highest
-          AND {HAS_METADATA} AND {"sandbox_id = $sandbox_id" if wanted.sandbox_id else "true"}
-          AND ($operation_id::text IS NULL OR operation_id = $operation_id)
-          AND coalesce(project_id = $only_project, true)
-        ORDER BY sequence LIMIT $limit
-        """,
+        query,
+        wanted=wanted,
         after=after,
         highest=highest,
-        sandbox_id=wanted.sandbox_id,
-        operation_id=wanted.operation_id,
         limit=limit,
-        **scope(wanted.caller),
         **metadata_filter(wanted.metadata),
     )
     return found, found[-1].sequence if len(found) == limit else max(highest, after)

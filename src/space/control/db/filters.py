@@ -1,12 +1,9 @@
-"""Conditions that several tables' queries share, each with the function that gives its parameters."""
+"""Conditions that several tables' queries share."""
 
 from collections.abc import Sequence
 
-from space.control.records.callers import Caller
-
-IN_SCOPE = (
-    "organization_id = $organization_id AND ($only_project::uuid IS NULL OR project_id = $only_project)"
-)
+IN_SCOPE = """organization_id = $caller.organization_id
+    AND ($caller.only_project::uuid IS NULL OR project_id = $caller.only_project)"""
 """The caller has access to the row."""
 
 HAS_METADATA = """NOT EXISTS (
@@ -21,13 +18,7 @@ SIGN_IN_IS_VALID = """(token.sign_in IS NULL OR EXISTS (
 ))"""
 """The console's sign-in that got the row `token`, if one did, has not ended."""
 
-LAST_ID = "~"
-"""Sorts after every id, so a listing that goes from newest to oldest starts here."""
-
-
-def scope(caller: Caller) -> dict[str, object]:
-    return {"organization_id": caller.organization_id, "only_project": caller.only_project}
-
 
 def metadata_filter(pairs: Sequence[tuple[str, str]]) -> dict[str, object]:
+    """Returns the parameters of HAS_METADATA."""
     return {"metadata_keys": [key for key, _ in pairs], "metadata_values": [value for _, value in pairs]}

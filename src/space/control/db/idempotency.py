@@ -4,7 +4,7 @@ from uuid import UUID
 
 from space.control.db import sql
 from space.control.db.database import Connection, keyring_of
-from space.control.egress.keyring import Keyring
+from space.control.keyring import Keyring
 from space.control.records.callers import IdempotencyKey
 from space.model.errors import IdempotencyConflict
 
@@ -18,33 +18,25 @@ async def claim(connection: Connection, key: IdempotencyKey | None, resource_id:
     if not key:
         return None
     signatures = _signatures(keyring_of(connection), key.organization_id, key.request_digest)
-    is_claimed = await sql.fetch_bool(
-        connection,
-        """
+    query = """
         INSERT INTO idempotency_keys AS old
             (project_id, route, key, request_digest, resource_id, organization_id, expires_at)
-        VALUES ($project_id, $route, $key, $digest, $resource_id, $owner, now() + interval '24 hours')
+        VALUES ($key.project_id, $key.route, $key.text, $digest, $id, $key.organization_id,
+            now() + interval '24 hours')
         ON CONFLICT (project_id, route, key) DO UPDATE
         SET request_digest = excluded.request_digest, resource_id = excluded.resource_id,
             expires_at = excluded.expires_at
         WHERE old.expires_at < now()
         RETURNING true
-        """,
-        project_id=key.project_id,
-        route=key.route,
-        key=key.text,
-        digest=signatures[0],
-        resource_id=resource_id,
-        owner=key.organization_id,
-    )
-    if is_claimed:
+    """
+    if await sql.fetch_bool(connection, query, key=key, digest=signatures[0], id=resource_id):
         return None
     # The statement above has locked the row, so it is still there.
     query = """
         SELECT request_digest, resource_id FROM idempotency_keys
-        WHERE (project_id, route, key) = ($project_id, $route, $key)
+        WHERE (project_id, route, key) = ($key.project_id, $key.route, $key.text)
     """
-    [row] = await sql.fetch_rows(connection, query, project_id=key.project_id, route=key.route, key=key.text)
+    [row] = await sql.fetch_rows(connection, query, key=key)
     if row["request_digest"] not in (*signatures, key.request_digest):
         raise IdempotencyConflict("this Idempotency-Key was already used for a different request")
     return str(row["resource_id"])

@@ -48,9 +48,8 @@ async def claim(connection: Connection, operation: OperationRecord) -> Operation
             from_state = coalesce(from_state, $state)
         WHERE id = $id AND completed_at IS NULL RETURNING {OPERATION.columns}
     """
-    if not (
-        started := await OPERATION.fetch_optional(connection, query, id=operation.id, state=row["state"])
-    ):
+    started = await OPERATION.fetch_optional(connection, query, id=operation.id, state=row["state"])
+    if not started:
         return None
     assert started.from_state
     query = f"""
@@ -67,19 +66,15 @@ async def claim(connection: Connection, operation: OperationRecord) -> Operation
 
 async def renew(connection: Connection, leases: list[OperationLease]) -> list[str]:
     """Returns the ids of those of their sandboxes that are to be deleted."""
-    rows = await sql.fetch_rows(
-        connection,
-        """
+    query = """
         UPDATE sandboxes SET lease_expires_at = now() + $lease WHERE id IN (
             SELECT id FROM sandboxes
             JOIN unnest($ids::text[], $generations::bigint[]) AS held (id, generation) USING (id, generation)
             WHERE lease_expires_at IS NOT NULL ORDER BY id FOR NO KEY UPDATE OF sandboxes
         ) RETURNING id, desired_state
-        """,
-        ids=[lease.sandbox.id for lease in leases],
-        generations=[lease.sandbox.generation for lease in leases],
-        lease=LEASE,
-    )
+    """
+    ids, generations = [each.sandbox.id for each in leases], [each.sandbox.generation for each in leases]
+    rows = await sql.fetch_rows(connection, query, ids=ids, generations=generations, lease=LEASE)
     return [row["id"] for row in rows if row["desired_state"] == State.DELETED]
 
 
@@ -91,14 +86,15 @@ _FINISH = f"""
             was_lost = was_lost AND NOT $has_new_state OR $is_unplaced,
             frozen_from = CASE WHEN NOT $has_new_state AND node IS NOT NULL THEN frozen_from END,
             env = CASE $state WHEN 'deleted' THEN '{{}}' ELSE env END,
-            snapshot_id = CASE WHEN $state <> 'deleted' THEN coalesce($snapshot_id, snapshot_id) END,
-            runtime = coalesce($runtime, runtime), isolation = coalesce($isolation, isolation),
-            environment = coalesce($environment, environment),
+            snapshot_id = CASE WHEN $state <> 'deleted' THEN coalesce($outcome.snapshot_id, snapshot_id) END,
+            runtime = coalesce($outcome.runtime_info.runtime, runtime),
+            isolation = coalesce($outcome.runtime_info.isolation, isolation),
+            environment = coalesce($outcome.runtime_info.environment, environment),
             accessed_at = CASE WHEN $is_activity THEN now() ELSE accessed_at END,
             commanded_at = CASE WHEN $is_activity THEN now() ELSE commanded_at END,
             review_at = least(review_at, now() + $review_within, now() + $deadline_in),
             term_ends_at = coalesce(now() + $deadline_in, term_ends_at), term = term || $deadline_changes
-        WHERE id = $sandbox_id AND generation = $generation RETURNING id, state
+        WHERE id = $lease.sandbox.id AND generation = $lease.sandbox.generation RETURNING id, state
     ), deleted AS (
         -- Tests the row, since a test of the parameter would make PostgreSQL plan all of this each time.
         SELECT id FROM sandbox WHERE state = 'deleted'
@@ -113,7 +109,7 @@ _FINISH = f"""
         WHERE id = (SELECT $new_snapshot_id::text) AND state = 'creating' AND EXISTS (SELECT FROM sandbox)
     ), finished AS (
         UPDATE operations SET state = $operation_state, result = $result, error = $error, completed_at = now()
-        WHERE id = $operation_id AND EXISTS (SELECT FROM sandbox) RETURNING {OPERATION.columns}
+        WHERE id = $lease.operation.id AND EXISTS (SELECT FROM sandbox) RETURNING {OPERATION.columns}
     )
     SELECT {OPERATION.columns}
     FROM finished AS operations, pg_notify('{notify.OPERATION_ENDED}', id || ' ' || sandbox_id)
@@ -136,29 +132,23 @@ async def finish(
     if is_unplaced := final_state in (State.RUNNING, State.PAUSED) and not lease.location.node:
         final_state, failure = State.STOPPED, "its node was lost, and its memory is gone"
     deadline_in, deadline_changes = _next_deadline(lease, state, error)
-    runtime_info = outcome.runtime_info
     return await OPERATION.fetch_optional(
         connection,
         _FINISH,
-        sandbox_id=lease.sandbox.id,
-        generation=lease.sandbox.generation,
+        lease=lease,
+        outcome=outcome,
         state=final_state,
         has_new_state=state is not None or is_unplaced,
         is_unplaced=is_unplaced,
         failure=failure,
-        snapshot_id=outcome.snapshot_id,
-        runtime=runtime_info and runtime_info.runtime,
-        isolation=runtime_info and runtime_info.isolation,
-        environment=runtime_info and runtime_info.environment,
         # Only the idle policy's own operations leave its clock running.
         is_activity=not error and state is not None and lease.cause is not OperationCause.IDLE,
         review_within=_review_within(lease, error),
         deadline_in=deadline_in,
         deadline_changes=deadline_changes,
         new_snapshot_id=lease.operation.snapshot_id if lease.kind in SNAPSHOTTING_KINDS else None,
-        operation_id=lease.operation.id,
         operation_state=OperationState.FAILED if error else OperationState.SUCCEEDED,
-        result=None if error else ResultRecord(final_state, outcome.details).encode(),
+        result=None if error else ResultRecord(final_state, outcome.details),
         error=error.to_json() if error else None,
     )
 

@@ -2,6 +2,7 @@
 
 from space.control.db.database import Connection
 from space.control.db.sql import RowMapper
+from space.control.records.callers import PageRequest
 from space.control.records.snapshots import MAX_LINEAGE_CHECKPOINTS, RelativeRecord
 
 PRUNE = """
@@ -27,20 +28,20 @@ _RELATIVE = RowMapper(
 )
 
 
-async def list_page(
-    connection: Connection, sandbox_id: str, after: str | None, limit: int
-) -> list[RelativeRecord]:
+async def list_page(connection: Connection, sandbox_id: str, page: PageRequest) -> list[RelativeRecord]:
     """Returns the sandbox and its relatives, oldest first. They share a project, which the caller checks."""
     query = f"""
         WITH root AS (SELECT coalesce((SELECT root_id FROM descents WHERE sandbox_id = $id), $id) AS id),
         family AS (
-            SELECT id AS sandbox_id, NULL AS parent_id, NULL AS checkpoint_id FROM root WHERE id > $after
+            SELECT id AS sandbox_id, NULL AS parent_id, NULL AS checkpoint_id FROM root
+            WHERE id > $page.after
             UNION ALL (
                 SELECT sandbox_id, parent_id, checkpoint_id FROM descents
-                WHERE root_id = (SELECT id FROM root) AND sandbox_id > $after ORDER BY sandbox_id LIMIT $limit
+                WHERE root_id = (SELECT id FROM root) AND sandbox_id > $page.after
+                ORDER BY sandbox_id LIMIT $page.limit
             )
         )
         SELECT {_RELATIVE.columns}
-        FROM family LEFT JOIN sandboxes ON id = sandbox_id ORDER BY sandbox_id LIMIT $limit
+        FROM family LEFT JOIN sandboxes ON id = sandbox_id ORDER BY sandbox_id LIMIT $page.limit
     """
-    return await _RELATIVE.fetch_all(connection, query, id=sandbox_id, after=after or "", limit=limit)
+    return await _RELATIVE.fetch_all(connection, query, id=sandbox_id, page=page)

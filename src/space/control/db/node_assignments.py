@@ -18,12 +18,10 @@ _EXPECTED = RowMapper(ExpectedMachine, "sandboxes")
 
 async def assign(connection: Connection, sandbox: SandboxRecord, node: str | None, pod: str | None) -> None:
     query = """
-        UPDATE sandboxes SET node = $node, pod = $pod WHERE (id, generation) = ($id, $generation)
-        RETURNING true
+        UPDATE sandboxes SET node = $node, pod = $pod
+        WHERE (id, generation) = ($sandbox.id, $sandbox.generation) RETURNING true
     """
-    if not await sql.fetch_bool(
-        connection, query, id=sandbox.id, generation=sandbox.generation, node=node, pod=pod
-    ):
+    if not await sql.fetch_bool(connection, query, sandbox=sandbox, node=node, pod=pod):
         raise Conflict("a later operation on the sandbox has overtaken this one")
 
 
@@ -99,19 +97,12 @@ async def update_state(
     connection: Connection, machine: ExpectedMachine, state: State, failure: str, *, was_lost: bool
 ) -> None:
     """Does nothing if an operation has started since the sandbox was read."""
-    await sql.execute(
-        connection,
-        """
+    query = """
         UPDATE sandboxes
         SET state = $state, failure = $failure, was_lost = $was_lost, frozen_from = NULL, updated_at = now()
-        WHERE id = $id AND generation = $generation
-        """,
-        id=machine.id,
-        generation=machine.generation,
-        state=state,
-        failure=failure,
-        was_lost=was_lost,
-    )
+        WHERE id = $machine.id AND generation = $machine.generation
+    """
+    await sql.execute(connection, query, machine=machine, state=state, failure=failure, was_lost=was_lost)
 
 
 async def stop_all_on_lost_nodes(connection: Connection) -> list[str]:

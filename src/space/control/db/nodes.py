@@ -59,10 +59,10 @@ async def void_ticket(connection: Connection, peer: Peer) -> None:
 
 
 async def _replace_ticket(connection: Connection, peer: Peer) -> str | None:
-    query = "UPDATE nodes SET ticket = $new WHERE (name, ticket) = ($name, $old) RETURNING ticket"
-    ticket: str | None = await sql.fetch_value(
-        connection, query, name=peer.name, old=peer.ticket, new=new_ticket()
+    query = (
+        "UPDATE nodes SET ticket = $new WHERE (name, ticket) = ($peer.name, $peer.ticket) RETURNING ticket"
     )
+    ticket: str | None = await sql.fetch_value(connection, query, peer=peer, new=new_ticket())
     return ticket
 
 
@@ -78,59 +78,38 @@ async def upsert_ticket(connection: Connection, name: str, ticket: str) -> None:
 async def require_member(connection: Connection, peer: Peer) -> None:
     query = "SELECT true FROM nodes WHERE (name, ticket) = ($name, $ticket)"
     if not await sql.fetch_bool(connection, query, name=peer.name, ticket=peer.ticket):
-        raise _not_a_member(peer)
+        raise _not_a_member(peer.name)
 
 
-async def update_registration(
-    connection: Connection,
-    peer: Peer,
-    address: str,
-    incarnation: str,
-    description: object,
-    problem: str | None,
-) -> None:
-    is_member = await sql.fetch_bool(
-        connection,
-        """
-        UPDATE nodes
-        SET address = $address, incarnation = $incarnation, description = $description, problem = $problem
-        WHERE (name, ticket) = ($name, $ticket) RETURNING true
-        """,
-        name=peer.name,
-        ticket=peer.ticket,
-        address=address,
-        incarnation=incarnation,
-        description=description,
-        problem=problem,
-    )
-    if not is_member:
-        raise _not_a_member(peer)
+async def update_registration(connection: Connection, node: NodeRecord, description: object) -> None:
+    query = """
+        UPDATE nodes SET address = $node.address, incarnation = $node.incarnation, problem = $node.problem,
+            description = $description
+        WHERE (name, ticket) = ($node.name, $node.ticket) RETURNING true
+    """
+    if not await sql.fetch_bool(connection, query, node=node, description=description):
+        raise _not_a_member(node.name)
     await notify.send(connection, notify.NODES_CHANGED)
 
 
 async def update_heartbeat(
     connection: Connection, peer: Peer, heartbeat: Heartbeat, lost_after: timedelta
 ) -> None:
-    has_changed = await sql.fetch_value(
-        connection,
-        """
+    query = """
         UPDATE nodes
         SET heard_at = now(), expires_at = greatest(nodes.expires_at, clock_timestamp() + $lost_after),
-            is_lost = false, capacity_mib = $capacity_mib, committed_mib = $committed_mib,
-            is_fenced = $is_fenced, is_leaving = $is_leaving
-        FROM nodes AS old WHERE (nodes.name, nodes.ticket) = ($name, $ticket) AND old.name = $name
-        RETURNING (old.is_lost, old.is_fenced, old.is_leaving) <> (false, $is_fenced, $is_leaving)
-        """,
-        name=peer.name,
-        ticket=peer.ticket,
-        lost_after=lost_after,
-        capacity_mib=heartbeat.capacity_mib,
-        committed_mib=heartbeat.committed_mib,
-        is_fenced=heartbeat.is_fenced,
-        is_leaving=heartbeat.is_leaving,
+            is_lost = false, capacity_mib = $heartbeat.capacity_mib, committed_mib = $heartbeat.committed_mib,
+            is_fenced = $heartbeat.is_fenced, is_leaving = $heartbeat.is_leaving
+        FROM nodes AS old
+        WHERE (nodes.name, nodes.ticket) = ($peer.name, $peer.ticket) AND old.name = $peer.name
+        RETURNING (old.is_lost, old.is_fenced, old.is_leaving)
+            <> (false, $heartbeat.is_fenced, $heartbeat.is_leaving)
+    """
+    has_changed = await sql.fetch_value(
+        connection, query, peer=peer, heartbeat=heartbeat, lost_after=lost_after
     )
     if has_changed is None:
-        raise _not_a_member(peer)
+        raise _not_a_member(peer.name)
     if has_changed:
         await notify.send(connection, notify.NODES_CHANGED)
 
@@ -182,5 +161,5 @@ async def delete_long_lost(connection: Connection) -> None:
     await sql.execute(connection, query)
 
 
-def _not_a_member(peer: Peer) -> Unauthorized:
-    return Unauthorized(f"node {peer.name} has been removed or replaced; it needs a new invitation")
+def _not_a_member(name: str) -> Unauthorized:
+    return Unauthorized(f"node {name} has been removed or replaced; it needs a new invitation")

@@ -4,12 +4,11 @@ from dataclasses import replace
 
 from space.control.db import quotas, sandboxes, snapshots, sql
 from space.control.db.database import Connection
-from space.control.db.filters import LAST_ID, scope
 from space.control.db.sql import RowMapper
-from space.control.records.callers import Caller
+from space.control.records.callers import Caller, PageRequest
 from space.control.records.operations import (
     SNAPSHOTTING_KINDS,
-    OperationArguments,
+    NewOperation,
     OperationRecord,
     projected_state,
 )
@@ -24,16 +23,16 @@ from space.telemetry import tracing
 OPERATION = RowMapper(OperationRecord, "operations")
 
 _SELECT = f"SELECT {OPERATION.columns} FROM operations"
-_IN_SCOPE = """organization_id = $organization_id AND (
-    $only_project::uuid IS NULL
-    OR (SELECT project_id FROM sandboxes WHERE sandboxes.id = sandbox_id) = $only_project
+_IN_SCOPE = """organization_id = $caller.organization_id AND (
+    $caller.only_project::uuid IS NULL
+    OR (SELECT project_id FROM sandboxes WHERE sandboxes.id = sandbox_id) = $caller.only_project
 )"""
 _TRACE_KEYS = ("request_id", "traceparent")
 
 
 async def get(connection: Connection, caller: Caller, operation_id: str) -> OperationRecord:
     query = f"{_SELECT} WHERE {_IN_SCOPE} AND id = $id"
-    if not (operation := await OPERATION.fetch_optional(connection, query, id=operation_id, **scope(caller))):
+    if not (operation := await OPERATION.fetch_optional(connection, query, id=operation_id, caller=caller)):
         raise NotFound(f"there is no operation {operation_id}")
     return operation
 
@@ -48,33 +47,22 @@ async def reload(connection: Connection, operation: OperationRecord) -> Operatio
 async def list_page(
     connection: Connection,
     caller: Caller,
-    *,
+    page: PageRequest,
     sandbox_id: str | None,
     kind: OperationKind | None,
-    before: str | None,
-    limit: int,
 ) -> list[OperationRecord]:
     # Each combination of filters is a statement of its own, so that each can use its own index.
     query = f"""
-        {_SELECT} WHERE {_IN_SCOPE} AND {"sandbox_id = $sandbox_id" if sandbox_id else "true"}
-          AND {"kind = $kind" if kind else "true"} AND id < $before
-        ORDER BY id DESC LIMIT $limit
+        {_SELECT} WHERE {_IN_SCOPE} AND {"sandbox_id = $id" if sandbox_id else "true"}
+          AND {"kind = $kind" if kind else "true"} AND id < $page.before
+        ORDER BY id DESC LIMIT $page.limit
     """
-    return await OPERATION.fetch_all(
-        connection,
-        query,
-        sandbox_id=sandbox_id,
-        kind=kind,
-        before=before or LAST_ID,
-        limit=limit,
-        **scope(caller),
-    )
+    return await OPERATION.fetch_all(connection, query, caller=caller, page=page, id=sandbox_id, kind=kind)
 
 
 async def list_batch(connection: Connection, batch_id: str | None) -> list[OperationRecord]:
-    return await OPERATION.fetch_all(
-        connection, f"{_SELECT} WHERE batch_id = $id ORDER BY position", id=batch_id
-    )
+    query = f"{_SELECT} WHERE batch_id = $id ORDER BY position"
+    return await OPERATION.fetch_all(connection, query, id=batch_id)
 
 
 async def list_unfinished(connection: Connection, sandbox_id: str) -> list[OperationRecord]:
@@ -102,18 +90,9 @@ async def was_evacuated(connection: Connection, sandbox_id: str) -> bool:
     return await sql.fetch_bool(connection, query, sandbox_id=sandbox_id, kinds=kinds)
 
 
-async def enqueue(
-    connection: Connection,
-    sandbox: SandboxRecord,
-    kind: OperationKind,
-    arguments: OperationArguments | None = None,
-    *,
-    operation_id: str | None = None,
-    snapshot_id: str | None = None,
-    snapshot_name: str | None = None,
-    batch_id: str | None = None,
-) -> OperationRecord:
+async def enqueue(connection: Connection, sandbox: SandboxRecord, new: NewOperation) -> OperationRecord:
     """Queues an operation, if it is legal after the pending ones. The caller has locked the sandbox."""
+    kind = new.kind
     grown = [Quota.STORAGE] if kind is OperationKind.CHECKPOINT else []
     if kind is OperationKind.DELETE:
         await sandboxes.update_desired_state(connection, sandbox.id, State.DELETED)
@@ -127,17 +106,8 @@ async def enqueue(
                 f"the sandbox already has {limits.MAX_UNFINISHED_OPERATIONS} unfinished operations"
             )
     if kind in SNAPSHOTTING_KINDS:
-        snapshot_id = await snapshots.insert(connection, sandbox, kind, snapshot_name)
-    operation = await insert(
-        connection,
-        operation_id or IdKind.OPERATION.new(),
-        sandbox,
-        kind,
-        OperationState.QUEUED,
-        arguments,
-        snapshot_id=snapshot_id,
-        batch_id=batch_id,
-    )
+        new = replace(new, snapshot_id=await snapshots.insert(connection, sandbox, kind, new.snapshot_name))
+    operation = await insert(connection, sandbox, new)
     if grown:
         await quotas.enforce(connection, sandbox.organization_id, *grown)
     return operation
@@ -149,7 +119,10 @@ async def enqueue_deletes(
     """Locks the sandboxes, and queues their deletion as one batch. Needs a transaction."""
     batch_id = batch_id or IdKind.OPERATION.new()
     locked = await sandboxes.lock_all(connection, sandbox_ids)
-    return [await enqueue(connection, sandbox, OperationKind.DELETE, batch_id=batch_id) for sandbox in locked]
+    return [
+        await enqueue(connection, sandbox, NewOperation(OperationKind.DELETE, batch_id=batch_id))
+        for sandbox in locked
+    ]
 
 
 async def cancel_deletion(connection: Connection, sandbox_id: str) -> None:
@@ -160,36 +133,22 @@ async def cancel_deletion(connection: Connection, sandbox_id: str) -> None:
 
 async def insert(
     connection: Connection,
-    operation_id: str,
     sandbox: SandboxRecord,
-    kind: OperationKind,
-    state: OperationState,
-    arguments: OperationArguments | None = None,
-    *,
-    snapshot_id: str | None = None,
-    batch_id: str | None = None,
+    new: NewOperation,
+    state: OperationState = OperationState.QUEUED,
 ) -> OperationRecord:
     """The caller has locked the sandbox, so positions are in the order of commits."""
-    if not batch_id:
-        tracing.add_ids(operation_id=operation_id, sandbox_id=sandbox.id)
+    if not new.batch_id:
+        tracing.add_ids(operation_id=new.id, sandbox_id=sandbox.id)
     # The trace is stored, since another process may run the operation, and much later.
     trace = {name: value for name, value in tracing.carrier().items() if name in _TRACE_KEYS}
-    return await OPERATION.fetch_one(
-        connection,
-        f"""
+    new = replace(new, arguments=replace(new.arguments, trace=trace))
+    query = f"""
         INSERT INTO operations
             (id, organization_id, sandbox_id, kind, state, arguments, snapshot_id, batch_id, started_at)
         VALUES (
-            $id, $organization_id, $sandbox_id, $kind, $state, $arguments, $snapshot_id, $batch_id,
-            CASE WHEN $state = 'running' THEN now() END
+            $new.id, $sandbox.organization_id, $sandbox.id, $new.kind, $state, $new.arguments,
+            $new.snapshot_id, $new.batch_id, CASE WHEN $state = 'running' THEN now() END
         ) RETURNING {OPERATION.columns}
-        """,
-        id=operation_id,
-        organization_id=sandbox.organization_id,
-        sandbox_id=sandbox.id,
-        kind=kind,
-        state=state,
-        arguments=replace(arguments or OperationArguments(), trace=trace).encode(),
-        snapshot_id=snapshot_id,
-        batch_id=batch_id,
-    )
+    """
+    return await OPERATION.fetch_one(connection, query, sandbox=sandbox, new=new, state=state)

@@ -1,33 +1,38 @@
 """Queries for sandboxes."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, fields
+from dataclasses import fields
 from datetime import datetime, timedelta
 from uuid import UUID
 
 from space.control.db import sql
 from space.control.db.database import Connection, keyring_of
-from space.control.db.filters import HAS_METADATA, IN_SCOPE, LAST_ID, metadata_filter, scope
+from space.control.db.filters import HAS_METADATA, IN_SCOPE, metadata_filter
 from space.control.db.sql import RowMapper
-from space.control.records.callers import Caller
+from space.control.records.callers import Caller, PageRequest
 from space.control.records.e2b import E2bEgress, E2bPause
 from space.control.records.encryption import ENV
 from space.control.records.sandboxes import (
     Metadata,
     NewSandboxRecord,
     SandboxConfig,
+    SandboxFilter,
     SandboxRecord,
     StoredPolicy,
 )
 from space.model import limits
 from space.model.deadlines import Deadline
 from space.model.errors import NotFound
-from space.model.idle import DEFAULT_IDLE_POLICY, IdlePolicy, Source
+from space.model.idle import DEFAULT_IDLE_POLICY, ActivitySource, IdlePolicy
 from space.model.ids import IdKind
 from space.model.lifecycle import WITHOUT_MACHINE, OperationKind, State
 from space.telemetry import tracing
 
-_RENAMED = {"deadline": "sandboxes.term", "deadline_at": "sandboxes.term_ends_at"}
+_RENAMED = {
+    "lifetime_ends_at": "sandboxes.ends_at",
+    "deadline": "sandboxes.term",
+    "deadline_at": "sandboxes.term_ends_at",
+}
 SANDBOX = RowMapper(SandboxRecord, "sandboxes", **_RENAMED)
 # `space down` runs before an upgrade's migrations, so it reads a column that the last release lacks by way
 # of JSON, which gives NULL.
@@ -47,53 +52,39 @@ _IS_NOT_BEING_DELETED = "(desired_state <> 'deleted' OR state = 'failed')"
 async def insert(
     connection: Connection, new: NewSandboxRecord, lease: timedelta | None, node: str | None
 ) -> SandboxRecord:
-    config, env = new.config, new.config.env
+    env = new.config.env
     if env and not isinstance(env, str):
         env = ENV.encrypt(keyring_of(connection), new.owner.organization_id, env)
     first_stage = (new.idle_policy or DEFAULT_IDLE_POLICY).first
-    return await SANDBOX.fetch_one(
-        connection,
-        f"""
+    idle_after = first_stage and timedelta(seconds=first_stage.after_s)
+    query = f"""
         INSERT INTO sandboxes (
-            id, organization_id, project_id, name, metadata, network_policy, idle_policy, ends_at,
-            snapshot_id, term, e2b, node, helper_for,
-            template, template_digest, runtime, isolation, environment,
-            requested, vcpu, memory_mib, disk_mib, env, mounts,
+            id, organization_id, project_id, name, metadata,
+            network_policy, idle_policy, ends_at, snapshot_id,
+            term, e2b, node, helper_for,
+            template, template_digest, runtime, isolation,
+            environment, requested, vcpu, memory_mib,
+            disk_mib, env, mounts,
             desired_state, state, generation, lease_expires_at, review_at
         ) VALUES (
-            $id, $organization_id, $project_id, $name, $metadata, $network_policy, $idle_policy, $ends_at,
-            $snapshot_id, $deadline, $e2b, $node, $helper_for,
-            $template, $template_digest, $runtime, $isolation, $environment,
-            $requested, $vcpu, $memory_mib, $disk_mib, $env, $mounts,
-            'running', 'creating', 1, now() + $lease, least($ends_at, now() + $idle_after)
+            $id, $new.owner.organization_id, $new.owner.project_id, $new.name, $new.metadata,
+            $new.network_policy, $new.idle_policy, $new.lifetime_ends_at, $new.snapshot_id,
+            $new.deadline, $new.e2b, $node, $new.helper_for,
+            $new.config.template, $new.config.template_digest, $new.config.runtime, $new.config.isolation,
+            $new.config.environment, $new.config.requested, $new.config.vcpu, $new.config.memory_mib,
+            $new.config.disk_mib, $env, $new.config.mounts,
+            'running', 'creating', 1, now() + $lease, least($new.lifetime_ends_at, now() + $idle_after)
         ) RETURNING {SANDBOX.columns}
-        """,
+    """
+    return await SANDBOX.fetch_one(
+        connection,
+        query,
         id=IdKind.SANDBOX.new(),
-        organization_id=new.owner.organization_id,
-        project_id=new.owner.project_id,
-        name=new.name,
-        metadata=new.metadata,
-        network_policy=new.network_policy and new.network_policy.document,
-        idle_policy=new.idle_policy and new.idle_policy.encode(),
-        ends_at=new.ends_at,
-        snapshot_id=new.snapshot_id,
-        deadline=new.deadline and new.deadline.encode(),
-        e2b=new.e2b and new.e2b.encode(),
-        node=node,
-        helper_for=new.helper_for,
-        template=config.template,
-        template_digest=config.template_digest,
-        runtime=config.runtime,
-        isolation=config.isolation,
-        environment=config.environment,
-        requested=config.requested,
-        vcpu=config.vcpu,
-        memory_mib=config.memory_mib,
-        disk_mib=config.disk_mib,
+        new=new,
         env=env,
-        mounts=[asdict(mount) for mount in config.mounts],
+        node=node,
         lease=lease,
-        idle_after=first_stage and timedelta(seconds=first_stage.after_s),
+        idle_after=idle_after,
     )
 
 
@@ -104,7 +95,7 @@ async def get(
     query = f"""
         {_SELECT} WHERE id = $id AND {IN_SCOPE} AND state <> 'deleted' {"FOR NO KEY UPDATE" if lock else ""}
     """
-    if not (sandbox := await SANDBOX.fetch_optional(connection, query, id=sandbox_id, **scope(caller))):
+    if not (sandbox := await SANDBOX.fetch_optional(connection, query, id=sandbox_id, caller=caller)):
         raise NotFound(f"there is no sandbox {sandbox_id}")
     tracing.add_ids(sandbox_id=sandbox_id)
     return sandbox
@@ -119,16 +110,15 @@ async def find(connection: Connection, sandbox_id: str) -> SandboxRecord | None:
 async def get_policy(connection: Connection, caller: Caller, sandbox_id: str) -> StoredPolicy | None:
     """Also finds a deleted sandbox, for as long as its row is kept."""
     query = f"SELECT network_policy FROM sandboxes WHERE id = $id AND {IN_SCOPE}"
-    if not (row := await sql.fetch_row(connection, query, id=sandbox_id, **scope(caller))):
+    if not (row := await sql.fetch_row(connection, query, id=sandbox_id, caller=caller)):
         raise NotFound(f"there is no sandbox {sandbox_id}")
     return StoredPolicy(row[0]) if row[0] else None
 
 
 async def find_policy(connection: Connection, sandbox_id: str) -> StoredPolicy | None:
     query = "SELECT network_policy FROM sandboxes WHERE id = $id"
-    return (
-        StoredPolicy(stored) if (stored := await sql.fetch_value(connection, query, id=sandbox_id)) else None
-    )
+    stored = await sql.fetch_value(connection, query, id=sandbox_id)
+    return StoredPolicy(stored) if stored else None
 
 
 async def next_grant_revision(connection: Connection) -> int:
@@ -137,72 +127,44 @@ async def next_grant_revision(connection: Connection) -> int:
 
 
 async def list_page(
-    connection: Connection,
-    caller: Caller,
-    *,
-    before: str | None,
-    limit: int,
-    states: Sequence[State],
-    name: str | None,
-    metadata: Sequence[tuple[str, str]],
+    connection: Connection, caller: Caller, page: PageRequest, wanted: SandboxFilter
 ) -> list[SandboxRecord]:
     """Returns sandboxes newest first."""
     # CASE hides the filters from the planner, which would expect few rows to pass and so sort them all.
-    return await SANDBOX.fetch_all(
-        connection,
-        f"""
-        {_SELECT} WHERE organization_id = $organization_id AND state <> 'deleted' AND id < $before
+    query = f"""
+        {_SELECT} WHERE organization_id = $caller.organization_id AND state <> 'deleted' AND id < $page.before
         AND CASE WHEN
-          {HAS_METADATA} AND coalesce(project_id = $only_project, true)
-          AND (cardinality($states::text[]) = 0 OR state = ANY ($states))
-          AND ($name::text IS NULL OR name = $name)
+          {HAS_METADATA} AND coalesce(project_id = $caller.only_project, true)
+          AND (cardinality($wanted.states::text[]) = 0 OR state = ANY ($wanted.states))
+          AND ($wanted.name::text IS NULL OR name = $wanted.name)
         THEN true END
-        ORDER BY id DESC LIMIT $limit
-        """,
-        before=before or LAST_ID,
-        states=states,
-        name=name,
-        limit=limit,
-        **scope(caller),
-        **metadata_filter(metadata),
+        ORDER BY id DESC LIMIT $page.limit
+    """
+    return await SANDBOX.fetch_all(
+        connection, query, caller=caller, page=page, wanted=wanted, **metadata_filter(wanted.metadata)
     )
 
 
 async def list_page_for_e2b(
-    connection: Connection,
-    caller: Caller,
-    *,
-    last_id: str | None,
-    limit: int,
-    oldest_first: bool,
-    states: Sequence[State],
-    metadata: Sequence[tuple[str, str]],
-    since: datetime | None,
-    templates: list[str] | None,
+    connection: Connection, caller: Caller, page: PageRequest, wanted: SandboxFilter
 ) -> list[SandboxRecord]:
-    """Leaves out helpers, and sandboxes that are being deleted. A template with no tag matches any tag."""
+    """Leaves out helpers, and sandboxes that are being deleted."""
     # CASE is for the planner, as in `list_page`.
-    return await SANDBOX.fetch_all(
-        connection,
-        f"""
-        {_SELECT} WHERE organization_id = $organization_id AND state <> 'deleted'
-        AND id {">" if oldest_first else "<"} $last_id AND CASE WHEN
-          {HAS_METADATA} AND desired_state <> 'deleted' AND state = ANY ($states) AND helper_for IS NULL
-          AND coalesce(created_at >= $since, true) AND coalesce(project_id = $only_project, true)
-          AND ($templates::text[] IS NULL OR $templates && ARRAY(
+    query = f"""
+        {_SELECT} WHERE organization_id = $caller.organization_id AND state <> 'deleted'
+        AND {"id > $page.after" if wanted.is_oldest_first else "id < $page.before"} AND CASE WHEN
+          {HAS_METADATA} AND desired_state <> 'deleted' AND state = ANY ($wanted.states)
+          AND helper_for IS NULL AND coalesce(created_at >= $wanted.since, true)
+          AND coalesce(project_id = $caller.only_project, true)
+          AND ($wanted.templates::text[] IS NULL OR $wanted.templates && ARRAY(
               SELECT unnest(ARRAY[named, split_part(named, ':', 1), named || ':latest'])
               FROM coalesce(e2b ->> 'snapshot', template) AS named
           ))
         THEN true END
-        ORDER BY id {"ASC" if oldest_first else "DESC"} LIMIT $limit
-        """,
-        last_id=last_id or ("" if oldest_first else LAST_ID),
-        states=states,
-        since=since,
-        templates=templates,
-        limit=limit,
-        **scope(caller),
-        **metadata_filter(metadata),
+        ORDER BY id {"ASC" if wanted.is_oldest_first else "DESC"} LIMIT $page.limit
+    """
+    return await SANDBOX.fetch_all(
+        connection, query, caller=caller, page=page, wanted=wanted, **metadata_filter(wanted.metadata)
     )
 
 
@@ -216,7 +178,7 @@ async def list_ids_by_metadata(
         ORDER BY id LIMIT $limit
     """
     return await sql.fetch_column(
-        connection, query, limit=limits.MAX_BATCH, **scope(caller), **metadata_filter(metadata)
+        connection, query, limit=limits.MAX_BATCH, caller=caller, **metadata_filter(metadata)
     )
 
 
@@ -295,7 +257,7 @@ async def update_metadata_and_policy(
     query = """
         UPDATE sandboxes SET metadata = coalesce($metadata, metadata), network_policy = $policy WHERE id = $id
     """
-    await sql.execute(connection, query, id=sandbox_id, metadata=metadata, policy=policy and policy.document)
+    await sql.execute(connection, query, id=sandbox_id, metadata=metadata, policy=policy)
 
 
 async def update_idle_policy(
@@ -307,7 +269,7 @@ async def update_idle_policy(
         review_at = now()
         WHERE id = $id RETURNING {SANDBOX.columns}
     """
-    return await SANDBOX.fetch_one(connection, query, id=sandbox_id, policy=policy and policy.encode())
+    return await SANDBOX.fetch_one(connection, query, id=sandbox_id, policy=policy)
 
 
 async def update_deadline(
@@ -320,18 +282,18 @@ async def update_deadline(
         WHERE id = $id
     """
     left = None if left_s is None else timedelta(seconds=left_s)
-    await sql.execute(connection, query, id=sandbox_id, deadline=deadline.encode(), left=left)
+    await sql.execute(connection, query, id=sandbox_id, deadline=deadline, left=left)
 
 
 async def update_e2b(connection: Connection, sandbox_id: str, change: E2bEgress | E2bPause) -> None:
     """Replaces one part of the sandbox's E2B settings."""
-    stored = change.encode() if isinstance(change, E2bEgress) else {"version": 1, "paused": asdict(change)}
+    stored = change if isinstance(change, E2bEgress) else {"version": 1, "paused": change}
     query = "UPDATE sandboxes SET e2b = coalesce(e2b, '{}') || $change WHERE id = $id"
     await sql.execute(connection, query, id=sandbox_id, change=stored)
 
 
 async def update_activity(
-    connection: Connection, activity: Mapping[str, Mapping[Source, datetime]]
+    connection: Connection, activity: Mapping[str, Mapping[ActivitySource, datetime]]
 ) -> list[str]:
     """Moves the sandboxes' times of last activity on. Skips the rows that are locked, and returns
     their ids.
@@ -352,8 +314,8 @@ async def update_activity(
         SELECT id FROM sandboxes WHERE id = ANY ($ids) AND id NOT IN (SELECT id FROM free)
         """,
         ids=list(activity),
-        accessed=[times[Source.ACCESS] for times in activity.values()],
-        commanded=[times[Source.COMMAND] for times in activity.values()],
+        accessed=[times[ActivitySource.ACCESS] for times in activity.values()],
+        commanded=[times[ActivitySource.COMMAND] for times in activity.values()],
     )
 
 

@@ -2,17 +2,15 @@
 
 import logging
 from collections.abc import Collection, Sequence
-from dataclasses import fields
 from uuid import UUID
 
 from space.control.db import sql
-from space.control.db.database import Connection
-from space.control.db.filters import LAST_ID
+from space.control.db.database import Connection, keyring_of
 from space.control.db.sql import RowMapper
-from space.control.egress.keyring import Keyring
-from space.control.records.callers import Caller
+from space.control.keyring import Keyring
+from space.control.records.callers import Caller, PageRequest
 from space.control.records.sandboxes import SandboxRecord
-from space.control.records.secrets import SecretLocation, SecretRecord
+from space.control.records.secrets import SecretLocation, SecretRecord, SecretValue
 from space.model import limits
 from space.model.errors import Conflict, FailedPrecondition, NotFound
 from space.model.ids import uuid7
@@ -21,9 +19,9 @@ from space.rpc.gateway import GrantedSecret
 
 _SECRET = RowMapper(SecretRecord, "secrets")
 _SELECT = f"SELECT {_SECRET.columns} FROM secrets"
-_AT_LOCATION = """organization_id = $organization_id AND name = $name
-    AND (project_id, sandbox_id) IS NOT DISTINCT FROM ($project_id::uuid, $sandbox_id::text)"""
-_IS_VISIBLE = "organization_id = $owner AND coalesce(project_id = $project_id, true)"
+_AT_LOCATION = """organization_id = $at.organization_id AND name = $at.name
+    AND (project_id, sandbox_id) IS NOT DISTINCT FROM ($at.project_id::uuid, $at.sandbox_id::text)"""
+_IS_VISIBLE = "organization_id = $owner.organization_id AND coalesce(project_id = $owner.project_id, true)"
 # Whether the API key `$api_key_id` may keep the hosts and headers that the stored row has.
 _IS_TRUSTED = f"""(
     secrets.bound_by IS NULL OR secrets.bound_by = $api_key_id
@@ -33,28 +31,20 @@ _IS_TRUSTED = f"""(
 logger = logging.getLogger(__name__)
 
 
-def _at(location: SecretLocation) -> dict[str, object]:
-    return {column.name: getattr(location, column.name) for column in fields(SecretLocation)}
-
-
 async def upsert(
     connection: Connection,
-    keyring: Keyring,
-    location: SecretLocation,
-    value: str,
+    at: SecretLocation,
+    new: SecretValue,
+    api_key_id: UUID | None,
     *,
-    hosts: Sequence[str] | None,
-    key_id: UUID | None,
-    headers: Sequence[str] | None = None,
-    per_minute: int | None = None,
-    metadata: dict[str, str] | None = None,
     is_inline: bool = False,
 ) -> SecretRecord:
-    """An argument of None keeps what was stored; a rate limit of 0 removes it. Needs a transaction.
+    """Needs a transaction.
 
     Hosts and headers that another member's key chose are not kept: that key could have stored a placeholder
     with its own hosts, and would get the real value at the next rotation.
     """
+    keyring = keyring_of(connection)
     secret = await _SECRET.fetch_optional(
         connection,
         f"""
@@ -62,49 +52,47 @@ async def upsert(
             id, organization_id, project_id, sandbox_id, name, key_id, sealed, rate_limit_per_minute,
             metadata, hosts, bound_by, is_inline, headers
         ) VALUES (
-            $id, $organization_id, $project_id, $sandbox_id, $name, $key_id, $sealed,
-            nullif($per_minute::integer, 0), coalesce($metadata::jsonb, '{{}}'),
-            coalesce($hosts::text[], '{{}}'), $api_key_id, $is_inline, coalesce($headers::text[], '{{}}')
+            $id, $at.organization_id, $at.project_id, $at.sandbox_id, $at.name, $key_id, $sealed,
+            nullif($new.per_minute::integer, 0), coalesce($new.metadata::jsonb, '{{}}'),
+            coalesce($new.hosts::text[], '{{}}'), $api_key_id, $is_inline,
+            coalesce($new.headers::text[], '{{}}')
         )
         ON CONFLICT (organization_id, name, coalesce(sandbox_id, project_id::text, '')) DO UPDATE
         SET key_id = excluded.key_id, sealed = excluded.sealed, updated_at = now(),
-            version = secrets.version + 1, metadata = coalesce($metadata, secrets.metadata),
-            rate_limit_per_minute = nullif(coalesce($per_minute, secrets.rate_limit_per_minute), 0),
-            hosts = coalesce($hosts, secrets.hosts), is_inline = $is_inline,
-            headers = coalesce($headers, CASE WHEN {_IS_TRUSTED} THEN secrets.headers ELSE '{{}}' END),
-            bound_by = CASE WHEN coalesce($hosts, $headers) IS NULL AND secrets.hosts <> '{{}}'
+            version = secrets.version + 1, metadata = coalesce($new.metadata, secrets.metadata),
+            rate_limit_per_minute = nullif(coalesce($new.per_minute, secrets.rate_limit_per_minute), 0),
+            hosts = coalesce($new.hosts, secrets.hosts), is_inline = $is_inline,
+            headers = coalesce($new.headers, CASE WHEN {_IS_TRUSTED} THEN secrets.headers ELSE '{{}}' END),
+            bound_by = CASE WHEN coalesce($new.hosts, $new.headers) IS NULL AND secrets.hosts <> '{{}}'
                 THEN secrets.bound_by ELSE $api_key_id END
-        WHERE $hosts IS NOT NULL OR secrets.hosts = '{{}}' OR {_IS_TRUSTED}
+        WHERE $new.hosts IS NOT NULL OR secrets.hosts = '{{}}' OR {_IS_TRUSTED}
         RETURNING {_SECRET.columns}
         """,
         id=uuid7(),
+        at=at,
+        new=new,
         key_id=keyring.current,
-        sealed=keyring.seal(value, location.context),
-        per_minute=per_minute,
-        metadata=metadata,
-        hosts=hosts,
-        headers=headers,
-        api_key_id=key_id,
+        sealed=keyring.seal(new.value, at.context),
+        api_key_id=api_key_id,
         is_inline=is_inline,
-        **_at(location),
     )
     if not secret:
         raise Conflict(
-            f"another key chose the hosts of the secret {location.name}, so name them with its new value, "
-            f"as in `space secret set {location.name} --host HOST`",
+            f"another key chose the hosts of the secret {at.name}, so name them with its new value, "
+            f"as in `space secret set {at.name} --host HOST`",
             field="hosts",
         )
     query = "SELECT count(*) FROM secrets WHERE organization_id = $owner"
-    if await sql.fetch_int(connection, query, owner=location.organization_id) > limits.MAX_SECRETS:
+    if await sql.fetch_int(connection, query, owner=at.organization_id) > limits.MAX_SECRETS:
         raise FailedPrecondition(f"an organization may have {limits.MAX_SECRETS} secrets")
     return secret
 
 
 async def bind(
     connection: Connection,
-    location: SecretLocation,
-    hosts: Sequence[str],
-    headers: Sequence[str] | None,
+    at: SecretLocation,
+    hosts: list[str],
+    headers: list[str] | None,
     key_id: UUID | None,
 ) -> SecretRecord:
     """Sets the hosts and headers that the secret may be sent in, and leaves its value."""
@@ -114,10 +102,10 @@ async def bind(
         WHERE {_AT_LOCATION} RETURNING {_SECRET.columns}
     """
     secret = await _SECRET.fetch_optional(
-        connection, query, hosts=hosts, headers=headers, api_key_id=key_id, **_at(location)
+        connection, query, hosts=hosts, headers=headers, api_key_id=key_id, at=at
     )
     if not secret:
-        raise NotFound(f"there is no secret {location.name} in that scope")
+        raise NotFound(f"there is no secret {at.name} in that scope")
     return secret
 
 
@@ -132,10 +120,10 @@ async def bind_if_own_and_unbound(
     await sql.execute(connection, query, id=secret_id, api_key_id=caller.key_id, hosts=hosts, headers=headers)
 
 
-async def delete(connection: Connection, location: SecretLocation) -> None:
+async def delete(connection: Connection, at: SecretLocation) -> None:
     query = f"DELETE FROM secrets WHERE {_AT_LOCATION} RETURNING true"
-    if not await sql.fetch_bool(connection, query, **_at(location)):
-        raise NotFound(f"there is no secret {location.name} in that scope")
+    if not await sql.fetch_bool(connection, query, at=at):
+        raise NotFound(f"there is no secret {at.name} in that scope")
 
 
 async def list_inline_names(connection: Connection, sandbox_id: str) -> set[str]:
@@ -149,75 +137,48 @@ async def delete_inline(connection: Connection, sandbox_id: str, names: Collecti
     await sql.execute(connection, query, sandbox_id=sandbox_id, names=list(names))
 
 
-async def list_page(
-    connection: Connection, caller: Caller, after: str | None, limit: int
-) -> list[SecretRecord]:
+async def list_page(connection: Connection, caller: Caller, page: PageRequest) -> list[SecretRecord]:
     """Returns the secrets of the caller's organization, its project and that project's sandboxes."""
-    query = f"{_SELECT} WHERE {_IS_VISIBLE} AND id::text > $after ORDER BY id LIMIT $limit"
-    return await _SECRET.fetch_all(
-        connection,
-        query,
-        owner=caller.organization_id,
-        project_id=caller.project_id,
-        after=after or "",
-        limit=limit,
-    )
+    query = f"{_SELECT} WHERE {_IS_VISIBLE} AND id::text > $page.after ORDER BY id LIMIT $page.limit"
+    return await _SECRET.fetch_all(connection, query, owner=caller, page=page)
 
 
 async def list_names(connection: Connection, caller: Caller) -> set[str]:
     query = f"SELECT name FROM secrets WHERE {_IS_VISIBLE}"
-    return set(
-        await sql.fetch_column(connection, query, owner=caller.organization_id, project_id=caller.project_id)
-    )
+    return set(await sql.fetch_column(connection, query, owner=caller))
 
 
 async def list_for_project(
-    connection: Connection,
-    caller: Caller,
-    *,
-    id_or_name: str | None = None,
-    before: str | None = None,
-    limit: int = 1,
+    connection: Connection, caller: Caller, page: PageRequest, id_or_name: str | None = None
 ) -> list[SecretRecord]:
     """Returns the secrets whose scope is the caller's project, newest first."""
-    return await _SECRET.fetch_all(
-        connection,
-        f"""
-        {_SELECT} WHERE (organization_id, project_id) = ($owner, $project_id) AND sandbox_id IS NULL
-          AND coalesce($id_or_name IN (id::text, name), true) AND id::text COLLATE "C" < $before
-        ORDER BY id DESC LIMIT $limit
-        """,
-        owner=caller.organization_id,
-        project_id=caller.project_id,
-        id_or_name=id_or_name,
-        before=before or LAST_ID,
-        limit=limit,
-    )
+    query = f"""
+        {_SELECT} WHERE (organization_id, project_id) = ($caller.organization_id, $caller.project_id)
+          AND sandbox_id IS NULL AND coalesce($id_or_name IN (id::text, name), true)
+          AND id::text COLLATE "C" < $page.before
+        ORDER BY id DESC LIMIT $page.limit
+    """
+    return await _SECRET.fetch_all(connection, query, caller=caller, page=page, id_or_name=id_or_name)
 
 
 async def resolve(
     connection: Connection, owner: Caller | SandboxRecord, names: Collection[str]
 ) -> list[SecretRecord]:
     """Returns, for each name, the secret of the narrowest scope: for a sandbox, or a caller's new one."""
-    return await _SECRET.fetch_all(
-        connection,
-        f"""
+    query = f"""
         SELECT DISTINCT ON (name) {_SECRET.columns} FROM secrets
         WHERE {_IS_VISIBLE} AND (sandbox_id IS NULL OR sandbox_id = $sandbox_id) AND name = ANY ($names)
         ORDER BY name, sandbox_id IS NULL, project_id IS NULL
-        """,
-        owner=owner.organization_id,
-        project_id=owner.project_id,
-        sandbox_id=owner.id if isinstance(owner, SandboxRecord) else None,
-        names=list(names),
-    )
+    """
+    sandbox_id = owner.id if isinstance(owner, SandboxRecord) else None
+    return await _SECRET.fetch_all(connection, query, owner=owner, sandbox_id=sandbox_id, names=list(names))
 
 
 async def decrypt_for_sandbox(
-    connection: Connection, keyring: Keyring, sandbox: SandboxRecord, names: Collection[str]
+    connection: Connection, sandbox: SandboxRecord, names: Collection[str]
 ) -> dict[str, GrantedSecret]:
     """A secret that cannot be decrypted is left out. No secret of a wider scope takes its place."""
-    granted = {}
+    keyring, granted = keyring_of(connection), {}
     for secret in await resolve(connection, sandbox, names):
         if (value := keyring.open(secret.key_id, secret.sealed, secret.context)) is None:
             logger.error("secret %s does not open with key %s", secret.id, secret.key_id)

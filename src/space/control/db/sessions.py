@@ -9,7 +9,7 @@ from space.control.db.database import Connection, keyring_of
 from space.control.db.filters import KEY_IS_VALID, SIGN_IN_IS_VALID
 from space.control.db.sandboxes import SANDBOX
 from space.control.db.sql import RowMapper
-from space.control.records.callers import Caller, IdempotencyKey, Principal
+from space.control.records.callers import Caller, IdempotencyKey, PageRequest, Principal
 from space.control.records.encryption import COMMAND, Encrypted
 from space.control.records.sandboxes import SandboxRecord
 from space.control.records.sessions import (
@@ -64,7 +64,7 @@ async def insert(
         sandbox_id=sandbox.id,
         command=command and COMMAND.encrypt(keyring_of(connection), sandbox.organization_id, asdict(command)),
         lifetime=_SESSION_LIFETIME,
-        arguments=asdict(arguments) if arguments else {},
+        arguments=arguments or {},
     )
     return replace(session, command=command)
 
@@ -100,17 +100,15 @@ async def get(connection: Connection, sandbox: SandboxRecord, session_id: str) -
 
 
 async def list_page(
-    connection: Connection, sandbox_id: str, kind: IdKind | None, after: str | None, limit: int
+    connection: Connection, sandbox_id: str, kind: IdKind | None, page: PageRequest
 ) -> list[SessionRecord]:
     """Returns sessions without their commands."""
     query = f"""
         SELECT {_SESSION.columns} FROM sessions
-        WHERE sandbox_id = $sandbox_id AND starts_with(id, $prefix) AND id > $after AND {_IS_UNEXPIRED}
-        ORDER BY id LIMIT $limit
+        WHERE sandbox_id = $sandbox_id AND starts_with(id, $prefix) AND id > $page.after AND {_IS_UNEXPIRED}
+        ORDER BY id LIMIT $page.limit
     """
-    return await _SESSION.fetch_all(
-        connection, query, sandbox_id=sandbox_id, prefix=kind or "", after=after or "", limit=limit
-    )
+    return await _SESSION.fetch_all(connection, query, sandbox_id=sandbox_id, prefix=kind or "", page=page)
 
 
 async def insert_token(connection: Connection, session: SessionRecord, caller: Caller) -> AttachmentToken:
@@ -118,18 +116,18 @@ async def insert_token(connection: Connection, session: SessionRecord, caller: C
     if session.state == SessionState.REVOKED:
         raise Conflict("the session has been revoked", reason="session_ended")
     token = AttachmentToken(Credential.ATTACHMENT_TOKEN.new(), datetime.now(UTC) + _TOKEN_LIFETIME)
+    query = """
+        INSERT INTO attachment_tokens (fingerprint, session_id, expires_at, key_id, sign_in)
+        SELECT $token, sessions.id, $expires_at, $caller.key_id, $caller.sign_in FROM sessions, api_keys
+        WHERE sessions.id = $id AND api_keys.id = $caller.key_id FOR KEY SHARE
+    """
     await sql.execute(
         connection,
-        """
-        INSERT INTO attachment_tokens (fingerprint, session_id, expires_at, key_id, sign_in)
-        SELECT $token, sessions.id, $expires_at, $key_id, $sign_in FROM sessions, api_keys
-        WHERE sessions.id = $session_id AND api_keys.id = $key_id FOR KEY SHARE
-        """,
+        query,
         token=fingerprint(token.secret),
-        session_id=session.id,
+        id=session.id,
         expires_at=token.expires_at,
-        key_id=caller.key_id,
-        sign_in=caller.sign_in,
+        caller=caller,
     )
     return token
 
@@ -157,9 +155,8 @@ async def authenticate(
 async def require_unrevoked(connection: Connection, session_id: str, principal: Principal | None) -> None:
     if principal:
         await api_keys.require_valid(connection, principal)
-    if await sql.fetch_bool(
-        connection, "SELECT state = 'revoked' FROM sessions WHERE id = $id", id=session_id
-    ):
+    query = "SELECT state = 'revoked' FROM sessions WHERE id = $id"
+    if await sql.fetch_bool(connection, query, id=session_id):
         raise Unauthorized("the session has been revoked")
 
 

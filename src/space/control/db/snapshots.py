@@ -4,10 +4,10 @@ import asyncpg
 
 from space.control.db import sql
 from space.control.db.database import Connection
-from space.control.db.filters import IN_SCOPE, LAST_ID, scope
+from space.control.db.filters import IN_SCOPE
 from space.control.db.sandboxes import CONFIG_COLUMNS
 from space.control.db.sql import RowMapper
-from space.control.records.callers import Caller
+from space.control.records.callers import Caller, PageRequest
 from space.control.records.sandboxes import SandboxRecord
 from space.control.records.snapshots import SnapshotRecord
 from space.model import limits
@@ -65,7 +65,7 @@ async def get(
         FOR SHARE
     """
     snapshot = await _SNAPSHOT.fetch_optional(
-        connection, query, id_or_name=id_or_name, sandbox_id=sandbox_id, **scope(caller)
+        connection, query, id_or_name=id_or_name, sandbox_id=sandbox_id, caller=caller
     )
     if not snapshot:
         raise NotFound(
@@ -75,61 +75,49 @@ async def get(
 
 
 async def list_page(
-    connection: Connection, caller: Caller, sandbox_id: str | None, before: str | None, limit: int
+    connection: Connection, caller: Caller, page: PageRequest, sandbox_id: str | None
 ) -> list[SnapshotRecord]:
     """Returns the named snapshots and those that sandboxes were last suspended in, newest first."""
     query = f"""
         {_SELECT} WHERE {IN_SCOPE} AND {_IS_LISTED} AND coalesce(sandbox_id = $sandbox_id, true)
-        AND id < $before
-        ORDER BY id DESC LIMIT $limit
+          AND id < $page.before
+        ORDER BY id DESC LIMIT $page.limit
     """
-    return await _SNAPSHOT.fetch_all(
-        connection, query, sandbox_id=sandbox_id, before=before or LAST_ID, limit=limit, **scope(caller)
-    )
+    return await _SNAPSHOT.fetch_all(connection, query, caller=caller, page=page, sandbox_id=sandbox_id)
 
 
 async def list_checkpoints(
     connection: Connection,
     caller: Caller,
-    *,
+    page: PageRequest,
     id_or_alias: str | None,
     sandbox_id: str | None = None,
-    before: str | None = None,
-    limit: int = limits.MAX_SNAPSHOTS,
 ) -> list[SnapshotRecord]:
     """Returns named snapshots newest first, without the build cache's.
 
     An alias is looked up in the caller's own project, with or without its tag.
     """
-    return await _SNAPSHOT.fetch_all(
-        connection,
-        f"""
-        {_SELECT} WHERE {IN_SCOPE} AND state = 'ready' AND name IS NOT NULL AND id < $before
+    query = f"""
+        {_SELECT} WHERE {IN_SCOPE} AND state = 'ready' AND name IS NOT NULL AND id < $page.before
           AND ($wanted::text IS NULL OR id = $wanted
-              OR project_id = $project_id AND $wanted IN (alias, split_part(alias, ':', 1)))
+              OR project_id = $caller.project_id AND $wanted IN (alias, split_part(alias, ':', 1)))
           AND coalesce(sandbox_id = $sandbox_id, true)
           AND NOT EXISTS (SELECT FROM build_cache WHERE snapshot_id = snapshots.id)
-        ORDER BY id DESC LIMIT $limit
-        """,
-        project_id=caller.project_id,
-        wanted=id_or_alias,
-        sandbox_id=sandbox_id,
-        before=before or LAST_ID,
-        limit=limit,
-        **scope(caller),
+        ORDER BY id DESC LIMIT $page.limit
+    """
+    return await _SNAPSHOT.fetch_all(
+        connection, query, caller=caller, page=page, wanted=id_or_alias, sandbox_id=sandbox_id
     )
 
 
 async def move_alias(connection: Connection, snapshot: SnapshotRecord, alias: str) -> None:
     """Deletes the project's snapshot that had the alias until now. Needs a transaction."""
-    await sql.execute(
-        connection, "SELECT FROM projects WHERE id = $id FOR NO KEY UPDATE", id=snapshot.project_id
-    )
+    query = "SELECT FROM projects WHERE id = $id FOR NO KEY UPDATE"
+    await sql.execute(connection, query, id=snapshot.project_id)
     query = "UPDATE snapshots SET name = NULL, alias = NULL WHERE (project_id, alias) = ($project_id, $alias)"
     await sql.execute(connection, query, project_id=snapshot.project_id, alias=alias)
-    await sql.execute(
-        connection, "UPDATE snapshots SET alias = $alias WHERE id = $id", id=snapshot.id, alias=alias
-    )
+    query = "UPDATE snapshots SET alias = $alias WHERE id = $id"
+    await sql.execute(connection, query, id=snapshot.id, alias=alias)
 
 
 async def add_node(connection: Connection, snapshot_id: str, node: str) -> None:
@@ -146,24 +134,16 @@ async def mark_ready(
     connection: Connection, snapshot_id: str, sandbox: SandboxRecord, stored: StoredSnapshot | None
 ) -> None:
     """Raises Conflict if another reconciler has taken the sandbox over."""
-    is_current = await sql.fetch_bool(
-        connection,
-        f"""
+    query = f"""
         WITH sandbox AS (
-            SELECT {CONFIG_COLUMNS} FROM sandboxes WHERE id = $sandbox_id AND generation = $generation
+            SELECT {CONFIG_COLUMNS} FROM sandboxes WHERE id = $sandbox.id AND generation = $sandbox.generation
             FOR SHARE
         )
-        UPDATE snapshots SET state = 'ready', digest = $digest, size_bytes = $size_bytes,
+        UPDATE snapshots SET state = 'ready', digest = $stored.digest, size_bytes = $stored.size_bytes,
             ({CONFIG_COLUMNS}) = (SELECT {CONFIG_COLUMNS} FROM sandbox)
         WHERE id = $id AND EXISTS (SELECT FROM sandbox) RETURNING true
-        """,
-        id=snapshot_id,
-        sandbox_id=sandbox.id,
-        generation=sandbox.generation,
-        digest=stored and stored.digest,
-        size_bytes=stored and stored.size_bytes,
-    )
-    if not is_current:
+    """
+    if not await sql.fetch_bool(connection, query, id=snapshot_id, sandbox=sandbox, stored=stored):
         raise Conflict("a later operation on the sandbox has overtaken this one")
 
 
@@ -173,7 +153,7 @@ async def delete(connection: Connection, caller: Caller, snapshot_id: str) -> No
         UPDATE snapshots SET name = NULL, alias = NULL
         WHERE (id, state) = ($id, 'ready') AND {IN_SCOPE} AND name IS NOT NULL RETURNING true
     """
-    if not await sql.fetch_bool(connection, query, id=snapshot_id, **scope(caller)):
+    if not await sql.fetch_bool(connection, query, id=snapshot_id, caller=caller):
         await get(connection, caller, snapshot_id)
         raise Conflict(
             "this is where its sandbox was last suspended; it goes with the next snapshot, or the sandbox"

@@ -1,6 +1,8 @@
-"""Runs statements with named parameters, such as `$sandbox_id`, and maps their rows to records.
+"""Runs statements with named parameters, and maps their rows to records.
 
-tests/control/test_queries.py finds every call of these functions and has PostgreSQL prepare its statement.
+`$sandbox_id` is the keyword argument of that name. `$sandbox.id` is a field of the argument `sandbox`, or
+NULL if that is None. tests/control/test_queries.py finds every call of these functions, has PostgreSQL
+prepare its statement, and checks its parameters and their fields.
 """
 
 import re
@@ -18,7 +20,7 @@ from space.control.db.database import Connection
 
 R = TypeVar("R")
 
-_PARAMETER = re.compile(r"\$([a-z][a-z0-9_]*)")
+_PARAMETER = re.compile(r"\$([a-z]\w*(?:\.[a-z]\w*)*)")
 
 
 @cache
@@ -30,7 +32,15 @@ def to_positional(query: str) -> tuple[str, list[str]]:
 
 def _bind(query: str, parameters: Mapping[str, object]) -> list[Any]:
     text, names = to_positional(query)
-    return [text, *[parameters[name] for name in names]]
+    return [text, *[_look_up(name, parameters) for name in names]]
+
+
+def _look_up(name: str, parameters: Mapping[str, object]) -> object:
+    argument, *path = name.split(".")
+    value = parameters[argument]
+    for field in path:
+        value = None if value is None else getattr(value, field)
+    return value
 
 
 async def execute(

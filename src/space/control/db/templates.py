@@ -61,7 +61,7 @@ async def upsert_tag(
         tag=tag,
         digest=digest,
         owner=owner,
-        manifest=asdict(manifest) if owner == EVERYONE else _encrypt(connection, manifest),
+        manifest=manifest if owner == EVERYONE else _encrypt(connection, manifest),
         min_disk_mib=manifest.min_disk_mib,
     )
 

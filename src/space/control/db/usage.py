@@ -4,8 +4,8 @@ from datetime import datetime
 from uuid import UUID
 
 from space.control.db.database import Connection
-from space.control.db.filters import LAST_ID
 from space.control.db.sql import RowMapper
+from space.control.records.callers import LAST_ID, PageRequest
 from space.control.records.tenancy import SandboxTotals, UsageTotals
 
 _SUMS = {
@@ -34,27 +34,25 @@ async def list_by_sandbox(
     organization_id: UUID,
     since: datetime,
     until: datetime,
+    page: PageRequest,
     *,
     project_id: UUID | None,
     sandbox_id: str | None,
-    before: str | None,
-    limit: int,
 ) -> list[SandboxTotals]:
     """Returns the totals of each sandbox, newest first."""
     return await _SANDBOX_TOTALS.fetch_all(
         connection,
         f"""
         SELECT {_SANDBOX_TOTALS.columns} FROM {_SPANS}
-          AND sandbox_id BETWEEN $first_id AND $last_id AND sandbox_id < $before
+          AND sandbox_id BETWEEN $first_id AND $last_id AND sandbox_id < $page.before
           AND ($project_id::uuid IS NULL OR project_id = $project_id)
-        GROUP BY sandbox_id ORDER BY sandbox_id DESC LIMIT $limit
+        GROUP BY sandbox_id ORDER BY sandbox_id DESC LIMIT $page.limit
         """,
         owner=organization_id,
         since=since,
         until=until,
         first_id=sandbox_id or "",
         last_id=sandbox_id or LAST_ID,
-        before=before or LAST_ID,
+        page=page,
         project_id=project_id,
-        limit=limit,
     )

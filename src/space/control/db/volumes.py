@@ -6,10 +6,10 @@ import asyncpg
 
 from space.control.db import sql
 from space.control.db.database import Connection
-from space.control.db.filters import IN_SCOPE, LAST_ID, scope
+from space.control.db.filters import IN_SCOPE
 from space.control.db.sandboxes import SANDBOX
 from space.control.db.sql import RowMapper
-from space.control.records.callers import Caller
+from space.control.records.callers import Caller, PageRequest
 from space.control.records.sandboxes import SandboxRecord
 from space.control.records.volumes import VolumeRecord
 from space.model import limits
@@ -24,23 +24,16 @@ _SELECT = f"SELECT {_VOLUME.columns} FROM volumes"
 async def insert(
     connection: Connection, caller: Caller, volume_id: str, name: str, size_mib: int
 ) -> VolumeRecord:
-    owner = caller.organization_id
     query = "SELECT count(name) FROM volumes WHERE organization_id = $owner"
-    if await sql.fetch_int(connection, query, owner=owner) >= limits.MAX_VOLUMES:
+    if await sql.fetch_int(connection, query, owner=caller.organization_id) >= limits.MAX_VOLUMES:
         raise FailedPrecondition(f"an organization may have {limits.MAX_VOLUMES} volumes")
     query = f"""
         INSERT INTO volumes (id, organization_id, project_id, name, size_mib)
-        VALUES ($id, $owner, $project_id, $name, $size_mib) RETURNING {_VOLUME.columns}
+        VALUES ($id, $caller.organization_id, $caller.project_id, $name, $size) RETURNING {_VOLUME.columns}
     """
     try:
         return await _VOLUME.fetch_one(
-            connection,
-            query,
-            id=volume_id,
-            owner=owner,
-            project_id=caller.project_id,
-            name=name,
-            size_mib=size_mib,
+            connection, query, id=volume_id, caller=caller, name=name, size=size_mib
         )
     except asyncpg.UniqueViolationError:
         raise Conflict(f"there is already a volume named {name}", field="name") from None
@@ -50,22 +43,18 @@ async def get(connection: Connection, caller: Caller, id_or_name: str, *, lock: 
     """A name is looked up in the caller's own project."""
     query = f"""
         {_SELECT} WHERE {IN_SCOPE} AND name IS NOT NULL
-          AND (id = lower($id_or_name) OR (name, project_id) = ($id_or_name, $project_id))
+          AND (id = lower($id_or_name) OR (name, project_id) = ($id_or_name, $caller.project_id))
         {"FOR NO KEY UPDATE" if lock else ""}
     """
-    volume = await _VOLUME.fetch_optional(
-        connection, query, id_or_name=id_or_name, project_id=caller.project_id, **scope(caller)
-    )
-    if not volume:
+    if not (volume := await _VOLUME.fetch_optional(connection, query, caller=caller, id_or_name=id_or_name)):
         raise NotFound(f"there is no volume {printable(id_or_name)}")
     return volume
 
 
 async def find(connection: Connection, volume_id: str) -> VolumeRecord | None:
     """Looks in every organization, so the caller must check access."""
-    return await _VOLUME.fetch_optional(
-        connection, f"{_SELECT} WHERE id = $id AND name IS NOT NULL", id=volume_id
-    )
+    query = f"{_SELECT} WHERE id = $id AND name IS NOT NULL"
+    return await _VOLUME.fetch_optional(connection, query, id=volume_id)
 
 
 async def get_owner(connection: Connection, volume_id: str) -> Caller:
@@ -76,11 +65,12 @@ async def get_owner(connection: Connection, volume_id: str) -> Caller:
     return Caller(row["organization_id"], row["project_id"])
 
 
-async def list_page(
-    connection: Connection, caller: Caller, before: str | None, limit: int
-) -> list[VolumeRecord]:
-    query = f"{_SELECT} WHERE {IN_SCOPE} AND name IS NOT NULL AND id < $before ORDER BY id DESC LIMIT $limit"
-    return await _VOLUME.fetch_all(connection, query, before=before or LAST_ID, limit=limit, **scope(caller))
+async def list_page(connection: Connection, caller: Caller, page: PageRequest) -> list[VolumeRecord]:
+    query = f"""
+        {_SELECT} WHERE {IN_SCOPE} AND name IS NOT NULL AND id < $page.before
+        ORDER BY id DESC LIMIT $page.limit
+    """
+    return await _VOLUME.fetch_all(connection, query, caller=caller, page=page)
 
 
 async def update_size(connection: Connection, volume_id: str, size_mib: int) -> None:
@@ -170,17 +160,16 @@ async def update_after_backup(
         connection,
         """
         UPDATE volumes
-        SET stored_bytes = coalesce($stored_bytes, stored_bytes), failure = $failure, mark = $mark,
-            last_save = coalesce($number, last_save), checked_at = now() + $delay,
-            saved_at = CASE WHEN $stored_bytes::bigint IS NULL THEN saved_at ELSE $began_at END
+        SET stored_bytes = coalesce($outcome.stored_bytes, stored_bytes), failure = $failure,
+            mark = $outcome.mark, last_save = coalesce($outcome.number, last_save),
+            checked_at = now() + $delay,
+            saved_at = CASE WHEN $outcome.stored_bytes::bigint IS NULL THEN saved_at ELSE $began_at END
         WHERE id = $id AND writer_id = $writer_id
         """,
         id=volume_id,
         writer_id=sandbox_id,
-        stored_bytes=outcome.stored_bytes,
+        outcome=outcome,
         failure=failure,
-        mark=outcome.mark,
-        number=outcome.number,
         began_at=began_at,
         delay=extra_delay,
     )
@@ -191,21 +180,15 @@ async def release_writer(
     connection: Connection, sandbox_id: str, volume_id: str, outcome: SavedVolume
 ) -> None:
     """Records the writer's last save, and frees the volume for another."""
-    await sql.execute(
-        connection,
-        """
+    failure = outcome.failure and f"the changes of {sandbox_id} were not saved: {outcome.failure}"
+    query = """
         UPDATE volumes
-        SET writer_id = NULL, stored_bytes = coalesce($stored_bytes, stored_bytes), failure = $failure,
-            saved_at = CASE WHEN $stored_bytes IS NULL THEN saved_at ELSE now() END,
-            last_save = coalesce($number, last_save)
+        SET stored_bytes = coalesce($outcome.stored_bytes, stored_bytes), failure = $failure,
+            saved_at = CASE WHEN $outcome.stored_bytes IS NULL THEN saved_at ELSE now() END,
+            last_save = coalesce($outcome.number, last_save), writer_id = NULL
         WHERE id = $id AND writer_id = $writer_id
-        """,
-        id=volume_id,
-        writer_id=sandbox_id,
-        stored_bytes=outcome.stored_bytes,
-        failure=outcome.failure and f"the changes of {sandbox_id} were not saved: {outcome.failure}",
-        number=outcome.number,
-    )
+    """
+    await sql.execute(connection, query, id=volume_id, writer_id=sandbox_id, outcome=outcome, failure=failure)
 
 
 async def list_deleted_ids(connection: Connection) -> list[str]:

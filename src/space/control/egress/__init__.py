@@ -1,1 +1,1 @@
-"""The control plane's side of egress: the keyring, and keeping the gateways up to date."""
+"""Keeps the gateways up to date with policies and secrets, and collects their logs."""

@@ -3,13 +3,12 @@
 import asyncio
 import logging
 import zlib
-from collections.abc import Callable
 from contextlib import closing, suppress
+from dataclasses import dataclass
 from weakref import WeakValueDictionary
 
 from space.control.db import egress_events, egress_profiles, node_assignments, sandboxes, secrets
 from space.control.db.database import Database
-from space.control.egress.keyring import Keyring
 from space.control.fleet import ConnectedNode
 from space.control.records.sandboxes import SandboxRecord
 from space.model.egress.policy import CLOSED
@@ -36,22 +35,16 @@ _RETRY_AFTER_S = 0.25
 logger = logging.getLogger(__name__)
 
 
+@dataclass
 class Gateway:
     """Any api may send it a change. It loses its state at a restart, so the node's api resends that."""
 
-    def __init__(
-        self,
-        node: ConnectedNode,
-        settings: Settings,
-        database: Database,
-        keyring: Callable[[], Keyring],
-        tasks: Tasks,
-    ) -> None:
-        self._node = node
-        self._settings = settings
-        self._database = database
-        self._keyring = keyring
-        self._tasks = tasks
+    _node: ConnectedNode
+    _settings: Settings
+    _database: Database
+    _tasks: Tasks
+
+    def __post_init__(self) -> None:
         self._clients: dict[str, GatewayClient] = {}
         self._followers: dict[str, asyncio.Task[None]] = {}
         self._owners = 0
@@ -101,8 +94,7 @@ class Gateway:
         """
         for key in self._keys():
             await self._connect(key)
-        async with self._database.connection() as connection:
-            live = await node_assignments.list_live(connection, self._node.name)
+        live = await self._database.run(node_assignments.list_live, self._node.name)
         failure = None
         for sandbox in live:
             try:
@@ -198,17 +190,9 @@ class Gateway:
             revision = await sandboxes.next_grant_revision(connection)
             stored = await sandboxes.find_policy(connection, sandbox.id)
             policy = stored.parse() if stored else CLOSED
-            names = policy.secret_names
-            allow_lists = (
-                await egress_profiles.get_allow_lists(connection, named)
-                if (named := policy.egress.profiles)
-                else {}
-            )
-            granted = (
-                await secrets.decrypt_for_sandbox(connection, self._keyring(), sandbox, names)
-                if names
-                else {}
-            )
+            names, profiles = policy.secret_names, policy.egress.profiles
+            allow_lists = await egress_profiles.get_allow_lists(connection, profiles) if profiles else {}
+            granted = await secrets.decrypt_for_sandbox(connection, sandbox, names) if names else {}
         return SandboxGrant(sandbox.id, revision, stored.document if stored else None, granted, allow_lists)
 
     async def _connect(self, key: str) -> GatewayClient:
@@ -231,9 +215,7 @@ class Gateway:
                         await self._collect(client)
                     except GatewayUnreachable:
                         raise
-                    except (
-                        ServiceUnavailable
-                    ):  # The database is unavailable, and the gateway keeps the batch.
+                    except ServiceUnavailable:  # The database is unavailable. The gateway keeps the batch.
                         await asyncio.sleep(1)
                     if self._settings.gateway_separates_organizations and not await client.call(
                         ListSandboxes()

@@ -8,7 +8,6 @@ from uuid import UUID
 from space.control.db import sandboxes
 from space.control.db.database import Connection, Database
 from space.control.egress.gateway import Gateway
-from space.control.egress.keyring import Keyring
 from space.control.fleet import ConnectedNode, Fleet
 from space.control.records.sandboxes import SandboxRecord
 from space.model.errors import Conflict, ServiceUnavailable
@@ -24,15 +23,11 @@ class Gateways:
         self._tasks = tasks
         self._of_node: dict[ConnectedNode, Gateway] = {}
 
-    def keyring(self) -> Keyring:
-        """Reads the file each time, so that a rotation needs no restart."""
-        return Keyring.read(self._settings.installation.keyring_file)
-
     def of(self, node: ConnectedNode) -> Gateway:
         if node not in self._of_node:
             for removed in self._of_node.keys() - self._fleet.nodes.values():
                 self._of_node.pop(removed).close()
-            self._of_node[node] = Gateway(node, self._settings, self._database, self.keyring, self._tasks)
+            self._of_node[node] = Gateway(node, self._settings, self._database, self._tasks)
         return self._of_node[node]
 
     async def grant(self, sandbox: SandboxRecord) -> None:
@@ -51,8 +46,7 @@ class Gateways:
 
     async def _grant_all(self, find: Callable[[Connection], Awaitable[list[SandboxRecord]]]) -> None:
         try:
-            async with self._database.connection() as connection:
-                users = await find(connection)
+            users = await self._database.run(find)
             outcomes = await asyncio.gather(*map(self.grant, users), return_exceptions=True)
             for failure in filter(None, outcomes):
                 raise failure

@@ -9,20 +9,18 @@ import logging
 import math
 import time
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from space.control.activity import ActivityTracker
 from space.control.db import idempotency, leases, notify, operations
 from space.control.db.database import Database
-from space.control.egress.gateways import Gateways
 from space.control.fleet import Fleet
+from space.control.loops import logging_failure
 from space.control.notifications import Notifications
 from space.control.reconciler import telemetry
-from space.control.reconciler.actions import Actions
+from space.control.reconciler.executor import OperationExecutor
 from space.control.records.leases import OperationLease, Outcome
 from space.control.records.operations import OperationRecord
 from space.control.records.volumes import VolumeUnsaved
-from space.control.scheduler.placer import Placer
 from space.model.errors import CapacityUnavailable, FailedPrecondition, ServiceUnavailable, SpaceError
 from space.model.lifecycle import TRANSITIONS, OperationKind, State
 from space.tasks import Tasks
@@ -36,23 +34,17 @@ REFUSALS = (CapacityUnavailable, FailedPrecondition)
 logger = logging.getLogger(__name__)
 
 
+@dataclass
 class Reconciler:
-    def __init__(
-        self,
-        database: Database,
-        fleet: Fleet,
-        placer: Placer,
-        gateways: Gateways,
-        notifications: Notifications,
-        activity: ActivityTracker,
-        tasks: Tasks,
-    ) -> None:
-        self._database = database
-        self._fleet = fleet
-        self._notifications = notifications
-        self._tasks = tasks
-        self._actions = Actions(database, fleet, placer, gateways, notifications, activity, tasks, self.drive)
+    _database: Database
+    _fleet: Fleet
+    _executor: OperationExecutor
+    _notifications: Notifications
+    _tasks: Tasks
+
+    def __post_init__(self) -> None:
         self._leases: dict[str, OperationLease] = {}
+        self._executor.drive = self.drive
 
     def drive(self, sandbox_id: str, lease: OperationLease | None = None) -> None:
         """Runs the sandbox's operations in the background, unless another reconciler has its lease."""
@@ -62,7 +54,7 @@ class Reconciler:
 
     def dispatch(self, operation: OperationRecord) -> None:
         if operation.kind == OperationKind.DELETE:
-            self._actions.queue.abandon(operation.sandbox_id)
+            self._executor.queue.abandon(operation.sandbox_id)
         self.drive(operation.sandbox_id)
 
     async def run(self) -> None:
@@ -71,17 +63,13 @@ class Reconciler:
                 self._database.listen(notify.OPERATION_WANTED, self.drive), "data planes' wakes"
             )
         while True:
-            try:
+            with logging_failure("the sweep failed"):
                 async with self._database.connection() as connection:
                     if self._leases:
                         for deleted_id in await leases.renew(connection, list(self._leases.values())):
-                            self._actions.queue.abandon(deleted_id)
+                            self._executor.queue.abandon(deleted_id)
                     for sandbox_id in await leases.list_unclaimed(connection):
                         self.drive(sandbox_id)
-            except ServiceUnavailable:
-                pass
-            except Exception:
-                logger.exception("the sweep failed")
             await asyncio.sleep(_SWEEP_EVERY_S)
 
     def _track(self, lease: OperationLease) -> None:
@@ -119,8 +107,7 @@ class Reconciler:
         except Exception:
             logger.exception("operation %s failed", lease.operation.id)
             return await self._fail(lease, SpaceError("the operation failed; the api's log has the details"))
-        async with self._database.connection() as connection:
-            ended = await leases.finish(connection, lease, TRANSITIONS[lease.kind].target, outcome, None)
+        ended = await self._database.run(leases.finish, lease, TRANSITIONS[lease.kind].target, outcome, None)
         if lease.kind != OperationKind.CREATE:
             self._observe(lease)
         return ended
@@ -134,11 +121,11 @@ class Reconciler:
         deadline = math.inf
         while time.monotonic() < deadline:
             with suppress(ServiceUnavailable):
-                return await self._actions.execute(lease)
+                return await self._executor.execute(lease)
             deadline = min(deadline, time.monotonic() + _RETRY_FOR_S)
             await asyncio.sleep(0.25)
             lease = replace(lease, is_retry=True)
-        return await self._actions.execute(lease)
+        return await self._executor.execute(lease)
 
     async def _fail(self, lease: OperationLease, error: SpaceError) -> OperationRecord | None:
         """Fails the operation. The sandbox returns to its earlier state; the observer corrects that if need
@@ -176,5 +163,4 @@ class RemoteDriver:
 
     async def _notify(self, sandbox_id: str) -> None:
         with suppress(ServiceUnavailable):
-            async with self._database.connection() as connection:
-                await notify.send(connection, notify.OPERATION_WANTED, sandbox_id)
+            await self._database.run(notify.send, notify.OPERATION_WANTED, sandbox_id)

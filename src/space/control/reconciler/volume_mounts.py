@@ -51,7 +51,7 @@ class VolumeMounts:
             return
         is_outdated = any(mount.is_outdated for mount in written)
         fallback = last.ref if last and last.is_ready and not is_outdated else None
-        node, cause = await self._placer.current_node(lease), lease.operation.arguments.cause
+        node, cause = await self._placer.current_node(lease), lease.cause
         lost = SavedVolume(None, f"its writer's node, {lease.location.node}, was lost")
         try:
             if node or not lease.location.node:

@@ -1,10 +1,13 @@
-"""The identity that a request acts for."""
+"""What a request brings: the identity that it acts for, its idempotency key, and the page that it wants."""
 
 from dataclasses import dataclass
 from uuid import UUID
 
 from space.model.errors import Forbidden
 from space.model.tenancy import Role
+
+LAST_ID = "~"
+"""Sorts after every id, so a listing that goes from newest to oldest starts here."""
 
 
 @dataclass(frozen=True)
@@ -58,3 +61,18 @@ class IdempotencyKey:
     route: str
     text: str
     request_digest: str
+
+
+@dataclass
+class PageRequest:
+    limit: int
+    last_id: str | None = None
+    """That of the previous page's last row."""
+
+    @property
+    def after(self) -> str:
+        return self.last_id or ""
+
+    @property
+    def before(self) -> str:
+        return self.last_id or LAST_ID

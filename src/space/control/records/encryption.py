@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 from uuid import UUID
 
-from space.control.egress.keyring import Keyring
+from space.control.keyring import Keyring
 from space.model.errors import KeyMissing
 
 EVERYONE = UUID(int=0)

@@ -1,7 +1,6 @@
 """The error of a failed operation or build."""
 
-from dataclasses import asdict, dataclass
-from typing import Any, Self
+from dataclasses import dataclass, field
 
 from space.model.errors import SpaceError
 
@@ -11,16 +10,7 @@ class ErrorRecord:
     code: str
     message: str
     retryable: bool
-    details: dict[str, str]
-
-    @classmethod
-    def decode(cls, stored: dict[str, Any]) -> Self:
-        details = {item["key"]: item["value"] for item in stored.get("details", ())}
-        return cls(stored["code"], stored["message"], stored["retryable"], details)
-
-    def encode(self) -> dict[str, Any]:
-        details = [{"key": key, "value": value} for key, value in self.details.items()]
-        return asdict(self) | {"details": details}
+    details: list[dict[str, str]] = field(default_factory=list)
 
     def to_exception(self) -> SpaceError:
-        return SpaceError.from_json(self.encode())
+        return SpaceError.from_json(vars(self))

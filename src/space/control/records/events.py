@@ -38,6 +38,15 @@ class EgressEventRecord:
 
 
 @dataclass(frozen=True)
+class EgressFilter:
+    caller: Caller
+    sandbox_id: str | None = None
+    is_allowed: bool | None = None
+    after: int = 0
+    is_newest_first: bool = False
+
+
+@dataclass(frozen=True)
 class DeniedDestination:
     name: str | None
     address: str | None

@@ -9,6 +9,7 @@ from uuid import UUID
 
 from space.control.records.errors import ErrorRecord
 from space.control.records.sandboxes import SandboxRecord
+from space.model.ids import IdKind
 from space.model.lifecycle import TRANSITIONS, OperationKind, OperationState, State
 from space.model.runtimes import Isolation, RuntimeInfo
 from space.rpc.worker.messages import DiskSource, StartPath
@@ -25,7 +26,7 @@ class OperationCause(StrEnum):
     DRAIN = "drain"
     EVICTION = "eviction"
     SHUTDOWN = "shutdown"
-    # The activity that woke the sandbox, as in `Source`.
+    # The activity that woke the sandbox, as in `ActivitySource`.
     ACCESS = "access"
     COMMAND = "command"
 
@@ -104,6 +105,18 @@ class ResultRecord:
 
     def encode(self) -> dict[str, Any]:
         return {"state": self.state, "controller_response": self.details.encode()}
+
+
+@dataclass(frozen=True)
+class NewOperation:
+    kind: OperationKind
+    arguments: OperationArguments = field(default_factory=OperationArguments)
+    snapshot_id: str | None = None
+    """The snapshot to restore."""
+    snapshot_name: str | None = None
+    """For the snapshot that a checkpoint makes."""
+    batch_id: str | None = None
+    id: str = field(default_factory=IdKind.OPERATION.new)
 
 
 @dataclass(frozen=True)

@@ -1,21 +1,22 @@
 """Sandboxes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Self
 from uuid import UUID
 
-from space.control.egress.keyring import Keyring
+from space.control.keyring import Keyring
 from space.control.records.callers import Caller
 from space.control.records.e2b import E2bSettings
 from space.control.records.encryption import ENV, Encrypted
 from space.model import lifecycle
 from space.model.deadlines import Deadline
 from space.model.egress.policy import Policy
-from space.model.idle import DEFAULT_IDLE_POLICY, IdlePolicy, Source
+from space.model.idle import DEFAULT_IDLE_POLICY, ActivitySource, IdlePolicy
 from space.model.lifecycle import OperationKind, State
 from space.model.runtimes import Isolation, RuntimeInfo
-from space.model.shape import Shape
+from space.model.shape import ResourceRequest, Shape
 from space.rpc.worker.messages import MachineSpec
 
 Metadata = dict[str, str | int | bool]
@@ -42,6 +43,9 @@ class StoredPolicy:
     def decode(cls, stored: dict[str, Any]) -> Self:
         return cls(stored)
 
+    def encode(self) -> dict[str, Any]:
+        return self.document
+
     def parse(self) -> Policy:
         return Policy.model_validate(self.document)
 
@@ -55,8 +59,7 @@ class SandboxConfig:
     runtime: str
     isolation: Isolation
     environment: str
-    requested: dict[str, int]
-    """The fields of a Shape that the caller gave."""
+    requested: ResourceRequest
     vcpu: int
     memory_mib: int
     disk_mib: int
@@ -87,7 +90,7 @@ class NewSandboxRecord:
     metadata: Metadata = field(default_factory=dict)
     network_policy: StoredPolicy | None = None
     idle_policy: IdlePolicy | None = None
-    ends_at: datetime | None = None
+    lifetime_ends_at: datetime | None = None
     snapshot_id: str | None = None
     deadline: Deadline | None = None
     e2b: E2bSettings | None = None
@@ -112,9 +115,9 @@ class SandboxRecord(SandboxConfig):
     updated_at: datetime
     accessed_at: datetime
     commanded_at: datetime
-    ends_at: datetime | None
-    """The end of its maximum lifetime."""
+    lifetime_ends_at: datetime | None
     deadline: Deadline | None
+    """The timeout of a sandbox that was created through the E2B API."""
     deadline_at: datetime | None
     e2b: E2bSettings | None
     node: str | None
@@ -150,8 +153,8 @@ class SandboxRecord(SandboxConfig):
         return self.network_policy.parse().secret_names if self.network_policy else set()
 
     @property
-    def active_at(self) -> dict[Source, datetime]:
-        return {Source.ACCESS: self.accessed_at, Source.COMMAND: self.commanded_at}
+    def active_at(self) -> dict[ActivitySource, datetime]:
+        return {ActivitySource.ACCESS: self.accessed_at, ActivitySource.COMMAND: self.commanded_at}
 
     def variables(self, keyring: Keyring) -> dict[str, str]:
         return dict(ENV.decrypt(keyring, self.organization_id, self.env))
@@ -162,6 +165,17 @@ class SandboxRecord(SandboxConfig):
         if state not in states:
             message = ": ".join(filter(None, (f"the sandbox is {state}", why or self.failure)))
             raise lifecycle.conflict(message, "sandbox_not_running", state, self.id)
+
+
+@dataclass(frozen=True)
+class SandboxFilter:
+    states: Sequence[State] = ()
+    metadata: Sequence[tuple[str, str]] = ()
+    name: str | None = None
+    # Only E2B's listing has these. A template with no tag matches any tag.
+    templates: list[str] | None = None
+    since: datetime | None = None
+    is_oldest_first: bool = False
 
 
 def metadata_as_text(metadata: Metadata) -> dict[str, str]:

@@ -1,5 +1,6 @@
-"""Secrets. A record holds its value only in encrypted form."""
+"""Secrets. A stored one holds its value only in encrypted form."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from uuid import UUID
@@ -18,6 +19,17 @@ class SecretLocation:
     def context(self) -> str:
         """The associated data of the value's encryption."""
         return f"{self.organization_id}/{self.project_id}/{self.sandbox_id}/{self.name}"
+
+
+@dataclass(frozen=True)
+class SecretValue:
+    """What to store. None keeps what was stored, and a rate limit of 0 removes it."""
+
+    value: str = field(repr=False)
+    hosts: Sequence[str] | None = None
+    headers: Sequence[str] | None = None
+    per_minute: int | None = None
+    metadata: dict[str, str] | None = None
 
 
 @dataclass(frozen=True)

@@ -74,10 +74,7 @@ class DirectScheduler:
         async def pools_on(node: ConnectedNode) -> list[tuple[object, PoolState]]:
             with suppress(SpaceError):
                 described = await node.worker.call(calls.Describe())
-                runtimes = {
-                    runtime_info.environment: runtime_info.runtime
-                    for runtime_info in described.runtimes.offers
-                }
+                runtimes = {offer.environment: offer.runtime for offer in described.runtimes.offers}
                 return [
                     ((state.spec.template, runtimes.get(state.spec.environment), state.spec.shape), state)
                     for state in described.pools

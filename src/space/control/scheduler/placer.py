@@ -58,10 +58,8 @@ class Placer:
                 refusals[placement.node.name], stays = refusal, False
             await self.unplace(lease)
         if lost and not location.node:  # So that its frozen machine still counts, if that node comes back.
-            async with self._database.connection() as connection:
-                location.node = (
-                    lost if await node_assignments.reassign_to_lost(connection, lease.sandbox, lost) else None
-                )
+            is_still_lost = await self._database.run(node_assignments.reassign_to_lost, lease.sandbox, lost)
+            location.node = lost if is_still_lost else None
         raise max(refusals.values(), key=lambda refusal: refusal.retryable)
 
     async def current_node(self, lease: OperationLease) -> ConnectedNode | None:
@@ -101,8 +99,7 @@ class Placer:
         """Call it before the node gets the snapshot, so that no copy is missed when that is deleted."""
         known = snapshot.nodes if snapshot.digest else snapshot.nodes[-1:]
         if node.name not in known and not self._fleet.single_node:
-            async with self._database.connection() as connection:
-                await snapshots.add_node(connection, snapshot.id, node.name)
+            await self._database.run(snapshots.add_node, snapshot.id, node.name)
 
     async def _assign(self, lease: OperationLease, placement: Placement) -> None:
         """Assigns the sandbox to its new node. It leaves the previous one only now that it has somewhere to
@@ -113,8 +110,9 @@ class Placer:
             await self.unplace(lease)
         # In a cluster even if nothing changes: that node may never hear that we have been overtaken.
         if not self._fleet.single_node or not location.node:
-            async with self._database.connection() as connection:
-                await node_assignments.assign(connection, lease.sandbox, placement.node.name, placement.pod)
+            await self._database.run(
+                node_assignments.assign, lease.sandbox, placement.node.name, placement.pod
+            )
             location.node, location.pod = placement.node.name, placement.pod
 
 

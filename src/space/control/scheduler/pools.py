@@ -14,7 +14,7 @@ from space.model import tenancy
 from space.model.errors import HostError, ServiceUnavailable, SpaceError
 from space.model.object_keys import ObjectKeys
 from space.model.runtimes import RuntimeInfo
-from space.model.shape import Shape, shape_for
+from space.model.shape import ResourceRequest, Shape, shape_for
 from space.settings import PoolSetting, Settings
 
 logger = logging.getLogger(__name__)
@@ -60,8 +60,7 @@ async def wanted_pools(
     database: Database, fleet: Fleet, settings: Settings, *, is_strict: bool = False
 ) -> list[WantedPool]:
     """Skips pools whose template or runtime is missing. With `is_strict`, one from the settings raises."""
-    async with database.connection() as connection:
-        entries = deduplicate(await list_entries(connection, fleet, settings))
+    entries = deduplicate(await database.run(list_entries, fleet, settings))
     for entry in entries:
         if isinstance(error := entry.outcome, SpaceError):
             if is_strict and not entry.id:
@@ -110,7 +109,8 @@ async def resolve(
     digest, manifest = await templates.resolve(connection, setting.template, owner)
     is_own = not await templates.filter_shared(connection, [digest])
     keys = keyring_of(connection).object_keys(owner) if is_own else None
-    return WantedPool(digest, runtime_info, shape_for(manifest, setting.resources), setting.size, keys)
+    shape = shape_for(manifest, ResourceRequest(**setting.resources))
+    return WantedPool(digest, runtime_info, shape, setting.size, keys)
 
 
 @lru_cache(maxsize=64)

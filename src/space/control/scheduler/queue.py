@@ -2,11 +2,11 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from typing import TypeVar
 
+from space.control.loops import wait_set
 from space.control.notifications import ANYTHING, Notifications
 from space.control.records.operations import OperationRecord
 from space.model import limits
@@ -53,9 +53,7 @@ class Queue:
                         await subscription.wait(min(_RETRY_EVERY_S, _left_s(deadline)))
                 else:
                     waiter.is_first.clear()
-                    with suppress(TimeoutError):
-                        async with asyncio.timeout(_left_s(deadline)):
-                            await waiter.is_first.wait()
+                    await wait_set(waiter.is_first, _left_s(deadline))
                 if _left_s(deadline) <= 0:
                     raise CapacityUnavailable(f"there was no room within queue_timeout: {why}")
             raise CapacityUnavailable("the sandbox was deleted while it waited for room")

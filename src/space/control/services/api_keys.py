@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from datetime import datetime
 from uuid import UUID
 
+from space.control.audit_log import AuditSubject
 from space.control.db import api_keys, organizations
 from space.control.notifications import Notifications, Subscription
 from space.control.records.callers import Caller
 from space.control.records.tenancy import KEY_REVOKED, ApiKeyRecord
 from space.control.services.base import Service, query
 from space.control.services.tenancy import TenancyService, revoke_key
-from space.control.tenancy.audit_log import AuditSubject
 from space.model.errors import Forbidden
 from space.model.tenancy import Role
 
@@ -64,8 +64,7 @@ class ApiKeyService(Service):
 
     async def create_sign_in_code(self, caller: Caller) -> tuple[str, datetime]:
         caller.require_api_key()
-        async with self._database.connection() as connection:
-            return await api_keys.insert_sign_in_code(connection, caller)
+        return await self._database.run(api_keys.insert_sign_in_code, caller)
 
     async def sign_out(self, caller: Caller) -> None:
         if caller.is_console:

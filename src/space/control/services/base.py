@@ -25,7 +25,6 @@ def query(
     """Makes a service method of a query that needs neither a transaction nor a further rule."""
 
     async def method(service: Service, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        async with service._database.connection() as connection:
-            return await function(connection, *args, **kwargs)
+        return await service._database.run(function, *args, **kwargs)
 
     return method

@@ -37,29 +37,23 @@ class BuildStepRouter:
 
     async def flatten(self, owner: UUID, stack: list[str]) -> BuiltTemplate:
         node = await self._with(self._ranked(owner)[0], owner, stack)
-        return await self._shared(node, owner, await node.worker.call(calls.FlattenLayers(owner, stack)))
+        return await self._build(node, owner, calls.FlattenLayers(owner, stack))
 
     async def import_archive(self, owner: UUID, blob: str) -> BuiltTemplate:
         node = await self._with(self._ranked(owner)[0], owner, [blob])
-        return await self._shared(node, owner, await node.worker.call(calls.ImportArchive(owner, blob)))
+        return await self._build(node, owner, calls.ImportArchive(owner, blob))
 
     async def export(self, owner: UUID, sandbox_id: str, directory: str) -> BuiltTemplate:
         node = await self._fleet.node_of(sandbox_id)
-        return await self._shared(
-            node, owner, await node.worker.call(calls.ExportDirectory(owner, sandbox_id, directory))
-        )
+        return await self._build(node, owner, calls.ExportDirectory(owner, sandbox_id, directory))
 
     async def export_clone(self, owner: UUID, sandbox_id: str) -> BuiltTemplate:
         node = await self._fleet.node_of(sandbox_id)
-        return await self._shared(node, owner, await node.worker.call(calls.ExportClone(owner, sandbox_id)))
+        return await self._build(node, owner, calls.ExportClone(owner, sandbox_id))
 
     async def configure(self, owner: UUID, template: str, manifest: Manifest) -> BuiltTemplate:
         node = self._ranked(template)[0]
-        return await self._shared(
-            node,
-            owner,
-            await node.worker.call(calls.ConfigureTemplate(template, manifest, self._keys(owner))),
-        )
+        return await self._build(node, owner, calls.ConfigureTemplate(template, manifest, self._keys(owner)))
 
     async def select(self, owner: UUID, source: str, is_template: bool, selector: Selector) -> SelectedFiles:
         node = await self._with(self._ranked(owner)[0], owner, [] if is_template else [source])
@@ -112,7 +106,11 @@ class BuildStepRouter:
                     await node.worker.put_blob(owner, parts)
         return node
 
-    async def _shared(self, node: ConnectedNode, owner: UUID, made: BuiltTemplate) -> BuiltTemplate:
+    async def _build(
+        self, node: ConnectedNode, owner: UUID, call: calls.WorkerCall[BuiltTemplate]
+    ) -> BuiltTemplate:
+        """In a cluster, the template then goes to the object store, where every node finds it."""
+        made = await node.worker.call(call)
         if not self._fleet.single_node:
             await node.worker.call(calls.StoreTemplate(made.digest, self._keys(owner)))
         return made

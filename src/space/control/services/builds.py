@@ -17,7 +17,7 @@ from space.control.db import (
 )
 from space.control.notifications import Notifications
 from space.control.records.builds import BuildRecord, BuildState, PendingBuild, PendingUpload
-from space.control.records.callers import Caller, IdempotencyKey
+from space.control.records.callers import Caller, IdempotencyKey, PageRequest
 from space.control.records.templates import VariantRecord
 from space.control.services.base import Service, query
 from space.control.services.build_steps import BuildStepRouter
@@ -47,8 +47,7 @@ class BuildService(Service):
 
     async def get(self, caller: Caller, build_id: str) -> BuildRecord:
         build_id = IdKind.BUILD.parse(build_id, "build_id")
-        async with self._database.connection() as connection:
-            return await builds.get(connection, caller.organization_id, build_id)
+        return await self._database.run(builds.get, caller.organization_id, build_id)
 
     async def create(
         self, caller: Caller, new: NewBuild, template: str, is_stock: bool, key: IdempotencyKey | None
@@ -117,7 +116,7 @@ class BuildService(Service):
     ) -> PendingBuild:
         """Records a build that starts once its files have been uploaded."""
         async with self._database.connection() as connection:
-            if await snapshots.list_checkpoints(connection, caller, id_or_alias=name, limit=1):
+            if await snapshots.list_checkpoints(connection, caller, PageRequest(1), name):
                 raise InvalidRequest(f"{name} is a snapshot's name; delete that first")
             return await pending_uploads.insert_build(
                 connection, caller.organization_id, name, tags, resources
@@ -126,8 +125,7 @@ class BuildService(Service):
     async def announce_upload(self, caller: Caller, key: str) -> tuple[PendingUpload, bool]:
         """Returns the upload, and whether a node has its content already."""
         owner = caller.organization_id
-        async with self._database.connection() as connection:
-            upload = await pending_uploads.upsert_upload(connection, owner, key)
+        upload = await self._database.run(pending_uploads.upsert_upload, owner, key)
         return upload, bool(upload.digest and await self._build_steps.has_blob(owner, upload.digest))
 
     async def upload(self, caller: Caller, parts: AsyncIterable[bytes]) -> str:
@@ -136,5 +134,4 @@ class BuildService(Service):
 
     async def upload_announced(self, upload: PendingUpload, parts: AsyncIterable[bytes]) -> None:
         digest = await self._build_steps.put_blob(upload.organization_id, parts)
-        async with self._database.connection() as connection:
-            await pending_uploads.update_digest(connection, upload, digest)
+        await self._database.run(pending_uploads.update_digest, upload, digest)

@@ -1,16 +1,24 @@
-"""All the services of one process. `space.control.bootstrap` builds them."""
+"""Builds all the services of one process."""
 
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
 
+from space.control.activity import ActivityTracker
+from space.control.audit_log import AuditLog
+from space.control.cluster.membership import Membership
 from space.control.controllers.build_recovery import BuildRecovery
+from space.control.controllers.garbage import GarbageCollector
+from space.control.db.database import Database
+from space.control.egress.gateways import Gateways
+from space.control.fleet import Fleet
 from space.control.gauges import Gauges
+from space.control.notifications import Notifications
+from space.control.scheduler.interface import Scheduler
 from space.control.services.api_keys import ApiKeyService
+from space.control.services.base import Driver
 from space.control.services.build_steps import BuildStepRouter
 from space.control.services.builds import BuildService
 from space.control.services.egress import EgressService
 from space.control.services.events import EventService
-from space.control.services.garbage import GarbageService
 from space.control.services.guests import GuestService
 from space.control.services.lifecycle import LifecycleService
 from space.control.services.nodes import NodeService
@@ -26,33 +34,55 @@ from space.control.services.tenancy import TenancyService
 from space.control.services.tokens import TokenService
 from space.control.services.volume_files import VolumeFileService
 from space.control.services.volumes import VolumeService
-from space.control.tenancy.audit_log import AuditLog
+from space.model.mirrors import Mirrors
+from space.settings import Settings
 
 
-@dataclass(frozen=True)
 class Services:
-    sandboxes: SandboxService
-    lifecycle: LifecycleService
-    operations: OperationService
-    events: EventService
-    guests: GuestService
-    sessions: SessionService
-    ports: PortService
-    snapshots: SnapshotService
-    volumes: VolumeService
-    volume_files: VolumeFileService
-    templates: TemplateService
-    builds: BuildService
-    build_steps: BuildStepRouter
-    build_recovery: BuildRecovery
-    secrets: SecretService
-    egress: EgressService
-    tenancy: TenancyService
-    api_keys: ApiKeyService
-    tokens: TokenService
-    audit_log: AuditLog
-    nodes: NodeService
-    pools: PoolService
-    garbage: GarbageService
-    gauges: Gauges
-    readiness_checks: dict[str, Callable[[], Awaitable[object]]]
+    def __init__(
+        self,
+        database: Database,
+        settings: Settings,
+        notifications: Notifications,
+        activity: ActivityTracker,
+        fleet: Fleet,
+        driver: Driver,
+        gateways: Gateways,
+        membership: Membership | None = None,
+        scheduler: Scheduler | None = None,
+        garbage: GarbageCollector | None = None,
+    ) -> None:
+        """A data plane has none of the last three, and a single host no membership."""
+        self.notifications = notifications
+        self.garbage = garbage
+        self.audit_log = AuditLog(database)
+        self.egress = EgressService(
+            database, gateways, settings.egress_limits, settings.package_mirrors or Mirrors()
+        )
+        self.sandboxes = SandboxService(database, fleet, driver, self.egress, settings.runtime_alias)
+        self.lifecycle = LifecycleService(database, fleet, driver, self.egress, settings.runtime_alias)
+        self.operations = OperationService(database, notifications)
+        self.events = EventService(database, notifications)
+        self.guests = GuestService(database, fleet, driver, notifications, activity)
+        self.sessions = SessionService(database, notifications, self.sandboxes, self.guests)
+        self.ports = PortService(database, notifications, self.sandboxes)
+        self.snapshots = SnapshotService(database, notifications)
+        self.volumes = VolumeService(database, notifications)
+        self.volume_files = VolumeFileService(
+            database, self.sandboxes, self.lifecycle, self.operations, self.guests
+        )
+        self.build_steps = BuildStepRouter(database, fleet)
+        self.templates = TemplateService(database, notifications, self.build_steps, settings.default_registry)
+        self.builds = BuildService(database, notifications, self.build_steps)
+        self.build_recovery = BuildRecovery(database, self.lifecycle, driver.drive)
+        self.secrets = SecretService(database, gateways, self.sandboxes)
+        self.tenancy = TenancyService(database, self.audit_log)
+        self.api_keys = ApiKeyService(database, notifications, self.tenancy)
+        self.tokens = TokenService(database)
+        self.nodes = NodeService(database, fleet, membership)
+        self.pools = PoolService(database, fleet, scheduler, settings)
+        self.gauges = Gauges(database, fleet, scheduler, settings)
+        self.readiness_checks: dict[str, Callable[[], Awaitable[object]]] = {"database": database.now}
+        # A cluster's nodes do not count: they could not join through an api that waited for them.
+        if fleet.single_node:
+            self.readiness_checks["worker"] = fleet.records

@@ -9,7 +9,7 @@ from space.control.db import egress_events, egress_profiles, sandboxes
 from space.control.db.database import Connection
 from space.control.egress.gateways import Gateways
 from space.control.records.callers import Caller
-from space.control.records.events import DeniedDestination, EgressEventRecord
+from space.control.records.events import DeniedDestination, EgressEventRecord, EgressFilter
 from space.control.services.base import Service
 from space.model.egress.decision import ConnectionTarget, decide
 from space.model.egress.destinations import Destination
@@ -27,8 +27,7 @@ class EgressService(Service):
     mirrors: Mirrors
 
     async def admit(self, policy: Policy) -> None:
-        async with self._database.connection() as connection:
-            await self.admit_in(connection, policy)
+        await self._database.run(self.admit_in, policy)
 
     async def admit_in(self, connection: Connection, policy: Policy) -> None:
         """Refuses a policy that exceeds the operator's limits, within another service's transaction."""
@@ -36,52 +35,29 @@ class EgressService(Service):
         (self.limits if has_all else await self._read_limits(connection)).admit(policy)
 
     async def list_profiles(self) -> Mapping[str, Sequence[Destination]]:
-        async with self._database.connection() as connection:
-            return (await self._read_limits(connection)).profiles
+        return (await self._database.run(self._read_limits)).profiles
 
     async def set_profile(self, name: str, allow: list[Destination]) -> None:
         self._require_not_a_setting(name)
         self.limits.admit(CLOSED.with_allowed(allow))
-        async with self._database.connection() as connection:
-            await egress_profiles.upsert(connection, name, allow)
+        await self._database.run(egress_profiles.upsert, name, allow)
         await self._gateways.grant_users_of_profile(name)
 
     async def delete_profile(self, name: str) -> None:
         self._require_not_a_setting(name)
-        async with self._database.connection() as connection:
-            await egress_profiles.delete(connection, name)
+        await self._database.run(egress_profiles.delete, name)
         await self._gateways.grant_users_of_profile(name)
 
-    async def list_events(
-        self,
-        caller: Caller,
-        sandbox_id: str | None,
-        *,
-        is_allowed: bool | None,
-        after: int,
-        last_id: int,
-        is_newest_first: bool,
-        limit: int,
-    ) -> list[EgressEventRecord]:
-        """`last_id` is that of the previous page's last event, or 0."""
-        await self._gateways.collect(sandbox_id)
-        async with self._database.connection() as connection:
-            return await egress_events.list_page(
-                connection,
-                caller,
-                sandbox_id=sandbox_id,
-                is_allowed=is_allowed,
-                after=after if is_newest_first else max(after, last_id),
-                before=last_id if is_newest_first else 0,
-                is_newest_first=is_newest_first,
-                limit=limit,
-            )
+    async def list_events(self, wanted: EgressFilter, last_id: int, limit: int) -> list[EgressEventRecord]:
+        await self._gateways.collect(wanted.sandbox_id)
+        return await self._database.run(egress_events.list_page, wanted, last_id, limit)
 
     async def list_denied(self, caller: Caller, sandbox_id: str) -> list[DeniedDestination]:
         """Returns the destinations that the sandbox was denied only because no rule allowed them."""
         await self._gateways.collect(sandbox_id)
-        async with self._database.connection() as connection:
-            return await egress_events.list_denied_by_default(connection, caller.organization_id, sandbox_id)
+        return await self._database.run(
+            egress_events.list_denied_by_default, caller.organization_id, sandbox_id
+        )
 
     async def suggest_policy(self, caller: Caller, sandbox_id: str) -> Policy:
         """Returns the sandbox's policy, plus the denied destinations that the operator's limits allow."""

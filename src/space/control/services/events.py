@@ -28,8 +28,7 @@ class EventService(Service):
     async def filter_for_sandbox(self, caller: Caller, sandbox_id: str) -> EventFilter:
         """Raises NotFound unless the caller has access to the sandbox, which may be deleted."""
         sandbox_id = parse_sandbox_id(sandbox_id)
-        async with self._database.connection() as connection:
-            await sandboxes.get_policy(connection, caller, sandbox_id)
+        await self._database.run(sandboxes.get_policy, caller, sandbox_id)
         return EventFilter(caller, sandbox_id)
 
     async def follow(

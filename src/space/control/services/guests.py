@@ -11,12 +11,12 @@ from space.control.db import idempotency, operations, sandboxes, templates
 from space.control.fleet import Fleet
 from space.control.notifications import Notifications, Subscription
 from space.control.records.callers import IdempotencyKey
-from space.control.records.operations import OperationArguments, OperationCause, projected_state
+from space.control.records.operations import NewOperation, OperationArguments, OperationCause, projected_state
 from space.control.records.sandboxes import SandboxRecord
 from space.control.services.base import Driver, Service
 from space.model import limits
 from space.model.errors import Conflict, NotReady, SpaceError
-from space.model.idle import Source
+from space.model.idle import ActivitySource
 from space.model.lifecycle import DORMANT, STARTING_STATES, OperationKind, State
 from space.model.template import Manifest, names_image
 from space.rpc.agent.calls import Interrupted
@@ -48,7 +48,7 @@ class GuestService(Service):
         return self._activity.streams_of(sandbox_id)
 
     def record_access(self, sandbox_id: str) -> None:
-        self._activity.record(sandbox_id, Source.ACCESS)
+        self._activity.record(sandbox_id, ActivitySource.ACCESS)
 
     def subscribe(self, sandbox_id: str) -> AbstractContextManager[Subscription]:
         return self._notifications.subscribe(sandbox_id)
@@ -57,14 +57,12 @@ class GuestService(Service):
         return sandbox.variables(self._database.keyring())
 
     async def reload(self, sandbox: SandboxRecord) -> SandboxRecord:
-        async with self._database.connection() as connection:
-            return await sandboxes.get(connection, sandbox.owner, sandbox.id)
+        return await self._database.run(sandboxes.get, sandbox.owner, sandbox.id)
 
     async def manifest(self, sandbox: SandboxRecord) -> Manifest:
-        async with self._database.connection() as connection:
-            return await templates.get_manifest(connection, sandbox.template_digest)
+        return await self._database.run(templates.get_manifest, sandbox.template_digest)
 
-    async def wake_on_use(self, sandbox: SandboxRecord, source: Source) -> SandboxRecord:
+    async def wake_on_use(self, sandbox: SandboxRecord, source: ActivitySource) -> SandboxRecord:
         """Returns the sandbox, running or starting. Raises Conflict if it is neither, and cannot be woken."""
         self._activity.record(sandbox.id, source)
         if sandbox.state in DORMANT and sandbox.desired_state != State.DELETED:
@@ -76,14 +74,8 @@ class GuestService(Service):
                     sandbox.effective_idle_policy.wakes_on(source)
                     or await operations.was_evacuated(connection, sandbox.id)
                 ):
-                    pending.append(
-                        await operations.enqueue(
-                            connection,
-                            sandbox,
-                            OperationKind.WAKE,
-                            OperationArguments(OperationCause(source)),
-                        )
-                    )
+                    wake = NewOperation(OperationKind.WAKE, OperationArguments(OperationCause(source)))
+                    pending.append(await operations.enqueue(connection, sandbox, wake))
             if sandbox.state in DORMANT and projected_state(sandbox, pending) == State.RUNNING:
                 self._reconciler.drive(sandbox.id)
                 last = await self._notifications.wait(pending[-1], limits.DEFAULT_WAIT_S)
@@ -101,7 +93,7 @@ class GuestService(Service):
         return sandbox
 
     async def wait_running(
-        self, sandbox: SandboxRecord, source: Source | None = Source.ACCESS
+        self, sandbox: SandboxRecord, source: ActivitySource | None = ActivitySource.ACCESS
     ) -> SandboxRecord:
         """Waits until the sandbox runs. With no source the access is passive: no activity, and no wake."""
         if source:
@@ -111,7 +103,7 @@ class GuestService(Service):
         return sandbox
 
     async def running_agent(
-        self, sandbox: SandboxRecord, source: Source | None = Source.ACCESS
+        self, sandbox: SandboxRecord, source: ActivitySource | None = ActivitySource.ACCESS
     ) -> AgentClient:
         return self.agent((await self.wait_running(sandbox, source)).id)
 
@@ -119,9 +111,8 @@ class GuestService(Service):
         self, sandbox: SandboxRecord, user: str | None, *, is_passive: bool = False
     ) -> FilesClient:
         """Returns the sandbox's files as a command of that user would see them."""
-        template = await self.manifest(
-            await self.wait_running(sandbox, None if is_passive else Source.ACCESS)
-        )
+        source = None if is_passive else ActivitySource.ACCESS
+        template = await self.manifest(await self.wait_running(sandbox, source))
         return FilesClient(self.agent(sandbox.id), user or template.user, template.cwd)
 
     async def usage(self, sandbox: SandboxRecord) -> list[Sample]:

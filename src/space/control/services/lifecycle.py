@@ -10,7 +10,12 @@ from space.control.db.database import Connection
 from space.control.fleet import Fleet
 from space.control.records.callers import Caller, IdempotencyKey
 from space.control.records.e2b import E2bEgress
-from space.control.records.operations import OperationArguments, OperationRecord, projected_state
+from space.control.records.operations import (
+    NewOperation,
+    OperationArguments,
+    OperationRecord,
+    projected_state,
+)
 from space.control.records.sandboxes import Metadata, SandboxRecord
 from space.control.services.base import Driver, Service
 from space.control.services.egress import EgressService
@@ -26,8 +31,8 @@ from space.model.runtimes import RuntimeInfo
 
 TEMPLATE_DEFAULT: Literal["template default"] = "template default"
 
-_Enqueue = Callable[[Connection, SandboxRecord, str], Awaitable[OperationRecord]]
-"""Queues an operation on a locked sandbox, under the given id."""
+_Enqueue = Callable[[Connection, SandboxRecord, NewOperation], Awaitable[OperationRecord]]
+"""Queues the operation on the locked sandbox. It may first complete it, but must keep its id."""
 
 
 @dataclass(frozen=True)
@@ -48,43 +53,39 @@ class LifecycleService(Service):
     _runtime_aliases: dict[str, str]
 
     async def pause(self, caller: Caller, sandbox_id: str, key: IdempotencyKey | None) -> OperationRecord:
-        return await self._submit(caller, sandbox_id, key, _enqueuer(OperationKind.PAUSE))
+        return await self._submit(caller, sandbox_id, key, NewOperation(OperationKind.PAUSE))
 
     async def suspend(
         self, caller: Caller, sandbox_id: str, key: IdempotencyKey | None, *, needs_processes: bool = False
     ) -> OperationRecord:
         """With `needs_processes`, it fails if only the files can be saved."""
-        return await self._submit(caller, sandbox_id, key, _enqueuer(OperationKind.SUSPEND, needs_processes))
+        arguments = OperationArguments(needs_processes=needs_processes)
+        return await self._submit(caller, sandbox_id, key, NewOperation(OperationKind.SUSPEND, arguments))
 
     async def delete(
         self, caller: Caller, sandbox_id: str, key: IdempotencyKey | None = None
     ) -> OperationRecord:
-        return await self._submit(caller, sandbox_id, key, _enqueuer(OperationKind.DELETE))
+        return await self._submit(caller, sandbox_id, key, NewOperation(OperationKind.DELETE))
 
     async def wake(
         self, caller: Caller, sandbox_id: str, key: IdempotencyKey | None = None
     ) -> OperationRecord:
-        async def enqueue(connection: Connection, sandbox: SandboxRecord, new_id: str) -> OperationRecord:
-            if (
-                sandbox.was_lost
-                and sandbox.snapshot_id
-                and await _projected_state(connection, sandbox) == State.STOPPED
-            ):
-                return await self._recover(connection, sandbox, new_id)
-            return await operations.enqueue(connection, sandbox, OperationKind.WAKE, operation_id=new_id)
+        async def queue(connection: Connection, sandbox: SandboxRecord, new: NewOperation) -> OperationRecord:
+            can_recover = sandbox.was_lost and sandbox.snapshot_id
+            if can_recover and await _projected_state(connection, sandbox) == State.STOPPED:
+                new = replace(await self._recovery(connection, sandbox), id=new.id)
+            return await operations.enqueue(connection, sandbox, new)
 
-        return await self._submit(caller, sandbox_id, key, enqueue)
+        return await self._submit(caller, sandbox_id, key, NewOperation(OperationKind.WAKE), queue)
 
     async def start(
         self, caller: Caller, sandbox_id: str, runtime: str | None = None, key: IdempotencyKey | None = None
     ) -> OperationRecord:
-        async def enqueue(connection: Connection, sandbox: SandboxRecord, new_id: str) -> OperationRecord:
+        async def queue(connection: Connection, sandbox: SandboxRecord, new: NewOperation) -> OperationRecord:
             arguments = OperationArguments(runtime_info=self._choose_runtime(sandbox, runtime))
-            return await operations.enqueue(
-                connection, sandbox, OperationKind.START, arguments, operation_id=new_id
-            )
+            return await operations.enqueue(connection, sandbox, replace(new, arguments=arguments))
 
-        return await self._submit(caller, sandbox_id, key, enqueue)
+        return await self._submit(caller, sandbox_id, key, NewOperation(OperationKind.START), queue)
 
     async def checkpoint(
         self,
@@ -96,39 +97,30 @@ class LifecycleService(Service):
         needs_processes: bool = False,
         is_temporary: bool = False,
     ) -> OperationRecord:
-        async def enqueue(connection: Connection, sandbox: SandboxRecord, new_id: str) -> OperationRecord:
-            operation = await operations.enqueue(
-                connection,
-                sandbox,
-                OperationKind.CHECKPOINT,
-                OperationArguments(needs_processes=needs_processes),
-                operation_id=new_id,
-                snapshot_name=name or new_id.removeprefix("op_"),
-            )
+        async def queue(connection: Connection, sandbox: SandboxRecord, new: NewOperation) -> OperationRecord:
+            named = replace(new, snapshot_name=name or new.id.removeprefix("op_"))
+            operation = await operations.enqueue(connection, sandbox, named)
             if is_temporary:
                 await snapshots.mark_temporary(connection, operation.snapshot_id)
             return operation
 
-        return await self._submit(caller, sandbox_id, key, enqueue)
+        new = NewOperation(OperationKind.CHECKPOINT, OperationArguments(needs_processes=needs_processes))
+        return await self._submit(caller, sandbox_id, key, new, queue)
 
     async def rollback(
         self, caller: Caller, sandbox_id: str, id_or_name: str, key: IdempotencyKey | None
     ) -> OperationRecord:
-        async def enqueue(connection: Connection, sandbox: SandboxRecord, new_id: str) -> OperationRecord:
+        async def queue(connection: Connection, sandbox: SandboxRecord, new: NewOperation) -> OperationRecord:
             snapshot = await snapshots.get(connection, sandbox.owner, id_or_name, sandbox.id)
-            return await operations.enqueue(
-                connection, sandbox, OperationKind.ROLLBACK, operation_id=new_id, snapshot_id=snapshot.id
-            )
+            return await operations.enqueue(connection, sandbox, replace(new, snapshot_id=snapshot.id))
 
-        return await self._submit(caller, sandbox_id, key, enqueue)
+        return await self._submit(caller, sandbox_id, key, NewOperation(OperationKind.ROLLBACK), queue)
 
     async def update(
         self, caller: Caller, sandbox_id: str, change: SandboxUpdate, key: IdempotencyKey | None = None
     ) -> OperationRecord:
-        async def enqueue(connection: Connection, sandbox: SandboxRecord, new_id: str) -> OperationRecord:
-            operation = await operations.enqueue(
-                connection, sandbox, OperationKind.UPDATE, operation_id=new_id
-            )
+        async def queue(connection: Connection, sandbox: SandboxRecord, new: NewOperation) -> OperationRecord:
+            operation = await operations.enqueue(connection, sandbox, new)
             stored = sandbox.network_policy
             if requested := change.network_policy:
                 manifest = await templates.get_manifest(connection, sandbox.template_digest)
@@ -143,7 +135,7 @@ class LifecycleService(Service):
                 )
             return operation
 
-        return await self._submit(caller, sandbox_id, key, enqueue)
+        return await self._submit(caller, sandbox_id, key, NewOperation(OperationKind.UPDATE), queue)
 
     async def set_idle_timeout(
         self, caller: Caller, sandbox_id: str, seconds: float, key: IdempotencyKey | None
@@ -167,8 +159,8 @@ class LifecycleService(Service):
             sandbox = await sandboxes.get(connection, caller, sandbox_id, lock=True)
             state = await _projected_state(connection, sandbox)
             replace(sandbox, state=state).require(State.RUNNING, State.PAUSED)
-            ends_at = sandbox.deadline_at
-            if only_later and (not ends_at or ends_at > datetime.now(UTC) + timedelta(seconds=seconds)):
+            current = sandbox.deadline_at
+            if only_later and (not current or current > datetime.now(UTC) + timedelta(seconds=seconds)):
                 return
             deadline = sandbox.deadline or Deadline(seconds, True)
             await sandboxes.update_deadline(connection, sandbox.id, deadline, seconds)
@@ -204,38 +196,35 @@ class LifecycleService(Service):
         return batch
 
     async def _submit(
-        self, caller: Caller, sandbox_id: str, key: IdempotencyKey | None, enqueue: _Enqueue
+        self,
+        caller: Caller,
+        sandbox_id: str,
+        key: IdempotencyKey | None,
+        new: NewOperation,
+        queue: _Enqueue = operations.enqueue,
     ) -> OperationRecord:
-        sandbox_id, operation_id = parse_sandbox_id(sandbox_id), IdKind.OPERATION.new()
+        sandbox_id = parse_sandbox_id(sandbox_id)
         async with self._database.transaction() as connection:
-            if earlier_id := await idempotency.claim(connection, key, operation_id):
+            if earlier_id := await idempotency.claim(connection, key, new.id):
                 return await operations.get(connection, caller, earlier_id)
             sandbox = await sandboxes.get(connection, caller, sandbox_id, lock=True)
-            operation = await enqueue(connection, sandbox, operation_id)
+            operation = await queue(connection, sandbox, new)
         self._reconciler.dispatch(operation)
         return operation
 
-    async def _recover(self, connection: Connection, sandbox: SandboxRecord, new_id: str) -> OperationRecord:
+    async def _recovery(self, connection: Connection, sandbox: SandboxRecord) -> NewOperation:
         """Rolls back to the last snapshot, unless its processes would write to a volume that is newer."""
         last = await snapshots.find(connection, sandbox.snapshot_id)
         mounts = await volumes.list_attachments(
             connection, sandbox, copied_at=last.created_at if last else None
         )
         if not any(mount.is_outdated for mount in mounts):
-            return await operations.enqueue(
-                connection,
-                sandbox,
-                OperationKind.ROLLBACK,
-                operation_id=new_id,
-                snapshot_id=sandbox.snapshot_id,
-            )
+            return NewOperation(OperationKind.ROLLBACK, snapshot_id=sandbox.snapshot_id)
         arguments = OperationArguments(
             runtime_info=self._choose_runtime(sandbox, None),
             warning="it was started without its processes, since a volume is newer than its snapshot",
         )
-        return await operations.enqueue(
-            connection, sandbox, OperationKind.START, arguments, operation_id=new_id
-        )
+        return NewOperation(OperationKind.START, arguments)
 
     def _choose_runtime(self, sandbox: SandboxRecord, runtime: str | None) -> RuntimeInfo:
         aliases = self._runtime_aliases if runtime else {}
@@ -247,13 +236,6 @@ class LifecycleService(Service):
                 field="runtime",
             )
         return runtime_info
-
-
-def _enqueuer(kind: OperationKind, needs_processes: bool = False) -> _Enqueue:
-    arguments = OperationArguments(needs_processes=needs_processes)
-    return lambda connection, sandbox, new_id: operations.enqueue(
-        connection, sandbox, kind, arguments, operation_id=new_id
-    )
 
 
 async def _projected_state(connection: Connection, sandbox: SandboxRecord) -> State:

@@ -49,8 +49,7 @@ class NodeService(Service):
 
     async def list_statuses(self) -> list[NodeStatus]:
         records = await self._fleet.records()
-        async with self._database.connection() as connection:
-            counts = await node_assignments.count_machines(connection)
+        counts = await self._database.run(node_assignments.count_machines)
         statuses = []
         for record in records:
             node, count = self._fleet.nodes.get(record.name), counts.get(record.name, 0)
@@ -62,8 +61,9 @@ class NodeService(Service):
 
     async def set_scheduling(self, name: str, *, is_cordoned: bool, is_draining: bool) -> NodeStatus:
         self.require_cluster()
-        async with self._database.connection() as connection:
-            await nodes.update_scheduling(connection, name, is_cordoned=is_cordoned, is_draining=is_draining)
+        await self._database.run(
+            nodes.update_scheduling, name, is_cordoned=is_cordoned, is_draining=is_draining
+        )
         for status in await self.list_statuses():
             if status.record.name == name:
                 return status

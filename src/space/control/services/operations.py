@@ -23,19 +23,11 @@ class OperationService(Service):
 
     async def get(self, caller: Caller, operation_id: str) -> OperationRecord:
         operation_id = IdKind.OPERATION.parse(operation_id, "operation_id")
-        async with self._database.connection() as connection:
-            return await operations.get(connection, caller, operation_id)
-
-    async def wait(self, operation: OperationRecord, timeout_s: float | None) -> OperationRecord:
-        """Returns the operation once it has ended, or its current state at the timeout."""
-        return await self._notifications.wait(operation, timeout_s)
-
-    async def wait_all(self, batch: list[OperationRecord], timeout_s: float) -> list[OperationRecord]:
-        return await self._notifications.wait_all(batch, timeout_s)
+        return await self._database.run(operations.get, caller, operation_id)
 
     async def wait_succeeded(self, operation: OperationRecord) -> OperationRecord:
         """Raises the operation's error. It is for clients that know nothing of operations, as E2B's SDKs."""
-        operation = await self.wait(operation, limits.MAX_WAIT_S)
+        operation = await self._notifications.wait(operation, limits.MAX_WAIT_S)
         if operation.error:
             error = operation.error.to_exception()
             if error.details.get("reason") in ("store_unreachable", "store_full"):  # It changed nothing.
@@ -49,4 +41,4 @@ class OperationService(Service):
         """Waits for the pending operations that change the sandbox's state."""
         pending = await self.list_unfinished(sandbox.id)
         if transitions := [operation for operation in pending if TRANSITIONS[operation.kind].target]:
-            await self.wait(transitions[-1], limits.MAX_WAIT_S)
+            await self._notifications.wait(transitions[-1], limits.MAX_WAIT_S)

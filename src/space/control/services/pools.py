@@ -1,8 +1,7 @@
 """Sets warm pools, and reports how full and how useful they are."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
-from typing import Literal
 from uuid import UUID
 
 from space.control.db import pools
@@ -28,18 +27,10 @@ _HITS_WITHIN = timedelta(hours=1)
 
 @dataclass(frozen=True)
 class PoolStatus:
-    template: str
-    runtime: str | None
-    vcpu: int | None
-    memory_mib: int | None
-    disk_mib: int | None
-    size: int
-    source: Literal["settings", "api"]
-    organization: str | None
-    ready: int = 0
+    entry: PoolEntry
+    depth: Depth
     hits: int = 0
     misses: int = 0
-    problem: str | None = None
 
 
 @dataclass
@@ -62,22 +53,11 @@ class PoolService(Service):
         )
 
         def status_of(entry: PoolEntry) -> PoolStatus:
-            source: Literal["settings", "api"] = "api" if entry.id else "settings"
-            status = PoolStatus(**entry.setting.model_dump(), source=source, organization=entry.organization)
             if isinstance(pool := entry.outcome, SpaceError):
-                return replace(status, problem=pool.message)
-            depth, count = depths.get(pool, Depth(0)), counts.get(pool.key)
-            return replace(
-                status,
-                runtime=pool.runtime_info.runtime,
-                vcpu=pool.shape.vcpu,
-                memory_mib=pool.shape.memory_mib,
-                disk_mib=pool.shape.disk_mib,
-                ready=depth.ready,
-                hits=count.hits if count else 0,
-                misses=count.creates - count.hits if count else 0,
-                problem=depth.problem,
-            )
+                return PoolStatus(entry, Depth(0, pool.message))
+            count = counts.get(pool.key)
+            hits, creates = (count.hits, count.creates) if count else (0, 0)
+            return PoolStatus(entry, depths.get(pool, Depth(0)), hits, creates - hits)
 
         return list(map(status_of, entries))
 

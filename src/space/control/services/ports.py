@@ -24,8 +24,7 @@ class PortService(Service):
 
     async def list_open(self, caller: Caller, sandbox_id: str) -> list[PortRecord]:
         sandbox = await self._sandboxes.get(caller, sandbox_id)
-        async with self._database.connection() as connection:
-            return await ports.list_for_sandbox(connection, sandbox.id)
+        return await self._database.run(ports.list_for_sandbox, sandbox.id)
 
     async def open(
         self, caller: Caller, sandbox_id: str, port: int, is_public: bool
@@ -41,8 +40,7 @@ class PortService(Service):
 
     async def close(self, caller: Caller, sandbox_id: str, port: int) -> None:
         sandbox = await self._sandboxes.get(caller, sandbox_id)
-        async with self._database.connection() as connection:
-            await ports.delete(connection, sandbox.id, port)
+        await self._database.run(ports.delete, sandbox.id, port)
         self._notifications.publish(f"{sandbox.id}:{port}")
 
     async def wait_revoked(self, sandbox_id: str, port: int, token: str | None) -> NoReturn:

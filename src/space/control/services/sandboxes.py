@@ -22,7 +22,7 @@ from space.control.records.callers import Caller, IdempotencyKey
 from space.control.records.e2b import E2bSettings
 from space.control.records.encryption import ENV
 from space.control.records.leases import OperationLease, SandboxLocation
-from space.control.records.operations import OperationArguments, OperationRecord
+from space.control.records.operations import NewOperation, OperationArguments, OperationRecord
 from space.control.records.sandboxes import (
     Metadata,
     NewSandboxRecord,
@@ -42,7 +42,7 @@ from space.model.idle import IdlePolicy
 from space.model.ids import IdKind
 from space.model.lifecycle import OperationKind, OperationState
 from space.model.runtimes import RuntimeInfo
-from space.model.shape import shape_for
+from space.model.shape import ResourceRequest, shape_for
 from space.model.template import DEFAULT_TEMPLATE, PACKAGES_PROFILE, STOCK_NAMES, Manifest
 from space.model.tenancy import Quota, Role
 from space.model.volumes import MountRequest
@@ -53,7 +53,7 @@ class AwaitedBuild:
     """The build of a stock template or an image. Until it ends, the default template is a placeholder."""
 
     build_id: str
-    resources: dict[str, int]
+    resources: ResourceRequest = field(default_factory=ResourceRequest)
 
 
 @dataclass(frozen=True)
@@ -73,8 +73,7 @@ class SandboxRequest:
     image: ImageRequest | None = None
     runtime: str | None = None
     name: str | None = None
-    resources: dict[str, int] = field(default_factory=dict)
-    """Those fields of a Shape that the caller gave."""
+    resources: ResourceRequest = field(default_factory=ResourceRequest)
     env: dict[str, str] = field(default_factory=dict, repr=False)
     metadata: Metadata = field(default_factory=dict)
     network_policy: Policy | None = None
@@ -115,8 +114,7 @@ class SandboxService(Service):
 
     async def get(self, caller: Caller, sandbox_id: str) -> SandboxRecord:
         sandbox_id = parse_sandbox_id(sandbox_id)
-        async with self._database.connection() as connection:
-            return await sandboxes.get(connection, caller, sandbox_id)
+        return await self._database.run(sandboxes.get, caller, sandbox_id)
 
     def choose_runtime(self, name: str | None) -> RuntimeInfo:
         return self._fleet.choose_runtime(name, self._runtime_aliases)
@@ -142,11 +140,7 @@ class SandboxService(Service):
             if request.image:
                 request = await _with_image(connection, caller, request)
             config, manifest = await self._resolve_config(connection, caller, request)
-            ends_at = (
-                datetime.now(UTC) + timedelta(seconds=request.max_lifetime_s)
-                if request.max_lifetime_s
-                else None
-            )
+            lifetime_s = request.max_lifetime_s
             policy = await resolve_policy(connection, self._egress, request.network_policy, manifest)
             env = ENV.decrypt(keyring_of(connection), caller.organization_id, config.env) | request.env
             if policy and PACKAGES_PROFILE in policy.parse().egress.profiles:
@@ -158,7 +152,7 @@ class SandboxService(Service):
                 metadata=request.metadata,
                 network_policy=policy,
                 idle_policy=request.idle_policy,
-                ends_at=ends_at,
+                lifetime_ends_at=datetime.now(UTC) + timedelta(seconds=lifetime_s) if lifetime_s else None,
                 deadline=request.deadline,
                 e2b=request.e2b,
                 helper_for=request.helper_for,
@@ -167,6 +161,7 @@ class SandboxService(Service):
                 queue_timeout_s=request.queue_timeout_s,
                 build_id=request.awaited.build_id if request.awaited else None,
             )
+            batch_id, state = (first_id, OperationState.QUEUED) if count else (None, OperationState.RUNNING)
             created = []
             for number in range(count or 1):
                 # A single sandbox is inserted with its lease, so that starting it needs no second commit.
@@ -175,15 +170,9 @@ class SandboxService(Service):
                 )
                 if request.mounts:
                     await volumes.set_writer(connection, sandbox)
+                create = NewOperation(OperationKind.CREATE, arguments, request.snapshot, batch_id=batch_id)
                 operation = await operations.insert(
-                    connection,
-                    IdKind.OPERATION.new() if number else first_id,
-                    sandbox,
-                    OperationKind.CREATE,
-                    OperationState.QUEUED if count else OperationState.RUNNING,
-                    arguments,
-                    snapshot_id=request.snapshot,
-                    batch_id=first_id if count else None,
+                    connection, sandbox, create if number else replace(create, id=first_id), state
                 )
                 created.append(OperationLease(operation, sandbox, SandboxLocation(sandbox.node, None)))
             await quotas.enforce(connection, caller.organization_id, *Quota, purpose=request.purpose)
@@ -213,22 +202,18 @@ class SandboxService(Service):
                     f"metadata: with the parent's, it exceeds {limits.MAX_METADATA_ENTRIES} entries",
                     field="metadata",
                 )
-            if any(
-                pending.arguments.build_id
-                for pending in await operations.list_unfinished(connection, parent.id)
-            ):
+            pending = await operations.list_unfinished(connection, parent.id)
+            if any(each.arguments.build_id for each in pending):
                 raise Conflict("cannot fork a sandbox that still waits for its template", state=parent.state)
-            # The parent's project, since that decides which secrets its policy names.
-            owner = parent.owner
             # A sandbox with a deadline has no other end, so its children need one or the default policy.
             idle = None if parent.deadline and not deadline else parent.idle_policy
             new = NewSandboxRecord(
-                owner,
+                parent.owner,  # Its project decides which secrets the policy names.
                 parent,
                 metadata=metadata,
                 network_policy=parent.network_policy,
                 idle_policy=idle,
-                ends_at=parent.ends_at,
+                lifetime_ends_at=parent.lifetime_ends_at,
                 snapshot_id=parent.snapshot_id,
                 deadline=deadline,
                 e2b=parent.e2b if deadline else None,
@@ -239,20 +224,14 @@ class SandboxService(Service):
             arguments = OperationArguments(
                 sandbox_ids=[child.id for child in children], needs_processes=needs_processes
             )
-            operation = await operations.enqueue(
-                connection, parent, OperationKind.FORK, arguments, operation_id=fork_id
-            )
+            fork = NewOperation(OperationKind.FORK, arguments, id=fork_id)
+            operation = await operations.enqueue(connection, parent, fork)
+            arguments = OperationArguments(forked_from=parent.id)
             for child in children:
-                await operations.insert(
-                    connection,
-                    IdKind.OPERATION.new(),
-                    child,
-                    OperationKind.CREATE,
-                    OperationState.QUEUED,
-                    OperationArguments(forked_from=parent.id),
-                    snapshot_id=operation.snapshot_id,
-                    batch_id=fork_id,
+                create = NewOperation(
+                    OperationKind.CREATE, arguments, operation.snapshot_id, batch_id=fork_id
                 )
+                await operations.insert(connection, child, create)
             await quotas.enforce(connection, caller.organization_id, *Quota)
         self._reconciler.drive(sandbox_id)
         return operation
@@ -269,15 +248,14 @@ class SandboxService(Service):
                     "this is where a sandbox was last suspended; fork or checkpoint that sandbox",
                     field="snapshot",
                 )
-            manifest = await templates.get_manifest(connection, snapshot.template_digest)
-            return snapshot, manifest
+            return snapshot, await templates.get_manifest(connection, snapshot.template_digest)
         runtime_info = self.choose_runtime(request.runtime)
         template = request.template or ""
         if request.digest:
             digest, manifest = request.digest, await templates.get_manifest(connection, request.digest)
         elif request.awaited:
             digest, manifest = await templates.resolve(connection, DEFAULT_TEMPLATE)
-            manifest = replace(manifest, resources=request.awaited.resources)
+            manifest = replace(manifest, resources=request.awaited.resources.encode())
             if request.image:
                 manifest = replace(manifest, min_disk_mib=0, network_policy=None)
         else:
@@ -329,7 +307,7 @@ async def _with_image(connection: Connection, caller: Caller, request: SandboxRe
         )
     running = await builds.lock_unfinished(connection, owner)
     if imports := [build for build in running if build.template == reference]:
-        return replace(request, awaited=AwaitedBuild(imports[0].id, {}))
+        return replace(request, awaited=AwaitedBuild(imports[0].id))
     # An import may have ended since the first look.
     if pull != "always" and (digest := await images.find_digest(connection, owner, name)):
         return replace(request, digest=digest)
@@ -337,4 +315,4 @@ async def _with_image(connection: Connection, caller: Caller, request: SandboxRe
     build = await builds.insert(
         connection, owner, request.new_build.id, reference, False, request.new_build.runner
     )
-    return replace(request, awaited=AwaitedBuild(build.id, {}))
+    return replace(request, awaited=AwaitedBuild(build.id))

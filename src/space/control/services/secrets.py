@@ -1,18 +1,17 @@
 """Stores secrets, and binds them to hosts. Each change reaches the gateways before its method returns."""
 
 import re
-from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal
 from uuid import UUID
 
 from space.control.db import secrets
 from space.control.db.database import Connection
 from space.control.egress.gateways import Gateways
-from space.control.records.callers import Caller
+from space.control.records.callers import Caller, PageRequest
 from space.control.records.sandboxes import SandboxRecord
-from space.control.records.secrets import SecretLocation, SecretRecord
+from space.control.records.secrets import SecretLocation, SecretRecord, SecretValue
 from space.control.services.base import Service, query
 from space.control.services.sandboxes import SandboxService
 from space.model.egress.credentials import SECRET_NAME_PATTERN, is_bound_to, may_go_in
@@ -35,15 +34,6 @@ class SecretRef:
     sandbox_id: str | None
 
 
-@dataclass(frozen=True)
-class InlineSecret:
-    """A header's value that was written out in one of E2B's network rules."""
-
-    value: str = field(repr=False)
-    hosts: Sequence[str]
-    headers: Sequence[str]
-
-
 @dataclass
 class SecretService(Service):
     _gateways: Gateways
@@ -54,28 +44,10 @@ class SecretService(Service):
     list_for_project = query(secrets.list_for_project)
     delete_inline = query(secrets.delete_inline)
 
-    async def put(
-        self,
-        caller: Caller,
-        ref: SecretRef,
-        value: str,
-        *,
-        hosts: list[str] | None,
-        headers: list[str] | None,
-        per_minute: int | None,
-    ) -> SecretRecord:
+    async def put(self, caller: Caller, ref: SecretRef, new: SecretValue) -> SecretRecord:
         location = await self._locate(caller, ref)
         async with self._database.transaction() as connection:
-            secret = await secrets.upsert(
-                connection,
-                self._database.keyring(),
-                location,
-                value,
-                hosts=hosts,
-                headers=headers,
-                key_id=caller.key_id,
-                per_minute=per_minute,
-            )
+            secret = await secrets.upsert(connection, location, new, caller.key_id)
             if not secret.hosts:
                 raise InvalidRequest(
                     "give the hosts that the secret may be sent to, as `hosts` or with --host", field="hosts"
@@ -87,40 +59,29 @@ class SecretService(Service):
         self, caller: Caller, ref: SecretRef, hosts: list[str], headers: list[str] | None
     ) -> SecretRecord:
         location = await self._locate(caller, ref)
-        async with self._database.connection() as connection:
-            secret = await secrets.bind(connection, location, hosts, headers, caller.key_id)
+        secret = await self._database.run(secrets.bind, location, hosts, headers, caller.key_id)
         await self._update_gateways(secret)
         return secret
 
     async def delete(self, caller: Caller, ref: SecretRef) -> None:
         location = await self._locate(caller, ref)
         try:
-            async with self._database.connection() as connection:
-                await secrets.delete(connection, location)
+            await self._database.run(secrets.delete, location)
         finally:  # Also when it is already gone, since this may be a retry.
             await self._update_gateways(location)
 
     async def get_in_project(self, caller: Caller, id_or_name: str) -> SecretRecord:
-        async with self._database.connection() as connection:
-            return await _get_in_project(connection, caller, id_or_name)
+        return await self._database.run(_get_in_project, caller, id_or_name)
 
     async def put_in_project(
-        self, caller: Caller, name: str, value: str, metadata: dict[str, str] | None, *, is_new: bool
+        self, caller: Caller, name: str, new: SecretValue, *, is_new: bool
     ) -> SecretRecord:
         """Stores a value without hosts, as E2B's SDKs do. An existing secret may be named by its id."""
         location = SecretLocation(caller.organization_id, caller.project_id, None, name)
         async with self._database.transaction() as connection:
             if not is_new:
                 location = await _get_in_project(connection, caller, name)
-            secret = await secrets.upsert(
-                connection,
-                self._database.keyring(),
-                location,
-                value,
-                hosts=None,
-                key_id=caller.key_id,
-                metadata=metadata,
-            )
+            secret = await secrets.upsert(connection, location, new, caller.key_id)
             if is_new and secret.version > 1:
                 raise Conflict(f"there is already a secret named {name}")
         await self._update_gateways(secret)
@@ -157,35 +118,29 @@ class SecretService(Service):
             await self._update_gateways(secret)
 
     async def store_inline(
-        self, sandbox: SandboxRecord, inline: dict[str, InlineSecret], *, is_in_policy: bool
+        self, sandbox: SandboxRecord, inline: dict[str, SecretValue], *, is_in_policy: bool
     ) -> None:
-        """`is_in_policy` means that the sandbox's policy names them already, so its gateway needs them."""
+        """Stores the header values that E2B's network rules write out.
+
+        `is_in_policy` means that the sandbox's policy names them already, so its gateway needs them.
+        """
         if not inline:
             return
         async with self._database.transaction() as connection:
             for name, secret in inline.items():
                 location = SecretLocation(sandbox.organization_id, sandbox.project_id, sandbox.id, name)
-                await secrets.upsert(
-                    connection,
-                    self._database.keyring(),
-                    location,
-                    secret.value,
-                    hosts=secret.hosts,
-                    headers=secret.headers,
-                    key_id=None,
-                    is_inline=True,
-                )
+                await secrets.upsert(connection, location, secret, None, is_inline=True)
         if is_in_policy:
             await self._gateways.grant(sandbox)
 
-    async def read_inline(self, sandbox: SandboxRecord) -> dict[str, InlineSecret]:
+    async def read_inline(self, sandbox: SandboxRecord) -> dict[str, SecretValue]:
         """Returns the inline secrets that the sandbox's policy names, for its forks."""
         if not (names := sandbox.secret_names):
             return {}
         async with self._database.connection() as connection:
             names &= await secrets.list_inline_names(connection, sandbox.id)
-            found = await secrets.decrypt_for_sandbox(connection, self._database.keyring(), sandbox, names)
-        return {name: InlineSecret(each.value, each.hosts, each.headers) for name, each in found.items()}
+            found = await secrets.decrypt_for_sandbox(connection, sandbox, names)
+        return {name: SecretValue(each.value, each.hosts, each.headers) for name, each in found.items()}
 
     async def _locate(self, caller: Caller, ref: SecretRef) -> SecretLocation:
         if ref.scope and (ref.scope == "sandbox") != (ref.sandbox_id is not None):
@@ -212,25 +167,15 @@ async def _get_in_project(connection: Connection, caller: Caller, id_or_name: st
         with suppress(ValueError):
             candidates = [str(UUID(id_or_name.removeprefix(E2B_ID_PREFIX)))]
     for candidate in candidates:
-        if found := await secrets.list_for_project(connection, caller, id_or_name=candidate):
+        if found := await secrets.list_for_project(connection, caller, PageRequest(1), candidate):
             return found[0]
     raise NotFound(f"there is no secret {printable(id_or_name, 200)}")
 
 
 def _require_bound(secret: SecretRecord, policy: Policy) -> None:
-    name = secret.name
-    missing = [
-        *(
-            f"--host {host}"
-            for host in policy.hosts_of(name)
-            if not is_bound_to(tuple(secret.hosts), host, 443)
-        ),
-        *(
-            f"--header {header}"
-            for header in policy.headers_of(name)
-            if not may_go_in(secret.headers, header)
-        ),
-    ]
+    name, hosts = secret.name, tuple(secret.hosts)
+    missing = [f"--host {host}" for host in policy.hosts_of(name) if not is_bound_to(hosts, host, 443)]
+    missing += [f"--header {each}" for each in policy.headers_of(name) if not may_go_in(secret.headers, each)]
     if missing:
         raise InvalidRequest(
             f"network.rules: the secret {name} is not bound to all that its rules name. "

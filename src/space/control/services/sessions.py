@@ -24,7 +24,7 @@ from space.control.services.base import Service, query
 from space.control.services.guests import GuestService
 from space.control.services.sandboxes import SandboxService
 from space.model.errors import NotFound, ServiceUnavailable, SpaceError, Unauthorized
-from space.model.idle import Source
+from space.model.idle import ActivitySource
 from space.model.ids import IdKind
 from space.model.lifecycle import State
 from space.rpc.agent.client import CommandSpec
@@ -65,7 +65,7 @@ class SessionService(Service):
         *,
         with_token: bool = True,
     ) -> NewSession:
-        source = Source.COMMAND if isinstance(request, CommandRequest) else Source.ACCESS
+        source = ActivitySource.COMMAND if isinstance(request, CommandRequest) else ActivitySource.ACCESS
         sandbox = await self._guests.wake_on_use(await self._sandboxes.get(caller, sandbox_id), source)
         async with self._database.transaction() as connection:
             if isinstance(request, CommandRequest):
@@ -80,7 +80,9 @@ class SessionService(Service):
         self, caller: Caller, sandbox_id: str, process_id: str
     ) -> tuple[SessionRecord, AttachmentToken]:
         """Issues another token for a process. One that came with a snapshot gets a session first."""
-        sandbox = await self._guests.wake_on_use(await self._sandboxes.get(caller, sandbox_id), Source.ACCESS)
+        sandbox = await self._guests.wake_on_use(
+            await self._sandboxes.get(caller, sandbox_id), ActivitySource.ACCESS
+        )
         session = None
         with suppress(NotFound):
             session = await self.get(sandbox, process_id)

@@ -26,11 +26,9 @@ class SnapshotService(Service):
 
     async def require_no_template(self, caller: Caller, name: str) -> None:
         """Refuses an alias that would hide a template."""
-        async with self._database.connection() as connection:
-            if name in STOCK_NAMES or await templates.list_variants(
-                connection, caller.organization_id, name=name
-            ):
-                raise InvalidRequest(f"{name} is a template's name, and a snapshot would hide that")
+        variants = await self._database.run(templates.list_variants, caller.organization_id, name=name)
+        if variants or name in STOCK_NAMES:
+            raise InvalidRequest(f"{name} is a template's name, and a snapshot would hide that")
 
     async def set_alias(self, caller: Caller, snapshot_id: str, alias: str | None) -> SnapshotRecord:
         """Gives a new snapshot its alias, and deletes the one that had it."""

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from space.control.db import build_cache, builds, images, pending_uploads, quotas, snapshots, templates
 from space.control.db.database import Connection
 from space.control.notifications import Notifications
-from space.control.records.callers import Caller
+from space.control.records.callers import Caller, PageRequest
 from space.control.records.templates import VariantRecord, image_name_and_tag
 from space.control.services.base import Service, query
 from space.control.services.build_steps import BuildStepRouter
+from space.model import limits
 from space.model.errors import Conflict, InvalidRequest, NotFound
 from space.model.images import ImageName
 from space.model.template import STOCK_NAMES, Manifest, Reference, names_image
@@ -80,7 +81,8 @@ class TemplateService(Service):
         """Deletes the matching snapshots, or else the template. Returns False if there is neither."""
         owner = caller.organization_id
         async with self._database.transaction() as connection:
-            if matching := await snapshots.list_checkpoints(connection, caller, id_or_alias=id_or_alias):
+            every = PageRequest(limits.MAX_SNAPSHOTS)
+            if matching := await snapshots.list_checkpoints(connection, caller, every, id_or_alias):
                 for snapshot in matching:
                     await snapshots.delete(connection, caller, snapshot.id)
             else:

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from uuid import UUID
 
+from space.control.audit_log import AuditLog
 from space.control.db import api_keys, audit_events, organizations, quotas, usage
 from space.control.db.database import Connection
 from space.control.records.callers import Caller
 from space.control.records.events import AuditEntry
 from space.control.records.tenancy import ApiKeyRecord, OrganizationRecord, ProjectRecord
 from space.control.services.base import Service, query
-from space.control.tenancy.audit_log import AuditLog
 from space.model.errors import Conflict, Forbidden, NotFound
 from space.model.tenancy import DEFAULT, LOCAL_KEY
 
@@ -32,8 +32,7 @@ class TenancyService(Service):
         """By default, returns the caller's own. Only an operator learns whether another exists."""
         if name not in (None, caller.organization) and not caller.is_operator:
             raise NotFound(f"there is no organization {name}")
-        async with self._database.connection() as connection:
-            return await organizations.get(connection, name or caller.organization)
+        return await self._database.run(organizations.get, name or caller.organization)
 
     async def create_organization(self, name: str, limits: dict[str, int | None]) -> OrganizationRecord:
         async with self._database.transaction() as connection:
@@ -65,8 +64,7 @@ class TenancyService(Service):
         is_all = caller.is_operator and not organization
         owner = None if is_all else (await self.get_organization(caller, organization)).id
         await self._audit_log.flush()
-        async with self._database.connection() as connection:
-            return await audit_events.list_page(connection, owner, before, limit)
+        return await self._database.run(audit_events.list_page, owner, before, limit)
 
 
 async def _delete_project(connection: Connection, caller: Caller, project: ProjectRecord) -> None:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from uuid import UUID
 
 from space.control.db import api_keys, url_signers
-from space.control.egress.keyring import Keyring
+from space.control.keyring import Keyring
 from space.control.records.callers import Caller
 from space.control.services.base import Service, query
 from space.model.credentials import Credential
@@ -47,9 +47,9 @@ class TokenService(Service):
     def issue(self, caller: Caller, kind: Credential, subject: UUID) -> str:
         assert caller.key_id
         claims, keyring = TokenClaims(subject, caller.key_id), self._database.keyring()
-        return (claims.ports_keys(keyring) if kind is Credential.PORTS_KEY else claims.tokens(keyring, kind))[
-            0
-        ]
+        if kind is Credential.PORTS_KEY:
+            return claims.ports_keys(keyring)[0]
+        return claims.tokens(keyring, kind)[0]
 
     async def verify(self, kind: Credential, token: str | None) -> TokenClaims | None:
         """Returns None unless it is a token of this kind. Raises Unauthorized if its API key is invalid."""
@@ -60,8 +60,7 @@ class TokenService(Service):
             hmac.compare_digest(token, each) for each in claims.tokens(self._database.keyring(), kind)
         ):
             return None
-        async with self._database.connection() as connection:
-            has_access = await api_keys.has_access(connection, claims.key_id, claims.subject)
+        has_access = await self._database.run(api_keys.has_access, claims.key_id, claims.subject)
         # A derived token cannot be deleted, so each use checks that its key still has access.
         if not has_access:
             raise Unauthorized(

@@ -17,9 +17,10 @@ from space.control.services.sandboxes import SandboxRequest, SandboxService
 from space.guest.protocol import volume_directory
 from space.model.egress.policy import CLOSED
 from space.model.errors import Conflict, NotFound, ServiceUnavailable
-from space.model.idle import Action, IdlePolicy
+from space.model.idle import IdleAction, IdlePolicy
 from space.model.ids import uuid_of
 from space.model.lifecycle import STARTING_STATES, State
+from space.model.shape import ResourceRequest
 from space.model.template import DEFAULT_TEMPLATE
 from space.model.volumes import MountRequest
 from space.rpc.agent.files import FilesClient
@@ -75,8 +76,7 @@ class VolumeFileService(Service):
     async def make_world_writable(self, writer: SandboxRecord) -> None:
         """Lets every user write to the top of the sandbox's new volumes, as on E2B."""
         if writer.mounts:
-            async with self._database.connection() as connection:
-                mounts = await volumes.list_attachments(connection, writer, only_written=True)
+            mounts = await self._database.run(volumes.list_attachments, writer, only_written=True)
             for mount in (each for each in mounts if not each.is_saved):
                 await self._files(writer, mount.volume_id, "root").set_permissions("/", mode=0o777)
 
@@ -127,9 +127,9 @@ class VolumeFileService(Service):
     async def _create_helper(self, caller: Caller, volume_id: str) -> None:
         request = SandboxRequest(
             template=DEFAULT_TEMPLATE,
-            resources={"disk_mib": _DISK_MIB},
+            resources=ResourceRequest(disk_mib=_DISK_MIB),
             network_policy=CLOSED,
-            idle_policy=IdlePolicy.after(_IDLE_S, Action.DELETE),
+            idle_policy=IdlePolicy.after(_IDLE_S, IdleAction.DELETE),
             mounts=[MountRequest(volume_id, "/volume", False)],
             purpose="reaching the files of a volume that is not mounted",
             helper_for=volume_id,

@@ -14,7 +14,7 @@ from urllib.parse import quote, quote_plus, unquote
 from pydantic import BeforeValidator, Field, ValidationError, field_validator
 
 from space.model import limits
-from space.model.egress.destinations import Destination, Port, Strict, host_name
+from space.model.egress.destinations import Destination, Port, StrictModel, host_name
 
 SECRET_NAME_PATTERN = r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}$"
 HEADER_NAME_PATTERN = r"^[A-Za-z0-9!#$%&'*+.^_`|~-]{1,128}$"
@@ -109,7 +109,7 @@ def _escapes(text: str) -> set[str]:
     }
 
 
-class Binding(Strict):
+class Binding(StrictModel):
     header_name: str = Field(pattern=HEADER_NAME_PATTERN)
     credential_reference_id: str = Field(pattern=SECRET_NAME_PATTERN, description="The secret's name.")
     format: str = Field(
@@ -154,7 +154,7 @@ class Binding(Strict):
         return text
 
 
-class Endpoint(Strict):
+class Endpoint(StrictModel):
     exact_host: str
     port: Port = 443
     path_prefix: str | None = Field(None, max_length=1024, description="Matches whole segments.")
@@ -186,7 +186,7 @@ class Endpoint(Strict):
         return path
 
 
-class CredentialRule(Strict):
+class CredentialRule(StrictModel):
     rule_id: str | None = Field(None, pattern=r"^[ -~]{1,128}$")
     destination: Endpoint
     credential_header_bindings: list[Binding] = Field(min_length=1, max_length=limits.MAX_BINDINGS)

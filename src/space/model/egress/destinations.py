@@ -16,7 +16,7 @@ WEB_PORTS = (80, 443)
 Port = Annotated[int, Field(ge=1, le=65_535)]
 
 
-class Strict(BaseModel):
+class StrictModel(BaseModel):
     """A misspelt field of a policy would leave something open or shut unnoticed."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", strict=True)
@@ -39,7 +39,7 @@ def host_name(text: str) -> str:
     return normal_name(text.strip())
 
 
-class Destination(Strict):
+class Destination(StrictModel):
     """Also written as text: `example.com`, `*.example.com`, `192.0.2.1` or `10.0.0.0/8`, and then `:PORT`."""
 
     ip: str | None = _unless_empty(None)

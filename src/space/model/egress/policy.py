@@ -9,14 +9,14 @@ from pydantic import BeforeValidator, Field
 from space.model import limits
 from space.model.egress.addresses import Network, is_opened, special_kind
 from space.model.egress.credentials import CredentialRule
-from space.model.egress.destinations import Destination, Strict
+from space.model.egress.destinations import Destination, StrictModel
 from space.model.errors import Forbidden, InvalidRequest
 
 _AnyCase = BeforeValidator(lambda text: text.strip().lower() if isinstance(text, str) else text)
 Destinations = Annotated[list[Destination], Field(max_length=limits.MAX_DESTINATIONS)]
 
 
-class Egress(Strict):
+class Egress(StrictModel):
     default_action: Annotated[Literal["allow", "deny"], _AnyCase] = "deny"
     allow: Destinations = Field([])
     deny: Destinations = Field([])
@@ -28,7 +28,7 @@ class Egress(Strict):
     )
 
 
-class Policy(Strict):
+class Policy(StrictModel):
     version: Literal["v1"] = "v1"
     egress: Egress = Field(default_factory=Egress, description="By default, nothing is allowed.")
     tls_interception: Annotated[Literal["on", "off"], _AnyCase] = "on"

@@ -23,10 +23,8 @@ File = tuple[str | None, AsyncIterator[bytes]]
 
 
 async def files_in(request: Request) -> AsyncIterator[File]:
-    body, (media_type, options) = (
-        _decode_body(request),
-        parse_options_header(request.headers.get("content-type")),
-    )
+    body = _decode_body(request)
+    media_type, options = parse_options_header(request.headers.get("content-type"))
     if media_type.lower() != b"multipart/form-data":
         yield None, body
         return

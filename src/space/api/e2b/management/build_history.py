@@ -37,7 +37,7 @@ class E2bBuild:
     """Those that point at it now, in E2B's spelling."""
 
     def to_json(self) -> Json:
-        shape = shape_for(self.manifest, {}) if self.manifest else DEFAULT_SHAPE
+        shape = shape_for(self.manifest) if self.manifest else DEFAULT_SHAPE
         return {
             "buildID": str(self.id),
             "status": self.status,
@@ -62,11 +62,8 @@ async def of_template(service: BuildService, caller: Caller, name: str) -> list[
         # One that is neither announced nor named belongs to a template that has been deleted.
         if build.id in records or any(variant.digest == build.digest for variant in variants):
             record = records.setdefault(build.id, E2bBuild(uuid_of(build.id), "", build.created_at))
-            record.status, record.finished_at, record.digest = (
-                STATUSES[build.state],
-                build.completed_at,
-                build.digest,
-            )
+            record.status = STATUSES[build.state]
+            record.finished_at, record.digest = build.completed_at, build.digest
     listed = sorted(records.values(), key=lambda record: record.created_at, reverse=True)
     for variant in (each for each in variants if each.is_own or each.tags):
         if not (producers := [record for record in listed if record.digest == variant.digest]):

@@ -37,6 +37,7 @@ from space.model.credentials import Credential
 from space.model.errors import Conflict, InvalidRequest, NotFound, Unauthorized
 from space.model.ids import IdKind, uuid_of
 from space.model.images import ImageName
+from space.model.shape import ResourceRequest
 from space.model.template import DEFAULT_TEMPLATE, INTERPRETER_TEMPLATE, STOCK_NAMESPACE, names_template
 
 router = management_router()
@@ -152,7 +153,7 @@ async def start_build(
         logins=_logins(body, settings.default_registry),
         policy=EgressSetup.of(OutboundOptions(), None, egress.limits, "", set()).policy,
         least_free_mib=resources.pop("free_mib", 0),
-        resources=resources,
+        resources=ResourceRequest(**resources),
         start=None if keeps_start else start,
         ready_command=recipe.command(body.ready_cmd) if body.ready_cmd else [],
         ready_timeout_s=_READY_WITHIN_S,

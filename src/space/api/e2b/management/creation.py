@@ -14,6 +14,7 @@ from space.api.dependencies import (
     Guests,
     Idempotency,
     Lifecycle,
+    Notifier,
     Operations,
     Sandboxes,
     Secrets,
@@ -34,15 +35,16 @@ from space.control.records.callers import Caller
 from space.control.records.e2b import E2bEgress, E2bSettings
 from space.control.records.operations import OperationRecord
 from space.control.records.sandboxes import SandboxConfig, SandboxRecord
+from space.control.records.secrets import SecretValue
 from space.control.services.builds import BuildService
 from space.control.services.sandboxes import SandboxRequest
-from space.control.services.secrets import InlineSecret
 from space.model import limits, volumes
 from space.model.deadlines import Deadline
 from space.model.errors import Conflict, InvalidRequest, ServiceUnavailable, SpaceError
-from space.model.idle import IdlePolicy, Source
+from space.model.idle import ActivitySource, IdlePolicy
 from space.model.ids import IdKind
 from space.model.lifecycle import DORMANT
+from space.model.shape import ResourceRequest
 
 router = management_router()
 
@@ -88,14 +90,13 @@ class NewSandbox(E2bBody):
     def parsed(self, egress: EgressSetup) -> SandboxRequest:
         if self.auto_resume.enabled and not self.auto_pause_memory:
             raise InvalidRequest("autoResume needs the memory, so it cannot go with autoPauseMemory: false")
-        sizes = {"vcpu": self.cpu_count, "memory_mib": self.memory_mb}
         return SandboxRequest(
             template=self.template_id,
-            resources={name: size for name, size in sizes.items() if size},
+            resources=ResourceRequest(self.cpu_count, self.memory_mb),
             env=self.env_vars,
             metadata=self.metadata,
             network_policy=egress.policy,
-            idle_policy=IdlePolicy((), (Source.ACCESS,) * self.auto_resume.enabled),
+            idle_policy=IdlePolicy((), (ActivitySource.ACCESS,) * self.auto_resume.enabled),
             mounts=volumes.normalize_mounts(
                 [volumes.MountRequest(each.name, each.path, False) for each in self.volume_mounts]
             ),
@@ -118,7 +119,7 @@ class SandboxSetup:
     """The steps that follow both a create and a fork."""
 
     lifecycle: Lifecycle
-    operations: Operations
+    notifications: Notifier
     secrets: Secrets
     guests: Guests
     presenter: Presenter
@@ -133,10 +134,10 @@ class SandboxSetup:
             if not error.retryable:  # A repeat with the same key would find them.
                 deletes = [await self.lifecycle.delete(self.caller, sandbox.id) for sandbox in created]
                 # Until then they hold their volumes, which a corrected request would need.
-                await self.operations.wait_all(deletes, _AWAIT_DELETE_S)
+                await self.notifications.wait_all(deletes, _AWAIT_DELETE_S)
             raise
 
-    async def finish(self, sandbox: SandboxRecord, inline: dict[str, InlineSecret]) -> Json:
+    async def finish(self, sandbox: SandboxRecord, inline: dict[str, SecretValue]) -> Json:
         await self.secrets.store_inline(sandbox, inline, is_in_policy=True)
         await self.guests.start_sampling(sandbox.id)
         return await self.presenter.with_tokens(sandbox)
@@ -238,7 +239,7 @@ async def _with_source(
         if request.mounts:
             raise unsupported("volumeMounts on a sandbox that is made from a snapshot")
         _require_no_writable_volume(snapshot, "copied from its snapshot")
-        if any(getattr(snapshot, field) != size for field, size in request.resources.items()):
+        if any(getattr(snapshot, field) != size for field, size in request.resources.encode().items()):
             raise unsupported("a cpuCount or memoryMB other than the snapshot's own")
         settings = replace(request.e2b or E2bSettings(), snapshot=snapshot.alias or e2b_id(snapshot.id))
         return replace(request, template=None, snapshot=snapshot.id, e2b=settings)

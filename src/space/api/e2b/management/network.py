@@ -11,7 +11,7 @@ from space.api.e2b.addresses import ENVD_PORT
 from space.api.e2b.requests import E2bBody, unsupported
 from space.api.schemas.fields import Port, text_up_to
 from space.control.records.sandboxes import SandboxRecord
-from space.control.services.secrets import InlineSecret
+from space.control.records.secrets import SecretValue
 from space.model import limits
 from space.model.egress.destinations import Destination, host_name
 from space.model.egress.policy import Policy, PolicyLimits
@@ -88,7 +88,7 @@ class Network(OutboundOptions, InboundOptions):
 @dataclass(frozen=True)
 class EgressSetup:
     policy: Policy
-    inline: dict[str, InlineSecret]
+    inline: dict[str, SecretValue]
     """The header values that the rules write out, by the names of the secrets that are to hold them."""
 
     @property
@@ -140,13 +140,10 @@ class EgressSetup:
             problem = invalid.errors()[0]
             raise InvalidRequest(f"network.rules: {problem['loc'][-1]}: {problem['msg']}") from None
         used = values.keys() & policy.secret_names
-        return cls(
-            policy,
-            {
-                name: InlineSecret(values[name], policy.hosts_of(name), policy.headers_of(name))
-                for name in used
-            },
-        )
+        inline = {
+            name: SecretValue(values[name], policy.hosts_of(name), policy.headers_of(name)) for name in used
+        }
+        return cls(policy, inline)
 
 
 @dataclass

@@ -42,7 +42,7 @@ def has_memory(sandbox: SandboxRecord) -> bool:
 
 def summary(sandbox: SandboxRecord) -> Json:
     deadline = sandbox.deadline
-    kept_s, ends_at = deadline and deadline.kept_s, sandbox.deadline_at or sandbox.ends_at
+    kept_s, ends_at = deadline and deadline.kept_s, sandbox.deadline_at or sandbox.lifetime_ends_at
     expires_at = plan[0] if (plan := sandbox.deadline_action) else None
     return _common_fields(sandbox) | {
         "startedAt": sandbox.created_at.isoformat(),

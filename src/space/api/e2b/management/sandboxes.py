@@ -21,7 +21,7 @@ from space.api.schemas.fields import size_of, text_up_to
 from space.control.records.callers import Caller
 from space.control.records.e2b import E2bEgress, E2bPause
 from space.control.records.operations import OperationRecord
-from space.control.records.sandboxes import SandboxRecord
+from space.control.records.sandboxes import SandboxFilter, SandboxRecord
 from space.control.services.lifecycle import LifecycleService, SandboxUpdate
 from space.control.services.sandboxes import SandboxService
 from space.model import limits
@@ -77,16 +77,14 @@ async def list_sandboxes(
     if set(wanted) - responses.STATES.keys():
         raise InvalidRequest("state must be running or paused")
     name, _, tag = (template or "").partition(":")
-    rows = await sandboxes.list_page_for_e2b(
-        caller,
-        last_id=pages.last_id,
-        limit=pages.to_fetch,
-        oldest_first=order == "asc",
+    sandbox_filter = SandboxFilter(
         states=[each for name in wanted for each in responses.STATES[name]],
         metadata=_parse_metadata(metadata),
         since=since and max(min(since, _LATEST), _EARLIEST),
         templates=[template, f"{name}:{template_names.translate_tag(tag)}"] if template else None,
+        is_oldest_first=order == "asc",
     )
+    rows = await sandboxes.list_page_for_e2b(caller, pages, sandbox_filter)
     return pages.reply(rows, lambda sandbox: sandbox.id, responses.summary)
 
 

@@ -9,7 +9,7 @@ from space.api.dependencies import CurrentCaller, Secrets
 from space.api.e2b.management.routing import Json, Paged, management_router
 from space.api.e2b.requests import E2bBody, unsupported
 from space.api.schemas.fields import Metadata, secret_value
-from space.control.records.secrets import SecretRecord
+from space.control.records.secrets import SecretRecord, SecretValue
 from space.control.services.secrets import E2B_ID_PREFIX
 from space.model.egress.credentials import SECRET_NAME_PATTERN
 from space.model.errors import InvalidRequest
@@ -21,9 +21,9 @@ class SecretUpdate(E2bBody):
     value: Annotated[str, AfterValidator(secret_value)] = Field(repr=False)
     metadata: Metadata | None = None
 
-    @property
-    def text_metadata(self) -> dict[str, str] | None:
-        return None if self.metadata is None else {key: str(value) for key, value in self.metadata.items()}
+    def parsed(self) -> SecretValue:
+        metadata = None if self.metadata is None else {key: str(each) for key, each in self.metadata.items()}
+        return SecretValue(self.value, metadata=metadata)
 
 
 class NewSecret(SecretUpdate):
@@ -37,12 +37,12 @@ async def create_secret(secrets: Secrets, caller: CurrentCaller, body: NewSecret
         raise unsupported("randomizedPlaceholder")
     if (name := body.name.lower()).startswith(E2B_ID_PREFIX):
         raise InvalidRequest(f"name must not begin with {E2B_ID_PREFIX}")
-    return _to_json(await secrets.put_in_project(caller, name, body.value, body.text_metadata, is_new=True))
+    return _to_json(await secrets.put_in_project(caller, name, body.parsed(), is_new=True))
 
 
 @router.get("/secrets")
 async def list_secrets(secrets: Secrets, caller: CurrentCaller, pages: Paged) -> Response:
-    rows = await secrets.list_for_project(caller, before=pages.last_id, limit=pages.to_fetch)
+    rows = await secrets.list_for_project(caller, pages)
     return pages.reply(rows, lambda secret: str(secret.id), _to_json)
 
 
@@ -58,7 +58,7 @@ async def get_secret(
 
 @router.post("/secrets/{named}")
 async def update_secret(secrets: Secrets, caller: CurrentCaller, named: str, body: SecretUpdate) -> Json:
-    stored = await secrets.put_in_project(caller, named, body.value, body.text_metadata, is_new=False)
+    stored = await secrets.put_in_project(caller, named, body.parsed(), is_new=False)
     return _to_json(stored, with_placeholder=False)
 
 

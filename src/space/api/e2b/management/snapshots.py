@@ -55,13 +55,9 @@ async def list_snapshots(
     sandbox_id: Annotated[str | None, Query(alias="sandboxID")] = None,
     name: str | None = None,
 ) -> Response:
-    rows = await snapshots.list_checkpoints(
-        caller,
-        id_or_alias=template_names.snapshot_key(name) if name else None,
-        sandbox_id=(find_id(IdKind.SANDBOX, sandbox_id) or "") if sandbox_id else None,
-        before=pages.last_id,
-        limit=pages.to_fetch,
-    )
+    sandbox_id = (find_id(IdKind.SANDBOX, sandbox_id) or "") if sandbox_id else None
+    key = template_names.snapshot_key(name) if name else None
+    rows = await snapshots.list_checkpoints(caller, pages, key, sandbox_id)
     return pages.reply(rows, lambda snapshot: snapshot.id, _to_json)
 
 

@@ -6,6 +6,7 @@ from typing import Annotated
 
 from space.api.dependencies import Builds, CurrentCaller, Snapshots, Templates, construct
 from space.api.e2b.addresses import find_id
+from space.control.records.callers import PageRequest
 from space.control.records.snapshots import SnapshotRecord
 from space.model.errors import InvalidRequest, NotFound
 from space.model.ids import UUID_PATTERN, IdKind
@@ -50,7 +51,7 @@ class NameResolver:
             key = snapshot_key(text if ":" in text else f"{text}:{DEFAULT_TAG}")
         except InvalidRequest:
             return None
-        found = await self.snapshots.list_checkpoints(self.caller, id_or_alias=key, limit=1)
+        found = await self.snapshots.list_checkpoints(self.caller, PageRequest(1), key)
         return found[0] if found else None
 
     async def to_reference(self, text: str) -> str:

@@ -91,14 +91,14 @@ async def list_builds(
         if (not statuses or record.status in statuses.split(","))
         and (not tags or set(tags.split(",")).intersection(record.tags))
     ]
-    return pages.reply(matching[: pages.to_fetch], lambda record: str(record.id), E2bBuild.to_json)
+    return pages.reply(matching[: pages.limit], lambda record: str(record.id), E2bBuild.to_json)
 
 
 @router.get("/v2/templates")
 async def list_templates(
     templates: Templates, builds: Builds, caller: CurrentCaller, pages: Paged
 ) -> Response:
-    own = await templates.list_own_names(caller.organization_id, pages.last_name, pages.to_fetch)
+    own = await templates.list_own_names(caller.organization_id, pages.last_name, pages.limit)
     found = [_to_json(name, await build_history.of_template(builds, caller, name)) for name in own]
     return pages.reply(found, lambda template: id_of_name(template["templateID"]), dict)
 

@@ -7,7 +7,7 @@ from space.api.e2b.addresses import native_id
 from space.api.e2b.management.routing import Json, management_router
 from space.api.e2b.requests import E2bBody
 from space.api.middleware.auth import FOR_MEMBERS
-from space.control.records.callers import Caller
+from space.control.records.callers import Caller, PageRequest
 from space.control.records.volumes import VolumeRecord
 from space.control.services.tokens import TokenService
 from space.model import limits
@@ -29,7 +29,7 @@ async def create_volume(volumes: Volumes, tokens: Tokens, caller: CurrentCaller,
 
 @router.get("/volumes")
 async def list_volumes(volumes: Volumes, caller: CurrentCaller) -> list[Json]:
-    rows = await volumes.list_page(caller, None, limits.MAX_VOLUMES)
+    rows = await volumes.list_page(caller, PageRequest(limits.MAX_VOLUMES))
     return [{"volumeID": str(uuid_of(row.id)), "name": row.name} for row in rows]
 
 

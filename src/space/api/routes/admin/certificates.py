@@ -40,23 +40,12 @@ class Retire(Body):
 async def list_cluster_certificates(nodes: Nodes) -> Page[ClusterCertificate]:
     """List the cluster's certificates and invitations that have not expired, all on one page."""
     membership = nodes.require_cluster()
-    records = await nodes.list_certificates()
-    listed = [
-        ClusterCertificate(
-            id=each.peer.id,
-            role=each.peer.role,
-            name=each.peer.name,
-            state="revoked"
-            if each.revoked_at
-            else "retired"
-            if membership.is_retired(each.authority)
-            else "valid",
-            authority=each.authority,
-            created_at=each.created_at,
-            expires_at=each.expires_at,
+    listed = []
+    for each in await nodes.list_certificates():
+        state = (
+            "revoked" if each.revoked_at else "retired" if membership.is_retired(each.authority) else "valid"
         )
-        for each in records
-    ]
+        listed.append(ClusterCertificate.model_validate(vars(each) | vars(each.peer) | {"state": state}))
     return Page(data=listed, next_cursor=None)
 
 

@@ -20,4 +20,4 @@ class Collected(BaseModel):
 @router.post("/garbage:collect", openapi_extra=INCUBATING)
 async def collect_garbage(garbage: Garbage) -> Collected:
     """Collect garbage now, and count what was removed. The server also does this periodically."""
-    return Collected(**await garbage.collect())
+    return Collected(**await garbage.collect_everything())

@@ -11,6 +11,7 @@ from space.api.openapi import INCUBATING
 from space.api.routes.admin.tenancy import Name
 from space.api.schemas.fields import Body, DiskMib, MemoryMib, Vcpu, text_up_to
 from space.api.schemas.responses import Ok, Page
+from space.control.scheduler.pools import WantedPool
 from space.control.services.pools import PoolStatus
 from space.model import limits
 from space.model.errors import FailedPrecondition
@@ -57,8 +58,16 @@ class Pool(BaseModel):
 
     @classmethod
     def of(cls, status: PoolStatus) -> Self:
-        creates = status.hits + status.misses
-        return cls(**vars(status), hit_rate=status.hits / creates if creates else None)
+        entry, creates = status.entry, status.hits + status.misses
+        fields = dict(entry.setting) | vars(status) | vars(status.depth)
+        if isinstance(pool := entry.outcome, WantedPool):
+            fields |= vars(pool.shape) | {"runtime": pool.runtime_info.runtime}
+        return cls(
+            **fields,
+            organization=entry.organization,
+            source="api" if entry.id else "settings",
+            hit_rate=status.hits / creates if creates else None,
+        )
 
 
 @router.get("/pools", openapi_extra=INCUBATING)

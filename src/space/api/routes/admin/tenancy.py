@@ -115,7 +115,7 @@ async def create_organization(tenancy: Tenancy, subject: Subject, body: CreateOr
 async def list_organizations(tenancy: Tenancy, limit: Limit = 0, cursor: Cursor = None) -> Page[Organization]:
     """List organizations, oldest first."""
     paging = Paging("organizations", limit, cursor)
-    rows = await tenancy.list_organizations(paging.last_uuid or UUID(int=0), paging.to_fetch)
+    rows = await tenancy.list_organizations(paging.last_uuid or UUID(int=0), paging.limit)
     ids = {row.name: str(row.id) for row in rows}
     return paging.page(list(map(Organization.of, rows)), lambda each: ids[each.name])
 
@@ -199,7 +199,7 @@ async def list_api_keys(
     """List an organization's keys, oldest first, without their secrets."""
     reject_misspelt_query(request, "organization", "limit", "cursor")
     owner, paging = await tenancy.get_organization(caller, organization), Paging("keys", limit, cursor)
-    rows = await api_keys.list_page(owner.id, paging.last_uuid or UUID(int=0), paging.to_fetch)
+    rows = await api_keys.list_page(owner.id, paging.last_uuid or UUID(int=0), paging.limit)
     return paging.page([Key(**vars(row)) for row in rows], lambda key: str(key.id))
 
 

@@ -108,10 +108,9 @@ async def list_sandbox_usage(
         owner.id,
         period.since,
         period.until,
+        paging,
         project_id=None if caller.is_operator else caller.only_project,
         sandbox_id=None if sandbox_id is None else parse_sandbox_id(sandbox_id),
-        before=paging.last_id,
-        limit=paging.to_fetch,
     )
     return paging.page([SandboxUsage(**vars(row)) for row in rows], lambda each: each.sandbox_id)
 
@@ -130,7 +129,7 @@ async def list_audit_events(
     """List the requests that changed something or were forbidden, newest first."""
     reject_misspelt_query(request, "organization", "limit", "cursor")
     paging = Paging("audit events", limit, cursor)
-    rows = await tenancy.list_audit_events(caller, organization, paging.last_uuid, paging.to_fetch)
+    rows = await tenancy.list_audit_events(caller, organization, paging.last_uuid, paging.limit)
     events = [AuditEvent(id=row.id, at=row.at, **row.event) for row in rows]
     return paging.page(events, lambda event: str(event.id))
 

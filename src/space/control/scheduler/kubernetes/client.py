@@ -54,7 +54,8 @@ class Kubernetes:
         """Connects to the sandboxes' namespace, or by default to this process's own."""
         try:
             client = AsyncClient(KubeConfig.from_env(), settings.kubernetes_namespace, trust_env=False)
-            # For watches, since lightkube's own cannot ask for bookmarks.
+            # For watches, since lightkube's own cannot ask for bookmarks. `client_adapter` is not in its
+            # documentation, but nothing else turns a kubeconfig into TLS and renewing credentials.
             http = client_adapter.AsyncClient(client.config, client_adapter.ConnectionParams(trust_env=False))
         except ConfigError as error:
             raise HostError(f"cannot find a way to Kubernetes: {error}") from None

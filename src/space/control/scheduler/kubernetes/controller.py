@@ -4,8 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import islice
 
 from space.control.cluster.leader_tasks import LeaderTask
@@ -13,6 +12,7 @@ from space.control.controllers import evacuation
 from space.control.db import node_assignments, nodes
 from space.control.db.database import Database
 from space.control.fleet import ConnectedNode, Fleet
+from space.control.loops import wait_set
 from space.control.records.operations import OperationCause
 from space.control.scheduler.interface import PlacementRequest
 from space.control.scheduler.kubernetes.client import Kubernetes
@@ -42,25 +42,18 @@ def is_warm(pod: Pod, node: ConnectedNode) -> bool:
     return bool(is_healthy and pod.labels.get(WARM_LABEL) == node.record.incarnation)
 
 
+@dataclass
 class PodController:
-    def __init__(
-        self,
-        kubernetes: Kubernetes,
-        informer: Informer,
-        pod_requests: PodRequests,
-        database: Database,
-        fleet: Fleet,
-        settings: Settings,
-        tasks: Tasks,
-    ) -> None:
-        self._kubernetes = kubernetes
-        self._informer = informer
-        self._pod_requests = pod_requests
-        self._database = database
-        self._fleet = fleet
-        self._settings = settings
-        self._tasks = tasks
-        self._leader = LeaderTask(database, "pods")
+    _kubernetes: Kubernetes
+    _informer: Informer
+    _pod_requests: PodRequests
+    _database: Database
+    _fleet: Fleet
+    _settings: Settings
+    _tasks: Tasks
+
+    def __post_init__(self) -> None:
+        self._leader = LeaderTask(self._database, "pods")
         self._changed = asyncio.Event()
         self._leaving: set[str] = set()
         self._unowned: set[str] = set()
@@ -70,13 +63,11 @@ class PodController:
         self._warming: set[str] = set()
         self._create_at = 0.0
         self._last_error = ""
-        informer.on_change = self._on_pod_change
+        self._informer.on_change = self._on_pod_change
 
     async def run(self, drive: Callable[[str], None]) -> None:
         while True:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(_EVERY_S):
-                    await self._changed.wait()
+            await wait_set(self._changed, _EVERY_S)
             await asyncio.sleep(_SETTLE_S)
             self._changed.clear()
             try:
@@ -114,10 +105,9 @@ class PodController:
         if not self._leaving:
             return
         leaving = [self._informer.pods[name] for name in self._leaving]
-        async with self._database.connection() as connection:
-            evicted = await node_assignments.list_ids_in_pods(
-                connection, {pod.name: pod.sandbox_id for pod in leaving}
-            )
+        evicted = await self._database.run(
+            node_assignments.list_ids_in_pods, {pod.name: pod.sandbox_id for pod in leaving}
+        )
         for sandbox_id in await evacuation.request(self._database, evicted, OperationCause.EVICTION):
             drive(sandbox_id)
 
@@ -153,11 +143,8 @@ class PodController:
 
     async def _reconcile_pool(self, key: str, pool: WantedPool) -> None:
         members = list(self._informer.pooled.get(key, {}).values())
-        request = PlacementRequest(
-            MachineSpec(pool.template, pool.runtime_info.environment, pool.shape),
-            pool.runtime_info,
-            is_fresh=True,
-        )
+        spec = MachineSpec(pool.template, pool.runtime_info.environment, pool.shape)
+        request = PlacementRequest(spec, pool.runtime_info, is_fresh=True)
         usable = (
             pod
             for pod in members
@@ -169,13 +156,8 @@ class PodController:
         await self._retire([pod for pod in members if pod not in kept])
         for pod in kept:
             node = self._fleet.nodes.get(pod.node or "")
-            if (
-                pod.pod_ref
-                and node
-                and node.is_schedulable
-                and not is_warm(pod, node)
-                and pod.name not in self._warming
-            ):
+            is_cold = pod.pod_ref and node and node.is_schedulable and not is_warm(pod, node)
+            if node and is_cold and pod.name not in self._warming:
                 self._warming.add(pod.name)
                 self._tasks.start(self._warm(pod, node, request, pool.keys), f"warming {pod.name}")
         if time.monotonic() < self._create_at:
@@ -203,10 +185,8 @@ class PodController:
         self, pod: Pod, node: ConnectedNode, request: PlacementRequest, keys: ObjectKeys | None
     ) -> None:
         assert pod.pod_ref
-        incarnation, runtime_info = (
-            node.record.incarnation,
-            node.find_runtime(request.runtime_info) or request.runtime_info,
-        )
+        incarnation = node.record.incarnation
+        runtime_info = node.find_runtime(request.runtime_info) or request.runtime_info
         try:
             await node.worker.call(
                 calls.WarmPod(pod.pod_ref, replace(request.spec, environment=runtime_info.environment), keys)

@@ -80,21 +80,13 @@ class PodRequests:
 
     async def _memory_for(self, request: PlacementRequest) -> int:
         """Asks a worker for the machine's total memory, which only the runtime's adapter knows."""
-        key = (request.runtime_info.environment, request.spec.shape)
-        if key not in self._memory_mib:
-            offering = (
-                (node, node.find_runtime(request.runtime_info)) for node in self._fleet.reachable_nodes()
-            )
-            node, runtime_info = next(
-                ((node, runtime_info) for node, runtime_info in offering if runtime_info), (None, None)
-            )
-            if not node or not runtime_info:
-                raise CapacityUnavailable(
-                    f"no node within reach has the runtime {request.runtime_info.runtime}"
-                )
-            if len(self._memory_mib) > _MAX_SIZES:
-                self._memory_mib.clear()
-            self._memory_mib[key] = await node.worker.call(
-                calls.GetMemoryMib(runtime_info.environment, request.spec.shape)
-            )
-        return self._memory_mib[key]
+        shape = request.spec.shape
+        if (key := (request.runtime_info.environment, shape)) in self._memory_mib:
+            return self._memory_mib[key]
+        for node in self._fleet.reachable_nodes():
+            if offer := node.find_runtime(request.runtime_info):
+                if len(self._memory_mib) > _MAX_SIZES:
+                    self._memory_mib.clear()
+                self._memory_mib[key] = await node.worker.call(calls.GetMemoryMib(offer.environment, shape))
+                return self._memory_mib[key]
+        raise CapacityUnavailable(f"no node within reach has the runtime {request.runtime_info.runtime}")

@@ -52,8 +52,7 @@ class AuditLog:
         async with self._writing:
             if not (batch := self._unwritten[:]):
                 return
-            async with self._database.connection() as connection:
-                await audit_events.insert_all(connection, batch)
+            await self._database.run(audit_events.insert_all, batch)
             del self._unwritten[: len(batch)]
 
     async def run(self) -> None:

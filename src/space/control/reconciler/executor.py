@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from space.control.activity import ActivityTracker
@@ -42,29 +42,22 @@ from space.tasks import Tasks
 _POLL_BUILD_EVERY_S = 0.5
 
 
-class Actions:
-    def __init__(
-        self,
-        database: Database,
-        fleet: Fleet,
-        placer: Placer,
-        gateways: Gateways,
-        notifications: Notifications,
-        activity: ActivityTracker,
-        tasks: Tasks,
-        drive: Callable[[str], None],
-    ) -> None:
-        self.queue = Queue(notifications)
-        self._mounts = VolumeMounts(database, placer)
-        self._reencryption = Reencryption(database, placer)
-        self._database = database
-        self._fleet = fleet
-        self._placer = placer
-        self._gateways = gateways
-        self._notifications = notifications
-        self._activity = activity
-        self._tasks = tasks
-        self._drive = drive
+@dataclass
+class OperationExecutor:
+    _database: Database
+    _fleet: Fleet
+    _placer: Placer
+    _gateways: Gateways
+    _notifications: Notifications
+    _activity: ActivityTracker
+    _tasks: Tasks
+    drive: Callable[[str], None] = field(init=False)
+    """Starts another sandbox's operations. The reconciler sets it."""
+
+    def __post_init__(self) -> None:
+        self.queue = Queue(self._notifications)
+        self._mounts = VolumeMounts(self._database, self._placer)
+        self._reencryption = Reencryption(self._database, self._placer)
         self._by_kind: dict[OperationKind, Callable[[OperationLease], Awaitable[Outcome]]] = {
             OperationKind.CREATE: self._create,
             OperationKind.UPDATE: self._update,
@@ -94,14 +87,9 @@ class Actions:
         """Whether a command came between an idle review and its operation's start. Later ones see the
         operation.
         """
-        operation = lease.operation
-        if (
-            operation.arguments.cause is not OperationCause.IDLE
-            or lease.kind == OperationKind.DELETE
-            or lease.is_retry
-        ):
+        if lease.cause is not OperationCause.IDLE or lease.kind == OperationKind.DELETE or lease.is_retry:
             return False
-        return self._activity.was_commanded_since(lease.sandbox.id, operation.created_at)
+        return self._activity.was_commanded_since(lease.sandbox.id, lease.operation.created_at)
 
     async def _create(self, lease: OperationLease) -> Outcome:
         if build_id := lease.operation.arguments.build_id:
@@ -219,18 +207,15 @@ class Actions:
     async def _start(self, lease: OperationLease) -> Outcome:
         sandbox, runtime_info = lease.sandbox, lease.operation.arguments.runtime_info
         assert runtime_info
-        async with self._database.connection() as connection:
-            last = await snapshots.find(connection, sandbox.snapshot_id)
+        last = await self._database.run(snapshots.find, sandbox.snapshot_id)
         usable = last if last and last.is_ready else None
         request = PlacementRequest(
             replace(sandbox.spec, environment=runtime_info.environment), runtime_info, is_fresh=True
         )
 
         async def start(placement: Placement) -> Outcome:
-            (given, spec), token = (
-                _resolve_on_node(placement, request),
-                replace(lease.fencing_token, pod_ref=placement.pod_ref),
-            )
+            given, spec = _resolve_on_node(placement, request)
+            token = replace(lease.fencing_token, pod_ref=placement.pod_ref)
             if usable:
                 await self._placer.record_copy(usable, placement.node)
             has_own = lease.from_state != State.SUSPENDED
@@ -249,19 +234,16 @@ class Actions:
 
     async def _checkpoint(self, lease: OperationLease) -> Outcome:
         snapshot_id, warning = await self._save(lease, stays_paused=False, is_durable=True)
+        details = OperationDetails(snapshot_id=snapshot_id, warning=warning)
         # A suspended sandbox stays in its own.
-        return Outcome(
-            OperationDetails(snapshot_id=snapshot_id, warning=warning),
-            None if lease.from_state == State.SUSPENDED else snapshot_id,
-        )
+        return Outcome(details, None if lease.from_state == State.SUSPENDED else snapshot_id)
 
     async def _fork(self, lease: OperationLease) -> Outcome:
         """All of the children run, or none is left."""
-        async with self._database.connection() as connection:
-            children = await operations.list_batch(connection, lease.operation.id)
+        children = await self._database.run(operations.list_batch, lease.operation.id)
         _, warning = await self._save(lease, stays_paused=False, is_durable=False)
         for child in children:
-            self._drive(child.sandbox_id)
+            self.drive(child.sandbox_id)
         children = await self._notifications.wait_all(children, None)
         if not all(child.completed_at for child in children):
             raise ServiceUnavailable("the database is unavailable")
@@ -271,7 +253,7 @@ class Actions:
             ids = [child.sandbox_id for child in children]
             removals = await operations.enqueue_deletes(connection, ids)
         for removal in removals:
-            self._drive(removal.sandbox_id)
+            self.drive(removal.sandbox_id)
         await self._notifications.wait_all(removals, None)
         raise error.to_exception()
 
@@ -294,9 +276,8 @@ class Actions:
         snapshot = await self._snapshot(lease.operation.snapshot_id)
         if snapshot.state is not SnapshotState.CREATING:
             return snapshot.id, None
-        source = (
-            await self._snapshot(lease.sandbox.snapshot_id) if lease.from_state == State.SUSPENDED else None
-        )
+        is_suspended = lease.from_state == State.SUSPENDED
+        source = await self._snapshot(lease.sandbox.snapshot_id) if is_suspended else None
         node = self._placer.any_node(source.nodes) if source else await self._node(lease)
         await self._placer.record_copy(snapshot, node)
         try:
@@ -307,24 +288,20 @@ class Actions:
             why = await node.worker.call(
                 calls.CaptureSnapshot(lease.fencing_token, snapshot.id, source.ref if source else None)
             )
-            if why and lease.operation.arguments.cause is OperationCause.IDLE:
+            if why and lease.cause is OperationCause.IDLE:
                 raise FailedPrecondition(f"an idle sandbox is not suspended without its processes: {why}")
             if why and _needs_processes(lease):
                 raise FailedPrecondition(f"the sandbox runs on, since its processes cannot be saved: {why}")
             if not stays_paused and lease.from_state == State.RUNNING:
                 await node.worker.call(calls.Resume(lease.fencing_token))
-            stored = (
-                await node.worker.call(calls.StoreSnapshot(lease.fencing_token, snapshot.id))
-                if is_durable
-                else None
-            )
+            store = calls.StoreSnapshot(lease.fencing_token, snapshot.id)
+            stored = await node.worker.call(store) if is_durable else None
         except ServiceUnavailable:
             raise
         except SpaceError:
             await self._unpause(lease, node)
             raise
-        async with self._database.connection() as connection:
-            await snapshots.mark_ready(connection, snapshot.id, lease.sandbox, stored)
+        await self._database.run(snapshots.mark_ready, snapshot.id, lease.sandbox, stored)
         return snapshot.id, why and lifecycle.files_only_warning(why)
 
     async def _connect(self, lease: OperationLease, *, is_new: bool) -> None:
@@ -342,15 +319,14 @@ class Actions:
                 await node.worker.call(calls.Resume(lease.fencing_token))
 
     async def _snapshot(self, snapshot_id: str | None) -> SnapshotRecord:
-        async with self._database.connection() as connection:
-            if not (snapshot := await snapshots.find(connection, snapshot_id)):
-                raise OperationFailed("the sandbox's snapshot is no longer on record")
+        if not (snapshot := await self._database.run(snapshots.find, snapshot_id)):
+            raise OperationFailed("the sandbox's snapshot is no longer on record")
         return snapshot
 
 
 def _needs_processes(lease: OperationLease) -> bool:
     """E2B's API has no place for a warning. Only its sandboxes have a timeout that suspends them."""
-    if lease.operation.arguments.cause is OperationCause.TIMEOUT:
+    if lease.cause is OperationCause.TIMEOUT:
         return lease.sandbox.e2b_settings.pauses_with_memory
     return lease.operation.arguments.needs_processes
 
