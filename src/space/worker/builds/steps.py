@@ -4,6 +4,7 @@ import asyncio
 import dataclasses
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 from uuid import UUID
@@ -36,28 +37,19 @@ _DELETE_GRACE_S = 5
 _BYTES_PER_INODE = 8192
 
 
+@dataclass
 class BuildSteps:
-    def __init__(
-        self,
-        templates: TemplateStore,
-        template_files: TemplateFiles,
-        bases: BaseSnapshots,
-        sandboxes: SandboxRegistry,
-        disks: DiskBoot,
-        storage: ObjectStorage,
-        blobs: Blobs,
-        buffer: DiskBuffer,
-        max_bytes: int,
-    ) -> None:
-        self._templates = templates
-        self._template_files = template_files
-        self._bases = bases
-        self._sandboxes = sandboxes
-        self._disks = disks
-        self._storage = storage
-        self._blobs = blobs
-        self._buffer = buffer
-        self._max_bytes = max_bytes
+    _templates: TemplateStore
+    _template_files: TemplateFiles
+    _bases: BaseSnapshots
+    _sandboxes: SandboxRegistry
+    _disks: DiskBoot
+    _storage: ObjectStorage
+    _blobs: Blobs
+    _buffer: DiskBuffer
+    _max_bytes: int
+
+    def __post_init__(self) -> None:
         self._jails = FairSemaphore(hardware.cores() + 1)
         self._readers = reader_limit()
         self._just_added: Counter[str] = Counter()

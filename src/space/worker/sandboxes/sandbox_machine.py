@@ -6,6 +6,7 @@ import logging
 import socket
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -31,35 +32,28 @@ _RESUME_TIMEOUT_S = 30
 logger = logging.getLogger(__name__)
 
 
+@dataclass(eq=False)
 class SandboxMachine:
     """The caller of `initialize`, `pause`, `resume`, `capture` and `clone_disk` holds the sandbox's lock."""
 
-    def __init__(
-        self,
-        sandbox_id: str,
-        machine: Machine,
-        runtimes: Runtimes,
-        tasks: Tasks,
-        silence_s: int,
-        lease: NodeLease,
-        notify: Callable[[MachineStatus], None],
-    ) -> None:
-        self.id = sandbox_id
-        self.machine = machine
-        self.record = machine.record
+    id: str
+    machine: Machine
+    _runtimes: Runtimes
+    _tasks: Tasks
+    _silence_s: int
+    _lease: NodeLease
+    _notify: Callable[[MachineStatus], None]
+
+    def __post_init__(self) -> None:
+        self.record = self.machine.record
         self.agent = AgentClient(self.connect)
         """For long calls that do not hold the lock. They are cut when the control plane's are."""
         self.is_end_silent = False
         """Whether watchers should not be told of this machine's end."""
-        self._runtimes = runtimes
-        self._tasks = tasks
-        self._silence_s = silence_s
-        self._lease = lease
-        self._notify = notify
         self._is_connectable = asyncio.Event()
         self._watcher: asyncio.Task[None] | None = None
         self._throttle = IdleThrottle(self._find_polling_process)
-        machine.on_call = self._throttle.release
+        self.machine.on_call = self._throttle.release
         self._is_capturing = False
         self._forced_pause: asyncio.Task[None] | None = None
 
