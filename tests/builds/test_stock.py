@@ -12,7 +12,6 @@ from playwright.sync_api import sync_playwright
 
 from space import FailedPrecondition
 from space.certificates import Authority, key_pem, new_authority, new_key
-from tests.harness.waiting import eventually
 
 pytestmark = pytest.mark.timeout(1800)
 
@@ -57,10 +56,7 @@ def test_the_documented_requests_work_as_typed(server):
     created, ran, suspended = map(
         json.loads, subprocess.check_output(["bash", "-e"], input=typed.encode(), env=env).splitlines()
     )
-    assert (created["status"], ran["stdout"]) == ("ready", "привет\n")
-    # The first suspend also stores the template, which a busy host may not finish within the request.
-    url = f"/v1/sandboxes/{suspended['sandbox_id']}"
-    eventually(lambda: server.http.get(url).json()["state"] == "suspended", "the suspension")
+    assert (created["status"], ran["stdout"], suspended["status"]) == ("ready", "привет\n", "suspended")
 
 
 @pytest.mark.exhaustive
