@@ -4,6 +4,7 @@ import shutil
 import pytest
 from hypothesis import settings
 
+from space import startup
 from space.host import packages
 from space.host.terminal import Terminal
 from space.worker.runtimes.gvisor import release as gvisor
@@ -41,6 +42,12 @@ def pytest_cmdline_main(config):
         postgres.programs_dir()  # Installs it while that is still possible.
         unit.restart_without_root(arguments)
     return None
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    with startup.importing():
+        return (yield)
 
 
 def pytest_itemcollected(item):
@@ -140,6 +147,7 @@ def server(shared_server):
 def own_server(data_dirs):
     """An installation that has not even been set up, with only what starts quickly everywhere."""
     with installed(data_dirs(), runtimes="gvisor", gateway_processes=1) as server:
+        server.skips_initdb = True
         yield server
 
 

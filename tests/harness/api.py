@@ -21,8 +21,7 @@ from space.certificates import new_authority
 from space.model.credentials import Credential, fingerprint
 from tests.harness.postgres import postgres
 from tests.harness.rows import DIGEST, new_keyring
-from tests.harness.server import NO_HUB, SPACE, hub_at
-from tests.harness.waiting import WAIT_TIMEOUT_S
+from tests.harness.server import NO_HUB, SPACE, http_client, hub_at
 
 _ANY_PORT = "127.0.0.1:0"
 
@@ -49,8 +48,7 @@ class Api:
         self.http, self.client = self.http_with(api_key), Client(url, api_key)
 
     def http_with(self, secret):
-        headers = {"Authorization": f"Bearer {secret}"} if secret else {}
-        return httpx.Client(base_url=self.url, headers=headers, timeout=WAIT_TIMEOUT_S, trust_env=False)
+        return http_client(self.url, secret)
 
     def cli(self, *arguments, **env):
         """Runs `space` with the operator's key. The caller checks the exit code."""

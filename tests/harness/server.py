@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 from contextlib import contextmanager, suppress
+from functools import cache
 from unittest import mock
 
 import asyncpg
@@ -17,13 +18,15 @@ import httpx
 from space import Client
 from space.control.db import api_keys
 from space.host import postgres, services
+from space.host.accounts import DATABASE_USER, account
 from space.host.server import down
 from space.host.terminal import Terminal
 from space.images.builder import ImageBuilder
+from space.images.cache import source_digest
 from space.images.catalog import read_catalog
 from space.images.templates import TemplateStore
 from space.installation import Installation
-from space.linux import files
+from space.linux import commands, files
 from space.model.credentials import Credential, fingerprint
 from space.rpc.gateway import ListSandboxes, LocalGatewayClient
 from space.rpc.worker import calls
@@ -31,6 +34,7 @@ from space.rpc.worker.client import WorkerClient
 from space.settings import load_settings
 from space.worker.node import reservations
 from tests.harness import host
+from tests.harness.cache import host_cache
 from tests.harness.waiting import WAIT_TIMEOUT_S, eventually
 
 SPACE = (sys.executable, "-P", "-m", "space")
@@ -54,6 +58,19 @@ def hub_at(host):
     return json.dumps({"docker.io": host})
 
 
+@cache
+def tls_context():
+    """httpx's default. Without it, each client reads all of the authorities again."""
+    return httpx.create_ssl_context(trust_env=False)
+
+
+def http_client(url, secret):
+    headers = {"Authorization": f"Bearer {secret}"} if secret else {}
+    return httpx.Client(
+        base_url=url, headers=headers, timeout=WAIT_TIMEOUT_S, trust_env=False, verify=tls_context()
+    )
+
+
 class Server:
     def __init__(self, data_dir, **settings):
         self.installation = Installation(data_dir.resolve())
@@ -74,6 +91,8 @@ class Server:
         self.client = self.http = None
         self.may_log_tracebacks = False
         """A test that kills or starves a service on purpose can set this."""
+        self.skips_initdb = False
+        """Whether `up`, if it is the first command, starts from a copy of an empty database."""
 
     def configure(self, **settings):
         """Takes effect at the next `up`."""
@@ -104,6 +123,9 @@ class Server:
         )
 
     def up(self, *arguments):
+        is_plain = not arguments and "SPACE_DATABASE_URL" not in self.env
+        if self.skips_initdb and is_plain and not self.installation.data_dir.exists():
+            self._copy_empty_database()
         done = self.cli("up", "--detach", *arguments)
         self._close_clients()
         self.url = self.installation.url_file.read_text()
@@ -127,8 +149,7 @@ class Server:
         self.assert_nothing_left()
 
     def http_with(self, secret):
-        headers = {"Authorization": f"Bearer {secret}"} if secret else {}
-        return httpx.Client(base_url=self.url, headers=headers, timeout=WAIT_TIMEOUT_S, trust_env=False)
+        return http_client(self.url, secret)
 
     def pid(self, service):
         process = services.running(self.installation, service)
@@ -273,6 +294,18 @@ class Server:
         ] == []
         assert not self.installation.runtime_dir.exists()
         eventually(lambda: not host.loop_devices_under(data_dir), "the loop device to go")
+
+    def _copy_empty_database(self):
+        def initialize(target):
+            postgres.initialize(self.installation)
+            commands.run(["mv", self.installation.database_dir, target])
+
+        if versions := postgres.installed_versions():  # Otherwise set-up has yet to install it.
+            self.installation.data_dir.mkdir(0o700)
+            owner = account(DATABASE_USER)
+            inputs = [source_digest(postgres.__file__), max(versions), owner.pw_uid, owner.pw_gid]
+            empty = host_cache().get("empty-database", inputs, "Creating an empty database", initialize)
+            commands.run(["cp", "--archive", empty, self.installation.database_dir])
 
     def _close_clients(self):
         if self.client:

@@ -2,6 +2,7 @@
 
 import httpx
 
+from tests.harness.server import tls_context
 from tests.harness.terminal import until
 from tests.harness.waiting import WAIT_TIMEOUT_S
 
@@ -63,5 +64,11 @@ def visit(server, port, path="/", method="GET", headers=None, **options):
     """As a browser would, which takes any name under localhost for this machine."""
     headers = {"Host": httpx.URL(port.url).netloc.decode(), **(headers or {})}
     return httpx.request(
-        method, server.url + path, headers=headers, timeout=WAIT_TIMEOUT_S, trust_env=False, **options
+        method,
+        server.url + path,
+        headers=headers,
+        timeout=WAIT_TIMEOUT_S,
+        trust_env=False,
+        verify=tls_context(),
+        **options,
     )

@@ -271,3 +271,9 @@ def test_where_allow_wins_it_beats_the_deny_list_and_nothing_else(allow, deny, c
         decide(winning, policy_limits, target).is_allowed
         == decide(made(allow), policy_limits, target).is_allowed
     )
+
+
+def test_a_profiles_name_has_a_longest_length():
+    assert Policy.model_validate({"egress": {"profiles": ["é" * 128]}}).egress.profiles == ["é" * 128]
+    with pytest.raises(ValidationError, match="at most 128 characters"):
+        Policy.model_validate({"egress": {"profiles": ["a" * 129]}})

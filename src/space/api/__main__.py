@@ -4,10 +4,15 @@ import os
 import socket
 import sys
 
-import uvloop
+from space import startup
 
-from space.api.server import serve
-from space.service import as_service
+with startup.importing():
+    startup.import_httpx()
+
+    import uvloop
+
+    from space.api.server import serve
+    from space.service import as_service
 
 with as_service("api", exit_on_sigterm=True) as settings:
     operator_key = bytes.fromhex(os.environ["SPACE_LOCAL_KEY_FINGERPRINT"])

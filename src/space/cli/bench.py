@@ -1,13 +1,12 @@
 """The benchmark's command."""
 
-import json
 import signal
 from typing import Annotated
 
 import typer
 
 from space.cli.options import Json, Yes, mebibytes, require_local
-from space.cli.output import print_table
+from space.cli.output import print_json, print_table
 
 app = typer.Typer()
 
@@ -47,7 +46,7 @@ def bench(
         load_settings(runtime=runtime), Terminal(assume_yes=yes), samples, sizes_mib, transfers_mib, crowd
     )
     if as_json:
-        print(json.dumps(report.to_json(), indent=2))
+        print_json(report.to_json())
     else:
         print(
             "{runtime} {version}, accelerator {accelerator} ({isolation}); {shape}; {host}\n".format(

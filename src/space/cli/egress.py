@@ -1,13 +1,12 @@
 """Commands for network policies and the audit log."""
 
-import json
 import time
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from space.cli import options, policies
-from space.cli.output import json_of
+from space.cli.output import json_of, print_json
 from space.cli.sandboxes import One, OneOrAll, id_of, open_client
 from space.model.text import printable
 
@@ -26,7 +25,7 @@ def show(sandbox: One) -> None:
     from space.client import Sandbox, policy
 
     with open_client() as client:
-        print(json.dumps(Sandbox(id_of(sandbox), client).network_policy() or policy(), indent=2))
+        print_json(Sandbox(id_of(sandbox), client).network_policy() or policy())
 
 
 @app.command("set")
@@ -52,7 +51,7 @@ def suggest(sandbox: One) -> None:
     from space.client import Sandbox
 
     with open_client() as client:
-        print(json.dumps(Sandbox(id_of(sandbox), client).suggest_network_policy(), indent=2))
+        print_json(Sandbox(id_of(sandbox), client).suggest_network_policy())
 
 
 @app.command()
@@ -84,7 +83,7 @@ def profiles(as_json: options.Json = False) -> None:
     with open_client() as client:
         listed = client.egress_profiles()
     if as_json:
-        print(json.dumps(listed, indent=2))
+        print_json(listed)
         return
     for name, entries in listed.items():
         hosts = [(next(iter(entry.values())), entry.get("ports")) for entry in entries]

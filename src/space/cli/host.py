@@ -1,7 +1,5 @@
 """Commands for the server on this machine."""
 
-import dataclasses
-import json
 import shlex
 import signal
 from pathlib import Path
@@ -11,6 +9,7 @@ import typer
 
 from space.cli import local_server
 from space.cli.options import Json, Yes, require_local
+from space.cli.output import json_of, print_json
 from space.installation import Installation
 from space.model.errors import HostError
 
@@ -47,7 +46,7 @@ def doctor(as_json: Json = False) -> None:
     require_local()
     findings = run_checks(load_settings())
     if as_json:
-        print(json.dumps([dataclasses.asdict(finding) for finding in findings], indent=2))
+        print_json(findings)
     else:
         for finding in findings:
             colour = {"ok": "green", "note": "yellow", "problem": "red"}[finding.level]
@@ -165,4 +164,4 @@ def env(as_json: Json = False) -> None:
         "E2B_API_KEY": Credential.E2B_API_KEY.with_prefix(address.api_key),
     }
     exports = "\n".join(f"export {name}={shlex.quote(value)}" for name, value in variables.items())
-    print(json.dumps(variables, indent=2) if as_json else exports)
+    print(json_of(variables, indent=2) if as_json else exports)

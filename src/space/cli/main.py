@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from space import __version__
+from space import __version__, startup
 from space.cli import options
 from space.model.errors import SpaceError
 from space.model.text import printable
@@ -20,10 +20,26 @@ FAILED = 125
 
 # Imports make no garbage, and Python's own 700 has them searched for it many times over.
 _COLLECT_EVERY_OBJECTS = 10_000
-_MODULES = (
-    "commands sandboxes files ports lifecycle mcp snapshots templates volumes "
-    "egress secrets console host serve admin bench"
-)
+# Each module's commands, in the order of the help. A command imports only its own module.
+_COMMANDS = {
+    "commands": "run exec shell",
+    "sandboxes": "create ls rm",
+    "files": "cp file",
+    "ports": "port-forward port",
+    "lifecycle": "pause suspend wake start fork checkpoint rollback set-timeout events",
+    "mcp": "mcp",
+    "snapshots": "snapshot",
+    "templates": "template",
+    "volumes": "volume",
+    "egress": "egress",
+    "secrets": "secret",
+    "console": "console",
+    "host": "setup doctor up down backup restore-disks env",
+    "serve": "serve",
+    "admin": "admin",
+    "bench": "bench",
+}
+_WITHOUT_THE_SDK = ("host", "serve")
 
 
 def _show_version(asked: bool) -> None:
@@ -47,25 +63,33 @@ def _root(
         os.environ["SPACE_DATA_DIR"] = str(data_dir)
 
 
-def build_app(command: str = "") -> typer.Typer:
-    """Builds only the group that has `command`, if any: building them all takes longer than most commands."""
-    groups: list[typer.Typer] = []
-    for module in _MODULES.split():
-        groups.append(group := import_module(f"space.cli.{module}").app)
-        names = (each.name or getattr(each.callback, "__name__", None) for each in group.registered_commands)
-        if command == group.info.name or (not group.info.name and command in names):
-            groups = [group]
-            break
+def module_for(arguments: list[str]) -> str | None:
+    """Returns the module of the command that these arguments name, if they name one."""
+    words = iter(arguments)
+    for word in words:
+        option, has_value, _ = word.partition("=")
+        if option not in ("--data-dir", "--context"):
+            return next((module for module, names in _COMMANDS.items() if word in names.split()), None)
+        if not has_value:
+            next(words, None)
+    return None
+
+
+def build_app(module: str | None = None) -> typer.Typer:
+    """Builds one module's commands, or else all of them."""
     root = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
     root.callback(context_settings={"help_option_names": ["-h", "--help"]})(_root)
-    for group in groups:
-        root.add_typer(group)
+    for name in [module] if module else _COMMANDS:
+        root.add_typer(import_module(f"space.cli.{name}").app)
     return root
 
 
 def main() -> None:
     gc.set_threshold(_COLLECT_EVERY_OBJECTS)
-    _run(build_app(*sys.argv[1:2]), "space")
+    module = module_for(sys.argv[1:])
+    if module and module not in _WITHOUT_THE_SDK:
+        startup.import_httpx()
+    _run(build_app(module), "space")
 
 
 def admin_main() -> None:

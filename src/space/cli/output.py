@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from datetime import datetime
 from typing import Any
 
@@ -24,6 +24,13 @@ def json_of(value: object, indent: int | None = None) -> str:
 
 def local_time(moment: datetime | None) -> str:
     return f"{moment.astimezone():%Y-%m-%d %H:%M}" if moment else ""
+
+
+def print_list(listed: object, as_json: bool, headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    if as_json:
+        print_json(listed)
+    else:
+        print_table([headings, *rows])
 
 
 def print_table(rows: Sequence[Sequence[str]]) -> None:

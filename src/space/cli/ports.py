@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from space.cli import options
-from space.cli.output import print_json, print_table
+from space.cli.output import print_json, print_list
 from space.cli.sandboxes import One, connected
 from space.model.errors import SpaceError
 from space.model.text import printable
@@ -72,8 +72,5 @@ def close(sandbox: One, port: int) -> None:
 def ls(sandbox: One, as_json: options.Json = False) -> None:
     """List the open ports."""
     listed = connected(sandbox).ports.list()
-    if as_json:
-        print_json(listed)
-    else:
-        rows = [(str(port.port), "public" if port.is_public else "private", port.url) for port in listed]
-        print_table([("PORT", "VISIBILITY", "URL"), *rows])
+    rows = [(str(port.port), "public" if port.is_public else "private", port.url) for port in listed]
+    print_list(listed, as_json, ("PORT", "VISIBILITY", "URL"), rows)

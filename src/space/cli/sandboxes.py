@@ -7,7 +7,7 @@ import typer
 
 from space.cli import options, policies
 from space.cli.local_server import ensure_server
-from space.cli.output import local_time, print_json, print_table
+from space.cli.output import local_time, print_json, print_list
 from space.model.errors import InvalidRequest, NotFound
 from space.model.idle import IdleAction
 from space.model.ids import IdKind
@@ -99,18 +99,14 @@ def ls(
     """List sandboxes, newest first."""
     with open_client() as client:
         listed = client.list(state=state, metadata=options.pairs(metadata))
-    if as_json:
-        print_json(listed)
-    elif quiet:
+    if quiet and not as_json:
         print("".join(f"{info.id}\n" for info in listed), end="")
-    else:
-        rows = [("ID", "STATE", "TEMPLATE", "ISOLATION", "CREATED", "NAME")]
-        for info in listed:
-            created = local_time(info.created_at)
-            rows.append(
-                (info.id, info.state, info.template, info.isolation, created, printable(info.name or ""))
-            )
-        print_table(rows)
+        return
+    rows = [
+        (info.id, info.state, info.template, info.isolation, local_time(info.created_at), info.name or "")
+        for info in listed
+    ]
+    print_list(listed, as_json, ("ID", "STATE", "TEMPLATE", "ISOLATION", "CREATED", "NAME"), rows)
 
 
 @app.command()

@@ -10,7 +10,7 @@ import typer
 from space.cli import options
 from space.cli.local_server import ensure_server
 from space.cli.options import require_local
-from space.cli.output import local_time, print_json, print_table
+from space.cli.output import local_time, print_list
 from space.cli.sandboxes import id_of, open_client
 from space.installation import decode_text
 from space.model import limits
@@ -81,9 +81,6 @@ def ls(as_json: options.Json = False) -> None:
     """List secrets. Nothing shows their values."""
     with open_client() as client:
         listed = client.secrets()
-    if as_json:
-        print_json(listed)
-        return
     rows = [
         (
             info.name,
@@ -95,7 +92,7 @@ def ls(as_json: options.Json = False) -> None:
         )
         for info in listed
     ]
-    print_table([("NAME", "SCOPE", "HOSTS", "HEADERS", "USES A MINUTE", "UPDATED"), *rows])
+    print_list(listed, as_json, ("NAME", "SCOPE", "HOSTS", "HEADERS", "USES A MINUTE", "UPDATED"), rows)
 
 
 @app.command()

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from space.cli import options
-from space.cli.output import local_time, print_json, print_table
+from space.cli.output import local_time, print_list
 from space.cli.sandboxes import OneOrAll, id_of, open_client, snapshot_id_of
 from space.model.limits import MIB
 
@@ -22,9 +22,6 @@ def ls(
     """List snapshots, newest first."""
     with open_client() as client:
         listed = client.snapshots(sandbox and id_of(sandbox))
-    if as_json:
-        print_json(listed)
-        return
     rows = [
         (
             info.id,
@@ -35,7 +32,7 @@ def ls(
         )
         for info in listed
     ]
-    print_table([("ID", "SANDBOX", "SIZE", "CREATED", "NAME"), *rows])
+    print_list(listed, as_json, ("ID", "SANDBOX", "SIZE", "CREATED", "NAME"), rows)
 
 
 @app.command()

@@ -12,7 +12,7 @@ import typer
 
 from space.cli import build_secrets, options, policies, progress
 from space.cli.local_server import ensure_server
-from space.cli.output import local_time, print_json, print_table
+from space.cli.output import local_time, print_list
 from space.cli.sandboxes import SANDBOX_HELP, id_of, open_client
 from space.model.errors import InvalidRequest
 from space.model.template import PACKAGES_PROFILE, names_template
@@ -166,9 +166,6 @@ def ls(as_json: options.Json = False) -> None:
     """List templates."""
     with open_client() as client:
         listed = client.templates.list()
-    if as_json:
-        print_json(listed)
-        return
     rows = [
         (
             info.name,
@@ -179,7 +176,7 @@ def ls(as_json: options.Json = False) -> None:
         )
         for info in listed
     ]
-    print_table([("NAME", "TAGS", "DIGEST", "LEAST DISK", "CREATED"), *rows])
+    print_list(listed, as_json, ("NAME", "TAGS", "DIGEST", "LEAST DISK", "CREATED"), rows)
 
 
 @app.command()

@@ -6,7 +6,7 @@ import typer
 
 from space.cli import options
 from space.cli.local_server import ensure_server
-from space.cli.output import local_time, print_json, print_table
+from space.cli.output import local_time, print_list
 from space.cli.sandboxes import open_client
 from space.model.text import printable
 
@@ -33,9 +33,6 @@ def ls(as_json: options.Json = False) -> None:
     """List volumes, newest first."""
     with open_client() as client:
         listed = client.volumes.list()
-    if as_json:
-        print_json(listed)
-        return
     rows = [
         (
             info.name,
@@ -46,7 +43,7 @@ def ls(as_json: options.Json = False) -> None:
         )
         for info in listed
     ]
-    print_table([("NAME", "SIZE", "SAVED", "WRITER", "NOTE"), *rows])
+    print_list(listed, as_json, ("NAME", "SIZE", "SAVED", "WRITER", "NOTE"), rows)
 
 
 @app.command()

@@ -6,6 +6,7 @@ import sys
 
 import uvloop
 
+from space import startup
 from space.linux.libc import forbid_tracing
 from space.service import as_service
 
@@ -14,8 +15,8 @@ with as_service("gateway", exit_on_sigterm=True) as settings:
     forbid_tracing()
     inherited = socket.socket(fileno=int(sys.argv[-1]))
     if "--process" in sys.argv:
-        from space.gateway.process import serve
-
+        with startup.importing():
+            from space.gateway.process import serve
         uvloop.run(serve(settings, inherited))
     else:
         from space.gateway.supervisor import GatewaySupervisor

@@ -2,6 +2,7 @@
 
 import os
 import pwd
+from pathlib import Path
 
 from space.installation import RUNTIME_ROOT
 from space.linux import files
@@ -32,3 +33,13 @@ def account(name: str) -> pwd.struct_passwd:
             options = ["--system", "--user-group", "--home-dir=/nonexistent", "--shell=/usr/sbin/nologin"]
             run(["useradd", *options, name])
             return pwd.getpwnam(name)
+
+
+def write_for(user: pwd.struct_passwd, directory: Path, contents: dict[str, bytes]) -> dict[str, Path]:
+    """Replaces `directory` with files that only the user can read. Returns their paths by name."""
+    files.remove(directory)
+    for name, content in contents.items():
+        directory.mkdir(mode=0o700, exist_ok=True)
+        files.write_atomically(directory / name, content, mode=0o400, durable=False)
+        os.chown(directory / name, user.pw_uid, user.pw_gid)
+    return {name: directory / name for name in contents}

@@ -1,6 +1,5 @@
 """What the jailed services need of `database_url`: the api its files, and the gateway its addresses."""
 
-import os
 import pwd
 import socket
 from contextlib import suppress
@@ -8,22 +7,18 @@ from ipaddress import ip_address
 from pathlib import Path
 
 from space.control.db.url import DatabaseUrl, reading
+from space.host.accounts import write_for
 from space.installation import Installation
-from space.linux import files
 from space.settings import Settings
 
 
 def for_jail(installation: Installation, user: pwd.struct_passwd, url: str) -> tuple[str, list[Path]]:
     """Copies the URL's files, which the user may not be able to read. Returns the new URL and its paths."""
-    parsed, directory = DatabaseUrl.parse(url), installation.runtime_dir / "database-files"
-    files.remove(directory)
-    copies = {name: directory / name for name in parsed.files}
+    parsed, contents = DatabaseUrl.parse(url), {}
     for name, original in parsed.files.items():
         with reading(name):
-            content = original.read_bytes()
-        directory.mkdir(mode=0o700, exist_ok=True)
-        files.write_atomically(copies[name], content, mode=0o400, durable=False)
-        os.chown(copies[name], user.pw_uid, user.pw_gid)
+            contents[name] = original.read_bytes()
+    copies = write_for(user, installation.runtime_dir / "database-files", contents)
     sockets = [Path(server.host) for server in parsed.servers if server.is_socket]
     return parsed.with_files(copies), [*copies.values(), *sockets]
 

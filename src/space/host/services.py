@@ -17,8 +17,7 @@ from pathlib import Path
 
 import space
 from space.host import database_access, postgres
-from space.host.accounts import API_USER, GATEWAY_USER, RELAY_USER, account
-from space.host.telemetry_export import for_jail
+from space.host.accounts import API_USER, GATEWAY_USER, RELAY_USER, account, write_for
 from space.host.tls import TlsCopy
 from space.installation import Installation
 from space.linux import commands, files
@@ -153,9 +152,11 @@ def api(settings: Settings, listener: socket.socket) -> ServiceSpec:
     if settings.tls_files:
         env["SPACE_TLS_CERTIFICATE_FILE"] = env["SPACE_TLS_KEY_FILE"] = str(copy := TlsCopy(settings).path)
         needed.append(copy.parent)
-    export = for_jail(installation, account(API_USER))
-    needed += export.files.values()
-    return _unprivileged("api", settings, API_USER, listener, needed, env | export.variables)
+    export = Export.of()  # The api's user may not be able to read its certificates and key.
+    contents = {name: original.read_bytes() for name, original in export.files.items()}
+    copies = write_for(account(API_USER), installation.runtime_dir / "otlp", contents)
+    env |= export.variables | {name: str(path) for name, path in copies.items()}
+    return _unprivileged("api", settings, API_USER, listener, [*needed, *copies.values()], env)
 
 
 def relay(settings: Settings, listener: socket.socket) -> ServiceSpec:

@@ -22,8 +22,6 @@ from space.linux import files
 from space.model.errors import HostError, ServiceUnavailable
 from space.model.limits import MIB
 from space.model.nodes import HostPort
-from space.rpc.worker import calls
-from space.rpc.worker.client import WorkerClient
 from space.settings import Settings
 from space.telemetry.logs import last_line
 from space.worker.node import reservations
@@ -77,6 +75,10 @@ class Supervisor:
         return f"http://{HostPort(host, port)}"
 
     def _is_worker_ready(self) -> bool:
+        # Only a cluster's node asks, and these are a fifth of the supervisor's start.
+        from space.rpc.worker import calls
+        from space.rpc.worker.client import WorkerClient
+
         with suppress(ServiceUnavailable):
             return bool(
                 asyncio.run(WorkerClient(self._installation.worker_socket).call(calls.GetHeartbeat()))

@@ -5,9 +5,13 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 from rich.console import Console
-from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
 
 _REMIND_INTERVAL_S = 20
 
@@ -16,15 +20,6 @@ class Terminal:
     def __init__(self, *, assume_yes: bool = False) -> None:
         self._assume_yes = assume_yes
         self._console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
-        self._spinners = Progress(
-            SpinnerColumn(),
-            TextColumn("{task.description}", markup=False),
-            TimeElapsedColumn(),
-            console=self._console,
-            transient=True,
-            redirect_stdout=False,
-            disable=not self._console.is_terminal,
-        )
         self._lock = threading.Lock()
 
     def say(self, line: str) -> None:
@@ -44,6 +39,19 @@ class Terminal:
         with self._spinning(what) if self._console.is_terminal else self._reminding(what):
             yield
         self.say(f"{what}: done in {time.monotonic() - began:.1f} s")
+
+    @cached_property
+    def _spinners(self) -> "Progress":
+        from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+        return Progress(
+            SpinnerColumn(),
+            TextColumn("{task.description}", markup=False),
+            TimeElapsedColumn(),
+            console=self._console,
+            transient=True,
+            redirect_stdout=False,
+        )
 
     @contextmanager
     def _spinning(self, what: str) -> Iterator[None]:

@@ -10,8 +10,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import IO
 
-import httpx
-
 from space.model.errors import HostError
 from space.model.limits import MIB
 from space.model.proxies import describe_proxy_error
@@ -49,6 +47,8 @@ def unpack_programs(url: str, digest: str, name_for: Callable[[str], str | None]
 
 
 def _download(url: str, file: IO[bytes], max_bytes: int) -> None:
+    import httpx  # Here, since the worker and most starts download nothing.
+
     deadline = time.monotonic() + _TIMEOUT_S
     try:
         # The host's own certificates, since many companies put a proxy in between.
@@ -75,4 +75,6 @@ def _download(url: str, file: IO[bytes], max_bytes: int) -> None:
 
 def _redact(url: str) -> str:
     """Removes the login and the query, since a mirror's address may hold a password."""
+    import httpx
+
     return str(httpx.URL(url).copy_with(username=None, password=None, query=None))

@@ -6,39 +6,42 @@ import socket
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from space.images.catalog import read_catalog
-from space.images.templates import TemplateStore
-from space.linux import files, libc
-from space.model.errors import HostError
-from space.model.limits import MIB
-from space.service import as_service
-from space.settings import Settings
-from space.tasks import Tasks
-from space.telemetry import variables
-from space.worker.builds.blobs import Blobs
-from space.worker.builds.steps import BuildSteps
-from space.worker.node import reservations
-from space.worker.node.capacity import Capacity
-from space.worker.node.environments import Runtimes, remove_unused_environments
-from space.worker.node.launcher import Launcher
-from space.worker.node.lease import ClusterNodeLease, NodeLease
-from space.worker.node.machine_manager import MachineManager
-from space.worker.pool import base_snapshots
-from space.worker.pool.base_snapshots import BaseSnapshots
-from space.worker.pool.warm_pools import WarmPools
-from space.worker.sandboxes.disk_boot import DiskBoot
-from space.worker.sandboxes.disk_guard import DiskGuard
-from space.worker.sandboxes.lifecycle import LifecycleSteps
-from space.worker.sandboxes.registry import SandboxRegistry
-from space.worker.sandboxes.volume_backups import VolumeBackups
-from space.worker.sandboxes.volumes import VolumeManager
-from space.worker.server import WorkerServer
-from space.worker.status import NodeStatus
-from space.worker.storage.disk_buffer import DiskBuffer
-from space.worker.storage.local_store import LocalStore
-from space.worker.storage.object_storage import ObjectStorage
-from space.worker.storage.snapshot_cache import SnapshotCache
-from space.worker.storage.template_files import TemplateFiles
+from space import startup
+
+with startup.importing():
+    from space.images.catalog import read_catalog
+    from space.images.templates import TemplateStore
+    from space.linux import files, libc
+    from space.model.errors import HostError
+    from space.model.limits import MIB
+    from space.service import as_service
+    from space.settings import Settings
+    from space.tasks import Tasks
+    from space.telemetry import variables
+    from space.worker.builds.blobs import Blobs
+    from space.worker.builds.steps import BuildSteps
+    from space.worker.node import reservations
+    from space.worker.node.capacity import Capacity
+    from space.worker.node.environments import Runtimes, remove_unused_environments
+    from space.worker.node.launcher import Launcher
+    from space.worker.node.lease import ClusterNodeLease, NodeLease
+    from space.worker.node.machine_manager import MachineManager
+    from space.worker.pool import base_snapshots
+    from space.worker.pool.base_snapshots import BaseSnapshots
+    from space.worker.pool.warm_pools import WarmPools
+    from space.worker.sandboxes.disk_boot import DiskBoot
+    from space.worker.sandboxes.disk_guard import DiskGuard
+    from space.worker.sandboxes.lifecycle import LifecycleSteps
+    from space.worker.sandboxes.registry import SandboxRegistry
+    from space.worker.sandboxes.volume_backups import VolumeBackups
+    from space.worker.sandboxes.volumes import VolumeManager
+    from space.worker.server import WorkerServer
+    from space.worker.status import NodeStatus
+    from space.worker.storage.disk_buffer import DiskBuffer
+    from space.worker.storage.local_store import LocalStore
+    from space.worker.storage.object_storage import ObjectStorage
+    from space.worker.storage.snapshot_cache import SnapshotCache
+    from space.worker.storage.template_files import TemplateFiles
 
 
 async def serve(settings: Settings) -> None:

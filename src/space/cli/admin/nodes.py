@@ -7,7 +7,7 @@ import typer
 
 from space.cli import options
 from space.cli.admin import server
-from space.cli.output import print_json, print_table
+from space.cli.output import print_list
 from space.cli.sandboxes import open_client
 from space.model.errors import OperationFailed
 from space.model.text import printable
@@ -22,9 +22,6 @@ def list_nodes(as_json: options.Json = False) -> None:
     """List the nodes."""
     with open_client() as client:
         listed = client.nodes.list()
-    if as_json:
-        print_json(listed)
-        return
     rows = [
         (
             node.name,
@@ -37,7 +34,7 @@ def list_nodes(as_json: options.Json = False) -> None:
         )
         for node in listed
     ]
-    print_table([("NAME", "STATE", "SANDBOXES", "MEMORY", "RUNTIMES", "ADDRESS", "NOTE"), *rows])
+    print_list(listed, as_json, ("NAME", "STATE", "SANDBOXES", "MEMORY", "RUNTIMES", "ADDRESS", "NOTE"), rows)
 
 
 @app.command()

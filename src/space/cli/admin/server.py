@@ -1,6 +1,5 @@
 """How an operator's commands call the API, and show what it answers."""
 
-import json
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -10,7 +9,7 @@ from urllib.parse import urlencode
 
 import typer
 
-from space.cli.output import print_table
+from space.cli.output import print_json, print_table
 
 if TYPE_CHECKING:
     from space.client.address import ServerAddress
@@ -64,7 +63,7 @@ def list_all(path: str, limit: int | None = None, **query: object) -> list[Json]
 
 def show(value: Json | list[Json], columns: Columns, as_json: bool) -> None:
     if as_json:
-        print(json.dumps(value, indent=2))
+        print_json(value)
         return
     rows = [
         [_cell(each[column] if isinstance(column, str) else column(each)) for column in columns.values()]

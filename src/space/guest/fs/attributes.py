@@ -16,14 +16,18 @@ _IN_USE = _RECORDS / "in-use"
 File = Path | int
 
 
-def read(file: File) -> dict[str, bytes]:
+def has_records() -> bool:
+    return _IN_USE.exists()
+
+
+def read(file: File, *, may_have_record: bool = True) -> dict[str, bytes]:
     """Returns the attributes that the caller may read. A symlink is not followed."""
     follows, found = isinstance(file, int), {}
     with suppress(OSError):  # The filesystem may not support them.
         for name in os.listxattr(file, follow_symlinks=follows):
             with suppress(OSError):
                 found[name] = os.getxattr(file, name, follow_symlinks=follows)
-    return found or (_read_record(file) if _IN_USE.exists() else {})
+    return found or (_read_record(file) if may_have_record and has_records() else {})
 
 
 def write(file: File, attributes: dict[str, bytes], replacing_prefix: str = "") -> None:

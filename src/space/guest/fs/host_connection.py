@@ -29,7 +29,8 @@ class HostConnection(io.RawIOBase):
         self._replay = Replay()
         # The first acknowledgement tells the host that this agent can resume a call.
         self._queued: list[Frame] = [self._replay.acknowledgement()] if control else []
-        self._unsent = bytearray()
+        # It keeps its pages, as `_buffer` does, so only its first `_unsent_bytes` count.
+        self._unsent, self._unsent_bytes = bytearray(), 0
         self._buffer = self._unread = memoryview(bytearray())
         self._has_ended = False
 
@@ -72,8 +73,9 @@ class HostConnection(io.RawIOBase):
         self._send(map(encode_message, messages))
 
     def send(self, data: bytes | memoryview) -> None:
-        self._unsent += data
-        if len(self._unsent) >= _FLUSH_AT_BYTES:
+        start, self._unsent_bytes = self._unsent_bytes, self._unsent_bytes + len(data)
+        self._unsent[start : self._unsent_bytes] = data
+        if self._unsent_bytes >= _FLUSH_AT_BYTES:
             self._send_unsent()
 
     def send_file(self, fd: int, offset: int, length: int) -> None:
@@ -134,11 +136,11 @@ class HostConnection(io.RawIOBase):
         return self._buffer[:size]
 
     def _send_unsent(self) -> None:
-        if self._unsent:
-            starts = range(0, len(self._unsent), MAX_DATA_BYTES)
-            parts = (self._unsent[start : start + MAX_DATA_BYTES] for start in starts)
+        if end := self._unsent_bytes:
+            starts = range(0, end, MAX_DATA_BYTES)
+            parts = (self._unsent[start : min(start + MAX_DATA_BYTES, end)] for start in starts)
             self._send(HEADER.pack(FrameKind.DATA, len(part)) + part for part in parts)
-            self._unsent.clear()
+            self._unsent_bytes = 0
 
     def _send(self, frames: Iterable[Frame]) -> None:
         for frame in frames:

@@ -62,21 +62,29 @@ def walk(top: Path, enters_mounts: bool = False) -> Iterator[tuple[Path, str]]:
     """Yields each path and its name in an archive. Skips the temporary files of unfinished writes."""
     points = (mounts.system_points() if enters_mounts else mounts.points()) - {top}
 
-    def children(directory: Path, prefix: str) -> Iterator[tuple[Path, str]]:
+    def children(directory: Path, prefix: str) -> Iterator[tuple[Path, str, bool]]:
         with suppress(FileNotFoundError):
             if directory not in points and stat.S_ISDIR(directory.lstat().st_mode):
                 # Only names are held: a Path for each of 250,000 children would take 285 MiB.
-                for name in sorted(os.listdir(directory)):  # noqa: PTH208
+                names, directories = [], set()
+                with os.scandir(directory) as entries:
+                    for entry in entries:
+                        names.append(entry.name)
+                        if entry.is_dir(follow_symlinks=False):  # The listing says so, with no system call.
+                            directories.add(entry.name)
+                names.sort()
+                for name in names:
                     if not TEMPORARY_NAME.fullmatch(name):
-                        yield shorten(directory / name), prefix + name
+                        yield shorten(directory / name), prefix + name, name in directories
 
     yield top, "."
     stack = [children(top, "")]
     while stack:
         if child := next(stack[-1], None):
-            yield child
-            path, name = child
-            stack.append(children(path, f"{name}/"))
+            path, name, is_directory = child
+            yield path, name
+            if is_directory:
+                stack.append(children(path, f"{name}/"))
         else:
             stack.pop()
 
@@ -101,6 +109,7 @@ class _Packer:
         self._is_exact = is_exact
         self._keeps_fractions = keeps_fractions
         self._types = _TYPES | _EXACT_TYPES if is_exact else _TYPES
+        self._has_records = attributes.has_records()
         self._first_names: dict[tuple[int, int], str] = {}
 
     def add(self, path: Path, name: str, content: bytes | None) -> None:
@@ -130,7 +139,7 @@ class _Packer:
             member.linkname = os.readlink(path)  # noqa: PTH115 - A Path would tidy the text.
         headers = {
             ATTRIBUTE + _escape_key(key): os.fsdecode(value)
-            for key, value in attributes.read(path).items()
+            for key, value in attributes.read(path, may_have_record=self._has_records).items()
             if self._is_exact or key.startswith(PORTABLE_ATTRIBUTES)
         }
         if self._keeps_fractions and status.st_mtime_ns % 10**9:  # It costs each file two more blocks.

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from space.model import limits
 from space.model.egress.addresses import Network, is_opened, special_kind
@@ -16,11 +16,21 @@ _AnyCase = BeforeValidator(lambda text: text.strip().lower() if isinstance(text,
 Destinations = Annotated[list[Destination], Field(max_length=limits.MAX_DESTINATIONS)]
 
 
+def _short_name(name: str) -> str:
+    """Not in the pattern, where 128 copies of a Unicode class take every process 60 ms to compile."""
+    if len(name) > 128:
+        raise ValueError("a profile's name has at most 128 characters")
+    return name
+
+
+_ProfileName = Annotated[str, _AnyCase, Field(pattern=r"^[\w.-]+$"), AfterValidator(_short_name)]
+
+
 class Egress(StrictModel):
     default_action: Annotated[Literal["allow", "deny"], _AnyCase] = "deny"
     allow: Destinations = Field([])
     deny: Destinations = Field([])
-    profiles: list[Annotated[str, _AnyCase, Field(pattern=r"^[\w.-]{1,128}$")]] = Field(
+    profiles: list[_ProfileName] = Field(
         [], max_length=limits.MAX_PROFILES, description="The operator's named lists, added to `allow`."
     )
     allow_wins: bool = Field(
