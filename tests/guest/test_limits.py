@@ -8,10 +8,10 @@ from unittest import mock
 
 import pytest
 
-from space.guest.fs import operations, polled_watchers, watch
+from space.guest.fs import forks, polled_watchers, watch
 from space.guest.process import processes
 from space.guest.process.output import Outputs
-from space.guest.protocol import OK, CallError, encode_message
+from space.guest.protocol import OK, CallError, Command, encode_message
 
 
 def refused(code, words):
@@ -23,7 +23,7 @@ def commands(monkeypatch):
     """Each runs until it is told to end."""
     may_end, tasks = defaultdict(asyncio.Event), []
 
-    async def run(process, spawner):
+    async def run(process, command, spawner):
         await may_end[process.id].wait()
         return []
 
@@ -34,7 +34,10 @@ def commands(monkeypatch):
     monkeypatch.setattr(processes.GuestProcess, "run", run)
     owner = SimpleNamespace(create_task=lambda work: tasks.append(asyncio.ensure_future(work)))
     known = processes.Processes(owner, mock.Mock(), Outputs(1024), None, None)
-    return SimpleNamespace(start=lambda process_id: known.start(process_id, {}), find=known.find, end=end)
+    command = Command(["true"], {}, None, "root", None)
+    return SimpleNamespace(
+        start=lambda process_id: known.start(process_id, command), find=known.find, end=end
+    )
 
 
 def test_commands_are_refused_until_one_exits(commands, monkeypatch):
@@ -89,12 +92,10 @@ def test_a_command_that_exited_long_ago_is_forgotten_at_the_next_exit_if_it_was_
 
 
 def test_file_calls_are_refused_until_one_ends(monkeypatch):
-    monkeypatch.setattr(operations, "MAX_FILE_CALLS", 2)
+    monkeypatch.setattr(forks, "MAX_FILE_CALLS", 2)
     monkeypatch.setattr(os, "fork", fork := mock.Mock(return_value=1))
     endings = []
-    calls = operations.FileOperations(
-        mock.Mock(), SimpleNamespace(expect_exit=lambda _, end: endings.append(end))
-    )
+    calls = forks.FileCallForks(mock.Mock(), SimpleNamespace(expect_exit=lambda _, end: endings.append(end)))
     for _ in range(2):
         calls.run({}, -1)
     with refused("rate_limited", "already has 2 transfers and watches"):
@@ -111,15 +112,15 @@ def test_polled_watchers_are_refused_until_one_is_closed(monkeypatch):
     )
 
     async def check():
-        opening = [watchers.create({"name": name}, None) for name in "abc"]
+        opening = [watchers.create(name) for name in "abc"]
         *opened, third = await asyncio.gather(*opening, return_exceptions=True)
         assert (opened, "already has 2 watchers" in str(third)) == ([OK, OK], True)
         with refused("rate_limited", "already has 2 watchers"):
-            await watchers.create({"name": "c"}, None)
-        await watchers.remove({"name": "a"}, None)
-        assert await watchers.create({"name": "c"}, None) == OK
+            await watchers.create("c")
+        await watchers.remove("a")
+        assert await watchers.create("c") == OK
         for name in "bc":
-            await watchers.remove({"name": name}, None)
+            await watchers.remove(name)
 
     asyncio.run(check())
 

@@ -11,7 +11,7 @@ def test_a_tunnel_outlasts_the_hosts_half_close_and_ends_once_the_host_has_gone(
     async def check(port, agent):
         with socket.create_connection(agent.getsockname()) as host:
             reader, writer = await asyncio.open_connection(sock=agent.accept()[0])
-            carrying = asyncio.ensure_future(tunnels.tunnel({"port": port.getsockname()[1]}, reader, writer))
+            carrying = asyncio.ensure_future(tunnels.tunnel(reader, writer, port.getsockname()[1]))
             host.shutdown(socket.SHUT_WR)
             assert not (await asyncio.wait([carrying], timeout=1.2))[0]
             host.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))

@@ -3,7 +3,6 @@ import os
 import stat
 import tarfile
 import tracemalloc
-from collections import defaultdict
 from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
@@ -50,7 +49,9 @@ class Upload(io.BytesIO):
 
 
 def request(**fields):
-    return defaultdict(lambda: None, fields)
+    unset = "name owner new_owner uid gid mode parents_mode"
+    flags = "recursive with_details keeps_owners restamps is_exact"
+    return dict.fromkeys(unset.split()) | dict.fromkeys(flags.split(), False) | fields
 
 
 def test_an_upload_syncs_its_data_and_then_its_names_and_modes(tmp_path, monkeypatch):
@@ -65,7 +66,7 @@ def test_an_upload_syncs_its_data_and_then_its_names_and_modes(tmp_path, monkeyp
         synced.append(((tmp_path / "dir/file").exists(), (tmp_path / "dir").stat().st_mode & 0o777 == 0o710))
 
     monkeypatch.setattr(os, "sync", record)
-    archives.unpack(request(path=str(tmp_path)), upload)
+    archives.unpack(upload, **request(path=str(tmp_path)))
     assert synced == [(False, False), (True, True)]
 
 
@@ -77,13 +78,13 @@ def test_a_layer_replaces_what_is_in_its_way_or_changes_nothing(tmp_path, monkey
         return {name: stat.filemode(path.lstat().st_mode)[0] for path, name in walk(Path(top))}
 
     old = layer("real/kept", "link -> real", "file", "tree/deep/gone", "merged/kept")
-    archives.unpack(request(path=top), Upload(old))
+    archives.unpack(Upload(old), **request(path=top))
     before, new = listing(), layer("link/", "link/new", "file/", "tree -> real", "merged/", "merged/new")
     with pytest.raises(CallError, match="not a whole tar"):
-        archives.unpack(request(path=top, is_layer=True), Upload(new[: 6 * tarfile.BLOCKSIZE]))
+        archives.unpack(Upload(new[: 6 * tarfile.BLOCKSIZE]), **request(path=top, is_layer=True))
     assert listing() == before
 
-    archives.unpack(request(path=top, is_layer=True), Upload(new))
+    archives.unpack(Upload(new), **request(path=top, is_layer=True))
     directories = dict.fromkeys([".", "real", "link", "file", "merged"], "d")
     regular = dict.fromkeys(["real/kept", "link/new", "merged/kept", "merged/new"], "-")
     assert listing() == directories | regular | {"tree": "l"}
@@ -104,7 +105,7 @@ def test_an_upload_holds_no_object_for_each_directory(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "sync", measure)
     tracemalloc.start()
     try:
-        archives.unpack(request(path=str(tmp_path)), upload)
+        archives.unpack(upload, **request(path=str(tmp_path)))
     finally:
         tracemalloc.stop()
     assert objects_held[0] < count
@@ -134,7 +135,7 @@ def test_a_change_syncs_each_directory_that_it_touched(tmp_path, monkeypatch, ca
         synced[str(path)] = sorted(child.name for child in path.iterdir())
 
     monkeypatch.setattr(os, "fsync", record)
-    call(request(**fields), Upload())
+    call(Upload(), **request(**fields))
     assert synced == expected
 
 

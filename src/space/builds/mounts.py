@@ -11,7 +11,7 @@ from contextlib import asynccontextmanager, suppress
 from space.builds.sources import MOUNTED, Sources
 from space.builds.workspace import BuildWorkspace
 from space.control.records.builds import CachedStep
-from space.guest.protocol import BUILD_DISK, BUILD_MEMORY
+from space.guest.protocol import BUILD_DISK, BUILD_MEMORY, StepMount
 from space.model.digests import digest_of, hex_of
 from space.model.dockerfile import RunStep
 from space.model.dockerfile.selectors import Selector
@@ -19,7 +19,7 @@ from space.model.dockerfile.steps import BindMount, CacheMount, SecretMount, Tmp
 from space.model.errors import InvalidRequest, NotFound, SpaceError
 from space.model.limits import MAX_ARGUMENT_BYTES
 from space.model.text import printable
-from space.rpc.agent.files import FilesClient, StepMount
+from space.rpc.agent.files import FilesClient
 from space.rpc.worker.messages import SelectedFiles, UnpackOptions
 from space.tasks import as_stream
 

@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from space.guest import compat, profile, protocol, trust, tunnels
-from space.guest.fs.operations import FileOperations
+from space.guest.fs.forks import FileCallForks
 from space.guest.fs.polled_watchers import PolledWatchers
 from space.guest.fs.resumption import ResumableCalls
 from space.guest.hostname import set_hostname
@@ -30,8 +30,10 @@ _MAX_OUTPUT_BUDGET_BYTES = 64 * 1024 * 1024
 _CLOCK_TOLERANCE_NS = 500_000_000
 _READER_RECONNECT_TIMEOUT_S = 10
 
-Handler = Callable[[Message, asyncio.StreamWriter], Awaitable[Message]]
-StreamHandler = Callable[[Message, asyncio.StreamReader, asyncio.StreamWriter], Awaitable[None]]
+Handler = Callable[..., Awaitable[Message]]
+"""Gets the request's fields and `to_host` by keyword, and takes those that it does not use as `**_`."""
+StreamHandler = Callable[..., Awaitable[None]]
+"""Also gets `from_host`, and reads the connection itself."""
 
 
 class Agent:
@@ -46,9 +48,9 @@ class Agent:
         self._background = BackgroundLogs(spools)
         self._processes = Processes(tasks, self._kernel, self._outputs, self._background, spawner)
         self._work = WorkDetector(self._kernel.is_empty)
-        operations = FileOperations(self._kernel, spawner)
-        self._resumable = ResumableCalls(operations)
-        watchers, self._usage = PolledWatchers(operations), UsageSampler()
+        forks = FileCallForks(self._kernel, spawner)
+        self._resumable = ResumableCalls(forks)
+        watchers, self._usage = PolledWatchers(forks), UsageSampler()
         self._connections: dict[asyncio.StreamWriter, asyncio.Task[None] | None] = {}
         self._frozen: list[OutputLog] = []
         self._reader_timeout: asyncio.TimerHandle | None = None
@@ -71,7 +73,6 @@ class Agent:
             Op.POLL_WATCHER: watchers.poll,
             Op.REMOVE_WATCHER: watchers.remove,
         }
-        # These read the connection themselves.
         self._stream_handlers: dict[str, StreamHandler] = {
             Op.WRITE_INPUT: self._write_input,
             Op.TUNNEL: tunnels.tunnel,
@@ -124,7 +125,7 @@ class Agent:
         try:
             if request["version"] > protocol.VERSION or request["call"] not in self._handlers:
                 raise CallError("unsupported", f"the agent (protocol {protocol.VERSION}) is too old")
-            reply = await self._handlers[request["call"]](request, writer)
+            reply = await self._handlers[request["call"]](**request, to_host=writer)
         except CallError as error:
             reply = error.reply
         except ConnectionError:
@@ -139,21 +140,21 @@ class Agent:
         self, request: Message, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> None:
         try:
-            await self._stream_handlers[request["call"]](request, reader, writer)
+            await self._stream_handlers[request["call"]](**request, from_host=reader, to_host=writer)
         except CallError as error:
             writer.write(encode_message(error.reply))
             await reader.read(1)
 
     async def _serve_file_call(
-        self, request: Message, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+        self, from_host: asyncio.StreamReader, to_host: asyncio.StreamWriter, **request: object
     ) -> None:
         if self._resumable.is_frozen:
-            await reader.read(1)  # The host hangs up, and repeats the call after the save.
+            await from_host.read(1)  # The host hangs up, and repeats the call after the save.
             return
         # The host sends nothing more until the child has replied, so the reader has buffered nothing.
-        connection = writer.get_extra_info("socket")
-        assert isinstance(writer.transport, asyncio.Transport)
-        writer.transport.pause_reading()
+        connection = to_host.get_extra_info("socket")
+        assert isinstance(to_host.transport, asyncio.Transport)
+        to_host.transport.pause_reading()
         try:
             await self._resumable.serve(request, connection.fileno())
         except asyncio.CancelledError:
@@ -161,41 +162,46 @@ class Agent:
                 connection.shutdown(socket.SHUT_RDWR)
             raise
         except CallError:
-            writer.transport.resume_reading()
+            to_host.transport.resume_reading()
             raise
 
     async def _write_input(
-        self, request: Message, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+        self,
+        from_host: asyncio.StreamReader,
+        to_host: asyncio.StreamWriter,
+        process_id: str,
+        writer: str,
+        **_: object,
     ) -> None:
         """Acknowledges each frame once the command has taken it, however long that takes."""
-        stdin = await self._processes.find(request["process_id"]).wait_input()
-        writer.write(encode_message({"type": "position", "offset": stdin.written_by(request["writer"])}))
+        stdin = await self._processes.find(process_id).wait_input()
+        to_host.write(encode_message({"type": "position", "offset": stdin.written_by(writer)}))
         while True:
-            _, data = await protocol.read_frame(reader, protocol.MAX_CHUNK_BYTES)
-            writing = asyncio.ensure_future(stdin.write(data, request["writer"]))
+            _kind, data = await protocol.read_frame(from_host, protocol.MAX_CHUNK_BYTES)
+            writing = asyncio.ensure_future(stdin.write(data, writer))
             try:
                 while not (await asyncio.wait([writing], timeout=protocol.HEARTBEAT_S))[0]:
-                    writer.write(encode_message({"type": "heartbeat"}))
-                    await writer.drain()
+                    to_host.write(encode_message({"type": "heartbeat"}))
+                    await to_host.drain()
             finally:
                 writing.cancel()
-            writer.write(encode_message(OK))
+            to_host.write(encode_message(OK))
 
-    async def _resize(self, request: Message, writer: asyncio.StreamWriter) -> Message:
-        await self._processes.find(request["process_id"]).resize(request["columns"], request["rows"])
+    async def _resize(self, process_id: str, columns: int, rows: int, **_: object) -> Message:
+        await self._processes.find(process_id).resize(columns, rows)
         return OK
 
-    async def _pause_commands(self, request: Message, writer: asyncio.StreamWriter) -> Message:
+    async def _pause_commands(self, is_held: bool, **_: object) -> Message:
         for group in self._kernel.groups():
-            group.set_paused(request["is_held"])
+            group.set_paused(is_held)
         return OK
 
-    async def _join_network(self, request: Message, writer: asyncio.StreamWriter) -> Message:
-        trust.join_network(request["certificate"])
+    async def _join_network(self, certificate: str, **_: object) -> Message:
+        trust.join_network(certificate)
         profile.keep_path()
         return OK
 
-    async def _freeze(self, request: Message, writer: asyncio.StreamWriter) -> Message:
+    async def _freeze(self, **_: object) -> Message:
         await self._resumable.freeze()
         if self._reader_timeout:
             self._reader_timeout.cancel()
@@ -206,26 +212,35 @@ class Agent:
         os.sync()
         return OK
 
-    async def _resume(self, request: Message, writer: asyncio.StreamWriter) -> Message:
-        self._kernel.set_clock(request["now_ns"])
+    async def _resume(
+        self,
+        to_host: asyncio.StreamWriter,
+        now_ns: int,
+        entropy: str,
+        hostname: str | None,
+        epoch: int,
+        keeps_calls: bool,
+        **_: object,
+    ) -> Message:
+        self._kernel.set_clock(now_ns)
         # The host has cut every other connection, or it belonged to the snapshot's machine.
         for stale, serving in self._connections.items():
-            if serving and stale is not writer:
+            if serving and stale is not to_host:
                 serving.cancel()
-        self._kernel.reseed(bytes.fromhex(request["entropy"]))
-        if request["hostname"]:
-            set_hostname(request["hostname"])
+        self._kernel.reseed(bytes.fromhex(entropy))
+        if hostname:
+            set_hostname(hostname)
             self._usage.reset()
             self._inherited_epoch = self._outputs.epoch  # A new sandbox counts its epochs from the start.
-        self._outputs.epoch = self._inherited_epoch + request["epoch"]
+        self._outputs.epoch = self._inherited_epoch + epoch
         for log in self._frozen:
             log.thaw()
         if self._reader_timeout:
             self._reader_timeout.cancel()
-        timeout_s = 0 if request["hostname"] else _READER_RECONNECT_TIMEOUT_S
+        timeout_s = 0 if hostname else _READER_RECONNECT_TIMEOUT_S
         self._reader_timeout = asyncio.get_running_loop().call_later(timeout_s, self._release_readers)
         self._kernel.thaw()
-        if request["keeps_calls"]:
+        if keeps_calls:
             self._resumable.thaw()
         else:
             await self._resumable.abandon()
@@ -235,7 +250,7 @@ class Agent:
         while self._frozen:
             self._frozen.pop().release_readers()
 
-    async def _get_activity(self, request: Message, writer: asyncio.StreamWriter) -> Message:
+    async def _get_activity(self, **_: object) -> Message:
         return {
             "type": "activity",
             "idle_s": self._processes.idle_s(),
@@ -243,57 +258,67 @@ class Agent:
             "is_vacant": self._kernel.is_empty(),
         }
 
-    async def _get_usage(self, request: Message, writer: asyncio.StreamWriter) -> Message:
-        writer.write(b"".join(map(encode_message, self._usage.samples())))
+    async def _get_usage(self, to_host: asyncio.StreamWriter, **_: object) -> Message:
+        to_host.write(b"".join(map(encode_message, self._usage.samples())))
         return OK
 
-    async def _set_clock(self, request: Message, writer: asyncio.StreamWriter) -> Message:
-        self._kernel.set_clock(request["now_ns"], _CLOCK_TOLERANCE_NS)
+    async def _set_clock(self, now_ns: int, **_: object) -> Message:
+        self._kernel.set_clock(now_ns, _CLOCK_TOLERANCE_NS)
         return OK
 
-    async def _attach(self, request: Message, writer: asyncio.StreamWriter) -> Message:
-        if request["command"]:
-            process = self._processes.start(request["process_id"], request["command"])
+    async def _attach(
+        self,
+        to_host: asyncio.StreamWriter,
+        process_id: str,
+        command: Message | None,
+        after_id: int,
+        reports_end: bool,
+        **_: object,
+    ) -> Message:
+        if command:
+            process = self._processes.start(process_id, protocol.from_message(protocol.Command, command))
             self._work.start_sampling()
         else:
-            process = self._processes.find(request["process_id"])
+            process = self._processes.find(process_id)
         log = process.log
-        with log.reading(request["after_id"]) as reader:
-            writer.write(encode_message({"type": "started", "pid": await process.wait_started()}))
-            if request["reports_end"] and not log.has_event(reader):
-                writer.write(encode_message({"type": "heartbeat"}))
+        with log.reading(after_id) as reader:
+            to_host.write(encode_message({"type": "started", "pid": await process.wait_started()}))
+            if reports_end and not log.has_event(reader):
+                to_host.write(encode_message({"type": "heartbeat"}))
             while True:
                 # Each stream may have a second connection, for its input.
                 has_few_streams = len(self._connections) <= 2 * MAX_BURSTING
                 batch_bytes = BURST_BYTES if has_few_streams and self._outputs.allows_bursts else 1
-                if not _send_output(log, reader, writer, batch_bytes):
+                if not _send_output(log, reader, to_host, batch_bytes):
                     if process.exit:
                         return process.exit
                     try:
                         async with asyncio.timeout(protocol.HEARTBEAT_S):
                             await log.wait_event(reader)
                     except TimeoutError:
-                        writer.write(encode_message({"type": "heartbeat"}))
-                await writer.drain()
+                        to_host.write(encode_message({"type": "heartbeat"}))
+                await to_host.drain()
 
-    async def _list_processes(self, request: Message, writer: asyncio.StreamWriter) -> Message:
-        later = [process for process in self._processes.live() if process.id > request["after"]]
-        for process in later[: request["limit"]]:
-            writer.write(encode_message(process.describe()))
-            await writer.drain()
+    async def _list_processes(
+        self, to_host: asyncio.StreamWriter, after: str, limit: int, **_: object
+    ) -> Message:
+        later = [process for process in self._processes.live() if process.id > after]
+        for process in later[:limit]:
+            to_host.write(encode_message(process.describe()))
+            await to_host.drain()
         return OK
 
-    async def _get_process(self, request: Message, writer: asyncio.StreamWriter) -> Message:
-        process = self._processes.find(request["process_id"])
+    async def _get_process(self, process_id: str, **_: object) -> Message:
+        process = self._processes.find(process_id)
         await process.wait_started()
         return process.describe()
 
-    async def _signal(self, request: Message, writer: asyncio.StreamWriter) -> Message:
-        await self._processes.find(request["process_id"]).signal(request["signal"])
+    async def _signal(self, process_id: str, signal: int, **_: object) -> Message:
+        await self._processes.find(process_id).signal(signal)
         return OK
 
-    async def _kill(self, request: Message, writer: asyncio.StreamWriter) -> Message:
-        await self._processes.find(request["process_id"]).kill()
+    async def _kill(self, process_id: str, **_: object) -> Message:
+        await self._processes.find(process_id).kill()
         return OK
 
 

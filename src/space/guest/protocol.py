@@ -8,8 +8,9 @@ does anything. It ignores fields that it does not know, so one that must not be 
 import asyncio
 import json
 import struct
+from dataclasses import dataclass, fields
 from enum import IntEnum, StrEnum
-from typing import Any
+from typing import Any, TypeVar
 
 VERSION = 2
 
@@ -37,6 +38,7 @@ _EVENT_ID = struct.Struct(">Q")
 # An event id is the epoch above this many bits of sequence number.
 SEQUENCE_BITS = 40
 
+T = TypeVar("T", "Command", "StepMount")
 Message = dict[str, Any]
 OK: Message = {"type": "ok"}
 
@@ -99,6 +101,41 @@ class FrameKind(IntEnum):
     """See `space.guest.replay`. The host sends one only to an agent that has."""
 
 
+@dataclass(frozen=True)
+class Command:
+    argv: list[str]
+    env: dict[str, str]
+    cwd: str | None
+    user: str
+    timeout_s: float | None
+    stdin: bool = False
+    terminal: list[int] | None = None
+    """Its columns and rows."""
+    is_service: bool = False
+    """A service does not keep the sandbox from being idle."""
+    note: str = ""
+    """Opaque text that a listing returns."""
+    spares_descendants: bool = False
+    """A timeout kills only the process itself."""
+    is_in_workdir: bool = False
+    """`cwd` and `user` are the template's, so as in Docker it starts there even without permission."""
+    accepts_any_shell: bool = False
+    """Its program is a shell, and another may stand in for one that the template lacks."""
+
+
+@dataclass(frozen=True)
+class StepMount:
+    """One mount of a build's RUN."""
+
+    target: str
+    source: str | None
+    """A path in the guest, or None for a new tmpfs."""
+    is_read_only: bool
+    size_bytes: int = 0
+    access: tuple[int, int, int] | None = None
+    """A mode, uid and gid to give the source."""
+
+
 class ProtocolError(Exception):
     """The peer sent something that is not a frame."""
 
@@ -116,6 +153,11 @@ class CallError(Exception):
             "field": field,
             "reason": reason,
         }
+
+
+def from_message(kind: type[T], message: Message) -> T:
+    """Builds one of the records above, and ignores the fields that a later version has added."""
+    return kind(**{field.name: message[field.name] for field in fields(kind) if field.name in message})
 
 
 def max_tasks(memory_mib: int) -> int:

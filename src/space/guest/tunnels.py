@@ -5,22 +5,31 @@ import socket
 from contextlib import suppress
 
 from space.guest import protocol
-from space.guest.protocol import OK, CallError, Message, encode_message
+from space.guest.protocol import OK, CallError, encode_message
 
 _ADDRESSES = ("127.0.0.1", "::1", protocol.GUEST_ADDRESS)
 _CONNECT_TIMEOUT_S = 20
 _BUFFER_BYTES = 256 * 1024
 
 
-async def tunnel(request: Message, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+async def tunnel(
+    from_host: asyncio.StreamReader,
+    to_host: asyncio.StreamWriter,
+    port: int,
+    spares_loopback: bool = False,
+    **_: object,
+) -> None:
     """After the reply, the connection carries the port's bytes, and each side's end."""
-    from_port, to_port = await _connect(request["port"], request.get("spares_loopback", False))
+    from_port, to_port = await _connect(port, spares_loopback)
     try:
-        writer.write(encode_message(OK))
+        to_host.write(encode_message(OK))
         async with asyncio.TaskGroup() as tasks:
-            copies = [tasks.create_task(_copy(reader, to_port)), tasks.create_task(_copy(from_port, writer))]
+            copies = [
+                tasks.create_task(_copy(from_host, to_port)),
+                tasks.create_task(_copy(from_port, to_host)),
+            ]
             while (await asyncio.wait(copies, timeout=protocol.HEARTBEAT_S))[1]:
-                _require_host(writer)
+                _require_host(to_host)
     except* OSError:
         pass
     finally:

@@ -16,9 +16,9 @@ from urllib.parse import unquote
 from space.guest.accounts import find_account
 from space.guest.fs import attributes
 from space.guest.fs.compressed_list import CompressedList
-from space.guest.fs.handlers import handles
 from space.guest.fs.host_connection import HostConnection
 from space.guest.fs.packing import ATTRIBUTE, PORTABLE_ATTRIBUTES, SOCKET, shorten
+from space.guest.fs.registry import handles
 from space.guest.fs.staging import Staging
 from space.guest.fs.writing import errors_for, os_error
 from space.guest.protocol import MAX_DATA_BYTES, OK, CallError, FileOp, Message
@@ -46,42 +46,53 @@ class _Metadata(NamedTuple):
 
 
 @handles(FileOp.UNPACK)
-def unpack(request: Message, host: HostConnection) -> Message:
-    """`name` renames the only member. Files belong to `owner`, if there is one.
-
-    With `restamps`, existing directories also get the archive's owners and modes. `parents_mode` is the mode
-    of the directories that are created to hold the archive. With `is_layer`, the archive goes on top as an
-    image's layer would, so it must list every directory before its contents.
-    """
+def unpack(host: HostConnection, **fields: Any) -> Message:
     staging = Staging()
     try:
-        _unpack(request, host, staging)
+        _unpack(host, staging, **fields)
     except BaseException:
         staging.undo()
         raise
     return OK
 
 
-def _unpack(request: Message, host: HostConnection, staging: Staging) -> None:
-    top, is_layer = Path(request["path"]), request.get("is_layer")
-    for path in (*reversed(top.parents), top) if is_layer else ():
-        _make_way(staging, path, for_directory=True)
-    new = [path for path in (top, *top.parents) if not path.is_dir()]
+def _unpack(
+    host: HostConnection,
+    staging: Staging,
+    path: str,
+    name: str | None,
+    owner: str | None,
+    keeps_owners: bool,
+    restamps: bool,
+    parents_mode: int | None,
+    is_exact: bool,
+    is_layer: bool = False,
+    **_: object,
+) -> None:
+    """`name` renames the only member. Files belong to `owner`, if there is one.
+
+    With `restamps`, existing directories also get the archive's owners and modes. `parents_mode` is the mode
+    of the directories that are created to hold the archive. With `is_layer`, the archive goes on top as an
+    image's layer would, so it must list every directory before its contents.
+    """
+    top = Path(path)
+    for target in (*reversed(top.parents), top) if is_layer else ():
+        _make_way(staging, target, for_directory=True)
+    new = [target for target in (top, *top.parents) if not target.is_dir()]
     staging.make_directory(top)
-    keeps_owners, is_exact = request["keeps_owners"], request["is_exact"]
-    account = find_account(request["owner"]) if request["owner"] else None
+    account = find_account(owner) if owner else None
     host.reply(OK)
     directories = CompressedList()
 
     def metadata_of(member: tarfile.TarInfo) -> _Metadata:
-        owner = (member.uid, member.gid) if keeps_owners else None
+        own = (member.uid, member.gid) if keeps_owners else None
         named = {
             unquote(key.removeprefix(ATTRIBUTE), errors="surrogateescape"): value
             for key, value in member.pax_headers.items()
             if key.startswith(ATTRIBUTE)
         }
         return _Metadata(
-            (account.uid, account.gid) if account else owner,
+            (account.uid, account.gid) if account else own,
             None if member.issym() else stat.S_IMODE(member.mode),
             int(Decimal(member.pax_headers.get("mtime", member.mtime)) * 10**9),
             {
@@ -91,11 +102,11 @@ def _unpack(request: Message, host: HostConnection, staging: Staging) -> None:
             },
         )
 
-    for path in new:
+    for target in new:
         if account:
-            os.chown(path, account.uid, account.gid)
-        if request["parents_mode"]:
-            path.chmod(request["parents_mode"])
+            os.chown(target, account.uid, account.gid)
+        if parents_mode:
+            target.chmod(parents_mode)
     stream = io.BufferedReader(host, MAX_DATA_BYTES)
     try:
         source: Any = _ForwardReader(
@@ -103,17 +114,19 @@ def _unpack(request: Message, host: HostConnection, staging: Staging) -> None:
         )
         with tarfile.open(fileobj=source, mode="r:") as archive:
             while member := archive.next():
+                # tarfile keeps every header. Its public way not to, `stream=True`, needs Python 3.13, and the
+                # unit tests run this on the host's Python.
                 archive.members.clear()  # type: ignore[attr-defined]
-                path = _member_path(top, request["name"] or member.name)
-                with errors_for(path):
+                target = _member_path(top, name or member.name)
+                with errors_for(target):
                     if is_layer:
-                        _make_way(staging, path, for_directory=member.isdir())
+                        _make_way(staging, target, for_directory=member.isdir())
                     if member.isdir():
-                        is_new = staging.make_directory(path, displaces=True) or path in new
-                        if is_new or (request["restamps"] and not path.is_symlink()):
-                            directories.append((str(path), metadata_of(member)))
+                        is_new = staging.make_directory(target, displaces=True) or target in new
+                        if is_new or (restamps and not target.is_symlink()):
+                            directories.append((str(target), metadata_of(member)))
                     elif is_exact or not (member.ischr() or member.isblk()):
-                        _stage(archive, member, path, top, staging, metadata_of(member))
+                        _stage(archive, member, target, top, staging, metadata_of(member))
         if source.last_read != bytes(tarfile.BLOCKSIZE):  # tarfile takes a bad header for the end.
             raise EOFError("it is cut short, or damaged")
         while stream.read(MAX_DATA_BYTES):
@@ -124,8 +137,8 @@ def _unpack(request: Message, host: HostConnection, staging: Staging) -> None:
         ) from None
     with host.heartbeats():
         staging.commit()
-        for name, fields in reversed(directories):
-            _Metadata(*fields).apply(Path(name))
+        for directory, fields in reversed(directories):
+            _Metadata(*fields).apply(Path(directory))
         os.sync()  # The names, and the directories' modes and owners.
 
 

@@ -11,42 +11,42 @@ import stat
 from contextlib import suppress
 from pathlib import Path
 
-from space.guest.fs import mounts
-from space.guest.fs.handlers import handles
 from space.guest.fs.host_connection import HostConnection
-from space.guest.protocol import BUILD_DISK, BUILD_MEMORY, OK, FileOp, Message
+from space.guest.fs.mounts import NOSUID, bind, make_read_only, mount, points, unmount
+from space.guest.fs.registry import handles
+from space.guest.protocol import BUILD_DISK, BUILD_MEMORY, OK, FileOp, Message, StepMount, from_message
 
 _BARE_ROOT = Path(BUILD_MEMORY, "root")
 _RECORD = Path(BUILD_MEMORY, "step/mounted.json")
 
 
 @handles(FileOp.OPEN_BUILD_STORAGE)
-def open_build_storage(request: Message, host: HostConnection) -> Message:
-    if _BARE_ROOT not in mounts.points():
+def open_build_storage(host: HostConnection, **_: object) -> Message:
+    if _BARE_ROOT not in points():
         _BARE_ROOT.parent.mkdir(mode=0o700, parents=True)
         _BARE_ROOT.mkdir()
-        mounts.bind(Path("/"), _BARE_ROOT)
+        bind(Path("/"), _BARE_ROOT)
     for top in (BUILD_DISK, BUILD_MEMORY):
         Path(top, "step").mkdir(parents=True, exist_ok=True)
     return OK
 
 
 @handles(FileOp.MOUNT_FOR_STEP)
-def mount_for_step(request: Message, host: HostConnection) -> Message:
-    requested = sorted(request["mounts"], key=lambda mount: mount["target"])
-    mounted = [_mount(mount) for mount in requested]
+def mount_for_step(host: HostConnection, mounts: list[Message], **_: object) -> Message:
+    requested = sorted((from_message(StepMount, each) for each in mounts), key=lambda each: each.target)
+    mounted = [_mount(each) for each in requested]
     # Last, so that one mount can have a place made for it within another.
-    for mount, (target, _) in zip(requested, mounted, strict=True):
-        if mount["is_read_only"]:
-            mounts.make_read_only(Path(target))
+    for each, (target, _created) in zip(requested, mounted, strict=True):
+        if each.is_read_only:
+            make_read_only(Path(target))
     _RECORD.write_text(json.dumps(mounted))
     return OK
 
 
 @handles(FileOp.UNMOUNT_AFTER_STEP)
-def unmount_after_step(request: Message, host: HostConnection) -> Message:
+def unmount_after_step(host: HostConnection, **_: object) -> Message:
     for target, created in reversed(json.loads(_RECORD.read_text())):
-        mounts.unmount(Path(target))
+        unmount(Path(target))
         for path in map(Path, created):
             with suppress(OSError):  # The step has put something there.
                 path.rmdir() if path.is_dir() else path.unlink()
@@ -56,12 +56,12 @@ def unmount_after_step(request: Message, host: HostConnection) -> Message:
     return OK
 
 
-def _mount(mount: Message) -> tuple[str, list[str]]:
+def _mount(wanted: StepMount) -> tuple[str, list[str]]:
     """Returns the mount point, and the paths that were created for it, the deepest first."""
-    target, source = Path(mount["target"]).resolve(), Path(mount["source"]) if mount["source"] else None
+    target, source = Path(wanted.target).resolve(), Path(wanted.source) if wanted.source else None
     created = [str(path) for path in (target, *target.parents) if not path.exists()]
-    if source and mount["access"]:
-        mode, uid, gid = mount["access"]
+    if source and wanted.access:
+        mode, uid, gid = wanted.access
         os.chown(source, uid, gid)
         source.chmod(mode)
     if source is None or source.is_dir():
@@ -70,9 +70,9 @@ def _mount(mount: Message) -> tuple[str, list[str]]:
         target.parent.mkdir(parents=True, exist_ok=True)
         target.touch()
     if source:
-        mounts.bind(source, target)
+        bind(source, target)
     else:
-        size = f",size={mount['size_bytes']}" if mount["size_bytes"] else ""
+        size = f",size={wanted.size_bytes}" if wanted.size_bytes else ""
         mode = 0o1777 if created else stat.S_IMODE(target.stat().st_mode)
-        mounts.mount("tmpfs", target, "tmpfs", mounts.NOSUID, f"mode={mode:o}{size}")
+        mount("tmpfs", target, "tmpfs", NOSUID, f"mode={mode:o}{size}")
     return str(target), created

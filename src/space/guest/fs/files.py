@@ -1,6 +1,6 @@
 """Calls on single files and directories. `space.rpc.agent.files` documents their options.
 
-A privileged call runs as root. Its request's `new_owner` is the uid and gid that get whatever it creates.
+A privileged call runs as root. Its `new_owner` is the uid and gid that get whatever it creates.
 """
 
 import errno
@@ -11,10 +11,10 @@ from itertools import islice
 from pathlib import Path
 
 from space.guest.accounts import find_account
-from space.guest.fs import attributes
+from space.guest.fs.attributes import write as write_attributes
 from space.guest.fs.entries import describe
-from space.guest.fs.handlers import handles
 from space.guest.fs.host_connection import HostConnection
+from space.guest.fs.registry import handles
 from space.guest.fs.writing import (
     Owner,
     errors_for,
@@ -30,38 +30,38 @@ _MAX_UNSIZED_BYTES = 64 * 1024 * 1024
 
 
 @handles(FileOp.STAT)
-def stat_path(request: Message, host: HostConnection) -> Message:
-    return describe(Path(request["path"]).absolute(), request["with_details"])
+def stat_path(host: HostConnection, path: str, with_details: bool, **_: object) -> Message:
+    return describe(Path(path).absolute(), with_details)
 
 
 @handles(FileOp.LIST)
-def list_directory(request: Message, host: HostConnection) -> Message:
+def list_directory(host: HostConnection, path: str, depth: int, with_details: bool, **_: object) -> Message:
     entries: list[Message] = []
 
-    def add(directory: Path, depth: int) -> None:
+    def add(directory: Path, levels: int) -> None:
         with os.scandir(directory) as found:  # Reading all of a huge one would fill the guest's memory.
             names = sorted(entry.name for entry in islice(found, MAX_LISTED_FILES + 1))
         for name in names:
             if max(len(entries) + 1, len(names)) > MAX_LISTED_FILES:
                 raise CallError("invalid_request", f"there are more than {MAX_LISTED_FILES} entries to list")
-            path = directory / name
             with suppress(FileNotFoundError, PermissionError):
-                entries.append(entry := describe(path, request["with_details"]))
-                if depth > 1 and entry["file_type"] == "directory":
-                    add(path, depth - 1)
+                entries.append(entry := describe(directory / name, with_details))
+                if levels > 1 and entry["file_type"] == "directory":
+                    add(directory / name, levels - 1)
 
     with host.heartbeats():
-        add(Path(request["path"]).absolute(), request["depth"])
+        add(Path(path).absolute(), depth)
     host.reply(*entries)
     return OK
 
 
 @handles(FileOp.READ)
-def read(request: Message, host: HostConnection) -> Message:
+def read(host: HostConnection, path: str, offset: int, length: int | None, **_: object) -> Message:
     # Without O_NONBLOCK, opening a FIFO would never return.
-    fd = os.open(request["path"], os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+    fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
     try:
-        _send_content(request, host, fd)
+        require_regular(path, status := os.fstat(fd))
+        _send_content(host, fd, status, offset, length)
     except EOFError:
         raise CallError("conflict", "the file shrank while it was being read") from None
     finally:
@@ -70,78 +70,101 @@ def read(request: Message, host: HostConnection) -> Message:
 
 
 @handles(FileOp.WRITE)
-def write(request: Message, host: HostConnection) -> Message:
-    if request["path"].endswith("/"):
-        raise os_error(errno.EISDIR, request["path"])
-    real_path, owner = Path(os.path.realpath(request["path"])), request["new_owner"]
-    path = Path(request["path"]).absolute() if owner else real_path  # E2B reports the path as it was given.
-    if request["parents"]:
-        _make_parents(path, owner)
+def write(
+    host: HostConnection,
+    path: str,
+    new_owner: Owner | None,
+    root: str | None,
+    parents: bool,
+    only_new: bool,
+    append: bool,
+    mode: int | None,
+    attribute_prefix: str,
+    attributes: dict[str, str],
+    with_details: bool,
+    **_: object,
+) -> Message:
+    if path.endswith("/"):
+        raise os_error(errno.EISDIR, path)
+    real_path = Path(os.path.realpath(path))
+    reported = Path(path).absolute() if new_owner else real_path  # E2B reports the path as it was given.
+    if parents:
+        _make_parents(reported, new_owner)
 
     def finish(fd: int) -> None:
-        if request["mode"] is not None:
-            os.fchmod(fd, request["mode"])
-        prefix = request["attribute_prefix"]
-        values = {prefix + name: text.encode() for name, text in request["attributes"].items()}
-        attributes.write(fd, values, prefix)
+        if mode is not None:
+            os.fchmod(fd, mode)
+        values = {attribute_prefix + name: text.encode() for name, text in attributes.items()}
+        write_attributes(fd, values, attribute_prefix)
 
-    with open_target(real_path, owner) as target:
-        if target.old and request["only_new"]:
-            raise os_error(errno.EEXIST, path)
-        if target.is_kernel_file and not request["root"]:
+    with open_target(real_path, new_owner) as target:
+        if target.old and only_new:
+            raise os_error(errno.EEXIST, reported)
+        if target.is_kernel_file and not root:
             target.set_value(host, finish)
-        elif request["append"]:
+        elif append:
             target.append(host, finish)
         else:
             target.replace(host, finish)
-    return describe(path, request["with_details"])
+    return describe(reported, with_details)
 
 
 @handles(FileOp.MAKE_DIRECTORY)
-def make_directory(request: Message, host: HostConnection) -> Message:
-    path, owner = Path(request["path"]), request["new_owner"]
-    is_new = not path.is_dir()
-    if owner and is_new and path.exists():
-        raise CallError("invalid_request", f"{path.absolute()} exists, and is not a directory")
-    if request["parents"] and not path.parent.exists():
-        _make_parents(path, owner)
-    path.mkdir(exist_ok=request["parents"] and not owner)
+def make_directory(
+    host: HostConnection,
+    path: str,
+    new_owner: Owner | None,
+    parents: bool,
+    owner: str | None,
+    mode: int | None,
+    with_details: bool,
+    **_: object,
+) -> Message:
+    directory = Path(path)
+    is_new = not directory.is_dir()
+    if new_owner and is_new and directory.exists():
+        raise CallError("invalid_request", f"{directory.absolute()} exists, and is not a directory")
+    if parents and not directory.parent.exists():
+        _make_parents(directory, new_owner)
+    directory.mkdir(exist_ok=parents and not new_owner)
     if is_new:
-        _set_owner(path, owner)
-        if request["owner"]:
-            account = find_account(request["owner"])
-            os.chown(path, account.uid, account.gid)
-        if request["mode"] is not None:
-            path.chmod(request["mode"])
-        sync_path(path)
-        sync_path(path.parent)
-    return describe(path.absolute(), True) if request["with_details"] else OK
+        _set_owner(directory, new_owner)
+        if owner:
+            account = find_account(owner)
+            os.chown(directory, account.uid, account.gid)
+        if mode is not None:
+            directory.chmod(mode)
+        sync_path(directory)
+        sync_path(directory.parent)
+    return describe(directory.absolute(), True) if with_details else OK
 
 
 @handles(FileOp.REMOVE)
-def remove(request: Message, host: HostConnection) -> Message:
-    path = Path(request["path"]).absolute()
-    if not stat.S_ISDIR(path.lstat().st_mode):
-        path.unlink()
-    elif not request["recursive"]:
-        path.rmdir()
-    elif path.samefile("/"):
+def remove(host: HostConnection, path: str, recursive: bool, **_: object) -> Message:
+    target = Path(path).absolute()
+    if not stat.S_ISDIR(target.lstat().st_mode):
+        target.unlink()
+    elif not recursive:
+        target.rmdir()
+    elif target.samefile("/"):
         raise CallError("invalid_request", "the root directory cannot be removed")
     else:
         import shutil
 
         with host.heartbeats():
-            shutil.rmtree(path)
-    sync_path(path.parent)
+            shutil.rmtree(target)
+    sync_path(target.parent)
     return OK
 
 
 @handles(FileOp.RENAME)
-def rename(request: Message, host: HostConnection) -> Message:
-    source, target = Path(request["path"]), Path(request["new_path"])
-    if owner := request["new_owner"]:
+def rename(
+    host: HostConnection, path: str, new_path: str, new_owner: Owner | None, with_details: bool, **_: object
+) -> Message:
+    source, target = Path(path), Path(new_path)
+    if new_owner:
         source.lstat()  # A missing source must fail before any directory is made.
-        _make_parents(target, owner)
+        _make_parents(target, new_owner)
     try:
         source.rename(target)
     except OSError as error:
@@ -151,27 +174,35 @@ def rename(request: Message, host: HostConnection) -> Message:
             _move_by_copying(source.absolute(), target.absolute())
     for directory in dict.fromkeys((target.parent, source.parent)):
         sync_path(directory)
-    return describe(target.absolute(), True) if request["with_details"] else OK
+    return describe(target.absolute(), True) if with_details else OK
 
 
 @handles(FileOp.SET_PERMISSIONS)
-def set_permissions(request: Message, host: HostConnection) -> Message:
-    path, uid, gid = Path(request["path"]).absolute(), request["uid"], request["gid"]
-    os.chown(path, -1 if uid is None else uid, -1 if gid is None else gid)
-    if request["mode"] is not None:
-        path.chmod(request["mode"])
-    if path.is_file() or path.is_dir():  # Opening a device or a pipe has effects of its own.
+def set_permissions(
+    host: HostConnection,
+    path: str,
+    uid: int | None,
+    gid: int | None,
+    mode: int | None,
+    with_details: bool,
+    **_: object,
+) -> Message:
+    target = Path(path).absolute()
+    os.chown(target, -1 if uid is None else uid, -1 if gid is None else gid)
+    if mode is not None:
+        target.chmod(mode)
+    if target.is_file() or target.is_dir():  # Opening a device or a pipe has effects of its own.
         with host.heartbeats():
-            sync_path(path)
-    return describe(path, request["with_details"])
+            sync_path(target)
+    return describe(target, with_details)
 
 
-def _send_content(request: Message, host: HostConnection, fd: int) -> None:
-    require_regular(request["path"], status := os.fstat(fd))
+def _send_content(
+    host: HostConnection, fd: int, status: os.stat_result, offset: int, max_length: int | None
+) -> None:
     # Files under /proc and /sys report a size of zero or one page, whatever they hold.
     content = _read_unsized(fd) if status.st_size in (0, os.sysconf("SC_PAGE_SIZE")) else None
     size = status.st_size if content is None else len(content)
-    offset, max_length = request["offset"], request["length"]
     offset = max(size + offset, 0) if offset < 0 else min(offset, size)
     length = size - offset if max_length is None else min(max_length, size - offset)
     version = f"{status.st_ino:x}-{status.st_mtime_ns:x}-{size:x}"

@@ -14,8 +14,8 @@ from urllib.parse import quote
 
 from space.guest import trust
 from space.guest.fs import attributes, mounts
-from space.guest.fs.handlers import handles
 from space.guest.fs.host_connection import HostConnection
+from space.guest.fs.registry import handles
 from space.guest.fs.writing import TEMPORARY_NAME
 from space.guest.protocol import MAX_DATA_BYTES, OK, CallError, FileOp, Message
 
@@ -37,23 +37,23 @@ _MAX_SPANS = 400_000  # Their list must fit in a header.
 
 
 @handles(FileOp.PACK)
-def pack(request: Message, host: HostConnection) -> Message:
+def pack(host: HostConnection, path: str, as_template: bool, is_exact: bool, **_: object) -> Message:
     """A directory is `.` and what it holds; anything else has its own name.
 
     The system's mounts below are left empty, and in a template or with `is_exact` so are all others.
     With `is_exact`, it has devices, sockets and all attributes too, and leaves holes out.
     """
-    top = Path(request["path"])
+    top = Path(path)
     real = top.resolve(strict=True)
     # A template has nothing of the sandbox that it was saved from.
-    rewritten = trust.original_files() if request["as_template"] else {}
+    rewritten = trust.original_files() if as_template else {}
     host.reply(OK)
-    packer = _Packer(host, request["is_exact"], keeps_fractions=not request["as_template"])
-    enters_mounts = not (request["as_template"] or request["is_exact"])
-    for path, name in walk(real, enters_mounts) if real.is_dir() else [(real, top.name)]:
-        if path not in rewritten or rewritten[path] is not None:
+    packer = _Packer(host, is_exact, keeps_fractions=not as_template)
+    enters_mounts = not (as_template or is_exact)
+    for found, name in walk(real, enters_mounts) if real.is_dir() else [(real, top.name)]:
+        if found not in rewritten or rewritten[found] is not None:
             with suppress(FileNotFoundError):
-                packer.add(path, name, rewritten.get(path))
+                packer.add(found, name, rewritten.get(found))
     host.send(bytes(2 * tarfile.BLOCKSIZE))
     return OK
 

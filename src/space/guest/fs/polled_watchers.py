@@ -5,7 +5,7 @@ import json
 import socket
 
 from space.guest import protocol
-from space.guest.fs.operations import FileOperations
+from space.guest.fs.forks import FileCallForks
 from space.guest.protocol import OK, CallError, FileOp, Message, encode_message
 
 MAX_WATCHERS = 64
@@ -45,44 +45,44 @@ class _Watcher:
 
 
 class PolledWatchers:
-    def __init__(self, operations: FileOperations) -> None:
-        self._operations = operations
+    def __init__(self, forks: FileCallForks) -> None:
+        self._forks = forks
         self._watchers: dict[str, _Watcher] = {}
         self._starting = 0
 
-    async def create(self, request: Message, writer: asyncio.StreamWriter) -> Message:
-        if request["name"] in self._watchers:  # A save cut the first reply.
+    async def create(self, name: str, **fields: object) -> Message:
+        if name in self._watchers:  # A save cut the first reply.
             return OK
         if len(self._watchers) + self._starting >= MAX_WATCHERS:
             raise CallError("rate_limited", f"the sandbox already has {MAX_WATCHERS} watchers")
         self._starting += 1
         try:
-            return await self._start(request)
+            return await self._start(name, fields)
         finally:
             self._starting -= 1
 
-    async def _start(self, request: Message) -> Message:
+    async def _start(self, name: str, request: Message) -> Message:
         ours, theirs = socket.socketpair()
         with theirs:
-            self._operations.run(request | {"call": FileOp.POLLED_WATCH}, theirs.fileno())
+            self._forks.run(request | {"call": FileOp.POLLED_WATCH}, theirs.fileno())
         watcher = _Watcher(*await asyncio.open_unix_connection(sock=ours))
         try:
             if (reply := (await watcher.exchange(b""))[-1]) == OK:
-                self._watchers[request["name"]] = watcher
+                self._watchers[name] = watcher
             return reply
         finally:
-            if request["name"] not in self._watchers:
+            if name not in self._watchers:
                 watcher.writer.close()
 
-    async def poll(self, request: Message, writer: asyncio.StreamWriter) -> Message:
-        changes, reply = await self._find(request["name"]).poll(request["call_id"])
-        writer.write(changes)
+    async def poll(self, to_host: asyncio.StreamWriter, name: str, call_id: str, **_: object) -> Message:
+        changes, reply = await self._find(name).poll(call_id)
+        to_host.write(changes)
         return reply
 
-    async def remove(self, request: Message, writer: asyncio.StreamWriter) -> Message:
-        if request["name"] in self._watchers or not request.get("is_repeat"):
-            self._find(request["name"]).writer.close()
-            del self._watchers[request["name"]]
+    async def remove(self, name: str, is_repeat: bool = False, **_: object) -> Message:
+        if name in self._watchers or not is_repeat:
+            self._find(name).writer.close()
+            del self._watchers[name]
         return OK
 
     def _find(self, name: str) -> _Watcher:

@@ -12,7 +12,7 @@ from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass
 
-from space.guest.fs.operations import FileOperations
+from space.guest.fs.forks import FileCallForks
 from space.guest.protocol import CallError, FileOp, Message
 
 _NOTICE = b"save"
@@ -40,10 +40,10 @@ class _Call:
 
 
 class ResumableCalls:
-    def __init__(self, operations: FileOperations) -> None:
+    def __init__(self, forks: FileCallForks) -> None:
         self.is_frozen = False
         """No call may start while frozen, since the host could not learn whether it had."""
-        self._operations = operations
+        self._forks = forks
         self._open: dict[str, _Call] = {}
         self._ended: deque[str] = deque(maxlen=_REMEMBERED_CALLS)
 
@@ -93,7 +93,7 @@ class ResumableCalls:
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK)
         with theirs:
             try:
-                exit_status = self._operations.run(request, fd, theirs)
+                exit_status = self._forks.run(request, fd, theirs)
             except CallError:
                 ours.close()
                 raise

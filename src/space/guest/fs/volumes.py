@@ -15,9 +15,9 @@ from pathlib import Path
 
 from space.guest.accounts import find_account
 from space.guest.fs import mounts
-from space.guest.fs.handlers import handles
 from space.guest.fs.host_connection import HostConnection
 from space.guest.fs.packing import walk
+from space.guest.fs.registry import handles
 from space.guest.protocol import OK, CallError, FileOp, Message, volume_directory
 
 # From <linux/loop.h>.
@@ -27,18 +27,15 @@ _LOOP_CONFIG = struct.Struct("II 24x QQ 12x I 240x")
 
 
 @handles(FileOp.PREPARE_VOLUME)
-def prepare_volume(request: Message, host: HostConnection) -> Message:
+def prepare_volume(
+    host: HostConnection, index: int, offset_bytes: int, size_bytes: int, empties: bool, **_: object
+) -> Message:
     """Mounts the working copy's filesystem, and reports whether it has been filled."""
-    data = Path(volume_directory(request["index"]))
+    data = Path(volume_directory(index))
     if data.parent not in mounts.points():
         data.parent.mkdir(parents=True, exist_ok=True)
-        mounts.mount(
-            _attach_loop_device(request["offset_bytes"], request["size_bytes"]),
-            data.parent,
-            "ext4",
-            mounts.NOATIME,
-        )
-    if request["empties"]:
+        mounts.mount(_attach_loop_device(offset_bytes, size_bytes), data.parent, "ext4", mounts.NOATIME)
+    if empties:
         (data.parent / "filled").unlink(missing_ok=True)
         with host.heartbeats():
             for path in list(data.iterdir()) if data.exists() else ():
@@ -47,31 +44,33 @@ def prepare_volume(request: Message, host: HostConnection) -> Message:
 
 
 @handles(FileOp.MOUNT_VOLUME)
-def mount_volume(request: Message, host: HostConnection) -> Message:
+def mount_volume(
+    host: HostConnection, index: int, path: str, owner: str, is_read_only: bool, **_: object
+) -> Message:
     """A volume that has never been saved starts empty, and belongs to `owner`."""
-    data, path = Path(volume_directory(request["index"])), Path(request["path"])
+    data, point = Path(volume_directory(index)), Path(path)
     if not data.exists():
         data.mkdir()
-        owner = find_account(request["owner"])
-        os.chown(data, owner.uid, owner.gid)
+        account = find_account(owner)
+        os.chown(data, account.uid, account.gid)
     (data.parent / "filled").touch()
-    path.mkdir(parents=True, exist_ok=True)
-    if path.resolve() not in mounts.points():
-        mounts.bind(data, path)
-    elif not path.samefile(data):
-        raise CallError("invalid_request", f"something else is mounted at {path}")
-    if request["is_read_only"]:
-        mounts.make_read_only(path)
-    process = _find_process_beneath(path.resolve())
+    point.mkdir(parents=True, exist_ok=True)
+    if point.resolve() not in mounts.points():
+        mounts.bind(data, point)
+    elif not point.samefile(data):
+        raise CallError("invalid_request", f"something else is mounted at {point}")
+    if is_read_only:
+        mounts.make_read_only(point)
+    process = _find_process_beneath(point.resolve())
     return OK if process is None else {"type": "shadowed", "process": process}
 
 
 @handles(FileOp.DIGEST_VOLUME)
-def digest_volume(request: Message, host: HostConnection) -> Message:
+def digest_volume(host: HostConnection, index: int, **_: object) -> Message:
     """Hashes the working copy's names, sizes and change times, and then syncs it to the disk."""
     digest, recent_ns = hashlib.sha256(), time.time_ns() - _CLOCK_TICK_NS
     with host.heartbeats():
-        for path, name in walk(Path(volume_directory(request["index"]))):
+        for path, name in walk(Path(volume_directory(index))):
             with suppress(FileNotFoundError):
                 status = path.lstat()
                 # Another change within the same tick would leave the time as it is.

@@ -10,10 +10,11 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from space.guest.fs.entries import describe
-from space.guest.fs.handlers import handles
 from space.guest.fs.host_connection import HostConnection
+from space.guest.fs.registry import handles
 from space.guest.fs.writing import NEW_PREFIX, REPLACING_PREFIX, os_error
 from space.guest.protocol import (
     HEARTBEAT_S,
@@ -46,9 +47,9 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 
 @handles(FileOp.WATCH)
-def watch(request: Message, host: HostConnection) -> Message:
+def watch(host: HostConnection, with_entries: bool, **fields: Any) -> Message:
     """Streams changes until the host hangs up, or the watched directory is removed or moved."""
-    watcher, poller = _start(request, host)
+    watcher, poller = _start(host, **fields)
     beat_at = time.monotonic()
     while watcher.paths:
         if host.fileno() in (ready := dict(poller.poll(HEARTBEAT_S * 1000))):
@@ -57,19 +58,19 @@ def watch(request: Message, host: HostConnection) -> Message:
             beat_at = time.monotonic()
             host.reply({"type": "heartbeat"})
         if watcher.fd in ready:
-            host.reply(*_changes(watcher, request))
+            host.reply(*_changes(watcher, with_entries))
     return OK
 
 
 @handles(FileOp.POLLED_WATCH)
-def polled_watch(request: Message, host: HostConnection) -> Message:
+def polled_watch(host: HostConnection, with_entries: bool, **fields: Any) -> Message:
     """Buffers changes, and answers each byte from the agent with all of them so far."""
-    watcher, poller = _start(request, host)
+    watcher, poller = _start(host, **fields)
     buffered: list[Message] = []
     room, is_polled = MAX_POLLED_BYTES, False
     while True:
         ready = dict(poller.poll(0 if is_polled else None))
-        for change in _changes(watcher, request) if watcher.fd in ready else ():
+        for change in _changes(watcher, with_entries) if watcher.fd in ready else ():
             if room > 0:
                 room -= len(encode_message(change))
                 buffered.append(change if room > 0 else change | {"kind": "overflow"})
@@ -80,16 +81,16 @@ def polled_watch(request: Message, host: HostConnection) -> Message:
             return OK
 
 
-def _start(request: Message, host: HostConnection) -> tuple["_Watcher", "select.poll"]:
-    path = Path(request["path"]).absolute()
-    if request["is_privileged"] and not stat.S_ISDIR(path.stat().st_mode):
-        raise os_error(errno.ENOTDIR, path)
+def _start(
+    host: HostConnection, path: str, recursive: bool, is_privileged: bool, **_: object
+) -> tuple["_Watcher", "select.poll"]:
+    watched = Path(path).absolute()
+    if is_privileged and not stat.S_ISDIR(watched.stat().st_mode):
+        raise os_error(errno.ENOTDIR, watched)
     # A file is watched through its directory, since a write may replace it.
-    only_file = None if stat.S_ISDIR(path.stat().st_mode) else path.resolve()
-    watcher = _Watcher(
-        only_file.parent if only_file else path, only_file, request["recursive"] and not only_file
-    )
-    watcher.reports_writes = request["is_privileged"]
+    only_file = None if stat.S_ISDIR(watched.stat().st_mode) else watched.resolve()
+    watcher = _Watcher(only_file.parent if only_file else watched, only_file, recursive and not only_file)
+    watcher.is_for_e2b = is_privileged
     with host.heartbeats():
         watcher.add(watcher.top)
     host.reply(OK)
@@ -98,13 +99,13 @@ def _start(request: Message, host: HostConnection) -> tuple["_Watcher", "select.
     return watcher, poller
 
 
-def _changes(watcher: "_Watcher", request: Message) -> Iterator[Message]:
+def _changes(watcher: "_Watcher", with_entries: bool) -> Iterator[Message]:
     for kind, path in watcher.changes():
         if not watcher.only_file or path == watcher.only_file or kind == "overflow":
             change: Message = {"type": "change", "kind": kind, "path": to_wire(str(path))}
-            if request["is_privileged"]:
+            if watcher.is_for_e2b:
                 change["name"] = to_wire(str(path.relative_to(watcher.top)))
-            if request["with_entries"] and kind not in ("removed", "renamed"):
+            if with_entries and kind not in ("removed", "renamed"):
                 with suppress(OSError):
                     change["entry"] = describe(path, with_details=True)
             yield change
@@ -115,8 +116,8 @@ class _Watcher:
         self.top = top
         self.only_file = only_file
         self.paths: dict[int, Path] = {}
-        self.reports_writes = False
-        """Whether an atomic write also reports `chmod` and `modified`, as E2B's clients expect."""
+        self.is_for_e2b = False
+        """E2B's clients expect relative names, and `chmod` and `modified` from an atomic write too."""
         self.fd: int = _libc.inotify_init1(0)
         if self.fd < 0:
             raise os_error(ctypes.get_errno(), top)
@@ -149,7 +150,7 @@ class _Watcher:
                 self.paths.pop(number, None)
             elif name.startswith(_TEMPORARY):
                 if mask & _MOVED_FROM:
-                    steps = _ATTRIB | _MODIFY if self.reports_writes and not mask & _IS_DIRECTORY else 0
+                    steps = _ATTRIB | _MODIFY if self.is_for_e2b and not mask & _IS_DIRECTORY else 0
                     self._pending_renames[cookie] = steps | (
                         _MODIFY if name.startswith(REPLACING_PREFIX) else _CREATE
                     )

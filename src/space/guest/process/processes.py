@@ -14,7 +14,7 @@ from space.guest.process.background import BackgroundLog, BackgroundLogs
 from space.guest.process.input import Stdin
 from space.guest.process.output import BURST_BYTES, MAX_BURSTING, OutputLog, Outputs
 from space.guest.process.spawn import SpawnedCommand, Spawner
-from space.guest.protocol import MAX_CHUNK_BYTES, CallError, FrameKind, Message
+from space.guest.protocol import MAX_CHUNK_BYTES, CallError, Command, FrameKind, Message
 from space.guest.waiting import wait_readable
 
 MAX_RUNNING = 512
@@ -28,14 +28,13 @@ _BURST_IDLE_S = 1
 
 
 class GuestProcess:
-    def __init__(self, process_id: str, command: Message, log: OutputLog, group: Group) -> None:
+    def __init__(self, process_id: str, log: OutputLog, group: Group, is_service: bool) -> None:
         self.id = process_id
         self.log = log
         self.exit: Message | None = None
         self.ended_at = 0.0
         self.uid = 0
-        self.is_service = bool(command.get("is_service"))
-        self._command = command
+        self.is_service = is_service
         self._group = group
         self._started: asyncio.Future[SpawnedCommand] = asyncio.get_running_loop().create_future()
         self._listing: Message = {}
@@ -82,9 +81,8 @@ class GuestProcess:
         self.log.discard()
         self._group.release()
 
-    async def run(self, spawner: Spawner) -> list[int]:
+    async def run(self, command: Command, spawner: Spawner) -> list[int]:
         """Runs the command to its end, and returns the pipes that its descendants still hold."""
-        command, self._command = self._command, {}
         try:
             child = await spawner.spawn(command, self._group)
         except CallError as error:
@@ -94,10 +92,10 @@ class GuestProcess:
         self.uid = child.uid
         self._listing = {
             "pid": child.pid,
-            "command": _truncate(command["argv"]),
+            "command": _truncate(command.argv),
             "cwd": child.cwd,
             "user": child.user,
-            "note": command.get("note", ""),
+            "note": command.note,
         }
         self._input = None if child.stdin_fd is None else Stdin(child.stdin_fd, child.stderr_fd is None)
         self._started.set_result(child)
@@ -107,8 +105,8 @@ class GuestProcess:
         )
         async with asyncio.TaskGroup() as tasks:
             pumps = [tasks.create_task(self._pump(fd, pipes)) for fd in list(pipes)]
-            in_time, _ = await asyncio.wait([child.exit_status], timeout=command["timeout_s"])
-            if not in_time and command.get("spares_descendants"):
+            in_time, _ = await asyncio.wait([child.exit_status], timeout=command.timeout_s)
+            if not in_time and command.spares_descendants:
                 with suppress(ProcessLookupError):
                     os.kill(child.pid, signal.SIGKILL)
             elif not in_time:
@@ -205,14 +203,14 @@ class Processes:
         self._by_id: dict[str, GuestProcess] = {}
         self._exited: deque[GuestProcess] = deque()
 
-    def start(self, process_id: str, command: Message) -> GuestProcess:
+    def start(self, process_id: str, command: Command) -> GuestProcess:
         """Starts the command once, however often it is requested."""
         if process_id not in self._by_id:
             if len(self._by_id) - len(self._exited) >= MAX_RUNNING:
                 raise CallError("rate_limited", f"the sandbox already runs {MAX_RUNNING} commands")
-            process = GuestProcess(process_id, command, OutputLog(self._outputs), self._kernel.new_group())
-            self._by_id[process_id] = process
-            self._tasks.create_task(self._run(process))
+            log, group = OutputLog(self._outputs), self._kernel.new_group()
+            process = self._by_id[process_id] = GuestProcess(process_id, log, group, command.is_service)
+            self._tasks.create_task(self._run(process, command))
         return self._by_id[process_id]
 
     def find(self, process_id: str) -> GuestProcess:
@@ -232,8 +230,8 @@ class Processes:
             return 0
         return time.monotonic() - self._exited[-1].ended_at if self._exited else None
 
-    async def _run(self, process: GuestProcess) -> None:
-        if pipes := await process.run(self._spawner):
+    async def _run(self, process: GuestProcess, command: Command) -> None:
+        if pipes := await process.run(command, self._spawner):
             self._tasks.create_task(
                 _log_background(pipes, BackgroundLog(self._background, process.id, process.uid))
             )

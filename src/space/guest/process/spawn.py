@@ -14,7 +14,7 @@ from space.guest import trust
 from space.guest.accounts import Account, find_account
 from space.guest.kernels.interface import Group
 from space.guest.process.input import set_size
-from space.guest.protocol import CallError, Message
+from space.guest.protocol import CallError, Command
 from space.guest.waiting import wait_readable
 
 _DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -43,14 +43,14 @@ class Spawner:
         os.setgroups([0])  # The same as a root command's, which then needs no change of identity.
         self._identity = (os.getuid(), os.getgid(), {0})
 
-    async def spawn(self, command: Message, group: Group) -> SpawnedCommand:
+    async def spawn(self, command: Command, group: Group) -> SpawnedCommand:
         """A program that cannot be run is a child that exits with 126 or 127, as under a shell."""
-        account = find_account(command["user"])
-        cwd = working_directory(command["cwd"], account)
-        size = command.get("terminal")
-        env = _default_variables(account, has_terminal=bool(size)) | command["env"]
-        argv = command["argv"]
-        if command.get("accepts_any_shell"):
+        account = find_account(command.user)
+        cwd = working_directory(command.cwd, account)
+        size = command.terminal
+        env = _default_variables(account, has_terminal=bool(size)) | command.env
+        argv = command.argv
+        if command.accepts_any_shell:
             argv = [*_find_shell(argv[0], env["PATH"], cwd), *argv[1:]]
         programs = [argv[0]] if "/" in argv[0] else _search_path(argv[0], env["PATH"], cwd)
 
@@ -62,7 +62,7 @@ class Spawner:
                 _prepare_terminal(pipes[0][1], *size)
                 pipes.append((os.dup(pipes[0][1]), os.dup(pipes[0][0])))
             else:
-                pipes.extend(os.pipe() for _ in range(3 if command.get("stdin") else 2))
+                pipes.extend(os.pipe() for _ in range(3 if command.stdin else 2))
             can_skip_fork = not size and (account.uid, account.gid, {*account.groups}) == self._identity
             for _, fd in () if can_skip_fork else pipes[:1] if size else pipes:
                 os.fchown(fd, account.uid, account.gid)  # Or the command could not open /dev/stdout.
@@ -79,8 +79,9 @@ class Spawner:
             if not pid:
                 pipes.append(report := os.pipe())
                 if not (pid := os.fork()):
-                    is_in_workdir = bool(command.get("is_in_workdir"))
-                    _exec(programs, argv, env, cwd, is_in_workdir, account, group, child_fds, report[1])
+                    _exec(
+                        programs, argv, env, cwd, command.is_in_workdir, account, group, child_fds, report[1]
+                    )
         except OSError as error:
             for pipe in pipes:
                 _close(*pipe)

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from space.guest import protocol
-from space.guest.protocol import Op
+from space.guest.protocol import Command, Op
 from space.model.errors import GuestError, InvalidRequest, ServiceUnavailable, SpaceError
 from space.rpc.agent.calls import (
     BUSY_TIMEOUT_S,
@@ -53,25 +53,8 @@ _MAX_ENCODED_COMMAND_BYTES = protocol.MAX_REQUEST_BYTES * 3 // 4
 
 
 @dataclass(frozen=True)
-class CommandSpec:
-    argv: list[str]
-    env: dict[str, str]
-    cwd: str | None
-    user: str
-    timeout_s: float | None
-    stdin: bool = False
-    terminal: list[int] | None = None
-    """Its columns and rows."""
-    is_service: bool = False
-    """A service does not keep the sandbox from being idle."""
-    note: str = ""
-    """Opaque text that a listing returns."""
-    spares_descendants: bool = False
-    """A timeout kills only the process itself."""
-    is_in_workdir: bool = False
-    """`cwd` and `user` are the template's, so as in Docker it starts there even without permission."""
-    accepts_any_shell: bool = False
-    """Its program is a shell, and another may stand in for one that the template lacks."""
+class CommandSpec(Command):
+    """A command that fits in a request."""
 
     def __post_init__(self) -> None:
         # The agent would hang up on a larger request without an error.

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from space.guest import compat
-from space.guest.protocol import MAX_LISTED_FILES, MAX_POLLED_BYTES, FileOp, Message, Op
+from space.guest.protocol import MAX_LISTED_FILES, MAX_POLLED_BYTES, FileOp, Message, Op, StepMount
 from space.model.limits import MIB
 from space.model.shape import Shape
 from space.rpc.agent.calls import BaseCall, Call, unexpected_reply
@@ -27,19 +27,6 @@ from space.rpc.agent.replies import (
 T = TypeVar("T")
 
 _MAX_POLLED_CHANGES = MAX_POLLED_BYTES // 32  # No change takes fewer bytes.
-
-
-@dataclass(frozen=True)
-class StepMount:
-    """One mount of a build's RUN."""
-
-    target: str
-    source: str | None
-    """A path in the guest, or None for a new tmpfs."""
-    is_read_only: bool
-    size_bytes: int = 0
-    access: tuple[int, int, int] | None = None
-    """A mode, uid and gid to give the source."""
 
 
 @dataclass(frozen=True)

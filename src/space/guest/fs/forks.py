@@ -15,24 +15,13 @@ from typing import NoReturn
 
 from space.guest.accounts import find_account
 from space.guest.fs import files  # noqa: F401 - Registers its handlers.
-from space.guest.fs.handlers import HANDLERS, Handler
 from space.guest.fs.host_connection import HostConnection
+from space.guest.fs.registry import load_handler
 from space.guest.kernels.interface import Group, GuestKernel
 from space.guest.process.spawn import Spawner, working_directory
 from space.guest.protocol import CallError, FileOp, Message
 
 MAX_FILE_CALLS = 128
-
-# Only the fork imports these: whatever the agent holds makes every fork slower.
-_LAZY_MODULES = {
-    FileOp.PACK: "packing",
-    FileOp.UNPACK: "archives",
-    **dict.fromkeys((FileOp.WATCH, FileOp.POLLED_WATCH), "watch"),
-    **dict.fromkeys((FileOp.PREPARE_VOLUME, FileOp.MOUNT_VOLUME, FileOp.DIGEST_VOLUME), "volumes"),
-    FileOp.OPEN_BUILD_STORAGE: "build_mounts",
-    FileOp.MOUNT_FOR_STEP: "build_mounts",
-    FileOp.UNMOUNT_AFTER_STEP: "build_mounts",
-}
 
 _ERROR_CODES = {
     errno.ENOENT: "not_found",
@@ -42,7 +31,7 @@ _ERROR_CODES = {
 }
 
 
-class FileOperations:
+class FileCallForks:
     def __init__(self, kernel: GuestKernel, spawner: Spawner) -> None:
         self._kernel = kernel
         self._spawner = spawner
@@ -101,12 +90,6 @@ def _chdir(directory: str, request: Message) -> None:
             raise
 
 
-def load_handler(op: FileOp) -> Handler:
-    if op in _LAZY_MODULES:
-        importlib.import_module(f"space.guest.fs.{_LAZY_MODULES[op]}")
-    return HANDLERS[op]
-
-
 def _handle(request: Message, host: HostConnection) -> Message:
     try:
         handler = load_handler(op := FileOp(request["call"]))
@@ -122,7 +105,7 @@ def _handle(request: Message, host: HostConnection) -> Message:
             _confine(request["root"])
         else:
             _chdir(working_directory(request["cwd"], account), request)
-        return handler(request, host)
+        return handler(host, **request)
     except CallError as error:
         return error.reply
     except ConnectionError:
