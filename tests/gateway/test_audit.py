@@ -5,7 +5,7 @@ from space.gateway.audit import MAX_PENDING_PER_SANDBOX, AuditQueue
 from space.gateway.sandbox import GatewaySandbox
 from space.model.egress.decision import ConnectionTarget, Decision, DecisionReason
 from space.model.egress.policy import PolicyLimits
-from space.rpc.gateway import GatewayEvent, SandboxGrant
+from space.rpc.gateway import GatewayEvent, GrantedSecret, SandboxGrant
 
 
 def test_a_sandbox_that_outruns_the_audit_log_waits_and_no_other_does():
@@ -55,7 +55,9 @@ def test_only_the_first_use_of_a_secret_at_a_host_waits_for_its_commit():
         assert (await request("a.test", "token")).done()
         assert not (await request("b.test", "token")).done()
         assert not (await request("a.test", "token", "other")).done()
-        sandbox.update(grant)  # The name may now have another value.
+        sandbox.update(grant)
+        assert (await request("a.test", "token")).done()
+        sandbox.update(SandboxGrant("sbx", 1, None, {"token": GrantedSecret("sec", "another value", None)}))
         assert not (await request("a.test", "token")).done()
 
     asyncio.run(check())

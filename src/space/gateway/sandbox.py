@@ -86,7 +86,7 @@ class GatewaySandbox:
         self.lookups = asyncio.Semaphore(MAX_LOOKUPS)
         self._answers: dict[tuple[object, str], None] = {}
         self._logged_uses: set[tuple[str, str | None]] = set()
-        """The secrets, each with a host, that the log in the database shows a use of under this grant."""
+        """The secrets, each with a host, that the log in the database shows a use of."""
         self.update(grant)
 
     def update(self, grant: SandboxGrant) -> None:
@@ -96,8 +96,8 @@ class GatewaySandbox:
         self.revision = grant.revision
         policy_limits = self.shared.policy_limits.with_profiles(grant.profiles)
         self.policy = policy_limits.effective(Policy.model_validate(grant.policy)) if grant.policy else CLOSED
-        self.secrets = grant.secrets
-        self._logged_uses = set()
+        if grant.secrets != self.secrets:
+            self.secrets, self._logged_uses = grant.secrets, set()
         secret_ids, rules = (
             {secret.id for secret in grant.secrets.values()},
             self.policy.network_credential_rules,

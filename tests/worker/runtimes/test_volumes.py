@@ -151,7 +151,9 @@ def test_a_mount_over_what_the_start_command_uses_is_warned_of(server, runtime, 
         assert (through_e2b.status_code, "open file under /logs" in through_e2b.text) == (400, True)
         assert server.client.volumes.get(volume).writer_id is None
         with warnings.catch_warnings(action="error", category=RuntimeWarning):
-            create(template="early", volumes={"/data": volume}).delete()
+            writer = create(template="early", volumes={"/data": volume})
+        with writer:
+            assert writer.run(["busybox", "stat", "-c", "%a", "/data"]).stdout == "777\n"
         with pytest.warns(RuntimeWarning, match=r"process \d+ \(\w+\) was using /data2 before volume data"):
             create(template="early", volumes={"/data2": volume}).delete()
         with pytest.warns(RuntimeWarning, match="was using /logs"):

@@ -133,8 +133,8 @@ class SandboxSetup:
         except SpaceError as error:
             if not error.retryable:  # A repeat with the same key would find them.
                 deletes = [await self.lifecycle.delete(self.caller, sandbox.id) for sandbox in created]
-                # Until then they hold their volumes, which a corrected request would need.
-                await self.notifications.wait_all(deletes, _AWAIT_DELETE_S)
+                for delete in deletes:  # Until then they hold volumes, which a corrected request needs.
+                    await self.notifications.wait(delete, _AWAIT_DELETE_S)
             raise
 
     async def finish(self, sandbox: SandboxRecord, inline: dict[str, SecretValue]) -> Json:
@@ -174,8 +174,8 @@ async def create_sandbox(
     operation = await operations.wait_succeeded(operation)
     sandbox = await sandboxes.get(caller, operation.sandbox_id)
     async with setup.deleting_on_error([sandbox]):
+        await volume_files.make_world_writable(sandbox)  # First, since the delete saves a new volume's mode.
         _require_no_hidden_files(operation, request.mounts)
-        await volume_files.make_world_writable(sandbox)
         await secrets.bind_own(caller, sandbox, egress.policy, egress.named_secrets)
         return await setup.finish(sandbox, egress.inline)
 
