@@ -11,7 +11,7 @@ import pytest
 from space.guest.fs import forks, polled_watchers, watch
 from space.guest.process import processes
 from space.guest.process.output import Outputs
-from space.guest.protocol import OK, CallError, Command, encode_message
+from space.guest.protocol import OK, CallError, SpawnRequest, encode_message
 
 
 def refused(code, words):
@@ -34,7 +34,7 @@ def commands(monkeypatch):
     monkeypatch.setattr(processes.GuestProcess, "run", run)
     owner = SimpleNamespace(create_task=lambda work: tasks.append(asyncio.ensure_future(work)))
     known = processes.Processes(owner, mock.Mock(), Outputs(1024), None, None)
-    command = Command(["true"], {}, None, "root", None)
+    command = SpawnRequest(["true"], {}, None, "root", None)
     return SimpleNamespace(
         start=lambda process_id: known.start(process_id, command), find=known.find, end=end
     )

@@ -44,7 +44,7 @@ def test_calls_and_their_errors_pass_through(server):
             remote, local = [await each.call(calls.Describe()) for each in (worker, server.worker)]
             assert (remote.environments, remote.templates) == (local.environments, local.templates)
             with pytest.raises(InvalidRequest):
-                await worker.call(calls.Remove("../sandbox", 1))
+                await worker.call(calls.RemoveSandbox("../sandbox", 1))
             with pytest.raises(Forbidden):
                 await worker.call(calls.ExtendLease(0, None))
 

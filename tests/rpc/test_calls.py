@@ -130,5 +130,12 @@ def test_a_malformed_request_is_refused(frame):
 
 def test_the_worker_has_a_handler_for_each_plain_call():
     server = WorkerServer(*(mock.Mock() for _ in inspect.signature(WorkerServer).parameters))
-    special = {calls.PutBlob, calls.ReadBlob, calls.Watch, calls.Connect, calls.Listen, calls.OpenGateway}
+    special = {
+        calls.PutBlob,
+        calls.ReadBlob,
+        calls.WatchMachines,
+        calls.ConnectAgent,
+        calls.Listen,
+        calls.OpenGateway,
+    }
     assert server._handlers.keys() == set(WorkerCall.__subclasses__()) - special

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from space.guest.fs.host_connection import HostConnection
 from space.guest.protocol import HEADER, OK, CallError, FrameKind, encode_message
 from space.model.errors import GuestError
-from space.rpc.agent.calls import Call, Interrupted
+from space.rpc.agent.calls import CallConnection, Interrupted
 from space.rpc.agent.replies import Ok
 from space.rpc.agent.resumption import ResumableCall
 
@@ -76,7 +76,7 @@ def test_data_crosses_once_each_way_wherever_it_is_cut(cuts, part_bytes):
                 connection = HostConnection(stack.enter_context(child), theirs)
                 tasks.append(asyncio.ensure_future(asyncio.to_thread(echo, connection)))
             control.send(b"save")
-            call = Call(*await asyncio.open_connection(sock=ours))
+            call = CallConnection(*await asyncio.open_connection(sock=ours))
             for end in (host, guest):
                 end.setblocking(False)
             tasks.append(asyncio.ensure_future(relay(host, guest, call, next(left, 2**40))))
@@ -108,7 +108,7 @@ def upload_to(*connections):
             ours, theirs = socket.socketpair()
             with theirs:
                 theirs.sendall(left.pop(0))
-                call = Call(*await asyncio.open_connection(sock=ours))
+                call = CallConnection(*await asyncio.open_connection(sock=ours))
                 if left:
                     asyncio.get_running_loop().call_later(0.05, call.abort, Interrupted("saved"))
                 try:

@@ -38,7 +38,7 @@ def test_a_full_disk_is_refused_too(own_server):
 def test_the_worker_refuses_a_stale_controller_and_a_bad_id(server):
     sandbox = server.client.create()
     with pytest.raises(Conflict, match="overtaken"):
-        asyncio.run(server.worker.call(calls.Remove(sandbox.id, 0)))
+        asyncio.run(server.worker.call(calls.RemoveSandbox(sandbox.id, 0)))
     with pytest.raises(InvalidRequest):
-        asyncio.run(server.worker.call(calls.Remove(f"../{IdKind.SANDBOX.new()}", 1)))
+        asyncio.run(server.worker.call(calls.RemoveSandbox(f"../{IdKind.SANDBOX.new()}", 1)))
     assert sandbox.run("true").exit_code == 0

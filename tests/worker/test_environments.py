@@ -28,7 +28,7 @@ def start_in(server, spec):
     """As a controller would, for a snapshot that it had on record."""
     sandbox_id = IdKind.SANDBOX.new()
     path = asyncio.run(server.worker.call(calls.Start(sandbox_id, 1, spec)))
-    asyncio.run(server.worker.call(calls.Remove(sandbox_id, 1)))
+    asyncio.run(server.worker.call(calls.RemoveSandbox(sandbox_id, 1)))
     return path
 
 

@@ -8,7 +8,7 @@ from space.control.records.sandboxes import SandboxRecord
 from space.control.services.guests import GuestService
 from space.model import limits
 from space.model.errors import GuestError, RateLimited, SpaceError
-from space.rpc.agent.calls import Call
+from space.rpc.agent.calls import CallConnection
 
 _STEP_BYTES = 256 * 1024
 
@@ -16,7 +16,7 @@ _STEP_BYTES = 256 * 1024
 class Tunnel:
     """A connection to a guest's port. It has no deadline, and lasts as long as its client waits."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: CallConnection) -> None:
         self._call = call
 
     async def read(self) -> bytes:

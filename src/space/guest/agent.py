@@ -276,7 +276,7 @@ class Agent:
         **_: object,
     ) -> Message:
         if command:
-            process = self._processes.start(process_id, protocol.from_message(protocol.Command, command))
+            process = self._processes.start(process_id, protocol.from_message(protocol.SpawnRequest, command))
             self._work.start_sampling()
         else:
             process = self._processes.find(process_id)

@@ -38,7 +38,7 @@ _EVENT_ID = struct.Struct(">Q")
 # An event id is the epoch above this many bits of sequence number.
 SEQUENCE_BITS = 40
 
-T = TypeVar("T", "Command", "StepMount")
+T = TypeVar("T", "SpawnRequest", "StepMount")
 Message = dict[str, Any]
 OK: Message = {"type": "ok"}
 
@@ -102,7 +102,7 @@ class FrameKind(IntEnum):
 
 
 @dataclass(frozen=True)
-class Command:
+class SpawnRequest:
     argv: list[str]
     env: dict[str, str]
     cwd: str | None

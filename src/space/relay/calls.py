@@ -10,7 +10,7 @@ from space.rpc.channel import Frames
 from space.rpc.cluster import tunnel
 from space.rpc.cluster.tls import TlsConnection
 from space.rpc.gateway import GatewayCall, Introduce, LocalGatewayClient
-from space.rpc.worker.calls import Connect, OpenGateway, WorkerCall
+from space.rpc.worker.calls import ConnectAgent, OpenGateway, WorkerCall
 from space.rpc.worker.client import STREAMING_CALLS, WorkerClient
 from space.tasks import first_of
 from space.telemetry import tracing
@@ -36,7 +36,7 @@ class CallForwarder:
 
     async def _forward(self, api: TlsConnection, call: WorkerCall[Any]) -> bool:
         """Returns whether the connection can take another call."""
-        if isinstance(call, Connect):
+        if isinstance(call, ConnectAgent):
             with await self._worker.connect(call.sandbox_id) as guest:
                 await api.send({"result": None})
                 await tunnel.serve(api, guest)

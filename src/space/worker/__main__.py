@@ -36,7 +36,7 @@ with startup.importing():
     from space.worker.sandboxes.volume_backups import VolumeBackups
     from space.worker.sandboxes.volumes import VolumeManager
     from space.worker.server import WorkerServer
-    from space.worker.status import NodeStatus
+    from space.worker.status import NodeReporter
     from space.worker.storage.disk_buffer import DiskBuffer
     from space.worker.storage.local_store import LocalStore
     from space.worker.storage.object_storage import ObjectStorage
@@ -103,7 +103,7 @@ async def serve(settings: Settings) -> None:
     builds = BuildSteps(templates, template_files, bases, sandboxes, disks, storage, blobs, buffer, max_bytes)
 
     # The server of the control plane's calls, and the background loops.
-    node = NodeStatus(
+    node = NodeReporter(
         catalog.tags, templates, runtimes, capacity, lease, sandboxes, pools, installation.is_stopping
     )
     server = WorkerServer(node, pools, sandboxes, lifecycle, storage, volumes, backups, blobs, builds)

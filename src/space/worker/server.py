@@ -23,7 +23,7 @@ from space.worker.sandboxes.lifecycle import LifecycleSteps
 from space.worker.sandboxes.registry import SandboxRegistry
 from space.worker.sandboxes.volume_backups import VolumeBackups
 from space.worker.sandboxes.volumes import VolumeManager
-from space.worker.status import NodeStatus
+from space.worker.status import NodeReporter
 from space.worker.storage.disk_buffer import read_parts
 from space.worker.storage.object_storage import ObjectStorage
 
@@ -33,7 +33,7 @@ logger = logging.getLogger(__name__)
 class WorkerServer:
     def __init__(
         self,
-        node: NodeStatus,
+        node: NodeReporter,
         pools: WarmPools,
         sandboxes: SandboxRegistry,
         lifecycle: LifecycleSteps,
@@ -57,7 +57,9 @@ class WorkerServer:
             calls.StartFromDisk.handled_by(lifecycle.start_from_disk),
             calls.Pause.handled_by(lifecycle.pause),
             calls.Resume.handled_by(lifecycle.resume),
-            calls.Remove.handled_by(lambda c: sandboxes.remove(FencingToken(c.sandbox_id, c.generation))),
+            calls.RemoveSandbox.handled_by(
+                lambda c: sandboxes.remove(FencingToken(c.sandbox_id, c.generation))
+            ),
             calls.CaptureSnapshot.handled_by(lifecycle.capture),
             calls.StoreSnapshot.handled_by(lifecycle.store),
             calls.RestoreSnapshot.handled_by(lifecycle.restore),
@@ -102,11 +104,11 @@ class WorkerServer:
             try:
                 request = await Request.receive(channel)
                 call: WorkerCall[Any] = WorkerCall.decode(request)
-                if isinstance(call, calls.Watch):
+                if isinstance(call, calls.WatchMachines):
                     await self._watch(call, channel)
                 with tracing.entered(f"worker {call.method}", "server", request.trace), _as_space_error(call):
                     match call:
-                        case calls.Connect(sandbox_id):
+                        case calls.ConnectAgent(sandbox_id):
                             sockets = [await self._sandboxes.get(sandbox_id).connect()]
                         case calls.Listen(sandbox_id):
                             sockets = self._sandboxes.get(sandbox_id).listen()
@@ -127,7 +129,7 @@ class WorkerServer:
             if blob:
                 await channel.send_stream(read_parts(blob))
 
-    async def _watch(self, call: calls.Watch, channel: Channel) -> NoReturn:
+    async def _watch(self, call: calls.WatchMachines, channel: Channel) -> NoReturn:
         """Ends only by ConnectionError, at the first change after the caller has gone."""
         changes: asyncio.Queue[MachineStatus] = asyncio.Queue()
         self._sandboxes.watchers.add(changes.put_nowait)

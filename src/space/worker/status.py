@@ -17,7 +17,7 @@ from space.worker.sandboxes.registry import SandboxRegistry
 
 
 @dataclass(frozen=True)
-class NodeStatus:
+class NodeReporter:
     tags: dict[str, str]
     templates: TemplateStore
     runtimes: Runtimes

@@ -8,7 +8,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-_CALLS = ("Start", "Pause", "Resume", "CaptureSnapshot", "StoreSnapshot", "RestoreSnapshot", "Remove")
+_CALLS = ("Start", "Pause", "Resume", "CaptureSnapshot", "StoreSnapshot", "RestoreSnapshot", "RemoveSandbox")
 _HANDLERS = ("start", "pause", "resume", "capture", "store", "restore")
 # Before each, and with a ! after it too.
 STEPS = {

@@ -102,7 +102,7 @@ class Observer:
             orphans = await self._database.run(node_assignments.filter_orphans, node.name, unexpected)
             for sandbox_id in orphans:
                 with suppress(SpaceError):  # It will still be an orphan next time.
-                    await node.worker.call(calls.Remove(sandbox_id, actual[sandbox_id].generation))
+                    await node.worker.call(calls.RemoveSandbox(sandbox_id, actual[sandbox_id].generation))
         if node.record.is_evacuating and running:
             for sandbox_id in await evacuation.request(self._database, list(running), OperationCause.DRAIN):
                 self._drive(sandbox_id)

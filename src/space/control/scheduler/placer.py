@@ -75,7 +75,7 @@ class Placer:
         """Removes the sandbox's machine and disk; or, on a lost node, gives them up."""
         location, node = lease.location, await self.current_node(lease)
         if node:
-            await node.worker.call(calls.Remove(lease.sandbox.id, lease.sandbox.generation))
+            await node.worker.call(calls.RemoveSandbox(lease.sandbox.id, lease.sandbox.generation))
         if self._fleet.single_node or not (name := location.node):
             return
         pod = location.pod

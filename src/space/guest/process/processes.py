@@ -14,7 +14,7 @@ from space.guest.process.background import BackgroundLog, BackgroundLogs
 from space.guest.process.input import Stdin
 from space.guest.process.output import BURST_BYTES, MAX_BURSTING, OutputLog, Outputs
 from space.guest.process.spawn import SpawnedCommand, Spawner
-from space.guest.protocol import MAX_CHUNK_BYTES, CallError, Command, FrameKind, Message
+from space.guest.protocol import MAX_CHUNK_BYTES, CallError, FrameKind, Message, SpawnRequest
 from space.guest.waiting import wait_readable
 
 MAX_RUNNING = 512
@@ -81,7 +81,7 @@ class GuestProcess:
         self.log.discard()
         self._group.release()
 
-    async def run(self, command: Command, spawner: Spawner) -> list[int]:
+    async def run(self, command: SpawnRequest, spawner: Spawner) -> list[int]:
         """Runs the command to its end, and returns the pipes that its descendants still hold."""
         try:
             child = await spawner.spawn(command, self._group)
@@ -203,7 +203,7 @@ class Processes:
         self._by_id: dict[str, GuestProcess] = {}
         self._exited: deque[GuestProcess] = deque()
 
-    def start(self, process_id: str, command: Command) -> GuestProcess:
+    def start(self, process_id: str, command: SpawnRequest) -> GuestProcess:
         """Starts the command once, however often it is requested."""
         if process_id not in self._by_id:
             if len(self._by_id) - len(self._exited) >= MAX_RUNNING:
@@ -230,7 +230,7 @@ class Processes:
             return 0
         return time.monotonic() - self._exited[-1].ended_at if self._exited else None
 
-    async def _run(self, process: GuestProcess, command: Command) -> None:
+    async def _run(self, process: GuestProcess, command: SpawnRequest) -> None:
         if pipes := await process.run(command, self._spawner):
             self._tasks.create_task(
                 _log_background(pipes, BackgroundLog(self._background, process.id, process.uid))

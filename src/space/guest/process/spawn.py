@@ -14,7 +14,7 @@ from space.guest import trust
 from space.guest.accounts import Account, find_account
 from space.guest.kernels.interface import Group
 from space.guest.process.input import set_size
-from space.guest.protocol import CallError, Command
+from space.guest.protocol import CallError, SpawnRequest
 from space.guest.waiting import wait_readable
 
 _DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -43,7 +43,7 @@ class Spawner:
         os.setgroups([0])  # The same as a root command's, which then needs no change of identity.
         self._identity = (os.getuid(), os.getgid(), {0})
 
-    async def spawn(self, command: Command, group: Group) -> SpawnedCommand:
+    async def spawn(self, command: SpawnRequest, group: Group) -> SpawnedCommand:
         """A program that cannot be run is a child that exits with 126 or 127, as under a shell."""
         account = find_account(command.user)
         cwd = working_directory(command.cwd, account)

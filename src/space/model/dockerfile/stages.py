@@ -15,7 +15,7 @@ from space.model.dockerfile.scope import StageNames
 from space.model.dockerfile.steps import ImageConfig, Plan
 from space.model.dockerfile.syntax import Instruction, at_line, read_instructions
 from space.model.dockerfile.variables import DEFAULT_PATH, PROXY_NAMES, Variables
-from space.model.dockerfile.words import UNKNOWN, Budget, check_size, split_words
+from space.model.dockerfile.words import UNKNOWN, ExpansionBudget, check_size, split_words
 from space.model.errors import InvalidRequest
 from space.model.limits import MAX_NAME_BYTES
 from space.model.text import printable
@@ -42,7 +42,7 @@ class Stage:
         inherited: ImageConfig,
         args: Mapping[str, str] | None = None,
         *,
-        budget: Budget | None = None,
+        budget: ExpansionBudget | None = None,
         fallback: Callable[[str], str | None] = _KNOWN_BASE,
     ) -> Plan:
         """`args` are those of the plan of the stage that it is built on."""
@@ -51,7 +51,9 @@ class Stage:
             check_platform(top.expand(start.flag("platform"), start.escape), self._architecture)
             triggers = self._triggers(inherited)
         own = {name: value for name, value in (args or {}).items() if name not in inherited.env}
-        variables = Variables(top.given, top.args, budget or Budget(), own, dict(inherited.env), fallback)
+        variables = Variables(
+            top.given, top.args, budget or ExpansionBudget(), own, dict(inherited.env), fallback
+        )
         return Planner(inherited, variables, self._names).plan([*triggers, *body])
 
     def _triggers(self, inherited: ImageConfig) -> list[Instruction]:
@@ -77,7 +79,7 @@ def parse(text: str, args: Mapping[str, str], architecture: str, target: str | N
     names = [_stage_name(group[0]) for group in groups]
     automatic = automatic_args(architecture) | {"TARGETSTAGE": target or [None, *names][-1] or "default"}
     automatic |= {name: args[name] for name in automatic.keys() & args.keys()}
-    top = Variables(dict(args), {}, Budget(), automatic)
+    top = Variables(dict(args), {}, ExpansionBudget(), automatic)
     for instruction in preamble:
         with at_line(instruction.line):
             if instruction.keyword != "ARG":
@@ -104,7 +106,7 @@ def parse(text: str, args: Mapping[str, str], architecture: str, target: str | N
 class _DryRun:
     """Plans a stage and those that it needs, without their images."""
 
-    def __init__(self, stages: list[Stage], budget: Budget) -> None:
+    def __init__(self, stages: list[Stage], budget: ExpansionBudget) -> None:
         self.images: list[str] = []
         self._stages = stages
         self._budget = budget

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from space.model import limits
 from space.model.dockerfile.syntax import Instruction
 from space.model.dockerfile.words import (
-    Budget,
+    ExpansionBudget,
     check_size,
     check_text,
     expand,
@@ -26,7 +26,7 @@ class Variables:
 
     given: Mapping[str, str]  # By whoever starts the build.
     outer: Mapping[str, str]  # The ARGs before the first FROM.
-    budget: Budget
+    budget: ExpansionBudget
     args: dict[str, str]  # Those that no ENV has overridden.
     env: dict[str, str] = field(default_factory=dict)
     fallback: Callable[[str], str | None] = lambda name: None  # For a name that neither has.

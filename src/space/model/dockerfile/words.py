@@ -88,7 +88,7 @@ def unquoted(word: str, escape: str) -> str:
 
 
 @dataclass
-class Budget:
+class ExpansionBudget:
     """A limit that many words share, since each may be small while together they fill the memory."""
 
     chars: int = MAX_SUBSTITUTED_CHARS
@@ -100,7 +100,12 @@ class Budget:
 
 
 def expand(
-    word: str, escape: str, lookup: Callable[[str], str | None], budget: Budget, *, has_quotes: bool = True
+    word: str,
+    escape: str,
+    lookup: Callable[[str], str | None],
+    budget: ExpansionBudget,
+    *,
+    has_quotes: bool = True,
 ) -> str:
     """In a here-document, which is read without `has_quotes`, a quote is a character like any other."""
     expanded = _Reader(word, escape, lookup, budget, has_quotes).until("", depth=0, used=True)
@@ -115,7 +120,7 @@ class _Reader:
     word: str
     escape: str
     lookup: Callable[[str], str | None]
-    budget: Budget
+    budget: ExpansionBudget
     has_quotes: bool
     at: int = 0
 

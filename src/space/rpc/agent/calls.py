@@ -53,7 +53,7 @@ class AgentTooOld(FailedPrecondition):
     """The agent does not support the call, and has done none of it."""
 
 
-class BaseCall(ABC):
+class CallStream(ABC):
     """A call's replies and data, over whatever carries its frames."""
 
     _received_bytes = 0
@@ -135,7 +135,7 @@ class BaseCall(ABC):
         return _parse_or_raise(kind, payload)
 
 
-class Call(BaseCall):
+class CallConnection(CallStream):
     """A call over one connection."""
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:

@@ -12,14 +12,14 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from space.guest import protocol
-from space.guest.protocol import Command, Op
+from space.guest.protocol import Op, SpawnRequest
 from space.model.errors import GuestError, InvalidRequest, ServiceUnavailable, SpaceError
 from space.rpc.agent.calls import (
     BUSY_TIMEOUT_S,
     REPLY_TIMEOUT_S,
     AgentTooOld,
-    BaseCall,
-    Call,
+    CallConnection,
+    CallStream,
     Interrupted,
     unexpected_reply,
 )
@@ -53,7 +53,7 @@ _MAX_ENCODED_COMMAND_BYTES = protocol.MAX_REQUEST_BYTES * 3 // 4
 
 
 @dataclass(frozen=True)
-class CommandSpec(Command):
+class CommandSpec(SpawnRequest):
     """A command that fits in a request."""
 
     def __post_init__(self) -> None:
@@ -68,7 +68,7 @@ class CommandSpec(Command):
 class Attachment:
     """A process's events, which end with its ProcessExit."""
 
-    def __init__(self, call: Call, pid: int) -> None:
+    def __init__(self, call: CallConnection, pid: int) -> None:
         self.pid = pid
         self._call = call
 
@@ -96,7 +96,7 @@ class Attachment:
 class InputWriter:
     """Writes to a process's input."""
 
-    def __init__(self, call: Call, offset: int) -> None:
+    def __init__(self, call: CallConnection, offset: int) -> None:
         self.offset = offset
         """How many of this writer's bytes the process had taken when the call began."""
         self._call = call
@@ -116,7 +116,7 @@ class AgentClient:
         """Calls wait through a save. `is_running` distinguishes that from a pause, suspension or rollback."""
         self._connect = connect
         self._is_running = is_running or _never
-        self._calls: set[Call] = set()
+        self._calls: set[CallConnection] = set()
         self._last_failure: SpaceError | None = None
 
     def abort(self, failure: SpaceError) -> None:
@@ -215,7 +215,7 @@ class AgentClient:
             yield InputWriter(call, (await call.expect(Position)).offset)
 
     @asynccontextmanager
-    async def tunnel(self, port: int, spares_loopback: bool = False) -> AsyncIterator[Call]:
+    async def tunnel(self, port: int, spares_loopback: bool = False) -> AsyncIterator[CallConnection]:
         """Its `reader` and `writer` are a connection to that port of the guest's."""
         async with self._open(Op.TUNNEL, port=port, spares_loopback=spares_loopback) as call:
             await call.expect(Ok)
@@ -226,21 +226,21 @@ class AgentClient:
             return await call.expect(reply)
 
     @asynccontextmanager
-    async def _open(self, op: Op, /, **arguments: object) -> AsyncIterator[Call]:
+    async def _open(self, op: Op, /, **arguments: object) -> AsyncIterator[CallConnection]:
         """Pass a `version` if an older agent would get the call wrong. That one then raises AgentTooOld."""
         with tracing.calling(f"guest {op}"):  # The trace is never passed on to the guest.
             async with self._send_request({"call": op, **arguments}) as call:
                 yield call
 
     @asynccontextmanager
-    async def open_resumable(self, request: protocol.Message) -> AsyncIterator[BaseCall]:
+    async def open_resumable(self, request: protocol.Message) -> AsyncIterator[CallStream]:
         """Opens a file call, which survives a checkpoint or a fork and runs only once."""
         with tracing.calling(f"guest {request['call']}"):
             async with ResumableCall(request, self._send_request, self._is_running) as call:
                 yield call
 
     async def call_with_retry(
-        self, op: Op, read: Callable[[Call], Awaitable[T]], /, **arguments: object
+        self, op: Op, read: Callable[[CallConnection], Awaitable[T]], /, **arguments: object
     ) -> T:
         """Repeats the call if a save cuts it. From version 2, the agent gives a repeat the same reply."""
         request, cut = arguments | {"call_id": secrets.token_hex(8)}, None
@@ -256,7 +256,7 @@ class AgentClient:
                 request, cut = request | {"version": 2, "is_repeat": True}, error
 
     @asynccontextmanager
-    async def _send_request(self, request: protocol.Message) -> AsyncIterator[Call]:
+    async def _send_request(self, request: protocol.Message) -> AsyncIterator[CallConnection]:
         while True:
             earlier_failure = self._last_failure
             async with _wrap_socket(await self._connect_after_save()) as call:
@@ -287,11 +287,13 @@ class AgentClient:
 
 
 @asynccontextmanager
-async def _wrap_socket(connection: socket.socket) -> AsyncIterator[Call]:
+async def _wrap_socket(connection: socket.socket) -> AsyncIterator[CallConnection]:
     with ExitStack() as stack:
         if isinstance(connection, TunnelledConnection):
             stack.callback(connection.is_released.set)
-        call = Call(*await asyncio.open_connection(sock=connection, limit=protocol.MAX_DATA_BYTES // 2))
+        call = CallConnection(
+            *await asyncio.open_connection(sock=connection, limit=protocol.MAX_DATA_BYTES // 2)
+        )
         stack.callback(call.abort)
         if isinstance(connection, TunnelledConnection):
             connection.on_broken = call.abort

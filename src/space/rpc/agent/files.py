@@ -11,7 +11,7 @@ from space.guest import compat
 from space.guest.protocol import MAX_LISTED_FILES, MAX_POLLED_BYTES, FileOp, Message, Op, StepMount
 from space.model.limits import MIB
 from space.model.shape import Shape
-from space.rpc.agent.calls import BaseCall, Call, unexpected_reply
+from space.rpc.agent.calls import CallConnection, CallStream, unexpected_reply
 from space.rpc.agent.client import AgentClient
 from space.rpc.agent.replies import (
     ContentHeader,
@@ -225,10 +225,12 @@ class FilesClient:
         async with self._open(op, **arguments) as call:
             return await call.wait_for(reply)
 
-    async def _call_watcher(self, op: Op, read: Callable[[Call], Awaitable[T]], /, **arguments: object) -> T:
+    async def _call_watcher(
+        self, op: Op, read: Callable[[CallConnection], Awaitable[T]], /, **arguments: object
+    ) -> T:
         return await self.agent.call_with_retry(op, read, **self._options(), **arguments)
 
-    def _open(self, op: FileOp, /, **arguments: object) -> AbstractAsyncContextManager[BaseCall]:
+    def _open(self, op: FileOp, /, **arguments: object) -> AbstractAsyncContextManager[CallStream]:
         return self.agent.open_resumable(compat.file_request(op, self._options() | arguments))
 
     def _options(self) -> Message:

@@ -13,8 +13,8 @@ from space.model.errors import GuestError, SpaceError
 from space.rpc.agent.calls import (
     BUSY_TIMEOUT_S,
     REPLY_TIMEOUT_S,
-    BaseCall,
-    Call,
+    CallConnection,
+    CallStream,
     Disconnected,
     Interrupted,
     protocol_error,
@@ -27,13 +27,13 @@ _MAX_UNREAD_BYTES = WINDOW_BYTES + frame_cost(MAX_DATA_BYTES)
 _MAX_UNEXPLAINED_CUTS = 8
 
 
-class ResumableCall(BaseCall):
+class ResumableCall(CallStream):
     """Reads the connection in its own task, so that it resumes at once however slow its caller is."""
 
     def __init__(
         self,
         request: Message,
-        send_request: Callable[[Message], AbstractAsyncContextManager[Call]],
+        send_request: Callable[[Message], AbstractAsyncContextManager[CallConnection]],
         is_running: Callable[[], Awaitable[bool]],
     ) -> None:
         self._request = request | {"call_id": secrets.token_hex(8)}
@@ -42,7 +42,7 @@ class ResumableCall(BaseCall):
         self._replay = Replay()
         self._can_resume = False
         """Whether the agent has acknowledged anything. One of version 1 never does."""
-        self._connection: Call | None = None
+        self._connection: CallConnection | None = None
         self._unread: deque[tuple[FrameKind, bytes]] = deque()
         self._unread_bytes = 0
         self._changed = asyncio.Event()
@@ -109,7 +109,7 @@ class ResumableCall(BaseCall):
                 self._connection = None
                 self._notify()
 
-    async def _resume(self, connection: Call) -> None:
+    async def _resume(self, connection: CallConnection) -> None:
         kind, payload = await connection.read_frame(BUSY_TIMEOUT_S)  # The guest's child may be busy.
         if kind is not FrameKind.ACK:
             raise _CannotResume
@@ -118,7 +118,7 @@ class ResumableCall(BaseCall):
         for frame in (self._replay.acknowledgement(), *self._replay.unacknowledged):
             self._write(frame)
 
-    async def _read_frames(self, connection: Call, number: int) -> NoReturn:
+    async def _read_frames(self, connection: CallConnection, number: int) -> NoReturn:
         """The agent resends the frames after `number`, so the first few may be duplicates."""
         while True:
             kind, payload = await connection.read_frame(None, MAX_DATA_BYTES)

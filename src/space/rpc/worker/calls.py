@@ -125,7 +125,7 @@ class Resume(WorkerCall[None], method="resume", timeout_s=_START_S):
     token: _Token
 
 
-class Remove(WorkerCall[None], method="remove", timeout_s=_START_S):
+class RemoveSandbox(WorkerCall[None], method="remove", timeout_s=_START_S):
     sandbox_id: SandboxId
     generation: int
 
@@ -324,11 +324,11 @@ class ReadBlob(WorkerCall[None], method="read_blob", timeout_s=None):
     digest: Digest
 
 
-class Watch(WorkerCall[MachineStatus], method="watch", timeout_s=None, callers=_ANY_API):
+class WatchMachines(WorkerCall[MachineStatus], method="watch", timeout_s=None, callers=_ANY_API):
     """Gets an empty reply at once, and then a status for each change."""
 
 
-class Connect(WorkerCall[None], method="connect", callers=_ANY_API):
+class ConnectAgent(WorkerCall[None], method="connect", callers=_ANY_API):
     sandbox_id: SandboxId
 
 

@@ -19,7 +19,7 @@ from space.rpc.worker.messages import (
 )
 from space.telemetry import tracing
 
-STREAMING_CALLS: tuple[type[WorkerCall[Any]], ...] = (calls.PutBlob, calls.ReadBlob, calls.Watch)
+STREAMING_CALLS: tuple[type[WorkerCall[Any]], ...] = (calls.PutBlob, calls.ReadBlob, calls.WatchMachines)
 
 
 class WorkerUnreachable(ServiceUnavailable):
@@ -56,7 +56,7 @@ class BaseWorkerClient(ABC):
     ) -> None:
         """Reports each machine that ends or whose connections are cut, until the worker goes away."""
         with tracing.resumed(None):  # The watch is no part of the request that happened to start it.
-            async with self.open(call := calls.Watch()) as connection:
+            async with self.open(call := calls.WatchMachines()) as connection:
                 await connection.result()
                 on_watching()
                 while True:
@@ -78,7 +78,7 @@ class WorkerClient(BaseWorkerClient):
         self._socket_path = str(socket_path)
 
     async def connect(self, sandbox_id: str) -> socket.socket:
-        async with self.open(calls.Connect(sandbox_id)) as channel:
+        async with self.open(calls.ConnectAgent(sandbox_id)) as channel:
             await channel.result()
             return channel.take_sockets()[0]
 

@@ -14,7 +14,7 @@ from space.rpc.cluster.identity import ClusterIdentity
 from space.rpc.cluster.tls import TlsConnection
 from space.rpc.cluster.tunnel import TunnelledConnection
 from space.rpc.gateway import GatewayClient, GatewayUnreachable, Introduce, SandboxGrant
-from space.rpc.worker.calls import Connect, OpenGateway, WorkerCall
+from space.rpc.worker.calls import ConnectAgent, OpenGateway, WorkerCall
 from space.rpc.worker.client import STREAMING_CALLS, BaseWorkerClient, WorkerUnreachable, traced
 from space.tasks import Tasks
 
@@ -34,7 +34,7 @@ class RemoteWorker(BaseWorkerClient):
         self._busy: set[TlsConnection] = set()
 
     async def connect(self, sandbox_id: str) -> socket.socket:
-        async with self._send(Connect(sandbox_id)) as connection:
+        async with self._send(ConnectAgent(sandbox_id)) as connection:
             await connection.result()
             self._busy.discard(connection)
             return TunnelledConnection.over(connection, self._tasks)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from space.api.e2b.envd.auth import SHELL
 from space.model import limits
 from space.model.dockerfile.variables import DEFAULT_PATH
-from space.model.dockerfile.words import Budget, expand
+from space.model.dockerfile.words import ExpansionBudget, expand
 from space.model.errors import InvalidRequest
 from space.model.text import printable
 
@@ -24,7 +24,7 @@ class BuildVariables:
         """With no base, the steps are only being checked, and any variable may turn out to be set."""
         self.env = dict(base or {})
         self._unset = None if base is not None else "unknown"
-        self._budget = Budget()
+        self._budget = ExpansionBudget()
 
     def assign(self, arguments: Sequence[str], implied: Mapping[str, str]) -> None:
         for name, value in parse_pairs(arguments):
