@@ -5,35 +5,35 @@ from space.model.runtimes import AvailableRuntimes, Isolation, RuntimeInfo
 
 GVISOR = RuntimeInfo("gvisor", Isolation.USERSPACE_KERNEL, "sha256:a")
 QEMU = RuntimeInfo("qemu", Isolation.EMULATED_VM, "sha256:b")
-MENU = AvailableRuntimes([GVISOR, QEMU], {"firecracker": "KVM does not work"})
+AVAILABLE = AvailableRuntimes([GVISOR, QEMU], {"firecracker": "KVM does not work"})
 
 
 @pytest.mark.parametrize(
-    ("asked", "offer"), [(None, GVISOR), ("auto", GVISOR), ("gv", GVISOR), (" QEMU ", QEMU)]
+    ("asked", "info"), [(None, GVISOR), ("auto", GVISOR), ("gv", GVISOR), (" QEMU ", QEMU)]
 )
-def test_a_request_gets_what_it_names(asked, offer):
-    assert MENU.choose(asked, {}) == offer
+def test_a_request_gets_what_it_names(asked, info):
+    assert AVAILABLE.choose(asked, {}) == info
 
 
 @pytest.mark.parametrize(("asked", "why"), [("fc", "KVM does not work"), ("cloud-hypervisor", "no adapter")])
 def test_there_is_no_silent_downgrade(asked, why):
     with pytest.raises(FailedPrecondition, match=why):
-        MENU.choose(asked, {})
+        AVAILABLE.choose(asked, {})
 
 
 def test_an_operator_may_alias_a_runtime():
-    assert MENU.choose("fc", {"firecracker": "qemu"}) == QEMU
+    assert AVAILABLE.choose("fc", {"firecracker": "qemu"}) == QEMU
 
 
 @pytest.mark.parametrize("asked", ["docker", ""])
 def test_an_unknown_runtime_is_a_bad_request(asked):
     with pytest.raises(InvalidRequest, match="offers gvisor, qemu"):
-        MENU.choose(asked, {})
+        AVAILABLE.choose(asked, {})
 
 
 def test_the_operators_choice_becomes_the_default():
-    assert MENU.preferring("qemu", {}).offers == [QEMU, GVISOR]
-    assert MENU.preferring("qemu", {}).choose("auto", {}) == QEMU
+    assert AVAILABLE.preferring("qemu", {}).usable == [QEMU, GVISOR]
+    assert AVAILABLE.preferring("qemu", {}).choose("auto", {}) == QEMU
 
 
 @pytest.mark.parametrize(("asked", "aliases"), [(None, {}), ("auto", {}), ("fc", {"firecracker": "auto"})])

@@ -12,7 +12,7 @@ from pydantic import TypeAdapter
 from space.model.errors import Forbidden, InvalidRequest
 from space.model.ids import IdKind
 from space.model.nodes import PeerRole
-from space.model.runtimes import AvailableRuntimes
+from space.model.runtimes import AvailableRuntimes, Isolation, RuntimeInfo
 from space.rpc.call import Request
 from space.rpc.channel import Channel
 from space.rpc.cluster.controller import ControllerCall, SendHeartbeat
@@ -65,9 +65,12 @@ def test_a_call_keeps_its_value_across_the_wire():
 
 def test_renamed_fields_keep_their_stored_and_sent_names():
     assert SendHeartbeat(None).encode_reply(Lease(1, ["a"])) == {"length_s": 1, "keeps": ["a"]}
-    assert "menu" in TypeAdapter(WorkerInfo).dump_python(
-        WorkerInfo(AvailableRuntimes([], {}), [], {}, {}, [])
-    )
+    gvisor = RuntimeInfo("gvisor", Isolation.USERSPACE_KERNEL, "digest")
+    info = WorkerInfo(AvailableRuntimes([gvisor], {}), [], {}, {}, [])
+    stored = TypeAdapter(WorkerInfo).dump_python(info, mode="json")
+    assert stored["menu"]["offers"] == [dataclasses.asdict(gvisor)]
+    assert calls.Describe().encode_reply(info) == stored
+    assert calls.Describe().decode_reply(stored) == info
 
 
 def allowed(service, role):

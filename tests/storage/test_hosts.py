@@ -73,7 +73,7 @@ def test_a_retired_environment_is_fetched_or_left_behind(own_server, gvisor_copy
         "kept\nremembered\n",
     )
     moves.start_from_disk()
-    assert moves.info().environment == own_server.runtimes().offers[0].environment != old
+    assert moves.info().environment == own_server.runtimes().usable[0].environment != old
     assert moves.run("cat /root/file /dev/shm/file").stdout == "kept\n"
     moves.suspend()
     moves.wake()

@@ -128,9 +128,7 @@ def test_the_operator_sets_the_least_isolation(own_server):
     own_server.up()
     late = own_server.cli("run", "true", check=False, SPACE_MIN_ISOLATION="hardware-vm")
     assert (late.returncode, "Run `space down` first" in late.stderr) == (125, True)
-    assert {offer.isolation for offer in own_server.runtimes().offers} - {"hardware-vm"} == {
-        "userspace-kernel"
-    }
+    assert {info.isolation for info in own_server.runtimes().usable} - {"hardware-vm"} == {"userspace-kernel"}
 
 
 def test_another_package_can_add_a_runtime(own_server, tmp_path):

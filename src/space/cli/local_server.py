@@ -44,7 +44,7 @@ def start(settings: "Settings", assume_yes: bool, invitation: Path | None = None
         f"Space is up {where}" if supervisor else f"Space is already up {where}, with the settings it had"
     )
     available = server.describe(settings.installation).runtimes
-    for info in available.offers:
+    for info in available.usable:
         terminal.say(f"Runtime {info.runtime}, {info.isolation}: {info.isolation.description}")
     if not available.default:
         terminal.say(

@@ -51,9 +51,9 @@ class ConnectedNode:
 
     def find_runtime(self, wanted: RuntimeInfo) -> RuntimeInfo | None:
         """Returns the node's own version of a runtime, whose environment differs if it was set up apart."""
-        for offer in self.description.runtimes.offers:
-            if offer.runtime == wanted.runtime and offer.isolation.is_at_least(wanted.isolation):
-                return offer
+        for info in self.description.runtimes.usable:
+            if info.runtime == wanted.runtime and info.isolation.is_at_least(wanted.isolation):
+                return info
         return None
 
 
@@ -88,7 +88,7 @@ class Fleet(ABC):
         """Returns the nodes' current records, including those that have yet to join."""
 
     def choose_runtime(self, name: str | None, aliases: dict[str, str]) -> RuntimeInfo:
-        if not self.runtimes.offers:
+        if not self.runtimes.usable:
             raise CapacityUnavailable("no node has joined the cluster yet")
         return self.runtimes.choose(name, aliases)
 

@@ -131,11 +131,11 @@ def is_outdated(installation: Installation) -> bool:
 
 def require_isolation(settings: Settings) -> None:
     """Checks `min_isolation` against a running server, which has the settings that it started with."""
-    for offer in describe(settings.installation).runtimes.offers:
-        if not offer.isolation.is_at_least(settings.min_isolation):
+    for info in describe(settings.installation).runtimes.usable:
+        if not info.isolation.is_at_least(settings.min_isolation):
             raise HostError(
                 f"min_isolation is {settings.min_isolation}, "
-                f"but the server is up with {offer.runtime}, {offer.isolation}",
+                f"but the server is up with {info.runtime}, {info.isolation}",
                 hint="Run `space down` first.",
             )
 

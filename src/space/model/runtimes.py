@@ -3,6 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import Annotated
+
+from pydantic import Field
 
 from space.model.errors import FailedPrecondition, InvalidRequest
 
@@ -55,18 +58,16 @@ class RuntimeInfo:
 class AvailableRuntimes:
     """The runtimes that a worker offers, the preferred one first, and why it lacks each other one."""
 
-    offers: list[RuntimeInfo]
+    usable: Annotated[list[RuntimeInfo], Field(alias="offers")]
     unavailable: dict[str, str]
     is_default_named: bool = False
-    """Whether the operator named the first offer as the default."""
+    """Whether the operator named the first one as the default."""
 
     @property
     def default(self) -> RuntimeInfo | None:
         """The runtime that `auto` gets. Emulation is no security boundary, so someone has to name it."""
         allowed = (
-            offer
-            for offer in self.offers
-            if self.is_default_named or offer.isolation != Isolation.EMULATED_VM
+            info for info in self.usable if self.is_default_named or info.isolation != Isolation.EMULATED_VM
         )
         return next(allowed, None)
 
@@ -75,16 +76,16 @@ class AvailableRuntimes:
             return self
         first = self.choose(asked, aliases)
         return AvailableRuntimes(
-            [first, *(offer for offer in self.offers if offer != first)], self.unavailable, True
+            [first, *(info for info in self.usable if info != first)], self.unavailable, True
         )
 
     def choose(self, asked: str | None, aliases: Mapping[str, str]) -> RuntimeInfo:
         """Returns the runtime that was asked for. It gives another only where the operator made an alias."""
         name = _resolved(asked, aliases)
-        for offer in self.offers:
-            if name == offer.runtime or (name == "auto" and offer == self.default):
-                return offer
-        offered = ", ".join(offer.runtime for offer in self.offers)
+        for info in self.usable:
+            if name == info.runtime or (name == "auto" and info == self.default):
+                return info
+        offered = ", ".join(info.runtime for info in self.usable)
         if name == "auto":
             raise FailedPrecondition(
                 f"this server offers only {offered}, emulated, which is no security boundary. "

@@ -65,7 +65,7 @@ def test_a_volume_keeps_its_files_and_its_size_from_one_sandbox_to_the_next(serv
         before = writer.run(f"{FILL} {SHOW}").check().stdout
         assert "No space left" in writer.run("head -c 70M /dev/zero >/data/big; rm /data/big").stderr
         writer.suspend()  # Deleting it must then look inside its snapshot.
-    for other in {runtime, "gvisor"} & {offer.runtime for offer in server.runtimes().offers}:
+    for other in {runtime, "gvisor"} & {info.runtime for info in server.runtimes().usable}:
         with server.client.create(runtime=other, volumes={"/data": f"{volume}:ro"}) as reader:
             assert reader.run(SHOW).check().stdout == before
             assert "Read-only file system" in reader.run("touch /data/new").stderr

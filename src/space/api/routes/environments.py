@@ -31,7 +31,7 @@ class ListedEnvironment(BaseModel):
 
     @classmethod
     def of(cls, status: EnvironmentStatus, runtimes: AvailableRuntimes) -> Self:
-        offered = [offer.environment for offer in runtimes.offers]
+        offered = [info.environment for info in runtimes.usable]
         error = SpaceError.from_json(status.problem) if status.problem else None
         return cls(
             digest=status.digest,

@@ -137,14 +137,14 @@ class NodeRegistry(Fleet):
         that.
         """
         descriptions = [node.description for node in self.nodes.values()]
-        offers: dict[str, RuntimeInfo] = {}
-        for offer in (offer for each in descriptions for offer in each.runtimes.offers):
-            if not offer.isolation.is_at_least(offers.setdefault(offer.runtime, offer).isolation):
-                offers[offer.runtime] = offer
+        weakest: dict[str, RuntimeInfo] = {}
+        for info in (info for each in descriptions for info in each.runtimes.usable):
+            if not info.isolation.is_at_least(weakest.setdefault(info.runtime, info).isolation):
+                weakest[info.runtime] = info
         reasons = {name: why for each in descriptions for name, why in each.runtimes.unavailable.items()}
         self.runtimes = AvailableRuntimes(
-            list(offers.values()),
-            {name: reasons[name] for name in reasons.keys() - offers.keys()},
+            list(weakest.values()),
+            {name: reasons[name] for name in reasons.keys() - weakest.keys()},
             is_default_named=any(each.runtimes.is_default_named for each in descriptions[:1]),
         )
         by_digest = {status.digest: status for each in descriptions for status in each.environments}

@@ -74,7 +74,7 @@ class DirectScheduler:
         async def pools_on(node: ConnectedNode) -> list[tuple[object, PoolState]]:
             with suppress(SpaceError):
                 described = await node.worker.call(calls.Describe())
-                runtimes = {offer.environment: offer.runtime for offer in described.runtimes.offers}
+                runtimes = {info.environment: info.runtime for info in described.runtimes.usable}
                 return [
                     ((state.spec.template, runtimes.get(state.spec.environment), state.spec.shape), state)
                     for state in described.pools

@@ -55,7 +55,7 @@ class NodeService(Service):
             node, count = self._fleet.nodes.get(record.name), counts.get(record.name, 0)
             state = _state(record, count, is_reachable=node in self._fleet.reachable_nodes())
             statuses.append(
-                NodeStatus(record, state, node.description.runtimes.offers if node else [], count)
+                NodeStatus(record, state, node.description.runtimes.usable if node else [], count)
             )
         return statuses
 

@@ -42,14 +42,14 @@ class Runtimes:
             snapshot_formats=formats,
         )
 
-        available = AvailableRuntimes(offers=[], unavailable=dict(catalog.unavailable))
+        available = AvailableRuntimes(usable=[], unavailable=dict(catalog.unavailable))
         for digest in dict.fromkeys([*catalog.environments, *stored.digests()]):
             environment: Environment | None = None
             try:
                 environment = stored.get(digest)
                 self.admit(environment)
                 if digest in catalog.environments:
-                    available.offers.append(
+                    available.usable.append(
                         RuntimeInfo(environment.runtime.name, environment.isolation, digest)
                     )
             except UnusableEnvironment as error:
@@ -61,7 +61,7 @@ class Runtimes:
             self.statuses.append(
                 EnvironmentStatus(digest, environment, problem.to_json() if problem else None)
             )
-        if not available.offers:
+        if not available.usable:
             raise HostError(
                 "; ".join(["no runtime can be used", *map(str, self._problems.values())]),
                 hint="Run `space setup`.",

@@ -136,7 +136,7 @@ class PodController:
             name: entry for name, entry in self._requested.items() if now < entry[1] + _UNSEEN_FOR_S
         }
         # While no node is schedulable, there may be no runtimes, which is no reason to empty the pools.
-        for key in self._informer.pooled.keys() - wanted.keys() if self._fleet.runtimes.offers else ():
+        for key in self._informer.pooled.keys() - wanted.keys() if self._fleet.runtimes.usable else ():
             await self._retire(list(self._informer.pooled.get(key, {}).values()))
         for key, pool in wanted.items():
             await self._reconcile_pool(key, pool)

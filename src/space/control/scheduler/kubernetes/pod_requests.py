@@ -84,9 +84,9 @@ class PodRequests:
         if (key := (request.runtime_info.environment, shape)) in self._memory_mib:
             return self._memory_mib[key]
         for node in self._fleet.reachable_nodes():
-            if offer := node.find_runtime(request.runtime_info):
+            if info := node.find_runtime(request.runtime_info):
                 if len(self._memory_mib) > _MAX_SIZES:
                     self._memory_mib.clear()
-                self._memory_mib[key] = await node.worker.call(calls.GetMemoryMib(offer.environment, shape))
+                self._memory_mib[key] = await node.worker.call(calls.GetMemoryMib(info.environment, shape))
                 return self._memory_mib[key]
         raise CapacityUnavailable(f"no node within reach has the runtime {request.runtime_info.runtime}")
