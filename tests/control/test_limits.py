@@ -28,7 +28,7 @@ from space.control.db.database import Database
 from space.control.db.schema import migrate
 from space.control.notifications import Notifications
 from space.control.records.builds import BuildState
-from space.control.records.events import EgressFilter
+from space.control.records.events import AuditedRequest, EgressFilter
 from space.control.records.operations import NewOperation
 from space.control.scheduler import pools
 from space.control.scheduler.queue import Queue
@@ -285,9 +285,10 @@ def test_at_the_limit_a_pool_may_be_replaced_but_not_added(run, database, caller
 def test_a_full_audit_trail_refuses_until_it_is_written(run, database, monkeypatch):
     monkeypatch.setattr(tenancy, "MAX_UNWRITTEN_AUDIT_EVENTS", 2)
     audit_log = AuditLog(database)
+    request = AuditedRequest("action", "POST", "/", None, 200, "actor", str(uuid7()), False, None, "request")
     for _ in range(2):
         audit_log.require_room()
-        audit_log.record(uuid7(), {})
+        audit_log.record(uuid7(), request)
     with pytest.raises(ServiceUnavailable, match="audit trail"):
         audit_log.require_room()
     run(audit_log.flush())

@@ -21,6 +21,7 @@ from space.control.db.schema import MIGRATIONS_DIR, migrate
 from space.control.records.e2b import E2bSettings
 from space.control.records.encryption import EVERYONE
 from space.control.records.errors import ErrorRecord
+from space.control.records.events import AuditedRequest
 from space.control.records.leases import OperationLease
 from space.control.records.operations import NewOperation, OperationArguments, OperationCause, ResultRecord
 from space.control.records.sandboxes import StoredPolicy
@@ -168,6 +169,18 @@ def test_a_shutdown_works_on_the_schema_of_the_last_release(run, tmp_path):
 
 
 E2B = {"version": 1, "has_internet": None, "outward": {}, "inward": {}, "pauses_with_memory": False}
+AUDITED = {
+    "action": "create_sandbox",
+    "method": "POST",
+    "path": "/v1/sandboxes",
+    "subject": None,
+    "status": 403,
+    "actor": "acme/web/ci",
+    "key_id": "00000000-0000-0000-0000-000000000001",
+    "by_console": False,
+    "address": None,
+    "request_id": "r",
+}
 
 
 @pytest.mark.parametrize(
@@ -185,6 +198,7 @@ E2B = {"version": 1, "has_internet": None, "outward": {}, "inward": {}, "pauses_
         (ErrorRecord, Conflict("no", reason="volume_in_use").to_json()),
         (ResourceRequest, {"memory_mib": 128}),
         (StoredPolicy, {"egress": {}}),
+        (AuditedRequest, AUDITED),
         (E2bSettings, E2B),
         (E2bSettings, E2B | {"snapshot": "a:b", "paused": {"snapshot_id": "s", "has_memory": True}}),
     ],

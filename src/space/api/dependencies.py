@@ -13,6 +13,7 @@ from space.api.schemas import responses
 from space.builds.builder import Builder
 from space.control.audit_log import AuditSubject
 from space.control.controllers.garbage import GarbageCollector
+from space.control.gauges import Gauges
 from space.control.notifications import Notifications
 from space.control.reconciler.loop import REFUSALS
 from space.control.records.callers import Caller, IdempotencyKey
@@ -92,6 +93,7 @@ Tokens = Annotated[TokenService, _service(lambda services: services.tokens)]
 Nodes = Annotated[NodeService, _service(lambda services: services.nodes)]
 Pools = Annotated[PoolService, _service(lambda services: services.pools)]
 Garbage = Annotated[GarbageCollector, _service(lambda services: services.garbage)]
+MetricGauges = Annotated[Gauges, _service(lambda services: services.gauges)]
 
 
 @dataclass

@@ -4,12 +4,11 @@ import asyncio
 import logging
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Any
 from uuid import UUID
 
 from space.control.db import audit_events
 from space.control.db.database import Database
-from space.control.records.events import AuditEntry
+from space.control.records.events import AuditedRequest, AuditEntry
 from space.model import tenancy
 from space.model.errors import ServiceUnavailable
 from space.model.ids import uuid7
@@ -43,7 +42,7 @@ class AuditLog:
         if len(self._unwritten) >= tenancy.MAX_UNWRITTEN_AUDIT_EVENTS:
             raise ServiceUnavailable("the audit trail cannot be written")
 
-    def record(self, organization_id: UUID, event: dict[str, Any]) -> None:
+    def record(self, organization_id: UUID, event: AuditedRequest) -> None:
         self._unwritten.append(AuditEntry(uuid7(), organization_id, datetime.now(UTC), event))
         self._has_unwritten.set()
 

@@ -18,6 +18,7 @@ from space.api.middleware import csrf, revocation
 from space.api.schemas import responses
 from space.control.audit_log import AuditLog, AuditSubject
 from space.control.records.callers import Caller
+from space.control.records.events import AuditedRequest
 from space.control.services.api_keys import ApiKeyService
 from space.dataplane.tokens import bearer
 from space.model.credentials import Credential
@@ -82,18 +83,18 @@ class Authorizer:
     def record(self, request: Request, caller: Caller, status: int) -> None:
         """Adds an audit entry. It has neither the body nor the query, which may hold secrets."""
         subject: AuditSubject = getattr(request.state, "subject", AuditSubject(caller.organization_id))
-        event = {
-            "action": request.scope["route"].name,
-            "method": request.method,
-            "path": printable(redacted(request.scope["path"])),
-            "subject": subject.name and printable(redacted(subject.name)),
-            "status": status,
-            "actor": f"{caller.organization}/{caller.project}/{caller.key_name}",
-            "key_id": str(caller.key_id),
-            "by_console": caller.is_console,
-            "address": request.client and request.client.host,
-            "request_id": request.state.request_id,
-        }
+        event = AuditedRequest(
+            action=request.scope["route"].name,
+            method=request.method,
+            path=printable(redacted(request.scope["path"])),
+            subject=subject.name and printable(redacted(subject.name)),
+            status=status,
+            actor=f"{caller.organization}/{caller.project}/{caller.key_name}",
+            key_id=str(caller.key_id),
+            by_console=caller.is_console,
+            address=request.client.host if request.client else None,
+            request_id=request.state.request_id,
+        )
         self._audit_log.record(subject.organization_id, event)
 
     def _limit_rate(self, caller: Caller, access: Access) -> None:

@@ -9,8 +9,8 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, Metric, generate_latest
 
+from space.api.dependencies import MetricGauges
 from space.api.middleware.auth import Access, AuthenticatedRoute
-from space.control.gauges import Gauges
 from space.model.errors import SpaceError
 from space.model.tenancy import Role
 
@@ -33,8 +33,7 @@ class _Collected(list[Metric]):
 
 
 @router.get("/metrics")
-async def get_metrics(request: Request) -> Response:
-    gauges: Gauges = request.app.state.services.gauges
+async def get_metrics(gauges: MetricGauges) -> Response:
     text = generate_latest(_Collected(await gauges.read()))
     return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 

@@ -1,4 +1,4 @@
-"""Entries of the lifecycle, egress and audit logs. Each `event` is JSON that the API passes on."""
+"""Entries of the lifecycle, egress and audit logs. The API passes on the first two's `event` as JSON."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -54,8 +54,24 @@ class DeniedDestination:
 
 
 @dataclass(frozen=True)
+class AuditedRequest:
+    """Stored as JSON under these names, so a new field needs a default for the rows that lack it."""
+
+    action: str
+    method: str
+    path: str
+    subject: str | None
+    status: int
+    actor: str
+    key_id: str
+    by_console: bool
+    address: str | None
+    request_id: str
+
+
+@dataclass(frozen=True)
 class AuditEntry:
     id: UUID
     organization_id: UUID
     at: datetime
-    event: dict[str, Any]
+    event: AuditedRequest

@@ -130,7 +130,7 @@ async def list_audit_events(
     reject_misspelt_query(request, "organization", "limit", "cursor")
     paging = Paging("audit events", limit, cursor)
     rows = await tenancy.list_audit_events(caller, organization, paging.last_uuid, paging.limit)
-    events = [AuditEvent(id=row.id, at=row.at, **row.event) for row in rows]
+    events = [AuditEvent(id=row.id, at=row.at, **vars(row.event)) for row in rows]
     return paging.page(events, lambda event: str(event.id))
 
 
