@@ -22,23 +22,40 @@ HOST = SimpleNamespace(parts=lambda: iter([memoryview(b"new")]))
 @pytest.mark.parametrize(
     ("how", "old", "expected"),
     [
-        ("replace", b"old", [("file", b"old"), ("directory", b"new")]),
-        ("append", b"old", [("file", b"oldnew")]),
-        ("append", None, [("file", b"new"), ("directory", b"new")]),
+        ("replace", b"old", [("-rw-r-----", b"old"), ("drwxr-x---", b"new")]),
+        ("append", b"old", [("-rw-r-----", b"oldnew")]),
+        ("append", None, [("-rw-r-----", b"new"), ("drwxr-x---", b"new")]),
     ],
 )
-def test_a_write_syncs_its_data_and_then_its_name(tmp_path, monkeypatch, how, old, expected):
+def test_a_write_syncs_its_data_and_mode_and_then_its_name(tmp_path, monkeypatch, how, old, expected):
     path, synced = tmp_path / "file", []
+    tmp_path.chmod(0o750)
     if old:
         path.write_bytes(old)
 
     def record(fd):
-        synced.append(("directory" if Path(f"/proc/self/fd/{fd}").is_dir() else "file", path.read_bytes()))
+        synced.append((stat.filemode(os.fstat(fd).st_mode), path.read_bytes()))
 
     monkeypatch.setattr(os, "fsync", record)
     with open_target(path) as target:
-        getattr(target, how)(HOST, lambda fd: None)
+        getattr(target, how)(HOST, lambda fd: os.fchmod(fd, 0o640))
     assert synced == expected
+
+
+def test_a_replacement_has_its_owner_and_the_old_mode_before_its_rename(tmp_path, monkeypatch):
+    path, owners, synced = tmp_path / "file", {}, []
+    path.write_bytes(b"old")
+    path.chmod(0o751)
+
+    def record(fd):
+        synced.append((owners.get(fd), stat.filemode(os.fstat(fd).st_mode), path.read_bytes()))
+
+    # Only root can really give a file away.
+    monkeypatch.setattr(os, "fchown", lambda fd, *owner: owners.update({fd: owner}))
+    monkeypatch.setattr(os, "fsync", record)
+    with open_target(path, (7, 8)) as target:
+        target.replace(HOST, lambda fd: None)
+    assert synced[0] == ((7, 8), "-rwxr-x--x", b"old")
 
 
 class Upload(io.BytesIO):

@@ -65,7 +65,7 @@ def test_a_pooled_machine_that_cannot_be_thawed_is_passed_over(pool, server, cre
     assert claimed.run("echo fine").stdout == "fine\n"
 
 
-def test_clones_share_no_randomness(create):
+def test_the_kernels_random_generator_differs_between_clones(create):
     seen = set()
     for _ in range(10):
         with create() as clone:
