@@ -12,14 +12,22 @@ from tests.harness.waiting import eventually
 pytestmark = pytest.mark.slow
 
 
+def create_with_volume(server, runtime):
+    volume = server.client.volumes.create(f"of-{runtime}", size_mib=64)
+    return server.client.create(runtime=runtime, memory_mib=256, volumes={"/data": volume.name})
+
+
 def test_suspended_sandboxes_wake_and_running_ones_start_from_their_disks(tmp_path):
-    with mounted(tmp_path, "12G") as disk, installed(disk.path / "data", runtimes="gvisor,qemu") as server:
+    # No periodic save, so a volume's file can come only from the sandbox's disk.
+    settings = {"runtimes": "gvisor,qemu", "volume_save_interval_s": "3600"}
+    with mounted(tmp_path, "12G") as disk, installed(disk.path / "data", **settings) as server:
         server.may_log_tracebacks = True
         server.up()
         made = {
-            name: server.client.create(runtime=name.split()[0], memory_mib=256)
-            for name in ("qemu", "gvisor", "gvisor saved", "gvisor paused", "gvisor suspended")
+            name: server.client.create(runtime="gvisor", memory_mib=256)
+            for name in ("gvisor", "gvisor saved", "gvisor paused", "gvisor suspended")
         }
+        made["qemu"] = create_with_volume(server, "qemu")
         for sandbox in made.values():
             sandbox.run("echo first >/root/file; sync")
         server.client.delete_snapshot(made["gvisor saved"].checkpoint())
@@ -31,8 +39,11 @@ def test_suspended_sandboxes_wake_and_running_ones_start_from_their_disks(tmp_pa
         made["gvisor suspended"].suspend()
         many = "mkdir many; for n in $(seq 1500); do echo $n >many/$n; done; touch old; mv old renamed; sync"
         made["gvisor"].run(many).check()
-        made["gvisor new"] = server.client.create(runtime="gvisor", memory_mib=256)
+        made["gvisor new"] = create_with_volume(server, "gvisor")
         made["gvisor new"].run("echo kept >/tmp/fsynced; echo first >file; sync /tmp/fsynced file").check()
+        writers = ("qemu", "gvisor new")
+        for name in writers:
+            made[name].run(f"echo {name} >/data/fsynced; sync /data/fsynced /data").check()
 
         cut_power(server, disk)
         server.up()
@@ -62,3 +73,5 @@ def test_suspended_sandboxes_wake_and_running_ones_start_from_their_disks(tmp_pa
             made["gvisor"].run("cat /root/many/* | wc -l; ls /root/renamed").stdout == "1500\n/root/renamed\n"
         )
         assert made["gvisor new"].run("cat /tmp/fsynced").stdout == "kept\n"
+        for name in writers:
+            assert made[name].run("cat /data/fsynced").stdout == f"{name}\n"
