@@ -20,6 +20,7 @@ from space.linux import hardware
 from space.worker.runtimes.qemu import board
 from tests.harness import s3
 from tests.harness.server import Server
+from tests.upgrade import release
 
 OPTION = "--emulated-host"
 _INSIDE = "SPACE_TESTS_EMULATED"
@@ -91,6 +92,8 @@ def run_tests(arguments, runtime):
         # What tests would download in there.
         debian.unpacked("musl", ["musl"])
         s3.program()
+        if release.FIRECRACKER_DIR:
+            release.prepare_for_emulation()
         # Or each of its services would compile what it imports.
         compileall.compile_dir(Path(space.__file__).parent, quiet=1)
         _prepare(Path(scratch), linux, arguments, runtime)

@@ -1,10 +1,12 @@
 """The last release, taken from git's history, with a cache of its own."""
 
+import os
 import re
 import shutil
 import subprocess
 import sys
 import tarfile
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -12,8 +14,11 @@ import pytest
 from space.images.base import build_base
 from space.linux import files
 from tests.harness.cache import CACHE_DIR, host_cache
+from tests.harness.server import Server
 
 COMMIT = "b62287afda48c571fa633e672af91a12ca4264c0"
+FIRECRACKER_DIR = os.environ.get("SPACE_TESTS_RELEASED_FIRECRACKER_DIR", "")
+"""Its Firecracker, 1.15.1. Each release refuses any snapshot format but its own in `firecracker_dir`."""
 
 _CHECKOUT = Path(__file__).parents[2]
 # Apart from the checkout's entries, so that neither release evicts the other's.
@@ -35,7 +40,10 @@ class Release:
         self._server = server
         self._cache = host_cache(_CACHE_DIR)
         source = self._cache.get("source", COMMIT, "Unpacking the last release", _unpack)
-        self._env = {"PYTHONPATH": str(source / "src"), "SPACE_CACHE_DIR": str(_CACHE_DIR)}
+        self.source = source / "src"
+        self._env = {"PYTHONPATH": str(self.source), "SPACE_CACHE_DIR": str(_CACHE_DIR)}
+        if FIRECRACKER_DIR:
+            self._env["SPACE_FIRECRACKER_DIR"] = FIRECRACKER_DIR
         self._python = sys.executable
         if not _pins(source) <= _pins(_CHECKOUT):
             subprocess.run([source / "bin/space", "--version"], check=True)  # Makes its own environment.
@@ -59,6 +67,15 @@ class Release:
         _copy_without_unused(build_base(image_builder.cache, image_builder.debian)[1], done)
         self.python("-c", _ADOPT_BASE, _CACHE_DIR, done)
         done.write_bytes(b"")
+
+
+def prepare_for_emulation():
+    """Does beforehand what the emulated host cannot download, or would take minutes to build."""
+    with tempfile.TemporaryDirectory() as scratch:
+        # QEMU works here, and has the same kernel and system image as Firecracker.
+        release = Release(Server(Path(scratch), runtimes="qemu"))
+        release.cli("setup")
+        release.python("-m", "compileall", "-q", release.source)
 
 
 def _unpack(target):

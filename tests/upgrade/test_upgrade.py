@@ -15,7 +15,7 @@ from tests.harness.lab import RESOLVER, running_lab
 from tests.harness.server import installed
 from tests.harness.waiting import eventually
 from tests.upgrade.file_calls import check_envd_calls, check_native_calls, check_volume_calls
-from tests.upgrade.release import Release
+from tests.upgrade.release import FIRECRACKER_DIR, Release
 
 
 @pytest.fixture(
@@ -23,24 +23,30 @@ from tests.upgrade.release import Release
     params=[
         pytest.param("gvisor", marks=pytest.mark.slow),
         pytest.param("qemu", marks=pytest.mark.exhaustive),
+        pytest.param("firecracker", marks=pytest.mark.firecracker),
     ],
 )
 def upgraded(request, data_dirs, tmp_path_factory):
     """The upgrade steps of docs/production.md. Set-up runs apart, since the lab reaches no mirror."""
     runtime = request.param
+    if runtime == "firecracker" and not (FIRECRACKER_DIR and os.environ.get("SPACE_FIRECRACKER_DIR")):
+        pytest.skip("it needs both SPACE_FIRECRACKER_DIR and SPACE_TESTS_RELEASED_FIRECRACKER_DIR")
     with (
         running_lab(tmp_path_factory.mktemp("lab")) as lab,
         installed(data_dirs(), runtimes=runtime, runtime=runtime, gateway_processes=1) as server,
     ):
         server.configure(egress_resolvers=RESOLVER, egress_ca_file=lab.authority)
+        print("Starting the last release")  # In the emulated host, each step takes minutes.
         release = Release(server)
         release.cli("setup")
         with lab.host.entered():
             release.cli("up", "--detach")
+            print("Storing data with the last release")
             made = json.loads(release.python(Path(__file__).with_name("before.py"), runtime))
             assert readable_in_store(server, made["markers"]) >= {"template", "volume", "file"}
             assert readable_in_database(server, made["markers"]) == {"env"}
             release.cli("down")
+        print("Upgrading")
         server.cli("setup")
         with lab.host.entered():
             server.up()
