@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 import pytest
 
 from space import InvalidRequest
@@ -100,12 +102,15 @@ def test_on_a_full_disk_a_command_runs_on_and_the_gap_in_its_output_is_announced
     eventually(lambda: not sandbox.processes(), "its end")
     sandbox.run("head -c 3000000 /dev/zero >/room-is-left").check()
     found = read(server, server.http.post(f"/v1/sandboxes/{sandbox.id}/processes/{process.id}/attach").json())
-    [gap] = [at for at, event in enumerate(found) if event["type"] == "resync_required"]
+    # There can be several, since a small block of output may fit where a large one did not.
+    gaps = [at for at, event in enumerate(found) if event["type"] == "resync_required"]
+    numbered = [(at, event["seq"]) for at, event in enumerate(found) if event["type"] == "stdout"]
+    assert gaps == [at + 1 for (at, seq), (_, later) in pairwise(numbered) if later != seq + 1] != []
     assert (found[-2]["exit_code"], found[-2]["output_truncated"]) == (0, True)
     assert output_of(found).startswith(b"start\n\0")
     assert output_of(found).endswith(b"\0end\n")
     again = server.http.post(f"/v1/sandboxes/{sandbox.id}/processes/{process.id}/attach").json()
-    assert read(server, again, Last_Event_ID=found[gap]["id"])[2:-2] == found[gap + 1 : -2]
+    assert read(server, again, Last_Event_ID=found[gaps[0]]["id"])[2:-2] == found[gaps[0] + 1 : -2]
 
 
 def test_a_token_opens_its_own_session_and_nothing_else(server, sandbox):
