@@ -1,7 +1,5 @@
-"""The same work with no Space around it."""
+"""The runtime and the guest agent, with no Space around them."""
 
-import json
-import subprocess
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import replace
@@ -10,7 +8,6 @@ from pathlib import Path
 from space.bench import unconfined
 from space.images.catalog import read_catalog
 from space.images.templates import TemplateStore
-from space.linux.commands import find, run
 from space.model.errors import HostError
 from space.model.ids import IdKind
 from space.rpc.agent.client import CommandSpec
@@ -28,25 +25,6 @@ from space.worker.pool import base_snapshots
 from space.worker.storage import snapshots
 from space.worker.storage.local_store import LocalStore
 from space.worker.storage.template_files import TemplateFiles
-
-
-class Runc:
-    """`runc run` of `true`, with runc's default configuration."""
-
-    def __init__(self, bundle: Path, root: Path) -> None:
-        self._bundle = bundle
-        bundle.mkdir()
-        run(["runc", "spec"], cwd=bundle)
-        config = json.loads((bundle / "config.json").read_text())
-        config["root"]["path"] = str(root)
-        config["process"] |= {"terminal": False, "args": ["true"]}
-        (bundle / "config.json").write_text(json.dumps(config))
-
-    def run(self) -> None:
-        # With no timeout and no pipes: waiting for either would be charged to runc.
-        argv = [str(find("runc")), "--root", "state", "run", IdKind.SANDBOX.new()]
-        if code := subprocess.call(argv, cwd=self._bundle, stdin=subprocess.DEVNULL):
-            raise HostError(f"runc failed with exit code {code}")
 
 
 class BareRuntime:
@@ -87,7 +65,7 @@ class BareRuntime:
         await self._machines.destroy(machine)
 
 
-async def run_in(machine: Machine, argv: list[str], *, until_output: bool = False) -> int:
+async def run_in(machine: Machine, argv: list[str]) -> int:
     """Runs a command in the machine, and returns how many bytes it wrote."""
     size = 0
     async with machine.agent.attach(
@@ -96,6 +74,6 @@ async def run_in(machine: Machine, argv: list[str], *, until_output: bool = Fals
         while not isinstance(event := await attachment.next(), ProcessExit):
             if isinstance(event, OutputEvent):
                 size += len(event.data)
-                if until_output:
-                    break
+    if event.exit_code:
+        raise HostError(f"{argv[0]} failed in the bare machine with exit code {event.exit_code}")
     return size

@@ -1,22 +1,28 @@
 """Measures the lifecycle, on a sandbox that has filled a quarter of its memory with random bytes."""
 
-from space.bench.baselines import BareRuntime
-from space.bench.report import Row, Series, timed
-from space.client import Client, Sandbox
-from space.installation import Installation
+from space.bench.plan import Plan
+from space.bench.report import Row, Series
+from space.bench.testbed import Testbed
+from space.bench.timing import timed
+from space.client import Sandbox
 from space.worker.storage.local_store import LocalStore
 
 _CHANGED_BYTES = 10_000_000
 
 
-class Lifecycle:
-    def __init__(
-        self, client: Client, bare: BareRuntime, installation: Installation, memory_mib: int
-    ) -> None:
-        self._client = client
-        self._bare = bare
-        self._objects = installation.objects_dir
-        self._cache = LocalStore(installation).snapshots_dir
+async def measure(testbed: Testbed, plan: Plan) -> list[Row]:
+    rows = []
+    for memory_mib in plan.memory_mib:
+        rows += await _Lifecycle(testbed, memory_mib).measure(plan.slow_samples)
+    return rows
+
+
+class _Lifecycle:
+    def __init__(self, testbed: Testbed, memory_mib: int) -> None:
+        self._client = testbed.client
+        self._bare = testbed.bare
+        self._objects = testbed.installation.objects_dir
+        self._cache = LocalStore(testbed.installation).snapshots_dir
         self._memory_mib = memory_mib
 
     async def measure(self, samples: int) -> list[Row]:
@@ -32,7 +38,8 @@ class Lifecycle:
             ]
 
     def _row(self, name: str, unit: str = "ms") -> Row:
-        return Row(f"{name}_at_{self._memory_mib}_MiB", Series(unit), Series(unit))
+        key = f"{name}_at_{self._memory_mib}_MiB"
+        return Row(key, key[0].upper() + key[1:].replace("_", " "), Series(unit))
 
     def _pause(self, sandbox: Sandbox, samples: int) -> list[Row]:
         pause, resume = self._row("pause"), self._row("wake_from_pause")
@@ -45,7 +52,7 @@ class Lifecycle:
 
     async def _suspend(self, sandbox: Sandbox, samples: int) -> list[Row]:
         suspend, wake, stored = self._row("suspend"), self._row("wake"), self._row("stored_after_10_MB", "MB")
-        wake.most_of_bare, stored.under = 1.25, 30
+        wake.baseline_name, wake.max_ratio, stored.under = "bare restore", 1.25, 30
         for number in range(samples):
             sandbox.run(f"head -c {_CHANGED_BYTES} /dev/urandom >/root/changed-{number}").check()
             before = set(self._objects.rglob("*"))
@@ -56,16 +63,16 @@ class Lifecycle:
             snapshot_id = sandbox.snapshots()[0].id
             # Whichever goes first reads any page that is not in the cache.
             if number % 2:
-                await self._restore_bare(snapshot_id, wake.bare)
+                await self._restore_bare(snapshot_id, wake.baseline)
             with timed(wake.space):
                 sandbox.wake()
             if not number % 2:
-                await self._restore_beside(sandbox, snapshot_id, wake.bare)
+                await self._restore_beside(sandbox, snapshot_id, wake.baseline)
         return [suspend, wake, stored]
 
     def _fork(self, sandbox: Sandbox, samples: int) -> list[Row]:
         one, ten = self._row("fork_of_1"), self._row("fork_of_10")
-        ten.bare, ten.baseline, ten.most_of_bare = one.space, "a fork of 1", 5
+        ten.baseline, ten.baseline_name, ten.max_ratio = one.space, "a fork of 1", 5
         for _ in range(samples):
             for row, count in ((one, 1), (ten, 10)):
                 with timed(row.space):
@@ -75,10 +82,11 @@ class Lifecycle:
 
     async def _rollback(self, sandbox: Sandbox, samples: int) -> Row:
         row, snapshot = self._row("rollback"), sandbox.checkpoint()
+        row.baseline_name = "bare restore"
         for _ in range(samples):
             with timed(row.space):
                 sandbox.rollback(snapshot)
-            await self._restore_beside(sandbox, snapshot.id, row.bare)
+            await self._restore_beside(sandbox, snapshot.id, row.baseline)
         self._client.delete_snapshot(snapshot)
         return row
 

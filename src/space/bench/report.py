@@ -2,20 +2,20 @@
 
 import math
 import statistics
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-PERCENTILES = (50, 90, 99)
-# Lets the last sample's clean-up finish, so that it is not charged to the next.
-SETTLE_S = 0.1
+RUNC = "runc"
+
+_PERCENTILES = (50, 90, 99)
+# With fewer, p99 is only the worst sample.
+_MIN_SAMPLES_FOR_P99 = 100
+_HEADINGS = ["Measure", "Samples", "Space", "p99", "Baseline", "Its median", "Its p99", "Ratio", "Target"]
 
 
 @dataclass
 class Series:
-    unit: str
+    unit: str = "ms"
     samples: list[float] = field(default_factory=list)
 
     def percentile(self, percent: int) -> float:
@@ -26,96 +26,140 @@ class Series:
         return ordered[math.ceil(len(ordered) * percent / 100) - 1]
 
     def to_json(self) -> dict[str, Any]:
-        figures = {f"p{percent}": round(self.percentile(percent), 2) for percent in PERCENTILES}
+        figures = {f"p{percent}": round(self.percentile(percent), 2) for percent in _PERCENTILES}
         return {"unit": self.unit, "samples": len(self.samples), **figures}
-
-
-@contextmanager
-def timed(series: Series) -> Iterator[None]:
-    time.sleep(SETTLE_S)
-    started = time.perf_counter()
-    yield
-    series.samples.append((time.perf_counter() - started) * 1000)
 
 
 @dataclass
 class Row:
-    name: str
-    space: Series
-    bare: Series
-    """The runtime doing the same with no Space around it. It has no samples where there is no such thing."""
-    most_of_bare: float | None = None
-    least_of_bare: float | None = None
-    most_of_runc: float | None = None
+    key: str
+    """Its name in JSON."""
+    title: str
+    space: Series = field(default_factory=Series)
+    baseline: Series = field(default_factory=Series)
+    baseline_name: str | None = None
+    note: str | None = None
+    """Why the baseline has no samples, although it has a name."""
+    max_ratio: float | None = None
+    min_ratio: float | None = None
     under: float | None = None
-    baseline: str = "bare"
-    """The name of what `bare` measures."""
     percent: int = 50
     """Which of Space's percentiles is compared with the baseline's median."""
 
+    @property
+    def figure(self) -> float:
+        return self.space.percentile(self.percent)
+
+    @property
+    def ratio(self) -> float | None:
+        return self.figure / self.baseline.percentile(50) if self.baseline.samples else None
+
+    @property
+    def target(self) -> str | None:
+        if self.max_ratio:
+            return f"at most {self.max_ratio}"
+        if self.min_ratio:
+            return f"at least {self.min_ratio}"
+        return f"under {self.under} {self.space.unit}" if self.under else None
+
+    @property
+    def is_met(self) -> bool | None:
+        """None without a target, or without the baseline that the target needs."""
+        if self.under:
+            return self.figure < self.under
+        if self.ratio is None or not self.target:
+            return None
+        return (self.min_ratio or 0) <= self.ratio <= (self.max_ratio or math.inf)
+
     def as_rate(self, size_mib: int) -> "Row":
         """Converts the times that it took to move `size_mib` into rates."""
-        space, bare = (
-            Series("MiB/s", [size_mib / ms * 1000 for ms in side.samples]) for side in (self.space, self.bare)
+        space, baseline = (
+            Series("MiB/s", [size_mib / ms * 1000 for ms in side.samples])
+            for side in (self.space, self.baseline)
         )
-        return replace(self, space=space, bare=bare)
+        return replace(self, space=space, baseline=baseline)
+
+
+@dataclass(frozen=True)
+class Conditions:
+    runtime: str
+    version: str
+    accelerator: str
+    isolation: str
+    shape: str
+    host: str
+    podman: str | None
+    """Its version, if it is installed."""
+
+    def __str__(self) -> str:
+        runtime = f"{self.runtime} {self.version}, accelerator {self.accelerator} ({self.isolation})"
+        return "; ".join([runtime, self.shape, self.host, self.podman or "no podman"])
 
 
 @dataclass(frozen=True)
 class Report:
-    conditions: dict[str, Any]
+    conditions: Conditions
     runc: Series
-    rows: list[Row]
+    tables: dict[str, list[Row]]
+    """By heading."""
 
     def to_json(self) -> dict[str, Any]:
-        measures = {row.name: self._row_to_json(row) for row in self.rows}
-        return {**self.conditions, "runc_run_true": self.runc.to_json(), "measures": measures}
+        measures = {row.key: self._row_to_json(row) for rows in self.tables.values() for row in rows}
+        return {**asdict(self.conditions), "runc_run_true": self.runc.to_json(), "measures": measures}
 
-    def to_table(self) -> list[list[str]]:
-        figures = [f"P{percent}" for percent in PERCENTILES]
-        table = [["MEASURE", "UNIT", "N", *figures, "BARE P50", *figures[1:], "/BARE", "/RUNC", "TARGET"]]
-        for row in self.rows:
-            found = self._row_to_json(row)
-            ratios = [f"{found[key]:.2f}" if found[key] else "" for key in ("ratio_to_bare", "ratio_to_runc")]
-            target = found["target"]
-            verdict = f"{target['text']}: {'met' if target['met'] else 'MISSED'}" if target else ""
-            table.append(
-                [*_heading(row.name, row.space), *_figures(row.space), *_figures(row.bare), *ratios, verdict]
-            )
-        table.append([*_heading("runc run of true", self.runc), *_figures(self.runc), *[""] * 6])
-        return table
+    def to_markdown(self) -> str:
+        tables = (f"### {heading}\n\n{_table(rows)}" for heading, rows in self.tables.items())
+        return "\n\n".join([str(self.conditions), *tables])
 
     def _row_to_json(self, row: Row) -> dict[str, Any]:
-        ours = row.space.percentile(row.percent)
-        to_bare = ours / row.bare.percentile(50) if row.bare.samples else 0
-        to_runc = ours / self.runc.percentile(50)
-        target = None
-        if row.most_of_bare:
-            target = {
-                "text": f"at most {row.most_of_bare} of {row.baseline}",
-                "met": to_bare <= row.most_of_bare,
-            }
-        elif row.least_of_bare:
-            target = {
-                "text": f"at least {row.least_of_bare} of {row.baseline}",
-                "met": to_bare >= row.least_of_bare,
-            }
-        elif row.most_of_runc:
-            target = {"text": f"at most {row.most_of_runc} of runc", "met": to_runc <= row.most_of_runc}
-        elif row.under:
-            target = {"text": f"under {row.under} {row.space.unit}", "met": ours < row.under}
+        runc = row.baseline if row.baseline_name == RUNC else self.runc
+        target = row.target if row.under else f"{row.target} of {row.baseline_name}"
         return {
             "space": row.space.to_json(),
-            "bare": row.bare.to_json() if row.bare.samples else None,
-            "ratio_to_bare": round(to_bare, 3) or None,
-            "ratio_to_runc": round(to_runc, 3) if row.space.unit == self.runc.unit else None,
-            "target": target,
+            "baseline": row.baseline_name,
+            "bare": row.baseline.to_json() if row.baseline.samples else None,
+            "ratio_to_bare": None if row.ratio is None else round(row.ratio, 3),
+            "ratio_to_runc": round(row.figure / runc.percentile(50), 3) if row.space.unit == "ms" else None,
+            "target": {"text": target, "met": row.is_met} if row.target else None,
+            "note": row.note,
         }
 
 
-def _heading(name: str, series: Series) -> list[str]:
-    return [name.replace("_", " "), series.unit, str(len(series.samples))]
+def _table(rows: list[Row]) -> str:
+    """Leaves out empty columns, and pads the others so that the table also reads well in a terminal."""
+    columns = [column for column in zip(_HEADINGS, *map(_cells, rows), strict=True) if any(column[1:])]
+    widths = [max(map(len, column)) for column in columns]
+    headings, *body = (
+        [cell.ljust(width) for cell, width in zip(line, widths, strict=True)]
+        for line in zip(*columns, strict=True)
+    )
+    lines = [f"| {' | '.join(line)} |" for line in (headings, ["-" * width for width in widths], *body)]
+    notes = dict.fromkeys(f"\nNot measured: {row.note}" for row in rows if row.note)
+    return "\n".join([*lines, *notes])
 
 
-def _figures(series: Series) -> list[str]:
-    return [f"{series.percentile(percent):.1f}" if series.samples else "" for percent in PERCENTILES]
+def _cells(row: Row) -> list[str]:
+    figure, ratio = _number(row.figure), "" if row.ratio is None else f"{row.ratio:.2f}"
+    if row.is_met is False:
+        figure, ratio = (f"**{figure}**", ratio) if row.under else (figure, f"**{ratio}**")
+    verdict = {True: ": met", False: ": missed", None: ""}[row.is_met]
+    median = _number(row.baseline.percentile(50)) if row.baseline.samples else ""
+    return [
+        f"{row.title}, {row.space.unit}",
+        f"{len(row.space.samples):,}",
+        figure,
+        _p99(row.space),
+        row.baseline_name or "",
+        "not measured" if row.note else median,
+        _p99(row.baseline),
+        ratio,
+        f"{row.target}{verdict}" if row.target else "",
+    ]
+
+
+def _p99(series: Series) -> str:
+    return _number(series.percentile(99)) if len(series.samples) >= _MIN_SAMPLES_FOR_P99 else ""
+
+
+def _number(value: float) -> str:
+    return f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2}f}"

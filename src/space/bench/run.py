@@ -1,20 +1,22 @@
 """Runs the benchmark on a scratch installation, so that it neither disturbs nor is helped by a real one."""
 
-import asyncio
 import platform
 import tempfile
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 
-from space.bench.baselines import BareRuntime, Runc
-from space.bench.concurrency import Concurrency
-from space.bench.lifecycle import Lifecycle
-from space.bench.measurements import Measurements
-from space.bench.report import Report, Row
-from space.bench.transfers import Transfers
+import uvloop
+
+from space.bench import calls, command_line, creates, crowd, density, forks, idle, lifecycle, transfers, work
+from space.bench.baselines import BareRuntime
+from space.bench.containers import Podman, Runc
+from space.bench.plan import Plan, Section
+from space.bench.report import Conditions, Report, Row, Series
+from space.bench.testbed import Testbed
+from space.bench.timing import SHORT_SETTLE_S, timed
 from space.client import Client
 from space.client.address import local_address
-from space.host import packages, server, services
+from space.host import packages, server
 from space.host.accounts import require_root
 from space.host.terminal import Terminal
 from space.linux import commands, files, hardware
@@ -24,16 +26,25 @@ from space.rpc.worker.client import WorkerClient
 from space.settings import Settings
 from space.tasks import Tasks
 
+_CALLS, _STARTS = "Calls", "Starts and density"
+# The heading of each section's table, and what measures it. Each begins with an empty pool.
+_SECTIONS: dict[Section, tuple[str, Callable[[Testbed, Plan], Awaitable[list[Row]]]]] = {
+    Section.CREATE: (_CALLS, creates.from_pool),
+    Section.CALLS: (_CALLS, calls.measure),
+    Section.CLI: (_CALLS, command_line.measure),
+    Section.OUTPUT: (_CALLS, calls.measure_output),
+    Section.TRANSFERS: (_CALLS, transfers.measure),
+    Section.FORK: (_CALLS, forks.measure),
+    Section.WORK: ("Work inside", work.measure),
+    Section.CROWD: ("Calls in {crowd} sandboxes at once", crowd.measure),
+    Section.START: (_STARTS, creates.without_pool),
+    Section.IDLE: (_STARTS, idle.measure),
+    Section.DENSITY: (_STARTS, density.measure),
+    Section.LIFECYCLE: ("Lifecycle", lifecycle.measure),
+}
 
-def benchmark(
-    configured: Settings,
-    terminal: Terminal,
-    samples: int,
-    sizes_mib: Sequence[int] = (),
-    transfers_mib: Sequence[int] = (),
-    crowd: int = 0,
-) -> Report:
-    """The lifecycle is measured at each of `sizes_mib`, and files of each of `transfers_mib` are moved."""
+
+def benchmark(configured: Settings, terminal: Terminal, plan: Plan) -> Report:
     require_root("the benchmark")
     packages.install([] if commands.find("runc") else ["runc"], terminal)
     # Inside the data directory, so that it is on the same disk.
@@ -53,20 +64,14 @@ def benchmark(
     settings = Settings.model_validate(dict(configured) | private)
     try:
         server.up(settings, terminal)
-        return asyncio.run(_measure(settings, terminal, samples, sizes_mib, transfers_mib, crowd))
+        # The API server's loop. On a slower one, the calls straight to the agent would flatter Space.
+        return uvloop.run(_measure(settings, terminal, plan))
     finally:
         server.down(settings.installation, terminal, suspend=False)
         files.remove(scratch)
 
 
-async def _measure(
-    settings: Settings,
-    terminal: Terminal,
-    samples: int,
-    sizes_mib: Sequence[int],
-    transfers_mib: Sequence[int],
-    crowd: int,
-) -> Report:
+async def _measure(settings: Settings, terminal: Terminal, plan: Plan) -> Report:
     installation = settings.installation
     worker = WorkerClient(installation.worker_socket)
     [pool] = (await worker.call(Describe())).pools
@@ -74,51 +79,42 @@ async def _measure(
         raise HostError(f"cannot start a sandbox: {pool.problem}")
     tasks = Tasks()
     bare = BareRuntime(settings, pool.spec, tasks)
-    # runc makes its mount points in the root, so it gets a copy.
-    root = await bare.templates.root(pool.spec.template)
-    commands.run(["cp", "-a", "--reflink", root, installation.store_dir / "runc"])
-    runc = Runc(installation.data_dir / "runc", installation.store_dir / "runc")
-    runc.run()
+    # Containers write to their root, so they get a copy. It is outside the store, which may be a loop device.
+    template, root = await bare.templates.root(pool.spec.template), installation.data_dir / "root"
+    commands.run(["cp", "--archive", "--reflink=auto", template, root], timeout_s=600)
+    files.sync_tree(root)
     address = local_address(installation)
+    tables: dict[str, list[Row]] = {}
     with Client(address.url, address.api_key) as client:
-        measures = Measurements(client, worker, bare, runc, pool.spec, installation)
-        few = max(samples // 6, 1)
-        rows: list[Row] = []
-        steps: dict[str, Callable[[], Awaitable[Row | list[Row]]]] = {
-            "cold boot": lambda: measures.cold_boot(few),
-            "create by restore": lambda: measures.create_by_restore(samples),
-            "create from the pool": lambda: measures.create_from_pool(samples),
-            "create to first output": lambda: measures.create_to_first_output(samples),
-            "a command's round trip": lambda: measures.command_round_trip(5 * samples),
-            "output throughput": lambda: measures.output_throughput(2 * few),
-            "the command line": lambda: measures.command_line(2 * few),
-            "the idle server": lambda: measures.idle_load(samples),
-        }
-        for name, measure in steps.items():
-            with terminal.step(f"Measuring {name}"):
-                found = await measure()
-                rows += found if isinstance(found, list) else [found]
-        await measures.keep_pool(0)
-        if crowd:
-            with terminal.step(f"Measuring a crowd of {crowd}"):
-                crowds = Concurrency(client, bare, installation)
-                rows += [await crowds.churn(samples), *await crowds.measure_burst(crowd)]
-        api = services.running(installation, "api")
-        assert api
-        for size_mib in transfers_mib:
-            with terminal.step(f"Measuring transfers of {size_mib} MiB"):
-                rows += await Transfers(client, bare, api.pid).measure(size_mib, max(samples // 4, 1))
-        for size_mib in sizes_mib:
-            with terminal.step(f"Measuring the lifecycle at {size_mib} MiB"):
-                rows += await Lifecycle(client, bare, installation, size_mib).measure(max(samples // 4, 1))
+        runc = Runc(installation.runtime_dir / "runc", root)
+        testbed = Testbed(installation, client, worker, pool.spec, bare, root, runc)
+        runc_times = _time_runc(runc, plan.samples)
+        for section in plan.sections:
+            heading, measure = _SECTIONS[section]
+            with terminal.step(f"Measuring {section}"):
+                await testbed.keep_pool(0)
+                tables.setdefault(heading.format(crowd=plan.crowd), []).extend(await measure(testbed, plan))
     await tasks.aclose()
-    environment = bare.runtime.environment
-    conditions = {
-        "runtime": environment.runtime.name,
-        "version": environment.runtime.version,
-        "accelerator": bare.runtime.accelerator,
-        "isolation": environment.isolation,
-        "shape": f"{pool.spec.shape.vcpu} vCPU, {pool.spec.shape.memory_mib} MiB",
-        "host": f"{hardware.cores()} cores of {hardware.cpu_model()}, Linux {platform.release()}",
-    }
-    return Report(conditions, measures.runc, rows)
+    return Report(_conditions(testbed), runc_times, tables)
+
+
+def _time_runc(runc: Runc, samples: int) -> Series:
+    runc.run()  # The first makes its mount points.
+    series = Series()
+    for _ in range(samples):
+        with timed(series, SHORT_SETTLE_S):
+            runc.run()
+    return series
+
+
+def _conditions(testbed: Testbed) -> Conditions:
+    runtime, shape = testbed.bare.runtime, testbed.spec.shape
+    return Conditions(
+        runtime=runtime.environment.runtime.name,
+        version=runtime.environment.runtime.version,
+        accelerator=runtime.accelerator,
+        isolation=runtime.environment.isolation,
+        shape=f"{shape.vcpu} vCPU, {shape.memory_mib} MiB",
+        host=f"{hardware.cores()} cores of {hardware.cpu_model()}, Linux {platform.release()}",
+        podman=Podman.version(),
+    )

@@ -8,10 +8,11 @@ from contextlib import AsyncExitStack
 from typing import TypeVar
 
 from space.bench import usage
-from space.bench.baselines import BareRuntime, run_in
+from space.bench.baselines import run_in
+from space.bench.plan import Plan
 from space.bench.report import Row, Series
-from space.client import Client, Sandbox
-from space.installation import Installation
+from space.bench.testbed import Testbed
+from space.client import Sandbox
 from space.linux import hardware
 from space.worker.machines.machine import Machine
 from space.worker.sandboxes.idle_throttle import IdleThrottle
@@ -22,19 +23,38 @@ _LOOPS = 4
 _ROUNDS = 3
 
 
-class Concurrency:
+async def measure(testbed: Testbed, plan: Plan) -> list[Row]:
+    density = _Density(testbed)
+    return [await density.churn(plan.samples), *await density.measure_burst(plan.crowd)]
+
+
+class _Density:
     """The pool must be empty. Both sides include making networks and files, which takes the same cores."""
 
-    def __init__(self, client: Client, bare: BareRuntime, installation: Installation) -> None:
-        self._client = client
-        self._bare = bare
-        self._installation = installation
+    def __init__(self, testbed: Testbed) -> None:
+        self._client = testbed.client
+        self._bare = testbed.bare
+        self._installation = testbed.installation
 
     async def measure_burst(self, size: int) -> list[Row]:
         """Times a burst of half the sandboxes, creates the rest, and measures the memory of all."""
         half = size // 2
-        burst = Row(f"{half}_creates_at_once", Series("1/s"), Series("1/s"), least_of_bare=0.8)
-        memory = Row(f"memory_each_of_{2 * half}", Series("MiB"), Series("MiB"), most_of_bare=1.2)
+        burst = Row(
+            f"{half}_creates_at_once",
+            f"{half} creates at once",
+            Series("1/s"),
+            Series("1/s"),
+            "bare",
+            min_ratio=0.8,
+        )
+        memory = Row(
+            f"memory_each_of_{2 * half}",
+            f"Memory for each of {2 * half} sandboxes",
+            Series("MiB"),
+            Series("MiB"),
+            "bare",
+            max_ratio=1.2,
+        )
         sandboxes: list[Sandbox] = []
         machines: list[Machine] = []
 
@@ -48,9 +68,8 @@ class Concurrency:
         memory.space.samples.append(usage.memory_mib(pids) / len(sandboxes))
         await _rate(lambda: _in_a_thread(sandboxes.pop().delete), len(sandboxes), _LOOPS)
 
-        limit = asyncio.Semaphore(
-            2 * hardware.cores()
-        )  # As in the worker: more at once only slow each other.
+        # As in the worker: more at once only slow each other.
+        limit = asyncio.Semaphore(2 * hardware.cores())
         async with AsyncExitStack() as stack:
 
             async def restore() -> None:
@@ -61,15 +80,17 @@ class Concurrency:
                 # As the worker does, or the idle machines would slow the baseline.
                 IdleThrottle(lambda: self._bare.runtime.restless_process(machine.slot)).throttle()
 
-            burst.bare.samples.append(await _rate(restore, half, half))
+            burst.baseline.samples.append(await _rate(restore, half, half))
             await _rate(restore, half, _LOOPS)
             await asyncio.sleep(1)
             pids = {pid for machine in machines for pid in machine.slot.cgroup.pids()}
-            memory.bare.samples.append(usage.memory_mib(pids) / len(machines))
+            memory.baseline.samples.append(usage.memory_mib(pids) / len(machines))
         return [burst, memory]
 
     async def churn(self, cycles: int) -> Row:
-        row = Row("create_run_delete", Series("1/s"), Series("1/s"), least_of_bare=0.8)
+        row = Row(
+            "create_run_delete", "Create, run, delete", Series("1/s"), Series("1/s"), "bare", min_ratio=0.8
+        )
 
         def cycle() -> None:
             with self._client.create() as sandbox:
@@ -82,7 +103,7 @@ class Concurrency:
 
         for _ in range(_ROUNDS):
             row.space.samples.append(await _rate(lambda: _in_a_thread(cycle), cycles, _LOOPS))
-            row.bare.samples.append(await _rate(bare_cycle, cycles, _LOOPS))
+            row.baseline.samples.append(await _rate(bare_cycle, cycles, _LOOPS))
         return row
 
 
