@@ -52,10 +52,7 @@ class DiskGuard:
             spare_mib = free_mib - self._reserve_mib // 2
             if spare_mib < _FASTEST_MIB_PER_S and (not self._reclaiming or self._reclaiming.done()):
                 self._reclaiming = self._tasks.start(self._reclaim(is_short=spare_mib < 0), "reclaiming disk")
-            if spare_mib < 0:
-                self._pause_writers(is_critical=free_mib < self._reserve_mib // 4)
-            else:
-                self._baselines = {}
+            self.pause_writers(free_mib)
             await asyncio.sleep(min(max(spare_mib / _FASTEST_MIB_PER_S / 2, 0.05), 2))
 
     async def _reclaim(self, *, is_short: bool) -> None:
@@ -66,9 +63,12 @@ class DiskGuard:
                 await asyncio.to_thread(self._store.give_back)
             await asyncio.sleep(5)
 
-    def _pause_writers(self, *, is_critical: bool) -> None:
+    def pause_writers(self, free_mib: int) -> None:
         """Judges each sandbox by what it wrote since the shortage began, or since it was last woken."""
         baselines, self._baselines = self._baselines, {}
+        if free_mib >= self._reserve_mib // 2:
+            return
+        is_critical = free_mib < self._reserve_mib // 4
         for sandbox in self._sandboxes:
             if sandbox.record.ended or sandbox.record.run_state is not RunState.RUNNING:
                 continue
