@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from space.client import *  # noqa: F403
+    from space.client.exports import *  # noqa: F403
 else:
 
     def __getattr__(name: str) -> object:

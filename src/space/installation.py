@@ -2,13 +2,11 @@
 
 import hashlib
 import os
-import tomllib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 from space.model.errors import HostError
-from space.model.setting_names import normalized
 
 DEFAULT_DATA_DIR = Path("/var/lib/space")
 DEFAULT_CONFIG_FILE = Path("/etc/space/space.toml")
@@ -26,6 +24,11 @@ def read_config() -> dict[str, Any]:
     path = Path(named) if named else DEFAULT_CONFIG_FILE
     if not named and not os.access(path, os.R_OK):
         return {}
+    # Here, since a command that finds its server without the file starts sooner.
+    import tomllib
+
+    from space.model.setting_names import normalized
+
     try:
         table = tomllib.loads("\n".join(decode_text(path.read_bytes()).splitlines()))
     except OSError as error:

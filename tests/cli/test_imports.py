@@ -11,7 +11,28 @@ from space.cli.main import build_app, module_for
 SANDBOX_ID = "sbx_01a2cf31-e66a-7a58-a886-cf028d95d4d6"
 # What `run`, `exec` and `ls` may import of Space.
 CLIENT_PACKAGES = {"cli", "client", "installation", "model", "startup", "tasks"}
-HEAVY = {"asyncpg", "click", "cryptography", "fastapi", "mcp", "pydantic_settings", "pygments", "rich"}
+HEAVY = {
+    "asyncpg",
+    "click",
+    "cryptography",
+    "fastapi",
+    "mcp",
+    "httpx",
+    "pydantic_settings",
+    "pygments",
+    "rich",
+}
+# Each of these takes about as long to import as a command takes to run, or longer.
+TOO_SLOW_FOR_EXEC = {
+    "asyncio",
+    "email",
+    "logging",
+    "pydantic",
+    "space.client.exports",
+    "ssl",
+    "typer",
+    "websockets",
+}
 
 
 def test_each_command_is_found_in_the_module_that_the_table_gives():
@@ -38,11 +59,14 @@ def test_the_command_is_the_first_word_after_the_roots_options(line, module):
     assert module_for(line.split()) == module
 
 
-@pytest.mark.parametrize("line", ["ls", f"exec {SANDBOX_ID} true", "run --template missing true"])
+@pytest.mark.parametrize(
+    "line", ["ls", f"exec {SANDBOX_ID} true", "exec -u user work -- true", "run --template missing true"]
+)
 def test_a_command_imports_neither_the_server_nor_other_commands(api, line):
     done = api.cli(*line.split(), PYTHONVERBOSE="1")
     loaded = {each.split("'")[1] for each in done.stderr.splitlines() if each.startswith("import '")}
-    assert "httpcore" in loaded  # It got as far as a request.
+    assert "httptools" in loaded  # It got as far as a request.
+    assert line == "ls" or not loaded & TOO_SLOW_FOR_EXEC
     assert {name.split(".")[1] for name in loaded if name.startswith("space.")} <= CLIENT_PACKAGES
     assert not loaded & HEAVY
     assert not loaded & {f"space.cli.{name}" for name in ("admin", "files", "host", "lifecycle", "templates")}

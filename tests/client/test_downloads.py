@@ -3,7 +3,6 @@
 import io
 import tarfile
 
-import httpx
 import pytest
 from typer.testing import CliRunner
 
@@ -11,6 +10,7 @@ from space import Client, InvalidRequest, Sandbox
 from space.cli import files as cli
 from space.model.errors import GuestError
 from space.model.limits import DEFAULT_MAX_DOWNLOAD_BYTES, MIB
+from tests.harness.scripted import answer_with, reply
 
 
 def header(name, size):
@@ -45,12 +45,10 @@ def sending(monkeypatch):
             "owner_gid": 0,
         }
 
-        def answer(_, request):
-            if request.url.path.endswith(":stat"):
-                return httpx.Response(200, json={"entry": entry})
-            return httpx.Response(200, content=body, headers={"etag": "1"})
+        def answer(request):
+            return reply({"entry": entry}) if request.url.endswith(":stat") else reply(body, etag="1")
 
-        monkeypatch.setattr(httpx.HTTPTransport, "handle_request", answer)
+        answer_with(monkeypatch, answer)
         return Sandbox("sb_1", Client("http://127.0.0.1", "key"))
 
     return make

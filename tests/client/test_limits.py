@@ -4,7 +4,6 @@ import base64
 import json
 import tarfile
 
-import httpx
 import pytest
 
 from space import Client, InvalidRequest, Sandbox, ServiceUnavailable
@@ -13,6 +12,7 @@ from space.client.build_context import pack_context
 from space.model.dockerfile import ignore
 from space.model.errors import GuestError
 from space.model.limits import MIB
+from tests.harness.scripted import answer_with, reply
 
 END_OF_CELL = b'{"type": "end_of_execution"}\n'
 
@@ -23,10 +23,7 @@ def sending(monkeypatch):
     with Client("http://127.0.0.1", "key") as client:
 
         def make(*parts):
-            def answer(_, request):
-                return httpx.Response(200, content=iter(parts), headers={"etag": "1"})
-
-            monkeypatch.setattr(httpx.HTTPTransport, "handle_request", answer)
+            answer_with(monkeypatch, lambda _: reply(*parts, etag="1"))
             return Sandbox("sb_1", client)
 
         yield make

@@ -1,11 +1,12 @@
 """The SDK against a scripted server."""
 
-import httpx
 import pytest
 
 from space import Client, InvalidRequest, NotFound, Sandbox, ServiceUnavailable
 from space.client import http
+from space.client.transport import ConnectionFailed, NeverSent
 from space.model.errors import RateLimited
+from tests.harness.scripted import answer_with, reply
 
 DELETES = {
     "volume": lambda client: client.volumes.delete("data"),
@@ -27,33 +28,31 @@ def answering(monkeypatch):
         left = list(failures)
 
         def answer(request):
-            if isinstance(failure := left.pop(0), httpx.TransportError):
+            if isinstance(failure := left.pop(0), ConnectionFailed):
                 raise failure
-            return httpx.Response(failure.status, json=failure.to_json())
+            return reply(failure.to_json(), status=failure.status)
 
-        monkeypatch.setattr(httpx.HTTPTransport, "handle_request", lambda _, request: answer(request))
+        answer_with(monkeypatch, answer)
         return Client("http://127.0.0.1", "key")
 
     return make
 
 
 @pytest.mark.parametrize("delete", DELETES.values(), ids=DELETES)
-@pytest.mark.parametrize("lost", [httpx.ReadError("reset"), ServiceUnavailable("the database went away")])
+@pytest.mark.parametrize("lost", [ConnectionFailed("reset"), ServiceUnavailable("the database went away")])
 def test_a_delete_whose_reply_was_lost_succeeds(answering, delete, lost):
-    delete(answering(lost, httpx.ConnectError("refused"), GONE))
+    delete(answering(lost, NeverSent("refused"), GONE))
 
 
 @pytest.mark.parametrize("delete", DELETES.values(), ids=DELETES)
-@pytest.mark.parametrize(
-    "before", [[], [httpx.ConnectError("refused")], [RateLimited("slow down", retry_after="0")]]
-)
+@pytest.mark.parametrize("before", [[], [NeverSent("refused")], [RateLimited("slow down", retry_after="0")]])
 def test_what_no_attempt_can_have_deleted_is_not_found(answering, delete, before):
     with pytest.raises(NotFound):
         delete(answering(*before, GONE))
 
 
 def test_a_tag_that_is_gone_is_told_from_one_that_is_malformed(answering):
-    lost = httpx.ReadError("reset")
+    lost = ConnectionFailed("reset")
     answering(lost, InvalidRequest("there is no template a:b; there are base:latest")).templates.delete("a:b")
     with pytest.raises(InvalidRequest):
         answering(lost, InvalidRequest("template must be NAME")).templates.delete("a:")
@@ -61,9 +60,9 @@ def test_a_tag_that_is_gone_is_told_from_one_that_is_malformed(answering):
 
 def test_a_delete_that_is_never_answered_fails(answering):
     with pytest.raises(ServiceUnavailable):
-        answering(*[httpx.ReadError("reset")] * 4).volumes.delete("data")
+        answering(*[ConnectionFailed("reset")] * 4).volumes.delete("data")
 
 
 def test_a_repeated_read_still_reports_what_is_missing(answering):
     with pytest.raises(NotFound):
-        answering(httpx.ReadError("reset"), GONE).volumes.get("data")
+        answering(ConnectionFailed("reset"), GONE).volumes.get("data")

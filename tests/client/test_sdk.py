@@ -13,6 +13,9 @@ import pytest
 
 import space
 from space import AsyncClient, AsyncProcess, AsyncSandbox, Client, Process, Sandbox
+from space.client.connections import ConnectionPool
+from space.client.httpx_transports import HttpxPool
+from space.model.frames import MEDIA_TYPE
 from space.tasks import in_background
 from tests.harness.waiting import WAIT_TIMEOUT_S, eventually
 
@@ -131,11 +134,31 @@ def test_the_local_key_is_never_sent_to_another_server(server, monkeypatch):
 def test_the_sdk_loads_nothing_of_the_server():
     script = "import sys; from space import Sandbox; print(*{name.split('.')[0] for name in sys.modules})"
     loaded = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
-    assert loaded & {"httpx", "fastapi", "asyncpg", "pydantic", "uvicorn"} == {"httpx"}
+    assert loaded & {"httpx", "fastapi", "asyncpg", "pydantic", "uvicorn", "httptools"} == {"httptools"}
+
+
+def test_each_small_call_is_one_request_on_the_same_connection(server, sandbox, monkeypatch):
+    def recording(method, results):
+        return lambda *arguments: results.append(method(*arguments)) or results[-1]
+
+    replies, opened = [], []
+    monkeypatch.setattr(ConnectionPool, "send", recording(ConnectionPool.send, replies))
+    monkeypatch.setattr(ConnectionPool, "_connect", recording(ConnectionPool._connect, opened))
+    with Client(server.url, server.api_key) as client:
+        same = Sandbox(sandbox.id, client)
+        assert same.run("echo hi").stdout == "hi\n"
+        assert same.files.write("/tmp/small", "text").size_bytes == 4
+        assert same.files.read("/tmp/small") == b"text"
+        assert [output.data for output in same.stream("printf x")] == [b"x"]
+        assert same.run("exit 1").exit_code == 1
+    assert (len(replies), len(opened)) == (5, 1)
+    assert replies[0].headers["content-type"] == MEDIA_TYPE
 
 
 def test_an_abandoned_stream_can_be_collected_in_the_middle_of_a_request(server, sandbox):
     client = Client(server.url, server.api_key)
+    http = client._twin._http
+    http.transport._pool = pool = HttpxPool(http.address)  # As behind a proxy. The other pool has no lock.
     gc.disable()
     try:
         process = client.connect(sandbox.id).stream("echo begun; yes | head -c 50M; touch /tmp/unblocked")
@@ -146,7 +169,7 @@ def test_an_abandoned_stream_can_be_collected_in_the_middle_of_a_request(server,
         del process, events, cycle
 
         def collect_under_the_pools_lock():
-            with client._twin._http.transport._client._transport._pool._optional_thread_lock:
+            with pool._client._transport._pool._optional_thread_lock:
                 gc.collect()
 
         in_background(collect_under_the_pools_lock).result(WAIT_TIMEOUT_S)

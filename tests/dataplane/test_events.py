@@ -1,3 +1,5 @@
+import json
+import struct
 from itertools import pairwise
 
 import pytest
@@ -6,6 +8,8 @@ from space import InvalidRequest
 from space.model.limits import MAX_COLLECTED_BYTES
 from tests.harness.http import attach, events, new_command, output_of, refusal
 from tests.harness.waiting import eventually
+
+BINARY = "application/vnd.space.frames"
 
 
 def read(server, command, **headers):
@@ -54,6 +58,29 @@ def test_a_reader_resumes_after_its_last_event(server, sandbox):
     assert output_of(read(server, command, Last_Event_ID=one["id"])) == b"two\n"
     assert output_of(read(server, command)) == b"one\ntwo\n"
     assert problem(server, command, Last_Event_ID="one") == (400, "invalid_request")
+
+
+def test_a_client_that_asks_for_binary_frames_gets_the_same_events(server, sandbox):
+    def read_binary(**headers):
+        with attach(server, command, Accept="text/event-stream;q=0.5, " + BINARY, **headers) as response:
+            assert response.headers["content-type"] == BINARY
+            rest, found = response.read(), []
+        while rest:
+            kind, event_id, size = struct.unpack(">BQI", rest[:13])
+            payload, rest = rest[13 : 13 + size], rest[13 + size :]
+            if kind != 3:
+                found.append((kind, event_id, payload) if kind else json.loads(payload))
+        return found
+
+    command = new_command(server, sandbox, r"printf '\377\0'; printf e >&2; exit 5")
+    attached, started, *output, exited, closed = read(server, command, Accept=f"*/*, {BINARY}; q=0.0")
+    frames = [
+        ({"stdout": 1, "stderr": 2}[each["type"]], int(each["id"]), output_of([each], each["type"]))
+        for each in output
+    ]
+    assert sorted(data for *_, data in frames) == [b"e", b"\xff\0"]
+    assert read_binary() == [attached, started, *frames, exited, closed]
+    assert read_binary(Last_Event_ID=output[0]["id"]) == [attached, started, frames[1], exited, closed]
 
 
 def test_an_id_past_the_end_is_answered_with_a_resync(server, sandbox):

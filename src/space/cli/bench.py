@@ -6,8 +6,9 @@ from typing import Annotated
 import typer
 
 from space.bench.plan import Plan, Section, Workload
-from space.cli.options import Json, Yes, mebibytes, require_local
+from space.cli.options import Json, Yes, require_local
 from space.cli.output import print_json
+from space.cli.values import mebibytes
 
 app = typer.Typer()
 

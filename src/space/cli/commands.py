@@ -1,17 +1,13 @@
-"""Commands that run a command."""
+"""Commands that run a command. `quick_parser.py` lists the options of `run` and `exec` too."""
 
 import os
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 from typer.core import TyperCommand, TyperOption
 
-from space.cli import options, policies
-from space.cli.local_server import ensure_server
-from space.cli.sandboxes import SANDBOX_HELP, id_of
-
-if TYPE_CHECKING:
-    from space.client.options import CommandOptions
+from space.cli import options
+from space.cli.sandboxes import SANDBOX_HELP
 
 app = typer.Typer()
 
@@ -70,11 +66,11 @@ def run(
     memory: options.Memory = None,
     disk: options.Disk = None,
     volume: options.Volume = None,
-    allow: policies.Allow = None,
-    deny: policies.Deny = None,
-    profile: policies.Profile = None,
-    secret: policies.Secret = None,
-    policy_file: policies.PolicyFile = None,
+    allow: options.Allow = None,
+    deny: options.Deny = None,
+    profile: options.Profile = None,
+    secret: options.Secret = None,
+    policy_file: options.PolicyFile = None,
     env: options.Env = None,
     env_file: options.EnvFile = None,
     cwd: Cwd = None,
@@ -85,15 +81,7 @@ def run(
     yes: options.Yes = False,
 ) -> None:
     """Run one command in a fresh sandbox. Starts the local server if none is configured."""
-    from space.cli import foreground
-
-    sandbox_options = options.sandbox_options(runtime, vcpu, memory, disk)
-    sandbox_options.update(options.image_options(image, pull, template))
-    sandbox_options["network_policy"] = policies.policy_from(allow, deny, profile, secret, policy_file)
-    sandbox_options["volumes"] = options.volumes(volume)
-    command_options = _command_options(options.variables(env, env_file), cwd, user, timeout, tty, no_stdin)
-    ensure_server(yes)
-    raise typer.Exit(foreground.in_fresh_sandbox(template, sandbox_options, command, command_options))
+    _launch(**locals())
 
 
 @app.command("exec", cls=_Wrapper)
@@ -109,10 +97,7 @@ def execute(
     no_stdin: NoStdin = False,
 ) -> None:
     """Run a command in a sandbox."""
-    from space.cli import foreground
-
-    command_options = _command_options(options.variables(env, env_file), cwd, user, timeout, tty, no_stdin)
-    raise typer.Exit(foreground.in_sandbox(id_of(sandbox), command, command_options))
+    _launch(**locals())
 
 
 @app.command()
@@ -128,32 +113,26 @@ def shell(
     yes: options.Yes = False,
 ) -> None:
     """Open a shell. As with ssh, `~.` at the start of a line hangs up."""
-    from space.cli import foreground
-
     if sandbox and (template or image):
         raise typer.BadParameter(
             "it cannot go with a sandbox", param_hint="--template" if template else "--image"
         )
-    sandbox_options = options.image_options(image, pull, template)
-    command_options = _command_options(options.variables(env, env_file), cwd, user, None, os.isatty(0), False)
-    if sandbox:
-        raise typer.Exit(foreground.in_sandbox(id_of(sandbox), _SHELL, command_options))
-    ensure_server(yes)
-    raise typer.Exit(foreground.in_fresh_sandbox(template or None, sandbox_options, _SHELL, command_options))
+    _launch(
+        command=_SHELL,
+        sandbox=sandbox or None,
+        template=template or None,
+        image=image,
+        pull=pull,
+        env=env,
+        env_file=env_file,
+        cwd=cwd,
+        user=user,
+        tty=os.isatty(0),
+        yes=yes,
+    )
 
 
-def _command_options(
-    env: dict[str, str], cwd: str | None, user: str | None, timeout: str | None, tty: bool, no_stdin: bool
-) -> "CommandOptions":
-    from space.cli import keyboard
+def _launch(**arguments: Any) -> None:
+    from space.cli import launch
 
-    if tty and "TERM" in os.environ:
-        env = {"TERM": os.environ["TERM"]} | env
-    return {
-        "env": env,
-        "cwd": cwd,
-        "user": user,
-        "timeout": options.seconds(timeout),
-        "stdin": not no_stdin and keyboard.has_input(),
-        "pty": keyboard.size() if tty else None,
-    }
+    raise typer.Exit(launch.launch(launch.Arguments(**arguments)))

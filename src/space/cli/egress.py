@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from space.cli import options, policies
+from space.cli.lookup import id_of
 from space.cli.output import json_of, print_json
-from space.cli.sandboxes import One, OneOrAll, id_of, open_client
+from space.cli.sandboxes import One, OneOrAll, open_client
 from space.model.text import printable
 
 if TYPE_CHECKING:
@@ -31,11 +32,11 @@ def show(sandbox: One) -> None:
 @app.command("set")
 def replace(
     sandbox: One,
-    allow: policies.Allow = None,
-    deny: policies.Deny = None,
-    profile: policies.Profile = None,
-    secret: policies.Secret = None,
-    policy_file: policies.PolicyFile = None,
+    allow: options.Allow = None,
+    deny: options.Deny = None,
+    profile: options.Profile = None,
+    secret: options.Secret = None,
+    policy_file: options.PolicyFile = None,
 ) -> None:
     """Replace a sandbox's policy, and cut the connections that it forbids. With no options, allow nothing."""
     from space.client import Sandbox, policy

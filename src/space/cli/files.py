@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from space.cli import options, progress
+from space.cli import options, progress, values
 from space.cli.output import json_of, local_time, print_json, print_table
 from space.cli.sandboxes import connected
 from space.model.errors import NotFound
@@ -49,7 +49,7 @@ def cp(
         raise typer.BadParameter(
             "one of the two must be SANDBOX:PATH; write a local path with a colon as ./a:b"
         )
-    max_mib = options.mebibytes(max_size, "--max-size")
+    max_mib = values.mebibytes(max_size, "--max-size")
     if max_mib is not None and (destination == "-" or _REMOTE.fullmatch(destination)):
         raise typer.BadParameter("it is for a download to a path", param_hint="--max-size")
     if _REMOTE.fullmatch(source):

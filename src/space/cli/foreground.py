@@ -1,21 +1,30 @@
-"""Makes a command in a sandbox behave like a local one: its streams, signals and exit code."""
+"""Makes a command in a sandbox behave like a local one: its streams, signals and exit code.
 
-import asyncio
+It uses threads, and only the parts of the SDK that it needs: importing asyncio and the rest would take longer
+than most commands do.
+"""
+
 import os
 import select
-import shlex
 import signal
 import sys
-from collections.abc import Callable, Coroutine
-from contextlib import nullcontext, suppress
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext, suppress
 from functools import partial
-from typing import Any
+from queue import Empty, Queue, SimpleQueue
+from threading import Lock, Thread, Timer
 
 from space.cli import keyboard
-from space.client import AsyncClient, AsyncProcess, AsyncSandbox, Result, SpaceError
+from space.cli.lookup import open_http
+from space.client import commands, sandboxes
+from space.client.commands import Process
+from space.client.http import Http
 from space.client.options import CommandOptions, SandboxOptions
+from space.client.results import Result
+from space.client.transport import finish
+from space.model.errors import NotFound, SpaceError
 from space.model.text import printable
-from space.tasks import Tasks, first_of, in_background
 
 TIMED_OUT = 124
 
@@ -24,163 +33,198 @@ _SLOW_START_S = 3
 _MAX_DENIALS = 10
 _HANG_UP_TIMEOUT_S = 2
 _EXIT_TIMEOUT_S = 2
+# Only the main thread runs signal handlers, and it is not woken if the kernel picks another for the signal.
+_CHECK_SIGNALS_EVERY_S = 0.5
+
+Work = Callable[[Process], None]
 
 
 def in_fresh_sandbox(
     template: str | None, sandbox_options: SandboxOptions, argv: list[str], command_options: CommandOptions
 ) -> int:
-    async def work(client: AsyncClient, relay: Foreground) -> int:
-        sandbox_options["metadata"] = {
-            "made_by": "space run"
-        }  # So that one left by a killed `run` can be found.
-        note = "the first sandbox of each template and size has to boot; later ones start at once"
-        slow_notice = asyncio.get_running_loop().call_later(
-            _SLOW_START_S, _print_note, note, sys.stderr.isatty()
-        )
-
-        def on_build_log(line: str) -> None:
-            slow_notice.cancel()
-            print(line, file=sys.stderr, flush=True)
-
-        sandbox_options["on_build_log"] = on_build_log
-        async with await client.create(template, **sandbox_options) as sandbox:
-            slow_notice.cancel()
-            code = await relay.run(sandbox, argv, command_options)
-            await _print_denials(sandbox)
+    def work(http: Http, relay: Foreground) -> int:
+        sandbox_id = _create(http, template, sandbox_options)
+        try:
+            code = relay.run(http, sandbox_id, argv, command_options)
+            _print_denials(http, sandbox_id)
             return code
+        finally:
+            with suppress(NotFound):
+                finish(sandboxes.delete(http, sandbox_id))
 
-    return asyncio.run(_run_with_signals(work))
+    return _run_with_signals(work)
 
 
 def in_sandbox(sandbox_id: str, argv: list[str], command_options: CommandOptions) -> int:
-    return asyncio.run(
-        _run_with_signals(
-            lambda client, relay: relay.run(AsyncSandbox(sandbox_id, client), argv, command_options)
-        )
-    )
+    return _run_with_signals(lambda http, relay: relay.run(http, sandbox_id, argv, command_options))
+
+
+class Interrupted(BaseException):
+    """A signal that is not forwarded. As with KeyboardInterrupt, the SDK then undoes a create."""
 
 
 class Foreground:
-    """The first signal goes to the command, which may handle it. The second kills it; a third abandons it."""
+    """The first signal goes to the command, which may handle it. The second kills it; a third abandons it.
 
-    def __init__(self, main: "asyncio.Task[Any]", tasks: Tasks) -> None:
+    The main thread only waits, so that signals are still passed on while a slow reader blocks the output.
+    """
+
+    def __init__(self) -> None:
         self.signals: list[int] = []
-        self._main = main
-        self._tasks = tasks
-        self._process: asyncio.Future[AsyncProcess] | None = None
+        self._has_begun = False
+        self._has_ended = False
+        self._resizing = Lock()
+        # Unlike a Queue, it is safe to use in a signal handler.
+        self._inbox: SimpleQueue[Work | Exception | None] = SimpleQueue()
+        """For the main thread: work to start, a thread's failure, or None at the end of the output."""
 
-    def on_signal(self, number: int) -> None:
+    def on_signal(self, number: int, _: object) -> None:
         self.signals.append(number)
-        if not self._process or len(self.signals) > 2:
-            self._main.cancel()
-        else:
-            self._tasks.start(
-                self._forward_signal(self._process, number, kill=len(self.signals) == 2), "signal"
-            )
+        if not self._has_begun or len(self.signals) > 2:
+            raise Interrupted
+        self._inbox.put(partial(_forward_signal, number=number, kill=len(self.signals) == 2))
 
-    async def run(self, sandbox: AsyncSandbox, argv: list[str], command_options: CommandOptions) -> int:
-        self._process = asyncio.get_running_loop().create_future()
-        process = await sandbox.stream(argv, **command_options)
-        self._process.set_result(process)
-        is_terminal = bool(command_options.get("pty") and command_options.get("stdin")) and os.isatty(0)
+    def run(self, http: Http, sandbox_id: str, argv: list[str], options: CommandOptions) -> int:
+        self._has_begun = True
+        process = Process(finish(commands.start(http, sandbox_id, argv, options, attached=True)))
+        is_terminal = bool(options.get("pty") and options.get("stdin")) and os.isatty(0)
+        self._inbox.put(self._pass_output)
+        if options.get("stdin"):
+            typed: Queue[bytes] = Queue(4096 if is_terminal else 1)
+            self._inbox.put(lambda _: _read_input(typed, is_terminal))
+            self._inbox.put(lambda process: self._send_input(process, typed, is_terminal))
         try:
-            with (
-                keyboard.raw(lambda: self._tasks.start(_resize(process), "resize"))
-                if is_terminal
-                else nullcontext()
-            ):
-                await first_of(
-                    _pass_output(process),
-                    *([_pass_input(process, is_terminal)] if command_options.get("stdin") else []),
-                )
+            with keyboard.raw(lambda: self._inbox.put(self._resize)) if is_terminal else nullcontext():
+                self._wait_end(process)
         except keyboard.TerminalClosed:
-            with suppress(SpaceError, TimeoutError):
-                await asyncio.wait_for(process.signal(signal.SIGHUP), _HANG_UP_TIMEOUT_S)
+            self._start(partial(_forward_signal, number=signal.SIGHUP), process).join(_HANG_UP_TIMEOUT_S)
             return 128 + signal.SIGHUP
         except OSError as error:
-            await process.detach()
-            await process.kill()
+            process.detach()
+            process.kill()
             if isinstance(error, BrokenPipeError):
                 return 128 + signal.SIGPIPE
             raise
-        return _exit_code(await process.wait())
+        return _exit_code(process.wait())
 
-    async def _forward_signal(
-        self, started: "asyncio.Future[AsyncProcess]", number: int, *, kill: bool
-    ) -> None:
-        process = await asyncio.shield(started)
-        with suppress(SpaceError):  # It may have just exited.
-            await (process.kill() if kill else process.signal(number))
+    def _wait_end(self, process: Process) -> None:
+        try:
+            while True:
+                with suppress(Empty):
+                    if (received := self._inbox.get(timeout=_CHECK_SIGNALS_EVERY_S)) is None:
+                        return
+                    if isinstance(received, Exception):
+                        raise received
+                    self._start(received, process)
+        finally:
+            self._has_ended = True
 
+    def _start(self, work: Work, process: Process) -> Thread:
+        def run() -> None:
+            try:
+                work(process)
+            except Exception as error:  # noqa: BLE001
+                self._inbox.put(error)
 
-async def _pass_output(process: AsyncProcess) -> None:
-    async for output in process:
-        # In a thread, so that signals are still passed on while a slow reader blocks the pipe.
-        write = partial(_write, 1 if output.stream == "stdout" else 2, output.data)
-        await asyncio.wrap_future(in_background(write))
+        (thread := Thread(target=run, daemon=True)).start()
+        return thread
 
+    def _pass_output(self, process: Process) -> None:
+        for output in process:
+            if self._has_ended:
+                return
+            _write(1 if output.stream == "stdout" else 2, output.data)
+        if not self._has_ended:
+            self._inbox.put(None)
 
-async def _pass_input(process: AsyncProcess, is_terminal: bool) -> None:
-    """Copies this process's input to the command. It ends only by failing."""
-    typed: asyncio.Queue[bytes] = asyncio.Queue(4096 if is_terminal else 1)
-
-    async def read() -> None:
-        escape = keyboard.Escape()
-        while data := await asyncio.wrap_future(in_background(keyboard.read)):
-            if data := escape.filter(data) if is_terminal else data:
-                await typed.put(data)
-        await typed.put(b"")
-        await asyncio.Event().wait()
-
-    async def send() -> None:
+    def _send_input(self, process: Process, typed: Queue[bytes], is_terminal: bool) -> None:
         while True:
             try:
-                await (process.write(data) if (data := await typed.get()) else process.close_stdin())
+                if data := typed.get():
+                    process.write(data)
+                else:
+                    process.close_stdin()
             except SpaceError as error:
-                await asyncio.sleep(_EXIT_TIMEOUT_S)  # If it has exited, nothing was lost.
+                time.sleep(_EXIT_TIMEOUT_S)  # If it has exited, nothing was lost.
+                if self._has_ended:
+                    return
                 if not is_terminal:
+                    self._has_ended = True  # Or the exit that the kill causes could be reported first.
                     with suppress(SpaceError):
-                        await process.kill()
+                        process.kill()
                     raise
-                print(f"\r\nspace: {printable(error.message)}\r", file=sys.stderr)
+                _write(2, f"\r\nspace: {printable(error.message)}\r\n".encode())
 
-    await first_of(read(), send())
-
-
-async def _resize(process: AsyncProcess) -> None:
-    with suppress(SpaceError):
-        await process.resize(*keyboard.size())
+    def _resize(self, process: Process) -> None:
+        with self._resizing, suppress(SpaceError):  # The lock keeps an older size from arriving last.
+            process.resize(*keyboard.size())
 
 
-async def _run_with_signals(work: Callable[[AsyncClient, Foreground], Coroutine[Any, Any, int]]) -> int:
-    tasks = Tasks()
-    main = asyncio.current_task()
-    assert main
-    relay = Foreground(main, tasks)
-    for number in _RELAYED:
-        if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
-            asyncio.get_running_loop().add_signal_handler(number, relay.on_signal, number)
-    async with AsyncClient() as client:
+def _run_with_signals(work: Callable[[Http, Foreground], int]) -> int:
+    relay = Foreground()
+    with open_http() as http, ExitStack() as handlers:
         try:
-            return await work(client, relay)
-        except asyncio.CancelledError:
+            for number in _RELAYED:
+                if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
+                    handlers.callback(signal.signal, number, signal.signal(number, relay.on_signal))
+            return work(http, relay)
+        except Interrupted:
             return 128 + relay.signals[-1]
-        finally:
-            await tasks.aclose()
 
 
-async def _print_denials(sandbox: AsyncSandbox) -> None:
+def _create(http: Http, template: str | None, options: SandboxOptions) -> str:
+    note = "the first sandbox of each template and size has to boot; later ones start at once"
+    slow_notice = Timer(_SLOW_START_S, _print_note, (note, True))
+
+    def on_build_log(line: str) -> None:
+        slow_notice.cancel()
+        print(line, file=sys.stderr, flush=True)
+
+    options["metadata"] = {"made_by": "space run"}  # So that one left by a killed `run` can be found.
+    options["on_build_log"] = on_build_log
+    try:
+        if sys.stderr.isatty():
+            slow_notice.start()
+        return finish(sandboxes.create(http, template, options))
+    finally:
+        slow_notice.cancel()
+
+
+def _forward_signal(process: Process, number: int, kill: bool = False) -> None:
+    with suppress(SpaceError):  # It may have just exited.
+        if kill:
+            process.kill()
+        else:
+            process.signal(number)
+
+
+def _read_input(typed: Queue[bytes], is_terminal: bool) -> None:
+    escape = keyboard.Escape()
+    while data := keyboard.read():
+        if data := escape.filter(data) if is_terminal else data:
+            typed.put(data)
+    typed.put(b"")
+
+
+def _print_denials(http: Http, sandbox_id: str) -> None:
     """Prints what the gateway denied, since most programs report only that a name did not resolve."""
     with suppress(SpaceError):
+        query = [("sandbox_id", sandbox_id), ("decision", "deny")]
+        if not (denied := finish(sandboxes.all_pages(http, "/v1/egress-events", query, 1000))):
+            return
+        import shlex
+
+        from space.client.egress import EgressEvent
+
         notes: dict[str, None] = {}
-        for event in await sandbox.egress_events(decision="deny", limit=1000):
+        for event in map(EgressEvent.from_json, denied):
             target = event.name if event.name and event.port in (None, 80, 443) else event.destination
             # Quoted, since the guest chose it and the user may paste it.
             hint = f"; to allow it, add --allow {shlex.quote(target)}" if event.ground == "default" else ""
             notes[f"egress refused: {event.reason.partition('; add it')[0]}{hint}"] = None
         for note in list(notes)[:_MAX_DENIALS]:
             _print_note(printable(note), applies=True)
-        _print_note(f"and more: see `space egress log {sandbox.id}`", len(notes) > _MAX_DENIALS)
+        _print_note(f"and more: see `space egress log {sandbox_id}`", len(notes) > _MAX_DENIALS)
 
 
 def _write(fd: int, data: bytes) -> None:

@@ -1,6 +1,5 @@
 """This process's own input and terminal."""
 
-import asyncio
 import os
 import select
 import signal
@@ -66,16 +65,19 @@ def size() -> tuple[int, int]:
 
 @contextmanager
 def raw(on_resize: Callable[[], object]) -> Iterator[None]:
-    """Puts the terminal in raw mode, so that every key goes to the command, Ctrl-C too."""
+    """Puts the terminal in raw mode, so that every key goes to the command, Ctrl-C too.
+
+    `on_resize` runs in a signal handler.
+    """
     import termios
     import tty
 
-    loop, before = asyncio.get_running_loop(), termios.tcgetattr(0)
-    loop.add_signal_handler(signal.SIGWINCH, on_resize)
+    before = termios.tcgetattr(0)
+    earlier_handler = signal.signal(signal.SIGWINCH, lambda *_: on_resize())
     tty.setraw(0, termios.TCSANOW)  # Which keeps what has been typed ahead.
     try:
         yield
     finally:
-        loop.remove_signal_handler(signal.SIGWINCH)
+        signal.signal(signal.SIGWINCH, earlier_handler)
         with suppress(termios.error):
             termios.tcsetattr(0, termios.TCSADRAIN, before)

@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from space.cli import options
+from space.cli import options, values
+from space.cli.lookup import id_of
 from space.cli.output import json_of
-from space.cli.sandboxes import SANDBOX_HELP, One, OneOrAll, connected, id_of, open_client
+from space.cli.sandboxes import SANDBOX_HELP, One, OneOrAll, connected, open_client
 from space.model.errors import ServiceUnavailable, SpaceError
 from space.model.text import printable
 
@@ -65,7 +66,7 @@ def fork(
     as_json: options.Json = False,
 ) -> None:
     """Make running copies of a sandbox, with its memory and processes, and print their ids."""
-    ids = [child.id for child in connected(sandbox).fork(count, metadata=options.pairs(metadata))]
+    ids = [child.id for child in connected(sandbox).fork(count, metadata=values.pairs(metadata))]
     print(json.dumps(ids) if as_json else "\n".join(ids))
 
 
@@ -88,7 +89,7 @@ def set_timeout(
     sandbox: One, duration: Annotated[str, typer.Argument(help="Such as 90s, 30m or 2h.")]
 ) -> None:
     """Set how long a sandbox may be idle, counting from now."""
-    connected(sandbox).set_timeout(options.seconds(duration, "DURATION") or 0)
+    connected(sandbox).set_timeout(values.seconds(duration, "DURATION") or 0)
 
 
 @app.command()
@@ -109,7 +110,7 @@ def events(
         stream = (
             Sandbox(id_of(sandbox), client).events(after=after)
             if sandbox
-            else client.events(metadata=options.pairs(metadata), after=after)
+            else client.events(metadata=values.pairs(metadata), after=after)
         )
         for event in stream:
             words = [

@@ -1,10 +1,9 @@
 """Starts the server on this machine, for `space up` and for the commands that need a server."""
 
 import os
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
-
-import typer
 
 from space.installation import Installation, read_config
 
@@ -24,7 +23,7 @@ def ensure_server(assume_yes: bool) -> None:
         from space.settings import load_settings
 
         start(load_settings(), assume_yes)
-        typer.echo("It stays up for the next command; `space down` stops it.", err=True)
+        print("It stays up for the next command; `space down` stops it.", file=sys.stderr)
     elif os.environ.get("SPACE_MIN_ISOLATION") or "min_isolation" in read_config():
         from space.host.server import require_isolation
         from space.settings import load_settings

@@ -1,22 +1,23 @@
 """The command line's root, and the one place where an error becomes an exit code."""
 
 import gc
-import os
 import sys
 import warnings
+from collections.abc import Callable
 from importlib import import_module
-from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING
 
-import typer
-
-from space import __version__, startup
-from space.cli import options
+from space import startup
+from space.cli import quick_parser, values
 from space.model.errors import SpaceError
 from space.model.text import printable
 
+if TYPE_CHECKING:
+    import typer
+
 # As with `docker run` and `timeout`: unlike any code that a command commonly returns itself.
 FAILED = 125
+INTERRUPTED = 130
 
 # Imports make no garbage, and Python's own 700 has them searched for it many times over.
 _COLLECT_EVERY_OBJECTS = 10_000
@@ -39,28 +40,7 @@ _COMMANDS = {
     "admin": "admin",
     "bench": "bench",
 }
-_WITHOUT_THE_SDK = ("host", "serve")
-
-
-def _show_version(asked: bool) -> None:
-    if asked:
-        print(f"space {__version__}")
-        raise typer.Exit
-
-
-def _root(
-    data_dir: Annotated[
-        Path | None, typer.Option(help="The installation to use, as SPACE_DATA_DIR does.")
-    ] = None,
-    context: options.Context = None,
-    version: Annotated[
-        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
-    ] = False,
-) -> None:
-    """Run untrusted code in sandboxes."""
-    options.use_context(context)
-    if data_dir:
-        os.environ["SPACE_DATA_DIR"] = str(data_dir)
+_WITH_HTTPX = ("mcp", "ports")
 
 
 def module_for(arguments: list[str]) -> str | None:
@@ -75,10 +55,11 @@ def module_for(arguments: list[str]) -> str | None:
     return None
 
 
-def build_app(module: str | None = None) -> typer.Typer:
+def build_app(module: str | None = None) -> "typer.Typer":
     """Builds one module's commands, or else all of them."""
-    root = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-    root.callback(context_settings={"help_option_names": ["-h", "--help"]})(_root)
+    from space.cli.root import without_commands
+
+    root = without_commands()
     for name in [module] if module else _COMMANDS:
         root.add_typer(import_module(f"space.cli.{name}").app)
     return root
@@ -86,20 +67,42 @@ def build_app(module: str | None = None) -> typer.Typer:
 
 def main() -> None:
     gc.set_threshold(_COLLECT_EVERY_OBJECTS)
-    module = module_for(sys.argv[1:])
-    if module and module not in _WITHOUT_THE_SDK:
+    if line := quick_parser.parse(sys.argv[1:]):
+        _run(lambda: sys.exit(_launch(line)))
+        return
+    if (module := module_for(sys.argv[1:])) in _WITH_HTTPX:
         startup.import_httpx()
-    _run(build_app(module), "space")
+    _run(lambda: build_app(module)(prog_name="space"))
 
 
 def admin_main() -> None:
-    _run(import_module("space.cli.admin").app, "space-admin-cli")
+    _run(lambda: import_module("space.cli.admin").app(prog_name="space-admin-cli"))
 
 
-def _run(root: typer.Typer, name: str) -> None:
+def _launch(line: quick_parser.CommandLine) -> int:
+    """Runs `run` or `exec`. Ctrl-C and a bad value end it as they would under typer."""
+    try:
+        with startup.importing():
+            from space.cli import launch
+        values.use_server(**line.root)
+        return launch.launch(launch.Arguments(**line.command))
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except (SpaceError, OSError):
+        raise
+    except Exception as error:
+        import typer
+
+        if not isinstance(error, typer.BadParameter):
+            raise
+        error.show()
+        return error.exit_code
+
+
+def _run(command: Callable[[], object]) -> None:
     warnings.formatwarning = lambda message, *_, **__: f"space: {printable(str(message), 2000)}\n"
     try:
-        root(prog_name=name)
+        command()
     except SpaceError as error:
         lines = [*error.message.splitlines(), *error.details.get("hint", "").splitlines()]
         print("space:", "\n".join(printable(line, 2000) for line in lines), file=sys.stderr)

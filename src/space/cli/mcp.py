@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from space.cli import options, policies
+from space.cli import options, policies, values
 from space.cli.local_server import ensure_server
-from space.cli.sandboxes import connected, snapshot_id_of
+from space.cli.lookup import snapshot_id_of
+from space.cli.sandboxes import connected
 from space.model.errors import HostError
 from space.model.template import INTERPRETER_TEMPLATE
 
@@ -47,11 +48,11 @@ def mcp(
     memory: options.Memory = None,
     disk: options.Disk = None,
     volume: options.Volume = None,
-    allow: policies.Allow = None,
-    deny: policies.Deny = None,
-    profile: policies.Profile = None,
-    secret: policies.Secret = None,
-    policy_file: policies.PolicyFile = None,
+    allow: options.Allow = None,
+    deny: options.Deny = None,
+    profile: options.Profile = None,
+    secret: options.Secret = None,
+    policy_file: options.PolicyFile = None,
     env: options.Env = None,
     env_file: options.EnvFile = None,
     metadata: options.Metadata = None,
@@ -101,13 +102,13 @@ def mcp(
             raise typer.BadParameter(
                 "standard input carries the protocol; give a file", param_hint="--policy"
             )
-    sandbox_options = options.sandbox_options(runtime, vcpu, memory, disk)
-    sandbox_options.update(options.image_options(image, pull, template, snapshot))
+    sandbox_options = values.sandbox_options(runtime, vcpu, memory, disk)
+    sandbox_options.update(values.image_options(image, pull, template, snapshot))
     sandbox_options["network_policy"] = policies.policy_from(allow, deny, profile, secret, policy_file)
-    sandbox_options["env"] = options.variables(env, env_file)
-    sandbox_options["volumes"] = options.volumes(volume)
-    sandbox_options["metadata"] = options.pairs(metadata)
-    sandbox_options["max_lifetime"] = options.seconds(max_lifetime, "--max-lifetime")
+    sandbox_options["env"] = values.variables(env, env_file)
+    sandbox_options["volumes"] = values.volumes(volume)
+    sandbox_options["metadata"] = values.pairs(metadata)
+    sandbox_options["max_lifetime"] = values.seconds(max_lifetime, "--max-lifetime")
     timeout_s = _at_least_a_second(timeout, "--timeout")
     orphan_timeout_s = _at_least_a_second(orphan_timeout or "24h", "--orphan-timeout")
     endpoint = _endpoint(listen, port, _token(token_file), allowed_host or []) if http else None
@@ -161,7 +162,7 @@ def _refuse(context: typer.Context, names: str, why: str) -> None:
 
 
 def _at_least_a_second(duration: str, option: str) -> float:
-    if (length_s := options.seconds(duration, option) or 0) < 1:
+    if (length_s := values.seconds(duration, option) or 0) < 1:
         raise typer.BadParameter("it must be at least a second", param_hint=option)
     return length_s
 

@@ -1,37 +1,15 @@
-"""The options that make a network policy."""
+"""Makes a network policy from the values of its options."""
 
 import json
 import re
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-import typer
-
+from space.cli.values import bad_value
 from space.installation import decode_text
 from space.model import limits
 from space.model.lists import split_at_commas
-
-Allow = Annotated[
-    list[str] | None,
-    typer.Option(
-        metavar="HOST[:PORT]", help="A name, *.name, address or range to allow; '*' for the internet."
-    ),
-]
-Deny = Annotated[
-    list[str] | None, typer.Option(metavar="HOST[:PORT]", help="One to deny, whatever else allows it.")
-]
-Profile = Annotated[list[str] | None, typer.Option(metavar="NAME", help="One of `space egress profiles`.")]
-Secret = Annotated[
-    list[str] | None,
-    typer.Option(
-        metavar="NAME@HOST[/PATH][=HEADER[: FORMAT]]",
-        help="Allow the host, and add a stored secret to its requests; by default as a Bearer token.",
-    ),
-]
-PolicyFile = Annotated[
-    Path | None, typer.Option("--policy", metavar="FILE", help="A whole policy in JSON; - for input.")
-]
 
 
 def policy_from(
@@ -41,14 +19,12 @@ def policy_from(
     secret: list[str] | None,
     file: Path | None,
 ) -> dict[str, Any] | None:
-    from space.client import policy
-
     if not (allow or deny or profile or secret):
         return read(file, "--policy") if file else None
     if file:
-        raise typer.BadParameter(
-            "it cannot go with --allow, --deny, --profile or --secret", param_hint="--policy"
-        )
+        raise bad_value("it cannot go with --allow, --deny, --profile or --secret", "--policy")
+    from space.client.egress import policy
+
     rules = [_credential(text) for text in secret or ()]
     return policy(split(allow), deny=split(deny), profiles=split(profile), credentials=rules)
 
@@ -58,15 +34,13 @@ def split(given: list[str] | None) -> list[str]:
 
 
 def _credential(text: str) -> dict[str, Any]:
-    from space.client import credential
+    from space.client.egress import credential
 
     match = re.fullmatch(
         r"([^@]+)@(?:https://)?([^/=:]+)(?::([0-9]{1,5}))?(/[^=]*)?(?:=([^:]+)(?::(.*))?)?", text.strip()
     )
     if not match:
-        raise typer.BadParameter(
-            "write it as NAME@api.example.com, or NAME@api.example.com/v1=X-Api-Key", param_hint="--secret"
-        )
+        raise bad_value("write it as NAME@api.example.com, or NAME@api.example.com/v1=X-Api-Key", "--secret")
     name, host, port, path, header, form = match.groups()
     return credential(
         name,
@@ -93,5 +67,5 @@ def read(file: Path, option: str) -> dict[str, Any]:
         if not isinstance(found := json.loads(decode_text(raw), object_pairs_hook=without_repeats), dict):
             raise ValueError("it must be an object")
     except (ValueError, RecursionError) as error:
-        raise typer.BadParameter(f"{file} is not a policy in JSON: {error}", param_hint=option) from None
+        raise bad_value(f"{file} is not a policy in JSON: {error}", option) from None
     return found

@@ -1,20 +1,19 @@
 """Commands that manage sandboxes."""
 
-from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from space.cli import options, policies
+from space.cli import options, policies, values
 from space.cli.local_server import ensure_server
+from space.cli.lookup import id_of, snapshot_id_of
 from space.cli.output import local_time, print_json, print_list
 from space.model.errors import InvalidRequest, NotFound
 from space.model.idle import IdleAction
-from space.model.ids import IdKind
 from space.model.text import printable
 
 if TYPE_CHECKING:
-    from space.client import Client, Sandbox, SandboxInfo, SnapshotInfo
+    from space.client import Client, Sandbox
 
 app = typer.Typer()
 
@@ -33,11 +32,11 @@ def create(
     vcpu: options.Vcpu = None,
     memory: options.Memory = None,
     disk: options.Disk = None,
-    allow: policies.Allow = None,
-    deny: policies.Deny = None,
-    profile: policies.Profile = None,
-    secret: policies.Secret = None,
-    policy_file: policies.PolicyFile = None,
+    allow: options.Allow = None,
+    deny: options.Deny = None,
+    profile: options.Profile = None,
+    secret: options.Secret = None,
+    policy_file: options.PolicyFile = None,
     env: options.Env = None,
     env_file: options.EnvFile = None,
     volume: options.Volume = None,
@@ -62,17 +61,17 @@ def create(
     yes: options.Yes = False,
 ) -> None:
     """Create a sandbox and print its id."""
-    sandbox_options = options.sandbox_options(runtime, vcpu, memory, disk)
-    sandbox_options.update(options.image_options(image, pull, template, snapshot))
+    sandbox_options = values.sandbox_options(runtime, vcpu, memory, disk)
+    sandbox_options.update(values.image_options(image, pull, template, snapshot))
     sandbox_options["network_policy"] = policies.policy_from(allow, deny, profile, secret, policy_file)
     sandbox_options["name"] = name
-    sandbox_options["env"] = options.variables(env, env_file)
-    sandbox_options["volumes"] = options.volumes(volume)
-    sandbox_options["metadata"] = options.pairs(metadata)
-    sandbox_options["idle_timeout"] = options.seconds(idle_timeout, "--idle-timeout")
+    sandbox_options["env"] = values.variables(env, env_file)
+    sandbox_options["volumes"] = values.volumes(volume)
+    sandbox_options["metadata"] = values.pairs(metadata)
+    sandbox_options["idle_timeout"] = values.seconds(idle_timeout, "--idle-timeout")
     sandbox_options["idle_action"] = idle_action.value if idle_action else None
-    sandbox_options["max_lifetime"] = options.seconds(max_lifetime, "--max-lifetime")
-    sandbox_options["queue_timeout"] = options.seconds(queue, "--queue")
+    sandbox_options["max_lifetime"] = values.seconds(max_lifetime, "--max-lifetime")
+    sandbox_options["queue_timeout"] = values.seconds(queue, "--queue")
     ensure_server(yes)
     sandbox_options["snapshot"] = None if snapshot is None else snapshot_id_of(snapshot)
     with open_client() as client:
@@ -98,7 +97,7 @@ def ls(
 ) -> None:
     """List sandboxes, newest first."""
     with open_client() as client:
-        listed = client.list(state=state, metadata=options.pairs(metadata))
+        listed = client.list(state=state, metadata=values.pairs(metadata))
     if quiet and not as_json:
         print("".join(f"{info.id}\n" for info in listed), end="")
         return
@@ -124,7 +123,7 @@ def rm(
         raise typer.BadParameter("give sandboxes or --metadata, one of the two")
     failed = False
     with open_client() as client:
-        for deleted in client.delete_many(metadata=options.pairs(metadata)) if metadata else ():
+        for deleted in client.delete_many(metadata=values.pairs(metadata)) if metadata else ():
             print(deleted)
         for named in sandboxes or ():
             try:
@@ -146,30 +145,3 @@ def connected(sandbox: str) -> "Sandbox":
     from space.client import Sandbox
 
     return Sandbox.connect(id_of(sandbox))
-
-
-def id_of(named: str) -> str:
-    return _id_of(IdKind.SANDBOX, named, lambda client: client.list(), "space ls")
-
-
-def snapshot_id_of(named: str) -> str:
-    return _id_of(IdKind.SNAPSHOT, named, lambda client: client.snapshots(), "space snapshot ls")
-
-
-def _id_of(
-    kind: IdKind,
-    named: str,
-    listing: "Callable[[Client], Sequence[SandboxInfo | SnapshotInfo]]",
-    command: str,
-) -> str:
-    noun = kind.name.lower()
-    try:
-        return kind.parse(named.strip(), noun)
-    except InvalidRequest:
-        with open_client() as client:
-            ids = [info.id for info in listing(client) if info.name == named]
-    if not ids:
-        raise NotFound(f"no {noun} has the id or name {named!r}")
-    if len(ids) > 1:
-        raise InvalidRequest(f"{named!r} is the name of {len(ids)}; give an id from `{command}`")
-    return ids[0]

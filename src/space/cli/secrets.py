@@ -9,9 +9,10 @@ import typer
 
 from space.cli import options
 from space.cli.local_server import ensure_server
+from space.cli.lookup import id_of
 from space.cli.options import require_local
 from space.cli.output import local_time, print_list
-from space.cli.sandboxes import id_of, open_client
+from space.cli.sandboxes import open_client
 from space.installation import decode_text
 from space.model import limits
 from space.model.errors import InvalidRequest

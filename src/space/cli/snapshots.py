@@ -5,8 +5,9 @@ from typing import Annotated
 import typer
 
 from space.cli import options
+from space.cli.lookup import id_of, snapshot_id_of
 from space.cli.output import local_time, print_list
-from space.cli.sandboxes import OneOrAll, id_of, open_client, snapshot_id_of
+from space.cli.sandboxes import OneOrAll, open_client
 from space.model.limits import MIB
 
 app = typer.Typer(

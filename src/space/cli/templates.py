@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from space.cli import build_secrets, options, policies, progress
+from space.cli import build_secrets, options, policies, progress, values
 from space.cli.local_server import ensure_server
+from space.cli.lookup import id_of
 from space.cli.output import local_time, print_list
-from space.cli.sandboxes import SANDBOX_HELP, id_of, open_client
+from space.cli.sandboxes import SANDBOX_HELP, open_client
 from space.model.errors import InvalidRequest
 from space.model.template import PACKAGES_PROFILE, names_template
 
@@ -53,11 +54,11 @@ def build(
         str | None, typer.Option(help="It must be the server's, such as linux/amd64.")
     ] = None,
     no_cache: Annotated[bool, typer.Option("--no-cache", help="Take every step anew.")] = False,
-    allow: policies.Allow = None,
-    deny: policies.Deny = None,
-    profile: policies.Profile = None,
+    allow: options.Allow = None,
+    deny: options.Deny = None,
+    profile: options.Profile = None,
     secret: build_secrets.Secret = None,
-    policy_file: policies.PolicyFile = None,
+    policy_file: options.PolicyFile = None,
     login: Login = None,
     start: Start = None,
     ready: Ready = None,
@@ -78,8 +79,8 @@ def build(
     template_options = _options(
         start, ready, ready_port, ready_timeout, default_policy, vcpu, memory, disk, login
     )
-    template_options |= {"runtime": runtime, "no_cache": no_cache, "timeout": options.seconds(timeout)}
-    args = options.variables(build_arg, option="--build-arg")
+    template_options |= {"runtime": runtime, "no_cache": no_cache, "timeout": values.seconds(timeout)}
+    args = values.variables(build_arg, option="--build-arg")
     mounted, injected = build_secrets.split(secret or [])
     policy = policies.policy_from(allow, deny, profile, injected, policy_file)
     images = _images_of(read_dockerfile(context, file)[1], args, target)
@@ -238,13 +239,13 @@ def _options(
         "start_command": _command(start),
         "ready_command": _command(ready) or None,
         "ready_port": ready_port,
-        "ready_timeout": options.seconds(ready_timeout, "--ready-timeout"),
+        "ready_timeout": values.seconds(ready_timeout, "--ready-timeout"),
         "default_network_policy": policies.read(default_policy, "--default-policy")
         if default_policy
         else None,
         "vcpu": vcpu,
-        "memory_mib": options.mebibytes(memory, "--memory"),
-        "disk_mib": options.mebibytes(disk, "--disk"),
+        "memory_mib": values.mebibytes(memory, "--memory"),
+        "disk_mib": values.mebibytes(disk, "--disk"),
         "logins": _login(login) if login else None,
     }
 

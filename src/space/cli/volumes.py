@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from space.cli import options
+from space.cli import options, values
 from space.cli.local_server import ensure_server
 from space.cli.output import local_time, print_list
 from space.cli.sandboxes import open_client
@@ -22,7 +22,7 @@ def create(
     yes: options.Yes = False,
 ) -> None:
     """Create an empty volume and print its id."""
-    size_mib = options.mebibytes(size, "--size")
+    size_mib = values.mebibytes(size, "--size")
     ensure_server(yes)
     with open_client() as client:
         print(client.volumes.create(name, size_mib=size_mib).id)
@@ -50,7 +50,7 @@ def ls(as_json: options.Json = False) -> None:
 def grow(name: str, size: Annotated[str, typer.Argument(help="MiB, or a size such as 20G.")]) -> None:
     """Make a volume larger, while it has no writer."""
     with open_client() as client:
-        client.volumes.grow(name, size_mib=options.mebibytes(size, "SIZE") or 0)
+        client.volumes.grow(name, size_mib=values.mebibytes(size, "SIZE") or 0)
 
 
 @app.command()

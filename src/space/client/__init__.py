@@ -1,78 +1,15 @@
 """The Python SDK. `space` offers the same names."""
 
-from space.client.asynchronous import AsyncClient, AsyncSandbox
-from space.client.code import CodeContext, CodeError, CodeResult, Execution
-from space.client.commands import AsyncProcess, Process
-from space.client.egress import EgressEvent, SecretInfo, credential, policy
-from space.client.events import AsyncEventStream, EventStream, LifecycleEvent
-from space.client.files import FileInfo
-from space.client.forwarding import Forward
-from space.client.nodes import NodeInfo
-from space.client.ports import Port
-from space.client.results import CommandFailed, Output, ProcessInfo, Result
-from space.client.sandboxes import SandboxInfo, SnapshotInfo
-from space.client.synchronous import Client, Sandbox
-from space.client.templates import TemplateInfo
-from space.client.volumes import VolumeInfo
-from space.client.watches import FileEvent
-from space.model.errors import (
-    CapacityUnavailable,
-    Conflict,
-    FailedPrecondition,
-    Forbidden,
-    IdempotencyConflict,
-    InvalidRequest,
-    NotFound,
-    OperationFailed,
-    QuotaExceeded,
-    RateLimited,
-    ServiceUnavailable,
-    SpaceError,
-    Unauthorized,
-)
+from typing import TYPE_CHECKING
 
-__all__ = [
-    "AsyncClient",
-    "AsyncEventStream",
-    "AsyncProcess",
-    "AsyncSandbox",
-    "CapacityUnavailable",
-    "Client",
-    "CodeContext",
-    "CodeError",
-    "CodeResult",
-    "CommandFailed",
-    "Conflict",
-    "EgressEvent",
-    "EventStream",
-    "Execution",
-    "FailedPrecondition",
-    "FileEvent",
-    "FileInfo",
-    "Forbidden",
-    "Forward",
-    "IdempotencyConflict",
-    "InvalidRequest",
-    "LifecycleEvent",
-    "NodeInfo",
-    "NotFound",
-    "OperationFailed",
-    "Output",
-    "Port",
-    "Process",
-    "ProcessInfo",
-    "QuotaExceeded",
-    "RateLimited",
-    "Result",
-    "Sandbox",
-    "SandboxInfo",
-    "SecretInfo",
-    "ServiceUnavailable",
-    "SnapshotInfo",
-    "SpaceError",
-    "TemplateInfo",
-    "Unauthorized",
-    "VolumeInfo",
-    "credential",
-    "policy",
-]
+if TYPE_CHECKING:
+    from space.client.exports import *  # noqa: F403
+else:
+
+    def __getattr__(name: str) -> object:
+        # On first use, so that `space exec` pays only for the few modules that it needs.
+        from importlib import import_module
+
+        if name[:1].isupper() or name in ("__all__", "credential", "policy"):
+            return getattr(import_module("space.client.exports"), name)
+        raise AttributeError(f"module 'space.client' has no attribute {name!r}")

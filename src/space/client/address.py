@@ -1,12 +1,18 @@
 """Which server to talk to."""
 
 import os
+import socket
 from dataclasses import dataclass, field
+from ipaddress import ip_address
+from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 from space.client import saved_logins
 from space.installation import Installation
 from space.model.errors import HostError, InvalidRequest, ServiceUnavailable, Unauthorized
+
+if TYPE_CHECKING:
+    from ssl import SSLContext
 
 
 @dataclass(frozen=True)
@@ -14,6 +20,24 @@ class ServerAddress:
     url: str
     data_plane_url: str
     api_key: str = field(repr=False)
+
+    def may_use_proxy(self) -> bool:
+        """A proxy must not be handed the key of a server on this machine."""
+        return not _is_this_machine(urlsplit(self.url).hostname or "")
+
+    def tls_context(self) -> "SSLContext | None":
+        """Loading certificates takes longer than creating a sandbox, and plain HTTP has none to verify."""
+        if not any(urlsplit(url).scheme == "https" for url in (self.url, self.data_plane_url)):
+            return None
+        import ssl
+
+        import certifi
+
+        if file := os.environ.get("SSL_CERT_FILE"):
+            return ssl.create_default_context(cafile=file)
+        if directory := os.environ.get("SSL_CERT_DIR"):
+            return ssl.create_default_context(capath=directory)
+        return ssl.create_default_context(cafile=certifi.where())
 
 
 def configured_url() -> str | None:
@@ -72,3 +96,13 @@ def origin_of(url: str) -> str:
     except ValueError:
         pass
     raise InvalidRequest("the server's URL must look like https://space.example.com or http://127.0.0.1:8080")
+
+
+def _is_this_machine(host: str) -> bool:
+    try:
+        family = socket.AF_INET if ip_address(host).version == 4 else socket.AF_INET6
+        with socket.socket(family) as probe:
+            probe.bind((host, 0))
+    except (ValueError, OSError):
+        return f".{host}".endswith(".localhost")
+    return True

@@ -6,7 +6,7 @@ from typing import Any, Self, Unpack
 from urllib.parse import urlencode
 
 from space.client import commands, sandboxes
-from space.client.address import find_address
+from space.client.address import ServerAddress, find_address
 from space.client.code import AsyncCodeContexts, CodeContext, Execution, OnText, execute, id_of
 from space.client.commands import AsyncProcess
 from space.client.egress import (
@@ -36,7 +36,7 @@ from space.client.ports import AsyncPorts
 from space.client.results import ProcessInfo, Result
 from space.client.sandboxes import SandboxInfo, SnapshotInfo, all_pages, path_of, snapshot_path
 from space.client.templates import AsyncTemplates
-from space.client.transport import AsyncTransport, BlockingTransport
+from space.client.transport import Transport
 from space.client.volumes import AsyncVolumes
 from space.model.errors import NotFound
 
@@ -195,7 +195,7 @@ class AsyncSandbox:
 
     async def delete(self, *, missing_ok: bool = False) -> None:
         try:
-            await sandboxes.wait(self._http, await self._http.call("DELETE", self._path, headers=once()))
+            await sandboxes.delete(self._http, self.id)
         except NotFound:
             if not missing_ok:
                 raise
@@ -225,8 +225,6 @@ class AsyncSandbox:
 
 
 class AsyncClient:
-    _make_transport: type[AsyncTransport | BlockingTransport] = AsyncTransport
-
     def __init__(self, url: str | None = None, api_key: str | None = None) -> None:
         address = find_address(url, api_key)
         self._http = Http(address, self._make_transport(address))
@@ -328,6 +326,11 @@ class AsyncClient:
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+    def _make_transport(self, address: ServerAddress) -> Transport:
+        from space.client.httpx_transports import AsyncTransport  # Here, so that only asyncio users pay.
+
+        return AsyncTransport(address)
 
 
 async def _owning(client: AsyncClient, opening: Awaitable[AsyncSandbox]) -> AsyncSandbox:

@@ -2,14 +2,15 @@
 
 import os
 import time
+from binascii import a2b_base64
 from collections.abc import Iterator
 from contextlib import suppress
+from io import BytesIO
 from typing import Any, Self
 from urllib.parse import quote
 
-from pybase64 import b64decode
-
 from space.client.blocking import Blocking, blocking
+from space.client.frames import ACCEPT, Frames, reader_for
 from space.client.http import MAX_OUTAGE_S, Http, error_from, once
 from space.client.input import InputSocket
 from space.client.options import Argv, CommandOptions, given, to_argv
@@ -18,7 +19,6 @@ from space.client.sandboxes import path_of
 from space.client.sse import Events
 from space.client.transport import finish
 from space.model.errors import Conflict, NotFound, ServiceUnavailable, SpaceError, Unauthorized
-from space.model.lifecycle import DORMANT
 from space.model.limits import MIB
 
 MAX_RESULT_BYTES = 256 * MIB
@@ -31,7 +31,7 @@ class AsyncProcess:
         self._http = http
         self._sandbox_path = path_of(sandbox_id)
         self._path = f"{self._sandbox_path}/processes/{quote(process_id, safe='')}"
-        self._events: Events | None = None
+        self._events: Frames | Events | None = None
         self._last_event_id: str | None = None
         self._exit: dict[str, Any] | None = None
         self._result: Result | None = None
@@ -50,10 +50,11 @@ class AsyncProcess:
 
     async def wait(self) -> Result:
         """Waits for the exit. The result holds whatever output has not been iterated over."""
-        kept = {"stdout": bytearray(), "stderr": bytearray()}
+        # Unlike a bytearray, a BytesIO gives bytes without a copy.
+        kept = {"stdout": BytesIO(), "stderr": BytesIO()}
         while output := await self._read():
-            room = MAX_RESULT_BYTES - len(kept[output.stream])
-            kept[output.stream] += output.data[:room]
+            room = MAX_RESULT_BYTES - kept[output.stream].tell()
+            kept[output.stream].write(output.data[:room])
             self._truncated |= len(output.data) > room
         assert self._exit
         self._result = self._result or Result(
@@ -61,8 +62,8 @@ class AsyncProcess:
             self._exit["status"],
             self._exit["reason"],
             self._truncated,
-            bytes(kept["stdout"]),
-            bytes(kept["stderr"]),
+            kept["stdout"].getvalue(),
+            kept["stderr"].getvalue(),
         )
         return self._result
 
@@ -97,8 +98,10 @@ class AsyncProcess:
             event = await self._next_event()
             self._last_event_id = event.get("id", self._last_event_id)
             match event["type"]:
+                case "stdout" | "stderr" if "data" in event:
+                    return Output(event["type"], event["data"])
                 case "stdout" | "stderr":
-                    return Output(event["type"], b64decode(event["data_base64"], validate=True))
+                    return Output(event["type"], a2b_base64(event["data_base64"], strict_mode=True))
                 case "resync_required":
                     self._truncated = True
                 case "process_exited":
@@ -143,7 +146,7 @@ class AsyncProcess:
                 await self._http.transport.sleep(0.2)
             except Conflict as error:
                 await self._stop_reading()
-                if not has_broken or error.details.get("state") not in DORMANT:
+                if not has_broken or not _is_dormant(error.details.get("state")):
                     raise
                 await self._wait_awake(error.details["state"])
                 deadline = None
@@ -154,12 +157,13 @@ class AsyncProcess:
     async def _wait_awake(self, state: str) -> None:
         """Waits for a wake, as an unbroken stream would. It polls, since each attach counts as activity."""
         with suppress(NotFound, ServiceUnavailable):
-            while state in DORMANT:
+            while _is_dormant(state):
                 await self._http.transport.sleep(1)
                 state = (await self._http.call("GET", self._sandbox_path))["state"]
 
-    async def _attach(self) -> Events:
-        return Events(await self._http.events(await self._new_attach(), self._last_event_id))
+    async def _attach(self) -> Frames | Events:
+        after = {"Last-Event-ID": self._last_event_id} if self._last_event_id else {}
+        return reader_for(await self._http.events(await self._new_attach(), ACCEPT | after))
 
     async def _new_attach(self) -> dict[str, Any]:
         return dict((await self._http.call("POST", f"{self._path}:attach"))["attach"])
@@ -207,7 +211,7 @@ async def start(
     if body.get("stdin") or size:
         return await _start_with_input(http, sandbox_id, body, attached=attached)
     url = f"{http.address.url}{path_of(sandbox_id)}/commands"
-    events = Events(await http.open("POST", url, body | {"stream": True}, once()))
+    events = reader_for(await http.open("POST", url, body | {"stream": True}, once() | ACCEPT))
     try:
         if not (first := await events.next()):
             raise ServiceUnavailable("the server hung up before it named the command")
@@ -228,7 +232,7 @@ async def _start_with_input(
     command = AsyncProcess(http, sandbox_id, created["process_id"])
     await command._input.open(created["attach"])
     if attached:
-        command._events = Events(await http.events(created["attach"]))
+        command._events = reader_for(await http.events(created["attach"], ACCEPT))
     return command
 
 
@@ -248,3 +252,9 @@ async def run(
             with suppress(SpaceError):
                 await command.kill()
         raise
+
+
+def _is_dormant(state: str | None) -> bool:
+    from space.model.lifecycle import DORMANT  # Here, since only a broken stream needs it.
+
+    return state in DORMANT

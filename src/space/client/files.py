@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
+from io import BytesIO
 from pathlib import Path
 from typing import IO, Any, Literal, Self
 from urllib.parse import urlencode
@@ -91,17 +92,17 @@ class AsyncFiles:
         await self._call("remove", once(), path=os.fspath(path), recursive=recursive)
 
     async def read(self, path: AnyPath, *, offset: int = 0, length: int | None = None) -> bytes:
-        content = bytearray()
+        content = BytesIO()  # Unlike a bytearray, it gives bytes without a copy.
 
         def keep(part: bytes) -> None:
-            content.extend(part)
-            if len(content) > MAX_READ_BYTES:
+            content.write(part)
+            if content.tell() > MAX_READ_BYTES:
                 raise InvalidRequest(
                     f"the file exceeds {MAX_READ_BYTES // MIB} MiB; use download or read_into"
                 )
 
         await self.read_into(path, keep, offset=offset, length=length)
-        return bytes(content)
+        return content.getvalue()
 
     async def read_text(self, path: AnyPath) -> str:
         """As UTF-8, with U+FFFD for what is not."""
@@ -141,7 +142,7 @@ class AsyncFiles:
         """Replaces the file whole, or not at all. `data` may be an open file or an iterator of any length."""
         whole = data.encode() if isinstance(data, str) else data
         if isinstance(whole, bytes | bytearray | memoryview):
-            return await self._put(path, lambda: [bytes(whole)], mode, append, retry=not append)
+            return await self._put(path, lambda: bytes(whole), mode, append, retry=not append)
         parts = iter(partial(whole.read, _CHUNK_BYTES), b"") if hasattr(whole, "read") else whole
         return await self._put(path, lambda: parts, mode, append, retry=False)
 
@@ -244,7 +245,7 @@ class AsyncFiles:
     async def _put(
         self,
         path: AnyPath,
-        parts: Callable[[], Iterable[bytes]],
+        body: Callable[[], bytes | Iterable[bytes]],
         mode: int | None,
         append: bool,
         *,
@@ -253,7 +254,7 @@ class AsyncFiles:
         url = self._url(
             "", path, mode=None if mode is None else f"{mode:03o}", append="true" if append else None
         )
-        return FileInfo.from_json((await self._http.send("PUT", url, parts, retry=retry))["entry"])
+        return FileInfo.from_json((await self._http.send("PUT", url, body, retry=retry))["entry"])
 
     async def _next(self, reply: Reply) -> bytes:
         try:

@@ -1,28 +1,21 @@
 """Requests, retries and errors."""
 
 import json
-import random
-import secrets
-from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import fields, replace
+import os
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import fields
 from datetime import datetime
 from typing import Any, TypeVar
 from urllib.parse import quote
 
-import httpx
-
 from space.client.address import ServerAddress
 from space.client.sockets import Socket
-from space.client.transport import Reply, Transport
+from space.client.transport import ConnectionFailed, NeverSent, Reply, Request, Transport
 from space.model.errors import GuestError, NotFound, NotReady, RateLimited, ServiceUnavailable, SpaceError
 
 T = TypeVar("T")
 
-# The server sends a keep-alive every 15 s, and waits at most a minute for a guest.
-_TIMEOUT = httpx.Timeout(100, connect=10).as_dict()
 _RETRY_AFTER_S = (0.1, 0.5, 1.5)
-_NEVER_SENT = (httpx.ConnectError, httpx.ConnectTimeout, httpx.PoolTimeout)
 
 MAX_OUTAGE_S = 60
 
@@ -56,7 +49,7 @@ class Http:
                 await self.call("DELETE", path, retry=False)
             except ServiceUnavailable as error:
                 # A 503 counts too: it may come from a proxy, or after the commit.
-                may_be_done |= not isinstance(error.__cause__, _NEVER_SENT)
+                may_be_done |= not isinstance(error.__cause__, NeverSent)
                 raise
             except SpaceError as error:
                 if not (may_be_done and (isinstance(error, NotFound) or means_not_found(error))):
@@ -77,34 +70,27 @@ class Http:
         headers = dict(headers or {})
         if body is not None:
             headers["Content-Type"] = "application/json"
-        content = None if body is None else json.dumps(body)
+        content = None if body is None else json.dumps(body).encode()
         return await self._with_retries(lambda: self._attempt(method, url, headers, content), retry)
 
     async def send(
-        self, method: str, url: str, parts: Callable[[], Iterable[bytes]], *, retry: bool = True
+        self, method: str, url: str, body: Callable[[], bytes | Iterable[bytes]], *, retry: bool = True
     ) -> Any:
-        """Streams a body, which `parts` makes anew for each attempt."""
+        """Sends bytes, or streams parts. `body` makes them anew for each attempt."""
         headers = {"Content-Type": "application/octet-stream"}
-        reply = await self._with_retries(
-            lambda: self._attempt(method, url, headers, self.transport.body(parts())), retry
-        )
+        reply = await self._with_retries(lambda: self._attempt(method, url, headers, body()), retry)
         return await _read_json(reply)
 
-    async def events(self, attach: dict[str, Any], after: str | None = None) -> Reply:
-        headers = {"Authorization": f"Bearer {attach['token']}"} | ({"Last-Event-ID": after} if after else {})
+    async def events(self, attach: dict[str, Any], headers: dict[str, str] | None = None) -> Reply:
+        headers = {"Authorization": f"Bearer {attach['token']}", **(headers or {})}
         return await self.open("GET", self._on_data_plane(attach["events_url"]), headers=headers)
 
     async def socket(self, attach: dict[str, Any], query: str = "") -> Socket:
         url = self._on_data_plane(attach["url"]).replace("http", "ws", 1)
         return await self.transport.connect(url + query, attach["token"])
 
-    @contextmanager
-    def _translate_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except httpx.TransportError as error:
-            why = str(error) or type(error).__name__
-            raise ServiceUnavailable(f"cannot reach Space at {self.address.url}: {why}") from error
+    def _unreachable(self, error: ConnectionFailed) -> ServiceUnavailable:
+        return ServiceUnavailable(f"cannot reach Space at {self.address.url}: {error}")
 
     def _on_data_plane(self, url: str) -> str:
         return self.address.data_plane_url + url if url.startswith("/") else url
@@ -118,28 +104,27 @@ class Http:
             except RateLimited as error:
                 if "retry_after" not in error.details:  # Waiting may not help, and some work may be done.
                     raise
+                import random  # Here, since few programs meet a rate limit.
+
                 await self.transport.sleep(int(error.details["retry_after"]) + pause_s * random.random())
         return await attempt()
 
     async def _attempt(
-        self,
-        method: str,
-        url: str,
-        headers: dict[str, str],
-        content: str | Iterable[bytes] | AsyncIterable[bytes] | None,
+        self, method: str, url: str, headers: dict[str, str], content: bytes | Iterable[bytes] | None
     ) -> Reply:
         headers = {"Authorization": f"Bearer {self.address.api_key}", **headers}
-        request = httpx.Request(
-            method, url, headers=headers, content=content, extensions={"timeout": _TIMEOUT}
-        )
-        with self._translate_errors():
-            received = await self.transport.send(request)
+        try:
+            received = await self.transport.send(Request(method, url, headers, content))
+        except ConnectionFailed as failure:
+            raise self._unreachable(failure) from failure
 
         async def read() -> bytes:
-            with self._translate_errors():
+            try:
                 return await received.read()
+            except ConnectionFailed as failure:
+                raise self._unreachable(failure) from failure
 
-        reply = replace(received, read=read)
+        reply = Reply(received.status, read, received.close, received.headers)
         if 200 <= reply.status < 300:
             return reply
         try:
@@ -175,7 +160,7 @@ def segment(name: str) -> str:
 
 def once() -> dict[str, str]:
     """Returns headers that make a request safe to retry."""
-    return {"Idempotency-Key": secrets.token_hex(16)}
+    return {"Idempotency-Key": os.urandom(16).hex()}
 
 
 def fields_of(kind: type[Any], body: dict[str, Any], *times: str) -> dict[str, Any]:

@@ -12,7 +12,6 @@ from space.client.blocking import Blocking, blocking
 from space.client.forwarding import Forward, OnError, forwarding
 from space.client.http import Http
 from space.client.sandboxes import path_of
-from space.client.transport import AsyncTransport
 from space.tasks import in_background
 
 
@@ -77,6 +76,8 @@ class Ports(Blocking[AsyncPorts]):
         self, port: int, *, local_port: int = 0, host: str = "127.0.0.1", on_error: OnError | None = None
     ) -> Iterator[Forward]:
         """Listens on this machine, and carries each TCP connection there. It needs no `open`."""
+        from space.client.httpx_transports import AsyncTransport
+
         listening: Future[tuple[Forward, Callable[[], object]]] = Future()
 
         async def serve() -> None:

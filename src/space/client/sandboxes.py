@@ -135,6 +135,10 @@ async def fork(http: Http, sandbox_id: str, count: int, metadata: Metadata | Non
     return list(accepted["sandbox_ids"])
 
 
+async def delete(http: Http, sandbox_id: str) -> None:
+    await wait(http, await http.call("DELETE", path_of(sandbox_id), headers=once()))
+
+
 async def delete_many(http: Http, metadata: Metadata) -> list[str]:
     deleted: list[str] = []
     while True:

@@ -2,7 +2,6 @@
 
 import json
 import os
-import tempfile
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Self
@@ -53,6 +52,8 @@ class Logins:
 
     def write(self) -> None:
         """Saves atomically, in a file that only its owner can read."""
+        import tempfile
+
         _path().parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile("w", dir=_path().parent, delete=False) as file:
             json.dump({"version": _VERSION, **asdict(self)}, file, indent=2)

@@ -1,14 +1,11 @@
 """Server-sent events, as a client reads them."""
 
 import json
-import re
 from collections import deque
 from io import BytesIO
 from typing import Any
 
 from space.client.transport import Reply
-
-_OUTPUT = re.compile(rb'\{"type": "(stdout|stderr)", "seq": [0-9]+, "data_base64": "')
 
 
 class Events:
@@ -31,20 +28,9 @@ class Events:
                     continue
                 fields, self._fields = self._fields, {}
                 if b"data" in fields:
-                    event = _parsed(fields[b"data"])
+                    event: dict[str, Any] = json.loads(fields[b"data"])
                     return event | {"id": fields[b"id"].decode().strip()} if b"id" in fields else event
             if not (part := await self._read()):
                 return None
             self._lines += BytesIO(self._rest + part)
             self._rest = b"" if self._lines[-1].endswith(b"\n") else self._lines.pop()
-
-
-def _parsed(data: bytes) -> dict[str, Any]:
-    """Output stays bytes, and skips the JSON parser, which would be the slowest step of a stream."""
-    if output := _OUTPUT.match(data):
-        return {
-            "type": output[1].decode(),
-            "data_base64": data[output.end() : data.index(b'"', output.end())],
-        }
-    event: dict[str, Any] = json.loads(data)
-    return event

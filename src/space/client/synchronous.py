@@ -8,6 +8,7 @@ from typing import Any, Self, Unpack
 from space.client.address import ServerAddress, find_address
 from space.client.asynchronous import AsyncClient, AsyncSandbox
 from space.client.blocking import Blocking, blocking
+from space.client.blocking_transport import BlockingTransport
 from space.client.code import CodeContexts
 from space.client.commands import Process
 from space.client.events import EventStream
@@ -16,7 +17,7 @@ from space.client.nodes import Nodes
 from space.client.options import Argv, CommandOptions, Metadata, SandboxOptions
 from space.client.ports import Ports
 from space.client.templates import Templates
-from space.client.transport import BlockingTransport, finish
+from space.client.transport import Transport, finish
 from space.client.volumes import Volumes
 
 
@@ -147,7 +148,8 @@ class Client(Blocking[AsyncClient]):
 
 
 class _OnBlockingTransport(AsyncClient):
-    _make_transport = BlockingTransport
+    def _make_transport(self, address: ServerAddress) -> Transport:
+        return BlockingTransport(address)
 
 
 def _default_client() -> Client:

@@ -41,8 +41,11 @@ class Frame(NamedTuple):
     event_id: int | None = None
 
 
-Batch = Sequence[Frame]
-"""Frames to send at once. An empty one only shows that the sandbox is there."""
+Batch = Sequence[Frame | OutputEvent]
+"""Frames to send at once. An empty one only shows that the sandbox is there.
+
+Output stays raw, since only some clients need it as JSON.
+"""
 
 
 def frame(content: schemas.ServerFrame, event_id: int | None = None) -> Frame:
@@ -80,7 +83,7 @@ def attached(target: AttachTarget) -> Frame:
 
 
 async def session_frames(target: AttachTarget, after_id: int) -> AsyncGenerator[Batch]:
-    """Yields a session's frames. A failure to attach is raised; a later one is sent as frames."""
+    """Yields frames, the last of them `closed`. A failure to attach is raised; a later one is sent."""
     source = (
         _watch_frames(target) if target.session.kind is IdKind.WATCH else _process_frames(target, after_id)
     )
@@ -107,7 +110,7 @@ async def _process_frames(target: AttachTarget, after_id: int) -> AsyncGenerator
         while not isinstance(event := await anext(followed), ProcessExit):
             match event:
                 case OutputEvent():
-                    yield [_output(event)]
+                    yield [event]
                 case Gap() | PastEnd():
                     truncated = True
                     resync = schemas.ResyncRequiredFrame(
@@ -173,8 +176,10 @@ async def _watch_frames(target: AttachTarget) -> AsyncGenerator[Batch]:
                 yield ()
 
 
-def _output(output: OutputEvent) -> Frame:
-    # By hand: base64 needs no escaping, and this is the path that every byte takes.
+def as_json(output: Frame | OutputEvent) -> Frame:
+    if isinstance(output, Frame):
+        return output
+    # By hand: base64 needs no escaping, and every byte of output takes this path.
     fields = (
         output.stream.encode(),
         output.event_id % (1 << SEQUENCE_BITS),

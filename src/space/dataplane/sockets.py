@@ -181,7 +181,7 @@ class SocketSession:
         return bytes(message["bytes"]) if text is None else text
 
     async def _send(self, batch: Batch) -> None:
-        for _, data, event_id in batch:
+        for _, data, event_id in map(frames.as_json, batch):
             identified = data if event_id is None else b'%b, "id": "%d"}' % (data[:-1], event_id)
             await self._raw_send({"type": "websocket.send", "text": identified.decode()})
 

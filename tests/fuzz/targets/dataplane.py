@@ -6,14 +6,16 @@ from contextlib import suppress
 
 from starlette.requests import cookie_parser
 
+from space.client.frames import Frames
 from space.client.sse import Events
-from space.client.transport import Reply, finish
+from space.client.transport import finish
 from space.dataplane import events, frames, header_filters, transfers
 from space.guest.protocol import FrameKind, ProtocolError
 from space.model.credentials import Credential
 from space.model.errors import SpaceError
 from space.rpc.agent.replies import OutputEvent, parse_reply
-from tests.fuzz.targets.table import as_text, target
+from tests.fuzz.targets.table import as_text, in_pieces, target
+from tests.harness.scripted import reply
 
 _TOKEN = b"spk_" + b"0" * 64
 
@@ -28,24 +30,21 @@ def agent_reply(data):
 def event_stream(data):
     """However a stream is cut, and whatever a guest says in it, the SDK reads what was sent."""
     said, size = [each for each in data.split(b"\0") if each], int.from_bytes(data[:1]) + 1
-    sent = b"".join(
-        events._encode(
-            [frames._output(OutputEvent("stdout", number, each)), frames.failure(SpaceError(as_text(each)))]
-        )
-        + events._encode([])
-        for number, each in enumerate(said)
-    )
-    parts = (sent[at : at + size] for at in range(0, len(sent), size))
-
-    async def read():
-        return next(parts, b"")
-
-    stream = Events(Reply(200, read, None, {}))
-    for number, each in enumerate(said):
-        output, error = finish(stream.next()), finish(stream.next())
-        assert (output["id"], base64.b64decode(output["data_base64"])) == (str(number), each)
-        assert (error["type"], error["message"]) == ("error", as_text(each))
-    assert finish(stream.next()) is None
+    batches = [
+        [OutputEvent("stdout", number, each), frames.failure(SpaceError(as_text(each)))]
+        for number, each in enumerate(said, 1)
+    ]
+    for encode, reader, data_of in (
+        (events.encode_events, Events, lambda output: base64.b64decode(output["data_base64"])),
+        (events.encode_binary, Frames, lambda output: output["data"]),
+    ):
+        sent = b"".join(encode(batch) + encode([]) for batch in batches)
+        stream = reader(reply(*in_pieces(sent, size)))
+        for number, each in enumerate(said, 1):
+            output, error = finish(stream.next()), finish(stream.next())
+            assert (output["id"], data_of(output)) == (str(number), each)
+            assert (error["type"], error["message"]) == ("error", as_text(each))
+        assert finish(stream.next()) is None
     return said
 
 

@@ -2,7 +2,7 @@
 
 import typer
 
-from space.cli import options
+from space.cli import options, values
 from space.cli.admin import builds, certificates, keys, login, nodes, organizations, pools, profiles, records
 
 app = typer.Typer(name="admin", no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -26,4 +26,4 @@ for group in (
 @app.callback(context_settings={"help_option_names": ["-h", "--help"]})
 def _root(context: options.Context = None) -> None:
     """Operate the server."""
-    options.use_context(context)
+    values.use_context(context)

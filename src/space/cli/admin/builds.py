@@ -6,6 +6,7 @@ import typer
 
 from space.cli import options, templates
 from space.cli.admin import server
+from space.cli.lookup import open_http
 from space.model.ids import IdKind
 from space.model.text import printable
 
@@ -37,7 +38,7 @@ def logs(build_id: str) -> None:
     def say(line: str) -> None:
         print(printable(line.expandtabs(), 10_000), flush=True)
 
-    with server.connected() as http:
+    with open_http() as http:
         finish(follow(http, IdKind.BUILD.parse(build_id, "BUILD_ID"), say))
 
 

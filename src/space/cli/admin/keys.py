@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from space.cli import options
+from space.cli import options, values
 from space.cli.admin import server
 from space.model.errors import InvalidRequest, NotFound
 from space.model.ids import UUID_PATTERN
@@ -43,7 +43,7 @@ def create(
     as_json: options.Json = False,
 ) -> None:
     """Create a key and print it. It is never shown again."""
-    life_s = options.seconds(expires_in, "--expires-in")
+    life_s = values.seconds(expires_in, "--expires-in")
     body = {"name": name, "role": role, "project": project, "organization": organization}
     created = server.call(
         "POST", "api-keys", body={**body, "is_operator": operator, "expires_in": life_s and f"{life_s:f}s"}

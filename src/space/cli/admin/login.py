@@ -6,8 +6,9 @@ from typing import Annotated
 
 import typer
 
-from space.cli import options
+from space.cli import options, values
 from space.cli.admin import server
+from space.cli.lookup import open_http
 from space.installation import decode_text
 from space.model.errors import InvalidRequest
 from space.model.tenancy import NAME_PATTERN
@@ -45,7 +46,7 @@ def login(
         )
     if parts.scheme == "http" and parts.hostname not in ("localhost", "127.0.0.1", "::1"):
         typer.echo("Warning: without https, the key crosses the network in clear.", err=True)
-    with server.connected(address := find_address(url, _ask_key())) as http:
+    with open_http(address := find_address(url, _ask_key())) as http:
         who = finish(http.call("GET", "/v1/whoami"))
     logins.contexts[name], logins.current = SavedLogin(address.url, address.api_key), name
     logins.write()
@@ -62,7 +63,7 @@ def logout(
     from space.client.saved_logins import LOCAL, Logins
 
     logins = Logins.read()
-    if not logins.get(name := (name or options.named_context() or logins.current).lower()):
+    if not logins.get(name := (name or values.named_context() or logins.current).lower()):
         raise InvalidRequest("the local server needs no login, so there is none to forget")
     del logins.contexts[name]
     logins.current = LOCAL if logins.current == name else logins.current

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from space.cli import options
+from space.cli import options, values
 from space.cli.admin import server
 
 app = typer.Typer(name="orgs", help="Organizations and their quotas.", no_args_is_help=True)
@@ -103,7 +103,7 @@ def _amount(text: str, name: str) -> int | None:
     if (text := text.strip().lower()) == "none":
         return None
     if name.endswith("_mib"):
-        return options.mebibytes(text, option)
+        return values.mebibytes(text, option)
     if not re.fullmatch("[0-9]{1,15}", text):
         raise typer.BadParameter("write a whole number, or none", param_hint=option)
     return int(text)

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from space.cli import options
+from space.cli import options, values
 from space.cli.admin import server
 from space.model.template import DEFAULT_TEMPLATE
 
@@ -46,7 +46,7 @@ def set_pool(
     """Set a pool's size, over any that the settings give it."""
     which = {"template": template, "organization": organization}
     server.call(
-        "PUT", "pools", body={**which, **options.sandbox_options(runtime, vcpu, memory, disk), "size": size}
+        "PUT", "pools", body={**which, **values.sandbox_options(runtime, vcpu, memory, disk), "size": size}
     )
 
 
@@ -61,4 +61,4 @@ def delete(
 ) -> None:
     """Undo `set`: the pool goes, or has the settings' size again."""
     which = {"template": template, "organization": organization}
-    server.call("DELETE", "pools", query={**which, **options.sandbox_options(runtime, vcpu, memory, disk)})
+    server.call("DELETE", "pools", query={**which, **values.sandbox_options(runtime, vcpu, memory, disk)})

@@ -1,19 +1,16 @@
 """How an operator's commands call the API, and show what it answers."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from datetime import datetime
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 from urllib.parse import urlencode
 
 import typer
 
+from space.cli.lookup import open_http
 from space.cli.output import print_json, print_table
-
-if TYPE_CHECKING:
-    from space.client.address import ServerAddress
-    from space.client.http import Http
 
 Json = dict[str, Any]
 Columns = Mapping[str, str | Callable[[Json], object]]
@@ -24,20 +21,6 @@ Organization = Annotated[
 ]
 
 
-@contextmanager
-def connected(address: "ServerAddress | None" = None) -> "Iterator[Http]":
-    from space.client.address import find_address
-    from space.client.http import Http
-    from space.client.transport import BlockingTransport, finish
-
-    address = address or find_address()
-    transport = BlockingTransport(address)
-    try:
-        yield Http(address, transport)
-    finally:
-        finish(transport.close())
-
-
 def call(method: str, *path: str, body: object = None, query: Json | None = None) -> Any:
     """Calls the API. The first part of `path` is a route, and the rest are names to quote."""
     from space.client.http import segment
@@ -46,7 +29,7 @@ def call(method: str, *path: str, body: object = None, query: Json | None = None
     target = "/".join(["/v1", path[0], *map(segment, path[1:])])
     if given := _given(query):
         target += f"?{urlencode(given, errors='replace')}"
-    with connected() as http:
+    with open_http() as http:
         if method == "DELETE":
             return finish(http.delete(target))
         # A POST that is repeated after it took effect would report a conflict, and lose a new key.
@@ -57,7 +40,7 @@ def list_all(path: str, limit: int | None = None, **query: object) -> list[Json]
     from space.client.sandboxes import all_pages
     from space.client.transport import finish
 
-    with connected() as http:
+    with open_http() as http:
         return finish(all_pages(http, f"/v1/{path}", _given(query), limit))
 
 

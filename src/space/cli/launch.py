@@ -1,0 +1,68 @@
+"""What `run`, `exec` and `shell` do once their arguments have been read."""
+
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from space.cli import foreground, keyboard, policies, values
+from space.cli.local_server import ensure_server
+from space.cli.lookup import id_of
+from space.cli.values import PullPolicy
+from space.client.options import CommandOptions
+
+
+class Arguments(NamedTuple):
+    """The parameters of the commands in `commands.py`. Each command has only some of them."""
+
+    command: list[str]
+    sandbox: str | None = None
+    template: str | None = None
+    image: str | None = None
+    pull: PullPolicy | None = None
+    runtime: str | None = None
+    vcpu: int | None = None
+    memory: str | None = None
+    disk: str | None = None
+    volume: list[str] | None = None
+    allow: list[str] | None = None
+    deny: list[str] | None = None
+    profile: list[str] | None = None
+    secret: list[str] | None = None
+    policy_file: Path | None = None
+    env: list[str] | None = None
+    env_file: list[Path] | None = None
+    cwd: str | None = None
+    user: str | None = None
+    timeout: str | None = None
+    tty: bool = False
+    no_stdin: bool = False
+    yes: bool = False
+
+
+def launch(given: Arguments) -> int:
+    """Runs the command in the given sandbox, or else in a fresh one. Returns the exit code."""
+    options = values.sandbox_options(given.runtime, given.vcpu, given.memory, given.disk)
+    options.update(values.image_options(given.image, given.pull, given.template))
+    options["network_policy"] = policies.policy_from(
+        given.allow, given.deny, given.profile, given.secret, given.policy_file
+    )
+    options["volumes"] = values.volumes(given.volume)
+    command_options = _command_options(given)
+    if given.sandbox is not None:
+        return foreground.in_sandbox(id_of(given.sandbox), given.command, command_options)
+    ensure_server(given.yes)
+    return foreground.in_fresh_sandbox(given.template, options, given.command, command_options)
+
+
+def _command_options(given: Arguments) -> CommandOptions:
+    env = values.variables(given.env, given.env_file)
+    if given.tty and "TERM" in os.environ:
+        env = {"TERM": os.environ["TERM"]} | env
+    return {
+        "env": env,
+        "cwd": given.cwd,
+        "user": given.user,
+        "timeout": values.seconds(given.timeout),
+        "stdin": not given.no_stdin and keyboard.has_input(),
+        "pty": keyboard.size() if given.tty else None,
+    }

@@ -1,0 +1,57 @@
+"""Connects to the server, and finds what a name stands for, without loading all of the SDK."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from space.model.errors import InvalidRequest, NotFound
+
+if TYPE_CHECKING:
+    from space.client.address import ServerAddress
+    from space.client.http import Http
+    from space.model.ids import IdKind
+
+
+@contextmanager
+def open_http(address: "ServerAddress | None" = None) -> "Iterator[Http]":
+    from space.client.address import find_address
+    from space.client.blocking_transport import BlockingTransport
+    from space.client.http import Http
+    from space.client.transport import finish
+
+    address = address or find_address()
+    transport = BlockingTransport(address)
+    try:
+        yield Http(address, transport)
+    finally:
+        finish(transport.close())
+
+
+def id_of(named: str) -> str:
+    from space.model.ids import IdKind
+
+    return _id_of(IdKind.SANDBOX, named, "/v1/sandboxes", "name", "space ls")
+
+
+def snapshot_id_of(named: str) -> str:
+    from space.model.ids import IdKind
+
+    return _id_of(IdKind.SNAPSHOT, named, "/v1/snapshots", "label", "space snapshot ls")
+
+
+def _id_of(kind: "IdKind", named: str, path: str, name_field: str, command: str) -> str:
+    noun = kind.name.lower()
+    try:
+        return kind.parse(named.strip(), noun)
+    except InvalidRequest:
+        from space.client.sandboxes import all_pages
+        from space.client.transport import finish
+
+        with open_http() as http:
+            listed = finish(all_pages(http, path))
+    ids: list[str] = [each["id"] for each in listed if each[name_field] == named]
+    if not ids:
+        raise NotFound(f"no {noun} has the id or name {named!r}")
+    if len(ids) > 1:
+        raise InvalidRequest(f"{named!r} is the name of {len(ids)}; give an id from `{command}`")
+    return ids[0]

@@ -1,0 +1,78 @@
+"""The public names of the SDK. `space` and `space.client` import them from here on first use."""
+
+from space.client.asynchronous import AsyncClient, AsyncSandbox
+from space.client.code import CodeContext, CodeError, CodeResult, Execution
+from space.client.commands import AsyncProcess, Process
+from space.client.egress import EgressEvent, SecretInfo, credential, policy
+from space.client.events import AsyncEventStream, EventStream, LifecycleEvent
+from space.client.files import FileInfo
+from space.client.forwarding import Forward
+from space.client.nodes import NodeInfo
+from space.client.ports import Port
+from space.client.results import CommandFailed, Output, ProcessInfo, Result
+from space.client.sandboxes import SandboxInfo, SnapshotInfo
+from space.client.synchronous import Client, Sandbox
+from space.client.templates import TemplateInfo
+from space.client.volumes import VolumeInfo
+from space.client.watches import FileEvent
+from space.model.errors import (
+    CapacityUnavailable,
+    Conflict,
+    FailedPrecondition,
+    Forbidden,
+    IdempotencyConflict,
+    InvalidRequest,
+    NotFound,
+    OperationFailed,
+    QuotaExceeded,
+    RateLimited,
+    ServiceUnavailable,
+    SpaceError,
+    Unauthorized,
+)
+
+__all__ = [
+    "AsyncClient",
+    "AsyncEventStream",
+    "AsyncProcess",
+    "AsyncSandbox",
+    "CapacityUnavailable",
+    "Client",
+    "CodeContext",
+    "CodeError",
+    "CodeResult",
+    "CommandFailed",
+    "Conflict",
+    "EgressEvent",
+    "EventStream",
+    "Execution",
+    "FailedPrecondition",
+    "FileEvent",
+    "FileInfo",
+    "Forbidden",
+    "Forward",
+    "IdempotencyConflict",
+    "InvalidRequest",
+    "LifecycleEvent",
+    "NodeInfo",
+    "NotFound",
+    "OperationFailed",
+    "Output",
+    "Port",
+    "Process",
+    "ProcessInfo",
+    "QuotaExceeded",
+    "RateLimited",
+    "Result",
+    "Sandbox",
+    "SandboxInfo",
+    "SecretInfo",
+    "ServiceUnavailable",
+    "SnapshotInfo",
+    "SpaceError",
+    "TemplateInfo",
+    "Unauthorized",
+    "VolumeInfo",
+    "credential",
+    "policy",
+]
