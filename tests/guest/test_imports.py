@@ -2,7 +2,7 @@ import ast
 import subprocess
 import sys
 
-from space.guest.fs import forks
+from space.guest.fs import helper
 from space.guest.protocol import FileOp
 from space.images.system import AGENT_SOURCE
 
@@ -20,10 +20,10 @@ def test_the_agent_needs_only_the_standard_library():
 
 
 def test_every_file_call_has_a_handler_of_its_own():
-    assert len({forks.load_handler(op) for op in FileOp}) == len(FileOp)
+    assert len({helper.load_handler(op) for op in FileOp}) == len(FileOp)
 
 
-def test_the_agent_leaves_large_modules_to_its_forks():
+def test_the_agent_leaves_large_modules_to_its_helpers():
     script = "import sys, space.guest.agent; print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
     assert "space.guest.fs.files" in loaded

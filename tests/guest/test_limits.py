@@ -8,7 +8,7 @@ from unittest import mock
 
 import pytest
 
-from space.guest.fs import forks, polled_watchers, watch
+from space.guest.fs import helpers, polled_watchers, watch
 from space.guest.process import processes
 from space.guest.process.output import Outputs
 from space.guest.protocol import OK, CallError, SpawnRequest, encode_message
@@ -92,17 +92,23 @@ def test_a_command_that_exited_long_ago_is_forgotten_at_the_next_exit_if_it_was_
 
 
 def test_file_calls_are_refused_until_one_ends(monkeypatch):
-    monkeypatch.setattr(forks, "MAX_FILE_CALLS", 2)
-    monkeypatch.setattr(os, "fork", fork := mock.Mock(return_value=1))
-    endings = []
-    calls = forks.FileCallForks(mock.Mock(), SimpleNamespace(expect_exit=lambda _, end: endings.append(end)))
-    for _ in range(2):
-        calls.run({}, -1)
-    with refused("rate_limited", "already has 2 transfers and watches"):
-        calls.run({}, -1)
-    assert fork.call_count == 2
-    endings.pop()()
-    calls.run({}, -1)
+    monkeypatch.setattr(helpers, "MAX_FILE_CALLS", 2)
+    monkeypatch.setattr(os, "fork", fork := mock.Mock(side_effect=[1, 2, 3]))
+    endings, request = [], {"call": "watch"}
+    calls = helpers.FileHelpers(mock.Mock(), SimpleNamespace(expect_exit=lambda _, end: endings.append(end)))
+
+    async def check():
+        for _ in range(2):
+            calls.run(request, -1)
+        with refused("rate_limited", "already has 2 transfers and watches"):
+            calls.run(request, -1)
+        assert fork.call_count == 2
+        endings.pop()()
+        calls.run(request, -1)
+        for end in endings:
+            end()
+
+    asyncio.run(check())
 
 
 def test_polled_watchers_are_refused_until_one_is_closed(monkeypatch):

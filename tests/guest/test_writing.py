@@ -13,7 +13,7 @@ from space.guest.fs import archives, files, mounts
 from space.guest.fs.packing import walk
 from space.guest.fs.staging import Staging
 from space.guest.fs.writing import open_target, sync_path, temporary_name
-from space.guest.protocol import CallError
+from space.guest.protocol import MAX_INLINE_BYTES, CallError
 from tests.harness.oci import layer, member
 
 HOST = SimpleNamespace(parts=lambda: iter([memoryview(b"new")]))
@@ -40,6 +40,15 @@ def test_a_write_syncs_its_data_and_mode_and_then_its_name(tmp_path, monkeypatch
     with open_target(path) as target:
         getattr(target, how)(HOST, lambda fd: os.fchmod(fd, 0o640))
     assert synced == expected
+
+
+@pytest.mark.parametrize(("size", "expected"), [(MAX_INLINE_BYTES, "d"), (MAX_INLINE_BYTES + 1, "-d")])
+def test_on_a_disk_that_writes_in_order_a_small_write_has_one_sync(tmp_path, monkeypatch, size, expected):
+    synced = []
+    monkeypatch.setattr(os, "fsync", lambda fd: synced.append(stat.filemode(os.fstat(fd).st_mode)[0]))
+    with open_target(tmp_path / "file") as target:
+        target.replace(SimpleNamespace(parts=lambda: [bytes(size)]), lambda fd: None, writes_in_order=True)
+    assert "".join(synced) == expected
 
 
 def test_a_replacement_has_its_owner_and_the_old_mode_before_its_rename(tmp_path, monkeypatch):

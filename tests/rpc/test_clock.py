@@ -3,6 +3,7 @@
 import asyncio
 from contextlib import nullcontext
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
@@ -26,7 +27,7 @@ def test_the_time_is_sent_again_until_a_call_is_quick(monkeypatch, delays_s, exp
 
     def send_request(request):
         sent.append(request["call"])
-        return nullcontext(SimpleNamespace(expect=expect))
+        return nullcontext(SimpleNamespace(expect=expect, wait_accepted=mock.AsyncMock()))
 
     monkeypatch.setattr(client, "time", SimpleNamespace(monotonic=lambda: sum(delays_s[: len(replied)])))
     monkeypatch.setattr(agent := client.AgentClient(None), "_send_request", send_request)

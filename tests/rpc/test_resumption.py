@@ -33,7 +33,7 @@ def echo(host):
     host.reply(OK)
     host.send(received)
     host.reply(OK)
-    host.wait_hang_up()
+    host.wait_end()
 
 
 async def relay(host, guest, call, left):
@@ -76,7 +76,7 @@ def test_data_crosses_once_each_way_wherever_it_is_cut(cuts, part_bytes):
                 connection = HostConnection(stack.enter_context(child), theirs)
                 tasks.append(asyncio.ensure_future(asyncio.to_thread(echo, connection)))
             control.send(b"save")
-            call = CallConnection(*await asyncio.open_connection(sock=ours))
+            call = await CallConnection.over(ours)
             for end in (host, guest):
                 end.setblocking(False)
             tasks.append(asyncio.ensure_future(relay(host, guest, call, next(left, 2**40))))
@@ -108,7 +108,7 @@ def upload_to(*connections):
             ours, theirs = socket.socketpair()
             with theirs:
                 theirs.sendall(left.pop(0))
-                call = CallConnection(*await asyncio.open_connection(sock=ours))
+                call = await CallConnection.over(ours)
                 if left:
                     asyncio.get_running_loop().call_later(0.05, call.abort, Interrupted("saved"))
                 try:

@@ -3,7 +3,7 @@
 import re
 
 from space.guest import protocol
-from space.guest.fs import forks, watch
+from space.guest.fs import helpers, watch
 from space.guest.process import background, processes, spool
 from space.model import limits, tenancy
 from tools.manual import source
@@ -24,7 +24,7 @@ _IN_A_GUEST = [
     ("One command's output on disk, or its background log", f"{spool.MAX_COMMAND_BYTES // _GIB} GiB"),
     ("All output on disk, and never over half of the free disk", f"{spool.MAX_SANDBOX_BYTES // _GIB} GiB"),
     ("Background logs that are kept after their writers have ended", f"{background.MAX_ENDED:,}"),
-    ("Concurrent file calls and watches", f"{forks.MAX_FILE_CALLS:,}"),
+    ("Concurrent file calls and watches", f"{helpers.MAX_FILE_CALLS:,}"),
     ("Entries in a directory listing", f"{protocol.MAX_LISTED_FILES:,}"),
     ("Directories in one watch", f"{watch.MAX_DIRECTORIES:,}"),
 ]

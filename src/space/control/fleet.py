@@ -20,6 +20,7 @@ from space.model.nodes import LOCAL
 from space.model.runtimes import AvailableRuntimes, RuntimeInfo
 from space.rpc.agent.calls import Interrupted
 from space.rpc.agent.client import AgentClient
+from space.rpc.agent.pool import ConnectionPool
 from space.rpc.gateway import GatewayClient, LocalGatewayClient
 from space.rpc.worker import calls
 from space.rpc.worker.client import BaseWorkerClient, WorkerClient
@@ -38,7 +39,7 @@ class ConnectedNode:
     open_gateway: Callable[[str], Awaitable[GatewayClient]]
     is_reachable: bool = False
     agents: WeakValueDictionary[str, AgentClient] = field(default_factory=WeakValueDictionary)
-    """The agents that some call of this process is connected to."""
+    """The agents that this process has a connection to, in use or idle."""
 
     @property
     def name(self) -> str:
@@ -71,6 +72,7 @@ class Fleet(ABC):
         self.environments: list[EnvironmentStatus] = []
         self._database = database
         self._agents: WeakValueDictionary[str, AgentClient] = WeakValueDictionary()
+        self._pool = ConnectionPool()
 
     @abstractmethod
     async def run(self) -> None:
@@ -96,8 +98,11 @@ class Fleet(ABC):
         return [node for node in self.nodes.values() if node.is_reachable and not node.record.is_lost]
 
     def agent(self, sandbox_id: str) -> AgentClient:
-        agent = AgentClient(partial(self._connect, sandbox_id), partial(self._is_running, sandbox_id))
-        return self._agents.setdefault(sandbox_id, agent)
+        tracing.add_ids(sandbox_id=sandbox_id)
+        if not (agent := self._agents.get(sandbox_id)):
+            connect, is_running = partial(self._connect, sandbox_id), partial(self._is_running, sandbox_id)
+            agent = self._agents[sandbox_id] = AgentClient(connect, is_running, self._pool)
+        return agent
 
     async def _is_running(self, sandbox_id: str) -> bool:
         """A sandbox counts as running all through a checkpoint or a fork."""
@@ -105,9 +110,9 @@ class Fleet(ABC):
         return bool(sandbox and sandbox.state == State.RUNNING)
 
     async def _connect(self, sandbox_id: str) -> socket.socket:
-        tracing.add_ids(sandbox_id=sandbox_id)
         node = await self.node_of(sandbox_id)
-        node.agents[sandbox_id] = self._agents[sandbox_id]
+        agent = node.agents[sandbox_id] = self._agents[sandbox_id]
+        agent.set_keeps_connections(node.is_reachable)
         return await node.worker.connect(sandbox_id)
 
     async def _watch(self, node: ConnectedNode) -> None:
@@ -122,6 +127,9 @@ class Fleet(ABC):
                 await node.worker.watch(on_connected, partial(self._on_status, node))
         finally:
             node.is_reachable = False
+            # A machine's end would go unannounced now, and a kept connection to it would look sound.
+            for agent in node.agents.values():
+                agent.set_keeps_connections(False)
 
     def _changed(self, node: ConnectedNode) -> None:
         if node.name in self.owned_nodes:

@@ -1,4 +1,4 @@
-"""The agent's server. The host opens one connection for each call or stream."""
+"""The agent's server. Each connection from the host carries one call or stream at a time."""
 
 import asyncio
 import json
@@ -9,7 +9,8 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from space.guest import compat, profile, protocol, trust, tunnels
-from space.guest.fs.forks import FileCallForks
+from space.guest.connections import Connection
+from space.guest.fs.helpers import FileHelpers
 from space.guest.fs.polled_watchers import PolledWatchers
 from space.guest.fs.resumption import ResumableCalls
 from space.guest.hostname import set_hostname
@@ -22,7 +23,7 @@ from space.guest.process.background import BackgroundLogs
 from space.guest.process.output import BURST_BYTES, MAX_BURSTING, Gap, OutputLog, Outputs, Reader
 from space.guest.process.processes import Processes
 from space.guest.process.spawn import Spawner
-from space.guest.protocol import OK, CallError, FileOp, Message, Op, encode_message, encode_output
+from space.guest.protocol import OK, CallError, FileOp, FrameKind, Message, Op, encode_message, encode_output
 from space.guest.usage import UsageSampler
 
 _MAX_OUTPUT_BUDGET_BYTES = 64 * 1024 * 1024
@@ -32,8 +33,8 @@ _READER_RECONNECT_TIMEOUT_S = 10
 
 Handler = Callable[..., Awaitable[Message]]
 """Gets the request's fields and `to_host` by keyword, and takes those that it does not use as `**_`."""
-StreamHandler = Callable[..., Awaitable[None]]
-"""Also gets `from_host`, and reads the connection itself."""
+StreamHandler = Callable[..., Awaitable[bool | None]]
+"""Also gets `from_host`, and reads the connection itself. Returns whether that takes another call."""
 
 
 class Agent:
@@ -47,11 +48,11 @@ class Agent:
         spawner = Spawner()
         self._background = BackgroundLogs(spools)
         self._processes = Processes(tasks, self._kernel, self._outputs, self._background, spawner)
-        self._work = WorkDetector(self._kernel.is_empty)
-        forks = FileCallForks(self._kernel, spawner)
-        self._resumable = ResumableCalls(forks)
-        watchers, self._usage = PolledWatchers(forks), UsageSampler()
-        self._connections: dict[asyncio.StreamWriter, asyncio.Task[None] | None] = {}
+        self._helpers = FileHelpers(self._kernel, spawner)
+        self._work = WorkDetector(self._kernel.is_empty, self._helpers)
+        self._resumable = ResumableCalls(self._helpers)
+        watchers, self._usage = PolledWatchers(self._helpers), UsageSampler()
+        self._connections: set[Connection] = set()
         self._frozen: list[OutputLog] = []
         self._reader_timeout: asyncio.TimerHandle | None = None
         self._inherited_epoch = 0
@@ -92,71 +93,83 @@ class Agent:
         if not peer or peer[0] != protocol.HOST_ADDRESS:
             writer.transport.abort()
             return
-        self._connections[writer] = asyncio.current_task()
+        task = asyncio.current_task()
+        assert task
+        self._connections.add(connection := Connection(reader, writer, task))
         try:
-            with suppress(OSError, EOFError, protocol.ProtocolError):
-                # A short frame must not wait for the last one's acknowledgement. gVisor's sockets do not
-                # inherit this from their listener.
+            # A short frame must not wait for the last one's acknowledgement. gVisor's sockets do not
+            # inherit this from their listener.
+            with suppress(OSError):
                 writer.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                _, payload = await protocol.read_frame(reader, protocol.MAX_REQUEST_BYTES)
-                request = json.loads(payload)
-                request["call"] = compat.ALIASES.get(request["call"], request["call"])
-                if request["version"] <= protocol.VERSION and request["call"] in self._stream_handlers:
-                    await self._serve_stream(request, reader, writer)
-                    return
-                async with asyncio.TaskGroup() as tasks:
-                    forwarding = tasks.create_task(self._forward_input(request, reader))
-                    serving = tasks.create_task(self._serve_call(request, writer, forwarding.cancel))
-                    forwarding.add_done_callback(lambda _: serving.cancel())
+            async with asyncio.TaskGroup() as tasks:
+                with suppress(OSError, EOFError, protocol.ProtocolError, CallError):
+                    await self._read_frames(connection, tasks)
+                if connection.call:
+                    connection.call.cancel()
         finally:
-            del self._connections[writer]
+            self._connections.remove(connection)
             writer.transport.abort()
 
-    async def _forward_input(self, request: Message, reader: asyncio.StreamReader) -> None:
-        """Passes input frames to the command, until the host hangs up."""
-        with suppress(OSError, EOFError, protocol.ProtocolError, CallError):
-            while True:
-                _, data = await protocol.read_frame(reader, protocol.MAX_CHUNK_BYTES)
-                await self._processes.find(request.get("process_id", "")).feed(data)
+    async def _read_frames(self, connection: Connection, tasks: asyncio.TaskGroup) -> None:
+        """Starts each call and passes input to its command, until the host hangs up."""
+        request: Message = {}
+        while True:
+            kind, payload = await protocol.read_frame(connection.reader, protocol.MAX_REQUEST_BYTES)
+            if kind is FrameKind.STDIN:
+                await self._processes.find(request.get("process_id", "")).feed(payload)
+            elif not connection.is_refusing:
+                request = json.loads(payload)
+                request["call"] = compat.ALIASES.get(request["call"], request["call"])
+                connection.is_idle, connection.is_kept = False, request.get("keeps_connection", False)
+                if request["version"] > protocol.VERSION or request["call"] not in self._stream_handlers:
+                    connection.call = tasks.create_task(self._serve_call(request, connection))
+                elif not await self._serve_stream(request, connection):
+                    return
 
-    async def _serve_call(
-        self, request: Message, writer: asyncio.StreamWriter, on_hang_up: Callable[[], object]
-    ) -> None:
+    async def _serve_call(self, request: Message, connection: Connection) -> None:
         try:
             if request["version"] > protocol.VERSION or request["call"] not in self._handlers:
                 raise CallError("unsupported", f"the agent (protocol {protocol.VERSION}) is too old")
-            reply = await self._handlers[request["call"]](**request, to_host=writer)
+            reply = await self._handlers[request["call"]](**request, to_host=connection.writer)
         except CallError as error:
             reply = error.reply
         except ConnectionError:
-            on_hang_up()  # The input task cannot notice a hang-up while it is blocked on the command.
+            connection.task.cancel()  # It cannot notice a hang-up while it is blocked on the command.
             return
         except Exception as error:  # noqa: BLE001 - One broken call must not end every command's stream.
             traceback.print_exc()
             reply = CallError("internal", f"the agent failed: {error}").reply
-        writer.write(encode_message(reply))
+        connection.writer.write(encode_message(reply, is_last=connection.is_kept))
+        self._end_call(connection)
 
-    async def _serve_stream(
-        self, request: Message, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
-    ) -> None:
+    async def _serve_stream(self, request: Message, connection: Connection) -> bool:
+        """Returns whether the connection takes another call."""
+        handler, reader, writer = self._stream_handlers[request["call"]], connection.reader, connection.writer
         try:
-            await self._stream_handlers[request["call"]](**request, from_host=reader, to_host=writer)
+            if await handler(**request, from_host=reader, to_host=writer):
+                self._end_call(connection)
         except CallError as error:
             writer.write(encode_message(error.reply))
             await reader.read(1)
+        return connection.is_idle
+
+    def _end_call(self, connection: Connection) -> None:
+        connection.is_idle = connection.is_kept
+        if self._resumable.is_frozen:
+            connection.refuse_calls()
 
     async def _serve_file_call(
         self, from_host: asyncio.StreamReader, to_host: asyncio.StreamWriter, **request: object
-    ) -> None:
+    ) -> bool:
         if self._resumable.is_frozen:
             await from_host.read(1)  # The host hangs up, and repeats the call after the save.
-            return
-        # The host sends nothing more until the child has replied, so the reader has buffered nothing.
+            return False
+        # The host sends nothing more until the helper has replied, so the reader has buffered nothing.
         connection = to_host.get_extra_info("socket")
         assert isinstance(to_host.transport, asyncio.Transport)
         to_host.transport.pause_reading()
         try:
-            await self._resumable.serve(request, connection.fileno())
+            is_kept = await self._resumable.serve(request, connection.fileno())
         except asyncio.CancelledError:
             with suppress(OSError):
                 connection.shutdown(socket.SHUT_RDWR)
@@ -164,6 +177,9 @@ class Agent:
         except CallError:
             to_host.transport.resume_reading()
             raise
+        if is_kept:
+            to_host.transport.resume_reading()
+        return is_kept
 
     async def _write_input(
         self,
@@ -192,6 +208,7 @@ class Agent:
         return OK
 
     async def _pause_commands(self, is_held: bool, **_: object) -> Message:
+        self._helpers.retire()  # A later call must not enter a group that is paused.
         for group in self._kernel.groups():
             group.set_paused(is_held)
         return OK
@@ -202,6 +219,9 @@ class Agent:
         return OK
 
     async def _freeze(self, **_: object) -> Message:
+        # The host then makes its calls through the worker, where they wait for the save.
+        for connection in self._connections:
+            connection.refuse_calls()
         await self._resumable.freeze()
         if self._reader_timeout:
             self._reader_timeout.cancel()
@@ -224,9 +244,9 @@ class Agent:
     ) -> Message:
         self._kernel.set_clock(now_ns)
         # The host has cut every other connection, or it belonged to the snapshot's machine.
-        for stale, serving in self._connections.items():
-            if serving and stale is not to_host:
-                serving.cancel()
+        for stale in self._connections:
+            if stale.writer is not to_host:
+                stale.task.cancel()
         self._kernel.reseed(bytes.fromhex(entropy))
         if hostname:
             set_hostname(hostname)
@@ -255,7 +275,8 @@ class Agent:
             "type": "activity",
             "idle_s": self._processes.idle_s(),
             "quiet_s": self._work.quiet_s(),
-            "is_vacant": self._kernel.is_empty(),
+            # The worker does not see the calls on a kept connection, so it must not throttle the guest.
+            "is_vacant": self._kernel.is_empty() and not any(each.is_kept for each in self._connections),
         }
 
     async def _get_usage(self, to_host: asyncio.StreamWriter, **_: object) -> Message:
@@ -287,7 +308,7 @@ class Agent:
                 to_host.write(encode_message({"type": "heartbeat"}))
             while True:
                 # Each stream may have a second connection, for its input.
-                has_few_streams = len(self._connections) <= 2 * MAX_BURSTING
+                has_few_streams = sum(not each.is_idle for each in self._connections) <= 2 * MAX_BURSTING
                 batch_bytes = BURST_BYTES if has_few_streams and self._outputs.allows_bursts else 1
                 if not _send_output(log, reader, to_host, batch_bytes):
                     if process.exit:

@@ -6,6 +6,7 @@ does anything. It ignores fields that it does not know, so one that must not be 
 """
 
 import asyncio
+import binascii
 import json
 import struct
 from dataclasses import dataclass, fields
@@ -27,6 +28,8 @@ MAX_CHUNK_BYTES = 64 * 1024
 MAX_REPLY_BYTES = 2 * MAX_CHUNK_BYTES
 MAX_REQUEST_BYTES = 4 * 1024 * 1024
 MAX_DATA_BYTES = 1024 * 1024
+MAX_INLINE_BYTES = 64 * 1024
+"""A write of at most this much has its data in the request."""
 MAX_LISTED_FILES = 10_000
 MAX_ATTRIBUTE_BYTES = 4096
 MAX_NOTE_CHARS = 16_384
@@ -67,7 +70,7 @@ class Op(StrEnum):
 
 
 class FileOp(StrEnum):
-    """The calls that run in a fork of the agent. These values are fixed too."""
+    """The calls that run in a helper process. These values are fixed too."""
 
     STAT = "describe"
     LIST = "list_directory"
@@ -99,6 +102,13 @@ class FrameKind(IntEnum):
     """Part of a file or an archive. From the host, an empty one is the end."""
     ACK = 6
     """See `space.guest.replay`. The host sends one only to an agent that has."""
+    LAST = 7
+    """The message that ends a call, if the request has `keeps_connection` and another may follow it.
+
+    For a file call, the host answers with an empty one.
+    """
+    REFUSAL = 8
+    """Empty, and between two calls. The agent serves no further request on this connection."""
 
 
 @dataclass(frozen=True)
@@ -183,9 +193,21 @@ def from_wire(text: str) -> str:
     return text.encode("latin-1").decode(errors="surrogateescape")
 
 
-def encode_message(message: Message) -> bytes:
+def encode_inline(data: bytes) -> str:
+    return binascii.b2a_base64(data, newline=False).decode()
+
+
+def decode_inline(text: str | None) -> bytes | None:
+    return None if text is None else binascii.a2b_base64(text)
+
+
+def encode_message(message: Message, *, is_last: bool = False) -> bytes:
     payload = json.dumps(message, separators=(",", ":")).encode()
-    return HEADER.pack(FrameKind.MESSAGE, len(payload)) + payload
+    return HEADER.pack(FrameKind.LAST if is_last else FrameKind.MESSAGE, len(payload)) + payload
+
+
+def encode_empty(kind: FrameKind) -> bytes:
+    return HEADER.pack(kind, 0)
 
 
 def encode_output(kind: FrameKind, event_id: int, data: bytes) -> bytes:

@@ -33,6 +33,11 @@ def describe(path: Path, with_details: bool) -> Message:
     return entry | {"type": "detailed_entry", "details": _details(path, status)} if with_details else entry
 
 
+def forget_names() -> None:
+    """Makes the next call read the names of users and groups again."""
+    _names_by_id.cache_clear()
+
+
 def _details(path: Path, status: os.stat_result) -> Message:
     followed_mode, real_path = None, os.path.realpath(path)
     with suppress(OSError):

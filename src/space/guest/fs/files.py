@@ -51,7 +51,7 @@ def list_directory(host: HostConnection, path: str, depth: int, with_details: bo
 
     with host.heartbeats():
         add(Path(path).absolute(), depth)
-    host.reply(*entries)
+    host.queue(*entries)
     return OK
 
 
@@ -82,6 +82,7 @@ def write(
     attribute_prefix: str,
     attributes: dict[str, str],
     with_details: bool,
+    writes_in_order: bool,
     **_: object,
 ) -> Message:
     if path.endswith("/"):
@@ -105,7 +106,7 @@ def write(
         elif append:
             target.append(host, finish)
         else:
-            target.replace(host, finish)
+            target.replace(host, finish, writes_in_order)
     return describe(reported, with_details)
 
 
@@ -206,7 +207,7 @@ def _send_content(
     offset = max(size + offset, 0) if offset < 0 else min(offset, size)
     length = size - offset if max_length is None else min(max_length, size - offset)
     version = f"{status.st_ino:x}-{status.st_mtime_ns:x}-{size:x}"
-    host.reply({"type": "content", "size": size, "offset": offset, "length": length, "version": version})
+    host.queue({"type": "content", "size": size, "offset": offset, "length": length, "version": version})
     if content is None:
         host.send_file(fd, offset, length)
     else:

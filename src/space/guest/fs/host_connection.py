@@ -1,4 +1,4 @@
-"""A blocking connection to the host, for the child that serves a file call."""
+"""A blocking connection to the host, for the helper that serves a file call."""
 
 import io
 import os
@@ -20,10 +20,13 @@ _MAX_NOTICE_BYTES = 32
 class HostConnection(io.RawIOBase):
     """Reads return the host's data. A connection that is cut early raises, and never looks like EOF.
 
-    With `control`, a socket to the agent, it can reconnect: see `space.guest.fs.resumption`.
+    With `control`, a socket to the agent, it can reconnect: see `space.guest.fs.resumption`. `content` is
+    the host's data, if that came with the request.
     """
 
-    def __init__(self, connection: socket.socket, control: socket.socket | None = None) -> None:
+    def __init__(
+        self, connection: socket.socket, control: socket.socket | None = None, content: bytes | None = None
+    ) -> None:
         self._socket = connection
         self._control = control
         self._replay = Replay()
@@ -32,7 +35,9 @@ class HostConnection(io.RawIOBase):
         # It keeps its pages, as `_buffer` does, so only its first `_unsent_bytes` count.
         self._unsent, self._unsent_bytes = bytearray(), 0
         self._buffer = self._unread = memoryview(bytearray())
-        self._has_ended = False
+        self._content = content
+        self._has_asked = self._has_ended = False
+        self._is_kept = False
 
     def fileno(self) -> int:
         return self._socket.fileno()
@@ -48,6 +53,10 @@ class HostConnection(io.RawIOBase):
 
     def parts(self) -> Iterator[memoryview]:
         """Asks the host for its data. Each part is valid until the next."""
+        if self._content is not None:
+            yield memoryview(self._content)
+            return
+        self._has_asked = True
         self.reply(OK)
         while part := self._next_part():
             yield part
@@ -63,20 +72,36 @@ class HostConnection(io.RawIOBase):
         if kind == FrameKind.ACK:
             self._replay.forget(decode_count(payload))
             return None
+        if kind == FrameKind.LAST:
+            self._is_kept = True
+            return None
         if self._control and self._replay.take(size):
             self._queued.append(self._replay.acknowledgement())
             self._flush()
         return payload
 
     def reply(self, *messages: Message) -> None:
-        self._send_unsent()
-        self._send(map(encode_message, messages))
+        self.queue(*messages)
+        self._flush()
+
+    def queue(self, *messages: Message) -> None:
+        """Sends the messages with whatever follows, so that a small call's replies are one packet."""
+        self._queue_unsent()
+        self._queue(map(encode_message, messages))
+
+    def reply_last(self, message: Message, keeps_connection: bool) -> None:
+        """The connection is not kept while data may still be on its way."""
+        is_uploading = self._has_asked and not self._has_ended
+        self._queue_unsent()
+        self._queue([encode_message(message, is_last=keeps_connection and not is_uploading)])
+        self._flush()
 
     def send(self, data: bytes | memoryview) -> None:
         start, self._unsent_bytes = self._unsent_bytes, self._unsent_bytes + len(data)
         self._unsent[start : self._unsent_bytes] = data
         if self._unsent_bytes >= _FLUSH_AT_BYTES:
-            self._send_unsent()
+            self._queue_unsent()
+            self._flush()
 
     def send_file(self, fd: int, offset: int, length: int) -> None:
         """Raises EOFError if the file has shrunk."""
@@ -89,10 +114,12 @@ class HostConnection(io.RawIOBase):
             if size < _FLUSH_AT_BYTES:
                 self.send(memoryview(frame)[HEADER.size :][:size])
             else:
-                self._send_unsent()
+                self._queue_unsent()
+                self._flush()
                 HEADER.pack_into(frame, 0, FrameKind.DATA, size)
                 del frame[HEADER.size + size :]
-                self._send([frame])
+                self._queue([frame])
+                self._flush()
 
     @contextmanager
     def heartbeats(self) -> Iterator[None]:
@@ -111,11 +138,12 @@ class HostConnection(io.RawIOBase):
             done.set()
             thread.join()
 
-    def wait_hang_up(self) -> None:
-        """Waits for the host to hang up. Until then it may ask for the last reply again."""
+    def wait_end(self) -> bool:
+        """Returns whether the host keeps the connection. Until it says, it may ask for replies again."""
         with suppress(ConnectionError):
-            while True:
+            while not self._is_kept:
                 self.receive()
+        return self._is_kept
 
     def _next_part(self) -> memoryview:
         while not self._has_ended:
@@ -135,14 +163,14 @@ class HostConnection(io.RawIOBase):
             rest = rest[received:]
         return self._buffer[:size]
 
-    def _send_unsent(self) -> None:
+    def _queue_unsent(self) -> None:
         if end := self._unsent_bytes:
             starts = range(0, end, MAX_DATA_BYTES)
             parts = (self._unsent[start : min(start + MAX_DATA_BYTES, end)] for start in starts)
-            self._send(HEADER.pack(FrameKind.DATA, len(part)) + part for part in parts)
+            self._queue(HEADER.pack(FrameKind.DATA, len(part)) + part for part in parts)
             self._unsent_bytes = 0
 
-    def _send(self, frames: Iterable[Frame]) -> None:
+    def _queue(self, frames: Iterable[Frame]) -> None:
         for frame in frames:
             if self._control:
                 if not self._replay.has_room:
@@ -151,7 +179,6 @@ class HostConnection(io.RawIOBase):
                     self.receive()  # No call sends this much while the host has data for it.
                 self._replay.keep(frame)
             self._queued.append(frame)
-        self._flush()
 
     def _flush(self) -> None:
         queued, self._queued = self._queued, []

@@ -5,7 +5,7 @@ import json
 import socket
 
 from space.guest import protocol
-from space.guest.fs.forks import FileCallForks
+from space.guest.fs.helpers import FileHelpers
 from space.guest.protocol import OK, CallError, FileOp, Message, encode_message
 
 MAX_WATCHERS = 64
@@ -45,8 +45,8 @@ class _Watcher:
 
 
 class PolledWatchers:
-    def __init__(self, forks: FileCallForks) -> None:
-        self._forks = forks
+    def __init__(self, helpers: FileHelpers) -> None:
+        self._helpers = helpers
         self._watchers: dict[str, _Watcher] = {}
         self._starting = 0
 
@@ -64,7 +64,7 @@ class PolledWatchers:
     async def _start(self, name: str, request: Message) -> Message:
         ours, theirs = socket.socketpair()
         with theirs:
-            self._forks.run(request | {"call": FileOp.POLLED_WATCH}, theirs.fileno())
+            self._helpers.run(request | {"call": FileOp.POLLED_WATCH}, theirs.fileno())
         watcher = _Watcher(*await asyncio.open_unix_connection(sock=ours))
         try:
             if (reply := (await watcher.exchange(b""))[-1]) == OK:

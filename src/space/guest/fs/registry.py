@@ -13,7 +13,7 @@ from space.guest.protocol import FileOp, Message
 Handler = Callable[..., Message]
 H = TypeVar("H", bound=Handler)
 _HANDLERS: dict[FileOp, Handler] = {}
-# Only the fork imports these: whatever the agent holds makes every fork slower.
+# Only a helper imports these: whatever the agent holds makes every fork slower.
 _LAZY_MODULES = {
     FileOp.PACK: "packing",
     FileOp.UNPACK: "archives",

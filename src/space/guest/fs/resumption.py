@@ -1,21 +1,18 @@
 """Lets a file call continue after a save, which cuts its connection.
 
-The agent has a control socket to each call's child. Before a save it sends a notice, so that the child does
+The agent has a control socket to each call's helper. Before a save it sends a notice, so that the helper does
 not take the cut for a hang-up. The host then repeats its request, and the agent passes the new connection
-on. Closing the socket abandons the call: the child undoes what is incomplete, and exits.
+on. Closing the socket abandons the call: the helper undoes what is incomplete, and exits.
 """
 
 import asyncio
-import socket
 import time
 from collections import deque
-from contextlib import suppress
 from dataclasses import dataclass
 
-from space.guest.fs.forks import FileCallForks
+from space.guest.fs.helpers import FileHelpers, Helper
 from space.guest.protocol import CallError, FileOp, Message
 
-_NOTICE = b"save"
 _RECONNECT_TIMEOUT_S = 30
 # Most calls end within this, and a save need not cut them at all.
 _SHORT_CALL_S = 0.5
@@ -25,8 +22,8 @@ _REMEMBERED_CALLS = 1024
 
 @dataclass
 class _Call:
-    exit_status: "asyncio.Future[int]"
-    control: socket.socket
+    helper: Helper
+    ended: "asyncio.Future[bool]"
     short_until: float
     timeout_s: float | None = None
     """How much longer a disconnected call waits. Only time in which the sandbox runs counts."""
@@ -40,18 +37,20 @@ class _Call:
 
 
 class ResumableCalls:
-    def __init__(self, forks: FileCallForks) -> None:
+    def __init__(self, helpers: FileHelpers) -> None:
         self.is_frozen = False
         """No call may start while frozen, since the host could not learn whether it had."""
-        self._forks = forks
+        self._helpers = helpers
         self._open: dict[str, _Call] = {}
         self._ended: deque[str] = deque(maxlen=_REMEMBERED_CALLS)
 
-    async def serve(self, request: Message, fd: int) -> None:
-        """Starts the call once, however often it is requested, and returns when it ends."""
+    async def serve(self, request: Message, fd: int) -> bool:
+        """Starts the call once, however often it is requested. Returns whether its connection is kept."""
         if call := self._open.get(request["call_id"]):
+            if call.ended.done():  # Its helper may have another by now.
+                raise _cannot_resume()
             try:
-                socket.send_fds(call.control, [b"%d" % request.get("taken", 0)], [fd])
+                call.helper.reconnect(fd, request.get("taken", 0))
             except OSError:
                 raise _cannot_resume() from None
             call.stop_timer()
@@ -60,52 +59,44 @@ class ResumableCalls:
             call = self._start(request, fd)
         else:
             raise _cannot_resume()
-        await asyncio.shield(call.exit_status)
+        return await asyncio.shield(call.ended)
 
     async def freeze(self) -> None:
         self.is_frozen = True
+        self._helpers.retire()  # They would add to every copy's memory, and to the time of its restore.
         for call in list(self._open.values()):
             if (left_s := call.short_until - time.monotonic()) > 0:
-                await asyncio.wait([call.exit_status], timeout=left_s)
+                await asyncio.wait([call.ended], timeout=left_s)
         for call in self._open.values():
             call.stop_timer()
             if call.timeout_s is None:
                 call.timeout_s = _RECONNECT_TIMEOUT_S
-                with suppress(OSError):
-                    call.control.send(_NOTICE)
+                call.helper.announce_save()
 
     def thaw(self) -> None:
         """Starts the reconnect timers, in the machine that was saved."""
         self.is_frozen = False
         for call in self._open.values():
             if call.timeout_s is not None and not call.timer:
-                call.timer = asyncio.get_running_loop().call_later(call.timeout_s, call.control.close)
+                call.timer = asyncio.get_running_loop().call_later(call.timeout_s, call.helper.close)
 
     async def abandon(self) -> None:
         """Aborts every call in a restored copy, which must not be left with half of one."""
         self.is_frozen = False
         for call in self._open.values():
-            call.control.close()
+            call.helper.close()
         if self._open:
-            await asyncio.wait([call.exit_status for call in self._open.values()], timeout=_UNDO_TIMEOUT_S)
+            await asyncio.wait([call.ended for call in self._open.values()], timeout=_UNDO_TIMEOUT_S)
 
     def _start(self, request: Message, fd: int) -> _Call:
-        ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK)
-        with theirs:
-            try:
-                exit_status = self._forks.run(request, fd, theirs)
-            except CallError:
-                ours.close()
-                raise
+        helper = self._helpers.run(request, fd)
         short_until = time.monotonic() + (0 if request["call"] == FileOp.WATCH else _SHORT_CALL_S)
-        call = self._open[request["call_id"]] = _Call(exit_status, ours, short_until)
-        exit_status.add_done_callback(lambda _: self._end(request["call_id"]))
+        call = self._open[request["call_id"]] = _Call(helper, helper.call, short_until)
+        call.ended.add_done_callback(lambda _: self._end(request["call_id"]))
         return call
 
     def _end(self, call_id: str) -> None:
-        call = self._open.pop(call_id)
-        call.stop_timer()
-        call.control.close()
+        self._open.pop(call_id).stop_timer()
         self._ended.append(call_id)
 
 

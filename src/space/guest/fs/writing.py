@@ -12,7 +12,7 @@ from typing import BinaryIO, NamedTuple
 
 from space.guest.fs import attributes
 from space.guest.fs.host_connection import HostConnection
-from space.guest.protocol import MAX_DATA_BYTES, CallError
+from space.guest.protocol import MAX_DATA_BYTES, MAX_INLINE_BYTES, CallError
 
 # A file has one of these names until it is complete. A watch reports only its final rename.
 NEW_PREFIX, REPLACING_PREFIX = ".space-new-", ".space-again-"
@@ -56,8 +56,12 @@ class WriteTarget:
         if os.getuid() and not (is_own and os.access(".", os.W_OK, dir_fd=self._directory)):
             self._privileges = _as_root  # The user may change the file, but could not create an equal one.
 
-    def replace(self, host: HostConnection, finish: Finish) -> None:
-        """Replaces the file atomically. It keeps its mode, its attributes and, by default, its owner."""
+    def replace(self, host: HostConnection, finish: Finish, writes_in_order: bool = False) -> None:
+        """Replaces the file atomically. It keeps its mode, its attributes and, by default, its owner.
+
+        With `writes_in_order`, the directory's sync covers the data too. A large file is synced first even
+        so, or every other change to the disk would wait for its data.
+        """
         with self._open_temporary() as (name, file):
             for part in host.parts():
                 file.write(part)
@@ -65,7 +69,8 @@ class WriteTarget:
             with self._privileges():
                 self._inherit(file.fileno())
             finish(file.fileno())
-            os.fsync(file.fileno())
+            if not writes_in_order or file.tell() > MAX_INLINE_BYTES:
+                os.fsync(file.fileno())
             try:
                 with self._privileges():
                     os.replace(name, self._name, src_dir_fd=self._directory, dst_dir_fd=self._directory)

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from space.guest import protocol
 from space.guest.kernels import seccomp
-from space.guest.kernels.interface import CGROUPS, KILL_WAIT_S, memory_bytes
+from space.guest.kernels.interface import CGROUPS, KILL_WAIT_S, memory_bytes, write_setting
 
 # Two hierarchies: one lists the processes of all commands, and the other those of each.
 _WORKLOAD = CGROUPS / "pids/workload"
@@ -30,6 +30,8 @@ _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 
 
 class GvisorKernel:
+    writes_in_order = True  # See the mount options in `space.worker.storage.overlay`.
+
     def __init__(self, tasks: asyncio.TaskGroup) -> None:
         self.oom_kills = 0
         self._busy = asyncio.Event()
@@ -48,9 +50,12 @@ class GvisorKernel:
         tasks.create_task(_serve_sudo())
 
     def new_group(self) -> "_Group":
+        self.expect_work()
+        return _Group(self, Path(tempfile.mkdtemp(prefix="", dir=_COMMANDS)))
+
+    def expect_work(self) -> None:
         self._last_start = time.monotonic()
         self._busy.set()
-        return _Group(self, Path(tempfile.mkdtemp(prefix="", dir=_COMMANDS)))
 
     def groups(self) -> list["_Group"]:
         return [_Group(self, path) for path in _COMMANDS.iterdir() if path.is_dir()]
@@ -101,11 +106,11 @@ class _Group:
 
     def enter(self) -> None:
         for path in self._procs_paths:
-            fd = os.open(path, os.O_WRONLY)
-            try:
-                os.write(fd, b"0")
-            finally:
-                os.close(fd)
+            write_setting(path, b"0")
+
+    def leave(self) -> None:
+        for top in ("pids", "cpu"):
+            write_setting(f"{CGROUPS}/{top}/cgroup.procs", b"0")
 
     def spawn_in(self, spawn: Callable[[], int]) -> int:
         # Safe here: a group is only a list, and the agent that would act on it is busy with this call.

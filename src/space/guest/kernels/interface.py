@@ -1,5 +1,6 @@
 """What the agent needs of the kernel beneath it."""
 
+import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Protocol
@@ -13,6 +14,9 @@ class Group(Protocol):
 
     def enter(self) -> None:
         """Moves this process into the group. It runs after a fork, where every page touched is copied."""
+
+    def leave(self) -> None:
+        """Moves this process back out of the group, to where the agent is. It can then `enter` again."""
 
     def spawn_in(self, spawn: Callable[[], int]) -> int | None:
         """Calls `spawn` so that its child starts in the group. Returns the pid, or None if unsupported."""
@@ -34,7 +38,13 @@ class Group(Protocol):
 class GuestKernel(Protocol):
     """Keeps the commands, all together, from taking the memory and processes that the agent needs."""
 
+    writes_in_order: bool
+    """Whether a file's new data always reaches the disk before a later rename does."""
+
     def new_group(self) -> Group: ...
+
+    def expect_work(self) -> None:
+        """Announces that a process is about to enter a group that it has been in before."""
 
     def groups(self) -> Sequence[Group]: ...
 
@@ -49,6 +59,15 @@ class GuestKernel(Protocol):
     def reseed(self, entropy: bytes) -> None: ...
 
     def set_clock(self, now_ns: int, tolerance_ns: int = 0) -> None: ...
+
+
+def write_setting(path: str, value: bytes) -> None:
+    """Takes three system calls, where `open` makes several more."""
+    fd = os.open(path, os.O_WRONLY)
+    try:
+        os.write(fd, value)
+    finally:
+        os.close(fd)
 
 
 def memory_bytes(field: str) -> int:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from space.guest.kernels.interface import CGROUPS, KILL_WAIT_S, memory_bytes
+from space.guest.kernels.interface import CGROUPS, KILL_WAIT_S, memory_bytes, write_setting
 
 _WORKLOAD = CGROUPS / "workload"
 _AGENT_GROWTH_BYTES = 6 * 1024 * 1024
@@ -20,6 +20,8 @@ _RNDRESEEDCRNG = 0x5207
 
 
 class LinuxKernel:
+    writes_in_order = False
+
     def __init__(self, reserved_bytes: int) -> None:
         if not _WORKLOAD.exists():  # It does when the agent has been restarted.
             (CGROUPS / "cgroup.subtree_control").write_text("+cpu +memory +pids")
@@ -35,6 +37,9 @@ class LinuxKernel:
         path = Path(tempfile.mkdtemp(prefix="", dir=_WORKLOAD))
         path.chmod(0o755)
         return _Group(path)
+
+    def expect_work(self) -> None:
+        pass
 
     def groups(self) -> list["_Group"]:
         return [_Group(path) for path in _WORKLOAD.iterdir() if path.is_dir()]
@@ -71,7 +76,10 @@ class _Group:
 
     def enter(self) -> None:
         for path, value in self._settings:
-            os.write(os.open(path, os.O_WRONLY), value)
+            write_setting(path, value)
+
+    def leave(self) -> None:
+        write_setting(f"{CGROUPS}/cgroup.procs", b"0")
 
     def spawn_in(self, spawn: Callable[[], int]) -> int | None:
         return None  # In the group, the agent could be frozen, or killed for the commands' memory.

@@ -1,9 +1,10 @@
 """One call to a guest's agent. Every length has a cap, and every silence a deadline."""
 
 import asyncio
+import socket
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterable, AsyncIterator
-from typing import TypeVar
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable
+from typing import Self, SupportsIndex, TypeVar
 
 from space.guest import protocol
 from space.guest.protocol import HEADER, MAX_DATA_BYTES, MAX_REPLY_BYTES, FrameKind
@@ -29,6 +30,7 @@ from space.rpc.agent.replies import (
     OutputEvent,
     parse_reply,
 )
+from space.rpc.cluster.tunnel import TunnelledConnection
 
 T = TypeVar("T")
 
@@ -49,6 +51,10 @@ class Disconnected(GuestError):
     """The connection closed for no known reason."""
 
 
+class Refused(Exception):
+    """The agent serves no more calls on a kept connection, and has done none of this one."""
+
+
 class AgentTooOld(FailedPrecondition):
     """The agent does not support the call, and has done none of it."""
 
@@ -64,8 +70,10 @@ class CallStream(ABC):
     @abstractmethod
     async def send(self, frame: bytes) -> None: ...
 
-    async def receive(self) -> Message | OutputEvent:
-        return await self._receive(REPLY_TIMEOUT_S)
+    async def receive(self, timeout_s: float | None = REPLY_TIMEOUT_S) -> Message | OutputEvent:
+        kind, payload = await self.read_frame(timeout_s)
+        self._received_bytes += len(payload)
+        return _parse_or_raise(kind, payload)
 
     async def expect(self, kind: type[T]) -> T:
         return _require_type(await self.receive(), kind)
@@ -125,38 +133,110 @@ class CallStream(ABC):
             await asyncio.sleep(0)  # Reading what is buffered never yields to other requests.
 
     async def _skip_heartbeats(self, timeout_s: float | None) -> Message | OutputEvent:
-        while isinstance(reply := await self._receive(timeout_s), KeepAlive):  # noqa: ASYNC110
+        while isinstance(reply := await self.receive(timeout_s), KeepAlive):  # noqa: ASYNC110
             await asyncio.sleep(0.01)  # Rare from an honest agent.
         return reply
 
-    async def _receive(self, timeout_s: float | None) -> Message | OutputEvent:
-        kind, payload = await self.read_frame(timeout_s)
-        self._received_bytes += len(payload)
-        return _parse_or_raise(kind, payload)
+
+class CountingReader(asyncio.StreamReader):
+    """Tells whether anything has arrived beyond the frames that were read."""
+
+    received_bytes = 0
+    on_input: Callable[[], None] | None = None
+    """Called when data arrives, or the connection ends."""
+
+    def feed_data(self, data: Iterable[SupportsIndex]) -> None:
+        assert isinstance(data, bytes)
+        self.received_bytes += len(data)
+        super().feed_data(data)
+        self._report()
+
+    def feed_eof(self) -> None:
+        super().feed_eof()
+        self._report()
+
+    def set_exception(self, exc: Exception) -> None:
+        super().set_exception(exc)
+        self._report()
+
+    def _report(self) -> None:
+        if self.on_input:
+            self.on_input()
 
 
 class CallConnection(CallStream):
-    """A call over one connection."""
+    """A call over one connection, which may then take another."""
 
-    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    def __init__(self, reader: CountingReader, writer: asyncio.StreamWriter) -> None:
         self.reader = reader
         self.writer = writer
         self.failure: SpaceError | None = None
         """Why the call was aborted, if it was."""
+        self.may_be_kept = False
+        self._on_close: Callable[[], None] = lambda: None
+        self._read_bytes = 0
+        self._last_kind: FrameKind | None = None
+        self._may_be_refused = False
+        self._first_frame: tuple[FrameKind, bytes] | None = None
+
+    @classmethod
+    async def over(cls, connected: socket.socket) -> Self:
+        """Does what `asyncio.open_connection` does, with another reader."""
+        loop, reader = asyncio.get_running_loop(), CountingReader(MAX_DATA_BYTES // 2)
+        tunnel = connected if isinstance(connected, TunnelledConnection) else None
+        try:
+            transport, stream = await loop.create_connection(
+                lambda: asyncio.StreamReaderProtocol(reader), sock=connected
+            )
+        except BaseException:
+            if tunnel is not None:
+                tunnel.is_released.set()
+            raise
+        call = cls(reader, asyncio.StreamWriter(transport, stream, reader, loop))
+        if tunnel is not None:
+            tunnel.on_broken, call._on_close = call.abort, tunnel.is_released.set
+        return call
+
+    @property
+    def is_reusable(self) -> bool:
+        """Whether the agent has ended the call, and sent nothing since."""
+        return (
+            self.may_be_kept
+            and self._last_kind is FrameKind.LAST
+            and self._read_bytes == self.reader.received_bytes
+            and not (self.writer.is_closing() or self.reader.at_eof())
+        )
+
+    def begin_next_call(self) -> None:
+        self._last_kind, self._may_be_refused = None, True
+
+    async def wait_accepted(self) -> None:
+        """Raises Refused now, if it is to be raised at all."""
+        if self._may_be_refused:
+            self._first_frame = await self.read_frame(REPLY_TIMEOUT_S)
 
     async def read_frame(self, timeout_s: float | None, max_data_bytes: int = 0) -> tuple[FrameKind, bytes]:
+        if frame := self._first_frame:
+            self._first_frame = None
+            return frame
         try:
             async with asyncio.timeout(timeout_s):
                 kind, size = await protocol.read_header(self.reader, MAX_REPLY_BYTES, max_data_bytes)
-                return kind, await self.reader.readexactly(size)
+                payload = await self.reader.readexactly(size)
         except TimeoutError:
             raise timeout_error(timeout_s) from None
         except (EOFError, OSError):
             raise self.failure or Disconnected("the sandbox's agent hung up") from None
         except protocol.ProtocolError as error:
             raise protocol_error(error) from None
+        if kind is FrameKind.REFUSAL and self._may_be_refused:
+            raise Refused
+        self._read_bytes += HEADER.size + size
+        self._last_kind, self._may_be_refused = kind, False
+        return kind, payload
 
     async def send(self, frame: bytes) -> None:
+        self.may_be_kept = False  # The agent may end the call without having read this.
         try:
             if self.writer.is_closing():
                 raise ConnectionResetError
@@ -169,6 +249,10 @@ class CallConnection(CallStream):
     def abort(self, failure: SpaceError | None = None) -> None:
         self.failure = failure
         self.writer.transport.abort()
+
+    def close(self) -> None:
+        self.abort()
+        self._on_close()
 
 
 def timeout_error(timeout_s: float | None) -> GuestError:

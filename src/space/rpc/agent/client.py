@@ -7,7 +7,7 @@ import secrets
 import socket
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -21,8 +21,10 @@ from space.rpc.agent.calls import (
     CallConnection,
     CallStream,
     Interrupted,
+    Refused,
     unexpected_reply,
 )
+from space.rpc.agent.pool import ConnectionPool
 from space.rpc.agent.replies import (
     Activity,
     Gap,
@@ -36,7 +38,6 @@ from space.rpc.agent.replies import (
     Started,
 )
 from space.rpc.agent.resumption import ResumableCall
-from space.rpc.cluster.tunnel import TunnelledConnection
 from space.telemetry import tracing
 
 T = TypeVar("T")
@@ -112,8 +113,14 @@ class AgentClient:
         self,
         connect: Callable[[], Awaitable[socket.socket]],
         is_running: Callable[[], Awaitable[bool]] | None = None,
+        pool: ConnectionPool | None = None,
     ) -> None:
-        """Calls wait through a save. `is_running` distinguishes that from a pause, suspension or rollback."""
+        """Calls wait through a save. `is_running` distinguishes that from a pause, suspension or rollback.
+
+        With a `pool`, it keeps connections, and `abort` must be called when the machine pauses or ends.
+        """
+        self._pool = pool or ConnectionPool()
+        self._keeps_connections = pool is not None
         self._connect = connect
         self._is_running = is_running or _never
         self._calls: set[CallConnection] = set()
@@ -124,6 +131,15 @@ class AgentClient:
         self._last_failure = failure
         for call in self._calls:
             call.abort(failure)
+        self._pool.close(self)
+
+    def set_keeps_connections(self, keeps: bool) -> None:
+        """Turning it off closes the idle connections, and the others when their calls end."""
+        self._keeps_connections = keeps
+        if not keeps:
+            self._pool.close(self)
+            for call in self._calls:
+                call.may_be_kept = False
 
     async def join(self, certificate: str) -> None:
         await self._call(Op.JOIN_NETWORK, Ok, certificate=certificate)
@@ -218,6 +234,7 @@ class AgentClient:
     async def tunnel(self, port: int, spares_loopback: bool = False) -> AsyncIterator[CallConnection]:
         """Its `reader` and `writer` are a connection to that port of the guest's."""
         async with self._open(Op.TUNNEL, port=port, spares_loopback=spares_loopback) as call:
+            call.may_be_kept = False
             await call.expect(Ok)
             yield call
 
@@ -229,8 +246,14 @@ class AgentClient:
     async def _open(self, op: Op, /, **arguments: object) -> AsyncIterator[CallConnection]:
         """Pass a `version` if an older agent would get the call wrong. That one then raises AgentTooOld."""
         with tracing.calling(f"guest {op}"):  # The trace is never passed on to the guest.
-            async with self._send_request({"call": op, **arguments}) as call:
-                yield call
+            while True:
+                async with self._send_request({"call": op, **arguments}) as call:
+                    try:
+                        await call.wait_accepted()
+                    except Refused:
+                        continue
+                    yield call
+                    return
 
     @asynccontextmanager
     async def open_resumable(self, request: protocol.Message) -> AsyncIterator[CallStream]:
@@ -257,23 +280,33 @@ class AgentClient:
 
     @asynccontextmanager
     async def _send_request(self, request: protocol.Message) -> AsyncIterator[CallConnection]:
+        call = self._pool.take(self) or await self._new_connection()
+        self._calls.add(call)
+        try:
+            call.may_be_kept = self._keeps_connections
+            # The time is read last, since connecting to a guest that has just been restored is slow.
+            message = {
+                "version": 1,
+                "now_ns": time.time_ns(),
+                "keeps_connection": call.may_be_kept,
+                **request,
+            }
+            call.writer.write(protocol.encode_message(message))
+            yield call
+        finally:
+            self._calls.discard(call)
+            self._pool.release(self, call)
+
+    async def _new_connection(self) -> CallConnection:
         while True:
             earlier_failure = self._last_failure
-            async with _wrap_socket(await self._connect_after_save()) as call:
-                if (failure := self._last_failure) and failure is not earlier_failure:
-                    # The failure came while connecting, so the agent has received nothing yet.
-                    if isinstance(failure, Interrupted) and await self._is_running():
-                        continue
-                    raise failure
-                self._calls.add(call)
-                try:
-                    # The time is read last, since connecting to a guest that has just been restored is slow.
-                    message = {"version": 1, "now_ns": time.time_ns(), **request}
-                    call.writer.write(protocol.encode_message(message))
-                    yield call
-                    return
-                finally:
-                    self._calls.discard(call)
+            call = await CallConnection.over(await self._connect_after_save())
+            if not (failure := self._last_failure) or failure is earlier_failure:
+                return call
+            # The failure came while connecting, so the agent has received nothing yet.
+            call.close()
+            if not (isinstance(failure, Interrupted) and await self._is_running()):
+                raise failure
 
     async def _connect_after_save(self) -> socket.socket:
         deadline = time.monotonic() + BUSY_TIMEOUT_S
@@ -284,20 +317,6 @@ class AgentClient:
                 is_paused = error.details.get("reason") == PAUSED
                 if not (is_paused and time.monotonic() < deadline and await self._is_running()):
                     raise
-
-
-@asynccontextmanager
-async def _wrap_socket(connection: socket.socket) -> AsyncIterator[CallConnection]:
-    with ExitStack() as stack:
-        if isinstance(connection, TunnelledConnection):
-            stack.callback(connection.is_released.set)
-        call = CallConnection(
-            *await asyncio.open_connection(sock=connection, limit=protocol.MAX_DATA_BYTES // 2)
-        )
-        stack.callback(call.abort)
-        if isinstance(connection, TunnelledConnection):
-            connection.on_broken = call.abort
-        yield call
 
 
 async def _never() -> bool:

@@ -8,10 +8,19 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from space.guest import compat
-from space.guest.protocol import MAX_LISTED_FILES, MAX_POLLED_BYTES, FileOp, Message, Op, StepMount
+from space.guest.protocol import (
+    MAX_INLINE_BYTES,
+    MAX_LISTED_FILES,
+    MAX_POLLED_BYTES,
+    FileOp,
+    Message,
+    Op,
+    StepMount,
+    encode_inline,
+)
 from space.model.limits import MIB
 from space.model.shape import Shape
-from space.rpc.agent.calls import CallConnection, CallStream, unexpected_reply
+from space.rpc.agent.calls import BUSY_TIMEOUT_S, CallConnection, CallStream, unexpected_reply
 from space.rpc.agent.client import AgentClient
 from space.rpc.agent.replies import (
     ContentHeader,
@@ -23,6 +32,7 @@ from space.rpc.agent.replies import (
     VolumeDigest,
     VolumeState,
 )
+from space.tasks import as_stream
 
 T = TypeVar("T")
 
@@ -74,7 +84,7 @@ class FilesClient:
     async def write(
         self,
         path: str,
-        parts: AsyncIterable[bytes],
+        content: bytes | AsyncIterable[bytes],
         *,
         append: bool = False,
         parents: bool = False,
@@ -83,10 +93,19 @@ class FilesClient:
         attribute_prefix: str = "",
         attributes: Mapping[str, str] | None = None,
     ) -> FileEntry:
-        """`attributes` replace all of the file's extended attributes that have the prefix."""
+        """`attributes` replace all of the file's extended attributes that have the prefix.
+
+        Up to MAX_INLINE_BYTES as `bytes` go with the request, which saves a round trip.
+        """
+        inline = (
+            encode_inline(content)
+            if isinstance(content, bytes) and len(content) <= MAX_INLINE_BYTES
+            else None
+        )
         async with self._open(
             FileOp.WRITE,
             path=path,
+            content=inline,
             append=append,
             parents=parents,
             only_new=only_new,
@@ -94,8 +113,13 @@ class FilesClient:
             attribute_prefix=attribute_prefix,
             attributes=attributes or {},
         ) as call:
-            await call.expect(Ok)
-            return await call.upload(parts, FileEntry)
+            if inline is None:
+                await call.expect(Ok)
+            elif isinstance(reply := await call.receive(BUSY_TIMEOUT_S), FileEntry):
+                return reply
+            elif not isinstance(reply, Ok):  # With which a version 1 agent asks for the data.
+                raise unexpected_reply()
+            return await call.upload(as_stream(content) if isinstance(content, bytes) else content, FileEntry)
 
     async def make_directory(
         self, path: str, parents: bool = True, owner: str | None = None, mode: int | None = None

@@ -203,9 +203,9 @@ _MESSAGE: TypeAdapter[Message] = TypeAdapter(Annotated[Message, Field(discrimina
 
 
 def parse_reply(kind: FrameKind, payload: bytes) -> Message | OutputEvent:
-    if kind in (FrameKind.STDIN, FrameKind.DATA, FrameKind.ACK):
+    if kind in (FrameKind.STDIN, FrameKind.DATA, FrameKind.ACK, FrameKind.REFUSAL):
         raise ProtocolError("input came from the guest")
-    if kind is not FrameKind.MESSAGE:
+    if kind not in (FrameKind.MESSAGE, FrameKind.LAST):
         event_id, data = decode_output(payload)
         if event_id > _MAX_EVENT_ID:
             raise ProtocolError("an event id is out of range")

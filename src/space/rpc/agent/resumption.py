@@ -5,9 +5,9 @@ import secrets
 from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, suppress
-from typing import NoReturn, Self
+from typing import Self
 
-from space.guest.protocol import MAX_DATA_BYTES, FrameKind, Message, ProtocolError
+from space.guest.protocol import MAX_DATA_BYTES, FrameKind, Message, ProtocolError, encode_empty
 from space.guest.replay import WINDOW_BYTES, Replay, decode_count, frame_cost
 from space.model.errors import GuestError, SpaceError
 from space.rpc.agent.calls import (
@@ -17,6 +17,7 @@ from space.rpc.agent.calls import (
     CallStream,
     Disconnected,
     Interrupted,
+    Refused,
     protocol_error,
     timeout_error,
 )
@@ -73,12 +74,15 @@ class ResumableCall(CallStream):
         self._replay.keep(frame)
         self._write(frame)
 
-    async def _read(self) -> NoReturn:
+    async def _read(self) -> None:
         cut: SpaceError | None = None
         unexplained_cuts = 0
         while True:
             try:
                 await self._read_connection(cut)
+                return
+            except Refused:
+                pass
             except ProtocolError as error:
                 raise protocol_error(error) from None
             except _CannotResume:
@@ -93,7 +97,7 @@ class ResumableCall(CallStream):
                     raise
                 cut = error
 
-    async def _read_connection(self, cut: SpaceError | None) -> NoReturn:
+    async def _read_connection(self, cut: SpaceError | None) -> None:
         taken = self._replay.taken
         # The agent may start an unknown call only if it cannot have run: a save came before any reply.
         resume = {"version": 2, "taken": taken, "may_begin": not (self._can_resume or taken or self._unread)}
@@ -110,7 +114,7 @@ class ResumableCall(CallStream):
                 self._notify()
 
     async def _resume(self, connection: CallConnection) -> None:
-        kind, payload = await connection.read_frame(BUSY_TIMEOUT_S)  # The guest's child may be busy.
+        kind, payload = await connection.read_frame(BUSY_TIMEOUT_S)  # The guest's helper may be busy.
         if kind is not FrameKind.ACK:
             raise _CannotResume
         self._replay.forget(decode_count(payload))
@@ -118,7 +122,7 @@ class ResumableCall(CallStream):
         for frame in (self._replay.acknowledgement(), *self._replay.unacknowledged):
             self._write(frame)
 
-    async def _read_frames(self, connection: CallConnection, number: int) -> NoReturn:
+    async def _read_frames(self, connection: CallConnection, number: int) -> None:
         """The agent resends the frames after `number`, so the first few may be duplicates."""
         while True:
             kind, payload = await connection.read_frame(None, MAX_DATA_BYTES)
@@ -134,6 +138,9 @@ class ResumableCall(CallStream):
                 self._unread.append((kind, payload))
                 self._unread_bytes += frame_cost(len(payload))
             self._notify()
+            if kind is FrameKind.LAST:
+                self._write(encode_empty(FrameKind.LAST))
+                return
 
     async def _wait(self, is_ready: Callable[[], bool], timeout_s: float | None) -> None:
         """The timeout does not run between two connections."""

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from space.model.errors import CapacityUnavailable, ServiceUnavailable, SpaceError
+from space.rpc.agent.files import FilesClient
 from space.rpc.worker import calls
 from space.rpc.worker.messages import MachineSpec, PodRef, PoolState
 from space.tasks import Tasks
@@ -176,6 +177,8 @@ class WarmPools:
         await self._storage.fetch_template(spec.template)
         machine = await self._bases.start(spec, None)
         try:
+            # It leaves a helper for the first file call. It comes first, since a fork slows the next command.
+            await machine.unless_ended(FilesClient(machine.agent).stat("/"))
             # A restored machine starts with cold page tables and, under emulation, no translated code.
             await self._bases.warm_up(machine)
         except BaseException:

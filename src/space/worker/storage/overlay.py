@@ -23,7 +23,8 @@ _HALF = 2**31
 _GUEST_IDS = _HALF - 2
 _SPARE_INODES = 4
 # With data written before the journal commits, one fsync of a directory makes all earlier writes durable.
-_EXT4 = "nodelalloc,discard,noinit_itable,errors=remount-ro"
+# A small write of the agent's relies on that, so data that cannot be written must fail the commit.
+_EXT4 = "nodelalloc,data_err=abort,discard,noinit_itable,errors=remount-ro"
 _OVERLAY = "lowerdir=template,upperdir=disk/upper,workdir=disk/work,redirect_dir=on,metacopy=on,index=off"
 _FLAGS = libc.MS_NOSUID | libc.MS_NODEV | libc.MS_NOATIME
 
