@@ -11,7 +11,7 @@ from space.api.errors import handle_errors
 from space.api.middleware.auth import Authorizer
 from space.api.middleware.dispatch import Dispatcher
 from space.api.middleware.revocation import ActiveRequests
-from space.api.openapi import NO_TELEMETRY, describe
+from space.api.openapi import NO_TELEMETRY, describe, operation_id
 from space.api.routes import (
     batches,
     builds,
@@ -50,6 +50,9 @@ def create_app(services: Services, builder: Builder, settings: Settings) -> Disp
         state.services, state.builder, state.settings = services, builder, settings
         state.authorizer, state.addresses = authorizer, e2b.addresses
     native.state.ports, native.state.held_bytes = ports, Counter()
+    # Routes are tried in order, and these get most requests. `native_app` has the manual's order.
+    busiest = {id(route) for router in (commands.router, files.router) for route in router.routes}
+    native.router.routes.sort(key=lambda route: id(route) not in busiest)
     readiness = monitoring.Readiness(services.readiness_checks)
     native.add_route("/readyz", readiness.respond, include_in_schema=False)
     return Dispatcher(native, ports, e2b, ActiveRequests(services.api_keys))
@@ -62,7 +65,7 @@ def native_app(settings: Settings) -> FastAPI:
         version=__version__,
         openapi_url=None,
         redirect_slashes=False,
-        generate_unique_id_function=lambda route: route.name,
+        generate_unique_id_function=operation_id,
         telemetry=NO_TELEMETRY,
     )
     management = (
@@ -92,12 +95,14 @@ def native_app(settings: Settings) -> FastAPI:
         tenancy.router,
         usage.router,
         sign_in.router,
-        sign_in.open_router,
-        console.router,
     )
-    is_data_plane = settings.api_role == "data"
-    for router in (*(() if is_data_plane else management), dataplane.router, monitoring.router):
-        app.include_router(router)
+    if settings.api_role != "data":
+        # Not `include_router`, which makes each route three times as slow to try.
+        app.router.routes += [route for router in management for route in router.routes]
+        app.include_router(sign_in.open_router)
+        app.include_router(console.router)
+    app.include_router(dataplane.router)
+    app.include_router(monitoring.router)
     handle_errors(app)
 
     async def openapi(request: Request) -> JSONResponse:

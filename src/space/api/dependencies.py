@@ -2,9 +2,10 @@
 
 import inspect
 import re
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, NamedTuple, get_args
 
 from fastapi import Header, Request, params
 from pydantic import BaseModel
@@ -18,6 +19,7 @@ from space.control.notifications import Notifications
 from space.control.reconciler.loop import REFUSALS
 from space.control.records.callers import Caller, IdempotencyKey
 from space.control.records.operations import OperationRecord
+from space.control.records.sandboxes import SandboxRecord
 from space.control.services.api_keys import ApiKeyService
 from space.control.services.builds import BuildService
 from space.control.services.container import Services
@@ -42,6 +44,14 @@ from space.model import limits
 from space.model.digests import digest_of
 from space.model.errors import InvalidRequest
 from space.settings import Settings
+from space.telemetry import tracing
+
+_PREFETCHED_FOR_S = 0.25
+
+
+@dataclass(frozen=True)
+class _Provided(params.Depends):
+    read: Callable[[Request], object] | None = None
 
 
 def provide(read: Callable[[Request], object]) -> params.Depends:
@@ -50,16 +60,29 @@ def provide(read: Callable[[Request], object]) -> params.Depends:
     async def dependency(request: Request) -> object:
         return read(request)
 
-    return params.Depends(dependency)
+    return _Provided(dependency, read=read)
 
 
 def construct(cls: type) -> params.Depends:
-    """The same for a class whose constructor's parameters are dependencies."""
+    """The same for a class whose constructor's parameters are dependencies.
 
-    async def dependency(**arguments: object) -> object:
-        return cls(**arguments)
+    It reads those that come from `provide` itself, since FastAPI takes far longer to solve one.
+    """
+    readers: dict[str, Callable[[Request], object]] = {}
+    solved = [inspect.Parameter("request", inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=Request)]
+    for name, parameter in inspect.signature(cls).parameters.items():
+        *_, marker = get_args(parameter.annotation) or [None]
+        if isinstance(marker, _Provided) and marker.read:
+            readers[name] = marker.read
+        elif parameter.annotation is Request:
+            readers[name] = lambda request: request
+        else:
+            solved.append(parameter)
 
-    dependency.__signature__ = inspect.signature(cls)  # type: ignore[attr-defined]
+    async def dependency(request: Request, **arguments: object) -> object:
+        return cls(**arguments, **{name: read(request) for name, read in readers.items()})
+
+    dependency.__signature__ = inspect.Signature(solved)  # type: ignore[attr-defined]
     return params.Depends(dependency)
 
 
@@ -94,6 +117,30 @@ Nodes = Annotated[NodeService, _service(lambda services: services.nodes)]
 Pools = Annotated[PoolService, _service(lambda services: services.pools)]
 Garbage = Annotated[GarbageCollector, _service(lambda services: services.garbage)]
 MetricGauges = Annotated[Gauges, _service(lambda services: services.gauges)]
+
+
+class PrefetchedSandbox(NamedTuple):
+    record: SandboxRecord
+    read_at: float
+
+
+@dataclass
+class SandboxReader:
+    _request: Request
+
+    async def get(self, sandbox_id: str) -> SandboxRecord:
+        """Uses the record that was read with the key, unless the request's body has taken long since."""
+        state = self._request.state
+        prefetched: PrefetchedSandbox | None = getattr(state, "prefetched", None)
+        is_fresh = prefetched and time.monotonic() < prefetched.read_at + _PREFETCHED_FOR_S
+        if prefetched and is_fresh and prefetched.record.id == sandbox_id.lower():
+            tracing.add_ids(sandbox_id=prefetched.record.id)
+            return prefetched.record
+        services: Services = self._request.app.state.services
+        return await services.sandboxes.get(state.caller, sandbox_id)
+
+
+PathSandbox = Annotated[SandboxReader, provide(SandboxReader)]
 
 
 @dataclass

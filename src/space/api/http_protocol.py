@@ -1,6 +1,7 @@
 """Extends uvicorn with limits on a request's head, WebSocket pass-through, and a quiet idle loop."""
 
 import asyncio
+import socket
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from types import FrameType
@@ -166,9 +167,16 @@ class BoundedProtocol(HttpToolsProtocol):
 class ApiServer(uvicorn.Server):
     """Waits for signals. uvicorn polls for them ten times a second, much of an idle server's work."""
 
-    def __init__(self, config: uvicorn.Config, before_shutdown: Callable[[], Awaitable[None]]) -> None:
+    def __init__(
+        self,
+        config: uvicorn.Config,
+        before_shutdown: Callable[[], Awaitable[None]],
+        after_shutdown: Callable[[], Awaitable[None]],
+    ) -> None:
+        """Nothing after `serve` runs: uvicorn raises the signal again, which ends the process."""
         super().__init__(config)
         self._before_shutdown = before_shutdown
+        self._after_shutdown = after_shutdown
         self._loop = asyncio.get_running_loop()
         self._signalled = asyncio.Event()
 
@@ -181,5 +189,8 @@ class ApiServer(uvicorn.Server):
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._signalled.wait(), 1)
             self._signalled.clear()
-        # Nothing after `serve` runs: uvicorn raises the signal again, which ends the process.
         await self._before_shutdown()
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().shutdown(sockets)
+        await self._after_shutdown()

@@ -4,6 +4,7 @@ from functools import cache
 from typing import Any
 
 from fastapi import FastAPI
+from fastapi.routing import APIRoute
 from pydantic import TypeAdapter
 
 from space.api.schemas.responses import CommandFrame
@@ -14,6 +15,10 @@ from space.dataplane.routes import SECURITY_SCHEME
 NO_TELEMETRY: Any = {"tracing": False, "metrics": False, "logs": False, "auto_configure": False}
 INCUBATING = {"x-incubating": True}
 """As a route's `openapi_extra`, keeps it out of the stable document."""
+
+
+def operation_id(route: APIRoute) -> str:
+    return route.name
 
 
 def describe(app: FastAPI, *, stable_only: bool) -> dict[str, Any]:

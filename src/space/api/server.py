@@ -56,4 +56,4 @@ async def serve(settings: Settings, listener: socket.socket, operator_key: bytes
             loops.append(tls.watch_files())
         elif not settings.listen.is_loopback:
             logger.warning("listening on %s without TLS, so keys cross the network in clear", settings.listen)
-        await first_of(ApiServer(config, builder.stop).serve([listener]), *loops)
+        await first_of(ApiServer(config, builder.stop, services.flush).serve([listener]), *loops)

@@ -1,22 +1,17 @@
 """The audit log. Requests record their entries in memory, and one statement writes many."""
 
 import asyncio
-import logging
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from uuid import UUID
 
 from space.control.db import audit_events
 from space.control.db.database import Database
+from space.control.loops import write_behind
 from space.control.records.events import AuditedRequest, AuditEntry
 from space.model import tenancy
 from space.model.errors import ServiceUnavailable
 from space.model.ids import uuid7
-
-_BATCH_EVERY_S = 0.1
-_RETRY_AFTER_S = 1
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass
@@ -55,14 +50,4 @@ class AuditLog:
             del self._unwritten[: len(batch)]
 
     async def run(self) -> None:
-        while True:
-            await self._has_unwritten.wait()
-            await asyncio.sleep(_BATCH_EVERY_S)
-            self._has_unwritten.clear()
-            try:
-                await self.flush()
-            except Exception as error:
-                if not isinstance(error, ServiceUnavailable):
-                    logger.exception("cannot write the audit log")
-                await asyncio.sleep(_RETRY_AFTER_S)
-                self._has_unwritten.set()
+        await write_behind(self._has_unwritten, self.flush, "cannot write the audit log")

@@ -154,7 +154,8 @@ class _Bootstrap:
     def _serving(self, services: Services, fleet: Fleet) -> Services:
         """Starts the loops that every form of the control plane needs."""
         activity = self._activity.run(self._database)
-        self._start(fleet.run(), self._notifications.run(), activity, services.audit_log.run())
+        self._start(fleet.run(), self._notifications.run(), activity)
+        self._start(services.audit_log.run(), services.session_backlog.run())
         return services
 
     def _start(self, *loops: Coroutine[Any, Any, None]) -> None:

@@ -17,7 +17,7 @@ from space.guest.protocol import HEARTBEAT_S
 from space.model.errors import Conflict, InvalidRequest, NotFound, ServiceUnavailable
 from space.model.idle import ActivitySource
 from space.model.lifecycle import DORMANT, STARTING_STATES, State
-from space.rpc.agent.calls import Interrupted
+from space.rpc.agent.calls import AgentTooOld, Interrupted
 from space.rpc.agent.client import Attachment, CommandSpec
 from space.rpc.agent.replies import Gap, KeepAlive, OutputEvent, ProcessExit
 
@@ -56,6 +56,8 @@ class AttachTarget:
     """Whether the client can send input. If not, a command that it starts reads EOF."""
     principal: Principal | None = None
     """Whom the attachment token was issued to."""
+    is_stored: bool = True
+    """Whether the session has a row in the database."""
 
     async def follow(self, after_id: int = 0, *, checks_cursor: bool = False) -> AsyncGenerator[Event]:
         """Yields events from Attached to ProcessExit. Once attached, it waits out a pause or a suspension.
@@ -92,6 +94,13 @@ class AttachTarget:
                             after_id, must_check = event_id, False
                         if not is_repeat:
                             yield event
+            except AgentTooOld:
+                if not (command and command.once):
+                    raise
+                # This agent cannot know a repeat, so the key must be durable before the command starts.
+                await self.sessions.flush()
+                command = replace(command, once="")
+                continue
             except Interrupted:
                 if is_attached:
                     is_attached = False
@@ -128,8 +137,9 @@ class AttachTarget:
 
     async def close(self) -> None:
         """Lets the session expire, now that its process has ended."""
-        with suppress(ServiceUnavailable):
-            await self.sessions.mark_closed(self.session.id)
+        if self.is_stored:
+            with suppress(ServiceUnavailable):
+                await self.sessions.mark_closed(self.session.id)
 
     @asynccontextmanager
     async def _attach(
@@ -144,8 +154,10 @@ class AttachTarget:
                 )
             except InvalidRequest:
                 await self.close()  # It will never run, and its variables may be secrets.
+                with suppress(ServiceUnavailable):
+                    await self.sessions.flush()
                 raise
-            if command:
+            if command and self.is_stored:
                 # If this is lost, the agent still refuses to start a process that it knows.
                 with suppress(ServiceUnavailable):
                     await self.sessions.mark_open(self.session.id)

@@ -131,6 +131,8 @@ class SpawnRequest:
     """`cwd` and `user` are the template's, so as in Docker it starts there even without permission."""
     accepts_any_shell: bool = False
     """Its program is a shell, and another may stand in for one that the template lacks."""
+    once: str = ""
+    """Names the request. A repeat gets the first one's process, even under another id. From version 2."""
 
 
 @dataclass(frozen=True)

@@ -81,6 +81,8 @@ MAX_COLLECTED_BYTES = 8 * MIB
 """Output that `stream: false` returns from the start of each stream."""
 MAX_HELD_BYTES = 128 * MIB
 """Output buffered for an organization's `stream: false` requests. Beyond it, a 429 names the `process_id`."""
+MAX_UNWRITTEN_SESSIONS = 1000
+"""Commands whose records are not durable yet, per API server. Beyond it, a command waits for the disk."""
 MAX_SOCKET_MESSAGE_BYTES = MIB
 """A WebSocket message to a session."""
 

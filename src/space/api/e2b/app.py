@@ -78,7 +78,7 @@ class E2b:
 
 def _app(routers: tuple[APIRouter, ...], *, is_envd: bool) -> FastAPI:
     app = FastAPI(openapi_url=None, redirect_slashes=False, telemetry=NO_TELEMETRY)
-    for router in routers:
-        app.include_router(router)
+    # Not `include_router`, which makes each route three times as slow to try.
+    app.router.routes += [route for router in routers for route in router.routes]
     handle_errors(app, is_envd=is_envd)
     return app

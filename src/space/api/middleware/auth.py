@@ -1,6 +1,7 @@
 """Authenticates, authorizes, rate-limits and audits every route that takes an API key, in either API."""
 
 import math
+import re
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Coroutine
@@ -14,7 +15,9 @@ from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
 
 from space.api import errors
+from space.api.dependencies import PrefetchedSandbox
 from space.api.middleware import csrf, revocation
+from space.api.openapi import operation_id
 from space.api.schemas import responses
 from space.control.audit_log import AuditLog, AuditSubject
 from space.control.records.callers import Caller
@@ -23,6 +26,7 @@ from space.control.services.api_keys import ApiKeyService
 from space.dataplane.tokens import bearer
 from space.model.credentials import Credential
 from space.model.errors import Forbidden, RateLimited, ServiceUnavailable, Unauthorized
+from space.model.ids import UUID_PATTERN, IdKind
 from space.model.tenancy import RateLimit, Role
 from space.model.text import printable
 from space.telemetry.redaction import redacted
@@ -34,6 +38,8 @@ ERRORS: dict[int | str, dict[str, Any]] = {
 FOR_MEMBERS = {"x-role": Role.MEMBER}
 """The `openapi_extra` of a GET that enters a sandbox, or returns a token."""
 
+_SANDBOX_ID = re.compile(f"{IdKind.SANDBOX}_{UUID_PATTERN}")
+
 
 @dataclass(frozen=True)
 class Access:
@@ -44,6 +50,8 @@ class Access:
     is_audited: bool = True
     is_sensitive: bool = False
     """The audit entry is written before the response is sent."""
+    reads_sandbox: bool = False
+    """The query that checks the key also reads the sandbox in the path, for `PathSandbox`."""
 
 
 class Authorizer:
@@ -58,7 +66,7 @@ class Authorizer:
     ) -> Response:
         if Credential.CONSOLE_TOKEN.matches(key):
             csrf.require_same_origin(request)
-        caller = await self._api_keys.authenticate(key)
+        caller = await self._authenticate(request, key, access)
         self._limit_rate(caller, access)
         if access.is_audited:
             self._audit_log.require_room()
@@ -96,6 +104,14 @@ class Authorizer:
             request_id=request.state.request_id,
         )
         self._audit_log.record(subject.organization_id, event)
+
+    async def _authenticate(self, request: Request, key: str, access: Access) -> Caller:
+        """Always asks the database, so a revocation holds on every API server as soon as it is committed."""
+        if not access.reads_sandbox or not _SANDBOX_ID.fullmatch(named := request.path_params["sandbox_id"]):
+            return await self._api_keys.authenticate(key)
+        caller, sandbox = await self._api_keys.authenticate_for_sandbox(key, named.lower())
+        request.state.prefetched = sandbox and PrefetchedSandbox(sandbox, time.monotonic())
+        return caller
 
     def _limit_rate(self, caller: Caller, access: Access) -> None:
         per_second = caller.requests_per_second or self._default_rate
@@ -165,14 +181,23 @@ def management_router(
     needs_operator: bool = False,
     is_audited: bool = True,
     is_sensitive: bool = False,
+    reads_sandbox: bool = False,
 ) -> APIRouter:
     """`reads` is the least role for a GET, and `writes` for the rest. A GET is audited only if forbidden."""
 
     class Route(AuthenticatedRoute):
-        read_access = Access(reads, needs_operator, is_audited=False)
-        write_access = Access(writes, needs_operator, is_audited, is_sensitive or writes is Role.ADMIN)
+        read_access = Access(reads, needs_operator, is_audited=False, reads_sandbox=reads_sandbox)
+        write_access = Access(
+            writes, needs_operator, is_audited, is_sensitive or writes is Role.ADMIN, reads_sandbox
+        )
 
-    return APIRouter(prefix="/v1", tags=[tag], route_class=Route, responses=ERRORS)
+    return APIRouter(
+        prefix="/v1",
+        tags=[tag],
+        route_class=Route,
+        responses=ERRORS,
+        generate_unique_id_function=operation_id,
+    )
 
 
 def operator_router(tag: str) -> APIRouter:

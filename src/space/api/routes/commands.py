@@ -5,13 +5,15 @@ from typing import Annotated
 
 from fastapi import Query, Request, Response
 
-from space.api.dependencies import CurrentCaller, Guests, Idempotency, Sandboxes, Sessions, construct
+from space.api.dependencies import CurrentCaller, Guests, Idempotency, PathSandbox, Sessions, construct
 from space.api.middleware.auth import management_router
 from space.api.openapi import INCUBATING
 from space.api.pagination import Cursor, Limit, Paging
 from space.api.schemas import responses
 from space.api.schemas.fields import PASSIVE
 from space.api.schemas.requests import CreateCommand, SendSignal
+from space.control.records.callers import IdempotencyKey
+from space.control.records.sessions import AttachmentToken
 from space.dataplane import frames
 from space.dataplane.attachment import AttachTarget
 from space.dataplane.events import MEDIA_TYPE, EventStreamResponse, description_with
@@ -22,24 +24,47 @@ from space.model.ids import IdKind
 from space.model.tenancy import Role
 from space.rpc.agent.client import AgentClient
 
-router = management_router("commands", reads=Role.MEMBER)
+router = management_router("commands", reads=Role.MEMBER, reads_sandbox=True)
 
 _PROCESS = "/sandboxes/{sandbox_id}/processes/{process_id}"
 
 
 @dataclass
 class GuestAgents:
-    sandboxes: Sandboxes
+    sandboxes: PathSandbox
     guests: Guests
-    caller: CurrentCaller
 
     async def get(
         self, sandbox_id: str, source: ActivitySource | None = ActivitySource.ACCESS
     ) -> AgentClient:
-        return await self.guests.running_agent(await self.sandboxes.get(self.caller, sandbox_id), source)
+        return await self.guests.running_agent(await self.sandboxes.get(sandbox_id), source)
 
 
 Agents = Annotated[GuestAgents, construct(GuestAgents)]
+
+
+@dataclass
+class CommandCreator:
+    sandboxes: PathSandbox
+    guests: Guests
+    sessions: Sessions
+    caller: CurrentCaller
+
+    async def create(
+        self, sandbox_id: str, body: CreateCommand, key: IdempotencyKey | None, *, is_attached: bool
+    ) -> tuple[AttachTarget, AttachmentToken | None]:
+        command = body.parsed()
+        if is_attached:
+            sandbox = await self.sandboxes.get(sandbox_id)
+            new = await self.sessions.create_attached(
+                self.caller, sandbox, command, key, with_token=body.stream is not False
+            )
+        else:
+            new = await self.sessions.create(self.caller, sandbox_id, IdKind.SESSION, command, key)
+        return AttachTarget(self.guests, self.sessions, new.sandbox, new.session), new.token
+
+
+Creator = Annotated[CommandCreator, construct(CommandCreator)]
 
 
 @router.post(
@@ -52,24 +77,15 @@ Agents = Annotated[GuestAgents, construct(GuestAgents)]
     },
 )
 async def create_command(
-    request: Request,
-    guests: Guests,
-    sessions: Sessions,
-    caller: CurrentCaller,
-    sandbox_id: str,
-    body: CreateCommand,
-    idempotency: Idempotency,
+    request: Request, creator: Creator, sandbox_id: str, body: CreateCommand, idempotency: Idempotency
 ) -> responses.Command | Response:
     """Create a command. It runs at once if `stream` is given, and otherwise at the first attach."""
-    key, with_token = idempotency.key(body), body.stream is not False
-    sandbox, session, token = await sessions.create(
-        caller, sandbox_id, IdKind.SESSION, body.parsed(), key, with_token=with_token
-    )
-    target = AttachTarget(guests, sessions, sandbox, session)
+    is_attached = body.stream is not None or MEDIA_TYPE in request.headers.get("accept", "").lower()
+    target, token = await creator.create(sandbox_id, body, idempotency.key(body), is_attached=is_attached)
     if not token:
         return ResultResponse(target, request.app.state.held_bytes)
-    command = responses.Command.of(session, token)
-    if body.stream or MEDIA_TYPE in request.headers.get("accept", "").lower():
+    command = responses.Command.of(target.session, token)
+    if is_attached:
         first = frames.frame(responses.CommandFrame(type="command", command=command))
         return EventStreamResponse(target, status_code=201, first_frames=[first])
     return command

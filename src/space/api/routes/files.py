@@ -11,7 +11,7 @@ from urllib.parse import parse_qsl
 
 from fastapi import Header, Query, Request, Response
 
-from space.api.dependencies import CurrentCaller, Guests, Idempotency, IdempotencyHeader, Sandboxes, construct
+from space.api.dependencies import Guests, Idempotency, IdempotencyHeader, PathSandbox, construct
 from space.api.middleware.auth import management_router
 from space.api.openapi import INCUBATING
 from space.api.schemas import files as bodies
@@ -25,7 +25,7 @@ from space.model.tenancy import Role
 from space.rpc.agent.files import FilesClient
 from space.tasks import as_stream
 
-router = management_router("files", reads=Role.MEMBER, is_audited=False)
+router = management_router("files", reads=Role.MEMBER, is_audited=False, reads_sandbox=True)
 
 _FILES = "/sandboxes/{sandbox_id}/files"
 _RAW = {"schema": {"type": "string", "format": "binary"}}
@@ -44,13 +44,12 @@ UserInQuery = Annotated[UserName | None, Query(description="By default, the temp
 class SandboxFiles:
     """The files of the sandbox in the request's path."""
 
-    sandboxes: Sandboxes
+    sandboxes: PathSandbox
     guests: Guests
-    caller: CurrentCaller
     sandbox_id: str
 
     async def open(self, user: str | None, *, is_passive: bool = False) -> FilesClient:
-        sandbox = await self.sandboxes.get(self.caller, self.sandbox_id)
+        sandbox = await self.sandboxes.get(self.sandbox_id)
         return await self.guests.files(sandbox, user, is_passive=is_passive)
 
     def streaming(self) -> AbstractContextManager[None]:

@@ -175,6 +175,8 @@ def reject_misspelt_fields(
     given: Iterable[str], known: Collection[str], synonyms: dict[str, str], prefix: str = ""
 ) -> None:
     unknown = [name for name in given if name not in known]
+    if not unknown:
+        return
     if len(unknown) > _MAX_UNKNOWN:
         raise InvalidRequest(
             f"more than {_MAX_UNKNOWN} unknown fields", field=prefix + printable(unknown[0], 64)

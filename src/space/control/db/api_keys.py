@@ -8,8 +8,10 @@ import asyncpg
 from space.control.db import notify, sql
 from space.control.db.database import Connection
 from space.control.db.filters import KEY_IS_VALID
+from space.control.db.sandboxes import SANDBOX
 from space.control.db.sql import RowMapper
 from space.control.records.callers import Caller, Principal
+from space.control.records.sandboxes import SandboxRecord
 from space.control.records.tenancy import KEY_REVOKED, ApiKeyRecord
 from space.model import tenancy
 from space.model.credentials import Credential, fingerprint
@@ -43,6 +45,8 @@ _TABLES = """
     JOIN organizations ON organizations.id = organization_id
 """
 _SELECT = f"SELECT {_KEY.columns} FROM {_TABLES}"
+_HAS_OWNER = "projects.name IS NOT NULL AND organizations.name IS NOT NULL"
+_BY_KEY = "fingerprint = $fingerprint"
 _BY_SIGN_IN = (
     "api_keys.id = (SELECT key_id FROM sign_ins WHERE fingerprint = $fingerprint AND expires_at > now())"
 )
@@ -50,22 +54,56 @@ _BY_SIGN_IN = (
 
 async def authenticate(connection: Connection, key: str) -> Caller:
     """Returns the caller that an API key or a console token stands for."""
-    if Credential.ATTACHMENT_TOKEN.matches(key):
-        raise Unauthorized("this route needs an API key, not an attachment token")
-    is_console = Credential.CONSOLE_TOKEN.matches(key)
     query = f"""
         SELECT {_CALLER.columns}, {KEY_IS_VALID} AS is_valid FROM {_TABLES}
-        WHERE {_BY_SIGN_IN if is_console else "fingerprint = $fingerprint"}
-          AND projects.name IS NOT NULL AND organizations.name IS NOT NULL
+        WHERE {_BY_SIGN_IN if _is_console(key) else _BY_KEY} AND {_HAS_OWNER}
     """
-    row = (is_console or Credential.API_KEY.matches(key)) and await sql.fetch_row(
-        connection, query, fingerprint=fingerprint(key), sign_in=fingerprint(key) if is_console else None
+    row = await sql.fetch_row(connection, query, fingerprint=_fingerprint(key), sign_in=_sign_in(key))
+    return _CALLER.decode(_require_valid(key, row))
+
+
+async def authenticate_for_sandbox(
+    connection: Connection, key: str, sandbox_id: str
+) -> tuple[Caller, SandboxRecord | None]:
+    """The same, with the sandbox if `sandboxes.get` would give it to that caller."""
+    query = f"""
+        SELECT {_CALLER.columns}, {SANDBOX.columns}, {KEY_IS_VALID} AS is_valid,
+            sandboxes.id IS NOT NULL AS has_sandbox
+        FROM {_TABLES} LEFT JOIN sandboxes ON sandboxes.id = $sandbox_id AND state <> 'deleted'
+            AND sandboxes.organization_id = organizations.id
+            AND (role = '{Role.ADMIN}' OR sandboxes.project_id = projects.id)
+        WHERE {_BY_SIGN_IN if _is_console(key) else _BY_KEY} AND {_HAS_OWNER}
+    """
+    found = await sql.fetch_row(
+        connection, query, fingerprint=_fingerprint(key), sign_in=_sign_in(key), sandbox_id=sandbox_id
     )
+    row = _require_valid(key, found)
+    return _CALLER.decode(row), SANDBOX.decode(row, len(_CALLER.names)) if row["has_sandbox"] else None
+
+
+def _is_console(key: str) -> bool:
+    return Credential.CONSOLE_TOKEN.matches(key)
+
+
+def _sign_in(key: str) -> bytes | None:
+    return fingerprint(key) if _is_console(key) else None
+
+
+def _fingerprint(key: str) -> bytes:
+    """Refuses a malformed key before it costs a query."""
+    if Credential.API_KEY.matches(key) or _is_console(key):
+        return fingerprint(key)
+    if Credential.ATTACHMENT_TOKEN.matches(key):
+        raise Unauthorized("this route needs an API key, not an attachment token")
+    raise Unauthorized("the API key is not valid")
+
+
+def _require_valid(key: str, row: asyncpg.Record | None) -> asyncpg.Record:
     if not row:
-        raise Unauthorized("this sign-in has ended" if is_console else "the API key is not valid")
+        raise Unauthorized("this sign-in has ended" if _is_console(key) else "the API key is not valid")
     if not row["is_valid"]:
         raise Unauthorized("the API key has expired")
-    return _CALLER.decode(row)
+    return row
 
 
 async def require_valid(connection: Connection, principal: Principal) -> None:
@@ -88,6 +126,20 @@ async def has_access(connection: Connection, key_id: UUID, subject: UUID) -> boo
     """
     sandbox_id, volume_id = f"{IdKind.SANDBOX}_{subject}", f"{IdKind.VOLUME}_{subject}"
     return await sql.fetch_bool(connection, query, id=key_id, sandbox_id=sandbox_id, volume_id=volume_id)
+
+
+async def get_sandbox_access(
+    connection: Connection, key_id: UUID, sandbox_id: str
+) -> tuple[bool, SandboxRecord | None]:
+    """The same for a sandbox, which it also returns unless it has been deleted."""
+    query = f"""
+        SELECT {SANDBOX.columns}, state <> 'deleted' AS has_sandbox
+        FROM api_keys LEFT JOIN sandboxes ON sandboxes.id = $sandbox_id
+        WHERE api_keys.id = $id AND {KEY_IS_VALID}
+          AND (role = '{Role.ADMIN}' OR coalesce(sandboxes.project_id = api_keys.project_id, true))
+    """
+    row = await sql.fetch_row(connection, query, id=key_id, sandbox_id=sandbox_id)
+    return bool(row), SANDBOX.decode(row) if row and row["has_sandbox"] else None
 
 
 async def lock_valid(connection: Connection, caller: Caller) -> None:

@@ -13,6 +13,9 @@ HAS_METADATA = """NOT EXISTS (
 
 KEY_IS_VALID = "coalesce(api_keys.expires_at > now(), true)"
 
+COMMIT_ASYNCHRONOUSLY = "set_config('synchronous_commit', 'off', true)"
+"""Its transaction commits without waiting for the disk. Others see it at once, but a crash can lose it."""
+
 SIGN_IN_IS_VALID = """(token.sign_in IS NULL OR EXISTS (
     SELECT FROM sign_ins WHERE sign_ins.fingerprint = token.sign_in AND sign_ins.expires_at > now()
 ))"""

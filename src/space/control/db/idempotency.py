@@ -1,12 +1,25 @@
 """Queries for idempotency keys: a repeated request gets what the first one created."""
 
+from datetime import timedelta
 from uuid import UUID
 
 from space.control.db import sql
 from space.control.db.database import Connection, keyring_of
+from space.control.db.filters import COMMIT_ASYNCHRONOUSLY
 from space.control.keyring import Keyring
 from space.control.records.callers import IdempotencyKey
 from space.model.errors import IdempotencyConflict
+
+INSERT_UNUSED = """
+    INSERT INTO idempotency_keys
+        (project_id, route, key, request_digest, resource_id, organization_id, expires_at)
+    SELECT $key.project_id, $key.route, $key.text, $signature, $id, $key.organization_id,
+        now() + $key_lifetime
+    WHERE (SELECT $key.text::text) IS NOT NULL ON CONFLICT DO NOTHING RETURNING true
+"""
+"""Claims a key that has no row. Only `claim` can tell what an existing row means."""
+LIFETIME = timedelta(hours=24)
+_OUTCOME_LIFETIME = timedelta(seconds=60)
 
 
 async def claim(connection: Connection, key: IdempotencyKey | None, resource_id: str) -> str | None:
@@ -22,14 +35,16 @@ async def claim(connection: Connection, key: IdempotencyKey | None, resource_id:
         INSERT INTO idempotency_keys AS old
             (project_id, route, key, request_digest, resource_id, organization_id, expires_at)
         VALUES ($key.project_id, $key.route, $key.text, $digest, $id, $key.organization_id,
-            now() + interval '24 hours')
+            now() + $lifetime)
         ON CONFLICT (project_id, route, key) DO UPDATE
         SET request_digest = excluded.request_digest, resource_id = excluded.resource_id,
             expires_at = excluded.expires_at
         WHERE old.expires_at < now()
         RETURNING true
     """
-    if await sql.fetch_bool(connection, query, key=key, digest=signatures[0], id=resource_id):
+    if await sql.fetch_bool(
+        connection, query, key=key, digest=signatures[0], id=resource_id, lifetime=LIFETIME
+    ):
         return None
     # The statement above has locked the row, so it is still there.
     query = """
@@ -60,13 +75,38 @@ async def sign_plain_digests(connection: Connection) -> None:
     await sql.execute_many(connection, query, changes)
 
 
+def sign(keyring: Keyring, key: IdempotencyKey) -> str:
+    return _signatures(keyring, key.organization_id, key.request_digest)[0]
+
+
+async def claim_unused(connection: Connection, key: IdempotencyKey, attempt: str) -> bool:
+    """For a request that creates no resource, makes a new key stand for this attempt for a minute."""
+    return await sql.fetch_bool(
+        connection,
+        INSERT_UNUSED,
+        key=key,
+        signature=sign(keyring_of(connection), key),
+        id=attempt,
+        key_lifetime=_OUTCOME_LIFETIME,
+    )
+
+
 async def update_outcome(connection: Connection, resource_id: str, outcome: str) -> None:
     """For a request that creates no resource, makes the key stand for its outcome for a minute."""
     query = """
-        UPDATE idempotency_keys SET resource_id = $outcome, expires_at = now() + interval '60 s'
+        UPDATE idempotency_keys SET resource_id = $outcome, expires_at = now() + $lifetime
         WHERE resource_id = $id
     """
-    await sql.execute(connection, query, id=resource_id, outcome=outcome)
+    await sql.execute(connection, query, id=resource_id, outcome=outcome, lifetime=_OUTCOME_LIFETIME)
+
+
+async def update_outcome_lazily(connection: Connection, attempt: str, outcome: str) -> None:
+    """The same with an asynchronous commit. If that is lost, a repeat is refused as unfinished."""
+    query = f"""
+        UPDATE idempotency_keys SET resource_id = $outcome, expires_at = now() + $lifetime
+        WHERE resource_id = $id RETURNING {COMMIT_ASYNCHRONOUSLY}
+    """
+    await sql.execute(connection, query, id=attempt, outcome=outcome, lifetime=_OUTCOME_LIFETIME)
 
 
 async def delete(connection: Connection, resource_id: str) -> None:

@@ -1,12 +1,13 @@
 """Queries for sessions, and for the tokens that attach to them."""
 
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict, replace
 from datetime import UTC, datetime, timedelta
 
 from space.control.db import api_keys, idempotency, sql
 from space.control.db.database import Connection, keyring_of
-from space.control.db.filters import KEY_IS_VALID, SIGN_IN_IS_VALID
+from space.control.db.filters import COMMIT_ASYNCHRONOUSLY, KEY_IS_VALID, SIGN_IN_IS_VALID
 from space.control.db.sandboxes import SANDBOX
 from space.control.db.sql import RowMapper
 from space.control.records.callers import Caller, IdempotencyKey, PageRequest, Principal
@@ -14,6 +15,7 @@ from space.control.records.encryption import COMMAND, Encrypted
 from space.control.records.sandboxes import SandboxRecord
 from space.control.records.sessions import (
     AttachmentToken,
+    NewCommandSession,
     PortArguments,
     SessionRecord,
     SessionState,
@@ -36,6 +38,19 @@ _SESSION = RowMapper(
     tunnel=f"CASE WHEN starts_with(sessions.id, '{IdKind.PORT}_') THEN sessions.arguments END",
 )
 _IS_UNEXPIRED = "coalesce(expires_at > now(), true)"
+# A state only moves on: pending, open, closed, revoked. A row that stays as it is gets written all the same,
+# since PostgreSQL waits for the disk only at a commit that wrote something.
+_MOVES_ON = (
+    "(sessions.state, given.state) IN (('pending', 'open'), ('pending', 'closed'), ('open', 'closed'))"
+)
+_ADVANCE = f"""
+    UPDATE sessions SET
+        state = CASE WHEN {_MOVES_ON} THEN given.state ELSE sessions.state END,
+        command = CASE WHEN given.state = 'pending' THEN command END,
+        expires_at = CASE WHEN NOT {_MOVES_ON} THEN expires_at
+            WHEN given.state = 'closed' THEN now() + $kept END,
+        updated_at = CASE WHEN {_MOVES_ON} THEN now() ELSE updated_at END
+"""
 
 
 async def insert(
@@ -67,6 +82,53 @@ async def insert(
         arguments=arguments or {},
     )
     return replace(session, command=command)
+
+
+async def insert_lazily(connection: Connection, new: NewCommandSession) -> SessionRecord | None:
+    """Inserts the session, its key and its token in one statement, with an asynchronous commit.
+
+    Returns the session without its command, or None if the key has been used.
+    """
+    # Each parameter is tested in a subquery, or PostgreSQL would plan all of this each time.
+    query = f"""
+        WITH claimed AS ({idempotency.INSERT_UNUSED}), session AS (
+            INSERT INTO sessions (id, sandbox_id, state, command, expires_at)
+            SELECT $id, $new.sandbox_id, 'pending', $new.command, now() + $lifetime
+            WHERE (SELECT $key.text::text) IS NULL OR EXISTS (SELECT FROM claimed)
+            ON CONFLICT DO NOTHING RETURNING *
+        ), token AS (
+            INSERT INTO attachment_tokens (fingerprint, session_id, expires_at, key_id, sign_in)
+            SELECT $token, session.id, $new.token.expires_at, api_keys.id, $new.principal.sign_in
+            FROM session, api_keys WHERE api_keys.id = $new.principal.key_id
+            AND (SELECT $token::bytea) IS NOT NULL FOR KEY SHARE OF api_keys
+        )
+        SELECT {_SESSION.columns} FROM session AS sessions, {COMMIT_ASYNCHRONOUSLY}
+    """
+    return await _SESSION.fetch_optional(
+        connection,
+        query,
+        new=new,
+        id=new.id,
+        lifetime=_SESSION_LIFETIME,
+        key=new.key,
+        signature=new.signature,
+        key_lifetime=idempotency.LIFETIME,
+        token=new.token and fingerprint(new.token.secret),
+    )
+
+
+async def restore(connection: Connection, new: NewCommandSession) -> None:
+    """Inserts the session again if it is missing and its sandbox is not. A repeat may have its key by now."""
+    query = """
+        SELECT NOT EXISTS (SELECT FROM sessions WHERE id = $new.id) FROM sandboxes
+        WHERE id = $new.sandbox_id AND state <> 'deleted'
+    """
+    if await sql.fetch_bool(connection, query, new=new) and not await insert_lazily(connection, new):
+        await insert_lazily(connection, replace(new, key=None))
+
+
+def new_token() -> AttachmentToken:
+    return AttachmentToken(Credential.ATTACHMENT_TOKEN.new(), datetime.now(UTC) + _TOKEN_LIFETIME)
 
 
 async def upsert_inherited(connection: Connection, sandbox: SandboxRecord, process_id: str) -> SessionRecord:
@@ -115,7 +177,7 @@ async def insert_token(connection: Connection, session: SessionRecord, caller: C
     """Earlier tokens stay valid."""
     if session.state == SessionState.REVOKED:
         raise Conflict("the session has been revoked", reason="session_ended")
-    token = AttachmentToken(Credential.ATTACHMENT_TOKEN.new(), datetime.now(UTC) + _TOKEN_LIFETIME)
+    token = new_token()
     query = """
         INSERT INTO attachment_tokens (fingerprint, session_id, expires_at, key_id, sign_in)
         SELECT $token, sessions.id, $expires_at, $caller.key_id, $caller.sign_in FROM sessions, api_keys
@@ -168,21 +230,33 @@ async def revoke(connection: Connection, session_id: str) -> None:
     await sql.execute(connection, query, id=session_id, kept=_SESSION_LIFETIME)
 
 
-async def mark_open(connection: Connection, session_id: str) -> None:
+async def mark_open_lazily(connection: Connection, session_id: str) -> None:
     """Drops the command, so that no attach can start it again, even after the agent has forgotten it."""
-    query = """
+    query = f"""
         UPDATE sessions SET state = 'open', command = NULL, expires_at = NULL, updated_at = now()
-        WHERE id = $id AND state = 'pending'
+        WHERE id = $id AND state = 'pending' RETURNING {COMMIT_ASYNCHRONOUSLY}
     """
     await sql.execute(connection, query, id=session_id)
 
 
-async def mark_closed(connection: Connection, session_id: str) -> None:
-    query = """
-        UPDATE sessions SET state = 'closed', command = NULL, expires_at = now() + $kept, updated_at = now()
-        WHERE id = $id AND state NOT IN ('closed', 'revoked')
+async def advance(connection: Connection, session_id: str, state: SessionState) -> None:
+    """Moves the session on to this state, unless it is there or further already."""
+    query = f"{_ADVANCE} FROM (SELECT $state::text) AS given (state) WHERE id = $id"
+    await sql.execute(connection, query, id=session_id, state=state, kept=_SESSION_LIFETIME)
+
+
+async def advance_unlocked(connection: Connection, states: Mapping[str, SessionState]) -> list[str]:
+    """The same for many. Returns the ids that it wrote: waiting for one row while holding others could
+    deadlock with a sandbox's deletion.
     """
-    await sql.execute(connection, query, id=session_id, kept=_SESSION_LIFETIME)
+    query = f"""
+        WITH free AS (SELECT id FROM sessions WHERE id = ANY ($ids) FOR NO KEY UPDATE SKIP LOCKED)
+        {_ADVANCE} FROM unnest($ids::text[], $states::text[]) AS given (id, state)
+        WHERE sessions.id = given.id AND given.id IN (SELECT id FROM free) RETURNING sessions.id
+    """
+    return await sql.fetch_column(
+        connection, query, ids=list(states), states=list(states.values()), kept=_SESSION_LIFETIME
+    )
 
 
 def _with_command(

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from uuid import UUID
 
+from space.model.digests import digest_of
 from space.model.errors import Forbidden
 from space.model.tenancy import Role
 
@@ -61,6 +62,11 @@ class IdempotencyKey:
     route: str
     text: str
     request_digest: str
+
+    @property
+    def digest(self) -> str:
+        """Is the same for a request and its repeats, and for no other."""
+        return digest_of([str(self.project_id), self.route, self.text, self.request_digest])
 
 
 @dataclass

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from enum import StrEnum
 
+from space.control.records.callers import IdempotencyKey, Principal
+from space.control.records.encryption import Encrypted
 from space.model.ids import IdKind
 from space.rpc.agent.client import CommandSpec
 
@@ -58,6 +60,20 @@ class SessionRecord:
 class AttachmentToken:
     secret: str = field(repr=False)
     expires_at: datetime
+
+
+@dataclass(frozen=True)
+class NewCommandSession:
+    """The session of a command that starts in the request that creates it."""
+
+    id: str
+    sandbox_id: str
+    command: Encrypted | None = field(repr=False)
+    key: IdempotencyKey | None
+    signature: str | None
+    """Of the request that has the key."""
+    token: AttachmentToken | None
+    principal: Principal
 
 
 @dataclass(frozen=True)

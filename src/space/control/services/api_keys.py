@@ -32,6 +32,7 @@ class ApiKeyService(Service):
     _tenancy: TenancyService
 
     authenticate = query(api_keys.authenticate)
+    authenticate_for_sandbox = query(api_keys.authenticate_for_sandbox)
     require_valid = query(api_keys.require_valid)
     list_page = query(api_keys.list_page)
     redeem_sign_in_code = query(api_keys.redeem_sign_in_code)

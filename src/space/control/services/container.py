@@ -1,5 +1,7 @@
 """Builds all the services of one process."""
 
+import asyncio
+import logging
 from collections.abc import Awaitable, Callable
 
 from space.control.activity import ActivityTracker
@@ -11,6 +13,7 @@ from space.control.db.database import Database
 from space.control.egress.gateways import Gateways
 from space.control.fleet import Fleet
 from space.control.gauges import Gauges
+from space.control.loops import logging_failure
 from space.control.notifications import Notifications
 from space.control.scheduler.interface import Scheduler
 from space.control.services.api_keys import ApiKeyService
@@ -34,8 +37,13 @@ from space.control.services.tenancy import TenancyService
 from space.control.services.tokens import TokenService
 from space.control.services.volume_files import VolumeFileService
 from space.control.services.volumes import VolumeService
+from space.control.session_backlog import SessionBacklog
 from space.model.mirrors import Mirrors
 from space.settings import Settings
+
+_FLUSH_WITHIN_S = 5
+
+logger = logging.getLogger(__name__)
 
 
 class Services:
@@ -64,7 +72,10 @@ class Services:
         self.operations = OperationService(database, notifications)
         self.events = EventService(database, notifications)
         self.guests = GuestService(database, fleet, driver, notifications, activity)
-        self.sessions = SessionService(database, notifications, self.sandboxes, self.guests)
+        self.session_backlog = SessionBacklog(database)
+        self.sessions = SessionService(
+            database, notifications, self.sandboxes, self.guests, self.session_backlog
+        )
         self.ports = PortService(database, notifications, self.sandboxes)
         self.snapshots = SnapshotService(database, notifications)
         self.volumes = VolumeService(database, notifications)
@@ -86,3 +97,13 @@ class Services:
         # A cluster's nodes do not count: they could not join through an api that waited for them.
         if fleet.single_node:
             self.readiness_checks["worker"] = fleet.records
+
+    async def flush(self) -> None:
+        """Writes what requests have left in memory, before the process exits."""
+        with logging_failure("cannot write the last records"):
+            try:
+                async with asyncio.timeout(_FLUSH_WITHIN_S):
+                    await self.audit_log.flush()
+                    await self.session_backlog.flush()
+            except TimeoutError:
+                logger.warning("the database did not take the last records in time")

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from secrets import token_hex
 
 from space.control.activity import ActivityTracker
@@ -26,6 +26,7 @@ from space.rpc.agent.replies import Sample
 
 _REREAD_EVERY_S = 2
 _DONE = "done"
+_CACHED_MANIFESTS = 256
 
 
 @dataclass
@@ -36,6 +37,7 @@ class GuestService(Service):
     _reconciler: Driver
     _notifications: Notifications
     _activity: ActivityTracker
+    _manifests: dict[str, Manifest] = field(default_factory=dict)
 
     def agent(self, sandbox_id: str) -> AgentClient:
         return self._fleet.agent(sandbox_id)
@@ -60,7 +62,13 @@ class GuestService(Service):
         return await self._database.run(sandboxes.get, sandbox.owner, sandbox.id)
 
     async def manifest(self, sandbox: SandboxRecord) -> Manifest:
-        return await self._database.run(templates.get_manifest, sandbox.template_digest)
+        """A digest names its manifest's content, so a cached one is never out of date."""
+        digest, cached = sandbox.template_digest, self._manifests
+        manifest = cached.pop(digest, None) or await self._database.run(templates.get_manifest, digest)
+        cached[digest] = manifest  # The least recently used is first.
+        if len(cached) > _CACHED_MANIFESTS:
+            del cached[next(iter(cached))]
+        return manifest
 
     async def wake_on_use(self, sandbox: SandboxRecord, source: ActivitySource) -> SandboxRecord:
         """Returns the sandbox, running or starting. Raises Conflict if it is neither, and cannot be woken."""
@@ -135,9 +143,11 @@ class GuestService(Service):
             await change()
             return
         key, attempt = replace(key, route=f"{key.route} {sandbox_id}"), token_hex(16)
-        async with self._database.transaction() as connection:
-            earlier = await idempotency.claim(connection, key, attempt)
-            await idempotency.update_outcome(connection, attempt, attempt)
+        earlier = None
+        if not await self._database.run(idempotency.claim_unused, key, attempt):
+            async with self._database.transaction() as connection:
+                earlier = await idempotency.claim(connection, key, attempt)
+                await idempotency.update_outcome(connection, attempt, attempt)
         if earlier not in (None, _DONE):
             raise Conflict("the first request with this Idempotency-Key has not finished")
         is_done = False
@@ -148,7 +158,7 @@ class GuestService(Service):
         finally:
             async with self._database.connection() as connection:
                 if is_done:
-                    await idempotency.update_outcome(connection, attempt, _DONE)
+                    await idempotency.update_outcome_lazily(connection, attempt, _DONE)
                 else:
                     await idempotency.delete(connection, attempt)
 

@@ -3,26 +3,30 @@
 import posixpath
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple, NoReturn
 
-from space.control.db import sessions, templates
-from space.control.db.database import Connection, keyring_of
+from space.control.db import idempotency, sessions
+from space.control.keyring import Keyring
 from space.control.notifications import Notifications
-from space.control.records.callers import Caller, IdempotencyKey, Principal
+from space.control.records.callers import Caller, IdempotencyKey, PageRequest, Principal
+from space.control.records.encryption import COMMAND
 from space.control.records.sandboxes import SandboxRecord
 from space.control.records.sessions import (
     AttachmentToken,
     CommandRequest,
+    NewCommandSession,
     PortArguments,
     SessionRecord,
+    SessionState,
     WatchArguments,
 )
 from space.control.records.tenancy import KEY_REVOKED
 from space.control.services.base import Service, query
 from space.control.services.guests import GuestService
 from space.control.services.sandboxes import SandboxService
+from space.control.session_backlog import SessionBacklog
 from space.model.errors import NotFound, ServiceUnavailable, SpaceError, Unauthorized
 from space.model.idle import ActivitySource
 from space.model.ids import IdKind
@@ -47,12 +51,8 @@ class SessionService(Service):
     _notifications: Notifications
     _sandboxes: SandboxService
     _guests: GuestService
+    _backlog: SessionBacklog
 
-    authenticate = query(sessions.authenticate)
-    get = query(sessions.get)
-    list_page = query(sessions.list_page)
-    mark_open = query(sessions.mark_open)
-    mark_closed = query(sessions.mark_closed)
     _require_unrevoked = query(sessions.require_unrevoked)
 
     async def create(
@@ -62,19 +62,75 @@ class SessionService(Service):
         kind: IdKind,
         request: CommandRequest | WatchArguments | PortArguments,
         key: IdempotencyKey | None,
-        *,
-        with_token: bool = True,
     ) -> NewSession:
-        source = ActivitySource.COMMAND if isinstance(request, CommandRequest) else ActivitySource.ACCESS
-        sandbox = await self._guests.wake_on_use(await self._sandboxes.get(caller, sandbox_id), source)
-        async with self._database.transaction() as connection:
-            if isinstance(request, CommandRequest):
-                command = await _resolve_command(connection, sandbox, request)
-                session = await sessions.insert(connection, sandbox, kind, key, command=command)
-            else:
-                session = await sessions.insert(connection, sandbox, kind, key, arguments=request)
-            token = await sessions.insert_token(connection, session, caller) if with_token else None
-        return NewSession(sandbox, session, token)
+        """Creates a session for a later attach. The response promises that, so the commit is durable."""
+        sandbox = await self._sandboxes.get(caller, sandbox_id)
+        if isinstance(request, CommandRequest):
+            sandbox = await self._guests.wake_on_use(sandbox, ActivitySource.COMMAND)
+            command = await self._resolve(self._database.keyring(), sandbox, request)
+            return await self._insert(caller, sandbox, kind, command, key)
+        sandbox = await self._guests.wake_on_use(sandbox, ActivitySource.ACCESS)
+        return await self._insert(caller, sandbox, kind, request, key)
+
+    async def create_attached(
+        self,
+        caller: Caller,
+        sandbox: SandboxRecord,
+        request: CommandRequest,
+        key: IdempotencyKey | None,
+        *,
+        with_token: bool,
+    ) -> NewSession:
+        """Creates the session of a command that this request also starts, without waiting for the disk.
+
+        If a crash of the database loses the key, the guest still knows a repeat by the command's `once`.
+        """
+        sandbox = await self._guests.wake_on_use(sandbox, ActivitySource.COMMAND)
+        keyring = self._database.keyring()
+        command = await self._resolve(keyring, sandbox, request, key.digest if key else "")
+        new = NewCommandSession(
+            id=IdKind.SESSION.new(),
+            sandbox_id=sandbox.id,
+            command=COMMAND.encrypt(keyring, sandbox.organization_id, vars(command)),
+            key=key,
+            signature=idempotency.sign(keyring, key) if key else None,
+            token=sessions.new_token() if with_token else None,
+            principal=caller.principal,
+        )
+        await self._backlog.wait_room()
+        if session := await self._database.run(sessions.insert_lazily, new):
+            self._backlog.record_new(new)
+            return NewSession(sandbox, replace(session, command=command), new.token)
+        return await self._insert(caller, sandbox, IdKind.SESSION, command, key, with_token=with_token)
+
+    async def authenticate(
+        self, token: str, session_id: str
+    ) -> tuple[SessionRecord, SandboxRecord, Principal]:
+        if self._backlog.is_new(session_id):  # A crash of the database may have lost its token.
+            await self.flush()
+        return await self._database.run(sessions.authenticate, token, session_id)
+
+    async def get(self, sandbox: SandboxRecord, session_id: str) -> SessionRecord:
+        await self.flush()
+        return await self._database.run(sessions.get, sandbox, session_id)
+
+    async def list_page(self, sandbox_id: str, kind: IdKind | None, page: PageRequest) -> list[SessionRecord]:
+        await self.flush()
+        return await self._database.run(sessions.list_page, sandbox_id, kind, page)
+
+    async def mark_open(self, session_id: str) -> None:
+        """Writes at once, since a session that stayed pending after a crash could start its command again."""
+        await self._backlog.wait_room()
+        self._backlog.record_state(session_id, SessionState.OPEN)
+        await self._database.run(sessions.mark_open_lazily, session_id)
+
+    async def mark_closed(self, session_id: str) -> None:
+        """Writes behind. A session that stays open after a crash only lasts as long as its sandbox."""
+        await self._backlog.wait_room()
+        self._backlog.record_state(session_id, SessionState.CLOSED)
+
+    async def flush(self) -> None:
+        await self._backlog.flush()
 
     async def issue_token(
         self, caller: Caller, sandbox_id: str, process_id: str
@@ -94,9 +150,8 @@ class SessionService(Service):
             return session, await sessions.insert_token(connection, session, caller)
 
     async def revoke(self, sandbox: SandboxRecord, session_id: str) -> SessionRecord:
-        async with self._database.connection() as connection:
-            session = await sessions.get(connection, sandbox, session_id)
-            await sessions.revoke(connection, session.id)
+        session = await self.get(sandbox, session_id)
+        await self._database.run(sessions.revoke, session.id)
         self._notifications.publish(session.id)
         if session.kind is IdKind.TERMINAL and sandbox.state == State.RUNNING:
             with suppress(SpaceError):  # It may never have started.
@@ -106,6 +161,41 @@ class SessionService(Service):
     async def wait_revoked(self, session_id: str, principal: Principal | None) -> NoReturn:
         check = partial(self._require_unrevoked, session_id, principal)
         await wait_revoked(self._notifications, session_id, check)
+
+    async def _insert(
+        self,
+        caller: Caller,
+        sandbox: SandboxRecord,
+        kind: IdKind,
+        request: CommandSpec | WatchArguments | PortArguments,
+        key: IdempotencyKey | None,
+        *,
+        with_token: bool = True,
+    ) -> NewSession:
+        async with self._database.transaction() as connection:
+            if isinstance(request, CommandSpec):
+                session = await sessions.insert(connection, sandbox, kind, key, command=request)
+            else:
+                session = await sessions.insert(connection, sandbox, kind, key, arguments=request)
+            token = await sessions.insert_token(connection, session, caller) if with_token else None
+        return NewSession(sandbox, session, token)
+
+    async def _resolve(
+        self, keyring: Keyring, sandbox: SandboxRecord, request: CommandRequest, once: str = ""
+    ) -> CommandSpec:
+        """Applies the template's and the sandbox's defaults."""
+        template = await self._guests.manifest(sandbox)
+        return CommandSpec(
+            argv=request.argv,
+            env=template.env | sandbox.variables(keyring) | request.env,
+            cwd=posixpath.join(template.cwd or "", request.cwd) if request.cwd else template.cwd,
+            user=request.user or template.user,
+            timeout_s=request.timeout_s,
+            stdin=request.stdin,
+            terminal=request.terminal,
+            is_in_workdir=not (request.cwd or request.user),
+            once=once,
+        )
 
 
 async def wait_revoked(
@@ -120,20 +210,3 @@ async def wait_revoked(
                     await check()
             except Unauthorized as error:
                 raise Revoked(error.message) from None
-
-
-async def _resolve_command(
-    connection: Connection, sandbox: SandboxRecord, request: CommandRequest
-) -> CommandSpec:
-    """Applies the template's and the sandbox's defaults."""
-    template = await templates.get_manifest(connection, sandbox.template_digest)
-    return CommandSpec(
-        argv=request.argv,
-        env=template.env | sandbox.variables(keyring_of(connection)) | request.env,
-        cwd=posixpath.join(template.cwd or "", request.cwd) if request.cwd else template.cwd,
-        user=request.user or template.user,
-        timeout_s=request.timeout_s,
-        stdin=request.stdin,
-        terminal=request.terminal,
-        is_in_workdir=not (request.cwd or request.user),
-    )

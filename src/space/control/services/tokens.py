@@ -13,10 +13,11 @@ from uuid import UUID
 from space.control.db import api_keys, url_signers
 from space.control.keyring import Keyring
 from space.control.records.callers import Caller
+from space.control.records.sandboxes import SandboxRecord
 from space.control.services.base import Service, query
 from space.model.credentials import Credential
 from space.model.errors import RateLimited, Unauthorized
-from space.model.ids import uuid_of
+from space.model.ids import IdKind, uuid_of
 
 _MAX_SEARCHES = 64
 
@@ -25,6 +26,10 @@ _MAX_SEARCHES = 64
 class TokenClaims:
     subject: UUID
     key_id: UUID
+
+    @property
+    def sandbox_id(self) -> str:
+        return f"{IdKind.SANDBOX}_{self.subject}"
 
     def tokens(self, keyring: Keyring, kind: Credential) -> list[str]:
         """Returns one valid token for each key in the keyring, the current key's first."""
@@ -53,20 +58,25 @@ class TokenService(Service):
 
     async def verify(self, kind: Credential, token: str | None) -> TokenClaims | None:
         """Returns None unless it is a token of this kind. Raises Unauthorized if its API key is invalid."""
+        if claims := self.read_claims(kind, token):
+            _require_access(await self._database.run(api_keys.has_access, claims.key_id, claims.subject))
+        return claims
+
+    def read_claims(self, kind: Credential, token: str | None) -> TokenClaims | None:
+        """Checks only the signature. Returns None unless it is a token of this kind."""
         if not token or not (parts := re.fullmatch(f"{kind}_{'([0-9a-f]{32})' * 3}", token)):
             return None
         claims = TokenClaims(UUID(parts[1]), UUID(parts[2]))
-        if not any(
-            hmac.compare_digest(token, each) for each in claims.tokens(self._database.keyring(), kind)
-        ):
-            return None
-        has_access = await self._database.run(api_keys.has_access, claims.key_id, claims.subject)
-        # A derived token cannot be deleted, so each use checks that its key still has access.
-        if not has_access:
-            raise Unauthorized(
-                "the API key that got this token has been revoked, has expired, or has no access"
-            )
-        return claims
+        valid = claims.tokens(self._database.keyring(), kind)
+        return claims if any(hmac.compare_digest(token, each) for each in valid) else None
+
+    async def find_sandbox(self, claims: TokenClaims) -> SandboxRecord | None:
+        """Returns the sandbox that the claims name. Raises Unauthorized if their API key is invalid."""
+        has_access, sandbox = await self._database.run(
+            api_keys.get_sandbox_access, claims.key_id, claims.sandbox_id
+        )
+        _require_access(has_access)
+        return sandbox
 
     async def verify_ports_key(self, sandbox_id: str, key: str) -> TokenClaims | None:
         """Returns None unless a valid API key got this key for the sandbox."""
@@ -103,3 +113,9 @@ class TokenService(Service):
         async with self._database.connection() as connection:
             pairs = await url_signers.list_valid(connection, sandbox_id)
         return (TokenClaims(uuid_of(each), key_id) for each, key_id in pairs)
+
+
+def _require_access(has_access: bool) -> None:
+    """A derived token cannot be deleted, so each use checks that its key still has access."""
+    if not has_access:
+        raise Unauthorized("the API key that got this token has been revoked, has expired, or has no access")

@@ -20,6 +20,8 @@ from space.guest.waiting import wait_readable
 MAX_RUNNING = 512
 MAX_EXITED = 512
 EXITED_KEPT_S = 15 * 60
+# Well under the 24 hours after which an idempotency key may stand for a new request.
+_ONCE_KEPT_S = 12 * 3600
 _MAX_LISTED_CHARS = 4096
 # Lets a filter such as `> >(tee log)` finish, without waiting for a background server.
 _LATE_OUTPUT_S = 0.1
@@ -35,6 +37,10 @@ class GuestProcess:
         self.ended_at = 0.0
         self.uid = 0
         self.is_service = is_service
+        self.once = ""
+        self.requested_at = time.time()
+        self.aliases: set[str] = set()
+        """The ids under which its request was repeated."""
         self._group = group
         self._started: asyncio.Future[SpawnedCommand] = asyncio.get_running_loop().create_future()
         self._listing: Message = {}
@@ -201,20 +207,30 @@ class Processes:
         self._background = background
         self._spawner = spawner
         self._by_id: dict[str, GuestProcess] = {}
+        self._by_once: dict[str, GuestProcess] = {}
         self._exited: deque[GuestProcess] = deque()
 
     def start(self, process_id: str, command: SpawnRequest) -> GuestProcess:
         """Starts the command once, however often it is requested."""
         if process_id not in self._by_id:
+            first = self._by_once.get(command.once)
+            if first and time.time() < first.requested_at + _ONCE_KEPT_S:
+                first.aliases.add(process_id)
+                return first
             if len(self._by_id) - len(self._exited) >= MAX_RUNNING:
                 raise CallError("rate_limited", f"the sandbox already runs {MAX_RUNNING} commands")
             log, group = OutputLog(self._outputs), self._kernel.new_group()
             process = self._by_id[process_id] = GuestProcess(process_id, log, group, command.is_service)
+            if command.once:
+                process.once, self._by_once[command.once] = command.once, process
             self._tasks.create_task(self._run(process, command))
         return self._by_id[process_id]
 
     def find(self, process_id: str) -> GuestProcess:
         if process_id not in self._by_id:
+            for process in self._by_once.values():
+                if process_id in process.aliases:
+                    return process
             why = "it has not been attached to yet, it ended long ago, or the sandbox's agent was killed"
             raise CallError("not_found", f"no such process: {why}")
         return self._by_id[process_id]
@@ -247,6 +263,8 @@ class Processes:
 
     def _evict(self, process: GuestProcess) -> None:
         self._exited.remove(process)
+        if self._by_once.get(process.once) is process:
+            del self._by_once[process.once]
         self._by_id.pop(process.id).discard()
 
 

@@ -192,7 +192,12 @@ class AgentClient:
         """
         to_start = dataclasses.asdict(command) if command else None
         async with self._open(
-            Op.ATTACH, process_id=process_id, command=to_start, after_id=after_id, reports_end=reports_end
+            Op.ATTACH,
+            version=2 if command and command.once else 1,
+            process_id=process_id,
+            command=to_start,
+            after_id=after_id,
+            reports_end=reports_end,
         ) as call:
             yield Attachment(call, (await call.expect(Started)).pid)
 

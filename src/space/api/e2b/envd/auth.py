@@ -24,7 +24,7 @@ from space.control.services.container import Services
 from space.control.services.guests import GuestService
 from space.control.services.sandboxes import SandboxService
 from space.control.services.sessions import SessionService
-from space.control.services.tokens import TokenService
+from space.control.services.tokens import TokenClaims, TokenService
 from space.model import limits
 from space.model.credentials import Credential
 from space.model.errors import NotFound, Unauthorized
@@ -114,8 +114,11 @@ def variables_of(guests: GuestService, sandbox: SandboxRecord) -> dict[str, str]
 
 
 async def get_reachable(sandboxes: SandboxService, sandbox_id: str | None) -> SandboxRecord:
-    """Returns the sandbox. One that would need a reboot counts as missing, since traffic does not wake it."""
-    sandbox = await sandboxes.find(sandbox_id or "")
+    return _require_reachable(await sandboxes.find(sandbox_id or ""))
+
+
+def _require_reachable(sandbox: SandboxRecord | None) -> SandboxRecord:
+    """A sandbox that would need a reboot counts as missing, since traffic does not wake it."""
     if not sandbox or (sandbox.state == State.SUSPENDED and not has_memory(sandbox)):
         raise not_running("")
     return sandbox
@@ -129,7 +132,10 @@ class _AuthenticatedRoute(APIRoute):
 
         async def authenticated_handler(request: Request) -> Response:
             services: Services = request.app.state.services
-            sandbox = await get_reachable(services.sandboxes, await _authenticate(services.tokens, request))
+            claims = await _read_claims(services.tokens, request)
+            found = await services.tokens.find_sandbox(claims)
+            revocation.bind_to_key(request, claims.key_id)
+            sandbox = _require_reachable(found)
             try:
                 sandbox = await services.guests.wait_running(sandbox)
             except NotFound:
@@ -149,21 +155,20 @@ def envd_router(prefix: str = "") -> APIRouter:
 Envd = Annotated[EnvdRequest, provide(lambda request: request.state.envd)]
 
 
-async def _authenticate(tokens: TokenService, request: Request) -> str:
-    """Returns the sandbox's id. If the request names none, the token or the signature identifies it."""
+async def _read_claims(tokens: TokenService, request: Request) -> TokenClaims:
+    """If the request names no sandbox, the token or the signature identifies it."""
     address = request.app.state.addresses.of(request.scope)
     named = (find_id(IdKind.SANDBOX, address.sandbox) or "") if address else None
     token = request.headers.get("x-access-token")
     if not token and request.scope["path"] == "/files" and "signature" in request.query_params:
         return await _verify_signature(tokens, request, named)
-    claims = await tokens.verify(Credential.ACCESS_TOKEN, token)
-    if not claims or named not in (None, sandbox_id := f"{IdKind.SANDBOX}_{claims.subject}"):
+    claims = tokens.read_claims(Credential.ACCESS_TOKEN, token)
+    if not claims or named not in (None, claims.sandbox_id):
         raise Unauthorized("send this sandbox's access token as `X-Access-Token`")
-    revocation.bind_to_key(request, claims.key_id)
-    return sandbox_id
+    return claims
 
 
-async def _verify_signature(tokens: TokenService, request: Request, named: str | None) -> str:
+async def _verify_signature(tokens: TokenService, request: Request, named: str | None) -> TokenClaims:
     query = request.query_params
     signature, expiry = query["signature"].replace(" ", "+"), query.get("signature_expiration")
     if not re.fullmatch("v1_[A-Za-z0-9+/]{43}", signature) or not re.fullmatch(
@@ -185,5 +190,4 @@ async def _verify_signature(tokens: TokenService, request: Request, named: str |
 
     if not (claims := await tokens.find_signer(named, has_signed)):
         raise Unauthorized("invalid signature")
-    revocation.bind_to_key(request, claims.key_id)
-    return f"{IdKind.SANDBOX}_{claims.subject}"
+    return claims

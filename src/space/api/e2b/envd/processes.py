@@ -244,7 +244,7 @@ def _attach_target(envd: EnvdRequest, process_id: str, command: CommandSpec | No
     session = SessionRecord(
         IdKind.SESSION.new(), envd.sandbox.id, SessionState.OPEN, command, now, now, None, process_id
     )
-    return AttachTarget(envd.guests, envd.sessions, envd.sandbox, session, has_input=True)
+    return AttachTarget(envd.guests, envd.sessions, envd.sandbox, session, has_input=True, is_stored=False)
 
 
 async def _events(target: AttachTarget, after_id: int, is_pty: bool) -> AsyncGenerator[Json]:

@@ -1,0 +1,228 @@
+"""What a command or a file call asks of the database, and what holds when those records are late or lost."""
+
+import asyncio
+import json
+import secrets
+from contextlib import asynccontextmanager
+
+import pytest
+import uvicorn
+from starlette.applications import Starlette
+
+from space.api import dependencies
+from space.api.http_protocol import ApiServer
+from space.control.services import guests
+from space.model import limits
+from space.rpc.agent.calls import AgentTooOld
+from space.rpc.agent.client import AgentClient
+from tests.harness.e2b_box import Box
+from tests.harness.http import attach, events, output_of, refusal
+from tests.harness.replica import ASYNCHRONOUS, DURABLE, READ, replica_of
+
+
+@pytest.fixture(scope="module")
+def box(shared_server):
+    made = Box(shared_server, timeout=3600)
+    yield made
+    made.native.delete()
+
+
+@pytest.fixture
+def replica(shared_server, box, monkeypatch):
+    monkeypatch.setattr(dependencies, "_PREFETCHED_FOR_S", 3600)
+    with replica_of(shared_server) as started:
+        started.request("POST", f"{at(box)}/files:stat", json={"path": "/"})  # It now has the manifest.
+        yield started
+
+
+def at(box):
+    return f"/v1/sandboxes/{box.native_id}"
+
+
+def new_key():
+    return {"Idempotency-Key": secrets.token_hex(8)}
+
+
+class Counted:
+    """A command with an idempotency key, which prints how often it has run."""
+
+    def __init__(self, box):
+        self.path, self.key, self._file = f"{at(box)}/commands", new_key(), f"/tmp/{secrets.token_hex(8)}"
+        self.body = {"command": ["sh", "-c", f"echo >>{self._file}; wc -l <{self._file}"], "stream": True}
+
+    def send(self, client, **changes):
+        return client.request("POST", self.path, json=self.body | changes, headers=self.key)
+
+    def run(self, client):
+        """Returns the session and the count."""
+        first, *rest = events(self.send(client))
+        return first["command"], int(output_of(rest))
+
+
+def stored_state(server, command):
+    [[state]] = server.sql("SELECT state FROM sessions WHERE id = $1", command["session_id"])
+    return state
+
+
+def lose(server, command):
+    """Does what a crash of the database does to an asynchronous commit."""
+    server.sql("DELETE FROM sessions WHERE id = $1", command["session_id"])
+    server.sql("DELETE FROM idempotency_keys WHERE resource_id = $1", command["session_id"])
+
+
+def replayed(server, command):
+    with attach(server, command) as response:
+        assert response.status_code == 200
+        return output_of(events(response))
+
+
+@pytest.mark.parametrize("stream", [True, False])
+@pytest.mark.parametrize("has_key", [True, False])
+def test_a_command_waits_for_no_durable_commit(replica, box, stream, has_key):
+    body, headers = {"command": ["true"], "stream": stream}, new_key() if has_key else {}
+    found = replica.statements_of("POST", f"{at(box)}/commands", json=body, headers=headers)
+    assert found == [READ, ASYNCHRONOUS, ASYNCHRONOUS]
+
+
+def test_a_file_call_or_one_of_e2bs_is_one_read(replica, box):
+    files, query = f"{at(box)}/files", {"path": "/tmp/one-read"}
+    start = json.dumps({"process": {"cmd": "true"}}).encode()
+    as_stream = box.headers | {"Content-Type": "application/connect+json"}
+    for method, path, options in (
+        ("PUT", files, {"params": query, "content": b"x"}),
+        ("GET", files, {"params": query}),
+        ("POST", f"{files}:stat", {"json": query}),
+        ("POST", f"{files}:remove", {"json": query}),
+        ("POST", "/files", {"params": query, "content": b"x", "headers": box.headers}),
+        ("GET", "/files", {"params": query, "headers": box.headers}),
+        ("POST", "/filesystem.Filesystem/Stat", {"json": query, "headers": box.headers}),
+        ("POST", "/process.Process/Start", {"content": len(start).to_bytes(5) + start, "headers": as_stream}),
+    ):
+        assert replica.statements_of(method, path, **options) == [READ], (method, path)
+
+
+def test_a_file_change_with_a_key_commits_only_its_claim_durably(replica, box):
+    body = {"path": "/tmp/claimed", "parents": True}
+    found = replica.statements_of("POST", f"{at(box)}/files:mkdir", json=body, headers=new_key())
+    assert found == [READ, DURABLE, ASYNCHRONOUS]
+
+
+def test_a_session_for_a_later_attach_is_durable_before_its_response(replica, box):
+    assert replica.statements_of("POST", f"{at(box)}/commands", json={"command": ["true"]})[-1] == DURABLE
+
+
+def test_a_sandbox_is_read_again_after_a_slow_body(replica, box, monkeypatch):
+    monkeypatch.setattr(dependencies, "_PREFETCHED_FOR_S", 0)
+    assert replica.statements_of("POST", f"{at(box)}/files:stat", json={"path": "/"}) == [READ, READ]
+
+
+def test_the_cache_of_manifests_is_bounded(replica, box, monkeypatch):
+    monkeypatch.setattr(guests, "_CACHED_MANIFESTS", 0)
+    found = [replica.statements_of("POST", f"{at(box)}/files:stat", json={"path": "/"}) for _ in range(2)]
+    assert found == [[READ], [READ, READ]]
+
+
+def test_another_server_knows_a_command_at_once_even_if_its_own_has_crashed(shared_server, replica, box):
+    counted, http = Counted(box), shared_server.http
+    command, _ = counted.run(replica)
+    assert replayed(shared_server, command) == b"1\n"
+    repeat, count = counted.run(http)
+    assert (repeat["session_id"], count) == (command["session_id"], 1)
+    assert refusal(counted.send(http, command=["true"]))[:2] == (409, "idempotency_conflict")
+    listed = http.get(f"{at(box)}/sessions", params={"limit": 1000}).json()["data"]
+    assert command["session_id"] in [each["id"] for each in listed]
+    assert http.delete(f"{at(box)}/sessions/{command['session_id']}").json()["state"] == "revoked"
+    replica.run(replica.services.flush())
+    assert stored_state(shared_server, command) == "revoked"
+
+
+def test_a_commands_end_is_written_behind_and_before_any_read(shared_server, replica, box):
+    command, _ = Counted(box).run(replica)
+    assert stored_state(shared_server, command) == "open"
+    session = replica.request("GET", f"{at(box)}/sessions/{command['session_id']}").json()
+    assert (session["state"], session["expires_at"] is None) == ("closed", False)
+    command, _ = Counted(box).run(replica)
+    assert replica.statements_of("GET", f"{at(box)}/sessions") == [READ, READ, DURABLE, READ]
+    assert stored_state(shared_server, command) == "closed"
+
+
+def test_what_a_crash_of_the_database_loses_is_written_again(shared_server, replica, box):
+    counted = Counted(box)
+    command, _ = counted.run(replica)
+    lose(shared_server, command)
+    replica.run(replica.services.flush())
+    assert stored_state(shared_server, command) == "closed"
+    assert replayed(shared_server, command) == b"1\n"
+    assert counted.run(shared_server.http)[0]["session_id"] == command["session_id"]
+
+
+def test_the_guest_knows_a_repeat_whose_key_the_database_has_lost(shared_server, replica, box):
+    counted = Counted(box)
+    command, _ = counted.run(replica)
+    lose(shared_server, command)
+    repeat, count = counted.run(shared_server.http)
+    assert (repeat["session_id"] != command["session_id"], count) == (True, 1)
+    assert replayed(shared_server, repeat) == b"1\n"
+    replica.run(replica.services.flush())
+    assert replayed(shared_server, command) == b"1\n"
+    counted.key = new_key()
+    assert counted.run(replica)[1] == 2
+
+
+def test_for_an_old_agent_the_key_is_durable_before_the_command_starts(replica, box, monkeypatch):
+    attach_to_current = AgentClient.attach
+
+    @asynccontextmanager
+    async def attach_to_old(agent, process_id, command, *others, **options):
+        if command.once:
+            raise AgentTooOld("it is too old")
+        async with attach_to_current(agent, process_id, command, *others, **options) as attachment:
+            yield attachment
+
+    monkeypatch.setattr(AgentClient, "attach", attach_to_old)
+    body = {"command": ["true"], "stream": False}
+    found = replica.statements_of("POST", f"{at(box)}/commands", json=body, headers=new_key())
+    assert found == [READ, ASYNCHRONOUS, DURABLE, ASYNCHRONOUS]
+
+
+def test_with_a_full_backlog_a_command_waits_for_the_disk(shared_server, replica, box, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_UNWRITTEN_SESSIONS", 2)
+    first, _ = Counted(box).run(replica)
+    assert stored_state(shared_server, first) == "open"
+    Counted(box).run(replica)
+    assert stored_state(shared_server, first) == "closed"
+
+
+def test_a_change_through_another_server_holds_for_the_very_next_call(server, replica):
+    sandbox = server.client.create()
+    key = server.http.post("/v1/api-keys", json={"name": secrets.token_hex(4), "role": "member"}).json()
+
+    def listing(secret):
+        body, headers = {"path": "/tmp", "passive": True}, {"Authorization": f"Bearer {secret}"}
+        return replica.request("POST", f"/v1/sandboxes/{sandbox.id}/files:list", json=body, headers=headers)
+
+    assert listing(key["key"]).status_code == 200
+    server.http.delete(f"/v1/api-keys/{key['id']}").raise_for_status()
+    assert listing(key["key"]).status_code == 401
+    for change, status in ((sandbox.pause, 409), (sandbox.wake, 200), (sandbox.delete, 404)):
+        change()
+        assert listing(server.api_key).status_code == status
+
+
+def test_a_server_flushes_once_it_has_stopped_serving():
+    steps = []
+
+    async def serve():
+        async def before():
+            steps.append(("before", server.servers[0].is_serving()))
+
+        async def after():
+            steps.append(("after", server.servers[0].is_serving()))
+
+        # With this limit it stops at its first tick.
+        config = uvicorn.Config(Starlette(), port=0, lifespan="off", log_config=None, limit_max_requests=0)
+        server = ApiServer(config, before, after)
+        await server.serve()
+
+    asyncio.run(serve())
+    assert steps == [("before", True), ("after", False)]
