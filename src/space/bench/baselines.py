@@ -10,7 +10,7 @@ from space.images.catalog import read_catalog
 from space.images.templates import TemplateStore
 from space.model.errors import HostError
 from space.model.ids import IdKind
-from space.rpc.agent.client import CommandSpec
+from space.rpc.agent.client import AgentClient, CommandSpec
 from space.rpc.agent.replies import OutputEvent, ProcessExit
 from space.rpc.worker.messages import MachineSpec
 from space.settings import Settings
@@ -65,12 +65,10 @@ class BareRuntime:
         await self._machines.destroy(machine)
 
 
-async def run_in(machine: Machine, argv: list[str]) -> int:
-    """Runs a command in the machine, and returns how many bytes it wrote."""
+async def run_in(agent: AgentClient, argv: list[str]) -> int:
+    """Runs a command in a bare machine, and returns how many bytes it wrote."""
     size = 0
-    async with machine.agent.attach(
-        IdKind.SESSION.new(), CommandSpec(argv, {}, None, "root", None)
-    ) as attachment:
+    async with agent.attach(IdKind.SESSION.new(), CommandSpec(argv, {}, None, "root", None)) as attachment:
         while not isinstance(event := await attachment.next(), ProcessExit):
             if isinstance(event, OutputEvent):
                 size += len(event.data)

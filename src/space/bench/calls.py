@@ -73,12 +73,12 @@ def _beside_runc(testbed: Testbed, rounds: int) -> list[Row]:
 
 async def _round_trip(testbed: Testbed, rounds: int) -> Row:
     row = Row("command_round_trip", "Command round trip", baseline_name="the agent alone", max_ratio=1.2)
-    async with testbed.sandbox_and_bare_machine() as (sandbox, machine):
+    async with testbed.sandbox_and_bare_agent() as (sandbox, agent):
         for _ in range(rounds):
             with timed(row.space, SHORT_SETTLE_S):
                 sandbox.run(["true"]).check()
             with timed(row.baseline, SHORT_SETTLE_S):
-                await run_in(machine, ["true"])
+                await run_in(agent, ["true"])
     return row
 
 
@@ -86,12 +86,12 @@ async def measure_output(testbed: Testbed, plan: Plan) -> list[Row]:
     row = Row(
         "output_to_the_agents", "Output through the SDK", baseline_name="the agent alone", min_ratio=0.8
     )
-    async with testbed.sandbox_and_bare_machine() as (sandbox, machine):
+    async with testbed.sandbox_and_bare_agent() as (sandbox, agent):
         for _ in range(2 * plan.slow_samples):
             with timed(row.space):
                 ours = sum(len(output.data) for output in sandbox.stream(_OUTPUT))
             with timed(row.baseline):
-                direct = await run_in(machine, _OUTPUT)
+                direct = await run_in(agent, _OUTPUT)
             if not ours == direct == _OUTPUT_MIB * MIB:
                 raise HostError(f"{ours} and {direct} bytes came, not {_OUTPUT_MIB * MIB}")
     return [row.as_rate(_OUTPUT_MIB)]

@@ -99,7 +99,7 @@ class _Density:
         async def bare_cycle() -> None:
             async with self._bare.prepared() as (machine, start):
                 await start()
-                await run_in(machine, ["true"])
+                await run_in(machine.agent, ["true"])
 
         for _ in range(_ROUNDS):
             row.space.samples.append(await _rate(lambda: _in_a_thread(cycle), cycles, _LOOPS))

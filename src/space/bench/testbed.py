@@ -12,10 +12,11 @@ from space.bench.timing import SETTLE_S
 from space.client import Client, Sandbox
 from space.installation import Installation
 from space.model.errors import HostError
+from space.rpc.agent.client import AgentClient
+from space.rpc.agent.pool import ConnectionPool
 from space.rpc.worker.calls import Describe, SetPools
 from space.rpc.worker.client import WorkerClient
 from space.rpc.worker.messages import MachineSpec, PoolState
-from space.worker.machines.machine import Machine
 
 
 @dataclass(frozen=True)
@@ -43,14 +44,17 @@ class Testbed:
                 return
 
     @asynccontextmanager
-    async def sandbox_and_bare_machine(self) -> AsyncIterator[tuple[Sandbox, Machine]]:
+    async def sandbox_and_bare_agent(self) -> AsyncIterator[tuple[Sandbox, AgentClient]]:
         """Each has run its first command, so both have their connection to the agent."""
         with self.client.create() as sandbox:
             async with self.bare.prepared() as (machine, start):
                 await start()
+                # It keeps its connection, as the API server's client does and the machine's own does not.
+                agent = AgentClient(machine.connect, pool=(pool := ConnectionPool()))
                 sandbox.run(["true"]).check()
-                await run_in(machine, ["true"])
-                yield sandbox, machine
+                await run_in(agent, ["true"])
+                yield sandbox, agent
+                pool.close(agent)
 
     @contextmanager
     def podman(self) -> Iterator[Podman]:
