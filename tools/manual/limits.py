@@ -25,6 +25,7 @@ _IN_A_GUEST = [
     ("All output on disk, and never over half of the free disk", f"{spool.MAX_SANDBOX_BYTES // _GIB} GiB"),
     ("Background logs that are kept after their writers have ended", f"{background.MAX_ENDED:,}"),
     ("Concurrent file calls and watches", f"{helpers.MAX_FILE_CALLS:,}"),
+    ("Idle processes that are kept for later file calls", f"{helpers.MAX_IDLE_HELPERS:,}"),
     ("Entries in a directory listing", f"{protocol.MAX_LISTED_FILES:,}"),
     ("Directories in one watch", f"{watch.MAX_DIRECTORIES:,}"),
 ]

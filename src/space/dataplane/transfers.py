@@ -1,7 +1,7 @@
 """Files and archives as HTTP replies. They go at the client's pace, so they cost the server no memory."""
 
 import re
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterable, AsyncIterator, Mapping
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, asynccontextmanager, suppress
 
 from starlette.requests import ClientDisconnect
@@ -9,6 +9,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from space.dataplane.disconnect import abort_response, while_connected
+from space.guest.protocol import MAX_INLINE_BYTES
 from space.model.errors import InvalidRequest, SpaceError
 from space.rpc.agent.files import FilesClient
 
@@ -98,6 +99,21 @@ async def file(
 async def archive(files: FilesClient, path: str) -> AsyncIterator[Opened]:
     async with files.pack(path) as parts:
         yield 200, {"content-type": "application/x-tar"}, parts
+
+
+async def whole_if_small(
+    parts: AsyncIterable[bytes], headers: Mapping[str, str]
+) -> bytes | AsyncIterable[bytes]:
+    """Reads an upload now if its request is small enough to take one round trip to the guest."""
+    length = re.fullmatch("[0-9]{1,9}", headers.get("content-length", ""))
+    # Either encoding could make the data larger than that length.
+    if (
+        not length
+        or int(length[0]) > MAX_INLINE_BYTES
+        or {"content-encoding", "transfer-encoding"} & {*headers}
+    ):
+        return parts
+    return b"".join([part async for part in parts])
 
 
 def _span(header: str | None) -> tuple[int, int | None] | None:

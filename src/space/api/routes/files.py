@@ -23,7 +23,6 @@ from space.model import limits
 from space.model.errors import InvalidRequest
 from space.model.tenancy import Role
 from space.rpc.agent.files import FilesClient
-from space.tasks import as_stream
 
 router = management_router("files", reads=Role.MEMBER, is_audited=False, reads_sandbox=True)
 
@@ -96,7 +95,7 @@ async def write_file(sandbox: Files, body: bodies.Write, idempotency: Idempotenc
     data = body.data(limits.MAX_INLINE_FILE_BYTES)
 
     async def write(files: FilesClient) -> None:
-        await files.write(body.path, as_stream(data), append=body.append, parents=body.parents)
+        await files.write(body.path, data, append=body.append, parents=body.parents)
 
     await sandbox.change(idempotency, body, write)
     return bodies.Written(bytes_written=len(data))
@@ -113,7 +112,7 @@ async def write_files(
 
     async def write(files: FilesClient) -> None:
         for entry, data in zip(body.entries, contents, strict=True):
-            await files.write(entry.path, as_stream(data), append=entry.append, parents=body.parents)
+            await files.write(entry.path, data, append=entry.append, parents=body.parents)
 
     await sandbox.change(idempotency, body, write)
     return bodies.BatchWritten(files_written=len(contents))
@@ -167,7 +166,8 @@ async def upload_file(
     path = _exact_path(request, "mode", "parents", "append")
     files, bits = await sandbox.open(user), None if mode is None else int(mode, 8)
     with sandbox.streaming():
-        written = await files.write(path, request.stream(), append=append, parents=parents, mode=bits)
+        content = await transfers.whole_if_small(request.stream(), request.headers)
+        written = await files.write(path, content, append=append, parents=parents, mode=bits)
     return _json_response(entry=Entry.of(written))
 
 

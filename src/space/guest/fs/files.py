@@ -226,6 +226,8 @@ def _read_unsized(fd: int) -> bytes:
 
 
 def _make_parents(path: Path, owner: Owner | None) -> None:
+    if path.parent.is_dir():
+        return
     missing = [parent for parent in reversed(path.parents) if not parent.exists()]
     if owner:
         for directory in missing:

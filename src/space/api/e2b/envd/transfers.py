@@ -54,7 +54,7 @@ async def upload(envd: Envd, request: Request, path: str = "") -> Response:
             raise InvalidRequest("give the file's path")
         entry = await envd.files.write(
             _resolve_path(envd, target),
-            parts,
+            await transfers.whole_if_small(parts, request.headers),
             parents=True,
             attribute_prefix=entries.ATTRIBUTE_PREFIX,
             attributes=metadata,
