@@ -19,7 +19,7 @@ _CREATES_AT_ONCE = 4
 
 async def measure(testbed: Testbed, plan: Plan) -> list[Row]:
     """runc runs before and after the sandboxes exist, since any that poll would slow it."""
-    runc, rounds = Series(), max(plan.samples // 2, 1)
+    runc, rounds = Series(), max(plan.samples // 4, 1)
     rows = {
         call: Row(f"{call.key}_in_{plan.crowd}_at_once", call.title, baseline=runc, baseline_name=RUNC)
         for call in SMALL_CALLS
@@ -27,7 +27,7 @@ async def measure(testbed: Testbed, plan: Plan) -> list[Row]:
     with ThreadPoolExecutor(plan.crowd) as threads:
 
         def measure_runc() -> None:
-            for _ in range(max(rounds // 5, 1)):
+            for _ in range(max(rounds // 2, 1)):
                 runc.samples += _at_once(threads, [testbed.runc.run] * plan.crowd)
 
         measure_runc()
