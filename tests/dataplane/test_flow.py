@@ -6,6 +6,7 @@ from pathlib import Path
 
 from space.model.limits import MAX_HELD_BYTES, MIB
 from tests.harness import host
+from tests.harness.guest import AGENT_PID
 from tests.harness.http import attach, events, new_command
 from tests.harness.waiting import eventually
 
@@ -98,7 +99,7 @@ def test_many_stalled_floods_cost_the_smallest_sandboxs_agent_little(server):
     sandbox = server.client.create(memory_mib=128, disk_mib=1024)
 
     def agent_mib():
-        return int(sandbox.run("grep VmRSS /proc/$PPID/status").check().stdout.split()[1]) / 1024
+        return int(sandbox.run(f"grep VmRSS /proc/{AGENT_PID}/status").check().stdout.split()[1]) / 1024
 
     before = agent_mib()
     stalled = [sandbox.stream(["dd", "if=/dev/zero", "bs=512K"]) for _ in range(24)]

@@ -25,7 +25,7 @@ def test_it_waits_for_a_slow_release_only_if_that_can_end_the_shortage(
 
     monkeypatch.setattr(gvisor, "os", mock.Mock(sysconf=sysconf))
     monkeypatch.setattr(gvisor, "asyncio", mock.Mock(sleep=sleep))
-    monkeypatch.setattr(gvisor, "_members", lambda _: [SURVIVOR])
+    monkeypatch.setattr(gvisor, "members_of", lambda _: [SURVIVOR])
     monkeypatch.setattr(gvisor, "_resident_pages", {SURVIVOR: survivor_pages}.get)
     asyncio.run(gvisor._wait_freed(HOG, hog_mib))
     assert (sleep.await_count == looks_until_freed) if is_freed else (sleep.await_count < 110)

@@ -2,6 +2,9 @@
 
 import json
 
+AGENT_PID = "$(pgrep --oldest --parent 1 --full space.guest)"
+"""Shell text. A command's own parent may be a launcher."""
+
 _TALK = """
 import json, socket, ssl, sys
 address, port, name, requests = json.loads(sys.argv[1])

@@ -44,11 +44,11 @@ def names_by_id(table: str) -> dict[str, str]:
 
 def _find_user(user: str, etc: Path) -> Account:
     for name, _, uid, gid, _, home, _ in _rows(etc / "passwd", columns=7):
-        if user in (name, uid) and uid.isdecimal() and gid.isdecimal():
+        if user in (name, uid) and _is_id(uid) and _is_id(gid):
             groups = [
                 int(number)
                 for _, _, number, members in _rows(etc / "group", columns=4)
-                if name in members.split(",") and number.isdecimal()
+                if name in members.split(",") and _is_id(number)
             ]
             return Account(name, int(uid), int(gid), [int(gid), *groups], home or "/")
     if user in ("root", "0"):
@@ -57,6 +57,11 @@ def _find_user(user: str, etc: Path) -> Account:
         # Group 0, as in Docker, whose images give that group their files.
         return Account(user, int(user), 0, [0], "/")
     raise CallError("invalid_request", f"the sandbox has no user {user!r}", field="user")
+
+
+def _is_id(text: str) -> bool:
+    """To `setresuid`, 2**32 - 1 means no change, which would leave a process with root's id."""
+    return text.isdecimal() and len(text) <= 10 and int(text) < 2**32 - 1
 
 
 def _rows(path: Path, columns: int) -> list[list[str]]:

@@ -45,11 +45,11 @@ class Agent:
         self._kernel: GuestKernel = (
             LinuxKernel(self._outputs.budget_bytes) if has_cgroup_v2 else GvisorKernel(tasks)
         )
-        spawner = Spawner()
+        spawner = Spawner(self._kernel)
         self._background = BackgroundLogs(spools)
         self._processes = Processes(tasks, self._kernel, self._outputs, self._background, spawner)
         self._helpers = FileHelpers(self._kernel, spawner)
-        self._work = WorkDetector(self._kernel.is_empty, self._helpers)
+        self._work = WorkDetector(self._kernel.is_empty, self._helpers, self._kernel.launcher_pids)
         self._resumable = ResumableCalls(self._helpers)
         watchers, self._usage = PolledWatchers(self._helpers), UsageSampler()
         self._connections: set[Connection] = set()
@@ -345,12 +345,13 @@ class Agent:
 
 def _send_output(log: OutputLog, reader: Reader, writer: asyncio.StreamWriter, batch_bytes: int) -> bool:
     """Returns whether there was any output to send."""
-    frames = bytearray()
-    while len(frames) < batch_bytes and (event := log.read_event(reader)):
+    frames, size = [], 0
+    while size < batch_bytes and (event := log.read_event(reader)):
         if isinstance(event, Gap):
-            frames += encode_message({"type": "gap", "event_id": event.event_id})
+            frames.append(encode_message({"type": "gap", "event_id": event.event_id}))
         else:
-            frames += encode_output(event.kind, event.event_id, event.data)
-    if has_any := bool(frames):
-        writer.write(frames)
-    return has_any
+            frames.append(encode_output(event.kind, event.event_id, event.data))
+        size += len(frames[-1])
+    if frames:
+        writer.write(b"".join(frames))
+    return bool(frames)

@@ -13,6 +13,7 @@ from space.linux.libc import loader
 from space.worker.machines.machine import RECORD_NAME, MachineRecord
 from space.worker.pool import base_snapshots
 from tests.harness import host
+from tests.harness.guest import AGENT_PID
 from tests.harness.waiting import eventually
 
 STAND_IN = Path(__file__).with_name("stand_in_agent.py").read_text()
@@ -147,7 +148,7 @@ def test_a_guest_that_keeps_more_than_its_memory_is_ended_and_keeps_its_files(se
     # With the agent stopped, nothing kills the hog.
     hog = "import time; held = bytearray(b'x') * 420 * 2**20; time.sleep(3600)"
     with pytest.raises(Conflict, match="exceeded its memory limit on the host"):
-        greedy.run(["sh", "-c", 'echo kept >/note; kill -STOP $PPID; exec python3 -c "$0"', hog])
+        greedy.run(["sh", "-c", f'echo kept >/note; kill -STOP {AGENT_PID}; exec python3 -c "$0"', hog])
     eventually(lambda: greedy.info().state == "failed", "the new state")
     assert (greedy.start_from_disk(), greedy.files.read_text("/note")) == ("own", "kept\n")
 
@@ -177,7 +178,7 @@ def test_a_full_disk_costs_only_its_own_sandbox(sandbox, create):
 
 def test_a_hostile_agent_costs_only_its_own_sandbox(server, sandbox, create):
     taken = create()
-    taken.run(["sh", "-c", 'python3 -c "$0" $PPID >/dev/null 2>&1 &', STAND_IN])
+    taken.run(["sh", "-c", f'python3 -c "$0" {AGENT_PID} >/dev/null 2>&1 &', STAND_IN])
     path = f"/v1/sandboxes/{taken.id}/commands"
 
     def ask(mode):

@@ -12,6 +12,7 @@ from space.rpc.worker import calls
 from space.rpc.worker.messages import MachineSpec, PoolState
 from space.worker.machines.machine import RECORD_NAME, MachineRecord
 from tests.harness import host
+from tests.harness.guest import AGENT_PID
 from tests.harness.waiting import eventually
 
 
@@ -135,7 +136,7 @@ def test_a_killed_agent_comes_back(create):
     sandbox = create()
     assert sandbox.run(["pgrep", "-f", "python"]).stdout == ""
     with pytest.raises(NotFound, match="agent was killed"):
-        sandbox.run("touch /tmp/kept; sleep 3600 & sleep 1; kill -9 $PPID; wait")
+        sandbox.run(f"touch /tmp/kept; sleep 3600 & sleep 1; kill -9 {AGENT_PID}; wait")
     assert sandbox.run("ls /tmp/kept").exit_code == 0
     assert sandbox.run(["pgrep", "-f", "sleep 3600"]).stdout == ""
 

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from space import InvalidRequest
+from tests.harness.guest import AGENT_PID
 from tests.harness.terminal import until
 from tests.harness.waiting import eventually
 
@@ -78,4 +79,5 @@ def test_input_that_waits_ends_with_its_command(sandbox, script, options):
     process.write(b"x" * 200_000)
     assert process.wait().exit_code == 0
     process.kill()
-    eventually(lambda: "/dev/p" not in sandbox.run("ls -l /proc/$PPID/fd").stdout, "the terminal to close")
+    listing = f"ls -l /proc/{AGENT_PID}/fd /proc/$PPID/fd"
+    eventually(lambda: "/dev/p" not in sandbox.run(listing).stdout, "the terminal to close")

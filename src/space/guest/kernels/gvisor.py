@@ -6,15 +6,24 @@ import os
 import resource
 import signal
 import socket
-import tempfile
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 from space.guest import protocol
 from space.guest.kernels import seccomp
-from space.guest.kernels.interface import CGROUPS, KILL_WAIT_S, memory_bytes, write_setting
+from space.guest.kernels.interface import (
+    CGROUPS,
+    KILL_WAIT_S,
+    make_group,
+    members_of,
+    memory_bytes,
+    signal_all,
+    write_setting,
+)
 
 # Two hierarchies: one lists the processes of all commands, and the other those of each.
 _WORKLOAD = CGROUPS / "pids/workload"
@@ -30,17 +39,18 @@ _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 
 
 class GvisorKernel:
+    # A group is only a list here, and the agent that would act on it is busy while it is in one.
+    agent_may_enter_groups = True
+
     writes_in_order = True  # See the mount options in `space.worker.storage.overlay`.
 
     def __init__(self, tasks: asyncio.TaskGroup) -> None:
         self.oom_kills = 0
+        self.launcher_pids: set[int] = set()
         self._busy = asyncio.Event()
         self._last_start = 0.0
         _WORKLOAD.mkdir(exist_ok=True)
-        # Kept open, so that the agent can leave a command's group even with no descriptor to spare.
-        self.root_procs_fds = [
-            os.open(top / "cgroup.procs", os.O_WRONLY) for top in (_WORKLOAD.parent, _COMMANDS)
-        ]
+        _shared_procs(os.getpid())  # Now, so that the agent can leave a group with no descriptor to spare.
         _limit_commands(memory_bytes("MemTotal"))
         seccomp.limit_populate(memory_bytes("MemTotal"))
         # gVisor's sync() reaches only open files. With a directory among them, the host commits its journal.
@@ -51,7 +61,10 @@ class GvisorKernel:
 
     def new_group(self) -> "_Group":
         self.expect_work()
-        return _Group(self, Path(tempfile.mkdtemp(prefix="", dir=_COMMANDS)))
+        return _Group(self, make_group(_COMMANDS, 0o700))
+
+    def group(self, name: str) -> "_Group":
+        return _Group(self, _COMMANDS / name)
 
     def expect_work(self) -> None:
         self._last_start = time.monotonic()
@@ -61,7 +74,7 @@ class GvisorKernel:
         return [_Group(self, path) for path in _COMMANDS.iterdir() if path.is_dir()]
 
     def is_empty(self) -> bool:
-        return not _members(_WORKLOAD)
+        return not members_of(_WORKLOAD)
 
     # A clone's time and randomness come straight from the host, so it is its own from its first instruction.
 
@@ -87,57 +100,58 @@ class GvisorKernel:
             await asyncio.sleep(min(max(spare_bytes / _MAX_ALLOCATION_BYTES_PER_S, 0.005), 0.25))
 
     async def _check_memory(self, spare_bytes: int) -> None:
-        if not (members := _members(_WORKLOAD)):
+        if not (members := set(members_of(_WORKLOAD)) - self.launcher_pids):
             if time.monotonic() > self._last_start + _START_GRACE_S:
                 self._busy.clear()
         elif spare_bytes < 0:
             self.oom_kills += 1
             pages, victim = max((_resident_pages(pid), pid) for pid in members)
-            _signal([victim], signal.SIGKILL)
+            signal_all([victim], signal.SIGKILL)
             await _wait_freed(victim, pages * _PAGE_BYTES // 2**20)
 
 
 class _Group:
     def __init__(self, kernel: GvisorKernel, path: Path) -> None:
+        self.name = path.name
         self._kernel = kernel
         self._path = path
-        self._procs_paths = (f"{_WORKLOAD}/cgroup.procs", f"{self._path}/cgroup.procs")
         self._oom_kills_before = kernel.oom_kills
 
     def enter(self) -> None:
-        for path in self._procs_paths:
-            write_setting(path, b"0")
+        write_setting(f"{self._path}/cgroup.procs", b"0")
+        os.pwrite(_shared_procs(os.getpid()).workload_fd, b"0", 0)
 
     def leave(self) -> None:
-        for top in ("pids", "cpu"):
-            write_setting(f"{CGROUPS}/{top}/cgroup.procs", b"0")
+        for fd in _shared_procs(os.getpid()).root_fds:
+            os.pwrite(fd, b"0", 0)
 
     def spawn_in(self, spawn: Callable[[], int]) -> int:
-        # Safe here: a group is only a list, and the agent that would act on it is busy with this call.
         try:
             self.enter()
             return spawn()
         finally:
-            for fd in self._kernel.root_procs_fds:
-                os.pwrite(fd, b"0", 0)
+            self.leave()
+
+    def wake(self) -> None:
+        self.set_paused(False)
 
     async def kill(self) -> None:
         with suppress(FileNotFoundError, TimeoutError):
             async with asyncio.timeout(KILL_WAIT_S):
-                while members := _members(self._path):
+                while members := members_of(self._path):
                     # Stopped first, or a fork bomb would refill each place as it came free.
-                    _signal(members, signal.SIGSTOP)
-                    _signal(_members(self._path), signal.SIGKILL)
+                    signal_all(members, signal.SIGSTOP)
+                    signal_all(members_of(self._path), signal.SIGKILL)
                     await asyncio.sleep(0.005)
 
     def set_paused(self, is_paused: bool) -> None:
         with suppress(FileNotFoundError):
             for _ in range(2):  # The second pass catches any process that was being forked.
-                _signal(_members(self._path), signal.SIGSTOP if is_paused else signal.SIGCONT)
+                signal_all(members_of(self._path), signal.SIGSTOP if is_paused else signal.SIGCONT)
 
     def notify_resize(self) -> None:
         with suppress(FileNotFoundError):  # Older releases send no signal of their own.
-            _signal(_members(self._path), signal.SIGWINCH)
+            signal_all(members_of(self._path), signal.SIGWINCH)
 
     def ran_out_of_memory(self) -> bool:
         return self._kernel.oom_kills > self._oom_kills_before
@@ -145,6 +159,19 @@ class _Group:
     def release(self) -> None:
         with suppress(OSError):  # Busy while a background process lives on.
             self._path.rmdir()
+
+
+class _SharedProcs(NamedTuple):
+    workload_fd: int
+    root_fds: list[int]
+
+
+@cache
+def _shared_procs(pid: int) -> _SharedProcs:
+    """Opens the lists that every command passes through. A fork closes the agent's, and opens its own."""
+    groups = (_WORKLOAD, _WORKLOAD.parent, _COMMANDS)
+    workload_fd, *root_fds = (os.open(group / "cgroup.procs", os.O_WRONLY) for group in groups)
+    return _SharedProcs(workload_fd, root_fds)
 
 
 def _limit_commands(memory: int) -> None:
@@ -160,16 +187,6 @@ def _limit_commands(memory: int) -> None:
             raise PermissionError("cannot drop a capability")
 
 
-def _members(group: Path) -> list[int]:
-    return [int(pid) for pid in (group / "cgroup.procs").read_bytes().split()]
-
-
-def _signal(pids: Iterable[int], number: int) -> None:
-    for pid in filter(None, pids):
-        with suppress(ProcessLookupError):
-            os.kill(pid, number)
-
-
 def _resident_pages(pid: int) -> int:
     try:
         return int(Path(f"/proc/{pid}/statm").read_bytes().split()[1])
@@ -179,14 +196,14 @@ def _resident_pages(pid: int) -> int:
 
 async def _wait_freed(pid: int, size_mib: int) -> None:
     """gVisor hands a dead process's memory back a little later, and no second one should die meanwhile."""
-    while pid in _members(_WORKLOAD):  # noqa: ASYNC110 - It first ends the system call that it is in.
+    while pid in members_of(_WORKLOAD):  # noqa: ASYNC110 - It first ends the system call that it is in.
         await asyncio.sleep(0.005)
     # Half a second, and 5 ms more for each MiB. Free memory stays at 0 until the whole overrun is gone.
     for look in range(1, 100 + size_mib):
         await asyncio.sleep(0.005)
         if os.sysconf("SC_AVPHYS_PAGES") * _PAGE_BYTES > _MIN_FREE_BYTES:
             return
-        if look % 100 == 0 and sum(map(_resident_pages, _members(_WORKLOAD))) > os.sysconf("SC_PHYS_PAGES"):
+        if look % 100 == 0 and sum(map(_resident_pages, members_of(_WORKLOAD))) > os.sysconf("SC_PHYS_PAGES"):
             return  # Those that are left do not fit either.
 
 

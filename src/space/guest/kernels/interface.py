@@ -1,16 +1,22 @@
 """What the agent needs of the kernel beneath it."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from itertools import count
 from pathlib import Path
 from typing import Protocol
 
 CGROUPS = Path("/sys/fs/cgroup")
 KILL_WAIT_S = 10
 
+_group_numbers = count()
+
 
 class Group(Protocol):
     """One command and all its descendants, even those that left its session."""
+
+    name: str
 
     def enter(self) -> None:
         """Moves this process into the group. It runs after a fork, where every page touched is copied."""
@@ -18,8 +24,11 @@ class Group(Protocol):
     def leave(self) -> None:
         """Moves this process back out of the group, to where the agent is. It can then `enter` again."""
 
-    def spawn_in(self, spawn: Callable[[], int]) -> int | None:
-        """Calls `spawn` so that its child starts in the group. Returns the pid, or None if unsupported."""
+    def spawn_in(self, spawn: Callable[[], int]) -> int:
+        """Enters the group while it calls `spawn`, so that the child starts there. Returns the pid."""
+
+    def wake(self) -> None:
+        """Continues every process, whether it was paused or has been stopped by a signal."""
 
     async def kill(self) -> None:
         """Kills the processes and waits until they are gone, so that their ports and locks are free."""
@@ -41,7 +50,14 @@ class GuestKernel(Protocol):
     writes_in_order: bool
     """Whether a file's new data always reaches the disk before a later rename does."""
 
+    agent_may_enter_groups: bool
+    """Whether the agent itself can safely call `Group.spawn_in`."""
+    launcher_pids: set[int]
+    """The launchers. One may be in a command's group for a moment, but is no part of the command."""
+
     def new_group(self) -> Group: ...
+
+    def group(self, name: str) -> Group: ...
 
     def expect_work(self) -> None:
         """Announces that a process is about to enter a group that it has been in before."""
@@ -68,6 +84,23 @@ def write_setting(path: str, value: bytes) -> None:
         os.write(fd, value)
     finally:
         os.close(fd)
+
+
+def make_group(parent: Path, mode: int) -> Path:
+    while True:
+        with suppress(FileExistsError):  # An earlier agent has left it, or root has made it.
+            (path := parent / str(next(_group_numbers))).mkdir(mode)
+            return path
+
+
+def members_of(group: Path) -> list[int]:
+    return [int(pid) for pid in (group / "cgroup.procs").read_bytes().split()]
+
+
+def signal_all(pids: Iterable[int], number: int) -> None:
+    for pid in filter(None, pids):
+        with suppress(ProcessLookupError):
+            os.kill(pid, number)
 
 
 def memory_bytes(field: str) -> int:

@@ -3,17 +3,28 @@
 import asyncio
 import fcntl
 import os
+import signal
 import struct
-import tempfile
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from space.guest.kernels.interface import CGROUPS, KILL_WAIT_S, memory_bytes, write_setting
+from space.guest.kernels.interface import (
+    CGROUPS,
+    KILL_WAIT_S,
+    make_group,
+    members_of,
+    memory_bytes,
+    signal_all,
+    write_setting,
+)
 
 _WORKLOAD = CGROUPS / "workload"
+_OOM_SCORE = "/proc/self/oom_score_adj"
 _AGENT_GROWTH_BYTES = 6 * 1024 * 1024
+# The commands' share of the kernel's tasks, and the share up to which a new command still starts.
+_TASKS_SHARE, _START_TASKS_SHARE = 0.5, 0.6
 # From <linux/random.h>.
 _RNDADDENTROPY = 0x40085203
 _RNDRESEEDCRNG = 0x5207
@@ -22,21 +33,24 @@ _RNDRESEEDCRNG = 0x5207
 class LinuxKernel:
     writes_in_order = False
 
+    agent_may_enter_groups = False  # In one, it could be frozen, or killed for the commands' memory.
+
     def __init__(self, reserved_bytes: int) -> None:
+        self.launcher_pids: set[int] = set()
         if not _WORKLOAD.exists():  # It does when the agent has been restarted.
             (CGROUPS / "cgroup.subtree_control").write_text("+cpu +memory +pids")
             _WORKLOAD.mkdir()
             room = memory_bytes("MemAvailable") - reserved_bytes - _AGENT_GROWTH_BYTES
             (_WORKLOAD / "memory.max").write_text(str(room))
             (_WORKLOAD / "cpu.weight").write_text("20")
-            threads_max = int(Path("/proc/sys/kernel/threads-max").read_text())
-            (_WORKLOAD / "pids.max").write_text(str(threads_max // 2))
-        Path("/proc/self/oom_score_adj").write_text("-1000")
+            _limit_tasks(_TASKS_SHARE)
+        write_setting(_OOM_SCORE, b"-1000")
 
     def new_group(self) -> "_Group":
-        path = Path(tempfile.mkdtemp(prefix="", dir=_WORKLOAD))
-        path.chmod(0o755)
-        return _Group(path)
+        return _Group(make_group(_WORKLOAD, 0o755), _oom_kills())
+
+    def group(self, name: str) -> "_Group":
+        return _Group(_WORKLOAD / name)
 
     def expect_work(self) -> None:
         pass
@@ -69,20 +83,41 @@ class LinuxKernel:
 
 
 class _Group:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, oom_kills_before: int = 0) -> None:
+        self.name = path.name
         self._path = path
-        self._settings = ((f"{self._path}/cgroup.procs", b"0"), ("/proc/self/oom_score_adj", b"0"))
-        self._oom_kills_before = _oom_kills()
+        self._oom_kills_before = oom_kills_before
 
     def enter(self) -> None:
-        for path, value in self._settings:
-            write_setting(path, value)
+        write_setting(f"{self._path}/cgroup.procs", b"0")
+        write_setting(_OOM_SCORE, b"0")
 
     def leave(self) -> None:
+        write_setting(_OOM_SCORE, b"-1000")
         write_setting(f"{CGROUPS}/cgroup.procs", b"0")
 
-    def spawn_in(self, spawn: Callable[[], int]) -> int | None:
-        return None  # In the group, the agent could be frozen, or killed for the commands' memory.
+    def spawn_in(self, spawn: Callable[[], int]) -> int:
+        try:
+            self.enter()
+            # So the caller is root again, and out of the group, before the child's program runs.
+            with suppress(OSError):
+                os.sched_setscheduler(0, os.SCHED_FIFO | os.SCHED_RESET_ON_FORK, os.sched_param(1))
+            try:
+                return spawn()
+            except BlockingIOError:  # The other commands have all the tasks, and this one may free them.
+                _limit_tasks(_START_TASKS_SHARE)
+                try:
+                    return spawn()
+                finally:
+                    _limit_tasks(_TASKS_SHARE)
+        finally:
+            self.leave()
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+
+    def wake(self) -> None:
+        self.set_paused(False)
+        with suppress(FileNotFoundError):
+            signal_all(members_of(self._path), signal.SIGCONT)
 
     async def kill(self) -> None:
         with suppress(FileNotFoundError, TimeoutError):
@@ -103,6 +138,11 @@ class _Group:
     def release(self) -> None:
         with suppress(OSError):  # Busy while a background process lives on.
             self._path.rmdir()
+
+
+def _limit_tasks(share: float) -> None:
+    threads_max = int(Path("/proc/sys/kernel/threads-max").read_text())
+    (_WORKLOAD / "pids.max").write_text(str(int(threads_max * share)))
 
 
 def _oom_kills() -> int:

@@ -29,8 +29,8 @@ class Counters(NamedTuple):
 class WorkDetector:
     """Samples the processes' counters, but only while there are processes."""
 
-    def __init__(self, is_empty: Callable[[], bool], helpers: Container[int]) -> None:
-        """`helpers` has the pids of the agent's own processes, whose work is the host's calls."""
+    def __init__(self, is_empty: Callable[[], bool], *helpers: Container[int]) -> None:
+        """`helpers` have the pids of the agent's own processes, whose work is the host's calls."""
         self._helpers = helpers
         self._is_empty = is_empty
         self._timer: asyncio.TimerHandle | None = None
@@ -52,7 +52,7 @@ class WorkDetector:
 
     def _sample(self) -> None:
         self._timer, before = None, self._counters
-        self._counters = _read_counters(has_workload := not self._is_empty(), self._helpers)
+        self._counters = _read_counters(has_workload := not self._is_empty(), *self._helpers)
         if has_worked(before, self._counters, time.monotonic() - self._sampled_at):
             self._worked_at = time.monotonic()
         if has_workload:
@@ -70,11 +70,11 @@ def has_worked(before: dict[str, Counters], after: dict[str, Counters], elapsed_
     return ticks > _IDLE_TICKS + _IDLE_SHARE_OF_A_CORE * elapsed_s * _TICKS_PER_S
 
 
-def _read_counters(has_workload: bool, helpers: Container[int]) -> dict[str, Counters]:
+def _read_counters(has_workload: bool, *helpers: Container[int]) -> dict[str, Counters]:
     """Always includes process 1, which reaps orphans and so has the totals of a job that has ended."""
     found = {}
     for pid in os.listdir("/proc") if has_workload else ["1"]:  # noqa: PTH208
-        if pid.isdecimal() and int(pid) != os.getpid() and int(pid) not in helpers:
+        if pid.isdecimal() and int(pid) != os.getpid() and not any(int(pid) in each for each in helpers):
             with suppress(OSError, ValueError, LookupError):  # It has ended.
                 fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
                 if not int(fields[6]) & _PF_KTHREAD:

@@ -1,8 +1,6 @@
 """The commands that the agent has started, from spawn until they are forgotten."""
 
 import asyncio
-import errno
-import fcntl
 import os
 import signal
 import time
@@ -12,9 +10,10 @@ from contextlib import suppress
 from space.guest.kernels.interface import Group, GuestKernel
 from space.guest.process.background import BackgroundLog, BackgroundLogs
 from space.guest.process.input import Stdin
-from space.guest.process.output import BURST_BYTES, MAX_BURSTING, OutputLog, Outputs
+from space.guest.process.output import OutputLog, Outputs
+from space.guest.process.pipes import OutputPipe, read_pipe
 from space.guest.process.spawn import SpawnedCommand, Spawner
-from space.guest.protocol import MAX_CHUNK_BYTES, CallError, FrameKind, Message, SpawnRequest
+from space.guest.protocol import CallError, FrameKind, Message, SpawnRequest
 from space.guest.waiting import wait_readable
 
 MAX_RUNNING = 512
@@ -25,8 +24,6 @@ _ONCE_KEPT_S = 12 * 3600
 _MAX_LISTED_CHARS = 4096
 # Lets a filter such as `> >(tee log)` finish, without waiting for a background server.
 _LATE_OUTPUT_S = 0.1
-_MAX_PIPE_BYTES = 1024 * 1024
-_BURST_IDLE_S = 1
 
 
 class GuestProcess:
@@ -106,76 +103,27 @@ class GuestProcess:
         self._input = None if child.stdin_fd is None else Stdin(child.stdin_fd, child.stderr_fd is None)
         self._started.set_result(child)
 
-        pipes = {child.stdout_fd: FrameKind.STDOUT} | (
-            {child.stderr_fd: FrameKind.STDERR} if child.stderr_fd else {}
-        )
-        async with asyncio.TaskGroup() as tasks:
-            pumps = [tasks.create_task(self._pump(fd, pipes)) for fd in list(pipes)]
-            in_time, _ = await asyncio.wait([child.exit_status], timeout=command.timeout_s)
-            if not in_time and command.spares_descendants:
-                with suppress(ProcessLookupError):
-                    os.kill(child.pid, signal.SIGKILL)
-            elif not in_time:
-                await self._group.kill()
-            wait_status = await child.exit_status
-            if pipes:
-                await asyncio.wait(pumps, timeout=_LATE_OUTPUT_S)
-            for pump in pumps:
-                pump.cancel()
+        pipes = [OutputPipe(child.stdout_fd, FrameKind.STDOUT, self.log)]
+        if child.stderr_fd is not None:
+            pipes.append(OutputPipe(child.stderr_fd, FrameKind.STDERR, self.log))
+        in_time, _ = await asyncio.wait([child.exit_status], timeout=command.timeout_s)
+        if not in_time and command.spares_descendants:
+            with suppress(ProcessLookupError):
+                os.kill(child.pid, signal.SIGKILL)
+        elif not in_time:
+            await self._group.kill()
+        wait_status = await child.exit_status
+        if closing := [pipe.closed for pipe in pipes if not pipe.closed.done()]:
+            await asyncio.wait(closing, timeout=_LATE_OUTPUT_S)
         # All that the process wrote is in the pipes by now, so its exit cannot overtake its output.
-        for fd, kind in pipes.items():
-            self._drain(fd, kind)
+        for pipe in (held := [pipe for pipe in pipes if not pipe.closed.done()]):
+            pipe.detach()
         self.exit = self._describe_exit(wait_status, timed_out=not in_time)
         self.log.close()
         if self._input:
             self._input.close()
         self._group.release()
-        return list(pipes)
-
-    async def _pump(self, fd: int, pipes: dict[int, FrameKind]) -> None:
-        os.set_blocking(fd, False)
-        try:
-            while True:
-                await self.log.wait_room()
-                try:
-                    if not self._read_pipe(fd, pipes[fd]):
-                        break
-                except BlockingIOError:
-                    await self._wait_output(fd)
-                else:
-                    await asyncio.sleep(0)
-        finally:
-            self.log.outputs.bursting.discard(fd)
-        del pipes[fd]
-        os.close(fd)
-
-    async def _wait_output(self, fd: int) -> None:
-        """Waits for output. A bursting pipe that goes quiet gives its slot to the next busy one."""
-        bursting = self.log.outputs.bursting
-        try:
-            async with asyncio.timeout(_BURST_IDLE_S if fd in bursting else None):
-                await wait_readable(fd)
-        except TimeoutError:
-            bursting.discard(fd)
-            _resize_pipe(fd, MAX_CHUNK_BYTES)
-
-    def _read_pipe(self, fd: int, kind: FrameKind) -> bool:
-        """Copies from the pipe to the log. Returns False at EOF."""
-        bursting, may_burst = self.log.outputs.bursting, self.log.outputs.allows_bursts
-        data = _read(fd, BURST_BYTES if may_burst and fd in bursting else MAX_CHUNK_BYTES)
-        for start in range(0, len(data), MAX_CHUNK_BYTES):
-            self.log.append(kind, data[start : start + MAX_CHUNK_BYTES])
-        if may_burst and len(data) == MAX_CHUNK_BYTES and fd not in bursting and len(bursting) < MAX_BURSTING:
-            bursting.add(fd)
-            _resize_pipe(fd, BURST_BYTES)
-        return bool(data)
-
-    def _drain(self, fd: int, kind: FrameKind) -> None:
-        room = _MAX_PIPE_BYTES
-        with suppress(BlockingIOError):
-            while room > 0 and (data := _read(fd)):
-                self.log.append(kind, data)
-                room -= len(data)
+        return [pipe.fd for pipe in held]
 
     def _describe_exit(self, wait_status: int, timed_out: bool) -> Message:
         code = os.waitstatus_to_exitcode(wait_status)
@@ -254,10 +202,11 @@ class Processes:
         process.ended_at = time.monotonic()
         self._exited.append(process)
         # A process whose output is unread stays, however old, until there are no others to evict.
-        for read in [other for other in self._exited if other.log.was_read and other is not process]:
-            if len(self._exited) <= MAX_EXITED and read.ended_at >= process.ended_at - EXITED_KEPT_S:
+        while oldest := next((other for other in self._exited if other.log.was_read), None):
+            is_kept = len(self._exited) <= MAX_EXITED and oldest.ended_at >= process.ended_at - EXITED_KEPT_S
+            if is_kept or oldest is process:
                 break
-            self._evict(read)
+            self._evict(oldest)
         if len(self._exited) > MAX_EXITED:
             self._evict(self._exited[0])
 
@@ -278,27 +227,11 @@ async def _copy(fd: int, log: BackgroundLog) -> None:
     while True:
         await wait_readable(fd)
         with suppress(BlockingIOError):
-            if not (data := _read(fd)):
+            if not (data := read_pipe(fd)):
                 os.close(fd)
                 return
             log.append(data)
         await asyncio.sleep(0.01)  # The agent outranks the workload, so it must not spin for it.
-
-
-def _read(fd: int, max_bytes: int = MAX_CHUNK_BYTES) -> bytes:
-    try:
-        return os.read(fd, max_bytes)
-    except OSError as error:
-        if error.errno != errno.EIO:  # A terminal reports EOF as EIO.
-            raise
-        return b""
-
-
-def _resize_pipe(fd: int, size: int) -> None:
-    """Does nothing if the writer has made the pipe larger, it holds more already, or it is a terminal."""
-    with suppress(OSError):
-        if fcntl.fcntl(fd, fcntl.F_GETPIPE_SZ) <= BURST_BYTES:
-            fcntl.fcntl(fd, fcntl.F_SETPIPE_SZ, size)
 
 
 def _truncate(argv: list[str]) -> list[str]:

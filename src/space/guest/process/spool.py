@@ -141,9 +141,14 @@ class Spool:
 
     def _write(self, path: Path, events: list[SpooledEvent]) -> None:
         records = (part for at, kind, data in events for part in (_RECORD.pack(at, kind, len(data)), data))
-        with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
-            file.seek(self._size)  # Over whatever a failed write has left.
-            file.write(b"".join(records))
+        rest, offset = memoryview(b"".join(records)), self._size  # Over whatever a failed write has left.
+        fd = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
+        try:
+            while rest:
+                written = os.pwrite(fd, rest, offset)
+                rest, offset = rest[written:], offset + written
+        finally:
+            os.close(fd)
 
     def _index_block(self, block: Block) -> None:
         self._size += block.size
