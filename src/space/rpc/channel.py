@@ -22,6 +22,9 @@ _MAX_MESSAGE_BYTES = 16 * 1024 * 1024
 class Frames(ABC):
     """A connection that carries frames. Reading raises ConnectionError once the peer has hung up."""
 
+    _next_size: int | None = None
+    """The size of a frame whose payload is still unread, so that a cancelled read loses nothing."""
+
     async def send(self, message: object) -> None:
         await self.send_frame(to_json(message))
 
@@ -49,10 +52,13 @@ class Frames(ABC):
         await self._write(_LENGTH.pack(len(payload)) + payload)
 
     async def receive_frame(self) -> bytes:
-        (size,) = _LENGTH.unpack(await self._read(_LENGTH.size))
+        if (size := self._next_size) is None:
+            size = self._next_size = _LENGTH.unpack(await self._read(_LENGTH.size))[0]
         if size > _MAX_MESSAGE_BYTES:
             raise ConnectionAbortedError(f"a message of {size} bytes is too large")
-        return await self._read(size)
+        payload = await self._read(size)
+        self._next_size = None
+        return payload
 
     @abstractmethod
     def close(self) -> None:

@@ -133,6 +133,7 @@ class GatewayClient(ABC):
         self.is_closed = False
         self._channel = channel
         self._lock = asyncio.Lock()
+        self._is_reply_unread = False
 
     async def call(self, call: GatewayCall[Reply]) -> Reply:
         return await self._exchange(call, lambda: self._channel.send(call.encode()))
@@ -149,9 +150,14 @@ class GatewayClient(ABC):
         async with self._lock:
             try:
                 async with asyncio.timeout(_TIMEOUT_S):
+                    if self._is_reply_unread:  # Its caller was cancelled.
+                        await self._receive_reply()
                     await send()
-                    reply = await self._channel.receive()
+                    self._is_reply_unread = True
+                    reply = await self._receive_reply()
             except BaseException as error:
+                if isinstance(error, asyncio.CancelledError) and self._is_reply_unread:
+                    raise  # Other callers share the connection, and closing it would fail them.
                 self.close()  # Its reply would be taken for the next call's.
                 if isinstance(error, OSError):
                     raise GatewayUnreachable(_NOT_ANSWERING) from error
@@ -160,6 +166,11 @@ class GatewayClient(ABC):
             return call.decode_reply(reply)
         except ValidationError:
             raise GatewayUnreachable("the egress gateway sent a malformed reply") from None
+
+    async def _receive_reply(self) -> Any:
+        reply = await self._channel.receive()
+        self._is_reply_unread = False
+        return reply
 
 
 class LocalGatewayClient(GatewayClient):
