@@ -7,7 +7,9 @@ import pytest
 
 from space.builds import builder
 from space.builds.requests import BuildRequest, FromArchive
+from space.control.services.builds import BuildService
 from space.model.errors import OperationFailed, QuotaExceeded, ServiceUnavailable
+from tests.harness.waiting import WAIT_TIMEOUT_S
 
 OUTAGE = ServiceUnavailable("the database is unavailable")
 BROKEN, FULL = OperationFailed("RUN exited with code 1"), QuotaExceeded("no room")
@@ -32,3 +34,18 @@ def test_the_last_write_is_repeated_through_an_outage(monkeypatch, outcome, succ
     asyncio.run(builder.Builder(services, None)._run(workspace, None))
     assert services.builds.succeed.await_count == len(succeeding)
     assert [call.args[1] for call in services.builds.fail.await_args_list] == recorded
+
+
+def test_an_api_that_stops_waits_only_for_followers_of_builds_that_have_ended(monkeypatch):
+    monkeypatch.setattr(builder, "_STOP_WITHIN_S", None)
+    builds = BuildService(None, None, None)
+    builds.get = AsyncMock(side_effect=lambda _, build_id: MagicMock(completed_at=build_id == "ended"))
+
+    async def check():
+        with builds.following(None, "another api's"):
+            with builds.following(None, "ended"):
+                stopping = asyncio.ensure_future(builder.Builder(AsyncMock(builds=builds), None).stop())
+                assert not (await asyncio.wait([stopping], timeout=0.05))[0]
+            await asyncio.wait_for(stopping, WAIT_TIMEOUT_S)
+
+    asyncio.run(check())

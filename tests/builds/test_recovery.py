@@ -23,9 +23,10 @@ def test_a_build_fails_as_its_api_ends_and_is_cleared_up(server, how):
     body = {"template": "orphan", "dockerfile": "FROM tiny\nRUN sleep 1000"}
     build_id = server.http.post("/v1/template-builds", json=body).json()["id"]
     eventually(lambda: server.client.list(state="running"), "its sandbox")
+    old = server.pid("api")
     if how == signal.SIGTERM:
         with server.http.stream("GET", f"/v1/template-builds/{build_id}/logs") as response:
-            os.kill(server.pid("api"), how)
+            os.kill(old, how)
             assert "was stopped" in list(events(response))[-1]["build"]["error"]["message"]
     else:
         server.kill("api")
@@ -33,7 +34,7 @@ def test_a_build_fails_as_its_api_ends_and_is_cleared_up(server, how):
     # The next api's first answer.
     with server.http_with(None) as http:
         path = f"/templates/orphan/builds/{uuid_of(build_id)}/status"
-        eventually(lambda: server.pid("api"), "the next api")
+        eventually(lambda: server.pid("api") not in (None, old), "the next api")
         status = http.get(path, headers={"X-API-Key": server.api_key}).json()
     assert status["status"] == "error"
     assert "was stopped" in status["reason"]["message"]

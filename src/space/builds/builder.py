@@ -67,6 +67,7 @@ class Builder:
                 await self._sweeps.aclose()
                 await self._jobs.aclose()
                 await self._recovery.fail_own()
+                await self._services.builds.wait_followers()
 
     async def start(
         self,

@@ -218,7 +218,8 @@ async def follow_build(
 
 async def _follow(builds: BuildService, caller: Caller, build_id: str, after: int) -> AsyncIterator[str]:
     reads = 0
-    with suppress(ServiceUnavailable):  # The client goes on from where it was.
+    # After an outage of the database, the client goes on from where it was.
+    with builds.following(caller, build_id), suppress(ServiceUnavailable):
         while True:
             build, entries = await builds.read_log(caller, build_id, after)
             for after, text in entries:

@@ -1,7 +1,8 @@
 """Builds' records, logs, cache and uploads. `space.builds` runs the builds."""
 
 import asyncio
-from collections.abc import AsyncIterable
+from collections.abc import AsyncIterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from space.control.db import (
@@ -23,7 +24,7 @@ from space.control.services.base import Service, query
 from space.control.services.build_steps import BuildStepRouter
 from space.control.services.sandboxes import NewBuild
 from space.control.services.templates import add_tags
-from space.model.errors import Conflict, InvalidRequest, OperationFailed, SpaceError
+from space.model.errors import Conflict, InvalidRequest, NotFound, OperationFailed, SpaceError
 from space.model.ids import IdKind
 from space.model.images import ImageName
 from space.model.tenancy import Quota
@@ -44,6 +45,9 @@ class BuildService(Service):
     find_pending = query(pending_uploads.find_build)
     find_upload = query(pending_uploads.find_upload)
     get_upload_digests = query(pending_uploads.get_digests)
+
+    def __post_init__(self) -> None:
+        self._followers: dict[asyncio.Event, tuple[Caller, str]] = {}
 
     async def get(self, caller: Caller, build_id: str) -> BuildRecord:
         build_id = IdKind.BUILD.parse(build_id, "build_id")
@@ -99,6 +103,23 @@ class BuildService(Service):
         async with self._database.connection() as connection:
             build = await builds.get(connection, caller.organization_id, build_id)
             return build, await build_logs.list_entries(connection, build_id, after)
+
+    @contextmanager
+    def following(self, caller: Caller, build_id: str) -> Iterator[None]:
+        """Registers a stream of the build's log, for `wait_followers`."""
+        self._followers[has_left := asyncio.Event()] = caller, build_id
+        try:
+            yield
+        finally:
+            del self._followers[has_left]
+            has_left.set()
+
+    async def wait_followers(self) -> None:
+        """Waits until those who follow a build that has ended have been sent its end."""
+        for has_left, (caller, build_id) in list(self._followers.items()):
+            with suppress(NotFound):
+                if (await self.get(caller, build_id)).completed_at:
+                    await has_left.wait()
 
     async def get_history(
         self, caller: Caller, name: str
