@@ -87,14 +87,17 @@ async def _run(workspace: Workspace, arguments: RunCommandArguments) -> types.Ca
 async def _capture(
     sandbox: AsyncSandbox, argv: list[str], command_options: CommandOptions, captures: dict[str, Capture]
 ) -> Result:
-    process = await sandbox.stream(argv, **command_options)
+    # The command may be running before its start is answered, and only that answer allows killing it.
+    starting = asyncio.ensure_future(sandbox.stream(argv, **command_options))
     try:
+        process = await asyncio.shield(starting)
         async for output in process:
             captures[output.stream].add(output.data)
         return await process.wait()
     except asyncio.CancelledError:
-        await process.detach()
-        with suppress(SpaceError):
+        with suppress(SpaceError, TimeoutError):
+            process = await asyncio.wait_for(starting, _GRACE_S)
+            await process.detach()
             await process.kill()
         raise
 
