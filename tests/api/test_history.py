@@ -70,6 +70,7 @@ def test_a_look_neither_wakes_a_sandbox_nor_keeps_it_awake(server):
     eventually(lambda: look() and sandbox.info().state == "suspended", "idling")
     assert look() == (409, 409, False)
     assert sandbox.info().state == "suspended"
+    sandbox.set_timeout("1h")  # Or it could be asleep again before the last look.
     assert server.http.get(f"{at}/processes").status_code == 200
     stats = server.http.get(f"{at}/stats").json()
     assert 0 < stats["samples"][-1]["used_memory_bytes"] < stats["memory_bytes"] == 512 << 20

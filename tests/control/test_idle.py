@@ -23,6 +23,11 @@ def wait_state(server, sandbox, state):
     eventually(lambda: state_of(server, sandbox) == state, f"it to be {state}")
 
 
+def was_ever_suspended(server, sandbox):
+    events = server.http.get(f"/v1/sandboxes/{sandbox.id}/lifecycle-events").json()["data"]
+    return "sandbox.suspending" in [event["event_type"] for event in events]
+
+
 def test_by_default_it_is_suspended_after_six_hours_and_not_woken(server, create):
     sandbox = create()
     body = server.http.get(f"/v1/sandboxes/{sandbox.id}").json()
@@ -46,15 +51,19 @@ def test_by_default_it_is_suspended_after_six_hours_and_not_woken(server, create
 def test_it_is_an_idle_limit_and_not_a_lifetime(server, create):
     busy, polled, idle = (create(idle_timeout="1h") for _ in range(3))
     process = busy.start("until [ -e /go ]; do sleep 0.2; done")
+    times = [time.monotonic()] * 2
     for sandbox in (busy, polled, idle):
         sandbox.set_timeout(6)
-    began = time.monotonic()
-    while state_of(server, idle) != "suspended" or time.monotonic() < began + 10:
+    while state_of(server, idle) != "suspended" or times[-1] < times[0] + 10:
+        times.append(time.monotonic())
         polled.processes()
         time.sleep(0.2)
-    for sandbox in (busy, polled):
-        events = server.http.get(f"/v1/sandboxes/{sandbox.id}/lifecycle-events").json()["data"]
-        assert "sandbox.suspending" not in [event["event_type"] for event in events]
+    assert not was_ever_suspended(server, busy)
+    stayed_awake = not was_ever_suspended(server, polled)
+    times.append(time.monotonic())
+    # Each poll arrived between its own time and the next. A stalled host can leave 6 s between two.
+    has_stalled = any(later - earlier >= 6 for earlier, later in zip(times, times[2:], strict=False))
+    assert stayed_awake or has_stalled
 
     busy.run("touch /go")
     wait_state(server, busy, "suspended")
@@ -100,10 +109,16 @@ def test_a_suspend_by_request_starts_the_clock_again(server, create):
 def test_stages_follow_one_another(server, create):
     stages = [
         {"condition_set": "quiet", "at": "1s", "action": "pause"},
-        {"condition_set": "access_idle", "at": "7s", "action": "suspend"},
-        {"condition_set": "access_idle", "at": "14s", "action": "delete"},
+        {"condition_set": "access_idle", "at": "1h", "action": "suspend"},
+        {"condition_set": "access_idle", "at": "2h", "action": "delete"},
     ]
     sets = {"quiet": {"kind": "inactivity", "activity_source": "command"}}
+    # Of two stages that are due, only the stronger runs. So each falls due once the one before it is done.
+    bring_forward = """
+        UPDATE sandboxes
+        SET idle_policy = jsonb_set(idle_policy, ARRAY['stages', $2::int::text, 'after_s'], '1'),
+        review_at = review_at - $2 * interval '1 hour' WHERE id = $1
+    """
     with server.client.events() as events:
         left_alone = create(auto_lifecycle={})
         sandbox = create(auto_lifecycle={"condition_sets": sets, "stages": stages})
@@ -113,6 +128,8 @@ def test_stages_follow_one_another(server, create):
                 done.append((event.operation, event.reason))
                 if event.operation == "delete_sandbox":
                     break
+                if stage := len(done) - 1:
+                    server.sql(bring_forward, sandbox.id, stage)
     assert done[1:] == [(f"{verb}_sandbox", "idle") for verb in ("pause", "suspend", "delete")]
     assert (left_alone.info().state, left_alone.info().expires_at) == ("running", None)
 

@@ -2,6 +2,7 @@
 
 import subprocess
 from contextlib import asynccontextmanager, contextmanager
+from unittest import mock
 
 import httpx2
 from mcp import Client, StdioServerParameters
@@ -49,8 +50,10 @@ async def over_stdio(server, *flags, **options):
     program = StdioServerParameters(
         command=SPACE[0], args=[*SPACE[1:], "mcp", *flags], env=server.env, cwd="/"
     )
-    async with Client(program, **options) as client:
-        yield Agent(client)
+    # The client would kill the server 4 s after it hangs up, which on a busy host cuts the clean-up short.
+    with mock.patch("mcp.client.stdio.PROCESS_TERMINATION_TIMEOUT", WAIT_TIMEOUT_S):
+        async with Client(program, **options) as client:
+            yield Agent(client)
 
 
 @asynccontextmanager

@@ -197,8 +197,9 @@ class Server:
     def machine(self, sandbox):
         """The directory and the cgroup of a sandbox's machine."""
         for record in (self.installation.store_dir / "machines").glob("*/machine.json"):
-            if json.loads(record.read_text())["sandbox_id"] == sandbox.id:
-                return record.parent, self.cgroup.child(record.parent.name)
+            with suppress(FileNotFoundError):  # Another sandbox's, which is being removed.
+                if json.loads(record.read_text())["sandbox_id"] == sandbox.id:
+                    return record.parent, self.cgroup.child(record.parent.name)
         raise AssertionError(f"{sandbox} has no machine")
 
     def with_database(self, work):

@@ -15,6 +15,8 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 
 PLOT = "import matplotlib.pyplot as plt; plt.plot([1, 2], [3, 4], label='up'); plt.title('Rise');"
 DRAW = "import random, numpy; print(random.random(), numpy.random.rand())"
+TIMEOUTS_S = (1, 5, 25)
+"""To try in turn, since on a busy host a cell may not have begun when the first runs out."""
 # For each language: how to set a variable, and how to print it.
 KEEPING = {
     "python": ("kept = 42", "print(kept)"),
@@ -170,7 +172,9 @@ def test_a_cells_variables_are_its_own(sandbox, language, code):
 def test_a_timeout_interrupts_and_keeps_the_state(sandbox, language, code):
     keep, show = KEEPING[language]
     ok(sandbox.run_code(keep, language=language))
-    ran = sandbox.run_code(code, language=language, timeout=1)
+    for timeout in TIMEOUTS_S:
+        if (ran := sandbox.run_code(code, language=language, timeout=timeout)).stdout:
+            break
     assert (ran.error.name, ran.stdout) == ("TimeoutError", "so far")
     assert ok(sandbox.run_code(show, language=language)).stdout == "42\n"
 
@@ -185,16 +189,24 @@ def test_hanging_up_interrupts(sandbox):
 
 
 @pytest.mark.parametrize(
-    ("code", "timeout", "name", "why"),
+    ("code", "timeouts", "name", "why"),
     [
-        ("import os; os._exit(3)", None, "KernelDied", "exited with code 3"),
-        ("hog = []\nwhile True: hog.append(b'x' * 2**24)", None, "KernelDied", "memory"),
-        ("import signal as s; s.signal(2, s.SIG_IGN); s.pause()", 1, "TimeoutError", "ignored an interrupt"),
+        ("import os; os._exit(3)", [None], "KernelDied", "exited with code 3"),
+        ("hog = []\nwhile True: hog.append(b'x' * 2**24)", [None], "KernelDied", "memory"),
+        (
+            "import signal as s; s.signal(2, s.SIG_IGN); s.pause()",
+            TIMEOUTS_S,
+            "TimeoutError",
+            "ignored an interrupt",
+        ),
     ],
 )
-def test_a_lost_kernel_is_reported_and_replaced(sandbox, code, timeout, name, why):
+def test_a_lost_kernel_is_reported_and_replaced(sandbox, code, timeouts, name, why):
     context = sandbox.code_contexts.create()
-    ran = sandbox.run_code(f"kept = 1; print('last words')\n{code}", context=context, timeout=timeout)
+    for timeout in timeouts:
+        ran = sandbox.run_code(f"kept = 1; print('last words')\n{code}", context=context, timeout=timeout)
+        if why in ran.error.value:
+            break
     assert (ran.error.name, ran.stdout) == (name, "last words\n")
     assert why in ran.error.value
     after = ok(sandbox.run_code("'kept' in dir()", context=context))

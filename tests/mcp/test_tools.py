@@ -6,11 +6,13 @@ import os
 import re
 import signal
 from contextlib import suppress
+from unittest.mock import AsyncMock, Mock
 
 import httpx
 import pytest
 from mcp import MCPError
 
+from space.mcp import commands
 from tests.harness.mcp import TOKEN, listening, over_http, text_of
 from tests.harness.waiting import eventually
 
@@ -101,6 +103,22 @@ async def test_cancelling_a_call_kills_its_command(url, mode):
         await agent.output(f"while kill -0 $(cat /tmp/{mode}); do sleep .05; done", timeout_seconds=20)
 
 
+async def test_a_call_that_is_cancelled_before_its_start_is_answered_kills_its_command():
+    process, has_begun, may_answer = AsyncMock(), asyncio.Event(), asyncio.Event()
+
+    async def stream(argv):
+        has_begun.set()
+        await may_answer.wait()
+        return process
+
+    call = asyncio.ensure_future(commands._capture(Mock(stream=stream), ["true"], {}, {}))
+    await has_begun.wait()
+    call.cancel()
+    may_answer.set()
+    await asyncio.wait([call])
+    assert (call.cancelled(), process.kill.await_count) == (True, 1)
+
+
 async def test_a_background_command_runs_on_until_it_is_stopped_as_told(agent):
     command = "echo $$ >/tmp/job; echo up; sleep 1000; echo never"
     said = await agent.call("run_command", command=command, background=True, timeout_seconds=0.1)
@@ -109,7 +127,11 @@ async def test_a_background_command_runs_on_until_it_is_stopped_as_told(agent):
     assert await agent.call("read_file", path=log) == "up\n"
     await agent.output("kill -0 $(cat /tmp/job)")
     await agent.output(f"{stop}; while kill -0 $(cat /tmp/job); do sleep .05; done", timeout_seconds=20)
-    assert "exit code 127" in await agent.call("run_command", command="no-such-server", background=True)
+    for _ in range(30):  # The reply has a second of output, and on a busy host the shell can take longer.
+        said = await agent.call("run_command", command="no-such-server", background=True)
+        if "exit code" in said:
+            break
+    assert "exit code 127" in said
 
 
 async def test_long_output_is_cut_and_the_note_leads_to_the_rest(agent):

@@ -12,7 +12,7 @@ import {
   TimeoutError,
 } from 'e2b'
 
-import { UNUSED_PID, eventually, output, pick, share, suite, unique } from './support.mjs'
+import { UNUSED_PID, eventually, output, pick, share, suite, unique, withShortTimeout } from './support.mjs'
 
 let sandbox
 
@@ -144,7 +144,7 @@ suite('a command', () => {
   })
 
   test('is killed by its timeout', async () => {
-    const handle = await start('sleep 1000', { timeoutMs: 3000 })
+    const handle = await withShortTimeout((options) => start('sleep 1000', options))
     await assert.rejects(handle.wait(), TimeoutError)
     await waitGone(handle.pid)
   })

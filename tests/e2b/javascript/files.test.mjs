@@ -5,7 +5,7 @@ import { test } from 'node:test'
 
 import { AuthenticationError, FileNotFoundError, InvalidArgumentError, SandboxError, TimeoutError } from 'e2b'
 
-import { eventually, output, pick, share, suite, unique } from './support.mjs'
+import { eventually, output, pick, share, suite, unique, withShortTimeout } from './support.mjs'
 
 const AWKWARD_NAMES = [
   'a b+c.txt',
@@ -357,7 +357,7 @@ suite('files', () => {
     })
 
     test('are left alone at the timeout', async (t) => {
-      const watched = await watch(t, { timeoutMs: 3000 })
+      const watched = await withShortTimeout((options) => watch(t, options))
       assert.ok((await eventually(() => watched.end, 'the timeout')).error instanceof TimeoutError)
     })
   })

@@ -7,7 +7,7 @@ import { text } from 'node:stream/consumers'
 import { after, before, describe } from 'node:test'
 import { setTimeout as sleep } from 'node:timers/promises'
 
-import { Sandbox } from 'e2b'
+import { Sandbox, TimeoutError } from 'e2b'
 
 export const server = new URL(process.env.E2B_API_URL)
 assert.equal(server.hostname, '127.0.0.1')
@@ -53,6 +53,18 @@ export async function eventually(look, what) {
     assert.ok(Date.now() < deadline, `gave up waiting for ${what}`)
     await sleep(100)
   }
+}
+
+/** Gives `start({ timeoutMs })`. The timeout covers the start too, so a busy host gets a longer one. */
+export async function withShortTimeout(start) {
+  for (const timeoutMs of [2000, 10_000]) {
+    try {
+      return await start({ timeoutMs })
+    } catch (error) {
+      if (!(error instanceof TimeoutError)) throw error
+    }
+  }
+  return start({ timeoutMs: 50_000 })
 }
 
 /** For `assert.rejects`. Only some of the SDK's errors keep the status, but all start their message with it. */

@@ -6,10 +6,12 @@ import os
 import threading
 import time
 import uuid
+from contextlib import suppress
 from importlib.metadata import version
 from urllib.parse import urlsplit
 
 import e2b
+import httpcore
 import httpx
 import pytest
 
@@ -96,6 +98,14 @@ def eventually(condition, what):
         assert time.monotonic() < deadline, f"waited in vain for {what}"
         time.sleep(0.1)
     return result
+
+
+def with_short_timeout(start):
+    """The result of `start(timeout)`. The timeout covers the start too, so a busy host gets a longer one."""
+    for timeout in (2, 10):
+        with suppress(e2b.TimeoutException, httpcore.ReadTimeout):
+            return start(timeout)
+    return start(50)
 
 
 def unique(prefix):

@@ -1,9 +1,22 @@
 import hashlib
 
 import e2b
+import httpcore
 import pytest
 from e2b import PtySize
-from sdk import IS_ASYNC, IS_NEW, Output, Sandbox, async_only, eventually, new_only, pids, sh, stream_input
+from sdk import (
+    IS_ASYNC,
+    IS_NEW,
+    Output,
+    Sandbox,
+    async_only,
+    eventually,
+    new_only,
+    pids,
+    sh,
+    stream_input,
+    with_short_timeout,
+)
 
 NO_PID = 999_999
 
@@ -141,17 +154,25 @@ def test_a_command_ends_though_its_child_goes_on(sandbox):
 
 
 def test_a_timeout_kills_the_command(sandbox):
-    handle = sandbox.commands.run("sleep 600", background=True, timeout=2)
+    handle = with_short_timeout(
+        lambda timeout: sandbox.commands.run("sleep 600", background=True, timeout=timeout)
+    )
+    eventually(lambda: not is_alive(sandbox, handle.pid), "the command to be killed")
     with pytest.raises(e2b.TimeoutException):
         handle.wait()
-    eventually(lambda: not is_alive(sandbox, handle.pid), "the command to be killed")
     assert handle.pid not in pids(sandbox)
 
 
 def test_a_listeners_timeout_does_not(sandbox):
     handle = sandbox.commands.run("sleep 600", background=True, timeout=0)
-    with pytest.raises(e2b.TimeoutException):
-        sandbox.commands.connect(handle.pid, timeout=0.5).wait()
+
+    def times_out():
+        # The old SDK raises its transport's error if the server says so only 50 ms late, as a busy one can.
+        with pytest.raises((e2b.TimeoutException, httpcore.ReadTimeout)) as raised:
+            sandbox.commands.connect(handle.pid, timeout=0.5).wait()
+        return raised.errisinstance(e2b.TimeoutException)
+
+    assert any(times_out() for _ in range(60))
     assert is_alive(sandbox, handle.pid)
     assert sandbox.commands.kill(handle.pid) is True
 

@@ -6,7 +6,18 @@ from datetime import UTC, datetime
 import e2b
 import pytest
 from e2b import FileType
-from sdk import IS_ASYNC, IS_NEW, Watch, async_only, chunks, eventually, http, new_only, sh
+from sdk import (
+    IS_ASYNC,
+    IS_NEW,
+    Watch,
+    async_only,
+    chunks,
+    eventually,
+    http,
+    new_only,
+    sh,
+    with_short_timeout,
+)
 
 BLOB = random.Random(0).randbytes(2_500_000)
 ODD_NAMES = ["a b+c", "é 🚀", "100%25&x=?#", 'quo"te', "back\\slash", "semi;colon", "-dash"]
@@ -258,7 +269,7 @@ def test_a_watch_includes_entries(sandbox, folder):
 
 @async_only
 def test_a_watch_ends_at_its_timeout(sandbox, folder):
-    watch = Watch(sandbox, folder, timeout=2)
+    watch = with_short_timeout(lambda timeout: Watch(sandbox, folder, timeout=timeout))
     [error] = eventually(lambda: watch.exits, "the watch to end")
     assert isinstance(error, e2b.TimeoutException)
 

@@ -155,11 +155,16 @@ def test_a_guest_that_keeps_more_than_its_memory_is_ended_and_keeps_its_files(se
 
 def test_a_fork_bomb_costs_only_its_own_command(server, sandbox, create):
     bombed = create(memory_mib=128, disk_mib=1024)
-    bomb = bombed.start(["bash", "-c", "bomb() { bomb & bomb & sleep 3600; }; bomb"])
+    bomb = bombed.stream(["bash", "-c", "bomb() { echo $BASHPID; bomb & bomb & sleep 3600; }; bomb"])
     # Nothing is run beside the bomb: it may take that sandbox's memory, and so its speed.
     for _ in range(10):
         time.sleep(0.5)
         assert sandbox.run("echo fine").stdout == "fine\n"
+    # How far it has spread by now depends on the load.
+    for output in bomb:
+        if output.stream == "stdout" and any(int(pid) > 100 for pid in output.data.split()):
+            break
+    assert sandbox.run("echo fine").stdout == "fine\n"
     bomb.kill()
     eventually(lambda: bombed.run(["pgrep", "bash"]).exit_code == 1, "the bomb to be gone")
     assert int(bombed.run("echo $$").stdout) > 100, "it never spread"

@@ -25,7 +25,7 @@ def test_much_input_comes_back_whole_and_unread_input_holds_nothing_up(sandbox):
     assert sandbox.run(["cat"], input=data).stdout_bytes == data
     assert sandbox.run("exit 4", input=data).exit_code == 4
     with pytest.raises(InvalidRequest, match="no standard input"):
-        sandbox.start("sleep 5").write("x")
+        sandbox.start("sleep 600").write("x")
 
 
 def test_a_shell_on_a_terminal(sandbox):
@@ -67,14 +67,15 @@ def test_input_arrives_once_across_a_fork(create):
 @pytest.mark.parametrize(
     ("script", "options"),
     [
-        ("stty raw -echo; echo ready; sleep 1", {"pty": True}),
-        ("trap '' HUP; stty raw -echo; sleep 600 <&1 & echo ready; sleep 1", {"pty": True}),
-        ("exec 3<&0; sleep 600 <&3 & echo ready; sleep 1", {"stdin": True}),
+        ("stty raw -echo;", {"pty": True}),
+        ("trap '' HUP; stty raw -echo; sleep 600 <&1 &", {"pty": True}),
+        ("exec 3<&0; sleep 600 <&3 &", {"stdin": True}),
     ],
     ids=["terminal", "terminal that a child holds", "pipe that a child holds"],
 )
 def test_input_that_waits_ends_with_its_command(sandbox, script, options):
-    process = sandbox.stream(script, **options)
+    # It reads one byte, so that it cannot end before the input has begun to arrive.
+    process = sandbox.stream(f"{script} echo ready; head -c 1 >/dev/null; sleep 1", **options)
     until(process, b"ready")
     process.write(b"x" * 200_000)
     assert process.wait().exit_code == 0
