@@ -27,7 +27,8 @@ def test_a_request_is_known_until_its_command_is_forgotten_or_its_key_may_be_new
             await asyncio.sleep(0)  # All three exit, and the first is forgotten.
             with pytest.raises(CallError, match="no such process"):
                 known.find("b")
-            assert (second := start("e", "x")) is not first
+            second = start("e", "x")
+            assert second is not first
             second.requested_at -= 24 * 3600
             assert start("f", "x") is not second
 
