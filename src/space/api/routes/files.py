@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Awaitable, Callable
-from contextlib import AbstractAsyncContextManager, AbstractContextManager
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, aclosing
 from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
@@ -166,8 +166,8 @@ async def upload_file(
     path = _exact_path(request, "mode", "parents", "append")
     files, bits = await sandbox.open(user), None if mode is None else int(mode, 8)
     with sandbox.streaming():
-        content = await transfers.whole_if_small(request.stream(), request.headers)
-        written = await files.write(path, content, append=append, parents=parents, mode=bits)
+        async with transfers.uploaded(request.stream(), request.headers) as content:
+            written = await files.write(path, content, append=append, parents=parents, mode=bits)
     return _json_response(entry=Entry.of(written))
 
 
@@ -186,7 +186,8 @@ async def upload_archive(request: Request, sandbox: Files, path: PathInQuery, us
     path = _exact_path(request)
     files = await sandbox.open(user)
     with sandbox.streaming():
-        await files.unpack(path, request.stream())
+        async with aclosing(transfers.in_large_parts(request.stream())) as parts:
+            await files.unpack(path, parts)
     return Ok()
 
 
