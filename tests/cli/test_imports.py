@@ -72,6 +72,15 @@ def test_a_command_imports_neither_the_server_nor_other_commands(api, line):
     assert not loaded & {f"space.cli.{name}" for name in ("admin", "files", "host", "lifecycle", "templates")}
 
 
+def test_exec_opens_no_websocket_for_input_that_never_comes(server, sandbox, monkeypatch):
+    monkeypatch.setitem(server.env, "PYTHONPROFILEIMPORTTIME", "1")
+    with server.spawn("exec", sandbox.id, "echo", "hi", stdin=subprocess.PIPE, text=True) as cli:
+        loaded = {line.rpartition("|")[2].strip() for line in cli.stderr}
+        assert (cli.stdout.read(), cli.wait()) == ("hi\n", 0)
+    assert "httptools" in loaded
+    assert not loaded & TOO_SLOW_FOR_EXEC
+
+
 def test_click_can_still_be_imported_after_httpx():
     code = "from space import startup; startup.import_httpx(); import httpx, uvicorn; httpx.URL('/')"
     subprocess.run([sys.executable, "-c", code], check=True)

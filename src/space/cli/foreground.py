@@ -86,7 +86,8 @@ class Foreground:
 
     def run(self, http: Http, sandbox_id: str, argv: list[str], options: CommandOptions) -> int:
         self._has_begun = True
-        process = Process(finish(commands.start(http, sandbox_id, argv, options, attached=True)))
+        starting = commands.start(http, sandbox_id, argv, options, attached=True, expects_input=False)
+        process = Process(finish(starting))
         is_terminal = bool(options.get("pty") and options.get("stdin")) and os.isatty(0)
         self._inbox.put(self._pass_output)
         if options.get("stdin"):

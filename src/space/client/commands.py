@@ -11,7 +11,7 @@ from urllib.parse import quote
 
 from space.client.blocking import Blocking, blocking
 from space.client.frames import ACCEPT, Frames, reader_for
-from space.client.http import MAX_OUTAGE_S, Http, error_from, once
+from space.client.http import MAX_OUTAGE_S, Http, error_from, once, read_json
 from space.client.input import InputSocket
 from space.client.options import Argv, CommandOptions, given, to_argv
 from space.client.results import Output, Result
@@ -19,6 +19,7 @@ from space.client.sandboxes import path_of
 from space.client.sse import Events
 from space.client.transport import finish
 from space.model.errors import Conflict, NotFound, ServiceUnavailable, SpaceError, Unauthorized
+from space.model.frames import MEDIA_TYPE
 from space.model.limits import MIB
 
 MAX_RESULT_BYTES = 256 * MIB
@@ -197,8 +198,15 @@ class Process(Blocking[AsyncProcess]):
 
 
 async def start(
-    http: Http, sandbox_id: str, argv: Argv, options: CommandOptions, *, attached: bool
+    http: Http,
+    sandbox_id: str,
+    argv: Argv,
+    options: CommandOptions,
+    *,
+    attached: bool,
+    expects_input: bool = True,
 ) -> AsyncProcess:
+    """Unless it `expects_input`, a command that could get some has no WebSocket until the first write."""
     body = given(options, CommandOptions.__optional_keys__)
     body["command"] = to_argv(argv)
     if "cwd" in body:
@@ -208,10 +216,16 @@ async def start(
     if size := body.pop("pty", None):
         columns, rows = (80, 24) if size is True else size
         body["pty"] = {"cols": columns, "rows": rows}
-    if body.get("stdin") or size:
-        return await _start_with_input(http, sandbox_id, body, attached=attached)
     url = f"{http.address.url}{path_of(sandbox_id)}/commands"
-    events = reader_for(await http.open("POST", url, body | {"stream": True}, once() | ACCEPT))
+    if not (body.get("stdin") or size):
+        reply = await http.open("POST", url, body | {"stream": True}, once() | ACCEPT)
+    else:
+        # Never server-sent events, which would start the command with its input closed.
+        accept = {} if expects_input or size else {"Accept": MEDIA_TYPE}
+        reply = await http.open("POST", url, body, once() | accept)
+        if reply.headers.get("content-type") != MEDIA_TYPE:
+            return await _start_session(http, sandbox_id, await read_json(reply), attached=attached)
+    events = reader_for(reply)
     try:
         if not (first := await events.next()):
             raise ServiceUnavailable("the server hung up before it named the command")
@@ -225,10 +239,9 @@ async def start(
     return command
 
 
-async def _start_with_input(
-    http: Http, sandbox_id: str, body: dict[str, Any], *, attached: bool
+async def _start_session(
+    http: Http, sandbox_id: str, created: dict[str, Any], *, attached: bool
 ) -> AsyncProcess:
-    created = await http.call("POST", f"{path_of(sandbox_id)}/commands", body, once())
     command = AsyncProcess(http, sandbox_id, created["process_id"])
     await command._input.open(created["attach"])
     if attached:

@@ -35,7 +35,7 @@ class Http:
         retry: bool = True,
     ) -> Any:
         reply = await self.open(method, self.address.url + path, body, headers, retry=retry)
-        return await _read_json(reply)
+        return await read_json(reply)
 
     async def delete(
         self, path: str, means_not_found: Callable[[SpaceError], bool] = lambda _: False
@@ -79,7 +79,7 @@ class Http:
         """Sends bytes, or streams parts. `body` makes them anew for each attempt."""
         headers = {"Content-Type": "application/octet-stream"}
         reply = await self._with_retries(lambda: self._attempt(method, url, headers, body()), retry)
-        return await _read_json(reply)
+        return await read_json(reply)
 
     async def events(self, attach: dict[str, Any], headers: dict[str, str] | None = None) -> Reply:
         headers = {"Authorization": f"Bearer {attach['token']}", **(headers or {})}
@@ -128,7 +128,7 @@ class Http:
         if 200 <= reply.status < 300:
             return reply
         try:
-            body = await _read_json(reply)
+            body = await read_json(reply)
             error = error_from(body.get("error", body))
         except (ValueError, LookupError, TypeError, AttributeError):
             kind = ServiceUnavailable if reply.status in (502, 503, 504) else SpaceError
@@ -136,7 +136,7 @@ class Http:
         raise error
 
 
-async def _read_json(reply: Reply) -> Any:
+async def read_json(reply: Reply) -> Any:
     body = bytearray()
     try:
         while part := await reply.read():

@@ -16,7 +16,7 @@ from space.control.records.callers import IdempotencyKey
 from space.control.records.sessions import AttachmentToken
 from space.dataplane import frames
 from space.dataplane.attachment import AttachTarget
-from space.dataplane.events import MEDIA_TYPE, EventStreamResponse, description_with
+from space.dataplane.events import MEDIA_TYPE, EventStreamResponse, accepts_binary, description_with
 from space.dataplane.results import ResultResponse
 from space.model.errors import InvalidRequest
 from space.model.idle import ActivitySource
@@ -80,12 +80,15 @@ async def create_command(
     request: Request, creator: Creator, sandbox_id: str, body: CreateCommand, idempotency: Idempotency
 ) -> responses.Command | Response:
     """Create a command. It runs at once if `stream` is given, and otherwise at the first attach."""
-    is_attached = body.stream is not None or MEDIA_TYPE in request.headers.get("accept", "").lower()
+    is_binary = accepts_binary(request.headers)
+    accepts_stream = is_binary or MEDIA_TYPE in request.headers.get("accept", "").lower()
+    is_attached = body.stream is not None or accepts_stream
     target, token = await creator.create(sandbox_id, body, idempotency.key(body), is_attached=is_attached)
     if not token:
         return ResultResponse(target, request.app.state.held_bytes)
     command = responses.Command.of(target.session, token)
     if is_attached:
+        target.has_input = is_binary  # Such a client opens a WebSocket once it has any.
         first = frames.frame(responses.CommandFrame(type="command", command=command))
         return EventStreamResponse(target, status_code=201, first_frames=[first])
     return command
