@@ -16,6 +16,7 @@ from space.model.errors import HostError
 _CONTROLLERS = ("memory", "cpu", "pids")
 _CPU_PERIOD_US = 100_000
 _EMPTY_WITHIN_S = 30
+_KILL_EVERY_S = 0.005
 _MIN_THROTTLED_BYTES = 128 * 2**20
 
 
@@ -193,14 +194,16 @@ class Cgroup:
         """Kills all that runs in it and below it, and removes it."""
         for child in self.children():
             child.destroy()
-        deadline = time.monotonic() + _EMPTY_WITHIN_S
+        deadline, kill_at = time.monotonic() + _EMPTY_WITHIN_S, 0.0
         with suppress(FileNotFoundError):
             self._write("pids.max", 0)  # So that nothing can fork faster than we kill.
         while not self._remove():
             if time.monotonic() > deadline:
                 raise HostError(f"the processes of cgroup {self.name} did not end within {_EMPTY_WITHIN_S} s")
-            self.kill()
-            time.sleep(0.005)
+            if time.monotonic() > kill_at:
+                self.kill()
+                kill_at = time.monotonic() + _KILL_EVERY_S
+            time.sleep(0.001)  # A delete waits for this, and a look costs far less than a kill.
 
     def _throttle_at(self, memory_bytes: int) -> bool:
         """v2 cannot stop a member at a limit. It slows one past `memory.high`, and kills at `memory.max`."""
