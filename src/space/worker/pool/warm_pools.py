@@ -28,6 +28,7 @@ _REFILL_DELAY_S = 0.05
 # Lets the request that took a machine, and its first command, finish before a refill takes the processor.
 _REFILL_DELAY_AFTER_CLAIM_S = 0.2
 _RETRY_DELAY_S = 10
+_PLACEHOLDER_HOSTNAME = "sandbox"
 
 logger = logging.getLogger(__name__)
 
@@ -74,7 +75,7 @@ class WarmPools:
         await asyncio.shield(warming)
 
     async def acquire(self, spec: MachineSpec, hostname: str) -> Machine:
-        """Claims a pooled machine, which has no hostname yet, or else starts one."""
+        """Claims a pooled machine, which has yet to get its hostname, or else starts one."""
         if pod := pod_slots.current():
             return await self._claim_in_pod(pod, spec) or await self._bases.start(spec, hostname)
 
@@ -175,7 +176,10 @@ class WarmPools:
 
     async def _start_warm(self, spec: MachineSpec) -> Machine:
         await self._storage.fetch_template(spec.template)
-        machine = await self._bases.start(spec, None)
+        # The first hostname takes far longer to set than the next, since the files that hold it must be
+        # created, or copied from the template and synced.
+        machine = await self._bases.start(spec, _PLACEHOLDER_HOSTNAME)
+        machine.record.has_identity = False
         try:
             # It leaves a helper for the first file call. It comes first, since a fork slows the next command.
             await machine.unless_ended(FilesClient(machine.agent).stat("/"))
