@@ -166,3 +166,26 @@ def test_no_two_migrations_share_a_number():
     """One of them would never run."""
     numbers = [path.name.partition("_")[0] for path in MIGRATIONS_DIR.glob("*.sql")]
     assert len(set(numbers)) == len(numbers)
+
+
+def test_usage_is_counted_from_the_rows_that_are_there(upgraded):
+    def snapshot(number, **columns):
+        usual = {"sandbox_id": "running", "made_by": "checkpoint_sandbox", "name": number, "state": "ready"}
+        return row("snapshots", id=number, **LINEAGE | usual | columns)
+
+    [usage] = upgraded(
+        [
+            sandbox("running", vcpu=2, memory_mib=200, disk_mib=2),
+            sandbox("frozen", state="stopped", frozen_from="paused", vcpu=4, memory_mib=400, disk_mib=4),
+            sandbox("suspended", state="suspended", vcpu=8, memory_mib=800, disk_mib=8),
+            sandbox("deleted", state="deleted", vcpu=16, memory_mib=1600, disk_mib=16),
+            row("volumes", id="kept", name="kept", size_mib=32),
+            row("volumes", id="deleted", size_mib=64),
+            snapshot("1", size_bytes=127 * 2**20 + 1),
+            snapshot("2", state="creating", memory_mib=200, disk_mib=56),
+            snapshot("3", state="deleted", size_bytes=2**30),
+            snapshot("4", name=None, size_bytes=2**30),
+        ],
+        "SELECT organization_id, ARRAY[sandboxes, vcpu, memory_mib, storage_mib] FROM quota_usage",
+    )
+    assert usage == {ORGANIZATION: [3, 2 + 4, 200 + 400, 2 + 4 + 8 + 32 + 128 + 256]}

@@ -2,11 +2,13 @@
 
 import dataclasses
 
-from space.control.db import api_keys, organizations, sandboxes
+from space.control.db import api_keys, creates, organizations, sandboxes
 from space.control.keyring import Keyring
 from space.control.records.callers import Caller
+from space.control.records.operations import NewOperation
 from space.control.records.sandboxes import NewSandboxRecord, SandboxConfig
-from space.model.ids import uuid7
+from space.model.ids import IdKind, uuid7
+from space.model.lifecycle import OperationKind
 from space.model.runtimes import Isolation
 from space.model.template import Manifest
 from space.model.tenancy import Role
@@ -34,6 +36,8 @@ async def new_sandbox(connection, owner, env=None):
     lineage = SandboxConfig(
         "base", DIGEST, "gvisor", Isolation.USERSPACE_KERNEL, "", {}, 1, 128, 1, env or {}, []
     )
-    added = await sandboxes.insert(connection, NewSandboxRecord(owner, lineage), None, None)
-    await connection.execute("UPDATE sandboxes SET state = 'running' WHERE id = $1", added.id)
-    return await sandboxes.get(connection, owner, added.id)
+    sandbox_id, new = IdKind.SANDBOX.new(), NewSandboxRecord(owner, lineage)
+    await creates.insert(connection, sandbox_id, new, NewOperation(OperationKind.CREATE), None)
+    await connection.execute("DELETE FROM operations WHERE sandbox_id = $1", sandbox_id)
+    await connection.execute("UPDATE sandboxes SET state = 'running' WHERE id = $1", sandbox_id)
+    return await sandboxes.get(connection, owner, sandbox_id)

@@ -17,6 +17,7 @@ from hypothesis.stateful import (
 )
 
 from tests.harness.requests import delete_all, request, run, state_of
+from tests.harness.waiting import eventually
 
 pytestmark = pytest.mark.timeout(1800)
 
@@ -55,6 +56,8 @@ class Lifecycle(RuleBasedStateMachine):
         """Twice at once with one key, which must make one operation."""
         key = secrets.token_hex(8)
         self.crashes.most_machines = len(self.sandboxes) + (action in ("create", "fork"))
+        if action == "create" and crash and crash[1] == "postgres":
+            self.crashes.most_machines += 1  # That of a create which was lost before it was acknowledged.
         with self.crashes.at(*crash or (0, "api")), ThreadPoolExecutor(2) as pool:
             first, second = pool.map(lambda _: request(self.server, sandbox_id, action, body, key), range(2))
         assert first.get("operation_id") == second.get("operation_id")
@@ -82,6 +85,8 @@ class Lifecycle(RuleBasedStateMachine):
     @rule(crash=crash)
     def create(self, crash):
         self.sandboxes[self.ask(None, "create", crash)["sandbox_id"]] = Model()
+        live = sum(model.state != "suspended" for model in self.sandboxes.values())
+        eventually(lambda: len(self.server.cgroup.children()) == live, "any orphan to go")
 
     @rule(
         number=which, action=st.sampled_from(["suspend", "wake", "pause", "checkpoint", "fork"]), crash=crash

@@ -14,6 +14,7 @@ CASES = [
     *itertools.product(["create", "suspend", "wake", "fork", "delete"], ["api", "worker"]),
     *itertools.product(["suspend", "wake"], ["gateway", "postgres"]),
     ("rollback", "worker"),
+    ("create", "postgres"),
 ]
 IN_CI = {
     ("create", "api"),
@@ -38,7 +39,8 @@ def reaches_the_gateway(server, sandbox_id):
 )
 def test_the_operation_succeeds_all_the_same(crashes, action, victim):
     server, steps = crashes.server, []
-    crashes.most_machines = 2 if action == "fork" else 1
+    # The retry of a create that the database lost may come before the first machine has been removed.
+    crashes.most_machines = 2 if action == "fork" or (action, victim) == ("create", "postgres") else 1
     for nth in itertools.count(1):
         sandbox_id, body = None, None
         if action != "create":

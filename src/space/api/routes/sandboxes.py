@@ -1,6 +1,6 @@
 """Routes for sandboxes and their operations."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated
 
 from fastapi import Query, Request
@@ -16,6 +16,7 @@ from space.api.dependencies import (
     Subject,
     TemplateBuilder,
     construct,
+    wait_s,
 )
 from space.api.middleware.auth import management_router
 from space.api.openapi import INCUBATING
@@ -44,9 +45,9 @@ class SandboxCreator:
     subject: Subject
 
     async def create(
-        self, body: CreateSandbox, count: int | None, key: IdempotencyKey | None
+        self, body: CreateSandbox, count: int | None, key: IdempotencyKey | None, *, waits: bool = False
     ) -> list[OperationRecord]:
-        request = body.parsed(self.settings.default_registry)
+        request = replace(body.parsed(self.settings.default_registry), caller_waits=waits)
         create = self.builder.create if request.may_need_build else self.sandboxes.create
         created = await create(self.caller, request, count, key)
         self.subject.set(created[0].batch_id or created[0].sandbox_id)
@@ -61,7 +62,8 @@ async def create_sandbox(
     creator: Creator, body: CreateSandbox, idempotency: Idempotency, prefer: Prefer
 ) -> responses.Accepted:
     """Create a sandbox, waiting up to 10 seconds for it to run."""
-    [operation] = await creator.create(body, None, idempotency.key(body))
+    waits = wait_s(prefer.prefer, limits.DEFAULT_WAIT_S) > 0
+    [operation] = await creator.create(body, None, idempotency.key(body), waits=waits)
     return await prefer.accepted(operation)
 
 

@@ -131,24 +131,23 @@ async def cancel_deletion(connection: Connection, sandbox_id: str) -> None:
         await sandboxes.update_desired_state(connection, sandbox_id, State.RUNNING)
 
 
-async def insert(
-    connection: Connection,
-    sandbox: SandboxRecord,
-    new: NewOperation,
-    state: OperationState = OperationState.QUEUED,
-) -> OperationRecord:
+async def insert(connection: Connection, sandbox: SandboxRecord, new: NewOperation) -> OperationRecord:
     """The caller has locked the sandbox, so positions are in the order of commits."""
-    if not new.batch_id:
-        tracing.add_ids(operation_id=new.id, sandbox_id=sandbox.id)
-    # The trace is stored, since another process may run the operation, and much later.
-    trace = {name: value for name, value in tracing.carrier().items() if name in _TRACE_KEYS}
-    new = replace(new, arguments=replace(new.arguments, trace=trace))
+    new = with_trace(new, sandbox.id)
     query = f"""
         INSERT INTO operations
-            (id, organization_id, sandbox_id, kind, state, arguments, snapshot_id, batch_id, started_at)
+            (id, organization_id, sandbox_id, kind, state, arguments, snapshot_id, batch_id)
         VALUES (
-            $new.id, $sandbox.organization_id, $sandbox.id, $new.kind, $state, $new.arguments,
-            $new.snapshot_id, $new.batch_id, CASE WHEN $state = 'running' THEN now() END
+            $new.id, $sandbox.organization_id, $sandbox.id, $new.kind, 'queued', $new.arguments,
+            $new.snapshot_id, $new.batch_id
         ) RETURNING {OPERATION.columns}
     """
-    return await OPERATION.fetch_one(connection, query, sandbox=sandbox, new=new, state=state)
+    return await OPERATION.fetch_one(connection, query, sandbox=sandbox, new=new)
+
+
+def with_trace(new: NewOperation, sandbox_id: str) -> NewOperation:
+    """The trace is stored, since another process may run the operation, and much later."""
+    if not new.batch_id:
+        tracing.add_ids(operation_id=new.id, sandbox_id=sandbox_id)
+    trace = {name: value for name, value in tracing.carrier().items() if name in _TRACE_KEYS}
+    return replace(new, arguments=replace(new.arguments, trace=trace))

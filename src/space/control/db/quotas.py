@@ -1,14 +1,52 @@
-"""Compares an organization's usage with its quotas."""
+"""Compares an organization's usage with its quotas. Triggers count the usage: see 0022_quota_usage.sql."""
 
 from uuid import UUID
 
 from space.control.db import sql
 from space.control.db.database import Connection
 from space.model.errors import QuotaExceeded
-from space.model.lifecycle import TRANSITIONS, WITHOUT_MACHINE, State
+from space.model.lifecycle import TRANSITIONS, OperationKind, State
 from space.model.tenancy import Quota
 
-_STARTING_KINDS = [kind for kind, transition in TRANSITIONS.items() if transition.target == State.RUNNING]
+# As literals, which the partial index `operations_starting` needs. A create's sandbox counts by its state.
+_STARTING_KINDS = ", ".join(
+    f"'{kind}'"
+    for kind, transition in TRANSITIONS.items()
+    if transition.target == State.RUNNING and kind is not OperationKind.CREATE
+)
+
+_USAGE = f"""
+    WITH counted AS (
+        SELECT sum(sandboxes) AS sandboxes, sum(vcpu) AS vcpu, sum(memory_mib) AS memory_mib,
+            sum(storage_mib) AS storage_mib, coalesce(sum(template_changes), 0) AS changes
+        FROM quota_usage WHERE organization_id = $id
+    ), starting AS (
+        SELECT coalesce(sum(vcpu), 0) AS vcpu, coalesce(sum(memory_mib), 0) AS memory_mib FROM (
+            SELECT DISTINCT sandbox_id FROM operations
+            WHERE organization_id = $id AND completed_at IS NULL AND kind IN ({_STARTING_KINDS})
+        ) AS asked, LATERAL (
+            -- LIMIT makes the planner look each up by its id.
+            SELECT vcpu, memory_mib, state, frozen_from FROM sandboxes WHERE id = sandbox_id LIMIT 1
+        ) AS sandbox WHERE state <> 'deleted' AND NOT has_machine(state, frozen_from)
+    ), cached AS (
+        SELECT template_usage.storage_mib FROM template_usage JOIN counted USING (changes)
+        WHERE organization_id = $id
+    ), named AS MATERIALIZED (
+        SELECT coalesce((SELECT storage_mib FROM cached), (
+            SELECT sum(min_disk_mib) FROM templates
+            WHERE digest IN (SELECT digest FROM template_names WHERE organization_id = $id)
+        ), 0) AS storage_mib
+    ), stored AS (
+        INSERT INTO template_usage SELECT $id, changes, named.storage_mib FROM counted, named
+        WHERE (SELECT $has_lock::boolean) AND NOT EXISTS (SELECT FROM cached)
+        ON CONFLICT (organization_id) DO UPDATE
+        SET changes = excluded.changes, storage_mib = excluded.storage_mib
+    )
+    SELECT sandboxes, counted.vcpu + starting.vcpu AS vcpu,
+        counted.memory_mib + starting.memory_mib AS memory_mib,
+        coalesce(counted.storage_mib, 0) + named.storage_mib AS storage_mib
+    FROM counted, starting, named
+"""
 
 
 async def enforce(
@@ -24,7 +62,7 @@ async def enforce(
     """
     if not (quotas := await sql.fetch_value(connection, query, id=organization_id, grown=grown)):
         return
-    used = await get_usage(connection, organization_id)
+    used = await get_usage(connection, organization_id, has_lock=True)
     for quota in grown:
         if quota in quotas and used[quota] > quotas[quota]:
             raise QuotaExceeded(
@@ -34,31 +72,12 @@ async def enforce(
             )
 
 
-async def get_usage(connection: Connection, organization_id: UUID) -> dict[Quota, int]:
-    """A sandbox's processors and memory count from the moment that it is asked to run."""
-    query = """
-        WITH owned AS (
-            SELECT vcpu, memory_mib, disk_mib, state <> ALL ($states) OR frozen_from IS NOT NULL OR EXISTS (
-                SELECT FROM operations
-                WHERE sandbox_id = sandboxes.id AND completed_at IS NULL AND kind = ANY ($kinds)
-            ) AS has_machine
-            FROM sandboxes WHERE organization_id = $id AND state <> 'deleted'
-        ), stored AS (
-            SELECT disk_mib AS mib FROM owned
-            UNION ALL SELECT size_mib FROM volumes WHERE organization_id = $id AND name IS NOT NULL
-            -- A snapshot that is being made counts as the largest that it could be.
-            UNION ALL SELECT coalesce(ceil(size_bytes / 1048576.0), memory_mib + disk_mib)
-            FROM snapshots
-            WHERE organization_id = $id AND name IS NOT NULL AND state <> 'deleted'
-            UNION ALL SELECT min_disk_mib FROM templates
-            WHERE digest IN (SELECT digest FROM template_names WHERE organization_id = $id)
-        )
-        SELECT count(*) AS sandboxes, sum(vcpu) FILTER (WHERE has_machine) AS vcpu,
-            sum(memory_mib) FILTER (WHERE has_machine) AS memory_mib,
-            (SELECT sum(mib) FROM stored) AS storage_mib
-        FROM owned
+async def get_usage(
+    connection: Connection, organization_id: UUID, *, has_lock: bool = False
+) -> dict[Quota, int]:
+    """A sandbox's processors and memory count from the moment that it is asked to run.
+
+    Only the holder of the lock of `enforce` renews the cached sum of templates, so nobody waits for its row.
     """
-    [row] = await sql.fetch_rows(
-        connection, query, id=organization_id, states=WITHOUT_MACHINE, kinds=_STARTING_KINDS
-    )
+    [row] = await sql.fetch_rows(connection, _USAGE, id=organization_id, has_lock=has_lock)
     return {quota: int(row[quota] or 0) for quota in Quota}

@@ -6,15 +6,13 @@ from datetime import datetime, timedelta
 from uuid import UUID
 
 from space.control.db import sql
-from space.control.db.database import Connection, keyring_of
+from space.control.db.database import Connection
 from space.control.db.filters import HAS_METADATA, IN_SCOPE, metadata_filter
 from space.control.db.sql import RowMapper
 from space.control.records.callers import Caller, PageRequest
 from space.control.records.e2b import E2bEgress, E2bPause
-from space.control.records.encryption import ENV
 from space.control.records.sandboxes import (
     Metadata,
-    NewSandboxRecord,
     SandboxConfig,
     SandboxFilter,
     SandboxRecord,
@@ -23,8 +21,7 @@ from space.control.records.sandboxes import (
 from space.model import limits
 from space.model.deadlines import Deadline
 from space.model.errors import NotFound
-from space.model.idle import DEFAULT_IDLE_POLICY, ActivitySource, IdlePolicy
-from space.model.ids import IdKind
+from space.model.idle import ActivitySource, IdlePolicy
 from space.model.lifecycle import WITHOUT_MACHINE, OperationKind, State
 from space.telemetry import tracing
 
@@ -47,45 +44,6 @@ IS_LIVE = "(state <> ALL ($without_machine) OR frozen_from IS NOT NULL) AND stat
 
 _SELECT = f"SELECT {SANDBOX.columns} FROM sandboxes"
 _IS_NOT_BEING_DELETED = "(desired_state <> 'deleted' OR state = 'failed')"
-
-
-async def insert(
-    connection: Connection, new: NewSandboxRecord, lease: timedelta | None, node: str | None
-) -> SandboxRecord:
-    env = new.config.env
-    if env and not isinstance(env, str):
-        env = ENV.encrypt(keyring_of(connection), new.owner.organization_id, env)
-    first_stage = (new.idle_policy or DEFAULT_IDLE_POLICY).first
-    idle_after = first_stage and timedelta(seconds=first_stage.after_s)
-    query = f"""
-        INSERT INTO sandboxes (
-            id, organization_id, project_id, name, metadata,
-            network_policy, idle_policy, ends_at, snapshot_id,
-            term, e2b, node, helper_for,
-            template, template_digest, runtime, isolation,
-            environment, requested, vcpu, memory_mib,
-            disk_mib, env, mounts,
-            desired_state, state, generation, lease_expires_at, review_at
-        ) VALUES (
-            $id, $new.owner.organization_id, $new.owner.project_id, $new.name, $new.metadata,
-            $new.network_policy, $new.idle_policy, $new.lifetime_ends_at, $new.snapshot_id,
-            $new.deadline, $new.e2b, $node, $new.helper_for,
-            $new.config.template, $new.config.template_digest, $new.config.runtime, $new.config.isolation,
-            $new.config.environment, $new.config.requested, $new.config.vcpu, $new.config.memory_mib,
-            $new.config.disk_mib, $env, $new.config.mounts,
-            'running', 'creating', 1, now() + $lease, least($new.lifetime_ends_at, now() + $idle_after)
-        ) RETURNING {SANDBOX.columns}
-    """
-    return await SANDBOX.fetch_one(
-        connection,
-        query,
-        id=IdKind.SANDBOX.new(),
-        new=new,
-        env=env,
-        node=node,
-        lease=lease,
-        idle_after=idle_after,
-    )
 
 
 async def get(

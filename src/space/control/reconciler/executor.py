@@ -40,6 +40,7 @@ from space.rpc.worker.messages import DiskSource, MachineSpec, StartPath
 from space.tasks import Tasks
 
 _POLL_BUILD_EVERY_S = 0.5
+_CONNECT_WITHIN_S = 0.01
 
 
 @dataclass
@@ -102,8 +103,14 @@ class OperationExecutor:
         if lease.sandbox.network_policy:
             await self._connect(lease, is_new=True)
         else:  # All that the gateway will do is refuse, and until then the guest's connections wait.
-            self._tasks.start(self._connect(lease, is_new=True), f"network of {lease.sandbox.id}")
+            self._tasks.start(self._connect_afterwards(lease), f"network of {lease.sandbox.id}")
         return outcome
+
+    async def _connect_afterwards(self, lease: OperationLease) -> None:
+        """Lets the commit that the caller waits for go first."""
+        with self._notifications.subscribe(lease.operation.id) as subscription:
+            await subscription.wait(_CONNECT_WITHIN_S)
+        await self._connect(lease, is_new=True)
 
     async def _wait_built(self, sandbox: SandboxRecord, build_id: str) -> SandboxRecord:
         """Waits for the build, and returns the sandbox with the real template in place of the placeholder."""

@@ -81,6 +81,7 @@ class Reconciler:
         with suppress(ServiceUnavailable):
             while lease := lease or await self._claim(sandbox_id):
                 self._track(lease)
+                ended = None
                 try:
                     with telemetry.traced(lease) as span:
                         if ended := await self._execute(lease):
@@ -90,6 +91,8 @@ class Reconciler:
                     if self._leases.get(lease.operation.id) is lease:
                         del self._leases[lease.operation.id]
                         self._notifications.local_operations.remove(lease.operation.id)
+                    if not ended and lease.kind == OperationKind.CREATE:
+                        self._observe(lease)  # A crash of the database may have left its machine with no row.
                 lease = None
 
     async def _claim(self, sandbox_id: str) -> OperationLease | None:

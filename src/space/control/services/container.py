@@ -67,7 +67,9 @@ class Services:
         self.egress = EgressService(
             database, gateways, settings.egress_limits, settings.package_mirrors or Mirrors()
         )
-        self.sandboxes = SandboxService(database, fleet, driver, self.egress, settings.runtime_alias)
+        self.sandboxes = SandboxService(
+            database, fleet, driver, notifications, self.egress, settings.runtime_alias
+        )
         self.lifecycle = LifecycleService(database, fleet, driver, self.egress, settings.runtime_alias)
         self.operations = OperationService(database, notifications)
         self.events = EventService(database, notifications)

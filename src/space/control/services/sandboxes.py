@@ -1,13 +1,15 @@
 """Creates sandboxes from a template, an image, a snapshot or a fork, and reads them."""
 
+import asyncio
+import time
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
 
 from space.control.db import (
     builds,
+    creates,
     idempotency,
     images,
-    leases,
     lineage,
     operations,
     quotas,
@@ -18,10 +20,10 @@ from space.control.db import (
 )
 from space.control.db.database import Connection, keyring_of
 from space.control.fleet import Fleet
+from space.control.notifications import Notifications
 from space.control.records.callers import Caller, IdempotencyKey
 from space.control.records.e2b import E2bSettings
 from space.control.records.encryption import ENV
-from space.control.records.leases import OperationLease, SandboxLocation
 from space.control.records.operations import NewOperation, OperationArguments, OperationRecord
 from space.control.records.sandboxes import (
     Metadata,
@@ -37,15 +39,19 @@ from space.control.services.volumes import lock_for_mounts
 from space.model import limits
 from space.model.deadlines import Deadline
 from space.model.egress.policy import Policy
-from space.model.errors import Conflict, FailedPrecondition, InvalidRequest
+from space.model.errors import Conflict, FailedPrecondition, InvalidRequest, ServiceUnavailable
 from space.model.idle import IdlePolicy
 from space.model.ids import IdKind
-from space.model.lifecycle import OperationKind, OperationState
+from space.model.lifecycle import OperationKind
 from space.model.runtimes import RuntimeInfo
 from space.model.shape import ResourceRequest, shape_for
 from space.model.template import DEFAULT_TEMPLATE, PACKAGES_PROFILE, STOCK_NAMES, Manifest
 from space.model.tenancy import Quota, Role
 from space.model.volumes import MountRequest
+
+# Longer than a create from a pool takes, and far shorter than any other.
+_FLUSH_AFTER_S = 0.05
+_RETRY_FLUSH_EVERY_S = 0.25
 
 
 @dataclass(frozen=True)
@@ -92,6 +98,8 @@ class SandboxRequest:
     """Why Space creates this sandbox for the caller. A quota error names it."""
     helper_for: str | None = None
     """The id of the build or the volume that such a sandbox serves."""
+    caller_waits: bool = False
+    """The caller is going to wait for the sandbox to run, so `create` may do so for a moment."""
 
     @property
     def may_need_build(self) -> bool:
@@ -103,6 +111,7 @@ class SandboxRequest:
 class SandboxService(Service):
     _fleet: Fleet
     _reconciler: Driver
+    _notifications: Notifications
     _egress: EgressService
     _runtime_aliases: dict[str, str]
 
@@ -126,9 +135,10 @@ class SandboxService(Service):
         count: int | None = None,
         key: IdempotencyKey | None = None,
     ) -> list[OperationRecord]:
-        """Creates a sandbox; or, with a count, a batch of them."""
+        """Creates a sandbox; or, with a count, a batch of them. What it returns is durable."""
         first_id = IdKind.OPERATION.new()
         async with self._database.transaction() as connection:
+            # A repeat locks the key's row, which is a write. So its commit also flushes the first request's.
             if earlier_id := await idempotency.claim(connection, key, first_id):
                 if count:
                     return await operations.list_batch(connection, earlier_id)
@@ -161,23 +171,35 @@ class SandboxService(Service):
                 queue_timeout_s=request.queue_timeout_s,
                 build_id=request.awaited.build_id if request.awaited else None,
             )
-            batch_id, state = (first_id, OperationState.QUEUED) if count else (None, OperationState.RUNNING)
+            # The commit that finishes a quick create then makes this one durable too.
+            defers_flush = request.caller_waits and not count and not request.awaited
             created = []
             for number in range(count or 1):
+                create = NewOperation(
+                    OperationKind.CREATE,
+                    arguments,
+                    request.snapshot,
+                    batch_id=first_id if count else None,
+                    id=IdKind.OPERATION.new() if number else first_id,
+                )
                 # A single sandbox is inserted with its lease, so that starting it needs no second commit.
-                sandbox = await sandboxes.insert(
-                    connection, new, None if count else leases.LEASE, self._fleet.single_node
+                lease = await creates.insert(
+                    connection,
+                    IdKind.SANDBOX.new(),
+                    new,
+                    create,
+                    self._fleet.single_node,
+                    takes_lease=not count,
+                    defers_flush=defers_flush,
                 )
                 if request.mounts:
-                    await volumes.set_writer(connection, sandbox)
-                create = NewOperation(OperationKind.CREATE, arguments, request.snapshot, batch_id=batch_id)
-                operation = await operations.insert(
-                    connection, sandbox, create if number else replace(create, id=first_id), state
-                )
-                created.append(OperationLease(operation, sandbox, SandboxLocation(sandbox.node, None)))
+                    await volumes.set_writer(connection, lease.sandbox)
+                created.append(lease)
             await quotas.enforce(connection, caller.organization_id, *Quota, purpose=request.purpose)
         for lease in created:
             self._reconciler.drive(lease.sandbox.id, None if count else lease)
+        if defers_flush:
+            return [await self._wait_durable(created[0].operation)]
         return [lease.operation for lease in created]
 
     async def fork(
@@ -218,23 +240,36 @@ class SandboxService(Service):
                 deadline=deadline,
                 e2b=parent.e2b if deadline else None,
             )
-            children = [
-                await sandboxes.insert(connection, new, None, self._fleet.single_node) for _ in range(count)
-            ]
-            arguments = OperationArguments(
-                sandbox_ids=[child.id for child in children], needs_processes=needs_processes
-            )
+            child_ids = [IdKind.SANDBOX.new() for _ in range(count)]
+            arguments = OperationArguments(sandbox_ids=child_ids, needs_processes=needs_processes)
             fork = NewOperation(OperationKind.FORK, arguments, id=fork_id)
             operation = await operations.enqueue(connection, parent, fork)
             arguments = OperationArguments(forked_from=parent.id)
-            for child in children:
+            for child_id in child_ids:
                 create = NewOperation(
                     OperationKind.CREATE, arguments, operation.snapshot_id, batch_id=fork_id
                 )
-                await operations.insert(connection, child, create)
+                await creates.insert(connection, child_id, new, create, self._fleet.single_node)
             await quotas.enforce(connection, caller.organization_id, *Quota)
         self._reconciler.drive(sandbox_id)
         return operation
+
+    async def _wait_durable(self, create: OperationRecord) -> OperationRecord:
+        create = await self._notifications.wait(create, _FLUSH_AFTER_S)
+        deadline = time.monotonic() + limits.DEFAULT_WAIT_S
+        while not create.completed_at:
+            try:
+                is_stored = await self._database.run(creates.flush, create)
+            except ServiceUnavailable:
+                # It may well be on record, so a short outage must not look like a refusal.
+                if time.monotonic() > deadline:
+                    raise
+                await asyncio.sleep(_RETRY_FLUSH_EVERY_S)
+                continue
+            if not is_stored:
+                raise ServiceUnavailable("the database failed before it had stored the sandbox")
+            break
+        return create
 
     async def _resolve_config(
         self, connection: Connection, caller: Caller, request: SandboxRequest

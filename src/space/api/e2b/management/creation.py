@@ -106,6 +106,7 @@ class NewSandbox(E2bBody):
                 self.network.to_stored(),
                 self.auto_pause_memory,
             ),
+            caller_waits=True,
         )
 
 
