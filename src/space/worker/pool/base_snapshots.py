@@ -27,6 +27,10 @@ _FORMAT = 1
 _MAX_BASES = 16
 _OUTDATED_RETENTION_S = 7 * 86_400
 _WARM_UP_TIMEOUT_S = 120
+# It needs nothing of the template: no shell, no user and no directory.
+_DEFAULT_WARM_UP = CommandSpec(
+    ["/bin/sh", "-c", "echo"], {}, "/", "root", _WARM_UP_TIMEOUT_S, accepts_any_shell=True
+)
 
 logger = logging.getLogger(__name__)
 
@@ -66,6 +70,7 @@ class BaseSnapshots:
 
     async def warm_up(self, machine: Machine) -> None:
         manifest = self._templates.manifest(machine.record.spec.template)
+        command = _DEFAULT_WARM_UP
         if manifest.warm_up:
             command = CommandSpec(
                 manifest.warm_up,
@@ -75,14 +80,14 @@ class BaseSnapshots:
                 _WARM_UP_TIMEOUT_S,
                 is_in_workdir=True,
             )
-            try:
-                async with (
-                    asyncio.timeout(2 * _WARM_UP_TIMEOUT_S),
-                    machine.agent.attach(f"warm-up-{secrets.token_hex(4)}", command) as attachment,
-                ):
-                    await machine.unless_ended(attachment.wait_exit())
-            except TimeoutError:
-                raise GuestError("the template's warm-up command did not end") from None
+        try:
+            async with (
+                asyncio.timeout(2 * _WARM_UP_TIMEOUT_S),
+                machine.agent.attach(f"warm-up-{secrets.token_hex(4)}", command) as attachment,
+            ):
+                await machine.unless_ended(attachment.wait_exit())
+        except TimeoutError:
+            raise GuestError("the template's warm-up command did not end") from None
 
     async def remove_for(self, template: str) -> None:
         for base in list(self._directory.glob("[!.]*")):
