@@ -4,6 +4,7 @@ import asyncio
 import json
 import secrets
 from contextlib import asynccontextmanager
+from unittest import mock
 
 import pytest
 import uvicorn
@@ -13,6 +14,7 @@ from space.api import dependencies
 from space.api.http_protocol import ApiServer
 from space.control.services import guests
 from space.model import limits
+from space.model.errors import ServiceUnavailable
 from space.rpc.agent.calls import AgentTooOld
 from space.rpc.agent.client import AgentClient
 from tests.harness.e2b_box import Box
@@ -81,7 +83,7 @@ def replayed(server, command):
 def test_a_command_waits_for_no_durable_commit(replica, box, stream, has_key):
     body, headers = {"command": ["true"], "stream": stream}, new_key() if has_key else {}
     found = replica.statements_of("POST", f"{at(box)}/commands", json=body, headers=headers)
-    assert found == [READ, ASYNCHRONOUS, ASYNCHRONOUS]
+    assert found == [READ, ASYNCHRONOUS]
 
 
 def test_a_file_call_or_one_of_e2bs_is_one_read(replica, box):
@@ -101,10 +103,20 @@ def test_a_file_call_or_one_of_e2bs_is_one_read(replica, box):
         assert replica.statements_of(method, path, **options) == [READ], (method, path)
 
 
-def test_a_file_change_with_a_key_commits_only_its_claim_durably(replica, box):
-    body = {"path": "/tmp/claimed", "parents": True}
-    found = replica.statements_of("POST", f"{at(box)}/files:mkdir", json=body, headers=new_key())
-    assert found == [READ, DURABLE, ASYNCHRONOUS]
+def test_a_file_changes_key_is_durable_first_only_if_a_second_run_would_differ(replica, box):
+    file = {"path": "/tmp/claimed/a", "data_base64": "eA=="}
+    for verb, body, claim in (
+        ("mkdir", {"path": "/tmp/claimed", "parents": True}, ASYNCHRONOUS),
+        ("write", file, ASYNCHRONOUS),
+        ("write_batch", {"entries": [file]}, ASYNCHRONOUS),
+        ("mkdir", {"path": "/tmp/claimed/new", "parents": False}, DURABLE),
+        ("write", file | {"append": True}, DURABLE),
+        ("write_batch", {"entries": [file, file | {"append": True}]}, DURABLE),
+        ("rename", {"old_path": "/tmp/claimed/a", "new_path": "/tmp/claimed/b"}, DURABLE),
+        ("remove", {"path": "/tmp/claimed", "recursive": True}, DURABLE),
+    ):
+        found = replica.statements_of("POST", f"{at(box)}/files:{verb}", json=body, headers=new_key())
+        assert found == [READ, claim, ASYNCHRONOUS], body
 
 
 def test_a_session_for_a_later_attach_is_durable_before_its_response(replica, box):
@@ -136,9 +148,25 @@ def test_another_server_knows_a_command_at_once_even_if_its_own_has_crashed(shar
     assert stored_state(shared_server, command) == "revoked"
 
 
-def test_a_commands_end_is_written_behind_and_before_any_read(shared_server, replica, box):
+@pytest.mark.parametrize("attaches_later", [False, True])
+def test_a_repeat_starts_a_command_whose_server_died_before_it_could(
+    shared_server, replica, box, monkeypatch, attaches_later
+):
+    counted = Counted(box)
+    del counted.body["stream"]
+    as_stream = counted.key | {"Accept": "text/event-stream"}
+    with monkeypatch.context() as patch:
+        patch.setattr(AgentClient, "attach", mock.Mock(side_effect=ServiceUnavailable("it died")))
+        assert replica.request("POST", counted.path, json=counted.body, headers=as_stream).status_code == 503
+    if attaches_later:
+        assert replayed(shared_server, counted.send(shared_server.http).json()) == b"1\n"
+    counted.key = as_stream
+    assert [counted.run(client)[1] for client in (shared_server.http, replica)] == [1, 1]
+
+
+def test_a_commands_state_is_written_behind_and_before_any_read(shared_server, replica, box):
     command, _ = Counted(box).run(replica)
-    assert stored_state(shared_server, command) == "open"
+    assert stored_state(shared_server, command) == "pending"
     session = replica.request("GET", f"{at(box)}/sessions/{command['session_id']}").json()
     assert (session["state"], session["expires_at"] is None) == ("closed", False)
     command, _ = Counted(box).run(replica)
@@ -188,7 +216,7 @@ def test_for_an_old_agent_the_key_is_durable_before_the_command_starts(replica, 
 def test_with_a_full_backlog_a_command_waits_for_the_disk(shared_server, replica, box, monkeypatch):
     monkeypatch.setattr(limits, "MAX_UNWRITTEN_SESSIONS", 2)
     first, _ = Counted(box).run(replica)
-    assert stored_state(shared_server, first) == "open"
+    assert stored_state(shared_server, first) == "pending"
     Counted(box).run(replica)
     assert stored_state(shared_server, first) == "closed"
 

@@ -5,7 +5,7 @@ outlive this process, but a crash of the database can lose them. So each is writ
 """
 
 import asyncio
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from space.control.db import sessions
 from space.control.db.database import Connection, Database
@@ -38,9 +38,9 @@ class SessionBacklog:
 
     def record_state(self, session_id: str, state: SessionState) -> None:
         earlier = self._entries.get(session_id, _Entry(state, None))
-        if earlier.state is not SessionState.CLOSED:
-            earlier = _Entry(state, earlier.new and replace(earlier.new, command=None))
-        self._entries[session_id] = earlier
+        self._entries[session_id] = (
+            earlier if earlier.state is SessionState.CLOSED else _Entry(state, earlier.new)
+        )
         self._has_entries.set()
 
     def is_new(self, session_id: str) -> bool:

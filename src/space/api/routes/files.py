@@ -62,9 +62,13 @@ class SandboxFiles:
         idempotency: IdempotencyHeader,
         body: bodies.FileRequest,
         change: Callable[[FilesClient], Awaitable[object]],
+        *,
+        is_idempotent: bool = False,
     ) -> None:
         files = await self.open(body.user)
-        await self.guests.run_once(self.sandbox_id, idempotency.key(body), partial(change, files))
+        await self.guests.run_once(
+            self.sandbox_id, idempotency.key(body), partial(change, files), is_idempotent=is_idempotent
+        )
 
 
 Files = Annotated[SandboxFiles, construct(SandboxFiles)]
@@ -97,7 +101,7 @@ async def write_file(sandbox: Files, body: bodies.Write, idempotency: Idempotenc
     async def write(files: FilesClient) -> None:
         await files.write(body.path, data, append=body.append, parents=body.parents)
 
-    await sandbox.change(idempotency, body, write)
+    await sandbox.change(idempotency, body, write, is_idempotent=not body.append)
     return bodies.Written(bytes_written=len(data))
 
 
@@ -114,13 +118,19 @@ async def write_files(
         for entry, data in zip(body.entries, contents, strict=True):
             await files.write(entry.path, data, append=entry.append, parents=body.parents)
 
-    await sandbox.change(idempotency, body, write)
+    appends = any(entry.append for entry in body.entries)
+    await sandbox.change(idempotency, body, write, is_idempotent=not appends)
     return bodies.BatchWritten(files_written=len(contents))
 
 
 @router.post(f"{_FILES}:mkdir", openapi_extra=INCUBATING)
 async def make_directory(sandbox: Files, body: bodies.MakeDirectory, idempotency: Idempotency) -> Ok:
-    await sandbox.change(idempotency, body, lambda files: files.make_directory(body.path, body.parents))
+    await sandbox.change(
+        idempotency,
+        body,
+        lambda files: files.make_directory(body.path, body.parents),
+        is_idempotent=body.parents,
+    )
     return Ok()
 
 

@@ -79,11 +79,12 @@ def sign(keyring: Keyring, key: IdempotencyKey) -> str:
     return _signatures(keyring, key.organization_id, key.request_digest)[0]
 
 
-async def claim_unused(connection: Connection, key: IdempotencyKey, attempt: str) -> bool:
+async def claim_unused(connection: Connection, key: IdempotencyKey, attempt: str, *, is_lazy: bool) -> bool:
     """For a request that creates no resource, makes a new key stand for this attempt for a minute."""
+    query = f"{INSERT_UNUSED}, {COMMIT_ASYNCHRONOUSLY}" if is_lazy else INSERT_UNUSED
     return await sql.fetch_bool(
         connection,
-        INSERT_UNUSED,
+        query,
         key=key,
         signature=sign(keyring_of(connection), key),
         id=attempt,

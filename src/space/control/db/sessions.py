@@ -63,10 +63,14 @@ async def insert(
     arguments: WatchArguments | PortArguments | None = None,
 ) -> SessionRecord:
     session_id = kind.new()
+    stored = (
+        COMMAND.encrypt(keyring_of(connection), sandbox.organization_id, asdict(command)) if command else None
+    )
     if first_id := await idempotency.claim(connection, key, session_id):
         with suppress(NotFound):
             if (first := await get(connection, sandbox, first_id)).state != SessionState.REVOKED:
-                return first
+                is_given = stored and not first.command and await _give_command(connection, first.id, stored)
+                return replace(first, command=command) if is_given else first
         raise Conflict("the session that this Idempotency-Key made has ended", reason="session_ended")
     session = await _SESSION.fetch_one(
         connection,
@@ -77,7 +81,7 @@ async def insert(
         """,
         id=session_id,
         sandbox_id=sandbox.id,
-        command=command and COMMAND.encrypt(keyring_of(connection), sandbox.organization_id, asdict(command)),
+        command=stored,
         lifetime=_SESSION_LIFETIME,
         arguments=arguments or {},
     )
@@ -87,13 +91,13 @@ async def insert(
 async def insert_lazily(connection: Connection, new: NewCommandSession) -> SessionRecord | None:
     """Inserts the session, its key and its token in one statement, with an asynchronous commit.
 
-    Returns the session without its command, or None if the key has been used.
+    Returns None if the key has been used.
     """
     # Each parameter is tested in a subquery, or PostgreSQL would plan all of this each time.
     query = f"""
         WITH claimed AS ({idempotency.INSERT_UNUSED}), session AS (
-            INSERT INTO sessions (id, sandbox_id, state, command, expires_at)
-            SELECT $id, $new.sandbox_id, 'pending', $new.command, now() + $lifetime
+            INSERT INTO sessions (id, sandbox_id, state, expires_at)
+            SELECT $id, $new.sandbox_id, 'pending', now() + $lifetime
             WHERE (SELECT $key.text::text) IS NULL OR EXISTS (SELECT FROM claimed)
             ON CONFLICT DO NOTHING RETURNING *
         ), token AS (
@@ -257,6 +261,12 @@ async def advance_unlocked(connection: Connection, states: Mapping[str, SessionS
     return await sql.fetch_column(
         connection, query, ids=list(states), states=list(states.values()), kept=_SESSION_LIFETIME
     )
+
+
+async def _give_command(connection: Connection, session_id: str, command: Encrypted) -> bool:
+    """Lets a repeat start the command of a pending session, whose first request may have died before that."""
+    query = "UPDATE sessions SET command = $command WHERE id = $id AND state = 'pending' RETURNING true"
+    return await sql.fetch_bool(connection, query, id=session_id, command=command)
 
 
 def _with_command(

@@ -5,7 +5,6 @@ from datetime import datetime
 from enum import StrEnum
 
 from space.control.records.callers import IdempotencyKey, Principal
-from space.control.records.encryption import Encrypted
 from space.model.ids import IdKind
 from space.rpc.agent.client import CommandSpec
 
@@ -64,11 +63,13 @@ class AttachmentToken:
 
 @dataclass(frozen=True)
 class NewCommandSession:
-    """The session of a command that starts in the request that creates it."""
+    """The session of a command that starts in the request that creates it.
+
+    The command is not stored, so only a repeat of that request can start it later.
+    """
 
     id: str
     sandbox_id: str
-    command: Encrypted | None = field(repr=False)
     key: IdempotencyKey | None
     signature: str | None
     """Of the request that has the key."""

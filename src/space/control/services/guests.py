@@ -136,15 +136,23 @@ class GuestService(Service):
             await self.agent(sandbox_id).usage()
 
     async def run_once(
-        self, sandbox_id: str, key: IdempotencyKey | None, change: Callable[[], Awaitable[object]]
+        self,
+        sandbox_id: str,
+        key: IdempotencyKey | None,
+        change: Callable[[], Awaitable[object]],
+        *,
+        is_idempotent: bool,
     ) -> None:
-        """Skips a change that is repeated within a minute. No transaction is held while the guest works."""
+        """Skips a change that is repeated within a minute. No transaction is held while the guest works.
+
+        The key is durable before the change begins, unless making it twice has the same result as once.
+        """
         if not key:
             await change()
             return
         key, attempt = replace(key, route=f"{key.route} {sandbox_id}"), token_hex(16)
         earlier = None
-        if not await self._database.run(idempotency.claim_unused, key, attempt):
+        if not await self._database.run(idempotency.claim_unused, key, attempt, is_lazy=is_idempotent):
             async with self._database.transaction() as connection:
                 earlier = await idempotency.claim(connection, key, attempt)
                 await idempotency.update_outcome(connection, attempt, attempt)

@@ -11,7 +11,6 @@ from space.control.db import idempotency, sessions
 from space.control.keyring import Keyring
 from space.control.notifications import Notifications
 from space.control.records.callers import Caller, IdempotencyKey, PageRequest, Principal
-from space.control.records.encryption import COMMAND
 from space.control.records.sandboxes import SandboxRecord
 from space.control.records.sessions import (
     AttachmentToken,
@@ -91,7 +90,6 @@ class SessionService(Service):
         new = NewCommandSession(
             id=IdKind.SESSION.new(),
             sandbox_id=sandbox.id,
-            command=COMMAND.encrypt(keyring, sandbox.organization_id, vars(command)),
             key=key,
             signature=idempotency.sign(keyring, key) if key else None,
             token=sessions.new_token() if with_token else None,
@@ -101,6 +99,7 @@ class SessionService(Service):
         if session := await self._database.run(sessions.insert_lazily, new):
             self._backlog.record_new(new)
             return NewSession(sandbox, replace(session, command=command), new.token)
+        await self.flush()
         return await self._insert(caller, sandbox, IdKind.SESSION, command, key, with_token=with_token)
 
     async def authenticate(
@@ -119,10 +118,11 @@ class SessionService(Service):
         return await self._database.run(sessions.list_page, sandbox_id, kind, page)
 
     async def mark_open(self, session_id: str) -> None:
-        """Writes at once, since a session that stayed pending after a crash could start its command again."""
+        """Writes at once if the command may be stored, or after a crash any attach could start it again."""
         await self._backlog.wait_room()
         self._backlog.record_state(session_id, SessionState.OPEN)
-        await self._database.run(sessions.mark_open_lazily, session_id)
+        if not self._backlog.is_new(session_id):
+            await self._database.run(sessions.mark_open_lazily, session_id)
 
     async def mark_closed(self, session_id: str) -> None:
         """Writes behind. A session that stays open after a crash only lasts as long as its sandbox."""

@@ -4,7 +4,7 @@ import asyncio
 import os
 import signal
 import time
-from collections import deque
+from collections import OrderedDict, deque
 from contextlib import suppress
 
 from space.guest.kernels.interface import Group, GuestKernel
@@ -21,6 +21,7 @@ MAX_EXITED = 512
 EXITED_KEPT_S = 15 * 60
 # Well under the 24 hours after which an idempotency key may stand for a new request.
 _ONCE_KEPT_S = 12 * 3600
+_MAX_FORGOTTEN = 10_000
 _MAX_LISTED_CHARS = 4096
 # Lets a filter such as `> >(tee log)` finish, without waiting for a background server.
 _LATE_OUTPUT_S = 0.1
@@ -156,6 +157,8 @@ class Processes:
         self._spawner = spawner
         self._by_id: dict[str, GuestProcess] = {}
         self._by_once: dict[str, GuestProcess] = {}
+        self._forgotten: OrderedDict[int, float] = OrderedDict()
+        """When each evicted process was requested, by the hash of its `once`, which takes less memory."""
         self._exited: deque[GuestProcess] = deque()
 
     def start(self, process_id: str, command: SpawnRequest) -> GuestProcess:
@@ -165,6 +168,9 @@ class Processes:
             if first and time.time() < first.requested_at + _ONCE_KEPT_S:
                 first.aliases.add(process_id)
                 return first
+            requested_at = self._forgotten.get(hash(command.once))
+            if requested_at and time.time() < requested_at + _ONCE_KEPT_S:
+                raise CallError("not_found", "no such process: it ended long ago")
             if len(self._by_id) - len(self._exited) >= MAX_RUNNING:
                 raise CallError("rate_limited", f"the sandbox already runs {MAX_RUNNING} commands")
             log, group = OutputLog(self._outputs), self._kernel.new_group()
@@ -214,6 +220,9 @@ class Processes:
         self._exited.remove(process)
         if self._by_once.get(process.once) is process:
             del self._by_once[process.once]
+            self._forgotten[hash(process.once)] = process.requested_at
+            if len(self._forgotten) > _MAX_FORGOTTEN:
+                self._forgotten.popitem(last=False)
         self._by_id.pop(process.id).discard()
 
 
