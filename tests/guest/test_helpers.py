@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 import os
 import socket
 from itertools import count
@@ -30,7 +31,7 @@ def forked(monkeypatch):
     monkeypatch.setattr(socket, "socketpair", remembering)
     monkeypatch.setattr(os, "fork", mock.Mock(side_effect=count(1)))
     spawner = SimpleNamespace(expect_exit=lambda _, end: endings.append(end))
-    pool = helpers.FileHelpers(mock.Mock(writes_in_order=False), spawner)
+    pool = helpers.FileHelpers(kernel := mock.Mock(writes_in_order=False), spawner)
 
     async def finish(running, number):
         controls[number].send(helper.KEPT)
@@ -42,6 +43,10 @@ def forked(monkeypatch):
         except BlockingIOError:
             return False
 
+    async def wait_ended(number):
+        async with asyncio.timeout(60):
+            assert await asyncio.get_running_loop().sock_recv(controls[number], 1) == b""
+
     def run(check):
         async def checking():
             try:
@@ -52,7 +57,15 @@ def forked(monkeypatch):
 
         asyncio.run(checking())
 
-    yield SimpleNamespace(pool=pool, controls=controls, finish=finish, has_ended=has_ended, run=run)
+    yield SimpleNamespace(
+        pool=pool,
+        controls=controls,
+        finish=finish,
+        has_ended=has_ended,
+        wait_ended=wait_ended,
+        kernel=kernel,
+        run=run,
+    )
     for control in controls:
         control.close()
 
@@ -101,13 +114,29 @@ def test_spare_helpers_end_and_a_busy_one_retires_after_its_call(forked, monkeyp
     forked.run(check)
 
 
-def test_a_helper_ends_with_age(forked, monkeypatch):
-    monkeypatch.setattr(helpers, "_AGE_STEP_S", 0)
+@pytest.mark.parametrize("limit", ["_MAX_IDLE_STEPS", "_MAX_AGE_STEPS"])
+def test_a_helper_ends_in_time_by_either_limit(forked, monkeypatch, limit):
+    monkeypatch.setattr(helpers, "_STEP_S", 0)
+    monkeypatch.setattr(helpers, limit, math.inf)
 
     async def check():
         await forked.finish(forked.pool.run(READ, 2), 0)
-        async with asyncio.timeout(60):
-            assert await asyncio.get_running_loop().sock_recv(forked.controls[0], 1) == b""
+        await forked.wait_ended(0)
+
+    forked.run(check)
+
+
+def test_one_idle_helper_outlasts_a_burst_but_not_a_shortage_of_memory(forked, monkeypatch):
+    monkeypatch.setattr(helpers, "_SPARE_IDLE_S", 0)
+
+    async def check():
+        running = [forked.pool.run(READ, 2) for _ in range(3)]
+        for number in range(2):
+            await forked.finish(running[number], number)
+        await forked.wait_ended(1)
+        assert not forked.has_ended(0)
+        forked.kernel.on_low_memory.call_args.args[0]()
+        assert list(map(forked.has_ended, range(3))) == [True, True, False]
 
     forked.run(check)
 

@@ -17,10 +17,13 @@ from space.guest.protocol import CallError, Message
 
 MAX_FILE_CALLS = 128
 MAX_IDLE_HELPERS = 4
-# A helper holds on to the agent's memory as it was at the fork, so even a busy one is replaced. Its age is
-# counted in steps, so that any time that the guest spends frozen in a pool is at most one.
-_AGE_STEP_S = 60
-_MAX_AGE_STEPS = 5
+# Each takes megabytes of the guest's memory, so all but one end once calls have stopped overlapping.
+_SPARE_IDLE_S = 2
+# Time is counted in steps, so that all the time that a guest spends frozen in a pool is at most one.
+_STEP_S = 30
+_MAX_IDLE_STEPS = 3
+# A helper holds on to the agent's memory as it was at the fork, so even a busy one is replaced.
+_MAX_AGE_STEPS = 10
 
 
 class Helper:
@@ -32,12 +35,13 @@ class Helper:
         """Done when its latest call has ended, with whether that call's connection takes another."""
         self._control = control
         self._on_idle = on_idle
-        self._timer = self._loop.call_later(_AGE_STEP_S, self._age, 1)
+        self._idle_steps = 0
+        self._timer = self._loop.call_later(_STEP_S, self._age, 1)
         self._loop.add_reader(control.fileno(), self._read_report)
 
     def begin(self, request: bytes, fd: int) -> None:
         socket.send_fds(self._control, [request], [fd])
-        self.call = self._loop.create_future()
+        self.call, self._idle_steps = self._loop.create_future(), 0
 
     def announce_save(self) -> None:
         self.is_retiring = True  # It may never read this, and its next call would.
@@ -81,8 +85,9 @@ class Helper:
             self.close()
 
     def _age(self, steps: int) -> None:
-        if steps < _MAX_AGE_STEPS:
-            self._timer = self._loop.call_later(_AGE_STEP_S, self._age, steps + 1)
+        self._idle_steps += self.call.done()
+        if steps < _MAX_AGE_STEPS and self._idle_steps < _MAX_IDLE_STEPS:
+            self._timer = self._loop.call_later(_STEP_S, self._age, steps + 1)
         else:
             self.retire()
 
@@ -92,6 +97,8 @@ class FileHelpers:
         self._kernel = kernel
         self._spawner = spawner
         self._by_pid: dict[int, Helper] = {}
+        self._spares_timer: asyncio.TimerHandle | None = None
+        kernel.on_low_memory(self._end_idle)
 
     def __contains__(self, pid: object) -> bool:
         return pid in self._by_pid
@@ -139,9 +146,18 @@ class FileHelpers:
             group.release()
 
         self._by_pid[pid] = Helper(ours, self._on_idle)
+        self._by_pid[pid].is_retiring = not helper.is_repeatable(request)
         self._spawner.expect_exit(pid, on_exit)
         return self._by_pid[pid]
 
     def _on_idle(self, idle: Helper) -> None:
         if idle.is_retiring or len(self._idle()) > MAX_IDLE_HELPERS:
+            idle.close()
+        elif idle is not next(each for each in self._by_pid.values() if not each.is_retiring):
+            if self._spares_timer:
+                self._spares_timer.cancel()
+            self._spares_timer = asyncio.get_running_loop().call_later(_SPARE_IDLE_S, self._end_idle, 1)
+
+    def _end_idle(self, kept: int = 0) -> None:
+        for idle in self._idle()[kept:]:
             idle.close()

@@ -33,6 +33,7 @@ _COMMANDS = CGROUPS / "cpu"
 _PR_CAPBSET_DROP, _CAP_IPC_LOCK, _CAP_SYS_ADMIN, _CAP_SYS_RESOURCE = 24, 14, 21, 24
 
 _MIN_FREE_BYTES = 4 * 1024 * 1024
+_LOW_MEMORY_BYTES = 48 * 1024 * 1024
 _MAX_ALLOCATION_BYTES_PER_S = 2 * 1024**3
 _START_GRACE_S = 5
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
@@ -49,6 +50,7 @@ class GvisorKernel:
         self.launcher_pids: set[int] = set()
         self._busy = asyncio.Event()
         self._last_start = 0.0
+        self._release_memory: Callable[[], None] = lambda: None
         _WORKLOAD.mkdir(exist_ok=True)
         _shared_procs(os.getpid())  # Now, so that the agent can leave a group with no descriptor to spare.
         _limit_commands(memory_bytes("MemTotal"))
@@ -69,6 +71,9 @@ class GvisorKernel:
     def expect_work(self) -> None:
         self._last_start = time.monotonic()
         self._busy.set()
+
+    def on_low_memory(self, release: Callable[[], None]) -> None:
+        self._release_memory = release
 
     def groups(self) -> list["_Group"]:
         return [_Group(self, path) for path in _COMMANDS.iterdir() if path.is_dir()]
@@ -95,6 +100,8 @@ class GvisorKernel:
         while await self._busy.wait():
             spare_bytes = os.sysconf("SC_AVPHYS_PAGES") * _PAGE_BYTES - _MIN_FREE_BYTES
             with suppress(OSError):  # At the host's limit, any call can fail.
+                if spare_bytes < _LOW_MEMORY_BYTES:
+                    self._release_memory()
                 await self._check_memory(spare_bytes)
             # The nearer the limit, the more often it looks; and not at all while nothing runs.
             await asyncio.sleep(min(max(spare_bytes / _MAX_ALLOCATION_BYTES_PER_S, 0.005), 0.25))

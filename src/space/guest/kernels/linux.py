@@ -55,6 +55,9 @@ class LinuxKernel:
     def expect_work(self) -> None:
         pass
 
+    def on_low_memory(self, release: Callable[[], None]) -> None:
+        pass
+
     def groups(self) -> list["_Group"]:
         return [_Group(path) for path in _WORKLOAD.iterdir() if path.is_dir()]
 
