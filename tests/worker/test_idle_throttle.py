@@ -4,6 +4,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from space.rpc.agent import pool
 from tests.harness import host
 from tests.harness.waiting import eventually
 
@@ -48,7 +49,7 @@ def test_it_is_frozen_in_the_pool_and_throttled_only_while_idle_or_paused(own_se
     assert kernel_in(own_server.machine(sandbox)[1]) == kernel
     wait_throttled(kernel)
     sandbox.run("setsid sleep 600 >/dev/null 2>&1 &").check()
-    time.sleep(5)  # It would be throttled again by now, but for that process.
+    time.sleep(pool.IDLE_S + 5)  # It would be throttled again by now, but for that process.
     assert slacks(kernel) == NORMAL
 
     set_slack(kernel, *THROTTLED)  # As a worker that died may have left it.
