@@ -56,6 +56,9 @@ def test_run_brings_up_a_server_with_a_warm_pool(own_server):
     own_server.wait_pools_full()
     created = own_server.http.post("/v1/sandboxes", json={"template": "base"}).json()
     assert created["operation"]["result"]["controller_response"] == {"start": "pool"}
+    pooled = own_server.client.connect(created["sandbox_id"])
+    names = pooled.run("hostname; cat /etc/hostname; awk '/^127.0.1.1/ {print $2}' /etc/hosts").stdout
+    assert names.split() == [f"sbx-{pooled.id[-12:]}"] * 3  # Nothing is left of the pool's placeholder.
     own_server.wait_pools_full()
     assert [pool.ready for pool in own_server.pools()] == [2]
     assert {("server", "ok"), ("pool", "ok")} <= findings(own_server)
