@@ -34,7 +34,8 @@ from space.client.options import (
 )
 from space.client.ports import AsyncPorts
 from space.client.results import ProcessInfo, Result
-from space.client.sandboxes import SandboxInfo, SnapshotInfo, all_pages, path_of, snapshot_path
+from space.client.sandbox_info import SandboxInfo, SnapshotInfo
+from space.client.sandboxes import all_pages, path_of, snapshot_path
 from space.client.templates import AsyncTemplates
 from space.client.transport import Transport
 from space.client.volumes import AsyncVolumes

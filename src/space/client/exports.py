@@ -10,7 +10,7 @@ from space.client.forwarding import Forward
 from space.client.nodes import NodeInfo
 from space.client.ports import Port
 from space.client.results import CommandFailed, Output, ProcessInfo, Result
-from space.client.sandboxes import SandboxInfo, SnapshotInfo
+from space.client.sandbox_info import SandboxInfo, SnapshotInfo
 from space.client.synchronous import Client, Sandbox
 from space.client.templates import TemplateInfo
 from space.client.volumes import VolumeInfo

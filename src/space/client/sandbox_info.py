@@ -1,0 +1,54 @@
+"""The records of sandboxes and snapshots."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, Self
+
+
+@dataclass(frozen=True)
+class SandboxInfo:
+    id: str
+    name: str | None
+    state: str
+    failure: str | None
+    template: str
+    template_digest: str
+    runtime: str
+    isolation: str
+    environment: str
+    resources: dict[str, int | None]
+    metadata: dict[str, str | int | bool]
+    created_at: datetime
+    expires_at: datetime | None = None
+    """When its idle policy or its lifetime next acts, if it is not used."""
+    node: str | None = None
+
+    @classmethod
+    def from_json(cls, body: dict[str, Any]) -> Self:
+        same = ("id", "name", "state", "template", "template_digest", "runtime", "isolation", "environment")
+        state, message = body["state"], body["conditions"][0]["message"]
+        is_paused_by_host = any(condition["reason"] == "paused_by_host" for condition in body["conditions"])
+        return cls(
+            **{name: body[name] for name in (*same, "resources", "metadata")},
+            failure=message if state in ("failed", "stopped") or is_paused_by_host else None,
+            expires_at=datetime.fromisoformat(body["expires_at"]) if body["expires_at"] else None,
+            created_at=datetime.fromisoformat(body["created_at"]),
+            node=body["node"],
+        )
+
+
+@dataclass(frozen=True)
+class SnapshotInfo:
+    id: str
+    name: str | None
+    """None for the snapshot that its sandbox was last suspended in."""
+    sandbox_id: str
+    template: str
+    runtime: str
+    size_bytes: int
+    created_at: datetime
+
+    @classmethod
+    def from_json(cls, body: dict[str, Any]) -> Self:
+        same = {name: body[name] for name in ("id", "sandbox_id", "template", "runtime", "size_bytes")}
+        return cls(**same, name=body["label"], created_at=datetime.fromisoformat(body["created_at"]))
