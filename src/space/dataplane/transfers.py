@@ -1,23 +1,15 @@
 """Files and archives as HTTP replies. They go at the client's pace, so they cost the server no memory."""
 
-import asyncio
 import re
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Mapping
-from contextlib import (
-    AbstractAsyncContextManager,
-    AbstractContextManager,
-    aclosing,
-    asynccontextmanager,
-    suppress,
-)
-from io import BytesIO
+from collections.abc import AsyncIterable, AsyncIterator, Mapping
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, asynccontextmanager, suppress
 
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from space.dataplane.disconnect import abort_response, while_connected
-from space.guest.protocol import MAX_DATA_BYTES, MAX_INLINE_BYTES
+from space.guest.protocol import MAX_INLINE_BYTES
 from space.model.errors import InvalidRequest, SpaceError
 from space.rpc.agent.files import FilesClient
 
@@ -31,8 +23,6 @@ _DOWNLOAD_HEADERS = {
     "cache-control": "no-store",
 }
 _BYTES = {"content-type": "application/octet-stream"}
-# With the part that passes it, which is one read of at most 256 KiB, it still fits one frame.
-_READ_AHEAD_BYTES = MAX_DATA_BYTES * 3 // 4
 
 
 class Unsatisfiable(InvalidRequest):
@@ -124,50 +114,6 @@ async def whole_if_small(
     ):
         return parts
     return b"".join([part async for part in parts])
-
-
-@asynccontextmanager
-async def uploaded(
-    parts: AsyncIterable[bytes], headers: Mapping[str, str]
-) -> AsyncIterator[bytes | AsyncIterable[bytes]]:
-    """Gives a file's content in the form that costs the guest least."""
-    if isinstance(content := await whole_if_small(parts, headers), bytes):
-        yield content
-    else:
-        async with aclosing(in_large_parts(content)) as joined:
-            yield joined
-
-
-async def in_large_parts(parts: AsyncIterable[bytes]) -> AsyncGenerator[bytes]:
-    """Joins the parts that arrive while the guest is busy, since each frame costs it several system calls.
-
-    It never waits for more, so a slow upload is not held up.
-    """
-    held, has_arrived, has_room = BytesIO(), asyncio.Event(), asyncio.Event()
-
-    async def read() -> None:
-        async for part in parts:
-            held.write(part)
-            has_arrived.set()
-            if held.tell() >= _READ_AHEAD_BYTES:
-                has_room.clear()
-                await has_room.wait()
-
-    reading = asyncio.ensure_future(read())
-    reading.add_done_callback(lambda _: has_arrived.set())
-    try:
-        while held.tell() or not reading.done():
-            if held.tell():
-                joined, held = held.getvalue(), BytesIO()
-                has_room.set()
-                yield joined
-            else:
-                has_arrived.clear()
-                await has_arrived.wait()
-        reading.result()
-    finally:
-        reading.cancel()
-        await asyncio.gather(reading, return_exceptions=True)
 
 
 def _span(header: str | None) -> tuple[int, int | None] | None:

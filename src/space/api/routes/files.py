@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Awaitable, Callable
-from contextlib import AbstractAsyncContextManager, AbstractContextManager, aclosing
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
@@ -176,8 +176,8 @@ async def upload_file(
     path = _exact_path(request, "mode", "parents", "append")
     files, bits = await sandbox.open(user), None if mode is None else int(mode, 8)
     with sandbox.streaming():
-        async with transfers.uploaded(request.stream(), request.headers) as content:
-            written = await files.write(path, content, append=append, parents=parents, mode=bits)
+        content = await transfers.whole_if_small(request.stream(), request.headers)
+        written = await files.write(path, content, append=append, parents=parents, mode=bits)
     return _json_response(entry=Entry.of(written))
 
 
@@ -196,8 +196,7 @@ async def upload_archive(request: Request, sandbox: Files, path: PathInQuery, us
     path = _exact_path(request)
     files = await sandbox.open(user)
     with sandbox.streaming():
-        async with aclosing(transfers.in_large_parts(request.stream())) as parts:
-            await files.unpack(path, parts)
+        await files.unpack(path, request.stream())
     return Ok()
 
 
