@@ -11,6 +11,7 @@ from space.linux.files import read_record
 from space.rpc.worker import calls
 from space.rpc.worker.messages import MachineSpec, PoolState
 from space.worker.machines.machine import RECORD_NAME, MachineRecord
+from space.worker.runtimes.gvisor import stubs
 from tests.harness import host
 from tests.harness.guest import AGENT_PID
 from tests.harness.waiting import eventually
@@ -85,6 +86,24 @@ def test_the_shape_is_what_was_asked_for(create):
     assert min(2, len(os.sched_getaffinity(0))) <= int(cpus) <= 2
     assert 64 < int(memory_kib) / 1024 <= 128
     assert sandbox.run("python3 -c 'print(6*7)'").stdout == "42\n"
+
+
+def test_no_stub_of_an_old_gvisor_can_preempt_its_kernel(server, create, is_debians_gvisor):
+    if not is_debians_gvisor:
+        pytest.skip("only the stubs of gVisor's older releases spin")
+    sandbox = create()
+    _, cgroup = server.machine(sandbox)
+    first = set(stubs.find(cgroup))
+
+    def later_priorities():
+        return [os.getpriority(os.PRIO_PROCESS, pid) for pid in set(stubs.find(cgroup)) - first]
+
+    sandbox.run("for _ in $(seq 20); do sleep 3600 >/dev/null 2>&1 & done").check()
+    eventually(lambda: later_priorities().count(stubs.NICE) >= 10, "new stubs with the lowest priority")
+    [kernel] = (
+        pid for pid in cgroup.pids() if Path(f"/proc/{pid}/cmdline").read_bytes().startswith(b"runsc-sandbox")
+    )
+    assert os.getpriority(os.PRIO_PROCESS, kernel) == os.getpriority(os.PRIO_PROCESS, server.pid("worker"))
 
 
 def test_the_network_holds_one_link_and_leads_nowhere(server, sandbox):

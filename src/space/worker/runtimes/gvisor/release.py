@@ -32,9 +32,14 @@ def sources(builder: ImageBuilder) -> list[Callable[[], Path]]:
     return [*official, lambda: _from_debian(builder)]
 
 
-def advice_on(version: str, today: datetime.date) -> list[str]:
+def date_of(version: str) -> str | None:
+    """Returns the release's date as YYYYMMDD. A build from source may have none."""
     dated = re.search(r"(?<=[-~])20\d{6}\b", version)
-    if not dated or dated[0] > f"{today - _OLD_AFTER:%Y%m%d}":
+    return dated[0] if dated else None
+
+
+def advice_on(version: str, today: datetime.date) -> list[str]:
+    if not (date := date_of(version)) or date > f"{today - _OLD_AFTER:%Y%m%d}":
         return []
     return [
         f"gVisor {version} is over {_OLD_AFTER.days} days old and lacks later security fixes; "

@@ -30,7 +30,7 @@ from space.worker.machines import network
 from space.worker.machines.memory_guard import MARGIN_BYTES
 from space.worker.machines.slot import Slot
 from space.worker.runtimes import probes
-from space.worker.runtimes.gvisor import bundle, checkpoint, release
+from space.worker.runtimes.gvisor import bundle, checkpoint, release, stubs
 from space.worker.runtimes.interface import Runtime
 from space.worker.storage import overlay
 from space.worker.storage.template_files import TemplateFiles
@@ -305,6 +305,7 @@ class Gvisor(Runtime):
                 # input is a pipe to that, which makes the jail last exactly as long as the sandbox.
                 cat = shlex.join(map(str, as_user(slot.uid, slot.uid, ["cat"])))
                 script = f'exec {cat} >/dev/null < <("$@" <&1 >&2 && echo >&{report})'
+                script = f"ulimit -e 0; {script}"  # Or it could undo `stubs.lower_priority` for some stubs.
                 # gVisor's files are sparse: they grow a gibibyte at a time, and by 16 MiB for each process.
                 max_file_mib = 2 * shape.storage_mib + 16 * self.max_host_pids(shape) + 4096
                 slot.launch(
@@ -316,6 +317,8 @@ class Gvisor(Runtime):
             await wait_readable(started)
         finally:
             os.close(started)
+        if (date := release.date_of(self.environment.runtime.version)) and date < stubs.FIXED_IN:
+            stubs.lower_priority(slot.cgroup)
 
 
 def _first_process(slot: Slot) -> int:
