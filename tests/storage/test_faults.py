@@ -82,11 +82,11 @@ def test_storing_a_template_again_mends_it(faulty_server, disks):
     assert chunk.exists()
 
 
-def test_a_damaged_copy_in_the_cache_is_fetched_anew(faulty_server, sandbox):
+@pytest.mark.parametrize("name", ["checkpoint.img", "pages.img"])
+def test_a_damaged_copy_in_the_cache_is_fetched_anew(faulty_server, sandbox, name):
     sandbox.suspend()
-    os.truncate(
-        faulty_server.installation.store_dir / "snapshots" / sandbox.snapshots()[0].id / "checkpoint.img", 100
-    )
+    cached = faulty_server.installation.store_dir / "snapshots" / sandbox.snapshots()[0].id / name
+    os.truncate(cached, cached.stat().st_size // 2)
     sandbox.wake()
     assert sandbox.run("cat /dev/shm/file").stdout == "kept\n"
 

@@ -96,6 +96,21 @@ def clone(source: Path, target: Path) -> None:
         fcntl.ioctl(copy, _FICLONE, original.fileno())
 
 
+def move_or_clone(source: Path, target: Path) -> None:
+    """Takes a file from a process that cannot open it for writing, but may have kept a descriptor.
+
+    A move keeps the file's page cache. A clone waits until that is on disk, and must then be read from there.
+    """
+    with source.open("rb", 0) as file:
+        try:
+            # Refused while anyone has a writable descriptor or mapping. It ends when the file is closed.
+            fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+        except OSError:
+            clone(source, target)
+        else:
+            source.rename(target)
+
+
 def link_or_copy(source: str | Path, target: str | Path) -> None:
     """Hard-links a file that never changes, or copies it if that fails."""
     try:

@@ -16,6 +16,7 @@ _AT_FDCWD, _AT_EMPTY_PATH = -100, 0x1000
 _OPEN_TREE_CLONE, _MOVE_MOUNT_F_EMPTY_PATH, _MOUNT_ATTR_IDMAP = 1, 4, 0x100000
 _PR_SET_DUMPABLE = 4
 _M_ARENA_MAX = -8
+_SYNC_FILE_RANGE_WRITE_AND_WAIT = 7
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -65,6 +66,13 @@ def syncfs(path: Path) -> None:
         _check(_libc.syncfs(fd))
     finally:
         os.close(fd)
+
+
+def write_back(path: Path) -> None:
+    """Writes out a file's cached data, and raises any error in that. Unlike fsync, it is not durable."""
+    with path.open("rb", 0) as file:
+        whole = ctypes.c_int64(0)
+        _check(_libc.sync_file_range(file.fileno(), whole, whole, _SYNC_FILE_RANGE_WRITE_AND_WAIT))
 
 
 def limit_arenas() -> None:

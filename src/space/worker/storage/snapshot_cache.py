@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager, contextmanager, suppress
 from pathlib import Path
 from weakref import WeakValueDictionary
 
-from space.linux import files
+from space.linux import files, libc
 from space.linux.processes import boot_id
 from space.model.errors import CapacityUnavailable, HostError, OperationFailed
 from space.model.limits import MIB
@@ -77,6 +77,10 @@ class SnapshotCache:
     async def store(self, snapshot_id: str) -> StoredSnapshot:
         with self._pinned(snapshot_id) as snapshot:
             stored = await self._storage.store_snapshot(snapshot_id, snapshot, snapshots.spec_of(snapshot))
+            # After the upload, whose sync would otherwise wait for this copy too. If the kernel failed to
+            # write some of it meanwhile, the upload may have read zeros, so that fails the save.
+            for path in snapshot.iterdir():
+                await asyncio.to_thread(libc.write_back, path)
             with suppress(OSError):  # It is then fetched again, which is no reason to fail.
                 (snapshot / _DIGEST).write_text(stored.digest)
         await self.trim()
