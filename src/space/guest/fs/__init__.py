@@ -1,1 +1,1 @@
-"""File calls. Each runs in a fork of the agent, as the user that it names."""
+"""File calls. Each runs in a helper process, as the user that it names."""
