@@ -157,7 +157,7 @@ def test_a_reader_loses_nothing_of_a_flood(create):
     assert digest.digest() == hashlib.sha256(b"".join(b"%d\n" % n for n in range(1, 3_000_001))).digest()
 
 
-def test_a_guest_whose_memory_is_full_can_be_suspended(create, runtime):
+def test_a_guest_whose_memory_is_full_can_be_suspended(create):
     sandbox = create(memory_mib=256)
     fill = (
         "import os, time, zlib\ndata = os.urandom(2**20) * 120\nos.write(1, b'%d' % zlib.crc32(data))\n"
@@ -165,10 +165,8 @@ def test_a_guest_whose_memory_is_full_can_be_suspended(create, runtime):
     )
     process = sandbox.stream(["python3", "-c", fill])
     checksum = next(iter(process)).data
-    # Under gVisor, the second save can begin while the first is still being loaded.
-    for _ in range(2 if runtime == "gvisor" else 1):
-        sandbox.suspend()
-        sandbox.wake()
+    sandbox.suspend()
+    sandbox.wake()
     sandbox.run("touch /go")
     assert process.wait().stdout_bytes == checksum
 

@@ -30,7 +30,7 @@ from space.worker.machines import network
 from space.worker.machines.memory_guard import MARGIN_BYTES
 from space.worker.machines.slot import Slot
 from space.worker.runtimes import probes
-from space.worker.runtimes.gvisor import background_restore, bundle, checkpoint, release, stubs
+from space.worker.runtimes.gvisor import bundle, checkpoint, release, stubs
 from space.worker.runtimes.interface import Runtime
 from space.worker.storage import overlay
 from space.worker.storage.template_files import TemplateFiles
@@ -179,12 +179,7 @@ class Gvisor(Runtime):
             )
 
     async def capture(self, slot: Slot, spec: MachineSpec, origin: Path, target: Path) -> str | None:
-        if background_restore.is_allowed(origin) and self._deleted_bytes(slot) > MIB:
-            # The room for those files is known only once all of memory is in.
-            await self._control(slot, "wait", "--restore")
         warning = await self._checkpoint(slot, target)
-        # Not in `save`: a base snapshot that cannot be read must fail its restore, to be made anew.
-        background_restore.allow(target, self.environment.runtime.version)
         if self.has_overlay:
             await self.sync_disk(slot, spec.shape)
             await asyncio.to_thread(files.clone, slot.directory / overlay.DISK, target / overlay.DISK)
@@ -295,8 +290,6 @@ class Gvisor(Runtime):
         assert slot.guest_network
         bundle.write(slot.directory, shape, storage, f"/proc/self/fd/{slot.guest_network.fileno()}", [])
         action = ["restore", "--image-path=/snapshot"] if snapshot else ["run"]
-        if snapshot and background_restore.is_allowed(snapshot):
-            action.append("--background")
         runsc = self._runsc(*action, "--detach", "--bundle", bundle.DIRECTORY)
         if snapshot:
             jail.read(snapshot, "/snapshot")
