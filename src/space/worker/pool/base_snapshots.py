@@ -51,7 +51,7 @@ class BaseSnapshots:
         self._locks: WeakValueDictionary[MachineSpec, asyncio.Lock] = WeakValueDictionary()
         self._in_use: Counter[Path] = Counter()
 
-    async def start(self, spec: MachineSpec, hostname: str | None) -> Machine:
+    async def start(self, spec: MachineSpec, hostname: str) -> Machine:
         """Returns a running machine with its own entropy and the right time."""
         base = self._directory / name_of(spec, self._certificate)
         lock = self._locks.setdefault(spec, asyncio.Lock())
@@ -95,9 +95,7 @@ class BaseSnapshots:
                 if snapshots.spec_of(base).template == template:
                     await _discard(base)
 
-    async def _restore_or_discard(
-        self, spec: MachineSpec, base: Path, hostname: str | None
-    ) -> Machine | None:
+    async def _restore_or_discard(self, spec: MachineSpec, base: Path, hostname: str) -> Machine | None:
         """Tries twice: one failure may be the host's fault, but two are blamed on the snapshot."""
         inode = base.stat().st_ino
         for _ in range(2):
@@ -109,7 +107,7 @@ class BaseSnapshots:
             await _discard(base)
         return None
 
-    async def _restore(self, spec: MachineSpec, base: Path, hostname: str | None) -> Machine:
+    async def _restore(self, spec: MachineSpec, base: Path, hostname: str) -> Machine:
         os.utime(base)
         return await self._launcher.restore(spec, base, hostname, is_base=True)
 
