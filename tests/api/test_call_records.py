@@ -12,7 +12,7 @@ from starlette.applications import Starlette
 
 from space.api import dependencies
 from space.api.http_protocol import ApiServer
-from space.control.services import guests
+from space.control.services import guests, sessions
 from space.model import limits
 from space.model.errors import ServiceUnavailable
 from space.rpc.agent.calls import AgentTooOld
@@ -32,6 +32,7 @@ def box(shared_server):
 @pytest.fixture
 def replica(shared_server, box, monkeypatch):
     monkeypatch.setattr(dependencies, "_PREFETCHED_FOR_S", 3600)
+    monkeypatch.setattr(sessions, "_RECHECK_EVERY_S", 3600)  # Or a slow command would make more statements.
     with replica_of(shared_server) as started:
         started.request("POST", f"{at(box)}/files:stat", json={"path": "/"})  # It now has the manifest.
         yield started
@@ -162,6 +163,21 @@ def test_a_repeat_starts_a_command_whose_server_died_before_it_could(
         assert replayed(shared_server, counted.send(shared_server.http).json()) == b"1\n"
     counted.key = as_stream
     assert [counted.run(client)[1] for client in (shared_server.http, replica)] == [1, 1]
+
+
+def test_an_attach_records_a_start_that_a_crash_left_unrecorded(shared_server, box):
+    http, process = shared_server.http, box.native.start(["sleep", "3600"])
+    session_path = f"{at(box)}/sessions/{process.id}"
+    assert http.get(session_path).json()["state"] == "open"  # So the backlog no longer has it.
+    shared_server.sql(
+        "UPDATE sessions SET state = 'pending', expires_at = now() + interval '1 day' WHERE id = $1",
+        process.id,
+    )
+    with attach(shared_server, http.post(f"{at(box)}/processes/{process.id}:attach").json()) as response:
+        assert response.status_code == 200
+    session = http.get(session_path).json()
+    process.kill()
+    assert (session["state"], session["expires_at"]) == ("open", None)
 
 
 def test_a_commands_state_is_written_behind_and_before_any_read(shared_server, replica, box):

@@ -9,7 +9,7 @@ from typing import NoReturn
 from space.control.fleet import not_running
 from space.control.records.callers import Principal
 from space.control.records.sandboxes import SandboxRecord
-from space.control.records.sessions import SessionRecord
+from space.control.records.sessions import SessionRecord, SessionState
 from space.control.services.guests import GuestService
 from space.control.services.sessions import SessionService
 from space.dataplane.schemas import ReconnectReason
@@ -157,7 +157,9 @@ class AttachTarget:
                 with suppress(ServiceUnavailable):
                     await self.sessions.flush()
                 raise
-            if command and self.is_stored:
+            # Even if another request started it, whose API server may have died before recording that.
+            if self.session.state is SessionState.PENDING:
+                self.session = replace(self.session, state=SessionState.OPEN)
                 # If this is lost, the agent still refuses to start a process that it knows.
                 with suppress(ServiceUnavailable):
                     await self.sessions.mark_open(self.session.id)
