@@ -1,4 +1,5 @@
 import json
+import os
 import signal
 
 import pytest
@@ -81,6 +82,13 @@ def test_a_closed_pipe_ends_the_command_quietly(server, sandbox):
         cli.stdout.close()
         assert (cli.stderr.read(), cli.wait()) == (b"", 128 + signal.SIGPIPE)
     eventually(lambda: not sandbox.processes(), "yes to end")
+
+
+@pytest.mark.parametrize("closed", [1, 2])
+def test_output_to_a_closed_stream_is_dropped_and_never_sent_to_the_server(server, closed):
+    command = ["run", "sh", "-c", "echo text; echo text >&2; exit 3"]
+    with server.spawn(*command, preexec_fn=lambda: os.close(closed), text=True) as cli:
+        assert (sorted(cli.communicate()), cli.returncode) == (["", "text\n"], 3)
 
 
 def test_create_ls_exec_and_rm(server):

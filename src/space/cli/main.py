@@ -1,6 +1,7 @@
 """The command line's root, and the one place where an error becomes an exit code."""
 
 import gc
+import os
 import sys
 import warnings
 from collections.abc import Callable
@@ -99,7 +100,17 @@ def _launch(line: quick_parser.CommandLine) -> int:
         return error.exit_code
 
 
+def _fill_closed_streams() -> None:
+    """After `2>&-`, a connection to the server would get descriptor 2, and with it a guest's output."""
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(fd, True)
+        stream = os.fdopen(fd, "w" if fd else "r", errors="backslashreplace", closefd=False)
+        setattr(sys, ("stdin", "stdout", "stderr")[fd], stream)
+    os.close(fd)
+
+
 def _run(command: Callable[[], object]) -> None:
+    _fill_closed_streams()
     warnings.formatwarning = lambda message, *_, **__: f"space: {printable(str(message), 2000)}\n"
     try:
         command()
