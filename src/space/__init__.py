@@ -19,3 +19,6 @@ else:
         if name[:1].isupper() or name in ("__all__", "credential", "policy"):
             return getattr(import_module("space.client"), name)
         raise AttributeError(f"module 'space' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return [*globals(), *__getattr__("__all__")]

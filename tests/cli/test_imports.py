@@ -22,14 +22,14 @@ HEAVY = {
     "pygments",
     "rich",
 }
-# Each of these takes about as long to import as a command takes to run, or longer.
+# `run` and `exec` need none of these, and each takes milliseconds to import.
 TOO_SLOW_FOR_EXEC = {
     "asyncio",
-    "email",
+    "httptools",
     "logging",
     "pydantic",
     "space.client.exports",
-    "ssl",
+    "space.model.template",
     "typer",
     "websockets",
 }
@@ -65,7 +65,7 @@ def test_the_command_is_the_first_word_after_the_roots_options(line, module):
 def test_a_command_imports_neither_the_server_nor_other_commands(api, line):
     done = api.cli(*line.split(), PYTHONVERBOSE="1")
     loaded = {each.split("'")[1] for each in done.stderr.splitlines() if each.startswith("import '")}
-    assert "httptools" in loaded  # It got as far as a request.
+    assert "http.client" in loaded  # It got as far as a request.
     assert line == "ls" or not loaded & TOO_SLOW_FOR_EXEC
     assert {name.split(".")[1] for name in loaded if name.startswith("space.")} <= CLIENT_PACKAGES
     assert not loaded & HEAVY
@@ -77,7 +77,7 @@ def test_exec_opens_no_websocket_for_input_that_never_comes(server, sandbox, mon
     with server.spawn("exec", sandbox.id, "echo", "hi", stdin=subprocess.PIPE, text=True) as cli:
         loaded = {line.rpartition("|")[2].strip() for line in cli.stderr}
         assert (cli.stdout.read(), cli.wait()) == ("hi\n", 0)
-    assert "httptools" in loaded
+    assert "http.client" in loaded
     assert not loaded & TOO_SLOW_FOR_EXEC
 
 

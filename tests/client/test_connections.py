@@ -4,9 +4,13 @@ import base64
 import os
 import random
 import socket
+import ssl
+import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from http.client import HTTPResponse
+from types import SimpleNamespace
 
 import h11
 import pytest
@@ -15,7 +19,7 @@ from space import Client
 from space.client import connections
 from space.client.connections import ConnectionPool
 from space.client.transport import ConnectionFailed, NeverSent, Request, finish
-from space.model.limits import MAX_HEAD_BYTES, MIB
+from space.model.limits import MIB
 from tests.harness.waiting import WAIT_TIMEOUT_S
 
 OK = b"HTTP/1.1 200 OK\r\n"
@@ -87,7 +91,7 @@ def body_of(sent):
     [
         HELLO,
         CHUNKED + b"2\r\nhe\r\n3\r\nllo\r\n0\r\n\r\n",
-        b"HTTP/1.1 103 Hints\r\nLink: </>\r\n\r\n" + HELLO,
+        b"HTTP/1.1 100 Continue\r\nLink: </>\r\n\r\n" + HELLO,
     ],
 )
 @pytest.mark.parametrize("read_bytes", [1, 7, 4096])
@@ -132,7 +136,7 @@ def test_a_connection_is_not_used_again_if_it_is_closed_old_or_half_read(lab, mo
         (HELLO[:-1], "hung up"),
         (CHUNKED + b"5\r\nhello\r\n", "hung up"),
         (b"SSH-2.0-OpenSSH\r\n", "not HTTP"),
-        (OK + b"X: " + b"x" * MAX_HEAD_BYTES, "headers exceed"),
+        (OK + b"X: " + b"x" * 65_536, "more than 65536 bytes"),
     ],
     ids=["nothing", "head", "length", "chunks", "other protocol", "endless head"],
 )
@@ -160,7 +164,7 @@ def test_a_silent_server_is_given_up_on(lab, monkeypatch):
 def test_any_body_arrives_as_it_was_given(lab):
     generator, peer = random.Random(1), None
     parts = [generator.randbytes(size) for size in (0, 1, 65_536, 65_537, 0, MIB)]
-    for body in (None, *parts, [], parts, [bytearray(b"a"), memoryview(b"b")]):
+    for body in (None, *parts, [], parts, [bytearray(b"a"), memoryview(b"abcd").cast("I")]):
         sent = lab.send(body, "/a b/é?path=%2F")
         request, received = (peer := peer or lab.accept()).read()
         peer.socket.sendall(HELLO)
@@ -196,18 +200,72 @@ def test_a_body_that_cannot_be_read_raises_its_own_error_and_is_never_completed(
     assert isinstance(sent.exception(WAIT_TIMEOUT_S), PermissionError)
 
 
-def test_an_interrupt_inside_the_parser_is_not_taken_for_a_bad_reply(lab, monkeypatch):
+def test_a_read_that_was_interrupted_is_not_resumed(lab, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    for callback in ("on_message_begin", "on_header", "on_headers_complete", "on_message_complete"):
-        with monkeypatch.context() as patch:
-            patch.setattr(connections._Exchange, callback, interrupt)
-            assert isinstance(lab.exchange(HELLO)[1].exception(WAIT_TIMEOUT_S), KeyboardInterrupt)
+    peer, sent = lab.exchange(HELLO)
+    reply = sent.result(WAIT_TIMEOUT_S)
+    with monkeypatch.context() as patch:
+        patch.setattr(HTTPResponse, "read1", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            finish(reply.read())
+    with pytest.raises(ConnectionFailed, match="closed"):
+        finish(reply.read())
+    assert peer.socket.recv(1) == b""
 
 
-def test_closing_the_pool_ends_a_read_in_another_thread(lab):
-    _, sent = lab.exchange(CHUNKED)
+def test_the_reply_after_an_unknown_interim_one_is_never_taken_for_the_next_requests(lab):
+    peer, sent = lab.exchange(b"HTTP/1.1 103 Hints\r\n\r\n")
+    assert (body_of(sent), sent.result().status) == (b"", 103)
+    assert peer.socket.recv(1) == b""
+
+
+@pytest.mark.parametrize("step", ["send", "close"])
+def test_a_forked_child_leaves_its_parents_connections_alone(lab, monkeypatch, step):
+    parents, sent = lab.exchange(HELLO)
+    assert body_of(sent) == b"hello"
+    [[idle]] = lab.pool._idle.values()
+    with idle._socket.dup() as parents_copy:
+        monkeypatch.setattr(connections, "os", SimpleNamespace(getpid=lambda: -1))
+        if step == "send":
+            assert body_of(lab.exchange(HELLO)[1]) == b"hello"
+        else:
+            lab.pool.close()
+        parents_copy.sendall(b"x")
+        assert parents.socket.recv(1) == b"x"
+
+
+def test_tls_connections_are_verified_and_kept(lab, tmp_path):
+    pem = tmp_path / "server.pem"
+    options = "-x509 -nodes -newkey ed25519 -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run(["openssl", "req", *options.split(), "-keyout", pem, "-out", pem], check=True)
+    (server := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(pem)
+    lab.url = lab.url.replace("http", "https")
+
+    lab.pool = ConnectionPool(ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT))
+    sent = lab.send()
+    with pytest.raises(OSError):  # noqa: PT011
+        server.wrap_socket(lab.accept().socket, server_side=True)
+    with pytest.raises(NeverSent, match="CERTIFICATE_VERIFY_FAILED"):
+        body_of(sent)
+
+    lab.pool = ConnectionPool(ssl.create_default_context(cafile=pem))
+    sent, peer = lab.send(b"secret"), lab.accept()
+    peer.socket = server.wrap_socket(peer.socket, server_side=True)
+    assert peer.read()[1] == b"secret"
+    peer.socket.sendall(HELLO)
+    assert body_of(sent) == b"hello"
+    (_, sent) = lab.exchange(CHUNKED, peer)
+    sent.result(WAIT_TIMEOUT_S)
+    reading = lab.threads.submit(body_of, sent)
+    lab.pool.close()
+    assert isinstance(reading.exception(WAIT_TIMEOUT_S), ConnectionFailed)
+
+
+@pytest.mark.parametrize("answer", [CHUNKED, HELLO[:-1], OK + b"\r\nno length"])
+def test_closing_the_pool_ends_a_read_in_another_thread(lab, answer):
+    _, sent = lab.exchange(answer)
     sent.result(WAIT_TIMEOUT_S)
     reading = lab.threads.submit(body_of, sent)
     lab.pool.close()

@@ -134,7 +134,12 @@ def test_the_local_key_is_never_sent_to_another_server(server, monkeypatch):
 def test_the_sdk_loads_nothing_of_the_server():
     script = "import sys; from space import Sandbox; print(*{name.split('.')[0] for name in sys.modules})"
     loaded = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
-    assert loaded & {"httpx", "fastapi", "asyncpg", "pydantic", "uvicorn", "httptools"} == {"httptools"}
+    assert loaded & {"http", "httpx", "fastapi", "asyncpg", "pydantic", "uvicorn", "httptools"} == {"http"}
+
+
+@pytest.mark.parametrize("module", [space, space.client])
+def test_the_sdks_names_can_be_listed(module):
+    assert {"Sandbox", "NotFound", "policy"} <= set(module.__all__) <= set(dir(module))
 
 
 def test_each_small_call_is_one_request_on_the_same_connection(server, sandbox, monkeypatch):

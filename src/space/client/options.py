@@ -5,14 +5,13 @@ from datetime import timedelta
 from os import PathLike, fspath
 from typing import Any, Literal, TypedDict
 
-from space.model.template import DEFAULT_TEMPLATE
-
 Argv = str | Sequence[str | PathLike[str]]
 """A string runs under `/bin/sh -c`; a sequence runs as it is."""
 Duration = float | str | timedelta
 """Seconds, or a duration such as `5m`."""
 Metadata = Mapping[str, str | int | bool]
 RESOURCES = ("vcpu", "memory_mib", "disk_mib")
+_DEFAULT_TEMPLATE = "base"  # As in `model.template`, which is slow to import.
 _DURATIONS = ("idle_timeout", "max_lifetime", "queue_timeout")
 
 
@@ -95,7 +94,7 @@ def filters_of(metadata: Metadata | None) -> list[tuple[str, str]]:
 def body_of(template: str | None, options: SandboxOptions) -> dict[str, Any]:
     body = given(options, SandboxOptions.__optional_keys__)
     if template is None and not body.keys() & {"snapshot", "image"}:
-        template = DEFAULT_TEMPLATE
+        template = _DEFAULT_TEMPLATE
     if template is not None:
         body["template"] = template
     if logins := body.pop("logins", None):
