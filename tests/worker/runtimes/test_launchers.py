@@ -39,6 +39,7 @@ print("up", flush=True)
 while not os.path.exists("/tmp/probed"):
     for task in os.listdir(f"/proc/{agent}/task"):
         attempt("signal", os.kill, int(task), 0)
+    attempt("signal the launcher", os.kill, launcher, 0)  # As `kill -9 -1` would.
     for pid in (agent, launcher):
         attempt("read", lambda: open(f"/proc/{pid}/mem", "rb").close())
 print(*gained)
@@ -94,7 +95,7 @@ def test_a_command_larger_than_a_socket_holds_reaches_its_launcher(sandbox):
     assert sandbox.run(["echo", *words], user="user").stdout.split() == words
 
 
-def test_a_user_can_never_signal_the_agent_or_read_it_or_a_launcher(sandbox):
+def test_a_user_can_never_signal_or_read_the_agent_or_a_launcher(sandbox):
     agent = sandbox.run(f"echo {AGENT_PID}").stdout.strip()
     probe = sandbox.stream(["python3", "-S", "-c", PROBE, agent], user="user")
     until(probe, b"up\n")

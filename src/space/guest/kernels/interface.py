@@ -19,7 +19,7 @@ class Group(Protocol):
     name: str
 
     def enter(self) -> None:
-        """Moves this process into the group. It runs after a fork, where every page touched is copied."""
+        """Moves this process into the group."""
 
     def leave(self) -> None:
         """Moves this process back out of the group, to where the agent is. It can then `enter` again."""

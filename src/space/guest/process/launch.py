@@ -1,10 +1,11 @@
 """Starts a program with posix_spawn, which copies no memory. A fork takes several times as long on gVisor.
 
 posix_spawn can set little, so the caller takes on the rest for a moment, and the child inherits it: the
-group, the directory and the identity. The user can signal the caller in that moment, so the agent calls this
-only for root. The saved uid stays 0, so no user can trace the caller or read its memory.
+group, the directory and the identity. The user can signal the calling thread in that moment, so the agent
+calls this only for root. The saved uid stays 0, so no user can trace the caller or read its memory.
 """
 
+import ctypes
 import errno
 import os
 import signal
@@ -20,6 +21,9 @@ ROOT_GROUPS = [0]
 
 # Python ignores two, and exec would keep that. Naming them all saves glibc a system call for each.
 _SIGNALS = tuple(signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP})
+# The system calls change only the calling thread. glibc's functions of these names change every thread.
+_SETGID, _SETGROUPS, _SETRESUID = (144, 159, 147) if os.uname().machine == "aarch64" else (106, 116, 117)
+_LIBC = ctypes.CDLL(None, use_errno=True)
 
 
 class Launch(NamedTuple):
@@ -44,7 +48,7 @@ def launch(command: Launch, streams: list[int], group: Group) -> int:
         with _with_groups(command.gid, command.groups):
             _chdir(command.cwd, 0 if command.is_in_workdir else command.uid)
             return group.spawn_in(lambda: _spawn_as_user(command, streams))
-    except ValueError:  # Such as too many groups.
+    except ValueError:  # Such as a NUL in the directory's name.
         raise OSError(errno.EINVAL, os.strerror(errno.EINVAL)) from None
     finally:
         os.chdir("/")
@@ -109,21 +113,30 @@ def _with_groups(gid: int, groups: list[int]) -> Iterator[None]:
     is_changed = (gid, groups) != (0, ROOT_GROUPS)
     try:
         if is_changed:
-            os.setgroups(groups)
-            os.setgid(gid)
+            _set_groups(gid, groups)
         yield
     finally:
         if is_changed:
-            os.setgid(0)
-            os.setgroups(ROOT_GROUPS)
+            _set_groups(0, ROOT_GROUPS)
 
 
 @contextmanager
 def _with_uids(real: int = 0, effective: int = 0) -> Iterator[None]:
     if is_changed := real or effective:
-        os.setresuid(real, effective, 0)
+        _syscall(_SETRESUID, real, effective, 0)
     try:
         yield
     finally:
         if is_changed:
-            os.setresuid(0, 0, 0)
+            _syscall(_SETRESUID, 0, 0, 0)
+
+
+def _set_groups(gid: int, groups: list[int]) -> None:
+    listed = (ctypes.c_uint32 * len(groups))(*groups)
+    _syscall(_SETGROUPS, len(listed), ctypes.addressof(listed))
+    _syscall(_SETGID, gid)
+
+
+def _syscall(*arguments: int) -> None:
+    if _LIBC.syscall(*map(ctypes.c_ulong, arguments)):
+        raise OSError(number := ctypes.get_errno(), os.strerror(number))

@@ -1,7 +1,8 @@
 """A long-lived fork of the agent that starts commands and reports their exits.
 
-A user can signal it only while it starts that user's command. It is never the parent of two users' commands
-at once, so killing it harms only processes that the user could have killed anyway.
+Its main thread stays root and only waits, because `kill -1` and `pkill -u` go by that thread's ids. A user
+can signal the other thread, by its own id, only while it starts that user's command. A launcher is never the
+parent of two users' commands at once, so that harms only processes that the user could have killed anyway.
 """
 
 import gc
@@ -11,6 +12,7 @@ import select
 import signal
 import socket
 import struct
+import threading
 from contextlib import suppress
 from enum import IntEnum
 from typing import NoReturn
@@ -38,13 +40,22 @@ def main(agent: socket.socket, kernel: GuestKernel) -> NoReturn:
     try:
         gc.freeze()  # Collecting one of the agent's sockets would close a number that has been reused.
         signal.set_wakeup_fd(-1)
-        signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals() - {signal.SIGCHLD})
+        signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals())
         # The descriptors include other commands' stdin, which would not end while this process held it.
         os.closerange(3, agent.fileno())
         os.closerange(agent.fileno() + 1, os.sysconf("SC_OPEN_MAX"))
         signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
+        (thread := threading.Thread(target=_serve, args=(agent, kernel, signals))).start()
+        thread.join()
+    finally:
+        os._exit(0)
+
+
+def _serve(agent: socket.socket, kernel: GuestKernel, signals: int) -> NoReturn:
+    try:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGCHLD})
         running: set[int] = set()
         poller = select.poll()
         for fd in (signals, agent.fileno()):

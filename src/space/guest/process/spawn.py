@@ -96,11 +96,10 @@ class Spawner:
             child.exit_status,
         )
 
-    def expect_exit(self, pid: int, on_exit: Callable[[], None]) -> "asyncio.Future[int]":
-        """Tracks a child that was forked elsewhere. `on_exit` is called even if the wait is cancelled."""
-        exit_status = self._exits[pid] = self._loop.create_future()
-        exit_status.add_done_callback(lambda _: on_exit())
-        return asyncio.shield(exit_status)
+    def expect_exit(self, pid: int, on_exit: Callable[[], None]) -> None:
+        """Tracks a child that was forked elsewhere."""
+        self._exits[pid] = self._loop.create_future()
+        self._exits[pid].add_done_callback(lambda _: on_exit())
 
     async def _launch(self, command: Launch, streams: list[int], group: Group) -> Child:
         if command.uid or not self._kernel.agent_may_enter_groups:
