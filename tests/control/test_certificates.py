@@ -58,7 +58,9 @@ def run(database_server, tmp_path, caplog):
             await scenario(Cluster(database, tasks, tmp_path))
 
     yield lambda scenario: asyncio.run(with_cluster(scenario))
-    assert [record.message for record in caplog.get_records("call") if record.exc_info] == []
+    # Only what was raised: a connection that is cancelled as it opens leaves asyncpg with an unread error.
+    errors = [record for record in caplog.get_records("call") if record.exc_info]
+    assert [record.message for record in errors if record.exc_info[2]] == []
 
 
 class Cluster:
