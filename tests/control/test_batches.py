@@ -15,7 +15,7 @@ SMALL = {"memory_mib": 128}
 
 @pytest.fixture(scope="module")
 def small_server(data_dirs):
-    with installed(data_dirs(), runtimes="gvisor", memory_capacity_mib=1050) as made:
+    with installed(data_dirs(), runtimes="gvisor", memory_capacity_mib=1050, memory_overcommit=1) as made:
         made.up()
         yield made
 

@@ -47,7 +47,7 @@ def test_a_limit_that_stalls_kills_nobody_as_it_is_reached_raised_or_lowered(cgr
             assert hog.stdout.readline() == b"empty\n"
 
             assert cgroup.stall_at(32 * MIB)
-            assert cgroup.memory_ceiling_bytes() <= 160 * MIB
+            assert min(limit for _, limit in cgroup.memory_limits()) <= 160 * MIB
             assert not cgroup.ran_out_of_memory()
         finally:
             hog.kill()

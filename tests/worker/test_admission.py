@@ -9,7 +9,7 @@ from tests.harness.http import refusal
 
 
 def test_a_full_host_refuses_for_now_and_pools_give_way(own_server):
-    own_server.configure(memory_capacity_mib=1800, pool_size=2)
+    own_server.configure(memory_capacity_mib=1800, memory_overcommit=1, pool_size=2)
     own_server.up()
     own_server.wait_pools_full()
     first, second = own_server.client.create(), own_server.client.create(memory_mib=514)

@@ -1,14 +1,15 @@
 import asyncio
-from types import SimpleNamespace
 
 import pytest
 
 from space.installation import Installation
 from space.linux import hardware
+from space.linux.cgroups import Cgroup
 from space.model.errors import FailedPrecondition, RateLimited
 from space.model.ids import uuid7
 from space.model.limits import MIB
 from space.model.shape import Shape
+from space.settings import Settings
 from space.worker.builds import blobs
 from space.worker.node.capacity import Capacity
 from space.worker.storage.disk_buffer import DiskBuffer
@@ -26,10 +27,11 @@ def store(tmp_path):
 
 def test_a_sandbox_has_at_most_four_vcpus_for_each_core(store, monkeypatch):
     monkeypatch.setattr(hardware, "cores", lambda: 3)
-    capacity = Capacity(SimpleNamespace(memory_capacity_mib=1024, disk_reserve_mib=0), None, store)
-    capacity.check(Shape(12, 1, 1), 1)
+    settings = Settings(memory_capacity_mib=1024, disk_reserve_mib=0)
+    capacity = Capacity(settings, Cgroup(True, {"memory": store.scratch_dir}), store)
+    capacity.check(Shape(12, 1, 1), 1, 1)
     with pytest.raises(FailedPrecondition, match="at most 12 vCPUs") as refused:
-        capacity.check(Shape(13, 1, 1), 1)
+        capacity.check(Shape(13, 1, 1), 1, 1)
     assert refused.value.details["field"] == "resources.vcpu"
 
 

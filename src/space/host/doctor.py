@@ -18,7 +18,7 @@ from space.model.runtimes import Isolation
 from space.settings import Settings
 from space.telemetry.logs import last_line
 from space.worker.node import reservations
-from space.worker.node.capacity import default_memory_mib
+from space.worker.node.memory_meter import default_capacity_mib
 from space.worker.runtimes.registry import known_runtimes
 
 _RECOMMENDED_DISK_MIB = 4096
@@ -69,7 +69,7 @@ def _devices(settings: Settings) -> Iterator[Finding]:
 def _cgroups(settings: Settings) -> Iterator[Finding]:
     parent = Cgroup.parent_for_us()
     yield Finding("cgroups", "ok", f"{'v2' if parent.is_v2 else 'v1'}, with memory, cpu and pids")
-    memory_mib = settings.memory_capacity_mib or default_memory_mib(
+    memory_mib = settings.memory_capacity_mib or default_capacity_mib(
         reservations.cgroup_for(settings.installation)
     )
     yield Finding("capacity", "ok", f"{hardware.cores()} cores and {memory_mib} MiB of memory for sandboxes")

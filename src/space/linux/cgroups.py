@@ -163,17 +163,22 @@ class Cgroup:
 
     def held_bytes(self) -> int:
         """The memory that the kernel cannot take back. On v1, without the kernel's own."""
-        stat = self._memory_stat()
         if not self.is_v2:
+            stat = self._memory_stat()
             return stat.get("total_rss", 0) + stat.get("total_shmem", 0)
-        caches = sum(stat.get(name, 0) for name in ("active_file", "inactive_file", "slab_reclaimable"))
-        return self.used_bytes() - caches
+        return self.unreclaimable_bytes()
 
-    def memory_ceiling_bytes(self) -> int | None:
-        """The tightest memory limit on this group or above it."""
+    def unreclaimable_bytes(self) -> int:
+        """All but its caches. v1 does not tell the kernel's caches from the kernel's other memory."""
+        stat, prefix = self._memory_stat(), "" if self.is_v2 else "total_"
+        names = ("active_file", "inactive_file", "slab_reclaimable")
+        return max(self.used_bytes() - sum(stat.get(prefix + name, 0) for name in names), 0)
+
+    def memory_limits(self) -> list[tuple["Cgroup", int]]:
+        """This group and those above it, each with its memory limit, if it has one."""
         name = "memory.max" if self.is_v2 else "memory.limit_in_bytes"
-        values = [value for path in _lineage(self.paths["memory"]) for value in _lines(path / name)]
-        return min((int(value) for value in values if value != "max"), default=None)
+        groups = (Cgroup(self.is_v2, {"memory": path}) for path in _lineage(self.paths["memory"]))
+        return [(group, limit) for group in groups if (limit := group._number(name))]
 
     def ran_out_of_memory(self) -> bool:
         events = _lines(self.paths["memory"] / ("memory.events" if self.is_v2 else "memory.oom_control"))

@@ -3,6 +3,7 @@
 import os
 import platform
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
@@ -74,6 +75,14 @@ def timestamp_counter_mhz() -> int:
 
 def memory_mib(which: Literal["MemTotal", "MemAvailable"]) -> int:
     return int(_field("/proc/meminfo", which).split()[0]) // 1024
+
+
+def memory_stalled_percent() -> float:
+    """The share of the last 10 s in which all work waited for memory. 0 if the kernel does not count it."""
+    with suppress(OSError):
+        if found := re.search(r"full avg10=([\d.]+)", Path("/proc/pressure/memory").read_text()):
+            return float(found[1])
+    return 0
 
 
 def _field(path: str, name: str) -> str:

@@ -88,6 +88,8 @@ class Settings(SettingsSources):
     """More [warm pools](#pools). JSON in an environment variable."""
     memory_capacity_mib: int | None = Field(None, ge=limits.MIN_MEMORY_MIB)
     """Total memory for sandboxes. By default the host's, less a tenth or 512 MiB."""
+    memory_overcommit: float = Field(20, ge=1, le=1000)
+    """How many times that may be promised, while [measured use](#memory) leaves room. 1 reserves in full."""
     disk_reserve_mib: int = Field(1024, ge=0)
     """Disk that sandboxes must leave free; see [capacity](#capacity)."""
     volume_save_interval_s: int = Field(60, ge=1, le=86_400)

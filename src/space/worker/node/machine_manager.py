@@ -18,7 +18,7 @@ from space.worker.machines.console import Console
 from space.worker.machines.machine import CLAIM_NAME, RECORD_NAME, Machine, MachineRecord
 from space.worker.machines.memory_guard import MARGIN_BYTES, MemoryGuard
 from space.worker.machines.slot import Slot
-from space.worker.node.capacity import Capacity
+from space.worker.node.capacity import BOOT_MIB, Capacity
 from space.worker.node.lease import NodeLease
 from space.worker.node.reservations import Reservation
 from space.worker.runtimes.interface import Runtime
@@ -44,14 +44,20 @@ class MachineManager:
 
     @asynccontextmanager
     async def starting(
-        self, spec: MachineSpec, runtime: Runtime, *, check_capacity: bool = True
+        self,
+        spec: MachineSpec,
+        runtime: Runtime,
+        *,
+        check_capacity: bool = True,
+        expected_mib: int = BOOT_MIB,
+        is_wake: bool = False,
     ) -> AsyncIterator[Machine]:
         """Yields a machine with an empty slot. If the block fails, the machine is destroyed."""
         required_mib = runtime.memory_mib(spec.shape)
         pod = await asyncio.to_thread(pod_slots.find, pod_ref) if (pod_ref := pod_slots.current()) else None
         self.lease.require_valid()
         if check_capacity:
-            self._capacity.check(spec.shape, required_mib)
+            self._capacity.check(spec.shape, required_mib, expected_mib, is_wake=is_wake)
         uid = next(uid for uid in self._reservation.uids if uid not in self._uids)
         directory = self._directory / secrets.token_hex(8)
         with ExitStack() as undo:
@@ -74,8 +80,9 @@ class MachineManager:
             limits = CgroupLimits(
                 required_mib * MIB, spec.shape.vcpu + _EXTRA_CPUS, runtime.max_host_pids(spec.shape)
             )
-            await asyncio.to_thread(_prepare_slot, machine.slot, limits, runtime)
-            yield machine
+            with self._capacity.starting(min(expected_mib, required_mib)):
+                await asyncio.to_thread(_prepare_slot, machine.slot, limits, runtime)
+                yield machine
         except BaseException:
             await self.destroy(machine)
             raise

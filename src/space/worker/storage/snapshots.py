@@ -7,6 +7,7 @@ from typing import Literal
 
 from space.linux import files
 from space.model.errors import HostError
+from space.model.limits import MIB
 from space.rpc.worker.messages import MachineSpec
 from space.worker.storage import overlay
 
@@ -53,6 +54,12 @@ def disk_of(snapshot: Path) -> Path | None:
 def has_only_files(snapshot: Path) -> bool:
     """Whether the runtime could not save the processes, so that a machine must boot from the disk."""
     return {path.name for path in snapshot.glob("[!.]*")} == {overlay.DISK, RECORD_NAME}
+
+
+def memory_mib(snapshot: Path) -> int:
+    """The size of all but its disk: about the most that a machine holds just after it is restored."""
+    disk = disk_of(snapshot)
+    return sum(path.stat().st_blocks for path in snapshot.iterdir() if path != disk) * 512 // MIB
 
 
 def spec_of(snapshot: Path) -> MachineSpec:
