@@ -107,11 +107,13 @@ def test_more_images_than_builds_at_once_take_turns(server, push):
         push(f"library/{name}", "", b"not a tar" * 100)  # So that none takes the time to start.
     with server.stopped("worker"):
         accepted = [post(server, image=name).json() for name in names]
+        with server.http.stream("GET", f"/v1/template-builds/{accepted[-1]['build_id']}/logs") as log:
+            assert "Waiting for 1 of" in next(line for line in log.iter_lines() if line.startswith("data:"))
     for each in accepted:
         operation = server.http.get(f"/v1/operations/{each['operation_id']}", headers={"Prefer": "wait=200"})
         assert "not a tar" in operation.json()["terminal_error"]["message"]
     logs = [server.http.get(f"/v1/template-builds/{each['build_id']}/logs").text for each in accepted]
-    assert ["Waiting for other imports" in log for log in logs] == [False] * MAX_BUILDS_AT_ONCE + [True]
+    assert ["Waiting for" in log for log in logs] == [False] * MAX_BUILDS_AT_ONCE + [True]
 
 
 def test_a_moved_tag_is_followed_only_when_asked(server, push):

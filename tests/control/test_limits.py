@@ -130,7 +130,7 @@ def test_volumes_are_refused_until_one_is_deleted(call, caller, other, monkeypat
 
 
 def test_imports_have_a_limit_of_their_own(call, caller, other, monkeypatch):
-    monkeypatch.setattr(limits, "MAX_BUILDS_AT_ONCE", 1)
+    monkeypatch.setattr(limits, "MAX_BUILDS_UNDER_WAY", 1)
     monkeypatch.setattr(limits, "MAX_IMPORTS_UNDER_WAY", 2)
 
     def add(owner, template):
@@ -138,20 +138,20 @@ def test_imports_have_a_limit_of_their_own(call, caller, other, monkeypatch):
 
     for template in ("docker.io/a/b:1", "own:latest", "docker.io/a/b:2"):
         add(caller, template)
-    with pytest.raises(RateLimited, match="already importing 2 images"):
+    with pytest.raises(RateLimited, match="concurrent imports: 2 are"):
         add(caller, "docker.io/a/b:3")
     add(other, "docker.io/a/b:3")
 
 
-def test_builds_at_once_leave_out_stock_and_finished_ones(call, caller, other, monkeypatch):
-    monkeypatch.setattr(limits, "MAX_BUILDS_AT_ONCE", 2)
+def test_builds_under_way_leave_out_stock_and_finished_ones(call, caller, other, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_BUILDS_UNDER_WAY", 2)
 
     def add(owner, template, is_stock=False):
         return call(builds.insert, owner.organization_id, IdKind.BUILD.new(), template, is_stock)
 
     add(caller, "python", is_stock=True)
     first, _ = add(caller, "a"), add(caller, "b")
-    with pytest.raises(RateLimited, match="already has 2 builds under way"):
+    with pytest.raises(RateLimited, match="maximum number of concurrent builds: 2 are"):
         add(caller, "c")
     add(caller, "browser", is_stock=True)
     add(other, "c")

@@ -2,24 +2,23 @@
 
 import asyncio
 import logging
-from collections import defaultdict
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Self
-from uuid import UUID
 
 from space.builds import stock
 from space.builds.job import Job
 from space.builds.log import BuildLog
 from space.builds.requests import BuildRequest, FromArchive, FromDockerfile, FromImage, FromSandbox, FromSteps
+from space.builds.turns import BuildTurns
 from space.builds.workspace import BuildServices, BuildWorkspace
 from space.control.records.builds import BuildRecord
 from space.control.records.callers import Caller, IdempotencyKey
 from space.control.records.operations import OperationRecord
 from space.control.services.sandboxes import AwaitedBuild, NewBuild, SandboxRequest
-from space.model import dockerfile, limits
+from space.model import dockerfile
 from space.model.dockerfile.platforms import check_platform
 from space.model.errors import InvalidRequest, OperationFailed, ServiceUnavailable, SpaceError
 from space.model.ids import IdKind
@@ -32,7 +31,7 @@ _DELETED_WITHIN_S = 10
 _STOP_WITHIN_S = 5
 _FINISH_ATTEMPTS = 30
 _RETRY_AFTER_S = 1
-_IMPORT_WITHIN_S = 6 * 3600  # With its wait for a turn.
+_IMPORT_WITHIN_S = 6 * 3600
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 
 logger = logging.getLogger(__name__)
@@ -45,9 +44,7 @@ class Builder:
         self._jobs = Tasks()
         self._recovery = services.build_recovery
         self._sweeps = Tasks()
-        self._import_slots: defaultdict[UUID, asyncio.Semaphore] = defaultdict(
-            partial(asyncio.Semaphore, limits.MAX_BUILDS_AT_ONCE)
-        )
+        self._turns = BuildTurns(services.builds, self._jobs)
 
     @classmethod
     @asynccontextmanager
@@ -150,23 +147,13 @@ class Builder:
         workspace = BuildWorkspace(self._services, caller, build_id, request, log)
         self._jobs.start(self._run(workspace, parsed), f"build {build_id}")
 
-    async def _with_import_slot(self, workspace: BuildWorkspace, work: Callable[[], Awaitable[str]]) -> str:
-        """Makes an import wait for a free slot. Other builds are refused at the limit instead."""
-        if not names_image(workspace.request.template):
-            return await work()
-        if (slots := self._import_slots[workspace.owner]).locked():
-            workspace.log.note("Waiting for other imports to end")
-        async with slots:
-            return await work()
-
     async def _run(self, workspace: BuildWorkspace, parsed: dockerfile.Dockerfile | None) -> None:
         job = Job(workspace, self._settings, self._architecture, partial(self._wait_stock, workspace))
         outcome: str | SpaceError
         try:
+            await self._turns.wait(workspace.owner, workspace.build_id, workspace.log)
             async with asyncio.timeout(workspace.request.timeout_s):
-                outcome = await first_of(
-                    self._with_import_slot(workspace, partial(job.run, parsed)), workspace.log.run()
-                )
+                outcome = await first_of(job.run(parsed), workspace.log.run())
         except SpaceError as error:
             outcome = error
         except TimeoutError:
@@ -178,6 +165,7 @@ class Builder:
         for _ in range(_FINISH_ATTEMPTS):
             with suppress(ServiceUnavailable):
                 await self._finish(workspace, outcome)
+                self._turns.recheck(workspace.owner)
                 return
             await asyncio.sleep(_RETRY_AFTER_S)
 

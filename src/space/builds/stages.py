@@ -17,7 +17,7 @@ from space.builds.workspace import BuildWorkspace, StageRoot
 from space.control.records.builds import CachedStep
 from space.model.digests import digest_of, hex_of
 from space.model.dockerfile import CopyStep, Plan, RunStep, Stage, Step
-from space.model.dockerfile.steps import BindMount
+from space.model.dockerfile.steps import BindMount, CacheMount
 from space.model.egress.policy import Policy
 from space.model.errors import OperationFailed, SpaceError
 from space.model.shape import DEFAULT_SHAPE, ResourceRequest
@@ -126,6 +126,8 @@ class Stages:
             without_start = dataclasses.replace(root.manifest, start=None)
             built = await workspace.build_steps.configure(workspace.owner, root.digest, without_start)
             origin = CachedStep(digest=(await workspace.keep(built)).digest)
+        for each in keyed:
+            await self._build_cache_seeds(each.step)
         async with workspace.sandbox(origin, self._policy, self._resources) as sandbox_id:
             disk_mib = self._resources.disk_mib or DEFAULT_SHAPE.disk_mib
             mounts = StepMounts(workspace, self._sources, sandbox_id, disk_mib, self._saved_caches)
@@ -143,6 +145,13 @@ class Stages:
             await mounts.save_caches()
             workspace.log.note("Exporting the files")
             return await workspace.export(sandbox_id)
+
+    async def _build_cache_seeds(self, step: Step) -> None:
+        """A build must not ask for a sandbox while it holds one: on a full host, it would wait for itself."""
+        for mount in step.mounts if isinstance(step, RunStep) else ():
+            if isinstance(mount, CacheMount) and mount.origin is not None:
+                with at_line(step.line):
+                    await self.root(mount.origin)
 
     async def _find_last_cached(self, keyed: list[_KeyedStep]) -> tuple[int, CachedStep] | None:
         for done in range(len(keyed), 0, -1):

@@ -116,9 +116,13 @@ MIN_VOLUME_MIB = 16
 MAX_TEMPLATE_TAGS = 10_000
 """An organization's template tags."""
 MAX_BUILDS_AT_ONCE = 8
-"""An organization's concurrent builds, excluding stock templates and imports for a create."""
-MAX_IMPORTS_UNDER_WAY = 128
-"""Image imports that an organization's creates wait for. Those beyond the limit on builds are queued."""
+"""An organization's running builds, excluding stock templates. As many imports can run too. Others wait."""
+MAX_BUILDS_UNDER_WAY = 256
+"""An organization's builds that run or wait."""
+MAX_IMPORTS_UNDER_WAY = 1024
+"""An organization's image imports that run or wait."""
+MAX_BUILD_WAIT_S = 6 * 3600
+"""A build's wait for its turn."""
 MAX_PENDING_UPLOADS = 100_000
 """Builds, and uploads, that an organization requests through E2B's SDKs in a week."""
 MAX_BUILD_LOG_BYTES = 8 * MIB

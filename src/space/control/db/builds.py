@@ -34,13 +34,17 @@ async def insert(
     same_kind = [build for build in running if (build.is_stock, build.is_import) == (is_stock, is_import)]
     if is_stock and (same := [build for build in same_kind if build.template == template]):
         return same[0]
-    if is_import and len(same_kind) >= limits.MAX_IMPORTS_UNDER_WAY:
-        raise RateLimited(f"the organization is already importing {limits.MAX_IMPORTS_UNDER_WAY} images")
-    if not is_stock and not is_import and len(same_kind) >= limits.MAX_BUILDS_AT_ONCE:
-        raise RateLimited(f"the organization already has {limits.MAX_BUILDS_AT_ONCE} builds under way")
+    limit = limits.MAX_IMPORTS_UNDER_WAY if is_import else limits.MAX_BUILDS_UNDER_WAY
+    if not is_stock and len(same_kind) >= limit:
+        # Programs for E2B's API wait and try again if they find these words.
+        raise RateLimited(
+            f"the organization has reached the maximum number of concurrent "
+            f"{'imports' if is_import else 'builds'}: {limit} are running or waiting"
+        )
+    # The time is read under the lock, so that no build is committed ahead of one that has its turn.
     query = f"""
-        INSERT INTO builds (id, organization_id, template, is_stock, runner, state)
-        VALUES ($id, $owner, $template, $is_stock, $runner, 'building')
+        INSERT INTO builds (id, organization_id, template, is_stock, runner, state, created_at)
+        VALUES ($id, $owner, $template, $is_stock, $runner, 'building', clock_timestamp())
         ON CONFLICT DO NOTHING RETURNING {_BUILD.columns}
     """
     build = await _BUILD.fetch_optional(
@@ -65,8 +69,19 @@ async def lock_unfinished(connection: Connection, organization_id: UUID) -> list
 
 
 async def list_unfinished(connection: Connection, organization_id: UUID) -> list[BuildRecord]:
-    query = f"{_SELECT} WHERE organization_id = $owner AND completed_at IS NULL"
+    query = f"{_SELECT} WHERE organization_id = $owner AND completed_at IS NULL ORDER BY created_at, id"
     return await _BUILD.fetch_all(connection, query, owner=organization_id)
+
+
+async def keep_alive(connection: Connection, build_ids: list[str]) -> None:
+    """The heartbeat of builds that wait for their turn."""
+    query = """
+        UPDATE builds SET alive_at = now() WHERE id IN (
+            SELECT id FROM builds WHERE id = ANY ($ids) AND alive_at < now() - interval '1.5 s'
+            FOR NO KEY UPDATE SKIP LOCKED
+        )
+    """
+    await sql.execute(connection, query, ids=build_ids)
 
 
 async def get(connection: Connection, organization_id: UUID, build_id: str) -> BuildRecord:

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncIterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from uuid import UUID
 
 from space.control.db import (
     build_cache,
@@ -64,6 +65,12 @@ class BuildService(Service):
             build = await builds.insert(connection, owner, new.id, template, is_stock, new.runner)
             await quotas.enforce(connection, owner, Quota.STORAGE)
         return build
+
+    async def keep_waiting(self, owner: UUID, build_ids: list[str]) -> list[BuildRecord]:
+        """Renews these builds' heartbeat. Returns the organization's unfinished builds, oldest first."""
+        async with self._database.connection() as connection:
+            await builds.keep_alive(connection, build_ids)
+            return await builds.list_unfinished(connection, owner)
 
     async def succeed(self, caller: Caller, build_id: str, digest: str, names: list[str] | ImageName) -> None:
         """Ends the build and names its template, unless the build has been canceled."""
