@@ -38,6 +38,7 @@ WIRE = {
         export(owner,sandbox_id,directory) export_clone(owner,sandbox_id) configure(template,manifest,keys)
         select(owner,source,is_template,selector,keys) place(sandbox_id,owner,blob,how) put_blob(owner)
         read_blob(owner,digest) watch() connect(sandbox_id) listen(sandbox_id) gateway(key)
+        expect_reuse(spec) prefetch(digest,keys) cached_share(digest,layers)
     """,
     ControllerCall: "enrol(public_key,token) renew(public_key) trust(known_version) greet(hello) beat(pulse)",
     GatewayCall: """

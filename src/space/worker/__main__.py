@@ -40,6 +40,7 @@ with startup.importing():
     from space.worker.storage.disk_buffer import DiskBuffer
     from space.worker.storage.local_store import LocalStore
     from space.worker.storage.object_storage import ObjectStorage
+    from space.worker.storage.prefetch import Prefetcher
     from space.worker.storage.snapshot_cache import SnapshotCache
     from space.worker.storage.template_files import TemplateFiles
 
@@ -106,7 +107,10 @@ async def serve(settings: Settings) -> None:
     node = NodeReporter(
         catalog.tags, templates, runtimes, capacity, lease, sandboxes, pools, installation.is_stopping
     )
-    server = WorkerServer(node, pools, sandboxes, lifecycle, storage, volumes, backups, blobs, builds)
+    prefetcher = Prefetcher(templates, template_files, storage, buffer)
+    server = WorkerServer(
+        node, pools, sandboxes, lifecycle, storage, volumes, backups, blobs, builds, bases, prefetcher
+    )
     with _listen(installation.worker_socket) as listener:
         loops = [
             tasks.start(pools.run(), "pools"),

@@ -18,6 +18,7 @@ from space.tasks import Tasks
 from space.telemetry import tracing
 from space.worker.builds.blobs import Blobs
 from space.worker.builds.steps import BuildSteps
+from space.worker.pool.base_snapshots import BaseSnapshots
 from space.worker.pool.warm_pools import WarmPools
 from space.worker.sandboxes.lifecycle import LifecycleSteps
 from space.worker.sandboxes.registry import SandboxRegistry
@@ -26,6 +27,7 @@ from space.worker.sandboxes.volumes import VolumeManager
 from space.worker.status import NodeReporter
 from space.worker.storage.disk_buffer import read_parts
 from space.worker.storage.object_storage import ObjectStorage
+from space.worker.storage.prefetch import Prefetcher
 
 logger = logging.getLogger(__name__)
 
@@ -42,6 +44,8 @@ class WorkerServer:
         backups: VolumeBackups,
         blobs: Blobs,
         builds: BuildSteps,
+        bases: BaseSnapshots,
+        prefetcher: Prefetcher,
     ) -> None:
         self._blobs = blobs
         self._sandboxes = sandboxes
@@ -53,6 +57,9 @@ class WorkerServer:
             calls.GetMemoryMib.handled_by(node.memory_mib),
             calls.SetPools.handled_by(pools.resize),
             calls.WarmPod.handled_by(pools.warm_pod),
+            calls.ExpectReuse.handled_by(bases.expect_reuse),
+            calls.PrefetchTemplate.handled_by(prefetcher.prefetch),
+            calls.GetCachedShare.handled_by(prefetcher.cached_share),
             calls.Start.handled_by(lifecycle.start),
             calls.StartFromDisk.handled_by(lifecycle.start_from_disk),
             calls.Pause.handled_by(lifecycle.pause),

@@ -97,6 +97,26 @@ class WarmPod(WorkerCall[None], method="warm", timeout_s=_START_S):
     keys: ObjectKeys | None = None
 
 
+class ExpectReuse(WorkerCall[None], method="expect_reuse"):
+    """Has the spec's first sandbox make the base snapshot, instead of leaving that to the second."""
+
+    spec: MachineSpec
+
+
+class PrefetchTemplate(WorkerCall[None], method="prefetch", timeout_s=_TRANSFER_S):
+    """Fetches and unpacks a template."""
+
+    digest: Digest
+    keys: ObjectKeys | None
+
+
+class GetCachedShare(WorkerCall[float], method="cached_share"):
+    """Returns how much of a template the node has: 1 for all, or less for some of its layers."""
+
+    digest: Digest
+    layers: list[Digest]
+
+
 # A sandbox's lifecycle
 
 

@@ -75,6 +75,24 @@ class Launcher:
             machine.record.has_identity = hostname is not None
             return machine
 
+    def serves_after_boot(self, spec: MachineSpec) -> bool:
+        runtime = self._runtimes.get(spec.environment)
+        return runtime.serves_after_boot and runtime.has_overlay
+
+    async def boot(
+        self, spec: MachineSpec, hostname: str, prepare: Callable[[Machine], Awaitable[None]]
+    ) -> Machine:
+        """Boots the template for one sandbox, with no snapshot. Only if `serves_after_boot`."""
+        await self._templates.root(spec.template)  # A long unpacking must not hold up other boots.
+        async with AsyncExitStack() as stack:
+            async with self._boots:
+                machine = await stack.enter_async_context(self._starting(spec))
+                await _boot(self._runtimes.get(spec.environment), machine, self._templates)
+            await machine.unless_ended(prepare(machine))
+            await machine.unless_ended(machine.agent.resume(hostname))
+        machine.record.has_identity = True
+        return machine
+
     async def boot_and_save(
         self,
         spec: MachineSpec,

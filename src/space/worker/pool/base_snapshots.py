@@ -1,4 +1,4 @@
-"""Base snapshots: each spec boots once, and every machine of that spec is restored from the result."""
+"""Base snapshots: a spec that is used more than once is saved, and its machines are restored from that."""
 
 import asyncio
 import dataclasses
@@ -16,6 +16,7 @@ from space.model.digests import digest_of, hex_of
 from space.model.errors import Conflict, GuestError, HostError, InvalidRequest
 from space.rpc.agent.client import CommandSpec
 from space.rpc.agent.files import FilesClient
+from space.rpc.worker import calls
 from space.rpc.worker.messages import MachineSpec, StartPath
 from space.worker.machines import start_command
 from space.worker.machines.machine import Machine
@@ -25,6 +26,7 @@ from space.worker.storage.template_files import TemplateFiles
 
 _FORMAT = 1
 _MAX_BASES = 16
+_MAX_USED_SPECS = 4096
 _OUTDATED_RETENTION_S = 7 * 86_400
 _WARM_UP_TIMEOUT_S = 120
 # It needs nothing of the template: no shell, no user and no directory.
@@ -50,10 +52,17 @@ class BaseSnapshots:
         self._templates = templates
         self._locks: WeakValueDictionary[MachineSpec, asyncio.Lock] = WeakValueDictionary()
         self._in_use: Counter[Path] = Counter()
+        self._used: dict[MachineSpec, None] = {}
 
-    async def start(self, spec: MachineSpec, hostname: str) -> Machine:
+    async def expect_reuse(self, call: calls.ExpectReuse) -> None:
+        self._mark_used(call.spec)
+
+    async def start(self, spec: MachineSpec, hostname: str, *, is_for_pool: bool = False) -> Machine:
         """Returns a running machine with its own entropy and the right time."""
         base = self._directory / name_of(spec, self._certificate)
+        is_first = self._mark_used(spec) and not is_for_pool and not base.exists()
+        if is_first and self._may_boot_directly(spec):
+            return await self._boot_directly(spec, hostname)
         lock = self._locks.setdefault(spec, asyncio.Lock())
         self._in_use += Counter([base])
         try:
@@ -95,6 +104,36 @@ class BaseSnapshots:
                 if snapshots.spec_of(base).template == template:
                     await _discard(base)
 
+    def _mark_used(self, spec: MachineSpec) -> bool:
+        """Returns whether this worker has not seen the spec before."""
+        is_new = self._used.pop(spec, True)
+        self._used[spec] = None
+        if len(self._used) > _MAX_USED_SPECS:
+            del self._used[next(iter(self._used))]
+        return bool(is_new)
+
+    def _may_boot_directly(self, spec: MachineSpec) -> bool:
+        """A start or warm-up command is there to be run once and saved, and may take minutes."""
+        manifest = self._templates.manifest(spec.template)
+        return not manifest.start and not manifest.warm_up and self._launcher.serves_after_boot(spec)
+
+    async def _boot_directly(self, spec: MachineSpec, hostname: str) -> Machine:
+        try:
+            machine = await self._launcher.boot(spec, hostname, self._set_up)
+        except BaseException:
+            self._used.pop(spec, None)  # A create that a full host refuses comes again.
+            raise
+        machine.record.start_path = StartPath.BOOT
+        return machine
+
+    async def _set_up(self, machine: Machine) -> None:
+        await machine.agent.join(self._certificate)
+        manifest = self._templates.manifest(machine.record.spec.template)
+        if manifest.cwd:
+            with suppress(InvalidRequest, Conflict):  # An image need not hold its own working directory.
+                await FilesClient(machine.agent).make_directory(manifest.cwd)
+        await start_command.run(machine, manifest)
+
     async def _restore_or_discard(self, spec: MachineSpec, base: Path, hostname: str) -> Machine | None:
         """Tries twice: one failure may be the host's fault, but two are blamed on the snapshot."""
         inode = base.stat().st_ino
@@ -113,12 +152,7 @@ class BaseSnapshots:
 
     async def _build(self, spec: MachineSpec, base: Path) -> None:
         async def prepare(machine: Machine) -> None:
-            await machine.agent.join(self._certificate)
-            manifest = self._templates.manifest(spec.template)
-            if manifest.cwd:
-                with suppress(InvalidRequest, Conflict):  # An image need not hold its own working directory.
-                    await FilesClient(machine.agent).make_directory(manifest.cwd)
-            await start_command.run(machine, manifest)
+            await self._set_up(machine)
             await self.warm_up(machine)
 
         await self._launcher.boot_and_save(spec, base, prepare=prepare)

@@ -178,7 +178,7 @@ class WarmPools:
         await self._storage.fetch_template(spec.template)
         # The first hostname takes far longer to set than the next, since the files that hold it must be
         # created, or copied from the template and synced.
-        machine = await self._bases.start(spec, _PLACEHOLDER_HOSTNAME)
+        machine = await self._bases.start(spec, _PLACEHOLDER_HOSTNAME, is_for_pool=True)
         machine.record.has_identity = False
         try:
             # It leaves a helper for the first file call. It comes first, since a fork slows the next command.

@@ -32,6 +32,8 @@ class Runtime(ABC):
     """The formats that it can restore, oldest first. A change that breaks old snapshots adds one."""
     has_disk_image: ClassVar[bool] = False
     """Whether a machine's files are in an ext4 image named `disk`, which `boot` gets from `clone_disk`."""
+    serves_after_boot: ClassVar[bool] = False
+    """Whether a machine that was booted, and never restored, can be paused and captured."""
     overruns_memory: ClassVar[bool] = False
     """Whether its guest can take more memory than it has, until the agent kills the process that did."""
 

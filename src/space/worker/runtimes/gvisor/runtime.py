@@ -62,6 +62,7 @@ class Gvisor(Runtime):
     isolations = (Isolation.USERSPACE_KERNEL,)
     snapshot_formats = (_FORMAT_1, "gvisor-2")
     overruns_memory = True
+    serves_after_boot = True
 
     @classmethod
     def install(cls, builder: ImageBuilder, isolation: Isolation) -> Environment:
@@ -147,6 +148,7 @@ class Gvisor(Runtime):
     async def boot(self, slot: Slot, spec: MachineSpec, templates: TemplateFiles) -> None:
         await templates.clone_overlay_disk(spec.shape, slot.directory / overlay.DISK)
         await self._start(slot, spec, templates, None)
+        _unpin(slot)
 
     async def save(self, slot: Slot, spec: MachineSpec) -> list[str]:
         before = set(slot.directory.iterdir())
@@ -294,7 +296,7 @@ class Gvisor(Runtime):
         if snapshot:
             jail.read(snapshot, "/snapshot")
         else:
-            # The guest counts the processors that it boots on. Its clones keep the count and run on any.
+            # The guest counts the processors that it boots on. It keeps the count, and then runs on any.
             cores = random.sample(sorted(os.sched_getaffinity(0)), min(shape.vcpu, hardware.cores()))
             runsc = ["taskset", "--cpu-list", ",".join(map(str, cores)), *runsc]
 
@@ -319,6 +321,17 @@ class Gvisor(Runtime):
             os.close(started)
         if (date := release.date_of(self.environment.runtime.version)) and date < stubs.FIXED_IN:
             stubs.lower_priority(slot.cgroup)
+
+
+def _unpin(slot: Slot) -> None:
+    cores = os.sched_getaffinity(0)
+    # A thread that starts meanwhile may still inherit the old set.
+    for _ in range(2):
+        for pid in slot.cgroup.pids():
+            with suppress(FileNotFoundError, ProcessLookupError):
+                for thread in Path(f"/proc/{pid}/task").iterdir():
+                    with suppress(ProcessLookupError):
+                        os.sched_setaffinity(int(thread.name), cores)
 
 
 def _first_process(slot: Slot) -> int:
