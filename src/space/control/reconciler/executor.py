@@ -1,6 +1,5 @@
 """The steps of each kind of operation. A crash can come between any two, so each is safe to repeat."""
 
-import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -19,6 +18,7 @@ from space.control.records.operations import OperationCause, OperationDetails
 from space.control.records.sandboxes import SandboxRecord
 from space.control.records.snapshots import SnapshotRecord, SnapshotState
 from space.control.scheduler.interface import Placement, PlacementRequest
+from space.control.scheduler.locality import TemplateLocality
 from space.control.scheduler.placer import Placer
 from space.control.scheduler.queue import Queue
 from space.model import lifecycle
@@ -57,6 +57,7 @@ class OperationExecutor:
 
     def __post_init__(self) -> None:
         self.queue = Queue(self._notifications)
+        self._locality = TemplateLocality(self._database, self._fleet)
         self._mounts = VolumeMounts(self._database, self._placer)
         self._reencryption = Reencryption(self._database, self._placer)
         self._by_kind: dict[OperationKind, Callable[[OperationLease], Awaitable[Outcome]]] = {
@@ -96,10 +97,11 @@ class OperationExecutor:
         if build_id := lease.operation.arguments.build_id:
             lease = replace(lease, sandbox=await self._wait_built(lease.sandbox, build_id))
         start = partial(self._start_machine, lease)
-        if queue_s := lease.operation.arguments.queue_timeout_s:
-            outcome = await self.queue.admit(lease.operation, queue_s, start)
-        else:
-            outcome = await start()
+        with self._locality.prefetching(lease.sandbox, lease.keys):
+            if queue_s := lease.operation.arguments.queue_timeout_s:
+                outcome = await self.queue.admit(lease.operation, queue_s, start)
+            else:
+                outcome = await start()
         if lease.sandbox.network_policy:
             await self._connect(lease, is_new=True)
         else:  # All that the gateway will do is refuse, and until then the guest's connections wait.
@@ -114,17 +116,18 @@ class OperationExecutor:
 
     async def _wait_built(self, sandbox: SandboxRecord, build_id: str) -> SandboxRecord:
         """Waits for the build, and returns the sandbox with the real template in place of the placeholder."""
-        while True:
-            async with self._database.connection() as connection:
-                build = await builds.get(connection, sandbox.organization_id, build_id)
-                current = await sandboxes.get(connection, sandbox.owner, sandbox.id)
-            if build.digest:
-                return await self._adopt_template(sandbox, build.digest)
-            if build.failure:
-                raise FailedPrecondition(build.failure, build_id=build_id)
-            if current.desired_state == State.DELETED:
-                raise FailedPrecondition("the sandbox was deleted while it waited for its template")
-            await asyncio.sleep(_POLL_BUILD_EVERY_S)
+        with self._notifications.subscribe(build_id) as ending:  # Only this api's builds announce it.
+            while True:
+                async with self._database.connection() as connection:
+                    build = await builds.get(connection, sandbox.organization_id, build_id)
+                    current = await sandboxes.get(connection, sandbox.owner, sandbox.id)
+                if build.digest:
+                    return await self._adopt_template(sandbox, build.digest)
+                if build.failure:
+                    raise FailedPrecondition(build.failure, build_id=build_id)
+                if current.desired_state == State.DELETED:
+                    raise FailedPrecondition("the sandbox was deleted while it waited for its template")
+                await ending.wait(_POLL_BUILD_EVERY_S)
 
     async def _adopt_template(self, sandbox: SandboxRecord, digest: str) -> SandboxRecord:
         """Sets the sandbox's template and its disk size, which is known only now."""
@@ -154,12 +157,16 @@ class OperationExecutor:
 
         async def start(placement: Placement) -> Outcome:
             runtime_info, spec = _resolve_on_node(placement, request)
+            if sandbox.helper_for:  # A template that is built by name is meant to be used again.
+                with suppress(InvalidRequest):  # A worker of an earlier release expects that of all.
+                    await placement.node.worker.call(calls.ExpectReuse(spec))
             path = await placement.node.worker.call(
                 calls.Start(sandbox.id, sandbox.generation, spec, placement.pod_ref, lease.keys)
             )
             return Outcome(OperationDetails(start=path), runtime_info=runtime_info)
 
-        outcome = await self._placer.place(lease, request, start)
+        async with self._locality.preferring(sandbox.template_digest) as nodes:
+            outcome = await self._placer.place(lease, replace(request, preferred_nodes=nodes), start)
         return _with_warning(outcome, await self._mounts.mount(lease, await self._node(lease)))
 
     async def _restore_machine(
