@@ -92,6 +92,8 @@ class Settings(SettingsSources):
     """How many times that may be promised, while [measured use](#memory) leaves room. 1 reserves in full."""
     disk_reserve_mib: int = Field(1024, ge=0)
     """Disk that sandboxes must leave free; see [capacity](#capacity)."""
+    disk_cache_mib: int | None = Field(None, ge=0)
+    """The size of a node's [disk cache](storage.md#disk-cache). By default a quarter of the disk."""
     volume_save_interval_s: int = Field(60, ge=1, le=86_400)
     """How often a writer's changes to a [volume](sandboxes.md#volumes) are saved to the object store."""
     guest_silence_s: int = Field(30, ge=5, le=3600)

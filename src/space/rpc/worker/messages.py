@@ -198,6 +198,23 @@ class Heartbeat:
 
 
 @dataclass(frozen=True)
+class KindUsage:
+    count: int
+    size_bytes: int
+    unused_bytes: int
+    """What the collector could remove now."""
+
+
+@dataclass(frozen=True)
+class DiskUsage:
+    free_bytes: int
+    budget_bytes: int
+    cached_bytes: int
+    """What counts against the budget."""
+    kinds: Annotated[dict[Annotated[str, Field(pattern="^[a-z_]{1,32}$")], KindUsage], Field(max_length=32)]
+
+
+@dataclass(frozen=True)
 class Lease:
     length_s: float
     sandbox_ids: Annotated[list[str] | None, Field(alias="keeps")]

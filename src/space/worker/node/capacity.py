@@ -54,6 +54,9 @@ class Capacity:
         """How much room a wake that waits is short of."""
         return self._wake_short_mib if time.monotonic() < self._wake_refused_at + _WAKE_REMEMBERED_S else 0
 
+    async def make_disk_room(self) -> None:
+        await self._store.make_room(0)
+
     def check(self, shape: Shape, required_mib: int, expected_mib: int, *, is_wake: bool = False) -> None:
         """`required_mib` is the most that the machine may take, and `expected_mib` what it starts with."""
         if shape.vcpu > (max_vcpu := _MAX_VCPU_PER_CORE * hardware.cores()):

@@ -55,6 +55,7 @@ class MachineManager:
         """Yields a machine with an empty slot. If the block fails, the machine is destroyed."""
         required_mib = runtime.memory_mib(spec.shape)
         pod = await asyncio.to_thread(pod_slots.find, pod_ref) if (pod_ref := pod_slots.current()) else None
+        await self._capacity.make_disk_room()
         self.lease.require_valid()
         if check_capacity:
             self._capacity.check(spec.shape, required_mib, expected_mib, is_wake=is_wake)

@@ -56,7 +56,7 @@ class DiskGuard:
             await asyncio.sleep(min(max(spare_mib / _FASTEST_MIB_PER_S / 2, 0.05), 2))
 
     async def _reclaim(self, *, is_short: bool) -> None:
-        """Evicts cached snapshots, well before any sandbox is paused."""
+        """Evicts from the disk cache and the snapshot cache, well before any sandbox is paused."""
         await self._cache.trim(spare_mib=_CACHE_HEADROOM_MIB)
         if is_short:
             with suppress(HostError):

@@ -30,6 +30,7 @@ class DiskBuffer:
                 if (size := size + len(part)) > max_bytes:
                     raise InvalidRequest(f"{what} must be at most {max_bytes // MIB} MiB")
                 if (allowance := allowance - len(part)) < 0:
+                    await self.store.make_room(_SPACE_CHECK_BYTES // MIB)
                     allowance = min(self.free_bytes(), _SPACE_CHECK_BYTES)
                     if allowance <= 0:
                         raise CapacityUnavailable(f"the host's disk has no room for {what}", resource="disk")

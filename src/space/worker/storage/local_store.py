@@ -5,7 +5,7 @@ import secrets
 import shutil
 import tempfile
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
@@ -31,6 +31,9 @@ class LocalStore:
         self.roots_dir = self._root / "roots"
         self.disks_dir = self._root / "disks"
         self.blobs_dir = self._root / "blobs"
+        self.sizes_file = self._root / "sizes.json"
+        self.make_room: Callable[[int], Awaitable[None]] = lambda spare_mib: asyncio.sleep(0)
+        """Evicts until that many MiB are free beyond the reserve, if it can. The worker sets it."""
 
     def open(self) -> None:
         """Mounts a sparse btrfs image, unless the data directory can clone files by itself."""
@@ -72,6 +75,9 @@ class LocalStore:
             yield directory
         finally:
             await asyncio.to_thread(files.remove, directory)
+
+    def total_bytes(self) -> int:
+        return shutil.disk_usage(self._root).total
 
     def free_mib(self) -> int:
         store = shutil.disk_usage(self._root)

@@ -94,6 +94,7 @@ class SnapshotCache:
 
     async def trim(self, spare_mib: int = 0) -> None:
         """Evicts the least recently used, until the rest fit and `spare_mib` is free beyond the reserve."""
+        await self._store.make_room(spare_mib)  # What nothing uses goes before what a sandbox may wake from.
         sizes = await asyncio.to_thread(self._sizes_mib)
         for snapshot in list(sizes):
             is_short = self._store.free_mib() < self._reserve_mib + spare_mib
