@@ -102,6 +102,7 @@ def test_garbage_is_collected_on_request(server, admin):
         "volumes",
         "templates",
         "chunks",
+        "cache_bytes",
     }
     assert before - set(server.stored("chunks"))
     assert not server.sql("SELECT FROM snapshots WHERE sandbox_id = $1", sandbox.id)

@@ -31,7 +31,7 @@ FOR_READERS = re.compile(
     re.VERBOSE,
 )
 FOR_ADMINS = re.compile(r"\w+ /v1/(projects|api-keys|audit-events).*|PATCH /v1/secrets/.*")
-FOR_OPERATORS = re.compile(r"\w+ /v1/(nodes|cluster-|pools|organizations|garbage|egress-profiles/).*")
+FOR_OPERATORS = re.compile(r"\w+ /v1/(nodes|cluster-|pools|organizations|garbage|disks|egress-profiles/).*")
 OF_THE_ORGANIZATION = re.compile(r"\w+ (/v\d)?/template.*")
 
 # A value for every field that some route requires, so that a request gets as far as its resource.
@@ -177,7 +177,7 @@ def test_each_role_stops_where_the_next_begins(walk_api, organization):
     assert forbidden(organization.key("member"), FOR_ADMINS)
     assert forbidden(organization.admin, FOR_OPERATORS)
     watcher = walk_api(organization.key("read-only", is_operator=True)["key"], FOR_OPERATORS.fullmatch)
-    lists = ("nodes", "pools", "organizations", "cluster-certificates", "cluster-authorities")
+    lists = ("nodes", "disks", "pools", "organizations", "cluster-certificates", "cluster-authorities")
     assert statuses(watcher, but=[403]) == {f"GET /v1/{each}": 200 for each in lists}
 
 

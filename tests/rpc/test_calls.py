@@ -26,6 +26,7 @@ from space.worker.server import WorkerServer
 WIRE = {
     WorkerCall: """
         describe() statuses() pulse() extend(until_s,keeps) memory_mib(environment,shape)
+        disk_usage() collect_disk(everything)
         set_pools(pools,keys) warm(berth,spec,keys) start(sandbox_id,generation,spec,berth,keys)
         start_from_disk(turn,spec,fallback,has_own) pause(turn) resume(turn) remove(sandbox_id,generation)
         capture(turn,snapshot_id,source) store(turn,snapshot_id) restore(turn,saved,is_new)

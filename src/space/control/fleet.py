@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from functools import partial
+from typing import TypeVar
 from weakref import WeakValueDictionary
 
 from space.control.db import sandboxes, templates
@@ -27,6 +28,8 @@ from space.rpc.worker.client import BaseWorkerClient, WorkerClient
 from space.rpc.worker.messages import EnvironmentStatus, MachineStatus, WorkerInfo
 from space.settings import Settings
 from space.telemetry import tracing
+
+T = TypeVar("T")
 
 logger = logging.getLogger(__name__)
 
@@ -96,6 +99,18 @@ class Fleet(ABC):
 
     def reachable_nodes(self) -> list[ConnectedNode]:
         return [node for node in self.nodes.values() if node.is_reachable and not node.record.is_lost]
+
+    async def ask_all(self, call: calls.WorkerCall[T], within_s: float | None = None) -> dict[str, T]:
+        """Returns each reachable node's reply, by name. A node that fails or is late is left out."""
+        replies = {}
+
+        async def ask(node: ConnectedNode) -> None:
+            with suppress(SpaceError, TimeoutError):
+                async with asyncio.timeout(within_s):
+                    replies[node.name] = await node.worker.call(call)
+
+        await asyncio.gather(*map(ask, self.reachable_nodes()))
+        return dict(sorted(replies.items()))
 
     def agent(self, sandbox_id: str) -> AgentClient:
         tracing.add_ids(sandbox_id=sandbox_id)

@@ -17,6 +17,7 @@ from space.control.scheduler.interface import Scheduler
 from space.model.errors import SpaceError
 from space.model.lifecycle import OperationState, State
 from space.model.limits import MIB
+from space.rpc.worker import calls
 from space.settings import Settings
 from space.telemetry.metrics import REGISTRY
 
@@ -34,8 +35,8 @@ class Gauges:
 
     async def read(self) -> list[Metric]:
         """Returns the gauges and this process's metrics. A gauge that cannot be read is left out."""
-        readers = (self._sandboxes, self._operations, self._pools, self._nodes) if self._scheduler else ()
-        gauges = await asyncio.gather(*(_or_nothing(reader()) for reader in readers))
+        readers = (self._sandboxes, self._operations, self._pools, self._nodes, self._disks)
+        gauges = await asyncio.gather(*(_or_nothing(reader()) for reader in readers if self._scheduler))
         return [*REGISTRY.collect(), *(gauge for group in gauges for gauge in group)]
 
     async def _sandboxes(self) -> list[Metric]:
@@ -84,6 +85,21 @@ class Gauges:
             _gauge("space_node_open", "1 if a node takes more sandboxes.", ["node"], is_schedulable),
             _gauge("space_node_memory_capacity_bytes", "Memory that machines may have.", ["node"], capacity),
             _gauge("space_node_memory_committed_bytes", "Memory promised to machines.", ["node"], committed),
+        ]
+
+    async def _disks(self) -> list[Metric]:
+        disks = (await self._fleet.ask_all(calls.GetDiskUsage(), _WITHIN_S - 1)).items()
+        free = {(node,): disk.free_bytes for node, disk in disks}
+        cached = {(node,): disk.cached_bytes for node, disk in disks}
+        budget = {(node,): disk.budget_bytes for node, disk in disks}
+        used = {(node, kind): each.size_bytes for node, disk in disks for kind, each in disk.kinds.items()}
+        return [
+            _gauge("space_node_disk_free_bytes", "Free disk, including the reserve.", ["node"], free),
+            _gauge(
+                "space_node_disk_used_bytes", "Disk that each kind of file takes.", ["node", "kind"], used
+            ),
+            _gauge("space_node_disk_cache_bytes", "What counts against the budget.", ["node"], cached),
+            _gauge("space_node_disk_cache_budget_bytes", "The disk cache's budget.", ["node"], budget),
         ]
 
 

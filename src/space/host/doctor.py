@@ -1,5 +1,6 @@
 """Reports what works on this host, and how to fix the rest. It changes nothing."""
 
+import asyncio
 import os
 import shutil
 from collections.abc import Iterator
@@ -10,11 +11,14 @@ from typing import Literal
 from space.host import kvm_advice, packages, postgres, server, services
 from space.host.setup import current_catalog
 from space.images.catalog import Environments
+from space.installation import Installation
 from space.linux import hardware
 from space.linux.cgroups import Cgroup
 from space.model.errors import SpaceError
 from space.model.limits import MIB
 from space.model.runtimes import Isolation
+from space.rpc.worker.calls import GetDiskUsage
+from space.rpc.worker.client import WorkerClient
 from space.settings import Settings
 from space.telemetry.logs import last_line
 from space.worker.node import reservations
@@ -125,6 +129,14 @@ def _database(settings: Settings) -> Iterator[Finding]:
         )
 
 
+def _disk_use(installation: Installation) -> Finding:
+    disk = asyncio.run(WorkerClient(installation.worker_socket).call(GetDiskUsage()))
+    sizes = {kind.replace("_", " "): usage.size_bytes // MIB for kind, usage in disk.kinds.items()}
+    listed = "".join(f"; {kind} {size_mib} MiB" for kind, size_mib in sizes.items() if size_mib)
+    cached_mib, budget_mib = disk.cached_bytes // MIB, disk.budget_bytes // MIB
+    return Finding("disk use", "ok", f"the cache holds {cached_mib} of {budget_mib} MiB{listed}")
+
+
 def _server(settings: Settings) -> Iterator[Finding]:
     installation = settings.installation
     if not installation.is_up():
@@ -140,6 +152,8 @@ def _server(settings: Settings) -> Iterator[Finding]:
             yield Finding(name, "problem", f"not running; see {installation.log_dir}/{name}.log")
     if server.is_outdated(installation):
         yield Finding("server", "problem", server.OUTDATED)
+    else:
+        yield _disk_use(installation)
     for pool in server.describe(installation).pools:
         shape = pool.spec.shape
         text = f"{pool.ready} of {pool.size} ready ({shape.vcpu} vCPU, {shape.memory_mib} MiB)"

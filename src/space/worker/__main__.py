@@ -9,7 +9,7 @@ from pathlib import Path
 from space import startup
 
 with startup.importing():
-    from space.images.catalog import read_catalog
+    from space.images.catalog import Environments, read_catalog
     from space.images.templates import TemplateStore
     from space.linux import files, libc
     from space.model.errors import HostError
@@ -22,7 +22,8 @@ with startup.importing():
     from space.worker.builds.steps import BuildSteps
     from space.worker.node import reservations
     from space.worker.node.capacity import Capacity
-    from space.worker.node.environments import Runtimes, remove_unused_environments
+    from space.worker.node.disk_caches import BaseCache, EnvironmentCache
+    from space.worker.node.environments import Runtimes, remove_environments
     from space.worker.node.launcher import Launcher
     from space.worker.node.lease import ClusterNodeLease, NodeLease
     from space.worker.node.machine_manager import MachineManager
@@ -37,6 +38,7 @@ with startup.importing():
     from space.worker.sandboxes.volumes import VolumeManager
     from space.worker.server import WorkerServer
     from space.worker.status import NodeReporter
+    from space.worker.storage.collector import Collector
     from space.worker.storage.disk_buffer import DiskBuffer
     from space.worker.storage.local_store import LocalStore
     from space.worker.storage.object_storage import ObjectStorage
@@ -77,7 +79,7 @@ async def serve(settings: Settings) -> None:
     # A runtime for each environment that the catalog, a machine or a base snapshot still needs.
     in_use = {machine.record.spec.environment for machine in adopted}
     in_use |= base_snapshots.prune(store.bases_dir, {*catalog.environments, *in_use})
-    remove_unused_environments(installation, in_use)
+    remove_environments(installation, set(Environments(installation.environments_dir).digests()) - in_use)
     runtimes = Runtimes(settings, catalog)
 
     # The object store, and this host's cache of its snapshots.
@@ -103,13 +105,34 @@ async def serve(settings: Settings) -> None:
     blobs = Blobs(buffer, max_bytes)
     builds = BuildSteps(templates, template_files, bases, sandboxes, disks, storage, blobs, buffer, max_bytes)
 
+    # The disk cache. A sandbox pins what its spec names, by a record that the next worker reads too.
+    collector = Collector(
+        store,
+        [BaseCache(installation, store), EnvironmentCache(installation, store, runtimes)],
+        lambda: {each.record.spec for each in sandboxes} | {pool.spec for pool in pools.describe()},
+        budget_mib=settings.disk_cache_mib,
+        reserve_mib=settings.disk_reserve_mib,
+    )
+    store.make_room = collector.make_room
+
     # The server of the control plane's calls, and the background loops.
     node = NodeReporter(
         catalog.tags, templates, runtimes, capacity, lease, sandboxes, pools, installation.is_stopping
     )
     prefetcher = Prefetcher(templates, template_files, storage, buffer)
     server = WorkerServer(
-        node, pools, sandboxes, lifecycle, storage, volumes, backups, blobs, builds, bases, prefetcher
+        node,
+        pools,
+        sandboxes,
+        lifecycle,
+        storage,
+        volumes,
+        backups,
+        blobs,
+        builds,
+        bases,
+        prefetcher,
+        collector,
     )
     with _listen(installation.worker_socket) as listener:
         loops = [
@@ -117,6 +140,7 @@ async def serve(settings: Settings) -> None:
             tasks.start(lease.run(), "lease"),
             tasks.start(disk_guard.run(), "disk guard"),
             tasks.start(storage.run(), "garbage collector"),
+            tasks.start(collector.run(), "disk cache"),
             tasks.start(blobs.run(), "uploads"),
             tasks.start(server.serve(listener, tasks), "server"),
         ]

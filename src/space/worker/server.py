@@ -25,6 +25,8 @@ from space.worker.sandboxes.registry import SandboxRegistry
 from space.worker.sandboxes.volume_backups import VolumeBackups
 from space.worker.sandboxes.volumes import VolumeManager
 from space.worker.status import NodeReporter
+from space.worker.storage import pins
+from space.worker.storage.collector import Collector
 from space.worker.storage.disk_buffer import read_parts
 from space.worker.storage.object_storage import ObjectStorage
 from space.worker.storage.prefetch import Prefetcher
@@ -46,6 +48,7 @@ class WorkerServer:
         builds: BuildSteps,
         bases: BaseSnapshots,
         prefetcher: Prefetcher,
+        collector: Collector,
     ) -> None:
         self._blobs = blobs
         self._sandboxes = sandboxes
@@ -55,6 +58,8 @@ class WorkerServer:
             calls.GetHeartbeat.handled_by(lambda _: node.heartbeat()),
             calls.ExtendLease.handled_by(node.extend_lease),
             calls.GetMemoryMib.handled_by(node.memory_mib),
+            calls.GetDiskUsage.handled_by(lambda _: collector.usage()),
+            calls.CollectDisk.handled_by(lambda call: collector.collect(everything=call.everything)),
             calls.SetPools.handled_by(pools.resize),
             calls.WarmPod.handled_by(pools.warm_pod),
             calls.ExpectReuse.handled_by(bases.expect_reuse),
@@ -106,7 +111,7 @@ class WorkerServer:
 
     async def _serve_call(self, channel: Channel) -> None:
         """A call runs to its end even if its caller goes away, so that a retry finds it done."""
-        with closing(channel), suppress(ConnectionError), ExitStack() as handed_over:
+        with closing(channel), suppress(ConnectionError), ExitStack() as handed_over, pins.scope():
             result, sockets, blob = None, [], None
             try:
                 request = await Request.receive(channel)

@@ -1,11 +1,13 @@
-"""Commands for what the server has counted and kept: usage, the audit trail, and garbage."""
+"""Commands for what the server has counted and kept: usage, the audit trail, disks and garbage."""
 
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
 
 from space.cli import options
 from space.cli.admin import server
+from space.model.limits import MIB
 from space.model.tenancy import Quota
 
 app = typer.Typer()
@@ -58,7 +60,34 @@ def audit(organization: server.Organization = None, limit: Limit = 50, as_json: 
 
 
 @app.command()
-def gc(as_json: options.Json = False) -> None:
+def disk(as_json: options.Json = False) -> None:
+    """Show what takes each node's disk."""
+    disks = server.call("GET", "disks")["data"]
+    server.show(disks, {"NODE": "node", **_sizes("free", "cached", "budget")}, as_json)
+    if not as_json:
+        print()
+        rows = [each | usage | {"kind": kind} for each in disks for kind, usage in each["kinds"].items()]
+        server.show(
+            rows, {"NODE": "node", "KIND": "kind", "COUNT": "count", **_sizes("size", "unused")}, False
+        )
+
+
+@app.command()
+def gc(
+    empty_caches: Annotated[
+        bool,
+        typer.Option("--empty-caches", help="Also all unused files that a node can make or fetch again."),
+    ] = False,
+    as_json: options.Json = False,
+) -> None:
     """Remove now what nothing needs any more, and count it."""
-    removed = server.call("POST", "garbage:collect")
-    server.show(removed, {name.upper(): name for name in removed}, as_json)
+    removed = server.call("POST", "garbage:collect", query={"empty_caches": empty_caches or None})
+    counts = {name.upper(): name for name in removed if name != "cache_bytes"}
+    server.show(removed, {**counts, **_sizes("cache")}, as_json)
+
+
+def _sizes(*names: str) -> server.Columns:
+    def in_mib(name: str) -> Callable[[server.Json], str]:
+        return lambda row: f"{row[f'{name}_bytes'] // MIB} MiB"
+
+    return {name.upper(): in_mib(name) for name in names}

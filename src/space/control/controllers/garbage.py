@@ -14,6 +14,7 @@ from space.control.services.build_steps import BuildStepRouter
 from space.model.errors import SpaceError
 from space.model.lifecycle import OperationKind
 from space.rpc.worker import calls
+from space.rpc.worker.messages import DiskUsage
 from space.settings import Settings
 
 _AT_MOST_EVERY_S = 1
@@ -56,11 +57,16 @@ class GarbageCollector:
                 "templates": await self._templates(),
             }
 
-    async def collect_everything(self) -> dict[str, int]:
-        """For an operator: also removes expired rows, and the object store's unreferenced chunks."""
+    async def collect_everything(self, *, empty_caches: bool = False) -> dict[str, int]:
+        """For an operator: also removes expired rows, cached files and unreferenced chunks."""
         removed = {"records": await expiry.prune(self._database, self._settings)} | await self.collect()
         # Nodes also do this by themselves.
+        by_node = await self._fleet.ask_all(calls.CollectDisk(everything=empty_caches))
+        removed["cache_bytes"] = sum(by_node.values())
         return removed | {"chunks": await self._placer.any_node([]).worker.call(calls.CollectGarbage())}
+
+    async def disk_usage(self) -> dict[str, DiskUsage]:
+        return await self._fleet.ask_all(calls.GetDiskUsage())
 
     async def _snapshots(self) -> int:
         unneeded = await self._database.run(snapshots.mark_garbage)

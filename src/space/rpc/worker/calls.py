@@ -20,6 +20,7 @@ from space.rpc.worker.messages import (
     BuiltTemplate,
     Cause,
     DiskSource,
+    DiskUsage,
     FencingToken,
     Heartbeat,
     MachineSpec,
@@ -81,6 +82,16 @@ class GetMemoryMib(WorkerCall[int], method="memory_mib"):
 
     environment: Digest
     shape: Shape
+
+
+class GetDiskUsage(WorkerCall[DiskUsage], method="disk_usage"):
+    pass
+
+
+class CollectDisk(WorkerCall[int], method="collect_disk", timeout_s=_START_S):
+    """Shrinks the disk cache to its budget, or to what is in use. Returns how many bytes it removed."""
+
+    everything: bool
 
 
 class SetPools(WorkerCall[None], method="set_pools"):

@@ -15,6 +15,7 @@ from space.rpc.worker.messages import EnvironmentStatus
 from space.settings import Settings
 from space.worker.runtimes.interface import Runtime
 from space.worker.runtimes.registry import known_runtimes
+from space.worker.storage import pins
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +28,7 @@ class Runtimes:
         self._settings = settings
         self._runtimes: dict[str, Runtime] = {}
         self._problems: dict[str, SpaceError] = {}
-        stored = Environments(settings.installation.environments_dir)
+        self._stored = stored = Environments(settings.installation.environments_dir)
         self._classes = {
             name: runtime
             for name, runtime in known_runtimes()[0].items()
@@ -75,22 +76,28 @@ class Runtimes:
         runtime_class = self._classes[environment.runtime.name]
         self._runtimes[environment.digest] = runtime_class(environment, self._settings)
 
+    def forget(self, digest: str) -> None:
+        self._runtimes.pop(digest, None)
+        self._problems.pop(digest, None)
+        self.statuses = [status for status in self.statuses if status.digest != digest]
+
     def get(self, digest: str) -> Runtime:
+        """Also pins the environment, for the call in progress."""
+        pins.take(self._stored.path(digest))
         if digest not in self._runtimes:
             raise self._problems.get(digest) or Environments.absent(digest)
         return self._runtimes[digest]
 
 
-def remove_unused_environments(installation: Installation, needed: Iterable[str]) -> None:
-    """Removes the environments that neither the catalog nor `needed` names, and artifacts that none uses."""
+def remove_environments(installation: Installation, digests: Iterable[str]) -> None:
+    """Removes those of the environments that the catalog does not name, and artifacts that none uses."""
     stored = Environments(installation.environments_dir)
     # Not while set-up is adding some; and not if one cannot be read, since it might need any of them.
     with (
         suppress(BlockingIOError, UnusableEnvironment),
         files.locked(installation.artifacts_lock, wait=False),
     ):
-        kept = {*read_catalog(installation).environments, *needed}
-        for digest in set(stored.digests()) - kept:
+        for digest in set(digests) - set(read_catalog(installation).environments):
             stored.remove(digest)
         used = {artifact for digest in stored.digests() for artifact in stored.get(digest).artifacts}
         Artifacts(installation.artifacts_dir).keep_only(used)

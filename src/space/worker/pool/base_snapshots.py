@@ -6,7 +6,6 @@ import logging
 import os
 import secrets
 import time
-from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 from weakref import WeakValueDictionary
@@ -21,11 +20,10 @@ from space.rpc.worker.messages import MachineSpec, StartPath
 from space.worker.machines import start_command
 from space.worker.machines.machine import Machine
 from space.worker.node.launcher import Launcher
-from space.worker.storage import snapshots
+from space.worker.storage import pins, snapshots
 from space.worker.storage.template_files import TemplateFiles
 
 _FORMAT = 1
-_MAX_BASES = 16
 _MAX_USED_SPECS = 4096
 _OUTDATED_RETENTION_S = 7 * 86_400
 _WARM_UP_TIMEOUT_S = 120
@@ -51,7 +49,6 @@ class BaseSnapshots:
         self._launcher = launcher
         self._templates = templates
         self._locks: WeakValueDictionary[MachineSpec, asyncio.Lock] = WeakValueDictionary()
-        self._in_use: Counter[Path] = Counter()
         self._used: dict[MachineSpec, None] = {}
 
     async def expect_reuse(self, call: calls.ExpectReuse) -> None:
@@ -59,23 +56,19 @@ class BaseSnapshots:
 
     async def start(self, spec: MachineSpec, hostname: str, *, is_for_pool: bool = False) -> Machine:
         """Returns a running machine with its own entropy and the right time."""
-        base = self._directory / name_of(spec, self._certificate)
+        pins.take(base := self._directory / name_of(spec, self._certificate))
         is_first = self._mark_used(spec) and not is_for_pool and not base.exists()
         if is_first and self._may_boot_directly(spec):
             return await self._boot_directly(spec, hostname)
         lock = self._locks.setdefault(spec, asyncio.Lock())
-        self._in_use += Counter([base])
-        try:
-            if base.exists() and (machine := await self._restore_or_discard(spec, base, hostname)):
-                return machine
-            async with lock:
-                if not base.exists():
-                    await self._build(spec, base)
-            machine = await self._restore(spec, base, hostname)
-            machine.record.start_path = StartPath.BOOT
+        if base.exists() and (machine := await self._restore_or_discard(spec, base, hostname)):
             return machine
-        finally:
-            self._in_use -= Counter([base])
+        async with lock:
+            if not base.exists():
+                await self._build(spec, base)
+        machine = await self._restore(spec, base, hostname)
+        machine.record.start_path = StartPath.BOOT
+        return machine
 
     async def warm_up(self, machine: Machine) -> None:
         manifest = self._templates.manifest(machine.record.spec.template)
@@ -156,10 +149,6 @@ class BaseSnapshots:
             await self.warm_up(machine)
 
         await self._launcher.boot_and_save(spec, base, prepare=prepare)
-        unused = [other for other in self._directory.glob("[!.]*") if other not in self._in_use]
-        for old in sorted(unused, key=lambda path: -path.stat().st_mtime)[_MAX_BASES:]:
-            if old.exists() and old not in self._in_use:
-                await _discard(old)
 
 
 def name_of(spec: MachineSpec, certificate: str) -> str:

@@ -19,7 +19,7 @@ from space.worker.node.environments import Runtimes
 from space.worker.node.machine_manager import MachineManager
 from space.worker.pool import freezing
 from space.worker.pool.base_snapshots import BaseSnapshots
-from space.worker.storage import object_keys
+from space.worker.storage import object_keys, pins
 from space.worker.storage.object_storage import ObjectStorage
 
 T = TypeVar("T")
@@ -108,7 +108,8 @@ class WarmPools:
             await self._trim()
             for spec in list(self._sizes):
                 if len(self._ready[spec]) < self._sizes.get(spec, 0):
-                    await self._try_to_add(spec)
+                    with pins.scope():
+                        await self._try_to_add(spec)
 
     async def _claim(self, spec: MachineSpec) -> Machine | None:
         while machine := next((each for each in self._ready.get(spec, ()) if not each.record.ended), None):
