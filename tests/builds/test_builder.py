@@ -38,7 +38,7 @@ def test_the_last_write_is_repeated_through_an_outage(monkeypatch, outcome, succ
 
 def test_an_api_that_stops_waits_only_for_followers_of_builds_that_have_ended(monkeypatch):
     monkeypatch.setattr(builder, "_STOP_WITHIN_S", None)
-    builds = BuildService(None, None, None)
+    builds = BuildService(None, MagicMock(), None)
     builds.get = AsyncMock(side_effect=lambda _, build_id: MagicMock(completed_at=build_id == "ended"))
 
     async def check():

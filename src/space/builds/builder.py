@@ -14,9 +14,10 @@ from space.builds.log import BuildLog
 from space.builds.requests import BuildRequest, FromArchive, FromDockerfile, FromImage, FromSandbox, FromSteps
 from space.builds.turns import BuildTurns
 from space.builds.workspace import BuildServices, BuildWorkspace
-from space.control.records.builds import BuildRecord
+from space.control.records.builds import BuildRecord, ImportStatus
 from space.control.records.callers import Caller, IdempotencyKey
 from space.control.records.operations import OperationRecord
+from space.control.records.templates import ImageRequest
 from space.control.services.sandboxes import AwaitedBuild, NewBuild, SandboxRequest
 from space.model import dockerfile
 from space.model.dockerfile.platforms import check_platform
@@ -95,17 +96,19 @@ class Builder:
         new = NewBuild(IdKind.BUILD.new(), self._recovery.runner)
         created = await self._services.sandboxes.create(caller, replace(request, new_build=new), count, key)
         if created[0].arguments.build_id == new.id:
-            build = BuildRequest(
-                request.image.reference,
-                FromImage(request.image.text),
-                logins=request.image.logins,
-                # Its CMD is often a shell or a server, and the sandbox is for the caller's own commands.
-                start=[],
-                runtime=request.runtime,
-                timeout_s=_IMPORT_WITHIN_S,
-            )
-            self._launch(caller, new.id, build, None)
+            self._launch(caller, new.id, _import_of(request.image), None)
         return created
+
+    async def import_image(
+        self, caller: Caller, image: ImageRequest, key: IdempotencyKey | None
+    ) -> ImportStatus:
+        """Starts or joins the same import as a create with that image does."""
+        self._services.sandboxes.choose_runtime(None)  # A cluster with no node has no architecture yet.
+        new = NewBuild(IdKind.BUILD.new(), self._recovery.runner)
+        status = await self._services.builds.create_import(caller, image, new, key)
+        if status.build_id == new.id:
+            self._launch(caller, new.id, _import_of(image), None)
+        return status
 
     async def stock_build(self, caller: Caller, template: str) -> AwaitedBuild | None:
         """Starts or joins the build of a stock template, if the organization does not have that yet."""
@@ -197,3 +200,10 @@ class Builder:
         if awaited := await self.stock_build(workspace.caller, template):
             workspace.log.note(f"  waiting for {awaited.build_id}, the first build of {template}")
             await self._services.builds.wait_succeeded(workspace.caller, awaited.build_id)
+
+
+def _import_of(image: ImageRequest) -> BuildRequest:
+    # Its CMD is often a shell or a server, and the sandbox is for the caller's own commands.
+    return BuildRequest(
+        image.reference, FromImage(image.text), logins=image.logins, start=[], timeout_s=_IMPORT_WITHIN_S
+    )

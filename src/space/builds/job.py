@@ -1,4 +1,4 @@
-"""Runs one build, from its source to a template that has started once."""
+"""Runs one build, from its source to a template that is ready to start."""
 
 import dataclasses
 from collections.abc import Awaitable, Callable
@@ -22,6 +22,7 @@ from space.model.template import (
     STOCK_NAMESPACE,
     Manifest,
     StartCommand,
+    names_image,
 )
 from space.settings import Settings
 
@@ -44,6 +45,9 @@ class Job:
         built = await workspace.keep(
             await workspace.build_steps.configure(workspace.owner, root.digest, self._manifest(root))
         )
+        if names_image(workspace.request.template):
+            # It has no start command to try, and a trial would double the time to its first sandbox.
+            return built.digest
         workspace.log.note(
             "Starting it once" + (", and waiting until it is ready" if _has_check(built.manifest) else "")
         )

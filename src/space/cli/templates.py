@@ -5,18 +5,22 @@ import json
 import re
 import sys
 from contextlib import suppress
+from dataclasses import replace
+from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from space.cli import build_secrets, options, policies, progress, values
+from space.cli import build_secrets, image_lists, options, policies, progress, values
 from space.cli.local_server import ensure_server
 from space.cli.lookup import id_of
-from space.cli.output import local_time, print_list
+from space.cli.output import local_time, print_json, print_list
 from space.cli.sandboxes import SANDBOX_HELP, open_client
+from space.model import limits
 from space.model.errors import InvalidRequest
 from space.model.template import PACKAGES_PROFILE, names_template
+from space.model.text import printable
 
 if TYPE_CHECKING:
     from space.client.templates import TemplateOptions
@@ -41,6 +45,11 @@ Login = Annotated[
 DefaultPolicy = Annotated[
     Path | None, typer.Option(metavar="FILE", help="The network policy of its sandboxes, in JSON.")
 ]
+
+
+class ListPull(StrEnum):
+    MISSING = "missing"
+    ALWAYS = "always"
 
 
 @app.command()
@@ -107,10 +116,29 @@ def build(
 
 @app.command("import")
 def import_image(
-    name: Name,
-    source: Annotated[
-        str, typer.Argument(help="An image in a registry, an image's archive or directory, or a root's tar.")
-    ],
+    arguments: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="NAME SOURCE | IMAGE...",
+            help="SOURCE is an image in a registry, an image's archive or directory, or a root's tar.",
+        ),
+    ] = None,
+    images: Annotated[
+        bool, typer.Option("--images", help="Take two arguments as images too, not as NAME SOURCE.")
+    ] = False,
+    file: Annotated[
+        list[str] | None,
+        typer.Option("--file", "-f", metavar="FILE", help="Images, one on each line; - for standard input."),
+    ] = None,
+    parallel: Annotated[
+        int | None,
+        typer.Option(min=1, max=limits.MAX_IMPORTS_UNDER_WAY, help="Images of a list at once.  [default: 8]"),
+    ] = None,
+    pull: Annotated[
+        ListPull | None,
+        typer.Option(case_sensitive=False, help="When a list asks the registry.  [default: missing]"),
+    ] = None,
+    as_json: options.Json = False,
     login: Login = None,
     start: Start = None,
     ready: Ready = None,
@@ -122,9 +150,27 @@ def import_image(
     disk: options.Disk = None,
     yes: options.Yes = False,
 ) -> None:
-    """Make a template of a container image, and print its digest."""
+    """Make the template NAME of a container image, or import a list of images for --image."""
     from space.client.docker_config import logins_for
 
+    arguments = arguments or []
+    if not arguments and not file and sys.stdin.isatty():
+        raise typer.BadParameter("give NAME SOURCE, images, or --file")
+    for_template = (start, ready, ready_port, ready_timeout, default_policy, vcpu, memory, disk)
+    # No template's name has a / or an @.
+    is_pair = (
+        len(arguments) == 2 and image_lists.STDIN not in arguments and not re.search("[/@]", arguments[0])
+    )
+    if not is_pair or images or file or parallel or pull or as_json:
+        if any(option is not None for option in for_template):
+            raise typer.BadParameter("a template's size, start command and policy go only with NAME SOURCE")
+        if is_pair and not images and not file:
+            raise typer.BadParameter(
+                "--parallel, --pull and --json are for a list; for two images add --images"
+            )
+        _import_list(arguments, file or [], parallel, pull, login, as_json=as_json, yes=yes)
+        return
+    name, source = arguments
     template_options = _options(
         start, ready, ready_port, ready_timeout, default_policy, vcpu, memory, disk, login
     )
@@ -133,6 +179,9 @@ def import_image(
     template_options["logins"] = logins_for([] if is_local else [source]) | dict(
         template_options["logins"] or {}
     )
+    if ":" in name and not is_local:
+        note = f"Making the template {name}. To import both arguments as images, add --images."
+        print(printable(note, 2000), file=sys.stderr)
     ensure_server(yes)
     with open_client() as client, progress.bar("Sending the archive") as (on_progress, on_log):
         template_options |= {"on_progress": on_progress, "on_log": on_log}
@@ -222,6 +271,43 @@ def register(
     """Copy a template from a bucket that the operator trusts."""
     with open_client() as client:
         client.register_template(template, bucket=bucket, digest=digest.strip().lower())
+
+
+def _import_list(
+    arguments: list[str],
+    sources: list[str],
+    parallel: int | None,
+    pull: ListPull | None,
+    login: str | None,
+    *,
+    as_json: bool,
+    yes: bool,
+) -> None:
+    from space.client.docker_config import logins_for
+    from space.client.image_imports import DEFAULT_PARALLEL
+
+    if image_lists.STDIN in arguments or not (arguments or sources):
+        sources = [*sources, image_lists.STDIN]
+    if login and image_lists.STDIN in sources:
+        raise typer.BadParameter("the list and the password cannot both come from standard input")
+    names = image_lists.names_from([each for each in arguments if each != image_lists.STDIN], sources)
+    logins = logins_for(names) | (_login(login) if login else {})
+    ensure_server(yes)
+    with open_client() as client, image_lists.progress(len(names)) as on_change:
+        imports = client.templates.import_images(
+            names,
+            parallel=parallel or DEFAULT_PARALLEL,
+            pull="always" if pull is ListPull.ALWAYS else "missing",
+            logins=logins,
+            on_change=on_change,
+        )
+    if as_json:
+        print_json(
+            [replace(each, image=image_lists.shown(each.image)) if each.error else each for each in imports]
+        )
+    else:
+        print("".join(f"{each.image} {each.digest}\n" for each in imports if each.digest), end="")
+    image_lists.summarize(imports)
 
 
 def _options(

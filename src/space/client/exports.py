@@ -7,6 +7,7 @@ from space.client.egress import EgressEvent, SecretInfo, credential, policy
 from space.client.events import AsyncEventStream, EventStream, LifecycleEvent
 from space.client.files import FileInfo
 from space.client.forwarding import Forward
+from space.client.image_imports import ImageImport
 from space.client.nodes import NodeInfo
 from space.client.ports import Port
 from space.client.results import CommandFailed, Output, ProcessInfo, Result
@@ -52,6 +53,7 @@ __all__ = [
     "Forbidden",
     "Forward",
     "IdempotencyConflict",
+    "ImageImport",
     "InvalidRequest",
     "LifecycleEvent",
     "NodeInfo",

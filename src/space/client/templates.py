@@ -9,13 +9,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
-from typing import Any, TypedDict, Unpack
+from typing import Any, Literal, TypedDict, Unpack
 from urllib.parse import quote
 
 from space.client import build_log
 from space.client.blocking import Blocking, blocking
 from space.client.files import AnyPath, Progress, counted, parts_of
 from space.client.http import Http, once, segment
+from space.client.image_imports import DEFAULT_PARALLEL, ImageImport, ImportList, OnImport
 from space.client.options import RESOURCES, Argv, Duration, duration, given, logins_of, to_argv
 from space.client.sandboxes import all_pages
 from space.installation import decode_text
@@ -96,6 +97,22 @@ class AsyncTemplates:
         """Makes a template from an image in a registry."""
         return await self._run(_body(name, options) | {"image": image}, options)
 
+    async def import_images(
+        self,
+        images: Iterable[str],
+        *,
+        parallel: int = DEFAULT_PARALLEL,
+        pull: Literal["missing", "always"] = "missing",
+        logins: Mapping[str, tuple[str, str]] | None = None,
+        on_change: OnImport | None = None,
+    ) -> builtins.list[ImageImport]:
+        """Imports images for `create(image=...)`, and returns a result for each distinct name, in order.
+
+        One that fails has an `error`, and does not stop the rest. An interruption cancels those under way.
+        """
+        body = {"pull": pull, "logins": logins_of(logins or {})}
+        return await ImportList(self._http, images, body, on_change or (lambda _: None)).run(parallel)
+
     async def load(self, name: str, archive: AnyPath, **options: Unpack[TemplateOptions]) -> str:
         """Makes a template from an image's archive or directory, or from a tar of a root filesystem."""
         body, path = _body(name, options), Path(archive)
@@ -170,6 +187,7 @@ class Templates(Blocking[AsyncTemplates]):
 
     build = blocking(AsyncTemplates.build)
     pull = blocking(AsyncTemplates.pull)
+    import_images = blocking(AsyncTemplates.import_images)
     load = blocking(AsyncTemplates.load)
     save = blocking(AsyncTemplates.save)
     list = blocking(AsyncTemplates.list)

@@ -123,6 +123,10 @@ MAX_IMPORTS_UNDER_WAY = 1024
 """An organization's image imports that run or wait."""
 MAX_BUILD_WAIT_S = 6 * 3600
 """A build's wait for its turn."""
+MAX_IMPORT_LIST = 10_000
+"""Images in a list to import."""
+MAX_IMPORT_LIST_BYTES = 4 * MIB
+"""A file that lists images."""
 MAX_PENDING_UPLOADS = 100_000
 """Builds, and uploads, that an organization requests through E2B's SDKs in a week."""
 MAX_BUILD_LOG_BYTES = 8 * MIB

@@ -1,18 +1,17 @@
 """Routes that build templates."""
 
-import asyncio
 import json
 from binascii import a2b_base64
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from datetime import datetime
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from fastapi import Request
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, Field
 
-from space.api.dependencies import Builds, CurrentCaller, Idempotency, TemplateBuilder
+from space.api.dependencies import Builds, CurrentCaller, CurrentSettings, Idempotency, TemplateBuilder
 from space.api.middleware.auth import management_router
 from space.api.openapi import INCUBATING
 from space.api.pagination import Cursor, Limit, Paging
@@ -23,6 +22,7 @@ from space.api.schemas.responses import Page
 from space.builds.requests import BuildRequest, FromArchive, FromDockerfile, FromImage, FromSandbox
 from space.control.records.builds import BuildRecord
 from space.control.records.callers import Caller
+from space.control.records.templates import ImageRequest
 from space.control.services.builds import BuildService
 from space.dataplane.events import DESCRIPTION, HEADERS, MEDIA_TYPE
 from space.model import limits
@@ -32,6 +32,7 @@ from space.model.egress.policy import Policy
 from space.model.environment import Digest
 from space.model.errors import InvalidRequest, ServiceUnavailable
 from space.model.ids import IdKind
+from space.model.images import ImageName
 from space.model.shape import ResourceRequest
 from space.model.template import tagged
 
@@ -109,9 +110,7 @@ class CreateBuild(Body):
         return BuildRequest(
             template=tagged(self.template),
             source=self._source(),
-            logins={
-                login.registry.strip().lower(): (login.username, login.password) for login in self.logins
-            },
+            logins=_by_registry(self.logins),
             secrets={secret.id: secret.data() for secret in self.build_secrets},
             policy=self.network_policy,
             default_policy=self.default_network_policy,
@@ -153,6 +152,26 @@ class Build(BaseModel):
         return cls.model_validate(vars(row) | {"error": row.error and vars(row.error)})
 
 
+class ImportImage(Body):
+    image: Short = Field(description="The name of an image in a registry.")
+    pull: Literal["missing", "always"] = Field("missing", description="When to ask the registry.")
+    logins: list[Login] = Field([], max_length=16, description="For registries. They are never stored.")
+
+    def parsed(self, default_registry: str | None) -> ImageRequest:
+        try:
+            name = ImageName.parse(self.image, default_registry)
+        except InvalidRequest as error:
+            raise InvalidRequest(error.message, field="image") from None
+        return ImageRequest(self.image, name, self.pull, _by_registry(self.logins))
+
+
+class ImageImport(BaseModel):
+    template: str = Field(description="The image's full name.")
+    digest: str | None = Field(description="Set if the image has been imported already.")
+    build_id: str | None = Field(description="Otherwise, the build that imports it.")
+    is_shared: bool = Field(description="Whether another request started that build.")
+
+
 class Upload(BaseModel):
     digest: str
 
@@ -180,6 +199,20 @@ async def create_build(
     # Not even a password's digest is stored.
     key = idempotency.key(body.model_copy(update={"logins": [], "build_secrets": []}))
     return Build.of(await builder.start(caller, body.parsed(), key))
+
+
+@router.post("/templates:import", status_code=202, openapi_extra=INCUBATING)
+async def import_image(
+    caller: CurrentCaller,
+    builder: TemplateBuilder,
+    settings: CurrentSettings,
+    body: ImportImage,
+    idempotency: Idempotency,
+) -> ImageImport:
+    """Import an image under its own name, where a create with `image` finds it."""
+    image = body.parsed(settings.default_registry)
+    found = await builder.import_image(caller, image, idempotency.key(body))
+    return ImageImport(template=image.reference, **vars(found))
 
 
 @router.get("/template-builds", openapi_extra=INCUBATING)
@@ -219,7 +252,7 @@ async def follow_build(
 async def _follow(builds: BuildService, caller: Caller, build_id: str, after: int) -> AsyncIterator[str]:
     reads = 0
     # After an outage of the database, the client goes on from where it was.
-    with builds.following(caller, build_id), suppress(ServiceUnavailable):
+    with builds.following(caller, build_id) as ending, suppress(ServiceUnavailable):
         while True:
             build, entries = await builds.read_log(caller, build_id, after)
             for after, text in entries:
@@ -232,7 +265,11 @@ async def _follow(builds: BuildService, caller: Caller, build_id: str, after: in
                 return
             if not (reads := reads + 1) % _KEEP_ALIVE_AFTER_READS:
                 yield ": keep-alive\n\n"
-            await asyncio.sleep(_REREAD_EVERY_S)
+            await ending.wait(_REREAD_EVERY_S)
+
+
+def _by_registry(logins: list[Login]) -> dict[str, tuple[str, str]]:
+    return {login.registry.strip().lower(): (login.username, login.password) for login in logins}
 
 
 def _parse_timeout(duration: str | None, max_s: int, field: str) -> float | None:

@@ -45,6 +45,16 @@ class BuildRecord:
 
 
 @dataclass(frozen=True)
+class ImportStatus:
+    """The template of an image that has been imported, or else the build that imports it."""
+
+    digest: str | None = None
+    build_id: str | None = None
+    is_shared: bool = False
+    """Another request started the build."""
+
+
+@dataclass(frozen=True)
 class CachedStep:
     """The result of a build step: a snapshot of the build's sandbox, or a template."""
 

@@ -17,13 +17,13 @@ from space.control.db import (
     snapshots,
     templates,
 )
-from space.control.notifications import Notifications
-from space.control.records.builds import BuildRecord, BuildState, PendingBuild, PendingUpload
+from space.control.notifications import Notifications, Subscription
+from space.control.records.builds import BuildRecord, BuildState, ImportStatus, PendingBuild, PendingUpload
 from space.control.records.callers import Caller, IdempotencyKey, PageRequest
-from space.control.records.templates import VariantRecord
+from space.control.records.templates import ImageRequest, VariantRecord
 from space.control.services.base import Service, query
 from space.control.services.build_steps import BuildStepRouter
-from space.control.services.sandboxes import NewBuild
+from space.control.services.sandboxes import NewBuild, SandboxRequest, with_image
 from space.control.services.templates import add_tags
 from space.model.errors import Conflict, InvalidRequest, NotFound, OperationFailed, SpaceError
 from space.model.ids import IdKind
@@ -72,6 +72,22 @@ class BuildService(Service):
             await builds.keep_alive(connection, build_ids)
             return await builds.list_unfinished(connection, owner)
 
+    async def create_import(
+        self, caller: Caller, image: ImageRequest, new: NewBuild, key: IdempotencyKey | None
+    ) -> ImportStatus:
+        """Inserts the build `new`, unless the image has been imported or is being imported."""
+        async with self._database.transaction() as connection:
+            own_id = await idempotency.claim(connection, key, new.id) or new.id
+            if own_id != new.id:
+                with suppress(NotFound):  # The first request needed no build of its own.
+                    earlier = await builds.get(connection, caller.organization_id, own_id)
+                    return ImportStatus(build_id=earlier.id)
+            found = await with_image(connection, caller, SandboxRequest(image=image, new_build=new))
+            if not found.awaited:
+                return ImportStatus(found.digest)
+            await quotas.enforce(connection, caller.organization_id, Quota.STORAGE)
+        return ImportStatus(build_id=found.awaited.build_id, is_shared=found.awaited.build_id != new.id)
+
     async def succeed(self, caller: Caller, build_id: str, digest: str, names: list[str] | ImageName) -> None:
         """Ends the build and names its template, unless the build has been canceled."""
         async with self._database.transaction() as connection:
@@ -82,13 +98,13 @@ class BuildService(Service):
                     await quotas.enforce(connection, caller.organization_id, Quota.STORAGE)
                 else:
                     await add_tags(connection, caller, names, digest)
-        self._notifications.publish()
+        self._notifications.publish(build_id)
 
     async def fail(self, build_id: str, error: SpaceError) -> None:
         async with self._database.transaction() as connection:
             if await builds.finish(connection, build_id, BuildState.FAILED, None, error):
                 await builds.mark_cleaned_up(connection, build_id)
-        self._notifications.publish()
+        self._notifications.publish(build_id)
 
     async def cancel(self, caller: Caller, build_id: str) -> BuildRecord:
         """Marks the build as canceled. The api that runs it notices within about a second."""
@@ -112,11 +128,12 @@ class BuildService(Service):
             return build, await build_logs.list_entries(connection, build_id, after)
 
     @contextmanager
-    def following(self, caller: Caller, build_id: str) -> Iterator[None]:
-        """Registers a stream of the build's log, for `wait_followers`."""
+    def following(self, caller: Caller, build_id: str) -> Iterator[Subscription]:
+        """Registers a stream of the build's log, for `wait_followers`. It hears of an end in this api."""
         self._followers[has_left := asyncio.Event()] = caller, build_id
         try:
-            yield
+            with self._notifications.subscribe(build_id) as ending:
+                yield ending
         finally:
             del self._followers[has_left]
             has_left.set()

@@ -148,7 +148,7 @@ class SandboxService(Service):
                     "a volume has one writer, so a batch can only read it", field="volume_mounts"
                 )
             if request.image:
-                request = await _with_image(connection, caller, request)
+                request = await with_image(connection, caller, request)
             config, manifest = await self._resolve_config(connection, caller, request)
             lifetime_s = request.max_lifetime_s
             policy = await resolve_policy(connection, self._egress, request.network_policy, manifest)
@@ -327,7 +327,7 @@ async def resolve_policy(
     return StoredPolicy(requested.model_dump())
 
 
-async def _with_image(connection: Connection, caller: Caller, request: SandboxRequest) -> SandboxRequest:
+async def with_image(connection: Connection, caller: Caller, request: SandboxRequest) -> SandboxRequest:
     """Returns the request with the image's template or import. A refused create rolls that back."""
     assert request.image
     owner, name, pull = caller.organization_id, request.image.name, request.image.pull

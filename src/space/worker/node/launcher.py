@@ -2,9 +2,10 @@
 
 import asyncio
 import errno
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import AsyncExitStack, asynccontextmanager, nullcontext, suppress
 from pathlib import Path
+from typing import Any
 
 from space.linux import hardware
 from space.model.errors import CapacityUnavailable, FailedPrecondition, InvalidRequest
@@ -80,7 +81,7 @@ class Launcher:
         return runtime.serves_after_boot and runtime.has_overlay
 
     async def boot(
-        self, spec: MachineSpec, hostname: str, prepare: Callable[[Machine], Awaitable[None]]
+        self, spec: MachineSpec, hostname: str, prepare: Callable[[Machine], Coroutine[Any, Any, None]]
     ) -> Machine:
         """Boots the template for one sandbox, with no snapshot. Only if `serves_after_boot`."""
         await self._templates.root(spec.template)  # A long unpacking must not hold up other boots.
