@@ -50,6 +50,7 @@ FIELDS = {
     "metadata": {"owner": "victim"},
     "template": "private",
     "to": "stolen",
+    "image": "-",
     "digest": "sha256:" + "0" * 64,
     "bucket": "s3://bucket",
     "name": "private",

@@ -27,6 +27,7 @@ def test_the_last_write_is_repeated_through_an_outage(monkeypatch, outcome, succ
     monkeypatch.setattr(builder, "_RETRY_AFTER_S", 0)
     monkeypatch.setattr(builder.Builder, "_architecture", "amd64")
     monkeypatch.setattr(builder, "Job", lambda *_: MagicMock(run=AsyncMock(side_effect=[outcome])))
+    monkeypatch.setattr(builder.BuildTurns, "wait", AsyncMock())
     services = AsyncMock()
     services.builds.succeed.side_effect, services.builds.fail.side_effect = succeeding, failing
     log = AsyncMock(run=asyncio.Event().wait)
