@@ -1,3 +1,4 @@
+import random
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -6,6 +7,7 @@ from space import QuotaExceeded
 from space.model.tenancy import RateLimit
 from tests.harness.api import queue_create
 from tests.harness.http import refusal
+from tests.harness.waiting import eventually
 
 SMALL = {"vcpu": 1, "memory_mib": 256, "disk_mib": 1024}
 
@@ -137,3 +139,34 @@ def test_a_rate_allows_a_burst_and_then_its_pace():
     assert [limit.take(2, 100.5) for _ in range(2)] == [0, 0.5]
     assert [limit.take(2, 1000) for _ in range(5)] == [0, 0, 0, 0, 0.5]
     assert limit.take(1, 1000) == 1
+
+
+def test_two_api_servers_count_one_rate(api, organization):
+    def waits_longer_than_a_second():
+        """At one request a second, a server that counted alone would never ask for that."""
+        answers = [http.get("/v1/sandboxes") for http in (organization.http, second)]
+        return any(int(answer.headers.get("retry-after", 0)) > 1 for answer in answers)
+
+    organization.limit(requests_per_second=1)
+    with api.replica() as replica, replica.http_with(organization.admin["key"]) as second:
+        eventually(waits_longer_than_a_second, "each server to count the other's requests")
+        assert {replica.http.get("/v1/sandboxes").status_code for _ in range(5)} == {200}
+        assert "Traceback" not in replica.logs()
+
+
+@pytest.mark.parametrize("servers", [1, 2, 5])
+@pytest.mark.parametrize("seed", range(3))
+def test_servers_that_report_to_each_other_stay_within_the_stated_error(servers, seed):
+    rng, rate, report_every_s, length_s = random.Random(seed), 20, 0.1, 100
+    limits, due = [RateLimit() for _ in range(servers)], {}
+    now_s = empty_at_s = passed = 0
+    while (now_s := now_s + rng.expovariate(10 * rate)) < length_s:
+        for limit in [limit for limit, at_s in due.items() if at_s <= now_s]:
+            spent = limit.report(due.pop(limit))
+            empty_at_s = max(empty_at_s, now_s - spent.age_s) + spent.cost_s
+            limit.learn(empty_at_s - now_s, now_s)
+        if not (limit := rng.choice(limits)).take(rate, now_s):
+            passed += 1
+            due.setdefault(limit, now_s + report_every_s)
+        assert passed <= rate * (now_s + servers * (RateLimit.BURST_S + report_every_s))
+    assert passed >= rate * length_s

@@ -72,6 +72,10 @@ class Api:
 
         return asyncio.run(fetch())
 
+    def replica(self):
+        """A context manager for a second API server on the same database."""
+        return _serving(self._database_url, self.api_key, self._log_file.with_name("replica.log"))
+
     def logs(self):
         return self._log_file.read_text(errors="replace")
 
@@ -87,17 +91,26 @@ def queue_create(http, headers=None, **fields):
 def running_api(data_dir):
     """Its log stays in `data_dir`."""
     _write_keys(data_dir / "keys")
-    api_key, log_file = Credential.API_KEY.new(), data_dir / "api.log"
+    with (
+        postgres("-c fsync=off") as database,
+        _serving(database.url, Credential.API_KEY.new(), data_dir / "api.log") as api,
+    ):
+        _add_lost_node(api)
+        yield api
+
+
+@contextmanager
+def _serving(database_url, api_key, log_file):
     with ExitStack() as stack:
-        database = stack.enter_context(postgres("-c fsync=off"))
         env = _environment(
-            data_dir=data_dir,
-            database_url=database.url,
+            data_dir=log_file.parent,
+            database_url=database_url,
             local_key_fingerprint=fingerprint(api_key).hex(),
             controller=_ANY_PORT,
             controller_listen=_ANY_PORT,
-            object_store=data_dir / "objects",
+            object_store=log_file.parent / "objects",
             pool_size=0,
+            queue_timeout_s=0,  # No room will ever come.
             package_mirrors="off",
             registry_aliases=hub_at(NO_HUB),
         )
@@ -107,14 +120,13 @@ def running_api(data_dir):
             process = subprocess.Popen(argv, env=env, pass_fds=[listener.fileno()], stdout=log, stderr=log)
         stack.callback(process.wait)
         stack.callback(process.kill)
-        api = Api(url, api_key, process.pid, database.url, log_file)
+        api = Api(url, api_key, process.pid, database_url, log_file)
         stack.enter_context(api.http)
         stack.enter_context(api.client)
         try:
             api.http.get("/healthz").raise_for_status()  # The socket holds this until the server has started.
         except httpx.HTTPError as error:
             raise AssertionError(f"the API server did not start:\n{api.logs()}") from error
-        _add_lost_node(api)
         yield api
 
 

@@ -45,7 +45,9 @@ from space.settings import Settings
 def create_app(services: Services, builder: Builder, settings: Settings) -> Dispatcher:
     native, e2b = native_app(settings), E2b(services, settings)
     ports = PortsApp(services.guests, services.sessions, services.ports, settings.ports_url)
-    authorizer = Authorizer(services.api_keys, services.audit_log, settings.requests_per_second)
+    authorizer = Authorizer(
+        services.api_keys, services.audit_log, services.request_rates, settings.requests_per_second
+    )
     for state in (native.state, e2b.management.state, e2b.envd.state):
         state.services, state.builder, state.settings = services, builder, settings
         state.authorizer, state.addresses = authorizer, e2b.addresses

@@ -155,7 +155,7 @@ class _Bootstrap:
         """Starts the loops that every form of the control plane needs."""
         activity = self._activity.run(self._database)
         self._start(fleet.run(), self._notifications.run(), activity)
-        self._start(services.audit_log.run(), services.session_backlog.run())
+        self._start(services.audit_log.run(), services.session_backlog.run(), services.request_rates.run())
         return services
 
     def _start(self, *loops: Coroutine[Any, Any, None]) -> None:

@@ -2,6 +2,11 @@
 
 from typing import Any, ClassVar, Self
 
+NO_ROOM = "no_room"
+"""The `reason` of a start that has waited for room as long as it may."""
+WAITS_FOR_ROOM = "waits_for_room"
+"""The `reason` of a call to a sandbox whose wake or start is still in the queue."""
+
 
 class SpaceError(Exception):
     """Anything that Space reports on purpose. Its message never holds a secret."""

@@ -1,5 +1,6 @@
 """Roles and quotas. docs/administration.md explains them."""
 
+from dataclasses import dataclass
 from enum import StrEnum
 
 NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,62}$"
@@ -45,19 +46,44 @@ class Quota(StrEnum):
     STORAGE = "storage_mib"
 
 
+@dataclass(frozen=True)
+class Spending:
+    cost_s: float
+    age_s: float
+    """How long ago the first of these requests came."""
+
+
 class RateLimit:
-    """A token bucket that holds two seconds' worth."""
+    """A leaky bucket that holds two seconds' worth. A request adds `1 / per_second` s to its backlog."""
+
+    BURST_S = 2
 
     def __init__(self) -> None:
-        self._spent = 0.0
+        self._backlog_s = 0.0
         self._at_s = 0.0
+        self._unreported_s = 0.0
+        self._unreported_since_s = 0.0
 
     def take(self, per_second: int, now_s: float) -> float:
         """Returns 0 if the request may go ahead, or else the seconds until one may."""
-        burst = 2 * per_second
-        self._spent = max(0.0, min(self._spent, burst) - (now_s - self._at_s) * per_second)
-        self._at_s = now_s
-        if (excess := self._spent + 1 - burst) > 0:
-            return excess / per_second
-        self._spent += 1
+        self._leak(now_s)
+        if (excess_s := round(self._backlog_s + 1 / per_second - self.BURST_S, 9)) > 0:
+            return excess_s
+        if not self._unreported_s:
+            self._unreported_since_s = now_s
+        self._backlog_s += 1 / per_second
+        self._unreported_s += 1 / per_second
         return 0
+
+    def report(self, now_s: float) -> Spending:
+        """Returns what was taken since the last report."""
+        cost_s, self._unreported_s = self._unreported_s, 0
+        return Spending(cost_s, now_s - self._unreported_since_s)
+
+    def learn(self, backlog_s: float, now_s: float) -> None:
+        """Takes on the backlog of all API servers' reports. What exceeds the burst delays later requests."""
+        self._leak(now_s)
+        self._backlog_s = max(self._backlog_s, backlog_s + self._unreported_s)
+
+    def _leak(self, now_s: float) -> None:
+        self._backlog_s, self._at_s = max(0.0, self._backlog_s - (now_s - self._at_s)), now_s

@@ -73,7 +73,7 @@ class Settings(SettingsSources):
     tls_key_file: fields.CertificatePath | None = None
     """The certificate's private key, in PEM."""
     requests_per_second: int = Field(1000, ge=1, le=10**6)
-    """The default request rate limit of an organization, per API server."""
+    """The default request rate limit of an organization, over all API servers."""
     audit_log_days: int = Field(365, ge=1, le=36_500)
     """How long the audit log and usage records are kept."""
     log_format: Annotated[Literal["text", "json"], fields.ANY_CASE] = "text"
@@ -94,6 +94,8 @@ class Settings(SettingsSources):
     """Disk that sandboxes must leave free; see [capacity](#capacity)."""
     disk_cache_mib: int | None = Field(None, ge=0)
     """The size of a node's [disk cache](storage.md#disk-cache). By default a quarter of the disk."""
+    queue_timeout_s: int = Field(600, ge=0, le=limits.MAX_DURATION_S)
+    """How long a sandbox [waits for room](sandboxes.md#waiting-for-room) by default. 0 fails at once."""
     volume_save_interval_s: int = Field(60, ge=1, le=86_400)
     """How often a writer's changes to a [volume](sandboxes.md#volumes) are saved to the object store."""
     guest_silence_s: int = Field(30, ge=5, le=3600)

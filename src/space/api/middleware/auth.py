@@ -3,12 +3,10 @@
 import math
 import re
 import time
-from collections import defaultdict
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
-from uuid import UUID
 
 from fastapi import APIRouter, Request, Response
 from fastapi.routing import APIRoute
@@ -22,12 +20,13 @@ from space.api.schemas import responses
 from space.control.audit_log import AuditLog, AuditSubject
 from space.control.records.callers import Caller
 from space.control.records.events import AuditedRequest
+from space.control.request_rates import RequestRates
 from space.control.services.api_keys import ApiKeyService
 from space.dataplane.tokens import bearer
 from space.model.credentials import Credential
 from space.model.errors import Forbidden, RateLimited, ServiceUnavailable, Unauthorized
 from space.model.ids import UUID_PATTERN, IdKind
-from space.model.tenancy import RateLimit, Role
+from space.model.tenancy import Role
 from space.model.text import printable
 from space.telemetry.redaction import redacted
 
@@ -55,11 +54,13 @@ class Access:
 
 
 class Authorizer:
-    def __init__(self, api_keys: ApiKeyService, audit_log: AuditLog, default_rate: int) -> None:
+    def __init__(
+        self, api_keys: ApiKeyService, audit_log: AuditLog, rates: RequestRates, default_rate: int
+    ) -> None:
         self._api_keys = api_keys
         self._audit_log = audit_log
         self._default_rate = default_rate
-        self._rates: defaultdict[UUID | None, RateLimit] = defaultdict(RateLimit)
+        self._rates = rates
 
     async def serve(
         self, request: Request, key: str, access: Access, handle: Callable[[Caller], Awaitable[Response]]
@@ -117,9 +118,8 @@ class Authorizer:
         per_second = caller.requests_per_second or self._default_rate
         # Counted apart, or a leaked key could use up the rate and so keep itself from being revoked.
         has_own_limit = caller.role is Role.ADMIN and (access.role is Role.ADMIN or access.needs_operator)
-        if wait_s := self._rates[caller.key_id if has_own_limit else caller.organization_id].take(
-            per_second, time.monotonic()
-        ):
+        own_limit = caller.key_id if has_own_limit else None
+        if wait_s := self._rates.take(own_limit or caller.organization_id, per_second):
             raise RateLimited(
                 f"the organization may make {per_second} requests a second",
                 retry_after=str(math.ceil(wait_s)),

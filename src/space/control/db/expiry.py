@@ -24,6 +24,7 @@ _STATEMENTS = (
     "DELETE FROM ports USING sandboxes WHERE id = sandbox_id AND state = 'deleted'",
     f"DELETE FROM lifecycle_events WHERE created_at < {_WEEK_AGO}",
     f"DELETE FROM egress_batches WHERE written_at < {_WEEK_AGO}",
+    f"DELETE FROM request_rates WHERE empty_at < {_WEEK_AGO}",
     "DELETE FROM audit_events WHERE at < now() - $kept::interval",
     # By way of the organizations, so that it can use the index.
     """DELETE FROM usage_spans WHERE organization_id = ANY (ARRAY(SELECT id FROM organizations))

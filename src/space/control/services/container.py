@@ -15,6 +15,7 @@ from space.control.fleet import Fleet
 from space.control.gauges import Gauges
 from space.control.loops import logging_failure
 from space.control.notifications import Notifications
+from space.control.request_rates import RequestRates
 from space.control.scheduler.interface import Scheduler
 from space.control.services.api_keys import ApiKeyService
 from space.control.services.base import Driver
@@ -64,6 +65,7 @@ class Services:
         self.notifications = notifications
         self.garbage = garbage
         self.audit_log = AuditLog(database)
+        self.request_rates = RequestRates(database, is_shared=not fleet.single_node)
         self.egress = EgressService(
             database, gateways, settings.egress_limits, settings.package_mirrors or Mirrors()
         )
