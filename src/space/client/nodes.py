@@ -21,6 +21,7 @@ class NodeInfo:
     committed_mib: int
     sandboxes: int
     heard_at: datetime | None
+    used_mib: int | None = None
 
     @classmethod
     def from_json(cls, body: dict[str, Any]) -> Self:

@@ -197,8 +197,8 @@ class OneHost(Fleet):
 
     async def records(self) -> list[NodeRecord]:
         heartbeat = await self._worker.call(calls.GetHeartbeat())
-        memory = {"capacity_mib": heartbeat.capacity_mib, "committed_mib": heartbeat.committed_mib}
-        return [replace(self.nodes[LOCAL].record, heard_at=datetime.now(UTC), **memory)]  # type: ignore[arg-type]
+        memory = {name: getattr(heartbeat, name) for name in ("capacity_mib", "committed_mib", "used_mib")}
+        return [replace(self.nodes[LOCAL].record, heard_at=datetime.now(UTC), **memory)]
 
     def reachable_nodes(self) -> list[ConnectedNode]:
         return [self.nodes[LOCAL]]  # Its calls say so if it is restarting.

@@ -81,10 +81,12 @@ class Gauges:
         is_schedulable = {(each.name,): each.is_schedulable and each.name in reachable for each in records}
         capacity = {(each.name,): each.capacity_mib * MIB for each in records if not each.is_lost}
         committed = {(each.name,): each.committed_mib * MIB for each in records if not each.is_lost}
+        used = {(each.name,): (each.used_mib or 0) * MIB for each in records if not each.is_lost}
         return [
             _gauge("space_node_open", "1 if a node takes more sandboxes.", ["node"], is_schedulable),
             _gauge("space_node_memory_capacity_bytes", "Memory that machines may have.", ["node"], capacity),
             _gauge("space_node_memory_committed_bytes", "Memory promised to machines.", ["node"], committed),
+            _gauge("space_node_memory_used_bytes", "Memory that machines hold.", ["node"], used),
         ]
 
     async def _disks(self) -> list[Metric]:

@@ -27,14 +27,20 @@ def list_nodes(as_json: options.Json = False) -> None:
             node.name,
             node.state,
             str(node.sandboxes),
-            f"{node.committed_mib}/{node.capacity_mib} MiB",
+            f"{node.used_mib or 0}/{node.capacity_mib} MiB",
+            f"{node.committed_mib} MiB",
             printable(",".join(node.runtimes)),
             node.address or "",
             printable(node.problem or ""),
         )
         for node in listed
     ]
-    print_list(listed, as_json, ("NAME", "STATE", "SANDBOXES", "MEMORY", "RUNTIMES", "ADDRESS", "NOTE"), rows)
+    print_list(
+        listed,
+        as_json,
+        ("NAME", "STATE", "SANDBOXES", "MEMORY", "PROMISED", "RUNTIMES", "ADDRESS", "NOTE"),
+        rows,
+    )
 
 
 @app.command()

@@ -123,9 +123,10 @@ export function capacityPage({ signal }) {
     ["State", (node) => badge(node.state)],
     [
       "Memory",
-      ({ committed_mib: used, capacity_mib: most }) =>
-        gauge("Memory", used, most, `${bytes(used * MIB)} of ${bytes(most * MIB)}`),
+      ({ used_mib: used, capacity_mib: most }) =>
+        gauge("Memory", used ?? 0, most, `${bytes(used * MIB)} of ${bytes(most * MIB)}`),
     ],
+    ["Promised", (node) => bytes(node.committed_mib * MIB), "end"],
     ["Sandboxes", (node) => count(node.sandboxes), "end"],
     ["Runtimes", (node) => node.runtimes.join(", "), "muted"],
     ["Heard", (node) => when(node.heard_at), "muted"],

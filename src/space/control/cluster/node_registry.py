@@ -110,7 +110,9 @@ class NodeRegistry(Fleet):
             self._disconnect(node)
         elif record.name not in self._watchers:
             self._watchers[record.name] = self._tasks.start(self._keep_watching(node), f"node {record.name}")
-        if before != replace(record, heard_at=before.heard_at, committed_mib=before.committed_mib):
+        if before != replace(
+            record, heard_at=before.heard_at, committed_mib=before.committed_mib, used_mib=before.used_mib
+        ):
             self._changed(node)
 
     def _disconnect(self, node: ConnectedNode) -> None:

@@ -99,7 +99,8 @@ async def update_heartbeat(
         UPDATE nodes
         SET heard_at = now(), expires_at = greatest(nodes.expires_at, clock_timestamp() + $lost_after),
             is_lost = false, capacity_mib = $heartbeat.capacity_mib, committed_mib = $heartbeat.committed_mib,
-            is_fenced = $heartbeat.is_fenced, is_leaving = $heartbeat.is_leaving
+            used_mib = $heartbeat.used_mib, is_fenced = $heartbeat.is_fenced,
+            is_leaving = $heartbeat.is_leaving
         FROM nodes AS old
         WHERE (nodes.name, nodes.ticket) = ($peer.name, $peer.ticket) AND old.name = $peer.name
         RETURNING (old.is_lost, old.is_fenced, old.is_leaving)

@@ -17,12 +17,22 @@ class NodeRecord:
     problem: str | None = None
     capacity_mib: int = 0
     committed_mib: int = 0
+    used_mib: int | None = None
     heard_at: datetime | None = None
     is_lost: bool = False
     is_fenced: bool = False
     is_cordoned: bool = False
     is_draining: bool = False
     is_leaving: bool = False
+
+    @property
+    def free_mib(self) -> int:
+        """Its capacity, less the mean of what is used and of what is promised up to that capacity."""
+        promised_mib = min(self.committed_mib, self.capacity_mib)
+        return (
+            self.capacity_mib
+            - (promised_mib + (promised_mib if self.used_mib is None else self.used_mib)) // 2
+        )
 
     @property
     def is_evacuating(self) -> bool:

@@ -67,7 +67,7 @@ class DirectScheduler:
             )
         candidates = [node for node in candidates if node.name in request.preferred_nodes] or candidates
         # By chance, since the figures are seconds old and several apis go by them at once.
-        free_mib = [max(node.record.capacity_mib - node.record.committed_mib, 1) for node in candidates]
+        free_mib = [max(node.record.free_mib, 1) for node in candidates]
         return Placement(random.choices(candidates, free_mib)[0])
 
     async def depths(self, pools: list[WantedPool]) -> list[Depth]:

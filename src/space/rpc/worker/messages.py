@@ -195,6 +195,8 @@ class Heartbeat:
     is_fenced: bool
     """Its lease has run out, and its machines are frozen."""
     is_leaving: bool
+    used_mib: Annotated[int, Field(ge=0, le=MAX_REPORTED_MIB)] | None = None
+    """What its machines hold. A worker of the last release does not measure it."""
 
 
 @dataclass(frozen=True)
@@ -212,6 +214,18 @@ class DiskUsage:
     cached_bytes: int
     """What counts against the budget."""
     kinds: Annotated[dict[Annotated[str, Field(pattern="^[a-z_]{1,32}$")], KindUsage], Field(max_length=32)]
+
+
+@dataclass(frozen=True)
+class MemoryShortage:
+    short_mib: int
+    """How much the node needs freed, if any."""
+    is_urgent: bool
+    """Running sandboxes need it, or a wake has waited long. So even a busy sandbox may be suspended."""
+    held_mib: dict[str, int]
+    """By sandbox, if any memory is needed."""
+    slowed: list[str]
+    """The sandboxes that are frozen because they grew, or were a moment ago."""
 
 
 @dataclass(frozen=True)

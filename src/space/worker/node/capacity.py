@@ -24,6 +24,8 @@ _JUST_STARTED_MIB = 32
 _JUST_STARTED_S = 1
 # A wake that waits is retried well within this time.
 _WAKE_REMEMBERED_S = 3
+# After this, busy sandboxes take turns.
+_WAKE_OVERDUE_S = 20
 _MAX_STALLED_PERCENT = 10
 
 
@@ -35,19 +37,22 @@ class Capacity:
         self.committed_mib = 0
         self.starting_mib = 0
         """What the machines that are starting, or have just started, may yet take."""
-        self.has_stopped_machines = False
+        self.has_frozen_machines = False
+        self.has_changed = asyncio.Event()
+        """Set when a machine starts, or a wake is refused."""
         self.meter = MemoryMeter(cgroup, self.total_mib)
-        self.watermarks = Watermarks.of(self.total_mib)
+        self.watermarks = Watermarks.of(min(self.total_mib, default_capacity_mib(cgroup)))
         # A Pod's request reserves in full. Without the freezer, nothing could stop a machine that grows.
-        can_overcommit = cgroup.can_freeze and not settings.kubernetes_namespace
+        self._is_in_pod = bool(settings.kubernetes_namespace)
+        can_overcommit = cgroup.can_freeze and not self._is_in_pod
         self._max_committed_mib = int(self.total_mib * (settings.memory_overcommit if can_overcommit else 1))
         self._disk_reserve_mib = settings.disk_reserve_mib
         self._store = store
-        self._wake_short_mib, self._wake_refused_at = 0, 0.0
+        self._wake_short_mib, self._wake_refused_at, self._wake_waits_since = 0, 0.0, 0.0
 
     @property
     def is_overcommitted(self) -> bool:
-        return self.committed_mib > self.total_mib
+        return self.committed_mib > self.total_mib and self._max_committed_mib > self.total_mib
 
     @property
     def wake_short_mib(self) -> int:
@@ -56,6 +61,14 @@ class Capacity:
 
     async def make_disk_room(self) -> None:
         await self._store.make_room(0)
+
+    @property
+    def is_wake_overdue(self) -> bool:
+        return bool(self.wake_short_mib) and time.monotonic() > self._wake_waits_since + _WAKE_OVERDUE_S
+
+    def used_mib(self) -> int:
+        """A machine in a Pod is outside the cgroup that is measured, so it counts in full."""
+        return self.committed_mib if self._is_in_pod else self.meter.read().held_mib
 
     def check(self, shape: Shape, required_mib: int, expected_mib: int, *, is_wake: bool = False) -> None:
         """`required_mib` is the most that the machine may take, and `expected_mib` what it starts with."""
@@ -84,7 +97,10 @@ class Capacity:
         else:
             shortage = self._find_shortage(required_mib, min(expected_mib, required_mib), is_wake=is_wake)
         if is_wake:
+            if not self.wake_short_mib:
+                self._wake_waits_since = time.monotonic()
             self._wake_short_mib, self._wake_refused_at = shortage[0] if shortage else 0, time.monotonic()
+            self.has_changed.set()
         if shortage:
             raise _full(*shortage)
 
@@ -94,6 +110,7 @@ class Capacity:
             self.starting_mib -= _JUST_STARTED_MIB
 
         self.starting_mib += expected_mib
+        self.has_changed.set()
         try:
             yield
         finally:
@@ -103,6 +120,7 @@ class Capacity:
     def _find_shortage(
         self, required_mib: int, expected_mib: int, *, is_wake: bool
     ) -> tuple[int, str] | None:
+        """Returns why the machine must wait, after how much memory would have to be freed for it."""
         if self.committed_mib + required_mib > self._max_committed_mib:
             return 1, (
                 f"it has promised {self.committed_mib} MiB of memory, "
@@ -115,14 +133,14 @@ class Capacity:
                 f"the sandbox needs {expected_mib} MiB of memory to start, "
                 f"and {max(spare_mib, 0)} are spare; sandboxes hold {held_mib} of {self.total_mib} MiB"
             )
-        if self.has_stopped_machines:
-            return 1, "sandboxes that run are waiting for memory"
+        if self.has_frozen_machines:
+            return 0, "sandboxes that run are waiting for memory"
         if not is_wake and self.wake_short_mib:
-            return 1, "a suspended sandbox is waiting for memory"
+            return 0, "a suspended sandbox is waiting for memory"
         # With much room, a stall is some program's own, at its own limit.
         is_nearly_full = spare_mib < self.watermarks.admit_mib
         if not is_wake and is_nearly_full and hardware.memory_stalled_percent() > _MAX_STALLED_PERCENT:
-            return 1, "its programs are waiting for memory"
+            return 0, "its programs are waiting for memory"
         return None
 
 

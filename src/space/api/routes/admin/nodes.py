@@ -29,7 +29,8 @@ class Node(BaseModel):
     runtimes: list[str]
     environments: list[str]
     capacity_mib: int
-    committed_mib: int
+    committed_mib: int = Field(description="The memory that its machines were promised.")
+    used_mib: int | None = Field(description="The memory that they hold.")
     sandboxes: int = Field(description="How many sandboxes have a machine on the node.")
     heard_at: datetime | None
 

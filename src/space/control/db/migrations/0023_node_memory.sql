@@ -1,0 +1,2 @@
+-- Null for a worker that does not measure it.
+ALTER TABLE nodes ADD COLUMN used_mib integer;
