@@ -5,10 +5,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from space.rpc.agent import pool
+from space.worker.sandboxes import idle_throttle
 from tests.harness import host
 from tests.harness.waiting import eventually
 
-NORMAL, THROTTLED = {50_000}, {50_000_000}
+NORMAL, THROTTLED = {idle_throttle.NORMAL_SLACK_NS}, {idle_throttle.MAX_SLACK_NS}
 
 
 def kernel_in(cgroup):

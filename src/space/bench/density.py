@@ -15,7 +15,7 @@ from space.bench.testbed import Testbed
 from space.client import Sandbox
 from space.linux import hardware
 from space.worker.machines.machine import Machine
-from space.worker.sandboxes.idle_throttle import IdleThrottle
+from space.worker.sandboxes.idle_throttle import MAX_SLACK_NS, set_slack
 
 T = TypeVar("T")
 
@@ -78,7 +78,8 @@ class _Density:
                     await start()
                 machines.append(machine)
                 # As the worker does, or the idle machines would slow the baseline.
-                IdleThrottle(lambda: self._bare.runtime.restless_process(machine.slot)).throttle()
+                if process := self._bare.runtime.restless_process(machine.slot):
+                    set_slack(process, MAX_SLACK_NS)
 
             burst.baseline.samples.append(await _rate(restore, half, half))
             await _rate(restore, half, _LOOPS)

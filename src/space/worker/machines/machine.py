@@ -82,6 +82,9 @@ class Machine:
         self.record = record
         self.agent = AgentClient(self._connect_for_call)
         self.on_call: Callable[[], None] = lambda: None
+        self.is_awake = asyncio.Event()
+        """Clear while no process of the guest's runs, so that its memory and files need few checks."""
+        self.is_awake.set()
         self._slot = slot
         self._ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._stop_requested = asyncio.Event()
@@ -195,14 +198,15 @@ class Machine:
 
     async def _watch_memory(self) -> None:
         """The host may kill just one of a runtime's processes, and the rest would wait for it for ever."""
-        while not self.slot.cgroup.ran_out_of_memory():  # noqa: ASYNC110
+        while not self.slot.cgroup.ran_out_of_memory():
+            await self.is_awake.wait()
             await asyncio.sleep(1)
         self.request_stop(_OUT_OF_MEMORY)
 
     async def _guard_memory(self, guard: MemoryGuard) -> None:
         if self.record.stalls:
             await asyncio.shield(self.slot.launched)
-            await guard.watch(self.slot.cgroup, self.record.memory_mib * MIB)
+            await guard.watch(self.slot.cgroup, self.record.memory_mib * MIB, self.is_awake)
             self.request_stop(_OUT_OF_MEMORY)
 
     async def _connect_for_call(self) -> socket.socket:

@@ -29,7 +29,7 @@ class MemoryGuard:
     def __init__(self) -> None:
         self._lock = asyncio.Lock()
 
-    async def watch(self, cgroup: Cgroup, share_bytes: int) -> None:
+    async def watch(self, cgroup: Cgroup, share_bytes: int, is_awake: asyncio.Event) -> None:
         """Returns if the machine cannot be brought back within its share."""
         is_raised = cgroup.stall_limit_bytes() > share_bytes + MARGIN_BYTES  # By a worker that then died.
         while True:
@@ -42,6 +42,7 @@ class MemoryGuard:
                         return
                 is_raised = False
             await asyncio.sleep(min(max(spare_bytes / _FASTEST_BYTES_PER_S, _POLL_INTERVAL_S), 1))
+            await is_awake.wait()
 
 
 async def _wait_for_release(cgroup: Cgroup, share_bytes: int) -> bool:

@@ -77,8 +77,17 @@ class Runtime(ABC):
         return 256
 
     def restless_process(self, slot: Slot) -> ProcessId | None:
-        """A process that polls while the guest is idle, which the worker may stop or throttle then."""
+        """A process that wakes while the guest is idle, which the worker may stop or throttle then."""
         return None
+
+    @property
+    def polls(self) -> bool:
+        """Whether `restless_process` wakes by itself, and not just for the guest agent's timers."""
+        return False
+
+    def guest_processes(self, slot: Slot) -> list[int]:
+        """With a `restless_process`, the host's processes that run the guest's code, in a stable order."""
+        return []
 
     def make_link(self, slot: Slot) -> None:
         """Creates the guest's network link. It runs in a thread, once the slot's network is sealed."""

@@ -15,6 +15,7 @@ from space.worker.machines import pod_slots
 from space.worker.machines.machine import Machine
 from space.worker.node.environments import Runtimes
 from space.worker.node.machine_manager import MachineManager
+from space.worker.sandboxes.idle_throttle import Crowd
 from space.worker.sandboxes.sandbox_machine import SandboxMachine, not_running
 from space.worker.sandboxes.writeback import Writeback
 from space.worker.storage import object_keys
@@ -39,6 +40,7 @@ class SandboxRegistry:
         self._tasks = tasks
         self._silence_s = silence_s
         self._writeback = Writeback()
+        self._crowd = Crowd()
         self._by_id: dict[str, SandboxMachine] = {}
         self._generations: dict[str, int] = {}
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
@@ -160,6 +162,7 @@ class SandboxRegistry:
             self._silence_s,
             self._machines.lease,
             self._notify,
+            self._crowd,
         )
         self._by_id[sandbox_id] = sandbox
         self._tasks.start(self._initialize(sandbox, tracing.carrier()), f"initializing {sandbox_id}")

@@ -4,14 +4,14 @@ import asyncio
 import errno
 import logging
 import socket
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from space.linux import files
-from space.linux.processes import ProcessId
 from space.model.errors import Conflict, GuestError, HostError, ServiceUnavailable, SpaceError
 from space.model.ids import hostname_of
 from space.rpc.agent.client import PAUSED, AgentClient
@@ -23,7 +23,7 @@ from space.worker.node.environments import Runtimes
 from space.worker.node.lease import NodeLease
 from space.worker.runtimes.interface import Runtime
 from space.worker.sandboxes import liveness
-from space.worker.sandboxes.idle_throttle import IdleThrottle
+from space.worker.sandboxes.idle_throttle import Crowd, IdleThrottle, RestlessRuntime
 
 _CONTROL_TIMEOUT_S = 120
 # A fork or a checkpoint pauses it for a moment, which a caller should not notice.
@@ -43,6 +43,7 @@ class SandboxMachine:
     _silence_s: int
     _lease: NodeLease
     _notify: Callable[[MachineStatus], None]
+    _crowd: Crowd = field(default_factory=Crowd)
 
     def __post_init__(self) -> None:
         self.record = self.machine.record
@@ -52,7 +53,7 @@ class SandboxMachine:
         """Whether watchers should not be told of this machine's end."""
         self._is_connectable = asyncio.Event()
         self._watcher: asyncio.Task[None] | None = None
-        self._throttle = IdleThrottle(self._find_polling_process)
+        self._throttle = IdleThrottle(self._find_restless_runtime, self._crowd, self.machine.is_awake)
         self.machine.on_call = self._throttle.release
         self._is_capturing = False
         self._forced_pause: asyncio.Task[None] | None = None
@@ -78,7 +79,7 @@ class SandboxMachine:
         if self.record.ended:
             return
         if self.record.run_state is RunState.PAUSED:
-            self._watch(lambda: self._throttle.watch(self._is_paused_and_idle))
+            self._watch(lambda: self._watch_idleness(self._is_paused))
             return
         try:
             # Before any command, whose synced files would otherwise be collected after a crash of the host.
@@ -234,7 +235,7 @@ class SandboxMachine:
     async def _pause_runtime(self) -> None:
         async with asyncio.timeout(_CONTROL_TIMEOUT_S):
             await self.machine.unless_ended(self._runtime.pause(self.machine.slot))
-        self._watch(lambda: self._throttle.watch(self._is_paused_and_idle))
+        self._watch(lambda: self._watch_idleness(self._is_paused))
         self._set_run_state(RunState.PAUSED)
 
     def _block_connections(self) -> None:
@@ -242,13 +243,18 @@ class SandboxMachine:
         if self._watcher:
             self._watcher.cancel()
 
-    def _find_polling_process(self) -> ProcessId | None:
+    def _find_restless_runtime(self) -> RestlessRuntime | None:
         with suppress(SpaceError, OSError):  # It has ended, or cannot be looked at now.
-            return self._runtime.restless_process(self.machine.slot)
+            runtime, slot = self._runtime, self.machine.slot
+            if process := runtime.restless_process(slot):
+                return RestlessRuntime(process, runtime.polls, partial(runtime.guest_processes, slot))
         return None
 
-    async def _is_paused_and_idle(self) -> bool:
-        return self.record.run_state is RunState.PAUSED and not self._is_capturing
+    async def _watch_idleness(self, is_empty: Callable[[], Awaitable[bool]]) -> None:
+        await self._throttle.watch(is_empty, lambda: self._is_capturing)
+
+    async def _is_paused(self) -> bool:
+        return self.record.run_state is RunState.PAUSED
 
     def _require_alive(self) -> None:
         if self.record.ended:
@@ -263,7 +269,7 @@ class SandboxMachine:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(liveness.watch(self.machine, self._silence_s, self._lease))
                 # Through a client of its own, whose calls do not release the throttle.
-                tasks.create_task(self._throttle.watch(AgentClient(self.machine.connect).is_empty))
+                tasks.create_task(self._watch_idleness(AgentClient(self.machine.connect).is_empty))
 
         self._is_connectable.set()
         self._watch(watch)

@@ -23,6 +23,7 @@ class Writeback:
     async def run(self, sandbox: SandboxMachine) -> None:
         """Runs until the machine ends, and also while it is paused, since it may have synced just before."""
         while sandbox.record.has_overlay and not sandbox.record.ended:
+            await sandbox.machine.is_awake.wait()
             await asyncio.sleep(_INTERVAL_S)
             with suppress(SpaceError, OSError):  # It has just ended.
                 if sandbox.machine.slot.cgroup.dirty_bytes():

@@ -44,6 +44,7 @@ _FLAGS = (
 # A clone's uid differs from its snapshot's, which releases since late 2024 would refuse.
 _SKIP_VALIDATION_FLAG = "--restore-spec-validation=ignore"
 
+_POLLS_UNTIL = "20260622"
 _CONTAINER = "sandbox"
 _FORMAT_1, _FORMAT_1_IMAGE = "gvisor-1", "image"
 _MOUNTS = "mounts"
@@ -144,6 +145,13 @@ class Gvisor(Runtime):
                 if Path(f"/proc/{pid}/cmdline").read_bytes().startswith(b"runsc-sandbox\0"):
                     return ProcessId.of(pid)
         return None
+
+    @property
+    def polls(self) -> bool:
+        return bool((date := release.date_of(self.environment.runtime.version)) and date < _POLLS_UNTIL)
+
+    def guest_processes(self, slot: Slot) -> list[int]:
+        return stubs.find(slot.cgroup)
 
     async def boot(self, slot: Slot, spec: MachineSpec, templates: TemplateFiles) -> None:
         await templates.clone_overlay_disk(spec.shape, slot.directory / overlay.DISK)
