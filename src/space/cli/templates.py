@@ -223,10 +223,11 @@ def ls(as_json: options.Json = False) -> None:
             info.digest[:19] if info.digest else "(built on first use)",
             f"{info.size_mib} MiB" if info.size_mib else "",
             local_time(info.created_at),
+            local_time(info.last_used_at),
         )
         for info in listed
     ]
-    print_list(listed, as_json, ("NAME", "TAGS", "DIGEST", "LEAST DISK", "CREATED"), rows)
+    print_list(listed, as_json, ("NAME", "TAGS", "DIGEST", "LEAST DISK", "CREATED", "LAST USED"), rows)
 
 
 @app.command()
@@ -249,10 +250,20 @@ def rm(
 
 
 @app.command()
-def prune() -> None:
+def prune(
+    unused_for: Annotated[
+        str | None,
+        typer.Option(
+            metavar="DURATION",
+            help="Also remove and print the imported images that have had no sandbox for this long.",
+        ),
+    ] = None,
+) -> None:
     """Remove the templates that have lost their tags, and the build cache."""
+    seconds = values.seconds(unused_for, "--unused-for")
     with open_client() as client:
-        client.templates.prune()
+        for image in client.templates.prune(unused_for=seconds):
+            print(image)
 
 
 @app.command()

@@ -59,6 +59,8 @@ class TemplateInfo:
     size_mib: int | None
     description: str | None
     created_at: datetime | None
+    last_used_at: datetime | None = None
+    """When it last had a sandbox, or got this name. None for the server's own templates."""
 
 
 class AsyncTemplates:
@@ -140,6 +142,7 @@ class AsyncTemplates:
                     each["size_mib"],
                     description,
                     datetime.fromisoformat(each["created_at"]),
+                    datetime.fromisoformat(used) if (used := each.get("last_used_at")) else None,
                 )
                 for each in named["variants"]
             ] or [TemplateInfo(name, ["latest"], None, None, description, None)]
@@ -157,9 +160,13 @@ class AsyncTemplates:
             lambda error: error.message.startswith("there is no template "),
         )
 
-    async def prune(self) -> None:
-        """Removes the variants that have no tag, and the build cache."""
-        await self._http.call("POST", "/v1/templates:prune")
+    async def prune(self, *, unused_for: Duration | None = None) -> builtins.list[str]:
+        """Removes the variants that have no tag, and the build cache.
+
+        With `unused_for`, also removes and returns the imported images that have been unused that long.
+        """
+        query = "" if unused_for is None else f"?unused_for={quote(duration(unused_for), safe='')}"
+        return list((await self._http.call("POST", f"/v1/templates:prune{query}")).get("images", ()))
 
     async def _upload(
         self, parts: Callable[[], Iterable[bytes]], total: int | None, options: TemplateOptions

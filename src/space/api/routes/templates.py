@@ -1,18 +1,20 @@
 """Routes that name templates, and that move them between installations by way of buckets."""
 
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Annotated, Self
 
+from fastapi import Query
 from pydantic import BaseModel, Field
 
 from space.api.dependencies import CurrentCaller, Templates
 from space.api.middleware.auth import management_router
 from space.api.openapi import INCUBATING
 from space.api.pagination import Cursor, Limit, Paging, id_of_name
-from space.api.schemas.fields import Body, text_up_to
+from space.api.schemas.fields import Body, Duration, text_up_to
 from space.api.schemas.responses import Ok, Page
 from space.builds import stock
 from space.control.records.templates import VariantRecord, format_reference
+from space.model.durations import parse_duration
 from space.model.environment import Digest
 from space.model.template import names_image, tagged
 
@@ -39,6 +41,10 @@ class TagTemplate(Body):
     to: Annotated[str, text_up_to(512)] = Field(description="The NAME or NAME:TAG to give it as well.")
 
 
+class Pruned(Ok):
+    images: list[str] = Field(description="The imported images that were removed.")
+
+
 class Variant(BaseModel):
     reference: str
     content_hash: str
@@ -49,6 +55,9 @@ class Variant(BaseModel):
     resources: dict[str, int]
     start_command: list[str] | None
     created_at: datetime
+    last_used_at: datetime | None = Field(
+        description="When it last had a sandbox, or got this name. Null for the server's own templates."
+    )
 
     @classmethod
     def of(cls, row: VariantRecord) -> Self:
@@ -63,6 +72,7 @@ class Variant(BaseModel):
             resources=manifest.resources,
             start_command=manifest.start and manifest.start.command,
             created_at=row.created_at,
+            last_used_at=row.last_used_at,
         )
 
 
@@ -122,10 +132,17 @@ async def tag_template(templates: Templates, caller: CurrentCaller, body: TagTem
 
 
 @router.post("/templates:prune", openapi_extra=INCUBATING)
-async def prune_templates(templates: Templates, caller: CurrentCaller) -> Ok:
+async def prune_templates(
+    templates: Templates,
+    caller: CurrentCaller,
+    unused_for: Annotated[
+        Duration | None,
+        Query(description="Also remove the imported images that have had no sandbox for this long."),
+    ] = None,
+) -> Pruned:
     """Remove the variants that have no tag, the build cache and the uploads."""
-    await templates.prune(caller)
-    return Ok()
+    age = timedelta(seconds=parse_duration(unused_for)) if unused_for else None
+    return Pruned(images=await templates.prune(caller, age))
 
 
 @router.post("/templates:store", openapi_extra=INCUBATING)

@@ -20,6 +20,9 @@ _HAS_NO_TAG = """NOT EXISTS (
     SELECT FROM template_tags AS tags
     WHERE (tags.name, tags.digest, tags.organization_id) = (names.name, names.digest, names.organization_id)
 )"""
+LAST_USED_AT = """CASE WHEN names.digest IN (
+    SELECT template_digest FROM sandboxes WHERE organization_id = $owner AND state <> 'deleted'
+) THEN now() ELSE names.used_at END"""
 _BY_TAG = """
     SELECT digest, manifest FROM template_tags JOIN templates USING (digest)
     WHERE name = $name AND tag = $tag AND organization_id = ANY ($owners)
@@ -52,7 +55,7 @@ async def upsert_tag(
             ON CONFLICT (digest) DO UPDATE SET is_held = true, manifest = {_RENEWED_MANIFEST}
         ), named AS (
             INSERT INTO template_names (name, digest, organization_id) VALUES ($name, $digest, $owner)
-            ON CONFLICT DO NOTHING
+            ON CONFLICT (name, digest, organization_id) DO UPDATE SET used_at = now()
         )
         INSERT INTO template_tags (name, tag, digest, organization_id) VALUES ($name, $tag, $digest, $owner)
         ON CONFLICT (name, tag, organization_id) DO UPDATE SET digest = excluded.digest
@@ -162,7 +165,7 @@ async def list_variants(
     connection: Connection, organization_id: UUID, *, name: str | None = None, after: str = "", limit: int = 1
 ) -> list[VariantRecord]:
     """Returns the variants of the first `limit` names, newest first within each, without hidden tags."""
-    query = """
+    query = f"""
         SELECT name, digest, manifest, min_disk_mib, names.created_at, organization_id = $owner
         AS is_own, ARRAY(
             SELECT tag FROM template_tags AS tags
@@ -173,7 +176,7 @@ async def list_variants(
                   WHERE (own.name, own.tag, own.organization_id) = (tags.name, tags.tag, $owner)
               ))
             ORDER BY tag
-        ) AS tags
+        ) AS tags, CASE WHEN organization_id = $owner THEN {LAST_USED_AT} END AS last_used_at
         FROM template_names AS names JOIN templates USING (digest)
         WHERE organization_id IN ($owner, $everyone) AND name IN (
             SELECT DISTINCT name COLLATE "C" FROM template_names
@@ -192,7 +195,15 @@ async def list_variants(
         except KeyMissing:  # It is still listed, so that it can be deleted.
             manifest = Manifest(1, "", "", row["min_disk_mib"])
         variants.append(
-            VariantRecord(row["name"], row["digest"], manifest, row["created_at"], row["is_own"], row["tags"])
+            VariantRecord(
+                row["name"],
+                row["digest"],
+                manifest,
+                row["created_at"],
+                row["is_own"],
+                row["tags"],
+                row["last_used_at"],
+            )
         )
     return variants
 

@@ -23,6 +23,8 @@ class VariantRecord:
     created_at: datetime
     is_own: bool
     tags: list[str]
+    last_used_at: datetime | None
+    """None for the host's own templates."""
 
 
 @dataclass(frozen=True)

@@ -84,6 +84,7 @@ class BuildService(Service):
                     return ImportStatus(build_id=earlier.id)
             found = await with_image(connection, caller, SandboxRequest(image=image, new_build=new))
             if not found.awaited:
+                await images.mark_used(connection, caller.organization_id, image.name)
                 return ImportStatus(found.digest)
             await quotas.enforce(connection, caller.organization_id, Quota.STORAGE)
         return ImportStatus(build_id=found.awaited.build_id, is_shared=found.awaited.build_id != new.id)

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import timedelta
 
 from space.control.db import build_cache, builds, images, pending_uploads, quotas, snapshots, templates
 from space.control.db.database import Connection
@@ -96,15 +97,18 @@ class TemplateService(Service):
         self._notifications.publish()
         return True
 
-    async def prune(self, caller: Caller) -> None:
+    async def prune(self, caller: Caller, unused_for: timedelta | None) -> list[str]:
+        """Returns the imported images that it removed."""
         owner = caller.organization_id
         async with self._database.transaction() as connection:
             if running := await builds.list_unfinished(connection, owner):
                 raise Conflict(f"{running[0].template} is being built, and may need what this would remove")
+            removed = await images.untag_unused(connection, owner, unused_for) if unused_for else []
             await templates.delete_untagged(connection, owner)
             await build_cache.delete(connection, owner)
         await self._build_steps.forget_blobs(owner)
         self._notifications.publish()
+        return removed
 
     async def publish(self, caller: Caller, reference: str) -> str:
         """Copies a template to the object store for other installations, and returns its digest."""
