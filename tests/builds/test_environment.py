@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from space import InvalidRequest, NotFound
+from space.images.templates import TemplateStore
 from space.model import limits
 from tests.harness import e2b
 from tests.harness.images import busybox_layer
@@ -113,7 +114,7 @@ def test_build_steps_and_the_start_and_ready_commands(server, images, build, run
     digest = build(f"FROM {images}/app\nRUN {SHOW} >built\nCMD {SHOW} >started", ready_command=ready)
     assert run("cat built started ready") == f"{SHOWN}\n" * 3
     # What the agent changed in the build's sandbox is not stored.
-    assert PROFILE.encode() in (server.installation.templates_dir / digest[7:] / "rootfs.tar").read_bytes()
+    assert PROFILE.encode() in TemplateStore(server.installation.templates_dir).tars(digest)[-1].read_bytes()
 
 
 def test_a_uid_with_no_entry_a_workdir_that_is_not_there_and_a_locale_of_the_images(server, images):

@@ -3,6 +3,7 @@ import gzip
 import json
 import re
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -72,7 +73,8 @@ def test_a_saved_template_has_the_files_and_nothing_else_of_its_sandbox(server, 
         sandbox.run("touch /go; until cat /.space/background/*; do sleep 0.1; done", timeout=60).check()
         digest = server.cli("template", "save", "saved", sandbox.id).stdout.strip()
     assert run("cat /file; ls /data /dev/shm; echo $TOKEN", "saved") == "kept\n/data:\n\n/dev/shm:\n\n"
-    rootfs = (server.installation.templates_dir / digest[7:] / "rootfs.tar").read_bytes()
+    rootfs = b"".join(map(Path.read_bytes, (server.installation.templates_dir / digest[7:]).glob("*.tar")))
+    assert b"kept" in rootfs
     for absent in (sandbox.id[-12:], server.installation.certificate().splitlines()[1], "hunter2"):
         assert absent.encode() not in rootfs
 

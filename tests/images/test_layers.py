@@ -15,14 +15,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from space.images import layers
-from space.images.layers import FlattenedRoot, confinement
+from space.images.layers import confinement
 from space.images.layers.tool import tree
+from space.images.layers.tool.layering import restored
 from space.images.layers.tool.limits import BadArchive
 from space.images.layers.tool.patterns import Wildcard
 from space.images.layers.tool.reading import members
 from space.images.layers.tool.spans import FileSpan, Scratch
 from space.images.layers.tool.stacking import Stack
-from space.images.layers.tool.writing import write_root
+from space.images.layers.tool.writing import measure, write_layer
 from space.model.dockerfile.selectors import Selector
 from space.model.errors import HostError, InvalidRequest
 from tests.harness.oci import (
@@ -78,30 +79,51 @@ class Desk:
         path.chmod(0o644)
         return path
 
-    def flatten(self, *tars, max_bytes=8 * MIB, **options):
-        return layers.flatten([self.file(tar) for tar in tars], self.target, max_bytes, **options)
+    def flatten(self, *tars, max_bytes=8 * MIB):
+        return self._flattened(layers.stack([], [self.file(tar) for tar in tars], self.target, max_bytes))
 
     def load(self, archive, architecture="amd64"):
-        return layers.import_archive(self.file(archive), self.target, 8 * MIB, architecture)
+        return self._flattened(layers.import_archive(self.file(archive), self.target, 8 * MIB, architecture))
+
+    def _flattened(self, root):
+        """Leaves the tree of all the layers in `target`."""
+        if root.tars[1:]:
+            with self._opened([tar.read_bytes() for tar in root.tars]) as (spans, scratch):
+                for tar in root.tars:
+                    tar.unlink()
+                with self.target.open("wb") as output:
+                    write_layer(restored(spans, scratch).finish().listing(), output)
+        return root
 
     def select(self, source, *patterns, **options):
-        return layers.select(self.file(source), Selector(list(patterns), **options), self.target, 8 * MIB)
+        return layers.select([self.file(source)], Selector(list(patterns), **options), self.target, 8 * MIB)
 
     def listing(self):
         return listing(self.target.read_bytes())
 
     def stack(self, *tars):
         """As `flatten`, but without the cost of a jail."""
-        scratch, stack, output = Scratch(self.file(b""), 8 * MIB), Stack(), io.BytesIO()
-        spans = [FileSpan.of_file(self.file(tar)) for tar in tars]
-        try:
+        stack, output = Stack(), io.BytesIO()
+        with self._opened(tars) as (spans, scratch):
             for span in spans:
                 stack.add(members(span, scratch), whiteouts=True)
-            write_root(stack.finish(), output, 8 * MIB)
+            measure(root := stack.finish().listing(), 8 * MIB)
+            write_layer(root, output)
+        return listing(output.getvalue())
+
+    @contextlib.contextmanager
+    def _opened(self, tars):
+        scratch = Scratch(self.file(b""), 8 * MIB)
+        spans = [FileSpan.of_file(self.file(tar)) for tar in tars]
+        try:
+            yield spans, scratch
         finally:
             for fd in (scratch._fd, *(span.fd for span in spans)):
                 os.close(fd)
-        return listing(output.getvalue())
+
+
+def size_of(root):
+    return root.disk_bytes, root.entries
 
 
 @pytest.fixture
@@ -218,7 +240,7 @@ def test_damaged_headers_are_refused_or_give_a_readable_tar(desk):
 def test_compression_is_recognised_and_checked(desk, compress):
     tar = layer(("a", "x" * 3 * MIB))
     whole = compress(tar[:1000]) + compress(tar[1000:])
-    assert desk.flatten(whole) == FlattenedRoot(3 * MIB, 1, None)
+    assert size_of(desk.flatten(whole)) == (3 * MIB, 1)
     for damaged in (whole[:-3], whole[:-30] + bytes(byte ^ 0x55 for byte in whole[-30:-20]) + whole[-20:]):
         with pytest.raises(BadArchive, match=r"truncated|corrupt"):
             desk.stack(damaged)
@@ -271,7 +293,7 @@ def test_gnu_tar_extracts_all_that_is_kept(desk):
             *odd,
         )
     )
-    assert root == FlattenedRoot(4096, 30, None)
+    assert size_of(root) == (4096, 30)
     assert (desk.target.stat().st_uid, stat.S_IMODE(desk.target.stat().st_mode)) == (0, 0o644)
     (top := desk.directory / "top").mkdir()
     argv = ["tar", "-xpf", desk.target, "-C", top, "--numeric-owner", "--xattrs", "--xattrs-include=*"]
@@ -305,9 +327,9 @@ def test_the_output_depends_only_on_the_tree(desk):
 
 @jailed
 def test_from_no_layers_to_the_limit(desk):
-    assert desk.flatten() == FlattenedRoot(0, 0, None)
-    desk.flatten(*[layer("a", ".wh.a")] * 256, whiteouts=False)
-    assert desk.listing() == [".wh.a", "a"]
+    assert size_of(desk.flatten()) == (0, 0)
+    desk.flatten(*[layer("a", ".wh.a")] * 256)
+    assert desk.listing() == ["a"]
     with pytest.raises(InvalidRequest, match="limit is 256"):
         desk.flatten(*[layer()] * 257)
 
@@ -326,7 +348,7 @@ import json, os, resource, socket
 seen = [os.getuid(), os.getenv("SECRET"), [name for _, name in socket.if_nameindex()]]
 seen += [resource.getrlimit(resource.RLIMIT_AS)[1] >> 20, os.path.exists("/etc")]
 seen += [os.access(path, os.W_OK) for path in ("/inputs/0", "/scratch", "/dev/shm", "/scratch/output")]
-print(json.dumps({"disk_bytes": 0, "entries": 0, "config": {"seen": seen}}))
+print(json.dumps({"disk_bytes": 0, "entries": 0, "config": {"seen": seen}, "kept": 0, "ends": [1]}))
 """
     monkeypatch.setattr(confinement, "_START", probe)
     assert desk.flatten(layer()).config["seen"] == [
@@ -342,10 +364,16 @@ print(json.dumps({"disk_bytes": 0, "entries": 0, "config": {"seen": seen}}))
     ]
 
 
+def answering(**changes):
+    answer = {"disk_bytes": 0, "entries": 0, "config": None, "kept": 0, "ends": [1]} | changes
+    return f"print({json.dumps(answer)!r})"
+
+
 @pytest.mark.parametrize(
     ("program", "error", "reason"),
     [
-        ('print(\'{"disk_bytes": -1, "entries": 0, "config": null}\')', HostError, "malformed"),
+        (answering(disk_bytes=-1), HostError, "malformed"),
+        (answering(kept=1, ends=[]), HostError, "malformed"),
         ("print('[' * 100000)", HostError, "malformed"),
         ("raise SystemExit('broken')", HostError, "exit code 1: broken"),
         ("import time; time.sleep(60)", InvalidRequest, "took longer than the limit"),

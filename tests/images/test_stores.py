@@ -21,6 +21,10 @@ def add_template(templates, path, *members):
     return templates.add(Manifest(1, "x86_64", files.digest_file(path), 1), path)
 
 
+def unpack(templates, digest, target):
+    templates.unpack(digest, templates.manifest(digest).rootfs, target)
+
+
 def test_the_cache_builds_once_for_each_content_and_keeps_no_half_build(tmp_path):
     cache, built = ArtifactCache(tmp_path, lambda step: nullcontext()), []
 
@@ -42,16 +46,16 @@ def test_an_altered_template_is_refused(tmp_path):
     digest = add_template(templates, tmp_path / "a.tar", ("a", None))
     next(tmp_path.glob("templates/*/rootfs.tar")).write_bytes(b"other")
     with pytest.raises(HostError, match="does not match its digest"):
-        templates.unpack(digest, tmp_path / "root")
+        unpack(templates, digest, tmp_path / "root")
 
 
 def test_a_template_cannot_write_outside_its_root(tmp_path, shared_server):  # Its set-up installs bubblewrap.
     templates = TemplateStore(tmp_path / "templates")
-    templates.unpack(add_template(templates, tmp_path / "a.tar", ("a", None)), tmp_path / "fine")
+    unpack(templates, add_template(templates, tmp_path / "a.tar", ("a", None)), tmp_path / "fine")
     assert (tmp_path / "fine/a").exists()
     digest = add_template(templates, tmp_path / "b.tar", ("out", str(tmp_path)), ("out/escaped", None))
     with pytest.raises(HostError, match="tar failed"):
-        templates.unpack(digest, tmp_path / "root")
+        unpack(templates, digest, tmp_path / "root")
     assert not (tmp_path / "escaped").exists()
 
 

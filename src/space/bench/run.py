@@ -80,7 +80,7 @@ async def _measure(settings: Settings, terminal: Terminal, plan: Plan) -> Report
     tasks = Tasks()
     bare = BareRuntime(settings, pool.spec, tasks)
     # Containers write to their root, so they get a copy. It is outside the store, which may be a loop device.
-    template, root = await bare.templates.root(pool.spec.template), installation.data_dir / "root"
+    [template], root = await bare.templates.unpack(pool.spec.template), installation.data_dir / "root"
     commands.run(["cp", "--archive", "--reflink=auto", template, root], timeout_s=600)
     files.sync_tree(root)
     address = local_address(installation)

@@ -6,8 +6,9 @@ from typing import Annotated, Any
 import httpx
 from pydantic import BaseModel, Field, ValidationError
 
+from space.builds import layer_cache
 from space.builds.http_client import AllowedAddresses
-from space.builds.registry import Registry
+from space.builds.registry import Registry, RemoteLayer
 from space.builds.workspace import BuildWorkspace, StageRoot
 from space.control.records.builds import CachedStep
 from space.model import limits
@@ -76,30 +77,52 @@ class Images:
             ) from None
 
     async def _pull(self, name: ImageName, registry: Registry) -> StageRoot:
-        workspace, settings, owner = self._workspace, self._settings, self._workspace.owner
+        workspace, settings = self._workspace, self._settings
         async with registry:
             image = await registry.image(self._architecture)
             workspace.log.note(f"  {name} is {image.digest}")
             config = _config_of(image.config)
-            key = digest_of(["layers", [layer.digest for layer in image.layers]])
+            key = digest_of(["layers", digests := [layer.digest for layer in image.layers]])
             if (cached := await workspace.find_cached(key)) and cached.digest:
                 workspace.log.note("  cached")
                 return dataclasses.replace(await workspace.root(cached.digest), config=config)
             if sum(layer.size for layer in image.layers) > settings.max_template_mib * limits.MIB:
                 raise _BadImage(f"{name} exceeds {settings.max_template_mib} MiB (max_template_mib)")
-            for layer in image.layers:
-                if not await workspace.build_steps.has_blob(owner, layer.digest):
-                    workspace.log.note(f"  pulling {hex_of(layer.digest)[:12]}, {layer.size / 1e6:.1f} MB")
-                    await workspace.build_steps.put_blob(owner, registry.blob(layer))
-        try:
-            built = await workspace.build_steps.flatten(owner, [layer.digest for layer in image.layers])
-        except InvalidRequest as error:
-            raise _BadImage(
-                f"cannot unpack {name}: {error.message}; build and push the image again, or use another tag"
-            ) from None
-        root = await workspace.keep(built)
+            async with layer_cache.longest_prefix(workspace, digests) as prefix:
+                root = await self._pull_above(prefix, image.layers, name, registry)
         await workspace.cache(key, CachedStep(digest=root.digest))
         return dataclasses.replace(root, config=config)
+
+    async def _pull_above(
+        self, prefix: layer_cache.Prefix, layers: list[RemoteLayer], name: ImageName, registry: Registry
+    ) -> StageRoot:
+        workspace, steps = self._workspace, self._workspace.build_steps
+        known = [layer.digest for layer in layers[: prefix.depth]]
+        pulled: list[str] = []
+
+        async def stack() -> StageRoot:
+            try:
+                built = await steps.stack(workspace.owner, pull, pulled, prefix.template, prefix.depth)
+            except InvalidRequest as error:
+                cure = "build and push the image again, or use another tag"
+                raise _BadImage(f"cannot unpack {name}: {error.message}; {cure}") from None
+            await layer_cache.remember(workspace, known + pulled, root := await workspace.keep(built))
+            return root
+
+        if known:
+            workspace.log.note(f"  {len(known)} of its {len(layers)} layers are here already")
+        async with steps.pulling(workspace.owner) as pull:
+            for layer in layers[prefix.depth :]:
+                if layer.digest not in pulled:
+                    workspace.log.note(f"  pulling {hex_of(layer.digest)[:12]}, {layer.size / 1e6:.1f} MB")
+                    try:
+                        await pull.add(registry.blob(layer))
+                    except _PULL_ERRORS:
+                        if pulled:  # The next try begins above them.
+                            await stack()
+                        raise
+                pulled.append(layer.digest)
+            return await stack()
 
     async def unpack(self, upload: str) -> StageRoot:
         built = await self._workspace.build_steps.import_archive(self._workspace.owner, upload)

@@ -93,7 +93,7 @@ class Job:
         """Returns the template of that name, or else the image. A stock template is named `space/NAME`."""
         workspace, owner = self._workspace, self._workspace.owner
         if name.lower() == "scratch":
-            return await workspace.keep(await workspace.build_steps.flatten(owner, []))
+            return await workspace.keep(await workspace.build_steps.empty(owner))
         if name.startswith(STOCK_NAMESPACE):
             return await self._template(name.removeprefix(STOCK_NAMESPACE))
         if (bare := name.removesuffix(":latest")) in STOCK_NAMES:

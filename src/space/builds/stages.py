@@ -84,9 +84,10 @@ class Stages:
         for note in plan.notes:
             self._workspace.log.note(f"Note: {note}")
         keyed: list[_KeyedStep] = []
+        files_key = "+".join(base.manifest.stack)
         for step in plan.steps:
             with at_line(step.line):
-                keyed.append(await self._keyed(step, keyed[-1].key if keyed else base.manifest.rootfs))
+                keyed.append(await self._keyed(step, keyed[-1].key if keyed else files_key))
         return dataclasses.replace(
             base.with_files_of(await self._run_steps(base, keyed, fresh_from)), config=plan.config
         )
@@ -114,12 +115,14 @@ class Stages:
             self._workspace.log.note(f"[line {each.step.line}] {each.step.text} (cached)")
         while done < len(keyed) or not origin.digest:
             end = next((at + 1 for at in range(done, len(keyed)) if keyed[at].has_secrets), len(keyed))
-            root = await self._run_in_one_sandbox(origin, keyed[done:end])
+            root = await self._run_in_one_sandbox(base, origin, keyed[done:end])
             done, origin = end, CachedStep(digest=root.digest)
             await self._workspace.cache(keyed[end - 1].key, origin)
         return await self._workspace.root(origin.digest)
 
-    async def _run_in_one_sandbox(self, origin: CachedStep, keyed: list[_KeyedStep]) -> StageRoot:
+    async def _run_in_one_sandbox(
+        self, base: StageRoot, origin: CachedStep, keyed: list[_KeyedStep]
+    ) -> StageRoot:
         workspace = self._workspace
         if origin.digest and (root := await workspace.root(origin.digest)).manifest.start:
             # The start command must not run, or write files, during a build.
@@ -144,7 +147,8 @@ class Stages:
                     await self._save(sandbox_id, each.key)
             await mounts.save_caches()
             workspace.log.note("Exporting the files")
-            return await workspace.export(sandbox_id)
+            # Not above `origin`: a file that one step adds and a later one removes must be in no layer.
+            return await workspace.export(sandbox_id, base=base.digest)
 
     async def _build_cache_seeds(self, step: Step) -> None:
         """A build must not ask for a sandbox while it holds one: on a full host, it would wait for itself."""

@@ -63,8 +63,7 @@ class StageRoot:
         return cls(digest, manifest, ImageConfig(**{name: getattr(manifest, name) for name in names}))
 
     def with_files_of(self, other: "StageRoot") -> "StageRoot":
-        files = {"rootfs": other.manifest.rootfs, "min_disk_mib": other.manifest.min_disk_mib}
-        return StageRoot(other.digest, dataclasses.replace(self.manifest, **files), self.config)  # type: ignore[arg-type]
+        return StageRoot(other.digest, self.manifest.with_files_of(other.manifest), self.config)
 
 
 @dataclass(frozen=True)
@@ -88,8 +87,9 @@ class BuildWorkspace:
         await self.services.templates.store_unnamed(built.digest, built.manifest)
         return StageRoot.of(built.digest, built.manifest)
 
-    async def export(self, sandbox_id: str, directory: str = "/") -> StageRoot:
-        return await self.keep(await self.build_steps.export(self.owner, sandbox_id, directory))
+    async def export(self, sandbox_id: str, directory: str = "/", base: str | None = None) -> StageRoot:
+        """With the digest of a `base`, the result is that template's layers and one more."""
+        return await self.keep(await self.build_steps.export(self.owner, sandbox_id, directory, base))
 
     async def root(self, digest: str) -> StageRoot:
         return await self.keep(BuiltTemplate(digest, await self.services.templates.get_manifest(digest)))

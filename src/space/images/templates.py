@@ -1,98 +1,156 @@
-"""Templates on disk: `<digest>/manifest.json` and `<digest>/rootfs.tar`."""
+"""Templates on disk: `<digest>/manifest.json`, and a tar for each layer.
+
+Templates that have a layer in common have hard links to one file, so it lasts as long as any of them.
+"""
 
 import dataclasses
+import os
 import shlex
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from space.images.layers.tool.limits import MAX_TEMPLATE_LAYERS
 from space.linux import files
 from space.linux.commands import run
 from space.linux.jail import Jail
-from space.model.digests import canonical, digest_of, hex_of
+from space.model.digests import canonical, digest_of_bytes, hex_of
 from space.model.errors import HostError, NotFound
 from space.model.template import Manifest
 
-_FILES = ("manifest.json", "rootfs.tar")
+MANIFEST = "manifest.json"
+
+
+class LayerGone(NotFound):
+    pass
 
 
 class TemplateStore:
     def __init__(self, directory: Path) -> None:
         self._directory = directory
+        self._stacks: dict[str, list[str]] = {}
 
-    def add(self, manifest: Manifest, rootfs: Path) -> str:
+    def add(self, manifest: Manifest, *tars: Path) -> str:
+        """Takes the tar of each layer, lowest first."""
         document = dataclasses.asdict(manifest)
-        if not manifest.onbuild:  # The stored format has it only where there is one.
-            del document["onbuild"]
-        digest = digest_of(document)
-        if not self.has(digest):
-            with files.building(self._path(digest)) as partial:
-                partial.mkdir()
-                twin = self.with_rootfs(manifest.rootfs)
-                files.link_or_copy(self.rootfs(twin) if twin else rootfs, partial / "rootfs.tar")
-                (partial / "manifest.json").write_bytes(canonical(document))
-        return digest
+        for name in ("onbuild", "layers"):  # The stored format has them only where there is one.
+            if not document[name]:
+                del document[name]
+        return self._add(canonical(document), manifest, dict(zip(manifest.stack, tars, strict=True)))
 
     def add_from(self, digest: str, directory: Path) -> None:
-        """Adds a template from the two files in `directory`, after checking their digests."""
-        if files.digest_file(directory / "manifest.json") != digest:
-            raise HostError(f"manifest.json of template {digest} does not match its digest")
-        manifest = files.read_record(directory / "manifest.json", Manifest)
-        if files.digest_file(directory / "rootfs.tar") != manifest.rootfs:
-            raise HostError(f"rootfs.tar of template {digest} does not match its digest")
-        with files.building(self._path(digest)) as partial:
-            partial.mkdir()
-            for name in _FILES:
-                files.link_or_copy(directory / name, partial / name)
+        """Adds a template from a copy of its files, after checking their digests.
 
-    def contents(self, digest: str) -> dict[str, Path]:
-        self._checked(digest, "rootfs.tar", self.manifest(digest).rootfs)
-        return {name: self._path(digest) / name for name in _FILES}
+        A layer that the copy lacks is taken from another template. If none has it, that is `LayerGone`.
+        """
+        manifest, tars = read_template(digest, directory), {}
+        for name, layer in tar_names(manifest).items():
+            if (path := directory / name).exists():
+                tars[layer] = _checked(path, layer)
+        self._add((directory / MANIFEST).read_bytes(), manifest, tars)
 
-    def rootfs(self, digest: str) -> Path:
-        return self._path(digest) / "rootfs.tar"
+    def directory(self, digest: str) -> Path:
+        return self._directory / hex_of(digest)
 
-    def with_rootfs(self, rootfs: str) -> str | None:
-        """Returns any template that has this root filesystem, and so can share it."""
-        for path in self._directory.glob("[!.]*/manifest.json"):
-            with suppress(OSError, HostError):
-                if files.read_record(path, Manifest).rootfs == rootfs:
-                    return f"sha256:{path.parent.name}"
+    def tars(self, digest: str) -> list[Path]:
+        return [self.directory(digest) / name for name in tar_names(self.manifest(digest))]
+
+    def checked_tar(self, digest: str, layer: str) -> Path:
+        return _checked(self.tars(digest)[self.manifest(digest).stack.index(layer)], layer)
+
+    def stacks(self) -> dict[str, list[str]]:
+        """Returns each template's layers. It reads only the manifests that are new to it."""
+        known, stacks = self._stacks, {}
+        for name in os.listdir(self._directory) if self._directory.exists() else ():  # noqa: PTH208 - Faster.
+            with suppress(OSError, HostError, NotFound):
+                if not name.startswith("."):
+                    digest = f"sha256:{name}"
+                    stacks[digest] = known.get(digest) or self.manifest(digest).stack
+        self._stacks = stacks
+        return stacks
+
+    def find_layer(self, layer: str) -> Path | None:
+        for digest, stack in self.stacks().items():
+            if layer in stack and (path := self.directory(digest) / _tar_name(stack.index(layer))).exists():
+                return path
         return None
 
     def remove(self, digest: str) -> None:
         # Renamed first, so that an interruption leaves no half of it under its own name.
         files.remove(trash := self._directory / ".removed")
-        files.remove(self._path(digest).rename(trash))
+        files.remove(self.directory(digest).rename(trash))
 
     def has(self, digest: str) -> bool:
-        return self._path(digest).exists()
+        return self.directory(digest).exists()
 
     def manifest(self, digest: str) -> Manifest:
         if not self.has(digest):
             raise NotFound(f"this worker has no template {digest}")
-        return files.read_record(self._checked(digest, "manifest.json", digest), Manifest)
+        return read_template(digest, self.directory(digest))
 
-    def unpack(self, digest: str, target: Path) -> None:
-        rootfs = self._checked(digest, "rootfs.tar", self.manifest(digest).rootfs)
-        target.mkdir()
+    def unpack(self, digest: str, layer: str, target: Path) -> None:
+        """Extracts one of the template's layers, over what `target` has."""
+        tar = self.checked_tar(digest, layer)
+        target.mkdir(exist_ok=True)
         # Whatever the archive's paths and links say, `target` is all that tar can write to.
         jail = Jail().host_programs().own_processes().options("--unshare-net")
-        jail.read(rootfs, "/rootfs.tar").write(target, "/tree")
-        tar = shlex.split(
-            "tar --extract --file=/rootfs.tar --directory=/tree --numeric-owner --same-permissions "
+        jail.read(tar, "/layer.tar").write(target, "/tree")
+        # No trusted.* attribute: with those, a layer could give orders to overlayfs.
+        argv = shlex.split(
+            "tar --extract --file=/layer.tar --directory=/tree --numeric-owner --same-permissions "
             "--xattrs --xattrs-include=user.* --xattrs-include=security.capability "
             "--anchored --exclude=./dev/* --exclude=dev/*"
         )
-        run(jail.command(tar), timeout_s=1800, name="tar")
+        run(jail.command(argv), timeout_s=1800, name="tar")
 
-    def _path(self, digest: str) -> Path:
-        return self._directory / hex_of(digest)
+    def _add(self, document: bytes, manifest: Manifest, tars: Mapping[str, Path]) -> str:
+        if not self.has(digest := digest_of_bytes(document)):
+            with files.building(self.directory(digest), sync_with=_sync_files) as partial:
+                partial.mkdir()
+                for name, layer in tar_names(manifest).items():
+                    self._link(layer, tars.get(layer), partial / name)
+                (partial / MANIFEST).write_bytes(document)
+        return digest
 
-    def _checked(self, digest: str, name: str, expected: str) -> Path:
-        path = self._path(digest) / name
-        if files.digest_file(path) != expected:
-            raise HostError(
-                f"{name} of template {digest} does not match its digest",
-                hint=f"Remove {path.parent} and run `space setup --refresh`.",
-            )
-        return path
+    def _link(self, layer: str, given: Path | None, target: Path) -> None:
+        while shared := self.find_layer(layer):
+            try:
+                return files.link_or_copy(shared, target)
+            except FileNotFoundError:
+                if shared.exists():  # Or else its template has just been removed.
+                    raise
+        if not given:
+            raise LayerGone(f"this worker has no layer {layer}")
+        return files.link_or_copy(given, target)
+
+
+def tar_names(manifest: Manifest) -> dict[str, str]:
+    """Maps the name of each of a template's tars to its digest, lowest first."""
+    return {_tar_name(index): layer for index, layer in enumerate(manifest.stack)}
+
+
+def read_template(digest: str, directory: Path) -> Manifest:
+    manifest = files.read_record(_checked(directory / MANIFEST, digest), Manifest)
+    if len(manifest.stack) > MAX_TEMPLATE_LAYERS:
+        raise HostError(f"template {digest} has more layers than the limit of {MAX_TEMPLATE_LAYERS}")
+    return manifest
+
+
+def _tar_name(index: int) -> str:
+    return f"layer-{index}.tar" if index else "rootfs.tar"
+
+
+def _checked(path: Path, digest: str) -> Path:
+    if files.digest_file(path) != digest:
+        raise HostError(
+            f"{path.name} of template sha256:{path.parent.name} does not match its digest",
+            hint=f"Remove {path.parent}, and any template with a hard link to that file, "
+            "and run `space setup --refresh`.",
+        )
+    return path
+
+
+def _sync_files(directory: Path) -> None:
+    """One by one, since syncing the filesystem would wait for all that sandboxes have written."""
+    for path in (*directory.iterdir(), directory):
+        files.sync(path)

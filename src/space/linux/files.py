@@ -54,14 +54,14 @@ class DamagedRecord(HostError):
 
 
 @contextmanager
-def building(target: Path) -> Iterator[Path]:
+def building(target: Path, *, sync_with: Callable[[Path], None] | None = None) -> Iterator[Path]:
     """Yields a path to build a file or tree at. On success it is synced and renamed to `target`."""
     partial = target.with_name(f".{target.name}.partial")
     target.parent.mkdir(parents=True, exist_ok=True)
     remove(partial)
     try:
         yield partial
-        sync_tree(partial)
+        (sync_with or sync_tree)(partial)
         partial.rename(target)
         sync(target.parent)
     finally:

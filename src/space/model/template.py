@@ -1,10 +1,11 @@
 """Templates: an immutable root filesystem and its configuration, named by digest."""
 
 import re
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
+from space.model.digests import digest_of, hex_of
 from space.model.errors import InvalidRequest
 
 DEFAULT_TEMPLATE = "base"
@@ -65,6 +66,11 @@ def tagged(text: str, field: str = "template") -> str:
     return f"{reference.name}:{reference.tag}"
 
 
+def stack_id(stack: Sequence[str]) -> str:
+    """Names the files that these layers make. No layer's digest equals the name of several."""
+    return hex_of(stack[0]) if len(stack) == 1 else f"stack{hex_of(digest_of(stack))}"
+
+
 @dataclass(frozen=True)
 class StartCommand:
     """What runs before the base snapshot is taken, and so in every new sandbox."""
@@ -80,10 +86,11 @@ class StartCommand:
 class Manifest:
     """All that a template is. Its digest, taken over the stored JSON, is the template's."""
 
-    version: Literal[1]
+    version: Literal[1, 2]
+    """1 for a template of one layer."""
     architecture: str
     rootfs: str
-    """The digest of the root filesystem's tar."""
+    """The digest of the lowest layer's tar."""
     min_disk_mib: int
     user: str = "root"
     cwd: str | None = None
@@ -100,6 +107,26 @@ class Manifest:
     cmd: list[str] = field(default_factory=list)
     onbuild: list[str] = field(default_factory=list)
     """These four are only for templates that are built on this one."""
+    layers: list[str] = field(default_factory=list)
+    """The digests of the layers above `rootfs`, lowest first."""
+
+    @property
+    def stack(self) -> list[str]:
+        return [self.rootfs, *self.layers]
+
+    @property
+    def files_id(self) -> str:
+        return stack_id(self.stack)
+
+    def with_files_of(self, other: "Manifest") -> Self:
+        return replace(
+            self,
+            version=other.version,
+            architecture=other.architecture,
+            rootfs=other.rootfs,
+            layers=other.layers,
+            min_disk_mib=other.min_disk_mib,
+        )
 
     @classmethod
     def decode(cls, stored: Mapping[str, Any]) -> Self:

@@ -1,8 +1,8 @@
 """Downloads a stored directory, and verifies every byte."""
 
 import os
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from space.linux import files
@@ -29,6 +29,13 @@ class StoredDirectory:
     @property
     def data_bytes(self) -> int:
         return self.manifest.data_bytes
+
+    def only(self, names: Collection[str]) -> "StoredDirectory":
+        """Narrows it to these files at its top, which it must have."""
+        if missing := set(names) - self.manifest.entries.keys():
+            raise Damaged(f"{self.key} in the object store lacks {min(missing)}")
+        entries = {name: self.manifest.entries[name] for name in names}
+        return replace(self, manifest=self.manifest.model_copy(update={"entries": entries}))
 
     def is_same(self, other: "StoredDirectory") -> bool:
         return (self.key, self.codec.key_id, self.plain) == (other.key, other.codec.key_id, other.plain)

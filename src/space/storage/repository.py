@@ -7,9 +7,7 @@ does, so each save is a new version, the highest counts, and a re-encrypted copy
 import hmac
 import re
 import time
-from collections.abc import Mapping
 from contextlib import suppress
-from pathlib import Path
 from uuid import UUID
 
 from space.model.digests import hex_of
@@ -21,9 +19,7 @@ from space.storage.chunks import VerifiedChunks
 from space.storage.download import StoredDirectory, read_manifest
 from space.storage.manifests import SNAPSHOTS, TEMPLATES, VOLUMES
 from space.storage.objects import Damaged, Missing, Objects, open_objects
-from space.storage.upload import Uploaded, copy, upload
-
-Contents = Mapping[str, Path]
+from space.storage.upload import Contents, Uploaded, copy, upload
 
 _CLAIMS = "claims"
 _VERSION = re.compile(r"(0|[1-9][0-9]*)-(0|[1-9][0-9]*)")

@@ -29,10 +29,21 @@ class Uploaded:
     data_bytes: int
 
 
+@dataclass(frozen=True)
+class DescribedFile:
+    """A file whose chunks are known, so that it is read only for those that the store lacks."""
+
+    path: Path
+    entry: ManifestEntry
+
+
+Contents = Mapping[str, Path | DescribedFile]
+
+
 def upload(
     objects: Objects,
     key: str,
-    contents: Mapping[str, Path],
+    contents: Contents,
     keys: ObjectKeys | None,
     writer: garbage.RunId,
     verified: VerifiedChunks,
@@ -41,10 +52,11 @@ def upload(
 
     Without keys, it writes plaintext.
     """
-    paths = dict(contents)
-    for name, top in contents.items():
+    known = {name: each.entry for name, each in contents.items() if isinstance(each, DescribedFile)}
+    paths = {name: each.path if isinstance(each, DescribedFile) else each for name, each in contents.items()}
+    for name, top in list(paths.items()):
         paths |= {f"{name}/{path.relative_to(top)}": path for path in top.rglob("*")}
-    entries = {name: _describe(path) for name, path in sorted(paths.items())}
+    entries = {name: known.get(name) or describe(path) for name, path in sorted(paths.items())}
     manifest = DirectoryManifest(version=1, entries=entries)
 
     def read(name: str, chunk: Chunk) -> bytes:
@@ -107,7 +119,7 @@ def _write(
                 objects.delete(pending_key)
 
 
-def _describe(path: Path) -> ManifestEntry:
+def describe(path: Path) -> ManifestEntry:
     if path.is_symlink():
         return ManifestEntry(kind="link", target=str(path.readlink()))
     if path.is_dir():

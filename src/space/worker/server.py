@@ -89,7 +89,7 @@ class WorkerServer:
             calls.CollectGarbage.handled_by(lambda _: storage.collect_garbage()),
             calls.HasBlob.handled_by(lambda call: blobs.has(call.owner, call.digest)),
             calls.DeleteBlobs.handled_by(lambda call: blobs.delete_all(call.owner)),
-            calls.FlattenLayers.handled_by(builds.flatten),
+            calls.StackLayers.handled_by(builds.stack),
             calls.ImportArchive.handled_by(builds.import_archive),
             calls.ExportDirectory.handled_by(builds.export),
             calls.ExportClone.handled_by(builds.export_clone),

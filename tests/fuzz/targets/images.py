@@ -14,6 +14,7 @@ from pathlib import Path
 from space.builds.registry_endpoint import _challenges
 from space.client.unpacking import Unpacker
 from space.images.layers.tool.archives import image_in
+from space.images.layers.tool.differences import difference
 from space.images.layers.tool.headers import MemberType
 from space.images.layers.tool.limits import BadArchive
 from space.images.layers.tool.patterns import Wildcard
@@ -21,7 +22,7 @@ from space.images.layers.tool.reading import Inode, members
 from space.images.layers.tool.spans import FileSpan, Scratch
 from space.images.layers.tool.stacking import Stack
 from space.images.layers.tool.tree import Tree
-from space.images.layers.tool.writing import write_root
+from space.images.layers.tool.writing import measure, write_layer
 from space.model.errors import GuestError
 from tests.fuzz.targets.table import target
 
@@ -61,9 +62,12 @@ def layer(data):
         os.write(source.fileno(), _with_checksums(data))
         scratch, layers, output = Scratch(spare.name, _MOST_BYTES), Stack(), io.BytesIO()
         stack.callback(os.close, scratch._fd)
+        root = {}
         for _ in range(2):
             layers.add(members(FileSpan(source.fileno(), 0, len(data)), scratch), whiteouts=True)
-        write_root(layers.finish(), output, _MOST_BYTES)
+            below, root = root, layers.finish().listing()
+        measure(root, _MOST_BYTES)
+        write_layer(root | difference(below, root), output)
         with tarfile.open(fileobj=io.BytesIO(output.getvalue())) as tar:
             assert not [name for name in tar.getnames() if name.startswith("/") or ".." in name.split("/")]
             return tar.getnames()

@@ -2,14 +2,15 @@
 
 import asyncio
 import zlib
-from collections.abc import AsyncIterable
-from contextlib import aclosing
-from uuid import UUID
+from collections.abc import AsyncIterable, AsyncIterator
+from contextlib import aclosing, asynccontextmanager, suppress
+from dataclasses import dataclass
+from uuid import UUID, uuid4
 
 from space.control.db.database import Database
 from space.control.fleet import ConnectedNode, Fleet
 from space.model.dockerfile.selectors import Selector
-from space.model.errors import CapacityUnavailable
+from space.model.errors import CapacityUnavailable, SpaceError
 from space.model.object_keys import ObjectKeys
 from space.model.template import Manifest
 from space.rpc.worker import calls
@@ -17,6 +18,17 @@ from space.rpc.worker.messages import BuiltTemplate, SelectedFiles, UnpackOption
 
 # An organization's uploads go to one node. The next in line have them if that one was away for a time.
 _SEARCHED = 4
+
+
+@dataclass(frozen=True)
+class Pull:
+    """The compressed layers of one pull. They are blobs on one node, with the pull itself as their owner."""
+
+    node: ConnectedNode
+    id: UUID
+
+    async def add(self, parts: AsyncIterable[bytes]) -> str:
+        return await self.node.worker.put_blob(self.id, parts)
 
 
 class BuildStepRouter:
@@ -35,17 +47,33 @@ class BuildStepRouter:
             *(node.worker.call(calls.DeleteBlobs(owner)) for node in self._fleet.reachable_nodes())
         )
 
-    async def flatten(self, owner: UUID, stack: list[str]) -> BuiltTemplate:
-        node = await self._with(self._ranked(owner)[0], owner, stack)
-        return await self._build(node, owner, calls.FlattenLayers(owner, stack))
+    @asynccontextmanager
+    async def pulling(self, owner: UUID) -> AsyncIterator[Pull]:
+        pull = Pull(self._ranked(owner)[0], uuid4())
+        try:
+            yield pull
+        finally:
+            with suppress(SpaceError):  # The node removes them after a day, then.
+                await pull.node.worker.call(calls.DeleteBlobs(pull.id))
+
+    async def stack(
+        self, owner: UUID, pull: Pull, blobs: list[str], base: str | None, depth: int
+    ) -> BuiltTemplate:
+        """Lays the pull's blobs over the lowest `depth` layers of the template `base`."""
+        call = calls.StackLayers(owner, blobs, self._base(owner, base, depth), pull.id)
+        return await self._build(pull.node, owner, call)
+
+    async def empty(self, owner: UUID) -> BuiltTemplate:
+        return await self._build(self._ranked(owner)[0], owner, calls.StackLayers(owner, []))
 
     async def import_archive(self, owner: UUID, blob: str) -> BuiltTemplate:
         node = await self._with(self._ranked(owner)[0], owner, [blob])
         return await self._build(node, owner, calls.ImportArchive(owner, blob))
 
-    async def export(self, owner: UUID, sandbox_id: str, directory: str) -> BuiltTemplate:
+    async def export(self, owner: UUID, sandbox_id: str, directory: str, base: str | None) -> BuiltTemplate:
         node = await self._fleet.node_of(sandbox_id)
-        return await self._build(node, owner, calls.ExportDirectory(owner, sandbox_id, directory))
+        call = calls.ExportDirectory(owner, sandbox_id, directory, self._base(owner, base))
+        return await self._build(node, owner, call)
 
     async def export_clone(self, owner: UUID, sandbox_id: str) -> BuiltTemplate:
         node = await self._fleet.node_of(sandbox_id)
@@ -78,6 +106,9 @@ class BuildStepRouter:
         await asyncio.gather(
             *(node.worker.call(calls.DeleteTemplate(digest)) for node in self._ranked(digest))
         )
+
+    def _base(self, owner: UUID, template: str | None, depth: int | None = None) -> calls.BaseLayers | None:
+        return calls.BaseLayers(template, self._keys(owner), depth) if template else None
 
     def _keys(self, owner: UUID) -> ObjectKeys:
         return self._database.keyring().object_keys(owner)

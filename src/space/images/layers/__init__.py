@@ -1,5 +1,5 @@
-"""Turns hostile tars into one clean tar. Nothing is extracted, and this process parses none of it."""
+"""Turns hostile tars into clean layers. Nothing is extracted, and this process parses none of it."""
 
-from space.images.layers.operations import FlattenedRoot, Selection, flatten, import_archive, select
+from space.images.layers.operations import LayeredRoot, Selection, import_archive, import_root, select, stack
 
-__all__ = ["FlattenedRoot", "Selection", "flatten", "import_archive", "select"]
+__all__ = ["LayeredRoot", "Selection", "import_archive", "import_root", "select", "stack"]

@@ -4,6 +4,7 @@ The worker is root and its caller faces the internet, so the worker validates th
 Hosts of two releases meet during an upgrade, so no `method` or name on the wire (an `alias`) may change.
 """
 
+from dataclasses import dataclass
 from typing import Annotated
 from uuid import UUID
 
@@ -285,6 +286,15 @@ class CollectGarbage(WorkerCall[int], method="sweep", timeout_s=_TRANSFER_S):
 # Builds. `owner` is the organization. A new template has no configuration until ConfigureTemplate.
 
 
+@dataclass(frozen=True)
+class BaseLayers:
+    """The layers that a new template begins with: those of `template`, or its lowest `depth`."""
+
+    template: Digest
+    keys: ObjectKeys
+    depth: Annotated[int, Field(ge=1)] | None = None
+
+
 class HasBlob(WorkerCall[bool], method="has_blob"):
     owner: UUID
     digest: Digest
@@ -294,10 +304,13 @@ class DeleteBlobs(WorkerCall[None], method="forget_blobs", timeout_s=_START_S):
     owner: UUID
 
 
-class FlattenLayers(WorkerCall[BuiltTemplate], method="flatten", timeout_s=_TRANSFER_S):
+class StackLayers(WorkerCall[BuiltTemplate], method="flatten", timeout_s=_TRANSFER_S):
     owner: UUID
     stack: list[Digest]
-    """The lowest layer first."""
+    """The blobs of an image's layers, lowest first."""
+    base: BaseLayers | None = None
+    pull: UUID | None = None
+    """The owner of the blobs, if that is not the organization."""
 
 
 class ImportArchive(WorkerCall[BuiltTemplate], method="import_archive", timeout_s=_TRANSFER_S):
@@ -309,6 +322,7 @@ class ExportDirectory(WorkerCall[BuiltTemplate], method="export", timeout_s=_TRA
     owner: UUID
     sandbox_id: SandboxId
     directory: str
+    base: BaseLayers | None = None
 
 
 class ExportClone(WorkerCall[BuiltTemplate], method="export_clone", timeout_s=_TRANSFER_S):

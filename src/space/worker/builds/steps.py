@@ -30,8 +30,10 @@ from space.worker.storage.object_storage import ObjectStorage
 from space.worker.storage.template_files import TemplateFiles
 
 T = TypeVar("T")
+_Layers = dict[Path, str]
+"""Tars, lowest first, and their digests."""
 
-# A root is on the disk as its layers, their unpacked copies and the result.
+# New layers are on the disk as blobs, as their decompressed copies, and as the result.
 _COPIES = 3
 _DELETE_GRACE_S = 5
 _BYTES_PER_INODE = 8192
@@ -55,14 +57,18 @@ class BuildSteps:
         self._just_added: Counter[str] = Counter()
         self._templates_lock = asyncio.Lock()
 
-    async def flatten(self, call: calls.FlattenLayers) -> BuiltTemplate:
-        paths = [self._blobs.get(call.owner, digest) for digest in call.stack]
-        return await self._make(call.owner, lambda target, limit: layers.flatten(paths, target, limit))
+    async def stack(self, call: calls.StackLayers) -> BuiltTemplate:
+        paths = [self._blobs.get(call.pull or call.owner, digest) for digest in call.stack]
+        base = await self._fetch(call.base)
+        return await self._make(
+            call.owner, base, lambda target, limit: layers.stack(list(base), paths, target, limit)
+        )
 
     async def import_archive(self, call: calls.ImportArchive) -> BuiltTemplate:
         path = self._blobs.get(call.owner, call.blob)
         return await self._make(
             call.owner,
+            {},
             lambda target, limit: layers.import_archive(path, target, limit, debian_architecture()),
         )
 
@@ -70,7 +76,7 @@ class BuildSteps:
         sandbox = self._sandboxes.get(call.sandbox_id)
         async with self._buffer.store.scratch() as scratch:
             await self._pack(sandbox.agent, call.directory, tar := scratch / "exported")
-            return await self._make_from(call.owner, tar)
+            return await self._make_from(call.owner, await self._fetch(call.base), tar)
 
     async def export_clone(self, call: calls.ExportClone) -> BuiltTemplate:
         sandbox = self._sandboxes.get(call.sandbox_id)
@@ -84,24 +90,21 @@ class BuildSteps:
                 clone = await self._sandboxes.clone_disk(call.sandbox_id, scratch)
                 async with self._disks.reader(spec, clone) as reader:
                     await reader.unless_ended(self._pack(reader.agent, "/", tar))
-            return await self._make_from(call.owner, tar)
+            return await self._make_from(call.owner, self._layers_of(spec.template), tar)
 
     async def configure(self, call: calls.ConfigureTemplate) -> BuiltTemplate:
         await self._storage.fetch_template(call.template, call.keys)
-        base = self._templates.manifest(call.template)
-        manifest = dataclasses.replace(
-            call.manifest, architecture=base.architecture, rootfs=base.rootfs, min_disk_mib=base.min_disk_mib
-        )
-        return await self._add(manifest, self._templates.rootfs(call.template))
+        manifest = call.manifest.with_files_of(self._templates.manifest(call.template))
+        return await self._add(manifest, self._templates.tars(call.template))
 
     async def select(self, call: calls.SelectFiles) -> SelectedFiles:
         owner, source = call.owner, call.source
         if call.is_template:
             await self._storage.fetch_template(source, call.keys)
-        path = self._templates.rootfs(source) if call.is_template else self._blobs.get(owner, source)
+        tars = self._templates.tars(source) if call.is_template else [self._blobs.get(owner, source)]
         async with self._buffer.store.scratch() as scratch:
             target = scratch / "selected"
-            found = await self._jailed(owner, lambda limit: layers.select(path, call.selector, target, limit))
+            found = await self._jailed(owner, lambda limit: layers.select(tars, call.selector, target, limit))
             blob = await self._blobs.add(owner, target)
             return SelectedFiles(blob, found.digest, found.is_single_file, found.is_empty)
 
@@ -123,36 +126,49 @@ class BuildSteps:
                 raise Conflict("a build has just made this template, and may not have said so yet")
             await self._bases.remove_for(digest)
             if self._templates.has(digest):
-                rootfs = self._templates.manifest(digest).rootfs
+                stack = self._templates.manifest(digest).stack
                 await asyncio.to_thread(self._templates.remove, digest)
-                if not await asyncio.to_thread(self._templates.with_rootfs, rootfs):
-                    await self._template_files.remove_for(rootfs)
+                await self._template_files.remove_for(stack)
         await self._storage.delete_template(digest)
 
     async def _pack(self, agent: AgentClient, directory: str, tar: Path) -> None:
         async with FilesClient(agent).pack(directory, as_template=True) as parts:
             await self._buffer.write(parts, tar, self._max_bytes, "a template (max_template_mib)")
 
-    async def _make_from(self, owner: UUID, tar: Path) -> BuiltTemplate:
+    async def _fetch(self, base: calls.BaseLayers | None) -> _Layers:
+        if not base:
+            return {}
+        await self._storage.fetch_template(base.template, base.keys)
+        return self._layers_of(base.template, base.depth)
+
+    def _layers_of(self, template: str, depth: int | None = None) -> _Layers:
+        stack = self._templates.manifest(template).stack[:depth]
+        return dict(zip(self._templates.tars(template), stack, strict=False))
+
+    async def _make_from(self, owner: UUID, base: _Layers, tar: Path) -> BuiltTemplate:
         return await self._make(
-            owner, lambda target, limit: layers.flatten([tar], target, limit, whiteouts=False)
+            owner, base, lambda target, limit: layers.import_root(list(base), tar, target, limit)
         )
 
-    async def _make(self, owner: UUID, make: Callable[[Path, int], layers.FlattenedRoot]) -> BuiltTemplate:
+    async def _make(
+        self, owner: UUID, base: _Layers, make: Callable[[Path, int], layers.LayeredRoot]
+    ) -> BuiltTemplate:
         async with self._buffer.store.scratch() as scratch:
-            rootfs = scratch / "rootfs.tar"
-            root = await self._jailed(owner, lambda limit: make(rootfs, limit))
+            root = await self._jailed(owner, lambda limit: make(scratch / "layer", limit))
             # Room for the directories, the inode tables and the journal.
             needs_bytes = max(root.disk_bytes + root.entries * 1024, root.entries * _BYTES_PER_INODE) * 5 // 4
-            digest = await asyncio.to_thread(files.digest_file, rootfs)
-            built = await self._add(
-                Manifest(1, hardware.architecture(), digest, needs_bytes // MIB + 48), rootfs
+            lowest, *upper = [
+                base.get(tar) or await asyncio.to_thread(files.digest_file, tar) for tar in root.tars
+            ]
+            manifest = Manifest(
+                2 if upper else 1, hardware.architecture(), lowest, needs_bytes // MIB + 48, layers=upper
             )
+            built = await self._add(manifest, root.tars)
         return dataclasses.replace(built, image_config=root.config)
 
-    async def _add(self, manifest: Manifest, rootfs: Path) -> BuiltTemplate:
+    async def _add(self, manifest: Manifest, tars: list[Path]) -> BuiltTemplate:
         async with self._templates_lock:
-            digest = await asyncio.to_thread(self._templates.add, manifest, rootfs)
+            digest = await asyncio.to_thread(self._templates.add, manifest, *tars)
             self._just_added[digest] += 1
         asyncio.get_running_loop().call_later(_DELETE_GRACE_S, self._end_grace, digest)
         return BuiltTemplate(digest, manifest)

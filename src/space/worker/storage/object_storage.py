@@ -4,8 +4,8 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import Callable, Collection
-from contextlib import nullcontext, suppress
+from collections.abc import AsyncIterator, Callable, Collection
+from contextlib import AsyncExitStack, asynccontextmanager, nullcontext, suppress
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Protocol, TypeVar
@@ -13,7 +13,7 @@ from weakref import WeakValueDictionary
 
 from space.images.artifacts import Artifacts
 from space.images.catalog import Environments
-from space.images.templates import TemplateStore
+from space.images.templates import MANIFEST, LayerGone, TemplateStore, read_template, tar_names
 from space.linux import files, hardware, libc
 from space.linux.processes import boot_id
 from space.model.buckets import Bucket
@@ -35,9 +35,10 @@ from space.rpc.worker.messages import MachineSpec, StoredSnapshot
 from space.settings import Settings
 from space.storage import garbage
 from space.storage.download import StoredDirectory, download_latest, read_manifest
-from space.storage.manifests import ENVIRONMENTS
+from space.storage.manifests import ENVIRONMENTS, ManifestEntry
 from space.storage.objects import Damaged, Missing, StoreError, Unreachable
 from space.storage.repository import Repository, published_keys, template_key
+from space.storage.upload import Contents, DescribedFile, describe
 from space.worker.storage import object_keys
 from space.worker.storage.local_store import LocalStore
 
@@ -46,6 +47,7 @@ T = TypeVar("T")
 _COLLECT_DELAY_S = 5
 _COLLECT_INTERVAL_S = 3600
 _VERIFY_INTERVAL_S = 3600
+_MAX_DESCRIBED_CHUNKS = 100_000
 _ENVIRONMENT = "environment.json"
 # A later format of volumes takes another number.
 _VOLUME = "files-1.tar"
@@ -85,6 +87,7 @@ class ObjectStorage:
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._has_garbage = asyncio.Event()
         self._has_cleared = False
+        self._described: dict[str, ManifestEntry] = {}
         self._checked_at: dict[str, dict[str, float]] = {}
         """By a template's digest or an environment's key, and then by the key of each copy."""
         # Not from the data directory, which may have been copied to another host. The nodes of a
@@ -188,7 +191,8 @@ class ObjectStorage:
             raise NotFound(
                 f"{source} has no template {digest}; run `space template store` there first", field="digest"
             ) from None
-        await self._fetch_template(digest, find)
+        # With all its layers, since anyone can write a manifest that names another organization's.
+        await self._fetch_template(digest, find, reuses_layers=False)
         if (manifest := self._templates.manifest(digest)).architecture != hardware.architecture():
             raise FailedPrecondition("the template is for another architecture", field="digest")
         await self.store_template(calls.StoreTemplate(digest, call.keys))
@@ -273,14 +277,14 @@ class ObjectStorage:
         elif not keys:
             raise HostError(f"template {digest} is not this host's own, and came without keys")
 
-        def claim_and_list() -> dict[str, Path]:
+        def claim_and_list() -> Contents:
             self._repository.claim_template(digest, keys, self._claimant())
-            return self._templates.contents(digest)
+            return self._template_contents(digest)
 
         await self._ensure_stored(template_key(digest, keys), keys, claim_and_list, digest)
 
     async def _ensure_stored(
-        self, key: str, keys: ObjectKeys | None, contents: Callable[[], dict[str, Path]], digest: str = ""
+        self, key: str, keys: ObjectKeys | None, contents: Callable[[], Contents], digest: str = ""
     ) -> None:
         """Uploads what is missing. Now and then it verifies what is there, which repairs lost chunks."""
         async with self._lock(key):
@@ -291,19 +295,54 @@ class ObjectStorage:
                 await self._transfer(lambda: self._repository.upload(key, paths, keys))
                 checked_at[key] = time.monotonic()
 
-    async def _fetch_template(self, digest: str, find: Callable[[], StoredDirectory]) -> None:
-        async with self._lock(digest):
-            if not self._templates.has(digest):
-                await self._fetch(find, partial(self._templates.add_from, digest))
+    def _template_contents(self, digest: str) -> Contents:
+        """A layer has the same chunks in every template, so it is stored once, and hashed once too."""
+        directory = self._templates.directory(digest)
+        contents: dict[str, Path | DescribedFile] = {MANIFEST: directory / MANIFEST}
+        for name, layer in tar_names(self._templates.manifest(digest)).items():
+            if not (entry := self._described.get(layer)):
+                entry = describe(self._templates.checked_tar(digest, layer))
+                if sum(len(each.chunks) for each in list(self._described.values())) > _MAX_DESCRIBED_CHUNKS:
+                    self._described.clear()
+                self._described[layer] = entry
+            contents[name] = DescribedFile(directory / name, entry)
+        return contents
 
-    async def _fetch(self, find: Callable[[], StoredDirectory], add: Callable[[Path], None]) -> None:
+    async def _fetch_template(
+        self, digest: str, find: Callable[[], StoredDirectory], *, reuses_layers: bool = True
+    ) -> None:
+        def only(*names: str) -> Callable[[], StoredDirectory]:
+            return lambda: find().only([MANIFEST, *names])
+
+        async with self._lock(digest):
+            while not self._templates.has(digest):
+                tars = tar_names(await self._fetch(only(), partial(read_template, digest)))
+                async with self._lacking(set(tars.values())) as lacking:
+                    names = [name for name, layer in tars.items() if layer in lacking or not reuses_layers]
+                    with suppress(LayerGone):
+                        await self._fetch(only(*names), partial(self._templates.add_from, digest))
+
+    @asynccontextmanager
+    async def _lacking(self, layers: set[str]) -> AsyncIterator[set[str]]:
+        """Yields those that no template here has. Other fetches that lack them wait for the block's end."""
+        lacking = set()
+        async with AsyncExitStack() as held:
+            for layer in sorted(layers):
+                async with AsyncExitStack() as lock:
+                    await lock.enter_async_context(self._lock(f"layer {layer}"))
+                    if not await asyncio.to_thread(self._templates.find_layer, layer):
+                        lacking.add(layer)
+                        held.push_async_exit(lock.pop_all())
+            yield lacking
+
+    async def _fetch(self, find: Callable[[], StoredDirectory], add: Callable[[Path], T]) -> T:
         found = await asyncio.to_thread(find)
         # Twice, and with the holes, since it is copied to its place.
         self._require_room(found.key, 2 * sum(entry.size for entry in found.manifest.entries.values()))
         async with self._store.scratch() as scratch:
             await self._download(found, find, scratch)
             try:
-                await asyncio.to_thread(add, scratch)
+                return await asyncio.to_thread(add, scratch)
             except (HostError, FileNotFoundError, IsADirectoryError):
                 raise Damaged(f"{found.key} in the object store does not hold what its name says") from None
 

@@ -1,11 +1,11 @@
 """A sandbox's files as the host's kernel keeps them, for a runtime that takes a directory and not a disk.
 
-The template's unpacked tree is the lower layer of an overlay. The upper layer and each volume have an ext4 of
-their own in one image, laid out like a virtual machine's disk. Only the host's kernel ever writes that image.
+The template's unpacked layers are the lower ones of an overlay. The upper layer and each volume have an ext4
+of their own in one image, laid out like a virtual machine's disk. Only the host's kernel writes that image.
 """
 
 import os
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
@@ -25,7 +25,7 @@ _SPARE_INODES = 4
 # With data written before the journal commits, one fsync of a directory makes all earlier writes durable.
 # A small write of the agent's relies on that, so data that cannot be written must fail the commit.
 _EXT4 = "nodelalloc,data_err=abort,discard,noinit_itable,errors=remount-ro"
-_OVERLAY = "lowerdir=template,upperdir=disk/upper,workdir=disk/work,redirect_dir=on,metacopy=on,index=off"
+_OVERLAY = "upperdir=disk/upper,workdir=disk/work,redirect_dir=on,metacopy=on,index=off"
 _FLAGS = libc.MS_NOSUID | libc.MS_NODEV | libc.MS_NOATIME
 
 
@@ -58,34 +58,42 @@ async def repaired_copy(image: Path, shape: Shape, directory: Path) -> Path:
 
 @asynccontextmanager
 async def mounted(
-    template: Path | None, image: Path, shape: Shape, at: Path, uid: int | None
+    layers: Sequence[Path] | None, image: Path, shape: Shape, at: Path, uid: int | None
 ) -> AsyncIterator[MountNamespace]:
-    """Yields a mount namespace in which `at` holds the files. With a uid, `id_ranges` maps their owners."""
+    """Yields a mount namespace in which `at` holds the files. With a uid, `id_ranges` maps their owners.
+
+    `layers` are trees in one directory, lowest first.
+    """
     at.mkdir(exist_ok=True)
     async with mounts.private() as namespace:
-        await namespace.call(lambda: _mount(template, image, shape, at, uid))
+        await namespace.call(lambda: _mount(layers or [at / "disk/empty"], image, shape, at, uid))
         yield namespace
 
 
-def _mount(template: Path | None, image: Path, shape: Shape, at: Path, uid: int | None) -> None:
+def _mount(layers: Sequence[Path], image: Path, shape: Shape, at: Path, uid: int | None) -> None:
     libc.mount("mounts", at, "tmpfs", libc.MS_NOSUID, "mode=755")
     root, *volumes = (at / name for name in names(shape))
     for point, (offset_mib, size_mib) in zip((at / "disk", *volumes), shape.filesystems_mib, strict=True):
         point.mkdir()
         with loop.attached(image, offset_mib * MIB, size_mib * MIB, at / "device"):
             libc.mount(str(at / "device"), point, "ext4", _FLAGS, _EXT4)
-    for directory in (root, at / "template", at / "disk/upper", at / "disk/work", at / "disk/empty"):
+    for directory in (root, at / "layers", at / "disk/upper", at / "disk/work", at / "disk/empty"):
         directory.mkdir(exist_ok=True)
-    libc.mount(str(template or at / "disk/empty"), at / "template", "", libc.MS_BIND)
+    libc.mount(str(layers[0].parent), at / "layers", "", libc.MS_BIND)  # One bind maps any number of layers.
     if uid is not None:
-        _map_owners([at / "template", at / "disk", *volumes], uid)
+        _map_owners([at / "layers", at / "disk", *volumes], uid)
     # Mounting makes a few files, for which a guest that has used every inode would leave no room.
     spares = [at / f"disk/spare{number}" for number in range(_SPARE_INODES)]
     for spare in spares:
         spare.unlink(missing_ok=True)
     os.chdir(at)  # Only this thread's. Relative paths need no quoting in the options.
-    libc.mount("overlay", root, "overlay", _FLAGS, _OVERLAY)
+    # The kernel refuses a directory twice, and the higher place of a repeated layer hides the lower anyway.
+    lower = ":".join(dict.fromkeys(f"layers/{layer.name}" for layer in reversed(layers)))
+    libc.mount("overlay", root, "overlay", _FLAGS, f"lowerdir={lower},{_OVERLAY}")
     os.chdir("/")
+    # A jail gets `at`, and must not see other templates. The overlay has its own reference to each layer.
+    while (at / "layers").is_mount():
+        libc.unmount(at / "layers")
     with suppress(OSError):
         for spare in spares:
             spare.touch()

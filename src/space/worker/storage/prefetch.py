@@ -28,7 +28,7 @@ class Prefetcher:
             await self._storage.fetch_template(call.digest, call.keys)
             if self._buffer.free_bytes() < self._templates.manifest(call.digest).min_disk_mib * MIB:
                 raise CapacityUnavailable("the host's disk has no room to unpack ahead", resource="disk")
-            await self._template_files.root(call.digest)
+            await self._template_files.unpack(call.digest)
 
     async def cached_share(self, call: calls.GetCachedShare) -> float:
         return float(self._templates.has(call.digest))

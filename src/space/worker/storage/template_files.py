@@ -1,12 +1,14 @@
-"""A template in the forms that runtimes use: a directory, or a disk image."""
+"""A template in the forms that runtimes use: a directory for each layer, or a disk image."""
 
 import asyncio
 import copy
 import fcntl
+import logging
 import os
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Sequence
+from contextlib import ExitStack, asynccontextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -15,13 +17,16 @@ from space.images.templates import TemplateStore
 from space.linux import files
 from space.linux.commands import run
 from space.model.digests import hex_of
+from space.model.errors import HostError
 from space.model.shape import Shape
-from space.model.template import Manifest
-from space.worker.storage import overlay
+from space.model.template import Manifest, stack_id
+from space.worker.storage import disk_layers, overlay
 from space.worker.storage.local_store import LocalStore
 
-_MAX_DISKS = 16
-_MAX_ROOTS = 16
+_MAX_DISKS = 256
+_MAX_ROOTS = 256
+
+logger = logging.getLogger(__name__)
 
 
 class TemplateFiles:
@@ -34,25 +39,35 @@ class TemplateFiles:
     def manifest(self, template: str) -> Manifest:
         return self._templates.manifest(template)
 
-    async def root(self, template: str) -> Path:
-        """Returns the unpacked tree, which sandboxes share and none may write to."""
-        async with self._locks[self._name(template)]:
-            return await self._root(template)
+    async def unpack(self, template: str) -> list[Path]:
+        """Returns each layer's tree, lowest first. Sandboxes share them, and none may write to them."""
+        async with self.leased_layers(template) as (trees, _):
+            return trees
 
     @asynccontextmanager
-    async def leased_root(self, template: str) -> AsyncIterator[tuple[Path, int]]:
-        """Yields the tree, and a descriptor that keeps it from removal while any process has it open."""
-        async with self._locks[name := self._name(template)]:
-            is_new = not (self._store.roots_dir / name).exists()
-            root = await self._root(template)
-            lease = os.open(_lease_of(root), os.O_RDONLY | os.O_CREAT, 0o600)
-            fcntl.flock(lease, fcntl.LOCK_SH)
-        try:
+    async def leased_layers(self, template: str) -> AsyncIterator[tuple[list[Path], tuple[int, ...]]]:
+        """Yields the trees, and descriptors that keep them from removal while any process has them open."""
+        stack = self.manifest(template).stack
+        is_new = not all(self.tree_path(layer).exists() for layer in stack)
+        with ExitStack() as held:
+            leases = tuple([await self._lease_tree(template, layer, held) for layer in stack])
             if is_new:
                 await self._trim()
-            yield root, lease
-        finally:
-            os.close(lease)
+            yield [self.tree_path(layer) for layer in stack], leases
+
+    root = unpack
+
+    @asynccontextmanager
+    async def leased_root(self, template: str) -> AsyncIterator[tuple[list[Path], int]]:
+        async with self.leased_layers(template) as (trees, leases):
+            yield trees, leases[0]
+
+    def tree_path(self, layer: str) -> Path:
+        return self._store.roots_dir / hex_of(layer)
+
+    def image_path(self, stack: Sequence[str], disk_mib: int) -> Path:
+        """The image that was made a layer at a time. The images of lower stacks share its blocks."""
+        return self._store.disks_dir / f"{stack_id(stack)}-{disk_mib}-layered"
 
     def with_disk(self, disk: Path) -> Self:
         """Returns a copy that clones `disk`, for a machine that boots from a disk of its own."""
@@ -63,16 +78,21 @@ class TemplateFiles:
     async def clone_disk(self, template: str, shape: Shape, target: Path) -> None:
         """Makes an ext4 image of the template, followed by an empty one for each volume."""
         if not self._disk:
-            await self.clone_image(
-                template,
-                str(shape.disk_mib),
-                lambda root, disk: make_ext4(root, disk, shape.disk_mib),
-                target,
-            )
+            try:
+                await self._clone_image(template, shape.disk_mib, target)
+            except (HostError, OSError) as error:  # Lower layers may not fit until upper ones remove files.
+                logger.warning(
+                    "the disk of template %s shares nothing with other templates: %s", template, error
+                )
+                async with self._store.scratch() as scratch:
+                    await self._add_empty(empty := scratch / overlay.DISK, shape.filesystems_mib)
+                    await self._merge_layers(template, shape, empty, target)
             await self._add_empty(target, shape.filesystems_mib[1:])
             return
         await asyncio.to_thread(files.clone, self._disk, target)
         if self._disk.name == overlay.DISK:
+            hole = ["fallocate", "--punch-hole", f"--length={shape.disk_mib}MiB"]
+            await asyncio.to_thread(run, [*hole, target])
             await self._merge_layers(template, shape, self._disk, target)
 
     async def clone_overlay_disk(self, shape: Shape, target: Path) -> None:
@@ -82,31 +102,59 @@ class TemplateFiles:
             assert self._disk.name == overlay.DISK
             await asyncio.to_thread(files.clone, self._disk, target)
 
-    async def clone_image(
-        self, template: str, key: str, make: Callable[[Path, Path], None], target: Path
-    ) -> None:
-        """Clones the file that `make(root, path)` makes once for each root filesystem and key."""
-        disk = self._store.disks_dir / f"{(name := self._name(template))}-{key}"
-        async with self._locks[name]:
-            if not disk.exists():
-                root = await self._root(template)
-                await _ensure(disk, lambda partial: make(root, partial))
-            os.utime(disk)
-            files.clone(disk, target)
+    async def remove_for(self, stack: list[str]) -> None:
+        """Removes what was made from a removed template's layers, unless another template uses it."""
+        others = (await asyncio.to_thread(self._templates.stacks)).values()
+        trees = map(self.tree_path, set(stack).difference(*others))
+        images = [
+            image
+            for lower in (stack[:depth] for depth in range(1, len(stack) + 1))
+            if not any(other[: len(lower)] == lower for other in others)
+            for image in self._store.disks_dir.glob(f"{stack_id(lower)}-*")
+        ]
+        for paths in (images, [tree for tree in trees if tree.exists()]):
+            await self._discard(paths)
+
+    async def _lease_tree(self, template: str, layer: str, held: ExitStack) -> int:
+        def build() -> None:
+            with files.building(tree) as unfinished:
+                self._templates.unpack(template, layer, unfinished)
+
+        async with self._locks[(tree := self.tree_path(layer)).name]:
+            if not tree.exists():
+                await asyncio.to_thread(build)
+            os.utime(tree)
+            held.callback(os.close, lease := os.open(_lease_of(tree), os.O_RDONLY | os.O_CREAT, 0o600))
+            fcntl.flock(lease, fcntl.LOCK_SH)
+        return lease
+
+    async def _clone_image(self, template: str, disk_mib: int, target: Path) -> None:
+        await self._clone_stack(template, self.manifest(template).stack, disk_mib, target)
         await self._trim()
 
-    async def remove_for(self, rootfs: str) -> None:
-        for directory in (self._store.disks_dir, self._store.roots_dir):
-            await self._discard(list(directory.glob(f"{hex_of(rootfs)}*")))
+    async def _clone_stack(self, template: str, stack: list[str], disk_mib: int, target: Path) -> None:
+        """Clones the image of these layers, which is itself a clone of the image below the highest."""
+        image = self.image_path(stack, disk_mib)
+        async with self._locks[image.name]:
+            if not image.exists():
+                async with self._store.scratch() as scratch:
+                    await self._make_image(template, stack, disk_mib, scratch)
+                    await asyncio.to_thread(files.sync, scratch / "image")
+                    (scratch / "image").rename(image)
+            os.utime(image)
+            files.clone(image, target)
 
-    def _name(self, template: str) -> str:
-        return hex_of(self.manifest(template).rootfs)
-
-    async def _root(self, template: str) -> Path:
-        root = self._store.roots_dir / self._name(template)
-        await _ensure(root, lambda partial: self._templates.unpack(template, partial))
-        os.utime(root)
-        return root
+    async def _make_image(self, template: str, stack: list[str], disk_mib: int, scratch: Path) -> None:
+        (*lower, layer), image, tree = stack, scratch / "image", None
+        with ExitStack() as held:
+            if lower:
+                await self._clone_stack(template, lower, disk_mib, image)
+                await self._lease_tree(template, layer, held)
+                tree = self.tree_path(layer)
+            else:
+                await self._add_empty(image, [(0, disk_mib)])
+            (at := scratch / "mounts").mkdir()
+            await disk_layers.add_layer(image, tree, partial(self._templates.unpack, template, layer), at)
 
     async def _add_empty(self, target: Path, filesystems_mib: list[tuple[int, int]]) -> None:
         for offset_mib, size_mib in filesystems_mib:
@@ -114,11 +162,10 @@ class TemplateFiles:
                 await asyncio.to_thread(make_ext4, empty, target, size_mib, offset_mib=offset_mib)
 
     async def _merge_layers(self, template: str, shape: Shape, overlay_disk: Path, target: Path) -> None:
-        """Writes the template and the changes to it over the first filesystem of `target`."""
-        await asyncio.to_thread(run, ["fallocate", "--punch-hole", f"--length={shape.disk_mib}MiB", target])
-        async with self._store.scratch() as scratch, self.leased_root(template) as (root, _):
+        """Writes the template and the changes to it as the first filesystem of `target`."""
+        async with self._store.scratch() as scratch, self.leased_layers(template) as (trees, _):
             await asyncio.to_thread(files.clone, overlay_disk, image := scratch / overlay.DISK)
-            async with overlay.mounted(root, image, shape, at := scratch / "mounts", None) as namespace:
+            async with overlay.mounted(trees, image, shape, at := scratch / "mounts", None) as namespace:
                 await namespace.call(lambda: make_ext4(at / "root", target, shape.disk_mib))
 
     async def _trim(self) -> None:
@@ -129,7 +176,7 @@ class TemplateFiles:
             )
 
     async def _discard(self, paths: list[Path]) -> None:
-        if unused := [path for path in paths if not self._locks[path.name.partition("-")[0]].locked()]:
+        if unused := [path for path in paths if not self._locks[path.name].locked()]:
             async with self._store.scratch() as trash:
                 for path in unused:
                     with suppress(BlockingIOError), files.locked(_lease_of(path), wait=False):
@@ -139,12 +186,3 @@ class TemplateFiles:
 
 def _lease_of(path: Path) -> Path:
     return path.with_name(f".{path.name}.lease")
-
-
-async def _ensure(target: Path, make: Callable[[Path], None]) -> None:
-    def build() -> None:
-        with files.building(target) as partial:
-            make(partial)
-
-    if not target.exists():
-        await asyncio.to_thread(build)

@@ -3,6 +3,10 @@
 MIB = 1024 * 1024
 
 MAX_LAYERS = 256
+# The options of an overlay's mount name each layer, and must fit in one page.
+MAX_TEMPLATE_LAYERS = 32
+# What a template's upper layers may hide of its lower ones, if that is more than the template's own size.
+MAX_HIDDEN_BYTES = 256 * MIB
 MAX_ENTRIES = 1_000_000
 # Names, link targets and attributes, all told. With the entries, this is what must fit in memory.
 MAX_METADATA_BYTES = 256 * MIB

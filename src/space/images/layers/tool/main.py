@@ -8,15 +8,15 @@ from typing import Any, BinaryIO
 
 from space.model.dockerfile.selectors import Selector
 
-from .archives import ArchivedLayer, image_in, verify
-from .compression import decompressed
+from .archives import ArchivedLayer, image_in
+from .layering import plan_image, plan_root, restored, within_limits
 from .limits import BadArchive
 from .reading import members
 from .selection import select
 from .spans import FileSpan, Scratch
-from .stacking import Stack, add_all
+from .stacking import add_all
 from .tree import Tree
-from .writing import write_root, write_selection
+from .writing import disk_bytes, write_layer, write_selection
 
 
 def main() -> None:
@@ -35,41 +35,34 @@ def main() -> None:
 
 def _perform(request: dict[str, Any], scratch: Scratch, output: BinaryIO) -> dict[str, Any]:
     inputs = [FileSpan.of_file(path) for path in request["inputs"]]
-    config = None
     if request["operation"] == "select":
         source = Tree()
-        add_all(source, members(inputs[0], scratch))
+        for layer in inputs:
+            add_all(source, members(layer, scratch))
+        source.drop_devices()
         result = select(source, Selector(**request["selector"]), scratch)
         return {
             "digest": write_selection(result.tree, output, request["max_bytes"]),
             "is_single_file": result.files_matched == result.matched == 1,
             "is_empty": not result.matched,
         }
-    if request["operation"] == "flatten":
-        tree = _stacked(
-            [ArchivedLayer(span, None, None) for span in inputs], scratch, whiteouts=request["whiteouts"]
-        )
+    base, added, config = inputs[: request["base"]], inputs[request["base"] :], None
+    if request["operation"] == "stack":
+        plan = plan_image(base, [ArchivedLayer(span, None, None) for span in added], scratch)
     else:
-        stack = Stack()
-        stack.add(members(inputs[0], scratch), whiteouts=False)
-        tree = stack.finish()
-        if image := image_in(tree, request["architecture"]):
-            tree, config = _stacked(image.layers, scratch, whiteouts=True), image.config
-    disk_bytes, entries = write_root(tree, output, request["max_bytes"])
-    return {"disk_bytes": disk_bytes, "entries": entries, "config": config}
-
-
-def _stacked(layers: list[ArchivedLayer], scratch: Scratch, *, whiteouts: bool) -> Tree:
-    stack = Stack()
-    for number, layer in enumerate(layers, 1):
-        try:
-            content = layer.content
-            if layer.digest:
-                verify(content, layer.digest)
-            if layer.diff_id:
-                verify(content := decompressed(content, scratch), layer.diff_id)
-            is_whole = bool(layer.digest or layer.diff_id)
-            stack.add(members(content, scratch, is_whole=is_whole), whiteouts=whiteouts)
-        except BadArchive as error:
-            raise BadArchive(f"layer {number}: {error}") from None
-    return stack.finish()
+        tree = restored(added, scratch).finish()
+        if request["operation"] == "import" and (image := image_in(tree, request["architecture"])):
+            plan, config = plan_image(base, image.layers, scratch), image.config
+        else:
+            plan = plan_root(base, tree.listing(), scratch)
+    plan, ends = within_limits(plan, base, request["max_bytes"]), []
+    for listing in plan.layers:
+        write_layer(listing, output)
+        ends.append(output.tell())
+    return {
+        "disk_bytes": disk_bytes(plan.root),
+        "entries": len(plan.root) - 1,
+        "config": config,
+        "kept": plan.kept,
+        "ends": ends,
+    }

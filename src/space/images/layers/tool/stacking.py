@@ -58,7 +58,10 @@ class Stack:
                 self._dropped[path] = node
 
     def finish(self) -> Tree:
-        """Empties the reserved directories. Members' names are not enough, since symlinks can lead there."""
+        """Leaves only what a template stores, so that more layers do the same here as on that template."""
+        self._dropped.clear()
+        self._tree.drop_devices()
+        # Members' names are not enough to keep these empty, since symlinks can lead there.
         top = self._tree.top
         for name in top.keys() & _RESERVED:
             if top[name].kind is MemberType.DIRECTORY:

@@ -18,6 +18,8 @@ from .limits import (
 from .reading import Inode
 
 Directory = dict[bytes, Inode]
+Listing = dict[bytes, Inode]
+"""By path, sorted, parents first. The top directory's path is empty."""
 
 
 class Lookup(NamedTuple):
@@ -66,6 +68,18 @@ class Tree:
             return None
         found.node.is_shared = True
         return found.node
+
+    def listing(self) -> Listing:
+        return {b"": self.root} | dict(self.walk())
+
+    def drop_devices(self) -> None:
+        pending = [self.top]
+        while pending:
+            for name, node in list((directory := pending.pop()).items()):
+                if node.children:
+                    pending.append(node.children)
+                elif node.kind is MemberType.DEVICE:
+                    del directory[name]
 
     def walk(self) -> Iterator[tuple[bytes, Inode]]:
         """Yields all but devices, sorted, parents first. Paths are checked here, with symlinks resolved."""

@@ -1,16 +1,16 @@
 """Writes a tree as a PAX tar. The same tree always gives the same bytes."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import chain
 from typing import BinaryIO
 
 from . import headers
 from .headers import BLOCK, MemberType, padded
-from .limits import Budget, format_size
+from .limits import BadArchive, format_size
 from .reading import Inode
-from .tree import Tree
+from .tree import Listing, Tree
 
 Members = Iterator[tuple[bytes, Inode]]
 
@@ -18,21 +18,26 @@ _DISK_BLOCK = 4096
 _END = bytes(2 * BLOCK)
 
 
-def write_root(tree: Tree, output: BinaryIO, max_bytes: int) -> tuple[int, int]:
-    """Writes a root filesystem. Returns its content's size on a disk, and its number of entries."""
-    disk_bytes, entries = 0, -1
-    for name, node in _members_within_limit(max_bytes, tree, b"./"):
+def write_layer(layer: Listing, output: BinaryIO) -> None:
+    for name, node in _members(layer.items(), b"./"):
         output.writelines(chain([_header(name, node)], _data(node)))
-        disk_bytes += node.content.size + -node.content.size % _DISK_BLOCK
-        entries += 1
     output.write(_END)
-    return disk_bytes, entries
+
+
+def measure(layer: Listing, max_bytes: int | None = None) -> int:
+    """Returns the size of a layer's tar. Call it first, so that a refusal comes before any copying."""
+    return _measure(_members(layer.items(), b"./"), max_bytes)
+
+
+def disk_bytes(root: Listing) -> int:
+    return sum(node.content.size + -node.content.size % _DISK_BLOCK for node in set(root.values()))
 
 
 def write_selection(tree: Tree, output: BinaryIO, max_bytes: int) -> str:
     """Writes a selection. Returns the digest that it would have with no modification times."""
     digest = hashlib.sha256()
-    for name, node in _members_within_limit(max_bytes, tree, b""):
+    _measure(_members(tree.walk(), b""), max_bytes)
+    for name, node in _members(tree.walk(), b""):
         output.write(_header(name, node))
         digest.update(_header(name, replace(node, mtime=0)))
         for chunk in _data(node):
@@ -42,24 +47,22 @@ def write_selection(tree: Tree, output: BinaryIO, max_bytes: int) -> str:
     return f"sha256:{digest.hexdigest()}"
 
 
-def _members_within_limit(max_bytes: int, tree: Tree, prefix: bytes) -> Members:
-    """Measures first, so that a refusal comes before any content is copied."""
-    budget = Budget(max_bytes, f"the result is larger than the limit of {format_size(max_bytes)}")
-    budget.spend(len(_END))
-    for name, node in _members(tree, prefix):
+def _measure(members: Members, max_bytes: int | None) -> int:
+    size = len(_END)
+    for name, node in members:
         extension = len(_extension(name, node))
-        budget.spend((BLOCK + padded(extension) if extension else 0) + BLOCK + padded(node.content.size))
-    return _members(tree, prefix)
+        size += (BLOCK + padded(extension) if extension else 0) + BLOCK + padded(node.content.size)
+    if max_bytes is not None and size > max_bytes:
+        raise BadArchive(f"the result is larger than the limit of {format_size(max_bytes)}")
+    return size
 
 
-def _members(tree: Tree, prefix: bytes) -> Members:
-    if prefix:
-        yield prefix, tree.root
+def _members(entries: Iterable[tuple[bytes, Inode]], prefix: bytes) -> Members:
     first_names: dict[Inode, bytes] = {}
-    for path, node in tree.walk():
+    for path, node in entries:
         name = prefix + path
         if node.kind is MemberType.DIRECTORY:
-            yield name + b"/", node
+            yield name + b"/" if path else name, node
         elif not node.is_shared or first_names.setdefault(node, name) is name:
             yield name, node
         else:
