@@ -176,7 +176,7 @@ class Server:
         if rootfs:
             changes["rootfs"] = files.digest_file(rootfs)
         manifest = dataclasses.replace(templates.manifest(base), **changes)
-        catalog.tags[tag] = templates.add(manifest, rootfs or templates.rootfs(base))
+        catalog.tags[tag] = templates.add(manifest, rootfs or templates.tars(base)[0])
         files.write_record(self.installation.catalog_file, catalog)
 
     def image_builder(self):
