@@ -57,11 +57,6 @@ class TemplateFiles:
 
     root = unpack
 
-    @asynccontextmanager
-    async def leased_root(self, template: str) -> AsyncIterator[tuple[list[Path], int]]:
-        async with self.leased_layers(template) as (trees, leases):
-            yield trees, leases[0]
-
     def tree_path(self, layer: str) -> Path:
         return self._store.roots_dir / hex_of(layer)
 

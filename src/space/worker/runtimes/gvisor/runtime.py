@@ -282,10 +282,10 @@ class Gvisor(Runtime):
         storage = bundle.overlay_storage(spec.shape, slot.uid)
         jail = self._jail(slot.directory, self._system).write(at, bundle.FILES)
         async with (
-            templates.leased_root(spec.template) as (root, lease),
-            overlay.mounted(root, image, spec.shape, at, slot.uid) as namespace,
+            templates.leased_layers(spec.template) as (layers, leases),
+            overlay.mounted(layers, image, spec.shape, at, slot.uid) as namespace,
         ):
-            await self._launch(slot, spec.shape, storage, jail, snapshot, namespace.command, (lease,))
+            await self._launch(slot, spec.shape, storage, jail, snapshot, namespace.command, leases)
 
     async def _launch(
         self,
