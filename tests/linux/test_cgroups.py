@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from space.linux.cgroups import Cgroup
+from space.linux.cgroups import Cgroup, CgroupLimits
 from space.model.limits import MIB
 from tests.harness.waiting import eventually
 
@@ -29,6 +29,23 @@ def cgroup(requires_root):
     group.create()
     yield group
     group.destroy()
+
+
+def test_a_limit_on_a_parent_stalls_a_group_that_would_be_killed_at_its_own(cgroup):
+    assert cgroup.stall_all_at(32 * MIB)
+    (child := cgroup.child("machine")).create()
+    child.limit(CgroupLimits(512 * MIB, 1, 100))
+    child.kill_at_limit()
+    argv = child.joined_by([sys.executable, "-S", "-c", HOG])
+    with subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as hog:
+        try:
+            eventually(cgroup.is_stalled, "the hog to reach the parent's limit")
+            assert cgroup.stall_all_at(None)
+            assert hog.stdout.readline() == b"full\n"
+            assert cgroup.unreclaimable_bytes() >= 192 * MIB
+            assert not child.ran_out_of_memory()
+        finally:
+            hog.kill()
 
 
 def test_a_limit_that_stalls_kills_nobody_as_it_is_reached_raised_or_lowered(cgroup):

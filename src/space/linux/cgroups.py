@@ -113,6 +113,11 @@ class Cgroup:
     def thaw(self) -> None:
         self._set_frozen(False)
 
+    def is_frozen(self) -> bool:
+        if self.is_v2:
+            return _lines(self.paths["pids"] / "cgroup.freeze") == ["1"]
+        return self.can_freeze and _lines(self.paths["freezer"] / "freezer.self_freezing") == ["1"]
+
     def kill(self) -> None:
         for pid in self.pids():
             with suppress(ProcessLookupError):
@@ -150,13 +155,34 @@ class Cgroup:
             return False
         return True
 
+    def stall_all_at(self, memory_bytes: int | None) -> bool:
+        """Like `stall_at`, for the groups below it together, and with no limit above at which they die."""
+        if self.is_v2:
+            self._write("memory.high", memory_bytes or "max")
+            return True
+        self._write("memory.oom_control", 1)
+        try:
+            self._write("memory.limit_in_bytes", memory_bytes or -1)
+        except OSError as error:
+            if error.errno != errno.EBUSY:
+                raise
+            return False
+        return True
+
+    def kill_at_limit(self) -> None:
+        """On v1, a new group would otherwise stall if its parent does."""
+        if not self.is_v2:
+            self._write("memory.oom_control", 0)
+
     def stall_limit_bytes(self) -> int:
         return self._number("memory.high" if self.is_v2 else "memory.limit_in_bytes")
 
     def is_stalled(self) -> bool:
         if self.is_v2:
             return self.held_bytes() > self.stall_limit_bytes()
-        return "under_oom 1" in _lines(self.paths["memory"] / "memory.oom_control")
+        # The kernel also marks every group below the one that is at its limit.
+        own, above = (_lines(path / "memory.oom_control") for path in _lineage(self.paths["memory"])[:2])
+        return "under_oom 1" in own and "under_oom 1" not in above
 
     def used_bytes(self) -> int:
         return self._number("memory.current" if self.is_v2 else "memory.usage_in_bytes")

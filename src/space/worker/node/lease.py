@@ -36,6 +36,10 @@ class NodeLease:
         """Returns whether it thawed the machines."""
         return False
 
+    def thaw(self, cgroup: Cgroup) -> None:
+        """Thaws a machine, unless the lease has expired. Then its extension does."""
+        cgroup.thaw()
+
     def add(self, cgroup: Cgroup) -> None:
         return
 
@@ -89,6 +93,11 @@ class ClusterNodeLease(NodeLease):
                         cgroup.thaw()
                     self.thawed_at_s = now_s()
             return was_expired
+
+    def thaw(self, cgroup: Cgroup) -> None:
+        with self._files.locked():
+            if not self.is_expired:
+                cgroup.thaw()
 
     def add(self, cgroup: Cgroup) -> None:
         self._files.add(cgroup)

@@ -162,5 +162,7 @@ def _prepare_slot(slot: Slot, limits: CgroupLimits, runtime: Runtime) -> None:
     slot.cgroup.limit(limits)
     if runtime.overruns_memory:
         slot.cgroup.stall_at(limits.memory_bytes + MARGIN_BYTES)
+    else:
+        slot.cgroup.kill_at_limit()
     network.seal(slot.network)
     runtime.make_link(slot)

@@ -99,6 +99,11 @@ class WarmPools:
                     newest, _ = max(self._ready.values(), key=len).popitem()
                     await self._machines.destroy(newest)
 
+    async def empty(self) -> None:
+        """Ends every pooled machine. The pools fill again when the host has room."""
+        while ready := next(filter(None, self._ready.values()), None):
+            await self._machines.destroy(ready.popitem()[0])
+
     async def run(self) -> None:
         while True:
             await self._changed.wait()

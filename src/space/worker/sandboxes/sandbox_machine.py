@@ -51,6 +51,8 @@ class SandboxMachine:
         """For long calls that do not hold the lock. They are cut when the control plane's are."""
         self.is_end_silent = False
         """Whether watchers should not be told of this machine's end."""
+        self.waits_for_memory = False
+        """Whether the pressure guard has frozen it."""
         self._is_connectable = asyncio.Event()
         self._watcher: asyncio.Task[None] | None = None
         self._throttle = IdleThrottle(self._find_restless_runtime, self._crowd, self.machine.is_awake)
@@ -89,8 +91,29 @@ class SandboxMachine:
             return
         if self.record.run_state is RunState.CHANGING:
             await self.resume()
+        elif not self.record.ended and self.machine.slot.cgroup.is_frozen():
+            self.waits_for_memory = True
         else:
             self._allow_connections()
+
+    def freeze_for_memory(self) -> bool:
+        """Freezes it without the guest's help, unless it is paused or changing. Calls wait for the thaw."""
+        if self.record.ended or not (self._is_connectable.is_set() or self.waits_for_memory):
+            return False
+        self.waits_for_memory = True
+        self._block_connections()
+        return self.machine.slot.cgroup.freeze()
+
+    def thaw_for_memory(self) -> None:
+        if self.waits_for_memory:
+            self.waits_for_memory = False
+            if not self.record.ended:
+                self._lease.thaw(self.machine.slot.cgroup)
+                self._allow_connections()
+
+    def disconnect(self) -> None:
+        """Cuts the calls that are under way. Commands are attached to again."""
+        self._notify(MachineStatus(self.id, self.record.generation, None))
 
     def force_pause(self, reason: str) -> None:
         """Pauses a running machine at once, without its agent. The caller need not hold the lock."""
@@ -100,6 +123,7 @@ class SandboxMachine:
                 await self._pause_runtime()
             self._notify(self.status)
 
+        self.thaw_for_memory()
         self.record.run_state = RunState.CHANGING
         self.record.is_frozen = False
         self.record.paused_because = reason
@@ -112,6 +136,7 @@ class SandboxMachine:
             await self.resume()
         if self.record.run_state is RunState.PAUSED:
             return
+        self.thaw_for_memory()
         self._set_run_state(RunState.CHANGING)
         self._block_connections()
         try:
@@ -119,7 +144,7 @@ class SandboxMachine:
             self.record.is_frozen = True
         except SpaceError:  # A guest cannot refuse to be paused, though it can refuse to be saved.
             self.record.is_frozen = False
-        self._notify(MachineStatus(self.id, self.record.generation, None))
+        self.disconnect()
         await self._pause_runtime()
 
     async def resume(self) -> None:
@@ -129,6 +154,7 @@ class SandboxMachine:
         self.record.paused_because = None
         if self.record.run_state is RunState.RUNNING:
             return
+        self.thaw_for_memory()
         self._throttle.release()
         with suppress(OSError):  # A full disk must not keep it from running on.
             self._set_run_state(RunState.CHANGING)
