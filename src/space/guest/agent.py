@@ -43,7 +43,7 @@ class Agent:
         self._outputs = Outputs(budget_bytes, spools := spool.Spools())
         has_cgroup_v2 = (CGROUPS / "cgroup.controllers").exists()
         self._kernel: GuestKernel = (
-            LinuxKernel(self._outputs.budget_bytes) if has_cgroup_v2 else GvisorKernel(tasks)
+            LinuxKernel(tasks, self._outputs.budget_bytes) if has_cgroup_v2 else GvisorKernel(tasks)
         )
         spawner = Spawner(self._kernel)
         self._background = BackgroundLogs(spools)
@@ -263,6 +263,7 @@ class Agent:
         if keeps_calls:
             self._resumable.thaw()
         else:
+            self._kernel.note_restore()
             await self._resumable.abandon()
         return OK
 

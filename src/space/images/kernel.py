@@ -19,7 +19,7 @@ PROBE_REPLY = "space: the guest runs"
 
 SCRIPTS = Path(__file__).with_name("scripts")
 
-_MODULES = ("virtio_mmio", "virtio_blk", "virtio_net", "ext4", "crc32c_generic", "loop")
+_MODULES = ("virtio_mmio", "virtio_blk", "virtio_net", "virtio_balloon", "ext4", "crc32c_generic", "loop")
 _GZIP = b"\x1f\x8b"
 
 

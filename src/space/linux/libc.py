@@ -16,6 +16,7 @@ _AT_FDCWD, _AT_EMPTY_PATH = -100, 0x1000
 _OPEN_TREE_CLONE, _MOVE_MOUNT_F_EMPTY_PATH, _MOUNT_ATTR_IDMAP = 1, 4, 0x100000
 _PR_SET_DUMPABLE = 4
 _M_ARENA_MAX = -8
+_FALLOC_FL_PUNCH_HOLE_AND_KEEP_SIZE = 3
 _SYNC_FILE_RANGE_WRITE_AND_WAIT = 7
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -73,6 +74,11 @@ def write_back(path: Path) -> None:
     with path.open("rb", 0) as file:
         whole = ctypes.c_int64(0)
         _check(_libc.sync_file_range(file.fileno(), whole, whole, _SYNC_FILE_RANGE_WRITE_AND_WAIT))
+
+
+def punch_hole(fd: int, offset: int, size: int) -> None:
+    where = (ctypes.c_int64(offset), ctypes.c_int64(size))
+    _check(_libc.fallocate(fd, _FALLOC_FL_PUNCH_HOLE_AND_KEEP_SIZE, *where), "fallocate")
 
 
 def limit_arenas() -> None:

@@ -68,13 +68,14 @@ def spawn(
     env: Mapping[str, str],
     cwd: Path,
     pass_fds: Sequence[int] = (),
+    stdin: int = subprocess.DEVNULL,
 ) -> Process:
     """Starts `argv` in a new session, so that it outlives us. On v1 it joins the group just before exec."""
 
     def start(command: Argv, *fds: int) -> subprocess.Popen[bytes]:
         return subprocess.Popen(
             command,
-            stdin=subprocess.DEVNULL,
+            stdin=stdin,
             stdout=output,
             stderr=output,
             pass_fds=(*pass_fds, *fds),

@@ -72,6 +72,9 @@ class GvisorKernel:
         self._last_start = time.monotonic()
         self._busy.set()
 
+    def note_restore(self) -> None:
+        pass
+
     def on_low_memory(self, release: Callable[[], None]) -> None:
         self._release_memory = release
 

@@ -62,6 +62,9 @@ class GuestKernel(Protocol):
     def expect_work(self) -> None:
         """Announces that a process is about to enter a group that it has been in before."""
 
+    def note_restore(self) -> None:
+        """Announces that the guest has just been restored from a snapshot."""
+
     def on_low_memory(self, release: Callable[[], None]) -> None:
         """Has `release` called while memory is short, if the agent's share is not set aside."""
 

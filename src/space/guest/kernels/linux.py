@@ -19,6 +19,7 @@ from space.guest.kernels.interface import (
     signal_all,
     write_setting,
 )
+from space.guest.kernels.page_cache import PageCacheReclaimer
 
 _WORKLOAD = CGROUPS / "workload"
 _OOM_SCORE = "/proc/self/oom_score_adj"
@@ -35,7 +36,8 @@ class LinuxKernel:
 
     agent_may_enter_groups = False  # In one, it could be frozen, or killed for the commands' memory.
 
-    def __init__(self, reserved_bytes: int) -> None:
+    def __init__(self, tasks: asyncio.TaskGroup, reserved_bytes: int) -> None:
+        self._page_cache = PageCacheReclaimer(tasks, _WORKLOAD)
         self.launcher_pids: set[int] = set()
         if not _WORKLOAD.exists():  # It does when the agent has been restarted.
             (CGROUPS / "cgroup.subtree_control").write_text("+cpu +memory +pids")
@@ -47,13 +49,17 @@ class LinuxKernel:
         write_setting(_OOM_SCORE, b"-1000")
 
     def new_group(self) -> "_Group":
+        self.expect_work()
         return _Group(make_group(_WORKLOAD, 0o755), _oom_kills())
 
     def group(self, name: str) -> "_Group":
         return _Group(_WORKLOAD / name)
 
     def expect_work(self) -> None:
-        pass
+        self._page_cache.note_use()
+
+    def note_restore(self) -> None:
+        self._page_cache.note_restore()
 
     def on_low_memory(self, release: Callable[[], None]) -> None:
         pass

@@ -16,6 +16,12 @@ if [ -n "$space_probe" ]; then
     reboot -f
 fi
 
+# Report free blocks from 256 KiB up. Each can cost Firecracker a mapping, so a large guest uses larger ones.
+read -r _ total_kib _ </proc/meminfo
+for order in 6 7 8 9 10; do [ $((total_kib / (4 << order))) -gt 32768 ] || break; done
+setting=/sys/module/page_reporting/parameters/page_reporting_order
+if [ -e $setting ]; then echo "$order" >$setting; fi
+
 ip link set lo up
 ip address add "$guest_address" dev eth0
 ip link set eth0 up

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import socket
+import subprocess
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -38,7 +39,14 @@ class Slot:
         """Opens the listeners, so that the guest's connections wait for the gateway and get logged."""
         self.listeners = self.listeners or network.listen(self.network)
 
-    def launch(self, argv: commands.Argv, *, max_file_bytes: int, pass_fds: Sequence[int] = ()) -> None:
+    def launch(
+        self,
+        argv: commands.Argv,
+        *,
+        max_file_bytes: int,
+        pass_fds: Sequence[int] = (),
+        stdin: int = subprocess.DEVNULL,
+    ) -> None:
         """Starts the runtime as root in the slot's cgroup and network. The machine ends when it does."""
         script = [
             "set -e",
@@ -58,6 +66,7 @@ class Slot:
                     env={"PATH": commands.PATH},
                     cwd=self.directory,
                     pass_fds=pass_fds,
+                    stdin=stdin,
                 )
         finally:
             os.close(console)

@@ -16,6 +16,7 @@ from space.worker.machines.slot import Slot
 NEXT_STATE = "next-state"
 """Where a restored VMM writes its devices' state."""
 
+_MAPPING = "mapping.json"
 _MAX_STATE_BYTES = 16 * MIB
 # With `quiet`, the console still shows a panic or a halt. A panic ends the machine at once.
 _ARGUMENTS = ("quiet", "panic=-1", "cryptomgr.notests", "net.ifnames=0")
@@ -59,6 +60,12 @@ def restore_files(environment: Environment, artifacts: Artifacts, snapshot: Path
     return {"system": system, "memory": snapshot / "memory", "state": snapshot / "state"}
 
 
+def record_mapping(slot: Slot, snapshot: Path) -> None:
+    """For a VMM that maps over its guest's freed memory. Once the guest has run, it is too late to look."""
+    mapping = memory.find_mapping(slot.cgroup.pids(), snapshot / "memory")
+    files.write_record(slot.directory / _MAPPING, mapping, durable=False)
+
+
 async def capture(slot: Slot, origin: Path, target: Path) -> None:
     """Copies a machine whose VMM has saved its devices.
 
@@ -70,7 +77,13 @@ async def capture(slot: Slot, origin: Path, target: Path) -> None:
             (target / "state").write_bytes(state.read(_MAX_STATE_BYTES))
         files.clone(slot.directory / "disk", target / "disk")
         files.clone(origin / "memory", target / "memory")
-        memory.write_changes(slot.cgroup.pids(), origin / "memory", target / "memory")
+        if (slot.directory / _MAPPING).exists():
+            mapping = files.read_record(slot.directory / _MAPPING, memory.Mapping)
+        else:
+            mapping = memory.find_mapping(slot.cgroup.pids(), origin / "memory")
+        if mapping.pid not in slot.cgroup.pids():
+            raise HostError("the runtime ended while it was being saved")
+        memory.write_changes(mapping, origin / "memory", target / "memory")
 
     await asyncio.to_thread(copy)
 

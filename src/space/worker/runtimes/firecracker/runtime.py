@@ -35,6 +35,7 @@ _JAIL_ROOT = Path("/jails/firecracker/sandbox/root")
 _JAILER_DIRECTORIES = (".", "dev", "dev/net", "run")
 _DIFF_FILE = "difference"
 _OVERHEAD_MIB = 48
+_FORMAT_WITHOUT_BALLOON = "9.0.0"
 
 
 class Firecracker(Runtime):
@@ -109,7 +110,9 @@ class Firecracker(Runtime):
         await asyncio.to_thread(files.clone, snapshot / "disk", slot.directory / "disk")
         shared = vm.restore_files(self.environment, self.artifacts, snapshot)
         async with self._jailed(slot, spec.shape, shared, ("disk", vm.NEXT_STATE, _DIFF_FILE)) as firecracker:
-            await self.load_guest(firecracker)
+            await _load_snapshot(firecracker)
+            await asyncio.to_thread(vm.record_mapping, slot, snapshot)
+            await self._run_loaded(firecracker)
 
     async def pause(self, slot: Slot) -> None:
         async with api.connect(slot.directory / "jail/api") as firecracker:
@@ -182,11 +185,18 @@ class Firecracker(Runtime):
             host_dev_name=network.LINK,
             guest_mac=network.GUEST_MAC,
         )
+        if self.environment.snapshot.format != _FORMAT_WITHOUT_BALLOON:
+            await firecracker.call(
+                "PUT", "/balloon", amount_mib=0, deflate_on_oom=False, free_page_reporting=True
+            )
         await firecracker.call("PUT", "/actions", action_type="InstanceStart")
 
     async def load_guest(self, firecracker: api.Api) -> None:
-        """Loads the snapshot and runs it. Rate limits are set again, so no snapshot keeps an old setting."""
         await _load_snapshot(firecracker)
+        await self._run_loaded(firecracker)
+
+    async def _run_loaded(self, firecracker: api.Api) -> None:
+        """Sets the rate limits again first, so that no snapshot keeps an old setting."""
         settings = self.settings
         disk = {
             "bandwidth": _token_bucket(settings.firecracker_disk_mib_per_s * MIB),

@@ -8,6 +8,8 @@ from space.model.shape import Shape
 from space.worker.machines.network import GUEST_MAC
 
 TRANSLATION_CACHE_MIB = 64
+SHARED, READ_ONLY, DISCARDABLE = "share=on", "share=off,readonly=on,rom=off", "share=off"
+"""Ways to map the memory file. A boot writes it, and a restore does not. The last needs `discard.py`."""
 _RAW = "format=raw,if=none,file.locking=off"
 
 
@@ -83,9 +85,7 @@ def booting(arguments: tuple[str, ...]) -> list[str]:
     return ["-kernel", "kernel", "-initrd", "initramfs", "-append", " ".join(arguments)]
 
 
-def memory(shape: Shape, *, restoring: bool) -> list[str]:
-    """Maps the memory file: shared for a boot, which writes it, and privately for a restore."""
-    mapping = "share=off,readonly=on,rom=off" if restoring else "share=on"
+def memory(shape: Shape, mapping: str) -> list[str]:
     return shlex.split(f"""
         -object memory-backend-file,id=ram,size={shape.memory_mib}M,mem-path=memory,{mapping}
         -machine memory-backend=ram
@@ -102,6 +102,11 @@ def devices(tap_fd: int) -> list[str]:
         -netdev tap,id=link,fd={tap_fd}
         -device virtio-net-device,netdev=link,mac={GUEST_MAC}
     """)
+
+
+def balloon() -> list[str]:
+    # A freed page reverts to the snapshot's content. With `page-poison`, a guest could count on zeros.
+    return ["-device", "virtio-balloon-device,free-page-reporting=on,page-poison=off"]
 
 
 def monitor(listener_fd: int) -> list[str]:

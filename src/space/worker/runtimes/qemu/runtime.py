@@ -5,8 +5,9 @@ import os
 import re
 import socket
 import stat
+import subprocess
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -24,12 +25,13 @@ from space.worker.machines import network
 from space.worker.machines.slot import Slot, short_path
 from space.worker.runtimes import vm, vm_probe
 from space.worker.runtimes.interface import Runtime
-from space.worker.runtimes.qemu import board, monitor
+from space.worker.runtimes.qemu import board, discard, monitor
 from space.worker.storage.template_files import TemplateFiles
 
 _OVERHEAD_MIB = 96
 _EMULATED_PROBE_TIMEOUT_S = 180
 _PROBE_SHAPE = Shape(1, 256, 0)
+_FORMAT_WITHOUT_BALLOON = "qemu-2"
 
 Wrapper = Callable[[list[str]], Argv]
 
@@ -38,7 +40,7 @@ class Qemu(Runtime):
     name = "qemu"
     isolations = (Isolation.HARDWARE_VM, Isolation.EMULATED_VM)
     # Names what board.py presents too: a snapshot restores only into the board that it was taken on.
-    snapshot_formats = ("qemu-2",)
+    snapshot_formats = (_FORMAT_WITHOUT_BALLOON, "qemu-3")
     has_disk_image = True
 
     @classmethod
@@ -87,9 +89,9 @@ class Qemu(Runtime):
             linux = board.booting((*self.environment.boot.arguments, kernel.PROBE_ARGUMENT))
             asyncio.run(
                 vm_probe.expect_restore(
-                    booting=vmm("first", booting, board.memory(_PROBE_SHAPE, restoring=False) + linux),
+                    booting=vmm("first", booting, board.memory(_PROBE_SHAPE, board.SHARED) + linux),
                     save=lambda: _save(directory / "first"),
-                    restoring=vmm("second", restoring, _incoming(_PROBE_SHAPE)),
+                    restoring=vmm("second", restoring, _incoming(_PROBE_SHAPE, board.READ_ONLY)),
                     load=lambda: _load_snapshot(directory / "second"),
                     boot_timeout_s=self.settings.kvm_probe_s if self._kvm else _EMULATED_PROBE_TIMEOUT_S,
                 )
@@ -108,7 +110,7 @@ class Qemu(Runtime):
         os.truncate(slot.give("memory"), spec.shape.memory_mib * MIB)
         jail = self._jail(self._boot_files())
         jail.write(slot.give("memory"), "/memory").write(slot.give("state"), "/state")
-        options = board.memory(spec.shape, restoring=False) + board.booting(self.environment.boot.arguments)
+        options = board.memory(spec.shape, board.SHARED) + board.booting(self.environment.boot.arguments)
         self.launch(slot, spec.shape, self._confinement(slot, jail), options)
 
     async def save(self, slot: Slot, spec: MachineSpec) -> list[str]:
@@ -119,7 +121,10 @@ class Qemu(Runtime):
         await asyncio.to_thread(files.clone, snapshot / "disk", slot.directory / "disk")
         jail = self._jail(vm.restore_files(self.environment, self.artifacts, snapshot))
         jail.write(slot.give(vm.NEXT_STATE), f"/{vm.NEXT_STATE}")
-        await self.load_guest(slot, spec.shape, self._confinement(slot, jail))
+        with discard.descriptors(snapshot / "memory") as (stdin, seccomp):
+            wrap = self._confinement(slot, jail.options("--seccomp", str(seccomp)))
+            self.launch(slot, spec.shape, wrap, _incoming(spec.shape, board.DISCARDABLE), [seccomp], stdin)
+        await _load_snapshot(slot.directory / "monitor")
 
     async def pause(self, slot: Slot) -> None:
         async with monitor.connect(slot.directory / "monitor") as qemu:
@@ -156,19 +161,29 @@ class Qemu(Runtime):
         return lambda argv: allowing_devices(slot.directory, jail.command(as_user(slot.uid, slot.uid, argv)))
 
     async def load_guest(self, slot: Slot, shape: Shape, wrap: Wrapper) -> None:
-        self.launch(slot, shape, wrap, _incoming(shape))
+        self.launch(slot, shape, wrap, _incoming(shape, board.READ_ONLY))
         await _load_snapshot(slot.directory / "monitor")
 
-    def launch(self, slot: Slot, shape: Shape, wrap: Wrapper, options: list[str]) -> None:
+    def launch(
+        self,
+        slot: Slot,
+        shape: Shape,
+        wrap: Wrapper,
+        options: list[str],
+        pass_fds: Sequence[int] = (),
+        stdin: int = subprocess.DEVNULL,
+    ) -> None:
         with slot.listen("monitor") as listener, os.fdopen(network.open_tap(slot.network), "rb", 0) as tap:
-            fds = (tap.fileno(), listener.fileno())
+            fds = (tap.fileno(), listener.fileno(), *pass_fds)
             argv = board.machine(shape, self._kvm) + options
             argv += board.devices(tap.fileno()) + board.monitor(listener.fileno())
-            slot.launch(wrap(argv), max_file_bytes=vm.max_file_bytes(shape), pass_fds=fds)
+            if self.environment.snapshot.format != _FORMAT_WITHOUT_BALLOON:
+                argv += board.balloon()
+            slot.launch(wrap(argv), max_file_bytes=vm.max_file_bytes(shape), pass_fds=fds, stdin=stdin)
 
 
-def _incoming(shape: Shape) -> list[str]:
-    return [*board.memory(shape, restoring=True), "-incoming", "defer"]
+def _incoming(shape: Shape, mapping: str) -> list[str]:
+    return [*board.memory(shape, mapping), "-incoming", "defer"]
 
 
 async def _save(monitor_path: Path) -> None:
