@@ -25,6 +25,7 @@ from space.worker.server import WorkerServer
 # Hosts of two releases meet during an upgrade. Add to these, and change none.
 WIRE = {
     WorkerCall: """
+        memory_shortage(wait_s)
         describe() statuses() pulse() extend(until_s,keeps) memory_mib(environment,shape)
         disk_usage() collect_disk(everything)
         set_pools(pools,keys) warm(berth,spec,keys) start(sandbox_id,generation,spec,berth,keys)

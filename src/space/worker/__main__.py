@@ -33,6 +33,7 @@ with startup.importing():
     from space.worker.sandboxes.disk_boot import DiskBoot
     from space.worker.sandboxes.disk_guard import DiskGuard
     from space.worker.sandboxes.lifecycle import LifecycleSteps
+    from space.worker.sandboxes.pressure_guard import PressureGuard
     from space.worker.sandboxes.registry import SandboxRegistry
     from space.worker.sandboxes.volume_backups import VolumeBackups
     from space.worker.sandboxes.volumes import VolumeManager
@@ -99,6 +100,7 @@ async def serve(settings: Settings) -> None:
     backups = VolumeBackups(sandboxes, disks, cache, storage, buffer)
     all_machines = reservation.cgroup.parent if is_in_pod else reservation.cgroup
     disk_guard = DiskGuard(store, all_machines, sandboxes, cache, settings.disk_reserve_mib, tasks)
+    pressure = PressureGuard(capacity, reservation.cgroup, sandboxes, pools.empty, tasks)
 
     # Template builds.
     max_bytes = settings.max_template_mib * MIB
@@ -130,6 +132,7 @@ async def serve(settings: Settings) -> None:
         backups,
         blobs,
         builds,
+        pressure,
         bases,
         prefetcher,
         collector,
@@ -139,6 +142,7 @@ async def serve(settings: Settings) -> None:
             tasks.start(pools.run(), "pools"),
             tasks.start(lease.run(), "lease"),
             tasks.start(disk_guard.run(), "disk guard"),
+            tasks.start(pressure.run(), "pressure guard"),
             tasks.start(storage.run(), "garbage collector"),
             tasks.start(collector.run(), "disk cache"),
             tasks.start(blobs.run(), "uploads"),

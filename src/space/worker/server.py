@@ -21,6 +21,7 @@ from space.worker.builds.steps import BuildSteps
 from space.worker.pool.base_snapshots import BaseSnapshots
 from space.worker.pool.warm_pools import WarmPools
 from space.worker.sandboxes.lifecycle import LifecycleSteps
+from space.worker.sandboxes.pressure_guard import PressureGuard
 from space.worker.sandboxes.registry import SandboxRegistry
 from space.worker.sandboxes.volume_backups import VolumeBackups
 from space.worker.sandboxes.volumes import VolumeManager
@@ -46,6 +47,7 @@ class WorkerServer:
         backups: VolumeBackups,
         blobs: Blobs,
         builds: BuildSteps,
+        pressure: PressureGuard,
         bases: BaseSnapshots,
         prefetcher: Prefetcher,
         collector: Collector,
@@ -60,6 +62,7 @@ class WorkerServer:
             calls.GetMemoryMib.handled_by(node.memory_mib),
             calls.GetDiskUsage.handled_by(lambda _: collector.usage()),
             calls.CollectDisk.handled_by(lambda call: collector.collect(everything=call.everything)),
+            calls.WaitMemoryShortage.handled_by(pressure.wait_shortage),
             calls.SetPools.handled_by(pools.resize),
             calls.WarmPod.handled_by(pools.warm_pod),
             calls.ExpectReuse.handled_by(bases.expect_reuse),

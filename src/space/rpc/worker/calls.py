@@ -26,6 +26,7 @@ from space.rpc.worker.messages import (
     Heartbeat,
     MachineSpec,
     MachineStatus,
+    MemoryShortage,
     PodRef,
     PoolState,
     SandboxId,
@@ -93,6 +94,12 @@ class CollectDisk(WorkerCall[int], method="collect_disk", timeout_s=_START_S):
     """Shrinks the disk cache to its budget, or to what is in use. Returns how many bytes it removed."""
 
     everything: bool
+
+
+class WaitMemoryShortage(WorkerCall[MemoryShortage], method="memory_shortage"):
+    """Returns once the node is short of memory or slows a sandbox, or else after `wait_s`."""
+
+    wait_s: Annotated[int, Field(ge=0, le=30)]
 
 
 class SetPools(WorkerCall[None], method="set_pools"):
