@@ -145,7 +145,7 @@ STAGE = {"condition_set": "access_idle", "at": "1m", "action": "pause"}
         ("", {"idle_timeout": "1m", "auto_lifecycle": {}}, "auto_lifecycle"),
         ("", {"max_lifetime": "0s"}, "max_lifetime"),
         ("", {"auto_lifecycle": {"stage": []}}, "auto_lifecycle.stage"),
-        ("", {"auto_lifecycle": {"stages": [STAGE | {"action": "stop"}]}}, "auto_lifecycle.stages.action"),
+        ("", {"auto_lifecycle": {"stages": [STAGE | {"action": "kill"}]}}, "auto_lifecycle.stages.action"),
         (
             "",
             {"auto_lifecycle": {"stages": [STAGE | {"condition_set": "unheard_of"}]}},

@@ -48,6 +48,16 @@ def test_by_default_it_is_suspended_after_six_hours_and_not_woken(server, create
     }
 
 
+def test_an_idle_sandbox_is_stopped_and_a_use_starts_it(server, create):
+    sandbox = create(idle_timeout="1h", idle_action="stop")
+    sandbox.run("echo kept >/file; echo lost >/dev/shm/file").check()
+    sandbox.suspend()
+    sandbox.set_timeout(1)
+    wait_state(server, sandbox, "stopped")
+    sandbox.set_timeout("1h")
+    assert sandbox.run("cat /file /dev/shm/file").stdout == "kept\n"
+
+
 def test_it_is_an_idle_limit_and_not_a_lifetime(server, create):
     busy, polled, idle = (create(idle_timeout="1h") for _ in range(3))
     process = busy.start("until [ -e /go ]; do sleep 0.2; done")

@@ -46,6 +46,15 @@ def test_one_writer_at_a_time_and_readers_see_the_last_save(server, volumes):
     assert (saved(server), volumes.get("data").writer_id) == ("second", None)
 
 
+def test_a_stop_saves_the_volume_and_the_sandbox_stays_its_writer(server, volumes):
+    writer = server.client.create(volumes=MOUNTED)
+    writer.run("echo -n second >/data/file").check()
+    writer.stop()
+    assert (saved(server), volumes.get("data").writer_id) == ("second", writer.id)
+    writer.delete()
+    assert (saved(server), volumes.get("data").failure) == ("second", None)
+
+
 def test_a_download_has_the_volumes_below_it_and_no_unfinished_write(server, volumes, tmp_path):
     with server.client.create(volumes={"/top/data": "data"}) as box:
         box.files.write("/top/data/.space-new-0123456789ab", "unfinished")

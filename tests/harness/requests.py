@@ -27,8 +27,8 @@ def request(server, sandbox_id, action, body=None, key=None):
     method, path = "POST", f"/v1/sandboxes/{sandbox_id}:{action}"
     if action == "create":
         path, body = "/v1/sandboxes", {"template": "base", "memory_mb": 256}
-    elif action == "delete":
-        method, path = "DELETE", f"/v1/sandboxes/{sandbox_id}"
+    elif action in ("delete", "update"):
+        method, path = "DELETE" if action == "delete" else "PATCH", f"/v1/sandboxes/{sandbox_id}"
     reply = _send_with_retries(server, method, path, body, key).json()
 
     def ended():

@@ -12,6 +12,7 @@ LADDER = IdlePolicy(
     (
         PolicyStage(ActivitySource.COMMAND, 60, IdleAction.PAUSE),
         PolicyStage(ActivitySource.ACCESS, 600, IdleAction.SUSPEND),
+        PolicyStage(ActivitySource.ACCESS, 3000, IdleAction.STOP),
         PolicyStage(ActivitySource.ACCESS, 6000, IdleAction.DELETE),
     )
 )
@@ -20,10 +21,10 @@ LADDER = IdlePolicy(
 @pytest.mark.parametrize(
     ("state", "verbs"),
     [
-        ("running", "update pause suspend wake start checkpoint fork rollback delete"),
-        ("paused", "update pause suspend wake checkpoint fork rollback delete"),
-        ("suspended", "update suspend wake start checkpoint fork rollback delete"),
-        ("stopped", "update start rollback delete"),
+        ("running", "update pause suspend wake stop start checkpoint fork rollback delete"),
+        ("paused", "update pause suspend wake stop checkpoint fork rollback delete"),
+        ("suspended", "update suspend wake stop start checkpoint fork rollback delete"),
+        ("stopped", "update stop start rollback delete"),
         ("failed", "update start rollback delete"),
         ("deleting", "delete"),
     ],
@@ -47,7 +48,9 @@ def test_a_stopped_sandbox_is_never_woken_as_if_it_had_its_memory():
         ("running", 0, 100, "pause", -40),
         ("running", 700, 700, "suspend", -100),
         ("paused", 100, 100, "suspend", 500),
-        ("suspended", 700, 700, "delete", 5300),
+        ("suspended", 700, 700, "stop", 2300),
+        ("running", 4000, 4000, "stop", -1000),
+        ("stopped", 4000, 4000, "delete", 2000),
         ("stopped", 7000, 7000, "delete", -1000),
     ],
 )
@@ -60,7 +63,7 @@ def test_the_strongest_stage_that_is_due_wins(state, accessed_s, commanded_s, ac
 
 
 def test_a_new_timeout_moves_every_stage():
-    assert [stage.after_s for stage in LADDER.with_timeout(10).stages] == [10, 550, 5950]
+    assert [stage.after_s for stage in LADDER.with_timeout(10).stages] == [10, 550, 2950, 5950]
     assert DEFAULT_IDLE_POLICY.with_timeout(10) == IdlePolicy(()).with_timeout(10) == IdlePolicy.after(10)
 
 

@@ -1,6 +1,7 @@
-"""Commands that pause, save and copy sandboxes."""
+"""Commands that pause, stop, resize, save and copy sandboxes."""
 
 import json
+import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated
 
@@ -45,6 +46,12 @@ def wake(sandboxes: Several) -> None:
 
 
 @app.command()
+def stop(sandboxes: Several) -> None:
+    """End sandboxes' processes, store their files durably, and free their room on the host."""
+    _for_each(sandboxes, lambda sandbox: sandbox.stop())
+
+
+@app.command()
 def start(
     sandboxes: Several,
     runtime: Annotated[str | None, typer.Option(help="By default, the one that each had.")] = None,
@@ -56,6 +63,32 @@ def start(
             typer.echo(f"space: {sandbox.id}: {note}", err=True)
 
     _for_each(sandboxes, from_disk)
+
+
+@app.command()
+def resize(
+    sandboxes: Several,
+    vcpu: Annotated[int | None, typer.Option(help="Virtual processors.")] = None,
+    memory: Annotated[
+        str | None, typer.Option("--memory", "-m", metavar="SIZE", help="MiB, or a size such as 2G.")
+    ] = None,
+    restart: Annotated[
+        bool, typer.Option("--restart", help="Stop and start them if need be, which ends their processes.")
+    ] = False,
+) -> None:
+    """Change sandboxes' vCPUs or memory: at once if the runtime can, and otherwise at their next start."""
+    if vcpu is None and memory is None:
+        raise typer.BadParameter("give --vcpu, --memory or both")
+    memory_mib = values.mebibytes(memory, "--memory")
+
+    def change(sandbox: "Sandbox") -> None:
+        with warnings.catch_warnings(action="ignore" if restart else None):  # That the size is pending.
+            info = sandbox.resize(vcpu=vcpu, memory_mib=memory_mib)
+        if restart and info.pending_resources and info.state not in ("stopped", "failed"):
+            sandbox.stop()
+            sandbox.start_from_disk()
+
+    _for_each(sandboxes, change)
 
 
 @app.command()

@@ -28,7 +28,7 @@ _COMMANDS = {
     "sandboxes": "create ls rm",
     "files": "cp file",
     "ports": "port-forward port",
-    "lifecycle": "pause suspend wake start fork checkpoint rollback set-timeout events",
+    "lifecycle": "pause suspend wake stop start resize fork checkpoint rollback set-timeout events",
     "mcp": "mcp",
     "snapshots": "snapshot",
     "templates": "template",

@@ -130,6 +130,16 @@ class AsyncSandbox:
         """Undoes a pause or a suspend."""
         await self._act("wake")
 
+    async def stop(self) -> None:
+        """Ends the processes and stores the files durably. `start_from_disk` boots it again."""
+        await self._act("stop")
+
+    async def resize(self, *, vcpu: int | None = None, memory_mib: int | None = None) -> SandboxInfo:
+        """Never ends a process. A size that cannot apply at once is in `pending_resources` until a start."""
+        body = {"resources": {"vcpu": vcpu, "memory_mib": memory_mib}}
+        await sandboxes.wait(self._http, await self._http.call("PATCH", self._path, body, once()))
+        return await self.info()
+
     async def start_from_disk(self, *, runtime: str | None = None) -> str:
         """Boots the sandbox anew. Returns where its files came from: `own`, `snapshot` or `template`."""
         result = await self._act("start", {"runtime": runtime})

@@ -34,8 +34,8 @@ class SandboxOptions(TypedDict, total=False):
     snapshot: str | None
     """A snapshot's id, to run on from; it decides the template, the runtime and the size."""
     idle_timeout: Duration | None
-    """By default 6 hours. If it is given, using a suspended sandbox also wakes it."""
-    idle_action: Literal["pause", "suspend", "delete"] | None
+    """By default 6 hours. If it is given, using a suspended or stopped sandbox also wakes it."""
+    idle_action: Literal["pause", "suspend", "stop", "delete"] | None
     auto_lifecycle: Mapping[str, Any] | None
     max_lifetime: Duration | None
     """It is deleted after this long, even if it is busy."""

@@ -22,18 +22,25 @@ class SandboxInfo:
     expires_at: datetime | None = None
     """When its idle policy or its lifetime next acts, if it is not used."""
     node: str | None = None
+    effective_resources: dict[str, int] | None = None
+    """The size that it has. `resources` is the size that was asked for."""
+    pending_resources: dict[str, int] | None = None
+    """The size that its next start will give it, if that is another."""
 
     @classmethod
     def from_json(cls, body: dict[str, Any]) -> Self:
         same = ("id", "name", "state", "template", "template_digest", "runtime", "isolation", "environment")
         state, message = body["state"], body["conditions"][0]["message"]
-        is_paused_by_host = any(condition["reason"] == "paused_by_host" for condition in body["conditions"])
+        reasons = {condition["reason"] for condition in body["conditions"]}
+        has_failed = state in ("failed", "stopped") and "stopped_on_request" not in reasons
         return cls(
             **{name: body[name] for name in (*same, "resources", "metadata")},
-            failure=message if state in ("failed", "stopped") or is_paused_by_host else None,
+            failure=message if has_failed or "paused_by_host" in reasons else None,
             expires_at=datetime.fromisoformat(body["expires_at"]) if body["expires_at"] else None,
             created_at=datetime.fromisoformat(body["created_at"]),
             node=body["node"],
+            effective_resources=body.get("effective_resources"),
+            pending_resources=body.get("pending_resources"),
         )
 
 

@@ -31,6 +31,8 @@ class Sandbox(Blocking[AsyncSandbox]):
     pause = blocking(AsyncSandbox.pause)
     suspend = blocking(AsyncSandbox.suspend)
     wake = blocking(AsyncSandbox.wake)
+    stop = blocking(AsyncSandbox.stop)
+    resize = blocking(AsyncSandbox.resize)
     start_from_disk = blocking(AsyncSandbox.start_from_disk)
     checkpoint = blocking(AsyncSandbox.checkpoint)
     rollback = blocking(AsyncSandbox.rollback)

@@ -174,7 +174,7 @@ def from_message(kind: type[T], message: Message) -> T:
 
 def max_tasks(memory_mib: int) -> int:
     """The limit on a user's processes and threads, for a runtime where each costs host memory."""
-    return memory_mib
+    return min(memory_mib, 8192)  # Each is a process or thread on the host, which may have only 32,768.
 
 
 # Where a build keeps what its steps mount. Each has a directory `step`, which is emptied after every step.

@@ -93,6 +93,7 @@ async def _request(connection: Connection, failed_builds: list[str]) -> list[Ope
         if sandbox.helper_for in failed_builds:
             continue
         ahead = await operations.list_unfinished(connection, sandbox.id)
+        requested += [each for each in ahead if each.kind is OperationKind.STOP]
         if not any(each.arguments.queue_timeout_s or each.arguments.build_id for each in ahead):
             with suppress(Conflict):
                 suspend = NewOperation(OperationKind.SUSPEND, OperationArguments(OperationCause.SHUTDOWN))

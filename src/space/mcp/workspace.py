@@ -117,7 +117,7 @@ class Workspace:
             source = await sandbox.start_from_disk()
             files = {"own": "its files", "snapshot": "the files it had when last saved"}.get(source)
             return (
-                f"{name} had {info.state} ({printable(info.failure or '')}). "
+                f"{name} had {info.state} ({printable(info.failure or 'on request')}). "
                 f"It has been started again with no processes, and {files or 'none of your files'}."
             )
 

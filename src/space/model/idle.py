@@ -21,12 +21,14 @@ class IdleAction(StrEnum):
 
     PAUSE = "pause"
     SUSPEND = "suspend"
+    STOP = "stop"
     DELETE = "delete"
 
 
 _APPLIES_IN = {
     IdleAction.PAUSE: (State.RUNNING,),
     IdleAction.SUSPEND: (State.RUNNING, State.PAUSED),
+    IdleAction.STOP: (State.RUNNING, State.PAUSED, State.SUSPENDED),
     IdleAction.DELETE: tuple(State),
 }
 

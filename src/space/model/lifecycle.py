@@ -17,6 +17,7 @@ class State(StrEnum):
     SUSPENDING = "suspending"
     SUSPENDED = "suspended"
     RESTORING = "restoring"
+    STOPPING = "stopping"
     STOPPED = "stopped"
     FAILED = "failed"
     DELETING = "deleting"
@@ -34,6 +35,7 @@ class OperationKind(StrEnum):
     PAUSE = "pause_sandbox"
     SUSPEND = "suspend_sandbox"
     WAKE = "wake_sandbox"
+    STOP = "stop_sandbox"
     START = "start_sandbox"
     CHECKPOINT = "checkpoint_sandbox"
     FORK = "fork_sandbox"
@@ -82,6 +84,9 @@ TRANSITIONS = {
     OperationKind.WAKE: Transition(
         {_S.PAUSED: _S.RESUMING, _S.SUSPENDED: _S.RESTORING, _S.RUNNING: _S.RUNNING}, _S.RUNNING
     ),
+    OperationKind.STOP: Transition(
+        dict.fromkeys((_S.RUNNING, _S.PAUSED), _S.STOPPING) | _unchanged(_S.SUSPENDED, _S.STOPPED), _S.STOPPED
+    ),
     OperationKind.START: Transition(
         dict.fromkeys((_S.SUSPENDED, *_ENDED), _S.STARTING) | _unchanged(_S.RUNNING), _S.RUNNING
     ),
@@ -105,7 +110,7 @@ def files_only_warning(why: str) -> str:
 
 def conflict(message: str, reason: str, state: str, sandbox_id: str) -> Conflict:
     """Builds a Conflict that names the request that would make the sandbox run, if there is one."""
-    action = "wake" if state in DORMANT else "start" if state == State.STOPPED else None
+    action = "wake" if state in DORMANT else "start" if state in (_S.STOPPING, _S.STOPPED) else None
     if not action:
         return Conflict(message, reason=reason, state=str(state))
     wake = f"POST /v1/sandboxes/{sandbox_id}:{action}"

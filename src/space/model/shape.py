@@ -1,6 +1,6 @@
 """The size of a sandbox."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from space.model.errors import InvalidRequest
 from space.model.limits import MAX_DISK_MIB
@@ -42,6 +42,10 @@ class ResourceRequest:
 
     def encode(self) -> dict[str, int]:
         return {name: size for name, size in vars(self).items() if size is not None}
+
+    def applied_to(self, shape: Shape) -> Shape:
+        """A disk keeps its size."""
+        return replace(shape, vcpu=self.vcpu or shape.vcpu, memory_mib=self.memory_mib or shape.memory_mib)
 
 
 DEFAULT_SHAPE = Shape(vcpu=1, memory_mib=512, disk_mib=10_240)

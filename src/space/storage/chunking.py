@@ -12,6 +12,8 @@ MAX_CHUNK_BYTES = MIB
 _PAGE = 4096
 # A guest scatters its pages about. After 10 MB of writes, chunks of 256 KiB hold 21 MB and these 15.
 _SMALL = 64 * 1024
+# A larger memory gets larger chunks, to keep its manifest small.
+_MAX_MEMORY_CHUNKS = 2**18
 _READ_BYTES = 4 * MIB
 _SAMPLED = (5, 523, 1031, 1549, 2053, 2579, 3079, 3593)
 # One page in 64 begins a chunk, and never one of zeros.
@@ -21,15 +23,18 @@ _BEGINS_CHUNK = bytes(int(value % 64 == 37) for value in range(256))
 def cut(path: Path) -> Iterator[tuple[int, int]]:
     """Yields the offset and size of each chunk that is not in a hole."""
     with path.open("rb", 0) as file:
-        for start, end in _runs_with_data(file.fileno()):
-            if path.name == "memory":
-                yield from ((at, min(_SMALL, end - at)) for at in range(start, end, _SMALL))
+        unit, is_memory = _SMALL, path.name == "memory"
+        while is_memory and unit < min(path.stat().st_size / _MAX_MEMORY_CHUNKS, MAX_CHUNK_BYTES):
+            unit *= 2
+        for start, end in _runs_with_data(file.fileno(), unit):
+            if is_memory:
+                yield from ((at, min(unit, end - at)) for at in range(start, end, unit))
             else:
                 yield from _cut_by_content(file.fileno(), start, end)
 
 
-def _runs_with_data(fd: int) -> Iterator[tuple[int, int]]:
-    """Yields the ranges that hold data, widened to whole small chunks and merged where they meet."""
+def _runs_with_data(fd: int, unit: int) -> Iterator[tuple[int, int]]:
+    """Yields the ranges that hold data, widened to whole units and merged where they meet."""
     size, start, end = os.fstat(fd).st_size, 0, 0
     while end < size:
         try:
@@ -38,10 +43,10 @@ def _runs_with_data(fd: int) -> Iterator[tuple[int, int]]:
             if error.errno != errno.ENXIO:
                 raise
             break
-        if data >= end + _SMALL:
+        if data >= end + unit:
             yield start, end
-            start = data - data % _SMALL
-        end = min(-(-os.lseek(fd, data, os.SEEK_HOLE) // _SMALL) * _SMALL, size)
+            start = data - data % unit
+        end = min(-(-os.lseek(fd, data, os.SEEK_HOLE) // unit) * unit, size)
     yield start, end
 
 

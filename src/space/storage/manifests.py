@@ -11,7 +11,7 @@ CHUNKS, PENDING, SWEEPS = "chunks", "pending", "sweeps"
 MANIFEST_FOLDERS = ("snapshots", "templates", "environments", "volumes")
 SNAPSHOTS, TEMPLATES, ENVIRONMENTS, VOLUMES = MANIFEST_FOLDERS
 
-# The largest disk, full, with the largest memory takes about half of this.
+# About a million chunks. The largest disk, full, takes under half of this.
 MAX_MANIFEST_BYTES = 128 * MIB
 
 
@@ -25,7 +25,7 @@ class ManifestEntry(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     kind: Literal["file", "program", "directory", "link"]
-    size: int = Field(0, ge=0, le=2**41)
+    size: int = Field(0, ge=0, le=2**45)
     target: str | None = None
     chunks: list[Chunk] = []
     """In order. What lies between them is zeros."""

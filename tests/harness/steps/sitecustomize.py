@@ -9,7 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 
 _CALLS = ("Start", "Pause", "Resume", "CaptureSnapshot", "StoreSnapshot", "RestoreSnapshot", "RemoveSandbox")
-_HANDLERS = ("start", "pause", "resume", "capture", "store", "restore")
+_CALLS += ("StartFromDisk", "Resize")
+_HANDLERS = ("start", "pause", "resume", "capture", "store", "restore", "start_from_disk", "resize")
 # Before each, and with a ! after it too.
 STEPS = {
     "space.api": [

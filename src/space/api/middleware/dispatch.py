@@ -16,7 +16,7 @@ from space.model.limits import MAX_BODY_BYTES
 
 _VERB_AFTER_SLASH = re.compile(
     r"(/v1/sandboxes/[^/]+(?:/processes/[^/]+|/ports/[^/]+|/files)?|/v1/(?:volumes|template-builds|nodes)/[^/]+)"
-    r"/(attach|kill|signal|pause|suspend|wake|resume|restore|start|fork|checkpoint|rollback|set_timeout"
+    r"/(attach|kill|signal|pause|suspend|wake|resume|restore|stop|start|fork|checkpoint|rollback|set_timeout"
     r"|open|close|release|cancel|stat|list|read|write|write_batch|mkdir|remove|rename|move|cordon|uncordon|drain)"
 )
 _STREAMED = re.compile(r"/v1/sandboxes/[^/]+/files(/archive)?|/v1/template-uploads")

@@ -1,4 +1,4 @@
-"""Routes that pause, suspend, wake, fork and roll back a sandbox."""
+"""Routes that pause, suspend, wake, stop, start, fork and roll back a sandbox."""
 
 from typing import Annotated, ClassVar
 
@@ -86,6 +86,14 @@ async def wake_sandbox(
     return await prefer.accepted(await lifecycle.wake(caller, sandbox_id, idempotency.key()))
 
 
+@router.post(f"{_SANDBOX}:stop", status_code=202, openapi_extra=INCUBATING)
+async def stop_sandbox(
+    lifecycle: Lifecycle, caller: CurrentCaller, sandbox_id: str, idempotency: Idempotency, prefer: Prefer
+) -> responses.Accepted:
+    """End a sandbox's processes, save its disk and volumes to the object store, and free its host."""
+    return await prefer.accepted(await lifecycle.stop(caller, sandbox_id, idempotency.key()))
+
+
 @router.post(f"{_SANDBOX}:start", status_code=202, openapi_extra=INCUBATING)
 async def start_sandbox(
     lifecycle: Lifecycle,
@@ -95,7 +103,7 @@ async def start_sandbox(
     prefer: Prefer,
     body: Start | None = None,
 ) -> responses.Accepted:
-    """Boot a stopped, failed or suspended sandbox from its disk, without its memory or processes."""
+    """Boot a stopped, failed or suspended sandbox from its disk, in its requested size, with no processes."""
     key = idempotency.key(body := body or Start())
     return await prefer.accepted(await lifecycle.start(caller, sandbox_id, body.runtime, key))
 

@@ -12,7 +12,7 @@ from space.model.errors import InvalidRequest
 from space.model.idle import ActivitySource, IdleAction, IdlePolicy, PolicyStage
 from space.model.text import printable
 
-ActionName = Literal["pause", "suspend", "delete"]
+ActionName = Literal["pause", "suspend", "stop", "delete"]
 SourceName = Literal["access", "command"]
 
 _BUILT_IN = {

@@ -203,16 +203,24 @@ class PolicyChange(StrictModel):
 
 
 class UpdateSandbox(Body):
-    unsupported = ("resources",)
+    synonyms: ClassVar = {
+        "vcpu": "resources.vcpu",
+        "memory_mb": "resources.memory_mib",
+        "memory_mib": "resources.memory_mib",
+    }
 
+    resources: Resources | None = Field(
+        None, description="New vCPUs or memory. What cannot change at once waits for the next start."
+    )
     metadata: Metadata | None = Field(None, description="Replaces all the existing metadata.")
     network_policy: PolicyChange | None = None
     auto_lifecycle: AutoLifecycleChange | None = None
 
     def parsed(self) -> SandboxUpdate:
         network, idle = self.network_policy, self.auto_lifecycle
-        if self.metadata is None and not network and not idle:
-            raise InvalidRequest("give metadata, network_policy or auto_lifecycle", field="body")
+        sizes = self.resources.model_dump(exclude_none=True) if self.resources else {}
+        if self.metadata is None and not network and not idle and not sizes:
+            raise InvalidRequest("give resources, metadata, network_policy or auto_lifecycle", field="body")
         for name, change in (("network_policy", network), ("auto_lifecycle", idle)):
             if change and (change.mode == "set") != (change.policy is not None):
                 raise InvalidRequest(
@@ -222,6 +230,7 @@ class UpdateSandbox(Body):
             self.metadata,
             (network.policy or TEMPLATE_DEFAULT) if network else None,
             (idle.policy.parsed() if idle.policy else TEMPLATE_DEFAULT) if idle else None,
+            resources=ResourceRequest(**sizes) if sizes else None,
         )
 
 

@@ -89,6 +89,9 @@ class Sandbox(BaseModel):
     template_digest: str
     resources: RequestedResources = Field(description="As requested; null where the default applies.")
     effective_resources: EffectiveResources
+    pending_resources: EffectiveResources | None = Field(
+        description="The size that its next start will give it, if that differs from `effective_resources`."
+    )
     runtime: str
     isolation: str
     isolation_description: str
@@ -117,6 +120,12 @@ class Sandbox(BaseModel):
             conditions.append(
                 Condition(condition_type="paused", status="true", reason="paused_by_host", message=message)
             )
+        if record.state == State.STOPPED and record.is_stored:
+            conditions.append(
+                Condition(
+                    condition_type="stopped", status="true", reason="stopped_on_request", message=message
+                )
+            )
         idle_policy = record.effective_idle_policy
         first, idle = idle_policy.first, idle_policy.next(record.state, record.active_at, record.created_at)
         due_at = [plan[0] for plan in (idle, record.deadline_action) if plan]
@@ -125,8 +134,9 @@ class Sandbox(BaseModel):
             "conditions": conditions,
             "resources": vars(record.requested),
             "effective_resources": vars(record.spec.shape),
+            "pending_resources": vars(record.next_shape) if record.next_shape != record.spec.shape else None,
             "isolation_description": record.isolation.description,
-            "node": None if record.state == State.SUSPENDED else record.node,
+            "node": None if record.is_stored else record.node,
             "volume_mounts": [
                 VolumeMount(
                     volume=each.name, mount=each.path, permissions="ro" if each.is_read_only else "rw"

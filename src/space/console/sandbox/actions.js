@@ -15,6 +15,7 @@ const ACTIONS = [
   { label: "Start", icon: "play", states: ["stopped", "failed"], run: plainly("start") },
   { label: "Pause", icon: "pause", states: ["running"], run: plainly("pause") },
   { label: "Suspend", icon: "moon", states: ["running", "paused"], run: plainly("suspend") },
+  { label: "Stop", icon: "stop", states: INTACT, run: stop },
   { label: "Checkpoint", icon: "flag", states: INTACT, run: checkpoint },
   { label: "Fork", icon: "fork", states: INTACT, run: fork },
   { label: "Delete", icon: "trash", run: remove, isDanger: true },
@@ -28,6 +29,11 @@ export function actionsFor(sandbox, after = () => {}) {
     ...action,
     run: () => action.run(sandbox).finally(after),
   }));
+}
+
+function stop(sandbox) {
+  const consequence = "Its processes end. Its files are kept, and Start boots it from them.";
+  return confirm(`Stop ${nameOf(sandbox)}?`, consequence, "Stop", () => plainly("stop")(sandbox));
 }
 
 function checkpoint(sandbox) {

@@ -40,7 +40,7 @@ function charts({ samples, vcpu, memory_bytes: memory, disk_bytes: disk }) {
 }
 
 function details(sandbox) {
-  const size = sandbox.effective_resources;
+  const { effective_resources: size, pending_resources: next } = sandbox;
   const idle =
     sandbox.idle_timeout &&
     `${capital(sandbox.idle_action)} after ${duration(parseFloat(sandbox.idle_timeout) * 1000)}`;
@@ -52,6 +52,7 @@ function details(sandbox) {
         "Size",
         `${size.vcpu} vCPU · ${bytes(size.memory_mib * MIB)} memory · ${bytes(size.disk_mib * MIB)} disk`,
       ],
+      ...(next ? [["At its next start", `${next.vcpu} vCPU · ${bytes(next.memory_mib * MIB)} memory`]] : []),
       ["Node", sandbox.node ?? "None"],
       ...(sandbox.helper_for ? [["Helper for", sandbox.helper_for]] : []),
       ["Created", when(sandbox.created_at)],

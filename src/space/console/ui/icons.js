@@ -28,6 +28,7 @@ const PATHS = {
   refresh: "M20 12a8 8 0 1 1-2.5-5.8L20 9M20 4v5h-5",
   search: `${ring(11, 11, 6.5)}M16 16l4.5 4.5`,
   server: "M4 4h16v7H4zM4 13h16v7H4zM8 7.5h.1M8 16.5h.1",
+  stop: "M6 6h12v12H6z",
   terminal: "M5 7l5 5-5 5M13 17h6",
   theme: `${ring(12, 12, 9)}M12 3v18M12 8l6-2.5M12 13l8.5-3.5M12 18l8.5-3.5`,
   trash: "M4 7h16M9 7V4h6v3M6 7l1 13h10l1-13",

@@ -25,6 +25,7 @@ _ASK_WITHIN_S = 20
 _KINDS = {
     IdleAction.PAUSE: OperationKind.PAUSE,
     IdleAction.SUSPEND: OperationKind.SUSPEND,
+    IdleAction.STOP: OperationKind.STOP,
     IdleAction.DELETE: OperationKind.DELETE,
 }
 

@@ -13,7 +13,6 @@ from space.control.loops import logging_failure
 from space.control.records.sandboxes import SandboxRecord
 from space.control.scheduler.placer import Placer
 from space.model.errors import ServiceUnavailable, SpaceError
-from space.model.lifecycle import State
 from space.model.object_keys import ObjectKeys
 from space.rpc.worker import calls
 from space.rpc.worker.messages import SavedVolume, VolumeAttachment
@@ -62,7 +61,7 @@ class VolumeBackupController:
     async def _save(
         self, writer: SandboxRecord, mounts: list[VolumeAttachment], keys: ObjectKeys
     ) -> dict[str, SavedVolume]:
-        if writer.state != State.SUSPENDED:
+        if not writer.is_stored:
             node = await self._fleet.get(writer.node)
             return await node.worker.call(calls.BackUpVolumes(writer.id, mounts, None, keys))
         snapshot = await self._database.run(snapshots.find, writer.snapshot_id)

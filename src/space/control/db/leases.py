@@ -59,6 +59,8 @@ async def claim(connection: Connection, operation: OperationRecord) -> Operation
         WHERE id = $id RETURNING {SANDBOX.columns}
     """
     state = TRANSITIONS[operation.kind].during.get(started.from_state)
+    if operation.arguments.is_live_resize and state == State.RUNNING:
+        state = State.RESTORING  # Calls wait for its new machine, and its usage is metered anew.
     sandbox = await SANDBOX.fetch_one(connection, query, id=operation.sandbox_id, lease=LEASE, state=state)
     location = SandboxLocation(sandbox.node, sandbox.pod)
     return OperationLease(started, sandbox, location, is_retry=operation.started_at is not None)
@@ -84,12 +86,15 @@ _FINISH = f"""
         SET state = $state, lease_expires_at = NULL, updated_at = now(),
             failure = CASE WHEN $has_new_state THEN $failure ELSE failure END,
             was_lost = was_lost AND NOT $has_new_state OR $is_unplaced,
+            was_stopped_on_request = CASE WHEN $has_new_state THEN $is_stop ELSE was_stopped_on_request END,
             frozen_from = CASE WHEN NOT $has_new_state AND node IS NOT NULL THEN frozen_from END,
             env = CASE $state WHEN 'deleted' THEN '{{}}' ELSE env END,
             snapshot_id = CASE WHEN $state <> 'deleted' THEN coalesce($outcome.snapshot_id, snapshot_id) END,
             runtime = coalesce($outcome.runtime_info.runtime, runtime),
             isolation = coalesce($outcome.runtime_info.isolation, isolation),
             environment = coalesce($outcome.runtime_info.environment, environment),
+            vcpu = coalesce($outcome.shape.vcpu, vcpu),
+            memory_mib = coalesce($outcome.shape.memory_mib, memory_mib),
             accessed_at = CASE WHEN $is_activity THEN now() ELSE accessed_at END,
             commanded_at = CASE WHEN $is_activity THEN now() ELSE commanded_at END,
             review_at = least(review_at, now() + $review_within, now() + $deadline_in),
@@ -127,6 +132,9 @@ async def finish(
 
     With no `state`, the sandbox returns to the one that it had before the operation.
     """
+    is_stop = lease.kind is OperationKind.STOP
+    if is_stop and lease.from_state == State.STOPPED:
+        state = None  # If a crash stopped it, its disk is still on its node.
     final_state, failure = state or lease.from_state, error.message if error else None
     # The sandbox left a lost node, and found no other.
     if is_unplaced := final_state in (State.RUNNING, State.PAUSED) and not lease.location.node:
@@ -140,6 +148,7 @@ async def finish(
         state=final_state,
         has_new_state=state is not None or is_unplaced,
         is_unplaced=is_unplaced,
+        is_stop=is_stop and not error,
         failure=failure,
         # Only the idle policy's own operations leave its clock running.
         is_activity=not error and state is not None and lease.cause is not OperationCause.IDLE,

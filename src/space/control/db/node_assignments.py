@@ -89,6 +89,7 @@ async def _filter(
     query = """
         SELECT listed FROM unnest($ids::text[]) AS listed LEFT JOIN sandboxes ON id = listed
         WHERE node IS DISTINCT FROM $node OR state = ANY ($states) AND frozen_from IS NULL
+          OR state = 'stopped' AND was_stopped_on_request
     """
     return await sql.fetch_column(connection, query, node=node, ids=sandbox_ids, states=states)
 

@@ -17,6 +17,7 @@ from space.model import lifecycle, limits
 from space.model.errors import NotFound, RateLimited
 from space.model.ids import IdKind
 from space.model.lifecycle import TRANSITIONS, WITHOUT_MACHINE, OperationKind, OperationState, State
+from space.model.shape import ResourceRequest
 from space.model.tenancy import Quota
 from space.telemetry import tracing
 
@@ -99,8 +100,14 @@ async def enqueue(connection: Connection, sandbox: SandboxRecord, new: NewOperat
     else:
         pending = await list_unfinished(connection, sandbox.id)
         lifecycle.check(kind, state := projected_state(sandbox, pending), sandbox.id)
+        if size := await _size_after(connection, sandbox, new):
+            new = replace(new, arguments=replace(new.arguments, size=size))
         if state in WITHOUT_MACHINE and TRANSITIONS[kind].target == State.RUNNING:
             grown += [Quota.VCPU, Quota.MEMORY]
+        elif size:
+            shape = size.applied_to(sandbox.spec.shape)
+            grown += [Quota.VCPU] if shape.vcpu > sandbox.vcpu else []
+            grown += [Quota.MEMORY] if shape.memory_mib > sandbox.memory_mib else []
         if len(pending) >= limits.MAX_UNFINISHED_OPERATIONS:
             raise RateLimited(
                 f"the sandbox already has {limits.MAX_UNFINISHED_OPERATIONS} unfinished operations"
@@ -111,6 +118,16 @@ async def enqueue(connection: Connection, sandbox: SandboxRecord, new: NewOperat
     if grown:
         await quotas.enforce(connection, sandbox.organization_id, *grown)
     return operation
+
+
+async def _size_after(
+    connection: Connection, sandbox: SandboxRecord, new: NewOperation
+) -> ResourceRequest | None:
+    if new.kind is OperationKind.START:
+        return ResourceRequest(sandbox.next_shape.vcpu, sandbox.next_shape.memory_mib)
+    if new.kind is OperationKind.ROLLBACK and (saved := await snapshots.find(connection, new.snapshot_id)):
+        return ResourceRequest(saved.vcpu, saved.memory_mib)
+    return new.arguments.size
 
 
 async def enqueue_deletes(

@@ -12,8 +12,16 @@ from space.model.tenancy import Quota
 _STARTING_KINDS = ", ".join(
     f"'{kind}'"
     for kind, transition in TRANSITIONS.items()
-    if transition.target == State.RUNNING and kind is not OperationKind.CREATE
+    if (transition.target == State.RUNNING and kind is not OperationKind.CREATE)
+    or kind is OperationKind.UPDATE
 )
+
+
+def _added(column: str) -> str:
+    """How much more of this an operation is about to take than the triggers count for its sandbox."""
+    asked = f"coalesce((arguments -> 'size' ->> '{column}')::integer, {column})"
+    return f"greatest({asked} - amount_if(has_machine(sandbox.state, frozen_from), {column}), 0)"
+
 
 _USAGE = f"""
     WITH counted AS (
@@ -22,12 +30,15 @@ _USAGE = f"""
         FROM quota_usage WHERE organization_id = $id
     ), starting AS (
         SELECT coalesce(sum(vcpu), 0) AS vcpu, coalesce(sum(memory_mib), 0) AS memory_mib FROM (
-            SELECT DISTINCT sandbox_id FROM operations
+            SELECT max({_added("vcpu")}) AS vcpu, max({_added("memory_mib")}) AS memory_mib
+            FROM operations, LATERAL (
+                -- LIMIT makes the planner look each up by its id.
+                SELECT vcpu, memory_mib, state, frozen_from FROM sandboxes WHERE id = sandbox_id LIMIT 1
+            ) AS sandbox
             WHERE organization_id = $id AND completed_at IS NULL AND kind IN ({_STARTING_KINDS})
-        ) AS asked, LATERAL (
-            -- LIMIT makes the planner look each up by its id.
-            SELECT vcpu, memory_mib, state, frozen_from FROM sandboxes WHERE id = sandbox_id LIMIT 1
-        ) AS sandbox WHERE state <> 'deleted' AND NOT has_machine(state, frozen_from)
+              AND (kind <> '{OperationKind.UPDATE}' OR arguments ? 'size') AND sandbox.state <> 'deleted'
+            GROUP BY sandbox_id
+        ) AS added
     ), cached AS (
         SELECT template_usage.storage_mib FROM template_usage JOIN counted USING (changes)
         WHERE organization_id = $id

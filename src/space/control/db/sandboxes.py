@@ -23,6 +23,7 @@ from space.model.deadlines import Deadline
 from space.model.errors import NotFound
 from space.model.idle import ActivitySource, IdlePolicy
 from space.model.lifecycle import WITHOUT_MACHINE, OperationKind, State
+from space.model.shape import ResourceRequest
 from space.telemetry import tracing
 
 _RENAMED = {
@@ -34,7 +35,11 @@ SANDBOX = RowMapper(SandboxRecord, "sandboxes", **_RENAMED)
 # `space down` runs before an upgrade's migrations, so it reads a column that the last release lacks by way
 # of JSON, which gives NULL.
 _BEFORE_UPGRADE = RowMapper(
-    SandboxRecord, "sandboxes", **_RENAMED, helper_for="to_jsonb(sandboxes) ->> 'helper_for'"
+    SandboxRecord,
+    "sandboxes",
+    **_RENAMED,
+    helper_for="to_jsonb(sandboxes) ->> 'helper_for'",
+    was_stopped_on_request="false",
 )
 
 CONFIG_COLUMNS = ", ".join(column.name for column in fields(SandboxConfig))
@@ -206,6 +211,11 @@ async def update_template(
         RETURNING {SANDBOX.columns}
     """
     return await SANDBOX.fetch_one(connection, query, id=sandbox_id, digest=digest, disk_mib=disk_mib)
+
+
+async def update_requested(connection: Connection, sandbox_id: str, sizes: ResourceRequest) -> None:
+    query = "UPDATE sandboxes SET requested = requested || $sizes WHERE id = $id"
+    await sql.execute(connection, query, id=sandbox_id, sizes=sizes.encode())
 
 
 async def update_metadata_and_policy(

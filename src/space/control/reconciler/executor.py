@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 
+from space.control import resizes
 from space.control.activity import ActivityTracker
 from space.control.controllers.reencryption import Reencryption
 from space.control.db import builds, operations, quotas, sandboxes, snapshots, templates
@@ -66,6 +67,7 @@ class OperationExecutor:
             OperationKind.PAUSE: self._pause,
             OperationKind.SUSPEND: self._suspend,
             OperationKind.WAKE: self._wake,
+            OperationKind.STOP: self._stop,
             OperationKind.START: self._start,
             OperationKind.CHECKPOINT: self._checkpoint,
             OperationKind.FORK: self._fork,
@@ -76,6 +78,8 @@ class OperationExecutor:
     async def execute(self, lease: OperationLease) -> Outcome:
         # It was legal when it was accepted, but an operation ahead of it may have failed.
         lifecycle.check(lease.kind, lease.from_state, lease.sandbox.id)
+        if lease.kind == OperationKind.STOP and lease.sandbox.frozen_from:
+            raise Conflict("its node is lost, and the sandbox runs on if that comes back; start or delete it")
         if lease.from_state == TRANSITIONS[lease.kind].target and lease.kind != OperationKind.ROLLBACK:
             return Outcome()
         if self._was_just_used(lease):
@@ -190,7 +194,11 @@ class OperationExecutor:
     async def _update(self, lease: OperationLease) -> Outcome:
         if lease.from_state not in lifecycle.WITHOUT_MACHINE or lease.sandbox.frozen_from:
             await self._gateways.grant(lease.sandbox)
-        return Outcome()
+        outcome = await resizes.apply(self._fleet, lease)
+        if outcome.shape:
+            with suppress(SpaceError):  # The row must get the new machine's size, whatever happens now.
+                await self._connect(lease, is_new=False)
+        return outcome
 
     async def _pause(self, lease: OperationLease) -> Outcome:
         await (await self._node(lease)).worker.call(calls.Pause(lease.fencing_token))
@@ -202,6 +210,17 @@ class OperationExecutor:
         with suppress(SpaceError):
             await self._remove(lease)
         return Outcome(OperationDetails(warning=warning), snapshot_id)
+
+    async def _stop(self, lease: OperationLease) -> Outcome:
+        snapshot_id, warning = await self._save(lease, stays_paused=True, is_durable=True)
+        # As after a suspend, nothing may fail the operation now.
+        with suppress(SpaceError):
+            await self._remove(lease)
+        try:
+            unsaved = await self._mounts.back_up(lease, await self._snapshot(snapshot_id))
+        except SpaceError as error:
+            unsaved = f"its volumes are not saved yet, which Space will try again: {error.message}"
+        return Outcome(OperationDetails(warning=_join(warning, unsaved)), snapshot_id)
 
     async def _wake(self, lease: OperationLease) -> Outcome:
         if lease.from_state == State.SUSPENDED:
@@ -216,15 +235,21 @@ class OperationExecutor:
         # Until the grant, the guest's connections wait unanswered: none is refused, and none gets through.
         warning = await self._restore_machine(lease, snapshot, is_new=False)
         await self._connect(lease, is_new=False)
-        return Outcome(OperationDetails(warning=warning), snapshot.id, snapshot.runtime_info)
+        return Outcome(
+            OperationDetails(warning=warning), snapshot.id, snapshot.runtime_info, snapshot.spec.shape
+        )
 
     async def _start(self, lease: OperationLease) -> Outcome:
         sandbox, runtime_info = lease.sandbox, lease.operation.arguments.runtime_info
         assert runtime_info
         last = await self._database.run(snapshots.find, sandbox.snapshot_id)
         usable = last if last and last.is_ready else None
+        shape = (lease.operation.arguments.size or sandbox.requested).applied_to(sandbox.spec.shape)
         request = PlacementRequest(
-            replace(sandbox.spec, environment=runtime_info.environment), runtime_info, is_fresh=True
+            replace(sandbox.spec, environment=runtime_info.environment, shape=shape),
+            runtime_info,
+            is_fresh=True,
+            preferred_nodes=usable.nodes if usable and lease.was_stored else (),
         )
 
         async def start(placement: Placement) -> Outcome:
@@ -232,16 +257,16 @@ class OperationExecutor:
             token = replace(lease.fencing_token, pod_ref=placement.pod_ref)
             if usable:
                 await self._placer.record_copy(usable, placement.node)
-            has_own = lease.from_state != State.SUSPENDED
             source = await placement.node.worker.call(
-                calls.StartFromDisk(token, spec, usable.ref if usable else None, has_own)
+                calls.StartFromDisk(token, spec, usable.ref if usable else None, not lease.was_stored)
             )
-            return Outcome(
-                OperationDetails(disk=source, warning=lease.operation.arguments.warning), runtime_info=given
-            )
+            if sandbox.was_stopped_on_request and source == DiskSource.SNAPSHOT:
+                source = DiskSource.OWN
+            details = OperationDetails(disk=source, warning=lease.operation.arguments.warning)
+            return Outcome(details, runtime_info=given, shape=shape)
 
         outcome = await self._placer.place(lease, request, start)
-        has_gone_back = lease.from_state != State.SUSPENDED and outcome.details.disk == DiskSource.SNAPSHOT
+        has_gone_back = not lease.was_stored and outcome.details.disk == DiskSource.SNAPSHOT
         warning = await self._mounts.mount(lease, await self._node(lease), usable if has_gone_back else None)
         await self._connect(lease, is_new=False)
         return _with_warning(outcome, warning)
@@ -290,7 +315,7 @@ class OperationExecutor:
         snapshot = await self._snapshot(lease.operation.snapshot_id)
         if snapshot.state is not SnapshotState.CREATING:
             return snapshot.id, None
-        is_suspended = lease.from_state == State.SUSPENDED
+        is_suspended, is_stop = lease.from_state == State.SUSPENDED, lease.kind == OperationKind.STOP
         source = await self._snapshot(lease.sandbox.snapshot_id) if is_suspended else None
         node = self._placer.any_node(source.nodes) if source else await self._node(lease)
         await self._placer.record_copy(snapshot, node)
@@ -303,7 +328,8 @@ class OperationExecutor:
                 calls.CaptureSnapshot(lease.fencing_token, snapshot.id, source.ref if source else None)
             )
             if why and lease.cause is OperationCause.IDLE:
-                raise FailedPrecondition(f"an idle sandbox is not suspended without its processes: {why}")
+                what = "stopped" if is_stop else "suspended without its processes"
+                raise FailedPrecondition(f"an idle sandbox is not {what}: {why}")
             if why and _needs_processes(lease):
                 raise FailedPrecondition(f"the sandbox runs on, since its processes cannot be saved: {why}")
             if not stays_paused and lease.from_state == State.RUNNING:
@@ -316,7 +342,7 @@ class OperationExecutor:
             await self._unpause(lease, node)
             raise
         await self._database.run(snapshots.mark_ready, snapshot.id, lease.sandbox, stored)
-        return snapshot.id, why and lifecycle.files_only_warning(why)
+        return snapshot.id, why if is_stop else why and lifecycle.files_only_warning(why)
 
     async def _connect(self, lease: OperationLease, *, is_new: bool) -> None:
         """Gives a new machine its network. Without the gateway it has none, and gets it once that is back."""

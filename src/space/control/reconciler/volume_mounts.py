@@ -1,5 +1,7 @@
 """What operations do for a sandbox's volumes."""
 
+import asyncio
+from datetime import timedelta
 from typing import cast
 
 from space.control.db import snapshots, templates, volumes
@@ -11,9 +13,10 @@ from space.control.records.snapshots import SnapshotRecord
 from space.control.records.volumes import VolumeUnsaved
 from space.control.scheduler.placer import Placer
 from space.model.errors import Conflict, ServiceUnavailable, SpaceError
-from space.model.lifecycle import State
 from space.rpc.worker import calls
 from space.rpc.worker.messages import Cause, SavedVolume
+
+_RETRY_BACKUP_EVERY_S = 0.25
 
 
 class VolumeMounts:
@@ -37,13 +40,37 @@ class VolumeMounts:
             manifest = await templates.get_manifest(connection, lease.sandbox.template_digest)
         return await node.worker.call(calls.MountVolumes(lease.fencing_token, mounts, manifest.user))
 
+    async def back_up(self, lease: OperationLease, snapshot: SnapshotRecord) -> str | None:
+        """Saves the volumes that the sandbox writes to from its stored snapshot, and returns any warning."""
+        assert lease.keys
+        sandbox = lease.sandbox
+        while sandbox.writable_mounts:
+            written = await self._database.run(volumes.list_attachments, sandbox, only_written=True)
+            if not (unsaved := [mount for mount in written if mount.mark != snapshot.id]):
+                break
+            node, began_at = self._placer.any_node(snapshot.nodes), await self._database.now()
+            await self._placer.record_copy(snapshot, node)
+            outcomes = await node.worker.call(
+                calls.BackUpVolumes(sandbox.id, unsaved, snapshot.ref, lease.keys)
+            )
+            for volume_id, outcome in outcomes.items():
+                record = (sandbox.id, volume_id, outcome, began_at, timedelta())
+                if not await self._database.run(volumes.update_after_backup, *record):
+                    await node.worker.call(calls.DeleteVolume(volume_id))  # It was deleted meanwhile.
+            if outcomes:
+                return next(
+                    (f"a volume is not saved: {o.failure}" for o in outcomes.values() if o.failure), None
+                )
+            await asyncio.sleep(_RETRY_BACKUP_EVERY_S)  # A periodic save is still under way.
+        return None
+
     async def release(self, lease: OperationLease) -> None:
         """Saves the volumes that the sandbox writes to, before it is deleted."""
         if not lease.sandbox.mounts:
             return
         async with self._database.connection() as connection:
             last = await snapshots.find(connection, lease.sandbox.snapshot_id)
-            copied_at = last.created_at if last and lease.from_state != State.SUSPENDED else None
+            copied_at = last.created_at if last and not lease.was_stored else None
             written = await volumes.list_attachments(
                 connection, lease.sandbox, only_written=True, copied_at=copied_at
             )

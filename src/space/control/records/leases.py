@@ -7,6 +7,7 @@ from space.control.records.sandboxes import SandboxRecord
 from space.model.lifecycle import OperationKind, State
 from space.model.object_keys import ObjectKeys
 from space.model.runtimes import RuntimeInfo
+from space.model.shape import Shape
 from space.rpc.worker.messages import FencingToken
 
 
@@ -42,6 +43,11 @@ class OperationLease:
         return self.operation.from_state or self.sandbox.state
 
     @property
+    def was_stored(self) -> bool:
+        """Whether all of the sandbox was in its last snapshot when the operation began."""
+        return self.from_state == State.SUSPENDED or self.sandbox.was_stopped_on_request
+
+    @property
     def fencing_token(self) -> FencingToken:
         return FencingToken(self.sandbox.id, self.sandbox.generation, self.operation.id, keys=self.keys)
 
@@ -53,3 +59,4 @@ class Outcome:
     details: OperationDetails = field(default_factory=OperationDetails)
     snapshot_id: str | None = None
     runtime_info: RuntimeInfo | None = None
+    shape: Shape | None = None

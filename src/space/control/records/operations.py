@@ -12,9 +12,10 @@ from space.control.records.sandboxes import SandboxRecord
 from space.model.ids import IdKind
 from space.model.lifecycle import TRANSITIONS, OperationKind, OperationState, State
 from space.model.runtimes import Isolation, RuntimeInfo
+from space.model.shape import ResourceRequest
 from space.rpc.worker.messages import DiskSource, StartPath
 
-SNAPSHOTTING_KINDS = (OperationKind.SUSPEND, OperationKind.CHECKPOINT, OperationKind.FORK)
+SNAPSHOTTING_KINDS = (OperationKind.SUSPEND, OperationKind.STOP, OperationKind.CHECKPOINT, OperationKind.FORK)
 
 
 class OperationCause(StrEnum):
@@ -48,6 +49,10 @@ class OperationArguments:
     """Makes a snapshot fail if it could hold only the files."""
     runtime_info: RuntimeInfo | None = None
     """The runtime that a start uses."""
+    size: ResourceRequest | None = None
+    """The vCPUs and memory that a start, a rollback or an update leads to. Quotas count them meanwhile."""
+    is_live_resize: bool = False
+    """Whether an update is to give the running sandbox its `size` at once."""
     warning: str | None = None
     """Copied to a start's result."""
     trace: dict[str, str] = field(default_factory=dict)
@@ -58,6 +63,8 @@ class OperationArguments:
         values = dict(stored)
         if cause := values.get("cause"):
             values["cause"] = OperationCause(cause)
+        if size := values.get("size"):
+            values["size"] = ResourceRequest(**size)
         if info := values.pop("offer", None):
             values["runtime_info"] = RuntimeInfo(
                 info["runtime"], Isolation(info["isolation"]), info["environment"]
@@ -68,6 +75,8 @@ class OperationArguments:
         stored = {name: value for name, value in vars(self).items() if value}
         if info := stored.pop("runtime_info", None):
             stored["offer"] = asdict(info)
+        if self.size:
+            stored["size"] = self.size.encode()
         return stored
 
 

@@ -74,6 +74,11 @@ class SandboxConfig:
         return MachineSpec(self.template_digest, self.environment, shape)
 
     @property
+    def next_shape(self) -> Shape:
+        """The shape that a start gives it. It differs from the present one while a resize is pending."""
+        return self.requested.applied_to(self.spec.shape)
+
+    @property
     def runtime_info(self) -> RuntimeInfo:
         return RuntimeInfo(self.runtime, self.isolation, self.environment)
 
@@ -127,6 +132,13 @@ class SandboxRecord(SandboxConfig):
     was_lost: bool
     helper_for: str | None
     """The id of the build or the volume that Space created it for."""
+    was_stopped_on_request: bool
+    """A stop, and no crash, ended its last machine. So its last snapshot has all of its files."""
+
+    @property
+    def is_stored(self) -> bool:
+        """Whether all of it is in its last snapshot, and none on a node."""
+        return self.state == State.SUSPENDED or (self.state == State.STOPPED and self.was_stopped_on_request)
 
     @property
     def owner(self) -> Caller:

@@ -31,7 +31,7 @@ class Placer:
     ) -> T:
         """Picks a node and calls `start`. If a node refuses, another is tried."""
         location, node = lease.location, await self.current_node(lease)
-        if node and lease.from_state not in (State.CREATING, State.SUSPENDED) and not lease.sandbox.was_lost:
+        if node and not (lease.from_state == State.CREATING or lease.was_stored or lease.sandbox.was_lost):
             request = replace(request, required_node=node.name)  # Its machine or its disk is there.
         # An earlier attempt may have got as far as starting it.
         stays = bool(node and (lease.is_retry or request.required_node == node.name))

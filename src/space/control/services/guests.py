@@ -14,6 +14,7 @@ from space.control.records.callers import IdempotencyKey
 from space.control.records.operations import NewOperation, OperationArguments, OperationCause, projected_state
 from space.control.records.sandboxes import SandboxRecord
 from space.control.services.base import Driver, Service
+from space.control.services.lifecycle import choose_runtime
 from space.model import limits
 from space.model.errors import Conflict, NotReady, SpaceError
 from space.model.idle import ActivitySource
@@ -73,7 +74,7 @@ class GuestService(Service):
     async def wake_on_use(self, sandbox: SandboxRecord, source: ActivitySource) -> SandboxRecord:
         """Returns the sandbox, running or starting. Raises Conflict if it is neither, and cannot be woken."""
         self._activity.record(sandbox.id, source)
-        if sandbox.state in DORMANT and sandbox.desired_state != State.DELETED:
+        if _is_asleep(sandbox) and sandbox.desired_state != State.DELETED:
             async with self._database.transaction() as connection:
                 sandbox = await sandboxes.get(connection, sandbox.owner, sandbox.id, lock=True)
                 pending = await operations.list_unfinished(connection, sandbox.id)
@@ -84,11 +85,17 @@ class GuestService(Service):
                 ):
                     wake = NewOperation(OperationKind.WAKE, OperationArguments(OperationCause(source)))
                     pending.append(await operations.enqueue(connection, sandbox, wake))
-            if sandbox.state in DORMANT and projected_state(sandbox, pending) == State.RUNNING:
+                stays_stopped = _is_asleep(sandbox) and projected_state(sandbox, pending) == State.STOPPED
+                if stays_stopped and sandbox.effective_idle_policy.wakes_on(source):
+                    runtime_info = choose_runtime(self._fleet, sandbox)
+                    arguments = OperationArguments(OperationCause(source), runtime_info=runtime_info)
+                    start = NewOperation(OperationKind.START, arguments)
+                    pending.append(await operations.enqueue(connection, sandbox, start))
+            if _is_asleep(sandbox) and projected_state(sandbox, pending) == State.RUNNING:
                 self._reconciler.drive(sandbox.id)
                 last = await self._notifications.wait(pending[-1], limits.DEFAULT_WAIT_S)
                 sandbox = await self.reload(sandbox)
-                if sandbox.state in DORMANT and not last.completed_at:
+                if _is_asleep(sandbox) and not last.completed_at:
                     raise NotReady("the sandbox is being woken")
                 if last.error:
                     sandbox.require(
@@ -180,6 +187,11 @@ class GuestService(Service):
             state = "being created" if sandbox.state == State.CREATING else sandbox.state
             raise NotReady(f"the sandbox is still {state}")
         return sandbox
+
+
+def _is_asleep(sandbox: SandboxRecord) -> bool:
+    """Whether a use may wake it. One that a crash stopped may have lost files, which its user must learn."""
+    return sandbox.state in (*DORMANT, State.STOPPING) or sandbox.is_stored
 
 
 def is_not_running(error: SpaceError) -> bool:

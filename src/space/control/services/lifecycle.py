@@ -1,10 +1,12 @@
 """Changes an existing sandbox. Most requests are checked, stored as an operation, and dispatched."""
 
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from typing import Literal
 
+from space.control import resizes
 from space.control.db import idempotency, operations, sandboxes, snapshots, templates, volumes
 from space.control.db.database import Connection
 from space.control.fleet import Fleet
@@ -23,11 +25,12 @@ from space.control.services.sandboxes import parse_sandbox_id, resolve_policy
 from space.model import lifecycle
 from space.model.deadlines import Deadline
 from space.model.egress.policy import Policy
-from space.model.errors import FailedPrecondition
+from space.model.errors import FailedPrecondition, NotFound
 from space.model.idle import IdlePolicy
 from space.model.ids import IdKind
 from space.model.lifecycle import OperationKind, State
 from space.model.runtimes import RuntimeInfo
+from space.model.shape import ResourceRequest
 
 TEMPLATE_DEFAULT: Literal["template default"] = "template default"
 
@@ -43,6 +46,7 @@ class SandboxUpdate:
     network_policy: Policy | Literal["template default"] | None = None
     idle_policy: IdlePolicy | Literal["template default"] | None = None
     e2b: E2bEgress | None = None
+    resources: ResourceRequest | None = None
 
 
 @dataclass
@@ -61,6 +65,9 @@ class LifecycleService(Service):
         """With `needs_processes`, it fails if only the files can be saved."""
         arguments = OperationArguments(needs_processes=needs_processes)
         return await self._submit(caller, sandbox_id, key, NewOperation(OperationKind.SUSPEND, arguments))
+
+    async def stop(self, caller: Caller, sandbox_id: str, key: IdempotencyKey | None) -> OperationRecord:
+        return await self._submit(caller, sandbox_id, key, NewOperation(OperationKind.STOP))
 
     async def delete(
         self, caller: Caller, sandbox_id: str, key: IdempotencyKey | None = None
@@ -82,7 +89,8 @@ class LifecycleService(Service):
         self, caller: Caller, sandbox_id: str, runtime: str | None = None, key: IdempotencyKey | None = None
     ) -> OperationRecord:
         async def queue(connection: Connection, sandbox: SandboxRecord, new: NewOperation) -> OperationRecord:
-            arguments = OperationArguments(runtime_info=self._choose_runtime(sandbox, runtime))
+            runtime_info = choose_runtime(self._fleet, sandbox, runtime, self._runtime_aliases)
+            arguments = OperationArguments(runtime_info=runtime_info)
             return await operations.enqueue(connection, sandbox, replace(new, arguments=arguments))
 
         return await self._submit(caller, sandbox_id, key, NewOperation(OperationKind.START), queue)
@@ -121,6 +129,8 @@ class LifecycleService(Service):
     ) -> OperationRecord:
         async def queue(connection: Connection, sandbox: SandboxRecord, new: NewOperation) -> OperationRecord:
             operation = await operations.enqueue(connection, sandbox, new)
+            if size := new.arguments.size:
+                await sandboxes.update_requested(connection, sandbox.id, size)
             stored = sandbox.network_policy
             if requested := change.network_policy:
                 manifest = await templates.get_manifest(connection, sandbox.template_digest)
@@ -135,7 +145,14 @@ class LifecycleService(Service):
                 )
             return operation
 
-        return await self._submit(caller, sandbox_id, key, NewOperation(OperationKind.UPDATE), queue)
+        arguments = OperationArguments()
+        if change.resources:
+            with suppress(NotFound):  # A repeated request still gets its first reply.
+                sandbox = await self._database.run(sandboxes.get, caller, parse_sandbox_id(sandbox_id))
+                arguments = await resizes.plan(self._fleet, sandbox, change.resources)
+        return await self._submit(
+            caller, sandbox_id, key, NewOperation(OperationKind.UPDATE, arguments), queue
+        )
 
     async def set_idle_timeout(
         self, caller: Caller, sandbox_id: str, seconds: float, key: IdempotencyKey | None
@@ -218,24 +235,29 @@ class LifecycleService(Service):
         mounts = await volumes.list_attachments(
             connection, sandbox, copied_at=last.created_at if last else None
         )
-        if not any(mount.is_outdated for mount in mounts):
+        has_only_files = last and last.made_by is OperationKind.STOP
+        if not has_only_files and not any(mount.is_outdated for mount in mounts):
             return NewOperation(OperationKind.ROLLBACK, snapshot_id=sandbox.snapshot_id)
+        why = "its snapshot is from a stop" if has_only_files else "a volume is newer than its snapshot"
         arguments = OperationArguments(
-            runtime_info=self._choose_runtime(sandbox, None),
-            warning="it was started without its processes, since a volume is newer than its snapshot",
+            runtime_info=choose_runtime(self._fleet, sandbox),
+            warning=f"it was started without its processes, since {why}",
         )
         return NewOperation(OperationKind.START, arguments)
 
-    def _choose_runtime(self, sandbox: SandboxRecord, runtime: str | None) -> RuntimeInfo:
-        aliases = self._runtime_aliases if runtime else {}
-        runtime_info = self._fleet.choose_runtime(runtime or sandbox.runtime, aliases)
-        if not runtime and not runtime_info.isolation.is_at_least(sandbox.isolation):
-            raise FailedPrecondition(
-                f"{runtime_info.runtime} is now {runtime_info.isolation}, "
-                f"and the sandbox was {sandbox.isolation}; name the runtime to accept that",
-                field="runtime",
-            )
-        return runtime_info
+
+def choose_runtime(
+    fleet: Fleet, sandbox: SandboxRecord, runtime: str | None = None, aliases: dict[str, str] | None = None
+) -> RuntimeInfo:
+    """Returns the runtime for a start: by default the sandbox's own, unless that has become weaker."""
+    runtime_info = fleet.choose_runtime(runtime or sandbox.runtime, aliases if runtime and aliases else {})
+    if not runtime and not runtime_info.isolation.is_at_least(sandbox.isolation):
+        raise FailedPrecondition(
+            f"{runtime_info.runtime} is now {runtime_info.isolation}, "
+            f"and the sandbox was {sandbox.isolation}; name the runtime to accept that",
+            field="runtime",
+        )
+    return runtime_info
 
 
 async def _projected_state(connection: Connection, sandbox: SandboxRecord) -> State:

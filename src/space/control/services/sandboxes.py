@@ -227,6 +227,9 @@ class SandboxService(Service):
             pending = await operations.list_unfinished(connection, parent.id)
             if any(each.arguments.build_id for each in pending):
                 raise Conflict("cannot fork a sandbox that still waits for its template", state=parent.state)
+            shape = parent.spec.shape  # The children are recorded, and counted, in this one.
+            if any(size.applied_to(shape) != shape for each in pending if (size := each.arguments.size)):
+                raise Conflict("cannot fork a sandbox while its size is changing", state=parent.state)
             # A sandbox with a deadline has no other end, so its children need one or the default policy.
             idle = None if parent.deadline and not deadline else parent.idle_policy
             new = NewSandboxRecord(

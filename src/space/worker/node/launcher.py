@@ -24,6 +24,7 @@ _BOOT_TIMEOUT_S = 300
 _RESTORE_TIMEOUT_S = 120
 # Where the runtime reads the whole snapshot before it runs.
 _SLOWEST_BYTES_PER_S = 10 * 1024 * 1024
+_SLOWEST_SCAN_MIB_PER_S = 100
 
 
 class Launcher:
@@ -47,7 +48,7 @@ class Launcher:
     ) -> Machine:
         """Returns a running machine with its own entropy and the right time."""
         runtime = self._runtimes.get(spec.environment)
-        snapshots.check(snapshot, spec)
+        spec = snapshots.checked_spec(snapshot, spec)
         if snapshots.has_only_files(snapshot):
             async with self._starting(spec) as machine:
                 if expect_gateway:
@@ -119,7 +120,7 @@ class Launcher:
                 await prepare(machine)
             await machine.agent.freeze()
             machine.record.ended = "saved as a base snapshot"
-            async with asyncio.timeout(_BOOT_TIMEOUT_S):
+            async with asyncio.timeout(_BOOT_TIMEOUT_S + spec.shape.memory_mib / _SLOWEST_SCAN_MIB_PER_S):
                 names = await runtime.save(machine.slot, spec)
             # The runtime must be gone before its files are shared.
             machine.request_stop(machine.record.ended)

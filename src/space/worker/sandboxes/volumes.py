@@ -181,6 +181,9 @@ class VolumeManager:
         elif fallback:
             await self._storage.fetch_dependencies(fallback.spec)
             async with self._cache.use(fallback) as snapshot:
+                if snapshots.has_only_files(snapshot):
+                    yield None
+                    return
                 machine = await self._pools.with_eviction(
                     partial(self._launcher.restore, fallback.spec, snapshot, None)
                 )

@@ -43,6 +43,14 @@ class SnapshotCache:
     @asynccontextmanager
     async def adding(self, snapshot_id: str, required_mib: int) -> AsyncIterator[Path]:
         """Yields a directory to fill, which then replaces any snapshot of that id."""
+        async with self.scratch(required_mib) as scratch:
+            yield scratch
+            await self.remove(snapshot_id)
+            scratch.rename(self._directory / snapshot_id)
+
+    @asynccontextmanager
+    async def scratch(self, required_mib: int) -> AsyncIterator[Path]:
+        """Yields a temporary directory, with that much room set aside for it."""
         await self.trim(spare_mib=required_mib + self._reserved_mib)
         if (free_mib := self._store.free_mib() - self._reserved_mib) < self._reserve_mib + required_mib:
             raise CapacityUnavailable(
@@ -54,8 +62,6 @@ class SnapshotCache:
         try:
             async with self._store.scratch() as scratch:
                 yield scratch
-                await self.remove(snapshot_id)
-                scratch.rename(self._directory / snapshot_id)
         finally:
             self._reserved_mib -= required_mib
 

@@ -1,13 +1,14 @@
 """A saved machine on disk: the runtime's files, and a record of what they can be restored into."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
 from space.linux import files
 from space.model.errors import HostError
 from space.model.limits import MIB
+from space.model.shape import ResourceRequest
 from space.rpc.worker.messages import MachineSpec
 from space.worker.storage import overlay
 
@@ -52,8 +53,15 @@ def disk_of(snapshot: Path) -> Path | None:
 
 
 def has_only_files(snapshot: Path) -> bool:
-    """Whether the runtime could not save the processes, so that a machine must boot from the disk."""
-    return {path.name for path in snapshot.glob("[!.]*")} == {overlay.DISK, RECORD_NAME}
+    """Whether the processes were not saved, so that a machine must boot from the disk."""
+    return set(snapshot.glob("[!.]*")) == {disk_of(snapshot), snapshot / RECORD_NAME}
+
+
+def drop_processes(snapshot: Path) -> None:
+    """Leaves only the disk. A snapshot that has its files in its memory stays whole."""
+    if disk := disk_of(snapshot):
+        for path in set(snapshot.iterdir()) - {disk, snapshot / RECORD_NAME}:
+            path.unlink()
 
 
 def memory_mib(snapshot: Path) -> int:
@@ -66,6 +74,13 @@ def spec_of(snapshot: Path) -> MachineSpec:
     return files.read_record(snapshot / RECORD_NAME, SnapshotMetadata).spec
 
 
-def check(snapshot: Path, spec: MachineSpec) -> None:
-    if (taken_in := spec_of(snapshot)) != spec:
+def checked_spec(snapshot: Path, spec: MachineSpec) -> MachineSpec:
+    """Returns the spec to restore into.
+
+    Its vCPUs and memory are the snapshot's own, since the database misses a resize whose reply was lost.
+    """
+    taken_in = spec_of(snapshot)
+    size = ResourceRequest(taken_in.shape.vcpu, taken_in.shape.memory_mib)
+    if taken_in != replace(spec, shape=size.applied_to(spec.shape)):
         raise HostError(f"the snapshot restores only into {taken_in}")
+    return taken_in
