@@ -34,8 +34,8 @@ class Handler(BaseHTTPRequestHandler):
 class Mock(ThreadingHTTPServer):
     """Answers from `routes`, unless `guard` answers first."""
 
-    def __init__(self, tls):
-        super().__init__(("127.0.0.1", 0), Handler)
+    def __init__(self, tls, port):
+        super().__init__(("127.0.0.1", port), Handler)
         if tls:
             self.socket = tls.wrap_socket(self.socket, server_side=True)
         self.host = f"127.0.0.1:{self.server_port}"
@@ -54,8 +54,8 @@ class Mock(ThreadingHTTPServer):
 
 
 @contextmanager
-def mock_registry(tls=None):
-    with Mock(tls) as server:
+def mock_registry(tls=None, port=0):
+    with Mock(tls, port) as server:
         threading.Thread(target=server.serve_forever, args=(0.005,)).start()
         try:
             yield server

@@ -47,6 +47,7 @@ class Job:
         )
         if names_image(workspace.request.template):
             # It has no start command to try, and a trial would double the time to its first sandbox.
+            await workspace.build_steps.prefetch(workspace.owner, built.digest)
             return built.digest
         workspace.log.note(
             "Starting it once" + (", and waiting until it is ready" if _has_check(built.manifest) else "")

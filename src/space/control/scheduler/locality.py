@@ -132,7 +132,7 @@ class TemplateLocality:
             return {}
 
         try:
-            layers = [(await self._database.run(templates.get_manifest, template)).rootfs]
+            layers = (await self._database.run(templates.get_manifest, template)).stack
         except SpaceError:
             return {}
         ordered = sorted(self._candidates(), key=lambda node: zlib.crc32(f"{node.name} {layers[0]}".encode()))

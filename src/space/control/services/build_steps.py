@@ -9,6 +9,7 @@ from uuid import UUID, uuid4
 
 from space.control.db.database import Database
 from space.control.fleet import ConnectedNode, Fleet
+from space.control.scheduler.locality import TemplateLocality
 from space.model.dockerfile.selectors import Selector
 from space.model.errors import CapacityUnavailable, SpaceError
 from space.model.object_keys import ObjectKeys
@@ -35,6 +36,7 @@ class BuildStepRouter:
     def __init__(self, database: Database, fleet: Fleet) -> None:
         self._database = database
         self._fleet = fleet
+        self._locality = TemplateLocality(database, fleet)
 
     async def put_blob(self, owner: UUID, parts: AsyncIterable[bytes]) -> str:
         return await self._ranked(owner)[0].worker.put_blob(owner, parts)
@@ -82,6 +84,9 @@ class BuildStepRouter:
     async def configure(self, owner: UUID, template: str, manifest: Manifest) -> BuiltTemplate:
         node = self._ranked(template)[0]
         return await self._build(node, owner, calls.ConfigureTemplate(template, manifest, self._keys(owner)))
+
+    async def prefetch(self, owner: UUID, template: str) -> None:
+        await self._locality.prefetch(template, self._keys(owner))
 
     async def select(self, owner: UUID, source: str, is_template: bool, selector: Selector) -> SelectedFiles:
         node = await self._with(self._ranked(owner)[0], owner, [] if is_template else [source])

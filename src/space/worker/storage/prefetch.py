@@ -31,4 +31,9 @@ class Prefetcher:
             await self._template_files.unpack(call.digest)
 
     async def cached_share(self, call: calls.GetCachedShare) -> float:
-        return float(self._templates.has(call.digest))
+        if self._templates.has(call.digest):
+            return 1
+        stacks = await asyncio.to_thread(self._templates.stacks)
+        here = {layer for stack in stacks.values() for layer in stack}
+        # The manifest counts as one more.
+        return sum(layer in here for layer in call.layers) / (len(call.layers) + 1)
