@@ -10,6 +10,7 @@ import pytest
 
 from space import Client, SpaceError
 from space.images.templates import TemplateStore
+from space.linux import files
 from space.model.limits import MIB
 from tests.harness import oci
 from tests.harness.images import busybox_layer
@@ -76,15 +77,24 @@ def test_images_on_one_base_download_and_store_it_once_for_each_organization(ser
     assert downloads(hub)[oci.digest(lowest)] == 2
 
 
-def test_a_failed_pull_keeps_its_complete_layers(server, hub):
+def test_a_pull_continues_a_failed_one_and_replaces_lost_layers(server, hub):
     image = [busybox_layer(server, "sh", "resumed"), layer("resumed")]
     hub.serve("library/resumed", *oci.image(image, {}))
     del hub.routes[f"/v2/library/resumed/blobs/{oci.digest(image[1])}"]
     with pytest.raises(SpaceError):
         pull(server.client, "resumed")
     hub.serve("library/resumed", *oci.image(image, {}))
-    assert len(layers_of(server, pull(server.client, "resumed"))) == 2
+    digest = pull(server.client, "resumed")
     assert downloads(hub)[oci.digest(image[0])] == 1
+
+    # These have names or are in the build cache, so the server is not removing them too.
+    templates = TemplateStore(server.installation.templates_dir)
+    stack = templates.manifest(digest).stack
+    for each in [each for each, other in templates.stacks().items() if other == stack]:
+        files.remove(templates.directory(each))
+    hub.serve("library/resumed", *oci.image([image[0], layer("another")], {}))
+    pull(server.client, "resumed")
+    assert downloads(hub)[oci.digest(image[0])] == 2
 
 
 def test_a_build_and_a_saved_sandbox_add_one_layer_of_their_changes(server, build, run):

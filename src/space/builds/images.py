@@ -14,11 +14,12 @@ from space.control.records.builds import CachedStep
 from space.model import limits
 from space.model.digests import digest_of, hex_of
 from space.model.dockerfile import ImageConfig
-from space.model.errors import FailedPrecondition, Forbidden, InvalidRequest, SpaceError
+from space.model.errors import FailedPrecondition, Forbidden, InvalidRequest, OperationFailed, SpaceError
 from space.model.images import DOCKER_HUB, ImageName, login_for, registry_of
 from space.settings import Settings
 
 _PULL_ERRORS = (FailedPrecondition, Forbidden, InvalidRequest)
+_LOST = ("store_damaged", "key_missing")
 
 Text = Annotated[str, Field(max_length=limits.MAX_ARGUMENT_BYTES, pattern=r"^[^\x00]*$")]
 Texts = Annotated[list[Text], Field(max_length=limits.MAX_ENV_ENTRIES)]
@@ -89,7 +90,13 @@ class Images:
             if sum(layer.size for layer in image.layers) > settings.max_template_mib * limits.MIB:
                 raise _BadImage(f"{name} exceeds {settings.max_template_mib} MiB (max_template_mib)")
             async with layer_cache.longest_prefix(workspace, digests) as prefix:
-                root = await self._pull_above(prefix, image.layers, name, registry)
+                try:
+                    root = await self._pull_above(prefix, image.layers, name, registry)
+                except OperationFailed as error:
+                    if not prefix.depth or error.details.get("reason") not in _LOST:
+                        raise
+                    workspace.log.note(f"  the layers of an earlier pull are lost: {error.message}")
+                    root = await self._pull_above(layer_cache.NO_PREFIX, image.layers, name, registry)
         await workspace.cache(key, CachedStep(digest=root.digest))
         return dataclasses.replace(root, config=config)
 

@@ -26,6 +26,9 @@ class Prefix:
     depth: int
 
 
+NO_PREFIX = Prefix(None, 0)
+
+
 @asynccontextmanager
 async def longest_prefix(workspace: BuildWorkspace, layers: list[str]) -> AsyncIterator[Prefix]:
     """Pulls in this process that lack the same next layer wait for the block, and then find that too."""
@@ -49,9 +52,10 @@ async def remember(workspace: BuildWorkspace, layers: list[str], root: StageRoot
 
 async def _find(workspace: BuildWorkspace, layers: list[str]) -> Prefix:
     for depth in range(len(layers), 0, -1):
-        if cached := await workspace.find_cached(_key(layers[:depth])):
+        # Even in a build that ignores the cache, since a digest fixes a layer's content.
+        if cached := await workspace.services.builds.find_cached(workspace.owner, _key(layers[:depth])):
             return Prefix(cached.digest, depth)
-    return Prefix(None, 0)
+    return NO_PREFIX
 
 
 def _key(layers: list[str]) -> str:
