@@ -13,6 +13,7 @@ from space.control.cluster.node_registry import NodeRegistry
 from space.control.controllers import expiry
 from space.control.controllers.garbage import GarbageCollector
 from space.control.controllers.idle import IdleController
+from space.control.controllers.memory_pressure import MemoryPressureController
 from space.control.controllers.observer import Observer
 from space.control.controllers.reencryption import Reencryption
 from space.control.controllers.volume_backups import VolumeBackupController
@@ -132,6 +133,7 @@ class _Bootstrap:
             scheduler.run(reconciler.drive),
             Observer(database, fleet, gateways, notifications, reconciler.drive, tasks).run(),
             IdleController(database, fleet, activity, reconciler.drive, tasks).run(),
+            MemoryPressureController(database, fleet, activity, notifications, reconciler.drive, tasks).run(),
             collector.run(),
             Reencryption(database, placer).run(),
             VolumeBackupController(database, fleet, placer, tasks, settings.volume_save_interval_s).run(),

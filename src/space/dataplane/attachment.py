@@ -173,6 +173,7 @@ class AttachTarget:
                 self.sandbox.require(State.RUNNING, *STARTING_STATES, *DORMANT)
                 if self.sandbox.state == State.RUNNING:
                     return
+                await self.guests.wake_if_suspended_for_memory(self.sandbox)
                 await subscription.wait(HEARTBEAT_S)
 
     async def _reload(self) -> None:

@@ -48,6 +48,7 @@ class NodeReporter:
             committed_mib=self.capacity.committed_mib,
             is_fenced=self.lease.is_expired,
             is_leaving=self.is_stopping(),
+            used_mib=self.capacity.used_mib(),
         )
 
     async def extend_lease(self, call: calls.ExtendLease) -> None:

@@ -35,7 +35,7 @@ class LifecycleEvent(BaseModel):
     sequence: int
     sandbox_id: str
     operation_id: str | None
-    event_type: str = Field(description="`sandbox.` and a state, or `operation.completed`.")
+    event_type: str = Field(description="`sandbox.` and a state, `sandbox.slowed`, or `operation.completed`.")
     event: dict[str, Any]
     created_at: datetime
 

@@ -126,6 +126,12 @@ class Sandbox(BaseModel):
                     condition_type="stopped", status="true", reason="stopped_on_request", message=message
                 )
             )
+        if effect := record.memory_pressure:
+            conditions.append(
+                Condition(
+                    condition_type="memory_pressure", status="true", reason=effect, message=effect.explanation
+                )
+            )
         idle_policy = record.effective_idle_policy
         first, idle = idle_policy.first, idle_policy.next(record.state, record.active_at, record.created_at)
         due_at = [plan[0] for plan in (idle, record.deadline_action) if plan]

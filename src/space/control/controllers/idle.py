@@ -1,4 +1,4 @@
-"""Applies idle policies, deadlines and maximum lifetimes."""
+"""Applies idle policies, deadlines and maximum lifetimes, and wakes what was suspended while busy."""
 
 import asyncio
 from collections.abc import Callable
@@ -14,9 +14,10 @@ from space.control.fleet import Fleet
 from space.control.loops import logging_failure
 from space.control.records.operations import NewOperation, OperationArguments, OperationCause
 from space.control.records.sandboxes import SandboxRecord
-from space.model.errors import ServiceUnavailable, SpaceError
+from space.model.errors import QuotaExceeded, ServiceUnavailable, SpaceError
 from space.model.idle import ActivitySource, IdleAction
 from space.model.lifecycle import OperationKind, State
+from space.model.memory import PressureEffect
 from space.tasks import Tasks
 
 _EVERY_S = 0.5
@@ -58,7 +59,7 @@ class IdleController:
                     self._tasks.start(self._review(sandbox), f"review of {sandbox.id}")
 
     async def _review(self, sandbox: SandboxRecord) -> None:
-        with suppress(ServiceUnavailable):
+        with suppress(ServiceUnavailable, QuotaExceeded):  # It is reviewed again.
             plan = self._plan(sandbox)
             is_idle = plan and plan.at <= datetime.now(UTC) and plan.cause is OperationCause.IDLE
             if is_idle and sandbox.state == State.RUNNING:
@@ -89,6 +90,8 @@ class IdleController:
                 return plans[0]
         if due := sandbox.deadline_action:
             plans.append(_PlannedOperation(*due, OperationCause.TIMEOUT))
+        if sandbox.state == State.SUSPENDED and sandbox.memory_pressure is PressureEffect.SUSPENDED_BUSY:
+            plans.append(_PlannedOperation(now, OperationKind.WAKE, OperationCause.MEMORY_PRESSURE))
         active_at = self._activity.latest(sandbox.id, sandbox.active_at)
         if idle := sandbox.effective_idle_policy.next(sandbox.state, active_at, now):
             at, action = idle

@@ -15,6 +15,9 @@ LEASE = timedelta(seconds=10)
 REVIEW_AGAIN_AFTER = timedelta(minutes=1)
 """The delay until the next idle review, if one is cut short or the operation that it requested fails."""
 
+# These leave the idle policy's clock running.
+_NO_ACTIVITY = (OperationCause.IDLE, OperationCause.MEMORY_PRESSURE)
+
 # A fork's children wait for their parent's snapshot.
 _CAN_START = f"""NOT (operations.kind = '{OperationKind.CREATE}' AND EXISTS (
     SELECT FROM snapshots WHERE snapshots.id = operations.snapshot_id AND snapshots.state = 'creating'
@@ -87,6 +90,7 @@ _FINISH = f"""
             failure = CASE WHEN $has_new_state THEN $failure ELSE failure END,
             was_lost = was_lost AND NOT $has_new_state OR $is_unplaced,
             was_stopped_on_request = CASE WHEN $has_new_state THEN $is_stop ELSE was_stopped_on_request END,
+            memory_pressure = CASE WHEN $stays_suspended_for_memory THEN memory_pressure END,
             frozen_from = CASE WHEN NOT $has_new_state AND node IS NOT NULL THEN frozen_from END,
             env = CASE $state WHEN 'deleted' THEN '{{}}' ELSE env END,
             snapshot_id = CASE WHEN $state <> 'deleted' THEN coalesce($outcome.snapshot_id, snapshot_id) END,
@@ -150,8 +154,9 @@ async def finish(
         is_unplaced=is_unplaced,
         is_stop=is_stop and not error,
         failure=failure,
-        # Only the idle policy's own operations leave its clock running.
-        is_activity=not error and state is not None and lease.cause is not OperationCause.IDLE,
+        is_activity=not error and state is not None and lease.cause not in _NO_ACTIVITY,
+        stays_suspended_for_memory=final_state == State.SUSPENDED
+        and not _takes_over_suspension(lease, error),
         review_within=_review_within(lease, error),
         deadline_in=deadline_in,
         deadline_changes=deadline_changes,
@@ -162,6 +167,14 @@ async def finish(
     )
 
 
+def _takes_over_suspension(lease: OperationLease, error: SpaceError | None) -> bool:
+    """Whether the sandbox is now suspended for another reason than a shortage of memory."""
+    is_other_suspend = (
+        lease.kind == OperationKind.SUSPEND and lease.cause is not OperationCause.MEMORY_PRESSURE
+    )
+    return is_other_suspend and not error
+
+
 def _next_deadline(
     lease: OperationLease, state: State | None, error: SpaceError | None
 ) -> tuple[timedelta | None, dict[str, bool]]:
@@ -169,9 +182,13 @@ def _next_deadline(
     deadline = lease.sandbox.deadline
     if not deadline or (error and state != State.FAILED):
         return None, {}
-    is_suspend = lease.kind == OperationKind.SUSPEND
-    changes = {"runs_on": deadline.runs_on_after(lease.from_state, lease.cause)} if is_suspend else {}
-    return deadline.remaining_after(lease.kind, lease.from_state, lease.cause), changes
+    from_state, is_suspend = lease.from_state, lease.kind == OperationKind.SUSPEND
+    if lease.sandbox.memory_pressure and from_state in (State.RUNNING, State.SUSPENDED):
+        if lease.cause is OperationCause.MEMORY_PRESSURE:
+            return None, {}
+        from_state = State.RUNNING
+    changes = {"runs_on": deadline.runs_on_after(from_state, lease.cause)} if is_suspend else {}
+    return deadline.remaining_after(lease.kind, from_state, lease.cause), changes
 
 
 def _review_within(lease: OperationLease, error: SpaceError | None) -> timedelta | None:

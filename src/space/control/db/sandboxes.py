@@ -39,6 +39,7 @@ _BEFORE_UPGRADE = RowMapper(
     "sandboxes",
     **_RENAMED,
     helper_for="to_jsonb(sandboxes) ->> 'helper_for'",
+    memory_pressure="to_jsonb(sandboxes) ->> 'memory_pressure'",
     was_stopped_on_request="false",
 )
 
@@ -48,6 +49,8 @@ IS_LIVE = "(state <> ALL ($without_machine) OR frozen_from IS NOT NULL) AND stat
 """The sandbox has a machine, even a frozen one, and is not being deleted."""
 
 _SELECT = f"SELECT {SANDBOX.columns} FROM sandboxes"
+_APPARENT_STATE = """CASE
+    WHEN memory_pressure <> 'slowed' AND state IN ('suspending', 'suspended') THEN 'running' ELSE state END"""
 _IS_NOT_BEING_DELETED = "(desired_state <> 'deleted' OR state = 'failed')"
 
 
@@ -116,7 +119,7 @@ async def list_page_for_e2b(
     query = f"""
         {_SELECT} WHERE organization_id = $caller.organization_id AND state <> 'deleted'
         AND {"id > $page.after" if wanted.is_oldest_first else "id < $page.before"} AND CASE WHEN
-          {HAS_METADATA} AND desired_state <> 'deleted' AND state = ANY ($wanted.states)
+          {HAS_METADATA} AND desired_state <> 'deleted' AND {_APPARENT_STATE} = ANY ($wanted.states)
           AND helper_for IS NULL AND coalesce(created_at >= $wanted.since, true)
           AND coalesce(project_id = $caller.only_project, true)
           AND ($wanted.templates::text[] IS NULL OR $wanted.templates && ARRAY(

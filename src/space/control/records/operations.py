@@ -27,6 +27,7 @@ class OperationCause(StrEnum):
     DRAIN = "drain"
     EVICTION = "eviction"
     SHUTDOWN = "shutdown"
+    MEMORY_PRESSURE = "memory_pressure"
     # The activity that woke the sandbox, as in `ActivitySource`.
     ACCESS = "access"
     COMMAND = "command"

@@ -15,6 +15,7 @@ from space.model.deadlines import Deadline
 from space.model.egress.policy import Policy
 from space.model.idle import DEFAULT_IDLE_POLICY, ActivitySource, IdlePolicy
 from space.model.lifecycle import OperationKind, State
+from space.model.memory import PressureEffect
 from space.model.runtimes import Isolation, RuntimeInfo
 from space.model.shape import ResourceRequest, Shape
 from space.rpc.worker.messages import MachineSpec
@@ -132,6 +133,7 @@ class SandboxRecord(SandboxConfig):
     was_lost: bool
     helper_for: str | None
     """The id of the build or the volume that Space created it for."""
+    memory_pressure: PressureEffect | None
     was_stopped_on_request: bool
     """A stop, and no crash, ended its last machine. So its last snapshot has all of its files."""
 
@@ -145,11 +147,22 @@ class SandboxRecord(SandboxConfig):
         return Caller(self.organization_id, self.project_id)
 
     @property
+    def is_suspended_for_memory(self) -> bool:
+        """Whether its host suspended it to free memory. Any use wakes it."""
+        is_chosen = self.memory_pressure in (PressureEffect.SUSPENDED_IDLE, PressureEffect.SUSPENDED_BUSY)
+        return is_chosen and self.state in (State.SUSPENDING, State.SUSPENDED)
+
+    @property
+    def apparent_state(self) -> State:
+        """Its state for its deadline and for E2B's API, neither of which a suspension for memory affects."""
+        return State.RUNNING if self.is_suspended_for_memory else self.state
+
+    @property
     def deadline_action(self) -> tuple[datetime, OperationKind] | None:
         """When the deadline next acts, and with which operation."""
         if not self.deadline or not self.deadline_at:
             return None
-        return self.deadline.next(self.state, self.deadline_at)
+        return self.deadline.next(self.apparent_state, self.deadline_at)
 
     @property
     def effective_idle_policy(self) -> IdlePolicy:

@@ -81,6 +81,7 @@ class GuestService(Service):
                 stays_dormant = projected_state(sandbox, pending) in DORMANT
                 if stays_dormant and (
                     sandbox.effective_idle_policy.wakes_on(source)
+                    or sandbox.is_suspended_for_memory
                     or await operations.was_evacuated(connection, sandbox.id)
                 ):
                     wake = NewOperation(OperationKind.WAKE, OperationArguments(OperationCause(source)))
@@ -106,6 +107,18 @@ class GuestService(Service):
             sandbox = await self._wait_started(sandbox)
         sandbox.require(State.RUNNING, *STARTING_STATES)
         return sandbox
+
+    async def wake_if_suspended_for_memory(self, sandbox: SandboxRecord) -> None:
+        """For a client that waits for a process, which may have begun just as its sandbox was found idle."""
+        if sandbox.is_suspended_for_memory and sandbox.state == State.SUSPENDED:
+            with suppress(SpaceError):
+                async with self._database.transaction() as connection:
+                    sandbox = await sandboxes.get(connection, sandbox.owner, sandbox.id, lock=True)
+                    pending = await operations.list_unfinished(connection, sandbox.id)
+                    if sandbox.is_suspended_for_memory and not pending:
+                        wake = NewOperation(OperationKind.WAKE, OperationArguments(OperationCause.ACCESS))
+                        await operations.enqueue(connection, sandbox, wake)
+                self._reconciler.drive(sandbox.id)
 
     async def wait_running(
         self, sandbox: SandboxRecord, source: ActivitySource | None = ActivitySource.ACCESS

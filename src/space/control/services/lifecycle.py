@@ -29,6 +29,7 @@ from space.model.errors import FailedPrecondition, NotFound
 from space.model.idle import IdlePolicy
 from space.model.ids import IdKind
 from space.model.lifecycle import OperationKind, State
+from space.model.memory import PressureEffect
 from space.model.runtimes import RuntimeInfo
 from space.model.shape import ResourceRequest
 
@@ -57,7 +58,12 @@ class LifecycleService(Service):
     _runtime_aliases: dict[str, str]
 
     async def pause(self, caller: Caller, sandbox_id: str, key: IdempotencyKey | None) -> OperationRecord:
-        return await self._submit(caller, sandbox_id, key, NewOperation(OperationKind.PAUSE))
+        async def queue(connection: Connection, sandbox: SandboxRecord, new: NewOperation) -> OperationRecord:
+            if await _stays_suspended_for_memory(connection, sandbox):
+                await operations.enqueue(connection, sandbox, NewOperation(OperationKind.WAKE))
+            return await operations.enqueue(connection, sandbox, new)
+
+        return await self._submit(caller, sandbox_id, key, NewOperation(OperationKind.PAUSE), queue)
 
     async def suspend(
         self, caller: Caller, sandbox_id: str, key: IdempotencyKey | None, *, needs_processes: bool = False
@@ -89,6 +95,8 @@ class LifecycleService(Service):
         self, caller: Caller, sandbox_id: str, runtime: str | None = None, key: IdempotencyKey | None = None
     ) -> OperationRecord:
         async def queue(connection: Connection, sandbox: SandboxRecord, new: NewOperation) -> OperationRecord:
+            if await _stays_suspended_for_memory(connection, sandbox):  # A start would end its processes.
+                return await operations.enqueue(connection, sandbox, replace(new, kind=OperationKind.WAKE))
             runtime_info = choose_runtime(self._fleet, sandbox, runtime, self._runtime_aliases)
             arguments = OperationArguments(runtime_info=runtime_info)
             return await operations.enqueue(connection, sandbox, replace(new, arguments=arguments))
@@ -175,7 +183,8 @@ class LifecycleService(Service):
         async with self._database.transaction() as connection:
             sandbox = await sandboxes.get(connection, caller, sandbox_id, lock=True)
             state = await _projected_state(connection, sandbox)
-            replace(sandbox, state=state).require(State.RUNNING, State.PAUSED)
+            if not await _stays_suspended_for_memory(connection, sandbox):
+                replace(sandbox, state=state).require(State.RUNNING, State.PAUSED)
             current = sandbox.deadline_at
             if only_later and (not current or current > datetime.now(UTC) + timedelta(seconds=seconds)):
                 return
@@ -188,7 +197,7 @@ class LifecycleService(Service):
             sandbox = await sandboxes.get(connection, caller, sandbox_id, lock=True)
             if not (deadline := sandbox.deadline):
                 raise FailedPrecondition("a retention needs a timeout, and this sandbox has none")
-            left_s = 0 if sandbox.state == State.SUSPENDED and not deadline.runs_on else None
+            left_s = 0 if sandbox.apparent_state == State.SUSPENDED and not deadline.runs_on else None
             await sandboxes.update_deadline(connection, sandbox.id, replace(deadline, kept_s=kept_s), left_s)
 
     async def delete_matching(
@@ -258,6 +267,13 @@ def choose_runtime(
             field="runtime",
         )
     return runtime_info
+
+
+async def _stays_suspended_for_memory(connection: Connection, sandbox: SandboxRecord) -> bool:
+    """Whether it is, or is about to be, suspended for memory, while its owner takes it to be running."""
+    if sandbox.memory_pressure in (None, PressureEffect.SLOWED):
+        return False
+    return await _projected_state(connection, sandbox) == State.SUSPENDED
 
 
 async def _projected_state(connection: Connection, sandbox: SandboxRecord) -> State:

@@ -12,6 +12,7 @@ from space.model.errors import CapacityUnavailable, FailedPrecondition, InvalidR
 from space.rpc.worker.messages import MachineSpec
 from space.worker.machines import start_command
 from space.worker.machines.machine import Machine
+from space.worker.node.capacity import BOOT_MIB
 from space.worker.node.environments import Runtimes
 from space.worker.node.machine_manager import MachineManager
 from space.worker.runtimes.interface import Runtime
@@ -65,7 +66,8 @@ class Launcher:
         if runtime.has_overlay:
             await self._templates.root(spec.template)  # Before the deadline begins.
         size_bytes = sum(path.stat().st_blocks for path in snapshot.iterdir()) * 512
-        async with self._restores, self._starting(spec) as machine:
+        starting = self._starting(spec, expected_mib=snapshots.memory_mib(snapshot), is_wake=hostname is None)
+        async with self._restores, starting as machine:
             snapshots.link(snapshot, machine.origin)
             if expect_gateway:
                 machine.slot.expect_gateway()
@@ -138,10 +140,19 @@ class Launcher:
             return machine
 
     @asynccontextmanager
-    async def _starting(self, spec: MachineSpec, *, check_capacity: bool = True) -> AsyncIterator[Machine]:
+    async def _starting(
+        self,
+        spec: MachineSpec,
+        *,
+        check_capacity: bool = True,
+        expected_mib: int = BOOT_MIB,
+        is_wake: bool = False,
+    ) -> AsyncIterator[Machine]:
         runtime = self._runtimes.get(spec.environment)
         try:
-            async with self._machines.starting(spec, runtime, check_capacity=check_capacity) as machine:
+            async with self._machines.starting(
+                spec, runtime, check_capacity=check_capacity, expected_mib=expected_mib, is_wake=is_wake
+            ) as machine:
                 yield machine
         except OSError as error:
             if error.errno in _RESOURCE_ERRORS:

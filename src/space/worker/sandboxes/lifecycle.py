@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 
@@ -36,6 +37,7 @@ class LifecycleSteps:
 
     def __post_init__(self) -> None:
         self._captures = asyncio.Semaphore(hardware.cores())
+        self._thawing = asyncio.Lock()
 
     async def start(self, call: calls.Start) -> StartPath:
         token = FencingToken(call.sandbox_id, call.generation, pod_ref=call.pod, keys=call.keys)
@@ -53,7 +55,10 @@ class LifecycleSteps:
 
     async def pause(self, call: calls.Pause) -> None:
         async with self._sandboxes.locked(call.token):
-            await self._sandboxes.get(call.token.sandbox_id).pause()
+            sandbox = self._sandboxes.get(call.token.sandbox_id)
+            # A frozen machine must run, and so grow, to be paused. The room that is left allows for one.
+            async with self._thawing if sandbox.waits_for_memory else nullcontext():
+                await sandbox.pause()
 
     async def resume(self, call: calls.Resume) -> None:
         async with self._sandboxes.locked(call.token):

@@ -265,7 +265,7 @@ async def _events(target: AttachTarget, after_id: int, is_pty: bool) -> AsyncGen
                     raise OperationFailed(
                         "some output was lost, since another reader was far ahead of this one"
                     )
-                case KeepAlive() if target.sandbox.state in DORMANT:
+                case KeepAlive() if target.sandbox.apparent_state in DORMANT:
                     raise not_running("it was paused")
                 case KeepAlive():
                     yield {"event": {"keepalive": {}}}

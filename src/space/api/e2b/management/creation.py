@@ -194,9 +194,10 @@ async def fork_sandbox(
 ) -> list[Json]:
     body = body or ForkRequest()
     parent = await sandboxes.get(caller, native_id(IdKind.SANDBOX, sandbox_id))
-    if parent.state in DORMANT:
+    if parent.apparent_state in DORMANT:
         raise Conflict(f"sandbox {e2b_id(parent.id)} is paused; resume it before you fork it")
-    parent.require(*responses.STATES["running"])
+    if not parent.is_suspended_for_memory:
+        parent.require(*responses.STATES["running"])
     _require_no_writable_volume(parent, "forked")
     deadline = replace(parent.deadline or Deadline(0, suspends=True), length_s=body.timeout)
     inline = await secrets.read_inline(parent)

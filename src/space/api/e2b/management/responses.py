@@ -48,10 +48,12 @@ def summary(sandbox: SandboxRecord) -> Json:
         "startedAt": sandbox.created_at.isoformat(),
         "endAt": (ends_at or sandbox.created_at + _FOR_EVER).isoformat(),
         "diskSizeMB": sandbox.disk_mib,
-        "state": "paused" if sandbox.state in DORMANT else "running",
+        "state": "paused" if sandbox.apparent_state in DORMANT else "running",
         "metadata": metadata_as_text(sandbox.metadata),
         "pausedRetentionSeconds": kept_s,
-        "expiresAt": expires_at.isoformat() if expires_at and sandbox.state == State.SUSPENDED else None,
+        "expiresAt": expires_at.isoformat()
+        if expires_at and sandbox.apparent_state == State.SUSPENDED
+        else None,
         "volumeMounts": [{"name": mount.name, "path": mount.path} for mount in sandbox.mounts],
     }
 

@@ -128,7 +128,7 @@ async def pause_sandbox(
 ) -> None:
     sandbox = await get_live(sandboxes, caller, sandbox_id)
     deadline = sandbox.deadline
-    if sandbox.state == State.SUSPENDED and not (deadline and deadline.runs_on):
+    if sandbox.apparent_state == State.SUSPENDED and not (deadline and deadline.runs_on):
         raise Conflict("the sandbox is already paused")
     try:
         memory = (body or Pause()).memory
@@ -155,9 +155,10 @@ async def connect(
 ) -> Json:
     body = body or Connect()
     for _ in range(_ATTEMPTS):
-        await operations.wait_settled(await get_live(sandboxes, caller, sandbox_id))
+        if not (sandbox := await get_live(sandboxes, caller, sandbox_id)).memory_pressure:
+            await operations.wait_settled(sandbox)
         sandbox = await get_live(sandboxes, caller, sandbox_id)
-        if is_dormant := sandbox.state in DORMANT:
+        if is_dormant := sandbox.apparent_state in DORMANT:
             await operations.wait_succeeded(await _resume(lifecycle, caller, sandbox, body))
             await guests.start_sampling(sandbox.id)  # After a reboot, its metrics begin again.
             response.status_code = 201
