@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from space.bench import command_line
+from space.bench import command_line, scale
 from space.bench.containers import Podman
 from space.bench.report import Conditions, Report, Row, Series
 from space.bench.timing import in_turns
@@ -44,6 +44,15 @@ MEASURES = {
     "create_run_delete": ("bare", "at least 0.8"),
     "1_creates_at_once": ("bare", "at least 0.8"),
     "memory_each_of_2": ("bare", "at most 1.2"),
+    "create_at_1": (None, None),
+    "memory_growth_at_1": (None, None),
+    "idle_at_1": (None, None),
+    "first_answer_at_1": (None, None),
+    "sandboxes_that_answer": ("those asked for", "at least 1"),
+    "memory_promised": ("the host's", "at least 4"),
+    "host_memory_growth": (None, None),
+    "idle_with_a_process": (None, None),
+    "delete": (None, None),
     "pause_at_256_MiB": (None, None),
     "wake_from_pause_at_256_MiB": (None, None),
     "suspend_at_256_MiB": (None, None),
@@ -95,6 +104,19 @@ def test_a_table_gives_p99_only_from_enough_samples():
     assert [row["p99"] for row in cells(report_of(*rows))] == ["", "99.0"]
 
 
+def test_each_count_of_sandboxes_is_compared_with_the_one_before():
+    steps = [
+        [
+            Row(f"{key}{count}", key, Series("ms", [ms]), baseline_name=str(count), max_ratio=1.2)
+            for key in "ab"
+        ]
+        for count, ms in ((10, 5), (100, 5), (400, 10))
+    ]
+    rows = [(row.key, row.baseline_name, row.ratio, row.is_met) for row in scale.with_growth(steps)]
+    assert rows[:3] == [("a10", None, None, None), ("a100", "10", 1, True), ("a400", "100", 2, False)]
+    assert [key for key, *_ in rows[3:]] == ["b10", "b100", "b400"]
+
+
 def test_without_podman_a_row_says_so_and_has_no_verdict(monkeypatch, tmp_path):
     monkeypatch.setattr(commands, "PATH", str(tmp_path / "empty"))
     podman = Podman(tmp_path / "podman", tmp_path / "run", tmp_path / "root")
@@ -139,7 +161,8 @@ def bench(server, options):
 
 @pytest.mark.slow
 def test_every_measure_has_its_baseline_and_target(own_server):
-    report = bench(own_server, "--memory=256 --transfer=20 --fork-files=12 --work=compute --crowd=2")
+    sizes = "--memory=256 --transfer=20 --fork-files=12 --work=compute --crowd=2 --sandboxes=1"
+    report = bench(own_server, sizes)
     assert report["runtime"]
     assert report["accelerator"]
     assert report["runc_run_true"]["p50"] > 0

@@ -1,9 +1,13 @@
 """gVisor's kernel polls, so the worker throttles it whenever nothing in the guest could notice."""
 
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
+import pytest
+
+from space.linux import hardware
 from space.rpc.agent import pool
 from space.worker.sandboxes import idle_throttle
 from tests.harness import host
@@ -63,4 +67,26 @@ def test_it_is_frozen_in_the_pool_and_throttled_only_while_idle_or_paused(own_se
     own_server.kill("worker")
     wait_throttled(kernel)
     sandbox.wake()
+    assert slacks(kernel) == NORMAL
+
+
+@pytest.mark.exhaustive
+def test_on_a_crowded_host_it_is_throttled_until_a_sleeping_process_wakes(own_server):
+    own_server.configure(pool_size=0)
+    own_server.up()
+
+    def create(_):
+        sandbox = own_server.client.create()
+        sandbox.run("setsid sleep 3600 >/dev/null 2>&1 &").check()
+        return sandbox
+
+    with ThreadPoolExecutor(2) as threads:
+        sandbox, *_ = threads.map(create, range(idle_throttle.GUESTS_PER_CORE * hardware.cores() + 1))
+    kernel = kernel_in(own_server.machine(sandbox)[1])
+    # Nothing calls the sandbox when this wakes, and it then takes almost no processor time.
+    ticker = "import time; time.sleep(25)\nwhile True: time.sleep(0.5)"
+    sandbox.run(["sh", "-c", 'setsid python3 -c "$0" >/dev/null 2>&1 &', ticker]).check()
+    eventually(lambda: slacks(kernel) == {idle_throttle.ASLEEP_SLACK_NS}, "the throttle")
+    eventually(lambda: slacks(kernel) == NORMAL, "its end")
+    time.sleep(10)
     assert slacks(kernel) == NORMAL

@@ -1,7 +1,5 @@
 """What a server with nothing to do costs."""
 
-import asyncio
-
 from space.bench import usage
 from space.bench.plan import Plan
 from space.bench.report import Row, Series
@@ -10,11 +8,6 @@ from space.settings import Settings
 
 
 async def measure(testbed: Testbed, plan: Plan) -> list[Row]:
-    seconds = plan.samples
     await testbed.keep_pool(Settings.model_fields["pool_size"].default)
-    pids = usage.pids_of(testbed.installation)
-    before = usage.processor_ns(pids)
-    await asyncio.sleep(seconds)
-    used_ns = sum(now - before.get(thread, 0) for thread, now in usage.processor_ns(pids).items())
-    load = Series("% core", [used_ns / 1e7 / seconds])
+    load = Series("% core", [await usage.percent_of_a_core(testbed.installation, plan.samples)])
     return [Row("idle_with_a_full_pool", "Idle with a full pool", load, under=1)]

@@ -19,6 +19,7 @@ class Section(StrEnum):
     START = "start"
     IDLE = "idle"
     DENSITY = "density"
+    SCALE = "scale"
     LIFECYCLE = "lifecycle"
 
 
@@ -39,6 +40,7 @@ class Plan:
     fork_files_mib: int
     workloads: Sequence[Workload]
     crowd: int
+    sandboxes: int
 
     @property
     def slow_samples(self) -> int:

@@ -7,7 +7,19 @@ from pathlib import Path
 
 import uvloop
 
-from space.bench import calls, command_line, creates, crowd, density, forks, idle, lifecycle, transfers, work
+from space.bench import (
+    calls,
+    command_line,
+    creates,
+    crowd,
+    density,
+    forks,
+    idle,
+    lifecycle,
+    scale,
+    transfers,
+    work,
+)
 from space.bench.baselines import BareRuntime
 from space.bench.containers import Podman, Runc
 from space.bench.plan import Plan, Section
@@ -40,6 +52,7 @@ _SECTIONS: dict[Section, tuple[str, Callable[[Testbed, Plan], Awaitable[list[Row
     Section.START: (_STARTS, creates.without_pool),
     Section.IDLE: (_STARTS, idle.measure),
     Section.DENSITY: (_STARTS, density.measure),
+    Section.SCALE: ("Idle sandboxes", scale.measure),
     Section.LIFECYCLE: ("Lifecycle", lifecycle.measure),
 }
 
@@ -56,8 +69,8 @@ def benchmark(configured: Settings, terminal: Terminal, plan: Plan) -> Report:
         "port": 0,
         "database_url": None,
         "object_store": None,
-        # Eleven large sandboxes are promised more than many hosts have. They touch a quarter of it.
-        "memory_capacity_mib": 1024 * 1024,
+        "memory_capacity_mib": None,
+        "memory_overcommit": Settings.model_fields["memory_overcommit"].default,
         "pool_size": 1,
         "pools": [],
     }

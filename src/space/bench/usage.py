@@ -1,11 +1,14 @@
 """Measures the memory and processor time of processes."""
 
+import asyncio
+import time
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
 from space.host import services
 from space.installation import Installation
+from space.linux import threads
 from space.linux.processes import parent_of
 from space.worker.node import reservations
 
@@ -33,11 +36,10 @@ def memory_mib(pids: Iterable[int]) -> float:
     return total_kib / 1024
 
 
-def processor_ns(pids: Iterable[int]) -> dict[Path, int]:
-    """Returns the processor time of each thread."""
-    used = {}
-    for pid in pids:
-        for thread in Path(f"/proc/{pid}").glob("task/*/schedstat"):
-            with suppress(FileNotFoundError, ProcessLookupError):
-                used[thread] = int(thread.read_text().split()[0])
-    return used
+async def percent_of_a_core(installation: Installation, seconds: float) -> float:
+    """Returns what the services and the machines use over the next `seconds`."""
+    pids = pids_of(installation)
+    started_ns, before = time.monotonic_ns(), {pid: threads.processor_ns(pid) or 0 for pid in pids}
+    await asyncio.sleep(seconds)
+    elapsed_ns = time.monotonic_ns() - started_ns
+    return 100 * sum((threads.processor_ns(pid) or ns) - ns for pid, ns in before.items()) / elapsed_ns

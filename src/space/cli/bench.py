@@ -45,8 +45,12 @@ def bench(
     crowd: Annotated[
         int, typer.Option(min=2, max=1000, help="How many sandboxes to keep at once; each takes 50 MiB.")
     ] = 100,
+    sandboxes: Annotated[
+        int,
+        typer.Option(min=1, max=10_000, help="How many idle sandboxes to keep, if the host has the memory."),
+    ] = 400,
 ) -> None:
-    """Measure this host, beside runc, podman and the bare runtime. All sections take about ten minutes."""
+    """Measure this host, beside runc, podman and the bare runtime. All sections take about 15 minutes."""
     from space.bench.run import benchmark
     from space.host.terminal import Terminal
     from space.settings import load_settings
@@ -60,6 +64,7 @@ def bench(
         fork_files_mib=mebibytes(fork_files, "--fork-files") or 0,
         workloads=[workload for workload in Workload if not work or workload in work],
         crowd=crowd,
+        sandboxes=sandboxes,
     )
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the scratch server is taken down.
     report = benchmark(load_settings(runtime=runtime), Terminal(assume_yes=yes), plan)

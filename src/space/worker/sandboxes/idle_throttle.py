@@ -20,7 +20,8 @@ MAX_SLACK_NS = 1_000_000_000
 GUESTS_PER_CORE = 8
 """With more, polling would take a third of the host, and begin to delay every guest's timers anyway."""
 
-# No timer is late by more than a twentieth of the time for which its process has slept.
+_PACKED = 4
+# The timer that ends a sleep is late by at most a twentieth of it.
 _ASLEEP_AFTER_S, _MAX_SLACK_AFTER_S = 6, 20
 # The second time, 6 s, is just after a kept connection has expired.
 _FIRST_QUESTION_S, _QUESTION_BACKOFF = 2, 3
@@ -38,7 +39,8 @@ class Crowd:
     def slack_ns(self, asleep_s: float, *, polls: bool) -> int:
         """Returns the slack for a guest that has processes, none of which has run for `asleep_s`."""
         if asleep_s >= _ASLEEP_AFTER_S and len(self.occupied) > self.max_guests:
-            return MAX_SLACK_NS if asleep_s >= _MAX_SLACK_AFTER_S else ASLEEP_SLACK_NS
+            is_packed = len(self.occupied) > _PACKED * self.max_guests
+            return MAX_SLACK_NS if is_packed and asleep_s >= _MAX_SLACK_AFTER_S else ASLEEP_SLACK_NS
         return CROWDED_SLACK_NS if polls and len(self.polling) > self.max_guests else NORMAL_SLACK_NS
 
 
