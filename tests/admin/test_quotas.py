@@ -53,6 +53,24 @@ def test_every_way_to_a_machine_counts(tenant):
     assert asleep.run("echo room").stdout == "room\n"
 
 
+def test_a_resize_counts_and_a_stop_frees(tenant):
+    sandbox = tenant.client.create(memory_mib=512)
+    tenant.limit(memory_mib=600)
+    with pytest.raises(QuotaExceeded, match="memory_mib is 600, and this would make 1024"):
+        sandbox.resize(memory_mib=1024)
+    larger = sandbox.checkpoint()
+    sandbox.stop()
+    assert tenant.usage()["memory_mib"] == 0
+    tenant.limit(memory_mib=300)
+    with pytest.raises(QuotaExceeded, match="would make 512"):
+        sandbox.start_from_disk()
+    sandbox.resize(memory_mib=256)
+    sandbox.start_from_disk()
+    assert tenant.usage()["memory_mib"] == 256
+    with pytest.raises(QuotaExceeded, match="would make 512"):
+        sandbox.rollback(larger)
+
+
 def test_storage_counts_volumes_and_snapshots_and_never_refuses_a_suspend(tenant):
     tenant.limit(storage_mib=1100)
     sandbox = tenant.client.create(memory_mib=256, disk_mib=1024)

@@ -5,6 +5,7 @@ import itertools
 import pytest
 
 from space.model.ids import IdKind
+from tests.harness.api import queue_create
 from tests.harness.http import attach, events, new_command, output_of, refusal
 from tests.harness.waiting import eventually
 
@@ -165,6 +166,21 @@ STAGE = {"condition_set": "access_idle", "at": "1m", "action": "pause"}
 def test_bad_input_is_refused_by_name(api, route, body, field):
     body = {"template": "base", **body} if route in ("", ":batch_create") else body
     response = api.http.post(f"/v1/sandboxes{route.replace('ID', IdKind.SANDBOX.new())}", json=body)
+    assert refusal(response) == (400, "invalid_request", field)
+
+
+@pytest.mark.parametrize(
+    ("body", "field"),
+    [
+        ({"resources": {}}, "body"),
+        ({"memory_mib": 1024}, "memory_mib"),
+        ({"resources": {"memory_mib": 2**24 + 1}}, "resources.memory_mib"),
+        ({"resources": {"vcpu": 2, "disk_mib": 99_999}}, "resources.disk_mib"),
+    ],
+)
+def test_a_bad_resize_is_refused_by_name(organization, body, field):
+    sandbox_id = queue_create(organization.http).json()["sandbox_id"]
+    response = organization.http.patch(f"/v1/sandboxes/{sandbox_id}", json=body)
     assert refusal(response) == (400, "invalid_request", field)
 
 

@@ -11,7 +11,7 @@ from tests.harness.waiting import eventually
 pytestmark = pytest.mark.timeout(1200)
 
 CASES = [
-    *itertools.product(["create", "suspend", "wake", "fork", "delete"], ["api", "worker"]),
+    *itertools.product(["create", "suspend", "wake", "fork", "delete", "stop", "update"], ["api", "worker"]),
     *itertools.product(["suspend", "wake"], ["gateway", "postgres"]),
     ("rollback", "worker"),
     ("create", "postgres"),
@@ -40,7 +40,9 @@ def reaches_the_gateway(server, sandbox_id):
 def test_the_operation_succeeds_all_the_same(crashes, action, victim):
     server, steps = crashes.server, []
     # The retry of a create that the database lost may come before the first machine has been removed.
-    crashes.most_machines = 2 if action == "fork" or (action, victim) == ("create", "postgres") else 1
+    crashes.most_machines = (
+        2 if action in ("fork", "update") or (action, victim) == ("create", "postgres") else 1
+    )
     for nth in itertools.count(1):
         sandbox_id, body = None, None
         if action != "create":
@@ -51,6 +53,8 @@ def test_the_operation_succeeds_all_the_same(crashes, action, victim):
         if action == "rollback":
             body = {"snapshot_name": request(server, sandbox_id, "checkpoint")["snapshot_id"]}
             run(server, sandbox_id, "rm /value")
+        if action == "update":
+            body = {"resources": {"memory_mib": 512}}
 
         with crashes.at(nth, victim):
             done = request(server, sandbox_id, action, body)
@@ -60,12 +64,18 @@ def test_the_operation_succeeds_all_the_same(crashes, action, victim):
             eventually(lambda: not server.cgroup.children(), "its machine to go")
             server.empty_cache()
             assert request(server, sandbox_id, "wake")["operation"]["state"] == "succeeded"
+        if action == "stop":
+            eventually(lambda: not server.cgroup.children(), "its machine to go")
+            server.empty_cache()
+            assert request(server, sandbox_id, "start")["operation"]["state"] == "succeeded"
+        if action == "update":
+            assert "524288 kB" in run(server, sandbox_id, "grep MemTotal /proc/meminfo"), crashes.crashed_at
+            assert server.client.connect(sandbox_id).info().effective_resources["memory_mib"] == 512
+        expected = {"create": ["0"], "stop": [str(nth), "0"]}.get(action, [str(nth), str(nth), "1"])
         survivors = [] if action == "delete" else [done["sandbox_id"], *done.get("sandbox_ids", ())]
         for each in survivors:
             said = run(server, each, "cat /dev/shm/value /value; pgrep -c sleep")
-            assert said.split() == (["0"] if action == "create" else [str(nth), str(nth), "1"]), (
-                crashes.crashed_at
-            )
+            assert said.split() == expected, crashes.crashed_at
             eventually(partial(reaches_the_gateway, server, each), "its network")
         assert {info.id for info in server.client.list()} == set(survivors)
         delete_all(server)

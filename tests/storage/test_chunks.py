@@ -19,6 +19,7 @@ from hypothesis import strategies as st
 
 from space.control.keyring import Keyring
 from space.images.artifacts import digest_path
+from space.model.errors import FailedPrecondition
 from space.model.ids import uuid7
 from space.settings import Settings
 from space.storage import garbage
@@ -80,6 +81,20 @@ def test_only_what_has_changed_is_stored_again(objects, file):
         opened.write(b"changed")
     put(objects, "snapshots/b", file)
     assert len(set(objects.listing("chunks")) - before) == 1
+
+
+def test_a_large_memory_is_cut_into_larger_chunks(tmp_path):
+    with (path := tmp_path / "memory").open("wb") as file:
+        file.truncate(2**36)
+        os.pwrite(file.fileno(), b"x" * 4 * CHUNK_BYTES, 2**35 + 4096)
+    assert list(cut(path)) == [(2**35, 4 * CHUNK_BYTES), (2**35 + 4 * CHUNK_BYTES, 4 * CHUNK_BYTES)]
+
+
+def test_a_manifest_too_large_to_read_is_never_written(objects, file, monkeypatch):
+    monkeypatch.setattr("space.storage.upload.MAX_MANIFEST_BYTES", 200)
+    with pytest.raises(FailedPrecondition, match="too much to store at once"):
+        put(objects, "snapshots/a", file)
+    assert not objects.find("snapshots/a")
 
 
 def test_a_page_more_at_the_start_does_not_change_the_rest(objects, tmp_path):

@@ -120,17 +120,20 @@ def test_a_full_host_refuses_to_save_and_gives_up_its_cache_first(faulty_server,
     assert sandbox.run("cat /dev/shm/file").stdout == "kept\n"
 
 
-def test_a_save_that_would_fill_the_host_is_refused(faulty_server, disks):
+def test_a_save_needs_room_for_the_memory_that_is_held_and_no_more(faulty_server, disks):
     with faulty_server.client.create(memory_mib=1024) as sandbox:
-        sandbox.run("echo kept >/dev/shm/file").check()
+        sandbox.run("echo kept >/dev/shm/file; head -c 400M /dev/zero >/dev/shm/large").check()
         faulty_server.empty_cache()
         LocalStore(faulty_server.installation).give_back()
         with (
-            filled(disks[0], leaving_mib=700),
-            pytest.raises(CapacityUnavailable, match="a snapshot needs 1024 MiB"),
+            filled(disks[0], leaving_mib=500),
+            pytest.raises(CapacityUnavailable, match=r"a snapshot needs [4-9]\d\d MiB"),
         ):
             sandbox.suspend()
-        assert sandbox.run("cat /dev/shm/file").stdout == "kept\n"
+        assert sandbox.run("cat /dev/shm/file; rm /dev/shm/large").stdout == "kept\n"
+        eventually(lambda: faulty_server.machine(sandbox)[1].held_bytes() < 200 * 2**20, "its memory back")
+        with filled(disks[0], leaving_mib=1000):
+            sandbox.suspend()
 
 
 def test_deleting_makes_room_even_in_a_full_store(faulty_server, disks, sandbox):

@@ -13,6 +13,7 @@ from space.model.errors import HostError
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 # Whole blocks, or a few rounds would leave the file in so many pieces that cloning it took seconds.
 _BLOCK_BYTES = 256 * 1024
+_SCAN_BYTES = 256 * _BLOCK_BYTES
 _ZEROS = bytes(_BLOCK_BYTES)
 # By the top byte of an entry of /proc/PID/pagemap: the page is present or swapped, and not the file's.
 _IS_OWN = bytes(int(bool(flags & 0xC0) and not flags & 0x20) for flags in range(256))
@@ -85,6 +86,11 @@ def write_changes(mapping: Mapping, mapped: Path, copy: Path) -> None:
                     raise HostError("the runtime's memory could not be copied")
 
 
+def written_bytes(mapping: Mapping) -> int:
+    """Returns how much `write_changes` writes for the pages that the process has written."""
+    return sum(_BLOCK_BYTES for region in mapping.regions for _ in _written_blocks(mapping.pid, region))
+
+
 def _areas(pid: int) -> Iterator[_Area]:
     """Yields the process's private, writable areas, in the order of their addresses."""
     with Path(f"/proc/{pid}/maps").open(errors="replace") as lines:
@@ -113,10 +119,12 @@ def _replaced_ranges(pid: int, region: Region, inode: int) -> Iterator[tuple[int
 
 def _written_blocks(pid: int, region: Region) -> Iterator[int]:
     with Path(f"/proc/{pid}/pagemap").open("rb", 0) as pagemap:
-        for start in range(0, region.size, _BLOCK_BYTES):
-            wanted = min(_BLOCK_BYTES, region.size - start) // _PAGE_BYTES * 8
+        for start in range(0, region.size, _SCAN_BYTES):
+            wanted = min(_SCAN_BYTES, region.size - start) // _PAGE_BYTES * 8
             entries = os.pread(pagemap.fileno(), wanted, (region.address + start) // _PAGE_BYTES * 8)
             if len(entries) != wanted:
                 raise HostError("the runtime ended while it was being saved")
-            if 1 in entries[7::8].translate(_IS_OWN):
-                yield start
+            is_own, pages = entries[7::8].translate(_IS_OWN), _BLOCK_BYTES // _PAGE_BYTES
+            for page in range(0, len(is_own), pages):
+                if 1 in is_own[page : page + pages]:
+                    yield start + page * _PAGE_BYTES

@@ -29,12 +29,12 @@ MAX_DURATION_S = 366 * 86_400
 
 # --- Sandboxes
 
-MAX_VCPU = 32
-"""A sandbox's vCPUs."""
+MAX_VCPU = 1024
+"""A sandbox's vCPUs. A host gives at most 4 for each core, Firecracker 32 and QEMU 255."""
 MIN_MEMORY_MIB = 128
 """A sandbox's memory, at least."""
-MAX_MEMORY_MIB = 8192
-"""A sandbox's memory."""
+MAX_MEMORY_MIB = 16 * 1024 * 1024
+"""A sandbox's memory. With its runtime's share, it must also fit in the host's `memory_capacity_mib`."""
 MAX_DISK_MIB = 131_072
 """A sandbox's disk, or a volume."""
 MAX_NAME_BYTES = 256

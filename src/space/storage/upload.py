@@ -9,13 +9,15 @@ from itertools import islice
 from pathlib import Path
 
 from space.model.digests import digest_of_bytes
+from space.model.errors import FailedPrecondition
+from space.model.limits import MIB
 from space.model.object_keys import ObjectKeys
 from space.storage import garbage
 from space.storage.chunking import MAX_CHUNK_BYTES, cut
 from space.storage.chunks import VerifiedChunks
 from space.storage.download import StoredDirectory
 from space.storage.encryption import codec_for
-from space.storage.manifests import CHUNKS, Chunk, DirectoryManifest, ManifestEntry
+from space.storage.manifests import CHUNKS, MAX_MANIFEST_BYTES, Chunk, DirectoryManifest, ManifestEntry
 from space.storage.objects import Damaged, Objects, StoreError, Unreachable
 from space.storage.parallel import for_each, parallel_map
 
@@ -103,9 +105,15 @@ def _write(
         if not verified.is_stored(objects, chunk, codec):
             verified.store(objects, chunk, codec, read(name, chunk))
 
+    raw = codec.encode_manifest(key, plaintext, set(places))
+    if len(raw) > MAX_MANIFEST_BYTES:  # It could not be read back.
+        raise FailedPrecondition(
+            f"{manifest.data_bytes // MIB} MiB of data is too much to store at once: "
+            f"the list of its chunks exceeds {MAX_MANIFEST_BYTES // MIB} MiB"
+        )
     # See `garbage` for why these steps come in this order.
     with writer.uploading() as pending_key:
-        objects.put(pending_key, raw := codec.encode_manifest(key, plaintext, set(places)))
+        objects.put(pending_key, raw)
         try:
             garbage.wait_for_sweeps(objects, pending_key, set(places))
             for_each(store, places.values())

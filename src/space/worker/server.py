@@ -72,6 +72,8 @@ class WorkerServer:
             calls.StartFromDisk.handled_by(lifecycle.start_from_disk),
             calls.Pause.handled_by(lifecycle.pause),
             calls.Resume.handled_by(lifecycle.resume),
+            calls.CheckResize.handled_by(node.check_resize),
+            calls.Resize.handled_by(lifecycle.resize),
             calls.RemoveSandbox.handled_by(
                 lambda c: sandboxes.remove(FencingToken(c.sandbox_id, c.generation))
             ),

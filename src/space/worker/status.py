@@ -2,10 +2,12 @@
 
 import secrets
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
 from space.images.templates import TemplateStore
+from space.model.errors import CapacityUnavailable
 from space.rpc.worker import calls
 from space.rpc.worker.messages import MAX_REPORTED_MIB, Heartbeat, MachineStatus, WorkerInfo
 from space.worker.node.capacity import Capacity
@@ -39,6 +41,14 @@ class NodeReporter:
 
     async def memory_mib(self, call: calls.GetMemoryMib) -> int:
         return self.runtimes.get(call.environment).memory_mib(call.shape)
+
+    async def check_resize(self, call: calls.CheckResize) -> bool:
+        runtime = self.runtimes.get(call.environment)
+        runtime.check_shape(call.shape)
+        with suppress(CapacityUnavailable):  # There may be room by the time that it starts.
+            self.capacity.check(call.shape, runtime.memory_mib(call.shape), 0)
+        sandbox = self.sandboxes.find(call.sandbox_id)
+        return bool(sandbox and sandbox.can_resize(call.shape))
 
     async def heartbeat(self) -> Heartbeat:
         return Heartbeat(

@@ -22,6 +22,7 @@ _REPETITIVE = {
     "test_a_background_log_outlasts_a_start_from_the_disk",
     "test_a_steps_mounts_are_gone_after_it",
     "test_the_disk_has_its_size_and_a_full_one_still_wakes_and_starts",
+    "test_memory_grows_under_running_processes_or_else_waits",
     "test_the_exit_never_overtakes_short_output",
 }
 # These test the server, or a weakness of gVisor's. CI has other tests for the little that QEMU adds to them.
@@ -31,6 +32,7 @@ _NOT_ABOUT_VIRTUAL_MACHINES = {
     "test_a_hostile_agent_costs_only_its_own_sandbox",
     "test_a_process_that_holds_a_deleted_file_costs_no_file",
     "test_a_reader_loses_nothing_of_a_flood",
+    "test_a_size_beyond_the_host_is_refused_at_once",
     "test_a_writers_changes_reach_the_object_store_while_it_lives",
 }
 

@@ -34,6 +34,10 @@ def test_synced_files_survive_the_runtimes_death(server, create):
     sandbox.run("for each in /root /tmp /data; do echo kept >$each/note; done; sync").check()
     server.machine(sandbox)[1].kill()
     eventually(lambda: sandbox.info().state == "failed", "the new state")
+    # As after a crash of the host. A stop must not then take its disk for a stored one.
+    server.sql("UPDATE sandboxes SET state = 'stopped' WHERE id = $1", sandbox.id)
+    sandbox.stop()
+    assert sandbox.info().failure
     assert sandbox.start_from_disk() == "own"
     assert sandbox.run("cat /root/note /tmp/note /data/note").stdout == "kept\n" * 3
     sandbox.delete()

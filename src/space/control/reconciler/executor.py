@@ -325,7 +325,9 @@ class OperationExecutor:
             else:
                 await node.worker.call(calls.Pause(lease.fencing_token))
             why = await node.worker.call(
-                calls.CaptureSnapshot(lease.fencing_token, snapshot.id, source.ref if source else None)
+                calls.CaptureSnapshot(
+                    lease.fencing_token, snapshot.id, source.ref if source else None, is_stop
+                )
             )
             if why and lease.cause is OperationCause.IDLE:
                 what = "stopped" if is_stop else "suspended without its processes"

@@ -164,6 +164,21 @@ class Resume(WorkerCall[None], method="resume", timeout_s=_START_S):
     token: _Token
 
 
+class CheckResize(WorkerCall[bool], method="check_resize"):
+    """Refuses a shape that is too large for this host. Returns whether `Resize` could apply it."""
+
+    sandbox_id: SandboxId
+    environment: Digest
+    shape: Shape
+
+
+class Resize(WorkerCall[str | None], method="resize", timeout_s=_TRANSFER_S):
+    """Gives a running sandbox another shape, with its processes. If it cannot, the reply says why."""
+
+    token: _Token
+    shape: Shape
+
+
 class RemoveSandbox(WorkerCall[None], method="remove", timeout_s=_START_S):
     sandbox_id: SandboxId
     generation: int
@@ -175,12 +190,14 @@ class RemoveSandbox(WorkerCall[None], method="remove", timeout_s=_START_S):
 class CaptureSnapshot(WorkerCall[str | None], method="capture", timeout_s=_TRANSFER_S):
     """Adds a snapshot to the worker's cache: a copy of `source`, or else one of the paused machine.
 
-    If the snapshot has the files and not the processes, the reply says why.
+    If the snapshot has the files and not the processes, the reply says why. With `only_files`, the reply
+    instead says why some may be missing.
     """
 
     token: _Token
     snapshot_id: SnapshotId
     source: SnapshotRef | None
+    only_files: bool = False
 
 
 class StoreSnapshot(WorkerCall[StoredSnapshot], method="store", timeout_s=_TRANSFER_S):

@@ -149,6 +149,7 @@ class Launcher:
         is_wake: bool = False,
     ) -> AsyncIterator[Machine]:
         runtime = self._runtimes.get(spec.environment)
+        runtime.check_shape(spec.shape)
         try:
             async with self._machines.starting(
                 spec, runtime, check_capacity=check_capacity, expected_mib=expected_mib, is_wake=is_wake

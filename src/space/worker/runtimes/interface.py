@@ -10,6 +10,7 @@ from space.images.builder import ImageBuilder
 from space.linux.processes import ProcessId
 from space.model.environment import Environment
 from space.model.errors import FailedPrecondition
+from space.model.limits import MAX_VCPU
 from space.model.runtimes import Isolation
 from space.model.shape import Shape
 from space.rpc.worker.messages import MachineSpec
@@ -36,6 +37,7 @@ class Runtime(ABC):
     """Whether a machine that was booted, and never restored, can be paused and captured."""
     overruns_memory: ClassVar[bool] = False
     """Whether its guest can take more memory than it has, until the agent kills the process that did."""
+    max_vcpu: ClassVar[int] = MAX_VCPU
 
     def __init__(self, environment: Environment, settings: Settings) -> None:
         self.environment = environment
@@ -72,6 +74,16 @@ class Runtime(ABC):
     @abstractmethod
     def memory_mib(self, shape: Shape) -> int:
         """The most that a machine may take of the host's memory, the runtime's own use included."""
+
+    def check_shape(self, shape: Shape) -> None:
+        if shape.vcpu > self.max_vcpu:
+            raise FailedPrecondition(
+                f"runtime {self.name} gives a sandbox at most {self.max_vcpu} vCPUs", field="resources.vcpu"
+            )
+
+    def can_resize(self, old: Shape, new: Shape) -> bool:
+        """Whether `restore` runs a capture of the old shape in the new one, and the guest then sees that."""
+        return False
 
     def max_host_pids(self, shape: Shape) -> int:
         return 256
@@ -115,6 +127,10 @@ class Runtime(ABC):
     async def sync_disk(self, slot: Slot, shape: Shape) -> None:
         """Brings to the disk image whatever the guest's own sync() leaves out."""
         return
+
+    def capture_mib(self, slot: Slot, spec: MachineSpec, origin: Path) -> int:
+        """The most of the host's disk that `capture` takes now, apart from the files. It runs in a thread."""
+        return spec.shape.memory_mib
 
     async def capture(self, slot: Slot, spec: MachineSpec, origin: Path, target: Path) -> str | None:
         """Puts in `target` the files from which `restore` runs this paused machine. It stays paused.

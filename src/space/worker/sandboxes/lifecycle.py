@@ -2,13 +2,13 @@
 
 import asyncio
 import logging
-from contextlib import nullcontext
-from dataclasses import dataclass
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, replace
 from functools import partial
 
 from space.installation import Installation
 from space.linux import files, hardware
-from space.model.errors import CapacityUnavailable, GuestError, HostError
+from space.model.errors import CapacityUnavailable, GuestError, HostError, SpaceError
 from space.model.ids import hostname_of
 from space.rpc.worker import calls
 from space.rpc.worker.messages import DiskSource, FencingToken, StartPath, StoredSnapshot
@@ -55,10 +55,7 @@ class LifecycleSteps:
 
     async def pause(self, call: calls.Pause) -> None:
         async with self._sandboxes.locked(call.token):
-            sandbox = self._sandboxes.get(call.token.sandbox_id)
-            # A frozen machine must run, and so grow, to be paused. The room that is left allows for one.
-            async with self._thawing if sandbox.waits_for_memory else nullcontext():
-                await sandbox.pause()
+            await self._pause(self._sandboxes.get(call.token.sandbox_id))
 
     async def resume(self, call: calls.Resume) -> None:
         async with self._sandboxes.locked(call.token):
@@ -73,16 +70,37 @@ class LifecycleSteps:
                     self._cache.adding(call.snapshot_id, 0) as copy,
                 ):
                     snapshots.link(original, copy)
+                    if call.only_files:
+                        snapshots.drop_processes(copy)
+                        return None
                     return "they were lost when it was suspended" if snapshots.has_only_files(copy) else None
             sandbox = self._sandboxes.get(token.sandbox_id)
-            spec, machine = sandbox.record.spec, sandbox.machine
-            # A disk image is cloned, which takes no room. Files that are kept otherwise are copied.
-            required_mib = spec.shape.memory_mib + (0 if machine.disk else machine.size_mib())
+            spec = sandbox.record.spec
+            if call.only_files and (disk := sandbox.machine.disk):
+                async with self._cache.adding(call.snapshot_id, 0) as target:
+                    warning = await sandbox.capture_disk(disk, target)
+                    snapshots.seal(target, spec)
+                return warning
+            required_mib = await asyncio.to_thread(sandbox.capture_mib)
             async with self._captures, self._cache.adding(call.snapshot_id, required_mib) as target:
                 files_only_reason = await sandbox.capture(target)
                 snapshots.seal(target, spec)
             self._record_for_shutdown(token.sandbox_id, files_only_reason)
             return files_only_reason
+
+    async def resize(self, call: calls.Resize) -> str | None:
+        async with self._sandboxes.locked(call.token):
+            sandbox = self._sandboxes.get(call.token.sandbox_id)
+            if sandbox.record.spec.shape == call.shape and not sandbox.record.ended:
+                return None
+            if not sandbox.can_resize(call.shape):
+                return "its runtime cannot make this change to a running sandbox"
+            try:
+                return await self._replace_with_resized(call, sandbox)
+            finally:
+                if self._sandboxes.find(sandbox.id) is sandbox:
+                    with suppress(SpaceError):  # The observer tries again.
+                        await sandbox.resume()
 
     async def store(self, call: calls.StoreSnapshot) -> StoredSnapshot:
         async with self._sandboxes.locked(call.token):
@@ -133,6 +151,30 @@ class LifecycleSteps:
         await self._cache.remove(call.snapshot_id)
         if call.may_be_stored:
             await self._storage.delete_snapshot(call.snapshot_id)
+
+    async def _pause(self, sandbox: SandboxMachine) -> None:
+        # A frozen machine must run, and so grow, to be paused. The room that is left allows for one.
+        async with self._thawing if sandbox.waits_for_memory else nullcontext():
+            await sandbox.pause()
+
+    async def _replace_with_resized(self, call: calls.Resize, sandbox: SandboxMachine) -> str | None:
+        """The old machine stays, paused, until its copy runs. So no failure or crash costs a process."""
+        self._require_not_stopping()
+        spec = replace(sandbox.record.spec, shape=call.shape)
+        await self._pause(sandbox)
+        async with self._cache.scratch(await asyncio.to_thread(sandbox.capture_mib)) as snapshot:
+            async with self._captures:
+                if files_only_reason := await sandbox.capture(snapshot):
+                    return files_only_reason
+            snapshots.seal(snapshot, spec)
+            machine = await self._pools.with_eviction(
+                partial(
+                    self._launcher.restore, spec, snapshot, None, call.token.generation, expect_gateway=True
+                )
+            )
+            machine.record.has_identity = sandbox.is_end_silent = True
+            await self._sandboxes.install(call.token, machine)
+        return None
 
     def _record_for_shutdown(self, sandbox_id: str, files_only_reason: str | None) -> None:
         """Leaves the warning in a file for `space down`, since a joined host has no database."""

@@ -14,6 +14,7 @@ from typing import Any
 from space.linux import files
 from space.model.errors import Conflict, GuestError, HostError, ServiceUnavailable, SpaceError
 from space.model.ids import hostname_of
+from space.model.shape import Shape
 from space.rpc.agent.client import PAUSED, AgentClient
 from space.rpc.worker.messages import MachineStatus
 from space.tasks import Tasks
@@ -34,7 +35,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(eq=False)
 class SandboxMachine:
-    """The caller of `initialize`, `pause`, `resume`, `capture` and `clone_disk` holds the sandbox's lock."""
+    """The caller of `initialize`, `pause`, `resume`, or a capture or clone holds the sandbox's lock."""
 
     id: str
     machine: Machine
@@ -184,6 +185,27 @@ class SandboxMachine:
             return await self._runtime.capture(machine.slot, self.record.spec, machine.origin, target)
         finally:
             self._is_capturing = False
+
+    async def capture_disk(self, disk: Path, target: Path) -> str | None:
+        """Copies the paused machine's disk, even without its agent. Returns a warning if files may lag."""
+        self._require_alive()
+        if self.record.run_state is not RunState.PAUSED:
+            raise ServiceUnavailable("the sandbox must be paused first")
+        await self.sync_disk()
+        await asyncio.to_thread(files.clone, disk, target / disk.name)
+        return None if self.record.is_frozen else "its agent did not answer, so unsynced writes may be lost"
+
+    def capture_mib(self) -> int:
+        """Returns the most disk that a capture takes. It blocks."""
+        machine = self.machine
+        # A disk image is cloned, which takes no room. Files that are kept otherwise are copied.
+        files_mib = 0 if machine.disk else machine.size_mib()
+        return self._runtime.capture_mib(machine.slot, self.record.spec, machine.origin) + files_mib
+
+    def can_resize(self, shape: Shape) -> bool:
+        """A Pod's limits are fixed."""
+        record = self.record
+        return not record.ended and not record.pod and self._runtime.can_resize(record.spec.shape, shape)
 
     async def clone_disk(self, directory: Path) -> Path:
         """Pauses the machine and copies its disk, with the files of one moment, synced or not."""

@@ -35,6 +35,9 @@ _JAIL_ROOT = Path("/jails/firecracker/sandbox/root")
 _JAILER_DIRECTORIES = (".", "dev", "dev/net", "run")
 _DIFF_FILE = "difference"
 _OVERHEAD_MIB = 48
+# A full snapshot writes every page. A larger guest boots with its writes tracked, which is slower, and is
+# saved as a diff: that of a booted guest is complete.
+_MAX_FULL_SNAPSHOT_MIB = 8192
 _FORMAT_WITHOUT_BALLOON = "9.0.0"
 
 
@@ -43,6 +46,7 @@ class Firecracker(Runtime):
     isolations = (Isolation.HARDWARE_VM,)
     snapshot_formats = (*release.EARLIER_SNAPSHOT_VERSIONS, release.SNAPSHOT_VERSION)
     has_disk_image = True
+    max_vcpu = 32
 
     @classmethod
     def install(cls, builder: ImageBuilder, isolation: Isolation) -> Environment:
@@ -101,8 +105,8 @@ class Firecracker(Runtime):
             await self.boot_guest(firecracker, spec.shape)
 
     async def save(self, slot: Slot, spec: MachineSpec) -> list[str]:
-        await _save(slot.directory / "jail/api")
-        # Firecracker writes every page, and most have never been touched.
+        await _save(slot.directory / "jail/api", is_diff=spec.shape.memory_mib > _MAX_FULL_SNAPSHOT_MIB)
+        # A full snapshot has every page, and most have never been touched.
         await asyncio.to_thread(run, ["fallocate", "--dig-holes", slot.directory / "memory"], timeout_s=300)
         return ["memory", "state", "disk"]
 
@@ -124,7 +128,8 @@ class Firecracker(Runtime):
 
     async def capture(self, slot: Slot, spec: MachineSpec, origin: Path, target: Path) -> None:
         # It will not save its state without some memory. A diff is the smallest, and is not used:
-        # it counts from the last attempt, even one that failed.
+        # it counts from the last attempt, even one that failed. It has freed pages too, so `capture_mib` is
+        # the whole of the memory.
         try:
             async with api.connect(slot.directory / "jail/api") as firecracker:
                 paths = {"snapshot_path": vm.NEXT_STATE, "mem_file_path": _DIFF_FILE}
@@ -172,7 +177,13 @@ class Firecracker(Runtime):
             yield firecracker
 
     async def boot_guest(self, firecracker: api.Api, shape: Shape) -> None:
-        await firecracker.call("PUT", "/machine-config", vcpu_count=shape.vcpu, mem_size_mib=shape.memory_mib)
+        await firecracker.call(
+            "PUT",
+            "/machine-config",
+            vcpu_count=shape.vcpu,
+            mem_size_mib=shape.memory_mib,
+            track_dirty_pages=shape.memory_mib > _MAX_FULL_SNAPSHOT_MIB,
+        )
         await firecracker.call("PUT", "/boot-source", **self._boot_source())
         for name, options in (("system", {"is_read_only": True}), ("disk", {"cache_type": "Writeback"})):
             await firecracker.call(
@@ -211,10 +222,13 @@ class Firecracker(Runtime):
         await firecracker.call("PATCH", "/vm", state="Resumed")
 
 
-async def _save(socket: Path) -> None:
+async def _save(socket: Path, *, is_diff: bool = False) -> None:
     async with api.connect(socket) as firecracker:
         await firecracker.call("PATCH", "/vm", state="Paused")
-        await firecracker.call("PUT", "/snapshot/create", snapshot_path="state", mem_file_path="memory")
+        paths = {"snapshot_path": "state", "mem_file_path": "memory"}
+        await firecracker.call(
+            "PUT", "/snapshot/create", snapshot_type="Diff" if is_diff else "Full", **paths
+        )
 
 
 async def _load_snapshot(firecracker: api.Api) -> None:

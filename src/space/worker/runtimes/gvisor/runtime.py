@@ -135,6 +135,11 @@ class Gvisor(Runtime):
         # Each process of the guest's is one on the host, with a thread or two of its own.
         return 1024 + 4 * protocol.max_tasks(shape.memory_mib) + 8 * hardware.cores()
 
+    def can_resize(self, old: Shape, new: Shape) -> bool:
+        # Its kernel takes the size of memory from each restore, but the count of processors from its boot.
+        # With less memory than they hold, processes would be killed.
+        return self.has_overlay and new.vcpu == old.vcpu and new.memory_mib > old.memory_mib
+
     def make_link(self, slot: Slot) -> None:
         slot.guest_network = network.add_veth(slot.network)
 
@@ -187,6 +192,9 @@ class Gvisor(Runtime):
             await asyncio.to_thread(
                 libc.syncfs, Path(f"/proc/{_first_process(slot)}/root{bundle.FILES}/{name}")
             )
+
+    def capture_mib(self, slot: Slot, spec: MachineSpec, origin: Path) -> int:
+        return (slot.cgroup.held_bytes() + self._deleted_bytes(slot)) // MIB
 
     async def capture(self, slot: Slot, spec: MachineSpec, origin: Path, target: Path) -> str | None:
         warning = await self._checkpoint(slot, target)

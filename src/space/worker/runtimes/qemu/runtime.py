@@ -13,7 +13,7 @@ from pathlib import Path
 
 from space.images import kernel, programs
 from space.images.builder import ImageBuilder
-from space.linux import files, hardware
+from space.linux import files, hardware, memory
 from space.linux.commands import Argv, run
 from space.linux.jail import Jail, allowing_devices, as_user
 from space.model.environment import Environment, RuntimeBinding, SnapshotProfile
@@ -42,6 +42,7 @@ class Qemu(Runtime):
     # Names what board.py presents too: a snapshot restores only into the board that it was taken on.
     snapshot_formats = (_FORMAT_WITHOUT_BALLOON, "qemu-3")
     has_disk_image = True
+    max_vcpu = 255
 
     @classmethod
     def install(cls, builder: ImageBuilder, isolation: Isolation) -> Environment:
@@ -133,6 +134,9 @@ class Qemu(Runtime):
     async def resume(self, slot: Slot) -> None:
         async with monitor.connect(slot.directory / "monitor") as qemu:
             await qemu.execute("cont")
+
+    def capture_mib(self, slot: Slot, spec: MachineSpec, origin: Path) -> int:
+        return memory.written_bytes(memory.find_mapping(slot.cgroup.pids(), origin / "memory")) // MIB
 
     async def capture(self, slot: Slot, spec: MachineSpec, origin: Path, target: Path) -> None:
         async with monitor.connect(slot.directory / "monitor") as qemu:
