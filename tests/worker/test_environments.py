@@ -32,6 +32,12 @@ def start_in(server, spec):
     return path
 
 
+def runtime_count(server):
+    """After all that is unused has been collected."""
+    asyncio.run(server.worker.call(calls.CollectDisk(everything=True)))
+    return len(list(server.installation.artifacts_dir.glob("*/runsc")))
+
+
 def restart(server, **settings):
     server.down()
     server.configure(**settings)
@@ -52,7 +58,7 @@ def test_the_strongest_working_runtime_is_the_default(server):
 def test_a_snapshot_outlives_an_upgrade_of_its_runtime(own_server, gvisor_copy):
     own_server.configure(gvisor_dir=gvisor_copy)
     own_server.up()
-    own_server.client.create().delete()
+    (sandbox := own_server.client.create()).suspend()
     [base] = own_server.installation.store_dir.glob("bases/*")
     old = snapshots.spec_of(base)
 
@@ -79,6 +85,15 @@ def test_a_snapshot_outlives_an_upgrade_of_its_runtime(own_server, gvisor_copy):
     restart(own_server)
     assert list(listed(own_server)) == [new]
     assert len(list(own_server.installation.artifacts_dir.glob("*/runsc"))) == 1
+
+    # A wake fetches it. It then stays for as long as the sandbox, and goes without a restart.
+    (sandbox := own_server.client.connect(sandbox.id)).wake()
+    own_server.empty_cache()
+    assert runtime_count(own_server) == 2
+    assert sandbox.run("echo hi").stdout == "hi\n"
+    sandbox.delete()
+    eventually(lambda: runtime_count(own_server) == 1, "the old environment to go")
+    assert Environments(own_server.installation.environments_dir).digests() == [new]
 
 
 def test_each_of_the_three_checks_has_its_own_error(own_server):
