@@ -105,4 +105,5 @@ def test_garbage_is_collected_on_request(server, admin):
         "cache_bytes",
     }
     assert before - set(server.stored("chunks"))
+    assert "base_snapshots" in admin("disk")
     assert not server.sql("SELECT FROM snapshots WHERE sandbox_id = $1", sandbox.id)

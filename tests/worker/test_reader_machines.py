@@ -37,7 +37,7 @@ def test_template_saves_clone_one_disk_for_each_organization_and_two_in_all(tmp_
         sandboxes, buffer = MagicMock(clone_disk=clone_disk), MagicMock()
         buffer.store.scratch = lambda: nullcontext(tmp_path)
         steps = BuildSteps(None, None, None, sandboxes, SimpleNamespace(reader=reader), None, None, buffer, 0)
-        steps._layers_of = MagicMock()
+        steps._layers_of = steps._templates = MagicMock()
         steps._pack = steps._make_from = AsyncMock()
         await asyncio.gather(
             *(steps.export_clone(calls.ExportClone(owner, id_)) for id_, owner in owners.items())

@@ -17,8 +17,10 @@ from space.settings import Settings
 from space.storage import garbage
 from space.storage.chunks import VerifiedChunks
 from space.storage.download import StoredDirectory, read_manifest
-from space.storage.manifests import SNAPSHOTS, TEMPLATES, VOLUMES
+from space.storage.encryption import chunks_named_by
+from space.storage.manifests import CHUNKS, MAX_MANIFEST_BYTES, SNAPSHOTS, TEMPLATES, VOLUMES
 from space.storage.objects import Damaged, Missing, Objects, open_objects
+from space.storage.parallel import parallel_map
 from space.storage.upload import Contents, Uploaded, copy, upload
 
 _CLAIMS = "claims"
@@ -105,6 +107,16 @@ class Repository:
         except Missing:
             raise Missing(f"the object store has no template {digest}") from None
 
+    def has_whole_template(self, digest: str, owner: UUID) -> bool:
+        """Whether the organization's copy has its manifest and every chunk. It needs no keys."""
+        key = _owners_key(digest, owner)
+        try:
+            raw = self.encrypted.get(key, MAX_MANIFEST_BYTES)
+            chunks = [f"{CHUNKS}/{name}" for name in chunks_named_by(key, raw)] if raw else []
+        except Damaged:
+            return False
+        return bool(chunks) and all(parallel_map(self.encrypted.find, chunks))
+
     def reencrypt_template(self, digest: str, users: list[ObjectKeys], claimant: str) -> list[str]:
         """Each organization gets its own copy. Returns the claims that keep its plaintext in the store."""
         for keys in users:
@@ -185,12 +197,16 @@ class Repository:
 
 
 def template_key(digest: str, keys: ObjectKeys | None) -> str:
-    return f"{TEMPLATES}/{_name(digest)}/{keys.owner}" if keys else f"{TEMPLATES}/{hex_of(digest)}"
+    return _owners_key(digest, keys.owner) if keys else f"{TEMPLATES}/{hex_of(digest)}"
 
 
 def published_keys(digest: str) -> ObjectKeys:
     """Derives the keys of the copy that another installation can register, given only the digest."""
     return ObjectKeys(UUID(int=0), {"digest": hmac.digest(digest.encode(), b"key", "sha256").hex()})
+
+
+def _owners_key(digest: str, owner: UUID) -> str:
+    return f"{TEMPLATES}/{_name(digest)}/{owner}"
 
 
 def _name(digest: str) -> str:

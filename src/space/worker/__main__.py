@@ -45,6 +45,7 @@ with startup.importing():
     from space.worker.storage.object_storage import ObjectStorage
     from space.worker.storage.prefetch import Prefetcher
     from space.worker.storage.snapshot_cache import SnapshotCache
+    from space.worker.storage.template_caches import template_caches
     from space.worker.storage.template_files import TemplateFiles
 
 
@@ -110,7 +111,11 @@ async def serve(settings: Settings) -> None:
     # The disk cache. A sandbox pins what its spec names, by a record that the next worker reads too.
     collector = Collector(
         store,
-        [BaseCache(installation, store), EnvironmentCache(installation, store, runtimes)],
+        [
+            BaseCache(installation, store),
+            EnvironmentCache(installation, store, runtimes),
+            *template_caches(installation, store, templates, template_files, storage, catalog.tags.values()),
+        ],
         lambda: {each.record.spec for each in sandboxes} | {pool.spec for pool in pools.describe()},
         budget_mib=settings.disk_cache_mib,
         reserve_mib=settings.disk_reserve_mib,

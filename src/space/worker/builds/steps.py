@@ -25,6 +25,7 @@ from space.worker.node.fair_semaphore import FairSemaphore
 from space.worker.pool.base_snapshots import BaseSnapshots
 from space.worker.sandboxes.disk_boot import DiskBoot, reader_limit
 from space.worker.sandboxes.registry import SandboxRegistry
+from space.worker.storage import pins, template_copies
 from space.worker.storage.disk_buffer import DiskBuffer, read_parts
 from space.worker.storage.object_storage import ObjectStorage
 from space.worker.storage.template_files import TemplateFiles
@@ -35,6 +36,7 @@ _Layers = dict[Path, str]
 
 # New layers are on the disk as blobs, as their decompressed copies, and as the result.
 _COPIES = 3
+_TYPICAL_COMPRESSION = 4
 _DELETE_GRACE_S = 5
 _BYTES_PER_INODE = 8192
 
@@ -61,7 +63,7 @@ class BuildSteps:
         paths = [self._blobs.get(call.pull or call.owner, digest) for digest in call.stack]
         base = await self._fetch(call.base)
         return await self._make(
-            call.owner, base, lambda target, limit: layers.stack(list(base), paths, target, limit)
+            call.owner, base, paths, lambda target, limit: layers.stack(list(base), paths, target, limit)
         )
 
     async def import_archive(self, call: calls.ImportArchive) -> BuiltTemplate:
@@ -69,6 +71,7 @@ class BuildSteps:
         return await self._make(
             call.owner,
             {},
+            [path],
             lambda target, limit: layers.import_archive(path, target, limit, debian_architecture()),
         )
 
@@ -87,6 +90,7 @@ class BuildSteps:
             async with self._readers.hold(call.owner):
                 # It may have been started in another environment during the wait.
                 spec = self._sandboxes.get(call.sandbox_id).record.spec
+                pins.take(self._templates.directory(spec.template))  # The sandbox may be deleted.
                 clone = await self._sandboxes.clone_disk(call.sandbox_id, scratch)
                 async with self._disks.reader(spec, clone) as reader:
                     await reader.unless_ended(self._pack(reader.agent, "/", tar))
@@ -95,7 +99,7 @@ class BuildSteps:
     async def configure(self, call: calls.ConfigureTemplate) -> BuiltTemplate:
         await self._storage.fetch_template(call.template, call.keys)
         manifest = call.manifest.with_files_of(self._templates.manifest(call.template))
-        return await self._add(manifest, self._templates.tars(call.template))
+        return await self._add(call.keys.owner, manifest, self._templates.tars(call.template))
 
     async def select(self, call: calls.SelectFiles) -> SelectedFiles:
         owner, source = call.owner, call.source
@@ -124,6 +128,7 @@ class BuildSteps:
         async with self._templates_lock:
             if digest in self._just_added:
                 raise Conflict("a build has just made this template, and may not have said so yet")
+            pins.take(self._templates.directory(digest))
             await self._bases.remove_for(digest)
             if self._templates.has(digest):
                 stack = self._templates.manifest(digest).stack
@@ -147,13 +152,17 @@ class BuildSteps:
 
     async def _make_from(self, owner: UUID, base: _Layers, tar: Path) -> BuiltTemplate:
         return await self._make(
-            owner, base, lambda target, limit: layers.import_root(list(base), tar, target, limit)
+            owner, base, [tar], lambda target, limit: layers.import_root(list(base), tar, target, limit)
         )
 
     async def _make(
-        self, owner: UUID, base: _Layers, make: Callable[[Path, int], layers.LayeredRoot]
+        self, owner: UUID, base: _Layers, inputs: list[Path], make: Callable[[Path, int], layers.LayeredRoot]
     ) -> BuiltTemplate:
         async with self._buffer.store.scratch() as scratch:
+            unpacked_bytes = _TYPICAL_COMPRESSION * sum(path.stat().st_size for path in inputs)
+            await self._buffer.store.make_room(
+                _COPIES * min(unpacked_bytes, self._max_bytes) // MIB + _COPIES
+            )
             root = await self._jailed(owner, lambda limit: make(scratch / "layer", limit))
             # Room for the directories, the inode tables and the journal.
             needs_bytes = max(root.disk_bytes + root.entries * 1024, root.entries * _BYTES_PER_INODE) * 5 // 4
@@ -163,12 +172,17 @@ class BuildSteps:
             manifest = Manifest(
                 2 if upper else 1, hardware.architecture(), lowest, needs_bytes // MIB + 48, layers=upper
             )
-            built = await self._add(manifest, root.tars)
+            built = await self._add(owner, manifest, root.tars)
         return dataclasses.replace(built, image_config=root.config)
 
-    async def _add(self, manifest: Manifest, tars: list[Path]) -> BuiltTemplate:
+    async def _add(self, owner: UUID, manifest: Manifest, tars: list[Path]) -> BuiltTemplate:
         async with self._templates_lock:
+            known = await asyncio.to_thread(self._templates.stacks)
             digest = await asyncio.to_thread(self._templates.add, manifest, *tars)
+            pins.take(directory := self._templates.directory(digest))
+            if not directory.exists():  # It was here already, and the collector has just removed it.
+                await asyncio.to_thread(self._templates.add, manifest, *tars)
+            await asyncio.to_thread(template_copies.add_owner, directory, owner, is_new=digest not in known)
             self._just_added[digest] += 1
         asyncio.get_running_loop().call_later(_DELETE_GRACE_S, self._end_grace, digest)
         return BuiltTemplate(digest, manifest)

@@ -28,17 +28,22 @@ logger = logging.getLogger(__name__)
 
 
 class Cache:
-    """A directory whose entries the collector may remove. An entry's mtime is its last use.
+    """A directory whose entries the collector may remove.
 
-    Only `confirm` and `detach` run on the loop.
+    A scan calls `paths` first. Only `confirm` and `detach` run on the loop.
     """
 
     def __init__(self, kind: str, directory: Path) -> None:
         self.kind = kind
         self.directory = directory
+        self.trash: Path | None = None
+        """Where an entry goes to be removed, if the directory is not in the local store."""
 
     def paths(self) -> Iterable[Path]:
         return self.directory.glob("[!.]*")
+
+    def used_at(self, path: Path) -> float:
+        return path.stat().st_mtime
 
     def used_by(self, spec: MachineSpec) -> Iterable[Path]:
         """Returns the entries that a sandbox or a pool of this spec pins."""
@@ -142,7 +147,12 @@ class Collector:
             unused_bytes = sum(sizes[path] for path in unused & sizes.keys())
             kinds[kind] = KindUsage(len(sizes), sum(sizes.values()), unused_bytes)
         store = self._store
-        for kind, directory in (("sandboxes", store.machines_dir), ("snapshots", store.snapshots_dir)):
+        others = {
+            "sandboxes": store.machines_dir,
+            "snapshots": store.snapshots_dir,
+            "uploads": store.blobs_dir,
+        }
+        for kind, directory in others.items():
             kinds[kind] = await asyncio.to_thread(_measure_now, directory)
         return DiskUsage(
             free_bytes=max(store.free_mib(), 0) * MIB,
@@ -172,7 +182,8 @@ class Collector:
         return removed_bytes
 
     async def _remove(self, path: Path, found: _Inventory, pinned: set[Path]) -> bool:
-        cache, trash = found.caches[path], self._store.scratch_dir / secrets.token_hex(8)
+        cache = found.caches[path]
+        trash = cache.trash or self._store.scratch_dir / secrets.token_hex(8)
         try:
             if not await cache.confirm(path):
                 return False
@@ -195,17 +206,17 @@ class Collector:
     def _list(self, specs: set[MachineSpec]) -> _Inventory:
         found = _Inventory()
         for cache in self._caches:
-            for spec in specs:
-                found.pinned.update(cache.used_by(spec))
             for path in cache.paths():
                 with suppress(FileNotFoundError):
                     found.entries[path] = Entry(
                         size_bytes=self._sizes.get(path) or max(cache.measure(path), 1),
-                        used_at=max(path.stat().st_mtime, self._pinned_at.get(path, 0)),
+                        used_at=max(cache.used_at(path), self._pinned_at.get(path, 0)),
                         needs=frozenset(cache.needs(path)),
                         is_only_copy=cache.is_only_copy(path),
                     )
                     found.caches[path] = cache
+            for spec in specs:
+                found.pinned.update(cache.used_by(spec))
         if (sizes := {path: entry.size_bytes for path, entry in found.entries.items()}) != self._sizes:
             self._sizes = sizes
             with suppress(OSError):  # A full disk must not stop the collection.

@@ -3,12 +3,14 @@
 import asyncio
 import logging
 import math
+import os
 import time
 from collections.abc import AsyncIterator, Callable, Collection
 from contextlib import AsyncExitStack, asynccontextmanager, nullcontext, suppress
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Protocol, TypeVar
+from uuid import UUID
 from weakref import WeakValueDictionary
 
 from space.images.artifacts import Artifacts
@@ -39,7 +41,7 @@ from space.storage.manifests import ENVIRONMENTS, ManifestEntry
 from space.storage.objects import Damaged, Missing, StoreError, Unreachable
 from space.storage.repository import Repository, published_keys, template_key
 from space.storage.upload import Contents, DescribedFile, describe
-from space.worker.storage import object_keys
+from space.worker.storage import object_keys, pins, template_copies
 from space.worker.storage.local_store import LocalStore
 
 T = TypeVar("T")
@@ -98,6 +100,7 @@ class ObjectStorage:
 
     async def store_snapshot(self, snapshot_id: str, snapshot: Path, spec: MachineSpec) -> StoredSnapshot:
         keys = object_keys.required()
+        pins.take(self._templates.directory(spec.template), self._environments.path(spec.environment))
         # A copy of a stored snapshot needs neither to be on this host.
         if self._templates.has(spec.template):
             await self._ensure_template(spec.template, keys)
@@ -131,7 +134,7 @@ class ObjectStorage:
     async def fetch_volume(self, volume_id: str, last_save: int, scratch: Path) -> Path:
         find = partial(self._repository.find_volume, volume_id, object_keys.required(), last_save)
         found = await asyncio.to_thread(find)
-        self._require_room(volume_id, found.data_bytes)
+        await self._require_room(volume_id, found.data_bytes)
         await self._download(found, find, scratch)
         if not (scratch / _VOLUME).is_file():
             raise Damaged(f"{volume_id} was stored by a later release; upgrade Space")
@@ -192,16 +195,27 @@ class ObjectStorage:
                 f"{source} has no template {digest}; run `space template store` there first", field="digest"
             ) from None
         # With all its layers, since anyone can write a manifest that names another organization's.
-        await self._fetch_template(digest, find, reuses_layers=False)
+        await self._fetch_template(digest, find, call.keys, reuses_layers=False)
         if (manifest := self._templates.manifest(digest)).architecture != hardware.architecture():
             raise FailedPrecondition("the template is for another architecture", field="digest")
         await self.store_template(calls.StoreTemplate(digest, call.keys))
         return manifest
 
     async def fetch_template(self, digest: str, keys: ObjectKeys | None = None) -> None:
-        if not self._templates.has(digest):
+        """Also pins the template, for the call in progress."""
+        pins.take(directory := self._templates.directory(digest))
+        try:
+            os.utime(directory)
+        except FileNotFoundError:
             keys = keys or object_keys.current() or self.pool_keys.get(digest)
-            await self._fetch_template(digest, partial(self._repository.find_template, digest, keys))
+            await self._fetch_template(digest, partial(self._repository.find_template, digest, keys), keys)
+
+    async def has_whole_template(self, digest: str, owner: UUID) -> bool:
+        if not (
+            is_whole := await asyncio.to_thread(lambda: self._repository.has_whole_template(digest, owner))
+        ):
+            self._checked_at.pop(digest, None)  # So that the next save repairs it.
+        return is_whole
 
     async def fetch_dependencies(self, spec: MachineSpec) -> None:
         """Fetches the template and the environment, which must pass the same checks as the host's own."""
@@ -254,7 +268,8 @@ class ObjectStorage:
     def _lock(self, key: str) -> asyncio.Lock:
         return self._locks.setdefault(key, asyncio.Lock())
 
-    def _require_room(self, key: str, size_bytes: int) -> None:
+    async def _require_room(self, key: str, size_bytes: int) -> None:
+        await self._store.make_room(size_bytes // MIB)
         if self._store.free_mib() < self._settings.disk_reserve_mib + size_bytes // MIB:
             raise CapacityUnavailable(f"the host's disk has no room for {key}", resource="disk")
 
@@ -282,6 +297,8 @@ class ObjectStorage:
             return self._template_contents(digest)
 
         await self._ensure_stored(template_key(digest, keys), keys, claim_and_list, digest)
+        if keys:
+            template_copies.mark_stored(self._templates.directory(digest), keys.owner)
 
     async def _ensure_stored(
         self, key: str, keys: ObjectKeys | None, contents: Callable[[], Contents], digest: str = ""
@@ -309,18 +326,30 @@ class ObjectStorage:
         return contents
 
     async def _fetch_template(
-        self, digest: str, find: Callable[[], StoredDirectory], *, reuses_layers: bool = True
+        self,
+        digest: str,
+        find: Callable[[], StoredDirectory],
+        keys: ObjectKeys | None,
+        *,
+        reuses_layers: bool = True,
     ) -> None:
         def only(*names: str) -> Callable[[], StoredDirectory]:
             return lambda: find().only([MANIFEST, *names])
 
+        def add(downloaded: Path) -> None:
+            self._templates.add_from(digest, downloaded)
+            if keys:
+                template_copies.add_owner(directory, keys.owner, is_new=True)
+                template_copies.mark_stored(directory, keys.owner)
+
+        pins.take(directory := self._templates.directory(digest))
         async with self._lock(digest):
             while not self._templates.has(digest):
                 tars = tar_names(await self._fetch(only(), partial(read_template, digest)))
                 async with self._lacking(set(tars.values())) as lacking:
                     names = [name for name, layer in tars.items() if layer in lacking or not reuses_layers]
                     with suppress(LayerGone):
-                        await self._fetch(only(*names), partial(self._templates.add_from, digest))
+                        await self._fetch(only(*names), add)
 
     @asynccontextmanager
     async def _lacking(self, layers: set[str]) -> AsyncIterator[set[str]]:
@@ -338,7 +367,7 @@ class ObjectStorage:
     async def _fetch(self, find: Callable[[], StoredDirectory], add: Callable[[Path], T]) -> T:
         found = await asyncio.to_thread(find)
         # Twice, and with the holes, since it is copied to its place.
-        self._require_room(found.key, 2 * sum(entry.size for entry in found.manifest.entries.values()))
+        await self._require_room(found.key, 2 * sum(entry.size for entry in found.manifest.entries.values()))
         async with self._store.scratch() as scratch:
             await self._download(found, find, scratch)
             try:

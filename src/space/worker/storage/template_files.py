@@ -20,11 +20,8 @@ from space.model.digests import hex_of
 from space.model.errors import HostError
 from space.model.shape import Shape
 from space.model.template import Manifest, stack_id
-from space.worker.storage import disk_layers, overlay
+from space.worker.storage import disk_layers, overlay, pins
 from space.worker.storage.local_store import LocalStore
-
-_MAX_DISKS = 256
-_MAX_ROOTS = 256
 
 logger = logging.getLogger(__name__)
 
@@ -48,11 +45,9 @@ class TemplateFiles:
     async def leased_layers(self, template: str) -> AsyncIterator[tuple[list[Path], tuple[int, ...]]]:
         """Yields the trees, and descriptors that keep them from removal while any process has them open."""
         stack = self.manifest(template).stack
-        is_new = not all(self.tree_path(layer).exists() for layer in stack)
+        pins.take(*map(self.tree_path, stack))
         with ExitStack() as held:
             leases = tuple([await self._lease_tree(template, layer, held) for layer in stack])
-            if is_new:
-                await self._trim()
             yield [self.tree_path(layer) for layer in stack], leases
 
     root = unpack
@@ -74,7 +69,7 @@ class TemplateFiles:
         """Makes an ext4 image of the template, followed by an empty one for each volume."""
         if not self._disk:
             try:
-                await self._clone_image(template, shape.disk_mib, target)
+                await self._clone_stack(template, self.manifest(template).stack, shape.disk_mib, target)
             except (HostError, OSError) as error:  # Lower layers may not fit until upper ones remove files.
                 logger.warning(
                     "the disk of template %s shares nothing with other templates: %s", template, error
@@ -115,7 +110,8 @@ class TemplateFiles:
             with files.building(tree) as unfinished:
                 self._templates.unpack(template, layer, unfinished)
 
-        async with self._locks[(tree := self.tree_path(layer)).name]:
+        pins.take(tree := self.tree_path(layer))
+        async with self._locks[tree.name]:
             if not tree.exists():
                 await asyncio.to_thread(build)
             os.utime(tree)
@@ -123,13 +119,9 @@ class TemplateFiles:
             fcntl.flock(lease, fcntl.LOCK_SH)
         return lease
 
-    async def _clone_image(self, template: str, disk_mib: int, target: Path) -> None:
-        await self._clone_stack(template, self.manifest(template).stack, disk_mib, target)
-        await self._trim()
-
     async def _clone_stack(self, template: str, stack: list[str], disk_mib: int, target: Path) -> None:
         """Clones the image of these layers, which is itself a clone of the image below the highest."""
-        image = self.image_path(stack, disk_mib)
+        pins.take(image := self.image_path(stack, disk_mib))
         async with self._locks[image.name]:
             if not image.exists():
                 async with self._store.scratch() as scratch:
@@ -163,20 +155,21 @@ class TemplateFiles:
             async with overlay.mounted(trees, image, shape, at := scratch / "mounts", None) as namespace:
                 await namespace.call(lambda: make_ext4(at / "root", target, shape.disk_mib))
 
-    async def _trim(self) -> None:
-        """Evicts the least recently used, or every template and size ever asked for would stay."""
-        for directory, kept in ((self._store.disks_dir, _MAX_DISKS), (self._store.roots_dir, _MAX_ROOTS)):
-            await self._discard(
-                sorted(directory.glob("[!.]*"), key=lambda path: -path.stat().st_mtime)[kept:]
-            )
-
     async def _discard(self, paths: list[Path]) -> None:
         if unused := [path for path in paths if not self._locks[path.name].locked()]:
             async with self._store.scratch() as trash:
                 for path in unused:
-                    with suppress(BlockingIOError), files.locked(_lease_of(path), wait=False):
-                        path.rename(trash / path.name)
-                        _lease_of(path).unlink()
+                    with suppress(FileNotFoundError):  # The collector has just removed it.
+                        detach_unleased(path, trash / path.name)
+
+
+def detach_unleased(path: Path, trash: Path) -> bool:
+    """Moves a tree or an image away, unless a machine has its lease."""
+    with suppress(BlockingIOError), files.locked(_lease_of(path), wait=False):
+        _lease_of(path).unlink()
+        path.rename(trash)
+        return True
+    return False
 
 
 def _lease_of(path: Path) -> Path:
