@@ -61,6 +61,14 @@ MEASURES = {
     "fork_of_1_at_256_MiB": (None, None),
     "fork_of_10_at_256_MiB": ("a fork of 1", "at most 5"),
     "rollback_at_256_MiB": ("bare restore", None),
+    "second_image": ("the first image", "at most 0.4"),
+    "second_image_disk": (None, "under 60 MB"),
+    "1_tasks": ("podman", "at most 1.5"),
+    "1_tasks_disk": ("podman", None),
+    "2_tasks": ("podman", "at most 1.5"),
+    "2_tasks_disk": ("podman", None),
+    "2_tasks_to_1": ("1 of them", "at most 2.0"),
+    "2_tasks_memory_to_1": ("1 of them", "at most 2.0"),
 }
 
 
@@ -150,7 +158,7 @@ def bench(server, options):
     assert list(server.installation.data_dir.iterdir()) == []
     assert host.processes_that_mention(f"{server.installation.data_dir}/") == {}
     for name, row in report["measures"].items():
-        assert row["space"]["p99"] > 0 or "growth" in name
+        assert row["space"]["p99"] > 0 or "growth" in name or name.endswith("_disk")
         if (row["baseline"] or "").startswith("podman") and not commands.find("podman"):
             assert (row["bare"], row["note"]) == (None, "podman is not installed")
         elif row["baseline"]:
@@ -162,6 +170,7 @@ def bench(server, options):
 @pytest.mark.slow
 def test_every_measure_has_its_baseline_and_target(own_server):
     sizes = "--memory=256 --transfer=20 --fork-files=12 --work=compute --crowd=2 --sandboxes=1"
+    sizes += " --tasks=2 --image-base=4"
     report = bench(own_server, sizes)
     assert report["runtime"]
     assert report["accelerator"]

@@ -82,7 +82,7 @@ class Runsc(OptionalEngine):
 
 
 class Podman(OptionalEngine):
-    """A private podman. Its root filesystem is a plain directory, so it has no image to look up or mount."""
+    """A private podman. Unless it is given an image, its root is a plain directory, with nothing to mount."""
 
     name = "podman"
 
@@ -91,6 +91,7 @@ class Podman(OptionalEngine):
         # Its default locks are in memory that every podman on the host shares.
         (directory / "containers.conf").write_text('[engine]\nlock_type = "file"\n')
         self.env = {"CONTAINERS_CONF": str(directory / "containers.conf"), "PATH": commands.PATH}
+        self.images_dir = directory / "images"
         self._directory = directory
         self._root = root
         self._argv = [
@@ -102,6 +103,22 @@ class Podman(OptionalEngine):
             "--cgroup-manager=cgroupfs",
             "--events-backend=file",
         ]
+        if not Path("/sys/fs/cgroup/cgroup.controllers").exists():
+            self._argv.append("--runtime=runc")  # crun, its default, refuses a mix of cgroup v1 and v2.
+        self._with_images = [
+            *self._argv,
+            f"--root={self.images_dir}",
+            f"--runroot={runtime_dir}/images-run",
+            f"--tmpdir={runtime_dir}/images-tmp",
+            "--storage-driver=overlay",
+            "--storage-opt=overlay.skip_mount_home=true",  # That mount would be left behind.
+        ]
+        # The host's own could send a pull to a mirror.
+        (directory / "registries.conf").touch()
+        self.env |= {
+            "CONTAINERS_REGISTRIES_CONF": str(directory / "registries.conf"),
+            "TMPDIR": str(directory),
+        }
 
     @classmethod
     def version(cls) -> str | None:
@@ -115,6 +132,10 @@ class Podman(OptionalEngine):
     def output_of(self, argv: list[str]) -> str:
         return self._run(self.run_argv(argv))
 
+    def output_of_image(self, image: str, argv: list[str]) -> str:
+        """Pulls an image from a registry that has no TLS, and runs a command in a new container of it."""
+        return self._run([*self._with_images, *_PODMAN_RUN, "--rm", "--tls-verify=false", image, *argv])
+
     @contextmanager
     def running(self) -> Iterator[list[str]]:
         """Starts a container, and yields the command that runs a program in it."""
@@ -124,8 +145,9 @@ class Podman(OptionalEngine):
 
     def close(self) -> None:
         """Removes any container, and waits for the processes that podman leaves to clean up after one."""
-        with suppress(HostError):
-            self._run([*self._argv, "rm", "--all", "--force"])
+        for argv in (self._argv, self._with_images) if self.images_dir.exists() else (self._argv,):
+            with suppress(HostError):
+                self._run([*argv, "rm", "--all", "--force"])
         deadline = time.monotonic() + 60
         while _is_any_argument_under(self._directory) and time.monotonic() < deadline:
             time.sleep(0.05)

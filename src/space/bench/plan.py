@@ -21,6 +21,7 @@ class Section(StrEnum):
     DENSITY = "density"
     SCALE = "scale"
     LIFECYCLE = "lifecycle"
+    IMAGES = "images"
 
 
 class Workload(StrEnum):
@@ -40,6 +41,8 @@ class Plan:
     fork_files_mib: int
     workloads: Sequence[Workload]
     crowd: int
+    tasks: int
+    image_base_mib: int
     sandboxes: int
 
     @property

@@ -15,6 +15,7 @@ from space.bench import (
     density,
     forks,
     idle,
+    images,
     lifecycle,
     scale,
     transfers,
@@ -23,6 +24,7 @@ from space.bench import (
 from space.bench.baselines import BareRuntime
 from space.bench.containers import Podman, Runc
 from space.bench.plan import Plan, Section
+from space.bench.registry import LoopbackRegistry
 from space.bench.report import Conditions, Report, Row, Series
 from space.bench.testbed import Testbed
 from space.bench.timing import SHORT_SETTLE_S, timed
@@ -54,6 +56,7 @@ _SECTIONS: dict[Section, tuple[str, Callable[[Testbed, Plan], Awaitable[list[Row
     Section.DENSITY: (_STARTS, density.measure),
     Section.SCALE: ("Idle sandboxes", scale.measure),
     Section.LIFECYCLE: ("Lifecycle", lifecycle.measure),
+    Section.IMAGES: ("Images", images.measure),
 }
 
 
@@ -63,6 +66,7 @@ def benchmark(configured: Settings, terminal: Terminal, plan: Plan) -> Report:
     # Inside the data directory, so that it is on the same disk.
     configured.data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
     scratch = Path(tempfile.mkdtemp(prefix="bench-", dir=configured.data_dir))
+    registry = LoopbackRegistry(scratch / "registry")
     private = {
         "data_dir": scratch,
         "listen": "127.0.0.1",
@@ -73,18 +77,21 @@ def benchmark(configured: Settings, terminal: Terminal, plan: Plan) -> Report:
         "memory_overcommit": Settings.model_fields["memory_overcommit"].default,
         "pool_size": 1,
         "pools": [],
+        "trusted_registries": [registry.host],
     }
     settings = Settings.model_validate(dict(configured) | private)
     try:
         server.up(settings, terminal)
         # The API server's loop. On a slower one, the calls straight to the agent would flatter Space.
-        return uvloop.run(_measure(settings, terminal, plan))
+        with registry.serving():
+            return uvloop.run(_measure(settings, terminal, plan, registry))
     finally:
+        registry.server_close()
         server.down(settings.installation, terminal, suspend=False)
         files.remove(scratch)
 
 
-async def _measure(settings: Settings, terminal: Terminal, plan: Plan) -> Report:
+async def _measure(settings: Settings, terminal: Terminal, plan: Plan, registry: LoopbackRegistry) -> Report:
     installation = settings.installation
     worker = WorkerClient(installation.worker_socket)
     [pool] = (await worker.call(Describe())).pools
@@ -100,7 +107,7 @@ async def _measure(settings: Settings, terminal: Terminal, plan: Plan) -> Report
     tables: dict[str, list[Row]] = {}
     with Client(address.url, address.api_key) as client:
         runc = Runc(installation.runtime_dir / "runc", root)
-        testbed = Testbed(installation, client, worker, pool.spec, bare, root, runc)
+        testbed = Testbed(installation, client, worker, pool.spec, bare, root, runc, registry)
         runc_times = _time_runc(runc, plan.samples)
         for section in plan.sections:
             heading, measure = _SECTIONS[section]

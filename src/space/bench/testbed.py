@@ -8,6 +8,7 @@ from pathlib import Path
 
 from space.bench.baselines import BareRuntime, run_in
 from space.bench.containers import Podman, Runc
+from space.bench.registry import LoopbackRegistry
 from space.bench.timing import SETTLE_S
 from space.client import Client, Sandbox
 from space.installation import Installation
@@ -31,6 +32,7 @@ class Testbed:
     root: Path
     """A copy of the template's root filesystem, for containers."""
     runc: Runc
+    registry: LoopbackRegistry
 
     async def keep_pool(self, size: int) -> None:
         """Returns once the pool has this size and the worker is at rest."""

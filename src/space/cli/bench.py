@@ -49,8 +49,14 @@ def bench(
         int,
         typer.Option(min=1, max=10_000, help="How many idle sandboxes to keep, if the host has the memory."),
     ] = 400,
+    tasks: Annotated[
+        int, typer.Option(min=2, max=1000, help="How many tasks to run, each on its own image.")
+    ] = 100,
+    image_base: Annotated[
+        str, typer.Option(metavar="SIZE", help="The base layer of those images; each adds a twentieth.")
+    ] = "200",
 ) -> None:
-    """Measure this host, beside runc, podman and the bare runtime. All sections take about 15 minutes."""
+    """Measure this host, beside runc, podman and the bare runtime. All sections take about 20 minutes."""
     from space.bench.run import benchmark
     from space.host.terminal import Terminal
     from space.settings import load_settings
@@ -64,6 +70,8 @@ def bench(
         fork_files_mib=mebibytes(fork_files, "--fork-files") or 0,
         workloads=[workload for workload in Workload if not work or workload in work],
         crowd=crowd,
+        tasks=tasks,
+        image_base_mib=max(mebibytes(image_base, "--image-base") or 0, 4),
         sandboxes=sandboxes,
     )
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the scratch server is taken down.
