@@ -9,6 +9,7 @@ import pytest
 
 from space.rpc.worker import calls
 from space.storage.encryption import chunks_named_by
+from tests.harness.disks import filled, mounted
 from tests.harness.images import busybox_layer, load
 from tests.harness.oci import layer, oci_archive
 from tests.harness.server import installed
@@ -138,3 +139,24 @@ def test_a_template_stays_until_the_store_has_it_whole_for_each_organization(ser
         store_for(server)  # It repairs the copy.
         wait_emptied(server)
         assert not template.exists()
+
+
+@pytest.mark.exhaustive
+@pytest.mark.usefixtures("requires_root")
+def test_a_cache_within_its_budget_gives_way_before_a_create_is_refused(tmp_path):
+    with (
+        mounted(tmp_path, "6000M") as disk,
+        installed(disk.path / "data", runtimes="gvisor", gateway_processes=1) as server,
+    ):
+        server.up()
+        add_template(server, server, tmp_path, "tiny")
+        server.client.create().delete()
+        collect(server)
+        unused = cached_files(server)
+        assert disk_of(server)["cached_bytes"] > 200 * 2**20
+        assert "unpacked layers" in server.cli("doctor", check=False).stdout
+
+        # Less than the reserve is left, even if the guard has had no time to look.
+        with filled(disk.path, leaving_mib=1000), server.client.create("tiny") as sandbox:
+            assert sandbox.run("cat /name").stdout == "tiny"
+            assert unused - cached_files(server)

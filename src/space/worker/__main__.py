@@ -116,7 +116,9 @@ async def serve(settings: Settings) -> None:
             EnvironmentCache(installation, store, runtimes),
             *template_caches(installation, store, templates, template_files, storage, catalog.tags.values()),
         ],
-        lambda: {each.record.spec for each in sandboxes} | {pool.spec for pool in pools.describe()},
+        lambda: (
+            {each.record.spec for each in sandboxes} | {pool.spec for pool in pools.describe() if pool.size}
+        ),
         budget_mib=settings.disk_cache_mib,
         reserve_mib=settings.disk_reserve_mib,
     )

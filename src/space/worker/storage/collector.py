@@ -101,6 +101,7 @@ class Collector:
         self._specs_in_use = specs_in_use
         self._collecting = asyncio.Lock()
         self._scanning = asyncio.Lock()
+        self._exhausted_until = 0.0
         self._pinned_at: dict[Path, float] = {}
         self._sizes: dict[Path, int] = {}
         with suppress(OSError, SpaceError):
@@ -128,7 +129,11 @@ class Collector:
         # Measured anew each time, since removing blocks that another file shares frees nothing.
         while short_bytes():
             async with self._collecting:
-                if not (short := short_bytes()) or not await self._evict(self._budget_bytes, short):
+                if not (short := short_bytes()) or (began := time.monotonic()) < self._exhausted_until:
+                    return
+                if not await self._evict(self._budget_bytes, short):
+                    # Or a disk that stays short would keep a core scanning.
+                    self._exhausted_until = began + min(10 * (time.monotonic() - began), _INTERVAL_S)
                     return
                 with suppress(SpaceError):
                     await asyncio.to_thread(self._store.give_back)
