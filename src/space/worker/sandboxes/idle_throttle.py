@@ -84,6 +84,7 @@ class IdleThrottle:
         self._runtime: RestlessRuntime | None = None
         self._slack_ns = NORMAL_SLACK_NS
         self._was_called = False
+        self._was_lowered = False
 
     def release(self) -> None:
         """Call it before anything is asked of the guest or its runtime."""
@@ -110,6 +111,9 @@ class IdleThrottle:
                 self.release()
                 self._was_called = False
                 await _next_look()
+                if self._was_lowered:  # A thread that was just starting may have kept the old slack.
+                    self._was_lowered = False
+                    set_slack(runtime.process, self._slack_ns)
                 if not self._was_called:
                     await self._watch_sleep(runtime, is_empty, is_held)
         finally:
@@ -148,6 +152,7 @@ class IdleThrottle:
     def _set_slack(self, slack_ns: int) -> None:
         if slack_ns == self._slack_ns or not self._runtime:
             return
+        self._was_lowered |= slack_ns < self._slack_ns
         self._slack_ns = slack_ns
         set_slack(self._runtime.process, slack_ns)
         if slack_ns > CROWDED_SLACK_NS:
