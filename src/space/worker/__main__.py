@@ -22,12 +22,12 @@ with startup.importing():
     from space.worker.builds.steps import BuildSteps
     from space.worker.node import reservations
     from space.worker.node.capacity import Capacity
-    from space.worker.node.disk_caches import BaseCache, EnvironmentCache
     from space.worker.node.environments import Runtimes, remove_environments
     from space.worker.node.launcher import Launcher
     from space.worker.node.lease import ClusterNodeLease, NodeLease
     from space.worker.node.machine_manager import MachineManager
     from space.worker.pool import base_snapshots
+    from space.worker.pool.base_caches import BaseCache, EnvironmentCache
     from space.worker.pool.base_snapshots import BaseSnapshots
     from space.worker.pool.warm_pools import WarmPools
     from space.worker.sandboxes.disk_boot import DiskBoot

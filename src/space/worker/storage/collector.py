@@ -114,6 +114,8 @@ class Collector:
                 await self.collect()
             except (OSError, SpaceError) as error:
                 logger.warning("cannot collect the disk cache: %s", error)
+            except Exception:  # The end of this loop would end the worker.
+                logger.exception("cannot collect the disk cache")
 
     async def collect(self, *, everything: bool = False) -> int:
         """Shrinks the cache to its budget, or to what is in use. Returns the size of what it removed."""
@@ -233,7 +235,7 @@ def disk_bytes(*paths: Path) -> int:
     """Returns the blocks of these files and trees. A file with several links counts once."""
     blocks, unseen = {}, list(map(str, paths))
     while unseen:
-        with suppress(FileNotFoundError):
+        with suppress(OSError):  # It has gone, or its path is too long.
             status = os.lstat(path := unseen.pop())
             blocks[status.st_ino] = status.st_blocks
             if stat.S_ISDIR(status.st_mode):
