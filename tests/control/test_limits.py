@@ -3,7 +3,7 @@
 import asyncio
 from contextlib import AsyncExitStack, nullcontext
 from dataclasses import replace
-from datetime import UTC, datetime, timedelta
+from datetime import timedelta
 from types import SimpleNamespace
 from unittest import mock
 
@@ -26,18 +26,15 @@ from space.control.db import (
 )
 from space.control.db.database import Database
 from space.control.db.schema import migrate
-from space.control.notifications import Notifications
 from space.control.records.builds import BuildState
 from space.control.records.events import AuditedRequest, EgressFilter
 from space.control.records.operations import NewOperation
 from space.control.scheduler import pools
-from space.control.scheduler.queue import Queue
 from space.control.services import pools as pool_service
 from space.control.services.guests import GuestService
 from space.dataplane import tunnels
 from space.model import limits, tenancy
 from space.model.errors import (
-    CapacityUnavailable,
     FailedPrecondition,
     RateLimited,
     ServiceUnavailable,
@@ -293,26 +290,6 @@ def test_a_full_audit_trail_refuses_until_it_is_written(run, database, monkeypat
         audit_log.require_room()
     run(audit_log.flush())
     audit_log.require_room()
-
-
-def test_a_full_queue_refuses_a_create_and_still_serves_those_in_it(run, monkeypatch):
-    monkeypatch.setattr(limits, "MAX_QUEUED_CREATES", 2)
-    queue, room = Queue(Notifications(None)), asyncio.Event()
-
-    def admit(position):
-        operation = SimpleNamespace(sandbox_id=str(position), position=position, created_at=datetime.now(UTC))
-        return queue.admit(operation, 600, room.wait)
-
-    async def check():
-        waiting = asyncio.gather(admit(1), admit(2))
-        await asyncio.sleep(0)
-        with pytest.raises(CapacityUnavailable, match="2 creates are already waiting"):
-            await admit(3)
-        room.set()
-        assert await waiting == [True, True]
-        assert await admit(3)
-
-    run(check())
 
 
 def test_connections_to_a_sandboxs_ports_are_refused_until_one_closes(run, monkeypatch):

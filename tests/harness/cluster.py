@@ -99,6 +99,7 @@ class Cluster:
 def two_hosts(directory, data_dirs, **settings):
     """The caller is inside the lab for as long as it lasts."""
     settings |= {"runtimes": "gvisor", "egress_resolvers": RESOLVER, "object_store": directory / "objects"}
+    settings.setdefault("queue_timeout_s", 1)  # Tests cordon every node, and expect the refusal.
     with ExitStack() as stack:
         lab = stack.enter_context(running_lab(directory))
         stack.callback((network := NetworkNamespace.create()).close)

@@ -77,7 +77,7 @@ def test_creates_beyond_the_pool_get_pods_of_their_own_until_the_quota_is_used(l
     try:
         eventually(lambda: lab.cluster.get(*quota).get("status", {}).get("used"), "the quota")
         with pytest.raises(CapacityUnavailable, match="exceeded quota"):
-            lab.client.create(memory_mib=256)
+            lab.client.create(memory_mib=256, queue_timeout=0)
     finally:
         lab.cluster.kubectl("delete", *quota)
 

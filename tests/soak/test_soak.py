@@ -50,6 +50,7 @@ def site(tmp_path, data_dirs):
             "egress_resolvers": RESOLVER,
             "egress_ca_file": lab.authority,
             "disk_reserve_mib": outages.RESERVE_MIB,
+            "queue_timeout_s": 2,  # So that calls on a full disk both wait and fail.
             "snapshot_cache_mib": 256,  # So that many wakes need the object store.
             # They touch a sixth of what they are promised.
             "memory_capacity_mib": 1024 * 1024,

@@ -20,6 +20,7 @@ from space.control.services.egress import EgressService
 from space.control.services.guests import GuestService
 from space.control.services.lifecycle import LifecycleService, SandboxUpdate
 from space.control.services.nodes import NodeService
+from space.control.services.operations import OperationService
 from space.control.services.sandboxes import SandboxRequest, SandboxService
 from space.control.services.templates import TemplateService
 from space.model.dockerfile import ImageConfig
@@ -32,6 +33,7 @@ from space.rpc.worker.messages import BuiltTemplate
 
 # If its server dies, the build is failed and its sandboxes deleted long before this.
 _OUTLIVES_BUILD_S = 600
+_EXPLAIN_EVERY_S = 1
 
 
 class BuildServices(Protocol):
@@ -45,6 +47,7 @@ class BuildServices(Protocol):
     lifecycle: LifecycleService
     nodes: NodeService
     notifications: Notifications
+    operations: OperationService
     sandboxes: SandboxService
     templates: TemplateService
 
@@ -118,6 +121,12 @@ class BuildWorkspace:
             helper_for=self.build_id,
         )
         [operation] = await self.services.sandboxes.create(self.caller, request)
+        while not (
+            operation := await self.services.notifications.wait(operation, _EXPLAIN_EVERY_S)
+        ).completed_at:
+            if message := await self.services.operations.explain_wait(operation):
+                self.log.note(f"  {message}")
+                break
         await self._wait_succeeded(operation)
         yield operation.sandbox_id
         # After a failure, the builder deletes all of the build's sandboxes.

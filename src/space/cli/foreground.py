@@ -181,6 +181,11 @@ def _create(http: Http, template: str | None, options: SandboxOptions) -> str:
         slow_notice.cancel()
         print(line, file=sys.stderr, flush=True)
 
+    def on_queued(message: str) -> None:
+        slow_notice.cancel()
+        _print_note(printable(message), True)
+
+    sandboxes.ON_QUEUED.set(on_queued)
     options["metadata"] = {"made_by": "space run"}  # So that one left by a killed `run` can be found.
     options["on_build_log"] = on_build_log
     try:

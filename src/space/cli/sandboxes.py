@@ -55,7 +55,11 @@ def create(
         str | None, typer.Option(metavar="DURATION", help="Delete it after this long, even if it is busy.")
     ] = None,
     queue: Annotated[
-        str | None, typer.Option(metavar="DURATION", help="Wait this long for room on a full host.")
+        str | None,
+        typer.Option(
+            metavar="DURATION",
+            help="Wait this long for room on a full host; 0 fails at once.  [default: the server's]",
+        ),
     ] = None,
     as_json: options.Json = False,
     yes: options.Yes = False,
@@ -71,7 +75,7 @@ def create(
     sandbox_options["idle_timeout"] = values.seconds(idle_timeout, "--idle-timeout")
     sandbox_options["idle_action"] = idle_action.value if idle_action else None
     sandbox_options["max_lifetime"] = values.seconds(max_lifetime, "--max-lifetime")
-    sandbox_options["queue_timeout"] = values.seconds(queue, "--queue")
+    sandbox_options["queue_timeout"] = values.seconds(queue, "--queue", may_be_zero=True)
     ensure_server(yes)
     sandbox_options["snapshot"] = None if snapshot is None else snapshot_id_of(snapshot)
     with open_client() as client:
@@ -138,10 +142,18 @@ def rm(
 def open_client() -> "Client":
     from space.client import Client
 
+    _report_queueing()
     return Client()
 
 
 def connected(sandbox: str) -> "Sandbox":
     from space.client import Sandbox
 
+    _report_queueing()
     return Sandbox.connect(id_of(sandbox))
+
+
+def _report_queueing() -> None:
+    from space.client.sandboxes import ON_QUEUED
+
+    ON_QUEUED.set(lambda message: typer.echo(f"space: {printable(message)}", err=True))

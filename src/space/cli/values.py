@@ -77,12 +77,12 @@ def mebibytes(size: str | None, option: str) -> int | None:
     return round(float(match[1]) * (1 << 10 * "mgt".index(match[2] or "m")))
 
 
-def seconds(duration: str | None, option: str = "--timeout") -> float | None:
+def seconds(duration: str | None, option: str = "--timeout", *, may_be_zero: bool = False) -> float | None:
     if duration is None:
         return None
     text = duration.strip().lower()
     try:
-        return parse_duration(f"{text}s" if text[-1:].isdigit() else text)
+        return parse_duration(f"{text}s" if text[-1:].isdigit() else text, may_be_zero=may_be_zero)
     except ValueError as error:
         raise bad_value(str(error), option) from None
 

@@ -11,7 +11,15 @@ from urllib.parse import quote
 from space.client.address import ServerAddress
 from space.client.sockets import Socket
 from space.client.transport import ConnectionFailed, NeverSent, Reply, Request, Transport
-from space.model.errors import GuestError, NotFound, NotReady, RateLimited, ServiceUnavailable, SpaceError
+from space.model.errors import (
+    QUEUED,
+    GuestError,
+    NotFound,
+    NotReady,
+    RateLimited,
+    ServiceUnavailable,
+    SpaceError,
+)
 
 T = TypeVar("T")
 
@@ -96,9 +104,17 @@ class Http:
         return self.address.data_plane_url + url if url.startswith("/") else url
 
     async def _with_retries(self, attempt: Callable[[], Awaitable[T]], retry: bool) -> T:
+        async def attempt_once_started() -> T:
+            while True:
+                try:
+                    return await attempt()
+                except ServiceUnavailable as error:
+                    if error.details.get("reason") != QUEUED:  # The server limits that wait.
+                        raise
+
         for pause_s in _RETRY_AFTER_S if retry else ():
             try:
-                return await attempt()
+                return await attempt_once_started()
             except ServiceUnavailable:
                 await self.transport.sleep(pause_s)
             except RateLimited as error:
@@ -150,7 +166,11 @@ def error_from(body: dict[str, Any]) -> SpaceError:
     """Builds the error in a response's envelope or in an error frame."""
     error = SpaceError.from_json(body | {"code": body.get("cause", body["code"])})
     # The management routes report both as this, so that callers have one kind to catch.
-    return ServiceUnavailable(error.message) if isinstance(error, GuestError | NotReady) else error
+    return (
+        ServiceUnavailable(error.message, **error.details)
+        if isinstance(error, GuestError | NotReady)
+        else error
+    )
 
 
 def segment(name: str) -> str:

@@ -40,7 +40,7 @@ class SandboxOptions(TypedDict, total=False):
     max_lifetime: Duration | None
     """It is deleted after this long, even if it is busy."""
     queue_timeout: Duration | None
-    """How long it may wait for room on a full host."""
+    """How long it may wait for room on a full host; 0 fails at once. By default the server's setting."""
     volumes: Mapping[str, str] | None
     """For each path, a volume's name; with `:ro` after it, to read it only."""
     on_build_log: Callable[[str], object] | None

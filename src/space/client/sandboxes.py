@@ -12,6 +12,7 @@ from space.client import build_log
 from space.client.http import MAX_OUTAGE_S, Http, once
 from space.client.options import Metadata, SandboxOptions, body_of
 from space.model.errors import (
+    WAITING_FOR_ROOM,
     CapacityUnavailable,
     Conflict,
     FailedPrecondition,
@@ -22,8 +23,11 @@ from space.model.errors import (
 from space.model.limits import MAX_BATCH
 
 _RESPOND_ASYNC = {"Prefer": "respond-async"}
+_SOON = {"Prefer": "wait=1"}
 ON_WARNING: ContextVar[Callable[[str], None] | None] = ContextVar("on_warning", default=None)
 """Takes the warnings of one task's operations. `warnings.catch_warnings` would take every task's."""
+ON_QUEUED: ContextVar[Callable[[str], None] | None] = ContextVar("on_queued", default=None)
+"""Is told once that an operation waits for room."""
 
 
 def path_of(sandbox_id: str) -> str:
@@ -38,7 +42,7 @@ async def create(http: Http, template: str | None, options: SandboxOptions) -> s
     """Returns the id of a running sandbox. If this fails or is interrupted, no sandbox is left behind."""
     body, key, accepted = body_of(template, options), once(), None
     try:
-        accepted = await http.call("POST", "/v1/sandboxes", body, key)
+        accepted = await http.call("POST", "/v1/sandboxes", body, key | (_SOON if ON_QUEUED.get() else {}))
         await _show_build(http, accepted, options)
         await wait(http, accepted)
     except BaseException as error:
@@ -139,10 +143,12 @@ async def wait(http: Http, accepted: dict[str, Any]) -> dict[str, Any]:
     operation, deadline = accepted.get("operation"), None
     while not operation or not operation["completed_at"]:
         try:
-            operation = await http.call(
-                "GET", f"/v1/operations/{accepted['operation_id']}", headers={"Prefer": "wait=30"}
-            )
+            prefer = _SOON if (on_queued := ON_QUEUED.get()) else {"Prefer": "wait=30"}
+            operation = await http.call("GET", f"/v1/operations/{accepted['operation_id']}", headers=prefer)
             deadline = None
+            if on_queued and operation["progress_message"].startswith(WAITING_FOR_ROOM):
+                ON_QUEUED.set(None)
+                on_queued(operation["progress_message"])
         except ServiceUnavailable:
             deadline = deadline or time.monotonic() + MAX_OUTAGE_S
             if time.monotonic() > deadline:

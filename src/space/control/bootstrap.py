@@ -27,6 +27,7 @@ from space.control.reconciler.loop import Reconciler, RemoteDriver
 from space.control.scheduler.direct import DirectScheduler
 from space.control.scheduler.interface import Scheduler
 from space.control.scheduler.placer import Placer
+from space.control.scheduler.queue import Queue
 from space.control.services.container import Services
 from space.model.errors import HostError, SpaceError
 from space.model.nodes import HostPort
@@ -124,11 +125,14 @@ class _Bootstrap:
         self, fleet: Fleet, gateways: Gateways, scheduler: Scheduler, membership: Membership | None
     ) -> Services:
         database, notifications, activity = self._database, self._notifications, self._activity
-        settings, tasks, placer = self._settings, self.tasks, Placer(database, fleet, scheduler)
+        settings, tasks = self._settings, self.tasks
+        queue = Queue(database, fleet, notifications, settings.queue_timeout_s)
+        placer = Placer(database, fleet, scheduler, queue)
         executor = OperationExecutor(database, fleet, placer, gateways, notifications, activity, tasks)
         reconciler = Reconciler(database, fleet, executor, notifications, tasks)
         collector = GarbageCollector(database, fleet, placer, notifications, settings)
         self._start(
+            queue.run(),
             reconciler.run(),
             scheduler.run(reconciler.drive),
             Observer(database, fleet, gateways, notifications, reconciler.drive, tasks).run(),

@@ -9,13 +9,13 @@ from typing import TypeVar
 from prometheus_client import Metric
 from prometheus_client.core import GaugeMetricFamily
 
-from space.control.db import operations, sandboxes
+from space.control.db import operations, sandboxes, waiters
 from space.control.db.database import Database
 from space.control.fleet import Fleet
 from space.control.scheduler import pools
 from space.control.scheduler.interface import Scheduler
 from space.model.errors import SpaceError
-from space.model.lifecycle import OperationState, State
+from space.model.lifecycle import OperationKind, OperationState, State
 from space.model.limits import MIB
 from space.rpc.worker import calls
 from space.settings import Settings
@@ -24,6 +24,7 @@ from space.telemetry.metrics import REGISTRY
 Labels = TypeVar("Labels", bound=tuple[str, ...])
 
 _WITHIN_S = 5
+_MAY_WAIT = (OperationKind.CREATE, OperationKind.WAKE, OperationKind.START, OperationKind.ROLLBACK)
 
 
 @dataclass
@@ -46,12 +47,15 @@ class Gauges:
 
     async def _operations(self) -> list[Metric]:
         found = await self._database.run(operations.summarize_unfinished)
+        waiting = await self._database.run(waiters.count_by_kind)
+        depths = {(kind.verb,): waiting.get(kind, 0) for kind in _MAY_WAIT}
         by_state = {state.value: found.get(state, (0, 0.0)) for state in OperationState if not state.is_final}
         counts = {(state,): count for state, (count, _) in by_state.items()}
         ages = {(state,): age_s for state, (_, age_s) in by_state.items()}
         return [
             _gauge("space_unfinished_operations", "Operations that wait or run.", ["state"], counts),
             _gauge("space_oldest_operation_age_seconds", "Since the oldest was accepted.", ["state"], ages),
+            _gauge("space_queue_depth", "Sandboxes that wait for room.", ["kind"], depths),
         ]
 
     async def _pools(self) -> list[Metric]:

@@ -87,14 +87,18 @@ async def _suspend_all(installation: Installation, terminal: Terminal) -> None:
 
 
 async def _request(connection: Connection, failed_builds: list[str]) -> list[OperationRecord]:
-    """Queues the suspends, which the api's sweep runs. A create that waits for room or a build is skipped."""
+    """Queues the suspends, which the api's sweep runs. A suspend ends its sandbox's wait for room.
+
+    A create with a `queue_timeout` of its own, or one that waits for a build, is skipped.
+    """
     requested = []
     for sandbox in await sandboxes.lock_for_shutdown(connection):
         if sandbox.helper_for in failed_builds:
             continue
         ahead = await operations.list_unfinished(connection, sandbox.id)
         requested += [each for each in ahead if each.kind is OperationKind.STOP]
-        if not any(each.arguments.queue_timeout_s or each.arguments.build_id for each in ahead):
+        creates = [each.arguments for each in ahead if each.kind is OperationKind.CREATE]
+        if not any(each.queue_timeout_s or each.build_id for each in creates):
             with suppress(Conflict):
                 suspend = NewOperation(OperationKind.SUSPEND, OperationArguments(OperationCause.SHUTDOWN))
                 requested.append(await operations.enqueue(connection, sandbox, suspend))

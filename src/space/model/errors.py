@@ -4,8 +4,10 @@ from typing import Any, ClassVar, Self
 
 NO_ROOM = "no_room"
 """The `reason` of a start that has waited for room as long as it may."""
-WAITS_FOR_ROOM = "waits_for_room"
+QUEUED = "queued"
 """The `reason` of a call to a sandbox whose wake or start is still in the queue."""
+WAITING_FOR_ROOM = "waiting for room: "
+"""How the message of an operation in the queue, and of its sandbox's condition, begins."""
 
 
 class SpaceError(Exception):

@@ -60,8 +60,12 @@ MAX_METADATA_BYTES = 16_384
 
 MAX_BATCH = 1000
 """Sandboxes in a fork or a batch."""
-MAX_QUEUED_CREATES = 5000
-"""Queued creates."""
+MAX_QUEUED_STARTS = 5000
+"""An organization's sandboxes that wait for room, per API server."""
+MAX_QUEUE_HOLD_S = 300
+"""How long a sandbox that does not fit keeps other organizations from starting theirs."""
+MAX_E2B_QUEUE_S = 30  # E2B's SDKs give a request up after a minute, and the start takes time too.
+"""The wait for room of a request through E2B's API."""
 MAX_UNFINISHED_OPERATIONS = 100
 """A sandbox's unfinished operations."""
 MAX_SNAPSHOTS = 10_000

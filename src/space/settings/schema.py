@@ -287,6 +287,10 @@ class Settings(SettingsSources):
         return not self.database_url and not self.installation.is_joined
 
     @property
+    def e2b_queue_timeout_s(self) -> int:
+        return min(self.queue_timeout_s, limits.MAX_E2B_QUEUE_S)
+
+    @property
     def installation(self) -> Installation:
         return Installation(self.data_dir)
 

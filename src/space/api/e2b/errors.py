@@ -11,6 +11,7 @@ from starlette.requests import ClientDisconnect
 from space.api import errors
 from space.control.services.guests import is_not_running
 from space.model.errors import (
+    NO_ROOM,
     Conflict,
     FailedPrecondition,
     Forbidden,
@@ -24,8 +25,11 @@ from space.model.errors import (
     SpaceError,
     Unauthorized,
 )
+from space.model.tenancy import Quota
 
 NOT_FOUND_MESSAGE = "The sandbox was not found"
+FULL_MESSAGE = "you have reached the maximum number of concurrent sandboxes"
+"""Harbor and others wait and try again for as long as a 429 has "maximum number of concurrent"."""
 STREAM_TYPE = "application/connect+json"
 
 _ENVD_ERRORS: dict[type[SpaceError], tuple[int, str]] = {
@@ -56,6 +60,14 @@ def to_envd_error(error: SpaceError) -> tuple[int, str, str]:
     return status, code, error.message
 
 
+def as_full(error: SpaceError) -> tuple[int, str] | None:
+    """Returns E2B's status and message, if the request may succeed once other sandboxes have ended."""
+    is_quota = error.details.get("quota") in (Quota.SANDBOXES, Quota.VCPU, Quota.MEMORY)
+    if is_quota or error.details.get("reason") == NO_ROOM:
+        return 429, f"{FULL_MESSAGE}: {error.message}"
+    return None
+
+
 def frame(message: Any, *, is_last: bool = False) -> bytes:
     """Encodes a message as a frame of a Connect stream."""
     payload = json.dumps(message, separators=(",", ":")).encode()
@@ -73,6 +85,12 @@ def handle_errors(app: FastAPI, *, is_envd: bool) -> None:
         if isinstance(exception, ClientDisconnect):
             return Response(status_code=499)
         error, status = errors.explain(request, exception)
+        if not is_envd and (full := as_full(error)):
+            response = reply(*full, error_code=error.code)
+            response.headers.update(errors.retry_after(error, 429))
+            # The SDKs' own retries share one timeout, and Harbor does not retry a timeout.
+            response.headers["Should-Retry"] = "false"
+            return response
         if not is_envd:
             # To these SDKs, a sandbox that does not run is not there.
             status = 404 if is_not_running(error) else 400 if status in (412, 422) else status

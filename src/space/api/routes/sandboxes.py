@@ -71,6 +71,7 @@ async def create_sandbox(
 async def list_sandboxes(
     request: Request,
     sandboxes: Sandboxes,
+    operations: Operations,
     caller: CurrentCaller,
     limit: Limit = 0,
     cursor: Cursor = None,
@@ -85,12 +86,17 @@ async def list_sandboxes(
     paging = Paging("sandboxes", limit, cursor)
     wanted = SandboxFilter(_states(state or []), parse_pairs(metadata or []), name)
     rows = await sandboxes.list_page(caller, paging, wanted)
-    return paging.page([responses.Sandbox.of(row) for row in rows], lambda sandbox: sandbox.id)
+    waits = await operations.explain_waits(rows)
+    listed = [responses.Sandbox.of(row, waits.get(row.id)) for row in rows]
+    return paging.page(listed, lambda sandbox: sandbox.id)
 
 
 @router.get("/sandboxes/{sandbox_id}")
-async def get_sandbox(sandboxes: Sandboxes, caller: CurrentCaller, sandbox_id: str) -> responses.Sandbox:
-    return responses.Sandbox.of(await sandboxes.get(caller, sandbox_id))
+async def get_sandbox(
+    sandboxes: Sandboxes, operations: Operations, caller: CurrentCaller, sandbox_id: str
+) -> responses.Sandbox:
+    sandbox = await sandboxes.get(caller, sandbox_id)
+    return responses.Sandbox.of(sandbox, (await operations.explain_waits([sandbox])).get(sandbox.id))
 
 
 @router.patch("/sandboxes/{sandbox_id}", status_code=202, openapi_extra=INCUBATING)
@@ -125,7 +131,8 @@ async def get_operation(
     operations: Operations, caller: CurrentCaller, operation_id: str, prefer: Prefer
 ) -> responses.Operation:
     """Get an operation. With `Prefer: wait=SECONDS`, wait for it to end first."""
-    return responses.Operation.of(await prefer.wait(await operations.get(caller, operation_id), 0))
+    operation = await prefer.wait(await operations.get(caller, operation_id), 0)
+    return responses.Operation.of(operation, await operations.explain_wait(operation))
 
 
 def _states(filters: list[str]) -> list[State]:

@@ -112,8 +112,8 @@ def parse_pairs(filters: list[str]) -> list[tuple[str, str]]:
         raise InvalidRequest("write each metadata filter as KEY=VALUE", field="metadata") from None
 
 
-def _duration(text: str) -> str:
-    parse_duration(text)
+def _duration(text: str, *, may_be_zero: bool = False) -> str:
+    parse_duration(text, may_be_zero=may_be_zero)
     return text
 
 
@@ -126,6 +126,11 @@ Metadata = Annotated[
 Argv = Annotated[list[str], Field(min_length=1, max_length=limits.MAX_ARGUMENTS), AfterValidator(_argv)]
 Duration = Annotated[
     str, AfterValidator(_duration), WithJsonSchema({"type": "string", "pattern": DURATION_PATTERN})
+]
+DurationOrZero = Annotated[
+    str,
+    AfterValidator(lambda text: _duration(text, may_be_zero=True)),
+    WithJsonSchema({"type": "string", "pattern": DURATION_PATTERN}),
 ]
 Count = Annotated[int, Field(ge=1, le=limits.MAX_BATCH, examples=[2])]
 SnapshotName = Annotated[

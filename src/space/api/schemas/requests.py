@@ -10,6 +10,7 @@ from space.api.schemas.fields import (
     Body,
     DiskMib,
     Duration,
+    DurationOrZero,
     Env,
     MemoryMib,
     Metadata,
@@ -124,7 +125,9 @@ class CreateSandbox(Body):
     max_lifetime: Duration | None = Field(
         None, description="It is deleted after this long, even if it is busy."
     )
-    queue_timeout: Duration | None = Field(None, description="How long it may wait for room on a full host.")
+    queue_timeout: DurationOrZero | None = Field(
+        None, description="How long it may wait for room; `0s` fails at once. By default the server's."
+    )
 
     @model_validator(mode="before")
     @classmethod
@@ -161,7 +164,9 @@ class CreateSandbox(Body):
             network_policy=self.network_policy,
             idle_policy=self._idle_policy(),
             max_lifetime_s=parse_duration(self.max_lifetime) if self.max_lifetime else None,
-            queue_timeout_s=parse_duration(self.queue_timeout) if self.queue_timeout else None,
+            queue_timeout_s=parse_duration(self.queue_timeout, may_be_zero=True)
+            if self.queue_timeout
+            else None,
             mounts=volumes.normalize_mounts(mounts),
             image=self._image(default_registry),
         )

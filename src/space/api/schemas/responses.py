@@ -109,7 +109,8 @@ class Sandbox(BaseModel):
     updated_at: datetime
 
     @classmethod
-    def of(cls, record: SandboxRecord) -> Self:
+    def of(cls, record: SandboxRecord, wait: str | None = None) -> Self:
+        """`wait` says why it waits for room, if it does."""
         status: Literal["true", "false"] = "true" if record.state == State.RUNNING else "false"
         message = record.failure or f"the sandbox is {record.state}"
         conditions = [
@@ -131,6 +132,10 @@ class Sandbox(BaseModel):
                 Condition(
                     condition_type="memory_pressure", status="true", reason=effect, message=effect.explanation
                 )
+            )
+        if wait:
+            conditions.append(
+                Condition(condition_type="queued", status="true", reason="waiting_for_room", message=wait)
             )
         idle_policy = record.effective_idle_policy
         first, idle = idle_policy.first, idle_policy.next(record.state, record.active_at, record.created_at)
@@ -189,7 +194,7 @@ class Operation(BaseModel):
     updated_at: datetime
 
     @classmethod
-    def of(cls, record: OperationRecord) -> Self:
+    def of(cls, record: OperationRecord, wait: str | None = None) -> Self:
         action = None if record.kind == OperationKind.CREATE else record.kind.verb
         children = list(record.arguments.sandbox_ids) or None
         result = record.result and OperationResult(
@@ -201,7 +206,7 @@ class Operation(BaseModel):
         )
         derived = {
             "target_id": record.sandbox_id,
-            "progress_message": record.error.message if record.error else record.state,
+            "progress_message": record.error.message if record.error else wait or record.state,
             "terminal_error_code": record.error and record.error.code,
             "terminal_error": record.error and vars(record.error),
             "result": result,

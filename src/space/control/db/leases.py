@@ -69,18 +69,16 @@ async def claim(connection: Connection, operation: OperationRecord) -> Operation
     return OperationLease(started, sandbox, location, is_retry=operation.started_at is not None)
 
 
-async def renew(connection: Connection, leases: list[OperationLease]) -> list[str]:
-    """Returns the ids of those of their sandboxes that are to be deleted."""
+async def renew(connection: Connection, leases: list[OperationLease]) -> None:
     query = """
         UPDATE sandboxes SET lease_expires_at = now() + $lease WHERE id IN (
             SELECT id FROM sandboxes
             JOIN unnest($ids::text[], $generations::bigint[]) AS held (id, generation) USING (id, generation)
             WHERE lease_expires_at IS NOT NULL ORDER BY id FOR NO KEY UPDATE OF sandboxes
-        ) RETURNING id, desired_state
+        )
     """
     ids, generations = [each.sandbox.id for each in leases], [each.sandbox.generation for each in leases]
-    rows = await sql.fetch_rows(connection, query, ids=ids, generations=generations, lease=LEASE)
-    return [row["id"] for row in rows if row["desired_state"] == State.DELETED]
+    await sql.execute(connection, query, ids=ids, generations=generations, lease=LEASE)
 
 
 _FINISH = f"""

@@ -3,7 +3,6 @@
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
 
 from space.control import resizes
 from space.control.activity import ActivityTracker
@@ -21,7 +20,6 @@ from space.control.records.snapshots import SnapshotRecord, SnapshotState
 from space.control.scheduler.interface import Placement, PlacementRequest
 from space.control.scheduler.locality import TemplateLocality
 from space.control.scheduler.placer import Placer
-from space.control.scheduler.queue import Queue
 from space.model import lifecycle
 from space.model.errors import (
     Conflict,
@@ -57,7 +55,7 @@ class OperationExecutor:
     """Starts another sandbox's operations. The reconciler sets it."""
 
     def __post_init__(self) -> None:
-        self.queue = Queue(self._notifications)
+        self.queue = self._placer.queue
         self._locality = TemplateLocality(self._database, self._fleet)
         self._mounts = VolumeMounts(self._database, self._placer)
         self._reencryption = Reencryption(self._database, self._placer)
@@ -100,12 +98,8 @@ class OperationExecutor:
     async def _create(self, lease: OperationLease) -> Outcome:
         if build_id := lease.operation.arguments.build_id:
             lease = replace(lease, sandbox=await self._wait_built(lease.sandbox, build_id))
-        start = partial(self._start_machine, lease)
         with self._locality.prefetching(lease.sandbox, lease.keys):
-            if queue_s := lease.operation.arguments.queue_timeout_s:
-                outcome = await self.queue.admit(lease.operation, queue_s, start)
-            else:
-                outcome = await start()
+            outcome = await self._start_machine(lease)
         if lease.sandbox.network_policy:
             await self._connect(lease, is_new=True)
         else:  # All that the gateway will do is refuse, and until then the guest's connections wait.

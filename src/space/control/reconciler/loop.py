@@ -54,7 +54,7 @@ class Reconciler:
 
     def dispatch(self, operation: OperationRecord) -> None:
         if operation.kind == OperationKind.DELETE:
-            self._executor.queue.abandon(operation.sandbox_id)
+            self._executor.queue.recheck()
         self.drive(operation.sandbox_id)
 
     async def run(self) -> None:
@@ -66,8 +66,7 @@ class Reconciler:
             with logging_failure("the sweep failed"):
                 async with self._database.connection() as connection:
                     if self._leases:
-                        for deleted_id in await leases.renew(connection, list(self._leases.values())):
-                            self._executor.queue.abandon(deleted_id)
+                        await leases.renew(connection, list(self._leases.values()))
                     for sandbox_id in await leases.list_unclaimed(connection):
                         self.drive(sandbox_id)
             await asyncio.sleep(_SWEEP_EVERY_S)

@@ -39,7 +39,7 @@ class OperationArguments:
 
     cause: OperationCause | None = None
     queue_timeout_s: float | None = None
-    """How long a create may wait for capacity."""
+    """How long it may wait for room. By default, as long as the server's setting says."""
     build_id: str | None = None
     """The build of the template that a create waits for."""
     forked_from: str | None = None
@@ -74,6 +74,8 @@ class OperationArguments:
 
     def encode(self) -> dict[str, Any]:
         stored = {name: value for name, value in vars(self).items() if value}
+        if self.queue_timeout_s == 0:
+            stored["queue_timeout_s"] = 0
         if info := stored.pop("runtime_info", None):
             stored["offer"] = asdict(info)
         if self.size:

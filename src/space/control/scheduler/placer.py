@@ -3,6 +3,7 @@
 import random
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 
 from space.control.db import node_assignments, snapshots
@@ -10,7 +11,9 @@ from space.control.db.database import Database
 from space.control.fleet import ConnectedNode, Fleet
 from space.control.records.leases import OperationLease
 from space.control.records.snapshots import SnapshotRecord
+from space.control.records.waiters import Needs
 from space.control.scheduler.interface import Placement, PlacementRequest, Scheduler
+from space.control.scheduler.queue import Queue
 from space.model.errors import CapacityUnavailable, Conflict, FailedPrecondition, SpaceError
 from space.model.lifecycle import State
 from space.rpc.worker import calls
@@ -21,7 +24,8 @@ _MAX_NODES_TRIED = 8
 
 
 class Placer:
-    def __init__(self, database: Database, fleet: Fleet, scheduler: Scheduler) -> None:
+    def __init__(self, database: Database, fleet: Fleet, scheduler: Scheduler, queue: Queue) -> None:
+        self.queue = queue
         self._database = database
         self._fleet = fleet
         self._scheduler = scheduler
@@ -29,10 +33,23 @@ class Placer:
     async def place(
         self, lease: OperationLease, request: PlacementRequest, start: Callable[[Placement], Awaitable[T]]
     ) -> T:
-        """Picks a node and calls `start`. If a node refuses, another is tried."""
+        """Picks a node and calls `start`. If none has room, it waits in the queue."""
+        runtime_info, current = request.runtime_info, await self.current_node(lease)
+        only = current.name if current and _is_bound(lease) else request.required_node
+        needs = Needs(runtime_info.runtime, runtime_info.isolation, request.spec.shape.memory_mib, only)
+        return await self.queue.admit(lease, needs, partial(self._place, lease, request, start))
+
+    async def _place(
+        self,
+        lease: OperationLease,
+        request: PlacementRequest,
+        start: Callable[[Placement], Awaitable[T]],
+        excluded_nodes: frozenset[str],
+    ) -> T:
+        """If a node refuses, another is tried."""
         location, node = lease.location, await self.current_node(lease)
-        if node and not (lease.from_state == State.CREATING or lease.was_stored or lease.sandbox.was_lost):
-            request = replace(request, required_node=node.name)  # Its machine or its disk is there.
+        if node and _is_bound(lease):
+            request = replace(request, required_node=node.name)
         # An earlier attempt may have got as far as starting it.
         stays = bool(node and (lease.is_retry or request.required_node == node.name))
         lost = location.node if not node and not location.pod else None
@@ -41,7 +58,7 @@ class Placer:
             try:
                 wanted = replace(request, required_node=location.node) if stays else request
                 placement = await self._scheduler.schedule(
-                    lease.sandbox.id, wanted, location.pod if stays else None, refusals
+                    lease.sandbox.id, wanted, location.pod if stays else None, {*refusals, *excluded_nodes}
                 )
             except CapacityUnavailable as full:
                 if stays and not request.required_node:
@@ -114,6 +131,11 @@ class Placer:
                 node_assignments.assign, lease.sandbox, placement.node.name, placement.pod
             )
             location.node, location.pod = placement.node.name, placement.pod
+
+
+def _is_bound(lease: OperationLease) -> bool:
+    """Whether the sandbox's machine or its disk is on its node."""
+    return not (lease.from_state == State.CREATING or lease.was_stored or lease.sandbox.was_lost)
 
 
 def _is_node_specific(refusal: SpaceError) -> bool:

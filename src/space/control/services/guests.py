@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from secrets import token_hex
 
 from space.control.activity import ActivityTracker
-from space.control.db import idempotency, operations, sandboxes, templates
+from space.control.db import idempotency, operations, sandboxes, templates, waiters
 from space.control.fleet import Fleet
 from space.control.notifications import Notifications, Subscription
 from space.control.records.callers import IdempotencyKey
@@ -16,7 +16,7 @@ from space.control.records.sandboxes import SandboxRecord
 from space.control.services.base import Driver, Service
 from space.control.services.lifecycle import choose_runtime
 from space.model import limits
-from space.model.errors import Conflict, NotReady, SpaceError
+from space.model.errors import QUEUED, Conflict, NotReady, SpaceError
 from space.model.idle import ActivitySource
 from space.model.lifecycle import DORMANT, STARTING_STATES, OperationKind, State
 from space.model.template import Manifest, names_image
@@ -102,6 +102,8 @@ class GuestService(Service):
                     sandbox.require(
                         State.RUNNING, *STARTING_STATES, why=f"it could not be woken: {last.error.message}"
                     )
+        if sandbox.state in (State.RESTORING, State.STARTING):
+            sandbox = await self._wait_admitted(sandbox)
         if sandbox.state == State.CREATING and names_image(sandbox.template):
             # Its user, directory and variables are not known while the image is being imported.
             sandbox = await self._wait_started(sandbox)
@@ -190,12 +192,26 @@ class GuestService(Service):
                 else:
                     await idempotency.delete(connection, attempt)
 
-    async def _wait_started(self, sandbox: SandboxRecord) -> SandboxRecord:
+    async def _wait_admitted(self, sandbox: SandboxRecord) -> SandboxRecord:
+        """Waits while the sandbox is in the queue. The call has done nothing yet, so it can be repeated."""
+        for _ in range(limits.MAX_E2B_QUEUE_S // limits.DEFAULT_WAIT_S):
+            if (sandbox := await self._reload_started(sandbox)).state not in STARTING_STATES:
+                return sandbox
+            if not (messages := await self._database.run(waiters.list_messages, [sandbox.id])):
+                return sandbox
+        raise NotReady(messages[sandbox.id], reason=QUEUED)
+
+    async def _reload_started(self, sandbox: SandboxRecord) -> SandboxRecord:
+        """Returns the sandbox once it is no longer starting, or else after a while."""
         if sandbox.state in STARTING_STATES:
             with self._notifications.subscribe(sandbox.id) as subscription, suppress(TimeoutError):
                 async with asyncio.timeout(limits.DEFAULT_WAIT_S):
                     while (sandbox := await self.reload(sandbox)).state in STARTING_STATES:
                         await subscription.wait(_REREAD_EVERY_S)
+        return sandbox
+
+    async def _wait_started(self, sandbox: SandboxRecord) -> SandboxRecord:
+        sandbox = await self._reload_started(sandbox)
         if sandbox.state in STARTING_STATES:
             state = "being created" if sandbox.state == State.CREATING else sandbox.state
             raise NotReady(f"the sandbox is still {state}")

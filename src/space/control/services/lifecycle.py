@@ -81,7 +81,12 @@ class LifecycleService(Service):
         return await self._submit(caller, sandbox_id, key, NewOperation(OperationKind.DELETE))
 
     async def wake(
-        self, caller: Caller, sandbox_id: str, key: IdempotencyKey | None = None
+        self,
+        caller: Caller,
+        sandbox_id: str,
+        key: IdempotencyKey | None = None,
+        *,
+        queue_timeout_s: float | None = None,
     ) -> OperationRecord:
         async def queue(connection: Connection, sandbox: SandboxRecord, new: NewOperation) -> OperationRecord:
             can_recover = sandbox.was_lost and sandbox.snapshot_id
@@ -89,16 +94,23 @@ class LifecycleService(Service):
                 new = replace(await self._recovery(connection, sandbox), id=new.id)
             return await operations.enqueue(connection, sandbox, new)
 
-        return await self._submit(caller, sandbox_id, key, NewOperation(OperationKind.WAKE), queue)
+        new = NewOperation(OperationKind.WAKE, OperationArguments(queue_timeout_s=queue_timeout_s))
+        return await self._submit(caller, sandbox_id, key, new, queue)
 
     async def start(
-        self, caller: Caller, sandbox_id: str, runtime: str | None = None, key: IdempotencyKey | None = None
+        self,
+        caller: Caller,
+        sandbox_id: str,
+        runtime: str | None = None,
+        key: IdempotencyKey | None = None,
+        *,
+        queue_timeout_s: float | None = None,
     ) -> OperationRecord:
         async def queue(connection: Connection, sandbox: SandboxRecord, new: NewOperation) -> OperationRecord:
             if await _stays_suspended_for_memory(connection, sandbox):  # A start would end its processes.
                 return await operations.enqueue(connection, sandbox, replace(new, kind=OperationKind.WAKE))
             runtime_info = choose_runtime(self._fleet, sandbox, runtime, self._runtime_aliases)
-            arguments = OperationArguments(runtime_info=runtime_info)
+            arguments = OperationArguments(queue_timeout_s=queue_timeout_s, runtime_info=runtime_info)
             return await operations.enqueue(connection, sandbox, replace(new, arguments=arguments))
 
         return await self._submit(caller, sandbox_id, key, NewOperation(OperationKind.START), queue)

@@ -1,17 +1,18 @@
 """Reads operations, and waits for them."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 
-from space.control.db import operations
+from space.control.db import operations, waiters
 from space.control.notifications import Notifications
 from space.control.records.callers import Caller
 from space.control.records.operations import OperationRecord
 from space.control.records.sandboxes import SandboxRecord
 from space.control.services.base import Service, query
 from space.model import limits
-from space.model.errors import ServiceUnavailable
+from space.model.errors import NO_ROOM, CapacityUnavailable, ServiceUnavailable
 from space.model.ids import IdKind
-from space.model.lifecycle import TRANSITIONS
+from space.model.lifecycle import STARTING_STATES, TRANSITIONS
 
 
 @dataclass
@@ -25,6 +26,19 @@ class OperationService(Service):
         operation_id = IdKind.OPERATION.parse(operation_id, "operation_id")
         return await self._database.run(operations.get, caller, operation_id)
 
+    async def explain_waits(self, sandboxes: list[SandboxRecord]) -> dict[str, str]:
+        """Returns a message for each of the sandboxes that waits for room."""
+        starting = [sandbox.id for sandbox in sandboxes if sandbox.state in STARTING_STATES]
+        return await self._database.run(waiters.list_messages, starting) if starting else {}
+
+    async def explain_wait(self, operation: OperationRecord) -> str | None:
+        """Returns a message if the operation's sandbox, or a child of its fork, waits for room."""
+        if not operation.completed_at:
+            ids = [operation.sandbox_id, *operation.arguments.sandbox_ids]
+            with suppress(ServiceUnavailable):  # As in the wait for the operation, an outage is no refusal.
+                return next(iter((await self._database.run(waiters.list_messages, ids)).values()), None)
+        return None
+
     async def wait_succeeded(self, operation: OperationRecord) -> OperationRecord:
         """Raises the operation's error. It is for clients that know nothing of operations, as E2B's SDKs."""
         operation = await self._notifications.wait(operation, limits.MAX_WAIT_S)
@@ -37,8 +51,11 @@ class OperationService(Service):
             raise ServiceUnavailable(f"{operation.id} is still under way")
         return operation
 
-    async def wait_settled(self, sandbox: SandboxRecord) -> None:
-        """Waits for the pending operations that change the sandbox's state."""
+    async def wait_settled(self, sandbox: SandboxRecord, queue_timeout_s: float) -> None:
+        """Waits for the pending operations that change the sandbox's state, but only so long for room."""
         pending = await self.list_unfinished(sandbox.id)
         if transitions := [operation for operation in pending if TRANSITIONS[operation.kind].target]:
-            await self._notifications.wait(transitions[-1], limits.MAX_WAIT_S)
+            last = await self._notifications.wait(transitions[-1], queue_timeout_s)
+            if message := await self.explain_wait(last):
+                raise CapacityUnavailable(message, reason=NO_ROOM)
+            await self._notifications.wait(last, limits.MAX_WAIT_S)

@@ -212,6 +212,7 @@ class SandboxService(Service):
         deadline: Deadline | None = None,
         *,
         needs_processes: bool = False,
+        queue_timeout_s: float | None = None,
     ) -> OperationRecord:
         """Children inherit the parent's E2B options, such as public ports, only if they get a deadline."""
         sandbox_id, fork_id = parse_sandbox_id(sandbox_id), IdKind.OPERATION.new()
@@ -247,7 +248,7 @@ class SandboxService(Service):
             arguments = OperationArguments(sandbox_ids=child_ids, needs_processes=needs_processes)
             fork = NewOperation(OperationKind.FORK, arguments, id=fork_id)
             operation = await operations.enqueue(connection, parent, fork)
-            arguments = OperationArguments(forked_from=parent.id)
+            arguments = OperationArguments(queue_timeout_s=queue_timeout_s, forked_from=parent.id)
             for child_id in child_ids:
                 create = NewOperation(
                     OperationKind.CREATE, arguments, operation.snapshot_id, batch_id=fork_id

@@ -15,6 +15,7 @@ from space.control.services.lifecycle import LifecycleService
 from space.control.services.operations import OperationService
 from space.control.services.sandboxes import SandboxRequest, SandboxService
 from space.guest.protocol import volume_directory
+from space.model import limits
 from space.model.egress.policy import CLOSED
 from space.model.errors import Conflict, NotFound, ServiceUnavailable
 from space.model.idle import IdleAction, IdlePolicy
@@ -133,6 +134,7 @@ class VolumeFileService(Service):
             mounts=[MountRequest(volume_id, "/volume", False)],
             purpose="reaching the files of a volume that is not mounted",
             helper_for=volume_id,
+            queue_timeout_s=limits.MAX_E2B_QUEUE_S,
         )
         [operation] = await self._sandboxes.create(caller, request)
         await self._operations.wait_succeeded(operation)

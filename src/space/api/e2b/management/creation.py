@@ -1,16 +1,19 @@
 """Routes that create and fork sandboxes."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Annotated
 
 from pydantic import Field
+from starlette.requests import ClientDisconnect, Request
 
 from space.api.dependencies import (
     Builds,
     CurrentCaller,
+    CurrentSettings,
     Guests,
     Idempotency,
     Lifecycle,
@@ -23,6 +26,7 @@ from space.api.dependencies import (
     construct,
 )
 from space.api.e2b.addresses import e2b_id, native_id
+from space.api.e2b.errors import as_full
 from space.api.e2b.management import responses, template_names
 from space.api.e2b.management.network import EgressSetup, Network, Planner
 from space.api.e2b.management.responses import Presenter
@@ -38,6 +42,7 @@ from space.control.records.sandboxes import SandboxConfig, SandboxRecord
 from space.control.records.secrets import SecretValue
 from space.control.services.builds import BuildService
 from space.control.services.sandboxes import SandboxRequest
+from space.dataplane.disconnect import while_connected
 from space.model import limits, volumes
 from space.model.deadlines import Deadline
 from space.model.errors import Conflict, InvalidRequest, ServiceUnavailable, SpaceError
@@ -160,19 +165,28 @@ async def create_sandbox(
     secrets: Secrets,
     caller: CurrentCaller,
     builder: TemplateBuilder,
+    settings: CurrentSettings,
+    http_request: Request,
     body: NewSandbox,
     idempotency: Idempotency,
 ) -> Json:
-    key = idempotency.key(body)
+    key, queue_ends_at = idempotency.key(body), time.monotonic() + settings.e2b_queue_timeout_s
     egress = await planner.plan(body.network, body.allow_internet_access, "first")
     try:
         request = await _with_source(names, builder, builds, caller, body.parsed(egress))
+        request = replace(request, queue_timeout_s=max(0, queue_ends_at - time.monotonic()))
         operation = await volume_files.create_sandbox(caller, request, key)
     except InvalidRequest as error:
         if error.details.get("field") != "template":
             raise
         raise template_names.missing(body.template_id) from None
-    operation = await operations.wait_succeeded(operation)
+    try:
+        operation = await while_connected(http_request.receive, operations.wait_succeeded(operation))
+    except ClientDisconnect:
+        # Nobody would learn its id. With a key, a repeat of the request does.
+        if not key and await operations.explain_wait(operation):
+            await setup.lifecycle.delete(caller, operation.sandbox_id)
+        raise
     sandbox = await sandboxes.get(caller, operation.sandbox_id)
     async with setup.deleting_on_error([sandbox]):
         await volume_files.make_world_writable(sandbox)  # First, since the delete saves a new volume's mode.
@@ -189,6 +203,7 @@ async def fork_sandbox(
     operations: Operations,
     secrets: Secrets,
     caller: CurrentCaller,
+    settings: CurrentSettings,
     sandbox_id: str,
     body: ForkRequest | None = None,
 ) -> list[Json]:
@@ -201,14 +216,24 @@ async def fork_sandbox(
     _require_no_writable_volume(parent, "forked")
     deadline = replace(parent.deadline or Deadline(0, suspends=True), length_s=body.timeout)
     inline = await secrets.read_inline(parent)
-    operation = await sandboxes.fork(caller, parent.id, body.count, {}, None, deadline, needs_processes=True)
+    operation = await sandboxes.fork(
+        caller,
+        parent.id,
+        body.count,
+        {},
+        None,
+        deadline,
+        needs_processes=True,
+        queue_timeout_s=settings.e2b_queue_timeout_s,
+    )
     try:
         await operations.wait_succeeded(operation)
     except SpaceError as error:  # All of them come up, or none.
         for child_id in operation.arguments.sandbox_ids:  # Those of a save that failed are still there.
             with suppress(SpaceError):
                 await lifecycle.delete(caller, child_id)
-        return [{"error": {"code": error.status, "message": error.message}}] * body.count
+        status, message = as_full(error) or (error.status, error.message)
+        return [{"error": {"code": status, "message": message}}] * body.count
     children = [await sandboxes.get(caller, child_id) for child_id in operation.arguments.sandbox_ids]
     async with setup.deleting_on_error(children):
         return [{"sandbox": await setup.finish(child, inline)} for child in children]

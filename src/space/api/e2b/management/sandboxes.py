@@ -1,5 +1,6 @@
 """Routes that read, change and end sandboxes."""
 
+import time
 from contextlib import suppress
 from datetime import UTC, datetime
 from secrets import token_hex
@@ -9,7 +10,15 @@ from urllib.parse import parse_qsl, unquote
 from fastapi import Query, Response
 from pydantic import AwareDatetime, Field
 
-from space.api.dependencies import CurrentCaller, Guests, Lifecycle, Operations, Sandboxes, Secrets
+from space.api.dependencies import (
+    CurrentCaller,
+    CurrentSettings,
+    Guests,
+    Lifecycle,
+    Operations,
+    Sandboxes,
+    Secrets,
+)
 from space.api.e2b.addresses import native_id
 from space.api.e2b.management import network, responses, template_names
 from space.api.e2b.management.creation import DEFAULT_TIMEOUT_S, Retention
@@ -149,17 +158,19 @@ async def connect(
     operations: Operations,
     guests: Guests,
     caller: CurrentCaller,
+    settings: CurrentSettings,
     sandbox_id: str,
     response: Response,
     body: Connect | None = None,
 ) -> Json:
-    body = body or Connect()
+    body, queue_ends_at = body or Connect(), time.monotonic() + settings.e2b_queue_timeout_s
     for _ in range(_ATTEMPTS):
         if not (sandbox := await get_live(sandboxes, caller, sandbox_id)).memory_pressure:
-            await operations.wait_settled(sandbox)
+            await operations.wait_settled(sandbox, max(0, queue_ends_at - time.monotonic()))
         sandbox = await get_live(sandboxes, caller, sandbox_id)
         if is_dormant := sandbox.apparent_state in DORMANT:
-            await operations.wait_succeeded(await _resume(lifecycle, caller, sandbox, body))
+            left_s = max(0, queue_ends_at - time.monotonic())
+            await operations.wait_succeeded(await _resume(lifecycle, caller, sandbox, body, left_s))
             await guests.start_sampling(sandbox.id)  # After a reboot, its metrics begin again.
             response.status_code = 201
         with suppress(Conflict):  # Its timeout has paused it meanwhile.
@@ -231,13 +242,13 @@ async def get_live(sandboxes: SandboxService, caller: Caller, sandbox_id: str) -
 
 
 async def _resume(
-    lifecycle: LifecycleService, caller: Caller, sandbox: SandboxRecord, body: Connect
+    lifecycle: LifecycleService, caller: Caller, sandbox: SandboxRecord, body: Connect, queue_timeout_s: float
 ) -> OperationRecord:
     if body.cpu_count not in (None, sandbox.vcpu) or body.memory_mb not in (None, sandbox.memory_mib):
         raise unsupported("resuming with another cpuCount or memoryMB")
     if sandbox.state == State.SUSPENDED and not (body.memory and responses.has_memory(sandbox)):
-        return await lifecycle.start(caller, sandbox.id)
-    return await lifecycle.wake(caller, sandbox.id)
+        return await lifecycle.start(caller, sandbox.id, queue_timeout_s=queue_timeout_s)
+    return await lifecycle.wake(caller, sandbox.id, queue_timeout_s=queue_timeout_s)
 
 
 def _parse_metadata(text: str) -> list[tuple[str, str]]:

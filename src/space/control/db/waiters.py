@@ -1,0 +1,108 @@
+"""Queries for the queue of operations that wait for room. A row counts until its operation has ended."""
+
+from collections.abc import Mapping
+from uuid import UUID
+
+from space.control.db import sql
+from space.control.db.database import Connection
+from space.control.db.sql import RowMapper
+from space.control.records.operations import OperationCause
+from space.control.records.waiters import NewWaiter, WaiterRecord
+from space.model.errors import WAITING_FOR_ROOM
+from space.model.lifecycle import OperationKind
+
+_WAITER = RowMapper(
+    WaiterRecord,
+    "waiters",
+    served_at="coalesce(extract(epoch FROM queue_turns.served_at)::float, 0)",
+    blocked_s="extract(epoch FROM now() - blocked_at)::float",
+)
+_WAITING = """
+    waiters JOIN operations ON operations.id = operation_id
+        AND operations.completed_at IS NULL AND NOT is_starting
+"""
+
+
+async def upsert(connection: Connection, left_s: Mapping[NewWaiter, float]) -> None:
+    """A waiter keeps the deadline that it got first."""
+    query = """
+        INSERT INTO waiters (
+            operation_id, generation, is_wake, runtime, isolation, memory_mib, node, reason, is_starting,
+            blocked_at, ends_at
+        )
+        SELECT id, $generation, $is_wake, $runtime, $isolation, $memory_mib, $node, $reason, $is_starting,
+            CASE WHEN $is_blocked THEN now() END, now() + make_interval(secs => $left_s)
+        FROM operations WHERE id = $operation_id
+        ON CONFLICT (operation_id) DO UPDATE
+        SET generation = $generation, node = $node, reason = $reason, is_starting = $is_starting,
+            blocked_at = coalesce(waiters.blocked_at, excluded.blocked_at)
+        WHERE waiters.generation <= $generation
+    """
+    rows = [vars(waiter) | vars(waiter.needs) | {"left_s": left} for waiter, left in left_s.items()]
+    await sql.execute_many(connection, query, rows)
+
+
+async def delete(connection: Connection, generations: Mapping[str, int]) -> None:
+    query = """
+        DELETE FROM waiters USING unnest($ids::text[], $generations::bigint[]) AS gone (id, generation)
+        WHERE operation_id = gone.id AND waiters.generation <= gone.generation
+    """
+    await sql.execute(connection, query, ids=list(generations), generations=list(generations.values()))
+
+
+async def mark_served(connection: Connection, organization_ids: list[UUID]) -> None:
+    query = """
+        INSERT INTO queue_turns SELECT id, now() FROM organizations WHERE id = ANY ($ids) ORDER BY id
+        ON CONFLICT (organization_id) DO UPDATE SET served_at = excluded.served_at
+    """
+    await sql.execute(connection, query, ids=organization_ids)
+
+
+async def list_front(connection: Connection, limit: int) -> list[WaiterRecord]:
+    """Of each organization's waiters with the same needs, returns the first `limit`."""
+    query = f"""
+        SELECT {_WAITER.columns} FROM (
+            SELECT waiters.*, organization_id, position, row_number() OVER (
+                PARTITION BY organization_id, is_wake, runtime, isolation, memory_mib, node ORDER BY position
+            ) AS place FROM {_WAITING}
+        ) AS waiters LEFT JOIN queue_turns USING (organization_id) WHERE place <= $limit
+    """
+    return await _WAITER.fetch_all(connection, query, limit=limit)
+
+
+async def list_abandoned(connection: Connection) -> dict[str, OperationKind]:
+    """Returns the waiters that hold up a delete, a stop or a shutdown, each with the kind of that.
+
+    A fork's child holds up its parent's too.
+    """
+    query = f"""
+        SELECT operation_id, later.kind FROM {_WAITING},
+            unnest(ARRAY[operations.sandbox_id, operations.arguments ->> 'forked_from']) AS held (id),
+            operations AS later
+        WHERE later.sandbox_id = held.id AND later.completed_at IS NULL
+          AND (later.kind IN ('{OperationKind.DELETE}', '{OperationKind.STOP}')
+            OR later.arguments ->> 'cause' = '{OperationCause.SHUTDOWN}')
+    """
+    return {row[0]: OperationKind(row[1]) for row in await sql.fetch_rows(connection, query)}
+
+
+async def find(connection: Connection, operation_id: str) -> tuple[str, float] | None:
+    """Returns why the operation waits, and the seconds until its deadline."""
+    query = f"""
+        SELECT reason, extract(epoch FROM ends_at - now())::float FROM {_WAITING} WHERE operation_id = $id
+    """
+    row = await sql.fetch_row(connection, query, id=operation_id)
+    return (row[0], row[1]) if row else None
+
+
+async def list_messages(connection: Connection, sandbox_ids: list[str]) -> dict[str, str]:
+    """Returns a message for each of the sandboxes that waits."""
+    query = f"SELECT sandbox_id, reason FROM {_WAITING} WHERE sandbox_id = ANY ($ids)"
+    return {
+        row[0]: WAITING_FOR_ROOM + row[1] for row in await sql.fetch_rows(connection, query, ids=sandbox_ids)
+    }
+
+
+async def count_by_kind(connection: Connection) -> dict[OperationKind, int]:
+    query = f"SELECT kind, count(*) FROM {_WAITING} GROUP BY 1"
+    return {OperationKind(row[0]): row[1] for row in await sql.fetch_rows(connection, query)}
