@@ -11,6 +11,8 @@ MOUNTS = """\
 FROM tiny AS stage
 RUN --mount=type=cache,id=shared,target=/c mkdir /made && echo staged >/made/file && echo cached >/c/file
 
+FROM stage AS seed
+
 FROM tiny
 COPY --from=stage /made/file /etc/covered
 WORKDIR /app
@@ -27,7 +29,7 @@ USER app
 RUN --mount=type=cache,target=own,uid=1234,mode=0700 stat -c '%u %a' own >own/file
 USER root
 RUN --mount=type=cache,target=own,uid=1234,mode=0700 --mount=type=cache,id=shared,target=/c,ro \\
-    --mount=type=cache,id=seeded,from=stage,source=/made,target=/seeded \\
+    --mount=type=cache,id=seeded,from=seed,source=/made,target=/seeded \\
     --mount=type=secret,id=absent --mount=type=ssh \\
     { cat own/file /c/file /seeded/file; touch /c/file || echo read-only; } >>/seen
 """
@@ -59,6 +61,11 @@ def test_every_kind_of_mount_is_there_for_its_step_and_leaves_nothing(build, run
     write_context(tmp_path)
     build(MOUNTS)
     assert run(SHOW) == SEEN
+    # Or the build would hold one sandbox while it waited for room for another.
+    seed, first_step = (
+        next(at for at, line in enumerate(build.log) if words in line) for words in ("AS seed", "COPY")
+    )
+    assert seed < first_step
 
 
 def test_a_cache_outlasts_its_build_even_a_failed_one_and_a_bound_file_is_an_input(build, tmp_path):

@@ -17,7 +17,7 @@ from space.control.records.sandboxes import NewSandboxRecord
 from space.control.records.waiters import Needs
 from space.control.scheduler import queue
 from space.model import limits
-from space.model.errors import CapacityUnavailable, ServiceUnavailable
+from space.model.errors import STOPPING, CapacityUnavailable, ServiceUnavailable
 from space.model.ids import IdKind
 from space.model.lifecycle import OperationKind
 from space.tasks import Tasks
@@ -218,6 +218,11 @@ def test_a_wait_ends_at_its_timeout_a_delete_a_shutdown_or_the_limit(scenario, m
             await host.database.run(operations.insert, parent if later is shutdown else lease.sandbox, later)
             with pytest.raises(CapacityUnavailable, match=words):
                 await wait
+        await host.wait_for(lambda: not any(each._wanted for each in host.queues))
+        host.failure = CapacityUnavailable("the server is being stopped", reason=STOPPING)
+        with pytest.raises(CapacityUnavailable, match=r"^the server is being stopped"):
+            await host.admit(await host.lease(caller), "late")
+        host.failure = None
         monkeypatch.setattr(limits, "MAX_QUEUED_STARTS", 1)
         _, kept = await host.enqueue(caller, "kept", through=(through := host.queues[0]))
         with pytest.raises(CapacityUnavailable, match="1 of the organization's sandboxes already wait"):

@@ -4,6 +4,8 @@ from typing import Any, ClassVar, Self
 
 NO_ROOM = "no_room"
 """The `reason` of a start that has waited for room as long as it may."""
+STOPPING = "stopping"
+"""The `reason` of a start that a worker refuses because its host is being shut down."""
 QUEUED = "queued"
 """The `reason` of a call to a sandbox whose wake or start is still in the queue."""
 WAITING_FOR_ROOM = "waiting for room: "

@@ -22,7 +22,7 @@ from space.control.notifications import Notifications, Subscription
 from space.control.records.leases import OperationLease
 from space.control.records.waiters import Needs, NewWaiter, WaiterRecord
 from space.model import limits, queue
-from space.model.errors import NO_ROOM, CapacityUnavailable, ServiceUnavailable, SpaceError
+from space.model.errors import NO_ROOM, STOPPING, CapacityUnavailable, ServiceUnavailable, SpaceError
 from space.model.lifecycle import WITHOUT_MACHINE, OperationKind, State
 from space.model.runtimes import RuntimeInfo
 
@@ -100,6 +100,8 @@ class Queue:
             try:
                 return await start(excluded)
             except CapacityUnavailable as full:
+                if full.details.get("reason") == STOPPING and self._fleet.single_node and not given_s:
+                    raise  # It would start after the next `space up`, when its caller has gone.
                 if not timeout_s:
                     raise _no_room(full.message, full) from None
                 refusal, self._width = full, 1

@@ -7,8 +7,8 @@ from contextlib import asynccontextmanager
 from space.model.errors import CapacityUnavailable
 from space.model.limits import MIB
 
-# A root is on the disk as its layers, their unpacked copies and the result.
-_COPIES = 3
+COPIES = 3
+"""New layers are on the disk as blobs, as their decompressed copies, and as the result."""
 
 
 class DiskReservations:
@@ -39,4 +39,4 @@ class DiskReservations:
             self._released.set()
 
     def _unreserved(self) -> int:
-        return min(self._max_bytes, self._free_bytes() // _COPIES - self._reserved_bytes)
+        return min(self._max_bytes, self._free_bytes() // COPIES - self._reserved_bytes)

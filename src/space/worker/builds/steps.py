@@ -13,7 +13,7 @@ from space.images import layers
 from space.images.debian import debian_architecture
 from space.images.templates import TemplateStore
 from space.linux import files, hardware
-from space.model.errors import CapacityUnavailable, Conflict, InvalidRequest
+from space.model.errors import Conflict, InvalidRequest
 from space.model.limits import MIB
 from space.model.template import Manifest
 from space.rpc.agent.client import AgentClient
@@ -21,6 +21,7 @@ from space.rpc.agent.files import FilesClient
 from space.rpc.worker import calls
 from space.rpc.worker.messages import BuiltTemplate, SelectedFiles
 from space.worker.builds.blobs import Blobs
+from space.worker.builds.disk_reservations import COPIES, DiskReservations
 from space.worker.node.fair_semaphore import FairSemaphore
 from space.worker.pool.base_snapshots import BaseSnapshots
 from space.worker.sandboxes.disk_boot import DiskBoot, reader_limit
@@ -34,8 +35,6 @@ T = TypeVar("T")
 _Layers = dict[Path, str]
 """Tars, lowest first, and their digests."""
 
-# New layers are on the disk as blobs, as their decompressed copies, and as the result.
-_COPIES = 3
 _TYPICAL_COMPRESSION = 4
 _DELETE_GRACE_S = 5
 _BYTES_PER_INODE = 8192
@@ -55,6 +54,7 @@ class BuildSteps:
 
     def __post_init__(self) -> None:
         self._jails = FairSemaphore(hardware.cores() + 1)
+        self._disk = DiskReservations(self._buffer.free_bytes, self._max_bytes)
         self._readers = reader_limit()
         self._just_added: Counter[str] = Counter()
         self._templates_lock = asyncio.Lock()
@@ -160,9 +160,7 @@ class BuildSteps:
     ) -> BuiltTemplate:
         async with self._buffer.store.scratch() as scratch:
             unpacked_bytes = _TYPICAL_COMPRESSION * sum(path.stat().st_size for path in inputs)
-            await self._buffer.store.make_room(
-                _COPIES * min(unpacked_bytes, self._max_bytes) // MIB + _COPIES
-            )
+            await self._buffer.store.make_room(COPIES * min(unpacked_bytes, self._max_bytes) // MIB + COPIES)
             root = await self._jailed(owner, lambda limit: make(scratch / "layer", limit))
             # Room for the directories, the inode tables and the journal.
             needs_bytes = max(root.disk_bytes + root.entries * 1024, root.entries * _BYTES_PER_INODE) * 5 // 4
@@ -192,10 +190,7 @@ class BuildSteps:
 
     async def _jailed(self, owner: UUID, work: Callable[[int], T]) -> T:
         """Runs `work` in a thread, and passes it the most bytes that it may unpack."""
-        async with self._jails.hold(owner):
-            max_bytes = min(self._max_bytes, self._buffer.free_bytes() // _COPIES)
-            if max_bytes < MIB:
-                raise CapacityUnavailable("the host's disk has no room for a build", resource="disk")
+        async with self._jails.hold(owner), self._disk.hold() as max_bytes:
             try:
                 return await asyncio.to_thread(work, max_bytes)
             except InvalidRequest as error:

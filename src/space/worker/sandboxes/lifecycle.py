@@ -8,7 +8,7 @@ from functools import partial
 
 from space.installation import Installation
 from space.linux import files, hardware
-from space.model.errors import CapacityUnavailable, GuestError, HostError, SpaceError
+from space.model.errors import STOPPING, CapacityUnavailable, GuestError, HostError, SpaceError
 from space.model.ids import hostname_of
 from space.rpc.worker import calls
 from space.rpc.worker.messages import DiskSource, FencingToken, StartPath, StoredSnapshot
@@ -186,7 +186,7 @@ class LifecycleSteps:
 
     def _require_not_stopping(self) -> None:
         if self._installation.is_stopping():
-            raise CapacityUnavailable("the server is being stopped")
+            raise CapacityUnavailable("the server is being stopped", reason=STOPPING)
 
     async def _restore(
         self, call: calls.RestoreSnapshot, sandbox: SandboxMachine | None, *, force: bool = False
