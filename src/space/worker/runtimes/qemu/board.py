@@ -81,6 +81,11 @@ def machine(shape: Shape, kvm: bool) -> list[str]:
     """)
 
 
+def without_pic() -> list[str]:
+    """Nothing programs microvm's 8259, so a timer tick that it latches reaches Linux as a divide error."""
+    return ["-machine", "pic=off"] if hardware.architecture() == "x86_64" else []
+
+
 def booting(arguments: tuple[str, ...]) -> list[str]:
     return ["-kernel", "kernel", "-initrd", "initramfs", "-append", " ".join(arguments)]
 

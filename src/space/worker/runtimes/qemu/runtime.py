@@ -83,7 +83,7 @@ class Qemu(Runtime):
                 listener.listen()
                 if self._kvm:
                     jail.device(hardware.KVM_DEVICE)
-                argv = board.machine(_PROBE_SHAPE, self._kvm) + options + board.monitor(listener.fileno())
+                argv = self._machine(_PROBE_SHAPE) + options + board.monitor(listener.fileno())
                 jail.options("--die-with-parent", "--unshare-net")
                 return vm_probe.Vmm(jail.command(argv), [listener.fileno()])
 
@@ -147,6 +147,10 @@ class Qemu(Runtime):
     def _kvm(self) -> bool:
         return self.environment.isolation is Isolation.HARDWARE_VM
 
+    def _machine(self, shape: Shape) -> list[str]:
+        has_pic = self._kvm or self.environment.snapshot.format == _FORMAT_WITHOUT_BALLOON
+        return board.machine(shape, self._kvm) + ([] if has_pic else board.without_pic())
+
     def _boot_files(self) -> dict[str, Path]:
         return vm.boot_files(self.environment, self.artifacts)
 
@@ -179,7 +183,7 @@ class Qemu(Runtime):
     ) -> None:
         with slot.listen("monitor") as listener, os.fdopen(network.open_tap(slot.network), "rb", 0) as tap:
             fds = (tap.fileno(), listener.fileno(), *pass_fds)
-            argv = board.machine(shape, self._kvm) + options
+            argv = self._machine(shape) + options
             argv += board.devices(tap.fileno()) + board.monitor(listener.fileno())
             if self.environment.snapshot.format != _FORMAT_WITHOUT_BALLOON:
                 argv += board.balloon()
