@@ -222,6 +222,14 @@ CHANGES = {
     "a file comes with its parents": (["lib/new"], ["d", "d/e", "d/e/new"]),
     "an equal file is left out": ([("d/e/file", "1")], []),
     "only the content differs": ([("d/e/file", "2")], ["d", "d/e", "d/e/file"]),
+    **{
+        f"only {field} differs": ([member("d/e/file", "1", **{field: value})], ["d", "d/e", "d/e/file"])
+        for field, value in {
+            **dict.fromkeys(("mode", "uid", "gid", "mtime"), 1),
+            "pax_headers": {"SCHILY.xattr.user.a": "b"},
+        }.items()
+    },
+    "only a symlink's target differs": (["lib -> d"], ["lib"]),
     "a removed tree is one whiteout": (["d/.wh.e"], ["d", "-d/e"]),
     "an opaque directory is a whiteout for each name": (
         ["d/e/.wh..wh..opq"],
@@ -263,10 +271,11 @@ def test_a_tar_from_elsewhere_gives_no_order_to_overlayfs(host):
     assert set(asyncio.run(host.seen_through_overlay(template))) == {"d", "d/lower"}
 
 
-def test_a_disk_need_not_fit_the_files_that_a_layer_removes(host, tool):
+def test_a_disk_need_not_fit_the_files_that_a_layer_removes(host, tool, caplog):
     large = [layer(("a", b"x" * 3 * MIB), ("b", b"x" * 4 * MIB), "small"), layer(".wh.a", ".wh.b")]
     template = host.add(tool.stack([], large))
     assert list(asyncio.run(host.seen_on_disk(template, Shape(1, 256, 8)))) == ["small"]
+    assert "shares nothing" in caplog.text
 
 
 def test_a_layer_and_what_is_made_of_it_go_with_the_last_template_that_has_it(host, tool):
