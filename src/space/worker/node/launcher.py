@@ -64,7 +64,7 @@ class Launcher:
                     await start_command.run(machine, manifest)
                 return machine
         if runtime.has_overlay:
-            await self._templates.root(spec.template)  # Before the deadline begins.
+            await self._templates.unpack(spec.template)  # Before the deadline begins.
         size_bytes = sum(path.stat().st_blocks for path in snapshot.iterdir()) * 512
         starting = self._starting(spec, expected_mib=snapshots.memory_mib(snapshot), is_wake=hostname is None)
         async with self._restores, starting as machine:
@@ -87,7 +87,7 @@ class Launcher:
         self, spec: MachineSpec, hostname: str, prepare: Callable[[Machine], Coroutine[Any, Any, None]]
     ) -> Machine:
         """Boots the template for one sandbox, with no snapshot. Only if `serves_after_boot`."""
-        await self._templates.root(spec.template)  # A long unpacking must not hold up other boots.
+        await self._templates.unpack(spec.template)  # A long unpacking must not hold up other boots.
         async with AsyncExitStack() as stack:
             async with self._boots:
                 machine = await stack.enter_async_context(self._starting(spec))

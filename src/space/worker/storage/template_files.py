@@ -50,8 +50,6 @@ class TemplateFiles:
             leases = tuple([await self._lease_tree(template, layer, held) for layer in stack])
             yield [self.tree_path(layer) for layer in stack], leases
 
-    root = unpack
-
     def tree_path(self, layer: str) -> Path:
         return self._store.roots_dir / hex_of(layer)
 
