@@ -153,7 +153,8 @@ def test_the_queue_is_in_order_and_can_be_left(small_server, client):
     for _ in range(4):
         waiting += client.create_many(1, wait=False, **SMALL)
         queued(small_server, len(waiting))
-    assert 'space_queue_depth{kind="create"} 4.0' in small_server.http.get("/metrics").text
+    depth = 'space_queue_depth{kind="create"} 4.0'
+    eventually(lambda: depth in small_server.http.get("/metrics").text, "the gauge")
     for left in (waiting.pop(2), waiting.pop(0)):
         left.delete()
         with pytest.raises(CapacityUnavailable, match="deleted while it waited"):

@@ -20,6 +20,8 @@ class Crashes:
         self.server = server
         self.most_machines = 0
         """No more than this may be alive at any step."""
+        self.allows_paused_copy = False
+        """A resize ends its paused machine only once the new one is on record."""
         self.errors = []
         self.crashed_at = None
         self._plan = None
@@ -62,7 +64,9 @@ class Crashes:
         for name in alive:
             with suppress(FileNotFoundError):
                 record = self.server.installation.store_dir / "machines" / name / "machine.json"
-                owners.append(json.loads(record.read_text())["sandbox_id"])
+                fields = json.loads(record.read_text())
+                if not (self.allows_paused_copy and fields["motion"] == "paused"):
+                    owners.append(fields["sandbox_id"])
         assert len(alive) <= self.most_machines, f"{len(alive)} machines at {step}"
         assert len(set(owners)) == len(owners), f"two live copies at {step}"
 

@@ -43,6 +43,7 @@ def test_the_operation_succeeds_all_the_same(crashes, action, victim):
     crashes.most_machines = (
         2 if action in ("fork", "update") or (action, victim) == ("create", "postgres") else 1
     )
+    crashes.allows_paused_copy = action == "update"
     for nth in itertools.count(1):
         sandbox_id, body = None, None
         if action != "create":
