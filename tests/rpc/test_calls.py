@@ -42,6 +42,7 @@ WIRE = {
         select(owner,source,is_template,selector,keys) place(sandbox_id,owner,blob,how) put_blob(owner)
         read_blob(owner,digest) watch() connect(sandbox_id) listen(sandbox_id) gateway(key)
         expect_reuse(spec) prefetch(digest,keys) cached_share(digest,layers)
+        capture_disk(turn,snapshot_id,source) check_resize(sandbox_id,environment,shape) resize(turn,shape)
     """,
     ControllerCall: "enrol(public_key,token) renew(public_key) trust(known_version) greet(hello) beat(pulse)",
     GatewayCall: """

@@ -78,6 +78,7 @@ class WorkerServer:
                 lambda c: sandboxes.remove(FencingToken(c.sandbox_id, c.generation))
             ),
             calls.CaptureSnapshot.handled_by(lifecycle.capture),
+            calls.CaptureDisk.handled_by(lifecycle.capture_disk),
             calls.StoreSnapshot.handled_by(lifecycle.store),
             calls.RestoreSnapshot.handled_by(lifecycle.restore),
             calls.DeleteSnapshot.handled_by(lifecycle.delete_snapshot),

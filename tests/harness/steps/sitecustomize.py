@@ -9,8 +9,9 @@ from contextlib import suppress
 from pathlib import Path
 
 _CALLS = ("Start", "Pause", "Resume", "CaptureSnapshot", "StoreSnapshot", "RestoreSnapshot", "RemoveSandbox")
-_CALLS += ("StartFromDisk", "Resize")
-_HANDLERS = ("start", "pause", "resume", "capture", "store", "restore", "start_from_disk", "resize")
+_CALLS += ("StartFromDisk", "CaptureDisk", "Resize")
+_HANDLERS = ("start", "pause", "resume", "capture", "store", "restore")
+_HANDLERS += ("start_from_disk", "capture_disk", "resize")
 # Before each, and with a ! after it too.
 STEPS = {
     "space.api": [

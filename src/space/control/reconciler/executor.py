@@ -318,11 +318,8 @@ class OperationExecutor:
                 await self._placer.record_copy(source, node)
             else:
                 await node.worker.call(calls.Pause(lease.fencing_token))
-            why = await node.worker.call(
-                calls.CaptureSnapshot(
-                    lease.fencing_token, snapshot.id, source.ref if source else None, is_stop
-                )
-            )
+            capture = calls.CaptureDisk if is_stop else calls.CaptureSnapshot
+            why = await node.worker.call(capture(lease.fencing_token, snapshot.id, source and source.ref))
             if why and lease.cause is OperationCause.IDLE:
                 what = "stopped" if is_stop else "suspended without its processes"
                 raise FailedPrecondition(f"an idle sandbox is not {what}: {why}")

@@ -190,14 +190,20 @@ class RemoveSandbox(WorkerCall[None], method="remove", timeout_s=_START_S):
 class CaptureSnapshot(WorkerCall[str | None], method="capture", timeout_s=_TRANSFER_S):
     """Adds a snapshot to the worker's cache: a copy of `source`, or else one of the paused machine.
 
-    If the snapshot has the files and not the processes, the reply says why. With `only_files`, the reply
-    instead says why some may be missing.
+    If the snapshot has the files and not the processes, the reply says why.
     """
 
     token: _Token
     snapshot_id: SnapshotId
     source: SnapshotRef | None
-    only_files: bool = False
+
+
+class CaptureDisk(WorkerCall[str | None], method="capture_disk", timeout_s=_TRANSFER_S):
+    """As `CaptureSnapshot`, without the processes. If files may be missing, the reply says why."""
+
+    token: _Token
+    snapshot_id: SnapshotId
+    source: SnapshotRef | None
 
 
 class StoreSnapshot(WorkerCall[StoredSnapshot], method="store", timeout_s=_TRANSFER_S):

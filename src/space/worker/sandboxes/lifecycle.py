@@ -2,16 +2,18 @@
 
 import asyncio
 import logging
-from contextlib import nullcontext, suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 
 from space.installation import Installation
 from space.linux import files, hardware
 from space.model.errors import STOPPING, CapacityUnavailable, GuestError, HostError, SpaceError
 from space.model.ids import hostname_of
 from space.rpc.worker import calls
-from space.rpc.worker.messages import DiskSource, FencingToken, StartPath, StoredSnapshot
+from space.rpc.worker.messages import DiskSource, FencingToken, SnapshotRef, StartPath, StoredSnapshot
 from space.worker.machines.machine import Machine
 from space.worker.node.launcher import Launcher
 from space.worker.pool.warm_pools import WarmPools
@@ -62,31 +64,25 @@ class LifecycleSteps:
             await self._sandboxes.get(call.token.sandbox_id).resume()
 
     async def capture(self, call: calls.CaptureSnapshot) -> str | None:
-        token = call.token
-        async with self._sandboxes.locked(token):
+        async with self._sandboxes.locked(call.token):
             if call.source:
-                async with (
-                    self._cache.use(call.source) as original,
-                    self._cache.adding(call.snapshot_id, 0) as copy,
-                ):
-                    snapshots.link(original, copy)
-                    if call.only_files:
-                        snapshots.drop_processes(copy)
-                        return None
+                async with self._copying(call.source, call.snapshot_id) as copy:
                     return "they were lost when it was suspended" if snapshots.has_only_files(copy) else None
-            sandbox = self._sandboxes.get(token.sandbox_id)
-            spec = sandbox.record.spec
-            if call.only_files and (disk := sandbox.machine.disk):
-                async with self._cache.adding(call.snapshot_id, 0) as target:
-                    warning = await sandbox.capture_disk(disk, target)
-                    snapshots.seal(target, spec)
-                return warning
-            required_mib = await asyncio.to_thread(sandbox.capture_mib)
-            async with self._captures, self._cache.adding(call.snapshot_id, required_mib) as target:
-                files_only_reason = await sandbox.capture(target)
-                snapshots.seal(target, spec)
-            self._record_for_shutdown(token.sandbox_id, files_only_reason)
-            return files_only_reason
+            return await self._capture(self._sandboxes.get(call.token.sandbox_id), call.snapshot_id)
+
+    async def capture_disk(self, call: calls.CaptureDisk) -> str | None:
+        async with self._sandboxes.locked(call.token):
+            if call.source:
+                async with self._copying(call.source, call.snapshot_id) as copy:
+                    snapshots.drop_processes(copy)
+                return None
+            sandbox = self._sandboxes.get(call.token.sandbox_id)
+            if not (disk := sandbox.machine.disk):  # Its files are in its memory.
+                return await self._capture(sandbox, call.snapshot_id)
+            async with self._cache.adding(call.snapshot_id, 0) as target:
+                warning = await sandbox.capture_disk(disk, target)
+                snapshots.seal(target, sandbox.record.spec)
+            return warning
 
     async def resize(self, call: calls.Resize) -> str | None:
         async with self._sandboxes.locked(call.token):
@@ -156,6 +152,20 @@ class LifecycleSteps:
         # A frozen machine must run, and so grow, to be paused. The room that is left allows for one.
         async with self._thawing if sandbox.waits_for_memory else nullcontext():
             await sandbox.pause()
+
+    async def _capture(self, sandbox: SandboxMachine, snapshot_id: str) -> str | None:
+        required_mib = await asyncio.to_thread(sandbox.capture_mib)
+        async with self._captures, self._cache.adding(snapshot_id, required_mib) as target:
+            files_only_reason = await sandbox.capture(target)
+            snapshots.seal(target, sandbox.record.spec)
+        self._record_for_shutdown(sandbox.id, files_only_reason)
+        return files_only_reason
+
+    @asynccontextmanager
+    async def _copying(self, source: SnapshotRef, snapshot_id: str) -> AsyncIterator[Path]:
+        async with self._cache.use(source) as original, self._cache.adding(snapshot_id, 0) as copy:
+            snapshots.link(original, copy)
+            yield copy
 
     async def _replace_with_resized(self, call: calls.Resize, sandbox: SandboxMachine) -> str | None:
         """The old machine stays, paused, until its copy runs. So no failure or crash costs a process."""
