@@ -127,7 +127,7 @@ class WorkerServer:
                 with tracing.entered(f"worker {call.method}", "server", request.trace), _as_space_error(call):
                     match call:
                         case calls.ConnectAgent(sandbox_id):
-                            sockets = [await self._sandboxes.get(sandbox_id).connect()]
+                            sockets = [await self._sandboxes.connect(sandbox_id)]
                         case calls.Listen(sandbox_id):
                             sockets = self._sandboxes.get(sandbox_id).listen()
                         case calls.ReadBlob(owner, digest):

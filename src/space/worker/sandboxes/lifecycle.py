@@ -87,12 +87,14 @@ class LifecycleSteps:
     async def resize(self, call: calls.Resize) -> str | None:
         async with self._sandboxes.locked(call.token):
             sandbox = self._sandboxes.get(call.token.sandbox_id)
-            if sandbox.record.spec.shape == call.shape and not sandbox.record.ended:
-                return None
             if not sandbox.can_resize(call.shape):
                 return "its runtime cannot make this change to a running sandbox"
+            if sandbox.record.spec.shape == call.shape:
+                return None
             try:
                 return await self._replace_with_resized(call, sandbox)
+            except CapacityUnavailable as full:
+                return f"there is no room for a second copy of the sandbox: {full.message}"
             finally:
                 if self._sandboxes.find(sandbox.id) is sandbox:
                     with suppress(SpaceError):  # The observer tries again.
@@ -182,7 +184,7 @@ class LifecycleSteps:
                     self._launcher.restore, spec, snapshot, None, call.token.generation, expect_gateway=True
                 )
             )
-            machine.record.has_identity = sandbox.is_end_silent = True
+            machine.record.has_identity = True
             await self._sandboxes.install(call.token, machine)
         return None
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import socket
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
@@ -12,7 +13,7 @@ from space.rpc.worker.messages import FencingToken, MachineStatus
 from space.tasks import Tasks
 from space.telemetry import tracing
 from space.worker.machines import pod_slots
-from space.worker.machines.machine import Machine
+from space.worker.machines.machine import Machine, RunState
 from space.worker.node.environments import Runtimes
 from space.worker.node.machine_manager import MachineManager
 from space.worker.sandboxes.idle_throttle import Crowd
@@ -44,7 +45,7 @@ class SandboxRegistry:
         self._by_id: dict[str, SandboxMachine] = {}
         self._generations: dict[str, int] = {}
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
-        for machine in sorted(adopted, key=lambda machine: -machine.record.generation):
+        for machine in sorted(adopted, key=_recency, reverse=True):
             if (sandbox_id := machine.record.sandbox_id) and sandbox_id not in self._by_id:
                 self._register(sandbox_id, machine)
             else:  # The last worker died after it installed this machine's successor.
@@ -60,6 +61,16 @@ class SandboxRegistry:
         if not (sandbox := self.find(sandbox_id)):
             raise not_running("it has no machine")
         return sandbox
+
+    async def connect(self, sandbox_id: str) -> socket.socket:
+        """A call that was waiting for a machine that a resize has replaced goes to the new one."""
+        sandbox = self.get(sandbox_id)
+        try:
+            return await sandbox.connect()
+        except Conflict:
+            if not (successor := self.find(sandbox_id)) or successor is sandbox:
+                raise
+        return await successor.connect()
 
     @asynccontextmanager
     async def locked(self, token: FencingToken) -> AsyncIterator[SandboxMachine | None]:
@@ -99,6 +110,7 @@ class SandboxRegistry:
             raise
         self._register(token.sandbox_id, machine)
         if previous:
+            previous.is_end_silent = True
             await self._machines.destroy(previous.machine)
 
     async def stop(self, sandbox: SandboxMachine, reason: str) -> None:
@@ -191,3 +203,9 @@ class SandboxRegistry:
                     extra={"sandbox_id": sandbox.id},
                 )
                 sandbox.machine.save_record()
+
+
+def _recency(machine: Machine) -> tuple[int, bool, bool]:
+    """A machine has the generation of the one that it replaced, which by then was paused or had ended."""
+    record = machine.record
+    return record.generation, not record.ended, record.run_state is not RunState.PAUSED

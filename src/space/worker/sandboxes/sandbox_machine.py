@@ -203,9 +203,10 @@ class SandboxMachine:
         return self._runtime.capture_mib(machine.slot, self.record.spec, machine.origin) + files_mib
 
     def can_resize(self, shape: Shape) -> bool:
-        """A Pod's limits are fixed."""
-        record = self.record
-        return not record.ended and not record.pod and self._runtime.can_resize(record.spec.shape, shape)
+        """A Pod's limits are fixed. It may have the shape already, from a resize whose reply was lost."""
+        if self.record.ended or self.record.pod:
+            return False
+        return shape == self.record.spec.shape or self._runtime.can_resize(self.record.spec.shape, shape)
 
     async def clone_disk(self, directory: Path) -> Path:
         """Pauses the machine and copies its disk, with the files of one moment, synced or not."""
