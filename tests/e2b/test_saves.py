@@ -25,6 +25,17 @@ def test_no_copy_gets_a_volume_whose_writes_would_be_lost(server):
     server.client.volumes.delete("copied")
 
 
+def test_a_stop_keeps_a_paused_sandbox_past_its_timeout_and_no_traffic_starts_it(server):
+    box = Box(server, timeout=3600)
+    change = {"auto_lifecycle": {"mode": "set", "policy": {"wake": {"on": ["access"]}}}}
+    server.http.patch(f"/v1/sandboxes/{box.native_id}", json=change).raise_for_status()
+    assert server.http.post(f"/sandboxes/{box.id}/pause").status_code == 204
+    box.native.stop()
+    assert box.http.get("/files?path=/etc/passwd", headers=box.headers).status_code == 502
+    info = box.native.info()
+    assert (info.state, info.expires_at) == ("stopped", None)
+
+
 def test_a_save_that_would_lose_the_processes_fails_unless_it_asks_only_for_files(server):
     box = Box(server, autoPause=True)
     if box.native.info().runtime != "gvisor" or os.environ.get("SPACE_GVISOR_DIR"):

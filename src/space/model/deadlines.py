@@ -9,6 +9,9 @@ from space.model.lifecycle import OperationKind, State
 # Whatever woke it needs time to use it, however short its first deadline was.
 _MIN_AFTER_WAKE_S = 300
 
+STORING_KINDS = (OperationKind.SUSPEND, OperationKind.STOP)
+"""A deadline treats a stop as a suspend, since its owner wants the files kept."""
+
 
 @dataclass(frozen=True)
 class Deadline:
@@ -39,7 +42,7 @@ class Deadline:
         """Returns the time left once that operation has succeeded, or None if the deadline is unchanged."""
         if kind is OperationKind.CREATE:
             return timedelta(seconds=self.length_s)
-        if kind is OperationKind.SUSPEND:
+        if kind in STORING_KINDS and from_state is not State.STOPPED:
             was_running = from_state is not State.SUSPENDED or self.runs_on
             return timedelta() if was_running and not self.runs_on_after(from_state, cause) else None
         was_down = from_state not in (State.RUNNING, State.PAUSED)

@@ -8,6 +8,7 @@ from space.control.db.operations import OPERATION
 from space.control.db.sandboxes import SANDBOX
 from space.control.records.leases import OperationLease, Outcome, SandboxLocation
 from space.control.records.operations import SNAPSHOTTING_KINDS, OperationCause, OperationRecord, ResultRecord
+from space.model.deadlines import STORING_KINDS
 from space.model.errors import SpaceError
 from space.model.lifecycle import TRANSITIONS, OperationKind, OperationState, State
 
@@ -180,12 +181,12 @@ def _next_deadline(
     deadline = lease.sandbox.deadline
     if not deadline or (error and state != State.FAILED):
         return None, {}
-    from_state, is_suspend = lease.from_state, lease.kind == OperationKind.SUSPEND
+    from_state, is_storing = lease.from_state, lease.kind in STORING_KINDS
     if lease.sandbox.memory_pressure and from_state in (State.RUNNING, State.SUSPENDED):
         if lease.cause is OperationCause.MEMORY_PRESSURE:
             return None, {}
         from_state = State.RUNNING
-    changes = {"runs_on": deadline.runs_on_after(from_state, lease.cause)} if is_suspend else {}
+    changes = {"runs_on": deadline.runs_on_after(from_state, lease.cause)} if is_storing else {}
     return deadline.remaining_after(lease.kind, from_state, lease.cause), changes
 
 

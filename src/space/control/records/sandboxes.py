@@ -162,7 +162,8 @@ class SandboxRecord(SandboxConfig):
         """When the deadline next acts, and with which operation."""
         if not self.deadline or not self.deadline_at:
             return None
-        return self.deadline.next(self.apparent_state, self.deadline_at)
+        state = State.SUSPENDED if self.state == State.STOPPED and self.is_stored else self.apparent_state
+        return self.deadline.next(state, self.deadline_at)
 
     @property
     def effective_idle_policy(self) -> IdlePolicy:

@@ -119,7 +119,11 @@ async def get_reachable(sandboxes: SandboxService, sandbox_id: str | None) -> Sa
 
 def _require_reachable(sandbox: SandboxRecord | None) -> SandboxRecord:
     """A sandbox that would need a reboot counts as missing, since traffic does not wake it."""
-    if not sandbox or (sandbox.apparent_state == State.SUSPENDED and not has_memory(sandbox)):
+    if not sandbox:
+        raise not_running("")
+    if sandbox.state in (State.STOPPING, State.STOPPED):
+        raise not_running(sandbox.failure or "")
+    if sandbox.apparent_state == State.SUSPENDED and not has_memory(sandbox):
         raise not_running("")
     return sandbox
 
