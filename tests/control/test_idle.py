@@ -3,10 +3,15 @@
 import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
+from types import SimpleNamespace
 
 import pytest
 
 from space import Conflict
+from space.control.controllers.idle import IdleController
+from space.model.idle import ActivitySource, IdleAction, IdlePolicy
+from space.model.lifecycle import State
+from space.model.memory import PressureEffect
 from tests.harness.waiting import eventually
 
 
@@ -56,6 +61,21 @@ def test_an_idle_sandbox_is_stopped_and_a_use_starts_it(server, create):
     wait_state(server, sandbox, "stopped")
     sandbox.set_timeout("1h")
     assert sandbox.run("cat /file /dev/shm/file").stdout == "kept\n"
+
+
+def test_one_that_was_busy_when_its_host_suspended_it_is_woken_and_not_stopped():
+    sandbox = SimpleNamespace(
+        id="sbx_1",
+        state=State.SUSPENDED,
+        lifetime_ends_at=None,
+        deadline_action=None,
+        active_at={ActivitySource.ACCESS: datetime.now(UTC) - timedelta(hours=1)},
+        effective_idle_policy=IdlePolicy.after(60, IdleAction.STOP),
+    )
+    controller = IdleController(None, None, SimpleNamespace(latest=lambda _, stored: stored), None, None)
+    for effect, verb in ((PressureEffect.SUSPENDED_BUSY, "wake"), (None, "stop")):
+        sandbox.memory_pressure = effect
+        assert controller._plan(sandbox).kind.verb == verb
 
 
 def test_it_is_an_idle_limit_and_not_a_lifetime(server, create):

@@ -92,6 +92,7 @@ class IdleController:
             plans.append(_PlannedOperation(*due, OperationCause.TIMEOUT))
         if sandbox.state == State.SUSPENDED and sandbox.memory_pressure is PressureEffect.SUSPENDED_BUSY:
             plans.append(_PlannedOperation(now, OperationKind.WAKE, OperationCause.MEMORY_PRESSURE))
+            return min(plans)  # It is not idle, whatever its last recorded activity says.
         active_at = self._activity.latest(sandbox.id, sandbox.active_at)
         if idle := sandbox.effective_idle_policy.next(sandbox.state, active_at, now):
             at, action = idle
