@@ -170,7 +170,8 @@ class AttachTarget:
             while True:
                 yield KeepAlive(type="heartbeat")
                 await self._reload()
-                self.sandbox.require(State.RUNNING, *STARTING_STATES, *DORMANT)
+                # A stop may yet fail, and the process then runs on.
+                self.sandbox.require(State.RUNNING, State.STOPPING, *STARTING_STATES, *DORMANT)
                 if self.sandbox.state == State.RUNNING:
                     return
                 await self.guests.wake_if_suspended_for_memory(self.sandbox)

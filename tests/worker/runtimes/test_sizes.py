@@ -29,6 +29,7 @@ def test_a_stop_keeps_unsynced_files_in_the_store_and_a_start_has_the_new_size(s
         sandbox.resize(memory_mib=SMALL)
     assert (sizes_mib(sandbox), len(sandbox.processes())) == ((LARGER, SMALL), 1)
 
+    directory, _ = server.machine(sandbox)
     sandbox.stop()
     sandbox.stop()
     with pytest.raises(Conflict):
@@ -38,9 +39,7 @@ def test_a_stop_keeps_unsynced_files_in_the_store_and_a_start_has_the_new_size(s
     for attempt in (sandbox.wake, lambda: sandbox.run("true")):
         with pytest.raises(Conflict, match="is stopped; start it first"):
             attempt()
-    eventually(
-        lambda: not list(server.installation.store_dir.glob("machines/*/claim.json")), "its disk to go"
-    )
+    eventually(lambda: not directory.exists(), "its disk to go")
     server.http.post("/v1/garbage:collect").raise_for_status()
     server.empty_cache()
 
