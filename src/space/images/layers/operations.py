@@ -22,6 +22,7 @@ from space.images.layers.tool.limits import (
     MAX_PATTERNS,
     MAX_TEMPLATE_LAYERS,
     MIB,
+    format_size,
 )
 from space.model.digests import DIGEST_PATTERN
 from space.model.dockerfile.selectors import Selector
@@ -84,6 +85,11 @@ def select(source: Sequence[Path], selector: Selector, target: Path, max_bytes: 
         raise InvalidRequest(f"a path to copy is longer than the limit of {MAX_PATH_BYTES} bytes")
     request = {"operation": "select", "selector": asdict(selector)}
     return confinement.run_tool(request, source, target, max_bytes, Selection)
+
+
+def is_over_limit(error: InvalidRequest, max_bytes: int) -> bool:
+    """Whether an operation failed for its `max_bytes`."""
+    return error.message.endswith(f" the limit of {format_size(max_bytes)}")
 
 
 def _layered(

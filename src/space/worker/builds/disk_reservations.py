@@ -1,14 +1,20 @@
 """Shares the free disk between the builds that unpack at the same time."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
+from typing import TypeVar
 
-from space.model.errors import CapacityUnavailable
+from space.images import layers
+from space.model.errors import CapacityUnavailable, InvalidRequest
 from space.model.limits import MIB
+
+T = TypeVar("T")
 
 COPIES = 3
 """New layers are on the disk as blobs, as their decompressed copies, and as the result."""
+
+_MIN_BYTES = 64 * MIB
 
 
 class DiskReservations:
@@ -19,17 +25,34 @@ class DiskReservations:
         self._turn = asyncio.Lock()
         self._released = asyncio.Event()
 
-    @asynccontextmanager
-    async def hold(self) -> AsyncIterator[int]:
-        """Yields the most bytes that a build may unpack, which is known only afterwards.
+    async def run(self, expected_bytes: int, unpack: Callable[[int], Awaitable[T]]) -> T:
+        """Calls `unpack` with the most bytes that it may write, and again with more if those are too few.
 
-        It waits rather than take less than it would get alone, so no build fails because another is running.
+        What an archive expands to is known only afterwards. If each reserved a template's limit, most disks
+        would have room for one at a time.
         """
+        wanted = min(expected_bytes + _MIN_BYTES, self._max_bytes)
+        while True:
+            async with self._hold(wanted) as allowed:
+                try:
+                    return await unpack(allowed)
+                except InvalidRequest as error:
+                    if allowed == self._max_bytes or not layers.is_over_limit(error, allowed):
+                        raise
+                    if allowed < wanted:
+                        raise InvalidRequest(
+                            f"{error.message} (the host's disk has room to unpack {allowed // MIB} MiB)"
+                        ) from None
+            wanted = self._max_bytes
+
+    @asynccontextmanager
+    async def _hold(self, wanted: int) -> AsyncIterator[int]:
+        """Waits rather than take less than it would get alone, so no build fails because of another."""
         async with self._turn:
-            while (allowed := self._unreserved()) < self._max_bytes and self._reserved_bytes:
+            while (allowed := min(wanted, self._unreserved())) < wanted and self._reserved_bytes:
                 self._released.clear()
                 await self._released.wait()
-            if allowed < min(MIB, self._max_bytes):
+            if allowed < min(MIB, wanted):
                 raise CapacityUnavailable("the host's disk has no room for a build", resource="disk")
             self._reserved_bytes += allowed
         try:
@@ -39,4 +62,4 @@ class DiskReservations:
             self._released.set()
 
     def _unreserved(self) -> int:
-        return min(self._max_bytes, self._free_bytes() // COPIES - self._reserved_bytes)
+        return self._free_bytes() // COPIES - self._reserved_bytes

@@ -3,8 +3,9 @@
 import asyncio
 import dataclasses
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 from uuid import UUID
@@ -13,7 +14,7 @@ from space.images import layers
 from space.images.debian import debian_architecture
 from space.images.templates import TemplateStore
 from space.linux import files, hardware
-from space.model.errors import Conflict, InvalidRequest
+from space.model.errors import Conflict
 from space.model.limits import MIB
 from space.model.template import Manifest
 from space.rpc.agent.client import AgentClient
@@ -36,6 +37,7 @@ _Layers = dict[Path, str]
 """Tars, lowest first, and their digests."""
 
 _TYPICAL_COMPRESSION = 4
+_HIGH_COMPRESSION = 8
 _DELETE_GRACE_S = 5
 _BYTES_PER_INODE = 8192
 
@@ -108,7 +110,8 @@ class BuildSteps:
         tars = self._templates.tars(source) if call.is_template else [self._blobs.get(owner, source)]
         async with self._buffer.store.scratch() as scratch:
             target = scratch / "selected"
-            found = await self._jailed(owner, lambda limit: layers.select(tars, call.selector, target, limit))
+            select = partial(layers.select, tars, call.selector, target)
+            found = await self._jailed(owner, _HIGH_COMPRESSION * _size_of(tars), select)
             blob = await self._blobs.add(owner, target)
             return SelectedFiles(blob, found.digest, found.is_single_file, found.is_empty)
 
@@ -159,9 +162,10 @@ class BuildSteps:
         self, owner: UUID, base: _Layers, inputs: list[Path], make: Callable[[Path, int], layers.LayeredRoot]
     ) -> BuiltTemplate:
         async with self._buffer.store.scratch() as scratch:
-            unpacked_bytes = _TYPICAL_COMPRESSION * sum(path.stat().st_size for path in inputs)
+            unpacked_bytes = _TYPICAL_COMPRESSION * _size_of(inputs)
             await self._buffer.store.make_room(COPIES * min(unpacked_bytes, self._max_bytes) // MIB + COPIES)
-            root = await self._jailed(owner, lambda limit: make(scratch / "layer", limit))
+            expected_bytes = _size_of(base) + _HIGH_COMPRESSION * _size_of(inputs)
+            root = await self._jailed(owner, expected_bytes, partial(make, scratch / "layer"))
             # Room for the directories, the inode tables and the journal.
             needs_bytes = max(root.disk_bytes + root.entries * 1024, root.entries * _BYTES_PER_INODE) * 5 // 4
             lowest, *upper = [
@@ -188,14 +192,11 @@ class BuildSteps:
     def _end_grace(self, digest: str) -> None:
         self._just_added -= Counter([digest])
 
-    async def _jailed(self, owner: UUID, work: Callable[[int], T]) -> T:
+    async def _jailed(self, owner: UUID, expected_bytes: int, work: Callable[[int], T]) -> T:
         """Runs `work` in a thread, and passes it the most bytes that it may unpack."""
-        async with self._jails.hold(owner), self._disk.hold() as max_bytes:
-            try:
-                return await asyncio.to_thread(work, max_bytes)
-            except InvalidRequest as error:
-                if max_bytes == self._max_bytes:
-                    raise
-                raise InvalidRequest(
-                    f"{error.message} (the host's disk has room to unpack {max_bytes // MIB} MiB)"
-                ) from None
+        async with self._jails.hold(owner):
+            return await self._disk.run(expected_bytes, partial(asyncio.to_thread, work))
+
+
+def _size_of(tars: Iterable[Path]) -> int:
+    return sum(tar.stat().st_size for tar in tars)
