@@ -3,6 +3,7 @@
 import asyncio
 from contextlib import asynccontextmanager
 from dataclasses import replace
+from datetime import timedelta
 from itertools import cycle
 from types import SimpleNamespace
 
@@ -143,6 +144,27 @@ def test_small_ones_and_newcomers_leave_the_room_to_a_large_one(scenario):
     scenario(check)
 
 
+def test_an_organization_does_not_renew_its_hold_by_asking_again(scenario):
+    async def check(host, caller):
+        first, _ = await host.enqueue(caller, "first", size=9)
+        await host.wait_blocked(first)
+        _, again = await host.enqueue(caller, "again", size=9)
+        _, small = await host.enqueue(await host.database.run(new_caller), "small")
+        async with host.database.connection() as connection:
+            earlier = timedelta(seconds=limits.MAX_QUEUE_HOLD_S)
+            await connection.execute("UPDATE waiters SET blocked_at = blocked_at - $1::interval", earlier)
+            await operations.insert(connection, first.sandbox, NewOperation(OperationKind.DELETE))
+            query = "SELECT blocked_s FROM queue_turns WHERE organization_id = $1"
+            await until(lambda: connection.fetchval(query, caller.organization_id))
+            host.free = 1
+            await small
+            host.free = 9
+            await again
+            await until(lambda: connection.fetchval(f"SELECT ({query}) = 0", caller.organization_id))
+
+    scenario(check)
+
+
 def test_many_start_together_when_room_appears(scenario):
     async def check(host, caller):
         waits = [(await host.enqueue(caller, str(each), through=host.queues[0]))[1] for each in range(12)]
@@ -174,7 +196,6 @@ def test_with_nobody_waiting_a_start_makes_no_query(scenario):
         _, first = await host.enqueue(caller, "first")
         host.free = 2
         await first
-        await host.wait_for(lambda: not any(each._wanted for each in host.queues))
         lease, needs = await host.lease(caller), Needs("gvisor", None, 1, None)
 
         async def start(excluded):

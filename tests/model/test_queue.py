@@ -65,7 +65,11 @@ def test_a_blocked_waiter_keeps_only_the_nodes_that_could_run_it():
     }
 
 
-def test_one_that_never_fits_holds_up_other_organizations_for_a_limited_time():
-    others = [waiter(2), waiter(3, B, served_at=9)]
-    assert list(turns([waiter(1, blocked_s=MAX_QUEUE_HOLD_S), *others], 8)) == ["1"]
-    assert list(turns([waiter(1, blocked_s=MAX_QUEUE_HOLD_S + 1), *others], 8)) == ["1", "3"]
+@pytest.mark.parametrize("earlier_s", [0, MAX_QUEUE_HOLD_S - 1])
+@pytest.mark.parametrize(
+    ("blocked_s", "trying"),
+    [(MAX_QUEUE_HOLD_S - 1, ["1"]), (MAX_QUEUE_HOLD_S + 1, ["1", "3"]), (2 * MAX_QUEUE_HOLD_S + 1, ["1"])],
+)
+def test_what_never_fits_holds_up_other_organizations_half_of_the_time(earlier_s, blocked_s, trying):
+    large = waiter(1, blocked_s=blocked_s - earlier_s, earlier_blocked_s=earlier_s)
+    assert list(turns([large, waiter(2), waiter(3, B, served_at=9)], 8)) == trying

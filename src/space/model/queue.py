@@ -21,6 +21,15 @@ class Waiter:
     """When a waiter of its organization last started."""
     blocked_s: float | None = None
     """How long ago it was first refused with nobody ahead of it."""
+    earlier_blocked_s: float = 0
+    """How long those of its organization that gave up were blocked, since one last started."""
+
+    @property
+    def can_be_passed(self) -> bool:
+        """An organization that stays blocked holds up the others, and lets them pass, by turns."""
+        if self.blocked_s is None:
+            return False
+        return (self.earlier_blocked_s + self.blocked_s) // limits.MAX_QUEUE_HOLD_S % 2 == 1
 
 
 @dataclass(frozen=True)
@@ -45,7 +54,7 @@ def turns(waiters: Iterable[Waiter], width: int) -> dict[str, Turn]:
     """Returns the turns by id. The first `width` of those that want the same nodes try together.
 
     Nobody passes a blocked waiter, so room adds up until it fits. After `MAX_QUEUE_HOLD_S` other
-    organizations do, or one request that never fits would stop them all.
+    organizations do, or requests that never fit would stop them all.
     """
     given = {}
     wanted: set[str] = set()
@@ -56,7 +65,7 @@ def turns(waiters: Iterable[Waiter], width: int) -> dict[str, Turn]:
         if not (open_nodes := waiter.nodes - closed - closed_for[waiter.organization_id]):
             continue
         given[waiter.id] = Turn(waiter.nodes - open_nodes, not open_nodes <= wanted)
-        if (waiter.blocked_s or 0) > limits.MAX_QUEUE_HOLD_S:
+        if waiter.can_be_passed:
             closed_for[waiter.organization_id] |= waiter.nodes
             continue
         wanted |= waiter.nodes

@@ -16,6 +16,7 @@ _WAITER = RowMapper(
     "waiters",
     served_at="coalesce(extract(epoch FROM queue_turns.served_at)::float, 0)",
     blocked_s="extract(epoch FROM now() - blocked_at)::float",
+    earlier_blocked_s="coalesce(queue_turns.blocked_s, 0)",
 )
 _WAITING = """
     waiters JOIN operations ON operations.id = operation_id
@@ -42,20 +43,27 @@ async def upsert(connection: Connection, left_s: Mapping[NewWaiter, float]) -> N
     await sql.execute_many(connection, query, rows)
 
 
-async def delete(connection: Connection, generations: Mapping[str, int]) -> None:
+async def delete(connection: Connection, generations: Mapping[str, int], served_ids: list[UUID]) -> None:
+    """Removes waiters. `served_ids` are the organizations of which one has started."""
     query = """
-        DELETE FROM waiters USING unnest($ids::text[], $generations::bigint[]) AS gone (id, generation)
-        WHERE operation_id = gone.id AND waiters.generation <= gone.generation
+        WITH gone AS (
+            DELETE FROM waiters USING unnest($ids::text[], $generations::bigint[]) AS given (id, generation)
+            WHERE operation_id = given.id AND waiters.generation <= given.generation
+            RETURNING id, extract(epoch FROM now() - blocked_at)::float AS blocked_s
+        ), given_up AS (
+            SELECT organization_id AS id, sum(blocked_s) AS blocked_s FROM gone JOIN operations USING (id)
+            WHERE blocked_s IS NOT NULL AND organization_id <> ALL ($served) GROUP BY 1
+        )
+        INSERT INTO queue_turns AS turns
+        SELECT id, NULL, blocked_s FROM given_up
+        UNION ALL SELECT id, now(), 0 FROM organizations WHERE id = ANY ($served) ORDER BY id
+        ON CONFLICT (organization_id) DO UPDATE
+        SET served_at = coalesce(excluded.served_at, turns.served_at),
+            blocked_s = excluded.blocked_s + CASE WHEN excluded.served_at IS NULL
+                THEN turns.blocked_s ELSE 0 END
     """
-    await sql.execute(connection, query, ids=list(generations), generations=list(generations.values()))
-
-
-async def mark_served(connection: Connection, organization_ids: list[UUID]) -> None:
-    query = """
-        INSERT INTO queue_turns SELECT id, now() FROM organizations WHERE id = ANY ($ids) ORDER BY id
-        ON CONFLICT (organization_id) DO UPDATE SET served_at = excluded.served_at
-    """
-    await sql.execute(connection, query, ids=organization_ids)
+    ids, numbers = list(generations), list(generations.values())
+    await sql.execute(connection, query, ids=ids, generations=numbers, served=served_ids)
 
 
 async def list_front(connection: Connection, limit: int) -> list[WaiterRecord]:

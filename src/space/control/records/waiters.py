@@ -46,6 +46,7 @@ class WaiterRecord:
     node: str | None
     served_at: float
     blocked_s: float | None
+    earlier_blocked_s: float
 
     @property
     def needs(self) -> Needs:

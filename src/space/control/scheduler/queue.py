@@ -79,6 +79,7 @@ class Queue:
         self._counts: Counter[UUID] = Counter()
         self._wanted: set[tuple[bool, Needs]] | None = None
         """What the waiters of all API servers need, and whether they are wakes. None until the first read."""
+        self._wanted_elsewhere: set[tuple[bool, Needs]] = set()
         self._width = 1
         """How many try together. It doubles with each start, and a refusal resets it."""
         # What is still to be written.
@@ -172,6 +173,8 @@ class Queue:
                 del self._entries[operation_id]
                 if not keeps_place:
                     self._left[operation_id] = entry.waiter.generation
+                    if self._wanted and not self._entries:  # Or newcomers would queue until the next read.
+                        self._wanted = set(self._wanted_elsewhere)
 
     async def _take_turns(self, entry: _Entry, start: Start[T]) -> T:
         while True:
@@ -210,9 +213,8 @@ class Queue:
             return
         self._served.clear()
         async with self._database.transaction() as connection:
-            await waiters.delete(connection, left)
+            await waiters.delete(connection, left, served)
             await waiters.upsert(connection, {waiter: entry.deadline - now for entry, waiter in changed})
-            await waiters.mark_served(connection, served)
             await notify.send(connection, notify.OPERATION_ENDED, _TOPIC)
         for entry, waiter in changed:
             entry.stored = waiter
@@ -224,9 +226,10 @@ class Queue:
             abandoned = await waiters.list_abandoned(connection) if self._entries else {}
         front = [row for row in front if row.operation_id not in self._left]
         own = [entry.waiter for entry in self._entries.values() if not entry.waiter.is_starting]
-        self._wanted = {(row.is_wake, row.needs) for row in front} | {
-            (each.is_wake, each.needs) for each in own
+        self._wanted_elsewhere = {
+            (row.is_wake, row.needs) for row in front if row.operation_id not in self._entries
         }
+        self._wanted = self._wanted_elsewhere | {(each.is_wake, each.needs) for each in own}
         nodes = cache(self._nodes)
         turns = queue.turns([self._in_line(row, nodes(row.needs)) for row in front], self._width)
         generations, now = {row.operation_id: row.generation for row in front}, time.monotonic()
@@ -245,7 +248,14 @@ class Queue:
     def _in_line(self, row: WaiterRecord, nodes: frozenset[str]) -> queue.Waiter:
         served_at = math.inf if row.organization_id in self._served else row.served_at
         return queue.Waiter(
-            row.operation_id, row.organization_id, row.position, row.is_wake, nodes, served_at, row.blocked_s
+            row.operation_id,
+            row.organization_id,
+            row.position,
+            row.is_wake,
+            nodes,
+            served_at,
+            row.blocked_s,
+            row.earlier_blocked_s,
         )
 
     def _ending(self, entry: _Entry, holds_up: OperationKind | None, *, may_try: bool) -> SpaceError | None:

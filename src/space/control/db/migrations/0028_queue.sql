@@ -13,8 +13,9 @@ CREATE TABLE waiters (
     ends_at      timestamptz NOT NULL
 );
 
--- When a waiter of each organization last started.
 CREATE TABLE queue_turns (
     organization_id uuid PRIMARY KEY REFERENCES organizations ON DELETE CASCADE,
-    served_at       timestamptz NOT NULL
+    -- When one of its waiters last started, and how long those that have given up since were blocked.
+    served_at       timestamptz,
+    blocked_s       double precision NOT NULL
 );
