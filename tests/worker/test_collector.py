@@ -2,12 +2,15 @@
 
 import asyncio
 import os
+from unittest import mock
 
 import pytest
 
 from space.installation import Installation
+from space.model import eviction
+from space.model.ids import uuid7
 from space.model.limits import MIB
-from space.worker.storage import pins
+from space.worker.storage import pins, template_copies
 from space.worker.storage.collector import Cache, Collector, disk_bytes
 from space.worker.storage.local_store import LocalStore
 
@@ -103,6 +106,35 @@ def test_what_cannot_be_had_again_stays_with_what_it_needs(store, cache):
     cache.needed, cache.on_confirm = {"b": "a"}, lambda path: path.name != "b"
     asyncio.run(collector(store, cache, 30).collect())
     assert cache.names() == "abd"
+
+
+@pytest.mark.parametrize(("budget_mib", "left"), [(40, "abcd"), (39, "bcd"), (20, "cd"), (19, "d")])
+def test_no_more_goes_than_the_budget_requires(store, cache, budget_mib, left):
+    asyncio.run(collector(store, cache, budget_mib).collect())
+    assert cache.names() == left
+
+
+def test_entries_that_must_stay_do_not_each_cost_a_walk_of_the_cache(store, cache):
+    """Every template stays while the object store is down, and a walk blocks the worker's loop."""
+    cache.on_confirm = lambda path: False
+
+    def walks():
+        with mock.patch.object(eviction, "removable", wraps=eviction.removable) as removable:
+            assert asyncio.run(collector(store, cache, 0).collect()) == 0
+        return removable.call_count
+
+    with_few = walks()
+    cache.add(*"efghijkl")
+    assert walks() == with_few
+
+
+def test_a_template_that_is_built_again_is_the_only_copy_until_it_is_stored_again(tmp_path):
+    owner = uuid7()
+    for is_new in (True, False):
+        template_copies.add_owner(tmp_path, owner, is_new=is_new)
+        assert template_copies.is_only_copy(tmp_path)
+        template_copies.mark_stored(tmp_path, owner)
+        assert not template_copies.is_only_copy(tmp_path)
 
 
 def test_a_short_disk_is_measured_again_until_it_has_room(store, cache):

@@ -113,7 +113,9 @@ def test_sandboxes_lose_nothing_while_all_that_is_unused_goes(server, tmp_path):
     paused.delete()
     wait_emptied(server)
     assert cached_files(server) == set()
-    assert 'space_node_disk_cache_budget_bytes{node="local"} 0' in server.http.get("/metrics").text
+    # A scrape leaves out a node that is slow to answer.
+    gauge = 'space_node_disk_cache_budget_bytes{node="local"} 0'
+    eventually(lambda: gauge in server.http.get("/metrics").text, "the budget's gauge")
 
 
 def test_a_template_stays_until_the_store_has_it_whole_for_each_organization(server, tmp_path):

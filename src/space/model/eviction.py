@@ -17,26 +17,20 @@ class Entry(Generic[Key]):
     is_only_copy: bool = False
 
 
-def evictions(
-    entries: Mapping[Key, Entry[Key]], pinned: Collection[Key], budget_bytes: int, short_bytes: int = 0
-) -> list[Key]:
-    """Returns what to remove, in order, so that the rest fits the budget and `short_bytes` are freed.
+def order(entries: Mapping[Key, Entry[Key]], pinned: Collection[Key]) -> list[Key]:
+    """Returns all that may be removed, the least recently used first, and each before those that it needs.
 
-    The least recently used go first. A use of an entry is also a use of those that it needs.
+    A use of an entry is also a use of those that it needs.
     """
-    excess_bytes = max(cached_bytes(entries) - budget_bytes, short_bytes)
     graph = {key: entry.needs & entries.keys() for key, entry in entries.items()}
     dependents_first = list(TopologicalSorter(graph).static_order())[::-1]
     used_at = {key: entry.used_at for key, entry in entries.items()}
     for key in dependents_first:
         for needed in graph[key]:
             used_at[needed] = max(used_at[needed], used_at[key])
-    unused, chosen = removable(entries, pinned), []
-    for key in sorted(dependents_first, key=used_at.__getitem__):  # Stable, so a tie keeps that order.
-        if excess_bytes > 0 and key in unused:
-            chosen.append(key)
-            excess_bytes -= entries[key].size_bytes
-    return chosen
+    unused = removable(entries, pinned)
+    # The sort is stable, so a tie keeps the dependents first.
+    return sorted((key for key in dependents_first if key in unused), key=used_at.__getitem__)
 
 
 def removable(entries: Mapping[Key, Entry[Key]], pinned: Collection[Key]) -> set[Key]:

@@ -6,6 +6,7 @@ import os
 import secrets
 import stat
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -178,24 +179,25 @@ class Collector:
             entries = found.entries
             self._pinned_at = {path: at for path, at in self._pinned_at.items() if path in entries}
             self._pinned_at |= dict.fromkeys(pinned & entries.keys(), time.time())
-            while chosen := eviction.evictions(entries, pinned, budget_bytes, short_bytes - removed_bytes):
-                for path in chosen:
-                    if not await self._remove(path, found, pinned):
-                        pinned.add(path)
+            excess_bytes = max(eviction.cached_bytes(entries) - budget_bytes, short_bytes)
+            dependents = Counter(needed for entry in entries.values() for needed in entry.needs)
+            for path in eviction.order(entries, pinned) if excess_bytes > 0 else ():
+                if not dependents[path] and await self._remove(path, found.caches[path], pinned):
+                    dependents.subtract(entries[path].needs)
+                    removed_bytes += entries[path].size_bytes
+                    if removed_bytes >= excess_bytes:
                         break
-                    removed_bytes += entries.pop(path).size_bytes
         if removed_bytes:
             logger.info("removed %d MiB from the disk cache", removed_bytes // MIB)
         return removed_bytes
 
-    async def _remove(self, path: Path, found: _Inventory, pinned: set[Path]) -> bool:
-        cache = found.caches[path]
+    async def _remove(self, path: Path, cache: Cache, pinned: set[Path]) -> bool:
         trash = cache.trash or self._store.scratch_dir / secrets.token_hex(8)
         try:
-            if not await cache.confirm(path):
+            if path in pinned or not await cache.confirm(path):
                 return False
             # Nothing is awaited between this check and the entry's end.
-            if path not in eviction.removable(found.entries, pinned) or not cache.detach(path, trash):
+            if path in pinned or not cache.detach(path, trash):
                 return False
             await asyncio.to_thread(files.remove, trash)
         except FileNotFoundError:  # Its template has just been deleted.

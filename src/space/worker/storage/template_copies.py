@@ -16,12 +16,12 @@ _STORED = ".stored-"
 
 
 def add_owner(template: Path, owner: UUID, *, is_new: bool) -> None:
-    """It blocks."""
-    if not (path := template / f"{_OWNER}{owner}").exists():
-        path.touch()
-        files.sync(template)
-        if is_new:
-            (template / _COMPLETE).touch()
+    """It blocks. A copy from before does not count: one that its owner gave up is not re-encrypted."""
+    (template / f"{_OWNER}{owner}").touch()
+    mark_lost(template, owner)
+    files.sync(template)
+    if is_new:
+        (template / _COMPLETE).touch()
 
 
 def owners(template: Path) -> list[UUID]:
