@@ -1,5 +1,6 @@
 import io
 import tarfile
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import nullcontext
 
 import pytest
@@ -47,6 +48,27 @@ def test_an_altered_template_is_refused(tmp_path):
     next(tmp_path.glob("templates/*/rootfs.tar")).write_bytes(b"other")
     with pytest.raises(HostError, match="does not match its digest"):
         unpack(templates, digest, tmp_path / "root")
+
+
+def test_two_threads_may_add_the_same_template(tmp_path, monkeypatch):
+    (tar := tmp_path / "a.tar").write_bytes(b"files")
+    templates, manifest = (
+        TemplateStore(tmp_path / "templates"),
+        Manifest(1, "x86_64", files.digest_file(tar), 1),
+    )
+    link, second = files.link_or_copy, []
+
+    def link_and_add(source, target):
+        monkeypatch.setattr(files, "link_or_copy", link)
+        link(source, target)
+        second.append(threads.submit(templates.add, manifest, tar))
+        wait(second, timeout=0.2)
+
+    monkeypatch.setattr(files, "link_or_copy", link_and_add)
+    with ThreadPoolExecutor(1) as threads:
+        digest = templates.add(manifest, tar)
+    assert second[0].result() == digest
+    assert templates.checked_tar(digest, manifest.rootfs).read_bytes() == b"files"
 
 
 def test_a_template_cannot_write_outside_its_root(tmp_path, shared_server):  # Its set-up installs bubblewrap.

@@ -6,6 +6,7 @@ Templates that have a layer in common have hard links to one file, so it lasts a
 import dataclasses
 import os
 import shlex
+import threading
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -29,6 +30,7 @@ class TemplateStore:
     def __init__(self, directory: Path) -> None:
         self._directory = directory
         self._stacks: dict[str, list[str]] = {}
+        self._adding: dict[str, threading.Lock] = {}
 
     def add(self, manifest: Manifest, *tars: Path) -> str:
         """Takes the tar of each layer, lowest first."""
@@ -104,12 +106,14 @@ class TemplateStore:
         run(jail.command(argv), timeout_s=1800, name="tar")
 
     def _add(self, document: bytes, manifest: Manifest, tars: Mapping[str, Path]) -> str:
-        if not self.has(digest := digest_of_bytes(document)):
-            with files.building(self.directory(digest), sync_with=_sync_files) as partial:
-                partial.mkdir()
-                for name, layer in tar_names(manifest).items():
-                    self._link(layer, tars.get(layer), partial / name)
-                (partial / MANIFEST).write_bytes(document)
+        # A build and a fetch of one template would each remove the other's unfinished directory.
+        with self._adding.setdefault(digest := digest_of_bytes(document), threading.Lock()):
+            if not self.has(digest):
+                with files.building(self.directory(digest), sync_with=_sync_files) as partial:
+                    partial.mkdir()
+                    for name, layer in tar_names(manifest).items():
+                        self._link(layer, tars.get(layer), partial / name)
+                    (partial / MANIFEST).write_bytes(document)
         return digest
 
     def _link(self, layer: str, given: Path | None, target: Path) -> None:
