@@ -72,7 +72,7 @@ async def scripted(*replies, shared=None):
 
 @pytest.fixture(autouse=True)
 def no_expiry(monkeypatch):
-    monkeypatch.setattr(pool, "IDLE_S", 3600)
+    monkeypatch.setattr(pool, "KEPT_S", 3600)
 
 
 def kill(client):
@@ -147,12 +147,29 @@ def test_an_idle_connection_is_closed_by(happening):
 
 
 def test_an_idle_connection_expires(monkeypatch):
-    monkeypatch.setattr(pool, "IDLE_S", 0)
+    monkeypatch.setattr(pool, "KEPT_S", 0)
 
     async def check():
         async with scripted(LAST) as (agent, client):
             await kill(client)
             await agent.wait_closed()
+
+    asyncio.run(check())
+
+
+def test_later_calls_do_not_put_off_the_expiry(monkeypatch):
+    """Or a client that polls a sleeping sandbox would never end its throttle."""
+
+    async def check():
+        loop = asyncio.get_running_loop()
+        now = loop.time
+        async with scripted(LAST, LAST, LAST) as (agent, client):
+            for skipped_s in (0, 2000, 4000):
+                monkeypatch.setattr(loop, "time", lambda skipped_s=skipped_s: now() + skipped_s)
+                for _ in range(3):  # For a timer that is due.
+                    await asyncio.sleep(0)
+                await kill(client)
+        assert agent.connections == [0, 0, 1]
 
     asyncio.run(check())
 

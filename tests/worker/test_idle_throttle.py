@@ -42,6 +42,11 @@ def wait_throttled(pid):
     eventually(lambda: slacks(pid) == THROTTLED, "the throttle")
 
 
+def wait_released(pid):
+    """A thread that was just starting follows a second later."""
+    eventually(lambda: slacks(pid) == NORMAL, "the throttle's end")
+
+
 def test_it_is_frozen_in_the_pool_and_throttled_only_while_idle_or_paused(own_server):
     own_server.configure(pool_size=1)
     own_server.up()
@@ -54,12 +59,12 @@ def test_it_is_frozen_in_the_pool_and_throttled_only_while_idle_or_paused(own_se
     assert kernel_in(own_server.machine(sandbox)[1]) == kernel
     wait_throttled(kernel)
     sandbox.run("setsid sleep 600 >/dev/null 2>&1 &").check()
-    time.sleep(pool.IDLE_S + 5)  # It would be throttled again by now, but for that process.
-    assert slacks(kernel) == NORMAL
+    time.sleep(pool.KEPT_S + 5)  # It would be throttled again by now, but for that process.
+    wait_released(kernel)
 
     set_slack(kernel, *THROTTLED)  # As a worker that died may have left it.
     own_server.kill("worker")
-    eventually(lambda: slacks(kernel) == NORMAL, "its adoption")
+    wait_released(kernel)
 
     sandbox.pause()
     wait_throttled(kernel)
@@ -67,7 +72,7 @@ def test_it_is_frozen_in_the_pool_and_throttled_only_while_idle_or_paused(own_se
     own_server.kill("worker")
     wait_throttled(kernel)
     sandbox.wake()
-    assert slacks(kernel) == NORMAL
+    wait_released(kernel)
 
 
 @pytest.mark.exhaustive
@@ -87,6 +92,6 @@ def test_on_a_crowded_host_it_is_throttled_until_a_sleeping_process_wakes(own_se
     ticker = "import time; time.sleep(25)\nwhile True: time.sleep(0.5)"
     sandbox.run(["sh", "-c", 'setsid python3 -c "$0" >/dev/null 2>&1 &', ticker]).check()
     eventually(lambda: slacks(kernel) == {idle_throttle.ASLEEP_SLACK_NS}, "the throttle")
-    eventually(lambda: slacks(kernel) == NORMAL, "its end")
+    wait_released(kernel)
     time.sleep(10)
     assert slacks(kernel) == NORMAL

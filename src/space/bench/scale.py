@@ -71,7 +71,7 @@ class _Fleet:
         create_ms = _in_loops(self._create, target - before)
         if (count := len(self.sandboxes)) == before:
             return []
-        load = await self._idle_load(settle_s=min(self._samples, pool.IDLE_S + 5))
+        load = await self._idle_load(settle_s=min(self._samples, pool.KEPT_S + 5))
         memory_mib = self._memory_mib() - self._empty_mib
         answers = Series()
         for sandbox in self.sandboxes:

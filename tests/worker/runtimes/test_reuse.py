@@ -46,7 +46,7 @@ def test_an_idle_helper_is_out_of_the_way_and_is_replaced_if_root_kills_it(sandb
 
 
 def test_calls_share_a_connection_and_a_helper_until_a_save(server, create, monkeypatch):
-    monkeypatch.setattr(pool, "IDLE_S", 3600)
+    monkeypatch.setattr(pool, "KEPT_S", 3600)
     sandbox, connections = create(), []
 
     def connect():

@@ -3,11 +3,13 @@
 import asyncio
 from collections.abc import Hashable
 from functools import partial
+from weakref import WeakKeyDictionary
 
 from space.rpc.agent.calls import CallConnection
 
-# The worker throttles no guest that has a kept connection, so this is short.
-IDLE_S = 5
+# From the end of a connection's first call, however many follow. The worker sees only new connections, and
+# may throttle a guest that has had none for longer.
+KEPT_S = 5
 MAX_IDLE_PER_AGENT = 8
 MAX_IDLE = 1024
 
@@ -18,9 +20,10 @@ class ConnectionPool:
     def __init__(self) -> None:
         self._by_agent: dict[Hashable, list[CallConnection]] = {}
         self._expiries: dict[CallConnection, asyncio.TimerHandle] = {}
+        self._kept_until: WeakKeyDictionary[CallConnection, float] = WeakKeyDictionary()
 
     def take(self, agent: Hashable) -> CallConnection | None:
-        """Returns the connection that was used last, so that spare ones expire."""
+        """Returns the connection that was used last."""
         if not (idle := self._by_agent.get(agent)):
             return None
         self._remove(agent, connection := idle[-1])
@@ -33,9 +36,11 @@ class ConnectionPool:
         if is_full or not connection.is_reusable:
             connection.close()
             return
+        loop = asyncio.get_running_loop()
+        until = self._kept_until.setdefault(connection, loop.time() + KEPT_S)
         self._by_agent.setdefault(agent, []).append(connection)
         connection.reader.on_input = close = partial(self._close, agent, connection)
-        self._expiries[connection] = asyncio.get_running_loop().call_later(IDLE_S, close)
+        self._expiries[connection] = loop.call_at(until, close)
 
     def close(self, agent: Hashable) -> None:
         for connection in list(self._by_agent.get(agent, ())):

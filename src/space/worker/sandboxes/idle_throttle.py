@@ -5,6 +5,7 @@ has nothing else to do.
 """
 
 import asyncio
+import itertools
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
@@ -25,7 +26,7 @@ _PACKED = 4
 _ASLEEP_AFTER_S, _MAX_SLACK_AFTER_S = 6, 20
 # The second time, 6 s, is just after a kept connection has expired.
 _FIRST_QUESTION_S, _QUESTION_BACKOFF = 2, 3
-_CHECK_INTERVAL_S = 10
+_LOOKS_PER_CHECK = 10
 
 
 @dataclass
@@ -84,7 +85,7 @@ class IdleThrottle:
         self._runtime: RestlessRuntime | None = None
         self._slack_ns = NORMAL_SLACK_NS
         self._was_called = False
-        self._was_lowered = False
+        self._has_changed = False
 
     def release(self) -> None:
         """Call it before anything is asked of the guest or its runtime."""
@@ -96,6 +97,7 @@ class IdleThrottle:
         """Ends any throttling that an earlier worker left in place."""
         if runtime := self._find_runtime():
             set_slack(runtime.process, NORMAL_SLACK_NS)
+            self._has_changed = True
 
     async def watch(self, is_empty: Callable[[], Awaitable[bool]], is_held: Callable[[], bool]) -> None:
         """`is_empty` tells whether nothing could notice late timers, and `is_held` forbids them."""
@@ -110,10 +112,7 @@ class IdleThrottle:
                     self._crowd.polling.add(self)
                 self.release()
                 self._was_called = False
-                await _next_look()
-                if self._was_lowered:  # A thread that was just starting may have kept the old slack.
-                    self._was_lowered = False
-                    set_slack(runtime.process, self._slack_ns)
+                await self._wait_next_look(runtime)
                 if not self._was_called:
                     await self._watch_sleep(runtime, is_empty, is_held)
         finally:
@@ -127,8 +126,8 @@ class IdleThrottle:
         """Returns once the guest is called, or one of its processes runs."""
         detector = SleepDetector(await asyncio.to_thread(runtime.find_guest_processes))
         began_s, ask_at_s, has_processes = time.monotonic() - 1, _FIRST_QUESTION_S, True
-        while True:
-            await _next_look()
+        for look in itertools.count(1):
+            await self._wait_next_look(runtime)
             asleep_s = round(time.monotonic() - began_s)
             if has_processes and asleep_s >= ask_at_s and not (self._was_called or detector.has_woken()):
                 ask_at_s *= _QUESTION_BACKOFF
@@ -145,15 +144,21 @@ class IdleThrottle:
             else:
                 self._crowd.occupied.discard(self)
                 self._set_slack(MAX_SLACK_NS)
-            if asleep_s % _CHECK_INTERVAL_S == 0 and not self._is_awake.is_set():
+            if look % _LOOKS_PER_CHECK == 0 and not self._is_awake.is_set():
                 self._is_awake.set()  # A process also looks asleep in a long system call.
                 self._is_awake.clear()
+
+    async def _wait_next_look(self, runtime: RestlessRuntime) -> None:
+        """Also repeats the last change, which may have missed a thread that was just starting."""
+        await _next_look()
+        if self._has_changed:
+            self._has_changed = False
+            set_slack(runtime.process, self._slack_ns)
 
     def _set_slack(self, slack_ns: int) -> None:
         if slack_ns == self._slack_ns or not self._runtime:
             return
-        self._was_lowered |= slack_ns < self._slack_ns
-        self._slack_ns = slack_ns
+        self._slack_ns, self._has_changed = slack_ns, True
         set_slack(self._runtime.process, slack_ns)
         if slack_ns > CROWDED_SLACK_NS:
             self._crowd.polling.discard(self)

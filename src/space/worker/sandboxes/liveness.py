@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from space.guest.waiting import wait_readable
 from space.model.errors import SpaceError
+from space.rpc.agent.client import AgentClient
 from space.worker.machines.machine import Machine
 from space.worker.node.lease import NodeLease
 from space.worker.node.watchdog import now_s
@@ -43,6 +44,7 @@ async def _wait_broken(machine: Machine, connection: socket.socket, silence_s: i
             break
         except TimeoutError:
             with suppress(SpaceError):
-                await machine.agent.correct_clock()
+                # Through a client of its own, whose calls do not release the idle throttle.
+                await AgentClient(machine.connect).correct_clock()
     with suppress(ConnectionError):
         connection.recv(1)  # Raises TimeoutError if the keepalives went unanswered.
