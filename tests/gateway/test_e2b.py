@@ -4,6 +4,8 @@ import json
 import subprocess
 import textwrap
 
+import pytest
+
 from space.model import limits
 from tests.harness import e2b
 from tests.harness.lab import OTHER, SHARED
@@ -21,6 +23,12 @@ def reaches(sandbox, *names):
     return [name for name in names if '"headers"' in curl(sandbox, f"https://{name}/echo")]
 """
 NAMES = '"allowed.test", "forbidden.test", "other.test", "private.test", "host.test"'
+
+
+@pytest.fixture(scope="module", autouse=True)
+def installed_sdk():
+    """Installs it before a test enters the lab, which reaches no mirror."""
+    e2b.python_of("new")
 
 
 def run(server, program):
