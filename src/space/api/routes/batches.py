@@ -4,6 +4,7 @@ from typing import ClassVar, Self
 
 from pydantic import BaseModel, Field
 
+from space.api.abandonment import Abandonment
 from space.api.dependencies import CurrentCaller, Idempotency, Lifecycle, Prefer
 from space.api.middleware.auth import management_router
 from space.api.openapi import INCUBATING
@@ -43,10 +44,11 @@ class Batch(BaseModel):
 
 @router.post("/sandboxes:batch_create", status_code=202, openapi_extra=INCUBATING)
 async def create_sandboxes(
-    creator: Creator, body: BatchCreate, idempotency: Idempotency, prefer: Prefer
+    creator: Creator, body: BatchCreate, idempotency: Idempotency, prefer: Prefer, abandonment: Abandonment
 ) -> Batch:
     """Create several sandboxes with the same settings."""
-    return Batch.of(await prefer.wait_all(await creator.create(body, body.count, idempotency.key(body))))
+    batch = await creator.create(body, body.count, key := idempotency.key(body))
+    return Batch.of(await abandonment.watch(key, batch, prefer.wait_all(batch)))
 
 
 @router.post("/sandboxes:batch_delete", status_code=202, openapi_extra=INCUBATING)

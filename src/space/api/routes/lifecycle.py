@@ -4,6 +4,7 @@ from typing import Annotated, ClassVar
 
 from pydantic import Field
 
+from space.api.abandonment import Abandonment
 from space.api.dependencies import CurrentCaller, Idempotency, Lifecycle, Prefer, Sandboxes
 from space.api.middleware.auth import management_router
 from space.api.openapi import INCUBATING
@@ -115,11 +116,13 @@ async def fork_sandbox(
     sandbox_id: str,
     idempotency: Idempotency,
     prefer: Prefer,
+    abandonment: Abandonment,
     body: Fork | None = None,
 ) -> responses.Accepted:
     """Create running copies of a sandbox, with its memory and processes. Either all start, or none."""
     key = idempotency.key(body := body or Fork())
-    return await prefer.accepted(await sandboxes.fork(caller, sandbox_id, body.count, body.metadata, key))
+    operation = await sandboxes.fork(caller, sandbox_id, body.count, body.metadata, key)
+    return await abandonment.watch(key, [operation], prefer.accepted(operation))
 
 
 @router.post(f"{_SANDBOX}:checkpoint", status_code=202, openapi_extra=INCUBATING)

@@ -5,6 +5,7 @@ from typing import Annotated
 
 from fastapi import Query, Request
 
+from space.api.abandonment import Abandonment
 from space.api.dependencies import (
     CurrentCaller,
     CurrentSettings,
@@ -59,12 +60,12 @@ Creator = Annotated[SandboxCreator, construct(SandboxCreator)]
 
 @router.post("/sandboxes", status_code=202)
 async def create_sandbox(
-    creator: Creator, body: CreateSandbox, idempotency: Idempotency, prefer: Prefer
+    creator: Creator, body: CreateSandbox, idempotency: Idempotency, prefer: Prefer, abandonment: Abandonment
 ) -> responses.Accepted:
     """Create a sandbox, waiting up to 10 seconds for it to run."""
     waits = wait_s(prefer.prefer, limits.DEFAULT_WAIT_S) > 0
-    [operation] = await creator.create(body, None, idempotency.key(body), waits=waits)
-    return await prefer.accepted(operation)
+    [operation] = await creator.create(body, None, key := idempotency.key(body), waits=waits)
+    return await abandonment.watch(key, [operation], prefer.accepted(operation))
 
 
 @router.get("/sandboxes")

@@ -31,10 +31,10 @@ class OperationService(Service):
         starting = [sandbox.id for sandbox in sandboxes if sandbox.state in STARTING_STATES]
         return await self._database.run(waiters.list_messages, starting) if starting else {}
 
-    async def explain_wait(self, operation: OperationRecord) -> str | None:
-        """Returns a message if the operation's sandbox, or a child of its fork, waits for room."""
-        if not operation.completed_at:
-            ids = [operation.sandbox_id, *operation.arguments.sandbox_ids]
+    async def explain_wait(self, *accepted: OperationRecord) -> str | None:
+        """Returns a message if an operation's sandbox, or a child of its fork, waits for room."""
+        unfinished = [operation for operation in accepted if not operation.completed_at]
+        if ids := [each for one in unfinished for each in (one.sandbox_id, *one.arguments.sandbox_ids)]:
             with suppress(ServiceUnavailable):  # As in the wait for the operation, an outage is no refusal.
                 return next(iter((await self._database.run(waiters.list_messages, ids)).values()), None)
         return None

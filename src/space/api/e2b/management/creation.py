@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from typing import Annotated
 
 from pydantic import Field
-from starlette.requests import ClientDisconnect, Request
 
+from space.api.abandonment import Abandonment
 from space.api.dependencies import (
     Builds,
     CurrentCaller,
@@ -42,7 +42,6 @@ from space.control.records.sandboxes import SandboxConfig, SandboxRecord
 from space.control.records.secrets import SecretValue
 from space.control.services.builds import BuildService
 from space.control.services.sandboxes import SandboxRequest
-from space.dataplane.disconnect import while_connected
 from space.model import limits, volumes
 from space.model.deadlines import Deadline
 from space.model.errors import Conflict, InvalidRequest, ServiceUnavailable, SpaceError
@@ -166,7 +165,7 @@ async def create_sandbox(
     caller: CurrentCaller,
     builder: TemplateBuilder,
     settings: CurrentSettings,
-    http_request: Request,
+    abandonment: Abandonment,
     body: NewSandbox,
     idempotency: Idempotency,
 ) -> Json:
@@ -180,13 +179,7 @@ async def create_sandbox(
         if error.details.get("field") != "template":
             raise
         raise template_names.missing(body.template_id) from None
-    try:
-        operation = await while_connected(http_request.receive, operations.wait_succeeded(operation))
-    except ClientDisconnect:
-        # Nobody would learn its id. With a key, a repeat of the request does.
-        if not key and await operations.explain_wait(operation):
-            await setup.lifecycle.delete(caller, operation.sandbox_id)
-        raise
+    operation = await abandonment.watch(key, [operation], operations.wait_succeeded(operation))
     sandbox = await sandboxes.get(caller, operation.sandbox_id)
     async with setup.deleting_on_error([sandbox]):
         await volume_files.make_world_writable(sandbox)  # First, since the delete saves a new volume's mode.
@@ -204,6 +197,7 @@ async def fork_sandbox(
     secrets: Secrets,
     caller: CurrentCaller,
     settings: CurrentSettings,
+    abandonment: Abandonment,
     sandbox_id: str,
     body: ForkRequest | None = None,
 ) -> list[Json]:
@@ -227,7 +221,7 @@ async def fork_sandbox(
         queue_timeout_s=settings.e2b_queue_timeout_s,
     )
     try:
-        await operations.wait_succeeded(operation)
+        await abandonment.watch(None, [operation], operations.wait_succeeded(operation))
     except SpaceError as error:  # All of them come up, or none.
         for child_id in operation.arguments.sandbox_ids:  # Those of a save that failed are still there.
             with suppress(SpaceError):
