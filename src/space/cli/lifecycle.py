@@ -10,7 +10,7 @@ import typer
 from space.cli import options, values
 from space.cli.lookup import id_of
 from space.cli.output import json_of
-from space.cli.sandboxes import SANDBOX_HELP, One, OneOrAll, connected, open_client
+from space.cli.sandboxes import SANDBOX_HELP, One, OneOrAll, connected, open_client, undoing_if_terminated
 from space.model.errors import ServiceUnavailable, SpaceError
 from space.model.text import printable
 
@@ -99,7 +99,8 @@ def fork(
     as_json: options.Json = False,
 ) -> None:
     """Make running copies of a sandbox, with its memory and processes, and print their ids."""
-    ids = [child.id for child in connected(sandbox).fork(count, metadata=values.pairs(metadata))]
+    with undoing_if_terminated():
+        ids = [child.id for child in connected(sandbox).fork(count, metadata=values.pairs(metadata))]
     print(json.dumps(ids) if as_json else "\n".join(ids))
 
 

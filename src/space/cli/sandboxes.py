@@ -1,5 +1,8 @@
 """Commands that manage sandboxes."""
 
+import signal
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -78,7 +81,7 @@ def create(
     sandbox_options["queue_timeout"] = values.seconds(queue, "--queue", may_be_zero=True)
     ensure_server(yes)
     sandbox_options["snapshot"] = None if snapshot is None else snapshot_id_of(snapshot)
-    with open_client() as client:
+    with open_client() as client, undoing_if_terminated():
         made = (
             [client.create(template, **sandbox_options)]
             if count is None
@@ -151,6 +154,16 @@ def connected(sandbox: str) -> "Sandbox":
 
     _report_queueing()
     return Sandbox.connect(id_of(sandbox))
+
+
+@contextmanager
+def undoing_if_terminated() -> Iterator[None]:
+    """Treats SIGTERM and SIGHUP as Ctrl-C, at which the SDK deletes the sandboxes that it is waiting for."""
+    with ExitStack() as handlers:
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
+                handlers.callback(signal.signal, number, signal.signal(number, signal.default_int_handler))
+        yield
 
 
 def _report_queueing() -> None:
