@@ -5,7 +5,7 @@ import pytest
 from space import Client, InvalidRequest, NotFound, Sandbox, ServiceUnavailable
 from space.client import http
 from space.client.transport import ConnectionFailed, NeverSent
-from space.model.errors import RateLimited
+from space.model.errors import QUEUED, NotReady, RateLimited
 from tests.harness.scripted import answer_with, reply
 
 DELETES = {
@@ -66,3 +66,24 @@ def test_a_delete_that_is_never_answered_fails(answering):
 def test_a_repeated_read_still_reports_what_is_missing(answering):
     with pytest.raises(NotFound):
         answering(ConnectionFailed("reset"), GONE).volumes.get("data")
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda sandbox: sandbox.files.read("/file"),
+        lambda sandbox: sandbox.files.write("/file", "line", append=True),
+        lambda sandbox: sandbox.run_code("1"),
+    ],
+    ids=["read", "append", "cell"],
+)
+def test_even_a_call_that_is_never_retried_waits_while_its_sandbox_waits_for_room(answering, call):
+    with pytest.raises(NotFound):
+        call(Sandbox("sb_1", answering(*[NotReady("full", reason=QUEUED)] * 9, GONE)))
+
+
+def test_a_stream_that_may_have_been_read_is_not_sent_again(answering):
+    with pytest.raises(ServiceUnavailable, match="full"):
+        Sandbox("sb_1", answering(NotReady("full", reason=QUEUED), GONE)).files.write(
+            "/file", iter([b"part"])
+        )

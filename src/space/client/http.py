@@ -79,14 +79,16 @@ class Http:
         if body is not None:
             headers["Content-Type"] = "application/json"
         content = None if body is None else json.dumps(body).encode()
-        return await self._with_retries(lambda: self._attempt(method, url, headers, content), retry)
+        return await self._with_retries(lambda: self._attempt(method, url, headers, lambda: content), retry)
 
     async def send(
         self, method: str, url: str, body: Callable[[], bytes | Iterable[bytes]], *, retry: bool = True
     ) -> Any:
-        """Sends bytes, or streams parts. `body` makes them anew for each attempt."""
+        """Sends bytes, or streams parts. `body` makes them anew for each attempt, if `retry`."""
         headers = {"Content-Type": "application/octet-stream"}
-        reply = await self._with_retries(lambda: self._attempt(method, url, headers, body()), retry)
+        reply = await self._with_retries(
+            lambda: self._attempt(method, url, headers, body, can_repeat_parts=retry), retry
+        )
         return await read_json(reply)
 
     async def events(self, attach: dict[str, Any], headers: dict[str, str] | None = None) -> Reply:
@@ -104,17 +106,9 @@ class Http:
         return self.address.data_plane_url + url if url.startswith("/") else url
 
     async def _with_retries(self, attempt: Callable[[], Awaitable[T]], retry: bool) -> T:
-        async def attempt_once_started() -> T:
-            while True:
-                try:
-                    return await attempt()
-                except ServiceUnavailable as error:
-                    if error.details.get("reason") != QUEUED:  # The server limits that wait.
-                        raise
-
         for pause_s in _RETRY_AFTER_S if retry else ():
             try:
-                return await attempt_once_started()
+                return await attempt()
             except ServiceUnavailable:
                 await self.transport.sleep(pause_s)
             except RateLimited as error:
@@ -126,6 +120,25 @@ class Http:
         return await attempt()
 
     async def _attempt(
+        self,
+        method: str,
+        url: str,
+        headers: dict[str, str],
+        body: Callable[[], bytes | Iterable[bytes] | None],
+        *,
+        can_repeat_parts: bool = False,
+    ) -> Reply:
+        """Asks again while the sandbox waits for room: the call did nothing, and that wait is limited."""
+        while True:
+            content = body()
+            try:
+                return await self._exchange(method, url, headers, content)
+            except ServiceUnavailable as error:
+                can_repeat = can_repeat_parts or isinstance(content, bytes | None)
+                if error.details.get("reason") != QUEUED or not can_repeat:
+                    raise
+
+    async def _exchange(
         self, method: str, url: str, headers: dict[str, str], content: bytes | Iterable[bytes] | None
     ) -> Reply:
         headers = {"Authorization": f"Bearer {self.address.api_key}", **headers}
