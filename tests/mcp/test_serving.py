@@ -1,21 +1,25 @@
 """What the operator decides, and what is left afterwards."""
 
+import asyncio
 import signal
 import subprocess
 import sys
 import threading
+from contextlib import suppress
+from unittest.mock import AsyncMock
 
 import pytest
 from mcp import Client
 
-from space import policy
+from space import AsyncClient, policy
+from space.client.sandboxes import ON_QUEUED
 from space.mcp.config import ServerConfig
 from space.mcp.server import create_server
 from space.mcp.workspace import Workspace
-from space.model.errors import HostError
+from space.model.errors import CapacityUnavailable, HostError, NotReady
 from space.tasks import Tasks
 from tests.harness.mcp import TOKEN, listening, over_http, over_stdio, text_of
-from tests.harness.waiting import eventually
+from tests.harness.waiting import WAIT_TIMEOUT_S, eventually, until
 
 pytestmark = pytest.mark.anyio
 
@@ -140,6 +144,43 @@ async def test_a_slow_start_reports_progress_and_then_asks_for_another_call(monk
     assert "repeat this call" in text_of(first)
     assert "the disk is full Free some." in text_of(second)
     assert starts == [1]
+
+
+def hasty(**options):
+    return ServerConfig(
+        "base", options, None, None, False, 600, 60, 1000, 1000, 2, 0, lambda: None, startup_wait_s=0.1
+    )
+
+
+async def test_a_call_says_that_its_sandbox_waits_for_room(api, organization, monkeypatch):
+    monkeypatch.setenv("SPACE_API_URL", api.url)
+    monkeypatch.setenv("SPACE_API_KEY", organization.admin["key"])
+    async with (
+        asyncio.timeout(WAIT_TIMEOUT_S),
+        Workspace(hasty(queue_timeout="1h")) as workspace,
+        Client(create_server(workspace, Tasks())) as client,
+    ):
+        while "Now at: waiting for room" not in (said := text_of(await client.call_tool("list_files"))):
+            assert "repeat this call" in said
+    eventually(lambda: not organization.client.list(), "the sandbox to go")
+
+
+async def test_a_fork_does_not_wait_long_for_room_since_no_other_can_be_discarded_meanwhile(monkeypatch):
+    async def fork(*_, **__):
+        ON_QUEUED.get()("waiting for room: the host is full")
+        await asyncio.Event().wait()
+
+    async def fork_once_open():
+        with suppress(NotReady):
+            return await workspace.fork("main", 1)
+
+    sandbox, client = AsyncMock(fork=fork), AsyncMock(AsyncClient)
+    sandbox.info.return_value.metadata, client.create.return_value = {}, sandbox
+    monkeypatch.setattr("space.mcp.workspace.AsyncClient", lambda: client)
+    async with asyncio.timeout(WAIT_TIMEOUT_S), Workspace(hasty()) as workspace:
+        with pytest.raises(CapacityUnavailable, match="too long waiting for room"):
+            await until(fork_once_open)
+    sandbox.delete.assert_awaited_once()
 
 
 @pytest.mark.parametrize(

@@ -6,16 +6,24 @@ API, so it can touch nothing else that the key could.
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Iterable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Awaitable, Iterable
+from contextlib import asynccontextmanager, suppress
 from itertools import count
 from typing import Self
 
 from space.client import AsyncClient, AsyncSandbox
 from space.client.options import SandboxOptions
+from space.client.sandboxes import ON_QUEUED
 from space.mcp import orphans
 from space.mcp.config import ServerConfig
-from space.model.errors import FailedPrecondition, InvalidRequest, NotFound, NotReady, SpaceError
+from space.model.errors import (
+    CapacityUnavailable,
+    FailedPrecondition,
+    InvalidRequest,
+    NotFound,
+    NotReady,
+    SpaceError,
+)
 from space.model.text import printable
 from space.tasks import Tasks, in_background
 
@@ -81,7 +89,9 @@ class Workspace:
                 raise InvalidRequest(
                     f"the limit is {self.config.max_forks} forks; those to discard are: {_listed(forks)}"
                 )
-            children = await sandbox.fork(copies, metadata={**_MADE_BY, **(await sandbox.info()).metadata})
+            metadata = {**_MADE_BY, **(await sandbox.info()).metadata}
+            async with self._limiting_wait_for_room():
+                children = await sandbox.fork(copies, metadata=metadata)
             return [self._add(f"fork-{next(self._fork_numbers)}", child) for child in children]
 
     async def discard_checkpoint(self, name: str, checkpoint: str) -> None:
@@ -114,11 +124,17 @@ class Workspace:
                 return f"{name} has been deleted from outside, with its files and checkpoints.{then}"
             if info.state not in ("failed", "stopped"):
                 return None
-            source = await sandbox.start_from_disk()
+            ended = f"{name} had {info.state} ({printable(info.failure or 'on request')})."
+            try:
+                async with self._limiting_wait_for_room():
+                    source = await sandbox.start_from_disk()
+            except CapacityUnavailable as full:
+                return (
+                    f"{ended} Its processes are gone, and it has not started yet: {printable(full.message)}"
+                )
             files = {"own": "its files", "snapshot": "the files it had when last saved"}.get(source)
             return (
-                f"{name} had {info.state} ({printable(info.failure or 'on request')}). "
-                f"It has been started again with no processes, and {files or 'none of your files'}."
+                f"{ended} It has been started again with no processes, and {files or 'none of your files'}."
             )
 
     async def __aenter__(self) -> Self:
@@ -135,6 +151,24 @@ class Workspace:
             logger.warning("Space did not answer, so these may remain: %s", self._ids())
         if self._client:
             await self._client.close()
+
+    @asynccontextmanager
+    async def _limiting_wait_for_room(self) -> AsyncIterator[None]:
+        """For a holder of the lock, which keeps the model from discarding a fork to make room."""
+        messages = []
+
+        def on_queued(message: str) -> None:
+            messages.append(message)
+            limit.reschedule(asyncio.get_running_loop().time() + self.config.startup_wait_s)
+
+        token = ON_QUEUED.set(on_queued)
+        try:
+            async with asyncio.timeout(None) as limit:
+                yield
+        except TimeoutError:
+            raise CapacityUnavailable(f"it took too long {messages[0]}") from None
+        finally:
+            ON_QUEUED.reset(token)
 
     async def _clean_up(self) -> None:
         if not self.config.keep:
@@ -167,6 +201,7 @@ class Workspace:
                 if not self.config.keep and not self.config.sandbox_id:
                     self._tasks.start(self._renew(), "renew")
             self.preparing = "starting the sandbox"
+            ON_QUEUED.set(self._on_queued)
             self._add(MAIN, await self._create_or_connect(self._client))
             self._opening = None
         except SpaceError as error:
@@ -191,6 +226,10 @@ class Workspace:
             "on_build_log": self._on_build_log,
         }
         return await client.create(self.config.template, **options)
+
+    def _on_queued(self, message: str) -> None:
+        self.preparing = printable(message, 200)
+        logger.info("%s", printable(message))
 
     def _on_build_log(self, line: str) -> None:
         self.preparing = f"building its template: {printable(line, 200)}"
