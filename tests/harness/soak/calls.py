@@ -11,6 +11,7 @@ from uuid import UUID
 import httpx
 
 from space import policy
+from space.api.e2b.errors import FULL_MESSAGE
 from tests.harness.waiting import WAIT_TIMEOUT_S
 
 SHAPE = {"template": "base", "resources": {"memory_mib": 128, "disk_mib": 1024}}
@@ -36,7 +37,8 @@ class Calls:
             try:
                 response = self.http.request(method, path, **options)
                 assert response.status_code != 500, f"{method} {path}: {response.text}"
-                if response.status_code not in (502, 503) and not retry_if(response):
+                is_full = response.status_code == 429 and FULL_MESSAGE in response.text
+                if response.status_code not in (502, 503) and not is_full and not retry_if(response):
                     return response
                 last = response.text
             except (httpx.NetworkError, httpx.RemoteProtocolError) as error:
