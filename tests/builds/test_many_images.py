@@ -9,7 +9,8 @@ from tests.harness.images import busybox_layer
 from tests.harness.mock_registry import mock_registry
 from tests.harness.oci import image, layer
 
-pytestmark = pytest.mark.exhaustive
+# A hundred boots take a few minutes, and far longer on a busy machine.
+pytestmark = [pytest.mark.exhaustive, pytest.mark.timeout(1800)]
 
 COUNT = 100
 
