@@ -1,9 +1,11 @@
 """Suspends sandboxes on a node that is short of memory. The idle controller wakes the busy ones again."""
 
 import asyncio
+import math
+import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
 
 from space.control.activity import ActivityTracker
@@ -40,6 +42,8 @@ class MemoryPressureController:
     _notifications: Notifications
     _drive: Callable[[str], None]
     _tasks: Tasks
+    _none_idle_since: dict[str, float] = field(default_factory=dict)
+    """By node: when all of its sandboxes were first found busy in its present shortage."""
 
     async def run(self) -> None:
         following: dict[str, asyncio.Task[None]] = {}
@@ -68,16 +72,25 @@ class MemoryPressureController:
                 if shortage.short_mib:
                     # A round in which none is idle has asked them all.
                     pause_s = 0 if await self._relieve(node, shortage) else 0.2 + len(shortage.held_mib) / 100
+                else:
+                    self._none_idle_since.pop(name, None)
             await asyncio.sleep(pause_s)
 
     async def _relieve(self, node: ConnectedNode, shortage: MemoryShortage) -> bool:
         """Suspends some sandboxes, waits for that, and returns whether it found any."""
+        # A guest dates its last 10 s of work to the moment that it is asked. So only a later answer counts.
+        is_settled = time.monotonic() > self._none_idle_since.get(node.name, math.inf) + _IDLE_AFTER_S
         found = await self._database.run(memory_pressure.list_suspendable, node.name, list(shortage.held_mib))
         waiting, candidates = sorted(found, key=self._used_at), list[Candidate]()
         while waiting and not any(each.is_idle for each in candidates):
             asked, waiting = waiting[:_AT_ONCE], waiting[_AT_ONCE:]
             candidates += await asyncio.gather(*(self._examine(each, shortage) for each in asked))
-        chosen = choose_to_suspend(candidates, shortage.short_mib, is_urgent=shortage.is_urgent)
+        if any(each.is_idle for each in candidates):
+            self._none_idle_since.pop(node.name, None)
+        else:
+            self._none_idle_since.setdefault(node.name, time.monotonic())
+        is_urgent = shortage.is_urgent and is_settled
+        chosen = choose_to_suspend(candidates, shortage.short_mib, is_urgent=is_urgent)
         generations = {sandbox.id: sandbox.generation for sandbox in found}
         requested = [
             operation for each in chosen if (operation := await self._suspend(each, generations[each.id]))
