@@ -8,6 +8,7 @@ from space.model.memory import (
     Watermarks,
     choose_to_suspend,
     find_growing,
+    highest_backstop_mib,
     host_reserve_mib,
     next_backstop_mib,
 )
@@ -39,11 +40,14 @@ def test_machines_that_are_not_frozen_cannot_reach_the_floor_together(host_mib, 
 
 
 @given(HOSTS_MIB, SIZES, SIZES)
-def test_the_backstop_lies_above_the_capacity_and_within_the_hosts_reserve(host_mib, held_mib, previous_mib):
-    capacity_mib = host_mib - host_reserve_mib(host_mib)
-    held_mib %= capacity_mib
-    backstop_mib = next_backstop_mib(previous_mib, held_mib, capacity_mib - held_mib, marks_of(host_mib))
-    assert capacity_mib < backstop_mib <= capacity_mib + host_reserve_mib(host_mib) // 2
+def test_the_backstop_lies_at_the_capacity_and_rises_only_within_the_reserve(host_mib, held_mib, raised_mib):
+    capacity_mib, marks = host_mib - host_reserve_mib(host_mib), marks_of(host_mib)
+    held_mib %= capacity_mib + marks.floor_mib
+    reading = (held_mib, capacity_mib - held_mib, marks)
+    assert next_backstop_mib(capacity_mib, *reading) == capacity_mib
+    assert held_mib < highest_backstop_mib(*reading) <= capacity_mib + host_reserve_mib(host_mib) // 2
+    if held_mib <= capacity_mib - marks.floor_mib:
+        assert next_backstop_mib(capacity_mib + raised_mib, *reading) == capacity_mib
 
 
 @given(HOSTS_MIB, st.integers(1, 2**22), SIZES, st.integers(1, 2**22))
@@ -52,7 +56,7 @@ def test_without_room_the_backstop_neither_follows_growth_nor_stalls_saves(
 ):
     marks = marks_of(host_mib)
     backstop_mib = next_backstop_mib(old_mib, held_mib, -debt_mib, marks)
-    assert backstop_mib <= max(old_mib, held_mib - debt_mib + marks.floor_mib)
+    assert backstop_mib <= max(old_mib, held_mib - debt_mib)
     assert backstop_mib >= min(old_mib, held_mib + marks.floor_mib)
 
 

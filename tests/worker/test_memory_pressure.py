@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -12,11 +13,14 @@ from space.api.e2b.addresses import e2b_id
 from space.linux.cgroups import Cgroup, CgroupLimits
 from space.model.errors import ServiceUnavailable
 from space.model.limits import MIB
+from space.rpc.agent.calls import REPLY_TIMEOUT_S
 from space.rpc.agent.client import AgentClient
 from space.rpc.agent.files import FilesClient
 from space.rpc.worker import calls
 from tests.harness.server import SPACE, installed
 from tests.harness.waiting import eventually
+
+pytestmark = [pytest.mark.exhaustive, pytest.mark.timeout(1800)]
 
 FILL = """
 import mmap, os, sys, time, zlib
@@ -88,15 +92,25 @@ def pressure_on(server, sandbox):
     return (body["state"], *reasons)
 
 
-def open_gate(server, sandbox):
-    """Makes /tmp/go without the API server."""
-    files = FilesClient(AgentClient(partial(server.worker.connect, sandbox.id)))
-    asyncio.run(files.make_directory("/tmp/go"))
+def gate_of(server, sandbox):
+    """Returns a function that makes /tmp/go, and needs neither the API server nor the worker."""
+    connection = asyncio.run(server.worker.connect(sandbox.id))
+
+    async def connect():
+        return connection
+
+    return lambda: asyncio.run(FilesClient(AgentClient(connect)).make_directory("/tmp/go"))
+
+
+def set_suspendable(server, sandbox, is_suspendable):
+    """The controller leaves a sandbox that has a failure alone, as it does a build's."""
+    failure = None if is_suspendable else "held by the test"
+    server.sql("UPDATE sandboxes SET failure = $2 WHERE id = $1", sandbox.id, failure)
 
 
 @pytest.fixture(scope="module")
 def tight(data_dirs):
-    """Machines are frozen from 364 MiB, and get no more turns from 492, whatever the services take."""
+    """Machines are frozen from 364 MiB, get no more turns from 492, and stall at 620."""
     with small_host(data_dirs(), 1536, runtimes="gvisor", memory_capacity_mib=620) as server:
         yield server
 
@@ -123,14 +137,15 @@ def test_growth_waits_until_an_idle_sandbox_is_suspended_which_then_wakes_on_use
             return grower.id in asyncio.run(tight.worker.call(calls.WaitMemoryShortage(0))).slowed
 
     with tight.stopped("api"):
-        open_gate(tight, grower)
+        gate_of(tight, grower)()
         eventually(lambda: tight.cgroup.unreclaimable_bytes() > 495 * MIB and cgroup.is_frozen(), "a freeze")
-        assert tight.cgroup.stall_limit_bytes() == (620 + 128) * MIB
+        assert tight.cgroup.stall_limit_bytes() == 620 * MIB
         tight.kill("worker")
         eventually(is_known_as_slowed, "the next worker to find the frozen sandbox")
 
     eventually(lambda: pressure_on(tight, idle) == ("suspended", "suspended_idle"), "a suspension")
     assert ("operation.completed", "memory_pressure") in events_of(tight, idle)
+    assert ("operation.completed", "memory_pressure") not in events_of(tight, grower)
     listed = e2b("GET", "/v2/sandboxes?state=running").json()
     assert {"state": "running", "endAt": ends_at, "sandboxID": e2b_id(idle.id)}.items() <= listed[-1].items()
     assert e2b("POST", f"{path}/connect", json={"timeout": 1}).status_code == 200
@@ -142,14 +157,50 @@ def test_growth_waits_until_an_idle_sandbox_is_suspended_which_then_wakes_on_use
     assert e2b("GET", path).json()["endAt"] == ends_at
 
 
-def test_busy_sandboxes_that_do_not_fit_together_all_finish(client):
+def test_sandboxes_that_the_kernel_stalled_while_the_worker_was_late_all_finish(tight, client):
     sandboxes = [client.create(**SMALL) for _ in range(3)]
+    processes = [each.start(fill(240, after="/tmp/go", hold_s=2), timeout=1800) for each in sandboxes]
+    gates = [gate_of(tight, each) for each in sandboxes]
+    with tight.stopped("worker"):
+        for open_gate in gates:
+            open_gate()
+        eventually(tight.cgroup.is_stalled, "the machines to reach the backstop")
     with ThreadPoolExecutor(len(sandboxes)) as pool:
-        results = list(pool.map(lambda each: each.run(fill(200, hold_s=2), timeout=1800), sandboxes))
+        results = list(pool.map(lambda each: each.wait(), processes))
     assert [(each.exit_code, each.stdout) for each in results] == [(0, "intact\n")] * 3
 
 
-@pytest.mark.exhaustive
+def test_calls_outlast_a_long_freeze_and_the_suspension_that_ends_it(tight, client):
+    deleted_if_idle = {
+        "condition_sets": {"quiet": {"kind": "inactivity", "activity_source": "command"}},
+        "stages": [{"condition_set": "quiet", "at": "1h", "action": "delete"}],
+    }
+    other, grower = client.create(**SMALL), client.create(**SMALL, auto_lifecycle=deleted_if_idle)
+    leave_filled(other, 240)
+    for sandbox in (other, grower):
+        set_suspendable(tight, sandbox, False)
+    _, cgroup = tight.machine(grower)
+    process = grower.start(fill(260), timeout=1800)
+    with ThreadPoolExecutor() as pool:
+        result = pool.submit(process.wait)
+        eventually(lambda: tight.cgroup.unreclaimable_bytes() > 495 * MIB and cgroup.is_frozen(), "a freeze")
+        grower.set_timeout(1)
+        time.sleep(REPLY_TIMEOUT_S + 5)
+        assert pressure_on(tight, grower) == ("running", "slowed")
+        assert not result.done()
+
+        grower.set_timeout("1h")
+        appended = pool.submit(grower.files.write, "/tmp/log", "once", append=True)  # It is never retried.
+        time.sleep(1)
+        set_suspendable(tight, grower, True)
+        eventually(lambda: ("operation.completed", "memory_pressure") in events_of(tight, grower), "a save")
+        set_suspendable(tight, other, True)
+        assert (result.result().exit_code, result.result().stdout) == (0, "intact\n")
+        appended.result()
+    assert grower.run("cat /tmp/log").stdout == "once"
+    assert verdict(other) == "intact\n"
+
+
 @pytest.mark.parametrize(("runtime", "count", "host_mib"), [("gvisor", 12, 1536), ("qemu", 4, 1792)])
 def test_sandboxes_that_were_promised_the_host_several_times_over_all_use_it(
     data_dirs, runtime, count, host_mib

@@ -15,12 +15,13 @@ from weakref import WeakValueDictionary
 from space.control.db import sandboxes, templates
 from space.control.db.database import Database
 from space.control.records.nodes import NodeRecord
+from space.control.records.sandboxes import SandboxRecord
 from space.model.errors import CapacityUnavailable, Conflict, ServiceUnavailable, SpaceError
 from space.model.lifecycle import State
 from space.model.nodes import LOCAL
 from space.model.runtimes import AvailableRuntimes, RuntimeInfo
 from space.rpc.agent.calls import Interrupted
-from space.rpc.agent.client import AgentClient
+from space.rpc.agent.client import PAUSED, AgentClient
 from space.rpc.agent.pool import ConnectionPool
 from space.rpc.gateway import GatewayClient, LocalGatewayClient
 from space.rpc.worker import calls
@@ -30,6 +31,8 @@ from space.settings import Settings
 from space.telemetry import tracing
 
 T = TypeVar("T")
+
+_RECONNECT_AFTER_S = 0.5
 
 logger = logging.getLogger(__name__)
 
@@ -71,6 +74,8 @@ class Fleet(ABC):
         """The nodes that this process observes and keeps up to date."""
         self.on_change: Callable[[str], None] = lambda _: None
         """Called for a node whose `statuses` may have changed."""
+        self.wake_for_call: Callable[[SandboxRecord], Awaitable[None]]
+        """Wakes a sandbox that was suspended for memory while a call waited. `Services` sets it."""
         self.runtimes = AvailableRuntimes([], {})
         self.environments: list[EnvironmentStatus] = []
         self._database = database
@@ -120,11 +125,24 @@ class Fleet(ABC):
         return agent
 
     async def _is_running(self, sandbox_id: str) -> bool:
-        """A sandbox counts as running all through a checkpoint or a fork."""
+        """A sandbox counts as running all through a checkpoint, a fork or a suspension for memory."""
         sandbox = await self._database.run(sandboxes.find, sandbox_id)
-        return bool(sandbox and sandbox.state == State.RUNNING)
+        return bool(sandbox and (sandbox.state == State.RUNNING or sandbox.is_away_for_memory))
 
     async def _connect(self, sandbox_id: str) -> socket.socket:
+        try:
+            return await self._connect_to_machine(sandbox_id)
+        except Conflict:
+            sandbox = await self._database.run(sandboxes.find, sandbox_id)
+            if sandbox and sandbox.state == State.RUNNING:  # Its wake may have ended just now.
+                return await self._connect_to_machine(sandbox_id)
+            if not (sandbox and sandbox.is_away_for_memory):
+                raise
+        await self.wake_for_call(sandbox)
+        await asyncio.sleep(_RECONNECT_AFTER_S)
+        raise ServiceUnavailable("the sandbox waits for memory on its host", reason=PAUSED)
+
+    async def _connect_to_machine(self, sandbox_id: str) -> socket.socket:
         node = await self.node_of(sandbox_id)
         agent = node.agents[sandbox_id] = self._agents[sandbox_id]
         agent.set_keeps_connections(node.is_reachable)
@@ -157,7 +175,10 @@ class Fleet(ABC):
         if status.ended or status.paused_because:
             self._changed(node)
         if agent := node.agents.get(status.sandbox_id):
-            agent.abort(failure)
+            if status.waits_for_memory:
+                agent.note_frozen()
+            else:
+                agent.abort(failure)
 
 
 class OneHost(Fleet):

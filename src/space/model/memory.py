@@ -64,13 +64,17 @@ def find_growing(baselines_kib: Mapping[T, int], held_kib: Mapping[T, int], mark
 
 
 def next_backstop_mib(previous_mib: int | None, held_mib: int, room_mib: int, marks: Watermarks) -> int:
-    """Returns the limit at which the kernel stalls all machines. It lies within the host's reserve.
+    """Returns the limit at which the kernel stalls all machines: where no room is left.
 
-    If other programs take that reserve, the limit comes down no further than saves need.
+    If it was raised, or other programs take the room, the limit comes down no further than saves need.
     """
-    margin_mib = marks.floor_mib
-    lowest_mib = held_mib + margin_mib
-    return max(lowest_mib + room_mib, min(lowest_mib, previous_mib or lowest_mib))
+    lowest_mib = held_mib + marks.floor_mib
+    return max(held_mib + room_mib, min(lowest_mib, previous_mib or lowest_mib))
+
+
+def highest_backstop_mib(held_mib: int, room_mib: int, marks: Watermarks) -> int:
+    """Returns how far the limit may be raised to save a machine. That lies within the host's reserve."""
+    return held_mib + min(room_mib, 0) + marks.floor_mib
 
 
 @dataclass(frozen=True)

@@ -101,9 +101,10 @@ class IdleController:
 
     async def _read_guest_activity(self, sandbox: SandboxRecord) -> None:
         """Only the agent knows of work that no client follows. A guest that does not answer is idle."""
+        agent = self._fleet.agent(sandbox.id)
         try:
-            async with asyncio.timeout(_ASK_WITHIN_S):
-                activity = await self._fleet.agent(sandbox.id).activity()
+            async with agent.timeouts.after(_ASK_WITHIN_S):  # Unless its host has frozen it.
+                activity = await agent.activity()
         except ServiceUnavailable:
             raise
         except (SpaceError, TimeoutError):

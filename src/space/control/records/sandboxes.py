@@ -147,10 +147,15 @@ class SandboxRecord(SandboxConfig):
         return Caller(self.organization_id, self.project_id)
 
     @property
+    def is_away_for_memory(self) -> bool:
+        """Whether its host is suspending it to free memory, has done so, or is waking it again."""
+        is_chosen = self.memory_pressure in (PressureEffect.SUSPENDED_IDLE, PressureEffect.SUSPENDED_BUSY)
+        return is_chosen and self.state in (State.SUSPENDING, State.SUSPENDED, State.RESTORING)
+
+    @property
     def is_suspended_for_memory(self) -> bool:
         """Whether its host suspended it to free memory. Any use wakes it."""
-        is_chosen = self.memory_pressure in (PressureEffect.SUSPENDED_IDLE, PressureEffect.SUSPENDED_BUSY)
-        return is_chosen and self.state in (State.SUSPENDING, State.SUSPENDED)
+        return self.is_away_for_memory and self.state != State.RESTORING
 
     @property
     def apparent_state(self) -> State:

@@ -76,6 +76,7 @@ class Services:
         self.operations = OperationService(database, notifications)
         self.events = EventService(database, notifications)
         self.guests = GuestService(database, fleet, driver, notifications, activity)
+        fleet.wake_for_call = self.guests.wake_if_suspended_for_memory
         self.session_backlog = SessionBacklog(database)
         self.sessions = SessionService(
             database, notifications, self.sandboxes, self.guests, self.session_backlog

@@ -26,6 +26,7 @@ from space.rpc.agent.files import FilesClient
 from space.rpc.agent.replies import Sample
 
 _REREAD_EVERY_S = 2
+_REWAKE_AFTER_S = 1
 _DONE = "done"
 _CACHED_MANIFESTS = 256
 
@@ -111,16 +112,18 @@ class GuestService(Service):
         return sandbox
 
     async def wake_if_suspended_for_memory(self, sandbox: SandboxRecord) -> None:
-        """For a client that waits for a process, which may have begun just as its sandbox was found idle."""
+        """For a call that is under way, which may have begun just as its sandbox was found idle."""
         if sandbox.is_suspended_for_memory and sandbox.state == State.SUSPENDED:
             with suppress(SpaceError):
                 async with self._database.transaction() as connection:
                     sandbox = await sandboxes.get(connection, sandbox.owner, sandbox.id, lock=True)
                     pending = await operations.list_unfinished(connection, sandbox.id)
-                    if sandbox.is_suspended_for_memory and not pending:
-                        wake = NewOperation(OperationKind.WAKE, OperationArguments(OperationCause.ACCESS))
-                        await operations.enqueue(connection, sandbox, wake)
+                    if pending or not sandbox.is_suspended_for_memory:
+                        return
+                    wake = NewOperation(OperationKind.WAKE, OperationArguments(OperationCause.ACCESS))
+                    await operations.enqueue(connection, sandbox, wake)
                 self._reconciler.drive(sandbox.id)
+                await asyncio.sleep(_REWAKE_AFTER_S)  # If the wake fails at once, the caller asks again.
 
     async def wait_running(
         self, sandbox: SandboxRecord, source: ActivitySource | None = ActivitySource.ACCESS

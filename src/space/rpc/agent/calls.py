@@ -30,6 +30,7 @@ from space.rpc.agent.replies import (
     OutputEvent,
     parse_reply,
 )
+from space.rpc.agent.timeouts import GuestTimeouts
 from space.rpc.cluster.tunnel import TunnelledConnection
 
 T = TypeVar("T")
@@ -37,6 +38,7 @@ T = TypeVar("T")
 REPLY_TIMEOUT_S = 60
 BUSY_TIMEOUT_S = 3600
 _MAX_GATHERED_BYTES = 32 * 1024 * 1024
+_HEARTBEAT = protocol.encode_message({"type": "heartbeat"})
 
 # Only these codes pass: a guest must not be able to tell a caller that, say, its API key is wrong.
 REPLY_ERRORS = (InvalidRequest, NotFound, Conflict, RateLimited, Forbidden, FailedPrecondition)
@@ -62,6 +64,7 @@ class AgentTooOld(FailedPrecondition):
 class CallStream(ABC):
     """A call's replies and data, over whatever carries its frames."""
 
+    _timeouts: GuestTimeouts
     _received_bytes = 0
 
     @abstractmethod
@@ -91,7 +94,7 @@ class CallStream(ABC):
         gathered: list[T] = []
         reply, limit = await self.wait_for(object), self._received_bytes + _MAX_GATHERED_BYTES
         try:
-            async with asyncio.timeout(REPLY_TIMEOUT_S):
+            async with self._timeouts.after(REPLY_TIMEOUT_S):
                 while not isinstance(reply, Ok):
                     if not isinstance(reply, kind) or len(gathered) == max_count:
                         raise unexpected_reply()
@@ -167,12 +170,15 @@ class CountingReader(asyncio.StreamReader):
 class CallConnection(CallStream):
     """A call over one connection, which may then take another."""
 
-    def __init__(self, reader: CountingReader, writer: asyncio.StreamWriter) -> None:
+    def __init__(self, reader: CountingReader, writer: asyncio.StreamWriter, timeouts: GuestTimeouts) -> None:
         self.reader = reader
         self.writer = writer
+        self._timeouts = timeouts
         self.failure: SpaceError | None = None
         """Why the call was aborted, if it was."""
         self.may_be_kept = False
+        self.takes_heartbeats = False
+        """Whether a heartbeat may come between any two of the call's remaining replies."""
         self._on_close: Callable[[], None] = lambda: None
         self._read_bytes = 0
         self._last_kind: FrameKind | None = None
@@ -180,7 +186,7 @@ class CallConnection(CallStream):
         self._first_frame: tuple[FrameKind, bytes] | None = None
 
     @classmethod
-    async def over(cls, connected: socket.socket) -> Self:
+    async def over(cls, connected: socket.socket, timeouts: GuestTimeouts | None = None) -> Self:
         """Does what `asyncio.open_connection` does, with another reader."""
         loop, reader = asyncio.get_running_loop(), CountingReader(MAX_DATA_BYTES // 2)
         tunnel = connected if isinstance(connected, TunnelledConnection) else None
@@ -192,7 +198,7 @@ class CallConnection(CallStream):
             if tunnel is not None:
                 tunnel.is_released.set()
             raise
-        call = cls(reader, asyncio.StreamWriter(transport, stream, reader, loop))
+        call = cls(reader, asyncio.StreamWriter(transport, stream, reader, loop), timeouts or GuestTimeouts())
         if tunnel is not None:
             tunnel.on_broken, call._on_close = call.abort, tunnel.is_released.set
         return call
@@ -208,7 +214,13 @@ class CallConnection(CallStream):
         )
 
     def begin_next_call(self) -> None:
-        self._last_kind, self._may_be_refused = None, True
+        self._last_kind, self._may_be_refused, self.takes_heartbeats = None, True, False
+
+    def add_heartbeat(self) -> None:
+        """Stands in for a frozen guest, so that a client who follows the call does not give up."""
+        is_between_frames = self._read_bytes == self.reader.received_bytes
+        if self.takes_heartbeats and is_between_frames and not self.reader.at_eof():
+            self.reader.feed_data(_HEARTBEAT)
 
     async def wait_accepted(self) -> None:
         """Raises Refused now, if it is to be raised at all."""
@@ -220,7 +232,7 @@ class CallConnection(CallStream):
             self._first_frame = None
             return frame
         try:
-            async with asyncio.timeout(timeout_s):
+            async with self._timeouts.after(timeout_s):
                 kind, size = await protocol.read_header(self.reader, MAX_REPLY_BYTES, max_data_bytes)
                 payload = await self.reader.readexactly(size)
         except TimeoutError:
@@ -241,7 +253,7 @@ class CallConnection(CallStream):
             if self.writer.is_closing():
                 raise ConnectionResetError
             self.writer.write(frame)
-            async with asyncio.timeout(REPLY_TIMEOUT_S):
+            async with self._timeouts.after(REPLY_TIMEOUT_S):
                 await self.writer.drain()
         except OSError:
             raise self.failure or GuestError("the sandbox's agent takes no input") from None

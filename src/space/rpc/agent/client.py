@@ -38,6 +38,7 @@ from space.rpc.agent.replies import (
     Started,
 )
 from space.rpc.agent.resumption import ResumableCall
+from space.rpc.agent.timeouts import GuestTimeouts
 from space.telemetry import tracing
 
 T = TypeVar("T")
@@ -75,6 +76,7 @@ class Attachment:
 
     async def next(self) -> OutputEvent | Gap | KeepAlive | ProcessExit:
         event = await self._call.receive()
+        self._call.takes_heartbeats = True
         if isinstance(event, OutputEvent | ProcessExit):
             # Reading what is already buffered never yields, and a flood must not starve other requests.
             await asyncio.sleep(0)
@@ -119,6 +121,7 @@ class AgentClient:
 
         With a `pool`, it keeps connections, and `abort` must be called when the machine pauses or ends.
         """
+        self.timeouts = GuestTimeouts()
         self._pool = pool or ConnectionPool()
         self._keeps_connections = pool is not None
         self._connect = connect
@@ -132,6 +135,12 @@ class AgentClient:
         for call in self._calls:
             call.abort(failure)
         self._pool.close(self)
+
+    def note_frozen(self) -> None:
+        """Lets every open call wait on, since the host has frozen the guest."""
+        self.timeouts.restart()
+        for call in self._calls:
+            call.add_heartbeat()
 
     def set_keeps_connections(self, keeps: bool) -> None:
         """Turning it off closes the idle connections, and the others when their calls end."""
@@ -199,13 +208,15 @@ class AgentClient:
             after_id=after_id,
             reports_end=reports_end,
         ) as call:
-            yield Attachment(call, (await call.expect(Started)).pid)
+            pid = (await call.expect(Started)).pid
+            call.takes_heartbeats = not reports_end  # There, the first one has a meaning.
+            yield Attachment(call, pid)
 
     async def processes(self, after: str, limit: int) -> list[ProcessInfo]:
         listed: list[ProcessInfo] = []
         async with self._open(Op.LIST_PROCESSES, after=after, limit=limit) as call:
             try:
-                async with asyncio.timeout(REPLY_TIMEOUT_S):
+                async with self.timeouts.after(REPLY_TIMEOUT_S):
                     while not isinstance(reply := await call.receive(), Ok):
                         if not isinstance(reply, ProcessInfo) or len(listed) == min(limit, _MAX_LISTED):
                             raise unexpected_reply()
@@ -264,7 +275,7 @@ class AgentClient:
     async def open_resumable(self, request: protocol.Message) -> AsyncIterator[CallStream]:
         """Opens a file call, which survives a checkpoint or a fork and runs only once."""
         with tracing.calling(f"guest {request['call']}"):
-            async with ResumableCall(request, self._send_request, self._is_running) as call:
+            async with ResumableCall(request, self._send_request, self._is_running, self.timeouts) as call:
                 yield call
 
     async def call_with_retry(
@@ -305,7 +316,7 @@ class AgentClient:
     async def _new_connection(self) -> CallConnection:
         while True:
             earlier_failure = self._last_failure
-            call = await CallConnection.over(await self._connect_after_save())
+            call = await CallConnection.over(await self._connect_after_save(), self.timeouts)
             if not (failure := self._last_failure) or failure is earlier_failure:
                 return call
             # The failure came while connecting, so the agent has received nothing yet.

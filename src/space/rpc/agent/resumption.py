@@ -21,6 +21,7 @@ from space.rpc.agent.calls import (
     protocol_error,
     timeout_error,
 )
+from space.rpc.agent.timeouts import GuestTimeouts
 
 # More than an agent that minds the window can have sent.
 _MAX_UNREAD_BYTES = WINDOW_BYTES + frame_cost(MAX_DATA_BYTES)
@@ -36,10 +37,12 @@ class ResumableCall(CallStream):
         request: Message,
         send_request: Callable[[Message], AbstractAsyncContextManager[CallConnection]],
         is_running: Callable[[], Awaitable[bool]],
+        timeouts: GuestTimeouts | None = None,
     ) -> None:
         self._request = request | {"call_id": secrets.token_hex(8)}
         self._send_request = send_request
         self._is_running = is_running
+        self._timeouts = timeouts or GuestTimeouts()
         self._replay = Replay()
         self._can_resume = False
         """Whether the agent has acknowledged anything. One of version 1 never does."""
@@ -148,7 +151,7 @@ class ResumableCall(CallStream):
             if self._reading.done():
                 raise self._reading.exception() or GuestError("the call has ended")
             with suppress(TimeoutError):
-                async with asyncio.timeout(timeout_s if self._connection else None):
+                async with self._timeouts.after(timeout_s if self._connection else None):
                     await self._changed.wait()
                     continue
             raise timeout_error(timeout_s)

@@ -182,6 +182,8 @@ class MachineStatus:
     has_disk: bool = False
     paused_because: str | None = None
     """Set if the worker paused it on its own initiative."""
+    waits_for_memory: bool = False
+    """Set only in a notice that the machine is frozen, which is repeated and leaves its calls open."""
 
 
 @dataclass(frozen=True)

@@ -13,11 +13,12 @@ from dataclasses import dataclass
 from space.linux import hardware
 from space.linux.cgroups import Cgroup
 from space.model.errors import GuestError
-from space.model.limits import MIB
-from space.model.memory import find_growing, next_backstop_mib
+from space.model.memory import find_growing
 from space.rpc.worker import calls
 from space.rpc.worker.messages import MemoryShortage
 from space.tasks import Tasks
+from space.worker.machines.machine import RunState
+from space.worker.node.backstop import Backstop
 from space.worker.node.capacity import Capacity
 from space.worker.node.memory_meter import Reading
 from space.worker.sandboxes.registry import SandboxRegistry
@@ -27,13 +28,10 @@ _FASTEST_MIB_PER_S_PER_CORE = 2048
 _FASTEST_MIB_PER_S = 16_384
 _MIN_INTERVAL_S, _MAX_INTERVAL_S = 0.02, 1
 _TURN_EVERY_S = 0.25
-# A run that is shorter may have sent no heartbeat.
-_SHORT_RUN_S = 1
-# Well before a caller's wait for the next heartbeat times out.
-_DISCONNECT_AFTER_S = 30
+# Well within every timeout on a guest's reply.
+_NOTIFY_EVERY_S = 5
 # Those that were just thawed need the room first.
 _SLOWED_FOR_S = 3
-_BACKSTOP_STEP_MIB = 32
 
 logger = logging.getLogger(__name__)
 
@@ -41,8 +39,7 @@ logger = logging.getLogger(__name__)
 @dataclass
 class _Slowed:
     frozen_at: float
-    silent_since: float
-    thawed_at: float = 0
+    thawed_at: float
 
 
 @dataclass
@@ -61,17 +58,13 @@ class PressureGuard:
         self._baselines_kib: dict[SandboxMachine, int] = {}
         self._scanned_at_mib: int | None = None
         self._slowed: dict[SandboxMachine, _Slowed] = {}
-        self._turn_at = 0.0
+        self._turn_at = self._notify_at = 0.0
         self._is_short = False
         self._has_news = asyncio.Event()
-        self._backstop_mib: int | None = None
-        self._limiting: asyncio.Task[None] | None = None
+        self._backstop = Backstop(self._cgroup, self._marks, self._tasks)
         self._emptying: asyncio.Task[None] | None = None
 
     async def run(self) -> None:
-        # A worker that died may have left a limit, and frozen machines, which its successor finds soon after.
-        if not self._capacity.is_overcommitted:
-            self._cgroup.stall_all_at(None)
         while True:
             self._capacity.has_changed.clear()
             interval_s = self.check()
@@ -85,15 +78,16 @@ class PressureGuard:
         """Returns the time until the next check."""
         marks = self._marks
         reading = self._capacity.meter.read() if self._capacity.is_overcommitted else None
-        self._set_backstop(reading)
         if not reading or reading.room_mib >= marks.admit_mib:
             self._is_short, self._baselines_kib, self._scanned_at_mib = False, {}, None
         else:
             self._is_short |= reading.room_mib < marks.freeze_mib
             self._freeze_growing(reading)
+        self._move_backstop(reading)
         if self._is_short and (not self._emptying or self._emptying.done()):
             self._emptying = self._tasks.start(self._empty_pools_once(), "emptying the pools")
         self._thaw(reading)
+        self._notify_callers()
         self._capacity.has_frozen_machines = bool(self._slowed)
         if not reading:
             return _MAX_INTERVAL_S
@@ -119,30 +113,44 @@ class PressureGuard:
             self._scanned_at_mib = min(self._scanned_at_mib, reading.held_mib)
             if not self._is_short or reading.held_mib < self._scanned_at_mib + self._marks.freeze_mib // 32:
                 return
-        self._scanned_at_mib, held_kib, now = reading.held_mib, self._read_machines(), time.monotonic()
+        self._scanned_at_mib, held_kib = reading.held_mib, self._read_machines()
         for sandbox in find_growing(self._baselines_kib, held_kib, self._marks):
-            was_frozen = sandbox.waits_for_memory
-            if sandbox.freeze_for_memory() and not was_frozen:
-                if not (slowed := self._slowed.get(sandbox)):
-                    extra = {"sandbox_id": sandbox.id}
-                    logger.warning(
-                        "sandbox %s is slowed: the host is short of memory", sandbox.id, extra=extra
-                    )
-                is_silent = slowed and now < slowed.thawed_at + _SHORT_RUN_S
-                self._slowed[sandbox] = _Slowed(now, slowed.silent_since if slowed and is_silent else now)
+            self._freeze(sandbox)
         self._baselines_kib = {
             sandbox: min(self._baselines_kib.get(sandbox, kib), kib) for sandbox, kib in held_kib.items()
         }
+
+    def _freeze(self, sandbox: SandboxMachine) -> None:
+        was_frozen, now = sandbox.waits_for_memory, time.monotonic()
+        if sandbox.freeze_for_memory() and not was_frozen:
+            if sandbox not in self._slowed:
+                extra = {"sandbox_id": sandbox.id}
+                logger.warning("sandbox %s is slowed: the host is short of memory", sandbox.id, extra=extra)
+            self._slowed[sandbox] = _Slowed(now, now)
+
+    def _move_backstop(self, reading: Reading | None) -> None:
+        """At the backstop no guest can answer, so no sandbox could be saved unless it gave way."""
+        if not reading or reading.room_mib >= self._marks.floor_mib:
+            self._backstop.follow(reading)
+            return
+        live = [sandbox for sandbox in self._sandboxes if not sandbox.record.ended]
+        if self._backstop.is_reached(reading):
+            # None is seen to grow there, and one that is stalled would be taken for dead.
+            for sandbox in live:
+                if not sandbox.waits_for_memory:
+                    self._freeze(sandbox)
+        if any(sandbox.is_capturing for sandbox in live):
+            self._backstop.raise_fully(reading)
+        elif any(sandbox.record.run_state is RunState.CHANGING for sandbox in live):
+            self._backstop.raise_slowly(reading)  # Until it is paused, it takes all that it gets.
+        else:
+            self._backstop.follow(reading)
 
     def _thaw(self, reading: Reading | None) -> None:
         """Thaws all if there is room. Otherwise they take turns, so one that has ceased to grow runs on."""
         now, frozen = time.monotonic(), [sandbox for sandbox in self._sandboxes if sandbox.waits_for_memory]
         for sandbox in frozen:
-            slowed = self._slowed.setdefault(sandbox, _Slowed(now, now))
-            slowed.thawed_at = now
-            if now > slowed.silent_since + _DISCONNECT_AFTER_S:
-                slowed.silent_since = now
-                sandbox.disconnect()
+            self._slowed.setdefault(sandbox, _Slowed(now, now)).thawed_at = now
         self._slowed = {each: at for each, at in self._slowed.items() if now < at.thawed_at + _SLOWED_FOR_S}
         if not self._is_short and (not reading or reading.room_mib >= self._marks.admit_mib):
             for sandbox in frozen:
@@ -152,21 +160,14 @@ class PressureGuard:
             self._baselines_kib[sandbox] = _held_kib(sandbox)
             sandbox.thaw_for_memory()
 
+    def _notify_callers(self) -> None:
+        if self._slowed and (now := time.monotonic()) >= self._notify_at:
+            self._notify_at = now + _NOTIFY_EVERY_S
+            for sandbox in self._slowed:
+                sandbox.notify_frozen()
+
     def _read_machines(self) -> dict[SandboxMachine, int]:
         return {sandbox: _held_kib(sandbox) for sandbox in self._sandboxes if not sandbox.record.ended}
-
-    def _set_backstop(self, reading: Reading | None) -> None:
-        """In a thread, since the kernel drops cached files to get under a lower limit."""
-
-        async def limit(limit_mib: int | None) -> None:
-            if await asyncio.to_thread(self._cgroup.stall_all_at, limit_mib and limit_mib * MIB):
-                self._backstop_mib = limit_mib
-
-        old_mib = self._backstop_mib
-        new_mib = next_backstop_mib(old_mib, *reading, self._marks) if reading else None
-        is_due = abs((new_mib or 0) - (old_mib or 0)) >= _BACKSTOP_STEP_MIB
-        if is_due and (not self._limiting or self._limiting.done()):
-            self._limiting = self._tasks.start(limit(new_mib), "limiting the machines' memory")
 
     async def _empty_pools_once(self) -> None:
         await self._empty_pools()

@@ -158,7 +158,10 @@ class SandboxRegistry:
         return self._locks.setdefault(sandbox_id, asyncio.Lock())
 
     def _notify(self, status: MachineStatus) -> None:
-        if sandbox := self.find(status.sandbox_id):
+        sandbox = self.find(status.sandbox_id)
+        if sandbox and status.waits_for_memory:
+            sandbox.agent.note_frozen()
+        elif sandbox:
             sandbox.agent.abort(
                 Conflict(status.ended or "the sandbox was paused, saved or rolled back meanwhile")
             )

@@ -54,11 +54,11 @@ class SandboxMachine:
         """Whether watchers should not be told of this machine's end."""
         self.waits_for_memory = False
         """Whether the pressure guard has frozen it."""
+        self.is_capturing = False
         self._is_connectable = asyncio.Event()
         self._watcher: asyncio.Task[None] | None = None
         self._throttle = IdleThrottle(self._find_restless_runtime, self._crowd, self.machine.is_awake)
         self.machine.on_call = self._throttle.release
-        self._is_capturing = False
         self._forced_pause: asyncio.Task[None] | None = None
 
     @property
@@ -112,9 +112,9 @@ class SandboxMachine:
                 self._lease.thaw(self.machine.slot.cgroup)
                 self._allow_connections()
 
-    def disconnect(self) -> None:
-        """Cuts the calls that are under way. Commands are attached to again."""
-        self._notify(MachineStatus(self.id, self.record.generation, None))
+    def notify_frozen(self) -> None:
+        """Keeps the calls that are under way from timing out."""
+        self._notify(MachineStatus(self.id, self.record.generation, None, waits_for_memory=True))
 
     def force_pause(self, reason: str) -> None:
         """Pauses a running machine at once, without its agent. The caller need not hold the lock."""
@@ -145,7 +145,7 @@ class SandboxMachine:
             self.record.is_frozen = True
         except SpaceError:  # A guest cannot refuse to be paused, though it can refuse to be saved.
             self.record.is_frozen = False
-        self.disconnect()
+        self._notify(MachineStatus(self.id, self.record.generation, None))  # Cuts the calls under way.
         await self._pause_runtime()
 
     async def resume(self) -> None:
@@ -180,11 +180,11 @@ class SandboxMachine:
             raise GuestError("the sandbox's agent did not answer, so a copy of it could not be woken")
         machine = self.machine
         self._throttle.release()
-        self._is_capturing = True
+        self.is_capturing = True
         try:
             return await self._runtime.capture(machine.slot, self.record.spec, machine.origin, target)
         finally:
-            self._is_capturing = False
+            self.is_capturing = False
 
     async def capture_disk(self, disk: Path, target: Path) -> str | None:
         """Copies the paused machine's disk, even without its agent. Returns a warning if files may lag."""
@@ -300,7 +300,7 @@ class SandboxMachine:
         return None
 
     async def _watch_idleness(self, is_empty: Callable[[], Awaitable[bool]]) -> None:
-        await self._throttle.watch(is_empty, lambda: self._is_capturing)
+        await self._throttle.watch(is_empty, lambda: self.is_capturing)
 
     async def _is_paused(self) -> bool:
         return self.record.run_state is RunState.PAUSED
