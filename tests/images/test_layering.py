@@ -3,9 +3,11 @@
 import asyncio
 import io
 import os
+import queue
 import random
 import stat
 import tarfile
+import threading
 from contextlib import ExitStack
 
 import pytest
@@ -28,6 +30,7 @@ from space.worker.storage import overlay
 from space.worker.storage.local_store import LocalStore
 from space.worker.storage.template_files import TemplateFiles
 from tests.harness.oci import layer, member
+from tests.harness.waiting import WAIT_TIMEOUT_S, eventually
 
 SHAPE = Shape(1, 256, 64)
 FORGED = {f"SCHILY.xattr.trusted.overlay.{name}": "y" for name in ("opaque", "redirect", "metacopy")}
@@ -169,13 +172,13 @@ class Host:
                 assert await namespace.call(lambda: list((at / "layers").iterdir())) == []
                 return await namespace.call(lambda: described(at / "root"))
 
-    async def seen_on_disk(self, template, shape=SHAPE):
+    async def seen_on_disk(self, template, shape=SHAPE, look=described):
         def read():
             libc.mount("mounts", scratch / "at", "tmpfs", 0)
             (root := scratch / "at/root").mkdir()
             with loop.attached(scratch / "image", 0, 0, device := scratch / "at/device"):
                 libc.mount(str(device), root, "ext4", 0)
-            return described(root)
+            return look(root)
 
         async with self.store.scratch() as scratch, mounts.private() as namespace:
             await self.files.clone_disk(template, shape, scratch / "image")
@@ -269,6 +272,44 @@ def test_a_tar_from_elsewhere_gives_no_order_to_overlayfs(host):
     """A registered template's tars did not pass through the archive tool."""
     template = host.add([layer("d/", "d/lower"), layer(member("d/", pax_headers=FORGED))])
     assert set(asyncio.run(host.seen_through_overlay(template))) == {"d", "d/lower"}
+
+
+def test_every_user_can_enter_the_top_of_a_disk(host, tool):
+    """A tar of a directory from `mktemp -d` says otherwise, which container runtimes ignore too."""
+    image = [layer(member("./", mode=0o700, uid=7, gid=7), name) for name in ("lower", "upper")]
+    for depth in (1, 2):
+        top = asyncio.run(host.seen_on_disk(host.add(tool.stack([], image[:depth])), look=os.stat))
+        assert (stat.S_IMODE(top.st_mode), top.st_uid, top.st_gid) == (0o755, 0, 0)
+
+
+def test_an_abandoned_unpacking_does_not_disturb_the_next(host, monkeypatch):
+    """Its thread goes on after a canceled boot. What a crash leaves must be where the next worker clears."""
+    template, unpack = host.add([layer("a", "b")]), host.templates.unpack
+    arrivals, roots = queue.SimpleQueue(), host.store.roots_dir
+
+    def unpack_when_told(*arguments):
+        unpack(*arguments)
+        arrivals.put(told := threading.Event())
+        told.wait(WAIT_TIMEOUT_S)
+
+    async def race():
+        async with asyncio.TaskGroup() as tasks:
+            abandoned = tasks.create_task(host.files.unpack(template))
+            first = await asyncio.to_thread(arrivals.get, timeout=WAIT_TIMEOUT_S)
+            abandoned.cancel()
+            retried = tasks.create_task(host.files.unpack(template))
+            second = await asyncio.to_thread(arrivals.get, timeout=WAIT_TIMEOUT_S)
+            unfinished = list(roots.iterdir())
+            first.set()
+            await asyncio.to_thread(eventually, lambda: list(roots.glob("[!.]*")), "the first's tree")
+            second.set()
+        assert unfinished == []
+        return retried.result()
+
+    monkeypatch.setattr(host.templates, "unpack", unpack_when_told)
+    [tree] = asyncio.run(race())
+    assert sorted(described(tree)) == ["a", "b"]
+    assert list(host.store.scratch_dir.iterdir()) == []
 
 
 def test_a_disk_need_not_fit_the_files_that_a_layer_removes(host, tool, caplog):

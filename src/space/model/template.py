@@ -114,10 +114,6 @@ class Manifest:
     def stack(self) -> list[str]:
         return [self.rootfs, *self.layers]
 
-    @property
-    def files_id(self) -> str:
-        return stack_id(self.stack)
-
     def with_files_of(self, other: "Manifest") -> Self:
         return replace(
             self,

@@ -32,6 +32,9 @@ async def add_layer(image: Path, tree: Path | None, extract: Callable[[Path], No
         extract(root)
         if tree:
             _visit(tree, root, _remove_whiteouts)
+        # Whatever the tar says of the top directory, as in a container and in an overlay.
+        os.chown(root, 0, 0)
+        root.chmod(0o755)
         libc.syncfs(root)  # Which reports a failed write.
         libc.mount("", root, "", _REMOUNT_READ_ONLY | _FLAGS)  # Which empties the journal.
 

@@ -5,12 +5,13 @@ import copy
 import fcntl
 import logging
 import os
-from collections import defaultdict
+import tempfile
 from collections.abc import AsyncIterator, Sequence
 from contextlib import ExitStack, asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Self
+from weakref import WeakValueDictionary
 
 from space.images.ext4 import make_ext4
 from space.images.templates import TemplateStore
@@ -31,7 +32,7 @@ class TemplateFiles:
         self._templates = templates
         self._store = store
         self._disk: Path | None = None
-        self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._locks: WeakValueDictionary[Path, asyncio.Lock] = WeakValueDictionary()
 
     def manifest(self, template: str) -> Manifest:
         return self._templates.manifest(template)
@@ -103,24 +104,31 @@ class TemplateFiles:
         for paths in (images, [tree for tree in trees if tree.exists()]):
             await self._discard(paths)
 
-    async def _lease_tree(self, template: str, layer: str, held: ExitStack) -> int:
-        def build() -> None:
-            with files.building(tree) as unfinished:
-                self._templates.unpack(template, layer, unfinished)
+    def _lock(self, path: Path) -> asyncio.Lock:
+        return self._locks.setdefault(path, asyncio.Lock())
 
+    async def _lease_tree(self, template: str, layer: str, held: ExitStack) -> int:
         pins.take(tree := self.tree_path(layer))
-        async with self._locks[tree.name]:
+        async with self._lock(tree):
             if not tree.exists():
-                await asyncio.to_thread(build)
+                await asyncio.to_thread(self._make_tree, template, layer)
             os.utime(tree)
             held.callback(os.close, lease := os.open(_lease_of(tree), os.O_RDONLY | os.O_CREAT, 0o600))
             fcntl.flock(lease, fcntl.LOCK_SH)
         return lease
 
+    def _make_tree(self, template: str, layer: str) -> None:
+        """It works in a directory of its own, since it outlasts a canceled caller, and so the lock."""
+        with tempfile.TemporaryDirectory(dir=self._store.scratch_dir) as scratch:
+            self._templates.unpack(template, layer, unfinished := Path(scratch, "tree"))
+            files.sync_tree(unfinished)
+            if not (tree := self.tree_path(layer)).exists():
+                unfinished.rename(tree)
+
     async def _clone_stack(self, template: str, stack: list[str], disk_mib: int, target: Path) -> None:
         """Clones the image of these layers, which is itself a clone of the image below the highest."""
         pins.take(image := self.image_path(stack, disk_mib))
-        async with self._locks[image.name]:
+        async with self._lock(image):
             if not image.exists():
                 async with self._store.scratch() as scratch:
                     await self._make_image(template, stack, disk_mib, scratch)
@@ -154,7 +162,7 @@ class TemplateFiles:
                 await namespace.call(lambda: make_ext4(at / "root", target, shape.disk_mib))
 
     async def _discard(self, paths: list[Path]) -> None:
-        if unused := [path for path in paths if not self._locks[path.name].locked()]:
+        if unused := [path for path in paths if not self._lock(path).locked()]:
             async with self._store.scratch() as trash:
                 for path in unused:
                     with suppress(FileNotFoundError):  # The collector has just removed it.
