@@ -1,6 +1,7 @@
 """Container images as the roots of templates."""
 
 import dataclasses
+from contextlib import suppress
 from typing import Annotated, Any
 
 import httpx
@@ -126,7 +127,8 @@ class Images:
                         await pull.add(registry.blob(layer))
                     except _PULL_ERRORS:
                         if pulled:  # The next try begins above them.
-                            await stack()
+                            with suppress(SpaceError):
+                                await stack()
                         raise
                 pulled.append(layer.digest)
             return await stack()
