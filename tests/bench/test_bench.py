@@ -62,7 +62,7 @@ MEASURES = {
     "fork_of_10_at_256_MiB": ("a fork of 1", "at most 5"),
     "rollback_at_256_MiB": ("bare restore", None),
     "second_image": ("the first image", "at most 0.4"),
-    "second_image_disk": (None, "under 60 MB"),
+    "second_image_disk": ("the first image", "under 60 MB"),
     "1_tasks": ("podman", "at most 1.5"),
     "1_tasks_disk": ("podman", None),
     "2_tasks": ("podman", "at most 1.5"),
@@ -163,7 +163,7 @@ def bench(server, options):
             assert (row["bare"], row["note"]) == (None, "podman is not installed")
         elif row["baseline"]:
             assert row["note"] is None
-            assert row["bare"]["p99"] > 0
+            assert row["bare"]["p99"] > 0 or name.endswith("_disk")
     return report
 
 

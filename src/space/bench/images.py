@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
@@ -28,11 +29,13 @@ _SAMPLE_EVERY_S = 2
 async def measure(testbed: Testbed, plan: Plan) -> list[Row]:
     """Each measure has bases of its own, so that it starts with nothing cached."""
     few = max(plan.tasks // 10, 1)
-    first, *bases = testbed.registry.add_bases(testbed.root, plan.image_base_mib * MIB, 1 + 2 * _BASES)
+    bases = testbed.registry.add_bases(
+        testbed.root, plan.image_base_mib * MIB, 2 * _BASES + plan.slow_samples
+    )
     size_bytes = plan.image_base_mib * MIB // _TASKS_PART
-    second = _second_image(testbed, first, size_bytes)
+    second = _second_images(testbed, bases[2 * _BASES :], size_bytes)
     small = _tasks(testbed, bases[:_BASES], few, size_bytes)
-    large = _tasks(testbed, bases[_BASES:], plan.tasks, size_bytes)
+    large = _tasks(testbed, bases[_BASES : 2 * _BASES], plan.tasks, size_bytes)
     growth = [
         Row(
             f"{of_many.key}_to_{few}",
@@ -47,17 +50,20 @@ async def measure(testbed: Testbed, plan: Plan) -> list[Row]:
     return [*second, *small[:2], *large[:2], growth[0], growth[2]]
 
 
-def _second_image(testbed: Testbed, base: Layer, size_bytes: int) -> list[Row]:
-    title = "A second image on the same base, to its first output"
-    took = Row("second_image", title, baseline_name="the first image", max_ratio=0.4)
-    disk = Row("second_image_disk", f"{title}: disk", Series("MB"), under=60)
-    for tag, series in (("first", took.baseline), ("second", took.space)):
-        image = testbed.registry.add_image(tag, base, size_bytes)
-        before_mb = _space_disk_mb(testbed)
-        with timed(series):
-            _require_name(image, (sandbox := _create(testbed, image)).run(COMMAND).stdout)
-        disk.space.samples = [_space_disk_mb(testbed) - before_mb]
-        sandbox.delete()
+def _second_images(testbed: Testbed, bases: list[Layer], size_bytes: int) -> list[Row]:
+    """Measures two images on each base. The very first also pays for the server's first build."""
+    title, first = "A second image on the same base, to its first output", "the first image"
+    took = Row("second_image", title, baseline_name=first, max_ratio=0.4)
+    disk = Row("second_image_disk", f"{title}: disk", Series("MB"), Series("MB"), first, under=60)
+    for number, base in enumerate(bases):
+        # Both sandboxes stay, so that deleting the first gives no disk back to the second's account.
+        with ExitStack() as running:
+            for tag, times, sizes in (("a", took.baseline, disk.baseline), ("b", took.space, disk.space)):
+                image = testbed.registry.add_image(f"pair-{number}{tag}", base, size_bytes)
+                before_mb = _space_disk_mb(testbed)
+                with timed(times):
+                    _require_name(image, running.enter_context(_create(testbed, image)).run(COMMAND).stdout)
+                sizes.samples.append(_space_disk_mb(testbed) - before_mb)
     return [took, disk]
 
 
