@@ -8,8 +8,7 @@ import pytest
 from space import installation
 from space.control.keyring import Keyring
 from space.images.templates import TemplateStore
-from space.linux import files
-from space.model.digests import canonical, digest_of_bytes
+from space.linux import files, hardware
 from space.model.ids import uuid7
 from space.model.limits import MIB
 from space.model.template import Manifest
@@ -19,6 +18,7 @@ from space.storage import garbage
 from space.storage.download import StoredDirectory
 from space.storage.objects import Damaged
 from space.storage.repository import Repository, published_keys, template_key
+from space.worker.storage import template_copies
 from space.worker.storage.local_store import LocalStore
 from space.worker.storage.object_storage import ObjectStorage
 
@@ -49,7 +49,7 @@ class Worker:
             tar.unlink(missing_ok=True)
             tar.write_bytes(content)
         lowest, *upper = map(files.digest_file, tars)
-        return self.templates.add(Manifest(2, "x86_64", lowest, 1, layers=upper), *tars)
+        return self.templates.add(Manifest(2, hardware.architecture(), lowest, 1, layers=upper), *tars)
 
     def store(self, *contents):
         digest = self.add(*contents)
@@ -124,18 +124,39 @@ def test_a_layer_that_goes_during_a_fetch_is_downloaded_too(workers, monkeypatch
     assert not leaving
 
 
-@pytest.mark.parametrize("has_a_file", [False, True])
-def test_a_registered_template_cannot_get_a_layer_by_naming_it(workers, tmp_path, monkeypatch, has_a_file):
-    near, _ = workers
-    secret = near.templates.manifest(near.add(BASE)).rootfs
-    document = canonical({"version": 1, "architecture": "x86_64", "rootfs": secret, "min_disk_mib": 1})
-    (path := tmp_path / "manifest.json").write_bytes(document)
-    digest, bucket = digest_of_bytes(document), Repository(near.settings, garbage.RunId("theirs"))
-    contents = dict.fromkeys(["manifest.json", *["rootfs.tar"] * has_a_file], path)
+def register(worker, monkeypatch, contents):
+    """Registers these files from another installation's bucket, under the digest of their manifest."""
+    digest = files.digest_file(contents["manifest.json"])
+    bucket = Repository(worker.settings, garbage.RunId("theirs"))
     bucket.upload(template_key(digest, keys := published_keys(digest)), contents, keys)
     monkeypatch.setattr("space.worker.storage.object_storage.Repository", lambda *_: bucket)
+    return asyncio.run(worker.storage.import_template(calls.ImportTemplate(digest, "s3://theirs", KEYS)))
+
+
+@pytest.mark.parametrize("has_a_file", [False, True])
+@pytest.mark.parametrize("is_same_template", [False, True])
+def test_registering_gives_no_layer_or_template_by_naming_it(
+    workers, tmp_path, monkeypatch, has_a_file, is_same_template
+):
+    near, _ = workers
+    secret = near.add(BASE)
+    document = (near.templates.directory(secret) / "manifest.json").read_bytes()
+    (path := tmp_path / "manifest.json").write_bytes(document + b" " * (not is_same_template))
     with pytest.raises(
         Damaged, match="does not hold what its name says" if has_a_file else "lacks rootfs.tar"
     ):
-        asyncio.run(near.storage.import_template(calls.ImportTemplate(digest, "s3://theirs", KEYS)))
-    assert not near.templates.has(digest)
+        register(near, monkeypatch, dict.fromkeys(["manifest.json", *["rootfs.tar"] * has_a_file], path))
+    assert list(near.templates.stacks()) == [secret]
+    assert template_copies.owners(near.templates.directory(secret)) == []
+
+
+@pytest.mark.parametrize("is_here", [False, True])
+def test_a_whole_template_is_registered_whether_or_not_it_is_here(workers, monkeypatch, is_here):
+    near, far = workers
+    digest = far.add(BASE, ONE)
+    if is_here:
+        near.add(BASE, ONE)
+    contents = {path.name: path for path in far.templates.directory(digest).iterdir()}
+    assert register(near, monkeypatch, contents) == far.templates.manifest(digest)
+    # One that was here may have other owners, of whom nothing is known.
+    assert template_copies.is_only_copy(near.templates.directory(digest)) == is_here

@@ -187,15 +187,15 @@ class ObjectStorage:
         if not any(Bucket.parse(url).holds(source) for url in self._settings.trusted_template_buckets):
             raise Forbidden(f"the setting trusted_template_buckets does not list {source}", field="bucket")
         find = partial(Repository(self._settings, self._name, str(source)).find_template, digest, None)
+        pins.take(self._templates.directory(digest))
         try:
-            # Even if it is here already, or a digest alone would open another organization's template.
-            await asyncio.to_thread(find)
+            tars = await self._fetch_tar_names(digest, find)
         except Missing:
             raise NotFound(
                 f"{source} has no template {digest}; run `space template store` there first", field="digest"
             ) from None
-        # With all its layers, since anyone can write a manifest that names another organization's.
-        await self._fetch_template(digest, find, call.keys, reuses_layers=False)
+        # Even those that are here, or a digest alone would open another organization's layer or template.
+        await self._fetch_tars(digest, find, list(tars), call.keys)
         if (manifest := self._templates.manifest(digest)).architecture != hardware.architecture():
             raise FailedPrecondition("the template is for another architecture", field="digest")
         await self.store_template(calls.StoreTemplate(digest, call.keys))
@@ -207,8 +207,7 @@ class ObjectStorage:
         try:
             os.utime(directory)
         except FileNotFoundError:
-            keys = keys or object_keys.current() or self.pool_keys.get(digest)
-            await self._fetch_template(digest, partial(self._repository.find_template, digest, keys), keys)
+            await self._fetch_template(digest, keys or object_keys.current() or self.pool_keys.get(digest))
 
     async def has_whole_template(self, digest: str, owner: UUID) -> bool:
         if not (
@@ -325,31 +324,33 @@ class ObjectStorage:
             contents[name] = DescribedFile(directory / name, entry)
         return contents
 
-    async def _fetch_template(
-        self,
-        digest: str,
-        find: Callable[[], StoredDirectory],
-        keys: ObjectKeys | None,
-        *,
-        reuses_layers: bool = True,
-    ) -> None:
-        def only(*names: str) -> Callable[[], StoredDirectory]:
-            return lambda: find().only([MANIFEST, *names])
-
-        def add(downloaded: Path) -> None:
-            self._templates.add_from(digest, downloaded)
-            if keys:
-                template_copies.add_owner(directory, keys.owner, is_new=True)
-                template_copies.mark_stored(directory, keys.owner)
-
-        pins.take(directory := self._templates.directory(digest))
+    async def _fetch_template(self, digest: str, keys: ObjectKeys | None) -> None:
+        find = partial(self._repository.find_template, digest, keys)
         async with self._lock(digest):
             while not self._templates.has(digest):
-                tars = tar_names(await self._fetch(only(), partial(read_template, digest)))
+                tars = await self._fetch_tar_names(digest, find)
                 async with self._lacking(set(tars.values())) as lacking:
-                    names = [name for name, layer in tars.items() if layer in lacking or not reuses_layers]
                     with suppress(LayerGone):
-                        await self._fetch(only(*names), add)
+                        names = [name for name, layer in tars.items() if layer in lacking]
+                        await self._fetch_tars(digest, find, names, keys)
+                        if keys:
+                            template_copies.mark_stored(self._templates.directory(digest), keys.owner)
+
+    async def _fetch_tar_names(self, digest: str, find: Callable[[], StoredDirectory]) -> dict[str, str]:
+        return tar_names(await self._fetch(lambda: find().only([MANIFEST]), partial(read_template, digest)))
+
+    async def _fetch_tars(
+        self, digest: str, find: Callable[[], StoredDirectory], names: list[str], keys: ObjectKeys | None
+    ) -> None:
+        """Checks these tars, and adds the template. Its other layers must be here."""
+
+        def add(downloaded: Path) -> None:
+            is_new = not self._templates.has(digest)
+            self._templates.add_from(digest, downloaded)
+            if keys:
+                template_copies.add_owner(self._templates.directory(digest), keys.owner, is_new=is_new)
+
+        await self._fetch(lambda: find().only([MANIFEST, *names]), add)
 
     @asynccontextmanager
     async def _lacking(self, layers: set[str]) -> AsyncIterator[set[str]]:
