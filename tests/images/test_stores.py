@@ -2,6 +2,7 @@ import io
 import tarfile
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import nullcontext
+from unittest.mock import Mock
 
 import pytest
 
@@ -69,6 +70,20 @@ def test_two_threads_may_add_the_same_template(tmp_path, monkeypatch):
         digest = templates.add(manifest, tar)
     assert second[0].result() == digest
     assert templates.checked_tar(digest, manifest.rootfs).read_bytes() == b"files"
+
+
+def test_what_a_crash_left_of_a_template_is_removed(tmp_path, monkeypatch):
+    templates = TemplateStore(tmp_path / "templates")
+    kept, removed = (add_template(templates, tmp_path / f"{name}.tar", (name, None)) for name in "ab")
+    with monkeypatch.context() as crashed:
+        crashed.setattr(files, "remove", lambda path: None)
+        templates.remove(removed)
+        crashed.setattr(files, "sync", Mock(side_effect=KeyboardInterrupt))
+        with pytest.raises(KeyboardInterrupt):
+            add_template(templates, tmp_path / "c.tar", ("c", None))
+    assert len(list(tmp_path.glob("templates/*/rootfs.tar"))) == 3
+    templates.remove_unfinished()
+    assert list(tmp_path.glob("templates/*")) == [templates.directory(kept)]
 
 
 def test_a_template_cannot_write_outside_its_root(tmp_path, shared_server):  # Its set-up installs bubblewrap.

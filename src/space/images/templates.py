@@ -20,6 +20,7 @@ from space.model.errors import HostError, NotFound
 from space.model.template import Manifest
 
 MANIFEST = "manifest.json"
+_TRASH = ".removed"
 
 
 class LayerGone(NotFound):
@@ -78,9 +79,13 @@ class TemplateStore:
         return None
 
     def remove(self, digest: str) -> None:
-        # Renamed first, so that an interruption leaves no half of it under its own name.
-        files.remove(trash := self._directory / ".removed")
-        files.remove(self.directory(digest).rename(trash))
+        self._remove(self.directory(digest))
+
+    def remove_unfinished(self) -> None:
+        """Removes what a crash left, whose links would keep layers on the disk for good."""
+        files.remove(self._directory / _TRASH)
+        for path in list(self._directory.glob(".*.partial")):
+            self._remove(path)
 
     def has(self, digest: str) -> bool:
         return self.directory(digest).exists()
@@ -115,6 +120,11 @@ class TemplateStore:
                         self._link(layer, tars.get(layer), partial / name)
                     (partial / MANIFEST).write_bytes(document)
         return digest
+
+    def _remove(self, path: Path) -> None:
+        # Renamed first, so that an interruption leaves no half of it under its own name.
+        files.remove(trash := self._directory / _TRASH)
+        files.remove(path.rename(trash))
 
     def _link(self, layer: str, given: Path | None, target: Path) -> None:
         while shared := self.find_layer(layer):

@@ -64,6 +64,7 @@ async def serve(settings: Settings) -> None:
     for leftover in store.scratch_dir.iterdir():
         files.remove(leftover)
     templates = TemplateStore(installation.templates_dir)
+    templates.remove_unfinished()
     template_files = TemplateFiles(templates, store)
     buffer = DiskBuffer(store, settings.disk_reserve_mib)
 
