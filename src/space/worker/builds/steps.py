@@ -195,7 +195,7 @@ class BuildSteps:
     async def _jailed(self, owner: UUID, expected_bytes: int, work: Callable[[int], T]) -> T:
         """Runs `work` in a thread, and passes it the most bytes that it may unpack."""
         async with self._jails.hold(owner):
-            return await self._disk.run(expected_bytes, partial(asyncio.to_thread, work))
+            return await self._disk.run(expected_bytes, lambda limit: asyncio.to_thread(work, limit))
 
 
 def _size_of(tars: Iterable[Path]) -> int:
