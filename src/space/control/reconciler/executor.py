@@ -319,7 +319,8 @@ class OperationExecutor:
             else:
                 await node.worker.call(calls.Pause(lease.fencing_token))
             capture = calls.CaptureDisk if is_stop else calls.CaptureSnapshot
-            why = await node.worker.call(capture(lease.fencing_token, snapshot.id, source and source.ref))
+            ref = source.ref if source else None
+            why = await node.worker.call(capture(lease.fencing_token, snapshot.id, ref))
             if why and lease.cause is OperationCause.IDLE:
                 what = "stopped" if is_stop else "suspended without its processes"
                 raise FailedPrecondition(f"an idle sandbox is not {what}: {why}")
