@@ -6,21 +6,25 @@ from dataclasses import replace
 from datetime import timedelta
 from itertools import cycle
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 
-from space.control.db import creates, operations, waiters
+from space.control.db import creates, leases, operations, waiters
 from space.control.db.database import Database
 from space.control.db.schema import migrate
 from space.control.notifications import Notifications
+from space.control.records.leases import Outcome
 from space.control.records.operations import NewOperation, OperationArguments, OperationCause
 from space.control.records.sandboxes import NewSandboxRecord
 from space.control.records.waiters import Needs
 from space.control.scheduler import queue
+from space.control.services.guests import GuestService
 from space.model import limits
-from space.model.errors import STOPPING, CapacityUnavailable, ServiceUnavailable
+from space.model.errors import QUEUED, STOPPING, CapacityUnavailable, Conflict, NotReady, ServiceUnavailable
+from space.model.idle import ActivitySource
 from space.model.ids import IdKind
-from space.model.lifecycle import OperationKind
+from space.model.lifecycle import OperationKind, State
 from space.tasks import Tasks
 from tests.harness.postgres import external_database
 from tests.harness.rows import new_caller, new_keyring, new_sandbox
@@ -251,5 +255,30 @@ def test_a_wait_ends_at_its_timeout_a_delete_a_shutdown_or_the_limit(scenario, m
         _, others = await host.enqueue(await host.database.run(new_caller), "other", through=through)
         host.free = 2
         await asyncio.gather(kept, others)
+
+    scenario(check)
+
+
+def test_a_call_is_told_that_its_sandbox_waits_and_then_why_it_did_not_start(scenario, monkeypatch):
+    async def check(host, caller):
+        lease, _ = await host.enqueue(caller, "wake")
+        restoring = replace(lease.sandbox, state=State.RESTORING)
+        notifications = Notifications(host.database)
+        guests = GuestService(host.database, None, None, notifications, Mock())
+        with monkeypatch.context() as brief:
+            brief.setattr(limits, "DEFAULT_WAIT_S", 1)
+            brief.setattr(limits, "MAX_E2B_QUEUE_S", 1)
+            with pytest.raises(NotReady, match="waiting for room") as raised:
+                await guests.wake_on_use(restoring, ActivitySource.ACCESS)
+        assert raised.value.details["reason"] == QUEUED
+        monkeypatch.setattr(limits, "DEFAULT_WAIT_S", WAIT_TIMEOUT_S)
+        monkeypatch.setattr(limits, "MAX_E2B_QUEUE_S", WAIT_TIMEOUT_S)
+        call = host.tasks.start(guests.wake_on_use(restoring, ActivitySource.ACCESS), "call")
+        await host.wait_for(lambda: notifications._subscriptions)
+        failure = CapacityUnavailable("there was no room")
+        await host.database.run(leases.finish, lease, State.SUSPENDED, Outcome(), failure)
+        notifications.publish(restoring.id)
+        with pytest.raises(Conflict, match="could not be woken: there was no room"):
+            await call
 
     scenario(check)

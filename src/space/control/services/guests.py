@@ -197,8 +197,12 @@ class GuestService(Service):
 
     async def _wait_admitted(self, sandbox: SandboxRecord) -> SandboxRecord:
         """Waits while the sandbox is in the queue. The call has done nothing yet, so it can be repeated."""
+        pending = await self._database.run(operations.list_unfinished, sandbox.id)
         for _ in range(limits.MAX_E2B_QUEUE_S // limits.DEFAULT_WAIT_S):
             if (sandbox := await self._reload_started(sandbox)).state not in STARTING_STATES:
+                has_failed = pending and sandbox.state != State.RUNNING
+                if has_failed and (error := (await self._database.run(operations.reload, pending[0])).error):
+                    sandbox.require(State.RUNNING, why=f"it could not be woken: {error.message}")
                 return sandbox
             if not (messages := await self._database.run(waiters.list_messages, [sandbox.id])):
                 return sandbox
