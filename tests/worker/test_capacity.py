@@ -13,6 +13,7 @@ from space.model.shape import Shape
 from space.settings import Settings
 from space.worker.node import capacity as capacity_module
 from space.worker.node.capacity import Capacity
+from tests.harness.waiting import until
 
 HOST_MIB = 23 * 1024
 DEFAULT_MIB, IDLE_MIB = 864, 40
@@ -121,3 +122,27 @@ def test_a_wake_that_waits_asks_for_room_goes_before_creates_and_becomes_overdue
         admit(capacity)
     host.now_s += 10
     admit(capacity)
+
+
+def test_a_sandbox_that_is_slow_to_restore_still_gets_a_whole_turn(host, monkeypatch):
+    def wait_for_room(seconds):
+        for _ in range(seconds):
+            host.now_s += 1
+            with pytest.raises(CapacityUnavailable):
+                admit(capacity, 400, is_wake=True)
+        return capacity.is_wake_overdue
+
+    async def check():
+        with capacity.starting(400):
+            assert not wait_for_room(60)
+        await until(has_settled)
+        assert [wait_for_room(20), wait_for_room(1)] == [False, True]
+
+    async def has_settled():
+        return not capacity.starting_mib
+
+    monkeypatch.setattr(capacity_module, "_JUST_STARTED_S", 0)
+    capacity = host.capacity()
+    capacity.committed_mib = 2 * capacity.total_mib
+    host.hold(capacity.total_mib - 2560)
+    asyncio.run(check())

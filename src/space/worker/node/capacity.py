@@ -64,7 +64,9 @@ class Capacity:
 
     @property
     def is_wake_overdue(self) -> bool:
-        return bool(self.wake_short_mib) and time.monotonic() > self._wake_waits_since + _WAKE_OVERDUE_S
+        """A machine's turn begins once it has started, or one that is slow to restore would never run."""
+        has_waited = time.monotonic() > self._wake_waits_since + _WAKE_OVERDUE_S
+        return bool(self.wake_short_mib) and has_waited and not self.starting_mib
 
     def used_mib(self) -> int:
         """A machine in a Pod is outside the cgroup that is measured, so it counts in full."""
@@ -115,6 +117,7 @@ class Capacity:
             yield
         finally:
             self.starting_mib += _JUST_STARTED_MIB - expected_mib
+            self._wake_waits_since = time.monotonic()
             asyncio.get_running_loop().call_later(_JUST_STARTED_S, settle)
 
     def _find_shortage(
