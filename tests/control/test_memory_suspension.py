@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+from datetime import UTC, datetime, timedelta
 from functools import partial
 from types import SimpleNamespace
 from unittest.mock import AsyncMock, MagicMock
@@ -10,11 +11,16 @@ import pytest
 
 from space.api.e2b.addresses import e2b_id
 from space.control import fleet as fleet_module
+from space.control.activity import ActivityTracker
+from space.control.controllers.memory_pressure import MemoryPressureController
 from space.control.fleet import OneHost, not_running
 from space.guest.protocol import OK, encode_message
 from space.model.errors import Conflict
+from space.model.idle import ActivitySource, IdleAction, IdlePolicy
 from space.model.lifecycle import State
 from space.model.nodes import LOCAL
+from space.rpc.agent.replies import Activity
+from space.rpc.worker.messages import MemoryShortage
 from tests.harness.waiting import eventually
 
 
@@ -62,3 +68,20 @@ def test_a_call_that_was_waiting_for_the_machine_wakes_it(monkeypatch, is_for_me
             with pytest.raises(Conflict):
                 asyncio.run(call())
     assert fleet.wake_for_call.await_count == is_for_memory
+
+
+def test_the_idle_time_of_a_suspended_one_counts_from_its_last_background_work():
+    started = datetime.now(UTC)
+    stored = dict.fromkeys(ActivitySource, started - timedelta(minutes=9))
+    policy = IdlePolicy.after(600, IdleAction.DELETE)
+    sandbox = MagicMock(id="sandbox", state=State.RUNNING, active_at=stored, effective_idle_policy=policy)
+    fleet, tracker = MagicMock(), ActivityTracker(is_shared=False)
+    fleet.agent().activity = AsyncMock(return_value=Activity(type="activity", idle_s=None, quiet_s=30))
+    controller = MemoryPressureController(None, fleet, tracker, None, None, None)
+
+    candidate = asyncio.run(controller._examine(sandbox, MemoryShortage(1, True, {"sandbox": 50}, [])))
+
+    active_at = tracker.latest("sandbox", stored)
+    assert candidate.is_idle
+    assert candidate.used_at == active_at[ActivitySource.ACCESS]
+    assert policy.next(State.SUSPENDED, active_at, started)[0] >= started + timedelta(seconds=570)

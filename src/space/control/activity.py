@@ -9,7 +9,9 @@ from datetime import UTC, datetime, timedelta
 from space.control.db import sandboxes
 from space.control.db.database import Connection, Database
 from space.control.loops import logging_failure
+from space.control.records.sandboxes import SandboxRecord
 from space.model.idle import ActivitySource
+from space.rpc.agent.replies import Activity
 
 _WRITE_EVERY_S = 2
 _REMEMBERED = timedelta(minutes=1)
@@ -29,6 +31,16 @@ class ActivityTracker:
         for counted in (source, ActivitySource.ACCESS):
             times[counted] = max(times[counted], at or datetime.now(UTC))
         self._unwritten.add(sandbox_id)
+
+    def record_report(self, sandbox: SandboxRecord, report: Activity) -> datetime:
+        """Records the work that a guest reports, which no client follows. Returns its latest time."""
+        quiet_s = None if sandbox.effective_idle_policy.ignores_background_work else report.quiet_s
+        now, latest = datetime.now(UTC), _NEVER
+        for source, ago_s in ((ActivitySource.COMMAND, report.idle_s), (ActivitySource.ACCESS, quiet_s)):
+            if ago_s is not None:
+                self.record(sandbox.id, source, at := now - timedelta(seconds=ago_s))
+                latest = max(latest, at)
+        return latest
 
     @contextmanager
     def streaming(self, sandbox_id: str) -> Iterator[None]:

@@ -15,7 +15,7 @@ from space.control.loops import logging_failure
 from space.control.records.operations import NewOperation, OperationArguments, OperationCause
 from space.control.records.sandboxes import SandboxRecord
 from space.model.errors import QuotaExceeded, ServiceUnavailable, SpaceError
-from space.model.idle import ActivitySource, IdleAction
+from space.model.idle import IdleAction
 from space.model.lifecycle import OperationKind, State
 from space.model.memory import PressureEffect
 from space.tasks import Tasks
@@ -109,7 +109,4 @@ class IdleController:
             raise
         except (SpaceError, TimeoutError):
             return
-        quiet_s = None if sandbox.effective_idle_policy.ignores_background_work else activity.quiet_s
-        for source, ago_s in ((ActivitySource.COMMAND, activity.idle_s), (ActivitySource.ACCESS, quiet_s)):
-            if ago_s is not None:
-                self._activity.record(sandbox.id, source, datetime.now(UTC) - timedelta(seconds=ago_s))
+        self._activity.record_report(sandbox, activity)

@@ -111,7 +111,10 @@ class MemoryPressureController:
                 async with asyncio.timeout(_ASK_WITHIN_S):
                     activity = await self._fleet.agent(sandbox.id).activity()
                 times = (activity.idle_s, activity.quiet_s)
-                return replace(candidate, is_idle=all(s is None or s > _IDLE_AFTER_S for s in times))
+                is_idle = all(s is None or s > _IDLE_AFTER_S for s in times)
+                # Once it is suspended, its idle policy cannot ask the guest.
+                worked_at = self._activity.record_report(sandbox, activity)
+                return replace(candidate, used_at=max(used_at, worked_at), is_idle=is_idle)
         return candidate
 
     async def _suspend(self, candidate: Candidate, generation: int) -> OperationRecord | None:
