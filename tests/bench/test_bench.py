@@ -167,7 +167,7 @@ def bench(server, options):
     return report
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_every_measure_has_its_baseline_and_target(own_server):
     sizes = "--memory=256 --transfer=20 --fork-files=12 --work=compute --crowd=2 --sandboxes=1"
     sizes += " --tasks=2 --image-base=4"

@@ -241,7 +241,7 @@ def test_a_standby_and_a_server_without_tls_are_passed_over_or_refused():
                 ask(f"{primary.url}?{query}")
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_jailed_api_uses_roots_own_certificates_and_outlasts_a_failover(own_server, keys):
     def is_ready():
         return own_server.http.get("/readyz").is_success

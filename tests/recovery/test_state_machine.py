@@ -154,7 +154,7 @@ class Lifecycle(RuleBasedStateMachine):
 
 
 @pytest.mark.parametrize(
-    "sequences", [pytest.param(8, marks=pytest.mark.slow), pytest.param(24, marks=pytest.mark.exhaustive)]
+    "sequences", [pytest.param(4, marks=pytest.mark.slow), pytest.param(24, marks=pytest.mark.exhaustive)]
 )
 def test_the_lifecycle(crashes, sequences):
     chosen = settings(

@@ -20,7 +20,6 @@ IN_CI = {
     ("create", "api"),
     ("suspend", "api"),
     ("wake", "worker"),
-    ("wake", "postgres"),
     ("delete", "worker"),
 }
 

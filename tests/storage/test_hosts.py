@@ -51,7 +51,7 @@ def test_a_wake_on_a_worker_that_has_only_s3(data_dirs, s3, runtime):
         assert SECRET_KEY not in server.logs()
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_retired_environment_is_fetched_or_left_behind(own_server, gvisor_copy, s3):
     own_server.configure(gvisor_dir=gvisor_copy, **s3.settings("s3://ours/hosts"))
     own_server.up()

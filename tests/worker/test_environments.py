@@ -161,6 +161,7 @@ def test_another_package_can_add_a_runtime(own_server, tmp_path):
         own_server.client.create(runtime="broken")
 
 
+@pytest.mark.exhaustive
 def test_the_operator_can_supply_the_guest_kernel(own_server, tmp_path):
     own_server.configure(runtimes="qemu", guest_kernel=tmp_path / "vmlinux")
     (tmp_path / "vmlinux").write_text("not one")

@@ -10,6 +10,7 @@ from space.model.runtimes import Isolation
 _REPETITIVE = {
     "test_a_counter_and_unsynced_files_come_through_twenty_rounds",
     "test_a_cut_write_leaves_the_old_file_whoever_owns_it",
+    "test_a_fork_bomb_costs_only_its_own_command",
     "test_a_fork_has_its_parents_processes_and_its_own_identity",
     "test_a_kernel_upgrade_costs_a_suspended_sandbox_no_file",
     "test_a_suspension_fails_an_upload_and_the_wake_has_none_of_it",
@@ -21,6 +22,7 @@ _REPETITIVE = {
     "test_a_mount_over_what_the_start_command_uses_is_warned_of",
     "test_a_background_log_outlasts_a_start_from_the_disk",
     "test_a_steps_mounts_are_gone_after_it",
+    "test_synced_files_survive_the_runtimes_death",
     "test_the_disk_has_its_size_and_a_full_one_still_wakes_and_starts",
     "test_memory_grows_under_running_processes_or_else_waits",
     "test_the_exit_never_overtakes_short_output",
