@@ -34,7 +34,7 @@ def test_a_stock_build_that_fails_says_why_and_leaves_nothing(shared_server):
     assert not [info for info in shared_server.client.list() if info.template.startswith("python")]
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_documented_requests_work_as_typed(server):
     earlier = build_ids(server)
     first = server.http.post("/v1/sandboxes", json={"template": "python-data-science"}).json()
