@@ -20,7 +20,8 @@ _OPTIONS = (
     "--variant=minbase",
     "--format=tar",
     "--include=bash,coreutils,procps,iproute2,curl,git,ca-certificates,sudo,netbase,"
-    "python3,python-is-python3,python3-pip,python3-venv",
+    "python3,python-is-python3,python3-pip,python3-venv,"
+    "adduser,jq,less,make,openssh-client,patch,ripgrep,rsync,unzip,wget,xz-utils",
     "--dpkgopt=force-unsafe-io",
     *(f"--dpkgopt=path-exclude=/usr/share/{what}/*" for what in ("man", "info", "locale", "doc")),
     "--dpkgopt=path-include=/usr/share/doc/*/copyright",
