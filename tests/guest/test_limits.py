@@ -11,7 +11,7 @@ import pytest
 from space.guest.fs import helpers, polled_watchers, watch
 from space.guest.process import processes
 from space.guest.process.output import Outputs
-from space.guest.protocol import OK, CallError, SpawnRequest, encode_message
+from space.guest.protocol import OK, CallError, FrameKind, SpawnRequest, encode_message
 
 
 def refused(code, words):
@@ -33,7 +33,7 @@ def commands(monkeypatch):
 
     monkeypatch.setattr(processes.GuestProcess, "run", run)
     owner = SimpleNamespace(create_task=lambda work: tasks.append(asyncio.ensure_future(work)))
-    known = processes.Processes(owner, mock.Mock(), Outputs(1024), None, None)
+    known = processes.Processes(owner, mock.Mock(), Outputs(65_536), None, None)
     command = SpawnRequest(["true"], {}, None, "root", None)
     return SimpleNamespace(
         start=lambda process_id: known.start(process_id, command), find=known.find, end=end
@@ -72,21 +72,24 @@ def test_only_the_latest_commands_to_exit_stay_known(commands, monkeypatch):
     asyncio.run(check())
 
 
-def test_a_command_that_exited_long_ago_is_forgotten_at_the_next_exit_if_it_was_read(commands):
+def test_a_command_that_exited_long_ago_is_trimmed_at_the_next_exit_if_it_was_read(commands, monkeypatch):
+    monkeypatch.setattr(processes, "TRIMMED_BYTES", 2)
+
     async def check():
         for process_id in "uabc":
-            commands.start(process_id).log.was_read = process_id != "u"
+            log = commands.start(process_id).log
+            log.was_read = process_id != "u"
+            for digit in b"123":
+                log.append(FrameKind.STDOUT, bytes([digit]))
         await commands.end("u")
-        commands.find("u").ended_at -= 100 * processes.EXITED_KEPT_S
+        commands.find("u").ended_at -= 100 * processes.OUTPUT_KEPT_S
         await commands.end("a")
         await commands.end("b")
-        commands.find("a").ended_at -= processes.EXITED_KEPT_S + 1
-        commands.find("b").ended_at -= processes.EXITED_KEPT_S / 2
+        commands.find("a").ended_at -= processes.OUTPUT_KEPT_S + 1
+        commands.find("b").ended_at -= processes.OUTPUT_KEPT_S / 2
         await commands.end("c")
-        commands.find("u")
-        commands.find("b")
-        with refused("not_found", "ended long ago"):
-            commands.find("a")
+        kept = [b"".join(each.data for each in commands.find(name).log.pieces_from(0)) for name in "uab"]
+        assert kept == [b"123", b"23", b"123"]
 
     asyncio.run(check())
 

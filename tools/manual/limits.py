@@ -12,15 +12,19 @@ from tools.manual.markdown import blocks, table
 _GIB = 1024**3
 _BYTES = {"GiB": _GIB, "MiB": 1024**2, "KiB": 1024, "B": 1}
 _SECONDS = {"days": 86_400, "minutes": 60, "s": 1}
-_KEPT_MINUTES = processes.EXITED_KEPT_S // 60
+_KEPT_MINUTES = processes.OUTPUT_KEPT_S // 60
 
 # The guest agent does not import the model, so its limits are not in model/limits.py.
 _IN_A_GUEST = [
     ("Running commands", f"{processes.MAX_RUNNING:,}"),
+    ("Exited commands that are kept", f"{processes.MAX_EXITED:,}"),
     (
-        f"Exited commands that are kept. A fully read one may be dropped after {_KEPT_MINUTES} minutes",
-        f"{processes.MAX_EXITED:,}",
+        f"The end of a command's output that stays once it was read, and the command ended {_KEPT_MINUTES} "
+        "minutes ago",
+        f"{processes.TRIMMED_BYTES // 1024} KiB",
     ),
+    ("A page of a command's output", f"{protocol.MAX_PAGE_BYTES // 1024**2} MiB"),
+    ("The end of a command's output in a saved history", f"{protocol.TAIL_BYTES // 1024} KiB"),
     ("One command's output on disk, or its background log", f"{spool.MAX_COMMAND_BYTES // _GIB} GiB"),
     ("All output on disk, and never over half of the free disk", f"{spool.MAX_SANDBOX_BYTES // _GIB} GiB"),
     ("Background logs that are kept after their writers have ended", f"{background.MAX_ENDED:,}"),

@@ -8,7 +8,7 @@ from dataclasses import astuple
 from space.builds.workspace import BuildWorkspace
 from space.gateway.masking import Mask, StreamMasker
 from space.model.errors import OperationFailed
-from space.model.ids import IdKind
+from space.model.ids import uuid7
 from space.model.limits import MAX_MASKED_LINES
 from space.rpc.agent.client import CommandSpec
 from space.rpc.agent.replies import OutputEvent, ProcessExit
@@ -22,7 +22,8 @@ async def run_command(
     workspace: BuildWorkspace, sandbox_id: str, command: CommandSpec, name: str, secrets: Iterable[bytes] = ()
 ) -> None:
     """Runs a command, and kills what it leaves running. Raises OperationFailed, with `name`, if it fails."""
-    agent, process_id = workspace.services.guests.agent(sandbox_id), IdKind.SESSION.new()
+    # No route takes such an id, so only the log has the output, with its secrets masked.
+    agent, process_id = workspace.services.guests.agent(sandbox_id), f"step-{uuid7()}"
     lines = {line.strip() for secret in secrets for line in secret.splitlines()}
     if is_withheld := len(lines) > MAX_MASKED_LINES:
         workspace.log.note(

@@ -20,6 +20,7 @@ from space.guest.kernels.linux import LinuxKernel
 from space.guest.process import spool
 from space.guest.process.activity import WorkDetector
 from space.guest.process.background import BackgroundLogs
+from space.guest.process.history import History
 from space.guest.process.output import BURST_BYTES, MAX_BURSTING, Gap, OutputLog, Outputs, Reader
 from space.guest.process.processes import Processes
 from space.guest.process.spawn import Spawner
@@ -52,6 +53,7 @@ class Agent:
         self._work = WorkDetector(self._kernel.is_empty, self._helpers, self._kernel.launcher_pids)
         self._resumable = ResumableCalls(self._helpers)
         watchers, self._usage = PolledWatchers(self._helpers), UsageSampler()
+        history = History(self._processes)
         self._connections: set[Connection] = set()
         self._frozen: list[OutputLog] = []
         self._reader_timeout: asyncio.TimerHandle | None = None
@@ -65,6 +67,10 @@ class Agent:
             Op.ATTACH: self._attach,
             Op.LIST_PROCESSES: self._list_processes,
             Op.GET_PROCESS: self._get_process,
+            Op.LIST_COMMANDS: history.list_commands,
+            Op.GET_COMMAND: history.get_command,
+            Op.LIST_BACKGROUND: history.list_background,
+            Op.SIGNAL_BACKGROUND: history.signal_background,
             Op.SIGNAL: self._signal,
             Op.KILL: self._kill,
             Op.RESIZE: self._resize,
@@ -251,6 +257,7 @@ class Agent:
         if hostname:
             set_hostname(hostname)
             self._usage.reset()
+            self._processes.mark_inherited()
             self._inherited_epoch = self._outputs.epoch  # A new sandbox counts its epochs from the start.
         self._outputs.epoch = self._inherited_epoch + epoch
         for log in self._frozen:
@@ -340,7 +347,8 @@ class Agent:
         return OK
 
     async def _kill(self, process_id: str, **_: object) -> Message:
-        await self._processes.find(process_id).kill()
+        # What a command has left can outlive the agent's memory of the command.
+        await (self._processes.leftovers.group_of(process_id) or self._processes.find(process_id)).kill()
         return OK
 
 

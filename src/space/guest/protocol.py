@@ -13,7 +13,7 @@ from dataclasses import dataclass, fields
 from enum import IntEnum, StrEnum
 from typing import Any, TypeVar
 
-VERSION = 2
+VERSION = 3
 
 # RFC 7335 reserves this range for a link's own use, so it hides no real destination.
 HOST_ADDRESS = "192.0.0.1"
@@ -35,6 +35,14 @@ MAX_ATTRIBUTE_BYTES = 4096
 MAX_NOTE_CHARS = 16_384
 MAX_POLLED_BYTES = 2 * 1024 * 1024
 MAX_SAMPLES = 720
+MAX_PAGE_BYTES = 1024 * 1024
+"""Of a command's output. Its pieces each have one stream."""
+MAX_PAGE_PIECES = 4096
+TAIL_BYTES = 16 * 1024
+"""The end of a command's output, which the host keeps while the guest does not run."""
+MAX_TAIL_PIECES = 256
+LISTED_ID_PREFIX = "proc_"
+"""The history has only such commands. Space's own, such as a build's steps, have other ids."""
 
 HEADER = struct.Struct(">BI")
 _EVENT_ID = struct.Struct(">Q")
@@ -58,6 +66,10 @@ class Op(StrEnum):
     ATTACH = "attach"
     LIST_PROCESSES = "list"
     GET_PROCESS = "get"
+    LIST_COMMANDS = "list_commands"
+    GET_COMMAND = "get_command"
+    LIST_BACKGROUND = "list_background"
+    SIGNAL_BACKGROUND = "signal_background"
     SIGNAL = "signal"
     KILL = "kill"
     RESIZE = "resize"

@@ -142,6 +142,11 @@ class _Group:
         finally:
             self.leave()
 
+    def members(self) -> list[int]:
+        with suppress(OSError):
+            return members_of(self._path)
+        return []
+
     def wake(self) -> None:
         self.set_paused(False)
 

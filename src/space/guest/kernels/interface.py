@@ -27,6 +27,9 @@ class Group(Protocol):
     def spawn_in(self, spawn: Callable[[], int]) -> int:
         """Enters the group while it calls `spawn`, so that the child starts there. Returns the pid."""
 
+    def members(self) -> list[int]:
+        """Returns the pids. A group that has been released has none."""
+
     def wake(self) -> None:
         """Continues every process, whether it was paused or has been stopped by a signal."""
 

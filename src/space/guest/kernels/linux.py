@@ -123,6 +123,11 @@ class _Group:
             self.leave()
             os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
+    def members(self) -> list[int]:
+        with suppress(OSError):
+            return members_of(self._path)
+        return []
+
     def wake(self) -> None:
         self.set_paused(False)
         with suppress(FileNotFoundError):

@@ -4,6 +4,7 @@ They share the limits of `spool`. No export sees these files, and none is kept o
 """
 
 import os
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -46,6 +47,8 @@ class BackgroundLog:
     """One command's log. It never raises, though its user may empty the file and root may remove it."""
 
     def __init__(self, logs: BackgroundLogs, process_id: str, uid: int) -> None:
+        self.closed_at: float | None = None
+        """When its last writer ended."""
         self._logs = logs
         self._spools = logs.spools
         self._process_id = process_id
@@ -74,8 +77,23 @@ class BackgroundLog:
         except OSError:
             self._has_gap = True
 
+    def size_bytes(self) -> int:
+        with suppress(OSError):
+            return self._path.lstat().st_size if self._path else 0
+        return 0
+
+    def read(self, offset: int, size: int) -> bytes:
+        with suppress(OSError):
+            fd = os.open(self._path or "", os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
+            try:
+                return os.pread(fd, size, offset)
+            finally:
+                os.close(fd)
+        return b""
+
     def close(self) -> None:
         """Called once the log has no writer left."""
+        self.closed_at = time.time()
         if self._path:
             self._logs.mark_ended(self._path, self._size)
 

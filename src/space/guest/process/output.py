@@ -6,10 +6,13 @@ to stay within the budget, so a stalled reader holds up no other. It goes to the
 """
 
 import asyncio
+import math
+from bisect import bisect_right
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import NamedTuple
 
 from space.guest.process.spool import BLOCK_BYTES, Spool, SpooledEvent, Spools
@@ -28,7 +31,13 @@ _CHUNK_OVERHEAD_BYTES = 200
 
 class OutputChunk(NamedTuple):
     event: SpooledEvent
-    cost_before: int
+    bytes_before: int
+
+
+class Piece(NamedTuple):
+    kind: FrameKind
+    offset: int
+    data: bytes
 
 
 class Gap(NamedTuple):
@@ -82,13 +91,14 @@ class OutputLog:
         self.is_closed = False
         self.was_read = False
         """Whether some reader has reached its end."""
+        self.size_bytes = 0
+        """All that was written, whether or not it is still kept."""
         self.kept_bytes = 0
         self.outputs = outputs
         self._chunks: deque[OutputChunk] = deque()
         self._spool = Spool(outputs.spools) if outputs.spools else None
         self._dropped = 0
         self._last_dropped_id = 0
-        self._total_cost = 0
         self._readers: set[Reader] = set()
         self._is_frozen = False
         self._placeholder: Reader | None = None
@@ -96,11 +106,8 @@ class OutputLog:
 
     def append(self, kind: FrameKind, data: bytes) -> None:
         event_id = self.outputs.epoch << SEQUENCE_BITS | self._end + 1
-        self._chunks.append(OutputChunk(SpooledEvent(event_id, kind, data), self._total_cost))
-        cost = len(data) + _CHUNK_OVERHEAD_BYTES
-        self._total_cost += cost
-        self.kept_bytes += cost
-        self.outputs.charge(self, cost)
+        self._keep(OutputChunk(SpooledEvent(event_id, kind, data), self.size_bytes))
+        self.size_bytes += len(data)
         self._notify()
 
     def close(self) -> None:
@@ -111,6 +118,7 @@ class OutputLog:
         """Frees the oldest chunks, but none that the fastest reader has yet to see."""
         while wanted_bytes > 0 and self._dropped < (lead := self._lead):
             start, id_before, events, freed_bytes = self._dropped, self._last_dropped_id, [], 0
+            bytes_before = self._chunks[0].bytes_before
             # Batched, since a write for each small chunk would be slow.
             while self._dropped < lead and freed_bytes < (BLOCK_BYTES if self._spool else 1):
                 events.append(self._chunks.popleft().event)
@@ -121,13 +129,36 @@ class OutputLog:
             self.kept_bytes -= freed_bytes
             self.outputs.refund(self, freed_bytes)
             if self._spool:
-                self._spool.add(start, id_before, events)
+                self._spool.add(start, id_before, bytes_before, events)
 
     def discard(self) -> None:
         spool, self._spool = self._spool, None
         if spool:
             spool.remove()
         self.drop(self.kept_bytes)
+
+    def trim(self, kept_bytes: int) -> None:
+        """Drops all but the end of a closed log, unless it has a reader."""
+        if self.size_bytes <= kept_bytes or self._readers:
+            return
+        tail: list[OutputChunk] = []
+        for chunk in self._chunks_from(self.size_bytes - kept_bytes):
+            if tail and tail[-1].bytes_before + len(tail[-1].event.data) != chunk.bytes_before:
+                tail.clear()  # Positions in memory have no gaps.
+            tail.append(chunk)
+        self.discard()
+        self._spool = Spool(self.outputs.spools) if self.outputs.spools else None
+        if tail and tail[-1].bytes_before + len(tail[-1].event.data) == self.size_bytes:
+            self._dropped, self._last_dropped_id = self._dropped - len(tail), tail[0].event.event_id - 1
+            for chunk in tail:
+                self._keep(chunk)
+        if self._spool:
+            self._spool.mark_read()
+
+    def pieces_from(self, offset: int) -> Iterator[Piece]:
+        """Yields what is kept of the output from that byte on. This counts as no reader."""
+        for event, at in self._chunks_from(offset):
+            yield Piece(event.kind, max(at, offset), event.data[max(offset - at, 0) :])
 
     @contextmanager
     def reading(self, after_id: int) -> Iterator[Reader]:
@@ -175,7 +206,8 @@ class OutputLog:
         lead = max(self._lead, self._dropped)
         if lead == self._end or self._is_frozen:
             return not self._is_frozen
-        return self._total_cost - self._chunks[lead - self._dropped].cost_before < MAX_UNREAD_BYTES
+        unread_bytes = self.size_bytes - self._chunks[lead - self._dropped].bytes_before
+        return unread_bytes + (self._end - lead) * _CHUNK_OVERHEAD_BYTES < MAX_UNREAD_BYTES
 
     async def wait_room(self) -> None:
         while not self.has_room:
@@ -185,6 +217,11 @@ class OutputLog:
         while reader.position == self._end and not self.is_closed:
             await self._changed.wait()
 
+    async def wait_closed(self, or_beyond: float = math.inf) -> None:
+        """Also returns once more than `or_beyond` bytes have been written."""
+        while not self.is_closed and self.size_bytes <= or_beyond:
+            await self._changed.wait()
+
     @property
     def _end(self) -> int:
         return self._dropped + len(self._chunks)
@@ -192,6 +229,23 @@ class OutputLog:
     @property
     def _lead(self) -> int:
         return max((reader.position for reader in self._readers), default=self._end)
+
+    def _keep(self, chunk: OutputChunk) -> None:
+        self._chunks.append(chunk)
+        self.kept_bytes += (cost := len(chunk.event.data) + _CHUNK_OVERHEAD_BYTES)
+        self.outputs.charge(self, cost)
+
+    def _chunks_from(self, offset: int) -> Iterator[OutputChunk]:
+        """Yields the chunks that end beyond that byte."""
+        if spool := self._spool:
+            for block in spool.blocks_beyond(offset):
+                at = block.bytes_before
+                for event in spool.read(block):
+                    if at + len(event.data) > offset:
+                        yield OutputChunk(event, at)
+                    at += len(event.data)
+        first = bisect_right(self._chunks, offset, key=lambda each: each.bytes_before + len(each.event.data))
+        yield from islice(self._chunks, first, None)
 
     def _position_after(self, event_id: int) -> int:
         if event_id >= self._last_dropped_id:

@@ -6,10 +6,12 @@ import signal
 import time
 from collections import OrderedDict, deque
 from contextlib import suppress
+from itertools import takewhile
 
 from space.guest.kernels.interface import Group, GuestKernel
 from space.guest.process.background import BackgroundLog, BackgroundLogs
 from space.guest.process.input import Stdin
+from space.guest.process.leftovers import Leftovers, shorten
 from space.guest.process.output import OutputLog, Outputs
 from space.guest.process.pipes import OutputPipe, read_pipe
 from space.guest.process.spawn import SpawnedCommand, Spawner
@@ -18,11 +20,12 @@ from space.guest.waiting import wait_readable
 
 MAX_RUNNING = 512
 MAX_EXITED = 512
-EXITED_KEPT_S = 15 * 60
+OUTPUT_KEPT_S = 15 * 60
+TRIMMED_BYTES = 64 * 1024
+"""What stays of a command's output once it has been read, and the command ended that long ago."""
 # Well under the 24 hours after which an idempotency key may stand for a new request.
 _ONCE_KEPT_S = 12 * 3600
 _MAX_FORGOTTEN = 10_000
-_MAX_LISTED_CHARS = 4096
 # Lets a filter such as `> >(tee log)` finish, without waiting for a background server.
 _LATE_OUTPUT_S = 0.1
 
@@ -35,6 +38,10 @@ class GuestProcess:
         self.ended_at = 0.0
         self.uid = 0
         self.is_service = is_service
+        self.has_terminal = False
+        self.is_inherited = False
+        """Whether it was started in the sandbox that this one is a copy of."""
+        self.background: BackgroundLog | None = None
         self.once = ""
         self.requested_at = time.time()
         self.aliases: set[str] = set()
@@ -93,10 +100,10 @@ class GuestProcess:
             self._started.set_exception(error)
             self._group.release()
             return []
-        self.uid = child.uid
+        self.uid, self.has_terminal = child.uid, bool(command.terminal)
         self._listing = {
             "pid": child.pid,
-            "command": _truncate(command.argv),
+            "command": shorten(command.argv),
             "cwd": child.cwd,
             "user": child.user,
             "note": command.note,
@@ -150,6 +157,7 @@ class Processes:
         background: BackgroundLogs,
         spawner: Spawner,
     ) -> None:
+        self.leftovers = Leftovers()
         self._tasks = tasks
         self._kernel = kernel
         self._outputs = outputs
@@ -160,6 +168,7 @@ class Processes:
         self._forgotten: OrderedDict[int, float] = OrderedDict()
         """When each evicted process was requested, by the hash of its `once`, which takes less memory."""
         self._exited: deque[GuestProcess] = deque()
+        self._untrimmed: dict[GuestProcess, None] = {}
 
     def start(self, process_id: str, command: SpawnRequest) -> GuestProcess:
         """Starts the command once, however often it is requested."""
@@ -177,7 +186,7 @@ class Processes:
             process = self._by_id[process_id] = GuestProcess(process_id, log, group, command.is_service)
             if command.once:
                 process.once, self._by_once[command.once] = command.once, process
-            self._tasks.create_task(self._run(process, command))
+            self._tasks.create_task(self._run(process, command, group))
         return self._by_id[process_id]
 
     def find(self, process_id: str) -> GuestProcess:
@@ -189,10 +198,16 @@ class Processes:
             raise CallError("not_found", f"no such process: {why}")
         return self._by_id[process_id]
 
+    def started(self) -> list[GuestProcess]:
+        """Returns them in the order of their ids."""
+        return [process for _, process in sorted(self._by_id.items()) if process.has_started]
+
     def live(self) -> list[GuestProcess]:
-        return [
-            process for _, process in sorted(self._by_id.items()) if process.has_started and not process.exit
-        ]
+        return [process for process in self.started() if not process.exit]
+
+    def mark_inherited(self) -> None:
+        for process in self._by_id.values():
+            process.is_inherited = True
 
     def idle_s(self) -> float | None:
         """Seconds since the last command ended: 0 while one runs, and None if none has run."""
@@ -200,24 +215,28 @@ class Processes:
             return 0
         return time.monotonic() - self._exited[-1].ended_at if self._exited else None
 
-    async def _run(self, process: GuestProcess, command: SpawnRequest) -> None:
+    async def _run(self, process: GuestProcess, command: SpawnRequest, group: Group) -> None:
         if pipes := await process.run(command, self._spawner):
-            self._tasks.create_task(
-                _log_background(pipes, BackgroundLog(self._background, process.id, process.uid))
-            )
+            process.background = BackgroundLog(self._background, process.id, process.uid)
+            self._tasks.create_task(_log_background(pipes, process.background))
+        if process.has_started:
+            self.leftovers.adopt(process.id, shorten(command.argv), group)
         process.ended_at = time.monotonic()
         self._exited.append(process)
-        # A process whose output is unread stays, however old, until there are no others to evict.
-        while oldest := next((other for other in self._exited if other.log.was_read), None):
-            is_kept = len(self._exited) <= MAX_EXITED and oldest.ended_at >= process.ended_at - EXITED_KEPT_S
-            if is_kept or oldest is process:
-                break
-            self._evict(oldest)
+        self._untrimmed[process] = None
+        long_ago = process.ended_at - OUTPUT_KEPT_S
+        for old in list(takewhile(lambda other: other.ended_at < long_ago, self._untrimmed)):
+            if old.log.was_read:
+                old.log.trim(TRIMMED_BYTES)
+                del self._untrimmed[old]
         if len(self._exited) > MAX_EXITED:
-            self._evict(self._exited[0])
+            # A process whose output is unread stays, however old, until there are no others to evict.
+            read = (other for other in self._exited if other.log.was_read and other is not process)
+            self._evict(next(read, self._exited[0]))
 
     def _evict(self, process: GuestProcess) -> None:
         self._exited.remove(process)
+        self._untrimmed.pop(process, None)
         if self._by_once.get(process.once) is process:
             del self._by_once[process.once]
             self._forgotten[hash(process.once)] = process.requested_at
@@ -241,14 +260,3 @@ async def _copy(fd: int, log: BackgroundLog) -> None:
                 return
             log.append(data)
         await asyncio.sleep(0.01)  # The agent outranks the workload, so it must not spin for it.
-
-
-def _truncate(argv: list[str]) -> list[str]:
-    kept: list[str] = []
-    room = _MAX_LISTED_CHARS
-    for argument in argv:
-        if len(argument) >= room:
-            return [*kept, argument[:room] + "..."]
-        kept.append(argument)
-        room -= len(argument) + 1
-    return kept

@@ -42,6 +42,12 @@ class Block(NamedTuple):
     last_id: int
     offset: int
     size: int
+    bytes_before: int
+    """How much output the command had written before these."""
+
+    @property
+    def bytes_after(self) -> int:
+        return self.bytes_before + self.size - _RECORD.size * (self.end - self.start)
 
 
 class Spools:
@@ -95,7 +101,7 @@ class Spool:
         if self._size:
             self._spools.read[self] = None
 
-    def add(self, start: int, id_before: int, events: list[SpooledEvent]) -> None:
+    def add(self, start: int, id_before: int, bytes_before: int, events: list[SpooledEvent]) -> None:
         size = sum(_RECORD.size + len(event.data) for event in events)
         if self._size + size > MAX_COMMAND_BYTES:
             return
@@ -103,9 +109,8 @@ class Spool:
             self._path = self._path or self._spools.new_path()
             if self._spools.make_room(self._path, size):
                 self._write(self._path, events)
-                self._index_block(
-                    Block(start, start + len(events), id_before, events[-1].event_id, self._size, size)
-                )
+                end, last_id = start + len(events), events[-1].event_id
+                self._index_block(Block(start, end, id_before, last_id, self._size, size, bytes_before))
 
     def block_from(self, position: int) -> Block | None:
         """Returns the block that has this event, or else the next block."""
@@ -113,6 +118,9 @@ class Spool:
 
     def block_after(self, event_id: int) -> Block | None:
         return self._block(bisect_right(self._blocks, event_id, key=lambda block: block.last_id))
+
+    def blocks_beyond(self, output_bytes: int) -> list[Block]:
+        return self._blocks[bisect_right(self._blocks, output_bytes, key=lambda block: block.bytes_after) :]
 
     def read(self, block: Block) -> list[SpooledEvent]:
         """Returns all of the block's events, or none."""

@@ -234,6 +234,10 @@ class AgentClient:
     async def kill(self, process_id: str) -> None:
         await self._call(Op.KILL, Ok, process_id=process_id)
 
+    async def signal_background(self, pid: int, number: int) -> None:
+        """Signals a process that a command has left, and its descendants."""
+        await self._call(Op.SIGNAL_BACKGROUND, Ok, version=3, pid=pid, signal=number)
+
     async def resize(self, process_id: str, columns: int, rows: int) -> None:
         await self._call(Op.RESIZE, Ok, process_id=process_id, columns=columns, rows=rows)
 

@@ -12,13 +12,25 @@ from space.guest.protocol import (
     decode_output,
     from_wire,
 )
+from space.model.ids import UUID_PATTERN, IdKind
 
 _MAX_TIMESTAMP = 2**35  # The year 3058; `datetime` ends in 9999.
 _MAX_EVENT_ID = 2**63 - 1
+_MAX_COMMAND_CHARS = 4200  # The agent cuts one after 4096, and marks the cut.
 
 Pid = Annotated[int, Field(ge=1, lt=2**31)]
 Size = Annotated[int, Field(ge=0, lt=2**63)]
 FileName = Annotated[str, Field(max_length=8192), AfterValidator(from_wire)]
+CommandId = Annotated[str, Field(pattern=f"^{IdKind.SESSION}_{UUID_PATTERN}$")]
+
+
+def _limit_arguments(arguments: list[str]) -> list[str]:
+    if sum(len(each) + 1 for each in arguments) > _MAX_COMMAND_CHARS:
+        raise ValueError("too long")
+    return arguments
+
+
+Arguments = Annotated[list[str], AfterValidator(_limit_arguments)]
 
 
 class _Reply(BaseModel):
@@ -74,6 +86,31 @@ class ProcessInfo(_Reply):
     user: str = Field(max_length=256)
     exit: ProcessExit | None
     note: str = Field("", max_length=MAX_NOTE_CHARS)
+
+
+class CommandEntry(_Reply):
+    type: Literal["command"]
+    process_id: CommandId
+    pid: Pid
+    command: Arguments
+    cwd: str = Field(max_length=8192)
+    user: str = Field(max_length=256)
+    exit: ProcessExit | None
+    started_at: float = Field(ge=0, le=_MAX_TIMESTAMP)
+    has_terminal: bool
+    is_inherited: bool
+    output_bytes: Size
+    is_output_complete: bool
+
+
+class BackgroundProcess(_Reply):
+    type: Literal["background_process"]
+    pid: Pid
+    parent_pid: int = Field(ge=0, lt=2**31)
+    command: Arguments
+    user: str = Field(max_length=256)
+    origin_id: str = Field(pattern="^[a-z0-9_-]{1,128}$")
+    origin_command: Arguments
 
 
 class Activity(_Reply):
@@ -187,6 +224,8 @@ Message = (
     | Gap
     | ProcessExit
     | ProcessInfo
+    | CommandEntry
+    | BackgroundProcess
     | Activity
     | Position
     | FileEntry
