@@ -1,4 +1,10 @@
+import io
+import json
+
 import pytest
+from dotenv import dotenv_values
+from hypothesis import given
+from hypothesis import strategies as st
 
 from space.model.env_files import parse_env_file
 from space.model.errors import InvalidRequest
@@ -30,6 +36,33 @@ def test_values_are_taken_literally(text, env):
 
 
 @pytest.mark.parametrize(
+    ("text", "env"),
+    [
+        (r'X="{\"a\":1}"', {"X": '{"a":1}'}),
+        (r"X='it\'s' # c", {"X": "it's"}),
+        (r'X="a \" # b"', {"X": 'a " # b'}),
+        (r'X="\"C:\\\" \n $A"', {"X": r'"C:\" \n $A'}),
+        ('X="{\n \\"a\\": 1\n}"\nY=2', {"X": '{\n "a": 1\n}', "Y": "2"}),
+        (r'X="\\host\new"', {"X": r"\\host\new"}),
+        (r'X="C:\" # the "root"', {"X": "C:\\"}),
+        ('X="C:\\"\nY=5"', {"X": "C:\\", "Y": '5"'}),
+    ],
+)
+def test_backslashes_escape_only_in_a_value_with_an_escaped_quote(text, env):
+    assert parse_env_file(text, ".env") == env
+
+
+@given(st.dictionaries(st.text(), st.text() | st.text("\\\"'# $"), min_size=1))
+def test_escaped_json_reads_as_python_dotenv_reads_it(document):
+    value = json.dumps(document)
+    escaped = value.replace("\\", "\\\\").replace('"', '\\"')
+    text = f'A=1\nX="{escaped}"\nB="2"\n'
+    expected = {"A": "1", "X": value, "B": "2"}
+    assert parse_env_file(text, ".env") == dotenv_values(stream=io.StringIO(text), interpolate=False)
+    assert parse_env_file(text, ".env") == expected
+
+
+@pytest.mark.parametrize(
     "text", [CLEAN.replace("\n", "\r\n"), CLEAN.replace("\n", "\r"), "\ufeff" + CLEAN, CLEAN.rstrip()]
 )
 def test_how_the_file_was_saved_does_not_matter(text):
@@ -47,6 +80,7 @@ def test_how_the_file_was_saved_does_not_matter(text):
         ('A="hunter2\nB=1', 'closing " is missing'),
         ("A='hunter2'x", "text follows"),
         ('A="hunter2\nB="x"', "text follows"),
+        ('A="\\"hunter2\\"', "text follows"),
         ("A=hunter2\0", "NUL"),
         pytest.param("A=" + "hunter2" * 20_000, "value is longer", id="long value"),
         pytest.param("hunter2" * 20 + "=1", "key is longer", id="long key"),

@@ -12,12 +12,13 @@ _BLANK = re.compile(r"(?:[ \t]*+(?:#.*+)?(?:\n|\Z))")
 _KEY = re.compile(r"[ \t]*+(?:export[ \t]++(?=\w))?([A-Za-z_][A-Za-z0-9_.-]*+)(?![^ \t\n=])")
 _EQUALS = re.compile(r"[ \t]*+=")
 _QUOTE = re.compile(r"""[ \t]*+(["'])""")
+_UP_TO_UNESCAPED = {mark: re.compile(rf"((?:[^{mark}\\]++|\\.)*+){mark}", re.DOTALL) for mark in "\"'"}
 # As in a shell, # starts a comment only after a blank.
 _UNQUOTED = re.compile(r"(.*?)(?:[ \t]#.*)?(?:\n|\Z)")
 
 
 def parse_env_file(text: str, name: str) -> dict[str, str | None]:
-    """Parses the file. A bare KEY gives None. Values are literal, with no escapes and no variables."""
+    """Parses the file. A bare KEY gives None. Variables and escapes such as `\\n` are not expanded."""
     if _size(text) > MAX_ENV_FILE_BYTES:
         raise InvalidRequest(f"{printable(name)} is longer than {MAX_ENV_FILE_BYTES} bytes")
     text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
@@ -60,14 +61,25 @@ def _value(text: str, at: int) -> tuple[str, int]:
         unquoted = _UNQUOTED.match(text, at)
         assert unquoted
         return unquoted[1].strip(" \t"), unquoted.end()
-    end = text.find(quote[1], quote.end())
+    return _quoted(text, quote.end(), quote[1])
+
+
+def _quoted(text: str, at: int, mark: str) -> tuple[str, int]:
+    """Backslashes escape only in a value that has an escaped quote, so a Windows path needs no doubling."""
+    end = text.find(mark, at)
     if end < 0:
-        raise InvalidRequest(f"the value's closing {quote[1]} is missing")
-    if not (blank := _BLANK.match(text, end + 1)):
+        raise InvalidRequest(f"the value's closing {mark} is missing")
+    after_literal = _BLANK.match(text, end + 1)
+    # If the line could end at the first quote, as after "C:\", the value does not run on into the next.
+    limit = after_literal.end() if after_literal else len(text)
+    escaped = _UP_TO_UNESCAPED[mark].match(text, at, limit)
+    if escaped and escaped.end() > end + 1 and (after := _BLANK.match(text, escaped.end())):
+        return re.sub(rf"\\([\\{mark}])", r"\1", escaped[1]), after.end()
+    if not after_literal:
         raise InvalidRequest(
-            f"text follows the value's closing {quote[1]}: put the whole value in quotes of the other kind"
+            f"text follows the value's closing {mark}: write a quote inside the value as \\{mark}"
         )
-    return text[quote.end() : end], blank.end()
+    return text[at:end], after_literal.end()
 
 
 def _check(env: dict[str, str | None], key: str) -> None:
