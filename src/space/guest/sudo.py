@@ -31,7 +31,7 @@ _MAX_REQUEST_BYTES = 8 * 1024 * 1024
 
 
 def call() -> int:
-    if os.geteuid() == 0 or not Path(SUDO_SOCKET).exists():
+    if os.geteuid() == 0:
         for ignored in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and exec would keep that.
             signal.signal(ignored, signal.SIG_DFL)
         _limit_files()

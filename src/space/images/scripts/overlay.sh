@@ -26,7 +26,7 @@ pivot_root . dev/.old
 umount -l /dev/.old
 rmdir /dev/.old
 
-if [ -e /usr/bin/sudo ] && [ ! -e /usr/local/bin/sudo ]; then
+if [ -z "$space_has_setuid" ] && [ -e /usr/bin/sudo ] && [ ! -e /usr/local/bin/sudo ]; then
     mkdir -p /usr/local/bin && ln -s /.space/bin/sudo /usr/local/bin/sudo || true
 fi
 

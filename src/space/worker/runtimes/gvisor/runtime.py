@@ -43,6 +43,8 @@ _FLAGS = (
 )
 # A clone's uid differs from its snapshot's, which releases since late 2024 would refuse.
 _SKIP_VALIDATION_FLAG = "--restore-spec-validation=ignore"
+# From 20250820. It changes ids only in the guest's kernel: to the host, the files stay nosuid.
+_SETUID_FLAG = "--allow-suid"
 
 _POLLS_UNTIL = "20260622"
 _CONTAINER = "sandbox"
@@ -82,8 +84,9 @@ class Gvisor(Runtime):
         if not (programs / "runsc").is_file():
             raise HostError("gVisor's files include no runsc")
         version = run([programs / "runsc", "--version"]).decode(errors="replace").partition("\n")[0]
-        is_recent = b"-restore-spec-validation" in run(["sh", "-c", '"$0" flags 2>&1', programs / "runsc"])
-        flags = (*_FLAGS, _SKIP_VALIDATION_FLAG) if is_recent else _FLAGS
+        known = run(["sh", "-c", '"$0" flags 2>&1', programs / "runsc"]).decode(errors="replace").split()
+        optional = (_SKIP_VALIDATION_FLAG, _SETUID_FLAG)
+        flags = (*_FLAGS, *(flag for flag in optional if flag[1:].partition("=")[0] in known))
         return Environment(
             schema_version=1,
             host=hardware.host_platform(),
@@ -306,7 +309,8 @@ class Gvisor(Runtime):
         kept_open: tuple[int, ...] = (),
     ) -> None:
         assert slot.guest_network
-        bundle.write(slot.directory, shape, storage, f"/proc/self/fd/{slot.guest_network.fileno()}", [])
+        env = ["space_has_setuid=1"] if _SETUID_FLAG in self.environment.boot.arguments else []
+        bundle.write(slot.directory, shape, storage, f"/proc/self/fd/{slot.guest_network.fileno()}", env)
         action = ["restore", "--image-path=/snapshot"] if snapshot else ["run"]
         runsc = self._runsc(*action, "--detach", "--bundle", bundle.DIRECTORY)
         if snapshot:
