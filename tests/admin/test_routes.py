@@ -85,6 +85,7 @@ def victim(shared_server):
             "key_id": tenant.admin["id"],
             "name": "private",
             "port": "80",
+            "pid": "1",
             "context_id": "python",
         }
         assert "completed" in tenant.http.get(f"/v1/template-builds/{tenant.ids['build_id']}/logs").text
@@ -138,6 +139,7 @@ def walk_api(api):
         "key_id": str(uuid7()),
         "name": "private",
         "port": "80",
+        "pid": "1",
         "context_id": "python",
     }
     return walker(api, ids)
@@ -196,7 +198,7 @@ def test_another_organizations_key_finds_nothing(walk, victim, tenant):
 
     # The rest act on the caller's own. Lists first, since the others put the victim's names in them.
     lists = walk(tenant.admin["key"], lambda name: name.startswith("GET") and "{" not in name)
-    telling = [value for name, value in victim.ids.items() if name not in ("port", "context_id")]
+    telling = [value for name, value in victim.ids.items() if name not in ("port", "pid", "context_id")]
     for name, answer in lists.items():
         own_refusals = name == "GET /v1/audit-events"
         assert own_refusals or not [value for value in (*telling, victim.name) if value in answer.text], name

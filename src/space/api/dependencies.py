@@ -22,6 +22,7 @@ from space.control.records.operations import OperationRecord
 from space.control.records.sandboxes import SandboxRecord
 from space.control.services.api_keys import ApiKeyService
 from space.control.services.builds import BuildService
+from space.control.services.commands import CommandService
 from space.control.services.container import Services
 from space.control.services.egress import EgressService
 from space.control.services.events import EventService
@@ -102,6 +103,7 @@ Notifier = Annotated[Notifications, _service(lambda services: services.notificat
 Events = Annotated[EventService, _service(lambda services: services.events)]
 Guests = Annotated[GuestService, _service(lambda services: services.guests)]
 Sessions = Annotated[SessionService, _service(lambda services: services.sessions)]
+Commands = Annotated[CommandService, _service(lambda services: services.commands)]
 Ports = Annotated[PortService, _service(lambda services: services.ports)]
 Snapshots = Annotated[SnapshotService, _service(lambda services: services.snapshots)]
 Volumes = Annotated[VolumeService, _service(lambda services: services.volumes)]

@@ -2,10 +2,11 @@
 
 import builtins
 from collections.abc import Awaitable, Mapping, Sequence
+from datetime import datetime
 from typing import Any, Self, Unpack
 from urllib.parse import urlencode
 
-from space.client import commands, sandboxes
+from space.client import commands, history, sandboxes
 from space.client.address import ServerAddress, find_address
 from space.client.code import AsyncCodeContexts, CodeContext, Execution, OnText, execute, id_of
 from space.client.commands import AsyncProcess
@@ -20,6 +21,7 @@ from space.client.egress import (
 )
 from space.client.events import AsyncEventStream
 from space.client.files import AsyncFiles
+from space.client.history import BackgroundProcess, CommandInfo
 from space.client.http import Http, once, segment
 from space.client.nodes import AsyncNodes
 from space.client.options import (
@@ -86,8 +88,10 @@ class AsyncSandbox:
     async def stream(self, command: Argv, **options: Unpack[CommandOptions]) -> AsyncProcess:
         return await commands.start(self._http, self.id, command, options, attached=True)
 
-    async def start(self, command: Argv, **options: Unpack[CommandOptions]) -> AsyncProcess:
+    async def spawn(self, command: Argv, **options: Unpack[CommandOptions]) -> AsyncProcess:
         return await commands.start(self._http, self.id, command, options, attached=False)
+
+    start = spawn
 
     async def run_code(
         self,
@@ -117,6 +121,20 @@ class AsyncSandbox:
         return [
             ProcessInfo.from_json(each) for each in await all_pages(self._http, f"{self._path}/processes")
         ]
+
+    async def history(
+        self, *, running: bool = False, since: datetime | None = None, limit: int | None = None
+    ) -> list[CommandInfo]:
+        """Lists the commands that have run or are running, newest first. It does not wake the sandbox."""
+        return await history.list_commands(self._http, self.id, running=running, since=since, limit=limit)
+
+    async def background_processes(self) -> list[BackgroundProcess]:
+        """Lists the processes that commands have left running after their own end, such as `server &`."""
+        return await history.list_background(self._http, self.id, wake=True)
+
+    async def kill_background(self, pid: int, *, signal: int | None = None) -> None:
+        """Kills one of those and its descendants, and waits until they are gone; or only signals them."""
+        await history.kill_background(self._http, self.id, pid, signal)
 
     async def pause(self) -> None:
         """Freezes the sandbox in the host's memory. That is quick, and not durable."""

@@ -9,16 +9,25 @@ from io import BytesIO
 from typing import Any, Self
 from urllib.parse import quote
 
+from space.client import history
 from space.client.blocking import Blocking, blocking
 from space.client.frames import ACCEPT, Frames, reader_for
 from space.client.http import MAX_OUTAGE_S, Http, error_from, once, read_json
 from space.client.input import InputSocket
-from space.client.options import Argv, CommandOptions, given, to_argv
-from space.client.results import Output, Result
+from space.client.options import Argv, CommandOptions, Duration, given, to_argv
+from space.client.results import Output, OutputSoFar, Result, WaitTimedOut
 from space.client.sandboxes import path_of
 from space.client.sse import Events
 from space.client.transport import finish
-from space.model.errors import Conflict, NotFound, ServiceUnavailable, SpaceError, Unauthorized
+from space.model.durations import parse_duration
+from space.model.errors import (
+    Conflict,
+    InvalidRequest,
+    NotFound,
+    ServiceUnavailable,
+    SpaceError,
+    Unauthorized,
+)
 from space.model.frames import MEDIA_TYPE
 from space.model.limits import MIB
 
@@ -30,6 +39,7 @@ class AsyncProcess:
     def __init__(self, http: Http, sandbox_id: str, process_id: str) -> None:
         self.id = process_id
         self._http = http
+        self._sandbox_id = sandbox_id
         self._sandbox_path = path_of(sandbox_id)
         self._path = f"{self._sandbox_path}/processes/{quote(process_id, safe='')}"
         self._events: Frames | Events | None = None
@@ -49,8 +59,13 @@ class AsyncProcess:
             return output
         raise StopAsyncIteration
 
-    async def wait(self) -> Result:
-        """Waits for the exit. The result holds whatever output has not been iterated over."""
+    async def wait(self, timeout: Duration | None = None) -> Result:  # noqa: ASYNC109
+        """Waits for the exit. The result holds whatever output has not been iterated over.
+
+        After `timeout` it raises WaitTimedOut. The command runs on, and you can wait for it again.
+        """
+        if timeout is not None and not self._exit:
+            await self._wait_exited(_seconds(timeout))
         # Unlike a bytearray, a BytesIO gives bytes without a copy.
         kept = {"stdout": BytesIO(), "stderr": BytesIO()}
         while output := await self._read():
@@ -67,6 +82,31 @@ class AsyncProcess:
             kept["stderr"].getvalue(),
         )
         return self._result
+
+    async def poll(self) -> int | None:
+        """Returns the exit code, or None while the command runs."""
+        return _exit_code_of(await self.info())
+
+    async def info(self) -> history.CommandInfo:
+        """Returns the command's entry in the sandbox's history."""
+        return await history.get_command(self._http, self._sandbox_id, self.id)
+
+    async def output(self, offset: int = 0) -> OutputSoFar:
+        """Returns the output so far, from that byte on. A negative offset counts from the end.
+
+        It waits for nothing, and takes nothing from `wait` or from iterating.
+        """
+        kept, room = {"stdout": BytesIO(), "stderr": BytesIO()}, MAX_RESULT_BYTES
+        end, truncated = None, False
+        while end is None or (offset < end and room > 0):
+            page = await history.read_output(self._http, self._sandbox_id, self.id, offset)
+            room -= sum(kept[chunk.stream].write(chunk.data) for chunk in page.chunks)
+            # Only as far as there was at first, or a busy command would keep this from returning.
+            end = min(page.command.output_bytes, page.command.output_bytes if end is None else end)
+            offset, truncated = page.next_offset, truncated or page.truncated
+        return OutputSoFar(
+            offset, truncated or offset < end, kept["stdout"].getvalue(), kept["stderr"].getvalue()
+        )
 
     async def signal(self, number: int) -> None:
         """Sends a signal to the command's process group."""
@@ -92,6 +132,29 @@ class AsyncProcess:
         await self._stop_reading()
         await self._input.close()
         await self._resizes.close()
+
+    async def _wait_exited(self, timeout_s: float) -> None:
+        deadline, outage_ends_at, may_wake = time.monotonic() + timeout_s, None, True
+        await self._stop_reading()  # Or the command would wait for this reader. The sandbox keeps its output.
+        while True:
+            wait_s = 0 if may_wake else max(deadline - time.monotonic(), 0)
+            try:
+                info = await history.get_command(self._http, self._sandbox_id, self.id, wait_s)
+            except ServiceUnavailable:
+                outage_ends_at = outage_ends_at or time.monotonic() + MAX_OUTAGE_S
+                if time.monotonic() > min(deadline, outage_ends_at):
+                    raise
+                continue
+            if _exit_code_of(info) is not None:
+                return
+            if time.monotonic() >= deadline:
+                why = "its sandbox is not running" if info.saved_at else "it is still running"
+                raise WaitTimedOut(f"the wait for the command timed out after {timeout_s:g} s; {why}")
+            if may_wake and info.saved_at:
+                # As an attach would, this wakes the sandbox if its policy allows.
+                with suppress(Conflict, ServiceUnavailable):
+                    await self._http.call("GET", self._path)
+            outage_ends_at, may_wake = None, False
 
     async def _read(self) -> Output | None:
         """Returns the next piece of output, or None once the process has exited."""
@@ -181,6 +244,9 @@ class Process(Blocking[AsyncProcess]):
     """A command in a sandbox. Iterating gives its output as it comes."""
 
     wait = blocking(AsyncProcess.wait)
+    poll = blocking(AsyncProcess.poll)
+    info = blocking(AsyncProcess.info)
+    output = blocking(AsyncProcess.output)
     signal = blocking(AsyncProcess.signal)
     kill = blocking(AsyncProcess.kill)
     write = blocking(AsyncProcess.write)
@@ -265,6 +331,22 @@ async def run(
             with suppress(SpaceError):
                 await command.kill()
         raise
+
+
+def _seconds(length: Duration) -> float:
+    """As in `subprocess`, a time that has passed already is no error."""
+    if isinstance(length, str):
+        try:
+            return parse_duration(length, may_be_zero=True)
+        except ValueError as error:
+            raise InvalidRequest(f"timeout: {error}", field="timeout") from None
+    return max(0.0, length if isinstance(length, int | float) else length.total_seconds())
+
+
+def _exit_code_of(info: history.CommandInfo) -> int | None:
+    if info.state == "lost":
+        raise NotFound("the command was lost: its sandbox was stopped or rolled back, or it crashed")
+    return info.exit_code
 
 
 def _is_dormant(state: str | None) -> bool:

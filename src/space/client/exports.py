@@ -7,10 +7,19 @@ from space.client.egress import EgressEvent, SecretInfo, credential, policy
 from space.client.events import AsyncEventStream, EventStream, LifecycleEvent
 from space.client.files import FileInfo
 from space.client.forwarding import Forward
+from space.client.history import BackgroundProcess, CommandInfo
 from space.client.image_imports import ImageImport
 from space.client.nodes import NodeInfo
 from space.client.ports import Port
-from space.client.results import CommandFailed, Output, ProcessInfo, Result
+from space.client.results import (
+    CommandFailed,
+    CommandTimedOut,
+    Output,
+    OutputSoFar,
+    ProcessInfo,
+    Result,
+    WaitTimedOut,
+)
 from space.client.sandbox_info import SandboxInfo, SnapshotInfo
 from space.client.synchronous import Client, Sandbox
 from space.client.templates import TemplateInfo
@@ -37,12 +46,15 @@ __all__ = [
     "AsyncEventStream",
     "AsyncProcess",
     "AsyncSandbox",
+    "BackgroundProcess",
     "CapacityUnavailable",
     "Client",
     "CodeContext",
     "CodeError",
     "CodeResult",
     "CommandFailed",
+    "CommandInfo",
+    "CommandTimedOut",
     "Conflict",
     "EgressEvent",
     "EventStream",
@@ -60,6 +72,7 @@ __all__ = [
     "NotFound",
     "OperationFailed",
     "Output",
+    "OutputSoFar",
     "Port",
     "Process",
     "ProcessInfo",
@@ -75,6 +88,7 @@ __all__ = [
     "TemplateInfo",
     "Unauthorized",
     "VolumeInfo",
+    "WaitTimedOut",
     "credential",
     "policy",
 ]

@@ -28,6 +28,9 @@ class Sandbox(Blocking[AsyncSandbox]):
     run = blocking(AsyncSandbox.run)
     run_code = blocking(AsyncSandbox.run_code)
     processes = blocking(AsyncSandbox.processes)
+    history = blocking(AsyncSandbox.history)
+    background_processes = blocking(AsyncSandbox.background_processes)
+    kill_background = blocking(AsyncSandbox.kill_background)
     pause = blocking(AsyncSandbox.pause)
     suspend = blocking(AsyncSandbox.suspend)
     wake = blocking(AsyncSandbox.wake)
@@ -65,9 +68,11 @@ class Sandbox(Blocking[AsyncSandbox]):
         """Starts a command that waits for its reader, so that no output is lost."""
         return Process(finish(self._twin.stream(command, **options)))
 
-    def start(self, command: Argv, **options: Unpack[CommandOptions]) -> Process:
-        """Starts a command in the background. The sandbox keeps its output until it is read."""
-        return Process(finish(self._twin.start(command, **options)))
+    def spawn(self, command: Argv, **options: Unpack[CommandOptions]) -> Process:
+        """Runs a command in the background. The sandbox keeps its output. `start` is another name for it."""
+        return Process(finish(self._twin.spawn(command, **options)))
+
+    start = spawn
 
     def process(self, process_id: str) -> Process:
         """Returns a command that was started earlier, by any client."""

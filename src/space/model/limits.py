@@ -87,6 +87,8 @@ MAX_HELD_BYTES = 128 * MIB
 """Output buffered for an organization's `stream: false` requests. Beyond it, a 429 names the `process_id`."""
 MAX_UNWRITTEN_SESSIONS = 1000
 """Commands whose records are not durable yet, per API server. Beyond it, a command waits for the disk."""
+MAX_SAVED_COMMANDS = 1000
+"""Commands in a sandbox's saved history. The newest are kept."""
 MAX_SOCKET_MESSAGE_BYTES = MIB
 """A WebSocket message to a session."""
 

@@ -15,7 +15,8 @@ from space.model.ids import uuid7
 from space.model.limits import MAX_BODY_BYTES
 
 _VERB_AFTER_SLASH = re.compile(
-    r"(/v1/sandboxes/[^/]+(?:/processes/[^/]+|/ports/[^/]+|/files)?|/v1/(?:volumes|template-builds|nodes)/[^/]+)"
+    r"(/v1/sandboxes/[^/]+(?:/(?:background-)?processes/[^/]+|/ports/[^/]+|/files)?"
+    r"|/v1/(?:volumes|template-builds|nodes)/[^/]+)"
     r"/(attach|kill|signal|pause|suspend|wake|resume|restore|stop|start|fork|checkpoint|rollback|set_timeout"
     r"|open|close|release|cancel|stat|list|read|write|write_batch|mkdir|remove|rename|move|cordon|uncordon|drain)"
 )

@@ -6,10 +6,20 @@ from typing import Any
 
 from space.control.db import sql
 from space.control.db.database import Connection, Database, keyring_of
-from space.control.records.encryption import BUILD_LOG, COMMAND, ENV, EVERYONE, MANIFEST, FieldCipher
+from space.control.records.encryption import (
+    BUILD_LOG,
+    COMMAND,
+    COMMAND_OUTPUT,
+    ENV,
+    EVERYONE,
+    HISTORY,
+    MANIFEST,
+    FieldCipher,
+)
 from space.model.errors import KeyMissing
 
 _ROWS_AT_A_TIME = 100
+_OWNER_OF_SANDBOX = "(SELECT organization_id FROM sandboxes WHERE sandboxes.id = sandbox_id)"
 
 
 @dataclass(frozen=True)
@@ -28,13 +38,9 @@ _COLUMNS = (
     _Column(ENV, "sandboxes", "env", ("id",), "organization_id", "env <> '{}'"),
     # A snapshot's env is an exact copy of its sandbox's.
     _Column(ENV, "snapshots", "env", ("id",), "organization_id", "env <> '{}'"),
-    _Column(
-        COMMAND,
-        "sessions",
-        "command",
-        ("id",),
-        "(SELECT organization_id FROM sandboxes WHERE id = sandbox_id)",
-    ),
+    _Column(COMMAND, "sessions", "command", ("id",), _OWNER_OF_SANDBOX),
+    _Column(HISTORY, "saved_commands", "entry", ("sandbox_id", "process_id"), _OWNER_OF_SANDBOX),
+    _Column(COMMAND_OUTPUT, "saved_commands", "output", ("sandbox_id", "process_id"), _OWNER_OF_SANDBOX),
     _Column(
         BUILD_LOG,
         "build_logs",

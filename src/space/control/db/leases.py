@@ -108,6 +108,8 @@ _FINISH = f"""
         SELECT id FROM sandbox WHERE state = 'deleted'
     ), deleted_sessions AS (
         DELETE FROM sessions WHERE sandbox_id = (SELECT id FROM deleted)
+    ), deleted_history AS (
+        DELETE FROM saved_commands WHERE sandbox_id = (SELECT id FROM deleted)
     ), deleted_secrets AS (
         DELETE FROM secrets WHERE sandbox_id = (SELECT id FROM deleted)
     ), released_volumes AS (

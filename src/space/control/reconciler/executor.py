@@ -12,6 +12,7 @@ from space.control.db.database import Database
 from space.control.egress.gateways import Gateways
 from space.control.fleet import ConnectedNode, Fleet
 from space.control.notifications import Notifications
+from space.control.reconciler.history import save_history
 from space.control.reconciler.volume_mounts import VolumeMounts, copy_warning
 from space.control.records.leases import OperationLease, Outcome
 from space.control.records.operations import OperationCause, OperationDetails
@@ -84,6 +85,7 @@ class OperationExecutor:
             raise Conflict("the sandbox was used at the last moment, so it stays as it is")
         if lease.sandbox.mounts and lease.kind in (OperationKind.CREATE, OperationKind.START):
             await self._reencryption.encrypt_volumes([mount.volume_id for mount in lease.sandbox.mounts])
+        await save_history(self._database, self._fleet, lease)
         keys = self._database.keyring().object_keys(lease.sandbox.organization_id)
         return await self._by_kind[lease.kind](replace(lease, keys=keys))
 

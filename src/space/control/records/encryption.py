@@ -42,6 +42,8 @@ class FieldCipher:
 
 ENV = FieldCipher("env")
 COMMAND = FieldCipher("command")
+HISTORY = FieldCipher("history of commands")
+COMMAND_OUTPUT = FieldCipher("command output")
 BUILD_LOG = FieldCipher("build log")
 MANIFEST = FieldCipher("template manifest")
 

@@ -21,6 +21,7 @@ from space.control.services.api_keys import ApiKeyService
 from space.control.services.base import Driver
 from space.control.services.build_steps import BuildStepRouter
 from space.control.services.builds import BuildService
+from space.control.services.commands import CommandService
 from space.control.services.egress import EgressService
 from space.control.services.events import EventService
 from space.control.services.guests import GuestService
@@ -81,6 +82,7 @@ class Services:
         self.sessions = SessionService(
             database, notifications, self.sandboxes, self.guests, self.session_backlog
         )
+        self.commands = CommandService(database, self.guests)
         self.ports = PortService(database, notifications, self.sandboxes)
         self.snapshots = SnapshotService(database, notifications)
         self.volumes = VolumeService(database, notifications)

@@ -88,7 +88,7 @@ class Leftovers:
 
     def _members(self) -> dict[int, str]:
         """Returns each pid's command, and forgets the commands that have none left."""
-        found = {}
+        found: dict[int, str] = {}
         for process_id, origin in list(self._origins.items()):
             found |= dict.fromkeys(pids := origin.group.members(), process_id)
             if not pids:
