@@ -12,7 +12,7 @@ import tarfile
 from pathlib import Path
 
 from space.guest.fs import attributes
-from space.guest.fs.archives import write_sparsely
+from space.guest.fs.members import write_sparsely
 
 
 def apply() -> None:

@@ -8,24 +8,18 @@ import stat
 import tarfile
 import zlib
 from contextlib import suppress
-from decimal import Decimal
 from pathlib import Path
-from typing import IO, Any, NamedTuple
-from urllib.parse import unquote
+from typing import Any, NamedTuple
 
 from space.guest.accounts import find_account
-from space.guest.fs import attributes
+from space.guest.fs import attributes, members
 from space.guest.fs.compressed_list import CompressedList
 from space.guest.fs.host_connection import HostConnection
-from space.guest.fs.packing import ATTRIBUTE, PORTABLE_ATTRIBUTES, SOCKET, shorten
+from space.guest.fs.packing import PORTABLE_ATTRIBUTES, shorten
 from space.guest.fs.registry import handles
 from space.guest.fs.staging import Staging
 from space.guest.fs.writing import errors_for, os_error
 from space.guest.protocol import MAX_DATA_BYTES, OK, CallError, FileOp, Message
-
-_NODES = {tarfile.FIFOTYPE: stat.S_IFIFO, tarfile.CHRTYPE: stat.S_IFCHR, tarfile.BLKTYPE: stat.S_IFBLK}
-_BLOCK_BYTES = 64 * 1024
-_ZEROS = bytes(_BLOCK_BYTES)
 
 
 class _Metadata(NamedTuple):
@@ -86,18 +80,13 @@ def _unpack(
 
     def metadata_of(member: tarfile.TarInfo) -> _Metadata:
         own = (member.uid, member.gid) if keeps_owners else None
-        named = {
-            unquote(key.removeprefix(ATTRIBUTE), errors="surrogateescape"): value
-            for key, value in member.pax_headers.items()
-            if key.startswith(ATTRIBUTE)
-        }
         return _Metadata(
             (account.uid, account.gid) if account else own,
             None if member.issym() else stat.S_IMODE(member.mode),
-            int(Decimal(member.pax_headers.get("mtime", member.mtime)) * 10**9),
+            members.modified_ns_of(member),
             {
                 name: value
-                for name, value in named.items()
+                for name, value in members.attributes_of(member).items()
                 if is_exact or name.startswith(PORTABLE_ATTRIBUTES)
             },
         )
@@ -109,29 +98,21 @@ def _unpack(
             target.chmod(parents_mode)
     stream = io.BufferedReader(host, MAX_DATA_BYTES)
     try:
-        source: Any = _ForwardReader(
-            gzip.GzipFile(fileobj=stream) if stream.peek(1)[:1] == b"\x1f" else stream
-        )
-        with tarfile.open(fileobj=source, mode="r:") as archive:
-            while member := archive.next():
-                # tarfile keeps every header. Its public way not to, `stream=True`, needs Python 3.13, and the
-                # unit tests run this on the host's Python.
-                archive.members.clear()  # type: ignore[attr-defined]
-                target = _member_path(top, name or member.name)
-                with errors_for(target):
-                    if is_layer:
-                        _make_way(staging, target, for_directory=member.isdir())
-                    if member.isdir():
-                        is_new = staging.make_directory(target, displaces=True) or target in new
-                        if is_new or (restamps and not target.is_symlink()):
-                            directories.append((str(target), metadata_of(member)))
-                    elif is_exact or not (member.ischr() or member.isblk()):
-                        _stage(archive, member, target, top, staging, metadata_of(member))
-        if source.last_read != bytes(tarfile.BLOCKSIZE):  # tarfile takes a bad header for the end.
-            raise EOFError("it is cut short, or damaged")
+        source = gzip.GzipFile(fileobj=stream) if stream.peek(1)[:1] == b"\x1f" else stream
+        for archive, member in members.read(source):
+            target = _member_path(top, name or member.name)
+            with errors_for(target):
+                if is_layer:
+                    _make_way(staging, target, for_directory=member.isdir())
+                if member.isdir():
+                    is_new = staging.make_directory(target, displaces=True) or target in new
+                    if is_new or (restamps and not target.is_symlink()):
+                        directories.append((str(target), metadata_of(member)))
+                elif is_exact or not (member.ischr() or member.isblk()):
+                    _stage(archive, member, target, top, staging, metadata_of(member))
         while stream.read(MAX_DATA_BYTES):
             pass
-    except (tarfile.TarError, gzip.BadGzipFile, zlib.error, EOFError, ArithmeticError, ValueError) as error:
+    except (*members.ERRORS, gzip.BadGzipFile, zlib.error) as error:
         raise CallError(
             "invalid_request", f"the archive is not a whole tar, plain or gzip: {error}"
         ) from None
@@ -146,28 +127,6 @@ def _make_way(staging: Staging, path: Path, *, for_directory: bool) -> None:
     """Only two directories merge, and a symbolic link to one is not a directory."""
     if os.path.lexists(path) and stat.S_ISDIR(path.lstat().st_mode) != for_directory:
         staging.displace(path)
-
-
-def write_sparsely(content: IO[bytes], file: IO[bytes]) -> None:
-    while block := content.read(_BLOCK_BYTES):
-        if block == _ZEROS:
-            file.seek(len(block), os.SEEK_CUR)
-        else:
-            file.write(block)
-    file.truncate()
-
-
-def _write_spans(archive: tarfile.TarFile, member: tarfile.TarInfo, file: IO[bytes]) -> None:
-    """Writes a sparse member, whose holes tarfile would read out as zeros."""
-    source: Any = archive.fileobj
-    source.seek(member.offset_data)
-    spans: Any = member.sparse
-    for offset, size in spans:
-        for start in range(offset, offset + size, _BLOCK_BYTES):
-            if (block := source.read(min(_BLOCK_BYTES, offset + size - start))) != _ZEROS:
-                file.seek(start)
-                file.write(block)
-    file.truncate(int(member.pax_headers.get("GNU.sparse.realsize", member.size)))
 
 
 def _member_path(top: Path, name: str) -> Path:
@@ -199,9 +158,9 @@ def _stage(
     if linked:
         if not (old and os.path.samestat(old, linked.lstat())):  # A rename would then do nothing.
             os.link(linked, temporary, follow_symlinks=False)
-    elif member.isreg() and (content := archive.extractfile(member)):
+    elif member.isreg():
         with os.fdopen(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
-            _write_spans(archive, member, file) if member.issparse() else write_sparsely(content, file)
+            members.write_content(archive, member, file)
             metadata.apply(temporary)
             if old:  # gVisor's `sync` can miss a file that has been closed, and this one has more to lose.
                 os.fsync(file.fileno())
@@ -209,29 +168,5 @@ def _stage(
         os.symlink(member.linkname, temporary)  # noqa: PTH211
         metadata.apply(temporary)
     else:
-        kind = stat.S_IFSOCK if SOCKET in member.pax_headers else _NODES[member.type]
-        os.mknod(temporary, kind | 0o600, os.makedev(member.devmajor, member.devminor))
+        members.make_node(member, temporary)
         metadata.apply(temporary)
-
-
-class _ForwardReader:
-    """A stream that seeks by reading. tarfile's stream mode copies its whole buffer for every header."""
-
-    def __init__(self, stream: io.BufferedIOBase) -> None:
-        self._stream = stream
-        self._position = 0
-        self.last_read = b""
-
-    def tell(self) -> int:
-        return self._position
-
-    def seek(self, position: int) -> None:
-        while self._position < position and self.read(min(position - self._position, MAX_DATA_BYTES)):
-            pass
-
-    def read(self, size: int) -> bytes:
-        if size > 16 * MAX_DATA_BYTES:
-            raise ValueError("a header is too large")
-        self.last_read = self._stream.read(size)
-        self._position += len(self.last_read)
-        return self.last_read

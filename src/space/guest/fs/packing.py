@@ -15,14 +15,12 @@ from urllib.parse import quote
 from space.guest import trust
 from space.guest.fs import attributes, mounts
 from space.guest.fs.host_connection import HostConnection
+from space.guest.fs.members import ATTRIBUTE, SOCKET
 from space.guest.fs.registry import handles
 from space.guest.fs.writing import TEMPORARY_NAME
 from space.guest.protocol import MAX_DATA_BYTES, OK, CallError, FileOp, Message
 
-ATTRIBUTE = "SCHILY.xattr."
 PORTABLE_ATTRIBUTES = ("user.", "security.capability")
-SOCKET = "SPACE.socket"
-"""tar has no type for a socket, so it is a named pipe with this header."""
 
 _TYPES = {
     stat.S_IFREG: tarfile.REGTYPE,

@@ -5,6 +5,7 @@ gVisor makes those itself. In a virtual machine they follow the root filesystem 
 
 import fcntl
 import hashlib
+import json
 import os
 import shutil
 import stat
@@ -14,9 +15,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from space.guest.accounts import find_account
-from space.guest.fs import mounts
+from space.guest.fs import attributes, mounts
 from space.guest.fs.host_connection import HostConnection
-from space.guest.fs.packing import walk
+from space.guest.fs.members import ATTRIBUTE_LIST
+from space.guest.fs.packing import shorten, walk
 from space.guest.fs.registry import handles
 from space.guest.protocol import OK, CallError, FileOp, Message, volume_directory
 
@@ -54,6 +56,10 @@ def mount_volume(
         account = find_account(owner)
         os.chown(data, account.uid, account.gid)
     (data.parent / "filled").touch()
+    if (listing := data.with_name(ATTRIBUTE_LIST)).exists():
+        with host.heartbeats():
+            _record_attributes(listing, data)
+        listing.unlink()
     point.mkdir(parents=True, exist_ok=True)
     if point.resolve() not in mounts.points():
         mounts.bind(data, point)
@@ -78,6 +84,17 @@ def digest_volume(host: HostConnection, index: int, **_: object) -> Message:
                 digest.update(b"%b\0%d %d\0" % (os.fsencode(name), changed, status.st_size))
         os.sync()
     return {"type": "digest", "digest": digest.hexdigest()}
+
+
+def _record_attributes(listing: Path, data: Path) -> None:
+    """Debian's gVisor cannot list the attributes that the host has set, so the agent needs its records."""
+    with listing.open() as lines:
+        for name, values in map(json.loads, lines):
+            if own := {key: os.fsencode(value) for key, value in values.items() if key.startswith("user.")}:
+                if attributes.read(path := shorten(data / name), may_have_record=False):
+                    return
+                with suppress(OSError):
+                    attributes.write(path, own)
 
 
 def _find_process_beneath(point: Path) -> str | None:
