@@ -23,7 +23,7 @@ FOR_READERS = re.compile(
         whoami | usage(/sandboxes)? | environments | secrets | egress-(events|profiles) | lifecycle-events
         | (snapshots|templates|volumes)(/\{\w+\})? | template-builds(/\{\w+\}(/logs)?)?
         | operations(/\{\w+\}(/events)?)?
-        | sandboxes(/\{\w+\}(
+        | sandboxes:find | sandboxes(/\{\w+\}(
             /(snapshots|sessions)(/\{\w+\})? | /(lifecycle-events|ports|stats|family)
             | /network-policy(/suggestion)?
         )?)?
@@ -66,7 +66,9 @@ ONE_OF = {"UpdateSandbox": {"metadata": {}}}
 def victim(shared_server):
     """With one of everything."""
     with tenant_of(shared_server) as tenant:
-        sandbox = tenant.client.create(metadata=FIELDS["metadata"], network_policy={"egress": {}})
+        sandbox = tenant.client.create(
+            name=FIELDS["name"], metadata=FIELDS["metadata"], network_policy={"egress": {}}
+        )
         command = new_command(tenant, sandbox, "sleep 600")
         sandbox.run("curl -s http://denied.test")  # For the egress log.
         tenant.volume_id = tenant.client.volumes.create("private", size_mib=16).id

@@ -80,6 +80,29 @@ def test_only_spaces_own_sandboxes_become_helpers(upgraded):
     assert metadata == {"a user's": of_build, "a writer": of_volume}
 
 
+def test_of_sandboxes_that_share_a_name_the_newest_keeps_it(upgraded):
+    def named(sandbox_id, name, *project, **columns):
+        table, usual = sandbox(sandbox_id, *project, **columns)
+        return table, usual | {"name": name}
+
+    [names] = upgraded(
+        [
+            named("a", "work", state="suspended"),
+            named("b", "work"),
+            named("c", "work"),
+            named("d", "work", WEB),
+            named("e", "work", desired_state="deleted", state="deleting"),
+            named("f", "work", state="deleted"),
+            named("g", "work-a"),
+            *(named(each, "x" * 256) for each in "hi"),
+            *(named(each, "") for each in "jk"),
+        ],
+        "SELECT id, name FROM sandboxes",
+    )
+    renamed = {"a": "work-a-a", "b": "work-b", "h": "x" * 256 + "-h", "j": None, "k": None}
+    assert names == renamed | dict.fromkeys("cdef", "work") | {"g": "work-a", "i": "x" * 256}
+
+
 def test_what_had_no_project_gets_that_of_its_sandbox(upgraded):
     def snapshot(of):
         return row("snapshots", id=of, sandbox_id=of, made_by="checkpoint", state="ready", **LINEAGE)

@@ -18,6 +18,7 @@ import httpx
 
 from space import Client
 from space.certificates import new_authority
+from space.control.db.database import Database
 from space.model.credentials import Credential, fingerprint
 from tests.harness.postgres import postgres
 from tests.harness.rows import DIGEST, new_keyring
@@ -71,6 +72,15 @@ class Api:
                 await connection.close()
 
         return asyncio.run(fetch())
+
+    def run(self, query, *arguments):
+        """Calls a function of `control/db` in a transaction."""
+
+        async def call():
+            async with Database.open(self._database_url) as database, database.transaction() as connection:
+                return await query(connection, *arguments)
+
+        return asyncio.run(call())
 
     def replica(self):
         """A context manager for a second API server on the same database."""

@@ -95,12 +95,16 @@ def resize(
 def fork(
     sandbox: One,
     count: Annotated[int, typer.Option("--count", "-n", help="How many copies.")] = 1,
+    name: Annotated[
+        str | None, typer.Option(help="For the copy. Several are named NAME-1 and so on.")
+    ] = None,
     metadata: options.Metadata = None,
     as_json: options.Json = False,
 ) -> None:
     """Make running copies of a sandbox, with its memory and processes, and print their ids."""
     with undoing_if_terminated():
-        ids = [child.id for child in connected(sandbox).fork(count, metadata=values.pairs(metadata))]
+        children = connected(sandbox).fork(count, name=name, metadata=values.pairs(metadata))
+    ids = [child.id for child in children]
     print(json.dumps(ids) if as_json else "\n".join(ids))
 
 

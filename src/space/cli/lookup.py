@@ -9,7 +9,6 @@ from space.model.errors import InvalidRequest, NotFound
 if TYPE_CHECKING:
     from space.client.address import ServerAddress
     from space.client.http import Http
-    from space.model.ids import IdKind
 
 
 @contextmanager
@@ -28,30 +27,31 @@ def open_http(address: "ServerAddress | None" = None) -> "Iterator[Http]":
 
 
 def id_of(named: str) -> str:
-    from space.model.ids import IdKind
+    from space.model.sandbox_names import as_id
 
-    return _id_of(IdKind.SANDBOX, named, "/v1/sandboxes", "name", "space ls")
+    if sandbox_id := as_id(named):
+        return sandbox_id
+    from space.client.sandboxes import find_id
+    from space.client.transport import finish
+
+    with open_http() as http:
+        return finish(find_id(http, named))
 
 
 def snapshot_id_of(named: str) -> str:
     from space.model.ids import IdKind
 
-    return _id_of(IdKind.SNAPSHOT, named, "/v1/snapshots", "label", "space snapshot ls")
-
-
-def _id_of(kind: "IdKind", named: str, path: str, name_field: str, command: str) -> str:
-    noun = kind.name.lower()
     try:
-        return kind.parse(named.strip(), noun)
+        return IdKind.SNAPSHOT.parse(named.strip(), "snapshot")
     except InvalidRequest:
         from space.client.sandboxes import all_pages
         from space.client.transport import finish
 
         with open_http() as http:
-            listed = finish(all_pages(http, path))
-    ids: list[str] = [each["id"] for each in listed if each[name_field] == named]
+            listed = finish(all_pages(http, "/v1/snapshots"))
+    ids: list[str] = [each["id"] for each in listed if each["label"] == named]
     if not ids:
-        raise NotFound(f"no {noun} has the id or name {named!r}")
+        raise NotFound(f"no snapshot has the id or name {named!r}")
     if len(ids) > 1:
-        raise InvalidRequest(f"{named!r} is the name of {len(ids)}; give an id from `{command}`")
+        raise InvalidRequest(f"{named!r} is the name of {len(ids)}; give an id from `space snapshot ls`")
     return ids[0]

@@ -25,7 +25,7 @@ _COLLECT_EVERY_OBJECTS = 10_000
 # Each module's commands, in the order of the help. A command imports only its own module.
 _COMMANDS = {
     "commands": "run exec shell",
-    "sandboxes": "create ls rm",
+    "sandboxes": "create ls rename rm",
     "files": "cp file",
     "ports": "port-forward port",
     "lifecycle": "pause suspend wake stop start resize fork checkpoint rollback set-timeout events",

@@ -30,7 +30,9 @@ def create(
     template: options.Template = None,
     image: options.Image = None,
     pull: options.Pull = None,
-    name: Annotated[str | None, typer.Option(help="Other commands accept it in place of the id.")] = None,
+    name: Annotated[
+        str | None, typer.Option(help="Unique in the project; other commands accept it in place of the id.")
+    ] = None,
     runtime: options.Runtime = None,
     vcpu: options.Vcpu = None,
     memory: options.Memory = None,
@@ -47,7 +49,10 @@ def create(
     snapshot: Annotated[
         str | None, typer.Option(help="Run on from this snapshot, by its id or name.")
     ] = None,
-    count: Annotated[int | None, typer.Option("--count", "-n", help="Create this many.")] = None,
+    count: Annotated[
+        int | None,
+        typer.Option("--count", "-n", help="Create this many. Several are named NAME-1 and so on."),
+    ] = None,
     idle_timeout: Annotated[
         str | None, typer.Option(metavar="DURATION", help="If given, using it also wakes it.  [default: 6h]")
     ] = None,
@@ -113,6 +118,12 @@ def ls(
         for info in listed
     ]
     print_list(listed, as_json, ("ID", "STATE", "TEMPLATE", "ISOLATION", "CREATED", "NAME"), rows)
+
+
+@app.command()
+def rename(sandbox: One, name: Annotated[str, typer.Argument(help="An empty one removes the name.")]) -> None:
+    """Change a sandbox's name."""
+    connected(sandbox).rename(name)
 
 
 @app.command()

@@ -136,6 +136,10 @@ class AsyncSandbox:
         """Kills one of those and its descendants, and waits until they are gone; or only signals them."""
         await history.kill_background(self._http, self.id, pid, signal)
 
+    async def rename(self, name: str | None) -> None:
+        """Raises Conflict if another sandbox of the project has the name. None removes the name."""
+        await sandboxes.rename(self._http, self.id, name)
+
     async def pause(self) -> None:
         """Freezes the sandbox in the host's memory. That is quick, and not durable."""
         await self._act("pause")
@@ -163,8 +167,12 @@ class AsyncSandbox:
         result = await self._act("start", {"runtime": runtime})
         return str(result["controller_response"].get("disk", "own"))
 
-    async def fork(self, count: int = 1, *, metadata: Metadata | None = None) -> list["AsyncSandbox"]:
-        return [self._child(each) for each in await sandboxes.fork(self._http, self.id, count, metadata)]
+    async def fork(
+        self, count: int = 1, *, name: str | None = None, metadata: Metadata | None = None
+    ) -> list["AsyncSandbox"]:
+        return [
+            self._child(each) for each in await sandboxes.fork(self._http, self.id, count, metadata, name)
+        ]
 
     async def checkpoint(self, name: str | None = None, *, temporary: bool = False) -> SnapshotInfo:
         """Stores a snapshot, which stays until it is deleted, or if `temporary` until the sandbox is."""
@@ -265,7 +273,7 @@ class AsyncClient:
         return AsyncSandbox(await sandboxes.create(self._http, template, options), self)
 
     async def connect(self, sandbox_id: str) -> AsyncSandbox:
-        return AsyncSandbox((await self._http.call("GET", path_of(sandbox_id)))["id"], self)
+        return AsyncSandbox(await sandboxes.find_id(self._http, sandbox_id), self)
 
     async def list(
         self, *, state: str | Sequence[str] | None = None, metadata: Metadata | None = None

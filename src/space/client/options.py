@@ -23,6 +23,7 @@ class SandboxOptions(TypedDict, total=False):
     logins: Mapping[str, tuple[str, str]] | None
     """A user and a password for the registry of `image`, by the registry's host."""
     name: str | None
+    """Unique in the project. `create_many` numbers several sandboxes: `NAME-1`, `NAME-2` and so on."""
     runtime: str | None
     vcpu: int | None
     memory_mib: int | None

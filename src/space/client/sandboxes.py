@@ -16,6 +16,7 @@ from space.model.errors import (
     CapacityUnavailable,
     Conflict,
     FailedPrecondition,
+    NotFound,
     OperationFailed,
     ServiceUnavailable,
     SpaceError,
@@ -36,6 +37,25 @@ def path_of(sandbox_id: str) -> str:
 
 def snapshot_path(snapshot_id: str) -> str:
     return f"/v1/snapshots/{quote(snapshot_id.strip('.') or '-', safe='')}"
+
+
+async def find_id(http: Http, id_or_name: str) -> str:
+    """Returns the id of a sandbox that exists."""
+    from space.model.sandbox_names import NO_SUCH_NAME, as_id  # Here, since `space run` needs no ids.
+
+    if sandbox_id := as_id(id_or_name):
+        return str((await http.call("GET", path_of(sandbox_id)))["id"])
+    try:
+        return str((await http.call("GET", f"/v1/sandboxes:find?{urlencode({'name': id_or_name})}"))["id"])
+    except NotFound as error:
+        if error.details.get("reason") != NO_SUCH_NAME:
+            raise
+        raise NotFound(f"no sandbox has the id or name {id_or_name!r}", **error.details) from None
+
+
+async def rename(http: Http, sandbox_id: str, name: str | None) -> None:
+    """The name changes with the request, so there is no need to wait for the operation's turn."""
+    await http.call("PATCH", path_of(sandbox_id), {"name": name or ""}, once() | _RESPOND_ASYNC)
 
 
 async def create(http: Http, template: str | None, options: SandboxOptions) -> str:
@@ -76,9 +96,11 @@ async def create_many(
     return list(batch["data"])
 
 
-async def fork(http: Http, sandbox_id: str, count: int, metadata: Metadata | None) -> list[str]:
+async def fork(
+    http: Http, sandbox_id: str, count: int, metadata: Metadata | None, name: str | None
+) -> list[str]:
     """If this is interrupted, no child is left behind."""
-    body = {"count": count, "metadata": dict(metadata or {})}
+    body = {"count": count, "metadata": dict(metadata or {}), "name": name}
     accepted = await http.call("POST", f"{path_of(sandbox_id)}:fork", body, once() | _RESPOND_ASYNC)
     try:
         await wait(http, accepted)

@@ -31,6 +31,7 @@ class Sandbox(Blocking[AsyncSandbox]):
     history = blocking(AsyncSandbox.history)
     background_processes = blocking(AsyncSandbox.background_processes)
     kill_background = blocking(AsyncSandbox.kill_background)
+    rename = blocking(AsyncSandbox.rename)
     pause = blocking(AsyncSandbox.pause)
     suspend = blocking(AsyncSandbox.suspend)
     wake = blocking(AsyncSandbox.wake)
@@ -62,6 +63,7 @@ class Sandbox(Blocking[AsyncSandbox]):
 
     @staticmethod
     def connect(sandbox_id: str) -> "Sandbox":
+        """Returns an existing sandbox, by its id or by its name in the key's project."""
         return _default_client().connect(sandbox_id)
 
     def stream(self, command: Argv, **options: Unpack[CommandOptions]) -> Process:
@@ -78,9 +80,12 @@ class Sandbox(Blocking[AsyncSandbox]):
         """Returns a command that was started earlier, by any client."""
         return Process(self._twin.process(process_id))
 
-    def fork(self, count: int = 1, *, metadata: Metadata | None = None) -> list["Sandbox"]:
+    def fork(
+        self, count: int = 1, *, name: str | None = None, metadata: Metadata | None = None
+    ) -> list["Sandbox"]:
         """Returns running copies of the sandbox, with its memory and processes."""
-        return [Sandbox(each.id, self._client) for each in finish(self._twin.fork(count, metadata=metadata))]
+        children = finish(self._twin.fork(count, name=name, metadata=metadata))
+        return [Sandbox(each.id, self._client) for each in children]
 
     def wait_ready(self) -> Self:
         """For one from `create_many(wait=False)`: waits until it runs, or raises why it will not."""

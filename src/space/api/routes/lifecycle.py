@@ -9,7 +9,7 @@ from space.api.dependencies import CurrentCaller, Idempotency, Lifecycle, Prefer
 from space.api.middleware.auth import management_router
 from space.api.openapi import INCUBATING
 from space.api.schemas import responses
-from space.api.schemas.fields import Body, Count, Duration, Metadata, SnapshotName, text_up_to
+from space.api.schemas.fields import Body, Count, Duration, Metadata, SandboxName, SnapshotName, text_up_to
 from space.model.durations import parse_duration
 
 router = management_router("lifecycle")
@@ -28,6 +28,7 @@ class Fork(Body):
     unsupported = ("env", "network_policy", "resources", "queue_timeout")
 
     count: Count = 1
+    name: SandboxName | None = Field(None, description="For the copy. Several get `NAME-1` and so on.")
     metadata: Metadata = Field({}, description="Merged into the parent's metadata.")
 
 
@@ -121,7 +122,7 @@ async def fork_sandbox(
 ) -> responses.Accepted:
     """Create running copies of a sandbox, with its memory and processes. Either all start, or none."""
     key = idempotency.key(body := body or Fork())
-    operation = await sandboxes.fork(caller, sandbox_id, body.count, body.metadata, key)
+    operation = await sandboxes.fork(caller, sandbox_id, body.count, body.metadata, key, name=body.name)
     return await abandonment.watch(key, [operation], prefer.accepted(operation))
 
 

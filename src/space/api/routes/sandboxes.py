@@ -34,6 +34,9 @@ from space.model.lifecycle import State
 
 router = management_router("sandboxes")
 
+# Space makes a duplicate name unique by adding to it, which can take it past the limit.
+_StoredName = Annotated[str, text_up_to(2 * limits.MAX_NAME_BYTES)]
+
 
 @dataclass
 class SandboxCreator:
@@ -80,7 +83,7 @@ async def list_sandboxes(
         list[str] | None, Query(description="Any of these, repeated or separated by commas.")
     ] = None,
     metadata: MetadataFilter = None,
-    name: Annotated[Annotated[str, text_up_to(limits.MAX_NAME_BYTES)] | None, Query()] = None,
+    name: Annotated[_StoredName | None, Query()] = None,
 ) -> responses.Page[responses.Sandbox]:
     """List the project's sandboxes, or for an admin the organization's, newest first."""
     reject_misspelt_query(request, "limit", "cursor", "state", "metadata", "name", status="state")
@@ -90,6 +93,15 @@ async def list_sandboxes(
     waits = await operations.explain_waits(rows)
     listed = [responses.Sandbox.of(row, waits.get(row.id)) for row in rows]
     return paging.page(listed, lambda sandbox: sandbox.id)
+
+
+@router.get("/sandboxes:find", openapi_extra=INCUBATING)
+async def find_sandbox(
+    sandboxes: Sandboxes, operations: Operations, caller: CurrentCaller, name: Annotated[_StoredName, Query()]
+) -> responses.Sandbox:
+    """Get the sandbox that has this name in the key's project."""
+    sandbox = await sandboxes.get_by_name(caller, name)
+    return responses.Sandbox.of(sandbox, (await operations.explain_waits([sandbox])).get(sandbox.id))
 
 
 @router.get("/sandboxes/{sandbox_id}")

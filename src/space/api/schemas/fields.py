@@ -141,6 +141,7 @@ MetadataFilter = Annotated[
     Query(max_length=limits.MAX_METADATA_ENTRIES, description="`KEY=VALUE`; all must match."),
 ]
 GuestPath = Annotated[str, AfterValidator(guest_path), Field(examples=["notes.txt"])]
+SandboxName = Annotated[str, text_up_to(limits.MAX_NAME_BYTES)]
 UserName = Annotated[str, text_up_to(limits.MAX_NAME_BYTES)]
 Port = Annotated[int, Field(ge=1, le=65_535)]
 Vcpu = Annotated[int, Field(ge=1, le=limits.MAX_VCPU)]

@@ -14,6 +14,7 @@ from space.api.schemas.fields import (
     Env,
     MemoryMib,
     Metadata,
+    SandboxName,
     UserName,
     Vcpu,
     reject_misspelt_fields,
@@ -101,7 +102,9 @@ class CreateSandbox(Body):
     logins: list[Login] = Field([], max_length=16, description="For `image`. They are never stored.")
     snapshot: str | None = Field(None, description="The id of a snapshot to restore.")
     runtime: Annotated[str, text_up_to(64)] | None = Field(None, description="By default, the server's best.")
-    name: Annotated[str, text_up_to(limits.MAX_NAME_BYTES)] | None = None
+    name: SandboxName | None = Field(
+        None, description="Unique in the project. A batch of several gets `NAME-1` and so on."
+    )
     env: Env = Field({}, description="Inherited by every command, and never echoed.")
     metadata: Metadata = Field({}, description="Labels to filter lists by.")
     network_policy: Policy | None = Field(None, description="By default the template's, or else no network.")
@@ -217,6 +220,9 @@ class UpdateSandbox(Body):
     resources: Resources | None = Field(
         None, description="New vCPUs or memory. What cannot change at once waits for the next start."
     )
+    name: SandboxName | None = Field(
+        None, description="A new name, which applies at once. An empty one removes it."
+    )
     metadata: Metadata | None = Field(None, description="Replaces all the existing metadata.")
     network_policy: PolicyChange | None = None
     auto_lifecycle: AutoLifecycleChange | None = None
@@ -224,8 +230,10 @@ class UpdateSandbox(Body):
     def parsed(self) -> SandboxUpdate:
         network, idle = self.network_policy, self.auto_lifecycle
         sizes = self.resources.model_dump(exclude_none=True) if self.resources else {}
-        if self.metadata is None and not network and not idle and not sizes:
-            raise InvalidRequest("give resources, metadata, network_policy or auto_lifecycle", field="body")
+        if self.name is None and self.metadata is None and not network and not idle and not sizes:
+            raise InvalidRequest(
+                "give name, resources, metadata, network_policy or auto_lifecycle", field="body"
+            )
         for name, change in (("network_policy", network), ("auto_lifecycle", idle)):
             if change and (change.mode == "set") != (change.policy is not None):
                 raise InvalidRequest(
@@ -236,6 +244,7 @@ class UpdateSandbox(Body):
             (network.policy or TEMPLATE_DEFAULT) if network else None,
             (idle.policy.parsed() if idle.policy else TEMPLATE_DEFAULT) if idle else None,
             resources=ResourceRequest(**sizes) if sizes else None,
+            name=self.name,
         )
 
 

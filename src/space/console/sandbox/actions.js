@@ -1,6 +1,6 @@
 // What can be done to a sandbox in each state.
 
-import { operate } from "../core/api.js";
+import { call, operate } from "../core/api.js";
 import { nameOf, plural } from "../core/format.js";
 import { can } from "../core/session.js";
 import { confirm, dialog, field } from "../ui/dialog.js";
@@ -18,6 +18,7 @@ const ACTIONS = [
   { label: "Stop", icon: "stop", states: INTACT, run: stop },
   { label: "Checkpoint", icon: "flag", states: INTACT, run: checkpoint },
   { label: "Fork", icon: "fork", states: INTACT, run: fork },
+  { label: "Rename", icon: "pencil", run: rename },
   { label: "Delete", icon: "trash", run: remove, isDanger: true },
 ];
 
@@ -61,6 +62,13 @@ function fork(sandbox) {
     hint,
   });
   return dialog({ title: `Fork ${nameOf(sandbox)}`, body, verb: "Fork", submit });
+}
+
+function rename(sandbox) {
+  const hint = "No other sandbox of its project can have it. Leave it empty for no name.";
+  const submit = ({ name }) => call("PATCH", `sandboxes/${sandbox.id}`, { body: { name: name.trim() } });
+  const body = field("Name", "name", { value: sandbox.name, hint });
+  return dialog({ title: `Rename ${nameOf(sandbox)}`, body, verb: "Rename", submit });
 }
 
 function remove(sandbox) {

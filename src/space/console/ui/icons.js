@@ -23,6 +23,7 @@ const PATHS = {
   moon: "M20 14.5A8.5 8.5 0 1 1 9.5 4a7 7 0 0 0 10.5 10.5z",
   more: `${ring(5, 12, 0.8)}${ring(12, 12, 0.8)}${ring(19, 12, 0.8)}`,
   pause: "M9 5v14M15 5v14",
+  pencil: "M4 20l1-5L16 4l4 4L9 19zM13 7l4 4",
   play: "M7 4.5v15L19 12z",
   plus: "M12 5v14M5 12h14",
   refresh: "M20 12a8 8 0 1 1-2.5-5.8L20 9M20 4v5h-5",

@@ -2,7 +2,7 @@
 
 from datetime import timedelta
 
-from space.control.db import leases, sql
+from space.control.db import leases, sandbox_names, sql
 from space.control.db.database import Connection, keyring_of
 from space.control.db.filters import COMMIT_ASYNCHRONOUSLY
 from space.control.db.operations import OPERATION, with_trace
@@ -65,19 +65,20 @@ async def insert(
         env = ENV.encrypt(keyring_of(connection), new.owner.organization_id, env)
     first_stage = (new.idle_policy or DEFAULT_IDLE_POLICY).first
     create = with_trace(create, sandbox_id)
-    [row] = await sql.fetch_rows(
-        connection,
-        _INSERT,
-        id=sandbox_id,
-        new=new,
-        env=env,
-        node=node,
-        lease=leases.LEASE if takes_lease else None,
-        idle_after=first_stage and timedelta(seconds=first_stage.after_s),
-        create=create,
-        state=OperationState.RUNNING if takes_lease else OperationState.QUEUED,
-        defers_flush=defers_flush,
-    )
+    with sandbox_names.refusing_duplicates(new.name):
+        [row] = await sql.fetch_rows(
+            connection,
+            _INSERT,
+            id=sandbox_id,
+            new=new,
+            env=env,
+            node=node,
+            lease=leases.LEASE if takes_lease else None,
+            idle_after=first_stage and timedelta(seconds=first_stage.after_s),
+            create=create,
+            state=OperationState.RUNNING if takes_lease else OperationState.QUEUED,
+            defers_flush=defers_flush,
+        )
     operation = OPERATION.decode(row, len(SANDBOX.names))
     return OperationLease(operation, SANDBOX.decode(row), SandboxLocation(node, None))
 

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from space.control.db import quotas, sandboxes, snapshots, sql
+from space.control.db import quotas, sandbox_names, sandboxes, snapshots, sql
 from space.control.db.database import Connection
 from space.control.db.sql import RowMapper
 from space.control.records.callers import Caller, PageRequest
@@ -145,7 +145,7 @@ async def enqueue_deletes(
 async def cancel_deletion(connection: Connection, sandbox_id: str) -> None:
     """Keeps a sandbox whose delete has failed, unless another delete is queued."""
     if not await list_unfinished(connection, sandbox_id):
-        await sandboxes.update_desired_state(connection, sandbox_id, State.RUNNING)
+        await sandbox_names.restore(connection, sandbox_id)
 
 
 async def insert(connection: Connection, sandbox: SandboxRecord, new: NewOperation) -> OperationRecord:

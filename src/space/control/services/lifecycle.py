@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta
 from typing import Literal
 
 from space.control import resizes
-from space.control.db import idempotency, operations, sandboxes, snapshots, templates, volumes
+from space.control.db import idempotency, operations, sandbox_names, sandboxes, snapshots, templates, volumes
 from space.control.db.database import Connection
 from space.control.fleet import Fleet
 from space.control.records.callers import Caller, IdempotencyKey
@@ -48,6 +48,8 @@ class SandboxUpdate:
     idle_policy: IdlePolicy | Literal["template default"] | None = None
     e2b: E2bEgress | None = None
     resources: ResourceRequest | None = None
+    name: str | None = None
+    """An empty one removes the name."""
 
 
 @dataclass
@@ -148,6 +150,8 @@ class LifecycleService(Service):
         self, caller: Caller, sandbox_id: str, change: SandboxUpdate, key: IdempotencyKey | None = None
     ) -> OperationRecord:
         async def queue(connection: Connection, sandbox: SandboxRecord, new: NewOperation) -> OperationRecord:
+            if change.name is not None:  # Before the quota's lock, as in a create, or the two could deadlock.
+                await sandbox_names.rename(connection, sandbox, change.name)
             operation = await operations.enqueue(connection, sandbox, new)
             if size := new.arguments.size:
                 await sandboxes.update_requested(connection, sandbox.id, size)

@@ -13,6 +13,7 @@ from space.control.db import (
     lineage,
     operations,
     quotas,
+    sandbox_names,
     sandboxes,
     snapshots,
     templates,
@@ -44,6 +45,7 @@ from space.model.idle import IdlePolicy
 from space.model.ids import IdKind
 from space.model.lifecycle import OperationKind
 from space.model.runtimes import RuntimeInfo
+from space.model.sandbox_names import names_for
 from space.model.shape import ResourceRequest, shape_for
 from space.model.template import DEFAULT_TEMPLATE, PACKAGES_PROFILE, STOCK_NAMES, Manifest
 from space.model.tenancy import Quota, Role
@@ -125,6 +127,10 @@ class SandboxService(Service):
         sandbox_id = parse_sandbox_id(sandbox_id)
         return await self._database.run(sandboxes.get, caller, sandbox_id)
 
+    async def get_by_name(self, caller: Caller, name: str) -> SandboxRecord:
+        """Looks only in the key's project, even for an admin, or any member could plant a name."""
+        return await self._database.run(sandbox_names.get, caller.project_id, name)
+
     def choose_runtime(self, name: str | None) -> RuntimeInfo:
         return self._fleet.choose_runtime(name, self._runtime_aliases)
 
@@ -147,6 +153,8 @@ class SandboxService(Service):
                 raise InvalidRequest(
                     "a volume has one writer, so a batch can only read it", field="volume_mounts"
                 )
+            names = names_for(request.name, count or 1)
+            await sandbox_names.require_free(connection, caller.project_id, names)
             if request.image:
                 request = await with_image(connection, caller, request)
             config, manifest = await self._resolve_config(connection, caller, request)
@@ -158,7 +166,6 @@ class SandboxService(Service):
             new = NewSandboxRecord(
                 caller,
                 replace(config, env=env),
-                name=request.name,
                 metadata=request.metadata,
                 network_policy=policy,
                 idle_policy=request.idle_policy,
@@ -174,7 +181,7 @@ class SandboxService(Service):
             # The commit that finishes a quick create then makes this one durable too.
             defers_flush = request.caller_waits and not count and not request.awaited
             created = []
-            for number in range(count or 1):
+            for number, name in enumerate(names):
                 create = NewOperation(
                     OperationKind.CREATE,
                     arguments,
@@ -186,7 +193,7 @@ class SandboxService(Service):
                 lease = await creates.insert(
                     connection,
                     IdKind.SANDBOX.new(),
-                    new,
+                    replace(new, name=name),
                     create,
                     self._fleet.single_node,
                     takes_lease=not count,
@@ -211,6 +218,7 @@ class SandboxService(Service):
         key: IdempotencyKey | None,
         deadline: Deadline | None = None,
         *,
+        name: str | None = None,
         needs_processes: bool = False,
         queue_timeout_s: float | None = None,
     ) -> OperationRecord:
@@ -225,6 +233,8 @@ class SandboxService(Service):
                     f"metadata: with the parent's, it exceeds {limits.MAX_METADATA_ENTRIES} entries",
                     field="metadata",
                 )
+            names = names_for(name, count)
+            await sandbox_names.require_free(connection, parent.project_id, names)
             pending = await operations.list_unfinished(connection, parent.id)
             if any(each.arguments.build_id for each in pending):
                 raise Conflict("cannot fork a sandbox that still waits for its template", state=parent.state)
@@ -249,11 +259,12 @@ class SandboxService(Service):
             fork = NewOperation(OperationKind.FORK, arguments, id=fork_id)
             operation = await operations.enqueue(connection, parent, fork)
             arguments = OperationArguments(queue_timeout_s=queue_timeout_s, forked_from=parent.id)
-            for child_id in child_ids:
+            for child_id, child_name in zip(child_ids, names, strict=True):
                 create = NewOperation(
                     OperationKind.CREATE, arguments, operation.snapshot_id, batch_id=fork_id
                 )
-                await creates.insert(connection, child_id, new, create, self._fleet.single_node)
+                child = replace(new, name=child_name)
+                await creates.insert(connection, child_id, child, create, self._fleet.single_node)
             await quotas.enforce(connection, caller.organization_id, *Quota)
         self._reconciler.drive(sandbox_id)
         return operation
