@@ -82,7 +82,7 @@ def resize(tmp_path, monkeypatch):
         pools = SimpleNamespace(with_eviction=AsyncMock(side_effect=failure))
         cache = SimpleNamespace(scratch=lambda required_mib: nullcontext(tmp_path))
         host = SimpleNamespace(is_stopping=lambda: False)
-        steps = LifecycleSteps(registry, pools, MagicMock(), cache, None, None, host)
+        steps = LifecycleSteps(registry, pools, MagicMock(), cache, None, None, None, host)
         [reply] = await asyncio.gather(steps.resize(calls.Resize(TOKEN, LARGER)), return_exceptions=True)
         return reply, sandbox
 

@@ -4,6 +4,7 @@ import fcntl
 import hashlib
 import os
 import shutil
+import struct
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -17,7 +18,7 @@ from space.model.errors import HostError
 
 T = TypeVar("T")
 
-_FICLONE = 0x40049409
+_FICLONE, _FICLONERANGE = 0x40049409, 0x4020940D
 _adapter: Callable[[type], TypeAdapter[Any]] = cache(TypeAdapter)
 
 
@@ -94,6 +95,12 @@ def clone(source: Path, target: Path) -> None:
     """Makes a reflink: a copy that shares its blocks with the source until either is written."""
     with source.open("rb") as original, target.open("xb") as copy:
         fcntl.ioctl(copy, _FICLONE, original.fileno())
+
+
+def clone_into(source_fd: int, target: Path, offset: int) -> None:
+    """Replaces a part of `target` with a reflink of the whole source, holes included."""
+    with target.open("r+b", 0) as file:
+        fcntl.ioctl(file, _FICLONERANGE, struct.pack("qQQQ", source_fd, 0, 0, offset))
 
 
 def move_or_clone(source: Path, target: Path) -> None:

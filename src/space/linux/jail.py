@@ -1,6 +1,7 @@
 """Command lines that run a program in a root of its own, through bubblewrap."""
 
 import os
+import sys
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 from typing import Self
@@ -38,6 +39,14 @@ class Jail:
     def host_programs(self) -> Self:
         self._mirror(path for name in _HOST_PROGRAMS if (path := Path(name)).exists())
         return self.options("--dev", "/dev")
+
+    def host_python(self) -> Self:
+        """Adds this process's interpreter, where `host_programs` does not have it."""
+        visible = {Path(sys.prefix), Path(sys.base_prefix), Path(sys.executable).resolve()}
+        for path in sorted(visible):
+            if {Path("/usr"), *visible}.isdisjoint(path.parents):
+                self.read(path)
+        return self
 
     def scratch(self, target: str) -> Self:
         return self.options("--perms", "1777", "--tmpfs", target)

@@ -1,4 +1,4 @@
-"""Where volumes may be mounted."""
+"""Where volumes may be mounted, and how long copying one may take."""
 
 import posixpath
 from collections.abc import Sequence
@@ -11,6 +11,9 @@ from space.model.text import printable
 NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$"
 
 _RESERVED = ("/.space", "/dev", "/proc", "/sys", "/etc")
+# So that a guest cannot put its own deletion off by trickling.
+_SLOWEST_MIB_PER_S = 2
+_MIN_TIMEOUT_S = 600
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,10 @@ def normalize_mounts(mounts: Sequence[MountRequest]) -> list[MountRequest]:
         if _contains(outer.path, inner.path):
             raise _invalid(f"{printable(inner.path)} is at or inside another mount")
     return normalized
+
+
+def copy_timeout_s(size_mib: int) -> int:
+    return _MIN_TIMEOUT_S + size_mib // _SLOWEST_MIB_PER_S
 
 
 def _contains(directory: str, path: str) -> bool:

@@ -75,11 +75,16 @@ class Repository:
     def find_volume(self, volume_id: str, keys: ObjectKeys, last_save: int = 0) -> StoredDirectory:
         """Finds the newest save. Refuses plaintext, which is unauthenticated, and any before `last_save`."""
         found, (save, _) = self._newest(volume_id, keys)
-        if save < last_save:
-            raise Damaged(
-                f"the object store has save {save} of {volume_id}, and has lost the later save {last_save}"
-            )
+        _require_last(volume_id, save, last_save)
         return found
+
+    def find_volume_save(self, volume_id: str, last_save: int) -> int:
+        """Returns the number of the newest save without reading its manifest, which can be large."""
+        for _ in range(3):  # It may be replaced during a listing.
+            for save, _ in self._versions(volume_id)[-1:]:
+                _require_last(volume_id, save, last_save)
+                return save
+        raise Missing(f"the object store has no {VOLUMES}/{volume_id}")
 
     def reencrypt_volume(self, volume_id: str, keys: ObjectKeys, may_be_plaintext: bool) -> None:
         plaintext_key, source = f"{VOLUMES}/{volume_id}", None
@@ -212,6 +217,13 @@ def _owners_key(digest: str, owner: UUID) -> str:
 def _name(digest: str) -> str:
     """Derives an object name from a digest. The digest itself would open the published copy."""
     return hmac.digest(digest.encode(), b"name", "sha256").hex()
+
+
+def _require_last(volume_id: str, save: int, last_save: int) -> None:
+    if save < last_save:
+        raise Damaged(
+            f"the object store has save {save} of {volume_id}, and has lost the later save {last_save}"
+        )
 
 
 def _version_key(volume_id: str, save: int, copies: int) -> str:

@@ -35,6 +35,7 @@ with startup.importing():
     from space.worker.sandboxes.lifecycle import LifecycleSteps
     from space.worker.sandboxes.pressure_guard import PressureGuard
     from space.worker.sandboxes.registry import SandboxRegistry
+    from space.worker.sandboxes.shared_volumes import SharedVolumes
     from space.worker.sandboxes.volume_backups import VolumeBackups
     from space.worker.sandboxes.volumes import VolumeManager
     from space.worker.server import WorkerServer
@@ -47,6 +48,7 @@ with startup.importing():
     from space.worker.storage.snapshot_cache import SnapshotCache
     from space.worker.storage.template_caches import template_caches
     from space.worker.storage.template_files import TemplateFiles
+    from space.worker.storage.volume_images import VolumeCache
 
 
 async def serve(settings: Settings) -> None:
@@ -97,7 +99,10 @@ async def serve(settings: Settings) -> None:
 
     # Sandboxes and their volumes.
     sandboxes = SandboxRegistry(adopted, machines, runtimes, tasks, settings.guest_silence_s)
-    lifecycle = LifecycleSteps(sandboxes, pools, launcher, cache, storage, disks, installation)
+    shared_volumes = SharedVolumes(storage, buffer)
+    lifecycle = LifecycleSteps(
+        sandboxes, pools, launcher, cache, storage, disks, shared_volumes, installation
+    )
     volumes = VolumeManager(sandboxes, machines, launcher, pools, disks, cache, storage, buffer)
     backups = VolumeBackups(sandboxes, disks, cache, storage, buffer)
     all_machines = reservation.cgroup.parent if is_in_pod else reservation.cgroup
@@ -115,6 +120,7 @@ async def serve(settings: Settings) -> None:
         [
             BaseCache(installation, store),
             EnvironmentCache(installation, store, runtimes),
+            VolumeCache(store.volumes_dir),
             *template_caches(installation, store, templates, template_files, storage, catalog.tags.values()),
         ],
         lambda: (
@@ -137,6 +143,7 @@ async def serve(settings: Settings) -> None:
         lifecycle,
         storage,
         volumes,
+        shared_volumes,
         backups,
         blobs,
         builds,

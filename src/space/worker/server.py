@@ -23,6 +23,7 @@ from space.worker.pool.warm_pools import WarmPools
 from space.worker.sandboxes.lifecycle import LifecycleSteps
 from space.worker.sandboxes.pressure_guard import PressureGuard
 from space.worker.sandboxes.registry import SandboxRegistry
+from space.worker.sandboxes.shared_volumes import SharedVolumes
 from space.worker.sandboxes.volume_backups import VolumeBackups
 from space.worker.sandboxes.volumes import VolumeManager
 from space.worker.status import NodeReporter
@@ -44,6 +45,7 @@ class WorkerServer:
         lifecycle: LifecycleSteps,
         storage: ObjectStorage,
         volumes: VolumeManager,
+        shared_volumes: SharedVolumes,
         backups: VolumeBackups,
         blobs: Blobs,
         builds: BuildSteps,
@@ -86,6 +88,7 @@ class WorkerServer:
             calls.SaveVolumes.handled_by(volumes.save),
             calls.BackUpVolumes.handled_by(backups.back_up),
             calls.DeleteVolume.handled_by(lambda call: storage.delete_volume(call.volume_id)),
+            calls.DeleteVolumeImages.handled_by(shared_volumes.delete),
             calls.StoreTemplate.handled_by(storage.store_template),
             calls.ImportTemplate.handled_by(storage.import_template),
             calls.DeleteTemplate.handled_by(lambda call: builds.delete_template(call.digest)),

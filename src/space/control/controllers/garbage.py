@@ -20,6 +20,7 @@ from space.settings import Settings
 _AT_MOST_EVERY_S = 1
 _RETRY_AFTER_S = 5
 _EVERY_S = 30
+_ANSWER_WITHIN_S = 10
 
 logger = logging.getLogger(__name__)
 
@@ -88,6 +89,8 @@ class GarbageCollector:
         deleted = await self._database.run(volumes.list_deleted_ids)
         for volume_id in deleted:
             await self._placer.any_node([]).worker.call(calls.DeleteVolume(volume_id))
+            # A node that is unreachable or late keeps its image until its cache needs the room.
+            await self._fleet.ask_all(calls.DeleteVolumeImages(volume_id), _ANSWER_WITHIN_S)
             await self._database.run(volumes.purge, volume_id)
         return len(deleted)
 

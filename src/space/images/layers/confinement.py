@@ -74,12 +74,8 @@ def _prepare(private: Path) -> None:
 
 
 def _jail(private: Path) -> Jail:
-    jail = Jail().host_programs().own_processes()
+    jail = Jail().host_programs().host_python().own_processes()
     jail.options("--unshare-net", "--new-session", "--die-with-parent")
-    visible = {Path(sys.prefix), Path(sys.base_prefix), Path(sys.executable).resolve()}
-    for path in sorted(visible):
-        if {Path("/usr"), *visible}.isdisjoint(path.parents):
-            jail.read(path)
     return jail.read(private / "code", "/code").write(private / "scratch", "/scratch")
 
 

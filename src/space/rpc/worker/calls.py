@@ -145,6 +145,8 @@ class Start(WorkerCall[StartPath], method="start", timeout_s=_START_S):
     spec: MachineSpec
     pod: Annotated[PodRef | None, Field(alias="berth")] = None
     keys: ObjectKeys | None = None
+    shared_volumes: tuple[VolumeAttachment, ...] = ()
+    """Saved volumes that it only reads. Their working copies share the blocks of the node's one image."""
 
 
 class StartFromDisk(WorkerCall[DiskSource], method="start_from_disk", timeout_s=_TRANSFER_S):
@@ -154,6 +156,8 @@ class StartFromDisk(WorkerCall[DiskSource], method="start_from_disk", timeout_s=
     spec: MachineSpec
     fallback: SnapshotRef | None
     has_own_disk: Annotated[bool, Field(alias="has_own")]
+    shared_volumes: tuple[VolumeAttachment, ...] = ()
+    """As in `Start`, for a start from the template."""
 
 
 class Pause(WorkerCall[None], method="pause", timeout_s=_START_S):
@@ -267,6 +271,12 @@ class BackUpVolumes(WorkerCall[dict[str, SavedVolume]], method="back_up_volumes"
 
 
 class DeleteVolume(WorkerCall[None], method="forget_volume", timeout_s=_START_S):
+    volume_id: VolumeId
+
+
+class DeleteVolumeImages(WorkerCall[None], method="delete_volume_images", timeout_s=_START_S):
+    """Removes what the node has prepared for a deleted volume's readers."""
+
     volume_id: VolumeId
 
 

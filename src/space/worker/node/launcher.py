@@ -2,7 +2,7 @@
 
 import asyncio
 import errno
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from space.worker.node.machine_manager import MachineManager
 from space.worker.runtimes.interface import Runtime
 from space.worker.storage import overlay, snapshots
 from space.worker.storage.template_files import TemplateFiles
+from space.worker.storage.volume_images import VolumeImage
 
 _RESOURCE_ERRORS = (errno.ENOSPC, errno.ENOMEM, errno.EMFILE, errno.ENFILE, errno.EAGAIN)
 _PREPARE_TIMEOUT_S = 1500
@@ -46,16 +47,18 @@ class Launcher:
         *,
         expect_gateway: bool = False,
         is_base: bool = False,
+        volumes: Sequence[VolumeImage] = (),
     ) -> Machine:
         """Returns a running machine with its own entropy and the right time."""
         runtime = self._runtimes.get(spec.environment)
         spec = snapshots.checked_spec(snapshot, spec)
+        templates = self._templates.with_volumes(volumes)
         if snapshots.has_only_files(snapshot):
             async with self._starting(spec) as machine:
                 if expect_gateway:
                     machine.slot.expect_gateway()
                 async with self._boots:
-                    await _boot(runtime, machine, self._templates.with_disk(snapshot / overlay.DISK))
+                    await _boot(runtime, machine, templates.with_disk(snapshot / overlay.DISK))
                 await machine.agent.resume(hostname, epoch)
                 machine.record.has_identity = hostname is not None
                 manifest = self._templates.manifest(spec.template)
@@ -72,9 +75,7 @@ class Launcher:
             if expect_gateway:
                 machine.slot.expect_gateway()
             async with asyncio.timeout(_RESTORE_TIMEOUT_S + size_bytes / _SLOWEST_BYTES_PER_S):
-                await machine.unless_ended(
-                    runtime.restore(machine.slot, spec, self._templates, machine.origin)
-                )
+                await machine.unless_ended(runtime.restore(machine.slot, spec, templates, machine.origin))
                 await machine.unless_ended(machine.agent.resume(hostname, epoch))
             machine.record.has_identity = hostname is not None
             return machine
@@ -84,14 +85,20 @@ class Launcher:
         return runtime.serves_after_boot and runtime.has_overlay
 
     async def boot(
-        self, spec: MachineSpec, hostname: str, prepare: Callable[[Machine], Coroutine[Any, Any, None]]
+        self,
+        spec: MachineSpec,
+        hostname: str,
+        prepare: Callable[[Machine], Coroutine[Any, Any, None]],
+        volumes: Sequence[VolumeImage],
     ) -> Machine:
         """Boots the template for one sandbox, with no snapshot. Only if `serves_after_boot`."""
         await self._templates.unpack(spec.template)  # A long unpacking must not hold up other boots.
         async with AsyncExitStack() as stack:
             async with self._boots:
                 machine = await stack.enter_async_context(self._starting(spec))
-                await _boot(self._runtimes.get(spec.environment), machine, self._templates)
+                await _boot(
+                    self._runtimes.get(spec.environment), machine, self._templates.with_volumes(volumes)
+                )
             await machine.unless_ended(prepare(machine))
             await machine.unless_ended(machine.agent.resume(hostname))
         machine.record.has_identity = True

@@ -6,6 +6,7 @@ import logging
 import os
 import secrets
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from weakref import WeakValueDictionary
@@ -22,6 +23,7 @@ from space.worker.machines.machine import Machine
 from space.worker.node.launcher import Launcher
 from space.worker.storage import pins, snapshots
 from space.worker.storage.template_files import TemplateFiles
+from space.worker.storage.volume_images import VolumeImage
 
 _FORMAT = 1
 _MAX_USED_SPECS = 4096
@@ -54,19 +56,26 @@ class BaseSnapshots:
     async def expect_reuse(self, call: calls.ExpectReuse) -> None:
         self._mark_used(call.spec)
 
-    async def start(self, spec: MachineSpec, hostname: str, *, is_for_pool: bool = False) -> Machine:
+    async def start(
+        self,
+        spec: MachineSpec,
+        hostname: str,
+        volumes: Sequence[VolumeImage] = (),
+        *,
+        is_for_pool: bool = False,
+    ) -> Machine:
         """Returns a running machine with its own entropy and the right time."""
         pins.take(base := self._directory / name_of(spec, self._certificate))
         is_first = self._mark_used(spec) and not is_for_pool and not base.exists()
         if is_first and self._may_boot_directly(spec):
-            return await self._boot_directly(spec, hostname)
+            return await self._boot_directly(spec, hostname, volumes)
         lock = self._locks.setdefault(spec, asyncio.Lock())
-        if base.exists() and (machine := await self._restore_or_discard(spec, base, hostname)):
+        if base.exists() and (machine := await self._restore_or_discard(spec, base, hostname, volumes)):
             return machine
         async with lock:
             if not base.exists():
                 await self._build(spec, base)
-        machine = await self._restore(spec, base, hostname)
+        machine = await self._restore(spec, base, hostname, volumes)
         machine.record.start_path = StartPath.BOOT
         return machine
 
@@ -110,9 +119,11 @@ class BaseSnapshots:
         manifest = self._templates.manifest(spec.template)
         return not manifest.start and not manifest.warm_up and self._launcher.serves_after_boot(spec)
 
-    async def _boot_directly(self, spec: MachineSpec, hostname: str) -> Machine:
+    async def _boot_directly(
+        self, spec: MachineSpec, hostname: str, volumes: Sequence[VolumeImage]
+    ) -> Machine:
         try:
-            machine = await self._launcher.boot(spec, hostname, self._set_up)
+            machine = await self._launcher.boot(spec, hostname, self._set_up, volumes)
         except BaseException:
             self._used.pop(spec, None)  # A create that a full host refuses comes again.
             raise
@@ -127,21 +138,25 @@ class BaseSnapshots:
                 await FilesClient(machine.agent).make_directory(manifest.cwd)
         await start_command.run(machine, manifest)
 
-    async def _restore_or_discard(self, spec: MachineSpec, base: Path, hostname: str) -> Machine | None:
+    async def _restore_or_discard(
+        self, spec: MachineSpec, base: Path, hostname: str, volumes: Sequence[VolumeImage]
+    ) -> Machine | None:
         """Tries twice: one failure may be the host's fault, but two are blamed on the snapshot."""
         inode = base.stat().st_ino
         for _ in range(2):
             try:
-                return await self._restore(spec, base, hostname)
+                return await self._restore(spec, base, hostname, volumes)
             except (GuestError, HostError, OSError) as error:
                 logger.warning("cannot restore from %s: %s", base, error)
         if base.exists() and base.stat().st_ino == inode:
             await _discard(base)
         return None
 
-    async def _restore(self, spec: MachineSpec, base: Path, hostname: str) -> Machine:
+    async def _restore(
+        self, spec: MachineSpec, base: Path, hostname: str, volumes: Sequence[VolumeImage]
+    ) -> Machine:
         os.utime(base)
-        return await self._launcher.restore(spec, base, hostname, is_base=True)
+        return await self._launcher.restore(spec, base, hostname, is_base=True, volumes=volumes)
 
     async def _build(self, spec: MachineSpec, base: Path) -> None:
         async def prepare(machine: Machine) -> None:

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections import defaultdict
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import TypeVar
@@ -21,6 +21,7 @@ from space.worker.pool import freezing
 from space.worker.pool.base_snapshots import BaseSnapshots
 from space.worker.storage import object_keys, pins
 from space.worker.storage.object_storage import ObjectStorage
+from space.worker.storage.volume_images import VolumeImage
 
 T = TypeVar("T")
 
@@ -74,13 +75,16 @@ class WarmPools:
             self._tasks.start(self._clean_up_pod(pod, warming), "warm Pod")
         await asyncio.shield(warming)
 
-    async def acquire(self, spec: MachineSpec, hostname: str) -> Machine:
-        """Claims a pooled machine, which has yet to get its hostname, or else starts one."""
+    async def acquire(self, spec: MachineSpec, hostname: str, volumes: Sequence[VolumeImage] = ()) -> Machine:
+        """Claims a pooled machine, which has yet to get its hostname, or else starts one.
+
+        No pool has a shape with volumes.
+        """
         if pod := pod_slots.current():
-            return await self._claim_in_pod(pod, spec) or await self._bases.start(spec, hostname)
+            return await self._claim_in_pod(pod, spec) or await self._bases.start(spec, hostname, volumes)
 
         async def claim_or_start() -> Machine:
-            return await self._claim(spec) or await self._bases.start(spec, hostname)
+            return await self._claim(spec) or await self._bases.start(spec, hostname, volumes)
 
         return await self.with_eviction(claim_or_start)
 

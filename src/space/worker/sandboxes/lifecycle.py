@@ -20,6 +20,7 @@ from space.worker.pool.warm_pools import WarmPools
 from space.worker.sandboxes.disk_boot import DiskBoot
 from space.worker.sandboxes.registry import SandboxRegistry
 from space.worker.sandboxes.sandbox_machine import SandboxMachine
+from space.worker.sandboxes.shared_volumes import SharedVolumes
 from space.worker.storage import snapshots
 from space.worker.storage.object_storage import ObjectStorage
 from space.worker.storage.snapshot_cache import SnapshotCache
@@ -35,6 +36,7 @@ class LifecycleSteps:
     _cache: SnapshotCache
     _storage: ObjectStorage
     _disks: DiskBoot
+    _volumes: SharedVolumes
     _installation: Installation
 
     def __post_init__(self) -> None:
@@ -49,7 +51,7 @@ class LifecycleSteps:
                 return sandbox.record.start_path
             self._require_not_stopping()
             await self._storage.fetch_template(spec.template)
-            machine = await self._pools.acquire(spec, hostname_of(token.sandbox_id))
+            machine = await self._start_from_template(call, hostname_of(token.sandbox_id))
             if not machine.record.has_identity:
                 machine.record.start_path = StartPath.POOL
             await self._sandboxes.install(token, machine)
@@ -140,7 +142,7 @@ class LifecycleSteps:
                     machine = await self._disks.boot_from_snapshot(spec, snapshot, hostname)
                 source = DiskSource.SNAPSHOT
             else:
-                machine, source = await self._pools.acquire(spec, hostname), DiskSource.TEMPLATE
+                machine, source = await self._start_from_template(call, hostname), DiskSource.TEMPLATE
             machine.record.disk_source = source
             await self._sandboxes.install(token, machine)
             return source
@@ -149,6 +151,10 @@ class LifecycleSteps:
         await self._cache.remove(call.snapshot_id)
         if call.may_be_stored:
             await self._storage.delete_snapshot(call.snapshot_id)
+
+    async def _start_from_template(self, call: calls.Start | calls.StartFromDisk, hostname: str) -> Machine:
+        async with self._volumes.use(call.shared_volumes, call.spec.shape) as volumes:
+            return await self._pools.acquire(call.spec, hostname, volumes)
 
     async def _pause(self, sandbox: SandboxMachine) -> None:
         # A frozen machine must run, and so grow, to be paused. The room that is left allows for one.

@@ -19,6 +19,7 @@ from space.model.errors import (
 )
 from space.model.limits import MIB
 from space.model.text import printable
+from space.model.volumes import copy_timeout_s
 from space.rpc.agent.calls import REPLY_ERRORS
 from space.rpc.agent.files import FilesClient
 from space.rpc.worker import calls
@@ -39,9 +40,6 @@ T = TypeVar("T")
 
 # Headers take room in the archive that they do not on the disk.
 _ARCHIVE_HEADROOM_MIB = 1024
-# So that a guest cannot put its own deletion off by trickling.
-_SLOWEST_MIB_PER_S = 2
-_MIN_TIMEOUT_S = 600
 
 # Every error that a guest can cause. Any other is the host's, and loses no data.
 _GUEST_ERRORS = (GuestError, *REPLY_ERRORS)
@@ -234,7 +232,7 @@ async def pack(machine: Machine, mount: VolumeAttachment, buffer: DiskBuffer, ta
 
 
 async def with_deadline(machine: Machine, mount: VolumeAttachment, work: Coroutine[Any, Any, T]) -> T:
-    timeout_s = _MIN_TIMEOUT_S + machine.record.spec.shape.volumes_mib[mount.index] // _SLOWEST_MIB_PER_S
+    timeout_s = copy_timeout_s(machine.record.spec.shape.volumes_mib[mount.index])
     try:
         async with asyncio.timeout(timeout_s):
             return await machine.unless_ended(work)

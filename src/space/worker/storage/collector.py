@@ -50,6 +50,10 @@ class Cache:
         """Returns the entries that a sandbox or a pool of this spec pins."""
         return ()
 
+    def is_in_use(self, path: Path) -> bool:
+        """For a use that no spec shows."""
+        return False
+
     def needs(self, path: Path) -> Iterable[Path]:
         """Returns the entries, of any cache, that must stay for as long as this one does."""
         return ()
@@ -224,6 +228,8 @@ class Collector:
                         is_only_copy=cache.is_only_copy(path),
                     )
                     found.caches[path] = cache
+                    if cache.is_in_use(path):
+                        found.pinned.add(path)
             for spec in specs:
                 found.pinned.update(cache.used_by(spec))
         if (sizes := {path: entry.size_bytes for path, entry in found.entries.items()}) != self._sizes:

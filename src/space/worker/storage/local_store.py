@@ -30,6 +30,7 @@ class LocalStore:
         """Emptied when a worker starts."""
         self.roots_dir = self._root / "roots"
         self.disks_dir = self._root / "disks"
+        self.volumes_dir = self._root / "volumes"
         self.blobs_dir = self._root / "blobs"
         self.sizes_file = self._root / "sizes.json"
         self.make_room: Callable[[int], Awaitable[None]] = lambda spare_mib: asyncio.sleep(0)
@@ -54,6 +55,7 @@ class LocalStore:
             self.scratch_dir,
             self.roots_dir,
             self.disks_dir,
+            self.volumes_dir,
             self.blobs_dir,
         ):
             directory.mkdir(exist_ok=True)

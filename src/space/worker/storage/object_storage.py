@@ -131,10 +131,16 @@ class ObjectStorage:
             lambda: self._repository.store_volume(volume_id, {_VOLUME: tar}, keys, as_of_ns)
         )
 
-    async def fetch_volume(self, volume_id: str, last_save: int, scratch: Path) -> Path:
+    async def find_volume_save(self, volume_id: str, last_save: int) -> int:
+        return await asyncio.to_thread(lambda: self._repository.find_volume_save(volume_id, last_save))
+
+    async def fetch_volume(
+        self, volume_id: str, last_save: int, scratch: Path, *, is_copied: bool = False
+    ) -> Path:
+        """With `is_copied`, it first requires room for the unpacked files too."""
         find = partial(self._repository.find_volume, volume_id, object_keys.required(), last_save)
         found = await asyncio.to_thread(find)
-        await self._require_room(volume_id, found.data_bytes)
+        await self._require_room(volume_id, found.data_bytes * (2 if is_copied else 1))
         await self._download(found, find, scratch)
         if not (scratch / _VOLUME).is_file():
             raise Damaged(f"{volume_id} was stored by a later release; upgrade Space")

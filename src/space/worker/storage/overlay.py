@@ -20,7 +20,8 @@ DISK = "overlay-disk"
 """The image's name. A virtual machine's `disk` is written by its guest, and must never be mounted."""
 
 _HALF = 2**31
-_GUEST_IDS = _HALF - 2
+GUEST_IDS = _HALF - 2
+"""How many ids of users and of groups a guest has."""
 _SPARE_INODES = 4
 # With data written before the journal commits, one fsync of a directory makes all earlier writes durable.
 # A small write of the agent's relies on that, so data that cannot be written must fail the commit.
@@ -31,7 +32,7 @@ _FLAGS = libc.MS_NOSUID | libc.MS_NODEV | libc.MS_NOATIME
 
 def id_ranges(uid: int) -> list[IdRange]:
     """The guest's root is the slot's user. Its other users are ids that no account of a host has."""
-    return [IdRange(0, uid, 1), IdRange(1, _HALF + 1, _GUEST_IDS - 1)]
+    return [IdRange(0, uid, 1), IdRange(1, _HALF + 1, GUEST_IDS - 1)]
 
 
 def names(shape: Shape) -> list[str]:
@@ -101,7 +102,7 @@ def _mount(layers: Sequence[Path], image: Path, shape: Shape, at: Path, uid: int
 
 def _map_owners(points: list[Path], uid: int) -> None:
     # The overlay makes its own files as the host's root, which therefore needs an id on the disk.
-    with mounts.id_mapping([*id_ranges(uid), IdRange(_GUEST_IDS, 0, 1)]) as mapping:
+    with mounts.id_mapping([*id_ranges(uid), IdRange(GUEST_IDS, 0, 1)]) as mapping:
         for point in points:
             try:
                 libc.bind_idmapped(point, mapping)

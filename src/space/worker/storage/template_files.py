@@ -23,6 +23,7 @@ from space.model.shape import Shape
 from space.model.template import Manifest, stack_id
 from space.worker.storage import disk_layers, overlay, pins
 from space.worker.storage.local_store import LocalStore
+from space.worker.storage.volume_images import VolumeImage
 
 logger = logging.getLogger(__name__)
 
@@ -32,6 +33,7 @@ class TemplateFiles:
         self._templates = templates
         self._store = store
         self._disk: Path | None = None
+        self._volumes: Sequence[VolumeImage] = ()
         self._locks: WeakValueDictionary[Path, asyncio.Lock] = WeakValueDictionary()
 
     def manifest(self, template: str) -> Manifest:
@@ -64,6 +66,17 @@ class TemplateFiles:
         other._disk = disk
         return other
 
+    def with_volumes(self, volumes: Sequence[VolumeImage]) -> Self:
+        """Returns a copy whose `clone_saved_disk` and `clone_overlay_disk` put these in the disk."""
+        other = copy.copy(self)
+        other._volumes = volumes
+        return other
+
+    async def clone_saved_disk(self, disk: Path, target: Path) -> None:
+        """Clones a snapshot's disk, for a machine that is restored from it."""
+        await asyncio.to_thread(files.clone, disk, target)
+        await self._add_volumes(target)
+
     async def clone_disk(self, template: str, shape: Shape, target: Path) -> None:
         """Makes an ext4 image of the template, followed by an empty one for each volume."""
         if not self._disk:
@@ -90,6 +103,7 @@ class TemplateFiles:
         else:
             assert self._disk.name == overlay.DISK
             await asyncio.to_thread(files.clone, self._disk, target)
+        await self._add_volumes(target)
 
     async def remove_for(self, stack: list[str]) -> None:
         """Removes what was made from a removed template's layers, unless another template uses it."""
@@ -153,6 +167,10 @@ class TemplateFiles:
         for offset_mib, size_mib in filesystems_mib:
             async with self._store.scratch() as empty:
                 await asyncio.to_thread(make_ext4, empty, target, size_mib, offset_mib=offset_mib)
+
+    async def _add_volumes(self, disk: Path) -> None:
+        for volume in self._volumes:
+            await asyncio.to_thread(volume.clone_into, disk)
 
     async def _merge_layers(self, template: str, shape: Shape, overlay_disk: Path, target: Path) -> None:
         """Writes the template and the changes to it as the first filesystem of `target`."""

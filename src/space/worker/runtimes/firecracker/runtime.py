@@ -11,7 +11,7 @@ from pathlib import Path
 
 from space.images import kernel
 from space.images.builder import ImageBuilder
-from space.linux import files, hardware
+from space.linux import hardware
 from space.linux.commands import Argv, run
 from space.linux.jail import NOBODY, Jail, allowing_devices
 from space.model.environment import Environment, RuntimeBinding
@@ -111,7 +111,7 @@ class Firecracker(Runtime):
         return ["memory", "state", "disk"]
 
     async def restore(self, slot: Slot, spec: MachineSpec, templates: TemplateFiles, snapshot: Path) -> None:
-        await asyncio.to_thread(files.clone, snapshot / "disk", slot.directory / "disk")
+        await templates.clone_saved_disk(snapshot / "disk", slot.directory / "disk")
         shared = vm.restore_files(self.environment, self.artifacts, snapshot)
         async with self._jailed(slot, spec.shape, shared, ("disk", vm.NEXT_STATE, _DIFF_FILE)) as firecracker:
             await _load_snapshot(firecracker)

@@ -176,7 +176,7 @@ class Gvisor(Runtime):
 
     async def restore(self, slot: Slot, spec: MachineSpec, templates: TemplateFiles, snapshot: Path) -> None:
         if self.has_overlay:
-            await asyncio.to_thread(files.clone, snapshot / overlay.DISK, slot.directory / overlay.DISK)
+            await templates.clone_saved_disk(snapshot / overlay.DISK, slot.directory / overlay.DISK)
             await self._start(slot, spec, templates, snapshot)
         else:
             is_recent = _SKIP_VALIDATION_FLAG in self.environment.boot.arguments

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from space.images import kernel, programs
 from space.images.builder import ImageBuilder
-from space.linux import files, hardware, memory
+from space.linux import hardware, memory
 from space.linux.commands import Argv, run
 from space.linux.jail import Jail, allowing_devices, as_user
 from space.model.environment import Environment, RuntimeBinding, SnapshotProfile
@@ -119,7 +119,7 @@ class Qemu(Runtime):
         return ["memory", "state", "disk"]
 
     async def restore(self, slot: Slot, spec: MachineSpec, templates: TemplateFiles, snapshot: Path) -> None:
-        await asyncio.to_thread(files.clone, snapshot / "disk", slot.directory / "disk")
+        await templates.clone_saved_disk(snapshot / "disk", slot.directory / "disk")
         jail = self._jail(vm.restore_files(self.environment, self.artifacts, snapshot))
         jail.write(slot.give(vm.NEXT_STATE), f"/{vm.NEXT_STATE}")
         with discard.descriptors(snapshot / "memory") as (stdin, seccomp):
